@@ -1,0 +1,92 @@
+//! How a host ended, or where it stands.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Fault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Failed,
+    /// The turn ended after we declined a request that nobody could answer.
+    Blocked,
+    /// We stopped it, and saw it stop.
+    TimedOut,
+    /// We stopped it, and saw it stop.
+    Canceled,
+    /// No trusted, authenticated connection; nothing started.
+    Unreachable,
+    /// Never tried; nothing started.
+    Skipped,
+    /// Contact was lost after it may have started.
+    Unknown,
+    Queued,
+    Running,
+    NeedsInput,
+}
+
+impl Status {
+    /// Still alive on the host.
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Queued | Self::Running | Self::NeedsInput)
+    }
+
+    /// Known to have sent nothing to the model, so that trying again runs no prompt twice.
+    pub fn is_unstarted(self) -> bool {
+        matches!(self, Self::Unreachable | Self::Skipped)
+    }
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A status, with whatever was learned on the way to it. A failure can have a result too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub status: Status,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<Fault>,
+}
+
+impl Outcome {
+    pub fn ok(result: impl Serialize) -> Self {
+        Self::from(Status::Ok).with_result(result)
+    }
+
+    #[must_use]
+    pub fn with_result(mut self, result: impl Serialize) -> Self {
+        self.result = Some(serde_json::json!(result));
+        self
+    }
+
+    /// The result, if there is one and it has this shape.
+    pub fn result_as<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(self.result.as_ref()?).ok()
+    }
+}
+
+impl From<Status> for Outcome {
+    fn from(status: Status) -> Self {
+        Self { status, result: None, error: None }
+    }
+}
+
+impl From<Fault> for Outcome {
+    fn from(fault: Fault) -> Self {
+        Self { status: fault.code.status(), result: None, error: Some(fault) }
+    }
+}
+
+impl From<Result<Outcome, Fault>> for Outcome {
+    fn from(result: Result<Outcome, Fault>) -> Self {
+        result.unwrap_or_else(Self::from)
+    }
+}

@@ -1,0 +1,37 @@
+//! Keeps text from users and hosts text: in a shell, on a terminal, in a message. No I/O.
+
+mod secrets;
+mod shell;
+mod terminal;
+
+pub use secrets::mask_secrets;
+pub use shell::{quote, quote_all, quote_path};
+pub use terminal::{one_line, printable};
+
+/// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
+pub fn decode(bytes: &[u8]) -> Result<String, std::str::Utf8Error> {
+    Ok(str::from_utf8(bytes)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// The candidate that `name` is most likely a slip for.
+pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    let allowed = (name.chars().count() / 3).max(1);
+    candidates
+        .into_iter()
+        .filter(|candidate| candidate.len().abs_diff(name.len()) <= allowed * 4)
+        .map(|candidate| (strsim::osa_distance(&name, &candidate.to_lowercase()), candidate))
+        .filter(|(distance, _)| *distance <= allowed)
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, candidate)| candidate)
+}
+
+/// `1 host`, `2 hosts`.
+pub fn count(n: usize, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}
+
+/// The first `limit` bytes, or fewer so as to end on a character.
+pub fn head(text: &str, limit: usize) -> &str {
+    &text[..text.floor_char_boundary(limit)]
+}

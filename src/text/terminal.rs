@@ -1,0 +1,53 @@
+//! Host text made safe for a terminal.
+
+/// `text` without escape sequences, and with every other character that could move the cursor or
+/// reorder the line spelled out. Newlines and tabs stay.
+pub fn printable(text: &str) -> String {
+    let text = console::strip_ansi_codes(text).replace("\r\n", "\n");
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if drives_terminal(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// `text` as one printable line of at most `width` columns.
+pub fn one_line(text: &str, width: usize) -> String {
+    let start = printable(super::head(text.trim_start(), width.saturating_mul(16)));
+    let line = start.split_whitespace().collect::<Vec<_>>().join(" ");
+    console::truncate_str(&line, width, "…").into_owned()
+}
+
+fn drives_terminal(c: char) -> bool {
+    let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    reorders || (c.is_control() && c != '\n' && c != '\t')
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn escapes_go_and_words_stay() {
+        assert_eq!(printable("\x1b[31mred\x1b[0m\r\n日本\t語"), "red\n日本\t語");
+        assert_eq!(printable("safe\rrm -rf \u{202e}"), "safe\\rrm -rf \\u{202e}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn nothing_drives_the_terminal(text in "[\x00-\u{9f}\u{202e}\u{2066}語\\[\\]\x1b]{0,40}") {
+            prop_assert!(!printable(&text).chars().any(drives_terminal));
+            let line = one_line(&text, 20);
+            prop_assert!(!line.chars().any(char::is_control));
+            prop_assert!(console::measure_text_width(&line) <= 20);
+        }
+    }
+}

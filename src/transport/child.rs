@@ -1,0 +1,39 @@
+//! The transport for `local` and `connect` hosts: a child process.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
+use super::{Exit, Process};
+use crate::protocol::{Code, Fault};
+
+pub(super) fn spawn(prefix: &[String]) -> Result<Process, Fault> {
+    let mut words = prefix.iter().map(String::as_str).chain(["sh"]);
+    let program = words.next().expect("the words end with sh");
+    let mut child = tokio::process::Command::new(program)
+        .args(words)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        // Ctrl-C must reach only us, or the child would die before we could stop its turn.
+        .process_group(0)
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| {
+            Fault::new(Code::ConnectFailed, format!("cannot run {program}: {error}"))
+                .hint("the first word of `connect` must be a program on this machine")
+        })?;
+    Ok(Process {
+        stdin: Box::pin(child.stdin.take().expect("stdin is piped")),
+        stdout: Box::pin(child.stdout.take().expect("stdout is piped")),
+        stderr: Box::pin(child.stderr.take().expect("stderr is piped")),
+        exit: Box::pin(async move {
+            match child.wait().await {
+                Ok(status) => match status.code() {
+                    Some(code) => Exit::Code(code),
+                    None => Exit::Signal(status.signal().unwrap_or_default().to_string()),
+                },
+                Err(error) => Exit::Lost(error.to_string()),
+            }
+        }),
+    })
+}

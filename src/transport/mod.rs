@@ -1,0 +1,87 @@
+//! Starts `sh` on a host and gives its stdin, stdout, stderr and exit status. Nothing more: all
+//! that runs in that shell is written once, above this module.
+
+mod child;
+pub mod ssh;
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::protocol::Fault;
+
+/// The way to a host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    Local,
+    /// A command that runs its arguments elsewhere.
+    Command(Vec<String>),
+    Ssh(ssh::Target),
+}
+
+impl Route {
+    /// Fails only with a code whose status is `unreachable`.
+    pub async fn connect(&self, client: &ssh::Client, timeout: Duration) -> Result<Link, Fault> {
+        Ok(match self {
+            Self::Local => Link::Child(Vec::new()),
+            Self::Command(words) => Link::Child(words.clone()),
+            Self::Ssh(target) => Link::Ssh(client.connect(target, timeout).await?),
+        })
+    }
+}
+
+/// An open way to a host. Clones share it.
+#[derive(Clone)]
+pub enum Link {
+    /// A child process: these words, then `sh`.
+    Child(Vec<String>),
+    Ssh(ssh::Connection),
+}
+
+impl Link {
+    /// Starts `sh`, reading its script from stdin.
+    pub async fn shell(&self) -> Result<Process, Fault> {
+        match self {
+            Self::Child(prefix) => child::spawn(prefix),
+            Self::Ssh(connection) => connection.exec("sh").await,
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self, Self::Ssh(connection) if connection.is_closed())
+    }
+}
+
+/// A process on a host.
+///
+/// Output is bounded: a reader that stops reading stops the process, so read both streams. Dropping
+/// `stdin` closes it, and a write fails once the process or the link is gone. Both streams end when
+/// the link does. Dropping `exit` abandons the process: the channel is closed, or the child killed.
+pub struct Process {
+    pub stdin: Pin<Box<dyn AsyncWrite + Send>>,
+    pub stdout: Pin<Box<dyn AsyncRead + Send>>,
+    pub stderr: Pin<Box<dyn AsyncRead + Send>>,
+    pub exit: BoxFuture<'static, Exit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(String),
+    /// The link went, for this reason, before the process was seen to end.
+    Lost(String),
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::Lost(reason) => write!(f, "was cut off: {reason}"),
+        }
+    }
+}
