@@ -1,0 +1,61 @@
+//! What a user may choose for a turn. Whatever is left out, the host's Codex configuration decides.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TurnOptions {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effort: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Sandbox>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_policy: Option<ApprovalPolicy>,
+    /// A permission profile of the host's configuration, in place of `sandbox`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<String>,
+}
+
+impl TurnOptions {
+    /// These options, with `weaker` filling the gaps. A profile and a sandbox are one choice.
+    #[must_use]
+    pub fn or(self, weaker: &Self) -> Self {
+        let (sandbox, permissions) = match (self.sandbox, self.permissions) {
+            (None, None) => (weaker.sandbox, weaker.permissions.clone()),
+            chosen => chosen,
+        };
+        Self {
+            model: self.model.or_else(|| weaker.model.clone()),
+            effort: self.effort.or_else(|| weaker.effort.clone()),
+            approval_policy: self.approval_policy.or(weaker.approval_policy),
+            sandbox,
+            permissions,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Sandbox {
+    ReadOnly,
+    WorkspaceWrite,
+    DangerFullAccess,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum ApprovalPolicy {
+    Untrusted,
+    OnFailure,
+    OnRequest,
+    Never,
+}
+
+impl std::fmt::Display for Sandbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
