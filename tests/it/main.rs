@@ -1,0 +1,1 @@
+//! Tests of the whole program, against real sshd and real Codex. Each module is one area.

@@ -1,0 +1,149 @@
+//! Hosts: each is a home folder and an environment on this machine.
+
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use tempfile::TempDir;
+
+use crate::paths::{self, quote};
+use crate::process::{self, MARKER, Process};
+
+/// `host1`, `host2` and so on, as a slice. Dropping the last clone ends every process on them,
+/// detached ones too, and removes their files.
+#[derive(Clone)]
+pub struct Hosts(Arc<Site>);
+
+struct Site {
+    hosts: Vec<Host>,
+    folder: TempDir,
+}
+
+/// Changes to a host take effect for the next command or connection.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    /// 127.0.0.1 for the first host, and so on.
+    pub address: Ipv4Addr,
+    /// `$HOME`, where a login starts. `bin` in it leads the PATH.
+    pub home: PathBuf,
+    /// A script that runs its arguments in the host's environment.
+    entry: PathBuf,
+}
+
+impl Hosts {
+    pub fn new(count: usize) -> Self {
+        let folder = paths::scratch();
+        let hosts = (0..count).map(|index| Host::create(folder.path(), index)).collect();
+        Self(Arc::new(Site { hosts, folder }))
+    }
+
+    /// The folder that holds the homes. A test may keep its own files there.
+    pub fn folder(&self) -> &Path {
+        self.0.folder.path()
+    }
+
+    /// What is running on any of the hosts.
+    pub fn processes(&self) -> Vec<Process> {
+        process::marked(self.folder())
+    }
+}
+
+impl std::ops::Deref for Hosts {
+    type Target = [Host];
+
+    fn deref(&self) -> &[Host] {
+        &self.0.hosts
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        process::kill_marked(self.folder.path());
+    }
+}
+
+impl Host {
+    /// Sets a variable for all that runs here.
+    pub fn set_env(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) {
+        let mut file = std::fs::File::options().append(true).open(self.env_file()).unwrap();
+        file.write_all(format!("export {name}={}\n", quote(value)).as_bytes()).unwrap();
+    }
+
+    /// Makes `fish`, `tcsh` or `dash` the login shell in place of `bash`. For a banner or nvm's
+    /// PATH, [`write`](Self::write) the shell's rc file.
+    pub fn set_shell(&self, name: &str) {
+        self.set_env("SHELL", paths::system(name));
+    }
+
+    /// Writes a file at a path relative to the home, making its folders.
+    pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.home.join(path);
+        paths::write(&path, contents);
+        path
+    }
+
+    #[track_caller]
+    pub fn read(&self, path: impl AsRef<Path>) -> String {
+        let path = self.home.join(path);
+        std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+    }
+
+    /// Puts an `sh` script at a path relative to the home, such as `bin/codex`, replacing what is there.
+    pub fn script(&self, path: impl AsRef<Path>, body: &str) -> PathBuf {
+        let path = self.home.join(path);
+        // Written by a child: a file that any thread of ours has open for writing cannot be run.
+        let write = r#"mkdir -p "${1%/*}" && rm -f "$1" && printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1""#;
+        process::stdout(Command::new("sh").args(["-c", write, "sh"]).arg(&path).arg(body));
+        path
+    }
+
+    /// Runs a script that must succeed in the home, and gives its stdout without the last newline.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        process::stdout(self.command("sh").args(["-ec", script]))
+    }
+
+    /// A command that runs here, without SSH.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new("/bin/sh");
+        command.env_clear().arg(&self.entry).arg(program);
+        command
+    }
+
+    /// An inventory's `connect` for this host.
+    pub fn connect(&self) -> Vec<String> {
+        ["env", "-i", "/bin/sh", self.entry.to_str().unwrap()].map(String::from).into()
+    }
+
+    /// What is running here, detached or not.
+    pub fn processes(&self) -> Vec<Process> {
+        process::marked(&self.home)
+    }
+
+    fn create(folder: &Path, index: usize) -> Self {
+        let name = format!("host{}", index + 1);
+        let address = Ipv4Addr::new(127, 0, (index / 250) as u8, (index % 250 + 1) as u8);
+        let entry = folder.join(format!("enter/{address}.sh"));
+        let host = Self { home: folder.join(&name), name, address, entry };
+        std::fs::create_dir_all(host.home.join("bin")).unwrap();
+        paths::write(&host.env_file(), "");
+        let enter = format!(". {}\ncd && exec \"$@\"\n", quote(host.env_file()));
+        paths::write(&host.entry, enter);
+        host.set_env(MARKER, &host.home);
+        host.set_env("HOME", &host.home);
+        host.set_env("CODEX_HOME", host.home.join(".codex"));
+        host.set_env("PATH", format!("{}/bin:/usr/bin:/bin", host.home.display()));
+        host.set_env("LANG", "C.UTF-8");
+        // The target folder lies in this project's repository, which git must not find.
+        host.set_env("GIT_CEILING_DIRECTORIES", folder);
+        host.set_shell("bash");
+        host
+    }
+
+    fn env_file(&self) -> PathBuf {
+        self.entry.with_extension("env")
+    }
+}

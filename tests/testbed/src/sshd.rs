@@ -1,0 +1,284 @@
+//! A real OpenSSH server on loopback, which serves a different host at each address.
+
+use std::fmt::Write;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+
+use crate::host::Hosts;
+use crate::paths::{self, quote};
+use crate::process::{self, Signal};
+use crate::wait::Capture;
+
+/// A running sshd and the files that a client needs. It lets in the current account with
+/// `client_key`, and never reads that account's own home.
+pub struct Sshd {
+    pub port: u16,
+    pub user: String,
+    pub hosts: Hosts,
+    /// Has a `Host` block for each host's name. Pass it with `-F`.
+    pub ssh_config: PathBuf,
+    /// Lists every host key for every host's address.
+    pub known_hosts: PathBuf,
+    /// An Ed25519 private key. As for all keys here, the public half is beside it in `.pub`.
+    pub client_key: PathBuf,
+    pub host_keys: Vec<PathBuf>,
+    /// Read at each login, so a test may add to it.
+    pub authorized_keys: PathBuf,
+    daemon: Mutex<Option<Daemon>>,
+}
+
+#[derive(Default)]
+pub struct SshdBuilder {
+    hosts: Option<Hosts>,
+    host_keys: Vec<PathBuf>,
+    key_types: Vec<String>,
+    config: String,
+}
+
+/// Makes a key pair without a passphrase, of a type such as `ed25519`, `ecdsa` or `rsa`.
+pub fn keygen(path: impl Into<PathBuf>, key_type: &str) -> PathBuf {
+    let path = path.into();
+    let options = ["-q", "-N", "", "-C", "testbed", "-t", key_type, "-f"];
+    process::stdout(Command::new(paths::system("ssh-keygen")).args(options).arg(&path));
+    path
+}
+
+impl SshdBuilder {
+    /// How many hosts to serve; one by default.
+    pub fn hosts(self, count: usize) -> Self {
+        self.serving(Hosts::new(count))
+    }
+
+    /// Serves hosts that exist already.
+    pub fn serving(mut self, hosts: Hosts) -> Self {
+        self.hosts = Some(hosts);
+        self
+    }
+
+    /// Adds a new host key of this type. With no key added there is one, `ed25519`.
+    pub fn host_key_type(mut self, key_type: &str) -> Self {
+        self.key_types.push(key_type.into());
+        self
+    }
+
+    /// Adds a host key made with [`keygen`], such as one that has a certificate.
+    pub fn host_key(mut self, path: impl Into<PathBuf>) -> Self {
+        self.host_keys.push(path.into());
+        self
+    }
+
+    /// Adds sshd_config lines, which beat ours. `Match` blocks are allowed.
+    pub fn config(mut self, lines: impl AsRef<str>) -> Self {
+        writeln!(self.config, "{}", lines.as_ref()).unwrap();
+        self
+    }
+
+    /// Returns once sshd is listening.
+    pub fn start(mut self) -> Sshd {
+        let hosts = self.hosts.unwrap_or_else(|| Hosts::new(1));
+        let folder = tempfile::Builder::new().prefix("sshd").tempdir_in(hosts.folder());
+        let folder = folder.unwrap().keep();
+        if self.host_keys.is_empty() && self.key_types.is_empty() {
+            self.key_types.push("ed25519".into());
+        }
+        for (index, key_type) in self.key_types.iter().enumerate() {
+            self.host_keys.push(keygen(folder.join(format!("host_key{index}")), key_type));
+        }
+        let mut sshd = Sshd {
+            port: 0,
+            user: process::stdout(Command::new("id").arg("-un")),
+            hosts,
+            ssh_config: folder.join("ssh_config"),
+            known_hosts: folder.join("known_hosts"),
+            client_key: keygen(folder.join("client_key"), "ed25519"),
+            host_keys: self.host_keys,
+            authorized_keys: folder.join("authorized_keys"),
+            daemon: Mutex::default(),
+        };
+        paths::write(&sshd.authorized_keys, public(&sshd.client_key));
+        sshd.write_server_config(&self.config);
+        // Another process may take a port between our finding it free and sshd binding it.
+        let daemon = loop {
+            sshd.port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+            if let Some(daemon) = Daemon::start(&sshd) {
+                break daemon;
+            }
+        };
+        sshd.daemon = Mutex::new(Some(daemon));
+        sshd.write_client_config(|_| sshd.port);
+        sshd
+    }
+}
+
+impl Sshd {
+    /// One host, `host1`, with the defaults.
+    pub fn start() -> Self {
+        Self::builder().start()
+    }
+
+    pub fn builder() -> SshdBuilder {
+        SshdBuilder::default()
+    }
+
+    /// The folder of this server's keys and settings.
+    pub fn folder(&self) -> &Path {
+        self.ssh_config.parent().unwrap()
+    }
+
+    /// OpenSSH's client, set to reach `destination`; add the remote command.
+    pub fn ssh(&self, destination: &str) -> Command {
+        let mut command = Command::new(paths::system("ssh"));
+        command.env_clear().arg("-F").arg(&self.ssh_config).args(["-oBatchMode=yes", destination]);
+        command
+    }
+
+    /// What sshd has logged since it last started.
+    pub fn log(&self) -> String {
+        self.capture().text()
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        assert!(self.capture().find(0, text).is_some(), "no {text:?} in:\n{}", self.log());
+    }
+
+    /// Ends the server and its connections. Processes on the hosts see their pipes close.
+    pub fn stop(&self) {
+        self.daemon.lock().unwrap().take();
+    }
+
+    /// Starts again on the same port.
+    pub fn restart(&self) {
+        self.stop();
+        crate::eventually("sshd's port is free", || {
+            let mut daemon = self.daemon.lock().unwrap();
+            *daemon = Daemon::start(self);
+            daemon.is_some()
+        });
+    }
+
+    /// Writes `ssh_config` and `known_hosts`, given the port for each host's index.
+    pub(crate) fn write_client_config(&self, port: impl Fn(usize) -> u16) {
+        let keys: Vec<_> = self.host_keys.iter().map(|key| public(key)).collect();
+        let (mut config, mut known) = (String::new(), String::new());
+        for (index, host) in self.hosts.iter().enumerate() {
+            let (name, address, port) = (&host.name, host.address, port(index));
+            writeln!(config, "Host {name}\n  HostName {address}\n  Port {port}").unwrap();
+            known.extend(keys.iter().map(|key| format!("[{address}]:{port} {key}")));
+        }
+        let Self { port, user, client_key, known_hosts, .. } = self;
+        let common = format!(
+            "Host *
+  Port {port}
+  User {user}
+  IdentityFile {client_key:?}
+  IdentitiesOnly yes
+  IdentityAgent none
+  UserKnownHostsFile {known_hosts:?}
+  GlobalKnownHostsFile /dev/null
+  UpdateHostKeys no
+"
+        );
+        paths::write(&self.ssh_config, config + &common);
+        paths::write(known_hosts, known);
+    }
+
+    /// The host is chosen by a forced command, since sshd would read a `Match` block for each host
+    /// at every connection, and would still start in the account's own home.
+    fn write_server_config(&self, extra: &str) {
+        let folder = self.folder();
+        let (login, first) = (folder.join("login.sh"), folder.join("sshd_config.first"));
+        let enter = quote(self.hosts.folder().join("enter"));
+        let script = format!(
+            r#"set -- $SSH_CONNECTION
+[ "$3" = ::1 ] && set -- - - 127.0.0.1
+. {enter}/"$3".env
+unset SHLVL
+cd && exec "$SHELL" -c "${{SSH_ORIGINAL_COMMAND:-exec $SHELL}}"
+"#
+        );
+        paths::write(&login, script);
+        paths::write(&first, extra);
+        let keys: String = self.host_keys.iter().map(|key| format!("HostKey {key:?}\n")).collect();
+        // sshd takes only 16 addresses, so it listens on all those of the loopback device.
+        let config = format!(
+            "Include {first:?}
+{keys}ListenAddress 0.0.0.0 rdomain lo
+PidFile none
+AuthorizedKeysFile {authorized:?}
+StrictModes no
+UsePAM no
+PasswordAuthentication no
+KbdInteractiveAuthentication no
+PermitUserRC no
+PrintMotd no
+PrintLastLog no
+Subsystem sftp /usr/lib/openssh/sftp-server
+SetEnv {home:?}
+ForceCommand exec /bin/sh {login}
+",
+            authorized = self.authorized_keys,
+            home = format!("HOME={}", folder.display()),
+            login = quote(&login),
+        );
+        paths::write(&folder.join("sshd_config"), config);
+    }
+
+    fn capture(&self) -> Capture {
+        self.daemon.lock().unwrap().as_ref().expect("sshd is stopped").log.clone()
+    }
+}
+
+impl Drop for Sshd {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+struct Daemon {
+    child: Child,
+    log: Capture,
+}
+
+impl Daemon {
+    /// `None` if the port is taken.
+    fn start(sshd: &Sshd) -> Option<Self> {
+        if rustix::process::geteuid().is_root() {
+            std::fs::create_dir_all("/run/sshd").unwrap();
+        }
+        let mut child = Command::new(paths::system("sshd"))
+            .env_clear()
+            .args(["-D", "-e", "-p", &sshd.port.to_string(), "-f"])
+            .arg(sshd.folder().join("sshd_config"))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let daemon = Self { log: Capture::start(child.stderr.take().unwrap()), child };
+        if daemon.log.find(0, "Server listening on 0.0.0.0").is_some() {
+            return Some(daemon);
+        }
+        let log = daemon.log.text();
+        assert!(log.contains("Address already in use"), "sshd did not start:\n{log}");
+        None
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        // Stopped first, so that it forks no connection after we have looked.
+        process::send(self.child.id(), Signal::STOP);
+        for pid in process::forks(self.child.id()) {
+            process::send(pid, Signal::KILL);
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn public(key: &Path) -> String {
+    std::fs::read_to_string(key.with_added_extension("pub")).unwrap()
+}

@@ -1,0 +1,3 @@
+//! Checks the test fleet itself, against real `ssh` and real Codex.
+
+mod sshd;
