@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::error::quoted;
+use super::range::is_ipv6;
 use crate::protocol::{Launch, TurnOptions};
 use crate::transport::Route;
 
@@ -23,9 +25,9 @@ pub struct Host {
     pub disabled: bool,
 }
 
-/// Never empty, never an option, and safe to print as it is.
+/// Never empty, never an option or a path, and safe to print as it is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
+#[serde(try_from = "String")]
 pub struct HostName(Arc<str>);
 
 impl HostName {
@@ -38,7 +40,21 @@ impl std::str::FromStr for HostName {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        Ok(Self(name.into()))
+        check_name("host", name).map(|()| Self(name.into()))
+    }
+}
+
+impl TryFrom<String> for HostName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
+    }
+}
+
+impl std::borrow::Borrow<str> for HostName {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 
@@ -46,4 +62,37 @@ impl std::fmt::Display for HostName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(&self.0)
     }
+}
+
+/// In bytes: what DNS and file systems allow.
+pub(super) const MAX_NAME: usize = 255;
+
+/// Hosts and groups are named by one rule, as a pattern does not tell them apart.
+pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
+    let address = name.split_once('[').and_then(|(_, rest)| rest.split_once(']'));
+    let bracketed =
+        address.is_some_and(|(inside, _)| is_ipv6(inside)) && name.matches(['[', ']']).count() == 2;
+    let allowed = |c: char| {
+        !c.is_ascii()
+            || c.is_ascii_alphanumeric()
+            || "._-@:+%".contains(c)
+            || (bracketed && "[]".contains(c))
+    };
+    let why = if name.is_empty() {
+        "it is empty".to_owned()
+    } else if name.len() > MAX_NAME {
+        format!("it is longer than {MAX_NAME} bytes")
+    } else if name.starts_with(['-', '.', '+', '%']) {
+        format!("it starts with {:?}", &name[..1])
+    } else if let Some(c) = name.chars().find(|c| !allowed(*c)) {
+        format!("it holds {:?}", c.to_string())
+    } else if !name.is_ascii() && !name.escape_debug().eq(name.chars()) {
+        // Beyond ASCII, Rust escapes exactly the controls, spaces and invisible characters.
+        "it holds a character that does not print".to_owned()
+    } else if name == super::ALL {
+        "it stands for every host".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(format!("{} cannot name a {kind}: {why}", quoted(name)))
 }

@@ -1,0 +1,335 @@
+//! Reads the keys of one table: `[defaults]`, `[groups.NAME]` or `[hosts.NAME]`.
+
+use std::ops::Range;
+
+use clap::ValueEnum;
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use serde_json::Value as Json;
+use toml::Spanned;
+use toml::de::{DeString, DeTable, DeValue};
+
+use super::error::quoted;
+use super::host::check_name;
+use super::source::Source;
+use super::{Error, Settings};
+use crate::transport::ssh::ConfigFile;
+
+/// What one table says.
+#[derive(Default)]
+pub struct Entry {
+    pub settings: Settings,
+    pub way: Option<Spanned<Way>>,
+    pub groups: Vec<Spanned<String>>,
+    /// Roughly the bytes that each host takes to hold these settings.
+    pub weight: usize,
+}
+
+/// A route as written, ranges and all.
+pub enum Way {
+    Ssh(String),
+    Connect(Vec<String>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Host,
+    /// Defaults, or a group.
+    Many,
+}
+
+/// A key and its value, in their file.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    source: &'a Source,
+    key: &'a Spanned<DeString<'a>>,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl Entry {
+    pub fn read(table: Field, owner: Owner) -> Result<Self, Error> {
+        let mut entry = Self { weight: weight(table.value.get_ref()), ..Self::default() };
+        for field in table.fields().map_err(|_| table.not_a_table())? {
+            entry.set(field, owner)?;
+        }
+        Ok(entry)
+    }
+
+    fn set(&mut self, field: Field, owner: Owner) -> Result<(), Error> {
+        let settings = &mut self.settings;
+        let way = |way| Some(Spanned::new(field.value.span(), way));
+        match field.name() {
+            key if HOST_KEYS.contains(&key) && owner != Owner::Host => {
+                let error = Error::new(format!("{key:?} belongs in a [hosts.NAME] table"));
+                return Err(field.at_key(error));
+            }
+            "ssh" | "connect" if self.way.is_some() => {
+                return Err(field.at_key(Error::new("a host has \"ssh\" or \"connect\", not both")));
+            }
+            "sandbox" | "permissions"
+                if settings.sandbox.is_some() || settings.permissions.is_some() =>
+            {
+                let error = Error::new("a table has \"sandbox\" or \"permissions\", not both");
+                return Err(field.at_key(error));
+            }
+            "ssh" => self.way = way(Way::Ssh(field.word()?)),
+            "connect" => self.way = way(Way::Connect(field.command()?)),
+            "groups" => self.groups = field.list(Field::group)?,
+            "ssh_config" => {
+                settings.ssh_config = Some(match field.word()? {
+                    none if none == "none" => ConfigFile::None,
+                    path => ConfigFile::Path(path.into()),
+                });
+            }
+            "identity_file" => settings.identity_file = Some(field.word()?.into()),
+            "cwd" => settings.cwd = Some(field.word()?),
+            "toybox" => settings.toybox = Some(field.choice(&TOYBOXES)?),
+            "toybox_command" => settings.toybox_command = Some(field.word()?),
+            "codex_command" => settings.codex_command = Some(field.word()?),
+            "codex_args" => settings.codex_args = Some(field.list(Field::text)?),
+            "path_prepend" => settings.path_prepend = Some(field.list(Field::word)?),
+            "env" => {
+                settings.env = field.fields()?.map(Field::variable).collect::<Result<_, _>>()?
+            }
+            "inherit_env" => settings.inherit_env = Some(field.list(Field::variable_name)?),
+            "model" => settings.model = Some(field.word()?),
+            "effort" => settings.effort = Some(field.word()?),
+            "sandbox" => settings.sandbox = Some(field.variant()?),
+            "approval_policy" => settings.approval_policy = Some(field.variant()?),
+            "permissions" => settings.permissions = Some(field.word()?),
+            "slots" => settings.slots = Some(field.slots()?),
+            "vars" => settings.vars = field.object()?,
+            "disabled" => settings.disabled = Some(field.flag()?),
+            _ => return Err(field.unknown_setting()),
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Field<'a> {
+    pub fn all(source: &'a Source, table: &'a DeTable<'a>) -> impl Iterator<Item = Self> {
+        table.iter().map(move |(key, value)| Self { source, key, value })
+    }
+
+    pub fn name(self) -> &'a str {
+        self.key.get_ref()
+    }
+
+    pub fn key_span(self) -> Range<usize> {
+        self.key.span()
+    }
+
+    pub fn fields(self) -> Result<impl Iterator<Item = Self>, Error> {
+        let table = self.value.get_ref().as_table().ok_or_else(|| self.must_be("a table"))?;
+        Ok(Self::all(self.source, table))
+    }
+
+    pub fn at_key(self, error: Error) -> Error {
+        self.source.locate(self.key.span(), error)
+    }
+
+    pub fn unknown_section(self) -> Error {
+        let name = self.name();
+        let hint = if KEYS.contains(&name) {
+            "put it under [defaults]"
+        } else {
+            "an inventory has the tables [defaults], [groups.NAME] and [hosts.NAME]"
+        };
+        self.at_key(self.unknown().with_hint(hint).suggest(name, ["defaults", "groups", "hosts"]))
+    }
+
+    fn unknown(self) -> Error {
+        Error::new(format!("unknown key {}", quoted(self.name())))
+    }
+
+    fn unknown_setting(self) -> Error {
+        let name = self.name();
+        let keys = || HOST_KEYS.into_iter().chain(KEYS);
+        let is_table = self.value.get_ref().is_table();
+        if is_table
+            && crate::text::nearest(name, ["env", "vars"]).is_none()
+            && let Some(error) = unquoted_name(self.source.line_at(self.key.span().start))
+        {
+            return self.at_key(error);
+        }
+        self.at_key(match name {
+            "hosts" | "members" | "children" => {
+                self.unknown().with_hint("each host names its groups: groups = [\"NAME\"]")
+            }
+            "host" | "hostname" | "address" | "user" | "port" => {
+                self.unknown().with_hint("write ssh = \"user@host:port\"")
+            }
+            _ => {
+                let all = format!("the keys are {}", keys().collect::<Vec<_>>().join(", "));
+                self.unknown().with_hint(all).suggest(name, keys())
+            }
+        })
+    }
+
+    fn not_a_table(self) -> Error {
+        self.must_be("a table")
+            .with_hint("settings go under [defaults], [groups.NAME] or [hosts.NAME]")
+    }
+
+    fn at_value(self, error: Error) -> Error {
+        self.source.locate(self.value.span(), error)
+    }
+
+    fn must_be(self, what: &str) -> Error {
+        self.at_value(format!("{} must be {what}", quoted(self.name())).into())
+    }
+
+    fn text(self) -> Result<String, Error> {
+        match self.value.get_ref().as_str() {
+            Some(text) if text.contains('\0') => Err(self.must_be("free of NUL characters")),
+            Some(text) => Ok(text.to_owned()),
+            None => Err(self.must_be("text in quotes")),
+        }
+    }
+
+    fn word(self) -> Result<String, Error> {
+        let text = self.text()?;
+        if text.is_empty() { Err(self.must_be("text that is not empty")) } else { Ok(text) }
+    }
+
+    fn flag(self) -> Result<bool, Error> {
+        self.value.get_ref().as_bool().ok_or_else(|| self.must_be("true or false"))
+    }
+
+    fn slots(self) -> Result<usize, Error> {
+        let slots = self.integer().and_then(|slots| usize::try_from(slots).ok());
+        let slots = slots.filter(|slots| (1..=MAX_SLOTS).contains(slots));
+        slots.ok_or_else(|| self.must_be(&format!("a whole number from 1 to {MAX_SLOTS}")))
+    }
+
+    fn integer(self) -> Option<i64> {
+        let integer = self.value.get_ref().as_integer()?;
+        i64::from_str_radix(integer.as_str(), integer.radix()).ok()
+    }
+
+    fn list<T>(self, item: impl Fn(Self) -> Result<T, Error>) -> Result<Vec<T>, Error> {
+        let items = self.value.get_ref().as_array();
+        let items = items.ok_or_else(|| self.must_be("a list, such as [\"a\", \"b\"]"))?;
+        items.iter().map(|value| item(Self { value, ..self })).collect()
+    }
+
+    fn command(self) -> Result<Vec<String>, Error> {
+        let words = self.list(Self::text)?;
+        if words.first().is_none_or(String::is_empty) {
+            return Err(self.must_be("a program and its arguments"));
+        }
+        Ok(words)
+    }
+
+    fn group(self) -> Result<Spanned<String>, Error> {
+        let name = self.text()?;
+        check_name("group", &name).map_err(|why| self.at_value(why.into()))?;
+        Ok(Spanned::new(self.value.span(), name))
+    }
+
+    fn variable(self) -> Result<(String, String), Error> {
+        check_variable(self.name()).map_err(|error| self.at_key(error))?;
+        Ok((self.name().to_owned(), self.text()?))
+    }
+
+    fn variable_name(self) -> Result<String, Error> {
+        let name = self.text()?;
+        check_variable(&name).map_err(|error| self.at_value(error))?;
+        Ok(name)
+    }
+
+    fn variant<T: ValueEnum + Deserialize<'a>>(self) -> Result<T, Error> {
+        let values: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
+        self.choice(&values.iter().map(|value| value.get_name()).collect::<Vec<_>>())
+    }
+
+    fn choice<T: Deserialize<'a>>(self, choices: &[&str]) -> Result<T, Error> {
+        let text = self.text()?;
+        T::deserialize(text.as_str().into_deserializer()).map_err(|_: serde::de::value::Error| {
+            let one_of = format!("one of {}", choices.join(", "));
+            self.must_be(&one_of).suggest(&text, choices.iter().copied())
+        })
+    }
+
+    fn object(self) -> Result<serde_json::Map<String, Json>, Error> {
+        self.fields()?.map(|field| Ok((field.name().to_owned(), field.json()?))).collect()
+    }
+
+    fn json(self) -> Result<Json, Error> {
+        let number = |n: Option<serde_json::Number>| {
+            n.map(Json::Number).ok_or_else(|| self.must_be("a finite number of 64 bits"))
+        };
+        match self.value.get_ref() {
+            DeValue::String(text) => Ok(text.as_ref().into()),
+            DeValue::Boolean(flag) => Ok((*flag).into()),
+            DeValue::Datetime(time) => Ok(time.to_string().into()),
+            DeValue::Integer(_) => number(self.integer().map(Into::into)),
+            DeValue::Float(float) => {
+                number(float.as_str().parse().ok().and_then(serde_json::Number::from_f64))
+            }
+            DeValue::Array(_) => self.list(Self::json).map(Json::Array),
+            DeValue::Table(_) => self.object().map(Json::Object),
+        }
+    }
+}
+
+/// The true cause of an error on a header such as `[hosts.dev.example.com]` or `[hosts.gpu[1-4]]`.
+pub fn unquoted_name(line: &str) -> Option<Error> {
+    let header = line.split('#').next()?.trim().strip_prefix('[')?.strip_suffix(']')?;
+    let (section, name) = header.trim().split_once('.')?;
+    let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let special = name.chars().find(|c| !is_bare(*c))?;
+    (["hosts", "groups"].contains(&section) && !name.contains(['"', '\''])).then(|| {
+        let (name, special) = (quoted(name), special.to_string());
+        Error::new(format!("the name {name} needs quotes, because it holds {special:?}"))
+            .with_hint(format!("write [{section}.{name}]"))
+    })
+}
+
+const HOST_KEYS: [&str; 3] = ["ssh", "connect", "groups"];
+
+const KEYS: [&str; 18] = [
+    "ssh_config",
+    "identity_file",
+    "cwd",
+    "toybox",
+    "toybox_command",
+    "codex_command",
+    "codex_args",
+    "path_prepend",
+    "env",
+    "inherit_env",
+    "model",
+    "effort",
+    "sandbox",
+    "approval_policy",
+    "permissions",
+    "slots",
+    "vars",
+    "disabled",
+];
+
+const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
+
+const MAX_SLOTS: usize = 1024;
+
+fn check_variable(name: &str) -> Result<(), Error> {
+    let starts = name.starts_with(|c: char| !c.is_ascii_digit());
+    if starts && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        return Ok(());
+    }
+    Err(Error::new(format!("{} cannot name an environment variable", quoted(name)))
+        .with_hint("use letters, digits and _, and do not start with a digit"))
+}
+
+fn weight(value: &DeValue) -> usize {
+    let inside = match value {
+        DeValue::String(text) => text.len(),
+        DeValue::Array(items) => items.iter().map(|item| weight(item.get_ref())).sum(),
+        DeValue::Table(table) => {
+            table.iter().map(|(key, value)| key.get_ref().len() + weight(value.get_ref())).sum()
+        }
+        _ => 0,
+    };
+    size_of::<Json>() + inside
+}

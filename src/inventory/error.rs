@@ -1,0 +1,50 @@
+//! What is wrong with an inventory or a choice of hosts, and what to do about it.
+
+use crate::text;
+
+/// The message may run to several lines. It and the hint are safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    hint: Option<String>,
+}
+
+impl Error {
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
+    pub(super) fn new(message: impl AsRef<str>) -> Self {
+        Self { message: text::printable(message.as_ref()), hint: None }
+    }
+
+    pub(super) fn with_hint(self, hint: impl AsRef<str>) -> Self {
+        Self { hint: Some(text::printable(hint.as_ref())), ..self }
+    }
+
+    /// Hints at the candidate that `name` is a slip for, if there is one.
+    pub(super) fn suggest<'a>(self, name: &str, among: impl IntoIterator<Item = &'a str>) -> Self {
+        match text::nearest(name, among) {
+            Some(near) => self.with_hint(format!("did you mean {near:?}?")),
+            None => self,
+        }
+    }
+
+    /// Adds where it happened.
+    pub(super) fn reword(self, message: impl FnOnce(&str) -> String) -> Self {
+        Self { hint: self.hint, ..Self::new(message(&self.message)) }
+    }
+}
+
+impl From<String> for Error {
+    fn from(message: String) -> Self {
+        Self::new(message)
+    }
+}
+
+/// A user's word in quotes, cut short if it would swamp the message.
+pub(super) fn quoted(word: &str) -> String {
+    let start = text::head(word, 80);
+    format!("{start:?}{}", if start.len() < word.len() { "…" } else { "" })
+}

@@ -1,0 +1,270 @@
+//! An inventory file: its tables, and the hosts that they add up to.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use toml::Spanned;
+use toml::de::DeTable;
+
+use super::entry::{Entry, Field, Owner, Way, unquoted_name};
+use super::error::quoted;
+use super::host::check_name;
+use super::settings::Stack;
+use super::source::Source;
+use super::{ALL, Error, Host, HostName, LOCAL, MAX_HOSTS, Settings, range};
+use crate::text;
+use crate::transport::Route;
+
+/// A file that has been checked in full, so nothing asked of it can fail.
+#[derive(Default)]
+pub struct Inventory {
+    defaults: Entry,
+    /// The groups that have a table.
+    groups: IndexMap<String, Spanned<Entry>>,
+    /// The tables under `[hosts]`.
+    entries: Vec<Entry>,
+    members: IndexMap<HostName, Member>,
+}
+
+impl Inventory {
+    /// `home` is what `~` means in the controller's own paths.
+    pub fn load(path: &Path, home: &Path) -> Result<Self, Error> {
+        if matches!(path.try_exists(), Ok(false)) {
+            return Err(Error::new(format!("there is no inventory at {}", path.display()))
+                .with_hint("make one with `codex-fleet hosts import`, or name a host with --ssh"));
+        }
+        Self::parse(&Source::read(path)?, home)
+    }
+
+    /// The host as the file alone describes it, disabled or not.
+    pub fn host(&self, name: &str) -> Option<Host> {
+        let (name, member) = self.members.get_key_value(name)?;
+        Some(self.resolve(name, member, &Settings::default(), &Settings::default()))
+    }
+
+    pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
+        self.members.keys()
+    }
+
+    pub fn group_names(&self) -> impl Iterator<Item = &str> {
+        let named = self.mentions().map(Spanned::get_ref);
+        let names: IndexSet<_> = self.groups.keys().chain(named).map(String::as_str).collect();
+        names.into_iter()
+    }
+
+    /// Every host, with `flags` above the file's settings and the environment below them.
+    pub(super) fn hosts<'a>(
+        &self,
+        flags: &Settings,
+        environment: impl Fn(&Route) -> &'a Settings,
+    ) -> Vec<Host> {
+        let resolve = |(name, member): (_, &Member)| {
+            self.resolve(name, member, flags, environment(&member.route))
+        };
+        self.members.iter().map(resolve).collect()
+    }
+
+    pub(super) fn parse(source: &Source, home: &Path) -> Result<Self, Error> {
+        let document = parse_toml(source)?;
+        let folder = source.path.parent().unwrap_or(Path::new(""));
+        let read = |table, owner| {
+            let entry = Entry::read(table, owner)?;
+            Ok::<_, Error>(Entry { settings: entry.settings.anchored(folder, home), ..entry })
+        };
+
+        let (mut inventory, mut tables) = (Self::default(), Vec::new());
+        for section in Field::all(source, document.get_ref()) {
+            match section.name() {
+                "defaults" => inventory.defaults = read(section, Owner::Many)?,
+                "groups" => {
+                    for table in section.fields()? {
+                        check_group_table(table)?;
+                        let entry = Spanned::new(table.key_span(), read(table, Owner::Many)?);
+                        inventory.groups.insert(table.name().to_owned(), entry);
+                    }
+                }
+                "hosts" => {
+                    for table in section.fields()? {
+                        inventory.entries.push(read(table, Owner::Host)?);
+                        tables.push(table);
+                    }
+                }
+                _ => return Err(section.unknown_section()),
+            }
+        }
+        inventory.members = inventory.enrol(source, &tables)?;
+        inventory.check_groups(source)?;
+        Ok(inventory)
+    }
+
+    /// Expands the tables under `[hosts]`, which may overlap, into hosts.
+    fn enrol(
+        &self,
+        source: &Source,
+        tables: &[Field],
+    ) -> Result<IndexMap<HostName, Member>, Error> {
+        let mut drafts: IndexMap<HostName, Vec<Mention>> = IndexMap::with_capacity(tables.len());
+        let (mut count, mut weight) = (0, 0_usize);
+        for (index, (table, entry)) in tables.iter().zip(&self.entries).enumerate() {
+            let names = range::expand(table.name()).map_err(|error| table.at_key(error))?;
+            count += names.len();
+            weight = weight.saturating_add(names.len().saturating_mul(self.weight(entry)));
+            if count > MAX_HOSTS {
+                return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
+            }
+            if weight > MAX_SETTINGS_MIB << 20 {
+                let why = format!("the hosts' settings add up to over {MAX_SETTINGS_MIB} MiB");
+                return Err(table.at_key(why.into()));
+            }
+            let routes = entry.way.as_ref().map(|way| {
+                routes(way.get_ref(), names.len()).map_err(|error| source.locate(way.span(), error))
+            });
+            let mut routes = routes.transpose()?.into_iter().flatten();
+            for name in names {
+                let mention = Mention { index, alone: name == table.name(), route: routes.next() };
+                let name = name.parse().map_err(|why: String| table.at_key(why.into()))?;
+                drafts.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(mention);
+            }
+        }
+
+        let member = |(name, mut mentions): (HostName, Vec<Mention>)| {
+            mentions.sort_by_key(|mention| mention.alone);
+            let entries: Vec<_> = mentions.iter().map(|mention| mention.index).collect();
+            let route = match mentions.into_iter().rev().find_map(|mention| mention.route) {
+                Some(route) => route,
+                None if name.as_str() == LOCAL => Route::Local,
+                None => ssh_route(name.as_str()).map_err(|error| {
+                    let hint = "give this host a destination: ssh = \"user@host:port\"";
+                    tables[entries[0]].at_key(error.with_hint(hint))
+                })?,
+            };
+            Ok((name, Member { route, entries }))
+        };
+        drafts.into_iter().map(member).collect()
+    }
+
+    fn weight(&self, entry: &Entry) -> usize {
+        let groups = entry.groups.iter().filter_map(|group| self.groups.get(group.get_ref()));
+        let tables = groups.map(Spanned::get_ref).chain([entry, &self.defaults]);
+        tables.map(|table| table.weight).sum()
+    }
+
+    /// A group needs no table, so a slip in its name would quietly cost a host its settings.
+    fn check_groups(&self, source: &Source) -> Result<(), Error> {
+        let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
+        let mentions = self.mentions().map(|group| (group.get_ref().as_str(), group.span()));
+        let slip = |name: &str, span, other: &str| {
+            let error = Error::new(format!("the group {name:?} looks like a slip for {other:?}"));
+            let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
+            Err(source.locate(span, error.with_hint(hint)))
+        };
+
+        let (mut spellings, mut bare) = (HashMap::new(), IndexMap::new());
+        for (name, span) in tables.chain(mentions) {
+            if self.members.contains_key(name) {
+                let error = Error::new(format!("{name:?} names both a host and a group"));
+                return Err(source.locate(span, error.with_hint("rename one of them")));
+            }
+            let first = *spellings.entry(name.to_lowercase().replace('_', "-")).or_insert(name);
+            if !self.groups.contains_key(name) {
+                if first != name {
+                    return slip(name, span, first);
+                }
+                bare.entry(name).or_insert(span);
+            }
+        }
+
+        let used: IndexSet<_> = self.mentions().map(Spanned::get_ref).collect();
+        let letters = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
+        for idle in self.groups.keys().filter(|name| !used.contains(name)).take(IDLE_CHECKED) {
+            let near = text::nearest(idle, bare.keys().copied());
+            if let Some(near) = near.filter(|near| letters(near) != letters(idle)) {
+                return slip(near, bare[near].clone(), idle);
+            }
+        }
+        Ok(())
+    }
+
+    fn mentions(&self) -> impl Iterator<Item = &Spanned<String>> {
+        self.entries.iter().flat_map(|entry| &entry.groups)
+    }
+
+    fn resolve(&self, name: &HostName, member: &Member, over: &Settings, under: &Settings) -> Host {
+        let entries = || member.entries.iter().map(|index| &self.entries[*index]);
+        let named = || entries().flat_map(|entry| &entry.groups).map(Spanned::get_ref);
+        let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
+        let tables = [&self.defaults].into_iter().chain(groups).chain(entries());
+        let layers = [under].into_iter().chain(tables.map(|table| &table.settings)).chain([over]);
+        let groups = named().collect::<IndexSet<_>>().into_iter().cloned().collect();
+        Stack(layers.collect()).host(name.clone(), member.route.clone(), groups)
+    }
+}
+
+pub(super) fn parse_toml(source: &Source) -> Result<Spanned<DeTable<'_>>, Error> {
+    DeTable::parse(&source.text).map_err(|error| {
+        let span = error.span().unwrap_or_default();
+        let cause = unquoted_name(source.line_at(span.start));
+        source.locate(span, cause.unwrap_or_else(|| Error::new(error.message())))
+    })
+}
+
+pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
+    let bad = |why| Error::new(format!("bad SSH destination {}: {why}", quoted(destination)));
+    destination.parse().map(Route::Ssh).map_err(bad)
+}
+
+/// Every host holds its own copy of its settings, so a short file could otherwise fill memory.
+const MAX_SETTINGS_MIB: usize = 256;
+
+/// Each group table without hosts is compared with every other group.
+const IDLE_CHECKED: usize = 32;
+
+struct Member {
+    route: Route,
+    /// Positions in `Inventory::entries`, the weakest first: ranges, then the host's own table.
+    entries: Vec<usize>,
+}
+
+/// One table's naming of one host.
+struct Mention {
+    index: usize,
+    alone: bool,
+    route: Option<Route>,
+}
+
+fn check_group_table(table: Field) -> Result<(), Error> {
+    check_name("group", table.name()).map_err(|why| {
+        let error = Error::new(why);
+        table.at_key(if table.name() == ALL { error.with_hint("use [defaults]") } else { error })
+    })
+}
+
+/// A route for each of the `count` hosts of a table. Ranges in `way` move in step with the names.
+fn routes(way: &Way, count: usize) -> Result<Vec<Route>, Error> {
+    let in_step = |word: &str, words: Vec<String>| match words.len() {
+        n if n == 1 || n == count => Ok(words),
+        n => Err(Error::new(format!(
+            "{} stands for {n} names, but the table is for {}",
+            quoted(word),
+            text::count(count, "host"),
+        ))),
+    };
+    match way {
+        Way::Ssh(ssh) => {
+            let destinations = in_step(ssh, range::expand(ssh)?)?;
+            destinations.iter().cycle().take(count).map(|to| ssh_route(to)).collect()
+        }
+        Way::Connect(command) => {
+            // Brackets have other uses in a command, so only a true range, for many hosts, is one.
+            let column = |word: &String| match (count > 1).then(|| range::expand(word)) {
+                Some(Ok(words)) if words.len() > 1 => in_step(word, words),
+                _ => Ok(vec![word.clone()]),
+            };
+            let columns = command.iter().map(column).collect::<Result<Vec<_>, _>>()?;
+            let row =
+                |n: usize| columns.iter().map(|words| words[n % words.len()].clone()).collect();
+            Ok((0..count).map(row).map(Route::Command).collect())
+        }
+    }
+}

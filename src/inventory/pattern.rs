@@ -1,0 +1,219 @@
+//! The language of `-H`: `all`, names, groups, globs and ranges, joined by `,`, `,&` and `,!`.
+
+use std::collections::HashMap;
+
+use indexmap::{IndexMap, IndexSet};
+use wildmatch::WildMatch;
+
+use super::error::quoted;
+use super::{ALL, Error, Host, HostName, MAX_HOSTS, fold, range};
+
+/// Those of `hosts` that `pattern` picks, in their order.
+pub fn narrow(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, Error> {
+    let names = fold(hosts.iter().map(|host| host.name.as_str()));
+    let scope = Scope::new(hosts, format!("among {}", crate::text::one_line(&names, 80)));
+    let picked = pattern.parse::<Pattern>()?.pick(&scope)?;
+    Ok(hosts.iter().zip(picked).filter(|(_, is)| *is).map(|(host, _)| host.name.clone()).collect())
+}
+
+/// The order of the terms does not matter: unions come first, then intersections, then exclusions.
+pub(super) struct Pattern {
+    terms: IndexSet<Term>,
+}
+
+/// What the words of a pattern can mean.
+pub(super) struct Scope<'a> {
+    hosts: &'a [Host],
+    /// For each host and group, positions in `hosts`.
+    names: IndexMap<&'a str, Vec<usize>>,
+    /// How many of `hosts`, from the first, `all` and globs reach.
+    listed: usize,
+    /// `in fleet.toml`.
+    place: String,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(hosts: &'a [Host], place: String) -> Self {
+        let mut names: IndexMap<_, Vec<_>> = IndexMap::with_capacity(hosts.len());
+        for (index, host) in hosts.iter().enumerate() {
+            for name in host.groups.iter().map(String::as_str).chain([host.name.as_str()]) {
+                names.entry(name).or_default().push(index);
+            }
+        }
+        Self { hosts, names, listed: hosts.len(), place }
+    }
+
+    /// Adds groups that may have no host.
+    pub fn with_groups(mut self, groups: impl Iterator<Item = &'a str>) -> Self {
+        for group in groups {
+            self.names.entry(group).or_default();
+        }
+        self
+    }
+
+    /// Hosts past the first `listed` answer only to their names.
+    pub fn listing(self, listed: usize) -> Self {
+        Self { listed, ..self }
+    }
+
+    fn find(&self, word: &str) -> Option<Vec<usize>> {
+        if word == ALL {
+            Some((0..self.listed).collect())
+        } else if is_glob(word) {
+            let glob = WildMatch::new(word);
+            let matches = |index: &usize| glob.matches(self.hosts[*index].name.as_str());
+            Some((0..self.listed).filter(matches).collect())
+                .filter(|found: &Vec<_>| !found.is_empty())
+        } else {
+            self.names.get(word).cloned()
+        }
+    }
+
+    fn unknown(&self, words: &[&str]) -> Error {
+        let (word, place) = (words[0], &self.place);
+        let shown = quoted(&fold(words.iter().copied()));
+        let error = Error::new(if is_glob(word) {
+            format!("no host matches {shown} {place}")
+        } else {
+            format!("no host or group {shown} {place}")
+        });
+        if word.contains(['&', '!', ' ', ';']) {
+            error.with_hint("put a comma between terms, as in 'gpu,web,&prod,!gpu03'")
+        } else if words.len() > 1 || is_glob(word) {
+            error
+        } else {
+            // "gpu-7" is as near to "gpu-1" as to "gpu-07", but only the second is the same number.
+            let names = || self.names.keys().copied().chain([ALL]);
+            let unpadded = without_padding(word);
+            match names().find(|name| without_padding(name) == unpadded) {
+                Some(name) => error.with_hint(format!("did you mean {name:?}?")),
+                None => error.suggest(word, names()),
+            }
+        }
+    }
+}
+
+impl Pattern {
+    /// For each host of `scope`, whether it is picked. Picking none is an error.
+    pub fn pick(&self, scope: &Scope) -> Result<Vec<bool>, Error> {
+        let terms = |operator| self.terms.iter().filter(move |term| term.operator == operator);
+        let mut picked = vec![false; scope.hosts.len()];
+        if terms(Operator::Union).next().is_none() {
+            picked[..scope.listed].fill(true);
+        }
+        for term in terms(Operator::Union) {
+            term.find(scope)?.into_iter().for_each(|index| picked[index] = true);
+        }
+        let mut met: HashMap<usize, usize> = HashMap::new();
+        for term in terms(Operator::Intersection) {
+            term.find(scope)?.into_iter().for_each(|index| *met.entry(index).or_default() += 1);
+        }
+        let needed = terms(Operator::Intersection).count();
+        for (index, is_picked) in picked.iter_mut().enumerate() {
+            *is_picked &= met.get(&index).copied().unwrap_or(0) == needed;
+        }
+        for term in terms(Operator::Exclusion) {
+            term.find(scope)?.into_iter().for_each(|index| picked[index] = false);
+        }
+        if !picked.contains(&true) {
+            return Err(format!("the pattern leaves no host {}", scope.place).into());
+        }
+        Ok(picked)
+    }
+
+    /// The names that are asked for one by one, and not through a range.
+    pub fn spelled_out(&self) -> impl Iterator<Item = &str> {
+        self.terms.iter().filter_map(|term| match (term.operator, term.words.as_slice()) {
+            (Operator::Union, [word]) => Some(word.as_str()),
+            _ => None,
+        })
+    }
+}
+
+impl std::str::FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(pattern: &str) -> Result<Self, Error> {
+        let (mut terms, mut names, mut globs) = (IndexSet::new(), 0, 0);
+        for term in split(pattern).map(str::trim) {
+            let (operator, word) = match term.split_at_checked(1) {
+                Some(("&", word)) => (Operator::Intersection, word.trim_start()),
+                Some(("!", word)) => (Operator::Exclusion, word.trim_start()),
+                _ => (Operator::Union, term),
+            };
+            // Most often an unset shell variable, and `,!x` must not come to mean nearly every host.
+            if word.is_empty() {
+                return Err(Error::new(format!(
+                    "the pattern {} has an empty term",
+                    quoted(pattern)
+                ))
+                .with_hint("name a host, a group or \"all\""));
+            }
+            let words = range::expand(word)?;
+            names += words.len();
+            globs += if is_glob(word) { words.len() } else { 0 };
+            if names > MAX_NAMES || globs > MAX_GLOBS {
+                let limit = format!("{MAX_NAMES} names or {MAX_GLOBS} globs");
+                return Err(format!("the pattern stands for more than {limit}").into());
+            }
+            terms.insert(Term { operator, words });
+        }
+        Ok(Self { terms })
+    }
+}
+
+/// Enough to name every host and then exclude each.
+const MAX_NAMES: usize = 2 * MAX_HOSTS;
+
+/// Each glob is tried on each host.
+const MAX_GLOBS: usize = 1000;
+
+#[derive(PartialEq, Eq, Hash)]
+struct Term {
+    operator: Operator,
+    words: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Operator {
+    Union,
+    Intersection,
+    Exclusion,
+}
+
+impl Term {
+    /// Every word must mean something, in an exclusion above all: a slip there would add a host.
+    fn find(&self, scope: &Scope) -> Result<IndexSet<usize>, Error> {
+        let (mut found, mut unknown) = (IndexSet::new(), Vec::new());
+        for word in &self.words {
+            match scope.find(word) {
+                Some(hosts) => found.extend(hosts),
+                None => unknown.push(word.as_str()),
+            }
+        }
+        if unknown.is_empty() { Ok(found) } else { Err(scope.unknown(&unknown)) }
+    }
+}
+
+/// Splits at the commas that are outside brackets.
+pub(super) fn split(pattern: &str) -> impl Iterator<Item = &str> {
+    let mut inside = false;
+    pattern.split(move |c| {
+        inside = c == '[' || (inside && c != ']');
+        c == ',' && !inside
+    })
+}
+
+fn is_glob(word: &str) -> bool {
+    word.contains(['*', '?'])
+}
+
+fn without_padding(name: &str) -> String {
+    let mut plain = String::with_capacity(name.len());
+    for c in name.chars() {
+        if c != '0' || plain.ends_with(|last: char| last.is_ascii_digit()) {
+            plain.push(c);
+        }
+    }
+    plain
+}

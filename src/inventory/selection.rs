@@ -1,0 +1,129 @@
+//! From `-i`, `-H` and `--ssh` to the hosts that a command is for.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexSet;
+
+use super::file::ssh_route;
+use super::pattern::{Pattern, Scope};
+use super::settings::Stack;
+use super::{ALL, Error, Host, Inventory, LOCAL, MAX_HOSTS, Settings, fold, range};
+use crate::transport::Route;
+
+/// A user's choice of hosts. Each use reads the inventory afresh.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// `-i`. Without a pattern, it selects all its hosts.
+    pub inventory: Option<PathBuf>,
+    /// Read only when there is a pattern and no `inventory`.
+    pub default_inventory: Option<PathBuf>,
+    pub pattern: Option<String>,
+    /// Destinations outside any inventory; ranges allowed.
+    pub ssh: Vec<String>,
+    /// Above the inventory's settings.
+    pub flags: Settings,
+    /// Below the inventory's settings.
+    pub environment: Settings,
+    /// In place of `environment`, for this machine.
+    pub local_environment: Settings,
+    /// What `~` means in the controller's own paths.
+    pub home: PathBuf,
+}
+
+impl Selection {
+    /// The enabled hosts in inventory order, then those of `--ssh`. Never empty.
+    pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+        let (disabled, enabled): (Vec<_>, _) =
+            self.all_hosts()?.into_iter().partition(|host| host.disabled);
+        let pattern: Pattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
+        let asked: HashSet<_> = pattern.spelled_out().collect();
+        let names = disabled.iter().map(|host| host.name.as_str());
+        let missed: Vec<_> =
+            names.filter(|name| enabled.is_empty() || asked.contains(name)).collect();
+        if missed.is_empty() {
+            return Ok(enabled);
+        }
+        let verb = if missed.len() == 1 { "is" } else { "are" };
+        Err(Error::new(format!("{} {verb} disabled {}", fold(missed), self.place()))
+            .with_hint("to use a host again, remove `disabled = true` from its settings"))
+    }
+
+    /// Like [`Self::hosts`], with the disabled ones too.
+    pub fn all_hosts(&self) -> Result<Vec<Host>, Error> {
+        let anchor = |settings: &Settings| settings.clone().anchored(Path::new(""), &self.home);
+        let selection = Self {
+            flags: anchor(&self.flags),
+            environment: anchor(&self.environment),
+            ..self.clone()
+        };
+        let mut hosts = match (self.file(), self.pattern.as_deref()) {
+            (Some(path), pattern) => selection.listed(path, pattern.unwrap_or(ALL))?,
+            (None, None) if !self.ssh.is_empty() => Vec::new(),
+            (None, None | Some(LOCAL)) => vec![selection.unlisted(LOCAL, Route::Local)?],
+            (None, Some(_)) => {
+                return Err(Error::new("a pattern needs an inventory")
+                    .with_hint("name one with -i, or name a host with --ssh"));
+            }
+        };
+        hosts.extend(selection.ssh_hosts(&hosts)?);
+        Ok(hosts)
+    }
+
+    /// The inventory in effect, if one is used.
+    pub fn file(&self) -> Option<&Path> {
+        let needed = |path: &&Path| match self.pattern.as_deref() {
+            Some(LOCAL) => path.exists(),
+            pattern => pattern.is_some(),
+        };
+        self.inventory.as_deref().or_else(|| self.default_inventory.as_deref().filter(needed))
+    }
+
+    fn listed(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
+        let parsed: Pattern = pattern.parse()?;
+        let inventory = Inventory::load(path, &self.home)?;
+        let mut hosts = inventory.hosts(&self.flags, |route| self.environment(route));
+        let listed = hosts.len();
+        if listed == 0 && pattern != LOCAL {
+            return Err(Error::new(format!("there are no hosts {}", self.place()))
+                .with_hint("add a [hosts.NAME] table, or run `codex-fleet hosts import`"));
+        }
+        if inventory.host(LOCAL).is_none() && inventory.group_names().all(|name| name != LOCAL) {
+            hosts.push(self.unlisted(LOCAL, Route::Local)?);
+        }
+        let scope = Scope::new(&hosts, self.place());
+        let picked = parsed.pick(&scope.listing(listed).with_groups(inventory.group_names()))?;
+        Ok(hosts.into_iter().zip(picked).filter_map(|(host, is)| is.then_some(host)).collect())
+    }
+
+    fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, Error> {
+        let mut destinations = IndexSet::new();
+        for ssh in &self.ssh {
+            destinations.extend(range::expand(ssh.strip_prefix("ssh://").unwrap_or(ssh))?);
+            if destinations.len() > MAX_HOSTS {
+                return Err(format!("--ssh names more than {MAX_HOSTS} hosts").into());
+            }
+        }
+        if let Some(Host { name, .. }) =
+            others.iter().find(|h| destinations.contains(h.name.as_str()))
+        {
+            return Err(Error::new(format!("--ssh {name} has the name of another selected host"))
+                .with_hint("leave out one of the two"));
+        }
+        destinations.iter().map(|name| self.unlisted(name, ssh_route(name)?)).collect()
+    }
+
+    /// A host that no inventory describes.
+    fn unlisted(&self, name: &str, route: Route) -> Result<Host, Error> {
+        let layers = Stack(vec![self.environment(&route), &self.flags]);
+        Ok(layers.host(name.parse()?, route, Vec::new()))
+    }
+
+    fn environment(&self, route: &Route) -> &Settings {
+        if *route == Route::Local { &self.local_environment } else { &self.environment }
+    }
+
+    fn place(&self) -> String {
+        self.file().map_or_else(String::new, |path| format!("in {}", path.display()))
+    }
+}

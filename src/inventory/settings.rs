@@ -1,0 +1,96 @@
+//! One layer of settings, and the host that a stack of layers makes.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::source::local_path;
+use super::{Host, HostName};
+use crate::protocol::{ApprovalPolicy, Launch, Sandbox, ToyboxChoice, TurnOptions};
+use crate::transport::Route;
+use crate::transport::ssh::ConfigFile;
+
+/// What flags, a table of the inventory or the environment say. Fields are named as inventory keys.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub ssh_config: Option<ConfigFile>,
+    pub identity_file: Option<PathBuf>,
+    pub cwd: Option<String>,
+    pub toybox: Option<ToyboxChoice>,
+    pub toybox_command: Option<String>,
+    pub codex_command: Option<String>,
+    pub codex_args: Option<Vec<String>>,
+    pub path_prepend: Option<Vec<String>>,
+    pub env: BTreeMap<String, String>,
+    pub inherit_env: Option<Vec<String>>,
+    pub model: Option<String>,
+    pub effort: Option<String>,
+    pub sandbox: Option<Sandbox>,
+    pub approval_policy: Option<ApprovalPolicy>,
+    pub permissions: Option<String>,
+    pub slots: Option<usize>,
+    pub vars: serde_json::Map<String, serde_json::Value>,
+    pub disabled: Option<bool>,
+}
+
+impl Settings {
+    /// With the controller's paths made absolute.
+    pub(super) fn anchored(mut self, folder: &Path, home: &Path) -> Self {
+        let config = match &mut self.ssh_config {
+            Some(ConfigFile::Path(path)) => Some(path),
+            _ => None,
+        };
+        for path in config.into_iter().chain(&mut self.identity_file) {
+            *path = local_path(path, folder, home);
+        }
+        self
+    }
+
+    fn turn(&self) -> TurnOptions {
+        TurnOptions {
+            model: self.model.clone(),
+            effort: self.effort.clone(),
+            sandbox: self.sandbox,
+            approval_policy: self.approval_policy,
+            permissions: self.permissions.clone(),
+        }
+    }
+}
+
+/// Layers of settings, the weakest first.
+pub(super) struct Stack<'a>(pub Vec<&'a Settings>);
+
+impl Stack<'_> {
+    pub fn host(&self, name: HostName, mut route: Route, groups: Vec<String>) -> Host {
+        if let Route::Ssh(target) = &mut route {
+            target.config = self.top(|layer| &layer.ssh_config).unwrap_or_default();
+            target.identity_file = self.top(|layer| &layer.identity_file);
+        }
+        let layers = || self.0.iter();
+        let launch = Launch {
+            cwd: self.top(|layer| &layer.cwd),
+            toybox: self.top(|layer| &layer.toybox).unwrap_or_default(),
+            toybox_command: self.top(|layer| &layer.toybox_command),
+            codex_command: self.top(|layer| &layer.codex_command),
+            codex_args: self.top(|layer| &layer.codex_args).unwrap_or_default(),
+            path_prepend: self.top(|layer| &layer.path_prepend).unwrap_or_default(),
+            env: layers().flat_map(|layer| layer.env.clone()).collect(),
+            inherit_env: self.top(|layer| &layer.inherit_env).unwrap_or_default(),
+        };
+        Host {
+            name,
+            route,
+            launch,
+            turn: layers().fold(TurnOptions::default(), |weaker, layer| layer.turn().or(&weaker)),
+            slots: self.top(|layer| &layer.slots).unwrap_or(DEFAULT_SLOTS),
+            groups,
+            vars: layers().flat_map(|layer| layer.vars.clone()).collect(),
+            disabled: self.top(|layer| &layer.disabled).unwrap_or(false),
+        }
+    }
+
+    fn top<T: Clone>(&self, field: impl Fn(&Settings) -> &Option<T>) -> Option<T> {
+        self.0.iter().rev().find_map(|layer| field(layer).clone())
+    }
+}
+
+const DEFAULT_SLOTS: usize = 4;

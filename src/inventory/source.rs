@@ -1,0 +1,89 @@
+//! A file that a user wrote, kept whole so that an error can show its line.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::Error;
+use crate::text;
+
+/// The largest inventory, host list or ssh_config, in MiB.
+pub const MAX_MIB: u64 = 8;
+
+pub struct Source {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::decode(path, &read_bytes(path)?)
+    }
+
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let text = text::decode(bytes).map_err(|error| {
+            let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+            Error::new(format!("{}:{line}: this is not UTF-8 text", path.display()))
+                .with_hint("save the file as UTF-8")
+        })?;
+        Ok(Self { path: path.to_owned(), text })
+    }
+
+    /// The line that holds the byte at `offset`.
+    pub fn line_at(&self, offset: usize) -> &str {
+        &self.text[line_around(&self.text, offset)]
+    }
+
+    /// `error`, led by file and line, and followed by that line with `span` underlined.
+    pub fn locate(&self, span: Range<usize>, error: Error) -> Error {
+        let start = self.text.floor_char_boundary(span.start);
+        let line = line_around(&self.text, start);
+        let end = self.text.floor_char_boundary(span.end.clamp(start, line.end));
+        let number = self.text[..start].split('\n').count().to_string();
+
+        let show = |end| text::printable(&text::mask_secrets(&self.text[line.start..end]));
+        let width = |end| console::measure_text_width(&show(end).replace('\t', " "));
+        let shown = show(line.end).replace('\t', " ");
+        let shown = console::truncate_str(&shown, SHOWN_COLUMNS, "…");
+        let column = width(start);
+        let mut snippet = format!("  {number} | {shown}");
+        if column < SHOWN_COLUMNS {
+            let marks = "^".repeat(width(end).min(SHOWN_COLUMNS).saturating_sub(column).max(1));
+            snippet += &format!("\n  {} | {}{marks}", " ".repeat(number.len()), " ".repeat(column));
+        }
+        error.reword(|message| format!("{}:{number}: {message}\n{snippet}", self.path.display()))
+    }
+}
+
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {
+    read_up_to(MAX_MIB, File::open(path).map_err(|error| unreadable(path, &error))?, path)
+}
+
+pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    input.take((mib << 20) + 1).read_to_end(&mut bytes).map_err(|e| unreadable(path, &e))?;
+    if bytes.len() as u64 > mib << 20 {
+        return Err(format!("{} is larger than the limit of {mib} MiB", path.display()).into());
+    }
+    Ok(bytes)
+}
+
+/// The line of `text` that holds the byte at `offset`, without its `\n`.
+pub fn line_around(text: &str, offset: usize) -> Range<usize> {
+    let offset = text.floor_char_boundary(offset);
+    let start = text[..offset].rfind('\n').map_or(0, |newline| newline + 1);
+    start..text[offset..].find('\n').map_or(text.len(), |newline| offset + newline)
+}
+
+/// A path on the controller made absolute: `~` is `home`, and a relative path starts at `folder`.
+pub fn local_path(path: &Path, folder: &Path, home: &Path) -> PathBuf {
+    let path = path.strip_prefix("~").map_or_else(|_| folder.join(path), |rest| home.join(rest));
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+const SHOWN_COLUMNS: usize = 120;
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::new(format!("cannot read {}: {error}", path.display()))
+}
