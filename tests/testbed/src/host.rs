@@ -35,9 +35,13 @@ pub struct Host {
 
 impl Hosts {
     pub fn new(count: usize) -> Self {
+        Self::named((1..=count).map(|number| format!("host{number}")))
+    }
+
+    pub(crate) fn named(names: impl IntoIterator<Item = String>) -> Self {
         let folder = paths::scratch();
-        let hosts = (0..count).map(|index| Host::create(folder.path(), index)).collect();
-        Self(Arc::new(Site { hosts, folder }))
+        let create = |(index, name)| Host::create(folder.path(), index, name);
+        Self(Arc::new(Site { hosts: names.into_iter().enumerate().map(create).collect(), folder }))
     }
 
     /// The folder that holds the homes. A test may keep its own files there.
@@ -66,6 +70,11 @@ impl Drop for Site {
 }
 
 impl Host {
+    /// `~/repo`, which in a [`Fleet`](crate::Fleet) is a git repository with one commit.
+    pub fn workspace(&self) -> PathBuf {
+        self.home.join("repo")
+    }
+
     /// Sets a variable for all that runs here.
     pub fn set_env(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) {
         let mut file = std::fs::File::options().append(true).open(self.env_file()).unwrap();
@@ -81,6 +90,8 @@ impl Host {
     /// Writes a file at a path relative to the home, making its folders.
     pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.home.join(path);
+        // It may be a link to a program that every test shares.
+        let _ = std::fs::remove_file(&path);
         paths::write(&path, contents);
         path
     }
@@ -109,13 +120,14 @@ impl Host {
     /// A command that runs here, without SSH.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("/bin/sh");
-        command.env_clear().arg(&self.entry).arg(program);
+        command.env_clear().current_dir(&self.home).arg(&self.entry).arg(program);
         command
     }
 
     /// An inventory's `connect` for this host.
     pub fn connect(&self) -> Vec<String> {
-        ["env", "-i", "/bin/sh", self.entry.to_str().unwrap()].map(String::from).into()
+        let [home, entry] = [&self.home, &self.entry].map(|path| path.to_str().unwrap());
+        ["env", "-i", "-C", home, "/bin/sh", entry].map(String::from).into()
     }
 
     /// What is running here, detached or not.
@@ -123,14 +135,13 @@ impl Host {
         process::marked(&self.home)
     }
 
-    fn create(folder: &Path, index: usize) -> Self {
-        let name = format!("host{}", index + 1);
+    fn create(folder: &Path, index: usize, name: String) -> Self {
         let address = Ipv4Addr::new(127, 0, (index / 250) as u8, (index % 250 + 1) as u8);
         let entry = folder.join(format!("enter/{address}.sh"));
         let host = Self { home: folder.join(&name), name, address, entry };
         std::fs::create_dir_all(host.home.join("bin")).unwrap();
         paths::write(&host.env_file(), "");
-        let enter = format!(". {}\ncd && exec \"$@\"\n", quote(host.env_file()));
+        let enter = format!(". {}\nexec \"$@\"\n", quote(host.env_file()));
         paths::write(&host.entry, enter);
         host.set_env(MARKER, &host.home);
         host.set_env("HOME", &host.home);

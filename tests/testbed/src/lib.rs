@@ -1,21 +1,76 @@
-//! The test fleet: real OpenSSH on loopback.
+//! The test fleet: real OpenSSH and real Codex on loopback, with a scripted model.
 //!
 //! Everything here is synchronous, panics when it cannot do its job, and cleans up when dropped.
+//! It needs Linux and `make setup`.
 //!
 //! ```no_run
-//! let sshd = testbed::Sshd::builder().hosts(2).config("MaxSessions 1").start();
-//! sshd.hosts[1].set_shell("fish");
-//! let output = sshd.ssh("host2").arg("echo $FISH_VERSION").output().unwrap();
+//! use testbed::{Fleet, Toybox};
+//!
+//! let fleet = Fleet::start(3, Toybox::None);
+//! let run = fleet.run(["turn", "run", "@host2 fail: 429\nsay: hi", "--wait", "--json"]).exits(1);
+//! assert_eq!(run.statuses(), ["ok", "failed", "ok"]);
+//! assert_eq!(run.host("host1")["result"]["finalMessage"], "hi");
+//! assert_eq!(fleet.model.turns().len(), 3);
+//! fleet.wait_until_idle();
 //! ```
+//!
+//! | for | see |
+//! |---|---|
+//! | one test over every transport and toybox | [`matrix!`], [`Setup`] |
+//! | running `codex-fleet`: to its end, in the background, on a terminal | [`Fleet`], [`Run`], [`Running`] |
+//! | a host's files, shell, variables and processes | [`Host`] |
+//! | what reached the model; holding a turn | [`Model`] |
+//! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
+//! | SSH without Codex | [`Sshd`] |
+//! | speaking JSON-RPC to a toybox or to Codex | [`Rpc`] |
+//!
+//! # Scripts
+//!
+//! The model reads a prompt as a script, one directive a line.
+//!
+//! | directive | the model |
+//! |---|---|
+//! | `say: TEXT` | sends a message; the last is the answer |
+//! | `unphased: TEXT` | the same, without marking it as commentary or the final answer |
+//! | `output:` | says what the last tool call gave |
+//! | `stream: N [MS]` | says `1 2 … N ` in N deltas, MS apart |
+//! | `huge: N` | says N times `x` |
+//! | `run: COMMAND` | runs a command in bash, in the turn's sandbox, to its end |
+//! | `escalate: COMMAND` | asks to run one outside the sandbox, which raises an approval |
+//! | `write: PATH TEXT` | adds or replaces a file with `apply_patch` |
+//! | `patch: BODY` | applies any patch: `"*** Delete File: README.md"` |
+//! | `ask: QUESTION` | asks the user; the question's id is `q` |
+//! | `call: [NAMESPACE/]TOOL JSON` | calls any other tool |
+//! | `gate: NAME` | holds until [`Model::release`] |
+//! | `sleep: MS` | waits; for benchmarks, never for tests |
+//! | `fail: STATUS [N]` | fails with an HTTP status, or only the first N times for this host and prompt |
+//!
+//! `@host2 ` before a directive keeps it to that host, and `{host}` is the host's name. Text may be
+//! a JSON string, to hold newlines or escapes. A script that does not end by saying something
+//! answers `echo: ` and its other lines, or `done` if there are none.
 
+mod fleet;
 mod host;
+mod model;
 mod paths;
 mod process;
+mod relay;
+mod rpc;
+mod run;
+mod setup;
 mod sshd;
+pub mod toys;
 mod wait;
 
+pub use fleet::Fleet;
 pub use host::{Host, Hosts};
-pub use paths::scratch;
+pub use model::{Model, Tokens, Turn};
+pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed};
 pub use process::{Process, Signal};
+pub use relay::Relay;
+pub use rpc::Rpc;
+pub use run::{Run, Running};
+pub use setup::{Setup, Toybox, Transport};
 pub use sshd::{Sshd, SshdBuilder, keygen};
+pub use toys::Dialect;
 pub use wait::{PATIENCE, eventually};

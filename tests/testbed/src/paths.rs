@@ -1,8 +1,43 @@
 //! Where the test fleet keeps its files and finds its programs.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
 
 use tempfile::TempDir;
+
+/// The release of Codex that hosts have unless told. `tests/setup.sh` fetches both.
+pub const CODEX: &str = "0.173.0";
+pub const OLD_CODEX: &str = "0.136.0";
+
+/// A pinned Codex, from `$TESTBED_TOOLS` or else `target/tools`.
+pub fn codex(release: &str) -> PathBuf {
+    let tools =
+        std::env::var_os("TESTBED_TOOLS").map_or_else(|| target().join("tools"), Into::into);
+    let path = tools.join(format!("codex-{release}/codex_cli_bin/bin/codex"));
+    path.canonicalize()
+        .unwrap_or_else(|_| panic!("{} is missing; run `make setup`", path.display()))
+}
+
+/// The program under test, of the same build as this one.
+pub fn codex_fleet() -> PathBuf {
+    profile().join("codex-fleet")
+}
+
+/// This crate's program. Cargo builds only a package's own programs for its tests, so we ask.
+pub fn testbed() -> &'static Path {
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+        let path = profile().join("testbed");
+        if std::env::current_exe().unwrap() != path {
+            let mut cargo = Command::new(env!("CARGO"));
+            cargo.args(["build", "--offline", "--workspace", "--bin", "testbed", "--target-dir"]);
+            cargo.arg(target()).args(profile().ends_with("release").then_some("--release"));
+            crate::process::stdout(&mut cargo);
+        }
+        path
+    });
+    &PATH
+}
 
 /// A folder under Cargo's target folder, removed when dropped.
 ///

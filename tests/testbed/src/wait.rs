@@ -1,19 +1,61 @@
 //! Waiting for things to happen, with a limit that only a broken test reaches.
 
 use std::io::Read;
-use std::sync::{Arc, Condvar, Mutex};
+use std::net::SocketAddr;
+use std::sync::{Arc, Condvar, LazyLock, Mutex};
 use std::time::{Duration, Instant};
+
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
 
 /// How long anything is waited for before the test fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Waits for a condition that gives no event of its own, such as a file or a process.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    assert!(poll(holds), "gave up waiting until {what}");
+}
+
+pub(crate) fn poll(mut holds: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + PATIENCE;
     while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        if Instant::now() > deadline {
+            return false;
+        }
         std::thread::sleep(Duration::from_millis(20));
+    }
+    true
+}
+
+/// The servers have threads of their own, so a test may block, or be async itself.
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub(crate) fn block_on<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    RUNTIME.spawn(async move { sender.send(work.await) });
+    receiver.recv().unwrap()
+}
+
+/// A TCP server that listens until it is dropped.
+pub(crate) struct Service(JoinHandle<()>);
+
+impl Service {
+    pub fn start<F>(address: SocketAddr, serve: impl FnOnce(TcpListener) -> F) -> (SocketAddr, Self)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let listener = block_on(TcpListener::bind(address));
+        let listener =
+            listener.unwrap_or_else(|error| panic!("cannot listen on {address}: {error}"));
+        (listener.local_addr().unwrap(), Self(RUNTIME.spawn(serve(listener))))
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 
@@ -49,6 +91,15 @@ impl Capture {
 
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.0.0.lock().unwrap().bytes).into_owned()
+    }
+
+    pub fn slice(&self, range: std::ops::Range<usize>) -> String {
+        String::from_utf8_lossy(&self.0.0.lock().unwrap().bytes[range]).into_owned()
+    }
+
+    pub fn wait_for_end(&self) -> bool {
+        self.wait(|_| false);
+        self.0.0.lock().unwrap().ended
     }
 
     /// The offset just past the first `needle` at or after `from`; `None` if it never comes.

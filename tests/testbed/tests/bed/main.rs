@@ -1,3 +1,5 @@
 //! Checks the test fleet itself, against real `ssh` and real Codex.
 
+mod fleet;
+mod model;
 mod sshd;

@@ -1,0 +1,173 @@
+//! A running fleet, and `codex-fleet` run against it.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use toml::{Table, Value};
+
+use crate::host::{Host, Hosts};
+use crate::model::Model;
+use crate::paths::{self, quote};
+use crate::process::Process;
+use crate::relay::Relay;
+use crate::run::{Run, Running};
+use crate::setup::{Setup, Toybox, Transport};
+use crate::sshd::Sshd;
+
+/// Hosts with real Codex and a git repository in `~/repo`, the model that they call, and a
+/// controller. Dropping it ends every process on all of them.
+pub struct Fleet {
+    pub transport: Transport,
+    pub toybox: Toybox,
+    pub inventory: PathBuf,
+    /// Where `codex-fleet` runs. Its journal is under `.local/state` in this home.
+    pub controller: Host,
+    // Dropped in this order, so that nothing starts a process after the hosts are cleared.
+    pub(crate) relays: Vec<Relay>,
+    pub(crate) sshd: Option<Sshd>,
+    pub(crate) _laptop: Hosts,
+    pub hosts: Hosts,
+    pub model: Model,
+}
+
+impl Fleet {
+    /// Hosts over SSH. [`Setup`] has the other choices.
+    pub fn start(hosts: usize, toybox: Toybox) -> Self {
+        Setup::new(Transport::Ssh, toybox).hosts(hosts).start()
+    }
+
+    /// Runs `codex-fleet` on the whole fleet, unless `args` narrow it with `-H`.
+    #[track_caller]
+    pub fn run(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Run {
+        Run::of(self.command().args(args))
+    }
+
+    /// As [`run`](Self::run), without waiting.
+    #[track_caller]
+    pub fn spawn(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
+        Running::start(self.command().args(args))
+    }
+
+    /// As [`spawn`](Self::spawn), on a terminal of 24 rows and 100 columns. All that the terminal
+    /// is sent comes as stdout.
+    #[track_caller]
+    pub fn terminal(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
+        let mut command = self.command();
+        let words: Vec<_> = command.args(args).get_args().map(quote).collect();
+        let script = format!("stty rows 24 cols 100 && exec /bin/sh {}", words.join(" "));
+        let mut terminal = self.controller.command("env");
+        terminal.args([
+            "TERM=xterm-256color",
+            "SHELL=/bin/sh",
+            "script",
+            "-qefc",
+            &script,
+            "/dev/null",
+        ]);
+        Running::start(terminal.current_dir(command.get_current_dir().unwrap()))
+    }
+
+    /// `codex-fleet` with the whole fleet selected, for [`Run::of`] or [`Running::start`].
+    pub fn command(&self) -> Command {
+        self.command_on(&self.controller)
+    }
+
+    /// As [`command`](Self::command), from [another controller](Self::another_controller).
+    pub fn command_on(&self, controller: &Host) -> Command {
+        let mut command = controller.command(paths::codex_fleet());
+        match self.transport {
+            Transport::Local => command.current_dir(controller.workspace()),
+            Transport::Ssh | Transport::Connect => command.arg("-i").arg(&self.inventory),
+        };
+        command
+    }
+
+    /// `codex-fleet` with nothing selected. `--ssh host1` works, since the controller's `ssh` has
+    /// the fleet's settings.
+    pub fn bare_command(&self) -> Command {
+        self.controller.command(paths::codex_fleet())
+    }
+
+    /// One more machine that can reach the fleet, with a journal of its own.
+    pub fn another_controller(&self) -> Hosts {
+        let laptop = Hosts::named(["laptop".into()]);
+        self.furnish_controller(&laptop[0]);
+        laptop
+    }
+
+    /// Merges TOML into the inventory, key by key: `[hosts.host2]\ngroups = ["gpu"]`.
+    #[track_caller]
+    pub fn configure(&self, toml: &str) {
+        let mut inventory: Table =
+            std::fs::read_to_string(&self.inventory).unwrap().parse().unwrap();
+        merge(&mut inventory, toml.parse().unwrap());
+        paths::write(&self.inventory, inventory.to_string());
+    }
+
+    #[track_caller]
+    pub fn host(&self, name: &str) -> &Host {
+        &self.hosts[self.index(name)]
+    }
+
+    #[track_caller]
+    pub fn sshd(&self) -> &Sshd {
+        self.sshd.as_ref().expect("this fleet is not reached over SSH")
+    }
+
+    /// The network to a host.
+    #[track_caller]
+    pub fn link(&self, name: &str) -> &Relay {
+        self.relays.get(self.index(name)).expect("start the fleet over SSH, with `relays()`")
+    }
+
+    /// What is running on the hosts, detached or not.
+    pub fn processes(&self) -> Vec<Process> {
+        self.hosts.processes()
+    }
+
+    /// Asserts that every process on the hosts ends by itself.
+    #[track_caller]
+    pub fn wait_until_idle(&self) {
+        let idle = crate::wait::poll(|| self.processes().is_empty());
+        assert!(idle, "processes were left: {:#?}", self.processes());
+    }
+
+    pub(crate) fn furnish_controller(&self, controller: &Host) {
+        controller.set_env("XDG_CONFIG_HOME", controller.home.join(".config"));
+        controller.set_env("XDG_STATE_HOME", controller.home.join(".local/state"));
+        let include = self.sshd.as_ref().map(|sshd| format!("Include {:?}\n", sshd.ssh_config));
+        let config = controller.write(".ssh/config", include.unwrap_or_default());
+        // OpenSSH finds ~/.ssh from the account, whatever HOME is. A later -F beats this one.
+        let ssh = format!(r#"exec {} -F {} "$@""#, quote(paths::system("ssh")), quote(config));
+        controller.script("bin/ssh", &ssh);
+    }
+
+    pub(crate) fn write_inventory(&self) {
+        let mut text = String::from("[defaults]\ncwd = \"~/repo\"\n");
+        if let Some(sshd) = &self.sshd {
+            text += &format!("ssh_config = {}\n", Value::from(sshd.ssh_config.to_str().unwrap()));
+        }
+        for host in self.hosts.iter() {
+            text += &format!("\n[hosts.{}]\n", host.name);
+            if self.sshd.is_none() {
+                text += &format!("connect = {}\n", Value::from(host.connect()));
+            }
+        }
+        paths::write(&self.inventory, text);
+    }
+
+    #[track_caller]
+    fn index(&self, name: &str) -> usize {
+        self.hosts.iter().position(|host| host.name == name).expect("no such host")
+    }
+}
+
+fn merge(into: &mut Table, from: Table) {
+    for (key, value) in from {
+        match (into.get_mut(&key), value) {
+            (Some(Value::Table(old)), Value::Table(new)) => merge(old, new),
+            (_, value) => drop(into.insert(key, value)),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Answers one request of the Responses API by playing the next part of the prompt's script.
+
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use futures::{SinkExt, StreamExt, channel::mpsc};
+use serde_json::{Value, json};
+
+use super::script::{self, Speech, Step};
+use super::{Shared, Tokens, Turn};
+
+pub(super) async fn respond(
+    State(shared): State<Shared>,
+    Path(host): Path<String>,
+    headers: HeaderMap,
+    Json(body): Json<Value>,
+) -> Response {
+    let input = body["input"].as_array().map_or(&[][..], Vec::as_slice);
+    let Some(position) = input.iter().rposition(is_prompt) else {
+        return failure(400).into_response();
+    };
+    let ids = headers.get("x-codex-turn-metadata").map(|value| value.as_bytes());
+    let ids: Value = serde_json::from_slice(ids.unwrap_or_default()).unwrap_or_default();
+    let turn = Turn {
+        host,
+        prompt: text(&input[position]["content"]),
+        thread_id: text(&ids["thread_id"]),
+        turn_id: text(&ids["turn_id"]),
+        model: text(&body["model"]),
+        effort: body["reasoning"]["effort"].as_str().map(Into::into),
+        schema: body.pointer("/text/format/schema").cloned(),
+    };
+    let (mut id, mut steps) = (0, Vec::new());
+    shared.send_modify(|record| {
+        record.requests += 1;
+        id = record.requests;
+        // A prompt sent again into a live turn has that turn's id, and a later position.
+        if record.seen.insert((turn.turn_id.clone(), position)) {
+            record.turns.push(turn.clone());
+        }
+        steps = script::parse(record.scripts.get(&turn.prompt).unwrap_or(&turn.prompt), &turn.host);
+    });
+
+    let (sender, mut receiver) = mpsc::channel(16);
+    let mut player = Player { shared, turn, id, sender, begun: false };
+    let progress = Progress::of(&input[position..]);
+    let mut playing = Box::pin(async move { player.play(steps, progress).await });
+    // The status is not known until the script first speaks. The future stays with the request, so
+    // a client that leaves also leaves its gate.
+    let first = tokio::select! {
+        biased;
+        result = &mut playing => match result {
+            Err(status) => return failure(status).into_response(),
+            Ok(()) => {
+                drop(playing);
+                return events(receiver);
+            }
+        },
+        first = receiver.next() => first,
+    };
+    let driver = futures::stream::once(playing).filter_map(async |_| None);
+    events(futures::stream::iter(first).chain(futures::stream::select(receiver, driver)))
+}
+
+/// How far the script has got, read from the tool calls since the prompt.
+#[derive(Default)]
+struct Progress {
+    /// The step that last called a tool.
+    step: Option<usize>,
+    output: String,
+    /// Codex's number for that step's command, if it is still running.
+    running: Option<u64>,
+}
+
+impl Progress {
+    fn of(items: &[Value]) -> Self {
+        let mut progress = Self::default();
+        for item in items.iter().filter(|item| item["type"] == "function_call_output") {
+            let step = text(&item["call_id"]).rsplit('_').next().and_then(|it| it.parse().ok());
+            if step != progress.step {
+                progress = Self { step, ..Self::default() };
+            }
+            let whole = text(&item["output"]);
+            let (head, output) = whole.split_once("\nOutput:\n").unwrap_or(("", &whole));
+            progress.output += output;
+            let session =
+                |line: &str| line.strip_prefix("Process running with session ID ")?.parse().ok();
+            progress.running = head.lines().find_map(session);
+        }
+        progress
+    }
+}
+
+struct Player {
+    shared: Shared,
+    turn: Turn,
+    id: usize,
+    sender: mpsc::Sender<String>,
+    begun: bool,
+}
+
+impl Player {
+    /// Fails with an HTTP status only if nothing has been sent.
+    async fn play(&mut self, steps: Vec<Step>, progress: Progress) -> Result<(), u16> {
+        if let (Some(index), Some(session)) = (progress.step, progress.running) {
+            let wait = json!({"session_id": session, "yield_time_ms": 300_000});
+            self.call(index, script::call("write_stdin", wait)).await;
+            self.complete().await;
+            return Ok(());
+        }
+        let answer = steps.iter().rposition(|step| matches!(step, Step::Say(_)));
+        let next = progress.step.map_or(0, |index| index + 1);
+        for (index, step) in steps.into_iter().enumerate().skip(next) {
+            match step {
+                Step::Say(speech) => {
+                    let phase = if Some(index) == answer { "final_answer" } else { "commentary" };
+                    self.say(index, speech, phase, &progress.output).await;
+                }
+                Step::Call(item) => {
+                    self.call(index, item).await;
+                    break;
+                }
+                Step::Gate(name) => super::hold(&self.shared, name).await,
+                Step::Sleep(time) => tokio::time::sleep(time).await,
+                Step::Fail { times, .. } if self.visits(index) > times => {}
+                Step::Fail { status, .. } if !self.begun => return Err(status),
+                Step::Fail { status, .. } => {
+                    self.send("response.failed", json!({"response": failure(status).1.0})).await;
+                    return Ok(());
+                }
+            }
+        }
+        self.complete().await;
+        Ok(())
+    }
+
+    async fn say(&mut self, index: usize, speech: Speech, phase: &str, output: &str) {
+        let (deltas, pause, phase) = match speech {
+            Speech::Text(text) => (vec![text], None, Some(phase)),
+            Speech::Unphased(text) => (vec![text], None, None),
+            Speech::Output => (vec![output.trim_end().to_owned()], None, Some(phase)),
+            Speech::Stream { count, pause } => {
+                let deltas = (1..=count).map(|number| format!("{number} ")).collect();
+                (deltas, Some(pause).filter(|it| !it.is_zero()), Some(phase))
+            }
+        };
+        let id = format!("msg_{}_{index}", self.id);
+        let item = |text: &str| {
+            let content = json!([{"type": "output_text", "text": text}]);
+            json!({"item": {"type": "message", "role": "assistant", "id": id, "phase": phase, "content": content}})
+        };
+        self.send("response.output_item.added", item("")).await;
+        for delta in &deltas {
+            self.send("response.output_text.delta", json!({"delta": delta})).await;
+            if let Some(pause) = pause {
+                tokio::time::sleep(pause).await;
+            }
+        }
+        self.send("response.output_item.done", item(&deltas.concat())).await;
+    }
+
+    async fn call(&mut self, index: usize, mut item: Value) {
+        item["call_id"] = format!("call_{}_{index}", self.id).into();
+        self.send("response.output_item.done", json!({"item": item})).await;
+    }
+
+    async fn complete(&mut self) {
+        let key = (self.turn.host.clone(), self.turn.model.clone());
+        self.shared.send_modify(|record| *record.responses.entry(key).or_default() += 1);
+        let tokens = Tokens::of_responses(1);
+        let usage = json!({
+            "input_tokens": tokens.input,
+            "input_tokens_details": {"cached_tokens": tokens.cached},
+            "output_tokens": tokens.output,
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+            "total_tokens": tokens.total,
+        });
+        let response = json!({"id": format!("resp_{}", self.id), "usage": usage});
+        self.send("response.completed", json!({"response": response})).await;
+    }
+
+    async fn send(&mut self, name: &str, mut data: Value) {
+        let mut chunk = String::new();
+        if !std::mem::replace(&mut self.begun, true) {
+            let response = json!({"id": format!("resp_{}", self.id)});
+            let created = json!({"type": "response.created", "response": response});
+            chunk = format!("event: response.created\ndata: {created}\n\n");
+        }
+        data["type"] = name.into();
+        let _ = self.sender.send(format!("{chunk}event: {name}\ndata: {data}\n\n")).await;
+    }
+
+    /// How often this host has reached this step of this prompt, now included.
+    fn visits(&self, index: usize) -> usize {
+        let (key, mut visits) = ((self.turn.host.clone(), self.turn.prompt.clone(), index), 0);
+        self.shared.send_modify(|record| {
+            visits = *record.visits.entry(key).and_modify(|count| *count += 1).or_insert(1);
+        });
+        visits
+    }
+}
+
+fn events(chunks: impl futures::Stream<Item = String> + Send + 'static) -> Response {
+    let body = Body::from_stream(chunks.map(Ok::<_, Infallible>));
+    ([("content-type", "text/event-stream")], body).into_response()
+}
+
+fn failure(status: u16) -> (StatusCode, Json<Value>) {
+    let body = json!({"error": {"message": format!("scripted failure {status}")}});
+    (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST), Json(body))
+}
+
+/// Codex also speaks in the user's role.
+fn is_prompt(item: &Value) -> bool {
+    let own = ["<environment_context>", "<turn_aborted>", "Warning: apply_patch"];
+    let start = item["content"][0]["text"].as_str().unwrap_or_default();
+    item["role"] == "user" && !own.iter().any(|prefix| start.starts_with(prefix))
+}
+
+/// A string, or the text of a list of parts.
+fn text(value: &Value) -> String {
+    match value {
+        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        other => other.as_str().unwrap_or_default().to_owned(),
+    }
+}

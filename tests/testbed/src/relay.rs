@@ -1,0 +1,92 @@
+//! A TCP relay that stands for a network that can fail.
+
+use std::net::SocketAddr;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::watch;
+
+use crate::wait::Service;
+
+pub struct Relay {
+    /// The server's address, with another port.
+    pub address: SocketAddr,
+    state: watch::Sender<State>,
+    _service: Service,
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    down: bool,
+    frozen: bool,
+    /// Counted, so that a cut ends its connections even if it is mended at once.
+    cuts: usize,
+    connections: usize,
+}
+
+impl Relay {
+    pub fn start(server: SocketAddr) -> Self {
+        let state = watch::Sender::<State>::default();
+        let shared = state.clone();
+        let (address, _service) = Service::start((server.ip(), 0).into(), async move |listener| {
+            while let Ok((client, _)) = listener.accept().await {
+                shared.send_modify(|state| state.connections += 1);
+                tokio::spawn(carry(client, server, shared.subscribe()));
+            }
+        });
+        Self { address, state, _service }
+    }
+
+    /// Closes every connection, and each new one, until [`restore`](Self::restore).
+    pub fn cut(&self) {
+        self.state.send_modify(|state| (state.down, state.cuts) = (true, state.cuts + 1));
+    }
+
+    /// Passes nothing on and closes nothing, until [`restore`](Self::restore).
+    pub fn freeze(&self) {
+        self.state.send_modify(|state| state.frozen = true);
+    }
+
+    pub fn restore(&self) {
+        self.state.send_modify(|state| (state.down, state.frozen) = (false, false));
+    }
+
+    /// How many connections have been made so far.
+    pub fn connections(&self) -> usize {
+        self.state.borrow().connections
+    }
+}
+
+async fn carry(mut client: TcpStream, server: SocketAddr, state: watch::Receiver<State>) {
+    let cuts = state.borrow().cuts;
+    let mut changes = state.clone();
+    let both_ways = async {
+        let mut server = TcpStream::connect(server).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let (client, server) = (client.split(), server.split());
+        tokio::try_join!(copy(client.0, server.1, state.clone()), copy(server.0, client.1, state))
+    };
+    tokio::select! {
+        biased;
+        _ = changes.wait_for(|state| state.down || state.cuts != cuts) => {}
+        _ = both_ways => {}
+    }
+}
+
+async fn copy(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    mut state: watch::Receiver<State>,
+) -> std::io::Result<()> {
+    let mut buffer = vec![0; 1 << 15];
+    loop {
+        let read = from.read(&mut buffer).await;
+        let _ = state.wait_for(|state| !state.frozen).await;
+        match read? {
+            0 => return to.shutdown().await,
+            count => to.write_all(&buffer[..count]).await?,
+        }
+    }
+}
