@@ -1,0 +1,74 @@
+#!/bin/sh
+# Installs what `make demo`, `make test` or `make lint` needs and this machine lacks.
+#
+# System packages are installed as root; anyone else is given the line to run. Codex goes to
+# $TESTBED_TOOLS, or else target/tools.
+set -eu
+cd "$(dirname "$0")/.."
+
+tools=${TESTBED_TOOLS:-${CARGO_TARGET_DIR:-target}/tools}
+
+fail() {
+    printf '%s\n' "error: $1" "hint: $2" >&2
+    exit 1
+}
+
+has() {
+    PATH=$PATH:/usr/sbin command -v "$1" >/dev/null
+}
+
+# Each argument is PROGRAM:PACKAGE, with the package's name in Debian and Ubuntu.
+system_packages() {
+    programs='' packages=''
+    for pair; do
+        if ! has "${pair%:*}"; then
+            programs="$programs ${pair%:*}" packages="$packages ${pair#*:}"
+        fi
+    done
+    [ -n "$packages" ] || return 0
+    has apt-get || fail "not installed:$programs" "install them; Debian's packages are:$packages"
+    install="apt-get install -y --no-install-recommends$packages"
+    [ "$(id -u)" = 0 ] || fail "not installed:$programs" "sudo apt-get update && sudo $install"
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive $install
+}
+
+# The argument is the name of a release's constant in the test fleet, which alone pins it.
+codex() {
+    release=$(sed -n "s/^pub const $1: &str = \"\(.*\)\";\$/\1/p" tests/testbed/src/paths.rs)
+    folder=$tools/codex-$release
+    [ ! -d "$folder" ] || return 0
+    echo "Fetching Codex $release from PyPI into $folder" >&2
+    # Moved into place when whole, so that an interrupted download is not taken for a finished one.
+    rm -rf "$folder.part"
+    PIP_ROOT_USER_ACTION=ignore PIP_REQUIRE_VIRTUALENV=false pip3 install --quiet --no-user \
+        --no-deps --only-binary :all: --target "$folder.part" "openai-codex-cli-bin==$release"
+    mv "$folder.part" "$folder"
+}
+
+fleet() {
+    [ "$(uname)" = Linux ] || fail "the test fleet needs Linux" "run this in a Linux container or VM"
+    system_packages cc:build-essential git:git pip3:python3-pip ssh:openssh-client \
+        sshd:openssh-server bwrap:bubblewrap "$@"
+    codex CODEX
+}
+
+has cargo || fail "Rust is not installed" "see https://rustup.rs"
+
+case ${1-} in
+demo)
+    fleet
+    ;;
+test)
+    fleet script:bsdutils dash:dash fish:fish tcsh:tcsh
+    codex OLD_CODEX
+    ;;
+lint)
+    system_packages cc:build-essential git:git shellcheck:shellcheck
+    { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
+        rustup component add rustfmt clippy
+    ;;
+*)
+    fail "nothing to set up" "tests/setup.sh demo|test|lint"
+    ;;
+esac
