@@ -5,6 +5,7 @@
 
 pub mod inventory;
 pub mod protocol;
+pub mod session;
 pub mod text;
 pub mod transport;
 

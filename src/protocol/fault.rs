@@ -19,6 +19,11 @@ impl Fault {
         Self { code, message: message.into(), hint: None }
     }
 
+    /// A file of ours that could not be read or written.
+    pub fn storage(path: &std::path::Path, cause: impl std::fmt::Display) -> Self {
+        Self::new(Code::Storage, format!("{}: {cause}", path.display()))
+    }
+
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
@@ -74,10 +79,65 @@ codes! {
     }
     Failed {
         LaunchFailed = "The account's shell did not run the launch script.",
+        CwdMissing = "The host's `cwd` is not a folder that the account can enter.",
+        CodexMissing = "Codex is on neither the non-interactive nor the interactive PATH.",
+        ToyboxMissing = "The toybox that the host is set to use is not installed.",
+        StartFailed = "The toybox or Codex ended, or stayed silent, before it was ready.",
+        ProtocolMismatch = "The host's codex-fleet speaks another protocol version.",
+        Unsupported = "This kind of host cannot do what was asked.",
+        NotReady = "A preflight check failed.",
+        BadReply = "The host sent something other than the protocol.",
+        TooLarge = "A line, an output or a patch is past its limit.",
+        ProcessEnded = "The toybox or Codex ended in the middle of the work.",
+        CallFailed = "The toybox or Codex answered with an error.",
+        BadRequest = "The request cannot be carried out as it stands.",
+        NotFound = "The host has no such record.",
+        CommandFailed = "The command's exit status was not 0.",
+        FolderMissing = "The task's own folder is not on the host.",
+        NotARepository = "The work needs a git repository, and the folder is not in one.",
+        GitFailed = "A git command failed.",
+        SetupFailed = "The `--setup` command failed, so the prompt was not sent.",
+        TurnFailed = "Codex reported that the turn failed.",
+        RateLimited = "The model provider refused the turn over a rate or usage limit.",
+        LoginRequired = "The model provider did not accept the host's login or key.",
+        SandboxFailed = "Every command of the turn failed because the sandbox did not start.",
+        EditsFailed = "Codex tried to edit files, and every edit failed.",
+        NoChanges = "The turn changed nothing, and `--require-changes` was given.",
+        InvalidOutput = "The answer does not fit `--output-schema`.",
+        VerifyFailed = "The `--verify` command failed.",
+        RunnerLost = "The turn's runner died without a result. The turn is not run again.",
+        TurnLost = "The turn died with its connection. It is not run again.",
+        RequestConflict = "The request id was used before, for another request.",
+        Pruned = "The host has pruned the turn's record.",
+        Storage = "A state file could not be read or written.",
+        NewerFormat = "A state file was written by a later release, and was left untouched.",
         Internal = "A bug in codex-fleet.",
+    }
+    Blocked {
+        Declined = "Codex asked for approval or an answer, and nobody could give one.",
+    }
+    TimedOut {
+        TimedOut = "The work was stopped at `--timeout`.",
+    }
+    Canceled {
+        Canceled = "The work was stopped by Ctrl-C or `job cancel`.",
+    }
+    Skipped {
+        NotStarted = "A rollout stopped, or the command ended, before this work was started.",
     }
     Unknown {
         LinkLost = "Contact was lost after the work may have started.",
+        StopUnconfirmed = "We told the work to stop, and did not see it stop.",
+    }
+}
+
+impl Code {
+    /// The host is unfit for any task, and no prompt was sent to it.
+    pub fn is_unfit_host(self) -> bool {
+        use Code::*;
+        self.status() == Status::Unreachable
+            || matches!(self, LaunchFailed | CwdMissing | CodexMissing | ToyboxMissing)
+            || matches!(self, StartFailed | ProtocolMismatch | Unsupported)
     }
 }
 

@@ -4,8 +4,37 @@ mod fault;
 mod launch;
 mod options;
 mod outcome;
+mod request;
+pub mod rpc;
+pub mod runner;
+mod turn;
 
 pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::{Outcome, Status};
+pub use request::{Answer, Handling, Request, RequestKind};
+pub use turn::{
+    Changes, FileChange, PROMPT_LIMIT, Phase, TurnEvent, TurnRequest, TurnResult, Usage, Verify,
+    Worktree, WorktreeWhen,
+};
+
+/// The version of the built-in toybox's own methods. Both ends must have the same.
+pub const PROTOCOL: u32 = 1;
+
+/// Where `install` puts this program, under the home of the account on a host.
+pub const INSTALL_PATH: &str = ".local/share/codex-fleet/bin/codex-fleet";
+
+/// Where a host keeps runners, snapshots and worktrees, under the home of the account.
+pub const STATE_PATH: &str = ".local/state/codex-fleet";
+
+/// A short, stable name for these parts, safe in a path.
+pub fn digest(parts: &[&str]) -> String {
+    use sha2::Digest;
+    let mut hash = sha2::Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_be_bytes());
+        hash.update(part);
+    }
+    data_encoding::BASE32_NOPAD.encode(&hash.finalize()[..10]).to_lowercase()
+}

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Fault;
+use super::{Code, Fault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,6 +32,11 @@ impl Status {
     /// Still alive on the host.
     pub fn is_live(self) -> bool {
         matches!(self, Self::Queued | Self::Running | Self::NeedsInput)
+    }
+
+    /// Nothing more can be learned by asking the host again.
+    pub fn is_final(self) -> bool {
+        !self.is_live() && self != Self::Unknown
     }
 
     /// Known to have sent nothing to the model, so that trying again runs no prompt twice.
@@ -65,6 +70,10 @@ impl Outcome {
     pub fn with_result(mut self, result: impl Serialize) -> Self {
         self.result = Some(serde_json::json!(result));
         self
+    }
+
+    pub fn code(&self) -> Option<Code> {
+        self.error.as_ref().map(|fault| fault.code)
     }
 
     /// The result, if there is one and it has this shape.

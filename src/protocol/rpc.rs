@@ -1,0 +1,82 @@
+//! JSON-RPC, one message a line, as toyboxes and the Codex app-server speak it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Code, Fault};
+
+/// The longest line that either side reads.
+pub const LINE_LIMIT: usize = 64 << 20;
+
+pub const METHOD_NOT_FOUND: i64 = -32601;
+pub const INTERNAL_ERROR: i64 = -32603;
+
+/// A request has a method and an id, a notification only a method, and a reply only an id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Message {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub params: Value,
+    #[serde(default, skip_serializing)]
+    pub result: Value,
+    #[serde(default, skip_serializing)]
+    pub error: Option<Error>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Error {
+    pub code: i64,
+    pub message: String,
+    /// The built-in toybox puts the whole [`Fault`] here.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub data: Value,
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        let code = if fault.code == Code::Unsupported { METHOD_NOT_FOUND } else { INTERNAL_ERROR };
+        Self { code, data: json!(fault), message: fault.message }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Fault::deserialize(&error.data).unwrap_or_else(|_| {
+            let known = error.code != METHOD_NOT_FOUND;
+            let code = if known { Code::CallFailed } else { Code::Unsupported };
+            Fault::new(code, crate::text::mask_secrets(&error.message))
+        })
+    }
+}
+
+/// A request, or without an id a notification. Null params are left out, as Codex wants.
+pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
+    let mut message = json!({"jsonrpc": "2.0", "method": method});
+    if let Some(id) = id {
+        message["id"] = id.into();
+    }
+    if !params.is_null() {
+        message["params"] = params;
+    }
+    line(&message)
+}
+
+pub fn reply(id: Value, answer: Result<Value, Error>) -> Vec<u8> {
+    let mut message = json!({"jsonrpc": "2.0", "id": id});
+    match answer {
+        Ok(result) => message["result"] = result,
+        Err(error) => message["error"] = json!(error),
+    }
+    line(&message)
+}
+
+/// `value` as one line of JSON.
+pub fn line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("our types have only text keys");
+    line.push(b'\n');
+    line
+}

@@ -1,0 +1,90 @@
+//! The built-in toybox's `runner.*` methods.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, Outcome, TurnEvent, TurnRequest};
+
+/// `runner.start`, which replies with a [`Started`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Start {
+    pub request: TurnRequest,
+    /// Turns at once on the host.
+    pub slots: usize,
+    /// `None` for a turn that the toybox starts on its own account.
+    pub origin: Option<Origin>,
+}
+
+/// Enough for a controller that has never seen the job to take it up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Origin {
+    pub job: String,
+    pub request_id: String,
+    pub title: String,
+    /// The host's name in the inventory that started the job.
+    pub host: String,
+    pub task: Option<String>,
+    /// The request id of the job or of the reply that this turn belongs to.
+    pub round: String,
+    /// How many times the turn had been tried before.
+    pub retry: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Started {
+    /// The id was taken, so this call started nothing.
+    pub existed: bool,
+    pub outcome: Outcome,
+}
+
+/// `runner.events`, which replies with [`Events`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Poll {
+    pub id: String,
+    /// The number of the first event wanted; `None` for no events, only the outcome.
+    pub from: Option<u64>,
+    /// How long to wait while there is nothing new.
+    pub wait_ms: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Events {
+    pub events: Vec<TurnEvent>,
+    /// Where to ask from next. An event's number is its offset in the log.
+    pub next: u64,
+    /// Live until the last event has been given.
+    pub outcome: Outcome,
+    /// How long the turn ran, once it has ended.
+    pub duration_ms: Option<u64>,
+}
+
+/// `runner.answer`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reply {
+    pub id: String,
+    pub request_id: u64,
+    pub answer: Answer,
+}
+
+/// `runner.cancel`, `runner.seal` and `runner.prune`. Each leaves a tombstone where there is no
+/// runner, so that a start which is still on its way does nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Id {
+    pub id: String,
+}
+
+/// An entry of `runner.list`. The request is without its prompt, and the outcome without its result.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    pub origin: Origin,
+    pub request: TurnRequest,
+    pub created_at: Timestamp,
+    pub outcome: Outcome,
+}

@@ -1,0 +1,172 @@
+//! The script that goes to a host's `sh`: it sets the environment, enters the workspace, picks the
+//! toybox, prints a marker, and then does one thing.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use crate::protocol::{INSTALL_PATH, Launch, ToyboxChoice};
+use crate::text::{quote, quote_all, quote_path};
+
+/// Every process of a turn has the turn's id in this variable, so that it can be found later.
+pub const TURN_VARIABLE: &str = "CODEX_FLEET_TURN";
+
+pub(super) struct Plan<'a> {
+    pub launch: &'a Launch,
+    pub mark: &'a str,
+    pub search: Search<'a>,
+    /// The codex-fleet to use when none is installed.
+    pub own_program: Option<&'a Path>,
+    pub folder: &'a Folder,
+    pub turn: Option<&'a str>,
+    pub action: Action<'a>,
+}
+
+/// How to come by a PATH that has Codex on it.
+#[derive(Clone, Copy)]
+pub(super) enum Search<'a> {
+    /// The one that we were started with is the user's own.
+    Inherited,
+    AskShell,
+    /// An earlier launch found it.
+    Known(&'a str),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Folder {
+    #[default]
+    Workspace,
+    /// Absolute, under `~`, or from the workspace.
+    Path(String),
+    /// Wherever the shell starts, so that a missing workspace does not matter.
+    Any,
+}
+
+impl Folder {
+    pub fn from_workspace(path: Option<&str>) -> Self {
+        path.map_or(Self::Workspace, |path| Self::Path(path.to_owned()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Serve { subcommand: &'a str },
+    Run(&'a str),
+    Feed(&'a str),
+}
+
+impl Plan<'_> {
+    /// The blank lines are for a `read` in an rc file to eat. The braces make the shell read all of
+    /// the script before it runs any, which leaves stdin to the program that it starts.
+    pub fn script(&self) -> String {
+        static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("launch.sh")));
+        let launch = self.launch;
+        let mut script = format!("{}{{\n{}", "\n".repeat(8), *FUNCTIONS);
+        let mut line = |text: String| writeln!(script, "{text}").expect("a String takes any text");
+
+        line(format!("cf_mark={}", self.mark));
+        let codex = launch.codex_command.as_deref().unwrap_or("codex");
+        line(format!("cf_codex={}", quote_path(codex)));
+        line(format!("cf_toybox={}", quote_path(launch.toybox_command.as_deref().unwrap_or(""))));
+        line(format!("cf_settings() {{\n{}}}", self.settings()));
+        if let Search::Known(path) = self.search {
+            line(format!("PATH={}", quote(path)));
+        }
+        match self.search {
+            Search::Inherited => {}
+            Search::Known(_) if launch.inherit_env.is_empty() => {}
+            _ => line(format!("cf_environment {}", quote_all(&launch.inherit_env))),
+        }
+        line("cf_path=$PATH; cf_settings".to_owned());
+
+        if *self.folder != Folder::Any {
+            line(format!("cf_enter cwd {}", quote_path(launch.cwd.as_deref().unwrap_or("."))));
+        }
+        line("cf_workspace=$PWD".to_owned());
+        if let Folder::Path(path) = self.folder {
+            line(format!("cf_enter folder {}", quote_path(path)));
+        }
+
+        let choice = match launch.toybox {
+            ToyboxChoice::Auto => "auto".to_owned(),
+            ToyboxChoice::Only(kind) => kind.to_string(),
+        };
+        let own = self.own_program.map_or("codex-fleet".into(), Path::to_string_lossy);
+        line(format!("cf_choose {choice} \"$HOME/{INSTALL_PATH}\" {}", quote(&own)));
+        line(match self.action {
+            Action::Serve { subcommand } => {
+                format!("cf_serve {subcommand} {}", quote_all(codex_args(&launch.codex_args)))
+            }
+            Action::Run(text) => {
+                format!("export CODEX_FLEET_WORKSPACE=\"$cf_workspace\"; cf_run {}", quote(text))
+            }
+            Action::Feed(text) => format!("cf_feed {}", quote(text)),
+        });
+        script + "}\n"
+    }
+
+    fn settings(&self) -> String {
+        let env = self.launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let exports: String = env
+            .chain(self.turn.map(|id| (TURN_VARIABLE, id)))
+            .map(|(name, value)| format!("export {}\n", quote(&format!("{name}={value}"))))
+            .collect();
+        let prepend: String =
+            self.launch.path_prepend.iter().map(|path| quote_path(path) + ":").collect();
+        format!("{exports}export PATH={prepend}\"$PATH\"\n")
+    }
+}
+
+/// Shell source without its comment lines and indentation, which every host would be sent.
+pub fn minify(source: &str) -> String {
+    let lines = source.lines().map(str::trim_start);
+    let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+    code.flat_map(|line| [line, "\n"]).collect()
+}
+
+/// `codex app-server` ignores these flags in silence, but honours the settings that they stand for.
+pub fn codex_args(args: &[String]) -> Vec<String> {
+    const SETTINGS: [(&str, &str, &str); 3] = [
+        ("-s", "--sandbox", "sandbox_mode"),
+        ("-a", "--ask-for-approval", "approval_policy"),
+        ("-m", "--model", "model"),
+    ];
+    let mut rewritten = Vec::new();
+    let mut args = args.iter();
+    while let Some(arg) = args.next() {
+        let setting = SETTINGS.iter().find_map(|&(short, long, key)| {
+            let value = match arg.strip_prefix(long).or_else(|| arg.strip_prefix(short))? {
+                "" => args.next()?,
+                joined if arg.starts_with("--") => joined.strip_prefix('=')?,
+                joined => joined.trim_start_matches('='),
+            };
+            Some(format!("{key}={}", serde_json::json!(value)))
+        });
+        match setting {
+            Some(setting) => rewritten.extend(["-c".to_owned(), setting]),
+            None => rewritten.push(arg.clone()),
+        }
+    }
+    rewritten
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_that_the_app_server_ignores_become_settings() {
+        for (given, sent) in [
+            ("-s read-only", r#"-c sandbox_mode="read-only""#),
+            (
+                "--sandbox=read-only -anever",
+                r#"-c sandbox_mode="read-only" -c approval_policy="never""#,
+            ),
+            ("--ask-for-approval never", r#"-c approval_policy="never""#),
+            ("--search -c a=1 --sandboxed -s", "--search -c a=1 --sandboxed -s"),
+        ] {
+            let given: Vec<_> = given.split(' ').map(str::to_owned).collect();
+            assert_eq!(codex_args(&given).join(" "), sent);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+# shellcheck shell=sh disable=SC2154
+# The functions of the launch script. They run in the account's own environment, so every name
+# starts with cf_. The lines that follow them set cf_mark and call them.
+
+# Prints key and value pairs where the controller will find them among a login's noise.
+cf_report() {
+  printf '%s\0' "$cf_mark-stderr" >&2
+  printf '%s\0' "$cf_mark" "$@" ''
+}
+
+cf_fail() {
+  cf_report failure "$1" subject "$2" path "$PATH"
+  exit 1
+}
+
+cf_has() { command -v "$1" >/dev/null 2>&1; }
+
+# Exports the named variables from the account's shell, started with the flags $1. The values go
+# through files, and the shell is on a timer, because an rc file may leave a job in the background
+# or wait for input.
+cf_inherit() {
+  cf_flags=$1
+  shift
+  cf_dir=$(mktemp -d) || return
+  for cf_name; do
+    printf 'printenv %s >"%s/%s"\n' "$cf_name" "\$CODEX_FLEET_PROBE" "$cf_name"
+  done >"$cf_dir/probe.sh"
+  # shellcheck disable=SC2016
+  CODEX_FLEET_PROBE=$cf_dir "${SHELL:-sh}" "$cf_flags" 'exec /bin/sh "$CODEX_FLEET_PROBE/probe.sh"' &
+  cf_shell=$!
+  (
+    sleep 5 &
+    trap 'kill $!; exit' TERM
+    wait $! && kill -9 "$cf_shell"
+  ) &
+  wait "$cf_shell"
+  kill $!
+  for cf_name; do
+    [ -s "$cf_dir/$cf_name" ] && export "$cf_name=$(cat "$cf_dir/$cf_name")"
+  done
+  rm -rf "$cf_dir"
+} </dev/null >/dev/null 2>&1
+
+# Takes the named variables from the interactive shell, and PATH too if Codex is not on ours. nvm
+# shows only to an interactive shell, and .profile only to a login shell; tcsh cannot be both.
+cf_environment() {
+  for cf_try in -ilc -ic; do
+    cf_wanted=
+    for cf_name; do
+      [ "$cf_try" = -ic ] && printenv "$cf_name" >/dev/null || cf_wanted="$cf_wanted $cf_name"
+    done
+    (cf_settings && cf_has "$cf_codex") || cf_wanted="$cf_wanted PATH"
+    [ -n "$cf_wanted" ] || return
+    cf_before=$PATH
+    # shellcheck disable=SC2086
+    cf_inherit "$cf_try" $cf_wanted
+    [ "$PATH" = "$cf_before" ] || PATH=$PATH:$cf_before
+  done
+}
+
+# Enters the folder $2, or fails with the reason $1.
+cf_enter() {
+  case $2 in
+    /*) cd -P "$2" ;;
+    *) cd -P "./$2" ;;
+  esac 2>/dev/null || cf_fail "$1" "$2"
+}
+
+# Sets cf_kind and cf_toybox for the choice $1. $2 is the installed toybox, and $3 the codex-fleet
+# to fall back on.
+cf_choose() {
+  cf_kind=$1
+  if [ "$1" = none ] || [ -n "$cf_toybox" ]; then
+    return
+  elif [ "$1" != codex-toys ] && [ -x "$2" ]; then
+    cf_kind=builtin cf_toybox=$2
+  elif [ "$1" = codex-toys ] || { [ "$1" = auto ] && cf_has codex-toys; }; then
+    cf_kind=codex-toys cf_toybox=codex-toys
+  elif [ "$1" = builtin ] || cf_has "$3"; then
+    cf_kind=builtin cf_toybox=$3
+  else
+    cf_kind=none
+  fi
+}
+
+cf_ready() {
+  cf_report cwd "$PWD" path "$cf_path" kind "$cf_kind" toybox "$cf_toybox" pid $$
+}
+
+# Becomes the toybox, with the subcommand $1, or else Codex. The other arguments are Codex's.
+cf_serve() {
+  cf_has "$cf_codex" || cf_fail codex "$cf_codex"
+  cf_subcommand=$1
+  shift
+  if [ "$cf_kind" = none ]; then
+    cf_ready
+    exec "$cf_codex" "$@" app-server
+  fi
+  cf_has "$cf_toybox" || cf_fail toybox "$cf_toybox"
+  for cf_argument; do
+    set -- "$@" "--codex-arg=$cf_argument"
+    shift
+  done
+  cf_ready
+  # Time limits are ours to keep, so codex-toys gets the longest that Node allows.
+  exec "$cf_toybox" "$cf_subcommand" serve --cwd "$PWD" --timeout-ms 2147483647 \
+    --codex-command "$cf_codex" "$@"
+}
+
+# Runs the script $1 once a first line comes on stdin, and ends its whole process group if a second
+# does. A lost link is neither: it starts nothing and stops nothing.
+cf_run() {
+  cf_ready
+  read -r _ || exit
+  exec 3<&0 </dev/null
+  # shellcheck disable=SC2016
+  set -- sh -c '({ read -r _ <&3 && trap "" TERM && kill -s TERM -- -$$ && sleep 1 &&
+    kill -s KILL -- -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
+  if cf_has setsid; then setsid "$@"; else set -m && "$@"; fi
+  exit
+}
+
+# Runs the script $1 on the rest of stdin.
+cf_feed() {
+  cf_ready
+  exec sh -c "$1"
+}

@@ -1,0 +1,108 @@
+//! Finds the launch script's report among whatever a login prints before it.
+
+use std::collections::BTreeMap;
+
+use crate::protocol::{Code, Fault, ToyboxKind};
+
+/// What the launch script found.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    /// The folder that it entered, with links resolved.
+    pub cwd: String,
+    /// PATH, before the host's settings were applied.
+    pub path: String,
+    /// `None` for a `toybox_command`, until it says what it is.
+    pub kind: Option<ToyboxKind>,
+    pub toybox: String,
+    pub pid: Option<u32>,
+}
+
+/// The report and the number of bytes up to its end, once all of it is in `bytes`.
+///
+/// A report is the mark, then keys and values, then an empty key, each ended by a NUL. A host that
+/// echoes the script cannot be taken for one, since the script holds no NUL.
+pub(super) fn find(bytes: &[u8], mark: &str) -> Option<(Result<Facts, Fault>, usize)> {
+    let mut end = after(bytes, mark)?;
+    let mut field = || {
+        let length = bytes[end..].iter().position(|&byte| byte == 0)?;
+        let text = String::from_utf8_lossy(&bytes[end..end + length]).into_owned();
+        end += length + 1;
+        Some(text)
+    };
+    let mut fields = BTreeMap::new();
+    loop {
+        match field()? {
+            key if key.is_empty() => break,
+            key => fields.insert(key, field()?),
+        };
+    }
+    Some((interpret(fields), end))
+}
+
+/// The offset just past `mark` and its NUL.
+pub(super) fn after(bytes: &[u8], mark: &str) -> Option<usize> {
+    let needle = [mark.as_bytes(), b"\0"].concat();
+    Some(bytes.windows(needle.len()).position(|window| window == needle)? + needle.len())
+}
+
+fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
+    let mut take = |key: &str| fields.remove(key).unwrap_or_default();
+    let (subject, path) = (take("subject"), take("path"));
+    Err(match take("failure").as_str() {
+        "" => {
+            return Ok(Facts {
+                cwd: take("cwd"),
+                path,
+                kind: serde_json::from_value(take("kind").into()).ok(),
+                toybox: take("toybox"),
+                pid: take("pid").parse().ok(),
+            });
+        }
+        "cwd" => Fault::new(Code::CwdMissing, format!("cannot enter the workspace {subject}"))
+            .hint("create the folder on the host, or correct `cwd` in the inventory or --cwd"),
+        "folder" => Fault::new(Code::FolderMissing, format!("cannot enter the folder {subject}")),
+        "codex" => Fault::new(Code::CodexMissing, format!("{subject}: not found (PATH is {path})"))
+            .hint(
+                "install Codex there with `npm install -g @openai/codex`, or say where it is \
+                 with `path_prepend` or `codex_command`",
+            ),
+        _ => Fault::new(Code::ToyboxMissing, format!("{subject}: not found (PATH is {path})"))
+            .hint(if subject.ends_with("codex-fleet") {
+                "run `codex-fleet install` on these hosts"
+            } else {
+                "install it there with `npm install -g codex-toys`, say where it is with \
+                 `path_prepend` or `toybox_command`, or set `toybox = \"auto\"`"
+            }),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn a_report_is_found_whole_or_not_at_all(
+            noise in prop::collection::vec(any::<u8>(), 0..64),
+            cwd in "[^\0]{0,20}",
+            rest in prop::collection::vec(any::<u8>(), 0..16),
+        ) {
+            let report = format!("echoed MARK\nMARK\0cwd\0{cwd}\0toybox\0\0kind\0none\0\0");
+            let bytes = [&noise, report.as_bytes(), &rest].concat();
+            let (facts, end) = find(&bytes, "MARK").unwrap();
+            let facts = facts.unwrap();
+            prop_assert_eq!((facts.cwd, facts.kind), (cwd, Some(ToyboxKind::None)));
+            prop_assert_eq!(&bytes[end..], rest);
+            prop_assert!((0..end).all(|cut| find(&bytes[..cut], "MARK").is_none()));
+        }
+
+        #[test]
+        fn no_bytes_cause_a_panic(bytes in "(MARK|\0|failure|cwd|pid|kind|\\PC){0,24}") {
+            prop_assert!(find(bytes.as_bytes(), "MARK").is_none_or(|(_, end)| end <= bytes.len()));
+        }
+    }
+}

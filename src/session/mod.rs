@@ -1,0 +1,218 @@
+//! Typed calls, notifications and server requests, the same over every transport and toybox.
+//! Dialects end here.
+
+mod dialect;
+mod launch;
+mod marker;
+mod peer;
+mod script;
+mod shell;
+mod site;
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify};
+pub use self::marker::Facts;
+use self::peer::Peer;
+pub use self::script::{OUTPUT_LIMIT, Output, Script};
+pub use self::site::{Dialer, Site};
+use crate::protocol::rpc::{self, Message};
+use crate::protocol::{Code, Fault, PROTOCOL, ToyboxKind};
+
+/// A toybox or a bare app-server, initialized. It ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct Session(Arc<Inner>);
+
+struct Inner {
+    peer: Peer,
+    facts: Facts,
+    kind: ToyboxKind,
+    methods: Vec<String>,
+    greeting: Value,
+}
+
+impl Session {
+    pub fn kind(&self) -> ToyboxKind {
+        self.0.kind
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.0.facts
+    }
+
+    /// The reply to `toybox.initialize`, or without a toybox to Codex's `initialize`.
+    pub fn greeting(&self) -> &Value {
+        &self.0.greeting
+    }
+
+    pub fn methods(&self) -> &[String] {
+        &self.0.methods
+    }
+
+    /// The toybox's version, as closely as it can be told.
+    pub fn toybox_version(&self) -> Option<&str> {
+        match self.kind() {
+            ToyboxKind::Builtin => self.greeting()["serverInfo"]["version"].as_str(),
+            ToyboxKind::CodexToys => Some(dialect::release(self.methods())),
+            ToyboxKind::None => None,
+        }
+    }
+
+    /// Refuses, with the cure, unless the toybox offers `method` under some name.
+    pub fn require(&self, method: &str) -> Result<(), Fault> {
+        if dialect::translate(method, self.methods()).is_some() {
+            return Ok(());
+        }
+        let message = match self.toybox_version() {
+            Some(version) => format!("the toybox ({} {version}) has no {method}", self.kind()),
+            None => format!("this host has no toybox to serve {method}"),
+        };
+        let scripted = ["functions.", "automation.", "workflow."];
+        let hint = if scripted.iter().any(|family| method.starts_with(family)) {
+            "workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"
+        } else if self.kind() == ToyboxKind::Builtin {
+            "`codex-fleet workspace methods` lists what it has"
+        } else {
+            "run `codex-fleet install` on these hosts to give them the built-in toybox"
+        };
+        Err(Fault::new(Code::Unsupported, message).hint(hint))
+    }
+
+    /// Calls the toybox, by any name that codex-toys has had for the method.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<T, Fault> {
+        let name = match dialect::translate(method, self.methods()) {
+            Some(name) => name,
+            // Every toybox has these without listing them.
+            None if self.kind() != ToyboxKind::None && is_basic(method) => method.into(),
+            None => return Err(self.require(method).expect_err("it has no translation")),
+        };
+        typed(method, self.0.peer.call(&name, json!(params)).await?)
+    }
+
+    /// Calls Codex. The request is sent at once, whether or not the reply is awaited.
+    pub fn app(
+        &self,
+        method: &str,
+        params: Value,
+    ) -> impl Future<Output = Result<Value, Fault>> + use<> {
+        match self.kind() {
+            ToyboxKind::None => self.0.peer.call(method, params),
+            _ => self.0.peer.call("app.call", json!({"method": method, "params": params})),
+        }
+    }
+
+    pub fn notify_app(&self, method: &str, params: Value) {
+        match self.kind() {
+            ToyboxKind::None => self.0.peer.send(rpc::request(None, method, params)),
+            _ => drop(self.0.peer.call("app.notify", json!({"method": method, "params": params}))),
+        }
+    }
+
+    /// Answers a request from Codex.
+    pub fn respond(&self, id: Value, answer: Result<Value, rpc::Error>) {
+        let peer = &self.0.peer;
+        match (self.kind(), answer) {
+            (ToyboxKind::None, answer) => peer.send(rpc::reply(id, answer)),
+            (_, Ok(result)) => drop(peer.call("app.respond", json!({"id": id, "result": result}))),
+            (_, Err(rpc::Error { code, message, .. })) => {
+                let params = json!({"id": id, "code": code, "message": message});
+                drop(peer.call("app.respondError", params));
+            }
+        }
+    }
+
+    /// Codex's notifications and requests from now on. Keep taking them: replies wait behind them.
+    pub fn listen(&self) -> Listener {
+        Listener { messages: self.0.peer.listen(), session: self.clone() }
+    }
+
+    pub fn is_ended(&self) -> bool {
+        self.0.peer.ended().is_some()
+    }
+
+    /// Tells the process to end, though clones remain.
+    pub fn close(&self) {
+        self.0.peer.close();
+    }
+
+    async fn initialize(peer: Peer, facts: Facts, quiet: &[&str]) -> Result<Self, Fault> {
+        let client = json!({"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION")});
+        if facts.kind == Some(ToyboxKind::None) {
+            let wishes = json!({"experimentalApi": true, "optOutNotificationMethods": quiet});
+            let params = json!({"clientInfo": client, "capabilities": wishes});
+            let greeting = peer.call("initialize", params).await?;
+            peer.send(rpc::request(None, "initialized", Value::Null));
+            let (kind, methods) = (ToyboxKind::None, Vec::new());
+            return Ok(Self(Arc::new(Inner { peer, facts, kind, methods, greeting })));
+        }
+        let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
+        let greeting = peer.call("toybox.initialize", params).await?;
+        let methods =
+            typed("toybox.initialize", greeting["capabilities"]["toyboxMethods"].clone())?;
+        let server = &greeting["serverInfo"];
+        let builtin = server["name"] == "codex-fleet";
+        if builtin && server["protocol"] != PROTOCOL {
+            let message = format!(
+                "the host has codex-fleet {} (protocol {}), and this is {} (protocol {PROTOCOL})",
+                server["version"].as_str().unwrap_or("?"),
+                server["protocol"],
+                env!("CARGO_PKG_VERSION"),
+            );
+            return Err(Fault::new(Code::ProtocolMismatch, message)
+                .hint("run `codex-fleet install` on these hosts, from the newer of the two"));
+        }
+        let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
+        Ok(Self(Arc::new(Inner { peer, facts, kind, methods, greeting })))
+    }
+}
+
+/// What Codex sends unasked, out of any toybox's wrapping.
+pub struct Listener {
+    messages: mpsc::Receiver<Message>,
+    session: Session,
+}
+
+impl Listener {
+    /// Fails once Codex or the session has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Message, Fault> {
+        while let Some(mut message) = self.messages.recv().await {
+            match (self.session.kind(), message.method.as_deref()) {
+                (ToyboxKind::None, _) => return Ok(message),
+                (_, Some("app.notification" | "app.request")) => {
+                    let inner = message.params.get_mut("message").map(Value::take);
+                    if let Some(Ok(inner)) = inner.map(Message::deserialize) {
+                        return Ok(inner);
+                    }
+                }
+                (_, Some("toybox.event" | "runtime.event"))
+                    if message.params["event"]["type"] == "appServer.closed" =>
+                {
+                    return Err(Fault::new(Code::ProcessEnded, "codex app-server ended"));
+                }
+                _ => {}
+            }
+        }
+        let replaced = || Fault::new(Code::Internal, "a session had two listeners");
+        Err(self.session.0.peer.ended().unwrap_or_else(replaced))
+    }
+}
+
+fn is_basic(method: &str) -> bool {
+    method == "toybox.initialize" || method.starts_with("app.")
+}
+
+/// A reply as the type that `method` should give.
+pub fn typed<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
+    serde_json::from_value(reply).map_err(|error| {
+        Fault::new(Code::BadReply, format!("the reply to {method} is not understood: {error}"))
+    })
+}
