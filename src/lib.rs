@@ -3,6 +3,7 @@
 //! `docs/architecture.md` maps the modules. The library serves the `codex-fleet` binary and makes
 //! no promise of a stable API.
 
+pub mod atomic;
 pub mod inventory;
 pub mod protocol;
 pub mod session;

@@ -1,0 +1,132 @@
+//! Rewrites a file that a user owns, so that a reader sees the old text or the new and no other.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+/// Follows symlinks, keeps owner and mode, and syncs. A new file and its new folders are private.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = follow(path)?;
+    // A rename would go through in both cases: over /dev/null, or against the owner's wish.
+    let old = match fs::metadata(&path) {
+        Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
+        Ok(old) if old.permissions().readonly() => {
+            return Err(io::Error::new(ErrorKind::PermissionDenied, "it is read-only"));
+        }
+        Ok(old) => Some(old),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        Err(error) => return Err(error),
+    };
+
+    let folder = make_folder_of(&path)?;
+    let mut new = tempfile::NamedTempFile::new_in(folder)?;
+    if let Some(old) = old {
+        // Only root may give a file away. Others can still keep a group that they belong to.
+        let _ = fchown(&new, Some(old.uid()), None);
+        let _ = fchown(&new, None, Some(old.gid()));
+        new.as_file().set_permissions(old.permissions())?;
+    }
+    new.write_all(bytes)?;
+    new.as_file().sync_all()?;
+    new.persist(&path)?;
+    // The change has been made, and some network file systems cannot sync a folder.
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// Keeps other editors of `path` waiting until the result is dropped. Take it before reading.
+///
+/// The lock is on the folder, since [`replace`] puts another file in the old one's place. So hold
+/// one at a time: a second, for a file in the same folder, would wait for ever.
+pub fn lock(path: &Path) -> io::Result<File> {
+    let folder = File::open(make_folder_of(&follow(path)?)?)?;
+    // NFS cannot lock a folder. An edit there is still atomic, only not queued.
+    let _ = folder.lock();
+    Ok(folder)
+}
+
+fn make_folder_of(path: &Path) -> io::Result<&Path> {
+    let folder = path.parent().unwrap_or(path);
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    Ok(folder)
+}
+
+/// As in Linux.
+const MAX_LINKS: usize = 40;
+
+/// Unlike `canonicalize`, this follows a link to a file that is yet to be made.
+fn follow(path: &Path) -> io::Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
+        path.pop();
+        path.push(target);
+    }
+    Err(rustix::io::Errno::LOOP.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    fn mode(path: &Path) -> u32 {
+        fs::metadata(path).unwrap().mode() & 0o7777
+    }
+
+    #[test]
+    fn a_link_and_a_mode_stay() {
+        let folder = tempfile::tempdir().unwrap();
+        let (link, file) = (folder.path().join("link"), folder.path().join("dotfiles/file"));
+        symlink("dotfiles/file", &link).unwrap();
+
+        replace(&link, b"one").unwrap();
+        assert_eq!((mode(&file), mode(file.parent().unwrap())), (0o600, 0o700));
+
+        fs::set_permissions(&file, PermissionsExt::from_mode(0o664)).unwrap();
+        let reader = File::open(&file).unwrap();
+        replace(&link, b"two").unwrap();
+        assert!(link.is_symlink());
+        assert_eq!((fs::read(&file).unwrap(), mode(&file)), (b"two".to_vec(), 0o664));
+        assert_eq!(io::read_to_string(reader).unwrap(), "one");
+        assert_eq!(fs::read_dir(file.parent().unwrap()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn what_should_not_be_replaced_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let [frozen, socket, circle] =
+            ["frozen", "socket", "circle"].map(|n| folder.path().join(n));
+        fs::write(&frozen, "old").unwrap();
+        fs::set_permissions(&frozen, PermissionsExt::from_mode(0o444)).unwrap();
+        UnixListener::bind(&socket).unwrap();
+        symlink("circle", &circle).unwrap();
+
+        for (path, why) in
+            [(&frozen, "read-only"), (&socket, "not a regular file"), (&circle, "symbolic links")]
+        {
+            let error = replace(path, b"new").unwrap_err().to_string();
+            assert!(error.contains(why), "{error}");
+        }
+        assert_eq!(fs::read(&frozen).unwrap(), b"old");
+    }
+
+    #[test]
+    fn editors_take_turns() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        std::thread::scope(|scope| {
+            for _ in 0..16 {
+                scope.spawn(|| {
+                    let _lock = lock(&path).unwrap();
+                    let old = fs::read_to_string(&path).unwrap_or_default();
+                    replace(&path, (old + "x").as_bytes()).unwrap();
+                });
+            }
+        });
+        assert_eq!(fs::read(&path).unwrap().len(), 16);
+    }
+}
