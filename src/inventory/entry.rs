@@ -145,12 +145,15 @@ impl<'a> Field<'a> {
     fn unknown_setting(self) -> Error {
         let name = self.name();
         let keys = || HOST_KEYS.into_iter().chain(KEYS);
-        let is_table = self.value.get_ref().is_table();
-        if is_table
-            && crate::text::nearest(name, ["env", "vars"]).is_none()
-            && let Some(error) = unquoted_name(self.source.line_at(self.key.span().start))
+        let start = self.key.span().start;
+        if self.value.get_ref().is_table() && crate::text::nearest(name, ["env", "vars"]).is_none()
         {
-            return self.at_key(error);
+            if let Some(error) = unquoted_name(self.source.line_at(start)) {
+                return self.at_key(error);
+            } else if self.source.text[..start].ends_with('.') {
+                let hint = "a name with a dot needs quotes: \"dev.example.com\"";
+                return self.at_key(self.unknown().with_hint(hint));
+            }
         }
         self.at_key(match name {
             "hosts" | "members" | "children" => {

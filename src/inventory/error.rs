@@ -1,5 +1,6 @@
 //! What is wrong with an inventory or a choice of hosts, and what to do about it.
 
+use super::host::MAX_NAME;
 use crate::text;
 
 /// The message may run to several lines. It and the hint are safe to print.
@@ -25,7 +26,7 @@ impl Error {
 
     /// Hints at the candidate that `name` is a slip for, if there is one.
     pub(super) fn suggest<'a>(self, name: &str, among: impl IntoIterator<Item = &'a str>) -> Self {
-        match text::nearest(name, among) {
+        match (name.len() <= MAX_NAME).then(|| text::nearest(name, among)).flatten() {
             Some(near) => self.with_hint(format!("did you mean {near:?}?")),
             None => self,
         }

@@ -53,6 +53,10 @@ impl Inventory {
         names.into_iter()
     }
 
+    pub(super) fn defaults(&self) -> &Settings {
+        &self.defaults.settings
+    }
+
     /// Every host, with `flags` above the file's settings and the environment below them.
     pub(super) fn hosts<'a>(
         &self,
@@ -110,21 +114,26 @@ impl Inventory {
             let names = range::expand(table.name()).map_err(|error| table.at_key(error))?;
             count += names.len();
             weight = weight.saturating_add(names.len().saturating_mul(self.weight(entry)));
-            if count > MAX_HOSTS {
-                return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
+            if count > MAX_MENTIONS {
+                let why = format!("the tables name hosts more than {MAX_MENTIONS} times");
+                return Err(table.at_key(why.into()));
             }
             if weight > MAX_SETTINGS_MIB << 20 {
                 let why = format!("the hosts' settings add up to over {MAX_SETTINGS_MIB} MiB");
                 return Err(table.at_key(why.into()));
             }
             let routes = entry.way.as_ref().map(|way| {
-                routes(way.get_ref(), names.len()).map_err(|error| source.locate(way.span(), error))
+                let range = (names[0] != table.name()).then_some(names.len());
+                routes(way.get_ref(), range).map_err(|error| source.locate(way.span(), error))
             });
             let mut routes = routes.transpose()?.into_iter().flatten();
             for name in names {
                 let mention = Mention { index, alone: name == table.name(), route: routes.next() };
                 let name = name.parse().map_err(|why: String| table.at_key(why.into()))?;
                 drafts.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(mention);
+            }
+            if drafts.len() > MAX_HOSTS {
+                return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
             }
         }
 
@@ -201,7 +210,7 @@ impl Inventory {
     }
 }
 
-pub(super) fn parse_toml(source: &Source) -> Result<Spanned<DeTable<'_>>, Error> {
+fn parse_toml(source: &Source) -> Result<Spanned<DeTable<'_>>, Error> {
     DeTable::parse(&source.text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         let cause = unquoted_name(source.line_at(span.start));
@@ -213,6 +222,9 @@ pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
     let bad = |why| Error::new(format!("bad SSH destination {}: {why}", quoted(destination)));
     destination.parse().map(Route::Ssh).map_err(bad)
 }
+
+/// Ranges may overlap, so a host can be named by several tables.
+const MAX_MENTIONS: usize = 4 * MAX_HOSTS;
 
 /// Every host holds its own copy of its settings, so a short file could otherwise fill memory.
 const MAX_SETTINGS_MIB: usize = 256;
@@ -240,8 +252,9 @@ fn check_group_table(table: Field) -> Result<(), Error> {
     })
 }
 
-/// A route for each of the `count` hosts of a table. Ranges in `way` move in step with the names.
-fn routes(way: &Way, count: usize) -> Result<Vec<Route>, Error> {
+/// A route for each host of a table. If its name is a `range` of so many, those in `way` keep step.
+fn routes(way: &Way, range: Option<usize>) -> Result<Vec<Route>, Error> {
+    let count = range.unwrap_or(1);
     let in_step = |word: &str, words: Vec<String>| match words.len() {
         n if n == 1 || n == count => Ok(words),
         n => Err(Error::new(format!(
@@ -256,15 +269,68 @@ fn routes(way: &Way, count: usize) -> Result<Vec<Route>, Error> {
             destinations.iter().cycle().take(count).map(|to| ssh_route(to)).collect()
         }
         Way::Connect(command) => {
-            // Brackets have other uses in a command, so only a true range, for many hosts, is one.
-            let column = |word: &String| match (count > 1).then(|| range::expand(word)) {
-                Some(Ok(words)) if words.len() > 1 => in_step(word, words),
+            // Brackets have other uses in a command, so only a true range, under a range, is one.
+            let column = |word: &String| match range.map(|_| range::expand(word)) {
+                Some(Ok(words)) if words.len() > 1 || count == 1 => in_step(word, words),
                 _ => Ok(vec![word.clone()]),
             };
             let columns = command.iter().map(column).collect::<Result<Vec<_>, _>>()?;
             let row =
                 |n: usize| columns.iter().map(|words| words[n % words.len()].clone()).collect();
             Ok((0..count).map(row).map(Route::Command).collect())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SAMPLE: &str = r#"defaults = { cwd = "~/é", slots = 0x2, sandbox = "read-only" }
+[groups.gpu] # 語
+vars = { a = [1.5, 1979-05-27, { b = true }] }
+[hosts."n[08-10]"]
+ssh = "ci@10.0.0.[1-3]:22"
+groups = ["gpu"]
+[hosts.n09]
+connect = ["x", '''y''']
+env.A = "\u001b"
+"#;
+
+    fn parse(text: &str) -> Result<Vec<Host>, Error> {
+        let source = Source::decode(Path::new("/f"), text.as_bytes())?;
+        let unset = Settings::default();
+        Ok(Inventory::parse(&source, Path::new("/"))?.hosts(&unset, |_| &unset))
+    }
+
+    #[test]
+    fn the_undamaged_sample_loads() {
+        assert_eq!(parse(SAMPLE).unwrap().len(), 3);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(1024))]
+
+        #[test]
+        fn a_damaged_file_loads_or_gets_a_located_error(
+            slips in prop::collection::vec(
+                (any::<prop::sample::Index>(), 0..6_usize, "[\\[\\]{}.,=\"'#\\\\ \t\n\x1b0-9a語-]{0,2}"),
+                1..4,
+            ),
+        ) {
+            let mut text = SAMPLE.to_owned();
+            for (at, length, typed) in slips {
+                let start = text.floor_char_boundary(at.index(text.len()));
+                text.replace_range(start..text.floor_char_boundary(start + length), &typed);
+            }
+            let loaded = parse(&text);
+            prop_assert_eq!(&parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))), &loaded);
+            if let Err(error) = loaded {
+                let message = error.to_string();
+                prop_assert!(message.starts_with("/f:") && !message.contains('\x1b'), "{}", message);
+            }
         }
     }
 }

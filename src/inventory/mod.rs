@@ -1,15 +1,18 @@
 //! The hosts that a user has, and which of them a command is for.
 
+mod edit;
 mod entry;
 mod error;
 mod file;
 mod host;
+pub mod import;
 mod pattern;
 mod range;
 mod selection;
 mod settings;
 mod source;
 
+pub use edit::disable;
 pub use error::Error;
 pub use file::Inventory;
 pub use host::{Host, HostName};

@@ -185,7 +185,7 @@ impl Term {
     /// Every word must mean something, in an exclusion above all: a slip there would add a host.
     fn find(&self, scope: &Scope) -> Result<IndexSet<usize>, Error> {
         let (mut found, mut unknown) = (IndexSet::new(), Vec::new());
-        for word in &self.words {
+        for word in self.words.iter().collect::<IndexSet<_>>() {
             match scope.find(word) {
                 Some(hosts) => found.extend(hosts),
                 None => unknown.push(word.as_str()),
@@ -216,4 +216,65 @@ fn without_padding(name: &str) -> String {
         }
     }
     plain
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::inventory::settings::Stack;
+    use crate::transport::Route;
+
+    /// `n01` to `n12`, in the groups `odd` and `even`.
+    fn hosts() -> Vec<Host> {
+        let host = |n: usize| {
+            let groups = vec![["even", "odd"][n % 2].to_owned()];
+            Stack(Vec::new()).host(format!("n{n:02}").parse().unwrap(), Route::Local, groups)
+        };
+        (1..=12).map(host).collect()
+    }
+
+    /// A word, and the hosts that it means: bit 0 is `n01`.
+    fn words() -> impl Strategy<Value = (String, u16)> {
+        let fixed =
+            [("all", 0xfff), ("odd", 0x555), ("even", 0xaaa), ("*1", 0x401), ("n1?", 0xe00)];
+        let folded = |set: u16| {
+            let hosts = hosts();
+            let picked = hosts.iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1);
+            (fold(picked.map(|(_, host)| host.name.as_str())), set)
+        };
+        prop_oneof![
+            prop::sample::select(fixed.to_vec()).prop_map(|(word, set)| (word.to_owned(), set)),
+            (0..12_u16).prop_map(move |bit| folded(1_u16 << bit)),
+            (1..=0xfff_u16).prop_map(folded),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn patterns_are_set_algebra(terms in prop::collection::vec(("[&!]?", words()), 1..6)) {
+            let sets = |sign| terms.iter().filter(move |term| term.0 == sign).map(|term| term.1.1);
+            let union = sets("").reduce(|all, set| all | set).unwrap_or(0xfff);
+            let wanted = sets("&").chain(sets("!").map(|set| !set)).fold(union, |all, set| all & set);
+
+            let pattern: Vec<_> = terms.iter().map(|(sign, (word, _))| format!("{sign}{word}")).collect();
+            let picked = narrow(&pattern.join(","), &hosts());
+            let bit = |name: &HostName| 1 << (name.as_str()[1..].parse::<u16>().unwrap() - 1);
+            let picked = picked.ok().map(|names| names.iter().map(bit).sum());
+            prop_assert_eq!(picked, Some(wanted).filter(|set| *set != 0));
+        }
+
+        #[test]
+        fn any_text_picks_hosts_in_order_or_is_refused(
+            pattern in "(n0|n1|odd|all|[0-2,&!*?é \x1b\\[\\]-]|\\[1-2\\]){0,6}",
+        ) {
+            match narrow(&pattern, &hosts()) {
+                Ok(names) => prop_assert!(!names.is_empty() && names.is_sorted_by(|a, b| a < b)),
+                Err(error) => prop_assert!(!error.to_string().contains(char::is_control)),
+            }
+        }
+    }
 }

@@ -62,6 +62,11 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
     }))
 }
 
+/// Like [`expand`], for destinations that will serve as names, which cannot hold a `/`.
+pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
+    expand(text.strip_prefix("ssh://").unwrap_or(text))
+}
+
 /// Whether brackets around `inside` belong to an address, and not to a range.
 pub(super) fn is_ipv6(inside: &str) -> bool {
     let address = inside.split_once('%').map_or(inside, |(address, _zone)| address);
@@ -153,7 +158,8 @@ fn pad(number: u64, width: usize) -> String {
 /// Each number in `name` that a range could stand for, with the text before and after it.
 fn numbers_in(name: &str) -> impl Iterator<Item = ((&str, &str), &str)> {
     // Brackets do not nest, so the numbers of an IPv6 address stay as they are.
-    let mut at = name.rfind(']').unwrap_or(0);
+    // Nor does a range expand to a word that is too long for a name.
+    let mut at = if name.len() > MAX_NAME { name.len() } else { name.rfind(']').unwrap_or(0) };
     std::iter::from_fn(move || {
         let start = at + name[at..].find(|c: char| c.is_ascii_digit())?;
         at = start + name[start..].bytes().take_while(u8::is_ascii_digit).count();

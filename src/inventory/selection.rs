@@ -99,7 +99,7 @@ impl Selection {
     fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, Error> {
         let mut destinations = IndexSet::new();
         for ssh in &self.ssh {
-            destinations.extend(range::expand(ssh.strip_prefix("ssh://").unwrap_or(ssh))?);
+            destinations.extend(range::expand_destination(ssh)?);
             if destinations.len() > MAX_HOSTS {
                 return Err(format!("--ssh names more than {MAX_HOSTS} hosts").into());
             }

@@ -8,9 +8,6 @@ use std::path::{Path, PathBuf};
 use super::Error;
 use crate::text;
 
-/// The largest inventory, host list or ssh_config, in MiB.
-pub const MAX_MIB: u64 = 8;
-
 pub struct Source {
     pub path: PathBuf,
     pub text: String,
@@ -19,6 +16,10 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Error> {
         Self::decode(path, &read_bytes(path)?)
+    }
+
+    pub fn read_from(path: &Path, input: impl Read) -> Result<Self, Error> {
+        Self::decode(path, &read_up_to(MAX_MIB, input, path)?)
     }
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
@@ -57,7 +58,11 @@ impl Source {
 }
 
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {
-    read_up_to(MAX_MIB, File::open(path).map_err(|error| unreadable(path, &error))?, path)
+    read_up_to(MAX_MIB, open(path)?, path)
+}
+
+pub fn open(path: &Path) -> Result<File, Error> {
+    File::open(path).map_err(|error| unreadable(path, &error))
 }
 
 pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Error> {
@@ -81,6 +86,9 @@ pub fn local_path(path: &Path, folder: &Path, home: &Path) -> PathBuf {
     let path = path.strip_prefix("~").map_or_else(|_| folder.join(path), |rest| home.join(rest));
     std::path::absolute(&path).unwrap_or(path)
 }
+
+/// The largest inventory.
+const MAX_MIB: u64 = 8;
 
 const SHOWN_COLUMNS: usize = 120;
 

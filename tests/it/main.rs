@@ -1,1 +1,3 @@
 //! Tests of the whole program, against real sshd and real Codex. Each module is one area.
+
+mod inventory;

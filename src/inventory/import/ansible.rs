@@ -1,0 +1,225 @@
+//! The JSON of `ansible-inventory --list`: groups with their children, and how each host is reached.
+
+use indexmap::{IndexMap, IndexSet};
+use serde::Deserialize;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+
+use super::{Import, Table};
+use crate::inventory::source::Source;
+use crate::inventory::{ALL, Error};
+
+pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
+    let bad = |why: String| {
+        Error::new(format!("{}: {why}", source.path.display()))
+            .with_hint("give the output of `ansible-inventory --list`, without --export")
+    };
+    let listing: Listing = serde_json::from_str(&source.text).map_err(|e| bad(e.to_string()))?;
+    // Ansible's rules for inheriting variables are Ansible's to apply.
+    if let Some((name, _)) = listing.groups.iter().find(|(_, group)| !group.vars.is_empty()) {
+        return Err(bad(format!("the group {name:?} has connection variables of its own")));
+    }
+
+    let unset = Vars::default();
+    for (name, groups) in listing.memberships()? {
+        let vars = listing.meta.hostvars.get(name).unwrap_or(&unset);
+        match vars.table(name) {
+            Ok(table) => import.add(name, Table { groups, ..table })?,
+            Err(why) => {
+                import.note(name, &format!("left out, as {why}"));
+                continue;
+            }
+        }
+        if vars.has_ssh_arguments() {
+            import
+                .note(name, "Ansible's ssh arguments are not carried over: put them in ssh_config");
+        }
+    }
+    Ok(())
+}
+
+/// Nested groups multiply: each host is listed under every group above it.
+const MAX_MEMBERSHIPS: usize = 2_000_000;
+
+#[derive(Default)]
+struct Listing {
+    meta: Meta,
+    groups: IndexMap<String, Group>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Meta {
+    hostvars: IndexMap<String, Vars>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a group")]
+struct Group {
+    hosts: Vec<Value>,
+    children: Vec<Value>,
+    vars: Vars,
+}
+
+/// The older name of each pair wins, as it does in Ansible's ssh plugin.
+#[derive(Default, Deserialize, PartialEq)]
+struct Vars {
+    ansible_connection: Option<Value>,
+    ansible_host: Option<Value>,
+    ansible_ssh_host: Option<Value>,
+    ansible_user: Option<Value>,
+    ansible_ssh_user: Option<Value>,
+    ansible_port: Option<Value>,
+    ansible_ssh_port: Option<Value>,
+    ansible_private_key_file: Option<Value>,
+    ansible_ssh_private_key_file: Option<Value>,
+    ansible_ssh_common_args: Option<IgnoredAny>,
+    ansible_ssh_extra_args: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(untagged)]
+enum Value {
+    Text(String),
+    Number(u64),
+    /// How Ansible marks text from a cloud source, which it will not take for a template.
+    Unsafe {
+        #[serde(rename = "__ansible_unsafe")]
+        text: String,
+    },
+    Other(IgnoredAny),
+}
+
+impl Listing {
+    /// Each host's groups, a parent before its children so that a child's settings win.
+    fn memberships(&self) -> Result<IndexMap<&str, Vec<String>>, Error> {
+        let mut steps = 0;
+        let mut spend = |more: usize| {
+            steps += more;
+            (steps <= MAX_MEMBERSHIPS)
+                .then_some(())
+                .ok_or_else(|| format!("groups hold over {MAX_MEMBERSHIPS} members in all"))
+        };
+
+        let mut families: Vec<(usize, IndexSet<usize>)> = Vec::new();
+        let mut ancestors = vec![0; self.groups.len()];
+        for root in 0..self.groups.len() {
+            let (mut family, mut next) = (IndexSet::from([root]), 0);
+            while let Some(&member) = family.get_index(next) {
+                let group = &self.groups[member];
+                spend(1 + group.children.len() + group.hosts.len())?;
+                family.extend(names(&group.children).filter_map(|c| self.groups.get_index_of(c)));
+                ancestors[member] += 1;
+                next += 1;
+            }
+            families.push((root, family));
+        }
+        families.sort_by_key(|(root, _)| ancestors[*root]);
+
+        let group_names: Vec<_> = self.groups.keys().collect();
+        let mut hosts: IndexMap<&str, Vec<String>> = IndexMap::new();
+        for (root, family) in families {
+            let group = group_names[root];
+            for host in family.iter().flat_map(|member| names(&self.groups[*member].hosts)) {
+                let groups = hosts.entry(host).or_default();
+                if group != ALL && group != "ungrouped" && groups.last() != Some(group) {
+                    // A long name takes the room of many.
+                    spend(group.len() / 32)?;
+                    groups.push(group.clone());
+                }
+            }
+        }
+        for host in self.meta.hostvars.keys() {
+            hosts.entry(host).or_default();
+        }
+        Ok(hosts)
+    }
+}
+
+/// By hand, because `#[serde(flatten)]` would lose the line and column of an error.
+impl<'de> Deserialize<'de> for Listing {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Listing {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Ansible's groups")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key::<String>()? {
+            if key == "_meta" {
+                self.meta = map.next_value()?;
+            } else {
+                self.groups.insert(key, map.next_value()?);
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl Vars {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn has_ssh_arguments(&self) -> bool {
+        self.ansible_ssh_common_args.is_some() || self.ansible_ssh_extra_args.is_some()
+    }
+
+    fn table(&self, name: &str) -> Result<Table, String> {
+        let connection = text(&self.ansible_connection, &None)?;
+        let plugin = connection.as_deref().and_then(|name| name.rsplit('.').next());
+        if let Some(other) =
+            plugin.filter(|p| !["ssh", "smart", "paramiko", "paramiko_ssh"].contains(p))
+        {
+            return Err(format!("Ansible reaches it by {other:?} and not by SSH"));
+        }
+
+        let host = text(&self.ansible_ssh_host, &self.ansible_host)?.unwrap_or_else(|| name.into());
+        let user = text(&self.ansible_ssh_user, &self.ansible_user)?.map(|user| user + "@");
+        let address = match text(&self.ansible_ssh_port, &self.ansible_port)? {
+            Some(port) if host.contains(':') => format!("[{host}]:{port}"),
+            Some(port) => format!("{host}:{port}"),
+            None if host.contains(':') => format!("[{host}]"),
+            None => host,
+        };
+
+        // Ansible looks for a key from the current folder, and an inventory from its own.
+        let key = text(&self.ansible_ssh_private_key_file, &self.ansible_private_key_file)?;
+        let anchor = |key: String| {
+            let path = std::path::absolute(&key).ok().filter(|_| !key.starts_with('~'));
+            path.map_or(key, |path| path.display().to_string())
+        };
+        Ok(Table {
+            ssh: Some(user.unwrap_or_default() + &address),
+            identity_file: key.map(anchor),
+            ..Table::default()
+        })
+    }
+}
+
+fn text(value: &Option<Value>, or: &Option<Value>) -> Result<Option<String>, String> {
+    match value.as_ref().or(or.as_ref()) {
+        None => Ok(None),
+        Some(Value::Number(number)) => Ok(Some(number.to_string())),
+        Some(Value::Text(text) | Value::Unsafe { text }) if !is_template(text) => {
+            Ok(Some(text.clone()).filter(|text| !text.is_empty()))
+        }
+        Some(_) => Err("a connection variable is a template or is encrypted".to_owned()),
+    }
+}
+
+fn is_template(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
+
+fn names(values: &[Value]) -> impl Iterator<Item = &str> {
+    values.iter().filter_map(|value| match value {
+        Value::Text(text) | Value::Unsafe { text } => Some(text.as_str()),
+        _ => None,
+    })
+}

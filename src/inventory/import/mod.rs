@@ -1,0 +1,230 @@
+//! Brings hosts into an inventory from where a user keeps them already.
+
+mod ansible;
+mod list;
+mod ssh_config;
+
+use std::io::Read;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::Serialize;
+
+use super::edit::Draft;
+use super::file::ssh_route;
+use super::host::check_name;
+use super::settings::Stack;
+use super::source::{Source, open, read_up_to};
+use super::{Error, Host, HostName, Inventory, LOCAL, MAX_HOSTS, fold, narrow};
+use crate::text;
+use crate::transport::Route;
+use crate::transport::ssh::Target;
+
+/// The hosts of an ssh_config, a list with a host a line, or `ansible-inventory --list` JSON.
+#[derive(Default)]
+pub struct Import {
+    hosts: IndexMap<HostName, Table>,
+    /// The names that each remark applies to.
+    notes: IndexMap<String, IndexSet<String>>,
+    /// Set when the hosts are aliases that ssh finds by itself, in this file.
+    usual_ssh_config: Option<String>,
+}
+
+/// What an import did, or would do.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub added: Vec<HostName>,
+    /// In the inventory already, and left as they were.
+    pub kept: Vec<HostName>,
+    /// What was left out, and why. Safe to print.
+    pub notes: Vec<String>,
+    /// The text that goes at the end of the file.
+    pub toml: String,
+}
+
+impl Import {
+    pub fn from_file(path: &Path, home: &Path) -> Result<Self, Error> {
+        Self::read(open(path)?, Some(path), home)
+    }
+
+    pub fn from_stdin(input: impl Read, home: &Path) -> Result<Self, Error> {
+        Self::read(input, None, home)
+    }
+
+    /// Only the hosts that `pattern` picks, by their names and groups.
+    pub fn only(mut self, pattern: &str) -> Result<Self, Error> {
+        let host = |(name, table): (&HostName, &Table)| {
+            Stack(Vec::new()).host(name.clone(), Route::Local, table.groups.clone())
+        };
+        let hosts: Vec<_> = self.hosts.iter().map(host).collect();
+        let picked: IndexSet<_> = narrow(pattern, &hosts)?.into_iter().collect();
+        for names in self.notes.values_mut() {
+            names.retain(|name| picked.contains(&**name) || !self.hosts.contains_key(&**name));
+        }
+        self.notes.retain(|_, names| !names.is_empty());
+        self.hosts.retain(|name, _| picked.contains(name));
+        Ok(self)
+    }
+
+    /// Puts every new host in `group` too.
+    pub fn in_group(mut self, group: &str) -> Result<Self, Error> {
+        check_name("group", group)?;
+        for table in self.hosts.values_mut() {
+            table.groups.retain(|other| other != group);
+            table.groups.push(group.to_owned());
+        }
+        Ok(self)
+    }
+
+    /// Adds the new hosts at the end of the inventory at `path`, which need not exist.
+    pub fn write(self, path: &Path, home: &Path) -> Result<Report, Error> {
+        let mut draft = Draft::open(path, home)?;
+        let report = self.extend(&mut draft)?;
+        if !report.added.is_empty() {
+            draft.save()?;
+        }
+        Ok(report)
+    }
+
+    /// What [`Self::write`] would do.
+    pub fn preview(self, path: &Path, home: &Path) -> Result<Report, Error> {
+        self.extend(&mut Draft::preview(path, home)?)
+    }
+
+    fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
+        let name = path.unwrap_or(Path::new("stdin"));
+        let source = Source::decode(name, &read_up_to(MAX_MIB, input, name)?)?;
+        let mut import = Self::default();
+        // No text is valid in two of the formats, as a line of a list has only one word.
+        if source.text.trim_start().starts_with('{') {
+            ansible::read(&source, &mut import)?;
+        } else if ssh_config::is_one(&source.text) {
+            ssh_config::read(&source, path, home, &mut import)?;
+        } else {
+            list::read(&source, &mut import)?;
+        }
+        if import.hosts.is_empty() {
+            let lines = [format!("found no host to import in {}", name.display())];
+            let lines: Vec<_> = lines.into_iter().chain(import.remarks()).collect();
+            return Err(Error::new(lines.join("\n  ")).with_hint(FORMATS));
+        }
+        Ok(import)
+    }
+
+    /// One odd host among hundreds is left out with a note, and does not stop the others.
+    fn add(&mut self, name: &str, mut table: Table) -> Result<(), Error> {
+        let destination = table.ssh.take().unwrap_or_else(|| name.to_owned());
+        match (name.parse(), ssh_route(&destination)) {
+            (Ok(host), Ok(_)) => {
+                // Without `ssh`, a host of that name would be this machine.
+                table.ssh = Some(destination).filter(|to| to != name || name == LOCAL);
+                self.hosts.entry(host).or_insert(table);
+            }
+            (Err(why), _) => self.note(name, &format!("left out, as {why}")),
+            (_, Err(why)) => self.note(name, &format!("left out, for its {why}")),
+        }
+        if self.hosts.len() + self.notes.len() > MAX_HOSTS {
+            return Err(format!("there are more than {MAX_HOSTS} hosts to import").into());
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, name: &str, remark: &str) {
+        self.notes.entry(remark.to_owned()).or_default().insert(name.to_owned());
+    }
+
+    fn remarks(&self) -> impl Iterator<Item = String> {
+        self.notes.iter().map(|(remark, names)| {
+            let names = text::one_line(&fold(names.iter().map(String::as_str)), 200);
+            text::printable(&format!("{names}: {remark}"))
+        })
+    }
+
+    fn extend(mut self, draft: &mut Draft) -> Result<Report, Error> {
+        let inventory = draft.check()?;
+        let old_groups: IndexSet<_> = inventory.group_names().collect();
+        self.drop_unfit_groups(&inventory);
+
+        let (mut new, mut kept) = (Tables::default(), Vec::new());
+        let overridden = inventory.defaults().ssh_config.is_some();
+        let ssh_config = self.usual_ssh_config.take().filter(|_| overridden);
+        for (name, mut table) in std::mem::take(&mut self.hosts) {
+            if let Some(host) = inventory.host(name.as_str()) {
+                if !table.agrees_with(&host) {
+                    self.note(name.as_str(), "kept as it was, though its address or groups differ");
+                }
+                kept.push(name);
+            } else if old_groups.contains(name.as_str()) {
+                self.note(name.as_str(), "left out, as a group has that name");
+            } else {
+                let groups = table.groups.iter().filter(|name| !old_groups.contains(name.as_str()));
+                new.groups.extend(groups.map(|name| (name.clone(), toml::Table::new())));
+                table.ssh_config = table.ssh_config.or_else(|| ssh_config.clone());
+                new.hosts.insert(name, table);
+            }
+        }
+
+        let toml = toml::to_string(&new).expect("tables of text are valid TOML");
+        if !new.hosts.is_empty() {
+            draft.append(&toml);
+            draft.check().map_err(|error| {
+                error.reword(|why| format!("the new hosts would break the inventory\n{why}"))
+            })?;
+        }
+        let added = new.hosts.into_keys().collect();
+        Ok(Report { added, kept, notes: self.remarks().collect(), toml })
+    }
+
+    fn drop_unfit_groups(&mut self, inventory: &Inventory) {
+        let named: IndexSet<_> = self.hosts.values().flat_map(|table| &table.groups).collect();
+        let flaw = |group: &String| {
+            let taken = self.hosts.contains_key(group.as_str()) || inventory.host(group).is_some();
+            let why = check_name("group", group).err();
+            Some((group.clone(), why.or_else(|| taken.then(|| "a host has that name".into()))?))
+        };
+        let unfit: IndexMap<_, _> = named.into_iter().filter_map(flaw).collect();
+        for table in self.hosts.values_mut() {
+            table.groups.retain(|group| !unfit.contains_key(group));
+        }
+        for (group, why) in unfit {
+            self.note(&group, &format!("group left out, as {why}"));
+        }
+    }
+}
+
+/// Ansible's cloud sources give some 10 kB a host.
+const MAX_MIB: u64 = 128;
+
+const FORMATS: &str =
+    "give an ssh_config, a list with one host a line, or the JSON of `ansible-inventory --list`";
+
+/// What is written for one host.
+#[derive(Default, Serialize)]
+struct Table {
+    ssh: Option<String>,
+    ssh_config: Option<String>,
+    identity_file: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    groups: Vec<String>,
+}
+
+impl Table {
+    fn agrees_with(&self, host: &Host) -> bool {
+        let destination = self.ssh.as_deref().unwrap_or(host.name.as_str());
+        let (Route::Ssh(old), Ok(new)) = (&host.route, destination.parse::<Target>()) else {
+            return false;
+        };
+        let groups: IndexSet<_> = host.groups.iter().collect();
+        (&old.user, &old.host, old.port) == (&new.user, &new.host, new.port)
+            && self.groups.iter().all(|group| groups.contains(group))
+    }
+}
+
+/// A group gets an empty table, which says that its spelling is meant.
+#[derive(Default, Serialize)]
+struct Tables {
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    groups: IndexMap<String, toml::Table>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    hosts: IndexMap<HostName, Table>,
+}

@@ -1,0 +1,258 @@
+//! Importing from a list, from ssh_config and from the real `ansible-inventory`.
+
+use std::process::Command;
+
+use codex_fleet::inventory::Error;
+use codex_fleet::inventory::import::{Import, Report};
+use codex_fleet::transport::Route;
+use codex_fleet::transport::ssh::{ConfigFile, Target};
+use testbed::Run;
+
+use super::{Home, as_people_save, summary};
+
+impl Home {
+    fn read(&self, name: &str) -> Result<Import, Error> {
+        Import::from_file(&self.path(name), &self.path(""))
+    }
+
+    fn add(&self, import: Import) -> Result<Report, Error> {
+        import.write(&self.path("fleet.toml"), &self.path(""))
+    }
+
+    fn import(&self, name: &str, text: &str) -> Result<Report, Error> {
+        self.write(name, text);
+        self.add(self.read(name)?)
+    }
+
+    fn target(&self, index: usize) -> Target {
+        let Route::Ssh(target) = self.hosts().remove(index).route else { panic!("not over SSH") };
+        target
+    }
+
+    fn ansible(&self, name: &str, inventory: &str, flags: &[&str]) -> String {
+        let mut command = Command::new("ansible-inventory");
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.env("HOME", self.path("")).env("ANSIBLE_HOME", self.path(".ansible"));
+        command.env("LC_ALL", "C.UTF-8").current_dir(self.path(""));
+        Run::of(command.arg("-i").arg(self.write(name, inventory)).arg("--list").args(flags))
+            .ok()
+            .stdout
+    }
+}
+
+#[test]
+fn a_list_however_it_was_saved() {
+    let list = "n[1-2]\nci@db.example.com:2222\nssh://東京\nlocal\nn1\nhost\n";
+    let wanted = [
+        "n1 n1",
+        "n2 n2",
+        "ci@db.example.com:2222 ci@db.example.com:2222",
+        "東京 東京",
+        "local local",
+        "host host",
+    ];
+    for saved in as_people_save(list).into_iter().chain([list.to_owned()]) {
+        let home = Home::empty();
+        assert_eq!(home.import("list", &saved).unwrap().notes, [""; 0]);
+        assert_eq!(summary(&home.hosts()), wanted, "{saved:?}");
+    }
+}
+
+#[test]
+fn an_inventory_is_only_added_to() {
+    let old =
+        "\u{feff}# ours\r\n[hosts.'n[1-2]'] # keep\r\n[hosts.db]\r\nssh='x'\r\ngroups=['web']";
+    let home = Home::with(old);
+    home.write("list", "n[2-3]\ndb\nweb\n");
+    let preview = home.read("list").unwrap().preview(&home.path("fleet.toml"), &home.path(""));
+    assert_eq!((preview.unwrap().toml.as_str(), home.text().as_str()), ("[hosts.n3]\n", old));
+
+    let report = home.add(home.read("list").unwrap()).unwrap();
+    assert_eq!((report.added.len(), report.kept.len()), (1, 2));
+    let notes = [
+        "db: kept as it was, though its address or groups differ",
+        "web: left out, as a group has that name",
+    ];
+    assert_eq!(report.notes, notes);
+    let new = format!("{old}\r\n\r\n[hosts.n3]\r\n");
+    assert_eq!(home.text(), new);
+
+    assert_eq!(home.add(home.read("list").unwrap()).unwrap().added, []);
+    assert_eq!(home.text(), new);
+}
+
+#[test]
+fn some_hosts_into_a_group() {
+    let home = Home::empty();
+    home.write("list", "dev[1-3]\nprod1");
+    let import = home.read("list").unwrap().only("dev*,!dev2").unwrap();
+    home.add(import.in_group("lab").unwrap()).unwrap();
+    assert_eq!(summary(&home.hosts()), ["dev1 dev1 lab", "dev3 dev3 lab"]);
+}
+
+#[test]
+fn a_refusal_changes_nothing() {
+    for (inventory, source, said) in [
+        ("", "a\n\n  10.0.0.1 db\n", "source:3: \"10.0.0.1 db\" cannot name a host"),
+        ("", "a\n-v\n", "source:2: \"-v\" cannot name a host"),
+        ("", "[web]\na\n", "ansible-inventory --list"),
+        ("", "# none\n", "found no host to import in source"),
+        ("", "Host *\n  User me\n", "found no host to import in source"),
+        ("", "{\"web\": {\"hosts\": [\"a\"", "line 1 column"),
+        ("", "a[1-60000]\nb[1-60000]\n", "source:2: more than 100000 hosts"),
+        ("[hosts.a]\ncdw = 1", "b", "fleet.toml:2: unknown key"),
+        ("hosts = { a = {} }", "b", "the new hosts would break the inventory"),
+    ] {
+        let home = Home::with(inventory);
+        let error = home.show(&home.import("source", source).unwrap_err());
+        assert!(error.contains(said), "{source}\n{error}");
+        assert_eq!(home.text(), inventory);
+    }
+}
+
+const SSH_CONFIG: &str = r#"Include conf.d/* missing
+Host dev dev.alias
+  HostName 192.0.2.1
+HOST=one "two" *.lab !three
+  HostName %h.example.com
+Host left right
+  HostName 192.0.2.2
+Host right
+  Port 2222
+Host github.com work-git
+Host work-git
+  User git
+Match host never
+  User git
+Host in*
+  Include ~/.ssh/inner
+"#;
+
+#[test]
+fn the_aliases_of_an_ssh_config() {
+    for saved in as_people_save(SSH_CONFIG).into_iter().chain([SSH_CONFIG.to_owned()]) {
+        let home = Home::empty();
+        home.write(".ssh/conf.d/work", "Host work\n");
+        home.write(".ssh/conf.d/.swap", "Host hidden\n");
+        home.write(".ssh/inner", "Host inside outside\n");
+        let notes = [
+            "dev.alias: left out, as it is a second name for one machine",
+            "github.com,work-git: left out, as it is a git server",
+            "outside: left out, as ssh does not see it: its Include is in another Host",
+        ];
+        assert_eq!(home.import(".ssh/config", &saved).unwrap().notes, notes);
+        assert_eq!(home.outcome(&home.selection()), "work,dev,one,two,left,right,inside");
+        assert_eq!(home.target(0).config, ConfigFile::Usual);
+    }
+}
+
+#[test]
+fn an_alias_keeps_the_ssh_config_that_gives_it_meaning() {
+    for (inventory, source, wanted) in [
+        ("", "team/config", Some("team/config")),
+        ("", ".ssh/included", None),
+        ("defaults.ssh_config = 'none'", ".ssh/included", Some(".ssh/config")),
+    ] {
+        let home = Home::with(inventory);
+        home.write(".ssh/config", "Include included\n");
+        home.import(source, "Host a\n").unwrap();
+        let wanted = wanted.map_or(ConfigFile::Usual, |name| ConfigFile::Path(home.path(name)));
+        assert_eq!(home.target(0).config, wanted);
+    }
+}
+
+#[test]
+fn includes_that_go_round_come_to_an_end() {
+    let home = Home::empty();
+    let error = home.import(".ssh/config", "Host *\nInclude config config\n").unwrap_err();
+    assert_eq!(home.show(&error), "too many includes lead to .ssh/config");
+}
+
+const ANSIBLE: &str = "
+alone
+
+[web]
+web[01:02].lab
+
+[db]
+db1 ansible_host=192.0.2.5 ansible_port=2222 ansible_ssh_private_key_file=~/db.key
+db2 ansible_host=ignored ansible_ssh_host=192.0.2.6 ansible_user=admin
+db3 ansible_ssh_common_args='-J bastion'
+
+[odd]
+localhost ansible_connection=local
+win ansible_connection=winrm
+vague ansible_host='{{ address }}'
+
+[prod:children]
+web
+db
+
+[world:children]
+prod
+
+[prod:vars]
+ansible_user=deploy
+ansible_password=hunter2
+";
+
+#[test]
+fn an_ansible_inventory() {
+    let home = Home::empty();
+    let listing = home.ansible("hosts.ini", ANSIBLE, &[]);
+    let mut notes = home.import("listing", &listing).unwrap().notes;
+    notes.sort();
+    let wanted = [
+        "db3: Ansible's ssh arguments are not carried over: put them in ssh_config",
+        "localhost: left out, as Ansible reaches it by \"local\" and not by SSH",
+        "vague: left out, as a connection variable is a template or is encrypted",
+        "win: left out, as Ansible reaches it by \"winrm\" and not by SSH",
+    ];
+    assert_eq!(notes, wanted);
+
+    // Releases of Ansible list groups in different orders.
+    let mut hosts = summary(&home.hosts());
+    let db1 = hosts.iter().position(|host| host.starts_with("db1")).unwrap();
+    assert_eq!(home.target(db1).identity_file, Some(home.path("db.key")));
+    hosts.sort();
+    let wanted = [
+        "alone alone",
+        "db1 deploy@192.0.2.5:2222 world,prod,db",
+        "db2 admin@192.0.2.6 world,prod,db",
+        "db3 deploy@db3 world,prod,db",
+        "web01.lab deploy@web01.lab world,prod,web",
+        "web02.lab deploy@web02.lab world,prod,web",
+    ];
+    assert_eq!(hosts, wanted);
+    assert!(!home.text().contains("hunter2"));
+
+    let windows = Home::empty();
+    windows.import("listing", &format!("\u{feff}{}", listing.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(windows.text(), home.text());
+
+    let export = home.ansible("hosts.ini", ANSIBLE, &["--export"]);
+    assert!(home.show(&home.import("listing", &export).unwrap_err()).contains("without --export"));
+}
+
+#[test]
+fn ansible_values_from_yaml_and_cloud_sources() {
+    let yaml = "
+all:
+  children:
+    cloud:
+      hosts:
+        i-1: { ansible_host: !unsafe 192.0.2.7, ansible_port: '22', tags: { a: [1, null] } }
+        my box: {}
+    i-1:
+      hosts:
+        東京: { ansible_user: null }
+";
+    let home = Home::empty();
+    let report = home.import("listing", &home.ansible("hosts.yml", yaml, &[])).unwrap();
+    assert_eq!(summary(&home.hosts()), ["i-1 192.0.2.7:22 cloud", "東京 東京"]);
+    let notes = [
+        r#"my box: left out, as "my box" cannot name a host: it holds " ""#,
+        "i-1: group left out, as a host has that name",
+    ];
+    assert_eq!(report.notes, notes);
+}
