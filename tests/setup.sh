@@ -60,7 +60,7 @@ demo)
     fleet
     ;;
 test)
-    fleet script:bsdutils dash:dash fish:fish tcsh:tcsh
+    fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core
     codex OLD_CODEX
     ;;
 lint)
