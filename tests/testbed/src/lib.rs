@@ -21,6 +21,7 @@
 //! | a host's files, shell, variables and processes | [`Host`] |
 //! | what reached the model; holding a turn | [`Model`] |
 //! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
+//! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex | [`Sshd`] |
 //! | speaking JSON-RPC to a toybox or to Codex | [`Rpc`] |
 //!
@@ -72,5 +73,5 @@ pub use rpc::Rpc;
 pub use run::{Run, Running};
 pub use setup::{Setup, Toybox, Transport};
 pub use sshd::{Sshd, SshdBuilder, keygen};
-pub use toys::Dialect;
+pub use toys::{Dialect, Race};
 pub use wait::{PATIENCE, eventually};

@@ -1,0 +1,45 @@
+//! `make demo`: the first two commands that a user runs, on hosts that need no account.
+
+use std::process::ExitCode;
+
+use testbed::{CODEX, Fleet, Toybox};
+
+use crate::interrupt::Interrupt;
+
+const PROMPT: &str = "Summarize the last commit";
+const SCRIPT: &str = "run: git log -1 --format='The last commit is %h, \"%s\".'\noutput:";
+
+pub fn run() -> ExitCode {
+    let mut interrupt = Interrupt::catch();
+    let fleet = Fleet::start(4, Toybox::None);
+    fleet.model.script(PROMPT, SCRIPT);
+    // One host is ahead of the others, so that there are two answers to tell apart.
+    fleet
+        .host("host3")
+        .sh("cd repo && echo MIT >LICENSE && git add . && git commit -qm 'Add a license'");
+    println!(
+        "{} hosts are up on this machine, behind a real sshd, each with real Codex {CODEX}.\n\
+         The model is scripted: it has Codex run `git log`, and repeats what that prints.",
+        fleet.hosts.len(),
+    );
+
+    let mut status = ExitCode::SUCCESS;
+    for args in [&["preflight"][..], &["turn", "run", PROMPT, "--wait"]] {
+        println!(
+            "\n$ codex-fleet -i fleet.toml {}",
+            shlex::try_join(args.iter().copied()).unwrap()
+        );
+        let mut command = fleet.command();
+        let display = ["TERM", "COLORTERM", "NO_COLOR"];
+        command
+            .args(args)
+            .envs(std::env::vars_os().filter(|it| display.iter().any(|name| it.0 == *name)));
+        status = interrupt.run(command);
+        if status != ExitCode::SUCCESS {
+            break;
+        }
+    }
+    drop(fleet);
+    println!("\nThe hosts are gone. For some that stay: cargo run --bin testbed -- up");
+    status
+}

@@ -1,0 +1,56 @@
+//! The test fleet as a program: for the demo, for trying things by hand, and for benchmarks.
+
+mod demo;
+mod interrupt;
+mod up;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use testbed::{Dialect, Model, toys};
+
+use crate::interrupt::Interrupt;
+
+/// Hosts on loopback with real sshd and real Codex, and a scripted model
+#[derive(Parser)]
+#[command(name = "testbed")]
+enum Command {
+    /// Run a preflight and a fan-out over a few hosts
+    Demo,
+    /// Bring up hosts and print their inventory; remove them at Ctrl-C
+    Up(up::Up),
+    /// Serve the scripted model and print a config.toml for Codex, until Ctrl-C
+    ///
+    /// Codex calls /HOST/v1. GET /turns and /tokens give the record, POST /gates/NAME opens a
+    /// gate, and GET /gates/NAME/COUNT waits until that many are held at it.
+    Model {
+        #[arg(default_value = "127.0.0.1:0")]
+        address: SocketAddr,
+        /// The host's name in the printed configuration
+        #[arg(long, default_value = "host1")]
+        host: String,
+    },
+    /// Play codex-toys, with its arguments after `--`
+    CodexToys { dialect: Dialect, args: Vec<String> },
+    /// Run Codex for a real codex-toys, with its arguments after `--`
+    #[command(hide = true)]
+    Steady { codex: PathBuf, args: Vec<String> },
+}
+
+fn main() -> ExitCode {
+    let played = match Command::parse() {
+        Command::Demo => return demo::run(),
+        Command::Up(up) => return up.run(),
+        Command::Model { address, host } => {
+            let (interrupt, model) = (Interrupt::catch(), Model::listen(address));
+            print!("# http://{}\n{}", model.address, model.codex_config(&host));
+            interrupt.wait();
+            Ok(())
+        }
+        Command::CodexToys { dialect, args } => toys::double(dialect, &args),
+        Command::Steady { codex, args } => toys::steady(&codex, &args),
+    };
+    played.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| 0.into())
+}

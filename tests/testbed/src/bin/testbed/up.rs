@@ -1,0 +1,62 @@
+//! `testbed up`: a fleet that lasts until Ctrl-C, or for one command.
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+
+use clap::ValueEnum;
+use testbed::{Dialect, Host, Setup, Toybox, Transport};
+
+use crate::interrupt::Interrupt;
+
+#[derive(clap::Args)]
+pub struct Up {
+    /// How many hosts
+    #[arg(default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    hosts: u16,
+    /// What they have beside Codex: none, builtin, or codex-toys 0.139, 0.140.13 or 0.140.15
+    #[arg(long, default_value = "none", value_parser = toybox)]
+    toybox: Toybox,
+    /// Reach them with a `connect` command, and start no sshd
+    #[arg(long)]
+    connect: bool,
+    /// Run this with CODEX_FLEET_INVENTORY set and a journal of its own, then clean up
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+impl Up {
+    pub fn run(self) -> ExitCode {
+        let mut interrupt = Interrupt::catch();
+        let transport = if self.connect { Transport::Connect } else { Transport::Ssh };
+        let fleet = Setup::new(transport, self.toybox).hosts(self.hosts.into()).start();
+        if let Toybox::Toys(_) = self.toybox {
+            fleet.hosts.iter().for_each(Host::add_toys_scripts);
+        }
+        if let [program, args @ ..] = &self.command[..] {
+            let mut command = Command::new(program);
+            command.args(args).env("CODEX_FLEET_INVENTORY", &fleet.inventory);
+            command.env("XDG_STATE_HOME", fleet.controller.home.join(".local/state"));
+            return interrupt.run(command);
+        }
+        let (inventory, program) = (fleet.inventory.display(), testbed::codex_fleet());
+        print!("# {inventory}\n{}", std::fs::read_to_string(&fleet.inventory).unwrap());
+        eprintln!(
+            "\nThe hosts are up until Ctrl-C. Their model is scripted, at http://{}. Try:\n\n  \
+             {} -i {inventory} turn run 'say: I am {{host}}' --wait",
+            fleet.model.address,
+            program.display(),
+        );
+        interrupt.wait();
+        ExitCode::SUCCESS
+    }
+}
+
+fn toybox(name: &str) -> Result<Toybox, &'static str> {
+    match name {
+        "none" => Ok(Toybox::None),
+        "builtin" => Ok(Toybox::Builtin),
+        release => Dialect::from_str(release, false)
+            .map(Toybox::Toys)
+            .or(Err("expected none, builtin, 0.139, 0.140.13 or 0.140.15")),
+    }
+}

@@ -1,0 +1,237 @@
+//! The `codex app-server` behind a toybox, and the race in reading a turn that has just started.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::value::{Reply, items, without_nulls};
+use crate::host::Host;
+use crate::process::MARKER;
+
+/// What Codex answers when a turn is read before it has been written down. The turn goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Race {
+    /// "rollout at … is empty". Releases after 0.139 read again, and so survive it.
+    EmptyRollout,
+    /// A thread without the turn: "thread/read did not return turn".
+    MissingTurn,
+    /// "list_turns is not supported yet".
+    NoTurnList,
+}
+
+const RACE_FILE: &str = ".testbed-race";
+
+impl Host {
+    /// From now on codex-toys loses this race at its first read of each turn, or never.
+    pub fn set_race(&self, race: Option<Race>) {
+        self.write(RACE_FILE, json!(race).to_string());
+    }
+}
+
+impl Race {
+    fn chosen() -> Option<Self> {
+        let file = Path::new(&std::env::var_os(MARKER)?).join(RACE_FILE);
+        serde_json::from_slice(&std::fs::read(file).ok()?).unwrap()
+    }
+
+    fn answer(self, thread: &str) -> Reply {
+        match self {
+            Self::EmptyRollout => {
+                let codex = PathBuf::from(std::env::var_os("CODEX_HOME").unwrap_or_default());
+                let file = format!("{}/sessions/rollout-{thread}.jsonl", codex.display());
+                Err(format!(
+                    "failed to read thread: thread-store internal error: failed to read session \
+                     metadata {file}: rollout at {file} is empty"
+                ))
+            }
+            Self::MissingTurn => Ok(json!({"thread": {"id": thread, "turns": []}})),
+            Self::NoTurnList => Err("list_turns is not supported yet".into()),
+        }
+    }
+}
+
+/// What the app-server does by itself. It is heard on another thread, even during a call.
+pub(super) enum Heard {
+    Message(Value),
+    Exit(ExitStatus),
+}
+
+pub(super) struct App {
+    /// The limit for each call.
+    pub timeout: Duration,
+    command: Command,
+    hear: fn(Heard),
+    process: Option<Process>,
+    last_id: u64,
+    /// Each thread's last turn.
+    started: HashMap<String, Value>,
+    /// Threads that have not been read since that turn started.
+    unread: HashSet<String>,
+    ended: HashSet<Value>,
+}
+
+struct Process {
+    pid: Pid,
+    stdin: ChildStdin,
+    events: Receiver<Event>,
+}
+
+enum Event {
+    Reply(Value),
+    TurnEnded(Value),
+    Exit(ExitStatus),
+}
+
+impl App {
+    /// The process starts with the first message, and again with the first after it has died.
+    pub fn new(mut command: Command, timeout: Duration, hear: fn(Heard)) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let (started, unread, ended) = Default::default();
+        Self { timeout, command, hear, process: None, last_id: 0, started, unread, ended }
+    }
+
+    pub fn send(&mut self, message: Value) -> Reply<()> {
+        while self.next(Instant::now()).is_some() {}
+        let process = match &mut self.process {
+            Some(process) => process,
+            dead => dead.insert(Process::start(&mut self.command, self.hear)?),
+        };
+        // If it has just died, its exit is the better report.
+        let _ = process.stdin.write_all(format!("{message}\n").as_bytes());
+        Ok(())
+    }
+
+    pub fn call(&mut self, method: &str, params: Value) -> Reply {
+        self.last_id += 1;
+        let thread = params["threadId"].as_str().unwrap_or_default().to_owned();
+        self.send(without_nulls(json!({"id": self.last_id, "method": method, "params": params})))?;
+        let deadline = Instant::now() + self.timeout;
+        let mut reply = loop {
+            match self.next(deadline) {
+                Some(Event::Reply(reply)) if reply["id"] == self.last_id => break reply,
+                Some(Event::Exit(status)) => {
+                    let how =
+                        status.code().map_or_else(|| signal(status), |it| Some(it.to_string()));
+                    return Err(format!("codex app-server exited with {}", how.unwrap()));
+                }
+                Some(_) => {}
+                None => return Err(format!("JSON-RPC request timed out: {method}")),
+            }
+        };
+        if let Some(message) = reply["error"]["message"].as_str() {
+            return Err(message.into());
+        }
+        if method == "turn/start" {
+            self.started.insert(thread.clone(), reply["result"]["turn"]["id"].clone());
+            self.unread.insert(thread);
+        }
+        Ok(reply["result"].take())
+    }
+
+    /// A thread with its turns. It loses the race if the test says so, and otherwise never.
+    pub fn read_thread(&mut self, thread: &str) -> Reply {
+        if let Some(race) = self.unread.take(thread).and_then(|_| Race::chosen()) {
+            return race.answer(thread);
+        }
+        let deadline = Instant::now() + Duration::from_secs(10);
+        loop {
+            let read = self.call("thread/read", json!({"threadId": thread, "includeTurns": true}));
+            if !self.lags(thread, &read) || Instant::now() > deadline {
+                return read;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// False if the time ran out before the turn or the app-server ended.
+    pub fn wait_for_end(&mut self, turn: &Value, deadline: Instant) -> bool {
+        while !self.ended.contains(turn) && self.process.is_some() {
+            if self.next(deadline).is_none() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Ends the app-server's process group, by force after a second.
+    pub fn close(&mut self) {
+        for signal in [Signal::TERM, Signal::KILL] {
+            let Some(process) = &self.process else { return };
+            let _ = kill_process_group(process.pid, signal);
+            let deadline = Instant::now() + Duration::from_secs(1);
+            while self.next(deadline).is_some() {}
+        }
+    }
+
+    /// Whether a read disagrees with what we have heard of the thread's last turn.
+    fn lags(&self, thread: &str, read: &Reply) -> bool {
+        let Some(id) = self.started.get(thread) else { return false };
+        let turns = read.as_ref().map_or(&[][..], |read| items(&read["thread"]["turns"]));
+        let turn = turns.iter().find(|turn| turn["id"] == *id);
+        turn.is_none_or(|turn| (turn["status"] == "inProgress") == self.ended.contains(id))
+    }
+
+    fn next(&mut self, deadline: Instant) -> Option<Event> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let event = match self.process.as_ref()?.events.recv_timeout(left) {
+            Err(RecvTimeoutError::Timeout) => return None,
+            event => event.unwrap(),
+        };
+        match &event {
+            Event::Reply(_) => {}
+            Event::TurnEnded(turn) => drop(self.ended.insert(turn.clone())),
+            Event::Exit(_) => (self.process, self.started) = (None, HashMap::new()),
+        }
+        Some(event)
+    }
+}
+
+impl Process {
+    fn start(command: &mut Command, hear: fn(Heard)) -> Reply<Self> {
+        let mut child = command.spawn().map_err(|error| {
+            let missing = error.kind() == std::io::ErrorKind::NotFound;
+            let code = if missing { "ENOENT" } else { "EACCES" };
+            format!("spawn {} {code}", command.get_program().display())
+        })?;
+        let (pid, stdin) = (Pid::from_child(&child), child.stdin.take().unwrap());
+        let (sender, events) = mpsc::channel();
+        std::thread::spawn(move || listen(child, &sender, hear));
+        Ok(Self { pid, stdin, events })
+    }
+}
+
+fn listen(mut child: Child, events: &Sender<Event>, hear: fn(Heard)) {
+    let lines = BufReader::new(child.stdout.take().unwrap()).split(b'\n').map_while(Result::ok);
+    for message in lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok()) {
+        if message.get("method").is_none() {
+            let _ = events.send(Event::Reply(message));
+            continue;
+        }
+        let ended = message["method"] == "turn/completed";
+        let turn = ended.then(|| message["params"]["turn"]["id"].clone());
+        hear(Heard::Message(message));
+        if let Some(turn) = turn {
+            let _ = events.send(Event::TurnEnded(turn));
+        }
+    }
+    let status = child.wait().unwrap();
+    hear(Heard::Exit(status));
+    let _ = events.send(Event::Exit(status));
+}
+
+/// The name of the signal that ended a process.
+pub(super) fn signal(status: ExitStatus) -> Option<String> {
+    Some(match status.signal()? {
+        9 => "SIGKILL".into(),
+        15 => "SIGTERM".into(),
+        number => format!("signal {number}"),
+    })
+}
