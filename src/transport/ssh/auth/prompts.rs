@@ -1,0 +1,106 @@
+//! Questions for the person at the terminal: one at a time, and each only once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::text::printable;
+use crate::transport::ssh::clock::Clock;
+use crate::transport::ssh::config::{Options, Proxy};
+use crate::transport::ssh::{Echo, Prompter};
+
+pub struct Prompts {
+    prompter: Option<Arc<dyn Prompter>>,
+    terminal: Arc<Mutex<()>>,
+    passwords: Arc<Mutex<Passwords>>,
+}
+
+/// Only passwords that a host has accepted, so that a slip of the finger is not sent to a whole
+/// fleet and locks no account. `None` where the user declined to give one.
+type Passwords = HashMap<Scope, Option<String>>;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Scope {
+    /// A user's password for every host behind one jump host, or behind none.
+    Fleet(String, Option<Arc<Options>>),
+    /// For a host that refused that one.
+    Host(String),
+}
+
+pub struct Password {
+    text: String,
+    /// Held for one that was just typed: other hosts wait to learn whether it works.
+    typed: Option<(OwnedMutexGuard<Passwords>, Scope)>,
+}
+
+impl Prompts {
+    pub fn new(prompter: Option<Arc<dyn Prompter>>) -> Self {
+        Self { prompter, terminal: Arc::default(), passwords: Arc::default() }
+    }
+
+    pub fn can_ask(&self, options: &Options) -> bool {
+        self.prompter.is_some() && !options.batch_mode
+    }
+
+    pub async fn ask(&self, question: String, echo: Echo, clock: &Clock) -> Option<String> {
+        let prompter = self.prompter.clone()?;
+        let asking = async {
+            // The thread keeps the terminal even if this host is canceled meanwhile.
+            let terminal = self.terminal.clone().lock_owned().await;
+            let ask = move || (prompter.ask(&printable(&question), echo), drop(terminal)).0;
+            tokio::task::spawn_blocking(ask).await.ok().flatten()
+        };
+        clock.paused(asking).await
+    }
+
+    /// The next password to try on a host that has refused `wrong` of them.
+    pub async fn password(
+        &self,
+        options: &Options,
+        wrong: usize,
+        clock: &Clock,
+    ) -> Option<Password> {
+        let jump = match &options.proxy {
+            Some(Proxy::Jump(jump)) => Some(jump.clone()),
+            _ => None,
+        };
+        let (fleet, host) =
+            (Scope::Fleet(options.user.clone(), jump), Scope::Host(options.to_string()));
+        let mut passwords = clock.paused(self.passwords.clone().lock_owned()).await;
+        match passwords.get(&host).or(passwords.get(&fleet)) {
+            Some(None) => return None,
+            Some(Some(text)) if wrong == 0 => {
+                return Some(Password { text: text.clone(), typed: None });
+            }
+            _ => {}
+        }
+        let who = format!("{}@{}", options.user, options.alias);
+        let (scope, question) = if passwords.contains_key(&fleet) {
+            (host, format!("Password for {who}: "))
+        } else {
+            (fleet, format!("Password for {who}, and for the other hosts that ask: "))
+        };
+        let Some(text) = self.ask(question, Echo::Hidden, clock).await else {
+            passwords.insert(scope, None);
+            return None;
+        };
+        Some(Password { text, typed: Some((passwords, scope)) })
+    }
+}
+
+impl Password {
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn was_typed(&self) -> bool {
+        self.typed.is_some()
+    }
+
+    pub fn worked(self) {
+        if let Some((mut passwords, scope)) = self.typed {
+            passwords.insert(scope, Some(self.text));
+        }
+    }
+}

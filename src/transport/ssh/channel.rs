@@ -1,0 +1,105 @@
+//! A session channel as a process. russh's own stream drops stderr and the exit status.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use russh::client::Msg;
+use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
+use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
+use tokio::sync::oneshot;
+use tokio_util::io::ReaderStream;
+
+use super::wire::Wire;
+use crate::transport::{Exit, Process};
+
+/// One SSH packet's worth.
+const PIPE: usize = 32 * 1024;
+
+pub fn start(wire: Arc<Wire>, channel: Channel<Msg>, command: &str) -> Process {
+    let [(stdin, input), (stdout, output), (stderr, errors)] = [PIPE; 3].map(duplex);
+    let (mut ended, exit) = oneshot::channel();
+    let command = command.to_owned();
+    tokio::spawn(async move {
+        let (reader, writer) = channel.split();
+        // A write that waits for the window does not wake when the channel or the link closes.
+        let sending = async {
+            wire.end.token.run_until_cancelled(send(&wire, &writer, command, input)).await;
+            std::future::pending().await
+        };
+        let exit = tokio::select! {
+            exit = receive(&wire, reader, output, errors) => Some(exit),
+            () = ended.closed() => None,
+            () = sending => None,
+        };
+        exit.map(|exit| ended.send(exit));
+        // Dropping a channel does not close it, and sshd allows only so many.
+        let _ = writer.close().await;
+    });
+    Process {
+        stdin: Box::pin(stdin),
+        stdout: Box::pin(stdout),
+        stderr: Box::pin(stderr),
+        exit: Box::pin(async { exit.await.unwrap_or(Exit::Lost("the client stopped".into())) }),
+    }
+}
+
+/// Waits for no reply, so the command and its first input cross in one round trip.
+async fn send(
+    wire: &Wire,
+    writer: &ChannelWriteHalf<Msg>,
+    command: String,
+    input: DuplexStream,
+) -> Result<(), russh::Error> {
+    if wire.forward_agent() {
+        writer.agent_forward(false).await?;
+    }
+    for (name, value) in &wire.options.env {
+        writer.set_env(false, name, value).await?;
+    }
+    writer.exec(true, command).await?;
+    let mut input = ReaderStream::with_capacity(input, PIPE);
+    while let Some(bytes) = input.next().await {
+        writer.data_bytes(bytes?).await?;
+    }
+    writer.eof().await
+}
+
+async fn receive(
+    wire: &Wire,
+    mut reader: ChannelReadHalf,
+    mut output: DuplexStream,
+    mut errors: DuplexStream,
+) -> Exit {
+    let (mut exit, mut all_read) = (None, false);
+    // A write fails when its reader was dropped, and then the bytes are not wanted.
+    while let Some(message) = reader.wait().await {
+        match message {
+            ChannelMsg::Data { data } => drop(output.write_all(&data).await),
+            ChannelMsg::ExtendedData { data, .. } => drop(errors.write_all(&data).await),
+            ChannelMsg::Eof => {
+                all_read = true;
+                let _ = output.shutdown().await;
+            }
+            ChannelMsg::ExitStatus { exit_status } => exit = Some(Exit::Code(exit_status as i32)),
+            ChannelMsg::ExitSignal { signal_name, .. } => {
+                exit = Some(Exit::Signal(match signal_name {
+                    Sig::Custom(name) => crate::text::one_line(&name, 40),
+                    known => format!("{known:?}"),
+                }));
+            }
+            ChannelMsg::Failure => {
+                let _ = errors.write_all(b"the SSH server refused to run a command\n").await;
+                return Exit::Code(255);
+            }
+            ChannelMsg::Close => {
+                return exit.unwrap_or(Exit::Lost("the host gave no exit status".into()));
+            }
+            _ => {}
+        }
+    }
+    // A status can overtake the last output, so alone it does not show that we have it all.
+    match exit {
+        Some(exit) if all_read => exit,
+        _ => Exit::Lost(wire.end.reason().await),
+    }
+}

@@ -1,0 +1,67 @@
+//! The settings that apply to one host, as words: from `ssh -G`, or from the files themselves.
+
+use std::str::FromStr;
+
+use super::tokens::Account;
+use crate::protocol::Fault;
+use crate::transport::ssh::failure::bad_config;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    /// Where a keyword takes one value, its first line wins.
+    pub lines: Vec<Line>,
+    pub account: Account,
+    /// That of the OpenSSH that answered.
+    pub release: Option<(u32, u32)>,
+    /// Whether tokens in the paths of sockets and known_hosts files have been replaced.
+    pub expanded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Line {
+    /// In lower case.
+    pub key: String,
+    pub args: Vec<String>,
+}
+
+impl Line {
+    pub fn new(key: &str, value: impl ToString) -> Self {
+        Self { key: key.to_owned(), args: vec![value.to_string()] }
+    }
+
+    pub fn value(&self) -> &str {
+        self.args.first().map_or("", String::as_str)
+    }
+}
+
+impl Answer {
+    pub fn line(&self, key: &str) -> Option<&Line> {
+        self.lines.iter().find(|line| line.key == key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.line(key).map(Line::value)
+    }
+
+    /// For keywords that add up.
+    pub fn all(&self, key: &str) -> impl Iterator<Item = &str> {
+        let lines = self.lines.iter().filter(move |line| line.key == key);
+        lines.flat_map(|line| &line.args).map(String::as_str)
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, Fault> {
+        match self.get(key).map(str::to_lowercase).as_deref() {
+            None => Ok(None),
+            Some("yes" | "true") => Ok(Some(true)),
+            Some("no" | "false") => Ok(Some(false)),
+            Some(other) => {
+                Err(bad_config(format!("in ssh_config, {key} is {other:?}, not yes or no")))
+            }
+        }
+    }
+
+    pub fn parse<T: FromStr>(&self, key: &str) -> Result<Option<T>, Fault> {
+        let bad = |value| bad_config(format!("in ssh_config, {key} cannot be {value:?}"));
+        self.get(key).map(|value| value.parse().map_err(|_| bad(value))).transpose()
+    }
+}

@@ -1,0 +1,222 @@
+//! Applies ssh_config to a target. The user's `ssh -G` is the authority, since the libraries get
+//! `Match` wrong. It costs more than the rest of a connection, so hosts that must get the same
+//! answer share one.
+
+mod answer;
+mod files;
+mod keywords;
+mod openssh;
+mod options;
+mod tokens;
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, OnceLock};
+
+use dashmap::DashMap;
+use futures::future::BoxFuture;
+use tokio::sync::{OnceCell, Semaphore};
+
+use self::answer::{Answer, Line};
+use self::files::Files;
+use self::openssh::OpenSsh;
+pub use self::options::{Family, NewKeys, Options, Proxy};
+use self::tokens::Account;
+use super::clock::Clock;
+use super::failure::bad_config;
+use super::{ConfigFile, Env, Target};
+use crate::protocol::{Code, Fault};
+
+const JUMP_LIMIT: usize = 8;
+const PROCESSES_AT_ONCE: usize = 32;
+/// Where hosts may differ and still share an answer: `ssh -G` only repeats these.
+const PERSONAL: [&str; 3] = ["hostname", "port", "user"];
+/// Tokens here are expanded by us, or never used. Anywhere else they make an answer one host's own.
+const UNEXPANDED: [&str; 7] = [
+    "identityfile",
+    "certificatefile",
+    "proxycommand",
+    "proxyjump",
+    "controlpath",
+    "localcommand",
+    "remotecommand",
+];
+
+pub struct Resolver {
+    env: Arc<Env>,
+    account: OnceLock<Account>,
+    ssh: OnceLock<Result<Option<OpenSsh>, Fault>>,
+    configs: DashMap<ConfigFile, Arc<Config>>,
+    processes: Semaphore,
+}
+
+/// One state of the files, and the answers that hold while it lasts.
+struct Config {
+    files: Files,
+    /// `None` where `ssh` showed that we had misread the files.
+    answers: DashMap<Class, Arc<OnceCell<Option<Answer>>>>,
+}
+
+/// Equal for targets that get the same answer.
+#[derive(PartialEq, Eq, Hash)]
+enum Class {
+    /// The lines that apply, without the personal ones.
+    Lines(Vec<Line>),
+    Alone(Target),
+}
+
+impl Resolver {
+    pub fn new(env: Arc<Env>) -> Self {
+        let (account, ssh, configs) = Default::default();
+        Self { env, account, ssh, configs, processes: Semaphore::new(PROCESSES_AT_ONCE) }
+    }
+
+    pub async fn resolve(&self, target: &Target, clock: &Clock) -> Result<Arc<Options>, Fault> {
+        clock.doing("waiting for `ssh -G`");
+        if let Some(path) = &target.identity_file {
+            path.metadata().map_err(|error| {
+                Fault::new(Code::SshConfig, format!("cannot read {}: {error}", path.display()))
+                    .hint("set `identity_file` to a private key; `ssh-keygen` makes one")
+            })?;
+        }
+        self.hop(target, None, 0, clock).await
+    }
+
+    fn hop<'a>(
+        &'a self,
+        target: &'a Target,
+        jump: Option<&'a str>,
+        depth: usize,
+        clock: &'a Clock,
+    ) -> BoxFuture<'a, Result<Arc<Options>, Fault>> {
+        Box::pin(async move {
+            target.check().map_err(bad_config)?;
+            let answer = self.answer(target, clock).await?;
+            let (mut options, jumps) = Options::new(&target.host, &answer, jump, &self.env)?;
+            if let Some(jumps) = jumps {
+                if depth == JUMP_LIMIT {
+                    return Err(bad_config(format!(
+                        "ProxyJump loops, or has over {JUMP_LIMIT} hops"
+                    ))
+                    .hint("give the first jump host `ProxyJump none` in ssh_config"));
+                }
+                let (before, last) = jumps
+                    .rsplit_once(',')
+                    .map_or((None, &*jumps), |(before, last)| (Some(before), last));
+                let last: Target =
+                    last.parse().map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
+                let last = Target { config: target.config.clone(), ..last };
+                options.proxy = Some(Proxy::Jump(self.hop(&last, before, depth + 1, clock).await?));
+            }
+            Ok(Arc::new(options))
+        })
+    }
+
+    async fn answer(&self, target: &Target, clock: &Clock) -> Result<Answer, Fault> {
+        let account = self.account.get_or_init(|| Account::guess(&self.env));
+        let config = self.config(&target.config, account);
+        let ssh =
+            self.ssh.get_or_init(|| OpenSsh::find(&self.env)).as_ref().map_err(Fault::clone)?;
+        let Some(ssh) = ssh else { return unaided(&config?.files, target, account) };
+        // What we cannot read, `ssh` may; if not, its words are the ones that the user knows.
+        let Ok(config) = config else { return Ok(self.ask(ssh, target, None, clock).await?.0) };
+        let files = &config.files;
+        if ssh.is_wrapper || files.volatile {
+            return Ok(self.ask(ssh, target, Some(files), clock).await?.0);
+        }
+
+        let lines = Some(files).filter(|it| it.beyond_us.is_none()).map(|it| it.apply(target));
+        let (personal, class) = match lines.filter(|lines| is_plain(lines)) {
+            Some(lines) => {
+                let (personal, common) =
+                    lines.into_iter().partition(|it| PERSONAL.contains(&&*it.key));
+                (Some(personal), Class::Lines(common))
+            }
+            None => (None::<Vec<_>>, Class::Alone(target.clone())),
+        };
+        let for_target = |shared: &Answer| {
+            let Some(personal) = &personal else { return shared.clone() };
+            let common = shared.lines.iter().filter(|line| !PERSONAL.contains(&&*line.key));
+            let defaults = [Line::new("port", 22), Line::new("user", &shared.account.user)];
+            let lines = personal.iter().chain(&defaults).chain(common).cloned().collect();
+            Answer { lines, account: shared.account.clone(), ..*shared }
+        };
+        let mut own = None;
+        let first = async || {
+            let (answer, same_files) = self.ask(ssh, target, Some(files), clock).await?;
+            let foreseen = for_target(&answer);
+            let agrees = PERSONAL.iter().all(|key| foreseen.get(key) == answer.get(key));
+            Ok::<_, Fault>(Some(own.insert(answer).clone()).filter(|_| same_files && agrees))
+        };
+        let cell = config.answers.entry(class).or_default().clone();
+        match (cell.get_or_try_init(first).await?, own) {
+            (_, Some(own)) => Ok(own),
+            (Some(shared), _) => Ok(for_target(shared)),
+            (None, _) => Ok(self.ask(ssh, target, Some(files), clock).await?.0),
+        }
+    }
+
+    /// Also says whether `ssh` read just the files that we did.
+    async fn ask(
+        &self,
+        ssh: &OpenSsh,
+        target: &Target,
+        files: Option<&Files>,
+        clock: &Clock,
+    ) -> Result<(Answer, bool), Fault> {
+        let _turn = clock.paused(self.processes.acquire()).await;
+        if let Some(files) = files.filter(|files| files.has_bom) {
+            let no_copy = |error| {
+                bad_config(format!("cannot copy ssh_config without its byte-order mark: {error}"))
+            };
+            let folder = tempfile::tempdir().map_err(no_copy)?;
+            let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
+            return Ok((ssh.ask(target, &copy, &self.env).await?.0, true));
+        }
+        let (answer, read) = ssh.ask(target, &target.config, &self.env).await?;
+        Ok((answer, files.is_some_and(|files| files.paths == read.into_iter().collect())))
+    }
+
+    fn config(&self, file: &ConfigFile, account: &Account) -> Result<Arc<Config>, Fault> {
+        let entry = self.configs.entry(file.clone());
+        if let dashmap::Entry::Occupied(known) = &entry
+            && known.get().files.are_current()
+        {
+            return Ok(known.get().clone());
+        }
+        let config = Config { files: Files::read(file, account)?, answers: DashMap::new() };
+        Ok(entry.insert(Arc::new(config)).clone())
+    }
+}
+
+/// The answer on a machine with no `ssh`.
+fn unaided(files: &Files, target: &Target, account: &Account) -> Result<Answer, Fault> {
+    if let Some(line) = &files.beyond_us {
+        return Err(Fault::new(
+            Code::SshConfig,
+            format!("{line} needs `ssh`, which is not on PATH"),
+        )
+        .hint(
+            r#"install OpenSSH's client, or give the host `ssh_config = "none"` in the inventory"#,
+        ));
+    }
+    let lines = files.apply(target);
+    keywords::check(&lines)?;
+    Ok(Answer { lines, account: account.clone(), release: None, expanded: false })
+}
+
+/// Whether `ssh -G` would print the personal lines as they stand, and the rest whatever they are.
+fn is_plain(lines: &[Line]) -> bool {
+    let simple =
+        |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-@".contains(&it));
+    lines.iter().all(|line| match (&*line.key, line.value()) {
+        // OpenSSH rewrites what it can read as an address: `127.1`, `0x7f000001`.
+        ("hostname", name) => {
+            let numeric = name.bytes().all(|it| it.is_ascii_hexdigit() || b".x".contains(&it))
+                && name.starts_with(|c: char| c.is_ascii_digit());
+            simple(name) && (!numeric || name.parse::<Ipv4Addr>().is_ok())
+        }
+        ("port", port) => port.parse::<u16>().is_ok_and(|number| number.to_string() == port),
+        ("user", name) => simple(name),
+        (key, _) => UNEXPANDED.contains(&key) || !line.args.iter().any(|word| word.contains('%')),
+    })
+}

@@ -1,0 +1,119 @@
+//! Asks the user's own `ssh` what its configuration means.
+
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use super::answer::{Answer, Line};
+use super::tokens::Account;
+use crate::protocol::{Code, Fault};
+use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::{ConfigFile, Env, Target};
+
+const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
+
+pub struct OpenSsh {
+    program: PathBuf,
+    /// A wrapper can answer for each host as it likes.
+    pub is_wrapper: bool,
+}
+
+impl OpenSsh {
+    /// `None` if there is no `ssh`.
+    pub fn find(env: &Env) -> Result<Option<Self>, Fault> {
+        let chosen = env.get(COMMAND_VARIABLE).filter(|name| !name.is_empty());
+        let name = chosen.map_or("ssh", |name| name);
+        let folders =
+            if name.contains('/') { "." } else { env.get("PATH").map_or("/usr/bin:/bin", |it| it) };
+        let runs = |path: &PathBuf| {
+            path.metadata()
+                .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        };
+        match std::env::split_paths(folders).map(|folder| folder.join(name)).find(runs) {
+            Some(program) => {
+                let mut start = [0; 2];
+                let _ =
+                    std::fs::File::open(&program).and_then(|mut file| file.read_exact(&mut start));
+                Ok(Some(Self { program, is_wrapper: name != "ssh" || start == *b"#!" }))
+            }
+            None if chosen.is_none() => Ok(None),
+            None => Err(Fault::new(
+                Code::SshConfig,
+                format!("{COMMAND_VARIABLE} names no program: {name}"),
+            )
+            .hint(format!("point it at `ssh`, or run `unset {COMMAND_VARIABLE}`"))),
+        }
+    }
+
+    /// Also gives the files that it read.
+    pub async fn ask(
+        &self,
+        target: &Target,
+        config: &ConfigFile,
+        env: &Env,
+    ) -> Result<(Answer, Vec<PathBuf>), Fault> {
+        let mut command = tokio::process::Command::new(&self.program);
+        // We use no control socket, so its path can carry back the account's name and home.
+        command.args(["-G", "-v", "-T", "-o", "ControlPath=%u:%d"]);
+        match config {
+            ConfigFile::Usual => &mut command,
+            ConfigFile::None => command.args(["-F", "none"]),
+            ConfigFile::Path(path) => command.arg("-F").arg(path),
+        };
+        command.args(target.user.iter().flat_map(|user| ["-l", user]));
+        command.args(target.port.iter().map(|port| format!("-p{port}")));
+        command.args(target.identity_file.iter().flat_map(|path| [Path::new("-i"), path]));
+        command.arg(&target.host).env_clear().envs(env).stdin(Stdio::null()).kill_on_drop(true);
+        tracing::debug!(%target, "running ssh -G");
+        let cannot_run =
+            |error| bad_config(format!("cannot run {}: {error}", self.program.display()));
+        let output = command.output().await.map_err(cannot_run)?;
+
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        let mut answer = Answer {
+            lines: stdout.lines().filter_map(line).collect(),
+            account: Account::default(),
+            release: release(&stderr),
+            expanded: true,
+        };
+        if !output.status.success() || answer.get("hostname").is_none() {
+            let words =
+                stderr.lines().filter(|it| !it.starts_with("debug") && !it.starts_with("OpenSSH_"));
+            return Err(
+                bad_config("`ssh -G` failed").quoting(&words.collect::<Vec<_>>().join("\n"))
+            );
+        }
+        answer.account = match answer.get("controlpath").and_then(|path| path.split_once(":/")) {
+            Some((user, home)) => Account { user: user.into(), home: format!("/{home}") },
+            None => Account::guess(env),
+        };
+        let read =
+            stderr.lines().filter_map(|it| it.strip_prefix("debug1: Reading configuration data "));
+        Ok((answer, read.map(PathBuf::from).collect()))
+    }
+}
+
+fn line(text: &str) -> Option<Line> {
+    let (key, value) = text.split_once(' ')?;
+    if !key.ends_with("knownhostsfile") {
+        return Some(Line::new(key, value));
+    }
+    // These paths are printed with spaces between them, and with any that they hold.
+    let mut args: Vec<String> = Vec::new();
+    for word in value.split(' ') {
+        match args.last_mut() {
+            Some(path) if !word.starts_with(['/', '~']) && !Path::new(word).is_file() => {
+                *path += &format!(" {word}");
+            }
+            _ => args.push(word.to_owned()),
+        }
+    }
+    Some(Line { key: key.to_owned(), args })
+}
+
+fn release(log: &str) -> Option<(u32, u32)> {
+    let mut numbers = log.split_once("OpenSSH_")?.1.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}

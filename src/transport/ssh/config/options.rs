@@ -1,0 +1,284 @@
+//! What ssh_config means for one host.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use russh::MethodKind;
+
+use super::Answer;
+use super::tokens::Tokens;
+use crate::protocol::Fault;
+use crate::transport::ssh::algorithms::{self, Algorithms, List};
+use crate::transport::ssh::failure::{bad_config, unsupported};
+use crate::transport::ssh::target::with_port;
+use crate::transport::ssh::{Env, pattern};
+
+/// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.
+const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+
+/// Options that bear on trust or routing, each with the values that leave it off.
+const UNSUPPORTED: [(&str, &[&str]); 7] = [
+    ("KnownHostsCommand", &["none"]),
+    ("RevokedHostKeys", &["none"]),
+    // `ask` only adds a line to OpenSSH's question.
+    ("VerifyHostKeyDNS", &["no", "false", "ask"]),
+    ("GSSAPIKeyExchange", &["no", "false"]),
+    ("ProxyUseFdpass", &["no", "false"]),
+    ("BindInterface", &[]),
+    ("RefuseConnection", &[]),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// The name that the user gave.
+    pub alias: String,
+    pub user: String,
+    pub hostname: String,
+    pub port: u16,
+    pub proxy: Option<Proxy>,
+    pub family: Family,
+    pub bind_address: Option<IpAddr>,
+    pub algorithms: Algorithms,
+    pub alive_interval: Duration,
+    pub alive_count: u32,
+
+    pub host_key_alias: Option<String>,
+    pub user_known_hosts: Vec<PathBuf>,
+    pub global_known_hosts: Vec<PathBuf>,
+    pub new_keys: NewKeys,
+    pub hash_known_hosts: bool,
+    pub check_host_ip: bool,
+    pub trust_localhost: bool,
+    /// Since OpenSSH 10.3 a certificate's principals are patterns, and none no longer means all.
+    pub wildcard_principals: bool,
+
+    methods: String,
+    pub identity_files: Vec<PathBuf>,
+    pub certificate_files: Vec<PathBuf>,
+    pub identities_only: bool,
+    pub agent: Option<PathBuf>,
+    pub has_pkcs11: bool,
+    pub batch_mode: bool,
+    pub password_prompts: usize,
+
+    pub forward_agent: Option<PathBuf>,
+    pub env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Proxy {
+    Jump(Arc<Options>),
+    Command(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    Any,
+    V4,
+    V6,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum NewKeys {
+    Refuse,
+    Accept,
+}
+
+impl Options {
+    /// Also gives the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
+    /// host's own proxy, as `ssh -J` does.
+    pub(super) fn new(
+        alias: &str,
+        answer: &Answer,
+        jump: Option<&str>,
+        env: &Env,
+    ) -> Result<(Self, Option<String>), Fault> {
+        for (option, off) in UNSUPPORTED {
+            if let Some(value) = answer.get(&option.to_lowercase())
+                && !off.contains(&&*value.to_lowercase())
+            {
+                return Err(unsupported(format!("{option} in ssh_config")));
+            }
+        }
+        let set = |key| answer.get(key).filter(|value| !value.eq_ignore_ascii_case("none"));
+        let flag = |key, default| answer.flag(key).map(|flag| flag.unwrap_or(default));
+        let list = |key, defaults| List::new(answer.get(key), defaults);
+        let hostname = answer.get("hostname").unwrap_or(alias).to_owned();
+        let user = answer.get("user").unwrap_or(&answer.account.user).to_owned();
+        let port = answer.parse("port")?.unwrap_or(22);
+        let host_key_alias = answer.get("hostkeyalias").map(str::to_ascii_lowercase);
+
+        let proxy = answer.lines.iter().find(|it| matches!(&*it.key, "proxyjump" | "proxycommand"));
+        let proxy =
+            proxy.filter(|line| jump.is_none() && !line.value().eq_ignore_ascii_case("none"));
+        let proxy = |key| proxy.filter(|line| line.key == key).map(|line| line.value());
+        let own_jump = proxy("proxyjump");
+        let tokens = Tokens {
+            alias,
+            hostname: &hostname,
+            user: &user,
+            port,
+            key_alias: host_key_alias.as_deref().unwrap_or(alias),
+            jump: jump.or(own_jump).unwrap_or_default(),
+            account: &answer.account,
+            env,
+        };
+        let command = proxy("proxycommand").map(|it| tokens.command(it)).transpose()?;
+        if command.as_deref() == Some("-") {
+            return Err(unsupported("`ProxyCommand -`"));
+        }
+        let own_jump = own_jump.map(|it| tokens.command(it)).transpose()?;
+
+        // `ssh -G` expands some paths and leaves others.
+        let expanded =
+            |path: &str| if answer.expanded { Ok(tokens.tilde(path)) } else { tokens.path(path) };
+        let key_files =
+            |key| answer.all(key).filter(|path| *path != "none").map(|path| tokens.path(path));
+        let known_hosts = |key, defaults: [&str; 2]| -> Result<Vec<_>, Fault> {
+            match answer.line(key) {
+                Some(line) => {
+                    line.args.iter().filter(|path| *path != "none").map(|it| expanded(it)).collect()
+                }
+                None => Ok(defaults.map(|path| tokens.tilde(path)).into()),
+            }
+        };
+        let socket = |value: &str| match value.strip_prefix('$').filter(|it| !it.starts_with('{')) {
+            Some(variable) => Ok(env.get(variable).filter(|it| !it.is_empty()).map(PathBuf::from)),
+            None => expanded(value).map(Some),
+        };
+        let agent = match answer.get("identityagent") {
+            Some("none") => None,
+            None | Some("SSH_AUTH_SOCK") => socket("$SSH_AUTH_SOCK")?,
+            Some(other) => socket(other)?,
+        };
+        let forward_agent = match answer.flag("forwardagent") {
+            Ok(forward) => agent.clone().filter(|_| forward == Some(true)),
+            Err(_a_path) => socket(answer.get("forwardagent").unwrap_or_default())?,
+        };
+        let mut identity_files = key_files("identityfile").collect::<Result<Vec<_>, _>>()?;
+        if answer.line("identityfile").is_none() {
+            let usual = |kind| tokens.tilde(&format!("~/.ssh/id_{kind}"));
+            identity_files =
+                ["rsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk"].map(usual).into();
+        }
+        let alive_interval = answer.parse("serveraliveinterval")?.filter(|seconds| *seconds > 0);
+        let user_keys =
+            answer.get("pubkeyacceptedalgorithms").or(answer.get("pubkeyacceptedkeytypes"));
+
+        let options = Self {
+            alias: alias.to_owned(),
+            proxy: command.map(Proxy::Command),
+            family: match answer.get("addressfamily") {
+                Some("inet") => Family::V4,
+                Some("inet6") => Family::V6,
+                _ => Family::Any,
+            },
+            bind_address: answer
+                .parse("bindaddress")
+                .map_err(|_| unsupported("a BindAddress that is not an IP address"))?,
+            algorithms: Algorithms {
+                kex: list("kexalgorithms", algorithms::KEX),
+                ciphers: list("ciphers", algorithms::CIPHERS),
+                macs: list("macs", algorithms::MACS),
+                host_keys: list("hostkeyalgorithms", algorithms::KEYS),
+                user_keys: List::new(user_keys, algorithms::KEYS),
+                authorities: list("casignaturealgorithms", algorithms::KEYS),
+                compression: flag("compression", false)?,
+                least_rsa_bits: answer.parse("requiredrsasize")?.unwrap_or(1024),
+            },
+            alive_interval: alive_interval
+                .map_or(ALIVE_INTERVAL, |it: u32| Duration::from_secs(it.into())),
+            // To russh, zero means no limit.
+            alive_count: answer.parse("serveralivecountmax")?.unwrap_or(3).max(1),
+            user_known_hosts: known_hosts(
+                "userknownhostsfile",
+                ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
+            )?,
+            global_known_hosts: known_hosts(
+                "globalknownhostsfile",
+                ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"],
+            )?,
+            new_keys: match answer.get("stricthostkeychecking").map(str::to_lowercase).as_deref() {
+                Some("accept-new" | "no" | "false" | "off") => NewKeys::Accept,
+                _ => NewKeys::Refuse,
+            },
+            hash_known_hosts: flag("hashknownhosts", false)?,
+            check_host_ip: flag("checkhostip", false)?,
+            trust_localhost: flag("nohostauthenticationforlocalhost", false)?,
+            wildcard_principals: answer.release.is_none_or(|release| release >= (10, 3)),
+            methods: methods(answer),
+            identity_files,
+            certificate_files: key_files("certificatefile").collect::<Result<_, _>>()?,
+            identities_only: flag("identitiesonly", false)?,
+            agent,
+            has_pkcs11: set("pkcs11provider").is_some(),
+            batch_mode: flag("batchmode", false)?,
+            password_prompts: answer.parse("numberofpasswordprompts")?.unwrap_or(3),
+            forward_agent,
+            env: variables(answer, env),
+            user,
+            hostname,
+            port,
+            host_key_alias,
+        };
+        if options.port == 0 {
+            return Err(bad_config("Port cannot be 0"));
+        }
+        Ok((options, jump.map(str::to_owned).or(own_jump)))
+    }
+
+    /// The name that known_hosts and certificates know the host by.
+    pub fn key_name(&self) -> &str {
+        self.host_key_alias.as_ref().unwrap_or(&self.hostname)
+    }
+
+    /// The ways of logging in that we may use, in order.
+    pub fn methods(&self) -> Vec<MethodKind> {
+        self.methods.split(',').filter_map(|name| name.parse().ok()).collect()
+    }
+}
+
+impl std::fmt::Display for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}@{}", self.user, with_port(&self.hostname, self.port))?;
+        match &self.proxy {
+            Some(Proxy::Jump(jump)) => write!(f, " via {jump}"),
+            Some(Proxy::Command(command)) => {
+                write!(f, " via `{}`", crate::text::mask_secrets(command))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn methods(answer: &Answer) -> String {
+    let order = answer.get("preferredauthentications");
+    let enabled = |method: &&str| {
+        let key = match *method {
+            "publickey" => "pubkeyauthentication",
+            "keyboard-interactive" => "kbdinteractiveauthentication",
+            "password" => "passwordauthentication",
+            _ => return false,
+        };
+        answer.flag(key) != Ok(Some(false))
+    };
+    let order = order.unwrap_or("publickey,keyboard-interactive,password").split(',');
+    order.filter(enabled).collect::<Vec<_>>().join(",")
+}
+
+/// SendEnv and SetEnv.
+fn variables(answer: &Answer, env: &Env) -> Vec<(String, String)> {
+    let mut sent = Vec::new();
+    for word in answer.all("sendenv") {
+        match word.strip_prefix('-') {
+            Some(taken_back) => sent.retain(|it: &&str| !pattern::matches(taken_back, it)),
+            None => sent.push(word),
+        }
+    }
+    let sent = env.iter().filter(|(name, _)| sent.iter().any(|it| pattern::matches(it, name)));
+    let set = answer.all("setenv").filter_map(|pair| pair.split_once('='));
+    let all = sent.map(|(name, value)| (&**name, &**value)).chain(set);
+    all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}

@@ -1,0 +1,127 @@
+//! `~`, `%h` and `${NAME}` in ssh_config values, which `ssh -G` mostly leaves as they are.
+
+use std::path::PathBuf;
+
+use sha1::{Digest, Sha1};
+
+use crate::protocol::Fault;
+use crate::transport::ssh::Env;
+use crate::transport::ssh::failure::bad_config;
+
+/// The local account.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Account {
+    pub user: String,
+    pub home: String,
+}
+
+impl Account {
+    /// OpenSSH goes by the user database and not by `HOME`, so its word is taken when it gives one.
+    pub fn guess(env: &Env) -> Self {
+        let uid = rustix::process::getuid().as_raw().to_string();
+        let listed = |field: usize| {
+            let passwd = std::fs::read_to_string("/etc/passwd").ok()?;
+            let line = passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid))?;
+            line.split(':').nth(field).map(str::to_owned)
+        };
+        let find =
+            |name, field| env.get(name).cloned().or_else(|| listed(field)).unwrap_or_default();
+        Self { user: find("USER", 0), home: find("HOME", 5) }
+    }
+
+    pub fn tilde(&self, path: &str) -> String {
+        let own = path.strip_prefix('~').map(|rest| rest.strip_prefix(&self.user).unwrap_or(rest));
+        match own.filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+            Some(rest) => format!("{}{rest}", self.home),
+            None => path.to_owned(),
+        }
+    }
+}
+
+pub struct Tokens<'a> {
+    pub alias: &'a str,
+    pub hostname: &'a str,
+    pub user: &'a str,
+    pub port: u16,
+    pub key_alias: &'a str,
+    pub jump: &'a str,
+    pub account: &'a Account,
+    pub env: &'a Env,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Path,
+    Command,
+}
+
+impl Tokens<'_> {
+    pub fn tilde(&self, path: &str) -> PathBuf {
+        self.account.tilde(path).into()
+    }
+
+    pub fn path(&self, path: &str) -> Result<PathBuf, Fault> {
+        Ok(self.tilde(&self.expand(path, Use::Path)?))
+    }
+
+    pub fn command(&self, command: &str) -> Result<String, Fault> {
+        self.expand(command, Use::Command)
+    }
+
+    fn expand(&self, text: &str, purpose: Use) -> Result<String, Fault> {
+        let bad = |why: String| bad_config(format!("in ssh_config, {text:?} {why}"));
+        let (mut expanded, mut chars) = (String::new(), text.chars());
+        while let Some(c) = chars.next() {
+            if c == '%' {
+                let value = chars.next().and_then(|token| self.token(token));
+                let value = value.ok_or_else(|| bad("has an unknown % token".into()))?;
+                let inert = |c: char| c.is_alphanumeric() || "._-+:%/=@,^~\\".contains(c);
+                if purpose == Use::Command && !value.chars().all(inert) {
+                    return Err(bad(format!("would hand {value:?} to a shell")));
+                }
+                expanded += &value;
+            } else if c == '$'
+                && purpose == Use::Path
+                && let Some((name, rest)) =
+                    chars.as_str().strip_prefix('{').and_then(|it| it.split_once('}'))
+            {
+                expanded += self
+                    .env
+                    .get(name)
+                    .ok_or_else(|| bad(format!("needs {name}, which is not set")))?;
+                chars = rest.chars();
+            } else {
+                expanded.push(c);
+            }
+        }
+        Ok(expanded)
+    }
+
+    fn token(&self, token: char) -> Option<String> {
+        let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let last_jump = || {
+            let hop = self.jump.rsplit(',').next()?.parse::<crate::transport::ssh::Target>();
+            hop.ok().map(|hop| hop.host)
+        };
+        Some(match token {
+            '%' => "%".into(),
+            'h' => self.hostname.into(),
+            'n' => self.alias.into(),
+            'p' => self.port.to_string(),
+            'r' => self.user.into(),
+            'k' => self.key_alias.into(),
+            'j' => last_jump().unwrap_or_default(),
+            'd' => self.account.home.clone(),
+            'u' => self.account.user.clone(),
+            'i' => rustix::process::getuid().as_raw().to_string(),
+            'l' => machine(),
+            'L' => machine().split('.').next()?.into(),
+            'C' => {
+                let parts: Option<String> =
+                    "lhprj".chars().map(|token| self.token(token)).collect();
+                data_encoding::HEXLOWER.encode(&Sha1::digest(parts?))
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! The known_hosts format. russh's own reader accepts revoked keys and negated hosts.
+
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::Path;
+
+use data_encoding::BASE64;
+use hmac::{Hmac, KeyInit, Mac};
+use russh::keys::ssh_key::public::KeyData;
+use russh::keys::{Certificate, PublicKey};
+use sha1::Sha1;
+
+use super::pattern;
+
+pub struct KnownHosts(Vec<Line>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    Plain,
+    Authority,
+    Revoked,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub line: usize,
+    pub marker: Marker,
+    pub key: KeyData,
+}
+
+struct Line {
+    number: usize,
+    marker: Marker,
+    hosts: Hosts,
+    /// Type and base64, decoded only for a line that matches.
+    key: String,
+}
+
+enum Hosts {
+    Patterns(String),
+    Hashed { salted: Box<Hmac<Sha1>>, digest: Vec<u8> },
+}
+
+impl KnownHosts {
+    /// Passes over lines that it cannot read, as OpenSSH does.
+    pub fn parse(text: &str) -> Self {
+        Self(text.lines().zip(1..).filter_map(|(line, number)| Line::parse(line, number)).collect())
+    }
+
+    pub fn find(&self, name: &str, markers: &[Marker]) -> impl Iterator<Item = Entry> {
+        let lines = self.0.iter().filter(|line| markers.contains(&line.marker));
+        lines.filter(move |line| line.hosts.matches(name)).filter_map(Line::entry)
+    }
+}
+
+impl Line {
+    fn parse(line: &str, number: usize) -> Option<Self> {
+        let mut words = line.split_ascii_whitespace();
+        let (marker, hosts) = match words.next()? {
+            "@cert-authority" => (Marker::Authority, words.next()?),
+            "@revoked" => (Marker::Revoked, words.next()?),
+            other if other.starts_with(['@', '#']) => return None,
+            hosts => (Marker::Plain, hosts),
+        };
+        let hosts = match hosts.strip_prefix('|') {
+            Some(hashed) => {
+                let (salt, digest) = hashed.strip_prefix("1|")?.split_once('|')?;
+                let [salt, digest] = [salt, digest].map(|it| BASE64.decode(it.as_bytes()).ok());
+                Hosts::Hashed { salted: Box::new(salted(&salt?)), digest: digest? }
+            }
+            None => Hosts::Patterns(hosts.to_ascii_lowercase()),
+        };
+        Some(Self { number, marker, hosts, key: format!("{} {}", words.next()?, words.next()?) })
+    }
+
+    fn entry(&self) -> Option<Entry> {
+        let key = match Certificate::from_openssh(&self.key) {
+            Ok(revoked) if self.marker == Marker::Revoked => revoked.public_key().clone(),
+            _ => PublicKey::from_openssh(&self.key).ok()?.into(),
+        };
+        Some(Entry { line: self.number, marker: self.marker, key })
+    }
+}
+
+impl Hosts {
+    fn matches(&self, name: &str) -> bool {
+        match self {
+            Self::Patterns(patterns) => pattern::list_matches(patterns.split(','), name),
+            Self::Hashed { salted, digest } => {
+                Hmac::clone(salted).chain_update(name).verify_slice(digest).is_ok()
+            }
+        }
+    }
+}
+
+/// The name that a host is listed under.
+pub fn name(host: &str, port: u16) -> String {
+    let host = host.to_ascii_lowercase();
+    if port == 22 { host } else { format!("[{host}]:{port}") }
+}
+
+/// `name` as HashKnownHosts writes it.
+pub fn hashed(name: &str) -> String {
+    let mut salt = [0; 20];
+    fastrand::fill(&mut salt);
+    let digest = salted(&salt).chain_update(name).finalize().into_bytes();
+    format!("|1|{}|{}", BASE64.encode(&salt), BASE64.encode(&digest))
+}
+
+/// Adds a line in one write, so that it cannot be mixed with a line that `ssh` is adding.
+pub fn append(path: &Path, hosts: &str, key: &KeyData) -> io::Result<()> {
+    if let Some(folder) = path.parent() {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    }
+    let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    let mut last = [b'\n'];
+    if let Some(end) = file.metadata()?.len().checked_sub(1) {
+        file.read_exact_at(&mut last, end)?;
+    }
+    let key = PublicKey::from(key.clone()).to_openssh().map_err(io::Error::other)?;
+    let newline = if last == [b'\n'] { "" } else { "\n" };
+    file.write_all(format!("{newline}{hosts} {key}\n").as_bytes())
+}
+
+fn salted(salt: &[u8]) -> Hmac<Sha1> {
+    Hmac::new_from_slice(salt).expect("HMAC takes a key of any length")
+}

@@ -1,0 +1,242 @@
+//! The byte streams that SSH runs over: a socket, a ProxyCommand, or a tunnel through a jump host.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use russh::ChannelOpenFailure;
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::process::{Child, Command};
+use tokio::sync::watch;
+use tokio::time::Sleep;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::Env;
+use super::config::{Family, Options};
+use super::failure::{Failure, bad_config, cannot_connect};
+use super::wire::Wire;
+use crate::protocol::Fault;
+
+/// How long one address has before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+const COMPLAINT_LIMIT: usize = 2048;
+
+/// russh's task cannot be stopped from outside, and sends no keepalive while a write is blocked. So
+/// the stream itself fails when it is severed, or when a write has been stuck for too long.
+pub struct Stream {
+    /// The far end, when there is no proxy.
+    pub address: Option<IpAddr>,
+    /// The jump host that carries it.
+    pub through: Option<Arc<Wire>>,
+    pub sever: CancellationToken,
+    pub complaint: Option<Complaint>,
+    io: Pin<Box<dyn Io>>,
+    severed: Pin<Box<WaitForCancellationFutureOwned>>,
+    patience: Duration,
+    stuck: Option<Pin<Box<Sleep>>>,
+    _command: Option<HangUp>,
+}
+
+trait Io: AsyncRead + AsyncWrite + Send {}
+impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
+
+/// The end of what a ProxyCommand wrote to stderr.
+pub struct Complaint(watch::Receiver<Vec<u8>>);
+
+impl Complaint {
+    /// Gives a command that is ending a moment to finish its words.
+    pub async fn heard(mut self) -> String {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
+        String::from_utf8_lossy(&self.0.borrow()).trim().to_owned()
+    }
+}
+
+impl Stream {
+    pub async fn socket(options: &Options) -> Result<Self, Failure> {
+        let found = tokio::net::lookup_host((&*options.hostname, options.port)).await;
+        let found =
+            found.map_err(|error| cannot_connect(format!("cannot resolve the name: {error}")))?;
+        let mut addresses = found.filter(|address| match options.family {
+            Family::Any => true,
+            Family::V4 => address.is_ipv4(),
+            Family::V6 => address.is_ipv6(),
+        });
+        let (mut attempts, mut last_error) = (FuturesUnordered::new(), None);
+        let socket = loop {
+            attempts.extend(addresses.next().map(|address| connect(address, options.bind_address)));
+            match tokio::time::timeout(HEAD_START, attempts.next()).await {
+                Ok(Some(Ok(socket))) => break socket,
+                Ok(Some(Err(error))) => last_error = Some(error),
+                Ok(None) => return Err(unconnected(last_error, options.port)),
+                Err(_still_trying) => {}
+            }
+        };
+        let address = socket.peer_addr().ok().map(|address| address.ip());
+        Ok(Self { address, ..Self::new(socket, options, CancellationToken::new()) })
+    }
+
+    pub fn command(command: &str, options: &Options, env: &Env) -> Result<Self, Fault> {
+        let shell = env.get("SHELL").filter(|shell| !shell.is_empty()).map_or("/bin/sh", |it| it);
+        let mut child = Command::new(shell)
+            .args(["-c", &format!("exec {command}")])
+            .env_clear()
+            .envs(env)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            // Ctrl-C must reach only us, or the link would go before we could stop its turn.
+            .process_group(0)
+            .spawn()
+            .map_err(|error| {
+                bad_config(format!("cannot run ProxyCommand with {shell}: {error}"))
+            })?;
+        let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (Some(stdin), Some(stdout), Some(mut stderr)) = pipes else {
+            unreachable!("all piped")
+        };
+        let (words, complaint) = watch::channel(Vec::new());
+        tokio::spawn(async move {
+            let mut buffer = [0; 512];
+            while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
+                tracing::debug!(said = ?String::from_utf8_lossy(&buffer[..count]), "ProxyCommand");
+                words.send_modify(|words| {
+                    words.extend(&buffer[..count]);
+                    words.drain(..words.len().saturating_sub(COMPLAINT_LIMIT));
+                });
+            }
+        });
+        Ok(Self {
+            complaint: Some(Complaint(complaint)),
+            _command: Some(HangUp(child)),
+            ..Self::new(tokio::io::join(stdout, stdin), options, CancellationToken::new())
+        })
+    }
+
+    pub async fn tunnel(jump: Arc<Wire>, options: &Options) -> Result<Self, Failure> {
+        let (host, port) = (&options.hostname, options.port);
+        match jump.handle.channel_open_direct_tcpip(host, port.into(), "127.0.0.1", 65535).await {
+            Ok(channel) => {
+                let stream =
+                    Self::new(channel.into_stream(), options, jump.end.token.child_token());
+                Ok(Self { through: Some(jump), ..stream })
+            }
+            Err(russh::Error::ChannelOpenFailure(
+                ChannelOpenFailure::AdministrativelyProhibited,
+            )) => Err(cannot_connect("the jump host does not allow forwarding to the host")
+                .hint("see AllowTcpForwarding and PermitOpen in `sshd -T` on the jump host")
+                .into()),
+            Err(russh::Error::ChannelOpenFailure(_)) => {
+                Err(cannot_connect(format!("the jump host cannot reach the host's port {port}"))
+                    .into())
+            }
+            Err(_) => {
+                let why = jump.end.reason().await;
+                Err(Failure::Dropped(cannot_connect(format!("lost the jump host: {why}"))))
+            }
+        }
+    }
+
+    fn new(io: impl Io + 'static, options: &Options, sever: CancellationToken) -> Self {
+        Self {
+            address: None,
+            through: None,
+            complaint: None,
+            io: Box::pin(io),
+            severed: Box::pin(sever.clone().cancelled_owned()),
+            sever,
+            patience: options.alive_interval.saturating_mul(options.alive_count.saturating_add(1)),
+            stuck: None,
+            _command: None,
+        }
+    }
+
+    fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        match self.severed.as_mut().poll(cx) {
+            Poll::Ready(()) => Err(io::Error::other("the connection to the jump host was lost")),
+            Poll::Pending => Ok(()),
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        // What arrived before a jump host went is still delivered.
+        let read = self.io.as_mut().poll_read(cx, buffer);
+        if read.is_pending() {
+            self.check(cx)?;
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        if let written @ Poll::Ready(_) = self.io.as_mut().poll_write(cx, bytes) {
+            self.stuck = None;
+            return written;
+        }
+        self.check(cx)?;
+        let patience = self.patience;
+        let stuck = self.stuck.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
+        stuck.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.io.as_mut().poll_flush(cx)
+    }
+
+    /// Dropping closes the stream, and an error here would hide from us why russh stopped.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Some proxies do not end when their pipes close, so OpenSSH hangs up on them too.
+struct HangUp(Child);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = rustix::process::kill_process_group(group, Signal::HUP);
+        }
+    }
+}
+
+async fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if let Some(from) = from {
+        socket.bind((from, 0).into())?;
+    }
+    socket.set_nodelay(true)?;
+    socket.connect(address).await
+}
+
+fn unconnected(error: Option<io::Error>, port: u16) -> Failure {
+    let Some(error) = error else {
+        return cannot_connect("the name has no address of the AddressFamily asked for").into();
+    };
+    let fault = cannot_connect(format!("cannot connect to port {port}: {error}"));
+    if error.kind() == io::ErrorKind::ConnectionReset {
+        Failure::Dropped(fault)
+    } else if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) {
+        fault.hint("lower `--parallel`, or raise the limit with `ulimit -n`").into()
+    } else {
+        fault.into()
+    }
+}

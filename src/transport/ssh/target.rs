@@ -1,0 +1,126 @@
+//! A destination as the user wrote it, before ssh_config applies.
+
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Target {
+    pub user: Option<String>,
+    pub host: String,
+    pub port: Option<u16>,
+    pub config: ConfigFile,
+    pub identity_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConfigFile {
+    /// The files that `ssh` reads by itself.
+    #[default]
+    Usual,
+    None,
+    Path(PathBuf),
+}
+
+impl Target {
+    /// Refuses names that `ssh`, or a shell that ssh_config starts, could take for more than names.
+    pub(super) fn check(&self) -> Result<(), String> {
+        let names =
+            [("host", Some(&self.host), "._-+:%/=~^"), ("user", self.user.as_ref(), "._-+:%/=@\\")];
+        for (what, name, marks) in names {
+            let Some(name) = name else { continue };
+            if name.is_empty() {
+                return Err(format!("the {what} name is empty"));
+            }
+            if name.starts_with('-') {
+                return Err(format!("a {what} name cannot start with \"-\""));
+            }
+            if let Some(c) = name.chars().find(|c| !c.is_alphanumeric() && !marks.contains(*c)) {
+                return Err(format!("a {what} name cannot hold {c:?}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl std::str::FromStr for Target {
+    type Err = String;
+
+    /// `[ssh://][user@]host[:port]`. An IPv6 address needs brackets only before a port.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.strip_prefix("ssh://").map_or(text, |rest| rest.trim_end_matches('/'));
+        let (user, rest) =
+            text.rsplit_once('@').map_or((None, text), |(user, rest)| (Some(user), rest));
+        let unzoned = rest.split_once('%').map_or(rest, |(address, _)| address);
+        let (host, port) = match rest.strip_prefix('[') {
+            Some(rest) => match (rest.strip_suffix(']'), rest.split_once("]:")) {
+                (Some(host), _) => (host, None),
+                (_, Some((host, port))) => (host, Some(port)),
+                _ => return Err("expected [address] or [address]:port".into()),
+            },
+            None if unzoned.parse::<Ipv6Addr>().is_ok() => (rest, None),
+            None => rest.split_once(':').map_or((rest, None), |(host, port)| (host, Some(port))),
+        };
+        let number = |port: &str| {
+            let number = port.parse().ok().filter(|number| *number != 0);
+            number.ok_or_else(|| format!("the port {port:?} is not a number from 1 to 65535"))
+        };
+        let target = Self {
+            user: user.map(str::to_owned),
+            host: host.to_owned(),
+            port: port.map(number).transpose()?,
+            config: ConfigFile::Usual,
+            identity_file: None,
+        };
+        target.check().map(|()| target)
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if let Some(user) = &self.user {
+            write!(f, "{user}@")?;
+        }
+        match self.port {
+            Some(port) => f.write_str(&with_port(&self.host, port)),
+            None => f.write_str(&self.host),
+        }
+    }
+}
+
+pub(super) fn with_port(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn destinations_are_read_and_written_back() {
+        for (text, user, host, port) in [
+            ("devbox", None, "devbox", None),
+            ("ci@build.example.com:2222", Some("ci"), "build.example.com", Some(2222)),
+            ("ssh://ci@build:22/", Some("ci"), "build", Some(22)),
+            ("me@corp.example@box", Some("me@corp.example"), "box", None),
+            ("::1", None, "::1", None),
+            ("fe80::1%eth0", None, "fe80::1%eth0", None),
+            ("[::1]", None, "::1", None),
+            ("ci@[2001:db8::1]:2222", Some("ci"), "2001:db8::1", Some(2222)),
+        ] {
+            let target: Target = text.parse().unwrap();
+            assert_eq!((target.user.as_deref(), &*target.host, target.port), (user, host, port));
+            assert_eq!(target.to_string().parse(), Ok(target));
+        }
+    }
+
+    #[test]
+    fn a_destination_is_never_an_option_or_a_command() {
+        for text in ["", "@a", "a:", "a:0", "a:65536", "[::1", "-oX=y", "-l@a", "a;b", "$(a)@b"] {
+            assert!(text.parse::<Target>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! Decides whether a host's key is the one that the user trusts, and records new ones.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use russh::Preferred;
+use russh::keys::ssh_key::certificate::CertType;
+use russh::keys::ssh_key::public::KeyData;
+use russh::keys::{Certificate, HashAlg, PublicKeyOrCertificate};
+
+use super::config::{NewKeys, Options};
+use super::failure::Failure;
+use super::known_hosts::{self, Entry, KnownHosts, Marker};
+use super::pattern;
+use super::watched::Watched;
+use crate::protocol::{Code, Fault};
+use crate::text::quote;
+
+/// A key that a host has shown it holds, when known_hosts has none for it.
+#[derive(Clone, Debug)]
+pub struct NewKey {
+    /// What known_hosts will list it under.
+    pub name: String,
+    /// Set when the key is that of a jump host, which must be trusted before we can look past it.
+    pub jump_host: Option<String>,
+    /// Why the certificate that came with the key does not vouch for it.
+    pub bad_certificate: Option<String>,
+    key: KeyData,
+    options: Arc<Options>,
+}
+
+impl NewKey {
+    pub fn algorithm(&self) -> String {
+        self.key.algorithm().to_string()
+    }
+
+    pub fn fingerprint(&self) -> String {
+        self.key.fingerprint(HashAlg::Sha256).to_string()
+    }
+
+    /// Where it would be recorded; `None` under `UserKnownHostsFile none`.
+    pub fn file(&self) -> Option<&PathBuf> {
+        self.options.user_known_hosts.first()
+    }
+
+    pub fn fault(&self) -> Fault {
+        let whose = match &self.jump_host {
+            Some(name) => format!("the key of the jump host {name}"),
+            None => "the host's key".into(),
+        };
+        let fault = Fault::new(Code::HostKeyUnknown, format!("{whose} is not in known_hosts"));
+        match &self.bad_certificate {
+            Some(why) => Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
+                .hint("have the certificate issued again, or check the key itself with `codex-fleet hosts trust`"),
+            None => fault.hint("run `codex-fleet hosts trust` on the same hosts, and check the fingerprints"),
+        }
+    }
+}
+
+/// Every known_hosts file that a client has read.
+#[derive(Default)]
+pub struct Trust {
+    files: Watched<KnownHosts>,
+    writing: Mutex<()>,
+}
+
+/// What the files say of one host.
+pub struct Listing<'a> {
+    trust: &'a Trust,
+    options: &'a Arc<Options>,
+    name: String,
+    /// The name without the port, when it has one: OpenSSH falls back on it.
+    bare_name: Option<String>,
+    entries: Vec<(&'a PathBuf, Entry)>,
+}
+
+impl Trust {
+    pub fn listing<'a>(&'a self, options: &'a Arc<Options>) -> Listing<'a> {
+        let bare = options.key_name().to_ascii_lowercase();
+        let name = match options.host_key_alias {
+            Some(_) => bare.clone(),
+            None => known_hosts::name(&bare, options.port),
+        };
+        let bare_name = (bare != name).then_some(bare);
+        let mut entries =
+            self.find(options, &name, &[Marker::Plain, Marker::Authority, Marker::Revoked]);
+        if let Some(bare) = &bare_name {
+            entries.extend(self.find(options, bare, &[Marker::Authority, Marker::Revoked]));
+        }
+        Listing { trust: self, options, name, bare_name, entries }
+    }
+
+    /// Looks again first: another key may have been recorded for the name since `new` was seen.
+    pub fn record(&self, new: &NewKey) -> Result<(), Fault> {
+        let _writing = self.writing.lock().expect("no holder panics");
+        let listing = self.listing(&new.options);
+        listing.refuse_revoked(&new.key)?;
+        if listing.lists(&new.key)? {
+            return Ok(());
+        }
+        let unrecorded = |why: String| {
+            Fault::new(Code::HostKeyUnknown, format!("cannot record the host's key: {why}"))
+                .hint("set UserKnownHostsFile in ssh_config to a file that you can write")
+        };
+        let file = new.file().ok_or_else(|| unrecorded("UserKnownHostsFile is none".into()))?;
+        let host = new.options.key_name();
+        if host.contains(|c: char| c.is_whitespace() || "*?!,#|@".contains(c)) {
+            return Err(unrecorded(format!("known_hosts would read {host:?} as a pattern")));
+        }
+        let hashed = new.options.hash_known_hosts.then(|| known_hosts::hashed(&new.name));
+        known_hosts::append(file, hashed.as_ref().unwrap_or(&new.name), &new.key)
+            .map_err(|error| unrecorded(format!("{}: {error}", file.display())))
+    }
+
+    fn find<'a>(
+        &self,
+        options: &'a Options,
+        name: &str,
+        markers: &[Marker],
+    ) -> Vec<(&'a PathBuf, Entry)> {
+        let mut found = Vec::new();
+        for path in options.user_known_hosts.iter().chain(&options.global_known_hosts) {
+            // To OpenSSH too, a file that cannot be read lists nothing.
+            if let Ok(file) = self.files.get(path, KnownHosts::parse) {
+                found.extend(file.find(name, markers).map(|entry| (path, entry)));
+            }
+        }
+        found
+    }
+}
+
+impl Listing<'_> {
+    pub fn offer(&self) -> Result<Preferred, Fault> {
+        let on_file: Vec<_> =
+            self.marked(Marker::Plain).map(|(_, it)| it.key.algorithm()).collect();
+        self.options.algorithms.offer(&on_file, self.marked(Marker::Authority).next().is_some())
+    }
+
+    /// Like [`check`](Self::check), but records a new key where ssh_config says to.
+    pub fn admit(
+        &self,
+        shown: &PublicKeyOrCertificate,
+        address: Option<IpAddr>,
+    ) -> Result<(), Failure> {
+        match self.check(shown, address) {
+            Err(Failure::Unknown(new))
+                if self.options.new_keys == NewKeys::Accept && new.file().is_some() =>
+            {
+                match self.trust.record(&new) {
+                    // A file that cannot be written does not stop OpenSSH either.
+                    Err(fault) if fault.code == Code::HostKeyUnknown => {
+                        tracing::warn!(host = new.name, "{fault}");
+                        Ok(())
+                    }
+                    recorded => Ok(recorded?),
+                }
+            }
+            verdict => verdict,
+        }
+    }
+
+    /// `address` is the one connected to, when there is no proxy.
+    pub fn check(
+        &self,
+        shown: &PublicKeyOrCertificate,
+        address: Option<IpAddr>,
+    ) -> Result<(), Failure> {
+        let options = self.options;
+        let key = KeyData::from(shown.public_key());
+        let least = options.algorithms.least_rsa_bits;
+        if let Some(bits) = key.rsa().map(|rsa| rsa.key_size()).filter(|bits| *bits < least) {
+            let message = format!("the host's RSA key has {bits} bits; RequiredRSASize is {least}");
+            let hint = "give the host a longer key with `ssh-keygen -t ed25519`";
+            return Err(Fault::new(Code::ConnectFailed, message).hint(hint).into());
+        }
+        let local = address.is_some_and(|address| address.is_loopback());
+        if local && options.trust_localhost && options.host_key_alias.is_none() {
+            return Ok(());
+        }
+        self.refuse_revoked(&key)?;
+        let mut bad_certificate = None;
+        if let Some(certificate) = shown.certificate() {
+            self.refuse_revoked(certificate.signature_key())?;
+            let Err(why) = self.vouches(certificate) else { return Ok(()) };
+            if !options.algorithms.host_keys.has_key_type(&key.algorithm()) {
+                let message = format!("the host's certificate {why}");
+                let hint = "HostKeyAlgorithms allows only certificates: have a good one issued";
+                return Err(Fault::new(Code::HostKeyUnknown, message).hint(hint).into());
+            }
+            bad_certificate = Some(why);
+        }
+        if let Some(address) = address.filter(|_| options.check_host_ip && !local) {
+            let name = known_hosts::name(&address.to_string(), options.port);
+            let entries = self.trust.find(options, &name, &[Marker::Plain]);
+            Listing { name, bare_name: None, entries, ..*self }.lists(&key)?;
+        }
+        if self.lists(&key)? {
+            return Ok(());
+        }
+        let (name, options) = (self.name.clone(), options.clone());
+        Err(Failure::Unknown(
+            NewKey { name, jump_host: None, bad_certificate, key, options }.into(),
+        ))
+    }
+
+    /// An error if the host is listed only with other keys, whatever their type.
+    fn lists(&self, key: &KeyData) -> Result<bool, Fault> {
+        if self.marked(Marker::Plain).any(|(_, entry)| entry.key == *key) {
+            return Ok(true);
+        }
+        if let Some((file, entry)) = self.marked(Marker::Plain).next() {
+            let (name, file) = (quote(&self.name), file.to_string_lossy());
+            let message = format!(
+                "the host's key is now {} {}, not the one at {file}:{}; someone may be intercepting the connection",
+                key.algorithm(),
+                key.fingerprint(HashAlg::Sha256),
+                entry.line,
+            );
+            let hint = format!(
+                "if you know why it changed, run `ssh-keygen -R {name} -f {}`, then `codex-fleet hosts trust`",
+                quote(&file),
+            );
+            return Err(Fault::new(Code::HostKeyChanged, message).hint(hint));
+        }
+        let bare = self.bare_name.iter();
+        let mut entries =
+            bare.flat_map(|name| self.trust.find(self.options, name, &[Marker::Plain]));
+        Ok(entries.any(|(_, entry)| entry.key == *key))
+    }
+
+    fn refuse_revoked(&self, key: &KeyData) -> Result<(), Fault> {
+        let Some((file, entry)) = self.marked(Marker::Revoked).find(|(_, it)| it.key == *key)
+        else {
+            return Ok(());
+        };
+        let (file, line) = (file.display(), entry.line);
+        let message = format!("the host's key, or its signer's, is revoked at {file}:{line}");
+        Err(Fault::new(Code::HostKeyRevoked, message)
+            .hint("give the host a new key, then run `codex-fleet hosts trust`"))
+    }
+
+    /// The error completes "its certificate …". The library's own check passes a certificate that
+    /// was issued to another host, or to a user.
+    fn vouches(&self, certificate: &Certificate) -> Result<(), String> {
+        let (options, signer) = (self.options, certificate.signature_key());
+        let now = u64::try_from(jiff::Timestamp::now().as_second()).unwrap_or_default();
+        let (name, principals) = (options.key_name(), certificate.valid_principals());
+        let names_host = if options.wildcard_principals {
+            principals.iter().any(|principal| pattern::matches(principal, name))
+        } else {
+            principals.is_empty() || principals.iter().any(|principal| principal == name)
+        };
+        let algorithm = certificate.signature().algorithm();
+        Err(if !self.marked(Marker::Authority).any(|(_, entry)| entry.key == *signer) {
+            "is from an authority that known_hosts does not list for it".into()
+        } else if certificate
+            .validate_at(certificate.valid_after(), [&signer.fingerprint(HashAlg::Sha256)])
+            .is_err()
+        {
+            "has a bad signature".into()
+        } else if certificate.cert_type() != CertType::Host {
+            "is a user's".into()
+        } else if now < certificate.valid_after() {
+            "is not valid yet".into()
+        } else if now >= certificate.valid_before() {
+            "has expired".into()
+        } else if !names_host {
+            format!("does not name {name}")
+        } else if !certificate.critical_options().is_empty() {
+            "has critical options".into()
+        } else if !options.algorithms.authorities.has(algorithm.as_str()) {
+            format!("is signed with {algorithm}, which CASignatureAlgorithms leaves out")
+        } else {
+            return Ok(());
+        })
+    }
+
+    fn marked(&self, marker: Marker) -> impl Iterator<Item = &(&PathBuf, Entry)> {
+        self.entries.iter().filter(move |(_, entry)| entry.marker == marker)
+    }
+}

@@ -1,0 +1,57 @@
+//! Files that are parsed once for a whole fleet, and again when they change.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dashmap::DashMap;
+
+pub struct Watched<T>(DashMap<PathBuf, (Stamp, Arc<T>)>);
+
+/// Differs once a file has been written, replaced or given another mode.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let file = path.metadata()?;
+        Ok(Self {
+            inode: file.ino(),
+            size: file.size(),
+            changed: (file.ctime(), file.ctime_nsec()),
+        })
+    }
+}
+
+impl<T> Default for Watched<T> {
+    fn default() -> Self {
+        Self(DashMap::new())
+    }
+}
+
+impl<T> Watched<T> {
+    pub fn get(&self, path: &Path, parse: impl FnOnce(&str) -> T) -> io::Result<Arc<T>> {
+        let stamp = Stamp::of(path)?;
+        let entry = self.0.entry(path.to_owned());
+        if let dashmap::Entry::Occupied(known) = &entry
+            && known.get().0 == stamp
+        {
+            return Ok(known.get().1.clone());
+        }
+        let parsed = Arc::new(parse(read(path)?.trim_start_matches(BOM)));
+        entry.insert((stamp, parsed.clone()));
+        Ok(parsed)
+    }
+}
+
+pub const BOM: char = '\u{feff}';
+
+/// OpenSSH reads bytes, so a comment in any encoding must do no harm.
+pub fn read(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
+}

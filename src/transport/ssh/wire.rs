@@ -1,0 +1,223 @@
+//! One encrypted connection: its key exchange, its keepalives and how it ended.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use russh::client::{self, ChannelOpenHandle, DisconnectReason, Handle, Msg, Session};
+use russh::keys::PublicKeyOrCertificate;
+use russh::keys::agent::AgentSessionBinding;
+use russh::keys::agent::client::AgentClient;
+use russh::{Channel, Error, Preferred, SshId};
+use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::config::Options;
+use super::failure::{Failure, USE_OPENSSH, cannot_connect};
+use super::stream::{Complaint, Stream};
+use crate::text::one_line;
+
+/// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
+const WINDOW: u32 = 256 * 1024;
+/// Messages other than data that a channel may have waiting before the whole connection stalls.
+const BACKLOG: usize = 4096;
+const FORWARDED_AGENTS: usize = 32;
+
+pub struct Wire {
+    pub handle: Handle<Handler>,
+    pub options: Arc<Options>,
+    pub address: Option<IpAddr>,
+    pub through: Option<Arc<Wire>>,
+    pub end: Arc<End>,
+    shared: Arc<Shared>,
+    /// Until the login is done, dropping the wire cuts it, whatever russh is waiting for.
+    unfinished: Option<DropGuard>,
+}
+
+#[derive(Default)]
+pub struct End {
+    pub token: CancellationToken,
+    /// The reason in a disconnect message.
+    said: OnceLock<String>,
+    error: OnceLock<String>,
+}
+
+#[derive(Default)]
+struct Shared {
+    host_key: OnceLock<PublicKeyOrCertificate>,
+    /// Set only once the host is trusted and we have logged in.
+    agent: OnceLock<(PathBuf, Option<AgentSessionBinding>)>,
+}
+
+pub struct Handler {
+    end: Arc<End>,
+    shared: Arc<Shared>,
+    agents: Arc<Semaphore>,
+}
+
+impl Wire {
+    /// Exchanges keys. The host has then proved that it holds [`host_key`](Self::host_key), which
+    /// the caller must judge before it sends anything.
+    pub async fn handshake(
+        mut stream: Stream,
+        options: Arc<Options>,
+        preferred: Preferred,
+    ) -> Result<Self, Failure> {
+        let mut config = client::Config::default();
+        config.client_id =
+            SshId::Standard(concat!("SSH-2.0-codexfleet_", env!("CARGO_PKG_VERSION")).into());
+        config.preferred = preferred;
+        config.window_size = WINDOW;
+        config.channel_buffer_size = BACKLOG;
+        config.keepalive_interval = Some(options.alive_interval);
+        config.keepalive_max = options.alive_count as usize;
+        let (end, shared) = (Arc::<End>::default(), Arc::<Shared>::default());
+        let agents = Arc::new(Semaphore::new(FORWARDED_AGENTS));
+        let handler = Handler { end: end.clone(), shared: shared.clone(), agents };
+        let unfinished = Some(stream.sever.clone().drop_guard());
+        let (address, through) = (stream.address, stream.through.take());
+        let complaint = stream.complaint.take();
+        match client::connect_stream(Arc::new(config), stream, handler).await {
+            Ok(handle) => Ok(Self { handle, options, address, through, end, shared, unfinished }),
+            Err(error) => Err(explain(error, &end, complaint).await),
+        }
+    }
+
+    pub fn host_key(&self) -> &PublicKeyOrCertificate {
+        self.shared.host_key.get().expect("the key exchange showed a key")
+    }
+
+    /// From here the connection ends in good order, after its last channel.
+    pub fn logged_in(mut self) -> Arc<Self> {
+        self.unfinished.take().map(DropGuard::disarm);
+        Arc::new(self)
+    }
+
+    /// Lets the host use our agent, if ssh_config says so. A jump host never gets this far.
+    pub fn forward_agent(&self) -> bool {
+        let Some(socket) = &self.options.forward_agent else { return false };
+        self.shared
+            .agent
+            .get_or_init(|| (socket.clone(), self.handle.agent_session_binding().cloned()));
+        true
+    }
+}
+
+impl End {
+    /// Waits for the end.
+    pub async fn reason(&self) -> String {
+        self.token.cancelled().await;
+        match (self.said.get(), self.error.get()) {
+            (Some(said), _) => format!("the host disconnected: {said}"),
+            (_, Some(error)) => error.clone(),
+            _ => "the connection closed".into(),
+        }
+    }
+
+    pub fn said(&self) -> Option<&str> {
+        self.said.get().map(String::as_str)
+    }
+}
+
+impl client::Handler for Handler {
+    type Error = Error;
+
+    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Error> {
+        let shown =
+            key.certificate().map_or_else(|| key.public_key().into(), |it| it.clone().into());
+        Ok(self.shared.host_key.set(shown).is_ok())
+    }
+
+    /// Tailscale's and others' login links come this way.
+    async fn auth_banner(&mut self, banner: &str, _: &mut Session) -> Result<(), Error> {
+        tracing::info!(banner = one_line(banner, 500), "the host says");
+        Ok(())
+    }
+
+    async fn server_channel_open_agent_forward(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Result<(), Error> {
+        // Dropping `reply` refuses the channel.
+        let Some((socket, binding)) = self.shared.agent.get().cloned() else { return Ok(()) };
+        let Ok(permit) = self.agents.clone().try_acquire_owned() else { return Ok(()) };
+        let ended = self.end.token.clone();
+        tokio::spawn(ended.run_until_cancelled_owned(async move {
+            let Ok(mut agent) = UnixStream::connect(socket).await else { return };
+            if let Some(binding) = binding {
+                // Tells the agent that these requests are the host's; older agents refuse it.
+                let _ = AgentClient::connect(&mut agent).bind_session(&binding, true).await;
+            }
+            reply.accept().await;
+            let _ = tokio::io::copy_bidirectional(&mut agent, &mut channel.into_stream()).await;
+            drop(permit);
+        }));
+        Ok(())
+    }
+
+    async fn disconnected(&mut self, reason: DisconnectReason<Error>) -> Result<(), Error> {
+        let _ = match reason {
+            DisconnectReason::ReceivedDisconnect(info) => {
+                self.end.said.set(one_line(&info.message, 300))
+            }
+            DisconnectReason::Error(error) => self.end.error.set(in_words(&error)),
+        };
+        Ok(())
+    }
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        self.end.token.cancel();
+    }
+}
+
+fn in_words(error: &Error) -> String {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
+    match error {
+        Error::KeepaliveTimeout => "the host stopped answering".into(),
+        Error::IO(error) if error.kind() == TimedOut => "the host stopped answering".into(),
+        Error::IO(error)
+            if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) =>
+        {
+            "the connection closed".into()
+        }
+        Error::Disconnect | Error::HUP => "the connection closed".into(),
+        other => other.to_string(),
+    }
+}
+
+async fn explain(error: Error, end: &End, complaint: Option<Complaint>) -> Failure {
+    let fault = match error {
+        Error::NoCommonAlgo { kind, theirs, .. } => {
+            let theirs = one_line(&theirs.join(","), 500);
+            cannot_connect(format!("no {kind:?} algorithm in common; the host offers {theirs}"))
+                .hint(format!("allow one of them in ssh_config; or, {USE_OPENSSH}"))
+        }
+        Error::Version => cannot_connect("what answers on the port is not an SSH server"),
+        Error::Disconnect | Error::HUP | Error::IO(_) if end.said().is_some() => {
+            cannot_connect(end.reason().await)
+        }
+        Error::Disconnect | Error::HUP | Error::IO(_) => {
+            let Some(complaint) = complaint else {
+                return Failure::Dropped(
+                    cannot_connect("the host closed the connection before the SSH handshake ended")
+                        .hint("lower `--parallel`, or see MaxStartups in `sshd -T` on the host"),
+                );
+            };
+            // A command that fails with a reason of its own, such as a lapsed login, is run once.
+            let words = complaint.heard().await;
+            let fault =
+                cannot_connect("ProxyCommand ended before the SSH handshake did").quoting(&words);
+            if words.is_empty() || words.contains("_exchange_identification") {
+                return Failure::Dropped(fault);
+            }
+            fault
+        }
+        other => cannot_connect(format!("the SSH handshake failed: {other}")),
+    };
+    fault.into()
+}
