@@ -179,6 +179,8 @@ impl Sshd {
   UserKnownHostsFile {known_hosts:?}
   GlobalKnownHostsFile /dev/null
   UpdateHostKeys no
+  # The post-quantum default takes a third of a second in an unoptimised build.
+  KexAlgorithms curve25519-sha256
 "
         );
         paths::write(&self.ssh_config, config + &common);
