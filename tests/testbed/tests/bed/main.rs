@@ -2,4 +2,7 @@
 
 mod fleet;
 mod model;
+mod program;
+mod recordings;
 mod sshd;
+mod toys;
