@@ -161,6 +161,10 @@ impl App {
         true
     }
 
+    pub fn wait_for_exit(&mut self) {
+        while self.next(Instant::now() + Duration::from_hours(24)).is_some() {}
+    }
+
     /// Ends the app-server's process group, by force after a second.
     pub fn close(&mut self) {
         for signal in [Signal::TERM, Signal::KILL] {

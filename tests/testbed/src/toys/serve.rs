@@ -32,7 +32,12 @@ pub fn double(dialect: Dialect, args: &[String]) -> Result<(), String> {
     let mut toybox = Toybox::new(dialect, args)?;
     let client = json!({"name": toybox.name(), "version": "0.1.0"});
     let hello = json!({"clientInfo": client, "capabilities": {"experimentalApi": true}});
-    toybox.app.call("initialize", hello).inspect_err(|_| toybox.app.close())?;
+    if let Err(error) = toybox.app.call("initialize", hello) {
+        // It says so at once, but leaves only when Codex does.
+        eprintln!("{error}");
+        toybox.app.wait_for_exit();
+        std::process::exit(1);
+    }
     toybox.app.send(json!({"method": "initialized"}))?;
     event(json!({"type": "connected", "at": now()}));
     CONNECTED.store(true, Ordering::SeqCst);

@@ -10,6 +10,7 @@ use testbed::{Dialect, Fleet, Host, Race, Rpc, Run, Running, Setup, Signal, Toyb
 
 testbed::matrix!(
     toys: a_bad_start_exits_with_its_reason,
+    a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex,
     a_dead_codex_is_announced_and_comes_back_uninitialized,
     a_lost_race_fails_an_intent_whose_prompt_has_gone_out,
     nothing_is_answered_while_the_queue_runs,
@@ -86,25 +87,30 @@ impl Toys {
 fn a_bad_start_exits_with_its_reason(setup: Setup) {
     let toys = Toys::start(setup);
     toys.host().script("bin/dying", "read -r line; echo 'last words' >&2; exit 3");
-    toys.host().script("bin/silent", "cat >/dev/null");
     let cases = [
         ("--version", "Unknown option: --version"),
         ("--timeout-ms 0", "--timeout-ms must be a positive integer"),
         ("--codex-command absent", "spawn absent ENOENT"),
         ("--codex-command=dying --codex-arg -c", "codex app-server exited with 3"),
-        (
-            "--codex-command silent --timeout-ms 2147483648",
-            "JSON-RPC request timed out: initialize",
-        ),
     ];
     for (args, reason) in cases {
-        let mut toybox = Running::start(toys.serve().args(args.split(' ')));
-        toybox.expect_stderr(reason);
-        assert_eq!(toybox.finish().exits(1).stdout, "");
+        assert_eq!(Run::of(toys.serve().args(args.split(' '))).exits(1).warns(reason).stdout, "");
     }
     let other = if toys.dialect.subcommand() == "toybox" { "runtime" } else { "toybox" };
     let run = Run::of(toys.host().command("codex-toys").args([other, "serve"]));
     assert_eq!(run.exits(1).stderr, format!("Unknown command: {other}\n"));
+}
+
+fn a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex(setup: Setup) {
+    let toys = Toys::start(setup);
+    toys.host().sh("mkfifo hold");
+    toys.host().script("bin/silent", "read -r line <~/hold");
+    let args = ["--codex-command", "silent", "--timeout-ms", "2147483648"];
+    let mut toybox = Running::start(toys.serve().args(args));
+    toybox.expect_stderr("JSON-RPC request timed out: initialize");
+    assert!(toys.host().processes().iter().any(|process| process.pid == toybox.pid()));
+    toys.host().sh("echo >hold");
+    toybox.finish().exits(1);
 }
 
 fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: Setup) {
