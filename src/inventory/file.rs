@@ -1,6 +1,7 @@
 //! An inventory file: its tables, and the hosts that they add up to.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
@@ -22,6 +23,8 @@ pub struct Inventory {
     defaults: Entry,
     /// The groups that have a table.
     groups: IndexMap<String, Spanned<Entry>>,
+    /// The groups that a host is in, and where each is first named.
+    mentions: IndexMap<String, Range<usize>>,
     /// The tables under `[hosts]`.
     entries: Vec<Entry>,
     members: IndexMap<HostName, Member>,
@@ -48,9 +51,8 @@ impl Inventory {
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = &str> {
-        let named = self.mentions().map(Spanned::get_ref);
-        let names: IndexSet<_> = self.groups.keys().chain(named).map(String::as_str).collect();
-        names.into_iter()
+        let bare = self.mentions.keys().filter(|name| !self.groups.contains_key(*name));
+        self.groups.keys().chain(bare).map(String::as_str)
     }
 
     pub(super) fn defaults(&self) -> &Settings {
@@ -64,7 +66,7 @@ impl Inventory {
         environment: impl Fn(&Route) -> &'a Settings,
     ) -> Vec<Host> {
         let resolve = |(name, member): (_, &Member)| {
-            self.resolve(name, member, flags, environment(&member.route))
+            self.resolve(name, member, flags, environment(member.route()))
         };
         self.members.iter().map(resolve).collect()
     }
@@ -89,9 +91,10 @@ impl Inventory {
                     }
                 }
                 "hosts" => {
-                    for table in section.fields()? {
-                        inventory.entries.push(read(table, Owner::Host)?);
-                        tables.push(table);
+                    tables.extend(section.fields()?);
+                    inventory.entries.reserve(tables.len().min(MAX_HOSTS));
+                    for table in &tables {
+                        inventory.add_entry(read(*table, Owner::Host)?);
                     }
                 }
                 _ => return Err(section.unknown_section()),
@@ -102,13 +105,22 @@ impl Inventory {
         Ok(inventory)
     }
 
+    fn add_entry(&mut self, entry: Entry) {
+        for group in &entry.groups {
+            if !self.mentions.contains_key(group.get_ref()) {
+                self.mentions.insert(group.get_ref().clone(), group.span());
+            }
+        }
+        self.entries.push(entry);
+    }
+
     /// Expands the tables under `[hosts]`, which may overlap, into hosts.
     fn enrol(
         &self,
         source: &Source,
         tables: &[Field],
     ) -> Result<IndexMap<HostName, Member>, Error> {
-        let mut drafts: IndexMap<HostName, Vec<Mention>> = IndexMap::with_capacity(tables.len());
+        let mut members: IndexMap<HostName, Member> = IndexMap::with_capacity(tables.len());
         let (mut count, mut weight) = (0, 0_usize);
         for (index, (table, entry)) in tables.iter().zip(&self.entries).enumerate() {
             let names = range::expand(table.name()).map_err(|error| table.at_key(error))?;
@@ -128,29 +140,25 @@ impl Inventory {
             });
             let mut routes = routes.transpose()?.into_iter().flatten();
             for name in names {
-                let mention = Mention { index, alone: name == table.name(), route: routes.next() };
+                let own = name == table.name();
                 let name = name.parse().map_err(|why: String| table.at_key(why.into()))?;
-                drafts.entry(name).or_insert_with(|| Vec::with_capacity(1)).push(mention);
+                members.entry(name).or_default().add(index, own, routes.next());
             }
-            if drafts.len() > MAX_HOSTS {
+            if members.len() > MAX_HOSTS {
                 return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
             }
         }
 
-        let member = |(name, mut mentions): (HostName, Vec<Mention>)| {
-            mentions.sort_by_key(|mention| mention.alone);
-            let entries: Vec<_> = mentions.iter().map(|mention| mention.index).collect();
-            let route = match mentions.into_iter().rev().find_map(|mention| mention.route) {
-                Some(route) => route,
-                None if name.as_str() == LOCAL => Route::Local,
-                None => ssh_route(name.as_str()).map_err(|error| {
+        for (name, member) in &mut members {
+            if member.route.is_none() && name.as_str() != LOCAL {
+                member.route = Some(ssh_route(name.as_str()).map_err(|error| {
                     let hint = "give this host a destination: ssh = \"user@host:port\"";
-                    tables[entries[0]].at_key(error.with_hint(hint))
-                })?,
-            };
-            Ok((name, Member { route, entries }))
-        };
-        drafts.into_iter().map(member).collect()
+                    tables[member.entries().next().unwrap_or_default()]
+                        .at_key(error.with_hint(hint))
+                })?);
+            }
+        }
+        Ok(members)
     }
 
     fn weight(&self, entry: &Entry) -> usize {
@@ -162,7 +170,7 @@ impl Inventory {
     /// A group needs no table, so a slip in its name would quietly cost a host its settings.
     fn check_groups(&self, source: &Source) -> Result<(), Error> {
         let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
-        let mentions = self.mentions().map(|group| (group.get_ref().as_str(), group.span()));
+        let mentions = self.mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
         let slip = |name: &str, span, other: &str| {
             let error = Error::new(format!("the group {name:?} looks like a slip for {other:?}"));
             let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
@@ -184,9 +192,9 @@ impl Inventory {
             }
         }
 
-        let used: IndexSet<_> = self.mentions().map(Spanned::get_ref).collect();
+        let idle = self.groups.keys().filter(|name| !self.mentions.contains_key(*name));
         let letters = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
-        for idle in self.groups.keys().filter(|name| !used.contains(name)).take(IDLE_CHECKED) {
+        for idle in idle.take(IDLE_CHECKED) {
             let near = text::nearest(idle, bare.keys().copied());
             if let Some(near) = near.filter(|near| letters(near) != letters(idle)) {
                 return slip(near, bare[near].clone(), idle);
@@ -195,18 +203,14 @@ impl Inventory {
         Ok(())
     }
 
-    fn mentions(&self) -> impl Iterator<Item = &Spanned<String>> {
-        self.entries.iter().flat_map(|entry| &entry.groups)
-    }
-
     fn resolve(&self, name: &HostName, member: &Member, over: &Settings, under: &Settings) -> Host {
-        let entries = || member.entries.iter().map(|index| &self.entries[*index]);
+        let entries = || member.entries().map(|index| &self.entries[index]);
         let named = || entries().flat_map(|entry| &entry.groups).map(Spanned::get_ref);
         let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
         let tables = [&self.defaults].into_iter().chain(groups).chain(entries());
         let layers = [under].into_iter().chain(tables.map(|table| &table.settings)).chain([over]);
         let groups = named().collect::<IndexSet<_>>().into_iter().cloned().collect();
-        Stack(layers.collect()).host(name.clone(), member.route.clone(), groups)
+        Stack(layers.collect()).host(name.clone(), member.route().clone(), groups)
     }
 }
 
@@ -232,17 +236,33 @@ const MAX_SETTINGS_MIB: usize = 256;
 /// Each group table without hosts is compared with every other group.
 const IDLE_CHECKED: usize = 32;
 
+/// What the tables that name one host say of it.
+#[derive(Default)]
 struct Member {
-    route: Route,
-    /// Positions in `Inventory::entries`, the weakest first: ranges, then the host's own table.
-    entries: Vec<usize>,
+    /// `None` for this machine.
+    route: Option<Route>,
+    /// Positions in `Inventory::entries`.
+    ranges: Vec<usize>,
+    own: Option<usize>,
+    has_own_route: bool,
 }
 
-/// One table's naming of one host.
-struct Mention {
-    index: usize,
-    alone: bool,
-    route: Option<Route>,
+impl Member {
+    fn add(&mut self, entry: usize, own: bool, route: Option<Route>) {
+        if route.is_some() && !self.has_own_route {
+            (self.route, self.has_own_route) = (route, own);
+        }
+        if own { self.own = Some(entry) } else { self.ranges.push(entry) }
+    }
+
+    /// The weakest first.
+    fn entries(&self) -> impl Iterator<Item = usize> {
+        self.ranges.iter().copied().chain(self.own)
+    }
+
+    fn route(&self) -> &Route {
+        self.route.as_ref().unwrap_or(&Route::Local)
+    }
 }
 
 fn check_group_table(table: Field) -> Result<(), Error> {

@@ -34,8 +34,8 @@ pub struct Selection {
 impl Selection {
     /// The enabled hosts in inventory order, then those of `--ssh`. Never empty.
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
-        let (disabled, enabled): (Vec<_>, _) =
-            self.all_hosts()?.into_iter().partition(|host| host.disabled);
+        let mut enabled = self.all_hosts()?;
+        let disabled: Vec<_> = enabled.extract_if(.., |host| host.disabled).collect();
         let pattern: Pattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
         let asked: HashSet<_> = pattern.spelled_out().collect();
         let names = disabled.iter().map(|host| host.name.as_str());
@@ -88,12 +88,16 @@ impl Selection {
             return Err(Error::new(format!("there are no hosts {}", self.place()))
                 .with_hint("add a [hosts.NAME] table, or run `codex-fleet hosts import`"));
         }
+        if pattern == ALL {
+            return Ok(hosts);
+        }
         if inventory.host(LOCAL).is_none() && inventory.group_names().all(|name| name != LOCAL) {
             hosts.push(self.unlisted(LOCAL, Route::Local)?);
         }
-        let scope = Scope::new(&hosts, self.place());
-        let picked = parsed.pick(&scope.listing(listed).with_groups(inventory.group_names()))?;
-        Ok(hosts.into_iter().zip(picked).filter_map(|(host, is)| is.then_some(host)).collect())
+        let scope = Scope::new(&hosts, self.place()).listing(listed);
+        let mut picked = parsed.pick(&scope.with_groups(inventory.group_names()))?.into_iter();
+        hosts.retain(|_| picked.next() == Some(true));
+        Ok(hosts)
     }
 
     fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, Error> {

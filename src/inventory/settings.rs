@@ -65,7 +65,13 @@ impl Stack<'_> {
             target.config = self.top(|layer| &layer.ssh_config).unwrap_or_default();
             target.identity_file = self.top(|layer| &layer.identity_file);
         }
-        let layers = || self.0.iter();
+        let (mut env, mut vars) = (BTreeMap::new(), serde_json::Map::new());
+        let mut turn = TurnOptions::default();
+        for layer in &self.0 {
+            env.extend(layer.env.iter().map(|(name, value)| (name.clone(), value.clone())));
+            vars.extend(layer.vars.iter().map(|(name, value)| (name.clone(), value.clone())));
+            turn = layer.turn().or(&turn);
+        }
         let launch = Launch {
             cwd: self.top(|layer| &layer.cwd),
             toybox: self.top(|layer| &layer.toybox).unwrap_or_default(),
@@ -73,17 +79,17 @@ impl Stack<'_> {
             codex_command: self.top(|layer| &layer.codex_command),
             codex_args: self.top(|layer| &layer.codex_args).unwrap_or_default(),
             path_prepend: self.top(|layer| &layer.path_prepend).unwrap_or_default(),
-            env: layers().flat_map(|layer| layer.env.clone()).collect(),
+            env,
             inherit_env: self.top(|layer| &layer.inherit_env).unwrap_or_default(),
         };
         Host {
             name,
             route,
             launch,
-            turn: layers().fold(TurnOptions::default(), |weaker, layer| layer.turn().or(&weaker)),
+            turn,
             slots: self.top(|layer| &layer.slots).unwrap_or(DEFAULT_SLOTS),
             groups,
-            vars: layers().flat_map(|layer| layer.vars.clone()).collect(),
+            vars,
             disabled: self.top(|layer| &layer.disabled).unwrap_or(false),
         }
     }

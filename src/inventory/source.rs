@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use super::Error;
 use crate::text;
 
+/// The largest inventory, host list or ssh_config.
+pub const MAX_MIB: u64 = 8;
+
 pub struct Source {
     pub path: PathBuf,
     pub text: String,
@@ -69,9 +72,13 @@ pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Er
     let mut bytes = Vec::new();
     input.take((mib << 20) + 1).read_to_end(&mut bytes).map_err(|e| unreadable(path, &e))?;
     if bytes.len() as u64 > mib << 20 {
-        return Err(format!("{} is larger than the limit of {mib} MiB", path.display()).into());
+        return Err(too_large(path, mib));
     }
     Ok(bytes)
+}
+
+pub fn too_large(path: &Path, mib: u64) -> Error {
+    Error::new(format!("{} is larger than the limit of {mib} MiB", path.display()))
 }
 
 /// The line of `text` that holds the byte at `offset`, without its `\n`.
@@ -86,9 +93,6 @@ pub fn local_path(path: &Path, folder: &Path, home: &Path) -> PathBuf {
     let path = path.strip_prefix("~").map_or_else(|_| folder.join(path), |rest| home.join(rest));
     std::path::absolute(&path).unwrap_or(path)
 }
-
-/// The largest inventory.
-const MAX_MIB: u64 = 8;
 
 const SHOWN_COLUMNS: usize = 120;
 

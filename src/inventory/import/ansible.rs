@@ -1,12 +1,14 @@
 //! The JSON of `ansible-inventory --list`: groups with their children, and how each host is reached.
 
+use std::fmt::{self, Formatter};
+
 use indexmap::{IndexMap, IndexSet};
 use serde::Deserialize;
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::{Import, Table};
 use crate::inventory::source::Source;
-use crate::inventory::{ALL, Error};
+use crate::inventory::{ALL, Error, MAX_HOSTS};
 
 pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
     let bad = |why: String| {
@@ -21,7 +23,7 @@ pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
 
     let unset = Vars::default();
     for (name, groups) in listing.memberships()? {
-        let vars = listing.meta.hostvars.get(name).unwrap_or(&unset);
+        let vars = listing.meta.hostvars.0.get(name).unwrap_or(&unset);
         match vars.table(name) {
             Ok(table) => import.add(name, Table { groups, ..table })?,
             Err(why) => {
@@ -49,14 +51,20 @@ struct Listing {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Meta {
-    hostvars: IndexMap<String, Vars>,
+    hostvars: Hostvars,
 }
+
+#[derive(Default)]
+struct Hostvars(IndexMap<String, Vars>);
+
+#[derive(Default)]
+struct Names(Vec<String>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a group")]
 struct Group {
-    hosts: Vec<Value>,
-    children: Vec<Value>,
+    hosts: Names,
+    children: Names,
     vars: Vars,
 }
 
@@ -80,13 +88,19 @@ struct Vars {
 #[serde(untagged)]
 enum Value {
     Text(String),
-    Number(u64),
+    Number(f64),
     /// How Ansible marks text from a cloud source, which it will not take for a template.
     Unsafe {
         #[serde(rename = "__ansible_unsafe")]
         text: String,
     },
     Other(IgnoredAny),
+}
+
+impl Group {
+    fn members(&self) -> usize {
+        self.hosts.0.len() + self.children.0.len()
+    }
 }
 
 impl Listing {
@@ -106,8 +120,8 @@ impl Listing {
             let (mut family, mut next) = (IndexSet::from([root]), 0);
             while let Some(&member) = family.get_index(next) {
                 let group = &self.groups[member];
-                spend(1 + group.children.len() + group.hosts.len())?;
-                family.extend(names(&group.children).filter_map(|c| self.groups.get_index_of(c)));
+                spend(1 + group.members())?;
+                family.extend(group.children.0.iter().filter_map(|c| self.groups.get_index_of(c)));
                 ancestors[member] += 1;
                 next += 1;
             }
@@ -119,7 +133,7 @@ impl Listing {
         let mut hosts: IndexMap<&str, Vec<String>> = IndexMap::new();
         for (root, family) in families {
             let group = group_names[root];
-            for host in family.iter().flat_map(|member| names(&self.groups[*member].hosts)) {
+            for host in family.iter().flat_map(|member| &self.groups[*member].hosts.0) {
                 let groups = hosts.entry(host).or_default();
                 if group != ALL && group != "ungrouped" && groups.last() != Some(group) {
                     // A long name takes the room of many.
@@ -128,37 +142,87 @@ impl Listing {
                 }
             }
         }
-        for host in self.meta.hostvars.keys() {
+        for host in self.meta.hostvars.0.keys() {
             hosts.entry(host).or_default();
         }
         Ok(hosts)
     }
 }
 
-/// By hand, because `#[serde(flatten)]` would lose the line and column of an error.
-impl<'de> Deserialize<'de> for Listing {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
-    }
+/// By hand, so as to stop at a limit while reading, and to keep the line and column of an error.
+macro_rules! deserialize_by_visiting {
+    ($($type:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any(Self::default())
+            }
+        }
+    )*};
 }
+
+deserialize_by_visiting!(Listing, Hostvars, Names);
 
 impl<'de> Visitor<'de> for Listing {
     type Value = Self;
 
-    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+    fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("Ansible's groups")
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        let mut members = 0;
         while let Some(key) = map.next_key::<String>()? {
             if key == "_meta" {
                 self.meta = map.next_value()?;
             } else {
-                self.groups.insert(key, map.next_value()?);
+                let group: Group = map.next_value()?;
+                members += group.members();
+                self.groups.insert(key, group);
+                within(members, MAX_MEMBERSHIPS, "members of groups")?;
+                within(self.groups.len(), MAX_HOSTS, "groups")?;
             }
         }
         Ok(self)
     }
+}
+
+impl<'de> Visitor<'de> for Hostvars {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str("the variables of each host")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((host, vars)) = map.next_entry()? {
+            self.0.insert(host, vars);
+            within(self.0.len(), MAX_HOSTS, "hosts")?;
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Names {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str("a list of names")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut names: A) -> Result<Self, A::Error> {
+        while let Some(name) = names.next_element()? {
+            let (Value::Text(text) | Value::Unsafe { text }) = name else {
+                return Err(de::Error::custom("a name is not text"));
+            };
+            self.0.push(text);
+            within(self.0.len(), MAX_HOSTS, "names in a list")?;
+        }
+        Ok(self)
+    }
+}
+
+fn within<E: de::Error>(count: usize, limit: usize, what: &str) -> Result<(), E> {
+    if count <= limit { Ok(()) } else { Err(E::custom(format!("more than {limit} {what}"))) }
 }
 
 impl Vars {
@@ -215,11 +279,4 @@ fn text(value: &Option<Value>, or: &Option<Value>) -> Result<Option<String>, Str
 
 fn is_template(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
-}
-
-fn names(values: &[Value]) -> impl Iterator<Item = &str> {
-    values.iter().filter_map(|value| match value {
-        Value::Text(text) | Value::Unsafe { text } => Some(text.as_str()),
-        _ => None,
-    })
 }

@@ -14,7 +14,7 @@ use super::edit::Draft;
 use super::file::ssh_route;
 use super::host::check_name;
 use super::settings::Stack;
-use super::source::{Source, open, read_up_to};
+use super::source::{MAX_MIB, Source, open, read_up_to, too_large};
 use super::{Error, Host, HostName, Inventory, LOCAL, MAX_HOSTS, fold, narrow};
 use crate::text;
 use crate::transport::Route;
@@ -93,11 +93,13 @@ impl Import {
 
     fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
         let name = path.unwrap_or(Path::new("stdin"));
-        let source = Source::decode(name, &read_up_to(MAX_MIB, input, name)?)?;
+        let source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
         // No text is valid in two of the formats, as a line of a list has only one word.
         if source.text.trim_start().starts_with('{') {
             ansible::read(&source, &mut import)?;
+        } else if source.text.len() as u64 > MAX_MIB << 20 {
+            return Err(too_large(name, MAX_MIB));
         } else if ssh_config::is_one(&source.text) {
             ssh_config::read(&source, path, home, &mut import)?;
         } else {
@@ -193,7 +195,7 @@ impl Import {
 }
 
 /// Ansible's cloud sources give some 10 kB a host.
-const MAX_MIB: u64 = 128;
+const MAX_JSON_MIB: u64 = 128;
 
 const FORMATS: &str =
     "give an ssh_config, a list with one host a line, or the JSON of `ansible-inventory --list`";

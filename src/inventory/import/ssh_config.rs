@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 
 use super::{Import, Table};
 use crate::inventory::Error;
-use crate::inventory::source::{Source, local_path};
+use crate::inventory::source::{MAX_MIB, Source, local_path};
 
 pub fn is_one(text: &str) -> bool {
     directives(text).any(|(keyword, _)| ["host", "match", "include"].contains(&keyword.as_str()))
@@ -69,6 +69,7 @@ struct Config<'a> {
     aliases: IndexMap<String, Vec<usize>>,
     /// Each file is read once within the same blocks, so that includes cannot multiply.
     files: HashSet<(PathBuf, Vec<usize>)>,
+    bytes: u64,
 }
 
 /// A `Host` line and what follows it.
@@ -81,7 +82,7 @@ struct Block {
 
 impl<'a> Config<'a> {
     fn new(home: &'a Path) -> Self {
-        Self { home, blocks: Vec::new(), aliases: IndexMap::new(), files: HashSet::new() }
+        Self { home, blocks: Vec::new(), aliases: IndexMap::new(), files: HashSet::new(), bytes: 0 }
     }
 
     /// `within` has, for each `Include` that led here, the block that it stood in.
@@ -132,7 +133,13 @@ impl<'a> Config<'a> {
             return Err(format!("too many includes lead to {}", path.display()).into());
         }
         if self.files.insert((file, within.iter().flatten().copied().collect())) {
-            self.read(&Source::read(path)?, within)?;
+            let source = Source::read(path)?;
+            self.bytes += source.text.len() as u64;
+            if self.bytes > MAX_MIB << 20 {
+                let path = path.display();
+                return Err(format!("with {path}, the included files pass {MAX_MIB} MiB").into());
+            }
+            self.read(&source, within)?;
         }
         Ok(())
     }
@@ -148,9 +155,10 @@ impl Block {
 
 /// Each line's keyword, in lower case, and its arguments, of which there is at least one.
 fn directives(text: &str) -> impl Iterator<Item = (String, Vec<String>)> {
-    text.lines().filter_map(|line| {
-        let (keyword, rest) = line.trim().split_once([' ', '\t', '='])?;
-        let words = shlex::split(rest.trim_start_matches([' ', '\t', '=']))?;
+    let is_gap = |c: char| c.is_whitespace() || c == '=';
+    text.lines().filter_map(move |line| {
+        let (keyword, rest) = line.trim().split_once(is_gap)?;
+        let words = shlex::split(rest.trim_start_matches(is_gap))?;
         (!words.is_empty()).then(|| (keyword.to_lowercase(), words))
     })
 }

@@ -100,12 +100,18 @@ fn a_refusal_changes_nothing() {
         ("", "Host *\n  User me\n", "found no host to import in source"),
         ("", "{\"web\": {\"hosts\": [\"a\"", "line 1 column"),
         ("", "a[1-60000]\nb[1-60000]\n", "source:2: more than 100000 hosts"),
+        ("", &"a\n".repeat(5 << 20), "larger than the limit of 8 MiB"),
+        (
+            "",
+            &format!("{{\"g\": {{\"hosts\": [{}", "\"a\",".repeat(100_001)),
+            "more than 100000 names",
+        ),
         ("[hosts.a]\ncdw = 1", "b", "fleet.toml:2: unknown key"),
         ("hosts = { a = {} }", "b", "the new hosts would break the inventory"),
     ] {
         let home = Home::with(inventory);
         let error = home.show(&home.import("source", source).unwrap_err());
-        assert!(error.contains(said), "{source}\n{error}");
+        assert!(error.contains(said), "{source:.80}\n{error}");
         assert_eq!(home.text(), inventory);
     }
 }
@@ -241,7 +247,7 @@ all:
   children:
     cloud:
       hosts:
-        i-1: { ansible_host: !unsafe 192.0.2.7, ansible_port: '22', tags: { a: [1, null] } }
+        i-1: { ansible_host: !unsafe 192.0.2.7, ansible_port: 22.0, tags: { a: [1, null] } }
         my box: {}
     i-1:
       hosts:

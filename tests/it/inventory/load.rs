@@ -101,6 +101,8 @@ fn routes_keep_step_with_names() {
         [hosts.w2]
         ssh = 'spare'
         groups = ['new']
+        [hosts.'w[2-3]']
+        ssh = 'late'
         [hosts.local]
         [hosts.'me@東京']",
     );
@@ -111,6 +113,7 @@ fn routes_keep_step_with_names() {
         "p9 pod box-1 a[0] [ -d x ]",
         "q1 pod box-1",
         "one ls [1-3]",
+        "w3 late",
         "local here",
         "me@東京 me@東京",
     ];
