@@ -42,12 +42,14 @@ impl Home {
 
 #[test]
 fn a_list_however_it_was_saved() {
-    let list = "n[1-2]\nci@db.example.com:2222\nssh://東京\nlocal\nn1\nhost\n";
+    let list = "n[1-2]\nci@db.example.com:2222\nssh://東京\n[2001:db8::1]:22\n2001:db8::2\nlocal\nn1\nhost\n";
     let wanted = [
         "n1 n1",
         "n2 n2",
         "ci@db.example.com:2222 ci@db.example.com:2222",
         "東京 東京",
+        "[2001:db8::1]:22 2001:db8::1:22",
+        "2001:db8::2 2001:db8::2",
         "local local",
         "host host",
     ];
@@ -249,13 +251,17 @@ all:
       hosts:
         i-1: { ansible_host: !unsafe 192.0.2.7, ansible_port: 22.0, tags: { a: [1, null] } }
         my box: {}
+        six: { ansible_host: '2001:db8::1', ansible_port: 2222, ansible_user: me@corp }
     i-1:
       hosts:
         東京: { ansible_user: null }
 ";
     let home = Home::empty();
     let report = home.import("listing", &home.ansible("hosts.yml", yaml, &[])).unwrap();
-    assert_eq!(summary(&home.hosts()), ["i-1 192.0.2.7:22 cloud", "東京 東京"]);
+    assert_eq!(
+        summary(&home.hosts()),
+        ["i-1 192.0.2.7:22 cloud", "six me@corp@2001:db8::1:2222 cloud", "東京 東京"]
+    );
     let notes = [
         r#"my box: left out, as "my box" cannot name a host: it holds " ""#,
         "i-1: group left out, as a host has that name",
