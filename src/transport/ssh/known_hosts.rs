@@ -126,3 +126,63 @@ pub fn append(path: &Path, hosts: &str, key: &KeyData) -> io::Result<()> {
 fn salted(salt: &[u8]) -> Hmac<Sha1> {
     Hmac::new_from_slice(salt).expect("HMAC takes a key of any length")
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const KEY: &str =
+        "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8g";
+    const ALL: &[Marker] = &[Marker::Plain, Marker::Authority, Marker::Revoked];
+
+    fn line() -> impl Strategy<Value = String> {
+        let pattern = r"!?([abA.*?]{1,3}|\[[ab*]{1,2}\]:[2*])";
+        let hosts = prop_oneof![
+            4 => prop::collection::vec(pattern, 1..4).prop_map(|patterns| patterns.join(",")),
+            1 => "[ab]{1,2}".prop_map(|name| hashed(&name)),
+        ];
+        ("(@revoked |@cert-authority |# | |||)", hosts, "[ \t]{1,2}", "( note)?\r?\n")
+            .prop_map(|(marker, hosts, gap, end)| format!("{marker}{hosts}{gap}{KEY}{end}"))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn a_name_matches_the_lines_that_ssh_keygen_finds(
+            lines in prop::collection::vec(line(), 1..24),
+            host in "[ab]{1,2}(\\.a)?",
+            port in prop::sample::select(&[22, 2][..]),
+        ) {
+            let (text, name) = (lines.concat(), name(&host, port));
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, &text).unwrap();
+            let mut keygen = std::process::Command::new("ssh-keygen");
+            let found = keygen.args(["-F", &name, "-f"]).arg(file.path()).output().unwrap().stdout;
+            let found = String::from_utf8(found).unwrap();
+            let theirs = found.lines().filter_map(|line| Some(line.split_once(" found: line ")?.1.trim()));
+            let ours = KnownHosts::parse(&text);
+            let ours = ours.find(&name, ALL).map(|entry| match entry.marker {
+                Marker::Plain => entry.line.to_string(),
+                Marker::Authority => format!("{} CA", entry.line),
+                Marker::Revoked => format!("{} REVOKED", entry.line),
+            });
+            prop_assert_eq!(ours.collect::<Vec<_>>(), theirs.collect::<Vec<_>>());
+        }
+
+        #[test]
+        fn an_added_key_is_found_whatever_came_before(before in "(\\PC|[|@=\r\n\t ]|\\|1\\|){0,60}", hash: bool) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, &before).unwrap();
+            let key = PublicKey::from_openssh(KEY).unwrap().into();
+            append(file.path(), &if hash { hashed("box") } else { "box".into() }, &key).unwrap();
+            let after = std::fs::read_to_string(&file).unwrap();
+            prop_assert!(after.starts_with(&before));
+            let after = KnownHosts::parse(&after);
+            prop_assert_eq!(after.find("box", ALL).map(|entry| entry.key).collect::<Vec<_>>(), [key]);
+            prop_assert_eq!(after.find("boxer", ALL).count(), 0);
+        }
+    }
+}

@@ -132,8 +132,9 @@ impl Trust {
 
 impl Listing<'_> {
     pub fn offer(&self) -> Result<Preferred, Fault> {
+        let keys = self.marked(Marker::Plain).map(|(_, entry)| &entry.key);
         let on_file: Vec<_> =
-            self.marked(Marker::Plain).map(|(_, it)| it.key.algorithm()).collect();
+            keys.filter(|key| self.refuse_revoked(key).is_ok()).map(KeyData::algorithm).collect();
         self.options.algorithms.offer(&on_file, self.marked(Marker::Authority).next().is_some())
     }
 

@@ -1,8 +1,13 @@
 //! The native SSH client, against real sshd and beside the real `ssh`.
 
+mod differential;
+mod login;
 mod process;
+mod routes;
+mod trust;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use codex_fleet::protocol::Fault;
@@ -19,6 +24,12 @@ fn settings() -> Settings {
 
 fn client() -> Client {
     Client::new(settings())
+}
+
+fn client_without_ssh() -> Client {
+    let mut settings = settings();
+    settings.env.insert("PATH".into(), "/nonexistent".into());
+    Client::new(settings)
 }
 
 fn target(destination: &str, config: &Path) -> Target {
@@ -40,6 +51,29 @@ fn config(sshd: &Sshd, lines: &str) -> PathBuf {
 
 fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap()
+}
+
+/// Type and base64 of the private key at `path`.
+fn public(path: &Path) -> String {
+    read(path.with_added_extension("pub")).split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+fn ssh_keygen(options: &[&str], path: &Path) -> String {
+    let output = Command::new("ssh-keygen").args(options).arg(path).output().unwrap();
+    assert!(output.status.success(), "{options:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Writes `KEY-cert.pub`.
+fn certify(key: &Path, authority: &Path, options: &str) -> PathBuf {
+    let options =
+        options.split_whitespace().chain(["-I", "test", "-s", authority.to_str().unwrap()]);
+    ssh_keygen(&options.collect::<Vec<_>>(), &key.with_added_extension("pub"));
+    format!("{}-cert.pub", key.display()).into()
+}
+
+fn logins(sshd: &Sshd) -> usize {
+    sshd.log().matches("Accepted ").count()
 }
 
 async fn connect(sshd: &Sshd, lines: &str) -> Result<Connection, Fault> {

@@ -110,9 +110,7 @@ async fn what_is_not_an_ssh_server_fails_with_the_cause() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let target = Target { config: ConfigFile::None, ..address.to_string().parse().unwrap() };
-    let mut settings = settings();
-    settings.env.insert("PATH".into(), "/nonexistent".into());
-    let client = Client::new(settings);
+    let client = client_without_ssh();
     let fault = async |limit| client.connect(&target, limit).await.err().unwrap();
 
     for greeting in ["", "SSH-2.0-stalls\r\n"] {

@@ -26,6 +26,7 @@ pub struct Sshd {
     pub host_keys: Vec<PathBuf>,
     /// Read at each login, so a test may add to it.
     pub authorized_keys: PathBuf,
+    password: bool,
     daemon: Mutex<Option<Daemon>>,
 }
 
@@ -35,7 +36,11 @@ pub struct SshdBuilder {
     host_keys: Vec<PathBuf>,
     key_types: Vec<String>,
     config: String,
+    password: bool,
 }
+
+/// [`Sshd::PASSWORD`], from `openssl passwd -6`.
+const PASSWORD_HASH: &str = "$6$testbed$7t31VfTccsXKSY7.9X1s6vnVI7rTRtX73uMx416esh9J0NoB04TiCm6lSiVhZd/oRU1T4Vkq1u1ldgDXhoCEU0";
 
 /// Makes a key pair without a passphrase, of a type such as `ed25519`, `ecdsa` or `rsa`.
 pub fn keygen(path: impl Into<PathBuf>, key_type: &str) -> PathBuf {
@@ -75,6 +80,13 @@ impl SshdBuilder {
         self
     }
 
+    /// Also takes [`Sshd::PASSWORD`], by either method. sshd then runs in a mount namespace with its
+    /// own shadow file and PAM rules, so the account's real password plays no part.
+    pub fn password(mut self) -> Self {
+        self.password = true;
+        self.config("UsePAM yes\nPermitRootLogin yes\nPasswordAuthentication yes\nKbdInteractiveAuthentication yes")
+    }
+
     /// Returns once sshd is listening.
     pub fn start(mut self) -> Sshd {
         let hosts = self.hosts.unwrap_or_else(|| Hosts::new(1));
@@ -95,6 +107,7 @@ impl SshdBuilder {
             client_key: keygen(folder.join("client_key"), "ed25519"),
             host_keys: self.host_keys,
             authorized_keys: folder.join("authorized_keys"),
+            password: self.password,
             daemon: Mutex::default(),
         };
         paths::write(&sshd.authorized_keys, public(&sshd.client_key));
@@ -113,6 +126,8 @@ impl SshdBuilder {
 }
 
 impl Sshd {
+    pub const PASSWORD: &str = "open sesame";
+
     /// One host, `host1`, with the defaults.
     pub fn start() -> Self {
         Self::builder().start()
@@ -228,6 +243,27 @@ ForceCommand exec /bin/sh {login}
         paths::write(&folder.join("sshd_config"), config);
     }
 
+    fn command(&self) -> Command {
+        if !self.password {
+            return Command::new(paths::system("sshd"));
+        }
+        let (shadow, pam) = (self.folder().join("shadow"), self.folder().join("pam.d"));
+        paths::write(&shadow, format!("{}:{PASSWORD_HASH}:20000::::::\n", self.user));
+        let rules = "auth required pam_unix.so nodelay\naccount required pam_permit.so\nsession required pam_permit.so\n";
+        paths::write(&pam.join("sshd"), rules);
+        let mut command = Command::new(paths::system("unshare"));
+        if !rustix::process::geteuid().is_root() {
+            command.args(["--map-current-user", "--keep-caps"]);
+        }
+        let script = r#"mount --bind "$1" /etc/shadow && mount --bind "$2" /etc/pam.d && shift 2 && exec "$@""#;
+        command.args(["--mount", "sh", "-c", script, "sh"]).args([
+            shadow,
+            pam,
+            paths::system("sshd"),
+        ]);
+        command
+    }
+
     fn capture(&self) -> Capture {
         self.daemon.lock().unwrap().as_ref().expect("sshd is stopped").log.clone()
     }
@@ -250,7 +286,8 @@ impl Daemon {
         if rustix::process::geteuid().is_root() {
             std::fs::create_dir_all("/run/sshd").unwrap();
         }
-        let mut child = Command::new(paths::system("sshd"))
+        let mut child = sshd
+            .command()
             .env_clear()
             .args(["-D", "-e", "-p", &sshd.port.to_string(), "-f"])
             .arg(sshd.folder().join("sshd_config"))

@@ -52,14 +52,14 @@ pub struct Login<'a> {
     spent: Vec<String>,
     /// Why a key or a method could not be tried, with the cure.
     obstacles: Vec<(String, String)>,
-    wrong_passwords: usize,
+    wrong_passwords: Vec<String>,
     connections: usize,
 }
 
 impl<'a> Login<'a> {
     pub fn new(credentials: &'a Credentials, options: &'a Options, clock: &'a Clock) -> Self {
-        let (spent, obstacles) = Default::default();
-        Self { credentials, options, clock, spent, obstacles, wrong_passwords: 0, connections: 0 }
+        let (spent, obstacles, wrong_passwords) = Default::default();
+        Self { credentials, options, clock, spent, obstacles, wrong_passwords, connections: 0 }
     }
 
     /// False if the host hung up while there was more to try: call again with a new wire.
@@ -164,7 +164,7 @@ impl<'a> Login<'a> {
             let (mut password, mut asked) = (None, false);
             let answer = if method == MethodKind::Password {
                 let typed =
-                    password.insert(prompts.password(options, self.wrong_passwords, clock).await?);
+                    password.insert(prompts.password(options, &self.wrong_passwords, clock).await?);
                 wire.handle.authenticate_password(&options.user, typed.text()).await.ok()
             } else {
                 let user = &options.user;
@@ -182,7 +182,8 @@ impl<'a> Login<'a> {
                             && !question.echo
                             && is_password(&question.prompt)
                         {
-                            password = prompts.password(options, self.wrong_passwords, clock).await;
+                            password =
+                                prompts.password(options, &self.wrong_passwords, clock).await;
                             password.as_ref().map(|typed| typed.text().to_owned())
                         } else {
                             asked = true;
@@ -218,7 +219,7 @@ impl<'a> Login<'a> {
             }
             match password {
                 Some(password) => {
-                    self.wrong_passwords += 1;
+                    self.wrong_passwords.push(password.text().to_owned());
                     tries += usize::from(password.was_typed());
                 }
                 None if asked => tries += 1,
@@ -242,7 +243,7 @@ impl<'a> Login<'a> {
             "the host did not let {} in with {}{}",
             self.options.user,
             count(self.spent.len(), "key"),
-            if self.wrong_passwords > 0 { " or the password" } else { "" },
+            if self.wrong_passwords.is_empty() { "" } else { " or the password" },
         )];
         if !names.is_empty() {
             lines[0] += &format!("; it takes {}", names.join(", "));

@@ -54,11 +54,11 @@ impl Prompts {
         clock.paused(asking).await
     }
 
-    /// The next password to try on a host that has refused `wrong` of them.
+    /// The next password to try on a host that has refused those in `wrong`.
     pub async fn password(
         &self,
         options: &Options,
-        wrong: usize,
+        wrong: &[String],
         clock: &Clock,
     ) -> Option<Password> {
         let jump = match &options.proxy {
@@ -70,7 +70,7 @@ impl Prompts {
         let mut passwords = clock.paused(self.passwords.clone().lock_owned()).await;
         match passwords.get(&host).or(passwords.get(&fleet)) {
             Some(None) => return None,
-            Some(Some(text)) if wrong == 0 => {
+            Some(Some(text)) if !wrong.contains(text) => {
                 return Some(Password { text: text.clone(), typed: None });
             }
             _ => {}

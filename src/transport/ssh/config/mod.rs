@@ -52,7 +52,7 @@ pub struct Resolver {
 /// One state of the files, and the answers that hold while it lasts.
 struct Config {
     files: Files,
-    /// `None` where `ssh` showed that we had misread the files.
+    /// `None` where `ssh` failed, or showed that we had misread the files.
     answers: DashMap<Class, Arc<OnceCell<Option<Answer>>>>,
 }
 
@@ -142,14 +142,15 @@ impl Resolver {
         };
         let mut own = None;
         let first = async || {
-            let (answer, same_files) = self.ask(ssh, target, Some(files), clock).await?;
-            let foreseen = for_target(&answer);
+            let (answer, same_files) =
+                own.insert(self.ask(ssh, target, Some(files), clock).await).as_ref().ok()?;
+            let foreseen = for_target(answer);
             let agrees = PERSONAL.iter().all(|key| foreseen.get(key) == answer.get(key));
-            Ok::<_, Fault>(Some(own.insert(answer).clone()).filter(|_| same_files && agrees))
+            (*same_files && agrees).then(|| answer.clone())
         };
         let cell = config.answers.entry(class).or_default().clone();
-        match (cell.get_or_try_init(first).await?, own) {
-            (_, Some(own)) => Ok(own),
+        match (cell.get_or_init(first).await, own) {
+            (_, Some(own)) => Ok(own?.0),
             (Some(shared), _) => Ok(for_target(shared)),
             (None, _) => Ok(self.ask(ssh, target, Some(files), clock).await?.0),
         }
@@ -220,3 +221,6 @@ fn is_plain(lines: &[Line]) -> bool {
         (key, _) => UNEXPANDED.contains(&key) || !line.args.iter().any(|word| word.contains('%')),
     })
 }
+
+#[cfg(test)]
+mod tests;

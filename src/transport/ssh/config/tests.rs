@@ -1,0 +1,69 @@
+//! A shared answer must be the one that `ssh -G` would have given.
+
+use std::path::Path;
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+
+fn resolver() -> Resolver {
+    Resolver::new(Arc::new(Env::from([("HOME".into(), "/nonexistent".into())])))
+}
+
+fn target(destination: &str, config: &Path) -> Target {
+    Target { config: ConfigFile::Path(config.into()), ..destination.parse().unwrap() }
+}
+
+fn line() -> impl Strategy<Value = String> {
+    prop_oneof![
+        6 => r"Host( !?[ab*?]{1,2}){1,2}",
+        3 => r"HostName[ =](%h\.Example|b|10\.0\.0\.[12]|127\.1|0x7f000001|0:0::1|\x22ab\x22 # c)",
+        3 => r"Port (22|2222|022|ssh)|User (ann|bob|CORP\\ann)",
+        3 => r"IdentityFile (~/%h|k)|HostKeyAlias Pet|UserKnownHostsFile (/k|/%h|/%r)|ProxyCommand nc %h",
+        1 => r"Match (all|final all|final all|host b|user ann)",
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(32))]
+
+    #[test]
+    fn sharing_never_changes_an_answer(
+        [before, included, after] in prop::array::uniform3(prop::collection::vec(line(), 0..5)),
+        destinations in prop::collection::vec("(ann@)?[abB]{1,2}(:2)?", 6),
+    ) {
+        let folder = tempfile::tempdir().unwrap();
+        let (top, part) = (folder.path().join("config"), folder.path().join("part"));
+        std::fs::write(&part, included.join("\n")).unwrap();
+        std::fs::write(&top, [before, vec![format!("Include {part:?}")], after].concat().join("\n")).unwrap();
+        let (resolver, clock) = (resolver(), Clock::new(Duration::ZERO));
+        let ssh = OpenSsh::find(&resolver.env).unwrap().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        for destination in destinations {
+            let target = target(&destination, &top);
+            let ours = runtime.block_on(resolver.answer(&target, &clock)).unwrap();
+            let theirs = runtime.block_on(ssh.ask(&target, &target.config, &resolver.env)).unwrap().0;
+            let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target.host, &it, None, &resolver.env));
+            prop_assert_eq!(ours, theirs, "{}", destination);
+        }
+    }
+}
+
+#[tokio::test]
+async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let blocks =
+        (1..=50).map(|n| format!("Host box{n}\nHostName 10.0.0.{n}\nPort 22{n}\nUser u{n}\n"));
+    std::fs::write(&file, blocks.collect::<String>() + "Match final all\nIdentityFile ~/%h")
+        .unwrap();
+    let (resolver, clock) = (resolver(), Clock::new(Duration::ZERO));
+    for n in 1..=50 {
+        let options =
+            resolver.resolve(&target(&format!("box{n}"), file.path()), &clock).await.unwrap();
+        assert_eq!(options.to_string(), format!("u{n}@10.0.0.{n}:22{n}"));
+    }
+    let config = resolver.configs.iter().next().unwrap().clone();
+    let shared: Vec<_> = config.answers.iter().map(|it| it.get().unwrap().is_some()).collect();
+    assert_eq!(shared, [true]);
+}

@@ -1,0 +1,264 @@
+//! For each configuration, the real `ssh` and we reach the same verdict, and so do we with no `ssh`.
+
+use codex_fleet::protocol::Code::{self, *};
+use testbed::{keygen, scratch};
+
+use super::*;
+
+const IN: Option<Code> = None;
+
+/// Each case is ssh_config lines, a known_hosts file, and why `host1` is refused if it is. `<name>`
+/// stands for one of `words`.
+async fn check(sshd: &Sshd, words: &[(&str, String)], cases: &[(&str, &str, Option<Code>)]) {
+    let address = sshd.hosts[0].address.to_string();
+    let usual = [
+        ("host", format!("[{address}]:{}", sshd.port)),
+        ("address", address),
+        ("port", sshd.port.to_string()),
+        ("user", sshd.user.clone()),
+        ("folder", sshd.folder().display().to_string()),
+        ("key", public(&sshd.host_keys[0])),
+        ("other", public(&sshd.client_key)),
+    ];
+    let fill = |text: &str| {
+        let words = words.iter().chain(&usual);
+        words.fold(text.to_owned(), |text, (name, word)| text.replace(&format!("<{name}>"), word))
+    };
+    let mut disagreements = Vec::new();
+    for (lines, known_hosts, expected) in cases {
+        let known = file(sshd, fill(known_hosts));
+        let lines = format!("{lines}\nHost *\nUserKnownHostsFile <known>");
+        let lines = fill(&lines).replace("<known>", known.to_str().unwrap());
+        let usual = read(&sshd.ssh_config);
+        // IdentityFile lines add up, so a case that names a key must be rid of the usual one.
+        let usual = usual
+            .lines()
+            .filter(|it| !(it.contains("IdentityFile") && lines.contains("IdentityFile")));
+        let config = file(sshd, format!("{lines}\n{}\n", usual.collect::<Vec<_>>().join("\n")));
+
+        let mut ssh = tokio::process::Command::new("ssh");
+        ssh.env_clear().envs(settings().env).arg("-F").arg(&config);
+        let theirs = ssh.args(["-oBatchMode=yes", "host1", "true"]).output().await.unwrap();
+        let mut ours = Vec::new();
+        for client in [client(), client_without_ssh()] {
+            ours.push(client.connect(&target("host1", &config), PATIENCE).await.err());
+        }
+        if lines.contains("Match") {
+            assert_eq!(ours.pop().flatten().unwrap().code, SshConfig);
+        }
+        let agree = ours.iter().all(|fault| fault.as_ref().map(|fault| fault.code) == *expected);
+        if !agree || theirs.status.success() != expected.is_none() {
+            let said = String::from_utf8_lossy(&theirs.stderr);
+            disagreements.push(format!(
+                "{lines}\n{known_hosts}\nssh: {} {said}\nwe: {ours:?}",
+                theirs.status
+            ));
+        }
+        assert!(ours.iter().flatten().all(|fault| fault.hint.is_some()), "{ours:?}");
+    }
+    assert!(disagreements.is_empty(), "{}", disagreements.join("\n\n"));
+}
+
+#[tokio::test]
+async fn known_hosts_files() {
+    let sshd = Sshd::builder()
+        .host_key_type("ed25519")
+        .host_key_type("ecdsa")
+        .host_key_type("rsa")
+        .start();
+    let hashed = file(&sshd, read(&sshd.known_hosts));
+    ssh_keygen(&["-H", "-f"], &hashed);
+    let spaced = sshd.folder().join("with space");
+    std::fs::copy(&sshd.known_hosts, spaced).unwrap();
+    let words = [
+        ("hashed", read(hashed)),
+        ("ecdsa", public(&sshd.host_keys[1])),
+        ("rsa", public(&sshd.host_keys[2])),
+    ];
+    #[rustfmt::skip]
+    check(&sshd, &words, &[
+        ("", "<host> <key>\n", IN),
+        ("", "", Some(HostKeyUnknown)),
+        ("", "<host> <other>", Some(HostKeyChanged)),
+        ("", "<host> <other>\n<host> <key>", IN),
+        ("", "# <host> <key>", Some(HostKeyUnknown)),
+        ("", "junk\n<host> ssh-ed25519 AAAA\n@odd <host> <other>\n \t<host>\t<key>  a comment\r\n", IN),
+        ("", "<hashed>", IN),
+        ("", "a,<host>,b <key>", IN),
+        ("", "[127.*.?]:* <key>", IN),
+        ("", "*,!<host>,!<address> <key>", Some(HostKeyUnknown)),
+        ("", "!elsewhere <key>", Some(HostKeyUnknown)),
+        ("", "<host> <key>\n@revoked * <key>", Some(HostKeyRevoked)),
+        ("", "<host> <key>\n@revoked elsewhere <key>\n@revoked * <other>", IN),
+        ("", "@cert-authority * <key>", Some(HostKeyUnknown)),
+        ("", "<address> <key>", IN),
+        ("", "<address> <other>", Some(HostKeyUnknown)),
+        ("", "<address> <key>\n<host> <other>", Some(HostKeyChanged)),
+        ("", "[<address>]:1 <key>", Some(HostKeyUnknown)),
+        ("", "host1,[host1]:<port> <key>", Some(HostKeyUnknown)),
+        ("", "<host> <ecdsa>", IN),
+        ("", "<host> <rsa>", IN),
+        ("HostKeyAlgorithms rsa-sha2-256", "<host> <rsa>", IN),
+        ("HostKeyAlgorithms ssh-rsa", "<host> <rsa>", Some(ConnectFailed)),
+        ("HostKeyAlgorithms -ssh-ed25519*", "<host> <key>", Some(HostKeyChanged)),
+        ("RequiredRSASize 4096", "<host> <rsa>", Some(ConnectFailed)),
+        ("HostKeyAlias Pet", "PET <key>", IN),
+        ("HostKeyAlias pet", "<host> <key>", Some(HostKeyUnknown)),
+        ("HostName LocalHost", "[localhost]:<port> <key>", IN),
+        ("UserKnownHostsFile /nonexistent \"<folder>/with space\" <known>", "", IN),
+        ("UserKnownHostsFile <folder>/known_hosts <known>", "@revoked * <key>", IN),
+        ("UserKnownHostsFile <folder>/known_hosts <known>\nHostKeyAlgorithms ssh-ed25519", "@revoked * <key>", Some(HostKeyRevoked)),
+        ("UserKnownHostsFile none\nGlobalKnownHostsFile <known>", "<host> <key>", IN),
+        ("UserKnownHostsFile /dev/null\nStrictHostKeyChecking no", "", IN),
+        ("UserKnownHostsFile none\nStrictHostKeyChecking accept-new", "", Some(HostKeyUnknown)),
+        ("StrictHostKeyChecking accept-new", "<host> <other>", Some(HostKeyChanged)),
+        ("NoHostAuthenticationForLocalhost yes", "", IN),
+    ]).await;
+}
+
+#[tokio::test]
+async fn host_certificates() {
+    let folder = scratch();
+    let authority = keygen(folder.path().join("authority"), "ed25519");
+    let trusted = "@cert-authority * <authority>";
+    let alias = "HostKeyAlias box.example";
+    let good = [
+        (alias, trusted, IN),
+        (alias, "@cert-authority *.example <authority>\nbox.example <other>", IN),
+        (alias, "@cert-authority *.elsewhere <authority>", Some(HostKeyUnknown)),
+        (alias, "@cert-authority * <other>", Some(HostKeyUnknown)),
+        (alias, "* <authority>", Some(HostKeyChanged)),
+        (alias, "box.example <key>", IN),
+        (alias, "@cert-authority * <authority>\n@revoked * <key>", Some(HostKeyRevoked)),
+        (alias, "box.example <key>\n@revoked * <authority>", Some(HostKeyRevoked)),
+        ("HostKeyAlias other.example", trusted, Some(HostKeyUnknown)),
+        ("HostKeyAlias other.example", "@cert-authority * <authority>\n* <key>", IN),
+        ("HostName localhost", "@cert-authority localhost <authority>", IN),
+        ("HostName localhost\nCASignatureAlgorithms rsa-sha2-512", trusted, Some(HostKeyUnknown)),
+        ("HostName localhost\nHostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com", trusted, IN),
+    ];
+    let (accepted, refused) = ([(alias, trusted, IN)], [(alias, trusted, Some(HostKeyUnknown))]);
+    let servers = [
+        ("ed25519", "-h -n box.example,localhost", &good[..]),
+        ("rsa", "-h -n box.example", &accepted),
+        ("ed25519", "-h -n box.example -V 20200101:20200102", &refused),
+        ("ed25519", "-h -n box.example -V +52w:+53w", &refused),
+        ("ed25519", "-h -n box.example -O critical:unheard-of=1", &refused),
+    ];
+    for (index, (key_type, options, cases)) in servers.into_iter().enumerate() {
+        let key = keygen(folder.path().join(format!("key{index}")), key_type);
+        let certificate =
+            format!("HostCertificate {}", certify(&key, &authority, options).display());
+        let sshd = Sshd::builder().host_key(key).config(certificate).start();
+        check(&sshd, &[("authority", public(&authority))], cases).await;
+    }
+}
+
+/// OpenSSH 10.3 turned both of these round, so the verdict is that of the `ssh` installed.
+#[tokio::test]
+async fn certificates_for_any_host() {
+    let folder = scratch();
+    let authority = keygen(folder.path().join("authority"), "ed25519");
+    for (index, options) in ["-h", "-h -n 127.*"].into_iter().enumerate() {
+        let key = keygen(folder.path().join(format!("key{index}")), "ed25519");
+        let certificate =
+            format!("HostCertificate {}", certify(&key, &authority, options).display());
+        let sshd = Sshd::builder().host_key(key).config(certificate).start();
+        std::fs::write(&sshd.known_hosts, format!("@cert-authority * {}", public(&authority)))
+            .unwrap();
+        let theirs = sshd.ssh("host1").arg("true").output().unwrap().status.success();
+        assert_eq!(connect(&sshd, "").await.is_ok(), theirs, "{options}");
+    }
+}
+
+#[tokio::test]
+async fn user_keys_and_certificates() {
+    let folder = scratch();
+    let key = |name: &str, key_type| keygen(folder.path().join(name), key_type);
+    let authority = key("authority", "ed25519");
+    let sshd =
+        Sshd::builder().config(format!("TrustedUserCAKeys {}.pub", authority.display())).start();
+    let (rsa, ecdsa, exposed) =
+        (key("rsa", "rsa"), key("ecdsa", "ecdsa"), key("exposed", "ed25519"));
+    let listed = [&rsa, &ecdsa, &exposed, &sshd.client_key].map(|key| public(key)).join("\n");
+    std::fs::write(&sshd.authorized_keys, listed).unwrap();
+    std::fs::set_permissions(&exposed, std::os::unix::fs::PermissionsExt::from_mode(0o644))
+        .unwrap();
+    for (from, to, format) in
+        [(&rsa, "rsa.pem", "PEM"), (&ecdsa, "ecdsa.pem", "PEM"), (&rsa, "rsa.p8", "PKCS8")]
+    {
+        std::fs::copy(from, folder.path().join(to)).unwrap();
+        ssh_keygen(&["-p", "-N", "", "-m", format, "-f"], &folder.path().join(to));
+    }
+    std::fs::copy(&ecdsa, folder.path().join(format!("host1-{}", sshd.port))).unwrap();
+    let me = format!("-n {}", sshd.user);
+    certify(&key("signed", "ed25519"), &authority, &me);
+    certify(&key("signed-rsa", "rsa"), &authority, &me);
+    certify(&key("for-another", "ed25519"), &authority, "-n another");
+    std::fs::rename(
+        certify(&key("apart", "ecdsa"), &authority, &me),
+        folder.path().join("apart.crt"),
+    )
+    .unwrap();
+
+    let known = "<host> <key>";
+    #[rustfmt::skip]
+    check(&sshd, &[("keys", folder.path().display().to_string())], &[
+        ("IdentityFile <keys>/rsa", known, IN),
+        ("IdentityFile <keys>/rsa.pem", known, IN),
+        ("IdentityFile <keys>/rsa.p8", known, IN),
+        ("IdentityFile <keys>/ecdsa.pem", known, IN),
+        ("IdentityFile <keys>/%n-%p", known, IN),
+        ("IdentityFile <keys>/missing\nIdentityFile <keys>/apart\nIdentityFile <keys>/ecdsa", known, IN),
+        ("IdentityFile <keys>/exposed", known, Some(AuthFailed)),
+        ("IdentityFile <keys>/rsa.pub", known, Some(AuthFailed)),
+        ("IdentityFile <keys>/rsa\nPubkeyAcceptedAlgorithms rsa-sha2-256", known, IN),
+        ("IdentityFile <keys>/rsa\nPubkeyAcceptedAlgorithms -rsa-*", known, Some(AuthFailed)),
+        ("IdentityFile <keys>/signed", known, IN),
+        ("IdentityFile <keys>/signed-rsa", known, IN),
+        ("IdentityFile <keys>/for-another", known, Some(AuthFailed)),
+        ("IdentityFile <keys>/apart", known, Some(AuthFailed)),
+        ("IdentityFile <keys>/apart\nCertificateFile <keys>/apart.crt", known, IN),
+        ("PubkeyAuthentication no", known, Some(AuthFailed)),
+        ("PreferredAuthentications password", known, Some(AuthFailed)),
+        ("User no-such-user", known, Some(AuthFailed)),
+    ]).await;
+}
+
+#[tokio::test]
+async fn configurations() {
+    let server = "ListenAddress ::1\nCiphers -aes192-ctr";
+    let sshd = Sshd::builder().hosts(3).config(server).start();
+    std::fs::write(sshd.folder().join("part.conf"), "Host host1\r\n  HostKeyAlias included")
+        .unwrap();
+    let any = "* <key>";
+    #[rustfmt::skip]
+    check(&sshd, &[("jump", format!("/usr/bin/ssh -F {}", sshd.ssh_config.display()))], &[
+        ("Include <folder>/*.conf", "included <key>", IN),
+        ("Host other\nInclude <folder>/*.conf", "included <key>", Some(HostKeyUnknown)),
+        ("Host host? !host1\nUser no-such-user", any, IN),
+        ("Host HOST1\nUser no-such-user", any, IN),
+        ("hostkeyalias = \"pet\" # a comment\r", "pet <key>", IN),
+        ("Match originalhost host1 exec true\nHostKeyAlias pet", "pet <key>", IN),
+        ("Match originalhost host2\nHostKeyAlias pet", "pet <key>", Some(HostKeyUnknown)),
+        ("ProxyJmup host2", any, Some(SshConfig)),
+        ("Port many", any, Some(SshConfig)),
+        ("HostName ::1", "[::1]:<port> <key>", IN),
+        ("HostName ::1\nAddressFamily inet", any, Some(ConnectFailed)),
+        ("BindAddress 127.0.0.9", any, IN),
+        ("KexAlgorithms sntrup761x25519-sha512@openssh.com", any, IN),
+        ("KexAlgorithms ecdh-sha2-nistp256\nCiphers aes128-ctr\nMACs hmac-sha2-512", any, IN),
+        ("KexAlgorithms diffie-hellman-group14-sha1", any, Some(ConnectFailed)),
+        ("Ciphers aes192-ctr", any, Some(ConnectFailed)),
+        ("Ciphers aes128-gcm@openssh.com\nMACs umac-64@openssh.com\nCompression yes", any, IN),
+        ("Host host1\nProxyJump host2", any, IN),
+        ("Host host1\nProxyJump ssh://<user>@host2:<port>,host3", any, IN),
+        ("Host host1\nProxyJump host2\nHost host2\nProxyJump [::1]:<port>", any, IN),
+        ("Host host1\nProxyJump host2", "<host> <key>", Some(HostKeyUnknown)),
+        ("Host host1\nProxyJump no-such-user@host2", any, Some(AuthFailed)),
+        ("Host host1\nProxyJump host2\nPort 1", any, Some(ConnectFailed)),
+        ("Host host1\nProxyJump none\nHost *\nProxyJump no-such-user@host2", any, IN),
+        ("Host host1\nProxyCommand <jump> -W %h:%p %r@host2", any, IN),
+        ("Host host1\nProxyCommand /bin/false\nProxyJump host2", any, Some(ConnectFailed)),
+    ]).await;
+}

@@ -1,0 +1,240 @@
+//! Agents, passphrases and passwords.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use codex_fleet::protocol::Code;
+use codex_fleet::transport::ssh::{Echo, Prompter};
+use futures::future::join_all;
+use testbed::keygen;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::*;
+
+/// A real ssh-agent.
+struct Agent {
+    socket: PathBuf,
+    _process: tokio::process::Child,
+    _folder: tempfile::TempDir,
+}
+
+impl Agent {
+    async fn holding(keys: &[PathBuf]) -> Self {
+        // A socket's path must be short.
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("agent");
+        let mut agent = tokio::process::Command::new("ssh-agent");
+        agent.arg("-Da").arg(&socket).stdout(std::process::Stdio::piped()).kill_on_drop(true);
+        let mut process = agent.spawn().unwrap();
+        BufReader::new(process.stdout.as_mut().unwrap())
+            .read_line(&mut String::new())
+            .await
+            .unwrap();
+        let added = Command::new("ssh-add").env("SSH_AUTH_SOCK", &socket).args(keys).output();
+        assert!(added.unwrap().status.success());
+        Self { socket, _process: process, _folder: folder }
+    }
+}
+
+/// Someone at a terminal, who takes `delay` over each answer.
+#[derive(Default)]
+struct Person {
+    answers: Mutex<VecDeque<&'static str>>,
+    asked: Mutex<Vec<String>>,
+    delay: Duration,
+}
+
+impl Person {
+    fn saying(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
+        let answers = Mutex::new(answers.iter().copied().collect());
+        let person = Arc::new(Self { answers, delay, ..Self::default() });
+        (person.clone(), Client::new(Settings { prompter: Some(person), ..settings() }))
+    }
+
+    fn asked(&self) -> Vec<String> {
+        self.asked.lock().unwrap().clone()
+    }
+}
+
+impl Prompter for Person {
+    fn ask(&self, question: &str, echo: Echo) -> Option<String> {
+        let mut answers = self.answers.try_lock().expect("one question at a time");
+        assert_eq!(echo, Echo::Hidden);
+        self.asked.lock().unwrap().push(question.into());
+        std::thread::sleep(self.delay);
+        answers.pop_front().map(Into::into)
+    }
+}
+
+/// Logs in to every host at once, and gives the codes of the failures.
+async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) -> Vec<Code> {
+    let config = config(sshd, lines);
+    let login =
+        async |host: &testbed::Host| client.connect(&target(&host.name, &config), limit).await;
+    let logins = join_all(sshd.hosts.iter().map(login)).await;
+    logins.into_iter().filter_map(|login| Some(login.err()?.code)).collect()
+}
+
+#[tokio::test]
+async fn an_agent_with_more_keys_than_the_host_will_try() {
+    let sshd = Sshd::builder().hosts(2).config("MaxAuthTries 3").start();
+    let keys: Vec<_> =
+        (0..8).map(|n| keygen(sshd.folder().join(format!("key{n}")), "ed25519")).collect();
+    std::fs::write(&sshd.authorized_keys, public(&keys[7])).unwrap();
+    let agent = Agent::holding(&keys).await;
+    let mut settings = settings();
+    settings.env.insert("SSH_AUTH_SOCK".into(), agent.socket.display().to_string());
+    let client = Client::new(settings);
+    let login = async |host, lines: &str| {
+        let config = config(&sshd, &format!("IdentityAgent SSH_AUTH_SOCK\n{lines}"));
+        client.connect(&target(host, &config), PATIENCE).await.err().map(|fault| fault.code)
+    };
+
+    assert_eq!(login("host1", "IdentitiesOnly yes").await, Some(Code::AuthFailed));
+    assert_eq!(login("host1", &format!("IdentityFile {}.pub", keys[7].display())).await, None);
+    assert_eq!(login("host1", "IdentitiesOnly no").await, None);
+    // The next host is offered that key first.
+    assert_eq!(login("host2", "IdentitiesOnly no").await, None);
+    testbed::eventually("sshd has logged the logins", || logins(&sshd) == 3);
+    assert_eq!(sshd.log().matches("maximum authentication attempts exceeded").count(), 2);
+
+    std::fs::write(&sshd.authorized_keys, "").unwrap();
+    assert_eq!(login("host1", "IdentitiesOnly no").await, Some(Code::AuthFailed));
+}
+
+#[tokio::test]
+async fn an_agent_signs_for_rsa_keys_and_certificates() {
+    let folder = testbed::scratch();
+    let authority = keygen(folder.path().join("authority"), "ed25519");
+    let sshd =
+        Sshd::builder().config(format!("TrustedUserCAKeys {}.pub", authority.display())).start();
+    std::fs::write(&sshd.authorized_keys, "").unwrap();
+    let key = keygen(folder.path().join("key"), "rsa");
+    let key_only = Agent::holding(std::slice::from_ref(&key)).await;
+    let certificate = certify(&key, &authority, &format!("-n {}", sshd.user));
+    let both = Agent::holding(std::slice::from_ref(&key)).await;
+    std::fs::remove_file(key).unwrap();
+
+    let with =
+        |agent: &Agent, more: &str| format!("IdentityAgent {}\n{more}", agent.socket.display());
+    connect(&sshd, &with(&both, "IdentitiesOnly no")).await.unwrap();
+    connect(&sshd, &with(&key_only, &format!("CertificateFile {}", certificate.display())))
+        .await
+        .unwrap();
+    assert!(connect(&sshd, &with(&key_only, "IdentitiesOnly no")).await.is_err());
+}
+
+#[tokio::test]
+async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
+    let sshd = Sshd::start();
+    let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
+    let slow = agent.socket.with_file_name("slow");
+    connect(&sshd, &format!("IdentityAgent {}", slow.display())).await.unwrap();
+
+    std::fs::remove_file(&sshd.client_key).unwrap();
+    let (listener, limit) = (UnixListener::bind(&slow).unwrap(), Duration::from_secs(5));
+    tokio::spawn(async move {
+        let mut client = listener.accept().await.unwrap().0;
+        let mut agent = UnixStream::connect(&agent.socket).await.unwrap();
+        while let Ok(length) = client.read_u32().await {
+            let mut request = vec![0; length as usize];
+            client.read_exact(&mut request).await.unwrap();
+            const SIGN_REQUEST: u8 = 13;
+            if request[0] == SIGN_REQUEST {
+                tokio::time::sleep(limit).await;
+            }
+            agent.write_all(&[&length.to_be_bytes()[..], &request].concat()).await.unwrap();
+            let length = agent.read_u32().await.unwrap();
+            client.write_u32(length).await.unwrap();
+            tokio::io::copy(&mut (&mut agent).take(length.into()), &mut client).await.unwrap();
+        }
+    });
+    assert_eq!(
+        failures(&client(), &sshd, &format!("IdentityAgent {}", slow.display()), limit).await,
+        []
+    );
+}
+
+#[tokio::test]
+async fn the_agent_and_variables_reach_the_host_only_when_configured() {
+    let sshd = Sshd::builder().config("AcceptEnv TEAM HOME_*").start();
+    let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
+    let mut settings = settings();
+    settings.env.extend([("HOME_TOWN".into(), "Oslo".into()), ("TEAM".into(), "unsent".into())]);
+    let seen = async |more| {
+        let config = config(&sshd, &format!("IdentityAgent {}\n{more}", agent.socket.display()));
+        let connection =
+            Client::new(settings.clone()).connect(&target("host1", &config), PATIENCE).await;
+        run(&connection.unwrap(), r#"ssh-add -L; echo "$TEAM/$HOME_TOWN""#).await
+    };
+    assert_eq!(seen("").await, "/");
+    assert_eq!(
+        seen("ForwardAgent yes\nSendEnv HOME_*\nSetEnv TEAM=\"m l\"").await,
+        format!("{} testbed\nm l/Oslo", public(&sshd.client_key)),
+    );
+}
+
+#[tokio::test]
+async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
+    let sshd = Sshd::builder().hosts(6).start();
+    let unwanted = keygen(sshd.folder().join("unwanted"), "ed25519");
+    for key in [&sshd.client_key, &unwanted] {
+        ssh_keygen(&["-p", "-a", "1", "-N", "right", "-f"], key);
+    }
+    let lines = format!("IdentityFile {}", unwanted.display());
+    let question = format!("Passphrase for {}: ", sshd.client_key.display());
+
+    // The person's time is not counted against the hosts.
+    let (person, patient) = Person::saying(&["wrong", "right"], Duration::from_millis(2500));
+    assert_eq!(failures(&patient, &sshd, &lines, Duration::from_secs(5)).await, []);
+    assert_eq!(person.asked(), [&*question; 2]);
+
+    let (person, declined) = Person::saying(&[], Duration::ZERO);
+    assert_eq!(failures(&declined, &sshd, "BatchMode yes", PATIENCE).await, [Code::AuthFailed; 6]);
+    assert!(person.asked().is_empty());
+    assert_eq!(failures(&declined, &sshd, "", PATIENCE).await, [Code::AuthFailed; 6]);
+    assert_eq!(person.asked(), [question]);
+
+    let no_terminal = connect(&sshd, "").await.err().unwrap();
+    assert!(no_terminal.message.ends_with("client_key needs its passphrase"), "{no_terminal}");
+    assert!(no_terminal.hint.unwrap().contains("`ssh-add /"));
+}
+
+#[tokio::test]
+async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
+    for method in ["password", "keyboard-interactive"] {
+        let sshd = Sshd::builder().hosts(6).password().start();
+        let lines = format!("PreferredAuthentications {method}");
+        let (person, client) = Person::saying(&["slip", Sshd::PASSWORD], Duration::ZERO);
+        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
+        assert_eq!(person.asked().len(), 2);
+        assert!(person.asked()[0].ends_with(", and for the other hosts that ask: "));
+        testbed::eventually("sshd has logged the logins", || logins(&sshd) == 6);
+        let log = sshd.log();
+        assert_eq!(
+            log.matches("Failed password").count()
+                + log.matches("PAM: Authentication failure").count(),
+            1,
+            "{log}"
+        );
+
+        let (person, client) = Person::saying(&[], Duration::ZERO);
+        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, [Code::AuthFailed; 6]);
+        assert_eq!(person.asked().len(), 1);
+
+        let no_terminal = connect(&sshd, &lines).await.err().unwrap();
+        assert!(no_terminal.message.ends_with("only on a terminal"), "{no_terminal}");
+    }
+}
+
+#[tokio::test]
+async fn a_host_may_want_a_key_and_then_a_password() {
+    let sshd =
+        Sshd::builder().password().config("AuthenticationMethods publickey,password").start();
+    let (person, client) = Person::saying(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
+    assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
+    assert_eq!(person.asked().len(), 3);
+    assert_eq!(failures(&client, &sshd, "", PATIENCE).await, []);
+}

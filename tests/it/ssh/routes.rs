@@ -1,0 +1,147 @@
+//! Jump hosts, proxies, busy servers, and the options that we refuse.
+
+use codex_fleet::protocol::Code;
+use futures::future::join_all;
+use testbed::Relay;
+
+use super::*;
+
+/// Lines that reach `bastion`'s host as `name`, on `port`.
+fn known_as(name: &str, bastion: &Sshd, port: u16) -> String {
+    let known = file(bastion, format!("* {}", public(&bastion.host_keys[0])));
+    let key = &bastion.client_key;
+    format!(
+        "Host {name}\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key:?}\nUserKnownHostsFile {known:?}\n"
+    )
+}
+
+async fn reach_all(sshd: &Sshd, lines: &str) {
+    let (client, config) = (client(), config(sshd, lines));
+    let reach = async |host: &testbed::Host| {
+        let connection = client.connect(&target(&host.name, &config), PATIENCE).await.unwrap();
+        assert_eq!(run(&connection, "pwd").await, host.home.to_str().unwrap());
+    };
+    join_all(sshd.hosts.iter().map(reach)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_hundred_hosts_behind_a_bastion_with_max_startups_3() {
+    let bastion = Sshd::builder().config("MaxStartups 3").start();
+    let sshd = Sshd::builder().hosts(100).config("MaxStartups 3").start();
+    reach_all(
+        &sshd,
+        &(known_as("bastion", &bastion, bastion.port) + "Host host*\nProxyJump bastion"),
+    )
+    .await;
+    assert_eq!(logins(&bastion), 1);
+    sshd.wait_for_log("past MaxStartups");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_proxy_command_that_a_busy_bastion_drops_is_run_again() {
+    let bastion = Sshd::builder().config("MaxStartups 1").start();
+    let sshd = Sshd::builder().hosts(6).start();
+    reach_all(&sshd, &format!("ProxyCommand ssh -F {:?} -W %h:%p host1", bastion.ssh_config)).await;
+    bastion.wait_for_log("past MaxStartups");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
+    let sshd = Sshd::builder().hosts(30).config("MaxStartups 10:30:100").start();
+    let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
+    relay.freeze();
+    let (client, config) = (client(), config(&sshd, &known_as("*", &sshd, relay.address.port())));
+    let connect =
+        async |host: &testbed::Host| client.connect(&target(&host.name, &config), PATIENCE).await;
+    let (connections, waiting) = tokio::join!(join_all(sshd.hosts.iter().map(connect)), async {
+        while relay.connections() < 8 {
+            tokio::task::yield_now().await;
+        }
+        // Long enough for any others to have arrived.
+        super::connect(&sshd, "").await.unwrap();
+        let waiting = relay.connections();
+        relay.restore();
+        waiting
+    });
+    assert_eq!((waiting, connections.iter().flatten().count()), (8, 30));
+}
+
+#[tokio::test]
+async fn a_jump_host_is_shared_only_along_the_same_route() {
+    let (bastion, sshd) = (Sshd::start(), Sshd::builder().hosts(5).start());
+    let routes = "Host host1 host2\nProxyJump host4,bastion\nHost host3\nProxyJump host5,bastion";
+    let lines = known_as("bastion", &bastion, bastion.port) + routes;
+    reach_all(&sshd, &lines).await;
+    assert_eq!(logins(&bastion), 2);
+
+    let way = client().describe(&target("host1", &config(&sshd, &lines))).await.unwrap();
+    let hop = |sshd: &Sshd, index: usize| {
+        format!("{}@{}:{}", sshd.user, sshd.hosts[index].address, sshd.port)
+    };
+    assert_eq!(way, [hop(&sshd, 0), hop(&bastion, 0), hop(&sshd, 3)].join(" via "));
+}
+
+#[tokio::test]
+async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
+    let (bastion, sshd) = (Sshd::start(), Sshd::start());
+    let lines = known_as("bastion", &bastion, bastion.port) + "Host host1\nProxyJump bastion";
+    let (client, target) = (client(), target("host1", &config(&sshd, &lines)));
+    let mut process =
+        client.connect(&target, PATIENCE).await.unwrap().exec("echo; cat").await.unwrap();
+    process.stdout.read_u8().await.unwrap();
+
+    bastion.stop();
+    assert!(matches!(process.exit.await, Exit::Lost(_)));
+    let fault = client.connect(&target, PATIENCE).await.err().unwrap();
+    assert!(fault.message.starts_with("jump host bastion: cannot connect"), "{fault}");
+
+    bastion.restart();
+    assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo back").await, "back");
+}
+
+#[tokio::test]
+async fn a_route_that_fails_says_why() {
+    let sshd = Sshd::builder().hosts(2).config("AllowTcpForwarding no").start();
+    let runs = sshd.folder().join("runs");
+    let lapsed = format!("ProxyCommand sh -c 'echo >> {runs:?}; echo login for %n has lapsed >&2'");
+    for (lines, code, words) in [
+        (&*lapsed, Code::ConnectFailed, "\nlogin for host1 has lapsed"),
+        ("Host host1\nProxyJump host2", Code::ConnectFailed, "does not allow forwarding"),
+        (
+            "Host host1\nProxyJump host2\nHost host2\nProxyJump host1",
+            Code::SshConfig,
+            "ProxyJump loops",
+        ),
+        ("User a;b\nProxyCommand echo %r", Code::SshConfig, "to a shell"),
+        ("IdentityFile ${UNSET}/key", Code::SshConfig, "needs UNSET"),
+        ("Colour blue", Code::SshConfig, "line 1: Bad configuration option: colour"),
+    ] {
+        let fault = connect(&sshd, lines).await.err().unwrap();
+        assert!(fault.code == code && fault.message.contains(words), "{lines}: {fault:?}");
+    }
+    assert_eq!(read(runs), "\n");
+}
+
+#[tokio::test]
+async fn an_option_that_we_cannot_honour_is_never_ignored() {
+    let sshd = Sshd::start();
+    for line in [
+        "KnownHostsCommand /bin/true",
+        "RevokedHostKeys /dev/null",
+        "VerifyHostKeyDNS yes",
+        "ProxyUseFdpass yes",
+        "BindInterface lo",
+        "Ciphers 3des-cbc",
+    ] {
+        for client in [client(), client_without_ssh()] {
+            let fault = client
+                .connect(&target("host1", &config(&sshd, line)), PATIENCE)
+                .await
+                .err()
+                .unwrap();
+            assert_eq!(fault.code, Code::SshConfig);
+            assert!(fault.message.contains(line.split(' ').next().unwrap()), "{fault}");
+            assert!(fault.hint.unwrap().contains(r#"connect = ["ssh", "-T", "#));
+        }
+    }
+}

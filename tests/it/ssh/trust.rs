@@ -1,0 +1,107 @@
+//! Recording new keys, and files that change or were saved elsewhere.
+
+use codex_fleet::protocol::Code;
+
+use super::*;
+
+#[tokio::test]
+async fn scanned_keys_are_written_as_ssh_reads_them() {
+    let sshd = Sshd::builder().hosts(2).start();
+    let unfinished = format!("elsewhere {}", public(&sshd.client_key));
+    let fingerprint = ssh_keygen(&["-l", "-f"], &sshd.host_keys[0]);
+    for hash in ["yes", "no"] {
+        std::fs::write(&sshd.known_hosts, &unfinished).unwrap();
+        let config = config(&sshd, &format!("HashKnownHosts {hash}\nHost host1\nProxyJump host2"));
+        let (client, target) = (client(), target("host1", &config));
+        for jump_host in [Some("host2"), None] {
+            assert_eq!(
+                client.connect(&target, PATIENCE).await.err().unwrap().code,
+                Code::HostKeyUnknown
+            );
+            let key = client.scan(&target, PATIENCE).await.unwrap().unwrap();
+            assert_eq!(key.jump_host.as_deref(), jump_host);
+            assert!(fingerprint.contains(&key.fingerprint()));
+            client.trust(&key).unwrap();
+            client.trust(&key).unwrap();
+        }
+        assert!(client.scan(&target, PATIENCE).await.unwrap().is_none());
+        client.connect(&target, PATIENCE).await.unwrap();
+
+        let known = read(&sshd.known_hosts);
+        assert_eq!((known.lines().next(), known.lines().count()), (Some(&*unfinished), 3));
+        assert_eq!(known.contains("[127."), hash == "no");
+        for host in ["host1", "host2"] {
+            assert!(sshd.ssh(host).arg("true").status().unwrap().success());
+        }
+    }
+}
+
+#[tokio::test]
+async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
+    let sshd = Sshd::start();
+    for setting in ["accept-new", "no"] {
+        let known = sshd.folder().join(setting).join("known_hosts");
+        let lines = format!(
+            "StrictHostKeyChecking {setting}\nHashKnownHosts no\nUserKnownHostsFile {known:?}"
+        );
+        let (client, target) = (client(), target("host1", &config(&sshd, &lines)));
+        let scanned = client.scan(&target, PATIENCE).await.unwrap().unwrap();
+        assert!(!known.exists());
+        futures::future::try_join_all((0..4).map(|_| client.connect(&target, PATIENCE)))
+            .await
+            .unwrap();
+        assert_eq!(read(&known), format!("{} {}\n", scanned.name, public(&sshd.host_keys[0])));
+
+        let changed = format!("{} {}\n", scanned.name, public(&sshd.client_key));
+        std::fs::write(&known, &changed).unwrap();
+        let fault = client.connect(&target, PATIENCE).await.err().unwrap();
+        assert_eq!(fault.code, Code::HostKeyChanged);
+        assert_eq!(client.scan(&target, PATIENCE).await.unwrap_err(), fault);
+        assert_eq!(client.trust(&scanned).unwrap_err(), fault);
+        assert_eq!(read(&known), changed);
+
+        let hint = fault.hint.unwrap();
+        let cure = Command::new("sh").args(["-c", hint.split('`').nth(1).unwrap()]).output();
+        assert!(cure.unwrap().status.success(), "{hint}");
+        client.connect(&target, PATIENCE).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_long_lived_client_sees_changed_files() {
+    let sshd = Sshd::builder().hosts(2).start();
+    let config = config(&sshd, "Host host1\nProxyJump host2");
+    let (client, target) = (client(), target("host1", &config));
+    client.connect(&target, PATIENCE).await.unwrap();
+
+    // The jump host's connection is still open.
+    let revoked =
+        format!("@revoked [{}]:* {}\n", sshd.hosts[1].address, public(&sshd.host_keys[0]));
+    std::fs::write(&sshd.known_hosts, read(&sshd.known_hosts) + &revoked).unwrap();
+    assert_eq!(client.connect(&target, PATIENCE).await.err().unwrap().code, Code::HostKeyRevoked);
+
+    std::fs::copy(&sshd.ssh_config, config).unwrap();
+    client.connect(&target, PATIENCE).await.unwrap();
+}
+
+#[tokio::test]
+async fn files_work_however_they_were_saved() {
+    let saved: [fn(&str) -> Vec<u8>; 4] = [
+        |text| format!("\u{feff}{text}").into(),
+        |text| text.replace('\n', "\r\n").into(),
+        |text| text.trim_end().into(),
+        |text| [b"# caf\xe9\n", text.as_bytes()].concat(),
+    ];
+    let sshd = Sshd::start();
+    let files =
+        [&sshd.ssh_config, &sshd.known_hosts, &sshd.client_key].map(|path| (path, read(path)));
+    for save in saved {
+        for (path, text) in &files {
+            std::fs::write(path, save(text)).unwrap();
+        }
+        let including = file(&sshd, save(&format!("Include {:?}\n", sshd.ssh_config)));
+        for client in [client(), client_without_ssh()] {
+            client.connect(&target("host1", &including), PATIENCE).await.unwrap();
+        }
+    }
+}
