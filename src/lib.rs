@@ -8,7 +8,9 @@ pub mod inventory;
 pub mod protocol;
 pub mod session;
 pub mod text;
+pub mod toybox;
 pub mod transport;
+pub mod turn;
 
 /// Property tests draw the same cases on every run. `PROPTEST_CASES` asks for more of them.
 #[cfg(test)]

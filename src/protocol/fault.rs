@@ -24,6 +24,11 @@ impl Fault {
         Self::new(Code::Storage, format!("{}: {cause}", path.display()))
     }
 
+    pub fn request_conflict() -> Self {
+        Self::new(Code::RequestConflict, "the request id was used before, for another request")
+            .hint("repeat the first request exactly to attach to it, or choose a new id")
+    }
+
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
@@ -96,6 +101,7 @@ codes! {
         FolderMissing = "The task's own folder is not on the host.",
         NotARepository = "The work needs a git repository, and the folder is not in one.",
         GitFailed = "A git command failed.",
+        UnsavedChanges = "`job prune` kept a worktree whose changes are on no branch.",
         SetupFailed = "The `--setup` command failed, so the prompt was not sent.",
         TurnFailed = "Codex reported that the turn failed.",
         RateLimited = "The model provider refused the turn over a rate or usage limit.",

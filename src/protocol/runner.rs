@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Outcome, TurnEvent, TurnRequest};
+use super::{Answer, Fault, Outcome, TurnEvent, TurnRequest};
 
 /// `runner.start`, which replies with a [`Started`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,7 +79,14 @@ pub struct Id {
     pub id: String,
 }
 
-/// An entry of `runner.list`. The request is without its prompt, and the outcome without its result.
+/// The reply to `runner.list`, oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub turns: Vec<Summary>,
+    pub unreadable: Vec<Fault>,
+}
+
+/// The request is without its prompt, and the outcome without the answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {

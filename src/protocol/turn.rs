@@ -203,9 +203,20 @@ pub struct Changes {
     /// Changed files beyond those listed.
     #[serde(skip_serializing_if = "is_zero")]
     pub more_files: usize,
-    /// Untracked files and folders that were too large to snapshot.
+    /// Untracked files and folders that were too large to snapshot; `.` if none could be taken.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unwatched: Vec<String>,
+}
+
+impl Changes {
+    /// Of a checkout that has not been looked at since the turn began.
+    pub fn unseen(base_commit: Option<String>) -> Self {
+        Self { base_commit, unwatched: vec![".".to_owned()], ..Self::default() }
+    }
+
+    pub fn is_unseen(&self) -> bool {
+        self.unwatched == ["."]
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

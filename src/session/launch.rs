@@ -48,9 +48,16 @@ impl Folder {
     }
 }
 
+/// Which toybox is started. Any other is only reported.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Any,
+    Builtin,
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Action<'a> {
-    Serve { subcommand: &'a str },
+    Serve { subcommand: &'a str, wanted: Wanted },
     Run(&'a str),
     Feed(&'a str),
 }
@@ -94,8 +101,12 @@ impl Plan<'_> {
         let own = self.own_program.map_or("codex-fleet".into(), Path::to_string_lossy);
         line(format!("cf_choose {choice} \"$HOME/{INSTALL_PATH}\" {}", quote(&own)));
         line(match self.action {
-            Action::Serve { subcommand } => {
-                format!("cf_serve {subcommand} {}", quote_all(codex_args(&launch.codex_args)))
+            Action::Serve { subcommand, wanted } => {
+                let wanted = if wanted == Wanted::Any { "any" } else { "builtin" };
+                format!(
+                    "cf_serve {wanted} {subcommand} {}",
+                    quote_all(codex_args(&launch.codex_args))
+                )
             }
             Action::Run(text) => {
                 format!("export CODEX_FLEET_WORKSPACE=\"$cf_workspace\"; cf_run {}", quote(text))

@@ -87,11 +87,13 @@ cf_ready() {
   cf_report cwd "$PWD" path "$cf_path" kind "$cf_kind" toybox "$cf_toybox" pid $$
 }
 
-# Becomes the toybox, with the subcommand $1, or else Codex. The other arguments are Codex's.
+# Becomes the toybox, with the subcommand $2, or else Codex; but if $1 is `builtin`, no other kind.
+# The other arguments are Codex's.
 cf_serve() {
   cf_has "$cf_codex" || cf_fail codex "$cf_codex"
-  cf_subcommand=$1
-  shift
+  case $1:$cf_kind in builtin:none | builtin:codex-toys) cf_ready && exit ;; esac
+  cf_subcommand=$2
+  shift 2
   if [ "$cf_kind" = none ]; then
     cf_ready
     exec "$cf_codex" "$@" app-server

@@ -136,7 +136,7 @@ impl Session {
     }
 
     pub fn is_ended(&self) -> bool {
-        self.0.peer.ended().is_some()
+        self.0.peer.is_closing()
     }
 
     /// Tells the process to end, though clones remain.

@@ -85,6 +85,11 @@ impl Peer {
         self.state.lock().unwrap().ended.clone()
     }
 
+    /// It has ended, or has been told to.
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
     pub fn close(&self) {
         self.closing.cancel();
     }
@@ -146,6 +151,7 @@ async fn serve(
     let fault = broken.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
     let fault = fault.quoting(&tail(&noise)).quoting(&tail(&errors));
     tracing::debug!(%fault, "session ended");
+    closing.cancel();
     let mut state = state.lock().unwrap();
     for (_, reply) in state.waiting.drain() {
         let _ = reply.send(Err(fault.clone()));

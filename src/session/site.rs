@@ -11,11 +11,11 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::launch::{Action, Folder, Plan, Search};
+use super::launch::{Action, Folder, Plan, Search, Wanted};
 use super::peer::Peer;
 use super::shell::{self, Shell};
 use super::{Output, Script, Session, script};
-use crate::protocol::{Code, Fault, Launch, ToyboxKind};
+use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind};
 use crate::transport::{Exit, Link, Route, ssh};
 
 /// What it takes to reach any host.
@@ -41,7 +41,10 @@ struct Host {
     dialer: Dialer,
     link: Memo<Link>,
     session: Memo<Session>,
+    /// What the first launch found, and the first toybox to answer.
     path: OnceLock<String>,
+    workspace: OnceLock<String>,
+    kind: OnceLock<ToyboxKind>,
     /// codex-toys 0.140.15 renamed the `toybox` subcommand.
     says_runtime: AtomicBool,
 }
@@ -63,13 +66,16 @@ impl Site {
             link: Memo(Mutex::default()),
             session: Memo(Mutex::default()),
             path: OnceLock::new(),
+            workspace: OnceLock::new(),
+            kind: OnceLock::new(),
             says_runtime: AtomicBool::new(false),
         };
         Self { host: Arc::new(host), processes: Arc::default(), turn: None }
     }
 
-    /// This machine, as a toybox or a runner sees it.
+    /// This machine, as a toybox or a runner sees it: with nothing in front of Codex.
     pub fn here(launch: Launch) -> Self {
+        let launch = Launch { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
         let ssh = ssh::Client::new(ssh::Settings::default());
         let dialer = Dialer { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
         Self::new(Route::Local, launch, dialer)
@@ -103,23 +109,51 @@ impl Site {
         self.host.session.get(Session::is_ended, self.open(&Folder::Workspace)).await
     }
 
-    /// The shared session, if it has been opened and nobody has it in hand to open it again.
-    pub fn take_session(&self) -> Option<Session> {
-        self.host.session.take()
+    /// The shared session if the host has the built-in toybox. No other kind is started to find out.
+    pub async fn builtin(&self) -> Result<Option<Session>, Fault> {
+        let Host { launch, kind, session, .. } = &*self.host;
+        if let (ToyboxChoice::Only(chosen @ (ToyboxKind::None | ToyboxKind::CodexToys)), None) =
+            (launch.toybox, &launch.toybox_command)
+        {
+            kind.get_or_init(|| chosen);
+        }
+        if kind.get().is_some_and(|kind| *kind != ToyboxKind::Builtin) {
+            return self.connect().await.map(|_| None);
+        }
+        match session
+            .get(Session::is_ended, self.open_if(&Folder::Workspace, Wanted::Builtin))
+            .await
+        {
+            Err(fault) if fault.code == Code::Unsupported => Ok(None),
+            opened => Ok(Some(opened?).filter(|session| session.kind() == ToyboxKind::Builtin)),
+        }
     }
 
-    /// Forgets a connection that no longer answers, so that the next use makes a new one.
-    pub fn hang_up(&self) {
-        self.take_session().inspect(Session::close);
-        self.host.link.take();
+    /// The host's settings, with the workspace and the toybox that they have turned out to mean.
+    pub fn settled_launch(&self) -> Launch {
+        let Host { launch, workspace, kind, .. } = &*self.host;
+        let toybox = kind.get().map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
+        Launch { toybox, cwd: workspace.get().or(launch.cwd.as_ref()).cloned(), ..launch.clone() }
+    }
+
+    /// Gives up on a session that no longer answers, so that the next use makes a new connection.
+    pub fn hang_up(&self, session: &Session) {
+        if !session.is_ended() {
+            session.close();
+            self.host.link.take();
+        }
     }
 
     /// A session of its own, with Codex started in `folder`.
     pub async fn open(&self, folder: &Folder) -> Result<Session, Fault> {
+        self.open_if(folder, Wanted::Any).await
+    }
+
+    async fn open_if(&self, folder: &Folder, wanted: Wanted) -> Result<Session, Fault> {
         let mut tries = 0;
         loop {
             tries += 1;
-            let fault = match Box::pin(self.try_open(folder)).await {
+            let fault = match Box::pin(self.try_open(folder, wanted)).await {
                 Err(fault) if fault.code == Code::ProcessEnded => fault,
                 Err(fault) => return Err(before_ready(fault)),
                 Ok(session) => return Ok(session),
@@ -158,17 +192,24 @@ impl Site {
     /// says whether every process was seen to.
     pub async fn settle(&self) -> bool {
         if self.turn.is_none() {
-            self.take_session().inspect(Session::close);
+            self.host.session.take().inspect(Session::close);
         }
         self.processes.tracker.close();
         let waited = tokio::time::timeout(2 * shell::GRACE, self.processes.tracker.wait()).await;
         waited.is_ok() && !self.processes.lost.load(Ordering::Relaxed)
     }
 
-    async fn try_open(&self, folder: &Folder) -> Result<Session, Fault> {
+    async fn try_open(&self, folder: &Folder, wanted: Wanted) -> Result<Session, Fault> {
         let says_runtime = self.host.says_runtime.load(Ordering::Relaxed);
         let subcommand = if says_runtime { "runtime" } else { "toybox" };
-        let Shell { process, facts } = self.start(folder, Action::Serve { subcommand }).await?;
+        let Shell { process, facts } =
+            self.start(folder, Action::Serve { subcommand, wanted }).await?;
+        if let Some(kind) =
+            facts.kind.filter(|kind| wanted == Wanted::Builtin && *kind != ToyboxKind::Builtin)
+        {
+            self.host.kind.get_or_init(|| kind);
+            return Err(Fault::new(Code::Unsupported, "the host has no built-in toybox"));
+        }
         let name = match facts.kind {
             Some(ToyboxKind::None) => "codex app-server".to_owned(),
             _ => facts.toybox.clone(),
@@ -185,6 +226,7 @@ impl Site {
         let ready = tokio::time::timeout(limit, Session::initialize(peer, facts, quiet)).await;
         let silent = || Fault::new(Code::StartFailed, format!("{name} was silent for {limit:?}"));
         let session = ready.map_err(|_| silent())??;
+        self.host.kind.get_or_init(|| session.kind());
         self.processes.started.store(true, Ordering::Relaxed);
         Ok(session)
     }
@@ -210,6 +252,9 @@ impl Site {
         let shell = shell::start(process, route, &script, &mark, limit).await?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
         path.get_or_init(|| shell.facts.path.clone());
+        if *folder == Folder::Workspace {
+            self.host.workspace.get_or_init(|| shell.facts.cwd.clone());
+        }
         Ok(shell)
     }
 

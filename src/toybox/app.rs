@@ -1,0 +1,98 @@
+//! The `app.*` pass-through to a Codex app-server, which starts when it is first wanted.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::server::Outbox;
+use crate::protocol::{Code, Fault, Launch, rpc};
+use crate::session::{Folder, Listener, Session, Site};
+
+/// How long a call may go on after the client has closed our stdin.
+const LAST_CALL: Duration = Duration::from_secs(3);
+
+pub(super) struct App {
+    site: Site,
+    session: Mutex<Option<Session>>,
+    outbox: Outbox,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Call {
+    method: String,
+    #[serde(default)]
+    params: Value,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Response {
+    id: Value,
+    #[serde(default)]
+    result: Value,
+    #[serde(flatten)]
+    error: rpc::Error,
+}
+
+impl App {
+    pub fn new(launch: Launch, outbox: Outbox) -> Self {
+        Self { site: Site::here(launch), session: Mutex::default(), outbox }
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.site
+    }
+
+    pub async fn call(&self, call: Call, closing: &CancellationToken) -> Result<Value, Fault> {
+        let reply = self.session().await?.app(&call.method, call.params);
+        let abandoned = async {
+            closing.cancelled().await;
+            tokio::time::sleep(LAST_CALL).await;
+        };
+        tokio::select! {
+            reply = reply => reply,
+            () = abandoned => Err(Fault::new(Code::Canceled, "the toybox is closing")),
+        }
+    }
+
+    pub async fn notify(&self, call: Call) -> Result<(), Fault> {
+        self.session().await?.notify_app(&call.method, call.params);
+        Ok(())
+    }
+
+    pub async fn respond(&self, response: Response) -> Result<(), Fault> {
+        self.session().await?.respond(response.id, Ok(response.result));
+        Ok(())
+    }
+
+    pub async fn respond_error(&self, response: Response) -> Result<(), Fault> {
+        self.session().await?.respond(response.id, Err(response.error));
+        Ok(())
+    }
+
+    pub async fn close(&self) {
+        self.session.lock().await.take().inspect(Session::close);
+        self.site.settle().await;
+    }
+
+    /// The lock is fair, so messages reach Codex in the order in which they came.
+    pub async fn session(&self) -> Result<Session, Fault> {
+        let mut slot = self.session.lock().await;
+        if let Some(session) = slot.as_ref().filter(|session| !session.is_ended()) {
+            return Ok(session.clone());
+        }
+        let session = self.site.open(&Folder::Workspace).await?;
+        tokio::spawn(relay(session.listen(), self.outbox.clone()));
+        Ok(slot.insert(session).clone())
+    }
+}
+
+async fn relay(mut listener: Listener, outbox: Outbox) {
+    while let Ok(message) = listener.next().await {
+        let wrapper = if message.id.is_some() { "app.request" } else { "app.notification" };
+        outbox.notify(wrapper, json!({"message": message})).await;
+    }
+    outbox.announce("appServer.closed").await;
+}

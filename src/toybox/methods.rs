@@ -1,0 +1,92 @@
+//! The methods that the toybox has, and which code serves each.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Toybox;
+use crate::protocol::{Code, Fault, PROTOCOL};
+
+const READS: &str = "read-only";
+const WRITES: &str = "writes-local";
+const ACTS: &str = "external-write";
+
+/// Name, side effects and description, as `toybox.initialize` lists them.
+const METHODS: &[(&str, &str, &str)] = &[
+    ("runner.answer", ACTS, "Answer the request that a turn waits on."),
+    ("runner.cancel", WRITES, "Stop a turn, or keep it from ever starting."),
+    ("runner.events", READS, "Read a turn's events from a number on, and its outcome."),
+    ("runner.list", READS, "List the turns of fleet jobs in this workspace."),
+    ("runner.prune", WRITES, "Replace the record of a finished turn with a tombstone."),
+    ("runner.seal", WRITES, "Give a turn's outcome, and if there is no such turn, bar its id."),
+    ("runner.start", ACTS, "Start a turn in a detached runner, once for each id."),
+    ("toybox.status", READS, "Describe this toybox."),
+];
+
+impl Toybox {
+    pub(super) async fn call(&self, method: &str, params: Value) -> Result<Value, Fault> {
+        let params = Params(params);
+        match method {
+            "toybox.initialize" => Ok(greeting()),
+            "toybox.status" => Ok(self.status()),
+            "app.call" => self.app.call(params.read()?, &self.closing).await,
+            "app.notify" => done(self.app.notify(params.read()?).await),
+            "app.respond" => done(self.app.respond(params.read()?).await),
+            "app.respondError" => done(self.app.respond_error(params.read()?).await),
+            "runner.answer" => done(self.answer_turn(&params.read()?)),
+            "runner.cancel" => done(self.cancel_turn(params.read()?).await),
+            "runner.events" => reply(self.poll_turn(params.read()?).await),
+            "runner.list" => reply(self.list_turns()),
+            "runner.prune" => done(self.prune_turn(params.read()?).await),
+            "runner.seal" => reply(self.seal_turn(params.read()?).await),
+            "runner.start" => reply(self.start_turn(params.read()?).await),
+            _ => Err(Fault::new(Code::Unsupported, format!("Unknown toybox method: {method}"))),
+        }
+    }
+
+    fn status(&self) -> Value {
+        let launch = &self.config.launch;
+        json!({
+            "ok": true,
+            "cwd": launch.cwd,
+            "pid": std::process::id(),
+            "version": env!("CARGO_PKG_VERSION"),
+            "codexCommand": launch.codex_command,
+            "codexArgs": launch.codex_args,
+        })
+    }
+}
+
+struct Params(Value);
+
+impl Params {
+    fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
+        let params = if self.0.is_null() { json!({}) } else { self.0 };
+        serde_json::from_value(params)
+            .map_err(|error| Fault::new(Code::BadRequest, format!("invalid params: {error}")))
+    }
+}
+
+fn greeting() -> Value {
+    let describe = |(name, effects, description): &(&str, &str, &str)| {
+        let category = name.split('.').next();
+        json!({"name": name, "description": description, "sideEffects": effects, "category": category})
+    };
+    json!({
+        "ok": true,
+        "serverInfo": {"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION"), "protocol": PROTOCOL},
+        "capabilities": {
+            "appPassThrough": true,
+            "toyboxMethods": METHODS.iter().map(|(name, ..)| name).collect::<Vec<_>>(),
+            "toyboxMethodMetadata": METHODS.iter().map(describe).collect::<Vec<_>>(),
+        },
+    })
+}
+
+fn reply(result: Result<impl Serialize, Fault>) -> Result<Value, Fault> {
+    result.map(|value| json!(value))
+}
+
+fn done(result: Result<(), Fault>) -> Result<Value, Fault> {
+    result.map(|()| json!({"ok": true}))
+}

@@ -1,0 +1,56 @@
+//! The built-in toybox: what `codex-fleet toybox serve` is on a host. It lives as long as its
+//! connection and holds no state; each turn belongs to a detached runner.
+
+mod app;
+mod methods;
+mod reaper;
+pub mod runner;
+mod runners;
+mod server;
+mod slots;
+
+use std::path::PathBuf;
+
+use tokio_util::sync::CancellationToken;
+
+pub use self::runners::live_turns;
+pub use self::server::serve;
+use crate::protocol::{Launch, STATE_PATH};
+use crate::turn::{Durability, Records};
+
+/// What a toybox is started with.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// How Codex is started. Its `cwd` is the workspace, as an absolute path.
+    pub launch: Launch,
+    pub home: Home,
+    /// This program, for starting runners.
+    pub program: PathBuf,
+}
+
+/// The account's home, under which runners keep their state.
+#[derive(Clone, Debug)]
+pub struct Home(pub PathBuf);
+
+struct Toybox {
+    config: Config,
+    app: app::App,
+    /// The client has closed our stdin, so nothing should wait on its behalf any more.
+    closing: CancellationToken,
+}
+
+impl Config {
+    fn workspace(&self) -> &str {
+        self.launch.cwd.as_deref().unwrap_or("/")
+    }
+}
+
+impl Home {
+    fn state(&self, name: &str) -> PathBuf {
+        self.0.join(STATE_PATH).join(name)
+    }
+
+    fn runners(&self) -> Records {
+        Records::new(self.state("runners"), Durability::Synced)
+    }
+}

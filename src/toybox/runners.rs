@@ -1,0 +1,144 @@
+//! The `runner.*` methods: starting runners, and reaching them through their records.
+
+use std::fs::File;
+use std::process::Stdio;
+use std::time::Duration;
+
+use super::slots::Slots;
+use super::{Home, Toybox};
+use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Summary};
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
+use crate::session::TURN_VARIABLE;
+use crate::turn::{self, Holder, Marker, Record};
+
+const LONGEST_POLL: Duration = Duration::from_secs(60);
+
+/// How many runners of this account are alive, in any workspace.
+pub fn live_turns(home: &Home) -> Result<usize, Fault> {
+    let is_live = |record: &&Record| record.outcome().is_ok_and(|outcome| outcome.status.is_live());
+    Ok(home.runners().all()?.iter().filter(is_live).count())
+}
+
+impl Toybox {
+    pub(super) async fn start_turn(&self, start: Start) -> Result<Started, Fault> {
+        let record = self.record(&start.request.id)?;
+        let marker = Marker::new(Some(start), self.config.launch.clone());
+        let fingerprint = marker.fingerprint.clone();
+        if let Some(lock) = on_disk(&record, |record| record.create(marker)).await? {
+            self.detach(&record, lock)?;
+            return Ok(Started { existed: false, outcome: Status::Queued.into() });
+        }
+        match record.marker()?.fingerprint {
+            other @ Some(_) if other != fingerprint => Err(Fault::request_conflict()),
+            _ => Ok(Started { existed: true, outcome: record.outcome()? }),
+        }
+    }
+
+    pub(super) async fn poll_turn(&self, poll: Poll) -> Result<Events, Fault> {
+        let record = self.record(&poll.id)?;
+        let wait = Duration::from_millis(poll.wait_ms).min(LONGEST_POLL);
+        let events = match self.closing.run_until_cancelled(record.poll(poll.from, wait)).await {
+            Some(events) => events?,
+            None => record.poll(poll.from, Duration::ZERO).await?,
+        };
+        if events.outcome.code() == Some(Code::RunnerLost) {
+            let _ = turn::sweep(self.app.site(), &poll.id).await;
+        }
+        Ok(events)
+    }
+
+    pub(super) fn answer_turn(&self, reply: &Reply) -> Result<(), Fault> {
+        self.record(&reply.id)?.answer(reply.request_id, &reply.answer)
+    }
+
+    pub(super) async fn seal_turn(&self, Id { id }: Id) -> Result<Outcome, Fault> {
+        let unstarted = Fault::new(Code::NotStarted, "the prompt never reached the host");
+        on_disk(&self.record(&id)?, |record| {
+            record.seal(unstarted.into()).and_then(|()| record.outcome())
+        })
+        .await
+    }
+
+    pub(super) async fn cancel_turn(&self, id: Id) -> Result<(), Fault> {
+        let record = self.record(&id.id)?;
+        if self.seal_turn(id).await?.status.is_live() { record.cancel() } else { Ok(()) }
+    }
+
+    pub(super) async fn prune_turn(&self, id: Id) -> Result<(), Fault> {
+        let record = self.record(&id.id)?;
+        self.seal_turn(id).await?;
+        let marker = record.marker()?;
+        on_disk(&record, Record::prune).await?;
+        if let Some(start) = &marker.start {
+            Slots::new(&self.config.home, &marker, start).forget_job();
+        }
+        Ok(())
+    }
+
+    pub(super) fn list_turns(&self) -> Result<Listing, Fault> {
+        let summarize = |record: &Record| {
+            let marker = record.marker()?;
+            let ours = marker.is_of_this_machine()
+                && marker.launch.cwd.as_deref() == Some(self.config.workspace());
+            let Some(Start { request, origin: Some(origin), .. }) = marker.start.filter(|_| ours)
+            else {
+                return Ok(None);
+            };
+            let mut outcome = record.outcome()?;
+            if let Some(result) = outcome.result_as::<TurnResult>() {
+                outcome = outcome.with_result(TurnResult {
+                    final_message: None,
+                    output: None,
+                    changes: None,
+                    ..result
+                });
+            }
+            Ok(Some(Summary { origin, request, created_at: marker.created_at, outcome }))
+        };
+        let mut listing = Listing::default();
+        for record in self.config.home.runners().all()? {
+            match summarize(&record) {
+                Ok(summary) => listing.turns.extend(summary),
+                Err(fault) => listing.unreadable.push(fault),
+            }
+        }
+        listing.turns.sort_by_key(|summary| summary.created_at);
+        Ok(listing)
+    }
+
+    pub(super) fn record(&self, id: &str) -> Result<Record, Fault> {
+        self.config.home.runners().get(id)
+    }
+
+    /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
+    fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
+        let program = &self.config.program;
+        let spawn = || {
+            tokio::process::Command::new(program)
+                .args(["toybox", "run", record.id()])
+                // A toybox may itself be part of a turn, whose end must not be this one's.
+                .env_remove(TURN_VARIABLE)
+                .current_dir("/")
+                .stdin(lock.try_clone()?)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+        };
+        spawn().map(drop).map_err(|error| {
+            let fault =
+                Fault::new(Code::StartFailed, format!("cannot run {}: {error}", program.display()));
+            Holder::new(record.clone(), lock).finish(fault.clone().into());
+            fault
+        })
+    }
+}
+
+/// Work that waits for the disk, done where it holds up no other request.
+async fn on_disk<T: Send + 'static>(
+    record: &Record,
+    work: impl FnOnce(&Record) -> Result<T, Fault> + Send + 'static,
+) -> Result<T, Fault> {
+    let record = record.clone();
+    let done = tokio::task::spawn_blocking(move || work(&record)).await;
+    done.unwrap_or_else(|panic| Err(Fault::new(Code::Internal, panic.to_string())))
+}

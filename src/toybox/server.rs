@@ -1,0 +1,105 @@
+//! Reads requests and writes replies, with any number of them under way.
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
+use tokio_util::sync::CancellationToken;
+
+use super::app::App;
+use super::{Config, Toybox};
+use crate::protocol::rpc::{self, LINE_LIMIT, Message};
+use crate::protocol::{Code, Fault};
+
+const PARSE_ERROR: i64 = -32700;
+
+/// Lines for the client. It is bounded, so a client that stops reading holds Codex back.
+#[derive(Clone)]
+pub(super) struct Outbox(mpsc::Sender<Vec<u8>>);
+
+impl Outbox {
+    pub async fn notify(&self, method: &str, params: Value) {
+        self.send(rpc::request(None, method, params)).await;
+    }
+
+    pub async fn announce(&self, kind: &str) {
+        let at = format!("{:.3}", jiff::Timestamp::now());
+        self.notify("toybox.event", json!({"event": {"type": kind, "at": at}})).await;
+    }
+
+    async fn send(&self, line: Vec<u8>) {
+        // If the client is gone, so is our stdin, and that ends the server.
+        let _ = self.0.send(line).await;
+    }
+}
+
+/// Serves until `input` ends and the requests under way are answered.
+pub async fn serve(
+    config: Config,
+    input: impl AsyncRead + Unpin,
+    mut output: impl AsyncWrite + Unpin,
+) -> Result<(), Fault> {
+    let (outbox, mut lines) = mpsc::channel::<Vec<u8>>(16);
+    let write = async move {
+        while let Some(line) = lines.recv().await {
+            output.write_all(&line).await.ok()?;
+            if lines.is_empty() {
+                output.flush().await.ok()?;
+            }
+        }
+        Some(())
+    };
+    tokio::join!(answer_all(config, input, Outbox(outbox)), write).0
+}
+
+async fn answer_all(
+    config: Config,
+    input: impl AsyncRead + Unpin,
+    outbox: Outbox,
+) -> Result<(), Fault> {
+    let app = App::new(config.launch.clone(), outbox.clone());
+    let toybox = Toybox { config, app, closing: CancellationToken::new() };
+    outbox.announce("connected").await;
+
+    let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);
+    let mut lines = FramedRead::new(input, codec);
+    let mut pending = FuturesUnordered::new();
+    let ending = loop {
+        tokio::select! {
+            Some(()) = pending.next() => {}
+            line = lines.next() => match line {
+                Some(Ok(line)) if line.trim_ascii().is_empty() => {}
+                Some(Ok(line)) => pending.push(answer(&toybox, serde_json::from_slice(&line), &outbox)),
+                Some(Err(error)) => {
+                    let message = format!("cannot read a line of at most {} MiB: {error}", LINE_LIMIT >> 20);
+                    break Err(Fault::new(Code::TooLarge, message));
+                }
+                None => break Ok(()),
+            },
+        }
+    };
+    toybox.closing.cancel();
+    pending.count().await;
+    toybox.app.close().await;
+    ending
+}
+
+async fn answer(toybox: &Toybox, message: serde_json::Result<Message>, outbox: &Outbox) {
+    let reply = match message {
+        Ok(Message { id, method: Some(method), params, .. }) => {
+            let answer = Box::pin(toybox.call(&method, params)).await;
+            id.map(|id| rpc::reply(id, answer.map_err(rpc::Error::from)))
+        }
+        Ok(_) => None,
+        Err(error) => {
+            let error =
+                rpc::Error { code: PARSE_ERROR, message: error.to_string(), data: Value::Null };
+            Some(rpc::reply(Value::Null, Err(error)))
+        }
+    };
+    if let Some(reply) = reply {
+        outbox.send(reply).await;
+    }
+}

@@ -1,0 +1,217 @@
+# shellcheck shell=sh disable=SC2154
+# What is done with git on a host. The lines before these set state, and place: a task's folder in it.
+#
+#   base      HEAD when the task began
+#   from      the tree that its changes are measured from, while they are measured live
+#   patch     its changes when its last turn ended
+#   objects   what the snapshots hold beyond the repository's own objects
+#   worktree  the path of its worktree, if it has one
+#   commit    the commit that `job commit` made, the one it was made on, and the patch's checksum
+#
+# The agent has written to this checkout, and we run outside its sandbox. So nothing here runs a hook
+# or a file monitor, or looks into a nested repository, whose settings could name a program.
+
+git() { command git --no-optional-locks -c core.fsmonitor=false -c core.hooksPath=/dev/null "$@"; }
+
+# The same, with the snapshots' objects and an index of its own.
+private() { GIT_OBJECT_DIRECTORY=$place/objects GIT_INDEX_FILE=$scratch git -c core.splitIndex=false "$@"; }
+
+fail() {
+  echo "$1" >&2
+  exit "${2:-1}"
+}
+
+# Goes to the top of the checkout, and sets index, objects and head. Exits 3 outside a repository.
+enter() {
+  found=$(git rev-parse --show-toplevel --git-path index --git-path objects -q --verify HEAD)
+  { read -r top && read -r index && read -r objects || exit 3; read -r head; } <<END
+$found
+END
+  case $index in /*) ;; *) index=$PWD/$index ;; esac
+  case $objects in /*) ;; *) objects=$PWD/$objects ;; esac
+  prefix=${PWD#"$top"}
+  cd "$top" || exit
+  scratch=$place/index.$$
+}
+
+make_place() {
+  [ -d "$place/objects/info" ] || (umask 077 && mkdir -p "$place/objects/info") || exit
+  printf '%s\n' "$objects" >"$place/objects/info/alternates" || exit
+}
+
+is_clean() {
+  status=$(git status --porcelain --ignore-submodules=dirty --untracked-files=normal) && [ -z "$status" ]
+}
+
+# Sets tree to the checkout as it is, less ignored files. The user's index is only read. Untracked
+# files and folders over 128 MiB are left out from then on, and listed in unwatched.
+snapshot() {
+  if [ -n "$head" ] && is_clean; then
+    tree=$head
+    return
+  fi
+  trap 'rm -f "$scratch"' EXIT
+  [ ! -f "$index" ] || cp -p "$index" "$scratch" || exit
+  git ls-files -z --others --directory --exclude-standard >"$scratch.new" || exit
+  [ ! -s "$scratch.new" ] || xargs -0 du -sk -- <"$scratch.new" 2>/dev/null |
+    awk -F '\t' '$1 > 131072 { sub(/^[0-9]+\t/, ""); print }' >>"$place/unwatched"
+  rm -f "$scratch.new"
+  set -- .
+  [ ! -f "$place/unwatched" ] || while IFS= read -r path; do
+    set -- "$@" ":(exclude,literal)$path"
+  done <"$place/unwatched"
+  # shellcheck disable=SC2016
+  private ls-files -z --modified --others --exclude-standard -- "$@" |
+    xargs -0 sh -c 'for path; do [ -f "$path" ] && [ ! -r "$path" ] || printf "%s\0" "$path"; done' sh |
+    private update-index -z --add --remove --replace --stdin || exit
+  tree=$(private write-tree) || exit
+}
+
+patch() { private diff-tree -r -M --patch --binary --full-index "$1" "$2"; }
+
+# Sets from to tree less the saved patch, so that what others have done since is not the task's.
+rewind() {
+  trap 'rm -f "$scratch"' EXIT
+  from=$tree
+  [ -s "$place/patch" ] || return 0
+  private read-tree "$tree" && private apply --cached --reverse --whitespace=nowarn "$place/patch" &&
+    from=$(private write-tree)
+} 2>/dev/null
+
+# Prints the top of a new worktree and this folder within it, or nothing if $1 says that none is
+# wanted here. $2 is its base.
+op_worktree() {
+  (enter) 2>/dev/null || [ "$1" = always ] || exit 0
+  enter
+  [ "$1" != in-subfolder ] || [ -n "$prefix" ] || exit 0
+  commit=$(git rev-parse -q --verify --end-of-options "$2^{commit}") ||
+    fail "the repository has no commit $2"
+  make_place
+  (umask 077 && mkdir -p "$worktrees") && path=$(cd -P "$worktrees" && pwd)/${place##*/} || exit
+  printf '%s\n' "$path" >"$place/worktree" || exit
+  # Two that are added at once can trip over each other's half-written records.
+  for pause in 0.1 0.3 1 ''; do
+    [ -e "$path/.git" ] || git worktree add -q --detach "$path" "$commit" && break
+    [ -n "$pause" ] && sleep "$pause" || exit 1
+  done
+  [ -d "$path$prefix" ] || fail "commit $2 has no folder ${prefix#/}"
+  printf '%s\0' "$path" "$path$prefix"
+}
+
+# Takes the snapshot from before a turn. Prints the base commit and the worktree.
+op_begin() {
+  enter
+  make_place
+  [ -f "$place/base" ] || printf '%s\n' "$head" >"$place/base" || exit
+  read -r base <"$place/base"
+  worktree=
+  [ ! -f "$place/worktree" ] || IFS= read -r worktree <"$place/worktree"
+  printf '%s\0' "$base" "$worktree"
+  [ ! -s "$place/from" ] || return 0
+  snapshot
+  rewind || from=$tree
+  echo "$from" >"$place/from"
+}
+
+# Saves the patch, and prints what is unwatched and the changed files. $1 is `pause` before --verify,
+# `verified` after it, and `end` where there is none.
+op_changes() {
+  enter
+  read -r from <"$place/from" || exit 4
+  snapshot
+  if [ "$1" = verified ]; then
+    before=$from
+    rewind && echo "$from" >"$place/from" || from=$before
+  fi
+  [ ! -f "$place/unwatched" ] || cat "$place/unwatched"
+  printf '\0'
+  if [ "$from" = "$tree" ]; then
+    : >"$place/patch"
+  else
+    patch "$from" "$tree" >"$place/patch.$$" && mv "$place/patch.$$" "$place/patch" &&
+      private diff-tree -r -M -z --raw --numstat "$from" "$tree" || exit
+  fi
+  # Others work in a shared checkout too, so from now on only the patch is the task's.
+  [ "$1" = pause ] || [ -f "$place/worktree" ] || rm -rf "$place/from" "$place/objects"
+}
+
+# Sets current to a file with the task's changes: as they are now if they are measured live.
+current() {
+  [ -d "$place" ] || fail "the host has no record of the task's changes" 4
+  current=$place/patch
+  [ -s "$place/from" ] || return 0
+  read -r from <"$place/from"
+  snapshot
+  current=$place/patch.$$
+  trap 'rm -f "$scratch" "$current"' EXIT
+  patch "$from" "$tree" >"$current" || exit
+}
+
+# Prints the size of the patch, its files, and the patch itself unless it is over $1 bytes.
+op_diff() {
+  enter
+  current
+  size=$(($(wc -c <"$current"))) || exit
+  printf '%s\0' "$size"
+  [ "$size" = 0 ] || git apply -z --numstat "$current" || exit
+  printf '\0'
+  [ "$size" -gt "$1" ] || cat "$current"
+}
+
+# Commits the task's changes and nothing else to the branch $1, with the message $2, and leaves the
+# checkout on it. Prints the commit, or nothing if there are no changes.
+op_commit() {
+  git check-ref-format "refs/heads/$1" || fail "$1 cannot name a branch"
+  enter
+  current
+  [ -s "$current" ] || return 0
+  made='' onto=$head
+  [ ! -f "$place/commit" ] || read -r made onto _ <"$place/commit"
+  [ "$made" = "$head" ] || onto=$head
+  tip=$(git rev-parse -q --verify "refs/heads/$1")
+  [ -z "$tip" ] || [ "$(git symbolic-ref -q HEAD)" = "refs/heads/$1" ] ||
+    fail "the branch $1 exists already, and the task's checkout is not on it"
+  trap 'rm -f "$scratch" "$place/patch.$$"' EXIT
+  tree=$(
+    export GIT_INDEX_FILE="$scratch"
+    git read-tree "${onto:---empty}" && git apply --cached --3way --whitespace=nowarn "$current" >&2 &&
+      git write-tree
+  ) || fail "the task's changes rest on work that is not committed; commit that first"
+  commit=$head
+  if [ "$tree" != "$(git rev-parse -q --verify "HEAD^{tree}")" ]; then
+    [ "$(git config --type=bool commit.gpgSign)" = true ] && sign=-S || sign=
+    commit=$(git commit-tree $sign ${head:+-p "$head"} -m "$2" "$tree") || exit
+  fi
+  git update-ref -m "codex-fleet job commit" "refs/heads/$1" "$commit" "$tip" &&
+    git symbolic-ref HEAD "refs/heads/$1" || exit
+  echo "$commit ${onto:-$commit} $(cksum <"$current")" >"$place/commit"
+  git diff-tree -r -z --root --no-commit-id --name-only --no-renames ${head:+"$head"} "$commit" >"$scratch"
+  [ ! -s "$scratch" ] ||
+    git --literal-pathspecs reset -q --pathspec-from-file="$scratch" --pathspec-file-nul || exit
+  echo "$commit"
+}
+
+# Removes the task's worktree and snapshots. Exits 5 if that would lose work, unless $1 is `force`.
+op_remove() {
+  if [ -f "$place/worktree" ] && IFS= read -r path <"$place/worktree" && cd "$path" 2>/dev/null; then
+    if [ "$1" != force ]; then
+      enter
+      is_saved || fail "$path" 5
+    fi
+    # This fails if the repository is gone, and then only the folder is left.
+    git worktree remove --force --force "$path" 2>/dev/null || rm -rf "$path" || exit
+  fi
+  rm -rf "$place"
+}
+
+is_saved() {
+  base=$head
+  [ ! -f "$place/base" ] || read -r base <"$place/base"
+  [ "$head" = "$base" ] ||
+    [ -n "$(git for-each-ref --count=1 --contains HEAD refs/heads refs/remotes refs/tags)" ] || return
+  # Without from, the prompt was never sent.
+  [ ! -s "$place/from" ] || is_clean && return
+  current
+  [ -s "$current" ] || return 0
+  [ -f "$place/commit" ] && read -r _ _ sum <"$place/commit" && [ "$sum" = "$(cksum <"$current")" ]
+}

@@ -1,0 +1,121 @@
+//! What can be learned of a turn, and cleared up after it, once nobody holds it.
+
+use serde_json::{Value, json};
+
+use super::checkout::{Checkout, Since};
+use super::checks;
+use super::transcript::Transcript;
+use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
+use crate::session::{Folder, Script, Site, TURN_VARIABLE};
+use crate::text::quote;
+
+/// Ends the processes whose environment has `$1`, and fails if any is left. Without `/proc` there is
+/// no telling, and it exits 3.
+const SWEEP: &str = r#"[ -r /proc/self/environ ] || exit 3
+for pause in 0 0.05 0.2 1; do
+  sleep $pause
+  pids=$(grep -lsF -- "$1" /proc/[0-9]*/environ | cut -d/ -f3)
+  [ -n "$pids" ] || exit 0
+  kill -s KILL $pids
+done 2>/dev/null
+exit 1"#;
+
+/// Ends every process that a turn left, and says whether none can remain.
+pub async fn sweep(site: &Site, id: &str) -> Result<bool, Fault> {
+    let script = format!("set -- {}\n{SWEEP}", quote(&format!("{TURN_VARIABLE}={id}")));
+    Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+}
+
+/// Reads from Codex's own record how a turn ended whose connection was lost.
+pub async fn recover(site: &Site, request: &TurnRequest, known: TurnResult) -> Outcome {
+    let mut result = TurnResult { request: None, ..known };
+    let mut transcript = Transcript::default();
+    let ending = match read(site, request, &mut result, &mut transcript).await {
+        Ok(verdict) => verdict,
+        Err(fault) => Err(with_hint(fault)),
+    };
+    checks::conclude(request, result, &transcript, ending)
+}
+
+/// A fault after which the turn's end is not known.
+pub(super) fn with_hint(fault: Fault) -> Fault {
+    let code = if fault.code == Code::StopUnconfirmed { fault.code } else { Code::LinkLost };
+    Fault { code, ..fault }.hint("`codex-fleet job wait` asks the host what became of the turn")
+}
+
+/// The verdict on the turn, if it can be known.
+async fn read(
+    site: &Site,
+    request: &TurnRequest,
+    result: &mut TurnResult,
+    transcript: &mut Transcript,
+) -> Result<Result<(), Fault>, Fault> {
+    let died = || {
+        Fault::new(Code::TurnLost, "the turn died with its connection")
+            .hint("finished edits stay; `codex-fleet job reply` goes on in the same thread")
+    };
+    // A turn that is alive reads as interrupted too, so its process is looked for first.
+    let alive = match result.pid {
+        Some(pid) => is_alive(site, pid, &request.id).await?,
+        None => false,
+    };
+    let turn = match result.thread_id {
+        Some(_) => find_turn(site, request, result).await?,
+        None => None,
+    };
+    let ended =
+        turn.as_ref().is_some_and(|it| it["status"] == "completed" || it["status"] == "failed");
+    if alive && !ended {
+        return Err(Fault::new(Code::LinkLost, "the turn is still running, out of our reach"));
+    }
+    if let Some(turn) = &turn {
+        result.turn_id = turn["id"].as_str().map(str::to_owned);
+        transcript.replay(turn, result);
+    }
+    sweep(site, &request.id).await?;
+    result.pid = None;
+    if let Some(mut checkout) = Checkout::resume(&request.place, result) {
+        result.changes = Some(checkout.changes(site, Since::End).await?);
+    }
+    Ok(if ended { transcript.verdict() } else { Err(died()) })
+}
+
+async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
+    let script = format!(
+        "if [ -r /proc/self/environ ]; then grep -qsF {} /proc/{pid}/environ; else kill -0 {pid}; fi",
+        quote(&format!("{TURN_VARIABLE}={id}"))
+    );
+    Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+}
+
+async fn find_turn(
+    site: &Site,
+    request: &TurnRequest,
+    known: &TurnResult,
+) -> Result<Option<Value>, Fault> {
+    let params = json!({"threadId": known.thread_id, "includeTurns": true});
+    let mut reply = match site.session().await?.app("thread/read", params).await {
+        // Codex writes a thread down with its first prompt.
+        Err(fault)
+            if ["not loaded", "no rollout", "is empty"]
+                .iter()
+                .any(|it| fault.message.contains(it)) =>
+        {
+            return Ok(None);
+        }
+        reply => reply?,
+    };
+    let Some(Value::Array(turns)) = reply.pointer_mut("/thread/turns").map(Value::take) else {
+        return Err(Fault::new(Code::BadReply, "Codex gave the thread without its turns"));
+    };
+    let has_prompt = |turn: &Value| turn["items"][0]["content"][0]["text"] == *request.prompt;
+    match (&known.turn_id, &request.thread_id) {
+        (Some(id), _) => Ok(turns.into_iter().find(|turn| turn["id"] == **id)),
+        (None, None) => Ok(turns.into_iter().next()),
+        (None, Some(_)) if !turns.iter().any(has_prompt) => Ok(None),
+        (None, Some(_)) => Err(Fault::new(
+            Code::LinkLost,
+            "the thread has this prompt, but we cannot tell whether from this turn or an earlier one",
+        )),
+    }
+}

@@ -1,0 +1,176 @@
+//! One turn, whole: worktree, setup, prompt, approvals, changes and verification. A controller runs
+//! it over SSH, and a runner over a child process.
+
+mod asks;
+mod brake;
+pub mod checkout;
+mod checks;
+mod lost;
+mod record;
+mod talk;
+mod transcript;
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+pub use self::brake::Brake;
+use self::checkout::{Checkout, Since};
+pub use self::checks::compile_schema;
+pub use self::lost::{recover, sweep};
+pub use self::record::{Durability, Holder, Marker, Record, Records};
+use self::talk::Talk;
+use crate::protocol::{Code, Fault, Outcome, Phase, ToyboxKind, TurnRequest, TurnResult};
+use crate::session::{Folder, Site};
+
+/// How long Codex gets to confirm an interruption.
+const INTERRUPT_LIMIT: Duration = Duration::from_secs(5);
+
+/// How long the last look at the checkout may take. It runs past the turn's own timeout.
+const WIND_UP_LIMIT: Duration = Duration::from_secs(300);
+
+/// Runs the turn until it ends, times out, or is canceled through its record.
+pub async fn run(site: &Site, request: &TurnRequest, holder: &mut Holder) -> Outcome {
+    let canceled = holder.canceled();
+    let limit = request.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+    let mut turn = Turn {
+        host: site,
+        site: site.for_turn(&request.id),
+        request,
+        talk: Talk::new(request, holder),
+        checkout: None,
+        kind: None,
+    };
+    let ending = tokio::select! {
+        biased;
+        () = canceled => Err(Fault::new(Code::Canceled, "the turn was canceled")),
+        ending = timeout(limit, turn.work()) => ending.unwrap_or_else(|_| {
+            let limit = jiff::SignedDuration::try_from(limit).unwrap_or_default();
+            Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit:#}")))
+        }),
+    };
+    let ending = turn.wind_up(ending).await;
+    checks::conclude(request, turn.talk.result, &turn.talk.transcript, ending)
+}
+
+struct Turn<'a> {
+    host: &'a Site,
+    /// The same host, for the processes that end with the turn.
+    site: Site,
+    request: &'a TurnRequest,
+    talk: Talk<'a>,
+    /// `None` outside a repository.
+    checkout: Option<Checkout>,
+    kind: Option<ToyboxKind>,
+}
+
+impl Turn<'_> {
+    async fn work(&mut self) -> Result<(), Fault> {
+        self.talk.phase(Phase::Starting)?;
+        let request = self.request;
+        let mut folder = Folder::from_workspace(request.cwd.as_deref());
+        if let Some(worktree) = &request.worktree
+            && let Some(path) =
+                checkout::add_worktree(&self.site, &request.place, &folder, worktree).await?
+        {
+            self.talk.result.worktree = Some(path.top);
+            folder = Folder::Path(path.folder);
+        }
+        if let Some(command) = &request.setup {
+            self.talk.phase(Phase::Setup)?;
+            checks::setup(&self.site, &folder, command).await?;
+        }
+
+        let (site, talk, kind) = (&self.site, &mut self.talk, &mut self.kind);
+        let mut open = async || {
+            let session = site.open(&folder).await?;
+            *kind = Some(session.kind());
+            talk.open_thread(session).await?;
+            Ok::<_, Fault>(Folder::from_workspace(talk.result.cwd.as_deref()))
+        };
+        // A stored thread has a folder of its own, which only Codex can name.
+        let began = if request.thread_id.is_some() {
+            Checkout::begin(site, &request.place, open().await?).await
+        } else {
+            let (opened, began) =
+                tokio::join!(open(), Checkout::begin(site, &request.place, folder.clone()));
+            opened.and(began)
+        };
+        self.checkout = began?;
+        checks::begun(request, self.checkout.as_ref(), &mut self.talk.result)?;
+
+        self.talk.prompt().await?;
+        self.talk.transcript.verdict()?;
+        if let Some(command) = &request.verify {
+            self.talk.phase(Phase::Verifying)?;
+            if let Some(checkout) = &mut self.checkout {
+                self.talk.result.changes = Some(checkout.changes(self.host, Since::Pause).await?);
+            }
+            self.talk.result.verify = Some(checks::verify(&mut self.talk, command).await?);
+        }
+        Ok(())
+    }
+
+    /// Ends every process of the turn, takes its changes, and says how sure we are of `ending`.
+    async fn wind_up(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
+        let code = ending.as_ref().err().map(|fault| fault.code);
+        let stopping = matches!(code, Some(Code::Canceled | Code::TimedOut));
+        if stopping {
+            let _ = self.talk.phase(Phase::Stopping);
+            let _ = timeout(INTERRUPT_LIMIT, self.talk.interrupt()).await;
+            ending = ending.map_err(|fault| fault.quoting(self.talk.transcript.last_error()));
+        }
+        self.talk.close();
+        let prompted = self.talk.prompted;
+        match code {
+            Some(Code::LinkLost) if prompted => return ending.map_err(lost::with_hint),
+            Some(Code::LinkLost) => {
+                return ending.map_err(|fault| Fault { code: Code::ConnectFailed, ..fault });
+            }
+            // Codex can outlive a toybox for a moment, and finish the turn in it.
+            Some(Code::ProcessEnded | Code::TooLarge | Code::BadReply)
+                if prompted && self.kind != Some(ToyboxKind::None) =>
+            {
+                return ending.map_err(lost::with_hint);
+            }
+            _ => {}
+        }
+
+        let request = self.request;
+        let litters =
+            self.talk.transcript.ran_tools || request.setup.is_some() || request.verify.is_some();
+        let quiet = async {
+            let settled = self.site.settle().await;
+            match (settled, litters) {
+                (true, false) => true,
+                _ => timeout(INTERRUPT_LIMIT * 2, sweep(self.host, &request.id))
+                    .await
+                    .is_ok_and(|swept| swept.is_ok_and(|is_sure| is_sure || settled)),
+            }
+        };
+        let look = async {
+            let checkout = self.checkout.as_mut()?;
+            timeout(WIND_UP_LIMIT, checkout.changes(self.host, Since::End)).await.ok()?.ok()
+        };
+        // While Codex exits, the checkout is still only if the turn has started nothing.
+        let (stopped, changes) = match litters || stopping {
+            false => tokio::join!(quiet, look),
+            true if quiet.await => (true, look.await),
+            true => (false, None),
+        };
+        let TurnResult { changes: known, pid, .. } = &mut self.talk.result;
+        if let Some(changes) = changes {
+            *known = Some(changes);
+        }
+        if stopping && prompted && !stopped && self.talk.transcript.end.is_none() {
+            let message = "we told the turn to stop, and the host did not confirm it";
+            return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
+        }
+        *pid = None;
+        // Past the prompt, no fault may read as one that came before it.
+        ending.map_err(|fault| match prompted && fault.code.is_unfit_host() {
+            true => Fault { code: Code::TurnFailed, ..fault },
+            false => fault,
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! A turn's events, one line of JSON each. An event's number is the offset of its line.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use crate::protocol::{TurnEvent, rpc};
+
+/// Past this, only requests and their answers are logged.
+const LOG_LIMIT: u64 = 64 << 20;
+
+/// A page ends with the event that takes it past this.
+const PAGE_BYTES: u64 = 64 << 10;
+
+pub(super) struct Writer {
+    file: File,
+    length: u64,
+}
+
+pub(super) struct Page {
+    pub events: Vec<TurnEvent>,
+    pub next: u64,
+    /// There may be more events already.
+    pub more: bool,
+}
+
+impl Writer {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        Ok(Self { file: File::create(path)?, length: 0 })
+    }
+
+    /// An event that does not fit on the disk is left out whole.
+    pub fn append(&mut self, event: &TurnEvent) {
+        let needed = matches!(event, TurnEvent::Asked { .. } | TurnEvent::Answered { .. });
+        if needed || self.length < LOG_LIMIT {
+            let line = rpc::line(event);
+            match self.file.write_all_at(&line, self.length) {
+                Ok(()) => self.length += line.len() as u64,
+                Err(_) => drop(self.file.set_len(self.length)),
+            }
+        }
+    }
+}
+
+impl Page {
+    pub fn empty(at: u64) -> Self {
+        Self { events: Vec::new(), next: at, more: false }
+    }
+}
+
+/// A line that is still being written is left for the next call, and a damaged one passed over.
+pub(super) fn read(path: &Path, from: u64) -> io::Result<Page> {
+    let mut reader = BufReader::new(File::open(path)?);
+    reader.seek(SeekFrom::Start(from))?;
+    let (mut page, mut line) = (Page::empty(from), Vec::new());
+    while !page.more && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        page.events.extend(serde_json::from_slice(&line).ok());
+        page.next += line.len() as u64;
+        page.more = page.next - from >= PAGE_BYTES;
+        line.clear();
+    }
+    Ok(page)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read_all(path: &Path, mut from: u64) -> (Vec<TurnEvent>, u64) {
+        let mut events = Vec::new();
+        loop {
+            let page = read(path, from).unwrap();
+            events.extend(page.events);
+            from = page.next;
+            if !page.more {
+                return (events, from);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(64))]
+
+        #[test]
+        fn a_reader_gets_each_event_once_wherever_the_writer_has_got_to(
+            texts in prop::collection::vec(("(\\PC|\n|\0){0,8}", 1..4000usize), 0..12),
+            cuts in prop::collection::vec(any::<prop::sample::Index>(), 0..6),
+        ) {
+            let delta = |(text, times): &(String, usize)| TurnEvent::Delta { text: text.repeat(*times) };
+            let events: Vec<_> = texts.iter().map(delta).collect();
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let mut writer = Writer::create(file.path()).unwrap();
+            events.iter().for_each(|event| writer.append(event));
+
+            let bytes = std::fs::read(file.path()).unwrap();
+            let mut cuts: Vec<_> = cuts.iter().map(|cut| cut.index(bytes.len() + 1)).collect();
+            cuts.sort_unstable();
+            let (mut seen, mut from) = (Vec::new(), 0);
+            for cut in cuts.into_iter().chain([bytes.len()]) {
+                std::fs::write(file.path(), &bytes[..cut]).unwrap();
+                let (new, next) = read_all(file.path(), from);
+                seen.extend(new);
+                from = next;
+            }
+            prop_assert_eq!(seen, events);
+        }
+
+        #[test]
+        fn damage_costs_only_its_own_line(damage in prop::collection::vec(any::<u8>(), 0..200)) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let line = rpc::line(&TurnEvent::MessageEnd);
+            std::fs::write(file.path(), [&line[..], &damage, b"\n", &line].concat()).unwrap();
+            prop_assert_eq!(read_all(file.path(), 0).0, vec![TurnEvent::MessageEnd; 2]);
+        }
+    }
+}

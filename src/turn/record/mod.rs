@@ -1,0 +1,375 @@
+//! The folder in which one turn is kept, and through which any process can watch or steer it. A
+//! runner holds one on the host; a controller holds one for each turn that it supervises itself.
+//!
+//! | file | |
+//! |---|---|
+//! | `marker.json` | what was asked; the folder appears with it, whole and only once |
+//! | `lock` | held for as long as the turn lives |
+//! | `events.jsonl`, `standing.json` | how far it has come |
+//! | `cancel`, `answer-N` | written by others, for the turn |
+//! | `result.json` | how it ended; never replaced, except by a tombstone when it is pruned |
+
+mod holder;
+mod log;
+
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::holder::Holder;
+use crate::protocol::runner::{Events, Start};
+use crate::protocol::{Answer, Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
+
+/// The version of these files.
+const FORMAT: u64 = 1;
+
+const MARKER: &str = "marker.json";
+const PROMPT: &str = "prompt.json";
+const LOCK: &str = "lock";
+const EVENTS: &str = "events.jsonl";
+const STANDING: &str = "standing.json";
+const CANCEL: &str = "cancel";
+const RESULT: &str = "result.json";
+/// Space that is given up on a full disk, so that the turn's end can still be written.
+const RESERVE: &str = "reserve";
+
+/// A folder of records.
+#[derive(Clone, Debug)]
+pub struct Records {
+    folder: PathBuf,
+    durability: Durability,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// The marker and the result outlive a power cut.
+    Synced,
+    /// They outlive a process. For records that the journal stands behind.
+    Cached,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Marker {
+    format: u64,
+    pub created_at: Timestamp,
+    /// Homes can be shared, and a lock says nothing of a process on another machine.
+    pub machine: String,
+    /// `None` in a tombstone, which stands for any request.
+    pub fingerprint: Option<String>,
+    /// What a runner is to do, less the prompt.
+    pub start: Option<Start>,
+    pub launch: Launch,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Ending {
+    outcome: Outcome,
+    duration_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    folder: PathBuf,
+    durability: Durability,
+    /// In the process that holds the turn, news comes without polling.
+    news: Option<watch::Receiver<()>>,
+}
+
+impl Marker {
+    pub fn new(start: Option<Start>, launch: Launch) -> Self {
+        let fingerprint = start.as_ref().map(|start| start.request.fingerprint());
+        let (created_at, machine) = (Timestamp::now(), this_machine());
+        Self { format: FORMAT, created_at, machine, fingerprint, start, launch }
+    }
+
+    pub fn is_of_this_machine(&self) -> bool {
+        self.machine == this_machine()
+    }
+}
+
+impl Records {
+    pub fn new(folder: PathBuf, durability: Durability) -> Self {
+        Self { folder, durability }
+    }
+
+    /// The record of this name, whether or not it exists.
+    pub fn get(&self, id: &str) -> Result<Record, Fault> {
+        let plain = |c: char| c.is_ascii_alphanumeric() || c == '-';
+        if id.is_empty() || id.len() > 100 || !id.chars().all(plain) {
+            return Err(Fault::new(Code::BadRequest, "a turn's id is letters, digits and dashes"));
+        }
+        Ok(Record { folder: self.folder.join(id), durability: self.durability, news: None })
+    }
+
+    pub fn all(&self) -> Result<Vec<Record>, Fault> {
+        let entries = absent_as_none(&self.folder, fs::read_dir(&self.folder))?;
+        let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| self.get(name.to_str()?).ok()).collect())
+    }
+}
+
+impl Record {
+    pub fn id(&self) -> &str {
+        self.folder.file_name().and_then(|name| name.to_str()).expect("an id is ASCII")
+    }
+
+    /// Makes the record and gives its lock, held; or `None` if the record exists.
+    pub fn create(&self, mut marker: Marker) -> Result<Option<File>, Fault> {
+        let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.request.prompt));
+        let mut files = vec![(MARKER, rpc::line(&marker))];
+        if let Some(prompt) = prompt {
+            files.extend([(PROMPT, rpc::line(&prompt)), (RESERVE, vec![b' '; 16 << 10])]);
+        }
+        self.appear(&files)
+    }
+
+    /// Unless the record exists, makes one that has ended with `outcome`, so that nothing can start
+    /// under its name.
+    pub fn seal(&self, outcome: Outcome) -> Result<(), Fault> {
+        let marker = rpc::line(&Marker::new(None, Launch::default()));
+        let ending = rpc::line(&Ending { outcome, duration_ms: None });
+        self.appear(&[(MARKER, marker), (RESULT, ending)]).map(drop)
+    }
+
+    pub fn marker(&self) -> Result<Marker, Fault> {
+        let path = self.folder.join(MARKER);
+        let Some(marker) = self.read::<Value>(MARKER)? else {
+            return Err(match self.folder.exists() {
+                true => Fault::storage(&path, "the file is missing"),
+                false => Fault::new(Code::NotFound, format!("no turn {} is on record", self.id())),
+            });
+        };
+        if let Some(format) = marker["format"].as_u64().filter(|format| *format > FORMAT) {
+            let message = format!("{} has format {format}; we read {FORMAT}", path.display());
+            return Err(Fault::new(Code::NewerFormat, message)
+                .hint("run `codex-fleet install` from the later release"));
+        }
+        serde_json::from_value(marker).map_err(|error| damaged(&path, &error))
+    }
+
+    /// The marker's request, with its prompt.
+    pub fn start(&self) -> Result<Start, Fault> {
+        let missing = || Fault::storage(&self.folder.join(PROMPT), "the file is missing");
+        let mut start = self.marker()?.start.ok_or_else(missing)?;
+        start.request.prompt = self.read(PROMPT)?.ok_or_else(missing)?;
+        Ok(start)
+    }
+
+    /// How the turn ended, or where it stands.
+    pub fn outcome(&self) -> Result<Outcome, Fault> {
+        Ok(self.ending(&self.marker()?)?.map_or_else(|| self.standing(), |ending| ending.outcome))
+    }
+
+    /// The events from number `from` on, waiting up to `wait` for one or for the end.
+    pub async fn poll(&self, from: Option<u64>, wait: Duration) -> Result<Events, Fault> {
+        let marker = self.marker()?;
+        let (deadline, mut pause) = (Instant::now() + wait, Duration::from_millis(5));
+        let mut news = self.news.clone();
+        loop {
+            news.as_mut().map(watch::Receiver::mark_unchanged);
+            // The end is looked for before the events, so that none is missed; and the standing
+            // after them, so that it is no older than they are.
+            let ending = self.ending(&marker)?;
+            let path = self.folder.join(EVENTS);
+            let page =
+                from.map(|from| absent_as_none(&path, log::read(&path, from))).transpose()?;
+            let log::Page { events, next, more } =
+                page.flatten().unwrap_or_else(|| log::Page::empty(from.unwrap_or(0)));
+            if let Some(Ending { outcome, duration_ms }) = ending.filter(|_| !more) {
+                return Ok(Events { events, next, outcome, duration_ms });
+            } else if more || !events.is_empty() || Instant::now() >= deadline {
+                return Ok(Events { events, next, outcome: self.standing(), duration_ms: None });
+            }
+            match &mut news {
+                Some(news) if news.has_changed().is_ok() => {
+                    drop(tokio::time::timeout_at(deadline, news.changed()).await);
+                }
+                _ => tokio::time::sleep(pause).await,
+            }
+            pause = pause.mul_f32(1.2).min(Duration::from_millis(100));
+        }
+    }
+
+    pub fn cancel(&self) -> Result<(), Fault> {
+        let path = self.folder.join(CANCEL);
+        File::create(&path).map(drop).map_err(|error| Fault::storage(&path, error))
+    }
+
+    /// Answers the request that the turn waits on. Of two answers, the first stands.
+    pub fn answer(&self, id: u64, answer: &Answer) -> Result<(), Fault> {
+        let outcome = self.outcome()?;
+        let pending = outcome.result_as::<TurnResult>().and_then(|result| result.request);
+        let gone = || Fault::new(Code::NotFound, "the turn no longer waits on that request");
+        let request =
+            pending.filter(|it| it.id == id && outcome.status.is_live()).ok_or_else(gone)?;
+        if !request.takes(answer) {
+            return Err(Fault::new(Code::BadRequest, format!("that is no answer; {request}"))
+                .hint("`job reply` answers a question; `job approve` and `job deny`, the rest"));
+        }
+        let path = self.folder.join(answer_file(id));
+        let written = self.draft(&rpc::line(answer), Durability::Cached);
+        match written.and_then(|draft| Ok(draft.persist_noclobber(&path)?)) {
+            Ok(_) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(gone()),
+            Err(error) => Err(Fault::storage(&path, error)),
+        }
+    }
+
+    /// Of a turn that has ended, keeps only what stops it from being started again.
+    pub fn prune(&self) -> Result<(), Fault> {
+        let marker = self.marker()?;
+        if self.is_held()? {
+            return Err(Fault::new(Code::BadRequest, "the turn is still alive"));
+        }
+        if marker.start.is_none() {
+            return Ok(());
+        }
+        let outcome = Fault::new(Code::Pruned, "the turn ran before, and its record was pruned");
+        self.end(&Ending { outcome: outcome.into(), duration_ms: None })?;
+        let marker = Marker { start: None, ..marker };
+        self.replace(MARKER, &rpc::line(&marker), self.durability)?;
+        let entries = fs::read_dir(&self.folder).map_err(|e| Fault::storage(&self.folder, e))?;
+        for entry in
+            entries.flatten().filter(|it| it.file_name() != MARKER && it.file_name() != RESULT)
+        {
+            absent_as_none(&entry.path(), fs::remove_file(entry.path()))?;
+        }
+        Ok(())
+    }
+
+    /// Removes the record whole, for one whose name the journal guards.
+    pub fn remove(&self) -> Result<(), Fault> {
+        absent_as_none(&self.folder, fs::remove_dir_all(&self.folder)).map(drop)
+    }
+
+    fn ending(&self, marker: &Marker) -> Result<Option<Ending>, Fault> {
+        // A turn writes its result before it lets go, so the lock is looked at first.
+        let held = self.is_held()?;
+        let ending = self.read(RESULT)?;
+        if held || ending.is_some() {
+            return Ok(ending);
+        }
+        let fault = if marker.is_of_this_machine() {
+            Fault::new(Code::RunnerLost, "the turn's runner died before it had a result")
+                .hint("finished edits stay; `codex-fleet job retry --rerun` sends the prompt again")
+        } else {
+            let message =
+                format!("the turn was started on {}, which shares this home", marker.machine);
+            Fault::new(Code::LinkLost, message).hint("ask that machine how it stands")
+        };
+        let known = self.standing().result_as::<TurnResult>().unwrap_or_default();
+        let outcome = Outcome::from(fault).with_result(TurnResult { request: None, ..known });
+        Ok(Some(Ending { outcome, duration_ms: None }))
+    }
+
+    /// It is not synced, so after a power cut it may be damaged. By then it matters little.
+    fn standing(&self) -> Outcome {
+        self.read(STANDING).ok().flatten().unwrap_or_else(|| Status::Queued.into())
+    }
+
+    fn is_held(&self) -> Result<bool, Fault> {
+        let path = self.folder.join(LOCK);
+        match absent_as_none(&path, File::open(&path))?.map(|lock| lock.try_lock_shared()) {
+            None | Some(Ok(())) => Ok(false),
+            Some(Err(TryLockError::WouldBlock)) => Ok(true),
+            Some(Err(TryLockError::Error(error))) => Err(Fault::storage(&path, error)),
+        }
+    }
+
+    fn end(&self, ending: &Ending) -> Result<(), Fault> {
+        self.replace(RESULT, &rpc::line(ending), self.durability)
+    }
+
+    /// The folder is filled under another name. Renaming it fails if the record exists.
+    fn appear(&self, files: &[(&str, Vec<u8>)]) -> Result<Option<File>, Fault> {
+        if self.folder.exists() {
+            return Ok(None);
+        }
+        let parent = self.folder.parent().expect("a record lies in a folder of records");
+        let make = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+            let draft = tempfile::tempdir_in(parent)?;
+            for (name, bytes) in files {
+                let mut file = File::create(draft.path().join(name))?;
+                file.write_all(bytes)?;
+                if [MARKER, RESULT].contains(name) {
+                    self.durability.sync(&file)?;
+                }
+            }
+            let lock = File::create(draft.path().join(LOCK))?;
+            lock.try_lock()?;
+            fs::rename(draft.path(), &self.folder)?;
+            self.durability.sync(&File::open(parent)?)?;
+            Ok::<_, std::io::Error>(lock)
+        };
+        match make() {
+            Ok(lock) => Ok(Some(lock)),
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(None),
+            Err(error) => Err(Fault::storage(&self.folder, error)),
+        }
+    }
+
+    fn replace(&self, name: &str, bytes: &[u8], durability: Durability) -> Result<(), Fault> {
+        let path = self.folder.join(name);
+        let write = || {
+            self.draft(bytes, durability)?.persist(&path)?;
+            durability.sync(&File::open(&self.folder)?)
+        };
+        write().map_err(|error| Fault::storage(&path, error))
+    }
+
+    fn draft(
+        &self,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> std::io::Result<tempfile::NamedTempFile> {
+        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        draft.as_file_mut().write_all(bytes)?;
+        durability.sync(draft.as_file())?;
+        Ok(draft)
+    }
+
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
+        let path = self.folder.join(name);
+        let bytes = absent_as_none(&path, fs::read(&path))?;
+        bytes
+            .map(|it| serde_json::from_slice(&it).map_err(|error| damaged(&path, &error)))
+            .transpose()
+    }
+}
+
+impl Durability {
+    fn sync(self, file: &File) -> std::io::Result<()> {
+        if self == Self::Synced { file.sync_all() } else { Ok(()) }
+    }
+}
+
+fn answer_file(id: u64) -> String {
+    format!("answer-{id}")
+}
+
+fn this_machine() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+fn damaged(path: &Path, error: &serde_json::Error) -> Fault {
+    Fault::storage(path, format!("the file is damaged: {error}"))
+}
+
+fn absent_as_none<T>(path: &Path, result: std::io::Result<T>) -> Result<Option<T>, Fault> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).map_err(|error| Fault::storage(path, error)),
+    }
+}
