@@ -4,7 +4,9 @@
 //! no promise of a stable API.
 
 pub mod atomic;
+pub mod fleet;
 pub mod inventory;
+pub mod journal;
 pub mod protocol;
 pub mod session;
 pub mod text;

@@ -86,12 +86,11 @@ pub struct Listing {
     pub unreadable: Vec<Fault>,
 }
 
-/// The request is without its prompt, and the outcome without the answer.
+/// The request is without its prompt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
     pub origin: Origin,
     pub request: TurnRequest,
     pub created_at: Timestamp,
-    pub outcome: Outcome,
 }

@@ -153,6 +153,9 @@ pub struct TurnResult {
     /// What the turn waits for in `needs_input`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
+    /// What this command has just answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answered: Option<Request>,
     /// What was declined because nobody could answer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Request>,

@@ -183,6 +183,11 @@ impl Site {
         output.await.unwrap_or_else(|_| Err(Fault::new(Code::Internal, "a script went unwatched")))
     }
 
+    /// Whether a shell has ever answered.
+    pub fn is_connected(&self) -> bool {
+        self.host.path.get().is_some()
+    }
+
     /// Whether any script or session got far enough to do something.
     pub fn has_started(&self) -> bool {
         self.processes.started.load(Ordering::Relaxed)

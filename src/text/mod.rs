@@ -31,6 +31,15 @@ pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
+/// `850ms`, `8.1s`, `2m 5s`, `2h`.
+pub fn duration(duration: std::time::Duration) -> String {
+    match duration.as_millis() {
+        millis @ ..1000 => format!("{millis}ms"),
+        millis @ ..10_000 => format!("{}s", (millis / 100) as f64 / 10.0),
+        _ => format!("{:#}", jiff::SignedDuration::from_secs(duration.as_secs().cast_signed())),
+    }
+}
+
 /// The first `limit` bytes, or fewer so as to end on a character.
 pub fn head(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]

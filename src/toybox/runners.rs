@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::slots::Slots;
 use super::{Home, Toybox};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Summary};
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::TURN_VARIABLE;
 use crate::turn::{self, Holder, Marker, Record};
 
@@ -28,10 +28,13 @@ impl Toybox {
             self.detach(&record, lock)?;
             return Ok(Started { existed: false, outcome: Status::Queued.into() });
         }
-        match record.marker()?.fingerprint {
-            other @ Some(_) if other != fingerprint => Err(Fault::request_conflict()),
-            _ => Ok(Started { existed: true, outcome: record.outcome()? }),
+        let first = record.marker()?;
+        let is_same =
+            first.fingerprint == fingerprint && first.launch.cwd == self.config.launch.cwd;
+        if first.fingerprint.is_some() && !is_same {
+            return Err(Fault::request_conflict());
         }
+        Ok(Started { existed: true, outcome: record.outcome()? })
     }
 
     pub(super) async fn poll_turn(&self, poll: Poll) -> Result<Events, Fault> {
@@ -52,16 +55,15 @@ impl Toybox {
     }
 
     pub(super) async fn seal_turn(&self, Id { id }: Id) -> Result<Outcome, Fault> {
-        let unstarted = Fault::new(Code::NotStarted, "the prompt never reached the host");
-        on_disk(&self.record(&id)?, |record| {
-            record.seal(unstarted.into()).and_then(|()| record.outcome())
-        })
-        .await
+        seal(&self.record(&id)?, Fault::new(Code::NotStarted, "the prompt never reached the host"))
+            .await
     }
 
-    pub(super) async fn cancel_turn(&self, id: Id) -> Result<(), Fault> {
-        let record = self.record(&id.id)?;
-        if self.seal_turn(id).await?.status.is_live() { record.cancel() } else { Ok(()) }
+    pub(super) async fn cancel_turn(&self, Id { id }: Id) -> Result<(), Fault> {
+        let record = self.record(&id)?;
+        let outcome =
+            seal(&record, Fault::new(Code::Canceled, "canceled before it started")).await?;
+        if outcome.status.is_live() { record.cancel() } else { Ok(()) }
     }
 
     pub(super) async fn prune_turn(&self, id: Id) -> Result<(), Fault> {
@@ -84,16 +86,7 @@ impl Toybox {
             else {
                 return Ok(None);
             };
-            let mut outcome = record.outcome()?;
-            if let Some(result) = outcome.result_as::<TurnResult>() {
-                outcome = outcome.with_result(TurnResult {
-                    final_message: None,
-                    output: None,
-                    changes: None,
-                    ..result
-                });
-            }
-            Ok(Some(Summary { origin, request, created_at: marker.created_at, outcome }))
+            Ok(Some(Summary { origin, request, created_at: marker.created_at }))
         };
         let mut listing = Listing::default();
         for record in self.config.home.runners().all()? {
@@ -131,6 +124,11 @@ impl Toybox {
             fault
         })
     }
+}
+
+/// The turn's outcome, which is `ending` if there is no such turn.
+async fn seal(record: &Record, ending: Fault) -> Result<Outcome, Fault> {
+    on_disk(record, |record| record.seal(ending.into()).and_then(|()| record.outcome())).await
 }
 
 /// Work that waits for the disk, done where it holds up no other request.

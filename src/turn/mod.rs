@@ -45,8 +45,8 @@ pub async fn run(site: &Site, request: &TurnRequest, holder: &mut Holder) -> Out
         biased;
         () = canceled => Err(Fault::new(Code::Canceled, "the turn was canceled")),
         ending = timeout(limit, turn.work()) => ending.unwrap_or_else(|_| {
-            let limit = jiff::SignedDuration::try_from(limit).unwrap_or_default();
-            Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit:#}")))
+            let limit = crate::text::duration(limit);
+            Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit}")))
         }),
     };
     let ending = turn.wind_up(ending).await;

@@ -1,0 +1,208 @@
+//! Jobs: prompts sent to hosts, journaled, and followed to their end by this command or a later one.
+
+mod adopt;
+mod claim;
+mod follow;
+mod keeper;
+mod order;
+mod prune;
+mod reply;
+mod review;
+mod start;
+mod steer;
+mod tasks;
+mod template;
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use self::follow::Task;
+pub use self::order::{Order, Prompts, check_prompt};
+pub use self::reply::FollowUp;
+pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
+pub use self::steer::Rerun;
+pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
+use super::board::Item;
+use super::run::{Done, Roster};
+use super::{Fleet, Report};
+use crate::inventory::{self, Host, HostName, Inventory};
+use crate::journal::{Job, JobHost, Journal, Owner, Stage, Turn};
+use crate::protocol::{Code, Fault, Status};
+use crate::turn::{Durability, Records};
+
+/// A fleet with a journal.
+#[derive(Clone)]
+pub struct Jobs {
+    pub fleet: Fleet,
+    pub journal: Journal,
+    /// What `~` means in an inventory's own paths.
+    pub home: PathBuf,
+}
+
+/// A job, and the current turn of each task that a command is about.
+#[derive(Clone)]
+pub struct View {
+    pub job: Job,
+    pub hosts: Vec<Host>,
+    pub turns: Vec<Turn>,
+    /// Hosts on which nothing new may start, and why.
+    unusable: HashMap<HostName, Fault>,
+    /// The turns that name this owner are ours to start.
+    owner: Option<Arc<Owner>>,
+}
+
+/// How long a command stays with each turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Until {
+    /// One look, or until the host has taken the work.
+    Now,
+    /// Until it ends or needs input.
+    Input,
+    /// Until it ends; somebody else answers its requests.
+    End,
+    /// Until it ends, putting its requests to the front end.
+    EndAsking,
+}
+
+/// What the tasks of one command share.
+struct Shared {
+    journal: Journal,
+    job: Job,
+    until: Until,
+    unusable: HashMap<HostName, Fault>,
+    owner: Option<Arc<Owner>>,
+    /// For each host, the slots held by turns that this command has left waiting for input.
+    stalled: Mutex<HashMap<HostName, usize>>,
+}
+
+impl Jobs {
+    /// A job by its id, a unique prefix of it, its request id, or `last`.
+    pub async fn open(&self, name: &str) -> Result<View, Fault> {
+        self.view(self.journal.find_job(name).await?).await
+    }
+
+    /// Starts the turns that `view` has planned, and follows the others.
+    pub async fn run(&self, view: View, until: Until) -> Report {
+        self.each_task(view, until, async |mut task| task.start_or_follow().await).await
+    }
+
+    /// As [`Self::run`], keeping what was learned in the view.
+    pub async fn refresh(&self, view: &mut View) -> Result<(), Fault> {
+        let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
+        aside.run(view.clone(), Until::Now).await;
+        for turn in view.turns.iter_mut().filter(|turn| !turn.outcome.status.is_final()) {
+            self.journal.reload(turn).await?;
+        }
+        Ok(())
+    }
+
+    async fn view(&self, job: Job) -> Result<View, Fault> {
+        let inventory =
+            job.inventory.as_ref().and_then(|path| Inventory::load(path, &self.home).ok());
+        let (mut hosts, mut unusable) = (Vec::new(), HashMap::new());
+        for JobHost { mut host, has_env } in self.journal.hosts(&job.id).await? {
+            let refusal = match inventory.as_ref().and_then(|it| it.host(host.name.as_str())) {
+                Some(now) => {
+                    host.launch.env = now.launch.env;
+                    now.disabled.then_some("the host is disabled in")
+                }
+                None => has_env.then_some("the host's `env` can no longer be read from"),
+            };
+            if let Some((refusal, path)) = refusal.zip(job.inventory.as_ref()) {
+                let message = format!("not started: {refusal} {}", path.display());
+                unusable.insert(host.name.clone(), Fault::new(Code::NotStarted, message));
+            }
+            hosts.push(host);
+        }
+        Ok(View { turns: self.journal.turns(&job.id).await?, job, hosts, unusable, owner: None })
+    }
+
+    async fn each_task<F>(&self, view: View, until: Until, work: impl Fn(Task) -> F) -> Report
+    where
+        F: Future<Output = Done> + Send + 'static,
+    {
+        let mut roster = view.roster();
+        roster.turns = true;
+        for (item, turn) in roster.items.iter_mut().zip(&view.turns) {
+            item.placement = view.is_ours_to_start(turn).then_some(turn.plan.placement);
+        }
+        let View { job, turns, unusable, owner, .. } = view;
+        let journal = self.journal.clone();
+        let shared =
+            Arc::new(Shared { journal, job, until, unusable, owner, stalled: Mutex::default() });
+        self.fleet
+            .run(roster, |visit| work(Task::new(shared.clone(), turns[visit.index].clone(), visit)))
+            .await
+    }
+}
+
+impl View {
+    /// Keeps the tasks that are on these hosts and, if any are named, have one of these names.
+    pub fn narrow(&mut self, pattern: Option<&str>, tasks: &[String]) -> Result<(), Fault> {
+        let usage = |message: String| Fault::new(Code::BadRequest, message);
+        if let Some(pattern) = pattern {
+            let names = inventory::narrow(pattern, &self.hosts).map_err(|error| Fault {
+                hint: error.hint().map(str::to_owned),
+                ..usage(format!("job {}: {error}", self.job.id))
+            })?;
+            self.keep_hosts(&names.into_iter().collect());
+        }
+        let known: HashSet<_> =
+            self.turns.iter().filter_map(|turn| turn.plan.task.as_deref()).collect();
+        if let Some(unknown) = tasks.iter().find(|task| !known.contains(task.as_str())) {
+            return Err(usage(format!(
+                "job {} has no task {unknown:?} on these hosts",
+                self.job.id
+            ))
+            .hint(format!("`codex-fleet job show {}` lists its tasks", self.job.id)));
+        }
+        self.turns.retain(|turn| {
+            tasks.is_empty() || turn.plan.task.as_ref().is_some_and(|it| tasks.contains(it))
+        });
+        if self.turns.is_empty() {
+            return Err(usage(format!("job {} has no task on these hosts", self.job.id)));
+        }
+        Ok(())
+    }
+
+    pub fn keep_hosts(&mut self, names: &HashSet<HostName>) {
+        self.hosts.retain(|host| names.contains(&host.name));
+        self.turns.retain(|turn| names.contains(&turn.plan.host));
+    }
+
+    fn is_ours_to_start(&self, turn: &Turn) -> bool {
+        is_planned(turn)
+            && self.owner.as_ref().is_some_and(|owner| turn.plan.owner == Some(owner.name()))
+    }
+
+    fn roster(&self) -> Roster {
+        let places: HashMap<_, _> =
+            self.hosts.iter().enumerate().map(|(n, host)| (&host.name, n)).collect();
+        let item = |turn: &Turn| Item {
+            task: turn.plan.task.clone(),
+            ..Item::pinned(places[&turn.plan.host])
+        };
+        let hosts = self.hosts.iter().cloned().map(Arc::new).collect();
+        Roster {
+            job: Some(self.job.id.clone()),
+            ..Roster::new(hosts, self.turns.iter().map(item).collect())
+        }
+    }
+}
+
+impl Shared {
+    /// Where this machine keeps the turns that its commands supervise.
+    fn records(&self) -> Records {
+        Records::new(self.journal.folder().join("supervised"), Durability::Cached)
+    }
+}
+
+/// It waits for its owner to send it.
+fn is_planned(turn: &Turn) -> bool {
+    turn.plan.stage == Stage::Planned && turn.outcome.status == Status::Queued
+}
+
+fn new_request_id() -> String {
+    format!("{:032x}", fastrand::u128(..) ^ jiff::Timestamp::now().as_nanosecond().cast_unsigned())
+}

@@ -1,0 +1,224 @@
+//! Sends one planned turn: to a runner, or over our own connection where the host has none.
+
+use tracing::Instrument;
+
+use super::follow::Task;
+use super::keeper::{self, Patience};
+use super::{Until, is_planned, template};
+use crate::fleet::run::Done;
+use crate::inventory::Host;
+use crate::journal::{Placement, Stage};
+use crate::protocol::runner::{Origin, Start, Started};
+use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, TurnRequest, digest};
+use crate::turn::{self, Holder, Marker};
+
+impl Task {
+    pub async fn start_or_follow(&mut self) -> Done {
+        let (cancel, until) = (self.visit.fleet.cancel.clone(), self.shared.until);
+        let is_to_start = self.is_ours_to_start();
+        if is_to_start && let Some(barred) = self.barred() {
+            self.fail_unsent(barred).await;
+            return self.done();
+        }
+        let work = async {
+            if is_to_start {
+                self.start().await;
+            }
+            let has_news =
+                is_to_start && (until == Until::Now || !self.turn.outcome.status.is_live());
+            if !has_news || self.is_attached_to_an_ending() {
+                self.follow(until).await;
+            }
+        };
+        if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
+            if is_to_start && is_planned(&self.turn) {
+                self.fail_unsent(Fault::new(Code::NotStarted, "not started: interrupted")).await;
+            } else if self.is_ours && until != Until::Now {
+                self.stop().await;
+            } else if self.turn.plan.stage == Stage::Sent && is_to_start {
+                self.lose_sight(Fault::new(
+                    Code::LinkLost,
+                    "interrupted before the host had answered",
+                ))
+                .await;
+            }
+        }
+        self.done()
+    }
+
+    /// The request as it goes to this host.
+    pub fn request(&self) -> Result<TurnRequest, Fault> {
+        let plan = &self.turn.plan;
+        let mut request = plan.request.clone();
+        request.options = request.options.or(&self.visit.host.turn);
+        if plan.template {
+            request.prompt =
+                template::render(&request.prompt, &self.visit.host, plan.task.as_deref())?.into();
+        }
+        Ok(request)
+    }
+
+    fn is_ours_to_start(&self) -> bool {
+        let ours = self.shared.owner.as_ref().map(|owner| owner.name());
+        is_planned(&self.turn) && ours.is_some() && self.turn.plan.owner == ours
+    }
+
+    fn is_attached_to_an_ending(&self) -> bool {
+        self.turn.plan.stage == Stage::Supervised && self.turn.outcome.status == Status::Unknown
+    }
+
+    fn barred(&mut self) -> Option<Fault> {
+        self.visit
+            .barred
+            .take()
+            .or_else(|| self.shared.unusable.get(&self.visit.host.name).cloned())
+    }
+
+    async fn start(&mut self) {
+        match self.try_start().await {
+            Ok(()) => {}
+            Err(fault) if self.turn.plan.stage == Stage::Planned => self.fail_unsent(fault).await,
+            Err(fault) if fault.code == Code::LinkLost => self.lose_sight(fault).await,
+            Err(fault) => self.note(fault.into(), None).await,
+        }
+    }
+
+    async fn fail_unsent(&mut self, fault: Fault) {
+        let ending = async {
+            self.take_back().await?;
+            match is_planned(&self.turn) {
+                true => self.drop_plan(fault.clone()).await,
+                false => Ok(()),
+            }
+        };
+        if ending.await.is_err() {
+            self.turn.outcome = fault.into();
+        }
+    }
+
+    /// A task that an unfit host has failed comes to its next host as it was first planned.
+    async fn take_back(&mut self) -> Result<(), Fault> {
+        if self.turn.plan.placement != Placement::Pinned {
+            let (mut now, plan) = (self.turn.clone(), self.turn.plan.clone());
+            self.shared.journal.reload(&mut now).await?;
+            if now.plan.owner == plan.owner && now.outcome.code().is_some_and(Code::is_unfit_host) {
+                (now.plan, now.outcome, now.duration_ms) = (plan, Status::Queued.into(), None);
+            }
+            self.turn = now;
+        }
+        if is_planned(&self.turn) {
+            self.turn.plan.host = self.visit.host.name.clone();
+        }
+        Ok(())
+    }
+
+    async fn try_start(&mut self) -> Result<(), Fault> {
+        self.take_back().await?;
+        let has_runners = self.visit.site.builtin().await?.is_some();
+        if !has_runners && self.shared.until == Until::Now {
+            return Err(no_runners());
+        }
+        while self.is_ours_to_start() {
+            if !self.send(if has_runners { Stage::Sent } else { Stage::Supervised }).await? {
+                break;
+            }
+            if !has_runners {
+                return self.supervise().await;
+            }
+            let Started { existed, outcome } = self.start_runner().await?;
+            if existed && outcome.status.is_unstarted() {
+                // An earlier try was sealed, so that it could never start late. This one needs a new id.
+                self.turn.plan.retry += 1;
+                self.turn.plan.stage = Stage::Planned;
+                continue;
+            }
+            // Only a request that is repeated can find somebody else's runner.
+            self.is_ours = !(existed && self.shared.job.repeatable);
+            self.mark_taken();
+            self.note(outcome, None).await;
+        }
+        Ok(())
+    }
+
+    /// Names the turn and journals that it may start. `false` if another command has got to it first.
+    async fn send(&mut self, stage: Stage) -> Result<bool, Fault> {
+        self.request()?;
+        let mut turn = self.turn.clone();
+        let plan = &mut turn.plan;
+        let task = plan.task.as_deref().unwrap_or_default();
+        plan.request.id = digest(&[
+            &self.shared.job.request_id,
+            &plan.round,
+            plan.host.as_str(),
+            task,
+            &plan.retry.to_string(),
+        ]);
+        if plan.round == self.shared.job.request_id {
+            plan.request.place = plan.request.id.clone();
+        }
+        plan.stage = stage;
+        let host =
+            Host { launch: self.visit.site.settled_launch(), ..Host::clone(&self.visit.host) };
+        let is_sent = self.shared.journal.send(&self.shared.job.id, &mut turn, &host).await?;
+        match is_sent {
+            true => self.turn = turn,
+            false => self.shared.journal.reload(&mut self.turn).await?,
+        }
+        Ok(is_sent)
+    }
+
+    async fn start_runner(&mut self) -> Result<Started, Fault> {
+        let (job, plan) = (&self.shared.job, &self.turn.plan);
+        let origin = Origin {
+            job: job.id.clone(),
+            request_id: job.request_id.clone(),
+            title: job.title.clone(),
+            host: plan.host.to_string(),
+            task: plan.task.clone(),
+            round: plan.round.clone(),
+            retry: plan.retry,
+        };
+        let start =
+            Start { request: self.request()?, slots: self.visit.host.slots, origin: Some(origin) };
+        let patience =
+            if self.shared.until == Until::Now { Patience::Short } else { Patience::Long };
+        self.is_ours = true;
+        keeper::call(&self.visit, "runner.start", &start, patience).await
+    }
+
+    async fn supervise(&mut self) -> Result<(), Fault> {
+        let mut request = self.request()?;
+        if self.shared.job.repeatable
+            && let Some(known) = self.claim(&request).await?
+        {
+            let fault = Fault::new(Code::LinkLost, "another controller has started this turn");
+            self.note(Outcome::from(fault).with_result(known), None).await;
+            return Ok(());
+        }
+        // This command would leave at a request, and the turn cannot outlive it.
+        if self.shared.until == Until::Input {
+            request.handling = Handling::Decline;
+        }
+        let record = self.shared.records().get(&request.id)?;
+        record.remove()?;
+        let taken = || Fault::new(Code::Internal, "two commands hold one turn");
+        let lock = record.create(Marker::new(None, Launch::default()))?.ok_or_else(taken)?;
+        let mut holder = Holder::new(record, lock);
+        (self.held, self.is_ours) = (Some(holder.record().clone()), true);
+        let site = self.visit.site.clone();
+        let running = async move {
+            let outcome = turn::run(&site, &request, &mut holder).await;
+            holder.finish(outcome);
+        };
+        tokio::spawn(running.in_current_span());
+        Ok(())
+    }
+}
+
+pub(super) fn no_runners() -> Fault {
+    Fault::new(
+        Code::Unsupported,
+        "a turn here cannot outlive this command: the host has no built-in toybox",
+    )
+    .hint("add --wait, or run `codex-fleet install` on these hosts")
+}

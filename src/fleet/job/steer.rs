@@ -1,0 +1,126 @@
+//! Canceling a job, answering its requests, and trying it again.
+
+use std::sync::Arc;
+
+use super::follow::Task;
+use super::{Jobs, Until, View, is_planned};
+use crate::fleet::Report;
+use crate::fleet::run::Done;
+use crate::journal::{Placement, Stage, Turn};
+use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
+
+/// Whether prompts that may have reached the model are sent again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rerun {
+    No,
+    Yes,
+}
+
+impl Jobs {
+    /// Stops every task that is still alive. Each entry is how the task stands afterwards.
+    pub async fn cancel(&self, view: View) -> Report {
+        self.each_task(view, Until::End, async |mut task| {
+            let cancel = task.visit.fleet.cancel.clone();
+            cancel.run_until_cancelled(task.stop()).await;
+            task.done()
+        })
+        .await
+    }
+
+    /// Answers the request of each task that has one. Only a request that the journal has seen is
+    /// approved: a newer one is reported as `needs_input`, to be looked at first.
+    pub async fn answer(&self, mut view: View, answer: Answer) -> Result<Report, Fault> {
+        view.turns.retain(|turn| !turn.outcome.status.is_final());
+        if view.turns.is_empty() {
+            return Err(Fault::new(
+                Code::BadRequest,
+                format!("job {} has ended, and waits for nothing", view.job.id),
+            ));
+        }
+        let work = |mut task: Task| {
+            let answer = answer.clone();
+            async move {
+                let seen = task.turn.result().request;
+                task.follow(Until::Now).await;
+                match task.turn.result().request {
+                    Some(request) if answer == Answer::Deny || seen.as_ref() == Some(&request) => {
+                        task.deliver(request.id, answer).await
+                    }
+                    _ => task.done(),
+                }
+            }
+        };
+        Ok(self.each_task(view, Until::Now, work).await)
+    }
+
+    /// Plans the tasks that never started anew, or with `rerun` all that did not end well, and
+    /// narrows the view to them. [`Jobs::run`] starts them.
+    pub async fn retry(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
+        self.refresh(view).await?;
+        self.replan(view, rerun).await?;
+        let ours = view.clone();
+        view.turns.retain(|turn| ours.is_ours_to_start(turn));
+        Ok(())
+    }
+
+    pub(super) async fn replan(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
+        let owner = self.journal.new_owner()?;
+        let is_orphan = |turn: &Turn| {
+            is_planned(turn)
+                && !turn.plan.owner.as_ref().is_some_and(|it| self.journal.is_alive(it))
+        };
+        let is_unstarted = |turn: &&Turn| turn.outcome.status.is_unstarted() || is_orphan(turn);
+        let is_rerun = |turn: &&Turn| {
+            let status = turn.outcome.status;
+            rerun == Rerun::Yes
+                && !(status == Status::Ok || status.is_live() || status.is_unstarted())
+        };
+        let again = |turn: &Turn| {
+            let mut next = turn.clone();
+            (next.outcome, next.duration_ms) = (Status::Queued.into(), None);
+            // A runner's id is sealed or its claim is taken once it has been sent, so that one is spent.
+            next.plan.retry +=
+                u32::from(turn.plan.stage == Stage::Supervised || !is_unstarted(&turn));
+            (next.plan.stage, next.plan.owner) = (Stage::Planned, Some(owner.name()));
+            if turn.plan.round != view.job.request_id {
+                next.plan.placement = Placement::Pinned;
+            }
+            next
+        };
+        let mut unstarted: Vec<_> = view.turns.iter().filter(is_unstarted).map(again).collect();
+        let mut reruns: Vec<_> =
+            view.turns.iter().filter(is_rerun).map(|turn| (turn, again(turn))).collect();
+        self.journal.swap(&mut unstarted).await?;
+        self.journal.follow_up(&view.job.id, &mut reruns, None).await?;
+        view.owner = Some(Arc::new(owner));
+        self.reload(view).await
+    }
+
+    /// Brings the view's tasks up to date with the journal.
+    pub(super) async fn reload(&self, view: &mut View) -> Result<(), Fault> {
+        let positions: std::collections::HashSet<_> =
+            view.turns.iter().map(|turn| turn.position).collect();
+        let hosts: std::collections::HashSet<_> =
+            view.hosts.iter().map(|host| &host.name).collect();
+        view.turns = self.journal.turns(&view.job.id).await?;
+        view.turns
+            .retain(|turn| positions.contains(&turn.position) && hosts.contains(&turn.plan.host));
+        Ok(())
+    }
+}
+
+impl Task {
+    /// Gives the turn its answer. The entry names the request that was answered.
+    pub async fn deliver(&mut self, request_id: u64, answer: Answer) -> Done {
+        let delivered =
+            async { self.keeper()?.answer(&self.visit, self.id(), request_id, answer).await };
+        if let Err(fault) = delivered.await {
+            return Outcome::from(fault).into();
+        }
+        self.answered = Some(request_id);
+        let mut result = self.turn.result();
+        let answered = result.request.take();
+        self.note(Outcome::from(Status::Running).with_result(&result), None).await;
+        Outcome::from(Status::Running).with_result(TurnResult { answered, ..result }).into()
+    }
+}

@@ -1,0 +1,83 @@
+//! How much runs at once, for how long, and when a rollout stops.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Hosts at once.
+    pub parallel: usize,
+    /// In place of the work's usual limit. Zero lifts it.
+    pub timeout: Option<Duration>,
+    /// Each batch waits for the one before it. The last size repeats.
+    pub batch: Vec<BatchSize>,
+    /// Failures that are put up with: none in a rollout unless given, and otherwise any number.
+    pub max_failures: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BatchSize {
+    Count(usize),
+    Percent(usize),
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { parallel: 32, timeout: None, batch: Vec::new(), max_failures: None }
+    }
+}
+
+impl Limits {
+    pub fn timeout_or(&self, usual: Option<Duration>) -> Option<Duration> {
+        self.timeout.or(usual).filter(|limit| !limit.is_zero())
+    }
+
+    pub fn is_rollout(&self) -> bool {
+        !self.batch.is_empty() || self.max_failures.is_some()
+    }
+
+    /// The size of each batch of `total` items.
+    pub fn batches(&self, total: usize) -> Vec<usize> {
+        let last = self.batch.last().unwrap_or(&BatchSize::Percent(100));
+        let mut left = total;
+        let sizes = self.batch.iter().chain(std::iter::repeat(last)).map_while(|size| {
+            let size = match *size {
+                BatchSize::Count(count) => count,
+                BatchSize::Percent(percent) => (total * percent).div_ceil(100),
+            };
+            let size = size.min(left);
+            left -= size;
+            (size > 0).then_some(size)
+        });
+        sizes.collect()
+    }
+}
+
+impl std::str::FromStr for BatchSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        match (text.strip_suffix('%').map(str::parse), text.parse()) {
+            (Some(Ok(percent @ 1..=100)), _) => Ok(Self::Percent(percent)),
+            (None, Ok(count @ 1..)) => Ok(Self::Count(count)),
+            _ => Err("a batch is a count from 1, or a share from 1% to 100%"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_size_repeats_and_shares_round_up() {
+        for (batch, total, sizes) in
+            [("1,25%", 10, &[1, 3, 3, 3][..]), ("4", 6, &[4, 2]), ("9,1%", 3, &[3])]
+        {
+            let batch = batch.split(',').map(|size| size.parse().unwrap()).collect();
+            assert_eq!(Limits { batch, ..Limits::default() }.batches(total), sizes);
+        }
+        assert_eq!(Limits::default().batches(7), [7]);
+        assert!(["0", "0%", "101%", "x", ""].iter().all(|size| size.parse::<BatchSize>().is_err()));
+    }
+}

@@ -1,0 +1,123 @@
+//! Work on many hosts at once: limits, cancellation, and one ordered stream of events.
+
+mod board;
+mod event;
+pub mod job;
+mod limits;
+mod run;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use self::board::Item;
+pub use self::event::{Entry, Event, Report, Subject};
+pub use self::limits::{BatchSize, Limits};
+pub use self::run::Visit;
+use self::run::{Done, Roster};
+use crate::inventory::Host;
+use crate::protocol::{Code, Fault, Outcome};
+use crate::session::{Dialer, Site};
+
+/// The usual limit of one call to one host.
+pub const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(90));
+
+/// The usual limit of one turn.
+pub const TURN_TIMEOUT: Option<Duration> = Some(Duration::from_secs(2 * 60 * 60));
+
+/// What a front end runs its work with.
+#[derive(Clone)]
+pub struct Fleet {
+    pub dialer: Dialer,
+    pub limits: Limits,
+    /// Once canceled, nothing new starts, and what this fleet started and waits for is stopped.
+    pub cancel: CancellationToken,
+    /// Work waits while this is full, so a slow reader bounds memory. Turns go on meanwhile.
+    pub events: Option<mpsc::Sender<Event>>,
+    /// Leaves results out of the report, for a front end that has taken them from the events.
+    pub streaming: bool,
+}
+
+impl Fleet {
+    pub fn new(dialer: Dialer) -> Self {
+        let (limits, cancel) = (Limits::default(), CancellationToken::new());
+        Self { dialer, limits, cancel, events: None, streaming: false }
+    }
+
+    /// The same fleet, for a step that is not itself the answer: no events and no rollout.
+    #[must_use]
+    pub fn aside(&self) -> Self {
+        let limits = Limits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
+        Self { limits, events: None, streaming: false, ..self.clone() }
+    }
+
+    /// Runs `op` once for each host. At the time limit, which is `usual` unless the user gave one,
+    /// or on cancellation, its future is dropped, and with it the processes that it started.
+    pub async fn each<F>(
+        &self,
+        hosts: &[Host],
+        usual: Option<Duration>,
+        op: impl Fn(Visit) -> F,
+    ) -> Report
+    where
+        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+    {
+        let items = (0..hosts.len()).map(Item::pinned).collect();
+        self.each_item(Roster::new(hosts.iter().cloned().map(Arc::new).collect(), items), usual, op)
+            .await
+    }
+
+    async fn each_item<F>(
+        &self,
+        roster: Roster,
+        usual: Option<Duration>,
+        op: impl Fn(Visit) -> F,
+    ) -> Report
+    where
+        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+    {
+        let limit = self.limits.timeout_or(usual).unwrap_or(Duration::MAX);
+        self.run(roster, |mut visit| {
+            let (site, cancel) = (visit.site.clone(), self.cancel.clone());
+            let work = visit.barred.take().map_or_else(|| Ok(op(visit)), Err);
+            async move {
+                let work = match work {
+                    Ok(work) => cancel.run_until_cancelled(tokio::time::timeout(limit, work)),
+                    Err(barred) => return Done::from(Outcome::from(barred)),
+                };
+                Done::from(match work.await {
+                    Some(Ok(outcome)) => outcome.into(),
+                    Some(Err(_)) => Outcome::from(stopped(&site, Some(limit)).await),
+                    None => stopped(&site, None).await.into(),
+                })
+            }
+        })
+        .await
+    }
+
+    async fn emit(&self, event: Event) {
+        if let Some(events) = &self.events {
+            // A front end that has gone away cancels the work if it wants that.
+            let _ = events.send(event).await;
+        }
+    }
+}
+
+/// The truth about work that was dropped, at its time limit or else by cancellation.
+async fn stopped(site: &Site, limit: Option<Duration>) -> Fault {
+    let when = limit.map(|limit| format!("after {}", crate::text::duration(limit)));
+    match (site.has_started(), when) {
+        (false, None) => Fault::new(Code::NotStarted, "interrupted before it started"),
+        (false, Some(when)) if !site.is_connected() => {
+            Fault::new(Code::ConnectTimeout, format!("not connected {when}"))
+        }
+        (true, _) if !site.settle().await => {
+            Fault::new(Code::StopUnconfirmed, "we told it to stop, and the host did not confirm it")
+        }
+        (_, Some(when)) => Fault::new(Code::TimedOut, format!("stopped {when}"))
+            .hint("--timeout sets the limit; 0 lifts it"),
+        (_, None) => Fault::new(Code::Canceled, "interrupted"),
+    }
+}

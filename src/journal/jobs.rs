@@ -1,0 +1,156 @@
+//! Jobs and their hosts.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use rusqlite::{OptionalExtension, Transaction, params};
+use serde::{Deserialize, Serialize};
+
+use super::turns::{CURRENT, Turn, insert_turns};
+use super::{Journal, from_json, to_json};
+use crate::inventory::Host;
+use crate::protocol::{Code, Fault, Status, digest};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Job {
+    pub id: String,
+    pub request_id: String,
+    /// Whether the user chose the request id, so that another machine may repeat the request.
+    pub repeatable: bool,
+    /// Of all that was asked. `None` in a job that was found on its hosts.
+    pub fingerprint: Option<String>,
+    pub title: String,
+    pub created_at: Timestamp,
+    pub waited: bool,
+    /// Where the hosts' `env` is read from again.
+    pub inventory: Option<PathBuf>,
+}
+
+pub struct JobHost {
+    pub host: Host,
+    /// It had `env` values, which are not stored.
+    pub has_env: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobSummary {
+    pub job: Job,
+    pub hosts: Vec<String>,
+    /// How many tasks were last seen with each status.
+    pub statuses: BTreeMap<Status, usize>,
+}
+
+impl Job {
+    /// Every machine gives a request the same id, unless it has another job of that name.
+    pub fn id_for(request_id: &str) -> String {
+        digest(&[request_id])[..6].to_owned()
+    }
+}
+
+impl Journal {
+    /// Stores the job, or if one has its request id, stores nothing and gives that one.
+    pub async fn add_job(
+        &self,
+        mut job: Job,
+        hosts: &[Host],
+        turns: &mut [Turn],
+    ) -> Result<Job, Fault> {
+        self.write(|db| {
+            if let Some(known) = job_where(db, "request_id", &job.request_id)? {
+                return Ok(known);
+            }
+            if job_where(db, "id", &job.id)?.is_some() {
+                job.id = digest(&[&job.request_id]);
+            }
+            db.execute(
+                "INSERT INTO jobs VALUES (?, ?, ?, ?)",
+                params![job.id, job.request_id, job.created_at.as_millisecond(), to_json(&job)],
+            )?;
+            hosts.iter().try_for_each(|host| insert_host(db, &job.id, host))?;
+            insert_turns(db, &job.id, turns)?;
+            Ok(job)
+        })
+        .await
+    }
+
+    /// The job with this id, this request id, or an id that starts so; `last` is the newest.
+    pub async fn find_job(&self, name: &str) -> Result<Job, Fault> {
+        let mut found: Vec<Job> = self
+            .read(|db| {
+                let query = match name {
+                    "last" => "SELECT job FROM jobs WHERE ?1 = ?1 ORDER BY created_ms DESC LIMIT 1",
+                    _ if job_where(db, "id", name)?.is_some() => {
+                        "SELECT job FROM jobs WHERE id = ?1"
+                    }
+                    _ if job_where(db, "request_id", name)?.is_some() => {
+                        "SELECT job FROM jobs WHERE request_id = ?1"
+                    }
+                    _ => "SELECT job FROM jobs WHERE ?1 != '' AND instr(id, ?1) = 1 LIMIT 6",
+                };
+                db.prepare(query)?.query_map([name], |row| from_json(row, "job"))?.collect()
+            })
+            .await?;
+        match found.len() {
+            1 => Ok(found.remove(0)),
+            0 => Err(Fault::new(Code::NotFound, format!("no job {name:?} in this journal")).hint(
+                "`codex-fleet job list` shows the jobs; with -H it also finds those begun elsewhere",
+            )),
+            _ => {
+                let ids: Vec<_> = found.iter().map(|job| job.id.as_str()).collect();
+                Err(Fault::new(Code::BadRequest, format!("{name:?} could be {}", ids.join(" or "))))
+            }
+        }
+    }
+
+    /// Newest first.
+    pub async fn jobs(&self, limit: usize) -> Result<Vec<JobSummary>, Fault> {
+        self.read(|db| {
+            let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC LIMIT ?")?;
+            let mut hosts = db.prepare("SELECT name FROM hosts WHERE job = ? ORDER BY rowid")?;
+            let mut statuses = db.prepare(&format!(
+                "SELECT json_quote(status) AS status, count(*) FROM turns WHERE {CURRENT} GROUP BY 1"
+            ))?;
+            let summarize = |job: Job| {
+                let count = |row: &rusqlite::Row| Ok((from_json(row, "status")?, row.get::<_, u32>(1)? as usize));
+                Ok(JobSummary {
+                    hosts: hosts.query_map([&job.id], |row| row.get(0))?.collect::<Result<_, _>>()?,
+                    statuses: statuses.query_map([&job.id], count)?.collect::<Result<_, _>>()?,
+                    job,
+                })
+            };
+            let limit = i64::try_from(limit).unwrap_or(-1);
+            let jobs: Vec<Job> = jobs.query_map([limit], |row| from_json(row, "job"))?.collect::<Result<_, _>>()?;
+            jobs.into_iter().map(summarize).collect()
+        })
+        .await
+    }
+
+    /// In inventory order.
+    pub async fn hosts(&self, job: &str) -> Result<Vec<JobHost>, Fault> {
+        self.read(|db| {
+            let mut query =
+                db.prepare("SELECT host, has_env FROM hosts WHERE job = ? ORDER BY rowid")?;
+            let host = |row: &rusqlite::Row| {
+                Ok(JobHost { host: from_json(row, "host")?, has_env: row.get(1)? })
+            };
+            query.query_map([job], host)?.collect()
+        })
+        .await
+    }
+
+    pub async fn remove_job(&self, job: &str) -> Result<(), Fault> {
+        self.write(|db| db.execute("DELETE FROM jobs WHERE id = ?", [job]).map(drop)).await
+    }
+}
+
+pub(super) fn insert_host(db: &Transaction, job: &str, host: &Host) -> rusqlite::Result<()> {
+    let row = params![job, host.name.as_str(), !host.launch.env.is_empty(), to_json(host)];
+    db.prepare_cached("INSERT OR IGNORE INTO hosts VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
+}
+
+fn job_where(db: &Transaction, column: &str, value: &str) -> rusqlite::Result<Option<Job>> {
+    let query = format!("SELECT job FROM jobs WHERE {column} = ?");
+    db.query_row(&query, [value], |row| from_json(row, "job")).optional()
+}

@@ -1,0 +1,135 @@
+//! The controller's record of jobs, results and cursors. Several commands may use it at once, and
+//! every change is on disk before the call returns.
+
+mod jobs;
+mod owner;
+mod turns;
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rusqlite::types::Type;
+use rusqlite::{Connection, Row, Transaction, TransactionBehavior};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
+
+pub use self::jobs::{Job, JobHost, JobSummary};
+pub use self::owner::Owner;
+pub use self::turns::{Placement, Plan, Reply, Stage, Turn};
+use crate::protocol::{Code, Fault};
+
+/// The schema's version, which SQLite keeps as `user_version`.
+const FORMAT: i64 = 1;
+
+const FILE: &str = "journal.sqlite";
+
+/// Clones share one connection. It needs tokio's multi-threaded runtime.
+#[derive(Clone)]
+pub struct Journal {
+    folder: Arc<PathBuf>,
+    connection: Arc<Mutex<Connection>>,
+}
+
+impl Journal {
+    /// Opens the journal in `folder`, making both if need be, private to the user.
+    pub fn open(folder: &Path) -> Result<Self, Fault> {
+        let path = folder.join(FILE);
+        let make = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            // SQLite gives its other files the mode of this one. Closing a file that it has open
+            // would drop its locks, so one that exists is left alone.
+            if !path.exists() {
+                File::options().append(true).create(true).mode(0o600).open(&path)?;
+            }
+            // Changing to WAL does not wait for others, so those who open it take turns.
+            let turn = File::create(folder.join("journal.lock"))?;
+            turn.lock().map(|()| turn)
+        };
+        let _turn = make().map_err(|error| Fault::storage(&path, error))?;
+        let failed = |error| explain(&path, &error);
+
+        let connection = Connection::open(&path).map_err(failed)?;
+        connection.busy_timeout(Duration::from_secs(60)).map_err(failed)?;
+        let format: i64 = connection
+            .pragma_query_value(None, "user_version", |row| row.get(0))
+            .map_err(failed)?;
+        if format > FORMAT {
+            let message = format!("{} has format {format}; we read {FORMAT}", path.display());
+            return Err(
+                Fault::new(Code::NewerFormat, message).hint("use the later release that wrote it")
+            );
+        }
+        let settings =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;";
+        connection.execute_batch(settings).map_err(failed)?;
+        if format == 0 {
+            let schema = include_str!("schema.sql");
+            let script = format!("BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;");
+            connection.execute_batch(&script).map_err(failed)?;
+        }
+        Ok(Self {
+            folder: Arc::new(folder.to_owned()),
+            connection: Arc::new(Mutex::new(connection)),
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    async fn read<T>(
+        &self,
+        work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
+    ) -> Result<T, Fault> {
+        self.transact(TransactionBehavior::Deferred, work).await
+    }
+
+    async fn write<T>(
+        &self,
+        work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
+    ) -> Result<T, Fault> {
+        self.transact(TransactionBehavior::Immediate, work).await
+    }
+
+    async fn transact<T>(
+        &self,
+        behavior: TransactionBehavior,
+        work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
+    ) -> Result<T, Fault> {
+        let mut connection = self.connection.lock().await;
+        let whole = || {
+            let transaction = connection.transaction_with_behavior(behavior)?;
+            let value = work(&transaction)?;
+            transaction.commit().map(|()| value)
+        };
+        tokio::task::block_in_place(whole).map_err(|error| explain(&self.folder.join(FILE), &error))
+    }
+}
+
+fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
+    use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase, SystemIoFailure};
+    let fault = Fault::storage(path, error);
+    match error.sqlite_error_code() {
+        Some(DatabaseCorrupt | NotADatabase) => fault.hint(
+            "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold",
+        ),
+        Some(DiskFull | SystemIoFailure) => {
+            fault.hint("free some space; `codex-fleet job wait` then gets the results that the hosts hold")
+        }
+        _ => fault,
+    }
+}
+
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("our types have only text keys")
+}
+
+fn from_json<T: DeserializeOwned>(row: &Row, column: &str) -> rusqlite::Result<T> {
+    let index = row.as_ref().column_index(column)?;
+    serde_json::from_str(row.get_ref(index)?.as_str()?)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(index, Type::Text, error.into()))
+}

@@ -1,0 +1,46 @@
+CREATE TABLE jobs (
+    id          TEXT PRIMARY KEY,
+    request_id  TEXT NOT NULL UNIQUE,
+    created_ms  INTEGER NOT NULL,
+    job         TEXT NOT NULL           -- JSON
+) STRICT;
+
+-- The hosts as they were when the job started, less the values of their `env`.
+CREATE TABLE hosts (
+    job       TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    name      TEXT NOT NULL,
+    has_env   INTEGER NOT NULL,
+    host      TEXT NOT NULL,            -- JSON
+    UNIQUE (job, name)
+) STRICT;
+
+-- A prompt is kept once, however many hosts get it.
+CREATE TABLE prompts (
+    job     TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    digest  TEXT NOT NULL,
+    prompt  TEXT NOT NULL,
+    UNIQUE (job, digest)
+) STRICT;
+
+-- A reply or a rerun adds a row at its task's position. The last one is the task's current turn.
+CREATE TABLE turns (
+    seq          INTEGER PRIMARY KEY AUTOINCREMENT,
+    job          TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    position     INTEGER NOT NULL,
+    version      INTEGER NOT NULL,      -- counts the changes that are made by compare and swap
+    status       TEXT NOT NULL,
+    duration_ms  INTEGER,
+    prompt       TEXT NOT NULL,         -- its digest
+    plan         TEXT NOT NULL,         -- JSON
+    outcome      TEXT NOT NULL          -- JSON
+) STRICT;
+CREATE INDEX turns_of_task ON turns (job, position, seq, status);
+
+-- Each `job reply`, so that the same one again does nothing twice.
+CREATE TABLE replies (
+    job         TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    request_id  TEXT NOT NULL,
+    position    INTEGER NOT NULL,
+    reply       TEXT NOT NULL,          -- JSON
+    UNIQUE (job, request_id, position)
+) STRICT;

@@ -1,0 +1,326 @@
+//! The turns of a job. Every step towards sending a prompt is a compare and swap, so that of two
+//! commands only one takes it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rusqlite::{OptionalExtension, Row, Transaction, params};
+use serde::{Deserialize, Serialize};
+
+use super::jobs::insert_host;
+use super::{Journal, from_json, to_json};
+use crate::inventory::{Host, HostName};
+use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, digest};
+
+/// The last turn of each task of the job `?1`.
+pub(super) const CURRENT: &str =
+    "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
+
+#[derive(Clone, Debug)]
+pub struct Turn {
+    seq: i64,
+    version: i64,
+    /// The task's place in its job.
+    pub position: u32,
+    pub plan: Plan,
+    pub outcome: Outcome,
+    pub duration_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Plan {
+    pub task: Option<String>,
+    pub host: HostName,
+    pub placement: Placement,
+    /// The request id of the job or of the reply that this turn belongs to.
+    pub round: String,
+    /// How many times the round had been tried before on this host.
+    pub retry: u32,
+    /// As the user asked, before the host's settings apply. Its id is set when it is sent.
+    pub request: TurnRequest,
+    /// Whether the prompt is a template.
+    pub template: bool,
+    pub stage: Stage,
+    /// The command that is to start it.
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// On its host and no other.
+    Pinned,
+    /// On its host, unless that turns out to be unfit.
+    Dealt,
+    /// Wherever a slot is free first.
+    Pooled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Nothing has been sent.
+    Planned,
+    /// A runner may have been started.
+    Sent,
+    /// The host has said that it has a runner.
+    Taken,
+    /// A controller holds the turn, over its own connection.
+    Supervised,
+}
+
+/// What one `job reply` did for one task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reply {
+    pub fingerprint: String,
+    /// The turn's id and the number of the question that it answered, if it began no turn.
+    pub answered: Option<(String, u64)>,
+}
+
+impl Turn {
+    pub fn new(position: u32, plan: Plan) -> Self {
+        Self {
+            seq: 0,
+            version: 0,
+            position,
+            plan,
+            outcome: Status::Queued.into(),
+            duration_ms: None,
+        }
+    }
+
+    /// What is known of it so far.
+    pub fn result(&self) -> TurnResult {
+        self.outcome.result_as().unwrap_or_default()
+    }
+}
+
+impl Journal {
+    /// The current turn of each task, in order.
+    pub async fn turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+        self.read(|db| select(db, job, CURRENT)).await
+    }
+
+    /// Every turn of every task, in order.
+    pub async fn history(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+        self.read(|db| select(db, job, "job = ?1")).await
+    }
+
+    /// Brings `turn` up to date with what other commands have written.
+    pub async fn reload(&self, turn: &mut Turn) -> Result<(), Fault> {
+        let prompt = turn.plan.request.prompt.clone();
+        let query = "SELECT * FROM turns WHERE seq = ?";
+        let found = self
+            .read(|db| db.prepare_cached(query)?.query_row([turn.seq], read_turn).optional())
+            .await?;
+        *turn = found.ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))?;
+        turn.plan.request.prompt = prompt;
+        Ok(())
+    }
+
+    /// Stores each changed turn, unless another command has changed it since it was read; says which.
+    pub async fn swap(&self, turns: &mut [Turn]) -> Result<Vec<bool>, Fault> {
+        self.write(|db| turns.iter_mut().map(|turn| swap(db, turn)).collect()).await
+    }
+
+    /// As [`Self::swap`], and from now on the job means this by its host.
+    pub async fn send(&self, job: &str, turn: &mut Turn, host: &Host) -> Result<bool, Fault> {
+        self.write(|db| {
+            let query = "UPDATE hosts SET host = ? WHERE job = ? AND name = ?";
+            db.prepare_cached(query)?.execute(params![to_json(host), job, host.name.as_str()])?;
+            swap(db, turn)
+        })
+        .await
+    }
+
+    /// Stores how a turn that has been sent stands. An ending is never overwritten.
+    pub async fn note(&self, turn: &Turn) -> Result<(), Fault> {
+        let query = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?
+                     WHERE seq = ? AND version = ? AND status IN ('queued', 'running', 'needs_input', 'unknown')";
+        self.write(|db| update(db, query, turn).map(drop)).await
+    }
+
+    /// Makes each `next` the current turn of its task, if `last` still is; says which. A reply is
+    /// stored with its turn.
+    pub async fn follow_up(
+        &self,
+        job: &str,
+        pairs: &mut [(&Turn, Turn)],
+        reply: Option<&Reply>,
+    ) -> Result<Vec<bool>, Fault> {
+        self.write(|db| {
+            let mut latest =
+                db.prepare("SELECT max(seq) FROM turns WHERE job = ? AND position = ?")?;
+            let mut follow = |(last, next): &mut (&Turn, Turn)| {
+                if latest
+                    .query_row(params![job, last.position], |row| row.get::<_, Option<i64>>(0))?
+                    != Some(last.seq)
+                {
+                    return Ok(false);
+                }
+                insert_turns(db, job, std::slice::from_mut(next))?;
+                reply
+                    .map(|reply| insert_reply(db, job, &next.plan.round, next.position, reply))
+                    .transpose()?;
+                Ok(true)
+            };
+            pairs.iter_mut().map(&mut follow).collect()
+        })
+        .await
+    }
+
+    /// Adds turns that were found on `host`. Each goes to the end of its task, or begins a new one.
+    pub async fn adopt(&self, job: &str, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
+        self.write(|db| {
+            insert_host(db, job, host)?;
+            let known = select(db, job, "job = ?1")?;
+            let ids: std::collections::HashSet<_> =
+                known.iter().map(|turn| &turn.plan.request.id).collect();
+            let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
+            let mut positions: HashMap<_, _> =
+                known.iter().map(|turn| (task(turn), turn.position)).collect();
+            let mut next = known.iter().map(|turn| turn.position + 1).max().unwrap_or(0);
+            for turn in turns.iter_mut().filter(|turn| !ids.contains(&turn.plan.request.id)) {
+                turn.position = *positions.entry(task(turn)).or_insert(next);
+                next = next.max(turn.position + 1);
+                insert_turns(db, job, std::slice::from_mut(turn))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Adds the hosts and the tasks that a job which was found on its hosts does not have yet.
+    pub async fn complete(
+        &self,
+        job: &str,
+        hosts: &[Host],
+        turns: &mut [Turn],
+    ) -> Result<(), Fault> {
+        self.write(|db| {
+            hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
+            let known = select(db, job, CURRENT)?;
+            let mut position = known.last().map_or(0, |turn| turn.position + 1);
+            let known: std::collections::HashSet<_> =
+                known.into_iter().map(|turn| (turn.plan.host, turn.plan.task)).collect();
+            for turn in turns
+                .iter_mut()
+                .filter(|turn| !known.contains(&(turn.plan.host.clone(), turn.plan.task.clone())))
+            {
+                (turn.position, position) = (position, position + 1);
+                insert_turns(db, job, std::slice::from_mut(turn))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// What the reply `request_id` has done so far, by position.
+    pub async fn replies(&self, job: &str, request_id: &str) -> Result<HashMap<u32, Reply>, Fault> {
+        self.read(|db| {
+            let mut query =
+                db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
+            query
+                .query_map([job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
+                .collect()
+        })
+        .await
+    }
+
+    pub async fn add_reply(
+        &self,
+        job: &str,
+        request_id: &str,
+        position: u32,
+        reply: &Reply,
+    ) -> Result<(), Fault> {
+        self.write(|db| insert_reply(db, job, request_id, position, reply)).await
+    }
+}
+
+pub(super) fn insert_turns(
+    db: &Transaction,
+    job: &str,
+    turns: &mut [Turn],
+) -> rusqlite::Result<()> {
+    let mut last: Option<(Arc<str>, String)> = None;
+    for turn in turns {
+        let prompt = &turn.plan.request.prompt;
+        let (_, name) = match last.take().filter(|(last, _)| Arc::ptr_eq(last, prompt)) {
+            Some(same) => last.insert(same),
+            None => {
+                let name = digest(&[prompt]);
+                db.prepare_cached("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)")?
+                    .execute([job, &name, prompt])?;
+                last.insert((prompt.clone(), name))
+            }
+        };
+        let (status, outcome) = (turn.outcome.status.to_string(), to_json(&turn.outcome));
+        turn.seq = db
+            .prepare_cached("INSERT INTO turns VALUES (NULL, ?, ?, 0, ?, NULL, ?, ?, ?)")?
+            .insert(params![job, turn.position, status, *name, plan_json(turn), outcome])?;
+        turn.version = 0;
+    }
+    Ok(())
+}
+
+fn insert_reply(
+    db: &Transaction,
+    job: &str,
+    request_id: &str,
+    position: u32,
+    reply: &Reply,
+) -> rusqlite::Result<()> {
+    let row = params![job, request_id, position, to_json(reply)];
+    db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
+}
+
+fn swap(db: &Transaction, turn: &mut Turn) -> rusqlite::Result<bool> {
+    let query =
+        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?, version = version + 1
+                 WHERE seq = ? AND version = ?";
+    let swapped = update(db, query, turn)?;
+    turn.version += i64::from(swapped);
+    Ok(swapped)
+}
+
+fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> {
+    let (status, outcome) = (turn.outcome.status.to_string(), to_json(&turn.outcome));
+    let duration = turn.duration_ms.map(u64::cast_signed);
+    let row = params![status, duration, plan_json(turn), outcome, turn.seq, turn.version];
+    Ok(db.prepare_cached(query)?.execute(row)? == 1)
+}
+
+fn plan_json(turn: &Turn) -> String {
+    let request = TurnRequest { prompt: Arc::default(), ..turn.plan.request.clone() };
+    to_json(&Plan { request, ..turn.plan.clone() })
+}
+
+fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
+    let prompts: HashMap<String, Arc<str>> = db
+        .prepare("SELECT digest, prompt FROM prompts WHERE job = ?")?
+        .query_map([job], |row| Ok((row.get(0)?, row.get(1)?)))?
+        .collect::<Result<_, _>>()?;
+    let with_prompt = |row: &Row| {
+        let mut turn = read_turn(row)?;
+        turn.plan.request.prompt =
+            prompts.get(row.get_ref("prompt")?.as_str()?).cloned().unwrap_or_default();
+        Ok(turn)
+    };
+    let mut query =
+        db.prepare(&format!("SELECT * FROM turns WHERE {condition} ORDER BY position, seq"))?;
+    query.query_map([job], with_prompt)?.collect()
+}
+
+fn read_turn(row: &Row) -> rusqlite::Result<Turn> {
+    Ok(Turn {
+        seq: row.get("seq")?,
+        version: row.get("version")?,
+        position: row.get("position")?,
+        plan: from_json(row, "plan")?,
+        outcome: from_json(row, "outcome")?,
+        duration_ms: row.get::<_, Option<i64>>("duration_ms")?.map(i64::cast_unsigned),
+    })
+}
