@@ -35,6 +35,8 @@ pub struct Algorithms {
     pub ciphers: List,
     pub macs: List,
     pub host_keys: List,
+    /// Whether the user has put `host_keys` in order, which OpenSSH then keeps to.
+    pub host_keys_ordered: bool,
     pub user_keys: List,
     pub authorities: List,
     pub compression: bool,
@@ -58,6 +60,19 @@ impl List {
 
     pub fn has(&self, name: &str) -> bool {
         pattern::list_matches(self.names(), name)
+    }
+
+    /// Whether `setting` gives an order, and would yield this list.
+    pub fn is_ordered_by(&self, setting: &str) -> bool {
+        let patterns = setting.trim_start_matches('^').split(',');
+        let leads = patterns
+            .clone()
+            .zip(self.names())
+            .next()
+            .is_some_and(|(it, name)| pattern::matches(it, name));
+        leads
+            && (setting.starts_with('^')
+                || self.names().all(|name| pattern::list_matches(patterns.clone(), name)))
     }
 
     /// Whether a key of this type could sign in some way that the list allows.
@@ -87,6 +102,7 @@ impl List {
 impl Algorithms {
     /// Asks first for the key types `on_file`, since a host shows only one of its keys.
     pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, Fault> {
+        let on_file = if self.host_keys_ordered { &[] } else { on_file };
         let known = |offered: &Algorithm| match offered {
             Algorithm::Rsa { .. } => on_file.iter().any(|it| matches!(it, Algorithm::Rsa { .. })),
             other => on_file.contains(other),

@@ -12,8 +12,8 @@ use tokio_util::io::ReaderStream;
 use super::wire::Wire;
 use crate::transport::{Exit, Process};
 
-/// One SSH packet's worth.
-const PIPE: usize = 32 * 1024;
+/// Small, since a pipe keeps its largest size and a fleet has thousands.
+const PIPE: usize = 8 * 1024;
 
 pub fn start(wire: Arc<Wire>, channel: Channel<Msg>, command: &str) -> Process {
     let [(stdin, input), (stdout, output), (stderr, errors)] = [PIPE; 3].map(duplex);

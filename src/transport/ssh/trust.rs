@@ -281,3 +281,70 @@ impl Listing<'_> {
         self.entries.iter().filter(move |(_, entry)| entry.marker == marker)
     }
 }
+
+/// Rules that a server on loopback, or the `ssh` at hand, cannot show.
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use russh::keys::PrivateKey;
+    use russh::keys::ssh_key::certificate::Builder;
+    use russh::keys::ssh_key::private::Ed25519Keypair;
+
+    use super::*;
+    use crate::transport::ssh::clock::Clock;
+    use crate::transport::ssh::config::Resolver;
+    use crate::transport::ssh::{ConfigFile, Target};
+
+    fn key(seed: u8) -> PrivateKey {
+        Ed25519Keypair::from_seed(&[seed; 32]).into()
+    }
+
+    /// The verdict on `box`, met at 192.0.2.1, given known_hosts lines as hosts and a key's seed.
+    async fn refusal(
+        setting: &str,
+        known: &[(&str, u8)],
+        shown: &PublicKeyOrCertificate,
+    ) -> Option<Code> {
+        let folder = tempfile::tempdir().unwrap();
+        let (config, file) = (folder.path().join("config"), folder.path().join("known"));
+        for (hosts, seed) in known {
+            known_hosts::append(&file, hosts, key(*seed).public_key().key_data()).unwrap();
+        }
+        let text = format!("{setting}\nUserKnownHostsFile {file:?}\nGlobalKnownHostsFile none");
+        std::fs::write(&config, text).unwrap();
+        let target = Target { config: ConfigFile::Path(config), .."box".parse().unwrap() };
+        let options = Resolver::new(Arc::default())
+            .resolve(&target, &Clock::new(Duration::ZERO))
+            .await
+            .unwrap();
+        let verdict = Trust::default().listing(&options).check(shown, Some([192, 0, 2, 1].into()));
+        verdict.err().map(|failure| Fault::from(failure).code)
+    }
+
+    #[tokio::test]
+    async fn check_host_ip_refuses_another_key_at_the_address() {
+        let (known, shown) = ([("box", 1), ("192.0.2.1", 2)], key(1).public_key().clone().into());
+        assert_eq!(refusal("CheckHostIP yes", &known, &shown).await, Some(Code::HostKeyChanged));
+        assert_eq!(refusal("CheckHostIP yes", &known[..1], &shown).await, None);
+        assert_eq!(refusal("CheckHostIP no", &known, &shown).await, None);
+        let local_only = "NoHostAuthenticationForLocalhost yes";
+        assert_eq!(refusal(local_only, &[], &shown).await, Some(Code::HostKeyUnknown));
+    }
+
+    #[tokio::test]
+    async fn only_a_host_certificate_vouches_for_a_host() {
+        let certificate = |kind| {
+            let mut builder = Builder::new([0; 16], key(1).public_key(), 0, u64::MAX).unwrap();
+            builder.cert_type(kind).unwrap().valid_principal("box").unwrap();
+            builder.sign(&key(2)).unwrap().into()
+        };
+        let (hosts, users) = (certificate(CertType::Host), certificate(CertType::User));
+        let (authority, plain) = ([("@cert-authority *", 2)], [("box", 1)]);
+        assert_eq!(refusal("", &authority, &hosts).await, None);
+        assert_eq!(refusal("", &authority, &users).await, Some(Code::HostKeyUnknown));
+        assert_eq!(refusal("", &plain, &users).await, None);
+        let only_certificates = "HostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com";
+        assert_eq!(refusal(only_certificates, &plain, &users).await, Some(Code::HostKeyUnknown));
+    }
+}

@@ -43,15 +43,17 @@ impl<T> Watched<T> {
         {
             return Ok(known.get().1.clone());
         }
-        let parsed = Arc::new(parse(read(path)?.trim_start_matches(BOM)));
+        let parsed = Arc::new(parse(&read(path)?.0));
         entry.insert((stamp, parsed.clone()));
         Ok(parsed)
     }
 }
 
-pub const BOM: char = '\u{feff}';
-
-/// OpenSSH reads bytes, so a comment in any encoding must do no harm.
-pub fn read(path: &Path) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
+/// The text, and whether it had a byte-order mark or bare CRs, which OpenSSH misreads. A comment in
+/// any encoding does no harm, since OpenSSH reads bytes.
+pub fn read(path: &Path) -> io::Result<(String, bool)> {
+    let saved = String::from_utf8_lossy(&std::fs::read(path)?).replace("\r\n", "\n");
+    let text = saved.trim_start_matches('\u{feff}').replace('\r', "\n");
+    let mended = text != saved;
+    Ok((text, mended))
 }

@@ -20,6 +20,8 @@ use crate::text::one_line;
 
 /// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
 const WINDOW: u32 = 256 * 1024;
+/// Each connection keeps buffers the size of the largest packet that it has had.
+const PACKET: u32 = 16 * 1024;
 /// Messages other than data that a channel may have waiting before the whole connection stalls.
 const BACKLOG: usize = 4096;
 const FORWARDED_AGENTS: usize = 32;
@@ -38,7 +40,7 @@ pub struct Wire {
 #[derive(Default)]
 pub struct End {
     pub token: CancellationToken,
-    /// The reason in a disconnect message.
+    /// Set when the host ended it on purpose.
     said: OnceLock<String>,
     error: OnceLock<String>,
 }
@@ -69,6 +71,7 @@ impl Wire {
             SshId::Standard(concat!("SSH-2.0-codexfleet_", env!("CARGO_PKG_VERSION")).into());
         config.preferred = preferred;
         config.window_size = WINDOW;
+        config.maximum_packet_size = PACKET;
         config.channel_buffer_size = BACKLOG;
         config.keepalive_interval = Some(options.alive_interval);
         config.keepalive_max = options.alive_count as usize;
@@ -162,6 +165,9 @@ impl client::Handler for Handler {
         let _ = match reason {
             DisconnectReason::ReceivedDisconnect(info) => {
                 self.end.said.set(one_line(&info.message, 300))
+            }
+            DisconnectReason::Error(Error::NoAuthMethod) => {
+                self.end.said.set("it offers no login method that we have".into())
             }
             DisconnectReason::Error(error) => self.end.error.set(in_words(&error)),
         };

@@ -7,6 +7,7 @@ use std::time::Duration;
 use codex_fleet::protocol::Code;
 use codex_fleet::transport::ssh::{Echo, Prompter};
 use futures::future::join_all;
+use russh::server::{Auth, Response};
 use testbed::keygen;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -237,4 +238,65 @@ async fn a_host_may_want_a_key_and_then_a_password() {
     assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
     assert_eq!(person.asked().len(), 3);
     assert_eq!(failures(&client, &sshd, "", PATIENCE).await, []);
+}
+
+#[tokio::test]
+async fn a_host_with_no_method_of_ours_is_tried_once() {
+    let sshd = Sshd::builder().config("PubkeyAuthentication no").start();
+    let relay = testbed::Relay::start(([127, 0, 0, 1], sshd.port).into());
+    std::fs::write(&sshd.known_hosts, format!("* {}", public(&sshd.host_keys[0]))).unwrap();
+    let lines = format!("HostName 127.0.0.1\nPort {}", relay.address.port());
+    assert_eq!(connect(&sshd, &lines).await.err().unwrap().code, Code::AuthFailed);
+    assert_eq!(relay.connections(), 1);
+}
+
+/// Asks for one code. No PAM module that comes with sshd does, so russh's server stands in.
+struct WantsCode(&'static str);
+
+impl russh::server::Handler for WantsCode {
+    type Error = russh::Error;
+
+    async fn auth_keyboard_interactive<'a>(
+        &'a mut self,
+        _: &str,
+        _: &str,
+        response: Option<Response<'a>>,
+    ) -> Result<Auth, Self::Error> {
+        Ok(match response.and_then(|mut answers| answers.next()) {
+            Some(code) if code == self.0 => Auth::Accept,
+            Some(_) => Auth::reject(),
+            None => Auth::Partial {
+                name: "\x1b[2JTwo factors".into(),
+                instructions: "".into(),
+                prompts: vec![("\nOne-time password: ".into(), false)].into(),
+            },
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_one_time_code_is_asked_for_each_login_in_the_hosts_name() {
+    let sshd = Sshd::start();
+    let mut server = russh::server::Config::default();
+    server.keys.push(russh::keys::load_secret_key(&sshd.host_keys[0], None).unwrap());
+    server.auth_rejection_time = Duration::ZERO;
+    let (server, listener) =
+        (Arc::new(server), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let lines =
+        format!("HostName 127.0.0.1\nPort {}\nUser ann", listener.local_addr().unwrap().port());
+    std::fs::write(&sshd.known_hosts, format!("* {}", public(&sshd.host_keys[0]))).unwrap();
+    tokio::spawn(async move {
+        for code in ["111", "222"] {
+            let socket = listener.accept().await.unwrap().0;
+            tokio::spawn(
+                russh::server::run_stream(server.clone(), socket, WantsCode(code)).await.unwrap(),
+            );
+        }
+    });
+    let (person, client) = Person::saying(&["111", "222"], Duration::ZERO);
+    for _ in 0..2 {
+        let lines = format!("{lines}\nPubkeyAuthentication no");
+        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
+    }
+    assert_eq!(person.asked(), ["(ann@host1) Two factors\n(ann@host1) One-time password: "; 2]);
 }

@@ -86,9 +86,10 @@ async fn a_long_lived_client_sees_changed_files() {
 
 #[tokio::test]
 async fn files_work_however_they_were_saved() {
-    let saved: [fn(&str) -> Vec<u8>; 4] = [
+    let saved: [fn(&str) -> Vec<u8>; 5] = [
         |text| format!("\u{feff}{text}").into(),
         |text| text.replace('\n', "\r\n").into(),
+        |text| text.replace('\n', "\r").into(),
         |text| text.trim_end().into(),
         |text| [b"# caf\xe9\n", text.as_bytes()].concat(),
     ];

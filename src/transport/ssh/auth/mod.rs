@@ -3,24 +3,25 @@
 mod agent;
 mod keys;
 mod prompts;
+mod typed;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use russh::MethodKind;
-use russh::client::{AuthResult, KeyboardInteractiveAuthResponse as Challenge};
+use russh::client::AuthResult;
 use tokio::time::Instant;
 
 use self::agent::Agents;
 use self::keys::{KeyFiles, Offer};
 use self::prompts::Prompts;
+use super::Prompter;
 use super::clock::Clock;
 use super::config::Options;
 use super::failure::{Failure, USE_OPENSSH, cannot_connect};
 use super::wire::Wire;
-use super::{Echo, Prompter};
 use crate::protocol::{Code, Fault};
-use crate::text::{count, one_line, printable};
+use crate::text::count;
 
 /// A login that was cut after waiting this long has probably outlasted sshd's LoginGraceTime.
 const LONG_WAIT: Duration = Duration::from_secs(10);
@@ -99,7 +100,7 @@ impl<'a> Login<'a> {
                 };
                 answer = match method {
                     MethodKind::PublicKey => self.offer_keys(wire, &mut used).await,
-                    _ => self.answer_questions(wire, method).await,
+                    _ => self.type_in(wire, method).await,
                 };
                 if answer.is_none() {
                     exhausted.push(method);
@@ -140,90 +141,6 @@ impl<'a> Login<'a> {
             }
             if hung_up {
                 return Some(gone());
-            }
-        }
-        None
-    }
-
-    /// Passwords and keyboard-interactive, with the same result as [`Self::offer_keys`].
-    async fn answer_questions(
-        &mut self,
-        wire: &mut Wire,
-        method: MethodKind,
-    ) -> Option<AuthResult> {
-        let Self { credentials: Credentials { prompts, .. }, options, clock, .. } = *self;
-        if !prompts.can_ask(options) {
-            self.obstacle(
-                "a password or code can be typed only on a terminal",
-                "run this on a terminal, or install a key with `ssh-copy-id HOST`",
-            );
-            return None;
-        }
-        let mut tries = 0;
-        while tries < options.password_prompts {
-            let (mut password, mut asked) = (None, false);
-            let answer = if method == MethodKind::Password {
-                let typed =
-                    password.insert(prompts.password(options, &self.wrong_passwords, clock).await?);
-                wire.handle.authenticate_password(&options.user, typed.text()).await.ok()
-            } else {
-                let user = &options.user;
-                let mut step =
-                    wire.handle.authenticate_keyboard_interactive_start(user, None).await;
-                for _ in 0..ROUNDS {
-                    let Ok(Challenge::InfoRequest { name, instructions, prompts: questions }) =
-                        &step
-                    else {
-                        break;
-                    };
-                    let mut replies = Vec::new();
-                    for question in questions.iter().take(ROUNDS) {
-                        let reply = if password.is_none()
-                            && !question.echo
-                            && is_password(&question.prompt)
-                        {
-                            password =
-                                prompts.password(options, &self.wrong_passwords, clock).await;
-                            password.as_ref().map(|typed| typed.text().to_owned())
-                        } else {
-                            asked = true;
-                            let preamble = if replies.is_empty() {
-                                format!("{name}\n{instructions}")
-                            } else {
-                                String::new()
-                            };
-                            let echo = if question.echo { Echo::Shown } else { Echo::Hidden };
-                            prompts
-                                .ask(challenge(options, &preamble, &question.prompt), echo, clock)
-                                .await
-                        };
-                        // russh can send nothing else until the questions are answered.
-                        let Some(reply) = reply else { return Some(declined()) };
-                        replies.push(reply);
-                    }
-                    step = wire.handle.authenticate_keyboard_interactive_respond(replies).await;
-                }
-                match step {
-                    Ok(Challenge::Success) => Some(AuthResult::Success),
-                    Ok(Challenge::Failure { remaining_methods, partial_success }) => {
-                        Some(AuthResult::Failure { remaining_methods, partial_success })
-                    }
-                    Ok(Challenge::InfoRequest { .. }) => Some(declined()),
-                    Err(_) => None,
-                }
-            };
-            let answer = answer.unwrap_or_else(gone);
-            if accepted(&answer) || hung_up(&answer) {
-                password.filter(|_| accepted(&answer)).map(prompts::Password::worked);
-                return Some(answer);
-            }
-            match password {
-                Some(password) => {
-                    self.wrong_passwords.push(password.text().to_owned());
-                    tries += usize::from(password.was_typed());
-                }
-                None if asked => tries += 1,
-                None => break,
             }
         }
         None
@@ -273,26 +190,9 @@ fn hung_up(answer: &AuthResult) -> bool {
 }
 
 fn gone() -> AuthResult {
-    AuthResult::Failure { remaining_methods: russh::MethodSet::empty(), partial_success: false }
+    refusal(&[])
 }
 
-/// An answer that leaves nothing to try.
-fn declined() -> AuthResult {
-    let remaining_methods = [MethodKind::None][..].into();
-    AuthResult::Failure { remaining_methods, partial_success: false }
-}
-
-/// Only PAM's plain question has an answer that is good twice; a one-time code is asked each time.
-fn is_password(question: &str) -> bool {
-    let question = question.trim().to_lowercase();
-    question == "password:" || question.starts_with("password for ")
-}
-
-/// Each line starts with the host's name, so that a host cannot pass for us or for another.
-fn challenge(options: &Options, preamble: &str, question: &str) -> String {
-    let text = printable(crate::text::head(&format!("{preamble}\n{question}"), 4096));
-    let lines = text.lines().filter(|line| !line.trim().is_empty());
-    let lines =
-        lines.map(|line| format!("({}@{}) {}", options.user, options.alias, one_line(line, 500)));
-    lines.collect::<Vec<_>>().join("\n") + " "
+fn refusal(remaining: &[MethodKind]) -> AuthResult {
+    AuthResult::Failure { remaining_methods: remaining.into(), partial_success: false }
 }

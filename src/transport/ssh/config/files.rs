@@ -10,7 +10,7 @@ use super::answer::Line;
 use super::tokens::Account;
 use crate::protocol::Fault;
 use crate::transport::ssh::failure::bad_config;
-use crate::transport::ssh::watched::{self, BOM, Stamp};
+use crate::transport::ssh::watched::{self, Stamp};
 use crate::transport::ssh::{ConfigFile, Target, pattern};
 
 const SYSTEM: &str = "/etc/ssh";
@@ -25,8 +25,11 @@ pub struct Files {
     pub beyond_us: Option<String>,
     /// Whether one host's answer can change while the files do not.
     pub volatile: bool,
-    pub has_bom: bool,
+    /// Whether `ssh` would misread a file as it was saved.
+    pub mended: bool,
     pub paths: BTreeSet<PathBuf>,
+    /// Every HostKeyAlgorithms, since `ssh -G` does not say whether its list is the default.
+    pub host_key_settings: Vec<String>,
     /// Whether `Match final` asks for a second pass, under the host's real name.
     has_final: bool,
     /// Each glob that was followed, and what it found.
@@ -92,8 +95,7 @@ impl Files {
         lines
     }
 
-    /// Copies the files into `folder` without the byte-order marks that `ssh` chokes on, and gives
-    /// the file to pass with `-F`.
+    /// Copies the files, mended, into `folder`, and gives the one to pass with `-F`.
     pub fn copy_clean(&self, folder: &Path) -> io::Result<PathBuf> {
         let mut copies = 0;
         let top = folder.join("ssh_config");
@@ -119,14 +121,17 @@ impl Files {
             if !exempt {
                 refuse_if_anyone_can_write(&path)?;
             }
-            let text = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
-            self.has_bom |= text.starts_with(BOM);
+            let (text, mended) = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
+            self.mended |= mended;
             let mut statements = Vec::new();
-            for (text, number) in text.trim_start_matches(BOM).lines().zip(1..) {
+            for (text, number) in text.lines().zip(1..) {
                 let place = || format!("{}:{number}", path.display());
                 let line = split(text).map_err(|why| bad_config(format!("{}: {why}", place())))?;
                 let mut included = Vec::new();
                 if let Some(line) = &line {
+                    if line.key == "hostkeyalgorithms" {
+                        self.host_key_settings.push(line.value().to_owned());
+                    }
                     if !self.understands(line) {
                         self.beyond_us
                             .get_or_insert_with(|| format!("`{}` at {}", text.trim(), place()));

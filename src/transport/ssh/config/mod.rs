@@ -92,6 +92,14 @@ impl Resolver {
             target.check().map_err(bad_config)?;
             let answer = self.answer(target, clock).await?;
             let (mut options, jumps) = Options::new(&target.host, &answer, jump, &self.env)?;
+            let algorithms = &mut options.algorithms;
+            algorithms.host_keys_ordered = self.configs.get(&target.config).is_some_and(|config| {
+                config
+                    .files
+                    .host_key_settings
+                    .iter()
+                    .any(|it| algorithms.host_keys.is_ordered_by(it))
+            });
             if let Some(jumps) = jumps {
                 if depth == JUMP_LIMIT {
                     return Err(bad_config(format!(
@@ -165,10 +173,9 @@ impl Resolver {
         clock: &Clock,
     ) -> Result<(Answer, bool), Fault> {
         let _turn = clock.paused(self.processes.acquire()).await;
-        if let Some(files) = files.filter(|files| files.has_bom) {
-            let no_copy = |error| {
-                bad_config(format!("cannot copy ssh_config without its byte-order mark: {error}"))
-            };
+        if let Some(files) = files.filter(|files| files.mended) {
+            let no_copy =
+                |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
             let folder = tempfile::tempdir().map_err(no_copy)?;
             let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
             return Ok((ssh.ask(target, &copy, &self.env).await?.0, true));

@@ -183,6 +183,7 @@ impl Options {
                 ciphers: list("ciphers", algorithms::CIPHERS),
                 macs: list("macs", algorithms::MACS),
                 host_keys: list("hostkeyalgorithms", algorithms::KEYS),
+                host_keys_ordered: false,
                 user_keys: List::new(user_keys, algorithms::KEYS),
                 authorities: list("casignaturealgorithms", algorithms::KEYS),
                 compression: flag("compression", false)?,
