@@ -4,9 +4,11 @@
 //! no promise of a stable API.
 
 pub mod atomic;
+pub mod cli;
 pub mod fleet;
 pub mod inventory;
 pub mod journal;
+pub mod ops;
 pub mod protocol;
 pub mod session;
 pub mod text;

@@ -1,1 +1,3 @@
-fn main() {}
+fn main() {
+    codex_fleet::cli::main()
+}

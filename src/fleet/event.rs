@@ -6,6 +6,7 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use crate::inventory::HostName;
+use crate::journal::Turn;
 use crate::protocol::{Answer, Fault, Outcome, Request, TurnEvent};
 
 #[derive(Debug)]
@@ -67,6 +68,12 @@ pub struct Entry {
 pub struct Report {
     pub job: Option<String>,
     pub entries: Vec<Arc<Entry>>,
+}
+
+impl Subject {
+    pub fn of(turn: &Turn) -> Self {
+        Self { host: turn.plan.host.clone(), task: turn.plan.task.clone() }
+    }
 }
 
 impl std::fmt::Display for Subject {

@@ -69,6 +69,16 @@ impl Fleet {
             .await
     }
 
+    /// Tells the front end of a report that was made aside.
+    pub async fn replay(&self, report: Report) -> Report {
+        let subjects = report.entries.iter().map(|entry| entry.subject.clone()).collect();
+        self.emit(Event::Planned { job: report.job.clone(), subjects }).await;
+        for (index, entry) in report.entries.iter().cloned().enumerate() {
+            self.emit(Event::Finished { index, entry }).await;
+        }
+        report
+    }
+
     async fn each_item<F>(
         &self,
         roster: Roster,

@@ -1,6 +1,7 @@
 //! What is wrong with an inventory or a choice of hosts, and what to do about it.
 
 use super::host::MAX_NAME;
+use crate::protocol::{Code, Fault};
 use crate::text;
 
 /// The message may run to several lines. It and the hint are safe to print.
@@ -35,6 +36,12 @@ impl Error {
     /// Adds where it happened.
     pub(super) fn reword(self, message: impl FnOnce(&str) -> String) -> Self {
         Self { hint: self.hint, ..Self::new(message(&self.message)) }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(Error { message, hint }: Error) -> Self {
+        Self { code: Code::BadRequest, message, hint }
     }
 }
 

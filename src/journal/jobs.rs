@@ -19,7 +19,7 @@ pub struct Job {
     pub request_id: String,
     /// Whether the user chose the request id, so that another machine may repeat the request.
     pub repeatable: bool,
-    /// Of all that was asked. `None` in a job that was found on its hosts.
+    /// Of all that was asked, in a repeatable job that was started here.
     pub fingerprint: Option<String>,
     pub title: String,
     pub created_at: Timestamp,
@@ -34,8 +34,9 @@ pub struct JobHost {
     pub has_env: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct JobSummary {
+    #[serde(flatten)]
     pub job: Job,
     pub hosts: Vec<String>,
     /// How many tasks were last seen with each status.
@@ -43,6 +44,11 @@ pub struct JobSummary {
 }
 
 impl Job {
+    /// It was found on its hosts, and not started from this journal.
+    pub fn was_found(&self) -> bool {
+        self.repeatable && self.fingerprint.is_none()
+    }
+
     /// Every machine gives a request the same id, unless it has another job of that name.
     pub fn id_for(request_id: &str) -> String {
         digest(&[request_id])[..6].to_owned()

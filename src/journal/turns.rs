@@ -1,13 +1,13 @@
 //! The turns of a job. Every step towards sending a prompt is a compare and swap, so that of two
 //! commands only one takes it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
-use super::jobs::insert_host;
+use super::jobs::{Job, insert_host};
 use super::{Journal, from_json, to_json};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, digest};
@@ -171,21 +171,31 @@ impl Journal {
         .await
     }
 
-    /// Adds turns that were found on `host`. Each goes to the end of its task, or begins a new one.
-    pub async fn adopt(&self, job: &str, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
+    /// Adds the turns found on `host` that are news. Each goes to the end of its task; or, in a job
+    /// that was itself found on its hosts, may begin a task.
+    pub async fn adopt(&self, job: &Job, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
         self.write(|db| {
-            insert_host(db, job, host)?;
-            let known = select(db, job, "job = ?1")?;
-            let ids: std::collections::HashSet<_> =
-                known.iter().map(|turn| &turn.plan.request.id).collect();
+            let known = select(db, &job.id, "job = ?1")?;
+            let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.request.id).collect();
             let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
+            let tries: HashMap<_, _> = known
+                .iter()
+                .map(|turn| ((task(turn), turn.plan.round.clone()), turn.plan.retry))
+                .collect();
             let mut positions: HashMap<_, _> =
                 known.iter().map(|turn| (task(turn), turn.position)).collect();
             let mut next = known.iter().map(|turn| turn.position + 1).max().unwrap_or(0);
-            for turn in turns.iter_mut().filter(|turn| !ids.contains(&turn.plan.request.id)) {
-                turn.position = *positions.entry(task(turn)).or_insert(next);
-                next = next.max(turn.position + 1);
-                insert_turns(db, job, std::slice::from_mut(turn))?;
+            for turn in turns {
+                let is_old = tries
+                    .get(&(task(turn), turn.plan.round.clone()))
+                    .is_some_and(|retry| *retry > turn.plan.retry);
+                let has_task = job.was_found() || positions.contains_key(&task(turn));
+                if has_task && !is_old && !ids.contains(&turn.plan.request.id) {
+                    turn.position = *positions.entry(task(turn)).or_insert(next);
+                    next = next.max(turn.position + 1);
+                    insert_host(db, &job.id, host)?;
+                    insert_turns(db, &job.id, std::slice::from_mut(turn))?;
+                }
             }
             Ok(())
         })
@@ -203,7 +213,7 @@ impl Journal {
             hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
             let known = select(db, job, CURRENT)?;
             let mut position = known.last().map_or(0, |turn| turn.position + 1);
-            let known: std::collections::HashSet<_> =
+            let known: HashSet<_> =
                 known.into_iter().map(|turn| (turn.plan.host, turn.plan.task)).collect();
             for turn in turns
                 .iter_mut()

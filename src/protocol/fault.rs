@@ -24,6 +24,14 @@ impl Fault {
         Self::new(Code::Storage, format!("{}: {cause}", path.display()))
     }
 
+    /// `other` begins the sentence: "the host has".
+    pub fn protocol_mismatch(other: &str, version: &str, protocol: impl std::fmt::Display) -> Self {
+        let ours = format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), super::PROTOCOL);
+        let message =
+            format!("{other} codex-fleet {version} (protocol {protocol}), and this is {ours}");
+        Self::new(Code::ProtocolMismatch, message)
+    }
+
     pub fn request_conflict() -> Self {
         Self::new(Code::RequestConflict, "the request id was used before, for another request")
             .hint("repeat the first request exactly to attach to it, or choose a new id")
@@ -90,7 +98,7 @@ codes! {
         StartFailed = "The toybox or Codex ended, or stayed silent, before it was ready.",
         ProtocolMismatch = "The host's codex-fleet speaks another protocol version.",
         Unsupported = "This kind of host cannot do what was asked.",
-        NotReady = "A preflight check failed.",
+        NotReady = "A program that the toybox needs is missing or too old.",
         BadReply = "The host sent something other than the protocol.",
         TooLarge = "A line, an output or a patch is past its limit.",
         ProcessEnded = "The toybox or Codex ended in the middle of the work.",
@@ -102,6 +110,7 @@ codes! {
         NotARepository = "The work needs a git repository, and the folder is not in one.",
         GitFailed = "A git command failed.",
         UnsavedChanges = "`job prune` kept a worktree whose changes are on no branch.",
+        Conflict = "`job apply` left conflict markers in the checkout.",
         SetupFailed = "The `--setup` command failed, so the prompt was not sent.",
         TurnFailed = "Codex reported that the turn failed.",
         RateLimited = "The model provider refused the turn over a rate or usage limit.",

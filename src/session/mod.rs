@@ -161,13 +161,8 @@ impl Session {
         let server = &greeting["serverInfo"];
         let builtin = server["name"] == "codex-fleet";
         if builtin && server["protocol"] != PROTOCOL {
-            let message = format!(
-                "the host has codex-fleet {} (protocol {}), and this is {} (protocol {PROTOCOL})",
-                server["version"].as_str().unwrap_or("?"),
-                server["protocol"],
-                env!("CARGO_PKG_VERSION"),
-            );
-            return Err(Fault::new(Code::ProtocolMismatch, message)
+            let version = server["version"].as_str().unwrap_or("?");
+            return Err(Fault::protocol_mismatch("the host has", version, &server["protocol"])
                 .hint("run `codex-fleet install` on these hosts, from the newer of the two"));
         }
         let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };

@@ -3,7 +3,11 @@
 /// `text` without escape sequences, and with every other character that could move the cursor or
 /// reorder the line spelled out. Newlines and tabs stay.
 pub fn printable(text: &str) -> String {
-    let text = console::strip_ansi_codes(text).replace("\r\n", "\n");
+    spelled_out(&console::strip_ansi_codes(text).replace("\r\n", "\n"))
+}
+
+/// As [`printable`], but nothing is dropped: for text that a person is to approve.
+pub fn spelled_out(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         if drives_terminal(c) {
@@ -22,7 +26,7 @@ pub fn one_line(text: &str, width: usize) -> String {
     console::truncate_str(&line, width, "…").into_owned()
 }
 
-fn drives_terminal(c: char) -> bool {
+pub fn drives_terminal(c: char) -> bool {
     let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     reorders || (c.is_control() && c != '\n' && c != '\t')
 }

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Toybox;
+use crate::protocol::runner::Id;
 use crate::protocol::{Code, Fault, PROTOCOL};
 
 const READS: &str = "read-only";
@@ -18,6 +19,7 @@ const METHODS: &[(&str, &str, &str)] = &[
     ("runner.events", READS, "Read a turn's events from a number on, and its outcome."),
     ("runner.list", READS, "List the turns of fleet jobs in this workspace."),
     ("runner.prune", WRITES, "Replace the record of a finished turn with a tombstone."),
+    ("runner.read", READS, "Give the request that a turn was started with."),
     ("runner.seal", WRITES, "Give a turn's outcome, and if there is no such turn, bar its id."),
     ("runner.start", ACTS, "Start a turn in a detached runner, once for each id."),
     ("toybox.status", READS, "Describe this toybox."),
@@ -38,6 +40,7 @@ impl Toybox {
             "runner.events" => reply(self.poll_turn(params.read()?).await),
             "runner.list" => reply(self.list_turns()),
             "runner.prune" => done(self.prune_turn(params.read()?).await),
+            "runner.read" => reply(self.record(&params.read::<Id>()?.id)?.start()),
             "runner.seal" => reply(self.seal_turn(params.read()?).await),
             "runner.start" => reply(self.start_turn(params.read()?).await),
             _ => Err(Fault::new(Code::Unsupported, format!("Unknown toybox method: {method}"))),

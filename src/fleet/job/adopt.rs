@@ -10,7 +10,7 @@ use super::Jobs;
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::Host;
 use crate::journal::{Job, Journal, Placement, Plan, Stage, Turn};
-use crate::protocol::runner::{Listing, Summary};
+use crate::protocol::runner::{Events, Listing, Poll, Summary};
 use crate::protocol::{Fault, Outcome, Status};
 use crate::text::one_line;
 
@@ -28,9 +28,6 @@ impl Jobs {
                     Some(session) => session.call("runner.list", json!({})).await?,
                     None => Listing::default(),
                 };
-                for fault in listing.unreadable {
-                    visit.warn(fault).await;
-                }
                 // Two names for one workspace both see its turns. Each goes to the name that started it.
                 listing.turns.retain(|it| {
                     it.origin.host == visit.host.name.as_str() || !names.contains(&it.origin.host)
@@ -42,9 +39,11 @@ impl Jobs {
                 let host = Host { launch: visit.site.settled_launch(), ..Host::clone(&visit.host) };
                 let mut jobs = Vec::new();
                 for summaries in by_job.into_values() {
-                    jobs.push(adopt_job(&journal, &host, inventory.clone(), summaries).await?);
+                    let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;
+                    catch_up(&journal, &visit, &job).await?;
+                    jobs.push(job);
                 }
-                Ok(Outcome::ok(json!({"jobs": jobs})))
+                Ok(Outcome::ok(json!({"jobs": jobs, "unreadable": listing.unreadable})))
             }
         };
         self.fleet.each(hosts, CALL_TIMEOUT, work).await
@@ -68,7 +67,7 @@ async fn adopt_job(
         waited: false,
         inventory,
     };
-    let id = journal.add_job(job, &[], &mut []).await?.id;
+    let job = journal.add_job(job, &[], &mut []).await?;
     let turn = |Summary { origin, request, .. }: Summary| {
         let plan = Plan {
             task: origin.task.map(|task| one_line(&task, 200)),
@@ -86,6 +85,28 @@ async fn adopt_job(
         turn.outcome = Status::Unknown.into();
         turn
     };
-    journal.adopt(&id, host, &mut summaries.into_iter().map(turn).collect::<Vec<_>>()).await?;
-    Ok(id)
+    journal.adopt(&job, host, &mut summaries.into_iter().map(turn).collect::<Vec<_>>()).await?;
+    Ok(job.id)
+}
+
+/// Journals how the job's runners on this host stand, over the session that is open.
+async fn catch_up(journal: &Journal, visit: &Visit, job: &str) -> Result<(), Fault> {
+    let is_behind = |turn: &Turn| {
+        turn.plan.host == visit.host.name
+            && turn.plan.stage == Stage::Taken
+            && !turn.outcome.status.is_final()
+    };
+    for mut turn in journal.history(job).await?.into_iter().filter(is_behind) {
+        let poll = Poll { id: turn.plan.request.id.clone(), from: None, wait_ms: 0 };
+        if let Ok(Events { outcome, duration_ms, .. }) =
+            visit.site.session().await?.call("runner.events", poll).await
+        {
+            // A request that the journal has counts as one that the user has been shown.
+            let is_unshown = outcome.status == Status::NeedsInput && turn.outcome != outcome;
+            turn.outcome = if is_unshown { Status::NeedsInput.into() } else { outcome };
+            turn.duration_ms = duration_ms;
+            journal.note(&turn).await?;
+        }
+    }
+    Ok(())
 }

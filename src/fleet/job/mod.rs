@@ -21,11 +21,12 @@ use self::follow::Task;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
+pub use self::start::request_for;
 pub use self::steer::Rerun;
 pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
 use super::board::Item;
 use super::run::{Done, Roster};
-use super::{Fleet, Report};
+use super::{Entry, Fleet, Report, Subject};
 use crate::inventory::{self, Host, HostName, Inventory};
 use crate::journal::{Job, JobHost, Journal, Owner, Stage, Turn};
 use crate::protocol::{Code, Fault, Status};
@@ -97,6 +98,29 @@ impl Jobs {
         Ok(())
     }
 
+    /// An entry for every turn that the view's tasks have had, oldest first.
+    pub async fn history(&self, mut view: View) -> Result<Report, Fault> {
+        self.refresh(&mut view).await?;
+        let positions: HashSet<_> = view.turns.iter().map(|turn| turn.position).collect();
+        let turns = self
+            .journal
+            .history(&view.job.id)
+            .await?
+            .into_iter()
+            .filter(|turn| positions.contains(&turn.position));
+        let entry = |turn: Turn| {
+            Arc::new(Entry {
+                subject: Subject::of(&turn),
+                outcome: turn.outcome,
+                duration_ms: turn.duration_ms,
+            })
+        };
+        Ok(self
+            .fleet
+            .replay(Report { job: Some(view.job.id), entries: turns.map(entry).collect() })
+            .await)
+    }
+
     async fn view(&self, job: Job) -> Result<View, Fault> {
         let inventory =
             job.inventory.as_ref().and_then(|path| Inventory::load(path, &self.home).ok());
@@ -142,10 +166,9 @@ impl View {
     pub fn narrow(&mut self, pattern: Option<&str>, tasks: &[String]) -> Result<(), Fault> {
         let usage = |message: String| Fault::new(Code::BadRequest, message);
         if let Some(pattern) = pattern {
-            let names = inventory::narrow(pattern, &self.hosts).map_err(|error| Fault {
-                hint: error.hint().map(str::to_owned),
-                ..usage(format!("job {}: {error}", self.job.id))
-            })?;
+            let names = inventory::narrow(pattern, &self.hosts).map_err(Fault::from);
+            let names = names
+                .map_err(|it| Fault { message: format!("job {}: {it}", self.job.id), ..it })?;
             self.keep_hosts(&names.into_iter().collect());
         }
         let known: HashSet<_> =
@@ -169,6 +192,11 @@ impl View {
     pub fn keep_hosts(&mut self, names: &HashSet<HostName>) {
         self.hosts.retain(|host| names.contains(&host.name));
         self.turns.retain(|turn| names.contains(&turn.plan.host));
+    }
+
+    /// Whether its answers must fit a schema.
+    pub fn is_structured(&self) -> bool {
+        self.turns.iter().any(|turn| turn.plan.request.output_schema.is_some())
     }
 
     fn is_ours_to_start(&self, turn: &Turn) -> bool {

@@ -25,7 +25,16 @@ impl Jobs {
             let sent = turns.filter(|turn| {
                 turn.plan.stage != Stage::Planned && turn.plan.host == visit.host.name
             });
-            clear(visit.site.clone(), current.outcome.status, sent.cloned().collect(), removal)
+            let (clearing, job) = (
+                clear(visit.site.clone(), current.outcome.status, sent.cloned().collect(), removal),
+                view.job.id.clone(),
+            );
+            async move {
+                match clearing.await {
+                    Ok(()) => Ok(Outcome::ok(json!({"job": job}))),
+                    Err(fault) => Err(Fault { message: format!("job {job}: {fault}"), ..fault }),
+                }
+            }
         };
         let report = self.fleet.each_item(view.roster(), CALL_TIMEOUT, work).await;
 
@@ -47,7 +56,7 @@ async fn clear(
     status: Status,
     turns: Vec<Turn>,
     removal: Removal,
-) -> Result<Outcome, Fault> {
+) -> Result<(), Fault> {
     if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
         return Err(Fault::new(Code::NotStarted, format!("kept: the task is {status}")));
     }
@@ -57,10 +66,10 @@ async fn clear(
     for turn in turns.iter().filter(|turn| turn.plan.stage != Stage::Supervised) {
         let id = Id { id: turn.plan.request.id.clone() };
         match site.session().await {
-            // Its toybox has been uninstalled, and its records with it.
+            // Its toybox has been uninstalled.
             Err(fault) if fault.code == Code::ToyboxMissing => {}
             session => drop(session?.call::<Value>("runner.prune", id).await?),
         }
     }
-    Ok(Outcome::ok(json!({"turns": turns.len()})))
+    Ok(())
 }

@@ -7,8 +7,8 @@ use super::keeper::{self, Patience};
 use super::{Until, is_planned, template};
 use crate::fleet::run::Done;
 use crate::inventory::Host;
-use crate::journal::{Placement, Stage};
-use crate::protocol::runner::{Origin, Start, Started};
+use crate::journal::{Placement, Plan, Stage};
+use crate::protocol::runner::{Id, Origin, Start, Started};
 use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, TurnRequest, digest};
 use crate::turn::{self, Holder, Marker};
 
@@ -46,16 +46,8 @@ impl Task {
         self.done()
     }
 
-    /// The request as it goes to this host.
     pub fn request(&self) -> Result<TurnRequest, Fault> {
-        let plan = &self.turn.plan;
-        let mut request = plan.request.clone();
-        request.options = request.options.or(&self.visit.host.turn);
-        if plan.template {
-            request.prompt =
-                template::render(&request.prompt, &self.visit.host, plan.task.as_deref())?.into();
-        }
-        Ok(request)
+        request_for(&self.turn.plan, &self.visit.host)
     }
 
     fn is_ours_to_start(&self) -> bool {
@@ -117,6 +109,12 @@ impl Task {
         let has_runners = self.visit.site.builtin().await?.is_some();
         if !has_runners && self.shared.until == Until::Now {
             return Err(no_runners());
+        }
+        if self.turn.plan.request.prompt.is_empty() {
+            // The turn was found on its host, which still has the prompt.
+            let (session, id) = (self.visit.site.session().await?, Id { id: self.id().to_owned() });
+            self.turn.plan.request.prompt =
+                session.call::<Start>("runner.read", id).await?.request.prompt;
         }
         while self.is_ours_to_start() {
             if !self.send(if has_runners { Stage::Sent } else { Stage::Supervised }).await? {
@@ -213,6 +211,16 @@ impl Task {
         tokio::spawn(running.in_current_span());
         Ok(())
     }
+}
+
+/// The request as it goes to this host.
+pub fn request_for(plan: &Plan, host: &Host) -> Result<TurnRequest, Fault> {
+    let mut request = plan.request.clone();
+    request.options = request.options.or(&host.turn);
+    if plan.template {
+        request.prompt = template::render(&request.prompt, host, plan.task.as_deref())?.into();
+    }
+    Ok(request)
 }
 
 pub(super) fn no_runners() -> Fault {

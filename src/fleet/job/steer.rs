@@ -1,11 +1,13 @@
 //! Canceling a job, answering its requests, and trying it again.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::follow::Task;
 use super::{Jobs, Until, View, is_planned};
-use crate::fleet::Report;
 use crate::fleet::run::Done;
+use crate::fleet::{Entry, Report};
+use crate::inventory::Host;
 use crate::journal::{Placement, Stage, Turn};
 use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
 
@@ -14,6 +16,13 @@ use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
 pub enum Rerun {
     No,
     Yes,
+}
+
+impl Rerun {
+    /// Whether a task that stands so is tried again.
+    pub fn takes(self, status: Status) -> bool {
+        status.is_unstarted() || (self == Self::Yes && status != Status::Ok && !status.is_live())
+    }
 }
 
 impl Jobs {
@@ -25,6 +34,40 @@ impl Jobs {
             task.done()
         })
         .await
+    }
+
+    /// Stops every turn on the host that this journal or the host's runners know of. The one entry
+    /// says how many were `stopped`.
+    pub async fn clear_host(
+        &self,
+        host: Host,
+        inventory: Option<PathBuf>,
+    ) -> Result<Report, Fault> {
+        let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let found = aside.adopt(std::slice::from_ref(&host), inventory).await;
+        let mut views = Vec::new();
+        for summary in self.journal.jobs(usize::MAX).await? {
+            if summary.hosts.iter().any(|name| name == host.name.as_str())
+                && summary.statuses.keys().any(|it| !it.is_final())
+            {
+                let mut view = self.open(&summary.job.id).await?;
+                // A task that still waits in the pool is not the host's yet.
+                view.turns.retain(|turn| {
+                    let is_pooled = is_planned(turn) && turn.plan.placement == Placement::Pooled;
+                    turn.plan.host == host.name && !turn.outcome.status.is_final() && !is_pooled
+                });
+                views.push(view);
+            }
+        }
+        let reports =
+            futures::future::join_all(views.into_iter().map(|view| aside.cancel(view))).await;
+        let turns =
+            || reports.iter().flat_map(|report| &report.entries).map(|entry| &entry.outcome);
+        let stopped = turns().filter(|it| it.status == Status::Canceled).count();
+        let trouble = turns().find(|it| !it.status.is_final()).unwrap_or(&found.entries[0].outcome);
+        let outcome = trouble.clone().with_result(serde_json::json!({"stopped": stopped}));
+        let entry = Entry { outcome, ..Entry::clone(&found.entries[0]) };
+        Ok(self.fleet.replay(Report { job: None, entries: vec![Arc::new(entry)] }).await)
     }
 
     /// Answers the request of each task that has one. Only a request that the journal has seen is
@@ -54,13 +97,13 @@ impl Jobs {
     }
 
     /// Plans the tasks that never started anew, or with `rerun` all that did not end well, and
-    /// narrows the view to them. [`Jobs::run`] starts them.
-    pub async fn retry(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
+    /// narrows the view to them. [`Jobs::run`] starts them. Gives how many that did not end well are left out.
+    pub async fn retry(&self, view: &mut View, rerun: Rerun) -> Result<usize, Fault> {
         self.refresh(view).await?;
         self.replan(view, rerun).await?;
         let ours = view.clone();
         view.turns.retain(|turn| ours.is_ours_to_start(turn));
-        Ok(())
+        Ok(ours.turns.iter().filter(|turn| Rerun::Yes.takes(turn.outcome.status)).count())
     }
 
     pub(super) async fn replan(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
@@ -70,11 +113,7 @@ impl Jobs {
                 && !turn.plan.owner.as_ref().is_some_and(|it| self.journal.is_alive(it))
         };
         let is_unstarted = |turn: &&Turn| turn.outcome.status.is_unstarted() || is_orphan(turn);
-        let is_rerun = |turn: &&Turn| {
-            let status = turn.outcome.status;
-            rerun == Rerun::Yes
-                && !(status == Status::Ok || status.is_live() || status.is_unstarted())
-        };
+        let is_rerun = |turn: &&Turn| rerun.takes(turn.outcome.status) && !is_unstarted(turn);
         let again = |turn: &Turn| {
             let mut next = turn.clone();
             (next.outcome, next.duration_ms) = (Status::Queued.into(), None);

@@ -59,7 +59,7 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<Vec<TaskLine>, Fault> {
             Value::String(id) if is_name(&id) => id,
             _ => {
                 return Err(bad(
-                    "an id is a number, or up to 100 printable characters on one line".to_owned()
+                    "an id is a number, or up to 100 printable characters on one line".to_owned(),
                 ));
             }
         };

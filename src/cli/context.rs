@@ -1,0 +1,189 @@
+//! What every command is handed: the user's choice of hosts, the journal, and the terminal.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::global::{self, Global};
+use super::output::{self, Screen, Show, Shown};
+use super::{Error, Exit};
+use crate::fleet::job::Jobs;
+use crate::fleet::{Entry, Fleet, Report, Subject, Visit};
+use crate::inventory::{Host, Selection};
+use crate::journal::Journal;
+use crate::protocol::{Fault, Outcome, Status};
+use crate::session::Dialer;
+use crate::transport::{Route, ssh};
+
+pub struct Context {
+    pub global: Global,
+    pub screen: Arc<Screen>,
+    pub home: PathBuf,
+    /// Canceled by the first Ctrl-C, once a fleet has been made.
+    pub interrupt: CancellationToken,
+    is_listening: AtomicBool,
+}
+
+impl Context {
+    pub fn new(global: Global) -> Self {
+        let screen = Arc::new(Screen::new(&global));
+        let home = std::env::home_dir().unwrap_or_else(|| "/".into());
+        Self {
+            global,
+            screen,
+            home,
+            interrupt: CancellationToken::new(),
+            is_listening: AtomicBool::new(false),
+        }
+    }
+
+    pub fn selection(&self) -> Result<Selection, Error> {
+        self.global.selection(&self.home)
+    }
+
+    pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+        let mut hosts = self.selection()?.hosts()?;
+        // A job on this machine must mean the same folder when it is taken up from another one.
+        for host in hosts.iter_mut().filter(|host| host.route == Route::Local) {
+            let cwd = host.launch.cwd.get_or_insert_with(|| ".".to_owned());
+            if let Some(absolute) =
+                std::path::absolute(&*cwd).ok().filter(|_| !cwd.starts_with('~'))
+            {
+                *cwd = absolute.to_string_lossy().into_owned();
+            }
+        }
+        Ok(hosts)
+    }
+
+    /// The inventory in effect, for a job to remember.
+    pub fn inventory_path(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(self.selection()?.file().and_then(|path| std::path::absolute(path).ok()))
+    }
+
+    pub fn own_program(&self) -> Result<PathBuf, Error> {
+        std::env::current_exe()
+            .map_err(|error| Fault::storage("this program".as_ref(), error).into())
+    }
+
+    /// A fleet that reports to nobody. From here on, Ctrl-C cancels it, and a second one exits.
+    pub fn fleet(&self) -> Fleet {
+        if !self.is_listening.swap(true, Ordering::Relaxed) {
+            self.listen_for_interrupts();
+            raise_file_limit();
+        }
+        let prompter = self.screen.can_ask().then(|| self.screen.clone() as Arc<dyn ssh::Prompter>);
+        let env = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let dialer = Dialer {
+            ssh: ssh::Client::new(ssh::Settings { env: env.collect(), prompter }),
+            connect_timeout: self.global.connect_timeout(),
+            own_program: self.own_program().ok(),
+        };
+        Fleet {
+            limits: self.global.limits(),
+            cancel: self.interrupt.child_token(),
+            ..Fleet::new(dialer)
+        }
+    }
+
+    pub fn jobs(&self, fleet: Fleet) -> Result<Jobs, Error> {
+        let journal = Journal::open(&global::xdg("XDG_STATE_HOME", &self.home, ".local/state"))?;
+        Ok(Jobs { fleet, journal, home: self.home.clone() })
+    }
+
+    /// Does `work` with a fleet whose events are shown as they come, and then shows its report.
+    pub async fn show(
+        &self,
+        show: Show,
+        work: impl AsyncFnOnce(Fleet) -> Result<Report, Error>,
+    ) -> Result<Exit, Error> {
+        let (events, stream) = mpsc::channel(64);
+        let format = self.global.format();
+        let fleet =
+            Fleet { events: Some(events), streaming: !show.needs_results(format), ..self.fleet() };
+        let display = output::Display::new(show, format, self.screen.clone(), fleet.cancel.clone());
+        // Writing can block, and must not hold up the work or an interruption.
+        let runtime = tokio::runtime::Handle::current();
+        let ended = CancellationToken::new();
+        let ending = ended.clone().drop_guard();
+        let display =
+            tokio::task::spawn_blocking(move || runtime.block_on(display.watch(stream, ended)));
+        let report = Box::pin(work(fleet)).await;
+        drop(ending);
+        let display = display.await.expect("the display does not panic");
+        Ok(display.close(&report?, self.interrupt.is_cancelled()))
+    }
+
+    /// Runs `op` on each selected host. `what` says what that is, for `--dry-run`.
+    pub async fn fan_out<F>(
+        &self,
+        what: &str,
+        usual: Option<Duration>,
+        show: Show,
+        op: impl Fn(Visit) -> F,
+    ) -> Result<Exit, Error>
+    where
+        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+    {
+        let hosts = self.hosts()?;
+        if self.global.dry_run {
+            return self
+                .dry_run(
+                    hosts.iter().map(|host| {
+                        (Subject { host: host.name.clone(), task: None }, what.to_owned())
+                    }),
+                )
+                .await;
+        }
+        self.show(show, async |fleet| Ok(fleet.each(&hosts, usual, op).await)).await
+    }
+
+    /// Says what would be done for each subject, and in which batch.
+    pub async fn dry_run(
+        &self,
+        plan: impl ExactSizeIterator<Item = (Subject, String)>,
+    ) -> Result<Exit, Error> {
+        let sizes = self.global.limits().batches(plan.len());
+        let batches = (1..).zip(&sizes).flat_map(|(batch, size)| std::iter::repeat_n(batch, *size));
+        let entries = plan.zip(batches).map(|((subject, would), batch)| {
+            let outcome = Outcome::from(Status::Skipped)
+                .with_result(serde_json::json!({"would": would, "batch": batch}));
+            Arc::new(Entry { subject, outcome, duration_ms: None })
+        });
+        let report = Report { job: None, entries: entries.collect() };
+        let is_rollout = sizes.len() > 1;
+        let show = Show::each(move |entry| {
+            let result = entry.outcome.result.clone().unwrap_or_default();
+            let batch =
+                if is_rollout { format!("in batch {}, ", result["batch"]) } else { String::new() };
+            Shown::body(format!("{batch}would {}", result["would"].as_str().unwrap_or_default()))
+        });
+        self.show(show.listing().unsummed(), async |fleet| Ok(fleet.replay(report).await)).await
+    }
+
+    fn listen_for_interrupts(&self) {
+        let Ok(mut interrupts) = signal(SignalKind::interrupt()) else { return };
+        let (interrupt, screen) = (self.interrupt.clone(), self.screen.clone());
+        tokio::spawn(async move {
+            interrupts.recv().await;
+            interrupt.cancel();
+            interrupts.recv().await;
+            screen.leave(Exit::Interrupted)
+        });
+    }
+}
+
+/// A host takes a socket or three pipes, and the usual limit is 256 on macOS. macOS also refuses
+/// more than it has, whatever it says the most is.
+fn raise_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wishes = [65_536, 10_240].map(|wish| maximum.map_or(wish, |most| most.min(wish)));
+    let mut higher = wishes.into_iter().filter(|wish| current.is_some_and(|now| *wish > now));
+    higher.any(|wish| setrlimit(Resource::Nofile, Rlimit { current: Some(wish), maximum }).is_ok());
+}

@@ -1,0 +1,63 @@
+//! `hosts import`.
+
+use std::path::PathBuf;
+
+use crate::cli::output::{self, Format};
+use crate::cli::{Context, Error, Exit};
+use crate::inventory::import::Import;
+use crate::inventory::{HostName, fold};
+use crate::text::{count, printable};
+
+/// Make or extend an inventory from ssh_config, a list of hosts, or `ansible-inventory --list`
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  codex-fleet hosts import ~/.ssh/config -H 'dev*' --group dev
+  ansible-inventory -i site.ini --list | codex-fleet -i fleet.toml hosts import -")]
+pub struct Args {
+    /// The file to read, or - for stdin; -H takes only some of its hosts
+    source: PathBuf,
+    /// Put the hosts in this group
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<Exit, Error> {
+        let (home, file) = (&context.home, super::inventory_file(context));
+        let mut import = match self.source.to_str() {
+            Some("-") => Import::from_stdin(std::io::stdin(), home)?,
+            _ => Import::from_file(&self.source, home)?,
+        };
+        if let Some(pattern) = &context.global.pattern {
+            import = import.only(pattern)?;
+        }
+        if let Some(group) = &self.group {
+            import = import.in_group(group)?;
+        }
+        let is_dry = context.global.dry_run;
+        let report =
+            if is_dry { import.preview(&file, home)? } else { import.write(&file, home)? };
+
+        let names = |hosts: &[HostName]| fold(hosts.iter().map(HostName::as_str));
+        let document = serde_json::json!({"ok": true, "inventory": file, "result": report});
+        let _ = match context.global.format() {
+            Format::Json => output::json(&document),
+            Format::Jsonl => output::json_line(&document),
+            Format::Text if is_dry => output::out(printable(&report.toml)),
+            Format::Text if report.added.is_empty() => {
+                output::out(format!("added no hosts to {}\n", file.display()))
+            }
+            Format::Text => output::out(format!(
+                "added {} to {}: {}\n",
+                count(report.added.len(), "host"),
+                file.display(),
+                names(&report.added)
+            )),
+        };
+        if !report.kept.is_empty() {
+            output::err(format_args!("left as they were: {}", names(&report.kept)));
+        }
+        report.notes.iter().for_each(|note| output::err(format_args!("note: {note}")));
+        Ok(Exit::Ok)
+    }
+}

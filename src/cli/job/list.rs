@@ -1,0 +1,100 @@
+//! `job list`.
+
+use jiff::Timestamp;
+
+use crate::cli::output::table::{self, Cell};
+use crate::cli::output::{self, Format};
+use crate::cli::{Context, Error, Exit};
+use crate::inventory::fold;
+use crate::journal::JobSummary;
+use crate::protocol::{Fault, Status};
+use crate::text::one_line;
+
+/// List jobs as they were last seen; with hosts selected, ask those, and find jobs begun elsewhere
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  codex-fleet job list\n  codex-fleet -i fleet.toml -H all job list"
+)]
+pub struct List {
+    /// The most jobs to list, newest first; 0 lists all
+    #[arg(long, value_name = "N", default_value = "50")]
+    limit: usize,
+}
+
+impl List {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let jobs = context.jobs(context.fleet())?;
+        let mut asked = Vec::new();
+        if context.global.names_hosts() && !context.global.dry_run {
+            asked = jobs.adopt(&context.hosts()?, context.inventory_path()?).await.entries;
+        }
+        let hosts: std::collections::HashSet<_> =
+            asked.iter().map(|entry| entry.subject.host.as_str()).collect();
+        let limit = Some(self.limit).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
+        let mut listed = jobs
+            .journal
+            .jobs(if hosts.is_empty() { limit.saturating_add(1) } else { usize::MAX })
+            .await?;
+        listed.retain(|job| {
+            hosts.is_empty() || job.hosts.iter().any(|host| hosts.contains(host.as_str()))
+        });
+        let has_more = listed.len() > limit;
+        listed.truncate(limit);
+
+        let _ = match context.global.format() {
+            Format::Json => {
+                output::json(&serde_json::json!({"ok": true, "jobs": listed, "results": asked}))
+            }
+            Format::Jsonl => listed.iter().try_for_each(output::json_line),
+            Format::Text => output::out(table::render(
+                &["job", "started", "last seen", "hosts", "prompt"],
+                listed.iter().map(row),
+            )),
+        };
+        for entry in &asked {
+            let result = entry
+                .outcome
+                .result
+                .as_ref()
+                .and_then(|it| serde_json::from_value(it["unreadable"].clone()).ok());
+            for fault in
+                entry.outcome.error.iter().chain::<&Vec<Fault>>(&result.unwrap_or_default())
+            {
+                output::warn(&Fault {
+                    message: format!("{}: {fault}", entry.subject),
+                    ..fault.clone()
+                });
+            }
+        }
+        if context.global.format() == Format::Text && listed.is_empty() {
+            output::err("No jobs yet; `codex-fleet turn run` starts one.");
+        } else if has_more {
+            output::hint("there are older jobs; --limit 0 lists them all");
+        }
+        Ok(Exit::Ok)
+    }
+}
+
+fn row(summary: &JobSummary) -> Vec<Cell> {
+    let counts: Vec<_> =
+        summary.statuses.iter().map(|(status, count)| format!("{count} {status}")).collect();
+    let worst = summary.statuses.keys().last().copied().unwrap_or(Status::Ok);
+    let hosts = one_line(&fold(summary.hosts.iter().map(String::as_str)), 30);
+    let job = &summary.job;
+    vec![
+        job.id.as_str().into(),
+        ago(job.created_at).into(),
+        Cell::painted(worst, &counts.join(", ")),
+        hosts.into(),
+        one_line(&job.title, 50).into(),
+    ]
+}
+
+pub(super) fn ago(time: Timestamp) -> String {
+    match Timestamp::now().duration_since(time).as_secs() {
+        seconds @ ..60 => format!("{}s ago", seconds.max(0)),
+        seconds @ ..3600 => format!("{}m ago", seconds / 60),
+        seconds @ ..172_800 => format!("{}h ago", seconds / 3600),
+        seconds => format!("{}d ago", seconds / 86_400),
+    }
+}

@@ -1,0 +1,121 @@
+//! Words for the result of a turn, and for what to do next.
+
+use indexmap::IndexSet;
+use serde_json::Value;
+
+use crate::cli::output::table::{self, Cell};
+use crate::cli::output::{Goal, Show, Shown};
+use crate::fleet::job::Until;
+use crate::fleet::{Entry, Report};
+use crate::protocol::{Changes, Status, TurnResult};
+use crate::text::{count, spelled_out};
+
+/// Answers as they come; or, where they fit a schema, as one table at the end.
+pub fn turns(until: Until, is_structured: bool) -> Show {
+    let goal = if until == Until::Now { Goal::Started } else { Goal::Done };
+    let show = Show::each(move |entry| turn(entry, is_structured)).advice(advice).goal(goal);
+    if is_structured { show.and_table(answers) } else { show }
+}
+
+pub fn changed(files: usize, added: u64, removed: u64) -> String {
+    format!("{} changed, +{added} -{removed}", count(files, "file"))
+}
+
+fn turn(entry: &Entry, is_structured: bool) -> Shown {
+    let result: TurnResult = entry.outcome.result_as().unwrap_or_default();
+    let facts = [
+        result
+            .sandbox
+            .filter(|_| !entry.outcome.status.is_live())
+            .map(|sandbox| format!("sandbox {sandbox}")),
+        result.changes.filter(|_| entry.outcome.status.is_final()).and_then(|it| changes(&it)),
+        result.verify.filter(|verify| verify.exit_code == 0).map(|_| "verified".to_owned()),
+    ];
+    let note = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
+    let body = match (result.request, result.answered) {
+        (Some(request), _) => {
+            let reason = request.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
+            spelled_out(&format!("{request}{}", reason.unwrap_or_default()))
+        }
+        (_, Some(request)) => format!("answered; {}", spelled_out(&request.to_string())),
+        _ if is_structured && result.output.is_some() => return Shown::default(),
+        _ => result.final_message.unwrap_or_default(),
+    };
+    Shown { body, note }
+}
+
+fn changes(changes: &Changes) -> Option<String> {
+    if changes.is_unseen() {
+        return Some("changes unknown".to_owned());
+    }
+    let (added, removed) =
+        changes.files.iter().fold((0, 0), |(added, removed): (u64, u64), file| {
+            (
+                added.saturating_add(file.added.unwrap_or(0)),
+                removed.saturating_add(file.removed.unwrap_or(0)),
+            )
+        });
+    let files = changes.files.len().saturating_add(changes.more_files);
+    let parts = [
+        (files > 0).then(|| changed(files, added, removed)),
+        (!changes.unwatched.is_empty())
+            .then(|| format!("too large to watch: {}", changes.unwatched.join(", "))),
+    ];
+    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" · "))
+        .filter(|text| !text.is_empty())
+}
+
+/// A column for each key of the answers.
+fn answers(report: &Report) -> String {
+    let output = |entry: &Entry| match entry.outcome.result.as_ref()?.get("output")? {
+        Value::Object(fields) => Some(fields.clone()),
+        other => Some([("answer".to_owned(), other.clone())].into_iter().collect()),
+    };
+    let keys: IndexSet<_> = report
+        .entries
+        .iter()
+        .filter_map(|entry| output(entry))
+        .flat_map(|it| it.into_iter().map(|(key, _)| key))
+        .collect();
+    table::by_host(report, &keys.iter().map(String::as_str).collect::<Vec<_>>(), |entry| {
+        let fields = output(entry)?;
+        let cell = |key: &String| match fields.get(key) {
+            Some(Value::String(text)) => Cell::from(text),
+            value => value.map(Value::to_string).unwrap_or_default().into(),
+        };
+        Some(keys.iter().map(cell).collect())
+    })
+}
+
+fn advice(report: &Report) -> Vec<String> {
+    let Some(job) = &report.job else { return Vec::new() };
+    let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
+    let lines = [
+        (
+            any(|it| matches!(it, Status::Queued | Status::Running)),
+            format!("`codex-fleet job wait {job}` gets the results"),
+        ),
+        (
+            any(|it| it == Status::NeedsInput),
+            format!(
+                "answer with `codex-fleet job approve {job}`, `job deny {job}` or `job reply {job} TEXT`"
+            ),
+        ),
+        (
+            any(Status::is_unstarted),
+            format!("`codex-fleet job retry {job}` starts what did not start"),
+        ),
+    ];
+    lines.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line).collect()
+}
+
+/// As [`turns`], for a command that leaves new turns to the hosts' runners.
+pub fn started(until: Until, is_structured: bool) -> Show {
+    turns(until, is_structured).advice(move |report| {
+        let is_left = until == Until::Now
+            && report.entries.iter().any(|entry| entry.outcome.status.is_live());
+        let safe = is_left
+            .then(|| "The hosts have taken the work, and it is safe to disconnect.".to_owned());
+        safe.into_iter().chain(advice(report)).collect()
+    })
+}

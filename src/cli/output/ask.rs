@@ -1,0 +1,103 @@
+//! Puts the turns' requests to the person at the terminal, one at a time.
+
+use std::collections::VecDeque;
+use std::io::Write;
+
+use console::style;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{QueueSelector, tcflush};
+use tokio::sync::oneshot;
+
+use super::screen::{Floor, Screen};
+use crate::fleet::Subject;
+use crate::protocol::{Answer, Request, RequestKind};
+use crate::text::spelled_out;
+
+#[derive(Default)]
+pub(super) struct Asker {
+    waiting: VecDeque<Question>,
+    /// Held while the first question is on the screen.
+    floor: Option<Floor>,
+}
+
+pub(super) struct Question {
+    pub subject: Subject,
+    pub request: Request,
+    pub reply: oneshot::Sender<Answer>,
+}
+
+impl Asker {
+    pub fn push(&mut self, question: Question) {
+        self.waiting.push_back(question);
+    }
+
+    /// Moves on as far as it can without waiting, so that the other hosts do not wait either.
+    pub fn tick(&mut self, screen: &Screen) {
+        while let Some(question) = self.waiting.front() {
+            if question.reply.is_closed() {
+                if self.floor.take().is_some() {
+                    super::err("(no longer asked)");
+                }
+                self.waiting.pop_front();
+            } else if self.floor.is_none() {
+                self.floor = screen.floor();
+                return self.floor.as_ref().map_or((), |_| question.put(screen));
+            } else if let Some(line) = typed_line() {
+                let question = self.waiting.pop_front().expect("it is the first");
+                let answer = question.answer(line.trim());
+                let _ = question.reply.send(answer);
+                self.floor = None;
+            } else {
+                return;
+            }
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.waiting.clear();
+        if self.floor.take().is_some() {
+            super::err("");
+        }
+    }
+}
+
+impl Question {
+    fn put(&self, screen: &Screen) {
+        screen.clear();
+        // A yes that was typed for something else must not count for this.
+        let _ = tcflush(std::io::stdin(), QueueSelector::IFlush);
+        let subject = style(spelled_out(&self.subject.to_string())).for_stderr().bold();
+        let reason = self
+            .request
+            .reason
+            .as_ref()
+            .map(|reason| format!("\n  because: {}", spelled_out(reason)));
+        let ask = if self.request.kind == RequestKind::Question {
+            "Your answer:"
+        } else {
+            "Allow? [y/N]"
+        };
+        let request = spelled_out(&self.request.to_string());
+        let _ =
+            write!(std::io::stderr(), "{subject}: {request}{}\n{ask} ", reason.unwrap_or_default());
+    }
+
+    fn answer(&self, line: &str) -> Answer {
+        match self.request.kind {
+            RequestKind::Question if !line.is_empty() => Answer::Text(line.to_owned()),
+            _ if ["y", "yes"].contains(&line.to_lowercase().as_str()) => Answer::Approve,
+            _ => Answer::Deny,
+        }
+    }
+}
+
+/// A terminal hands over one whole line a read. Its end reads as an empty line.
+fn typed_line() -> Option<String> {
+    let stdin = std::io::stdin();
+    poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec::default()))
+        .ok()
+        .filter(|ready| *ready > 0)?;
+    let mut line = [0; 4096];
+    let length = rustix::io::read(&stdin, &mut line).unwrap_or(0);
+    Some(String::from_utf8_lossy(&line[..length]).into_owned())
+}

@@ -1,0 +1,253 @@
+//! Takes the stream of events to the terminal, a pipe or JSON.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
+use tokio_util::sync::CancellationToken;
+
+use super::ask::{Asker, Question};
+use super::folded::Folded;
+use super::live::Live;
+use super::progress::Progress;
+use super::{Format, Screen, Show, summary};
+use crate::cli::Exit;
+use crate::fleet::{Entry, Event, Report, Subject};
+use crate::protocol::{Fault, TurnEvent};
+
+/// Work that is done sooner than this shows no progress at all.
+const QUIET_START: Duration = Duration::from_millis(150);
+
+pub struct Display {
+    show: Show,
+    format: Format,
+    screen: Arc<Screen>,
+    cancel: CancellationToken,
+    progress: Progress,
+    folded: Folded,
+    live: Live,
+    /// Lines and warnings that wait for the terminal to be free.
+    lines: String,
+    warnings: Vec<Fault>,
+    asker: Asker,
+    tokens: u64,
+    /// Why stdout takes no more.
+    broken: Option<io::Error>,
+}
+
+#[derive(Serialize)]
+struct Line<'a, T> {
+    r#type: &'a str,
+    #[serde(flatten)]
+    fields: T,
+}
+
+#[derive(Serialize)]
+struct Step<'a> {
+    #[serde(flatten)]
+    event: &'a TurnEvent,
+    #[serde(flatten)]
+    subject: &'a Subject,
+}
+
+#[derive(Serialize)]
+struct Document<'a> {
+    ok: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job: Option<&'a str>,
+    results: &'a [Arc<Entry>],
+}
+
+impl Display {
+    pub fn new(show: Show, format: Format, screen: Arc<Screen>, cancel: CancellationToken) -> Self {
+        let mut folded = Folded::default();
+        folded.is_patch = show.is_patch;
+        Self {
+            show,
+            format,
+            screen,
+            cancel,
+            progress: Progress::new(),
+            folded,
+            live: Live::default(),
+            lines: String::new(),
+            warnings: Vec::new(),
+            asker: Asker::default(),
+            tokens: 0,
+            broken: None,
+        }
+    }
+
+    /// Shows events until the work has `ended` and all of them have been shown.
+    pub async fn watch(
+        mut self,
+        mut events: mpsc::Receiver<Event>,
+        ended: CancellationToken,
+    ) -> Self {
+        let mut ticks = tokio::time::interval(Duration::from_millis(80));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => self.tick(),
+                Some(event) = events.recv() => self.take(event),
+                () = ended.cancelled() => break,
+            }
+            if self.folded.is_full() || self.lines.len() > 1 << 16 {
+                self.tick();
+            }
+        }
+        while let Ok(event) = events.try_recv() {
+            self.take(event);
+        }
+        self.asker.close();
+        self.screen.clear();
+        self.print_waiting();
+        self
+    }
+
+    /// Prints what is left, and says how the command ends.
+    pub fn close(mut self, report: &Report, is_interrupted: bool) -> Exit {
+        let exit = if is_interrupted { Exit::Interrupted } else { self.show.goal.exit(report) };
+        let (ok, job) = (exit == Exit::Ok, report.job.as_deref());
+        let written = match self.format {
+            Format::Json => super::json(&Document { ok, job, results: &report.entries }),
+            Format::Jsonl => {
+                super::json_line(&Line { r#type: "end", fields: json!({"ok": ok, "job": job}) })
+            }
+            Format::Text => {
+                let table =
+                    self.show.table.as_ref().map_or(Ok(()), |table| super::out(table(report)));
+                table.and(self.folded.print_all())
+            }
+        };
+        self.check(written);
+        match &self.broken {
+            Some(error) if error.kind() == ErrorKind::BrokenPipe => return exit,
+            Some(error) => {
+                super::complain(&Fault::storage("stdout".as_ref(), error));
+                return Exit::Failed;
+            }
+            None if self.format != Format::Text => return exit,
+            None => {}
+        }
+        if !self.show.is_unsummed
+            && (report.entries.len() > 1 || (job.is_some() && !report.entries.is_empty()))
+        {
+            super::err(summary::summary(report, self.progress.elapsed(), self.tokens));
+        }
+        for line in self.show.advice.iter().flat_map(|advice| advice(report)) {
+            super::err(crate::text::printable(&line));
+        }
+        exit
+    }
+
+    fn take(&mut self, event: Event) {
+        if self.format == Format::Jsonl {
+            let written = stream(&event);
+            self.check(written);
+        }
+        match event {
+            Event::Planned { job, subjects } => {
+                (self.progress.job, self.progress.total) = (job, subjects.len());
+                self.folded.is_single = subjects.len() == 1;
+            }
+            Event::Started { index, subject } => self.progress.start(index, subject),
+            Event::Progress { index, subject, event } => {
+                self.progress.update(index, &event);
+                if self.show.is_live && self.format == Format::Text {
+                    self.lines += &self.live.lines(index, &subject, &event);
+                }
+            }
+            Event::Ask { subject, request, reply } => {
+                self.asker.push(Question { subject, request, reply })
+            }
+            Event::Warning { host, fault } => {
+                self.warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })
+            }
+            Event::Finished { index, entry } => {
+                self.progress.finish(index, entry.outcome.status);
+                let tokens = entry
+                    .outcome
+                    .result
+                    .as_ref()
+                    .and_then(|it| it["usage"]["totalTokens"].as_u64());
+                self.tokens = self.tokens.saturating_add(tokens.unwrap_or(0));
+                if self.format == Format::Text {
+                    let mut shown =
+                        self.show.each.as_ref().map(|words| words(&entry)).unwrap_or_default();
+                    if self.live.has_spoken(index) {
+                        shown.body.clear();
+                    }
+                    self.folded.add(index, &entry, shown);
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        if self.cancel.is_cancelled() {
+            self.asker.close();
+        }
+        self.asker.tick(&self.screen);
+        let Some(floor) = self.screen.floor() else { return };
+        // Errors read better under the table that they belong to.
+        let has_results =
+            self.folded.is_due() && (self.show.each.is_some() || self.folded.is_full());
+        if has_results || !self.lines.is_empty() || !self.warnings.is_empty() {
+            self.screen.clear();
+            self.print_waiting();
+            let written = if has_results { self.folded.print_due() } else { Ok(()) };
+            self.check(written);
+        }
+        let shares_terminal =
+            self.format == Format::Jsonl && io::IsTerminal::is_terminal(&io::stdout());
+        if self.screen.shows_progress()
+            && self.progress.total > 0
+            && self.progress.elapsed() > QUIET_START
+            && !shares_terminal
+        {
+            let (rows, columns) = console::Term::stderr().size();
+            self.screen.draw(
+                &floor,
+                self.progress.render(rows.into(), columns.into(), self.cancel.is_cancelled()),
+            );
+        }
+    }
+
+    fn print_waiting(&mut self) {
+        let written = super::out(std::mem::take(&mut self.lines));
+        self.check(written);
+        self.warnings.drain(..).for_each(|fault| super::warn(&fault));
+    }
+
+    /// Work that has been started goes on without its reader: to stop halfway would do more harm.
+    fn check(&mut self, written: io::Result<()>) {
+        if let Err(error) = written {
+            self.broken.get_or_insert(error);
+            if self.show.is_onlooker {
+                self.cancel.cancel();
+            }
+        }
+    }
+}
+
+fn stream(event: &Event) -> io::Result<()> {
+    fn line(r#type: &str, fields: impl Serialize) -> io::Result<()> {
+        super::json_line(&Line { r#type, fields })
+    }
+    match event {
+        Event::Planned { job, subjects } => {
+            line("begin", json!({"job": job, "subjects": subjects}))
+        }
+        Event::Started { subject, .. } => line("started", subject),
+        Event::Progress { subject, event, .. } => super::json_line(&Step { event, subject }),
+        Event::Ask { .. } => Ok(()),
+        Event::Warning { host, fault } => line("warning", json!({"host": host, "error": fault})),
+        Event::Finished { entry, .. } => line("result", entry),
+    }
+}

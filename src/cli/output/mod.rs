@@ -1,0 +1,81 @@
+//! Words for events and reports. Results go to stdout and all else to stderr, and whatever came
+//! from a host is made printable on its way out.
+
+mod ask;
+mod display;
+mod folded;
+mod live;
+mod progress;
+mod screen;
+mod show;
+mod summary;
+pub mod table;
+
+use std::io::{self, Write};
+
+use console::style;
+use serde::Serialize;
+
+pub use self::display::Display;
+pub use self::screen::Screen;
+pub use self::show::{Goal, Show, Shown};
+pub use self::summary::names;
+use crate::protocol::Fault;
+use crate::text::printable;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+    Jsonl,
+}
+
+/// Writes to stdout as it is. Unlike `print!`, it does not panic at a closed pipe.
+pub fn out(bytes: impl AsRef<[u8]>) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush())
+}
+
+/// Writes a line to stderr as it is.
+pub fn err(line: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    out(inert(serde_json::to_string_pretty(value)?))
+}
+
+pub fn json_line(value: &impl Serialize) -> io::Result<()> {
+    out(inert(serde_json::to_string(value)?))
+}
+
+pub fn complain(fault: &Fault) {
+    labelled(style("error:").red(), fault);
+}
+
+pub fn warn(fault: &Fault) {
+    labelled(style("warning:").yellow(), fault);
+}
+
+fn labelled(label: console::StyledObject<&str>, fault: &Fault) {
+    err(format_args!("{} {}", label.for_stderr().bold(), printable(&fault.message)));
+    fault.hint.as_deref().inspect(|words| hint(words));
+}
+
+pub fn hint(hint: &str) {
+    err(format_args!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
+}
+
+/// JSON leaves C1 controls and bidi overrides as they are, and a terminal obeys them.
+fn inert(json: String) -> String {
+    let is_live = |c: char| c >= '\u{7f}' && crate::text::drives_terminal(c);
+    let mut text = match json.contains(is_live) {
+        true => json
+            .chars()
+            .map(|c| if is_live(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
+            .collect(),
+        false => json,
+    };
+    text.push('\n');
+    text
+}

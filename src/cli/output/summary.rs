@@ -1,0 +1,69 @@
+//! The closing line, and the names and colours that all output shares.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use console::{StyledObject, style};
+use indexmap::IndexMap;
+
+use crate::fleet::{Report, Subject};
+use crate::inventory::fold;
+use crate::protocol::Status;
+use crate::text::{duration, one_line, printable};
+
+/// `gpu[01-14]`; with tasks, `gpu[01-14]/lint` or `gpu01/[1-3]`.
+pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
+    let mut tasks = IndexMap::<_, Vec<_>>::new();
+    for Subject { host, task } in subjects {
+        tasks.entry(host.as_str()).or_default().extend(task.as_deref());
+    }
+    let mut hosts = IndexMap::<_, Vec<_>>::new();
+    for (host, tasks) in tasks {
+        hosts.entry(tasks).or_default().push(host);
+    }
+    let braced = |names: String, is_braced: bool| {
+        if is_braced && names.contains(',') && !names.ends_with(']') {
+            format!("{{{names}}}")
+        } else {
+            names
+        }
+    };
+    let groups = hosts.into_iter().map(|(tasks, hosts)| match tasks.is_empty() {
+        true => fold(hosts),
+        false => format!("{}/{}", braced(fold(hosts), true), braced(printable(&fold(tasks)), true)),
+    });
+    groups.collect::<Vec<_>>().join(",")
+}
+
+pub(super) fn paint<T>(status: Status, text: T) -> StyledObject<T> {
+    match status {
+        Status::Ok => style(text).green(),
+        Status::Failed | Status::Unreachable | Status::TimedOut => style(text).red(),
+        Status::Blocked | Status::Unknown | Status::NeedsInput | Status::Canceled => {
+            style(text).yellow()
+        }
+        Status::Queued | Status::Running => style(text).cyan(),
+        Status::Skipped => style(text).dim(),
+    }
+}
+
+/// `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
+pub(super) fn summary(report: &Report, elapsed: Duration, tokens: u64) -> String {
+    let mut by_status = BTreeMap::<_, Vec<_>>::new();
+    for entry in &report.entries {
+        by_status.entry(entry.outcome.status).or_default().push(&entry.subject);
+    }
+    let counts = by_status.into_iter().map(|(status, subjects)| {
+        let count = paint(status, format!("{} {status}", subjects.len())).for_stderr();
+        match status == Status::Ok || subjects.len() == report.entries.len() {
+            true => count.to_string(),
+            false => format!("{count} ({})", one_line(&names(subjects), 60)),
+        }
+    });
+    let parts = [
+        Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), duration(elapsed))),
+        (tokens > 0).then(|| format!("{} tokens", indicatif::HumanCount(tokens))),
+        report.job.as_ref().map(|job| format!("job {job}")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}

@@ -1,0 +1,66 @@
+//! `toybox`: this program as it runs on a host.
+
+use std::os::fd::AsFd;
+
+use super::{Context, Error, Exit, global, output};
+use crate::protocol::{Fault, Launch, PROTOCOL};
+use crate::toybox::{self, Config, Home};
+
+/// The built-in toybox, as it runs on a host
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
+pub enum Command {
+    /// Serve codex-toys' toybox protocol on stdin and stdout
+    #[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
+    Serve,
+    /// Be the runner of one turn, whose lock is stdin
+    #[command(hide = true)]
+    Run { id: String },
+    /// Print the protocol and the version
+    #[command(hide = true)]
+    About,
+    /// Print how many turns are alive
+    #[command(hide = true)]
+    Live,
+}
+
+impl Command {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let home = Home(context.home.clone());
+        match self {
+            Self::Serve => {
+                toybox::serve(config(context, home)?, tokio::io::stdin(), tokio::io::stdout())
+                    .await?
+            }
+            Self::Run { id } => {
+                let lock = std::io::stdin().as_fd().try_clone_to_owned();
+                toybox::runner::run(
+                    &home,
+                    &id,
+                    lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?.into(),
+                )
+                .await?;
+            }
+            Self::About => drop(output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))),
+            Self::Live => drop(output::out(format!("{}\n", toybox::live_turns(&home)?))),
+        }
+        Ok(Exit::Ok)
+    }
+}
+
+fn config(context: &Context, home: Home) -> Result<Config, Error> {
+    let (flags, environment) = (context.global.flags(), global::local_environment()?);
+    let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
+    let workspace = std::fs::canonicalize(&cwd)
+        .map_err(|error| Error::usage(format!("cannot enter {cwd}: {error}")))?;
+    let launch = Launch {
+        cwd: Some(workspace.to_string_lossy().into_owned()),
+        codex_command: flags
+            .codex_command
+            .or(environment.codex_command)
+            .or_else(|| Some("codex".to_owned())),
+        codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
+        ..Launch::default()
+    };
+    Ok(Config { launch, home, program: context.own_program()? })
+}

@@ -1,0 +1,178 @@
+//! `turn run`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::input::{self, Options, Prompt};
+use super::job::{self, words};
+use super::{Context, Error, Exit};
+use crate::fleet::job::{Order, Prompts, TASK_FILE_LIMIT, Until, parse_tasks, request_for};
+use crate::fleet::{Subject, TURN_TIMEOUT};
+use crate::inventory::Host;
+use crate::protocol::{Handling, TurnRequest, Worktree, WorktreeWhen};
+
+/// Send prompts to Codex
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  codex-fleet turn run \"Summarize the last commit\" --wait")]
+pub enum Command {
+    Run(Run),
+}
+
+/// Send a prompt to every host, or spread a list of tasks over them
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  codex-fleet -i fleet.toml turn run \"Summarize the last commit\" --wait
+  codex-fleet -i fleet.toml turn run \"Upgrade to serde 2\" --sandbox workspace-write --worktree --verify 'cargo test'
+  codex-fleet -i fleet.toml turn run --tasks backlog.jsonl --wait")]
+pub struct Run {
+    #[command(flatten)]
+    prompt: Prompt,
+    /// Stay for the results; without it, return once the hosts have taken the work
+    #[arg(long)]
+    wait: bool,
+    /// Go on in this thread of Codex's
+    #[arg(long, value_name = "ID", conflicts_with_all = ["worktree", "base", "tasks", "attempts"])]
+    thread_id: Option<String>,
+    /// A name for this request: the same one again attaches to it, even from another machine
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    request_id: Option<String>,
+    #[command(flatten)]
+    options: Options,
+
+    /// Work in a git worktree of the task's own, leaving the checkout untouched
+    #[arg(long, help_heading = CHANGES)]
+    worktree: bool,
+    /// The commit that the worktree starts from; implies --worktree [default: HEAD]
+    #[arg(long, value_name = "REF", help_heading = CHANGES)]
+    base: Option<String>,
+    /// A shell command that prepares the folder first; not sandboxed
+    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
+    setup: Option<String>,
+    /// A shell command that must pass afterwards, in the turn's sandbox
+    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
+    verify: Option<String>,
+    /// Fail a turn that changes no file
+    #[arg(long, help_heading = CHANGES)]
+    require_changes: bool,
+
+    /// A file of tasks, each for one host: JSON Lines of {id, prompt, cwd?, host?}, or a prompt a line
+    #[arg(long, value_name = "FILE", help_heading = MANY)]
+    tasks: Option<PathBuf>,
+    /// Try each prompt this many times, each in a worktree
+    #[arg(long, value_name = "N", default_value = "1", help_heading = MANY)]
+    attempts: NonZeroUsize,
+    /// Fill in {{ host }} and {{ vars.NAME }}; without this, braces are text
+    #[arg(long, help_heading = MANY)]
+    template: bool,
+    /// A JSON Schema that each answer must fit; the answers are shown as one table
+    #[arg(long, value_name = "FILE", help_heading = MANY)]
+    output_schema: Option<PathBuf>,
+}
+
+const CHANGES: &str = "Changes";
+const MANY: &str = "Many prompts and answers";
+
+impl Command {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let Self::Run(run) = self;
+        let until = job::until(context, run.wait)?;
+        let hosts = context.hosts()?;
+        submit(context, &run.order(context, until)?, &hosts, until).await
+    }
+}
+
+impl Run {
+    fn order(self, context: &Context, until: Until) -> Result<Order, Error> {
+        let prompts = match &self.tasks {
+            Some(_) if self.prompt.is_given() => {
+                return Err(Error::usage("give a prompt or --tasks, not both"));
+            }
+            Some(path) => {
+                let file = input::name_of(path);
+                Prompts::Tasks {
+                    tasks: parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?,
+                    file,
+                }
+            }
+            None => Prompts::One(self.prompt.read()?),
+        };
+        let wants_worktree = self.worktree || self.base.is_some();
+        let request = TurnRequest {
+            options: self.options.into(),
+            thread_id: self.thread_id,
+            worktree: wants_worktree
+                .then_some(Worktree { when: WorktreeWhen::Always, base: self.base }),
+            setup: self.setup,
+            verify: self.verify,
+            require_changes: self.require_changes,
+            output_schema: self.output_schema.as_deref().map(schema).transpose()?,
+            ..TurnRequest::default()
+        };
+        let (template, attempts) = (self.template, self.attempts.get());
+        Ok(Order {
+            prompts,
+            template,
+            attempts,
+            request_id: self.request_id,
+            ..order(context, request, until)?
+        })
+    }
+}
+
+/// An order for `request`, with what the command line as a whole decides: who answers, and how long
+/// a turn may take.
+pub(super) fn order(context: &Context, request: TurnRequest, until: Until) -> Result<Order, Error> {
+    let handling = if until == Until::Input { Handling::Decline } else { Handling::Hold };
+    let timeout_ms =
+        context.global.limits().timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
+    let order = Order::of(request.prompt.clone());
+    let request = TurnRequest { handling, timeout_ms, ..request };
+    Ok(Order {
+        request,
+        waited: until != Until::Now,
+        inventory: context.inventory_path()?,
+        ..order
+    })
+}
+
+pub(super) async fn submit(
+    context: &Context,
+    order: &Order,
+    hosts: &[Host],
+    until: Until,
+) -> Result<Exit, Error> {
+    if context.global.dry_run {
+        return context.dry_run(preview(order, hosts)?.into_iter()).await;
+    }
+    let show = words::started(until, order.request.output_schema.is_some());
+    context
+        .show(show, async |fleet| {
+            let jobs = context.jobs(fleet)?;
+            Ok(jobs.run(jobs.submit(order, hosts).await?, until).await)
+        })
+        .await
+}
+
+fn preview(order: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Error> {
+    let hosts_by_name: std::collections::HashMap<_, _> =
+        hosts.iter().map(|host| (&host.name, host)).collect();
+    let describe = |plan: crate::journal::Plan| {
+        let request = request_for(&plan, hosts_by_name[&plan.host])?;
+        let place = if request.worktree.is_some() { ", in a worktree" } else { "" };
+        let would = format!("send{place}: {}", crate::text::one_line(&request.prompt, 400));
+        Ok((Subject { host: plan.host, task: plan.task }, would))
+    };
+    order.plan(hosts)?.into_iter().map(describe).collect()
+}
+
+fn schema(path: &Path) -> Result<Value, Error> {
+    let schema = input::read_json(path)?;
+    match crate::turn::compile_schema(&schema).err() {
+        None => Ok(schema),
+        Some(why) => {
+            Err(Error::usage(format!("{} is not a JSON Schema: {why}", input::name_of(path))))
+        }
+    }
+}
