@@ -19,7 +19,7 @@ use crate::inventory::{Host, Selection};
 use crate::journal::Journal;
 use crate::protocol::{Fault, Outcome, Status};
 use crate::session::Dialer;
-use crate::transport::{Route, ssh};
+use crate::transport::ssh;
 
 pub struct Context {
     pub global: Global,
@@ -48,17 +48,7 @@ impl Context {
     }
 
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
-        let mut hosts = self.selection()?.hosts()?;
-        // A job on this machine must mean the same folder when it is taken up from another one.
-        for host in hosts.iter_mut().filter(|host| host.route == Route::Local) {
-            let cwd = host.launch.cwd.get_or_insert_with(|| ".".to_owned());
-            if let Some(absolute) =
-                std::path::absolute(&*cwd).ok().filter(|_| !cwd.starts_with('~'))
-            {
-                *cwd = absolute.to_string_lossy().into_owned();
-            }
-        }
-        Ok(hosts)
+        Ok(self.selection()?.hosts()?.into_iter().map(Host::anchored).collect())
     }
 
     /// The inventory in effect, for a job to remember.

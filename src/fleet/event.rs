@@ -70,6 +70,14 @@ pub struct Report {
     pub entries: Vec<Arc<Entry>>,
 }
 
+impl Entry {
+    /// The turn as the journal has it.
+    pub fn of(turn: &Turn) -> Self {
+        let (subject, outcome) = (Subject::of(turn), turn.outcome.clone());
+        Self { subject, outcome, duration_ms: turn.duration_ms }
+    }
+}
+
 impl Subject {
     pub fn of(turn: &Turn) -> Self {
         Self { host: turn.plan.host.clone(), task: turn.plan.task.clone() }

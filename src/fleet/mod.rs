@@ -5,6 +5,7 @@ mod event;
 pub mod job;
 mod limits;
 mod run;
+pub mod service;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,12 +39,20 @@ pub struct Fleet {
     pub events: Option<mpsc::Sender<Event>>,
     /// Leaves results out of the report, for a front end that has taken them from the events.
     pub streaming: bool,
+    pub audience: Audience,
+}
+
+/// Who is shown the results. `job approve` allows only a request that a person has been shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    Person,
+    Agent,
 }
 
 impl Fleet {
     pub fn new(dialer: Dialer) -> Self {
         let (limits, cancel) = (Limits::default(), CancellationToken::new());
-        Self { dialer, limits, cancel, events: None, streaming: false }
+        Self { dialer, limits, cancel, events: None, streaming: false, audience: Audience::Person }
     }
 
     /// The same fleet, for a step that is not itself the answer: no events and no rollout.

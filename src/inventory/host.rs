@@ -25,6 +25,22 @@ pub struct Host {
     pub disabled: bool,
 }
 
+impl Host {
+    /// A job on this machine must mean the same folder when it is taken up from another one.
+    #[must_use]
+    pub fn anchored(mut self) -> Self {
+        if self.route == Route::Local {
+            let cwd = self.launch.cwd.get_or_insert_with(|| ".".to_owned());
+            if let Some(absolute) =
+                std::path::absolute(&*cwd).ok().filter(|_| !cwd.starts_with('~'))
+            {
+                *cwd = absolute.to_string_lossy().into_owned();
+            }
+        }
+        self
+    }
+}
+
 /// Never empty, never an option or a path, and safe to print as it is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]

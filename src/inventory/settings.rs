@@ -74,6 +74,7 @@ impl Stack<'_> {
         }
         let launch = Launch {
             cwd: self.top(|layer| &layer.cwd),
+            written_cwd: None,
             toybox: self.top(|layer| &layer.toybox).unwrap_or_default(),
             toybox_command: self.top(|layer| &layer.toybox_command),
             codex_command: self.top(|layer| &layer.codex_command),

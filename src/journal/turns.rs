@@ -16,6 +16,9 @@ use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, dig
 pub(super) const CURRENT: &str =
     "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
 
+const NOTE: &str = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?
+    WHERE seq = ? AND version = ? AND status IN ('queued', 'running', 'needs_input', 'unknown')";
+
 #[derive(Clone, Debug)]
 pub struct Turn {
     seq: i64,
@@ -137,9 +140,26 @@ impl Journal {
 
     /// Stores how a turn that has been sent stands. An ending is never overwritten.
     pub async fn note(&self, turn: &Turn) -> Result<(), Fault> {
-        let query = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?
-                     WHERE seq = ? AND version = ? AND status IN ('queued', 'running', 'needs_input', 'unknown')";
-        self.write(|db| update(db, query, turn).map(drop)).await
+        self.write(|db| update(db, NOTE, turn).map(drop)).await
+    }
+
+    /// As [`Self::note`], for news that no person is looking at. A request is stored as `unshown`,
+    /// unless it has been shown already.
+    pub async fn note_unshown(&self, turn: &Turn) -> Result<(), Fault> {
+        let mut result = turn.result();
+        let Some(request) = result.request.take() else { return self.note(turn).await };
+        self.write(|db| {
+            let query = "SELECT * FROM turns WHERE seq = ?";
+            let stored = db.prepare_cached(query)?.query_row([turn.seq], read_turn).optional()?;
+            let is_shown = stored.is_some_and(|it| it.result().request.as_ref() == Some(&request));
+            let mut turn = turn.clone();
+            if !is_shown {
+                turn.outcome.result =
+                    Some(serde_json::json!(TurnResult { unshown: Some(request), ..result }));
+            }
+            update(db, NOTE, &turn).map(drop)
+        })
+        .await
     }
 
     /// Makes each `next` the current turn of its task, if `last` still is; says which. A reply is

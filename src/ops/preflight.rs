@@ -158,7 +158,8 @@ impl Findings {
             Some("none") => "no logind ends processes at logout",
             Some("false") => "logind leaves processes running at logout",
             Some(_) => {
-                return self.warn("detach", unsure("logind ends the account's processes at logout"));
+                return self
+                    .warn("detach", unsure("logind ends the account's processes at logout"));
             }
             None => {
                 return self.warn(

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct Launch {
     /// The workspace. `None` is wherever the shell starts.
     pub cwd: Option<String>,
+    /// What the settings said, once `cwd` is the folder that it turned out to mean.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub written_cwd: Option<String>,
     pub toybox: ToyboxChoice,
     /// A program to use in place of `codex-toys` or `codex-fleet`.
     pub toybox_command: Option<String>,
@@ -22,6 +25,17 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     /// Variables to take from the account's interactive shell.
     pub inherit_env: Vec<String>,
+}
+
+impl Launch {
+    pub fn cwd_as_written(&self) -> &str {
+        self.written_cwd.as_ref().or(self.cwd.as_ref()).map_or("", String::as_str)
+    }
+
+    /// Whether these are known to mean the same folder as `settings`, without asking the host.
+    pub fn has_workspace_of(&self, settings: &Self) -> bool {
+        self.cwd == settings.cwd || self.cwd_as_written() == settings.cwd_as_written()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

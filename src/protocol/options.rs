@@ -35,9 +35,19 @@ impl TurnOptions {
             permissions,
         }
     }
+
+    /// The sandbox and approvals of `limit`, except where these are known to be stricter.
+    #[must_use]
+    pub fn within(self, limit: &Self) -> Self {
+        let is_narrower = |ours: &Sandbox| *ours <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
+        let strictest = self.approval_policy.filter(|it| *it == ApprovalPolicy::Untrusted);
+        let sandbox = self.sandbox.filter(is_narrower);
+        Self { sandbox, permissions: None, approval_policy: strictest, ..self }.or(limit)
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+/// From the narrowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Sandbox {
     ReadOnly,

@@ -153,6 +153,9 @@ pub struct TurnResult {
     /// What the turn waits for in `needs_input`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
+    /// In the journal, in place of `request`, until a person has been shown it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unshown: Option<Request>,
     /// What this command has just answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answered: Option<Request>,

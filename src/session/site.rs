@@ -133,7 +133,9 @@ impl Site {
     pub fn settled_launch(&self) -> Launch {
         let Host { launch, workspace, kind, .. } = &*self.host;
         let toybox = kind.get().map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
-        Launch { toybox, cwd: workspace.get().or(launch.cwd.as_ref()).cloned(), ..launch.clone() }
+        let cwd = workspace.get().or(launch.cwd.as_ref()).cloned();
+        let written_cwd = Some(launch.cwd_as_written().to_owned());
+        Launch { toybox, cwd, written_cwd, ..launch.clone() }
     }
 
     /// Gives up on a session that no longer answers, so that the next use makes a new connection.

@@ -101,11 +101,8 @@ async fn catch_up(journal: &Journal, visit: &Visit, job: &str) -> Result<(), Fau
         if let Ok(Events { outcome, duration_ms, .. }) =
             visit.site.session().await?.call("runner.events", poll).await
         {
-            // A request that the journal has counts as one that the user has been shown.
-            let is_unshown = outcome.status == Status::NeedsInput && turn.outcome != outcome;
-            turn.outcome = if is_unshown { Status::NeedsInput.into() } else { outcome };
-            turn.duration_ms = duration_ms;
-            journal.note(&turn).await?;
+            (turn.outcome, turn.duration_ms) = (outcome, duration_ms);
+            journal.note_unshown(&turn).await?;
         }
     }
     Ok(())

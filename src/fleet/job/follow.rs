@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::keeper::{self, HEARTBEAT, Keeper, Patience};
 use super::{Shared, Until, is_planned};
 use crate::fleet::run::{Done, Timing};
-use crate::fleet::{CALL_TIMEOUT, Event, Visit};
+use crate::fleet::{Audience, CALL_TIMEOUT, Event, Visit};
 use crate::journal::{Stage, Turn};
 use crate::protocol::runner::{Events, Id, Poll};
 use crate::protocol::{Answer, Code, Fault, Outcome, Request, Status, TurnResult};
@@ -69,7 +69,11 @@ impl Task {
         }
         (self.turn.outcome, self.turn.duration_ms) = (outcome, duration_ms);
         // The result is in hand and its record stays, so a journal that fails loses nothing.
-        match self.shared.journal.note(&self.turn).await {
+        let noted = match self.visit.fleet.audience {
+            Audience::Person => self.shared.journal.note(&self.turn).await,
+            Audience::Agent => self.shared.journal.note_unshown(&self.turn).await,
+        };
+        match noted {
             Err(fault) => self.visit.warn(fault).await,
             Ok(()) if self.turn.outcome.status.is_live() => {}
             Ok(()) => {
@@ -91,11 +95,10 @@ impl Task {
 
     /// What we knew of the turn stays; how it stands is now unknown.
     pub async fn lose_sight(&mut self, fault: Fault) {
-        let result = self
-            .turn
-            .outcome
-            .result_as()
-            .map(|known| serde_json::json!(TurnResult { request: None, ..known }));
+        let result =
+            self.turn.outcome.result_as().map(|known| {
+                serde_json::json!(TurnResult { request: None, unshown: None, ..known })
+            });
         let outcome = Outcome { status: Status::Unknown, result, error: Some(fault) };
         match self.turn.plan.stage {
             Stage::Planned => self.turn.outcome = outcome,
@@ -167,6 +170,9 @@ impl Task {
                     }
                 }
                 (Err(fault), _) => return Err(fault),
+            }
+            if until != Until::Now {
+                self.mark_heard();
             }
             if self.has_had_enough(until) {
                 break;

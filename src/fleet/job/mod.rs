@@ -8,6 +8,7 @@ mod order;
 mod prune;
 mod reply;
 mod review;
+mod served;
 mod start;
 mod steer;
 mod tasks;
@@ -21,12 +22,13 @@ use self::follow::Task;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
+pub(super) use self::served::Served;
 pub use self::start::request_for;
 pub use self::steer::Rerun;
 pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
 use super::board::Item;
 use super::run::{Done, Roster};
-use super::{Entry, Fleet, Report, Subject};
+use super::{Entry, Fleet, Report};
 use crate::inventory::{self, Host, HostName, Inventory};
 use crate::journal::{Job, JobHost, Journal, Owner, Stage, Turn};
 use crate::protocol::{Code, Fault, Status};
@@ -51,6 +53,7 @@ pub struct View {
     unusable: HashMap<HostName, Fault>,
     /// The turns that name this owner are ours to start.
     owner: Option<Arc<Owner>>,
+    pub(super) served: Option<Arc<Served>>,
 }
 
 /// How long a command stays with each turn.
@@ -73,6 +76,7 @@ struct Shared {
     until: Until,
     unusable: HashMap<HostName, Fault>,
     owner: Option<Arc<Owner>>,
+    served: Option<Arc<Served>>,
     /// For each host, the slots held by turns that this command has left waiting for input.
     stalled: Mutex<HashMap<HostName, usize>>,
 }
@@ -108,13 +112,7 @@ impl Jobs {
             .await?
             .into_iter()
             .filter(|turn| positions.contains(&turn.position));
-        let entry = |turn: Turn| {
-            Arc::new(Entry {
-                subject: Subject::of(&turn),
-                outcome: turn.outcome,
-                duration_ms: turn.duration_ms,
-            })
-        };
+        let entry = |turn: Turn| Arc::new(Entry::of(&turn));
         Ok(self
             .fleet
             .replay(Report { job: Some(view.job.id), entries: turns.map(entry).collect() })
@@ -139,7 +137,14 @@ impl Jobs {
             }
             hosts.push(host);
         }
-        Ok(View { turns: self.journal.turns(&job.id).await?, job, hosts, unusable, owner: None })
+        Ok(View {
+            turns: self.journal.turns(&job.id).await?,
+            job,
+            hosts,
+            unusable,
+            owner: None,
+            served: None,
+        })
     }
 
     async fn each_task<F>(&self, view: View, until: Until, work: impl Fn(Task) -> F) -> Report
@@ -151,10 +156,17 @@ impl Jobs {
         for (item, turn) in roster.items.iter_mut().zip(&view.turns) {
             item.placement = view.is_ours_to_start(turn).then_some(turn.plan.placement);
         }
-        let View { job, turns, unusable, owner, .. } = view;
+        let View { job, turns, unusable, owner, served, .. } = view;
         let journal = self.journal.clone();
-        let shared =
-            Arc::new(Shared { journal, job, until, unusable, owner, stalled: Mutex::default() });
+        let shared = Arc::new(Shared {
+            journal,
+            job,
+            until,
+            unusable,
+            owner,
+            served,
+            stalled: Mutex::default(),
+        });
         self.fleet
             .run(roster, |visit| work(Task::new(shared.clone(), turns[visit.index].clone(), visit)))
             .await
@@ -199,7 +211,7 @@ impl View {
         self.turns.iter().any(|turn| turn.plan.request.output_schema.is_some())
     }
 
-    fn is_ours_to_start(&self, turn: &Turn) -> bool {
+    pub(super) fn is_ours_to_start(&self, turn: &Turn) -> bool {
         is_planned(turn)
             && self.owner.as_ref().is_some_and(|owner| turn.plan.owner == Some(owner.name()))
     }

@@ -256,7 +256,14 @@ impl Jobs {
         let stored = self.journal.add_job(job.clone(), hosts, &mut turns).await?;
         if stored.created_at == job.created_at {
             let (hosts, unusable) = (hosts.to_vec(), HashMap::new());
-            return Ok(View { job: stored, hosts, turns, unusable, owner: Some(Arc::new(owner)) });
+            return Ok(View {
+                job: stored,
+                hosts,
+                turns,
+                unusable,
+                owner: Some(Arc::new(owner)),
+                served: None,
+            });
         }
         match stored.fingerprint {
             Some(_) if stored.fingerprint != job.fingerprint => {

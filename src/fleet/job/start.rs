@@ -14,7 +14,7 @@ use crate::turn::{self, Holder, Marker};
 
 impl Task {
     pub async fn start_or_follow(&mut self) -> Done {
-        let (cancel, until) = (self.visit.fleet.cancel.clone(), self.shared.until);
+        let (cancel, until) = (self.lease(), self.shared.until);
         let is_to_start = self.is_ours_to_start();
         if is_to_start && let Some(barred) = self.barred() {
             self.fail_unsent(barred).await;
@@ -33,7 +33,7 @@ impl Task {
         if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
             if is_to_start && is_planned(&self.turn) {
                 self.fail_unsent(Fault::new(Code::NotStarted, "not started: interrupted")).await;
-            } else if self.is_ours && until != Until::Now {
+            } else if self.is_ours && until != Until::Now && !self.is_left_to_its_runner() {
                 self.stop().await;
             } else if self.turn.plan.stage == Stage::Sent && is_to_start {
                 self.lose_sight(Fault::new(
@@ -47,7 +47,12 @@ impl Task {
     }
 
     pub fn request(&self) -> Result<TurnRequest, Fault> {
-        request_for(&self.turn.plan, &self.visit.host)
+        let mut request = request_for(&self.turn.plan, &self.visit.host)?;
+        if self.shared.served.is_some() {
+            request.options = request.options.within(&self.visit.host.turn);
+            request.handling = Handling::Hold;
+        }
+        Ok(request)
     }
 
     fn is_ours_to_start(&self) -> bool {

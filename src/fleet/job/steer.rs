@@ -136,7 +136,7 @@ impl Jobs {
     }
 
     /// Brings the view's tasks up to date with the journal.
-    pub(super) async fn reload(&self, view: &mut View) -> Result<(), Fault> {
+    pub async fn reload(&self, view: &mut View) -> Result<(), Fault> {
         let positions: std::collections::HashSet<_> =
             view.turns.iter().map(|turn| turn.position).collect();
         let hosts: std::collections::HashSet<_> =
