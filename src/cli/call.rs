@@ -55,6 +55,8 @@ enum WorkspaceCommand {
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml workspace methods")]
     Methods,
     #[command(hide = true)]
+    Delegate(Box<super::delegate::Args>),
+    #[command(hide = true)]
     Call(Call),
     #[command(hide = true)]
     App(App),
@@ -132,6 +134,7 @@ impl Workspace {
             None => self.call.make(context, Callee::Toybox).await,
             Some(WorkspaceCommand::Call(call)) => call.make(context, Callee::Toybox).await,
             Some(WorkspaceCommand::App(app)) => app.run(context).await,
+            Some(WorkspaceCommand::Delegate(args)) => args.run(context).await,
             Some(WorkspaceCommand::Methods) => methods(context).await,
         }
     }

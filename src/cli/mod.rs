@@ -3,6 +3,7 @@
 mod call;
 mod completions;
 mod context;
+mod delegate;
 mod error;
 mod exec;
 mod fetch;
@@ -51,6 +52,7 @@ enum Command {
     Turn(turn::Command),
     #[command(subcommand)]
     Job(job::Command),
+    Delegate(delegate::Args),
     App(call::App),
     Workspace(call::Workspace),
     #[command(subcommand)]
@@ -93,6 +95,7 @@ impl Command {
             Self::Exec(args) => args.run(context).await,
             Self::Turn(command) => command.run(context).await,
             Self::Job(command) => command.run(context).await,
+            Self::Delegate(args) => args.run(context).await,
             Self::App(args) => args.run(context).await,
             Self::Workspace(args) => args.run(context).await,
             Self::Functions(command) => command.run(context).await,

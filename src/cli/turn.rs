@@ -11,6 +11,7 @@ use super::{Context, Error, Exit};
 use crate::fleet::job::{Order, Prompts, TASK_FILE_LIMIT, Until, parse_tasks, request_for};
 use crate::fleet::{Subject, TURN_TIMEOUT};
 use crate::inventory::Host;
+use crate::protocol::delegation::Step;
 use crate::protocol::{Handling, TurnRequest, Worktree, WorktreeWhen};
 
 /// Send prompts to Codex
@@ -161,6 +162,10 @@ fn preview(order: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Erro
     let describe = |plan: crate::journal::Plan| {
         let request = request_for(&plan, hosts_by_name[&plan.host])?;
         let place = if request.worktree.is_some() { ", in a worktree" } else { "" };
+        let place = match request.delegation.map(|it| it.step) {
+            Some(Step::Start(start)) => format!(", as a delegation in {}", start.cwd),
+            _ => place.to_owned(),
+        };
         let would = format!("send{place}: {}", crate::text::one_line(&request.prompt, 400));
         Ok((Subject { host: plan.host, task: plan.task }, would))
     };

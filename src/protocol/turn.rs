@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::delegation::Delegate;
 use super::{Handling, Request, TurnOptions};
 
 /// Codex's limit, in characters.
@@ -20,6 +21,12 @@ pub struct TurnRequest {
     pub prompt: Arc<str>,
     pub options: TurnOptions,
     pub thread_id: Option<String>,
+    /// What Codex's own lists are to call the thread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread_name: Option<String>,
+    /// The delegation's record then decides the thread and the folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delegation: Option<Delegate>,
     /// Where to work, from the workspace.
     pub cwd: Option<String>,
     pub worktree: Option<Worktree>,
@@ -32,6 +39,11 @@ pub struct TurnRequest {
 }
 
 impl TurnRequest {
+    /// Whether its thread may have earlier turns.
+    pub fn continues_thread(&self) -> bool {
+        self.thread_id.is_some() || self.delegation.as_ref().is_some_and(|it| it.step.is_send())
+    }
+
     /// Equal for two requests that ask for the same work, whoever waits for it and for how long.
     pub fn fingerprint(&self) -> String {
         let work = Self { handling: Handling::Decline, timeout_ms: None, ..self.clone() };

@@ -2,6 +2,8 @@
 //! connection and holds no state; each turn belongs to a detached runner.
 
 mod app;
+mod delegations;
+mod local;
 mod methods;
 mod reaper;
 pub mod runner;

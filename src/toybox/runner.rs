@@ -5,10 +5,10 @@ use std::fs::File;
 use jiff::Timestamp;
 
 use super::slots::Slots;
-use super::{Home, reaper};
+use super::{Home, delegations, reaper};
 use crate::protocol::{Code, Fault, Outcome, Phase, TurnEvent};
 use crate::session::Site;
-use crate::turn::{self, Holder};
+use crate::turn::Holder;
 
 /// Runs the turn of the record `id`, whose `lock` the toybox has handed over. It must be all that
 /// this process does: at the end, every child of the process is killed.
@@ -21,7 +21,9 @@ pub async fn run(home: &Home, id: &str, lock: File) -> Result<(), Fault> {
         never = reaper::adopt_orphans() => match never {},
         outcome = wait_and_run(home, &mut holder) => outcome.into(),
     };
+    let record = holder.record().clone();
     holder.finish(outcome);
+    delegations::note_end(home, &record).await;
     Ok(())
 }
 
@@ -35,7 +37,7 @@ async fn wait_and_run(home: &Home, holder: &mut Holder) -> Result<Outcome, Fault
         slot = slots.take() => slot?,
     };
     let started_at = Timestamp::now();
-    let outcome = turn::run(&Site::here(marker.launch), &start.request, holder).await;
+    let outcome = delegations::run(home, &Site::here(marker.launch), start.request, holder).await?;
     reaper::kill_descendants();
     slots.learn(&outcome, started_at);
     Ok(outcome)

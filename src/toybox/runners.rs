@@ -22,9 +22,14 @@ pub fn live_turns(home: &Home) -> Result<usize, Fault> {
 impl Toybox {
     pub(super) async fn start_turn(&self, start: Start) -> Result<Started, Fault> {
         let record = self.record(&start.request.id)?;
+        let request = start.request.clone();
         let marker = Marker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         if let Some(lock) = on_disk(&record, |record| record.create(marker)).await? {
+            if let Err(refusal) = self.admit(&request).await {
+                Holder::new(record, lock).finish(refusal.clone().into());
+                return Ok(Started { existed: false, outcome: refusal.into() });
+            }
             self.detach(&record, lock)?;
             return Ok(Started { existed: false, outcome: Status::Queued.into() });
         }

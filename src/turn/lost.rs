@@ -1,10 +1,10 @@
 //! What can be learned of a turn, and cleared up after it, once nobody holds it.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::checkout::{Checkout, Since};
-use super::checks;
 use super::transcript::Transcript;
+use super::{checks, threads};
 use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
 use crate::session::{Folder, Script, Site, TURN_VARIABLE};
 use crate::text::quote;
@@ -93,27 +93,17 @@ async fn find_turn(
     request: &TurnRequest,
     known: &TurnResult,
 ) -> Result<Option<Value>, Fault> {
-    let params = json!({"threadId": known.thread_id, "includeTurns": true});
-    let mut reply = match site.session().await?.app("thread/read", params).await {
-        // Codex writes a thread down with its first prompt.
-        Err(fault)
-            if ["not loaded", "no rollout", "is empty"]
-                .iter()
-                .any(|it| fault.message.contains(it)) =>
-        {
-            return Ok(None);
-        }
-        reply => reply?,
-    };
-    let Some(Value::Array(turns)) = reply.pointer_mut("/thread/turns").map(Value::take) else {
+    let id = known.thread_id.as_deref().unwrap_or_default();
+    let mut thread = threads::read(&site.session().await?, id).await?;
+    let Some(Value::Array(turns)) = thread.get_mut("turns").map(Value::take) else {
         return Err(Fault::new(Code::BadReply, "Codex gave the thread without its turns"));
     };
     let has_prompt = |turn: &Value| turn["items"][0]["content"][0]["text"] == *request.prompt;
-    match (&known.turn_id, &request.thread_id) {
+    match (&known.turn_id, request.continues_thread()) {
         (Some(id), _) => Ok(turns.into_iter().find(|turn| turn["id"] == **id)),
-        (None, None) => Ok(turns.into_iter().next()),
-        (None, Some(_)) if !turns.iter().any(has_prompt) => Ok(None),
-        (None, Some(_)) => Err(Fault::new(
+        (None, false) => Ok(turns.into_iter().next()),
+        (None, true) if !turns.iter().any(has_prompt) => Ok(None),
+        (None, true) => Err(Fault::new(
             Code::LinkLost,
             "the thread has this prompt, but we cannot tell whether from this turn or an earlier one",
         )),

@@ -5,9 +5,11 @@ mod asks;
 mod brake;
 pub mod checkout;
 mod checks;
+pub mod delegated;
 mod lost;
 mod record;
 mod talk;
+pub mod threads;
 mod transcript;
 
 use std::time::Duration;
@@ -83,13 +85,18 @@ impl Turn<'_> {
 
         let (site, talk, kind) = (&self.site, &mut self.talk, &mut self.kind);
         let mut open = async || {
-            let session = site.open(&folder).await?;
+            // codex-toys keeps its delegations where it is started.
+            let start_in = if request.delegation.is_some() { &Folder::Workspace } else { &folder };
+            let session = site.open(start_in).await?;
             *kind = Some(session.kind());
-            talk.open_thread(session).await?;
+            match &request.delegation {
+                None => talk.open_thread(session).await?,
+                Some(delegate) => Box::pin(delegated::open(site, session, talk, delegate)).await?,
+            }
             Ok::<_, Fault>(Folder::from_workspace(talk.result.cwd.as_deref()))
         };
         // A stored thread has a folder of its own, which only Codex can name.
-        let began = if request.thread_id.is_some() {
+        let began = if request.thread_id.is_some() || request.delegation.is_some() {
             Checkout::begin(site, &request.place, open().await?).await
         } else {
             let (opened, began) =
@@ -100,6 +107,9 @@ impl Turn<'_> {
         checks::begun(request, self.checkout.as_ref(), &mut self.talk.result)?;
 
         self.talk.prompt().await?;
+        if request.delegation.is_some() {
+            delegated::note_end(&mut self.talk).await;
+        }
         self.talk.transcript.verdict()?;
         if let Some(command) = &request.verify {
             self.talk.phase(Phase::Verifying)?;

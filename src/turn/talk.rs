@@ -1,11 +1,13 @@
 //! The conversation with Codex: its calls, its notifications and its requests, all kept moving.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::asks::Ask;
+use super::delegated;
 use super::record::Holder;
 use super::transcript::Transcript;
 use crate::protocol::rpc::{self, Message};
@@ -21,7 +23,8 @@ pub(super) struct Talk<'a> {
     pub transcript: Transcript,
     /// From here on, the prompt may have reached the model.
     pub prompted: bool,
-    request: &'a TurnRequest,
+    /// A delegation's record completes it.
+    pub request: Cow<'a, TurnRequest>,
     codex: Option<(Session, Listener)>,
     /// Only the first is shown, so that an answer can mean only one thing.
     asks: VecDeque<Ask>,
@@ -37,7 +40,7 @@ impl<'a> Talk<'a> {
             result: TurnResult::default(),
             transcript: Transcript::default(),
             prompted: false,
-            request,
+            request: Cow::Borrowed(request),
             codex: None,
             asks: VecDeque::new(),
             asked: 0,
@@ -58,7 +61,11 @@ impl<'a> Talk<'a> {
         self.result.cwd = Some(session.facts().cwd.clone());
         self.codex = Some((session.clone(), session.listen()));
         let mut params = json!(self.request.options);
-        params.as_object_mut().expect("options are an object").remove("effort");
+        let effort = params.as_object_mut().expect("options are an object").remove("effort");
+        if let Some(effort) = effort.filter(|_| self.request.delegation.is_some()) {
+            // `delegation.send` takes none.
+            params["config"] = json!({"model_reasoning_effort": effort});
+        }
         let reply = match &self.request.thread_id {
             None => self.call("thread/start", params).await?,
             Some(id) => {
@@ -74,6 +81,10 @@ impl<'a> Talk<'a> {
         self.result.cwd = text(&reply["cwd"]).or(self.result.cwd.take());
         self.result.sandbox = reply["sandbox"]["type"].as_str().map(kebab_case);
         self.policy = reply["sandbox"].clone();
+        if let Some(name) = &self.request.thread_name {
+            let params = json!({"threadId": self.result.thread_id, "name": name});
+            self.call("thread/name/set", params).await?;
+        }
         Ok(())
     }
 
@@ -88,9 +99,12 @@ impl<'a> Talk<'a> {
             "outputSchema": self.request.output_schema,
         });
         self.prompted = true;
-        let reply = self.call("turn/start", params).await?;
+        let id = match self.request.delegation {
+            None => self.call("turn/start", params).await?["turn"]["id"].clone(),
+            Some(_) => delegated::send(self).await?,
+        };
         let nameless = || Fault::new(Code::BadReply, "Codex gave the turn no id");
-        self.result.turn_id = Some(reply["turn"]["id"].as_str().ok_or_else(nameless)?.to_owned());
+        self.result.turn_id = Some(id.as_str().ok_or_else(nameless)?.to_owned());
         let _ = self.stand();
         self.follow().await
     }
@@ -116,6 +130,11 @@ impl<'a> Talk<'a> {
         self.call("command/exec", params).await
     }
 
+    pub async fn call_toybox(&mut self, method: &str, params: Value) -> Result<Value, Fault> {
+        let session = self.codex.as_ref().ok_or_else(closed)?.0.clone();
+        self.await_reply(session.call(method, params)).await
+    }
+
     pub fn close(&mut self) {
         self.result.request = None;
         self.asks.clear();
@@ -133,7 +152,14 @@ impl<'a> Talk<'a> {
 
     async fn call(&mut self, method: &str, params: Value) -> Result<Value, Fault> {
         let (session, _) = self.codex.as_ref().ok_or_else(closed)?;
-        let mut reply = std::pin::pin!(session.app(method, params));
+        self.await_reply(session.app(method, params)).await
+    }
+
+    async fn await_reply(
+        &mut self,
+        reply: impl Future<Output = Result<Value, Fault>>,
+    ) -> Result<Value, Fault> {
+        let mut reply = std::pin::pin!(reply);
         loop {
             tokio::select! {
                 biased;

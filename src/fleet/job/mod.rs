@@ -2,6 +2,7 @@
 
 mod adopt;
 mod claim;
+mod delegate;
 mod follow;
 mod keeper;
 mod order;
@@ -18,6 +19,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+pub use self::delegate::{Sent, Sought};
 use self::follow::Task;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;

@@ -11,6 +11,7 @@ use crate::fleet::run::Done;
 use crate::fleet::{Report, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Reply, Stage, Turn};
+use crate::protocol::delegation::Step;
 use crate::protocol::{
     Answer, Code, Fault, Handling, Outcome, RequestKind, Sandbox, Status, ToyboxChoice, ToyboxKind,
     TurnRequest, digest,
@@ -167,7 +168,9 @@ impl Words {
                 .sandbox
                 .or_else(|| Sandbox::from_str(result.sandbox.as_deref()?, false).ok());
         }
+        let send = Step::Send { name: thread_id.clone(), options: options.clone() };
         let request = TurnRequest {
+            delegation: asked.delegation.as_ref().map(|_| send.into()),
             place: asked.place.clone(),
             prompt: self.prompt.clone(),
             options,

@@ -8,6 +8,7 @@ use super::{Until, is_planned, template};
 use crate::fleet::run::Done;
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Stage};
+use crate::protocol::delegation::{Sender, Step};
 use crate::protocol::runner::{Id, Origin, Start, Started};
 use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, TurnRequest, digest};
 use crate::turn::{self, Holder, Marker};
@@ -51,6 +52,14 @@ impl Task {
         if self.shared.served.is_some() {
             request.options = request.options.within(&self.visit.host.turn);
             request.handling = Handling::Hold;
+        }
+        if let Some(delegate) = &mut request.delegation {
+            let (job, host) = (self.shared.job.id.clone(), self.turn.plan.host.to_string());
+            delegate.sender = Some(Sender { job, host });
+            if let (Step::Send { options, .. }, Some(_)) = (&mut delegate.step, &self.shared.served)
+            {
+                *options = options.clone().within(&self.visit.host.turn);
+            }
         }
         Ok(request)
     }
@@ -113,6 +122,10 @@ impl Task {
         self.take_back().await?;
         let has_runners = self.visit.site.builtin().await?.is_some();
         if !has_runners && self.shared.until == Until::Now {
+            if self.turn.plan.request.delegation.is_some() {
+                // Where --wait would not help, it is not offered.
+                self.visit.site.session().await?.require("delegation.start")?;
+            }
             return Err(no_runners());
         }
         if self.turn.plan.request.prompt.is_empty() {

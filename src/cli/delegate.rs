@@ -1,0 +1,251 @@
+//! `delegate`.
+
+use clap::builder::NonEmptyStringValueParser as NonEmpty;
+
+use super::input::{Options, Prompt};
+use super::job::{self, words};
+use super::output::table::{self, Cell};
+use super::output::{self, Format, Show, Shown};
+use super::{Context, Error, Exit, global, turn};
+use crate::fleet::job::{Jobs, Order, Sought, Until};
+use crate::fleet::{Entry, Report, Subject};
+use crate::inventory::HostName;
+use crate::protocol::delegation::{self, Listing, Reading, ReturnMode, State};
+use crate::protocol::{Status, TurnRequest};
+use crate::text::one_line;
+
+/// Hand work to a named thread in a folder of each workspace
+#[derive(clap::Args)]
+#[command(
+    alias = "delegation",
+    after_help = "Examples:
+  codex-fleet -i fleet.toml delegate start --target-cwd @/repos/api --prompt \"Review the open branch\"
+  codex-fleet delegate read last"
+)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Start(Start),
+    #[command(alias = "ls")]
+    List(List),
+    Read(Read),
+    Send(Send),
+}
+
+/// Start a delegation on every host; it is a job, and the job's id names it
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  codex-fleet -i fleet.toml delegate start --target-cwd @/repos/api --prompt \"Review the open branch\" --wait")]
+struct Start {
+    /// The folder to work in: @/PATH in the workspace, or @ for the workspace itself
+    #[arg(long, value_name = "@/PATH")]
+    target_cwd: String,
+    /// Let --target-cwd be an absolute path [env: CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD]
+    #[arg(long)]
+    allow_absolute_cwd: bool,
+    /// What lists call it [default: the prompt's first line]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmpty::new())]
+    title: Option<String>,
+    /// A group to put it in
+    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    group_id: Option<String>,
+    /// A label for whoever gathers the results [default: wake_on_done, or wake_on_group in a group]
+    #[arg(long, value_name = "MODE")]
+    return_mode: Option<ReturnMode>,
+    #[command(flatten)]
+    turn: Turn,
+}
+
+/// List each host's delegations
+#[derive(clap::Args, Default)]
+#[command(after_help = "Example:\n  codex-fleet -i fleet.toml delegate list")]
+struct List {
+    /// Only those of this group
+    #[arg(long, value_name = "ID")]
+    group_id: Option<String>,
+}
+
+/// Show how a delegation stands on each host, and its last answer
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  codex-fleet delegate read k7f3q2")]
+struct Read {
+    /// The id of its job, `last`, or its id or thread on one host
+    id: String,
+}
+
+/// Send another prompt to a delegation, on each host that has it
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  codex-fleet delegate send k7f3q2 \"Now fix what you found\" --wait"
+)]
+struct Send {
+    /// The id of its job, `last`, or its id or thread on one host
+    id: String,
+    #[command(flatten)]
+    turn: Turn,
+}
+
+#[derive(clap::Args)]
+struct Turn {
+    #[command(flatten)]
+    prompt: Prompt,
+    /// Stay for the results; hosts with codex-toys need it
+    #[arg(long)]
+    wait: bool,
+    /// A name for this request: the same one again attaches to it
+    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    request_id: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        match self.command.unwrap_or(Command::List(List::default())) {
+            Command::Start(args) => args.run(context).await,
+            Command::List(args) => args.run(context).await,
+            Command::Read(args) => args.run(context).await,
+            Command::Send(args) => args.run(context).await,
+        }
+    }
+}
+
+impl Turn {
+    fn order(self, context: &Context) -> Result<(Order, Until), Error> {
+        let (prompt, until) = (self.prompt.read()?, job::until(context, self.wait)?);
+        let request = TurnRequest { prompt, options: self.options.into(), ..Default::default() };
+        Ok((Order { request_id: self.request_id, ..turn::order(context, request, until)? }, until))
+    }
+}
+
+impl Start {
+    async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let allowed = global::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
+        let (order, until) = self.turn.order(context)?;
+        let order = order.delegated(delegation::Start {
+            cwd: self.target_cwd,
+            allow_absolute_cwd: self.allow_absolute_cwd
+                || allowed.is_some_and(|it| delegation::is_yes(&it)),
+            title: self.title,
+            group_id: self.group_id,
+            return_mode: self.return_mode,
+            ..Default::default()
+        })?;
+        turn::submit(context, &order, &context.hosts()?, until).await
+    }
+}
+
+impl List {
+    async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let hosts = context.hosts()?;
+        if context.global.dry_run {
+            let plan =
+                hosts.iter().map(|it| (subject(&it.name), "list the delegations".to_owned()));
+            return context.dry_run(plan).await;
+        }
+        let group = self.group_id.as_deref();
+        let list =
+            async |fleet: crate::fleet::Fleet| Ok(fleet.list_delegations(&hosts, group).await);
+        context.show(Show::table(listing), list).await
+    }
+}
+
+impl Read {
+    async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let (jobs, sought) = seek(context, &self.id).await?;
+        if context.global.dry_run {
+            return dry_run(context, &sought, format!("read the delegation {}", self.id)).await;
+        }
+        let read = async |fleet| Ok(Jobs { fleet, ..jobs }.read_delegation(sought).await);
+        context.show(Show::each(reading), read).await
+    }
+}
+
+impl Send {
+    async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let (order, until) = self.turn.order(context)?;
+        let (jobs, sought) = seek(context, &self.id).await?;
+        if context.global.dry_run {
+            let prompt = one_line(&order.request.prompt, 400);
+            return dry_run(context, &sought, format!("send, if it has {}: {prompt}", self.id))
+                .await;
+        }
+        let mut without = Vec::new();
+        let send = async |fleet| {
+            let sent = Jobs { fleet, ..jobs }.send_to_delegation(sought, order, until).await?;
+            without.extend(sent.without.iter().map(subject));
+            Ok(sent.report)
+        };
+        let exit = context.show(words::started(until, false), send).await?;
+        if !without.is_empty() && context.global.format() == Format::Text {
+            output::err(format_args!("No such delegation on {}.", output::names(&without)));
+        }
+        Ok(exit)
+    }
+}
+
+async fn seek(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {
+    let jobs = context.jobs(context.fleet())?;
+    let sought = jobs.seek_delegation(id, context.hosts()?, context.global.names_hosts()).await?;
+    Ok((jobs, sought))
+}
+
+async fn dry_run(context: &Context, sought: &Sought, what: String) -> Result<Exit, Error> {
+    context.dry_run(sought.hosts.iter().map(|host| (subject(&host.name), what.clone()))).await
+}
+
+fn subject(host: &HostName) -> Subject {
+    Subject { host: host.clone(), task: None }
+}
+
+/// A row for each delegation, oldest first. What a job's hosts have in common is one row.
+fn listing(report: &Report) -> String {
+    let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
+    for entry in &report.entries {
+        for it in entry.outcome.result_as::<Listing>().unwrap_or_default().delegations {
+            let asked = it.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
+            let folder = it.workspace_key.as_deref().or(asked).or(it.cwd.as_deref());
+            let cells = vec![
+                Cell::from(it.metadata.ours.sender.map_or(it.id, |sender| sender.job)),
+                Cell::painted(colour(it.status), &it.status.to_string()),
+                folder.unwrap_or_default().into(),
+                it.group_id.unwrap_or_default().into(),
+                it.title.into(),
+            ];
+            let (_, hosts) = rows.entry(cells).or_insert((it.created_at, Vec::new()));
+            if hosts.last() != Some(&&entry.subject) {
+                hosts.push(&entry.subject);
+            }
+        }
+    }
+    rows.sort_by(|_, (a, _), _, (b, _)| a.cmp(b));
+    let rows = rows.into_iter().map(|(mut cells, (_, hosts))| {
+        cells.insert(1, output::names(hosts).into());
+        cells
+    });
+    table::render(&["id", "host", "status", "folder", "group", "title"], rows)
+}
+
+fn colour(state: State) -> Status {
+    match state {
+        State::Active => Status::Running,
+        State::Idle => Status::Queued,
+        State::Failed => Status::Failed,
+        State::Complete | State::Reported => Status::Ok,
+    }
+}
+
+fn reading(entry: &Entry) -> Shown {
+    let Some(Reading { delegation: it, .. }) = entry.outcome.result_as() else {
+        let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
+        return Shown { body: String::new(), note: note.to_owned() };
+    };
+    let why = it.metadata.ours.error.map(|fault| fault.message);
+    let why = why.or(it.last_status.filter(|status| status == "interrupted"));
+    let why = why.map(|why| format!(": {why}")).unwrap_or_default();
+    Shown { body: it.last_final.unwrap_or_default(), note: format!("{}{why}", it.status) }
+}

@@ -1,0 +1,57 @@
+//! One host's delegations, as they truly stand.
+//!
+//! codex-toys updates a record only when it is read, then takes a live turn for a failed one, and
+//! misses an answer that is not marked as final. So there, Codex's own thread has the last word.
+
+use serde_json::{Value, json};
+
+use crate::protocol::delegation::{Delegation, Listing, Reading, State, position};
+use crate::protocol::{Fault, ToyboxKind};
+use crate::session::{Session, Site};
+use crate::turn::threads;
+
+/// All of them, or those of one group, and the folders that the toybox offers as targets.
+pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
+    let session = site.session().await?;
+    let mut listing: Listing = session.call("delegation.list", json!({})).await?;
+    listing.delegations.retain(|it| group.is_none() || it.group_id.as_deref() == group);
+    if session.kind() == ToyboxKind::CodexToys {
+        for record in listing.delegations.iter_mut().filter(|it| it.status == State::Active) {
+            *record = read_thread(site, &session, record.clone()).await?.delegation;
+        }
+    }
+    Ok(listing)
+}
+
+/// The record with this id, thread or job. `host` is the host's name in the inventory.
+pub async fn find(site: &Site, name: &str, host: &str) -> Result<Delegation, Fault> {
+    let params = json!({"includeTargets": false});
+    let Listing { mut delegations, .. } =
+        site.session().await?.call("delegation.list", params).await?;
+    Ok(delegations.swap_remove(position(&delegations, name, Some(host))?))
+}
+
+/// As [`find`], with the latest turn and its answer.
+pub async fn read(site: &Site, name: &str, host: &str) -> Result<Reading, Fault> {
+    let (record, session) = (find(site, name, host).await?, site.session().await?);
+    match session.kind() {
+        ToyboxKind::CodexToys => read_thread(site, &session, record).await,
+        _ => session.call("delegation.read", json!({"id": record.id})).await,
+    }
+}
+
+async fn read_thread(
+    site: &Site,
+    session: &Session,
+    mut record: Delegation,
+) -> Result<Reading, Fault> {
+    let (turns, before) = (threads::turns(site, session, &record).await?, record.status);
+    if let Some(last) = turns.last() {
+        record.take(last.clone());
+    }
+    if record.has_ended() && record.status != before {
+        // So that its own file has the end too. We have our answer either way.
+        let _ = session.call::<Value>("delegation.read", json!({"id": record.id})).await;
+    }
+    Ok(record.reading(&turns))
+}

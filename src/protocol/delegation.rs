@@ -1,0 +1,423 @@
+//! Delegations: named threads in folders of a workspace, in the form that codex-toys 0.139 stores
+//! and sends them.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Code, Fault, Sandbox, TurnOptions, TurnRequest};
+
+/// Lets a delegation name a folder by its absolute path, on the controller or on a host.
+pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
+
+/// What makes a turn part of a delegation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegate {
+    pub step: Step,
+    /// Filled in when a job sends the turn.
+    pub sender: Option<Sender>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Step {
+    Start(Box<Start>),
+    /// The options beat those that the delegation was started with.
+    Send {
+        name: String,
+        options: TurnOptions,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Start {
+    /// As the user wrote it: see [`Target`].
+    pub cwd: String,
+    pub allow_absolute_cwd: bool,
+    /// The start of the prompt, if `None`.
+    pub title: Option<String>,
+    pub group_id: Option<String>,
+    #[serde(alias = "returnPolicy")]
+    pub return_mode: Option<ReturnMode>,
+    pub metadata: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    pub job: String,
+    /// Its name in the inventory. Two hosts can share one workspace.
+    pub host: String,
+}
+
+/// A label for whoever gathers the results. No toybox acts on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum ReturnMode {
+    Detached,
+    RecordOnly,
+    #[serde(alias = "immediate")]
+    WakeOnDone,
+    #[serde(alias = "group_barrier")]
+    WakeOnGroup,
+    Manual,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Active,
+    #[default]
+    Idle,
+    Failed,
+    Complete,
+    Reported,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Delegation {
+    pub id: String,
+    /// Empty while its first turn waits for a slot.
+    pub codex_thread_id: String,
+    pub title: String,
+    pub status: State,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub return_mode: Option<ReturnMode>,
+    pub metadata: Metadata,
+    pub created_at: String,
+    pub updated_at: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_turn_id: Option<String>,
+    /// In Codex's words: `inProgress`, `completed`, `failed` or `interrupted`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_status: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_final: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completed_at: Option<String>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metadata {
+    #[serde(rename = "codexFleet", default, skip_serializing_if = "Notes::is_empty")]
+    pub ours: Notes,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+/// What we keep in a record beside codex-toys' own fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notes {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sender: Option<Sender>,
+    /// Of the first turn.
+    pub options: TurnOptions,
+    /// The runner of the last turn, until its end is on record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runner: Option<String>,
+    /// Why the last turn failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Fault>,
+}
+
+/// The reply to `delegation.list`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub delegations: Vec<Delegation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub targets: Option<Vec<Value>>,
+}
+
+/// The reply to `delegation.read`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reading {
+    pub delegation: Delegation,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latest_turn_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latest_status: Option<String>,
+    /// Always the latest turn's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_final: Option<Final>,
+    pub terminal_turn_ids: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Final {
+    pub turn_id: String,
+    pub text: String,
+}
+
+/// A turn, as a delegation tells of it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    pub id: Option<String>,
+    pub status: String,
+    pub answer: Option<String>,
+}
+
+/// A folder as a user names it.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Target<'a> {
+    /// `@`, `@/x` or `x`: from the workspace, which it may not leave.
+    Inside(&'a str),
+    /// `/x` or `~/x`.
+    Absolute(&'a str),
+}
+
+impl<'a> Target<'a> {
+    /// Refuses what can be refused by its text. Only the host can follow links.
+    pub fn parse(text: &'a str) -> Result<Self, Fault> {
+        if text.is_empty() {
+            return Err(Fault::new(Code::BadRequest, "the delegation names no folder")
+                .hint("@/PATH is a folder in the workspace, and @ the workspace itself"));
+        }
+        if text.starts_with('/') || text == "~" || text.starts_with("~/") {
+            return Ok(Self::Absolute(text));
+        }
+        let path = if text == "@" { "" } else { text.strip_prefix("@/").unwrap_or(text) };
+        let depth = path.split('/').try_fold(0_usize, |depth, part| match part {
+            "" | "." => Some(depth),
+            ".." => depth.checked_sub(1),
+            _ => Some(depth + 1),
+        });
+        depth.map(|_| Self::Inside(path)).ok_or_else(|| outside(text))
+    }
+}
+
+impl Step {
+    pub fn is_send(&self) -> bool {
+        matches!(self, Self::Send { .. })
+    }
+}
+
+impl From<Step> for Delegate {
+    fn from(step: Step) -> Self {
+        Self { step, sender: None }
+    }
+}
+
+impl Start {
+    /// The record for `request`, as yet without a thread. Both folders are free of links.
+    pub fn record(&self, request: &TurnRequest, workspace: &str, cwd: &str) -> Delegation {
+        let opening =
+            crate::text::one_line(request.prompt.trim().lines().next().unwrap_or(""), 100);
+        let alias = alias(workspace, cwd);
+        let untitled = if opening.is_empty() { format!("Delegated {alias}") } else { opening };
+        let usual =
+            if self.group_id.is_some() { ReturnMode::WakeOnGroup } else { ReturnMode::WakeOnDone };
+        let sender = request.delegation.as_ref().and_then(|it| it.sender.clone());
+        let ours = Notes { sender, options: request.options.clone(), ..Notes::default() };
+        let mut rest = self.metadata.clone();
+        rest.remove("codexFleet");
+        rest.insert("workspaceRoot".into(), workspace.into());
+        rest.insert("requestedCwd".into(), self.cwd.as_str().into());
+        Delegation {
+            id: id_for(&request.id),
+            title: self.title.clone().unwrap_or(untitled),
+            cwd: Some(cwd.to_owned()),
+            workspace_key: Some(alias).filter(|alias| alias.starts_with("@/")),
+            group_id: self.group_id.clone(),
+            return_mode: Some(self.return_mode.unwrap_or(usual)),
+            metadata: Metadata { ours, rest },
+            created_at: now(),
+            updated_at: now(),
+            ..Delegation::default()
+        }
+    }
+}
+
+impl Delegation {
+    pub fn thread(&self) -> Option<&str> {
+        Some(&*self.codex_thread_id).filter(|id| !id.is_empty())
+    }
+
+    /// What Codex's own lists call the thread.
+    pub fn thread_name(&self) -> String {
+        format!("[delegated] {}", self.title)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        !matches!(self.status, State::Active | State::Idle)
+    }
+
+    pub fn refuse_if_active(&self) -> Result<(), Fault> {
+        if self.status != State::Active {
+            return Ok(());
+        }
+        let message = format!("the prompt was not sent: a turn of {} is still running", self.id);
+        Err(Fault::new(Code::BadRequest, message)
+            .hint("`codex-fleet delegate read` says when it has ended"))
+    }
+
+    /// Points `request` at this thread and folder. The record lies in the workspace, where others
+    /// can write, so it is never what takes a turn out of the sandbox.
+    pub fn direct(&self, request: &mut TurnRequest) {
+        request.thread_id = self.thread().map(str::to_owned);
+        request.thread_name = request.thread_id.is_none().then(|| self.thread_name());
+        request.cwd = self.cwd.clone();
+        if let Some(Delegate { step: Step::Send { options, .. }, .. }) = &request.delegation {
+            let mut first = self.metadata.ours.options.clone();
+            first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
+            first.permissions.take_if(|profile| profile.starts_with(":danger"));
+            request.options = options.clone().or(&first).or(&request.options);
+        }
+    }
+
+    /// Notes how the latest turn stands.
+    pub fn take(&mut self, turn: Turn) {
+        let before = self.clone();
+        self.status = match turn.status.as_str() {
+            "completed" => State::Complete,
+            "failed" | "interrupted" => State::Failed,
+            _ => State::Active,
+        };
+        if turn.id != self.last_turn_id || !self.has_ended() || !before.has_ended() {
+            (self.completed_at, self.metadata.ours.error) = (None, None);
+            for key in ["injectedAt", "mirroredAt", "taskMirroredAt", "reportedAt"] {
+                self.rest.shift_remove(key);
+            }
+        }
+        self.last_final = turn.answer.filter(|_| self.has_ended());
+        (self.last_turn_id, self.last_status) = (turn.id, Some(turn.status));
+        if self.has_ended() {
+            self.completed_at.get_or_insert_with(now);
+        }
+        if *self != before {
+            self.updated_at = now();
+        }
+    }
+
+    /// The reply to `delegation.read`, given the thread's turns.
+    pub fn reading(self, turns: &[Turn]) -> Reading {
+        let ended = turns.iter().filter(|turn| turn.status != "inProgress");
+        let answer = self.last_turn_id.clone().zip(self.last_final.clone());
+        Reading {
+            latest_turn_id: self.last_turn_id.clone(),
+            latest_status: self.last_status.clone(),
+            last_final: answer.map(|(turn_id, text)| Final { turn_id, text }),
+            terminal_turn_ids: ended.filter_map(|turn| turn.id.clone()).collect(),
+            delegation: self,
+        }
+    }
+}
+
+impl Turn {
+    /// One that was announced, and died before Codex had it.
+    pub fn unbegun() -> Self {
+        Self { status: "interrupted".to_owned(), ..Self::default() }
+    }
+}
+
+impl Notes {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Where the delegation with this id, thread or job is. Of a job's, it is the newest that was
+/// started under the name `host`, or else the newest.
+pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
+    let sent = |is: &dyn Fn(&Sender) -> bool| {
+        all.iter().rposition(|it| it.metadata.ours.sender.as_ref().is_some_and(is))
+    };
+    all.iter()
+        .position(|it| it.id == name || it.thread() == Some(name))
+        .or_else(|| sent(&|it| it.job == name && Some(&*it.host) == host))
+        .or_else(|| sent(&|it| it.job == name))
+        .ok_or_else(|| {
+            Fault::new(Code::NotFound, format!("no delegation {name:?} in this workspace"))
+                .hint("`codex-fleet delegate list` shows the delegations")
+        })
+}
+
+/// The id of the delegation that begins with this turn or thread.
+pub fn id_for(origin: &str) -> String {
+    format!("delegation-{}", &super::digest(&[origin])[..8])
+}
+
+/// `cwd` as `@/…`, if it is in the workspace.
+pub fn alias(workspace: &str, cwd: &str) -> String {
+    match Path::new(cwd).strip_prefix(workspace) {
+        Ok(inner) if inner == "" => "@".to_owned(),
+        Ok(inner) => format!("@/{}", inner.display()),
+        Err(_) => cwd.to_owned(),
+    }
+}
+
+pub fn outside(target: &str) -> Fault {
+    Fault::new(Code::BadRequest, format!("{target} leads out of the workspace"))
+        .hint("name a folder outside it by its absolute path, with --allow-absolute-cwd")
+}
+
+/// Whether codex-toys reads this value of a variable as a yes.
+pub fn is_yes(value: &str) -> bool {
+    matches!(value, "1" | "true" | "yes" | "on")
+}
+
+pub fn now() -> String {
+    format!("{:.3}", jiff::Timestamp::now())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_target_is_inside_absolute_or_refused() {
+        for (text, target) in [
+            ("@", Some(Target::Inside(""))),
+            ("@/a/../b", Some(Target::Inside("a/../b"))),
+            ("@/..a", Some(Target::Inside("..a"))),
+            ("@/~", Some(Target::Inside("~"))),
+            ("@scope/x", Some(Target::Inside("@scope/x"))),
+            ("/srv", Some(Target::Absolute("/srv"))),
+            ("~/x", Some(Target::Absolute("~/x"))),
+            ("@/a/.//../..", None),
+            ("../x", None),
+            ("", None),
+        ] {
+            assert_eq!(Target::parse(text).ok(), target, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_record_passes_on_its_sandbox_but_never_the_lack_of_one() {
+        for (asked, first, usual, used) in [
+            (None, "read-only", Some("workspace-write"), Some("read-only")),
+            (None, "workspace-write", None, Some("workspace-write")),
+            (None, "danger-full-access", None, None),
+            (Some("danger-full-access"), "read-only", None, Some("danger-full-access")),
+        ] {
+            let record = json!({"metadata": {"codexFleet": {"options": {"sandbox": first}}}});
+            let step = json!({"send": {"name": "x", "options": {"sandbox": asked}}});
+            let request = json!({"options": {"sandbox": usual}, "delegation": {"step": step}});
+            let mut request = TurnRequest::deserialize(request).unwrap();
+            Delegation::deserialize(record).unwrap().direct(&mut request);
+            assert_eq!(json!(request.options.sandbox), json!(used));
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The `delegation.*` methods, with codex-toys 0.139's params and replies.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{name_of, turn_id};
+use crate::protocol::delegation::{
+    self, Delegate, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
+};
+use crate::protocol::{Code, Fault, Status, TurnOptions, TurnRequest, runner};
+use crate::session::Folder;
+use crate::toybox::Toybox;
+use crate::turn::delegated::{self, Place};
+use crate::turn::threads;
+
+/// These calls come without an inventory, so they get its defaults.
+const SLOTS: usize = 4;
+const TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
+
+/// How long a reply waits for a turn that has no slot.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The params of any of the methods.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(in crate::toybox) struct Params {
+    delegation_id: Option<String>,
+    id: Option<String>,
+    thread_id: Option<String>,
+    prompt: String,
+    include_targets: Option<bool>,
+    service_tier: Option<Value>,
+    runtime_workspace_roots: Option<Value>,
+    #[serde(flatten)]
+    start: Start,
+    #[serde(flatten)]
+    options: TurnOptions,
+}
+
+impl Toybox {
+    pub(in crate::toybox) async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
+        let request = params.request(Step::Start(params.start.clone().into()))?;
+        if !params.prompt.is_empty() {
+            return self.delegate(request).await;
+        }
+        let site = self.app.site();
+        let Place { workspace, cwd } = delegated::locate(site, &params.start).await?;
+        let mut record = params.start.record(&request, &workspace, &cwd);
+        let (folder, name) = (Folder::Path(cwd), record.thread_name());
+        record.codex_thread_id = threads::create(site, &request.id, &folder, &name).await?;
+        self.add(record.clone()).await?;
+        Ok(json!({"delegation": record}))
+    }
+
+    pub(in crate::toybox) async fn send_delegation(&self, params: Params) -> Result<Value, Fault> {
+        if params.prompt.is_empty() {
+            return Err(missing("prompt"));
+        }
+        let name = params.name().ok_or_else(|| missing("id"))?.to_owned();
+        let step = Step::Send { name: name.clone(), options: params.options.clone() };
+        let mut reply = self.delegate(params.request(step)?).await?;
+        let relabel = move |all: &mut Vec<Delegation>| {
+            let at = position(all, &name, None)?;
+            relabel(&mut all[at], params.start);
+            Ok(json!(all[at]))
+        };
+        reply["delegation"] = self.delegations().edit(relabel).await?;
+        Ok(reply)
+    }
+
+    /// Puts any stored thread on record. It is not loaded: each turn's runner does that.
+    pub(in crate::toybox) async fn resume_delegation(
+        &self,
+        params: Params,
+    ) -> Result<Value, Fault> {
+        let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
+        let read =
+            self.app.session().await?.app("thread/read", json!({"threadId": thread})).await?;
+        let cwd = read["thread"]["cwd"].as_str().unwrap_or(self.config.workspace());
+        if !params.start.cwd.is_empty()
+            && delegated::locate(self.app.site(), &params.start).await?.cwd != cwd
+        {
+            return Err(Fault::new(Code::BadRequest, format!("the thread stays in {cwd}")));
+        }
+        let request = params.request(Step::Start(params.start.clone().into()))?;
+        let mut new = params.start.record(&request, self.config.workspace(), cwd);
+        (new.codex_thread_id, new.return_mode) = (thread, Some(ReturnMode::Manual));
+        new.metadata.rest.retain(|key, value| key != "requestedCwd" || value != "");
+        let upsert = move |all: &mut Vec<Delegation>| {
+            let at = position(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
+                all.push(new);
+                all.len() - 1
+            });
+            if let Some(id) = params.id.filter(|id| *id != all[at].id) {
+                if all.iter().any(|other| other.id == id) {
+                    return Err(Fault::new(Code::BadRequest, format!("another thread is {id:?}")));
+                }
+                all[at].id = id;
+            }
+            let notes = &mut all[at].metadata.ours;
+            notes.options = params.options.or(&notes.options);
+            relabel(&mut all[at], params.start);
+            Ok(json!({"delegation": all[at]}))
+        };
+        self.delegations().edit(upsert).await
+    }
+
+    pub(in crate::toybox) async fn read_delegation(
+        &self,
+        params: Params,
+    ) -> Result<Reading, Fault> {
+        let record = self.delegation(params.name().ok_or_else(|| missing("id"))?, None).await?;
+        let (record, turns) = self.consult_thread(record).await?;
+        Ok(record.reading(&turns))
+    }
+
+    pub(in crate::toybox) async fn list_delegations(
+        &self,
+        params: Params,
+    ) -> Result<Listing, Fault> {
+        let delegations = self.current_delegations().await?;
+        let targets = (params.include_targets != Some(false))
+            .then(|| targets(self.config.workspace(), &delegations));
+        Ok(Listing { delegations, targets })
+    }
+
+    pub(in crate::toybox) async fn list_groups(&self) -> Result<Value, Fault> {
+        let mut groups = IndexMap::<_, [usize; 3]>::new();
+        for record in self.current_delegations().await? {
+            let Some(group) = &record.group_id else { continue };
+            let [total, active, terminal] = groups.entry(group.clone()).or_default();
+            *total += 1;
+            *active += usize::from(record.status == State::Active);
+            *terminal += usize::from(record.has_ended());
+        }
+        let describe = |(id, [total, active, terminal]): (String, [usize; 3])| json!({"groupId": id, "total": total, "active": active, "terminal": terminal, "pendingWake": false});
+        Ok(json!({"groups": groups.into_iter().map(describe).collect::<Value>()}))
+    }
+
+    pub(in crate::toybox) async fn set_policy(&self, params: Params) -> Result<Value, Fault> {
+        let mode = params.start.return_mode.ok_or_else(|| missing("returnMode"))?;
+        let set = move |all: &mut Vec<Delegation>| {
+            let chosen = params.choose(all).ok_or_else(|| missing("id or groupId"))??;
+            if chosen.is_empty() {
+                return Err(Fault::new(Code::NotFound, "the group has no delegations"));
+            }
+            let change = |at: usize| {
+                (all[at].return_mode, all[at].updated_at) = (Some(mode), delegation::now());
+                json!(all[at])
+            };
+            Ok(json!({"delegations": chosen.into_iter().map(change).collect::<Value>()}))
+        };
+        self.delegations().edit(set).await
+    }
+
+    /// As in codex-toys, it gives those that have ended and changes nothing.
+    pub(in crate::toybox) async fn flush_results(&self, params: Params) -> Result<Value, Fault> {
+        let all = self.current_delegations().await?;
+        let chosen = params.choose(&all).unwrap_or_else(|| Ok((0..all.len()).collect()))?;
+        let ended = chosen.into_iter().map(|at| &all[at]).filter(|record| record.has_ended());
+        Ok(json!({"flushed": ended.collect::<Vec<_>>()}))
+    }
+
+    /// Starts a runner, and replies once its turn has an id. A client waits only if it gets one, so
+    /// for a turn that is kept in line, the runner's id stands in.
+    async fn delegate(&self, request: TurnRequest) -> Result<Value, Fault> {
+        let name = request.delegation.as_ref().map(|it| name_of(it, &request.id));
+        let record = self.record(&request.id)?;
+        self.start_turn(runner::Start { request, slots: SLOTS, origin: None }).await?;
+        let since = Instant::now();
+        let id = loop {
+            let outcome = record.outcome()?;
+            let is_in_line = outcome.status == Status::Queued && since.elapsed() > QUEUE_PATIENCE;
+            match (turn_id(&record), outcome.error) {
+                (Some(id), _) => break id,
+                (None, Some(fault)) => return Err(fault),
+                _ if is_in_line || self.closing.is_cancelled() => break record.id().to_owned(),
+                _ => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        };
+        let delegation = self.delegation(&name.unwrap_or_default(), None).await?;
+        Ok(json!({"delegation": delegation, "turnId": id}))
+    }
+}
+
+impl Params {
+    fn name(&self) -> Option<&str> {
+        self.delegation_id.as_deref().or(self.id.as_deref()).or(self.thread_id.as_deref())
+    }
+
+    /// A group, or else one delegation. `None` if neither is named.
+    fn choose(&self, all: &[Delegation]) -> Option<Result<Vec<usize>, Fault>> {
+        match &self.start.group_id {
+            None => Some(position(all, self.name()?, None).map(|at| vec![at])),
+            group => Some(Ok((0..all.len()).filter(|at| all[*at].group_id == *group).collect())),
+        }
+    }
+
+    /// Nobody is there to answer its requests, so they are declined.
+    fn request(&self, step: Step) -> Result<TurnRequest, Fault> {
+        let refusal = |message| Err(Fault::new(Code::BadRequest, message));
+        if self.options.sandbox.is_some() && self.options.permissions.is_some() {
+            return refusal("a delegation takes sandbox or permissions, not both");
+        }
+        if self.service_tier.is_some() || self.runtime_workspace_roots.is_some() {
+            return refusal("set serviceTier and runtimeWorkspaceRoots in Codex's configuration");
+        }
+        let id = format!("{:032x}", fastrand::u128(..));
+        Ok(TurnRequest {
+            place: id.clone(),
+            id,
+            prompt: self.prompt.as_str().into(),
+            options: self.options.clone(),
+            delegation: Some(Delegate::from(step)),
+            timeout_ms: Some(TIMEOUT.as_millis() as u64),
+            ..TurnRequest::default()
+        })
+    }
+}
+
+/// What the call leaves out is kept.
+fn relabel(record: &mut Delegation, mut labels: Start) {
+    labels.metadata.remove("codexFleet");
+    record.metadata.rest.extend(labels.metadata);
+    record.title = labels.title.unwrap_or_else(|| record.title.clone());
+    record.group_id = labels.group_id.or(record.group_id.take());
+    record.return_mode = labels.return_mode.or(record.return_mode);
+    record.updated_at = delegation::now();
+}
+
+/// The folders under `workspaces` and `repos`, and those that have been delegated to.
+fn targets(workspace: &str, delegations: &[Delegation]) -> Vec<Value> {
+    let mut targets = BTreeMap::new();
+    let mut add = |cwd: &Path, kind: &str, source: &str| {
+        let (label, path) = (cwd.file_name().map(|it| it.to_string_lossy()), cwd.to_string_lossy());
+        targets.entry(alias(workspace, &path)).or_insert_with_key(|id| {
+            json!({"id": id, "cwd": path, "label": label, "kind": kind, "source": source, "exists": cwd.is_dir()})
+        });
+    };
+    for (parent, kind) in [("workspaces", "workspace"), ("repos", "repo")] {
+        for entry in Path::new(workspace).join(parent).read_dir().into_iter().flatten().flatten() {
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+            if !is_hidden && entry.file_type().is_ok_and(|it| it.is_dir()) {
+                add(&entry.path(), kind, "discovered");
+            }
+        }
+    }
+    for cwd in delegations.iter().filter_map(|record| record.cwd.as_deref()) {
+        add(Path::new(cwd), "recent", "recent");
+    }
+    targets.into_values().collect()
+}
+
+fn missing(name: &str) -> Fault {
+    Fault::new(Code::BadRequest, format!("invalid params: {name} is missing"))
+}

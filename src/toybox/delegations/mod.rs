@@ -1,0 +1,162 @@
+//! Delegations whose turns belong to runners, and so outlive the connection that asked for them.
+
+mod methods;
+mod store;
+
+use std::time::Duration;
+
+use self::store::Store;
+use super::{Home, Toybox};
+use crate::protocol::delegation::{self, Delegate, Delegation, State, Step, Turn, position};
+use crate::protocol::{Fault, Outcome, TurnRequest, TurnResult};
+use crate::session::Site;
+use crate::turn::delegated::{self, Place};
+use crate::turn::{self, Holder, Record, threads};
+
+impl Toybox {
+    /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
+    pub(super) async fn admit(&self, request: &TurnRequest) -> Result<(), Fault> {
+        let Some(delegate) = &request.delegation else { return Ok(()) };
+        let runner = request.id.clone();
+        let begin = move |record: &mut Delegation| {
+            record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
+            record.metadata.ours.runner = Some(runner);
+        };
+        match &delegate.step {
+            Step::Start(start) => {
+                let Place { workspace, cwd } = delegated::locate(self.app.site(), start).await?;
+                let mut record = start.record(request, &workspace, &cwd);
+                begin(&mut record);
+                self.add(record).await
+            }
+            Step::Send { name, .. } => {
+                let record = self.delegation(name, host_of(delegate)).await?;
+                let (record, _) = self.consult_thread(record).await?;
+                record.refuse_if_active()?;
+                let claim = move |all: &mut Vec<Delegation>| {
+                    let at = position(all, &record.id, None)?;
+                    all[at].refuse_if_active()?;
+                    begin(&mut all[at]);
+                    Ok(())
+                };
+                self.delegations().edit(claim).await
+            }
+        }
+    }
+
+    async fn add(&self, record: Delegation) -> Result<(), Fault> {
+        let add = |all: &mut Vec<Delegation>| {
+            all.push(record);
+            Ok(())
+        };
+        self.delegations().edit(add).await
+    }
+
+    async fn delegation(&self, name: &str, host: Option<&str>) -> Result<Delegation, Fault> {
+        let mut all = self.delegations().all().await?;
+        Ok(all.swap_remove(position(&all, name, host)?))
+    }
+
+    /// All of them. Those that codex-toys left active are looked into, since it never does so itself.
+    async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
+        let mut all = self.delegations().all().await?;
+        for record in all.iter_mut().filter(|record| record.status == State::Active) {
+            *record = self.consult_thread(record.clone()).await?.0;
+        }
+        Ok(all)
+    }
+
+    /// Brings a record that no runner answers for up to date with its thread, whose turns it gives.
+    async fn consult_thread(&self, stored: Delegation) -> Result<(Delegation, Vec<Turn>), Fault> {
+        if stored.metadata.ours.runner.is_some() {
+            return Ok((stored, Vec::new()));
+        }
+        let turns = threads::turns(self.app.site(), &self.app.session().await?, &stored).await?;
+        let mut record = stored.clone();
+        // A runner knew more than the thread does: what was declined, or that the turn never began.
+        let is_judged = |last: &Turn| {
+            stored.status == State::Failed
+                && stored.metadata.ours.error.is_some()
+                && last.status != "inProgress"
+                && (stored.last_turn_id.is_none() || stored.last_turn_id == last.id)
+        };
+        match turns.last() {
+            Some(last) if is_judged(last) => {}
+            Some(last) => record.take(last.clone()),
+            None if record.status == State::Active => record.take(Turn::unbegun()),
+            None => {}
+        }
+        if record != stored {
+            let newer = record.clone();
+            let note = move |all: &mut Vec<Delegation>| {
+                if let Some(unchanged) = all.iter_mut().find(|it| **it == stored) {
+                    *unchanged = newer;
+                }
+                Ok(())
+            };
+            // The thread will say the same next time.
+            let _ = self.delegations().edit(note).await;
+        }
+        Ok((record, turns))
+    }
+
+    fn delegations(&self) -> Store {
+        Store::new(&self.config.home, self.config.workspace())
+    }
+}
+
+/// Runs a runner's turn. One that is delegated goes to its record's thread and folder, and the
+/// record gets the thread's id as soon as there is one.
+pub(super) async fn run(
+    home: &Home,
+    site: &Site,
+    mut request: TurnRequest,
+    holder: &mut Holder,
+) -> Result<Outcome, Fault> {
+    let (Some(delegate), Some(workspace)) = (&request.delegation, &site.launch().cwd) else {
+        return Ok(turn::run(site, &request, holder).await);
+    };
+    let store = Store::new(home, workspace);
+    let all = store.all().await?;
+    all[position(&all, &name_of(delegate, &request.id), host_of(delegate))?].direct(&mut request);
+    drop(all);
+    // The record is ours to keep, so what is left to run is an ordinary turn.
+    request.delegation = None;
+    let record = holder.record().clone();
+    let publish = async {
+        while turn_id(&record).is_none() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        let _ = store.all().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = turn::run(site, &request, holder) => Ok(outcome),
+        never = publish => never,
+    }
+}
+
+/// Copies a runner's ending into the file, for codex-toys to find. We would find it without this.
+pub(super) async fn note_end(home: &Home, runner: &Record) {
+    if let Ok(marker) = runner.marker()
+        && marker.start.is_some_and(|start| start.request.delegation.is_some())
+        && let Some(workspace) = marker.launch.cwd
+    {
+        let _ = Store::new(home, &workspace).all().await;
+    }
+}
+
+fn name_of(delegate: &Delegate, turn: &str) -> String {
+    match &delegate.step {
+        Step::Start(_) => delegation::id_for(turn),
+        Step::Send { name, .. } => name.clone(),
+    }
+}
+
+fn host_of(delegate: &Delegate) -> Option<&str> {
+    delegate.sender.as_ref().map(|sender| sender.host.as_str())
+}
+
+fn turn_id(runner: &Record) -> Option<String> {
+    runner.outcome().ok()?.result_as::<TurnResult>()?.turn_id
+}

@@ -1,0 +1,124 @@
+//! Where a delegated turn runs, and how codex-toys comes to have it on record.
+//!
+//! `delegation.start` is never called. It gives Codex a `cwd`, and whenever the sandbox is writable,
+//! by the host's default too, that marks the repository trusted for good. So we make the thread in
+//! its folder, resume it in the workspace's toybox, and name it to `delegation.resume`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::talk::Talk;
+use super::threads;
+use crate::protocol::delegation::{
+    self, ALLOW_ABSOLUTE_VARIABLE, Delegate, Listing, Start, Step, Target,
+};
+use crate::protocol::{Code, Fault};
+use crate::session::{Folder, Script, Session, Site};
+
+/// A delegation's folder and its workspace, both free of links.
+pub struct Place {
+    pub workspace: String,
+    pub cwd: String,
+}
+
+/// Finds the folder on the host, and refuses one that the user may not have meant.
+pub async fn locate(site: &Site, start: &Start) -> Result<Place, Fault> {
+    let target = Target::parse(&start.cwd)?;
+    let path = match target {
+        Target::Inside(path) => format!("./{path}"),
+        Target::Absolute(path) => path.to_owned(),
+    };
+    let script = format!(r#"printf '%s\0' "$CODEX_FLEET_WORKSPACE" "${ALLOW_ABSOLUTE_VARIABLE}""#);
+    let output = site.run(Script::raw_shell(script).in_folder(Folder::Path(path))).await;
+    let output = output.map_err(|fault| match fault.code {
+        Code::FolderMissing => Fault::new(fault.code, format!("{} is not a folder", start.cwd)),
+        _ => fault,
+    })?;
+    let text = output.text();
+    let mut words = text.split('\0');
+    let (Some(workspace), Some(allowed)) = (words.next(), words.next()) else {
+        return Err(Fault::new(Code::BadReply, "the host did not name its workspace"));
+    };
+    let cwd = output.facts.cwd.clone();
+    match target {
+        Target::Inside(_) if !Path::new(&cwd).starts_with(workspace) => {
+            Err(delegation::outside(&start.cwd))
+        }
+        Target::Absolute(path) if !start.allow_absolute_cwd && !delegation::is_yes(allowed) => {
+            Err(Fault::new(Code::BadRequest, format!("{path} is an absolute path"))
+                .hint("write it as @/PATH, from the workspace, or add --allow-absolute-cwd"))
+        }
+        _ => Ok(Place { workspace: workspace.to_owned(), cwd }),
+    }
+}
+
+/// Opens the delegation's thread in `session`, which is codex-toys in the workspace.
+pub(super) async fn open(
+    host: &Site,
+    session: Session,
+    talk: &mut Talk<'_>,
+    delegate: &Delegate,
+) -> Result<(), Fault> {
+    session.require("delegation.start")?;
+    let record = match &delegate.step {
+        Step::Start(start) => {
+            let Place { workspace, cwd } = locate(host, start).await?;
+            let mut record = start.record(&talk.request, &workspace, &cwd);
+            let (folder, name) = (Folder::Path(cwd), record.thread_name());
+            record.codex_thread_id =
+                threads::create(host, &talk.request.id, &folder, &name).await?;
+            record
+        }
+        Step::Send { name, .. } => {
+            let Listing { mut delegations, .. } =
+                session.call("delegation.list", json!({"includeTargets": false})).await?;
+            let sender = delegate.sender.as_ref().map(|it| it.host.as_str());
+            let mut record =
+                delegations.swap_remove(delegation::position(&delegations, name, sender)?);
+            let last = threads::turns(host, &session, &record).await?.pop();
+            record.take(last.unwrap_or_else(delegation::Turn::unbegun));
+            record.refuse_if_active()?;
+            record
+        }
+    };
+    hide_state(host, &session).await?;
+    record.direct(talk.request.to_mut());
+    talk.open_thread(session).await?;
+    if !delegate.step.is_send() {
+        let params = json!({
+            "threadId": record.codex_thread_id,
+            "id": record.id,
+            "title": record.title,
+            "groupId": record.group_id,
+            "returnMode": record.return_mode,
+            "metadata": record.metadata,
+        });
+        talk.call_toybox("delegation.resume", params).await?;
+    }
+    Ok(())
+}
+
+/// Sends the prompt, and gives the turn's id. The thread has its options already.
+pub(super) async fn send(talk: &mut Talk<'_>) -> Result<Value, Fault> {
+    let params = json!({"threadId": talk.result.thread_id, "prompt": talk.request.prompt});
+    Ok(talk.call_toybox("delegation.send", params).await?["turnId"].clone())
+}
+
+/// codex-toys learns of a turn's end only when it is read. A later `list` does this too.
+pub(super) async fn note_end(talk: &mut Talk<'_>) {
+    let read = talk.call_toybox("delegation.read", json!({"threadId": talk.result.thread_id}));
+    let _ = tokio::time::timeout(Duration::from_secs(5), read).await;
+}
+
+/// Or else codex-toys' own file would be among the turn's changes.
+async fn hide_state(host: &Site, session: &Session) -> Result<(), Fault> {
+    let name = if session.toybox_version() == Some("0.139") { "workspace" } else { "workbench" };
+    let folder = format!(".codex/{name}/local");
+    let script = format!(
+        "[ -e {folder}/.gitignore ] || {{ mkdir -p {folder} && echo '*' >{folder}/.gitignore; }}"
+    );
+    let output = host.run(Script::raw_shell(script)).await?;
+    output.checked(Code::Storage, &format!("cannot write to {folder}")).map(drop)
+}
