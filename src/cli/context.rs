@@ -121,6 +121,16 @@ impl Context {
     where
         F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
     {
+        self.survey(what, show, async |fleet, hosts| Ok(fleet.each(hosts, usual, op).await)).await
+    }
+
+    /// As [`fan_out`](Self::fan_out), for work that takes the selected hosts all together.
+    pub async fn survey(
+        &self,
+        what: &str,
+        show: Show,
+        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<Report, Error>,
+    ) -> Result<Exit, Error> {
         let hosts = self.hosts()?;
         if self.global.dry_run {
             return self
@@ -131,7 +141,7 @@ impl Context {
                 )
                 .await;
         }
-        self.show(show, async |fleet| Ok(fleet.each(&hosts, usual, op).await)).await
+        self.show(show, async |fleet| work(fleet, &hosts).await).await
     }
 
     /// Says what would be done for each subject, and in which batch.

@@ -14,9 +14,11 @@ mod install;
 mod job;
 mod manual;
 mod output;
+mod overlap;
 mod preflight;
 mod toybox;
 mod turn;
+mod usage;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -59,6 +61,8 @@ enum Command {
     Functions(call::Functions),
     #[command(subcommand)]
     Automation(call::Automation),
+    Overlap(overlap::Args),
+    Usage(usage::Args),
     #[command(subcommand)]
     Toybox(toybox::Command),
     Completions(completions::Args),
@@ -100,6 +104,8 @@ impl Command {
             Self::Workspace(args) => args.run(context).await,
             Self::Functions(command) => command.run(context).await,
             Self::Automation(command) => command.run(context).await,
+            Self::Overlap(args) => args.run(context).await,
+            Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,
             Self::Completions(args) => args.run(),
             Self::Manual(args) => args.run(),

@@ -4,8 +4,11 @@ mod board;
 mod event;
 pub mod job;
 mod limits;
+pub mod overlap;
 mod run;
 pub mod service;
+pub mod trust;
+pub mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +22,7 @@ pub use self::limits::{BatchSize, Limits};
 pub use self::run::Visit;
 use self::run::{Done, Roster};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::{Dialer, Site};
 
 /// The usual limit of one call to one host.
@@ -86,6 +89,47 @@ impl Fleet {
             self.emit(Event::Finished { index, entry }).await;
         }
         report
+    }
+
+    /// As [`each`](Self::each), for findings that mean something only together. It emits no event.
+    async fn gather<T: Send + 'static, F>(
+        &self,
+        hosts: &[Host],
+        usual: Option<Duration>,
+        op: impl Fn(Visit) -> F,
+    ) -> (Report, Vec<Option<T>>)
+    where
+        F: Future<Output = Result<T, Fault>> + Send + 'static,
+    {
+        let (sender, mut findings) = mpsc::unbounded_channel();
+        let quiet = Self { events: None, streaming: false, ..self.clone() };
+        let report = quiet.each(hosts, usual, |visit| {
+            let (sender, index, work) = (sender.clone(), visit.index, op(visit));
+            async move {
+                let _ = sender.send((index, work.await?));
+                Ok(Status::Ok.into())
+            }
+        });
+        let report = report.await;
+        let mut found: Vec<_> = hosts.iter().map(|_| None).collect();
+        while let Ok((index, finding)) = findings.try_recv() {
+            found[index] = Some(finding);
+        }
+        (report, found)
+    }
+
+    /// Gives the hosts that [`gather`](Self::gather) heard from their outcomes, and tells the front end.
+    async fn conclude(
+        &self,
+        mut report: Report,
+        outcomes: impl Iterator<Item = Outcome>,
+    ) -> Report {
+        for (entry, outcome) in report.entries.iter_mut().zip(outcomes) {
+            if entry.outcome.status == Status::Ok {
+                Arc::make_mut(entry).outcome = outcome;
+            }
+        }
+        self.replay(report).await
     }
 
     async fn each_item<F>(

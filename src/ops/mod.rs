@@ -5,4 +5,6 @@ pub mod delegate;
 pub mod exec;
 pub mod facts;
 pub mod install;
+pub mod overlap;
 pub mod preflight;
+pub mod usage;

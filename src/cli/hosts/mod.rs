@@ -3,6 +3,7 @@
 mod import;
 mod list;
 mod revoke;
+mod trust;
 
 use super::{Context, Error, Exit};
 
@@ -18,6 +19,7 @@ pub struct Args {
 enum Command {
     List(list::Args),
     Import(import::Args),
+    Trust(trust::Args),
     Revoke(revoke::Args),
 }
 
@@ -26,6 +28,7 @@ impl Args {
         match self.command.unwrap_or(Command::List(list::Args {})) {
             Command::List(args) => args.run(context).await,
             Command::Import(args) => args.run(context),
+            Command::Trust(args) => args.run(context).await,
             Command::Revoke(args) => args.run(context).await,
         }
     }

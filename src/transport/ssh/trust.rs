@@ -110,7 +110,11 @@ impl Trust {
         }
         let hashed = new.options.hash_known_hosts.then(|| known_hosts::hashed(&new.name));
         known_hosts::append(file, hashed.as_ref().unwrap_or(&new.name), &new.key)
-            .map_err(|error| unrecorded(format!("{}: {error}", file.display())))
+            .map_err(|error| unrecorded(format!("{}: {error}", file.display())))?;
+        match self.listing(&new.options).lists(&new.key)? {
+            true => Ok(()),
+            false => Err(unrecorded(format!("{} does not keep what is written", file.display()))),
+        }
     }
 
     fn find<'a>(

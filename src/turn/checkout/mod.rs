@@ -19,6 +19,12 @@ pub fn worktrees_folder() -> String {
     )
 }
 
+/// Shell text that defines the functions of `git.sh`, among them a `git` that runs no hook.
+pub fn git_functions() -> &'static str {
+    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("git.sh")));
+    &FUNCTIONS
+}
+
 /// The exit statuses of `git.sh` that have a meaning.
 const NO_REPOSITORY: i32 = 3;
 const NO_RECORD: i32 = 4;
@@ -133,9 +139,8 @@ async fn run(site: &Site, place: &str, folder: &Folder, call: &[&str]) -> Result
 }
 
 fn script(place: &str, call: &[&str]) -> String {
-    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("git.sh")));
     let place = quote(&crate::protocol::digest(&[place]));
-    format!("place=\"$HOME/{STATE_PATH}/tasks/\"{place}\n{}{}", *FUNCTIONS, quote_all(call))
+    format!("place=\"$HOME/{STATE_PATH}/tasks/\"{place}\n{}{}", git_functions(), quote_all(call))
 }
 
 fn checked(output: Output, what: &str) -> Result<Output, Fault> {

@@ -1,0 +1,90 @@
+//! `hosts trust`.
+
+use indexmap::IndexMap;
+use rustix::termios::{QueueSelector, tcflush};
+
+use crate::cli::output::table::{self, Cell};
+use crate::cli::output::{self, Show};
+use crate::cli::{Context, Error, Exit};
+use crate::fleet::Report;
+use crate::fleet::trust::{HostTrust, Key, Proposal};
+use crate::inventory::{HostName, fold};
+use crate::protocol::Status;
+use crate::text::count;
+use crate::transport::ssh::{Echo, Prompter};
+
+/// Show the fingerprints of new hosts, and add their keys to known_hosts
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  codex-fleet -i fleet.toml hosts trust")]
+pub struct Args {
+    /// Add new keys without asking; a changed key is still refused
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let is_asked = !self.yes && context.screen.can_ask();
+        // Whoever is asked has seen the table already.
+        let show =
+            Show::table(move |report| if is_asked { String::new() } else { rows(&keys(report)) });
+        let confirm = async |keys: &[Proposal]| self.yes || (is_asked && ask(context, keys).await);
+        context
+            .survey("look at its key", show.advice(outcome), async |fleet, hosts| {
+                Ok(fleet.trust(hosts, confirm).await)
+            })
+            .await
+    }
+}
+
+async fn ask(context: &Context, keys: &[Proposal]) -> bool {
+    output::err(rows(keys).trim_end());
+    let question = format!("Trust {}? [y/N] ", count(keys.len(), "new key"));
+    // A yes that was typed before the fingerprints were shown must not count.
+    let _ = tcflush(std::io::stdin(), QueueSelector::IFlush);
+    let screen = context.screen.clone();
+    let answer = tokio::task::spawn_blocking(move || screen.ask(&question, Echo::Shown)).await;
+    answer.ok().flatten().is_some_and(|it| ["y", "yes"].contains(&&*it.trim().to_lowercase()))
+}
+
+fn rows(keys: &[Proposal]) -> String {
+    let has_notes = keys.iter().any(|(key, _)| key.bad_certificate.is_some());
+    let columns = ..4 + usize::from(has_notes);
+    let row = |(key, hosts): &Proposal| {
+        let hosts = fold(hosts.iter().map(HostName::as_str));
+        let whose = match &key.jump_host {
+            Some(name) => format!("{name}, jump host of {hosts}"),
+            None => hosts,
+        };
+        let note = key.bad_certificate.as_deref().unwrap_or_default();
+        let cells = [&*whose, &key.name, &key.algorithm, &key.fingerprint, note];
+        cells[columns].iter().map(Cell::from).collect()
+    };
+    let headings = ["host", "known as", "type", "fingerprint", "certificate"];
+    table::render(&headings[columns], keys.iter().map(row))
+}
+
+fn keys(report: &Report) -> Vec<Proposal> {
+    let mut keys = IndexMap::<Key, Vec<_>>::new();
+    for entry in &report.entries {
+        for key in entry.outcome.result_as::<HostTrust>().unwrap_or_default().keys {
+            keys.entry(key).or_default().push(entry.subject.host.clone());
+        }
+    }
+    keys.into_iter().collect()
+}
+
+fn outcome(report: &Report) -> Vec<String> {
+    let keys = keys(report);
+    if keys.is_empty() && report.entries.iter().all(|it| it.outcome.status == Status::Ok) {
+        return vec!["No new keys.".to_owned()];
+    }
+    let mut added = IndexMap::<_, std::collections::HashSet<_>>::new();
+    for (key, _) in keys.into_iter().filter(|(key, _)| key.added) {
+        added.entry(key.file.unwrap_or_default()).or_default().insert(key.name);
+    }
+    let added = added.iter();
+    added
+        .map(|(file, names)| format!("Added {} to {}.", count(names.len(), "key"), file.display()))
+        .collect()
+}

@@ -1,0 +1,75 @@
+//! `usage`.
+
+use indexmap::IndexMap;
+use indicatif::HumanCount;
+
+use super::output::table::{self, Cell};
+use super::output::{Show, names};
+use super::{Context, Error, Exit};
+use crate::fleet::Report;
+use crate::fleet::usage::{self, HostUsage};
+use crate::inventory::{HostName, fold};
+use crate::protocol::Usage;
+
+/// Count the tokens that Codex has spent in each workspace, by model and day
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  codex-fleet -i fleet.toml usage --since 7d")]
+pub struct Args {
+    /// Only from then on: 7d, 12h, today, yesterday, 2026-03-01 or 2026-03-01T09:00
+    #[arg(long, value_name = "WHEN")]
+    since: Option<String>,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let now = jiff::ZonedDateTime::now();
+        let since = self.since.map(|text| usage::since(&text, &now)).transpose()?;
+        context
+            .survey("count tokens", Show::table(rows).advice(notes), async |fleet, hosts| {
+                Ok(fleet.usage(hosts, since, now.time_zone()).await)
+            })
+            .await
+    }
+}
+
+fn rows(report: &Report) -> String {
+    let (mut rows, mut total) = (Vec::new(), Usage::default());
+    for entry in &report.entries {
+        let HostUsage { usage, days, .. } = entry.outcome.result_as().unwrap_or_default();
+        total = total.plus(usage);
+        let host = entry.subject.host.as_str();
+        rows.extend(days.iter().map(|it| row([host, &it.day.to_string(), &it.model], it.usage)));
+    }
+    if rows.len() > 1 {
+        rows.push(row(["all", "", ""], total));
+    }
+    let headings = ["host", "day", "model", "input", "cached", "output", "reasoning", "total"];
+    table::render(&headings, rows)
+}
+
+fn row(labels: [&str; 3], usage: Usage) -> Vec<Cell> {
+    let counts = [
+        usage.input_tokens,
+        usage.cached_input_tokens,
+        usage.output_tokens,
+        usage.reasoning_output_tokens,
+        usage.total_tokens,
+    ];
+    let counts = counts.map(|count| HumanCount(count).to_string().into());
+    labels.map(Cell::from).into_iter().chain(counts).collect()
+}
+
+fn notes(report: &Report) -> Vec<String> {
+    let mut notes = IndexMap::<_, Vec<_>>::new();
+    for entry in &report.entries {
+        let Some(it) = entry.outcome.result_as::<HostUsage>() else { continue };
+        let others = fold(it.counted_under.iter().map(HostName::as_str));
+        let note = match (others.is_empty(), it.days.is_empty()) {
+            (false, _) => format!("sessions shared with {others} are counted there"),
+            (true, true) => "no tokens spent".to_owned(),
+            (true, false) => continue,
+        };
+        notes.entry(note).or_default().push(&entry.subject);
+    }
+    notes.into_iter().map(|(note, hosts)| format!("{}: {note}", names(hosts))).collect()
+}

@@ -1,0 +1,119 @@
+//! Learns the keys of new hosts, and records those that the person confirms.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Fleet, Report, Visit};
+use crate::inventory::{Host, HostName};
+use crate::protocol::{Code, Fault, Outcome};
+use crate::transport::Route;
+use crate::transport::ssh::NewKey;
+
+/// A host's result.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HostTrust {
+    /// The keys on the way to it that were not on file, those of jump hosts first.
+    pub keys: Vec<Key>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Key {
+    /// What known_hosts lists it under.
+    pub name: String,
+    pub algorithm: String,
+    pub fingerprint: String,
+    pub file: Option<PathBuf>,
+    /// Set when the key is that of a jump host.
+    pub jump_host: Option<String>,
+    /// Why the certificate that came with the key does not vouch for it.
+    pub bad_certificate: Option<String>,
+    pub added: bool,
+}
+
+/// A key, and the hosts that it was met on the way to.
+pub type Proposal = (Key, Vec<HostName>);
+
+impl Fleet {
+    /// `confirm` is asked once for all new keys, and again for those behind each layer of new jump
+    /// hosts. Each result is a [`HostTrust`].
+    pub async fn trust(
+        &self,
+        hosts: &[Host],
+        confirm: impl AsyncFn(&[Proposal]) -> bool,
+    ) -> Report {
+        let mut results = vec![HostTrust::default(); hosts.len()];
+        let mut entries = vec![None; hosts.len()];
+        let mut pending: Vec<_> = (0..hosts.len()).collect();
+        while !pending.is_empty() {
+            let round: Vec<_> = pending.iter().map(|index| hosts[*index].clone()).collect();
+            let (report, found) = self.gather(&round, None, scan).await;
+            let found: Vec<_> = found.into_iter().map(Option::flatten).collect();
+            let proposals = propose(&round, &found);
+            let is_confirmed = !proposals.is_empty()
+                && !self.cancel.is_cancelled()
+                && self.cancel.run_until_cancelled(confirm(&proposals)).await == Some(true);
+
+            let scanned = std::mem::take(&mut pending).into_iter().zip(report.entries).zip(found);
+            for ((index, entry), new) in scanned {
+                let mut entry = Arc::unwrap_or_clone(entry);
+                if let Some(new) = new {
+                    let recorded = if is_confirmed {
+                        self.dialer.ssh.trust(&new)
+                    } else {
+                        Err(unconfirmed(&new))
+                    };
+                    results[index].keys.push(Key { added: recorded.is_ok(), ..Key::from(&new) });
+                    match recorded {
+                        Ok(()) => pending.extend(new.jump_host.map(|_| index)),
+                        Err(fault) => entry.outcome = fault.into(),
+                    }
+                }
+                entries[index] = Some(entry);
+            }
+        }
+        let finish = |(entry, result): (Entry, HostTrust)| {
+            Arc::new(Entry { outcome: Outcome::with_result(entry.outcome, result), ..entry })
+        };
+        let entries = entries.into_iter().flatten().zip(results).map(finish).collect();
+        self.replay(Report { job: None, entries }).await
+    }
+}
+
+impl From<&NewKey> for Key {
+    fn from(new: &NewKey) -> Self {
+        Self {
+            name: new.name.clone(),
+            algorithm: new.algorithm(),
+            fingerprint: new.fingerprint(),
+            file: new.file().cloned(),
+            jump_host: new.jump_host.clone(),
+            bad_certificate: new.bad_certificate.clone(),
+            added: false,
+        }
+    }
+}
+
+async fn scan(visit: Visit) -> Result<Option<NewKey>, Fault> {
+    let Route::Ssh(target) = &visit.host.route else { return Ok(None) };
+    let dialer = visit.site.dialer();
+    dialer.ssh.scan(target, dialer.connect_timeout).await
+}
+
+fn propose(hosts: &[Host], found: &[Option<NewKey>]) -> Vec<Proposal> {
+    let mut proposals = IndexMap::<_, Proposal>::new();
+    for (host, new) in hosts.iter().zip(found) {
+        let Some(key) = new.as_ref().map(Key::from) else { continue };
+        let proposal = proposals.entry((key.name.clone(), key.fingerprint.clone()));
+        proposal.or_insert((key, Vec::new())).1.push(host.name.clone());
+    }
+    proposals.into_values().collect()
+}
+
+fn unconfirmed(new: &NewKey) -> Fault {
+    Fault::new(Code::HostKeyUnknown, new.fault().message)
+        .hint("nothing was written for it; check the fingerprint, then confirm on a terminal or with --yes")
+}

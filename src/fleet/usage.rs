@@ -1,0 +1,128 @@
+//! Tokens by host, model and day. What several hosts can see is counted for one of them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::civil::{Date, DateTime};
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp, ZonedDateTime};
+use serde::{Deserialize, Serialize};
+
+use super::{CALL_TIMEOUT, Fleet, Report};
+use crate::inventory::{Host, HostName};
+use crate::ops::usage::{Spending, read};
+use crate::protocol::{Code, Fault, Outcome, Usage};
+
+/// A host's result.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostUsage {
+    /// The sum of `days`.
+    pub usage: Usage,
+    /// By day, then model.
+    pub days: Vec<DayUsage>,
+    /// The hosts that have been given work which this one can see too.
+    pub counted_under: Vec<HostName>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DayUsage {
+    pub day: Date,
+    pub model: String,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl Fleet {
+    /// Each result is a [`HostUsage`], with days as `zone` has them. They can be added up.
+    pub async fn usage(&self, hosts: &[Host], since: Option<Timestamp>, zone: &TimeZone) -> Report {
+        let (report, found) = self
+            .gather(hosts, CALL_TIMEOUT, |visit| async move { read(&visit.site, since).await })
+            .await;
+        let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
+        self.conclude(report, share_out(hosts, &found, zone).into_iter().map(Outcome::ok)).await
+    }
+}
+
+/// `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. Without an offset, in `now`'s zone.
+pub fn since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
+    let zoned = || match text {
+        "today" => now.start_of_day().ok(),
+        "yesterday" => now.yesterday().ok()?.start_of_day().ok(),
+        _ => match text.parse::<Span>() {
+            Ok(span) => now.checked_sub(span.abs()).ok(),
+            Err(_) => {
+                text.parse::<DateTime>().ok()?.to_zoned_datetime(now.time_zone().clone()).ok()
+            }
+        },
+    };
+    text.parse().ok().or_else(|| Some(zoned()?.timestamp())).ok_or_else(|| {
+        Fault::new(Code::BadRequest, format!("{text:?} is not a time"))
+            .hint("write 7d, 12h, today, yesterday, 2026-03-01 or 2026-03-01T09:00")
+    })
+}
+
+/// Work goes to the host whose workspace is nearest to it, and among equals to the first.
+fn share_out(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) -> Vec<HostUsage> {
+    fn key(it: &Spending) -> (&str, Timestamp, &str) {
+        (&it.source, it.time, &it.model)
+    }
+    let all = || {
+        let by_host = found.iter().enumerate();
+        by_host.flat_map(|(host, spent)| spent.iter().map(move |it| (host, it)))
+    };
+    let mut owners = HashMap::new();
+    for (host, it) in all() {
+        let rank = (it.closeness, Reverse(host));
+        let (best, usage) = owners.entry(key(it)).or_insert((rank, it.usage));
+        *best = rank.max(*best);
+        // A live session grows between one host's reading and the next.
+        *usage = std::cmp::max_by_key(*usage, it.usage, |usage| usage.total_tokens);
+    }
+
+    let mut days = vec![BTreeMap::<_, Usage>::new(); hosts.len()];
+    for (&(_, time, model), &((_, Reverse(host)), usage)) in &owners {
+        if usage.total_tokens > 0 {
+            let sum = days[host].entry((zone.to_datetime(time).date(), model)).or_default();
+            *sum = sum.plus(usage);
+        }
+    }
+    let mut others = vec![BTreeSet::new(); hosts.len()];
+    for (host, it) in all() {
+        let ((_, Reverse(owner)), _) = owners[&key(it)];
+        others[host].extend((owner != host).then_some(owner));
+    }
+    let result = |(days, others): (BTreeMap<(Date, &str), Usage>, BTreeSet<usize>)| HostUsage {
+        usage: days.values().copied().fold(Usage::default(), Usage::plus),
+        days: days
+            .into_iter()
+            .map(|((day, model), usage)| DayUsage { day, model: model.to_owned(), usage })
+            .collect(),
+        counted_under: others.into_iter().map(|other| hosts[other].name.clone()).collect(),
+    };
+    days.into_iter().zip(others).map(result).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_in_the_users_zone() {
+        let now: ZonedDateTime = "2026-03-10T01:30+05:30[+05:30]".parse().unwrap();
+        for (text, wanted) in [
+            ("today", "2026-03-09T18:30:00Z"),
+            ("yesterday", "2026-03-08T18:30:00Z"),
+            ("7d", "2026-03-02T20:00:00Z"),
+            ("2 hours ago", "2026-03-09T18:00:00Z"),
+            ("2026-03-01", "2026-02-28T18:30:00Z"),
+            ("2026-03-01 09:00", "2026-03-01T03:30:00Z"),
+            ("2026-03-01T09:00-01:00", "2026-03-01T10:00:00Z"),
+        ] {
+            assert_eq!(since(text, &now).unwrap().to_string(), wanted, "{text}");
+        }
+        for text in ["", "7", "soon", "2026-02-30", "19000y"] {
+            assert!(since(text, &now).is_err(), "{text}");
+        }
+    }
+}

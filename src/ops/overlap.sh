@@ -1,0 +1,61 @@
+# shellcheck shell=sh disable=SC2154
+# Lists what is being changed in the workspace's checkout and in our worktrees. $1 is how many commits
+# to look back. The lines before these set worktrees and define git and enter.
+#
+# For each checkout come fields that end in NUL: those of the printf below, then git's status, then
+# the files of each unpushed commit. An empty field ends each of the two lists.
+#
+# Exits 3 if there is no checkout.
+
+export LC_ALL=C TZ=UTC0
+depth=$1
+changed=$(mktemp) || exit 1
+trap 'rm -f "$changed"' EXIT
+
+# A file's inode and the instant of its last change are the same on every host that shares it.
+if stat -c %i . >/dev/null 2>&1; then flag=-c stamp='%i %z %n'; else flag=-f stamp='%i %Fc %N'; fi
+
+# $1 is `workspace` or `worktree`. Commits that the other arguments lead to are left out.
+describe() {
+  kind=$1
+  shift
+  git status --porcelain -z --no-renames --untracked-files=all --ignore-submodules=dirty >"$changed" || return
+  commits='' history=''
+  if [ -n "$head" ]; then
+    commits=$(git rev-list -n "$depth" --ignore-missing "$head" --not --remotes "$@" --) || return
+    [ "$kind" = workspace ] || [ -n "$commits" ] || [ -s "$changed" ] || return 0
+    history=$(git rev-list -n "$depth" "$head" -- | cut -b 1-16)
+    # This walks the whole history, so worktrees take their repository's answer.
+    repository=$(cd -P "$objects" && pwd)
+    if [ "$repository" != "$rooted" ]; then
+      root=$(git rev-list --first-parent --max-parents=0 "$head" --) || return
+      rooted=$repository
+    fi
+  fi
+  printf '%s\0' "$kind" "$top" "$prefix" "$(stat $flag %i .git)" "${head:+$root}" \
+    "$(git remote get-url origin 2>/dev/null | sed 's|^\([^/]*//\)[^/]*@|\1|')" \
+    "$(git for-each-ref --count=1 --format=yes refs/remotes)" "$history" \
+    "$(tr '\n\0' '?\n' <"$changed" | sed 's|^...|./|' | tr '\n' '\0' | xargs -0 stat $flag "$stamp" . 2>/dev/null)"
+  cat "$changed"
+  printf '\0'
+  [ -z "$commits" ] ||
+    echo "$commits" | git diff-tree --stdin --always -r -z --name-status --no-renames || return
+  printf '\0'
+}
+
+status=3 rooted='' start=''
+if refusal=$( (enter) 2>&1); then
+  enter
+  describe workspace || exit 1
+  status=0 start=$head
+fi
+for folder in "$worktrees"/*; do
+  # One may be pruned while we look, or have lost its repository.
+  # shellcheck disable=SC2015
+  [ -e "$folder/.git" ] && cd -P "$folder" && (enter) || continue
+  enter
+  describe worktree main-worktree/HEAD ${start:+"$start"} || [ ! -e "$folder/.git" ] || exit 1
+  status=0
+done
+[ "$status" = 0 ] || echo "$refusal" >&2
+exit "$status"

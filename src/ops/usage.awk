@@ -1,0 +1,169 @@
+# Sums the tokens in Codex's session files. A line of input is `PATH:JSON`, or `JSON` from the file
+# before. A line of output is what one session spent in one folder and quarter of an hour:
+#
+#   SESSION/FOLDER  CLOSENESS  TIME  INPUT  CACHED  OUTPUT  REASONING  MODEL
+#
+# FOLDER only numbers the session's folders. CLOSENESS is greater for a workspace that is nearer to it.
+#
+# A quote within a JSON string is escaped, so `"key":` is never found in a prompt.
+
+BEGIN {
+  workspace = ENVIRON["CODEX_FLEET_WORKSPACE"]
+  since = ENVIRON["SINCE"]
+  linked_count = split(ENVIRON["LINKED"], linked, "\n")
+  escapes["n"] = "\n"; escapes["t"] = "\t"; escapes["r"] = "\r"
+  file = ""
+}
+
+$0 == "failed" { exit 1 }
+$0 == "compressed" { exit 3 }
+
+!/^[{]/ {
+  path = substr($0, 1, index($0, ":") - 1)
+  if (path != file) begin_file(path)
+}
+
+{
+  time = text("timestamp")
+  type = text("type")
+}
+
+# A fork may repeat that of its parent.
+type == "session_meta" && thread == "" {
+  thread = text("id")
+  born = seconds(time)
+  is_fork = text("forked_from_id") != ""
+  is_continued = number(substr($0, 1, 80), "ordinal") + 0 > 0
+  enter(text("cwd"))
+}
+
+type == "turn_context" {
+  turn = text("turn_id")
+  model = text("model")
+  enter(text("cwd"))
+}
+
+# Later releases write one of these for each response, and then the running total as well.
+type == "token_usage_record" {
+  has_records = 1
+  spend(object("usage"))
+}
+
+type == "event_msg" && /"payload":[{]"type":"task_started"/ {
+  turn = text("turn_id")
+  has_records = 0
+}
+
+# The total is repeated on resume and with each rate limit. A file that continues another can start
+# with such a repeat.
+type == "event_msg" && (total = object("total_token_usage")) != "" {
+  total = number(total, "input_tokens") " " number(total, "output_tokens")
+  if (total != last_total && !has_records && !(is_continued && last_total == ""))
+    spend(object("last_token_usage"))
+  last_total = total
+}
+
+END { flush() }
+
+function begin_file(name) {
+  flush()
+  file = session = name
+  sub(/.*\/rollout-/, "", session)
+  sub(/\.jsonl.*/, "", session)
+  gsub(/[^0-9A-Za-z_-]/, "_", session)
+  thread = turn = model = last_total = ""
+  is_fork = is_continued = has_records = closeness = folder_count = 0
+  split("", folders)
+}
+
+function enter(cwd) {
+  if (cwd == "") return
+  if (!(cwd in folders)) folders[cwd] = ++folder_count
+  if (!(cwd in known)) known[cwd] = locate(unescape(cwd))
+  folder = folders[cwd]
+  closeness = known[cwd]
+}
+
+function spend(usage,    key) {
+  if (usage == "" || !closeness || time < since "" || is_copy()) return
+  key = session "/" folder " " closeness " " substr(time, 1, 14)
+  key = key sprintf("%02d", int(substr(time, 15, 2) / 15) * 15) "Z" SUBSEP model
+  input[key] += number(usage, "input_tokens")
+  cached[key] += number(usage, "cached_input_tokens")
+  output[key] += number(usage, "output_tokens")
+  reasoning[key] += number(usage, "reasoning_output_tokens")
+}
+
+# A fork may start with its parent's lines under new times. Ids of version 7 begin with the time, so
+# they tell which turns are older than the fork; without them, the copies are what came at once.
+function is_copy(    age) {
+  if (!is_fork) return 0
+  if (turn ~ /^........-....-7/) return substr(turn, 1, 13) < substr(thread, 1, 13)
+  age = seconds(time) - born
+  return age >= 0 && age < 2
+}
+
+function flush(    key, part) {
+  for (key in input) {
+    split(key, part, SUBSEP)
+    printf "%s %.0f %.0f %.0f %.0f %s\n", part[1], input[key], cached[key], output[key], reasoning[key], part[2]
+  }
+  split("", input); split("", cached); split("", output); split("", reasoning)
+}
+
+function locate(cwd,    found, command, real) {
+  if ((found = closeness_of(cwd)) || cwd !~ /^\//) return found
+  gsub(/'/, "'\"'\"'", cwd)
+  command = "cd -P '" cwd "' 2>/dev/null && pwd"
+  if ((command | getline real) > 0) found = closeness_of(real)
+  close(command)
+  return found
+}
+
+function closeness_of(cwd,    i) {
+  if (is_in(cwd, workspace) || is_in(cwd, ENVIRON["WORKTREES"]) || is_in(cwd, ENVIRON["REAL_WORKTREES"]))
+    return 1 + length(workspace)
+  for (i = 1; i <= linked_count; i++)
+    if (is_in(cwd, linked[i] "/" ENVIRON["PREFIX"])) return 1
+  return 0
+}
+
+function is_in(cwd, top) {
+  sub(/\/$/, "", top)
+  return index(cwd "/", top "/") == 1
+}
+
+# The first string under this key, still escaped.
+function text(key,    at, rest) {
+  if (!(at = index($0, "\"" key "\":\""))) return ""
+  rest = substr($0, at + length(key) + 4, 8192)
+  return match(rest, /^([^"\\]|\\.)*"/) ? substr(rest, 1, RLENGTH - 1) : ""
+}
+
+# Nothing for a line that Codex is still writing.
+function object(key,    at, rest) {
+  if (!(at = index($0, "\"" key "\":{"))) return ""
+  rest = substr($0, at, 1024)
+  return substr(rest, 1, index(rest, "}"))
+}
+
+function number(json, key,    at, rest) {
+  if (!(at = index(json, "\"" key "\":"))) return 0
+  rest = substr(json, at + length(key) + 3, 15)
+  return match(rest, /^[0-9]+/) ? substr(rest, 1, RLENGTH) : 0
+}
+
+function unescape(escaped,    plain, at, c) {
+  plain = ""
+  while ((at = index(escaped, "\\"))) {
+    c = substr(escaped, at + 1, 1)
+    plain = plain substr(escaped, 1, at - 1) (c in escapes ? escapes[c] : c)
+    escaped = substr(escaped, at + 2)
+  }
+  return plain escaped
+}
+
+# Within the month.
+function seconds(stamp) {
+  return ((substr(stamp, 9, 2) * 24 + substr(stamp, 12, 2)) * 60 + substr(stamp, 15, 2)) * 60 + substr(stamp, 18, 2)
+}
