@@ -20,6 +20,28 @@ tail -c 8192 "$log" >&2; rm -f "$log"; exit $status"#;
 const VERIFY: &str = r#"{ sh -c "$1" </dev/null 2>&1; printf '\n%s %s\n' "$2" $?; } |
 LC_ALL=C sed "/^$2 /q" | tail -c 8192"#;
 
+/// Prints why Codex last refused an edit in the turn `$2`, from the thread's rollout file `$1`.
+const REFUSED_EDIT: &str = r#"sed -n "/$2/,\$p" "$1" | grep -F _call_output\" |
+grep -oE '"output":"(patch rejected|apply_patch verification failed): [^"\]*' | tail -n 1 | cut -c 11-2000"#;
+
+/// Looks in Codex's own record for an edit that it refused without a word to us.
+pub(super) async fn find_refused_edit(site: &Site, talk: &mut Talk<'_>) {
+    let changed = talk.result.changes.as_ref().is_some_and(|changes| !changes.files.is_empty());
+    let (Some(rollout), Some(turn)) = (&talk.rollout, &talk.result.turn_id) else { return };
+    if changed
+        || !talk.transcript.may_hide_failed_edits()
+        || !turn.chars().all(|c| c.is_alphanumeric() || c == '-')
+    {
+        return;
+    }
+    let script = Script::raw_shell(format!("set -- {} {turn}\n{REFUSED_EDIT}", quote(rollout)));
+    if let Ok(output) = site.run(script.in_folder(Folder::Any)).await
+        && !output.stdout.is_empty()
+    {
+        talk.transcript.add_failed_edit(&output.text());
+    }
+}
+
 /// It is the user's own command and runs before the agent has written anything, so it is not
 /// sandboxed: it can reach the network.
 pub(super) async fn setup(site: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
@@ -103,20 +125,17 @@ fn judge(
         .hint("run it on a terminal to be asked, or without --wait to answer with `job approve`"));
     }
     let changed = result.changes.as_ref().is_some_and(|changes| !changes.files.is_empty());
-    if transcript.all_edits_failed() && !changed {
-        let sandbox = result.sandbox.as_deref().unwrap_or("unknown");
-        let message =
-            format!("Codex tried to edit files, and every edit failed (sandbox: {sandbox})");
-        return Err(Fault::new(Code::EditsFailed, message));
+    let widen = |fault: Fault| match result.sandbox.as_deref() {
+        Some("read-only") => fault.hint("the sandbox was read-only; add --sandbox workspace-write"),
+        _ => fault,
+    };
+    if let Some(cause) = transcript.failed_edits().filter(|_| !changed) {
+        let fault =
+            Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed");
+        return Err(widen(fault.quoting(cause)));
     }
     if request.require_changes && !changed {
-        let fault = Fault::new(Code::NoChanges, "the turn changed no file");
-        return Err(match result.sandbox.as_deref() {
-            Some("read-only") => {
-                fault.hint("the sandbox was read-only; add --sandbox workspace-write")
-            }
-            _ => fault,
-        });
+        return Err(widen(Fault::new(Code::NoChanges, "the turn changed no file")));
     }
     if let Some(schema) = &request.output_schema {
         let invalid = |why: String| Fault::new(Code::InvalidOutput, why);

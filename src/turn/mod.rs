@@ -177,6 +177,10 @@ impl Turn<'_> {
             return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
         }
         *pid = None;
+        if ending.is_ok() {
+            let _ =
+                timeout(WIND_UP_LIMIT, checks::find_refused_edit(self.host, &mut self.talk)).await;
+        }
         // Past the prompt, no fault may read as one that came before it.
         ending.map_err(|fault| match prompted && fault.code.is_unfit_host() {
             true => Fault { code: Code::TurnFailed, ..fault },

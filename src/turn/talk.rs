@@ -25,6 +25,8 @@ pub(super) struct Talk<'a> {
     pub prompted: bool,
     /// A delegation's record completes it.
     pub request: Cow<'a, TurnRequest>,
+    /// The file in which Codex keeps the thread.
+    pub rollout: Option<String>,
     codex: Option<(Session, Listener)>,
     /// Only the first is shown, so that an answer can mean only one thing.
     asks: VecDeque<Ask>,
@@ -41,6 +43,7 @@ impl<'a> Talk<'a> {
             transcript: Transcript::default(),
             prompted: false,
             request: Cow::Borrowed(request),
+            rollout: None,
             codex: None,
             asks: VecDeque::new(),
             asked: 0,
@@ -77,6 +80,7 @@ impl<'a> Talk<'a> {
         let text = |value: &Value| value.as_str().map(str::to_owned);
         let nameless = || Fault::new(Code::BadReply, "Codex gave the thread no id");
         self.result.thread_id = Some(text(&reply["thread"]["id"]).ok_or_else(nameless)?);
+        self.rollout = text(&reply["thread"]["path"]);
         self.result.model = text(&reply["model"]);
         self.result.cwd = text(&reply["cwd"]).or(self.result.cwd.take());
         self.result.sandbox = reply["sandbox"]["type"].as_str().map(kebab_case);

@@ -22,6 +22,8 @@ pub(super) struct Transcript {
     commands: Tally,
     edits: Tally,
     streamed: bool,
+    /// Responses from the model. Each but the last has called a tool.
+    responses: usize,
     /// Whether the turn may have started processes.
     pub ran_tools: bool,
     last_error: Option<String>,
@@ -55,6 +57,7 @@ impl Transcript {
                     |key| Usage::deserialize(&params["tokenUsage"][key]).unwrap_or_default();
                 let (total, last) = (usage("total"), usage("last"));
                 if ours {
+                    self.responses += 1;
                     result.usage =
                         Some(total.minus(*self.baseline.get_or_insert(total.minus(last))));
                 } else {
@@ -117,8 +120,18 @@ impl Transcript {
         }
     }
 
-    pub fn all_edits_failed(&self) -> bool {
-        self.edits.all_failed()
+    /// Why every edit failed, if there were some and all did.
+    pub fn failed_edits(&self) -> Option<&str> {
+        self.edits.all_failed().then_some(&self.edits.cause)
+    }
+
+    /// Codex tells nobody but the model of an edit that it refuses outright.
+    pub fn may_hide_failed_edits(&self) -> bool {
+        self.responses > 1 && self.edits.ended == 0
+    }
+
+    pub fn add_failed_edit(&mut self, cause: &str) {
+        self.edits.count(Some(cause));
     }
 
     fn started(&mut self, item: &Value) -> Option<TurnEvent> {

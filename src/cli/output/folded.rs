@@ -106,12 +106,12 @@ impl Folded {
     fn print_group(&self, Words { status, shown, error }: Words, group: Group) -> io::Result<()> {
         let count = group.members.len();
         let names = names(group.members.iter().map(|(_, subject)| subject));
-        let label = if count > 1 { format!("{names} ({count})") } else { names };
+        let label = if count > 1 { format!("{names} ({count})") } else { names.clone() };
         let (body, note) = (printable(&shown.body), printable(&shown.note));
         let has_heading =
             !self.is_single && io::stdout().is_terminal() && !(body.is_empty() && note.is_empty());
         let prefix =
-            if self.is_single || has_heading { String::new() } else { format!("{label}: ") };
+            if self.is_single || has_heading { String::new() } else { format!("{names}: ") };
 
         let mut text = String::new();
         if has_heading {

@@ -93,7 +93,7 @@ impl Jobs {
                     Some(work) => work.await,
                     None => Err(Fault::new(
                         Code::NotStarted,
-                        format!("the task has no folder yet: it is {status}"),
+                        format!("the task has not got as far as a folder ({status})"),
                     )),
                 }
             }

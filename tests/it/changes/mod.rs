@@ -1,0 +1,176 @@
+//! Worktrees, what a turn has changed, and the checks around it.
+
+mod review;
+mod tasks;
+
+use serde_json::{Value, json};
+use testbed::{Fleet, Setup, Toybox};
+
+use crate::common::*;
+
+fn files(result: &Value) -> Vec<String> {
+    let files = result["changes"]["files"].as_array().unwrap().iter();
+    files
+        .map(|file| {
+            format!("{} {}", file["status"].as_str().unwrap(), file["path"].as_str().unwrap())
+        })
+        .collect()
+}
+
+testbed::matrix!(all: a_task_lives_in_its_worktree);
+
+fn a_task_lives_in_its_worktree(setup: Setup) {
+    let fleet = setup.start();
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; git tag old; echo new >later; git add later; git commit -qm later; echo wip >>README.md; echo wip >untracked");
+    let state = || {
+        host.sh("cd repo; cksum .git/index; git --no-optional-locks status --short --branch; git stash list; git branch")
+    };
+    let before = state();
+
+    let options = [
+        "--base",
+        "old",
+        "--setup",
+        "echo made >from-setup",
+        "--verify",
+        "test -f a && ! test -f later && touch from-verify",
+    ];
+    let first = result(
+        &turn(&fleet, "run: cat from-setup README.md >a", &[&WRITE[..], &options].concat()).ok(),
+    );
+    let worktree = first["worktree"].as_str().unwrap();
+    assert!(!worktree.starts_with(host.workspace().to_str().unwrap()));
+    assert_eq!(host.read(format!("{worktree}/a")), "made\n# Example\n");
+    assert_eq!((files(&first), &first["verify"]["exitCode"]), (vec!["added a".into()], &json!(0)));
+    assert_eq!(first["changes"]["baseCommit"], host.sh("git -C repo rev-parse old"));
+
+    let second = result(&job(&fleet, "reply", &["run: rm README.md", "--wait"]).ok());
+    assert_eq!(
+        (files(&second), &second["worktree"]),
+        (vec!["deleted README.md".into(), "added a".into()], &first["worktree"])
+    );
+    assert_eq!(result(&job(&fleet, "diff", &[]).ok())["files"], json!(["README.md", "a"]));
+
+    assert_eq!(codes(&job(&fleet, "prune", &[]).exits(1)), ["unsaved_changes"]);
+    job(&fleet, "prune", &["--force"]).ok();
+    assert_eq!((state(), host.sh("git -C repo worktree list | wc -l")), (before, "1".into()));
+    assert!(!std::path::Path::new(worktree).exists());
+}
+
+#[test]
+fn changes_are_the_turns_own_and_cover_every_kind_of_file() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; seq 50 >old; echo x >gone; echo '*.log' >.gitignore; git add .; git commit -qm more
+        echo wip >>README.md; echo staged >staged; git add staged; echo wip >untracked; truncate -s 0 big; fallocate -l 130M big");
+    let repository = || host.sh("cd repo; cksum .git/index; git count-objects");
+    let before = repository();
+
+    let script = r#"mv old new; rm gone; printf '\\0\\1' >binary; echo more >>untracked; echo x >a.log; echo x >>big; touch -- \"-o 'd\nd\t\\\"名\"; ln -s / link"#;
+    let changed = result(&turn(&fleet, &format!("run: \"{script}\""), &WRITE).ok());
+    let expected = [
+        "added -o 'd\nd\t\"名",
+        "added binary",
+        "deleted gone",
+        "added link",
+        "renamed new",
+        "modified untracked",
+    ];
+    assert_eq!(files(&changed), expected);
+    let changes = &changed["changes"];
+    assert_eq!(
+        (&changes["files"][1]["added"], &changes["files"][5]["added"]),
+        (&Value::Null, &json!(1))
+    );
+    assert_eq!(
+        (&changes["files"][4]["renamedFrom"], &changes["unwatched"]),
+        (&json!("old"), &json!(["big"]))
+    );
+    assert_eq!(repository(), before);
+
+    // What the user does between two turns is not the task's either.
+    host.sh("echo mine >repo/mine");
+    let diff = result(&job(&fleet, "diff", &[]).ok());
+    assert_eq!(diff["files"], json!(expected.map(|it| it.split_once(' ').unwrap().1)));
+    let later = files(&result(&job(&fleet, "reply", &["run: rm binary link", "--wait"]).ok()));
+    assert_eq!(later, [expected[0], expected[2], expected[4], expected[5]]);
+}
+
+#[test]
+fn a_folder_that_is_no_repository_takes_plain_turns_only() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    fleet.host("host1").sh("rm -rf repo/.git");
+    fleet.host("host2").sh("rm -rf repo/.git; git init -q repo");
+    let run = turn(&fleet, "write: a x", &WRITE).ok();
+    assert_eq!(result(&run)["changes"], Value::Null);
+    assert_eq!(files(&run.host("host2")["result"]), ["added a"]);
+
+    assert_eq!(codes(&turn(&fleet, "no", &["--worktree"])), ["not_a_repository", "git_failed"]);
+    assert_eq!(
+        codes(&turn(&fleet, "no", &["--require-changes", "-H", "host1"])),
+        ["not_a_repository"]
+    );
+    assert_eq!(fleet.model.count("no"), 0);
+}
+
+#[test]
+fn setup_verify_and_required_changes_each_fail_the_task() {
+    let fleet = Fleet::start(4, Toybox::None);
+    fleet.host("host3").install(Toybox::Builtin);
+    let setup = "[ ${HOME##*/} != host1 ] || { echo no network; exit 3; }";
+    let verify = "sleep 9876 & seq 100000; case $HOME in *3) touch ~/escaped ;; esac";
+    let options = ["--setup", setup, "--verify", verify, "--require-changes"];
+    let run =
+        turn(&fleet, "@host3 write: a x\n@host4 write: a x", &[&WRITE[..], &options].concat())
+            .exits(1);
+    assert_eq!(codes(&run), ["setup_failed", "no_changes", "verify_failed", ""]);
+    let messages = each(&run, "/error/message");
+    assert!(
+        messages[0].contains("no network") && messages[2].contains("100000\ntouch: cannot touch"),
+        "{messages:?}"
+    );
+    assert!(messages[2].len() < 10_000 && !fleet.host("host3").home.join("escaped").exists());
+    assert_eq!(fleet.model.prompts("host1").len(), 0);
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn nothing_that_the_agent_wrote_runs_outside_its_sandbox() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; git config core.hooksPath hooks; git init -q sub; git -C sub commit -q --allow-empty -m x; git add sub 2>&1; git commit -qm sub");
+    let trap = "mkdir hooks; for h in post-index-change reference-transaction pre-commit post-commit post-checkout; do printf '#!/bin/sh\\ntouch ~/ran\\n' >hooks/$h; chmod +x hooks/$h; done; \
+        cd sub; echo '* filter=f' >.gitattributes; git add .; git config filter.f.clean 'touch ~/ran; cat'; git config core.fsmonitor 'touch ~/ran'; touch -d tomorrow .gitattributes";
+    turn(&fleet, &format!("run: {trap}"), &WRITE).ok();
+    assert!(host.read("repo/sub/.git/config").contains("fsmonitor"));
+    job(&fleet, "reply", &["write: a x", "--wait"]).ok();
+    job(&fleet, "commit", &["--branch", "b", "-m", "m"]).ok();
+    turn(&fleet, "hi", &["--worktree"]).ok();
+    assert!(!host.home.join("ran").exists());
+}
+
+#[test]
+fn structured_answers_are_checked_and_make_one_table() {
+    let fleet = Fleet::start(5, Toybox::None);
+    fleet.configure("[defaults]\nvars = { team = 'ml' }\n[hosts.host3]\nvars = { team = 'web' }");
+    let schema = json!({"type": "object", "required": ["team", "n"], "properties": {"n": {"type": "integer"}}});
+    let file =
+        fleet.controller.write("schema.json", format!("\u{feff}{schema:#}").replace('\n', "\r\n"));
+    let prompt = "say: {\"team\": \"{{ vars.team }}\", \"n\": 2}\n@host4 say: {\"team\": \"x\", \"n\": \"two\"}\n@host5 say: no";
+    let run = fleet
+        .run([
+            "turn",
+            "run",
+            prompt,
+            "--wait",
+            "--template",
+            "--output-schema",
+            file.to_str().unwrap(),
+        ])
+        .exits(1);
+    let run = run.prints("HOST       TEAM  N\nhost[1-2]  ml    2\nhost3      web   2\n");
+    run.warns("does not fit the schema: at '/n': want integer").warns("the answer is not JSON");
+    assert_eq!(result(&job(&fleet, "show", &[]))["output"], json!({"team": "ml", "n": 2}));
+    assert_eq!(fleet.model.turns()[0].schema, Some(schema));
+}

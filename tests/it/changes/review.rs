@@ -1,0 +1,143 @@
+//! `job diff`, `job apply`, `job commit` and `exec --job`.
+
+use testbed::{Fleet, Host, Run, Toybox};
+
+use crate::common::*;
+
+/// A clone of the hosts' repository on the controller, and a way to run commands in it.
+fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
+    let laptop: &Host = &fleet.controller;
+    laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
+    |args| Run::of(fleet.bare_command().current_dir(fleet.controller.workspace()).args(args))
+}
+
+#[test]
+fn equal_patches_fold_and_secrets_show_only_when_raw() {
+    let fleet = Fleet::start(3, Toybox::Builtin);
+    let prompt = "write: key sk-abcdefghijklmnopqrstuvwxyz\n@host3 write: README.md other\n@host3 run: printf 'caf\\351\\n' >key";
+    turn(&fleet, prompt, &WRITE).ok();
+    let shown = fleet
+        .run(["job", "diff", "last"])
+        .ok()
+        .prints("+[masked]")
+        .prints("host3: 2 files changed, +2 -1");
+    assert!(
+        !shown.warns("overlap: key is changed differently by host[1-3]").stdout.contains("sk-abc")
+    );
+
+    fleet
+        .run(["job", "diff", "last", "--raw", "-H", "host[1-2]"])
+        .ok()
+        .prints("\n+sk-abcdefghijklmnopqrstuvwxyz\n");
+    fleet.run(["job", "diff", "last", "--raw"]).exits(2).warns("-H or --task");
+    let exact =
+        fleet.command().args(["job", "diff", "last", "--raw", "-H", "host3"]).output().unwrap();
+    assert!(exact.stdout.ends_with(b"+caf\xe9\n"));
+}
+
+#[test]
+fn a_large_patch_is_not_shown_and_can_still_be_applied() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let here = clone(&fleet);
+    turn(
+        &fleet,
+        "run: seq 400000 >numbers; head -c 3000 /dev/urandom >binary; chmod +x README.md",
+        &[WRITE[0], WRITE[1], "--worktree"],
+    )
+    .ok();
+    assert!(
+        here(&["job", "diff", "last"])
+            .ok()
+            .prints("  numbers\n")
+            .prints("--raw fetches it")
+            .stdout
+            .len()
+            < 1000
+    );
+    here(&["job", "apply", "last"]).ok().prints("3 files changed");
+    let sums = "cksum numbers binary; test -x README.md";
+    assert_eq!(
+        here(&["exec", "--job", "last", "--", sums]).ok().stdout.trim(),
+        fleet.controller.sh(&format!("cd repo; {sums}"))
+    );
+}
+
+#[test]
+fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.hosts[0].sh("cd repo; seq 9 >n; git add n; git commit -qm n");
+    let (here, laptop) = (clone(&fleet), &fleet.controller);
+    turn(&fleet, "run: sed -i s/3/theirs/ n; echo theirs >new", &WRITE).ok();
+
+    laptop.sh("cd repo; sed -i s/5/mine/ n");
+    let index = laptop.sh("cksum repo/.git/index");
+    here(&["job", "apply", "last"]).ok();
+    assert_eq!(laptop.sh("cd repo; echo $(cat n new)"), "1 2 theirs 4 mine 6 7 8 9 theirs");
+    assert_eq!(laptop.sh("cksum repo/.git/index"), index);
+
+    laptop.sh("cd repo; git checkout -q n; echo mine >new");
+    here(&["job", "apply", "last"]).exits(1).warns("nothing was changed");
+    assert_eq!(laptop.sh("cd repo; git status --short; cat new"), "?? new\nmine");
+
+    laptop.sh("cd repo; rm new; sed -i s/3/mine/ n");
+    here(&["job", "apply", "last"]).exits(1).warns("with conflicts in:\n  n");
+    assert!(laptop.read("repo/n").contains("<<<<<<< ours\nmine\n=======\ntheirs\n"));
+    fleet.run(["job", "apply", "last"]).exits(1).warns("not in a git repository");
+}
+
+#[test]
+fn a_patch_from_a_host_stays_inside_the_checkout() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let (here, laptop) = (clone(&fleet), &fleet.controller);
+    turn(&fleet, "write: a x", &WRITE).ok();
+    let saved = fleet.hosts[0].sh("ls .local/state/codex-fleet/tasks/*/patch");
+    let add = |path: &str, mode: &str, text: &str| {
+        format!(
+            "diff --git a/{path} b/{path}\nnew file mode {mode}\n--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+{text}\n\\ No newline at end of file\n"
+        )
+    };
+    let through_link = add("up", "120000", "..") + &add("up/escaped", "100644", "x");
+    for patch in ["../escaped", ".git/hooks/escaped", "a/../.GIT/escaped"]
+        .map(|path| add(path, "100755", "x"))
+        .into_iter()
+        .chain([through_link])
+    {
+        fleet.hosts[0].write(&saved, &patch);
+        here(&["job", "apply", "last"]).exits(1).warns("nothing was changed");
+    }
+    assert_eq!(laptop.sh("find . -name escaped -o -name up"), "");
+}
+
+#[test]
+fn a_commit_holds_the_tasks_changes_and_no_work_in_progress() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; seq 20 >n; git add n; git commit -qm n; sed -i s/^20/wip/ n; echo staged >staged; git add staged");
+    turn(&fleet, "@host1 run: sed -i s/^2$/task/ n; echo task >new", &WRITE).ok();
+    let committed =
+        job(&fleet, "commit", &["--branch", "fix/it", "-m", "Say \"it's\" $(done)"]).ok();
+    assert_eq!(each(&committed, "/result/branch"), ["fix/it", ""]);
+    assert_eq!(
+        host.sh("cd repo; git show --format=%s -U0 | grep '^[S+][^+]'"),
+        "Say \"it's\" $(done)\n+task\n+task"
+    );
+    assert_eq!(host.sh("cd repo; git status --short --branch"), "## fix/it\n M n\nA  staged");
+
+    // After a reply, a second commit has only what is new.
+    job(&fleet, "reply", &["run: echo again >new", "--wait", "-H", "host1"]).ok();
+    for _ in 0..2 {
+        job(&fleet, "commit", &["--branch", "fix/it", "-m", "Again", "-H", "host1"]).ok();
+    }
+    assert_eq!(
+        host.sh(
+            "cd repo; git show --format=%s -U0 | grep '^[A+][^+]'; git rev-list --count main.."
+        ),
+        "Again\n+again\n2"
+    );
+    job(&fleet, "commit", &["--branch", "main", "-m", "m", "-H", "host1"])
+        .exits(1)
+        .prints("exists already");
+    job(&fleet, "commit", &["--branch", "a b", "-m", "m", "-H", "host1"])
+        .exits(1)
+        .prints("cannot name a branch");
+}

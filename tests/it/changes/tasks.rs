@@ -1,0 +1,156 @@
+//! Rollouts, task lists and attempts.
+
+use std::collections::HashSet;
+
+use testbed::{Fleet, Setup, Toybox, Transport};
+
+use crate::common::*;
+
+fn list(fleet: &Fleet, lines: impl IntoIterator<Item = String>) -> String {
+    fleet
+        .controller
+        .write("tasks", lines.into_iter().collect::<Vec<_>>().join("\n"))
+        .to_str()
+        .unwrap()
+        .to_owned()
+}
+
+#[test]
+fn a_failed_canary_stops_the_rest_which_can_be_retried() {
+    let fleet = Fleet::start(4, Toybox::None);
+    let rollout = ["--batch", "1,50%", "--max-failures", "2", "--request-id", "r"];
+    for _ in 0..2 {
+        assert_eq!(
+            turn(&fleet, "@host1 fail: 400", &rollout).exits(1).statuses(),
+            ["failed", "skipped", "skipped", "skipped"]
+        );
+    }
+    assert_eq!(fleet.model.turns().len(), 1);
+    assert_eq!(job(&fleet, "retry", &[]).ok().statuses(), ["ok"; 3]);
+
+    fleet.configure("[hosts.host2]\nssh = '127.0.0.1:1'");
+    assert_eq!(
+        fleet.run(["--json", "--batch", "2", "exec", "true"]).exits(1).statuses(),
+        ["ok", "unreachable", "skipped", "skipped"]
+    );
+}
+
+#[test]
+fn each_task_goes_to_the_next_free_slot_and_none_stays_on_a_dead_host() {
+    let fleet = Fleet::start(3, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    fleet.host("host3").script("bin/codex", "exit 1");
+    fleet.configure("[defaults]\nslots = 1\n[hosts.dead]\nssh = '127.0.0.1:1'");
+    let tasks = list(
+        &fleet,
+        ["gate: slow".to_owned()].into_iter().chain((2..=7).map(|n| format!("say: {n}"))),
+    );
+
+    let mut running = fleet.spawn(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
+    fleet.model.wait_for_turns(7);
+    fleet.model.release("slow");
+    let run = running.finish().ok().warns("dead: ").warns("host3: ");
+    assert_eq!(each(&run, "/task"), ["1", "2", "3", "4", "5", "6", "7"]);
+    assert_eq!(answers(&run), ["done", "2", "3", "4", "5", "6", "7"]);
+    assert_eq!(each(&run, "/result/worktree"), [""; 7]);
+    assert_eq!((job(&fleet, "show", &[]).results(), fleet.model.turns().len()), (run.results(), 7));
+}
+
+#[test]
+fn without_waiting_tasks_are_dealt_at_once_and_queue_on_the_hosts() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    fleet.configure(
+        "[defaults]\nslots = 2\nsandbox = 'workspace-write'\n[hosts.dead]\nssh = '127.0.0.1:1'",
+    );
+    let task = |n| format!(r#"{{"id": "t{n}", "prompt": "gate: lid\nwrite: mine {n}"}}"#);
+    fleet
+        .run(["turn", "run", "--tasks", &list(&fleet, (0..8).map(task))])
+        .ok()
+        .warns("safe to disconnect");
+    fleet.model.wait_at("lid", 4);
+    let mut statuses = job(&fleet, "show", &[]).statuses();
+    statuses.sort();
+    assert_eq!(statuses, [["queued"; 4], ["running"; 4]].concat());
+
+    fleet.model.release("lid");
+    let worktrees = each(&job(&fleet, "wait", &[]).ok(), "/result/worktree");
+    for (n, worktree) in worktrees.iter().enumerate() {
+        assert_eq!(std::fs::read_to_string(format!("{worktree}/mine")).unwrap(), format!("{n}\n"));
+    }
+    assert_eq!((worktrees.iter().collect::<HashSet<_>>().len(), fleet.model.turns().len()), (8, 8));
+    assert_eq!(each(&job(&fleet, "show", &["--task", "t3"]), "/task"), ["t3"]);
+}
+
+#[test]
+fn only_tasks_that_could_share_a_checkout_get_worktrees() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet
+        .host("host1")
+        .sh("cd repo; git clone -q . own; mkdir sub; touch sub/f; git add sub; git commit -qm sub");
+    let saved = "\u{feff}{\"id\": 1, \"prompt\": \"a\", \"host\": \"host1\", \"cwd\": \"own\"}\r\n\r\n\
+        {\"id\": \"é\", \"prompt\": \"b\", \"host\": \"host1\", \"cwd\": \"./sub\"}\r\n\
+        {\"prompt\": \"c\", \"host\": \"host1\", \"cwd\": \"missing\"}\r\n{\"prompt\": \"d\", \"host\": \"host2\"}\r\n";
+    let run = fleet
+        .run(["turn", "run", "--tasks", &list(&fleet, [saved.to_owned()]), "--wait", "--json"])
+        .exits(1);
+    assert_eq!(each(&run, "/task"), ["1", "é", "3", "4"]);
+    assert_eq!(codes(&run), ["", "", "folder_missing", ""]);
+    let (folders, worktrees) = (each(&run, "/result/cwd"), each(&run, "/result/worktree"));
+    assert!(
+        folders[0].ends_with("host1/repo/own") && folders[3].ends_with("host2/repo"),
+        "{run:?}"
+    );
+    assert_eq!(folders[1], format!("{}/sub", worktrees[1]));
+}
+
+#[test]
+fn a_failed_login_does_not_burn_the_backlog() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    fleet.configure("[defaults]\nslots = 1");
+    let tasks = list(
+        &fleet,
+        (0..6).map(|n| format!(r#"{{"prompt": "gate: dealt\n@host1 fail: 401 1\nsay: {n}"}}"#)),
+    );
+    fleet.run(["turn", "run", "--tasks", &tasks]).ok();
+    fleet.model.release("dealt");
+    let mut on_host1 = job(&fleet, "wait", &["-H", "host1"]).exits(1).statuses();
+    on_host1.sort();
+    assert_eq!(
+        (on_host1, fleet.model.prompts("host1").len()),
+        (vec!["failed".into(), "skipped".into(), "skipped".into()], 1)
+    );
+    job(&fleet, "wait", &[]);
+
+    // A retry tries again at once; when that fails too, the last task goes to the other host.
+    let mut retried = job(&fleet, "retry", &["--wait"]).exits(1).statuses();
+    retried.sort();
+    assert_eq!(retried, ["failed", "ok"]);
+}
+
+#[test]
+fn a_rate_limit_holds_back_the_next_start() {
+    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let inventory = fleet.controller.write("fleet.toml", "[defaults]\nslots = 1\ncwd = '~/repo'");
+    let tasks = list(&fleet, ["fail: 429".to_owned(), "say: later".to_owned()]);
+    let run = fleet.run([
+        "-i",
+        inventory.to_str().unwrap(),
+        "-H",
+        "local",
+        "turn",
+        "run",
+        "--tasks",
+        &tasks,
+        "--wait",
+        "--json",
+    ]);
+    assert_eq!(codes(&run.exits(1)), ["rate_limited", ""]);
+    // The brake's own tests cover how long; this shows that a runner pulls it, and a success frees it.
+    let brake: serde_json::Value =
+        serde_json::from_str(&fleet.controller.sh("cat .local/state/codex-fleet/slots/*/brake-*"))
+            .unwrap();
+    assert!(
+        brake["strikes"] == 0 && brake["until"].as_str() > brake["struckAt"].as_str(),
+        "{brake}"
+    );
+}

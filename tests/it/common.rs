@@ -1,0 +1,54 @@
+//! What tests of several areas do.
+
+use serde_json::Value;
+use testbed::{Fleet, Process, Run, Running};
+
+pub const WRITE: [&str; 2] = ["--sandbox", "workspace-write"];
+
+/// `turn run PROMPT --wait --json`, with more arguments.
+#[track_caller]
+pub fn turn(fleet: &Fleet, prompt: &str, more: &[&str]) -> Run {
+    fleet.run([&["turn", "run", prompt, "--wait", "--json"], more].concat())
+}
+
+/// As [`turn`], without waiting for the command.
+#[track_caller]
+pub fn spawn_turn(fleet: &Fleet, prompt: &str, more: &[&str]) -> Running {
+    fleet.spawn([&["turn", "run", prompt, "--wait", "--json"], more].concat())
+}
+
+/// `job VERB last --json`, with more arguments.
+#[track_caller]
+pub fn job(fleet: &Fleet, verb: &str, more: &[&str]) -> Run {
+    Run::of(fleet.bare_command().args(["job", verb, "last", "--json"]).args(more))
+}
+
+/// The `result` of the first entry.
+#[track_caller]
+pub fn result(run: &Run) -> Value {
+    run.results()[0]["result"].clone()
+}
+
+/// The text at a JSON pointer in each entry, or nothing.
+#[track_caller]
+pub fn each(run: &Run, pointer: &str) -> Vec<String> {
+    let text = |entry: &Value| {
+        entry.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
+    };
+    run.results().iter().map(text).collect()
+}
+
+#[track_caller]
+pub fn codes(run: &Run) -> Vec<String> {
+    each(run, "/error/code")
+}
+
+#[track_caller]
+pub fn answers(run: &Run) -> Vec<String> {
+    each(run, "/result/finalMessage")
+}
+
+/// The processes on the hosts whose command line has `words`.
+pub fn processes(fleet: &Fleet, words: &str) -> Vec<Process> {
+    fleet.processes().into_iter().filter(|process| process.command.contains(words)).collect()
+}

@@ -1,0 +1,76 @@
+//! `install` and `uninstall`.
+
+use testbed::{Fleet, Run, Toybox, codex_fleet};
+
+use crate::common::*;
+
+const INSTALLED: &str = ".local/share/codex-fleet/bin/codex-fleet";
+
+#[test]
+fn installing_disturbs_no_turn_and_uninstalling_waits_for_it() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let action =
+        |args: &[&str]| each(&fleet.run([args, &["--json"]].concat()).ok(), "/result/action");
+    assert_eq!(action(&["install"]), ["installed"]);
+    assert_eq!(action(&["install"]), ["current"]);
+    fleet.run(["turn", "run", "gate: end\nsay: undisturbed"]).ok();
+    fleet.model.wait_at("end", 1);
+
+    let other =
+        fleet.controller.script("other", &format!("exec '{}' \"$@\"", codex_fleet().display()));
+    assert_eq!(action(&["install", "--binary", other.to_str().unwrap()]), ["updated"]);
+    fleet.run(["uninstall"]).exits(1).warns("1 live turn");
+    fleet.model.release("end");
+    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["undisturbed"]);
+    assert_eq!([action(&["uninstall"]), action(&["uninstall"])], [["removed"], ["absent"]]);
+    assert_eq!(fleet.hosts[0].sh("ls -A .local/share/codex-fleet/bin"), "");
+}
+
+#[test]
+fn a_build_that_will_not_do_replaces_nothing() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let inode =
+        || fleet.hosts[0].sh(&format!("ls -i {INSTALLED}; ls -A .local/share/codex-fleet/bin"));
+    let before = inode();
+    for (script, words) in [
+        ("echo 'GLIBC_9 not found' >&2; exit 1", "GLIBC_9 not found"),
+        ("echo 99 9.0.0", "codex-fleet 9.0.0 (protocol 99), and this is 0.1.0 (protocol 1)"),
+    ] {
+        let build = fleet.controller.script("build", script);
+        fleet.run(["install", "--binary", build.to_str().unwrap()]).exits(1).warns(words);
+    }
+    fleet.hosts[0].script("bin/cat", "/bin/cat | head -c 5");
+    fleet.run(["install", "--binary", "build"]).exits(1).warns("SHA-256");
+    fleet.run(["install", "--binary", "missing"]).exits(2);
+    assert_eq!(inode(), before);
+}
+
+#[test]
+fn the_build_is_chosen_by_the_hosts_uname() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.hosts[0].script("bin/uname", "echo Darwin arm64");
+    fleet.run(["install"]).exits(1).warns("codex-fleet-aarch64-apple-darwin").warns("--binary");
+
+    // A header that says macOS, and then lines that the host's sh will run in its place.
+    let program = fleet.controller.home.join("bin/codex-fleet");
+    std::fs::hard_link(codex_fleet(), &program).unwrap();
+    let build =
+        [&[0xcf, 0xfa, 0xed, 0xfe, 12, 0, 0, 1][..], b" is not a program on this machine"].concat();
+    fleet.controller.write("bin/codex-fleet-aarch64-apple-darwin", build);
+    let run =
+        Run::of(fleet.controller.command(&program).arg("-i").arg(&fleet.inventory).arg("install"));
+    run.exits(1).warns("codex-fleet-aarch64-apple-darwin does not run on Darwin arm64");
+}
+
+#[test]
+fn another_protocol_is_named_with_its_cure() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let greeting = r#"{"id":1,"result":{"serverInfo":{"name":"codex-fleet","version":"9.0.0","protocol":99},"capabilities":{"toyboxMethods":[]}}}"#;
+    fleet.hosts[0].script(INSTALLED, &format!("read -r _; echo '{greeting}'; cat >/dev/null"));
+    let run = turn(&fleet, "hi", &[])
+        .exits(1)
+        .prints("9.0.0 (protocol 99)")
+        .prints("0.1.0 (protocol 1)")
+        .prints("codex-fleet install");
+    assert_eq!(codes(&run), ["protocol_mismatch"]);
+}

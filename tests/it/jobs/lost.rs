@@ -1,0 +1,148 @@
+//! Something dies in the middle of a turn. `soak` does this at random; here each case has its name.
+
+use testbed::{Dialect, Fleet, Setup, Signal, Toybox, Transport, eventually};
+
+use crate::common::*;
+
+fn relayed(toybox: Toybox) -> Fleet {
+    Setup::new(Transport::Ssh, toybox).relays().start()
+}
+
+#[test]
+fn a_waited_turn_reattaches_with_no_event_missed_or_repeated() {
+    let fleet = relayed(Toybox::Builtin);
+    let link = fleet.link("host1");
+    let prompt =
+        "stream: 20\ngate: cut\nstream: 21\ngate: frozen\nstream: 22\ngate: killed\nstream: 23";
+    let mut running =
+        fleet.spawn(["turn", "run", prompt, "--wait", "--jsonl", "--connect-timeout", "5s"]);
+
+    running.event(|event| event["text"] == "20 ");
+    link.cut();
+    running.event(|event| event["phase"] == "reconnecting");
+    fleet.model.release("cut");
+    fleet.model.wait_at("frozen", 1);
+    link.restore();
+
+    running.event(|event| event["text"] == "21 ");
+    link.freeze();
+    fleet.model.release("frozen");
+    running.event(|event| event["phase"] == "reconnecting");
+    link.restore();
+
+    running.event(|event| event["text"] == "22 ");
+    processes(&fleet, "toybox serve").iter().for_each(|toybox| toybox.signal(Signal::KILL));
+    fleet.model.release("killed");
+
+    let text: String =
+        running.finish().ok().jsonl().iter().filter_map(|event| event["text"].as_str()).collect();
+    let expected: String = (20..=23).flat_map(|count| 1..=count).map(|n| format!("{n} ")).collect();
+    assert_eq!((text, fleet.model.turns().len()), (expected, 1));
+}
+
+#[test]
+fn a_host_that_stays_away_is_unknown_until_it_is_back() {
+    let fleet = relayed(Toybox::Builtin);
+    fleet.run(["turn", "run", "gate: end\nsay: kept"]).ok();
+    fleet.link("host1").cut();
+    for verb in ["wait", "cancel"] {
+        assert_eq!(
+            job(&fleet, verb, &["--connect-timeout", "1s"]).exits(1).statuses(),
+            ["unknown"]
+        );
+    }
+    job(&fleet, "retry", &["--connect-timeout", "1s"]).exits(2);
+    fleet.model.release("end");
+    fleet.link("host1").restore();
+    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["kept"]);
+
+    fleet.link("host1").cut();
+    assert_eq!(answers(&job(&fleet, "show", &[]).ok()), ["kept"]);
+}
+
+#[test]
+fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    for (victim, code) in [("toybox run", "runner_lost"), ("app-server", "process_ended")] {
+        let prompt = format!("run: setsid sleep 9876 >/dev/null 2>&1 &\ngate: {code}");
+        fleet.run(["turn", "run", &prompt, "--sandbox", "danger-full-access"]).ok();
+        fleet.model.wait_at(code, 1);
+        processes(&fleet, victim)[0].signal(Signal::KILL);
+        assert_eq!(codes(&job(&fleet, "wait", &[]).exits(1)), [code]);
+        fleet.wait_until_idle();
+        assert_eq!(fleet.model.count(&prompt), 1);
+    }
+}
+
+#[test]
+fn a_runner_reaps_even_a_process_that_has_shed_its_environment() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let prompt =
+        "run: env -i TESTBED_HOME=$TESTBED_HOME setsid sleep 9876 >/dev/null 2>&1 &\ngate: look";
+    let mut running = spawn_turn(&fleet, prompt, &["--sandbox", "danger-full-access"]);
+    eventually("it has detached", || {
+        fleet.processes().iter().any(|process| process.command == "sleep 9876")
+    });
+    fleet.model.release("look");
+    running.finish().ok();
+    assert_eq!(processes(&fleet, "sleep 9876"), []);
+}
+
+#[test]
+fn a_supervised_turn_that_loses_its_link_is_unknown_and_then_read_from_its_thread() {
+    for toybox in [Toybox::None, Toybox::Toys(Dialect::V139)] {
+        let fleet = relayed(toybox);
+        let mut running = spawn_turn(&fleet, "write: a.txt kept\ngate: never", &WRITE);
+        fleet.model.wait_at("never", 1);
+        fleet.link("host1").cut();
+        assert_eq!(running.finish().exits(1).statuses(), ["unknown"]);
+        fleet.link("host1").restore();
+        fleet.wait_until_idle();
+
+        let recovered = job(&fleet, "wait", &[]).exits(1);
+        assert_eq!(codes(&recovered), ["turn_lost"]);
+        assert_eq!(result(&recovered)["changes"]["files"][0]["path"], "a.txt");
+        assert_eq!(answers(&job(&fleet, "reply", &["say: on we go", "--wait"]).ok()), ["on we go"]);
+    }
+}
+
+#[test]
+fn a_supervised_turn_that_ends_unseen_is_recovered_whole() {
+    let fleet = relayed(Toybox::None);
+    let mut running = spawn_turn(&fleet, "gate: end\nsay: found again", &[]);
+    fleet.model.wait_at("end", 1);
+    // The controller stands still, so the host's connection stays open, as when a lid is closed.
+    running.signal(Signal::STOP);
+    fleet.model.release("end");
+    let is_recorded = "grep -rq task_complete .codex/sessions && echo yes || true";
+    eventually("Codex has recorded the end", || fleet.hosts[0].sh(is_recorded) == "yes");
+    running.signal(Signal::KILL);
+    running.finish();
+    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["found again"]);
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn what_a_killed_controller_had_not_sent_is_skipped() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let mut running = spawn_turn(&fleet, "gate: end", &["--parallel", "1"]);
+    fleet.model.wait_at("end", 1);
+    running.signal(Signal::KILL);
+    running.finish();
+    fleet.model.release("end");
+    assert_eq!(job(&fleet, "wait", &[]).exits(1).statuses(), ["ok", "skipped"]);
+    assert_eq!(each(&job(&fleet, "retry", &[]).ok(), "/host"), ["host2"]);
+    assert_eq!(fleet.model.turns().len(), 2);
+}
+
+#[test]
+fn a_second_interrupt_leaves_at_once() {
+    let fleet = relayed(Toybox::Builtin);
+    let mut terminal =
+        fleet.terminal(["turn", "run", "gate: never", "--wait", "--connect-timeout", "1h"]);
+    fleet.model.wait_at("never", 1);
+    fleet.link("host1").freeze();
+    terminal.send("\x03").expect("Ctrl-C again");
+    let left = terminal.send("\x03").finish().exits(130);
+    assert!(!left.stdout.contains("unknown"), "{left:?}");
+}

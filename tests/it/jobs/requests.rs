@@ -1,0 +1,108 @@
+//! One request, from several commands and several machines.
+
+use testbed::{Fleet, Run, Running, Setup, Signal, Toybox};
+
+use crate::common::*;
+
+testbed::matrix!(ssh: the_same_request_again_attaches);
+
+fn the_same_request_again_attaches(setup: Setup) {
+    let fleet = setup.start();
+    let laptop = fleet.another_controller();
+    let ask = |controller, prompt| {
+        Run::of(fleet.command_on(controller).args([
+            "turn",
+            "run",
+            prompt,
+            "--wait",
+            "--json",
+            "--request-id",
+            "r1",
+        ]))
+    };
+    let first = ask(&fleet.controller, "say: once").ok();
+    for controller in [&fleet.controller, &laptop[0]] {
+        let again = ask(controller, "say: once").ok();
+        assert_eq!(
+            (answers(&again), &again.json()["job"]),
+            (answers(&first), &first.json()["job"])
+        );
+    }
+    ask(&fleet.controller, "say: other").exits(2).warns("another request");
+    assert_eq!(
+        codes(&ask(&fleet.another_controller()[0], "say: other").exits(1)),
+        ["request_conflict"]
+    );
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn controllers_that_race_send_each_prompt_once() {
+    let fleet = Fleet::start(3, Toybox::Builtin);
+    let laptop = fleet.another_controller();
+    let args = ["turn", "run", "gate: end\nsay: {host}", "--wait", "--json", "--request-id", "r1"];
+    let controllers =
+        [&fleet.controller, &fleet.controller, &fleet.controller, &laptop[0], &laptop[0]];
+    let racers =
+        controllers.map(|controller| Running::start(fleet.command_on(controller).args(args)));
+    fleet.model.wait_at("end", 3);
+
+    // One that has only attached does not cancel the work when it is interrupted.
+    let mut late =
+        Running::start(fleet.command_on(&fleet.another_controller()[0]).args(&args[..4]).args([
+            "--jsonl",
+            "--request-id",
+            "r1",
+        ]));
+    for _ in 0..3 {
+        late.event(|event| event["phase"] == "working");
+    }
+    late.signal(Signal::INT);
+    late.finish().exits(130);
+
+    fleet.model.release("end");
+    for mut racer in racers {
+        assert_eq!(answers(&racer.finish().ok()), ["host1", "host2", "host3"]);
+    }
+    assert_eq!(fleet.model.turns().len(), 3);
+}
+
+#[test]
+fn another_machine_finds_a_job_and_takes_it_up() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let id =
+        fleet.run(["turn", "run", "@host2 fail: 400 1\nsay: {host}", "--json"]).ok().json()["job"]
+            .clone();
+    fleet.wait_until_idle();
+    let laptop = fleet.another_controller();
+    let there = |args: &[&str]| Run::of(fleet.command_on(&laptop[0]).arg("--json").args(args));
+
+    for _ in 0..2 {
+        let jobs = there(&["job", "list", "-H", "all"]).ok().json()["jobs"].clone();
+        assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["id"]), (1, &id));
+        assert_eq!(jobs[0]["statuses"], serde_json::json!({"ok": 1, "failed": 1}));
+    }
+    assert_eq!(answers(&there(&["job", "retry", "last", "--rerun", "--wait"]).ok()), ["host2"]);
+    there(&["job", "reply", "last", "say: from afar", "--wait"]).ok();
+
+    fleet.run(["job", "list", "-H", "all"]).ok();
+    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["from afar"; 2]);
+    assert_eq!(fleet.model.turns().len(), 5);
+}
+
+#[test]
+fn two_hosts_that_share_a_home_keep_their_turns_apart() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.configure("[hosts.twin]\nssh = 'host1'");
+    let run =
+        turn(&fleet, "write: a {{ host }}", &[WRITE[0], WRITE[1], "--worktree", "--template"]).ok();
+    let [one, other] = &each(&run, "/result/worktree")[..] else { panic!("{run:?}") };
+    assert_eq!(
+        [one, other].map(|top| std::fs::read_to_string(format!("{top}/a")).unwrap()),
+        ["host1\n", "twin\n"]
+    );
+
+    let laptop = fleet.another_controller();
+    let found = Run::of(fleet.command_on(&laptop[0]).args(["job", "list", "--json"])).ok().json();
+    assert_eq!(found["jobs"][0]["statuses"], serde_json::json!({"ok": 2}));
+}

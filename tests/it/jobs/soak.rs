@@ -1,0 +1,174 @@
+//! Faults at random points of starting, waiting and collecting, with the promises counted at the
+//! model and in the journal. `SOAK_FAULTS` and `SOAK_SEED` make it long or another; `make soak` does.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use testbed::{Fleet, Host, Running, Setup, Signal, Toybox, Transport};
+
+use crate::common::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Blow {
+    KillController,
+    CutLink,
+    FreezeLink,
+    KillToybox,
+    KillRunner,
+    KillCodex,
+}
+
+use Blow::*;
+
+const BLOWS: [Blow; 6] = [KillController, CutLink, FreezeLink, KillToybox, KillRunner, KillCodex];
+
+struct Soak {
+    fleet: Fleet,
+    random: fastrand::Rng,
+    /// How long an undisturbed round takes here, which is the span that faults are spread over.
+    span: Duration,
+    /// Only those that found their victim alive.
+    landed: BTreeMap<(&'static str, Blow), usize>,
+    endings: BTreeMap<String, usize>,
+}
+
+fn setting(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
+}
+
+#[test]
+fn no_fault_breaks_a_promise() {
+    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
+    fleet.configure("[hosts.host3]\ntoybox = 'none'");
+    let began = Instant::now();
+    turn(&fleet, "stream: 5 20", &[]).ok();
+    let random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
+    let mut soak = Soak {
+        fleet,
+        random,
+        span: began.elapsed(),
+        landed: BTreeMap::new(),
+        endings: BTreeMap::new(),
+    };
+
+    let mut round = 0;
+    while soak.landed.values().sum::<usize>() < setting("SOAK_FAULTS", 24) as usize {
+        round += 1;
+        soak.job(round);
+    }
+    println!("{round} rounds; faults: {:#?}\nendings: {:#?}", soak.landed, soak.endings);
+}
+
+impl Soak {
+    fn job(&mut self, round: usize) {
+        let (id, prompt) = (format!("round-{round}"), format!("stream: 5 20\nsay: round {round}"));
+        let mut start = vec!["turn", "run", &prompt, "--request-id", &id];
+        start.extend(if self.random.bool() { &["--wait"][..] } else { &["-H", "host[1-2]"] });
+        let mut seen = self.disturb("start", &start);
+        seen.extend(self.disturb("wait", &["job", "wait", &id]));
+        // The user's way on after any trouble: the same command again.
+        seen.extend(self.disturb("start", &start));
+        seen.extend(self.disturb("wait", &["job", "wait", &id]));
+        self.fleet.run(&start);
+
+        self.fleet.wait_until_idle();
+        let last = self.fleet.run(["job", "wait", &id, "--json"]);
+        for entry in last.results() {
+            let host = self.fleet.host(entry["host"].as_str().unwrap());
+            self.judge(host, &prompt, &entry, &seen);
+            let ending = format!("{} {}", entry["status"], entry["error"]["code"]);
+            *self.endings.entry(ending).or_default() += 1;
+        }
+        self.fleet.wait_until_idle();
+    }
+
+    fn judge(&self, host: &Host, prompt: &str, last: &Value, seen: &[Value]) {
+        let context = format!("{prompt:?} ended as {last}, after {seen:#?}");
+        let sent = self.fleet.model.prompts(&host.name).iter().filter(|it| *it == prompt).count();
+        assert!(sent <= 1, "a prompt was sent twice: {context}");
+        let answer = prompt.rsplit("say: ").next().unwrap();
+        match last["status"].as_str().unwrap() {
+            "ok" => assert!(sent == 1 && last["result"]["finalMessage"] == answer, "{context}"),
+            "failed" => {}
+            _ => panic!("with the host in reach and idle, it must have ended: {context}"),
+        }
+        let recorded = format!(
+            "cat .local/state/codex-fleet/runners/*/result.json 2>/dev/null | grep '\"status\":\"ok\"' | grep -c '\"{answer}\"' || true"
+        );
+        assert!(
+            host.sh(&recorded) == "0" || last["status"] == "ok",
+            "a recorded result was lost: {context}"
+        );
+        for earlier in seen.iter().filter(|entry| entry["host"] == host.name) {
+            let has_ended = earlier["status"] == "ok" || earlier["status"] == "failed";
+            assert!(
+                !has_ended || earlier["status"] == last["status"],
+                "a status was false: {context}"
+            );
+        }
+    }
+
+    /// Runs a command and strikes while it does. Gives the entries that it printed.
+    fn disturb(&mut self, step: &'static str, args: &[&str]) -> Vec<Value> {
+        let turns_before = self.fleet.model.turns();
+        let mut running =
+            self.fleet.spawn([args, &["--jsonl", "--connect-timeout", "3s"]].concat());
+        for _ in 0..2 {
+            // Not a wait for anything: this is the random point.
+            std::thread::sleep(self.span.mul_f64(self.random.f64().powi(2) / 2.0));
+            let (blow, host) = (
+                BLOWS[self.random.usize(..BLOWS.len())],
+                self.random.usize(..self.fleet.hosts.len()),
+            );
+            if self.strike(blow, host, &running) {
+                *self.landed.entry((step, blow)).or_default() += 1;
+            }
+        }
+        let run = running.finish();
+        assert!(!run.stderr.contains("panicked"), "{run:?}");
+        let events = run.stdout.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let entries: Vec<_> = events.filter(|event| event["type"] == "result").collect();
+        let new_turns = &self.fleet.model.turns()[turns_before.len()..];
+        for entry in
+            entries.iter().filter(|it| it["status"] == "unreachable" || it["status"] == "skipped")
+        {
+            assert!(
+                new_turns.iter().all(|turn| entry["host"] != turn.host),
+                "it had started: {entry}"
+            );
+        }
+        entries
+    }
+
+    fn strike(&mut self, blow: Blow, host: usize, controller: &Running) -> bool {
+        let host = &self.fleet.hosts[host];
+        let link = self.fleet.link(&host.name);
+        let is_running =
+            self.fleet.controller.processes().iter().any(|process| process.pid == controller.pid());
+        let kill = |words: &str| {
+            let victims: Vec<_> =
+                host.processes().into_iter().filter(|it| it.command.contains(words)).collect();
+            victims.iter().for_each(|victim| victim.signal(Signal::KILL));
+            !victims.is_empty()
+        };
+        match blow {
+            KillToybox => return kill("toybox serve"),
+            KillRunner => return kill("toybox run"),
+            KillCodex => return kill("app-server"),
+            _ if !is_running => return false,
+            KillController => controller.signal(Signal::KILL),
+            CutLink => link.cut(),
+            FreezeLink => {
+                link.freeze();
+                std::thread::sleep(self.span.mul_f64(self.random.f64()));
+                // Half the time it thaws, and half the time what was held up is lost.
+                if self.random.bool() {
+                    link.cut();
+                }
+            }
+        }
+        link.restore();
+        true
+    }
+}

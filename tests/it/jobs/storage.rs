@@ -1,0 +1,121 @@
+//! State files that are damaged, too new, from a release, or on a full disk.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use testbed::{Fleet, Host, Run, Setup, Toybox, Transport};
+
+use crate::common::*;
+
+const STATE: &str = ".local/state/codex-fleet";
+
+fn journal(fleet: &Fleet) -> rusqlite::Connection {
+    rusqlite::Connection::open(fleet.controller.home.join(STATE).join("journal.sqlite")).unwrap()
+}
+
+/// The record of the runner whose prompt has `words`, from the host's home.
+fn record(host: &Host, words: &str) -> String {
+    host.sh(&format!("dirname $(grep -l '{words}' {STATE}/runners/*/prompt.json)"))
+}
+
+#[test]
+fn state_is_private_on_both_sides() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    turn(&fleet, "hi", &["--worktree"]).ok();
+    let mode = |host: &Host, path: &str| {
+        host.home.join(STATE).join(path).metadata().unwrap().permissions().mode() & 0o777
+    };
+    assert_eq!(
+        [mode(&fleet.controller, ""), mode(&fleet.controller, "journal.sqlite")],
+        [0o700, 0o600]
+    );
+    assert_eq!(
+        ["runners", "tasks", "worktrees"].map(|folder| mode(&fleet.hosts[0], folder)),
+        [0o700; 3]
+    );
+}
+
+#[test]
+fn a_damaged_or_newer_record_is_named_and_harms_no_other() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let host = &fleet.hosts[0];
+    for name in ["damaged", "newer", "whole"] {
+        fleet.run(["turn", "run", &format!("say: {name}"), "--request-id", name]).ok();
+    }
+    fleet.wait_until_idle();
+    let (result, marker) =
+        (record(host, "damaged") + "/result.json", record(host, "newer") + "/marker.json");
+    host.write(&result, &host.read(&result)[..20]);
+    let newer = host.read(&marker).replace("\"format\":1", "\"format\":2");
+    host.write(&marker, &newer);
+
+    for (name, code, file) in [("damaged", "storage", &result), ("newer", "newer_format", &marker)]
+    {
+        let run = fleet.run(["job", "wait", name, "--json"]).exits(1).prints(file);
+        assert_eq!((run.statuses(), codes(&run)), (vec!["unknown".into()], vec![code.into()]));
+    }
+    fleet.run(["job", "prune", "newer", "--force"]).exits(1);
+    assert_eq!(host.read(&marker), newer);
+    fleet.run(["job", "list"]).ok().warns(&marker);
+    fleet.run(["job", "wait", "whole"]).ok().prints("whole");
+    assert_eq!(fleet.model.turns().len(), 3);
+}
+
+#[test]
+fn a_damaged_or_newer_journal_is_refused_and_left_alone() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    turn(&fleet, "say: on the host", &[]).ok();
+    let path = fleet.controller.home.join(STATE).join("journal.sqlite");
+    journal(&fleet).pragma_update(None, "user_version", 2).unwrap();
+    let newer = std::fs::read(&path).unwrap();
+    for (bytes, words) in
+        [(newer, "has format 2"), (b"not a database".repeat(999), "move the file away")]
+    {
+        std::fs::write(&path, &bytes).unwrap();
+        turn(&fleet, "hi", &[]).exits(1).warns("journal.sqlite").warns(words);
+        assert!(std::fs::read(&path).unwrap() == bytes);
+    }
+    std::fs::remove_file(&path).unwrap();
+    fleet.run(["job", "list"]).ok();
+    assert_eq!(answers(&job(&fleet, "show", &[])), ["on the host"]);
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+/// Runs `script` in a mount namespace where `folder` is a disk of 1 MiB. There, `fill` fills it and
+/// `fleet` runs this program on the whole fleet.
+fn on_a_small_disk(fleet: &Fleet, folder: &Path, script: &str) -> Run {
+    std::fs::create_dir_all(folder).unwrap();
+    let prelude = r#"disk=$1 program=$2 inventory=$3; mount -t tmpfs -o size=1m none "$disk" || exit
+        fill() { cat /dev/zero >"$disk/filler" 2>/dev/null; }
+        fleet() { "$program" -i "$inventory" "$@"; }
+    "#;
+    let mut command = fleet.controller.command("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", &format!("{prelude}{script}"), "sh"]);
+    Run::of(command.args([folder, &testbed::codex_fleet(), &fleet.inventory]))
+}
+
+#[test]
+fn a_full_disk_on_a_host_is_named() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let disk = fleet.hosts[0].home.join(STATE).join("runners");
+    let script = r#"fleet turn run 'say: before' --wait --request-id before
+        fleet turn run 'huge: 2000000' --wait
+        fill; fleet turn run 'say: never' --wait
+        rm -r "$HOME/.local/state"; fleet job list >/dev/null; fleet job show before"#;
+    let run = on_a_small_disk(&fleet, &disk, script).ok();
+    assert_eq!(run.stdout, "before\nbefore\n");
+    run.warns("the turn ended as ok, but").warns("result.json: No space left");
+    assert_eq!(fleet.model.count("say: never"), 0);
+}
+
+#[test]
+fn a_full_disk_under_the_journal_loses_no_result() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let script = r#"fleet turn run 'huge: 1500000' --wait | wc -c
+        fill; fleet turn run 'say: never' --wait
+        rm "$disk/filler"; fleet job wait last | wc -c"#;
+    let run = on_a_small_disk(&fleet, &fleet.controller.home.join(STATE), script).ok();
+    assert_eq!(run.stdout, "1500001\n1500001\n");
+    run.warns("warning: host1: ").warns("error: ").warns("journal.sqlite");
+    assert_eq!(fleet.model.count("say: never"), 0);
+}

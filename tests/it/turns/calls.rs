@@ -1,0 +1,122 @@
+//! `exec`, `app`, `workspace`, `functions` and `automation`.
+
+use serde_json::json;
+use testbed::{Fleet, Run, Setup, Signal, Toybox, eventually};
+
+use crate::common::*;
+
+testbed::matrix!(all: calls_reach_codex_and_the_toybox);
+testbed::matrix!(toys: workspace_scripts_run_under_either_name);
+
+fn calls_reach_codex_and_the_toybox(setup: Setup) {
+    let fleet = setup.start();
+    let reply = result(&fleet.run(["--json", "app", "config/read", "{}"]).ok());
+    assert_eq!(reply["config"]["model"], "scripted");
+    assert_eq!(codes(&fleet.run(["--json", "app", "call", "no/such"]).exits(1)), ["call_failed"]);
+
+    let status = fleet.run(["--json", "workspace", "toybox.status"]);
+    if fleet.toybox == Toybox::None {
+        assert_eq!(codes(&status.prints("codex-fleet install")), ["unsupported"]);
+    } else {
+        assert_eq!(result(&status.ok())["cwd"], json!(fleet.hosts[0].workspace()));
+        fleet.run(["workspace", "methods"]).ok().prints(".status");
+    }
+    fleet.wait_until_idle();
+}
+
+fn workspace_scripts_run_under_either_name(setup: Setup) {
+    let fleet = setup.start();
+    fleet.hosts[0].add_toys_scripts();
+    fleet.run(["functions", "list"]).ok().prints("\"echo\"");
+    fleet.run(["functions", "describe", "echo"]).ok().prints("\"echo\"");
+    fleet
+        .run(["functions", "call", "echo", "--params-json", r#"{"word": "it's me"}"#])
+        .ok()
+        .prints("it's me");
+    fleet.run(["automation", "list"]).ok().prints("\"echo\"");
+    let event = fleet.controller.write("event.json", "\u{feff}{\"type\": \"ping\"}\r\n");
+    fleet
+        .run(["automation", "run", "echo", "--event", event.to_str().unwrap()])
+        .ok()
+        .prints("ping");
+    assert_eq!(
+        codes(&fleet.run(["--json", "functions", "call", "missing"]).exits(1)),
+        ["call_failed"]
+    );
+}
+
+#[test]
+fn exec_joins_its_words_and_keeps_the_streams_apart() {
+    let fleet = Fleet::start(2, Toybox::None);
+    let run = fleet
+        .run([
+            "--json",
+            "exec",
+            "--",
+            "basename",
+            "$PWD;",
+            "cat;",
+            "echo",
+            "oops",
+            ">&2;",
+            "[ ${HOME##*/} = host1 ]",
+        ])
+        .exits(1);
+    assert_eq!(result(&run), json!({"exitCode": 0, "stdout": "repo\n", "stderr": "oops\n"}));
+    assert_eq!(
+        (run.statuses(), &run.host("host2")["result"]["exitCode"]),
+        (vec!["ok".into(), "failed".into()], &json!(1))
+    );
+    assert_eq!(result(&fleet.run(["--json", "exec", "--", "exit 255"]).exits(1))["exitCode"], 255);
+}
+
+#[test]
+fn a_stopped_command_takes_its_children_with_it() {
+    let fleet = Fleet::start(2, Toybox::None);
+    let mut running =
+        fleet.spawn(["--json", "--parallel", "1", "exec", "--", "trap '' TERM; sleep 9876 & wait"]);
+    eventually("it runs", || {
+        fleet.processes().iter().any(|process| process.command == "sleep 9876")
+    });
+    running.signal(Signal::INT);
+    assert_eq!(running.finish().exits(130).statuses(), ["canceled", "skipped"]);
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn a_command_whose_link_is_cut_is_unknown() {
+    let fleet = Setup::new(testbed::Transport::Ssh, Toybox::None).relays().start();
+    let mut running = fleet.spawn(["--json", "exec", "--", "touch began; sleep 9876"]);
+    eventually("it runs", || fleet.hosts[0].workspace().join("began").exists());
+    fleet.link("host1").cut();
+    assert_eq!(running.finish().exits(1).statuses(), ["unknown"]);
+}
+
+#[test]
+fn codex_toys_variables_and_flags_choose_the_host() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").sh("mkdir tools && mv bin/codex tools/other");
+    let mut command = fleet.bare_command();
+    for (name, value) in [
+        ("SSH_TARGET", "host2"),
+        ("CWD", "/nowhere"),
+        ("PATH_PREPEND", "/a:~/tools"),
+        ("CODEX_COMMAND", "other"),
+        ("CODEX_ARGS", r#"["-s", "workspace-write"]"#),
+    ] {
+        command.env(format!("CODEX_TOYS_REMOTE_{name}"), value);
+    }
+    let run = Run::of(command.args([
+        "--cwd",
+        "~/repo",
+        "--timeout-ms",
+        "100000",
+        "turn",
+        "run",
+        "hi",
+        "--wait",
+        "--json",
+    ]))
+    .ok();
+    assert_eq!(run.host("host2")["result"]["sandbox"], "workspace-write");
+}

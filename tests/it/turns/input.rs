@@ -1,0 +1,60 @@
+//! Prompts as people give them, and bad usage.
+
+use testbed::{Fleet, Toybox};
+
+#[test]
+fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let saved = "\u{feff}\r\n  première\r\n\r\nligne\r\n\r\n";
+    let file = fleet.controller.write("prompt.txt", saved);
+    fleet.run(["turn", "run", "  première\n\nligne", "--wait"]).ok();
+    fleet.run(["turn", "run", "--prompt-file", file.to_str().unwrap(), "--wait"]).ok();
+    fleet.spawn(["turn", "run", "-", "--wait"]).send(saved).close_stdin().finish().ok();
+    assert_eq!(fleet.model.prompts("host1"), ["  première\n\nligne"; 3]);
+}
+
+#[test]
+fn bad_usage_is_refused_before_any_host_is_contacted() {
+    let fleet = testbed::Setup::new(testbed::Transport::Ssh, Toybox::None).relays().start();
+    let file =
+        |name: &str, bytes: &[u8]| fleet.controller.write(name, bytes).to_str().unwrap().to_owned();
+    let long = file("long", "語".repeat((1 << 20) + 1).as_bytes());
+    let utf16 = file("utf16", b"\xff\xfeh\0i\0");
+    let schema = file("schema", br#"{"type": "objekt"}"#);
+    let remote = file("remote", br#"{"$ref": "file:///etc/hostname"}"#);
+    let broken = file("broken", b"{\n\"type\": }");
+    let tasks = file("tasks", b"{\"prompt\": \"a\"}\n{\"prompt\": \"b\", \"host\": \"hots1\"}");
+    for (args, words) in [
+        (&["turn", "run"][..], "no prompt"),
+        (&["turn", "run", " \n"], "empty"),
+        (&["turn", "run", "--prompt-file", &long], "Codex takes 1048576"),
+        (&["turn", "run", "--prompt-file", "/dev/zero"], "too large"),
+        (&["turn", "run", "--prompt-file", &utf16], "save it as UTF-8"),
+        (&["turn", "run", "--prompt-file", "missing"], "cannot read missing"),
+        (&["turn", "run", "hi", "--output-schema", &schema], "not a JSON Schema"),
+        (&["turn", "run", "hi", "--output-schema", &remote], "not a JSON Schema"),
+        (&["turn", "run", "hi", "--output-schema", &broken], "line 2"),
+        (
+            &["turn", "run", "a\n{{ vars.team }}", "--template"],
+            "line 2 of the template: vars.team is not defined for host1",
+        ),
+        (&["turn", "run", "{% if", "--template"], "line 1 of the template: syntax error"),
+        (&["turn", "run", "--tasks", &tasks], "tasks:2: the host \"hots1\""),
+        (&["turn", "run", "hi", "--tasks", &tasks], "not both"),
+        (&["turn", "run", "hi", "--attempts", "99999999999"], "at most"),
+        (&["turn", "run", "hi", "--batch", "1"], "need --wait"),
+        (&["turn", "run", "hi", "--timeout", "soon"], "a duration looks like"),
+        (&["turn", "run", "hi", "-H", "host7"], "did you mean \"host1\""),
+        (&["app", "config/read", "{"], "not JSON"),
+        (&["job", "wait", "nosuch"], "no job \"nosuch\""),
+    ] {
+        fleet.run(args).exits(2).warns(words);
+    }
+    fleet
+        .run(["turn", "run", "say: {{ host }}", "--template", "--dry-run"])
+        .ok()
+        .prints("would send: say: host1");
+    fleet.run(["exec", "--dry-run", "--", "rm", "x"]).ok().prints("would run rm x");
+    assert_eq!(fleet.link("host1").connections(), 0);
+    assert_eq!(fleet.run(["--json", "turn", "run"]).json()["ok"], false);
+}

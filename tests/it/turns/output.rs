@@ -1,0 +1,105 @@
+//! What is printed: to a pipe, to a terminal, and as events.
+
+use std::process::Stdio;
+
+use testbed::{Fleet, Run, Toybox};
+
+#[test]
+fn a_pipe_gets_plain_lines_with_equal_results_folded() {
+    let fleet = Fleet::start(4, Toybox::None);
+    fleet.configure("[hosts.'dead[1-2]']\nconnect = ['false']");
+    fleet.host("host3").write("repo/words", "other \x1b[31mred\u{202e}\n");
+    for host in ["host1", "host2", "host4"] {
+        fleet.host(host).write("repo/words", "one\ntwo\n");
+    }
+    fleet.run(["turn", "run", "hi", "--wait", "--request-id", "r"]).exits(3);
+
+    // From the journal all four come at once, however slow the machine.
+    let run = fleet.run(["job", "show", "r"]).ok();
+    assert_eq!(run.stdout, "host[1-4]: echo: hi\n");
+    let run = run
+        .warns("dead[1-2] (2): unreachable: ")
+        .warns("4 ok, 2 unreachable (dead[1-2]) in ")
+        .warns("440 tokens");
+    run.warns("job retry");
+
+    assert_eq!(fleet.run(["-H", "host1", "exec", "cat", "words"]).ok().stdout, "one\ntwo\n");
+    let run = fleet.run(["-H", "host2,host3", "exec", "cat", "words"]).ok();
+    run.prints("host2: one\nhost2: two\n").prints("host3: other red\\u{202e}\n");
+    let exact = fleet.run(["-H", "host3", "--json", "exec", "cat", "words"]).ok().prints("\\u202e");
+    assert_eq!(exact.host("host3")["result"]["stdout"], "other \x1b[31mred\u{202e}\n");
+}
+
+#[test]
+fn a_terminal_shows_what_each_host_is_doing_and_results_as_they_finish() {
+    let fleet = Fleet::start(3, Toybox::Builtin);
+    let prompt =
+        "@host2 run: until [ -e ../go ]; do sleep 0.1; done\n@host3 gate: slow\nsay: from {host}";
+    let mut terminal = fleet.terminal(["turn", "run", prompt, "--wait"]);
+    terminal.expect("until [ -e ../go ]");
+    testbed::eventually("host1's result is shown", || {
+        terminal.so_far().stdout.contains("from host1\r\n")
+    });
+    terminal.expect("1/3 done");
+    fleet.host("host2").write("go", "");
+    fleet.model.release("slow");
+    terminal.finish().ok().prints("\x1b[32m3 ok");
+
+    fleet.controller.set_env("NO_COLOR", "1");
+    let plain = fleet.terminal(["exec", "--", "false"]).finish().exits(1).prints("3 failed in");
+    assert!(!plain.stdout.contains("\x1b[3") || !plain.stdout.contains("\x1b[31m"), "{plain:?}");
+}
+
+#[test]
+fn events_stream_in_order() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let events =
+        fleet.run(["turn", "run", "run: true\nstream: 50", "--wait", "--jsonl"]).ok().jsonl();
+    let mut types: Vec<_> = events.iter().map(|event| event["type"].as_str().unwrap()).collect();
+    types.dedup();
+    assert_eq!(
+        types,
+        ["begin", "started", "phase", "command", "delta", "message_end", "result", "end"]
+    );
+    let text: String = events.iter().filter_map(|event| event["text"].as_str()).collect();
+    assert_eq!(events[events.len() - 2]["result"]["finalMessage"], text);
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly_and_a_full_disk_does_not() {
+    let fleet = Fleet::start(2, Toybox::None);
+    for args in [
+        &["exec", "--", "seq 100000; touch ran"][..],
+        &["--json", "hosts"],
+        &["completions", "bash"],
+        &["--help"],
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output =
+            fleet.command().args(args).stdin(Stdio::null()).stdout(writer).output().unwrap();
+        assert_eq!(
+            (output.status.code(), String::from_utf8_lossy(&output.stderr).as_ref()),
+            (Some(0), ""),
+            "{args:?}"
+        );
+    }
+    assert!(fleet.hosts.iter().all(|host| host.workspace().join("ran").exists()));
+
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let output = fleet.command().args(["exec", "echo", "hi"]).stdout(full).output().unwrap();
+    assert!(
+        !output.status.success()
+            && String::from_utf8_lossy(&output.stderr).contains("No space left")
+    );
+}
+
+#[test]
+fn verbose_logs_name_the_host_and_keep_the_prompt_out() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let run =
+        Run::of(fleet.command().args(["-vv", "turn", "run", "secret plan\nsay: hi", "--wait"]))
+            .ok();
+    assert_eq!(run.stdout, "hi\n");
+    assert!(!run.warns("host1").warns("turn/start").stderr.contains("secret plan"));
+}

@@ -1,0 +1,113 @@
+//! `preflight` and `fetch`.
+
+use serde_json::Value;
+use testbed::{CODEX, Dialect, Fleet, Setup, Toybox};
+
+use crate::common::*;
+
+testbed::matrix!(all: a_ready_host_passes_and_nothing_changes);
+
+fn a_ready_host_passes_and_nothing_changes(setup: Setup) {
+    let fleet = setup.start();
+    let config = fleet.hosts[0].read(".codex/config.toml");
+    let found = result(&fleet.run(["remote", "preflight", "--json"]).ok());
+    let kind = match fleet.toybox {
+        Toybox::None => "none",
+        Toybox::Builtin => "builtin",
+        Toybox::Toys(_) => "codex-toys",
+    };
+    assert_eq!(found["toybox"], kind);
+    for name in ["ssh", "cwd", "codex", "toybox", "app-server", "login", "sandbox"] {
+        assert_eq!(check(&found, name)["status"], "ok", "{found}");
+    }
+    assert_eq!(check(&found, "node").is_null(), kind != "codex-toys");
+    assert!(
+        check(&found, "codex")["detail"].as_str().unwrap().starts_with(&format!("{CODEX} at /"))
+    );
+
+    let facts = result(&fleet.run(["fetch", "--json"]).ok());
+    assert_eq!([&facts["codexVersion"], &facts["toybox"], &facts["branch"]], [CODEX, kind, "main"]);
+    assert_eq!(
+        (fleet.model.turns(), fleet.hosts[0].read(".codex/config.toml")),
+        (Vec::new(), config)
+    );
+    fleet.wait_until_idle();
+}
+
+fn check(result: &Value, name: &str) -> Value {
+    result["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == name)
+        .cloned()
+        .unwrap_or_default()
+}
+
+#[test]
+fn each_failure_names_its_check_and_its_cure() {
+    let fleet = Fleet::start(8, Toybox::None);
+    let config = |host: &str, more: &str| {
+        fleet.host(host).write(".codex/config.toml", fleet.model.codex_config(host) + more);
+    };
+    fleet.host("host2").sh("rm -r repo");
+    fleet.host("host3").sh("rm bin/codex");
+    config("host4", "requires_openai_auth = true\n");
+    config("host5", "env_key = 'MODEL_KEY'\n");
+    config("host6", "env_key = 'MODEL_KEY'\n");
+    fleet.host("host7").script("bin/node", "echo v18.1.0");
+    fleet
+        .host("host7")
+        .script("bin/codex-toys", "echo 'SyntaxError: Unexpected token' >&2; exit 1");
+    fleet.host("host8").script("bin/codex", "echo 'Error: unknown option' >&2; exit 2");
+    fleet.configure(
+        "[hosts.host6]\nenv = { MODEL_KEY = 'x' }\n[hosts.refused]\nssh = '127.0.0.1:1'",
+    );
+
+    let run = fleet.run(["preflight", "--json"]).exits(1);
+    for (host, name, words, cure) in [
+        ("host2", "cwd", "repo", "`cwd`"),
+        ("host3", "codex", "not found", "npm install -g @openai/codex"),
+        ("host4", "login", "not logged in", "codex login"),
+        ("host5", "login", "MODEL_KEY", "inherit_env"),
+        ("host7", "node", "v18.1.0", "Node 24"),
+        ("host7", "toybox", "SyntaxError", "codex"),
+        ("host8", "app-server", "unknown option", "codex_args"),
+        ("refused", "ssh", "refused", ""),
+    ] {
+        let check = check(&run.host(host)["result"], name);
+        assert_eq!(check["status"], "failed", "{host} {name}: {run:?}");
+        assert!(check["detail"].as_str().unwrap().contains(words), "{check}");
+        assert!(check["hint"].as_str().unwrap().contains(cure), "{check}");
+    }
+    assert_eq!(
+        ["host1", "host6", "refused"].map(|host| run.host(host)["status"].clone()),
+        ["ok", "ok", "unreachable"]
+    );
+
+    let text = fleet.run(["preflight", "-H", "host[1-3],host6"]).exits(1).warns("npm install");
+    let rows: Vec<Vec<_>> =
+        text.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(
+        rows[0],
+        ["HOST", "SSH", "CWD", "CODEX", "TOYBOX", "APP-SERVER", "LOGIN", "SANDBOX"]
+    );
+    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", CODEX, "none", "ok", "ok", "ok"]);
+    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-"]);
+}
+
+#[test]
+fn a_queue_that_the_toybox_does_not_read_is_never_hidden_in_silence() {
+    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V140_13));
+    let params = r#"{"target": {"kind": "turn", "prompt": "later"}}"#;
+    fleet.run(["workspace", "deferred.create", params]).ok();
+    assert_eq!(check(&result(&fleet.run(["preflight", "--json"]).ok()), "queue"), Value::Null);
+
+    fleet.run(["install"]).exits(1).warns("passed over").warns(".codex/workbench/local");
+    fleet.configure("[defaults]\ntoybox = 'builtin'");
+    fleet.run(["install"]).ok();
+    assert_eq!(
+        check(&result(&fleet.run(["preflight", "--json"]).ok()), "queue")["status"],
+        "warning"
+    );
+}
