@@ -13,7 +13,7 @@ use tracing::Instrument;
 use super::board::{Board, Item, Step};
 use super::{Entry, Event, Fleet, Report, Subject};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, TurnEvent};
+use crate::protocol::{Code, Fault, Outcome, Phase, TurnEvent};
 use crate::session::Site;
 
 /// One item's go on one host.
@@ -115,8 +115,13 @@ impl Fleet {
                     Step::Open { host, first } => {
                         let site = lines[host].join(&hosts[host], self);
                         if let Some(index) = first.filter(|_| turns) {
-                            self.emit(Event::Started { index, subject: subject(index, host) })
-                                .await;
+                            let event = TurnEvent::Phase { phase: Phase::Connecting };
+                            self.emit(Event::Progress {
+                                index,
+                                subject: subject(index, host),
+                                event,
+                            })
+                            .await;
                         }
                         let probe = async move {
                             let fit = if turns { site.builtin().await.map(drop) } else { Ok(()) };

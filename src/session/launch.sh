@@ -26,7 +26,13 @@ cf_inherit() {
     printf 'printenv %s >"%s/%s"\n' "$cf_name" "\$CODEX_FLEET_PROBE" "$cf_name"
   done >"$cf_dir/probe.sh"
   # shellcheck disable=SC2016
-  CODEX_FLEET_PROBE=$cf_dir "${SHELL:-sh}" "$cf_flags" 'exec /bin/sh "$CODEX_FLEET_PROBE/probe.sh"' &
+  set -- 'exec /bin/sh "$CODEX_FLEET_PROBE/probe.sh"' "$@"
+  case ${SHELL-} in
+    # With -c it is never interactive, and -l must stand alone.
+    *csh) echo "$1" | CODEX_FLEET_PROBE=$cf_dir "$SHELL" -i & ;;
+    *) CODEX_FLEET_PROBE=$cf_dir "${SHELL:-sh}" "$cf_flags" "$1" & ;;
+  esac
+  shift
   cf_shell=$!
   (
     sleep 5 &
@@ -42,7 +48,7 @@ cf_inherit() {
 } </dev/null >/dev/null 2>&1
 
 # Takes the named variables from the interactive shell, and PATH too if Codex is not on ours. nvm
-# shows only to an interactive shell, and .profile only to a login shell; tcsh cannot be both.
+# shows only to an interactive shell, and .profile only to a login shell.
 cf_environment() {
   for cf_try in -ilc -ic; do
     cf_wanted=

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::checkout::Checkout;
 use super::talk::Talk;
 use super::transcript::Transcript;
-use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, Verify};
+use crate::protocol::{Changes, Code, Fault, Outcome, Status, TurnRequest, TurnResult, Verify};
 use crate::session::{Folder, Script, Site};
 use crate::text::{mask_secrets, quote};
 
@@ -20,25 +20,28 @@ tail -c 8192 "$log" >&2; rm -f "$log"; exit $status"#;
 const VERIFY: &str = r#"{ sh -c "$1" </dev/null 2>&1; printf '\n%s %s\n' "$2" $?; } |
 LC_ALL=C sed "/^$2 /q" | tail -c 8192"#;
 
-/// Prints why Codex last refused an edit in the turn `$2`, from the thread's rollout file `$1`.
-const REFUSED_EDIT: &str = r#"sed -n "/$2/,\$p" "$1" | grep -F _call_output\" |
-grep -oE '"output":"(patch rejected|apply_patch verification failed): [^"\]*' | tail -n 1 | cut -c 11-2000"#;
+/// Prints the last refused edit and the last broken sandbox of the turn `$2`, from the rollout file `$1`.
+const UNTOLD_FAILURES: &str = r#"for sign in '"output":"(patch rejected|apply_patch verification failed): ' '[^0]\\nOriginal token count: [0-9]+\\nOutput:\\n(bwrap|sandbox-exec): '; do
+printf '%s\n' "$(sed -n "/$2/,\$p" "$1" | grep -F _call_output\" | grep -oE "$sign"'[^"\]*' | tail -n 1 | cut -c -2000)"
+done"#;
 
-/// Looks in Codex's own record for an edit that it refused without a word to us.
-pub(super) async fn find_refused_edit(site: &Site, talk: &mut Talk<'_>) {
+/// Codex tells only the model of an edit that it refuses outright, or of a command that the sandbox
+/// stops. So where a turn has called tools and changed nothing, this looks in Codex's own record.
+pub(super) async fn find_untold_failures(site: &Site, talk: &mut Talk<'_>) {
     let changed = talk.result.changes.as_ref().is_some_and(|changes| !changes.files.is_empty());
     let (Some(rollout), Some(turn)) = (&talk.rollout, &talk.result.turn_id) else { return };
-    if changed
-        || !talk.transcript.may_hide_failed_edits()
-        || !turn.chars().all(|c| c.is_alphanumeric() || c == '-')
-    {
+    let is_plain = turn.chars().all(|c| c.is_alphanumeric() || c == '-');
+    if changed || !talk.transcript.ran_tools || !is_plain {
         return;
     }
-    let script = Script::raw_shell(format!("set -- {} {turn}\n{REFUSED_EDIT}", quote(rollout)));
-    if let Ok(output) = site.run(script.in_folder(Folder::Any)).await
-        && !output.stdout.is_empty()
-    {
-        talk.transcript.add_failed_edit(&output.text());
+    let script = Script::raw_shell(format!("set -- {} {turn}\n{UNTOLD_FAILURES}", quote(rollout)));
+    if let Ok(output) = site.run(script.in_folder(Folder::Any)).await {
+        let text = output.text();
+        let mut causes = text
+            .lines()
+            .zip(["\"output\":\"", "Output:\\n"])
+            .map(|(line, lead)| Some(line.split_once(lead)?.1));
+        talk.transcript.add_failures(causes.next().flatten(), causes.next().flatten());
     }
 }
 
@@ -133,6 +136,13 @@ fn judge(
         let fault =
             Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed");
         return Err(widen(fault.quoting(cause)));
+    }
+    if request.require_changes && result.changes.as_ref().is_some_and(Changes::is_unseen) {
+        return Err(Fault::new(
+            Code::GitFailed,
+            "--require-changes: cannot tell what the turn changed",
+        )
+        .hint("`codex-fleet job diff` looks again"));
     }
     if request.require_changes && !changed {
         return Err(widen(Fault::new(Code::NoChanges, "the turn changed no file")));

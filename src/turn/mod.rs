@@ -178,8 +178,9 @@ impl Turn<'_> {
         }
         *pid = None;
         if ending.is_ok() {
-            let _ =
-                timeout(WIND_UP_LIMIT, checks::find_refused_edit(self.host, &mut self.talk)).await;
+            let _ = timeout(WIND_UP_LIMIT, checks::find_untold_failures(self.host, &mut self.talk))
+                .await;
+            ending = self.talk.transcript.verdict();
         }
         // Past the prompt, no fault may read as one that came before it.
         ending.map_err(|fault| match prompted && fault.code.is_unfit_host() {

@@ -22,8 +22,6 @@ pub(super) struct Transcript {
     commands: Tally,
     edits: Tally,
     streamed: bool,
-    /// Responses from the model. Each but the last has called a tool.
-    responses: usize,
     /// Whether the turn may have started processes.
     pub ran_tools: bool,
     last_error: Option<String>,
@@ -57,7 +55,8 @@ impl Transcript {
                     |key| Usage::deserialize(&params["tokenUsage"][key]).unwrap_or_default();
                 let (total, last) = (usage("total"), usage("last"));
                 if ours {
-                    self.responses += 1;
+                    // The model is asked a second time only with a tool's output.
+                    self.ran_tools |= result.usage.is_some();
                     result.usage =
                         Some(total.minus(*self.baseline.get_or_insert(total.minus(last))));
                 } else {
@@ -125,13 +124,10 @@ impl Transcript {
         self.edits.all_failed().then_some(&self.edits.cause)
     }
 
-    /// Codex tells nobody but the model of an edit that it refuses outright.
-    pub fn may_hide_failed_edits(&self) -> bool {
-        self.responses > 1 && self.edits.ended == 0
-    }
-
-    pub fn add_failed_edit(&mut self, cause: &str) {
-        self.edits.count(Some(cause));
+    /// Counts an edit and a command that failed without a notification.
+    pub fn add_failures(&mut self, edit: Option<&str>, command: Option<&str>) {
+        edit.inspect(|cause| self.edits.count(Some(cause)));
+        command.inspect(|cause| self.commands.count(Some(cause)));
     }
 
     fn started(&mut self, item: &Value) -> Option<TurnEvent> {

@@ -17,7 +17,7 @@ use super::progress::Progress;
 use super::{Format, Screen, Show, summary};
 use crate::cli::Exit;
 use crate::fleet::{Entry, Event, Report, Subject};
-use crate::protocol::{Fault, TurnEvent};
+use crate::protocol::{Fault, Phase, TurnEvent};
 
 /// Work that is done sooner than this shows no progress at all.
 const QUIET_START: Duration = Duration::from_millis(150);
@@ -158,6 +158,9 @@ impl Display {
             }
             Event::Started { index, subject } => self.progress.start(index, subject),
             Event::Progress { index, subject, event } => {
+                if event == (TurnEvent::Phase { phase: Phase::Connecting }) {
+                    self.progress.start(index, subject.clone());
+                }
                 self.progress.update(index, &event);
                 if self.show.is_live && self.format == Format::Text {
                     self.lines += &self.live.lines(index, &subject, &event);

@@ -156,7 +156,11 @@ impl Task {
                 (Ok(events), Keeper::Here(_))
                     if events.outcome.code() == Some(Code::RunnerLost) =>
                 {
-                    return self.recover(events.outcome.result_as()).await;
+                    // A record that is being removed reads as lost too, once the journal has its end.
+                    self.shared.journal.reload(&mut self.turn).await?;
+                    if !self.turn.outcome.status.is_final() {
+                        return self.recover(events.outcome.result_as()).await;
+                    }
                 }
                 (Ok(events), _) => self.take(events).await,
                 (Err(fault), keeper)

@@ -54,7 +54,7 @@ snapshot() {
   [ ! -f "$index" ] || cp -p "$index" "$scratch" || exit
   git ls-files -z --others --directory --exclude-standard >"$scratch.new" || exit
   [ ! -s "$scratch.new" ] || xargs -0 du -sk -- <"$scratch.new" 2>/dev/null |
-    awk -F '\t' '$1 > 131072 { sub(/^[0-9]+\t/, ""); print }' >>"$place/unwatched"
+    awk -F '\t' '/^[0-9]+\t/ && $1 + 0 > 131072 { sub(/^[0-9]+\t/, ""); print }' >>"$place/unwatched"
   rm -f "$scratch.new"
   set -- .
   [ ! -f "$place/unwatched" ] || while IFS= read -r path; do

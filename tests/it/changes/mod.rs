@@ -37,11 +37,16 @@ fn a_task_lives_in_its_worktree(setup: Setup) {
         "test -f a && ! test -f later && touch from-verify",
     ];
     let first = result(
-        &turn(&fleet, "run: cat from-setup README.md >a", &[&WRITE[..], &options].concat()).ok(),
+        &turn(
+            &fleet,
+            "run: cat from-setup README.md | tr a-z A-Z >a",
+            &[&WRITE[..], &options].concat(),
+        )
+        .ok(),
     );
     let worktree = first["worktree"].as_str().unwrap();
     assert!(!worktree.starts_with(host.workspace().to_str().unwrap()));
-    assert_eq!(host.read(format!("{worktree}/a")), "made\n# Example\n");
+    assert_eq!(host.read(format!("{worktree}/a")), "MADE\n# EXAMPLE\n");
     assert_eq!((files(&first), &first["verify"]["exitCode"]), (vec!["added a".into()], &json!(0)));
     assert_eq!(first["changes"]["baseCommit"], host.sh("git -C repo rev-parse old"));
 

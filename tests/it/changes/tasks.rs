@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use testbed::{Fleet, Setup, Toybox, Transport};
+use testbed::{Fleet, Toybox};
 
 use crate::common::*;
 
@@ -129,25 +129,14 @@ fn a_failed_login_does_not_burn_the_backlog() {
 
 #[test]
 fn a_rate_limit_holds_back_the_next_start() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
-    let inventory = fleet.controller.write("fleet.toml", "[defaults]\nslots = 1\ncwd = '~/repo'");
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.configure("[defaults]\nslots = 1");
     let tasks = list(&fleet, ["fail: 429".to_owned(), "say: later".to_owned()]);
-    let run = fleet.run([
-        "-i",
-        inventory.to_str().unwrap(),
-        "-H",
-        "local",
-        "turn",
-        "run",
-        "--tasks",
-        &tasks,
-        "--wait",
-        "--json",
-    ]);
+    let run = fleet.run(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
     assert_eq!(codes(&run.exits(1)), ["rate_limited", ""]);
     // The brake's own tests cover how long; this shows that a runner pulls it, and a success frees it.
     let brake: serde_json::Value =
-        serde_json::from_str(&fleet.controller.sh("cat .local/state/codex-fleet/slots/*/brake-*"))
+        serde_json::from_str(&fleet.hosts[0].sh("cat .local/state/codex-fleet/slots/*/brake-*"))
             .unwrap();
     assert!(
         brake["strikes"] == 0 && brake["until"].as_str() > brake["struckAt"].as_str(),

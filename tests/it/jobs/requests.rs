@@ -48,12 +48,12 @@ fn controllers_that_race_send_each_prompt_once() {
     fleet.model.wait_at("end", 3);
 
     // One that has only attached does not cancel the work when it is interrupted.
-    let mut late =
-        Running::start(fleet.command_on(&fleet.another_controller()[0]).args(&args[..4]).args([
-            "--jsonl",
-            "--request-id",
-            "r1",
-        ]));
+    let third = fleet.another_controller();
+    let mut late = Running::start(fleet.command_on(&third[0]).args(&args[..4]).args([
+        "--jsonl",
+        "--request-id",
+        "r1",
+    ]));
     for _ in 0..3 {
         late.event(|event| event["phase"] == "working");
     }

@@ -111,9 +111,9 @@ fn a_full_disk_on_a_host_is_named() {
 #[test]
 fn a_full_disk_under_the_journal_loses_no_result() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
-    let script = r#"fleet turn run 'huge: 1500000' --wait | wc -c
-        fill; fleet turn run 'say: never' --wait
-        rm "$disk/filler"; fleet job wait last | wc -c"#;
+    let script = r#"fleet job list; fill; fleet turn run 'say: never' --wait
+        rm "$disk/filler"; fleet turn run 'huge: 1500000' --wait | wc -c
+        fleet job wait last | wc -c"#;
     let run = on_a_small_disk(&fleet, &fleet.controller.home.join(STATE), script).ok();
     assert_eq!(run.stdout, "1500001\n1500001\n");
     run.warns("warning: host1: ").warns("error: ").warns("journal.sqlite");

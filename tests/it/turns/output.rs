@@ -59,7 +59,7 @@ fn events_stream_in_order() {
     types.dedup();
     assert_eq!(
         types,
-        ["begin", "started", "phase", "command", "delta", "message_end", "result", "end"]
+        ["begin", "phase", "started", "phase", "command", "delta", "message_end", "result", "end"]
     );
     let text: String = events.iter().filter_map(|event| event["text"].as_str()).collect();
     assert_eq!(events[events.len() - 2]["result"]["finalMessage"], text);
