@@ -39,3 +39,9 @@ fn the_model_serves_by_itself_with_the_printed_configuration() {
     model.signal(Signal::INT);
     model.finish().ok();
 }
+
+#[test]
+fn the_demo_gets_each_hosts_own_answer_and_says_that_the_model_is_scripted() {
+    let run = Run::of(&mut testbed(&["demo"])).ok().prints("The model is scripted");
+    run.prints("\"Add a README\"").prints("\"Add a license\"");
+}
