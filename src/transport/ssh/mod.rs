@@ -23,6 +23,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use client::{Client, Connection};
+pub use config::tree;
 pub use target::{ConfigFile, Target};
 pub use trust::NewKey;
 

@@ -173,7 +173,7 @@ fn an_alias_keeps_the_ssh_config_that_gives_it_meaning() {
 fn includes_that_go_round_come_to_an_end() {
     let home = Home::empty();
     let error = home.import(".ssh/config", "Host *\nInclude config config\n").unwrap_err();
-    assert_eq!(home.show(&error), "too many includes lead to .ssh/config");
+    assert!(home.show(&error).starts_with("too many includes lead to .ssh/config\n"));
 }
 
 const ANSIBLE: &str = "

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use super::tokens::Account;
 use crate::protocol::Fault;
 use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::pattern;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -31,6 +32,11 @@ impl Line {
 
     pub fn value(&self) -> &str {
         self.args.first().map_or("", String::as_str)
+    }
+
+    /// Whether a `Host` line applies to `name`.
+    pub fn matches(&self, name: &str) -> bool {
+        pattern::list_matches(self.args.iter().map(String::as_str), name)
     }
 }
 

@@ -8,6 +8,7 @@ mod keywords;
 mod openssh;
 mod options;
 mod tokens;
+pub mod tree;
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
@@ -173,7 +174,7 @@ impl Resolver {
         clock: &Clock,
     ) -> Result<(Answer, bool), Fault> {
         let _turn = clock.paused(self.processes.acquire()).await;
-        if let Some(files) = files.filter(|files| files.mended) {
+        if let Some(files) = files.filter(|files| files.tree.mended) {
             let no_copy =
                 |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
             let folder = tempfile::tempdir().map_err(no_copy)?;
@@ -181,13 +182,13 @@ impl Resolver {
             return Ok((ssh.ask(target, &copy, &self.env).await?.0, true));
         }
         let (answer, read) = ssh.ask(target, &target.config, &self.env).await?;
-        Ok((answer, files.is_some_and(|files| files.paths == read.into_iter().collect())))
+        Ok((answer, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
     }
 
     fn config(&self, file: &ConfigFile, account: &Account) -> Result<Arc<Config>, Fault> {
         let entry = self.configs.entry(file.clone());
         if let dashmap::Entry::Occupied(known) = &entry
-            && known.get().files.are_current()
+            && known.get().files.tree.is_current()
         {
             return Ok(known.get().clone());
         }

@@ -1,0 +1,206 @@
+//! An ssh_config with all that it includes, split into words as OpenSSH splits it.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+pub use super::answer::Line;
+use super::tokens::Account;
+use crate::protocol::Fault;
+use crate::transport::ssh::ConfigFile;
+use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::watched::{self, Stamp};
+
+const SYSTEM: &str = "/etc/ssh";
+/// OpenSSH's limit, and ours on the included files of all levels together.
+const DEPTH_LIMIT: usize = 16;
+const FILE_LIMIT: usize = 10_000;
+const MIB_LIMIT: u64 = 8;
+
+#[derive(Default)]
+pub struct Tree {
+    pub roots: Vec<File>,
+    /// Every file that was read.
+    pub paths: BTreeSet<PathBuf>,
+    /// Whether `ssh` would misread a file as it was saved.
+    pub mended: bool,
+    /// Each glob that was followed, and what it found.
+    searches: Vec<(String, Vec<(PathBuf, Stamp)>)>,
+    included_files: usize,
+    included_bytes: u64,
+}
+
+pub struct File {
+    pub path: PathBuf,
+    pub statements: Vec<Statement>,
+}
+
+pub struct Statement {
+    pub text: String,
+    pub number: usize,
+    pub line: Line,
+    pub included: Vec<File>,
+}
+
+/// Where the paths after `Include` start from.
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    account: &'a Account,
+    folder: &'a str,
+    depth: usize,
+}
+
+impl Tree {
+    pub(super) fn read(config: &ConfigFile, account: &Account) -> Result<Self, Fault> {
+        let own = account.tilde("~/.ssh");
+        let roots = match config {
+            ConfigFile::None => vec![],
+            ConfigFile::Usual => {
+                vec![(format!("{own}/config"), &*own), (format!("{SYSTEM}/ssh_config"), SYSTEM)]
+            }
+            ConfigFile::Path(path) => {
+                path.metadata().map_err(|error| unreadable(path, &error))?;
+                vec![(path.to_string_lossy().into_owned(), &*own)]
+            }
+        };
+        let mut tree = Self::default();
+        for (path, folder) in roots {
+            for path in tree.find(glob::Pattern::escape(&path)) {
+                if *config == ConfigFile::Usual && folder != SYSTEM {
+                    refuse_if_anyone_can_write(&path)?;
+                }
+                let file = tree.load(path, Scope { account, folder, depth: 0 })?;
+                tree.roots.push(file);
+            }
+        }
+        Ok(tree)
+    }
+
+    /// A user's file that has been read already. `path` only names it.
+    pub fn of_text(path: &Path, text: &str, home: &Path) -> Result<Self, Fault> {
+        let account = &Account { home: home.to_string_lossy().into_owned(), ..Account::default() };
+        let (folder, mut tree) = (&account.tilde("~/.ssh"), Self::default());
+        tree.roots =
+            vec![tree.parse(path.to_owned(), text, Scope { account, folder, depth: 0 })?];
+        Ok(tree)
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.searches.iter().all(|(pattern, found)| search(pattern) == *found)
+    }
+
+    fn find(&mut self, pattern: String) -> Vec<PathBuf> {
+        let found = search(&pattern);
+        let paths = found.iter().map(|(path, _)| path.clone()).collect();
+        self.searches.push((pattern, found));
+        paths
+    }
+
+    fn load(&mut self, path: PathBuf, scope: Scope) -> Result<File, Fault> {
+        let (text, mended) = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
+        self.mended |= mended;
+        self.paths.insert(path.clone());
+        self.parse(path, &text, scope)
+    }
+
+    fn parse(&mut self, path: PathBuf, text: &str, scope: Scope) -> Result<File, Fault> {
+        let mut statements = Vec::new();
+        for (text, number) in text.lines().zip(1..) {
+            let bad = |why| bad_config(format!("{}:{number}: {why}", path.display()));
+            let Some(line) = split(text).map_err(bad)? else { continue };
+            let mut included = Vec::new();
+            for pattern in line.args.iter().filter(|_| line.key == "include") {
+                included.extend(self.include(pattern, Scope { depth: scope.depth + 1, ..scope })?);
+            }
+            statements.push(Statement { text: text.to_owned(), number, line, included });
+        }
+        Ok(File { path, statements })
+    }
+
+    fn include(&mut self, pattern: &str, scope: Scope) -> Result<Vec<File>, Fault> {
+        let escape = glob::Pattern::escape;
+        let account = Account { home: escape(&scope.account.home), ..scope.account.clone() };
+        let pattern = Path::new(&escape(scope.folder)).join(account.tilde(pattern));
+        let mut files = Vec::new();
+        // To OpenSSH, `**` is only `*`.
+        for path in self.find(pattern.to_string_lossy().replace("**", "*")) {
+            // A device or a pipe may never end.
+            let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { continue };
+            self.included_files += 1;
+            self.included_bytes += file.size();
+            let name = path.display();
+            if scope.depth > DEPTH_LIMIT || self.included_files > FILE_LIMIT {
+                return Err(bad_config(format!("too many includes lead to {name}")));
+            }
+            if self.included_bytes > MIB_LIMIT << 20 {
+                return Err(bad_config(format!(
+                    "with {name}, the included files pass {MIB_LIMIT} MiB"
+                )));
+            }
+            refuse_if_anyone_can_write(&path)?;
+            files.push(self.load(path, scope)?);
+        }
+        Ok(files)
+    }
+}
+
+fn search(pattern: &str) -> Vec<(PathBuf, Stamp)> {
+    let options =
+        glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let paths = glob::glob_with(pattern, options).into_iter().flatten().flatten();
+    paths
+        .filter(|path| !path.is_dir())
+        .filter_map(|path| Some((path.clone(), Stamp::of(&path).ok()?)))
+        .collect()
+}
+
+/// `None` for a blank line or a comment.
+pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
+    let text = text.trim_ascii();
+    if text.contains('\0') {
+        return Err("not UTF-8 text; save the file as UTF-8");
+    }
+    if text.is_empty() || text.starts_with('#') {
+        return Ok(None);
+    }
+    let (key, rest) = text.split_at(text.find([' ', '\t', '=']).unwrap_or(text.len()));
+    let key = key.trim_matches('"').to_ascii_lowercase();
+    let rest = rest.trim_ascii_start();
+    let rest = rest.strip_prefix('=').unwrap_or(rest).trim_ascii_start();
+    if key.ends_with("command") {
+        return Ok(Some(Line::new(&key, rest)));
+    }
+    let (mut args, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut chars = rest.chars().peekable();
+    while let Some(c) = chars.next() {
+        let escapes =
+            |next: &char| matches!(next, '\'' | '"' | '\\') || (*next == ' ' && quote.is_none());
+        match c {
+            '#' if word.is_none() => break,
+            '\\' => word.get_or_insert_default().push(chars.next_if(escapes).unwrap_or(c)),
+            ' ' | '\t' if quote.is_none() => args.extend(word.take()),
+            '"' | '\'' if quote.is_none() => (quote, _) = (Some(c), word.get_or_insert_default()),
+            _ if quote == Some(c) => quote = None,
+            _ => word.get_or_insert_default().push(c),
+        }
+    }
+    args.extend(word);
+    if quote.is_some() { Err("a quote is not closed") } else { Ok(Some(Line { key, args })) }
+}
+
+/// Such a file could name any command for us to run.
+fn refuse_if_anyone_can_write(path: &Path) -> Result<(), Fault> {
+    let file = path.metadata().map_err(|error| unreadable(path, &error))?;
+    let owners = [0, rustix::process::getuid().as_raw()];
+    if file.is_file() && (!owners.contains(&file.uid()) || file.mode() & 0o002 != 0) {
+        let path = crate::text::quote(&path.to_string_lossy());
+        return Err(bad_config(format!("other accounts can change {path}"))
+            .hint(format!("make it your own, and run `chmod 600 {path}`")));
+    }
+    Ok(())
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Fault {
+    bad_config(format!("cannot read {}: {error}", path.display()))
+}
