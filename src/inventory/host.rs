@@ -102,8 +102,7 @@ pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
         format!("it starts with {:?}", &name[..1])
     } else if let Some(c) = name.chars().find(|c| !allowed(*c)) {
         format!("it holds {:?}", c.to_string())
-    } else if !name.is_ascii() && !name.escape_debug().eq(name.chars()) {
-        // Beyond ASCII, Rust escapes exactly the controls, spaces and invisible characters.
+    } else if !name.is_ascii() && !crate::text::is_visible(name) {
         "it holds a character that does not print".to_owned()
     } else if name == super::ALL {
         "it stands for every host".to_owned()

@@ -6,7 +6,7 @@ mod terminal;
 
 pub use secrets::mask_secrets;
 pub use shell::{quote, quote_all, quote_path};
-pub use terminal::{drives_terminal, one_line, printable, spelled_out};
+pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out};
 
 /// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, std::str::Utf8Error> {

@@ -26,6 +26,13 @@ pub fn one_line(text: &str, width: usize) -> String {
     console::truncate_str(&line, width, "…").into_owned()
 }
 
+/// Whether `name` has no control, no invisible character and no space but that of ASCII. An accent
+/// may follow its letter. Rust escapes exactly those, beside quotes and backslashes.
+pub fn is_visible(name: &str) -> bool {
+    let is_kept = |c: &char| *c != '\\';
+    name.escape_debug().filter(is_kept).eq(name.chars().filter(is_kept))
+}
+
 pub fn drives_terminal(c: char) -> bool {
     let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     reorders || (c.is_control() && c != '\n' && c != '\t')

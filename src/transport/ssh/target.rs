@@ -38,8 +38,12 @@ impl Target {
             if name.starts_with('-') {
                 return Err(format!("a {what} name cannot start with \"-\""));
             }
-            if let Some(c) = name.chars().find(|c| !c.is_alphanumeric() && !marks.contains(*c)) {
+            let is_odd = |c: &char| c.is_ascii() && !c.is_alphanumeric() && !marks.contains(*c);
+            if let Some(c) = name.chars().find(is_odd) {
                 return Err(format!("a {what} name cannot hold {c:?}"));
+            }
+            if !name.is_ascii() && !crate::text::is_visible(name) {
+                return Err(format!("a {what} name cannot hold a character that does not print"));
             }
         }
         Ok(())
@@ -106,6 +110,7 @@ mod tests {
             ("ci@build.example.com:2222", Some("ci"), "build.example.com", Some(2222)),
             ("ssh://ci@build:22/", Some("ci"), "build", Some(22)),
             ("me@corp.example@box", Some("me@corp.example"), "box", None),
+            ("CORP\\zoe\u{308}@cafe\u{301}", Some("CORP\\zoe\u{308}"), "cafe\u{301}", None),
             ("::1", None, "::1", None),
             ("fe80::1%eth0", None, "fe80::1%eth0", None),
             ("[::1]", None, "::1", None),
@@ -119,7 +124,20 @@ mod tests {
 
     #[test]
     fn a_destination_is_never_an_option_or_a_command() {
-        for text in ["", "@a", "a:", "a:0", "a:65536", "[::1", "-oX=y", "-l@a", "a;b", "$(a)@b"] {
+        for text in [
+            "",
+            "@a",
+            "a:",
+            "a:0",
+            "a:65536",
+            "[::1",
+            "-oX=y",
+            "-l@a",
+            "a;b",
+            "a\u{202e}",
+            "a\u{a0}b",
+            "$(a)@b",
+        ] {
             assert!(text.parse::<Target>().is_err(), "{text}");
         }
     }

@@ -75,7 +75,8 @@ impl Tokens<'_> {
             if c == '%' {
                 let value = chars.next().and_then(|token| self.token(token));
                 let value = value.ok_or_else(|| bad("has an unknown % token".into()))?;
-                let inert = |c: char| c.is_alphanumeric() || "._-+:%/=@,^~\\".contains(c);
+                let inert =
+                    |c: char| !c.is_ascii() || c.is_alphanumeric() || "._-+:%/=@,^~\\".contains(c);
                 if purpose == Use::Command && !value.chars().all(inert) {
                     return Err(bad(format!("would hand {value:?} to a shell")));
                 }
