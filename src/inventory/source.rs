@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use regex::Regex;
+
 use super::Error;
 use crate::text;
 
@@ -46,7 +48,11 @@ impl Source {
         let end = self.text.floor_char_boundary(span.end.clamp(start, line.end));
         let number = self.text[..start].split('\n').count().to_string();
 
-        let show = |end| text::printable(&text::mask_secrets(&self.text[line.start..end]));
+        let public = self.public_end(line.clone());
+        let show = |end: usize| {
+            let shown = text::mask_secrets(&self.text[line.start..end.min(public)]);
+            text::printable(&shown) + if end > public { "…" } else { "" }
+        };
         let width = |end| console::measure_text_width(&show(end).replace('\t', " "));
         let shown = show(line.end).replace('\t', " ");
         let shown = console::truncate_str(&shown, SHOWN_COLUMNS, "…");
@@ -57,6 +63,29 @@ impl Source {
             snippet += &format!("\n  {} | {}{marks}", " ".repeat(number.len()), " ".repeat(column));
         }
         error.reword(|message| format!("{}:{number}: {message}\n{snippet}", self.path.display()))
+    }
+
+    /// Where the values of `env`, which may be secrets, begin on `line`. This goes by the look of the
+    /// text, since the file may not parse.
+    fn public_end(&self, line: Range<usize>) -> usize {
+        let regex = |pattern| Regex::new(pattern).expect("it is valid");
+        let headers = regex(r#"(?m)^\s*\[\s*["']?(?:hosts|groups|defaults)\b.*"#);
+        let section = headers.find_iter(&self.text[..line.end]).last().map_or(0, |it| it.start());
+        // All of an `env` table, an `env` key's line, and one that opens a table or a long string.
+        let env = regex(
+            r#"(?m)\benv["']?\s*(?:\](?s:.*)|=\s*\{.*\}\s*(?:#.*)?$|[.=].*(?:\{|"""|''')(?s:.*)|[.=].*)"#,
+        );
+        let Some(env) = env.find_iter(&self.text[section..line.end]).last() else {
+            return line.end;
+        };
+        if section + env.end() <= line.start
+            || (section == line.start && !self.text[line.clone()].contains('='))
+        {
+            return line.end;
+        }
+        let from = line.start.max(section + env.start());
+        let key = regex(r#"^\s*(?:env["']?\s*=\s*\{\s*)?[\w."'-]+\s*=\s"#);
+        from + key.find(&self.text[from..line.end]).map_or(0, |key| key.end())
     }
 }
 

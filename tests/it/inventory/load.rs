@@ -159,7 +159,7 @@ hint: did you mean "sandbox"?"#;
     assert_eq!(outcome("\u{feff}[hosts.a]\r\n\r\nsandbx = \"read-only\"\r\n"), wanted);
 
     let leak = outcome("[hosts.a]\nenv = { API_KEY = 'hunter2hunter2', 1 = '' }");
-    assert!(leak.contains("[masked]") && !leak.contains("hunter2"), "{leak}");
+    assert!(leak.contains("API_KEY = …") && !leak.contains("hunter2"), "{leak}");
 }
 
 #[test]
