@@ -38,12 +38,16 @@ impl Args {
 /// Completes the last name in a pattern, from the inventory that the line being typed names.
 pub fn hosts(typed: &OsStr) -> Vec<CompletionCandidate> {
     let home = std::env::home_dir().unwrap_or_default();
-    let words: Vec<_> = std::env::args().collect();
-    let named = words
-        .windows(2)
-        .rfind(|pair| pair[0] == "-i" || pair[0] == "--inventory")
-        .map(|pair| &pair[1]);
-    let expand = |path: &String| {
+    let words: Vec<_> = std::env::args_os().map(|it| it.to_string_lossy().into_owned()).collect();
+    // bash hands over the `=` of an option as a word, and fish does not.
+    let words = words.iter().flat_map(|word| match word.split_once('=') {
+        Some((option @ "--inventory", path)) => vec![option, path],
+        _ => vec![&**word],
+    });
+    let words: Vec<_> = words.filter(|word| *word != "=").collect();
+    let named =
+        words.windows(2).rfind(|pair| ["-i", "--inventory"].contains(&pair[0])).map(|pair| pair[1]);
+    let expand = |path: &str| {
         path.strip_prefix("~/").map_or_else(|| PathBuf::from(path), |rest| home.join(rest))
     };
     let Ok(inventory) =

@@ -11,6 +11,7 @@ use crate::text::count;
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml hosts revoke gpu03")]
 pub struct Args {
     /// The host's name
+    #[arg(add = clap_complete::ArgValueCompleter::new(crate::cli::completions::hosts))]
     name: HostName,
 }
 
