@@ -22,6 +22,7 @@ shellcheck: linters
 	git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck
 
 clippy: linters
+	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null
 	cargo clippy --locked --all-targets -- --deny warnings
 
 # All that `cargo test` needs.

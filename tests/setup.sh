@@ -60,11 +60,12 @@ demo)
     fleet
     ;;
 test)
-    fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core
+    fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core \
+        busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd
     codex OLD_CODEX
     ;;
 lint)
-    system_packages cc:build-essential git:git shellcheck:shellcheck
+    system_packages cc:build-essential git:git shellcheck:shellcheck gawk:gawk
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
         rustup component add rustfmt clippy
     ;;

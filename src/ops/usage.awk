@@ -13,6 +13,7 @@ BEGIN {
   linked_count = split(ENVIRON["LINKED"], linked, "\n")
   escapes["n"] = "\n"; escapes["t"] = "\t"; escapes["r"] = "\r"
   file = ""
+  split("", input)
 }
 
 $0 == "failed" { exit 1 }
@@ -33,13 +34,13 @@ type == "session_meta" && thread == "" {
   thread = text("id")
   born = seconds(time)
   is_fork = text("forked_from_id") != ""
-  is_continued = number(substr($0, 1, 80), "ordinal") + 0 > 0
+  is_continued = number($0, "ordinal") + 0 > 0
   enter(text("cwd"))
 }
 
 type == "turn_context" {
   turn = text("turn_id")
-  model = text("model")
+  model = next_model = text("model")
   enter(text("cwd"))
 }
 
@@ -49,7 +50,11 @@ type == "token_usage_record" {
   spend(object("usage"))
 }
 
+# A compaction has no context before its response.
+type == "event_msg" && /"payload":[{]"type":"thread_settings_applied"/ { next_model = text("model") }
+
 type == "event_msg" && /"payload":[{]"type":"task_started"/ {
+  model = next_model
   turn = text("turn_id")
   has_records = 0
 }
@@ -71,7 +76,7 @@ function begin_file(name) {
   sub(/.*\/rollout-/, "", session)
   sub(/\.jsonl.*/, "", session)
   gsub(/[^0-9A-Za-z_-]/, "_", session)
-  thread = turn = model = last_total = ""
+  thread = turn = model = next_model = last_total = ""
   is_fork = is_continued = has_records = closeness = folder_count = 0
   split("", folders)
 }

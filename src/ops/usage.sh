@@ -36,7 +36,7 @@ each() {
 }
 
 # grep and cut come first, since some awks take minutes over a line of many megabytes.
-export WANTED='^[{][^{]*"type":"(session_meta|turn_context|token_usage_record|event_msg","payload":[{]"type":"(task_started|token_count))"'
+export WANTED='^[{][^{]*"type":"(session_meta|turn_context|token_usage_record|event_msg","payload":[{]"type":"(task_started|thread_settings_applied|token_count))"'
 # shellcheck disable=SC2016
 {
   each 'rollout-*.jsonl' 'grep -aHE "$WANTED" "$@"; [ $? -le 1 ]'

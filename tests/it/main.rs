@@ -2,7 +2,10 @@
 
 mod changes;
 mod common;
+mod hosts;
 mod inventory;
 mod jobs;
+mod overlap;
 mod ssh;
 mod turns;
+mod usage;

@@ -1,0 +1,57 @@
+//! Tab, in real shells.
+
+use testbed::{Run, Running};
+
+use super::{INVENTORY, Laptop, USUAL};
+
+/// What is typed, and what Tab makes of its last word.
+const CASES: [(&str, &str); 7] = [
+    ("-H ol", "old"),
+    ("exec --hosts a", "all"),
+    ("-H old,gpus", "old,gpus"),
+    ("-H all,gpu1,o", "all,gpu1,old"),
+    ("-i ~/other.toml -H b", "box"),
+    ("--inventory=other.toml -H b", "box"),
+    ("hosts revoke ol", "old"),
+];
+
+fn laptop() -> Laptop {
+    let laptop = Laptop::new();
+    laptop.write(USUAL, INVENTORY);
+    laptop.write("other.toml", "[hosts.box]");
+    laptop
+}
+
+#[test]
+fn in_fish() {
+    let laptop = laptop();
+    for (typed, wanted) in
+        CASES.into_iter().chain([("-H gp", "gpu1\ngpus"), ("--hosts=ol", "--hosts=old")])
+    {
+        let script =
+            format!("codex-fleet completions fish | source; complete -C 'codex-fleet {typed}'");
+        let run = Run::of(laptop.command("fish").args(["--no-config", "-c", &script])).ok();
+        let mut offered: Vec<_> =
+            run.stdout.lines().filter_map(|it| it.split('\t').next()).collect();
+        offered.sort();
+        assert_eq!(offered.join("\n"), wanted, "{typed}");
+    }
+}
+
+#[test]
+fn in_bash() {
+    let laptop = laptop();
+    // Ctrl-T shows the line as it stands, and clears it.
+    let rc = r#"source <(codex-fleet completions bash)
+        bind -x '"\C-t": echo "<$READLINE_LINE>"; READLINE_LINE='
+        PS1='ready: '"#;
+    laptop.write("rc", rc);
+    let shell = ["-qefc", "bash --rcfile rc", "/dev/null"];
+    let mut bash = Running::start(laptop.command("script").args(shell));
+    for (typed, wanted) in CASES {
+        bash.expect("ready: ");
+        bash.send(format!("codex-fleet {typed}\t\x14")).expect("<");
+        let line = bash.expect(">");
+        assert_eq!(line.trim_end_matches(['>', ' ']).rsplit(' ').next(), Some(wanted), "{line}");
+    }
+}

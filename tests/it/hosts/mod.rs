@@ -1,0 +1,125 @@
+//! The `hosts` commands, and the completion of host names.
+
+mod completion;
+mod trust;
+
+use testbed::{Hosts, Run, Running};
+
+/// A controller with no fleet.
+struct Laptop(Hosts);
+
+const USUAL: &str = ".config/codex-fleet/fleet.toml";
+
+impl Laptop {
+    fn new() -> Self {
+        let hosts = Hosts::new(1);
+        std::os::unix::fs::symlink(testbed::codex_fleet(), hosts[0].home.join("bin/codex-fleet"))
+            .unwrap();
+        // OpenSSH finds ~/.ssh from the account, whatever HOME is.
+        hosts[0].script("bin/ssh", "exec /usr/bin/ssh -F none \"$@\"");
+        Self(hosts)
+    }
+
+    fn run(&self, line: &str) -> Run {
+        Run::of(self.command("codex-fleet").args(line.split(' ')))
+    }
+}
+
+impl std::ops::Deref for Laptop {
+    type Target = testbed::Host;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0[0]
+    }
+}
+
+const INVENTORY: &str = r#"[defaults]
+cwd = "~/repo"
+env = { API_KEY = "hunter2" }
+
+[hosts.gpu1]
+ssh = "ci@127.0.0.1:2222"
+groups = ["gpus"]
+sandbox = "read-only"
+
+[hosts."pod[1-2]"]
+connect = ["kubectl", "exec", "-i", "my pod", "--"]
+
+[hosts.old]
+ssh = "me@127.0.0.2"
+disabled = true
+"#;
+
+#[test]
+fn the_list_shows_what_hosts_resolve_to_and_no_secret() {
+    let laptop = Laptop::new();
+    laptop.write(USUAL, INVENTORY);
+    let table = "\
+HOST      DESTINATION                  CWD     TOYBOX  SANDBOX    GROUPS
+gpu1      ci@127.0.0.1:2222            ~/repo  auto    read-only  gpus
+pod[1-2]  kubectl exec -i 'my pod' --  ~/repo  auto    -          -
+old       me@127.0.0.2:22 (disabled)   ~/repo  auto    -          -
+";
+    assert_eq!(laptop.run("hosts").ok().stdout, table);
+    let run = laptop.run("hosts list -H gpus --json").ok();
+    assert_eq!(
+        (run.results().len(), &run.host("gpu1")["result"]["env"][0]),
+        (1, &"API_KEY".into())
+    );
+    for line in ["hosts --json", "hosts --jsonl", "hosts -vv", "hosts --dry-run"] {
+        let run = laptop.run(line).ok().prints("gpu1");
+        assert!(!format!("{run:?}").contains("hunter2"), "{run:?}");
+    }
+}
+
+#[test]
+fn a_mistake_is_placed_and_exits_2() {
+    let laptop = Laptop::new();
+    for (from, to, line, said) in [
+        ("sandbox", "sandbx", "hosts", ["fleet.toml:8: unknown key", "did you mean \"sandbox\"?"]),
+        ("read-only", "readonly", "hosts", ["fleet.toml:8: ", "read-only"]),
+        ("API_KEY", "9LIVES", "hosts", ["fleet.toml:3: ", "cannot name an environment variable"]),
+        ("API_KEY = \"hunter2\" }", "DB = \"hunter2\" ]", "hosts", ["fleet.toml:3: ", "DB"]),
+        ("API_KEY", "DB = 'x', 9 = 'x', DSN", "hosts", ["fleet.toml:3: ", "env = { DB = …"]),
+        (
+            "API_KEY = \"hunter2\" }",
+            "\nA = '}',\nDB = hunter2\n}",
+            "hosts",
+            ["fleet.toml:5: ", "DB = …"],
+        ),
+        ("env = {", "[defaults.env]\nDB = ['hunter2']\n#", "hosts", ["fleet.toml:4: ", "DB = …"]),
+        ("env = {", "env.DB = \"\"\"\nhunter2\\q\n\"\"\"\n#", "hosts", ["fleet.toml:4: ", "…"]),
+        ("env = {", "env = 'DB=hunter2'\n#", "hosts", ["fleet.toml:3: ", "env = …"]),
+        ("\"hunter2\" }", "'' }\nslots = 0", "hosts", ["fleet.toml:4: ", "slots = 0"]),
+        ("", "", "hosts -H gpuz", ["no host or group \"gpuz\"", "did you mean \"gpu"]),
+        ("", "", "hosts -i gone.toml", ["no inventory at gone.toml", "hosts import"]),
+    ] {
+        laptop.write(USUAL, INVENTORY.replacen(from, to, 1));
+        let run = laptop.run(line).exits(2).warns(said[0]).warns(said[1]);
+        assert!(run.stdout.is_empty() && !run.stderr.contains("hunter2"), "{run:?}");
+        assert_eq!(laptop.run(&format!("{line} --json")).exits(2).json()["ok"], false);
+    }
+}
+
+#[test]
+fn importing_makes_the_usual_inventory_and_then_extends_it() {
+    let laptop = Laptop::new();
+    laptop.write(".ssh/config", "Host dev1 dev2 prod\nInclude more\n");
+    let import = "hosts import .ssh/config -H dev* --group lab";
+    laptop.run(&format!("{import} --dry-run")).ok().prints("[hosts.dev1]\ngroups = [\"lab\"]");
+    assert!(!laptop.home.join(USUAL).exists());
+    laptop.run(import).ok().prints("added 2 hosts to ").prints("fleet.toml: dev[1-2]\n");
+    laptop.run(import).ok().prints("added no hosts").warns("left as they were: dev[1-2]");
+
+    let mut piped =
+        Running::start(laptop.command("codex-fleet").args(["hosts", "import", "-", "--json"]));
+    let run = piped.send("dev2\ncafe\u{301}\n").close_stdin().finish().ok();
+    assert_eq!(run.json()["result"]["added"], serde_json::json!(["cafe\u{301}"]));
+    assert_eq!(laptop.run("hosts --json").ok().statuses(), ["ok"; 3]);
+
+    let before = laptop.read(USUAL);
+    laptop.write(".ssh/more", "\nHost \"open\n");
+    laptop.run(import).exits(2).warns(".ssh/more:2: a quote is not closed");
+    laptop.run("hosts import gone").exits(2).warns("cannot read gone");
+    assert_eq!(laptop.read(USUAL), before);
+}

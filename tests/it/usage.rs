@@ -1,0 +1,215 @@
+//! `usage`, beside the model's own totals, and over session files that real runs do not produce.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use testbed::{CODEX, Fleet, Host, OLD_CODEX, Rpc, Run, Setup, Tokens, Toybox, Transport};
+
+/// By host and model.
+fn counted(run: &Run) -> BTreeMap<(String, String), Tokens> {
+    let mut sums = BTreeMap::<_, Tokens>::new();
+    for entry in run.results() {
+        for day in entry["result"]["days"].as_array().unwrap() {
+            let [host, model] =
+                [&entry["host"], &day["model"]].map(|it| it.as_str().unwrap().to_owned());
+            let (sum, count) =
+                (sums.entry((host, model)).or_default(), |key| day[key].as_u64().unwrap());
+            sum.input += count("inputTokens");
+            sum.cached += count("cachedInputTokens");
+            sum.output += count("outputTokens");
+            sum.reasoning += count("reasoningOutputTokens");
+            sum.total += count("totalTokens");
+        }
+    }
+    sums
+}
+
+/// Makes the host's `sh`, `awk` and other tools those of busybox.
+pub fn use_busybox(host: &Host) {
+    host.sh("for tool in sh awk grep cut sed find xargs tr stat date mktemp cksum cat; do
+        ln -sf $(command -v busybox) bin/$tool
+    done");
+}
+
+#[test]
+fn the_models_totals_on_the_latest_codex() {
+    agrees_with_the_model(Setup::new(Transport::Ssh, Toybox::Builtin).codex(CODEX).start());
+}
+
+#[test]
+fn the_models_totals_on_the_oldest_codex() {
+    agrees_with_the_model(Setup::new(Transport::Connect, Toybox::None).codex(OLD_CODEX).start());
+}
+
+fn agrees_with_the_model(fleet: Fleet) {
+    let host = fleet.host("host1");
+    fleet.run(["turn", "run", "run: true", "--wait", "--worktree"]).ok();
+    fleet.run(["job", "reply", "last", "say: again", "--wait"]).ok();
+    fleet.run(["job", "prune", "last", "--force"]).ok();
+
+    // The rest is a user's own work.
+    let start = |folder| {
+        let mut codex = Rpc::start(host.command("codex").arg("app-server").current_dir(folder));
+        codex.call("initialize", json!({"clientInfo": {"name": "test", "version": "1"}}));
+        codex.send(json!({"method": "initialized"}));
+        codex
+    };
+    let work = |codex: &mut Rpc, method, params| {
+        codex.call(method, params);
+        codex.next("turn/completed");
+    };
+    let say = |thread: &Value, model| {
+        let input = json!([{"type": "text", "text": "say: hi"}]);
+        json!({"threadId": thread, "model": model, "input": input})
+    };
+    let mut codex = start(host.workspace());
+    let thread = codex.call("thread/start", json!({}))["thread"]["id"].take();
+    work(&mut codex, "turn/start", say(&thread, "first"));
+    codex.process.close_stdin().finish();
+
+    let mut codex = start(host.workspace());
+    codex.call("thread/resume", json!({"threadId": thread}));
+    work(&mut codex, "turn/start", say(&thread, "second"));
+    let fork = codex.call("thread/fork", json!({"threadId": thread, "model": "second"}))["thread"]
+        ["id"]
+        .take();
+    work(&mut codex, "thread/compact/start", json!({"threadId": fork}));
+    work(&mut codex, "turn/start", say(&fork, "third"));
+    let target = json!({"type": "custom", "instructions": "say: fine"});
+    work(&mut codex, "review/start", json!({"threadId": thread, "target": target}));
+    codex.call("thread/archive", json!({"threadId": thread}));
+
+    let wanted = fleet.model.tokens();
+    assert_eq!(wanted.values().map(|it| it.total).sum::<u64>(), Tokens::of_responses(8).total);
+    let elsewhere = codex.call("thread/start", json!({"cwd": host.home}))["thread"]["id"].take();
+    work(&mut codex, "turn/start", say(&elsewhere, "first"));
+    codex.process.close_stdin().finish();
+
+    assert_eq!(counted(&fleet.run(["usage", "--json"]).ok()), wanted);
+    assert_eq!(counted(&fleet.run(["usage", "--json", "--since", "1h"]).ok()), wanted);
+}
+
+/// A session's file, made up line by line.
+struct Session {
+    text: String,
+    total: u64,
+}
+
+impl Session {
+    fn new(meta: Value) -> Self {
+        let mut session = Self { text: String::new(), total: 0 };
+        session.line("2026-03-01T10:00", "session_meta", meta);
+        session
+    }
+
+    fn line(&mut self, time: &str, kind: &str, payload: Value) {
+        let line =
+            json!({"timestamp": format!("{time}:00.000Z"), "type": kind, "payload": payload});
+        self.text += &format!("{line}\n");
+    }
+
+    /// One response, whose count is then repeated.
+    fn turn(mut self, time: &str, context: Value, input: u64) -> Self {
+        self.total += input;
+        let tokens =
+            |input| json!({"input_tokens": input, "output_tokens": 0, "total_tokens": input});
+        let info =
+            json!({"total_token_usage": tokens(self.total), "last_token_usage": tokens(input)});
+        self.line(time, "turn_context", context);
+        for info in [&Value::Null, &info, &info] {
+            self.line(time, "event_msg", json!({"type": "token_count", "info": info}));
+        }
+        self
+    }
+
+    fn simple(folder: &std::path::Path, input: u64) -> String {
+        let session = Self::new(json!({"id": "a", "cwd": folder}));
+        session.turn("2026-03-01T10:00", json!({"cwd": folder, "model": "m"}), input).text
+    }
+}
+
+fn totals(run: &Run) -> Vec<u64> {
+    let total = |it: &Value| it["result"]["usage"]["totalTokens"].as_u64().unwrap();
+    run.results().iter().map(total).collect()
+}
+
+#[test]
+fn odd_sessions_under_every_awk() {
+    let fleet = Setup::new(Transport::Connect, Toybox::None).start();
+    let host = fleet.host("host1");
+    let name = "it's \"東京\" \\n $(x)";
+    let workspace = host.home.join(name);
+    std::fs::rename(host.workspace(), &workspace).unwrap();
+    host.sh("ln -s it* link && git -C link worktree add -q ../linked");
+    let at = |folder: &std::path::Path, model: &str| json!({"cwd": folder, "model": model});
+
+    let mut long = Session::new(json!({"id": "a", "cwd": workspace, "text": "x".repeat(3 << 20)}))
+        .turn("2026-03-01T18:29", at(&workspace.join("gone"), "big one"), 5_000_000_000);
+    let forged = Session::simple(&workspace, 7);
+    long.line("2026-03-01T18:29", "response_item", json!({"text": forged.repeat(10_000)}));
+    let long = long
+        .turn("2026-03-01T18:30", at(&host.home.join("link"), "m"), 1)
+        .turn("2026-03-01T18:31", at(&host.home.join(format!("{name}2")), "m"), 9000)
+        .turn("2026-03-02T01:00", at(&host.home.join("linked"), "m"), 20)
+        .turn("2026-03-02T02:00", at(&workspace, "m"), 9000);
+    // Codex is still writing the last count, and its repeat is yet to come.
+    let unfinished = long.text.rmatch_indices("9000,").nth(1).unwrap().0;
+    host.write(".codex/sessions/2026/03/01/rollout-a.jsonl", &long.text[..unfinished]);
+    // From a release whose turns had no ids.
+    let fork = Session::new(json!({"id": "b", "forked_from_id": "a", "cwd": workspace}))
+        .turn("2026-03-01T10:00", at(&workspace, "m"), 9000)
+        .turn("2026-03-02T03:00", at(&workspace, "m"), 300);
+    host.write(".codex/archived_sessions/rollout-b.jsonl", &fork.text);
+    host.write(".codex/sessions/rollout-b.jsonl", &fork.text);
+    host.write(".codex/sessions/rollout-c.jsonl", Session::simple(&workspace, 4000));
+    host.write(".codex/sessions/rollout-d.jsonl", b"\0\xff\n");
+    host.sh("zstd -q --rm .codex/sessions/rollout-c.jsonl");
+
+    fleet.controller.set_env("TZ", "IST-5:30");
+    let usage =
+        |more: &[&str]| fleet.run([&["usage", "--cwd", &format!("~/{name}")], more].concat());
+    for awk in ["mawk", "gawk", "original-awk", "busybox"] {
+        host.sh(&format!("ln -sf $(command -v {awk}) bin/awk"));
+        if awk == "busybox" {
+            use_busybox(host);
+        }
+        let table = "\
+HOST   DAY         MODEL    INPUT          CACHED  OUTPUT  REASONING  TOTAL
+host1  2026-03-01  big one  5,000,000,000  0       0       0          5,000,000,000
+host1  2026-03-01  m        4,000          0       0       0          4,000
+host1  2026-03-02  m        321            0       0       0          321
+all    -           -        5,000,004,321  0       0       0          5,000,004,321
+";
+        assert_eq!(usage(&[]).ok().stdout, table, "{awk}");
+        assert_eq!(totals(&usage(&["--since", "2026-03-02", "--json"]).ok()), [321], "{awk}");
+    }
+    usage(&["--since", "soon"]).exits(2).warns("\"soon\" is not a time");
+
+    // Too low a figure would pass for a true one.
+    host.write(".codex/sessions/rollout-e.jsonl.zst", "damaged");
+    usage(&[]).exits(1).warns("cannot read Codex's session files").warns("rollout-e");
+}
+
+#[test]
+fn what_hosts_share_is_counted_once() {
+    let fleet = Setup::new(Transport::Connect, Toybox::None).hosts(5).start();
+    let home = &fleet.host("host1").home;
+    for (name, folder, input) in [("a", "repo", 1), ("b", "other", 20)] {
+        let session = Session::simple(&home.join(folder), input);
+        fleet.host("host1").write(format!(".codex/sessions/rollout-{name}.jsonl"), session);
+    }
+    for name in ["host2", "host3"] {
+        fleet.host(name).set_env("HOME", home);
+        fleet.host(name).set_env("CODEX_HOME", home.join(".codex"));
+    }
+    fleet.host("host4").sh("rm -r .codex");
+    fleet.configure("hosts.host1.cwd = '~'\nhosts.host5.connect = ['false']");
+
+    assert_eq!(totals(&fleet.run(["usage", "--json", "-H", "!host5"]).ok()), [20, 1, 0, 0]);
+    assert_eq!(totals(&fleet.run(["usage", "--json", "-H", "host1"]).ok()), [21]);
+    fleet
+        .run(["usage"])
+        .exits(3)
+        .warns("host[1,3]: sessions shared with host2 are counted there")
+        .warns("host4: no tokens spent");
+}
