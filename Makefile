@@ -1,6 +1,8 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
-.PHONY: test demo lint rustfmt shellcheck clippy setup linters
+.PHONY: test demo lint rustfmt shellcheck python clippy setup linters
+
+TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
 
 # The whole suite, against real sshd and real Codex. ARGS narrows it: make test ARGS=preflight
 # CODEX_TOYS=PROGRAM[:PROGRAM...] puts real releases of codex-toys in the place of their double.
@@ -13,13 +15,18 @@ demo:
 	cargo build --locked --bins
 	@cargo run --locked --quiet --bin testbed -- demo
 
-lint: rustfmt shellcheck clippy
+lint: rustfmt shellcheck python clippy
 
 rustfmt: linters
 	cargo fmt --all --check
 
 shellcheck: linters
 	git ls-files -z --cached --others --exclude-standard '*.sh' .ci/run | xargs -0 shellcheck
+
+python: linters
+	"$(TOOLS)/mcp-client/bin/ruff" check --no-cache tests/mcp-client
+	"$(TOOLS)/mcp-client/bin/ruff" format --no-cache --check tests/mcp-client
+	PYTHONPATH="$(TOOLS)/mcp-client" python3 -m mypy --strict --cache-dir target/mypy tests/mcp-client
 
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null

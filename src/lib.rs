@@ -8,6 +8,7 @@ pub mod cli;
 pub mod fleet;
 pub mod inventory;
 pub mod journal;
+pub mod mcp;
 pub mod ops;
 pub mod protocol;
 pub mod session;

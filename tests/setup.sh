@@ -46,6 +46,19 @@ codex() {
     mv "$folder.part" "$folder"
 }
 
+# The official MCP SDK, and what lints our client for it. They are built for this python3.
+mcp_client() {
+    system_packages pip3:python3-pip
+    folder=$tools/mcp-client
+    wanted=$(python3 --version && cat tests/mcp-client/requirements.txt)
+    [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ] || return 0
+    echo "Fetching the MCP SDK from PyPI into $folder" >&2
+    rm -rf "$folder"
+    PIP_ROOT_USER_ACTION=ignore PIP_REQUIRE_VIRTUALENV=false python3 -m pip install --quiet --no-user \
+        --no-warn-conflicts --only-binary :all: --target "$folder" -r tests/mcp-client/requirements.txt
+    printf '%s\n' "$wanted" >"$folder/installed"
+}
+
 fleet() {
     [ "$(uname)" = Linux ] || fail "the test fleet needs Linux" "run this in a Linux container or VM"
     system_packages cc:build-essential git:git pip3:python3-pip ssh:openssh-client \
@@ -63,9 +76,11 @@ test)
     fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core \
         busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd
     codex OLD_CODEX
+    mcp_client
     ;;
 lint)
     system_packages cc:build-essential git:git shellcheck:shellcheck gawk:gawk
+    mcp_client
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
         rustup component add rustfmt clippy
     ;;

@@ -126,6 +126,26 @@ impl Global {
         }
     }
 
+    /// The options that choose hosts and limit a turn, as arguments for a later command.
+    pub fn lasting_args(&self) -> Vec<String> {
+        let text = |value: serde_json::Value| value.as_str().map(str::to_owned);
+        let timeout = self.limits().timeout.map(|limit| limit.as_millis().to_string());
+        let single = [
+            ("inventory", self.inventory.as_ref().map(|path| path.to_string_lossy().into_owned())),
+            ("hosts", self.pattern.clone()),
+            ("cwd", self.cwd.clone()),
+            ("toybox", text(serde_json::json!(self.toybox))),
+            ("remote-path-prepend", self.remote_path_prepend.as_ref().map(|list| list.join(":"))),
+            ("toybox-command", self.toybox_command.clone()),
+            ("codex-command", self.codex_command.clone()),
+            ("timeout-ms", timeout),
+        ];
+        let ssh = self.ssh.iter().map(|target| format!("--ssh={target}"));
+        let codex = self.codex_arg.iter().flatten().map(|arg| format!("--codex-arg={arg}"));
+        let single = single.into_iter().filter_map(|(name, it)| Some(format!("--{name}={}", it?)));
+        single.chain(ssh).chain(codex).collect()
+    }
+
     pub fn selection(&self, home: &Path) -> Result<Selection, Error> {
         let target = variable("CODEX_TOYS_REMOTE_SSH_TARGET").filter(|_| !self.names_hosts());
         let environment = Settings {

@@ -13,6 +13,7 @@ mod input;
 mod install;
 mod job;
 mod manual;
+mod mcp;
 mod output;
 mod overlap;
 mod preflight;
@@ -65,6 +66,8 @@ enum Command {
     Usage(usage::Args),
     #[command(subcommand)]
     Toybox(toybox::Command),
+    #[command(subcommand)]
+    Mcp(mcp::Command),
     Completions(completions::Args),
     #[command(hide = true)]
     Manual(manual::Args),
@@ -107,6 +110,7 @@ impl Command {
             Self::Overlap(args) => args.run(context).await,
             Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,
+            Self::Mcp(command) => command.run(context).await,
             Self::Completions(args) => args.run(),
             Self::Manual(args) => args.run(),
         }

@@ -4,6 +4,7 @@ pub mod apply;
 pub mod delegate;
 pub mod exec;
 pub mod facts;
+pub mod folders;
 pub mod install;
 pub mod overlap;
 pub mod preflight;

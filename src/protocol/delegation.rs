@@ -275,6 +275,9 @@ impl Delegation {
             let mut first = self.metadata.ours.options.clone();
             first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
             first.permissions.take_if(|profile| profile.starts_with(":danger"));
+            if request.resets {
+                first = first.within(&request.options);
+            }
             request.options = options.clone().or(&first).or(&request.options);
         }
     }

@@ -21,6 +21,10 @@ pub struct TurnRequest {
     pub prompt: Arc<str>,
     pub options: TurnOptions,
     pub thread_id: Option<String>,
+    /// Whether a sandbox or approvals that `options` leave out are those of the host's configuration,
+    /// and not those that the thread had before.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resets: bool,
     /// What Codex's own lists are to call the thread.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub thread_name: Option<String>,
@@ -29,6 +33,9 @@ pub struct TurnRequest {
     pub delegation: Option<Delegate>,
     /// Where to work, from the workspace.
     pub cwd: Option<String>,
+    /// Whether its folder must lie in the workspace, wherever links lead.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub confined: bool,
     pub worktree: Option<Worktree>,
     pub setup: Option<String>,
     pub verify: Option<String>,

@@ -38,6 +38,8 @@ pub enum Folder {
     Workspace,
     /// Absolute, under `~`, or from the workspace.
     Path(String),
+    /// Absolute or from the workspace, and refused if it turns out to lie outside it or in a hidden folder.
+    Within(String),
     /// Wherever the shell starts, so that a missing workspace does not matter.
     Any,
 }
@@ -90,8 +92,10 @@ impl Plan<'_> {
             line(format!("cf_enter cwd {}", quote_path(launch.cwd.as_deref().unwrap_or("."))));
         }
         line("cf_workspace=$PWD".to_owned());
-        if let Folder::Path(path) = self.folder {
-            line(format!("cf_enter folder {}", quote_path(path)));
+        match self.folder {
+            Folder::Path(path) => line(format!("cf_enter folder {}", quote_path(path))),
+            Folder::Within(path) => line(format!("cf_enter_within {}", quote(path))),
+            Folder::Workspace | Folder::Any => {}
         }
 
         let choice = match launch.toybox {

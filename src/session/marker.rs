@@ -61,6 +61,10 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
         "cwd" => Fault::new(Code::CwdMissing, format!("cannot enter the workspace {subject}"))
             .hint("create the folder on the host, or correct `cwd` in the inventory or --cwd"),
         "folder" => Fault::new(Code::FolderMissing, format!("cannot enter the folder {subject}")),
+        "within" => {
+            Fault::new(Code::FolderMissing, format!("the workspace has no folder {subject}"))
+                .hint("a link to outside the workspace, or into a hidden folder, does not count")
+        }
         "codex" => Fault::new(Code::CodexMissing, format!("{subject}: not found (PATH is {path})"))
             .hint(
                 "install Codex there with `npm install -g @openai/codex`, or say where it is \

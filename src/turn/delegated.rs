@@ -66,7 +66,9 @@ pub(super) async fn open(
         Step::Start(start) => {
             let Place { workspace, cwd } = locate(host, start).await?;
             let mut record = start.record(&talk.request, &workspace, &cwd);
-            let (folder, name) = (Folder::Path(cwd), record.thread_name());
+            let folder =
+                if talk.request.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
+            let name = record.thread_name();
             record.codex_thread_id =
                 threads::create(host, &talk.request.id, &folder, &name).await?;
             record

@@ -70,7 +70,10 @@ impl Turn<'_> {
     async fn work(&mut self) -> Result<(), Fault> {
         self.talk.phase(Phase::Starting)?;
         let request = self.request;
-        let mut folder = Folder::from_workspace(request.cwd.as_deref());
+        let mut folder = match Folder::from_workspace(request.cwd.as_deref()) {
+            Folder::Path(path) if request.confined => Folder::Within(path),
+            folder => folder,
+        };
         if let Some(worktree) = &request.worktree
             && let Some(path) =
                 checkout::add_worktree(&self.site, &request.place, &folder, worktree).await?

@@ -12,7 +12,7 @@ use super::record::Holder;
 use super::transcript::Transcript;
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::{
-    Answer, Code, Fault, Handling, Phase, Status, TurnEvent, TurnRequest, TurnResult,
+    Answer, Code, Fault, Handling, Phase, Sandbox, Status, TurnEvent, TurnRequest, TurnResult,
 };
 use crate::session::{Listener, Session};
 
@@ -68,6 +68,9 @@ impl<'a> Talk<'a> {
         if let Some(effort) = effort.filter(|_| self.request.delegation.is_some()) {
             // `delegation.send` takes none.
             params["config"] = json!({"model_reasoning_effort": effort});
+        }
+        if self.request.resets {
+            self.fill_from_configuration(&mut params).await?;
         }
         let reply = match &self.request.thread_id {
             None => self.call("thread/start", params).await?,
@@ -145,6 +148,27 @@ impl<'a> Talk<'a> {
         if let Some((session, _)) = self.codex.take() {
             session.close();
         }
+    }
+
+    /// A resumed thread keeps its last sandbox. A new one, never stored, shows the configured one.
+    async fn fill_from_configuration(&mut self, params: &mut Value) -> Result<(), Fault> {
+        let has_sandbox = params.get("sandbox").or(params.get("permissions")).is_some();
+        if has_sandbox && params.get("approvalPolicy").is_some() {
+            return Ok(());
+        }
+        let usual = self.call("thread/start", json!({"ephemeral": true})).await?;
+        if params.get("approvalPolicy").is_none() {
+            params["approvalPolicy"] = usual["approvalPolicy"].clone();
+        }
+        match (&usual["activePermissionProfile"]["id"], usual["sandbox"]["type"].as_str()) {
+            _ if has_sandbox => {}
+            (profile @ Value::String(_), _) => params["permissions"] = profile.clone(),
+            (_, Some(kind @ ("workspaceWrite" | "dangerFullAccess"))) => {
+                params["sandbox"] = kebab_case(kind).into();
+            }
+            _ => params["sandbox"] = json!(Sandbox::ReadOnly),
+        }
+        Ok(())
     }
 
     async fn follow(&mut self) -> Result<(), Fault> {

@@ -52,6 +52,7 @@ impl Task {
         if self.shared.served.is_some() {
             request.options = request.options.within(&self.visit.host.turn);
             request.handling = Handling::Hold;
+            request.resets = request.continues_thread();
         }
         if let Some(delegate) = &mut request.delegation {
             let (job, host) = (self.shared.job.id.clone(), self.turn.plan.host.to_string());
@@ -59,6 +60,7 @@ impl Task {
             if let (Step::Send { options, .. }, Some(_)) = (&mut delegate.step, &self.shared.served)
             {
                 *options = options.clone().within(&self.visit.host.turn);
+                request.confined = true;
             }
         }
         Ok(request)

@@ -94,7 +94,9 @@ op_worktree() {
     [ -e "$path/.git" ] || git worktree add -q --detach "$path" "$commit" && break
     [ -n "$pause" ] && sleep "$pause" || exit 1
   done
-  [ -d "$path$prefix" ] || fail "commit $2 has no folder ${prefix#/}"
+  # The commit may have a link where the checkout has a folder.
+  [ "$(cd -P "$path$prefix" 2>/dev/null && pwd)" = "$path$prefix" ] ||
+    fail "commit $2 has no folder ${prefix#/}"
   printf '%s\0' "$path" "$path$prefix"
 }
 

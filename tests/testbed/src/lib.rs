@@ -66,7 +66,7 @@ mod wait;
 pub use fleet::Fleet;
 pub use host::{Host, Hosts};
 pub use model::{Model, Tokens, Turn};
-pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed};
+pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed, tool};
 pub use process::{Process, Signal};
 pub use relay::Relay;
 pub use rpc::Rpc;

@@ -10,11 +10,16 @@ use tempfile::TempDir;
 pub const CODEX: &str = "0.173.0";
 pub const OLD_CODEX: &str = "0.136.0";
 
-/// A pinned Codex, from `$TESTBED_TOOLS` or else `target/tools`.
+/// A pinned Codex.
 pub fn codex(release: &str) -> PathBuf {
+    tool(&format!("codex-{release}/codex_cli_bin/bin/codex"))
+}
+
+/// What `tests/setup.sh` has put in `$TESTBED_TOOLS`, or else `target/tools`.
+pub fn tool(name: &str) -> PathBuf {
     let tools =
         std::env::var_os("TESTBED_TOOLS").map_or_else(|| target().join("tools"), Into::into);
-    let path = tools.join(format!("codex-{release}/codex_cli_bin/bin/codex"));
+    let path = tools.join(name);
     path.canonicalize()
         .unwrap_or_else(|_| panic!("{} is missing; run `make setup`", path.display()))
 }

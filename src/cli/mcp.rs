@@ -1,0 +1,218 @@
+//! `mcp serve`, `install` and `doctor`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::global::{self, variable};
+use super::output::{self, Format};
+use super::{Cli, Context, Error, Exit};
+use crate::fleet::service::Service;
+use crate::fleet::{Audience, Fleet, Subject};
+use crate::inventory::fold;
+use crate::mcp::config::{Config, Health, Launcher};
+use crate::protocol::Fault;
+use crate::text::printable;
+use crate::transport::Route;
+use crate::{atomic, mcp};
+
+/// Let an agent use the fleet, over the Model Context Protocol
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp install")]
+pub enum Command {
+    /// Serve tools for the selected hosts, and no others, on stdin and stdout
+    #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp serve")]
+    Serve,
+    /// Add the server, with the selected hosts, to Codex's config.toml
+    #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp install")]
+    Install,
+    /// Say whether the server in Codex's config.toml is absent, stale, holding a raw secret, or good
+    #[command(after_help = "Example:\n  codex-fleet mcp doctor")]
+    Doctor,
+}
+
+/// The server needs these to log in, to share our journal, and to find Codex's home for `local`.
+const VARIABLES: [&str; 3] = ["SSH_AUTH_SOCK", "XDG_STATE_HOME", "CODEX_HOME"];
+
+/// Named if they are set: ours, codex-toys', and those of the usual proxy and `connect` commands.
+const VARIABLES_IN_USE: [&str; 13] = [
+    "CODEX_TOYS_SSH_COMMAND",
+    "CODEX_TOYS_REMOTE_CWD",
+    "CODEX_TOYS_REMOTE_PATH_PREPEND",
+    "CODEX_TOYS_TOYBOX_COMMAND",
+    "CODEX_TOYS_REMOTE_CODEX_COMMAND",
+    "CODEX_TOYS_REMOTE_CODEX_ARGS",
+    "CODEX_TOYS_CODEX_COMMAND",
+    "CODEX_TOYS_CODEX_ARGS",
+    "AWS_PROFILE",
+    "DOCKER_CONTEXT",
+    "DOCKER_HOST",
+    "KUBECONFIG",
+    "XDG_CONFIG_HOME",
+];
+
+impl Command {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        match self {
+            Self::Serve => serve(context).await,
+            Self::Install => install(context),
+            Self::Doctor => doctor(context),
+        }
+    }
+}
+
+async fn serve(context: &Context) -> Result<Exit, Error> {
+    if context.global.dry_run {
+        let subjects = context.hosts()?.into_iter().map(|it| Subject { host: it.name, task: None });
+        return context.dry_run(subjects.map(|it| (it, "offer it to an agent".to_owned()))).await;
+    }
+    let jobs = context.jobs(Fleet { audience: Audience::Agent, ..context.fleet() })?;
+    let service = Service::new(jobs, &context.selection()?, None)?;
+    let [mut terminate, mut hangup] = [SignalKind::terminate(), SignalKind::hangup()]
+        .map(|kind| signal(kind).expect("these signals can be caught"));
+    let served = tokio::select! {
+        served = mcp::serve(service.clone(), tokio::io::stdin(), tokio::io::stdout()) => served,
+        () = context.interrupt.cancelled() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = hangup.recv() => Ok(()),
+    };
+    service.shutdown().await;
+    served?;
+    Ok(if context.interrupt.is_cancelled() { Exit::Interrupted } else { Exit::Ok })
+}
+
+fn install(context: &Context) -> Result<Exit, Error> {
+    let (path, launcher) = (config_path(context), launcher(context)?);
+    launcher.check()?;
+    if !has_codex(&path) {
+        let words = "Codex is not installed, so nothing was changed.";
+        return Ok(report(context, Exit::Ok, "no_codex", &path, words));
+    }
+    let unwritable = |error| Fault::storage(&path, error);
+    let is_dry = context.global.dry_run;
+    let _lock = (!is_dry).then(|| atomic::lock(&path)).transpose().map_err(unwritable)?;
+    let config = Config::read(&path)?;
+    let (health, text) = (config.health(&launcher), config.merged(&launcher)?);
+    if health != Health::Good && !is_dry {
+        atomic::replace(&path, text.as_bytes()).map_err(unwritable)?;
+    }
+
+    let (state, verb) = match (&health, is_dry) {
+        (Health::Good, _) => ("unchanged", "Kept"),
+        (Health::Absent, false) => ("added", "Added"),
+        (Health::Absent, true) => ("would_add", "Would add"),
+        (_, false) => ("rewritten", "Rewrote"),
+        (_, true) => ("would_rewrite", "Would rewrite"),
+    };
+    let hosts = fold(context.hosts()?.iter().map(|host| host.name.as_str()));
+    let words = format!("{verb} the server for {hosts} in {}.", path.display());
+    let exit = report(context, Exit::Ok, state, &path, &words);
+    if let (Health::RawSecret(keys), false) = (health, is_dry) {
+        output::hint(&format!(
+            "the secret in {} is no longer in the file; a variable is now passed by its name, so \
+             set it where Codex starts",
+            keys.join(", ")
+        ));
+    }
+    Ok(exit)
+}
+
+fn doctor(context: &Context) -> Result<Exit, Error> {
+    let path = config_path(context);
+    let config = Config::read(&path)?;
+    // Unless hosts are named here, whichever the table names are the right ones.
+    let (launcher, trouble) = match config.args().filter(|_| !context.global.names_hosts()) {
+        Some(args) => {
+            let trouble = trouble_with(&args, &context.home);
+            (Launcher { command: command(context)?, args, variables: variables(false) }, trouble)
+        }
+        None => (launcher(context)?, None),
+    };
+    let (state, words) = match (config.health(&launcher), trouble) {
+        (Health::Absent, _) => ("absent", "has no codex-fleet server".to_owned()),
+        (Health::RawSecret(keys), _) => {
+            ("raw_secret", format!("holds a raw secret, in {}", keys.join(", ")))
+        }
+        (_, Some(why)) => ("stale", format!("has a server that cannot start: {why}")),
+        (Health::Stale(keys), _) => ("stale", format!("is out of date in {}", keys.join(", "))),
+        (Health::Good, None) => ("good", "has the server, and it is up to date".to_owned()),
+    };
+    let words = format!("{}: {} {words}", state.replace('_', " "), path.display());
+    let exit = if state == "good" { Exit::Ok } else { Exit::Failed };
+    report(context, exit, state, &path, &words);
+    if exit != Exit::Ok {
+        output::hint("run `codex-fleet mcp install`, with the hosts that Codex may use");
+    }
+    Ok(exit)
+}
+
+fn report(context: &Context, exit: Exit, state: &str, path: &Path, words: &str) -> Exit {
+    let (ok, path) = (exit == Exit::Ok, path.to_string_lossy());
+    let mut document = json!({"ok": ok, "state": state, "config": path, "detail": words});
+    let _ = match context.global.format() {
+        Format::Text => output::out(printable(words) + "\n"),
+        Format::Json => output::json(&document),
+        Format::Jsonl => {
+            document["type"] = "end".into();
+            output::json_line(&document)
+        }
+    };
+    exit
+}
+
+/// Why we could not serve with these arguments.
+fn trouble_with(args: &[String], home: &Path) -> Option<String> {
+    match Cli::try_parse_from(["codex-fleet"].into_iter().chain(args.iter().map(String::as_str))) {
+        Ok(Cli { command: super::Command::Mcp(Command::Serve), global }) => {
+            global.selection(home).ok()?.hosts().err().map(|error| error.to_string())
+        }
+        _ => Some("its arguments are not those of `mcp serve`".to_owned()),
+    }
+}
+
+/// The command line for the same hosts, whatever folder Codex starts it in.
+fn launcher(context: &Context) -> Result<Launcher, Error> {
+    let (selection, hosts) = (context.selection()?, context.hosts()?);
+    let cwd = match &hosts[..] {
+        [only] if only.route == Route::Local => selection.flags.cwd.and(only.launch.cwd.clone()),
+        _ => selection.flags.cwd,
+    };
+    let mut global = context.global.clone();
+    (global.inventory, global.ssh, global.cwd) = (context.inventory_path()?, selection.ssh, cwd);
+    let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.lasting_args());
+    Ok(Launcher { command: command(context)?, args: args.collect(), variables: variables(true) })
+}
+
+fn variables(with_those_in_use: bool) -> Vec<String> {
+    let in_use =
+        VARIABLES_IN_USE.into_iter().filter(|it| with_those_in_use && variable(it).is_some());
+    VARIABLES.into_iter().chain(in_use).map(str::to_owned).collect()
+}
+
+/// This program, by its link on PATH if it has one: that outlasts an upgrade.
+fn command(context: &Context) -> Result<String, Error> {
+    let own = context.own_program()?;
+    let is_us = |path: &PathBuf| path.canonicalize().ok() == own.canonicalize().ok();
+    Ok(on_path("codex-fleet").find(is_us).as_ref().unwrap_or(&own).to_string_lossy().into_owned())
+}
+
+fn config_path(context: &Context) -> PathBuf {
+    let home = variable("CODEX_HOME").map_or_else(|| context.home.join(".codex"), PathBuf::from);
+    home.join("config.toml")
+}
+
+/// Codex's app and editor extensions put nothing on PATH, but leave their files in its home.
+fn has_codex(config: &Path) -> bool {
+    let chosen = global::local_environment().ok().and_then(|settings| settings.codex_command);
+    on_path(chosen.as_deref().unwrap_or("codex")).next().is_some()
+        || config.exists()
+        || config.with_file_name("auth.json").exists()
+}
+
+fn on_path(program: &str) -> impl Iterator<Item = PathBuf> {
+    let folders: Vec<_> = std::env::split_paths(&variable("PATH").unwrap_or_default()).collect();
+    let paths = folders.into_iter().map(move |folder| folder.join(program));
+    paths.filter(|path| path.is_absolute() && path.is_file())
+}

@@ -1,0 +1,258 @@
+//! What a tool gives back: one shape for every fan-out, of a size that an agent can read whole.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexSet;
+use rmcp::model::{ContentBlock, IntoContents};
+use rmcp::schemars::{self, JsonSchema};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::fleet::{Entry, Report};
+use crate::inventory::fold;
+use crate::protocol::{Fault, Status};
+use crate::text::head;
+
+/// The most bytes in the rows of one answer. Codex cuts the middle out of a result of about 40 KB.
+pub const BUDGET: usize = 30_000;
+
+/// The most rows in one answer.
+pub const ROWS: usize = 100;
+
+/// No text is cut shorter than this, so that ids stay whole.
+const SHORTEST: usize = 64;
+
+#[derive(Debug, Default, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// Whether every turn of the job has ended, well or not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub done: Option<bool>,
+    /// The call to make next, exactly as it stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<Call>,
+    /// What to know or do about this result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// The hosts with each status, as a pattern that `hosts` takes.
+    pub statuses: BTreeMap<String, String>,
+    pub results: Vec<Row>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Call {
+    pub tool: &'static str,
+    pub arguments: serde_json::Map<String, Value>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Row {
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    /// ok, failed, blocked, timed_out, canceled, unreachable, skipped, unknown, queued, running or needs_input.
+    #[schemars(with = "String")]
+    pub status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<Value>,
+    /// Has `code`, `message`, and often a `hint`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Value>,
+    /// Some of its text or lists were cut to fit.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub clipped: bool,
+}
+
+/// Why a call did nothing.
+#[derive(Debug)]
+pub struct Refusal(Fault);
+
+impl Answer {
+    /// `result` picks what an agent needs of each entry.
+    pub fn of(report: &Report, result: impl Fn(&Entry) -> Option<Value>) -> Self {
+        let mut hosts = BTreeMap::<_, IndexSet<_>>::new();
+        for entry in &report.entries {
+            hosts.entry(entry.outcome.status).or_default().insert(entry.subject.host.as_str());
+        }
+        let statuses = hosts.into_iter().map(|(status, hosts)| (status.to_string(), names(hosts)));
+
+        let mut entries: Vec<_> = report.entries.iter().collect();
+        if entries.len() > ROWS {
+            entries.sort_by_key(|entry| is_routine(entry.outcome.status));
+        }
+        let row = |entry: &Entry| Row {
+            host: entry.subject.host.to_string(),
+            task: entry.subject.task.clone(),
+            status: entry.outcome.status,
+            result: result(entry).map(without_nulls).filter(|it| *it != json!({})),
+            error: entry.outcome.error.as_ref().map(|fault| json!(fault)),
+            clipped: false,
+        };
+        let results = fit(entries.into_iter().take(ROWS).map(|entry| row(entry)).collect());
+
+        let mut notes = Vec::new();
+        if let left @ 1.. = report.entries.len() - results.len() {
+            notes.push(format!("{left} more results are left out. Narrow `hosts` to see them."));
+        }
+        if results.iter().any(|row| row.clipped) {
+            notes.push(match report.entries.len() {
+                1 => "The result was cut to fit.".to_owned(),
+                _ => "Results marked `clipped` were cut to fit. Name one host for more.".to_owned(),
+            });
+        }
+        let (job, statuses) = (report.job.clone(), statuses.collect());
+        Self { job, notes, statuses, results, ..Self::default() }
+    }
+
+    /// Each result as its host gave it.
+    pub fn whole(report: &Report) -> Self {
+        Self::of(report, |entry| entry.outcome.result.clone())
+    }
+
+    #[must_use]
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.notes.push(note.into());
+        self
+    }
+}
+
+impl Call {
+    pub fn new(tool: &'static str, arguments: impl Serialize) -> Self {
+        let arguments = without_nulls(json!(arguments)).as_object().cloned().unwrap_or_default();
+        Self { tool, arguments }
+    }
+}
+
+impl From<Fault> for Refusal {
+    fn from(fault: Fault) -> Self {
+        Self(fault)
+    }
+}
+
+impl IntoContents for Refusal {
+    fn into_contents(self) -> Vec<ContentBlock> {
+        let error = clip(&json!({"error": self.0}), BUDGET / 4, &mut false);
+        vec![ContentBlock::text(error.to_string())]
+    }
+}
+
+/// Host names as a pattern, of bounded length.
+pub fn names<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
+    let pattern = fold(hosts);
+    match head(&pattern, 1000) {
+        start if start.len() < pattern.len() => format!("{start}…"),
+        _ => pattern,
+    }
+}
+
+fn is_routine(status: Status) -> bool {
+    matches!(status, Status::Ok | Status::Queued | Status::Running)
+}
+
+fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            let fields = fields.into_iter().filter(|(_, value)| !value.is_null());
+            fields.map(|(name, value)| (name, without_nulls(value))).collect()
+        }
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
+    }
+}
+
+/// Cuts the longest texts and lists first, so that a host with much to say costs the others nothing.
+fn fit(rows: Vec<Row>) -> Vec<Row> {
+    let size = |row: &Row| json!(row).to_string().len() + 1;
+    let mut limit = BUDGET;
+    loop {
+        let cut = |row: &Row| {
+            let mut clipped = false;
+            let mut part = |it: &Option<Value>| Some(clip(it.as_ref()?, limit, &mut clipped));
+            let (result, error) = (part(&row.result), part(&row.error));
+            let (host, task) = (row.host.clone(), row.task.clone());
+            Row { host, task, status: row.status, result, error, clipped }
+        };
+        let mut room = BUDGET;
+        let mut fits = |row: &Row| room.checked_sub(size(row)).map(|left| room = left).is_some();
+        let kept: Vec<_> = rows.iter().map(cut).take_while(&mut fits).collect();
+        if kept.len() == rows.len() || limit == SHORTEST {
+            return kept;
+        }
+        limit = (limit * 7 / 8).max(SHORTEST);
+    }
+}
+
+/// No text longer than `limit` bytes, and no list longer than such a text would hold paths.
+fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
+    match value {
+        Value::String(text) if text.len() > limit => {
+            *clipped = true;
+            format!("{}…", head(text, limit)).into()
+        }
+        Value::Array(items) => {
+            let most = limit / 32;
+            *clipped |= items.len() > most;
+            items.iter().take(most).map(|item| clip(item, limit, clipped)).collect()
+        }
+        Value::Object(fields) => {
+            fields.iter().map(|(name, it)| (name.clone(), clip(it, limit, clipped))).collect()
+        }
+        small => small.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fleet::Subject;
+    use crate::protocol::{Code, Outcome};
+
+    fn answer(outcomes: impl IntoIterator<Item = Outcome>) -> Answer {
+        let entry = |(n, outcome)| {
+            let subject = Subject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
+            Arc::new(Entry { subject, outcome, duration_ms: None })
+        };
+        Answer::whole(&Report { job: None, entries: (1..).zip(outcomes).map(entry).collect() })
+    }
+
+    fn said(text: String) -> Outcome {
+        Outcome::ok(json!({"finalMessage": text}))
+    }
+
+    #[test]
+    fn a_long_answer_is_cut_and_the_short_ones_are_not() {
+        let answer = answer([1 << 20, 200, 200].map(|length| said("x".repeat(length))));
+        let clipped: Vec<_> = answer.results.iter().map(|row| row.clipped).collect();
+        assert_eq!(clipped, [true, false, false]);
+        assert!(json!(answer.results[0]).to_string().len() > BUDGET * 3 / 4);
+    }
+
+    #[test]
+    fn past_a_hundred_hosts_the_troubled_come_first() {
+        let fine = std::iter::repeat_n(said("hi".to_owned()), 499);
+        let answer = answer(fine.chain([Fault::new(Code::TurnFailed, "no").into()]));
+        assert_eq!((answer.results.len(), answer.results[0].host.as_str()), (ROWS, "gpu500"));
+        assert_eq!(json!(answer.statuses), json!({"failed": "gpu500", "ok": "gpu[001-499]"}));
+        assert!(answer.notes[0].starts_with("400 more"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(16))]
+
+        #[test]
+        fn a_hundred_hosts_all_fit(
+            lengths in prop::collection::vec(0..5000_usize, 100),
+            letter in "[x語\"\n]",
+        ) {
+            let answer = answer(lengths.iter().map(|length| said(letter.repeat(*length))));
+            prop_assert_eq!(answer.results.len(), 100);
+            prop_assert!(json!(answer).to_string().len() < BUDGET + 500);
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Puts our table into the text of a TOML file. An editor of documents would change its line ends.
+
+use std::ops::Range;
+
+use toml::de::{DeTable, DeValue};
+use toml::{Spanned, Table, Value};
+
+use super::{NAME, SERVERS};
+
+/// The caller must check that the result means what it should.
+pub fn put(text: &str, table: &Table) -> Option<String> {
+    let body = text.trim_start_matches('\u{feff}');
+    let document = DeTable::parse(body).ok()?;
+    let servers = document.get_ref().get(SERVERS);
+    let ours = servers.and_then(|servers| servers.get_ref().as_table()?.get(NAME));
+    let is_inline = |value: &&Spanned<DeValue>| body[value.span()].starts_with('{');
+    let newline = if body.contains("\r\n") { "\r\n" } else { "\n" };
+    let inline = || one_line(&Value::Table(table.clone()));
+
+    let mut new = body.to_owned();
+    if let Some(ours) = ours.filter(is_inline) {
+        new.replace_range(ours.span(), &inline());
+    } else if let Some(servers) = servers.filter(is_inline) {
+        let comma = if servers.get_ref().as_table()?.is_empty() { " " } else { "," };
+        new.insert_str(servers.span().start + 1, &format!(" {NAME} = {}{comma}", inline()));
+    } else {
+        let mut lines = Vec::new();
+        if let Some(ours) = ours {
+            statements(body, ours, &mut lines);
+        }
+        lines.sort_by_key(|line| line.start);
+        lines.iter().rev().for_each(|line| new.replace_range(line.clone(), ""));
+        let pairs = table.iter().map(|(key, value)| pair(key, value) + newline);
+        let section = format!("[{SERVERS}.{NAME}]{newline}{}", pairs.collect::<String>());
+        // In the place of a dotted key, a header would take the keys after it for its own.
+        match lines.first().filter(|line| body[line.start..].trim_start().starts_with('[')) {
+            Some(header) => new.insert_str(header.start, &section),
+            None => new += &(newline.repeat(gap(&new)) + &section),
+        }
+    }
+    Some(format!("{}{new}", &text[..text.len() - body.len()]))
+}
+
+/// The whole lines of each header and each pair that make up `value`.
+fn statements(text: &str, value: &Spanned<DeValue>, lines: &mut Vec<Range<usize>>) {
+    let Range { start, end } = value.span();
+    let whole_lines = |end: usize| {
+        let start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
+        start..text[end..].find('\n').map_or(text.len(), |newline| end + newline + 1)
+    };
+    match value.get_ref() {
+        DeValue::Table(table) if !text[start..].starts_with('{') => {
+            lines.extend(text[start..].starts_with('[').then(|| whole_lines(start)));
+            table.values().for_each(|value| statements(text, value, lines));
+        }
+        _ => lines.push(whole_lines(end)),
+    }
+}
+
+/// How many line ends leave one blank line after `text`.
+fn gap(text: &str) -> usize {
+    let end = &text[text.trim_end_matches(['\r', '\n']).len()..];
+    if text.is_empty() { 0 } else { 2_usize.saturating_sub(end.matches('\n').count()) }
+}
+
+fn pair(key: &str, value: &Value) -> String {
+    format!("{} = {}", toml_edit::Key::new(key), one_line(value))
+}
+
+/// A string over several lines would change with the file's line ends.
+fn one_line(value: &Value) -> String {
+    match value {
+        Value::String(text) if text.contains('\n') => serde_json::json!(text).to_string(),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(one_line).collect::<Vec<_>>().join(", "))
+        }
+        Value::Table(table) => {
+            let pairs: Vec<_> = table.iter().map(|(key, value)| pair(key, value)).collect();
+            format!("{{ {} }}", pairs.join(", "))
+        }
+        other => other.to_string(),
+    }
+}

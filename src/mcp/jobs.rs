@@ -1,0 +1,214 @@
+//! Tools that start jobs, follow them and steer them.
+
+use std::time::Duration;
+
+use rmcp::handler::server::wrapper::Parameters;
+use rmcp::schemars::{self, JsonSchema};
+use rmcp::{Json, tool, tool_router};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Server;
+use super::answer::{Answer, Refusal};
+use super::hosts::{Hosts, subfolder};
+use super::standing::{Answers, Part, Standing};
+use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Order, Patches, View};
+use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
+
+/// A wait is promised to last at most 8 s, and the answer takes a moment to make.
+const WAIT_LIMIT: Duration = Duration::from_millis(7500);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Start {
+    /// Names, groups, globs or ranges, such as "gpu01", "gpu[01-04],!gpu03" or "all". Each gets the prompt.
+    hosts: Hosts,
+    /// The whole task. Codex on the host sees nothing of your conversation.
+    prompt: String,
+    /// A new, unique name for this request, such as a UUID. Use it again only to repeat this very call.
+    request_id: String,
+    /// The folder to work in, from the host's workspace, such as "services/api". The default is the workspace.
+    cwd: Option<String>,
+    /// False works in the checkout itself, where uncommitted changes are seen and edits land at once. The default is true.
+    worktree: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct FollowUp {
+    #[serde(flatten)]
+    part: Part,
+    /// The next instruction, or the answer to the question that the turn has asked.
+    prompt: String,
+    /// A new, unique name for this reply, and not the job's. Use it again only to repeat this very call.
+    request_id: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Review {
+    #[serde(flatten)]
+    part: Part,
+    /// Only the patch of this one of the `files`, for when the whole is cut.
+    file: Option<String>,
+}
+
+#[tool_router(router = job_tools, vis = "pub(super)")]
+impl Server {
+    /// Give Codex a task on one or more hosts. It returns at once with the job's id, and `next`, the
+    /// call that waits for the answers. In a git repository each host works in a new worktree of HEAD,
+    /// so its checkout stays untouched. The host's own sandbox and approvals apply. The same requestId
+    /// again gives the same job and runs nothing twice, so repeat the call if you are unsure it arrived.
+    #[tool(annotations(
+        title = "Start a job",
+        read_only_hint = false,
+        destructive_hint = true,
+        idempotent_hint = true
+    ))]
+    async fn codex_job_start(
+        &self,
+        Parameters(start): Parameters<Start>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let hosts = self.hosts(Some(&start.hosts))?;
+        let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
+        let mut order =
+            Order { request_id: Some(request_id(start.request_id)?), ..Order::of(start.prompt) };
+        order.request.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
+        order.request.confined = order.request.cwd.is_some();
+        order.request.worktree = (start.worktree != Some(false))
+            .then_some(Worktree { when: WorktreeWhen::InRepository, base: None });
+        let taken = self.service.start(order, &hosts).await?;
+        Ok(Json(Standing::from(taken).answer(Part::default(), Answers::AtTheEnd)))
+    }
+
+    /// Wait for a job, for 8 seconds at most. With `done: true` it has each host's answer. Otherwise
+    /// make the call in `next`, as often as it takes: turns can run for many minutes, and waiting
+    /// neither restarts nor stops them. It returns sooner when only a question or a permission holds
+    /// the job up.
+    #[tool(annotations(title = "Wait for a job", read_only_hint = true, open_world_hint = false))]
+    async fn codex_job_wait(
+        &self,
+        Parameters(part): Parameters<Part>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let mut view = self.open(&part).await?;
+        self.service.wait(&mut view, WAIT_LIMIT).await?;
+        Ok(Json(Standing::from(&view).answer(part, Answers::AtTheEnd)))
+    }
+
+    /// See how a job stands now, with the answers of the hosts that have finished, without waiting.
+    /// It also reads jobs that the user began on the command line. To get the end of a job, use
+    /// codex_job_wait, and do not poll this.
+    #[tool(annotations(title = "Look at a job", read_only_hint = true, open_world_hint = false))]
+    async fn codex_job_status(
+        &self,
+        Parameters(part): Parameters<Part>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let mut view = self.open(&part).await?;
+        self.service.follow(&mut view).await?;
+        Ok(Json(Standing::from(&view).answer(part, Answers::Now)))
+    }
+
+    /// Go on with a job, in the same thread and worktree: a follow-up once its turn has ended, or the
+    /// answer to a question that it waits on. It goes to every host of the job unless you give `hosts`.
+    /// It never grants permission, and a turn that is still running takes no reply. Then make the call
+    /// in `next`.
+    #[tool(annotations(
+        title = "Reply to a job",
+        read_only_hint = false,
+        destructive_hint = true,
+        idempotent_hint = true
+    ))]
+    async fn codex_job_reply(
+        &self,
+        Parameters(reply): Parameters<FollowUp>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let (view, id) = (self.open(&reply.part).await?, request_id(reply.request_id)?);
+        let taken = self.service.reply(view, reply.prompt.into(), Some(id)).await?;
+        let standing = Standing::of_reply(taken, &self.open(&reply.part).await?);
+        Ok(Json(standing.answer(reply.part, Answers::AtTheEnd)))
+    }
+
+    /// Read what a job has changed on each host: its files, and a patch with secrets masked. A long
+    /// patch is cut; narrow it with `hosts` and `file`. It applies nothing: the user does that with
+    /// `codex-fleet job apply` or `job commit`.
+    #[tool(annotations(title = "Read changes", read_only_hint = true, open_world_hint = false))]
+    async fn codex_job_changes(
+        &self,
+        Parameters(review): Parameters<Review>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let mut view = self.open(&review.part).await?;
+        let report =
+            self.service.jobs().diff(&mut view, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
+        let mut answer = Answer::of(&report, |entry| {
+            let mut diff: DiffResult = entry.outcome.result_as()?;
+            if let Some(file) = &review.file {
+                diff.patch = diff.patch.map(|patch| patch_of(file, &diff.files, &patch));
+            }
+            Some(json!(diff))
+        });
+        let mut diffs = report.entries.iter().filter_map(|it| it.outcome.result_as::<DiffResult>());
+        if diffs.any(|diff| diff.patch.is_none()) {
+            let job = &view.job.id;
+            answer = answer.note(format!(
+                "A patch over {} MiB is left out. The user can get it with `codex-fleet job diff {job}`.",
+                DISPLAY_LIMIT >> 20
+            ));
+        }
+        if view.turns.iter().any(|turn| turn.outcome.status.is_live()) {
+            answer = answer.note("The job is still at work, so these changes are not final.");
+        }
+        Ok(Json(answer))
+    }
+
+    /// Stop a job's turns, on all its hosts or on `hosts`. The edits that they have finished stay:
+    /// nothing is undone, and codex_job_changes shows them. A turn that has ended is left as it is.
+    #[tool(annotations(
+        title = "Cancel a job",
+        read_only_hint = false,
+        destructive_hint = true,
+        idempotent_hint = true,
+        open_world_hint = false
+    ))]
+    async fn codex_job_cancel(
+        &self,
+        Parameters(part): Parameters<Part>,
+    ) -> Result<Json<Answer>, Refusal> {
+        let report = self.service.jobs().cancel(self.open(&part).await?).await;
+        let answer = Standing::from(report).answer(part, Answers::Now);
+        Ok(Json(answer.note("Finished edits stay. codex_job_changes shows them.")))
+    }
+}
+
+impl Server {
+    async fn open(&self, part: &Part) -> Result<View, Fault> {
+        let mut view = self.service.open(&part.job).await.map_err(|fault| match fault.code {
+            Code::NotFound => fault.hint("give the `job` or the `requestId` of codex_job_start"),
+            _ => fault,
+        })?;
+        view.narrow(part.hosts.as_ref().map(Hosts::pattern).as_deref(), part.task.as_slice())?;
+        Ok(view)
+    }
+}
+
+pub fn request_id(id: String) -> Result<String, Fault> {
+    match id.trim().len() {
+        1..=200 => Ok(id),
+        _ => Err(Fault::new(Code::BadRequest, "`requestId` must have 1 to 200 bytes")
+            .hint("give a new, unique name, such as a UUID")),
+    }
+}
+
+/// A patch has a section for each of its files, in their order. That finds one whose name git quotes.
+fn patch_of(file: &str, files: &[String], patch: &str) -> String {
+    let mut sections = files.iter();
+    let mut is_wanted = false;
+    let lines = patch.split_inclusive('\n').filter(|line| {
+        if line.starts_with("diff --git ") {
+            let is_its_turn = sections.next().is_some_and(|it| it == file);
+            is_wanted =
+                line.ends_with(&format!(" b/{file}\n")) || (line.ends_with("\"\n") && is_its_turn);
+        }
+        is_wanted
+    });
+    lines.collect()
+}

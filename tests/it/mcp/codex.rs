@@ -1,0 +1,30 @@
+//! Codex itself as the client, from the table that `mcp install` wrote.
+
+use serde_json::json;
+use testbed::{CODEX, Fleet, OLD_CODEX, Run, Toybox};
+
+#[test]
+fn codex_runs_a_job_through_the_installed_server() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let laptop = &fleet.controller;
+    laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));
+    fleet.run(["-H", "host2", "mcp", "install"]).ok();
+    // What Codex writes when the user says to allow a tool always.
+    let consent = "\n[mcp_servers.codex-fleet.tools.codex_job_start]\napproval_mode = 'approve'\n";
+    laptop.write(".codex/config.toml", laptop.read(".codex/config.toml") + consent);
+    fleet.run(["-H", "host2", "mcp", "doctor"]).ok();
+
+    for release in [CODEX, OLD_CODEX] {
+        let codex = |tool: &str, arguments: serde_json::Value| {
+            let script = format!("call: mcp__codex_fleet/{tool} {arguments}\noutput:");
+            let mut command = laptop.command(testbed::codex(release));
+            let required = "mcp_servers.codex-fleet.required=true";
+            Run::of(command.args(["exec", "--skip-git-repo-check", "-c", required, &script])).ok()
+        };
+        let start = json!({"hosts": "all", "prompt": "say: from afar", "requestId": release});
+        codex("codex_job_start", start).prints(r#""host":"host2""#);
+        assert_eq!(fleet.run(["job", "wait", release, "--json"]).ok().statuses(), ["ok"]);
+        codex("codex_job_wait", json!({"job": release})).prints(r#""finalMessage":"from afar""#);
+    }
+    assert_eq!(fleet.model.prompts("host2"), ["say: from afar"; 2]);
+}

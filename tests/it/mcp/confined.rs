@@ -1,0 +1,139 @@
+//! The server keeps to its hosts, their workspaces and their sandboxes.
+
+use serde_json::{Value, json};
+use testbed::{Fleet, Toybox};
+
+use super::{Agent, column, needs_input};
+
+#[test]
+fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let elsewhere = fleet.run(["-H", "host2", "turn", "run", "hi", "--wait", "--json"]).ok().json();
+    let mut agent = Agent::start(&fleet, &["-H", "host1"]);
+
+    let manual = include_str!("../../../docs/mcp.md");
+    for tool in &agent.tools {
+        let reads = if tool["annotations"]["readOnlyHint"] == true { "yes" } else { "no" };
+        let row = format!("| `{}` | {reads} |", tool["name"].as_str().unwrap());
+        assert!(manual.contains(&row), "{row}");
+        assert_eq!(tool["outputSchema"]["type"], "object");
+    }
+    let documented =
+        manual.lines().filter(|it| it.contains("` | yes |") || it.contains("` | no |"));
+    assert_eq!(agent.tools.len(), documented.count());
+
+    fleet.configure("[hosts.host3]\nssh = 'host2'");
+    assert_eq!(column(&agent.call("fleet_hosts", json!({})), "/host"), ["host1"]);
+    assert_eq!(agent.call("fleet_preflight", json!({}))["statuses"], json!({"ok": "host1"}));
+    for host in ["host2", "host3", "local"] {
+        let start = json!({"hosts": host, "prompt": "hi", "requestId": host});
+        assert!(agent.refusal("codex_job_start", start).contains("no host or group"));
+    }
+    for tool in ["codex_job_status", "codex_job_changes", "codex_job_cancel"] {
+        assert!(
+            agent.refusal(tool, json!({"job": elsewhere["job"]})).contains("no task on the hosts")
+        );
+    }
+    let wide =
+        json!({"hosts": "all", "prompt": "hi", "requestId": "1", "sandbox": "danger-full-access"});
+    assert!(agent.refusal("codex_job_start", wide).contains("unknown field `sandbox`"));
+    let wide = json!({"job": "last", "prompt": "hi", "requestId": "1", "sandbox": "read-only"});
+    assert!(agent.refusal("codex_job_reply", wide).contains("unknown field `sandbox`"));
+
+    // The name stays, and now means another machine.
+    fleet.configure("[hosts.host1]\nssh = 'host2'");
+    assert!(agent.refusal("fleet_preflight", json!({})).contains("since this server started"));
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn a_revoked_host_is_dropped_at_once() {
+    let fleet = Fleet::start(3, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    let mut agent = Agent::start(&fleet, &[]);
+    let started = agent.begin("gate: go");
+    fleet.model.wait_at("go", 3);
+
+    fleet.run(["hosts", "revoke", "host1"]).ok();
+    assert_eq!(column(&agent.call("fleet_hosts", json!({})), "/host"), ["host2", "host3"]);
+    let start = json!({"hosts": "host1", "prompt": "hi", "requestId": "1"});
+    assert!(agent.refusal("codex_job_start", start).contains("host1: disabled"));
+    // By hand, so that only the server can stop the turn.
+    fleet.configure("[hosts.host2]\ndisabled = true");
+    testbed::eventually("host2 is left", || fleet.host("host2").processes().is_empty());
+
+    fleet.model.release("go");
+    assert_eq!(agent.finish(started)["statuses"], json!({"ok": "host3"}));
+    assert_eq!(
+        fleet.run(["job", "show", "last", "--json"]).statuses(),
+        ["canceled", "canceled", "ok"]
+    );
+}
+
+#[test]
+fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
+    let fleet = Fleet::start(3, Toybox::Builtin);
+    fleet.configure("[hosts.host2]\nsandbox = 'read-only'");
+    let config = format!("sandbox_mode = 'workspace-write'\n{}", fleet.model.codex_config("host3"));
+    fleet.host("host3").write(".codex/config.toml", config);
+    let mut agent = Agent::start(&fleet, &[]);
+    for begin in [
+        "turn run hi --sandbox danger-full-access --approval-policy never",
+        "turn run hi --codex-arg=-sdanger-full-access",
+        "delegate start --target-cwd @ --prompt hi --sandbox workspace-write",
+    ] {
+        let job = fleet.run(begin.split(' ').chain(["--wait", "--json"])).ok().json()["job"].take();
+        let prompt = "run: touch made ~/made\nescalate: true";
+        let replied =
+            agent.call("codex_job_reply", json!({"job": job, "prompt": prompt, "requestId": "1"}));
+        let sandboxes = column(&agent.follow(replied, needs_input), "/result/sandbox");
+        assert_eq!(sandboxes, ["read-only", "read-only", "workspace-write"], "{begin}");
+        let made =
+            |path| fleet.hosts.iter().map(|it| it.home.join(path).exists()).collect::<Vec<_>>();
+        assert_eq!([made("repo/made"), made("made")], [[false, false, true], [false; 3]]);
+        agent.call("codex_job_cancel", json!({"job": job}));
+    }
+    fleet.run(["-H", "host1", "turn", "run", "hi", "--cwd", "~", "--wait"]).ok();
+    let reply = json!({"job": "last", "prompt": "hi", "requestId": "1"});
+    assert!(agent.refusal("codex_job_reply", reply).contains("outside this server's workspace"));
+}
+
+#[test]
+fn folders_and_cwd_stay_in_the_workspace() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.host("host1").sh("mkdir -p repo-other/private && cd repo
+        mkdir -p app/src many .ssh .codex secrets '$(touch x) *' && touch app/src/main file
+        git add app && git commit -qm app
+        ln -s ../repo-other out && ln -s .git state && ln -s app near
+        cd many && mkdir $(seq 1000 1149)");
+    let mut agent = Agent::start(&fleet, &[]);
+    let mut list = |path: &str| agent.call("codex_folders", json!({"path": path}));
+    assert_eq!(list("")["folders"], json!(["$(touch x) *", "app", "many"]));
+    assert_eq!(list("$(touch x) *")["folders"], json!([]));
+    assert_eq!(list("near")["folders"], json!(["src"]));
+    let first = list("many");
+    let second =
+        agent.call("codex_folders", json!({"path": "many", "cursor": first["nextCursor"]}));
+    let names = |range: std::ops::Range<u32>| range.map(|n| n.to_string()).collect::<Value>();
+    assert_eq!((&first["folders"], &second["folders"]), (&names(1000..1100), &names(1100..1150)));
+    assert!(second["nextCursor"].is_null());
+
+    let start = |cwd: &str, id: &str| json!({"hosts": "all", "prompt": "run: pwd\noutput:", "requestId": id, "cwd": cwd});
+    for path in ["..", "app/../..", "/", "~", ".git", "secrets"] {
+        assert!(agent.refusal("codex_folders", json!({"path": path})).contains("bad_request"));
+        assert!(agent.refusal("codex_job_start", start(path, path)).contains("bad_request"));
+    }
+    for path in ["out", "out/private", "state", "missing"] {
+        assert!(agent.refusal("codex_folders", json!({"path": path})).contains("folder_missing"));
+        for tool in ["codex_job_start", "delegate_start"] {
+            let started = agent.call(tool, start(path, &format!("{tool} {path}")));
+            assert_eq!(column(&agent.finish(started), "/status"), ["failed"], "{tool} {path}");
+        }
+    }
+    assert!(fleet.model.turns().is_empty());
+
+    let started = agent.call("codex_job_start", start("app/src", "inside"));
+    let result = agent.finish(started)["results"][0]["result"].take();
+    let folder = format!("{}/app/src", result["worktree"].as_str().unwrap());
+    assert!(result["finalMessage"].as_str().unwrap().contains(&folder), "{result}");
+}

@@ -1,0 +1,101 @@
+//! `mcp serve`, `install` and `doctor`, with two real clients: the Python SDK and Codex.
+
+mod codex;
+mod confined;
+mod install;
+mod jobs;
+mod workspace;
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use testbed::{Fleet, Running};
+
+/// The official Python client, with a server of its own.
+struct Agent {
+    client: Running,
+    tools: Vec<Value>,
+}
+
+impl Agent {
+    /// `args` narrow the fleet.
+    fn start(fleet: &Fleet, args: &[&str]) -> Self {
+        Self::start_in("auto", fleet, args)
+    }
+
+    /// `mode` is how the SDK settles on a version of the protocol.
+    fn start_in(mode: &str, fleet: &Fleet, args: &[&str]) -> Self {
+        let mut server = fleet.command();
+        server.args(args).args(["mcp", "serve"]);
+        let mut python = Command::new("python3");
+        python
+            .env("PYTHONPATH", testbed::tool("mcp-client"))
+            .current_dir(server.get_current_dir().unwrap())
+            // Without the packages that this machine happens to have.
+            .arg("-S")
+            .args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp-client/client.py"), mode])
+            .arg(server.get_program())
+            .args(server.get_args());
+        let mut client = Running::start(&mut python);
+        let tools = client.event(|_| true)["tools"].as_array().unwrap().clone();
+        Self { client, tools }
+    }
+
+    #[track_caller]
+    fn call(&mut self, name: &str, arguments: Value) -> Value {
+        let mut result = self.send(name, arguments);
+        assert_eq!(result["isError"], false, "{result}");
+        result["structuredContent"].take()
+    }
+
+    /// The words of a call that must be refused.
+    #[track_caller]
+    fn refusal(&mut self, name: &str, arguments: Value) -> String {
+        let result = self.send(name, arguments);
+        assert_eq!(result["isError"], true, "{result}");
+        result["content"][0]["text"].as_str().unwrap().to_owned()
+    }
+
+    /// Starts a job on every host, with the prompt as its request id.
+    #[track_caller]
+    fn begin(&mut self, prompt: &str) -> Value {
+        self.call("codex_job_start", json!({"hosts": "all", "prompt": prompt, "requestId": prompt}))
+    }
+
+    /// Makes the call in `next` until the job is done.
+    #[track_caller]
+    fn finish(&mut self, answer: Value) -> Value {
+        self.follow(answer, |answer| answer["done"] == true)
+    }
+
+    #[track_caller]
+    fn follow(&mut self, mut answer: Value, is_enough: impl Fn(&Value) -> bool) -> Value {
+        let deadline = std::time::Instant::now() + testbed::PATIENCE;
+        while !is_enough(&answer) {
+            let next = answer["next"].clone();
+            assert!(!next.is_null() && std::time::Instant::now() < deadline, "{answer}");
+            answer = self.call(next["tool"].as_str().unwrap(), next["arguments"].clone());
+        }
+        answer
+    }
+
+    #[track_caller]
+    fn send(&mut self, name: &str, arguments: Value) -> Value {
+        let call = json!({"name": name, "arguments": arguments});
+        self.client.send(format!("{call}\n")).event(|_| true)
+    }
+}
+
+/// One field of each result, by its JSON pointer.
+fn column(answer: &Value, pointer: &str) -> Vec<Value> {
+    let rows = answer["results"].as_array().unwrap().iter();
+    rows.map(|row| row.pointer(pointer).cloned().unwrap_or_default()).collect()
+}
+
+fn has_note(answer: &Value, words: &str) -> bool {
+    answer["notes"].to_string().contains(words)
+}
+
+fn needs_input(answer: &Value) -> bool {
+    column(answer, "/status").iter().all(|status| status == "needs_input")
+}
