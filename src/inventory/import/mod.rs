@@ -93,7 +93,8 @@ impl Import {
 
     fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
         let name = path.unwrap_or(Path::new("stdin"));
-        let source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
+        let mut source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
+        source.text = source.text.replace('\r', "\n");
         let mut import = Self::default();
         // No text is valid in two of the formats, as a line of a list has only one word.
         if source.text.trim_start().starts_with('{') {

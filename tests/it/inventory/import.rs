@@ -138,7 +138,10 @@ Host in*
 
 #[test]
 fn the_aliases_of_an_ssh_config() {
-    for saved in as_people_save(SSH_CONFIG).into_iter().chain([SSH_CONFIG.to_owned()]) {
+    for saved in as_people_save(SSH_CONFIG)
+        .into_iter()
+        .chain(["\n", "\r"].map(|end| SSH_CONFIG.replace('\n', end)))
+    {
         let home = Home::empty();
         home.write(".ssh/conf.d/work", "Host work\n");
         home.write(".ssh/conf.d/.swap", "Host hidden\n");
