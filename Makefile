@@ -1,6 +1,6 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
-.PHONY: test demo lint rustfmt shellcheck python clippy setup linters
+.PHONY: test demo soak docs lint rustfmt shellcheck python clippy setup linters
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
 
@@ -14,6 +14,14 @@ demo:
 	@tests/setup.sh demo
 	cargo build --locked --bins
 	@cargo run --locked --quiet --bin testbed -- demo
+
+# Faults at random points, as in the suite but until 1,000 have landed. SOAK_SEED chooses others.
+soak: setup
+	SOAK_FAULTS=$${SOAK_FAULTS:-1000} cargo test --locked --test it jobs::soak -- --nocapture
+
+docs:
+	cargo run --locked --quiet --bin codex-fleet -- manual commands >docs/commands.md
+	cargo run --locked --quiet --bin codex-fleet -- manual errors >docs/errors.md
 
 lint: rustfmt shellcheck python clippy
 

@@ -26,6 +26,16 @@ pub struct Host {
 }
 
 impl Host {
+    /// The key that logs in is no part of a destination.
+    pub fn is_same_machine(&self, other: &Self) -> bool {
+        match (&self.route, &other.route) {
+            (Route::Ssh(a), Route::Ssh(b)) => {
+                (&a.user, &a.host, a.port, &a.config) == (&b.user, &b.host, b.port, &b.config)
+            }
+            (a, b) => a == b,
+        }
+    }
+
     /// A job on this machine must mean the same folder when it is taken up from another one.
     #[must_use]
     pub fn anchored(mut self) -> Self {

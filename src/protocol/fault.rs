@@ -138,6 +138,7 @@ codes! {
         Canceled = "The work was stopped by Ctrl-C or `job cancel`.",
     }
     Skipped {
+        HostDisabled = "The job's inventory has disabled the host, or no longer has its `env`.",
         NotStarted = "A rollout stopped, or the command ended, before this work was started.",
     }
     Unknown {
@@ -152,7 +153,7 @@ impl Code {
         use Code::*;
         self.status() == Status::Unreachable
             || matches!(self, LaunchFailed | CwdMissing | CodexMissing | ToyboxMissing)
-            || matches!(self, StartFailed | ProtocolMismatch | Unsupported)
+            || matches!(self, StartFailed | ProtocolMismatch | Unsupported | HostDisabled)
     }
 }
 

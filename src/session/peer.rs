@@ -150,7 +150,7 @@ async fn serve(
     let code = if matches!(exit, Exit::Lost(_)) { Code::LinkLost } else { Code::ProcessEnded };
     let fault = broken.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
     let fault = fault.quoting(&tail(&noise)).quoting(&tail(&errors));
-    tracing::debug!(%fault, "session ended");
+    tracing::debug!(why = fault.message, "session ended");
     closing.cancel();
     let mut state = state.lock().unwrap();
     for (_, reply) in state.waiting.drain() {

@@ -16,6 +16,10 @@ use crate::protocol::{
 };
 use crate::session::{Listener, Session};
 
+/// More requests than these, in all and at once, come only from a host that is out to fill our memory.
+const REQUEST_LIMIT: usize = 100_000;
+const WAITING_LIMIT: usize = 100;
+
 /// Every method is safe to cancel.
 pub(super) struct Talk<'a> {
     pub holder: &'a mut Holder,
@@ -31,6 +35,7 @@ pub(super) struct Talk<'a> {
     /// Only the first is shown, so that an answer can mean only one thing.
     asks: VecDeque<Ask>,
     asked: u64,
+    requests: usize,
     /// The sandbox as Codex describes it.
     policy: Value,
 }
@@ -47,6 +52,7 @@ impl<'a> Talk<'a> {
             codex: None,
             asks: VecDeque::new(),
             asked: 0,
+            requests: 0,
             policy: Value::Null,
         }
     }
@@ -217,6 +223,12 @@ impl<'a> Talk<'a> {
                 self.respond(ask.rpc_id.clone(), Ok(ask.response(&answer)));
             }
         }
+        if self.requests > REQUEST_LIMIT || self.asks.len() > WAITING_LIMIT {
+            return Err(Fault::new(
+                Code::BadReply,
+                "Codex sent more requests than a turn can have",
+            ));
+        }
         self.show_first_ask()
     }
 
@@ -231,6 +243,7 @@ impl<'a> Talk<'a> {
             }
             return;
         };
+        self.requests += 1;
         let Some(ask) = Ask::new(self.asked, id.clone(), &method, params, &self.transcript) else {
             let refusal =
                 Fault::new(Code::Unsupported, format!("codex-fleet does not serve {method}"));

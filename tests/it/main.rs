@@ -5,6 +5,7 @@ mod common;
 mod hosts;
 mod inventory;
 mod jobs;
+mod manual;
 mod mcp;
 mod overlap;
 mod ssh;

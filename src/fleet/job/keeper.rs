@@ -114,7 +114,7 @@ pub(super) async fn call<T: DeserializeOwned>(
             return Err(Fault::new(Code::LinkLost, fault.message)
                 .hint(fault.hint.filter(|_| !may_pass).unwrap_or(hint.to_owned())));
         }
-        tracing::info!(%fault, "reconnecting");
+        tracing::info!(why = fault.message, "reconnecting");
         if is_first {
             visit.progress(TurnEvent::Phase { phase: Phase::Reconnecting }).await;
         }

@@ -5,6 +5,7 @@ mod claim;
 mod delegate;
 mod follow;
 mod keeper;
+mod listed;
 mod order;
 mod prune;
 mod reply;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Mutex};
 
 pub use self::delegate::{Sent, Sought};
 use self::follow::Task;
+use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
@@ -31,7 +33,7 @@ pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
 use super::board::Item;
 use super::run::{Done, Roster};
 use super::{Entry, Fleet, Report};
-use crate::inventory::{self, Host, HostName, Inventory};
+use crate::inventory::{self, Host, HostName};
 use crate::journal::{Job, JobHost, Journal, Owner, Stage, Turn};
 use crate::protocol::{Code, Fault, Status};
 use crate::turn::{Durability, Records};
@@ -76,6 +78,7 @@ struct Shared {
     journal: Journal,
     job: Job,
     until: Until,
+    listed: Option<Listed>,
     unusable: HashMap<HostName, Fault>,
     owner: Option<Arc<Owner>>,
     served: Option<Arc<Served>>,
@@ -122,20 +125,13 @@ impl Jobs {
     }
 
     async fn view(&self, job: Job) -> Result<View, Fault> {
-        let inventory =
-            job.inventory.as_ref().and_then(|path| Inventory::load(path, &self.home).ok());
+        let listed = self.listed(&job);
         let (mut hosts, mut unusable) = (Vec::new(), HashMap::new());
         for JobHost { mut host, has_env } in self.journal.hosts(&job.id).await? {
-            let refusal = match inventory.as_ref().and_then(|it| it.host(host.name.as_str())) {
-                Some(now) => {
-                    host.launch.env = now.launch.env;
-                    now.disabled.then_some("the host is disabled in")
-                }
-                None => has_env.then_some("the host's `env` can no longer be read from"),
-            };
-            if let Some((refusal, path)) = refusal.zip(job.inventory.as_ref()) {
-                let message = format!("not started: {refusal} {}", path.display());
-                unusable.insert(host.name.clone(), Fault::new(Code::NotStarted, message));
+            if let Some(Err(fault)) =
+                listed.as_ref().filter(|_| has_env).map(|it| it.restore_env(&mut host))
+            {
+                unusable.insert(host.name.clone(), fault);
             }
             hosts.push(host);
         }
@@ -147,6 +143,10 @@ impl Jobs {
             owner: None,
             served: None,
         })
+    }
+
+    fn listed(&self, job: &Job) -> Option<Listed> {
+        job.inventory.as_ref().map(|path| Listed::new(path, &self.home))
     }
 
     async fn each_task<F>(&self, view: View, until: Until, work: impl Fn(Task) -> F) -> Report
@@ -161,6 +161,7 @@ impl Jobs {
         let View { job, turns, unusable, owner, served, .. } = view;
         let journal = self.journal.clone();
         let shared = Arc::new(Shared {
+            listed: self.listed(&job),
             journal,
             job,
             until,

@@ -80,6 +80,7 @@ impl Task {
             .barred
             .take()
             .or_else(|| self.shared.unusable.get(&self.visit.host.name).cloned())
+            .or_else(|| self.shared.listed.as_ref()?.revocation(&self.visit.host))
     }
 
     async fn start(&mut self) {

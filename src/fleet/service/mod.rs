@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::scope::{Scope, is_same_machine};
+use self::scope::Scope;
 use self::shift::Work;
 use super::job::{Jobs, Order, Until, View};
 use super::{Entry, Event, Fleet, Report, TURN_TIMEOUT};
@@ -173,8 +173,7 @@ impl Service {
     fn confine(&self, view: &mut View) -> Result<HashMap<HostName, Host>, Fault> {
         let now: HashMap<_, _> =
             self.hosts(None)?.into_iter().map(|host| (host.name.clone(), host)).collect();
-        let is_ours =
-            |host: &&Host| now.get(&host.name).is_some_and(|it| is_same_machine(it, host));
+        let is_ours = |host: &&Host| now.get(&host.name).is_some_and(|it| it.is_same_machine(host));
         view.keep_hosts(&view.hosts.iter().filter(is_ours).map(|it| it.name.clone()).collect());
         if view.turns.is_empty() {
             let job = &view.job.id;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use crate::inventory::{Host, Selection};
 use crate::protocol::Fault;
-use crate::transport::Route;
 
 pub(super) struct Scope {
     /// Every host of the inventory, since the first pattern could name one that has gone.
@@ -55,19 +54,9 @@ impl Scope {
         let mut listed: HashMap<_, _> =
             listed.into_iter().map(|host| (host.name.clone(), host)).collect();
         let hosts = self.members.iter().filter_map(|Member { host, is_listed }| match is_listed {
-            true => listed.remove(&host.name).filter(|now| is_same_machine(now, host)),
+            true => listed.remove(&host.name).filter(|now| now.is_same_machine(host)),
             false => Some(host.clone()),
         });
         Ok(hosts.filter(|host| !host.disabled).map(Host::anchored).collect())
-    }
-}
-
-/// The key that logs in is no part of a destination.
-pub(super) fn is_same_machine(one: &Host, other: &Host) -> bool {
-    match (&one.route, &other.route) {
-        (Route::Ssh(a), Route::Ssh(b)) => {
-            (&a.user, &a.host, a.port, &a.config) == (&b.user, &b.host, b.port, &b.config)
-        }
-        (a, b) => a == b,
     }
 }

@@ -57,6 +57,21 @@ fn each_task_goes_to_the_next_free_slot_and_none_stays_on_a_dead_host() {
 }
 
 #[test]
+fn a_host_that_is_revoked_midway_gets_no_more_of_the_backlog() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    fleet.configure("[defaults]\nslots = 1");
+    let tasks = list(&fleet, (0..5).map(|_| "gate: end".to_owned()));
+    let mut running = fleet.spawn(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
+    fleet.model.wait_at("end", 2);
+    fleet.run(["hosts", "revoke", "host2"]).ok();
+    fleet.model.release("end");
+    let mut statuses = running.finish().exits(1).statuses();
+    statuses.sort();
+    assert_eq!(statuses, ["canceled", "ok", "ok", "ok", "ok"]);
+    assert_eq!(fleet.model.prompts("host2").len(), 1);
+}
+
+#[test]
 fn without_waiting_tasks_are_dealt_at_once_and_queue_on_the_hosts() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.configure(

@@ -81,6 +81,33 @@ fn a_damaged_or_newer_journal_is_refused_and_left_alone() {
     assert_eq!(fleet.model.turns().len(), 1);
 }
 
+/// The fixture has a job that was seen to end, with a reply; one whose runner ended unseen; and one
+/// whose runner died. Its host is this machine.
+#[test]
+fn what_format_1_stored_opens_whole() {
+    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let (host, fixture) =
+        (&fleet.controller, Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    host.sh(&format!("mkdir -p {STATE}; cp -R '{}/runners' {STATE}; sed -i s/MACHINE/$(uname -n)/ {STATE}/runners/*/marker.json", fixture.display()));
+    let dump = std::fs::read_to_string(fixture.join("journal.sql")).unwrap();
+    journal(&fleet).execute_batch(&dump.replace("/home/dev", host.home.to_str().unwrap())).unwrap();
+
+    let show = |name: &str| fleet.run(["job", "show", name, "--history", "--json"]).ok();
+    assert_eq!(answers(&show("seen")), ["the first answer", "the reply's answer"]);
+    assert_eq!(result(&show("seen"))["changes"]["files"][0]["path"], "a.txt");
+    fleet
+        .run(["job", "watch", "unseen"])
+        .ok()
+        .prints("local: $ ")
+        .prints("local: found on the host");
+    assert_eq!(result(&show("unseen"))["usage"]["totalTokens"], 220);
+    assert_eq!(codes(&show("died")), ["runner_lost"]);
+    assert_eq!(
+        answers(&fleet.run(["job", "retry", "died", "--rerun", "--wait", "--json"]).ok()),
+        ["the stored prompt"]
+    );
+}
+
 /// Runs `script` in a mount namespace where `folder` is a disk of 1 MiB. There, `fill` fills it and
 /// `fleet` runs this program on the whole fleet.
 fn on_a_small_disk(fleet: &Fleet, folder: &Path, script: &str) -> Run {

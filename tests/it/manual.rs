@@ -1,0 +1,290 @@
+//! The manual is true: its commands run, its references match the code, and its links lead somewhere.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use testbed::{CODEX, Fleet, Run, Running, Signal, Toybox, codex_fleet};
+
+/// What the model does for the prompts that the pages use. It echoes any other.
+const SCRIPTS: &[(&str, &str)] = &[
+    ("Upgrade to serde 2", "write: Cargo.toml serde = \"2\""),
+    ("Add a line to the changelog", "write: CHANGELOG.md Upgraded."),
+    ("Fix the flaky test", "run: pwd >fix"),
+    ("Document the config loader", "write: CONFIG.md How it loads."),
+    ("Fix the warnings", "write: lib.rs // No warnings."),
+    ("Restart the service", "escalate: touch ~/restarted"),
+    ("How much disk is free on gpu01?", "say: {\"free_gb\": 1}"),
+    ("How much disk is free on gpu02?", "say: {\"free_gb\": 2}"),
+    ("How much disk is free on gpu03?", "say: {\"free_gb\": 3}"),
+];
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+fn pages() -> Vec<PathBuf> {
+    let docs = root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    docs.filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .chain([root().join("README.md")])
+        .collect()
+}
+
+/// The fleet of the examples: `gpu01` to `gpu03`, each with a project and a remote, and a laptop that
+/// has Codex and a clone.
+fn stage(toybox: Toybox) -> Fleet {
+    let fleet = Fleet::start(3, toybox);
+    let laptop = &fleet.controller;
+    let mut aliases = String::new();
+    for (number, host) in (1..).zip(fleet.hosts.iter()) {
+        aliases += &format!("Host gpu0{number} devbox{number}\n  HostName {}\n", host.address);
+        host.write("repo/Makefile", "deps:\n\ttouch .deps\ntest:\n\ttest -f README.md\n");
+        host.write("repo/src/lib.rs", "");
+        host.sh("git init -q --bare origin; cd repo; git add .; git commit -qm Project; git remote add origin ~/origin");
+    }
+    laptop.write(".ssh/config", aliases + "Match all\n" + &laptop.read(".ssh/config"));
+    laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));
+    laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
+    for (program, name) in
+        [(testbed::codex(CODEX), "bin/codex"), (codex_fleet(), "bin/codex-fleet")]
+    {
+        std::os::unix::fs::symlink(program, laptop.home.join(name)).unwrap();
+    }
+    let inventory = blocks(&std::fs::read_to_string(root().join("README.md")).unwrap())
+        .into_iter()
+        .find(|it| it.language == "toml");
+    for path in [".config/codex-fleet/fleet.toml", "repo/fleet.toml"] {
+        laptop.write(path, &inventory.as_ref().unwrap().text);
+    }
+    SCRIPTS.iter().for_each(|(prompt, script)| fleet.model.script(prompt, script));
+    fleet
+}
+
+struct Block {
+    language: String,
+    text: String,
+    /// The file that the paragraph before it begins by naming.
+    file: Option<String>,
+}
+
+fn blocks(page: &str) -> Vec<Block> {
+    let parts: Vec<_> = page.split("\n```").collect();
+    let block = |pair: &[&str]| {
+        let (language, text) = pair[1].split_once('\n').unwrap();
+        let named = pair[0]
+            .trim_end()
+            .rsplit("\n\n")
+            .next()
+            .and_then(|it| it.strip_prefix('`')?.split('`').next());
+        let file = named
+            .filter(|name| name.contains('.') && !name.contains([' ', '/']))
+            .map(str::to_owned);
+        Block { language: language.to_owned(), text: format!("{text}\n"), file }
+    };
+    parts.chunks_exact(2).map(block).collect()
+}
+
+/// Runs each command of a page, in order, and gives each with how it went.
+fn follow(fleet: &Fleet, page: &str) -> Vec<(String, Run)> {
+    let mut runs = Vec::new();
+    for block in blocks(&std::fs::read_to_string(root().join(page)).unwrap()) {
+        if let Some(file) = block.file.filter(|_| block.language != "sh") {
+            fleet.controller.write(format!("repo/{file}"), &block.text);
+        }
+        let script =
+            if block.language == "sh" { block.text.replace("\\\n", "") } else { String::new() };
+        for line in script.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            let is_server = line.contains("proxy serve");
+            let mut command = fleet.controller.command("sh");
+            command
+                .current_dir(fleet.controller.workspace())
+                .args(["-c", &format!("{}{line}", if is_server { "exec " } else { "" })]);
+            runs.push((
+                line.to_owned(),
+                if is_server { serve_briefly(&mut command) } else { Run::of(&mut command) },
+            ));
+        }
+    }
+    runs
+}
+
+fn serve_briefly(command: &mut Command) -> Run {
+    let mut server = Running::start(command);
+    testbed::eventually("the server has said something", || {
+        server.so_far().stdout.contains('\n') || server.so_far().stderr.contains('\n')
+    });
+    server.signal(Signal::INT);
+    let run = server.finish();
+    let mut stopped = run.clone();
+    stopped.code = if run.stdout.contains("token=") { Some(0) } else { run.code };
+    stopped
+}
+
+fn check(page: &str, toybox: Toybox) -> Fleet {
+    let fleet = stage(toybox);
+    for (line, run) in follow(&fleet, page) {
+        run.exits(
+            line.split_once("# exits ").map_or(0, |(_, status)| status[..1].parse().unwrap()),
+        );
+    }
+    fleet
+}
+
+/// The pages that have a test of their own.
+const APART: [&str; 3] = ["README.md", "changes.md", "commands.md"];
+
+#[test]
+fn the_readme_works_on_bare_hosts() {
+    let fleet = check("README.md", Toybox::None);
+    assert_eq!(fleet.host("host2").sh("git -C repo show serde-2:Cargo.toml"), "serde = \"2\"");
+}
+
+#[test]
+fn the_three_stories_end_in_real_changes() {
+    let fleet = check("docs/changes.md", Toybox::None);
+    for host in fleet.hosts.iter() {
+        assert_eq!(
+            host.sh("git -C origin show --format= --name-only serde-2"),
+            "CHANGELOG.md\nCargo.toml"
+        );
+        assert_eq!(host.sh("git -C repo status --short"), "");
+    }
+    assert!(fleet.controller.read("repo/fix").contains("/worktrees/"));
+    assert_eq!(fleet.model.count("Fix the flaky test"), 5);
+    let branches: String = fleet
+        .hosts
+        .iter()
+        .map(|host| {
+            host.sh("git -C repo log --branches='backlog*' --not main --format= --name-only")
+        })
+        .collect();
+    assert!(branches.contains("CONFIG.md") && branches.contains("src/lib.rs"), "{branches}");
+}
+
+#[test]
+fn the_commands_of_every_other_page_work() {
+    for page in pages().iter().filter(|page| !APART.iter().any(|name| page.ends_with(name))) {
+        if std::fs::read_to_string(page).unwrap().contains("```sh") {
+            check(page.to_str().unwrap(), Toybox::Builtin);
+        }
+    }
+}
+
+/// They stand alone, so many have nothing to act on; but none may be a slip of usage.
+#[test]
+fn the_examples_in_the_help_are_understood() {
+    for (line, run) in follow(&stage(Toybox::Builtin), "docs/commands.md") {
+        assert!(
+            run.code.is_some_and(|code| code <= 4) && !run.stderr.contains("try '--help'"),
+            "{line}\n{run:?}"
+        );
+    }
+}
+
+#[test]
+fn every_help_has_an_example() {
+    let mut commands = vec![Vec::<String>::new()];
+    while let Some(words) = commands.pop() {
+        let help = Run::of(Command::new(codex_fleet()).args(&words).arg("-h"))
+            .ok()
+            .prints("Example")
+            .stdout;
+        let listed = help
+            .lines()
+            .skip_while(|line| *line != "Commands:")
+            .skip(1)
+            .take_while(|line| !line.is_empty());
+        let names = listed
+            .filter(|line| !line.starts_with("   "))
+            .filter_map(|line| line.split_whitespace().next());
+        commands.extend(names.map(|name| [&words[..], &[name.to_owned()]].concat()));
+    }
+}
+
+#[test]
+fn the_generated_references_are_current() {
+    for page in ["commands", "errors"] {
+        let made = Run::of(Command::new(codex_fleet()).args(["manual", page])).ok().stdout;
+        assert!(
+            made == std::fs::read_to_string(root().join(format!("docs/{page}.md"))).unwrap(),
+            "run `make docs`"
+        );
+    }
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    for page in pages() {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split(')').next())
+            .filter(|link| !link.contains("://"))
+        {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = || {
+                let text =
+                    std::fs::read_to_string(&target).unwrap().to_lowercase().replace('`', "");
+                text.lines()
+                    .filter(|line| line.starts_with('#'))
+                    .any(|line| line.trim_start_matches(['#', ' ']).replace(' ', "-") == heading)
+            };
+            assert!(
+                target.exists() && (heading.is_empty() || has_heading()),
+                "{}: {link}",
+                page.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn imports_point_down_and_only_the_command_line_prints() {
+    const LAYERS: [&[&str]; 10] = [
+        &["text", "atomic"],
+        &["protocol"],
+        &["transport"],
+        &["session", "inventory"],
+        &["turn"],
+        &["ops", "toybox", "journal"],
+        &["fleet"],
+        &["mcp", "web"],
+        &["cli"],
+        &["lib", "main"],
+    ];
+    let layer = |module: &str| LAYERS.iter().position(|layer| layer.contains(&module));
+    let mut paths = vec![root().join("src")];
+    while let Some(path) = paths.pop() {
+        if path.is_dir() {
+            paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        } else if path.extension().is_some_and(|it| it == "rs") && !path.ends_with("tests.rs") {
+            let module = path
+                .strip_prefix(root().join("src"))
+                .unwrap()
+                .iter()
+                .next()
+                .unwrap()
+                .to_str()
+                .unwrap()
+                .trim_end_matches(".rs");
+            let source = std::fs::read_to_string(&path).unwrap();
+            let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+            for used in code
+                .split("crate::")
+                .skip(1)
+                .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric()).next())
+            {
+                assert!(
+                    used == module || layer(used) < Some(layer(module).unwrap()),
+                    "{} uses {used}",
+                    path.display()
+                );
+            }
+            let is_silent = ["println!", "print!", "env::var", "process::exit"]
+                .iter()
+                .all(|it| !code.contains(it));
+            assert!(is_silent || layer(module) >= layer("cli"), "{} is not silent", path.display());
+        }
+    }
+}
