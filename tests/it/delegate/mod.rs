@@ -1,0 +1,61 @@
+//! Delegation: the commands, the built-in toybox's methods, and codex-toys on either side.
+
+mod commands;
+mod interop;
+mod toybox;
+
+use serde_json::Value;
+use testbed::{Fleet, Host, Rpc, Run, Setup};
+
+const FILE: &str = "repo/.codex/workspace/local/delegations.json";
+
+/// A fleet whose workspaces have a folder `repos/api`.
+fn start(setup: Setup) -> Fleet {
+    let fleet = setup.start();
+    for host in fleet.hosts.iter() {
+        std::fs::create_dir_all(host.workspace().join("repos/api")).unwrap();
+    }
+    fleet
+}
+
+/// The words of a `delegate start` in `@/repos/api`.
+fn delegate<'a>(prompt: &'a str, more: &[&'a str]) -> Vec<&'a str> {
+    [&["delegate", "start", "--target-cwd", "@/repos/api", "--json", "--prompt", prompt], more]
+        .concat()
+}
+
+#[track_caller]
+fn job_of(run: &Run) -> String {
+    run.json()["job"].as_str().unwrap().to_owned()
+}
+
+/// The first host's result.
+#[track_caller]
+fn result(run: Run) -> Value {
+    run.ok().results()[0]["result"].take()
+}
+
+#[track_caller]
+fn read(fleet: &Fleet, id: &str) -> Value {
+    result(fleet.run(["delegate", "read", id, "--json"]))
+}
+
+#[track_caller]
+fn list(fleet: &Fleet) -> Value {
+    result(fleet.run(["delegate", "list", "--json"]))["delegations"].take()
+}
+
+#[track_caller]
+fn assert_untrusted(host: &Host) {
+    let config = host.read(".codex/config.toml");
+    assert!(!config.contains("trust_level"), "{config}");
+}
+
+/// A session with this toybox in the host's workspace.
+fn serve(host: &Host, program: impl AsRef<std::ffi::OsStr>) -> Rpc {
+    let mut command = host.command(program);
+    command.args(["toybox", "serve", "--codex-command", "codex", "--cwd"]).arg(host.workspace());
+    let mut rpc = Rpc::start(&mut command);
+    rpc.call("toybox.initialize", serde_json::json!({}));
+    rpc
+}
