@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use crate::protocol::delegation::{Delegation, Listing, Reading, State, position};
-use crate::protocol::{Fault, ToyboxKind};
+use crate::protocol::{Code, Fault, ToyboxKind};
 use crate::session::{Session, Site};
 use crate::turn::threads;
 
@@ -17,7 +17,11 @@ pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     listing.delegations.retain(|it| group.is_none() || it.group_id.as_deref() == group);
     if session.kind() == ToyboxKind::CodexToys {
         for record in listing.delegations.iter_mut().filter(|it| it.status == State::Active) {
-            *record = read_thread(site, &session, record.clone()).await?.delegation;
+            match read_thread(site, &session, record.clone()).await {
+                // One thread that Codex cannot read must not hide the others. `read` says why.
+                Err(fault) if fault.code == Code::CallFailed => {}
+                reading => *record = reading?.delegation,
+            }
         }
     }
     Ok(listing)

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::transcript::Transcript;
-use crate::protocol::delegation::{Delegation, Turn};
+use crate::protocol::delegation::{Delegation, State, Turn};
 use crate::protocol::{Code, Fault, TurnResult};
 use crate::session::{Folder, Script, Session, Site};
 use crate::text::quote;
@@ -33,21 +33,16 @@ pub async fn create(site: &Site, turn: &str, folder: &Folder, name: &str) -> Res
 pub async fn turns(site: &Site, session: &Session, of: &Delegation) -> Result<Vec<Turn>, Fault> {
     let Some(id) = of.thread() else { return Ok(Vec::new()) };
     let mut thread = read(session, id).await?;
-    let last = thread["turns"].as_array().and_then(|turns| turns.last());
-    let is_cut =
-        last.is_some_and(|it| it["status"] == "interrupted" && it["completedAt"].is_null());
-    let mut is_live = false;
+    let (mut turns, is_cut) = list(&thread, of);
     if let Some(path) = thread["path"].as_str().filter(|_| is_cut) {
         let script = Script::raw_shell(format!("set -- {}\n{IS_OPEN}", quote(path)));
-        is_live = site.run(script.in_folder(Folder::Any)).await?.code == 0;
-        if !is_live {
+        if site.run(script.in_folder(Folder::Any)).await?.code == 0 {
+            turns.last_mut().expect("a turn was cut").status = "inProgress".to_owned();
+        } else {
             // It may have ended well since it was read.
             thread = read(session, id).await?;
+            turns = list(&thread, of).0;
         }
-    }
-    let mut turns: Vec<_> = thread["turns"].as_array().into_iter().flatten().map(brief).collect();
-    if let Some(last) = turns.last_mut().filter(|_| is_live) {
-        last.status = "inProgress".to_owned();
     }
     Ok(turns)
 }
@@ -64,6 +59,20 @@ pub(super) async fn read(session: &Session, id: &str) -> Result<Value, Fault> {
     }
 }
 
+/// The turns, and whether the last has no end on record. That may be one that Codex has taken and
+/// not yet written down.
+fn list(thread: &Value, of: &Delegation) -> (Vec<Turn>, bool) {
+    let stored = thread["turns"].as_array().map_or(&[][..], Vec::as_slice);
+    let mut turns: Vec<_> = stored.iter().map(brief).collect();
+    let awaited = of.last_turn_id.clone().filter(|_| of.status == State::Active);
+    if awaited.is_some() && turns.iter().all(|turn| turn.id != awaited) {
+        turns.push(Turn { id: awaited, ..Turn::unbegun() });
+        return (turns, true);
+    }
+    let is_cut = |turn: &Value| turn["status"] == "interrupted" && turn["completedAt"].is_null();
+    (turns, stored.last().is_some_and(is_cut))
+}
+
 fn brief(turn: &Value) -> Turn {
     let mut result = TurnResult::default();
     Transcript::default().replay(turn, &mut result);
@@ -71,5 +80,24 @@ fn brief(turn: &Value) -> Turn {
         id: turn["id"].as_str().map(str::to_owned),
         status: turn["status"].as_str().unwrap_or_default().to_owned(),
         answer: result.final_message,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_that_is_not_written_down_yet_is_not_taken_for_the_one_before() {
+        let thread = json!({"turns": [{"id": "old", "status": "completed"}]});
+        for (last, status, latest) in [
+            ("new", State::Active, ("new", true)),
+            ("old", State::Active, ("old", false)),
+            ("new", State::Failed, ("old", false)),
+        ] {
+            let of = Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
+            let (turns, is_cut) = list(&thread, &of);
+            assert_eq!((turns.last().unwrap().id.as_deref().unwrap(), is_cut), latest);
+        }
     }
 }

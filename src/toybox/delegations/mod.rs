@@ -8,7 +8,7 @@ use std::time::Duration;
 use self::store::Store;
 use super::{Home, Toybox};
 use crate::protocol::delegation::{self, Delegate, Delegation, State, Step, Turn, position};
-use crate::protocol::{Fault, Outcome, TurnRequest, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
 use crate::session::Site;
 use crate::turn::delegated::{self, Place};
 use crate::turn::{self, Holder, Record, threads};
@@ -61,7 +61,11 @@ impl Toybox {
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
         let mut all = self.delegations().all().await?;
         for record in all.iter_mut().filter(|record| record.status == State::Active) {
-            *record = self.consult_thread(record.clone()).await?.0;
+            match self.consult_thread(record.clone()).await {
+                // One thread that Codex cannot read must not hide the others. `read` says why.
+                Err(fault) if fault.code == Code::CallFailed => {}
+                consulted => *record = consulted?.0,
+            }
         }
         Ok(all)
     }

@@ -10,7 +10,7 @@ testbed::matrix!(all: a_delegation_is_started_read_and_continued);
 fn a_delegation_is_started_read_and_continued(setup: Setup) {
     let fleet = start(setup);
     let host = &fleet.hosts[0];
-    let labels = ["--title", "Review", "--group-id", "g", "--request-id", "r"];
+    let labels = ["--title", "Review", "--group-id", "g", "--request-id", request_id(&fleet)];
     let options = ["--sandbox", "workspace-write", "--effort", "high", "--wait"];
     let words = delegate("run: echo 1 >one\nunphased: first", &[&labels[..], &options].concat());
     let run = fleet.run(&words);
@@ -61,6 +61,11 @@ fn mixed(setup: impl FnOnce(Setup) -> Setup) -> Fleet {
     fleet.hosts[0].install(Toybox::Builtin);
     fleet.hosts[1].install(Toybox::Toys(Dialect::V139));
     fleet
+}
+
+/// A turn's processes are found by its id, on the whole machine, so no two tests may share one.
+fn request_id(fleet: &Fleet) -> &str {
+    fleet.hosts.folder().to_str().unwrap()
 }
 
 fn codes(run: Run) -> Vec<serde_json::Value> {
@@ -166,6 +171,7 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
             fleet.processes().iter().map(|process| process.signal(Signal::KILL)).count() == 0
         });
         assert_eq!(states(), json!(["failed", "failed"]));
+        assert_eq!(codes(fleet.run(["job", "wait", &job, "--json"])), ["runner_lost", "turn_lost"]);
         elsewhere(&["delegate", "send", &job, "again", "--wait"]).ok().prints("echo: again");
         assert_eq!(states(), json!(["complete", "complete"]));
         for host in ["host1", "host2"] {
@@ -197,7 +203,8 @@ fn one_id_serves_the_fleet_from_any_machine_in_the_first_sandbox() {
     let sandboxes = |run: Run| -> Vec<_> {
         run.ok().results().iter().map(|entry| entry["result"]["sandbox"].clone()).collect()
     };
-    let send = ["delegate", "send", &job, "more", "--wait", "--json", "--request-id", "s"];
+    let send =
+        ["delegate", "send", &job, "more", "--wait", "--json", "--request-id", request_id(&fleet)];
     assert_eq!(sandboxes(elsewhere(&send)), ["read-only"; 2]);
     elsewhere(&send).ok();
     assert_eq!(fleet.model.count("more"), 2);

@@ -125,6 +125,11 @@ fn what_we_do_not_know_is_kept_and_a_damaged_file_is_named_and_left() {
         json!(["manual", "then", [1], [{"id": "w"}]])
     );
 
+    let unreadable = json!({"id": "e", "status": "active", "codexThreadId": "no id of Codex's"});
+    host.write(FILE, json!({"delegations": [unreadable, record]}).to_string());
+    assert_eq!(super::list(&fleet)[1]["id"], "d");
+    fleet.run(["delegate", "read", "e"]).exits(1);
+
     host.write(FILE, r#"{"delegations": [{"id": "#);
     fleet.run(["delegate", "list"]).exits(1).warns("delegations.json: the file is damaged");
     fleet.run(super::delegate("hi", &[])).exits(1).prints("delegations.json: the file is damaged");
