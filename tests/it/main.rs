@@ -2,6 +2,7 @@
 
 mod changes;
 mod common;
+mod delegate;
 mod hosts;
 mod inventory;
 mod jobs;
