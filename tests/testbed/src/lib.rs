@@ -50,6 +50,7 @@
 //! a JSON string, to hold newlines or escapes. A script that does not end by saying something
 //! answers `echo: ` and its other lines, or `done` if there are none.
 
+pub mod bench;
 mod fleet;
 mod host;
 mod model;

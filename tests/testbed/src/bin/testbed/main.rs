@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use testbed::{Dialect, Model, toys};
+use testbed::{Dialect, Model, bench, toys};
 
 use crate::interrupt::Interrupt;
 
@@ -21,6 +21,8 @@ enum Command {
     Demo,
     /// Bring up hosts and print their inventory; remove them at Ctrl-C
     Up(up::Up),
+    /// Measure codex-fleet beside its peers, and print the figures and goals in Markdown
+    Bench(bench::Bench),
     /// Serve the scripted model and print a config.toml for Codex, until Ctrl-C
     ///
     /// Codex calls /HOST/v1. GET /turns and /tokens give the record, POST /gates/NAME opens a
@@ -37,12 +39,25 @@ enum Command {
     /// Run Codex for a real codex-toys, with its arguments after `--`
     #[command(hide = true)]
     Steady { codex: PathBuf, args: Vec<String> },
+    /// Play `codex app-server` for the benchmarks
+    #[command(hide = true)]
+    LightCodex { gate: PathBuf, args: Vec<String> },
 }
 
 fn main() -> ExitCode {
     let played = match Command::parse() {
         Command::Demo => return demo::run(),
         Command::Up(up) => return up.run(),
+        Command::Bench(bench) => {
+            let interrupt = Interrupt::catch();
+            std::thread::spawn(move || {
+                interrupt.wait();
+                bench::interrupt();
+            });
+            print!("{}", bench.run());
+            Ok(())
+        }
+        Command::LightCodex { gate, .. } => bench::light_codex(&gate).map_err(|it| it.to_string()),
         Command::Model { address, host } => {
             let (interrupt, model) = (Interrupt::catch(), Model::listen(address));
             print!("# http://{}\n{}", model.address, model.codex_config(&host));

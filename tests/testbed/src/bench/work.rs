@@ -1,0 +1,172 @@
+//! Many turns, long queues, and what stays on a host meanwhile.
+
+use std::collections::BinaryHeap;
+use std::path::Path;
+
+use super::measure::{Contender, megabytes, results};
+use super::report::{Goal, Report};
+use super::{Bench, fleet};
+use crate::{Fleet, Process, Toybox, eventually};
+
+/// Ten fan-outs in a row over 20 hosts, half of which have the built-in toybox, each with a prompt of
+/// its own. A turn counts if its result is `ok` with its own answer, and the model had it just once.
+pub fn once(bench: &Bench, report: &mut Report) {
+    let (hosts, rounds) = (bench.size(20, 2), bench.size(10, 2));
+    let fleet = fleet(hosts, Toybox::None);
+    fleet.hosts.iter().step_by(2).for_each(|host| host.install(Toybox::Builtin));
+    let prompt = |round| format!("say: {{host}} {round}");
+    let ask = |round| fleet.run(["--json", "turn", "run", &prompt(round), "--wait"]).results();
+    let results: Vec<_> = (0..rounds).map(ask).collect();
+
+    let mut good = 0;
+    for (round, results) in results.iter().enumerate() {
+        for (host, entry) in fleet.hosts.iter().zip(results) {
+            let answer = format!("{} {round}", host.name);
+            let prompts = fleet.model.prompts(&host.name);
+            let arrivals = prompts.iter().filter(|it| **it == prompt(round)).count();
+            match entry["status"] == "ok" && entry["result"]["finalMessage"] == answer {
+                true if arrivals == 1 => good += 1,
+                _ => eprintln!("  the model had this {arrivals} times: {entry}"),
+            }
+        }
+    }
+    let what = format!("trivial turns over {hosts} hosts that succeed and reach the model once");
+    report.goal(&what, good.into(), Goal::Exactly(hosts * rounds));
+}
+
+/// One host with the built-in toybox runs one intent, whose files are then copied under other ids.
+/// Each run collects the whole queue, with no cursor on the host and an empty journal.
+pub fn collect(bench: &Bench, report: &mut Report) {
+    let [few, many] = [bench.size(1000, 10), bench.size(10_000, 100)];
+    let fleets = [few, many].map(|intents| (finished_queue(intents), intents));
+    let field = fleets.iter().map(|(fleet, intents)| {
+        Contender::ours(&format!("{intents} intents"), fleet, &["--json", "deferred", "collect"])
+            .before(|| {
+                fleet.hosts[0].sh(&format!("rm -rf {QUEUE}/collect-cursors"));
+                fleet.controller.sh("rm -rf .local/state");
+            })
+            .all_ok(1)
+            .check(|stdout| {
+                results(stdout)[0]["result"]["intents"].as_array().map(Vec::len) == Some(*intents)
+            })
+    });
+    let times = report.race(bench, "collecting a host's queue", field.collect());
+    report.goal(&format!("collecting {many} intents"), times[1].wall, Goal::UnderSeconds(2.0));
+    let ratio = (times[1].wall / many as f64) / (times[0].wall / few as f64);
+    let what = format!("collecting {many} intents: time for each against that at {few}");
+    report.goal(&what, ratio, Goal::AtMost(1.0));
+}
+
+/// The peak resident size of our one process on a host once the controller has gone: a runner whose
+/// turn has run a command and streamed 1,000 deltas, and the process that waits for an intent.
+pub fn resident(_: &Bench, report: &mut Report) {
+    const GOAL: Goal = Goal::UnderMegabytes(15.0);
+    let fleet = fleet(1, Toybox::Builtin);
+    let alone = || {
+        let mut ours = Vec::new();
+        eventually("one process of ours is left", || {
+            ours = fleet.processes();
+            ours.retain(|it| it.command.contains("codex-fleet toybox"));
+            matches!(&ours[..], [one] if !one.command.contains("toybox serve"))
+        });
+        peak(&ours[0])
+    };
+
+    fleet.run(["turn", "run", "stream: 1000\nrun: true\ngate: held"]).ok();
+    fleet.model.wait_at("held", 1);
+    let runner = alone();
+    let codex = fleet.processes().into_iter().find(|it| it.command.ends_with("app-server"));
+    let codex = peak(&codex.expect("Codex is running"));
+    report.goal(&format!("a runner's memory, beside Codex's {codex:.0} MB"), runner, GOAL);
+    fleet.model.release("held");
+    fleet.run(["job", "wait", "last"]).ok();
+    fleet.wait_until_idle();
+
+    fleet.run(["deferred", "create", "say: later", "--at", "2h"]).ok();
+    report.goal("the memory of the process that waits for an intent", alone(), GOAL);
+}
+
+/// 200 tasks on 10 hosts with the built-in toybox and 2 slots each, run once. The model takes from 4
+/// to 20 s over each, drawn evenly from a fixed seed, so that under two start each second and two
+/// cores are mostly idle. The ideal is the sum of the lengths over the slots, which no schedule can
+/// beat. For comparison, the table has what taking them in order would cost with no overhead at all.
+pub fn schedule(bench: &Bench, report: &mut Report) {
+    const SLOTS: usize = 2;
+    let (hosts, tasks, shortest) = (bench.size(10, 2), bench.size(200, 8), bench.size(4000, 200));
+    let lengths = lengths(tasks, shortest);
+    let prompts = lengths.iter().enumerate().map(|(n, ms)| format!("sleep: {ms}\nsay: task {n}"));
+    let prompts: Vec<_> = prompts.collect();
+
+    let fleet = fleet(hosts, Toybox::Builtin);
+    fleet.configure(&format!("[defaults]\nslots = {SLOTS}"));
+    let lines = prompts.iter().map(|prompt| format!("{}\n", serde_json::json!({"prompt": prompt})));
+    fleet.controller.write("tasks.jsonl", lines.collect::<String>());
+    // Codex's first start in a home is slower than the rest.
+    fleet.run(["turn", "run", "say: warm", "--wait"]).ok();
+    let args = ["--json", "turn", "run", "--tasks", "tasks.jsonl", "--wait"];
+    let sample = Contender::ours("codex-fleet, one run", &fleet, &args)
+        .all_ok(tasks)
+        .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1))
+        .measure();
+
+    let ideal = lengths.iter().sum::<usize>() as f64 / (hosts * SLOTS) as f64 / 1e3;
+    let in_order = in_order(&lengths, hosts * SLOTS) as f64 / 1e3 / ideal;
+    let [least, most] = [1.0, 5.0].map(|times| times * shortest as f64 / 1e3);
+    let work = format!("{tasks} tasks of {least} to {most} s on {hosts} hosts with {SLOTS} slots");
+    report.figure(&work, "codex-fleet, one run", sample);
+    let what = format!("{work}: time against the ideal {ideal:.1} s (in order: {in_order:.2}×)");
+    report.goal(&what, sample.wall / ideal, Goal::AtMost(1.15));
+}
+
+fn lengths(tasks: usize, shortest: usize) -> Vec<usize> {
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..tasks).map(|_| random.usize(shortest..=5 * shortest)).collect()
+}
+
+/// When the last task ends, if each goes to the next free slot.
+fn in_order(lengths: &[usize], slots: usize) -> usize {
+    let mut free_at = BinaryHeap::from(vec![std::cmp::Reverse(0); slots]);
+    for length in lengths {
+        free_at.peek_mut().unwrap().0 += length;
+    }
+    free_at.iter().map(|time| time.0).max().unwrap()
+}
+
+const QUEUE: &str = "repo/.codex/workspace/local/deferred";
+
+fn finished_queue(intents: usize) -> Fleet {
+    const FIRST: &str = "intent-00000";
+    let fleet = fleet(1, Toybox::Builtin);
+    fleet.run(["deferred", "create", "huge: 1000", "--id", FIRST]).ok();
+    fleet.model.wait_for_turns(1);
+    fleet.wait_until_idle();
+    let copy = |file: &Path| {
+        let (name, text) = (file.file_name().unwrap(), std::fs::read_to_string(file).unwrap());
+        for id in (1..intents).map(|n| format!("intent-{n:05}")) {
+            let name = name.to_str().unwrap().replace(FIRST, &id);
+            std::fs::write(file.with_file_name(name), text.replace(FIRST, &id)).unwrap();
+        }
+    };
+    for folder in ["intents", "attempts", "outputs"] {
+        let mut files = fleet.hosts[0].home.join(QUEUE).join(folder).read_dir().unwrap();
+        let file = files.next().expect("the intent has run").unwrap().path();
+        assert!(file.to_str().unwrap().contains(FIRST), "{} has no id", file.display());
+        copy(&file);
+    }
+    fleet
+}
+
+fn peak(process: &Process) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    megabytes(line.trim_end_matches("kB").trim().parse().unwrap())
+}
+
+#[test]
+fn tasks_in_order_go_to_the_next_free_slot() {
+    assert_eq!(in_order(&[5, 1, 1, 4], 2), 6);
+    // The goal must be within reach of a scheduler that cannot know the lengths.
+    let lengths = lengths(200, 4000);
+    let ratio = (in_order(&lengths, 20) * 20) as f64 / lengths.iter().sum::<usize>() as f64;
+    assert!(ratio < 1.1, "{ratio}");
+}
