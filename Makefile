@@ -1,6 +1,7 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
-.PHONY: test demo soak docs lint rustfmt shellcheck python clippy setup linters
+.PHONY: test demo soak docs lint rustfmt shellcheck python actionlint clippy setup linters
+.PHONY: docker-image docker-test dist dist-test bench
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
 
@@ -23,7 +24,7 @@ docs:
 	cargo run --locked --quiet --bin codex-fleet -- manual commands >docs/commands.md
 	cargo run --locked --quiet --bin codex-fleet -- manual errors >docs/errors.md
 
-lint: rustfmt shellcheck python clippy
+lint: rustfmt shellcheck python actionlint clippy
 
 rustfmt: linters
 	cargo fmt --all --check
@@ -36,6 +37,9 @@ python: linters
 	"$(TOOLS)/mcp-client/bin/ruff" format --no-cache --check tests/mcp-client
 	PYTHONPATH="$(TOOLS)/mcp-client" python3 -m mypy --strict --cache-dir target/mypy tests/mcp-client
 
+actionlint: linters
+	env PATH="$$PATH:$(TOOLS)/actionlint/bin" actionlint
+
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null
 	cargo clippy --locked --all-targets -- --deny warnings
@@ -46,3 +50,32 @@ setup:
 
 linters:
 	@tests/setup.sh lint
+
+# The image and the programs that docker/compose.yaml needs. BASE names another base image.
+docker-image:
+	@tests/setup.sh docker
+	docker/build.sh
+	cargo build --locked --bins
+
+# That fleet through its bastion, with partitions, stops and restarts in the middle of turns.
+docker-test:
+ifeq ($(shell docker info >/dev/null 2>&1 && echo up),up)
+	@$(MAKE) --no-print-directory docker-image
+	cargo test --locked --test it -- --ignored --skip docker::dist $(or $(ARGS),docker::)
+else
+	@echo "note: the Docker tests did not run, since no engine answers"
+endif
+
+# The release archive for this machine, in target/dist.
+dist:
+	@.ci/dist.sh pack
+
+# Checks the archive, and installs its program on a container that has no C library.
+dist-test:
+	@tests/setup.sh dist-test
+	CODEX_FLEET_ARCHIVE=$$(.ci/dist.sh pack) cargo test --locked --test it -- --ignored docker::dist
+
+# The release build beside its peers, on a quiet machine. make bench ARGS='--small exec'
+bench:
+	@tests/setup.sh bench
+	folder=$$(.ci/dist.sh build codex-fleet testbed) && TESTBED_TOOLS="$(TOOLS)" "$$folder/testbed" bench $(ARGS)

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Installs what `make demo`, `make test` or `make lint` needs and this machine lacks.
+# Installs what a target of the Makefile needs and this machine lacks.
 #
-# System packages are installed as root; anyone else is given the line to run. Codex goes to
-# $TESTBED_TOOLS, or else target/tools.
+# System packages are installed as root, or with SUDO=sudo; otherwise it gives the line to run.
+# Codex goes to $TESTBED_TOOLS, or else target/tools.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -28,9 +28,11 @@ system_packages() {
     [ -n "$packages" ] || return 0
     has apt-get || fail "not installed:$programs" "install them; Debian's packages are:$packages"
     install="apt-get install -y --no-install-recommends$packages"
-    [ "$(id -u)" = 0 ] || fail "not installed:$programs" "sudo apt-get update && sudo $install"
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive $install
+    [ "$(id -u)" = 0 ] || [ -n "${SUDO-}" ] ||
+        fail "not installed:$programs" "sudo apt-get update && sudo $install"
+    ${SUDO-} apt-get update -qq
+    # shellcheck disable=SC2086
+    ${SUDO-} env DEBIAN_FRONTEND=noninteractive $install
 }
 
 # The argument is the name of a release's constant in the test fleet, which alone pins it.
@@ -83,8 +85,25 @@ lint)
     mcp_client
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
         rustup component add rustfmt clippy
+    if ! has actionlint && [ ! -x "$tools/actionlint/bin/actionlint" ]; then
+        has micromamba || fail "not installed: actionlint" "see https://github.com/rhysd/actionlint"
+        micromamba create -qy -p "$(realpath -m "$tools")/actionlint" -c conda-forge actionlint
+    fi
+    ;;
+docker)
+    docker compose version >/dev/null 2>&1 || system_packages docker-compose:docker-compose
+    fleet
+    ;;
+bootstrap)
+    system_packages debootstrap:debootstrap
+    ;;
+dist-test)
+    fleet busybox:busybox-static
+    ;;
+bench)
+    fleet /usr/bin/time:time pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
     ;;
 *)
-    fail "nothing to set up" "tests/setup.sh demo|test|lint"
+    fail "nothing to set up" "tests/setup.sh demo|test|lint|docker|bootstrap|dist-test|bench"
     ;;
 esac

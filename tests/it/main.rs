@@ -3,6 +3,7 @@
 mod changes;
 mod common;
 mod delegate;
+mod docker;
 mod hosts;
 mod inventory;
 mod jobs;

@@ -1,0 +1,79 @@
+//! The usual work, through the bastion and through `docker exec`.
+
+use testbed::{Hosts, Run};
+
+use super::fleet::{Compose, DEVBOXES, endings};
+use super::{docker, engine};
+
+#[test]
+#[ignore = "needs Docker: make docker-test"]
+fn the_image_has_no_key_and_no_login_and_is_not_root() {
+    let search =
+        "find /etc /home /root /srv /opt/devbox -name auth.json -o -name .ssh -o -name 'ssh_host_*'
+                  grep -rl 'PRIVATE KEY' /etc /home /root /srv /opt/devbox; [ $? = 1 ]";
+    let run = ["run", "--rm", "--network=none"];
+    let as_root = ["--user=root", "codex-fleet-devbox", "sh", "-c", search];
+    assert_eq!(Run::of(docker(run).args(as_root)).ok().stdout, "");
+    assert_eq!(Run::of(docker(run).args(["codex-fleet-devbox", "id", "-un"])).ok().stdout, "dev\n");
+}
+
+#[test]
+#[ignore = "needs Docker: make docker-test"]
+fn a_closed_fleet_does_its_work() {
+    let fleet = Compose::up();
+    no_network_has_a_way_out(&fleet);
+    preflight_and_a_fan_out_pass_the_bastion(&fleet);
+    docker_exec_reaches_the_same_hosts(&fleet);
+}
+
+fn no_network_has_a_way_out(fleet: &Compose) {
+    let networks = "--format={{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}";
+    for service in ["laptop", "bastion", "model"].into_iter().chain(DEVBOXES) {
+        let names = engine(["inspect", networks, &fleet.container(service)]);
+        let inspect = ["network", "inspect", "--format={{.Internal}}"];
+        let internal = engine(inspect.into_iter().chain(names.split_whitespace()));
+        assert!(internal.lines().all(|it| it == "true"), "{service} is on {names}");
+    }
+}
+
+fn preflight_and_a_fan_out_pass_the_bastion(fleet: &Compose) {
+    let results = fleet.run("all", &["preflight"]).ok().results();
+    let toyboxes: Vec<_> = results.iter().map(|it| it["result"]["toybox"].clone()).collect();
+    assert_eq!(toyboxes, ["builtin", "builtin", "none", "none"]);
+
+    let prompt = "run: uname -n >name.txt\nsay: {host}";
+    let run = fleet.run("all", &["turn", "run", prompt, "--wait", "--require-changes"]).ok();
+    assert_eq!(endings(&run), DEVBOXES.map(|name| format!("ok {name}")));
+    assert_eq!(fleet.prompted(prompt), DEVBOXES);
+    let diff = fleet.run("all", &["job", "diff", "last"]).ok();
+    for name in DEVBOXES {
+        let patch = diff.host(name)["result"]["patch"].take();
+        assert!(patch.as_str().unwrap().ends_with(&format!("\n+{name}\n")), "{patch}");
+    }
+}
+
+fn docker_exec_reaches_the_same_hosts(fleet: &Compose) {
+    let entry = |name| {
+        let connect = ["docker", "exec", "-i", &fleet.container(name)];
+        format!("[hosts.{name}]\nconnect = {connect:?}\n")
+    };
+    let defaults = "[defaults]\ncwd = '~/repo'\nsandbox = 'danger-full-access'\n";
+    let controller = Hosts::new(1);
+    let home = &controller[0].home;
+    let inventory = defaults.to_owned() + &DEVBOXES.map(entry).concat();
+    let inventory = controller[0].write("fleet.toml", inventory);
+    let run = |args: &[&str]| {
+        // It keeps our environment, which is how `docker` finds its engine.
+        let mut command = std::process::Command::new(testbed::codex_fleet());
+        command.env("XDG_STATE_HOME", home).arg("--json").arg("-i").arg(&inventory);
+        Run::of(command.args(args))
+    };
+
+    run(&["preflight"]).ok();
+    let turn = run(&["turn", "run", "run: printf %s \"$(cat name.txt)\"\noutput:", "--wait"]).ok();
+    assert_eq!(endings(&turn), DEVBOXES.map(|name| format!("ok {name}")));
+    fleet.stop(&["devbox2"]);
+    let exec = run(&["exec", "--", "true"]).exits(3);
+    assert_eq!(endings(&exec), ["ok", "unreachable connect_failed", "ok", "ok"]);
+    fleet.start(&["devbox2"]);
+}
