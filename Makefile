@@ -1,6 +1,6 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
-.PHONY: test demo soak docs lint rustfmt shellcheck python actionlint clippy setup linters
+.PHONY: test demo soak docs lint rustfmt shellcheck python actionlint eslint tsc clippy setup linters
 .PHONY: docker-image docker-test dist dist-test bench
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
@@ -24,7 +24,7 @@ docs:
 	cargo run --locked --quiet --bin codex-fleet -- manual commands >docs/commands.md
 	cargo run --locked --quiet --bin codex-fleet -- manual errors >docs/errors.md
 
-lint: rustfmt shellcheck python actionlint clippy
+lint: rustfmt shellcheck python actionlint eslint tsc clippy
 
 rustfmt: linters
 	cargo fmt --all --check
@@ -39,6 +39,13 @@ python: linters
 
 actionlint: linters
 	env PATH="$$PATH:$(TOOLS)/actionlint/bin" actionlint
+
+# NODE_PATH lets Debian's eslint find its modules under a Node that is not Debian's.
+eslint: linters
+	NODE_PATH=/usr/share/nodejs eslint --format unix src/web/assets
+
+tsc: linters
+	tsc --project src/web/jsconfig.json
 
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null

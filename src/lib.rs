@@ -16,6 +16,7 @@ pub mod text;
 pub mod toybox;
 pub mod transport;
 pub mod turn;
+pub mod web;
 
 /// Property tests draw the same cases on every run. `PROPTEST_CASES` asks for more of them.
 #[cfg(test)]

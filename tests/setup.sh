@@ -76,12 +76,14 @@ demo)
     ;;
 test)
     fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core \
-        busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd
+        busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd \
+        chromium:chromium chromedriver:chromium-driver
     codex OLD_CODEX
     mcp_client
     ;;
 lint)
-    system_packages cc:build-essential git:git shellcheck:shellcheck gawk:gawk
+    system_packages cc:build-essential git:git shellcheck:shellcheck gawk:gawk eslint:eslint \
+        tsc:node-typescript
     mcp_client
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
         rustup component add rustfmt clippy

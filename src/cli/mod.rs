@@ -17,6 +17,7 @@ mod mcp;
 mod output;
 mod overlap;
 mod preflight;
+mod proxy;
 mod toybox;
 mod turn;
 mod usage;
@@ -68,6 +69,8 @@ enum Command {
     Toybox(toybox::Command),
     #[command(subcommand)]
     Mcp(mcp::Command),
+    #[command(subcommand)]
+    Proxy(proxy::Command),
     Completions(completions::Args),
     #[command(hide = true)]
     Manual(manual::Args),
@@ -111,6 +114,7 @@ impl Command {
             Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,
             Self::Mcp(command) => command.run(context).await,
+            Self::Proxy(command) => command.run(context).await,
             Self::Completions(args) => args.run(),
             Self::Manual(args) => args.run(),
         }

@@ -45,7 +45,7 @@ pub enum Event {
 }
 
 /// A host, or a task on it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Subject {
     pub host: HostName,
     #[serde(skip_serializing_if = "Option::is_none")]

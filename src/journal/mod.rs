@@ -34,6 +34,13 @@ pub struct Journal {
     connection: Arc<Mutex<Connection>>,
 }
 
+/// Differs from an earlier one if any command has written since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Revision {
+    others: i64,
+    ours: u64,
+}
+
 impl Journal {
     /// Opens the journal in `folder`, making both if need be, private to the user.
     pub fn open(folder: &Path) -> Result<Self, Fault> {
@@ -79,6 +86,14 @@ impl Journal {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub async fn revision(&self) -> Result<Revision, Fault> {
+        self.read(|db| {
+            let others = db.pragma_query_value(None, "data_version", |row| row.get(0))?;
+            Ok(Revision { others, ours: db.total_changes() })
+        })
+        .await
     }
 
     async fn read<T>(

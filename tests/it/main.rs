@@ -13,3 +13,4 @@ mod overlap;
 mod ssh;
 mod turns;
 mod usage;
+mod web;

@@ -23,6 +23,7 @@
 //! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex | [`Sshd`] |
+//! | a web page; an HTTP server | [`Browser`]; [`http()`] |
 //! | speaking JSON-RPC to a toybox or to Codex | [`Rpc`] |
 //!
 //! # Scripts
@@ -51,8 +52,10 @@
 //! answers `echo: ` and its other lines, or `done` if there are none.
 
 pub mod bench;
+mod browser;
 mod fleet;
 mod host;
+mod http;
 mod model;
 mod paths;
 mod process;
@@ -64,8 +67,10 @@ mod sshd;
 pub mod toys;
 mod wait;
 
+pub use browser::Browser;
 pub use fleet::Fleet;
 pub use host::{Host, Hosts};
+pub use http::{Response, http};
 pub use model::{Model, Tokens, Turn};
 pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed, tool};
 pub use process::{Process, Signal};

@@ -1,0 +1,69 @@
+//! `proxy serve`.
+
+use std::path::PathBuf;
+
+use clap::Subcommand;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::output::{self, Format};
+use super::{Context, Error, Exit};
+use crate::fleet::Subject;
+use crate::inventory::fold;
+use crate::web::{Options, Server};
+
+/// Reach the fleet from a browser
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  codex-fleet -i fleet.toml proxy serve")]
+pub enum Command {
+    /// Serve the dashboard and the HTTP API on loopback, for the selected hosts
+    #[command(after_help = "Examples:
+  codex-fleet -i fleet.toml proxy serve
+  codex-fleet --ssh devbox --cwd '~/repo' proxy serve --static ./site --allow-rpc")]
+    Serve {
+        /// The port; 0 takes any that is free
+        #[arg(long, value_name = "N", default_value_t = 3587)]
+        port: u16,
+        /// Serve this folder at /, and the dashboard at /fleet/
+        #[arg(long = "static", value_name = "DIR")]
+        static_folder: Option<PathBuf>,
+        /// Open the routes that call any method on a host, which is full access to it
+        #[arg(long)]
+        allow_rpc: bool,
+    },
+}
+
+impl Command {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let Self::Serve { port, static_folder, allow_rpc } = self;
+        let hosts = context.hosts()?;
+        if context.global.dry_run {
+            let would = format!("be served on port {port}");
+            let subjects = hosts.into_iter().map(|host| Subject { host: host.name, task: None });
+            return context.dry_run(subjects.map(|subject| (subject, would.clone()))).await;
+        }
+        let jobs = context.jobs(context.fleet())?;
+        // A closed terminal or a service manager gets the same orderly end as Ctrl-C.
+        for mut signals in
+            [SignalKind::terminate(), SignalKind::hangup()].map(signal).into_iter().flatten()
+        {
+            let cancel = jobs.fleet.cancel.clone();
+            tokio::spawn(async move { signals.recv().await.inspect(|()| cancel.cancel()) });
+        }
+        let options = Options { port, static_folder, allow_rpc };
+        let server = Server::bind(jobs, &context.selection()?, options).await?;
+        let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
+        let _ = match context.global.format() {
+            Format::Json => output::json(&json!({"ok": true, "url": server.url(), "hosts": names})),
+            Format::Jsonl => output::json_line(
+                &json!({"type": "listening", "url": server.url(), "hosts": names}),
+            ),
+            Format::Text => {
+                output::err(format_args!("Serving {} until Ctrl-C, at:", fold(names)));
+                output::out(format!("{}\n", server.url()))
+            }
+        };
+        server.run().await;
+        Ok(Exit::Ok)
+    }
+}

@@ -1,0 +1,98 @@
+// A job's diffs. Tasks that made the same change share one.
+
+import { h } from "./dom.js";
+import { empty, fold, lineCounts, problems } from "./parts.js";
+import { count, groupBy, names, spelledOut, subject } from "./words.js";
+
+/** @typedef {{files: string[], added: number, removed: number, patch: string | null}} Diff */
+
+/** Files start out open until this many lines are on the page. */
+const OPEN_LINES = 1500;
+
+/**
+ * @param {import("./types.js").Report<Diff>} report
+ * @param {string} job
+ */
+export function changes({ results }, job) {
+  const changed = results.filter((it) => it.result?.files.length);
+  const unchanged = results.filter((it) => it.result && !it.result.files.length).map(subject);
+  let room = OPEN_LINES;
+  const sections = [...groupBy(changed, (it) => it.result?.patch ?? subject(it)).values()].map(
+    (same) => {
+      const { files, added, removed, patch } = /** @type {Diff} */ (same[0].result);
+      const parts = patch?.split(/^(?=diff --git )/m).map((text) => {
+        const lines = text.replace(/\n$/, "").split("\n");
+        room -= lines.length;
+        return fold([h("code", {}, spelledOut(pathOf(lines)))], () => hunks(lines), room > 0);
+      });
+      const who = same.map(subject);
+      return h(
+        "article",
+        "diff",
+        h(
+          "header",
+          {},
+          h("h2", { title: who.join(", ") }, names(who)),
+          h("span", "dim", count(files.length, "file")),
+          lineCounts(added, removed),
+        ),
+        ...(parts ?? [
+          empty(
+            "Too large to show here",
+            `\`codex-fleet job apply ${job} -H ${same[0].host}\` brings it into a checkout.`,
+          ),
+        ]),
+      );
+    },
+  );
+  return [
+    ...sections,
+    unchanged.length > 0 &&
+      (changed.length
+        ? h("p", "dim", `No changes on ${names(unchanged)}.`)
+        : empty("No changes", "The tasks have left their folders as they were.")),
+    ...problems(results),
+  ];
+}
+
+/** @param {string[]} lines One file's part of a patch. */
+function pathOf(lines) {
+  const paths = lines[0].slice("diff --git ".length);
+  const unmoved = /^"?a\/(.+?)"? "?b\/\1"?$/.exec(paths);
+  return unmoved?.[1] ?? paths.replace(/^a\/(.+) b\//, "$1 → ");
+}
+
+/** @param {string[]} lines */
+function hunks(lines) {
+  const table = h("div", "hunks");
+  let [before, after, isInHunk] = [0, 0, false];
+  /**
+   * @param {string} kind
+   * @param {string} text
+   * @param {number} [old]
+   * @param {number} [now]
+   */
+  const row = (kind, text, old, now) =>
+    table.append(
+      h(
+        "div",
+        { class: kind, "data-old": old?.toString(), "data-new": now?.toString() },
+        h("span", {}, spelledOut(text)),
+      ),
+    );
+  for (const line of lines.slice(1).map((it) => it.replace(/\r$/, ""))) {
+    const range = /^@@ -(\d+)(?:,\d+)? \+(\d+)/.exec(line);
+    if (range) {
+      [before, after, isInHunk] = [Number(range[1]), Number(range[2]), true];
+      row("range", line);
+    } else if (!isInHunk) {
+      if (line === "GIT binary patch")
+        return h("div", "hunks", h("div", "range", h("span", {}, "Binary file")));
+      if (!/^(index|---|\+\+\+) /.test(line)) row("range", line);
+    } else if (line[0] === "+") row("plus", line, undefined, after++);
+    else if (line[0] === "-") row("minus", line, before++);
+    else if (line[0] === "\\") row("range", line);
+    else row("same", line, before++, after++);
+  }
+  return table;
+}

@@ -1,0 +1,83 @@
+// Opens the view that the address names, and feeds it from the stream.
+
+import { subscribe } from "./api.js";
+import { deferredView } from "./deferred.js";
+import { byId, fill, write } from "./dom.js";
+import { fleetView } from "./fleet.js";
+import { jobView } from "./job.js";
+import { listenForKeys } from "./keys.js";
+import { problem } from "./parts.js";
+import { markPlace, showJobs } from "./sidebar.js";
+import { tokensView } from "./tokens.js";
+
+/** @type {{name: string, view: import("./types.js").View, unsubscribe: () => void} | undefined} */
+let current;
+
+function route() {
+  const [, page = "", job] = location.hash.split("/");
+  const name = `${page}/${job ?? ""}`;
+  markPlace();
+  if (current?.name === name) {
+    current.view.update?.({});
+    return;
+  }
+  current?.unsubscribe();
+  current?.view.close?.();
+  const id = page === "jobs" ? job : undefined;
+  const view = id
+    ? jobView(id)
+    : page === "deferred"
+      ? deferredView()
+      : page === "tokens"
+        ? tokensView()
+        : fleetView();
+  fill(byId("view"), view.root);
+  const unsubscribe = subscribe(
+    id,
+    (update) => {
+      if (update.jobs) showJobs(update.jobs);
+      if (update.hosts) write(byId("host-count"), String(update.hosts.length));
+      view.update?.(update);
+    },
+    showLink,
+  );
+  current = { name, view, unsubscribe };
+}
+
+/** @param {import("./api.js").Refusal} [trouble] */
+function showLink(trouble) {
+  byId("link").className = `status ${trouble ? "failed" : "ok"}`;
+  write(byId("link"), trouble ? "Offline" : "Live");
+  byId("offline").hidden = !trouble;
+  if (!trouble) return;
+  const restarted = {
+    message: "The server has restarted, with a new token.",
+    hint: "Open the address that it printed, and this page carries on.",
+  };
+  const notice = problem(trouble.status === 401 ? restarted : trouble);
+  if (!notice.isEqualNode(byId("offline").firstChild)) fill(byId("offline"), notice);
+}
+
+/** @param {string} theme */
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  write(byId("theme"), `Theme: ${theme}`);
+  localStorage.setItem("theme", theme);
+}
+
+const THEMES = ["auto", "dark", "light"];
+setTheme(localStorage.getItem("theme") ?? "auto");
+byId("theme").addEventListener("click", () => {
+  setTheme(
+    THEMES[(THEMES.indexOf(document.documentElement.dataset.theme ?? "") + 1) % THEMES.length],
+  );
+});
+byId("help").addEventListener("click", () =>
+  /** @type {HTMLDialogElement} */ (byId("keys")).showModal(),
+);
+listenForKeys((hash) => {
+  location.hash = hash;
+  route();
+});
+addEventListener("hashchange", route);
+route();

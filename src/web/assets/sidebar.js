@@ -1,0 +1,62 @@
+// The list of jobs, and the tab's title, which counts the requests that wait.
+
+import { arrange, byId, fill, h } from "./dom.js";
+import { badge } from "./parts.js";
+import { STATUSES, when } from "./words.js";
+
+/** @typedef {import("./types.js").JobSummary} JobSummary */
+/** @typedef {import("./types.js").Status} Status */
+
+/** @type {Map<string, {link: HTMLAnchorElement, shown: string}>} */
+let rows = new Map();
+
+/** @param {JobSummary[]} jobs */
+export function showJobs(jobs) {
+  rows = new Map(
+    jobs.map((job) => {
+      const row = rows.get(job.id) ?? {
+        link: h("a", { href: `#/jobs/${encodeURIComponent(job.id)}` }),
+        shown: "",
+      };
+      const shown = JSON.stringify([job, when(job.createdAt)]);
+      if (shown !== row.shown) describe(row.link, job);
+      return [job.id, { ...row, shown }];
+    }),
+  );
+  const links = [...rows.values()].map((row) => row.link);
+  arrange(
+    byId("jobs"),
+    links.length ? links : [h("p", "dim", "None yet. Jobs from the command line show here too.")],
+  );
+  markPlace();
+  const waiting = jobs.reduce((sum, job) => sum + (job.statuses.needs_input ?? 0), 0);
+  document.title = waiting ? `(${waiting}) codex-fleet` : "codex-fleet";
+}
+
+/** Marks the link to the view that is open. */
+export function markPlace() {
+  const place = (location.hash || "#/").replace(/\/changes$/, "");
+  for (const link of document.querySelectorAll("aside a")) {
+    link.setAttribute("aria-current", link.getAttribute("href") === place ? "page" : "false");
+  }
+}
+
+/**
+ * @param {HTMLElement} link
+ * @param {JobSummary} job
+ */
+function describe(link, job) {
+  const statuses = /** @type {Status[]} */ (Object.keys(STATUSES)).filter(
+    (status) => job.statuses[status],
+  );
+  const total = Object.values(job.statuses).reduce((sum, n) => sum + n, 0);
+  const first = statuses[0] ?? "ok";
+  const share = job.statuses[first] === total ? "" : ` ${job.statuses[first]}/${total}`;
+  link.title = `${job.title}\n${job.hosts}`;
+  fill(
+    link,
+    h("span", "title", job.title),
+    h("time", "dim", when(job.createdAt)),
+    h("span", "line", badge(first, STATUSES[first] + share), h("span", "dim", job.hosts)),
+  );
+}

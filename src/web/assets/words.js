@@ -1,0 +1,103 @@
+// Numbers, times and statuses, as people read them.
+
+/** @typedef {import("./types.js").Status} Status */
+
+/**
+ * In the order in which they are listed: what needs a person comes first.
+ * @type {Record<Status, string>}
+ */
+export const STATUSES = {
+  needs_input: "Needs input",
+  running: "Running",
+  queued: "Queued",
+  failed: "Failed",
+  blocked: "Blocked",
+  timed_out: "Timed out",
+  unreachable: "Unreachable",
+  unknown: "Unknown",
+  canceled: "Canceled",
+  skipped: "Skipped",
+  ok: "Done",
+};
+
+/** @param {Status} status */
+export const isLive = (status) => ["queued", "running", "needs_input"].includes(status);
+
+/**
+ * @param {number} n
+ * @param {string} noun
+ */
+export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+
+export const compact = new Intl.NumberFormat("en", {
+  notation: "compact",
+  maximumSignificantDigits: 3,
+}).format;
+
+/** @param {number} ms */
+export function duration(ms) {
+  if (ms < 1000) return `${ms} ms`;
+  if (ms < 60000) return `${(ms / 1000).toFixed(1)} s`;
+  const minutes = Math.floor(ms / 60000);
+  if (minutes < 60) return `${minutes} min ${Math.floor(ms / 1000) % 60} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+const clock = new Intl.DateTimeFormat(undefined, {
+  hour: "2-digit",
+  minute: "2-digit",
+  hourCycle: "h23",
+});
+const calendar = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+
+/** @param {Date} date */
+export const day = (date) => calendar.format(date);
+
+/**
+ * The time, and the day unless it is today.
+ * @param {string | undefined} timestamp
+ */
+export function when(timestamp) {
+  const date = new Date(timestamp ?? NaN);
+  if (Number.isNaN(date.getTime())) return "";
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? clock.format(date) : `${day(date)} ${clock.format(date)}`;
+}
+
+/** @param {{host: string, task?: string}} entry */
+export const subject = ({ host, task }) => (task ? `${host}/${task}` : host);
+
+/** @param {string[]} all */
+export function names(all) {
+  return all.length <= 4
+    ? all.join(", ")
+    : `${all.slice(0, 3).join(", ")} and ${all.length - 3} more`;
+}
+
+/**
+ * For text that is to be approved: nothing in it may hide, or reorder its neighbours.
+ * @param {string} text
+ */
+export function spelledOut(text) {
+  return text.replace(
+    /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu,
+    (it) => `\\u{${it.codePointAt(0)?.toString(16)}}`,
+  );
+}
+
+/**
+ * @template T
+ * @param {Iterable<T>} items
+ * @param {(item: T) => string} key
+ */
+export function groupBy(items, key) {
+  /** @type {Map<string, T[]>} */
+  const groups = new Map();
+  for (const item of items) {
+    const name = key(item);
+    const group = groups.get(name);
+    if (group) group.push(item);
+    else groups.set(name, [item]);
+  }
+  return groups;
+}

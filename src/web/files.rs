@@ -1,0 +1,69 @@
+//! The dashboard, which is built in, and the folder of `--static`.
+
+use std::path::{Path, PathBuf};
+
+use axum::Router;
+use axum::extract::{self, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tower_http::services::ServeFile;
+
+use super::api::Refusal;
+use crate::protocol::{Code, Fault};
+
+macro_rules! assets {
+    ($($kind:literal: $($name:literal)*;)*) => {
+        &[$($(($name, $kind, include_str!(concat!("assets/", $name))),)*)*]
+    };
+}
+
+/// Name, content type and text.
+const ASSETS: &[(&str, &str, &str)] = assets! {
+    "text/html; charset=utf-8": "index.html";
+    "image/svg+xml": "icon.svg";
+    "text/css; charset=utf-8": "base.css" "frame.css" "job.css" "parts.css" "views.css";
+    "text/javascript; charset=utf-8":
+        "api.js" "asks.js" "card.js" "changes.js" "composer.js" "deferred.js" "dom.js" "fleet.js"
+        "job.js" "keys.js" "main.js" "parts.js" "sidebar.js" "tokens.js" "transcript.js" "words.js";
+};
+
+/// With a folder at `/`, the dashboard moves to `/fleet/`.
+pub fn routes(folder: Option<&Path>) -> Result<Router, Fault> {
+    let Some(folder) = folder else { return Ok(dashboard("").fallback(async || missing())) };
+    let root = folder.read_dir().and_then(|_| folder.canonicalize()).map_err(|error| {
+        Fault::new(Code::BadRequest, format!("cannot serve {}: {error}", folder.display()))
+    })?;
+    let files = Router::new().route("/", get(file)).route("/{*path}", get(file));
+    Ok(dashboard("/fleet").merge(files.with_state(root)))
+}
+
+fn dashboard(prefix: &str) -> Router {
+    ASSETS.iter().fold(Router::new(), |router, &(name, kind, text)| {
+        let path = format!("{prefix}/{}", name.trim_end_matches("index.html"));
+        router.route(&path, get(async move || ([(header::CONTENT_TYPE, kind)], text)))
+    })
+}
+
+async fn file(
+    State(root): State<PathBuf>,
+    path: Option<extract::Path<String>>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let mut path = root.join(path.as_ref().map_or("", |path| path.as_str()));
+    if path.is_dir() {
+        path.push("index.html");
+    }
+    // `ServeDir` would follow a link out of the folder.
+    let path = path.canonicalize().ok().filter(|path| path.starts_with(&root) && path.is_file());
+    let served = ServeFile::new(path.ok_or_else(missing)?).try_call(request).await;
+    let mut response = served.map_err(|_| missing())?.into_response();
+    // These pages are the user's own, and may have inline scripts.
+    let policy = HeaderValue::from_static("frame-ancestors 'self'");
+    response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
+    Ok(response)
+}
+
+fn missing() -> Refusal {
+    Refusal::new(StatusCode::NOT_FOUND, "not found")
+}

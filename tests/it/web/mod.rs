@@ -1,0 +1,77 @@
+//! `proxy serve`: its guards, its routes, and the dashboard in a real browser.
+
+mod dashboard;
+mod guards;
+mod routes;
+mod scale;
+
+use std::process::Command;
+
+use serde_json::Value;
+use testbed::{Browser, Response, Running, eventually, http};
+
+struct Server {
+    process: Running,
+    origin: String,
+    token: String,
+}
+
+impl Server {
+    /// `program` is `codex-fleet` with its hosts chosen. The port is any, unless `args` name one.
+    fn start(mut program: Command, args: &[&str]) -> Self {
+        program.args(["proxy", "serve"]).args(args);
+        if !args.contains(&"--port") {
+            program.args(["--port", "0"]);
+        }
+        let mut process = Running::start(&mut program);
+        let url = process.line();
+        let (origin, token) = url.split_once("/?token=").unwrap();
+        Self { process, origin: origin.into(), token: token.into() }
+    }
+
+    fn port(&self) -> &str {
+        self.origin.rsplit(':').next().unwrap()
+    }
+
+    fn url(&self) -> String {
+        format!("{}/?token={}", self.origin, self.token)
+    }
+
+    fn browser(&self) -> Browser {
+        let browser = Browser::start();
+        browser.open(&self.url());
+        browser
+    }
+
+    /// With these headers and no others.
+    #[track_caller]
+    fn bare(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Response {
+        http(method, &format!("{}{path}", self.origin), headers, "")
+    }
+
+    #[track_caller]
+    fn get(&self, path: &str) -> Response {
+        self.bare("GET", path, &[("authorization", &self.bearer())])
+    }
+
+    #[track_caller]
+    fn post(&self, path: &str, body: impl ToString) -> Response {
+        let url = format!("{}{path}", self.origin);
+        http("POST", &url, &[("authorization", &self.bearer())], &body.to_string())
+    }
+
+    fn bearer(&self) -> String {
+        format!("Bearer {}", self.token)
+    }
+
+    /// The job's first task, once it is `wanted`.
+    #[track_caller]
+    fn task(&self, job: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+        let mut task = Value::Null;
+        eventually("the task is as wanted", || {
+            task = self.get(&format!("/api/jobs/{job}")).is(200).json()["results"][0].take();
+            wanted(&task)
+        });
+        task
+    }
+}

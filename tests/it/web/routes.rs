@@ -1,0 +1,122 @@
+//! The routes, against real hosts.
+
+use serde_json::{Value, json};
+use testbed::{Dialect, Fleet, Signal, Toybox, eventually};
+
+use super::Server;
+
+#[test]
+fn codex_toys_routes_reach_every_kind_of_host() {
+    let fleet = Fleet::start(3, Toybox::None);
+    fleet.host("host1").install(Toybox::Builtin);
+    fleet.host("host2").install(Toybox::Toys(Dialect::V139));
+    let server = Server::start(fleet.command(), &["--allow-rpc"]);
+    server.get("/api/status").is(400).says("several hosts");
+    server.get("/api/hosts/host*/status").is(404);
+
+    for host in ["host1", "host2", "host3"] {
+        let api = format!("/api/hosts/{host}");
+        let thread = server.post(&format!("{api}/app/thread/start"), "").is(200).json();
+        // Only the session that started a thread has it loaded.
+        let call =
+            json!({"method": "app.call", "params": {"method": "thread/loaded/list", "params": {}}});
+        let loaded = server.post(&format!("{api}/rpc"), call).is(200).json();
+        assert_eq!(loaded["data"], json!([thread["thread"]["id"]]), "{host}");
+        assert!(
+            server.post(&format!("{api}/app/no%2Fsuch"), "").is(502).json()["error"].is_string()
+        );
+        assert_eq!(server.get(&format!("{api}/status")).is(200).json()["ok"], true);
+    }
+    server.get("/api/hosts/host3/schema").is(501).says("codex-fleet install");
+
+    for host in ["host1", "host2"] {
+        let mut one = fleet.command();
+        one.args(["-H", host]);
+        let server = Server::start(one, &["--allow-rpc"]);
+        let (status, schema) = (server.get("/api/status").json(), server.get("/api/schema").json());
+        let greeting =
+            &fleet.run(["-H", host, "workspace", "methods", "--json"]).host(host)["result"];
+        assert_eq!(&schema, greeting);
+        let toybox = server.post("/api/workspace/toybox.status", "").is(200).json();
+        assert_eq!(toybox["cwd"], json!(fleet.host(host).workspace()));
+        let [info, capabilities] = [&schema["serverInfo"], &schema["capabilities"]];
+        assert_eq!(
+            status,
+            json!({"ok": true, "serverInfo": info, "capabilities": capabilities, "toybox": toybox})
+        );
+        server.get("/api/hosts/host3/status").is(404);
+    }
+}
+
+#[test]
+fn an_answer_goes_only_to_the_request_that_it_names() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let server = Server::start(fleet.command(), &[]);
+    let prompt = "escalate: touch ~/first\nescalate: touch ~/second";
+    let start = json!({"prompt": prompt, "hosts": ["all"], "requestId": "once"});
+    let job = server.post("/api/jobs", &start).is(200).json()["job"].as_str().unwrap().to_owned();
+    assert_eq!(server.post("/api/jobs", &start).json()["job"], job);
+    let asks = |what: &str| {
+        server.task(&job, |task| task["result"]["request"]["subject"].to_string().contains(what))
+    };
+    let answer = |task: &Value, answer: &str| {
+        let request = json!({"turn": task["id"], "id": task["result"]["request"]["id"]});
+        server.post(
+            &format!("/api/jobs/{job}/answer"),
+            json!({"requests": [request], "answer": answer}),
+        )
+    };
+
+    let first = asks("first");
+    server.post(&format!("/api/jobs/{job}/answer"), json!({"answer": "approve"})).is(400);
+    answer(&json!({"id": "another turn", "result": first["result"]}), "approve").is(409);
+    answer(&first, "approve").is(200);
+    let second = asks("second");
+    answer(&first, "approve").is(409).says("no longer waits");
+    answer(&second, "deny").is(200);
+    server.task(&job, |task| task["status"] == "ok");
+    assert_eq!(fleet.hosts[0].sh("ls -d first second 2>/dev/null || true"), "first");
+    assert_eq!(fleet.model.count(prompt), 1);
+}
+
+#[test]
+fn a_server_keeps_to_its_hosts_and_drops_a_revoked_one() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let job = |hosts| {
+        let run = fleet.run(["-H", hosts, "turn", "run", "say: I am {host}", "--wait", "--json"]);
+        run.ok().json()["job"].as_str().unwrap().to_owned()
+    };
+    let (both, foreign) = (job("all"), job("host2"));
+    let mut program = fleet.command();
+    program.args(["-H", "host1"]);
+    let server = Server::start(program, &["--allow-rpc"]);
+
+    let jobs = server.get("/api/jobs").json()["jobs"].take();
+    assert_eq!(jobs.as_array().unwrap().len(), 1);
+    assert_eq!((&jobs[0]["hosts"], &jobs[0]["statuses"]), (&json!("host1"), &json!({"ok": 1})));
+    assert!(!server.get(&format!("/api/jobs/{both}")).says("I am host1").body.contains("host2"));
+    server.get(&format!("/api/jobs/{foreign}")).is(404);
+    server.post(&format!("/api/jobs/{foreign}/reply"), json!({"prompt": "hi"})).is(404);
+    server.post("/api/jobs", json!({"prompt": "hi", "hosts": ["host2"]})).is(400);
+
+    server.get("/api/status").is(200);
+    fleet.run(["hosts", "revoke", "host1"]).ok();
+    server.get("/api/status").is(404);
+    server.post("/api/jobs", json!({"prompt": "hi", "hosts": ["host1"]})).is(400).says("disabled");
+    eventually("its jobs have gone", || server.get("/api/jobs").json() == json!({"jobs": []}));
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn stopping_the_server_ends_only_the_turns_that_it_supervises() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host1").install(Toybox::Builtin);
+    let mut server = Server::start(fleet.command(), &[]);
+    let started = server.post("/api/jobs", json!({"prompt": "gate: g", "hosts": ["all"]})).is(200);
+    assert!(started.json()["endsWithServer"].as_array().unwrap().contains(&json!("host2")));
+    fleet.model.wait_at("g", 2);
+    server.process.signal(Signal::TERM);
+    server.process.finish().ok();
+    fleet.model.release("g");
+    assert_eq!(fleet.run(["job", "wait", "last", "--json"]).statuses(), ["ok", "canceled"]);
+}
