@@ -56,6 +56,8 @@ enum WorkspaceCommand {
     Methods,
     #[command(hide = true)]
     Delegate(Box<super::delegate::Args>),
+    #[command(hide = true, alias = "defer")]
+    Deferred(Box<super::deferred::Args>),
     #[command(hide = true)]
     Call(Call),
     #[command(hide = true)]
@@ -135,6 +137,7 @@ impl Workspace {
             Some(WorkspaceCommand::Call(call)) => call.make(context, Callee::Toybox).await,
             Some(WorkspaceCommand::App(app)) => app.run(context).await,
             Some(WorkspaceCommand::Delegate(args)) => args.run(context).await,
+            Some(WorkspaceCommand::Deferred(args)) => args.run(context).await,
             Some(WorkspaceCommand::Methods) => methods(context).await,
         }
     }

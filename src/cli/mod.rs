@@ -3,6 +3,7 @@
 mod call;
 mod completions;
 mod context;
+mod deferred;
 mod delegate;
 mod error;
 mod exec;
@@ -57,6 +58,7 @@ enum Command {
     #[command(subcommand)]
     Job(job::Command),
     Delegate(delegate::Args),
+    Deferred(deferred::Args),
     App(call::App),
     Workspace(call::Workspace),
     #[command(subcommand)]
@@ -106,6 +108,7 @@ impl Command {
             Self::Turn(command) => command.run(context).await,
             Self::Job(command) => command.run(context).await,
             Self::Delegate(args) => args.run(context).await,
+            Self::Deferred(args) => args.run(context).await,
             Self::App(args) => args.run(context).await,
             Self::Workspace(args) => args.run(context).await,
             Self::Functions(command) => command.run(context).await,

@@ -16,10 +16,13 @@ pub enum Command {
     /// Be the runner of one turn, whose lock is stdin
     #[command(hide = true)]
     Run { id: String },
+    /// Start the workspace's deferred turns as they fall due
+    #[command(hide = true)]
+    Wait,
     /// Print the protocol and the version
     #[command(hide = true)]
     About,
-    /// Print how many turns are alive
+    /// Print how many turns are alive, and how many deferred ones wait
     #[command(hide = true)]
     Live,
 }
@@ -41,8 +44,15 @@ impl Command {
                 )
                 .await?;
             }
+            Self::Wait => toybox::wait(config(context, home)?).await?,
             Self::About => drop(output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))),
-            Self::Live => drop(output::out(format!("{}\n", toybox::live_turns(&home)?))),
+            Self::Live => {
+                let config =
+                    Config { launch: Launch::default(), home, program: context.own_program()? };
+                // In this order, since a turn that waits can start in between.
+                let waiting = toybox::waiting_intents(&config)?;
+                drop(output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?)));
+            }
         }
         Ok(Exit::Ok)
     }

@@ -1,6 +1,7 @@
 //! Work on many hosts at once: limits, cancellation, and one ordered stream of events.
 
 mod board;
+pub mod deferred;
 mod event;
 pub mod job;
 mod limits;

@@ -1,6 +1,7 @@
 //! The controller's record of jobs, results and cursors. Several commands may use it at once, and
 //! every change is on disk before the call returns.
 
+mod collected;
 mod jobs;
 mod owner;
 mod turns;
@@ -17,6 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
+pub use self::collected::{Haul, History, Inbox};
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::Owner;
 pub use self::turns::{Placement, Plan, Reply, Stage, Turn};

@@ -44,3 +44,25 @@ CREATE TABLE replies (
     reply       TEXT NOT NULL,          -- JSON
     UNIQUE (job, request_id, position)
 ) STRICT;
+
+-- Results of the deferred queue. Once one has been delivered, only its key is kept.
+CREATE TABLE collected (
+    seq     INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue   TEXT NOT NULL,
+    cursor  TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    host    TEXT NOT NULL,
+    run     TEXT,                       -- JSON
+    UNIQUE (queue, cursor, key)
+) STRICT;
+CREATE INDEX undelivered ON collected (host, cursor, seq) WHERE run IS NOT NULL;
+
+-- Our collects from codex-toys, which moves its cursor before it replies.
+CREATE TABLE collects (
+    queue     TEXT NOT NULL,
+    cursor    TEXT NOT NULL,
+    host      TEXT NOT NULL,
+    position  TEXT,                     -- the time of the last result that the cursor had passed
+    is_open   INTEGER NOT NULL,
+    UNIQUE (queue, cursor, host)
+) STRICT;

@@ -184,14 +184,20 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome, Faul
 pub async fn uninstall(site: &Site) -> Result<Outcome, Fault> {
     let output =
         site.run(script(&["op_remove"])).await?.checked(Code::CommandFailed, "cannot uninstall")?;
-    match output.text().trim().parse() {
-        Err(_) => Ok(done(Action::Absent, None)),
-        Ok(0) => Ok(done(Action::Removed, None)),
-        Ok(live) => Err(Fault::new(
+    let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
+    match counts[..] {
+        [] => Ok(done(Action::Absent, None)),
+        [0] | [0, 0] => Ok(done(Action::Removed, None)),
+        [0, waiting, ..] => Err(Fault::new(
+            Code::BadRequest,
+            format!("not removed: it is still needed by {}", count(waiting, "pending intent")),
+        )
+        .hint("`codex-fleet deferred list` on these hosts shows them; wait for them, or cancel them")),
+        [live, ..] => Err(Fault::new(
             Code::BadRequest,
             format!("not removed: it is still needed by {}", count(live, "live turn")),
         )
-        .hint("`codex-fleet job list` on these hosts shows them; wait for them, or cancel them")),
+        .hint("`codex-fleet job list` and `deferred list` on these hosts show them; wait for them, or cancel them")),
     }
 }
 

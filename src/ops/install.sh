@@ -24,12 +24,12 @@ op_put() {
   mv -f "$new" "$program"
 }
 
-# Prints how many turns are alive, and removes the program if there are none. One that cannot run
-# has none.
+# Prints how many turns are alive and how many wait, and removes the program if there are none. One
+# that cannot run has none.
 op_remove() {
   [ -e "$program" ] || exit 0
-  live=0
+  live="0 0"
   ! "$program" toybox about >/dev/null 2>&1 || live=$("$program" toybox live) || exit
   echo "$live"
-  [ "$live" != 0 ] || rm -f "$program"
+  case $live in *[1-9]*) ;; *) rm -f "$program" ;; esac
 }

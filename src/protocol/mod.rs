@@ -1,5 +1,6 @@
 //! Wire types for both sides of a session, and for `--json`. No I/O.
 
+pub mod deferred;
 pub mod delegation;
 mod fault;
 mod launch;

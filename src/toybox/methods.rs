@@ -14,6 +14,15 @@ const ACTS: &str = "external-write";
 
 /// Name, side effects and description, as `toybox.initialize` lists them.
 const METHODS: &[(&str, &str, &str)] = &[
+    ("deferred.acknowledge", WRITES, "Move a cursor past results that have been delivered."),
+    ("deferred.cancel", WRITES, "Cancel an intent, and stop its turn if it has begun."),
+    ("deferred.collect", WRITES, "Give the results that a cursor has not passed."),
+    ("deferred.create", ACTS, "Queue an intent, whose turn runs when it falls due."),
+    ("deferred.list", READS, "List the intents, earliest first."),
+    ("deferred.prune", WRITES, "Remove old results that have been collected."),
+    ("deferred.read", READS, "Give an intent with its attempts."),
+    ("deferred.readMany", READS, "Give the intents that did not fit in a reply."),
+    ("deferred.runDue", ACTS, "Run the intents that are due, those found in the workspace too."),
     ("delegation.flushResults", READS, "Give the delegations that have ended."),
     ("delegation.list", READS, "List the delegations, and folders to delegate to."),
     ("delegation.listGroups", READS, "Count the delegations of each group."),
@@ -59,6 +68,9 @@ impl Toybox {
             "runner.read" => reply(self.record(&params.read::<Id>()?.id)?.start()),
             "runner.seal" => reply(self.seal_turn(params.read()?).await),
             "runner.start" => reply(self.start_turn(params.read()?).await),
+            _ if let Some(verb) = method.strip_prefix("deferred.") => {
+                self.deferred(verb, params).await
+            }
             _ => Err(Fault::new(Code::Unsupported, format!("Unknown toybox method: {method}"))),
         }
     }
@@ -76,10 +88,10 @@ impl Toybox {
     }
 }
 
-struct Params(Value);
+pub(super) struct Params(pub Value);
 
 impl Params {
-    fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
+    pub fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
         let params = if self.0.is_null() { json!({}) } else { self.0 };
         serde_json::from_value(params)
             .map_err(|error| Fault::new(Code::BadRequest, format!("invalid params: {error}")))

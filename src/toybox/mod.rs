@@ -5,6 +5,7 @@ mod app;
 mod delegations;
 mod local;
 mod methods;
+mod queue;
 mod reaper;
 pub mod runner;
 mod runners;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 
 use tokio_util::sync::CancellationToken;
 
+pub use self::queue::{wait, waiting_intents};
 pub use self::runners::live_turns;
 pub use self::server::serve;
 use crate::protocol::{Launch, STATE_PATH};
@@ -37,6 +39,7 @@ pub struct Home(pub PathBuf);
 struct Toybox {
     config: Config,
     app: app::App,
+    queue: queue::Memory,
     /// The client has closed our stdin, so nothing should wait on its behalf any more.
     closing: CancellationToken,
 }

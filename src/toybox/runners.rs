@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use super::slots::Slots;
-use super::{Home, Toybox};
+use super::{Config, Home, Toybox};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Summary};
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::TURN_VARIABLE;
@@ -30,7 +30,7 @@ impl Toybox {
                 Holder::new(record, lock).finish(refusal.clone().into());
                 return Ok(Started { existed: false, outcome: refusal.into() });
             }
-            self.detach(&record, lock)?;
+            self.config.detach(&record, lock)?;
             return Ok(Started { existed: false, outcome: Status::Queued.into() });
         }
         let first = record.marker()?;
@@ -107,26 +107,31 @@ impl Toybox {
     pub(super) fn record(&self, id: &str) -> Result<Record, Fault> {
         self.config.home.runners().get(id)
     }
+}
 
+impl Config {
     /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
-    fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
-        let program = &self.config.program;
-        let spawn = || {
-            tokio::process::Command::new(program)
-                .args(["toybox", "run", record.id()])
-                // A toybox may itself be part of a turn, whose end must not be this one's.
-                .env_remove(TURN_VARIABLE)
-                .current_dir("/")
-                .stdin(lock.try_clone()?)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-        };
-        spawn().map(drop).map_err(|error| {
-            let fault =
-                Fault::new(Code::StartFailed, format!("cannot run {}: {error}", program.display()));
-            Holder::new(record.clone(), lock).finish(fault.clone().into());
-            fault
+    pub(super) fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
+        let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));
+        stdin
+            .and_then(|stdin| self.spawn(&["run", record.id()], stdin.into()))
+            .inspect_err(|fault| Holder::new(record.clone(), lock).finish(fault.clone().into()))
+    }
+
+    /// Starts a subcommand of `toybox` that outlives this process.
+    pub(super) fn spawn(&self, args: &[&str], stdin: Stdio) -> Result<(), Fault> {
+        let child = tokio::process::Command::new(&self.program)
+            .arg("toybox")
+            .args(args)
+            // A toybox may itself be part of a turn, whose end must not be this one's.
+            .env_remove(TURN_VARIABLE)
+            .current_dir("/")
+            .stdin(stdin)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn();
+        child.map(drop).map_err(|error| {
+            Fault::new(Code::StartFailed, format!("cannot run {}: {error}", self.program.display()))
         })
     }
 }

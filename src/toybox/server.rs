@@ -60,7 +60,10 @@ async fn answer_all(
     outbox: Outbox,
 ) -> Result<(), Fault> {
     let app = App::new(config.launch.clone(), outbox.clone());
-    let toybox = Toybox { config, app, closing: CancellationToken::new() };
+    // After a reboot, this is what sets the queue going again. A call that needs it says if it fails.
+    let _ = super::queue::wake(&config);
+    let toybox =
+        Toybox { config, app, queue: Default::default(), closing: CancellationToken::new() };
     outbox.announce("connected").await;
 
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);

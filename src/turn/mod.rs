@@ -20,7 +20,7 @@ pub use self::brake::Brake;
 use self::checkout::{Checkout, Since};
 pub use self::checks::compile_schema;
 pub use self::lost::{recover, sweep};
-pub use self::record::{Durability, Holder, Marker, Record, Records};
+pub use self::record::{Durability, Holder, Marker, Record, Records, this_machine};
 use self::talk::Talk;
 use crate::protocol::{Code, Fault, Outcome, Phase, ToyboxKind, TurnRequest, TurnResult};
 use crate::session::{Folder, Site};

@@ -38,9 +38,16 @@ impl Args {
         inventory::disable(&file, &self.name)?;
         let place = file.display().to_string();
         let show = Show::each(move |entry| {
-            let stopped =
-                entry.outcome.result.as_ref().and_then(|it| it["stopped"].as_u64()).unwrap_or(0);
-            Shown::body(format!("disabled in {place}; stopped {}", count(stopped as usize, "turn")))
+            let result = entry.outcome.result.as_ref();
+            let [stopped, canceled] = ["stopped", "canceled"]
+                .map(|key| result.and_then(|it| it[key].as_u64()).unwrap_or(0) as usize);
+            let queued =
+                (canceled > 0).then(|| format!("; canceled {}", count(canceled, "intent")));
+            Shown::body(format!(
+                "disabled in {place}; stopped {}{}",
+                count(stopped, "turn"),
+                queued.unwrap_or_default()
+            ))
         });
         context
             .show(show, async |fleet| {

@@ -12,6 +12,7 @@ mod summary;
 pub mod table;
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use console::style;
 use serde::Serialize;
@@ -30,10 +31,19 @@ pub enum Format {
     Jsonl,
 }
 
+static HAS_LOST_OUTPUT: AtomicBool = AtomicBool::new(false);
+
+/// Whether stdout has taken all that it was given.
+pub fn is_whole() -> bool {
+    !HAS_LOST_OUTPUT.load(Ordering::Relaxed)
+}
+
 /// Writes to stdout as it is. Unlike `print!`, it does not panic at a closed pipe.
 pub fn out(bytes: impl AsRef<[u8]>) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush())
+    let written = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush());
+    HAS_LOST_OUTPUT.fetch_or(written.is_err(), Ordering::Relaxed);
+    written
 }
 
 /// Writes a line to stderr as it is.

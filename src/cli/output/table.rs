@@ -6,7 +6,7 @@ use console::style;
 use indexmap::IndexMap;
 
 use super::names;
-use crate::fleet::{Entry, Report};
+use crate::fleet::{Entry, Report, Subject};
 use crate::protocol::Status;
 use crate::text::one_line;
 
@@ -18,6 +18,11 @@ const CELL_WIDTH: usize = 120;
 pub struct Cell(String);
 
 impl Cell {
+    /// Names folded into ranges.
+    pub fn hosts<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> Self {
+        Self(names(subjects))
+    }
+
     /// In the colour of a status.
     pub fn painted(status: Status, text: &str) -> Self {
         Self(super::summary::paint(status, Self::from(text).0).to_string())
@@ -64,6 +69,6 @@ pub fn by_host(
         }
     }
     let rows =
-        rows.into_iter().map(|(cells, subjects)| [vec![Cell(names(subjects))], cells].concat());
+        rows.into_iter().map(|(cells, subjects)| [vec![Cell::hosts(subjects)], cells].concat());
     render(&[&["host"], headings].concat(), rows)
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::follow::Task;
 use super::{Jobs, Until, View, is_planned};
+use crate::fleet::deferred::Queues;
 use crate::fleet::run::Done;
 use crate::fleet::{Entry, Report};
 use crate::inventory::Host;
@@ -36,14 +37,16 @@ impl Jobs {
         .await
     }
 
-    /// Stops every turn on the host that this journal or the host's runners know of. The one entry
-    /// says how many were `stopped`.
+    /// Stops every turn on the host that this journal or the host's runners know of, and cancels
+    /// the intents that we have queued there. The one entry says how many were `stopped` and `canceled`.
     pub async fn clear_host(
         &self,
         host: Host,
         inventory: Option<PathBuf>,
     ) -> Result<Report, Fault> {
         let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let queued = Queues::new(self.fleet.aside()).cancel_ours(std::slice::from_ref(&host)).await;
+        let queued = &queued.entries[0].outcome;
         let found = aside.adopt(std::slice::from_ref(&host), inventory).await;
         let mut views = Vec::new();
         for summary in self.journal.jobs(usize::MAX).await? {
@@ -64,8 +67,13 @@ impl Jobs {
         let turns =
             || reports.iter().flat_map(|report| &report.entries).map(|entry| &entry.outcome);
         let stopped = turns().filter(|it| it.status == Status::Canceled).count();
-        let trouble = turns().find(|it| !it.status.is_final()).unwrap_or(&found.entries[0].outcome);
-        let outcome = trouble.clone().with_result(serde_json::json!({"stopped": stopped}));
+        let listed = &found.entries[0].outcome;
+        let rest = if listed.error.is_none() { queued } else { listed };
+        let trouble = turns().find(|it| !it.status.is_final()).unwrap_or(rest);
+        let canceled = queued.result.as_ref().map_or(0.into(), |it| it["canceled"].clone());
+        let outcome = trouble
+            .clone()
+            .with_result(serde_json::json!({"stopped": stopped, "canceled": canceled}));
         let entry = Entry { outcome, ..Entry::clone(&found.entries[0]) };
         Ok(self.fleet.replay(Report { job: None, entries: vec![Arc::new(entry)] }).await)
     }

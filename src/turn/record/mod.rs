@@ -359,7 +359,7 @@ fn answer_file(id: u64) -> String {
     format!("answer-{id}")
 }
 
-fn this_machine() -> String {
+pub fn this_machine() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 

@@ -1,0 +1,96 @@
+//! `deferred create`.
+
+use std::path::{Path, PathBuf};
+
+use jiff::ZonedDateTime;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Scope, when, words};
+use crate::cli::input::{self, Options, Prompt};
+use crate::cli::{Context, Error, Exit};
+use crate::ops::deferred::Draft;
+use crate::protocol::TurnOptions;
+use crate::protocol::deferred::{Mode, stamp};
+use crate::text::{one_line, quote};
+
+/// Queue a prompt on every host, under one id
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  codex-fleet -i fleet.toml deferred create \"Summarize last night's CI\" --at 09:00
+  codex-fleet -i fleet.toml deferred create --params-json '{\"target\": {\"kind\": \"automation\", \"automation\": \"audit\"}}'")]
+pub struct Create {
+    #[command(flatten)]
+    prompt: Prompt,
+    /// When it falls due: 2h, 09:00, or a date with or without an offset [default: now]
+    #[arg(long, value_name = "WHEN")]
+    at: Option<String>,
+    /// Its id; the same one again creates it only where it is missing [default: a random one]
+    #[arg(long)]
+    id: Option<String>,
+    #[command(flatten)]
+    options: Options,
+    /// The params of deferred.create, or - to read them from stdin, in place of a prompt
+    #[arg(long, value_name = "JSON")]
+    params_json: Option<String>,
+    /// Read the params from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "params_json")]
+    params_file: Option<PathBuf>,
+}
+
+impl Create {
+    pub async fn run(self, context: &Context, mode: Option<Mode>) -> Result<Exit, Error> {
+        let now = ZonedDateTime::now();
+        let params = self.params(&now)?;
+        let named = params.get("mode").filter(|mode| !mode.is_null()).map(Mode::deserialize);
+        let named = named.transpose().map_err(|error| Error::usage(format!("mode: {error}")))?;
+        let title = params["target"]["prompt"].as_str().map(str::to_owned);
+        let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
+        let draft = Draft::new(params, now.time_zone())?;
+
+        let due = draft.run_at().map_or("now".to_owned(), |time| when::describe(time, &now));
+        let what = format!("queue, due {due}: {title}");
+        let id = quote(draft.id()).to_string();
+        let show = words::created().advice(move |report| {
+            let made = report.entries.iter().filter(|it| it.outcome.error.is_none()).count();
+            let lines = [
+                (made > 0).then(|| {
+                    format!("Due {due}. `codex-fleet deferred pull {id}` gets the answers.")
+                }),
+                (made > 0 && made < report.entries.len()).then(|| {
+                    format!("The same command with `--id {id}` adds it where it is missing.")
+                }),
+            ];
+            lines.into_iter().flatten().collect()
+        });
+        Scope { context, mode: mode.or(named).unwrap_or_default() }
+            .run(&what, show, async |queues, hosts| Ok(queues.create(hosts, draft).await))
+            .await
+    }
+
+    fn params(self, now: &ZonedDateTime) -> Result<Value, Error> {
+        let given = match (self.params_json.as_deref(), &self.params_file) {
+            (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
+            (Some(text), _) => Some(input::parse_json("the params", text)?),
+            (None, path) => path.as_deref().map(input::read_json).transpose()?,
+        };
+        let mut params = match given {
+            Some(_) if self.prompt.is_given() => {
+                return Err(Error::usage("give a prompt or the params, not both"));
+            }
+            Some(params) if params["target"].is_object() => params,
+            Some(_) => return Err(Error::usage("the params need a `target` object")),
+            None => json!({"target": {"kind": "turn", "prompt": self.prompt.read()?}}),
+        };
+        if let Value::Object(options) = json!(TurnOptions::from(self.options)) {
+            options.into_iter().for_each(|(key, value)| params["target"][key] = value);
+        }
+        if let Some(at) = &self.at {
+            params["runAt"] = stamp(when::parse(at, now).map_err(Error::usage)?).into();
+        }
+        if let Some(id) = self.id {
+            params["id"] = id.into();
+        }
+        Ok(params)
+    }
+}

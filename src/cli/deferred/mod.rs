@@ -1,0 +1,217 @@
+//! `deferred`.
+
+mod create;
+mod when;
+mod words;
+
+use std::path::{Path, PathBuf};
+
+use super::output::{self, Show};
+use super::{Context, Error, Exit};
+use crate::fleet::deferred::{Leave, Queues};
+use crate::fleet::{Report, Subject};
+use crate::inventory::Host;
+use crate::ops::deferred::Pruning;
+use crate::protocol::Fault;
+use crate::protocol::deferred::{DEFAULT_CURSOR, Mode, State, check_cursor};
+
+/// Queue prompts on the hosts for later, and collect their results
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  codex-fleet -i fleet.toml deferred create \"Summarize last night's CI\" --at 09:00
+  codex-fleet -i fleet.toml deferred collect")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Which of a workspace's two queues; git sees only the files of `actions` [default: local]
+    #[arg(long, global = true)]
+    mode: Option<Mode>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    #[command(alias = "add")]
+    Create(create::Create),
+    /// List the intents in each queue
+    #[command(
+        alias = "ls",
+        after_help = "Example:\n  codex-fleet -i fleet.toml deferred list --status pending"
+    )]
+    List {
+        /// Only those that stand so
+        #[arg(long)]
+        status: Option<State>,
+    },
+    /// Show one intent as it stands on each host
+    #[command(
+        alias = "show",
+        after_help = "Example:\n  codex-fleet -i fleet.toml deferred read nightly"
+    )]
+    Read {
+        /// The intent's id
+        id: String,
+        /// With its result
+        #[arg(long, alias = "with-output")]
+        include_output: bool,
+    },
+    /// Get one intent's result from each host, moving no cursor
+    #[command(after_help = "Example:\n  codex-fleet -i fleet.toml deferred pull nightly")]
+    Pull {
+        /// The intent's id
+        id: String,
+    },
+    /// Get every result that is new since the last collect
+    #[command(after_help = "Example:\n  codex-fleet -i fleet.toml deferred collect --out results")]
+    Collect {
+        /// Each cursor gets every result once
+        #[arg(long, value_name = "NAME", default_value = DEFAULT_CURSOR)]
+        cursor: String,
+        /// Also write each result to DIR/HOST/ID.md
+        #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+        out: Option<PathBuf>,
+    },
+    /// Cancel an intent; the built-in toybox also stops one that is running
+    #[command(after_help = "Example:\n  codex-fleet -i fleet.toml deferred cancel nightly")]
+    Cancel {
+        /// The intent's id
+        id: String,
+    },
+    /// Run the intents that are due, and wait for them
+    #[command(alias = "run", after_help = "Example:\n  codex-fleet -i fleet.toml deferred run-due")]
+    RunDue {
+        /// Also those that were started before and left no result
+        #[arg(long)]
+        rerun: bool,
+        /// Also those that the built-in toybox only found, and that reach outside the workspace
+        #[arg(long)]
+        trust_found: bool,
+    },
+    /// Remove old results that have been collected
+    #[command(
+        after_help = "Example:\n  codex-fleet -i fleet.toml deferred prune --older-than-days 30"
+    )]
+    Prune {
+        /// Only results that are more than this many days old
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+        older_than_days: u16,
+        /// Wait only for this cursor to collect [default: all that the queue has]
+        #[arg(long, value_name = "NAME")]
+        cursor: Option<String>,
+        /// Also results that have not been collected
+        #[arg(long, conflicts_with = "cursor")]
+        force: bool,
+    },
+}
+
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    context: &'a Context,
+    mode: Mode,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let scope = Scope { context, mode: self.mode.unwrap_or_default() };
+        match self.command.unwrap_or(Command::List { status: None }) {
+            Command::Create(create) => create.run(context, self.mode).await,
+            Command::List { status } => {
+                let list =
+                    async |queues: Queues, hosts: &[Host]| Ok(queues.list(hosts, status).await);
+                scope.run("list the queue", words::list(), list).await
+            }
+            Command::Read { id, include_output } => {
+                scope.read(&id, include_output, words::read()).await
+            }
+            Command::Pull { id } => scope.read(&id, true, words::pull()).await,
+            Command::Collect { cursor, out } => scope.collect(&cursor, out.as_deref()).await,
+            Command::Cancel { id } => {
+                let cancel =
+                    async |queues: Queues, hosts: &[Host]| Ok(queues.cancel(hosts, &id).await);
+                scope.run(&format!("cancel {id}"), words::canceled(), cancel).await
+            }
+            Command::RunDue { rerun, trust_found } => {
+                let leave = Leave { rerun, trust_found };
+                let run =
+                    async |queues: Queues, hosts: &[Host]| Ok(queues.run_due(hosts, leave).await);
+                scope.run("run the intents that are due", words::executed(), run).await
+            }
+            Command::Prune { older_than_days, cursor, force } => {
+                cursor.as_deref().map(check_cursor).transpose()?;
+                scope
+                    .prune(Pruning {
+                        older_than_days,
+                        dry_run: context.global.dry_run,
+                        force,
+                        cursor,
+                    })
+                    .await
+            }
+        }
+    }
+}
+
+impl Scope<'_> {
+    async fn read(self, id: &str, include_output: bool, show: Show) -> Result<Exit, Error> {
+        let read =
+            async |queues: Queues, hosts: &[Host]| Ok(queues.read(hosts, id, include_output).await);
+        self.run(&format!("read {id}"), show, read).await
+    }
+
+    async fn collect(self, cursor: &str, out: Option<&Path>) -> Result<Exit, Error> {
+        check_cursor(cursor)?;
+        let mut delivery = None;
+        let collect = async |queues: Queues, hosts: &[Host]| {
+            let journal = self.context.jobs(queues.fleet.aside())?.journal;
+            let (report, undelivered) = queues.collect(&journal, hosts, cursor, out).await?;
+            delivery = Some(undelivered);
+            Ok(report)
+        };
+        let exit = self
+            .run(&format!("collect on the cursor {cursor}"), words::collected(), collect)
+            .await?;
+        // What a closed pipe or a full disk did not take has not been delivered.
+        let Some(delivery) = delivery.filter(|_| output::is_whole()) else { return Ok(exit) };
+        match delivery.confirm().await {
+            Ok(unmoved) => {
+                for (host, fault) in unmoved {
+                    let message =
+                        format!("{host}: the cursor will move at the next collect: {fault}");
+                    output::warn(&Fault::new(fault.code, message));
+                }
+                Ok(exit)
+            }
+            Err(fault) => {
+                output::complain(&fault.hint("the next collect gives these results again"));
+                Ok(Exit::Failed)
+            }
+        }
+    }
+
+    /// Its dry run asks the hosts, which alone know what would go.
+    async fn prune(self, pruning: Pruning) -> Result<Exit, Error> {
+        let Self { context, mode } = self;
+        let hosts = context.hosts()?;
+        context
+            .show(words::pruned(), async |fleet| {
+                let journal = context.jobs(fleet.aside())?.journal;
+                Ok(Queues { fleet, mode }.prune(&journal, &hosts, pruning).await)
+            })
+            .await
+    }
+
+    async fn run(
+        self,
+        what: &str,
+        show: Show,
+        work: impl AsyncFnOnce(Queues, &[Host]) -> Result<Report, Error>,
+    ) -> Result<Exit, Error> {
+        let Self { context, mode } = self;
+        let hosts = context.hosts()?;
+        if context.global.dry_run {
+            let plan =
+                |host: &Host| (Subject { host: host.name.clone(), task: None }, what.to_owned());
+            return context.dry_run(hosts.iter().map(plan)).await;
+        }
+        context.show(show, async |fleet| work(Queues { fleet, mode }, &hosts).await).await
+    }
+}

@@ -1,0 +1,123 @@
+//! Collecting results: into the journal, then to the user, and only then past the cursor.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::round::{Purpose, Round, Stop, host_key};
+use super::{Queues, save};
+use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use crate::inventory::{Host, HostName};
+use crate::journal::Journal;
+use crate::ops::deferred::{Receipt, outcome, token_for};
+use crate::protocol::deferred::{Batch, Mode, Run, check_cursor, file_name};
+use crate::protocol::{Code, Fault, Outcome};
+
+const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
+
+/// Results that are on their way to the user. If it is dropped, the next collect gives them again.
+#[must_use]
+pub struct Delivery {
+    journal: Journal,
+    parcels: Vec<Parcel>,
+    _cursor: File,
+}
+
+struct Parcel {
+    host: HostName,
+    rows: Vec<i64>,
+    receipt: Option<Receipt>,
+}
+
+struct Collector {
+    journal: Journal,
+    round: Arc<Round>,
+    mode: Mode,
+    cursor: String,
+    out: Option<PathBuf>,
+    parcels: Mutex<Vec<Parcel>>,
+}
+
+impl Queues {
+    /// Each result is a [`Batch`] of [`Run`]s; a host that has failed can have one too. With `out`,
+    /// each run is also written to a file in that folder. Confirm the delivery once the user has
+    /// the report.
+    pub async fn collect(
+        &self,
+        journal: &Journal,
+        hosts: &[Host],
+        cursor: &str,
+        out: Option<&Path>,
+    ) -> Result<(Report, Delivery), Fault> {
+        check_cursor(cursor)?;
+        if let Some(folder) = out {
+            std::fs::create_dir_all(folder).map_err(|error| Fault::storage(folder, error))?;
+        }
+        let cursor = file_name(cursor);
+        let lock = self.fleet.cancel.run_until_cancelled(journal.lock_cursor(&cursor)).await;
+        let interrupted = "interrupted while another collect had the cursor";
+        let lock = lock.ok_or_else(|| Fault::new(Code::Canceled, interrupted))??;
+        let collector = Arc::new(Collector {
+            journal: journal.clone(),
+            round: Round::new(self.mode, hosts, Purpose::Collect),
+            mode: self.mode,
+            cursor,
+            out: out.map(Path::to_owned),
+            parcels: Mutex::default(),
+        });
+        let report = self.fleet.each(hosts, CALL_TIMEOUT, |it| collector.clone().visit(it)).await;
+        let parcels = std::mem::take(&mut *collector.parcels.lock().expect("no holder panics"));
+        Ok((report, Delivery { journal: journal.clone(), parcels, _cursor: lock }))
+    }
+}
+
+impl Delivery {
+    /// Gives the hosts whose cursors could not be moved. This journal will not give their results
+    /// again, and its next collect moves them.
+    pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {
+        let rows: Vec<_> = self.parcels.iter().flat_map(|it| &it.rows).copied().collect();
+        self.journal.mark_delivered(&rows).await?;
+        let journal = &self.journal;
+        let send = |Parcel { host, receipt, .. }| async move {
+            let sent = tokio::time::timeout(ACKNOWLEDGE_LIMIT, receipt?.send(journal)).await;
+            let silent = |_| Err(Fault::new(Code::LinkLost, "the host did not answer"));
+            sent.unwrap_or_else(silent).err().map(|fault| (host, fault))
+        };
+        let faults = futures::future::join_all(self.parcels.into_iter().map(send)).await;
+        Ok(faults.into_iter().flatten().collect())
+    }
+}
+
+impl Collector {
+    async fn visit(self: Arc<Self>, visit: Visit) -> Result<Outcome, Fault> {
+        let mut receipt = None;
+        let (this, kept) = (&self, &mut receipt);
+        let fetch = move |stop: Stop| async move {
+            let taken = stop.queue.collect(&this.journal, stop.inbox(&this.cursor)).await?;
+            *kept = taken.receipt;
+            let batch =
+                Batch::<Run> { rest: taken.rest, unreadable: taken.unreadable, ..Batch::default() };
+            Ok(outcome(&batch, &batch.unreadable))
+        };
+        // The session outlasts the visit, for the receipt.
+        let site = visit.site.for_turn(&token_for("collect"));
+        let fetched = async { self.round.arrive(&visit, site).await?.then(fetch).await };
+        let mut outcome = Outcome::from(fetched.await);
+
+        // An earlier collect may have left some, and those are due even if the host is dead now.
+        let host = &visit.host;
+        let undelivered =
+            self.journal.undelivered(&host_key(host, self.mode), &self.cursor).await?;
+        let (rows, runs): (Vec<_>, Vec<_>) = undelivered.into_iter().unzip();
+        if let Some(folder) = &self.out {
+            tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
+        }
+        if outcome.result.is_some() || !runs.is_empty() {
+            outcome.result.get_or_insert_default()["intents"] = serde_json::json!(runs);
+        }
+        let parcel = Parcel { host: host.name.clone(), rows, receipt };
+        self.parcels.lock().expect("no holder panics").push(parcel);
+        Ok(outcome)
+    }
+}

@@ -1,0 +1,155 @@
+//! The deferred queues of many hosts. A queue that several of them share is visited once, and the
+//! others have `{"sharedWith": HOST}` as their result.
+
+mod collect;
+mod round;
+mod save;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+pub use self::collect::Delivery;
+use self::round::{Purpose, Round, Stop};
+use super::{CALL_TIMEOUT, Fleet, Limits, Report, TURN_TIMEOUT, Visit};
+use crate::inventory::Host;
+use crate::journal::Journal;
+use crate::ops::deferred::{Draft, Pruning, Queue, Running, outcome};
+use crate::protocol::deferred::{DEFAULT_CURSOR, Executions, Mode, State};
+use crate::protocol::{Code, Fault, Outcome};
+
+#[derive(Clone)]
+pub struct Queues {
+    pub fleet: Fleet,
+    pub mode: Mode,
+}
+
+/// What `run-due` may run beyond the usual. [`Running`] describes each.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Leave {
+    pub rerun: bool,
+    pub trust_found: bool,
+}
+
+impl Queues {
+    pub fn new(fleet: Fleet) -> Self {
+        Self { fleet, mode: Mode::Local }
+    }
+
+    /// Each result is `{intent, existed?, notes?}`. The fleet's time limit is that of the turn.
+    pub async fn create(&self, hosts: &[Host], draft: Draft) -> Report {
+        let (draft, limit) = (Arc::new(draft), self.fleet.limits.timeout_or(TURN_TIMEOUT));
+        let create = move |Stop { queue, host, .. }| {
+            let draft = draft.clone();
+            async move { queue.create(&draft, &host.turn, host.slots, limit).await }
+        };
+        self.with_timeout(None).each(hosts, Purpose::Create, create).await
+    }
+
+    /// Each result is a [`Batch`](crate::protocol::deferred::Batch) of intents.
+    pub async fn list(&self, hosts: &[Host], status: Option<State>) -> Report {
+        let list = move |stop: Stop| async move {
+            let batch = stop.queue.list(status).await?;
+            Ok(outcome(&batch, &batch.unreadable))
+        };
+        self.each(hosts, Purpose::Look, list).await
+    }
+
+    /// Each result is a [`Run`](crate::protocol::deferred::Run). No cursor moves.
+    pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> Report {
+        let id = Arc::<str>::from(id);
+        let read = move |Stop { queue, .. }| {
+            let id = id.clone();
+            async move {
+                let run = queue.read(&id, include_output).await?;
+                Ok(outcome(&run, &queue.damage(&run)))
+            }
+        };
+        self.each(hosts, Purpose::Look, read).await
+    }
+
+    /// Each result is `{intent}`.
+    pub async fn cancel(&self, hosts: &[Host], id: &str) -> Report {
+        let id = Arc::<str>::from(id);
+        let cancel = move |Stop { queue, .. }| {
+            let id = id.clone();
+            async move { Ok(Outcome::ok(json!({"intent": queue.cancel(&id).await?}))) }
+        };
+        self.each(hosts, Purpose::Look, cancel).await
+    }
+
+    /// Cancels all that codex-fleet created. Each result says how many were `canceled`.
+    pub async fn cancel_ours(&self, hosts: &[Host]) -> Report {
+        let cancel = async |visit: Visit| {
+            let mut canceled = 0;
+            for mode in [Mode::Local, Mode::Actions] {
+                match Queue::open(visit.site.clone(), mode).await {
+                    Err(fault) if fault.code == Code::Unsupported => break,
+                    queue => canceled += queue?.cancel_ours().await?,
+                }
+            }
+            Ok(Outcome::ok(json!({"canceled": canceled})))
+        };
+        self.fleet.each(hosts, CALL_TIMEOUT, cancel).await
+    }
+
+    /// Each result is a [`Pruned`](crate::protocol::deferred::Pruned).
+    pub async fn prune(&self, journal: &Journal, hosts: &[Host], pruning: Pruning) -> Report {
+        let journal = journal.clone();
+        let prune = move |stop: Stop| {
+            let (journal, pruning) = (journal.clone(), pruning.clone());
+            async move { stop.queue.prune(&pruning, &journal, stop.inbox(DEFAULT_CURSOR)).await }
+        };
+        self.each(hosts, Purpose::Prune, prune).await
+    }
+
+    /// Each result is an [`Executions`]. The fleet's time limit is that of each turn. Cancellation
+    /// only leaves, and a host whose turns go on is then `running`.
+    pub async fn run_due(&self, hosts: &[Host], leave: Leave) -> Report {
+        let (cancel, limit) = (&self.fleet.cancel, self.fleet.limits.timeout_or(TURN_TIMEOUT));
+        let round = Round::new(self.mode, hosts, Purpose::Look);
+        let op = |visit: Visit| {
+            let (round, cancel) = (round.clone(), cancel.clone());
+            async move {
+                let Leave { rerun, trust_found } = leave;
+                let (slots, so_far) = (visit.host.slots, Executions::default());
+                let mut running = Running { rerun, trust_found, slots, limit, so_far };
+                let interrupted = || Fault::new(Code::NotStarted, "interrupted before it started");
+                let arrival = round.arrive(&visit, visit.site.clone());
+                let arrival =
+                    cancel.run_until_cancelled(arrival).await.ok_or_else(interrupted)??;
+                let run = |mut stop: Stop| async move {
+                    let ending = cancel.run_until_cancelled(stop.queue.run_due(&mut running)).await;
+                    Ok(running.conclude(ending))
+                };
+                arrival.then(run).await
+            }
+        };
+        let patient = self.with_timeout(Some(Duration::ZERO)).fleet;
+        Fleet { cancel: CancellationToken::new(), ..patient }.each(hosts, None, op).await
+    }
+
+    async fn each<F>(
+        &self,
+        hosts: &[Host],
+        purpose: Purpose,
+        op: impl Fn(Stop) -> F + Clone + Send + 'static,
+    ) -> Report
+    where
+        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+    {
+        let round = Round::new(self.mode, hosts, purpose);
+        let op = |visit: Visit| {
+            let (round, op) = (round.clone(), op.clone());
+            async move { round.arrive(&visit, visit.site.clone()).await?.then(op).await }
+        };
+        self.fleet.each(hosts, CALL_TIMEOUT, op).await
+    }
+
+    fn with_timeout(&self, timeout: Option<Duration>) -> Self {
+        let limits = Limits { timeout, ..self.fleet.limits.clone() };
+        Self { fleet: Fleet { limits, ..self.fleet.clone() }, mode: self.mode }
+    }
+}

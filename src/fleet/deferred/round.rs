@@ -1,0 +1,107 @@
+//! One command's round of the queues, in which hosts find out that they share one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::json;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::fleet::Visit;
+use crate::inventory::{Host, HostName};
+use crate::journal::Inbox;
+use crate::ops::deferred::{Identity, Missing, Queue, token_for};
+use crate::protocol::deferred::Mode;
+use crate::protocol::{Fault, Outcome, Status, digest};
+use crate::session::Site;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Look,
+    Create,
+    Collect,
+    Prune,
+}
+
+/// The host that has dealt with a queue, and how that ended.
+type Verdict = Option<(HostName, Status, Option<Fault>)>;
+
+pub(super) struct Round {
+    mode: Mode,
+    purpose: Purpose,
+    /// `None` for a single host, which shares with nobody.
+    token: Option<String>,
+    /// Each is locked while its host is at work on a queue that it came to first.
+    verdicts: HashMap<HostName, Arc<Mutex<Verdict>>>,
+}
+
+/// A host's queue, open.
+pub(super) struct Stop {
+    pub queue: Queue,
+    pub host: Arc<Host>,
+    id: Option<String>,
+    mode: Mode,
+}
+
+pub(super) struct Arrival {
+    stop: Stop,
+    verdict: OwnedMutexGuard<Verdict>,
+}
+
+impl Round {
+    pub fn new(mode: Mode, hosts: &[Host], purpose: Purpose) -> Arc<Self> {
+        let token = (hosts.len() > 1).then(|| token_for("round"));
+        let verdicts = hosts.iter().map(|host| (host.name.clone(), Arc::default())).collect();
+        Arc::new(Self { mode, purpose, token, verdicts })
+    }
+
+    /// Opens the host's queue, and waits for any host that came to the same one first.
+    pub async fn arrive(&self, visit: &Visit, site: Site) -> Result<Arrival, Fault> {
+        let (host, queue) = (visit.host.clone(), Queue::open(site, self.mode).await?);
+        let mut verdict = self.verdicts[&host.name].clone().lock_owned().await;
+        // codex-toys makes the folder when it collects, and the journal needs its id before that.
+        let missing = match self.purpose {
+            Purpose::Create => Missing::Make,
+            Purpose::Collect if !queue.is_builtin() => Missing::Make,
+            _ => Missing::Keep,
+        };
+        let Identity { id, first } = match (self.purpose, self.token.as_deref()) {
+            (Purpose::Look, None) => Identity::default(),
+            (_, token) => queue.identify(missing, token, host.name.as_str()).await?,
+        };
+        let other = first.filter(|first| first != host.name.as_str());
+        if let Some(first) = other.and_then(|name| self.verdicts.get(name.as_str())) {
+            drop(verdict);
+            verdict = first.clone().lock_owned().await;
+        }
+        Ok(Arrival { stop: Stop { queue, host, id, mode: self.mode }, verdict })
+    }
+}
+
+impl Arrival {
+    /// Runs `op`, unless another host has dealt with the queue. One that was cut off has not.
+    pub async fn then<F>(mut self, op: impl FnOnce(Stop) -> F) -> Result<Outcome, Fault>
+    where
+        F: Future<Output = Result<Outcome, Fault>>,
+    {
+        if let Some((first, status, error)) = self.verdict.clone() {
+            return Ok(Outcome { status, error, result: Some(json!({"sharedWith": first})) });
+        }
+        let name = self.stop.host.name.clone();
+        let outcome = op(self.stop).await?;
+        *self.verdict = Some((name, outcome.status, outcome.error.clone()));
+        Ok(outcome)
+    }
+}
+
+impl Stop {
+    pub fn inbox(&self, cursor: &str) -> Inbox {
+        let host = host_key(&self.host, self.mode);
+        let queue = self.id.as_ref().map_or_else(|| host.clone(), |id| digest(&[id]));
+        Inbox { queue, cursor: cursor.to_owned(), host }
+    }
+}
+
+/// A name alone will not do: `local` is another workspace in each folder.
+pub(super) fn host_key(host: &Host, mode: Mode) -> String {
+    digest(&[&json!([host.name, host.launch.cwd, mode]).to_string()])
+}

@@ -1,0 +1,81 @@
+//! Results as files to read: `HOST/ID.md`.
+
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use crate::inventory::HostName;
+use crate::protocol::Fault;
+use crate::protocol::deferred::{Run, file_name};
+use crate::text::{one_line, printable};
+
+/// No file is replaced: a result whose name is taken by other text gets a longer one.
+pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Fault> {
+    if runs.is_empty() {
+        return Ok(());
+    }
+    let folder = out.join(host.as_str());
+    fs::create_dir_all(&folder).map_err(|error| Fault::storage(&folder, error))?;
+    for run in runs {
+        let (name, text) = (file_name(&run.intent.id), page(host, run));
+        let name = name.trim_start_matches('.');
+        for number in 1.. {
+            let suffix = if number == 1 { String::new() } else { format!("~{number}") };
+            let path = folder.join(format!("{name}{suffix}.md"));
+            if put(&path, &text).map_err(|error| Fault::storage(&path, error))? {
+                break;
+            }
+        }
+    }
+    flush(&folder).map_err(|error| Fault::storage(&folder, error))
+}
+
+/// False if the file has other text.
+fn put(path: &Path, text: &str) -> io::Result<bool> {
+    match File::create_new(path) {
+        Ok(mut file) => match file.write_all(text.as_bytes()) {
+            Ok(()) => Ok(true),
+            Err(error) => fs::remove_file(path).and(Err(error)),
+        },
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            Ok(fs::read(path).is_ok_and(|old| old == text.as_bytes()))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Once for all the files, since a sync for each would take most of the time.
+fn flush(folder: &Path) -> io::Result<()> {
+    let folder = File::open(folder)?;
+    #[cfg(target_os = "linux")]
+    rustix::fs::syncfs(&folder)?;
+    #[cfg(not(target_os = "linux"))]
+    rustix::fs::sync();
+    folder.sync_all()
+}
+
+fn page(host: &HostName, run: &Run) -> String {
+    let intent = &run.intent;
+    let mut page =
+        format!("# {} on {host}\n\n- status: {}\n", one_line(&intent.id, 200), intent.status);
+    let thread = run.output().and_then(|output| output["turn"]["threadId"].as_str());
+    for (label, value) in
+        [("due", Some(&*intent.run_at)), ("ended", Some(&intent.updated_at)), ("thread", thread)]
+    {
+        value.map(|value| writeln!(page, "- {label}: {}", one_line(value, 200)));
+    }
+    let other = run.output().filter(|_| run.answer().is_none() && intent.error.is_none());
+    let sections = [
+        (if intent.kind() == "turn" { "Prompt" } else { "Target" }, Some(intent.title())),
+        ("Answer", run.answer().map(str::to_owned)),
+        ("Output", other.map(|output| format!("```json\n{output:#}\n```"))),
+        ("Error", intent.error.clone()),
+        ("Hint", run.hint.clone()),
+    ];
+    for (heading, text) in sections {
+        let text = text.filter(|text| !text.is_empty());
+        text.map(|text| write!(page, "\n## {heading}\n\n{}\n", printable(text.trim_end())));
+    }
+    page
+}

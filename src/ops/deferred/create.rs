@@ -1,0 +1,139 @@
+//! Putting an intent in a queue, once.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde_json::{Map, Value, json};
+
+use super::{INSTALL, Queue};
+use crate::protocol::deferred::{Intent, file_name, instant, stamp, turn_target};
+use crate::protocol::{Code, Fault, Outcome, TurnOptions};
+
+/// The member of an intent's `source` that marks it as ours.
+const MARK: &str = "codexFleet";
+
+/// The params of `deferred.create`, checked, with the id that every host gets.
+#[derive(Clone, Debug)]
+pub struct Draft(Map<String, Value>);
+
+impl Draft {
+    /// A `runAt` without an offset is in `zone`.
+    pub fn new(params: Value, zone: &TimeZone) -> Result<Self, Fault> {
+        let bad = |message: String| Fault::new(Code::BadRequest, message);
+        let Value::Object(mut params) = params else {
+            return Err(bad("the params must be a JSON object".to_owned()));
+        };
+        params.retain(|_, value| !value.is_null());
+        turn_target(params.get("target").unwrap_or(&Value::Null))?;
+        if params.get("source").is_some_and(|source| !source.is_object()) {
+            return Err(bad("`source` must be an object".to_owned()));
+        }
+        // codex-toys compares it as text, so any other form would run at the wrong time.
+        if let Some(run_at) = params.get_mut("runAt") {
+            let time = run_at.as_str().and_then(|text| instant(text, zone));
+            *run_at =
+                stamp(time.ok_or_else(|| bad(format!("runAt is not a date: {run_at}")))?).into();
+        }
+        let fresh = || {
+            let letters =
+                (0..8).filter_map(|_| fastrand::choice(b"abcdefghjkmnpqrstuvwxyz23456789"));
+            letters.map(|letter| char::from(*letter)).collect::<String>().into()
+        };
+        match params.entry("id").or_insert_with(fresh).as_str() {
+            Some(id) if !id.trim().is_empty() && !id.contains(char::is_control) => Ok(Self(params)),
+            _ => Err(bad("an id is one line of text".to_owned())),
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        self.0["id"].as_str().unwrap_or_default()
+    }
+
+    /// `None` for at once.
+    pub fn run_at(&self) -> Option<Timestamp> {
+        self.0.get("runAt")?.as_str()?.parse().ok()
+    }
+}
+
+pub fn is_ours(intent: &Intent) -> bool {
+    intent.rest.get("source").is_some_and(|source| source.get(MARK).is_some())
+}
+
+impl Queue {
+    /// `usual` fills in the options that a turn leaves out. The same target under the same id
+    /// again is no failure, and creates nothing.
+    pub async fn create(
+        &self,
+        draft: &Draft,
+        usual: &TurnOptions,
+        slots: usize,
+        limit: Option<Duration>,
+    ) -> Result<Outcome, Fault> {
+        let mut params = Value::Object(draft.0.clone());
+        params["source"][MARK] = env!("CARGO_PKG_VERSION").into();
+        let mut notes = Vec::new();
+        if let Some(turn) = turn_target(&params["target"])? {
+            let Value::Object(options) = json!(turn.options.or(usual)) else { unreachable!() };
+            options.into_iter().for_each(|(key, value)| params["target"][key] = value);
+            if !self.is_builtin() {
+                notes.extend(self.fit_to_toys(&mut params["target"]).await?);
+            }
+        }
+        if self.is_builtin() {
+            params["slots"] = slots.into();
+            params["timeoutMs"] = limit.map_or(0, |limit| limit.as_millis() as u64).into();
+        } else {
+            notes.insert(
+                0,
+                "codex-toys runs nothing by itself: this waits for `codex-fleet deferred run-due`"
+                    .to_owned(),
+            );
+        }
+
+        let id = draft.id();
+        let mut reply: Value = match self.call("create", params).await {
+            Err(fault) if fault.code == Code::RequestConflict => {
+                let intent = self.read(id, false).await?.intent;
+                let mut asked = draft.0["target"].as_object().into_iter().flatten();
+                if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
+                    let message = format!("the queue has another intent in {}.json", file_name(id));
+                    return Err(
+                        Fault::new(Code::RequestConflict, message).hint("choose another --id")
+                    );
+                }
+                json!({"intent": intent, "existed": true})
+            }
+            Err(fault) if fault.code == Code::LinkLost => {
+                let hint = format!(
+                    "the same command with `--id {id}` creates it only where it is missing"
+                );
+                return Err(fault.hint(hint));
+            }
+            reply => reply?,
+        };
+        if let Some(reply) = reply.as_object_mut().filter(|_| !notes.is_empty()) {
+            reply.insert("notes".to_owned(), notes.into());
+        }
+        Ok(Outcome::ok(reply))
+    }
+
+    /// While codex-toys runs a turn it can be given no answer, so a request for approval hangs for
+    /// 30 minutes. `never` refuses what `on-request` would ask for, and allows nothing more. In
+    /// place of another policy it would allow more, so then there is only a warning.
+    async fn fit_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
+        if target.get("effort").is_some() && !self.is_renamed() {
+            let message = "codex-toys 0.139 would drop the effort of a deferred turn";
+            return Err(Fault::new(Code::Unsupported, message).hint(INSTALL));
+        }
+        if target.get("approvalPolicy").is_none() {
+            let thread = self.session.app("thread/start", json!({"ephemeral": true})).await?;
+            if thread["approvalPolicy"] == "on-request" || thread["approvalPolicy"] == "never" {
+                target["approvalPolicy"] = "never".into();
+            }
+        }
+        let warning = "if the turn asks for approval, codex-toys hangs for 30 minutes; \
+                       `--approval-policy never` prevents that";
+        Ok((target.get("approvalPolicy") != Some(&json!("never"))).then(|| warning.to_owned()))
+    }
+}

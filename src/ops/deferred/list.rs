@@ -1,0 +1,107 @@
+//! Listing a whole queue, however long it is.
+
+use std::collections::HashSet;
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{INSTALL, Queue};
+use crate::protocol::deferred::{Batch, Intent, Run, State, file_name};
+use crate::protocol::{Code, Fault};
+
+/// How many of the earliest intents codex-toys looks at when it collects, runs or prunes.
+pub(super) const HORIZON: usize = 500;
+
+/// The most that its `list` gives.
+const LIST_LIMIT: usize = 1000;
+
+/// All that codex-toys has.
+pub(super) struct Census {
+    /// In its own order, as far as its horizon.
+    pub intents: Vec<Intent>,
+    pub unreadable: Vec<Fault>,
+    /// By the host's clock, rounded down to a second.
+    pub now: Timestamp,
+}
+
+impl Queue {
+    /// Earliest first.
+    pub async fn list(&self, status: Option<State>) -> Result<Batch<Intent>, Fault> {
+        if !self.is_builtin() {
+            let Census { mut intents, unreadable, .. } = self.census().await?;
+            intents.retain(|intent| status.is_none_or(|status| intent.status == status));
+            return Ok(Batch { intents, unreadable, ..Batch::default() });
+        }
+        let mut batch: Batch<Intent> = self.call("list", json!({"status": status})).await?;
+        let rest = self.read_many(std::mem::take(&mut batch.more), false).await?;
+        batch.intents.extend(rest.intents.into_iter().map(|run| run.intent));
+        batch.unreadable.extend(rest.unreadable);
+        Ok(batch)
+    }
+
+    /// Those that have been pruned meanwhile are left out.
+    pub(super) async fn read_many(
+        &self,
+        mut ids: Vec<String>,
+        include_output: bool,
+    ) -> Result<Batch<Run>, Fault> {
+        let mut all = Batch::default();
+        while self.is_builtin() && !ids.is_empty() {
+            let params = json!({"ids": ids, "includeOutput": include_output});
+            let page: Batch<Run> = self.call("readMany", params).await?;
+            if page.more.len() >= ids.len() {
+                return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
+            }
+            ids = page.more;
+            all.intents.extend(page.intents);
+            all.unreadable.extend(page.unreadable);
+        }
+        let read = |id: String| async move { (self.read(&id, include_output).await, id) };
+        let mut replies = futures::stream::iter(ids).map(read).buffered(32);
+        while let Some((reply, id)) = replies.next().await {
+            match reply {
+                Ok(run) => all.intents.push(run),
+                Err(fault) if fault.code == Code::NotFound => {}
+                Err(fault) if matches!(fault.code, Code::CallFailed | Code::BadReply) => {
+                    all.unreadable.push(self.damaged("intents", &file_name(&id), &fault.message));
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(all)
+    }
+
+    /// codex-toys leaves out of its list, in silence, both damaged files and all past its limit.
+    /// The folder names those, and `read` takes a file's name for an id.
+    pub(super) async fn census(&self) -> Result<Census, Fault> {
+        let output = self.site.run(self.script(&["op_names"])).await?;
+        let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
+        let text = output.text();
+        let mut lines = text.lines();
+        let now = lines.next().and_then(|line| Timestamp::from_second(line.parse().ok()?).ok());
+        let now =
+            now.ok_or_else(|| Fault::new(Code::BadReply, "the host did not give its time"))?;
+        let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();
+
+        let listed: Batch<Intent> = self.call("list", json!({"limit": LIST_LIMIT})).await?;
+        let mut intents = listed.intents;
+        let known: HashSet<_> = intents.iter().map(|intent| file_name(&intent.id)).collect();
+        let unlisted = names.iter().filter(|name| !known.contains(**name));
+        let rest = self.read_many(unlisted.map(|name| name.to_string()).collect(), false).await?;
+        let mut unreadable = rest.unreadable;
+        if intents.len() >= LIST_LIMIT && names.is_empty() {
+            let message = format!(
+                "this may not be all: codex-toys lists only {LIST_LIMIT} intents, and its files \
+                 are not in .codex/{}",
+                self.folder()
+            );
+            unreadable.push(Fault::new(Code::TooLarge, message).hint(INSTALL));
+        }
+        let mut rest: Vec<_> = rest.intents.into_iter().map(|run| run.intent).collect();
+        rest.retain(|intent| !known.contains(&file_name(&intent.id)));
+        rest.sort_by(|a, b| (&a.run_at, &a.created_at).cmp(&(&b.run_at, &b.created_at)));
+        intents.extend(rest);
+        Ok(Census { intents, unreadable, now })
+    }
+}

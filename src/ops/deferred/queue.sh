@@ -1,0 +1,85 @@
+# shellcheck shell=sh disable=SC2154
+# What no toybox tells of a queue. The line before these sets queue to its path below .codex, and
+# state to our folder in the account's home.
+
+# Enters the queue's folder and then the folders $2..., making them if $1 is `make`. A sandboxed turn
+# can write there, so no link is followed.
+enter() {
+  missing=$1
+  shift
+  { [ "$missing" != make ] || mkdir -p .codex; } && cd ./.codex || return
+  # shellcheck disable=SC2046
+  for part in $(echo "$queue" | tr / ' ') "$@"; do
+    [ ! -L "$part" ] && { [ "$missing" != make ] || mkdir -p "$part"; } && cd "./$part" || return
+  done
+} 2>/dev/null
+
+hide_from_git() {
+  [ -e .gitignore ] || [ -L .gitignore ] || (set -C && echo '*' >.gitignore)
+} 2>/dev/null
+
+# Prints the queue's id, which is $2 if it has none yet; and, if $3 is given, the first host to
+# have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
+op_visit() {
+  enter "$1" || exit 0
+  case $queue in */local/*) hide_from_git ;; esac
+  [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
+  hide_from_git
+  ln -sn "=$2" id
+  readlink id || echo
+  [ -n "$3" ] || exit 0
+  find . -name 'visit-*' -type l -mmin +30 -exec rm -f {} +
+  ln -sn "=$4" "visit-$3"
+  readlink "visit-$3"
+} 2>/dev/null
+
+# Prints the time, and the names of the intents' files.
+op_names() {
+  date +%s
+  ! enter keep intents || ls -A
+}
+
+# Prints the name and the text of each cursor, each ended by a NUL.
+op_cursors() {
+  enter keep collect-cursors || exit 0
+  for file in *.json; do
+    [ -f "$file" ] && [ ! -L "$file" ] || continue
+    printf '%s\0' "${file%.json}" && cat "./$file" && printf '\0' || exit
+  done
+}
+
+# For each name and text on the lines of stdin, replaces the claim of that name.
+op_claim() {
+  enter keep claims || { echo "no folder .codex/$queue/claims" >&2 && exit 1; }
+  while read -r name claim; do
+    draft=$(mktemp ./XXXXXXXX) && printf '%s\n' "$claim" >"$draft" && [ ! -d "./$name.json" ] &&
+      mv -f "$draft" "./$name.json" || exit
+  done
+}
+
+# Runs the toybox $2... on the requests from stdin, out of the connection's reach, and keeps its
+# reply to the request whose id is $1.
+op_detach() {
+  run=$state/run-due/$1 id=$1
+  shift
+  (umask 077 && mkdir -p "$run") && cat >"$run/requests" || exit
+  find "${run%/*}" -mindepth 1 -maxdepth 1 -mtime +1 -exec rm -rf {} +
+  # shellcheck disable=SC2016
+  set -- nohup sh -c 'run=$1 id=$2; shift 2
+    "$@" <"$run/requests" 2>"$run/errors" | grep -F "\"$id\"" >"$run/reply"; : >"$run/ended"' \
+    sh "$run" "$id" "$@"
+  if command -v setsid >/dev/null; then set -- setsid "$@"; else set -m; fi
+  "$@" </dev/null >/dev/null 2>&1 &
+  echo $! >"$run/pid"
+}
+
+# Waits for the toybox that op_detach started as $1, and prints its reply.
+op_await() {
+  run=$state/run-due/$1
+  pid=$(cat "$run/pid") || exit
+  until [ -e "$run/ended" ] || ! kill -0 "$pid" 2>/dev/null; do sleep 0.1; done
+  cat "$run/reply"
+  tail -n 20 "$run/errors" >&2
+}
+
+op_forget() { rm -rf "$state/run-due/$1"; }

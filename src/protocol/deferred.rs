@@ -1,0 +1,335 @@
+//! The deferred queue's records and replies, in the shapes of codex-toys 0.139. Members that we do
+//! not know are carried along.
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Code, Fault, TurnOptions, digest};
+
+pub const DEFAULT_CURSOR: &str = "default";
+
+/// The end of a lease that never ends.
+pub const NEVER: &str = "9999-01-01T00:00:00.000Z";
+
+/// A workspace has one queue for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    #[serde(alias = "auto")]
+    #[value(alias = "auto")]
+    Local,
+    Actions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending,
+    Running,
+    Completed,
+    Failed,
+    Canceled,
+}
+
+/// Work for later. Its times are text, which is how codex-toys compares them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Intent {
+    pub id: String,
+    pub status: State,
+    pub mode: Mode,
+    pub run_at: String,
+    pub target: Value,
+    pub created_at: String,
+    pub updated_at: String,
+    #[serde(default)]
+    pub attempt_ids: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lease {
+    pub attempt_id: String,
+    pub claimed_at: String,
+    pub expires_at: String,
+    pub executor_id: String,
+}
+
+/// A target of the kind `turn`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TurnTarget {
+    pub prompt: String,
+    pub thread_id: Option<String>,
+    pub cwd: Option<String>,
+    pub service_tier: Option<String>,
+    pub output_schema: Option<Value>,
+    #[serde(flatten)]
+    pub options: TurnOptions,
+}
+
+/// An intent with what came of it: the reply to `deferred.read`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub intent: Intent,
+    #[serde(default)]
+    pub attempts: Vec<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outputs: Option<Vec<Value>>,
+    /// Ours: the cause and cure of a failure that we know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+}
+
+/// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`Run`]s.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch<T> {
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+    pub intents: Vec<T>,
+    /// The ids of those that did not fit in one reply, for `deferred.readMany`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unreadable: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cursor {
+    #[serde(default)]
+    pub cursor: String,
+    pub updated_at: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_updated_at: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_intent_id: Option<String>,
+}
+
+/// The reply to `deferred.runDue`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Executions {
+    pub mode: Mode,
+    pub executions: Vec<Execution>,
+    /// The ids of those that have been set going and have not ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub started: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub held: Vec<Held>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unreadable: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Execution {
+    pub intent: Intent,
+    #[serde(default)]
+    pub attempt: Value,
+    #[serde(default)]
+    pub output: Value,
+}
+
+/// An intent that was due and has not been run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Held {
+    pub id: String,
+    pub reason: String,
+}
+
+/// The reply to `deferred.prune`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Pruned {
+    pub mode: Mode,
+    pub cutoff: String,
+    pub dry_run: bool,
+    pub inspected: usize,
+    pub pruned: usize,
+    pub intents: Vec<Value>,
+    /// The ids of those that are old enough, and were kept for a collect that is yet to come.
+    pub spared: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unreadable: Vec<Fault>,
+}
+
+impl State {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl Intent {
+    /// Names this ending of this intent. An id alone can be used again in a queue that is made anew.
+    pub fn key(&self) -> String {
+        digest(&[&self.id, &self.created_at, &self.updated_at])
+    }
+
+    pub fn kind(&self) -> &str {
+        self.target["kind"].as_str().unwrap_or_default()
+    }
+
+    /// The prompt, or else the kind of target and its name.
+    pub fn title(&self) -> String {
+        let text = |key: &str| self.target[key].as_str();
+        match self.kind() {
+            "turn" => text("prompt").unwrap_or_default().to_owned(),
+            kind => format!("{kind} {}", text(kind).or(text("taskId")).unwrap_or_default()),
+        }
+    }
+
+    /// Whether it reads as running, under a lease that has ended by `now`.
+    pub fn has_lapsed(&self, now: &str) -> bool {
+        self.status == State::Running
+            && self.lease.as_ref().is_some_and(|lease| *lease.expires_at <= *now)
+    }
+}
+
+impl Run {
+    /// What the last attempt gave.
+    pub fn output(&self) -> Option<&Value> {
+        self.outputs.as_ref()?.last()?.get("output")
+    }
+
+    /// The last message of a turn.
+    pub fn answer(&self) -> Option<&str> {
+        self.output()?["turn"]["outputText"].as_str()
+    }
+}
+
+impl From<Run> for Execution {
+    fn from(mut run: Run) -> Self {
+        let output = run.output().cloned().unwrap_or_default();
+        Self { attempt: run.attempts.pop().unwrap_or_default(), output, intent: run.intent }
+    }
+}
+
+impl From<Execution> for Run {
+    fn from(Execution { intent, attempt, output }: Execution) -> Self {
+        let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);
+        Self { intent, attempts: vec![attempt], outputs, hint: None }
+    }
+}
+
+impl<T> Default for Batch<T> {
+    fn default() -> Self {
+        Self { rest: Map::new(), intents: Vec::new(), more: Vec::new(), unreadable: Vec::new() }
+    }
+}
+
+impl Held {
+    pub fn lapsed(id: &str) -> Self {
+        let reason = "it was started before and left no result, so the model may have had its \
+                      prompt; `deferred run-due --rerun` sends it again";
+        Self { id: id.to_owned(), reason: reason.to_owned() }
+    }
+}
+
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// UTC with milliseconds: the one form in which text sorts as time does.
+pub fn stamp(time: Timestamp) -> String {
+    format!("{time:.3}")
+}
+
+/// A time as JavaScript reads it: a bare date is in UTC, and a time without an offset in `zone`.
+pub fn instant(text: &str, zone: &TimeZone) -> Option<Timestamp> {
+    text.parse().ok().or_else(|| {
+        let zone = if text.contains(':') { zone } else { &TimeZone::UTC };
+        zone.to_timestamp(text.parse().ok()?).ok()
+    })
+}
+
+/// The name of the file that holds the record with this id, less `.json`.
+pub fn file_name(id: &str) -> String {
+    let is_other = |c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c);
+    let lower = id.to_lowercase();
+    let joined = lower.split(is_other).filter(|it| !it.is_empty()).collect::<Vec<_>>().join("-");
+    match crate::text::head(joined.trim_matches('-'), 120) {
+        "" => "deferred-run".to_owned(),
+        name => name.to_owned(),
+    }
+}
+
+pub fn check_cursor(name: &str) -> Result<(), Fault> {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if is_plain && name.starts_with(char::is_alphanumeric) && name.len() <= 120 {
+        return Ok(());
+    }
+    Err(Fault::new(Code::BadRequest, format!("{name:?} cannot name a cursor")).hint(
+        "use up to 120 letters, digits, dots, dashes and underscores, the first a letter or digit",
+    ))
+}
+
+/// The turn that a target asks for, or `None` if it is of another kind.
+pub fn turn_target(target: &Value) -> Result<Option<TurnTarget>, Fault> {
+    let bad = |why: &dyn std::fmt::Display| Fault::new(Code::BadRequest, format!("target: {why}"));
+    match target["kind"].as_str() {
+        None => return Err(bad(&"it needs a `kind`, such as \"turn\"")),
+        Some("turn") => {}
+        Some(_) => return Ok(None),
+    }
+    let turn = TurnTarget::deserialize(target).map_err(|error| bad(&error))?;
+    if turn.prompt.trim().is_empty() {
+        Err(bad(&"the prompt is empty"))
+    } else if turn.options.sandbox.is_some() && turn.options.permissions.is_some() {
+        Err(bad(&"give `sandbox` or `permissions`, not both"))
+    } else {
+        Ok(Some(turn))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn names_are_those_that_codex_toys_gives() {
+        for (id, name) in [
+            ("Nightly Run #2", "nightly-run-2"),
+            ("a- -b", "a---b"),
+            ("../../x", "..-..-x"),
+            ("--é--", "deferred-run"),
+        ] {
+            assert_eq!(file_name(id), name);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn a_name_stays_in_its_folder(id in "\\PC{0,200}") {
+            let name = file_name(&id);
+            prop_assert!((1..=120).contains(&name.len()) && !name.contains(['/', '\0']));
+        }
+
+        #[test]
+        fn stamps_sort_as_their_times_do(a in 0..1i64 << 47, b in 0..1i64 << 47) {
+            let [first, second] = [a, b].map(|ms| stamp(Timestamp::from_millisecond(ms).unwrap()));
+            prop_assert_eq!(first.cmp(&second), a.cmp(&b));
+            prop_assert_eq!(instant(&first, &TimeZone::UTC).unwrap().as_millisecond(), a);
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Takes an intent from its order, through a runner, to its result in the queue. Each step can be
+//! repeated by any process, so whichever looks next goes on where a dead one left off. The caller
+//! holds the orders' lock.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::Queue;
+use super::files::{FILE_LIMIT, Shelf};
+use super::orders::Order;
+use crate::protocol::deferred::{Intent, Lease, NEVER, State, file_name, stamp, turn_target};
+use crate::protocol::runner::Start;
+use crate::protocol::{Code, Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
+use crate::turn::{Marker, Record, this_machine};
+
+/// Where an order stands.
+pub(super) enum Stage {
+    Waiting,
+    Running,
+    /// Its result is in the queue, and the order is gone.
+    Ended(Option<Code>),
+    /// Its intent was canceled, deleted or run by another, and the order is gone.
+    Dropped,
+}
+
+pub(super) fn executor() -> String {
+    format!("codex-fleet@{}", this_machine())
+}
+
+impl Queue {
+    /// Records the result of a turn that has ended. It starts nothing.
+    pub(super) fn settle(&self, order: &Order) -> Result<Stage, Fault> {
+        match self.record(order)?.outcome() {
+            Ok(outcome) if outcome.status.is_live() => Ok(Stage::Running),
+            Err(fault) if fault.code == Code::NotFound => match self.is_wanted(order)? {
+                true => Ok(Stage::Waiting),
+                false => self.close(order).map(|()| Stage::Dropped),
+            },
+            outcome => {
+                let outcome = Outcome::from(outcome);
+                let code = outcome.code();
+                self.finish(order, outcome)?;
+                self.close(order).map(|()| Stage::Ended(code))
+            }
+        }
+    }
+
+    /// Claims the intent of a waiting order, and hands its turn to a runner.
+    pub(super) fn start(&self, order: &Order) -> Result<Stage, Fault> {
+        let (attempt, now) = (order.attempt(), stamp(Timestamp::now()));
+        if !self.claim(&order.intent.id, &attempt, NEVER, order.replaces())? {
+            return Ok(Stage::Waiting);
+        } else if !self.is_wanted(order)? {
+            return self.settle(order);
+        }
+        let mut intent = order.intent.clone();
+        (intent.status, intent.updated_at) = (State::Running, now.clone());
+        self.files.replace(Shelf::Attempts, &attempt, &attempt_record(order, &intent.id, &now))?;
+        let (expires_at, executor_id) = (NEVER.to_owned(), executor());
+        intent.lease =
+            Some(Lease { attempt_id: attempt, claimed_at: now, expires_at, executor_id });
+        self.save(&intent)?;
+
+        let record = self.record(order)?;
+        match marker(order) {
+            Err(fault) => record.seal(fault.into())?,
+            // A runner that cannot be started has that as its result.
+            Ok(marker) => drop(record.create(marker)?.map(|it| self.config.detach(&record, it))),
+        }
+        Ok(Stage::Running)
+    }
+
+    /// Takes the intent's claim for `attempt`, unless another attempt than `replaces` has a live one.
+    pub(super) fn claim(
+        &self,
+        id: &str,
+        attempt: &str,
+        until: &str,
+        replaces: Option<&str>,
+    ) -> Result<bool, Fault> {
+        let (name, now) = (file_name(id), stamp(Timestamp::now()));
+        if let Some(held) = self.files.read::<Value>(Shelf::Claims, &name)? {
+            let holder = held["attemptId"].as_str();
+            let has_ended = held["leaseExpiresAt"].as_str().is_some_and(|end| *end <= *now);
+            if holder == Some(attempt) {
+                return Ok(true);
+            } else if !has_ended && (replaces.is_none() || holder != replaces) {
+                return Ok(false);
+            }
+            self.files.remove(Shelf::Claims, &name)?;
+        }
+        let claim = json!({
+            "intentId": id,
+            "attemptId": attempt,
+            "claimedAt": now,
+            "leaseExpiresAt": until,
+            "executorId": executor(),
+        });
+        self.files.create(Shelf::Claims, &name, &claim)
+    }
+
+    pub(super) fn release(&self, id: &str, attempt: &str) -> Result<(), Fault> {
+        let name = file_name(id);
+        match self.files.read::<Value>(Shelf::Claims, &name) {
+            Ok(Some(held)) if held["attemptId"] == attempt => {
+                self.files.remove(Shelf::Claims, &name)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn record(&self, order: &Order) -> Result<Record, Fault> {
+        self.config.home.runners().get(&order.attempt())
+    }
+
+    /// Whether the queue still has the order's intent, and nobody else has taken it up.
+    fn is_wanted(&self, order: &Order) -> Result<bool, Fault> {
+        let Some(intent) = self.find(&order.intent.id)? else { return Ok(false) };
+        let holder = intent.lease.as_ref().map(|lease| lease.attempt_id.as_str());
+        let is_ours = holder == order.replaces() || holder == Some(&order.attempt());
+        Ok(Order::name_for(&intent) == order.name()
+            && (intent.status == State::Pending || (intent.status == State::Running && is_ours)))
+    }
+
+    fn close(&self, order: &Order) -> Result<(), Fault> {
+        self.release(&order.intent.id, &order.attempt())?;
+        self.orders.remove(&order.name())
+    }
+
+    /// The turn has run, so its result is written whatever has become of the intent's file.
+    fn finish(&self, order: &Order, outcome: Outcome) -> Result<(), Fault> {
+        let (attempt_id, now) = (order.attempt(), stamp(Timestamp::now()));
+        let mut intent = order.intent.clone();
+        let mut current = self.find(&intent.id).ok().flatten();
+        if current.as_ref().is_some_and(|it| Order::name_for(it) != order.name()) {
+            intent.id = format!("{}-{}", order.name(), intent.id);
+            current = self.find(&intent.id).ok().flatten();
+        }
+        let is_recorded =
+            |it: &Intent| it.status.is_final() && it.attempt_ids.contains(&attempt_id);
+        if current.as_ref().is_some_and(is_recorded) {
+            return Ok(());
+        }
+
+        let (status, ended_at) = match outcome.status {
+            Status::Ok => (State::Completed, Some("completedAt")),
+            Status::Canceled => (State::Canceled, Some("canceledAt")),
+            _ => (State::Failed, None),
+        };
+        let started_at = current.and_then(|it| it.lease).map_or(now.clone(), |it| it.claimed_at);
+        let mut attempt = attempt_record(order, &intent.id, &started_at);
+        attempt["status"] = json!(if status == State::Completed { status } else { State::Failed });
+        attempt["finishedAt"] = json!(now);
+        attempt["outputPath"] = json!(self.files.path(Shelf::Outputs, &attempt_id));
+        intent.error = outcome.error.as_ref().map(|fault| fault.message.clone());
+        if let Some(error) = &intent.error {
+            attempt["error"] = json!(error);
+        }
+        self.files.replace(Shelf::Outputs, &attempt_id, &output(outcome))?;
+        self.files.replace(Shelf::Attempts, &attempt_id, &attempt)?;
+
+        intent.rest.extend(ended_at.map(|key| (key.to_owned(), json!(now))));
+        intent.attempt_ids.push(attempt_id);
+        (intent.status, intent.updated_at, intent.lease) = (status, now, None);
+        self.save(&intent)
+    }
+}
+
+fn attempt_record(order: &Order, intent_id: &str, started_at: &str) -> Value {
+    json!({
+        "id": order.attempt(),
+        "intentId": intent_id,
+        "status": State::Running,
+        "mode": order.intent.mode,
+        "startedAt": started_at,
+        "executorId": executor(),
+        "leaseExpiresAt": NEVER,
+    })
+}
+
+fn marker(order: &Order) -> Result<Marker, Fault> {
+    let turn = turn_target(&order.intent.target)?
+        .ok_or_else(|| Fault::new(Code::Internal, "an order for something other than a turn"))?;
+    let mut launch = order.launch.clone();
+    if let Some(tier) = turn.service_tier {
+        launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
+    }
+    let request = TurnRequest {
+        id: order.attempt(),
+        place: order.attempt(),
+        prompt: turn.prompt.into(),
+        options: turn.options,
+        thread_id: turn.thread_id,
+        cwd: turn.cwd,
+        output_schema: turn.output_schema,
+        handling: Handling::Decline,
+        timeout_ms: Some(order.terms.timeout_ms).filter(|limit| *limit > 0),
+        ..TurnRequest::default()
+    };
+    Ok(Marker::new(Some(Start { request, slots: order.terms.slots, origin: None }), launch))
+}
+
+/// `turn` and `error` are what codex-toys writes. `outcome` is ours, less the answer.
+fn output(mut outcome: Outcome) -> Value {
+    let mut result: TurnResult = outcome.result_as().unwrap_or_default();
+    let mut answer = result.final_message.take().unwrap_or_default();
+    // Escaping can make text six times as long, and a file past the limit would be unreadable.
+    if json!(answer).to_string().len() as u64 > FILE_LIMIT / 4 * 3 {
+        let head = crate::text::head(&answer, FILE_LIMIT as usize / 8);
+        answer = format!("{head}\n[cut: the thread has the whole answer]");
+    }
+    if let Some(fault) = outcome.error.as_mut().filter(|it| it.code == Code::RunnerLost) {
+        fault.hint = Some("finished edits stay; create the intent anew to run it again".to_owned());
+    }
+    let mut output = json!({"turn": {
+        "via": "workspace",
+        "threadId": result.thread_id,
+        "turnId": result.turn_id,
+        "status": if outcome.status == Status::Ok { State::Completed } else { State::Failed },
+        "outputText": answer,
+        "error": outcome.error,
+    }});
+    if let Some(fault) = &outcome.error {
+        output["error"] = json!(fault.message);
+    }
+    output["outcome"] = json!(outcome.with_result(result));
+    output
+}

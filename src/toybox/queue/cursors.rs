@@ -1,0 +1,224 @@
+//! Collecting results, and pruning those that have been collected.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::files::Shelf;
+use super::{Detail, Queue, output_name};
+use crate::protocol::Fault;
+use crate::protocol::deferred::{
+    Batch, Cursor, DEFAULT_CURSOR, Intent, Pruned, Run, check_cursor, file_name, stamp,
+};
+
+#[derive(Deserialize)]
+pub(super) struct Collect {
+    pub cursor: Option<String>,
+    /// The cursor stays where it is until `deferred.acknowledge`.
+    #[serde(default)]
+    pub acknowledge: bool,
+    /// Gives those that the cursor has passed, too.
+    #[serde(default)]
+    all: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Acknowledge {
+    cursor: String,
+    /// Each result's [`Intent::key`].
+    keys: Vec<String>,
+    last_updated_at: String,
+    last_intent_id: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Prune {
+    older_than_days: std::num::NonZeroU16,
+    #[serde(default)]
+    dry_run: bool,
+    #[serde(default)]
+    force: bool,
+    /// The one cursor to wait for, in place of all.
+    cursor: Option<String>,
+}
+
+/// A cursor's file. codex-toys keeps only the time of the last result, and so misses one that is
+/// written late or under a clock that was set back. We list the results as well. codex-toys drops
+/// the list when it moves the cursor, and then the time decides.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    place: Cursor,
+    collected: Option<BTreeSet<String>>,
+}
+
+impl Stored {
+    fn has_passed(&self, intent: &Intent) -> bool {
+        match &self.collected {
+            Some(keys) => keys.contains(&intent.key()),
+            None => self.place.last_updated_at.is_some() && rank_of(intent) <= self.rank(),
+        }
+    }
+
+    fn rank(&self) -> (&str, String) {
+        let Cursor { last_updated_at: time, last_intent_id: id, .. } = &self.place;
+        rank(time.as_deref().unwrap_or_default(), id.as_deref().unwrap_or_default())
+    }
+}
+
+impl Queue {
+    pub(super) fn collect(&self, collect: &Collect) -> Result<Batch<Run>, Fault> {
+        let name = collect.cursor.as_deref().unwrap_or(DEFAULT_CURSOR);
+        let previous = self.cursor(name)?;
+        let Batch { mut intents, unreadable, .. } = self.scan()?;
+        let has_passed =
+            |intent: &Intent| previous.as_ref().is_some_and(|it| it.has_passed(intent));
+        intents.retain(|intent| intent.status.is_final() && (collect.all || !has_passed(intent)));
+        intents.sort_by_cached_key(|intent| (intent.updated_at.clone(), rank_of(intent).1));
+        let mut batch = Batch { unreadable, ..self.page(intents, Detail::Outputs) };
+
+        let now = stamp(Timestamp::now());
+        let previous = previous.map(|stored| stored.place);
+        let unmoved =
+            Cursor { cursor: name.to_owned(), updated_at: now.clone(), ..Cursor::default() };
+        let state = match batch.intents.last().filter(|_| !collect.acknowledge) {
+            None => previous.clone().unwrap_or(unmoved),
+            Some(Run { intent: last, .. }) => self.acknowledge(Acknowledge {
+                cursor: name.to_owned(),
+                keys: batch.intents.iter().map(|run| run.intent.key()).collect(),
+                last_updated_at: last.updated_at.clone(),
+                last_intent_id: last.id.clone(),
+            })?,
+        };
+        let members = [
+            Some(("mode", json!(self.mode))),
+            Some(("cursor", json!(name))),
+            Some(("collectedAt", json!(now))),
+            previous.map(|place| ("previousCursor", json!(place))),
+            Some(("cursorState", json!(state))),
+        ];
+        batch.rest.extend(members.into_iter().flatten().map(|(key, it)| (key.to_owned(), it)));
+        Ok(batch)
+    }
+
+    pub(super) fn acknowledge(&self, ack: Acknowledge) -> Result<Cursor, Fault> {
+        let _lock = self.orders.lock()?;
+        let mut stored = self.cursor(&ack.cursor)?.unwrap_or_default();
+        let has_no_list = stored.collected.is_none();
+        let mut keys = stored.collected.take().unwrap_or_default();
+        if has_no_list && stored.place.last_updated_at.is_some() {
+            let intents = self.read_intents()?.intents;
+            let passed = intents.iter().filter(|it| it.status.is_final() && stored.has_passed(it));
+            keys.extend(passed.map(Intent::key));
+        }
+        keys.extend(ack.keys);
+        if rank(&ack.last_updated_at, &ack.last_intent_id) > stored.rank() {
+            stored.place.last_updated_at = Some(ack.last_updated_at);
+            stored.place.last_intent_id = Some(ack.last_intent_id);
+        }
+        (stored.place.cursor, stored.place.updated_at) = (ack.cursor, stamp(Timestamp::now()));
+        stored.collected = Some(keys);
+        self.files.replace(Shelf::Cursors, &file_name(&stored.place.cursor), &stored)?;
+        Ok(stored.place)
+    }
+
+    pub(super) fn prune(&self, prune: &Prune) -> Result<Pruned, Fault> {
+        let age = SignedDuration::from_hours(24 * i64::from(prune.older_than_days.get()));
+        let Batch { intents, unreadable, .. } = self.scan()?;
+        let mut reply = Pruned {
+            mode: self.mode,
+            cutoff: stamp(Timestamp::now() - age),
+            dry_run: prune.dry_run,
+            inspected: intents.len(),
+            unreadable,
+            ..Pruned::default()
+        };
+        let mut cursors = Vec::new();
+        if !prune.force {
+            let names = prune.cursor.clone().map(|name| Ok(vec![name]));
+            for name in names.unwrap_or_else(|| self.files.names(Shelf::Cursors))? {
+                cursors.extend(self.cursor(&name)?);
+            }
+        }
+        let mut gone = BTreeSet::new();
+        for intent in intents {
+            if !intent.status.is_final() || intent.updated_at >= reply.cutoff {
+                continue;
+            }
+            if prune.force
+                || (!cursors.is_empty() && cursors.iter().all(|it| it.has_passed(&intent)))
+            {
+                gone.insert(intent.key());
+                reply.intents.push(self.remove(intent, prune.dry_run)?);
+            } else {
+                reply.spared.push(intent.id);
+            }
+        }
+        reply.pruned = reply.intents.len();
+        if !prune.dry_run && !gone.is_empty() {
+            self.forget(&gone)?;
+        }
+        Ok(reply)
+    }
+
+    /// The intent goes last, so that a prune which is cut short leaves nothing that the next misses.
+    fn remove(&self, intent: Intent, is_dry: bool) -> Result<serde_json::Value, Fault> {
+        let Run { intent, attempts, .. } = self.run(intent, Detail::Attempts);
+        let outputs: Vec<_> = attempts.iter().filter_map(output_name).collect();
+        if !is_dry {
+            outputs.iter().try_for_each(|name| self.files.remove(Shelf::Outputs, name))?;
+            for id in &intent.attempt_ids {
+                self.files.remove(Shelf::Attempts, &file_name(id))?;
+                let record = self.config.home.runners().get(id).ok();
+                let is_ours = |record: &crate::turn::Record| {
+                    record.marker().is_ok_and(|marker| marker.launch.cwd == self.config.launch.cwd)
+                };
+                let _ = record
+                    .filter(|it| id.starts_with("deferred-") && is_ours(it))
+                    .map(|it| it.prune());
+            }
+            self.files.remove(Shelf::Claims, &file_name(&intent.id))?;
+            self.files.remove(Shelf::Intents, &file_name(&intent.id))?;
+        }
+        let paths: Vec<_> = outputs.iter().map(|it| self.files.path(Shelf::Outputs, it)).collect();
+        Ok(json!({
+            "id": intent.id,
+            "status": intent.status,
+            "updatedAt": intent.updated_at,
+            "attemptIds": intent.attempt_ids,
+            "outputPaths": paths,
+        }))
+    }
+
+    fn forget(&self, gone: &BTreeSet<String>) -> Result<(), Fault> {
+        let _lock = self.orders.lock()?;
+        for name in self.files.names(Shelf::Cursors)? {
+            if let Ok(Some(Stored { place, collected: Some(keys) })) = self.cursor(&name) {
+                let stored = Stored { place, collected: Some(&keys - gone) };
+                self.files.replace(Shelf::Cursors, &name, &stored)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn cursor(&self, name: &str) -> Result<Option<Stored>, Fault> {
+        check_cursor(name)?;
+        self.files
+            .read(Shelf::Cursors, &file_name(name))
+            .map_err(|fault| fault.hint("without that file, the cursor gives every result again"))
+    }
+}
+
+fn rank_of(intent: &Intent) -> (&str, String) {
+    rank(&intent.updated_at, &intent.id)
+}
+
+/// The order in which codex-toys collects. It compares ids by locale, which ignores case and puts
+/// `_` before other marks.
+fn rank<'a>(updated_at: &'a str, id: &str) -> (&'a str, String) {
+    (updated_at, id.to_lowercase().replace('_', "!"))
+}

@@ -1,0 +1,298 @@
+//! The `deferred.*` methods.
+
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::cursors::Collect;
+use super::intents::RunDue;
+use super::orders::Orders;
+use super::{Detail, Queue, page, waiter};
+use crate::protocol::deferred::{
+    Batch, DEFAULT_CURSOR, Intent, Mode, Run, State, check_cursor, file_name,
+};
+use crate::protocol::{Code, Fault};
+use crate::toybox::methods::Params;
+use crate::toybox::{Config, Toybox};
+
+const POLL: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// How long a collect keeps others from its cursor, if its controller neither acknowledges nor leaves.
+const LONGEST_HOLD: Duration = Duration::from_secs(120);
+
+/// How long a collect waits for another on its cursor. It is short, since that one may in turn be
+/// waiting for this one on another host.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a session remembers between calls.
+#[derive(Default)]
+pub struct Memory {
+    has_started_waiter: AtomicBool,
+    /// The lock of the cursor whose results have not been acknowledged yet.
+    hold: Arc<Mutex<Option<File>>>,
+}
+
+#[derive(Clone)]
+struct Place {
+    config: Config,
+    mode: Mode,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Which {
+    #[serde(default)]
+    mode: Mode,
+    workspace_root: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct List {
+    status: Option<State>,
+    limit: Option<NonZeroUsize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Read {
+    id: String,
+    #[serde(default)]
+    include_output: bool,
+    /// How long to wait for it to end.
+    #[serde(default)]
+    wait_ms: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ReadMany {
+    ids: Vec<String>,
+    #[serde(default)]
+    include_output: bool,
+}
+
+impl Toybox {
+    pub(in crate::toybox) async fn deferred(
+        &self,
+        verb: &str,
+        params: Params,
+    ) -> Result<Value, Fault> {
+        let place = self.place(Params(params.0.clone()).read()?)?;
+        match verb {
+            "acknowledge" => {
+                let ack = params.read()?;
+                let state = place.with(|queue| queue.acknowledge(ack)).await;
+                self.queue.hold.lock().expect("no holder panics").take();
+                Ok(json!({"cursorState": state?}))
+            }
+            "cancel" => {
+                Ok(json!({"intent": self.cancel(&place, params.read::<Read>()?.id).await?}))
+            }
+            "collect" => self.collect(&place, params.read()?).await,
+            "create" => {
+                let create = params.read()?;
+                let reply = place.with(|queue| queue.create(create)).await?;
+                self.start_waiter(&place).map(|()| reply)
+            }
+            "list" => {
+                let list = params.read()?;
+                place.reply(move |queue| queue.list(&list)).await
+            }
+            "prune" => {
+                let prune = params.read()?;
+                place.reply(move |queue| queue.prune(&prune)).await
+            }
+            "read" => {
+                let Read { id, include_output, wait_ms } = params.read()?;
+                let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+                self.closing.run_until_cancelled(place.wait_for(&id, wait)).await.transpose()?;
+                place
+                    .reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output))))
+                    .await
+            }
+            "readMany" => {
+                let many = params.read()?;
+                place.reply(move |queue| Ok(queue.read_many(many))).await
+            }
+            "runDue" => self.run_due(&place, params.read()?).await,
+            _ => Err(Fault::new(
+                Code::Unsupported,
+                format!("Unknown toybox method: deferred.{verb}"),
+            )),
+        }
+    }
+
+    async fn cancel(&self, place: &Place, id: String) -> Result<Intent, Fault> {
+        let intent = place.with(move |queue| queue.cancel(&id)).await?;
+        let id = intent.id.clone();
+        let intent = match intent.status.is_final() {
+            true => intent,
+            false => place.wait_for(&id, LONGEST_WAIT).await?,
+        };
+        match intent.status {
+            State::Canceled => Ok(intent),
+            State::Completed | State::Failed => {
+                let message = format!("cannot cancel {id}: it is {}", intent.status);
+                Err(Fault::new(Code::BadRequest, message))
+            }
+            _ => Err(Fault::new(
+                Code::StopUnconfirmed,
+                format!("{id} was told to stop, and has not yet"),
+            )),
+        }
+    }
+
+    async fn collect(&self, place: &Place, collect: Collect) -> Result<Value, Fault> {
+        let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
+        check_cursor(&name)?;
+        if collect.acknowledge && !self.hold(place, &name).await {
+            return Ok(json!({"mode": place.mode, "cursor": name, "intents": [], "busy": true}));
+        }
+        place.reply(move |queue| queue.collect(&collect)).await
+    }
+
+    /// False if another session is delivering this cursor's results. The hold only spares
+    /// duplicates, so a collect goes on where none can be had.
+    async fn hold(&self, place: &Place, cursor: &str) -> bool {
+        let hold = self.queue.hold.clone();
+        hold.lock().expect("no holder panics").take();
+        let orders = Orders::new(&place.config.home, place.config.workspace());
+        let name = format!("cursor-{}-{}", place.mode, file_name(cursor));
+        let (Ok(file), deadline) = (orders.file(&name), Instant::now() + PATIENCE) else {
+            return true;
+        };
+        while let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
+            if Instant::now() > deadline {
+                return false;
+            }
+            sleep(POLL).await;
+        }
+        *hold.lock().expect("no holder panics") = Some(file);
+        tokio::spawn(async move {
+            sleep(LONGEST_HOLD).await;
+            hold.lock().expect("no holder panics").take();
+        });
+        true
+    }
+
+    async fn run_due(&self, place: &Place, wish: RunDue) -> Result<Value, Fault> {
+        let detach = wish.detach;
+        let mut reply = place.with(move |queue| queue.take_up(&wish)).await?;
+        if !reply.started.is_empty() {
+            self.start_waiter(place)?;
+        }
+        while !detach && let Some(id) = reply.started.first().cloned() {
+            let intent = place.wait_for(&id, LONGEST_WAIT).await?;
+            if intent.status.is_final() {
+                let run = place.with(|queue| Ok(queue.run(intent, Detail::Outputs))).await?;
+                reply.executions.push(run.into());
+                reply.started.remove(0);
+            } else if self.closing.is_cancelled() {
+                break;
+            }
+        }
+        Ok(json!(reply))
+    }
+
+    /// The first order of a session brings a new waiter, which has this session's environment.
+    fn start_waiter(&self, place: &Place) -> Result<(), Fault> {
+        match self.queue.has_started_waiter.swap(true, Ordering::Relaxed) {
+            false => waiter::spawn(&place.config),
+            true => waiter::wake(&place.config),
+        }
+    }
+
+    fn place(&self, which: Which) -> Result<Place, Fault> {
+        let mut config = self.config.clone();
+        if let Some(root) = which.workspace_root {
+            let path = std::path::Path::new(config.workspace()).join(&root).canonicalize();
+            let missing = |error| Fault::new(Code::FolderMissing, format!("{root}: {error}"));
+            config.launch.cwd = Some(path.map_err(missing)?.to_string_lossy().into_owned());
+            let _ = waiter::wake(&config);
+        }
+        Ok(Place { config, mode: which.mode })
+    }
+}
+
+impl Place {
+    /// Work on the queue, done where it holds up no other request.
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let Self { config, mode } = self.clone();
+        let done = tokio::task::spawn_blocking(move || {
+            let queue = Queue::new(config, mode);
+            (work(&queue), queue.ended.take())
+        });
+        let (result, ended) =
+            done.await.map_err(|panic| Fault::new(Code::Internal, panic.to_string()))?;
+        for (order, code) in ended {
+            waiter::clear_up(&order, code).await;
+        }
+        result
+    }
+
+    async fn reply<T: Serialize>(
+        &self,
+        work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<Value, Fault> {
+        self.with(|queue| work(queue).map(|reply| json!(reply))).await
+    }
+
+    /// The intent once it has ended, or as it stands after `limit`.
+    async fn wait_for(&self, id: &str, limit: Duration) -> Result<Intent, Fault> {
+        let (deadline, mut pause) = (Instant::now() + limit, POLL);
+        loop {
+            let id = id.to_owned();
+            let intent = self.with(move |queue| queue.get(&id)).await?;
+            if intent.status.is_final() || Instant::now() >= deadline {
+                return Ok(intent);
+            }
+            sleep(pause).await;
+            pause = pause.mul_f32(1.2).min(10 * POLL);
+            waiter::wake(&self.config)?;
+        }
+    }
+}
+
+impl Queue {
+    fn list(&self, list: &List) -> Result<Batch<Intent>, Fault> {
+        let Batch { mut intents, unreadable, .. } = self.scan()?;
+        intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
+        intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
+        Ok(Batch { unreadable, ..page(intents, |intent| intent) })
+    }
+
+    /// Those that have been pruned meanwhile are left out.
+    fn read_many(&self, many: ReadMany) -> Batch<Run> {
+        let (mut batch, mut bytes) = (Batch::default(), 0);
+        for id in many.ids {
+            if bytes >= super::PAGE_BYTES {
+                batch.more.push(id);
+                continue;
+            }
+            match self.find(&id) {
+                Ok(Some(intent)) => {
+                    let run = self.run(intent, detail(many.include_output));
+                    bytes += crate::protocol::rpc::line(&run).len();
+                    batch.intents.push(run);
+                }
+                Ok(None) => {}
+                Err(fault) => batch.unreadable.push(fault),
+            }
+        }
+        batch
+    }
+}
+
+fn detail(include_output: bool) -> Detail {
+    if include_output { Detail::Outputs } else { Detail::Attempts }
+}
