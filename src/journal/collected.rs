@@ -67,8 +67,8 @@ impl Journal {
                 .query_map([queue, cursor], |row| Ok((row.get(0)?, row.get(1)?)))?
                 .collect::<Result<_, _>>()?;
             let (position, is_broken) = db.query_row(
-                "SELECT max(position) FILTER (WHERE host = ?), coalesce(max(is_open), 0)
-                 FROM collects WHERE queue = ? AND cursor = ?",
+                "SELECT max(position) FILTER (WHERE host = ?1 AND queue = ?2), coalesce(max(is_open), 0)
+                 FROM collects WHERE (host = ?1 OR queue = ?2) AND cursor = ?3",
                 [host, queue, cursor],
                 |row| Ok((row.get(0)?, row.get(1)?)),
             )?;
@@ -80,7 +80,8 @@ impl Journal {
     /// Comes before a call that moves the host's cursor.
     pub async fn open_collect(&self, inbox: &Inbox) -> Result<(), Fault> {
         let insert = "INSERT INTO collects (queue, cursor, host, is_open) VALUES (?, ?, ?, 1)
-                      ON CONFLICT DO UPDATE SET is_open = 1";
+                      ON CONFLICT DO UPDATE SET is_open = 1, queue = ?1,
+                          position = iif(queue = ?1, position, NULL)";
         self.write(|db| db.execute(insert, [&inbox.queue, &inbox.cursor, &inbox.host]).map(drop))
             .await
     }
@@ -111,8 +112,8 @@ impl Journal {
                 [host, queue, cursor],
             )?;
             db.execute(
-                "UPDATE collects SET position = ?, is_open = ? WHERE queue = ? AND cursor = ? AND host = ?",
-                params![haul.position, haul.is_partial, queue, cursor, host],
+                "UPDATE collects SET position = ?, is_open = ? WHERE cursor = ? AND host = ?",
+                params![haul.position, haul.is_partial, cursor, host],
             )
             .map(drop)
         })

@@ -64,5 +64,5 @@ CREATE TABLE collects (
     host      TEXT NOT NULL,
     position  TEXT,                     -- the time of the last result that the cursor had passed
     is_open   INTEGER NOT NULL,
-    UNIQUE (queue, cursor, host)
+    UNIQUE (cursor, host)
 ) STRICT;

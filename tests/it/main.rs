@@ -2,6 +2,7 @@
 
 mod changes;
 mod common;
+mod deferred;
 mod delegate;
 mod docker;
 mod hosts;

@@ -26,7 +26,9 @@ op_visit() {
   [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
   hide_from_git
   ln -sn "=$2" id
-  readlink id || echo
+  # A copy of the folder has the same link under another inode.
+  # shellcheck disable=SC2012
+  printf '%s%s\n' "$(readlink id)" "$(ls -di id | tr -d ' ')"
   [ -n "$3" ] || exit 0
   find . -name 'visit-*' -type l -mmin +30 -exec rm -f {} +
   ln -sn "=$4" "visit-$3"

@@ -1,0 +1,178 @@
+//! The built-in toybox's waiter, and its distrust of the workspace.
+
+use std::os::unix::fs::symlink;
+
+use serde_json::json;
+use testbed::{Fleet, Setup, Signal, Toybox, Transport, eventually};
+
+use super::{Shelves, collect, day, deferred, ids};
+use crate::common::{codes, processes, result};
+
+fn start() -> (Fleet, Shelves) {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let queue = Shelves::of(&fleet, "host1");
+    (fleet, queue)
+}
+
+fn kill(fleet: &Fleet, words: &str) {
+    eventually("they are dead", || {
+        processes(fleet, words).iter().inspect(|it| it.signal(Signal::KILL)).count() == 0
+    });
+}
+
+testbed::matrix!(builtin: an_intent_runs_when_due_with_nobody_there);
+
+fn an_intent_runs_when_due_with_nobody_there(setup: Setup) {
+    let fleet = setup.start();
+    let queue = Shelves::of(&fleet, &fleet.hosts[0].name);
+    queue.plant("found", json!({}));
+    let created = deferred(&fleet, &["create", "say: hi", "--id", "x", "--at", "1s"]).ok();
+    queue.wait_for("x", "completed");
+    fleet.wait_until_idle();
+    let attempt = &result(&deferred(&fleet, &["read", "x"]).ok())["attempts"][0];
+    assert!(attempt["startedAt"].as_str() >= result(&created)["intent"]["runAt"].as_str());
+    assert_eq!(queue.read("intents/found")["status"], "pending");
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn one_waiter_serves_all_and_any_contact_brings_it_back() {
+    let (fleet, queue) = start();
+    fleet.configure("[defaults]\nslots = 1");
+    deferred(&fleet, &["create", "gate: g", "--id", "cut"]).ok();
+    deferred(&fleet, &["create", "behind", "--id", "behind"]).ok();
+    deferred(&fleet, &["create", "far", "--id", "far", "--at", "2h"]).ok();
+    fleet.model.wait_at("g", 1);
+    eventually("one waiter", || processes(&fleet, "toybox wait").len() == 1);
+    assert_eq!(queue.read("claims/cut")["leaseExpiresAt"], "9999-01-01T00:00:00.000Z");
+    // A reboot.
+    kill(&fleet, "toybox wait");
+    kill(&fleet, "");
+
+    fleet.run(["workspace", "toybox.status"]).ok();
+    queue.wait_for("behind", "completed");
+    let cut = result(&deferred(&fleet, &["pull", "cut"]).ok());
+    assert_eq!(cut["outputs"][0]["output"]["outcome"]["error"]["code"], "runner_lost");
+    assert!(ids(&deferred(&fleet, &["run-due", "--rerun"]).ok(), "host1").is_empty());
+    assert_eq!(fleet.model.prompts("host1"), ["gate: g", "behind"]);
+
+    fleet.run(["uninstall"]).exits(1).warns("1 pending intent");
+    deferred(&fleet, &["cancel", "far"]).ok();
+    fleet.wait_until_idle();
+    fleet.run(["uninstall"]).ok().prints("removed");
+}
+
+#[test]
+fn a_result_reaches_the_queue_though_the_waiter_or_the_queue_is_gone() {
+    let (fleet, queue) = start();
+    deferred(&fleet, &["create", "gate: g", "--id", "x"]).ok();
+    fleet.model.wait_at("g", 1);
+    kill(&fleet, "toybox wait");
+    fleet.model.release("g");
+    fleet.wait_until_idle();
+    assert_eq!(collect(&fleet, &[]), ["x"]);
+
+    deferred(&fleet, &["create", "gate: h", "--id", "y"]).ok();
+    fleet.model.wait_at("h", 1);
+    queue.host.sh("git -C repo clean -qxdf");
+    assert!(!queue.folder.exists());
+    fleet.model.release("h");
+    fleet.wait_until_idle();
+    assert_eq!(collect(&fleet, &[]), ["y"]);
+
+    queue.edit("intents/y", "/status", "pending");
+    queue.edit("intents/y", "/attemptIds", json!([]));
+    assert_eq!(ids(&deferred(&fleet, &["run-due"]).ok(), "host1"), ["y"]);
+    assert_eq!(fleet.model.turns().len(), 2);
+}
+
+#[test]
+fn a_turn_is_declined_timed_out_canceled_or_left_and_says_so() {
+    let (fleet, queue) = start();
+    deferred(&fleet, &["create", "escalate: touch made", "--id", "asks"]).ok();
+    deferred(&fleet, &["create", "gate: slow", "--id", "slow", "--timeout", "1s"]).ok();
+    deferred(&fleet, &["create", "gate: g", "--id", "held"]).ok();
+    fleet.model.wait_at("g", 1);
+    deferred(&fleet, &["cancel", "held"]).ok();
+    for (id, state, status) in [
+        ("asks", "failed", "blocked"),
+        ("slow", "failed", "timed_out"),
+        ("held", "canceled", "canceled"),
+    ] {
+        queue.wait_for(id, state);
+        let run = result(&deferred(&fleet, &["pull", id]).ok());
+        assert_eq!(run["outputs"][0]["output"]["outcome"]["status"], status);
+    }
+    assert!(!queue.host.workspace().join("made").exists());
+    assert_eq!(codes(&deferred(&fleet, &["cancel", "asks"]).exits(1)), ["bad_request"]);
+
+    queue.plant("left", json!({"target": {"kind": "turn", "prompt": "gate: left"}}));
+    let mut running = fleet.spawn(["deferred", "run-due", "--json"]);
+    fleet.model.wait_at("left", 1);
+    running.signal(Signal::INT);
+    assert_eq!(running.finish().exits(130).statuses(), ["running"]);
+    fleet.model.release("left");
+    queue.wait_for("left", "completed");
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn what_runs_is_what_was_asked_for_whatever_the_workspace_says() {
+    let (fleet, queue) = start();
+    fleet.configure("[defaults]\nslots = 1");
+    deferred(&fleet, &["create", "gate: g", "--id", "first"]).ok();
+    deferred(&fleet, &["create", "asked", "--id", "second"]).ok();
+    fleet.model.wait_at("g", 1);
+    let wide = json!({"kind": "turn", "prompt": "wide", "sandbox": "danger-full-access"});
+    queue.edit("intents/second", "/target", wide.clone());
+    queue.plant("wide", json!({"target": wide}));
+    queue.plant("away", json!({"target": {"kind": "turn", "prompt": "away", "cwd": ".."}}));
+    let script = json!({"id": "script", "target": {"kind": "automation", "automation": "audit"}});
+    fleet
+        .run(["deferred", "create", "--params-json", &script.to_string()])
+        .ok()
+        .warns("stays pending");
+    fleet.model.release("g");
+
+    let run = fleet.run(["deferred", "run-due"]).ok();
+    run.warns("wide was not run").warns("away was not run").warns("script was not run");
+    assert_eq!(fleet.model.prompts("host1"), ["gate: g", "asked"]);
+    assert_eq!(
+        ids(&deferred(&fleet, &["run-due", "--trust-found"]).ok(), "host1"),
+        ["away", "wide"]
+    );
+    assert_eq!(queue.read("intents/script")["status"], "pending");
+}
+
+#[test]
+fn no_link_or_stored_path_leads_out_of_the_queue() {
+    let (fleet, queue) = start();
+    let private = queue.host.write("private/notes.json", "\"private words\"");
+    queue.finished("path", &day(1), "");
+    queue.edit("attempts/path", "/outputPath", json!(private));
+    queue.finished("link", &day(2), "");
+    std::fs::remove_file(queue.path("outputs/link")).unwrap();
+    symlink(&private, queue.path("outputs/link")).unwrap();
+    queue.host.sh(&format!("mkfifo {:?}", queue.path("intents/pipe")));
+
+    let run = deferred(&fleet, &["collect"]).exits(1);
+    assert_eq!(result(&run)["unreadable"].as_array().unwrap().len(), 3);
+    assert!(!run.stdout.contains("private words"));
+    let pruned = deferred(&fleet, &["prune", "--older-than-days", "1"]).exits(1);
+    assert_eq!(ids(&pruned, "host1"), ["path", "link"]);
+
+    std::fs::remove_dir_all(&queue.folder).unwrap();
+    symlink(private.parent().unwrap(), &queue.folder).unwrap();
+    fleet.run(["deferred", "create", "hi"]).exits(1).warns("has a link");
+    assert_eq!(queue.host.sh("ls -A private"), "notes.json");
+}
+
+#[test]
+fn an_intent_that_cannot_be_started_names_the_file_in_its_way() {
+    let (fleet, queue) = start();
+    queue.plant("x", json!({}));
+    queue.host.write(queue.path("claims/x"), "");
+    fleet.run(["deferred", "run-due"]).exits(1).warns("claims/x.json");
+    std::fs::remove_file(queue.path("claims/x")).unwrap();
+    queue.wait_for("x", "completed");
+}

@@ -1,0 +1,111 @@
+//! codex-toys and the built-in toybox on one queue. The other modules run our controller against
+//! real releases too, when `CODEX_TOYS` names them.
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+use testbed::{Dialect, Fleet, Run, Setup, Toybox};
+
+use super::{Shelves, collect, deferred, ids};
+use crate::common::result;
+
+#[test]
+fn either_takes_over_the_files_of_the_other() {
+    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
+    let queue = Shelves::of(&fleet, "host1");
+    queue.host.install(Toybox::Builtin);
+    let switch = |toybox: &str| fleet.configure(&format!("[defaults]\ntoybox = {toybox:?}"));
+    let answer = |id: &str| {
+        let run = result(&deferred(&fleet, &["pull", id]).ok());
+        run["outputs"][0]["output"]["turn"]["outputText"].clone()
+    };
+
+    switch("codex-toys");
+    deferred(&fleet, &["create", "say: by toys", "--id", "a"]).ok();
+    deferred(&fleet, &["run-due"]).ok();
+    assert_eq!(collect(&fleet, &[]), ["a"]);
+    deferred(&fleet, &["create", "gate: g\nsay: by us", "--id", "b"]).ok();
+
+    switch("builtin");
+    assert_eq!(answer("a"), "by toys");
+    let mut running = fleet.spawn(["deferred", "run-due"]);
+    fleet.model.wait_at("g", 1);
+    deferred(&fleet, &["create", "say: early", "--id", "c", "--at", "2h"]).ok();
+
+    switch("codex-toys");
+    assert!(ids(&deferred(&fleet, &["run-due", "--rerun"]).ok(), "host1").is_empty());
+    fleet.model.release("g");
+    running.finish().ok();
+    assert_eq!(answer("b"), "by us");
+
+    switch("builtin");
+    let laptop = fleet.another_controller();
+    let collect = || {
+        ids(
+            &Run::of(fleet.command_on(&laptop[0]).args(["deferred", "collect", "--json"])).ok(),
+            "host1",
+        )
+    };
+    assert_eq!(collect(), ["b"]);
+    switch("codex-toys");
+    queue.edit("intents/c", "/runAt", super::LONG_AGO);
+    assert_eq!(ids(&deferred(&fleet, &["run-due"]).ok(), "host1"), ["c"]);
+    assert_eq!(collect(), ["c"]);
+    switch("builtin");
+    assert!(collect().is_empty());
+    fleet.wait_until_idle();
+    assert_eq!(fleet.model.turns().len(), 3);
+}
+
+testbed::matrix!(toys: its_client_works_against_our_toybox);
+
+fn its_client_works_against_our_toybox(setup: Setup) {
+    let fleet = setup.start();
+    let Toybox::Toys(dialect) = fleet.toybox else { unreachable!() };
+    let Some(program) = dialect.real() else {
+        let note =
+            format!("note: the client of codex-toys {dialect} did not run; see CODEX_TOYS\n");
+        return std::io::stderr().write_all(note.as_bytes()).unwrap();
+    };
+    let host = fleet.host("host1");
+    host.install(Toybox::Builtin);
+    let client = |args: &[&str]| -> Value {
+        let mut command = fleet.controller.command(program);
+        command.args(["--ssh", "host1", "--cwd"]).arg(host.workspace()).arg("--toybox-command");
+        command.arg(host.home.join(".local/share/codex-fleet/bin/codex-fleet"));
+        command.args([dialect.name("workspace"), dialect.name("deferred")]);
+        Run::of(command.args(args).arg("--json")).ok().json()
+    };
+    let create = |id: &str, at: &str| {
+        let params =
+            json!({"id": id, "runAt": at, "target": {"kind": "turn", "prompt": "say: hi"}});
+        client(&["create", "--params-json", &params.to_string()])
+    };
+    assert_eq!(create("now", "2020-01-01")["intent"]["runAt"], super::LONG_AGO);
+    create("far", "2099-01-01T00:00:00Z");
+    let queue = Shelves { host: host.clone(), folder: Dialect::V139.queue(&host.workspace()) };
+    queue.wait_for("now", "completed");
+    queue.plant("found", json!({}));
+    assert_eq!(
+        client(&["run-due"])["executions"][0]["output"]["turn"]["outputText"],
+        "echo: found"
+    );
+    assert_eq!(client(&["cancel", "far"])["intent"]["status"], "canceled");
+    assert_eq!(client(&["pull", "now"])["outputs"][0]["output"]["turn"]["outputText"], "hi");
+    assert_eq!(client(&["list"])["intents"].as_array().unwrap().len(), 3);
+    assert_eq!(client(&["collect"])["intents"].as_array().unwrap().len(), 3);
+    assert_eq!(client(&["collect"])["intents"], json!([]));
+    assert_eq!(client(&["prune", "--older-than-days", "1"])["inspected"], 3);
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    Shelves::of(&fleet, "host1").finished("a", &super::day(1), "");
+    let call = |method: &str| fleet.run(["workspace", method, "--json"]).ok();
+    assert_eq!(ids(&call("deferred.collect"), "host1"), ["a"]);
+    let again = call("deferred.collect");
+    assert!(ids(&again, "host1").is_empty());
+    assert_eq!(result(&again)["previousCursor"]["lastIntentId"], "a");
+}

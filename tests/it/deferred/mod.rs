@@ -1,0 +1,133 @@
+//! The deferred queue.
+
+mod builtin;
+mod collect;
+mod interop;
+mod lifecycle;
+mod toys;
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use testbed::{Dialect, Fleet, Host, Run, Toybox};
+
+const LONG_AGO: &str = "2020-01-01T00:00:00.000Z";
+
+/// Makes a test of each `fn(Setup)` for the built-in toybox and each dialect of codex-toys.
+macro_rules! with_every_queue {
+    ($($test:ident),+ $(,)?) => {
+        $(mod $test {
+            testbed::matrix!(@case $test ssh_builtin Ssh Builtin);
+            testbed::matrix!(@toys $test);
+        })+
+    };
+}
+use with_every_queue;
+
+/// `deferred ARGS --json`.
+#[track_caller]
+fn deferred(fleet: &Fleet, args: &[&str]) -> Run {
+    fleet.run([&["deferred"], args, &["--json"]].concat())
+}
+
+/// The ids in a host's reply to `list`, `collect`, `prune` or `run-due`.
+#[track_caller]
+fn ids(run: &Run, host: &str) -> Vec<String> {
+    let result = &run.host(host)["result"];
+    let all = result.get("intents").or(result.get("executions")).and_then(Value::as_array);
+    let id = |it: &Value| it.get("intent").unwrap_or(it)["id"].as_str().unwrap().to_owned();
+    all.into_iter().flatten().map(id).collect()
+}
+
+/// What the first host's collect brings.
+#[track_caller]
+fn collect(fleet: &Fleet, more: &[&str]) -> Vec<String> {
+    ids(&deferred(fleet, &[&["collect"], more].concat()).ok(), "host1")
+}
+
+/// A host's queue, as files.
+struct Shelves {
+    host: Host,
+    folder: PathBuf,
+}
+
+impl Shelves {
+    fn of(fleet: &Fleet, host: &str) -> Self {
+        let dialect =
+            if let Toybox::Toys(dialect) = fleet.toybox { dialect } else { Dialect::V139 };
+        let host = fleet.host(host).clone();
+        Self { folder: dialect.queue(&host.workspace()), host }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.json"))
+    }
+
+    fn read(&self, name: &str) -> Value {
+        serde_json::from_str(&self.host.read(self.path(name))).unwrap()
+    }
+
+    fn write(&self, name: &str, record: &Value) {
+        self.host.write(self.path(name), record.to_string());
+    }
+
+    fn edit(&self, name: &str, pointer: &str, value: impl Into<Value>) {
+        let mut record = self.read(name);
+        *record.pointer_mut(pointer).unwrap() = value.into();
+        self.write(name, &record);
+    }
+
+    /// A pending turn that is long due, with `changes`.
+    fn plant(&self, id: &str, changes: Value) {
+        let mut intent = json!({
+            "id": id,
+            "status": "pending",
+            "mode": "local",
+            "runAt": LONG_AGO,
+            "target": {"kind": "turn", "prompt": id},
+            "createdAt": LONG_AGO,
+            "updatedAt": LONG_AGO,
+            "attemptIds": [],
+        });
+        intent.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        self.write(&format!("intents/{id}"), &intent);
+    }
+
+    /// A turn that was due and completed at `time`.
+    fn finished(&self, id: &str, time: &str, answer: &str) {
+        let output = format!("outputs/{id}");
+        self.write(&output, &json!({"turn": {"status": "completed", "outputText": answer}}));
+        let attempt = json!({
+            "id": id,
+            "intentId": id,
+            "status": "completed",
+            "mode": "local",
+            "startedAt": time,
+            "executorId": "test",
+            "leaseExpiresAt": time,
+            "outputPath": self.path(&output),
+        });
+        self.write(&format!("attempts/{id}"), &attempt);
+        let ended =
+            json!({"status": "completed", "runAt": time, "updatedAt": time, "attemptIds": [id]});
+        self.plant(id, ended);
+    }
+
+    /// A turn whose executor died long ago.
+    fn lapsed(&self, id: &str) {
+        let lease = json!({"attemptId": "a", "claimedAt": LONG_AGO, "expiresAt": LONG_AGO, "executorId": "1"});
+        self.plant(id, json!({"status": "running", "lease": lease}));
+        self.write(&format!("claims/{id}"), &json!({"attemptId": "a", "leaseExpiresAt": LONG_AGO}));
+    }
+
+    #[track_caller]
+    fn wait_for(&self, id: &str, status: &str) {
+        let stands_so = || self.read(&format!("intents/{id}"))["status"] == status;
+        testbed::eventually(&format!("{id} is {status}"), stands_so);
+    }
+}
+
+/// Noon of a day in January 2021.
+fn day(number: u8) -> String {
+    format!("2021-01-{number:02}T12:00:00.000Z")
+}
