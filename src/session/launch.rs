@@ -11,6 +11,11 @@ use crate::text::{quote, quote_all, quote_path};
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
 pub const TURN_VARIABLE: &str = "CODEX_FLEET_TURN";
 
+/// That variable and its value, as one shell word. An id is unique only within a home.
+pub fn turn_mark(id: &str) -> String {
+    format!("\"{TURN_VARIABLE}=$HOME:\"{}", quote(id))
+}
+
 pub(super) struct Plan<'a> {
     pub launch: &'a Launch,
     pub mark: &'a str,
@@ -123,8 +128,9 @@ impl Plan<'_> {
     fn settings(&self) -> String {
         let env = self.launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let exports: String = env
-            .chain(self.turn.map(|id| (TURN_VARIABLE, id)))
-            .map(|(name, value)| format!("export {}\n", quote(&format!("{name}={value}"))))
+            .map(|(name, value)| quote(&format!("{name}={value}")))
+            .chain(self.turn.map(turn_mark))
+            .map(|assignment| format!("export {assignment}\n"))
             .collect();
         let prepend: String =
             self.launch.path_prepend.iter().map(|path| quote_path(path) + ":").collect();

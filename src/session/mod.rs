@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify};
+pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify, turn_mark};
 pub use self::marker::Facts;
 use self::peer::Peer;
 pub use self::script::{OUTPUT_LIMIT, Output, Script};

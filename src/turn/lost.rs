@@ -6,8 +6,7 @@ use super::checkout::{Checkout, Since};
 use super::transcript::Transcript;
 use super::{checks, threads};
 use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
-use crate::session::{Folder, Script, Site, TURN_VARIABLE};
-use crate::text::quote;
+use crate::session::{Folder, Script, Site, turn_mark};
 
 /// Ends the processes whose environment has `$1`, and fails if any is left. Without `/proc` there is
 /// no telling, and it exits 3.
@@ -22,7 +21,7 @@ exit 1"#;
 
 /// Ends every process that a turn left, and says whether none can remain.
 pub async fn sweep(site: &Site, id: &str) -> Result<bool, Fault> {
-    let script = format!("set -- {}\n{SWEEP}", quote(&format!("{TURN_VARIABLE}={id}")));
+    let script = format!("set -- {}\n{SWEEP}", turn_mark(id));
     Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }
 
@@ -83,7 +82,7 @@ async fn read(
 async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
     let script = format!(
         "if [ -r /proc/self/environ ]; then grep -qsF {} /proc/{pid}/environ; else kill -0 {pid}; fi",
-        quote(&format!("{TURN_VARIABLE}={id}"))
+        turn_mark(id)
     );
     Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }

@@ -182,7 +182,7 @@ op_commit() {
   commit=$head
   if [ "$tree" != "$(git rev-parse -q --verify "HEAD^{tree}")" ]; then
     [ "$(git config --type=bool commit.gpgSign)" = true ] && sign=-S || sign=
-    commit=$(git commit-tree $sign ${head:+-p "$head"} -m "$2" "$tree") || exit
+    commit=$(git commit-tree ${sign:+"$sign"} ${head:+-p "$head"} -m "$2" "$tree") || exit
   fi
   git update-ref -m "codex-fleet job commit" "refs/heads/$1" "$commit" "$tip" &&
     git symbolic-ref HEAD "refs/heads/$1" || exit

@@ -37,6 +37,16 @@ fn the_same_request_again_attaches(setup: Setup) {
 }
 
 #[test]
+fn the_end_of_a_turn_spares_its_namesake_in_another_home() {
+    let fleets = [(); 2].map(|()| Fleet::start(1, Toybox::None));
+    let mut first = spawn_turn(&fleets[0], "gate: end", &["--request-id", "twin"]);
+    fleets[0].model.wait_at("end", 1);
+    turn(&fleets[1], "run: true", &["--request-id", "twin"]).ok();
+    fleets[0].model.release("end");
+    first.finish().ok();
+}
+
+#[test]
 fn controllers_that_race_send_each_prompt_once() {
     let fleet = Fleet::start(3, Toybox::Builtin);
     let laptop = fleet.another_controller();
