@@ -3,7 +3,8 @@
 use serde_json::json;
 use testbed::{Dialect, Fleet, OLD_CODEX, Run, Setup, Signal, Toybox, Transport, eventually};
 
-use super::{assert_untrusted, delegate, job_of, list, read, result, start};
+use super::{assert_untrusted, delegate, job_of, list, read, start};
+use crate::common::{codes, result};
 
 testbed::matrix!(all: a_delegation_is_started_read_and_continued);
 
@@ -25,7 +26,7 @@ fn a_delegation_is_started_read_and_continued(setup: Setup) {
         return assert_eq!(fleet.model.turns().len(), 0);
     }
     let job = job_of(&run);
-    assert_eq!(result(run)["finalMessage"], "first");
+    assert_eq!(result(&run.ok())["finalMessage"], "first");
     assert_eq!(job_of(&fleet.run(&words).ok()), job);
 
     let reading = read(&fleet, &job);
@@ -42,7 +43,7 @@ fn a_delegation_is_started_read_and_continued(setup: Setup) {
     fleet.run(["workspace", "delegate", "read", &job]).ok().prints("second").warns("complete");
     assert_eq!(list(&fleet).as_array().unwrap().len(), 1);
     assert_eq!(list(&fleet)[0]["title"], "Review");
-    let diff = result(fleet.run(["job", "diff", &job, "--json"]));
+    let diff = result(&fleet.run(["job", "diff", &job, "--json"]).ok());
     assert_eq!(diff["files"], json!(["repos/api/one", "repos/api/two"]));
     assert_eq!(host.sh("git -C repo status --porcelain"), "?? repos/");
 
@@ -66,10 +67,6 @@ fn mixed(setup: impl FnOnce(Setup) -> Setup) -> Fleet {
 /// A turn's processes are found by its id, on the whole machine, so no two tests may share one.
 fn request_id(fleet: &Fleet) -> &str {
     fleet.hosts.folder().to_str().unwrap()
-}
-
-fn codes(run: Run) -> Vec<serde_json::Value> {
-    run.results().iter().map(|entry| entry["error"]["code"].clone()).collect()
 }
 
 #[test]
@@ -102,10 +99,10 @@ fn a_target_leaves_the_workspace_only_when_it_says_so_and_is_allowed_to() {
         ("~/repo-next", "bad_request", "~/repo-next is an absolute path"),
         ("@/README.md", "folder_missing", "@/README.md is not a folder"),
     ] {
-        assert_eq!(codes(fleet.run(words(cwd)).exits(1).prints(message)), [code; 2]);
+        assert_eq!(codes(&fleet.run(words(cwd)).exits(1).prints(message)), [code; 2]);
     }
     let allowed = |cwd| [&words(cwd)[..], &["--allow-absolute-cwd"]].concat();
-    assert_eq!(codes(fleet.run(allowed("@/out"))), ["bad_request"; 2]);
+    assert_eq!(codes(&fleet.run(allowed("@/out"))), ["bad_request"; 2]);
     assert_eq!((fleet.model.turns().len(), list(&fleet)), (0, json!([])));
 
     fleet.run(words("@/in")).ok().prints("/repo/repos/api\"");
@@ -163,7 +160,7 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
             assert_eq!(entry["result"]["latestStatus"], "inProgress");
         }
         let early = elsewhere(&["delegate", "send", &job, "early", "--wait", "--json"]);
-        assert_eq!(codes(early.exits(1).prints("is still running")), ["bad_request"; 2]);
+        assert_eq!(codes(&early.exits(1).prints("is still running")), ["bad_request"; 2]);
         assert_eq!(states(), json!(["active", "active"]));
 
         drop(running);
@@ -171,7 +168,10 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
             fleet.processes().iter().map(|process| process.signal(Signal::KILL)).count() == 0
         });
         assert_eq!(states(), json!(["failed", "failed"]));
-        assert_eq!(codes(fleet.run(["job", "wait", &job, "--json"])), ["runner_lost", "turn_lost"]);
+        assert_eq!(
+            codes(&fleet.run(["job", "wait", &job, "--json"])),
+            ["runner_lost", "turn_lost"]
+        );
         elsewhere(&["delegate", "send", &job, "again", "--wait"]).ok().prints("echo: again");
         assert_eq!(states(), json!(["complete", "complete"]));
         for host in ["host1", "host2"] {

@@ -7,6 +7,8 @@ mod toybox;
 use serde_json::Value;
 use testbed::{Fleet, Host, Rpc, Run, Setup};
 
+use crate::common::result;
+
 const FILE: &str = "repo/.codex/workspace/local/delegations.json";
 
 /// A fleet whose workspaces have a folder `repos/api`.
@@ -29,20 +31,14 @@ fn job_of(run: &Run) -> String {
     run.json()["job"].as_str().unwrap().to_owned()
 }
 
-/// The first host's result.
-#[track_caller]
-fn result(run: Run) -> Value {
-    run.ok().results()[0]["result"].take()
-}
-
 #[track_caller]
 fn read(fleet: &Fleet, id: &str) -> Value {
-    result(fleet.run(["delegate", "read", id, "--json"]))
+    result(&fleet.run(["delegate", "read", id, "--json"]).ok())
 }
 
 #[track_caller]
 fn list(fleet: &Fleet) -> Value {
-    result(fleet.run(["delegate", "list", "--json"]))["delegations"].take()
+    result(&fleet.run(["delegate", "list", "--json"]).ok())["delegations"].take()
 }
 
 #[track_caller]
