@@ -58,10 +58,8 @@ impl Command {
             Format::Jsonl => output::json_line(
                 &json!({"type": "listening", "url": server.url(), "hosts": names}),
             ),
-            Format::Text => {
-                output::err(format_args!("Serving {} until Ctrl-C, at:", fold(names)));
-                output::out(format!("{}\n", server.url()))
-            }
+            Format::Text => output::out(format!("{}\n", server.url()))
+                .map(|()| output::err(format_args!("serving {} until Ctrl-C", fold(names)))),
         };
         server.run().await;
         Ok(Exit::Ok)

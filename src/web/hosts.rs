@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Query, State};
+use axum::extract::{Path, Query, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
@@ -11,8 +11,11 @@ use tokio::sync::mpsc;
 
 use super::api::{Body, Reply, results};
 use super::hub::{HostLine, Hub};
+use crate::fleet::deferred::Queues;
 use crate::fleet::{CALL_TIMEOUT, Event, Fleet, Visit};
 use crate::ops::preflight::preflight;
+use crate::protocol::deferred::Run;
+use crate::protocol::{Code, Fault};
 
 /// Hosts by name or pattern. Without any, all of the server's.
 #[derive(Deserialize)]
@@ -31,6 +34,8 @@ pub fn routes() -> Router<Arc<Hub>> {
         .route("/hosts", get(list))
         .route("/preflight", post(check))
         .route("/usage", get(usage))
+        .route("/deferred", get(deferred))
+        .route("/hosts/{host}/deferred/{id}", get(deferred_run))
 }
 
 async fn list(State(hub): State<Arc<Hub>>) -> Reply {
@@ -66,4 +71,26 @@ async fn usage(State(hub): State<Arc<Hub>>, Query(period): Query<Period>) -> Rep
     let since = period.since.map(|text| crate::fleet::usage::since(&text, &now)).transpose()?;
     let (fleet, hosts) = (&hub.service.jobs().fleet, hub.service.hosts(None)?);
     Ok(results(&fleet.usage(&hosts, since, now.time_zone()).await))
+}
+
+/// Like the next, it only looks: no cursor moves.
+async fn deferred(State(hub): State<Arc<Hub>>) -> Reply {
+    let queues = Queues::new(hub.service.jobs().fleet.clone());
+    Ok(results(&queues.list(&hub.service.hosts(None)?, None).await))
+}
+
+async fn deferred_run(
+    State(hub): State<Arc<Hub>>,
+    Path((host, id)): Path<(String, String)>,
+) -> Reply {
+    let queues = Queues::new(hub.service.jobs().fleet.clone());
+    let report = queues.read(&[hub.host(Some(&host))?], &id, true).await;
+    let outcome = &report.entries[0].outcome;
+    let Some(run) = outcome.result_as::<Run>() else {
+        let unread = || Fault::new(Code::BadReply, "the host's reply is not understood");
+        return Err(outcome.error.clone().unwrap_or_else(unread).into());
+    };
+    let failure = run.intent.error.as_ref().map(|it| json!({"message": it, "hint": run.hint}));
+    let error = failure.unwrap_or_else(|| json!(outcome.error));
+    Ok(Json(json!({"answer": run.answer(), "output": run.output(), "error": error})))
 }

@@ -34,7 +34,9 @@ export function deferredView() {
   const load = loader(body, "Reading the queues…", async () => {
     /** @type {import("./types.js").Report<{intents: Intent[]}>} */
     const { results } = await request("deferred");
-    rows = results.flatMap(({ host, result }) =>
+    // A host without a toybox has no queue to be missing from the list.
+    const queues = results.filter((it) => it.error?.code !== "unsupported");
+    rows = queues.flatMap(({ host, result }) =>
       (result?.intents ?? []).map((intent) => {
         const { prompt, automation, taskId } = intent.target;
         return { host, intent, title: automation ?? taskId ?? prompt ?? intent.id };
@@ -42,7 +44,7 @@ export function deferredView() {
     );
     rows.sort((a, b) => b.intent.runAt.localeCompare(a.intent.runAt));
     draw();
-    return [gaps(results), list, rest];
+    return [gaps(queues), list, rest];
   });
 
   function draw() {
@@ -60,7 +62,7 @@ export function deferredView() {
       !rows.length &&
         empty(
           "Nothing is deferred",
-          "`codex-fleet deferred create PROMPT --at 2h` leaves work for the hosts to do while you are away.",
+          "`codex-fleet deferred create PROMPT --at 02:00` leaves work for the hosts to do while you are away.",
         ),
       rows.length > 0 && !shown.length && empty("Nothing matches"),
       shown.length > ROW_LIMIT &&
@@ -97,15 +99,16 @@ function element(row) {
 function outcome({ host, intent, title }) {
   const place = h("div", "outcome");
   loader(place, "Reading…", async () => {
-    /** @type {{answer?: string, error?: import("./types.js").Fault}} */
-    const { answer, error } = await request(
+    /** @type {{answer?: string, output?: unknown, error?: import("./types.js").Fault}} */
+    const { answer, output, error } = await request(
       `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`,
     );
     return [
       (title.length > 80 || title.includes("\n")) && h("p", "said", title),
       answer && h("div", "message", prose(answer)),
+      !answer && !error && Boolean(output) && h("pre", {}, JSON.stringify(output, null, 2)),
       error && problem(error),
-      h("p", "dim", answer || error ? "" : "No result. ", h("code", {}, intent.id)),
+      h("p", "dim", output || error ? "" : "No result. ", h("code", {}, intent.id)),
     ];
   })();
   return place;

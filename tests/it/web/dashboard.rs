@@ -1,7 +1,7 @@
 //! The dashboard, as a person uses it.
 
 use serde_json::json;
-use testbed::{Browser, Fleet, Relay, Signal, Toybox};
+use testbed::{Browser, Fleet, Relay, Signal, Toybox, eventually};
 
 use super::Server;
 
@@ -160,4 +160,30 @@ fn text_from_hosts_stays_text() {
     let forced =
         "{ try { document.body.innerHTML = '<i>'; } catch (error) { return error.name; } }";
     assert_eq!(page.eval(&format!("(() => {forced})()")), "TypeError");
+}
+
+#[test]
+fn looking_at_deferred_results_moves_no_cursor() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let server = Server::start(fleet.command(), &[]);
+    let page = server.browser();
+    page.press("2");
+    page.sees("#view", "Nothing is deferred");
+
+    fleet.model.script("Nightly", "@host2 fail: 429\nsay: all is well on {host}");
+    fleet.run(["deferred", "create", "Nightly"]).ok();
+    eventually("both have run", || {
+        let list = server.get("/api/deferred").is(200).body;
+        list.contains(r#""status":"completed""#) && list.contains(r#""status":"failed""#)
+    });
+    page.click("section > header button");
+    page.click("summary:has(.completed)");
+    page.sees(".outcome", "all is well on host1");
+    page.click("summary:has(.failed)");
+    page.sees(".outcome .problem", "429");
+    assert_eq!(page.errors(), NO_ERRORS);
+
+    for result in fleet.run(["deferred", "collect", "--json"]).ok().results() {
+        assert_eq!(result["result"]["intents"].as_array().unwrap().len(), 1, "{result}");
+    }
 }

@@ -42,6 +42,7 @@ impl Browser {
         args.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         let wishes = json!({"capabilities": {"alwaysMatch": {
             "goog:chromeOptions": {"binary": paths::system("chromium"), "args": args},
+            "timeouts": {"script": crate::PATIENCE.as_millis()},
             "goog:loggingPrefs": {"browser": "SEVERE"},
         }}});
         let reply = http::http("POST", &url, &[], &wishes.to_string()).is(200).json();
