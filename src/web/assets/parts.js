@@ -58,7 +58,7 @@ export function gaps(entries) {
   const failed = entries.filter((it) => it.error).map(subject);
   const summary = [
     badge("warning", "Incomplete"),
-    h("span", "dim", `Could not read all of ${names(failed)}`),
+    h("span", "dim", `Trouble on ${names(failed)}`),
   ];
   return (
     failed.length > 0 &&
