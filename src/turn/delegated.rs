@@ -119,7 +119,7 @@ async fn hide_state(host: &Site, session: &Session) -> Result<(), Fault> {
     let name = if session.toybox_version() == Some("0.139") { "workspace" } else { "workbench" };
     let folder = format!(".codex/{name}/local");
     let script = format!(
-        "[ -e {folder}/.gitignore ] || {{ mkdir -p {folder} && echo '*' >{folder}/.gitignore; }}"
+        "[ -e {folder}/.gitignore ] || {{ mkdir -p {folder} && set -C && echo '*' >{folder}/.gitignore; }}"
     );
     let output = host.run(Script::raw_shell(script)).await?;
     output.checked(Code::Storage, &format!("cannot write to {folder}")).map(drop)

@@ -59,10 +59,13 @@ impl Store {
         &self,
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let folder = local::make(&self.workspace)?;
+        local::make(&self.workspace)?;
         // A file of its own, since NFS cannot lock a folder.
-        let lock = folder.join("delegations.lock");
-        let _lock = File::create(&lock)
+        let lock = local::path(&self.workspace, "delegations.lock")?;
+        let _lock = File::options()
+            .append(true)
+            .create(true)
+            .open(&lock)
             .and_then(|file| file.lock().map(|()| file))
             .map_err(|error| Fault::storage(&lock, error))?;
         let stored = self.load()?;
@@ -70,14 +73,17 @@ impl Store {
         contents.delegations.iter_mut().for_each(|record| self.catch_up(record));
         let answer = change(&mut contents.delegations)?;
         if contents != stored {
-            let (path, text) = (folder.join(FILE), format!("{:#}\n", serde_json::json!(contents)));
+            let (path, text) = (
+                local::path(&self.workspace, FILE)?,
+                format!("{:#}\n", serde_json::json!(contents)),
+            );
             crate::atomic::replace(&path, text.as_bytes()).map_err(|e| Fault::storage(&path, e))?;
         }
         Ok(answer)
     }
 
     fn load(&self) -> Result<Contents, Fault> {
-        let path = self.workspace.join(local::PATH).join(FILE);
+        let path = local::path(&self.workspace, FILE)?;
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Contents::default()),
             Err(error) => Err(Fault::storage(&path, error)),

@@ -136,3 +136,23 @@ fn what_we_do_not_know_is_kept_and_a_damaged_file_is_named_and_left() {
     assert_eq!(host.read(FILE), r#"{"delegations": [{"id": "#);
     assert_eq!(fleet.model.turns().len(), 0);
 }
+
+#[test]
+fn a_link_among_the_files_is_not_written_through() {
+    let fleet = fleet();
+    let host = &fleet.hosts[0];
+    host.write("other/file", "{}");
+    for (link, target) in [
+        ("local/delegations.lock", "other/file"),
+        ("local/delegations.json", "other/file"),
+        ("local/.gitignore", "other/new"),
+        ("local", "other"),
+    ] {
+        let link = format!("repo/.codex/workspace/{link}");
+        host.sh(&format!(
+            "rm -rf repo/.codex; mkdir -p $(dirname {link}); ln -s ~/{target} {link}"
+        ));
+        fleet.run(super::delegate("hi", &[])).exits(1).prints(&format!("{link}: it is a link"));
+        assert_eq!([host.sh("ls -A other"), host.read("other/file")], ["file", "{}"]);
+    }
+}
