@@ -54,7 +54,7 @@ pub struct Global {
     #[arg(long, global = true, value_name = "MS", conflicts_with = "timeout", help_heading = LIMITS, hide_short_help = true)]
     timeout_ms: Option<u64>,
     /// For reaching a host, and again for its shell to answer
-    #[arg(long, global = true, value_name = "DURATION", default_value = "15s", value_parser = input::duration, help_heading = LIMITS, hide_short_help = true)]
+    #[arg(long, global = true, value_name = "DURATION", default_value = CONNECT_TIMEOUT, value_parser = input::duration, help_heading = LIMITS, hide_short_help = true)]
     connect_timeout: Duration,
     /// Roll out in batches, such as 1,25%; the last size repeats, and a failure stops the rest
     #[arg(long, global = true, value_name = "SIZES", value_delimiter = ',', help_heading = LIMITS)]
@@ -79,6 +79,8 @@ pub struct Global {
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = OUTPUT)]
     pub verbose: u8,
 }
+
+const CONNECT_TIMEOUT: &str = "15s";
 
 const HOSTS: &str = "Hosts";
 const LIMITS: &str = "Limits";
@@ -126,10 +128,13 @@ impl Global {
         }
     }
 
-    /// The options that choose hosts and limit a turn, as arguments for a later command.
+    /// The options that choose hosts and limit the work on them, as arguments for a later command.
     pub fn lasting_args(&self) -> Vec<String> {
         let text = |value: serde_json::Value| value.as_str().map(str::to_owned);
         let timeout = self.limits().timeout.map(|limit| limit.as_millis().to_string());
+        let parallel = Some(self.parallel.get()).filter(|it| *it != Limits::default().parallel);
+        let connect = Some(self.connect_timeout)
+            .filter(|it| input::duration(CONNECT_TIMEOUT).ok() != Some(*it));
         let single = [
             ("inventory", self.inventory.as_ref().map(|path| path.to_string_lossy().into_owned())),
             ("hosts", self.pattern.clone()),
@@ -139,6 +144,8 @@ impl Global {
             ("toybox-command", self.toybox_command.clone()),
             ("codex-command", self.codex_command.clone()),
             ("timeout-ms", timeout),
+            ("parallel", parallel.map(|parallel| parallel.to_string())),
+            ("connect-timeout", connect.map(|limit| format!("{}ms", limit.as_millis()))),
         ];
         let ssh = self.ssh.iter().map(|target| format!("--ssh={target}"));
         let codex = self.codex_arg.iter().flatten().map(|arg| format!("--codex-arg={arg}"));

@@ -147,7 +147,8 @@ pub fn names<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
     }
 }
 
-fn is_routine(status: Status) -> bool {
+/// It asks nothing of the agent.
+pub fn is_routine(status: Status) -> bool {
     matches!(status, Status::Ok | Status::Queued | Status::Running)
 }
 

@@ -85,7 +85,8 @@ impl Server {
             Arc::new(Entry { subject, outcome: Outcome::ok(result), duration_ms: None })
         };
         let entries = self.hosts(on.hosts.as_ref())?.into_iter().map(entry).collect();
-        Ok(Json(Answer::whole(&Report { job: None, entries })))
+        let answer = Answer::whole(&Report { job: None, entries });
+        Ok(Json(answer.note("No host was contacted: `ok` means only that you may use it.")))
     }
 
     /// Check that hosts are ready for a job: reachable, with Codex installed and logged in, and a

@@ -4,7 +4,7 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Call, names};
+use super::answer::{Answer, Call, is_routine, names};
 use super::hosts::Hosts;
 use crate::fleet::job::View;
 use crate::fleet::service::{Taken, tied};
@@ -73,7 +73,7 @@ impl Standing {
         let withholds = answers == Answers::AtTheEnd
             && statuses().any(|status| matches!(status, Status::Queued | Status::Running));
         let mut answer = Answer::of(&self.report, |entry| {
-            let is_withheld = withholds && entry.outcome.status == Status::Ok;
+            let is_withheld = withholds && is_routine(entry.outcome.status);
             Some(digest(entry.outcome.result_as()?, entries.len())).filter(|_| !is_withheld)
         });
 

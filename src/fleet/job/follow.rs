@@ -64,7 +64,9 @@ impl Task {
 
     /// Journals how a turn that has been sent stands.
     pub async fn note(&mut self, outcome: Outcome, duration_ms: Option<u64>) {
-        if (&outcome, duration_ms) == (&self.turn.outcome, self.turn.duration_ms) {
+        // A server reads the journal, where another command's older news can have buried a request.
+        let insists = self.shared.served.is_some() && outcome.status == Status::NeedsInput;
+        if (&outcome, duration_ms) == (&self.turn.outcome, self.turn.duration_ms) && !insists {
             return;
         }
         (self.turn.outcome, self.turn.duration_ms) = (outcome, duration_ms);

@@ -172,6 +172,8 @@ fn secret_keys(table: &Table) -> Vec<String> {
 
 fn holds_secret(key: &str, value: &Value) -> bool {
     match value {
+        // A folder's name can look like a key.
+        Value::String(_) if key == "command" => false,
         Value::String(text) => is_secret(&format!("{key}={text}")),
         Value::Array(items) => items.iter().any(|item| holds_secret("", item)),
         Value::Table(table) => !secret_keys(table).is_empty(),

@@ -56,6 +56,13 @@ fn one_table_is_merged_through_a_link_and_kept_up_to_date() {
     run(laptop, "-i fleet.toml -H b mcp install").ok().prints("Rewrote");
     let table = table.replace("--hosts=a", "--hosts=b").replace('\n', "\r\n");
     assert_eq!(laptop.read(CONFIG), mine.to_owned() + &table);
+
+    // The server must understand every option that is written for it.
+    let options = "--ssh x[1-2] --cwd ~/r --toybox none --remote-path-prepend a:b --toybox-command t \
+                   --codex-command c --codex-arg -x --timeout 1m --parallel 3 --connect-timeout 2s";
+    run(laptop, &format!("mcp install {options}")).ok();
+    assert_eq!(laptop.read(CONFIG).matches("\"--").count(), 10);
+    assert_eq!(doctor(laptop, ""), "good");
 }
 
 #[test]
