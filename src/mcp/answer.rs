@@ -186,7 +186,7 @@ fn fit(rows: Vec<Row>) -> Vec<Row> {
 }
 
 /// No text longer than `limit` bytes, and no list longer than such a text would hold paths.
-fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
+pub fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
     match value {
         Value::String(text) if text.len() > limit => {
             *clipped = true;

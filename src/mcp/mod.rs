@@ -3,6 +3,7 @@
 //! No tool approves a request, chooses a sandbox or runs a shell command. Those stay with a person.
 
 mod answer;
+mod collect;
 pub mod config;
 mod hosts;
 mod jobs;
@@ -42,7 +43,10 @@ pub async fn serve(
 ) -> Result<(), Fault> {
     let server = Server {
         service,
-        tools: Server::host_tools() + Server::job_tools() + Server::workspace_tools(),
+        tools: Server::host_tools()
+            + Server::job_tools()
+            + Server::workspace_tools()
+            + Server::collect_tools(),
     };
     match server.serve((input, output)).await {
         Ok(running) => running.waiting().await.map(drop).map_err(|error| {

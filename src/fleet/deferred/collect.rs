@@ -73,6 +73,14 @@ impl Queues {
 }
 
 impl Delivery {
+    /// The user has had only the first `given` results of each host. The next collect has the rest.
+    pub fn limit(&mut self, given: impl Fn(&HostName) -> usize) {
+        for parcel in self.parcels.iter_mut().filter(|it| given(&it.host) < it.rows.len()) {
+            parcel.rows.truncate(given(&parcel.host));
+            parcel.receipt = None;
+        }
+    }
+
     /// Gives the hosts whose cursors could not be moved. This journal will not give their results
     /// again, and its next collect moves them.
     pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {

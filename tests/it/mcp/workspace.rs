@@ -25,6 +25,46 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
 }
 
 #[test]
+fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all() {
+    let fleet = Fleet::start(2, Toybox::Toys(Dialect::V139));
+    fleet.host("host1").install(Toybox::Builtin);
+    for (id, prompt) in [("a", "huge: 8000"), ("b", "huge: 50000"), ("c", "say: short")] {
+        fleet.run(["deferred", "create", prompt, "--id", id]).ok();
+    }
+    fleet.run(["deferred", "run-due"]).ok();
+    testbed::eventually("all have ended", || {
+        let listed = fleet.run(["deferred", "list", "--json"]).ok().stdout;
+        listed.matches(r#""status": "completed""#).count() == 6
+    });
+
+    let mut agent = Agent::start(&fleet, &[]);
+    let (mut got, mut calls) = (Vec::new(), 0);
+    loop {
+        let answer = agent.call("fleet_collect", json!({}));
+        assert!(answer.to_string().len() < 32_000);
+        calls += 1;
+        for row in answer["results"].as_array().unwrap() {
+            for it in row["result"]["intents"].as_array().unwrap() {
+                let (id, length) = (&it["id"], it["finalMessage"].as_str().unwrap().len());
+                got.push(
+                    format!("{} {id} {length} {}", row["host"], it["clipped"]).replace('"', ""),
+                );
+            }
+        }
+        if answer["next"].is_null() {
+            break;
+        }
+    }
+    got.sort();
+    let each = |host| ["a 8000 null", "b 10003 true", "c 5 null"].map(|it| format!("{host} {it}"));
+    assert_eq!((got, calls), ([each("host1"), each("host2")].concat(), 2));
+    let again = agent.call("fleet_collect", json!({}));
+    assert_eq!(column(&again, "/result/intents"), [json!([]), json!([])]);
+    let theirs = fleet.run(["deferred", "collect", "--json"]).ok().json();
+    assert!(column(&theirs, "/result/intents/2").iter().all(|third| !third.is_null()));
+}
+
+#[test]
 fn overlap_names_who_is_changing_a_file() {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host2").write("repo/README.md", "changed");
