@@ -67,7 +67,7 @@ enum Command {
     Automation(call::Automation),
     Overlap(overlap::Args),
     Usage(usage::Args),
-    #[command(subcommand)]
+    #[command(subcommand, alias = "runtime")]
     Toybox(toybox::Command),
     #[command(subcommand)]
     Mcp(mcp::Command),

@@ -68,7 +68,8 @@ impl Toybox {
             "runner.read" => reply(self.record(&params.read::<Id>()?.id)?.start()),
             "runner.seal" => reply(self.seal_turn(params.read()?).await),
             "runner.start" => reply(self.start_turn(params.read()?).await),
-            _ if let Some(verb) = method.strip_prefix("deferred.") => {
+            // The clients of codex-toys 0.140 use the second name.
+            _ if let Some(("deferred" | "dispatch", verb)) = method.split_once('.') => {
                 self.deferred(verb, params).await
             }
             _ => Err(Fault::new(Code::Unsupported, format!("Unknown toybox method: {method}"))),

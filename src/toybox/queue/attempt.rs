@@ -23,11 +23,12 @@ pub(super) enum Stage {
     Dropped,
 }
 
-pub(super) fn executor() -> String {
-    format!("codex-fleet@{}", this_machine())
-}
-
 impl Queue {
+    /// Machines can share a home, and accounts a workspace. Each knows only its own runners.
+    pub(super) fn executor(&self) -> String {
+        format!("codex-fleet@{}:{}", this_machine(), self.config.home.0.display())
+    }
+
     /// Records the result of a turn that has ended. It starts nothing.
     pub(super) fn settle(&self, order: &Order) -> Result<Stage, Fault> {
         match self.record(order)?.outcome() {
@@ -56,7 +57,7 @@ impl Queue {
         let mut intent = order.intent.clone();
         (intent.status, intent.updated_at) = (State::Running, now.clone());
         self.files.replace(Shelf::Attempts, &attempt, &attempt_record(order, &intent.id, &now))?;
-        let (expires_at, executor_id) = (NEVER.to_owned(), executor());
+        let (expires_at, executor_id) = (NEVER.to_owned(), order.executor.clone());
         intent.lease =
             Some(Lease { attempt_id: attempt, claimed_at: now, expires_at, executor_id });
         self.save(&intent)?;
@@ -94,7 +95,7 @@ impl Queue {
             "attemptId": attempt,
             "claimedAt": now,
             "leaseExpiresAt": until,
-            "executorId": executor(),
+            "executorId": self.executor(),
         });
         self.files.create(Shelf::Claims, &name, &claim)
     }
@@ -173,7 +174,7 @@ fn attempt_record(order: &Order, intent_id: &str, started_at: &str) -> Value {
         "status": State::Running,
         "mode": order.intent.mode,
         "startedAt": started_at,
-        "executorId": executor(),
+        "executorId": order.executor,
         "leaseExpiresAt": NEVER,
     })
 }

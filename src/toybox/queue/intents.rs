@@ -9,7 +9,6 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::Queue;
-use super::attempt::executor;
 use super::files::Shelf;
 use super::orders::{Order, Terms};
 use crate::protocol::deferred::{
@@ -137,7 +136,8 @@ impl Queue {
         };
         let holder = check(find()?)?.lease.map(|lease| lease.attempt_id);
         let holder = holder.or_else(|| order.as_ref().map(Order::attempt));
-        let (ours, until) = (format!("cancel-{}", executor()), now + SignedDuration::from_mins(1));
+        let (ours, until) =
+            (format!("cancel-{}", self.executor()), now + SignedDuration::from_mins(1));
         if !self.claim(id, &ours, &stamp(until), holder.as_deref())? {
             return Err(refusal("another process has claimed it".to_owned()));
         }
@@ -200,7 +200,7 @@ impl Queue {
         };
         intent.has_lapsed(&stamp(now))
             || (intent.lease.as_ref())
-                .is_some_and(|it| it.executor_id == executor() && is_dead(&it.attempt_id))
+                .is_some_and(|it| it.executor_id == self.executor() && is_dead(&it.attempt_id))
                 && intent.status == State::Running
     }
 
@@ -243,6 +243,7 @@ impl Queue {
             intent: intent.clone(),
             due,
             launch: self.config.launch.clone(),
+            executor: self.executor(),
             trouble: None,
             terms,
         })

@@ -50,6 +50,7 @@ struct Place {
 struct Which {
     #[serde(default)]
     mode: Mode,
+    #[serde(alias = "workbenchRoot")]
     workspace_root: Option<String>,
 }
 

@@ -22,6 +22,7 @@ pub(super) struct Order {
     pub intent: Intent,
     pub due: Timestamp,
     pub launch: Launch,
+    pub executor: String,
     /// Why the waiter could not start it when it last tried.
     pub trouble: Option<Fault>,
     #[serde(flatten)]
@@ -69,7 +70,7 @@ impl Order {
     /// is put back to `pending` finds the turn that it has had.
     pub fn attempt(&self) -> String {
         let replaces = self.replaces().unwrap_or_default();
-        format!("deferred-{}", digest(&[&this_machine(), self.workspace(), &self.name(), replaces]))
+        format!("deferred-{}", digest(&[&self.executor, self.workspace(), &self.name(), replaces]))
     }
 }
 

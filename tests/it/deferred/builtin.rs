@@ -176,3 +176,16 @@ fn an_intent_that_cannot_be_started_names_the_file_in_its_way() {
     std::fs::remove_file(queue.path("claims/x")).unwrap();
     queue.wait_for("x", "completed");
 }
+
+#[test]
+fn another_account_in_the_workspace_leaves_a_live_turn_alone() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
+    fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
+    deferred(&fleet, &["create", "gate: g", "--id", "x", "-H", "host1"]).ok();
+    fleet.model.wait_at("g", 1);
+    fleet.run(["deferred", "run-due", "--rerun", "-H", "host2"]).ok().warns("nothing is due");
+    fleet.run(["deferred", "cancel", "x", "-H", "host2"]).exits(1).warns("being run by");
+    fleet.model.release("g");
+    fleet.wait_until_idle();
+    assert_eq!(fleet.model.turns().len(), 1);
+}

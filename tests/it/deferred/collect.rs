@@ -45,6 +45,7 @@ fn a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over(setup: Set
     let created = deferred(&fleet, &["create", "hi", "--id", "x", "-H", "host1,host2"]).ok();
     assert_eq!(each(&created, "/result/intent/id").concat(), "x");
     deferred(&fleet, &["run-due", "-H", "host1,host2"]).ok();
+    fleet.wait_until_idle();
     assert_eq!(fleet.model.turns().len(), 1);
 
     fleet.host("host3").sh("cp -a ../host1/repo/.codex repo/");

@@ -71,7 +71,10 @@ fn its_client_works_against_our_toybox(setup: Setup) {
     host.install(Toybox::Builtin);
     let client = |args: &[&str]| -> Value {
         let mut command = fleet.controller.command(program);
-        command.args(["--ssh", "host1", "--cwd"]).arg(host.workspace()).arg("--toybox-command");
+        command
+            .args(["--ssh", "host1", "--cwd"])
+            .arg(host.workspace())
+            .arg(format!("--{}-command", dialect.subcommand()));
         command.arg(host.home.join(".local/share/codex-fleet/bin/codex-fleet"));
         command.args([dialect.name("workspace"), dialect.name("deferred")]);
         Run::of(command.args(args).arg("--json")).ok().json()
@@ -91,7 +94,10 @@ fn its_client_works_against_our_toybox(setup: Setup) {
         "echo: found"
     );
     assert_eq!(client(&["cancel", "far"])["intent"]["status"], "canceled");
-    assert_eq!(client(&["pull", "now"])["outputs"][0]["output"]["turn"]["outputText"], "hi");
+    assert_eq!(
+        client(&["read", "now", "--include-output"])["outputs"][0]["output"]["turn"]["outputText"],
+        "hi"
+    );
     assert_eq!(client(&["list"])["intents"].as_array().unwrap().len(), 3);
     assert_eq!(client(&["collect"])["intents"].as_array().unwrap().len(), 3);
     assert_eq!(client(&["collect"])["intents"], json!([]));
