@@ -49,6 +49,7 @@ tsc: linters
 
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null
+	gawk --posix --lint=fatal -f src/turn/checkout/large.awk </dev/null
 	cargo clippy --locked --all-targets -- --deny warnings
 
 # All that `cargo test` needs.

@@ -34,7 +34,7 @@ impl Args {
             let ExecResult { stdout, stderr, .. } = entry.outcome.result_as().unwrap_or_default();
             Shown { body: stdout, note: stderr }
         });
-        let op = |visit: Visit, folder| {
+        let op = move |visit: Visit, folder| {
             let command = command.clone();
             async move { exec(&visit.site, folder, &command).await }
         };
@@ -42,9 +42,9 @@ impl Args {
             return context.fan_out(&what, None, show, |visit| op(visit, Folder::Workspace)).await;
         };
         Choice { id, task: self.task }
-            .act(context, &what, show, async |jobs, mut view| {
+            .act(context, &what, show, async |jobs, view| {
                 Ok(jobs
-                    .in_each_folder(&mut view, None, |visit, place| op(visit, place.folder))
+                    .in_each_folder(&view, None, move |visit, place| op(visit, place.folder))
                     .await?)
             })
             .await

@@ -51,6 +51,7 @@ pub struct Fleet {
 pub enum Audience {
     Person,
     Agent,
+    Nobody,
 }
 
 impl Fleet {
@@ -63,7 +64,7 @@ impl Fleet {
     #[must_use]
     pub fn aside(&self) -> Self {
         let limits = Limits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
-        Self { limits, events: None, streaming: false, ..self.clone() }
+        Self { limits, events: None, streaming: false, audience: Audience::Nobody, ..self.clone() }
     }
 
     /// Runs `op` once for each host. At the time limit, which is `usual` unless the user gave one,

@@ -1,6 +1,6 @@
 //! Jobs and their hosts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -41,6 +41,8 @@ pub struct JobSummary {
     pub hosts: Vec<String>,
     /// How many tasks were last seen with each status.
     pub statuses: BTreeMap<Status, usize>,
+    /// Whether every turn has ended, and its ending has been shown.
+    pub shown: bool,
 }
 
 impl Job {
@@ -118,9 +120,11 @@ impl Journal {
             let mut statuses = db.prepare(&format!(
                 "SELECT json_quote(status) AS status, count(*) FROM turns WHERE {CURRENT} GROUP BY 1"
             ))?;
+            let mut shown = db.prepare("SELECT coalesce(min(shown), 1) FROM turns WHERE job = ?")?;
             let summarize = |job: Job| {
                 let count = |row: &rusqlite::Row| Ok((from_json(row, "status")?, row.get::<_, u32>(1)? as usize));
                 Ok(JobSummary {
+                    shown: shown.query_row([&job.id], |row| row.get(0))?,
                     hosts: hosts.query_map([&job.id], |row| row.get(0))?.collect::<Result<_, _>>()?,
                     statuses: statuses.query_map([&job.id], count)?.collect::<Result<_, _>>()?,
                     job,
@@ -146,8 +150,12 @@ impl Journal {
         .await
     }
 
-    pub async fn remove_job(&self, job: &str) -> Result<(), Fault> {
-        self.write(|db| db.execute("DELETE FROM jobs WHERE id = ?", [job]).map(drop)).await
+    pub async fn remove_jobs(&self, jobs: &HashSet<String>) -> Result<(), Fault> {
+        self.write(|db| {
+            jobs.iter()
+                .try_for_each(|job| db.execute("DELETE FROM jobs WHERE id = ?", [job]).map(drop))
+        })
+        .await
     }
 }
 

@@ -21,7 +21,7 @@ use tokio::sync::Mutex;
 pub use self::collected::{Haul, History, Inbox};
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::Owner;
-pub use self::turns::{Placement, Plan, Reply, Stage, Turn};
+pub use self::turns::{Placement, Plan, Reach, Reply, Stage, Turn};
 use crate::protocol::{Code, Fault};
 
 /// The schema's version, which SQLite keeps as `user_version`.
@@ -72,8 +72,7 @@ impl Journal {
                 Fault::new(Code::NewerFormat, message).hint("use the later release that wrote it")
             );
         }
-        let settings =
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;";
+        let settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
         connection.execute_batch(settings).map_err(failed)?;
         if format == 0 {
             let schema = include_str!("schema.sql");

@@ -32,9 +32,11 @@ CREATE TABLE turns (
     duration_ms  INTEGER,
     prompt       TEXT NOT NULL,         -- its digest
     plan         TEXT NOT NULL,         -- JSON
-    outcome      TEXT NOT NULL          -- JSON
+    outcome      TEXT NOT NULL,         -- JSON
+    shown        INTEGER NOT NULL       -- whether its ending has been put before anyone
 ) STRICT;
 CREATE INDEX turns_of_task ON turns (job, position, seq, status);
+CREATE INDEX turns_on_host ON turns (job, plan ->> 'host');
 
 -- Each `job reply`, so that the same one again does nothing twice.
 CREATE TABLE replies (

@@ -16,8 +16,14 @@ use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, dig
 pub(super) const CURRENT: &str =
     "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
 
-const NOTE: &str = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?
-    WHERE seq = ? AND version = ? AND status IN ('queued', 'running', 'needs_input', 'unknown')";
+/// The statuses that are not endings.
+const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Current,
+    Every,
+}
 
 #[derive(Clone, Debug)]
 pub struct Turn {
@@ -111,6 +117,31 @@ impl Journal {
         self.read(|db| select(db, job, "job = ?1")).await
     }
 
+    /// Every turn that the job has had on one host, in order.
+    pub async fn history_on(&self, job: &str, host: &HostName) -> Result<Vec<Turn>, Fault> {
+        self.read(|db| select_on(db, job, host)).await
+    }
+
+    /// Notes that the endings of these tasks have been shown: of every turn, or of the current one.
+    pub async fn mark_shown(
+        &self,
+        job: &str,
+        positions: &[u32],
+        turns: Reach,
+    ) -> Result<(), Fault> {
+        let query = format!(
+            "UPDATE turns SET shown = 1 WHERE job = ?1 AND position = ?2 AND NOT shown AND status NOT IN {OPEN}
+             AND (?3 OR seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = ?2))"
+        );
+        self.write(|db| {
+            let mut query = db.prepare(&query)?;
+            positions.iter().try_for_each(|position| {
+                query.execute(params![job, position, turns == Reach::Every]).map(drop)
+            })
+        })
+        .await
+    }
+
     /// Brings `turn` up to date with what other commands have written.
     pub async fn reload(&self, turn: &mut Turn) -> Result<(), Fault> {
         let prompt = turn.plan.request.prompt.clone();
@@ -140,7 +171,7 @@ impl Journal {
 
     /// Stores how a turn that has been sent stands. An ending is never overwritten.
     pub async fn note(&self, turn: &Turn) -> Result<(), Fault> {
-        self.write(|db| update(db, NOTE, turn).map(drop)).await
+        self.write(|db| note(db, turn)).await
     }
 
     /// As [`Self::note`], for news that no person is looking at. A request is stored as `unshown`,
@@ -157,7 +188,7 @@ impl Journal {
                 turn.outcome.result =
                     Some(serde_json::json!(TurnResult { unshown: Some(request), ..result }));
             }
-            update(db, NOTE, &turn).map(drop)
+            note(db, &turn)
         })
         .await
     }
@@ -180,6 +211,10 @@ impl Journal {
                 {
                     return Ok(false);
                 }
+                // Whoever goes on from an ending has no more use for it.
+                let passed =
+                    format!("UPDATE turns SET shown = 1 WHERE seq = ? AND status NOT IN {OPEN}");
+                db.prepare_cached(&passed)?.execute([last.seq])?;
                 insert_turns(db, job, std::slice::from_mut(next))?;
                 reply
                     .map(|reply| insert_reply(db, job, &next.plan.round, next.position, reply))
@@ -195,7 +230,7 @@ impl Journal {
     /// that was itself found on its hosts, may begin a task.
     pub async fn adopt(&self, job: &Job, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
         self.write(|db| {
-            let known = select(db, &job.id, "job = ?1")?;
+            let known = select_on(db, &job.id, &host.name)?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.request.id).collect();
             let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
             let tries: HashMap<_, _> = known
@@ -204,7 +239,11 @@ impl Journal {
                 .collect();
             let mut positions: HashMap<_, _> =
                 known.iter().map(|turn| (task(turn), turn.position)).collect();
-            let mut next = known.iter().map(|turn| turn.position + 1).max().unwrap_or(0);
+            let mut next = db.query_row(
+                "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?",
+                [&job.id],
+                |row| row.get(0),
+            )?;
             for turn in turns {
                 let is_old = tries
                     .get(&(task(turn), turn.plan.round.clone()))
@@ -289,7 +328,7 @@ pub(super) fn insert_turns(
         };
         let (status, outcome) = (turn.outcome.status.to_string(), to_json(&turn.outcome));
         turn.seq = db
-            .prepare_cached("INSERT INTO turns VALUES (NULL, ?, ?, 0, ?, NULL, ?, ?, ?)")?
+            .prepare_cached("INSERT INTO turns VALUES (NULL, ?, ?, 0, ?, NULL, ?, ?, ?, 0)")?
             .insert(params![job, turn.position, status, *name, plan_json(turn), outcome])?;
         turn.version = 0;
     }
@@ -307,9 +346,16 @@ fn insert_reply(
     db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
 }
 
+fn note(db: &Transaction, turn: &Turn) -> rusqlite::Result<()> {
+    let query = format!(
+        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ? WHERE seq = ? AND version = ? AND status IN {OPEN}"
+    );
+    update(db, &query, turn).map(drop)
+}
+
 fn swap(db: &Transaction, turn: &mut Turn) -> rusqlite::Result<bool> {
     let query =
-        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?, version = version + 1
+        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?, version = version + 1, shown = 0
                  WHERE seq = ? AND version = ?";
     let swapped = update(db, query, turn)?;
     turn.version += i64::from(swapped);
@@ -329,19 +375,36 @@ fn plan_json(turn: &Turn) -> String {
 }
 
 fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
-    let prompts: HashMap<String, Arc<str>> = db
-        .prepare("SELECT digest, prompt FROM prompts WHERE job = ?")?
-        .query_map([job], |row| Ok((row.get(0)?, row.get(1)?)))?
-        .collect::<Result<_, _>>()?;
+    select_with(db, condition, &[job])
+}
+
+fn select_on(db: &Transaction, job: &str, host: &HostName) -> rusqlite::Result<Vec<Turn>> {
+    select_with(
+        db,
+        "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)",
+        &[job, host.as_str()],
+    )
+}
+
+/// The first of `values` is the job.
+fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::Result<Vec<Turn>> {
+    let mut prompts = HashMap::<String, Arc<str>>::new();
+    let mut lookup =
+        db.prepare_cached("SELECT prompt FROM prompts WHERE job = ? AND digest = ?")?;
     let with_prompt = |row: &Row| {
-        let mut turn = read_turn(row)?;
-        turn.plan.request.prompt =
-            prompts.get(row.get_ref("prompt")?.as_str()?).cloned().unwrap_or_default();
+        let (mut turn, name) = (read_turn(row)?, row.get::<_, String>("prompt")?);
+        turn.plan.request.prompt = match prompts.get(&name) {
+            Some(prompt) => prompt.clone(),
+            None => {
+                let prompt = lookup.query_row([values[0], &name], |row| row.get(0))?;
+                prompts.entry(name).or_insert(prompt).clone()
+            }
+        };
         Ok(turn)
     };
     let mut query =
         db.prepare(&format!("SELECT * FROM turns WHERE {condition} ORDER BY position, seq"))?;
-    query.query_map([job], with_prompt)?.collect()
+    query.query_map(rusqlite::params_from_iter(values), with_prompt)?.collect()
 }
 
 fn read_turn(row: &Row) -> rusqlite::Result<Turn> {

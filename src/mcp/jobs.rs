@@ -136,9 +136,8 @@ impl Server {
         &self,
         Parameters(review): Parameters<Review>,
     ) -> Result<Json<Answer>, Refusal> {
-        let mut view = self.open(&review.part).await?;
-        let report =
-            self.service.jobs().diff(&mut view, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
+        let view = self.open(&review.part).await?;
+        let report = self.service.jobs().diff(&view, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
         let mut answer = Answer::of(&report, |entry| {
             let mut diff: DiffResult = entry.outcome.result_as()?;
             if let Some(file) = &review.file {

@@ -32,6 +32,14 @@ impl Fault {
         Self::new(Code::ProtocolMismatch, message)
     }
 
+    pub fn other_toybox() -> Self {
+        Self::new(
+            Code::RequestConflict,
+            "the request has been sent to this host before, when it had another kind of toybox",
+        )
+        .hint("ask the machine that sent it, with `codex-fleet job show`; or choose a new id")
+    }
+
     pub fn request_conflict() -> Self {
         Self::new(Code::RequestConflict, "the request id was used before, for another request")
             .hint("repeat the first request exactly to attach to it, or choose a new id")

@@ -129,8 +129,8 @@ cf_run() {
   read -r _ || exit
   exec 3<&0 </dev/null
   # shellcheck disable=SC2016
-  set -- sh -c '({ read -r _ <&3 && trap "" TERM && kill -s TERM -- -$$ && sleep 1 &&
-    kill -s KILL -- -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
+  set -- sh -c '({ read -r _ <&3 && trap "" TERM && kill -TERM -$$ && sleep 1 &&
+    kill -KILL -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
   if cf_has setsid; then setsid "$@"; else set -m && "$@"; fi
   exit
 }

@@ -26,7 +26,11 @@ impl Toybox {
         let marker = Marker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         if let Some(lock) = on_disk(&record, |record| record.create(marker)).await? {
-            if let Err(refusal) = self.admit(&request).await {
+            // A controller claims a turn here before it supervises it.
+            let is_claimed = self.config.home.state("claims").join(record.id()).exists();
+            let admitted =
+                if is_claimed { Err(Fault::other_toybox()) } else { self.admit(&request).await };
+            if let Err(refusal) = admitted {
                 Holder::new(record, lock).finish(refusal.clone().into());
                 return Ok(Started { existed: false, outcome: refusal.into() });
             }

@@ -28,7 +28,7 @@ done"#;
 /// Codex tells only the model of an edit that it refuses outright, or of a command that the sandbox
 /// stops. So where a turn has called tools and changed nothing, this looks in Codex's own record.
 pub(super) async fn find_untold_failures(site: &Site, talk: &mut Talk<'_>) {
-    let changed = talk.result.changes.as_ref().is_some_and(|changes| !changes.files.is_empty());
+    let changed = talk.transcript.changed_files == Some(true);
     let (Some(rollout), Some(turn)) = (&talk.rollout, &talk.result.turn_id) else { return };
     let is_plain = turn.chars().all(|c| c.is_alphanumeric() || c == '-');
     if changed || !talk.transcript.ran_tools || !is_plain {
@@ -132,7 +132,7 @@ fn judge(
         Some("read-only") => fault.hint("the sandbox was read-only; add --sandbox workspace-write"),
         _ => fault,
     };
-    if let Some(cause) = transcript.failed_edits().filter(|_| !changed) {
+    if let Some(cause) = transcript.failed_edits() {
         let fault =
             Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed");
         return Err(widen(fault.quoting(cause)));

@@ -75,6 +75,7 @@ async fn read(
     result.pid = None;
     if let Some(mut checkout) = Checkout::resume(&request.place, result) {
         result.changes = Some(checkout.changes(site, Since::End).await?);
+        transcript.changed_files = checkout.is_changed;
     }
     Ok(if ended { transcript.verdict() } else { Err(died()) })
 }

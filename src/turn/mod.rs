@@ -22,7 +22,7 @@ pub use self::checks::compile_schema;
 pub use self::lost::{recover, sweep};
 pub use self::record::{Durability, Holder, Marker, Record, Records, this_machine};
 use self::talk::Talk;
-use crate::protocol::{Code, Fault, Outcome, Phase, ToyboxKind, TurnRequest, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, Phase, ToyboxKind, TurnRequest};
 use crate::session::{Folder, Site};
 
 /// How long Codex gets to confirm an interruption.
@@ -42,6 +42,7 @@ pub async fn run(site: &Site, request: &TurnRequest, holder: &mut Holder) -> Out
         talk: Talk::new(request, holder),
         checkout: None,
         kind: None,
+        is_setting_up: false,
     };
     let ending = tokio::select! {
         biased;
@@ -64,6 +65,8 @@ struct Turn<'a> {
     /// `None` outside a repository.
     checkout: Option<Checkout>,
     kind: Option<ToyboxKind>,
+    /// A lost link does not stop `--setup`.
+    is_setting_up: bool,
 }
 
 impl Turn<'_> {
@@ -83,7 +86,9 @@ impl Turn<'_> {
         }
         if let Some(command) = &request.setup {
             self.talk.phase(Phase::Setup)?;
+            self.is_setting_up = true;
             checks::setup(&self.site, &folder, command).await?;
+            self.is_setting_up = false;
         }
 
         let (site, talk, kind) = (&self.site, &mut self.talk, &mut self.kind);
@@ -136,7 +141,9 @@ impl Turn<'_> {
         self.talk.close();
         let prompted = self.talk.prompted;
         match code {
-            Some(Code::LinkLost) if prompted => return ending.map_err(lost::with_hint),
+            Some(Code::LinkLost) if prompted || self.is_setting_up => {
+                return ending.map_err(lost::with_hint);
+            }
             Some(Code::LinkLost) => {
                 return ending.map_err(|fault| Fault { code: Code::ConnectFailed, ..fault });
             }
@@ -163,7 +170,8 @@ impl Turn<'_> {
         };
         let look = async {
             let checkout = self.checkout.as_mut()?;
-            timeout(WIND_UP_LIMIT, checkout.changes(self.host, Since::End)).await.ok()?.ok()
+            let changes = timeout(WIND_UP_LIMIT, checkout.changes(self.host, Since::End)).await;
+            Some((changes.ok()?.ok()?, checkout.is_changed))
         };
         // While Codex exits, the checkout is still only if the turn has started nothing.
         let (stopped, changes) = match litters || stopping {
@@ -171,15 +179,15 @@ impl Turn<'_> {
             true if quiet.await => (true, look.await),
             true => (false, None),
         };
-        let TurnResult { changes: known, pid, .. } = &mut self.talk.result;
-        if let Some(changes) = changes {
-            *known = Some(changes);
+        if let Some((changes, is_changed)) = changes {
+            (self.talk.result.changes, self.talk.transcript.changed_files) =
+                (Some(changes), is_changed);
         }
         if stopping && prompted && !stopped && self.talk.transcript.end.is_none() {
             let message = "we told the turn to stop, and the host did not confirm it";
             return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
         }
-        *pid = None;
+        self.talk.result.pid = None;
         if ending.is_ok() {
             let _ = timeout(WIND_UP_LIMIT, checks::find_untold_failures(self.host, &mut self.talk))
                 .await;

@@ -24,6 +24,8 @@ pub(super) struct Transcript {
     streamed: bool,
     /// Whether the turn may have started processes.
     pub ran_tools: bool,
+    /// Whether git saw this turn change anything, if git was asked.
+    pub changed_files: Option<bool>,
     last_error: Option<String>,
 }
 
@@ -119,9 +121,10 @@ impl Transcript {
         }
     }
 
-    /// Why every edit failed, if there were some and all did.
+    /// Why every edit failed, if there were some, all did, and no command has done their work.
     pub fn failed_edits(&self) -> Option<&str> {
-        self.edits.all_failed().then_some(&self.edits.cause)
+        let may_have_changed = self.changed_files.unwrap_or(self.commands.ended > 0);
+        (self.edits.all_failed() && !may_have_changed).then_some(&self.edits.cause)
     }
 
     /// Counts an edit and a command that failed without a notification.

@@ -88,9 +88,9 @@ async fn show(State(hub): State<Arc<Hub>>, Path(job): Path<String>) -> Reply {
 }
 
 async fn diff(State(hub): State<Arc<Hub>>, Path(job): Path<String>) -> Reply {
-    let mut view = hub.service.open(&job).await?;
+    let view = hub.service.open(&job).await?;
     let each = Patches::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / view.turns.len()));
-    Ok(results(&hub.service.jobs().diff(&mut view, each).await?))
+    Ok(results(&hub.service.jobs().diff(&view, each).await?))
 }
 
 async fn reply(

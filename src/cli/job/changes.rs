@@ -73,13 +73,16 @@ impl Diff {
         }
         let patches = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
-        let show = Show::each(move |entry| Shown::body(describe(entry, is_stat)))
-            .patches()
-            .and_table(|_| String::new())
-            .advice(overlaps);
+        let show = Show::each(move |entry| Shown {
+            body: describe(entry, is_stat),
+            note: left_out(entry),
+        })
+        .patches()
+        .and_table(|_| String::new())
+        .advice(overlaps);
         self.choice
-            .act(context, "read its changes", show, async |jobs, mut view| {
-                Ok(jobs.diff(&mut view, patches).await?)
+            .act(context, "read its changes", show, async |jobs, view| {
+                Ok(jobs.diff(&view, patches).await?)
             })
             .await
     }
@@ -121,24 +124,26 @@ impl Commit {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let show = Show::each(|entry| {
             match entry.outcome.result.as_ref().map(|it| it["branch"].as_str()) {
-                Some(Some(branch)) => Shown::body(format!("committed to {branch}")),
-                Some(None) => Shown::body("nothing to commit"),
+                Some(Some(branch)) => {
+                    Shown { body: format!("committed to {branch}"), note: left_out(entry) }
+                }
+                Some(None) => Shown { body: "nothing to commit".to_owned(), note: left_out(entry) },
                 None => Shown::default(),
             }
         });
         let what = format!("commit its changes to {}", self.branch);
         self.choice
-            .act(context, &what, show, async |jobs, mut view| {
-                Ok(jobs.commit(&mut view, &self.branch, &self.message).await?)
+            .act(context, &what, show, async |jobs, view| {
+                Ok(jobs.commit(&view, &self.branch, &self.message).await?)
             })
             .await
     }
 }
 
 /// The exact patch that all the chosen tasks have.
-async fn one_patch(jobs: &Jobs, mut view: View) -> Result<(Arc<Entry>, DiffResult), Error> {
+async fn one_patch(jobs: &Jobs, view: View) -> Result<(Arc<Entry>, DiffResult), Error> {
     let jobs = Jobs { fleet: jobs.fleet.aside(), ..jobs.clone() };
-    let report = jobs.diff(&mut view, Patches::Exact).await?;
+    let report = jobs.diff(&view, Patches::Exact).await?;
     let choose = "choose one with -H or --task; `codex-fleet job diff` shows them all";
     if let Some((entry, fault)) =
         report.entries.iter().find_map(|entry| Some((entry, entry.outcome.error.clone()?)))
@@ -161,6 +166,14 @@ async fn one_patch(jobs: &Jobs, mut view: View) -> Result<(Arc<Entry>, DiffResul
         return Err(Error::usage(format!("the changes of {names} differ")).hint(choose));
     }
     Ok((first.clone(), first.outcome.result_as().unwrap_or_default()))
+}
+
+fn left_out(entry: &Entry) -> String {
+    let paths = entry.outcome.result.as_ref().and_then(|it| it["unwatched"].as_array());
+    let line = |path: &serde_json::Value| {
+        format!("left out, as too large: {}\n", path.as_str().unwrap_or_default())
+    };
+    paths.into_iter().flatten().map(line).collect()
 }
 
 fn describe(entry: &Entry, is_stat: bool) -> String {

@@ -3,8 +3,8 @@
 use super::Choice;
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
+use crate::fleet::Subject;
 use crate::fleet::job::View;
-use crate::fleet::{Report, Subject};
 use crate::protocol::Status;
 use crate::text::count;
 use crate::turn::checkout::Removal;
@@ -15,7 +15,7 @@ use crate::turn::checkout::Removal;
     after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force"
 )]
 pub struct Prune {
-    /// One job [default: all whose results have been seen]
+    /// One job [default: all whose results have been shown]
     id: Option<String>,
     /// Only this task of the job; repeatable
     #[arg(long, value_name = "NAME", requires = "id")]
@@ -30,7 +30,7 @@ pub struct Prune {
 
 impl Prune {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let views = self.views(context).await?;
+        let (views, unread) = self.views(context).await?;
         if context.global.dry_run {
             let tasks = views.iter().flat_map(|view| {
                 view.turns
@@ -47,41 +47,42 @@ impl Prune {
             )),
             _ => Shown::default(),
         });
-        let jobs = count(views.len(), "job");
-        let show = show.unsummed().advice(move |_| vec![format!("Looked at {jobs}.")]);
+        let mut summary = format!("Looked at {}.", count(views.len(), "job"));
+        if unread > 0 {
+            summary += &format!(
+                " Kept {} with results that have not been shown; `job wait` shows them.",
+                count(unread, "job")
+            );
+        }
+        let show = show.unsummed().advice(move |_| vec![summary.clone()]);
         context
-            .show(show, async |fleet| {
-                let jobs = context.jobs(fleet.aside())?;
-                let mut entries = Vec::new();
-                for view in views {
-                    entries.extend(jobs.prune(view, removal).await?.entries);
-                }
-                Ok(fleet.replay(Report { job: None, entries }).await)
-            })
+            .show(show, async |fleet| Ok(context.jobs(fleet)?.prune(views, removal).await?))
             .await
     }
 
-    async fn views(&self, context: &Context) -> Result<Vec<View>, Error> {
+    /// The jobs to prune, and how many more are left for their results to be read.
+    async fn views(&self, context: &Context) -> Result<(Vec<View>, usize), Error> {
         if let Some(id) = &self.id {
-            return Ok(vec![
-                Choice { id: id.clone(), task: self.task.clone() }.open(context).await?.1,
-            ]);
+            let choice = Choice { id: id.clone(), task: self.task.clone() };
+            return Ok((vec![choice.open(context).await?.1], 0));
         }
         let jobs = context.jobs(context.fleet())?;
         let hosts = context.global.names_hosts().then(|| context.hosts()).transpose()?;
         let names = hosts.map(|hosts| hosts.into_iter().map(|host| host.name).collect());
         let before = jiff::Timestamp::now()
             - jiff::SignedDuration::from_hours(24 * i64::from(self.older_than_days));
-        let mut views = Vec::new();
-        for summary in jobs.journal.jobs(usize::MAX).await? {
-            // A result that the journal does not have yet is one that nobody has read.
-            let is_seen = summary.statuses.keys().all(|status| status.is_final() || self.force);
-            if is_seen && summary.job.created_at <= before {
+        let (mut views, mut unread) = (Vec::new(), 0);
+        for summary in
+            jobs.journal.jobs(usize::MAX).await?.iter().filter(|it| it.job.created_at <= before)
+        {
+            if !summary.shown && !self.force {
+                unread += 1;
+            } else {
                 let mut view = jobs.open(&summary.job.id).await?;
                 names.iter().for_each(|names| view.keep_hosts(names));
                 views.extend(Some(view).filter(|view| !view.turns.is_empty()));
             }
         }
-        Ok(views)
+        Ok((views, unread))
     }
 }

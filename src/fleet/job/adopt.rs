@@ -91,12 +91,9 @@ async fn adopt_job(
 
 /// Journals how the job's runners on this host stand, over the session that is open.
 async fn catch_up(journal: &Journal, visit: &Visit, job: &str) -> Result<(), Fault> {
-    let is_behind = |turn: &Turn| {
-        turn.plan.host == visit.host.name
-            && turn.plan.stage == Stage::Taken
-            && !turn.outcome.status.is_final()
-    };
-    for mut turn in journal.history(job).await?.into_iter().filter(is_behind) {
+    let is_behind =
+        |turn: &Turn| turn.plan.stage == Stage::Taken && !turn.outcome.status.is_final();
+    for mut turn in journal.history_on(job, &visit.host.name).await?.into_iter().filter(is_behind) {
         let poll = Poll { id: turn.plan.request.id.clone(), from: None, wait_ms: 0 };
         if let Ok(Events { outcome, duration_ms, .. }) =
             visit.site.session().await?.call("runner.events", poll).await

@@ -8,16 +8,22 @@ use crate::protocol::{Code, Fault, STATE_PATH, TurnRequest, TurnResult};
 use crate::session::{Folder, Script};
 use crate::text::quote;
 
+/// Printed in place of a claim if a runner has had the turn.
+const RUNNER: &str = "runner";
+
 impl Task {
     /// Claims the turn; or if it is claimed already, gives what is known of it.
     pub async fn claim(&self, request: &TurnRequest) -> Result<Option<TurnResult>, Fault> {
         let fingerprint = request.fingerprint();
-        let claim =
-            format!(r#"(set -C; echo {fingerprint} >"$claim") 2>/dev/null || cat "$claim""#);
+        let claim = format!(
+            r#"if (set -C; echo {fingerprint} >"$claim") 2>/dev/null; then
+            [ ! -e "$claims/../runners/${{claim##*/}}" ] || {{ rm "$claim"; echo {RUNNER}; }}; else cat "$claim"; fi"#
+        );
         let text = self.on_claim(&claim).await?;
         let mut lines = text.lines();
         match lines.next() {
             None => Ok(None),
+            Some(RUNNER) => Err(Fault::other_toybox()),
             Some(first) if first != fingerprint => Err(Fault::request_conflict()),
             Some(_) => match lines.next().and_then(|line| serde_json::from_str(line).ok()) {
                 Some(known) => Ok(Some(known)),

@@ -1,7 +1,7 @@
 //! Stays with one turn: passes its events on, journals how it stands, and stops it when told to.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
@@ -16,6 +16,9 @@ use crate::turn;
 
 /// How long a turn gets to stop.
 const STOP_LIMIT: Duration = Duration::from_secs(60);
+
+/// How long past its timeout a turn is waited for. That is more than it may take to wind up.
+const OVERDUE: Duration = Duration::from_secs(12 * 60);
 
 /// One task of a job, as one command has it.
 pub(super) struct Task {
@@ -49,6 +52,22 @@ impl Task {
         }
     }
 
+    /// Asks once how the turn stands, for our own use: nobody is shown what is found.
+    pub async fn look(&mut self) {
+        let audience = std::mem::replace(&mut self.visit.fleet.audience, Audience::Nobody);
+        self.follow(Until::Now).await;
+        self.visit.fleet.audience = audience;
+    }
+
+    /// As [`Self::look`], for work that needs the host anyway and so fails without it.
+    pub async fn reach_and_look(&mut self) -> Result<(), Fault> {
+        if self.turn.plan.stage != Stage::Planned {
+            self.visit.site.connect().await?;
+        }
+        self.look().await;
+        Ok(())
+    }
+
     /// Stops the turn, and waits to see it stop.
     pub async fn stop(&mut self) {
         let stopped = tokio::time::timeout(STOP_LIMIT, self.try_stop()).await;
@@ -73,7 +92,9 @@ impl Task {
         // The result is in hand and its record stays, so a journal that fails loses nothing.
         let noted = match self.visit.fleet.audience {
             Audience::Person => self.shared.journal.note(&self.turn).await,
-            Audience::Agent => self.shared.journal.note_unshown(&self.turn).await,
+            Audience::Agent | Audience::Nobody => {
+                self.shared.journal.note_unshown(&self.turn).await
+            }
         };
         match noted {
             Err(fault) => self.visit.warn(fault).await,
@@ -130,7 +151,7 @@ impl Task {
     async fn try_follow(&mut self, until: Until) -> Result<(), Fault> {
         let mut patience = if self.is_ours { Patience::Long } else { Patience::None };
         let mut asking: Option<(u64, oneshot::Receiver<Answer>)> = None;
-        let mut wait = Duration::ZERO;
+        let (mut wait, mut since) = (Duration::ZERO, None);
         while !self.turn.outcome.status.is_final() {
             let keeper = self.keeper()?;
             let from = (until != Until::Now).then_some(self.next);
@@ -172,10 +193,29 @@ impl Task {
                         return Ok(());
                     }
                     if until != Until::Now {
-                        tokio::time::sleep(Duration::from_millis(250)).await;
+                        // Every task of a large job may be doing this.
+                        tokio::time::sleep(Duration::from_millis(
+                            250.max(self.shared.tasks as u64),
+                        ))
+                        .await;
                     }
                 }
                 (Err(fault), _) => return Err(fault),
+            }
+            let limit = self
+                .turn
+                .plan
+                .request
+                .timeout_ms
+                .map(|ms| Duration::from_millis(ms).saturating_add(OVERDUE));
+            if matches!(self.turn.outcome.status, Status::Running | Status::NeedsInput)
+                && limit
+                    .is_some_and(|limit| since.get_or_insert_with(Instant::now).elapsed() > limit)
+            {
+                return Err(Fault::new(
+                    Code::StopUnconfirmed,
+                    "the turn is long past its timeout, and has not stopped",
+                ));
             }
             if until != Until::Now {
                 self.mark_heard();

@@ -32,9 +32,9 @@ pub use self::steer::Rerun;
 pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
 use super::board::Item;
 use super::run::{Done, Roster};
-use super::{Entry, Fleet, Report};
+use super::{Audience, Entry, Fleet, Report, Visit};
 use crate::inventory::{self, Host, HostName};
-use crate::journal::{Job, JobHost, Journal, Owner, Stage, Turn};
+use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Stage, Turn};
 use crate::protocol::{Code, Fault, Status};
 use crate::turn::{Durability, Records};
 
@@ -77,6 +77,7 @@ pub enum Until {
 struct Shared {
     journal: Journal,
     job: Job,
+    tasks: usize,
     until: Until,
     listed: Option<Listed>,
     unusable: HashMap<HostName, Fault>,
@@ -94,7 +95,7 @@ impl Jobs {
 
     /// Starts the turns that `view` has planned, and follows the others.
     pub async fn run(&self, view: View, until: Until) -> Report {
-        self.each_task(view, until, async |mut task| task.start_or_follow().await).await
+        self.show_each_task(view, until, async |mut task| task.start_or_follow().await).await
     }
 
     /// As [`Self::run`], keeping what was learned in the view.
@@ -109,6 +110,7 @@ impl Jobs {
 
     /// An entry for every turn that the view's tasks have had, oldest first.
     pub async fn history(&self, mut view: View) -> Result<Report, Fault> {
+        self.add_superseded(&mut view).await?;
         self.refresh(&mut view).await?;
         let positions: HashSet<_> = view.turns.iter().map(|turn| turn.position).collect();
         let turns = self
@@ -117,11 +119,31 @@ impl Jobs {
             .await?
             .into_iter()
             .filter(|turn| positions.contains(&turn.position));
+        self.journal
+            .mark_shown(&view.job.id, &Vec::from_iter(positions.clone()), Reach::Every)
+            .await?;
         let entry = |turn: Turn| Arc::new(Entry::of(&turn));
         Ok(self
             .fleet
             .replay(Report { job: Some(view.job.id), entries: turns.map(entry).collect() })
             .await)
+    }
+
+    /// Adds the turns that a rerun has taken the place of, and that have not been seen to end.
+    async fn add_superseded(&self, view: &mut View) -> Result<(), Fault> {
+        let current: HashMap<_, _> =
+            view.turns.iter().map(|turn| (turn.position, &turn.plan)).collect();
+        let hosts: HashSet<_> = view.hosts.iter().map(|host| &host.name).collect();
+        let mut earlier = self.journal.history(&view.job.id).await?;
+        earlier.retain(|Turn { position, plan, outcome, .. }| {
+            let is_earlier = |now: &&Plan| now.round != plan.round || now.retry > plan.retry;
+            current.get(position).is_some_and(is_earlier)
+                && !outcome.status.is_final()
+                && hosts.contains(&plan.host)
+        });
+        view.turns.extend(earlier);
+        view.turns.sort_by_key(|turn| turn.position);
+        Ok(())
     }
 
     async fn view(&self, job: Job) -> Result<View, Fault> {
@@ -158,21 +180,43 @@ impl Jobs {
         for (item, turn) in roster.items.iter_mut().zip(&view.turns) {
             item.placement = view.is_ours_to_start(turn).then_some(turn.plan.placement);
         }
-        let View { job, turns, unusable, owner, served, .. } = view;
-        let journal = self.journal.clone();
-        let shared = Arc::new(Shared {
-            listed: self.listed(&job),
-            journal,
-            job,
+        let shared = self.shared(&view, until);
+        let task = |visit: Visit| Task::new(shared.clone(), view.turns[visit.index].clone(), visit);
+        self.fleet.run(roster, |visit| work(task(visit))).await
+    }
+
+    /// As [`Self::each_task`], for work whose entries have the turns' results.
+    async fn show_each_task<F>(&self, view: View, until: Until, work: impl Fn(Task) -> F) -> Report
+    where
+        F: Future<Output = Done> + Send + 'static,
+    {
+        let (job, positions) =
+            (view.job.id.clone(), view.turns.iter().map(|turn| turn.position).collect::<Vec<_>>());
+        let report = self.each_task(view, until, work).await;
+        let ended = positions
+            .into_iter()
+            .zip(&report.entries)
+            .filter(|(_, entry)| entry.outcome.status.is_final());
+        let ended: Vec<_> = ended.map(|(position, _)| position).collect();
+        if self.fleet.audience != Audience::Nobody && !ended.is_empty() {
+            // If this fails, the job is only kept for longer.
+            let _ = self.journal.mark_shown(&job, &ended, Reach::Current).await;
+        }
+        report
+    }
+
+    fn shared(&self, view: &View, until: Until) -> Arc<Shared> {
+        Arc::new(Shared {
+            journal: self.journal.clone(),
+            job: view.job.clone(),
+            tasks: view.turns.len(),
             until,
-            unusable,
-            owner,
-            served,
+            listed: self.listed(&view.job),
+            unusable: view.unusable.clone(),
+            owner: view.owner.clone(),
+            served: view.served.clone(),
             stalled: Mutex::default(),
-        });
-        self.fleet
-            .run(roster, |visit| work(Task::new(shared.clone(), turns[visit.index].clone(), visit)))
-            .await
+        })
     }
 }
 

@@ -16,6 +16,9 @@ use crate::text::{count, nearest, one_line};
 /// The most tasks in one job.
 pub(super) const TASK_LIMIT: usize = 100_000;
 
+/// The most that one job leaves waiting on a host, where each is a process.
+const QUEUE_LIMIT: usize = 1000;
+
 pub struct Order {
     pub prompts: Prompts,
     /// All but the prompt. A task's `cwd` takes the place of this one.
@@ -79,6 +82,15 @@ impl Order {
             Prompts::One(prompt) => self.for_every_host(prompt, hosts)?,
             Prompts::Tasks { file, tasks } => self.for_any_host(file, tasks, hosts)?,
         };
+        let mut loads = HashMap::new();
+        plans.iter().for_each(|plan| *loads.entry(&plan.host).or_insert(0) += 1);
+        if !self.waited && loads.values().any(|load| *load > QUEUE_LIMIT) {
+            return Err(Fault::new(
+                Code::TooLarge,
+                format!("without --wait, a job has at most {QUEUE_LIMIT} tasks for each host"),
+            )
+            .hint("add --wait, or select more hosts"));
+        }
         self.keep_apart(&mut plans, hosts);
         Ok(plans)
     }
@@ -109,11 +121,17 @@ impl Order {
         // A template that fills in for one host does for any other with the same variables.
         let kinds: HashMap<Vec<_>, _> =
             hosts.iter().rev().map(|host| (host.vars.keys().collect(), host)).collect();
-        // Each host gets a share that follows its slots.
-        let rounds = 0..hosts.iter().map(|host| host.slots).max().unwrap_or(1);
-        let mut deck =
-            rounds.flat_map(|round| hosts.iter().filter(move |host| host.slots > round)).cycle();
-        // A request that another machine may repeat must come out the same there.
+        // Each host gets a share that follows its slots; but a request that another machine may
+        // repeat must come out the same there, whatever the order and slots of its inventory.
+        let share = |host: &Host| if self.request_id.is_some() { 1 } else { host.slots };
+        let mut seats: Vec<_> = hosts.iter().collect();
+        if self.request_id.is_some() {
+            seats.sort_by_key(|host| &host.name);
+        }
+        let rounds = 0..hosts.iter().map(share).max().unwrap_or(1);
+        let mut deck = rounds
+            .flat_map(|round| seats.iter().copied().filter(move |host| share(host) > round))
+            .cycle();
         let free = match (&self.request_id, self.waited) {
             (Some(_), _) => Placement::Pinned,
             (None, true) => Placement::Pooled,

@@ -78,7 +78,7 @@ impl Jobs {
             let words = words.clone();
             async move { task.reply(&words).await.unwrap_or_else(|fault| Outcome::from(fault).into()) }
         };
-        self.each_task(view, words.until, work).await
+        self.show_each_task(view, words.until, work).await
     }
 }
 
@@ -90,7 +90,7 @@ impl Task {
         {
             return Ok(self.start_or_follow().await);
         }
-        self.follow(Until::Now).await;
+        self.look().await;
         let pending = self
             .turn
             .result()

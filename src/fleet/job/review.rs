@@ -7,13 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Jobs, View};
+use super::follow::Task;
+use super::{Jobs, Until, View};
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
-use crate::journal::Turn;
-use crate::protocol::{Code, Fault, Outcome, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
 use crate::session::Folder;
 use crate::text::mask_secrets;
-use crate::turn::checkout;
+use crate::turn::checkout::{self, Branching};
 
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
 pub const DISPLAY_LIMIT: usize = 1 << 20;
@@ -31,6 +31,9 @@ pub enum Patches {
 pub struct DiffResult {
     pub base_commit: Option<String>,
     pub files: Vec<String>,
+    /// What was too large to be in the patch.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unwatched: Vec<String>,
     pub added: u64,
     pub removed: u64,
     pub patch_bytes: usize,
@@ -55,62 +58,74 @@ pub struct Place {
     pub folder: Folder,
     name: String,
     result: TurnResult,
+    status: Status,
 }
 
 impl Jobs {
     /// Runs `op` for each task, in its worktree or folder. One that has none yet is skipped.
     pub async fn in_each_folder<F>(
         &self,
-        view: &mut View,
+        view: &View,
         usual: Option<Duration>,
-        op: impl Fn(Visit, Place) -> F,
+        op: impl Fn(Visit, Place) -> F + Send + Sync + 'static,
     ) -> Result<Report, Fault>
     where
         F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
     {
-        self.refresh(view).await?;
         // A reply that never started knows less than the turn before it.
-        let mut results = HashMap::new();
+        let mut earlier = HashMap::new();
         for turn in self.journal.history(&view.job.id).await? {
-            results.extend(
-                Some((turn.position, turn.result())).filter(|(_, result)| result.cwd.is_some()),
-            );
+            let result = TurnResult { final_message: None, output: None, ..turn.result() };
+            earlier.extend(result.cwd.is_some().then_some((turn.plan.request.place, result)));
         }
-        let place = |turn: &Turn| {
-            let result = results.get(&turn.position)?.clone();
-            Some(Place {
-                folder: Folder::Path(result.cwd.clone()?),
-                name: turn.plan.request.place.clone(),
-                result,
-            })
-        };
+        let (shared, op) = (self.shared(view, Until::Now), Arc::new(op));
         let work = |visit: Visit| {
-            let turn = &view.turns[visit.index];
-            let work = place(turn).map(|place| op(visit, place));
-            let status = turn.outcome.status;
+            let (turn, op) = (view.turns[visit.index].clone(), op.clone());
+            let earlier = earlier
+                .get(&turn.plan.request.place)
+                .filter(|_| turn.plan.round != view.job.request_id)
+                .cloned();
+            let mut task = Task::new(shared.clone(), turn, visit);
             async move {
-                match work {
-                    Some(work) => work.await,
-                    None => Err(Fault::new(
+                task.reach_and_look().await?;
+                let status = task.turn.outcome.status;
+                let result = Some(task.turn.result())
+                    .filter(|it| it.cwd.is_some())
+                    .or(earlier)
+                    .unwrap_or_default();
+                let Some(cwd) = result.cwd.clone() else {
+                    return Err(Fault::new(
                         Code::NotStarted,
                         format!("the task has not got as far as a folder ({status})"),
-                    )),
-                }
+                    ));
+                };
+                op(
+                    task.visit,
+                    Place {
+                        folder: Folder::Path(cwd),
+                        name: task.turn.plan.request.place,
+                        result,
+                        status,
+                    },
+                )
+                .await
             }
         };
         Ok(self.fleet.each_item(view.roster(), usual, work).await)
     }
 
     /// Each result is a [`DiffResult`].
-    pub async fn diff(&self, view: &mut View, patches: Patches) -> Result<Report, Fault> {
+    pub async fn diff(&self, view: &View, patches: Patches) -> Result<Report, Fault> {
         let limit = match patches {
             Patches::ForDisplay(limit) => limit,
             Patches::Exact => PATCH_LIMIT,
         };
-        self.in_each_folder(view, CALL_TIMEOUT, |visit, place| async move {
+        self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| async move {
             let diff = checkout::diff(&visit.site, &place.name, place.folder, limit).await?;
+            let changes = place.result.changes.unwrap_or_default();
             let mut result = DiffResult {
-                base_commit: place.result.changes.and_then(|changes| changes.base_commit),
+                unwatched: if changes.is_unseen() { Vec::new() } else { changes.unwatched },
+                base_commit: changes.base_commit,
                 added: diff.files.iter().filter_map(|file| file.added).sum(),
                 removed: diff.files.iter().filter_map(|file| file.removed).sum(),
                 files: diff.files.into_iter().map(|file| file.path).collect(),
@@ -144,46 +159,31 @@ impl Jobs {
 
     /// Commits each task's changes, and nothing else, to a new branch on its host. Where a host has
     /// several of the tasks, each branch ends in its task's name.
-    pub async fn commit(
-        &self,
-        view: &mut View,
-        branch: &str,
-        message: &str,
-    ) -> Result<Report, Fault> {
-        self.refresh(view).await?;
+    pub async fn commit(&self, view: &View, branch: &str, message: &str) -> Result<Report, Fault> {
         let mut seen = HashSet::new();
-        let crowded: HashSet<_> = view
-            .turns
-            .iter()
-            .map(|turn| turn.plan.host.clone())
+        let all = self.journal.turns(&view.job.id).await?;
+        let crowded: HashSet<_> = all
+            .into_iter()
+            .map(|turn| turn.plan.host)
             .filter(|host| !seen.insert(host.clone()))
             .collect();
-        let unfinished: HashSet<_> = (0..)
-            .zip(&view.turns)
-            .filter(|(_, turn)| !turn.outcome.status.is_final())
-            .map(|(n, _)| n)
-            .collect();
-        let message = Arc::<str>::from(message);
-        self.in_each_folder(view, CALL_TIMEOUT, |visit, place| {
-            let task = visit.subject.task.as_deref().filter(|_| crowded.contains(&visit.host.name));
-            let suffix =
-                task.map(|task| task.replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
-            let branch =
-                suffix.map_or_else(|| branch.to_owned(), |suffix| format!("{branch}-{suffix}"));
-            let (message, is_unfinished) = (message.clone(), unfinished.contains(&visit.index));
+        let mut seen = HashSet::new();
+        let chosen = view.turns.iter().map(|turn| turn.plan.host.clone());
+        let several: HashSet<_> = chosen.filter(|host| !seen.insert(host.clone())).collect();
+        let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
+        self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| {
+            let task = visit.subject.task.as_deref().filter(|_| several.contains(&visit.host.name));
+            let suffix = task.map(|task| task.replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
+            let branch = suffix.map_or_else(|| branch.clone(), |suffix| format!("{branch}-{suffix}"));
+            let is_shared = crowded.contains(&visit.host.name) && place.result.worktree.is_none();
+            let (message, branching) = (message.clone(), if is_shared { Branching::Stay } else { Branching::Switch });
             async move {
-                if is_unfinished {
-                    return Err(Fault::new(
-                        Code::NotStarted,
-                        "not committed: the turn has not been seen to end",
-                    ));
+                if !place.status.is_final() {
+                    return Err(Fault::new(Code::NotStarted, "not committed: the turn has not been seen to end"));
                 }
-                let commit =
-                    checkout::commit(&visit.site, &place.name, place.folder, &branch, &message)
-                        .await?;
-                Ok(Outcome::ok(
-                    json!({"branch": commit.as_ref().map(|_| branch), "commit": commit}),
-                ))
+                let commit = checkout::commit(&visit.site, &place.name, place.folder, &branch, &message, branching).await?;
+                let unwatched = place.result.changes.filter(|it| !it.is_unseen()).unwrap_or_default().unwatched;
+                Ok(Outcome::ok(json!({"branch": commit.as_ref().map(|_| branch), "commit": commit, "unwatched": unwatched})))
             }
         })
         .await

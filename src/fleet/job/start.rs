@@ -137,6 +137,7 @@ impl Task {
             self.turn.plan.request.prompt =
                 session.call::<Start>("runner.read", id).await?.request.prompt;
         }
+        let last_retry = self.turn.plan.retry.saturating_add(100);
         while self.is_ours_to_start() {
             if !self.send(if has_runners { Stage::Sent } else { Stage::Supervised }).await? {
                 break;
@@ -145,7 +146,7 @@ impl Task {
                 return self.supervise().await;
             }
             let Started { existed, outcome } = self.start_runner().await?;
-            if existed && outcome.status.is_unstarted() {
+            if existed && outcome.status.is_unstarted() && self.turn.plan.retry < last_retry {
                 // An earlier try was sealed, so that it could never start late. This one needs a new id.
                 self.turn.plan.retry += 1;
                 self.turn.plan.stage = Stage::Planned;
@@ -172,7 +173,7 @@ impl Task {
             task,
             &plan.retry.to_string(),
         ]);
-        if plan.round == self.shared.job.request_id {
+        if plan.round == self.shared.job.request_id || plan.request.place.is_empty() {
             plan.request.place = plan.request.id.clone();
         }
         plan.stage = stage;

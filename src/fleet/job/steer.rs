@@ -28,8 +28,10 @@ impl Rerun {
 
 impl Jobs {
     /// Stops every task that is still alive. Each entry is how the task stands afterwards.
-    pub async fn cancel(&self, view: View) -> Report {
-        self.each_task(view, Until::End, async |mut task| {
+    pub async fn cancel(&self, mut view: View) -> Report {
+        // Without the journal, the turns that are in hand can still be stopped.
+        let _ = self.add_superseded(&mut view).await;
+        self.show_each_task(view, Until::End, async |mut task| {
             let cancel = task.visit.fleet.cancel.clone();
             cancel.run_until_cancelled(task.stop()).await;
             task.done()

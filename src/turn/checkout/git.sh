@@ -1,12 +1,15 @@
 # shellcheck shell=sh disable=SC2154
-# What is done with git on a host. The lines before these set state, and place: a task's folder in it.
+# What is done with git on a host. The lines before these set large, to the text of large.awk, and
+# place, to a task's folder:
 #
-#   base      HEAD when the task began
-#   from      the tree that its changes are measured from, while they are measured live
-#   patch     its changes when its last turn ended
-#   objects   what the snapshots hold beyond the repository's own objects
-#   worktree  the path of its worktree, if it has one
-#   commit    the commit that `job commit` made, the one it was made on, and the patch's checksum
+#   base       HEAD when the task began
+#   from       the tree that its changes are measured from, while they are measured live
+#   start      the tree that its last turn started with, and untracked, that tree's untracked files
+#   patch      its changes when its last turn ended, and undo, their files as they were in from
+#   objects    what the snapshots hold beyond the repository's own objects
+#   unwatched  what is too large to snapshot
+#   worktree   the path of its worktree, if it has one
+#   commit     the commit that `job commit` made, the one it was made on, and the patch's checksum
 #
 # The agent has written to this checkout, and we run outside its sandbox. So nothing here runs a hook
 # or a file monitor, or looks into a nested repository, whose settings could name a program.
@@ -43,40 +46,54 @@ is_clean() {
   status=$(git status --porcelain --ignore-submodules=dirty --untracked-files=normal) && [ -z "$status" ]
 }
 
-# Sets tree to the checkout as it is, less ignored files. The user's index is only read. Untracked
-# files and folders over 128 MiB are left out from then on, and listed in unwatched.
+# Sets tree to the checkout as it is, less ignored files and what is too large. The user's index is
+# only read.
 snapshot() {
-  if [ -n "$head" ] && is_clean; then
+  if [ -n "$head" ] && [ ! -s "$place/untracked" ] && is_clean; then
     tree=$head
     return
   fi
-  trap 'rm -f "$scratch"' EXIT
+  trap 'rm -f "$scratch" "$scratch.new"' EXIT
   [ ! -f "$index" ] || cp -p "$index" "$scratch" || exit
-  git ls-files -z --others --directory --exclude-standard >"$scratch.new" || exit
-  [ ! -s "$scratch.new" ] || xargs -0 du -sk -- <"$scratch.new" 2>/dev/null |
-    awk -F '\t' '/^[0-9]+\t/ && $1 + 0 > 131072 { sub(/^[0-9]+\t/, ""); print }' >>"$place/unwatched"
-  rm -f "$scratch.new"
-  set -- .
-  [ ! -f "$place/unwatched" ] || while IFS= read -r path; do
-    set -- "$@" ":(exclude,literal)$path"
-  done <"$place/unwatched"
+  git -c core.quotePath=false ls-files --others --directory --exclude-standard >"$scratch.new" || exit
+  [ ! -s "$scratch.new" ] || exclude_unwatched git ls-files -z --others --exclude-standard |
+    xargs -0 du -sk -- /dev/null 2>/dev/null | awk "$large" "$scratch.new" - >>"$place/unwatched"
+  # A file that has come to be ignored has not been deleted.
   # shellcheck disable=SC2016
-  private ls-files -z --modified --others --exclude-standard -- "$@" |
-    xargs -0 sh -c 'for path; do [ -f "$path" ] && [ ! -r "$path" ] || printf "%s\0" "$path"; done' sh |
+  {
+    exclude_unwatched private ls-files -z --modified --others --exclude-standard
+    [ ! -s "$place/untracked" ] || git check-ignore -z --stdin <"$place/untracked" 2>/dev/null
+  } | xargs -0 sh -c 'for path; do [ -f "$path" ] && [ ! -r "$path" ] || printf "%s\0" "$path"; done' sh |
     private update-index -z --add --remove --replace --stdin || exit
   tree=$(private write-tree) || exit
+  rm -f "$scratch.new"
 }
 
-patch() { private diff-tree -r -M --patch --binary --full-index "$1" "$2"; }
+# Runs a git command on all of the checkout that is watched.
+exclude_unwatched() {
+  set -- "$@" -- .
+  [ ! -f "$place/unwatched" ] || while IFS= read -r unwatched; do
+    set -- "$@" ":(exclude,literal)$unwatched"
+  done <"$place/unwatched"
+  "$@"
+}
 
-# Sets from to tree less the saved patch, so that what others have done since is not the task's.
+compare() { exclude_unwatched private diff-tree -r "$@" "$from" "$tree"; }
+
+patch() { compare -M --patch --binary --full-index; }
+
+# Sets from to tree less the saved patch, so that what others have done since is not the task's. If
+# they have changed the same lines, the task's files go back whole: better to hold their edits than
+# to lose its own.
 rewind() {
   trap 'rm -f "$scratch"' EXIT
   from=$tree
   [ -s "$place/patch" ] || return 0
-  private read-tree "$tree" && private apply --cached --reverse --whitespace=nowarn "$place/patch" &&
-    from=$(private write-tree)
-} 2>/dev/null
+  private read-tree "$tree" || exit
+  private apply --cached --reverse --whitespace=nowarn "$place/patch" 2>/dev/null ||
+    private update-index --replace --index-info <"$place/undo" || exit
+  from=$(private write-tree) || exit
+}
 
 # Prints the top of a new worktree and this folder within it, or nothing if $1 says that none is
 # wanted here. $2 is its base.
@@ -109,32 +126,33 @@ op_begin() {
   worktree=
   [ ! -f "$place/worktree" ] || IFS= read -r worktree <"$place/worktree"
   printf '%s\0' "$base" "$worktree"
-  [ ! -s "$place/from" ] || return 0
   snapshot
-  rewind || from=$tree
-  echo "$from" >"$place/from"
+  echo "$tree" >"$place/start"
+  [ "$tree" = "$head" ] || exclude_unwatched git ls-files -z --others --exclude-standard >>"$place/untracked"
+  [ -s "$place/from" ] || { rewind && echo "$from" >"$place/from"; }
 }
 
-# Saves the patch, and prints what is unwatched and the changed files. $1 is `pause` before --verify,
-# `verified` after it, and `end` where there is none.
+# Saves the patch. Prints whether this turn has changed anything, what is unwatched, and the task's
+# changed files. $1 is `pause` before --verify, `verified` after it, and `end` where there is none.
 op_changes() {
   enter
-  read -r from <"$place/from" || exit 4
+  read -r from <"$place/from" && read -r start <"$place/start" || exit 4
   snapshot
-  if [ "$1" = verified ]; then
-    before=$from
-    rewind && echo "$from" >"$place/from" || from=$before
-  fi
+  [ "$1" != verified ] || { rewind && echo "$from" >"$place/from"; } || exit
+  [ "$tree" = "$start" ] && echo same || echo changed
   [ ! -f "$place/unwatched" ] || cat "$place/unwatched"
   printf '\0'
   if [ "$from" = "$tree" ]; then
     : >"$place/patch"
   else
-    patch "$from" "$tree" >"$place/patch.$$" && mv "$place/patch.$$" "$place/patch" &&
-      private diff-tree -r -M -z --raw --numstat "$from" "$tree" || exit
+    compare --no-renames |
+      sed 's/^:\([0-7]*\) [0-7]* \([0-9a-f]*\) [0-9a-f]* ./\1 \2/' >"$place/undo" &&
+      patch >"$place/patch.$$" && mv "$place/patch.$$" "$place/patch" &&
+      compare -M -z --raw --numstat || exit
   fi
+  [ "$1" != pause ] && [ ! -f "$place/worktree" ] || return 0
   # Others work in a shared checkout too, so from now on only the patch is the task's.
-  [ "$1" = pause ] || [ -f "$place/worktree" ] || rm -rf "$place/from" "$place/objects"
+  if [ -s "$place/patch" ]; then rm "$place/from"; else rm -rf "$place/from" "$place/objects"; fi
 }
 
 # Sets current to a file with the task's changes: as they are now if they are measured live.
@@ -146,7 +164,7 @@ current() {
   snapshot
   current=$place/patch.$$
   trap 'rm -f "$scratch" "$current"' EXIT
-  patch "$from" "$tree" >"$current" || exit
+  patch >"$current" || exit
 }
 
 # Prints the size of the patch, its files, and the patch itself unless it is over $1 bytes.
@@ -155,41 +173,48 @@ op_diff() {
   current
   size=$(($(wc -c <"$current"))) || exit
   printf '%s\0' "$size"
-  [ "$size" = 0 ] || git apply -z --numstat "$current" || exit
+  [ "$size" = 0 ] || git apply -z --numstat --whitespace=nowarn "$current" || exit
   printf '\0'
   [ "$size" -gt "$1" ] || cat "$current"
 }
 
-# Commits the task's changes and nothing else to the branch $1, with the message $2, and leaves the
-# checkout on it. Prints the commit, or nothing if there are no changes.
+# Commits the task's changes and nothing else to the branch $1, with the message $2. If $3 is `switch`,
+# the checkout is left on it. Prints the commit, or nothing if there are no changes.
 op_commit() {
   git check-ref-format "refs/heads/$1" || fail "$1 cannot name a branch"
   enter
   current
   [ -s "$current" ] || return 0
-  made='' onto=$head
+  made='' parent=$head
   [ ! -f "$place/commit" ] || read -r made onto _ <"$place/commit"
-  [ "$made" = "$head" ] || onto=$head
   tip=$(git rev-parse -q --verify "refs/heads/$1")
-  [ -z "$tip" ] || [ "$(git symbolic-ref -q HEAD)" = "refs/heads/$1" ] ||
-    fail "the branch $1 exists already, and the task's checkout is not on it"
+  if [ -n "$tip" ] && [ "$(git symbolic-ref -q HEAD)" != "refs/heads/$1" ]; then
+    if [ "$3" = switch ] || [ "$tip" != "$made" ]; then
+      fail "the branch $1 exists already, and the task's checkout is not on it"
+    fi
+    parent=$tip
+  fi
+  # The patch holds the task's earlier commits too, so it goes on what they went on.
+  [ -n "$made" ] && [ "$made" = "$parent" ] || onto=$parent
   trap 'rm -f "$scratch" "$place/patch.$$"' EXIT
   tree=$(
     export GIT_INDEX_FILE="$scratch"
     git read-tree "${onto:---empty}" && git apply --cached --3way --whitespace=nowarn "$current" >&2 &&
       git write-tree
   ) || fail "the task's changes rest on work that is not committed; commit that first"
-  commit=$head
-  if [ "$tree" != "$(git rev-parse -q --verify "HEAD^{tree}")" ]; then
+  commit=$parent
+  if [ "$tree" != "$(git rev-parse -q --verify "$parent^{tree}")" ]; then
     [ "$(git config --type=bool commit.gpgSign)" = true ] && sign=-S || sign=
-    commit=$(git commit-tree ${sign:+"$sign"} ${head:+-p "$head"} -m "$2" "$tree") || exit
+    commit=$(git commit-tree ${sign:+"$sign"} ${parent:+-p "$parent"} -m "$2" "$tree") || exit
   fi
-  git update-ref -m "codex-fleet job commit" "refs/heads/$1" "$commit" "$tip" &&
+  git update-ref -m "codex-fleet job commit" "refs/heads/$1" "$commit" "$tip" || exit
+  echo "$commit ${onto:---empty} $(cksum <"$current")" >"$place/commit"
+  if [ "$3" = switch ]; then
     git symbolic-ref HEAD "refs/heads/$1" || exit
-  echo "$commit ${onto:-$commit} $(cksum <"$current")" >"$place/commit"
-  git diff-tree -r -z --root --no-commit-id --name-only --no-renames ${head:+"$head"} "$commit" >"$scratch"
-  [ ! -s "$scratch" ] ||
-    git --literal-pathspecs reset -q --pathspec-from-file="$scratch" --pathspec-file-nul || exit
+    git diff-tree -r -z --root --no-commit-id --name-only --no-renames ${head:+"$head"} "$commit" >"$scratch"
+    [ ! -s "$scratch" ] ||
+      git --literal-pathspecs reset -q --pathspec-from-file="$scratch" --pathspec-file-nul || exit
+  fi
   echo "$commit"
 }
 
@@ -206,14 +231,25 @@ op_remove() {
   rm -rf "$place"
 }
 
+# Lists the repositories within this one, submodules or not.
+nested() {
+  git ls-files --others --exclude-standard | grep -E '/"?$'
+  git -c core.quotePath=false ls-files --stage | grep ^160000 | cut -f 2 | while IFS= read -r link; do
+    [ ! -e "$link/.git" ] || echo "$link"
+  done
+}
+
 is_saved() {
   base=$head
   [ ! -f "$place/base" ] || read -r base <"$place/base"
   [ "$head" = "$base" ] ||
     [ -n "$(git for-each-ref --count=1 --contains HEAD refs/heads refs/remotes refs/tags)" ] || return
   # Without from, the prompt was never sent.
-  [ ! -s "$place/from" ] || is_clean && return
+  [ -s "$place/from" ] || return 0
   current
+  # What we do not look into may hold anything.
+  [ ! -s "$place/unwatched" ] && [ -z "$(nested)" ] || return
+  is_clean && return
   [ -s "$current" ] || return 0
   [ -f "$place/commit" ] && read -r _ _ sum <"$place/commit" && [ "$sum" = "$(cksum <"$current")" ]
 }

@@ -6,7 +6,7 @@ mod review;
 
 use std::sync::LazyLock;
 
-pub use self::review::{Diff, Removal, commit, diff, remove};
+pub use self::review::{Branching, Diff, Removal, commit, diff, remove};
 use crate::protocol::{Changes, Code, Fault, STATE_PATH, TurnResult, Worktree};
 use crate::session::{Folder, Output, Script, Site, minify};
 use crate::text::{quote, quote_all};
@@ -21,7 +21,13 @@ pub fn worktrees_folder() -> String {
 
 /// Shell text that defines the functions of `git.sh`, among them a `git` that runs no hook.
 pub fn git_functions() -> &'static str {
-    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("git.sh")));
+    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
+        format!(
+            "large={}\n{}",
+            quote(&minify(include_str!("large.awk"))),
+            minify(include_str!("git.sh"))
+        )
+    });
     &FUNCTIONS
 }
 
@@ -44,7 +50,8 @@ pub(super) struct Checkout {
     worktree: Option<String>,
     /// Why there is no snapshot from before the turn.
     trouble: Option<Fault>,
-    paused: bool,
+    /// Whether this turn has changed anything, once that has been looked at.
+    pub is_changed: Option<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,7 +94,7 @@ impl Checkout {
             base_commit,
             worktree,
             trouble,
-            paused: false,
+            is_changed: None,
         }))
     }
 
@@ -100,7 +107,7 @@ impl Checkout {
             base_commit: changes.base_commit.clone(),
             worktree: known.worktree.clone(),
             trouble: None,
-            paused: false,
+            is_changed: None,
         })
     }
 
@@ -121,7 +128,7 @@ impl Checkout {
     pub async fn changes(&mut self, site: &Site, since: Since) -> Result<Changes, Fault> {
         let when = match since {
             Since::Pause => "pause",
-            Since::End if self.paused => "verified",
+            Since::End if self.is_changed.is_some() => "verified",
             Since::End => "end",
         };
         let output = run(site, &self.place, &self.folder, &["op_changes", when]).await?;
@@ -129,8 +136,10 @@ impl Checkout {
             return Ok(self.unseen());
         }
         let output = checked(output, "cannot tell what the turn changed")?;
-        self.paused = true;
-        Ok(Changes { base_commit: self.base_commit.clone(), ..listing::changes(&output.text()) })
+        let text = output.text();
+        let (verdict, listed) = text.split_once('\n').unwrap_or_default();
+        self.is_changed.get_or_insert(verdict == "changed");
+        Ok(Changes { base_commit: self.base_commit.clone(), ..listing::changes(listed) })
     }
 }
 

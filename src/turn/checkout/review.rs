@@ -19,6 +19,14 @@ pub enum Removal {
     Forced,
 }
 
+/// Whether a commit leaves the checkout on its branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Branching {
+    Switch,
+    /// For a checkout that several tasks share, and that can be on only one of their branches.
+    Stay,
+}
+
 /// The task's changes: in a worktree as they are now, and elsewhere as its last turn left them.
 pub async fn diff(site: &Site, place: &str, folder: Folder, limit: usize) -> Result<Diff, Fault> {
     let script = Script::raw_shell(script(place, &["op_diff", &limit.to_string()]));
@@ -42,8 +50,10 @@ pub async fn commit(
     folder: Folder,
     branch: &str,
     message: &str,
+    branching: Branching,
 ) -> Result<Option<String>, Fault> {
-    let output = run(site, place, &folder, &["op_commit", branch, message]).await?;
+    let how = if branching == Branching::Switch { "switch" } else { "stay" };
+    let output = run(site, place, &folder, &["op_commit", branch, message, how]).await?;
     let commit = checked(output, "cannot commit")?.text().trim().to_owned();
     Ok(Some(commit).filter(|commit| !commit.is_empty()))
 }
@@ -53,8 +63,10 @@ pub async fn remove(site: &Site, place: &str, removal: Removal) -> Result<(), Fa
     let how = if removal == Removal::Forced { "force" } else { "spare" };
     let output = run(site, place, &Folder::Any, &["op_remove", how]).await?;
     if output.code == UNSAVED {
-        let kept =
-            output.checked(Code::UnsavedChanges, "a worktree has changes that are on no branch:");
+        let kept = output.checked(
+            Code::UnsavedChanges,
+            "a worktree has changes that are on no branch, or files that we do not look into:",
+        );
         let hint = "keep them with `job commit --branch`, or drop them with `job prune --force`";
         return kept.map(drop).map_err(|fault| fault.hint(hint));
     }

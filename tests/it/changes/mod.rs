@@ -103,6 +103,55 @@ fn changes_are_the_turns_own_and_cover_every_kind_of_file() {
 }
 
 #[test]
+fn only_what_would_be_in_the_patch_counts_as_too_large() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.hosts[0].sh("cd repo; git config apply.whitespace error; echo target >.git/info/exclude; mkdir data; echo x >data/a; echo x >notes");
+    let script = "mkdir -p app/target; echo 'x ' >app/main; fallocate -l 130M app/target/x; \
+        fallocate -l 70M data/b; fallocate -l 70M data/c; echo notes >.gitignore";
+    let changed = result(&turn(&fleet, &format!("run: {script}"), &WRITE).ok());
+    assert_eq!(files(&changed), ["added .gitignore", "added app/main"]);
+    fleet.run(["job", "diff", "last"]).ok().prints("2 files changed").warns("too large: data/");
+}
+
+#[test]
+fn a_reply_keeps_the_earlier_changes_and_is_judged_by_its_own() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; seq 9 >n; git add n; git commit -qm n; echo wip >>n");
+    turn(&fleet, "run: sed -i s/5/task/ n; echo x >new", &WRITE).ok();
+    host.sh("sed -i s/6/mine/ repo/n");
+    let missing = r#"patch: "*** Update File: missing\n@@\n-a\n+b""#;
+    let reply = job(&fleet, "reply", &[missing, "--wait"]).exits(1);
+    assert_eq!(
+        (codes(&reply), files(&result(&reply))),
+        (vec!["edits_failed".into()], vec!["modified n".into(), "added new".into()])
+    );
+    assert!(!job(&fleet, "diff", &[]).prints("+task").stdout.contains("+wip"));
+
+    // Outside a repository, a command may have done what the patch could not.
+    host.sh("rm -rf repo/.git");
+    turn(&fleet, &format!("{missing}\nrun: echo b >missing"), &WRITE).ok();
+}
+
+#[test]
+fn prune_takes_a_saved_worktree_and_spares_what_it_cannot_see() {
+    let fleet = Fleet::start(3, Toybox::None);
+    let prompt = "write: a x\n@host2 run: git init -q lib\n@host3 run: fallocate -l 130M big";
+    let run =
+        turn(&fleet, prompt, &[WRITE[0], WRITE[1], "--worktree", "--verify", "touch report"]).ok();
+    job(&fleet, "commit", &["--branch", "b", "-m", "m"]).ok();
+    let worktrees = each(&run, "/result/worktree");
+    assert_eq!(
+        codes(&job(&fleet, "prune", &[]).prints(&worktrees[2])),
+        ["", "unsaved_changes", "unsaved_changes"]
+    );
+    assert_eq!(
+        worktrees.iter().map(|top| std::path::Path::new(top).exists()).collect::<Vec<_>>(),
+        [false, true, true]
+    );
+}
+
+#[test]
 fn a_folder_that_is_no_repository_takes_plain_turns_only() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.host("host1").sh("rm -rf repo/.git");

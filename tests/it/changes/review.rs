@@ -141,3 +141,16 @@ fn a_commit_holds_the_tasks_changes_and_no_work_in_progress() {
         .exits(1)
         .prints("cannot name a branch");
 }
+
+#[test]
+fn tasks_that_share_a_checkout_get_a_branch_each() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.configure("[defaults]\nslots = 1\nsandbox = 'workspace-write'");
+    let tasks = fleet.controller.write("tasks", "write: a 1\nwrite: b 2");
+    fleet.run(["turn", "run", "--tasks", tasks.to_str().unwrap(), "--wait"]).ok();
+    for _ in 0..2 {
+        job(&fleet, "commit", &["--branch", "t", "-m", "m"]).ok();
+    }
+    let branches = "cd repo; git branch --show-current; for n in 1 2; do git log --format= --name-only main..t-$n; done";
+    assert_eq!(fleet.hosts[0].sh(branches), "main\na\nb");
+}

@@ -61,6 +61,32 @@ fn a_host_that_stays_away_is_unknown_until_it_is_back() {
 }
 
 #[test]
+fn a_turn_that_a_rerun_has_replaced_is_not_forgotten() {
+    let fleet = relayed(Toybox::Builtin);
+    fleet.run(["turn", "run", "gate: never"]).ok();
+    fleet.model.wait_at("never", 1);
+    fleet.link("host1").cut();
+    job(&fleet, "retry", &["--rerun", "--connect-timeout", "1s"]).exits(3);
+    fleet.link("host1").restore();
+    job(&fleet, "prune", &[]).exits(1).prints("kept: a turn is running");
+    assert_eq!(job(&fleet, "show", &["--history"]).statuses(), ["running", "unreachable"]);
+    assert_eq!(job(&fleet, "cancel", &[]).ok().statuses(), ["canceled", "unreachable"]);
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn a_link_lost_during_setup_leaves_it_unknown_until_it_is_stopped() {
+    let fleet = relayed(Toybox::None);
+    let mut running = spawn_turn(&fleet, "hi", &["--setup", "touch began; sleep 9876"]);
+    eventually("it runs", || fleet.hosts[0].workspace().join("began").exists());
+    fleet.link("host1").cut();
+    assert_eq!(running.finish().statuses(), ["unknown"]);
+    fleet.link("host1").restore();
+    assert_eq!(codes(&job(&fleet, "wait", &[])), ["turn_lost"]);
+    assert_eq!((processes(&fleet, "sleep 9876"), fleet.model.turns()), (Vec::new(), Vec::new()));
+}
+
+#[test]
 fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     for (victim, code) in [("toybox run", "runner_lost"), ("app-server", "process_ended")] {

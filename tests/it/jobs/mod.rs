@@ -78,6 +78,8 @@ fn a_request_is_held_until_a_person_answers_it() {
     assert_eq!(codes(&job(&fleet, "reply", &["yes", "-H", "host1"]).exits(1)), ["bad_request"]);
 
     // Nobody has been shown host2's request, whether or not it has come yet.
+    job(&fleet, "diff", &[]).ok();
+    job(&fleet, "reply", &["yes", "-H", "host2"]).exits(1);
     job(&fleet, "approve", &[]);
     let waiting = job(&fleet, "wait", &[]).exits(4);
     assert_eq!(each(&waiting, "/result/request/kind"), ["question", "command"]);
@@ -140,12 +142,14 @@ fn a_job_is_named_by_a_prefix_and_pruned_only_once_it_has_ended() {
     fleet.model.release("end");
     fleet.wait_until_idle();
     // Nobody has seen its result yet.
-    fleet.run(["job", "prune"]).ok();
+    fleet.run(["job", "list"]).ok().prints("1 ok");
+    fleet.run(["job", "prune"]).ok().warns("Kept 1 job");
     fleet.run(["job", "wait", &id[..2]]).ok().prints("private words");
     fleet.run(["job", "prune", "--older-than-days", "1"]).ok().warns("0 jobs");
     fleet.run(["job", "prune"]).ok().prints(&id);
 
     fleet.run(["job", "show", &id]).exits(2);
+    assert_eq!(fleet.controller.sh("grep -rl 'private words' .local/state || true"), "");
     assert_eq!(
         fleet.hosts[0]
             .sh("cd .local/state/codex-fleet; ls tasks; grep -rl 'private words' . || true"),

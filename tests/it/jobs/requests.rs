@@ -47,6 +47,20 @@ fn the_end_of_a_turn_spares_its_namesake_in_another_home() {
 }
 
 #[test]
+fn a_request_is_not_sent_again_after_the_toybox_has_changed() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    for (first, second) in [("none", "builtin"), ("builtin", "none")] {
+        turn(&fleet, "hi", &["--request-id", first, "--toybox", first]).ok();
+        job(&fleet, "prune", &[]).ok();
+        assert_eq!(
+            codes(&turn(&fleet, "hi", &["--request-id", first, "--toybox", second])),
+            ["request_conflict"]
+        );
+    }
+    assert_eq!(fleet.model.turns().len(), 2);
+}
+
+#[test]
 fn controllers_that_race_send_each_prompt_once() {
     let fleet = Fleet::start(3, Toybox::Builtin);
     let laptop = fleet.another_controller();

@@ -42,6 +42,7 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", "--tasks", &tasks], "tasks:2: the host \"hots1\""),
         (&["turn", "run", "hi", "--tasks", &tasks], "not both"),
         (&["turn", "run", "hi", "--attempts", "99999999999"], "at most"),
+        (&["turn", "run", "hi", "--attempts", "1001"], "1000 tasks for each host"),
         (&["turn", "run", "hi", "--batch", "1"], "need --wait"),
         (&["turn", "run", "hi", "--timeout", "soon"], "a duration looks like"),
         (&["turn", "run", "hi", "-H", "host7"], "did you mean \"host1\""),
