@@ -141,7 +141,7 @@ impl Jobs {
                 && !outcome.status.is_final()
                 && hosts.contains(&plan.host)
         });
-        view.turns.extend(earlier);
+        view.turns.splice(..0, earlier);
         view.turns.sort_by_key(|turn| turn.position);
         Ok(())
     }
