@@ -142,7 +142,7 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome, Faul
     let cure = match platform {
         Some(Platform { arch, system }) => format!(
             "put codex-fleet-{arch}-{system} from the release's archive beside this program; or run \
-             `make dist` on such a host, and name the result with --binary"
+             `make dist` on such a host, and name the codex-fleet in its archive with --binary"
         ),
         None => "run `cargo build --release` on such a host, and name the result with --binary"
             .to_owned(),
