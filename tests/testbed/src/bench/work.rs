@@ -1,12 +1,11 @@
 //! Many turns, long queues, and what stays on a host meanwhile.
 
 use std::collections::BinaryHeap;
-use std::path::Path;
 
 use super::measure::{Contender, megabytes, results};
 use super::report::{Goal, Report};
 use super::{Bench, fleet};
-use crate::{Fleet, Process, Toybox, eventually};
+use crate::{Fleet, Process, Toybox, eventually, paths};
 
 /// Ten fan-outs in a row over 20 hosts, half of which have the built-in toybox, each with a prompt of
 /// its own. A turn counts if its result is `ok` with its own answer, and the model had it just once.
@@ -34,8 +33,9 @@ pub fn once(bench: &Bench, report: &mut Report) {
     report.goal(&what, good.into(), Goal::Exactly(hosts * rounds));
 }
 
-/// One host with the built-in toybox runs one intent, whose files are then copied under other ids.
-/// Each run collects the whole queue, with no cursor on the host and an empty journal.
+/// One host with the built-in toybox runs one intent, with an answer of 1,000 bytes, whose files are
+/// then copied under other ids. Each run starts with no cursor on the host and an empty journal, and
+/// must bring every intent with its answer.
 pub fn collect(bench: &Bench, report: &mut Report) {
     let [few, many] = [bench.size(1000, 10), bench.size(10_000, 100)];
     let fleets = [few, many].map(|intents| (finished_queue(intents), intents));
@@ -47,7 +47,10 @@ pub fn collect(bench: &Bench, report: &mut Report) {
             })
             .all_ok(1)
             .check(|stdout| {
-                results(stdout)[0]["result"]["intents"].as_array().map(Vec::len) == Some(*intents)
+                let runs = results(stdout)[0]["result"]["intents"].take();
+                let runs = runs.as_array().into_iter().flatten();
+                let answers = runs.filter_map(|it| it.pointer("/outputs/0/output/turn/outputText"));
+                answers.filter(|it| it.as_str().map(str::len) == Some(1000)).count() == *intents
             })
     });
     let times = report.race(bench, "collecting a host's queue", field.collect());
@@ -140,18 +143,21 @@ fn finished_queue(intents: usize) -> Fleet {
     fleet.run(["deferred", "create", "huge: 1000", "--id", FIRST]).ok();
     fleet.model.wait_for_turns(1);
     fleet.wait_until_idle();
-    let copy = |file: &Path| {
-        let (name, text) = (file.file_name().unwrap(), std::fs::read_to_string(file).unwrap());
-        for id in (1..intents).map(|n| format!("intent-{n:05}")) {
-            let name = name.to_str().unwrap().replace(FIRST, &id);
-            std::fs::write(file.with_file_name(name), text.replace(FIRST, &id)).unwrap();
-        }
-    };
-    for folder in ["intents", "attempts", "outputs"] {
+    let first = |folder| {
         let mut files = fleet.hosts[0].home.join(QUEUE).join(folder).read_dir().unwrap();
-        let file = files.next().expect("the intent has run").unwrap().path();
-        assert!(file.to_str().unwrap().contains(FIRST), "{} has no id", file.display());
-        copy(&file);
+        files.next().expect("the intent has run").unwrap().path()
+    };
+    let files = ["intents", "attempts", "outputs"].map(first);
+    let attempt = files[1].file_stem().unwrap().to_str().unwrap();
+    for file in &files {
+        let (name, text) = (file.file_name().unwrap(), std::fs::read_to_string(file).unwrap());
+        for n in 1..intents {
+            let rename = |text: &str| {
+                text.replace(attempt, &format!("{attempt}-{n}"))
+                    .replace(FIRST, &format!("intent-{n:05}"))
+            };
+            paths::write(&file.with_file_name(rename(name.to_str().unwrap())), rename(&text));
+        }
     }
     fleet
 }
