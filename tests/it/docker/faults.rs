@@ -56,7 +56,7 @@ fn hosts_lose_power(fleet: &Compose) {
 
     fleet.wait_until_reachable();
     assert_eq!(endings(&wait(fleet).exits(1)), [ALL_OK[0], lost, ALL_OK[2], "failed turn_lost"]);
-    fleet.run("all", &["job", "retry", "last"]);
+    fleet.run("all", &["job", "retry", "last"]).exits(2);
     assert_eq!(fleet.prompted(&held("power")), DEVBOXES);
 }
 

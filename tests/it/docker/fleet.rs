@@ -78,12 +78,13 @@ impl Compose {
     }
 
     pub fn wait_until_reachable(&self) {
-        let mut last = None;
-        let deadline = std::time::Instant::now() + testbed::PATIENCE;
-        while last.as_ref().is_none_or(|run: &Run| run.code != Some(0)) {
-            assert!(std::time::Instant::now() < deadline, "the fleet is not up\n{last:?}");
-            last = Some(self.run("all", &["exec", "--", "true"]));
-        }
+        eventually("every devbox answers", || {
+            let run = self.run("all", &["exec", "--", "true"]);
+            if run.code != Some(0) {
+                eprintln!("{run:?}");
+            }
+            run.code == Some(0)
+        });
     }
 
     pub fn exec(&self, service: &str, args: &[&str]) -> Command {

@@ -1,8 +1,9 @@
 //! The usual work, through the bastion and through `docker exec`.
 
-use testbed::{Hosts, Run};
+use serde_json::Value;
+use testbed::{Hosts, Run, eventually};
 
-use super::fleet::{Compose, DEVBOXES, endings};
+use super::fleet::{Compose, DEVBOXES, endings, held};
 use super::{docker, engine};
 
 #[test]
@@ -23,6 +24,7 @@ fn a_closed_fleet_does_its_work() {
     let fleet = Compose::up();
     no_network_has_a_way_out(&fleet);
     preflight_and_a_fan_out_pass_the_bastion(&fleet);
+    a_collect_keeps_the_place_of_a_stopped_host(&fleet);
     docker_exec_reaches_the_same_hosts(&fleet);
 }
 
@@ -52,6 +54,34 @@ fn preflight_and_a_fan_out_pass_the_bastion(fleet: &Compose) {
     }
 }
 
+fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &Compose) {
+    let prompt = held("queue");
+    let created = fleet.run("all", &["deferred", "create", &prompt, "--id", "nightly"]).exits(1);
+    assert_eq!(endings(&created), ["ok", "ok", "failed unsupported", "failed unsupported"]);
+    fleet.wait_at("queue", 2);
+    fleet.release("queue");
+    eventually("both intents have run", || {
+        let read = fleet.run("devbox[1-2]", &["deferred", "read", "nightly"]).ok();
+        read.results().iter().all(|it| it["result"]["intent"]["status"] == "completed")
+    });
+
+    let collect = || fleet.run("devbox[1-2]", &["deferred", "collect"]);
+    let answers = |run: &Run| -> Vec<Value> {
+        let intents = |entry: Value| entry["result"]["intents"].as_array().cloned();
+        let intents = run.results().into_iter().filter_map(intents).flatten();
+        intents.map(|it| it["outputs"][0]["output"]["turn"]["outputText"].clone()).collect()
+    };
+    fleet.stop(&["devbox2"]);
+    let first = collect().exits(3);
+    assert_eq!(endings(&first), ["ok", "unreachable connect_failed"]);
+    assert_eq!(answers(&first), ["devbox1"]);
+    fleet.start(&["devbox2"]);
+    fleet.wait_until_reachable();
+    assert_eq!(answers(&collect().ok()), ["devbox2"]);
+    assert!(answers(&collect().ok()).is_empty());
+    assert_eq!(fleet.prompted(&prompt), ["devbox1", "devbox2"]);
+}
+
 fn docker_exec_reaches_the_same_hosts(fleet: &Compose) {
     let entry = |name| {
         let connect = ["docker", "exec", "-i", &fleet.container(name)];
@@ -75,5 +105,4 @@ fn docker_exec_reaches_the_same_hosts(fleet: &Compose) {
     fleet.stop(&["devbox2"]);
     let exec = run(&["exec", "--", "true"]).exits(3);
     assert_eq!(endings(&exec), ["ok", "unreachable connect_failed", "ok", "ok"]);
-    fleet.start(&["devbox2"]);
 }
