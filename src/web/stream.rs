@@ -1,7 +1,7 @@
 //! `GET /api/events`: the state of the fleet and of one job, and then what changes.
 //!
-//! Nothing is queued for a reader. Each update is made when the last has been taken, so a slow page
-//! gets fewer of them, and one that connects again needs nothing but the first.
+//! Each update is made when the last has been taken, so a slow page gets fewer of them, and one
+//! that connects again has missed nothing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use axum::extract::{Query, State};
 use axum::response::sse::{Event, KeepAlive, Sse};
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::hub::{Checked, HostLine, Hub, JobLine, rest};
@@ -58,20 +59,11 @@ pub async fn events(
     State(hub): State<Arc<Hub>>,
     Query(topic): Query<Topic>,
 ) -> Sse<impl Stream<Item = Result<Event, axum::Error>>> {
-    let reader = (hub, topic, Told::default(), None);
-    let updates = futures::stream::unfold(reader, async |(hub, mut topic, mut told, mut began)| {
-        loop {
-            if let Some(began) = began {
-                rest(began, PERIOD).await;
-            }
-            began = Some(Instant::now());
-            let update = told.catch_up(&hub, &mut topic).await;
-            if !update.is_empty() {
-                return Some((Event::default().json_data(update), (hub, topic, told, began)));
-            }
-        }
-    });
-    Sse::new(updates).keep_alive(KeepAlive::default())
+    let (sender, mut updates) = mpsc::channel(1);
+    // In a task of its own: a reader that stalls must not stall while it has its turn at the journal.
+    tokio::spawn(tell(hub, topic, sender));
+    let updates = futures::stream::poll_fn(move |context| updates.poll_recv(context));
+    Sse::new(updates.map(|it| Event::default().json_data(it))).keep_alive(KeepAlive::default())
 }
 
 /// A turn's entry, with what names it in a request.
@@ -81,6 +73,21 @@ pub fn whole_turn(turn: &Turn) -> Value {
     line["position"] = json!(turn.position);
     line["supervised"] = json!(turn.plan.stage == Stage::Supervised);
     line
+}
+
+async fn tell(hub: Arc<Hub>, mut topic: Topic, reader: mpsc::Sender<Update>) {
+    let (mut told, mut first) = (Told::default(), Update::new());
+    // This part needs no journal, which is busy while a large job starts.
+    told.tell_fleet(&hub, &topic, &mut first);
+    let _ = reader.send(first).await;
+    while let Ok(room) = reader.reserve().await {
+        let began = Instant::now();
+        let update = told.catch_up(&hub, &mut topic).await;
+        if !update.is_empty() {
+            room.send(update);
+        }
+        rest(began, PERIOD).await;
+    }
 }
 
 impl Told {

@@ -67,7 +67,7 @@
  */
 
 /**
- * @typedef {object} Update What has changed since the last one. A stream's first has everything.
+ * @typedef {object} Update What has changed since the last one. A stream begins with everything.
  * @property {Host[]} [hosts]
  * @property {Preflight[]} [preflight]
  * @property {JobSummary[]} [jobs]

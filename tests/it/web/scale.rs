@@ -27,6 +27,7 @@ fn many_hosts_stream_side_by_side() {
     let start = json!({"prompt": "Talk", "hosts": ["all"], "worktree": false});
     let job = server.post("/api/jobs", start).is(200).json()["job"].take();
     page.open(&format!("{}#/jobs/{}", server.url(), job.as_str().unwrap()));
+    page.sees(".chips", "Running");
     page.sees(".chips", &format!("Running {count}"));
     page.sees(".card", "sentence 2.");
     assert_eq!(page.count(".card"), count);

@@ -1,14 +1,20 @@
 //! Headless Chromium, driven over WebDriver. It can reach 127.0.0.1 and nothing else.
 
+use std::cell::RefCell;
+
 use serde_json::{Value, json};
 
 use crate::host::Hosts;
 use crate::run::Running;
 use crate::{http, paths, wait};
 
+/// Chromium drops its requests, on loopback too, whenever a container adds a network interface.
+const NETWORK_CHANGED: &str = "ERR_NETWORK_CHANGED";
+
 /// Whatever takes a CSS selector waits until something matches it.
 pub struct Browser {
     session: String,
+    errors: RefCell<Vec<String>>,
     _driver: Running,
     _home: Hosts,
 }
@@ -47,17 +53,19 @@ impl Browser {
         }}});
         let reply = http::http("POST", &url, &[], &wishes.to_string()).is(200).json();
         let session = format!("{url}/{}", reply["value"]["sessionId"].as_str().unwrap());
-        Self { session, _driver: driver, _home: home }
+        Self { session, errors: RefCell::default(), _driver: driver, _home: home }
     }
 
     #[track_caller]
     pub fn open(&self, url: &str) {
         self.post("url", json!({"url": url}));
+        self.finish_loading();
     }
 
     #[track_caller]
     pub fn reload(&self) {
         self.post("refresh", json!({}));
+        self.finish_loading();
     }
 
     /// The value of a JavaScript expression, awaited.
@@ -140,6 +148,22 @@ impl Browser {
     /// The exceptions, policy violations and failed requests since the last call.
     #[track_caller]
     pub fn errors(&self) -> Vec<String> {
+        let mut errors = self.errors.take();
+        errors.extend(self.take_log());
+        errors.retain(|error| !error.contains(NETWORK_CHANGED));
+        errors
+    }
+
+    fn finish_loading(&self) {
+        let log = self.take_log();
+        match log.iter().any(|error| error.contains(NETWORK_CHANGED)) {
+            true => self.reload(),
+            false => self.errors.borrow_mut().extend(log),
+        }
+    }
+
+    #[track_caller]
+    fn take_log(&self) -> Vec<String> {
         let log = self.post("se/log", json!({"type": "browser"}));
         log.as_array().unwrap().iter().map(|entry| entry["message"].to_string()).collect()
     }
