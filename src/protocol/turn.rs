@@ -21,8 +21,7 @@ pub struct TurnRequest {
     pub prompt: Arc<str>,
     pub options: TurnOptions,
     pub thread_id: Option<String>,
-    /// Whether a sandbox or approvals that `options` leave out are those of the host's configuration,
-    /// and not those that the thread had before.
+    /// Whether the options that a delegation began with count only as far as `options` allow them.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub resets: bool,
     /// What Codex's own lists are to call the thread.

@@ -1,33 +1,151 @@
-//! The folder in which codex-toys 0.139 keeps a workspace's delegations.
+//! The folders in which codex-toys 0.139 keeps a workspace's queue and delegations. A sandboxed turn
+//! can write there and we are not sandboxed, so below `.codex` no link is followed and only plain
+//! files are read.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Dir, OFlags, linkat, mkdirat, openat, renameat, unlinkat};
+use rustix::io::Errno;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::protocol::Fault;
+use crate::protocol::deferred::Mode;
 
-/// The path of a file in the folder. A checkout can hold links and we are not sandboxed, so none
-/// below `.codex` is accepted.
-pub(super) fn path(workspace: &Path, name: &str) -> Result<PathBuf, Fault> {
-    let path = workspace.join(".codex/workspace/local").join(name);
-    match path.ancestors().take(3).find(|it| it.is_symlink()) {
-        Some(link) => Err(Fault::storage(link, "it is a link, and is not followed")),
-        None => Ok(path),
+/// The largest file that is read, in bytes.
+pub(super) const FILE_LIMIT: u64 = 32 << 20;
+
+/// `.codex/workspace/MODE`, or a folder below it.
+pub(super) struct Folder(OwnedFd);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Missing {
+    Fail,
+    /// Make it, and hide it from git.
+    Make,
+}
+
+impl Folder {
+    pub fn open(
+        workspace: &Path,
+        mode: Mode,
+        below: &[&str],
+        missing: Missing,
+    ) -> io::Result<Self> {
+        // Where the workspace is the home, `.codex` is often a link into the user's dotfiles.
+        let mut folder =
+            Self(File::open(workspace)?.into()).enter(".codex", OFlags::empty(), missing)?;
+        for name in ["workspace", &mode.to_string()] {
+            folder = folder.enter(name, OFlags::NOFOLLOW, missing)?;
+        }
+        // The other mode's files are meant to be committed.
+        if missing == Missing::Make
+            && mode == Mode::Local
+            && let Ok(mut ignore) = folder.make_file(".gitignore", OFlags::EXCL)
+        {
+            ignore.write_all(b"*\n").inspect_err(|_| drop(folder.remove(".gitignore")))?;
+        }
+        below.iter().try_fold(folder, |folder, name| folder.enter(name, OFlags::NOFOLLOW, missing))
+    }
+
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        Dir::read_from(&self.0)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
+        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(openat(&self.0, name, flags, 0.into())?);
+        let about = file.metadata()?;
+        if !about.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        } else if about.len() > FILE_LIMIT {
+            return Err(io::Error::other(format!("it is over {} MiB", FILE_LIMIT >> 20)));
+        }
+        let mut bytes = Vec::with_capacity(about.len() as usize);
+        file.take(about.len()).read_to_end(&mut bytes)?;
+        let damaged = |why: String| {
+            io::Error::other(format!("the file is damaged, and was left untouched: {why}"))
+        };
+        let text = crate::text::decode(&bytes).map_err(|why| damaged(why.to_string()))?;
+        serde_json::from_str(&text).map_err(|why| damaged(why.to_string()))
+    }
+
+    pub fn replace(&self, name: &str, record: &impl Serialize) -> io::Result<()> {
+        self.put(record, |draft| renameat(&self.0, draft, &self.0, name))
+    }
+
+    /// Fails if the file exists.
+    pub fn create(&self, name: &str, record: &impl Serialize) -> io::Result<()> {
+        self.put(record, |draft| linkat(&self.0, draft, &self.0, name, AtFlags::empty()))
+    }
+
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        Ok(unlinkat(&self.0, name, AtFlags::empty())?)
+    }
+
+    /// Waits for the lock on a file of this name. NFS cannot lock a folder.
+    pub fn lock(&self, name: &str) -> io::Result<File> {
+        let file = self.make_file(name, OFlags::NOFOLLOW | OFlags::NONBLOCK)?;
+        file.lock().map(|()| file)
+    }
+
+    fn put(
+        &self,
+        record: &impl Serialize,
+        place: impl FnOnce(&str) -> rustix::io::Result<()>,
+    ) -> io::Result<()> {
+        let draft = format!("{:016x}.tmp", fastrand::u64(..));
+        let write = || {
+            let mut file = self.make_file(&draft, OFlags::EXCL)?;
+            file.write_all((serde_json::to_string_pretty(record)? + "\n").as_bytes())?;
+            file.sync_all()?;
+            Ok(place(&draft)?)
+        };
+        let written = write();
+        let _ = self.remove(&draft);
+        // The change has been made, and some network file systems cannot sync a folder.
+        let _ = rustix::fs::fsync(&self.0);
+        written
+    }
+
+    fn enter(&self, name: &str, flags: OFlags, missing: Missing) -> io::Result<Self> {
+        if missing == Missing::Make {
+            mkdirat(&self.0, name, 0o777.into())
+                .or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })?;
+        }
+        Ok(Self(openat(&self.0, name, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, 0.into())?))
+    }
+
+    fn make_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        Ok(openat(
+            &self.0,
+            name,
+            flags | OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC,
+            0o666.into(),
+        )?
+        .into())
     }
 }
 
-/// Makes the folder if it is missing, and hides all of it from git.
-pub(super) fn make(workspace: &Path) -> Result<(), Fault> {
-    let ignore = path(workspace, ".gitignore")?;
-    let made = fs::create_dir_all(ignore.parent().expect("it lies in the folder"))
-        .and_then(|()| File::create_new(&ignore))
-        .and_then(|mut file| {
-            file.write_all(b"*\n").inspect_err(|_| drop(fs::remove_file(&ignore)))
-        });
-    match made {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-            Err(Fault::storage(&ignore, error))
-        }
-        _ => Ok(()),
+/// `None` for what does not exist.
+pub(super) fn found<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Fault> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).map_err(|error| explain(path, &error)),
+    }
+}
+
+pub(super) fn explain(path: &Path, error: &io::Error) -> Fault {
+    match Errno::from_io_error(error) {
+        Some(Errno::LOOP | Errno::NOTDIR) => Fault::storage(
+            path,
+            "the path has a link, which is not followed, or a file in place of a folder",
+        ),
+        _ => Fault::storage(path, error),
     }
 }

@@ -75,7 +75,8 @@ impl<'a> Talk<'a> {
             // `delegation.send` takes none.
             params["config"] = json!({"model_reasoning_effort": effort});
         }
-        if self.request.resets {
+        // A resumed thread keeps its last sandbox, which may have been widened for that turn alone.
+        if self.request.thread_id.is_some() {
             self.fill_from_configuration(&mut params).await?;
         }
         let reply = match &self.request.thread_id {

@@ -1,16 +1,16 @@
 //! `delegations.json`. A record names its live runner, and the runner's own record says how it
 //! stands, so the file is right whatever has died since it was written.
 
-use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::protocol::deferred::Mode;
 use crate::protocol::delegation::{Delegation, Turn};
 use crate::protocol::{Code, Fault, Status, TurnResult};
-use crate::toybox::{Home, local};
+use crate::toybox::Home;
+use crate::toybox::local::{Folder, Missing, explain, found};
 use crate::turn::Records;
 
 const FILE: &str = "delegations.json";
@@ -59,39 +59,32 @@ impl Store {
         &self,
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        local::make(&self.workspace)?;
-        // A file of its own, since NFS cannot lock a folder.
-        let lock = local::path(&self.workspace, "delegations.lock")?;
-        let _lock = File::options()
-            .append(true)
-            .create(true)
-            .open(&lock)
-            .and_then(|file| file.lock().map(|()| file))
-            .map_err(|error| Fault::storage(&lock, error))?;
+        let failed = |error| explain(&self.path(), &error);
+        let folder = self.open(Missing::Make).map_err(failed)?;
+        let _lock = folder.lock("delegations.lock").map_err(failed)?;
         let stored = self.load()?;
         let mut contents = stored.clone();
         contents.delegations.iter_mut().for_each(|record| self.catch_up(record));
         let answer = change(&mut contents.delegations)?;
         if contents != stored {
-            let (path, text) = (
-                local::path(&self.workspace, FILE)?,
-                format!("{:#}\n", serde_json::json!(contents)),
-            );
-            crate::atomic::replace(&path, text.as_bytes()).map_err(|e| Fault::storage(&path, e))?;
+            folder.replace(FILE, &contents).map_err(failed)?;
         }
         Ok(answer)
     }
 
     fn load(&self) -> Result<Contents, Fault> {
-        let path = local::path(&self.workspace, FILE)?;
-        match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Contents::default()),
-            Err(error) => Err(Fault::storage(&path, error)),
-            Ok(bytes) => {
-                let text = crate::text::decode(&bytes).map_err(|error| damaged(&path, error))?;
-                serde_json::from_str(&text).map_err(|error| damaged(&path, error))
-            }
-        }
+        let read =
+            found(&self.path(), self.open(Missing::Fail).and_then(|folder| folder.read(FILE)));
+        let hint = "mend it or move it away; Codex still has the threads";
+        Ok(read.map_err(|fault| fault.hint(hint))?.unwrap_or_default())
+    }
+
+    fn open(&self, missing: Missing) -> std::io::Result<Folder> {
+        Folder::open(&self.workspace, Mode::Local, &[], missing)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.workspace.join(".codex/workspace/local").join(FILE)
     }
 
     /// Once a record has let go of its runner and is still active, only its thread can say more.
@@ -123,9 +116,4 @@ impl Store {
             (record.metadata.ours.runner, record.metadata.ours.error) = (None, outcome.error);
         }
     }
-}
-
-fn damaged(path: &Path, cause: impl std::fmt::Display) -> Fault {
-    Fault::storage(path, format_args!("the file is damaged, and was left untouched: {cause}"))
-        .hint("mend it or move it away; Codex still has the threads")
 }

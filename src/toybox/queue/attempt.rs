@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Queue;
-use super::files::{FILE_LIMIT, Shelf};
+use super::files::Shelf;
 use super::orders::Order;
 use crate::protocol::deferred::{Intent, Lease, NEVER, State, file_name, stamp, turn_target};
 use crate::protocol::runner::Start;
 use crate::protocol::{Code, Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
+use crate::toybox::local::FILE_LIMIT;
 use crate::turn::{Marker, Record, this_machine};
 
 /// Where an order stands.

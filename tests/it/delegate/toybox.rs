@@ -152,7 +152,10 @@ fn a_link_among_the_files_is_not_written_through() {
         host.sh(&format!(
             "rm -rf repo/.codex; mkdir -p $(dirname {link}); ln -s ~/{target} {link}"
         ));
-        fleet.run(super::delegate("hi", &[])).exits(1).prints(&format!("{link}: it is a link"));
+        let run = fleet.run(super::delegate("hi", &["--wait"]));
+        if !link.ends_with(".gitignore") {
+            run.exits(1).prints("has a link, which is not followed");
+        }
         assert_eq!([host.sh("ls -A other"), host.read("other/file")], ["file", "{}"]);
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use testbed::{Fleet, Host, Running, Setup, Signal, Toybox, Transport};
+use testbed::{Fleet, Host, Running, Setup, Signal, Toybox, Transport, eventually};
 
 use crate::common::*;
 
@@ -53,9 +53,9 @@ fn no_fault_breaks_a_promise() {
     };
 
     let mut round = 0;
-    while soak.landed.values().sum::<usize>() < setting("SOAK_FAULTS", 24) as usize {
+    while soak.landed.values().sum::<usize>() < setting("SOAK_FAULTS", 20) as usize || round < 3 {
         round += 1;
-        soak.job(round);
+        if round % 3 == 0 { soak.queue(round) } else { soak.job(round) }
     }
     println!("{round} rounds; faults: {:#?}\nendings: {:#?}", soak.landed, soak.endings);
 }
@@ -81,6 +81,46 @@ impl Soak {
             *self.endings.entry(ending).or_default() += 1;
         }
         self.fleet.wait_until_idle();
+    }
+
+    fn queue(&mut self, round: usize) {
+        let (id, prompt) = (format!("round-{round}"), format!("stream: 5 20\nsay: round {round}"));
+        let create = ["-H", "host[1-2]", "deferred", "create", &prompt, "--id", &id];
+        let collect = ["-H", "host[1-2]", "deferred", "collect"];
+        self.disturb("start", &create);
+        self.fleet.run(create).ok();
+        let mut seen = self.disturb("collect", &collect);
+        let read = ["-H", "host[1-2]", "deferred", "read", &id, "--json"];
+        let has_ended = |status: &String| status == "completed" || status == "failed";
+        eventually("the intents have ended", || {
+            each(&self.fleet.run(read), "/result/intent/status").iter().all(has_ended)
+        });
+        seen.extend(self.disturb("collect", &collect));
+        seen.extend(self.disturb("collect", &collect));
+        self.fleet.wait_until_idle();
+        seen.extend(self.fleet.run([&collect[..], &["--json"]].concat()).ok().results());
+
+        for last in self.fleet.run(read).ok().results() {
+            let (host, status) =
+                (last["host"].as_str().unwrap(), &last["result"]["intent"]["status"]);
+            let sent = self.fleet.model.prompts(host).iter().filter(|it| **it == prompt).count();
+            assert!(
+                sent == 1 || (sent == 0 && status == "failed"),
+                "{id} was sent {sent} times: {last}"
+            );
+            let collected = seen
+                .iter()
+                .filter(|entry| entry["host"] == host)
+                .filter_map(|entry| entry["result"]["intents"].as_array());
+            let copies: Vec<_> =
+                collected.flatten().filter(|run| run["intent"]["id"] == id).collect();
+            assert!(!copies.is_empty(), "{id} of {host} was never collected: {seen:#?}");
+            assert!(
+                copies.iter().all(|run| run["intent"]["status"] == *status),
+                "a status was false: {copies:#?}"
+            );
+            *self.endings.entry(format!("intent {status}")).or_default() += 1;
+        }
     }
 
     fn judge(&self, host: &Host, prompt: &str, last: &Value, seen: &[Value]) {
@@ -117,19 +157,28 @@ impl Soak {
         for _ in 0..2 {
             // Not a wait for anything: this is the random point.
             std::thread::sleep(self.span.mul_f64(self.random.f64().powi(2) / 2.0));
-            let (blow, host) = (
-                BLOWS[self.random.usize(..BLOWS.len())],
-                self.random.usize(..self.fleet.hosts.len()),
-            );
-            if self.strike(blow, host, &running) {
-                *self.landed.entry((step, blow)).or_default() += 1;
+            for _ in 0..3 {
+                let (blow, host) = (
+                    BLOWS[self.random.usize(..BLOWS.len())],
+                    self.random.usize(..self.fleet.hosts.len()),
+                );
+                if self.strike(blow, host, &running) {
+                    *self.landed.entry((step, blow)).or_default() += 1;
+                    break;
+                }
             }
         }
         let run = running.finish();
         assert!(!run.stderr.contains("panicked"), "{run:?}");
         let events = run.stdout.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let entries: Vec<_> = events.filter(|event| event["type"] == "result").collect();
-        let new_turns = &self.fleet.model.turns()[turns_before.len()..];
+        // The queue runs by itself, so there a new turn says nothing of this command.
+        let turns = if args.contains(&"deferred") {
+            turns_before.clone()
+        } else {
+            self.fleet.model.turns()
+        };
+        let new_turns = &turns[turns_before.len()..];
         for entry in
             entries.iter().filter(|it| it["status"] == "unreachable" || it["status"] == "skipped")
         {
@@ -153,7 +202,7 @@ impl Soak {
             !victims.is_empty()
         };
         match blow {
-            KillToybox => return kill("toybox serve"),
+            KillToybox => return kill("toybox serve") | kill("toybox wait"),
             KillRunner => return kill("toybox run"),
             KillCodex => return kill("app-server"),
             _ if !is_running => return false,

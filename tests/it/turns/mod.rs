@@ -119,6 +119,14 @@ fn flags_among_the_codex_arguments_take_effect() {
 }
 
 #[test]
+fn a_sandbox_that_was_widened_for_one_turn_does_not_stay_with_the_thread() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let wide = result(&turn(&fleet, "hi", &["--sandbox", "danger-full-access"]).ok());
+    let later = turn(&fleet, "again", &["--thread-id", wide["threadId"].as_str().unwrap()]).ok();
+    assert_eq!(result(&later)["sandbox"], "read-only");
+}
+
+#[test]
 fn a_permission_profile_takes_the_place_of_the_sandbox() {
     let fleet = Fleet::start(1, Toybox::None);
     let run =
