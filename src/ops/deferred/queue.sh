@@ -45,7 +45,7 @@ op_names() {
 op_cursors() {
   enter keep collect-cursors || exit 0
   for file in *.json; do
-    [ -f "$file" ] && [ ! -L "$file" ] || continue
+    if [ ! -f "$file" ] || [ -L "$file" ]; then continue; fi
     printf '%s\0' "${file%.json}" && cat "./$file" && printf '\0' || exit
   done
 }

@@ -172,7 +172,10 @@ impl Waiter {
             Ok::<_, Fault>(Some((order, stage)))
         };
         match step() {
-            Ok(None | Some((_, Stage::Dropped))) => return drop(self.slips.remove(&name)),
+            Ok(None | Some((_, Stage::Dropped))) => {
+                self.slips.remove(&name);
+                return;
+            }
             Ok(Some((order, Stage::Ended(code)))) => {
                 self.slips.remove(&name);
                 return clear_up(&order, code).await;
