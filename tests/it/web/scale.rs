@@ -33,6 +33,7 @@ fn many_hosts_stream_side_by_side() {
     assert_eq!(page.count(".card"), count);
     assert!(page.count(".card .message") < 30, "only cards near the screen are drawn");
 
+    page.devtools("Performance.enable", json!({"timeDomain": "threadTicks"}));
     let measure = |what, each_frame| asked.map(|_| measure(&page, what, each_frame));
     let scroll = "document.querySelector('.scroll').scrollBy(0, 40)";
     measure("answers stream", "");
