@@ -1,8 +1,6 @@
 //! Many hosts that all talk at once. `DASHBOARD_HOSTS` says how many, and has it print what they
 //! cost the page.
 
-use std::time::Instant;
-
 use serde_json::json;
 use testbed::{Browser, Hosts, codex_fleet};
 
@@ -60,10 +58,17 @@ fn measure(page: &Browser, what: &str, each_frame: &str) {
         let metrics = reply["metrics"].as_array().unwrap();
         metrics.iter().find(|it| it["name"] == "TaskDuration").unwrap()["value"].as_f64().unwrap()
     };
-    let (before, began) = (busy(), Instant::now());
-    page.eval(&format!(
-        "(async () => {{ for (let n = 0; n < 300; n++) {{ {each_frame}; await new Promise(requestAnimationFrame); }} }})()"
+    let before = busy();
+    let frames = page.eval(&format!(
+        "(async () => {{
+            let frames = 0;
+            for (const end = Date.now() + 10000; Date.now() < end; frames++) {{
+                {each_frame};
+                await new Promise(requestAnimationFrame);
+            }}
+            return frames;
+        }})()"
     ));
-    let (spent, rate) = (busy() - before, 300.0 / began.elapsed().as_secs_f64());
-    println!("{what}: {:.1} ms of CPU a frame, {rate:.0} frames a second", spent * 1000.0 / 300.0);
+    let each = (busy() - before) * 1000.0 / frames.as_f64().unwrap();
+    println!("{what}: {each:.1} ms of CPU a frame, {frames} frames in 10 s");
 }
