@@ -56,10 +56,7 @@ export function problems(entries) {
  */
 export function gaps(entries) {
   const failed = entries.filter((it) => it.error).map(subject);
-  const summary = [
-    badge("warning", "Incomplete"),
-    h("span", "dim", `Trouble on ${names(failed)}`),
-  ];
+  const summary = [badge("warning", "Incomplete"), h("span", "dim", `Trouble on ${names(failed)}`)];
   return (
     failed.length > 0 &&
     h(
