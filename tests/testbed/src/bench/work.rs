@@ -118,7 +118,7 @@ pub fn schedule(bench: &Bench, report: &mut Report) {
     let work = format!("{tasks} tasks of {least} to {most} s on {hosts} hosts with {SLOTS} slots");
     report.figure(&work, "codex-fleet, one run", sample);
     let what = format!("{work}: time against the ideal {ideal:.1} s (in order: {in_order:.2}×)");
-    report.goal(&what, sample.wall / ideal, Goal::AtMost(1.15));
+    report.goal(&what, sample.wall / ideal, Goal::AtMost(SCHEDULE_GOAL));
 }
 
 fn lengths(tasks: usize, shortest: usize) -> Vec<usize> {
@@ -135,6 +135,7 @@ fn in_order(lengths: &[usize], slots: usize) -> usize {
     free_at.iter().map(|time| time.0).max().unwrap()
 }
 
+const SCHEDULE_GOAL: f64 = 1.15;
 const QUEUE: &str = "repo/.codex/workspace/local/deferred";
 
 fn finished_queue(intents: usize) -> Fleet {
@@ -174,5 +175,5 @@ fn tasks_in_order_go_to_the_next_free_slot() {
     // The goal must be within reach of a scheduler that cannot know the lengths.
     let lengths = lengths(200, 4000);
     let ratio = (in_order(&lengths, 20) * 20) as f64 / lengths.iter().sum::<usize>() as f64;
-    assert!(ratio < 1.1, "{ratio}");
+    assert!(ratio < SCHEDULE_GOAL, "{ratio}");
 }
