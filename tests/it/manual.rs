@@ -225,7 +225,7 @@ fn every_link_leads_somewhere() {
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let has_heading = || {
                 let text =
-                    std::fs::read_to_string(&target).unwrap().to_lowercase().replace('`', "");
+                    std::fs::read_to_string(&target).unwrap().to_lowercase().replace(['`', '\''], "");
                 text.lines()
                     .filter(|line| line.starts_with('#'))
                     .any(|line| line.trim_start_matches(['#', ' ']).replace(' ', "-") == heading)
@@ -246,8 +246,8 @@ fn imports_point_down_and_only_the_command_line_prints() {
         &["protocol"],
         &["transport"],
         &["session", "inventory"],
-        &["turn"],
-        &["ops", "toybox", "journal"],
+        &["turn", "journal"],
+        &["ops", "toybox"],
         &["fleet"],
         &["mcp", "web"],
         &["cli"],
