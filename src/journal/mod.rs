@@ -1,5 +1,5 @@
-//! The controller's record of jobs, results and cursors. Several commands may use it at once, and
-//! every change is on disk before the call returns.
+//! The controller's record of jobs, results and cursors. Several commands may use it at once. What
+//! cannot be learned again from the hosts is on disk before the call returns.
 
 mod collected;
 mod jobs;
@@ -29,18 +29,25 @@ const FORMAT: i64 = 1;
 
 const FILE: &str = "journal.sqlite";
 
-/// Clones share one connection. It needs tokio's multi-threaded runtime.
+/// Clones share their connections. It needs tokio's multi-threaded runtime.
 #[derive(Clone)]
 pub struct Journal {
     folder: Arc<PathBuf>,
-    connection: Arc<Mutex<Connection>>,
+    writer: Arc<Mutex<Connection>>,
+    /// So that no read waits behind a thousand writes.
+    reader: Arc<Mutex<Connection>>,
 }
 
 /// Differs from an earlier one if any command has written since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Revision {
-    others: i64,
-    ours: u64,
+pub struct Revision(i64);
+
+/// What a change must outlive.
+#[derive(Clone, Copy, PartialEq)]
+enum Outlives {
+    PowerCut,
+    /// Enough for what can be learned again.
+    Process,
 }
 
 impl Journal {
@@ -61,8 +68,11 @@ impl Journal {
         let _turn = make().map_err(|error| Fault::storage(&path, error))?;
         let failed = |error| explain(&path, &error);
 
-        let connection = Connection::open(&path).map_err(failed)?;
-        connection.busy_timeout(Duration::from_secs(60)).map_err(failed)?;
+        let connect = || {
+            let connection = Connection::open(&path)?;
+            connection.busy_timeout(Duration::from_secs(60)).map(|()| connection)
+        };
+        let connection = connect().map_err(failed)?;
         let format: i64 = connection
             .pragma_query_value(None, "user_version", |row| row.get(0))
             .map_err(failed)?;
@@ -72,7 +82,8 @@ impl Journal {
                 Fault::new(Code::NewerFormat, message).hint("use the later release that wrote it")
             );
         }
-        let settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
+        let settings =
+            "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
         connection.execute_batch(settings).map_err(failed)?;
         if format == 0 {
             let schema = include_str!("schema.sql");
@@ -81,7 +92,8 @@ impl Journal {
         }
         Ok(Self {
             folder: Arc::new(folder.to_owned()),
-            connection: Arc::new(Mutex::new(connection)),
+            writer: Arc::new(Mutex::new(connection)),
+            reader: Arc::new(Mutex::new(connect().map_err(failed)?)),
         })
     }
 
@@ -90,40 +102,52 @@ impl Journal {
     }
 
     pub async fn revision(&self) -> Result<Revision, Fault> {
-        self.read(|db| {
-            let others = db.pragma_query_value(None, "data_version", |row| row.get(0))?;
-            Ok(Revision { others, ours: db.total_changes() })
-        })
-        .await
+        self.read(|db| db.pragma_query_value(None, "data_version", |row| row.get(0)).map(Revision))
+            .await
     }
 
     async fn read<T>(
         &self,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
-        self.transact(TransactionBehavior::Deferred, work).await
+        let mut reader = self.reader.lock().await;
+        self.transact(|| finish(reader.transaction()?, work))
     }
 
     async fn write<T>(
         &self,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
-        self.transact(TransactionBehavior::Immediate, work).await
+        self.write_to_outlive(Outlives::PowerCut, work).await
     }
 
-    async fn transact<T>(
+    async fn write_to_outlive<T>(
         &self,
-        behavior: TransactionBehavior,
+        outlives: Outlives,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
-        let mut connection = self.connection.lock().await;
-        let whole = || {
-            let transaction = connection.transaction_with_behavior(behavior)?;
-            let value = work(&transaction)?;
-            transaction.commit().map(|()| value)
-        };
-        tokio::task::block_in_place(whole).map_err(|error| explain(&self.folder.join(FILE), &error))
+        let mut writer = self.writer.lock().await;
+        self.transact(|| {
+            writer.pragma_update(
+                None,
+                "synchronous",
+                if outlives == Outlives::PowerCut { "FULL" } else { "NORMAL" },
+            )?;
+            finish(writer.transaction_with_behavior(TransactionBehavior::Immediate)?, work)
+        })
     }
+
+    fn transact<T>(&self, work: impl FnOnce() -> rusqlite::Result<T>) -> Result<T, Fault> {
+        tokio::task::block_in_place(work).map_err(|error| explain(&self.folder.join(FILE), &error))
+    }
+}
+
+fn finish<T>(
+    transaction: Transaction,
+    work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
+) -> rusqlite::Result<T> {
+    let value = work(&transaction)?;
+    transaction.commit().map(|()| value)
 }
 
 fn explain(path: &Path, error: &rusqlite::Error) -> Fault {

@@ -8,7 +8,7 @@ use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{Job, insert_host};
-use super::{Journal, from_json, to_json};
+use super::{Journal, Outlives, from_json, to_json};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, digest};
 
@@ -171,7 +171,14 @@ impl Journal {
 
     /// Stores how a turn that has been sent stands. An ending is never overwritten.
     pub async fn note(&self, turn: &Turn) -> Result<(), Fault> {
-        self.write(|db| note(db, turn)).await
+        // Only the journal has the ids by which a supervised turn is found again.
+        let has_ids = turn.plan.stage == Stage::Supervised && turn.result().turn_id.is_some();
+        let outlives = if turn.outcome.status.is_live() && !has_ids {
+            Outlives::Process
+        } else {
+            Outlives::PowerCut
+        };
+        self.write_to_outlive(outlives, |db| note(db, turn)).await
     }
 
     /// As [`Self::note`], for news that no person is looking at. A request is stored as `unshown`,

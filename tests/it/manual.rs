@@ -224,8 +224,10 @@ fn every_link_leads_somewhere() {
             let (file, heading) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let has_heading = || {
-                let text =
-                    std::fs::read_to_string(&target).unwrap().to_lowercase().replace(['`', '\''], "");
+                let text = std::fs::read_to_string(&target)
+                    .unwrap()
+                    .to_lowercase()
+                    .replace(['`', '\''], "");
                 text.lines()
                     .filter(|line| line.starts_with('#'))
                     .any(|line| line.trim_start_matches(['#', ' ']).replace(' ', "-") == heading)

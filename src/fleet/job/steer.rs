@@ -96,7 +96,11 @@ impl Jobs {
                 let seen = task.turn.result().request;
                 task.follow(Until::Now).await;
                 match task.turn.result().request {
-                    Some(request) if answer == Answer::Deny || seen.as_ref() == Some(&request) => {
+                    Some(request)
+                        if seen
+                            .as_ref()
+                            .map_or(answer == Answer::Deny, |seen| *seen == request) =>
+                    {
                         task.deliver(request.id, answer).await
                     }
                     _ => task.done(),
