@@ -120,8 +120,12 @@ impl Journal {
         .await
     }
 
-    /// The host's results that the user has not had, each with its row, oldest first.
-    pub async fn undelivered(&self, host: &str, cursor: &str) -> Result<Vec<(i64, Run)>, Fault> {
+    /// The host's results that the user has not had, each a [`Run`] with its row, oldest first.
+    pub async fn undelivered(
+        &self,
+        host: &str,
+        cursor: &str,
+    ) -> Result<Vec<(i64, serde_json::Value)>, Fault> {
         let select = "SELECT seq, run FROM collected
                       WHERE host = ? AND cursor = ? AND run IS NOT NULL ORDER BY seq";
         self.read(|db| {

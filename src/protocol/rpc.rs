@@ -11,6 +11,9 @@ pub const LINE_LIMIT: usize = 64 << 20;
 pub const METHOD_NOT_FOUND: i64 = -32601;
 pub const INTERNAL_ERROR: i64 = -32603;
 
+/// JSON that has not been taken apart. A result can be many megabytes, and as a `Value` ten times that.
+pub type Raw = Box<serde_json::value::RawValue>;
+
 /// A request has a method and an id, a notification only a method, and a reply only an id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Message {
@@ -21,7 +24,7 @@ pub struct Message {
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub params: Value,
     #[serde(default, skip_serializing)]
-    pub result: Value,
+    pub result: Option<Raw>,
     #[serde(default, skip_serializing)]
     pub error: Option<Error>,
 }
@@ -65,13 +68,23 @@ pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
     line(&message)
 }
 
-pub fn reply(id: Value, answer: Result<Value, Error>) -> Vec<u8> {
-    let mut message = json!({"jsonrpc": "2.0", "id": id});
-    match answer {
-        Ok(result) => message["result"] = result,
-        Err(error) => message["error"] = json!(error),
+pub fn reply(id: Value, answer: Result<impl Serialize, Error>) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Reply<T> {
+        jsonrpc: &'static str,
+        id: Value,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        result: Option<T>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<Error>,
     }
-    line(&message)
+    let (result, error) =
+        answer.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
+    line(&Reply { jsonrpc: "2.0", id, result, error })
+}
+
+pub fn raw(value: impl Serialize) -> Raw {
+    serde_json::value::to_raw_value(&value).expect("our types have only text keys")
 }
 
 /// `value` as one line of JSON.

@@ -95,7 +95,7 @@ impl Session {
             None if self.kind() != ToyboxKind::None && is_basic(method) => method.into(),
             None => return Err(self.require(method).expect_err("it has no translation")),
         };
-        typed(method, self.0.peer.call(&name, json!(params)).await?)
+        self.0.peer.call(&name, json!(params)).await
     }
 
     /// Calls Codex. The request is sent at once, whether or not the reply is awaited.
@@ -113,7 +113,11 @@ impl Session {
     pub fn notify_app(&self, method: &str, params: Value) {
         match self.kind() {
             ToyboxKind::None => self.0.peer.send(rpc::request(None, method, params)),
-            _ => drop(self.0.peer.call("app.notify", json!({"method": method, "params": params}))),
+            _ => drop(
+                self.0
+                    .peer
+                    .call::<Value>("app.notify", json!({"method": method, "params": params})),
+            ),
         }
     }
 
@@ -122,10 +126,12 @@ impl Session {
         let peer = &self.0.peer;
         match (self.kind(), answer) {
             (ToyboxKind::None, answer) => peer.send(rpc::reply(id, answer)),
-            (_, Ok(result)) => drop(peer.call("app.respond", json!({"id": id, "result": result}))),
+            (_, Ok(result)) => {
+                drop(peer.call::<Value>("app.respond", json!({"id": id, "result": result})))
+            }
             (_, Err(rpc::Error { code, message, .. })) => {
                 let params = json!({"id": id, "code": code, "message": message});
-                drop(peer.call("app.respondError", params));
+                drop(peer.call::<Value>("app.respondError", params));
             }
         }
     }
@@ -155,7 +161,7 @@ impl Session {
             return Ok(Self(Arc::new(Inner { peer, facts, kind, methods, greeting })));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
-        let greeting = peer.call("toybox.initialize", params).await?;
+        let greeting: Value = peer.call("toybox.initialize", params).await?;
         let methods =
             typed("toybox.initialize", greeting["capabilities"]["toyboxMethods"].clone())?;
         let server = &greeting["serverInfo"];
@@ -207,7 +213,18 @@ fn is_basic(method: &str) -> bool {
 
 /// A reply as the type that `method` should give.
 pub fn typed<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
-    serde_json::from_value(reply).map_err(|error| {
-        Fault::new(Code::BadReply, format!("the reply to {method} is not understood: {error}"))
-    })
+    serde_json::from_value(reply).map_err(|error| not_understood(method, &error))
+}
+
+/// As [`typed`], from the `result` of a message.
+pub fn read_result<T: DeserializeOwned>(
+    method: &str,
+    result: Option<rpc::Raw>,
+) -> Result<T, Fault> {
+    serde_json::from_str(result.as_ref().map_or("null", |raw| raw.get()))
+        .map_err(|error| not_understood(method, &error))
+}
+
+fn not_understood(method: &str, error: &serde_json::Error) -> Fault {
+    Fault::new(Code::BadReply, format!("the reply to {method} is not understood: {error}"))
 }

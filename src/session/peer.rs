@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::{Buf, BytesMut};
 use futures::StreamExt;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
@@ -13,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::shell::{GRACE, NOISE_LIMIT, fill, tail};
 use super::site::Witness;
-use crate::protocol::rpc::{self, LINE_LIMIT, Message};
+use crate::protocol::rpc::{self, LINE_LIMIT, Message, Raw};
 use crate::protocol::{Code, Fault};
 use crate::transport::{Exit, Process};
 
@@ -27,7 +28,7 @@ pub(super) struct Peer {
 #[derive(Default)]
 struct State {
     last_id: u64,
-    waiting: HashMap<u64, oneshot::Sender<Result<Value, Fault>>>,
+    waiting: HashMap<u64, oneshot::Sender<Result<Option<Raw>, Fault>>>,
     listener: Option<mpsc::Sender<Message>>,
     ended: Option<Fault>,
 }
@@ -47,11 +48,11 @@ impl Peer {
     }
 
     /// The request is sent at once, whether or not the reply is awaited.
-    pub fn call(
+    pub fn call<T: DeserializeOwned>(
         &self,
         method: &str,
         params: Value,
-    ) -> impl Future<Output = Result<Value, Fault>> + use<> {
+    ) -> impl Future<Output = Result<T, Fault>> + use<T> {
         let (reply, replied) = oneshot::channel();
         let mut state = self.state.lock().unwrap();
         if let Some(fault) = &state.ended {
@@ -64,7 +65,8 @@ impl Peer {
             tracing::debug!(id, method, "call");
             self.send(rpc::request(Some(id), method, params));
         }
-        async { replied.await.unwrap_or_else(|_| Err(closed())) }
+        let method = method.to_owned();
+        async move { super::read_result(&method, replied.await.unwrap_or_else(|_| Err(closed()))?) }
     }
 
     pub fn send(&self, line: Vec<u8>) {

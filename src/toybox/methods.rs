@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Toybox;
+use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::runner::Id;
 use crate::protocol::{Code, Fault, PROTOCOL};
 
@@ -43,23 +44,23 @@ const METHODS: &[(&str, &str, &str)] = &[
 ];
 
 impl Toybox {
-    pub(super) async fn call(&self, method: &str, params: Value) -> Result<Value, Fault> {
+    pub(super) async fn call(&self, method: &str, params: Value) -> Result<Raw, Fault> {
         let params = Params(params);
         match method {
-            "toybox.initialize" => Ok(greeting()),
-            "toybox.status" => Ok(self.status()),
-            "app.call" => self.app.call(params.read()?, &self.closing).await,
+            "toybox.initialize" => Ok(raw(greeting())),
+            "toybox.status" => Ok(raw(self.status())),
+            "app.call" => reply(self.app.call(params.read()?, &self.closing).await),
             "app.notify" => done(self.app.notify(params.read()?).await),
             "app.respond" => done(self.app.respond(params.read()?).await),
             "app.respondError" => done(self.app.respond_error(params.read()?).await),
-            "delegation.flushResults" => self.flush_results(params.read()?).await,
+            "delegation.flushResults" => reply(self.flush_results(params.read()?).await),
             "delegation.list" => reply(self.list_delegations(params.read()?).await),
-            "delegation.listGroups" => self.list_groups().await,
+            "delegation.listGroups" => reply(self.list_groups().await),
             "delegation.read" => reply(self.read_delegation(params.read()?).await),
-            "delegation.resume" => self.resume_delegation(params.read()?).await,
-            "delegation.send" => self.send_delegation(params.read()?).await,
-            "delegation.setPolicy" => self.set_policy(params.read()?).await,
-            "delegation.start" => self.start_delegation(params.read()?).await,
+            "delegation.resume" => reply(self.resume_delegation(params.read()?).await),
+            "delegation.send" => reply(self.send_delegation(params.read()?).await),
+            "delegation.setPolicy" => reply(self.set_policy(params.read()?).await),
+            "delegation.start" => reply(self.start_delegation(params.read()?).await),
             "runner.answer" => done(self.answer_turn(&params.read()?)),
             "runner.cancel" => done(self.cancel_turn(params.read()?).await),
             "runner.events" => reply(self.poll_turn(params.read()?).await),
@@ -115,10 +116,10 @@ fn greeting() -> Value {
     })
 }
 
-fn reply(result: Result<impl Serialize, Fault>) -> Result<Value, Fault> {
-    result.map(|value| json!(value))
+fn reply(result: Result<impl Serialize, Fault>) -> Result<Raw, Fault> {
+    result.map(raw)
 }
 
-fn done(result: Result<(), Fault>) -> Result<Value, Fault> {
-    result.map(|()| json!({"ok": true}))
+fn done(result: Result<(), Fault>) -> Result<Raw, Fault> {
+    result.map(|()| raw(json!({"ok": true})))
 }

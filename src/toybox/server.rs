@@ -99,7 +99,7 @@ async fn answer(toybox: &Toybox, message: serde_json::Result<Message>, outbox: &
         Err(error) => {
             let error =
                 rpc::Error { code: PARSE_ERROR, message: error.to_string(), data: Value::Null };
-            Some(rpc::reply(Value::Null, Err(error)))
+            Some(rpc::reply(Value::Null, Err::<(), _>(error)))
         }
     };
     if let Some(reply) = reply {

@@ -79,7 +79,7 @@ pub fn hint(hint: &str) {
 /// JSON leaves C1 controls and bidi overrides as they are, and a terminal obeys them.
 fn inert(json: String) -> String {
     let is_live = |c: char| c >= '\u{7f}' && crate::text::drives_terminal(c);
-    let mut text = match json.contains(is_live) {
+    let mut text = match (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_live) {
         true => json
             .chars()
             .map(|c| if is_live(c) { format!("\\u{:04x}", c as u32) } else { c.into() })

@@ -13,6 +13,7 @@ use crate::journal::Journal;
 use crate::ops::deferred::{Receipt, outcome, token_for};
 use crate::protocol::deferred::{Batch, Mode, Run, check_cursor, file_name};
 use crate::protocol::{Code, Fault, Outcome};
+use crate::session::typed;
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
@@ -119,10 +120,11 @@ impl Collector {
             self.journal.undelivered(&host_key(host, self.mode), &self.cursor).await?;
         let (rows, runs): (Vec<_>, Vec<_>) = undelivered.into_iter().unzip();
         if let Some(folder) = &self.out {
+            let runs: Vec<Run> = typed("deferred.collect", runs.clone().into())?;
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
         if outcome.result.is_some() || !runs.is_empty() {
-            outcome.result.get_or_insert_default()["intents"] = serde_json::json!(runs);
+            outcome.result.get_or_insert_default()["intents"] = runs.into();
         }
         let parcel = Parcel { host: host.name.clone(), rows, receipt };
         self.parcels.lock().expect("no holder panics").push(parcel);

@@ -58,7 +58,11 @@ pub struct Taken {
 
 impl Service {
     pub fn new(jobs: Jobs, selection: &Selection, sink: Option<Sink>) -> Result<Self, Fault> {
-        let fleet = Fleet { cancel: jobs.fleet.cancel.child_token(), ..jobs.fleet.aside() };
+        let fleet = Fleet {
+            cancel: jobs.fleet.cancel.child_token(),
+            audience: jobs.fleet.audience,
+            ..jobs.fleet.aside()
+        };
         let service = Self(Arc::new(Inner {
             jobs: Jobs { fleet, ..jobs },
             scope: Scope::new(selection)?,

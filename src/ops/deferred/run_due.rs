@@ -15,7 +15,7 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
 use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::session::{Script, codex_args, typed};
+use crate::session::{Script, codex_args, read_result};
 use crate::text::{count, quote_all, quote_path};
 
 /// A lease that ends within this time may end before codex-toys looks at it.
@@ -189,7 +189,7 @@ impl Queue {
             text.lines().filter_map(|line| serde_json::from_str::<Message>(line).ok());
         match messages.find(|message| message.id == Some(Value::from(id.as_str()))) {
             Some(Message { error: Some(error), .. }) => Err(error.into()),
-            Some(message) => typed(method, message.result),
+            Some(message) => read_result(method, message.result),
             None => {
                 let message = format!("codex-toys ended before it had a result for {}", intent.id);
                 Err(Fault::new(Code::ProcessEnded, message)

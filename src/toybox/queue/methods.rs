@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::cursors::Collect;
@@ -17,6 +17,7 @@ use super::{Detail, Queue, page, waiter};
 use crate::protocol::deferred::{
     Batch, DEFAULT_CURSOR, Intent, Mode, Run, State, check_cursor, file_name,
 };
+use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 use crate::toybox::methods::Params;
 use crate::toybox::{Config, Toybox};
@@ -84,23 +85,23 @@ impl Toybox {
         &self,
         verb: &str,
         params: Params,
-    ) -> Result<Value, Fault> {
+    ) -> Result<Raw, Fault> {
         let place = self.place(Params(params.0.clone()).read()?)?;
         match verb {
             "acknowledge" => {
                 let ack = params.read()?;
                 let state = place.with(|queue| queue.acknowledge(ack)).await;
                 self.queue.hold.lock().expect("no holder panics").take();
-                Ok(json!({"cursorState": state?}))
+                Ok(raw(json!({"cursorState": state?})))
             }
             "cancel" => {
-                Ok(json!({"intent": self.cancel(&place, params.read::<Read>()?.id).await?}))
+                Ok(raw(json!({"intent": self.cancel(&place, params.read::<Read>()?.id).await?})))
             }
             "collect" => self.collect(&place, params.read()?).await,
             "create" => {
                 let create = params.read()?;
                 let reply = place.with(|queue| queue.create(create)).await?;
-                self.start_waiter(&place).map(|()| reply)
+                self.start_waiter(&place).map(|()| raw(reply))
             }
             "list" => {
                 let list = params.read()?;
@@ -150,11 +151,13 @@ impl Toybox {
         }
     }
 
-    async fn collect(&self, place: &Place, collect: Collect) -> Result<Value, Fault> {
+    async fn collect(&self, place: &Place, collect: Collect) -> Result<Raw, Fault> {
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
         check_cursor(&name)?;
         if collect.acknowledge && !self.hold(place, &name).await {
-            return Ok(json!({"mode": place.mode, "cursor": name, "intents": [], "busy": true}));
+            return Ok(raw(
+                json!({"mode": place.mode, "cursor": name, "intents": [], "busy": true}),
+            ));
         }
         place.reply(move |queue| queue.collect(&collect)).await
     }
@@ -183,7 +186,7 @@ impl Toybox {
         true
     }
 
-    async fn run_due(&self, place: &Place, wish: RunDue) -> Result<Value, Fault> {
+    async fn run_due(&self, place: &Place, wish: RunDue) -> Result<Raw, Fault> {
         let detach = wish.detach;
         let mut reply = place.with(move |queue| queue.take_up(&wish)).await?;
         if !reply.started.is_empty() {
@@ -199,7 +202,7 @@ impl Toybox {
                 break;
             }
         }
-        Ok(json!(reply))
+        Ok(raw(reply))
     }
 
     /// The first order of a session brings a new waiter, which has this session's environment.
@@ -244,8 +247,8 @@ impl Place {
     async fn reply<T: Serialize>(
         &self,
         work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<Value, Fault> {
-        self.with(|queue| work(queue).map(|reply| json!(reply))).await
+    ) -> Result<Raw, Fault> {
+        self.with(|queue| work(queue).map(raw)).await
     }
 
     /// The intent once it has ended, or as it stands after `limit`.
