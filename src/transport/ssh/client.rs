@@ -152,6 +152,7 @@ impl Shared {
                     std::future::pending().await
                 };
                 let attempt = tokio::select! {
+                    never = excuse_stalls(jump.clone(), clock) => never,
                     attempt = self.attempt(options, jump, &mut login, clock, goal) => attempt,
                     never = lease => never,
                 };
@@ -248,6 +249,18 @@ impl Shared {
         self.trust.listing(&wire.options).admit(wire.host_key(), wire.address).is_ok()
             && wire.through.as_ref().is_none_or(|jump| self.still_trusts(jump))
     }
+}
+
+/// sshd serves none of a connection's tunnels while it looks up the name for one of them. That time is
+/// not this host's, so its clock stands whenever the jump host owes us an answer.
+async fn excuse_stalls<T>(jump: Option<Arc<Wire>>, clock: &Clock) -> T {
+    if let Some(jump) = jump {
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let _ = clock.paused(jump.handle.send_ping()).await;
+        }
+    }
+    std::future::pending().await
 }
 
 /// A login on a host. Clones share it, and it ends with the last clone and the last process.
