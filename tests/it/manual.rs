@@ -36,7 +36,9 @@ fn stage(toybox: Toybox) -> Fleet {
     let laptop = &fleet.controller;
     let mut aliases = String::new();
     for (number, host) in (1..).zip(fleet.hosts.iter()) {
-        aliases += &format!("Host gpu0{number} devbox{number}\n  HostName {}\n", host.address);
+        for alias in [format!("gpu0{number}"), format!("devbox{number}")] {
+            aliases += &format!("Host {alias}\n  HostName {}\n", host.address);
+        }
         host.write("repo/Makefile", "deps:\n\ttouch .deps\ntest:\n\ttest -f README.md\n");
         host.write("repo/src/lib.rs", "");
         host.sh("git init -q --bare origin; cd repo; git add .; git commit -qm Project; git remote add origin ~/origin");

@@ -5,7 +5,7 @@ use testbed::{Fleet, Toybox};
 #[test]
 fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
     let fleet = Fleet::start(1, Toybox::None);
-    let saved = "\u{feff}\r\n  première\r\n\r\nligne\r\n\r\n";
+    let saved = "\u{feff}\r\n  première\r\n\rligne\r\n\r\n";
     let file = fleet.controller.write("prompt.txt", saved);
     fleet.run(["turn", "run", "  première\n\nligne", "--wait"]).ok();
     fleet.run(["turn", "run", "--prompt-file", file.to_str().unwrap(), "--wait"]).ok();
