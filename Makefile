@@ -5,6 +5,9 @@
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
 
+# A test spends much of its time waiting for processes, so more run at once than there are cores.
+export RUST_TEST_THREADS ?= 4
+
 # The whole suite, against real sshd and real Codex. ARGS narrows it: make test ARGS=preflight
 # CODEX_TOYS=PROGRAM[:PROGRAM...] puts real releases of codex-toys in the place of their double.
 test: setup
