@@ -64,6 +64,7 @@ pub fn collect(bench: &Bench, report: &mut Report) {
 /// turn has run a command and streamed 1,000 deltas, and the process that waits for an intent.
 pub fn resident(_: &Bench, report: &mut Report) {
     const GOAL: Goal = Goal::UnderMegabytes(15.0);
+    const OWN: &str = "the same, less the program's own pages, which all of them share";
     let fleet = fleet(1, Toybox::Builtin);
     let alone = || {
         let mut ours = Vec::new();
@@ -72,21 +73,24 @@ pub fn resident(_: &Bench, report: &mut Report) {
             ours.retain(|it| it.command.contains("codex-fleet toybox"));
             matches!(&ours[..], [one] if !one.command.contains("toybox serve"))
         });
-        peak(&ours[0])
+        [memory(&ours[0], "VmHWM:"), memory(&ours[0], "RssAnon:")]
     };
 
     fleet.run(["turn", "run", "stream: 1000\nrun: true\ngate: held"]).ok();
     fleet.model.wait_at("held", 1);
-    let runner = alone();
+    let [runner, own] = alone();
     let codex = fleet.processes().into_iter().find(|it| it.command.ends_with("app-server"));
-    let codex = peak(&codex.expect("Codex is running"));
+    let codex = memory(&codex.expect("Codex is running"), "VmHWM:");
     report.goal(&format!("a runner's memory, beside Codex's {codex:.0} MB"), runner, GOAL);
+    report.goal(OWN, own, GOAL);
     fleet.model.release("held");
     fleet.run(["job", "wait", "last"]).ok();
     fleet.wait_until_idle();
 
     fleet.run(["deferred", "create", "say: later", "--at", "2h"]).ok();
-    report.goal("the memory of the process that waits for an intent", alone(), GOAL);
+    let [waiter, own] = alone();
+    report.goal("the memory of the process that waits for an intent", waiter, GOAL);
+    report.goal(OWN, own, GOAL);
 }
 
 /// 200 tasks on 10 hosts with the built-in toybox and 2 slots each, run once. The model takes from 4
@@ -163,9 +167,9 @@ fn finished_queue(intents: usize) -> Fleet {
     fleet
 }
 
-fn peak(process: &Process) -> f64 {
+fn memory(process: &Process, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     megabytes(line.trim_end_matches("kB").trim().parse().unwrap())
 }
 
