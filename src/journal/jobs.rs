@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use rusqlite::{OptionalExtension, Transaction, params};
+use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::turns::{CURRENT, Turn, insert_turns};
@@ -117,22 +117,22 @@ impl Journal {
         self.read(|db| {
             let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC LIMIT ?")?;
             let mut hosts = db.prepare("SELECT name FROM hosts WHERE job = ? ORDER BY rowid")?;
-            let mut statuses = db.prepare(&format!(
-                "SELECT json_quote(status) AS status, count(*) FROM turns WHERE {CURRENT} GROUP BY 1"
-            ))?;
-            let mut shown = db.prepare("SELECT coalesce(min(shown), 1) FROM turns WHERE job = ?")?;
-            let summarize = |job: Job| {
-                let count = |row: &rusqlite::Row| Ok((from_json(row, "status")?, row.get::<_, u32>(1)? as usize));
+            let counts = "SELECT json_quote(status) AS status, count(*) FROM turns";
+            let mut statuses = db.prepare(&format!("{counts} WHERE {CURRENT} GROUP BY 1"))?;
+            let mut shown =
+                db.prepare("SELECT coalesce(min(shown), 1) FROM turns WHERE job = ?")?;
+            let count = |row: &Row| Ok((from_json(row, "status")?, row.get::<_, u32>(1)? as usize));
+            let mut summarize = |job: Job| {
+                let id = [&job.id];
                 Ok(JobSummary {
-                    shown: shown.query_row([&job.id], |row| row.get(0))?,
-                    hosts: hosts.query_map([&job.id], |row| row.get(0))?.collect::<Result<_, _>>()?,
-                    statuses: statuses.query_map([&job.id], count)?.collect::<Result<_, _>>()?,
+                    shown: shown.query_row(id, |row| row.get(0))?,
+                    hosts: hosts.query_map(id, |row| row.get(0))?.collect::<Result<_, _>>()?,
+                    statuses: statuses.query_map(id, count)?.collect::<Result<_, _>>()?,
                     job,
                 })
             };
             let limit = i64::try_from(limit).unwrap_or(-1);
-            let jobs: Vec<Job> = jobs.query_map([limit], |row| from_json(row, "job"))?.collect::<Result<_, _>>()?;
-            jobs.into_iter().map(summarize).collect()
+            jobs.query_map([limit], |row| summarize(from_json(row, "job")?))?.collect()
         })
         .await
     }
@@ -142,9 +142,8 @@ impl Journal {
         self.read(|db| {
             let mut query =
                 db.prepare("SELECT host, has_env FROM hosts WHERE job = ? ORDER BY rowid")?;
-            let host = |row: &rusqlite::Row| {
-                Ok(JobHost { host: from_json(row, "host")?, has_env: row.get(1)? })
-            };
+            let host =
+                |row: &Row| Ok(JobHost { host: from_json(row, "host")?, has_env: row.get(1)? });
             query.query_map([job], host)?.collect()
         })
         .await

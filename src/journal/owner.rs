@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 
 use tempfile::NamedTempFile;
 
-use super::Journal;
+use super::{Journal, Turn};
 use crate::protocol::Fault;
 
 /// A locked file, which goes when this is dropped and is unlocked if the process dies.
@@ -29,7 +29,9 @@ impl Journal {
         make().map_err(|error| Fault::storage(self.folder(), error))
     }
 
-    pub fn is_alive(&self, owner: &str) -> bool {
+    /// Whether the command that was to start the turn still runs.
+    pub fn has_live_owner(&self, turn: &Turn) -> bool {
+        let Some(owner) = &turn.plan.owner else { return false };
         let path = self.folder().join(owner);
         let Ok(file) = File::open(&path) else { return false };
         let alive = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));

@@ -8,7 +8,7 @@ use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{Job, insert_host};
-use super::{Journal, Outlives, from_json, to_json};
+use super::{Journal, Outlives, Owner, from_json, to_json};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, digest};
 
@@ -103,6 +103,16 @@ impl Turn {
     /// What is known of it so far.
     pub fn result(&self) -> TurnResult {
         self.outcome.result_as().unwrap_or_default()
+    }
+
+    /// It waits for its owner to send it.
+    pub fn is_planned(&self) -> bool {
+        self.plan.stage == Stage::Planned && self.outcome.status == Status::Queued
+    }
+
+    /// It waits for this owner to send it.
+    pub fn awaits(&self, owner: Option<&Owner>) -> bool {
+        self.is_planned() && owner.is_some_and(|owner| self.plan.owner == Some(owner.name()))
     }
 }
 

@@ -203,8 +203,7 @@ impl Hub {
 
     fn is_yet_to_be_sent(&self, turn: &Turn) -> bool {
         let journal = &self.service.jobs().journal;
-        turn.plan.stage == Stage::Planned
-            && turn.plan.owner.as_ref().is_some_and(|owner| journal.is_alive(owner))
+        turn.plan.stage == Stage::Planned && journal.has_live_owner(turn)
     }
 
     async fn read_hosts(&self) -> Result<(), Fault> {

@@ -3,7 +3,7 @@
 //! Its first line is the request's fingerprint. A second, once there is one, says where to find the
 //! turn.
 
-use super::follow::Task;
+use super::task::Task;
 use crate::protocol::{Code, Fault, STATE_PATH, TurnRequest, TurnResult};
 use crate::session::{Folder, Script};
 use crate::text::quote;
@@ -16,8 +16,8 @@ impl Task {
     pub async fn claim(&self, request: &TurnRequest) -> Result<Option<TurnResult>, Fault> {
         let fingerprint = request.fingerprint();
         let claim = format!(
-            r#"if (set -C; echo {fingerprint} >"$claim") 2>/dev/null; then
-            [ ! -e "$claims/../runners/${{claim##*/}}" ] || {{ rm "$claim"; echo {RUNNER}; }}; else cat "$claim"; fi"#
+            r#"if ! (set -C; echo {fingerprint} >"$claim") 2>/dev/null; then cat "$claim"
+            elif [ -e "$claims/../runners/${{claim##*/}}" ]; then rm "$claim"; echo {RUNNER}; fi"#
         );
         let text = self.on_claim(&claim).await?;
         let mut lines = text.lines();
@@ -51,8 +51,9 @@ impl Task {
 
     async fn on_claim(&self, action: &str) -> Result<String, Fault> {
         let script = format!(
-            "umask 077; claims=\"$HOME/{STATE_PATH}/claims\"; claim=$claims/{}; mkdir -p \"$claims\" && {{ {action}; }}",
-            quote(self.id())
+            r#"umask 077; claims="$HOME/{STATE_PATH}/claims"; claim=$claims/{id}
+            mkdir -p "$claims" && {{ {action}; }}"#,
+            id = quote(self.id()),
         );
         let output = self.visit.site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?;
         Ok(output

@@ -6,6 +6,7 @@ mod delegate;
 mod follow;
 mod keeper;
 mod listed;
+mod missing;
 mod order;
 mod prune;
 mod reply;
@@ -13,29 +14,32 @@ mod review;
 mod served;
 mod start;
 mod steer;
-mod tasks;
+mod stop;
+mod task;
+mod task_list;
 mod template;
+mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use self::delegate::{Sent, Sought};
-use self::follow::Task;
 use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
 pub(super) use self::served::Served;
-pub use self::start::request_for;
 pub use self::steer::Rerun;
-pub use self::tasks::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
-use super::board::Item;
-use super::run::{Done, Roster};
+use self::task::Task;
+pub use self::task::request_for;
+pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
+pub use self::view::View;
+use super::run::Done;
 use super::{Audience, Entry, Fleet, Report, Visit};
-use crate::inventory::{self, Host, HostName};
-use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Stage, Turn};
-use crate::protocol::{Code, Fault, Status};
+use crate::inventory::HostName;
+use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Turn};
+use crate::protocol::Fault;
 use crate::turn::{Durability, Records};
 
 /// A fleet with a journal.
@@ -45,19 +49,6 @@ pub struct Jobs {
     pub journal: Journal,
     /// What `~` means in an inventory's own paths.
     pub home: PathBuf,
-}
-
-/// A job, and the current turn of each task that a command is about.
-#[derive(Clone)]
-pub struct View {
-    pub job: Job,
-    pub hosts: Vec<Host>,
-    pub turns: Vec<Turn>,
-    /// Hosts on which nothing new may start, and why.
-    unusable: HashMap<HostName, Fault>,
-    /// The turns that name this owner are ours to start.
-    owner: Option<Arc<Owner>>,
-    pub(super) served: Option<Arc<Served>>,
 }
 
 /// How long a command stays with each turn.
@@ -220,74 +211,11 @@ impl Jobs {
     }
 }
 
-impl View {
-    /// Keeps the tasks that are on these hosts and, if any are named, have one of these names.
-    pub fn narrow(&mut self, pattern: Option<&str>, tasks: &[String]) -> Result<(), Fault> {
-        let usage = |message: String| Fault::new(Code::BadRequest, message);
-        if let Some(pattern) = pattern {
-            let names = inventory::narrow(pattern, &self.hosts).map_err(Fault::from);
-            let names = names
-                .map_err(|it| Fault { message: format!("job {}: {it}", self.job.id), ..it })?;
-            self.keep_hosts(&names.into_iter().collect());
-        }
-        let known: HashSet<_> =
-            self.turns.iter().filter_map(|turn| turn.plan.task.as_deref()).collect();
-        if let Some(unknown) = tasks.iter().find(|task| !known.contains(task.as_str())) {
-            return Err(usage(format!(
-                "job {} has no task {unknown:?} on these hosts",
-                self.job.id
-            ))
-            .hint(format!("`codex-fleet job show {}` lists its tasks", self.job.id)));
-        }
-        self.turns.retain(|turn| {
-            tasks.is_empty() || turn.plan.task.as_ref().is_some_and(|it| tasks.contains(it))
-        });
-        if self.turns.is_empty() {
-            return Err(usage(format!("job {} has no task on these hosts", self.job.id)));
-        }
-        Ok(())
-    }
-
-    pub fn keep_hosts(&mut self, names: &HashSet<HostName>) {
-        self.hosts.retain(|host| names.contains(&host.name));
-        self.turns.retain(|turn| names.contains(&turn.plan.host));
-    }
-
-    /// Whether its answers must fit a schema.
-    pub fn is_structured(&self) -> bool {
-        self.turns.iter().any(|turn| turn.plan.request.output_schema.is_some())
-    }
-
-    pub(super) fn is_ours_to_start(&self, turn: &Turn) -> bool {
-        is_planned(turn)
-            && self.owner.as_ref().is_some_and(|owner| turn.plan.owner == Some(owner.name()))
-    }
-
-    fn roster(&self) -> Roster {
-        let places: HashMap<_, _> =
-            self.hosts.iter().enumerate().map(|(n, host)| (&host.name, n)).collect();
-        let item = |turn: &Turn| Item {
-            task: turn.plan.task.clone(),
-            ..Item::pinned(places[&turn.plan.host])
-        };
-        let hosts = self.hosts.iter().cloned().map(Arc::new).collect();
-        Roster {
-            job: Some(self.job.id.clone()),
-            ..Roster::new(hosts, self.turns.iter().map(item).collect())
-        }
-    }
-}
-
 impl Shared {
     /// Where this machine keeps the turns that its commands supervise.
     fn records(&self) -> Records {
         Records::new(self.journal.folder().join("supervised"), Durability::Cached)
     }
-}
-
-/// It waits for its owner to send it.
-fn is_planned(turn: &Turn) -> bool {
-    turn.plan.stage == Stage::Planned && turn.outcome.status == Status::Queued
 }
 
 fn new_request_id() -> String {

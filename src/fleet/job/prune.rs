@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use super::follow::Task;
+use super::task::Task;
 use super::{Jobs, Shared, Until, View};
 use crate::fleet::board::Item;
 use crate::fleet::run::Roster;

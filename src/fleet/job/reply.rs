@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 
-use super::follow::Task;
 use super::start::no_runners;
+use super::task::Task;
 use super::{Jobs, Until, View, check_prompt, new_request_id};
 use crate::fleet::run::Done;
 use crate::fleet::{Report, TURN_TIMEOUT};

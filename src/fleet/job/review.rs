@@ -7,9 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::follow::Task;
+use super::task::Task;
 use super::{Jobs, Until, View};
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use crate::inventory::HostName;
+use crate::journal::Turn;
 use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
 use crate::session::Folder;
 use crate::text::mask_secrets;
@@ -160,34 +162,47 @@ impl Jobs {
     /// Commits each task's changes, and nothing else, to a new branch on its host. Where a host has
     /// several of the tasks, each branch ends in its task's name.
     pub async fn commit(&self, view: &View, branch: &str, message: &str) -> Result<Report, Fault> {
-        let mut seen = HashSet::new();
-        let all = self.journal.turns(&view.job.id).await?;
-        let crowded: HashSet<_> = all
-            .into_iter()
-            .map(|turn| turn.plan.host)
-            .filter(|host| !seen.insert(host.clone()))
-            .collect();
-        let mut seen = HashSet::new();
-        let chosen = view.turns.iter().map(|turn| turn.plan.host.clone());
-        let several: HashSet<_> = chosen.filter(|host| !seen.insert(host.clone())).collect();
+        let crowded = hosts_with_several(&self.journal.turns(&view.job.id).await?);
+        let several = hosts_with_several(&view.turns);
         let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
         self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| {
-            let task = visit.subject.task.as_deref().filter(|_| several.contains(&visit.host.name));
-            let suffix = task.map(|task| task.replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
-            let branch = suffix.map_or_else(|| branch.clone(), |suffix| format!("{branch}-{suffix}"));
-            let is_shared = crowded.contains(&visit.host.name) && place.result.worktree.is_none();
-            let (message, branching) = (message.clone(), if is_shared { Branching::Stay } else { Branching::Switch });
-            async move {
-                if !place.status.is_final() {
-                    return Err(Fault::new(Code::NotStarted, "not committed: the turn has not been seen to end"));
+            let branch = match &visit.subject.task {
+                Some(task) if several.contains(&visit.host.name) => {
+                    let is_odd = |c: char| !c.is_alphanumeric() && c != '_';
+                    format!("{branch}-{}", task.replace(is_odd, "-"))
                 }
-                let commit = checkout::commit(&visit.site, &place.name, place.folder, &branch, &message, branching).await?;
-                let unwatched = place.result.changes.filter(|it| !it.is_unseen()).unwrap_or_default().unwatched;
-                Ok(Outcome::ok(json!({"branch": commit.as_ref().map(|_| branch), "commit": commit, "unwatched": unwatched})))
-            }
+                _ => branch.clone(),
+            };
+            let is_shared = crowded.contains(&visit.host.name) && place.result.worktree.is_none();
+            let branching = if is_shared { Branching::Stay } else { Branching::Switch };
+            commit(visit, place, branch, message.clone(), branching)
         })
         .await
     }
+}
+
+async fn commit(
+    visit: Visit,
+    Place { name, folder, status, result, .. }: Place,
+    branch: String,
+    message: Arc<str>,
+    branching: Branching,
+) -> Result<Outcome, Fault> {
+    if !status.is_final() {
+        return Err(Fault::new(
+            Code::NotStarted,
+            "not committed: the turn has not been seen to end",
+        ));
+    }
+    let commit = checkout::commit(&visit.site, &name, folder, &branch, &message, branching).await?;
+    let branch = commit.is_some().then_some(branch);
+    let unwatched = result.changes.filter(|it| !it.is_unseen()).unwrap_or_default().unwatched;
+    Ok(Outcome::ok(json!({"branch": branch, "commit": commit, "unwatched": unwatched})))
+}
+
+fn hosts_with_several(turns: &[Turn]) -> HashSet<HostName> {
+    let mut seen = HashSet::new();
+    turns.iter().map(|turn| &turn.plan.host).filter(|host| !seen.insert(*host)).cloned().collect()
 }
 
 impl Report {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::follow::Task;
+use super::task::Task;
 use crate::inventory::HostName;
 use crate::journal::Stage;
 

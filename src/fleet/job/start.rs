@@ -2,16 +2,18 @@
 
 use tracing::Instrument;
 
-use super::follow::Task;
+use super::Until;
 use super::keeper::{self, Patience};
-use super::{Until, is_planned, template};
+use super::task::Task;
 use crate::fleet::run::Done;
 use crate::inventory::Host;
-use crate::journal::{Placement, Plan, Stage};
-use crate::protocol::delegation::{Sender, Step};
+use crate::journal::{Placement, Stage};
 use crate::protocol::runner::{Id, Origin, Start, Started};
-use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, TurnRequest, digest};
+use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest};
 use crate::turn::{self, Holder, Marker};
+
+/// A host that has sealed this many ids in a row is believed.
+const MAX_SEALED: u32 = 100;
 
 impl Task {
     pub async fn start_or_follow(&mut self) -> Done {
@@ -27,54 +29,35 @@ impl Task {
             }
             let has_news =
                 is_to_start && (until == Until::Now || !self.turn.outcome.status.is_live());
-            if !has_news || self.is_attached_to_an_ending() {
+            if !has_news || self.is_claimed_elsewhere() {
                 self.follow(until).await;
             }
         };
         if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
-            if is_to_start && is_planned(&self.turn) {
-                self.fail_unsent(Fault::new(Code::NotStarted, "not started: interrupted")).await;
-            } else if self.is_ours && until != Until::Now && !self.is_left_to_its_runner() {
-                self.stop().await;
-            } else if self.turn.plan.stage == Stage::Sent && is_to_start {
-                self.lose_sight(Fault::new(
-                    Code::LinkLost,
-                    "interrupted before the host had answered",
-                ))
-                .await;
-            }
+            self.leave(is_to_start).await;
         }
         self.done()
     }
 
-    pub fn request(&self) -> Result<TurnRequest, Fault> {
-        let mut request = request_for(&self.turn.plan, &self.visit.host)?;
-        if self.shared.served.is_some() {
-            request.options = request.options.within(&self.visit.host.turn);
-            request.handling = Handling::Hold;
-            request.resets = request.continues_thread();
+    /// The command has been interrupted. It stops only a turn that it began and was waiting for.
+    async fn leave(&mut self, was_to_start: bool) {
+        let waits = self.shared.until != Until::Now;
+        if was_to_start && self.turn.is_planned() {
+            self.fail_unsent(Fault::new(Code::NotStarted, "not started: interrupted")).await;
+        } else if self.is_ours && waits && !self.is_left_to_its_runner() {
+            self.stop().await;
+        } else if was_to_start && self.turn.plan.stage == Stage::Sent {
+            let message = "interrupted before the host had answered";
+            self.lose_sight(Fault::new(Code::LinkLost, message)).await;
         }
-        if let Some(delegate) = &mut request.delegation {
-            let (job, host) = (self.shared.job.id.clone(), self.turn.plan.host.to_string());
-            delegate.sender = Some(Sender { job, host });
-            if let (Step::Send { options, .. }, Some(_)) = (&mut delegate.step, &self.shared.served)
-            {
-                *options = options.clone().within(&self.visit.host.turn);
-                request.confined = true;
-            }
-        }
-        Ok(request)
     }
 
-    fn is_ours_to_start(&self) -> bool {
-        let ours = self.shared.owner.as_ref().map(|owner| owner.name());
-        is_planned(&self.turn) && ours.is_some() && self.turn.plan.owner == ours
-    }
-
-    fn is_attached_to_an_ending(&self) -> bool {
+    /// Another controller has claimed the turn, so only Codex can say how it ended.
+    fn is_claimed_elsewhere(&self) -> bool {
         self.turn.plan.stage == Stage::Supervised && self.turn.outcome.status == Status::Unknown
     }
 
+    /// Why nothing new may start on the host.
     fn barred(&mut self) -> Option<Fault> {
         self.visit
             .barred
@@ -95,7 +78,7 @@ impl Task {
     async fn fail_unsent(&mut self, fault: Fault) {
         let ending = async {
             self.take_back().await?;
-            match is_planned(&self.turn) {
+            match self.turn.is_planned() {
                 true => self.drop_plan(fault.clone()).await,
                 false => Ok(()),
             }
@@ -115,7 +98,7 @@ impl Task {
             }
             self.turn = now;
         }
-        if is_planned(&self.turn) {
+        if self.turn.is_planned() {
             self.turn.plan.host = self.visit.host.name.clone();
         }
         Ok(())
@@ -137,7 +120,7 @@ impl Task {
             self.turn.plan.request.prompt =
                 session.call::<Start>("runner.read", id).await?.request.prompt;
         }
-        let last_retry = self.turn.plan.retry.saturating_add(100);
+        let last_retry = self.turn.plan.retry.saturating_add(MAX_SEALED);
         while self.is_ours_to_start() {
             if !self.send(if has_runners { Stage::Sent } else { Stage::Supervised }).await? {
                 break;
@@ -233,16 +216,6 @@ impl Task {
         tokio::spawn(running.in_current_span());
         Ok(())
     }
-}
-
-/// The request as it goes to this host.
-pub fn request_for(plan: &Plan, host: &Host) -> Result<TurnRequest, Fault> {
-    let mut request = plan.request.clone();
-    request.options = request.options.or(&host.turn);
-    if plan.template {
-        request.prompt = template::render(&request.prompt, host, plan.task.as_deref())?.into();
-    }
-    Ok(request)
 }
 
 pub(super) fn no_runners() -> Fault {

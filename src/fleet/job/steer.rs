@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::follow::Task;
-use super::{Jobs, Until, View, is_planned};
+use super::task::Task;
+use super::{Jobs, Until, View};
 use crate::fleet::deferred::Queues;
 use crate::fleet::run::Done;
 use crate::fleet::{Entry, Report};
@@ -58,7 +58,7 @@ impl Jobs {
                 let mut view = self.open(&summary.job.id).await?;
                 // A task that still waits in the pool is not the host's yet.
                 view.turns.retain(|turn| {
-                    let is_pooled = is_planned(turn) && turn.plan.placement == Placement::Pooled;
+                    let is_pooled = turn.is_planned() && turn.plan.placement == Placement::Pooled;
                     turn.plan.host == host.name && !turn.outcome.status.is_final() && !is_pooled
                 });
                 views.push(view);
@@ -122,10 +122,7 @@ impl Jobs {
 
     pub(super) async fn replan(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
         let owner = self.journal.new_owner()?;
-        let is_orphan = |turn: &Turn| {
-            is_planned(turn)
-                && !turn.plan.owner.as_ref().is_some_and(|it| self.journal.is_alive(it))
-        };
+        let is_orphan = |turn: &Turn| turn.is_planned() && !self.journal.has_live_owner(turn);
         let is_unstarted = |turn: &&Turn| turn.outcome.status.is_unstarted() || is_orphan(turn);
         let is_rerun = |turn: &&Turn| rerun.takes(turn.outcome.status) && !is_unstarted(turn);
         let again = |turn: &Turn| {

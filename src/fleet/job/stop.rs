@@ -1,0 +1,64 @@
+//! Stops one turn, and sees it stop.
+
+use std::time::Duration;
+
+use super::Until;
+use super::keeper::Keeper;
+use super::task::Task;
+use crate::journal::Stage;
+use crate::protocol::{Code, Fault, Status};
+use crate::turn;
+
+/// How long a turn gets to stop.
+const STOP_LIMIT: Duration = Duration::from_secs(60);
+
+impl Task {
+    /// A turn that is not seen to stop becomes `unknown`.
+    pub async fn stop(&mut self) {
+        let stopped = tokio::time::timeout(STOP_LIMIT, self.try_stop()).await;
+        let silence = || Fault::new(Code::LinkLost, "it has not stopped yet");
+        if let Err(fault) = stopped.unwrap_or_else(|_| Err(silence())) {
+            let fault = Fault::new(
+                Code::StopUnconfirmed,
+                format!("the turn may still be running: {fault}"),
+            );
+            self.lose_sight(fault.hint("`codex-fleet job cancel` tries again")).await;
+        }
+    }
+
+    async fn try_stop(&mut self) -> Result<(), Fault> {
+        if self.turn.is_planned() {
+            self.drop_plan(Fault::new(Code::Canceled, "canceled before it started")).await?;
+        }
+        if self.turn.plan.host != self.visit.host.name {
+            return Err(Fault::new(
+                Code::LinkLost,
+                format!("it has just gone to {}", self.turn.plan.host),
+            ));
+        }
+        while !self.turn.outcome.status.is_final() {
+            match (self.keeper()?, self.turn.plan.stage) {
+                // To seal its id would say that it never ran.
+                (keeper, Stage::Taken) => {
+                    self.try_follow(Until::Now).await?;
+                    keeper.cancel(&self.visit, self.id()).await?;
+                }
+                (keeper @ Keeper::Runner, _) => keeper.cancel(&self.visit, self.id()).await?,
+                (Keeper::Here(record), _)
+                    if record.outcome().is_ok_and(|it| it.status.is_live()) =>
+                {
+                    record.cancel()?
+                }
+                (Keeper::Here(_), _) => {
+                    self.try_follow(Until::Now).await?;
+                    if self.turn.outcome.status != Status::Unknown {
+                        continue;
+                    }
+                    turn::sweep(&self.visit.site, self.id()).await?;
+                }
+            }
+            return self.try_follow(Until::End).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! One task of a job as one command has it, and what the command journals of it.
+
+use std::sync::Arc;
+
+use super::keeper::Keeper;
+use super::{Shared, template};
+use crate::fleet::run::{Done, Timing};
+use crate::fleet::{Audience, Visit};
+use crate::inventory::Host;
+use crate::journal::{Plan, Stage, Turn};
+use crate::protocol::delegation::{Sender, Step};
+use crate::protocol::{Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
+use crate::turn;
+
+pub(super) struct Task {
+    pub shared: Arc<Shared>,
+    pub turn: Turn,
+    pub visit: Visit,
+    /// Set by the command that supervises the turn, which then hears its news at once.
+    pub held: Option<turn::Record>,
+    /// This command may have started the turn, so an interruption stops it.
+    pub is_ours: bool,
+    /// The request that this command has answered, which the turn may not have noticed yet.
+    pub answered: Option<u64>,
+    /// The number of the next event.
+    pub next: u64,
+}
+
+impl Task {
+    pub fn new(shared: Arc<Shared>, turn: Turn, visit: Visit) -> Self {
+        Self { shared, turn, visit, held: None, is_ours: false, answered: None, next: 0 }
+    }
+
+    /// The turn as it stands.
+    pub fn done(&self) -> Done {
+        Done { outcome: self.turn.outcome.clone(), timing: Timing::Known(self.turn.duration_ms) }
+    }
+
+    pub fn request(&self) -> Result<TurnRequest, Fault> {
+        let mut request = request_for(&self.turn.plan, &self.visit.host)?;
+        if self.shared.served.is_some() {
+            request.options = request.options.within(&self.visit.host.turn);
+            request.handling = Handling::Hold;
+            request.resets = request.continues_thread();
+        }
+        if let Some(delegate) = &mut request.delegation {
+            let (job, host) = (self.shared.job.id.clone(), self.turn.plan.host.to_string());
+            delegate.sender = Some(Sender { job, host });
+            if let (Step::Send { options, .. }, Some(_)) = (&mut delegate.step, &self.shared.served)
+            {
+                *options = options.clone().within(&self.visit.host.turn);
+                request.confined = true;
+            }
+        }
+        Ok(request)
+    }
+
+    pub fn is_ours_to_start(&self) -> bool {
+        self.turn.awaits(self.shared.owner.as_deref())
+    }
+
+    /// Journals how a turn that has been sent stands.
+    pub async fn note(&mut self, outcome: Outcome, duration_ms: Option<u64>) {
+        // A server reads the journal, where another command's older news can have buried a request.
+        let insists = self.shared.served.is_some() && outcome.status == Status::NeedsInput;
+        if (&outcome, duration_ms) == (&self.turn.outcome, self.turn.duration_ms) && !insists {
+            return;
+        }
+        (self.turn.outcome, self.turn.duration_ms) = (outcome, duration_ms);
+        // The result is in hand and its record stays, so a journal that fails loses nothing.
+        let noted = match self.visit.fleet.audience {
+            Audience::Person => self.shared.journal.note(&self.turn).await,
+            Audience::Agent | Audience::Nobody => {
+                self.shared.journal.note_unshown(&self.turn).await
+            }
+        };
+        match noted {
+            Err(fault) => self.visit.warn(fault).await,
+            Ok(()) if self.turn.outcome.status.is_live() => {}
+            Ok(()) => {
+                if let Ok(Keeper::Here(record)) = self.keeper() {
+                    let _ = record.remove();
+                }
+            }
+        }
+    }
+
+    /// Ends a turn that has not been sent, unless another command has got to it first.
+    pub async fn drop_plan(&mut self, fault: Fault) -> Result<(), Fault> {
+        self.turn.outcome = fault.into();
+        if self.shared.journal.swap(std::slice::from_mut(&mut self.turn)).await? == [false] {
+            self.shared.journal.reload(&mut self.turn).await?;
+        }
+        Ok(())
+    }
+
+    /// What we knew of the turn stays; how it stands is now unknown.
+    pub async fn lose_sight(&mut self, fault: Fault) {
+        let result =
+            self.turn.outcome.result_as().map(|known| {
+                serde_json::json!(TurnResult { request: None, unshown: None, ..known })
+            });
+        let outcome = Outcome { status: Status::Unknown, result, error: Some(fault) };
+        match self.turn.plan.stage {
+            Stage::Planned => self.turn.outcome = outcome,
+            _ => self.note(outcome, None).await,
+        }
+    }
+
+    pub fn keeper(&self) -> Result<Keeper, Fault> {
+        Ok(match (&self.held, self.turn.plan.stage) {
+            (Some(record), _) => Keeper::Here(record.clone()),
+            (None, Stage::Supervised) => Keeper::Here(self.shared.records().get(self.id())?),
+            (None, _) => Keeper::Runner,
+        })
+    }
+
+    /// The host has a runner. The next note journals that, even if the turn stands as it did.
+    pub fn mark_taken(&mut self) {
+        if self.turn.plan.stage == Stage::Sent {
+            (self.turn.plan.stage, self.turn.outcome.status) = (Stage::Taken, Status::Unknown);
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.turn.plan.request.id
+    }
+}
+
+/// The request as it goes to this host.
+pub fn request_for(plan: &Plan, host: &Host) -> Result<TurnRequest, Fault> {
+    let mut request = plan.request.clone();
+    request.options = request.options.or(&host.turn);
+    if plan.template {
+        request.prompt = template::render(&request.prompt, host, plan.task.as_deref())?.into();
+    }
+    Ok(request)
+}
