@@ -16,8 +16,8 @@ test: setup
 # A preflight and a fan-out over a few hosts on this machine. It needs no account.
 demo:
 	@tests/setup.sh demo
-	cargo build --locked --bins
-	@cargo run --locked --quiet --bin testbed -- demo
+	cargo build --locked --bins --examples
+	@cargo run --locked --quiet --example testbed -- demo
 
 # Faults at random points, as in the suite but until 1,000 have landed. SOAK_SEED chooses others.
 soak: setup
@@ -66,7 +66,7 @@ linters:
 docker-image:
 	@tests/setup.sh docker
 	docker/build.sh
-	cargo build --locked --bins
+	cargo build --locked --bins --examples
 
 # That fleet through its bastion, with partitions, stops and restarts in the middle of turns.
 docker-test:
@@ -89,4 +89,4 @@ dist-test:
 # The release build beside its peers, on a quiet machine. make bench ARGS='--small exec'
 bench:
 	@tests/setup.sh bench
-	folder=$$(.ci/dist.sh build codex-fleet testbed) && TESTBED_TOOLS="$(TOOLS)" "$$folder/testbed" bench $(ARGS)
+	folder=$$(.ci/dist.sh build --examples) && TESTBED_TOOLS="$(TOOLS)" "$$folder/examples/testbed" bench $(ARGS)

@@ -9,7 +9,7 @@
 #   docker/compose.sh down -v
 #
 # Each container makes its own key when it first starts. Only the public halves are shared.
-# PROGRAMS is the folder that has Linux builds of codex-fleet and testbed.
+# PROGRAMS is the folder that has Linux builds of codex-fleet and examples/testbed.
 
 x-container: &container
   image: codex-fleet-devbox
@@ -64,7 +64,7 @@ services:
     command: testbed model 0.0.0.0:8080
     networks: [provider]
     volumes:
-      - ${PROGRAMS:-../target/debug}/testbed:/usr/local/bin/testbed:ro
+      - ${PROGRAMS:-../target/debug}/examples/testbed:/usr/local/bin/testbed:ro
 
 networks:
   edge: { internal: true }

@@ -114,7 +114,7 @@ impl Compose {
     fn compose(&self) -> Command {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/docker/compose.sh"));
         command.env("COMPOSE_PROJECT_NAME", &self.project);
-        command.env("PROGRAMS", testbed::testbed().parent().unwrap());
+        command.env("PROGRAMS", testbed::testbed().ancestors().nth(2).unwrap());
         command
     }
 }

@@ -29,13 +29,20 @@ pub fn codex_fleet() -> PathBuf {
     profile().join("codex-fleet")
 }
 
-/// This crate's program. Cargo builds only a package's own programs for its tests, so we ask.
+/// This crate's program. Cargo builds no example for a test that is named with `--test`, so we ask.
 pub fn testbed() -> &'static Path {
     static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
-        let path = profile().join("testbed");
+        let path = profile().join("examples/testbed");
         if std::env::current_exe().unwrap() != path {
             let mut cargo = Command::new(env!("CARGO"));
-            cargo.args(["build", "--offline", "--workspace", "--bin", "testbed", "--target-dir"]);
+            cargo.args([
+                "build",
+                "--offline",
+                "--workspace",
+                "--example",
+                "testbed",
+                "--target-dir",
+            ]);
             cargo.arg(target()).args(profile().ends_with("release").then_some("--release"));
             crate::process::stdout(&mut cargo);
         }
@@ -76,8 +83,8 @@ pub(crate) fn quote(word: impl AsRef<std::ffi::OsStr>) -> String {
 /// `target/debug`, or its like.
 fn profile() -> PathBuf {
     let program = std::env::current_exe().unwrap();
-    let folder = program.parent().unwrap();
-    if folder.ends_with("deps") { folder.parent().unwrap() } else { folder }.to_owned()
+    // Tests lie in `deps`, and this crate's program in `examples`.
+    program.ancestors().nth(2).unwrap().to_owned()
 }
 
 fn target() -> PathBuf {
