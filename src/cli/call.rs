@@ -171,12 +171,13 @@ impl Automation {
         };
         let options = TurnOptions::from(options);
         let event = event.as_deref().map(input::read_json).transpose()?;
-        let limit = context
-            .global
-            .limits()
-            .timeout_or(TURN_TIMEOUT)
-            .map_or(i32::MAX as u128, |limit| limit.as_millis());
-        let given = json!({"target": name, "event": event, "prompt": prompt, "via": via, "timeoutMs": limit.min(i32::MAX as u128) as u64});
+        // The longest that Node's timers allow.
+        let longest = i32::MAX as u128;
+        let limit = context.global.limits().timeout_or(TURN_TIMEOUT);
+        let limit = limit.map_or(longest, |limit| limit.as_millis().min(longest));
+        let given = json!({
+            "target": name, "event": event, "prompt": prompt, "via": via, "timeoutMs": limit,
+        });
         let op = |visit: Visit| {
             let mut params = json!(options.clone().or(&visit.host.turn));
             let given =

@@ -139,7 +139,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     if bytes.len() as u64 > limit {
         return Err(Error::usage(format!("{name} is too large: the limit is {} MiB", limit >> 20)));
     }
-    text::decode(&bytes).map(|text| text.replace('\r', "\n")).map_err(|why| {
+    text::decode(&bytes).map_err(|why| {
         Error::usage(format!("{name} is not UTF-8 text: {why}")).hint("save it as UTF-8")
     })
 }

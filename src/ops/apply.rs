@@ -16,8 +16,11 @@ pub async fn apply(site: &Site, patch: Bytes) -> Result<(), Fault> {
             let message = format!("{} is not in a git repository", output.facts.cwd);
             output.checked(Code::NotARepository, &message).map(drop)
         }
-        _ => output.checked(Code::GitFailed, "the patch does not apply here, and nothing was changed").map(drop).map_err(|fault| {
-            fault.hint("fetch the task's base commit; or save the patch with `codex-fleet job diff --raw`")
-        }),
+        _ => {
+            let hint = "fetch the task's base commit; or save the patch with \
+                        `codex-fleet job diff --raw`";
+            let message = "the patch does not apply here, and nothing was changed";
+            output.checked(Code::GitFailed, message).map(drop).map_err(|fault| fault.hint(hint))
+        }
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
-use super::facts::{self, Detail};
+use super::facts::{self, Detail, HostFacts};
 use crate::protocol::{Code, Fault, INSTALL_PATH, Outcome, PROTOCOL, ToyboxChoice, ToyboxKind};
 use crate::session::{Folder, Script, Site, minify};
 use crate::text::{count, quote_all};
@@ -185,20 +185,16 @@ pub async fn uninstall(site: &Site) -> Result<Outcome, Fault> {
     let output =
         site.run(script(&["op_remove"])).await?.checked(Code::CommandFailed, "cannot uninstall")?;
     let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
-    match counts[..] {
-        [] => Ok(done(Action::Absent, None)),
-        [0] | [0, 0] => Ok(done(Action::Removed, None)),
-        [0, waiting, ..] => Err(Fault::new(
-            Code::BadRequest,
-            format!("not removed: it is still needed by {}", count(waiting, "pending intent")),
-        )
-        .hint("`codex-fleet deferred list` on these hosts shows them; wait for them, or cancel them")),
-        [live, ..] => Err(Fault::new(
-            Code::BadRequest,
-            format!("not removed: it is still needed by {}", count(live, "live turn")),
-        )
-        .hint("`codex-fleet job list` and `deferred list` on these hosts show them; wait for them, or cancel them")),
-    }
+    let (needers, lister) = match counts[..] {
+        [] => return Ok(done(Action::Absent, None)),
+        [0] | [0, 0] => return Ok(done(Action::Removed, None)),
+        [0, waiting, ..] => (count(waiting, "pending intent"), "deferred list"),
+        [live, ..] => (count(live, "live turn"), "job list"),
+    };
+    let message = format!("not removed: it is still needed by {needers}");
+    let hint =
+        format!("wait for them, or cancel them; `codex-fleet {lister}` on these hosts shows them");
+    Err(Fault::new(Code::BadRequest, message).hint(hint))
 }
 
 /// Once installed, the built-in toybox would be chosen over a codex-toys whose queue it cannot read.
@@ -207,9 +203,16 @@ async fn spare_queue(site: &Site) -> Result<(), Fault> {
         return Ok(());
     }
     match facts::gather(site, Detail::Readiness).await {
-        Ok(facts::HostFacts { workbench_file: Some(file), toybox, .. }) if toybox != Some(ToyboxKind::Builtin) => {
-            Err(Fault::new(Code::NotStarted, format!("passed over: codex-toys has queue files that the built-in toybox does not read, such as {file}"))
-                .hint("collect them first; then set `toybox = \"builtin\"` for the host, and install again"))
+        Ok(HostFacts { workbench_file: Some(file), toybox, .. })
+            if toybox != Some(ToyboxKind::Builtin) =>
+        {
+            let message = format!(
+                "passed over: codex-toys has queue files that the built-in toybox does not read, \
+                 such as {file}"
+            );
+            Err(Fault::new(Code::NotStarted, message).hint(
+                "collect them first; then set `toybox = \"builtin\"` for the host, and install again",
+            ))
         }
         Err(fault) if fault.code != Code::CwdMissing => Err(fault),
         _ => Ok(()),

@@ -253,8 +253,11 @@ async fn login(site: &Site, session: &Session, config: &Value) -> Result<String,
     let reply = session.app("account/read", json!({})).await?;
     match reply["account"]["type"].as_str() {
         Some(kind) => Ok(format!("logged in with {kind}")),
-        None if reply["requiresOpenaiAuth"] == true => Err(Fault::new(Code::LoginRequired, "Codex is not logged in")
-            .hint("run `codex login --device-auth` on the host; never copy auth.json, whose token works once")),
+        None if reply["requiresOpenaiAuth"] == true => {
+            let hint = "run `codex login --device-auth` on the host; never copy auth.json, whose \
+                        token works once";
+            Err(Fault::new(Code::LoginRequired, "Codex is not logged in").hint(hint))
+        }
         None => Ok(format!("the provider {provider} needs none")),
     }
 }

@@ -24,7 +24,7 @@ pub struct Facts {
 pub(super) fn find(bytes: &[u8], mark: &str) -> Option<(Result<Facts, Fault>, usize)> {
     let mut end = after(bytes, mark)?;
     let mut field = || {
-        let length = bytes[end..].iter().position(|&byte| byte == 0)?;
+        let length = memchr::memchr(0, &bytes[end..])?;
         let text = String::from_utf8_lossy(&bytes[end..end + length]).into_owned();
         end += length + 1;
         Some(text)
@@ -42,7 +42,7 @@ pub(super) fn find(bytes: &[u8], mark: &str) -> Option<(Result<Facts, Fault>, us
 /// The offset just past `mark` and its NUL.
 pub(super) fn after(bytes: &[u8], mark: &str) -> Option<usize> {
     let needle = [mark.as_bytes(), b"\0"].concat();
-    Some(bytes.windows(needle.len()).position(|window| window == needle)? + needle.len())
+    Some(memchr::memmem::find(bytes, &needle)? + needle.len())
 }
 
 fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {

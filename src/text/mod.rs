@@ -10,7 +10,10 @@ pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out
 
 /// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, std::str::Utf8Error> {
-    Ok(str::from_utf8(bytes)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(str::from_utf8(bytes)?
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n"))
 }
 
 /// The candidate that `name` is most likely a slip for.

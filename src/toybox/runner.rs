@@ -33,7 +33,9 @@ async fn wait_and_run(home: &Home, holder: &mut Holder) -> Result<Outcome, Fault
     holder.event(&TurnEvent::Phase { phase: Phase::Queued });
     let _slot = tokio::select! {
         biased;
-        () = holder.canceled() => return Err(Fault::new(Code::Canceled, "canceled while it waited for a slot")),
+        () = holder.canceled() => {
+            return Err(Fault::new(Code::Canceled, "canceled while it waited for a slot"));
+        }
         slot = slots.take() => slot?,
     };
     let started_at = Timestamp::now();

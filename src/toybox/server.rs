@@ -76,7 +76,8 @@ async fn answer_all(
                 Some(Ok(line)) if line.trim_ascii().is_empty() => {}
                 Some(Ok(line)) => pending.push(answer(&toybox, serde_json::from_slice(&line), &outbox)),
                 Some(Err(error)) => {
-                    let message = format!("cannot read a line of at most {} MiB: {error}", LINE_LIMIT >> 20);
+                    let mib = LINE_LIMIT >> 20;
+                    let message = format!("cannot read a line of at most {mib} MiB: {error}");
                     break Err(Fault::new(Code::TooLarge, message));
                 }
                 None => break Ok(()),

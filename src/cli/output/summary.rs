@@ -21,16 +21,12 @@ pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
     for (host, tasks) in tasks {
         hosts.entry(tasks).or_default().push(host);
     }
-    let braced = |names: String, is_braced: bool| {
-        if is_braced && names.contains(',') && !names.ends_with(']') {
-            format!("{{{names}}}")
-        } else {
-            names
-        }
+    let braced = |names: String| {
+        if names.contains(',') && !names.ends_with(']') { format!("{{{names}}}") } else { names }
     };
     let groups = hosts.into_iter().map(|(tasks, hosts)| match tasks.is_empty() {
         true => fold(hosts),
-        false => format!("{}/{}", braced(fold(hosts), true), braced(printable(&fold(tasks)), true)),
+        false => format!("{}/{}", braced(fold(hosts)), braced(printable(&fold(tasks)))),
     });
     groups.collect::<Vec<_>>().join(",")
 }

@@ -93,8 +93,7 @@ impl Import {
 
     fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
         let name = path.unwrap_or(Path::new("stdin"));
-        let mut source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
-        source.text = source.text.replace('\r', "\n");
+        let source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
         // No text is valid in two of the formats, as a line of a list has only one word.
         if source.text.trim_start().starts_with('{') {

@@ -1,7 +1,7 @@
 //! `preflight` and `fetch`.
 
 use serde_json::Value;
-use testbed::{CODEX, Dialect, Fleet, Setup, Toybox};
+use testbed::{CODEX, Dialect, Fleet, Setup, Toybox, Transport};
 
 use crate::common::*;
 
@@ -94,6 +94,35 @@ fn each_failure_names_its_check_and_its_cure() {
     );
     assert_eq!(rows[1], ["host[1,6]", "ok", "ok", CODEX, "none", "ok", "ok", "ok"]);
     assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-"]);
+}
+
+/// The hosts seem to run systemd, and a script gives logind's answers.
+#[test]
+fn a_logind_that_would_end_the_runners_is_warned_of() {
+    const ME: &str = r#"as 1 \"$(id -un)\""#;
+    const OTHER: &str = r#"as 1 \"someone\""#;
+    let cases = [
+        ("b false", "as 0", OTHER, "ok"),
+        ("b true", "as 0", OTHER, "warning"),
+        ("b true", "as 0", ME, "ok"),
+        ("b true", OTHER, OTHER, "ok"),
+        ("b false", ME, OTHER, "warning"),
+        ("", "", "", "warning"),
+    ];
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(cases.len()).start();
+    let systemd = "bwrap --dev-bind / / --tmpfs /run --dir /run/systemd/system";
+    for (host, (kills, only, spared, _)) in fleet.hosts.iter().zip(cases) {
+        let answers = format!(
+            r#"case $5 in KillUserProcesses) echo "{kills}" ;; KillOnlyUsers) echo "{only}" ;;
+            KillExcludeUsers) echo "{spared}" ;; esac"#
+        );
+        host.script("bin/busctl", &answers);
+        let connect: Vec<_> = systemd.split(' ').map(String::from).chain(host.connect()).collect();
+        fleet.configure(&format!("[hosts.{}]\nconnect = {connect:?}", host.name));
+    }
+    let found = fleet.run(["preflight", "--json"]).results();
+    let verdicts = found.iter().map(|entry| check(&entry["result"], "detach")["status"].take());
+    assert_eq!(verdicts.collect::<Vec<_>>(), cases.map(|case| case.3));
 }
 
 #[test]
