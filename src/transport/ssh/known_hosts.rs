@@ -138,7 +138,7 @@ mod tests {
     const ALL: &[Marker] = &[Marker::Plain, Marker::Authority, Marker::Revoked];
 
     fn line() -> impl Strategy<Value = String> {
-        let pattern = r"!?([abA.*?]{1,3}|\[[ab*]{1,2}\]:[2*])";
+        let pattern = r"!?([abéA.*?]{1,3}|\[[ab*]{1,2}\]:[2*])";
         let hosts = prop_oneof![
             4 => prop::collection::vec(pattern, 1..4).prop_map(|patterns| patterns.join(",")),
             1 => "[ab]{1,2}".prop_map(|name| hashed(&name)),
@@ -153,7 +153,7 @@ mod tests {
         #[test]
         fn a_name_matches_the_lines_that_ssh_keygen_finds(
             lines in prop::collection::vec(line(), 1..24),
-            host in "[ab]{1,2}(\\.a)?",
+            host in "[abé]{1,2}(\\.a)?",
             port in prop::sample::select(&[22, 2][..]),
         ) {
             let (text, name) = (lines.concat(), name(&host, port));

@@ -4,7 +4,9 @@ use wildmatch::WildMatch;
 
 pub fn matches(pattern: &str, name: &str) -> bool {
     if pattern.bytes().any(|byte| matches!(byte, b'*' | b'?')) {
-        WildMatch::new(pattern).matches(name)
+        // To OpenSSH, `?` is one byte.
+        let bytes = |text: &str| text.bytes().map(char::from).collect::<String>();
+        WildMatch::new(&bytes(pattern)).matches(&bytes(name))
     } else {
         pattern == name
     }
