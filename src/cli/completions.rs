@@ -30,7 +30,7 @@ impl Args {
         shell
             .write_registration(VARIABLE, "codex-fleet", "codex-fleet", "codex-fleet", &mut script)
             .expect("a Vec takes any bytes");
-        let _ = output::out(script);
+        output::out(script);
         Ok(Exit::Ok)
     }
 }

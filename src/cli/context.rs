@@ -1,8 +1,8 @@
 //! What every command is handed: the user's choice of hosts, the journal, and the terminal.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::global::{self, Global};
-use super::output::{self, Screen, Show, Shown};
+use super::output::{self, Aim, Screen, Show, Shown};
 use super::{Error, Exit};
 use crate::fleet::job::Jobs;
 use crate::fleet::{Entry, Fleet, Report, Subject, Visit};
@@ -28,6 +28,8 @@ pub struct Context {
     /// Canceled by the first Ctrl-C, once a fleet has been made.
     pub interrupt: CancellationToken,
     is_listening: AtomicBool,
+    /// Set where a job, and not the command line, says which hosts are meant.
+    pub job_aim: OnceLock<Aim>,
 }
 
 impl Context {
@@ -40,7 +42,13 @@ impl Context {
             home,
             interrupt: CancellationToken::new(),
             is_listening: AtomicBool::new(false),
+            job_aim: OnceLock::new(),
         }
+    }
+
+    pub fn aim(&self) -> Aim {
+        let chosen = || Aim { hosts: self.global.choosing_args(), job: None };
+        self.job_aim.get().cloned().unwrap_or_else(chosen)
     }
 
     pub fn selection(&self) -> Result<Selection, Error> {
@@ -97,7 +105,13 @@ impl Context {
         let format = self.global.format();
         let fleet =
             Fleet { events: Some(events), streaming: !show.needs_results(format), ..self.fleet() };
-        let display = output::Display::new(show, format, self.screen.clone(), fleet.cancel.clone());
+        let display = output::Display::new(
+            show,
+            self.aim(),
+            format,
+            self.screen.clone(),
+            fleet.cancel.clone(),
+        );
         // Writing can block, and must not hold up the work or an interruption.
         let runtime = tokio::runtime::Handle::current();
         let ended = CancellationToken::new();

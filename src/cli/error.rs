@@ -34,14 +34,12 @@ impl Error {
     }
 
     pub(super) fn report(self, context: &Context) -> Exit {
-        output::complain(&self.0);
+        output::complain(&context.aim().fault(self.0.clone()));
         match context.global.format() {
             Format::Text => {}
-            Format::Json => {
-                drop(output::json(&json!({"ok": false, "error": self.0, "results": []})))
-            }
+            Format::Json => output::json(&json!({"ok": false, "error": self.0, "results": []})),
             Format::Jsonl => {
-                drop(output::json_line(&json!({"type": "end", "ok": false, "error": self.0})))
+                output::json_line(&json!({"type": "end", "ok": false, "error": self.0}))
             }
         }
         match self.0.code {

@@ -128,6 +128,16 @@ impl Global {
         }
     }
 
+    /// The options that say where work is done, as a person would type them.
+    pub fn choosing_args(&self) -> Vec<String> {
+        let inventory = self.inventory.iter().map(|path| ("-i", path.display().to_string()));
+        let options = inventory
+            .chain(self.pattern.clone().map(|pattern| ("-H", pattern)))
+            .chain(self.ssh.iter().map(|target| ("--ssh", target.clone())))
+            .chain(self.cwd.clone().map(|cwd| ("--cwd", cwd)));
+        options.flat_map(|(name, value)| [name.to_owned(), value]).collect()
+    }
+
     /// The options that choose hosts and limit the work on them, as arguments for a later command.
     pub fn lasting_args(&self) -> Vec<String> {
         let text = |value: serde_json::Value| value.as_str().map(str::to_owned);

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Error;
 use crate::fleet::job::check_prompt;
-use crate::protocol::{ApprovalPolicy, PROMPT_LIMIT, Sandbox, TurnOptions};
+use crate::protocol::{ApprovalPolicy, PROMPT_BYTES, Sandbox, TurnOptions};
 use crate::text;
 
 /// The largest file of params or schema, in bytes.
@@ -74,9 +74,8 @@ impl Prompt {
     }
 
     pub fn read(&self) -> Result<Arc<str>, Error> {
-        // No character takes more than four bytes, and no line end more than two.
         let read = |path: &Path| {
-            read_text(path, 4 * PROMPT_LIMIT as u64)
+            read_text(path, PROMPT_BYTES as u64)
                 .map(|text| text.trim_end().trim_start_matches('\n').to_owned())
         };
         let prompt = match (self.words.as_deref().or(self.text.as_deref()), &self.prompt_file) {
@@ -139,9 +138,8 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     if bytes.len() as u64 > limit {
         return Err(Error::usage(format!("{name} is too large: the limit is {} MiB", limit >> 20)));
     }
-    text::decode(&bytes).map_err(|why| {
-        Error::usage(format!("{name} is not UTF-8 text: {why}")).hint("save it as UTF-8")
-    })
+    text::decode(&bytes)
+        .map_err(|why| Error::usage(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8"))
 }
 
 pub fn read_json(path: &Path) -> Result<Value, Error> {

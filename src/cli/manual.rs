@@ -29,10 +29,12 @@ const NOTICE: &str = "<!-- Made from the code by `make docs`. -->";
 impl Args {
     pub fn run(self) -> Result<Exit, Error> {
         match self.page {
-            Page::Commands => drop(output::out(commands())),
-            Page::Errors => drop(output::out(errors())),
-            Page::Man { folder } => clap_mangen::generate_to(Cli::command(), &folder)
-                .map_err(|error| Fault::storage(&folder, error))?,
+            Page::Commands => output::out(commands()),
+            Page::Errors => output::out(errors()),
+            Page::Man { folder } => {
+                clap_mangen::generate_to(Cli::command().disable_help_subcommand(true), &folder)
+                    .map_err(|error| Fault::storage(&folder, error))?
+            }
         }
         Ok(Exit::Ok)
     }
@@ -50,7 +52,7 @@ fn commands() -> String {
 }
 
 fn describe(page: &mut String, command: &Command) {
-    if command.is_hide_set() {
+    if command.is_hide_set() || command.get_name() == "help" {
         return;
     }
     let own: Vec<_> = command

@@ -151,14 +151,14 @@ fn doctor(context: &Context) -> Result<Exit, Error> {
 fn report(context: &Context, exit: Exit, state: &str, path: &Path, words: &str) -> Exit {
     let (ok, path) = (exit == Exit::Ok, path.to_string_lossy());
     let mut document = json!({"ok": ok, "state": state, "config": path, "detail": words});
-    let _ = match context.global.format() {
+    match context.global.format() {
         Format::Text => output::out(printable(words) + "\n"),
         Format::Json => output::json(&document),
         Format::Jsonl => {
             document["type"] = "end".into();
             output::json_line(&document)
         }
-    };
+    }
     exit
 }
 

@@ -53,14 +53,16 @@ impl Command {
         let options = Options { port, static_folder, allow_rpc };
         let server = Server::bind(jobs, &context.selection()?, options).await?;
         let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
-        let _ = match context.global.format() {
+        match context.global.format() {
             Format::Json => output::json(&json!({"ok": true, "url": server.url(), "hosts": names})),
             Format::Jsonl => output::json_line(
                 &json!({"type": "listening", "url": server.url(), "hosts": names}),
             ),
-            Format::Text => output::out(format!("{}\n", server.url()))
-                .map(|()| output::err(format_args!("serving {} until Ctrl-C", fold(names)))),
-        };
+            Format::Text => {
+                output::out(format!("{}\n", server.url()));
+                output::err(format_args!("serving {} until Ctrl-C", fold(names)));
+            }
+        }
         server.run().await;
         Ok(Exit::Ok)
     }

@@ -45,13 +45,13 @@ impl Command {
                 .await?;
             }
             Self::Wait => toybox::wait(config(context, home)?).await?,
-            Self::About => drop(output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))),
+            Self::About => output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION"))),
             Self::Live => {
                 let config =
                     Config { launch: Launch::default(), home, program: context.own_program()? };
                 // In this order, since a turn that waits can start in between.
                 let waiting = toybox::waiting_intents(&config)?;
-                drop(output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?)));
+                output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
             }
         }
         Ok(Exit::Ok)

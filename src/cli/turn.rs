@@ -37,7 +37,7 @@ pub struct Run {
     #[arg(long, value_name = "ID", conflicts_with_all = ["worktree", "base", "tasks", "attempts"])]
     thread_id: Option<String>,
     /// A name for this request: the same one again attaches to it, even from another machine
-    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "ID")]
     request_id: Option<String>,
     #[command(flatten)]
     options: Options,

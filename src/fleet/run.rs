@@ -13,7 +13,7 @@ use tracing::Instrument;
 use super::board::{Board, Item, Step};
 use super::{Entry, Event, Fleet, Report, Subject};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, Phase, TurnEvent};
+use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent};
 use crate::session::Site;
 
 /// One item's go on one host.
@@ -232,8 +232,10 @@ async fn end(subject: Subject, work: impl Future<Output = Done>) -> Box<Entry> {
 }
 
 fn brief(entry: &Entry) -> Entry {
-    let outcome =
-        Outcome { status: entry.outcome.status, result: None, error: entry.outcome.error.clone() };
+    let Outcome { status, result, error } = &entry.outcome;
+    // What a turn waits on decides what the user is told to do next.
+    let result = result.as_ref().filter(|_| *status == Status::NeedsInput).cloned();
+    let outcome = Outcome { status: *status, result, error: error.clone() };
     Entry { subject: entry.subject.clone(), outcome, duration_ms: entry.duration_ms }
 }
 

@@ -35,7 +35,9 @@ impl Inventory {
     pub fn load(path: &Path, home: &Path) -> Result<Self, Error> {
         if matches!(path.try_exists(), Ok(false)) {
             return Err(Error::new(format!("there is no inventory at {}", path.display()))
-                .with_hint("make one with `codex-fleet hosts import`, or name a host with --ssh"));
+                .with_hint(
+                    "`codex-fleet hosts import ~/.ssh/config` makes one; or use --ssh HOST",
+                ));
         }
         Self::parse(&Source::read(path)?, home)
     }

@@ -85,8 +85,9 @@ impl Selection {
         let mut hosts = inventory.hosts(&self.flags, |route| self.environment(route));
         let listed = hosts.len();
         if listed == 0 && pattern != LOCAL {
-            return Err(Error::new(format!("there are no hosts {}", self.place()))
-                .with_hint("add a [hosts.NAME] table, or run `codex-fleet hosts import`"));
+            return Err(Error::new(format!("there are no hosts {}", self.place())).with_hint(
+                "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
+            ));
         }
         if pattern == ALL {
             return Ok(hosts);

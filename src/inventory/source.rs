@@ -29,8 +29,7 @@ impl Source {
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let text = text::decode(bytes).map_err(|error| {
-            let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
-            Error::new(format!("{}:{line}: this is not UTF-8 text", path.display()))
+            Error::new(format!("{}:{}: {error}", path.display(), error.line))
                 .with_hint("save the file as UTF-8")
         })?;
         Ok(Self { path: path.to_owned(), text })

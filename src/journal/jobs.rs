@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
-use super::turns::{CURRENT, Turn, insert_turns};
-use super::{Journal, from_json, to_json};
+use super::turns::{CURRENT, insert_turns};
+use super::{Journal, Turn, from_json, to_json};
 use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Status, digest};
 

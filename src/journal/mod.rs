@@ -2,8 +2,11 @@
 //! cannot be learned again from the hosts is on disk before the call returns.
 
 mod collected;
+mod found;
 mod jobs;
 mod owner;
+mod plan;
+mod replies;
 mod turns;
 
 use std::fs::{DirBuilder, File};
@@ -21,7 +24,9 @@ use tokio::sync::Mutex;
 pub use self::collected::{Haul, History, Inbox};
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::Owner;
-pub use self::turns::{Placement, Plan, Reach, Reply, Stage, Turn};
+pub use self::plan::{Placement, Plan, Stage, Turn};
+pub use self::replies::Reply;
+pub use self::turns::Reach;
 use crate::protocol::{Code, Fault};
 
 /// The schema's version, which SQLite keeps as `user_version`.
@@ -153,15 +158,16 @@ fn finish<T>(
 fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
     use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase, SystemIoFailure};
     let fault = Fault::storage(path, error);
-    match error.sqlite_error_code() {
-        Some(DatabaseCorrupt | NotADatabase) => fault.hint(
-            "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold",
-        ),
-        Some(DiskFull | SystemIoFailure) => {
-            fault.hint("free some space; `codex-fleet job wait` then gets the results that the hosts hold")
+    let hint = match error.sqlite_error_code() {
+        Some(DatabaseCorrupt | NotADatabase) => {
+            "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold"
         }
-        _ => fault,
-    }
+        Some(DiskFull | SystemIoFailure) => {
+            "free some space; `codex-fleet job wait` then gets the results that the hosts hold"
+        }
+        _ => return fault,
+    };
+    fault.hint(hint)
 }
 
 fn to_json(value: &impl Serialize) -> String {

@@ -1,16 +1,15 @@
 //! The turns of a job. Every step towards sending a prompt is a compare and swap, so that of two
 //! commands only one takes it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rusqlite::{OptionalExtension, Row, Transaction, params};
-use serde::{Deserialize, Serialize};
 
-use super::jobs::{Job, insert_host};
-use super::{Journal, Outlives, Owner, from_json, to_json};
+use super::replies::insert_reply;
+use super::{Journal, Outlives, Plan, Reply, Stage, Turn, from_json, to_json};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Code, Fault, Outcome, Status, TurnRequest, TurnResult, digest};
+use crate::protocol::{Code, Fault, TurnRequest, TurnResult, digest};
 
 /// The last turn of each task of the job `?1`.
 pub(super) const CURRENT: &str =
@@ -23,97 +22,6 @@ const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
 pub enum Reach {
     Current,
     Every,
-}
-
-#[derive(Clone, Debug)]
-pub struct Turn {
-    seq: i64,
-    version: i64,
-    /// The task's place in its job.
-    pub position: u32,
-    pub plan: Plan,
-    pub outcome: Outcome,
-    pub duration_ms: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Plan {
-    pub task: Option<String>,
-    pub host: HostName,
-    pub placement: Placement,
-    /// The request id of the job or of the reply that this turn belongs to.
-    pub round: String,
-    /// How many times the round had been tried before on this host.
-    pub retry: u32,
-    /// As the user asked, before the host's settings apply. Its id is set when it is sent.
-    pub request: TurnRequest,
-    /// Whether the prompt is a template.
-    pub template: bool,
-    pub stage: Stage,
-    /// The command that is to start it.
-    pub owner: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Placement {
-    /// On its host and no other.
-    Pinned,
-    /// On its host, unless that turns out to be unfit.
-    Dealt,
-    /// Wherever a slot is free first.
-    Pooled,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    /// Nothing has been sent.
-    Planned,
-    /// A runner may have been started.
-    Sent,
-    /// The host has said that it has a runner.
-    Taken,
-    /// A controller holds the turn, over its own connection.
-    Supervised,
-}
-
-/// What one `job reply` did for one task.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Reply {
-    pub fingerprint: String,
-    /// The turn's id and the number of the question that it answered, if it began no turn.
-    pub answered: Option<(String, u64)>,
-}
-
-impl Turn {
-    pub fn new(position: u32, plan: Plan) -> Self {
-        Self {
-            seq: 0,
-            version: 0,
-            position,
-            plan,
-            outcome: Status::Queued.into(),
-            duration_ms: None,
-        }
-    }
-
-    /// What is known of it so far.
-    pub fn result(&self) -> TurnResult {
-        self.outcome.result_as().unwrap_or_default()
-    }
-
-    /// It waits for its owner to send it.
-    pub fn is_planned(&self) -> bool {
-        self.plan.stage == Stage::Planned && self.outcome.status == Status::Queued
-    }
-
-    /// It waits for this owner to send it.
-    pub fn awaits(&self, owner: Option<&Owner>) -> bool {
-        self.is_planned() && owner.is_some_and(|owner| self.plan.owner == Some(owner.name()))
-    }
 }
 
 impl Journal {
@@ -242,88 +150,6 @@ impl Journal {
         })
         .await
     }
-
-    /// Adds the turns found on `host` that are news. Each goes to the end of its task; or, in a job
-    /// that was itself found on its hosts, may begin a task.
-    pub async fn adopt(&self, job: &Job, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
-        self.write(|db| {
-            let known = select_on(db, &job.id, &host.name)?;
-            let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.request.id).collect();
-            let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
-            let tries: HashMap<_, _> = known
-                .iter()
-                .map(|turn| ((task(turn), turn.plan.round.clone()), turn.plan.retry))
-                .collect();
-            let mut positions: HashMap<_, _> =
-                known.iter().map(|turn| (task(turn), turn.position)).collect();
-            let mut next = db.query_row(
-                "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?",
-                [&job.id],
-                |row| row.get(0),
-            )?;
-            for turn in turns {
-                let is_old = tries
-                    .get(&(task(turn), turn.plan.round.clone()))
-                    .is_some_and(|retry| *retry > turn.plan.retry);
-                let has_task = job.was_found() || positions.contains_key(&task(turn));
-                if has_task && !is_old && !ids.contains(&turn.plan.request.id) {
-                    turn.position = *positions.entry(task(turn)).or_insert(next);
-                    next = next.max(turn.position + 1);
-                    insert_host(db, &job.id, host)?;
-                    insert_turns(db, &job.id, std::slice::from_mut(turn))?;
-                }
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    /// Adds the hosts and the tasks that a job which was found on its hosts does not have yet.
-    pub async fn complete(
-        &self,
-        job: &str,
-        hosts: &[Host],
-        turns: &mut [Turn],
-    ) -> Result<(), Fault> {
-        self.write(|db| {
-            hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
-            let known = select(db, job, CURRENT)?;
-            let mut position = known.last().map_or(0, |turn| turn.position + 1);
-            let known: HashSet<_> =
-                known.into_iter().map(|turn| (turn.plan.host, turn.plan.task)).collect();
-            for turn in turns
-                .iter_mut()
-                .filter(|turn| !known.contains(&(turn.plan.host.clone(), turn.plan.task.clone())))
-            {
-                (turn.position, position) = (position, position + 1);
-                insert_turns(db, job, std::slice::from_mut(turn))?;
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    /// What the reply `request_id` has done so far, by position.
-    pub async fn replies(&self, job: &str, request_id: &str) -> Result<HashMap<u32, Reply>, Fault> {
-        self.read(|db| {
-            let mut query =
-                db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
-            query
-                .query_map([job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
-                .collect()
-        })
-        .await
-    }
-
-    pub async fn add_reply(
-        &self,
-        job: &str,
-        request_id: &str,
-        position: u32,
-        reply: &Reply,
-    ) -> Result<(), Fault> {
-        self.write(|db| insert_reply(db, job, request_id, position, reply)).await
-    }
 }
 
 pub(super) fn insert_turns(
@@ -352,29 +178,16 @@ pub(super) fn insert_turns(
     Ok(())
 }
 
-fn insert_reply(
-    db: &Transaction,
-    job: &str,
-    request_id: &str,
-    position: u32,
-    reply: &Reply,
-) -> rusqlite::Result<()> {
-    let row = params![job, request_id, position, to_json(reply)];
-    db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
-}
+const UPDATE: &str = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?";
 
 fn note(db: &Transaction, turn: &Turn) -> rusqlite::Result<()> {
-    let query = format!(
-        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ? WHERE seq = ? AND version = ? AND status IN {OPEN}"
-    );
+    let query = format!("{UPDATE} WHERE seq = ? AND version = ? AND status IN {OPEN}");
     update(db, &query, turn).map(drop)
 }
 
 fn swap(db: &Transaction, turn: &mut Turn) -> rusqlite::Result<bool> {
-    let query =
-        "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?, version = version + 1, shown = 0
-                 WHERE seq = ? AND version = ?";
-    let swapped = update(db, query, turn)?;
+    let query = format!("{UPDATE}, version = version + 1, shown = 0 WHERE seq = ? AND version = ?");
+    let swapped = update(db, &query, turn)?;
     turn.version += i64::from(swapped);
     Ok(swapped)
 }
@@ -391,11 +204,15 @@ fn plan_json(turn: &Turn) -> String {
     to_json(&Plan { request, ..turn.plan.clone() })
 }
 
-fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
+pub(super) fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
     select_with(db, condition, &[job])
 }
 
-fn select_on(db: &Transaction, job: &str, host: &HostName) -> rusqlite::Result<Vec<Turn>> {
+pub(super) fn select_on(
+    db: &Transaction,
+    job: &str,
+    host: &HostName,
+) -> rusqlite::Result<Vec<Turn>> {
     select_with(
         db,
         "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)",

@@ -13,7 +13,8 @@ pub async fn apply(site: &Site, patch: Bytes) -> Result<(), Fault> {
             .quoting(&output.text())
             .hint("both versions are in each file, between markers; a binary file has kept yours")),
         3 => {
-            let message = format!("{} is not in a git repository", output.facts.cwd);
+            let message =
+                format!("{}, on this machine, is not in a git repository", output.facts.cwd);
             output.checked(Code::NotARepository, &message).map(drop)
         }
         _ => {

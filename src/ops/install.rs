@@ -1,5 +1,7 @@
 //! Puts this program on a host as its toybox, or takes it off.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -14,6 +16,8 @@ use crate::text::{count, quote_all};
 /// The exit statuses of `install.sh` that have a meaning.
 const DOES_NOT_RUN: i32 = 3;
 const OTHER_PROTOCOL: i32 = 4;
+
+const BINARY_LIMIT: u64 = 256 << 20;
 
 /// A build of this program.
 pub struct Binary {
@@ -83,7 +87,12 @@ impl Binary {
     }
 
     fn read(path: &Path) -> Result<Self, Fault> {
-        let bytes = std::fs::read(path).map_err(|error| Fault::storage(path, error))?;
+        let mut bytes = Vec::new();
+        let read =
+            File::open(path).and_then(|it| it.take(BINARY_LIMIT + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| Fault::storage(path, error))? as u64 > BINARY_LIMIT {
+            return Err(Fault::storage(path, format!("it is over {} MiB", BINARY_LIMIT >> 20)));
+        }
         let sha256 = data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(&bytes));
         Ok(Self {
             path: path.to_owned(),

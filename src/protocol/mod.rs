@@ -17,8 +17,8 @@ pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::{Outcome, Status};
 pub use request::{Answer, Handling, Request, RequestKind};
 pub use turn::{
-    Changes, FileChange, PROMPT_LIMIT, Phase, TurnEvent, TurnRequest, TurnResult, Usage, Verify,
-    Worktree, WorktreeWhen,
+    Changes, FileChange, PROMPT_BYTES, PROMPT_LIMIT, Phase, TurnEvent, TurnRequest, TurnResult,
+    Usage, Verify, Worktree, WorktreeWhen,
 };
 
 /// The version of the built-in toybox's own methods. Both ends must have the same.

@@ -11,6 +11,9 @@ use super::{Handling, Request, TurnOptions};
 /// Codex's limit, in characters.
 pub const PROMPT_LIMIT: usize = 1 << 20;
 
+/// No character takes more than four bytes, and no line end more than two.
+pub const PROMPT_BYTES: usize = 4 * PROMPT_LIMIT;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TurnRequest {

@@ -59,7 +59,10 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
             });
         }
         "cwd" => Fault::new(Code::CwdMissing, format!("cannot enter the workspace {subject}"))
-            .hint("create the folder on the host, or correct `cwd` in the inventory or --cwd"),
+            .hint(
+                "create the folder on the host, or start anew with another `cwd`; in --cwd, quote \
+                 a ~ that is meant for the host",
+            ),
         "folder" => Fault::new(Code::FolderMissing, format!("cannot enter the folder {subject}")),
         "within" => {
             Fault::new(Code::FolderMissing, format!("the workspace has no folder {subject}"))

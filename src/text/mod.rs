@@ -8,12 +8,20 @@ pub use secrets::mask_secrets;
 pub use shell::{quote, quote_all, quote_path};
 pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out};
 
+#[derive(Debug, thiserror::Error)]
+#[error("this is not UTF-8 text")]
+pub struct NotText {
+    pub line: usize,
+}
+
 /// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
-pub fn decode(bytes: &[u8]) -> Result<String, std::str::Utf8Error> {
-    Ok(str::from_utf8(bytes)?
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
+pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
+    let at = |offset: usize| NotText { line: bytes[..offset].split(|byte| *byte == b'\n').count() };
+    let text = str::from_utf8(bytes).map_err(|error| at(error.valid_up_to()))?;
+    match text.find('\0') {
+        Some(nul) => Err(at(nul)),
+        None => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")),
+    }
 }
 
 /// The candidate that `name` is most likely a slip for.

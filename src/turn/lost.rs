@@ -51,7 +51,7 @@ async fn read(
 ) -> Result<Result<(), Fault>, Fault> {
     let died = || {
         Fault::new(Code::TurnLost, "the turn died with its connection")
-            .hint("finished edits stay; `codex-fleet job reply` goes on in the same thread")
+            .hint("finished edits stay; a `job reply` goes on in the same thread")
     };
     // A turn that is alive reads as interrupted too, so its process is looked for first.
     let alive = match result.pid {

@@ -75,7 +75,6 @@ impl<'a> Talk<'a> {
             // `delegation.send` takes none.
             params["config"] = json!({"model_reasoning_effort": effort});
         }
-        // A resumed thread keeps its last sandbox, which may have been widened for that turn alone.
         if self.request.thread_id.is_some() {
             self.fill_from_configuration(&mut params).await?;
         }
@@ -157,7 +156,8 @@ impl<'a> Talk<'a> {
         }
     }
 
-    /// A resumed thread keeps its last sandbox. A new one, never stored, shows the configured one.
+    /// A resumed thread keeps its last sandbox, which may have been widened for that turn alone. A
+    /// new one, never stored, shows the configured one.
     async fn fill_from_configuration(&mut self, params: &mut Value) -> Result<(), Fault> {
         let has_sandbox = params.get("sandbox").or(params.get("permissions")).is_some();
         if has_sandbox && params.get("approvalPolicy").is_some() {

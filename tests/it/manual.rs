@@ -197,7 +197,8 @@ fn every_help_has_an_example() {
             .take_while(|line| !line.is_empty());
         let names = listed
             .filter(|line| !line.starts_with("   "))
-            .filter_map(|line| line.split_whitespace().next());
+            .filter_map(|line| line.split_whitespace().next())
+            .filter(|name| *name != "help");
         commands.extend(names.map(|name| [&words[..], &[name.to_owned()]].concat()));
     }
 }

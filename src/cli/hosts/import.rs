@@ -40,7 +40,7 @@ impl Args {
 
         let names = |hosts: &[HostName]| fold(hosts.iter().map(HostName::as_str));
         let document = serde_json::json!({"ok": true, "inventory": file, "result": report});
-        let _ = match context.global.format() {
+        match context.global.format() {
             Format::Json => output::json(&document),
             Format::Jsonl => output::json_line(&document),
             Format::Text if is_dry => output::out(printable(&report.toml)),
@@ -53,7 +53,7 @@ impl Args {
                 file.display(),
                 names(&report.added)
             )),
-        };
+        }
         if !report.kept.is_empty() {
             output::err(format_args!("left as they were: {}", names(&report.kept)));
         }

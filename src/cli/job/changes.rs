@@ -1,12 +1,13 @@
 //! `job diff`, `job apply` and `job commit`.
 
 use std::fmt::Write;
+use std::io::IsTerminal;
 use std::sync::Arc;
 
 use super::{Choice, act, words};
 use crate::cli::output::{self, Format, Show, Shown, names};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Jobs, Patches, View};
+use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
 use crate::fleet::{Entry, Report};
 use crate::ops::apply::apply;
 use crate::protocol::{Fault, Launch, Outcome, Status};
@@ -51,6 +52,9 @@ pub struct Commit {
     /// The commit's message
     #[arg(short, long, value_name = "TEXT")]
     message: String,
+    /// Also commit the tasks that did not end well, such as those that failed --verify
+    #[arg(long)]
+    force: bool,
 }
 
 impl Diff {
@@ -59,23 +63,17 @@ impl Diff {
             let (jobs, view) = self.choice.open(context).await?;
             let (_, diff) = one_patch(&jobs, view).await?;
             let bytes = diff.bytes().unwrap_or_default();
-            let is_seen = std::io::IsTerminal::is_terminal(&std::io::stdout());
-            return match if is_seen {
-                output::out(printable(&String::from_utf8_lossy(&bytes)))
-            } else {
-                output::out(bytes)
-            } {
-                Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                    Err(Fault::storage("stdout".as_ref(), error).into())
-                }
-                _ => Ok(Exit::Ok),
-            };
+            match std::io::stdout().is_terminal() {
+                true => output::out(printable(&String::from_utf8_lossy(&bytes))),
+                false => output::out(bytes),
+            }
+            return Ok(Exit::Ok);
         }
         let patches = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
         let show = Show::each(move |entry| Shown {
             body: describe(entry, is_stat),
-            note: left_out(entry),
+            note: standing(entry) + &left_out(entry),
         })
         .patches()
         .and_table(|_| String::new())
@@ -95,10 +93,10 @@ impl Apply {
                 (Status::Ok, Some(diff)) if diff.files.is_empty() => {
                     Shown::body("nothing to apply: the task changed no file")
                 }
-                (Status::Ok, Some(diff)) => Shown::body(format!(
-                    "applied: {}",
-                    words::changed(diff.files.len(), diff.added, diff.removed)
-                )),
+                (Status::Ok, Some(diff)) => {
+                    let changed = words::changed(diff.files.len(), diff.added, diff.removed);
+                    Shown { body: format!("applied: {changed}"), note: standing(entry) }
+                }
                 _ => Shown::default(),
             }
         });
@@ -131,10 +129,11 @@ impl Commit {
                 None => Shown::default(),
             }
         });
+        let endings = if self.force { Endings::Any } else { Endings::Ok };
         let what = format!("commit its changes to {}", self.branch);
         self.choice
             .act(context, &what, show, async |jobs, view| {
-                Ok(jobs.commit(&view, &self.branch, &self.message).await?)
+                Ok(jobs.commit(&view, &self.branch, &self.message, endings).await?)
             })
             .await
     }
@@ -166,6 +165,11 @@ async fn one_patch(jobs: &Jobs, view: View) -> Result<(Arc<Entry>, DiffResult), 
         return Err(Error::usage(format!("the changes of {names} differ")).hint(choose));
     }
     Ok((first.clone(), first.outcome.result_as().unwrap_or_default()))
+}
+
+fn standing(entry: &Entry) -> String {
+    let status = entry.outcome.result.as_ref().and_then(|it| it["turnStatus"].as_str());
+    status.map(|status| format!("its turn's status is {status}\n")).unwrap_or_default()
 }
 
 fn left_out(entry: &Entry) -> String {

@@ -41,16 +41,16 @@ impl List {
         let has_more = listed.len() > limit;
         listed.truncate(limit);
 
-        let _ = match context.global.format() {
+        match context.global.format() {
             Format::Json => {
                 output::json(&serde_json::json!({"ok": true, "jobs": listed, "results": asked}))
             }
-            Format::Jsonl => listed.iter().try_for_each(output::json_line),
+            Format::Jsonl => listed.iter().for_each(output::json_line),
             Format::Text => output::out(table::render(
                 &["job", "started", "last seen", "hosts", "prompt"],
                 listed.iter().map(row),
             )),
-        };
+        }
         for entry in &asked {
             let result = entry
                 .outcome

@@ -7,10 +7,13 @@ mod steer;
 mod wait;
 pub(super) mod words;
 
-use super::output::Show;
+use std::path::PathBuf;
+
+use super::output::{Aim, Show};
 use super::{Context, Error, Exit};
 use crate::fleet::job::{Jobs, Until, View};
 use crate::fleet::{Report, Subject};
+use crate::inventory::fold;
 
 /// Follow, steer and review the jobs that `turn run` has started
 #[derive(clap::Subcommand)]
@@ -67,7 +70,12 @@ impl Choice {
         let mut view = jobs.open(&self.id).await?;
         let global = &context.global;
         let names: Vec<_> = global.pattern.iter().chain(&global.ssh).map(String::as_str).collect();
-        view.narrow(Some(names.join(",")).as_deref().filter(|it| !it.is_empty()), &self.task)?;
+        view.narrow((!names.is_empty()).then(|| names.join(",")).as_deref(), &self.task)?;
+        let names = fold(view.hosts.iter().map(|host| host.name.as_str()));
+        let listed =
+            |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
+        let hosts = view.job.inventory.as_ref().map(listed).unwrap_or_default();
+        context.job_aim.get_or_init(|| Aim { hosts, job: Some(view.job.id.clone()) });
         Ok((jobs, view))
     }
 

@@ -11,6 +11,7 @@ use crate::turn::checkout::Removal;
 
 /// Remove finished jobs from the journal and the hosts, with their worktrees
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("which").args(["id", "older_than_days"])))]
 #[command(
     after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force"
 )]
@@ -21,10 +22,10 @@ pub struct Prune {
     #[arg(long, value_name = "NAME", requires = "id")]
     task: Vec<String>,
     /// Only jobs that were started more than this many days ago
-    #[arg(long, value_name = "N", conflicts_with = "id", default_value = "0")]
-    older_than_days: u16,
-    /// Also drop changes that are on no branch, and tasks whose end is unknown
-    #[arg(long)]
+    #[arg(long, value_name = "N")]
+    older_than_days: Option<u16>,
+    /// Also drop changes that are on no branch, and tasks whose end is unknown; needs a job or an age
+    #[arg(long, requires = "which")]
     force: bool,
 }
 
@@ -70,7 +71,7 @@ impl Prune {
         let hosts = context.global.names_hosts().then(|| context.hosts()).transpose()?;
         let names = hosts.map(|hosts| hosts.into_iter().map(|host| host.name).collect());
         let before = jiff::Timestamp::now()
-            - jiff::SignedDuration::from_hours(24 * i64::from(self.older_than_days));
+            - jiff::SignedDuration::from_hours(24 * i64::from(self.older_than_days.unwrap_or(0)));
         let (mut views, mut unread) = (Vec::new(), 0);
         for summary in
             jobs.journal.jobs(usize::MAX).await?.iter().filter(|it| it.job.created_at <= before)

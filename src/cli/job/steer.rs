@@ -2,12 +2,12 @@
 
 use super::{Choice, act, until, words};
 use crate::cli::input::Prompt;
-use crate::cli::output::{Goal, Show};
+use crate::cli::output::{self, Goal, Show};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::Report;
 use crate::fleet::job::{Rerun, Until};
 use crate::protocol::Answer;
-use crate::text::one_line;
+use crate::text::{count, one_line};
 
 /// Answer a task's question, or go on in its thread, folder and sandbox
 #[derive(clap::Args)]
@@ -101,16 +101,19 @@ impl Retry {
         act(context, jobs, view, "start it again", show, async |jobs, mut view| {
             let failures = jobs.retry(&mut view, rerun).await?;
             match (view.turns.is_empty(), failures) {
-                (false, _) => Ok(jobs.run(view, until).await),
+                (false, 0) => Ok(jobs.run(view, until).await),
+                (false, left) => {
+                    let left = count(left, "task");
+                    output::err(format_args!("Passing over {left} that only --rerun takes."));
+                    Ok(jobs.run(view, until).await)
+                }
                 (true, 0) => {
-                    crate::cli::output::err(
-                        "Nothing to retry: every task has succeeded or is still alive.",
-                    );
+                    output::err("Nothing to retry: every task has succeeded or is still alive.");
                     Ok(Report { job: Some(view.job.id), entries: Vec::new() })
                 }
                 (true, _) => {
                     Err(Error::usage("nothing was retried: no task is unreachable or skipped")
-                        .hint("the others may have reached the model; --rerun sends them again"))
+                        .hint("--rerun takes the others, even if the model has had their prompt"))
                 }
             }
         })

@@ -7,8 +7,8 @@ use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Goal, Show, Shown};
 use crate::fleet::job::Until;
 use crate::fleet::{Entry, Report};
-use crate::protocol::{Changes, Status, TurnResult};
-use crate::text::{count, spelled_out};
+use crate::protocol::{Changes, RequestKind, Status, TurnResult};
+use crate::text::{count, one_line, spelled_out};
 
 /// Answers as they come; or, where they fit a schema, as one table at the end.
 pub fn turns(until: Until, is_structured: bool) -> Show {
@@ -41,7 +41,10 @@ fn turn(entry: &Entry, is_structured: bool) -> Shown {
         _ if is_structured && result.output.is_some() => return Shown::default(),
         _ => result.final_message.unwrap_or_default(),
     };
-    Shown { body, note }
+    match entry.outcome.result.as_ref().and_then(|it| it["prompt"].as_str()) {
+        Some(prompt) => Shown { body: format!("> {}\n{body}", one_line(prompt, 100)), note },
+        None => Shown { body, note },
+    }
 }
 
 fn changes(changes: &Changes) -> Option<String> {
@@ -90,16 +93,22 @@ fn answers(report: &Report) -> String {
 fn advice(report: &Report) -> Vec<String> {
     let Some(job) = &report.job else { return Vec::new() };
     let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
+    let waits_on = |is: fn(RequestKind) -> bool| {
+        let waiting = report.entries.iter().filter(|it| it.outcome.status == Status::NeedsInput);
+        waiting.filter_map(|it| it.outcome.result_as::<TurnResult>()?.request).any(|it| is(it.kind))
+    };
     let lines = [
         (
             any(|it| matches!(it, Status::Queued | Status::Running)),
             format!("`codex-fleet job wait {job}` gets the results"),
         ),
         (
-            any(|it| it == Status::NeedsInput),
-            format!(
-                "answer with `codex-fleet job approve {job}`, `job deny {job}` or `job reply {job} TEXT`"
-            ),
+            waits_on(|kind| kind != RequestKind::Question),
+            format!("answer with `codex-fleet job approve {job}` or `codex-fleet job deny {job}`"),
+        ),
+        (
+            waits_on(|kind| kind == RequestKind::Question),
+            format!("answer with `codex-fleet job reply {job} TEXT`"),
         ),
         (
             any(Status::is_unstarted),

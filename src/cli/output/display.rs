@@ -1,6 +1,6 @@
 //! Takes the stream of events to the terminal, a pipe or JSON.
 
-use std::io::{self, ErrorKind};
+use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::ask::{Asker, Question};
 use super::folded::Folded;
 use super::live::Live;
 use super::progress::Progress;
-use super::{Format, Screen, Show, summary};
+use super::{Aim, Format, Screen, Show, summary};
 use crate::cli::Exit;
 use crate::fleet::{Entry, Event, Report, Subject};
 use crate::protocol::{Fault, Phase, TurnEvent};
@@ -24,6 +24,7 @@ const QUIET_START: Duration = Duration::from_millis(150);
 
 pub struct Display {
     show: Show,
+    aim: Aim,
     format: Format,
     screen: Arc<Screen>,
     cancel: CancellationToken,
@@ -35,8 +36,6 @@ pub struct Display {
     warnings: Vec<Fault>,
     asker: Asker,
     tokens: u64,
-    /// Why stdout takes no more.
-    broken: Option<io::Error>,
 }
 
 #[derive(Serialize)]
@@ -63,11 +62,18 @@ struct Document<'a> {
 }
 
 impl Display {
-    pub fn new(show: Show, format: Format, screen: Arc<Screen>, cancel: CancellationToken) -> Self {
+    pub fn new(
+        show: Show,
+        aim: Aim,
+        format: Format,
+        screen: Arc<Screen>,
+        cancel: CancellationToken,
+    ) -> Self {
         let mut folded = Folded::default();
         folded.is_patch = show.is_patch;
         Self {
             show,
+            aim,
             format,
             screen,
             cancel,
@@ -78,7 +84,6 @@ impl Display {
             warnings: Vec::new(),
             asker: Asker::default(),
             tokens: 0,
-            broken: None,
         }
     }
 
@@ -100,6 +105,9 @@ impl Display {
             if self.folded.is_full() || self.lines.len() > 1 << 16 {
                 self.tick();
             }
+            if self.show.is_onlooker && !super::is_whole() {
+                self.cancel.cancel();
+            }
         }
         while let Ok(event) = events.try_recv() {
             self.take(event);
@@ -114,26 +122,18 @@ impl Display {
     pub fn close(mut self, report: &Report, is_interrupted: bool) -> Exit {
         let exit = if is_interrupted { Exit::Interrupted } else { self.show.goal.exit(report) };
         let (ok, job) = (exit == Exit::Ok, report.job.as_deref());
-        let written = match self.format {
+        match self.format {
             Format::Json => super::json(&Document { ok, job, results: &report.entries }),
             Format::Jsonl => {
                 super::json_line(&Line { r#type: "end", fields: json!({"ok": ok, "job": job}) })
             }
             Format::Text => {
-                let table =
-                    self.show.table.as_ref().map_or(Ok(()), |table| super::out(table(report)));
-                table.and(self.folded.print_all())
+                self.show.table.iter().for_each(|table| super::out(table(report)));
+                self.folded.print_all(&self.aim);
             }
-        };
-        self.check(written);
-        match &self.broken {
-            Some(error) if error.kind() == ErrorKind::BrokenPipe => return exit,
-            Some(error) => {
-                super::complain(&Fault::storage("stdout".as_ref(), error));
-                return Exit::Failed;
-            }
-            None if self.format != Format::Text => return exit,
-            None => {}
+        }
+        if self.format != Format::Text || !super::is_whole() {
+            return exit;
         }
         if !self.show.is_unsummed
             && (report.entries.len() > 1 || (job.is_some() && !report.entries.is_empty()))
@@ -141,18 +141,18 @@ impl Display {
             super::err(summary::summary(report, self.progress.elapsed(), self.tokens));
         }
         for line in self.show.advice.iter().flat_map(|advice| advice(report)) {
-            super::err(crate::text::printable(&line));
+            super::err(crate::text::printable(&self.aim.at(&line)));
         }
         exit
     }
 
     fn take(&mut self, event: Event) {
         if self.format == Format::Jsonl {
-            let written = stream(&event);
-            self.check(written);
+            stream(&event);
         }
         match event {
             Event::Planned { job, subjects } => {
+                self.aim.job.clone_from(&job);
                 (self.progress.job, self.progress.total) = (job, subjects.len());
                 self.folded.is_single = subjects.len() == 1;
             }
@@ -170,7 +170,8 @@ impl Display {
                 self.asker.push(Question { subject, request, reply })
             }
             Event::Warning { host, fault } => {
-                self.warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })
+                let fault = Fault { message: format!("{host}: {fault}"), ..fault };
+                self.warnings.push(self.aim.fault(fault));
             }
             Event::Finished { index, entry } => {
                 self.progress.finish(index, entry.outcome.status);
@@ -204,11 +205,11 @@ impl Display {
         if has_results || !self.lines.is_empty() || !self.warnings.is_empty() {
             self.screen.clear();
             self.print_waiting();
-            let written = if has_results { self.folded.print_due() } else { Ok(()) };
-            self.check(written);
+            if has_results {
+                self.folded.print_due(&self.aim);
+            }
         }
-        let shares_terminal =
-            self.format == Format::Jsonl && io::IsTerminal::is_terminal(&io::stdout());
+        let shares_terminal = self.format == Format::Jsonl && std::io::stdout().is_terminal();
         if self.screen.shows_progress()
             && self.progress.total > 0
             && self.progress.elapsed() > QUIET_START
@@ -223,24 +224,13 @@ impl Display {
     }
 
     fn print_waiting(&mut self) {
-        let written = super::out(std::mem::take(&mut self.lines));
-        self.check(written);
+        super::out(std::mem::take(&mut self.lines));
         self.warnings.drain(..).for_each(|fault| super::warn(&fault));
-    }
-
-    /// Work that has been started goes on without its reader: to stop halfway would do more harm.
-    fn check(&mut self, written: io::Result<()>) {
-        if let Err(error) = written {
-            self.broken.get_or_insert(error);
-            if self.show.is_onlooker {
-                self.cancel.cancel();
-            }
-        }
     }
 }
 
-fn stream(event: &Event) -> io::Result<()> {
-    fn line(r#type: &str, fields: impl Serialize) -> io::Result<()> {
+fn stream(event: &Event) {
+    fn line(r#type: &str, fields: impl Serialize) {
         super::json_line(&Line { r#type, fields })
     }
     match event {
@@ -249,7 +239,7 @@ fn stream(event: &Event) -> io::Result<()> {
         }
         Event::Started { subject, .. } => line("started", subject),
         Event::Progress { subject, event, .. } => super::json_line(&Step { event, subject }),
-        Event::Ask { .. } => Ok(()),
+        Event::Ask { .. } => {}
         Event::Warning { host, fault } => line("warning", json!({"host": host, "error": fault})),
         Event::Finished { entry, .. } => line("result", entry),
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use console::style;
 use indexmap::IndexMap;
 
-use super::Shown;
 use super::summary::{names, paint};
+use super::{Aim, Shown};
 use crate::fleet::{Entry, Subject};
 use crate::protocol::{Fault, Status};
 use crate::text::{duration, printable};
@@ -82,28 +82,26 @@ impl Folded {
         self.bytes > HOLD_LIMIT
     }
 
-    pub fn print_due(&mut self) -> io::Result<()> {
+    pub fn print_due(&mut self, aim: &Aim) {
         let is_full = self.is_full();
-        self.print(|group| is_full || group.is_due())
+        self.print(aim, |group| is_full || group.is_due())
     }
 
-    pub fn print_all(&mut self) -> io::Result<()> {
-        self.print(|_| true)
+    pub fn print_all(&mut self, aim: &Aim) {
+        self.print(aim, |_| true)
     }
 
-    fn print(&mut self, is_chosen: impl Fn(&Group) -> bool) -> io::Result<()> {
+    fn print(&mut self, aim: &Aim, is_chosen: impl Fn(&Group) -> bool) {
         let mut chosen: Vec<_> = self.groups.extract_if(.., |_, group| is_chosen(group)).collect();
         chosen.iter_mut().for_each(|(_, group)| group.members.sort_by_key(|(index, _)| *index));
         chosen.sort_by_key(|(words, group)| (words.error.is_some(), group.members[0].0));
-        let mut written = Ok(());
         for (words, group) in chosen {
             self.bytes -= words.shown.body.len() + words.shown.note.len();
-            written = written.and(self.print_group(words, group));
+            self.print_group(aim, words, group);
         }
-        written
     }
 
-    fn print_group(&self, Words { status, shown, error }: Words, group: Group) -> io::Result<()> {
+    fn print_group(&self, aim: &Aim, Words { status, shown, error }: Words, group: Group) {
         let count = group.members.len();
         let names = names(group.members.iter().map(|(_, subject)| subject));
         let label = if count > 1 { format!("{names} ({count})") } else { names.clone() };
@@ -129,7 +127,7 @@ impl Folded {
             let line = if self.is_patch { paint_patch(line) } else { style(line) };
             let _ = writeln!(text, "{prefix}{line}");
         }
-        let written = super::out(text);
+        super::out(text);
         for line in note.lines() {
             super::err(style(format_args!("{prefix}{line}")).for_stderr().dim());
         }
@@ -140,9 +138,8 @@ impl Folded {
                 style(label).for_stderr().bold(),
                 paint(status, status).for_stderr()
             ));
-            fault.hint.inspect(|hint| super::hint(hint));
+            fault.hint.inspect(|hint| super::hint(&aim.at(hint)));
         }
-        written
     }
 }
 

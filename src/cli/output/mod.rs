@@ -1,6 +1,7 @@
 //! Words for events and reports. Results go to stdout and all else to stderr, and whatever came
 //! from a host is made printable on its way out.
 
+mod aim;
 mod ask;
 mod display;
 mod folded;
@@ -12,15 +13,17 @@ mod summary;
 pub mod table;
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
 use console::style;
 use serde::Serialize;
 
+pub use self::aim::Aim;
 pub use self::display::Display;
 pub use self::screen::Screen;
 pub use self::show::{Goal, Show, Shown};
 pub use self::summary::names;
+use crate::cli::Exit;
 use crate::protocol::Fault;
 use crate::text::printable;
 
@@ -31,19 +34,32 @@ pub enum Format {
     Jsonl,
 }
 
-static HAS_LOST_OUTPUT: AtomicBool = AtomicBool::new(false);
+/// Why stdout takes no more.
+static BROKEN: OnceLock<io::Error> = OnceLock::new();
 
 /// Whether stdout has taken all that it was given.
 pub fn is_whole() -> bool {
-    !HAS_LOST_OUTPUT.load(Ordering::Relaxed)
+    BROKEN.get().is_none()
 }
 
-/// Writes to stdout as it is. Unlike `print!`, it does not panic at a closed pipe.
-pub fn out(bytes: impl AsRef<[u8]>) -> io::Result<()> {
+/// How a command ends, given what became of its output. A reader that has left is no failure.
+pub fn conclude(exit: Exit) -> Exit {
+    match BROKEN.get() {
+        Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            complain(&Fault::storage("stdout".as_ref(), error));
+            Exit::Failed
+        }
+        _ => exit,
+    }
+}
+
+/// Writes to stdout as it is. A failure is left for [`conclude`]: work that has been started goes
+/// on without its reader, since to stop halfway would do more harm.
+pub fn out(bytes: impl AsRef<[u8]>) {
     let mut stdout = io::stdout().lock();
-    let written = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush());
-    HAS_LOST_OUTPUT.fetch_or(written.is_err(), Ordering::Relaxed);
-    written
+    if let Err(error) = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+        let _ = BROKEN.set(error);
+    }
 }
 
 /// Writes a line to stderr as it is.
@@ -51,12 +67,12 @@ pub fn err(line: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-pub fn json(value: &impl Serialize) -> io::Result<()> {
-    out(inert(serde_json::to_string_pretty(value)?))
+pub fn json(value: &impl Serialize) {
+    out(inert(serde_json::to_string_pretty(value).expect("our types have only text keys")));
 }
 
-pub fn json_line(value: &impl Serialize) -> io::Result<()> {
-    out(inert(serde_json::to_string(value)?))
+pub fn json_line(value: &impl Serialize) {
+    out(inert(serde_json::to_string(value).expect("our types have only text keys")));
 }
 
 pub fn complain(fault: &Fault) {

@@ -31,7 +31,7 @@ impl Task {
                     Code::RequestConflict,
                     "another controller has claimed this turn, and has left no thread to read",
                 )
-                .hint("ask the machine that started it, with `codex-fleet job wait`")),
+                .hint("ask the machine that started it, with `job wait` there")),
             },
         }
     }

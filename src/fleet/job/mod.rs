@@ -24,11 +24,13 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use serde_json::Value;
+
 pub use self::delegate::{Sent, Sought};
 use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
-pub use self::review::{DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, Patches};
+pub use self::review::{DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches};
 pub(super) use self::served::Served;
 pub use self::steer::Rerun;
 use self::task::Task;
@@ -40,6 +42,7 @@ use super::{Audience, Entry, Fleet, Report, Visit};
 use crate::inventory::HostName;
 use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Turn};
 use crate::protocol::Fault;
+use crate::text::head;
 use crate::turn::{Durability, Records};
 
 /// A fleet with a journal.
@@ -113,7 +116,15 @@ impl Jobs {
         self.journal
             .mark_shown(&view.job.id, &Vec::from_iter(positions.clone()), Reach::Every)
             .await?;
-        let entry = |turn: Turn| Arc::new(Entry::of(&turn));
+        let entry = |turn: Turn| {
+            let mut entry = Entry::of(&turn);
+            let prompt = Some(head(&turn.plan.request.prompt, 2000)).filter(|it| !it.is_empty());
+            if let (Some(Value::Object(result)), Some(prompt)) = (&mut entry.outcome.result, prompt)
+            {
+                result.insert("prompt".to_owned(), prompt.into());
+            }
+            Arc::new(entry)
+        };
         Ok(self
             .fleet
             .replay(Report { job: Some(view.job.id), entries: turns.map(entry).collect() })

@@ -61,7 +61,7 @@ impl Jobs {
                 match clear(shared, visit, turns, removal).await {
                     Ok(()) => Ok(Outcome::ok(json!({"job": job}))),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
-                    Err(fault) => Err(Fault { message: format!("job {job}: {fault}"), ..fault }),
+                    Err(fault) => Err(kept(&job, fault)),
                 }
             }
         };
@@ -79,6 +79,17 @@ impl Jobs {
         }
         self.journal.remove_jobs(&whole).await?;
         Ok(report)
+    }
+}
+
+fn kept(job: &str, fault: Fault) -> Fault {
+    let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
+    match fault.code {
+        Code::UnsavedChanges => fault.hint(format!(
+            "keep them with `codex-fleet job commit {job} --branch NAME -m TEXT`, or drop them \
+             with `codex-fleet job prune {job} --force`"
+        )),
+        _ => fault,
     }
 }
 

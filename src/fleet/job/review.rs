@@ -1,6 +1,6 @@
 //! What is done in each task's folder once its turn has run: diff, commit, or any command.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,9 +28,19 @@ pub enum Patches {
     Exact,
 }
 
+/// The endings whose changes are committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endings {
+    Ok,
+    Any,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DiffResult {
+    /// How the turn stands, unless it is `ok`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn_status: Option<Status>,
     pub base_commit: Option<String>,
     pub files: Vec<String>,
     /// What was too large to be in the patch.
@@ -52,6 +62,15 @@ impl DiffResult {
             Some(text) => data_encoding::BASE64.decode(text.as_bytes()).ok(),
             None => self.patch.clone().map(String::into_bytes),
         }
+    }
+
+    /// Each file, with its part of the patch if that is here.
+    fn by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
+        let patch = self.patch.as_deref().and_then(|patch| patch.strip_prefix("diff --git "));
+        let parts: Vec<_> = patch.iter().flat_map(|patch| patch.split("\ndiff --git ")).collect();
+        let parts = if parts.len() == self.files.len() { parts } else { Vec::new() };
+        let part = move |n| parts.get(n).map(|part: &&str| part.trim_end_matches('\n'));
+        self.files.iter().enumerate().map(move |(n, file)| (file, part(n)))
     }
 }
 
@@ -126,6 +145,7 @@ impl Jobs {
             let diff = checkout::diff(&visit.site, &place.name, place.folder, limit).await?;
             let changes = place.result.changes.unwrap_or_default();
             let mut result = DiffResult {
+                turn_status: Some(place.status).filter(|status| *status != Status::Ok),
                 unwatched: if changes.is_unseen() { Vec::new() } else { changes.unwatched },
                 base_commit: changes.base_commit,
                 added: diff.files.iter().filter_map(|file| file.added).sum(),
@@ -141,7 +161,7 @@ impl Jobs {
                         Code::TooLarge,
                         format!("the patch is over {} MiB", PATCH_LIMIT >> 20),
                     )
-                    .hint("`codex-fleet job commit` puts it on a branch, which git can fetch"));
+                    .hint("`codex-fleet job commit --branch NAME -m TEXT` puts it on a branch, which git can fetch"));
                 }
                 (Some(patch), Patches::ForDisplay(_)) => {
                     result.patch =
@@ -161,7 +181,13 @@ impl Jobs {
 
     /// Commits each task's changes, and nothing else, to a new branch on its host. Where a host has
     /// several of the tasks, each branch ends in its task's name.
-    pub async fn commit(&self, view: &View, branch: &str, message: &str) -> Result<Report, Fault> {
+    pub async fn commit(
+        &self,
+        view: &View,
+        branch: &str,
+        message: &str,
+        endings: Endings,
+    ) -> Result<Report, Fault> {
         let crowded = hosts_with_several(&self.journal.turns(&view.job.id).await?);
         let several = hosts_with_several(&view.turns);
         let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
@@ -175,7 +201,7 @@ impl Jobs {
             };
             let is_shared = crowded.contains(&visit.host.name) && place.result.worktree.is_none();
             let branching = if is_shared { Branching::Stay } else { Branching::Switch };
-            commit(visit, place, branch, message.clone(), branching)
+            commit(visit, place, branch, message.clone(), branching, endings)
         })
         .await
     }
@@ -187,12 +213,17 @@ async fn commit(
     branch: String,
     message: Arc<str>,
     branching: Branching,
+    endings: Endings,
 ) -> Result<Outcome, Fault> {
     if !status.is_final() {
         return Err(Fault::new(
             Code::NotStarted,
             "not committed: the turn has not been seen to end",
         ));
+    }
+    if status != Status::Ok && endings == Endings::Ok {
+        let message = format!("not committed: the turn ended as {status}");
+        return Err(Fault::new(Code::NotStarted, message).hint("--force commits it all the same"));
     }
     let commit = checkout::commit(&visit.site, &name, folder, &branch, &message, branching).await?;
     let branch = commit.is_some().then_some(branch);
@@ -211,21 +242,21 @@ impl Report {
     pub fn overlaps(&self) -> Vec<(String, Vec<usize>)> {
         let diffs: Vec<DiffResult> =
             self.entries.iter().map(|it| it.outcome.result_as().unwrap_or_default()).collect();
-        let mut touched = std::collections::BTreeMap::<_, Vec<_>>::new();
+        let mut touched = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
         for (index, diff) in diffs.iter().enumerate() {
-            for file in &diff.files {
-                touched.entry((file, &diff.base_commit)).or_default().push(index);
+            for (file, part) in diff.by_file() {
+                let tasks = touched.entry((file, &diff.base_commit)).or_default();
+                tasks.entry(index).or_default().push(part);
             }
         }
-        let differ = |by: &[usize]| {
-            by[1..]
-                .iter()
-                .any(|n| diffs[*n].patch.is_none() || diffs[*n].patch != diffs[by[0]].patch)
+        let differ = |tasks: &BTreeMap<usize, Vec<Option<&str>>>| {
+            let mut pairs = tasks.values().zip(tasks.values().skip(1));
+            pairs.any(|(one, next)| one != next || one.contains(&None))
         };
         touched
             .into_iter()
-            .filter(|(_, by)| differ(by))
-            .map(|((file, _), by)| (file.clone(), by))
+            .filter(|(_, tasks)| differ(tasks))
+            .map(|((file, _), tasks)| (file.clone(), tasks.into_keys().collect()))
             .collect()
     }
 }

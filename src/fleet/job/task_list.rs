@@ -36,10 +36,12 @@ struct Fields {
 pub fn parse_tasks(file: &str, text: &str) -> Result<Vec<TaskLine>, Fault> {
     let lines = || (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
     // One such line is enough, so that a slip in the first does not send the rest as prompts.
-    let is_object =
-        |line: &str| line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
+    let is_object = |line: &str| {
+        let rest = line.strip_prefix('{').map(str::trim_start);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('"'))
+    };
     let is_json = [".jsonl", ".ndjson", ".json"].iter().any(|end| file.ends_with(end))
-        || lines().any(|(_, line)| is_object(line.trim_start_matches('[')));
+        || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line.trim_start_matches('[')));
 
     let (mut tasks, mut seen) = (Vec::new(), HashMap::new());
     for (line, text) in lines() {
@@ -105,6 +107,7 @@ mod tests {
             ("{id: 1}\n{\"prompt\": \"a\"}", "t:1: key must be a string at column 2"),
             ("{\"prompt\": \"a\"}\nplain", "t:2: the line is not a JSON object"),
             ("[{\"prompt\": \"a\"}]", "t:1: the line is not a JSON object"),
+            ("{\n  \"prompt\": \"a\"\n}", "t:1: EOF while parsing"),
             ("{\"promt\": \"a\"}", "t:1: unknown field `promt`"),
             ("{\"prompt\": \" \"}", "t:1: the prompt is empty"),
             (

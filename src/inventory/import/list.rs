@@ -15,7 +15,9 @@ pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
             continue;
         }
         let here = |error| source.locate(start..start + word.len(), error);
-        let names = destinations(word).map_err(|error| here(error.with_hint(FORMATS)))?;
+        let is_section = word.starts_with('[') && word.ends_with(']');
+        let hint = if is_section { ANSIBLE_INI } else { FORMATS };
+        let names = destinations(word).map_err(|error| here(error.with_hint(hint)))?;
         count += names.len();
         if count > MAX_HOSTS {
             return Err(here(format!("more than {MAX_HOSTS} hosts").into()));
@@ -24,6 +26,9 @@ pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
     }
     Ok(())
 }
+
+const ANSIBLE_INI: &str = "if this is Ansible's, let Ansible read it: \
+    `ansible-inventory -i FILE --list | codex-fleet hosts import -`";
 
 /// A bad line is an error and not a note: it most often means that the file is no list.
 fn destinations(word: &str) -> Result<Vec<String>, Error> {

@@ -53,7 +53,7 @@ impl NewKey {
         match &self.bad_certificate {
             Some(why) => Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
                 .hint("have the certificate issued again, or check the key itself with `codex-fleet hosts trust`"),
-            None => fault.hint("run `codex-fleet hosts trust` on the same hosts, and check the fingerprints"),
+            None => fault.hint("run `codex-fleet hosts trust` on these hosts, and check the fingerprints"),
         }
     }
 }

@@ -63,12 +63,9 @@ pub async fn remove(site: &Site, place: &str, removal: Removal) -> Result<(), Fa
     let how = if removal == Removal::Forced { "force" } else { "spare" };
     let output = run(site, place, &Folder::Any, &["op_remove", how]).await?;
     if output.code == UNSAVED {
-        let kept = output.checked(
-            Code::UnsavedChanges,
-            "a worktree has changes that are on no branch, or files that we do not look into:",
-        );
-        let hint = "keep them with `job commit --branch`, or drop them with `job prune --force`";
-        return kept.map(drop).map_err(|fault| fault.hint(hint));
+        let why =
+            "a worktree has changes that are on no branch, or files that we do not look into:";
+        return output.checked(Code::UnsavedChanges, why).map(drop);
     }
     checked(output, "cannot remove the worktree").map(drop)
 }

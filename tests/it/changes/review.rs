@@ -12,6 +12,24 @@ fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
 }
 
 #[test]
+fn a_task_that_failed_is_marked_and_is_committed_only_by_force() {
+    let fleet = Fleet::start(2, Toybox::None);
+    let prompt = "write: same x\nwrite: own {host}\n@host1 write: proof y";
+    turn(&fleet, prompt, &[WRITE[0], WRITE[1], "--worktree", "--verify", "test -f proof"]).exits(1);
+    let diff = fleet.run(["job", "diff", "last"]).ok().warns("host2: its turn's status is failed");
+    let overlaps: Vec<_> = diff.stderr.lines().filter(|it| it.starts_with("overlap")).collect();
+    assert_eq!(overlaps, ["overlap: own is changed differently by host[1-2]"]);
+
+    let branches = || fleet.hosts.iter().map(|it| it.sh("git -C repo branch --list b")).collect();
+    let commit = ["--branch", "b", "-m", "m"];
+    assert_eq!(job(&fleet, "commit", &commit).exits(1).statuses(), ["ok", "skipped"]);
+    let before: Vec<String> = branches();
+    assert_eq!(before, ["+ b", ""]);
+    job(&fleet, "commit", &[&commit[..], &["--force"]].concat()).ok();
+    assert_eq!(branches(), ["+ b"; 2]);
+}
+
+#[test]
 fn equal_patches_fold_and_secrets_show_only_when_raw() {
     let fleet = Fleet::start(3, Toybox::Builtin);
     let prompt = "write: key sk-abcdefghijklmnopqrstuvwxyz\n@host3 write: README.md other\n@host3 run: printf 'caf\\351\\n' >key";

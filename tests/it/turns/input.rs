@@ -20,6 +20,8 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         |name: &str, bytes: &[u8]| fleet.controller.write(name, bytes).to_str().unwrap().to_owned();
     let long = file("long", "語".repeat((1 << 20) + 1).as_bytes());
     let utf16 = file("utf16", b"\xff\xfeh\0i\0");
+    let unmarked = file("unmarked", b"h\0i\0");
+    let latin = file("latin", b"one\ncaf\xe9");
     let schema = file("schema", br#"{"type": "objekt"}"#);
     let remote = file("remote", br#"{"$ref": "file:///etc/hostname"}"#);
     let broken = file("broken", b"{\n\"type\": }");
@@ -30,6 +32,9 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", "--prompt-file", &long], "Codex takes 1048576"),
         (&["turn", "run", "--prompt-file", "/dev/zero"], "too large"),
         (&["turn", "run", "--prompt-file", &utf16], "save it as UTF-8"),
+        (&["turn", "run", "--prompt-file", &unmarked], "save it as UTF-8"),
+        (&["turn", "run", "--tasks", &latin], "latin:2: this is not UTF-8"),
+        (&["job", "prune", "--force"], "--older-than-days"),
         (&["turn", "run", "--prompt-file", "missing"], "cannot read missing"),
         (&["turn", "run", "hi", "--output-schema", &schema], "not a JSON Schema"),
         (&["turn", "run", "hi", "--output-schema", &remote], "not a JSON Schema"),
@@ -46,6 +51,9 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", "hi", "--batch", "1"], "need --wait"),
         (&["turn", "run", "hi", "--timeout", "soon"], "a duration looks like"),
         (&["turn", "run", "hi", "-H", "host7"], "did you mean \"host1\""),
+        (&["turn", "run", "hi", "--verify", ""], "--verify is empty"),
+        (&["--cwd", "", "exec", "true"], "--cwd is empty"),
+        (&["job", "cancel", "last", "-H", ""], "--hosts is empty"),
         (&["app", "config/read", "{"], "not JSON"),
         (&["job", "wait", "nosuch"], "no job \"nosuch\""),
     ] {

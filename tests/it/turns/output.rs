@@ -86,12 +86,12 @@ fn a_closed_pipe_ends_quietly_and_a_full_disk_does_not() {
     }
     assert!(fleet.hosts.iter().all(|host| host.workspace().join("ran").exists()));
 
-    let full = std::fs::File::create("/dev/full").unwrap();
-    let output = fleet.command().args(["exec", "echo", "hi"]).stdout(full).output().unwrap();
-    assert!(
-        !output.status.success()
-            && String::from_utf8_lossy(&output.stderr).contains("No space left")
-    );
+    for args in ["exec echo hi", "job list --json", "completions bash", "hosts list"] {
+        let full = std::fs::File::create("/dev/full").unwrap();
+        let output = fleet.command().args(args.split(' ')).stdout(full).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{args}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"), "{args}");
+    }
 }
 
 #[test]

@@ -1,0 +1,53 @@
+//! Each `job reply`, so that the same one again does nothing twice.
+
+use std::collections::HashMap;
+
+use rusqlite::{Transaction, params};
+use serde::{Deserialize, Serialize};
+
+use super::{Journal, from_json, to_json};
+use crate::protocol::Fault;
+
+/// What one `job reply` did for one task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reply {
+    pub fingerprint: String,
+    /// The turn's id and the number of the question that it answered, if it began no turn.
+    pub answered: Option<(String, u64)>,
+}
+
+impl Journal {
+    /// What the reply `request_id` has done so far, by position.
+    pub async fn replies(&self, job: &str, request_id: &str) -> Result<HashMap<u32, Reply>, Fault> {
+        self.read(|db| {
+            let mut query =
+                db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
+            query
+                .query_map([job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
+                .collect()
+        })
+        .await
+    }
+
+    pub async fn add_reply(
+        &self,
+        job: &str,
+        request_id: &str,
+        position: u32,
+        reply: &Reply,
+    ) -> Result<(), Fault> {
+        self.write(|db| insert_reply(db, job, request_id, position, reply)).await
+    }
+}
+
+pub(super) fn insert_reply(
+    db: &Transaction,
+    job: &str,
+    request_id: &str,
+    position: u32,
+    reply: &Reply,
+) -> rusqlite::Result<()> {
+    let row = params![job, request_id, position, to_json(reply)];
+    db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
+}
