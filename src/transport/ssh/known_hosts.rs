@@ -56,10 +56,15 @@ impl KnownHosts {
 
 impl Line {
     fn parse(line: &str, number: usize) -> Option<Self> {
-        let mut words = line.split_ascii_whitespace();
+        let line = line.split('\0').next()?.trim_start_matches([' ', '\t']);
+        let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
         let (marker, hosts) = match words.next()? {
-            "@cert-authority" => (Marker::Authority, words.next()?),
-            "@revoked" => (Marker::Revoked, words.next()?),
+            // OpenSSH ends a marker at a tab only on a line that has no space.
+            "@cert-authority" if line.starts_with("@cert-authority ") || !line.contains(' ') => {
+                (Marker::Authority, words.next()?)
+            }
+            // These count even where OpenSSH would miss them, since they can only refuse.
+            "@revoked" | "\u{feff}@revoked" => (Marker::Revoked, words.next()?),
             other if other.starts_with(['@', '#']) => return None,
             hosts => (Marker::Plain, hosts),
         };
@@ -71,7 +76,8 @@ impl Line {
             }
             None => Hosts::Patterns(hosts.to_ascii_lowercase()),
         };
-        Some(Self { number, marker, hosts, key: format!("{} {}", words.next()?, words.next()?) })
+        let key = format!("{} {}", words.next()?, words.next()?.trim_ascii());
+        Some(Self { number, marker, hosts, key })
     }
 
     fn entry(&self) -> Option<Entry> {

@@ -43,17 +43,14 @@ impl<T> Watched<T> {
         {
             return Ok(known.get().1.clone());
         }
-        let parsed = Arc::new(parse(&read(path)?.0));
+        let parsed = Arc::new(parse(&read(path)?));
         entry.insert((stamp, parsed.clone()));
         Ok(parsed)
     }
 }
 
-/// The text, and whether it had a byte-order mark or bare CRs, which OpenSSH misreads. A comment in
-/// any encoding does no harm, since OpenSSH reads bytes.
-pub fn read(path: &Path) -> io::Result<(String, bool)> {
-    let saved = String::from_utf8_lossy(&std::fs::read(path)?).replace("\r\n", "\n");
-    let text = saved.trim_start_matches('\u{feff}').replace('\r', "\n");
-    let mended = text != saved;
-    Ok((text, mended))
+/// A comment in any encoding does no harm, since OpenSSH reads bytes. Nothing else is mended: a line
+/// that only we could see might trust a host that `ssh` refuses.
+pub fn read(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
 }

@@ -23,8 +23,8 @@ pub struct Tree {
     pub roots: Vec<File>,
     /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
-    /// Whether `ssh` would misread a file as it was saved.
-    pub mended: bool,
+    /// A file that starts with a byte-order mark, which stops `ssh`.
+    pub marked: Option<PathBuf>,
     /// Each glob that was followed, and what it found.
     searches: Vec<(String, Vec<(PathBuf, Stamp)>)>,
     included_files: usize,
@@ -98,10 +98,10 @@ impl Tree {
     }
 
     fn load(&mut self, path: PathBuf, scope: Scope) -> Result<File, Fault> {
-        let (text, mended) = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
-        self.mended |= mended;
+        let text = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
+        let unmarked = text.strip_prefix('\u{feff}').inspect(|_| self.marked = Some(path.clone()));
         self.paths.insert(path.clone());
-        self.parse(path, &text, scope)
+        self.parse(path, unmarked.unwrap_or(&text), scope)
     }
 
     fn parse(&mut self, path: PathBuf, text: &str, scope: Scope) -> Result<File, Fault> {
@@ -164,7 +164,7 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
     if text.is_empty() || text.starts_with('#') {
         return Ok(None);
     }
-    let (key, rest) = text.split_at(text.find([' ', '\t', '=']).unwrap_or(text.len()));
+    let (key, rest) = text.split_at(text.find([' ', '\t', '\r', '=']).unwrap_or(text.len()));
     let key = key.trim_matches('"').to_ascii_lowercase();
     let rest = rest.trim_ascii_start();
     let rest = rest.strip_prefix('=').unwrap_or(rest).trim_ascii_start();
