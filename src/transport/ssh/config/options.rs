@@ -17,6 +17,8 @@ use crate::transport::ssh::{Env, pattern};
 
 /// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.
 const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// Debian's `ssh -G` gives this interval under BatchMode, as if the user had chosen it.
+const DEBIAN_BATCH_SECONDS: u32 = 300;
 
 /// Options that bear on trust or routing, each with the values that leave it off.
 const UNSUPPORTED: [(&str, &[&str]); 7] = [
@@ -163,7 +165,9 @@ impl Options {
             identity_files =
                 ["rsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk"].map(usual).into();
         }
-        let alive_interval = answer.parse("serveraliveinterval")?.filter(|seconds| *seconds > 0);
+        let batch_mode = flag("batchmode", false)?;
+        let is_chosen = |it: &u32| *it > 0 && !(batch_mode && *it == DEBIAN_BATCH_SECONDS);
+        let alive_interval = answer.parse("serveraliveinterval")?.filter(is_chosen);
         let user_keys =
             answer.get("pubkeyacceptedalgorithms").or(answer.get("pubkeyacceptedkeytypes"));
 
@@ -190,7 +194,7 @@ impl Options {
                 least_rsa_bits: answer.parse("requiredrsasize")?.unwrap_or(1024),
             },
             alive_interval: alive_interval
-                .map_or(ALIVE_INTERVAL, |it: u32| Duration::from_secs(it.into())),
+                .map_or(ALIVE_INTERVAL, |it| Duration::from_secs(it.into())),
             // To russh, zero means no limit.
             alive_count: answer.parse("serveralivecountmax")?.unwrap_or(3).max(1),
             user_known_hosts: known_hosts(
@@ -215,7 +219,7 @@ impl Options {
             identities_only: flag("identitiesonly", false)?,
             agent,
             has_pkcs11: set("pkcs11provider").is_some(),
-            batch_mode: flag("batchmode", false)?,
+            batch_mode,
             password_prompts: answer.parse("numberofpasswordprompts")?.unwrap_or(3),
             forward_agent,
             env: variables(answer, env),

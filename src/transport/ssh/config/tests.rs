@@ -67,3 +67,18 @@ async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
     let shared: Vec<_> = config.answers.iter().map(|it| it.get().unwrap().is_some()).collect();
     assert_eq!(shared, [true]);
 }
+
+#[tokio::test]
+async fn batch_mode_does_not_slow_the_keepalives() {
+    for (lines, seconds) in [
+        ("BatchMode yes", 15),
+        ("BatchMode yes\nServerAliveInterval 40", 40),
+        ("ServerAliveInterval 300", 300),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, lines).unwrap();
+        let (target, clock) = (target("box", file.path()), Clock::new(Duration::ZERO));
+        let options = resolver().resolve(&target, &clock).await.unwrap();
+        assert_eq!(options.alive_interval.as_secs(), seconds, "{lines}");
+    }
+}
