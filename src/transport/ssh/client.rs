@@ -1,5 +1,6 @@
 //! Makes connections: how many at once, when to try again, and which to share.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -36,6 +37,10 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 const TUNNELS_A_CONNECTION: usize = 500;
 /// For so long after a jump host timed out, the hosts behind it fail without waiting for it again.
 const JUMP_TIMEOUT_STANDS: Duration = Duration::from_secs(5);
+/// How often a jump host is asked for a sign of life while a host behind it is on the clock.
+const PING_INTERVAL: Duration = Duration::from_millis(500);
+/// A jump host that is silent for so long is worth another login.
+const STALL: Duration = Duration::from_secs(1);
 const DESCRIBE_LIMIT: Duration = Duration::from_secs(15);
 
 /// Shared by every connection of one command. Making one does no I/O.
@@ -134,9 +139,11 @@ impl Shared {
             let gate = self.endpoints.entry(endpoint).or_insert_with(gate).clone();
             let mut login = Login::new(&self.credentials, options, clock);
             let (mut delays, mut done, mut lane) = (BACKOFF.build(), 0, None);
+            let mut detour: Option<Arc<Wire>> = None;
             loop {
-                let jump = match &options.proxy {
-                    Some(Proxy::Jump(jump)) => {
+                detour.take_if(|wire| wire.handle.is_closed());
+                let shared = match &options.proxy {
+                    Some(Proxy::Jump(jump)) if detour.is_none() => {
                         Some(clock.paused(self.jump(jump, clock.limit)).await?)
                     }
                     _ => None,
@@ -149,16 +156,25 @@ impl Shared {
                 let lease = async {
                     tokio::time::sleep(LANE_LEASE).await;
                     drop(lease);
-                    std::future::pending().await
+                    pending().await
                 };
+                let jump = detour.clone().or_else(|| shared.clone());
                 let attempt = tokio::select! {
-                    never = excuse_stalls(jump.clone(), clock) => never,
+                    wire = excuse_stalls(shared, clock, |jump| self.detour(jump, clock.limit)) => {
+                        detour = Some(wire);
+                        continue;
+                    }
                     attempt = self.attempt(options, jump, &mut login, clock, goal) => attempt,
                     never = lease => never,
                 };
                 drop(turn);
                 let fault = match attempt {
-                    Ok(Some(wire)) => return Ok(wire),
+                    Ok(Some(wire)) => {
+                        if let Some(detour) = detour {
+                            self.share(detour);
+                        }
+                        return Ok(wire);
+                    }
                     Ok(None) => continue,
                     Err(Failure::Dropped(fault)) => fault,
                     Err(failure) => return Err(failure),
@@ -244,6 +260,29 @@ impl Shared {
         }
     }
 
+    /// A way round a stalled connection, for one host alone: any of those caught in the stall may be
+    /// its cause. Never comes where a login would trouble the user or fails, so the host waits on.
+    async fn detour(&self, stalled: Arc<Wire>, limit: Duration) -> Arc<Wire> {
+        if !stalled.took_a_person {
+            tokio::time::sleep(STALL).await;
+            tracing::debug!(host = %stalled.options, "the jump host is silent; going round");
+            let clock = Clock::new(limit);
+            if let Ok(wire) = clock.run(self.dial(&stalled.options, &clock, Goal::LogIn)).await {
+                return wire.logged_in();
+            }
+        }
+        pending().await
+    }
+
+    /// Sends later hosts through a detour that has worked. A busy slot is left to the next one.
+    fn share(&self, detour: Arc<Wire>) {
+        if let Some(slot) = self.jump_hosts.get(&detour.options)
+            && let Ok(mut slot) = slot.try_lock()
+        {
+            *slot = Some(Jump::Open(detour));
+        }
+    }
+
     /// known_hosts can change while a jump host's connection, or one that carries it, stays open.
     fn still_trusts(&self, wire: &Wire) -> bool {
         self.trust.listing(&wire.options).admit(wire.host_key(), wire.address).is_ok()
@@ -252,15 +291,21 @@ impl Shared {
 }
 
 /// sshd serves none of a connection's tunnels while it looks up the name for one of them. That time is
-/// not this host's, so its clock stands whenever the jump host owes us an answer.
-async fn excuse_stalls<T>(jump: Option<Arc<Wire>>, clock: &Clock) -> T {
-    if let Some(jump) = jump {
-        loop {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-            let _ = clock.paused(jump.handle.send_ping()).await;
+/// not this host's, so its clock stands whenever the jump host owes us an answer. Ends only if
+/// `meanwhile` does before that answer comes.
+async fn excuse_stalls<F: Future>(
+    jump: Option<Arc<Wire>>,
+    clock: &Clock,
+    meanwhile: impl Fn(Arc<Wire>) -> F,
+) -> F::Output {
+    let Some(jump) = jump else { return pending().await };
+    loop {
+        tokio::time::sleep(PING_INTERVAL).await;
+        tokio::select! {
+            _ = clock.paused(jump.handle.send_ping()) => {}
+            done = meanwhile(jump.clone()) => return done,
         }
     }
-    std::future::pending().await
 }
 
 /// A login on a host. Clones share it, and it ends with the last clone and the last process.
@@ -279,7 +324,11 @@ impl Connection {
         let clock = Clock::new(self.timeout);
         let open = async |wire: &Arc<Wire>| {
             clock.doing("opening a session");
-            match wire.handle.channel_open_session().await {
+            let opened = tokio::select! {
+                opened = wire.handle.channel_open_session() => opened,
+                never = excuse_stalls(wire.through.clone(), &clock, |_| pending()) => never,
+            };
+            match opened {
                 Ok(channel) => Ok(Some(channel::start(wire.clone(), channel, command))),
                 Err(russh::Error::ChannelOpenFailure(_)) => Ok(None),
                 Err(_) => Err(cannot_connect(wire.end.reason().await)),

@@ -32,6 +32,8 @@ pub struct Wire {
     pub address: Option<IpAddr>,
     pub through: Option<Arc<Wire>>,
     pub end: Arc<End>,
+    /// Whether the login had more to it than keys that sign by themselves.
+    pub took_a_person: bool,
     shared: Arc<Shared>,
     /// Until the login is done, dropping the wire cuts it, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
@@ -82,7 +84,16 @@ impl Wire {
         let (address, through) = (stream.address, stream.through.take());
         let complaint = stream.complaint.take();
         match client::connect_stream(Arc::new(config), stream, handler).await {
-            Ok(handle) => Ok(Self { handle, options, address, through, end, shared, unfinished }),
+            Ok(handle) => Ok(Self {
+                handle,
+                options,
+                address,
+                through,
+                end,
+                took_a_person: false,
+                shared,
+                unfinished,
+            }),
             Err(error) => Err(explain(error, &end, complaint).await),
         }
     }

@@ -1,6 +1,10 @@
 //! Jump hosts, proxies, busy servers, and the options that we refuse.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use codex_fleet::protocol::Code;
+use codex_fleet::transport::ssh::{Echo, Prompter};
 use futures::future::join_all;
 use testbed::Relay;
 
@@ -97,6 +101,70 @@ async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
 
     bastion.restart();
     assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo back").await, "back");
+}
+
+/// `sshd`'s hosts behind `bastion`. To us, a frozen connection is like one whose sshd is looking up
+/// a name. No keepalive comes to end it.
+fn behind_a_relay(sshd: &Sshd, bastion: &Sshd) -> (Relay, PathBuf) {
+    let relay = Relay::start(([127, 0, 0, 1], bastion.port).into());
+    let lines = known_as("bastion", bastion, relay.address.port());
+    let lines = format!("ServerAliveInterval 3600\n{lines}Host host*\nProxyJump bastion");
+    (relay, config(sshd, &lines))
+}
+
+#[tokio::test]
+async fn hosts_go_round_a_stalled_jump_host() {
+    let (bastion, sshd) = (Sshd::start(), Sshd::builder().hosts(4).start());
+    let (client, (relay, config)) = (client(), behind_a_relay(&sshd, &bastion));
+    let reach = async |host| {
+        let target = target(host, &config);
+        let connection = tokio::time::timeout(PATIENCE, client.connect(&target, PATIENCE));
+        connection.await.expect("the stall holds the host up").unwrap()
+    };
+    let before = reach("host1").await;
+
+    relay.freeze_those_open();
+    for caught in join_all(["host2", "host3"].map(reach)).await {
+        assert_eq!(run(&caught, "echo round").await, "round");
+    }
+    assert_eq!(relay.connections(), 3);
+    assert_eq!(run(&reach("host4").await, "echo later").await, "later");
+    assert_eq!(relay.connections(), 3);
+
+    relay.restore();
+    assert_eq!(run(&before, "echo still").await, "still");
+}
+
+#[tokio::test]
+async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
+    struct Typist;
+    impl Prompter for Typist {
+        fn ask(&self, _: &str, _: Echo) -> Option<String> {
+            Some(Sshd::PASSWORD.into())
+        }
+    }
+    let check = async |bastion: Sshd, detours: usize| {
+        let sshd = Sshd::builder().hosts(2).start();
+        let (relay, config) = behind_a_relay(&sshd, &bastion);
+        let client = Client::new(Settings { prompter: Some(Arc::new(Typist)), ..settings() });
+        let (limit, [host1, host2]) =
+            (Duration::from_secs(5), ["host1", "host2"].map(|host| target(host, &config)));
+        let before = client.connect(&host1, limit).await.unwrap();
+
+        relay.freeze_those_open();
+        std::fs::write(&bastion.authorized_keys, "").unwrap();
+        let (session, login, ()) =
+            tokio::join!(before.exec("true"), client.connect(&host2, limit), async {
+                // The stall outlasts the limit.
+                tokio::time::sleep(limit + Duration::from_secs(1)).await;
+                relay.restore();
+            });
+        assert_eq!((session.err(), login.err()), (None, None));
+        assert_eq!(relay.connections(), 1 + detours);
+    };
+    let wants_a_person = Sshd::builder().password().config("PubkeyAuthentication no").start();
+    let refuses_a_second_login = Sshd::start();
+    tokio::join!(check(wants_a_person, 0), check(refuses_a_second_login, 1));
 }
 
 #[tokio::test]

@@ -19,7 +19,8 @@ pub struct Relay {
 #[derive(Clone, Copy, Default)]
 struct State {
     down: bool,
-    frozen: bool,
+    /// How many connections are frozen, from the first.
+    frozen: usize,
     /// Counted, so that a cut ends its connections even if it is mended at once.
     cuts: usize,
     connections: usize,
@@ -32,7 +33,8 @@ impl Relay {
         let (address, _service) = Service::start((server.ip(), 0).into(), async move |listener| {
             while let Ok((client, _)) = listener.accept().await {
                 shared.send_modify(|state| state.connections += 1);
-                tokio::spawn(carry(client, server, shared.subscribe()));
+                let number = shared.borrow().connections;
+                tokio::spawn(carry(client, number, server, shared.subscribe()));
             }
         });
         Self { address, state, _service }
@@ -45,11 +47,16 @@ impl Relay {
 
     /// Passes nothing on and closes nothing, until [`restore`](Self::restore).
     pub fn freeze(&self) {
-        self.state.send_modify(|state| state.frozen = true);
+        self.state.send_modify(|state| state.frozen = usize::MAX);
+    }
+
+    /// Like [`freeze`](Self::freeze), but connections that are made later work.
+    pub fn freeze_those_open(&self) {
+        self.state.send_modify(|state| state.frozen = state.connections);
     }
 
     pub fn restore(&self) {
-        self.state.send_modify(|state| (state.down, state.frozen) = (false, false));
+        self.state.send_modify(|state| (state.down, state.frozen) = (false, 0));
     }
 
     /// How many connections have been made so far.
@@ -58,7 +65,12 @@ impl Relay {
     }
 }
 
-async fn carry(mut client: TcpStream, server: SocketAddr, state: watch::Receiver<State>) {
+async fn carry(
+    mut client: TcpStream,
+    number: usize,
+    server: SocketAddr,
+    state: watch::Receiver<State>,
+) {
     let cuts = state.borrow().cuts;
     let mut changes = state.clone();
     let both_ways = async {
@@ -66,7 +78,10 @@ async fn carry(mut client: TcpStream, server: SocketAddr, state: watch::Receiver
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let (client, server) = (client.split(), server.split());
-        tokio::try_join!(copy(client.0, server.1, state.clone()), copy(server.0, client.1, state))
+        tokio::try_join!(
+            copy(client.0, server.1, number, state.clone()),
+            copy(server.0, client.1, number, state)
+        )
     };
     tokio::select! {
         biased;
@@ -78,12 +93,13 @@ async fn carry(mut client: TcpStream, server: SocketAddr, state: watch::Receiver
 async fn copy(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
+    number: usize,
     mut state: watch::Receiver<State>,
 ) -> std::io::Result<()> {
     let mut buffer = vec![0; 1 << 15];
     loop {
         let read = from.read(&mut buffer).await;
-        let _ = state.wait_for(|state| !state.frozen).await;
+        let _ = state.wait_for(|state| number > state.frozen).await;
         match read? {
             0 => return to.shutdown().await,
             count => to.write_all(&buffer[..count]).await?,

@@ -115,7 +115,6 @@ impl KeyFiles {
         let exposed = |file: std::fs::Metadata| {
             file.uid() == rustix::process::getuid().as_raw() && file.mode() & 0o077 != 0
         };
-        let on_a_token = |it: &Identity| it.public_key().algorithm().as_str().starts_with("sk-");
         let holder = match file {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(Obstacle(format!("cannot read {name}: {error}"), add_to_agent(path))),
@@ -192,6 +191,10 @@ impl Offer {
 
     fn key(&self) -> Option<KeyData> {
         self.shown.as_ref().map(key_of)
+    }
+
+    pub fn is_on_a_token(&self) -> bool {
+        self.shown.as_ref().is_some_and(on_a_token)
     }
 
     /// Equal for offers that the host could not tell apart.
@@ -336,6 +339,10 @@ impl From<russh::SendError> for Obstacle {
 
 fn key_of(identity: &Identity) -> KeyData {
     identity.public_key().key_data().clone()
+}
+
+fn on_a_token(identity: &Identity) -> bool {
+    identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
 fn same(a: &Identity, b: &Identity) -> bool {

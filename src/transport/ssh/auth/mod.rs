@@ -128,6 +128,7 @@ impl<'a> Login<'a> {
                 if self.connections > 1 && !self.spent.is_empty() && !buried.contains(&id) {
                     credentials.buried.lock().expect("no holder panics").push(id.clone());
                 }
+                wire.took_a_person |= offer.is_on_a_token();
                 used.push(id);
                 return answer;
             }

@@ -47,6 +47,7 @@ impl Login<'_> {
                 if let Some(password) = given.password.filter(|_| accepted(&answer)) {
                     password.worked();
                 }
+                wire.took_a_person = true;
                 return Some(answer);
             }
             match given.password {
