@@ -60,7 +60,8 @@ struct Obstacle(String, String);
 
 impl KeyFile {
     fn parse(text: &str) -> Self {
-        let text: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let text: String = text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
         let private = decode_secret_key(&text, None);
         let locked = matches!(private, Err(russh::keys::Error::KeyIsEncrypted))
             || (private.is_err() && text.contains("ENCRYPTED"));
@@ -114,7 +115,6 @@ impl KeyFiles {
         let exposed = |file: std::fs::Metadata| {
             file.uid() == rustix::process::getuid().as_raw() && file.mode() & 0o077 != 0
         };
-        let on_a_token = |it: &Identity| it.public_key().algorithm().as_str().starts_with("sk-");
         let holder = match file {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(Obstacle(format!("cannot read {name}: {error}"), add_to_agent(path))),
@@ -191,6 +191,10 @@ impl Offer {
 
     fn key(&self) -> Option<KeyData> {
         self.shown.as_ref().map(key_of)
+    }
+
+    pub fn is_on_a_token(&self) -> bool {
+        self.shown.as_ref().is_some_and(on_a_token)
     }
 
     /// Equal for offers that the host could not tell apart.
@@ -335,6 +339,10 @@ impl From<russh::SendError> for Obstacle {
 
 fn key_of(identity: &Identity) -> KeyData {
     identity.public_key().key_data().clone()
+}
+
+fn on_a_token(identity: &Identity) -> bool {
+    identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
 fn same(a: &Identity, b: &Identity) -> bool {

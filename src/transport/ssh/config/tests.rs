@@ -43,7 +43,7 @@ proptest! {
         for destination in destinations {
             let target = target(&destination, &top);
             let ours = runtime.block_on(resolver.answer(&target, &clock)).unwrap();
-            let theirs = runtime.block_on(ssh.ask(&target, &target.config, &resolver.env)).unwrap().0;
+            let theirs = runtime.block_on(ssh.ask(&target, &resolver.env)).unwrap().0;
             let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target.host, &it, None, &resolver.env));
             prop_assert_eq!(ours, theirs, "{}", destination);
         }
@@ -66,4 +66,19 @@ async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
     let config = resolver.configs.iter().next().unwrap().clone();
     let shared: Vec<_> = config.answers.iter().map(|it| it.get().unwrap().is_some()).collect();
     assert_eq!(shared, [true]);
+}
+
+#[tokio::test]
+async fn batch_mode_does_not_slow_the_keepalives() {
+    for (lines, seconds) in [
+        ("BatchMode yes", 15),
+        ("BatchMode yes\nServerAliveInterval 40", 40),
+        ("ServerAliveInterval 300", 300),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, lines).unwrap();
+        let (target, clock) = (target("box", file.path()), Clock::new(Duration::ZERO));
+        let options = resolver().resolve(&target, &clock).await.unwrap();
+        assert_eq!(options.alive_interval.as_secs(), seconds, "{lines}");
+    }
 }
