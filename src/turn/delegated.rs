@@ -15,7 +15,10 @@ use crate::protocol::delegation::{
     self, ALLOW_ABSOLUTE_VARIABLE, Delegate, Listing, Start, Step, Target,
 };
 use crate::protocol::{Code, Fault};
-use crate::session::{Folder, Script, Session, Site};
+use crate::session::{Folder, Script, Session, Site, minify};
+
+/// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
+pub const STATE_FUNCTIONS: &str = include_str!("state.sh");
 
 /// A delegation's folder and its workspace, both free of links.
 pub struct Place {
@@ -117,10 +120,7 @@ pub(super) async fn note_end(talk: &mut Talk<'_>) {
 /// Or else codex-toys' own file would be among the turn's changes.
 async fn hide_state(host: &Site, session: &Session) -> Result<(), Fault> {
     let name = if session.toybox_version() == Some("0.139") { "workspace" } else { "workbench" };
-    let folder = format!(".codex/{name}/local");
-    let script = format!(
-        "[ -e {folder}/.gitignore ] || {{ mkdir -p {folder} && set -C && echo '*' >{folder}/.gitignore; }}"
-    );
-    let output = host.run(Script::raw_shell(script)).await?;
-    output.checked(Code::Storage, &format!("cannot write to {folder}")).map(drop)
+    let script = format!("{}enter make {name}/local && hide_from_git", minify(STATE_FUNCTIONS));
+    let failure = format!(".codex/{name}/local cannot be written to, or its path has a link");
+    host.run(Script::raw_shell(script)).await?.checked(Code::Storage, &failure).map(drop)
 }

@@ -18,6 +18,7 @@ use crate::protocol::deferred::{Intent, Mode, Run, State, file_name};
 use crate::protocol::{Code, Fault, Outcome, STATE_PATH, ToyboxKind};
 use crate::session::{Folder, Script, Session, Site, minify};
 use crate::text::{count, quote, quote_all};
+use crate::turn::delegated::STATE_FUNCTIONS;
 
 const INSTALL: &str = "`codex-fleet install` gives these hosts the built-in toybox";
 
@@ -159,7 +160,8 @@ impl Queue {
     }
 
     fn script_text(&self, call: &[&str]) -> String {
-        let (folder, functions) = (self.folder(), minify(include_str!("queue.sh")));
+        let (folder, functions) =
+            (self.folder(), minify(STATE_FUNCTIONS) + &minify(include_str!("queue.sh")));
         format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(&folder), quote_all(call))
     }
 }

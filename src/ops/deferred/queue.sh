@@ -1,27 +1,11 @@
 # shellcheck shell=sh disable=SC2154
-# What no toybox tells of a queue. The line before these sets queue to its path below .codex, and
-# state to our folder in the account's home.
-
-# Enters the queue's folder and then the folders $2..., making them if $1 is `make`. A sandboxed turn
-# can write there, so no link is followed.
-enter() {
-  missing=$1
-  shift
-  { [ "$missing" != make ] || mkdir -p .codex; } && cd ./.codex || return
-  # shellcheck disable=SC2046
-  for part in $(echo "$queue" | tr / ' ') "$@"; do
-    [ ! -L "$part" ] && { [ "$missing" != make ] || mkdir -p "$part"; } && cd "./$part" || return
-  done
-} 2>/dev/null
-
-hide_from_git() {
-  [ -e .gitignore ] || [ -L .gitignore ] || (set -C && echo '*' >.gitignore)
-} 2>/dev/null
+# What no toybox tells of a queue. Before these come the functions of turn/state.sh, and a line that
+# sets queue to its path below .codex and state to our folder in the account's home.
 
 # Prints the queue's id, which is $2 if it has none yet; and, if $3 is given, the first host to
 # have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
 op_visit() {
-  enter "$1" || exit 0
+  enter "$1" "$queue" || exit 0
   case $queue in */local/*) hide_from_git ;; esac
   [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
   hide_from_git
@@ -38,12 +22,12 @@ op_visit() {
 # Prints the time, and the names of the intents' files.
 op_names() {
   date +%s
-  ! enter keep intents || ls -A
+  ! enter keep "$queue/intents" || ls -A
 }
 
 # Prints the name and the text of each cursor, each ended by a NUL.
 op_cursors() {
-  enter keep collect-cursors || exit 0
+  enter keep "$queue/collect-cursors" || exit 0
   for file in *.json; do
     if [ ! -f "$file" ] || [ -L "$file" ]; then continue; fi
     printf '%s\0' "${file%.json}" && cat "./$file" && printf '\0' || exit
@@ -52,7 +36,7 @@ op_cursors() {
 
 # For each name and text on the lines of stdin, replaces the claim of that name.
 op_claim() {
-  enter keep claims || { echo "no folder .codex/$queue/claims" >&2 && exit 1; }
+  enter keep "$queue/claims" || { echo "no folder .codex/$queue/claims" >&2 && exit 1; }
   while read -r name claim; do
     draft=$(mktemp ./XXXXXXXX) && printf '%s\n' "$claim" >"$draft" && [ ! -d "./$name.json" ] &&
       mv -f "$draft" "./$name.json" || exit

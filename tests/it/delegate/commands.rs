@@ -235,3 +235,12 @@ fn two_names_for_one_workspace_send_each_prompt_once() {
     assert_eq!(threads(send(&job_of(&both), "each")), threads(both.results()));
     assert_eq!(list(&fleet).as_array().unwrap().len(), 3);
 }
+
+#[test]
+fn the_folder_of_codex_toys_is_not_written_through_a_link() {
+    let fleet = start(Setup::new(Transport::Connect, Toybox::Toys(Dialect::V139)));
+    let host = &fleet.hosts[0];
+    host.sh("mkdir -p other repo/.codex/workspace && ln -s ~/other repo/.codex/workspace/local");
+    fleet.run(delegate("hi", &["--wait"])).exits(1).prints("has a link");
+    assert_eq!(host.sh("ls -A other"), "");
+}
