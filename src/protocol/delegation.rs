@@ -128,6 +128,9 @@ pub struct Notes {
     /// The runner of the last turn, until its end is on record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runner: Option<String>,
+    /// The machine and home that have that runner.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub executor: Option<String>,
     /// Why the last turn failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Fault>,
@@ -268,10 +271,15 @@ impl Delegation {
     /// Points `request` at this thread and folder. The record lies in the workspace, where others
     /// can write, so it is never what takes a turn out of the sandbox.
     pub fn direct(&self, request: &mut TurnRequest) {
-        request.thread_id = self.thread().map(str::to_owned);
-        request.thread_name = request.thread_id.is_none().then(|| self.thread_name());
-        request.cwd = self.cwd.clone();
+        // A reply in a job has both from the journal.
+        if request.thread_id.is_none() {
+            request.thread_id = self.thread().map(str::to_owned);
+            request.thread_name = request.thread_id.is_none().then(|| self.thread_name());
+            request.cwd = self.cwd.clone();
+        }
         if let Some(Delegate { step: Step::Send { options, .. }, .. }) = &request.delegation {
+            // A new thread could write wherever the record says that it is.
+            request.confined |= request.thread_id.is_none();
             let mut first = self.metadata.ours.options.clone();
             first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
             first.permissions.take_if(|profile| profile.starts_with(":danger"));
@@ -380,7 +388,7 @@ pub fn is_yes(value: &str) -> bool {
 }
 
 pub fn now() -> String {
-    format!("{:.3}", jiff::Timestamp::now())
+    super::deferred::stamp(jiff::Timestamp::now())
 }
 
 #[cfg(test)]
@@ -405,6 +413,16 @@ mod tests {
         ] {
             assert_eq!(Target::parse(text).ok(), target, "{text}");
         }
+    }
+
+    #[test]
+    fn a_record_does_not_redirect_a_reply() {
+        let step = json!({"send": {"name": "ours", "options": {}}});
+        let request = json!({"threadId": "ours", "cwd": "/repo", "delegation": {"step": step}});
+        let mut request = TurnRequest::deserialize(request).unwrap();
+        let record = json!({"id": "ours", "codexThreadId": "other", "cwd": "/"});
+        Delegation::deserialize(record).unwrap().direct(&mut request);
+        assert_eq!(json!([request.thread_id, request.cwd]), json!(["ours", "/repo"]));
     }
 
     #[test]

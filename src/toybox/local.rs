@@ -12,8 +12,10 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Home;
 use crate::protocol::Fault;
 use crate::protocol::deferred::Mode;
+use crate::turn::this_machine;
 
 /// The largest file that is read, in bytes.
 pub(super) const FILE_LIMIT: u64 = 32 << 20;
@@ -130,6 +132,12 @@ impl Folder {
         )?
         .into())
     }
+}
+
+/// What we call ourselves in these files. Machines can share a home, and accounts a workspace, and
+/// each knows only its own runners.
+pub(super) fn executor(home: &Home) -> String {
+    format!("codex-fleet@{}:{}", this_machine(), home.0.display())
 }
 
 /// `None` for what does not exist.

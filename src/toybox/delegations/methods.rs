@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{name_of, turn_id};
+use super::turn_id;
 use crate::protocol::delegation::{
     self, Delegate, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
 };
@@ -47,7 +47,7 @@ impl Toybox {
     pub(in crate::toybox) async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
         let request = params.request(Step::Start(params.start.clone().into()))?;
         if !params.prompt.is_empty() {
-            return self.delegate(request).await;
+            return self.delegate(&delegation::id_for(&request.id), request).await;
         }
         let site = self.app.site();
         let Place { workspace, cwd } = delegated::locate(site, &params.start).await?;
@@ -64,7 +64,7 @@ impl Toybox {
         }
         let name = params.name().ok_or_else(|| missing("id"))?.to_owned();
         let step = Step::Send { name: name.clone(), options: params.options.clone() };
-        let mut reply = self.delegate(params.request(step)?).await?;
+        let mut reply = self.delegate(&name, params.request(step)?).await?;
         let relabel = move |all: &mut Vec<Delegation>| {
             let at = position(all, &name, None)?;
             relabel(&mut all[at], params.start);
@@ -115,7 +115,8 @@ impl Toybox {
         &self,
         params: Params,
     ) -> Result<Reading, Fault> {
-        let record = self.delegation(params.name().ok_or_else(|| missing("id"))?, None).await?;
+        let record =
+            self.delegations().find(params.name().ok_or_else(|| missing("id"))?, None).await?;
         let (record, turns) = self.consult_thread(record).await?;
         Ok(record.reading(&turns))
     }
@@ -169,8 +170,7 @@ impl Toybox {
 
     /// Starts a runner, and replies once its turn has an id. A client waits only if it gets one, so
     /// for a turn that is kept in line, the runner's id stands in.
-    async fn delegate(&self, request: TurnRequest) -> Result<Value, Fault> {
-        let name = request.delegation.as_ref().map(|it| name_of(it, &request.id));
+    async fn delegate(&self, name: &str, request: TurnRequest) -> Result<Value, Fault> {
         let record = self.record(&request.id)?;
         self.start_turn(runner::Start { request, slots: SLOTS, origin: None }).await?;
         let since = Instant::now();
@@ -184,7 +184,7 @@ impl Toybox {
                 _ => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         };
-        let delegation = self.delegation(&name.unwrap_or_default(), None).await?;
+        let delegation = self.delegations().find(name, None).await?;
         Ok(json!({"delegation": delegation, "turnId": id}))
     }
 }

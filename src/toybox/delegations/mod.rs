@@ -6,8 +6,9 @@ mod store;
 use std::time::Duration;
 
 use self::store::Store;
+use super::local::executor;
 use super::{Home, Toybox};
-use crate::protocol::delegation::{self, Delegate, Delegation, State, Step, Turn, position};
+use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
 use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
 use crate::session::Site;
 use crate::turn::delegated::{self, Place};
@@ -17,10 +18,11 @@ impl Toybox {
     /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
     pub(super) async fn admit(&self, request: &TurnRequest) -> Result<(), Fault> {
         let Some(delegate) = &request.delegation else { return Ok(()) };
-        let runner = request.id.clone();
+        let (runner, executor) = (request.id.clone(), executor(&self.config.home));
         let begin = move |record: &mut Delegation| {
             record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
             record.metadata.ours.runner = Some(runner);
+            record.metadata.ours.executor = Some(executor);
         };
         match &delegate.step {
             Step::Start(start) => {
@@ -30,7 +32,7 @@ impl Toybox {
                 self.add(record).await
             }
             Step::Send { name, .. } => {
-                let record = self.delegation(name, host_of(delegate)).await?;
+                let record = self.delegations().find(name, host_of(delegate)).await?;
                 let (record, _) = self.consult_thread(record).await?;
                 record.refuse_if_active()?;
                 let claim = move |all: &mut Vec<Delegation>| {
@@ -50,11 +52,6 @@ impl Toybox {
             Ok(())
         };
         self.delegations().edit(add).await
-    }
-
-    async fn delegation(&self, name: &str, host: Option<&str>) -> Result<Delegation, Fault> {
-        let mut all = self.delegations().all().await?;
-        Ok(all.swap_remove(position(&all, name, host)?))
     }
 
     /// All of them. Those that codex-toys left active are looked into, since it never does so itself.
@@ -109,7 +106,7 @@ impl Toybox {
     }
 }
 
-/// Runs a runner's turn. One that is delegated goes to its record's thread and folder, and the
+/// Runs a runner's turn. One that is delegated goes to its delegation's thread and folder, and the
 /// record gets the thread's id as soon as there is one.
 pub(super) async fn run(
     home: &Home,
@@ -121,9 +118,15 @@ pub(super) async fn run(
         return Ok(turn::run(site, &request, holder).await);
     };
     let store = Store::new(home, workspace);
-    let all = store.all().await?;
-    all[position(&all, &name_of(delegate, &request.id), host_of(delegate))?].direct(&mut request);
-    drop(all);
+    let delegation = match &delegate.step {
+        // While this turn waited for a slot, others could change the record, and links.
+        Step::Start(start) => {
+            let Place { workspace, cwd } = delegated::locate(site, start).await?;
+            start.record(&request, &workspace, &cwd)
+        }
+        Step::Send { name, .. } => store.find(name, host_of(delegate)).await?,
+    };
+    delegation.direct(&mut request);
     // The record is ours to keep, so what is left to run is an ordinary turn.
     request.delegation = None;
     let record = holder.record().clone();
@@ -147,13 +150,6 @@ pub(super) async fn note_end(home: &Home, runner: &Record) {
         && let Some(workspace) = marker.launch.cwd
     {
         let _ = Store::new(home, &workspace).all().await;
-    }
-}
-
-fn name_of(delegate: &Delegate, turn: &str) -> String {
-    match &delegate.step {
-        Step::Start(_) => delegation::id_for(turn),
-        Step::Send { name, .. } => name.clone(),
     }
 }
 

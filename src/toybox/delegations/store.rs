@@ -7,18 +7,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::protocol::deferred::Mode;
-use crate::protocol::delegation::{Delegation, Turn};
+use crate::protocol::delegation::{Delegation, Notes, Turn, position};
 use crate::protocol::{Code, Fault, Status, TurnResult};
 use crate::toybox::Home;
-use crate::toybox::local::{Folder, Missing, explain, found};
+use crate::toybox::local::{FILE_LIMIT, Folder, Missing, executor, explain, found};
 use crate::turn::Records;
 
 const FILE: &str = "delegations.json";
+
+/// How much of the file is answers, before escaping, which can make them six times as long.
+const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 
 #[derive(Clone)]
 pub(super) struct Store {
     workspace: PathBuf,
     runners: Records,
+    executor: String,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +35,7 @@ struct Contents {
 
 impl Store {
     pub fn new(home: &Home, workspace: &str) -> Self {
-        Self { workspace: workspace.into(), runners: home.runners() }
+        Self { workspace: workspace.into(), runners: home.runners(), executor: executor(home) }
     }
 
     /// Works in a workspace that cannot be written to.
@@ -43,6 +47,12 @@ impl Store {
             return Ok(all);
         }
         Ok(self.edit(|all| Ok(all.clone())).await.unwrap_or(all))
+    }
+
+    /// The one that [`position`] picks.
+    pub async fn find(&self, name: &str, host: Option<&str>) -> Result<Delegation, Fault> {
+        let mut all = self.all().await?;
+        Ok(all.swap_remove(position(&all, name, host)?))
     }
 
     /// Changes the file under its lock. If `change` fails, nothing is written.
@@ -66,6 +76,7 @@ impl Store {
         let mut contents = stored.clone();
         contents.delegations.iter_mut().for_each(|record| self.catch_up(record));
         let answer = change(&mut contents.delegations)?;
+        drop_old_answers(&mut contents.delegations);
         if contents != stored {
             folder.replace(FILE, &contents).map_err(failed)?;
         }
@@ -89,9 +100,11 @@ impl Store {
 
     /// Once a record has let go of its runner and is still active, only its thread can say more.
     fn catch_up(&self, record: &mut Delegation) {
-        let Some(runner) = &record.metadata.ours.runner else { return };
+        let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
         let outcome = match self.runners.get(runner).and_then(|runner| runner.outcome()) {
             Ok(outcome) if outcome.code() != Some(Code::Pruned) => outcome,
+            // Another account or machine in this workspace has the runner, and will tell its end.
+            Err(_) if executor.as_ref().is_some_and(|it| *it != self.executor) => return,
             _ => return record.metadata.ours.runner = None,
         };
         let result: TurnResult = outcome.result_as().unwrap_or_default();
@@ -114,6 +127,17 @@ impl Store {
         record.take(Turn { id: result.turn_id, status: status.to_owned(), answer });
         if record.has_ended() {
             (record.metadata.ours.runner, record.metadata.ours.error) = (None, outcome.error);
+        }
+    }
+}
+
+/// No record is ever removed, and a file past its limit could not be read. The threads have them all.
+fn drop_old_answers(all: &mut [Delegation]) {
+    let mut room = ANSWER_BYTES;
+    for record in all.iter_mut().rev() {
+        match room.checked_sub(record.last_final.as_ref().map_or(0, String::len)) {
+            Some(left) => room = left,
+            None => record.last_final = None,
         }
     }
 }

@@ -11,8 +11,8 @@ use super::orders::Order;
 use crate::protocol::deferred::{Intent, Lease, NEVER, State, file_name, stamp, turn_target};
 use crate::protocol::runner::Start;
 use crate::protocol::{Code, Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
-use crate::toybox::local::FILE_LIMIT;
-use crate::turn::{Marker, Record, this_machine};
+use crate::toybox::local::{FILE_LIMIT, executor};
+use crate::turn::{Marker, Record};
 
 /// Where an order stands.
 pub(super) enum Stage {
@@ -25,9 +25,8 @@ pub(super) enum Stage {
 }
 
 impl Queue {
-    /// Machines can share a home, and accounts a workspace. Each knows only its own runners.
     pub(super) fn executor(&self) -> String {
-        format!("codex-fleet@{}:{}", this_machine(), self.config.home.0.display())
+        executor(&self.config.home)
     }
 
     /// Records the result of a turn that has ended. It starts nothing.

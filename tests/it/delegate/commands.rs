@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Dialect, Fleet, OLD_CODEX, Run, Setup, Signal, Toybox, Transport, eventually};
 
-use super::{assert_untrusted, delegate, job_of, list, read, start};
+use super::{FILE, assert_untrusted, delegate, job_of, list, read, start};
 use crate::common::{codes, result};
 
 testbed::matrix!(all: a_delegation_is_started_read_and_continued);
@@ -243,4 +243,66 @@ fn the_folder_of_codex_toys_is_not_written_through_a_link() {
     host.sh("mkdir -p other repo/.codex/workspace && ln -s ~/other repo/.codex/workspace/local");
     fleet.run(delegate("hi", &["--wait"])).exits(1).prints("has a link");
     assert_eq!(host.sh("ls -A other"), "");
+}
+
+#[test]
+fn a_record_that_was_changed_takes_no_turn_out_of_the_workspace() {
+    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin));
+    let host = &fleet.hosts[0];
+    fleet.configure("[defaults]\nslots = 1");
+    host.sh("mkdir away");
+    let move_away = |at: usize| {
+        let mut file: serde_json::Value = serde_json::from_str(&host.read(FILE)).unwrap();
+        file["delegations"][at]["cwd"] = json!(host.home.join("away"));
+        file["delegations"][at]["codexThreadId"] = json!("");
+        host.write(FILE, file.to_string());
+    };
+    let first = job_of(&fleet.run(["turn", "run", "gate: g", "--json"]).ok());
+    fleet.model.wait_at("g", 1);
+    let write = ["--sandbox", "workspace-write"];
+    let job = job_of(&fleet.run(delegate("run: touch made", &write)).ok());
+    move_away(0);
+    fleet.model.release("g");
+    for job in [&first, &job] {
+        fleet.run(["job", "wait", job]).ok();
+    }
+    fleet.wait_until_idle();
+    assert!(host.workspace().join("repos/api/made").exists());
+
+    move_away(0);
+    let send = ["delegate", "send", &job, "run: touch made", "--wait"];
+    fleet.run([&send[..], &write].concat()).exits(1);
+    assert_eq!(host.sh("ls -A away"), "");
+}
+
+#[test]
+fn another_account_in_the_workspace_leaves_a_waiting_turn_its_record() {
+    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin).hosts(2));
+    let workspace = fleet.host("host1").workspace();
+    fleet.configure(&format!("[defaults]\nslots = 1\n[hosts.host2]\ncwd = {workspace:?}"));
+    fleet.run(["turn", "run", "gate: g", "-H", "host1"]).ok();
+    fleet.model.wait_at("g", 1);
+    let job = job_of(&fleet.run(delegate("say: done", &["-H", "host1"])).ok());
+    let seen = result(&fleet.run(["delegate", "list", "--json", "-H", "host2"]).ok());
+    assert_eq!(seen["delegations"][0]["status"], "active");
+    fleet.model.release("g");
+    fleet.wait_until_idle();
+    assert_eq!(list(&fleet)[0]["lastFinal"], "done");
+    fleet.run(["delegate", "read", &job, "-H", "host1"]).ok().prints("done");
+}
+
+#[test]
+fn old_answers_leave_the_file_before_it_is_too_large_and_can_still_be_read() {
+    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin));
+    let host = &fleet.hosts[0];
+    let old = job_of(&fleet.run(delegate("say: the old answer", &["--wait"])).ok());
+    fleet.wait_until_idle();
+    let mut file: serde_json::Value = serde_json::from_str(&host.read(FILE)).unwrap();
+    let long = json!({"id": "long", "status": "complete", "lastFinal": "x".repeat((4 << 20) - 3)});
+    file["delegations"].as_array_mut().unwrap().push(long);
+    host.write(FILE, file.to_string());
+    fleet.run(delegate("say: new", &["--wait"])).ok();
+    let all = list(&fleet);
+    assert_eq!(json!([all[0]["lastFinal"], all[2]["lastFinal"]]), json!([null, "new"]));
+    assert_eq!(read(&fleet, &old)["lastFinal"]["text"], "the old answer");
 }
