@@ -2,6 +2,8 @@
 //! repeated by any process, so whichever looks next goes on where a dead one left off. The caller
 //! holds the orders' lock.
 
+use std::path::Path;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -20,7 +22,7 @@ pub(super) enum Stage {
     Running,
     /// Its result is in the queue, and the order is gone.
     Ended(Option<Code>),
-    /// Its intent was canceled, deleted or run by another, and the order is gone.
+    /// Its intent was canceled, replaced or run by another, and the order is gone.
     Dropped,
 }
 
@@ -33,35 +35,25 @@ impl Queue {
     pub(super) fn settle(&self, order: &Order) -> Result<Stage, Fault> {
         match self.record(order)?.outcome() {
             Ok(outcome) if outcome.status.is_live() => Ok(Stage::Running),
-            Err(fault) if fault.code == Code::NotFound => match self.is_wanted(order)? {
-                true => Ok(Stage::Waiting),
-                false => self.close(order).map(|()| Stage::Dropped),
+            Ok(outcome) => self.end(order, outcome),
+            Err(fault) if fault.code != Code::NotFound => Err(fault),
+            Err(_) => match self.find(&order.intent.id)? {
+                Some(intent) if is_wanted(order, &intent) => Ok(Stage::Waiting),
+                // It is not put back: before it went, another may have run or canceled it.
+                None if Path::new(order.workspace()).is_dir() => self.end(order, deleted().into()),
+                _ => self.close(order).map(|()| Stage::Dropped),
             },
-            outcome => {
-                let outcome = Outcome::from(outcome);
-                let code = outcome.code();
-                self.finish(order, outcome)?;
-                self.close(order).map(|()| Stage::Ended(code))
-            }
         }
     }
 
     /// Claims the intent of a waiting order, and hands its turn to a runner.
     pub(super) fn start(&self, order: &Order) -> Result<Stage, Fault> {
-        let (attempt, now) = (order.attempt(), stamp(Timestamp::now()));
-        if !self.claim(&order.intent.id, &attempt, NEVER, order.replaces())? {
+        if !self.claim(&order.intent.id, &order.attempt(), NEVER, order.replaces())? {
             return Ok(Stage::Waiting);
-        } else if !self.is_wanted(order)? {
+        } else if !self.find(&order.intent.id)?.is_some_and(|it| is_wanted(order, &it)) {
             return self.settle(order);
         }
-        let mut intent = order.intent.clone();
-        (intent.status, intent.updated_at) = (State::Running, now.clone());
-        self.files.replace(Shelf::Attempts, &attempt, &attempt_record(order, &intent.id, &now))?;
-        let (expires_at, executor_id) = (NEVER.to_owned(), order.executor.clone());
-        intent.lease =
-            Some(Lease { attempt_id: attempt, claimed_at: now, expires_at, executor_id });
-        self.save(&intent)?;
-
+        self.mark_running(order)?;
         let record = self.record(order)?;
         match marker(order) {
             Err(fault) => record.seal(fault.into())?,
@@ -69,6 +61,17 @@ impl Queue {
             Ok(marker) => drop(record.create(marker)?.map(|it| self.config.detach(&record, it))),
         }
         Ok(Stage::Running)
+    }
+
+    pub(super) fn mark_running(&self, order: &Order) -> Result<(), Fault> {
+        let (attempt, now) = (order.attempt(), stamp(Timestamp::now()));
+        let mut intent = order.intent.clone();
+        (intent.status, intent.updated_at) = (State::Running, now.clone());
+        self.files.replace(Shelf::Attempts, &attempt, &attempt_record(order, &intent.id, &now))?;
+        let (expires_at, executor_id) = (NEVER.to_owned(), order.executor.clone());
+        intent.lease =
+            Some(Lease { attempt_id: attempt, claimed_at: now, expires_at, executor_id });
+        self.save(&intent)
     }
 
     /// Takes the intent's claim for `attempt`, unless another attempt than `replaces` has a live one.
@@ -114,13 +117,10 @@ impl Queue {
         self.config.home.runners().get(&order.attempt())
     }
 
-    /// Whether the queue still has the order's intent, and nobody else has taken it up.
-    fn is_wanted(&self, order: &Order) -> Result<bool, Fault> {
-        let Some(intent) = self.find(&order.intent.id)? else { return Ok(false) };
-        let holder = intent.lease.as_ref().map(|lease| lease.attempt_id.as_str());
-        let is_ours = holder == order.replaces() || holder == Some(&order.attempt());
-        Ok(Order::name_for(&intent) == order.name()
-            && (intent.status == State::Pending || (intent.status == State::Running && is_ours)))
+    fn end(&self, order: &Order, outcome: Outcome) -> Result<Stage, Fault> {
+        let code = outcome.code();
+        self.finish(order, outcome)?;
+        self.close(order).map(|()| Stage::Ended(code))
     }
 
     fn close(&self, order: &Order) -> Result<(), Fault> {
@@ -128,7 +128,7 @@ impl Queue {
         self.orders.remove(&order.name())
     }
 
-    /// The turn has run, so its result is written whatever has become of the intent's file.
+    /// The result is written whatever has become of the intent's file.
     fn finish(&self, order: &Order, outcome: Outcome) -> Result<(), Fault> {
         let (attempt_id, now) = (order.attempt(), stamp(Timestamp::now()));
         let mut intent = order.intent.clone();
@@ -167,6 +167,20 @@ impl Queue {
     }
 }
 
+/// Whether `intent` is still the order's, and nobody else has taken it up.
+fn is_wanted(order: &Order, intent: &Intent) -> bool {
+    let holder = intent.lease.as_ref().map(|lease| lease.attempt_id.as_str());
+    let is_ours = holder == order.replaces() || holder == Some(&order.attempt());
+    Order::name_for(intent) == order.name()
+        && (intent.status == State::Pending || (intent.status == State::Running && is_ours))
+}
+
+fn deleted() -> Fault {
+    Fault::new(Code::NotStarted, "not started: its file was deleted from the workspace").hint(
+        "`git clean -x` does that, unless given `-e .codex`; create it again under another id",
+    )
+}
+
 fn attempt_record(order: &Order, intent_id: &str, started_at: &str) -> Value {
     json!({
         "id": order.attempt(),
@@ -193,6 +207,7 @@ fn marker(order: &Order) -> Result<Marker, Fault> {
         options: turn.options,
         thread_id: turn.thread_id,
         cwd: turn.cwd,
+        confined: order.is_confined,
         output_schema: turn.output_schema,
         handling: Handling::Decline,
         timeout_ms: Some(order.terms.timeout_ms).filter(|limit| *limit > 0),

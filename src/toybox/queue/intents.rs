@@ -97,13 +97,14 @@ impl Queue {
         if self.find(&intent.id)?.is_some() {
             return Err(taken());
         }
-        // An order whose intent never appears is dropped. The other way round, the intent would
-        // wait for ever.
+        // The order goes first: after a crash, an intent without one would wait for ever.
         if turn.is_some() {
-            self.order(&intent, due, create.terms)?;
+            self.orders.put(&self.order(&intent, due, create.terms))?;
         }
-        if !self.files.create(Shelf::Intents, &name, &intent)? {
-            return Err(taken());
+        let created = self.files.create(Shelf::Intents, &name, &intent);
+        if !matches!(created, Ok(true)) {
+            self.orders.remove(&Order::name_for(&intent))?;
+            return Err(created.err().unwrap_or_else(taken));
         }
         Ok(match turn {
             Some(_) => json!({"intent": intent}),
@@ -181,7 +182,8 @@ impl Queue {
                 continue;
             }
             intent.lease = intent.lease.filter(|_| intent.status == State::Running);
-            self.order(&intent, due.unwrap_or(now).min(now), wish.terms)?;
+            let order = self.order(&intent, due.unwrap_or(now).min(now), wish.terms);
+            self.orders.put(&Order { is_confined: !wish.trust_found, ..order })?;
             reply.started.push(intent.id);
         }
         Ok(reply)
@@ -221,9 +223,13 @@ impl Queue {
     /// What would let the turn write outside the workspace.
     fn reach(&self, turn: &TurnTarget) -> Option<&'static str> {
         let workspace = Path::new(self.config.workspace());
+        // A turn that starts in `.git` can write a hook, which runs outside any sandbox.
+        let is_plain =
+            |inner: &Path| !inner.iter().any(|it| it.as_encoded_bytes().starts_with(b"."));
         let is_inside = |cwd: &String| {
+            let path = workspace.join(cwd).canonicalize();
             !cwd.starts_with('~')
-                && workspace.join(cwd).canonicalize().is_ok_and(|it| it.starts_with(workspace))
+                && path.is_ok_and(|it| it.strip_prefix(workspace).is_ok_and(is_plain))
         };
         if turn.options.sandbox == Some(Sandbox::DangerFullAccess) {
             Some("no sandbox")
@@ -232,21 +238,22 @@ impl Queue {
         } else if turn.thread_id.is_some() {
             Some("a stored thread, which has a folder of its own")
         } else if !turn.cwd.as_ref().is_none_or(is_inside) {
-            Some("a folder that is not in the workspace")
+            Some("a folder that is hidden or not in the workspace")
         } else {
             None
         }
     }
 
-    fn order(&self, intent: &Intent, due: Timestamp, terms: Terms) -> Result<(), Fault> {
-        self.orders.put(&Order {
+    fn order(&self, intent: &Intent, due: Timestamp, terms: Terms) -> Order {
+        Order {
             intent: intent.clone(),
             due,
             launch: self.config.launch.clone(),
             executor: self.executor(),
+            is_confined: false,
             trouble: None,
             terms,
-        })
+        }
     }
 }
 

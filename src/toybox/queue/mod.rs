@@ -75,6 +75,9 @@ impl Queue {
     /// The intent as it truly stands.
     fn get(&self, id: &str) -> Result<Intent, Fault> {
         let unknown = || Fault::new(Code::NotFound, format!("Unknown deferred run: {id}"));
+        if self.find(id)?.is_none() {
+            self.restore()?;
+        }
         let mut intent = self.find(id)?.ok_or_else(unknown)?;
         self.refresh(&mut intent)?;
         Ok(intent)
@@ -82,7 +85,9 @@ impl Queue {
 
     /// Every intent as it truly stands, earliest first.
     fn scan(&self) -> Result<Batch<Intent>, Fault> {
+        let restored = self.restore();
         let mut batch = self.read_intents()?;
+        batch.unreadable.extend(restored.err());
         let faults = batch.intents.iter_mut().filter_map(|intent| self.refresh(intent).err());
         batch.unreadable.extend(faults);
         batch.intents.sort_by(|a, b| {
@@ -100,6 +105,22 @@ impl Queue {
             }
         }
         Ok(batch)
+    }
+
+    /// Puts the intents whose files have been deleted back in the queue, as running or ended.
+    fn restore(&self) -> Result<(), Fault> {
+        for name in self.orders.names()? {
+            let _lock = self.orders.lock()?;
+            let Ok(Some(order)) = self.orders.get(&name) else { continue };
+            if order.intent.mode == self.mode && matches!(self.find(&order.intent.id), Ok(None)) {
+                match self.settle(&order)? {
+                    Stage::Running => self.mark_running(&order)?,
+                    Stage::Ended(code) => self.ended.borrow_mut().push((order, code)),
+                    Stage::Waiting | Stage::Dropped => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Records the result of a turn that has ended, in case the waiter has not, or says why the

@@ -23,6 +23,9 @@ pub(super) struct Order {
     pub due: Timestamp,
     pub launch: Launch,
     pub executor: String,
+    /// Whether its folder must lie in the workspace, wherever links lead by the time it starts.
+    #[serde(default)]
+    pub is_confined: bool,
     /// Why the waiter could not start it when it last tried.
     pub trouble: Option<Fault>,
     #[serde(flatten)]

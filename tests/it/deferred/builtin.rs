@@ -189,3 +189,49 @@ fn another_account_in_the_workspace_leaves_a_live_turn_alone() {
     fleet.wait_until_idle();
     assert_eq!(fleet.model.turns().len(), 1);
 }
+
+#[test]
+fn intents_that_git_cleans_away_are_accounted_for() {
+    let (fleet, queue) = start();
+    deferred(&fleet, &["create", "gate: g", "--id", "live"]).ok();
+    deferred(&fleet, &["create", "tomorrow's work", "--id", "later", "--at", "1d"]).ok();
+    fleet.model.wait_at("g", 1);
+    queue.host.sh("git -C repo clean -qxdf");
+    assert_eq!(result(&deferred(&fleet, &["read", "live"]).ok())["intent"]["status"], "running");
+    let run = fleet.run(["deferred", "collect"]).ok();
+    run.prints("later failed: tomorrow's work").prints("its file was deleted");
+    fleet.model.release("g");
+    queue.wait_for("live", "completed");
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn a_record_that_is_unreadable_for_a_while_costs_no_result() {
+    let (fleet, queue) = start();
+    deferred(&fleet, &["create", "gate: g", "--id", "x"]).ok();
+    fleet.model.wait_at("g", 1);
+    let attempt = queue.read("claims/x")["attemptId"].as_str().unwrap().to_owned();
+    let marker = format!(".local/state/codex-fleet/runners/{attempt}/marker.json");
+    queue.host.sh(&format!("mv {marker} kept"));
+    fleet.run(["deferred", "read", "x"]).exits(1).warns("marker.json");
+    queue.host.sh(&format!("mv kept {marker}"));
+    fleet.model.release("g");
+    queue.wait_for("x", "completed");
+}
+
+#[test]
+fn a_found_intent_stays_in_the_workspace_though_its_folder_becomes_a_link() {
+    let (fleet, queue) = start();
+    fleet.configure("[defaults]\nslots = 1");
+    queue.host.sh("mkdir away repo/sub");
+    let turn = |prompt: &str, cwd: &str| json!({"kind": "turn", "prompt": prompt, "cwd": cwd});
+    queue.plant("a", json!({"target": turn("gate: g", ".")}));
+    queue.plant("b", json!({"target": turn("moved", "sub"), "runAt": day(1)}));
+    queue.plant("c", json!({"target": turn("hidden", ".git")}));
+    let mut running = fleet.spawn(["deferred", "run-due"]);
+    fleet.model.wait_at("g", 1);
+    queue.host.sh("rmdir repo/sub && ln -s ../away repo/sub");
+    fleet.model.release("g");
+    running.finish().exits(1).prints("b failed").warns("c was not run");
+    assert_eq!(fleet.model.prompts("host1"), ["gate: g"]);
+}
