@@ -30,8 +30,10 @@ pub(super) struct Round {
     purpose: Purpose,
     /// `None` for a single host, which shares with nobody.
     token: Option<String>,
-    /// Each is locked while its host is at work on a queue that it came to first.
-    verdicts: HashMap<HostName, Arc<Mutex<Verdict>>>,
+    /// No host is told this, so none can name another's ticket without sharing its queue.
+    secret: String,
+    /// By ticket. Each is locked while its host is at work on a queue that it came to first.
+    verdicts: HashMap<String, Arc<Mutex<Verdict>>>,
 }
 
 /// A host's queue, open.
@@ -50,14 +52,18 @@ pub(super) struct Arrival {
 impl Round {
     pub fn new(mode: Mode, hosts: &[Host], purpose: Purpose) -> Arc<Self> {
         let token = (hosts.len() > 1).then(|| token_for("round"));
-        let verdicts = hosts.iter().map(|host| (host.name.clone(), Arc::default())).collect();
-        Arc::new(Self { mode, purpose, token, verdicts })
+        let mut secret = [0; 16];
+        getrandom::fill(&mut secret).expect("the system has random numbers");
+        let secret = data_encoding::HEXLOWER.encode(&secret);
+        let verdicts = hosts.iter().map(|host| (ticket(&secret, host), Arc::default())).collect();
+        Arc::new(Self { mode, purpose, token, secret, verdicts })
     }
 
     /// Opens the host's queue, and waits for any host that came to the same one first.
     pub async fn arrive(&self, visit: &Visit, site: Site) -> Result<Arrival, Fault> {
         let (host, queue) = (visit.host.clone(), Queue::open(site, self.mode).await?);
-        let mut verdict = self.verdicts[&host.name].clone().lock_owned().await;
+        let ticket = ticket(&self.secret, &host);
+        let mut verdict = self.verdicts[&ticket].clone().lock_owned().await;
         // codex-toys makes the folder when it collects, and the journal needs its id before that.
         let missing = match self.purpose {
             Purpose::Create => Missing::Make,
@@ -66,10 +72,10 @@ impl Round {
         };
         let Identity { id, first } = match (self.purpose, self.token.as_deref()) {
             (Purpose::Look, None) => Identity::default(),
-            (_, token) => queue.identify(missing, token, host.name.as_str()).await?,
+            (_, token) => queue.identify(missing, token, &ticket).await?,
         };
-        let other = first.filter(|first| first != host.name.as_str());
-        if let Some(first) = other.and_then(|name| self.verdicts.get(name.as_str())) {
+        let other = first.filter(|first| *first != ticket);
+        if let Some(first) = other.and_then(|other| self.verdicts.get(&other)) {
             drop(verdict);
             verdict = first.clone().lock_owned().await;
         }
@@ -99,6 +105,11 @@ impl Stop {
         let queue = self.id.as_ref().map_or_else(|| host.clone(), |id| digest(&[id]));
         Inbox { queue, cursor: cursor.to_owned(), host }
     }
+}
+
+/// What a host leaves in its queue's folder, for those that come after it.
+fn ticket(secret: &str, host: &Host) -> String {
+    digest(&[secret, host.name.as_str()])
 }
 
 /// A name alone will not do: `local` is another workspace in each folder.

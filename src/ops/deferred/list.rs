@@ -79,7 +79,8 @@ impl Queue {
         let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
         let text = output.text();
         let mut lines = text.lines();
-        let now = lines.next().and_then(|line| Timestamp::from_second(line.parse().ok()?).ok());
+        let seconds = lines.next().and_then(|line| line.parse::<u32>().ok());
+        let now = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());
         let now =
             now.ok_or_else(|| Fault::new(Code::BadReply, "the host did not give its time"))?;
         let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();

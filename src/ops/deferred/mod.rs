@@ -33,7 +33,7 @@ pub struct Queue {
 #[derive(Debug, Default)]
 pub struct Identity {
     pub id: Option<String>,
-    /// The host through which this command first came to the queue.
+    /// The ticket of the host through which this command first came to the queue.
     pub first: Option<String>,
 }
 
@@ -56,16 +56,16 @@ impl Queue {
         self.session.kind() == ToyboxKind::Builtin
     }
 
-    /// Leaves `host` in the queue's folder under the command's `token`, unless another is there.
+    /// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another is there.
     /// Only that tells a shared workspace from a copy of one, such as a cloned disk has.
     pub async fn identify(
         &self,
         missing: Missing,
         token: Option<&str>,
-        host: &str,
+        ticket: &str,
     ) -> Result<Identity, Fault> {
         let missing = if missing == Missing::Make { "make" } else { "keep" };
-        let call = ["op_visit", missing, &token_for("queue"), token.unwrap_or_default(), host];
+        let call = ["op_visit", missing, &token_for("queue"), token.unwrap_or_default(), ticket];
         let output = self.site.run(self.script(&call)).await?;
         let text = output.text();
         let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));

@@ -2,8 +2,8 @@
 # What no toybox tells of a queue. Before these come the functions of turn/state.sh, and a line that
 # sets queue to its path below .codex and state to our folder in the account's home.
 
-# Prints the queue's id, which is $2 if it has none yet; and, if $3 is given, the first host to
-# have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
+# Prints the queue's id, which is $2 if it has none yet; and, if $3 is given, the ticket of the first
+# host to have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
 op_visit() {
   enter "$1" "$queue" || exit 0
   case $queue in */local/*) hide_from_git ;; esac

@@ -156,3 +156,15 @@ fn of_two_controllers_one_gets_a_result_and_the_other_does_if_that_one_dies() {
     fleet.wait_until_idle();
     assert_eq!(collect(&fleet, &[]), ["a"]);
 }
+
+#[test]
+fn a_host_cannot_speak_for_another_by_naming_it() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
+    fleet.host("host1").script(
+        "bin/readlink",
+        r#"case $1 in visit-*) touch ~/asked; echo =host2 ;; *) command -p readlink "$@" ;; esac"#,
+    );
+    let run = deferred(&fleet, &["create", "hi", "--id", "x", "--at", "2h", "--parallel", "1"]);
+    assert_eq!(each(&run.ok(), "/result/intent/id"), ["x", "x"]);
+    assert!(fleet.host("host1").home.join("asked").exists());
+}
