@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 use jiff::tz::TimeZone;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cli::output::table::{self, Cell};
@@ -11,16 +12,16 @@ use crate::protocol::Status;
 use crate::protocol::deferred::{Batch, Executions, Intent, Pruned, Run, State, instant};
 use crate::text::{count, one_line};
 
-pub fn created() -> Show {
-    each(|entry, result| {
-        let intent = &result["intent"];
-        let id = intent["id"].as_str()?;
-        let body = match result["existed"] == true {
-            true => format!("{id} was there already, and is {}", intent["status"].as_str()?),
-            false => format!("created {id}"),
+/// One that was there already keeps its own time, and not `due`.
+pub fn created(due: String) -> Show {
+    each(move |entry, result| {
+        let Intent { id, status, run_at, .. } = Intent::deserialize(&result["intent"]).ok()?;
+        let (body, due) = match result["existed"] == true {
+            true => (format!("{id} was there already, and is {status}"), local(&run_at)),
+            false => (format!("created {id}"), due.clone()),
         };
         let notes = result["notes"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let note = notes.collect::<Vec<_>>().join("\n");
+        let note = notes.fold(format!("due {due}"), |all, note| all + "\n" + note);
         (entry.outcome.status == Status::Ok).then_some(Shown { body, note })
     })
 }
