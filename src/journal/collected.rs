@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rusqlite::params;
 
-use super::{Journal, from_json, to_json};
+use super::{Journal, Outlives, from_json, to_json};
 use crate::protocol::Fault;
 use crate::protocol::deferred::Run;
 
@@ -34,6 +34,8 @@ pub struct History {
 #[derive(Debug, Default)]
 pub struct Haul {
     pub runs: Vec<Run>,
+    /// The keys of results that are in the journal undelivered, and that this host's queue has.
+    pub inherited: Vec<String>,
     /// The keys of results that somebody else has collected.
     pub passed: Vec<String>,
     /// The keys of delivered results that the queue no longer has.
@@ -41,6 +43,13 @@ pub struct Haul {
     pub position: Option<String>,
     /// Something may still be missing, so the attempt stays open.
     pub is_partial: bool,
+}
+
+impl History {
+    /// Those of `keys` whose results the journal has, and the user has not had.
+    pub fn undelivered<'a>(&self, keys: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+        keys.into_iter().filter(|key| self.known.get(*key) == Some(&false)).cloned().collect()
+    }
 }
 
 impl Journal {
@@ -86,15 +95,18 @@ impl Journal {
             .await
     }
 
-    /// Keeps the results that are new. Those that a host of the same queue left become this host's.
-    pub async fn close_collect(&self, inbox: &Inbox, haul: &Haul) -> Result<(), Fault> {
+    /// Keeps the results that are new, and gives them back, each with its row.
+    pub async fn close_collect(&self, inbox: &Inbox, haul: Haul) -> Result<Vec<(i64, Run)>, Fault> {
         let Inbox { queue, cursor, host } = inbox;
         self.write(|db| {
             let mut insert = db.prepare(
                 "INSERT OR IGNORE INTO collected (queue, cursor, host, key, run) VALUES (?, ?, ?, ?, ?)",
             )?;
-            for run in &haul.runs {
-                insert.execute([queue, cursor, host, &run.intent.key(), &to_json(run)])?;
+            let mut new = Vec::with_capacity(haul.runs.len());
+            for run in haul.runs {
+                if insert.execute([queue, cursor, host, &run.intent.key(), &to_json(&run)])? > 0 {
+                    new.push((db.last_insert_rowid(), run));
+                }
             }
             for key in &haul.passed {
                 insert.execute(params![queue, cursor, host, key, None::<&str>])?;
@@ -106,31 +118,36 @@ impl Journal {
             for key in &haul.gone {
                 delete.execute([queue, cursor, key, host])?;
             }
-            db.execute(
-                "UPDATE collected SET host = ?1
-                 WHERE queue = ?2 AND cursor = ?3 AND host != ?1 AND run IS NOT NULL",
-                [host, queue, cursor],
+            // By key, since the queues on the copies of a disk have one id and other results.
+            let mut inherit = db.prepare(
+                "UPDATE collected SET host = ? WHERE queue = ? AND cursor = ? AND key = ?",
             )?;
+            for key in &haul.inherited {
+                inherit.execute([host, queue, cursor, key])?;
+            }
             db.execute(
                 "UPDATE collects SET position = ?, is_open = ? WHERE cursor = ? AND host = ?",
                 params![haul.position, haul.is_partial, cursor, host],
-            )
-            .map(drop)
+            )?;
+            Ok(new)
         })
         .await
     }
 
-    /// The host's results that the user has not had, each a [`Run`] with its row, oldest first.
+    /// The host's results that the user has not had, each with its row, oldest first, up to but not
+    /// including the row `before`.
     pub async fn undelivered(
         &self,
         host: &str,
         cursor: &str,
-    ) -> Result<Vec<(i64, serde_json::Value)>, Fault> {
+        before: Option<i64>,
+    ) -> Result<Vec<(i64, Run)>, Fault> {
         let select = "SELECT seq, run FROM collected
-                      WHERE host = ? AND cursor = ? AND run IS NOT NULL ORDER BY seq";
+                      WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq";
+        let params = (host, cursor, before.unwrap_or(i64::MAX));
         self.read(|db| {
             db.prepare(select)?
-                .query_map([host, cursor], |row| Ok((row.get(0)?, from_json(row, "run")?)))?
+                .query_map(params, |row| Ok((row.get(0)?, from_json(row, "run")?)))?
                 .collect()
         })
         .await
@@ -148,7 +165,7 @@ impl Journal {
     pub async fn forget_collected(&self, inbox: &Inbox, keys: &[String]) -> Result<(), Fault> {
         let delete =
             "DELETE FROM collected WHERE queue = ? AND cursor = ? AND key = ? AND run IS NULL";
-        self.write(|db| {
+        self.write_to_outlive(Outlives::Process, |db| {
             let mut delete = db.prepare(delete)?;
             keys.iter()
                 .try_for_each(|key| delete.execute([&inbox.queue, &inbox.cursor, key]).map(drop))

@@ -73,8 +73,9 @@ impl Folder {
         let damaged = |why: String| {
             io::Error::other(format!("the file is damaged, and was left untouched: {why}"))
         };
-        let text = crate::text::decode(&bytes).map_err(|why| damaged(why.to_string()))?;
-        serde_json::from_str(&text).map_err(|why| damaged(why.to_string()))
+        let text = str::from_utf8(&bytes).map_err(|why| damaged(why.to_string()))?;
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|why| damaged(why.to_string()))
     }
 
     pub fn replace(&self, name: &str, record: &impl Serialize) -> io::Result<()> {

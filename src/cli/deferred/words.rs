@@ -79,14 +79,13 @@ pub fn pull() -> Show {
 }
 
 pub fn collected() -> Show {
-    each(|entry, result| {
-        let batch: Batch<Run> = entry.outcome.result_as()?;
-        let note = match (result["busy"] == true, batch.intents.is_empty()) {
+    each(|_, result| {
+        let note = match (result["busy"] == true, result["intents"].as_array()?.is_empty()) {
             (true, _) => "another collect is delivering this cursor's results",
             (false, true) => "nothing new",
             (false, false) => "",
         };
-        Some(Shown { body: runs(batch.intents), note: note.to_owned() })
+        Some(Shown { body: runs(collected_runs(result)), note: note.to_owned() })
     })
 }
 
@@ -99,7 +98,7 @@ pub fn executed() -> Show {
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && entry.outcome.error.is_none()).then(|| "nothing is due".to_owned()));
         let note = notes.collect::<Vec<_>>().join("\n");
-        Some(Shown { body: runs(executions.into_iter().map(Run::from).collect()), note })
+        Some(Shown { body: runs(executions.into_iter().map(Run::from)), note })
     })
 }
 
@@ -124,8 +123,7 @@ fn each(words: impl Fn(&Entry, &Value) -> Option<Shown> + Send + 'static) -> Sho
         let Some(first) = result["sharedWith"].as_str() else {
             return words(entry, result).unwrap_or_default();
         };
-        let left_over: Batch<Run> = entry.outcome.result_as().unwrap_or_default();
-        Shown { body: runs(left_over.intents), note: format!("shares its queue with {first}") }
+        Shown { body: runs(collected_runs(result)), note: format!("shares its queue with {first}") }
     })
 }
 
@@ -133,7 +131,12 @@ fn note(note: &str) -> Shown {
     Shown { body: String::new(), note: note.to_owned() }
 }
 
-fn runs(runs: Vec<Run>) -> String {
+/// One at a time, since there can be very many.
+fn collected_runs(result: &Value) -> impl Iterator<Item = Run> {
+    result["intents"].as_array().into_iter().flatten().filter_map(|run| Run::deserialize(run).ok())
+}
+
+fn runs(runs: impl Iterator<Item = Run>) -> String {
     let mut text = String::new();
     for run in runs {
         let Intent { id, status, .. } = &run.intent;

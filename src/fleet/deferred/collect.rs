@@ -13,7 +13,6 @@ use crate::journal::Journal;
 use crate::ops::deferred::{Receipt, outcome, token_for};
 use crate::protocol::deferred::{Batch, Mode, Run, check_cursor, file_name};
 use crate::protocol::{Code, Fault, Outcome};
-use crate::session::typed;
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
@@ -100,11 +99,11 @@ impl Delivery {
 
 impl Collector {
     async fn visit(self: Arc<Self>, visit: Visit) -> Result<Outcome, Fault> {
-        let mut receipt = None;
-        let (this, kept) = (&self, &mut receipt);
+        let mut brought = (Vec::new(), None);
+        let (this, kept) = (&self, &mut brought);
         let fetch = move |stop: Stop| async move {
             let taken = stop.queue.collect(&this.journal, stop.inbox(&this.cursor)).await?;
-            *kept = taken.receipt;
+            *kept = (taken.runs, taken.receipt);
             let batch =
                 Batch::<Run> { rest: taken.rest, unreadable: taken.unreadable, ..Batch::default() };
             Ok(outcome(&batch, &batch.unreadable))
@@ -115,12 +114,11 @@ impl Collector {
         let mut outcome = Outcome::from(fetched.await);
 
         // An earlier collect may have left some, and those are due even if the host is dead now.
-        let host = &visit.host;
-        let undelivered =
-            self.journal.undelivered(&host_key(host, self.mode), &self.cursor).await?;
-        let (rows, runs): (Vec<_>, Vec<_>) = undelivered.into_iter().unzip();
+        let (host, (new, receipt)) = (&visit.host, brought);
+        let (key, first) = (host_key(host, self.mode), new.first().map(|(row, _)| *row));
+        let older = self.journal.undelivered(&key, &self.cursor, first).await?;
+        let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
         if let Some(folder) = &self.out {
-            let runs: Vec<Run> = typed("deferred.collect", runs.clone().into())?;
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
         if outcome.result.is_some() || !runs.is_empty() {

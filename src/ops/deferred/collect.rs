@@ -10,9 +10,10 @@ use crate::journal::{Haul, History, Inbox, Journal};
 use crate::protocol::deferred::{Batch, Intent, Run};
 use crate::protocol::{Code, Fault};
 
-/// What a collect has to say beside the results, which are in the journal.
-#[derive(Default)]
+/// What a collect has brought.
 pub struct Taken {
+    /// The results that are new to the journal, each with its row there.
+    pub runs: Vec<(i64, Run)>,
     /// The other members of the toybox's reply.
     pub rest: Map<String, Value>,
     pub unreadable: Vec<Fault>,
@@ -25,6 +26,8 @@ pub struct Receipt {
     inbox: Inbox,
     keys: Vec<String>,
     last: Intent,
+    /// The next collect too may ask for all results, so the journal must go on knowing these.
+    keeps_keys: bool,
 }
 
 impl Receipt {
@@ -36,6 +39,9 @@ impl Receipt {
             "lastIntentId": self.last.id,
         });
         self.queue.call::<Value>("acknowledge", params).await?;
+        if self.keeps_keys {
+            return Ok(());
+        }
         journal.forget_collected(&self.inbox, &self.keys).await
     }
 }
@@ -54,21 +60,28 @@ impl Queue {
                 .extend(rest.intents.into_iter().filter(|run| run.intent.status.is_final()));
             batch.unreadable.extend(rest.unreadable);
             let is_partial = history.is_broken && batch.rest.contains_key("busy");
-            (batch, Haul { position: history.position, is_partial, ..Haul::default() })
+            (batch, Haul { position: history.position.clone(), is_partial, ..Haul::default() })
         } else {
             let census = self.census().await?;
             journal.open_collect(&inbox).await?;
             self.collect_from_toys(&inbox.cursor, census, &history).await?
         };
         haul.runs = batch.intents.into_iter().map(explained).collect();
-        journal.close_collect(&inbox, &haul).await?;
-
         batch.unreadable.extend(haul.runs.iter().flat_map(|run| self.damage(run)));
-        let keys = haul.runs.iter().map(|run| run.intent.key()).collect();
-        let last = haul.runs.pop().filter(|_| self.is_builtin());
-        let receipt =
-            last.map(|run| Receipt { queue: self.clone(), inbox, keys, last: run.intent });
-        Ok(Taken { rest: batch.rest, unreadable: batch.unreadable, receipt })
+        let mut receipt = None;
+        if let Some(last) = haul.runs.last().filter(|_| self.is_builtin()) {
+            let keys: Vec<_> = haul.runs.iter().map(|run| run.intent.key()).collect();
+            haul.inherited = history.undelivered(&keys);
+            receipt = Some(Receipt {
+                queue: self.clone(),
+                inbox: inbox.clone(),
+                keys,
+                last: last.intent.clone(),
+                keeps_keys: history.is_broken,
+            });
+        }
+        let runs = journal.close_collect(&inbox, haul).await?;
+        Ok(Taken { runs, rest: batch.rest, unreadable: batch.unreadable, receipt })
     }
 
     /// Its reply, and every other result that neither we nor anybody else has had.
@@ -109,6 +122,7 @@ impl Queue {
                 missing.push(intent.id.clone());
             }
         }
+        haul.inherited = history.undelivered(&present);
         let found = self.read_many(missing, true).await?;
         batch.intents.extend(found.intents.into_iter().filter(|run| run.intent.status.is_final()));
         batch.intents.sort_by(|a, b| a.intent.updated_at.cmp(&b.intent.updated_at));

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::files::Shelf;
-use super::{Detail, Queue, output_name};
+use super::{Detail, Page, Queue, output_name};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
     Batch, Cursor, DEFAULT_CURSOR, Intent, Pruned, Run, check_cursor, file_name, stamp,
 };
+use crate::protocol::rpc::Raw;
 
 #[derive(Deserialize)]
 pub(super) struct Collect {
@@ -24,7 +25,7 @@ pub(super) struct Collect {
     all: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Acknowledge {
     cursor: String,
@@ -71,7 +72,7 @@ impl Stored {
 }
 
 impl Queue {
-    pub(super) fn collect(&self, collect: &Collect) -> Result<Batch<Run>, Fault> {
+    pub(super) fn collect(&self, collect: &Collect) -> Result<Batch<Raw>, Fault> {
         let name = collect.cursor.as_deref().unwrap_or(DEFAULT_CURSOR);
         let previous = self.cursor(name)?;
         let Batch { mut intents, unreadable, .. } = self.scan()?;
@@ -79,20 +80,27 @@ impl Queue {
             |intent: &Intent| previous.as_ref().is_some_and(|it| it.has_passed(intent));
         intents.retain(|intent| intent.status.is_final() && (collect.all || !has_passed(intent)));
         intents.sort_by_cached_key(|intent| (intent.updated_at.clone(), rank_of(intent).1));
-        let mut batch = Batch { unreadable, ..self.page(intents, Detail::Outputs) };
+        let mut page = Page::default();
+        let mut ack = Acknowledge { cursor: name.to_owned(), ..Acknowledge::default() };
+        for intent in intents {
+            if !page.has_room_for(&intent.id) {
+                continue;
+            } else if !collect.acknowledge {
+                ack.keys.push(intent.key());
+                (ack.last_updated_at, ack.last_intent_id) =
+                    (intent.updated_at.clone(), intent.id.clone());
+            }
+            page.push(self.run(intent, Detail::Outputs));
+        }
+        let mut batch = Batch { unreadable, ..page.batch };
 
         let now = stamp(Timestamp::now());
         let previous = previous.map(|stored| stored.place);
         let unmoved =
             Cursor { cursor: name.to_owned(), updated_at: now.clone(), ..Cursor::default() };
-        let state = match batch.intents.last().filter(|_| !collect.acknowledge) {
-            None => previous.clone().unwrap_or(unmoved),
-            Some(Run { intent: last, .. }) => self.acknowledge(Acknowledge {
-                cursor: name.to_owned(),
-                keys: batch.intents.iter().map(|run| run.intent.key()).collect(),
-                last_updated_at: last.updated_at.clone(),
-                last_intent_id: last.id.clone(),
-            })?,
+        let state = match ack.keys.is_empty() {
+            true => previous.clone().unwrap_or(unmoved),
+            false => self.acknowledge(ack)?,
         };
         let members = [
             Some(("mode", json!(self.mode))),

@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep};
 use super::cursors::Collect;
 use super::intents::RunDue;
 use super::orders::Orders;
-use super::{Detail, Queue, page, waiter};
+use super::{Detail, Page, Queue, waiter};
 use crate::protocol::deferred::{
-    Batch, DEFAULT_CURSOR, Intent, Mode, Run, State, check_cursor, file_name,
+    Batch, DEFAULT_CURSOR, Intent, Mode, State, check_cursor, file_name,
 };
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
@@ -268,32 +268,32 @@ impl Place {
 }
 
 impl Queue {
-    fn list(&self, list: &List) -> Result<Batch<Intent>, Fault> {
+    fn list(&self, list: &List) -> Result<Batch<Raw>, Fault> {
         let Batch { mut intents, unreadable, .. } = self.scan()?;
         intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
         intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
-        Ok(Batch { unreadable, ..page(intents, |intent| intent) })
+        let mut page = Page::default();
+        for intent in intents {
+            if page.has_room_for(&intent.id) {
+                page.push(intent);
+            }
+        }
+        Ok(Batch { unreadable, ..page.batch })
     }
 
     /// Those that have been pruned meanwhile are left out.
-    fn read_many(&self, many: ReadMany) -> Batch<Run> {
-        let (mut batch, mut bytes) = (Batch::default(), 0);
+    fn read_many(&self, many: ReadMany) -> Batch<Raw> {
+        let mut page = Page::default();
         for id in many.ids {
-            if bytes >= super::PAGE_BYTES {
-                batch.more.push(id);
-                continue;
-            }
-            match self.find(&id) {
-                Ok(Some(intent)) => {
-                    let run = self.run(intent, detail(many.include_output));
-                    bytes += crate::protocol::rpc::line(&run).len();
-                    batch.intents.push(run);
+            if page.has_room_for(&id) {
+                match self.find(&id) {
+                    Ok(Some(intent)) => page.push(self.run(intent, detail(many.include_output))),
+                    Ok(None) => {}
+                    Err(fault) => page.batch.unreadable.push(fault),
                 }
-                Ok(None) => {}
-                Err(fault) => batch.unreadable.push(fault),
             }
         }
-        batch
+        page.batch
     }
 }
 

@@ -22,6 +22,7 @@ pub(super) use self::waiter::wake;
 pub use self::waiter::{wait, waiting_intents};
 use super::Config;
 use crate::protocol::deferred::{Batch, Intent, Mode, Run, State, file_name};
+use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
 /// A reply ends with the record that takes it past this many bytes.
@@ -35,6 +36,13 @@ struct Queue {
     orders: Orders,
     /// The orders whose results were recorded on the way, which are to be cleared up after.
     ended: RefCell<Vec<(Order, Option<Code>)>>,
+}
+
+/// A reply that is being filled. Its records are kept as text, so each is serialized once.
+#[derive(Default)]
+struct Page {
+    batch: Batch<Raw>,
+    bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -162,25 +170,21 @@ impl Queue {
             (detail == Detail::Outputs).then(|| attempts.iter().filter_map(output).collect());
         Run { intent, attempts, outputs, hint: None }
     }
-
-    fn page(&self, intents: Vec<Intent>, detail: Detail) -> Batch<Run> {
-        page(intents, |intent| self.run(intent, detail))
-    }
 }
 
-/// As many as fit in a reply, and the ids of the rest.
-fn page<T: Serialize>(intents: Vec<Intent>, mut load: impl FnMut(Intent) -> T) -> Batch<T> {
-    let (mut batch, mut bytes) = (Batch::default(), 0);
-    for intent in intents {
-        if bytes < PAGE_BYTES {
-            let record = load(intent);
-            bytes += crate::protocol::rpc::line(&record).len();
-            batch.intents.push(record);
-        } else {
-            batch.more.push(intent.id);
-        }
+impl Page {
+    /// If it has none, the id goes among those that are left for `deferred.readMany`.
+    fn has_room_for(&mut self, id: &str) -> bool {
+        let is_full = self.bytes >= PAGE_BYTES;
+        self.batch.more.extend(is_full.then(|| id.to_owned()));
+        !is_full
     }
-    batch
+
+    fn push(&mut self, record: impl Serialize) {
+        let record = raw(record);
+        self.bytes += record.get().len();
+        self.batch.intents.push(record);
+    }
 }
 
 /// An attempt's output is looked for on our own shelf, wherever its path says that it is.

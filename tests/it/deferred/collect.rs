@@ -168,3 +168,20 @@ fn a_host_cannot_speak_for_another_by_naming_it() {
     assert_eq!(each(&run.ok(), "/result/intent/id"), ["x", "x"]);
     assert!(fleet.host("host1").home.join("asked").exists());
 }
+
+#[test]
+fn an_undelivered_result_goes_to_a_host_that_shares_its_queue_and_not_to_a_clone() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(3).start();
+    fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
+    let queue = Shelves::of(&fleet, "host1");
+    queue.finished("old", &day(1), "");
+    collect(&fleet, &["-H", "host1"]);
+    // Hard links keep their inodes, as the files on a copy of a disk do.
+    fleet.host("host3").sh("cp -al ../host1/repo/.codex repo/");
+    queue.finished("a", &day(2), "");
+    fleet.controller.write("blocked/host1", "");
+    deferred(&fleet, &["collect", "-H", "host1", "--out", "blocked"]).exits(1);
+    for (host, due) in [("host3", &[][..]), ("host2", &["a"]), ("host1", &[])] {
+        assert_eq!(ids(&deferred(&fleet, &["collect", "-H", host]).ok(), host), due, "{host}");
+    }
+}

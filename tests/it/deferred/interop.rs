@@ -4,7 +4,7 @@
 use std::io::Write;
 
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Run, Setup, Toybox};
+use testbed::{Dialect, Fleet, Run, Setup, Signal, Toybox, eventually};
 
 use super::{Shelves, collect, deferred, ids};
 use crate::common::result;
@@ -114,4 +114,22 @@ fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
     let again = call("deferred.collect");
     assert!(ids(&again, "host1").is_empty());
     assert_eq!(result(&again)["previousCursor"]["lastIntentId"], "a");
+}
+
+#[test]
+fn a_reply_that_codex_toys_lost_under_another_name_is_made_up_for_once() {
+    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
+    fleet.configure("[hosts.twin]\nssh = 'host1'");
+    let queue = Shelves::of(&fleet, "host1");
+    queue.finished("a", &super::day(1), "");
+    queue.host.script("bin/lossy", r#"codex-toys "$@" | sed -u /collectedAt/d"#);
+    let mut lost = fleet.spawn(["deferred", "collect", "-H", "twin", "--toybox-command", "lossy"]);
+    eventually("the cursor moves", || queue.path("collect-cursors/default").exists());
+    lost.signal(Signal::KILL);
+    lost.finish();
+    fleet.wait_until_idle();
+
+    queue.host.install(Toybox::Builtin);
+    assert_eq!(collect(&fleet, &["-H", "host1"]), ["a"]);
+    assert!(collect(&fleet, &["-H", "host1"]).is_empty());
 }
