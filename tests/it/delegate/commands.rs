@@ -306,3 +306,19 @@ fn old_answers_leave_the_file_before_it_is_too_large_and_can_still_be_read() {
     assert_eq!(json!([all[0]["lastFinal"], all[2]["lastFinal"]]), json!([null, "new"]));
     assert_eq!(read(&fleet, &old)["lastFinal"]["text"], "the old answer");
 }
+
+#[test]
+fn a_thread_keeps_its_folder_whatever_its_record_says() {
+    for codex in [testbed::CODEX, OLD_CODEX] {
+        let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin).codex(codex));
+        let host = &fleet.hosts[0];
+        host.sh("mkdir away");
+        let job = job_of(&fleet.run(delegate("hi", &["--wait"])).ok());
+        fleet.wait_until_idle();
+        host.write(FILE, host.read(FILE).replace("/repo/repos/api", "/away"));
+        let send = ["delegate", "send", &job, "run: touch made", "--wait"];
+        fleet.run([&send[..], &["--sandbox", "workspace-write"]].concat()).ok();
+        assert_eq!(host.sh("ls -A away"), "", "{codex}");
+        assert!(host.workspace().join("repos/api/made").exists());
+    }
+}
