@@ -12,8 +12,10 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Home;
 use crate::protocol::Fault;
 use crate::protocol::deferred::Mode;
+use crate::turn::this_machine;
 
 /// The largest file that is read, in bytes.
 pub(super) const FILE_LIMIT: u64 = 32 << 20;
@@ -71,8 +73,9 @@ impl Folder {
         let damaged = |why: String| {
             io::Error::other(format!("the file is damaged, and was left untouched: {why}"))
         };
-        let text = crate::text::decode(&bytes).map_err(|why| damaged(why.to_string()))?;
-        serde_json::from_str(&text).map_err(|why| damaged(why.to_string()))
+        let text = str::from_utf8(&bytes).map_err(|why| damaged(why.to_string()))?;
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|why| damaged(why.to_string()))
     }
 
     pub fn replace(&self, name: &str, record: &impl Serialize) -> io::Result<()> {
@@ -130,6 +133,12 @@ impl Folder {
         )?
         .into())
     }
+}
+
+/// What we call ourselves in these files. Machines can share a home, and accounts a workspace, and
+/// each knows only its own runners.
+pub(super) fn executor(home: &Home) -> String {
+    format!("codex-fleet@{}:{}", this_machine(), home.0.display())
 }
 
 /// `None` for what does not exist.

@@ -22,6 +22,7 @@ pub(super) use self::waiter::wake;
 pub use self::waiter::{wait, waiting_intents};
 use super::Config;
 use crate::protocol::deferred::{Batch, Intent, Mode, Run, State, file_name};
+use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
 /// A reply ends with the record that takes it past this many bytes.
@@ -35,6 +36,13 @@ struct Queue {
     orders: Orders,
     /// The orders whose results were recorded on the way, which are to be cleared up after.
     ended: RefCell<Vec<(Order, Option<Code>)>>,
+}
+
+/// A reply that is being filled. Its records are kept as text, so each is serialized once.
+#[derive(Default)]
+struct Page {
+    batch: Batch<Raw>,
+    bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +83,9 @@ impl Queue {
     /// The intent as it truly stands.
     fn get(&self, id: &str) -> Result<Intent, Fault> {
         let unknown = || Fault::new(Code::NotFound, format!("Unknown deferred run: {id}"));
+        if self.find(id)?.is_none() {
+            self.restore()?;
+        }
         let mut intent = self.find(id)?.ok_or_else(unknown)?;
         self.refresh(&mut intent)?;
         Ok(intent)
@@ -82,7 +93,9 @@ impl Queue {
 
     /// Every intent as it truly stands, earliest first.
     fn scan(&self) -> Result<Batch<Intent>, Fault> {
+        let restored = self.restore();
         let mut batch = self.read_intents()?;
+        batch.unreadable.extend(restored.err());
         let faults = batch.intents.iter_mut().filter_map(|intent| self.refresh(intent).err());
         batch.unreadable.extend(faults);
         batch.intents.sort_by(|a, b| {
@@ -100,6 +113,22 @@ impl Queue {
             }
         }
         Ok(batch)
+    }
+
+    /// Puts the intents whose files have been deleted back in the queue, as running or ended.
+    fn restore(&self) -> Result<(), Fault> {
+        for name in self.orders.names()? {
+            let _lock = self.orders.lock()?;
+            let Ok(Some(order)) = self.orders.get(&name) else { continue };
+            if order.intent.mode == self.mode && matches!(self.find(&order.intent.id), Ok(None)) {
+                match self.settle(&order)? {
+                    Stage::Running => self.mark_running(&order)?,
+                    Stage::Ended(code) => self.ended.borrow_mut().push((order, code)),
+                    Stage::Waiting | Stage::Dropped => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Records the result of a turn that has ended, in case the waiter has not, or says why the
@@ -141,25 +170,21 @@ impl Queue {
             (detail == Detail::Outputs).then(|| attempts.iter().filter_map(output).collect());
         Run { intent, attempts, outputs, hint: None }
     }
-
-    fn page(&self, intents: Vec<Intent>, detail: Detail) -> Batch<Run> {
-        page(intents, |intent| self.run(intent, detail))
-    }
 }
 
-/// As many as fit in a reply, and the ids of the rest.
-fn page<T: Serialize>(intents: Vec<Intent>, mut load: impl FnMut(Intent) -> T) -> Batch<T> {
-    let (mut batch, mut bytes) = (Batch::default(), 0);
-    for intent in intents {
-        if bytes < PAGE_BYTES {
-            let record = load(intent);
-            bytes += crate::protocol::rpc::line(&record).len();
-            batch.intents.push(record);
-        } else {
-            batch.more.push(intent.id);
-        }
+impl Page {
+    /// If it has none, the id goes among those that are left for `deferred.readMany`.
+    fn has_room_for(&mut self, id: &str) -> bool {
+        let is_full = self.bytes >= PAGE_BYTES;
+        self.batch.more.extend(is_full.then(|| id.to_owned()));
+        !is_full
     }
-    batch
+
+    fn push(&mut self, record: impl Serialize) {
+        let record = raw(record);
+        self.bytes += record.get().len();
+        self.batch.intents.push(record);
+    }
 }
 
 /// An attempt's output is looked for on our own shelf, wherever its path says that it is.

@@ -156,3 +156,32 @@ fn of_two_controllers_one_gets_a_result_and_the_other_does_if_that_one_dies() {
     fleet.wait_until_idle();
     assert_eq!(collect(&fleet, &[]), ["a"]);
 }
+
+#[test]
+fn a_host_cannot_speak_for_another_by_naming_it() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
+    fleet.host("host1").script(
+        "bin/readlink",
+        r#"case $1 in visit-*) touch ~/asked; echo =host2 ;; *) command -p readlink "$@" ;; esac"#,
+    );
+    let run = deferred(&fleet, &["create", "hi", "--id", "x", "--at", "2h", "--parallel", "1"]);
+    assert_eq!(each(&run.ok(), "/result/intent/id"), ["x", "x"]);
+    assert!(fleet.host("host1").home.join("asked").exists());
+}
+
+#[test]
+fn an_undelivered_result_goes_to_a_host_that_shares_its_queue_and_not_to_a_clone() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(3).start();
+    fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
+    let queue = Shelves::of(&fleet, "host1");
+    queue.finished("old", &day(1), "");
+    collect(&fleet, &["-H", "host1"]);
+    // Hard links keep their inodes, as the files on a copy of a disk do.
+    fleet.host("host3").sh("cp -al ../host1/repo/.codex repo/");
+    queue.finished("a", &day(2), "");
+    fleet.controller.write("blocked/host1", "");
+    deferred(&fleet, &["collect", "-H", "host1", "--out", "blocked"]).exits(1);
+    for (host, due) in [("host3", &[][..]), ("host2", &["a"]), ("host1", &[])] {
+        assert_eq!(ids(&deferred(&fleet, &["collect", "-H", host]).ok(), host), due, "{host}");
+    }
+}
