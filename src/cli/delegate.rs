@@ -1,7 +1,5 @@
 //! `delegate`.
 
-use clap::builder::NonEmptyStringValueParser as NonEmpty;
-
 use super::input::{Options, Prompt};
 use super::job::{self, words};
 use super::output::table::{self, Cell};
@@ -48,10 +46,10 @@ struct Start {
     #[arg(long)]
     allow_absolute_cwd: bool,
     /// What lists call it [default: the prompt's first line]
-    #[arg(long, value_name = "TEXT", value_parser = NonEmpty::new())]
+    #[arg(long, value_name = "TEXT")]
     title: Option<String>,
     /// A group to put it in
-    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    #[arg(long, value_name = "ID")]
     group_id: Option<String>,
     /// A label for whoever gathers the results [default: wake_on_done, or wake_on_group in a group]
     #[arg(long, value_name = "MODE")]
@@ -97,7 +95,7 @@ struct Turn {
     #[arg(long)]
     wait: bool,
     /// A name for this request: the same one again attaches to it
-    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    #[arg(long, value_name = "ID")]
     request_id: Option<String>,
     #[command(flatten)]
     options: Options,
@@ -150,7 +148,7 @@ impl List {
         let group = self.group_id.as_deref();
         let list =
             async |fleet: crate::fleet::Fleet| Ok(fleet.list_delegations(&hosts, group).await);
-        context.show(Show::table(listing), list).await
+        context.show(Show::table(listing).advice(none_yet), list).await
     }
 }
 
@@ -186,6 +184,15 @@ impl Send {
         }
         Ok(exit)
     }
+}
+
+fn none_yet(report: &Report) -> Vec<String> {
+    let has_none = |entry: &Entry| {
+        entry.outcome.result.as_ref().is_some_and(|it| it["delegations"].get(0).is_none())
+    };
+    Vec::from_iter(
+        report.entries.iter().all(|it| has_none(it)).then(|| "No delegations.".to_owned()),
+    )
 }
 
 async fn seek(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {

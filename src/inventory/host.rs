@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::error::quoted;
-use super::range::is_ipv6;
 use crate::protocol::{Launch, TurnOptions};
 use crate::transport::Route;
+use crate::transport::ssh::is_ipv6;
 
 /// A way to connect and a workspace.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
 //! Ranges such as `gpu[01-14,20]`: expanding them into names, and folding names into them.
 
 use std::collections::HashMap;
-use std::net::Ipv6Addr;
 use std::ops::RangeInclusive;
 
 use indexmap::{IndexMap, IndexSet};
@@ -9,6 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::error::quoted;
 use super::host::MAX_NAME;
 use super::{Error, MAX_HOSTS};
+use crate::transport::ssh::is_ipv6;
 
 /// `names` as a short pattern that stands for exactly them: `gpu[01-14],web1`.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
@@ -65,12 +65,6 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
 /// Like [`expand`], for destinations that will serve as names, which cannot hold a `/`.
 pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
     expand(text.strip_prefix("ssh://").unwrap_or(text))
-}
-
-/// Whether brackets around `inside` belong to an address, and not to a range.
-pub(super) fn is_ipv6(inside: &str) -> bool {
-    let address = inside.split_once('%').map_or(inside, |(address, _zone)| address);
-    address.parse::<Ipv6Addr>().is_ok()
 }
 
 /// Longer runs of digits might not fit a `u64`, and are text.

@@ -63,8 +63,8 @@ impl Line {
             "@cert-authority" if line.starts_with("@cert-authority ") || !line.contains(' ') => {
                 (Marker::Authority, words.next()?)
             }
-            // These count even where OpenSSH would miss them, since they can only refuse.
-            "@revoked" | "\u{feff}@revoked" => (Marker::Revoked, words.next()?),
+            // This counts even where OpenSSH would miss it, since it can only refuse.
+            "@revoked" => (Marker::Revoked, words.next()?),
             other if other.starts_with(['@', '#']) => return None,
             hosts => (Marker::Plain, hosts),
         };

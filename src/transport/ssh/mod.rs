@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use client::{Client, Connection};
 pub use config::tree;
-pub use target::{ConfigFile, Target};
+pub use target::{ConfigFile, Target, is_ipv6};
 pub use trust::NewKey;
 
 /// What the client needs from the process that it runs in.

@@ -2,6 +2,9 @@
 
 use wildmatch::WildMatch;
 
+/// OpenSSH gives up on a list that has a pattern of this length.
+const TOO_LONG: usize = 1023;
+
 pub fn matches(pattern: &str, name: &str) -> bool {
     if pattern.bytes().any(|byte| matches!(byte, b'*' | b'?')) {
         // To OpenSSH, `?` is one byte.
@@ -17,6 +20,7 @@ pub fn list_matches<'a>(patterns: impl IntoIterator<Item = &'a str>, name: &str)
     let mut matched = false;
     for pattern in patterns {
         match pattern.strip_prefix('!') {
+            negated if negated.unwrap_or(pattern).len() >= TOO_LONG => return false,
             Some(negated) if matches(negated, name) => return false,
             Some(_) => {}
             None => matched = matched || matches(pattern, name),

@@ -58,16 +58,18 @@ impl std::str::FromStr for Target {
         let text = text.strip_prefix("ssh://").map_or(text, |rest| rest.trim_end_matches('/'));
         let (user, rest) =
             text.rsplit_once('@').map_or((None, text), |(user, rest)| (Some(user), rest));
-        let unzoned = rest.split_once('%').map_or(rest, |(address, _)| address);
         let (host, port) = match rest.strip_prefix('[') {
             Some(rest) => match (rest.strip_suffix(']'), rest.split_once("]:")) {
                 (Some(host), _) => (host, None),
                 (_, Some((host, port))) => (host, Some(port)),
                 _ => return Err("expected [address] or [address]:port".into()),
             },
-            None if unzoned.parse::<Ipv6Addr>().is_ok() => (rest, None),
+            None if is_ipv6(rest) => (rest, None),
             None => rest.split_once(':').map_or((rest, None), |(host, port)| (host, Some(port))),
         };
+        if host.contains(':') && !is_ipv6(host) {
+            return Err(format!("{host:?} is not an IPv6 address"));
+        }
         let number = |port: &str| {
             let number = port.parse().ok().filter(|number| *number != 0);
             number.ok_or_else(|| format!("the port {port:?} is not a number from 1 to 65535"))
@@ -93,6 +95,11 @@ impl std::fmt::Display for Target {
             None => f.write_str(&self.host),
         }
     }
+}
+
+/// With or without a zone.
+pub fn is_ipv6(text: &str) -> bool {
+    text.split_once('%').map_or(text, |(address, _zone)| address).parse::<Ipv6Addr>().is_ok()
 }
 
 pub(super) fn with_port(host: &str, port: u16) -> String {
@@ -131,6 +138,7 @@ mod tests {
             "a:0",
             "a:65536",
             "[::1",
+            "[a::b::1]",
             "-oX=y",
             "-l@a",
             "a;b",

@@ -43,14 +43,14 @@ impl<T> Watched<T> {
         {
             return Ok(known.get().1.clone());
         }
-        let parsed = Arc::new(parse(&read(path)?));
+        let parsed = Arc::new(parse(read(path)?.trim_start_matches('\u{feff}')));
         entry.insert((stamp, parsed.clone()));
         Ok(parsed)
     }
 }
 
-/// A comment in any encoding does no harm, since OpenSSH reads bytes. Nothing else is mended: a line
-/// that only we could see might trust a host that `ssh` refuses.
+/// A comment in any encoding does no harm, since OpenSSH reads bytes. A CR alone ends no line: to
+/// `ssh`, what follows it may still be a comment.
 pub fn read(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
 }

@@ -128,7 +128,7 @@ fn create_says_what_it_understood_and_refuses_what_it_does_not() {
     fleet.run(["deferred", "list"]).ok().prints("pending  2099-03-02 09:00 EST  hi");
     for (args, words) in [
         (&["hi", "--at", "soon"][..], "is not a time"),
-        (&["hi", "--id", ""], "an id is"),
+        (&["hi", "--id", ""], "--id is empty"),
         (&["--params-json", "[]"], "need a `target`"),
         (&["--params-json", r#"{"target": {"kind": "turn"}}"#], "prompt"),
         (&["--params-json", r#"{"target": {"kind": "x"}, "runAt": 5}"#], "runAt"),

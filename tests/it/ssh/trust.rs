@@ -86,7 +86,8 @@ async fn a_long_lived_client_sees_changed_files() {
 
 #[tokio::test]
 async fn files_work_however_they_were_saved() {
-    let saved: [fn(&str) -> Vec<u8>; 4] = [
+    let saved: [fn(&str) -> Vec<u8>; 5] = [
+        |text| format!("\u{feff}{text}").into(),
         |text| text.replace('\n', "\r\n").into(),
         |text| text.replace('\n', " \t\n").into(),
         |text| text.trim_end().into(),
@@ -107,15 +108,8 @@ async fn files_work_however_they_were_saved() {
 }
 
 #[tokio::test]
-async fn a_byte_order_mark_is_named_and_hides_no_revocation() {
+async fn a_byte_order_mark_hides_no_revocation() {
     let sshd = Sshd::start();
-    let part = file(&sshd, "\u{feff}# ours\n");
-    let including = config(&sshd, &format!("Include {part:?}"));
-    for client in [client(), client_without_ssh()] {
-        let fault = client.connect(&target("host1", &including), PATIENCE).await.err().unwrap();
-        assert_eq!(fault.message, format!("{} starts with a byte-order mark", part.display()));
-    }
-
     let revoked = format!("\u{feff}@revoked * {}\n", public(&sshd.host_keys[0]));
     std::fs::write(&sshd.known_hosts, revoked + &read(&sshd.known_hosts)).unwrap();
     assert_eq!(connect(&sshd, "").await.err().unwrap().code, Code::HostKeyRevoked);
@@ -126,10 +120,9 @@ async fn a_line_that_ssh_cannot_see_is_kept_and_added_again() {
     let sshd = Sshd::start();
     let line = read(&sshd.known_hosts).replace('\n', "\r");
     let (client, target) = (client(), target("host1", &sshd.ssh_config));
-    for saved in [format!("\u{feff}{line}\n").into(), [b"# caf\xe9\r", line.as_bytes()].concat()] {
-        std::fs::write(&sshd.known_hosts, &saved).unwrap();
-        client.trust(&client.scan(&target, PATIENCE).await.unwrap().unwrap()).unwrap();
-        assert!(std::fs::read(&sshd.known_hosts).unwrap().starts_with(&saved));
-        assert!(sshd.ssh("host1").arg("true").status().unwrap().success());
-    }
+    let saved = [b"# caf\xe9\r", line.as_bytes()].concat();
+    std::fs::write(&sshd.known_hosts, &saved).unwrap();
+    client.trust(&client.scan(&target, PATIENCE).await.unwrap().unwrap()).unwrap();
+    assert!(std::fs::read(&sshd.known_hosts).unwrap().starts_with(&saved));
+    assert!(sshd.ssh("host1").arg("true").status().unwrap().success());
 }

@@ -1,6 +1,9 @@
 //! Our own reading of ssh_config, as far as `Host` and `Include` go. It shows which hosts must get
 //! the same answer from `ssh -G`, and stands in where there is no `ssh`.
 
+use std::io;
+use std::path::{Path, PathBuf};
+
 use super::answer::Line;
 use super::tokens::Account;
 use super::tree::{File, Statement, Tree};
@@ -50,6 +53,14 @@ impl Files {
         lines.retain(|line| line.key != "hostname");
         lines.insert(0, Line::new("hostname", hostname));
         lines
+    }
+
+    /// Copies the files, without byte-order marks, into `folder`, and gives the one to pass with `-F`.
+    pub fn copy_clean(&self, folder: &Path) -> io::Result<PathBuf> {
+        let mut copies = 0;
+        let top = folder.join("ssh_config");
+        std::fs::write(&top, include_copies(&self.tree.roots, folder, &mut copies)?)?;
+        Ok(top)
     }
 
     fn examine(&mut self, file: &File) {
@@ -106,4 +117,28 @@ impl File {
             }
         }
     }
+}
+
+/// Writes a copy of each file, and gives the lines that include them.
+fn include_copies(files: &[File], folder: &Path, copies: &mut usize) -> io::Result<String> {
+    let mut includes = String::new();
+    for File { statements, .. } in files {
+        let mut text = String::new();
+        let mut lines = 0;
+        for statement @ Statement { line, number, .. } in statements {
+            // What `ssh` says of the copy names the user's own line.
+            text += &"\n".repeat(number - std::mem::replace(&mut lines, *number) - 1);
+            if line.key == "include" && !line.value().contains(['%', '$']) {
+                text += &include_copies(&statement.included, folder, copies)?;
+            } else {
+                text += &format!("{}\n", statement.text);
+            }
+        }
+        *copies += 1;
+        let path = folder.join(copies.to_string());
+        std::fs::write(&path, text)?;
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+        includes += &format!("Include \"{}\"\n", path.display());
+    }
+    Ok(includes)
 }

@@ -123,10 +123,6 @@ impl Resolver {
     async fn answer(&self, target: &Target, clock: &Clock) -> Result<Answer, Fault> {
         let account = self.account.get_or_init(|| Account::guess(&self.env));
         let config = self.config(&target.config, account);
-        if let Some(path) = config.as_ref().ok().and_then(|it| it.files.tree.marked.as_ref()) {
-            return Err(bad_config(format!("{} starts with a byte-order mark", path.display()))
-                .hint("save it as UTF-8 without one; `ssh` cannot read it either"));
-        }
         let ssh =
             self.ssh.get_or_init(|| OpenSsh::find(&self.env)).as_ref().map_err(Fault::clone)?;
         let Some(ssh) = ssh else { return unaided(&config?.files, target, account) };
@@ -178,7 +174,14 @@ impl Resolver {
         clock: &Clock,
     ) -> Result<(Answer, bool), Fault> {
         let _turn = clock.paused(self.processes.acquire()).await;
-        let (answer, read) = ssh.ask(target, &self.env).await?;
+        if let Some(files) = files.filter(|files| files.tree.has_mark) {
+            let no_copy =
+                |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
+            let folder = tempfile::tempdir().map_err(no_copy)?;
+            let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
+            return Ok((ssh.ask(target, &copy, &self.env).await?.0, true));
+        }
+        let (answer, read) = ssh.ask(target, &target.config, &self.env).await?;
         Ok((answer, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
     }
 

@@ -47,11 +47,16 @@ impl OpenSsh {
     }
 
     /// Also gives the files that it read.
-    pub async fn ask(&self, target: &Target, env: &Env) -> Result<(Answer, Vec<PathBuf>), Fault> {
+    pub async fn ask(
+        &self,
+        target: &Target,
+        config: &ConfigFile,
+        env: &Env,
+    ) -> Result<(Answer, Vec<PathBuf>), Fault> {
         let mut command = tokio::process::Command::new(&self.program);
         // We use no control socket, so its path can carry back the account's name and home.
         command.args(["-G", "-v", "-T", "-o", "ControlPath=%u:%d"]);
-        match &target.config {
+        match config {
             ConfigFile::Usual => &mut command,
             ConfigFile::None => command.args(["-F", "none"]),
             ConfigFile::Path(path) => command.arg("-F").arg(path),

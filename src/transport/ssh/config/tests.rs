@@ -43,7 +43,7 @@ proptest! {
         for destination in destinations {
             let target = target(&destination, &top);
             let ours = runtime.block_on(resolver.answer(&target, &clock)).unwrap();
-            let theirs = runtime.block_on(ssh.ask(&target, &resolver.env)).unwrap().0;
+            let theirs = runtime.block_on(ssh.ask(&target, &target.config, &resolver.env)).unwrap().0;
             let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target.host, &it, None, &resolver.env));
             prop_assert_eq!(ours, theirs, "{}", destination);
         }

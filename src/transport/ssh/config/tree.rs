@@ -23,8 +23,8 @@ pub struct Tree {
     pub roots: Vec<File>,
     /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
-    /// A file that starts with a byte-order mark, which stops `ssh`.
-    pub marked: Option<PathBuf>,
+    /// Whether a file starts with a byte-order mark, which stops `ssh`.
+    pub has_mark: bool,
     /// Each glob that was followed, and what it found.
     searches: Vec<(String, Vec<(PathBuf, Stamp)>)>,
     included_files: usize,
@@ -99,9 +99,9 @@ impl Tree {
 
     fn load(&mut self, path: PathBuf, scope: Scope) -> Result<File, Fault> {
         let text = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
-        let unmarked = text.strip_prefix('\u{feff}').inspect(|_| self.marked = Some(path.clone()));
+        self.has_mark |= text.starts_with('\u{feff}');
         self.paths.insert(path.clone());
-        self.parse(path, unmarked.unwrap_or(&text), scope)
+        self.parse(path, text.trim_start_matches('\u{feff}'), scope)
     }
 
     fn parse(&mut self, path: PathBuf, text: &str, scope: Scope) -> Result<File, Fault> {
