@@ -172,8 +172,6 @@ fn secret_keys(table: &Table) -> Vec<String> {
 
 fn holds_secret(key: &str, value: &Value) -> bool {
     match value {
-        // A folder's name can look like a key.
-        Value::String(_) if key == "command" => false,
         Value::String(text) => is_secret(&format!("{key}={text}")),
         Value::Array(items) => items.iter().any(|item| holds_secret("", item)),
         Value::Table(table) => !secret_keys(table).is_empty(),
@@ -182,6 +180,11 @@ fn holds_secret(key: &str, value: &Value) -> bool {
 }
 
 fn is_secret(text: &str) -> bool {
+    // A folder's name can look like a key, so a path is judged only by what it is given to.
+    let text = match text.rsplit_once('=') {
+        Some((name, path)) if path.starts_with(['/', '~']) => &format!("{name}=/a/path"),
+        _ => text,
+    };
     mask_secrets(text) != text
 }
 
@@ -248,6 +251,29 @@ mod tests {
                 "tools": {"fleet_hosts": {"approval_mode": "approve"}},
             })
         );
+    }
+
+    #[test]
+    fn another_tool_can_be_allowed_after_a_rewrite() {
+        let allow = |tool| format!("[{SERVERS}.{NAME}.tools.{tool}]\napproval_mode = 'approve'\n");
+        let rewritten = config(&allow("one")).merged(&launcher()).unwrap();
+        let new = config(&(rewritten + &allow("two")));
+        assert_eq!(new.ours().unwrap()["tools"].as_table().unwrap().len(), 2);
+    }
+
+    #[test]
+    fn a_path_is_no_secret_unless_it_is_given_to_one() {
+        let folder = "/srv/hf_transformers_finetune";
+        let args = vec![format!("--inventory={folder}/fleet.toml")];
+        let launcher = Launcher { command: format!("{folder}/cf"), args, ..launcher() };
+        launcher.check().unwrap();
+        let old = config(&format!(
+            "[mcp_servers.codex-fleet]\nenv = {{ HF_HOME = '{folder}', SECRET_KEY = '/wJalrXUtn' }}"
+        ));
+        assert_eq!(old.health(&launcher), Health::RawSecret(vec!["env.SECRET_KEY".to_owned()]));
+        let new = config(&old.merged(&launcher).unwrap());
+        assert_eq!(new.health(&launcher), Health::Good);
+        assert_eq!(new.ours().unwrap()["env"]["HF_HOME"].as_str(), Some(folder));
     }
 
     proptest! {

@@ -30,8 +30,7 @@ pub fn put(text: &str, table: &Table) -> Option<String> {
         }
         lines.sort_by_key(|line| line.start);
         lines.iter().rev().for_each(|line| new.replace_range(line.clone(), ""));
-        let pairs = table.iter().map(|(key, value)| pair(key, value) + newline);
-        let section = format!("[{SERVERS}.{NAME}]{newline}{}", pairs.collect::<String>());
+        let section = sections(&format!("{SERVERS}.{NAME}"), table).replace('\n', newline);
         // In the place of a dotted key, a header would take the keys after it for its own.
         match lines.first().filter(|line| body[line.start..].trim_start().starts_with('[')) {
             Some(header) => new.insert_str(header.start, &section),
@@ -55,6 +54,20 @@ fn statements(text: &str, value: &Spanned<DeValue>, lines: &mut Vec<Range<usize>
         }
         _ => lines.push(whole_lines(end)),
     }
+}
+
+/// A table within gets a header too: to an inline one, no later header could add a tool.
+fn sections(name: &str, table: &Table) -> String {
+    let (mut pairs, mut inner) = (String::new(), String::new());
+    for (key, value) in table {
+        match value {
+            Value::Table(table) => {
+                inner += &sections(&format!("{name}.{}", toml_edit::Key::new(key)), table);
+            }
+            _ => pairs += &(pair(key, value) + "\n"),
+        }
+    }
+    if pairs.is_empty() && !inner.is_empty() { inner } else { format!("[{name}]\n{pairs}{inner}") }
 }
 
 /// How many line ends leave one blank line after `text`.
