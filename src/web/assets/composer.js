@@ -21,8 +21,10 @@ export function composer({ name, label, key, extras = [], send }) {
   const submit = h("button", { class: "primary", title: "Ctrl+Enter" });
   const trouble = h("div", { role: "alert" });
   const root = h("form", "composer", text, h("div", "actions", ...extras, submit), trouble);
+  // The draft may be on its way when the page is left, so its request id is kept with it.
   const draft = `draft ${name}`;
-  let requestId = crypto.randomUUID();
+  const kept = JSON.parse(sessionStorage.getItem(draft) ?? "{}");
+  let requestId = kept.requestId ?? crypto.randomUUID();
   let isPossible = false;
   let isSending = false;
 
@@ -31,11 +33,11 @@ export function composer({ name, label, key, extras = [], send }) {
     submit.disabled = !isPossible || isSending || !text.value.trim();
   }
 
-  text.value = sessionStorage.getItem(draft) ?? "";
+  text.value = kept.text ?? "";
   root.addEventListener("input", () => {
     requestId = crypto.randomUUID();
     settle();
-    sessionStorage.setItem(draft, text.value);
+    sessionStorage.setItem(draft, JSON.stringify({ text: text.value, requestId }));
   });
   text.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit.click();

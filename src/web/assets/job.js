@@ -222,6 +222,11 @@ export function jobView(id) {
     root: page,
     close: () => watcher.disconnect(),
     update({ job, turns, progress, error }) {
+      // A name such as `last` can come to mean another job, which Reply and Cancel would then reach.
+      if (job && job.id !== id) {
+        location.replace(location.hash.replace(`/jobs/${id}`, `/jobs/${job.id}`));
+        return;
+      }
       if (error) fill(missing, h("div", "empty", problem(error)));
       if (error || job) arrange(page, [error ? missing : root]);
       if (job) {

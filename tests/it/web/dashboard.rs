@@ -130,6 +130,31 @@ fn a_job_from_the_command_line_streams_through_a_reload_a_cut_and_a_restart() {
 }
 
 #[test]
+fn a_prompt_goes_once_through_a_reload_and_a_reply_goes_to_the_job_on_the_page() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let server = Server::start(fleet.command(), &[]);
+    let (page, send) = (server.browser(), String::from_iter(SEND));
+    page.sees(".chips", "Ready 1");
+    // The request arrives, and the page never hears of that.
+    page.eval("void (fetch = (real => (...all) => new Promise(() => real(...all)))(fetch))");
+    page.press(format_args!("nFirst{send}"));
+    page.sees("#jobs", "Done");
+    page.reload();
+    page.sees(".composer", "Run on 1 host");
+    page.press(format_args!("n{send}"));
+    page.sees(&card("host1"), "echo: First");
+    assert_eq!(fleet.model.count("First"), 1);
+
+    page.open(&format!("{}/#/tokens", server.origin));
+    page.sees("h1", "Tokens");
+    page.eval("location.hash = '#/jobs/last'");
+    page.sees(".composer", "Reply to 1");
+    fleet.run(["turn", "run", "Second", "--wait"]).ok();
+    page.press(format_args!("rMore{send}"));
+    page.sees(&card("host1"), "echo: More");
+}
+
+#[test]
 fn text_from_hosts_stays_text() {
     let markup = "<img src=x onerror=alert(1)><script>alert(2)</script>";
     let fleet = Fleet::start(1, Toybox::None);
