@@ -1,5 +1,6 @@
 //! `proxy serve`.
 
+use std::io::{IsTerminal, stderr, stdout};
 use std::path::PathBuf;
 
 use clap::Subcommand;
@@ -44,9 +45,9 @@ impl Command {
         }
         let jobs = context.jobs(context.fleet())?;
         // A closed terminal or a service manager gets the same orderly end as Ctrl-C.
-        for mut signals in
-            [SignalKind::terminate(), SignalKind::hangup()].map(signal).into_iter().flatten()
-        {
+        // Without a terminal, a hangup is left alone: to catch it would undo `nohup`.
+        let hangup = (stdout().is_terminal() || stderr().is_terminal()).then(SignalKind::hangup);
+        for mut signals in hangup.into_iter().chain([SignalKind::terminate()]).flat_map(signal) {
             let cancel = jobs.fleet.cancel.clone();
             tokio::spawn(async move { signals.recv().await.inspect(|()| cancel.cancel()) });
         }

@@ -17,7 +17,7 @@ use crate::text::head;
 pub const BUDGET: usize = 30_000;
 
 /// The most rows in one answer.
-pub const ROWS: usize = 100;
+const ROWS: usize = 100;
 
 /// No text is cut shorter than this, so that ids stay whole.
 const SHORTEST: usize = 64;
@@ -72,16 +72,26 @@ pub struct Refusal(Fault);
 impl Answer {
     /// `result` picks what an agent needs of each entry.
     pub fn of(report: &Report, result: impl Fn(&Entry) -> Option<Value>) -> Self {
+        let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
+        if entries.len() > ROWS {
+            entries.sort_by_key(|entry| is_routine(entry.outcome.status));
+        }
+        Self::of_first(report, entries, BUDGET, result)
+    }
+
+    /// With a row for as many of `entries` as `budget` has room for, from the first.
+    pub fn of_first(
+        report: &Report,
+        entries: Vec<&Entry>,
+        budget: usize,
+        result: impl Fn(&Entry) -> Option<Value>,
+    ) -> Self {
         let mut hosts = BTreeMap::<_, IndexSet<_>>::new();
         for entry in &report.entries {
             hosts.entry(entry.outcome.status).or_default().insert(entry.subject.host.as_str());
         }
         let statuses = hosts.into_iter().map(|(status, hosts)| (status.to_string(), names(hosts)));
 
-        let mut entries: Vec<_> = report.entries.iter().collect();
-        if entries.len() > ROWS {
-            entries.sort_by_key(|entry| is_routine(entry.outcome.status));
-        }
         let row = |entry: &Entry| Row {
             host: entry.subject.host.to_string(),
             task: entry.subject.task.clone(),
@@ -90,7 +100,7 @@ impl Answer {
             error: entry.outcome.error.as_ref().map(|fault| json!(fault)),
             clipped: false,
         };
-        let results = fit(entries.into_iter().take(ROWS).map(|entry| row(entry)).collect());
+        let results = fit(entries.into_iter().take(ROWS).map(row).collect(), budget);
 
         let mut notes = Vec::new();
         if let left @ 1.. = report.entries.len() - results.len() {
@@ -152,7 +162,7 @@ pub fn is_routine(status: Status) -> bool {
     matches!(status, Status::Ok | Status::Queued | Status::Running)
 }
 
-fn without_nulls(value: Value) -> Value {
+pub fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(fields) => {
             let fields = fields.into_iter().filter(|(_, value)| !value.is_null());
@@ -164,9 +174,9 @@ fn without_nulls(value: Value) -> Value {
 }
 
 /// Cuts the longest texts and lists first, so that a host with much to say costs the others nothing.
-fn fit(rows: Vec<Row>) -> Vec<Row> {
+fn fit(rows: Vec<Row>, budget: usize) -> Vec<Row> {
     let size = |row: &Row| json!(row).to_string().len() + 1;
-    let mut limit = BUDGET;
+    let mut limit = budget;
     loop {
         let cut = |row: &Row| {
             let mut clipped = false;
@@ -175,7 +185,7 @@ fn fit(rows: Vec<Row>) -> Vec<Row> {
             let (host, task) = (row.host.clone(), row.task.clone());
             Row { host, task, status: row.status, result, error, clipped }
         };
-        let mut room = BUDGET;
+        let mut room = budget;
         let mut fits = |row: &Row| room.checked_sub(size(row)).map(|left| room = left).is_some();
         let kept: Vec<_> = rows.iter().map(cut).take_while(&mut fits).collect();
         if kept.len() == rows.len() || limit == SHORTEST {

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use rmcp::handler::server::common::Extension;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::{Json, tool, tool_router};
 use serde_json::{Value, json};
 
 use super::Server;
-use super::answer::{Answer, BUDGET, Call, Refusal, clip};
+use super::answer::{Answer, BUDGET, Call, Refusal, clip, is_routine, without_nulls};
 use super::hosts::OnHosts;
+use super::wire::Envelope;
 use crate::fleet::Entry;
 use crate::fleet::deferred::Queues;
 use crate::protocol::deferred::{Batch, Run};
@@ -34,11 +36,11 @@ impl Server {
     async fn fleet_collect(
         &self,
         Parameters(on): Parameters<OnHosts>,
+        Extension(envelope): Extension<Envelope>,
     ) -> Result<Json<Answer>, Refusal> {
         let (hosts, jobs) = (self.hosts(on.hosts.as_ref())?, self.service.jobs());
         let queues = Queues::new(jobs.fleet.clone());
-        let (mut report, mut delivery) =
-            queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
+        let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
 
         let (mut room, mut total, mut is_clipped) = (ROOM, 0, false);
         let mut taken = HashMap::new();
@@ -55,20 +57,23 @@ impl Server {
                     (json!(clipped.then_some(true)), is_clipped || clipped);
                 Some(digest)
             });
-            taken.insert(entry.subject.host.clone(), fitting.collect::<Vec<_>>());
+            taken.insert(entry.subject.host.as_str(), fitting.collect::<Vec<_>>());
         }
-        // Past the most rows, those that are left out are then the ones with nothing in them.
-        report.entries.sort_by_key(|entry| taken[&entry.subject.host].is_empty());
+        // Results are given once, so no number of failed hosts may crowd one out or have it cut.
+        let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
+        entries.sort_by_key(|entry| {
+            (taken[entry.subject.host.as_str()].is_empty(), is_routine(entry.outcome.status))
+        });
         let mut answer =
-            Answer::of(&report, |entry| Some(json!({"intents": taken[&entry.subject.host]})));
-
-        let count = |result: &Value| Some(result["intents"].as_array()?.len());
-        let given: HashMap<_, _> = (answer.results.iter())
-            .filter_map(|row| Some((row.host.clone(), count(row.result.as_ref()?)?)))
-            .collect();
+            Answer::of_first(&report, entries, BUDGET - ROOM, |_| Some(json!({"intents": []})));
+        let mut given = HashMap::new();
+        for row in &mut answer.results {
+            let intents = &taken[row.host.as_str()];
+            given.insert(row.host.clone(), intents.len());
+            row.result = Some(without_nulls(json!({"intents": intents})));
+        }
         delivery.limit(|host| given.get(host.as_str()).copied().unwrap_or(0));
-        // A cursor that was not moved is moved by the next collect, which repeats nothing.
-        delivery.confirm().await?;
+        envelope.enclose(delivery);
 
         if is_clipped {
             answer = answer

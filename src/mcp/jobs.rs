@@ -71,14 +71,13 @@ impl Server {
     ) -> Result<Json<Answer>, Refusal> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
-        let mut order =
-            Order { request_id: Some(request_id(start.request_id)?), ..Order::of(start.prompt) };
+        let mut order = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
         order.request.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
         order.request.confined = order.request.cwd.is_some();
         order.request.worktree = (start.worktree != Some(false))
             .then_some(Worktree { when: WorktreeWhen::InRepository, base: None });
         let taken = self.service.start(order, &hosts).await?;
-        Ok(Json(Standing::from(taken).answer(Part::default(), Answers::AtTheEnd)))
+        Ok(self.tell(taken, Part::default(), Answers::AtTheEnd).await)
     }
 
     /// Wait for a job, for 8 seconds at most. With `done: true` it has each host's answer. Otherwise
@@ -92,7 +91,7 @@ impl Server {
     ) -> Result<Json<Answer>, Refusal> {
         let mut view = self.open(&part).await?;
         self.service.wait(&mut view, WAIT_LIMIT).await?;
-        Ok(Json(Standing::from(&view).answer(part, Answers::AtTheEnd)))
+        Ok(self.tell(view.into(), part, Answers::AtTheEnd).await)
     }
 
     /// See how a job stands now, with the answers of the hosts that have finished, without waiting.
@@ -105,7 +104,7 @@ impl Server {
     ) -> Result<Json<Answer>, Refusal> {
         let mut view = self.open(&part).await?;
         self.service.follow(&mut view).await?;
-        Ok(Json(Standing::from(&view).answer(part, Answers::Now)))
+        Ok(self.tell(view.into(), part, Answers::Now).await)
     }
 
     /// Go on with a job, in the same thread and worktree: a follow-up once its turn has ended, or the
@@ -122,10 +121,9 @@ impl Server {
         &self,
         Parameters(reply): Parameters<FollowUp>,
     ) -> Result<Json<Answer>, Refusal> {
-        let (view, id) = (self.open(&reply.part).await?, request_id(reply.request_id)?);
-        let taken = self.service.reply(view, reply.prompt.into(), Some(id)).await?;
-        let standing = Standing::of_reply(taken, &self.open(&reply.part).await?);
-        Ok(Json(standing.answer(reply.part, Answers::AtTheEnd)))
+        let view = self.open(&reply.part).await?;
+        let taken = self.service.reply(view, reply.prompt.into(), Some(reply.request_id)).await?;
+        Ok(self.tell(taken, reply.part, Answers::AtTheEnd).await)
     }
 
     /// Read what a job has changed on each host: its files, and a patch with secrets masked. A long
@@ -186,14 +184,6 @@ impl Server {
         })?;
         view.narrow(part.hosts.as_ref().map(Hosts::pattern).as_deref(), part.task.as_slice())?;
         Ok(view)
-    }
-}
-
-pub fn request_id(id: String) -> Result<String, Fault> {
-    match id.trim().len() {
-        1..=200 => Ok(id),
-        _ => Err(Fault::new(Code::BadRequest, "`requestId` must have 1 to 200 bytes")
-            .hint("give a new, unique name, such as a UUID")),
     }
 }
 

@@ -8,6 +8,7 @@ pub mod config;
 mod hosts;
 mod jobs;
 mod standing;
+mod wire;
 mod workspace;
 
 use rmcp::handler::server::router::tool::ToolRouter;
@@ -16,6 +17,7 @@ use rmcp::service::ServerInitializeError;
 use rmcp::{ServerHandler, ServiceExt, tool_handler};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::wire::Wire;
 use crate::fleet::service::Service;
 use crate::protocol::{Code, Fault};
 
@@ -48,7 +50,7 @@ pub async fn serve(
             + Server::workspace_tools()
             + Server::collect_tools(),
     };
-    match server.serve((input, output)).await {
+    match server.serve(Wire::new(input, output)).await {
         Ok(running) => running.waiting().await.map(drop).map_err(|error| {
             Fault::new(Code::Internal, format!("the MCP server stopped: {error}"))
         }),

@@ -1,16 +1,18 @@
 //! How a job stands, in words that tell an agent what to do next.
 
+use rmcp::Json;
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Server;
 use super::answer::{Answer, Call, is_routine, names};
 use super::hosts::Hosts;
-use crate::fleet::job::View;
 use crate::fleet::service::{Taken, tied};
 use crate::fleet::{Entry, Report};
 use crate::inventory::HostName;
-use crate::protocol::{Request, RequestKind, Status, TurnResult};
+use crate::journal::Reach;
+use crate::protocol::{RequestKind, Status, TurnResult};
 
 /// With more results than this, the room goes to the answers and not to ids and paths.
 const DETAILED: usize = 10;
@@ -41,9 +43,16 @@ pub enum Answers {
     AtTheEnd,
 }
 
-impl From<Taken> for Standing {
-    fn from(Taken { report, tied }: Taken) -> Self {
-        Self { tied, ..report.into() }
+impl Server {
+    pub(super) async fn tell(&self, taken: Taken, part: Part, answers: Answers) -> Json<Answer> {
+        let Taken { report, view } = taken;
+        // A reply that was refused has failed, while the turn that refused it goes on.
+        let done = view.turns.iter().all(|turn| turn.outcome.status.is_final());
+        let standing = Standing { report, tied: tied(&view), done };
+        if !standing.withholds(answers) {
+            self.service.mark_shown(&view, Reach::Current).await;
+        }
+        Json(standing.answer(part, answers))
     }
 }
 
@@ -54,24 +63,11 @@ impl From<Report> for Standing {
     }
 }
 
-impl From<&View> for Standing {
-    fn from(view: &View) -> Self {
-        let entries = view.turns.iter().map(|turn| Entry::of(turn).into()).collect();
-        Self { tied: tied(view), ..Report { job: Some(view.job.id.clone()), entries }.into() }
-    }
-}
-
 impl Standing {
-    /// A reply that was refused has failed, while the turn that refused it goes on.
-    pub fn of_reply(taken: Taken, after: &View) -> Self {
-        Self { done: Self::from(after).done, ..taken.into() }
-    }
-
     pub fn answer(&self, part: Part, answers: Answers) -> Answer {
         let entries = &self.report.entries;
         let statuses = || entries.iter().map(|entry| entry.outcome.status);
-        let withholds = answers == Answers::AtTheEnd
-            && statuses().any(|status| matches!(status, Status::Queued | Status::Running));
+        let withholds = self.withholds(answers);
         let mut answer = Answer::of(&self.report, |entry| {
             let is_withheld = withholds && is_routine(entry.outcome.status);
             Some(digest(entry.outcome.result_as()?, entries.len())).filter(|_| !is_withheld)
@@ -87,6 +83,12 @@ impl Standing {
         Answer { done: Some(done), next, ..answer }
     }
 
+    fn withholds(&self, answers: Answers) -> bool {
+        let mut statuses = self.report.entries.iter().map(|entry| entry.outcome.status);
+        answers == Answers::AtTheEnd
+            && statuses.any(|status| matches!(status, Status::Queued | Status::Running))
+    }
+
     fn advice(&self, job: &str) -> Vec<String> {
         let mut notes = Vec::new();
         let mut note = |applies: &dyn Fn(&Entry) -> bool, words: &str| {
@@ -96,7 +98,7 @@ impl Standing {
                 notes.push(format!("{}: {words}", names(hosts)));
             }
         };
-        let kind = |entry: &Entry| Some(request(&entry.outcome.result_as()?)?.kind);
+        let kind = |entry: &Entry| Some(entry.outcome.result_as::<TurnResult>()?.request?.kind);
         note(
             &|entry| kind(entry) == Some(RequestKind::Question),
             "Codex has asked a question. Answer it with codex_job_reply, giving that host as `hosts`.",
@@ -128,16 +130,12 @@ impl Standing {
     }
 }
 
-fn request(result: &TurnResult) -> Option<Request> {
-    result.request.clone().or_else(|| result.unshown.clone())
-}
-
 /// What an agent needs of one turn among `total`.
 fn digest(result: TurnResult, total: usize) -> Value {
     let changes = result.changes.as_ref().filter(|changes| !changes.is_unseen());
     let mut digest = json!({
         "finalMessage": result.final_message,
-        "request": request(&result),
+        "request": result.request,
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),
     });

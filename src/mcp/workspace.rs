@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 use super::Server;
 use super::answer::{Answer, Refusal};
 use super::hosts::{Hosts, subfolder};
-use super::jobs::request_id;
-use super::standing::{Answers, Part, Standing};
+use super::standing::{Answers, Part};
 use crate::fleet::job::Order;
 use crate::fleet::overlap::HostOverlap;
 use crate::protocol::delegation::{self, Delegation, Listing, Reading};
@@ -77,8 +76,7 @@ impl Server {
         Parameters(start): Parameters<Start>,
     ) -> Result<Json<Answer>, Refusal> {
         let (hosts, folder) = (self.hosts(Some(&start.hosts))?, subfolder(&start.cwd)?);
-        let id = start.request_id.map(request_id).transpose()?;
-        let mut order = Order { request_id: id, ..Order::of(start.prompt) };
+        let mut order = Order { request_id: start.request_id, ..Order::of(start.prompt) };
         order.request.confined = true;
         let order = order.delegated(delegation::Start {
             cwd: format!("@/{}", folder.as_str()).trim_end_matches('/').to_owned(),
@@ -87,7 +85,7 @@ impl Server {
             ..delegation::Start::default()
         })?;
         let taken = self.service.start(order, &hosts).await?;
-        Ok(Json(Standing::from(taken).answer(Part::default(), Answers::AtTheEnd)))
+        Ok(self.tell(taken, Part::default(), Answers::AtTheEnd).await)
     }
 
     /// List the delegations on each host, newest first, whoever started them: id, title, folder and

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use super::api::{Body, Refusal, Reply, results};
 use super::hub::Hub;
 use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
-use crate::fleet::service::Taken;
+use crate::fleet::service::{Taken, entry, tied};
+use crate::journal::Reach;
 use crate::protocol::{Answer, Worktree, WorktreeWhen};
 
 /// The most bytes of patches in one reply. The tasks get equal shares.
@@ -83,6 +84,7 @@ async fn start(State(hub): State<Arc<Hub>>, Body(start): Body<Start>) -> Reply {
 async fn show(State(hub): State<Arc<Hub>>, Path(job): Path<String>) -> Reply {
     let mut view = hub.service.open(&job).await?;
     hub.service.follow(&mut view).await?;
+    hub.service.mark_shown(&view, Reach::Current).await;
     let turns = view.turns.iter().map(super::stream::whole_turn);
     Ok(Json(json!({"job": view.job.id, "results": turns.collect::<Vec<_>>()})))
 }
@@ -109,7 +111,9 @@ async fn answer(
     Body(Decision { answer, requests }): Body<Decision>,
 ) -> Reply {
     let mut view = hub.service.open(&job).await?;
-    view.turns.retain(|turn| {
+    view.turns.retain_mut(|turn| {
+        // To name a request is to have seen it.
+        turn.outcome = entry(turn).outcome;
         let seen = |id| Seen { turn: turn.plan.request.id.clone(), id };
         turn.result().request.is_some_and(|request| requests.contains(&seen(request.id)))
     });
@@ -140,8 +144,8 @@ async fn narrowed(hub: &Hub, job: &str, positions: Option<HashSet<u32>>) -> Resu
     Ok(view)
 }
 
-fn taken(Taken { report, tied }: Taken) -> Json<Value> {
+fn taken(Taken { report, view }: Taken) -> Json<Value> {
     let mut reply = results(&report);
-    reply["endsWithServer"] = json!(tied);
+    reply["endsWithServer"] = json!(tied(&view));
     reply
 }

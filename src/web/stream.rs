@@ -17,9 +17,9 @@ use tokio::time::Instant;
 
 use super::hub::{Checked, HostLine, Hub, JobLine, rest};
 use super::transcript::{KEPT, TurnKey};
-use crate::fleet::Entry;
+use crate::fleet::service::entry;
 use crate::inventory::HostName;
-use crate::journal::{Revision, Stage, Turn};
+use crate::journal::{Reach, Revision, Stage, Turn};
 use crate::protocol::{Fault, Status};
 use crate::text::head;
 
@@ -68,7 +68,7 @@ pub async fn events(
 
 /// A turn's entry, with what names it in a request.
 pub fn whole_turn(turn: &Turn) -> Value {
-    let mut line = json!(Entry::of(turn));
+    let mut line = json!(entry(turn));
     line["id"] = json!(turn.plan.request.id);
     line["position"] = json!(turn.position);
     line["supervised"] = json!(turn.plan.stage == Stage::Supervised);
@@ -178,6 +178,9 @@ impl Told {
                 ));
                 self.turns.insert((turn.position, number), turn.clone());
             }
+        }
+        if !changed.is_empty() {
+            hub.service.mark_shown(&view, Reach::Every).await;
         }
         put(update, "turns", changed);
 

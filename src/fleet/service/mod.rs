@@ -14,18 +14,19 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::scope::Scope;
-use self::shift::Work;
+use self::shift::{News, Work};
 use super::job::{Jobs, Order, Until, View};
 use super::{Entry, Event, Fleet, Report, TURN_TIMEOUT};
 use crate::inventory::{self, Host, HostName, Selection};
-use crate::journal::{Stage, Turn};
+use crate::journal::{Reach, Stage, Turn};
+use crate::ops::folders::Subfolder;
 use crate::protocol::{Code, Fault, Handling, Status, TurnOptions};
 
 /// How long a call stays for the first word from its hosts.
 const FIRST_WORD: Duration = Duration::from_secs(4);
 
 /// How often the inventory is looked at for hosts that must go.
-const INVENTORY_PERIOD: Duration = Duration::from_millis(500);
+const INVENTORY_PERIOD: Duration = Duration::from_millis(250);
 
 /// How often a wait reads the journal, which other processes write too.
 const JOURNAL_PERIOD: Duration = Duration::from_millis(100);
@@ -48,12 +49,18 @@ struct Inner {
     followed: Mutex<HashMap<(String, u32), usize>>,
 }
 
-/// How a job stands just after it was started or replied to.
+/// How a job stands after a call.
 pub struct Taken {
     /// An entry is the turn's, or says why the task took no reply.
     pub report: Report,
-    /// The hosts whose turns will not outlive the server.
-    pub tied: Vec<HostName>,
+    pub view: View,
+}
+
+impl From<View> for Taken {
+    fn from(view: View) -> Self {
+        let entries = view.turns.iter().map(|turn| Arc::new(entry(turn))).collect();
+        Self { report: Report { job: Some(view.job.id.clone()), entries }, view }
+    }
 }
 
 impl Service {
@@ -110,6 +117,7 @@ impl Service {
 
     /// Journals the job and keeps it going. Its turns get their options from their hosts alone.
     pub async fn start(&self, mut order: Order, hosts: &[Host]) -> Result<Taken, Fault> {
+        check_request_id(order.request_id.as_deref())?;
         let timeout = self.jobs().fleet.limits.timeout_or(TURN_TIMEOUT);
         order.request.options = TurnOptions::default();
         order.request.handling = Handling::Hold;
@@ -117,7 +125,7 @@ impl Service {
         (order.waited, order.inventory) = (false, self.0.scope.inventory());
         let mut view = self.jobs().submit(&order, hosts).await?;
         self.confine(&mut view)?;
-        self.take_up(Work::Run(view)).await
+        Ok(self.take_up(Work::Run(view)).await?.0)
     }
 
     /// Answers the question that each task waits on, or starts its next turn. However the job was
@@ -128,18 +136,25 @@ impl Service {
         prompt: Arc<str>,
         request_id: Option<String>,
     ) -> Result<Taken, Fault> {
-        let now = self.confine(&mut view)?;
-        if let Some(Host { name, .. }) =
-            view.hosts.iter().find(|host| !host.launch.has_workspace_of(&now[&host.name].launch))
-        {
-            let job = &view.job.id;
-            let message = format!("job {job} works outside this server's workspace on {name}");
-            return Err(Fault::new(Code::BadRequest, message)
-                .hint(format!("a person can reply with `codex-fleet job reply {job}`")));
-        }
+        check_request_id(request_id.as_deref())?;
+        self.check_workspace(&mut view).await?;
         self.follow(&mut view).await?;
+        let rounds = view.turns.iter().map(|turn| (turn.position, turn.plan.round.clone()));
+        let earlier: HashMap<_, _> =
+            rounds.filter(|(_, round)| Some(round) != request_id.as_ref()).collect();
         let reply = self.jobs().reply(view, prompt, request_id, Until::End).await?;
-        self.take_up(Work::Reply(reply)).await
+        let (mut taken, silent) = self.take_up(Work::Reply(reply)).await?;
+        // Such a task may yet refuse the reply, and its next answer would pass for the reply's.
+        for (turn, entry) in taken.view.turns.iter().zip(&mut taken.report.entries) {
+            if silent.contains(&turn.position)
+                && earlier.get(&turn.position) == Some(&turn.plan.round)
+            {
+                let fault = Fault::new(Code::LinkLost, "the host has not taken the reply yet")
+                    .hint("repeat the call with the same `requestId`, which sends nothing twice");
+                Arc::make_mut(entry).outcome.error = Some(fault);
+            }
+        }
+        Ok(taken)
     }
 
     /// Brings the view up to date, and from now on keeps the journal so until its turns end. Only
@@ -162,6 +177,16 @@ impl Service {
                 return self.confine(view).map(drop);
             }
             tokio::time::sleep_until(deadline.min(Instant::now() + JOURNAL_PERIOD)).await;
+        }
+    }
+
+    /// For a front end that gives out the view's endings. Until then, `job prune` keeps them.
+    pub async fn mark_shown(&self, view: &View, reach: Reach) {
+        let ended = view.turns.iter().filter(|turn| turn.outcome.status.is_final());
+        let ended: Vec<_> = ended.map(|turn| turn.position).collect();
+        if !ended.is_empty() {
+            // If this fails, the job is only kept for longer.
+            let _ = self.jobs().journal.mark_shown(&view.job.id, &ended, reach).await;
         }
     }
 
@@ -196,25 +221,53 @@ impl Service {
         Ok(now)
     }
 
-    async fn take_up(&self, work: Work) -> Result<Taken, Fault> {
-        let mut view = work.view().clone();
-        let mut ended = self.begin_shift(work).first_word().await;
-        self.jobs().reload(&mut view).await?;
-        let entry =
-            |turn: &Turn| ended.remove(&turn.position).unwrap_or_else(|| Arc::new(Entry::of(turn)));
-        let entries = view.turns.iter().map(entry).collect();
-        Ok(Taken { tied: tied(&view), report: Report { job: Some(view.job.id), entries } })
+    /// Refuses a job whose workspace, or the folder of one of whose tasks, we would not work in.
+    async fn check_workspace(&self, view: &mut View) -> Result<(), Fault> {
+        let now = self.confine(view)?;
+        let (job, positions) = (&view.job, view.turns.iter().map(|turn| turn.position));
+        let positions: HashSet<_> = positions.collect();
+        let history = self.jobs().journal.history(&job.id).await?;
+        // A reply's `cwd` is wherever the first turn's has turned out to be.
+        let strays = history.iter().filter(|Turn { position, plan, .. }| {
+            positions.contains(position)
+                && plan.round == job.request_id
+                && plan.request.cwd.as_ref().is_some_and(|cwd| cwd.parse::<Subfolder>().is_err())
+        });
+        let hosts = view.hosts.iter();
+        let elsewhere = hosts.filter(|it| !it.launch.has_workspace_of(&now[&it.name].launch));
+        let mut names = elsewhere.map(|it| &it.name).chain(strays.map(|it| &it.plan.host));
+        let (Some(name), job) = (names.next(), &job.id) else { return Ok(()) };
+        let message = format!("job {job} works outside this server's workspace on {name}");
+        Err(Fault::new(Code::BadRequest, message)
+            .hint(format!("a person can reply with `codex-fleet job reply {job}`")))
     }
 
-    /// An inventory that cannot be read may be half saved, so it stops nothing.
+    /// Also gives the positions of the tasks that there is no word of yet.
+    async fn take_up(&self, work: Work) -> Result<(Taken, HashSet<u32>), Fault> {
+        let mut view = work.view().clone();
+        let News { silent, mut ended } = self.begin_shift(work).first_word().await;
+        self.jobs().reload(&mut view).await?;
+        let mut taken = Taken::from(view);
+        for (turn, entry) in taken.view.turns.iter().zip(&mut taken.report.entries) {
+            if let Some(ending) = ended.remove(&turn.position) {
+                *entry = ending;
+            }
+        }
+        Ok((taken, silent))
+    }
+
+    /// An inventory that cannot be read, or has only just changed, may be half saved. It stops nothing.
     async fn watch_inventory(self) {
         let Some(file) = self.0.scope.file() else { return };
-        let mut seen = None;
+        let look = || file.metadata().ok().map(|it| (it.modified().ok(), it.len()));
+        let (mut seen, mut heeded) = (None, None);
         loop {
             tokio::time::sleep(INVENTORY_PERIOD).await;
-            let stamp = file.metadata().ok().map(|it| (it.modified().ok(), it.len()));
-            if std::mem::replace(&mut seen, stamp) != stamp
+            let stamp = look();
+            if std::mem::replace(&mut seen, stamp) == stamp
+                && std::mem::replace(&mut heeded, stamp) != stamp
                 && let Ok(hosts) = self.hosts(None)
+                && look() == stamp
             {
                 let names: HashSet<_> = hosts.into_iter().map(|host| host.name).collect();
                 let mut leases = self.0.leases.lock().unwrap();
@@ -222,6 +275,19 @@ impl Service {
             }
         }
     }
+}
+
+/// The turn as a front end gives it out: with its request, though no command has shown that yet.
+pub fn entry(turn: &Turn) -> Entry {
+    let mut entry = Entry::of(turn);
+    if turn.outcome.status == Status::NeedsInput
+        && let mut result = turn.result()
+        && let Some(request) = result.unshown.take()
+    {
+        result.request = Some(request);
+        entry.outcome = entry.outcome.with_result(result);
+    }
+    entry
 }
 
 /// The hosts whose turns end with the process that started them: those without runners, and those
@@ -233,4 +299,12 @@ pub fn tied(view: &View) -> Vec<HostName> {
     };
     let names: HashSet<_> = view.turns.iter().filter(is_tied).map(|it| &it.plan.host).collect();
     view.hosts.iter().map(|host| &host.name).filter(|it| names.contains(it)).cloned().collect()
+}
+
+fn check_request_id(id: Option<&str>) -> Result<(), Fault> {
+    if id.is_some_and(|id| id.trim().is_empty() || id.len() > 200) {
+        return Err(Fault::new(Code::BadRequest, "`requestId` must have 1 to 200 bytes")
+            .hint("give a new, unique name, such as a UUID"));
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::inventory::{Host, Selection};
+use crate::inventory::{Host, Inventory, Selection};
 use crate::protocol::Fault;
 
 pub(super) struct Scope {
@@ -48,7 +48,7 @@ impl Scope {
     /// Less those that are disabled, gone, or now the name of another machine.
     pub fn now(&self) -> Result<Vec<Host>, Fault> {
         let listed = match &self.listing {
-            Some(listing) if self.members.iter().any(|it| it.is_listed) => listing.all_hosts()?,
+            Some(listing) if self.members.iter().any(|it| it.is_listed) => all_hosts(listing)?,
             _ => Vec::new(),
         };
         let mut listed: HashMap<_, _> =
@@ -58,5 +58,16 @@ impl Scope {
             false => Some(host.clone()),
         });
         Ok(hosts.filter(|host| !host.disabled).map(Host::anchored).collect())
+    }
+}
+
+/// To a command, an inventory without hosts is a mistake. Here its last host has been removed.
+fn all_hosts(listing: &Selection) -> Result<Vec<Host>, Fault> {
+    let is_empty = |file| {
+        Inventory::load(file, &listing.home).is_ok_and(|it| it.host_names().next().is_none())
+    };
+    match listing.all_hosts() {
+        Err(_) if listing.file().is_some_and(is_empty) => Ok(Vec::new()),
+        hosts => Ok(hosts?),
     }
 }

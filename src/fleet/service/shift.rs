@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::{FIRST_WORD, Service};
 use crate::fleet::job::{FollowUp, Jobs, Served, Until, View};
-use crate::fleet::{Entry, Event, Fleet, Limits};
+use crate::fleet::{Audience, Entry, Event, Fleet, Limits};
 use crate::journal::Turn;
 
 pub(super) enum Work {
@@ -17,12 +17,12 @@ pub(super) enum Work {
 
 pub(super) struct Shift(watch::Receiver<News>);
 
-#[derive(Default)]
-struct News {
-    /// The indexes of the tasks that there is no word of yet.
-    silent: HashSet<usize>,
-    /// By position.
-    ended: HashMap<u32, Arc<Entry>>,
+/// Of tasks, by their positions.
+#[derive(Clone, Default)]
+pub(super) struct News {
+    /// Those that there is no word of yet.
+    pub silent: HashSet<u32>,
+    pub ended: HashMap<u32, Arc<Entry>>,
 }
 
 /// What a shift knows of one of its tasks.
@@ -45,11 +45,11 @@ impl Work {
 }
 
 impl Shift {
-    /// Waits a few seconds at most for word of every task, and gives those that have ended.
-    pub async fn first_word(mut self) -> HashMap<u32, Arc<Entry>> {
+    /// Waits a few seconds at most for word of every task.
+    pub async fn first_word(mut self) -> News {
         let heard = async { self.0.wait_for(|news| news.silent.is_empty()).await.map(drop) };
         let _ = tokio::time::timeout(FIRST_WORD, heard).await;
-        self.0.borrow().ended.clone()
+        self.0.borrow().clone()
     }
 }
 
@@ -60,7 +60,7 @@ impl Service {
         if posts.is_empty() {
             return Shift(shift);
         }
-        news.send_modify(|news| news.silent.extend(0..posts.len()));
+        news.send_modify(|news| news.silent.extend(posts.iter().map(|post| post.position)));
 
         let (view, fleet) = (work.view_mut(), &self.jobs().fleet);
         let mut leases = self.0.leases.lock().unwrap();
@@ -75,7 +75,10 @@ impl Service {
         // As without `--wait`, every host gets its turn at once, and not when another's has ended.
         let limits = Limits { parallel: usize::MAX, ..fleet.limits.clone() };
         let (events, stream) = mpsc::channel(64);
-        let fleet = Fleet { limits, events: Some(events), streaming: true, ..fleet.clone() };
+        // It goes on while nobody looks, so nothing that it learns counts as shown.
+        let audience = Audience::Nobody;
+        let fleet =
+            Fleet { limits, audience, events: Some(events), streaming: true, ..fleet.clone() };
         let jobs = Jobs { fleet, ..self.jobs().clone() };
         self.0.tracker.spawn(self.clone().relay(view.job.id.clone(), posts, stream, hearing, news));
         self.0.tracker.spawn(async move {
@@ -118,7 +121,7 @@ impl Service {
         loop {
             let event = tokio::select! {
                 Some(index) = heard.recv() => {
-                    news.send_if_modified(|news| news.silent.remove(&index));
+                    news.send_if_modified(|news| news.silent.remove(&posts[index].position));
                     continue;
                 }
                 event = events.recv() => event,
@@ -128,7 +131,7 @@ impl Service {
                 let position = posts[*index].position;
                 self.discharge((job.clone(), position));
                 news.send_modify(|news| {
-                    news.silent.remove(index);
+                    news.silent.remove(&position);
                     news.ended.insert(position, entry.clone());
                 });
             }

@@ -1,7 +1,28 @@
 //! Codex itself as the client, from the table that `mcp install` wrote.
 
 use serde_json::json;
-use testbed::{CODEX, Fleet, OLD_CODEX, Run, Toybox};
+use testbed::{CODEX, Fleet, OLD_CODEX, Run, Setup, Toybox, Transport};
+
+#[test]
+fn a_turn_on_this_machine_outlives_the_codex_that_started_it() {
+    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let laptop = &fleet.controller;
+    fleet.run(["mcp", "install"]).ok().prints("for local");
+    let consent = "\n[mcp_servers.codex-fleet.tools.codex_job_start]\napproval_mode = 'approve'\n";
+    laptop.write(".codex/config.toml", laptop.read(".codex/config.toml") + consent);
+    laptop.sh("git clone -q repo other");
+
+    let prompt = "gate: go\nrun: pwd\noutput:";
+    let start = json!({"hosts": "local", "prompt": prompt, "requestId": "1", "worktree": false});
+    let script = format!("call: mcp__codex_fleet/codex_job_start {start}\noutput:");
+    let mut codex = laptop.command(testbed::codex(CODEX));
+    codex.current_dir(laptop.home.join("other"));
+    let required = "mcp_servers.codex-fleet.required=true";
+    Run::of(codex.args(["exec", "-c", required, &script])).ok().prints(r#""host":"local""#);
+    fleet.model.release("go");
+    fleet.run(["job", "wait", "1"]).ok().prints(&format!("{}/other", laptop.home.display()));
+    fleet.wait_until_idle();
+}
 
 #[test]
 fn codex_runs_a_job_through_the_installed_server() {

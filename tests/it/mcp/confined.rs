@@ -71,6 +71,17 @@ fn a_revoked_host_is_dropped_at_once() {
 }
 
 #[test]
+fn the_last_host_can_be_removed_too() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let mut agent = Agent::start(&fleet, &[]);
+    agent.begin("gate: never");
+    fleet.model.wait_at("never", 1);
+    std::fs::write(&fleet.inventory, "").unwrap();
+    fleet.wait_until_idle();
+    assert!(agent.refusal("fleet_hosts", json!({})).contains("since this server started"));
+}
+
+#[test]
 fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
     let fleet = Fleet::start(3, Toybox::Builtin);
     fleet.configure("[hosts.host2]\nsandbox = 'read-only'");
@@ -95,7 +106,10 @@ fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
     }
     fleet.run(["-H", "host1", "turn", "run", "hi", "--cwd", "~", "--wait"]).ok();
     let reply = json!({"job": "last", "prompt": "hi", "requestId": "1"});
-    assert!(agent.refusal("codex_job_reply", reply).contains("outside this server's workspace"));
+    assert!(agent.refusal("codex_job_reply", reply.clone()).contains("outside this server's"));
+    fleet.controller.write("tasks.jsonl", r#"{"prompt": "hi", "cwd": ".."}"#);
+    fleet.run(["-H", "host1", "turn", "run", "--tasks", "tasks.jsonl", "--wait"]).ok();
+    assert!(agent.refusal("codex_job_reply", reply).contains("outside this server's"));
 }
 
 #[test]

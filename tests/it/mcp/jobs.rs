@@ -1,9 +1,9 @@
 //! Jobs through the tools, and the same jobs on the command line.
 
 use serde_json::json;
-use testbed::{Fleet, Rpc, Signal, Toybox};
+use testbed::{Fleet, Run, Setup, Signal, Toybox, Transport, eventually};
 
-use super::{Agent, column, has_note, needs_input};
+use super::{Agent, bare_server, column, fit_a_door, has_note, needs_input};
 
 /// `host1` has runners, and `host2` has none.
 fn mixed() -> Fleet {
@@ -60,6 +60,64 @@ fn a_job_is_started_once_followed_reviewed_and_replied_to() {
     assert_eq!(fleet.model.turns().len(), 4);
 }
 
+testbed::matrix!(all: the_tools_work_on_every_kind_of_host);
+
+fn the_tools_work_on_every_kind_of_host(setup: Setup) {
+    let fleet = setup.start();
+    let host = &fleet.hosts[0];
+    let config = fleet.model.codex_config(&host.name);
+    host.write(".codex/config.toml", format!("sandbox_mode = 'workspace-write'\n{config}"));
+    host.sh("cd repo && mkdir app && touch app/old && git add app && git commit -qm app");
+    let mut agent = Agent::start(&fleet, &[]);
+    assert_eq!(agent.call("codex_folders", json!({}))["folders"], json!(["app"]));
+
+    let start = json!({"hosts": "all", "prompt": "write: new yes", "requestId": "1", "cwd": "app"});
+    let started = agent.call("codex_job_start", start);
+    assert_eq!(agent.finish(started)["statuses"], json!({"ok": host.name}));
+    let reply = json!({"job": "1", "prompt": "write: newer yes", "requestId": "2"});
+    let replied = agent.call("codex_job_reply", reply);
+    assert_eq!(agent.finish(replied)["statuses"], json!({"ok": host.name}));
+    let changes = agent.call("codex_job_changes", json!({"job": "1"}));
+    assert_eq!(column(&changes, "/result/files"), [json!(["app/new", "app/newer"])]);
+    assert_eq!(host.sh("ls repo/app"), "old");
+}
+
+#[test]
+fn an_answer_is_kept_until_the_agent_has_had_it() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let mut agent = Agent::start(&fleet, &[]);
+    let started = agent.begin("gate: go");
+    fleet.model.release("go");
+    let would_prune = || {
+        let plan = fleet.run(["job", "prune", "--older-than-days", "0", "--dry-run", "--json"]);
+        !plan.results().is_empty()
+    };
+    // With no hosts selected this asks none, so it is the server that learns of the end.
+    eventually("the end is journaled", || {
+        let listed = Run::of(fleet.bare_command().args(["job", "list", "--json"])).json();
+        listed["jobs"][0]["statuses"]["ok"] == 1
+    });
+    fleet.wait_until_idle();
+    assert!(!would_prune());
+    agent.finish(started);
+    assert!(would_prune());
+}
+
+#[test]
+fn a_reply_that_a_slow_host_has_not_taken_says_so() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    fit_a_door(&fleet);
+    fleet.run(["turn", "run", "gate: never"]).ok();
+    fleet.host("host1").write("shut", "");
+    let mut agent = Agent::start(&fleet, &["--connect-timeout", "0"]);
+    let reply = json!({"job": "last", "prompt": "hi", "requestId": "1"});
+    assert_eq!(column(&agent.call("codex_job_reply", reply.clone()), "/error/code"), ["link_lost"]);
+    fleet.host("host1").sh("rm shut");
+    eventually("the reply is refused", || {
+        column(&agent.call("codex_job_reply", reply.clone()), "/error/code") == ["bad_request"]
+    });
+}
+
 #[test]
 fn a_job_of_the_command_line_is_answered_and_canceled() {
     let fleet = Fleet::start(1, Toybox::Builtin);
@@ -111,12 +169,7 @@ fn permission_comes_only_from_a_person_who_has_seen_the_request() {
 fn at_its_end_the_server_stops_what_it_supervises_and_leaves_runners() {
     let fleet = mixed();
     for (gate, signal) in [("closed", None), ("signalled", Some(Signal::TERM))] {
-        let mut server = Rpc::start(fleet.command().args(["mcp", "serve"]));
-        let client = json!({"name": "test", "version": "0"});
-        let hello =
-            json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
-        server.call("initialize", hello);
-        server.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+        let mut server = bare_server(&fleet);
         let arguments =
             json!({"hosts": "all", "prompt": format!("gate: {gate}"), "requestId": gate});
         server.call("tools/call", json!({"name": "codex_job_start", "arguments": arguments}));

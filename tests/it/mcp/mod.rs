@@ -9,7 +9,7 @@ mod workspace;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Running};
+use testbed::{Fleet, Rpc, Running};
 
 /// The official Python client, with a server of its own.
 struct Agent {
@@ -84,6 +84,24 @@ impl Agent {
         let call = json!({"name": name, "arguments": arguments});
         self.client.send(format!("{call}\n")).event(|_| true)
     }
+}
+
+/// A server in session with a client that sends only what it is told to.
+fn bare_server(fleet: &Fleet) -> Rpc {
+    let mut server = Rpc::start(fleet.command().args(["mcp", "serve"]));
+    let client = json!({"name": "test", "version": "0"});
+    let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
+    server.call("initialize", hello);
+    server.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+    server
+}
+
+/// Makes `host1` a `connect` host. While `~/shut` is there, whoever connects makes `~/knock` and waits.
+fn fit_a_door(fleet: &Fleet) {
+    let host = fleet.host("host1");
+    let wait = r#"cd "${0%/*}"; while [ -e shut ]; do : >knock; sleep 0.05; done; exec "$@""#;
+    let door = host.script("door", wait).display().to_string();
+    fleet.configure(&format!("hosts.host1.connect = {:?}", [vec![door], host.connect()].concat()));
 }
 
 /// One field of each result, by its JSON pointer.

@@ -1,9 +1,9 @@
 //! Delegations, the queue and overlap, through the tools.
 
 use serde_json::json;
-use testbed::{Dialect, Fleet, Toybox};
+use testbed::{Dialect, Fleet, Setup, Toybox, Transport, eventually};
 
-use super::{Agent, column};
+use super::{Agent, bare_server, column, fit_a_door};
 
 #[test]
 fn delegations_are_started_listed_and_read_on_either_toybox() {
@@ -32,7 +32,7 @@ fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all()
         fleet.run(["deferred", "create", prompt, "--id", id]).ok();
     }
     fleet.run(["deferred", "run-due"]).ok();
-    testbed::eventually("all have ended", || {
+    eventually("all have ended", || {
         let listed = fleet.run(["deferred", "list", "--json"]).ok().stdout;
         listed.matches(r#""status": "completed""#).count() == 6
     });
@@ -62,6 +62,34 @@ fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all()
     assert_eq!(column(&again, "/result/intents"), [json!([]), json!([])]);
     let theirs = fleet.run(["deferred", "collect", "--json"]).ok().json();
     assert!(column(&theirs, "/result/intents/2").iter().all(|third| !third.is_null()));
+}
+
+#[test]
+fn neither_a_canceled_collect_nor_dead_hosts_cost_a_result() {
+    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let host = fleet.host("host1");
+    fit_a_door(&fleet);
+    fleet.run(["deferred", "create", "huge: 9000"]).ok();
+    eventually("it has ended", || {
+        fleet.run(["deferred", "list", "--json"]).ok().stdout.contains(r#""status": "completed""#)
+    });
+    fleet.configure("[hosts.'dead[001-120]']\nconnect = ['false']");
+    let mut server = bare_server(&fleet);
+    let collect = |hosts| json!({"name": "fleet_collect", "arguments": {"hosts": hosts}});
+
+    host.write("shut", "");
+    let id = server.request("tools/call", collect("host1"));
+    eventually("it has the cursor", || host.home.join("knock").exists());
+    let (method, params) = ("notifications/cancelled", json!({"requestId": id}));
+    server.send(json!({"jsonrpc": "2.0", "method": method, "params": params}));
+    server.call("ping", json!({}));
+    host.sh("rm shut");
+
+    let answer = server.call("tools/call", collect("all"))["structuredContent"].take();
+    assert_eq!(answer["results"][0]["result"]["intents"][0]["finalMessage"], "x".repeat(9000));
+    assert!(answer["next"].is_null() && answer.to_string().len() < 32_000);
+    let again = server.call("tools/call", collect("host1"))["structuredContent"].take();
+    assert_eq!(column(&again, "/result/intents"), [json!([])]);
 }
 
 #[test]

@@ -128,6 +128,7 @@ fn bad_bodies_are_refused_by_name() {
         (json!({"prompt": "hi", "hosts": ["local"], "sandbox": "danger-full-access"}), "sandbox"),
         (json!({"prompt": "hi", "hosts": ["local"], "verify": "true"}), "verify"),
         (json!({"prompt": " ", "hosts": ["local"]}), "empty"),
+        (json!({"prompt": "hi", "hosts": ["local"], "requestId": ""}), "requestId"),
         (json!({"prompt": "hi", "hosts": []}), "no host"),
         (json!({"prompt": "hi", "hosts": ["elsewhere"]}), "elsewhere"),
     ] {

@@ -80,6 +80,38 @@ fn an_answer_goes_only_to_the_request_that_it_names() {
 }
 
 #[test]
+fn what_the_server_follows_with_no_page_open_has_not_been_shown() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let server = Server::start(fleet.command(), &[]);
+    let reaches = |status: &str| {
+        eventually(status, || server.get("/api/jobs").json()["jobs"][0]["statuses"][status] == 1)
+    };
+    fleet.run(["turn", "run", "gate: go\nescalate: touch ~/outside\ngate: end"]).ok();
+    fleet.model.release("go");
+    reaches("needs_input");
+    fleet.run(["job", "approve", "last"]).exits(4).prints("touch ~/outside");
+    fleet.run(["job", "approve", "last"]).ok();
+
+    fleet.model.release("end");
+    reaches("ok");
+    fleet.wait_until_idle();
+    let prune = || fleet.run(["job", "prune", "--older-than-days", "0", "--json"]).ok().results();
+    assert!(prune().is_empty());
+    server.get("/api/jobs/last").is(200);
+    assert_eq!(prune().len(), 1);
+}
+
+#[test]
+fn a_server_under_nohup_outlives_a_hangup() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let mut program = fleet.controller.command("nohup");
+    program.arg(testbed::codex_fleet()).arg("-i").arg(&fleet.inventory);
+    let server = Server::start(program, &[]);
+    server.process.signal(Signal::HUP);
+    assert_eq!(server.post("/api/preflight", "").is(200).json()["results"][0]["status"], "ok");
+}
+
+#[test]
 fn a_server_keeps_to_its_hosts_and_drops_a_revoked_one() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     let job = |hosts| {
