@@ -139,7 +139,8 @@ impl Server {
         let mut answer = Answer::of(&report, |entry| {
             let mut diff: DiffResult = entry.outcome.result_as()?;
             if let Some(file) = &review.file {
-                diff.patch = diff.patch.map(|patch| patch_of(file, &diff.files, &patch));
+                let parts = diff.by_file().filter(|(name, _)| *name == file);
+                diff.patch = parts.map(|(_, part)| part).collect::<Option<_>>().or(diff.patch);
             }
             Some(json!(diff))
         });
@@ -185,19 +186,4 @@ impl Server {
         view.narrow(part.hosts.as_ref().map(Hosts::pattern).as_deref(), part.task.as_slice())?;
         Ok(view)
     }
-}
-
-/// A patch has a section for each of its files, in their order. That finds one whose name git quotes.
-fn patch_of(file: &str, files: &[String], patch: &str) -> String {
-    let mut sections = files.iter();
-    let mut is_wanted = false;
-    let lines = patch.split_inclusive('\n').filter(|line| {
-        if line.starts_with("diff --git ") {
-            let is_its_turn = sections.next().is_some_and(|it| it == file);
-            is_wanted =
-                line.ends_with(&format!(" b/{file}\n")) || (line.ends_with("\"\n") && is_its_turn);
-        }
-        is_wanted
-    });
-    lines.collect()
 }

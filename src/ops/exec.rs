@@ -19,7 +19,7 @@ pub async fn exec(site: &Site, folder: Folder, shell_text: &str) -> Result<Outco
     let result = ExecResult {
         exit_code: output.code,
         stdout: output.text().into_owned(),
-        stderr: mask_secrets(&String::from_utf8_lossy(&output.stderr)).into_owned(),
+        stderr: mask_secrets(&String::from_utf8_lossy(&output.stderr)),
     };
     Ok(match output.code {
         0 => Outcome::ok(result),

@@ -83,7 +83,7 @@ pub(super) async fn verify(talk: &mut Talk<'_>, command: &str) -> Result<Verify,
     let [stdout, stderr] = ["stdout", "stderr"].map(|key| reply[key].as_str().unwrap_or_default());
     let (output, status) = stdout.rsplit_once(&mark).ok_or_else(|| failed(stderr))?;
     let exit_code = status.trim().parse().map_err(|_| failed(stderr))?;
-    Ok(Verify { exit_code, output: mask_secrets(output.trim_end()).into_owned() })
+    Ok(Verify { exit_code, output: mask_secrets(output.trim_end()) })
 }
 
 /// A schema that may refer only to itself: no file or URL is read.

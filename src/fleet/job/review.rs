@@ -64,12 +64,14 @@ impl DiffResult {
         }
     }
 
-    /// Each file, with its part of the patch if that is here.
-    fn by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
-        let patch = self.patch.as_deref().and_then(|patch| patch.strip_prefix("diff --git "));
-        let parts: Vec<_> = patch.iter().flat_map(|patch| patch.split("\ndiff --git ")).collect();
-        let parts = if parts.len() == self.files.len() { parts } else { Vec::new() };
-        let part = move |n| parts.get(n).map(|part: &&str| part.trim_end_matches('\n'));
+    /// Each file, with its part of the patch if that is here. The parts are in the files' order,
+    /// which finds even one whose name git quotes.
+    pub fn by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
+        let patch = self.patch.as_deref().unwrap_or_default();
+        let starts = patch.match_indices("\ndiff --git ").map(|(newline, _)| newline + 1);
+        let bounds: Vec<_> = [0].into_iter().chain(starts).chain([patch.len()]).collect();
+        let is_whole = self.patch.is_some() && bounds.len() == self.files.len() + 1;
+        let part = move |n: usize| is_whole.then(|| &patch[bounds[n]..bounds[n + 1]]);
         self.files.iter().enumerate().map(move |(n, file)| (file, part(n)))
     }
 }
@@ -165,7 +167,7 @@ impl Jobs {
                 }
                 (Some(patch), Patches::ForDisplay(_)) => {
                     result.patch =
-                        Some(mask_secrets(&String::from_utf8_lossy(&patch)).into_owned());
+                        Some(mask_secrets(&String::from_utf8_lossy(&patch)));
                 }
                 (Some(patch), Patches::Exact) => {
                     result.patch = Some(String::from_utf8_lossy(&patch).into_owned());
