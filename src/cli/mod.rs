@@ -13,6 +13,7 @@ mod hosts;
 mod input;
 mod install;
 mod job;
+mod line;
 mod manual;
 mod mcp;
 mod output;
@@ -23,10 +24,7 @@ mod toybox;
 mod turn;
 mod usage;
 
-use std::ffi::OsStr;
-
-use clap::error::ErrorKind;
-use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::context::Context;
 use self::error::{Error, Exit};
@@ -83,7 +81,7 @@ enum Command {
 
 pub fn main() -> ! {
     clap_complete::CompleteEnv::with_factory(Cli::command).var(completions::VARIABLE).complete();
-    let Cli { command, global } = parse();
+    let Cli { command, global } = line::parse();
     // What stays on a host must stay small. A controller has use for its cores.
     let mut runtime = match command {
         Command::Toybox(_) => tokio::runtime::Builder::new_current_thread(),
@@ -95,31 +93,6 @@ pub fn main() -> ! {
         runtime.block_on(command.run(&context)).unwrap_or_else(|error| error.report(&context));
     // Returning would wait for threads that are reading stdin or waiting on a lock.
     context.screen.leave(output::conclude(exit))
-}
-
-fn parse() -> Cli {
-    let mut command = Cli::command();
-    let matches = command.get_matches_mut();
-    match empty_option(&command, &matches) {
-        None => Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
-        Some(name) => {
-            let message = format!("--{name} is empty; is a variable unset?");
-            command.error(ErrorKind::InvalidValue, message).exit()
-        }
-    }
-}
-
-/// `--cwd "$UNSET"` must not come to mean the home, nor `--verify "$UNSET"` pass.
-fn empty_option(command: &clap::Command, matches: &ArgMatches) -> Option<String> {
-    let is_empty = |arg: &&Arg| {
-        let values = matches.try_get_raw(arg.get_id().as_str()).ok().flatten();
-        values.is_some_and(|mut values| values.all(OsStr::is_empty))
-    };
-    let here = command.get_arguments().filter(is_empty).find_map(Arg::get_long);
-    here.map(str::to_owned).or_else(|| {
-        let (name, matches) = matches.subcommand()?;
-        empty_option(command.find_subcommand(name)?, matches)
-    })
 }
 
 impl Command {

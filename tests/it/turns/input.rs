@@ -1,6 +1,6 @@
 //! Prompts as people give them, and bad usage.
 
-use testbed::{Fleet, Toybox};
+use testbed::{Fleet, Run, Toybox};
 
 #[test]
 fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
@@ -54,11 +54,16 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", "hi", "--verify", ""], "--verify is empty"),
         (&["--cwd", "", "exec", "true"], "--cwd is empty"),
         (&["job", "cancel", "last", "-H", ""], "--hosts is empty"),
+        (&["-H", "!host1", "exec", "-H", "all", "true"], "cannot be used multiple times"),
+        (&["--cwd", "a", "turn", "--cwd", "b", "run", "hi"], "cannot be used multiple times"),
+        (&["--json", "hosts", "list", "--jsonl"], "cannot be used with"),
         (&["app", "config/read", "{"], "not JSON"),
         (&["job", "wait", "nosuch"], "no job \"nosuch\""),
     ] {
         fleet.run(args).exits(2).warns(words);
     }
+    let spread = "--ssh turn turn --ssh run run hi --ssh hi --dry-run".split(' ');
+    Run::of(fleet.bare_command().args(spread)).ok().prints("turn,run,hi");
     fleet
         .run(["turn", "run", "say: {{ host }}", "--template", "--dry-run"])
         .ok()
