@@ -227,8 +227,9 @@ fn listen(mut child: Child, events: &Sender<Event>, hear: fn(Heard)) {
         }
     }
     let status = child.wait().unwrap();
-    hear(Heard::Exit(status));
+    // In this order, so that a client that has heard of the exit gets a new process.
     let _ = events.send(Event::Exit(status));
+    hear(Heard::Exit(status));
 }
 
 /// The name of the signal that ended a process.
