@@ -89,4 +89,4 @@ dist-test:
 # The release build beside its peers, on a quiet machine. make bench ARGS='--small exec'
 bench:
 	@tests/setup.sh bench
-	folder=$$(.ci/dist.sh build --examples) && TESTBED_TOOLS="$(TOOLS)" "$$folder/examples/testbed" bench $(ARGS)
+	folder=$$(.ci/dist.sh build --bins --examples) && TESTBED_TOOLS="$(TOOLS)" "$$folder/examples/testbed" bench $(ARGS)

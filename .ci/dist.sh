@@ -1,7 +1,7 @@
 #!/bin/sh
 # The release build. On Linux it is static, so that `install` can put it on any distribution.
 #
-#   .ci/dist.sh build [OPTION...]  builds for this machine, with more options for cargo; prints the folder
+#   .ci/dist.sh build [OPTION...]  builds for this machine, with these options for cargo; prints the folder
 #   .ci/dist.sh pack [FILE...]     makes the archive in target/dist, and prints its path
 #
 # Each FILE is a build for other hosts, named codex-fleet-TARGET. It goes beside the program, where
@@ -15,12 +15,12 @@ root=${CARGO_TARGET_DIR:-$PWD/target}
 build() {
     # With --target the flag spares build scripts and macros, which cannot be static.
     case $target in *-linux-*) export RUSTFLAGS="${RUSTFLAGS-} -C target-feature=+crt-static" ;; esac
-    cargo build --locked --release --target "$target" --bins "$@" >&2 || exit
+    cargo build --locked --release --target "$target" "$@" >&2 || exit
     echo "$root/$target/release"
 }
 
 pack() {
-    program=$(build)/codex-fleet
+    program=$(build --bins)/codex-fleet
     name=codex-fleet-$("$program" --version | cut -d' ' -f2)-$target
     folder=$root/dist/$name
     rm -rf "$folder"

@@ -25,7 +25,7 @@ jobs:
         run: make dist-test
         env:
           SUDO: sudo
-      - run: cp "$(.ci/dist.sh build)/codex-fleet" "codex-fleet-$(rustc --print host-tuple)"
+      - run: cp "$(.ci/dist.sh build --bins)/codex-fleet" "codex-fleet-$(rustc --print host-tuple)"
       - uses: actions/upload-artifact@v4
         with:
           name: program-${{ matrix.runner }}

@@ -78,7 +78,7 @@ impl Session {
         } else if self.kind() == ToyboxKind::Builtin {
             "`codex-fleet workspace methods` lists what it has"
         } else {
-            "run `codex-fleet install` on these hosts to give them the built-in toybox"
+            "run `codex-fleet install` on these hosts for the built-in toybox"
         };
         Err(Fault::new(Code::Unsupported, message).hint(hint))
     }

@@ -141,6 +141,6 @@ fn create_says_what_it_understood_and_refuses_what_it_does_not() {
 #[test]
 fn a_host_without_a_toybox_is_told_how_to_get_a_queue() {
     let fleet = Fleet::start(1, Toybox::None);
-    fleet.run(["deferred", "create", "hi"]).exits(1).warns("codex-fleet install");
+    fleet.run(["deferred", "create", "hi"]).exits(1).warns("fleet.toml install`");
     assert!(!fleet.host("host1").workspace().join(".codex").exists());
 }

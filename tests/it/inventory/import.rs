@@ -97,7 +97,7 @@ fn a_refusal_changes_nothing() {
     for (inventory, source, said) in [
         ("", "a\n\n  10.0.0.1 db\n", "source:3: \"10.0.0.1 db\" cannot name a host"),
         ("", "a\n-v\n", "source:2: \"-v\" cannot name a host"),
-        ("", "[web]\na\n", "ansible-inventory --list"),
+        ("", "[web]\na\n", "ansible-inventory -i FILE --list"),
         ("", "# none\n", "found no host to import in source"),
         ("", "Host *\n  User me\n", "found no host to import in source"),
         ("", "{\"web\": {\"hosts\": [\"a\"", "line 1 column"),
