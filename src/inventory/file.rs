@@ -11,6 +11,7 @@ use toml::de::DeTable;
 use super::entry::{Entry, Field, Owner, Way, unquoted_name};
 use super::error::quoted;
 use super::host::check_name;
+use super::pattern::Scope;
 use super::settings::Stack;
 use super::source::Source;
 use super::{ALL, Error, Host, HostName, LOCAL, MAX_HOSTS, Settings, range};
@@ -61,16 +62,29 @@ impl Inventory {
         &self.defaults.settings
     }
 
-    /// Every host, with `flags` above the file's settings and the environment below them.
+    /// What a pattern can name here.
+    pub(super) fn scope(&self, place: String) -> Scope<'_> {
+        let members = self.members.iter().map(|(name, it)| (name.as_str(), self.groups_of(it)));
+        Scope::new(members, place).with_groups(self.group_names())
+    }
+
+    /// The hosts whose positions are picked, with `flags` above the file's settings and the
+    /// environment below them.
     pub(super) fn hosts<'a>(
         &self,
+        is_picked: impl Fn(usize) -> bool,
         flags: &Settings,
         environment: impl Fn(&Route) -> &'a Settings,
     ) -> Vec<Host> {
-        let resolve = |(name, member): (_, &Member)| {
+        let resolve = |(_, (name, member)): (_, (_, &Member))| {
             self.resolve(name, member, flags, environment(member.route()))
         };
-        self.members.iter().map(resolve).collect()
+        self.members
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| is_picked(*index))
+            .map(resolve)
+            .collect()
     }
 
     pub(super) fn parse(source: &Source, home: &Path) -> Result<Self, Error> {
@@ -205,13 +219,18 @@ impl Inventory {
         Ok(())
     }
 
+    fn groups_of<'a>(&'a self, member: &'a Member) -> impl Iterator<Item = &'a str> {
+        let groups = member.entries().flat_map(|index| &self.entries[index].groups);
+        groups.map(|group| group.get_ref().as_str())
+    }
+
     fn resolve(&self, name: &HostName, member: &Member, over: &Settings, under: &Settings) -> Host {
-        let entries = || member.entries().map(|index| &self.entries[index]);
-        let named = || entries().flat_map(|entry| &entry.groups).map(Spanned::get_ref);
+        let entries = member.entries().map(|index| &self.entries[index]);
+        let named = || self.groups_of(member);
         let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
-        let tables = [&self.defaults].into_iter().chain(groups).chain(entries());
+        let tables = [&self.defaults].into_iter().chain(groups).chain(entries);
         let layers = [under].into_iter().chain(tables.map(|table| &table.settings)).chain([over]);
-        let groups = named().collect::<IndexSet<_>>().into_iter().cloned().collect();
+        let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
         Stack(layers.collect()).host(name.clone(), member.route().clone(), groups)
     }
 }
@@ -324,7 +343,7 @@ env.A = "\u001b"
     fn parse(text: &str) -> Result<Vec<Host>, Error> {
         let source = Source::decode(Path::new("/f"), text.as_bytes())?;
         let unset = Settings::default();
-        Ok(Inventory::parse(&source, Path::new("/"))?.hosts(&unset, |_| &unset))
+        Ok(Inventory::parse(&source, Path::new("/"))?.hosts(|_| true, &unset, |_| &unset))
     }
 
     #[test]

@@ -11,7 +11,8 @@ use super::{ALL, Error, Host, HostName, MAX_HOSTS, fold, range};
 /// Those of `hosts` that `pattern` picks, in their order.
 pub fn narrow(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, Error> {
     let names = fold(hosts.iter().map(|host| host.name.as_str()));
-    let scope = Scope::new(hosts, format!("among {}", crate::text::one_line(&names, 80)));
+    let members = hosts.iter().map(|it| (it.name.as_str(), it.groups.iter().map(String::as_str)));
+    let scope = Scope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
     let picked = pattern.parse::<Pattern>()?.pick(&scope)?;
     Ok(hosts.iter().zip(picked).filter(|(_, is)| *is).map(|(host, _)| host.name.clone()).collect())
 }
@@ -23,7 +24,7 @@ pub(super) struct Pattern {
 
 /// What the words of a pattern can mean.
 pub(super) struct Scope<'a> {
-    hosts: &'a [Host],
+    hosts: Vec<&'a str>,
     /// For each host and group, positions in `hosts`.
     names: IndexMap<&'a str, Vec<usize>>,
     /// How many of `hosts`, from the first, `all` and globs reach.
@@ -33,14 +34,20 @@ pub(super) struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(hosts: &'a [Host], place: String) -> Self {
-        let mut names: IndexMap<_, Vec<_>> = IndexMap::with_capacity(hosts.len());
-        for (index, host) in hosts.iter().enumerate() {
-            for name in host.groups.iter().map(String::as_str).chain([host.name.as_str()]) {
-                names.entry(name).or_default().push(index);
+    /// Each of `members` is a host's name and its groups.
+    pub fn new(
+        members: impl ExactSizeIterator<Item = (&'a str, impl Iterator<Item = &'a str>)>,
+        place: String,
+    ) -> Self {
+        let mut names: IndexMap<_, Vec<_>> = IndexMap::with_capacity(members.len());
+        let mut hosts = Vec::with_capacity(members.len());
+        for (host, groups) in members {
+            for name in groups.chain([host]) {
+                names.entry(name).or_default().push(hosts.len());
             }
+            hosts.push(host);
         }
-        Self { hosts, names, listed: hosts.len(), place }
+        Self { listed: hosts.len(), hosts, names, place }
     }
 
     /// Adds groups that may have no host.
@@ -51,9 +58,13 @@ impl<'a> Scope<'a> {
         self
     }
 
-    /// Hosts past the first `listed` answer only to their names.
-    pub fn listing(self, listed: usize) -> Self {
-        Self { listed, ..self }
+    /// Adds a last host that answers only to its name, unless that name is taken.
+    pub fn with_unlisted(mut self, name: &'a str) -> Self {
+        if !self.names.contains_key(name) {
+            self.names.insert(name, vec![self.hosts.len()]);
+            self.hosts.push(name);
+        }
+        self
     }
 
     fn find(&self, word: &str) -> Option<Vec<usize>> {
@@ -61,7 +72,7 @@ impl<'a> Scope<'a> {
             Some((0..self.listed).collect())
         } else if is_glob(word) {
             let glob = WildMatch::new(word);
-            let matches = |index: &usize| glob.matches(self.hosts[*index].name.as_str());
+            let matches = |index: &usize| glob.matches(self.hosts[*index]);
             Some((0..self.listed).filter(matches).collect())
                 .filter(|found: &Vec<_>| !found.is_empty())
         } else {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 
 use super::file::ssh_route;
-use super::pattern::{Pattern, Scope};
+use super::pattern::Pattern;
 use super::settings::Stack;
 use super::{ALL, Error, Host, Inventory, LOCAL, MAX_HOSTS, Settings, fold, range};
 use crate::transport::Route;
@@ -82,22 +82,18 @@ impl Selection {
     fn listed(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
         let parsed: Pattern = pattern.parse()?;
         let inventory = Inventory::load(path, &self.home)?;
-        let mut hosts = inventory.hosts(&self.flags, |route| self.environment(route));
-        let listed = hosts.len();
+        let listed = inventory.host_names().count();
         if listed == 0 && pattern != LOCAL {
             return Err(Error::new(format!("there are no hosts {}", self.place())).with_hint(
                 "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
             ));
         }
-        if pattern == ALL {
-            return Ok(hosts);
-        }
-        if inventory.host(LOCAL).is_none() && inventory.group_names().all(|name| name != LOCAL) {
+        let picked = parsed.pick(&inventory.scope(self.place()).with_unlisted(LOCAL))?;
+        let mut hosts =
+            inventory.hosts(|index| picked[index], &self.flags, |route| self.environment(route));
+        if picked.get(listed) == Some(&true) {
             hosts.push(self.unlisted(LOCAL, Route::Local)?);
         }
-        let scope = Scope::new(&hosts, self.place()).listing(listed);
-        let mut picked = parsed.pick(&scope.with_groups(inventory.group_names()))?.into_iter();
-        hosts.retain(|_| picked.next() == Some(true));
         Ok(hosts)
     }
 
