@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::{Method, StatusCode};
+use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
@@ -82,6 +82,19 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 /// The shape of `--json`.
 pub fn results(report: &Report) -> Json<Value> {
     Json(json!({"job": report.job, "results": report.entries}))
+}
+
+/// Gives axum's own refusals, of a method, a path or a query, the shape of ours.
+pub async fn reword(response: Response) -> Response {
+    let (status, kind) = (response.status(), response.headers().get(header::CONTENT_TYPE));
+    if !status.is_client_error() || kind.is_some_and(|kind| kind == "application/json") {
+        return response;
+    }
+    match axum::body::to_bytes(response.into_body(), BODY_LIMIT).await {
+        Ok(words) if !words.is_empty() => Refusal::new(status, String::from_utf8_lossy(&words)),
+        _ => Refusal::new(status, status.to_string()),
+    }
+    .into_response()
 }
 
 /// A request that changes something is carried out whole, though its page be closed meanwhile.

@@ -66,6 +66,7 @@ impl Server {
             .route("/events", get(stream::events))
             .route("/{*rest}", any(async || Refusal::new(StatusCode::NOT_FOUND, "no such route")))
             .layer(DefaultBodyLimit::max(BODY_LIMIT))
+            .layer(axum::middleware::map_response(api::reword))
             .layer(axum::middleware::from_fn(api::see_through))
             .with_state(hub.clone());
         let guard = Guard::new(address.port());

@@ -13,6 +13,13 @@ fn codex_toys_routes_reach_every_kind_of_host() {
     let server = Server::start(fleet.command(), &["--allow-rpc"]);
     server.get("/api/status").is(400).says("several hosts");
     server.get("/api/hosts/host*/status").is(404);
+    for (reply, status, cause) in [
+        (server.post("/api/events", ""), 405, "Method"),
+        (server.get("/api/events?job=a&job=b"), 400, "duplicate field `job`"),
+        (server.get("/api/jobs/%ff"), 400, "UTF-8"),
+    ] {
+        assert_eq!(reply.is(status).says(cause).json()["code"], "bad_request");
+    }
 
     for host in ["host1", "host2", "host3"] {
         let api = format!("/api/hosts/{host}");
