@@ -9,14 +9,18 @@ pub use shell::{quote, quote_all, quote_path};
 pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out};
 
 #[derive(Debug, thiserror::Error)]
-#[error("this is not UTF-8 text")]
+#[error("this is not UTF-8 text{}", if *.has_nul { ": it has a NUL" } else { "" })]
 pub struct NotText {
     pub line: usize,
+    has_nul: bool,
 }
 
 /// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
-    let at = |offset: usize| NotText { line: bytes[..offset].split(|byte| *byte == b'\n').count() };
+    let at = |offset: usize| NotText {
+        line: bytes[..offset].split(|byte| *byte == b'\n').count(),
+        has_nul: bytes[offset] == 0,
+    };
     let text = str::from_utf8(bytes).map_err(|error| at(error.valid_up_to()))?;
     match text.find('\0') {
         Some(nul) => Err(at(nul)),

@@ -32,7 +32,7 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", "--prompt-file", &long], "Codex takes 1048576"),
         (&["turn", "run", "--prompt-file", "/dev/zero"], "too large"),
         (&["turn", "run", "--prompt-file", &utf16], "save it as UTF-8"),
-        (&["turn", "run", "--prompt-file", &unmarked], "save it as UTF-8"),
+        (&["turn", "run", "--prompt-file", &unmarked], "it has a NUL"),
         (&["turn", "run", "--tasks", &latin], "latin:2: this is not UTF-8"),
         (&["job", "prune", "--force"], "--older-than-days"),
         (&["turn", "run", "--prompt-file", "missing"], "cannot read missing"),
