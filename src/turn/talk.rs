@@ -224,11 +224,14 @@ impl<'a> Talk<'a> {
                 self.respond(ask.rpc_id.clone(), Ok(ask.response(&answer)));
             }
         }
-        if self.requests > REQUEST_LIMIT || self.asks.len() > WAITING_LIMIT {
-            return Err(Fault::new(
-                Code::BadReply,
-                "Codex sent more requests than a turn can have",
-            ));
+        for (count, limit, when) in [
+            (self.requests, REQUEST_LIMIT, "in one turn"),
+            (self.asks.len(), WAITING_LIMIT, "at once"),
+        ] {
+            if count > limit {
+                let message = format!("Codex sent over {limit} requests {when}");
+                return Err(Fault::new(Code::BadReply, message));
+            }
         }
         self.show_first_ask()
     }

@@ -124,6 +124,27 @@ fn a_host_that_floods_a_command_is_stopped() {
 }
 
 #[test]
+fn a_host_that_floods_a_turn_with_requests_is_stopped() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let codex = r#"
+        read -r initialize || exit
+        echo "$initialize" | sed 's/.*\("id":[0-9]*\).*/{\1,"result":{}}/'
+        read -r initialized && read -r thread_start || exit
+        yes '{"id":"x","method":"item/commandExecution/requestApproval","params":{}}' &
+        cat >/dev/null
+        kill $!"#;
+    fleet.hosts[0].script("bin/codex", codex);
+
+    let declined = turn(&fleet, "hi", &[]).exits(1);
+    assert_eq!(each(&declined, "/error/message"), ["Codex sent over 100000 requests in one turn"]);
+
+    fleet.run(["turn", "run", "hi"]);
+    fleet.wait_until_idle();
+    let held = job(&fleet, "show", &[]);
+    assert_eq!(each(&held, "/error/message"), ["Codex sent over 100 requests at once"]);
+}
+
+#[test]
 fn a_sandbox_that_does_not_start_fails_the_turn() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Toys(Dialect::V139)).start();
     let host = &fleet.hosts[0];
