@@ -46,7 +46,10 @@ export function listenForKeys(open) {
       target instanceof HTMLElement &&
       target.matches("textarea, select, input:not([type=checkbox])")
     ) {
-      if (key === "Escape") target.blur();
+      if (key !== "Escape" || event.isComposing) return;
+      // The browser would also empty a filter, and so widen what Reply and Cancel reach.
+      event.preventDefault();
+      target.blur();
       return;
     }
     actions[key]?.();

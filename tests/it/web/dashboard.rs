@@ -54,8 +54,11 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
     assert!(!fleet.hosts[0].workspace().join("notes.txt").exists(), "it is in a worktree");
 
     page.press("d");
+    let filter = "document.querySelector('[type=search]')";
+    page.until(&format!("{filter}.checkVisibility()"));
     page.sees(".composer", "Reply to 2");
     page.press(format_args!("/host2{}", Browser::ESCAPE));
+    assert_eq!(page.eval(&format!("{filter}.value")), "host2", "leaving a filter keeps it");
     page.sees(".composer", "Reply to 1");
     page.press(format_args!("rAnd now?{send}"));
     page.sees(&card("host2"), "echo: And now?");
