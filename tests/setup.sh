@@ -101,6 +101,8 @@ bootstrap)
     ;;
 dist-test)
     fleet busybox:busybox-static
+    # The container has no C library, so a BusyBox that needs one will not do.
+    ! ldd /bin/busybox >/dev/null 2>&1 || system_packages busybox-static:busybox-static
     ;;
 bench)
     fleet /usr/bin/time:time pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
