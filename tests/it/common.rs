@@ -52,3 +52,7 @@ pub fn answers(run: &Run) -> Vec<String> {
 pub fn processes(fleet: &Fleet, words: &str) -> Vec<Process> {
     fleet.processes().into_iter().filter(|process| process.command.contains(words)).collect()
 }
+
+/// A command that leaves `sleep 9876` in a session of its own. It returns only once that is so, since
+/// Codex kills what is still in a command's group at its end.
+pub const DETACH: &str = r#"sh -c ': "$(setsid sh -c "exec sleep 9876 >/dev/null 2>&1" &)"'"#;

@@ -90,9 +90,10 @@ fn a_link_lost_during_setup_leaves_it_unknown_until_it_is_stopped() {
 fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     for (victim, code) in [("toybox run", "runner_lost"), ("app-server", "process_ended")] {
-        let prompt = format!("run: setsid sleep 9876 >/dev/null 2>&1 &\ngate: {code}");
+        let prompt = format!("run: {DETACH}\ngate: {code}");
         fleet.run(["turn", "run", &prompt, "--sandbox", "danger-full-access"]).ok();
         fleet.model.wait_at(code, 1);
+        eventually("it has detached", || !processes(&fleet, "sleep 9876").is_empty());
         processes(&fleet, victim)[0].signal(Signal::KILL);
         assert_eq!(codes(&job(&fleet, "wait", &[]).exits(1)), [code]);
         fleet.wait_until_idle();
@@ -103,9 +104,8 @@ fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
 #[test]
 fn a_runner_reaps_even_a_process_that_has_shed_its_environment() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let prompt =
-        "run: env -i TESTBED_HOME=$TESTBED_HOME setsid sleep 9876 >/dev/null 2>&1 &\ngate: look";
-    let mut running = spawn_turn(&fleet, prompt, &["--sandbox", "danger-full-access"]);
+    let prompt = format!("run: env -i TESTBED_HOME=$TESTBED_HOME {DETACH}\ngate: look");
+    let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
     eventually("it has detached", || {
         fleet.processes().iter().any(|process| process.command == "sleep 9876")
     });

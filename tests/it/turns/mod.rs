@@ -52,8 +52,8 @@ fn a_thread_is_started_and_resumed(setup: Setup) {
 
 fn a_stopped_turn_is_seen_to_stop(setup: Setup) {
     let fleet = setup.start();
-    let prompt = "run: touch early; setsid sleep 9876 >/dev/null 2>&1 &\ngate: never";
-    let mut running = spawn_turn(&fleet, prompt, &["--sandbox", "danger-full-access"]);
+    let prompt = format!("run: touch early; {DETACH}\ngate: never");
+    let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
     fleet.model.wait_at("never", 1);
     eventually("the command has detached", || !processes(&fleet, "sleep 9876").is_empty());
     running.signal(Signal::INT);
