@@ -52,11 +52,8 @@ pub fn testbed() -> &'static Path {
 }
 
 /// A folder under Cargo's target folder, removed when dropped.
-///
-/// Never under `/tmp`, which Codex's sandbox lets every turn write to: a checkout there gets `/var/tmp`.
 pub fn scratch() -> TempDir {
-    let parent =
-        if target().starts_with("/tmp") { "/var/tmp".into() } else { target().join("tmp") };
+    let parent = target().join("tmp");
     std::fs::create_dir_all(&parent).unwrap();
     tempfile::Builder::new().prefix("bed").tempdir_in(parent).unwrap()
 }

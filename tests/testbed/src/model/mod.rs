@@ -98,6 +98,8 @@ impl Model {
             r#"model = "scripted"
 model_provider = "scripted"
 suppress_unstable_features_warning = true
+# The checkout, and with it this host's home, may be under /tmp.
+sandbox_workspace_write.exclude_slash_tmp = true
 
 [analytics]
 enabled = false
