@@ -5,6 +5,7 @@
 
 pub mod atomic;
 pub mod cli;
+pub mod clock;
 pub mod fleet;
 pub mod inventory;
 pub mod journal;

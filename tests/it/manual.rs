@@ -247,7 +247,7 @@ fn every_link_leads_somewhere() {
 #[test]
 fn imports_point_down_and_only_the_command_line_prints() {
     const LAYERS: [&[&str]; 10] = [
-        &["text", "atomic"],
+        &["text", "atomic", "clock"],
         &["protocol"],
         &["transport"],
         &["session", "inventory"],
