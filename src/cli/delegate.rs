@@ -9,7 +9,7 @@ use crate::fleet::job::{Jobs, Order, Sought, Until};
 use crate::fleet::{Entry, Report, Subject};
 use crate::inventory::HostName;
 use crate::protocol::delegation::{self, Listing, Reading, ReturnMode, State};
-use crate::protocol::{Status, TurnRequest};
+use crate::protocol::{Status, TurnSpec};
 use crate::text::one_line;
 
 /// Hand work to a named thread in a folder of each workspace
@@ -115,8 +115,8 @@ impl Args {
 impl Turn {
     fn order(self, context: &Context) -> Result<(Order, Until), Error> {
         let (prompt, until) = (self.prompt.read()?, job::until(context, self.wait)?);
-        let request = TurnRequest { prompt, options: self.options.into(), ..Default::default() };
-        Ok((Order { request_id: self.request_id, ..turn::order(context, request, until)? }, until))
+        let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
+        Ok((Order { request_id: self.request_id, ..turn::order(context, spec, until)? }, until))
     }
 }
 
@@ -168,7 +168,7 @@ impl Send {
         let (order, until) = self.turn.order(context)?;
         let (jobs, sought) = seek(context, &self.id).await?;
         if context.global.dry_run {
-            let prompt = one_line(&order.request.prompt, 400);
+            let prompt = one_line(&order.spec.prompt, 400);
             return dry_run(context, &sought, format!("send, if it has {}: {prompt}", self.id))
                 .await;
         }

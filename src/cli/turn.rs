@@ -8,11 +8,13 @@ use serde_json::Value;
 use super::input::{self, Options, Prompt};
 use super::job::{self, words};
 use super::{Context, Error, Exit};
-use crate::fleet::job::{Order, Prompts, TASK_FILE_LIMIT, Until, parse_tasks, request_for};
+use crate::fleet::job::{Order, Prompts, TASK_FILE_LIMIT, Until, parse_tasks, spec_for};
 use crate::fleet::{Subject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::Step;
-use crate::protocol::{Handling, TurnRequest, Worktree, WorktreeWhen};
+use crate::protocol::{
+    Checks, Handling, TurnLimits, TurnSpec, WorkspaceSpec, Worktree, WorktreeWhen,
+};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
@@ -100,16 +102,21 @@ impl Run {
             None => Prompts::One(self.prompt.read()?),
         };
         let wants_worktree = self.worktree || self.base.is_some();
-        let request = TurnRequest {
+        let spec = TurnSpec {
             options: self.options.into(),
-            thread_id: self.thread_id,
-            worktree: wants_worktree
-                .then_some(Worktree { when: WorktreeWhen::Always, base: self.base }),
-            setup: self.setup,
-            verify: self.verify,
-            require_changes: self.require_changes,
-            output_schema: self.output_schema.as_deref().map(schema).transpose()?,
-            ..TurnRequest::default()
+            thread: self.thread_id.into(),
+            workspace: WorkspaceSpec {
+                worktree: wants_worktree
+                    .then_some(Worktree { when: WorktreeWhen::Always, base: self.base }),
+                setup: self.setup,
+                ..WorkspaceSpec::default()
+            },
+            checks: Checks {
+                verify: self.verify,
+                require_changes: self.require_changes,
+                output_schema: self.output_schema.as_deref().map(schema).transpose()?,
+            },
+            ..TurnSpec::default()
         };
         let (template, attempts) = (self.template, self.attempts.get());
         Ok(Order {
@@ -117,25 +124,20 @@ impl Run {
             template,
             attempts,
             request_id: self.request_id,
-            ..order(context, request, until)?
+            ..order(context, spec, until)?
         })
     }
 }
 
-/// An order for `request`, with what the command line as a whole decides: who answers, and how long
+/// An order for `spec`, with what the command line as a whole decides: who answers, and how long
 /// a turn may take.
-pub(super) fn order(context: &Context, request: TurnRequest, until: Until) -> Result<Order, Error> {
+pub(super) fn order(context: &Context, spec: TurnSpec, until: Until) -> Result<Order, Error> {
     let handling = if until == Until::Input { Handling::Decline } else { Handling::Hold };
     let timeout_ms =
         context.global.limits().timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
-    let order = Order::of(request.prompt.clone());
-    let request = TurnRequest { handling, timeout_ms, ..request };
-    Ok(Order {
-        request,
-        waited: until != Until::Now,
-        inventory: context.inventory_path()?,
-        ..order
-    })
+    let order = Order::of(spec.prompt.clone());
+    let spec = TurnSpec { limits: TurnLimits { handling, timeout_ms, ..spec.limits }, ..spec };
+    Ok(Order { spec, waited: until != Until::Now, inventory: context.inventory_path()?, ..order })
 }
 
 pub(super) async fn submit(
@@ -147,7 +149,7 @@ pub(super) async fn submit(
     if context.global.dry_run {
         return context.dry_run(preview(order, hosts)?.into_iter()).await;
     }
-    let show = words::started(until, order.request.output_schema.is_some());
+    let show = words::started(until, order.spec.checks.output_schema.is_some());
     context
         .show(show, async |fleet| {
             let jobs = context.jobs(fleet)?;
@@ -160,13 +162,13 @@ fn preview(order: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Erro
     let hosts_by_name: std::collections::HashMap<_, _> =
         hosts.iter().map(|host| (&host.name, host)).collect();
     let describe = |plan: crate::journal::Plan| {
-        let request = request_for(&plan, hosts_by_name[&plan.host])?;
-        let place = if request.worktree.is_some() { ", in a worktree" } else { "" };
-        let place = match request.delegation.map(|it| it.step) {
+        let spec = spec_for(&plan, hosts_by_name[&plan.host])?;
+        let place = if spec.workspace.worktree.is_some() { ", in a worktree" } else { "" };
+        let place = match spec.thread.delegate().map(|delegate| &delegate.step) {
             Some(Step::Start(start)) => format!(", as a delegation in {}", start.cwd),
             _ => place.to_owned(),
         };
-        let would = format!("send{place}: {}", crate::text::one_line(&request.prompt, 400));
+        let would = format!("send{place}: {}", crate::text::one_line(&spec.prompt, 400));
         Ok((Subject { host: plan.host, task: plan.task }, would))
     };
     order.plan(hosts)?.into_iter().map(describe).collect()

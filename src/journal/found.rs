@@ -14,7 +14,7 @@ impl Journal {
     pub async fn adopt(&self, job: &Job, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
         self.write(|db| {
             let known = select_on(db, &job.id, &host.name)?;
-            let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.request.id).collect();
+            let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
             let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
             let tries: HashMap<_, _> = known
                 .iter()
@@ -32,7 +32,7 @@ impl Journal {
                     .get(&(task(turn), turn.plan.round.clone()))
                     .is_some_and(|retry| *retry > turn.plan.retry);
                 let has_task = job.was_found() || positions.contains_key(&task(turn));
-                if has_task && !is_old && !ids.contains(&turn.plan.request.id) {
+                if has_task && !is_old && !ids.contains(&turn.plan.spec.id) {
                     turn.position = *positions.entry(task(turn)).or_insert(next);
                     next = next.max(turn.position + 1);
                     insert_host(db, &job.id, host)?;

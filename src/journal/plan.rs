@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Owner;
 use crate::inventory::HostName;
-use crate::protocol::{Outcome, Status, TurnRequest, TurnResult};
+use crate::protocol::{Outcome, Status, TurnResult, TurnSpec};
 
 #[derive(Clone, Debug)]
 pub struct Turn {
@@ -28,7 +28,8 @@ pub struct Plan {
     /// How many times the round had been tried before on this host.
     pub retry: u32,
     /// As the user asked, before the host's settings apply. Its id is set when it is sent.
-    pub request: TurnRequest,
+    #[serde(rename = "request")]
+    pub spec: TurnSpec,
     /// Whether the prompt is a template.
     pub template: bool,
     pub stage: Stage,

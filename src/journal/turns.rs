@@ -9,7 +9,7 @@ use rusqlite::{OptionalExtension, Row, Transaction, params};
 use super::replies::insert_reply;
 use super::{Journal, Outlives, Plan, Reply, Stage, Turn, from_json, to_json};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Code, Fault, TurnRequest, TurnResult, digest};
+use crate::protocol::{Code, Fault, TurnResult, TurnSpec, digest};
 
 /// The last turn of each task of the job `?1`.
 pub(super) const CURRENT: &str =
@@ -62,13 +62,13 @@ impl Journal {
 
     /// Brings `turn` up to date with what other commands have written.
     pub async fn reload(&self, turn: &mut Turn) -> Result<(), Fault> {
-        let prompt = turn.plan.request.prompt.clone();
+        let prompt = turn.plan.spec.prompt.clone();
         let query = "SELECT * FROM turns WHERE seq = ?";
         let found = self
             .read(|db| db.prepare_cached(query)?.query_row([turn.seq], read_turn).optional())
             .await?;
         *turn = found.ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))?;
-        turn.plan.request.prompt = prompt;
+        turn.plan.spec.prompt = prompt;
         Ok(())
     }
 
@@ -159,7 +159,7 @@ pub(super) fn insert_turns(
 ) -> rusqlite::Result<()> {
     let mut last: Option<(Arc<str>, String)> = None;
     for turn in turns {
-        let prompt = &turn.plan.request.prompt;
+        let prompt = &turn.plan.spec.prompt;
         let (_, name) = match last.take().filter(|(last, _)| Arc::ptr_eq(last, prompt)) {
             Some(same) => last.insert(same),
             None => {
@@ -200,8 +200,8 @@ fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> 
 }
 
 fn plan_json(turn: &Turn) -> String {
-    let request = TurnRequest { prompt: Arc::default(), ..turn.plan.request.clone() };
-    to_json(&Plan { request, ..turn.plan.clone() })
+    let spec = TurnSpec { prompt: Arc::default(), ..turn.plan.spec.clone() };
+    to_json(&Plan { spec, ..turn.plan.clone() })
 }
 
 pub(super) fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
@@ -227,7 +227,7 @@ fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::
         db.prepare_cached("SELECT prompt FROM prompts WHERE job = ? AND digest = ?")?;
     let with_prompt = |row: &Row| {
         let (mut turn, name) = (read_turn(row)?, row.get::<_, String>("prompt")?);
-        turn.plan.request.prompt = match prompts.get(&name) {
+        turn.plan.spec.prompt = match prompts.get(&name) {
             Some(prompt) => prompt.clone(),
             None => {
                 let prompt = lookup.query_row([values[0], &name], |row| row.get(0))?;

@@ -72,9 +72,9 @@ impl Server {
         let hosts = self.hosts(Some(&start.hosts))?;
         let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
         let mut order = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
-        order.request.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
-        order.request.confined = order.request.cwd.is_some();
-        order.request.worktree = (start.worktree != Some(false))
+        order.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
+        order.spec.limits.confined = order.spec.workspace.cwd.is_some();
+        order.spec.workspace.worktree = (start.worktree != Some(false))
             .then_some(Worktree { when: WorktreeWhen::InRepository, base: None });
         let taken = self.service.start(order, &hosts).await?;
         Ok(self.tell(taken, Part::default(), Answers::AtTheEnd).await)

@@ -77,7 +77,7 @@ impl Server {
     ) -> Result<Json<Answer>, Refusal> {
         let (hosts, folder) = (self.hosts(Some(&start.hosts))?, subfolder(&start.cwd)?);
         let mut order = Order { request_id: start.request_id, ..Order::of(start.prompt) };
-        order.request.confined = true;
+        order.spec.limits.confined = true;
         let order = order.delegated(delegation::Start {
             cwd: format!("@/{}", folder.as_str()).trim_end_matches('/').to_owned(),
             title: start.title.filter(|title| !title.is_empty()),

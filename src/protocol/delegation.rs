@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Code, Fault, Sandbox, TurnOptions, TurnRequest};
+use super::{Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnSpec};
 
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
@@ -209,29 +209,22 @@ impl Step {
     }
 }
 
-impl From<Step> for Delegate {
-    fn from(step: Step) -> Self {
-        Self { step, sender: None }
-    }
-}
-
 impl Start {
-    /// The record for `request`, as yet without a thread. Both folders are free of links.
-    pub fn record(&self, request: &TurnRequest, workspace: &str, cwd: &str) -> Delegation {
-        let opening =
-            crate::text::one_line(request.prompt.trim().lines().next().unwrap_or(""), 100);
+    /// The record for `spec`, as yet without a thread. Both folders are free of links.
+    pub fn record(&self, spec: &TurnSpec, workspace: &str, cwd: &str) -> Delegation {
+        let opening = crate::text::one_line(spec.prompt.trim().lines().next().unwrap_or(""), 100);
         let alias = alias(workspace, cwd);
         let untitled = if opening.is_empty() { format!("Delegated {alias}") } else { opening };
         let usual =
             if self.group_id.is_some() { ReturnMode::WakeOnGroup } else { ReturnMode::WakeOnDone };
-        let sender = request.delegation.as_ref().and_then(|it| it.sender.clone());
-        let ours = Notes { sender, options: request.options.clone(), ..Notes::default() };
+        let sender = spec.thread.delegate().and_then(|it| it.sender.clone());
+        let ours = Notes { sender, options: spec.options.clone(), ..Notes::default() };
         let mut rest = self.metadata.clone();
         rest.remove("codexFleet");
         rest.insert("workspaceRoot".into(), workspace.into());
         rest.insert("requestedCwd".into(), self.cwd.as_str().into());
         Delegation {
-            id: id_for(&request.id),
+            id: id_for(&spec.id),
             title: self.title.clone().unwrap_or(untitled),
             cwd: Some(cwd.to_owned()),
             workspace_key: Some(alias).filter(|alias| alias.starts_with("@/")),
@@ -268,25 +261,28 @@ impl Delegation {
             .hint("`codex-fleet delegate read` says when it has ended"))
     }
 
-    /// Points `request` at this thread and folder. The record lies in the workspace, where others
+    /// Points `spec` at this thread and folder. The record lies in the workspace, where others
     /// can write, so it is never what takes a turn out of the sandbox.
-    pub fn direct(&self, request: &mut TurnRequest) {
-        // A reply in a job has both from the journal.
-        if request.thread_id.is_none() {
-            request.thread_id = self.thread().map(str::to_owned);
-            request.thread_name = request.thread_id.is_none().then(|| self.thread_name());
-            request.cwd = self.cwd.clone();
+    pub fn direct(&self, spec: &mut TurnSpec) {
+        let ThreadSpec::Delegated { delegate, id } = spec.thread.clone() else { return };
+        // A reply in a job has its thread and folder from the journal.
+        if id.is_none() {
+            spec.workspace.cwd = self.cwd.clone();
         }
-        if let Some(Delegate { step: Step::Send { options, .. }, .. }) = &request.delegation {
+        spec.thread = match id.or_else(|| self.thread().map(str::to_owned)) {
+            Some(id) => ThreadSpec::Resume { id },
+            None => ThreadSpec::New { name: Some(self.thread_name()) },
+        };
+        if let Step::Send { options, .. } = delegate.step {
             // A new thread could write wherever the record says that it is.
-            request.confined |= request.thread_id.is_none();
+            spec.limits.confined |= spec.thread.id().is_none();
             let mut first = self.metadata.ours.options.clone();
             first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
             first.permissions.take_if(|profile| profile.starts_with(":danger"));
-            if request.resets {
-                first = first.within(&request.options);
+            if spec.limits.caps_delegation {
+                first = first.within(&spec.options);
             }
-            request.options = options.clone().or(&first).or(&request.options);
+            spec.options = options.or(&first).or(&spec.options);
         }
     }
 
@@ -418,11 +414,11 @@ mod tests {
     #[test]
     fn a_record_does_not_redirect_a_reply() {
         let step = json!({"send": {"name": "ours", "options": {}}});
-        let request = json!({"threadId": "ours", "cwd": "/repo", "delegation": {"step": step}});
-        let mut request = TurnRequest::deserialize(request).unwrap();
+        let spec = json!({"threadId": "ours", "cwd": "/repo", "delegation": {"step": step}});
+        let mut spec = TurnSpec::deserialize(spec).unwrap();
         let record = json!({"id": "ours", "codexThreadId": "other", "cwd": "/"});
-        Delegation::deserialize(record).unwrap().direct(&mut request);
-        assert_eq!(json!([request.thread_id, request.cwd]), json!(["ours", "/repo"]));
+        Delegation::deserialize(record).unwrap().direct(&mut spec);
+        assert_eq!(json!([spec.thread.id(), spec.workspace.cwd]), json!(["ours", "/repo"]));
     }
 
     #[test]
@@ -435,10 +431,10 @@ mod tests {
         ] {
             let record = json!({"metadata": {"codexFleet": {"options": {"sandbox": first}}}});
             let step = json!({"send": {"name": "x", "options": {"sandbox": asked}}});
-            let request = json!({"options": {"sandbox": usual}, "delegation": {"step": step}});
-            let mut request = TurnRequest::deserialize(request).unwrap();
-            Delegation::deserialize(record).unwrap().direct(&mut request);
-            assert_eq!(json!(request.options.sandbox), json!(used));
+            let spec = json!({"options": {"sandbox": usual}, "delegation": {"step": step}});
+            let mut spec = TurnSpec::deserialize(spec).unwrap();
+            Delegation::deserialize(record).unwrap().direct(&mut spec);
+            assert_eq!(json!(spec.options.sandbox), json!(used));
         }
     }
 }

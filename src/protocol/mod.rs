@@ -1,5 +1,6 @@
 //! Wire types for both sides of a session, and for `--json`. No I/O.
 
+mod changes;
 pub mod deferred;
 pub mod delegation;
 mod fault;
@@ -9,17 +10,20 @@ mod outcome;
 mod request;
 pub mod rpc;
 pub mod runner;
+mod spec;
 mod turn;
 
+pub use changes::{Changes, FileChange};
 pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::{Outcome, Status};
 pub use request::{Answer, Handling, Request, RequestKind};
-pub use turn::{
-    Changes, FileChange, PROMPT_BYTES, PROMPT_LIMIT, Phase, TurnEvent, TurnRequest, TurnResult,
-    Usage, Verify, Worktree, WorktreeWhen,
+pub use spec::{
+    Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,
+    WorktreeWhen,
 };
+pub use turn::{Phase, TurnEvent, TurnResult, Usage, Verify};
 
 /// The version of the built-in toybox's own methods. Both ends must have the same.
 pub const PROTOCOL: u32 = 1;

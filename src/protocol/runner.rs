@@ -3,13 +3,14 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Fault, Outcome, TurnEvent, TurnRequest};
+use super::{Answer, Fault, Outcome, TurnEvent, TurnSpec};
 
 /// `runner.start`, which replies with a [`Started`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Start {
-    pub request: TurnRequest,
+    #[serde(rename = "request")]
+    pub spec: TurnSpec,
     /// Turns at once on the host.
     pub slots: usize,
     /// `None` for a turn that the toybox starts on its own account.
@@ -91,6 +92,7 @@ pub struct Listing {
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
     pub origin: Origin,
-    pub request: TurnRequest,
+    #[serde(rename = "request")]
+    pub spec: TurnSpec,
     pub created_at: Timestamp,
 }

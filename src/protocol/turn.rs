@@ -1,88 +1,9 @@
-//! One turn: what is asked, what is reported on the way, and what comes of it.
-
-use std::sync::Arc;
+//! What a turn reports on the way, and what comes of it.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::delegation::Delegate;
-use super::{Handling, Request, TurnOptions};
-
-/// Codex's limit, in characters.
-pub const PROMPT_LIMIT: usize = 1 << 20;
-
-/// No character takes more than four bytes, and no line end more than two.
-pub const PROMPT_BYTES: usize = 4 * PROMPT_LIMIT;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct TurnRequest {
-    /// Names this turn on the host: its runner, and its processes.
-    pub id: String,
-    /// Names the snapshots and the worktree on the host, which a task's turns share.
-    pub place: String,
-    pub prompt: Arc<str>,
-    pub options: TurnOptions,
-    pub thread_id: Option<String>,
-    /// Whether the options that a delegation began with count only as far as `options` allow them.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub resets: bool,
-    /// What Codex's own lists are to call the thread.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub thread_name: Option<String>,
-    /// The delegation's record then decides the thread and the folder.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub delegation: Option<Delegate>,
-    /// Where to work, from the workspace.
-    pub cwd: Option<String>,
-    /// Whether its folder must lie in the workspace, wherever links lead.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub confined: bool,
-    pub worktree: Option<Worktree>,
-    pub setup: Option<String>,
-    pub verify: Option<String>,
-    pub require_changes: bool,
-    pub output_schema: Option<Value>,
-    pub handling: Handling,
-    pub timeout_ms: Option<u64>,
-}
-
-impl TurnRequest {
-    /// Whether its thread may have earlier turns.
-    pub fn continues_thread(&self) -> bool {
-        self.thread_id.is_some() || self.delegation.as_ref().is_some_and(|it| it.step.is_send())
-    }
-
-    /// Equal for two requests that ask for the same work, whoever waits for it and for how long.
-    pub fn fingerprint(&self) -> String {
-        let work = Self { handling: Handling::Decline, timeout_ms: None, ..self.clone() };
-        super::digest(&[&serde_json::json!(work).to_string()])
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Worktree {
-    pub when: WorktreeWhen,
-    /// HEAD, if `None`.
-    pub base: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum WorktreeWhen {
-    /// Fail outside a repository.
-    Always,
-    InRepository,
-    /// Only below the top of a checkout, which another task may then share.
-    InSubfolder,
-}
-
-impl std::fmt::Display for WorktreeWhen {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
+use super::{Changes, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
@@ -220,54 +141,10 @@ impl Usage {
     }
 }
 
-/// The difference between two snapshots of a checkout.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Changes {
-    /// HEAD when the task began; `None` before a repository's first commit.
-    pub base_commit: Option<String>,
-    pub files: Vec<FileChange>,
-    /// Changed files beyond those listed.
-    #[serde(skip_serializing_if = "is_zero")]
-    pub more_files: usize,
-    /// Untracked files and folders that were too large to snapshot; `.` if none could be taken.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unwatched: Vec<String>,
-}
-
-impl Changes {
-    /// Of a checkout that has not been looked at since the turn began.
-    pub fn unseen(base_commit: Option<String>) -> Self {
-        Self { base_commit, unwatched: vec![".".to_owned()], ..Self::default() }
-    }
-
-    pub fn is_unseen(&self) -> bool {
-        self.unwatched == ["."]
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct FileChange {
-    /// From the top of the checkout.
-    pub path: String,
-    /// `added`, `modified`, `deleted` or `renamed`.
-    pub status: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub renamed_from: Option<String>,
-    /// Lines; `None` in a binary file.
-    pub added: Option<u64>,
-    pub removed: Option<u64>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Verify {
     pub exit_code: i32,
     /// The end of its stdout and stderr.
     pub output: String,
-}
-
-fn is_zero(n: &usize) -> bool {
-    *n == 0
 }

@@ -39,7 +39,7 @@ async fn wait_and_run(home: &Home, holder: &mut Holder) -> Result<Outcome, Fault
         slot = slots.take() => slot?,
     };
     let started_at = Timestamp::now();
-    let outcome = delegations::run(home, &Site::here(marker.launch), start.request, holder).await?;
+    let outcome = delegations::run(home, &Site::here(marker.launch), start.spec, holder).await?;
     reaper::kill_descendants();
     slots.learn(&outcome, started_at);
     Ok(outcome)

@@ -21,15 +21,15 @@ pub fn live_turns(home: &Home) -> Result<usize, Fault> {
 
 impl Toybox {
     pub(super) async fn start_turn(&self, start: Start) -> Result<Started, Fault> {
-        let record = self.record(&start.request.id)?;
-        let request = start.request.clone();
+        let record = self.record(&start.spec.id)?;
+        let spec = start.spec.clone();
         let marker = Marker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         if let Some(lock) = on_disk(&record, |record| record.create(marker)).await? {
             // A controller claims a turn here before it supervises it.
             let is_claimed = self.config.home.state("claims").join(record.id()).exists();
             let admitted =
-                if is_claimed { Err(Fault::other_toybox()) } else { self.admit(&request).await };
+                if is_claimed { Err(Fault::other_toybox()) } else { self.admit(&spec).await };
             if let Err(refusal) = admitted {
                 Holder::new(record, lock).finish(refusal.clone().into());
                 return Ok(Started { existed: false, outcome: refusal.into() });
@@ -91,11 +91,11 @@ impl Toybox {
             let marker = record.marker()?;
             let ours = marker.is_of_this_machine()
                 && marker.launch.cwd.as_deref() == Some(self.config.workspace());
-            let Some(Start { request, origin: Some(origin), .. }) = marker.start.filter(|_| ours)
+            let Some(Start { spec, origin: Some(origin), .. }) = marker.start.filter(|_| ours)
             else {
                 return Ok(None);
             };
-            Ok(Some(Summary { origin, request, created_at: marker.created_at }))
+            Ok(Some(Summary { origin, spec, created_at: marker.created_at }))
         };
         let mut listing = Listing::default();
         for record in self.config.home.runners().all()? {

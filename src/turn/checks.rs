@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::checkout::Checkout;
 use super::talk::Talk;
 use super::transcript::Transcript;
-use crate::protocol::{Changes, Code, Fault, Outcome, Status, TurnRequest, TurnResult, Verify};
+use super::workspace_steps::TurnWorkspace;
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify};
 use crate::session::{Folder, Script, Site};
 use crate::text::{mask_secrets, quote};
 
@@ -54,24 +54,6 @@ pub(super) async fn setup(site: &Site, folder: &Folder, command: &str) -> Result
     output.checked(Code::SetupFailed, &what).map(drop)
 }
 
-/// Notes the checkout in the result, and refuses a turn that could never pass.
-pub(super) fn begun(
-    request: &TurnRequest,
-    checkout: Option<&Checkout>,
-    result: &mut TurnResult,
-) -> Result<(), Fault> {
-    result.changes = checkout.map(Checkout::unseen);
-    result.worktree = checkout.and_then(Checkout::worktree).or(result.worktree.take());
-    match checkout.map(Checkout::trouble) {
-        Some(Some(fault)) if request.require_changes || result.worktree.is_some() => Err(fault),
-        None if request.require_changes => Err(Fault::new(
-            Code::NotARepository,
-            "--require-changes needs a git repository, and the folder is not in one",
-        )),
-        _ => Ok(()),
-    }
-}
-
 pub(super) async fn verify(talk: &mut Talk<'_>, command: &str) -> Result<Verify, Fault> {
     let mark = format!("codex-fleet-{:016x}", fastrand::u64(..));
     let failed =
@@ -102,12 +84,16 @@ pub fn compile_schema(schema: &Value) -> Result<impl Fn(&Value) -> Result<(), St
 }
 
 pub(super) fn conclude(
-    request: &TurnRequest,
+    spec: &TurnSpec,
     mut result: TurnResult,
     transcript: &Transcript,
+    workspace: &TurnWorkspace,
     ending: Result<(), Fault>,
 ) -> Outcome {
-    match ending.and_then(|()| judge(request, &mut result, transcript)) {
+    match ending
+        .and_then(|()| judge(spec, &mut result, transcript, workspace))
+        .map_err(|fault| workspace.explain(fault))
+    {
         Ok(()) => Outcome::from(Status::Ok).with_result(result),
         Err(fault) if result == TurnResult::default() => fault.into(),
         Err(fault) => Outcome::from(fault).with_result(result),
@@ -116,9 +102,10 @@ pub(super) fn conclude(
 
 /// Of a turn that Codex completed.
 fn judge(
-    request: &TurnRequest,
+    spec: &TurnSpec,
     result: &mut TurnResult,
     transcript: &Transcript,
+    workspace: &TurnWorkspace,
 ) -> Result<(), Fault> {
     if let Some(declined) = result.declined.first() {
         return Err(Fault::new(
@@ -127,7 +114,6 @@ fn judge(
         )
         .hint("run it on a terminal to be asked, or without --wait to answer with `job approve`"));
     }
-    let changed = result.changes.as_ref().is_some_and(|changes| !changes.files.is_empty());
     let widen = |fault: Fault| match result.sandbox.as_deref() {
         Some("read-only") => fault.hint("the sandbox was read-only; add --sandbox workspace-write"),
         _ => fault,
@@ -137,17 +123,10 @@ fn judge(
             Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed");
         return Err(widen(fault.quoting(cause)));
     }
-    if request.require_changes && result.changes.as_ref().is_some_and(Changes::is_unseen) {
-        return Err(Fault::new(
-            Code::GitFailed,
-            "--require-changes: cannot tell what the turn changed",
-        )
-        .hint("`codex-fleet job diff` looks again"));
+    if spec.checks.require_changes {
+        workspace.require_changes(result).map_err(widen)?;
     }
-    if request.require_changes && !changed {
-        return Err(widen(Fault::new(Code::NoChanges, "the turn changed no file")));
-    }
-    if let Some(schema) = &request.output_schema {
+    if let Some(schema) = &spec.checks.output_schema {
         let invalid = |why: String| Fault::new(Code::InvalidOutput, why);
         let answer = serde_json::from_str(result.final_message.as_deref().unwrap_or_default())
             .map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
@@ -161,7 +140,7 @@ fn judge(
             let message = format!("--verify exited with status {exit_code}");
             Err(Fault::new(Code::VerifyFailed, message).quoting(output))
         }
-        None if request.verify.is_some() => Err(Fault::new(
+        None if spec.checks.verify.is_some() => Err(Fault::new(
             Code::TurnLost,
             "Codex finished, but the link was lost before --verify had a result",
         )),

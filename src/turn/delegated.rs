@@ -68,12 +68,11 @@ pub(super) async fn open(
     let record = match &delegate.step {
         Step::Start(start) => {
             let Place { workspace, cwd } = locate(host, start).await?;
-            let mut record = start.record(&talk.request, &workspace, &cwd);
+            let mut record = start.record(&talk.spec, &workspace, &cwd);
             let folder =
-                if talk.request.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
+                if talk.spec.limits.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
             let name = record.thread_name();
-            record.codex_thread_id =
-                threads::create(host, &talk.request.id, &folder, &name).await?;
+            record.codex_thread_id = threads::create(host, &talk.spec.id, &folder, &name).await?;
             record
         }
         Step::Send { name, .. } => {
@@ -89,7 +88,7 @@ pub(super) async fn open(
         }
     };
     hide_state(host, &session).await?;
-    record.direct(talk.request.to_mut());
+    record.direct(talk.spec.to_mut());
     talk.open_thread(session).await?;
     if !delegate.step.is_send() {
         let params = json!({
@@ -107,7 +106,7 @@ pub(super) async fn open(
 
 /// Sends the prompt, and gives the turn's id. The thread has its options already.
 pub(super) async fn send(talk: &mut Talk<'_>) -> Result<Value, Fault> {
-    let params = json!({"threadId": talk.result.thread_id, "prompt": talk.request.prompt});
+    let params = json!({"threadId": talk.result.thread_id, "prompt": talk.spec.prompt});
     Ok(talk.call_toybox("delegation.send", params).await?["turnId"].clone())
 }
 

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::checkout::{Checkout, Since};
 use super::transcript::Transcript;
+use super::workspace_steps::TurnWorkspace;
 use super::{checks, threads};
-use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
 use crate::session::{Folder, Script, Site, turn_mark};
 
 /// Ends the processes whose environment has `$1`, and fails if any is left. Without `/proc` there is
@@ -26,14 +26,15 @@ pub async fn sweep(site: &Site, id: &str) -> Result<bool, Fault> {
 }
 
 /// Reads from Codex's own record how a turn ended whose connection was lost.
-pub async fn recover(site: &Site, request: &TurnRequest, known: TurnResult) -> Outcome {
+pub async fn recover(site: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome {
     let mut result = TurnResult { request: None, ..known };
     let mut transcript = Transcript::default();
-    let ending = match read(site, request, &mut result, &mut transcript).await {
+    let mut workspace = TurnWorkspace::resume(spec, &result);
+    let ending = match read(site, spec, &mut result, &mut transcript, &mut workspace).await {
         Ok(verdict) => verdict,
         Err(fault) => Err(with_hint(fault)),
     };
-    checks::conclude(request, result, &transcript, ending)
+    checks::conclude(spec, result, &transcript, &workspace, ending)
 }
 
 /// A fault after which the turn's end is not known.
@@ -45,9 +46,10 @@ pub(super) fn with_hint(fault: Fault) -> Fault {
 /// The verdict on the turn, if it can be known.
 async fn read(
     site: &Site,
-    request: &TurnRequest,
+    spec: &TurnSpec,
     result: &mut TurnResult,
     transcript: &mut Transcript,
+    workspace: &mut TurnWorkspace<'_>,
 ) -> Result<Result<(), Fault>, Fault> {
     let died = || {
         Fault::new(Code::TurnLost, "the turn died with its connection")
@@ -55,11 +57,11 @@ async fn read(
     };
     // A turn that is alive reads as interrupted too, so its process is looked for first.
     let alive = match result.pid {
-        Some(pid) => is_alive(site, pid, &request.id).await?,
+        Some(pid) => is_alive(site, pid, &spec.id).await?,
         None => false,
     };
     let turn = match result.thread_id {
-        Some(_) => find_turn(site, request, result).await?,
+        Some(_) => find_turn(site, spec, result).await?,
         None => None,
     };
     let ended =
@@ -71,12 +73,10 @@ async fn read(
         result.turn_id = turn["id"].as_str().map(str::to_owned);
         transcript.replay(turn, result);
     }
-    sweep(site, &request.id).await?;
+    sweep(site, &spec.id).await?;
     result.pid = None;
-    if let Some(mut checkout) = Checkout::resume(&request.place, result) {
-        result.changes = Some(checkout.changes(site, Since::End).await?);
-        transcript.changed_files = checkout.is_changed;
-    }
+    workspace.finish(site, result).await?;
+    transcript.changed_files = workspace.has_changed();
     Ok(if ended { transcript.verdict() } else { Err(died()) })
 }
 
@@ -90,7 +90,7 @@ async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
 
 async fn find_turn(
     site: &Site,
-    request: &TurnRequest,
+    spec: &TurnSpec,
     known: &TurnResult,
 ) -> Result<Option<Value>, Fault> {
     let id = known.thread_id.as_deref().unwrap_or_default();
@@ -98,8 +98,8 @@ async fn find_turn(
     let Some(Value::Array(turns)) = thread.get_mut("turns").map(Value::take) else {
         return Err(Fault::new(Code::BadReply, "Codex gave the thread without its turns"));
     };
-    let has_prompt = |turn: &Value| turn["items"][0]["content"][0]["text"] == *request.prompt;
-    match (&known.turn_id, request.continues_thread()) {
+    let has_prompt = |turn: &Value| turn["items"][0]["content"][0]["text"] == *spec.prompt;
+    match (&known.turn_id, spec.thread.may_have_earlier_turns()) {
         (Some(id), _) => Ok(turns.into_iter().find(|turn| turn["id"] == **id)),
         (None, false) => Ok(turns.into_iter().next()),
         (None, true) if !turns.iter().any(has_prompt) => Ok(None),

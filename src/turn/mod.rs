@@ -11,18 +11,19 @@ mod record;
 mod talk;
 pub mod threads;
 mod transcript;
+mod workspace_steps;
 
 use std::time::Duration;
 
 use tokio::time::timeout;
 
 pub use self::brake::Brake;
-use self::checkout::{Checkout, Since};
 pub use self::checks::compile_schema;
 pub use self::lost::{recover, sweep};
 pub use self::record::{Durability, Holder, Marker, Record, Records, this_machine};
 use self::talk::Talk;
-use crate::protocol::{Code, Fault, Outcome, Phase, ToyboxKind, TurnRequest};
+use self::workspace_steps::{Access, TurnWorkspace};
+use crate::protocol::{Code, Fault, Outcome, Phase, Sandbox, ToyboxKind, TurnSpec};
 use crate::session::{Folder, Site};
 
 /// How long Codex gets to confirm an interruption.
@@ -32,15 +33,15 @@ const INTERRUPT_LIMIT: Duration = Duration::from_secs(5);
 const WIND_UP_LIMIT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
-pub async fn run(site: &Site, request: &TurnRequest, holder: &mut Holder) -> Outcome {
+pub async fn run(site: &Site, spec: &TurnSpec, holder: &mut Holder) -> Outcome {
     let canceled = holder.canceled();
-    let limit = request.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+    let limit = spec.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
     let mut turn = Turn {
         host: site,
-        site: site.for_turn(&request.id),
-        request,
-        talk: Talk::new(request, holder),
-        checkout: None,
+        site: site.for_turn(&spec.id),
+        spec,
+        talk: Talk::new(spec, holder),
+        workspace: TurnWorkspace::new(spec),
         kind: None,
         is_setting_up: false,
     };
@@ -53,17 +54,16 @@ pub async fn run(site: &Site, request: &TurnRequest, holder: &mut Holder) -> Out
         }),
     };
     let ending = turn.wind_up(ending).await;
-    checks::conclude(request, turn.talk.result, &turn.talk.transcript, ending)
+    checks::conclude(spec, turn.talk.result, &turn.talk.transcript, &turn.workspace, ending)
 }
 
 struct Turn<'a> {
     host: &'a Site,
     /// The same host, for the processes that end with the turn.
     site: Site,
-    request: &'a TurnRequest,
+    spec: &'a TurnSpec,
     talk: Talk<'a>,
-    /// `None` outside a repository.
-    checkout: Option<Checkout>,
+    workspace: TurnWorkspace<'a>,
     kind: Option<ToyboxKind>,
     /// A lost link does not stop `--setup`.
     is_setting_up: bool,
@@ -72,19 +72,9 @@ struct Turn<'a> {
 impl Turn<'_> {
     async fn work(&mut self) -> Result<(), Fault> {
         self.talk.phase(Phase::Starting)?;
-        let request = self.request;
-        let mut folder = match Folder::from_workspace(request.cwd.as_deref()) {
-            Folder::Path(path) if request.confined => Folder::Within(path),
-            folder => folder,
-        };
-        if let Some(worktree) = &request.worktree
-            && let Some(path) =
-                checkout::add_worktree(&self.site, &request.place, &folder, worktree).await?
-        {
-            self.talk.result.worktree = Some(path.top);
-            folder = Folder::Path(path.folder);
-        }
-        if let Some(command) = &request.setup {
+        let spec = self.spec;
+        let folder = self.workspace.prepare(&self.site, &mut self.talk.result).await?;
+        if let Some(command) = &spec.workspace.setup {
             self.talk.phase(Phase::Setup)?;
             self.is_setting_up = true;
             checks::setup(&self.site, &folder, command).await?;
@@ -94,36 +84,38 @@ impl Turn<'_> {
         let (site, talk, kind) = (&self.site, &mut self.talk, &mut self.kind);
         let mut open = async || {
             // codex-toys keeps its delegations where it is started.
-            let start_in = if request.delegation.is_some() { &Folder::Workspace } else { &folder };
+            let start_in =
+                if spec.thread.delegate().is_some() { &Folder::Workspace } else { &folder };
             let session = site.open(start_in).await?;
             *kind = Some(session.kind());
-            match &request.delegation {
+            match spec.thread.delegate() {
                 None => talk.open_thread(session).await?,
                 Some(delegate) => Box::pin(delegated::open(site, session, talk, delegate)).await?,
             }
             Ok::<_, Fault>(Folder::from_workspace(talk.result.cwd.as_deref()))
         };
         // A stored thread has a folder of its own, which only Codex can name.
-        let began = if request.thread_id.is_some() || request.delegation.is_some() {
-            Checkout::begin(site, &request.place, open().await?).await
+        let access = match spec.options.sandbox {
+            Some(Sandbox::ReadOnly) => Access::ReadOnly,
+            _ => Access::Write,
+        };
+        if spec.thread.id().is_some() || spec.thread.delegate().is_some() {
+            self.workspace.begin(site, open().await?, access).await?;
         } else {
             let (opened, began) =
-                tokio::join!(open(), Checkout::begin(site, &request.place, folder.clone()));
-            opened.and(began)
-        };
-        self.checkout = began?;
-        checks::begun(request, self.checkout.as_ref(), &mut self.talk.result)?;
+                tokio::join!(open(), self.workspace.begin(site, folder.clone(), access));
+            opened.and(began)?;
+        }
+        self.workspace.record_beginning(&mut self.talk.result)?;
 
         self.talk.prompt().await?;
-        if request.delegation.is_some() {
+        if spec.thread.delegate().is_some() {
             delegated::note_end(&mut self.talk).await;
         }
         self.talk.transcript.verdict()?;
-        if let Some(command) = &request.verify {
+        if let Some(command) = &spec.checks.verify {
             self.talk.phase(Phase::Verifying)?;
-            if let Some(checkout) = &mut self.checkout {
-                self.talk.result.changes = Some(checkout.changes(self.host, Since::Pause).await?);
-            }
+            self.workspace.before_verify(self.host, &mut self.talk.result).await?;
             self.talk.result.verify = Some(checks::verify(&mut self.talk, command).await?);
         }
         Ok(())
@@ -156,33 +148,30 @@ impl Turn<'_> {
             _ => {}
         }
 
-        let request = self.request;
-        let litters =
-            self.talk.transcript.ran_tools || request.setup.is_some() || request.verify.is_some();
+        let spec = self.spec;
+        let litters = self.talk.transcript.ran_tools
+            || spec.workspace.setup.is_some()
+            || spec.checks.verify.is_some();
         let quiet = async {
             let settled = self.site.settle().await;
             match (settled, litters) {
                 (true, false) => true,
-                _ => timeout(INTERRUPT_LIMIT * 2, sweep(self.host, &request.id))
+                _ => timeout(INTERRUPT_LIMIT * 2, sweep(self.host, &spec.id))
                     .await
                     .is_ok_and(|swept| swept.is_ok_and(|is_sure| is_sure || settled)),
             }
         };
-        let look = async {
-            let checkout = self.checkout.as_mut()?;
-            let changes = timeout(WIND_UP_LIMIT, checkout.changes(self.host, Since::End)).await;
-            Some((changes.ok()?.ok()?, checkout.is_changed))
-        };
+        let look = timeout(WIND_UP_LIMIT, self.workspace.finish(self.host, &mut self.talk.result));
         // While Codex exits, the checkout is still only if the turn has started nothing.
-        let (stopped, changes) = match litters || stopping {
-            false => tokio::join!(quiet, look),
-            true if quiet.await => (true, look.await),
-            true => (false, None),
+        let stopped = match litters || stopping {
+            false => tokio::join!(quiet, look).0,
+            true if quiet.await => (true, look.await).0,
+            true => {
+                drop(look);
+                false
+            }
         };
-        if let Some((changes, is_changed)) = changes {
-            (self.talk.result.changes, self.talk.transcript.changed_files) =
-                (Some(changes), is_changed);
-        }
+        self.talk.transcript.changed_files = self.workspace.has_changed();
         if stopping && prompted && !stopped && self.talk.transcript.end.is_none() {
             let message = "we told the turn to stop, and the host did not confirm it";
             return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));

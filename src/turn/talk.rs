@@ -12,7 +12,8 @@ use super::record::Holder;
 use super::transcript::Transcript;
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::{
-    Answer, Code, Fault, Handling, Phase, Sandbox, Status, TurnEvent, TurnRequest, TurnResult,
+    Answer, Code, Fault, Handling, Phase, Sandbox, Status, ThreadSpec, TurnEvent, TurnResult,
+    TurnSpec,
 };
 use crate::session::{Listener, Session};
 
@@ -28,30 +29,32 @@ pub(super) struct Talk<'a> {
     /// From here on, the prompt may have reached the model.
     pub prompted: bool,
     /// A delegation's record completes it.
-    pub request: Cow<'a, TurnRequest>,
+    pub spec: Cow<'a, TurnSpec>,
     /// The file in which Codex keeps the thread.
     pub rollout: Option<String>,
     codex: Option<(Session, Listener)>,
     /// Only the first is shown, so that an answer can mean only one thing.
     asks: VecDeque<Ask>,
     asked: u64,
+    is_delegated: bool,
     requests: usize,
     /// The sandbox as Codex describes it.
     policy: Value,
 }
 
 impl<'a> Talk<'a> {
-    pub fn new(request: &'a TurnRequest, holder: &'a mut Holder) -> Self {
+    pub fn new(spec: &'a TurnSpec, holder: &'a mut Holder) -> Self {
         Self {
             holder,
             result: TurnResult::default(),
             transcript: Transcript::default(),
             prompted: false,
-            request: Cow::Borrowed(request),
+            spec: Cow::Borrowed(spec),
             rollout: None,
             codex: None,
             asks: VecDeque::new(),
             asked: 0,
+            is_delegated: spec.thread.delegate().is_some(),
             requests: 0,
             policy: Value::Null,
         }
@@ -69,16 +72,16 @@ impl<'a> Talk<'a> {
         self.result.pid = session.facts().pid;
         self.result.cwd = Some(session.facts().cwd.clone());
         self.codex = Some((session.clone(), session.listen()));
-        let mut params = json!(self.request.options);
+        let mut params = json!(self.spec.options);
         let effort = params.as_object_mut().expect("options are an object").remove("effort");
-        if let Some(effort) = effort.filter(|_| self.request.delegation.is_some()) {
+        if let Some(effort) = effort.filter(|_| self.is_delegated) {
             // `delegation.send` takes none.
             params["config"] = json!({"model_reasoning_effort": effort});
         }
-        if self.request.thread_id.is_some() {
+        if self.spec.thread.id().is_some() {
             self.fill_from_configuration(&mut params).await?;
         }
-        let reply = match &self.request.thread_id {
+        let reply = match self.spec.thread.id() {
             None => self.call("thread/start", params).await?,
             Some(id) => {
                 params["threadId"] = json!(id);
@@ -94,7 +97,7 @@ impl<'a> Talk<'a> {
         self.result.cwd = text(&reply["cwd"]).or(self.result.cwd.take());
         self.result.sandbox = reply["sandbox"]["type"].as_str().map(kebab_case);
         self.policy = reply["sandbox"].clone();
-        if let Some(name) = &self.request.thread_name {
+        if let ThreadSpec::New { name: Some(name) } = &self.spec.thread {
             let params = json!({"threadId": self.result.thread_id, "name": name});
             self.call("thread/name/set", params).await?;
         }
@@ -107,14 +110,14 @@ impl<'a> Talk<'a> {
         self.phase(Phase::Working)?;
         let params = json!({
             "threadId": self.result.thread_id,
-            "input": [{"type": "text", "text": self.request.prompt, "text_elements": []}],
-            "effort": self.request.options.effort,
-            "outputSchema": self.request.output_schema,
+            "input": [{"type": "text", "text": self.spec.prompt, "text_elements": []}],
+            "effort": self.spec.options.effort,
+            "outputSchema": self.spec.checks.output_schema,
         });
         self.prompted = true;
-        let id = match self.request.delegation {
-            None => self.call("turn/start", params).await?["turn"]["id"].clone(),
-            Some(_) => delegated::send(self).await?,
+        let id = match self.is_delegated {
+            false => self.call("turn/start", params).await?["turn"]["id"].clone(),
+            true => delegated::send(self).await?,
         };
         let nameless = || Fault::new(Code::BadReply, "Codex gave the turn no id");
         self.result.turn_id = Some(id.as_str().ok_or_else(nameless)?.to_owned());
@@ -136,7 +139,7 @@ impl<'a> Talk<'a> {
     pub async fn exec(&mut self, command: &[&str]) -> Result<Value, Fault> {
         let mut params =
             json!({"command": command, "cwd": self.result.cwd, "disableTimeout": true});
-        match &self.request.options.permissions {
+        match &self.spec.options.permissions {
             Some(profile) => params["permissionProfile"] = json!(profile),
             None => params["sandboxPolicy"] = self.policy.clone(),
         }
@@ -254,7 +257,7 @@ impl<'a> Talk<'a> {
             return self.respond(id, Err(refusal.into()));
         };
         self.asked += 1;
-        match self.request.handling {
+        match self.spec.limits.handling {
             Handling::Hold => self.asks.push_back(ask),
             Handling::Decline => {
                 self.respond(id, Ok(ask.response(&Answer::Deny)));

@@ -76,7 +76,8 @@ async fn list(State(hub): State<Arc<Hub>>) -> Reply {
 async fn start(State(hub): State<Arc<Hub>>, Body(start): Body<Start>) -> Reply {
     let mut order = Order { request_id: start.request_id, ..Order::of(start.prompt) };
     if start.worktree.unwrap_or(true) {
-        order.request.worktree = Some(Worktree { when: WorktreeWhen::InRepository, base: None });
+        order.spec.workspace.worktree =
+            Some(Worktree { when: WorktreeWhen::InRepository, base: None });
     }
     Ok(taken(hub.service.start(order, &hub.pick(&start.hosts)?).await?))
 }
@@ -114,7 +115,7 @@ async fn answer(
     view.turns.retain_mut(|turn| {
         // To name a request is to have seen it.
         turn.outcome = entry(turn).outcome;
-        let seen = |id| Seen { turn: turn.plan.request.id.clone(), id };
+        let seen = |id| Seen { turn: turn.plan.spec.id.clone(), id };
         turn.result().request.is_some_and(|request| requests.contains(&seen(request.id)))
     });
     if view.turns.is_empty() {

@@ -69,7 +69,7 @@ pub async fn events(
 /// A turn's entry, with what names it in a request.
 pub fn whole_turn(turn: &Turn) -> Value {
     let mut line = json!(entry(turn));
-    line["id"] = json!(turn.plan.request.id);
+    line["id"] = json!(turn.plan.spec.id);
     line["position"] = json!(turn.position);
     line["supervised"] = json!(turn.plan.stage == Stage::Supervised);
     line
@@ -148,7 +148,7 @@ impl Told {
         history.retain(|turn| {
             view.turns.binary_search_by_key(&turn.position, |it| it.position).is_ok()
         });
-        let prompt = history.first().map(|it| it.plan.request.prompt.clone()).unwrap_or_default();
+        let prompt = history.first().map(|it| it.plan.spec.prompt.clone()).unwrap_or_default();
         if self.turns.is_empty() {
             let (job, prompt) = (&view.job, head(&prompt, KEPT));
             let job = json!({"id": job.id, "title": job.title, "createdAt": job.created_at, "prompt": prompt});
@@ -162,15 +162,15 @@ impl Told {
                 if told.is_some_and(|told| looks(told) == looks(turn)) {
                     continue;
                 }
-                let id = &turn.plan.request.id;
+                let id = &turn.plan.spec.id;
                 // A rerun shares its key with the turn before it, and the events are the later one's.
                 if turns[number + 1..].iter().all(|later| later.plan.round != turn.plan.round)
-                    && told.is_none_or(|told| told.plan.request.id != *id)
+                    && told.is_none_or(|told| told.plan.spec.id != *id)
                     && !id.is_empty()
                 {
                     self.places.insert(TurnKey::of(name, turn), (id.clone(), None));
                 }
-                let own = &turn.plan.request.prompt;
+                let own = &turn.plan.spec.prompt;
                 changed.push(brief_turn(
                     turn,
                     number,
@@ -195,7 +195,7 @@ impl Told {
 
 /// All of a turn that a page shows and that can change.
 fn looks(turn: &Turn) -> impl PartialEq {
-    (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.request.id, turn.plan.stage)
+    (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.plan.stage)
 }
 
 fn brief_turn(turn: &Turn, number: usize, prompt: Option<&str>) -> Value {

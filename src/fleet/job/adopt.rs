@@ -68,14 +68,14 @@ async fn adopt_job(
         inventory,
     };
     let job = journal.add_job(job, &[], &mut []).await?;
-    let turn = |Summary { origin, request, .. }: Summary| {
+    let turn = |Summary { origin, spec, .. }: Summary| {
         let plan = Plan {
             task: origin.task.map(|task| one_line(&task, 200)),
             host: host.name.clone(),
             placement: Placement::Pinned,
             round: origin.round,
             retry: origin.retry,
-            request,
+            spec,
             template: false,
             stage: Stage::Taken,
             owner: None,
@@ -94,7 +94,7 @@ async fn catch_up(journal: &Journal, visit: &Visit, job: &str) -> Result<(), Fau
     let is_behind =
         |turn: &Turn| turn.plan.stage == Stage::Taken && !turn.outcome.status.is_final();
     for mut turn in journal.history_on(job, &visit.host.name).await?.into_iter().filter(is_behind) {
-        let poll = Poll { id: turn.plan.request.id.clone(), from: None, wait_ms: 0 };
+        let poll = Poll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
         if let Ok(Events { outcome, duration_ms, .. }) =
             visit.site.session().await?.call("runner.events", poll).await
         {

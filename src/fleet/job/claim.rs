@@ -4,7 +4,7 @@
 //! turn.
 
 use super::task::Task;
-use crate::protocol::{Code, Fault, STATE_PATH, TurnRequest, TurnResult};
+use crate::protocol::{Code, Fault, STATE_PATH, TurnResult, TurnSpec};
 use crate::session::{Folder, Script};
 use crate::text::quote;
 
@@ -13,8 +13,8 @@ const RUNNER: &str = "runner";
 
 impl Task {
     /// Claims the turn; or if it is claimed already, gives what is known of it.
-    pub async fn claim(&self, request: &TurnRequest) -> Result<Option<TurnResult>, Fault> {
-        let fingerprint = request.fingerprint();
+    pub async fn claim(&self, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault> {
+        let fingerprint = spec.fingerprint();
         let claim = format!(
             r#"if ! (set -C; echo {fingerprint} >"$claim") 2>/dev/null; then cat "$claim"
             elif [ -e "$claims/../runners/${{claim##*/}}" ]; then rm "$claim"; echo {RUNNER}; fi"#

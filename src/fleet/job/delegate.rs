@@ -32,7 +32,7 @@ impl Order {
     /// The same order, as the start of a delegation on each host.
     pub fn delegated(mut self, start: Start) -> Result<Self, Fault> {
         Target::parse(&start.cwd)?;
-        self.request.delegation = Some(Step::Start(start.into()).into());
+        self.spec.thread = Step::Start(start.into()).into();
         Ok(self)
     }
 }
@@ -65,7 +65,7 @@ impl Jobs {
         };
         let job = view.job.id.clone();
         let history = self.journal.history(&job).await?;
-        let name = match history.first().and_then(|turn| turn.plan.request.delegation.as_ref()) {
+        let name = match history.first().and_then(|turn| turn.plan.spec.thread.delegate()) {
             None => {
                 return Err(Fault::new(Code::BadRequest, format!("job {job} is not a delegation"))
                     .hint(format!("see `codex-fleet job show {job}` and `job reply {job}`")));
@@ -109,13 +109,13 @@ impl Jobs {
         let others = |kept: &HashSet<HostName>| {
             hosts.iter().map(|host| host.name.clone()).filter(|it| !kept.contains(it)).collect()
         };
-        let options = std::mem::take(&mut order.request.options);
+        let options = std::mem::take(&mut order.spec.options);
         if let (Some(mut view), Prompts::One(prompt)) = (view, &order.prompts)
             && options == TurnOptions::default()
         {
             // Where the start failed before it had a thread, there is nothing to go on with.
             let has_it = view.turns.iter().filter(|turn| {
-                let goes_on = turn.plan.request.continues_thread();
+                let goes_on = turn.plan.spec.thread.may_have_earlier_turns();
                 goes_on || !turn.outcome.status.is_final() || turn.result().thread_id.is_some()
             });
             let kept: HashSet<_> = has_it.map(|turn| turn.plan.host.clone()).collect();
@@ -140,7 +140,7 @@ impl Jobs {
         let kept = recipients(&found);
         let recipients: Vec<_> =
             hosts.iter().filter(|it| kept.contains(&it.name)).cloned().collect();
-        order.request.delegation = Some(Step::Send { name, options }.into());
+        order.spec.thread = Step::Send { name, options }.into();
         let report = self.run(self.submit(&order, &recipients).await?, until).await;
         Ok(Sent { report, without: others(&kept) })
     }

@@ -43,7 +43,7 @@ impl Task {
     pub async fn try_follow(&mut self, until: Until) -> Result<(), Fault> {
         let mut patience = if self.is_ours { Patience::Long } else { Patience::None };
         let mut wait = Duration::ZERO;
-        let mut deadline = Deadline::new(self.turn.plan.request.timeout_ms);
+        let mut deadline = Deadline::new(self.turn.plan.spec.limits.timeout_ms);
         let mut asking = None;
         while !self.turn.outcome.status.is_final() {
             let keeper = self.keeper()?;

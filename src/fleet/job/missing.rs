@@ -70,7 +70,7 @@ impl Task {
     async fn recover(&mut self, known: Option<TurnResult>) -> Result<(), Fault> {
         let known =
             known.filter(|known| known.thread_id.is_some()).unwrap_or_else(|| self.turn.result());
-        let request = self.request()?;
+        let request = self.spec()?;
         let limit = CALL_TIMEOUT.unwrap_or_default();
         let recovered =
             tokio::time::timeout(limit, turn::recover(&self.visit.site, &request, known)).await;

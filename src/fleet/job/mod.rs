@@ -34,7 +34,7 @@ pub use self::review::{DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches}
 pub(super) use self::served::Served;
 pub use self::steer::Rerun;
 use self::task::Task;
-pub use self::task::request_for;
+pub use self::task::spec_for;
 pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
 pub use self::view::View;
 use super::run::Done;
@@ -118,7 +118,7 @@ impl Jobs {
             .await?;
         let entry = |turn: Turn| {
             let mut entry = Entry::of(&turn);
-            let prompt = Some(head(&turn.plan.request.prompt, 2000)).filter(|it| !it.is_empty());
+            let prompt = Some(head(&turn.plan.spec.prompt, 2000)).filter(|it| !it.is_empty());
             if let (Some(Value::Object(result)), Some(prompt)) = (&mut entry.outcome.result, prompt)
             {
                 result.insert("prompt".to_owned(), prompt.into());

@@ -9,7 +9,7 @@ use super::{Jobs, TaskLine, View, new_request_id, template};
 use crate::inventory::Host;
 use crate::journal::{Job, Placement, Plan, Stage, Turn};
 use crate::protocol::{
-    Code, Fault, PROMPT_LIMIT, Sandbox, TurnRequest, Worktree, WorktreeWhen, digest,
+    Code, Fault, PROMPT_LIMIT, Sandbox, TurnSpec, Worktree, WorktreeWhen, digest,
 };
 use crate::text::{count, nearest, one_line};
 
@@ -22,7 +22,7 @@ const QUEUE_LIMIT: usize = 1000;
 pub struct Order {
     pub prompts: Prompts,
     /// All but the prompt. A task's `cwd` takes the place of this one.
-    pub request: TurnRequest,
+    pub spec: TurnSpec,
     pub template: bool,
     pub attempts: usize,
     pub request_id: Option<String>,
@@ -57,7 +57,7 @@ impl Order {
     pub fn of(prompt: impl Into<Arc<str>>) -> Self {
         Self {
             prompts: Prompts::One(prompt.into()),
-            request: TurnRequest::default(),
+            spec: TurnSpec::default(),
             template: false,
             attempts: 1,
             request_id: None,
@@ -102,10 +102,9 @@ impl Order {
             if self.template {
                 template::render(prompt, host, None)?;
             }
-            let request = TurnRequest { prompt: prompt.clone(), ..self.request.clone() };
+            let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
             plans.extend(
-                self.attempts_at(None)
-                    .map(|task| self.draft(task, host, Placement::Pinned, &request)),
+                self.attempts_at(None).map(|task| self.draft(task, host, Placement::Pinned, &spec)),
             );
         }
         Ok(plans)
@@ -153,13 +152,14 @@ impl Order {
                     template::render(&line.prompt, host, Some(&line.id)).map_err(at_line)?;
                 }
             }
-            let cwd = line.cwd.clone().or_else(|| self.request.cwd.clone());
-            let request = TurnRequest { prompt: line.prompt.clone(), cwd, ..self.request.clone() };
+            let cwd = line.cwd.clone().or_else(|| self.spec.workspace.cwd.clone());
+            let mut spec = TurnSpec { prompt: line.prompt.clone(), ..self.spec.clone() };
+            spec.workspace.cwd = cwd;
             for task in self.attempts_at(Some(&line.id)) {
                 plans.push(match named {
-                    Some(host) => self.draft(task, host, Placement::Pinned, &request),
+                    Some(host) => self.draft(task, host, Placement::Pinned, &spec),
                     None => {
-                        self.draft(task, deck.next().expect("some host has a slot"), free, &request)
+                        self.draft(task, deck.next().expect("some host has a slot"), free, &spec)
                     }
                 });
             }
@@ -181,7 +181,7 @@ impl Order {
         task: Option<String>,
         host: &Host,
         placement: Placement,
-        request: &TurnRequest,
+        spec: &TurnSpec,
     ) -> Plan {
         Plan {
             task,
@@ -189,7 +189,7 @@ impl Order {
             placement,
             round: String::new(),
             retry: 0,
-            request: request.clone(),
+            spec: spec.clone(),
             template: self.template,
             stage: Stage::Planned,
             owner: None,
@@ -199,7 +199,7 @@ impl Order {
     /// Gives worktrees to the tasks that could write to one checkout at the same time.
     fn keep_apart(&self, plans: &mut [Plan], hosts: &[Host]) {
         let can_write = |host: &&Host| {
-            self.request.options.clone().or(&host.turn).sandbox != Some(Sandbox::ReadOnly)
+            self.spec.options.clone().or(&host.turn).sandbox != Some(Sandbox::ReadOnly)
         };
         // Attempts must not see each other's work, even one after another.
         let is_crowded = |host: &&Host| host.slots > 1 || self.attempts > 1;
@@ -207,7 +207,7 @@ impl Order {
             hosts.iter().filter(can_write).filter(is_crowded).map(|it| &it.name).collect();
 
         let folder = |plan: &Plan| -> PathBuf {
-            let path = Path::new(plan.request.cwd.as_deref().unwrap_or_default());
+            let path = Path::new(plan.spec.workspace.cwd.as_deref().unwrap_or_default());
             path.components().filter(|part| *part != Component::CurDir).collect()
         };
         // How many tasks there are for a host, in a folder, both or neither. `None` is any.
@@ -222,7 +222,7 @@ impl Order {
                 }
             }
         }
-        for plan in plans.iter_mut().filter(|plan| plan.request.worktree.is_none()) {
+        for plan in plans.iter_mut().filter(|plan| plan.spec.workspace.worktree.is_none()) {
             let host = (plan.placement == Placement::Pinned).then(|| plan.host.clone());
             let has_company = |folder: Option<PathBuf>| {
                 free.get(&folder).unwrap_or(&0) + pinned.get(&(host.clone(), folder)).unwrap_or(&0)
@@ -233,7 +233,7 @@ impl Order {
                 true if has_company(None) => WorktreeWhen::InSubfolder,
                 _ => continue,
             };
-            plan.request.worktree = Some(Worktree { when, base: None });
+            plan.spec.workspace.worktree = Some(Worktree { when, base: None });
         }
     }
 
@@ -301,7 +301,7 @@ fn fingerprint(plans: &[Plan], hosts: &[Host]) -> String {
     let places =
         hosts.iter().map(|host| serde_json::json!([host.name, host.launch.cwd]).to_string());
     let tasks = plans.iter().map(|plan| {
-        serde_json::json!([plan.task, plan.template, plan.request.fingerprint()]).to_string()
+        serde_json::json!([plan.task, plan.template, plan.spec.fingerprint()]).to_string()
     });
     let parts: Vec<_> = places.chain(tasks).collect();
     digest(&parts.iter().map(String::as_str).collect::<Vec<_>>())

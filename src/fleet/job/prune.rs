@@ -110,16 +110,14 @@ async fn clear(
         sent.extend(Some(task.turn.plan).filter(|plan| plan.stage != Stage::Planned));
         visit = task.visit;
     }
-    for place in sent.iter().map(|plan| &plan.request.place).collect::<BTreeSet<_>>() {
+    for place in sent.iter().map(|plan| &plan.spec.workspace.checkout_id).collect::<BTreeSet<_>>() {
         checkout::remove(&visit.site, place, removal).await?;
     }
     for plan in sent.into_iter().filter(|plan| plan.stage != Stage::Supervised) {
         match visit.site.session().await {
             // Its toybox has been uninstalled.
             Err(fault) if fault.code == Code::ToyboxMissing => {}
-            session => {
-                drop(session?.call::<Value>("runner.prune", Id { id: plan.request.id }).await?)
-            }
+            session => drop(session?.call::<Value>("runner.prune", Id { id: plan.spec.id }).await?),
         }
     }
     Ok(())

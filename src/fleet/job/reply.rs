@@ -11,10 +11,10 @@ use crate::fleet::run::Done;
 use crate::fleet::{Report, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Reply, Stage, Turn};
-use crate::protocol::delegation::Step;
+use crate::protocol::delegation::{Delegate, Step};
 use crate::protocol::{
-    Answer, Code, Fault, Handling, Outcome, RequestKind, Sandbox, Status, ToyboxChoice, ToyboxKind,
-    TurnRequest, digest,
+    Answer, Checks, Code, Fault, Handling, Outcome, RequestKind, Sandbox, Status, ThreadSpec,
+    ToyboxChoice, ToyboxKind, TurnLimits, TurnSpec, WorkspaceSpec, digest,
 };
 
 /// A reply whose turns are journaled as far as they can be. [`Jobs::run_reply`] sends it.
@@ -152,8 +152,9 @@ impl Task {
 impl Words {
     /// The next turn in the same thread, folder and sandbox. What checked the last one checks this.
     fn after(&self, last: &Turn, host: &Host) -> Result<Turn, Fault> {
-        let (result, asked) = (last.result(), &last.plan.request);
-        let Some(thread_id) = result.thread_id.or_else(|| asked.thread_id.clone()) else {
+        let (result, asked) = (last.result(), &last.plan.spec);
+        let Some(thread_id) = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned))
+        else {
             return Err(Fault::new(Code::NotStarted, "the task has no thread to reply in"));
         };
         if self.until == Until::Now
@@ -168,24 +169,45 @@ impl Words {
                 .sandbox
                 .or_else(|| Sandbox::from_str(result.sandbox.as_deref()?, false).ok());
         }
-        let send = Step::Send { name: thread_id.clone(), options: options.clone() };
-        let request = TurnRequest {
-            delegation: asked.delegation.as_ref().map(|_| send.into()),
-            place: asked.place.clone(),
+        let thread = match asked.thread {
+            ThreadSpec::Delegated { .. } => {
+                let step = Step::Send { name: thread_id.clone(), options: options.clone() };
+                ThreadSpec::Delegated {
+                    delegate: Delegate { step, sender: None },
+                    id: Some(thread_id),
+                }
+            }
+            _ => ThreadSpec::Resume { id: thread_id },
+        };
+        let mut limits = TurnLimits { timeout_ms: self.timeout_ms, ..asked.limits.clone() };
+        if self.until == Until::EndAsking {
+            limits.handling = Handling::Hold;
+        }
+        let spec = TurnSpec {
+            id: String::new(),
+            // The first turn has prepared the folder.
+            workspace: WorkspaceSpec {
+                checkout_id: asked.workspace.checkout_id.clone(),
+                cwd: result.cwd.or_else(|| asked.workspace.cwd.clone()),
+                worktree: None,
+                setup: None,
+            },
+            thread,
             prompt: self.prompt.clone(),
             options,
-            thread_id: Some(thread_id),
-            cwd: result.cwd.or_else(|| asked.cwd.clone()),
-            verify: asked.verify.clone(),
-            handling: if self.until == Until::EndAsking { Handling::Hold } else { asked.handling },
-            timeout_ms: self.timeout_ms,
-            ..TurnRequest::default()
+            // A reply may be a question, so it need not change files or answer in the first format.
+            checks: Checks {
+                verify: asked.checks.verify.clone(),
+                require_changes: false,
+                output_schema: None,
+            },
+            limits,
         };
         let plan = Plan {
             placement: Placement::Pinned,
             round: self.request_id.clone(),
             retry: 0,
-            request,
+            spec,
             template: false,
             stage: Stage::Planned,
             owner: Some(self.owner.clone()),

@@ -99,13 +99,15 @@ impl Jobs {
         let mut earlier = HashMap::new();
         for turn in self.journal.history(&view.job.id).await? {
             let result = TurnResult { final_message: None, output: None, ..turn.result() };
-            earlier.extend(result.cwd.is_some().then_some((turn.plan.request.place, result)));
+            earlier.extend(
+                result.cwd.is_some().then_some((turn.plan.spec.workspace.checkout_id, result)),
+            );
         }
         let (shared, op) = (self.shared(view, Until::Now), Arc::new(op));
         let work = |visit: Visit| {
             let (turn, op) = (view.turns[visit.index].clone(), op.clone());
             let earlier = earlier
-                .get(&turn.plan.request.place)
+                .get(&turn.plan.spec.workspace.checkout_id)
                 .filter(|_| turn.plan.round != view.job.request_id)
                 .cloned();
             let mut task = Task::new(shared.clone(), turn, visit);
@@ -126,7 +128,7 @@ impl Jobs {
                     task.visit,
                     Place {
                         folder: Folder::Path(cwd),
-                        name: task.turn.plan.request.place,
+                        name: task.turn.plan.spec.workspace.checkout_id,
                         result,
                         status,
                     },

@@ -108,17 +108,17 @@ impl Task {
         self.take_back().await?;
         let has_runners = self.visit.site.builtin().await?.is_some();
         if !has_runners && self.shared.until == Until::Now {
-            if self.turn.plan.request.delegation.is_some() {
+            if self.turn.plan.spec.thread.delegate().is_some() {
                 // Where --wait would not help, it is not offered.
                 self.visit.site.session().await?.require("delegation.start")?;
             }
             return Err(no_runners());
         }
-        if self.turn.plan.request.prompt.is_empty() {
+        if self.turn.plan.spec.prompt.is_empty() {
             // The turn was found on its host, which still has the prompt.
             let (session, id) = (self.visit.site.session().await?, Id { id: self.id().to_owned() });
-            self.turn.plan.request.prompt =
-                session.call::<Start>("runner.read", id).await?.request.prompt;
+            self.turn.plan.spec.prompt =
+                session.call::<Start>("runner.read", id).await?.spec.prompt;
         }
         let last_retry = self.turn.plan.retry.saturating_add(MAX_SEALED);
         while self.is_ours_to_start() {
@@ -145,19 +145,19 @@ impl Task {
 
     /// Names the turn and journals that it may start. `false` if another command has got to it first.
     async fn send(&mut self, stage: Stage) -> Result<bool, Fault> {
-        self.request()?;
+        self.spec()?;
         let mut turn = self.turn.clone();
         let plan = &mut turn.plan;
         let task = plan.task.as_deref().unwrap_or_default();
-        plan.request.id = digest(&[
+        plan.spec.id = digest(&[
             &self.shared.job.request_id,
             &plan.round,
             plan.host.as_str(),
             task,
             &plan.retry.to_string(),
         ]);
-        if plan.round == self.shared.job.request_id || plan.request.place.is_empty() {
-            plan.request.place = plan.request.id.clone();
+        if plan.round == self.shared.job.request_id || plan.spec.workspace.checkout_id.is_empty() {
+            plan.spec.workspace.checkout_id = plan.spec.id.clone();
         }
         plan.stage = stage;
         let host =
@@ -182,7 +182,7 @@ impl Task {
             retry: plan.retry,
         };
         let start =
-            Start { request: self.request()?, slots: self.visit.host.slots, origin: Some(origin) };
+            Start { spec: self.spec()?, slots: self.visit.host.slots, origin: Some(origin) };
         let patience =
             if self.shared.until == Until::Now { Patience::Short } else { Patience::Long };
         self.is_ours = true;
@@ -190,9 +190,9 @@ impl Task {
     }
 
     async fn supervise(&mut self) -> Result<(), Fault> {
-        let mut request = self.request()?;
+        let mut spec = self.spec()?;
         if self.shared.job.repeatable
-            && let Some(known) = self.claim(&request).await?
+            && let Some(known) = self.claim(&spec).await?
         {
             let fault = Fault::new(Code::LinkLost, "another controller has started this turn");
             self.note(Outcome::from(fault).with_result(known), None).await;
@@ -200,9 +200,9 @@ impl Task {
         }
         // This command would leave at a request, and the turn cannot outlive it.
         if self.shared.until == Until::Input {
-            request.handling = Handling::Decline;
+            spec.limits.handling = Handling::Decline;
         }
-        let record = self.shared.records().get(&request.id)?;
+        let record = self.shared.records().get(&spec.id)?;
         record.remove()?;
         let taken = || Fault::new(Code::Internal, "two commands hold one turn");
         let lock = record.create(Marker::new(None, Launch::default()))?.ok_or_else(taken)?;
@@ -210,7 +210,7 @@ impl Task {
         (self.held, self.is_ours) = (Some(holder.record().clone()), true);
         let site = self.visit.site.clone();
         let running = async move {
-            let outcome = turn::run(&site, &request, &mut holder).await;
+            let outcome = turn::run(&site, &spec, &mut holder).await;
             holder.finish(outcome);
         };
         tokio::spawn(running.in_current_span());

@@ -9,7 +9,7 @@ use crate::fleet::{Audience, Visit};
 use crate::inventory::Host;
 use crate::journal::{Plan, Stage, Turn};
 use crate::protocol::delegation::{Sender, Step};
-use crate::protocol::{Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
+use crate::protocol::{Fault, Handling, Outcome, Status, ThreadSpec, TurnResult, TurnSpec};
 use crate::turn;
 
 pub(super) struct Task {
@@ -36,23 +36,23 @@ impl Task {
         Done { outcome: self.turn.outcome.clone(), timing: Timing::Known(self.turn.duration_ms) }
     }
 
-    pub fn request(&self) -> Result<TurnRequest, Fault> {
-        let mut request = request_for(&self.turn.plan, &self.visit.host)?;
+    pub fn spec(&self) -> Result<TurnSpec, Fault> {
+        let mut spec = spec_for(&self.turn.plan, &self.visit.host)?;
         if self.shared.served.is_some() {
-            request.options = request.options.within(&self.visit.host.turn);
-            request.handling = Handling::Hold;
-            request.resets = request.continues_thread();
+            spec.options = spec.options.within(&self.visit.host.turn);
+            spec.limits.handling = Handling::Hold;
+            spec.limits.caps_delegation = spec.thread.may_have_earlier_turns();
         }
-        if let Some(delegate) = &mut request.delegation {
+        if let ThreadSpec::Delegated { delegate, .. } = &mut spec.thread {
             let (job, host) = (self.shared.job.id.clone(), self.turn.plan.host.to_string());
             delegate.sender = Some(Sender { job, host });
             if let (Step::Send { options, .. }, Some(_)) = (&mut delegate.step, &self.shared.served)
             {
                 *options = options.clone().within(&self.visit.host.turn);
-                request.confined = true;
+                spec.limits.confined = true;
             }
         }
-        Ok(request)
+        Ok(spec)
     }
 
     pub fn is_ours_to_start(&self) -> bool {
@@ -123,16 +123,16 @@ impl Task {
     }
 
     pub fn id(&self) -> &str {
-        &self.turn.plan.request.id
+        &self.turn.plan.spec.id
     }
 }
 
-/// The request as it goes to this host.
-pub fn request_for(plan: &Plan, host: &Host) -> Result<TurnRequest, Fault> {
-    let mut request = plan.request.clone();
-    request.options = request.options.or(&host.turn);
+/// The spec as it goes to this host.
+pub fn spec_for(plan: &Plan, host: &Host) -> Result<TurnSpec, Fault> {
+    let mut spec = plan.spec.clone();
+    spec.options = spec.options.or(&host.turn);
     if plan.template {
-        request.prompt = template::render(&request.prompt, host, plan.task.as_deref())?.into();
+        spec.prompt = template::render(&spec.prompt, host, plan.task.as_deref())?.into();
     }
-    Ok(request)
+    Ok(spec)
 }

@@ -57,7 +57,7 @@ impl View {
 
     /// Whether its answers must fit a schema.
     pub fn is_structured(&self) -> bool {
-        self.turns.iter().any(|turn| turn.plan.request.output_schema.is_some())
+        self.turns.iter().any(|turn| turn.plan.spec.checks.output_schema.is_some())
     }
 
     pub(in crate::fleet) fn is_ours_to_start(&self, turn: &Turn) -> bool {

@@ -119,9 +119,9 @@ impl Service {
     pub async fn start(&self, mut order: Order, hosts: &[Host]) -> Result<Taken, Fault> {
         check_request_id(order.request_id.as_deref())?;
         let timeout = self.jobs().fleet.limits.timeout_or(TURN_TIMEOUT);
-        order.request.options = TurnOptions::default();
-        order.request.handling = Handling::Hold;
-        order.request.timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
+        order.spec.options = TurnOptions::default();
+        order.spec.limits.handling = Handling::Hold;
+        order.spec.limits.timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         (order.waited, order.inventory) = (false, self.0.scope.inventory());
         let mut view = self.jobs().submit(&order, hosts).await?;
         self.confine(&mut view)?;
@@ -231,7 +231,12 @@ impl Service {
         let strays = history.iter().filter(|Turn { position, plan, .. }| {
             positions.contains(position)
                 && plan.round == job.request_id
-                && plan.request.cwd.as_ref().is_some_and(|cwd| cwd.parse::<Subfolder>().is_err())
+                && plan
+                    .spec
+                    .workspace
+                    .cwd
+                    .as_ref()
+                    .is_some_and(|cwd| cwd.parse::<Subfolder>().is_err())
         });
         let hosts = view.hosts.iter();
         let elsewhere = hosts.filter(|it| !it.launch.has_workspace_of(&now[&it.name].launch));

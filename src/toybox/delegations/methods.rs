@@ -11,9 +11,11 @@ use tokio::time::Instant;
 
 use super::turn_id;
 use crate::protocol::delegation::{
-    self, Delegate, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
+    self, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
 };
-use crate::protocol::{Code, Fault, Status, TurnOptions, TurnRequest, runner};
+use crate::protocol::{
+    Code, Fault, Status, TurnLimits, TurnOptions, TurnSpec, WorkspaceSpec, runner,
+};
 use crate::session::Folder;
 use crate::toybox::Toybox;
 use crate::turn::delegated::{self, Place};
@@ -45,15 +47,15 @@ pub(in crate::toybox) struct Params {
 
 impl Toybox {
     pub(in crate::toybox) async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
-        let request = params.request(Step::Start(params.start.clone().into()))?;
+        let spec = params.spec(Step::Start(params.start.clone().into()))?;
         if !params.prompt.is_empty() {
-            return self.delegate(&delegation::id_for(&request.id), request).await;
+            return self.delegate(&delegation::id_for(&spec.id), spec).await;
         }
         let site = self.app.site();
         let Place { workspace, cwd } = delegated::locate(site, &params.start).await?;
-        let mut record = params.start.record(&request, &workspace, &cwd);
+        let mut record = params.start.record(&spec, &workspace, &cwd);
         let (folder, name) = (Folder::Path(cwd), record.thread_name());
-        record.codex_thread_id = threads::create(site, &request.id, &folder, &name).await?;
+        record.codex_thread_id = threads::create(site, &spec.id, &folder, &name).await?;
         self.add(record.clone()).await?;
         Ok(json!({"delegation": record}))
     }
@@ -64,7 +66,7 @@ impl Toybox {
         }
         let name = params.name().ok_or_else(|| missing("id"))?.to_owned();
         let step = Step::Send { name: name.clone(), options: params.options.clone() };
-        let mut reply = self.delegate(&name, params.request(step)?).await?;
+        let mut reply = self.delegate(&name, params.spec(step)?).await?;
         let relabel = move |all: &mut Vec<Delegation>| {
             let at = position(all, &name, None)?;
             relabel(&mut all[at], params.start);
@@ -88,8 +90,8 @@ impl Toybox {
         {
             return Err(Fault::new(Code::BadRequest, format!("the thread stays in {cwd}")));
         }
-        let request = params.request(Step::Start(params.start.clone().into()))?;
-        let mut new = params.start.record(&request, self.config.workspace(), cwd);
+        let spec = params.spec(Step::Start(params.start.clone().into()))?;
+        let mut new = params.start.record(&spec, self.config.workspace(), cwd);
         (new.codex_thread_id, new.return_mode) = (thread, Some(ReturnMode::Manual));
         new.metadata.rest.retain(|key, value| key != "requestedCwd" || value != "");
         let upsert = move |all: &mut Vec<Delegation>| {
@@ -170,9 +172,9 @@ impl Toybox {
 
     /// Starts a runner, and replies once its turn has an id. A client waits only if it gets one, so
     /// for a turn that is kept in line, the runner's id stands in.
-    async fn delegate(&self, name: &str, request: TurnRequest) -> Result<Value, Fault> {
-        let record = self.record(&request.id)?;
-        self.start_turn(runner::Start { request, slots: SLOTS, origin: None }).await?;
+    async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
+        let record = self.record(&spec.id)?;
+        self.start_turn(runner::Start { spec, slots: SLOTS, origin: None }).await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;
@@ -203,7 +205,7 @@ impl Params {
     }
 
     /// Nobody is there to answer its requests, so they are declined.
-    fn request(&self, step: Step) -> Result<TurnRequest, Fault> {
+    fn spec(&self, step: Step) -> Result<TurnSpec, Fault> {
         let refusal = |message| Err(Fault::new(Code::BadRequest, message));
         if self.options.sandbox.is_some() && self.options.permissions.is_some() {
             return refusal("a delegation takes sandbox or permissions, not both");
@@ -212,14 +214,17 @@ impl Params {
             return refusal("set serviceTier and runtimeWorkspaceRoots in Codex's configuration");
         }
         let id = format!("{:032x}", fastrand::u128(..));
-        Ok(TurnRequest {
-            place: id.clone(),
+        Ok(TurnSpec {
+            workspace: WorkspaceSpec { checkout_id: id.clone(), ..WorkspaceSpec::default() },
             id,
             prompt: self.prompt.as_str().into(),
             options: self.options.clone(),
-            delegation: Some(Delegate::from(step)),
-            timeout_ms: Some(TIMEOUT.as_millis() as u64),
-            ..TurnRequest::default()
+            thread: step.into(),
+            limits: TurnLimits {
+                timeout_ms: Some(TIMEOUT.as_millis() as u64),
+                ..TurnLimits::default()
+            },
+            ..TurnSpec::default()
         })
     }
 }

@@ -9,16 +9,16 @@ use self::store::Store;
 use super::local::executor;
 use super::{Home, Toybox};
 use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
-use crate::protocol::{Code, Fault, Outcome, TurnRequest, TurnResult};
+use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
 use crate::session::Site;
 use crate::turn::delegated::{self, Place};
 use crate::turn::{self, Holder, Record, threads};
 
 impl Toybox {
     /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
-    pub(super) async fn admit(&self, request: &TurnRequest) -> Result<(), Fault> {
-        let Some(delegate) = &request.delegation else { return Ok(()) };
-        let (runner, executor) = (request.id.clone(), executor(&self.config.home));
+    pub(super) async fn admit(&self, spec: &TurnSpec) -> Result<(), Fault> {
+        let Some(delegate) = spec.thread.delegate() else { return Ok(()) };
+        let (runner, executor) = (spec.id.clone(), executor(&self.config.home));
         let begin = move |record: &mut Delegation| {
             record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
             record.metadata.ours.runner = Some(runner);
@@ -27,7 +27,7 @@ impl Toybox {
         match &delegate.step {
             Step::Start(start) => {
                 let Place { workspace, cwd } = delegated::locate(self.app.site(), start).await?;
-                let mut record = start.record(request, &workspace, &cwd);
+                let mut record = start.record(spec, &workspace, &cwd);
                 begin(&mut record);
                 self.add(record).await
             }
@@ -111,24 +111,22 @@ impl Toybox {
 pub(super) async fn run(
     home: &Home,
     site: &Site,
-    mut request: TurnRequest,
+    mut spec: TurnSpec,
     holder: &mut Holder,
 ) -> Result<Outcome, Fault> {
-    let (Some(delegate), Some(workspace)) = (&request.delegation, &site.launch().cwd) else {
-        return Ok(turn::run(site, &request, holder).await);
+    let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &site.launch().cwd) else {
+        return Ok(turn::run(site, &spec, holder).await);
     };
     let store = Store::new(home, workspace);
     let delegation = match &delegate.step {
         // While this turn waited for a slot, others could change the record, and links.
         Step::Start(start) => {
             let Place { workspace, cwd } = delegated::locate(site, start).await?;
-            start.record(&request, &workspace, &cwd)
+            start.record(&spec, &workspace, &cwd)
         }
         Step::Send { name, .. } => store.find(name, host_of(delegate)).await?,
     };
-    delegation.direct(&mut request);
-    // The record is ours to keep, so what is left to run is an ordinary turn.
-    request.delegation = None;
+    delegation.direct(&mut spec);
     let record = holder.record().clone();
     let publish = async {
         while turn_id(&record).is_none() {
@@ -138,7 +136,7 @@ pub(super) async fn run(
         std::future::pending().await
     };
     tokio::select! {
-        outcome = turn::run(site, &request, holder) => Ok(outcome),
+        outcome = turn::run(site, &spec, holder) => Ok(outcome),
         never = publish => never,
     }
 }
@@ -146,7 +144,7 @@ pub(super) async fn run(
 /// Copies a runner's ending into the file, for codex-toys to find. We would find it without this.
 pub(super) async fn note_end(home: &Home, runner: &Record) {
     if let Ok(marker) = runner.marker()
-        && marker.start.is_some_and(|start| start.request.delegation.is_some())
+        && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())
         && let Some(workspace) = marker.launch.cwd
     {
         let _ = Store::new(home, &workspace).all().await;

@@ -12,7 +12,9 @@ use super::files::Shelf;
 use super::orders::Order;
 use crate::protocol::deferred::{Intent, Lease, NEVER, State, file_name, stamp, turn_target};
 use crate::protocol::runner::Start;
-use crate::protocol::{Code, Fault, Handling, Outcome, Status, TurnRequest, TurnResult};
+use crate::protocol::{
+    Checks, Code, Fault, Handling, Outcome, Status, TurnLimits, TurnResult, TurnSpec, WorkspaceSpec,
+};
 use crate::toybox::local::{FILE_LIMIT, executor};
 use crate::turn::{Marker, Record};
 
@@ -200,20 +202,25 @@ fn marker(order: &Order) -> Result<Marker, Fault> {
     if let Some(tier) = turn.service_tier {
         launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
     }
-    let request = TurnRequest {
+    let spec = TurnSpec {
         id: order.attempt(),
-        place: order.attempt(),
+        workspace: WorkspaceSpec {
+            checkout_id: order.attempt(),
+            cwd: turn.cwd,
+            ..WorkspaceSpec::default()
+        },
+        thread: turn.thread_id.into(),
         prompt: turn.prompt.into(),
         options: turn.options,
-        thread_id: turn.thread_id,
-        cwd: turn.cwd,
-        confined: order.is_confined,
-        output_schema: turn.output_schema,
-        handling: Handling::Decline,
-        timeout_ms: Some(order.terms.timeout_ms).filter(|limit| *limit > 0),
-        ..TurnRequest::default()
+        checks: Checks { output_schema: turn.output_schema, ..Checks::default() },
+        limits: TurnLimits {
+            timeout_ms: Some(order.terms.timeout_ms).filter(|limit| *limit > 0),
+            handling: Handling::Decline,
+            confined: order.is_confined,
+            caps_delegation: false,
+        },
     };
-    Ok(Marker::new(Some(Start { request, slots: order.terms.slots, origin: None }), launch))
+    Ok(Marker::new(Some(Start { spec, slots: order.terms.slots, origin: None }), launch))
 }
 
 /// `turn` and `error` are what codex-toys writes. `outcome` is ours, less the answer.

@@ -88,7 +88,7 @@ pub struct Record {
 
 impl Marker {
     pub fn new(start: Option<Start>, launch: Launch) -> Self {
-        let fingerprint = start.as_ref().map(|start| start.request.fingerprint());
+        let fingerprint = start.as_ref().map(|start| start.spec.fingerprint());
         let (created_at, machine) = (Timestamp::now(), this_machine());
         Self { format: FORMAT, created_at, machine, fingerprint, start, launch }
     }
@@ -126,7 +126,7 @@ impl Record {
 
     /// Makes the record and gives its lock, held; or `None` if the record exists.
     pub fn create(&self, mut marker: Marker) -> Result<Option<File>, Fault> {
-        let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.request.prompt));
+        let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
         let mut files = vec![(MARKER, rpc::line(&marker))];
         if let Some(prompt) = prompt {
             files.extend([(PROMPT, rpc::line(&prompt)), (RESERVE, vec![b' '; 16 << 10])]);
@@ -162,7 +162,7 @@ impl Record {
     pub fn start(&self) -> Result<Start, Fault> {
         let missing = || Fault::storage(&self.folder.join(PROMPT), "the file is missing");
         let mut start = self.marker()?.start.ok_or_else(missing)?;
-        start.request.prompt = self.read(PROMPT)?.ok_or_else(missing)?;
+        start.spec.prompt = self.read(PROMPT)?.ok_or_else(missing)?;
         Ok(start)
     }
 

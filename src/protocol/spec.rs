@@ -1,0 +1,247 @@
+//! What is asked of one turn. Jobs, replies, delegations and deferred runs all embed a [`TurnSpec`].
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::delegation::Delegate;
+use super::{Handling, TurnOptions};
+
+/// Codex's limit, in characters.
+pub const PROMPT_LIMIT: usize = 1 << 20;
+
+/// No character takes more than four bytes, and no line end more than two.
+pub const PROMPT_BYTES: usize = 4 * PROMPT_LIMIT;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredSpec", into = "StoredSpec")]
+pub struct TurnSpec {
+    /// Names this turn on the host: its runner, and its processes.
+    pub id: String,
+    pub workspace: WorkspaceSpec,
+    pub thread: ThreadSpec,
+    pub prompt: Arc<str>,
+    pub options: TurnOptions,
+    pub checks: Checks,
+    pub limits: TurnLimits,
+}
+
+/// Where a turn works, and how that folder is prepared.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WorkspaceSpec {
+    /// Names the snapshots and the worktree on the host, which a task's turns share.
+    pub checkout_id: String,
+    /// The folder, from the host's workspace.
+    pub cwd: Option<String>,
+    pub worktree: Option<Worktree>,
+    /// A shell command that runs in the folder before Codex starts.
+    pub setup: Option<String>,
+}
+
+/// The thread of Codex's that gets the prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ThreadSpec {
+    /// `name` is what Codex's own lists are to call it.
+    New {
+        name: Option<String>,
+    },
+    Resume {
+        id: String,
+    },
+    /// The delegation's record decides the thread and the folder, unless `id` names the thread.
+    Delegated {
+        delegate: Delegate,
+        id: Option<String>,
+    },
+}
+
+/// What must hold once Codex has answered, for the turn to be `ok`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Checks {
+    /// A shell command that must pass, with the agent's rights.
+    pub verify: Option<String>,
+    pub require_changes: bool,
+    pub output_schema: Option<Value>,
+}
+
+/// What bounds a turn, beside its sandbox. A reply inherits all of these.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TurnLimits {
+    pub timeout_ms: Option<u64>,
+    /// What happens when Codex asks for approval or for an answer.
+    pub handling: Handling,
+    /// Whether the turn's folder must lie in the workspace, wherever links lead.
+    pub confined: bool,
+    /// Whether the options that a delegation began with count only as far as this turn's allow them.
+    pub caps_delegation: bool,
+}
+
+impl TurnSpec {
+    /// Equal for two turns that ask for the same work, whoever waits for it and for how long.
+    pub fn fingerprint(&self) -> String {
+        let mut work = self.clone();
+        work.limits.handling = Handling::Decline;
+        work.limits.timeout_ms = None;
+        super::digest(&[&serde_json::json!(work).to_string()])
+    }
+}
+
+impl Default for ThreadSpec {
+    fn default() -> Self {
+        Self::New { name: None }
+    }
+}
+
+impl From<Option<String>> for ThreadSpec {
+    /// The thread with this id, or else a new one.
+    fn from(id: Option<String>) -> Self {
+        id.map_or_else(Self::default, |id| Self::Resume { id })
+    }
+}
+
+impl From<super::delegation::Step> for ThreadSpec {
+    fn from(step: super::delegation::Step) -> Self {
+        Self::Delegated { delegate: Delegate { step, sender: None }, id: None }
+    }
+}
+
+impl ThreadSpec {
+    pub fn id(&self) -> Option<&str> {
+        match self {
+            Self::New { .. } => None,
+            Self::Resume { id } => Some(id),
+            Self::Delegated { id, .. } => id.as_deref(),
+        }
+    }
+
+    pub fn delegate(&self) -> Option<&Delegate> {
+        match self {
+            Self::Delegated { delegate, .. } => Some(delegate),
+            Self::New { .. } | Self::Resume { .. } => None,
+        }
+    }
+
+    pub fn may_have_earlier_turns(&self) -> bool {
+        self.id().is_some() || self.delegate().is_some_and(|delegate| delegate.step.is_send())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Worktree {
+    pub when: WorktreeWhen,
+    /// HEAD, if `None`.
+    pub base: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WorktreeWhen {
+    /// Fail outside a repository.
+    Always,
+    InRepository,
+    /// Only below the top of a checkout, which another task may then share.
+    InSubfolder,
+}
+
+impl std::fmt::Display for WorktreeWhen {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A [`TurnSpec`] as it is stored and sent. Fingerprints are hashes of this text, so the order of
+/// the fields is part of the format, and a new field must be left out while it has its default.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct StoredSpec {
+    id: String,
+    place: String,
+    prompt: Arc<str>,
+    options: TurnOptions,
+    thread_id: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    resets: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    thread_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delegation: Option<Delegate>,
+    cwd: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    confined: bool,
+    worktree: Option<Worktree>,
+    setup: Option<String>,
+    verify: Option<String>,
+    require_changes: bool,
+    output_schema: Option<Value>,
+    handling: Handling,
+    timeout_ms: Option<u64>,
+}
+
+impl From<StoredSpec> for TurnSpec {
+    fn from(stored: StoredSpec) -> Self {
+        let thread = match (stored.delegation, stored.thread_id) {
+            (Some(delegate), id) => ThreadSpec::Delegated { delegate, id },
+            (None, Some(id)) => ThreadSpec::Resume { id },
+            (None, None) => ThreadSpec::New { name: stored.thread_name },
+        };
+        Self {
+            id: stored.id,
+            workspace: WorkspaceSpec {
+                checkout_id: stored.place,
+                cwd: stored.cwd,
+                worktree: stored.worktree,
+                setup: stored.setup,
+            },
+            thread,
+            prompt: stored.prompt,
+            options: stored.options,
+            checks: Checks {
+                verify: stored.verify,
+                require_changes: stored.require_changes,
+                output_schema: stored.output_schema,
+            },
+            limits: TurnLimits {
+                timeout_ms: stored.timeout_ms,
+                handling: stored.handling,
+                confined: stored.confined,
+                caps_delegation: stored.resets,
+            },
+        }
+    }
+}
+
+impl From<TurnSpec> for StoredSpec {
+    /// Every field is named, so that a new one cannot be left out of storage by mistake.
+    fn from(spec: TurnSpec) -> Self {
+        let TurnSpec { id, workspace, thread, prompt, options, checks, limits } = spec;
+        let WorkspaceSpec { checkout_id, cwd, worktree, setup } = workspace;
+        let Checks { verify, require_changes, output_schema } = checks;
+        let TurnLimits { timeout_ms, handling, confined, caps_delegation } = limits;
+        let (thread_id, thread_name, delegation) = match thread {
+            ThreadSpec::New { name } => (None, name, None),
+            ThreadSpec::Resume { id } => (Some(id), None, None),
+            ThreadSpec::Delegated { delegate, id } => (id, None, Some(delegate)),
+        };
+        Self {
+            id,
+            place: checkout_id,
+            prompt,
+            options,
+            thread_id,
+            resets: caps_delegation,
+            thread_name,
+            delegation,
+            cwd,
+            confined,
+            worktree,
+            setup,
+            verify,
+            require_changes,
+            output_schema,
+            handling,
+            timeout_ms,
+        }
+    }
+}
