@@ -147,7 +147,7 @@ impl Call {
     async fn make(self, context: &Context, callee: Callee) -> Result<Exit, Error> {
         let method =
             self.method.ok_or_else(|| Error::usage("no method").hint("--help has an example"))?;
-        call(context, callee, &method, self.params.read()?, CALL_TIMEOUT).await
+        call(context, callee, &method, self.params.read(context)?, CALL_TIMEOUT).await
     }
 }
 
@@ -157,7 +157,7 @@ impl Functions {
             Self::List => ("functions.list", json!({})),
             Self::Describe { name } => ("functions.describe", json!({"name": name})),
             Self::Call { name, params } => {
-                ("functions.call", json!({"name": name, "params": params.read()?}))
+                ("functions.call", json!({"name": name, "params": params.read(context)?}))
             }
         };
         call(context, Callee::Toybox, method, params, CALL_TIMEOUT).await

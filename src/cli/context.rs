@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -28,6 +28,7 @@ pub struct Context {
     /// Canceled by the first Ctrl-C, once a fleet has been made.
     pub interrupt: CancellationToken,
     is_listening: AtomicBool,
+    has_told_of_inventory: Once,
     /// Set where a job, and not the command line, says which hosts are meant.
     pub job_aim: OnceLock<Aim>,
 }
@@ -42,6 +43,7 @@ impl Context {
             home,
             interrupt: CancellationToken::new(),
             is_listening: AtomicBool::new(false),
+            has_told_of_inventory: Once::new(),
             job_aim: OnceLock::new(),
         }
     }
@@ -55,8 +57,31 @@ impl Context {
         self.global.selection(&self.home)
     }
 
+    /// The selected hosts. If that is this machine only because none was chosen, the user is told.
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+        if let Some(inventory) = self.global.unused_inventory(&self.home) {
+            self.has_told_of_inventory.call_once(|| {
+                let inventory = inventory.display();
+                output::err(format_args!(
+                    "Acting on this machine only; -H all chooses the hosts in {inventory}."
+                ));
+            });
+        }
+        self.hosts_without_notice()
+    }
+
+    /// As [`Self::hosts`], for a command that may find its hosts in the journal instead.
+    pub fn hosts_without_notice(&self) -> Result<Vec<Host>, Error> {
         Ok(self.selection()?.hosts()?.into_iter().map(Host::anchored).collect())
+    }
+
+    /// For a command that would do harm if it ran on this machine because `-H` was forgotten.
+    pub fn require_chosen_hosts(&self) -> Result<(), Error> {
+        let Some(inventory) = self.global.unused_inventory(&self.home) else { return Ok(()) };
+        Err(Error::usage("no host is chosen").hint(format!(
+            "-H all chooses the hosts in {}, and -H local chooses this machine",
+            inventory.display()
+        )))
     }
 
     /// The inventory in effect, for a job to remember.

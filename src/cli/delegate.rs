@@ -114,7 +114,7 @@ impl Args {
 
 impl Turn {
     fn order(self, context: &Context) -> Result<(Order, Until), Error> {
-        let (prompt, until) = (self.prompt.read()?, job::until(context, self.wait)?);
+        let (prompt, until) = (self.prompt.read(context)?, job::until(context, self.wait)?);
         let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
         Ok((Order { request_id: self.request_id, ..turn::order(context, spec, until)? }, until))
     }
@@ -197,7 +197,8 @@ fn none_yet(report: &Report) -> Vec<String> {
 
 async fn seek(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {
     let jobs = context.jobs(context.fleet())?;
-    let sought = jobs.seek_delegation(id, context.hosts()?, context.global.names_hosts()).await?;
+    let hosts = context.hosts_without_notice()?;
+    let sought = jobs.seek_delegation(id, hosts, context.global.names_hosts()).await?;
     Ok((jobs, sought))
 }
 

@@ -66,6 +66,9 @@ pub struct Global {
     #[arg(long, global = true, help_heading = LIMITS)]
     pub dry_run: bool,
 
+    /// Leave a pipe or file on stdin unread, unless an argument is -
+    #[arg(short, long, global = true, help_heading = OUTPUT)]
+    pub no_stdin: bool,
     /// Print one JSON document
     #[arg(long, global = true, help_heading = OUTPUT)]
     json: bool,
@@ -82,9 +85,11 @@ pub struct Global {
 
 const CONNECT_TIMEOUT: &str = "15s";
 
+const SSH_TARGET_VARIABLE: &str = "CODEX_TOYS_REMOTE_SSH_TARGET";
+
 const HOSTS: &str = "Hosts";
 const LIMITS: &str = "Limits";
-const OUTPUT: &str = "Output";
+const OUTPUT: &str = "Input and output";
 
 /// A limit that is never reached, and that can still be multiplied.
 const NO_LIMIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -114,6 +119,12 @@ impl Global {
     /// Whether the command line itself chooses hosts.
     pub fn names_hosts(&self) -> bool {
         self.inventory.is_some() || self.pattern.is_some() || !self.ssh.is_empty()
+    }
+
+    /// The default inventory, if it exists and neither an option nor a variable chooses hosts.
+    pub fn unused_inventory(&self, home: &Path) -> Option<PathBuf> {
+        let is_chosen = self.names_hosts() || variable(SSH_TARGET_VARIABLE).is_some();
+        Some(default_inventory(home)).filter(|path| !is_chosen && path.exists())
     }
 
     pub fn flags(&self) -> Settings {
@@ -164,7 +175,7 @@ impl Global {
     }
 
     pub fn selection(&self, home: &Path) -> Result<Selection, Error> {
-        let target = variable("CODEX_TOYS_REMOTE_SSH_TARGET").filter(|_| !self.names_hosts());
+        let target = variable(SSH_TARGET_VARIABLE).filter(|_| !self.names_hosts());
         let environment = Settings {
             cwd: variable("CODEX_TOYS_REMOTE_CWD"),
             path_prepend: variable("CODEX_TOYS_REMOTE_PATH_PREPEND")

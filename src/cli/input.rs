@@ -8,8 +8,8 @@ use std::time::Duration;
 use clap::{Args, ValueHint};
 use serde_json::Value;
 
-use super::Error;
-use crate::fleet::job::check_prompt;
+use super::{Context, Error, output, stdin};
+use crate::fleet::job::{check_prompt, literal_template};
 use crate::protocol::{ApprovalPolicy, PROMPT_BYTES, Sandbox, TurnOptions};
 use crate::text;
 
@@ -18,7 +18,7 @@ const JSON_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
 pub struct Prompt {
-    /// The prompt, or - to read it from stdin
+    /// The prompt, or - to read it from stdin; text that is piped in is appended
     #[arg(value_name = "PROMPT")]
     words: Option<String>,
     /// The prompt, as an option
@@ -33,6 +33,13 @@ pub struct Prompt {
     /// Read the prompt from a file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["words", "text"], value_hint = ValueHint::FilePath)]
     prompt_file: Option<PathBuf>,
+}
+
+/// How a prompt is read. Text that is piped in beside a template is never filled in.
+#[derive(Clone, Copy)]
+pub enum PromptSyntax {
+    Text,
+    Template,
 }
 
 /// Whatever is left out, the inventory decides, and then the host's own Codex configuration.
@@ -57,7 +64,7 @@ pub struct Options {
 
 #[derive(Args)]
 pub struct Params {
-    /// The params as JSON, or - to read them from stdin
+    /// The params as JSON [default: what is piped in, or {}]
     #[arg(value_name = "JSON")]
     text: Option<String>,
     /// The params, as an option
@@ -73,23 +80,55 @@ impl Prompt {
         self.words.is_some() || self.text.is_some() || self.prompt_file.is_some()
     }
 
-    pub fn read(&self) -> Result<Arc<str>, Error> {
-        let read = |path: &Path| {
-            read_text(path, PROMPT_BYTES as u64)
-                .map(|text| text.trim_end().trim_start_matches('\n').to_owned())
+    /// The prompt, followed by whatever is piped in.
+    pub fn read(&self, context: &Context) -> Result<Arc<str>, Error> {
+        self.read_as(context, PromptSyntax::Text)
+    }
+
+    pub fn read_as(&self, context: &Context, syntax: PromptSyntax) -> Result<Arc<str>, Error> {
+        let read = |path: &Path| read_text(path, PROMPT_BYTES as u64).map(|text| trimmed(&text));
+        let given = match (self.words.as_deref().or(self.text.as_deref()), &self.prompt_file) {
+            (Some("-"), _) => Some(read(Path::new("-"))?),
+            (Some(words), _) => Some(words.to_owned()),
+            (None, path) => path.as_deref().map(read).transpose()?,
         };
-        let prompt = match (self.words.as_deref().or(self.text.as_deref()), &self.prompt_file) {
-            (Some("-"), _) => read(Path::new("-"))?,
-            (Some(words), _) => words.to_owned(),
-            (None, Some(path)) => read(path)?,
-            (None, None) => {
-                return Err(Error::usage("no prompt")
-                    .hint("give it as an argument, with --prompt-file, or as - on stdin"));
+        let prompt = match given {
+            Some(given) => {
+                check_prompt(&given)?;
+                given + &piped_appendix(context, syntax)?
             }
+            None => piped_prompt(context)?.ok_or_else(|| {
+                Error::usage("no prompt")
+                    .hint("give it as an argument, with --prompt-file, or on stdin")
+            })?,
         };
         check_prompt(&prompt)?;
         Ok(prompt.into())
     }
+}
+
+/// What to append to a prompt for the text that is piped in, in the form that `codex exec` uses.
+/// It is empty if there is none.
+pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String, Error> {
+    let Some(piped) = piped_prompt(context)? else { return Ok(String::new()) };
+    let appendix = format!("\n\n<stdin>\n{piped}\n</stdin>");
+    Ok(match syntax {
+        PromptSyntax::Text => appendix,
+        PromptSyntax::Template => literal_template(&appendix),
+    })
+}
+
+fn piped_prompt(context: &Context) -> Result<Option<String>, Error> {
+    let Some(piped) = stdin::piped_text(context, PROMPT_BYTES as u64)? else { return Ok(None) };
+    let bytes = text::count(piped.len(), "byte");
+    let piped = trimmed(&piped);
+    let lines = text::count(piped.lines().count(), "line");
+    output::err(format_args!("Took {bytes} ({lines}) from stdin into the prompt."));
+    Ok(Some(piped))
+}
+
+fn trimmed(prompt: &str) -> String {
+    prompt.trim_end().trim_start_matches('\n').to_owned()
 }
 
 impl From<Options> for TurnOptions {
@@ -99,13 +138,17 @@ impl From<Options> for TurnOptions {
 }
 
 impl Params {
-    /// An empty object if none are given.
-    pub fn read(&self) -> Result<Value, Error> {
+    /// An empty object if none are given or piped in.
+    pub fn read(&self, context: &Context) -> Result<Value, Error> {
         match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file) {
             (Some("-"), _) => read_json(Path::new("-")),
             (Some(text), _) => parse_json("the params", text),
             (None, Some(path)) => read_json(path),
-            (None, None) => Ok(serde_json::json!({})),
+            (None, None) => match stdin::piped_text(context, JSON_LIMIT)? {
+                Some(piped) => parse_json("stdin", &piped)
+                    .map_err(|error| error.hint("stdin gives the params; -n leaves it unread")),
+                None => Ok(serde_json::json!({})),
+            },
         }
     }
 }
@@ -127,19 +170,26 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// A UTF-8 file of at most `limit` bytes; `-` is stdin.
 pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     let name = name_of(path);
+    stdin::mark_read(path);
+    if path == "-" {
+        return read_text_from(std::io::stdin(), &name, limit);
+    }
+    let file = std::fs::File::open(path).map_err(|error| unreadable(&name, &error))?;
+    read_text_from(file, &name, limit)
+}
+
+pub fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    let read = match path.to_str() {
-        Some("-") => std::io::stdin().take(limit + 1).read_to_end(&mut bytes),
-        _ => {
-            std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        }
-    };
-    read.map_err(|error| Error::usage(format!("cannot read {name}: {error}")))?;
+    source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(name, &error))?;
     if bytes.len() as u64 > limit {
         return Err(Error::usage(format!("{name} is too large: the limit is {} MiB", limit >> 20)));
     }
     text::decode(&bytes)
         .map_err(|why| Error::usage(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8"))
+}
+
+fn unreadable(name: &str, error: &std::io::Error) -> Error {
+    Error::usage(format!("cannot read {name}: {error}"))
 }
 
 pub fn read_json(path: &Path) -> Result<Value, Error> {

@@ -28,6 +28,7 @@ pub struct Uninstall {}
 
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        context.require_chosen_hosts()?;
         let candidates = Binary::candidates(self.binary.as_deref(), &context.own_program()?);
         let candidates = Arc::new(candidates.map_err(|fault| Error::usage(fault.message))?);
         let op = |visit: crate::fleet::Visit| {
@@ -40,6 +41,7 @@ impl Args {
 
 impl Uninstall {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        context.require_chosen_hosts()?;
         context
             .fan_out(
                 "uninstall the built-in toybox",

@@ -20,6 +20,7 @@ mod output;
 mod overlap;
 mod preflight;
 mod proxy;
+mod stdin;
 mod toybox;
 mod turn;
 mod usage;
@@ -88,7 +89,12 @@ pub fn main() -> ! {
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = runtime.enable_all().build().expect("the system lets us start threads");
-    let context = Context::new(global);
+    let mut context = Context::new(global);
+    if matches!(&command, Command::Hosts(hosts) if hosts.takes_whole_inventory())
+        && context.global.unused_inventory(&context.home).is_some()
+    {
+        context.global.pattern = Some("all".to_owned());
+    }
     let exit =
         runtime.block_on(command.run(&context)).unwrap_or_else(|error| error.report(&context));
     // Returning would wait for threads that are reading stdin or waiting on a lock.

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::input::{self, Options, Prompt};
+use super::input::{self, Options, Prompt, PromptSyntax};
 use super::job::{self, words};
-use super::{Context, Error, Exit};
-use crate::fleet::job::{Order, Prompts, TASK_FILE_LIMIT, Until, parse_tasks, spec_for};
+use super::{Context, Error, Exit, output};
+use crate::fleet::job::{
+    Order, Prompts, TASK_FILE_LIMIT, TaskList, Until, check_prompt, parse_tasks, spec_for,
+};
 use crate::fleet::{Subject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::Step;
@@ -60,7 +62,7 @@ pub struct Run {
     #[arg(long, help_heading = CHANGES)]
     require_changes: bool,
 
-    /// A file of tasks, each for one host: JSON Lines of {id, prompt, cwd?, host?}, or a prompt a line
+    /// A file of tasks, each for one host: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?}, or a prompt a line
     #[arg(long, value_name = "FILE", help_heading = MANY)]
     tasks: Option<PathBuf>,
     /// Try each prompt this many times, each in a worktree
@@ -88,18 +90,15 @@ impl Command {
 
 impl Run {
     fn order(self, context: &Context, until: Until) -> Result<Order, Error> {
+        // The schema is read first, since it may be what is on stdin.
+        let output_schema = self.output_schema.as_deref().map(schema).transpose()?;
+        let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
                 return Err(Error::usage("give a prompt or --tasks, not both"));
             }
-            Some(path) => {
-                let file = input::name_of(path);
-                Prompts::Tasks {
-                    tasks: parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?,
-                    file,
-                }
-            }
-            None => Prompts::One(self.prompt.read()?),
+            Some(path) => task_prompts(context, path, syntax)?,
+            None => Prompts::One(self.prompt.read_as(context, syntax)?),
         };
         let wants_worktree = self.worktree || self.base.is_some();
         let spec = TurnSpec {
@@ -114,7 +113,7 @@ impl Run {
             checks: Checks {
                 verify: self.verify,
                 require_changes: self.require_changes,
-                output_schema: self.output_schema.as_deref().map(schema).transpose()?,
+                output_schema,
             },
             ..TurnSpec::default()
         };
@@ -127,6 +126,30 @@ impl Run {
             ..order(context, spec, until)?
         })
     }
+}
+
+/// The tasks in the file at `path`, each followed by whatever is piped in.
+fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<Prompts, Error> {
+    let file = input::name_of(path);
+    let TaskList { mut tasks, ignored_columns } =
+        parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?;
+    if !ignored_columns.is_empty() {
+        let columns = crate::text::one_line(&ignored_columns.join(", "), 200);
+        output::err(format_args!("Ignoring these columns of {file}: {columns}."));
+    }
+    let appendix = input::piped_appendix(context, syntax)?;
+    if (appendix.len() * tasks.len()) as u64 > TASK_FILE_LIMIT {
+        let limit = TASK_FILE_LIMIT >> 20;
+        return Err(Error::usage(format!(
+            "stdin would add over {limit} MiB to the tasks' prompts"
+        ))
+        .hint("put it in a file on the hosts and name that file; -n leaves stdin unread"));
+    }
+    for task in tasks.iter_mut().filter(|_| !appendix.is_empty()) {
+        task.prompt = format!("{}{appendix}", task.prompt).into();
+        check_prompt(&task.prompt)?;
+    }
+    Ok(Prompts::Tasks { file, tasks })
 }
 
 /// An order for `spec`, with what the command line as a whole decides: who answers, and how long

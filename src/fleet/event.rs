@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use crate::inventory::HostName;
 use crate::journal::Turn;
 use crate::protocol::{Answer, Fault, Outcome, Request, TurnEvent};
+use crate::session::OutputChunk;
 
 #[derive(Debug)]
 pub enum Event {
@@ -25,6 +26,12 @@ pub enum Event {
         index: usize,
         subject: Subject,
         event: TurnEvent,
+    },
+    /// A piece of what a shell command has printed.
+    Output {
+        index: usize,
+        subject: Subject,
+        chunk: OutputChunk,
     },
     /// A turn waits for the person. The reply is closed if it stops waiting.
     Ask {

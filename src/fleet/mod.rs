@@ -8,6 +8,7 @@ mod limits;
 pub mod overlap;
 mod run;
 pub mod service;
+mod shared_input;
 pub mod trust;
 pub mod usage;
 
@@ -22,6 +23,8 @@ pub use self::event::{Entry, Event, Report, Subject};
 pub use self::limits::{BatchSize, Limits};
 pub use self::run::Visit;
 use self::run::{Done, Roster};
+pub use self::shared_input::SharedInput;
+use crate::clock;
 use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::{Dialer, Site};
@@ -149,7 +152,7 @@ impl Fleet {
             let work = visit.barred.take().map_or_else(|| Ok(op(visit)), Err);
             async move {
                 let work = match work {
-                    Ok(work) => cancel.run_until_cancelled(tokio::time::timeout(limit, work)),
+                    Ok(work) => cancel.run_until_cancelled(clock::timeout(limit, work)),
                     Err(barred) => return Done::from(Outcome::from(barred)),
                 };
                 Done::from(match work.await {

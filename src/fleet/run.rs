@@ -14,7 +14,7 @@ use super::board::{Board, Item, Step};
 use super::{Entry, Event, Fleet, Report, Subject};
 use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent};
-use crate::session::Site;
+use crate::session::{OutputChunk, Site};
 
 /// One item's go on one host.
 pub struct Visit {
@@ -64,6 +64,11 @@ impl Visit {
         self.fleet
             .emit(Event::Progress { index: self.index, subject: self.subject.clone(), event })
             .await;
+    }
+
+    pub async fn output(&self, chunk: OutputChunk) {
+        let subject = self.subject.clone();
+        self.fleet.emit(Event::Output { index: self.index, subject, chunk }).await;
     }
 
     pub async fn warn(&self, fault: Fault) {

@@ -1,10 +1,13 @@
 //! The user's own shell command.
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
 
 use crate::protocol::{Code, Fault, Outcome};
-use crate::session::{Folder, Script, Site};
-use crate::text::mask_secrets;
+use crate::session::{
+    Folder, InputStream, OUTPUT_LIMIT, OutputChunk, OutputStream, Script, Site, output_too_large,
+};
+use crate::text::{mask_secrets, quote};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -14,14 +17,61 @@ pub struct ExecResult {
     pub stderr: String,
 }
 
-pub async fn exec(site: &Site, folder: Folder, shell_text: &str) -> Result<Outcome, Fault> {
-    let output = site.run(Script::raw_shell(shell_text).in_folder(folder)).await?;
-    let result = ExecResult {
-        exit_code: output.code,
-        stdout: output.text().into_owned(),
-        stderr: mask_secrets(&String::from_utf8_lossy(&output.stderr)),
+pub struct ExecSpec {
+    pub shell_text: String,
+    pub folder: Folder,
+    /// Exported to the command.
+    pub variables: Vec<(&'static str, String)>,
+    pub input: Option<InputStream>,
+}
+
+/// What a caller has done with a piece of output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChunkUse {
+    /// It has reached the user, so the result need not hold it.
+    Shown,
+    /// It goes into the result, where it counts towards [`OUTPUT_LIMIT`].
+    Keep,
+}
+
+/// Runs the command, and gives each piece of its output to `offer` as it comes.
+pub async fn exec<F: Future<Output = ChunkUse>>(
+    site: &Site,
+    spec: ExecSpec,
+    offer: impl Fn(OutputChunk) -> F,
+) -> Result<Outcome, Fault> {
+    let exports = spec.variables.iter().map(|(name, it)| format!("export {name}={}; ", quote(it)));
+    let (sink, mut chunks) = mpsc::channel(1);
+    let mut script = Script::raw_shell(exports.collect::<String>() + &spec.shell_text)
+        .in_folder(spec.folder)
+        .output_to(sink);
+    if let Some(input) = spec.input {
+        script = script.input_stream(input);
+    }
+    let receive = async move {
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
+        while let Some(chunk) = chunks.recv().await {
+            match (offer(chunk.clone()).await, chunk.stream) {
+                (ChunkUse::Shown, _) => {}
+                (ChunkUse::Keep, OutputStream::Stdout) => stdout.extend(chunk.bytes),
+                (ChunkUse::Keep, OutputStream::Stderr) => stderr.extend(chunk.bytes),
+            }
+            if stdout.len() + stderr.len() > OUTPUT_LIMIT {
+                return Err(output_too_large(OUTPUT_LIMIT));
+            }
+        }
+        Ok((stdout, stderr))
     };
-    Ok(match output.code {
+    // A failure of the script waits until its last output has been offered.
+    let (output, (stdout, stderr)) =
+        tokio::try_join!(async { Ok(site.run(script).await) }, receive)?;
+    let result = ExecResult {
+        exit_code: output?.code,
+        stdout: String::from_utf8_lossy(&stdout).into_owned(),
+        stderr: mask_secrets(&String::from_utf8_lossy(&stderr)),
+    };
+    Ok(match result.exit_code {
         0 => Outcome::ok(result),
         code => {
             Outcome::from(Fault::new(Code::CommandFailed, format!("exited with status {code}")))

@@ -67,6 +67,7 @@ pub(super) enum Action<'a> {
     Serve { subcommand: &'a str, wanted: Wanted },
     Run(&'a str),
     Feed(&'a str),
+    Stream(&'a str),
 }
 
 impl Plan<'_> {
@@ -117,9 +118,8 @@ impl Plan<'_> {
                     quote_all(codex_args(&launch.codex_args))
                 )
             }
-            Action::Run(text) => {
-                format!("export CODEX_FLEET_WORKSPACE=\"$cf_workspace\"; cf_run {}", quote(text))
-            }
+            Action::Run(text) => format!("cf_run {}", quote(text)),
+            Action::Stream(text) => format!("cf_stream {}", quote(text)),
             Action::Feed(text) => format!("cf_feed {}", quote(text)),
         });
         script + "}\n"

@@ -122,17 +122,34 @@ cf_serve() {
     --codex-command "$cf_codex" "$@"
 }
 
-# Runs the script $1 once a first line comes on stdin, and ends its whole process group if a second
-# does. A lost link is neither: it starts nothing and stops nothing.
-cf_run() {
+# Waits for a first line on stdin. A lost link brings none, so it starts nothing.
+cf_await_start() {
+  export CODEX_FLEET_WORKSPACE="$cf_workspace"
   cf_ready
   read -r _ || exit
-  exec 3<&0 </dev/null
-  # shellcheck disable=SC2016
-  set -- sh -c '({ read -r _ <&3 && trap "" TERM && kill -TERM -$$ && sleep 1 &&
-    kill -KILL -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
+}
+
+# Runs the arguments in a process group of their own, and exits with their status.
+cf_in_own_group() {
   if cf_has setsid; then setsid "$@"; else set -m && "$@"; fi
   exit
+}
+
+# Runs the script $1, and ends its whole process group if a second line comes on stdin. A lost link
+# stops nothing.
+cf_run() {
+  cf_await_start
+  exec 3<&0 </dev/null
+  # shellcheck disable=SC2016
+  cf_in_own_group sh -c '({ read -r _ <&3 && trap "" TERM && kill -TERM -$$ && sleep 1 &&
+    kill -KILL -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
+}
+
+# Runs the script $1 on the rest of stdin, after a line that names its process group and machine.
+cf_stream() {
+  cf_await_start
+  # shellcheck disable=SC2016
+  cf_in_own_group sh -c 'echo "$$ $(uname -n 2>/dev/null)"; exec sh -c "$1"' sh "$1"
 }
 
 # Runs the script $1 on the rest of stdin.

@@ -19,7 +19,9 @@ use tokio::sync::mpsc;
 pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify, turn_mark};
 pub use self::marker::Facts;
 use self::peer::Peer;
-pub use self::script::{OUTPUT_LIMIT, Output, Script};
+pub use self::script::{
+    InputStream, OUTPUT_LIMIT, Output, OutputChunk, OutputStream, Script, output_too_large,
+};
 pub use self::site::{Dialer, Site};
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::{Code, Fault, PROTOCOL, ToyboxKind};

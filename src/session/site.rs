@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -15,6 +16,7 @@ use super::launch::{Action, Folder, Plan, Search, Wanted};
 use super::peer::Peer;
 use super::shell::{self, Shell};
 use super::{Output, Script, Session, script};
+use crate::clock;
 use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind};
 use crate::transport::{Exit, Link, Route, ssh};
 
@@ -173,16 +175,17 @@ impl Site {
 
     /// Dropping the future stops the script, and all of its process group.
     pub async fn run(&self, script: Script) -> Result<Output, Fault> {
-        let action = match script.input {
-            Some(_) => Action::Feed(&script.text),
-            None => Action::Run(&script.text),
-        };
-        let shell = Box::pin(self.start(&script.folder, action)).await?;
+        let shell = Box::pin(self.start(&script.folder, script.action())).await?;
         let (done, output) = oneshot::channel();
         self.processes.started.store(true, Ordering::Relaxed);
-        let driving = script::drive(shell, script, self.witness(), done);
+        let driving = script::drive(self.clone(), shell, script, self.witness(), done);
         self.processes.tracker.spawn(driving.in_current_span());
         output.await.unwrap_or_else(|_| Err(Fault::new(Code::Internal, "a script went unwatched")))
+    }
+
+    /// As [`Self::run`], for the task that drives another script. The box ends the recursion of types.
+    pub(super) fn run_boxed(&self, script: Script) -> BoxFuture<'_, Result<Output, Fault>> {
+        Box::pin(self.run(script))
     }
 
     /// Whether a shell has ever answered.
@@ -202,7 +205,7 @@ impl Site {
             self.host.session.take().inspect(Session::close);
         }
         self.processes.tracker.close();
-        let waited = tokio::time::timeout(2 * shell::GRACE, self.processes.tracker.wait()).await;
+        let waited = clock::timeout(2 * shell::GRACE, self.processes.tracker.wait()).await;
         waited.is_ok() && !self.processes.lost.load(Ordering::Relaxed)
     }
 
@@ -230,7 +233,7 @@ impl Site {
             None => &[],
         };
         let limit = 4 * self.host.dialer.connect_timeout;
-        let ready = tokio::time::timeout(limit, Session::initialize(peer, facts, quiet)).await;
+        let ready = clock::timeout(limit, Session::initialize(peer, facts, quiet)).await;
         let silent = || Fault::new(Code::StartFailed, format!("{name} was silent for {limit:?}"));
         let session = ready.map_err(|_| silent())??;
         self.host.kind.get_or_init(|| session.kind());
@@ -252,7 +255,7 @@ impl Site {
             Plan { launch, mark: &mark, search, own_program, folder, turn, action }.script();
 
         let limit = dialer.connect_timeout;
-        let process = tokio::time::timeout(limit, link.shell()).await.map_err(|_| {
+        let process = clock::timeout(limit, link.shell()).await.map_err(|_| {
             self.host.link.take();
             Fault::new(Code::ConnectTimeout, format!("the host opened no session in {limit:?}"))
         })??;

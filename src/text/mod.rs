@@ -1,10 +1,11 @@
 //! Keeps text from users and hosts text: in a shell, on a terminal, in a message. No I/O.
 
 mod secrets;
+pub mod sheet;
 mod shell;
 mod terminal;
 
-pub use secrets::mask_secrets;
+pub use secrets::{ends_in_private_key, mask_secrets};
 pub use shell::{quote, quote_all, quote_path};
 pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out};
 

@@ -268,7 +268,7 @@ impl Hub {
                         turns.insert(task, (key, open - 1));
                     }
                 }
-                Event::Ask { .. } | Event::Warning { .. } => {}
+                Event::Output { .. } | Event::Ask { .. } | Event::Warning { .. } => {}
             }
         }
     }

@@ -41,7 +41,7 @@ pub struct Create {
 impl Create {
     pub async fn run(self, context: &Context, mode: Option<Mode>) -> Result<Exit, Error> {
         let now = ZonedDateTime::now();
-        let params = self.params(&now)?;
+        let params = self.params(context, &now)?;
         let named = params.get("mode").filter(|mode| !mode.is_null()).map(Mode::deserialize);
         let named = named.transpose().map_err(|error| Error::usage(format!("mode: {error}")))?;
         let title = params["target"]["prompt"].as_str().map(str::to_owned);
@@ -66,7 +66,7 @@ impl Create {
             .await
     }
 
-    fn params(self, now: &ZonedDateTime) -> Result<Value, Error> {
+    fn params(self, context: &Context, now: &ZonedDateTime) -> Result<Value, Error> {
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
@@ -78,7 +78,7 @@ impl Create {
             }
             Some(params) if params["target"].is_object() => params,
             Some(_) => return Err(Error::usage("the params need a `target` object")),
-            None => json!({"target": {"kind": "turn", "prompt": self.prompt.read()?}}),
+            None => json!({"target": {"kind": "turn", "prompt": self.prompt.read(context)?}}),
         };
         if let Value::Object(options) = json!(TurnOptions::from(self.options)) {
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);

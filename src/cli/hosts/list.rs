@@ -17,15 +17,7 @@ pub struct Args {}
 
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let mut selection = context.selection()?;
-        // Listing runs nothing, so here the usual inventory is what no selection means.
-        if !context.global.names_hosts()
-            && selection.ssh.is_empty()
-            && super::inventory_file(context).exists()
-        {
-            selection.pattern = Some("all".to_owned());
-        }
-        let hosts = selection.all_hosts()?;
+        let hosts = context.selection()?.all_hosts()?;
         let headings = ["destination", "cwd", "toybox", "sandbox", "groups"];
         let show =
             Show::table(move |report| table::by_host(report, &headings, row)).listing().unsummed();

@@ -24,6 +24,11 @@ enum Command {
 }
 
 impl Args {
+    /// Whether choosing no host means all of the default inventory. These commands run nothing.
+    pub fn takes_whole_inventory(&self) -> bool {
+        matches!(self.command, None | Some(Command::List(_) | Command::Trust(_)))
+    }
+
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         match self.command.unwrap_or(Command::List(list::Args {})) {
             Command::List(args) => args.run(context).await,

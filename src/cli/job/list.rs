@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 
+use super::StatusFilter;
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{self, Format};
 use crate::cli::{Context, Error, Exit};
@@ -15,10 +16,13 @@ use crate::text::one_line;
 #[command(
     after_help = "Examples:\n  codex-fleet job list\n  codex-fleet -i fleet.toml -H all job list"
 )]
+#[command(mut_arg("status", |status| status.help("Only the jobs that have a task with this status")))]
 pub struct List {
     /// The most jobs to list, newest first; 0 lists all
     #[arg(long, value_name = "N", default_value = "50")]
     limit: usize,
+    #[command(flatten)]
+    status: StatusFilter,
 }
 
 impl List {
@@ -31,10 +35,14 @@ impl List {
         let hosts: std::collections::HashSet<_> =
             asked.iter().map(|entry| entry.subject.host.as_str()).collect();
         let limit = Some(self.limit).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
+        let is_narrowed = !hosts.is_empty() || self.status.is_given();
         let mut listed = jobs
             .journal
-            .jobs(if hosts.is_empty() { limit.saturating_add(1) } else { usize::MAX })
+            .jobs(if is_narrowed { usize::MAX } else { limit.saturating_add(1) })
             .await?;
+        if self.status.is_given() {
+            listed.retain(|job| job.statuses.keys().any(|status| self.status.takes(*status)));
+        }
         listed.retain(|job| {
             hosts.is_empty() || job.hosts.iter().any(|host| hosts.contains(host.as_str()))
         });
@@ -67,7 +75,10 @@ impl List {
             }
         }
         if context.global.format() == Format::Text && listed.is_empty() {
-            output::err("No jobs yet; `codex-fleet turn run` starts one.");
+            output::err(match self.status.is_given() {
+                true => "No job was last seen with a task of that status.",
+                false => "No jobs yet; `codex-fleet turn run` starts one.",
+            });
         } else if has_more {
             output::hint("there are older jobs; --limit 0 lists them all");
         }

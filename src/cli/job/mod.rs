@@ -3,12 +3,14 @@
 mod changes;
 mod list;
 mod prune;
+mod status;
 mod steer;
 mod wait;
 pub(super) mod words;
 
 use std::path::PathBuf;
 
+pub(super) use self::status::{StatusFilter, by_status};
 use super::output::{Aim, Show};
 use super::{Context, Error, Exit};
 use crate::fleet::job::{Jobs, Until, View};
@@ -65,7 +67,11 @@ impl Command {
 }
 
 impl Choice {
-    async fn open(&self, context: &Context) -> Result<(Jobs, View), Error> {
+    pub fn new(id: String, task: Vec<String>) -> Self {
+        Self { id, task }
+    }
+
+    pub async fn open(&self, context: &Context) -> Result<(Jobs, View), Error> {
         let jobs = context.jobs(context.fleet())?;
         let mut view = jobs.open(&self.id).await?;
         let global = &context.global;
@@ -92,7 +98,7 @@ impl Choice {
     }
 }
 
-async fn act(
+pub(super) async fn act(
     context: &Context,
     jobs: Jobs,
     view: View,

@@ -67,7 +67,7 @@ pub struct Deny {
 
 impl Reply {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (prompt, until) = (self.prompt.read()?, until(context, self.wait)?);
+        let (prompt, until) = (self.prompt.read(context)?, until(context, self.wait)?);
         let what = format!("reply: {}", one_line(&prompt, 400));
         self.choice
             .act(context, &what, words::started(until, false), async |jobs, view| {

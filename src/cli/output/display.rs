@@ -11,10 +11,11 @@ use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
 use super::ask::{Asker, Question};
+use super::command::CommandOutput;
 use super::folded::Folded;
 use super::live::Live;
 use super::progress::Progress;
-use super::{Aim, Format, Screen, Show, summary};
+use super::{Aim, Format, Screen, Show, Shown, summary};
 use crate::cli::Exit;
 use crate::fleet::{Entry, Event, Report, Subject};
 use crate::protocol::{Fault, Phase, TurnEvent};
@@ -31,6 +32,7 @@ pub struct Display {
     progress: Progress,
     folded: Folded,
     live: Live,
+    commands: CommandOutput,
     /// Lines and warnings that wait for the terminal to be free.
     lines: String,
     warnings: Vec<Fault>,
@@ -80,6 +82,7 @@ impl Display {
             progress: Progress::new(),
             folded,
             live: Live::default(),
+            commands: CommandOutput::new(format),
             lines: String::new(),
             warnings: Vec::new(),
             asker: Asker::default(),
@@ -147,6 +150,11 @@ impl Display {
     }
 
     fn take(&mut self, event: Event) {
+        // A command's last lines come before its result.
+        let held_output = match &event {
+            Event::Finished { index, .. } => self.commands.finish(*index, || self.screen.clear()),
+            _ => Shown::default(),
+        };
         if self.format == Format::Jsonl {
             stream(&event);
         }
@@ -155,6 +163,7 @@ impl Display {
                 self.aim.job.clone_from(&job);
                 (self.progress.job, self.progress.total) = (job, subjects.len());
                 self.folded.is_single = subjects.len() == 1;
+                self.commands.is_single = subjects.len() == 1;
             }
             Event::Started { index, subject } => self.progress.start(index, subject),
             Event::Progress { index, subject, event } => {
@@ -164,6 +173,12 @@ impl Display {
                 self.progress.update(index, &event);
                 if self.show.is_live && self.format == Format::Text {
                     self.lines += &self.live.lines(index, &subject, &event);
+                }
+            }
+            Event::Output { index, subject, chunk } => {
+                self.commands.add(index, subject, &chunk);
+                if self.commands.is_full(index) {
+                    self.commands.print_due(|| self.screen.clear());
                 }
             }
             Event::Ask { subject, request, reply } => {
@@ -187,6 +202,8 @@ impl Display {
                     if self.live.has_spoken(index) {
                         shown.body.clear();
                     }
+                    shown.body += &held_output.body;
+                    shown.note += &held_output.note;
                     self.folded.add(index, &entry, shown);
                 }
             }
@@ -199,6 +216,7 @@ impl Display {
         }
         self.asker.tick(&self.screen);
         let Some(floor) = self.screen.floor() else { return };
+        self.commands.print_due(|| self.screen.clear());
         // Errors read better under the table that they belong to.
         let has_results =
             self.folded.is_due() && (self.show.each.is_some() || self.folded.is_full());
@@ -239,7 +257,7 @@ fn stream(event: &Event) {
         }
         Event::Started { subject, .. } => line("started", subject),
         Event::Progress { subject, event, .. } => super::json_line(&Step { event, subject }),
-        Event::Ask { .. } => {}
+        Event::Output { .. } | Event::Ask { .. } => {}
         Event::Warning { host, fault } => line("warning", json!({"host": host, "error": fault})),
         Event::Finished { entry, .. } => line("result", entry),
     }

@@ -3,6 +3,7 @@
 
 mod aim;
 mod ask;
+mod command;
 mod display;
 mod folded;
 mod live;

@@ -55,6 +55,11 @@ impl Show {
         Self { each: Some(Box::new(words)), ..Self::default() }
     }
 
+    /// For shell commands, whose output comes as events and not in their results.
+    pub fn command_output() -> Self {
+        Self::each(|_| Shown::default())
+    }
+
     /// Each result as JSON.
     pub fn replies() -> Self {
         Self::each(|entry| {

@@ -35,7 +35,8 @@ pub(super) use self::served::Served;
 pub use self::steer::Rerun;
 use self::task::Task;
 pub use self::task::spec_for;
-pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, parse_tasks};
+pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
+pub use self::template::literal_template;
 pub use self::view::View;
 use super::run::Done;
 use super::{Audience, Entry, Fleet, Report, Visit};
@@ -99,6 +100,8 @@ impl Jobs {
         for turn in view.turns.iter_mut().filter(|turn| !turn.outcome.status.is_final()) {
             self.journal.reload(turn).await?;
         }
+        // The pool may have moved a task to a host that the view leaves out.
+        view.keep_hosts(&view.hosts.iter().map(|host| host.name.clone()).collect());
         Ok(())
     }
 

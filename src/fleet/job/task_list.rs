@@ -1,4 +1,5 @@
-//! A task list: JSON Lines of `{id, prompt, cwd?, host?}`, or a prompt on each line.
+//! A task list: JSON Lines of `{id, prompt, cwd?, host?}`, a spreadsheet's table with those
+//! columns, or a prompt on each line.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,10 +9,18 @@ use serde_json::Value;
 
 use super::order::{TASK_LIMIT, check_prompt};
 use crate::protocol::{Code, Fault};
-use crate::text::printable;
+use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow, is_sheet_name};
+use crate::text::{one_line, printable};
 
 /// The largest task file, in bytes.
 pub const TASK_FILE_LIMIT: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub struct TaskList {
+    pub tasks: Vec<TaskLine>,
+    /// The headings of a table's columns that say nothing to us.
+    pub ignored_columns: Vec<String>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TaskLine {
@@ -32,29 +41,74 @@ struct Fields {
     host: Option<String>,
 }
 
+const PROMPT_COLUMN: Headings = &["prompt"];
+
+const COLUMNS: [Headings; 4] = [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
+
+const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
+    for a plain list with one prompt a line, name the file .txt";
+
 /// A task without an id is named by its place among the tasks.
-pub fn parse_tasks(file: &str, text: &str) -> Result<Vec<TaskLine>, Fault> {
+pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
     let lines = || (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
+    let is_json_name = [".jsonl", ".ndjson", ".json"].iter().any(|end| file.ends_with(end));
     // One such line is enough, so that a slip in the first does not send the rest as prompts.
     let is_object = |line: &str| {
-        let rest = line.strip_prefix('{').map(str::trim_start);
+        let rest = line.trim_start_matches('[').strip_prefix('{').map(str::trim_start);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('"'))
     };
-    let is_json = [".jsonl", ".ndjson", ".json"].iter().any(|end| file.ends_with(end))
-        || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line.trim_start_matches('[')));
+    let starts_as_json = lines().next().is_some_and(|(_, line)| is_object(line));
 
-    let (mut tasks, mut seen) = (Vec::new(), HashMap::new());
-    for (line, text) in lines() {
-        let bad = |why: String| Fault::new(Code::BadRequest, format!("{file}:{line}: {why}"));
+    if !is_json_name
+        && !starts_as_json
+        && let Some(sheet) = Sheet::find(file, text, COLUMNS)
+    {
+        tasks_of_sheet(file, &sheet)
+    } else if is_sheet_name(file) && lines().next().is_some() {
+        let message = format!("{file} has no header with a `prompt` column");
+        Err(Fault::new(Code::BadRequest, message).hint(HEADER_HINT))
+    } else if is_json_name || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line)) {
+        let hint = r#"each line is one task: {"id": "a", "prompt": "…"}"#;
+        let fields = |(line, text)| match object(text) {
+            Ok(fields) => Ok((line, fields)),
+            Err(why) => Err(bad_line(file, line, why).hint(hint)),
+        };
+        checked_tasks(file, lines().map(fields))
+    } else {
+        let fields = |prompt: &str| Fields { prompt: prompt.to_owned(), ..Fields::default() };
+        checked_tasks(file, lines().map(|(line, text)| Ok((line, fields(text)))))
+    }
+}
+
+fn tasks_of_sheet(file: &str, sheet: &Sheet<4>) -> Result<TaskList, Fault> {
+    let located = |error: SheetError| bad_line(file, error.line, error);
+    let rows = sheet.rows().map_err(located)?;
+    if !sheet.has_column(PROMPT_COLUMN) {
+        let others = one_line(&sheet.other_headings().join(", "), 200);
+        let why = format!("the header has no `prompt` column; its other columns are: {others}");
+        return Err(bad_line(file, sheet.header_line, why).hint(HEADER_HINT));
+    }
+    let fields = |SheetRow { line, cells: [id, prompt, cwd, host] }| {
+        (line, Fields { id: Value::from(id), prompt: prompt.unwrap_or_default(), cwd, host })
+    };
+    let list = checked_tasks(file, rows.map(|row| row.map(fields).map_err(located)))?;
+    let ignored_columns = sheet.other_headings().into_iter().map(str::to_owned).collect();
+    Ok(TaskList { ignored_columns, ..list })
+}
+
+/// Each of `rows` has the line on which it starts.
+fn checked_tasks(
+    file: &str,
+    rows: impl Iterator<Item = Result<(usize, Fields), Fault>>,
+) -> Result<TaskList, Fault> {
+    let mut tasks = Vec::new();
+    let mut lines_by_id = HashMap::new();
+    for row in rows {
+        let (line, Fields { id, prompt, cwd, host }) = row?;
+        let bad = |why: String| bad_line(file, line, why);
         if tasks.len() == TASK_LIMIT {
             return Err(bad(format!("a job has at most {TASK_LIMIT} tasks")));
         }
-        let Fields { id, prompt, cwd, host } = match is_json {
-            true => object(text).map_err(|why| {
-                bad(why).hint(r#"each line is one task: {"id": "a", "prompt": "…"}"#)
-            })?,
-            false => Fields { prompt: text.to_owned(), ..Fields::default() },
-        };
         let id = match id {
             Value::Null => (tasks.len() + 1).to_string(),
             Value::Number(number) => number.to_string(),
@@ -65,7 +119,7 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<Vec<TaskLine>, Fault> {
                 ));
             }
         };
-        if let Some(first) = seen.insert(id.clone(), line) {
+        if let Some(first) = lines_by_id.insert(id.clone(), line) {
             return Err(bad(format!("the id {id:?} is on line {first} too")));
         }
         check_prompt(&prompt).map_err(|fault| Fault { hint: fault.hint, ..bad(fault.message) })?;
@@ -74,7 +128,11 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<Vec<TaskLine>, Fault> {
     if tasks.is_empty() {
         return Err(Fault::new(Code::BadRequest, format!("{file} has no tasks")));
     }
-    Ok(tasks)
+    Ok(TaskList { tasks, ignored_columns: Vec::new() })
+}
+
+fn bad_line(file: &str, line: usize, why: impl std::fmt::Display) -> Fault {
+    Fault::new(Code::BadRequest, format!("{file}:{line}: {why}"))
 }
 
 fn object(line: &str) -> Result<Fields, String> {
@@ -95,10 +153,26 @@ mod tests {
 
     #[test]
     fn blank_lines_do_not_change_the_names() {
-        let tasks = parse_tasks("t.txt", "\n{{ host }} first\n\n #2 second \n").unwrap();
+        let tasks = parse_tasks("t.txt", "\n{{ host }} first\n\n #2 second \n").unwrap().tasks;
         let named: Vec<_> =
             tasks.iter().map(|task| (task.id.as_str(), &*task.prompt, task.line)).collect();
         assert_eq!(named, [("1", "{{ host }} first", 2), ("2", "#2 second", 4)]);
+    }
+
+    #[test]
+    fn a_table_gives_the_same_tasks_as_json_lines() {
+        let json = r#"
+            {"id": "docs", "prompt": "Document it, briefly", "host": "h1"}
+            {"prompt": "Use this:\n{\"a\": 1}", "cwd": "lib"}"#;
+        let csv = "ID,Prompt,Owner,Host,cwd\ndocs,\"Document it, briefly\",me,h1,\n\
+                   ,\"Use this:\n{\"\"a\"\": 1}\",,,lib\n,,,,\n";
+        for file in ["t.csv", "stdin"] {
+            let list = parse_tasks(file, csv).unwrap();
+            assert_eq!(list.tasks, parse_tasks("t.jsonl", json).unwrap().tasks);
+            assert_eq!(list.ignored_columns, ["Owner"]);
+        }
+        let fault = parse_tasks("t.csv", "Task,Owner\nFix it,me").unwrap_err();
+        assert_eq!(fault.message, "t.csv has no header with a `prompt` column");
     }
 
     #[test]
@@ -115,6 +189,9 @@ mod tests {
                 "t:3: the id \"1\" is on line 1 too",
             ),
             ("{\"id\": \"\\u001b[2J\", \"prompt\": \"a\"}", "t:1: an id is"),
+            ("id,task,host\n1,a,h", "t:1: the header has no `prompt` column"),
+            ("id,prompt\n1,a\n2,", "t:3: the prompt is empty"),
+            ("id,prompt\n", "t has no tasks"),
             (" \n", "t has no tasks"),
         ] {
             let fault = parse_tasks("t", text).unwrap_err();

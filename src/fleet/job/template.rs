@@ -36,6 +36,12 @@ pub(super) fn render(template: &str, host: &Host, task: Option<&str>) -> Result<
     check_prompt(&prompt).map(|()| prompt)
 }
 
+/// A template that gives exactly `text`.
+pub fn literal_template(text: &str) -> String {
+    let openings = regex::Regex::new(r"\{[{%#]").expect("the pattern is valid");
+    openings.replace_all(text, r#"{{ "$0" }}"#).into_owned()
+}
+
 fn explain(error: &minijinja::Error, template: &str, host: &Host) -> Fault {
     let part = error.range().and_then(|range| template.get(range)).unwrap_or_default();
     let what = match error.kind() {

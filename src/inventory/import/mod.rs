@@ -2,6 +2,7 @@
 
 mod ansible;
 mod list;
+mod sheet;
 mod ssh_config;
 
 use std::io::Read;
@@ -20,7 +21,8 @@ use crate::text;
 use crate::transport::Route;
 use crate::transport::ssh::Target;
 
-/// The hosts of an ssh_config, a list with a host a line, or `ansible-inventory --list` JSON.
+/// The hosts of an ssh_config, a list with a host a line, a spreadsheet's table, or
+/// `ansible-inventory --list` JSON.
 #[derive(Default)]
 pub struct Import {
     hosts: IndexMap<HostName, Table>,
@@ -95,11 +97,12 @@ impl Import {
         let name = path.unwrap_or(Path::new("stdin"));
         let source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
-        // No text is valid in two of the formats, as a line of a list has only one word.
         if source.text.trim_start().starts_with('{') {
             ansible::read(&source, &mut import)?;
         } else if source.text.len() as u64 > MAX_MIB << 20 {
             return Err(too_large(name, MAX_MIB));
+        } else if let Some(sheet) = sheet::find(&source) {
+            sheet::read(&source, &sheet, &mut import)?;
         } else if ssh_config::is_one(&source.text) {
             ssh_config::read(&source, path, home, &mut import)?;
         } else {
@@ -197,8 +200,8 @@ impl Import {
 /// Ansible's cloud sources give some 10 kB a host.
 const MAX_JSON_MIB: u64 = 128;
 
-const FORMATS: &str =
-    "give an ssh_config, a list with one host a line, or the JSON of `ansible-inventory --list`";
+const FORMATS: &str = "give an ssh_config, a list with one host a line, CSV with a `host` column, or the JSON of \
+     `ansible-inventory --list`";
 
 /// What is written for one host.
 #[derive(Default, Serialize)]
@@ -206,6 +209,7 @@ struct Table {
     ssh: Option<String>,
     ssh_config: Option<String>,
     identity_file: Option<String>,
+    cwd: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     groups: Vec<String>,
 }

@@ -34,7 +34,8 @@ impl Compose {
     /// Starts `codex-fleet --jsonl` on the laptop, with a waited turn on every devbox, and returns
     /// when all four are held at the model's gate.
     pub fn hold_turns(&self, gate: &str) -> Running {
-        let args = ["codex-fleet", "--jsonl", "-H", "all", "turn", "run", "--wait", &held(gate)];
+        let args =
+            ["codex-fleet", "-n", "--jsonl", "-H", "all", "turn", "run", "--wait", &held(gate)];
         let running = Running::start(&mut self.exec("laptop", &args));
         self.wait_at(gate, DEVBOXES.len());
         running

@@ -61,6 +61,38 @@ fn a_list_however_it_was_saved() {
 }
 
 #[test]
+fn a_spreadsheet_gives_names_addresses_and_groups() {
+    let csv = "Name,IP address,User,Port,Groups,Rack\nweb[1-2],192.0.2.[1-2],ci,2222,\"web, eu\",7\n\
+               db,2001:db8::1,,22,,\n,,,,,\nn1,,,,a,\nn1,,,,b,\n";
+    for text in
+        [csv.to_owned(), csv.replace(',', "\t"), csv.replace(',', ";").replace('\n', "\r\n")]
+    {
+        let home = Home::empty();
+        let notes = home.import("hosts", &text.replace("web\t ", "web, ")).unwrap().notes;
+        assert!(notes.len() == 1 && notes[0].starts_with("Rack: column left out"), "{notes:?}");
+        let hosts = home.hosts();
+        let groups: Vec<_> = hosts.iter().map(|host| host.groups.join("+")).collect();
+        assert_eq!(groups, ["web+eu", "web+eu", "", "a+b"]);
+        let targets = [1, 2, 3].map(|index| home.target(index).to_string());
+        assert_eq!(targets, ["ci@192.0.2.2:2222", "[2001:db8::1]:22", "n1"]);
+    }
+    for (text, host) in
+        [("Hostname\nn1\n", "n1"), ("host\tuser\nn1\tci\n", "n1"), ("Host\tn1\n", "n1")]
+    {
+        let added = Home::empty().import("hosts", text).unwrap().added;
+        assert_eq!(added, [host.parse().unwrap()], "{text:?}");
+    }
+    for (text, why) in [
+        ("host,user\nn1,ci\n,ci\n", "hosts.csv:3: the row has no host"),
+        ("host,port\nn1,ssh\n", "hosts.csv:2: "),
+        ("name,ip\nn1,192.0.2.1\nn1,192.0.2.2\n", "hosts.csv:3: an earlier row gives n1 another"),
+    ] {
+        let error = Home::empty().import("hosts.csv", text).unwrap_err().to_string();
+        assert!(error.contains(why), "{error}");
+    }
+}
+
+#[test]
 fn an_inventory_is_only_added_to() {
     let old =
         "\u{feff}# ours\r\n[hosts.'n[1-2]'] # keep\r\n[hosts.db]\r\nssh='x'\r\ngroups=['web']";

@@ -67,13 +67,14 @@ fn controllers_that_race_send_each_prompt_once() {
     let args = ["turn", "run", "gate: end\nsay: {host}", "--wait", "--json", "--request-id", "r1"];
     let controllers =
         [&fleet.controller, &fleet.controller, &fleet.controller, &laptop[0], &laptop[0]];
-    let racers =
-        controllers.map(|controller| Running::start(fleet.command_on(controller).args(args)));
+    let racers = controllers
+        .map(|controller| Running::start(fleet.command_on(controller).arg("-n").args(args)));
     fleet.model.wait_at("end", 3);
 
     // One that has only attached does not cancel the work when it is interrupted.
     let third = fleet.another_controller();
     let mut late = Running::start(fleet.command_on(&third[0]).args(&args[..4]).args([
+        "-n",
         "--jsonl",
         "--request-id",
         "r1",

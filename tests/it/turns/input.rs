@@ -1,6 +1,8 @@
 //! Prompts as people give them, and bad usage.
 
-use testbed::{Fleet, Run, Toybox};
+use testbed::{Fleet, Run, Running, Toybox};
+
+use crate::common::*;
 
 #[test]
 fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
@@ -71,4 +73,56 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
     fleet.run(["exec", "--dry-run", "--", "rm", "x"]).ok().prints("would run rm x");
     assert_eq!(fleet.link("host1").connections(), 0);
     assert_eq!(fleet.run(["--json", "turn", "run"]).json()["ok"], false);
+}
+
+#[test]
+fn piped_text_joins_the_prompt_and_gives_the_params() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let piped = |args: &[&str], text: &str| {
+        Running::start(fleet.command().args(args)).send(text).close_stdin().finish()
+    };
+    let mut waiting = Running::start(fleet.command().args(["turn", "run", "explain", "--wait"]));
+    waiting.expect_stderr("Waiting for stdin to end");
+    waiting.send("boom\n").close_stdin().finish().ok().warns("Took 5 bytes (1 line) from stdin");
+    piped(&["turn", "run", "--wait"], "only this\n").ok();
+    piped(&["turn", "run", "{{ host }}", "--template", "--wait"], "{{{ host }} {% if {#").ok();
+    let tasks =
+        fleet.controller.write("tasks.csv", "\u{feff}id;prompt;owner\r\nt;\"a;\r\nb\";me\r\n");
+    piped(&["turn", "run", "--tasks", tasks.to_str().unwrap(), "--wait"], "log")
+        .ok()
+        .warns("owner");
+    piped(&["turn", "run", "--tasks", "/dev/stdin", "--wait"], "listed\n").ok();
+    fleet.spawn(["turn", "run", "with -n", "--wait"]).finish().ok();
+    assert_eq!(
+        fleet.model.prompts("host1"),
+        [
+            "explain\n\n<stdin>\nboom\n</stdin>",
+            "only this",
+            "host1\n\n<stdin>\n{{{ host }} {% if {#\n</stdin>",
+            "a;\nb\n\n<stdin>\nlog\n</stdin>",
+            "listed",
+            "with -n",
+        ]
+    );
+
+    let listed = piped(&["app", "thread/list", "--json"], r#"{"limit": 2, "sourceKinds": []}"#);
+    assert_eq!(result(&listed.ok())["data"].as_array().unwrap().len(), 2);
+    piped(&["app", "thread/list"], "host2\n").exits(2).warns("stdin: not JSON").warns("-n");
+}
+
+#[test]
+fn a_forgotten_choice_of_hosts_is_refused_or_pointed_out() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let bare = |args: &[&str]| Run::of(fleet.bare_command().args(args));
+    bare(&["exec", "--", "touch before"]).ok();
+    let inventory = std::fs::read(&fleet.inventory).unwrap();
+    fleet.controller.write(".config/codex-fleet/fleet.toml", inventory);
+
+    for args in [&["exec", "--", "touch after"][..], &["install"], &["uninstall"]] {
+        bare(args).exits(2).warns("-H all").warns("-H local");
+    }
+    assert_eq!(fleet.controller.sh("ls before after 2>/dev/null || true"), "before");
+    bare(&["-H", "local", "exec", "--", "true"]).ok();
+    bare(&["turn", "run", "hi", "--dry-run"]).ok().warns("this machine only");
+    assert_eq!(each(&bare(&["hosts", "trust", "--json"]).ok(), "/host"), ["host1"]);
 }

@@ -3,6 +3,7 @@
 mod approvals;
 mod bad_hosts;
 mod calls;
+mod exec;
 mod input;
 mod output;
 mod preflight;

@@ -43,10 +43,10 @@ impl Fleet {
         Run::of(self.command().args(args))
     }
 
-    /// As [`run`](Self::run), without waiting.
+    /// As [`run`](Self::run), without waiting. Its stdin stays open, so it is given `-n`.
     #[track_caller]
     pub fn spawn(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
-        Running::start(self.command().args(args))
+        Running::start(self.command().arg("-n").args(args))
     }
 
     /// As [`spawn`](Self::spawn), on a terminal of 24 rows and 100 columns. All that the terminal

@@ -1,0 +1,115 @@
+//! `--status`, which narrows a job to the tasks that stand in a certain way.
+
+use std::collections::BTreeMap;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::cli::{Context, Error, output};
+use crate::fleet::Subject;
+use crate::fleet::job::{Jobs, View};
+use crate::journal::Turn;
+use crate::protocol::Status;
+use crate::text::{count, one_line};
+
+const WORDS: [&str; 12] = [
+    "ok",
+    "failed",
+    "blocked",
+    "timed_out",
+    "canceled",
+    "unreachable",
+    "skipped",
+    "unknown",
+    "queued",
+    "running",
+    "needs_input",
+    "any",
+];
+
+#[derive(clap::Args, Clone, Default)]
+pub struct StatusFilter {
+    /// Only the tasks that have this status now; repeatable, or joined by commas
+    #[arg(long, value_name = "STATUS", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(WORDS).map(WantedStatus::named))]
+    status: Vec<WantedStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum WantedStatus {
+    Only(Status),
+    Any,
+}
+
+impl WantedStatus {
+    fn named(word: String) -> Self {
+        serde_json::from_value(word.into()).map_or(Self::Any, Self::Only)
+    }
+}
+
+impl StatusFilter {
+    pub fn of(status: Status) -> Self {
+        Self { status: vec![WantedStatus::Only(status)] }
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.status.is_empty()
+    }
+
+    pub fn takes(&self, status: Status) -> bool {
+        self.takes_all() || self.status.contains(&WantedStatus::Only(status))
+    }
+
+    /// Keeps the tasks that have a wanted status, and gives the others. Except in a dry run, the
+    /// hosts are first asked about the tasks that the journal has not seen end.
+    pub async fn narrow(
+        &self,
+        context: &Context,
+        jobs: &Jobs,
+        view: &mut View,
+    ) -> Result<Vec<Turn>, Error> {
+        if !self.takes_all() && !context.global.dry_run {
+            jobs.refresh(view).await?;
+        }
+        Ok(view.turns.extract_if(.., |turn| !self.takes(turn.outcome.status)).collect())
+    }
+
+    /// As [`Self::narrow`], but it is an error if no task is left.
+    pub async fn require_some(
+        &self,
+        context: &Context,
+        jobs: &Jobs,
+        view: &mut View,
+    ) -> Result<Vec<Turn>, Error> {
+        let left_out = self.narrow(context, jobs, view).await?;
+        if !view.turns.is_empty() {
+            return Ok(left_out);
+        }
+        let wanted: Vec<_> = WORDS
+            .into_iter()
+            .filter(|word| self.status.contains(&WantedStatus::named((*word).to_owned())))
+            .collect();
+        Err(Error::usage(format!(
+            "job {} has no task that is {}; it has {}",
+            view.job.id,
+            wanted.join(" or "),
+            by_status(&left_out)
+        )))
+    }
+
+    fn takes_all(&self) -> bool {
+        !self.is_given() || self.status.contains(&WantedStatus::Any)
+    }
+}
+
+/// `1 failed task (gpu02/lint), 2 running tasks (gpu[03-04]/docs)`.
+pub fn by_status(turns: &[Turn]) -> String {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for turn in turns {
+        groups.entry(turn.outcome.status).or_default().push(Subject::of(turn));
+    }
+    let describe = |(status, subjects): (Status, Vec<Subject>)| {
+        let names = one_line(&output::names(&subjects), 60);
+        format!("{} ({names})", count(subjects.len(), &format!("{status} task")))
+    };
+    groups.into_iter().map(describe).collect::<Vec<_>>().join(", ")
+}

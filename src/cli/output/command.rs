@@ -1,0 +1,181 @@
+//! Prints what `exec`'s commands write, as it comes.
+//!
+//! With one host, stdout goes to a pipe or a file byte for byte. All other output is printed in
+//! whole lines, made printable, with secrets masked in stderr. With several hosts, each host's first
+//! output is held for a moment, so that quick commands with equal output are still printed once.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use console::style;
+use serde_json::json;
+
+use super::{Format, Shown};
+use crate::fleet::Subject;
+use crate::session::{OUTPUT_LIMIT, OutputChunk, OutputStream};
+use crate::text::{ends_in_private_key, mask_secrets, printable};
+
+/// How long a host's first output is held, and how long a terminal waits for the end of a line.
+const HOLD: Duration = Duration::from_millis(500);
+
+/// Past this many bytes, a host's first output is not held.
+const HOLD_BYTES: usize = 1 << 20;
+
+/// No private key is longer, so the lines after its first are held only up to this size.
+const KEY_BYTES: usize = 16 << 10;
+
+pub(super) struct CommandOutput {
+    format: Format,
+    /// The command has one subject, so its lines need no name.
+    pub is_single: bool,
+    sources: BTreeMap<usize, Source>,
+}
+
+/// The output of one host or task that has not been printed.
+struct Source {
+    subject: Subject,
+    /// `None` once it is printed as it comes.
+    held_since: Option<Instant>,
+    stdout: Unprinted,
+    stderr: Unprinted,
+}
+
+struct Unprinted {
+    stream: OutputStream,
+    bytes: Vec<u8>,
+    /// How many of the bytes are in whole lines.
+    whole_bytes: usize,
+    last_write: Instant,
+}
+
+impl CommandOutput {
+    pub fn new(format: Format) -> Self {
+        Self { format, is_single: false, sources: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, index: usize, subject: Subject, chunk: &OutputChunk) {
+        let is_text = self.format == Format::Text;
+        let is_stdout = chunk.stream == OutputStream::Stdout;
+        if self.format == Format::Json {
+            return;
+        } else if is_text && self.is_single && is_stdout && !io::stdout().is_terminal() {
+            return super::out(&chunk.bytes);
+        }
+        let source = self.sources.entry(index).or_insert_with(|| Source {
+            subject,
+            held_since: (is_text && !self.is_single).then(Instant::now),
+            stdout: Unprinted::new(OutputStream::Stdout),
+            stderr: Unprinted::new(OutputStream::Stderr),
+        });
+        if is_stdout { &mut source.stdout } else { &mut source.stderr }.push(&chunk.bytes);
+    }
+
+    /// Whether this source has so much output waiting that it should be printed before more is read.
+    pub fn is_full(&self, index: usize) -> bool {
+        self.sources.get(&index).is_some_and(Source::is_full)
+    }
+
+    /// Prints the lines that are ready. `before_printing` is called if there are any.
+    pub fn print_due(&mut self, before_printing: impl Fn()) {
+        for source in self.sources.values_mut() {
+            let is_full = source.is_full();
+            source.held_since =
+                source.held_since.filter(|since| since.elapsed() < HOLD && !is_full);
+            if source.held_since.is_some() {
+                continue;
+            }
+            for unprinted in [&mut source.stdout, &mut source.stderr] {
+                let text = unprinted.take(unprinted.due_bytes(self.format));
+                if !text.is_empty() {
+                    before_printing();
+                    print(self.format, self.is_single, &source.subject, unprinted.stream, &text);
+                }
+            }
+        }
+    }
+
+    /// Ends a source. Output that was still held is returned, to be shown with its result.
+    pub fn finish(&mut self, index: usize, before_printing: impl Fn()) -> Shown {
+        let Some(Source { subject, held_since, stdout, stderr }) = self.sources.remove(&index)
+        else {
+            return Shown::default();
+        };
+        let [body, note] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
+        if held_since.is_some() {
+            return Shown { body, note };
+        }
+        for (stream, text) in [(OutputStream::Stdout, body), (OutputStream::Stderr, note)] {
+            if !text.is_empty() {
+                before_printing();
+                print(self.format, self.is_single, &subject, stream, &text);
+            }
+        }
+        Shown::default()
+    }
+}
+
+impl Source {
+    fn is_full(&self) -> bool {
+        self.stdout.bytes.len() + self.stderr.bytes.len() > HOLD_BYTES
+    }
+}
+
+impl Unprinted {
+    fn new(stream: OutputStream) -> Self {
+        Self { stream, bytes: Vec::new(), whole_bytes: 0, last_write: Instant::now() }
+    }
+
+    fn push(&mut self, bytes: &[u8]) {
+        if let Some(newline) = memchr::memrchr(b'\n', bytes) {
+            self.whole_bytes = self.bytes.len() + newline + 1;
+        }
+        self.bytes.extend(bytes);
+        self.last_write = Instant::now();
+    }
+
+    /// An unfinished line is printed only if a person is waiting for it, or if it is past the limit.
+    fn due_bytes(&self, format: Format) -> usize {
+        let is_terminal = match self.stream {
+            OutputStream::Stdout => io::stdout().is_terminal(),
+            OutputStream::Stderr => io::stderr().is_terminal(),
+        };
+        let has_paused = format == Format::Text && is_terminal && self.last_write.elapsed() > HOLD;
+        let may_end_in_key = self.stream == OutputStream::Stderr && self.bytes.len() < KEY_BYTES;
+        if may_end_in_key && ends_in_private_key(&String::from_utf8_lossy(&self.bytes)) {
+            0
+        } else if has_paused || self.bytes.len() > OUTPUT_LIMIT {
+            self.bytes.len()
+        } else {
+            self.whole_bytes
+        }
+    }
+
+    fn take(&mut self, length: usize) -> String {
+        let text = String::from_utf8_lossy(self.bytes.drain(..length).as_slice()).into_owned();
+        self.whole_bytes = self.whole_bytes.saturating_sub(length);
+        match self.stream {
+            OutputStream::Stdout => text,
+            OutputStream::Stderr => mask_secrets(&text),
+        }
+    }
+}
+
+fn print(format: Format, is_single: bool, subject: &Subject, stream: OutputStream, text: &str) {
+    if format == Format::Jsonl {
+        let mut event = json!({"type": "output", "host": subject.host});
+        subject.task.iter().for_each(|task| event["task"] = json!(task));
+        event["stream"] = json!(stream);
+        event["text"] = json!(text);
+        return super::json_line(&event);
+    }
+    let name = if is_single { String::new() } else { format!("{}: ", super::names([subject])) };
+    let mut lines = String::new();
+    printable(text).lines().for_each(|line| lines.extend([&name, line, "\n"]));
+    match stream {
+        OutputStream::Stdout => super::out(lines),
+        OutputStream::Stderr => {
+            super::err(style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim())
+        }
+    }
+}

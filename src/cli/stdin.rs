@@ -1,0 +1,62 @@
+//! A pipe or a file on stdin is input to the command, as it is for `ssh` and `codex exec`.
+
+use std::fs::{File, Metadata};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use super::{Context, Error, input, output};
+
+/// How long a pipe may stay open before we say that we are waiting for it.
+const SILENT_WAIT: Duration = Duration::from_secs(1);
+
+/// Set once an option such as `--tasks -` or `--prompt-file /dev/stdin` has read stdin.
+static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Records that the file at `path` has been read, in case it is stdin.
+pub fn mark_read(path: &Path) {
+    IS_TAKEN.fetch_or(path == "-" || is_stdin(path), Ordering::Relaxed);
+}
+
+/// Stdin, unless it is a terminal or `/dev/null`, an option has read it, or `-n` was given.
+pub fn piped(context: &Context) -> Option<File> {
+    let is_inventory = context.global.inventory.as_deref().is_some_and(is_stdin);
+    if context.global.no_stdin || is_inventory || IS_TAKEN.load(Ordering::Relaxed) {
+        return None;
+    }
+    let stdin = open().ok()?;
+    let is_null = |about: Metadata| {
+        let null = Path::new("/dev/null").metadata();
+        about.file_type().is_char_device() && null.is_ok_and(|null| null.rdev() == about.rdev())
+    };
+    (!stdin.is_terminal() && !is_null(stdin.metadata().ok()?)).then_some(stdin)
+}
+
+/// The text of a [`piped`] stdin, of at most `limit` bytes. `None` if it is blank.
+pub fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
+    let Some(stdin) = piped(context) else { return Ok(None) };
+    let (reading, done) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if done.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
+            output::err("Waiting for stdin to end, since it is a pipe; -n leaves it unread.");
+        }
+    });
+    let text = input::read_text_from(stdin, "stdin", limit)
+        .map_err(|error| error.hint("stdin is read as UTF-8 text; -n leaves it unread"))?;
+    drop(reading);
+    Ok(Some(text).filter(|text| !text.trim().is_empty()))
+}
+
+fn open() -> io::Result<File> {
+    io::stdin().as_fd().try_clone_to_owned().map(File::from)
+}
+
+fn is_stdin(path: &Path) -> bool {
+    let identity = |about: Metadata| (about.dev(), about.ino());
+    let stdin = open().and_then(|stdin| stdin.metadata()).map(identity);
+    stdin.is_ok_and(|stdin| path.metadata().is_ok_and(|about| identity(about) == stdin))
+}
