@@ -2,7 +2,7 @@
 # Installs what a target of the Makefile needs and this machine lacks.
 #
 # System packages are installed as root, or with SUDO=sudo; otherwise it gives the line to run.
-# Codex goes to $TESTBED_TOOLS, or else target/tools.
+# Codex and the other tools go to $TESTBED_TOOLS, or else target/tools.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -61,6 +61,15 @@ mcp_client() {
     printf '%s\n' "$wanted" >"$folder/installed"
 }
 
+# Installs the package $1 from conda-forge, in the version $3, unless it has given us its program $2.
+conda_package() {
+    [ ! -x "$tools/$1/bin/$2" ] || return 0
+    has micromamba || fail "not installed: micromamba, which fetches $1" \
+        "see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    echo "Fetching $1 from conda-forge into $tools/$1" >&2
+    micromamba create -qy -p "$(realpath -m "$tools")/$1" -c conda-forge "$1=$3"
+}
+
 fleet() {
     [ "$(uname)" = Linux ] || fail "the test fleet needs Linux" "run this in a Linux container or VM"
     system_packages cc:build-essential git:git pip3:python3-pip ssh:openssh-client \
@@ -79,6 +88,7 @@ test)
         busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd \
         chromium:chromium chromedriver:chromium-driver
     codex OLD_CODEX
+    conda_package openssh sshd '10.*'
     mcp_client
     ;;
 lint)
@@ -87,10 +97,7 @@ lint)
     mcp_client
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
         rustup component add rustfmt clippy
-    if ! has actionlint && [ ! -x "$tools/actionlint/bin/actionlint" ]; then
-        has micromamba || fail "not installed: actionlint" "see https://github.com/rhysd/actionlint"
-        micromamba create -qy -p "$(realpath -m "$tools")/actionlint" -c conda-forge actionlint
-    fi
+    has actionlint || conda_package actionlint actionlint '*'
     ;;
 docker)
     docker compose version >/dev/null 2>&1 || system_packages docker-compose:docker-compose

@@ -20,11 +20,13 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      # tests/setup.sh takes OpenSSH 10 and actionlint from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - name: Prepare the machine
         run: |
           rustup update --no-self-update stable
-          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-          echo "$(go env GOPATH)/bin" >>"$GITHUB_PATH"
           # Codex's sandbox and the password tests need user namespaces.
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -22,7 +22,7 @@
 //! | what reached the model; holding a turn | [`Model`] |
 //! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
-//! | SSH without Codex | [`Sshd`] |
+//! | SSH without Codex; OpenSSH 10 and its penalties | [`Sshd`]; [`OpenSsh`] |
 //! | a web page; an HTTP server | [`Browser`]; [`http()`] |
 //! | speaking JSON-RPC to a toybox or to Codex | [`Rpc`] |
 //!
@@ -78,6 +78,6 @@ pub use relay::Relay;
 pub use rpc::Rpc;
 pub use run::{Run, Running};
 pub use setup::{Setup, Toybox, Transport};
-pub use sshd::{Sshd, SshdBuilder, keygen};
+pub use sshd::{OpenSsh, Sshd, SshdBuilder, keygen};
 pub use toys::{Dialect, Race};
 pub use wait::{PATIENCE, eventually};

@@ -1,15 +1,37 @@
 //! A real OpenSSH server on loopback, which serves a different host at each address.
 
 use std::fmt::Write;
+use std::io::PipeWriter;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::host::Hosts;
 use crate::paths::{self, quote};
 use crate::process::{self, Signal};
 use crate::wait::Capture;
+
+/// A release of OpenSSH, as a client or a server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpenSsh {
+    /// The machine's own, which is 9.2 on Debian 12.
+    System,
+    /// Release 10, from conda-forge. Its sshd penalises failed connections, and has no PAM.
+    Ten,
+}
+
+impl OpenSsh {
+    pub const BOTH: [Self; 2] = [Self::System, Self::Ten];
+
+    pub fn program(self, name: &str) -> PathBuf {
+        match self {
+            Self::System => paths::system(name),
+            Self::Ten => paths::tool(&format!("openssh/bin/{name}")),
+        }
+    }
+}
 
 /// A running sshd and the files that a client needs. It lets in the current account with
 /// `client_key`, and never reads that account's own home.
@@ -27,6 +49,8 @@ pub struct Sshd {
     /// Read at each login, so a test may add to it.
     pub authorized_keys: PathBuf,
     password: bool,
+    release: Option<OpenSsh>,
+    has_default_config: bool,
     daemon: Mutex<Option<Daemon>>,
 }
 
@@ -37,6 +61,7 @@ pub struct SshdBuilder {
     key_types: Vec<String>,
     config: String,
     password: bool,
+    release: Option<OpenSsh>,
 }
 
 /// [`Sshd::PASSWORD`], from `openssl passwd -6`.
@@ -54,6 +79,13 @@ impl SshdBuilder {
     /// How many hosts to serve; one by default.
     pub fn hosts(self, count: usize) -> Self {
         self.serving(Hosts::new(count))
+    }
+
+    /// Chooses the server for a test of SSH itself. It then logs every connection, and when it is
+    /// dropped, it fails the test if plain `ssh` has been locked out.
+    pub fn release(mut self, release: OpenSsh) -> Self {
+        self.release = Some(release);
+        self
     }
 
     /// Serves hosts that exist already.
@@ -108,6 +140,8 @@ impl SshdBuilder {
             host_keys: self.host_keys,
             authorized_keys: folder.join("authorized_keys"),
             password: self.password,
+            release: self.release,
+            has_default_config: self.config.is_empty(),
             daemon: Mutex::default(),
         };
         paths::write(&sshd.authorized_keys, public(&sshd.client_key));
@@ -152,6 +186,45 @@ impl Sshd {
     /// What sshd has logged since it last started.
     pub fn log(&self) -> String {
         self.capture().text()
+    }
+
+    /// How many connections from the address `source` have come so far without logging in. It
+    /// needs a chosen [`release`](SshdBuilder::release).
+    pub fn failed_connections(&self, source: &str) -> usize {
+        let log = self.settled_log();
+        let from = format!("from {source} port ");
+        let count = |event: &str| {
+            log.lines().filter(|line| line.starts_with(event) && line.contains(&from)).count()
+        };
+        count("Connection from ") - count("Accepted ")
+    }
+
+    /// The log, once it holds all that sshd has written up to now.
+    fn settled_log(&self) -> String {
+        static MARKS: AtomicUsize = AtomicUsize::new(0);
+        let mark = format!("testbed mark {}\n", MARKS.fetch_add(1, Ordering::Relaxed));
+        let daemon = self.daemon.lock().unwrap();
+        let daemon = daemon.as_ref().expect("sshd is stopped");
+        std::io::Write::write_all(&mut &daemon.log_pipe, mark.as_bytes()).unwrap();
+        daemon.log.find(0, &mark).expect("the log is still read");
+        daemon.log.text()
+    }
+
+    /// It logs in with a new key, since the test may have changed every file of the client's.
+    fn assert_ssh_gets_in(&self) {
+        if self.has_default_config {
+            let key = keygen(self.folder().join("last_key"), "ed25519");
+            paths::write(&self.authorized_keys, public(&key));
+            let options = "-F none -oBatchMode=yes -oIdentityAgent=none -oIdentitiesOnly=yes \
+                -oUserKnownHostsFile=/dev/null -oStrictHostKeyChecking=no \
+                -oKexAlgorithms=curve25519-sha256 -i";
+            let mut ssh = Command::new(paths::system("ssh"));
+            ssh.env_clear().args(options.split(' ')).arg(key).arg(format!("-p{}", self.port));
+            let output = ssh.args(["127.0.0.1", "true"]).output().unwrap();
+            assert_ne!(output.status.code(), Some(255), "ssh is locked out:\n{}", self.log());
+        }
+        let log = self.settled_log();
+        assert!(!log.contains(" activating "), "sshd has blocked an address:\n{log}");
     }
 
     #[track_caller]
@@ -226,7 +299,7 @@ cd && exec "$SHELL" -c "${{SSH_ORIGINAL_COMMAND:-exec $SHELL}}"
 PidFile none
 AuthorizedKeysFile {authorized:?}
 StrictModes no
-UsePAM no
+LogLevel {log_level}
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 PermitUserRC no
@@ -237,6 +310,7 @@ SetEnv {home:?}
 ForceCommand exec /bin/sh {login}
 ",
             authorized = self.authorized_keys,
+            log_level = if self.release.is_some() { "VERBOSE" } else { "INFO" },
             home = format!("HOME={}", folder.display()),
             login = quote(&login),
         );
@@ -244,8 +318,9 @@ ForceCommand exec /bin/sh {login}
     }
 
     fn command(&self) -> Command {
+        let program = self.release.unwrap_or(OpenSsh::System).program("sshd");
         if !self.password {
-            return Command::new(paths::system("sshd"));
+            return Command::new(program);
         }
         let (shadow, pam) = (self.folder().join("shadow"), self.folder().join("pam.d"));
         paths::write(&shadow, format!("{}:{PASSWORD_HASH}:20000::::::\n", self.user));
@@ -259,7 +334,7 @@ ForceCommand exec /bin/sh {login}
         command.args(["--mount", "sh", "-c", script, "sh"]).args([
             shadow,
             pam,
-            paths::system("sshd"),
+            program,
         ]);
         command
     }
@@ -271,6 +346,10 @@ ForceCommand exec /bin/sh {login}
 
 impl Drop for Sshd {
     fn drop(&mut self) {
+        let is_running = self.daemon.lock().is_ok_and(|daemon| daemon.is_some());
+        if self.release.is_some() && is_running && !std::thread::panicking() {
+            self.assert_ssh_gets_in();
+        }
         self.stop();
     }
 }
@@ -278,14 +357,19 @@ impl Drop for Sshd {
 struct Daemon {
     child: Child,
     log: Capture,
+    /// Our own end of the pipe that sshd logs to.
+    log_pipe: PipeWriter,
 }
 
 impl Daemon {
     /// `None` if the port is taken.
     fn start(sshd: &Sshd) -> Option<Self> {
         if rustix::process::geteuid().is_root() {
-            std::fs::create_dir_all("/run/sshd").unwrap();
+            // As root, each build of sshd wants its own empty folder to confine a login to.
+            let is_ten = sshd.release == Some(OpenSsh::Ten);
+            std::fs::create_dir_all(if is_ten { "/var/empty" } else { "/run/sshd" }).unwrap();
         }
+        let (reader, log_pipe) = std::io::pipe().unwrap();
         let mut child = sshd
             .command()
             .env_clear()
@@ -293,14 +377,20 @@ impl Daemon {
             .arg(sshd.folder().join("sshd_config"))
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(Stdio::piped())
+            .stderr(log_pipe.try_clone().unwrap())
             .spawn()
             .unwrap();
-        let daemon = Self { log: Capture::start(child.stderr.take().unwrap()), child };
-        if daemon.log.find(0, "Server listening on 0.0.0.0").is_some() {
-            return Some(daemon);
+        let log = Capture::start(reader);
+        let is_listening = || log.text().contains("Server listening on 0.0.0.0");
+        crate::eventually("sshd listens or ends", || {
+            is_listening() || child.try_wait().unwrap().is_some()
+        });
+        if is_listening() {
+            return Some(Self { child, log, log_pipe });
         }
-        let log = daemon.log.text();
+        drop(log_pipe);
+        log.wait_for_end();
+        let log = log.text();
         assert!(log.contains("Address already in use"), "sshd did not start:\n{log}");
         None
     }
