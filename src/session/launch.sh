@@ -154,6 +154,7 @@ cf_stream() {
 
 # Runs the script $1 on the rest of stdin.
 cf_feed() {
+  export CODEX_FLEET_WORKSPACE="$cf_workspace"
   cf_ready
   exec sh -c "$1"
 }

@@ -1,6 +1,7 @@
 //! Typed calls, notifications and server requests, the same over every transport and toybox.
 //! Dialects end here.
 
+mod command_shell;
 mod dialect;
 mod launch;
 mod marker;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
+pub use self::command_shell::{CommandOutput, CommandShell};
 pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify, turn_mark};
 pub use self::marker::Facts;
 use self::peer::Peer;

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::launch::{Action, Folder, Plan, Search, Wanted};
 use super::peer::Peer;
 use super::shell::{self, Shell};
-use super::{Output, Script, Session, script};
+use super::{CommandShell, Output, Script, Session, command_shell, script};
 use crate::clock;
 use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind};
 use crate::transport::{Exit, Link, Route, ssh};
@@ -87,6 +87,15 @@ impl Site {
     #[must_use]
     pub fn for_turn(&self, id: &str) -> Self {
         Self { host: self.host.clone(), processes: Arc::default(), turn: Some(id.into()) }
+    }
+
+    /// The same connection, for a process that must outlive the turn's own.
+    #[must_use]
+    pub fn outside_turn(&self) -> Self {
+        match self.turn {
+            Some(_) => Self { host: self.host.clone(), processes: Arc::default(), turn: None },
+            None => self.clone(),
+        }
     }
 
     pub fn route(&self) -> &Route {
@@ -186,6 +195,14 @@ impl Site {
     /// As [`Self::run`], for the task that drives another script. The box ends the recursion of types.
     pub(super) fn run_boxed(&self, script: Script) -> BoxFuture<'_, Result<Output, Fault>> {
         Box::pin(self.run(script))
+    }
+
+    pub async fn command_shell(&self, folder: &Folder) -> Result<CommandShell, Fault> {
+        let shell = Box::pin(self.start(folder, Action::Feed(command_shell::SCRIPT))).await?;
+        self.processes.started.store(true, Ordering::Relaxed);
+        let (shell, driving) = CommandShell::new(shell, self.witness());
+        self.processes.tracker.spawn(driving.in_current_span());
+        Ok(shell)
     }
 
     /// Whether a shell has ever answered.

@@ -1,6 +1,6 @@
 //! `job prune`.
 
-use super::Choice;
+use super::{Choice, StatusFilter};
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::Subject;
@@ -21,6 +21,8 @@ pub struct Prune {
     /// Only this task of the job; repeatable
     #[arg(long, value_name = "NAME", requires = "id")]
     task: Vec<String>,
+    #[command(flatten)]
+    status: StatusFilter,
     /// Only jobs that were started more than this many days ago
     #[arg(long, value_name = "N")]
     older_than_days: Option<u16>,
@@ -64,8 +66,10 @@ impl Prune {
     /// The jobs to prune, and how many more are left for their results to be read.
     async fn views(&self, context: &Context) -> Result<(Vec<View>, usize), Error> {
         if let Some(id) = &self.id {
-            let choice = Choice { id: id.clone(), task: self.task.clone() };
-            return Ok((vec![choice.open(context).await?.1], 0));
+            let choice = Choice::new(id.clone(), self.task.clone());
+            let (jobs, mut view) = choice.open(context).await?;
+            self.status.require_some(context, &jobs, &mut view).await?;
+            return Ok((vec![view], 0));
         }
         let jobs = context.jobs(context.fleet())?;
         let hosts = context.global.names_hosts().then(|| context.hosts()).transpose()?;
@@ -81,6 +85,7 @@ impl Prune {
             } else {
                 let mut view = jobs.open(&summary.job.id).await?;
                 names.iter().for_each(|names| view.keep_hosts(names));
+                self.status.narrow(context, &jobs, &mut view).await?;
                 views.extend(Some(view).filter(|view| !view.turns.is_empty()));
             }
         }
