@@ -6,6 +6,7 @@
 pub mod atomic;
 pub mod cli;
 pub mod clock;
+pub mod codex;
 pub mod fleet;
 pub mod inventory;
 pub mod journal;

@@ -199,7 +199,7 @@ fn preview(order: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Erro
 
 fn schema(path: &Path) -> Result<Value, Error> {
     let schema = input::read_json(path)?;
-    match crate::turn::compile_schema(&schema).err() {
+    match crate::protocol::compile_schema(&schema).err() {
         None => Ok(schema),
         Some(why) => {
             Err(Error::usage(format!("{} is not a JSON Schema: {why}", input::name_of(path))))

@@ -12,7 +12,7 @@ use crate::fleet::service::{Taken, tied};
 use crate::fleet::{Entry, Report};
 use crate::inventory::HostName;
 use crate::journal::Reach;
-use crate::protocol::{RequestKind, Status, TurnResult};
+use crate::protocol::{MessageKind, RequestKind, Status, TurnResult};
 
 /// With more results than this, the room goes to the answers and not to ids and paths.
 const DETAILED: usize = 10;
@@ -133,8 +133,12 @@ impl Standing {
 /// What an agent needs of one turn among `total`.
 fn digest(result: TurnResult, total: usize) -> Value {
     let changes = result.changes.as_ref().filter(|changes| !changes.is_unseen());
+    let messages: Vec<_> =
+        result.messages.iter().filter(|message| message.kind != MessageKind::Commentary).collect();
     let mut digest = json!({
         "finalMessage": result.final_message,
+        "messages": Some(messages).filter(|messages| !messages.is_empty()),
+        "warnings": Some(&result.warnings).filter(|warnings| !warnings.is_empty()),
         "request": result.request,
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),

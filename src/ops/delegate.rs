@@ -5,10 +5,10 @@
 
 use serde_json::{Value, json};
 
+use crate::codex::threads;
 use crate::protocol::delegation::{Delegation, Listing, Reading, State, position};
 use crate::protocol::{Code, Fault, ToyboxKind};
 use crate::session::{Session, Site};
-use crate::turn::threads;
 
 /// All of them, or those of one group, and the folders that the toybox offers as targets.
 pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {

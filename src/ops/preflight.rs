@@ -2,19 +2,33 @@
 //! changes no setting.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::facts::{self, Detail, HostFacts};
+use crate::codex::check_options;
+use crate::codex::readiness::{Finding, Readiness};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, Sandbox, Status, ToyboxKind};
-use crate::session::{Script, Session, Site};
-use crate::text::quote;
+use crate::protocol::{Code, Fault, Outcome, Status, ToyboxKind};
+use crate::session::{Session, Site};
 use crate::transport::Route;
 
-/// In order. `node` is only for codex-toys, `detach` for the built-in toybox, and `queue` for a
-/// workspace that has one.
-pub const CHECKS: [&str; 10] =
-    ["ssh", "cwd", "node", "codex", "toybox", "app-server", "login", "sandbox", "detach", "queue"];
+/// In order. `node` is only for codex-toys, `detach` for the built-in toybox, `limit` for a login with a
+/// plan, and `queue` and `database` appear only with a warning.
+pub const CHECKS: [&str; 14] = [
+    "ssh",
+    "cwd",
+    "git",
+    "node",
+    "codex",
+    "toybox",
+    "app-server",
+    "login",
+    "provider",
+    "limit",
+    "sandbox",
+    "database",
+    "detach",
+    "queue",
+];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Preflight {
@@ -77,6 +91,9 @@ impl Findings {
         if self.preflight.toybox == Some(ToyboxKind::CodexToys) {
             self.node(&facts, session.is_ok());
         }
+        if let Err(fault) = site.launch().check_codex_args() {
+            return self.check("codex", Err(fault));
+        }
         let session = match session {
             Err(fault) if fault.code == Code::CodexMissing => {
                 return self.check("codex", Err(fault));
@@ -102,25 +119,34 @@ impl Findings {
         }
         self.queue(&facts, session.as_ref().ok());
 
-        let config =
-            async { session.clone()?.app("config/read", json!({})).await.map_err(by_hand) }.await;
-        self.check(
-            "app-server",
-            config.as_ref().map(|_| "answers".to_owned()).map_err(Fault::clone),
-        )?;
-        let (session, config) = (session.ok()?, config.ok()?);
-        let (login, sandbox) =
-            tokio::join!(login(site, &session, &config["config"]), sandbox(&session));
-        self.check("login", login);
-        let goes_without = host
-            .turn
-            .sandbox
-            .map_or(config["config"]["sandbox_mode"] == "danger-full-access", |it| {
-                it == Sandbox::DangerFullAccess
-            });
-        match sandbox {
-            Err(fault) if goes_without => self.warn("sandbox", fault),
-            sandbox => self.check("sandbox", sandbox)?,
+        let session = match session {
+            Ok(session) => session,
+            Err(fault) => return self.check("app-server", Err(fault)),
+        };
+        let codex = match Readiness::read(site, &session, &host.turn).await {
+            Ok(codex) => codex,
+            Err(fault) => return self.check("app-server", Err(by_hand(fault))),
+        };
+        self.check("app-server", Ok("answers".to_owned()));
+        let (options, programs, login, provider, limit, sandbox, database) = tokio::join!(
+            check_options(site, &host.turn),
+            codex.missing_programs(),
+            codex.login(),
+            codex.provider(),
+            codex.usage_limit(),
+            codex.sandbox(),
+            codex.database(),
+        );
+        let findings = [
+            ("codex", options.err().map(Finding::Failure).or(programs)),
+            ("login", Some(login.into())),
+            ("provider", provider),
+            ("limit", limit),
+            ("sandbox", Some(sandbox)),
+            ("database", database),
+        ];
+        for (name, finding) in findings {
+            finding.into_iter().for_each(|finding| self.record(name, finding));
         }
         Some(())
     }
@@ -199,24 +225,27 @@ impl Findings {
 
     /// `None` if it failed.
     fn check(&mut self, name: &str, verdict: Result<String, Fault>) -> Option<()> {
-        let (status, detail, hint) = match verdict {
-            Ok(detail) => (Verdict::Ok, detail, None),
-            Err(fault) => {
+        let has_passed = verdict.is_ok();
+        self.record(name, verdict.into());
+        has_passed.then_some(())
+    }
+
+    fn warn(&mut self, name: &str, fault: Fault) {
+        self.record(name, Finding::Warning(fault));
+    }
+
+    /// A later finding under the same name takes the place of the earlier one.
+    fn record(&mut self, name: &str, finding: Finding) {
+        let (status, detail, hint) = match finding {
+            Finding::Fine(detail) => (Verdict::Ok, detail, None),
+            Finding::Warning(fault) => (Verdict::Warning, fault.message, fault.hint),
+            Finding::Failure(fault) => {
                 self.first_fault.get_or_insert_with(|| fault.clone());
                 (Verdict::Failed, fault.message, fault.hint)
             }
         };
+        self.preflight.checks.retain(|check| check.name != name);
         self.preflight.checks.push(Check { name: name.to_owned(), status, detail, hint });
-        (status == Verdict::Ok).then_some(())
-    }
-
-    fn warn(&mut self, name: &str, Fault { message, hint, .. }: Fault) {
-        self.preflight.checks.push(Check {
-            name: name.to_owned(),
-            status: Verdict::Warning,
-            detail: message,
-            hint,
-        });
     }
 }
 
@@ -229,51 +258,4 @@ fn by_hand(fault: Fault) -> Fault {
         ),
         _ => fault,
     }
-}
-
-async fn login(site: &Site, session: &Session, config: &Value) -> Result<String, Fault> {
-    let provider = config["model_provider"].as_str().unwrap_or("openai");
-    if let Some(variable) = config["model_providers"][provider]["env_key"].as_str() {
-        let is_set = site
-            .run(Script::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable))))
-            .await?
-            .code
-            == 0;
-        return match is_set {
-            true => Ok(format!("{variable} is set, for {provider}")),
-            false => Err(Fault::new(
-                Code::LoginRequired,
-                format!("{variable} is not set, and the provider {provider} needs it"),
-            )
-            .hint(format!(
-                "if the account's shell sets it, add `inherit_env = [\"{variable}\"]` to the host"
-            ))),
-        };
-    }
-    let reply = session.app("account/read", json!({})).await?;
-    match reply["account"]["type"].as_str() {
-        Some(kind) => Ok(format!("logged in with {kind}")),
-        None if reply["requiresOpenaiAuth"] == true => {
-            let hint = "run `codex login --device-auth` on the host; never copy auth.json, whose \
-                        token works once";
-            Err(Fault::new(Code::LoginRequired, "Codex is not logged in").hint(hint))
-        }
-        None => Ok(format!("the provider {provider} needs none")),
-    }
-}
-
-async fn sandbox(session: &Session) -> Result<String, Fault> {
-    let params = json!({"command": ["true"], "sandboxPolicy": {"type": "readOnly"}});
-    let words = match session.app("command/exec", params).await {
-        Ok(reply) if reply["exitCode"] == 0 => return Ok("starts".to_owned()),
-        Ok(reply) => reply["stderr"].as_str().unwrap_or_default().to_owned(),
-        Err(fault) => fault.message,
-    };
-    Err(Fault::new(Code::SandboxFailed, "Codex's sandbox does not start")
-        .quoting(crate::text::head(&words, 2000))
-        .hint(
-            "install bubblewrap and allow user namespaces (Ubuntu: `sysctl \
-         kernel.apparmor_restrict_unprivileged_userns=0`); in a container that is itself the \
-         sandbox, set `sandbox = \"danger-full-access\"`",
-        ))
 }

@@ -102,6 +102,8 @@ codes! {
         LaunchFailed = "The account's shell did not run the launch script.",
         CwdMissing = "The host's `cwd` is not a folder that the account can enter.",
         CodexMissing = "Codex is on neither the non-interactive nor the interactive PATH.",
+        CodexIncomplete = "Codex lacks a program that ships beside it, so its model can run no tool.",
+        OptionRefused = "The host's Codex would reject or ignore an option, so nothing was started.",
         ToyboxMissing = "The toybox that the host is set to use is not installed.",
         StartFailed = "The toybox or Codex ended, or stayed silent, before it was ready.",
         ProtocolMismatch = "The host's codex-fleet speaks another protocol version.",
@@ -121,9 +123,14 @@ codes! {
         Conflict = "`job apply` left conflict markers in the checkout.",
         SetupFailed = "The `--setup` command failed, so the prompt was not sent.",
         TurnFailed = "Codex reported that the turn failed.",
-        RateLimited = "The model provider refused the turn over a rate or usage limit.",
+        ThreadUnavailable = "The thread is open in another Codex, archived, or not on the host.",
+        RateLimited = "The model provider refused the turn over a rate limit or a plan's limit, which passes.",
+        NoQuota = "The account has no quota or credit for Codex, and waiting will not help.",
+        ModelNotFound = "The provider has no such model, or not for this account.",
+        ModelAtCapacity = "The model is at capacity for now.",
+        ProviderUnreachable = "Preflight could not reach the model provider from the host.",
         LoginRequired = "The model provider did not accept the host's login or key.",
-        SandboxFailed = "Every command of the turn failed because the sandbox did not start.",
+        SandboxFailed = "Codex's sandbox does not start on the host, so no command could run.",
         EditsFailed = "Codex tried to edit files, and every edit failed.",
         NoChanges = "The turn changed nothing, and `--require-changes` was given.",
         InvalidOutput = "The answer does not fit `--output-schema`.",
@@ -132,12 +139,13 @@ codes! {
         TurnLost = "The turn died with its connection. It is not run again.",
         RequestConflict = "The request id was used before, for another request.",
         Pruned = "The host has pruned the turn's record.",
+        StateUnwritable = "The host could not record the turn, so nothing was started.",
         Storage = "A state file could not be read or written.",
         NewerFormat = "A state file was written by a later release, and was left untouched.",
         Internal = "A bug in codex-fleet.",
     }
     Blocked {
-        Declined = "Codex asked for approval or an answer, and nobody could give one.",
+        Declined = "Codex asked for approval or an answer, and nobody could give one, or its automatic reviewer said no.",
     }
     TimedOut {
         TimedOut = "The work was stopped at `--timeout`.",
@@ -162,6 +170,7 @@ impl Code {
         self.status() == Status::Unreachable
             || matches!(self, LaunchFailed | CwdMissing | CodexMissing | ToyboxMissing)
             || matches!(self, StartFailed | ProtocolMismatch | Unsupported | HostDisabled)
+            || matches!(self, OptionRefused | StateUnwritable)
     }
 }
 

@@ -4,6 +4,33 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Code, Fault};
+
+/// Flags of `codex` that its app-server rejects or ignores, each with what to do instead.
+const REFUSED_FLAGS: [(&[&str], &str); 9] = [
+    (
+        &["--profile", "-p"],
+        "pass the profile's settings with `-c KEY=VALUE`, or give the host its own CODEX_HOME in `env`",
+    ),
+    (
+        &["--dangerously-bypass-approvals-and-sandbox", "--yolo"],
+        "set `sandbox = \"danger-full-access\"` and `approval_policy = \"never\"`",
+    ),
+    (&["--full-auto"], "set `sandbox = \"workspace-write\"`"),
+    (
+        &["--approve-for-me"],
+        "set `sandbox = \"workspace-write\"`, and pass `-c approvals_reviewer=auto_review`",
+    ),
+    (
+        &["--oss", "--local-provider"],
+        "pass `-c model_provider=ollama`, or `-c model_provider=lmstudio`",
+    ),
+    (&["--search"], "pass `-c web_search=live`"),
+    (&["--add-dir"], "pass `-c sandbox_workspace_write.writable_roots=[\"DIR\"]`"),
+    (&["--cd", "-C"], "set the host's `cwd`"),
+    (&["--worktree"], "give `--worktree` to `codex-fleet turn run`"),
+];
+
 /// Paths are the host's; a leading `~` is the home of the account there.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -28,6 +55,29 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// Refuses an argument that would stop `codex app-server` from starting, or have no effect on it.
+    pub fn check_codex_args(&self) -> Result<(), Fault> {
+        // Another program that wraps Codex may give a short flag a meaning of its own.
+        let is_codex = self
+            .codex_command
+            .as_deref()
+            .is_none_or(|command| command.rsplit('/').next() == Some("codex"));
+        let flags = self
+            .codex_args
+            .iter()
+            .map(|arg| arg.split_once('=').map_or(arg.as_str(), |(flag, _)| flag));
+        for flag in flags.filter(|flag| is_codex || flag.starts_with("--")) {
+            if let Some((_, cure)) = REFUSED_FLAGS.iter().find(|(names, _)| names.contains(&flag)) {
+                let message =
+                    format!("`codex_args` has {flag}, which `codex app-server` does not honour");
+                return Err(
+                    Fault::new(Code::OptionRefused, message).hint(format!("remove it, and {cure}"))
+                );
+            }
+        }
+        Ok(())
+    }
+
     pub fn cwd_as_written(&self) -> &str {
         self.written_cwd.as_ref().or(self.cwd.as_ref()).map_or("", String::as_str)
     }

@@ -10,6 +10,7 @@ mod outcome;
 mod request;
 pub mod rpc;
 pub mod runner;
+mod schema;
 mod spec;
 mod turn;
 
@@ -19,13 +20,17 @@ pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::{Outcome, Status};
 pub use request::{Answer, Handling, Request, RequestKind};
+pub use schema::compile_schema;
 pub use spec::{
     Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,
     WorktreeWhen,
 };
-pub use turn::{Phase, TurnEvent, TurnResult, Usage, Verify};
+pub use turn::{
+    AgentMessage, MessageKind, Phase, TurnEvent, TurnResult, Usage, UsageLimit, Verify,
+};
 
-/// The version of the built-in toybox's own methods. Both ends must have the same.
+/// The version of the built-in toybox's own methods. Both ends must have the same. What a release
+/// adds to them is a [`runner::Feature`] instead, so that results can always be read.
 pub const PROTOCOL: u32 = 1;
 
 /// Where `install` puts this program, under the home of the account on a host.

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Code, Fault};
+use super::{Code, Fault, TurnResult};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -66,6 +66,11 @@ impl Outcome {
         Self::from(Status::Ok).with_result(result)
     }
 
+    /// The end of a turn whose prompt was never sent.
+    pub fn unsent(fault: Fault) -> Self {
+        Self::from(fault).with_result(TurnResult { unsent: true, ..TurnResult::default() })
+    }
+
     #[must_use]
     pub fn with_result(mut self, result: impl Serialize) -> Self {
         self.result = Some(serde_json::json!(result));
@@ -74,6 +79,18 @@ impl Outcome {
 
     pub fn code(&self) -> Option<Code> {
         self.error.as_ref().map(|fault| fault.code)
+    }
+
+    /// Whether the turn is known to have ended before its prompt was sent to Codex.
+    pub fn is_unsent(&self) -> bool {
+        self.status.is_unstarted()
+            || self.code().is_some_and(Code::is_unfit_host)
+            || self.result.as_ref().is_some_and(|result| result["unsent"] == true)
+    }
+
+    /// Whether the turn is unsent and nobody stopped it, so that it can simply be tried again.
+    pub fn never_started(&self) -> bool {
+        self.is_unsent() && !matches!(self.status, Status::Canceled | Status::TimedOut)
     }
 
     /// The result, if there is one and it has this shape.

@@ -1,6 +1,9 @@
 //! What Codex may ask of a person in the middle of a turn.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Code, Fault, compile_schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -12,6 +15,9 @@ pub struct Request {
     pub subject: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// For a question that is an MCP server's form: the JSON Schema that the answer must fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub form: Option<Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,14 +32,78 @@ pub enum RequestKind {
 }
 
 impl Request {
-    /// Words never grant permission, and permission answers no question.
-    pub fn takes(&self, answer: &Answer) -> bool {
-        match answer {
-            Answer::Approve => self.kind != RequestKind::Question,
-            Answer::Text(_) => self.kind == RequestKind::Question,
-            Answer::Deny => true,
+    pub fn new(kind: RequestKind, subject: String) -> Self {
+        Self { id: 0, kind, subject, reason: None, form: None }
+    }
+
+    /// A question that lists the form's fields. `None` for a form with no fields, which only wants consent.
+    pub fn form(message: &str, schema: &Value) -> Option<Self> {
+        let fields = schema["properties"].as_object().filter(|fields| !fields.is_empty())?;
+        let is_required = |name: &str| {
+            schema["required"].as_array().is_some_and(|names| names.contains(&json!(name)))
+        };
+        let mut lines = vec![message.to_owned()];
+        lines.extend(
+            fields.iter().map(|(name, field)| describe_field(name, field, is_required(name))),
+        );
+        if fields.len() > 1 {
+            lines.push("Answer with a JSON object of these fields.".to_owned());
+        }
+        Some(Self {
+            form: Some(schema.clone()),
+            ..Self::new(RequestKind::Question, lines.join("\n"))
+        })
+    }
+
+    /// Words never grant permission, permission answers no question, and a form takes only what fits it.
+    pub fn check(&self, answer: &Answer) -> Result<(), Fault> {
+        match (answer, self.kind == RequestKind::Question) {
+            (Answer::Text(words), true) if self.form.is_some() => self.fill_in(words).map(drop),
+            (Answer::Deny, _) | (Answer::Approve, false) | (Answer::Text(_), true) => Ok(()),
+            _ => Err(Fault::new(Code::BadRequest, format!("that is no answer; {self}"))
+                .hint("`job reply` answers a question; `job approve` and `job deny`, the rest")),
         }
     }
+
+    /// The form's content: `words` as a JSON object, or as the value of its only field.
+    pub fn fill_in(&self, words: &str) -> Result<Value, Fault> {
+        let schema = self.form.as_ref().unwrap_or(&Value::Null);
+        let misfit = |why: String| {
+            Fault::new(Code::BadRequest, format!("the answer does not fit the form: {why}"))
+                .hint("answer again, or decline it with `codex-fleet job deny`")
+        };
+        let parsed = serde_json::from_str::<Value>(words);
+        let only_field = schema["properties"]
+            .as_object()
+            .filter(|fields| fields.len() == 1)
+            .and_then(|fields| fields.iter().next());
+        let content = match (parsed, only_field) {
+            (Ok(object @ Value::Object(_)), _) => object,
+            (Ok(value), Some((name, field))) if field["type"] != "string" => json!({name: value}),
+            (_, Some((name, _))) => json!({name: words}),
+            (_, None) => {
+                return Err(misfit(
+                    r#"it is not a JSON object, such as {"name": "value"}"#.to_owned(),
+                ));
+            }
+        };
+        compile_schema(schema).map_err(misfit)?(&content).map_err(misfit)?;
+        Ok(content)
+    }
+}
+
+/// `env (one of "dev", "prod", required): Where to deploy`.
+fn describe_field(name: &str, field: &Value, is_required: bool) -> String {
+    let listed = field["enum"].as_array().into_iter().flatten();
+    let titled = field["oneOf"].as_array().into_iter().flatten().map(|choice| &choice["const"]);
+    let choices: Vec<_> = listed.chain(titled).map(Value::to_string).collect();
+    let kind = match choices.is_empty() {
+        true => field["type"].as_str().unwrap_or("any value").to_owned(),
+        false => format!("one of {}", choices.join(", ")),
+    };
+    let about = field["description"].as_str().or(field["title"].as_str());
+    let about = about.map(|about| format!(": {about}")).unwrap_or_default();
+    format!("  {name} ({kind}{}){about}", if is_required { ", required" } else { "" })
 }
 
 impl std::fmt::Display for Request {

@@ -5,6 +5,31 @@ use serde::{Deserialize, Serialize};
 
 use super::{Answer, Fault, Outcome, TurnEvent, TurnSpec};
 
+/// What a built-in toybox can do beyond the first release's. It lists its own in `toybox.initialize`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Feature {
+    /// It judges a turn whose model calls tools from scripts, has sub-agents or sets a goal.
+    ScriptedTools,
+    /// It runs `--verify` with exactly the agent's rights, once nothing else can edit.
+    ConfinedVerify,
+    /// It keeps a reply in the folder to which its task was confined.
+    ConfinedReply,
+}
+
+impl Feature {
+    pub const ALL: [Self; 3] = [Self::ScriptedTools, Self::ConfinedVerify, Self::ConfinedReply];
+
+    /// The features without which a toybox would not do what `spec` asks, each with the option that needs it.
+    pub fn required_by(spec: &TurnSpec) -> impl Iterator<Item = (Self, &'static str)> {
+        let verify = spec.checks.verify.is_some().then_some((Self::ConfinedVerify, "--verify"));
+        let is_confined_reply = spec.limits.confined && spec.is_reply();
+        verify
+            .into_iter()
+            .chain(is_confined_reply.then_some((Self::ConfinedReply, "a reply to a confined task")))
+    }
+}
+
 /// `runner.start`, which replies with a [`Started`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -71,6 +96,15 @@ pub struct Reply {
     pub id: String,
     pub request_id: u64,
     pub answer: Answer,
+}
+
+/// `runner.steer`. The same `message_id` again is not delivered twice.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Steer {
+    pub id: String,
+    pub message_id: u64,
+    pub text: String,
 }
 
 /// `runner.cancel`, `runner.seal` and `runner.prune`. Each leaves a tombstone where there is no

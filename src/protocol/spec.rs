@@ -78,6 +78,11 @@ pub struct TurnLimits {
 }
 
 impl TurnSpec {
+    /// Whether it goes on in the thread and the folder of an earlier turn of its task.
+    pub fn is_reply(&self) -> bool {
+        self.thread.id().is_some() && self.workspace.checkout_id != self.id
+    }
+
     /// Equal for two turns that ask for the same work, whoever waits for it and for how long.
     pub fn fingerprint(&self) -> String {
         let mut work = self.clone();

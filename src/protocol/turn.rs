@@ -5,6 +5,9 @@ use serde_json::Value;
 
 use super::{Changes, Request};
 
+/// The most warnings that a result holds.
+const WARNING_LIMIT: usize = 100;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum TurnEvent {
@@ -74,6 +77,9 @@ pub struct TurnResult {
     /// The sandbox in force, as Codex reports it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<String>,
+    /// The host's own permission profile, if one is in force.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,11 +89,27 @@ pub struct TurnResult {
     pub pid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub final_message: Option<String>,
+    /// All else that the agent said to the user, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub messages: Vec<AgentMessage>,
+    /// Codex's warnings, and ours about this turn.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// The final message as JSON, once it fits the output schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Value>,
+    /// The tokens of the thread and of its sub-agents.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
+    /// Set if the turn ran into the limit of the account's plan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage_limit: Option<UsageLimit>,
+    /// How many sub-agents worked on the turn.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub sub_agents: usize,
+    /// The goal that the agent set itself, towards which Codex went on after the first answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub goal: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<Changes>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -104,6 +126,67 @@ pub struct TurnResult {
     /// What was declined because nobody could answer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Request>,
+    /// What the turn was waiting for when it was stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unanswered: Option<Request>,
+    /// The turn ended before its prompt was sent to Codex.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unsent: bool,
+}
+
+impl TurnResult {
+    /// Adds a warning, unless the result has it already.
+    pub fn warn(&mut self, warning: &str) {
+        if self.warnings.len() < WARNING_LIMIT
+            && !self.warnings.iter().any(|known| known == warning)
+        {
+            self.warnings.push(warning.to_owned());
+        }
+    }
+
+    /// The questions that the agent asked without waiting, and that nobody has answered.
+    pub fn open_questions(&self) -> impl Iterator<Item = &AgentMessage> {
+        self.messages
+            .iter()
+            .filter(|message| message.kind == MessageKind::Question && !message.answered)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentMessage {
+    pub kind: MessageKind,
+    pub text: String,
+    /// For a question: the user has steered the turn since it was asked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answered: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MessageKind {
+    /// The agent asked this, and went on without the answer.
+    Question,
+    /// The agent says what it is doing.
+    Commentary,
+    /// An answer, or a part of one, that came before the final message.
+    Answer,
+    /// The agent wanted the user to know this at once. A kind from a later release is shown as one.
+    #[serde(other)]
+    Alert,
+}
+
+impl MessageKind {
+    /// Whether the agent sent it to the user while it went on working.
+    pub fn is_urgent(self) -> bool {
+        matches!(self, Self::Question | Self::Alert)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UsageLimit {
+    /// `None` if the provider did not say.
+    pub resets_at: Option<jiff::Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,4 +230,8 @@ pub struct Verify {
     pub exit_code: i32,
     /// The end of its stdout and stderr.
     pub output: String,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

@@ -18,6 +18,9 @@ use crate::protocol::rpc::{self, LINE_LIMIT, Message, Raw};
 use crate::protocol::{Code, Fault};
 use crate::transport::{Exit, Process};
 
+/// How much of a process's stderr is kept, in bytes.
+const STDERR_LIMIT: usize = 64 << 10;
+
 /// Dropping it closes the process's stdin, which is how a toybox or Codex is told to end.
 pub(super) struct Peer {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
@@ -31,6 +34,8 @@ struct State {
     waiting: HashMap<u64, oneshot::Sender<Result<Option<Raw>, Fault>>>,
     listener: Option<mpsc::Sender<Message>>,
     ended: Option<Fault>,
+    /// The end of what the process has written to stderr.
+    stderr: BytesMut,
 }
 
 impl Peer {
@@ -97,6 +102,13 @@ impl Peer {
     }
 }
 
+impl super::Session {
+    /// The end of what the process has written to stderr. It is whole only once the process has ended.
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.0.peer.state.lock().unwrap().stderr).into_owned()
+    }
+}
+
 impl Drop for Peer {
     fn drop(&mut self) {
         self.close();
@@ -112,7 +124,7 @@ async fn serve(
     closing: CancellationToken,
 ) {
     let Process { mut stdin, mut stdout, mut stderr, exit } = process;
-    let (mut noise, mut errors) = (BytesMut::new(), BytesMut::new());
+    let mut noise = BytesMut::new();
     let mut broken = None;
 
     let write = async {
@@ -138,8 +150,11 @@ async fn serve(
             let _ = tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await;
         };
         let complaints = async {
-            while fill(&mut stderr, &mut errors).await {
-                errors.advance(errors.len().saturating_sub(8192));
+            let mut chunk = BytesMut::new();
+            while fill(&mut stderr, &mut chunk).await {
+                let kept = &mut state.lock().unwrap().stderr;
+                kept.extend_from_slice(&chunk.split());
+                kept.advance(kept.len().saturating_sub(STDERR_LIMIT));
             }
         };
         tokio::join!(messages, complaints, exit).2
@@ -151,7 +166,7 @@ async fn serve(
 
     let code = if matches!(exit, Exit::Lost(_)) { Code::LinkLost } else { Code::ProcessEnded };
     let fault = broken.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
-    let fault = fault.quoting(&tail(&noise)).quoting(&tail(&errors));
+    let fault = fault.quoting(&tail(&noise)).quoting(&tail(&state.lock().unwrap().stderr));
     tracing::debug!(why = fault.message, "session ended");
     closing.cancel();
     let mut state = state.lock().unwrap();

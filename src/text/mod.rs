@@ -56,6 +56,11 @@ pub fn duration(duration: std::time::Duration) -> String {
     }
 }
 
+/// `2027-01-04 07:22 UTC`, for a message that may be read in any time zone.
+pub fn utc_minute(time: jiff::Timestamp) -> String {
+    time.strftime("%F %R UTC").to_string()
+}
+
 /// The first `limit` bytes, or fewer so as to end on a character.
 pub fn head(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Toybox;
 use crate::protocol::rpc::{Raw, raw};
-use crate::protocol::runner::Id;
+use crate::protocol::runner::{Feature, Id};
 use crate::protocol::{Code, Fault, PROTOCOL};
 
 const READS: &str = "read-only";
@@ -40,6 +40,7 @@ const METHODS: &[(&str, &str, &str)] = &[
     ("runner.read", READS, "Give the request that a turn was started with."),
     ("runner.seal", WRITES, "Give a turn's outcome, and if there is no such turn, bar its id."),
     ("runner.start", ACTS, "Start a turn in a detached runner, once for each id."),
+    ("runner.steer", ACTS, "Add the user's words to a running turn."),
     ("toybox.status", READS, "Describe this toybox."),
 ];
 
@@ -61,7 +62,7 @@ impl Toybox {
             "delegation.send" => reply(self.send_delegation(params.read()?).await),
             "delegation.setPolicy" => reply(self.set_policy(params.read()?).await),
             "delegation.start" => reply(self.start_delegation(params.read()?).await),
-            "runner.answer" => done(self.answer_turn(&params.read()?)),
+            "runner.answer" => done(self.answer_turn(params.read()?)),
             "runner.cancel" => done(self.cancel_turn(params.read()?).await),
             "runner.events" => reply(self.poll_turn(params.read()?).await),
             "runner.list" => reply(self.list_turns()),
@@ -69,6 +70,7 @@ impl Toybox {
             "runner.read" => reply(self.record(&params.read::<Id>()?.id)?.start()),
             "runner.seal" => reply(self.seal_turn(params.read()?).await),
             "runner.start" => reply(self.start_turn(params.read()?).await),
+            "runner.steer" => done(self.steer_turn(params.read()?)),
             // The clients of codex-toys 0.140 use the second name.
             _ if let Some(("deferred" | "dispatch", verb)) = method.split_once('.') => {
                 self.deferred(verb, params).await
@@ -110,6 +112,7 @@ fn greeting() -> Value {
         "serverInfo": {"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION"), "protocol": PROTOCOL},
         "capabilities": {
             "appPassThrough": true,
+            "features": Feature::ALL,
             "toyboxMethods": METHODS.iter().map(|(name, ..)| name).collect::<Vec<_>>(),
             "toyboxMethodMetadata": METHODS.iter().map(describe).collect::<Vec<_>>(),
         },

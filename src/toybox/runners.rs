@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::slots::Slots;
 use super::{Config, Home, Toybox};
-use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Summary};
+use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::TURN_VARIABLE;
-use crate::turn::{self, Holder, Marker, Record};
+use crate::turn::{self, Control, Marker, Record, RecordWriter};
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 
@@ -25,14 +25,18 @@ impl Toybox {
         let spec = start.spec.clone();
         let marker = Marker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
-        if let Some(lock) = on_disk(&record, |record| record.create(marker)).await? {
+        let created = on_disk(&record, |record| record.create(marker)).await;
+        if let Some(lock) =
+            created.map_err(|fault| Fault { code: Code::StateUnwritable, ..fault })?
+        {
             // A controller claims a turn here before it supervises it.
             let is_claimed = self.config.home.state("claims").join(record.id()).exists();
             let admitted =
                 if is_claimed { Err(Fault::other_toybox()) } else { self.admit(&spec).await };
             if let Err(refusal) = admitted {
-                Holder::new(record, lock).finish(refusal.clone().into());
-                return Ok(Started { existed: false, outcome: refusal.into() });
+                let outcome = Outcome::unsent(refusal);
+                RecordWriter::new(record, lock).finish(outcome.clone());
+                return Ok(Started { existed: false, outcome });
             }
             self.config.detach(&record, lock)?;
             return Ok(Started { existed: false, outcome: Status::Queued.into() });
@@ -59,8 +63,12 @@ impl Toybox {
         Ok(events)
     }
 
-    pub(super) fn answer_turn(&self, reply: &Reply) -> Result<(), Fault> {
-        self.record(&reply.id)?.answer(reply.request_id, &reply.answer)
+    pub(super) fn answer_turn(&self, Reply { id, request_id, answer }: Reply) -> Result<(), Fault> {
+        self.record(&id)?.send(&Control::Answer { request_id, answer })
+    }
+
+    pub(super) fn steer_turn(&self, Steer { id, message_id, text }: Steer) -> Result<(), Fault> {
+        self.record(&id)?.send(&Control::Steer { id: message_id, text })
     }
 
     pub(super) async fn seal_turn(&self, Id { id }: Id) -> Result<Outcome, Fault> {
@@ -117,13 +125,21 @@ impl Config {
     /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
     pub(super) fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
         let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));
+        // Without this file the turn still runs, and a crash leaves no reason.
+        let stderr = record.create_stderr().map_or_else(|_| Stdio::null(), Stdio::from);
         stdin
-            .and_then(|stdin| self.spawn(&["run", record.id()], stdin.into()))
-            .inspect_err(|fault| Holder::new(record.clone(), lock).finish(fault.clone().into()))
+            .and_then(|stdin| self.spawn_with_stderr(&["run", record.id()], stdin.into(), stderr))
+            .inspect_err(|fault| {
+                RecordWriter::new(record.clone(), lock).finish(fault.clone().into())
+            })
     }
 
     /// Starts a subcommand of `toybox` that outlives this process.
     pub(super) fn spawn(&self, args: &[&str], stdin: Stdio) -> Result<(), Fault> {
+        self.spawn_with_stderr(args, stdin, Stdio::null())
+    }
+
+    fn spawn_with_stderr(&self, args: &[&str], stdin: Stdio, stderr: Stdio) -> Result<(), Fault> {
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
             .args(args)
@@ -132,7 +148,7 @@ impl Config {
             .current_dir("/")
             .stdin(stdin)
             .stdout(Stdio::null())
-            .stderr(Stdio::null())
+            .stderr(stderr)
             .spawn();
         child.map(drop).map_err(|error| {
             Fault::new(Code::StartFailed, format!("cannot run {}: {error}", self.program.display()))

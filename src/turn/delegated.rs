@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::talk::Talk;
-use super::threads;
+use crate::codex::{ActiveTurn, OpenThread, threads};
 use crate::protocol::delegation::{
     self, ALLOW_ABSOLUTE_VARIABLE, Delegate, Listing, Start, Step, Target,
 };
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, TurnSpec};
 use crate::session::{Folder, Script, Session, Site, minify};
 
 /// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
@@ -57,39 +56,42 @@ pub async fn locate(site: &Site, start: &Start) -> Result<Place, Fault> {
     }
 }
 
-/// Opens the delegation's thread in `session`, which is codex-toys in the workspace.
+/// Opens the delegation's thread. The session of `codex` is codex-toys in the workspace.
 pub(super) async fn open(
     host: &Site,
-    session: Session,
-    talk: &mut Talk<'_>,
+    codex: &mut ActiveTurn,
+    spec: &TurnSpec,
     delegate: &Delegate,
-) -> Result<(), Fault> {
+) -> Result<OpenThread, Fault> {
+    let session = codex.session().clone();
     session.require("delegation.start")?;
     let record = match &delegate.step {
         Step::Start(start) => {
             let Place { workspace, cwd } = locate(host, start).await?;
-            let mut record = start.record(&talk.spec, &workspace, &cwd);
-            let folder =
-                if talk.spec.limits.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
+            let mut record = start.record(spec, &workspace, &cwd);
+            let folder = if spec.limits.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
             let name = record.thread_name();
-            record.codex_thread_id = threads::create(host, &talk.spec.id, &folder, &name).await?;
+            record.codex_thread_id = threads::create(host, &spec.id, &folder, &name).await?;
             record
         }
         Step::Send { name, .. } => {
-            let Listing { mut delegations, .. } =
-                session.call("delegation.list", json!({"includeTargets": false})).await?;
+            let Listing { mut delegations, .. } = codex
+                .listen_during(session.call("delegation.list", json!({"includeTargets": false})))
+                .await?;
             let sender = delegate.sender.as_ref().map(|it| it.host.as_str());
             let mut record =
                 delegations.swap_remove(delegation::position(&delegations, name, sender)?);
-            let last = threads::turns(host, &session, &record).await?.pop();
+            let last = codex.listen_during(threads::turns(host, &session, &record)).await?.pop();
             record.take(last.unwrap_or_else(delegation::Turn::unbegun));
             record.refuse_if_active()?;
             record
         }
     };
     hide_state(host, &session).await?;
-    record.direct(talk.spec.to_mut());
-    talk.open_thread(session).await?;
+    let mut directed = spec.clone();
+    record.direct(&mut directed);
+    // `delegation.send` takes no effort, so the thread gets it.
+    let thread = codex.open_thread(&directed, true).await?;
     if !delegate.step.is_send() {
         let params = json!({
             "threadId": record.codex_thread_id,
@@ -99,21 +101,33 @@ pub(super) async fn open(
             "returnMode": record.return_mode,
             "metadata": record.metadata,
         });
-        talk.call_toybox("delegation.resume", params).await?;
+        codex.listen_during(session.call::<Value>("delegation.resume", params)).await?;
     }
-    Ok(())
+    Ok(thread)
 }
 
-/// Sends the prompt, and gives the turn's id. The thread has its options already.
-pub(super) async fn send(talk: &mut Talk<'_>) -> Result<Value, Fault> {
-    let params = json!({"threadId": talk.result.thread_id, "prompt": talk.spec.prompt});
-    Ok(talk.call_toybox("delegation.send", params).await?["turnId"].clone())
+/// Sends the prompt. The thread has its options already.
+pub(super) async fn send(
+    thread_id: String,
+    codex: &mut ActiveTurn,
+    spec: &TurnSpec,
+) -> Result<(), Fault> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Sent {
+        turn_id: String,
+    }
+    let session = codex.session().clone();
+    let sent = session
+        .call::<Sent>("delegation.send", json!({"threadId": thread_id, "prompt": spec.prompt}));
+    codex.follow_prompt(async { Ok(sent.await?.turn_id) }).await
 }
 
 /// codex-toys learns of a turn's end only when it is read. A later `list` does this too.
-pub(super) async fn note_end(talk: &mut Talk<'_>) {
-    let read = talk.call_toybox("delegation.read", json!({"threadId": talk.result.thread_id}));
-    let _ = tokio::time::timeout(Duration::from_secs(5), read).await;
+pub(super) async fn note_end(thread_id: String, codex: &mut ActiveTurn) {
+    let session = codex.session().clone();
+    let read = session.call::<Value>("delegation.read", json!({"threadId": thread_id}));
+    let _ = crate::clock::timeout(Duration::from_secs(5), codex.listen_during(read)).await;
 }
 
 /// Or else codex-toys' own file would be among the turn's changes.

@@ -1,139 +1,250 @@
-//! One turn, whole: worktree, setup, prompt, approvals, changes and verification. A controller runs
-//! it over SSH, and a runner over a child process.
+//! The pipeline of one turn. A controller runs it over SSH, and a runner over a child process.
+//!
+//! ```text
+//! prepare the workspace → open the thread → prompt → check → collect
+//! ```
+//!
+//! It receives a [`TurnSpec`] and the controls in its record's inbox. It writes each step's result to
+//! the record as the step ends, and gives an [`Outcome`].
 
-mod asks;
-mod brake;
+mod backoff;
 pub mod checkout;
 mod checks;
+mod conversation;
 pub mod delegated;
 mod lost;
 mod record;
-mod talk;
-pub mod threads;
-mod transcript;
+mod verdict;
 mod workspace_steps;
 
 use std::time::Duration;
 
-use tokio::time::timeout;
-
-pub use self::brake::Brake;
-pub use self::checks::compile_schema;
+pub use self::backoff::Brake;
 pub use self::lost::{recover, sweep};
-pub use self::record::{Durability, Holder, Marker, Record, Records, this_machine};
-use self::talk::Talk;
+pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records, this_machine};
 use self::workspace_steps::{Access, TurnWorkspace};
-use crate::protocol::{Code, Fault, Outcome, Phase, Sandbox, ToyboxKind, TurnSpec};
-use crate::session::{Folder, Site};
+use crate::clock::timeout;
+use crate::codex::{self, ActiveTurn, OpenThread};
+use crate::protocol::{
+    Code, Fault, Outcome, Phase, Sandbox, Status, ThreadSpec, ToyboxKind, TurnEvent, TurnResult,
+    TurnSpec,
+};
+use crate::session::{Folder, Script, Site};
 
 /// How long Codex gets to confirm an interruption.
 const INTERRUPT_LIMIT: Duration = Duration::from_secs(5);
 
-/// How long the last look at the checkout may take. It runs past the turn's own timeout.
-const WIND_UP_LIMIT: Duration = Duration::from_secs(300);
+/// How long the search for a turn's remaining processes may take.
+const SWEEP_LIMIT: Duration = Duration::from_secs(10);
+
+/// How long each last look at the checkout or at Codex's files may take. It runs past the turn's timeout.
+const COLLECT_LIMIT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
-pub async fn run(site: &Site, spec: &TurnSpec, holder: &mut Holder) -> Outcome {
-    let canceled = holder.canceled();
+pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
+    let canceled = writer.inbox().canceled();
     let limit = spec.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
-    let mut turn = Turn {
-        host: site,
-        site: site.for_turn(&spec.id),
+    let mut pipeline = Pipeline {
+        host,
+        site: host.for_turn(&spec.id),
+        agent_site: host.for_turn(&agent_mark(spec)),
         spec,
-        talk: Talk::new(spec, holder),
+        writer,
+        result: TurnResult::default(),
         workspace: TurnWorkspace::new(spec),
-        kind: None,
-        is_setting_up: false,
+        access: Access::ReadOnly,
+        codex: None,
+        step: Step::Prepare,
     };
     let ending = tokio::select! {
         biased;
         () = canceled => Err(Fault::new(Code::Canceled, "the turn was canceled")),
-        ending = timeout(limit, turn.work()) => ending.unwrap_or_else(|_| {
+        ending = timeout(limit, pipeline.work()) => ending.unwrap_or_else(|_| {
             let limit = crate::text::duration(limit);
             Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit}")))
         }),
     };
-    let ending = turn.wind_up(ending).await;
-    checks::conclude(spec, turn.talk.result, &turn.talk.transcript, &turn.workspace, ending)
+    let ending = pipeline.collect(ending).await;
+    let Pipeline { mut result, workspace, codex, step, access, .. } = pipeline;
+    result.unsent = step < Step::Prompt
+        && !ending.as_ref().is_err_and(|fault| fault.code.status() == Status::Unknown);
+    let has_changed = has_changed(&workspace, access);
+    let tracker = codex.as_ref().map(|codex| &codex.tracker);
+    verdict::conclude(spec, result, &workspace, tracker, has_changed, ending)
 }
 
-struct Turn<'a> {
+/// The step that a turn is in, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Prepare,
+    /// A lost link does not stop `--setup`.
+    Setup,
+    OpenThread,
+    /// From here on, the prompt may have reached the model.
+    Prompt,
+    Check,
+}
+
+struct Pipeline<'a> {
     host: &'a Site,
     /// The same host, for the processes that end with the turn.
     site: Site,
+    /// The same again, for Codex and all that the agent starts. These end before `--verify`, while
+    /// a server that `--setup` started goes on.
+    agent_site: Site,
     spec: &'a TurnSpec,
-    talk: Talk<'a>,
+    writer: &'a mut RecordWriter,
+    result: TurnResult,
     workspace: TurnWorkspace<'a>,
-    kind: Option<ToyboxKind>,
-    /// A lost link does not stop `--setup`.
-    is_setting_up: bool,
+    /// Whether the turn has been able to write so far.
+    access: Access,
+    codex: Option<ActiveTurn>,
+    step: Step,
 }
 
-impl Turn<'_> {
+impl Pipeline<'_> {
     async fn work(&mut self) -> Result<(), Fault> {
-        self.talk.phase(Phase::Starting)?;
-        let spec = self.spec;
-        let folder = self.workspace.prepare(&self.site, &mut self.talk.result).await?;
-        if let Some(command) = &spec.workspace.setup {
-            self.talk.phase(Phase::Setup)?;
-            self.is_setting_up = true;
-            checks::setup(&self.site, &folder, command).await?;
-            self.is_setting_up = false;
-        }
-
-        let (site, talk, kind) = (&self.site, &mut self.talk, &mut self.kind);
-        let mut open = async || {
-            // codex-toys keeps its delegations where it is started.
-            let start_in =
-                if spec.thread.delegate().is_some() { &Folder::Workspace } else { &folder };
-            let session = site.open(start_in).await?;
-            *kind = Some(session.kind());
-            match spec.thread.delegate() {
-                None => talk.open_thread(session).await?,
-                Some(delegate) => Box::pin(delegated::open(site, session, talk, delegate)).await?,
-            }
-            Ok::<_, Fault>(Folder::from_workspace(talk.result.cwd.as_deref()))
-        };
-        // A stored thread has a folder of its own, which only Codex can name.
-        let access = match spec.options.sandbox {
-            Some(Sandbox::ReadOnly) => Access::ReadOnly,
-            _ => Access::Write,
-        };
-        if spec.thread.id().is_some() || spec.thread.delegate().is_some() {
-            self.workspace.begin(site, open().await?, access).await?;
-        } else {
-            let (opened, began) =
-                tokio::join!(open(), self.workspace.begin(site, folder.clone(), access));
-            opened.and(began)?;
-        }
-        self.workspace.record_beginning(&mut self.talk.result)?;
-
-        self.talk.prompt().await?;
-        if spec.thread.delegate().is_some() {
-            delegated::note_end(&mut self.talk).await;
-        }
-        self.talk.transcript.verdict()?;
-        if let Some(command) = &spec.checks.verify {
-            self.talk.phase(Phase::Verifying)?;
-            self.workspace.before_verify(self.host, &mut self.talk.result).await?;
-            self.talk.result.verify = Some(checks::verify(&mut self.talk, command).await?);
+        let folder = self.prepare().await?;
+        let thread = Box::pin(self.open_thread(folder)).await?;
+        self.prompt().await?;
+        if let Some(command) = &self.spec.checks.verify {
+            Box::pin(self.verify(&thread, command)).await?;
         }
         Ok(())
     }
 
-    /// Ends every process of the turn, takes its changes, and says how sure we are of `ending`.
-    async fn wind_up(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
-        let code = ending.as_ref().err().map(|fault| fault.code);
-        let stopping = matches!(code, Some(Code::Canceled | Code::TimedOut));
-        if stopping {
-            let _ = self.talk.phase(Phase::Stopping);
-            let _ = timeout(INTERRUPT_LIMIT, self.talk.interrupt()).await;
-            ending = ending.map_err(|fault| fault.quoting(self.talk.transcript.last_error()));
+    async fn prepare(&mut self) -> Result<Folder, Fault> {
+        self.enter(Step::Prepare, Phase::Starting)?;
+        codex::check_options(&self.agent_site, &self.spec.options).await?;
+        let folder = match self.workspace.prepare(&self.site, &mut self.result).await? {
+            Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
+            folder => folder,
+        };
+        if let Some(command) = &self.spec.workspace.setup {
+            self.enter(Step::Setup, Phase::Setup)?;
+            checks::setup(&self.site, &folder, command).await?;
         }
-        self.talk.close();
-        let prompted = self.talk.prompted;
+        Ok(folder)
+    }
+
+    /// The first turn was confined to this folder, which may be a worktree outside the workspace. It
+    /// was free of links then, and must still be.
+    async fn confirm_folder(&self, path: String) -> Result<Folder, Fault> {
+        let entered =
+            self.site.run(Script::raw_shell(":").in_folder(Folder::Path(path.clone()))).await?;
+        if entered.facts.cwd != path {
+            let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
+            return Err(Fault::new(Code::FolderMissing, message)
+                .hint("a confined task follows no link; put the folder back"));
+        }
+        Ok(Folder::Path(path))
+    }
+
+    /// Starts Codex and opens the thread, and takes the snapshot from before the prompt.
+    async fn open_thread(&mut self, folder: Folder) -> Result<OpenThread, Fault> {
+        self.step = Step::OpenThread;
+        let Self { agent_site, spec, codex, result, .. } = self;
+        let open = async {
+            let delegate = spec.thread.delegate();
+            // codex-toys keeps its delegations in the folder where it is started.
+            let session = agent_site
+                .open(if delegate.is_some() { &Folder::Workspace } else { &folder })
+                .await?;
+            result.pid = session.facts().pid;
+            result.cwd = Some(session.facts().cwd.clone());
+            let codex = codex.insert(ActiveTurn::new(session, spec.limits.handling));
+            let thread = match delegate {
+                None => codex.open_thread(spec, false).await?,
+                Some(delegate) => {
+                    Box::pin(delegated::open(agent_site, codex, spec, delegate)).await?
+                }
+            };
+            thread.report(result);
+            Ok::<_, Fault>(thread)
+        };
+        // The snapshot is taken while Codex starts, if the folder and the need for one are known by now.
+        let is_known_to_write = spec.options.sandbox > Some(Sandbox::ReadOnly);
+        let early_access = if is_known_to_write { Access::Write } else { Access::ReadOnly };
+        let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
+        let thread = if begins_early {
+            let (thread, began) =
+                tokio::join!(open, self.workspace.begin(&self.site, folder.clone(), early_access));
+            let thread = thread?;
+            began?;
+            thread
+        } else {
+            open.await?
+        };
+        let access =
+            if thread.can_write || is_known_to_write { Access::Write } else { Access::ReadOnly };
+        if !begins_early || access != early_access {
+            self.workspace.begin(&self.site, self.folder(), access).await?;
+        }
+        self.access = if thread.can_write { Access::Write } else { Access::ReadOnly };
+        self.workspace.record_beginning(&mut self.result)?;
+        Ok(thread)
+    }
+
+    /// Sends the prompt, and follows the turn until nothing is at work any more.
+    async fn prompt(&mut self) -> Result<(), Fault> {
+        // The thread's id must be on record first: with it, a lost turn can be found again.
+        self.write_status()?;
+        self.writer.mark_prompt_sent()?;
+        self.enter(Step::Prompt, Phase::Working)?;
+        let spec = self.spec;
+        let is_delegated = spec.thread.delegate().is_some();
+        match is_delegated {
+            true => delegated::send(self.thread_id(), self.codex(), spec).await?,
+            false => self.codex().send_prompt(spec).await?,
+        }
+        self.converse().await?;
+        if is_delegated {
+            delegated::note_end(self.thread_id(), self.codex()).await;
+        }
+        self.report();
+        self.writer.save_answer(&self.result);
+        self.codex().tracker.verdict()
+    }
+
+    /// Runs `--verify` once the agent is gone, so that nothing edits the files that it checks.
+    async fn verify(&mut self, thread: &OpenThread, command: &str) -> Result<(), Fault> {
+        self.enter(Step::Check, Phase::Verifying)?;
+        self.codex().close();
+        self.agent_site.settle().await;
+        if self.codex().tracker.ran_tools() {
+            sweep(self.host, &agent_mark(self.spec)).await?;
+        }
+        let folder = self.folder();
+        let (taken, session) = tokio::join!(
+            self.workspace.before_verify(self.host, &mut self.result),
+            self.site.open(&folder)
+        );
+        taken?;
+        self.writer.save_answer(&self.result);
+        let session = session.map_err(|fault| match fault.code.status() {
+            Status::Unreachable => Fault { code: Code::LinkLost, ..fault },
+            _ => fault,
+        })?;
+        let verified = checks::verify(&self.site, &session, &thread.sandbox, command).await?;
+        self.result.verify = Some(verified);
+        self.writer.save_answer(&self.result);
+        Ok(())
+    }
+
+    /// Ends every process of the turn, takes its changes, and says how sure we are of `ending`.
+    async fn collect(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
+        let code = ending.as_ref().err().map(|fault| fault.code);
+        let is_stopping = matches!(code, Some(Code::Canceled | Code::TimedOut));
+        if is_stopping {
+            let _ = self.enter(self.step, Phase::Stopping);
+            ending = ending.map_err(|fault| self.explain_stop(fault));
+        }
+        self.end_conversation().await;
+        let is_prompted = self.step >= Step::Prompt;
+        let has_toybox =
+            self.codex.as_ref().is_some_and(|codex| codex.session().kind() != ToyboxKind::None);
         match code {
-            Some(Code::LinkLost) if prompted || self.is_setting_up => {
+            Some(Code::LinkLost) if is_prompted || self.step == Step::Setup => {
                 return ending.map_err(lost::with_hint);
             }
             Some(Code::LinkLost) => {
@@ -141,51 +252,139 @@ impl Turn<'_> {
             }
             // Codex can outlive a toybox for a moment, and finish the turn in it.
             Some(Code::ProcessEnded | Code::TooLarge | Code::BadReply)
-                if prompted && self.kind != Some(ToyboxKind::None) =>
+                if is_prompted && has_toybox =>
             {
                 return ending.map_err(lost::with_hint);
             }
             _ => {}
         }
 
-        let spec = self.spec;
-        let litters = self.talk.transcript.ran_tools
-            || spec.workspace.setup.is_some()
-            || spec.checks.verify.is_some();
-        let quiet = async {
-            let settled = self.site.settle().await;
-            match (settled, litters) {
-                (true, false) => true,
-                _ => timeout(INTERRUPT_LIMIT * 2, sweep(self.host, &spec.id))
-                    .await
-                    .is_ok_and(|swept| swept.is_ok_and(|is_sure| is_sure || settled)),
-            }
-        };
-        let look = timeout(WIND_UP_LIMIT, self.workspace.finish(self.host, &mut self.talk.result));
-        // While Codex exits, the checkout is still only if the turn has started nothing.
-        let stopped = match litters || stopping {
-            false => tokio::join!(quiet, look).0,
-            true if quiet.await => (true, look.await).0,
-            true => {
-                drop(look);
-                false
-            }
-        };
-        self.talk.transcript.changed_files = self.workspace.has_changed();
-        if stopping && prompted && !stopped && self.talk.transcript.end.is_none() {
+        let have_ended = self.end_processes_and_take_changes(ending.is_err()).await;
+        let has_stopped = self.codex.as_ref().is_some_and(|codex| codex.tracker.has_stopped());
+        if is_stopping && is_prompted && !have_ended && !has_stopped {
             let message = "we told the turn to stop, and the host did not confirm it";
             return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
         }
-        self.talk.result.pid = None;
-        if ending.is_ok() {
-            let _ = timeout(WIND_UP_LIMIT, checks::find_untold_failures(self.host, &mut self.talk))
-                .await;
-            ending = self.talk.transcript.verdict();
+        self.result.pid = None;
+        let has_changed = has_changed(&self.workspace, self.access);
+        if let Some(codex) = &mut self.codex
+            && ending.is_ok()
+            && codex.tracker.may_hide_failed_edits(has_changed)
+        {
+            let counted = timeout(COLLECT_LIMIT, codex.count_refused_edits(self.host)).await;
+            warn_of_failure(&mut self.result, "cannot tell whether Codex refused an edit", counted);
         }
         // Past the prompt, no fault may read as one that came before it.
-        ending.map_err(|fault| match prompted && fault.code.is_unfit_host() {
+        ending.map_err(|fault| match is_prompted && fault.code.is_unfit_host() {
             true => Fault { code: Code::TurnFailed, ..fault },
             false => fault,
         })
+    }
+
+    /// Says whether every process was seen to end.
+    async fn end_processes_and_take_changes(&mut self, has_failed: bool) -> bool {
+        let spec = self.spec;
+        let may_have_children = has_failed
+            || spec.workspace.setup.is_some()
+            || spec.checks.verify.is_some()
+            || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools());
+        let end_processes = async {
+            let (ours, agents) = tokio::join!(self.site.settle(), self.agent_site.settle());
+            let have_exited = ours && agents;
+            if have_exited && !may_have_children {
+                return true;
+            }
+            let swept = timeout(SWEEP_LIMIT, sweep(self.host, &spec.id)).await;
+            swept.is_ok_and(|swept| swept.is_ok_and(|is_sure| is_sure || have_exited))
+        };
+        let take_changes =
+            timeout(COLLECT_LIMIT, self.workspace.finish(self.host, &mut self.result));
+        // Snapshot during shutdown only if the turn started no process that could still be writing.
+        let (have_ended, taken) = if !may_have_children {
+            tokio::join!(end_processes, take_changes)
+        } else if end_processes.await {
+            (true, take_changes.await)
+        } else {
+            return false;
+        };
+        warn_of_failure(&mut self.result, "the turn's changes are not known", taken);
+        have_ended
+    }
+
+    /// Adds what the turn was waiting for, since that is the likely cause of a timeout.
+    fn explain_stop(&mut self, fault: Fault) -> Fault {
+        self.result.unanswered = self.result.request.take();
+        let last_error = self.codex.as_ref().map_or("", |codex| codex.tracker.last_error());
+        match &self.result.unanswered {
+            Some(request) => {
+                Fault { message: format!("{fault}, while it waited for an answer"), ..fault }
+                    .quoting(&request.to_string())
+            }
+            None => fault.quoting(last_error),
+        }
+    }
+
+    /// Once the prompt is sent, a status that cannot be written is no reason to stop the turn.
+    fn enter(&mut self, step: Step, phase: Phase) -> Result<(), Fault> {
+        tracing::debug!(?step, %phase, "the turn moves on");
+        self.step = step;
+        let written = self.write_status();
+        self.writer.event(&TurnEvent::Phase { phase });
+        if step < Step::Prompt { written } else { Ok(()) }
+    }
+
+    fn write_status(&mut self) -> Result<(), Fault> {
+        let status =
+            if self.result.request.is_some() { Status::NeedsInput } else { Status::Running };
+        // It is read at every poll, so it goes without what can be large.
+        let final_message = self.result.final_message.take();
+        let messages = std::mem::take(&mut self.result.messages);
+        self.codex.as_ref().inspect(|codex| codex.tracker.report_status(&mut self.result));
+        let written = self.writer.write_status(status, &self.result);
+        self.result.final_message = final_message;
+        self.result.messages = messages;
+        written
+    }
+
+    fn report(&mut self) {
+        self.codex.as_ref().inspect(|codex| codex.tracker.report(&mut self.result));
+    }
+
+    /// The folder in which the thread works. A stored thread has one of its own.
+    fn folder(&self) -> Folder {
+        Folder::from_workspace(self.result.cwd.as_deref())
+    }
+
+    fn thread_id(&self) -> String {
+        self.result.thread_id.clone().unwrap_or_default()
+    }
+
+    fn codex(&mut self) -> &mut ActiveTurn {
+        self.codex.as_mut().expect("the thread is opened before any later step")
+    }
+}
+
+/// The mark of the agent's processes. It starts with the turn's own, so a sweep of that finds them too.
+fn agent_mark(spec: &TurnSpec) -> String {
+    format!("{}.agent", spec.id)
+}
+
+/// Whether the turn changed any file, where that is known.
+fn has_changed(workspace: &TurnWorkspace, access: Access) -> Option<bool> {
+    if access == Access::ReadOnly { Some(false) } else { workspace.has_changed() }
+}
+
+fn warn_of_failure(
+    result: &mut TurnResult,
+    consequence: &str,
+    ending: Result<Result<(), Fault>, crate::clock::Elapsed>,
+) {
+    match ending {
+        Ok(Ok(())) => {}
+        Ok(Err(fault)) => result.warn(&format!("{consequence}: {fault}")),
+        Err(_) => result.warn(&format!(
+            "{consequence}: the host took over {}",
+            crate::text::duration(COLLECT_LIMIT)
+        )),
     }
 }

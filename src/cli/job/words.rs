@@ -7,7 +7,7 @@ use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Goal, Show, Shown};
 use crate::fleet::job::Until;
 use crate::fleet::{Entry, Report};
-use crate::protocol::{Changes, RequestKind, Status, TurnResult};
+use crate::protocol::{Changes, MessageKind, RequestKind, Status, TurnResult};
 use crate::text::{count, one_line, spelled_out};
 
 /// Answers as they come; or, where they fit a schema, as one table at the end.
@@ -31,15 +31,39 @@ fn turn(entry: &Entry, is_structured: bool) -> Shown {
         result.changes.filter(|_| entry.outcome.status.is_final()).and_then(|it| changes(&it)),
         result.verify.filter(|verify| verify.exit_code == 0).map(|_| "verified".to_owned()),
     ];
-    let note = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
+    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
+    let warnings = result.warnings.iter().map(|warning| format!("warning: {warning}"));
+    let said = result.messages.iter().filter_map(|message| match message.kind {
+        MessageKind::Question if message.answered => Some(format!("Codex asked: {}", message.text)),
+        MessageKind::Question => Some(format!("Codex asks: {}", message.text)),
+        MessageKind::Alert => Some(format!("Codex alerts you: {}", message.text)),
+        MessageKind::Answer | MessageKind::Commentary => None,
+    });
+    let note = said.chain(warnings).chain([facts]).filter(|line| !line.is_empty());
+    let note = note.collect::<Vec<_>>().join("\n");
     let body = match (result.request, result.answered) {
         (Some(request), _) => {
             let reason = request.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
             spelled_out(&format!("{request}{}", reason.unwrap_or_default()))
         }
         (_, Some(request)) => format!("answered; {}", spelled_out(&request.to_string())),
-        _ if is_structured && result.output.is_some() => return Shown::default(),
-        _ => result.final_message.unwrap_or_default(),
+        _ if is_structured && result.output.is_some() => {
+            let has_more_to_say = !result.warnings.is_empty()
+                || result.messages.iter().any(|message| message.kind.is_urgent());
+            return Shown {
+                body: String::new(),
+                note: if has_more_to_say { note } else { String::new() },
+            };
+        }
+        _ => {
+            let earlier =
+                result.messages.into_iter().filter(|message| message.kind == MessageKind::Answer);
+            earlier
+                .map(|message| message.text)
+                .chain(result.final_message)
+                .collect::<Vec<_>>()
+                .join("\n\n")
+        }
     };
     match entry.outcome.result.as_ref().and_then(|it| it["prompt"].as_str()) {
         Some(prompt) => Shown { body: format!("> {}\n{body}", one_line(prompt, 100)), note },
@@ -111,7 +135,7 @@ fn advice(report: &Report) -> Vec<String> {
             format!("answer with `codex-fleet job reply {job} TEXT`"),
         ),
         (
-            any(Status::is_unstarted),
+            report.entries.iter().any(|entry| entry.outcome.never_started()),
             format!("`codex-fleet job retry {job}` starts what did not start"),
         ),
     ];

@@ -43,10 +43,15 @@ impl Asker {
                 self.floor = screen.floor();
                 return self.floor.as_ref().map_or((), |_| question.put(screen));
             } else if let Some(line) = typed_line() {
-                let question = self.waiting.pop_front().expect("it is the first");
                 let answer = question.answer(line.trim());
-                let _ = question.reply.send(answer);
                 self.floor = None;
+                match question.request.check(&answer) {
+                    // It stays first in line, and is put again.
+                    Err(misfit) => super::err(spelled_out(&misfit.message)),
+                    Ok(()) => {
+                        drop(self.waiting.pop_front().map(|question| question.reply.send(answer)))
+                    }
+                }
             } else {
                 return;
             }

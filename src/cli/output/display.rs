@@ -37,7 +37,7 @@ pub struct Display {
     lines: String,
     warnings: Vec<Fault>,
     asker: Asker,
-    tokens: u64,
+    totals: summary::Totals,
 }
 
 #[derive(Serialize)]
@@ -86,7 +86,7 @@ impl Display {
             lines: String::new(),
             warnings: Vec::new(),
             asker: Asker::default(),
-            tokens: 0,
+            totals: summary::Totals::default(),
         }
     }
 
@@ -141,7 +141,10 @@ impl Display {
         if !self.show.is_unsummed
             && (report.entries.len() > 1 || (job.is_some() && !report.entries.is_empty()))
         {
-            super::err(summary::summary(report, self.progress.elapsed(), self.tokens));
+            super::err(summary::summary(report, self.progress.elapsed(), &self.totals));
+            if let Some(advice) = job.and_then(|job| self.totals.advice(job)) {
+                super::err(self.aim.at(&advice));
+            }
         }
         for line in self.show.advice.iter().flat_map(|advice| advice(report)) {
             super::err(crate::text::printable(&self.aim.at(&line)));
@@ -190,12 +193,7 @@ impl Display {
             }
             Event::Finished { index, entry } => {
                 self.progress.finish(index, entry.outcome.status);
-                let tokens = entry
-                    .outcome
-                    .result
-                    .as_ref()
-                    .and_then(|it| it["usage"]["totalTokens"].as_u64());
-                self.tokens = self.tokens.saturating_add(tokens.unwrap_or(0));
+                self.totals.add(&entry);
                 if self.format == Format::Text {
                     let mut shown =
                         self.show.each.as_ref().map(|words| words(&entry)).unwrap_or_default();

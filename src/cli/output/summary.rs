@@ -6,10 +6,10 @@ use std::time::Duration;
 use console::{StyledObject, style};
 use indexmap::IndexMap;
 
-use crate::fleet::{Report, Subject};
+use crate::fleet::{Entry, Report, Subject};
 use crate::inventory::fold;
-use crate::protocol::Status;
-use crate::text::{duration, one_line, printable};
+use crate::protocol::{Status, TurnResult};
+use crate::text::{count, duration, one_line, printable};
 
 /// `gpu[01-14]`; with tasks, `gpu[01-14]/lint` or `gpu01/[1-3]`.
 pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
@@ -43,8 +43,39 @@ pub(super) fn paint<T>(status: Status, text: T) -> StyledObject<T> {
     }
 }
 
+/// What the closing line says of the results, which the report may no longer hold by then.
+#[derive(Default)]
+pub(super) struct Totals {
+    tokens: u64,
+    open_questions: usize,
+    /// Whose turns asked those questions.
+    askers: Vec<Subject>,
+    is_asker_running: bool,
+}
+
+impl Totals {
+    pub fn add(&mut self, entry: &Entry) {
+        let Some(result) = &entry.outcome.result else { return };
+        self.tokens =
+            self.tokens.saturating_add(result["usage"]["totalTokens"].as_u64().unwrap_or(0));
+        let messages = serde_json::from_value(result["messages"].clone()).unwrap_or_default();
+        let questions = TurnResult { messages, ..TurnResult::default() }.open_questions().count();
+        if questions > 0 {
+            self.open_questions += questions;
+            self.askers.push(entry.subject.clone());
+            self.is_asker_running |= entry.outcome.status.is_live();
+        }
+    }
+
+    pub fn advice(&self, job: &str) -> Option<String> {
+        let verb = if self.is_asker_running { "steer" } else { "reply" };
+        (self.open_questions > 0)
+            .then(|| format!("answer with `codex-fleet job {verb} {job} TEXT`"))
+    }
+}
+
 /// `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
-pub(super) fn summary(report: &Report, elapsed: Duration, tokens: u64) -> String {
+pub(super) fn summary(report: &Report, elapsed: Duration, totals: &Totals) -> String {
     let mut by_status = BTreeMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         by_status.entry(entry.outcome.status).or_default().push(&entry.subject);
@@ -58,7 +89,13 @@ pub(super) fn summary(report: &Report, elapsed: Duration, tokens: u64) -> String
     });
     let parts = [
         Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), duration(elapsed))),
-        (tokens > 0).then(|| format!("{} tokens", indicatif::HumanCount(tokens))),
+        (totals.open_questions > 0).then(|| {
+            let askers = one_line(&names(&totals.askers), 60);
+            let text =
+                format!("{} unanswered ({askers})", count(totals.open_questions, "question"));
+            paint(Status::NeedsInput, text).for_stderr().to_string()
+        }),
+        (totals.tokens > 0).then(|| format!("{} tokens", indicatif::HumanCount(totals.tokens))),
         report.job.as_ref().map(|job| format!("job {job}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use crate::fleet::Visit;
 use crate::protocol::runner::{Events, Id, Poll, Reply};
 use crate::protocol::{Answer, Code, Fault, Phase, TurnEvent};
-use crate::turn::Record;
+use crate::turn::{Control, Record};
 
 /// How long a poll waits for news. Its reply shows that the link is alive.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -66,7 +66,7 @@ impl Keeper {
                 let reply = Reply { id: id.to_owned(), request_id, answer };
                 call::<Value>(visit, "runner.answer", &reply, Patience::Short).await.map(drop)
             }
-            Self::Here(record) => record.answer(request_id, &answer),
+            Self::Here(record) => record.send(&Control::Answer { request_id, answer }),
         }
     }
 }

@@ -164,6 +164,10 @@ impl Words {
             return Err(no_runners());
         }
         let mut options = asked.options.clone().or(&host.turn);
+        // A sandbox in place of the host's profile would drop the rules that deny reading.
+        if options.sandbox.is_none() {
+            options.permissions = options.permissions.or(result.permissions);
+        }
         if options.permissions.is_none() {
             options.sandbox = options
                 .sandbox

@@ -10,7 +10,7 @@ use crate::inventory::Host;
 use crate::journal::{Placement, Stage};
 use crate::protocol::runner::{Id, Origin, Start, Started};
 use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest};
-use crate::turn::{self, Holder, Marker};
+use crate::turn::{self, Marker, RecordWriter};
 
 /// A host that has sealed this many ids in a row is believed.
 const MAX_SEALED: u32 = 100;
@@ -206,12 +206,12 @@ impl Task {
         record.remove()?;
         let taken = || Fault::new(Code::Internal, "two commands hold one turn");
         let lock = record.create(Marker::new(None, Launch::default()))?.ok_or_else(taken)?;
-        let mut holder = Holder::new(record, lock);
-        (self.held, self.is_ours) = (Some(holder.record().clone()), true);
+        let mut writer = RecordWriter::new(record, lock);
+        (self.held, self.is_ours) = (Some(writer.record().clone()), true);
         let site = self.visit.site.clone();
         let running = async move {
-            let outcome = turn::run(&site, &spec, &mut holder).await;
-            holder.finish(outcome);
+            let outcome = turn::run(&site, &spec, &mut writer).await;
+            writer.finish(outcome);
         };
         tokio::spawn(running.in_current_span());
         Ok(())

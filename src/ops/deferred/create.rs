@@ -126,11 +126,10 @@ impl Queue {
             let message = "codex-toys 0.139 would drop the effort of a deferred turn";
             return Err(Fault::new(Code::Unsupported, message).hint(INSTALL));
         }
-        if target.get("approvalPolicy").is_none() {
-            let thread = self.session.app("thread/start", json!({"ephemeral": true})).await?;
-            if thread["approvalPolicy"] == "on-request" || thread["approvalPolicy"] == "never" {
-                target["approvalPolicy"] = "never".into();
-            }
+        if target.get("approvalPolicy").is_none()
+            && crate::codex::readiness::asks_only_on_request(&self.session).await?
+        {
+            target["approvalPolicy"] = "never".into();
         }
         let warning = "if the turn asks for approval, codex-toys hangs for 30 minutes; \
                        `--approval-policy never` prevents that";

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::turn_id;
+use crate::codex::threads;
 use crate::protocol::delegation::{
     self, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
 };
@@ -19,7 +20,6 @@ use crate::protocol::{
 use crate::session::Folder;
 use crate::toybox::Toybox;
 use crate::turn::delegated::{self, Place};
-use crate::turn::threads;
 
 /// These calls come without an inventory, so they get its defaults.
 const SLOTS: usize = 4;
@@ -82,9 +82,8 @@ impl Toybox {
         params: Params,
     ) -> Result<Value, Fault> {
         let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
-        let read =
-            self.app.session().await?.app("thread/read", json!({"threadId": thread})).await?;
-        let cwd = read["thread"]["cwd"].as_str().unwrap_or(self.config.workspace());
+        let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
+        let cwd = cwd.as_deref().unwrap_or(self.config.workspace());
         if !params.start.cwd.is_empty()
             && delegated::locate(self.app.site(), &params.start).await?.cwd != cwd
         {

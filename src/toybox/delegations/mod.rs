@@ -8,11 +8,12 @@ use std::time::Duration;
 use self::store::Store;
 use super::local::executor;
 use super::{Home, Toybox};
+use crate::codex::threads;
 use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
 use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
 use crate::session::Site;
 use crate::turn::delegated::{self, Place};
-use crate::turn::{self, Holder, Record, threads};
+use crate::turn::{self, Record, RecordWriter};
 
 impl Toybox {
     /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
@@ -112,10 +113,10 @@ pub(super) async fn run(
     home: &Home,
     site: &Site,
     mut spec: TurnSpec,
-    holder: &mut Holder,
+    writer: &mut RecordWriter,
 ) -> Result<Outcome, Fault> {
     let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &site.launch().cwd) else {
-        return Ok(turn::run(site, &spec, holder).await);
+        return Ok(turn::run(site, &spec, writer).await);
     };
     let store = Store::new(home, workspace);
     let delegation = match &delegate.step {
@@ -127,7 +128,7 @@ pub(super) async fn run(
         Step::Send { name, .. } => store.find(name, host_of(delegate)).await?,
     };
     delegation.direct(&mut spec);
-    let record = holder.record().clone();
+    let record = writer.record().clone();
     let publish = async {
         while turn_id(&record).is_none() {
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -136,7 +137,7 @@ pub(super) async fn run(
         std::future::pending().await
     };
     tokio::select! {
-        outcome = turn::run(site, &spec, holder) => Ok(outcome),
+        outcome = turn::run(site, &spec, writer) => Ok(outcome),
         never = publish => never,
     }
 }

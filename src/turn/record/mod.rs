@@ -6,11 +6,15 @@
 //! | `marker.json` | what was asked; the folder appears with it, whole and only once |
 //! | `lock` | held for as long as the turn lives |
 //! | `events.jsonl`, `standing.json` | how far it has come |
-//! | `cancel`, `answer-N` | written by others, for the turn |
+//! | `unsent` | in a runner's record until the prompt is about to be sent |
+//! | `answered.json` | the result so far, from Codex's answer until the end |
+//! | `stderr.log` | what the runner printed, such as the reason for a panic |
+//! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
 //! | `result.json` | how it ended; never replaced, except by a tombstone when it is pruned |
 
-mod holder;
+mod inbox;
 mod log;
+mod writer;
 
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
@@ -25,9 +29,10 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::holder::Holder;
+pub use self::inbox::Control;
+pub use self::writer::RecordWriter;
 use crate::protocol::runner::{Events, Start};
-use crate::protocol::{Answer, Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
+use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
 
 /// The version of these files.
 const FORMAT: u64 = 1;
@@ -37,7 +42,9 @@ const PROMPT: &str = "prompt.json";
 const LOCK: &str = "lock";
 const EVENTS: &str = "events.jsonl";
 const STANDING: &str = "standing.json";
-const CANCEL: &str = "cancel";
+const UNSENT: &str = "unsent";
+const ANSWER: &str = "answered.json";
+const STDERR: &str = "stderr.log";
 const RESULT: &str = "result.json";
 /// Space that is given up on a full disk, so that the turn's end can still be written.
 const RESERVE: &str = "reserve";
@@ -129,7 +136,11 @@ impl Record {
         let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
         let mut files = vec![(MARKER, rpc::line(&marker))];
         if let Some(prompt) = prompt {
-            files.extend([(PROMPT, rpc::line(&prompt)), (RESERVE, vec![b' '; 16 << 10])]);
+            files.extend([
+                (PROMPT, rpc::line(&prompt)),
+                (RESERVE, vec![b' '; 16 << 10]),
+                (UNSENT, Vec::new()),
+            ]);
         }
         self.appear(&files)
     }
@@ -201,29 +212,9 @@ impl Record {
         }
     }
 
-    pub fn cancel(&self) -> Result<(), Fault> {
-        let path = self.folder.join(CANCEL);
-        File::create(&path).map(drop).map_err(|error| Fault::storage(&path, error))
-    }
-
-    /// Answers the request that the turn waits on. Of two answers, the first stands.
-    pub fn answer(&self, id: u64, answer: &Answer) -> Result<(), Fault> {
-        let outcome = self.outcome()?;
-        let pending = outcome.result_as::<TurnResult>().and_then(|result| result.request);
-        let gone = || Fault::new(Code::NotFound, "the turn no longer waits on that request");
-        let request =
-            pending.filter(|it| it.id == id && outcome.status.is_live()).ok_or_else(gone)?;
-        if !request.takes(answer) {
-            return Err(Fault::new(Code::BadRequest, format!("that is no answer; {request}"))
-                .hint("`job reply` answers a question; `job approve` and `job deny`, the rest"));
-        }
-        let path = self.folder.join(answer_file(id));
-        let written = self.draft(&rpc::line(answer), Durability::Cached);
-        match written.and_then(|draft| Ok(draft.persist_noclobber(&path)?)) {
-            Ok(_) => Ok(()),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(gone()),
-            Err(error) => Err(Fault::storage(&path, error)),
-        }
+    /// The file that a runner gets as its stderr.
+    pub fn create_stderr(&self) -> std::io::Result<File> {
+        File::create(self.folder.join(STDERR))
     }
 
     /// Of a turn that has ended, keeps only what stops it from being started again.
@@ -260,17 +251,37 @@ impl Record {
         if held || ending.is_some() {
             return Ok(ending);
         }
-        let fault = if marker.is_of_this_machine() {
-            Fault::new(Code::RunnerLost, "the turn's runner died before it had a result")
-                .hint("finished edits stay; `codex-fleet job retry --rerun` sends the prompt again")
-        } else {
+        Ok(Some(Ending { outcome: self.lost(marker), duration_ms: None }))
+    }
+
+    /// The outcome of a turn that nobody holds, and that has no result.
+    fn lost(&self, marker: &Marker) -> Outcome {
+        let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
+        let has_answered = answered.is_some();
+        let known = answered.or_else(|| self.standing().result_as()).unwrap_or_default();
+        let mut result = TurnResult { request: None, ..known };
+        if !marker.is_of_this_machine() {
             let message =
                 format!("the turn was started on {}, which shares this home", marker.machine);
-            Fault::new(Code::LinkLost, message).hint("ask that machine how it stands")
+            let fault = Fault::new(Code::LinkLost, message).hint("ask that machine how it stands");
+            return Outcome::from(fault).with_result(result);
+        }
+        result.unsent = self.folder.join(UNSENT).exists();
+        let (when, hint) = match (result.unsent, has_answered) {
+            (true, _) => ("before it sent the prompt", "`codex-fleet job retry` starts it again"),
+            (_, true) => (
+                "after Codex had answered, and before the turn was checked",
+                "the answer and the edits stay; `codex-fleet job reply` goes on in the same thread",
+            ),
+            _ => (
+                "before it had a result",
+                "finished edits stay; `codex-fleet job retry --rerun` sends the prompt again",
+            ),
         };
-        let known = self.standing().result_as::<TurnResult>().unwrap_or_default();
-        let outcome = Outcome::from(fault).with_result(TurnResult { request: None, ..known });
-        Ok(Some(Ending { outcome, duration_ms: None }))
+        let stderr = fs::read(self.folder.join(STDERR)).unwrap_or_default();
+        let last_words = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(2000)..]);
+        let fault = Fault::new(Code::RunnerLost, format!("the turn's runner died {when}"));
+        Outcome::from(fault.quoting(&last_words).hint(hint)).with_result(result)
     }
 
     /// It is not synced, so after a power cut it may be damaged. By then it matters little.
@@ -353,10 +364,6 @@ impl Durability {
     fn sync(self, file: &File) -> std::io::Result<()> {
         if self == Self::Synced { file.sync_all() } else { Ok(()) }
     }
-}
-
-fn answer_file(id: u64) -> String {
-    format!("answer-{id}")
 }
 
 pub fn this_machine() -> String {

@@ -11,7 +11,7 @@ testbed::matrix!(toys: workspace_scripts_run_under_either_name);
 fn calls_reach_codex_and_the_toybox(setup: Setup) {
     let fleet = setup.start();
     let reply = result(&fleet.run(["--json", "app", "config/read", "{}"]).ok());
-    assert_eq!(reply["config"]["model"], "scripted");
+    assert_eq!(reply["config"]["model_provider"], "scripted");
     assert_eq!(codes(&fleet.run(["--json", "app", "call", "no/such"]).exits(1)), ["call_failed"]);
 
     let status = fleet.run(["--json", "workspace", "toybox.status"]);

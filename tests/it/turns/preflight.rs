@@ -17,7 +17,7 @@ fn a_ready_host_passes_and_nothing_changes(setup: Setup) {
         Toybox::Toys(_) => "codex-toys",
     };
     assert_eq!(found["toybox"], kind);
-    for name in ["ssh", "cwd", "codex", "toybox", "app-server", "login", "sandbox"] {
+    for name in ["ssh", "cwd", "codex", "toybox", "app-server", "login", "provider", "sandbox"] {
         assert_eq!(check(&found, name)["status"], "ok", "{found}");
     }
     assert_eq!(check(&found, "node").is_null(), kind != "codex-toys");
@@ -90,10 +90,10 @@ fn each_failure_names_its_check_and_its_cure() {
         text.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(
         rows[0],
-        ["HOST", "SSH", "CWD", "CODEX", "TOYBOX", "APP-SERVER", "LOGIN", "SANDBOX"]
+        ["HOST", "SSH", "CWD", "CODEX", "TOYBOX", "APP-SERVER", "LOGIN", "PROVIDER", "SANDBOX"]
     );
-    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", CODEX, "none", "ok", "ok", "ok"]);
-    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-"]);
+    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", CODEX, "none", "ok", "ok", "ok", "ok"]);
+    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-", "-"]);
 }
 
 /// The hosts seem to run systemd, and a script gives logind's answers.

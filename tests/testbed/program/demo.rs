@@ -40,6 +40,6 @@ pub fn run() -> ExitCode {
         }
     }
     drop(fleet);
-    println!("\nThe hosts are gone. For some that stay: cargo run --bin testbed -- up");
+    println!("\nThe hosts are gone. For some that stay: cargo run --example testbed -- up");
     status
 }

@@ -34,13 +34,22 @@ pub struct Setup {
     pub toybox: Toybox,
     count: usize,
     codex: &'static str,
+    model: Option<&'static str>,
     relays: bool,
     sshd: SshdBuilder,
 }
 
 impl Setup {
     pub fn new(transport: Transport, toybox: Toybox) -> Self {
-        Self { transport, toybox, count: 1, codex: CODEX, relays: false, sshd: Sshd::builder() }
+        Self {
+            transport,
+            toybox,
+            count: 1,
+            codex: CODEX,
+            model: None,
+            relays: false,
+            sshd: Sshd::builder(),
+        }
     }
 
     pub fn hosts(self, count: usize) -> Self {
@@ -50,6 +59,12 @@ impl Setup {
     /// Another release of Codex: [`OLD_CODEX`](crate::OLD_CODEX).
     pub fn codex(self, codex: &'static str) -> Self {
         Self { codex, ..self }
+    }
+
+    /// In place of Codex's default model, one that calls each tool directly and not from JavaScript.
+    /// The older Codex's default is such a model.
+    pub fn direct_tools(self) -> Self {
+        Self { model: Some("gpt-5.5"), ..self }
     }
 
     /// Puts a [`Relay`] before each SSH host, for [`Fleet::link`].
@@ -73,7 +88,8 @@ impl Setup {
         }
         for host in hosts.iter() {
             host.write(".gitconfig", "[user]\nname = Test\nemail = test@example.com\n");
-            host.write(".codex/config.toml", model.codex_config(&host.name));
+            let choice = self.model.map(|model| format!("model = {model:?}\n")).unwrap_or_default();
+            host.write(".codex/config.toml", choice + &model.codex_config(&host.name));
             symlink(paths::codex(self.codex), host.home.join("bin/codex")).unwrap();
             host.install(self.toybox);
         }
@@ -136,7 +152,8 @@ fn copy(from: &Path, to: &Path) {
 }
 
 /// Makes a test of each `fn(Setup)` for every transport and toybox in a group: `all`, `remote`
-/// (not `local`), `ssh`, `builtin` or `toys`.
+/// (not `local`), `ssh`, `builtin` or `toys`. The group `codex` has each release and each way of calling
+/// tools instead, with the kinds of host spread over them.
 ///
 /// No dialect depends on the transport, so the later two run over SSH only. This machine always has
 /// a toybox, so `local` is never `none`.
@@ -178,6 +195,20 @@ macro_rules! matrix {
         $crate::matrix!(@case $test ssh_toys_139 Ssh Toys V139);
         $crate::matrix!(@case $test ssh_toys_140_13 Ssh Toys V140_13);
         $crate::matrix!(@case $test ssh_toys_140_15 Ssh Toys V140_15);
+    };
+    (@codex $test:ident) => {
+        $crate::matrix!(@case $test default_model_builtin Ssh Builtin);
+        $crate::matrix!(@case $test default_model_none Ssh None);
+        #[test]
+        fn direct_tools_toys_139() {
+            let toybox = $crate::Toybox::Toys($crate::Dialect::V139);
+            super::$test($crate::Setup::new($crate::Transport::Ssh, toybox).direct_tools());
+        }
+        #[test]
+        fn old_codex_builtin() {
+            let setup = $crate::Setup::new($crate::Transport::Ssh, $crate::Toybox::Builtin);
+            super::$test(setup.codex($crate::OLD_CODEX));
+        }
     };
     (@case $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {
         #[test]

@@ -1,7 +1,10 @@
 //! The scripted model: a Responses server for real Codex, and the record of what it was asked.
 
+mod account;
+mod refusal;
 mod respond;
 mod script;
+mod tools;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
@@ -64,6 +67,7 @@ struct Record {
     open: HashSet<String>,
     visits: HashMap<(String, String, usize), usize>,
     scripts: HashMap<String, String>,
+    account: account::Account,
 }
 
 impl Model {
@@ -80,6 +84,7 @@ impl Model {
             .route("/tokens", get(tokens))
             .route("/gates/{name}", post(async |State(it), Path(name)| release(&it, name)))
             .route("/gates/{name}/{count}", get(waiting))
+            .merge(account::routes())
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
         let (address, _service) = Service::start(address, async |listener| {
@@ -91,12 +96,11 @@ impl Model {
     }
 
     /// A `config.toml` with which Codex calls this model as `host`, and nothing else. Top-level
-    /// keys can be put before it, and tables after.
+    /// keys can be put before it, and tables after. It names no model, so Codex picks its default.
     pub fn codex_config(&self, host: &str) -> String {
         let address = self.address;
         format!(
-            r#"model = "scripted"
-model_provider = "scripted"
+            r#"model_provider = "scripted"
 suppress_unstable_features_warning = true
 # The checkout, and with it this host's home, may be under /tmp.
 sandbox_workspace_write.exclude_slash_tmp = true

@@ -5,12 +5,14 @@ use std::convert::Infallible;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use futures::{SinkExt, StreamExt, channel::mpsc};
 use serde_json::{Value, json};
 
+use super::refusal::Refusal;
 use super::script::{self, Speech, Step};
+use super::tools::{Calling, ToolCall};
 use super::{Shared, Tokens, Turn};
 
 pub(super) async fn respond(
@@ -21,13 +23,13 @@ pub(super) async fn respond(
 ) -> Response {
     let input = body["input"].as_array().map_or(&[][..], Vec::as_slice);
     let Some(position) = input.iter().rposition(is_prompt) else {
-        return failure(400).into_response();
+        return Refusal::status(400).into_response();
     };
     let ids = headers.get("x-codex-turn-metadata").map(|value| value.as_bytes());
     let ids: Value = serde_json::from_slice(ids.unwrap_or_default()).unwrap_or_default();
     let turn = Turn {
         host,
-        prompt: text(&input[position]["content"]),
+        prompt: prompt_of(&input[position], &headers),
         thread_id: text(&ids["thread_id"]),
         turn_id: text(&ids["turn_id"]),
         model: text(&body["model"]),
@@ -46,7 +48,7 @@ pub(super) async fn respond(
     });
 
     let (sender, mut receiver) = mpsc::channel(16);
-    let mut player = Player { shared, turn, id, sender, begun: false };
+    let mut player = Player { shared, turn, id, sender, begun: false, calling: Calling::of(&body) };
     let progress = Progress::of(&input[position..]);
     let mut playing = Box::pin(async move { player.play(steps, progress).await });
     // The status is not known until the script first speaks. The future stays with the request, so
@@ -54,7 +56,7 @@ pub(super) async fn respond(
     let first = tokio::select! {
         biased;
         result = &mut playing => match result {
-            Err(status) => return failure(status).into_response(),
+            Err(refusal) => return refusal.into_response(),
             Ok(()) => {
                 drop(playing);
                 return events(receiver);
@@ -72,14 +74,14 @@ struct Progress {
     /// The step that last called a tool.
     step: Option<usize>,
     output: String,
-    /// Codex's number for that step's command, if it is still running.
-    running: Option<u64>,
+    /// The call that waits for that step's tool, if it is still running.
+    waiting: Option<ToolCall>,
 }
 
 impl Progress {
     fn of(items: &[Value]) -> Self {
         let mut progress = Self::default();
-        for item in items.iter().filter(|item| item["type"] == "function_call_output") {
+        for item in items.iter().filter(|item| text(&item["type"]).ends_with("_call_output")) {
             let step = text(&item["call_id"]).rsplit('_').next().and_then(|it| it.parse().ok());
             if step != progress.step {
                 progress = Self { step, ..Self::default() };
@@ -87,9 +89,7 @@ impl Progress {
             let whole = text(&item["output"]);
             let (head, output) = whole.split_once("\nOutput:\n").unwrap_or(("", &whole));
             progress.output += output;
-            let session =
-                |line: &str| line.strip_prefix("Process running with session ID ")?.parse().ok();
-            progress.running = head.lines().find_map(session);
+            progress.waiting = ToolCall::awaiting(head);
         }
         progress
     }
@@ -101,14 +101,14 @@ struct Player {
     id: usize,
     sender: mpsc::Sender<String>,
     begun: bool,
+    calling: Calling,
 }
 
 impl Player {
-    /// Fails with an HTTP status only if nothing has been sent.
-    async fn play(&mut self, steps: Vec<Step>, progress: Progress) -> Result<(), u16> {
-        if let (Some(index), Some(session)) = (progress.step, progress.running) {
-            let wait = json!({"session_id": session, "yield_time_ms": 300_000});
-            self.call(index, script::call("write_stdin", wait)).await;
+    /// Fails with a refusal only if nothing has been sent.
+    async fn play(&mut self, steps: Vec<Step>, progress: Progress) -> Result<(), Refusal> {
+        if let (Some(index), Some(wait)) = (progress.step, progress.waiting) {
+            self.call(index, wait).await;
             self.complete().await;
             return Ok(());
         }
@@ -127,9 +127,10 @@ impl Player {
                 Step::Gate(name) => super::hold(&self.shared, name).await,
                 Step::Sleep(time) => tokio::time::sleep(time).await,
                 Step::Fail { times, .. } if self.visits(index) > times => {}
-                Step::Fail { status, .. } if !self.begun => return Err(status),
-                Step::Fail { status, .. } => {
-                    self.send("response.failed", json!({"response": failure(status).1.0})).await;
+                Step::Fail { refusal, .. } if !self.begun => return Err(refusal),
+                Step::Fail { refusal, .. } => {
+                    self.send("response.failed", json!({"response": {"error": refusal.error}}))
+                        .await;
                     return Ok(());
                 }
             }
@@ -142,6 +143,7 @@ impl Player {
         let (deltas, pause, phase) = match speech {
             Speech::Text(text) => (vec![text], None, Some(phase)),
             Speech::Unphased(text) => (vec![text], None, None),
+            Speech::Partial(text) => (vec![text], None, Some("partial_answer")),
             Speech::Output => (vec![output.trim_end().to_owned()], None, Some(phase)),
             Speech::Stream { count, pause } => {
                 let deltas = (1..=count).map(|number| format!("{number} ")).collect();
@@ -163,7 +165,8 @@ impl Player {
         self.send("response.output_item.done", item(&deltas.concat())).await;
     }
 
-    async fn call(&mut self, index: usize, mut item: Value) {
+    async fn call(&mut self, index: usize, call: ToolCall) {
+        let mut item = call.item(self.calling);
         item["call_id"] = format!("call_{}_{index}", self.id).into();
         self.send("response.output_item.done", json!({"item": item})).await;
     }
@@ -209,16 +212,33 @@ fn events(chunks: impl futures::Stream<Item = String> + Send + 'static) -> Respo
     ([("content-type", "text/event-stream")], body).into_response()
 }
 
-fn failure(status: u16) -> (StatusCode, Json<Value>) {
-    let body = json!({"error": {"message": format!("scripted failure {status}")}});
-    (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST), Json(body))
+/// Codex also speaks in the user's role, and gives a sub-agent its work in an item of another kind.
+fn is_prompt(item: &Value) -> bool {
+    let own = [
+        "<environment_context>",
+        "<turn_aborted>",
+        "<subagent_notification>",
+        "Warning: apply_patch",
+    ];
+    let start = item["content"][0]["text"].as_str().unwrap_or_default();
+    (item["role"] == "user" && !own.iter().any(|prefix| start.starts_with(prefix)))
+        || (item["type"] == "agent_message" && start.starts_with("Message Type: NEW_TASK"))
 }
 
-/// Codex also speaks in the user's role.
-fn is_prompt(item: &Value) -> bool {
-    let own = ["<environment_context>", "<turn_aborted>", "Warning: apply_patch"];
-    let start = item["content"][0]["text"].as_str().unwrap_or_default();
-    item["role"] == "user" && !own.iter().any(|prefix| start.starts_with(prefix))
+/// The prompts that Codex writes by itself are long, so they go by a short name.
+fn prompt_of(item: &Value, headers: &HeaderMap) -> String {
+    let prompt = text(&item["content"]);
+    if headers.get("x-openai-subagent").is_some_and(|kind| kind == "guardian") {
+        "review".to_owned()
+    } else if prompt.starts_with('<')
+        && prompt.contains("Continue working toward the active thread goal")
+    {
+        "goal".to_owned()
+    } else if item["type"] == "agent_message" {
+        text(&item["content"][1]["encrypted_content"])
+    } else {
+        prompt
+    }
 }
 
 /// A string, or the text of a list of parts.

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::refusal::Refusal;
+use super::tools::ToolCall;
+
 pub(super) enum Step {
     Say(Speech),
     /// Ends the response. The script goes on in the request that brings the tool's output.
-    Call(Value),
+    Call(ToolCall),
     Gate(String),
     Sleep(Duration),
     Fail {
-        status: u16,
+        refusal: Refusal,
         times: usize,
     },
 }
@@ -19,6 +22,7 @@ pub(super) enum Step {
 pub(super) enum Speech {
     Text(String),
     Unphased(String),
+    Partial(String),
     Output,
     Stream { count: usize, pause: Duration },
 }
@@ -44,16 +48,6 @@ pub(super) fn parse(prompt: &str, host: &str) -> Vec<Step> {
     steps
 }
 
-pub(super) fn call(name: &str, arguments: Value) -> Value {
-    let mut item =
-        json!({"type": "function_call", "name": name, "arguments": arguments.to_string()});
-    if let Some((namespace, name)) = name.split_once('/') {
-        item["namespace"] = namespace.into();
-        item["name"] = name.into();
-    }
-    item
-}
-
 fn directive(line: &str, host: &str) -> Option<Step> {
     let (name, rest) = line.split_once(':')?;
     let rest = rest.trim().replace("{host}", host);
@@ -63,17 +57,18 @@ fn directive(line: &str, host: &str) -> Option<Step> {
     Some(match name {
         "say" => Step::Say(Speech::Text(text(&rest))),
         "unphased" => Step::Say(Speech::Unphased(text(&rest))),
+        "partial" => Step::Say(Speech::Partial(text(&rest))),
         "output" => Step::Say(Speech::Output),
         "huge" => Step::Say(Speech::Text("x".repeat(rest.parse().ok()?))),
         "stream" => {
             Step::Say(Speech::Stream { count: first.parse().ok()?, pause: millis(second_or(0)?) })
         }
-        "run" => Step::Call(call("exec_command", command(&text(&rest)))),
+        "run" => Step::Call(ToolCall::Command(command(&text(&rest)))),
         "escalate" => {
             let mut arguments = command(&text(&rest));
             arguments["sandbox_permissions"] = "require_escalated".into();
             arguments["justification"] = "the script asks for it".into();
-            Step::Call(call("exec_command", arguments))
+            Step::Call(ToolCall::Command(arguments))
         }
         "write" => {
             let lines: String = text(second).lines().map(|line| format!("\n+{line}")).collect();
@@ -83,12 +78,20 @@ fn directive(line: &str, host: &str) -> Option<Step> {
         "ask" => {
             let options = ["Yes", "No"].map(|label| json!({"label": label, "description": label}));
             let question = json!({"id": "q", "header": "Question", "question": text(&rest), "options": options});
-            Step::Call(call("request_user_input", json!({"questions": [question]})))
+            direct("request_user_input", json!({"questions": [question]}))
         }
-        "call" => Step::Call(call(first, serde_json::from_str(second).ok()?)),
+        "question" => {
+            direct("request_user_input_async", json!({"questions": [{"title": text(&rest)}]}))
+        }
+        "alert" => direct("send_message_to_user_async", json!({"message": text(&rest)})),
+        "spawn" => Step::Call(ToolCall::Spawn(text(&rest))),
+        "javascript" => Step::Call(ToolCall::Script(text(&rest))),
+        "call" => {
+            Step::Call(ToolCall::Nested(first.to_owned(), serde_json::from_str(second).ok()?))
+        }
         "gate" => Step::Gate(rest),
         "sleep" => Step::Sleep(millis(rest.parse().ok()?)),
-        "fail" => Step::Fail { status: first.parse().ok()?, times: second_or(usize::MAX)? },
+        "fail" => Step::Fail { refusal: Refusal::named(first)?, times: second_or(usize::MAX)? },
         _ => return None,
     })
 }
@@ -98,12 +101,14 @@ fn text(argument: &str) -> String {
     serde_json::from_str(argument).unwrap_or_else(|_| argument.to_owned())
 }
 
-fn command(script: &str) -> Value {
+pub(super) fn command(script: &str) -> Value {
     json!({"cmd": script, "shell": "/bin/bash", "login": false, "yield_time_ms": 30_000})
 }
 
-/// Codex takes this command for its own patch tool, and reports a `fileChange`.
 fn patch(body: &str) -> Step {
-    let script = format!("apply_patch <<'EOF'\n*** Begin Patch\n{body}\n*** End Patch\nEOF");
-    Step::Call(call("exec_command", command(&script)))
+    Step::Call(ToolCall::Patch(format!("*** Begin Patch\n{body}\n*** End Patch")))
+}
+
+fn direct(name: &'static str, arguments: Value) -> Step {
+    Step::Call(ToolCall::Direct(name, arguments))
 }

@@ -64,7 +64,7 @@ fn scripts_play_on_both_releases() {
         let prompts: Vec<_> = cases.iter().map(|case| case.0).collect();
         assert_eq!(thread.fleet.model.prompts("host1"), prompts);
         let tokens = thread.fleet.model.tokens();
-        assert_eq!(tokens[&("host1".into(), "scripted".into())], Tokens::of_responses(12));
+        assert_eq!(tokens.into_values().collect::<Vec<_>>(), [Tokens::of_responses(12)]);
     }
 }
 

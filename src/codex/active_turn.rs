@@ -1,0 +1,273 @@
+//! A turn in progress on an app-server of its own. It yields events, and can be steered and interrupted.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
+use super::messages::{self, GoalStatus, Notification, ServerRequest};
+use super::opening::{self, OpenThread};
+use super::requests::PendingRequest;
+use super::tracker::{Activity, TurnTracker};
+use crate::protocol::rpc::Message;
+use crate::protocol::{Answer, Code, Fault, Handling, TurnEvent, TurnSpec};
+use crate::session::{Listener, Session, Site};
+
+/// More requests than these, in all and at once, come only from a host that is out to fill our memory.
+const REQUEST_LIMIT: u64 = 100_000;
+const WAITING_LIMIT: usize = 100;
+
+/// The most events that are kept while a call waits for its reply.
+const EVENT_LIMIT: usize = 100_000;
+
+/// How long Codex gets to start a turn that it has announced, for a goal or a sub-agent.
+const START_LIMIT: Duration = Duration::from_secs(5);
+
+pub enum CodexEvent {
+    Progress(TurnEvent),
+    /// [`ActiveTurn::requests`] or the tracker's report has changed.
+    StatusChanged,
+    /// Nothing is at work any more: neither the thread, nor its goal, nor its sub-agents.
+    Ended,
+}
+
+/// Every method is safe to cancel.
+pub struct ActiveTurn {
+    session: Session,
+    listener: Listener,
+    pub tracker: TurnTracker,
+    events: VecDeque<CodexEvent>,
+    /// The requests that wait for an answer, oldest first.
+    pub requests: VecDeque<PendingRequest>,
+    handling: Handling,
+    request_count: u64,
+    rollout: Option<String>,
+    /// When to stop waiting for an announced turn.
+    start_deadline: Option<Instant>,
+}
+
+impl ActiveTurn {
+    pub fn new(session: Session, handling: Handling) -> Self {
+        Self {
+            listener: session.listen(),
+            session,
+            tracker: TurnTracker::default(),
+            events: VecDeque::new(),
+            requests: VecDeque::new(),
+            handling,
+            request_count: 0,
+            rollout: None,
+            start_deadline: None,
+        }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// `sets_effort` puts the effort on the thread, for a prompt that cannot carry it.
+    pub async fn open_thread(
+        &mut self,
+        spec: &TurnSpec,
+        sets_effort: bool,
+    ) -> Result<OpenThread, Fault> {
+        let session = self.session.clone();
+        let thread = self
+            .listen_during(opening::open(&session, &spec.thread, &spec.options, sets_effort))
+            .await?;
+        self.tracker.thread_id.clone_from(&thread.id);
+        self.rollout.clone_from(&thread.rollout);
+        Ok(thread)
+    }
+
+    pub async fn send_prompt(&mut self, spec: &TurnSpec) -> Result<(), Fault> {
+        let params = StartTurn {
+            thread_id: self.tracker.thread_id.clone(),
+            input: TextInput::of(&spec.prompt),
+            effort: spec.options.effort.clone(),
+            output_schema: spec.checks.output_schema.clone(),
+        };
+        let reply = call(&self.session, params);
+        self.follow_prompt(async { Ok(reply.await?.turn.id) }).await
+    }
+
+    /// Follows the turn that `sending` starts, whose id it gives.
+    pub async fn follow_prompt(
+        &mut self,
+        sending: impl Future<Output = Result<String, Fault>>,
+    ) -> Result<(), Fault> {
+        let turn_id = self.listen_during(sending).await?;
+        self.tracker.prompt_taken(turn_id);
+        Ok(())
+    }
+
+    /// Awaits a call on this session. Replies wait behind notifications, so those are taken meanwhile.
+    pub async fn listen_during<T>(
+        &mut self,
+        reply: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let mut reply = std::pin::pin!(reply);
+        loop {
+            tokio::select! {
+                biased;
+                reply = &mut reply => return reply,
+                message = self.listener.next() => self.receive(message?)?,
+            }
+        }
+    }
+
+    pub async fn next_event(&mut self) -> Result<CodexEvent, Fault> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Ok(event);
+            }
+            self.start_deadline = match self.tracker.activity() {
+                Activity::Ended => return Ok(CodexEvent::Ended),
+                Activity::Working => None,
+                Activity::AboutToStart => {
+                    self.start_deadline.or_else(|| Some(Instant::now() + START_LIMIT))
+                }
+            };
+            let limit =
+                self.start_deadline.map_or(Duration::MAX, |deadline| deadline - Instant::now());
+            match crate::clock::timeout(limit, self.listener.next()).await {
+                Ok(message) => self.receive(message?)?,
+                Err(_) => return Ok(CodexEvent::Ended),
+            }
+        }
+    }
+
+    /// Answers the oldest request.
+    pub fn answer(&mut self, answer: &Answer) {
+        if let Some(pending) = self.requests.pop_front() {
+            self.session.respond(pending.rpc_id.clone(), Ok(pending.response(answer)));
+        }
+    }
+
+    /// Whether the thread's own turn is running, and so can take [`Self::steer`].
+    pub fn can_steer(&self) -> bool {
+        self.tracker.running_turn().is_some()
+    }
+
+    /// Adds the user's words to the running turn.
+    pub async fn steer(&mut self, text: &str) -> Result<(), Fault> {
+        let params = SteerTurn {
+            thread_id: self.tracker.thread_id.clone(),
+            expected_turn_id: self.tracker.running_turn().unwrap_or_default().to_owned(),
+            input: TextInput::of(text),
+        };
+        self.listen_during(call(&self.session, params)).await?;
+        self.tracker.steered();
+        Ok(())
+    }
+
+    /// Stops whatever is still at work, sub-agents and the goal too, and waits until it has stopped.
+    pub async fn interrupt(&mut self) -> Result<(), Fault> {
+        if self.tracker.has_active_goal() {
+            let thread_id = self.tracker.thread_id.clone();
+            self.listen_during(call(
+                &self.session,
+                SetGoalStatus { thread_id, status: GoalStatus::Paused },
+            ))
+            .await?;
+        }
+        let mut interrupted = std::collections::HashSet::new();
+        while !self.tracker.running_turns().is_empty() {
+            for (thread_id, turn_id) in self.tracker.running_turns() {
+                if interrupted.insert(turn_id.clone()) {
+                    // The reply is an error if the turn has just ended, and the notification tells either way.
+                    drop(call(
+                        &self.session,
+                        InterruptTurn { thread_id: thread_id.clone(), turn_id: turn_id.clone() },
+                    ));
+                }
+            }
+            let message = self.listener.next().await?;
+            self.receive(message)?;
+        }
+        Ok(())
+    }
+
+    /// The events that have not been taken, as after an interruption.
+    pub fn remaining_events(&mut self) -> impl Iterator<Item = CodexEvent> {
+        self.events.drain(..)
+    }
+
+    /// Tells the app-server to exit.
+    pub fn close(&mut self) {
+        self.requests.clear();
+        self.session.close();
+    }
+
+    /// Counts the edits that Codex refused without a notification. Call it once Codex has exited.
+    pub async fn count_refused_edits(&mut self, host: &Site) -> Result<(), Fault> {
+        let log = self.session.stderr();
+        super::refused_edits::count(host, &log, self.rollout.as_deref(), &mut self.tracker).await
+    }
+
+    fn receive(&mut self, message: Message) -> Result<(), Fault> {
+        let method = message.method.unwrap_or_default();
+        match message.id {
+            Some(rpc_id) => self.receive_request(rpc_id, &method, message.params),
+            None => self.receive_notification(&method, message.params),
+        }
+        let flood = if self.request_count > REQUEST_LIMIT {
+            format!("{REQUEST_LIMIT} requests in one turn")
+        } else if self.requests.len() > WAITING_LIMIT {
+            format!("{WAITING_LIMIT} requests at once")
+        } else if self.events.len() > EVENT_LIMIT {
+            format!("{EVENT_LIMIT} notifications in place of a reply")
+        } else {
+            return Ok(());
+        };
+        Err(Fault::new(Code::BadReply, format!("Codex sent over {flood}")))
+    }
+
+    fn note_status_change(&mut self) {
+        if !matches!(self.events.back(), Some(CodexEvent::StatusChanged)) {
+            self.events.push_back(CodexEvent::StatusChanged);
+        }
+    }
+
+    fn receive_notification(&mut self, method: &str, params: serde_json::Value) {
+        match messages::parse(method, params) {
+            Ok(None) => {}
+            Ok(Some(Notification::RequestResolved { request_id })) => {
+                self.requests.retain(|pending| pending.rpc_id != request_id);
+                self.note_status_change();
+            }
+            Ok(Some(notification)) => self.events.extend(self.tracker.take(notification)),
+            Err(error) => {
+                self.tracker.warn(&format!("Codex's {method} was not understood: {error}"))
+            }
+        }
+    }
+
+    fn receive_request(
+        &mut self,
+        rpc_id: serde_json::Value,
+        method: &str,
+        params: serde_json::Value,
+    ) {
+        let id = self.request_count;
+        self.request_count += 1;
+        let refusal = match messages::parse::<ServerRequest>(method, params) {
+            Ok(Some(request)) => {
+                let pending = PendingRequest::new(id, rpc_id, request, &self.tracker);
+                if self.handling == Handling::Hold && pending.is_answerable {
+                    self.requests.push_back(pending);
+                } else {
+                    self.session
+                        .respond(pending.rpc_id.clone(), Ok(pending.response(&Answer::Deny)));
+                    self.tracker.count_declined(pending.request);
+                }
+                return self.note_status_change();
+            }
+            Ok(None) => format!("codex-fleet does not serve Codex's request {method}"),
+            Err(error) => format!("Codex's request {method} was not understood: {error}"),
+        };
+        self.tracker.warn(&refusal);
+        self.session.respond(rpc_id, Err(Fault::new(Code::Unsupported, refusal).into()));
+    }
+}

@@ -1,0 +1,223 @@
+//! The app-server's methods that we call, each with its params and its reply.
+
+use std::collections::HashMap;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal};
+use super::sandbox::CommandOutput;
+use crate::protocol::{Fault, Sandbox};
+use crate::session::{Session, typed};
+
+pub(super) trait Call: Serialize {
+    const METHOD: &str;
+    type Reply: DeserializeOwned;
+}
+
+/// The request is sent at once, whether or not the reply is awaited.
+pub(super) fn call<C: Call>(
+    session: &Session,
+    params: C,
+) -> impl Future<Output = Result<C::Reply, Fault>> + use<C> {
+    // The params borrow, and the future must not.
+    reply::<C::Reply, _>(C::METHOD, session.app(C::METHOD, serde_json::json!(params)))
+}
+
+async fn reply<T: DeserializeOwned, F>(method: &str, reply: F) -> Result<T, Fault>
+where
+    F: Future<Output = Result<Value, Fault>>,
+{
+    typed(method, reply.await?)
+}
+
+/// Declares each method once: its name, its params and the type of its reply.
+macro_rules! calls {
+    ($($method:literal: $name:ident { $($fields:tt)* } -> $reply:ty;)*) => {$(
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        pub(super) struct $name { $($fields)* }
+
+        impl Call for $name {
+            const METHOD: &str = $method;
+            type Reply = $reply;
+        }
+    )*};
+}
+
+calls! {
+    "thread/start": StartThread {
+        #[serde(flatten)]
+        pub settings: ThreadSettings,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub ephemeral: bool,
+    } -> ThreadReply;
+    "thread/resume": ResumeThread {
+        pub thread_id: String,
+        #[serde(flatten)]
+        pub settings: ThreadSettings,
+        pub exclude_turns: bool,
+    } -> ThreadReply;
+    "thread/name/set": NameThread { pub thread_id: String, pub name: String } -> IgnoredAny;
+    "thread/read": ReadThread { pub thread_id: String, pub include_turns: bool } -> ReadReply;
+    "thread/goal/get": ReadGoal { pub thread_id: String } -> GoalReply;
+    "thread/goal/set": SetGoalStatus { pub thread_id: String, pub status: GoalStatus } -> IgnoredAny;
+    "turn/start": StartTurn {
+        pub thread_id: String,
+        pub input: [TextInput; 1],
+        pub effort: Option<String>,
+        pub output_schema: Option<Value>,
+    } -> TurnReply;
+    "turn/steer": SteerTurn {
+        pub thread_id: String,
+        pub expected_turn_id: String,
+        pub input: [TextInput; 1],
+    } -> IgnoredAny;
+    "turn/interrupt": InterruptTurn { pub thread_id: String, pub turn_id: String } -> IgnoredAny;
+    "command/exec": ExecCommand {
+        pub command: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub cwd: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub permission_profile: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub sandbox_policy: Option<Value>,
+        pub disable_timeout: bool,
+    } -> CommandOutput;
+    "config/read": ReadConfig {} -> ConfigReply;
+    "account/read": ReadAccount {} -> AccountReply;
+    "experimentalFeature/list": ListFeatures { pub limit: u32 } -> FeaturesReply;
+}
+
+/// It takes no params, not even an empty object.
+#[derive(Serialize)]
+pub(super) struct ReadRateLimits;
+
+impl Call for ReadRateLimits {
+    const METHOD: &str = "account/rateLimits/read";
+    type Reply = RateLimitsReply;
+}
+
+/// There is no `cwd`: with a writable sandbox, that would mark the repository trusted for good. A new
+/// thread works in the folder in which the app-server was started.
+#[derive(Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ThreadSettings {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Sandbox>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<String>,
+    /// A name, or the object of a granular policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval_policy: Option<Value>,
+    #[serde(skip_serializing_if = "HashMap::is_empty")]
+    pub config: HashMap<&'static str, String>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "text")]
+pub(super) struct TextInput {
+    text: String,
+    text_elements: [(); 0],
+}
+
+impl TextInput {
+    pub fn of(text: &str) -> [Self; 1] {
+        [Self { text: text.to_owned(), text_elements: [] }]
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ThreadReply {
+    pub thread: CodexThread,
+    pub model: Option<String>,
+    pub cwd: Option<String>,
+    #[serde(default)]
+    pub sandbox: Value,
+    pub active_permission_profile: Option<ProfileName>,
+    pub approval_policy: Option<Value>,
+    pub approvals_reviewer: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+pub(super) struct CodexThread {
+    pub id: String,
+    /// The rollout file, in which Codex keeps the thread.
+    pub path: Option<String>,
+    pub cwd: Option<String>,
+    #[serde(default)]
+    pub turns: Vec<CodexTurn>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ProfileName {
+    pub id: String,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ReadReply {
+    pub thread: CodexThread,
+}
+
+#[derive(Deserialize)]
+pub(super) struct TurnReply {
+    pub turn: CodexTurn,
+}
+
+#[derive(Deserialize)]
+pub(super) struct GoalReply {
+    pub goal: Option<ThreadGoal>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ConfigReply {
+    pub config: CodexConfig,
+}
+
+#[derive(Deserialize)]
+pub(super) struct CodexConfig {
+    pub model: Option<String>,
+    pub model_provider: Option<String>,
+    pub model_providers: Option<HashMap<String, ProviderConfig>>,
+    pub sandbox_mode: Option<String>,
+    pub sqlite_home: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ProviderConfig {
+    pub env_key: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct AccountReply {
+    pub account: Option<Account>,
+    #[serde(default)]
+    pub requires_openai_auth: bool,
+}
+
+#[derive(Deserialize)]
+pub(super) struct FeaturesReply {
+    pub data: Vec<CodexFeature>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct CodexFeature {
+    pub name: String,
+    pub enabled: bool,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Account {
+    pub r#type: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct RateLimitsReply {
+    pub rate_limits: RateLimits,
+}

@@ -1,0 +1,138 @@
+//! Turns the error with which Codex ended a turn into a fault with a code of its own. No I/O.
+
+use serde::Deserialize;
+
+use super::messages::TurnError;
+use super::quoted;
+use crate::protocol::{Code, Fault};
+
+/// The kinds of `codexErrorInfo` that we tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ErrorKind {
+    UsageLimitExceeded,
+    RateLimitExceeded,
+    #[serde(
+        alias = "apiKeySpendLimitExceeded",
+        alias = "projectSpendLimitExceeded",
+        alias = "organizationSpendLimitExceeded"
+    )]
+    SpendLimitExceeded,
+    #[serde(alias = "flexUnavailable", alias = "policyCapacityUnavailable")]
+    ServerOverloaded,
+    ModelNotFound,
+    Unauthorized,
+    SandboxError,
+    TooManyDenials,
+    /// The HTTP status and the message decide.
+    #[serde(other)]
+    Unclassified,
+}
+
+impl TurnError {
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::deserialize(&self.codex_error_info).unwrap_or(ErrorKind::Unclassified)
+    }
+
+    /// Whether a plan's allowance is used up. A plan without Codex and an empty balance have the same
+    /// kind, and differ only in their words.
+    pub fn is_plan_limit(&self) -> bool {
+        self.kind() == ErrorKind::UsageLimitExceeded && self.message.contains("usage limit")
+    }
+
+    pub fn describe(&self) -> String {
+        match &self.additional_details {
+            Some(details) if !details.is_empty() => quoted(&format!("{}: {details}", self.message)),
+            _ => quoted(&self.message),
+        }
+    }
+
+    /// Codex 0.136 gives most statuses only in the message.
+    fn has_status(&self, status: u64) -> bool {
+        let detail = self.codex_error_info.as_object().and_then(|info| info.values().next());
+        detail.is_some_and(|detail| detail["httpStatusCode"] == status)
+            || ["status", "status:"]
+                .iter()
+                .any(|lead| self.message.contains(&format!("{lead} {status} ")))
+    }
+}
+
+pub fn classify(error: &TurnError) -> Fault {
+    let message = error.describe();
+    let words = message.to_lowercase();
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+    let lacks_model = says(&["model"])
+        && says(&[
+            "does not exist",
+            "model not found",
+            "model_not_found",
+            "model is not supported",
+            "model not supported",
+        ]);
+    let code = match error.kind() {
+        _ if error.is_plan_limit() => Code::RateLimited,
+        ErrorKind::UsageLimitExceeded | ErrorKind::SpendLimitExceeded => Code::NoQuota,
+        ErrorKind::RateLimitExceeded => Code::RateLimited,
+        ErrorKind::ServerOverloaded => Code::ModelAtCapacity,
+        ErrorKind::ModelNotFound => Code::ModelNotFound,
+        ErrorKind::Unauthorized => Code::LoginRequired,
+        ErrorKind::SandboxError => Code::SandboxFailed,
+        ErrorKind::TooManyDenials => Code::Declined,
+        ErrorKind::Unclassified if error.has_status(429) => Code::RateLimited,
+        ErrorKind::Unclassified if error.has_status(401) => Code::LoginRequired,
+        ErrorKind::Unclassified if says(&["missing environment variable"]) => Code::LoginRequired,
+        ErrorKind::Unclassified if error.has_status(503) || says(&["at capacity"]) => {
+            Code::ModelAtCapacity
+        }
+        ErrorKind::Unclassified if lacks_model => Code::ModelNotFound,
+        ErrorKind::Unclassified => Code::TurnFailed,
+    };
+    let hint = match code {
+        Code::NoQuota => {
+            "waiting will not help: add credit to the host's account, or change its plan"
+        }
+        Code::ModelNotFound => {
+            "choose another with --model; `codex-fleet app model/list` shows the models of each host"
+        }
+        Code::ModelAtCapacity => {
+            "try again later with `codex-fleet job retry --rerun`, or choose another --model"
+        }
+        Code::LoginRequired => {
+            "`codex-fleet preflight` on these hosts says which login or key is wanted"
+        }
+        _ => return Fault::new(code, message),
+    };
+    Fault::new(code, message).hint(hint)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_error_is_classed_by_its_kind_then_its_status_then_its_words() {
+        let http = |status: u16| json!({"httpConnectionFailed": {"httpStatusCode": status}});
+        for (info, message, code) in [
+            (json!("usageLimitExceeded"), "You've hit your usage limit.", Code::RateLimited),
+            (json!("usageLimitExceeded"), "Quota exceeded.", Code::NoQuota),
+            (json!("projectSpendLimitExceeded"), "", Code::NoQuota),
+            (json!("contextWindowExceeded"), "the model's window is full", Code::TurnFailed),
+            (http(429), "", Code::RateLimited),
+            (http(503), "", Code::ModelAtCapacity),
+            (http(404), "unexpected status 404 Not Found: no such page", Code::TurnFailed),
+            (json!("other"), "unexpected status 401 Unauthorized: x", Code::LoginRequired),
+            (json!("other"), "The model `x` does not exist", Code::ModelNotFound),
+            (json!("other"), "The parameter is not supported by this model", Code::TurnFailed),
+            (json!(null), "", Code::TurnFailed),
+        ] {
+            let error = TurnError {
+                message: message.into(),
+                codex_error_info: info,
+                ..TurnError::default()
+            };
+            assert_eq!(classify(&error).code, code, "{error:?}");
+        }
+    }
+}

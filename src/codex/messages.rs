@@ -1,0 +1,351 @@
+//! What the app-server sends, as far as we read it. Fields come and go between releases, so each type
+//! has only those that we use. A test checks them against the schemas of the supported releases.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::protocol::Usage;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all_fields = "camelCase")]
+pub enum Notification {
+    #[serde(rename = "turn/started")]
+    TurnStarted { thread_id: String, turn: CodexTurn },
+    #[serde(rename = "turn/completed")]
+    TurnCompleted { thread_id: String, turn: CodexTurn },
+    #[serde(rename = "item/started")]
+    ItemStarted { thread_id: String, item: ThreadItem },
+    #[serde(rename = "item/completed")]
+    ItemCompleted { thread_id: String, item: ThreadItem },
+    #[serde(rename = "item/agentMessage/delta")]
+    MessageDelta { thread_id: String, delta: String },
+    #[serde(rename = "item/autoApprovalReview/completed")]
+    ReviewCompleted { action: ReviewedAction, review: AutomaticReview },
+    #[serde(rename = "thread/tokenUsage/updated")]
+    TokenUsage { thread_id: String, turn_id: String, token_usage: ThreadUsage },
+    #[serde(rename = "thread/goal/updated")]
+    GoalUpdated { thread_id: String, goal: ThreadGoal },
+    #[serde(rename = "thread/goal/cleared")]
+    GoalCleared { thread_id: String },
+    #[serde(rename = "thread/closed")]
+    ThreadClosed { thread_id: String },
+    #[serde(rename = "account/rateLimits/updated")]
+    RateLimits { rate_limits: RateLimits },
+    #[serde(rename = "serverRequest/resolved")]
+    RequestResolved { request_id: Value },
+    #[serde(rename = "error")]
+    Error { error: TurnError, will_retry: bool },
+    #[serde(rename = "warning")]
+    Warning { message: String },
+    #[serde(rename = "guardianWarning")]
+    ReviewerWarning { message: String },
+    #[serde(rename = "configWarning")]
+    ConfigWarning { summary: String, details: Option<String> },
+    #[serde(rename = "deprecationNotice")]
+    Deprecation { summary: String, details: Option<String> },
+    #[serde(rename = "model/rerouted")]
+    ModelRerouted { from_model: String, to_model: String },
+    #[serde(rename = "mcpServer/startupStatus/updated")]
+    McpServerStatus { error: Option<String> },
+    #[serde(rename = "hook/completed")]
+    HookCompleted { run: HookRun },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all_fields = "camelCase")]
+pub enum ServerRequest {
+    #[serde(rename = "item/commandExecution/requestApproval")]
+    Command {
+        command: Option<String>,
+        cwd: Option<String>,
+        reason: Option<String>,
+        network_approval_context: Option<Value>,
+        additional_permissions: Option<Value>,
+    },
+    #[serde(rename = "item/fileChange/requestApproval")]
+    Edit { thread_id: String, item_id: String, reason: Option<String>, grant_root: Option<String> },
+    #[serde(rename = "item/permissions/requestApproval")]
+    Permissions { permissions: Value, cwd: Option<String>, reason: Option<String> },
+    #[serde(rename = "item/tool/requestUserInput")]
+    Questions { questions: Vec<BlockingQuestion> },
+    #[serde(rename = "mcpServer/elicitation/request")]
+    Elicitation {
+        server_name: String,
+        mode: String,
+        message: Option<String>,
+        requested_schema: Option<Value>,
+        url: Option<String>,
+        #[serde(rename = "_meta")]
+        meta: Option<Value>,
+    },
+}
+
+/// A notification or a request from its method and params. `None` if we do not handle the method.
+pub fn parse<T: DeserializeOwned>(method: &str, params: Value) -> serde_json::Result<Option<T>> {
+    let tagged = Value::Object([(method.to_owned(), params)].into_iter().collect());
+    match serde_json::from_value(tagged) {
+        Err(error) if error.to_string().starts_with(&format!("unknown variant `{method}`")) => {
+            Ok(None)
+        }
+        parsed => parsed.map(Some),
+    }
+}
+
+/// One of Codex's own turns. Ours can span several: those of a goal, and those of sub-agents.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CodexTurn {
+    pub id: String,
+    pub status: TurnStatus,
+    pub error: Option<TurnError>,
+    pub completed_at: Option<i64>,
+    pub items: Vec<ThreadItem>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum TurnStatus {
+    InProgress,
+    Completed,
+    Interrupted,
+    Failed,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TurnError {
+    pub message: String,
+    pub additional_details: Option<String>,
+    /// The kind's name, or an object whose one key is the name.
+    pub codex_error_info: Value,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum ThreadItem {
+    UserMessage {
+        content: Vec<UserInput>,
+    },
+    AgentMessage {
+        text: String,
+        phase: Option<MessagePhase>,
+        /// Set on a message that a tool call sent to the user while the turn went on.
+        delivery: Option<String>,
+        questions: Option<Vec<Value>>,
+    },
+    CommandExecution {
+        command: String,
+        #[serde(default)]
+        command_actions: Vec<CommandAction>,
+        status: ItemStatus,
+    },
+    FileChange {
+        id: String,
+        changes: Vec<FileUpdate>,
+        status: ItemStatus,
+    },
+    McpToolCall {
+        tool: String,
+    },
+    DynamicToolCall {
+        tool: String,
+    },
+    WebSearch {},
+    /// How Codex 0.136 reports that it has started or addressed sub-agents.
+    CollabAgentToolCall {
+        tool: String,
+        receiver_thread_ids: Vec<String>,
+    },
+    SubAgentActivity {
+        kind: String,
+        agent_thread_id: String,
+        agent_path: String,
+    },
+    #[serde(other)]
+    Ignored,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UserInput {
+    pub text: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MessagePhase {
+    Commentary,
+    /// `partial_answer` and `final_answer`, and whatever a later release adds.
+    #[serde(other)]
+    Answer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ItemStatus {
+    Completed,
+    Failed,
+    Declined,
+    #[serde(other)]
+    Unfinished,
+}
+
+/// What Codex makes of one part of a command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum CommandAction {
+    Read,
+    ListFiles,
+    Search,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileUpdate {
+    pub path: String,
+    pub kind: FileUpdateKind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileUpdateKind {
+    pub move_path: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ThreadUsage {
+    /// All that the thread has ever spent.
+    pub total: Usage,
+    /// What its last response cost.
+    pub last: Usage,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ThreadGoal {
+    pub objective: String,
+    pub status: GoalStatus,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum GoalStatus {
+    /// Codex starts turns by itself for as long as this lasts.
+    Active,
+    Paused,
+    Blocked,
+    UsageLimited,
+    BudgetLimited,
+    Complete,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RateLimits {
+    pub primary: Option<LimitWindow>,
+    pub secondary: Option<LimitWindow>,
+    pub credits: Option<Credits>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LimitWindow {
+    pub used_percent: f64,
+    pub window_duration_mins: Option<u64>,
+    /// In seconds since 1970.
+    pub resets_at: Option<i64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Credits {
+    pub has_credits: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AutomaticReview {
+    pub status: String,
+    pub rationale: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum ReviewedAction {
+    Command {
+        command: String,
+        cwd: String,
+    },
+    Execve {
+        argv: Vec<String>,
+        cwd: String,
+    },
+    WriteStdin {
+        stdin: String,
+        cwd: String,
+    },
+    ApplyPatch {
+        files: Vec<String>,
+    },
+    NetworkAccess {
+        target: String,
+    },
+    McpToolCall {
+        server: String,
+        tool_name: String,
+    },
+    RequestPermissions {
+        permissions: Value,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HookRun {
+    pub event_name: String,
+    pub status: String,
+    pub entries: Vec<HookOutput>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HookOutput {
+    pub kind: String,
+    pub text: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BlockingQuestion {
+    pub id: String,
+    pub question: String,
+    pub options: Option<Vec<QuestionOption>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct QuestionOption {
+    pub label: String,
+}
+
+impl RateLimits {
+    pub fn windows(&self) -> impl Iterator<Item = &LimitWindow> {
+        self.primary.iter().chain(&self.secondary)
+    }
+
+    /// When the last of the windows that are used up resets.
+    pub fn resets_at(&self) -> Option<jiff::Timestamp> {
+        self.windows().filter(|window| window.is_used_up()).filter_map(LimitWindow::reset).max()
+    }
+}
+
+impl LimitWindow {
+    pub fn is_used_up(&self) -> bool {
+        self.used_percent >= 100.0
+    }
+
+    pub fn reset(&self) -> Option<jiff::Timestamp> {
+        jiff::Timestamp::from_second(self.resets_at?).ok()
+    }
+}

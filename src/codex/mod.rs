@@ -1,0 +1,32 @@
+//! A typed client for Codex's app-server. No other module knows its messages.
+//!
+//! It receives a [`Session`](crate::session::Session) and what is asked of a turn, and it gives back
+//! events, requests for a person, and faults in our own terms. It knows nothing of records, jobs or git.
+
+mod active_turn;
+mod calls;
+mod failure;
+pub mod messages;
+mod opening;
+pub mod readiness;
+mod refused_edits;
+mod requests;
+mod sandbox;
+pub mod threads;
+mod tracker;
+
+pub use self::active_turn::{ActiveTurn, CodexEvent};
+pub use self::failure::{ErrorKind, classify};
+pub use self::opening::{OpenThread, check_options};
+pub use self::requests::PendingRequest;
+pub use self::sandbox::{CommandOutput, ThreadSandbox};
+pub use self::tracker::TurnTracker;
+
+/// How much of a command or a message goes into an event, a warning or an error, in bytes.
+const QUOTE_LIMIT: usize = 2000;
+
+/// The start of what Codex said, with secrets masked.
+fn quoted(words: &str) -> String {
+    use crate::text::{head, mask_secrets};
+    head(&mask_secrets(head(words, 4 * QUOTE_LIMIT)), QUOTE_LIMIT).to_owned()
+}

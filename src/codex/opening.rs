@@ -1,0 +1,195 @@
+//! Starts or resumes the thread of a turn, and finds out before the prompt whether it can work.
+
+use serde_json::json;
+
+use super::calls::{
+    NameThread, ReadGoal, ResumeThread, SetGoalStatus, StartThread, ThreadReply, ThreadSettings,
+    call,
+};
+use super::messages::GoalStatus;
+use super::sandbox::ThreadSandbox;
+use crate::protocol::{ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult};
+use crate::session::{Folder, Session, Site, codex_args};
+
+/// A thread that is ready for a prompt.
+pub struct OpenThread {
+    pub id: String,
+    pub sandbox: ThreadSandbox,
+    /// Whether it can write without a request coming to us first.
+    pub can_write: bool,
+    pub(super) rollout: Option<String>,
+    model: Option<String>,
+    cwd: Option<String>,
+    warnings: Vec<String>,
+}
+
+impl OpenThread {
+    pub fn report(&self, result: &mut TurnResult) {
+        result.thread_id = Some(self.id.clone());
+        result.model.clone_from(&self.model);
+        result.cwd = self.cwd.clone().or(result.cwd.take());
+        result.sandbox = self.sandbox.name();
+        // Codex's own profiles start with a colon, and say no more than the sandbox does.
+        result.permissions =
+            self.sandbox.profile().filter(|id| !id.starts_with(':')).map(str::to_owned);
+        self.warnings.iter().for_each(|warning| result.warn(warning));
+    }
+}
+
+/// Refuses an option that the host's Codex would reject or ignore. It starts Codex only to ask about
+/// the one that depends on the release.
+pub async fn check_options(site: &Site, options: &TurnOptions) -> Result<(), Fault> {
+    site.launch().check_codex_args()?;
+    let sets_on_failure =
+        |arg: &String| arg.starts_with("approval_policy") && arg.contains("on-failure");
+    if options.approval_policy != Some(ApprovalPolicy::OnFailure)
+        && !codex_args(&site.launch().codex_args).iter().any(sets_on_failure)
+    {
+        return Ok(());
+    }
+    let settings = ThreadSettings {
+        approval_policy: Some(json!(ApprovalPolicy::OnFailure)),
+        ..ThreadSettings::default()
+    };
+    let session = site.open(&Folder::Workspace).await?;
+    match call(&session, StartThread { settings, ephemeral: true }).await {
+        Err(fault) if fault.code == Code::CallFailed && fault.message.contains("on-failure") => {
+            Err(Fault::new(
+                Code::OptionRefused,
+                "this Codex no longer has the approval policy on-failure",
+            )
+            .hint("choose on-request to be asked, or never"))
+        }
+        reply => reply.map(drop),
+    }
+}
+
+/// The caller must keep taking the session's notifications, since replies wait behind them.
+pub(super) async fn open(
+    session: &Session,
+    thread: &ThreadSpec,
+    options: &TurnOptions,
+    sets_effort: bool,
+) -> Result<OpenThread, Fault> {
+    // This runs while the thread opens, and so costs no round trip.
+    let early_probe = (options.sandbox != Some(Sandbox::DangerFullAccess))
+        .then(|| ThreadSandbox::read_only().probe(session));
+    let effort = options.effort.clone().filter(|_| sets_effort);
+    let settings = ThreadSettings {
+        model: options.model.clone(),
+        sandbox: options.sandbox,
+        permissions: options.permissions.clone(),
+        approval_policy: options.approval_policy.map(|policy| json!(policy)),
+        config: effort.map(|effort| ("model_reasoning_effort", effort)).into_iter().collect(),
+    };
+    let mut warnings = Vec::new();
+    let reply = match thread.id() {
+        None => call(session, StartThread { settings, ephemeral: false }).await?,
+        Some(id) => resume(session, id, settings, &mut warnings).await?,
+    };
+    let sandbox = ThreadSandbox::of(&reply);
+    let has_started = match early_probe {
+        Some(probe) => probe.await.is_ok(),
+        None => false,
+    };
+    if !has_started && sandbox.is_enforced() {
+        sandbox.probe(session).await?;
+    }
+    if let (Some(asked), Some(given)) = (options.sandbox, sandbox.mode())
+        && given < asked
+    {
+        warnings.push(format!(
+            "the host's managed requirements narrowed the sandbox from {asked} to {given}"
+        ));
+    }
+    if let ThreadSpec::New { name: Some(name) } = thread {
+        call(session, NameThread { thread_id: reply.thread.id.clone(), name: name.clone() })
+            .await?;
+    }
+    let has_reviewer = reply.approvals_reviewer.is_some_and(|reviewer| reviewer != "user");
+    Ok(OpenThread {
+        id: reply.thread.id,
+        can_write: has_reviewer || sandbox.mode() != Some(Sandbox::ReadOnly),
+        sandbox,
+        rollout: reply.thread.path,
+        model: reply.model,
+        cwd: reply.cwd,
+        warnings,
+    })
+}
+
+async fn resume(
+    session: &Session,
+    id: &str,
+    settings: ThreadSettings,
+    warnings: &mut Vec<String>,
+) -> Result<ThreadReply, Fault> {
+    let thread_id = id.to_owned();
+    let goal = call(session, ReadGoal { thread_id: thread_id.clone() });
+    let settings = with_configured_defaults(session, settings).await?;
+    // A thread that cannot be read has no goal to speak of, and resuming it gives the better error.
+    let goal = goal.await.ok().and_then(|reply| reply.goal);
+    // Resuming would set an active goal going at once, ahead of the prompt and perhaps for ever.
+    let active_goal = goal.filter(|goal| goal.status == GoalStatus::Active);
+    let set_status = |status| call(session, SetGoalStatus { thread_id: id.to_owned(), status });
+    if let Some(goal) = &active_goal {
+        set_status(GoalStatus::Paused).await.map_err(|fault| explain_resume_failure(id, fault))?;
+        warnings.push(format!(
+            "the thread's unfinished goal was paused: {}",
+            super::quoted(&goal.objective)
+        ));
+    }
+    let resumed = call(session, ResumeThread { thread_id, settings, exclude_turns: true }).await;
+    if resumed.is_err() && active_goal.is_some() {
+        // Another program may have the thread open, and be at work on that goal.
+        set_status(GoalStatus::Active).await?;
+    }
+    resumed.map_err(|fault| explain_resume_failure(id, fault))
+}
+
+/// A resumed thread keeps its last sandbox, which may have been widened for that turn alone. A new
+/// thread that is never stored shows the configured one.
+async fn with_configured_defaults(
+    session: &Session,
+    mut settings: ThreadSettings,
+) -> Result<ThreadSettings, Fault> {
+    let has_sandbox = settings.sandbox.is_some() || settings.permissions.is_some();
+    if has_sandbox && settings.approval_policy.is_some() {
+        return Ok(settings);
+    }
+    let configured = configured_thread(session).await?;
+    if !has_sandbox {
+        let sandbox = ThreadSandbox::of(&configured);
+        settings.permissions = sandbox.profile().map(str::to_owned);
+        settings.sandbox =
+            settings.permissions.is_none().then(|| sandbox.mode().unwrap_or(Sandbox::ReadOnly));
+    }
+    settings.approval_policy = settings.approval_policy.or(configured.approval_policy);
+    Ok(settings)
+}
+
+/// A thread that is never stored, with the settings that the host's configuration gives.
+pub(super) async fn configured_thread(session: &Session) -> Result<ThreadReply, Fault> {
+    call(session, StartThread { settings: ThreadSettings::default(), ephemeral: true }).await
+}
+
+fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
+    let says = |words: &str| fault.code == Code::CallFailed && fault.message.contains(words);
+    let (state, cure) = if says("active writer") {
+        ("is open in another Codex", "close it there and try again; Codex's terminal UI holds a thread for up to a minute after it closes".to_owned())
+    } else if says("is archived") {
+        (
+            "is archived",
+            format!("run `codex unarchive {}` on the host, and try again", crate::text::quote(id)),
+        )
+    } else if says("no rollout found") {
+        (
+            "is not on this host",
+            "`codex-fleet app thread/list` shows the threads that each host has".to_owned(),
+        )
+    } else {
+        return fault;
+    };
+    Fault::new(Code::ThreadUnavailable, format!("the prompt was not sent: thread {id} {state}"))
+        .hint(cure)
+}

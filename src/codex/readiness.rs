@@ -1,0 +1,253 @@
+//! Asks whether a host's Codex could carry out a turn. It calls no model and changes no setting.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::calls::{CodexConfig, ListFeatures, ReadAccount, ReadConfig, ReadRateLimits, call};
+use super::messages::LimitWindow;
+use super::sandbox::ThreadSandbox;
+use crate::protocol::{Code, Fault, Sandbox, TurnOptions};
+use crate::session::{Script, Session, Site, codex_args, minify};
+use crate::text::{duration, quote, quote_all, quote_path, utc_minute};
+
+/// The file systems on which SQLite's write-ahead log is not safe, by the start of their names.
+const NETWORK_FILE_SYSTEMS: [&str; 14] = [
+    "nfs",
+    "cifs",
+    "smb",
+    "afs",
+    "lustre",
+    "gpfs",
+    "ceph",
+    "beegfs",
+    "9p",
+    "panfs",
+    "fuse.sshfs",
+    "fuse.glusterfs",
+    "fuse.ceph",
+    "fuse.juicefs",
+];
+
+/// What one check has found.
+pub enum Finding {
+    Fine(String),
+    /// Turns will run, and there is something to know.
+    Warning(Fault),
+    Failure(Fault),
+}
+
+/// A host's app-server, with its configuration.
+pub struct Readiness<'a> {
+    site: &'a Site,
+    session: &'a Session,
+    config: CodexConfig,
+    /// What the inventory chooses for the host's turns.
+    options: &'a TurnOptions,
+}
+
+/// The part of `codex doctor --json` that we read.
+#[derive(Deserialize)]
+struct DoctorReport {
+    checks: HashMap<String, DoctorCheck>,
+}
+
+#[derive(Deserialize)]
+struct DoctorCheck {
+    status: String,
+    summary: String,
+    #[serde(default)]
+    details: serde_json::Map<String, Value>,
+}
+
+impl From<Result<String, Fault>> for Finding {
+    fn from(result: Result<String, Fault>) -> Self {
+        result.map_or_else(Self::Failure, Self::Fine)
+    }
+}
+
+impl<'a> Readiness<'a> {
+    pub async fn read(
+        site: &'a Site,
+        session: &'a Session,
+        options: &'a TurnOptions,
+    ) -> Result<Self, Fault> {
+        let config = call(session, ReadConfig {}).await?.config;
+        Ok(Self { site, session, config, options })
+    }
+
+    /// `None` if no program that ships beside Codex is missing.
+    pub async fn missing_programs(&self) -> Option<Finding> {
+        let script = ["sh", "-c", &minify(include_str!("code_mode_host.sh"))];
+        let features = call(self.session, ListFeatures { limit: 1000 });
+        let mut output = ThreadSandbox::read_only().exec(self.session, &script).await;
+        if !output.as_ref().is_ok_and(|output| output.exit_code == 0) {
+            // The sandbox does not start, which is another check's finding.
+            output = ThreadSandbox::none().exec(self.session, &script).await;
+        }
+        let folder = output.ok()?.stdout;
+        let needs_it = features
+            .await
+            .ok()?
+            .data
+            .iter()
+            .any(|feature| feature.name == "code_mode_host" && feature.enabled);
+        if folder.is_empty() || !needs_it {
+            return None;
+        }
+        let fault =
+            incomplete().quoting(&format!("{} has no codex-code-mode-host", folder.trim_end()));
+        // Codex does not say which models call their tools through it. Of its own, all but one do.
+        let model = self.options.model.as_ref().or(self.config.model.as_ref());
+        Some(match model {
+            Some(model) if model == "gpt-5.5" || !model.starts_with("gpt-") => {
+                Finding::Warning(fault)
+            }
+            _ => Finding::Failure(fault),
+        })
+    }
+
+    pub async fn login(&self) -> Result<String, Fault> {
+        let provider = self.config.model_provider.as_deref().unwrap_or("openai");
+        let settings =
+            self.config.model_providers.as_ref().and_then(|providers| providers.get(provider));
+        if let Some(variable) = settings.and_then(|settings| settings.env_key.as_ref()) {
+            let script = Script::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
+            if self.site.run(script).await?.code == 0 {
+                return Ok(format!("{variable} is set, for {provider}"));
+            }
+            let message = format!("{variable} is not set, and the provider {provider} needs it");
+            let hint = format!(
+                "if the account's shell sets it, add `inherit_env = [\"{variable}\"]` to the host"
+            );
+            return Err(Fault::new(Code::LoginRequired, message).hint(hint));
+        }
+        let reply = call(self.session, ReadAccount {}).await?;
+        match reply.account {
+            Some(account) => Ok(format!("logged in with {}", account.r#type)),
+            None if reply.requires_openai_auth => {
+                let hint = "run `codex login --device-auth` on the host; never copy auth.json, whose \
+                            token works once";
+                Err(Fault::new(Code::LoginRequired, "Codex is not logged in").hint(hint))
+            }
+            None => Ok(format!("the provider {provider} needs none")),
+        }
+    }
+
+    /// Asks `codex doctor`, which reaches the provider as a turn would: with its proxy and certificates.
+    /// `None` for a Codex that cannot check its network alone.
+    pub async fn provider(&self) -> Option<Finding> {
+        let launch = self.site.launch();
+        let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
+        let command = format!(
+            "{codex} {} doctor --network-only --json",
+            quote_all(codex_args(&launch.codex_args))
+        );
+        let output = self.site.run(Script::raw_shell(command)).await.ok()?;
+        let mut report: DoctorReport = serde_json::from_slice(&output.stdout).ok()?;
+        let check = report.checks.remove("network.provider_reachability")?;
+        let endpoints = check
+            .details
+            .values()
+            .filter_map(Value::as_str)
+            .filter(|detail| detail.contains("://"));
+        let endpoints = super::quoted(&endpoints.collect::<Vec<_>>().join("; "));
+        let url =
+            endpoints.split([' ', '<']).find(|word| word.contains("://")).unwrap_or("the provider");
+        let fault = |message: &str| {
+            Fault::new(Code::ProviderUnreachable, format!("{message}: {endpoints}"))
+                .hint("check the provider's `base_url`, and the host's proxy, firewall and DNS; a proxy that only the account's shell sets needs `inherit_env`")
+        };
+        Some(match check.status.as_str() {
+            // A gateway that serves nothing but turns refuses the doctor's probe, and has been reached.
+            status if status == "ok" || endpoints.contains("reachable (HTTP ") => {
+                Finding::Fine(format!("reached {url}"))
+            }
+            "fail" => Finding::Failure(fault("Codex cannot reach its model provider")),
+            _ => Finding::Warning(fault(&super::quoted(&check.summary))),
+        })
+    }
+
+    /// `None` where the login has no plan with limits.
+    pub async fn usage_limit(&self) -> Option<Finding> {
+        let limits = match call(self.session, ReadRateLimits).await {
+            Ok(reply) => reply.rate_limits,
+            Err(fault) if fault.message.contains("authentication required") => return None,
+            Err(fault) => {
+                let unread = Fault::new(fault.code, "the plan's limit cannot be read")
+                    .quoting(&fault.message);
+                return Some(Finding::Warning(unread));
+            }
+        };
+        let mut windows: Vec<_> = limits.windows().collect();
+        windows.sort_by(|one, other| other.used_percent.total_cmp(&one.used_percent));
+        let is_used_up = windows.first()?.is_used_up();
+        let detail = windows.into_iter().map(describe_window).collect::<Vec<_>>().join("; ");
+        let fault = Fault::new(Code::RateLimited, format!("the plan's limit is used up: {detail}"));
+        Some(match limits.credits {
+            _ if !is_used_up => Finding::Fine(detail),
+            Some(credits) if credits.has_credits => {
+                Finding::Warning(fault.hint("turns will spend the account's credits"))
+            }
+            _ => {
+                Finding::Failure(fault.hint(
+                    "leave the host out until the limit resets, or add credits to its account",
+                ))
+            }
+        })
+    }
+
+    pub async fn sandbox(&self) -> Finding {
+        let is_configured_without =
+            self.config.sandbox_mode.as_deref() == Some("danger-full-access");
+        let goes_without = self
+            .options
+            .sandbox
+            .map_or(is_configured_without, |sandbox| sandbox == Sandbox::DangerFullAccess);
+        match ThreadSandbox::read_only().probe(self.session).await {
+            Ok(()) => Finding::Fine("starts".to_owned()),
+            Err(fault) if goes_without => Finding::Warning(fault),
+            Err(fault) => Finding::Failure(fault),
+        }
+    }
+
+    /// `None` unless Codex's SQLite databases keep a write-ahead log on a network file system.
+    pub async fn database(&self) -> Option<Finding> {
+        let configured = quote(self.config.sqlite_home.as_deref().unwrap_or_default());
+        let script = format!("set -- {configured}\n{}", minify(include_str!("database.sh")));
+        let output = self.site.run(Script::raw_shell(script)).await.ok()?;
+        let text = output.text();
+        let (file_system, folder) = text.trim_end().split_once('\n')?;
+        NETWORK_FILE_SYSTEMS.iter().find(|name| file_system.starts_with(*name))?;
+        let message = format!(
+            "Codex keeps SQLite databases in {folder}, on {file_system}, where they can be corrupted"
+        );
+        let hint = "give the host a folder on local disk: `env = { CODEX_SQLITE_HOME = \"/var/tmp/NAME\" }`";
+        Some(Finding::Warning(Fault::new(Code::NotReady, message).hint(hint)))
+    }
+}
+
+/// Whether the host's configuration asks before a command leaves the sandbox, or never asks. For
+/// these two, the policy `never` allows nothing more than a turn with nobody to answer would get.
+pub async fn asks_only_on_request(session: &Session) -> Result<bool, Fault> {
+    let policy = super::opening::configured_thread(session).await?.approval_policy;
+    Ok(policy.is_some_and(|policy| policy == "on-request" || policy == "never"))
+}
+
+pub(super) fn incomplete() -> Fault {
+    Fault::new(Code::CodexIncomplete, "this Codex lacks a program that ships beside it, so its model can run no tool")
+        .hint("install Codex's whole package on the host, and link to its `codex`; a copy of that one file is not enough")
+}
+
+/// `37% left of 5h, resets at 2027-01-04 07:22 UTC`.
+fn describe_window(window: &LimitWindow) -> String {
+    let left = (100.0 - window.used_percent).clamp(0.0, 100.0);
+    let length =
+        window.window_duration_mins.map(|minutes| Duration::from_secs(minutes.saturating_mul(60)));
+    let length = length.map(|length| format!(" of {}", duration(length))).unwrap_or_default();
+    let reset =
+        window.reset().map(|time| format!(", resets at {}", utc_minute(time))).unwrap_or_default();
+    format!("{left:.0}% left{length}{reset}")
+}

@@ -1,0 +1,154 @@
+//! Codex's requests in our words, and our answers in its own. No I/O.
+
+use serde_json::{Map, Value, json};
+
+use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
+use super::tracker::TurnTracker;
+use crate::protocol::{Answer, Request, RequestKind};
+
+/// A request of Codex's that waits for an answer.
+pub struct PendingRequest {
+    /// What a person is shown. It names all that a yes would grant.
+    pub request: Request,
+    /// Whether a person can satisfy it through us. If not, it can only be declined.
+    pub(super) is_answerable: bool,
+    pub(super) rpc_id: Value,
+    original: ServerRequest,
+}
+
+impl PendingRequest {
+    /// `id` counts the turn's requests from 0.
+    pub(super) fn new(
+        id: u64,
+        rpc_id: Value,
+        original: ServerRequest,
+        tracker: &TurnTracker,
+    ) -> Self {
+        let mut is_answerable = true;
+        let (request, reason) = match &original {
+            ServerRequest::Command {
+                command,
+                cwd,
+                reason,
+                network_approval_context,
+                additional_permissions,
+            } => {
+                let subject = [
+                    command.clone().unwrap_or_else(|| "a command".to_owned()),
+                    aside("in", cwd),
+                    aside("reaching", network_approval_context),
+                    aside("with", additional_permissions),
+                ];
+                (Request::new(RequestKind::Command, subject.concat()), reason.clone())
+            }
+            ServerRequest::Edit { thread_id, item_id, reason, grant_root } => {
+                let files = tracker.files_of(thread_id, item_id);
+                let files = if files.is_empty() {
+                    "files that it has not named".to_owned()
+                } else {
+                    files.join(", ")
+                };
+                (
+                    Request::new(RequestKind::Edit, files + &aside("and all under", grant_root)),
+                    reason.clone(),
+                )
+            }
+            ServerRequest::Permissions { permissions, cwd, reason } => {
+                let subject = format!("{permissions}{}", aside("in", cwd));
+                (Request::new(RequestKind::Permissions, subject), reason.clone())
+            }
+            ServerRequest::Questions { questions } => {
+                let lines: Vec<_> = questions.iter().map(describe_question).collect();
+                (Request::new(RequestKind::Question, lines.join("\n")), None)
+            }
+            ServerRequest::Elicitation {
+                server_name,
+                mode,
+                message,
+                requested_schema,
+                url,
+                meta,
+            } => {
+                is_answerable = ["form", "url"].contains(&mode.as_str());
+                let subject = format!("{server_name}: {}", message.as_deref().unwrap_or(mode));
+                let arguments = meta.as_ref().and_then(|meta| meta.get("tool_params"));
+                let form = requested_schema.as_ref().filter(|_| arguments.is_none());
+                match form.and_then(|schema| Request::form(&subject, schema)) {
+                    Some(request) => (request, None),
+                    None => {
+                        let subject = subject + &aside("at", url) + &aside("with", &arguments);
+                        (Request::new(RequestKind::Tool, subject), None)
+                    }
+                }
+            }
+        };
+        Self { request: Request { id, reason, ..request }, is_answerable, rpc_id, original }
+    }
+
+    /// A yes is for this once, never for the session.
+    pub(super) fn response(&self, answer: &Answer) -> Value {
+        let is_approved = *answer == Answer::Approve;
+        match (&self.original, answer) {
+            (ServerRequest::Command { .. } | ServerRequest::Edit { .. }, _) => {
+                json!({"decision": if is_approved { "accept" } else { "decline" }})
+            }
+            (ServerRequest::Permissions { permissions, .. }, Answer::Approve) => {
+                json!({"permissions": permissions, "scope": "turn"})
+            }
+            (ServerRequest::Permissions { .. }, _) => json!({"permissions": {}}),
+            (ServerRequest::Questions { questions }, Answer::Text(words)) => {
+                let answers = questions
+                    .iter()
+                    .map(|question| (question.id.clone(), json!({"answers": [words]})));
+                json!({"answers": answers.collect::<Map<_, _>>()})
+            }
+            (ServerRequest::Questions { .. }, _) => json!({"answers": {}}),
+            (ServerRequest::Elicitation { .. }, answer) => {
+                let content = match answer {
+                    Answer::Approve => Some(json!({})),
+                    Answer::Text(words) => self.request.fill_in(words).ok(),
+                    Answer::Deny => None,
+                };
+                json!({"action": if content.is_some() { "accept" } else { "decline" }, "content": content})
+            }
+        }
+    }
+}
+
+/// What Codex's automatic reviewer was asked to allow.
+pub(super) fn describe_action(action: ReviewedAction) -> Request {
+    let command = |line: String, cwd: String| {
+        Request::new(RequestKind::Command, line + &aside("in", &Some(cwd)))
+    };
+    match action {
+        ReviewedAction::Command { command: line, cwd }
+        | ReviewedAction::WriteStdin { stdin: line, cwd } => command(line, cwd),
+        ReviewedAction::Execve { argv, cwd } => command(crate::text::quote_all(argv), cwd),
+        ReviewedAction::ApplyPatch { files } => Request::new(RequestKind::Edit, files.join(", ")),
+        ReviewedAction::NetworkAccess { target } => {
+            Request::new(RequestKind::Permissions, format!("to reach {target}"))
+        }
+        ReviewedAction::McpToolCall { server, tool_name } => {
+            Request::new(RequestKind::Tool, format!("{server}: {tool_name}"))
+        }
+        ReviewedAction::RequestPermissions { permissions } => {
+            Request::new(RequestKind::Permissions, permissions.to_string())
+        }
+        ReviewedAction::Unknown => {
+            Request::new(RequestKind::Permissions, "for an action of an unknown kind".to_owned())
+        }
+    }
+}
+
+fn aside(label: &str, detail: &Option<impl std::fmt::Display>) -> String {
+    detail.as_ref().map(|detail| format!(" ({label} {detail})")).unwrap_or_default()
+}
+
+fn describe_question(question: &BlockingQuestion) -> String {
+    let labels: Vec<_> =
+        question.options.iter().flatten().map(|option| option.label.as_str()).collect();
+    match labels.is_empty() {
+        true => question.question.clone(),
+        false => format!("{} [{}]", question.question, labels.join(" / ")),
+    }
+}

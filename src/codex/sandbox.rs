@@ -1,0 +1,105 @@
+//! The sandbox of a thread, and commands run with exactly its rights.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::calls::{ExecCommand, ThreadReply, call};
+use crate::protocol::{Code, Fault, Sandbox};
+use crate::session::Session;
+
+#[derive(Clone, Debug)]
+pub struct ThreadSandbox {
+    /// The permission profile in force, if there is one. Only it has the rules that deny reading.
+    profile: Option<String>,
+    /// Codex's older description of a sandbox, which is exact where there is no profile.
+    policy: Value,
+    cwd: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CommandOutput {
+    pub exit_code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl ThreadSandbox {
+    pub(super) fn of(reply: &ThreadReply) -> Self {
+        let profile = reply.active_permission_profile.as_ref().map(|profile| profile.id.clone());
+        Self { profile, policy: reply.sandbox.clone(), cwd: reply.cwd.clone() }
+    }
+
+    /// The narrowest sandbox, in the app-server's own folder.
+    pub(super) fn read_only() -> Self {
+        Self { profile: None, policy: json!({"type": "readOnly"}), cwd: None }
+    }
+
+    pub(super) fn none() -> Self {
+        Self { policy: json!({"type": "dangerFullAccess"}), ..Self::read_only() }
+    }
+
+    pub fn profile(&self) -> Option<&str> {
+        self.profile.as_deref()
+    }
+
+    /// `None` for a kind that we do not know, such as a sandbox that Codex leaves to another program.
+    pub fn mode(&self) -> Option<Sandbox> {
+        match self.policy["type"].as_str()? {
+            "readOnly" => Some(Sandbox::ReadOnly),
+            "workspaceWrite" => Some(Sandbox::WorkspaceWrite),
+            "dangerFullAccess" => Some(Sandbox::DangerFullAccess),
+            _ => None,
+        }
+    }
+
+    /// The mode as `--sandbox` spells it, or else as Codex does.
+    pub(super) fn name(&self) -> Option<String> {
+        let unknown = || self.policy["type"].as_str().map(str::to_owned);
+        self.mode().map(|mode| mode.to_string()).or_else(unknown)
+    }
+
+    /// Whether commands go through a sandbox that Codex must start.
+    pub(super) fn is_enforced(&self) -> bool {
+        matches!(self.mode(), Some(Sandbox::ReadOnly | Sandbox::WorkspaceWrite))
+    }
+
+    /// Runs a command with no time limit. The request is sent at once.
+    pub fn exec(
+        &self,
+        session: &Session,
+        command: &[&str],
+    ) -> impl Future<Output = Result<CommandOutput, Fault>> + use<> {
+        let params = ExecCommand {
+            command: command.iter().map(|word| (*word).to_owned()).collect(),
+            cwd: self.cwd.clone(),
+            permission_profile: self.profile.clone(),
+            sandbox_policy: self.profile.is_none().then(|| self.policy.clone()),
+            disable_timeout: true,
+        };
+        call(session, params)
+    }
+
+    /// Fails unless a command can run in the sandbox. Codex tells only the model when one cannot.
+    pub(super) fn probe(
+        &self,
+        session: &Session,
+    ) -> impl Future<Output = Result<(), Fault>> + use<> {
+        let reply = self.exec(session, &["true"]);
+        async move {
+            let cause = match reply.await {
+                Ok(output) if output.exit_code == 0 => return Ok(()),
+                Ok(output) => output.stderr,
+                Err(fault) if fault.code == Code::CallFailed => fault.message,
+                Err(fault) => return Err(fault),
+            };
+            Err(Fault::new(Code::SandboxFailed, "Codex's sandbox does not start")
+                .quoting(&super::quoted(&cause))
+                .hint(
+                    "install bubblewrap and allow user namespaces (Ubuntu: `sysctl \
+                     kernel.apparmor_restrict_unprivileged_userns=0`); in a container that is itself \
+                     the sandbox, set `sandbox = \"danger-full-access\"`",
+                ))
+        }
+    }
+}

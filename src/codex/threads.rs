@@ -1,0 +1,157 @@
+//! Codex's stored threads, apart from any turn in progress.
+
+use super::calls::{CodexThread, NameThread, ReadThread, StartThread, ThreadSettings, call};
+use super::messages::{CodexTurn, ThreadItem, TurnStatus};
+use super::tracker::TurnTracker;
+use crate::protocol::delegation::{Delegation, State, Turn};
+use crate::protocol::{Code, Fault, TurnResult, TurnSpec};
+use crate::session::{Folder, Script, Session, Site};
+use crate::text::quote;
+
+/// Exits 1 if no process has the file `$1` open.
+const IS_OPEN: &str = r#"[ -d /proc/self/fd ] || exec lsof -t -- "$1"
+for fd in /proc/[0-9]*/fd/*; do [ "$fd" -ef "$1" ] && exit; done
+exit 1"#;
+
+/// A turn as Codex has stored it.
+pub struct StoredTurn {
+    pub tracker: TurnTracker,
+    /// Whether it completed or failed. A turn that is still alive reads as interrupted.
+    pub has_ended: bool,
+    rollout: Option<String>,
+}
+
+impl StoredTurn {
+    /// Counts the edits that Codex refused without storing an item.
+    pub async fn count_refused_edits(&mut self, host: &Site) -> Result<(), Fault> {
+        super::refused_edits::count(host, "", self.rollout.as_deref(), &mut self.tracker).await
+    }
+}
+
+/// Makes a thread in `folder` that any app-server can resume, and gives its id. `turn_id` marks the
+/// processes.
+pub async fn create(
+    site: &Site,
+    turn_id: &str,
+    folder: &Folder,
+    name: &str,
+) -> Result<String, Fault> {
+    let site = site.for_turn(turn_id);
+    let session = site.open(folder).await?;
+    let started =
+        call(&session, StartThread { settings: ThreadSettings::default(), ephemeral: false })
+            .await?;
+    // Codex writes a thread down with its name, if not with its first prompt.
+    call(&session, NameThread { thread_id: started.thread.id.clone(), name: name.to_owned() })
+        .await?;
+    session.close();
+    site.settle().await;
+    Ok(started.thread.id)
+}
+
+/// The folder in which a stored thread works. It fails if Codex has no such thread.
+pub async fn folder_of(session: &Session, id: &str) -> Result<Option<String>, Fault> {
+    let params = ReadThread { thread_id: id.to_owned(), include_turns: false };
+    Ok(call(session, params).await?.thread.cwd)
+}
+
+/// The turn that `spec` started, of which `known` has the thread and perhaps the id. `None` if the
+/// thread never got the prompt.
+pub async fn find_turn(
+    session: &Session,
+    spec: &TurnSpec,
+    known: &TurnResult,
+) -> Result<Option<StoredTurn>, Fault> {
+    let thread = read(session, known.thread_id.as_deref().unwrap_or_default()).await?;
+    let has_prompt = |turn: &CodexTurn| match turn.items.first() {
+        Some(ThreadItem::UserMessage { content }) => {
+            content.first().is_some_and(|part| part.text.as_deref() == Some(&spec.prompt))
+        }
+        _ => false,
+    };
+    let mut turns = thread.turns.into_iter();
+    let turn = match &known.turn_id {
+        Some(id) => turns.find(|turn| turn.id == *id),
+        None if !spec.thread.may_have_earlier_turns() => turns.next(),
+        None if !turns.any(|turn| has_prompt(&turn)) => None,
+        None => {
+            let message = "the thread has this prompt, but we cannot tell whether from this turn or an earlier one";
+            return Err(Fault::new(Code::LinkLost, message));
+        }
+    };
+    Ok(turn.map(|turn| StoredTurn {
+        has_ended: matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed),
+        tracker: TurnTracker::replay(turn),
+        rollout: thread.path,
+    }))
+}
+
+/// A delegation's turns, each with its last message. Codex reads another process's live turn as
+/// interrupted; here it is `inProgress`.
+pub async fn turns(site: &Site, session: &Session, of: &Delegation) -> Result<Vec<Turn>, Fault> {
+    let Some(id) = of.thread() else { return Ok(Vec::new()) };
+    let thread = read(session, id).await?;
+    let (mut turns, is_cut) = list(&thread.turns, of);
+    if let Some(path) = thread.path.filter(|_| is_cut) {
+        let script = Script::raw_shell(format!("set -- {}\n{IS_OPEN}", quote(&path)));
+        if site.run(script.in_folder(Folder::Any)).await?.code == 0 {
+            turns.last_mut().expect("a turn was cut").status = "inProgress".to_owned();
+        } else {
+            // It may have ended well since it was read.
+            turns = list(&read(session, id).await?.turns, of).0;
+        }
+    }
+    Ok(turns)
+}
+
+/// A thread with its turns, or one with none if Codex has not written it down.
+async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
+    let is_unwritten = |fault: &Fault| {
+        ["not loaded", "no rollout", "is empty"].iter().any(|words| fault.message.contains(words))
+    };
+    match call(session, ReadThread { thread_id: id.to_owned(), include_turns: true }).await {
+        Err(fault) if is_unwritten(&fault) => Ok(CodexThread::default()),
+        reply => Ok(reply?.thread),
+    }
+}
+
+/// The turns, and whether the last has no end on record. That may be one that Codex has taken and
+/// not yet written down.
+fn list(stored: &[CodexTurn], of: &Delegation) -> (Vec<Turn>, bool) {
+    let mut turns: Vec<_> = stored.iter().map(summarize).collect();
+    let awaited = of.last_turn_id.clone().filter(|_| of.status == State::Active);
+    if awaited.is_some() && turns.iter().all(|turn| turn.id != awaited) {
+        turns.push(Turn { id: awaited, ..Turn::unbegun() });
+        return (turns, true);
+    }
+    let is_cut =
+        |turn: &CodexTurn| turn.status == TurnStatus::Interrupted && turn.completed_at.is_none();
+    (turns, stored.last().is_some_and(is_cut))
+}
+
+fn summarize(turn: &CodexTurn) -> Turn {
+    let mut result = TurnResult::default();
+    TurnTracker::replay(turn.clone()).report(&mut result);
+    let status = serde_json::json!(turn.status).as_str().unwrap_or_default().to_owned();
+    Turn { id: result.turn_id, status, answer: result.final_message }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_that_is_not_written_down_yet_is_not_taken_for_the_one_before() {
+        let stored =
+            [CodexTurn { id: "old".into(), status: TurnStatus::Completed, ..CodexTurn::default() }];
+        for (last, status, latest) in [
+            ("new", State::Active, ("new", true)),
+            ("old", State::Active, ("old", false)),
+            ("new", State::Failed, ("old", false)),
+        ] {
+            let of = Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
+            let (turns, is_cut) = list(&stored, &of);
+            assert_eq!((turns.last().unwrap().id.as_deref().unwrap(), is_cut), latest);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The one way in which others steer a turn: a file in its record for each control.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Durability, Record};
+use crate::protocol::{Answer, Code, Fault, TurnResult, rpc};
+
+/// It is empty, so that it can be made on a full disk.
+const CANCEL: &str = "cancel";
+
+/// The names of steering that waits, and of steering that the turn has taken, before their ids.
+const STEER: &str = "steer-";
+const STEERED: &str = "steered-";
+
+/// How often a turn reads its inbox: while it waits for an answer, and otherwise.
+const ANSWER_POLL: Duration = Duration::from_millis(50);
+const IDLE_POLL: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Control {
+    Cancel,
+    /// Of two answers to one request, the first stands.
+    Answer {
+        request_id: u64,
+        answer: Answer,
+    },
+    /// More words for the running turn. Texts are delivered in the order of their ids, each id once.
+    Steer {
+        id: u64,
+        text: String,
+    },
+}
+
+/// The inbox as the turn reads it.
+pub struct Inbox {
+    record: Record,
+    last_read: Instant,
+}
+
+impl Record {
+    /// Puts a control in the turn's inbox, unless the turn cannot take it.
+    pub fn send(&self, control: &Control) -> Result<(), Fault> {
+        match control {
+            Control::Cancel => {
+                let path = self.folder.join(CANCEL);
+                File::create(&path).map(drop).map_err(|error| Fault::storage(&path, error))
+            }
+            Control::Answer { request_id, answer } => {
+                let outcome = self.outcome()?;
+                let gone =
+                    || Fault::new(Code::NotFound, "the turn no longer waits on that request");
+                let pending = outcome.result_as::<TurnResult>().and_then(|result| result.request);
+                let pending =
+                    pending.filter(|request| request.id == *request_id && outcome.status.is_live());
+                pending.ok_or_else(gone)?.check(answer)?;
+                self.create_once(&answer_file(*request_id), answer)?.then_some(()).ok_or_else(gone)
+            }
+            Control::Steer { id, text } => {
+                if self.folder.join(steer_file(STEERED, *id)).exists() {
+                    return Ok(());
+                }
+                if !self.outcome()?.status.is_live() {
+                    return Err(Fault::new(Code::BadRequest, "the turn has ended")
+                        .hint("`codex-fleet job reply` goes on in its thread"));
+                }
+                self.create_once(&steer_file(STEER, *id), text).map(drop)
+            }
+        }
+    }
+
+    pub fn cancel(&self) -> Result<(), Fault> {
+        self.send(&Control::Cancel)
+    }
+
+    /// `false` if the file exists.
+    fn create_once(&self, name: &str, content: &impl serde::Serialize) -> Result<bool, Fault> {
+        let path = self.folder.join(name);
+        let draft = self.draft(&rpc::line(content), Durability::Cached);
+        match draft.and_then(|draft| Ok(draft.persist_noclobber(&path)?)) {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            Err(error) => Err(Fault::storage(&path, error)),
+        }
+    }
+}
+
+impl Inbox {
+    pub(super) fn new(record: Record) -> Self {
+        Self { record, last_read: Instant::now() }
+    }
+
+    /// Ends once somebody has canceled the turn. It is for the steps that take no other control.
+    pub async fn canceled(self) {
+        while !self.is_canceled() {
+            tokio::time::sleep(IDLE_POLL).await;
+        }
+    }
+
+    /// Waits until the inbox is due to be read, and gives the control that the turn should obey next.
+    /// `awaited` is the request that the turn has on record. Safe to cancel.
+    pub async fn poll(&mut self, awaited: Option<u64>, takes_steering: bool) -> Option<Control> {
+        tokio::time::sleep_until(
+            self.last_read + if awaited.is_some() { ANSWER_POLL } else { IDLE_POLL },
+        )
+        .await;
+        self.last_read = Instant::now();
+        if self.is_canceled() {
+            return Some(Control::Cancel);
+        }
+        let answer = awaited.and_then(|request_id| {
+            let answer = self.record.read(&answer_file(request_id)).ok()??;
+            Some(Control::Answer { request_id, answer })
+        });
+        answer.or_else(|| {
+            takes_steering
+                .then(|| self.take_steering())?
+                .map(|(id, text)| Control::Steer { id, text })
+        })
+    }
+
+    /// Takes the steering that came too late.
+    pub fn undelivered_steering(self) -> Vec<String> {
+        std::iter::from_fn(|| self.take_steering()).map(|(_, text)| text).collect()
+    }
+
+    pub fn is_canceled(&self) -> bool {
+        self.record.folder.join(CANCEL).exists()
+    }
+
+    /// The oldest steering that waits. It is marked as taken first, so that it is never delivered twice.
+    fn take_steering(&self) -> Option<(u64, String)> {
+        let folder = &self.record.folder;
+        let names = fs::read_dir(folder)
+            .ok()?
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let id = names.filter_map(|name| name.strip_prefix(STEER)?.parse().ok()).min()?;
+        let taken = steer_file(STEERED, id);
+        fs::rename(folder.join(steer_file(STEER, id)), folder.join(&taken)).ok()?;
+        Some((id, self.record.read(&taken).ok()??))
+    }
+}
+
+fn answer_file(request_id: u64) -> String {
+    format!("answer-{request_id}")
+}
+
+fn steer_file(prefix: &str, id: u64) -> String {
+    format!("{prefix}{id}")
+}

@@ -1,0 +1,141 @@
+//! A record as the turn itself writes it.
+
+use std::fs::{self, File};
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use super::inbox::Inbox;
+use super::{
+    ANSWER, Durability, EVENTS, Ending, RESERVE, Record, STANDING, UNSENT, absent_as_none, log,
+};
+use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
+
+/// How long a runner keeps a result that does not fit on the disk, and how often it tries again.
+const SPACE_PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+const SPACE_POLL: Duration = Duration::from_millis(500);
+
+/// Dropping it without [`RecordWriter::finish`] leaves a turn that reads as lost.
+pub struct RecordWriter {
+    record: Record,
+    log: Option<log::Writer>,
+    since: Option<Instant>,
+    // Dropped in this order, so that whoever hears the last news finds the lock free.
+    _lock: File,
+    news: watch::Sender<()>,
+}
+
+impl RecordWriter {
+    /// `lock` is what [`Record::create`] gave.
+    pub fn new(record: Record, lock: File) -> Self {
+        let (news, listener) = watch::channel(());
+        // Events are for show: a turn goes on without them.
+        let log = log::Writer::create(&record.folder.join(EVENTS)).ok();
+        let record = Record { news: Some(listener), ..record };
+        Self { record, log, since: None, _lock: lock, news }
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn inbox(&self) -> Inbox {
+        Inbox::new(self.record.clone())
+    }
+
+    pub fn event(&mut self, event: &TurnEvent) {
+        if let Some(log) = &mut self.log {
+            log.append(event);
+        }
+        self.news.send_replace(());
+    }
+
+    /// Says where the turn stands. Those who poll learn of it with the next event.
+    pub fn write_status(&mut self, status: Status, result: &TurnResult) -> Result<(), Fault> {
+        if status != Status::Queued {
+            self.since.get_or_insert_with(Instant::now);
+        }
+        let standing = Outcome::from(status).with_result(result);
+        self.record.replace(STANDING, &rpc::line(&standing), Durability::Cached)
+    }
+
+    /// From here on, a lost turn may have reached the model. The prompt must wait for this to succeed.
+    pub fn mark_prompt_sent(&self) -> Result<(), Fault> {
+        let folder = &self.record.folder;
+        let path = folder.join(UNSENT);
+        let remove = || {
+            fs::remove_file(&path).and_then(|()| self.record.durability.sync(&File::open(folder)?))
+        };
+        absent_as_none(&path, remove()).map(drop)
+    }
+
+    /// Keeps Codex's answer, so that it outlives a crash in a later step.
+    pub fn save_answer(&self, result: &TurnResult) {
+        if let Err(fault) = self.record.replace(ANSWER, &rpc::line(result), self.record.durability)
+        {
+            // The answer is still in memory, and the turn's end writes it again.
+            tracing::warn!(%fault, "the answer could not be saved early");
+        }
+    }
+
+    /// Records the turn's end. If the disk has no room, it records only that, and the thread's id.
+    pub fn finish(self, outcome: Outcome) {
+        let ending = self.ending(outcome);
+        if let Err(fault) = self.try_end(&ending) {
+            self.end_without_result(ending, fault);
+        }
+    }
+
+    /// As [`Self::finish`], but on a full disk the turn stays alive with its result until there is
+    /// room, or until it is canceled.
+    pub async fn finish_when_there_is_room(mut self, outcome: Outcome) {
+        let ending = self.ending(outcome);
+        let began = Instant::now();
+        let mut has_said_why = false;
+        while let Err(fault) = self.try_end(&ending) {
+            if began.elapsed() > SPACE_PATIENCE
+                || self.inbox().is_canceled()
+                || !self.could_fit(&ending)
+            {
+                return self.end_without_result(ending, fault);
+            }
+            if !has_said_why {
+                let mut result = TurnResult::default();
+                result.warn(&format!(
+                    "the turn has ended, and waits for room to record its result: {fault}"
+                ));
+                has_said_why = self.write_status(Status::Running, &result).is_ok();
+            }
+            tokio::time::sleep(SPACE_POLL).await;
+        }
+    }
+
+    fn ending(&self, outcome: Outcome) -> Ending {
+        Ending { outcome, duration_ms: self.since.map(|since| since.elapsed().as_millis() as u64) }
+    }
+
+    fn try_end(&self, ending: &Ending) -> Result<(), Fault> {
+        let remove = |name| drop(fs::remove_file(self.record.folder.join(name)));
+        remove(RESERVE);
+        self.record.end(ending).inspect(|()| remove(ANSWER))
+    }
+
+    /// Whether the result would fit if the disk held nothing else, in a record that is still there.
+    fn could_fit(&self, ending: &Ending) -> bool {
+        let size = rpc::line(ending).len() as u64;
+        rustix::fs::statvfs(&self.record.folder)
+            .is_ok_and(|disk| size < disk.f_blocks.saturating_mul(disk.f_frsize))
+    }
+
+    /// The thread still has the answer, so its id is what must be kept.
+    fn end_without_result(&self, ending: Ending, fault: Fault) {
+        let TurnResult { thread_id, turn_id, unsent, .. } =
+            ending.outcome.result_as().unwrap_or_default();
+        let message = format!("the turn ended as {}, but {fault}", ending.outcome.status);
+        let result = TurnResult { thread_id, turn_id, unsent, ..TurnResult::default() };
+        let outcome = Outcome::from(Fault { message, ..fault }).with_result(result);
+        if let Err(fault) = self.record.end(&Ending { outcome, ..ending }) {
+            tracing::error!(%fault, "the turn's end could not be recorded");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Decides a turn's outcome from what its steps have found. No I/O.
+
+use super::checks::hint_at_path;
+use super::workspace_steps::TurnWorkspace;
+use crate::codex::TurnTracker;
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify, compile_schema};
+
+/// `ending` is how the steps ended, and `has_changed` whether files changed, where that is known.
+pub(super) fn conclude(
+    spec: &TurnSpec,
+    mut result: TurnResult,
+    workspace: &TurnWorkspace,
+    tracker: Option<&TurnTracker>,
+    has_changed: Option<bool>,
+    ending: Result<(), Fault>,
+) -> Outcome {
+    let denials = tracker.map_or(&[][..], TurnTracker::denials);
+    let failed_edits = tracker.and_then(|tracker| tracker.failed_edits(has_changed));
+    let is_declined_by_us = !result.declined.is_empty();
+    result.declined.extend_from_slice(denials);
+    let verdict = ending
+        .and_then(|()| check_declined(&result, is_declined_by_us))
+        .and_then(|()| check_changes(spec, &result, workspace, failed_edits))
+        .and_then(|()| check_output(spec, &mut result))
+        .and_then(|()| check_verify(spec, &result));
+    match verdict.map_err(|fault| workspace.explain(fault)) {
+        Ok(()) => Outcome::from(Status::Ok).with_result(result),
+        Err(fault) if result == TurnResult::default() => fault.into(),
+        Err(fault) => Outcome::from(fault).with_result(result),
+    }
+}
+
+fn check_declined(result: &TurnResult, is_declined_by_us: bool) -> Result<(), Fault> {
+    let Some(request) = result.declined.first() else { return Ok(()) };
+    Err(if is_declined_by_us {
+        Fault::new(Code::Declined, format!("declined, with nobody to ask. {request}")).hint(
+            "run it on a terminal to be asked, or without --wait to answer with `job approve`",
+        )
+    } else {
+        Fault::new(Code::Declined, format!("Codex's automatic reviewer denied a request. {request}"))
+            .quoting(request.reason.as_deref().unwrap_or_default())
+            .hint("allow it in a `codex-fleet job reply`, or set `approvals_reviewer = \"user\"` in the host's Codex configuration")
+    })
+}
+
+fn check_changes(
+    spec: &TurnSpec,
+    result: &TurnResult,
+    workspace: &TurnWorkspace,
+    failed_edits: Option<&str>,
+) -> Result<(), Fault> {
+    let checked = match failed_edits {
+        Some(cause) => {
+            Err(Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed")
+                .quoting(cause))
+        }
+        None if spec.checks.require_changes => workspace.require_changes(result),
+        None => Ok(()),
+    };
+    checked.map_err(|fault| match (fault.code, result.sandbox.as_deref()) {
+        (Code::EditsFailed | Code::NoChanges, Some("read-only")) => {
+            fault.hint("the sandbox was read-only; add --sandbox workspace-write")
+        }
+        _ => fault,
+    })
+}
+
+fn check_output(spec: &TurnSpec, result: &mut TurnResult) -> Result<(), Fault> {
+    let Some(schema) = &spec.checks.output_schema else { return Ok(()) };
+    let invalid = |why: String| Fault::new(Code::InvalidOutput, why);
+    let answer = serde_json::from_str(result.final_message.as_deref().unwrap_or_default())
+        .map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
+    compile_schema(schema).map_err(invalid)?(&answer)
+        .map_err(|why| invalid(format!("the answer does not fit the schema: {why}")))?;
+    result.output = Some(answer);
+    Ok(())
+}
+
+fn check_verify(spec: &TurnSpec, result: &TurnResult) -> Result<(), Fault> {
+    match &result.verify {
+        Some(Verify { exit_code: 0, .. }) => Ok(()),
+        Some(Verify { exit_code, output }) => {
+            let message = format!("--verify exited with status {exit_code}");
+            Err(hint_at_path(Fault::new(Code::VerifyFailed, message).quoting(output), *exit_code))
+        }
+        None if spec.checks.verify.is_some() => Err(Fault::new(
+            Code::TurnLost,
+            "Codex finished, but the link was lost before --verify had a result",
+        )),
+        None => Ok(()),
+    }
+}
