@@ -10,6 +10,7 @@ pub mod codex;
 pub mod fleet;
 pub mod inventory;
 pub mod journal;
+pub mod machine;
 pub mod mcp;
 pub mod ops;
 pub mod protocol;

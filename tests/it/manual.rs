@@ -249,7 +249,7 @@ fn imports_point_down_and_only_the_command_line_prints() {
     const LAYERS: [&[&str]; 10] = [
         &["text", "atomic", "clock"],
         &["protocol"],
-        &["transport"],
+        &["transport", "machine"],
         &["session", "inventory"],
         &["turn", "journal"],
         &["ops", "toybox"],
