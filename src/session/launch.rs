@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::protocol::{INSTALL_PATH, Launch, ToyboxChoice};
+use crate::protocol::{INSTALL_PATH, Launch, STATE_PATH, ToyboxChoice};
 use crate::text::{quote, quote_all, quote_path};
 
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
@@ -75,6 +75,7 @@ impl Plan<'_> {
     /// the script before it runs any, which leaves stdin to the program that it starts.
     pub fn script(&self) -> String {
         static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("launch.sh")));
+        static LOGIN: LazyLock<String> = LazyLock::new(|| minify(include_str!("login.sh")));
         let launch = self.launch;
         let mut script = format!("{}{{\n{}", "\n".repeat(8), *FUNCTIONS);
         let mut line = |text: String| writeln!(script, "{text}").expect("a String takes any text");
@@ -114,7 +115,9 @@ impl Plan<'_> {
             Action::Serve { subcommand, wanted } => {
                 let wanted = if wanted == Wanted::Any { "any" } else { "builtin" };
                 format!(
-                    "cf_serve {wanted} {subcommand} {}",
+                    "{}cf_state=\"$HOME/{STATE_PATH}\" cf_is_turn={}\ncf_serve {wanted} {subcommand} {}",
+                    *LOGIN,
+                    if self.turn.is_some() { "yes" } else { "" },
                     quote_all(codex_args(&launch.codex_args))
                 )
             }

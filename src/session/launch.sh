@@ -15,6 +15,13 @@ cf_fail() {
 
 cf_has() { command -v "$1" >/dev/null 2>&1; }
 
+# As cf_has, and for a launcher such as npm's, its interpreter must be on PATH too.
+cf_can_run() {
+  cf_program=$(command -v "$1") || return
+  cf_interpreter=$(head -c 128 "$cf_program" | LC_ALL=C sed -n '1s|^#! */usr/bin/env  *\([A-Za-z0-9._]\{1,\}\).*|\1|p')
+  cf_has "${cf_interpreter:-sh}"
+} 2>/dev/null
+
 # Exports the named variables from the account's shell, started with the flags $1. The values go
 # through files, and the shell is on a timer, because an rc file may leave a job in the background
 # or wait for input.
@@ -47,15 +54,15 @@ cf_inherit() {
   rm -rf "$cf_dir"
 } </dev/null >/dev/null 2>&1
 
-# Takes the named variables from the interactive shell, and PATH too if Codex is not on ours. nvm
-# shows only to an interactive shell, and .profile only to a login shell.
+# Takes the named variables from the interactive shell, and PATH too if Codex cannot run on ours.
+# nvm shows only to an interactive shell, and .profile only to a login shell.
 cf_environment() {
   for cf_try in -ilc -ic; do
     cf_wanted=
     for cf_name; do
       [ "$cf_try" = -ic ] && printenv "$cf_name" >/dev/null || cf_wanted="$cf_wanted $cf_name"
     done
-    (cf_settings && cf_has "$cf_codex") || cf_wanted="$cf_wanted PATH"
+    (cf_settings && cf_can_run "$cf_codex") || cf_wanted="$cf_wanted PATH"
     [ -n "$cf_wanted" ] || return
     cf_before=$PATH
     # shellcheck disable=SC2086
@@ -107,8 +114,11 @@ cf_serve() {
   case $1:$cf_kind in builtin:none | builtin:codex-toys) cf_ready && exit ;; esac
   cf_subcommand=$2
   shift 2
+  # A `shell_environment_policy` could keep the turn's mark from the agent's processes.
+  [ -z "$cf_is_turn" ] || set -- "$@" -c "shell_environment_policy.set.CODEX_FLEET_TURN=$CODEX_FLEET_TURN"
   if [ "$cf_kind" = none ]; then
     cf_ready
+    cf_await_login
     exec "$cf_codex" "$@" app-server
   fi
   cf_has "$cf_toybox" || cf_fail toybox "$cf_toybox"
@@ -117,6 +127,8 @@ cf_serve() {
     shift
   done
   cf_ready
+  # The built-in toybox starts Codex through this script again.
+  [ "$cf_kind" != codex-toys ] || cf_await_login
   # Time limits are ours to keep, so codex-toys gets the longest that Node allows.
   exec "$cf_toybox" "$cf_subcommand" serve --cwd "$PWD" --timeout-ms 2147483647 \
     --codex-command "$cf_codex" "$@"

@@ -26,7 +26,8 @@ pub use self::script::{
 };
 pub use self::site::{Dialer, Site};
 use crate::protocol::rpc::{self, Message};
-use crate::protocol::{Code, Fault, PROTOCOL, ToyboxKind};
+use crate::protocol::runner::Feature;
+use crate::protocol::{Code, Fault, PROTOCOL, ToyboxKind, TurnSpec};
 
 /// A toybox or a bare app-server, initialized. It ends when the last clone is dropped.
 #[derive(Clone)]
@@ -67,6 +68,24 @@ impl Session {
         }
     }
 
+    /// Whether this is a built-in toybox that advertises the feature.
+    pub fn has_feature(&self, feature: Feature) -> bool {
+        let features = self.greeting()["capabilities"]["features"].as_array();
+        features.is_some_and(|features| features.contains(&json!(feature)))
+    }
+
+    /// Refuses, with the cure, a turn that this built-in toybox would not run as it is asked.
+    pub fn require_features(&self, spec: &TurnSpec) -> Result<(), Fault> {
+        match Feature::required_by(spec).find(|(feature, _)| !self.has_feature(*feature)) {
+            None => Ok(()),
+            Some((_, need)) => Err(Fault::new(
+                Code::Unsupported,
+                format!("the host's toybox is too old for {need}"),
+            )
+            .hint("run `codex-fleet install` on these hosts; running turns are not disturbed")),
+        }
+    }
+
     /// Refuses, with the cure, unless the toybox offers `method` under some name.
     pub fn require(&self, method: &str) -> Result<(), Fault> {
         if dialect::translate(method, self.methods()).is_some() {
@@ -80,7 +99,7 @@ impl Session {
         let hint = if scripted.iter().any(|family| method.starts_with(family)) {
             "workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"
         } else if self.kind() == ToyboxKind::Builtin {
-            "`codex-fleet workspace methods` lists what it has"
+            "`codex-fleet workspace methods` lists what it has, and `codex-fleet install` brings it up to date"
         } else {
             "run `codex-fleet install` on these hosts for the built-in toybox"
         };
@@ -143,6 +162,11 @@ impl Session {
     /// Codex's notifications and requests from now on. Keep taking them: replies wait behind them.
     pub fn listen(&self) -> Listener {
         Listener { messages: self.0.peer.listen(), session: self.clone() }
+    }
+
+    /// The end of what the process has written to stderr. It is whole only once the process has ended.
+    pub fn stderr(&self) -> String {
+        self.0.peer.stderr()
     }
 
     pub fn is_ended(&self) -> bool {

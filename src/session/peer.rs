@@ -92,6 +92,10 @@ impl Peer {
         self.state.lock().unwrap().ended.clone()
     }
 
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.state.lock().unwrap().stderr).into_owned()
+    }
+
     /// It has ended, or has been told to.
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
@@ -99,13 +103,6 @@ impl Peer {
 
     pub fn close(&self) {
         self.closing.cancel();
-    }
-}
-
-impl super::Session {
-    /// The end of what the process has written to stderr. It is whole only once the process has ended.
-    pub fn stderr(&self) -> String {
-        String::from_utf8_lossy(&self.0.peer.state.lock().unwrap().stderr).into_owned()
     }
 }
 
