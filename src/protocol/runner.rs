@@ -119,6 +119,9 @@ pub struct Id {
 pub struct Listing {
     pub turns: Vec<Summary>,
     pub unreadable: Vec<Fault>,
+    /// The host's time, by which its turns are dated. Release 0.1.0 does not send it.
+    #[serde(default)]
+    pub now: Option<Timestamp>,
 }
 
 /// The request is without its prompt.

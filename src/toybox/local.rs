@@ -15,7 +15,6 @@ use serde::de::DeserializeOwned;
 use super::Home;
 use crate::protocol::Fault;
 use crate::protocol::deferred::Mode;
-use crate::turn::this_machine;
 
 /// The largest file that is read, in bytes.
 pub(super) const FILE_LIMIT: u64 = 32 << 20;
@@ -50,7 +49,18 @@ impl Folder {
         {
             ignore.write_all(b"*\n").inspect_err(|_| drop(folder.remove(".gitignore")))?;
         }
-        below.iter().try_fold(folder, |folder, name| folder.enter(name, OFlags::NOFOLLOW, missing))
+        below.iter().try_fold(folder, |folder, name| {
+            folder.enter(name, OFlags::NOFOLLOW, missing).inspect(Self::make_private)
+        })
+    }
+
+    /// The queue holds prompts and answers. Only its owner can change its mode, so a folder that
+    /// another account has opened to us stays as it is.
+    fn make_private(&self) {
+        let mode = rustix::fs::fstat(&self.0).map_or(0, |about| about.st_mode);
+        if mode & 0o077 != 0 {
+            let _ = rustix::fs::fchmod(&self.0, rustix::fs::Mode::RWXU);
+        }
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
@@ -137,8 +147,8 @@ impl Folder {
 
 /// What we call ourselves in these files. Machines can share a home, and accounts a workspace, and
 /// each knows only its own runners.
-pub(super) fn executor(home: &Home) -> String {
-    format!("codex-fleet@{}:{}", this_machine(), home.0.display())
+pub(super) fn executor(hostname: &str, home: &Home) -> String {
+    format!("codex-fleet@{hostname}:{}", home.0.display())
 }
 
 /// `None` for what does not exist.

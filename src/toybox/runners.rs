@@ -97,7 +97,7 @@ impl Toybox {
     pub(super) fn list_turns(&self) -> Result<Listing, Fault> {
         let summarize = |record: &Record| {
             let marker = record.marker()?;
-            let ours = marker.is_of_this_machine()
+            let ours = record.is_of_this_machine(&marker)
                 && marker.launch.cwd.as_deref() == Some(self.config.workspace());
             let Some(Start { spec, origin: Some(origin), .. }) = marker.start.filter(|_| ours)
             else {
@@ -105,7 +105,7 @@ impl Toybox {
             };
             Ok(Some(Summary { origin, spec, created_at: marker.created_at }))
         };
-        let mut listing = Listing::default();
+        let mut listing = Listing { now: Some(jiff::Timestamp::now()), ..Listing::default() };
         for record in self.config.home.runners().all()? {
             match summarize(&record) {
                 Ok(summary) => listing.turns.extend(summary),

@@ -41,12 +41,14 @@ pub struct Create {
 impl Create {
     pub async fn run(self, context: &Context, mode: Option<Mode>) -> Result<Exit, Error> {
         let now = ZonedDateTime::now();
+        let has_at = self.at.is_some();
         let params = self.params(context, &now)?;
         let named = params.get("mode").filter(|mode| !mode.is_null()).map(Mode::deserialize);
         let named = named.transpose().map_err(|error| Error::usage(format!("mode: {error}")))?;
         let title = params["target"]["prompt"].as_str().map(str::to_owned);
         let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
         let draft = Draft::new(params, now.time_zone())?;
+        let draft = if has_at { draft.by_our_clock() } else { draft };
 
         let due = draft.run_at().map_or("now".to_owned(), |time| when::describe(time, &now));
         let what = format!("queue, due {due}: {title}");

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use super::round::{Purpose, Round, Stop, host_key};
 use super::{Queues, save};
+use crate::clock;
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::ops::deferred::{Receipt, outcome, token_for};
+use crate::ops::deferred::{Receipt, Taken, outcome, token_for};
 use crate::protocol::deferred::{Batch, Mode, Run, check_cursor, file_name};
 use crate::protocol::{Code, Fault, Outcome};
+use crate::text::{count, duration};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
@@ -36,6 +38,8 @@ struct Collector {
     mode: Mode,
     cursor: String,
     out: Option<PathBuf>,
+    /// For each host. We keep it ourselves, to deliver the results that came before it.
+    limit: Duration,
     parcels: Mutex<Vec<Parcel>>,
 }
 
@@ -64,9 +68,11 @@ impl Queues {
             mode: self.mode,
             cursor,
             out: out.map(Path::to_owned),
+            limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
             parcels: Mutex::default(),
         });
-        let report = self.fleet.each(hosts, CALL_TIMEOUT, |it| collector.clone().visit(it)).await;
+        let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
+        let report = unlimited.each(hosts, None, |visit| collector.clone().visit(visit)).await;
         let parcels = std::mem::take(&mut *collector.parcels.lock().expect("no holder panics"));
         Ok((report, Delivery { journal: journal.clone(), parcels, _cursor: lock }))
     }
@@ -88,7 +94,7 @@ impl Delivery {
         self.journal.mark_delivered(&rows).await?;
         let journal = &self.journal;
         let send = |Parcel { host, receipt, .. }| async move {
-            let sent = tokio::time::timeout(ACKNOWLEDGE_LIMIT, receipt?.send(journal)).await;
+            let sent = clock::timeout(ACKNOWLEDGE_LIMIT, receipt?.send(journal)).await;
             let silent = |_| Err(Fault::new(Code::LinkLost, "the host did not answer"));
             sent.unwrap_or_else(silent).err().map(|fault| (host, fault))
         };
@@ -99,24 +105,16 @@ impl Delivery {
 
 impl Collector {
     async fn visit(self: Arc<Self>, visit: Visit) -> Result<Outcome, Fault> {
-        let mut brought = (Vec::new(), None);
-        let (this, kept) = (&self, &mut brought);
-        let fetch = move |stop: Stop| async move {
-            let taken = stop.queue.collect(&this.journal, stop.inbox(&this.cursor)).await?;
-            *kept = (taken.runs, taken.receipt);
-            let batch =
-                Batch::<Run> { rest: taken.rest, unreadable: taken.unreadable, ..Batch::default() };
-            Ok(outcome(&batch, &batch.unreadable))
-        };
-        // The session outlasts the visit, for the receipt.
-        let site = visit.site.for_turn(&token_for("collect"));
-        let fetched = async { self.round.arrive(&visit, site).await?.then(fetch).await };
-        let mut outcome = Outcome::from(fetched.await);
+        let mut taken = Taken::default();
+        let mut outcome = Outcome::from(self.fetch(&visit, &mut taken).await);
 
         // An earlier collect may have left some, and those are due even if the host is dead now.
-        let (host, (new, receipt)) = (&visit.host, brought);
-        let (key, first) = (host_key(host, self.mode), new.first().map(|(row, _)| *row));
-        let older = self.journal.undelivered(&key, &self.cursor, first).await?;
+        let host = &visit.host;
+        let Taken { runs: mut new, receipt, .. } = taken;
+        let first_row = new.first().map(|(row, _)| *row);
+        let key = host_key(host, self.mode);
+        let older = self.journal.undelivered(&key, &self.cursor, first_row).await?;
+        new.sort_by(|(_, a), (_, b)| a.intent.updated_at.cmp(&b.intent.updated_at));
         let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
         if let Some(folder) = &self.out {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
@@ -127,5 +125,33 @@ impl Collector {
         let parcel = Parcel { host: host.name.clone(), rows, receipt };
         self.parcels.lock().expect("no holder panics").push(parcel);
         Ok(outcome)
+    }
+
+    /// Adds the host's new results to `taken`, until they have all come or the time is up.
+    async fn fetch(&self, visit: &Visit, taken: &mut Taken) -> Result<Outcome, Fault> {
+        // The session outlasts the visit, for the receipt.
+        let site = visit.site.for_turn(&token_for("collect"));
+        let so_far = &mut *taken;
+        let collect = |stop: Stop| async move {
+            stop.queue.collect(&self.journal, stop.inbox(&self.cursor), so_far).await?;
+            let unreadable = std::mem::take(&mut so_far.unreadable);
+            let rest = std::mem::take(&mut so_far.rest);
+            let batch = Batch::<Run> { rest, unreadable, ..Batch::default() };
+            Ok(outcome(&batch, &batch.unreadable))
+        };
+        let fetching = async { self.round.arrive(visit, site).await?.then(collect).await };
+        if let Ok(fetched) = clock::timeout(self.limit, fetching).await {
+            return fetched;
+        }
+        let limit = duration(self.limit);
+        if !visit.site.is_connected() {
+            return Err(Fault::new(Code::ConnectTimeout, format!("not connected after {limit}")));
+        }
+        let message = match taken.remaining {
+            0 => format!("stopped after {limit}"),
+            left => format!("stopped after {limit}, with {} still to come", count(left, "result")),
+        };
+        Err(Fault::new(Code::TimedOut, message)
+            .hint("the next collect goes on from here; --timeout sets the limit, and 0 lifts it"))
     }
 }

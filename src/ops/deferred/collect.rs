@@ -1,6 +1,8 @@
 //! Bringing a queue's new results into the journal.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
+use std::mem::{replace, take};
+use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 
@@ -10,13 +12,16 @@ use crate::journal::{Haul, History, Inbox, Journal};
 use crate::protocol::deferred::{Batch, Intent, Run};
 use crate::protocol::{Code, Fault};
 
-/// What a collect has brought.
+/// What a collect has brought so far.
+#[derive(Default)]
 pub struct Taken {
     /// The results that are new to the journal, each with its row there.
     pub runs: Vec<(i64, Run)>,
     /// The other members of the toybox's reply.
     pub rest: Map<String, Value>,
     pub unreadable: Vec<Fault>,
+    /// How many results the host has named that have not come.
+    pub remaining: usize,
     pub receipt: Option<Receipt>,
 }
 
@@ -46,45 +51,124 @@ impl Receipt {
     }
 }
 
+/// How much is asked for in one call. It starts small, so that even a slow link brings some
+/// results within the time limit, and grows while the replies come quickly.
+struct PageSize {
+    scale: usize,
+}
+
+impl PageSize {
+    const SMALLEST_BYTES: usize = 64 << 10;
+    const LARGEST_SCALE: usize = 256;
+    const QUICK_REPLY: Duration = Duration::from_secs(1);
+
+    fn bytes(&self) -> usize {
+        self.scale * Self::SMALLEST_BYTES
+    }
+
+    /// codex-toys cannot cut a reply short, so there the number of results is all that limits a page.
+    fn ids(&self, is_builtin: bool) -> usize {
+        if is_builtin { self.scale * 64 } else { self.scale }
+    }
+
+    fn adapt(&mut self, reply_took: Duration) {
+        let scale = if reply_took < Self::QUICK_REPLY { self.scale * 2 } else { self.scale / 2 };
+        self.scale = scale.clamp(1, Self::LARGEST_SCALE);
+    }
+}
+
 impl Queue {
-    pub async fn collect(&self, journal: &Journal, inbox: Inbox) -> Result<Taken, Fault> {
+    /// Brings the new results in pages. Each is journaled and added to `taken` as it arrives, so
+    /// what has come is kept if this fails or is dropped.
+    pub async fn collect(
+        &self,
+        journal: &Journal,
+        inbox: Inbox,
+        taken: &mut Taken,
+    ) -> Result<(), Fault> {
         let history = journal.earlier_collects(&inbox).await?;
-        let (mut batch, mut haul) = if self.is_builtin() {
-            // codex-toys may have had the queue before, and moved the cursor past a lost reply.
-            let params =
-                json!({"cursor": inbox.cursor, "acknowledge": true, "all": history.is_broken});
-            let mut batch: Batch<Run> = self.call("collect", params).await?;
-            let rest = self.read_many(std::mem::take(&mut batch.more), true).await?;
-            batch
-                .intents
-                .extend(rest.intents.into_iter().filter(|run| run.intent.status.is_final()));
-            batch.unreadable.extend(rest.unreadable);
-            let is_partial = history.is_broken && batch.rest.contains_key("busy");
-            (batch, Haul { position: history.position.clone(), is_partial, ..Haul::default() })
+        let mut size = PageSize { scale: 1 };
+        let (mut page, mut haul) = if self.is_builtin() {
+            self.collect_from_builtin(&inbox.cursor, &size, &history).await?
         } else {
             let census = self.census().await?;
             journal.open_collect(&inbox).await?;
             self.collect_from_toys(&inbox.cursor, census, &history).await?
         };
-        haul.runs = batch.intents.into_iter().map(explained).collect();
-        batch.unreadable.extend(haul.runs.iter().flat_map(|run| self.damage(run)));
-        let mut receipt = None;
-        if let Some(last) = haul.runs.last().filter(|_| self.is_builtin()) {
-            let keys: Vec<_> = haul.runs.iter().map(|run| run.intent.key()).collect();
-            haul.inherited = history.undelivered(&keys);
-            receipt = Some(Receipt {
-                queue: self.clone(),
-                inbox: inbox.clone(),
-                keys,
-                last: last.intent.clone(),
-                keeps_keys: history.is_broken,
-            });
+        taken.rest = take(&mut page.rest);
+        let mut remaining = VecDeque::from(take(&mut page.more));
+        let is_busy = taken.rest.contains_key("busy");
+        let mut keys = Vec::new();
+        let mut last: Option<Intent> = None;
+        loop {
+            page.intents.retain(|run| run.intent.status.is_final());
+            haul.runs = page.intents.into_iter().map(explained).collect();
+            taken.unreadable.append(&mut page.unreadable);
+            let may_lack_some = is_busy || (!self.is_builtin() && !taken.unreadable.is_empty());
+            taken.unreadable.extend(haul.runs.iter().flat_map(|run| self.damage(run)));
+            if self.is_builtin() {
+                let page_keys: Vec<_> = haul.runs.iter().map(|run| run.intent.key()).collect();
+                haul.inherited = history.undelivered(&page_keys);
+                keys.extend(page_keys);
+                let intents = haul.runs.iter().map(|run| &run.intent).chain(&last);
+                last = intents.rev().max_by_key(|it| (&it.updated_at, &it.id)).cloned();
+            }
+            // The cursor of codex-toys has passed the remaining results, so they count as lost until they come.
+            let is_cursor_ahead = history.is_broken || !self.is_builtin();
+            haul.is_partial =
+                (history.is_broken && may_lack_some) || (is_cursor_ahead && !remaining.is_empty());
+            let next = Haul { position: haul.position.clone(), ..Haul::default() };
+            taken.runs.extend(journal.close_collect(&inbox, replace(&mut haul, next)).await?);
+            taken.remaining = remaining.len();
+            if remaining.is_empty() {
+                break;
+            }
+            page = self.next_page(&mut remaining, &mut size).await?;
         }
-        let runs = journal.close_collect(&inbox, haul).await?;
-        Ok(Taken { runs, rest: batch.rest, unreadable: batch.unreadable, receipt })
+        let keeps_keys = history.is_broken;
+        taken.receipt =
+            last.map(|last| Receipt { queue: self.clone(), inbox, keys, last, keeps_keys });
+        Ok(())
     }
 
-    /// Its reply, and every other result that neither we nor anybody else has had.
+    /// Reads some of the `remaining` results, and takes their ids out of that list.
+    async fn next_page(
+        &self,
+        remaining: &mut VecDeque<String>,
+        size: &mut PageSize,
+    ) -> Result<Batch<Run>, Fault> {
+        let count = size.ids(self.is_builtin()).min(remaining.len());
+        let ids: Vec<_> = remaining.drain(..count).collect();
+        let asked_at = Instant::now();
+        let mut page = match self.is_builtin() {
+            true => self.read_page(&ids, true, Some(size.bytes())).await?,
+            false => self.read_many(ids, true).await?,
+        };
+        size.adapt(asked_at.elapsed());
+        page.more.drain(..).rev().for_each(|id| remaining.push_front(id));
+        Ok(page)
+    }
+
+    /// The first page. The cursor stays until the receipt is sent.
+    async fn collect_from_builtin(
+        &self,
+        cursor: &str,
+        size: &PageSize,
+        history: &History,
+    ) -> Result<(Batch<Run>, Haul), Fault> {
+        let params = json!({
+            "cursor": cursor,
+            "acknowledge": true,
+            // codex-toys may have had the queue before, and moved the cursor past a lost reply.
+            "all": history.is_broken,
+            "known": history.known.keys().collect::<Vec<_>>(),
+            "pageBytes": size.bytes(),
+        });
+        let haul = Haul { position: history.position.clone(), ..Haul::default() };
+        Ok((self.call("collect", params).await?, haul))
+    }
+
+    /// Its reply, with the ids of all other results that neither we nor anybody else has had.
     async fn collect_from_toys(
         &self,
         cursor: &str,
@@ -123,11 +207,8 @@ impl Queue {
             }
         }
         haul.inherited = history.undelivered(&present);
-        let found = self.read_many(missing, true).await?;
-        batch.intents.extend(found.intents.into_iter().filter(|run| run.intent.status.is_final()));
-        batch.intents.sort_by(|a, b| a.intent.updated_at.cmp(&b.intent.updated_at));
-        batch.unreadable = [census.unreadable, found.unreadable].concat();
-        haul.is_partial = history.is_broken && !batch.unreadable.is_empty();
+        batch.more = missing;
+        batch.unreadable = census.unreadable;
         if batch.unreadable.is_empty() {
             haul.gone =
                 history.known.keys().filter(|key| !present.contains(*key)).cloned().collect();

@@ -2,20 +2,29 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
+use super::list::host_time;
 use super::{INSTALL, Queue};
 use crate::protocol::deferred::{Intent, file_name, instant, stamp, turn_target};
 use crate::protocol::{Code, Fault, Outcome, TurnOptions};
+use crate::session::Script;
 
 /// The member of an intent's `source` that marks it as ours.
 const MARK: &str = "codexFleet";
 
 /// The params of `deferred.create`, checked, with the id that every host gets.
 #[derive(Clone, Debug)]
-pub struct Draft(Map<String, Value>);
+pub struct Draft {
+    params: Map<String, Value>,
+    /// Whether `runAt` is meant by this machine's clock, and not by each host's.
+    is_by_our_clock: bool,
+}
+
+/// Clocks that differ by less than this are taken to agree.
+const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
 
 impl Draft {
     /// A `runAt` without an offset is in `zone`.
@@ -41,18 +50,26 @@ impl Draft {
             letters.map(|letter| char::from(*letter)).collect::<String>().into()
         };
         match params.entry("id").or_insert_with(fresh).as_str() {
-            Some(id) if !id.trim().is_empty() && !id.contains(char::is_control) => Ok(Self(params)),
+            Some(id) if !id.trim().is_empty() && !id.contains(char::is_control) => {
+                Ok(Self { params, is_by_our_clock: false })
+            }
             _ => Err(bad("an id is one line of text".to_owned())),
         }
     }
 
+    /// Makes it fall due when this machine's clock reaches `runAt`, whatever a host's clock says.
+    #[must_use]
+    pub fn by_our_clock(self) -> Self {
+        Self { is_by_our_clock: true, ..self }
+    }
+
     pub fn id(&self) -> &str {
-        self.0["id"].as_str().unwrap_or_default()
+        self.params["id"].as_str().unwrap_or_default()
     }
 
     /// `None` for at once.
     pub fn run_at(&self) -> Option<Timestamp> {
-        self.0.get("runAt")?.as_str()?.parse().ok()
+        self.params.get("runAt")?.as_str()?.parse().ok()
     }
 }
 
@@ -70,9 +87,19 @@ impl Queue {
         slots: usize,
         limit: Option<Duration>,
     ) -> Result<Outcome, Fault> {
-        let mut params = Value::Object(draft.0.clone());
+        let mut params = Value::Object(draft.params.clone());
         params["source"][MARK] = env!("CARGO_PKG_VERSION").into();
         let mut notes = Vec::new();
+        if let Some(due) = draft.run_at().filter(|_| draft.is_by_our_clock)
+            && let Some(lead) = self.clock_lead().await?
+        {
+            params["runAt"] = stamp(due.checked_add(lead).unwrap_or(due)).into();
+            let side = if lead.is_negative() { "behind" } else { "ahead of" };
+            let lead = crate::text::duration(lead.unsigned_abs());
+            notes.push(format!(
+                "the host's clock is {lead} {side} yours, so `runAt` was moved to match"
+            ));
+        }
         if let Some(turn) = turn_target(&params["target"])? {
             let Value::Object(options) = json!(turn.options.or(usual)) else { unreachable!() };
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
@@ -95,7 +122,7 @@ impl Queue {
         let mut reply: Value = match self.call("create", params).await {
             Err(fault) if fault.code == Code::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
-                let mut asked = draft.0["target"].as_object().into_iter().flatten();
+                let mut asked = draft.params["target"].as_object().into_iter().flatten();
                 if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
                     let message = format!("the queue has another intent in {}.json", file_name(id));
                     return Err(
@@ -116,6 +143,19 @@ impl Queue {
             reply.insert("notes".to_owned(), notes.into());
         }
         Ok(Outcome::ok(reply))
+    }
+
+    /// The most by which the host's clock can be ahead of ours, so that nothing runs early. `None`
+    /// if the two may agree.
+    async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
+        let before = Timestamp::now();
+        let output = self.site.run(Script::raw_shell("date +%s")).await?;
+        let after = Timestamp::now();
+        let host_time = host_time(output.text().lines().next())?;
+        let least = host_time.duration_since(after);
+        // The host rounds its time down to a second.
+        let most = host_time.duration_since(before) + SignedDuration::from_secs(1);
+        Ok((least > CLOCK_TOLERANCE || most < -CLOCK_TOLERANCE).then_some(most))
     }
 
     /// While codex-toys runs a turn it can be given no answer, so a request for approval hangs for

@@ -40,6 +40,21 @@ impl Queue {
         Ok(batch)
     }
 
+    /// As many of `ids` as the built-in toybox fits in one reply, and at least one.
+    pub(super) async fn read_page(
+        &self,
+        ids: &[String],
+        include_output: bool,
+        page_bytes: Option<usize>,
+    ) -> Result<Batch<Run>, Fault> {
+        let params = json!({"ids": ids, "includeOutput": include_output, "pageBytes": page_bytes});
+        let page: Batch<Run> = self.call("readMany", params).await?;
+        if page.more.len() >= ids.len() {
+            return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
+        }
+        Ok(page)
+    }
+
     /// Those that have been pruned meanwhile are left out.
     pub(super) async fn read_many(
         &self,
@@ -48,11 +63,7 @@ impl Queue {
     ) -> Result<Batch<Run>, Fault> {
         let mut all = Batch::default();
         while self.is_builtin() && !ids.is_empty() {
-            let params = json!({"ids": ids, "includeOutput": include_output});
-            let page: Batch<Run> = self.call("readMany", params).await?;
-            if page.more.len() >= ids.len() {
-                return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
-            }
+            let page = self.read_page(&ids, include_output, None).await?;
             ids = page.more;
             all.intents.extend(page.intents);
             all.unreadable.extend(page.unreadable);
@@ -79,10 +90,7 @@ impl Queue {
         let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
         let text = output.text();
         let mut lines = text.lines();
-        let seconds = lines.next().and_then(|line| line.parse::<u32>().ok());
-        let now = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());
-        let now =
-            now.ok_or_else(|| Fault::new(Code::BadReply, "the host did not give its time"))?;
+        let now = host_time(lines.next())?;
         let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();
 
         let listed: Batch<Intent> = self.call("list", json!({"limit": LIST_LIMIT})).await?;
@@ -105,4 +113,11 @@ impl Queue {
         intents.extend(rest);
         Ok(Census { intents, unreadable, now })
     }
+}
+
+/// The time in a line that `date +%s` has printed.
+pub(super) fn host_time(line: Option<&str>) -> Result<Timestamp, Fault> {
+    let seconds = line.and_then(|line| line.parse::<u32>().ok());
+    let time = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());
+    time.ok_or_else(|| Fault::new(Code::BadReply, "the host did not give its time"))
 }

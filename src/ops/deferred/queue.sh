@@ -6,6 +6,7 @@
 # host to have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
 op_visit() {
   enter "$1" "$queue" || exit 0
+  chmod go-rwx .
   case $queue in */local/*) hide_from_git ;; esac
   [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
   hide_from_git

@@ -35,7 +35,8 @@ struct Contents {
 
 impl Store {
     pub fn new(home: &Home, workspace: &str) -> Self {
-        Self { workspace: workspace.into(), runners: home.runners(), executor: executor(home) }
+        let executor = executor(crate::machine::hostname(), home);
+        Self { workspace: workspace.into(), runners: home.runners(), executor }
     }
 
     /// Works in a workspace that cannot be written to.

@@ -7,9 +7,9 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Queue;
 use super::files::Shelf;
 use super::orders::Order;
+use super::{Detail, Queue};
 use crate::protocol::deferred::{Intent, Lease, NEVER, State, file_name, stamp, turn_target};
 use crate::protocol::runner::Start;
 use crate::protocol::{
@@ -30,7 +30,7 @@ pub(super) enum Stage {
 
 impl Queue {
     pub(super) fn executor(&self) -> String {
-        executor(&self.config.home)
+        executor(&self.orders.first_hostname(), &self.config.home)
     }
 
     /// Records the result of a turn that has ended. It starts nothing.
@@ -136,7 +136,7 @@ impl Queue {
         let mut intent = order.intent.clone();
         let mut current = self.find(&intent.id).ok().flatten();
         if current.as_ref().is_some_and(|it| Order::name_for(it) != order.name()) {
-            intent.id = format!("{}-{}", order.name(), intent.id);
+            intent.id = Order::displaced_id(&intent);
             current = self.find(&intent.id).ok().flatten();
         }
         let is_recorded =
@@ -159,13 +159,20 @@ impl Queue {
         if let Some(error) = &intent.error {
             attempt["error"] = json!(error);
         }
-        self.files.replace(Shelf::Outputs, &attempt_id, &output(outcome))?;
-        self.files.replace(Shelf::Attempts, &attempt_id, &attempt)?;
-
         intent.rest.extend(ended_at.map(|key| (key.to_owned(), json!(now))));
-        intent.attempt_ids.push(attempt_id);
         (intent.status, intent.updated_at, intent.lease) = (status, now, None);
-        self.save(&intent)
+
+        let output = output(outcome);
+        let mut run = self.run(intent, Detail::Outputs);
+        run.intent.attempt_ids.push(attempt_id.clone());
+        run.attempts.push(attempt.clone());
+        run.outputs
+            .get_or_insert_default()
+            .push(json!({"attemptId": attempt_id, "output": output}));
+        self.back_up(&run)?;
+        self.files.replace(Shelf::Outputs, &attempt_id, &output)?;
+        self.files.replace(Shelf::Attempts, &attempt_id, &attempt)?;
+        self.save(&run.intent)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Collecting results, and pruning those that have been collected.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::num::NonZeroUsize;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -12,9 +13,10 @@ use crate::protocol::Fault;
 use crate::protocol::deferred::{
     Batch, Cursor, DEFAULT_CURSOR, Intent, Pruned, Run, check_cursor, file_name, stamp,
 };
-use crate::protocol::rpc::Raw;
+use crate::protocol::rpc::{Raw, raw};
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Collect {
     pub cursor: Option<String>,
     /// The cursor stays where it is until `deferred.acknowledge`.
@@ -23,6 +25,11 @@ pub(super) struct Collect {
     /// Gives those that the cursor has passed, too.
     #[serde(default)]
     all: bool,
+    /// The keys of results that the client has already. They come without prompt and output, and
+    /// take no room in the page.
+    #[serde(default)]
+    known: HashSet<String>,
+    page_bytes: Option<NonZeroUsize>,
 }
 
 #[derive(Default, Deserialize)]
@@ -74,16 +81,21 @@ impl Stored {
 impl Queue {
     pub(super) fn collect(&self, collect: &Collect) -> Result<Batch<Raw>, Fault> {
         let name = collect.cursor.as_deref().unwrap_or(DEFAULT_CURSOR);
-        let previous = self.cursor(name)?;
+        // The scan restores a cursor that was deleted along with the queue.
         let Batch { mut intents, unreadable, .. } = self.scan()?;
+        let previous = self.cursor(name)?;
         let has_passed =
             |intent: &Intent| previous.as_ref().is_some_and(|it| it.has_passed(intent));
         intents.retain(|intent| intent.status.is_final() && (collect.all || !has_passed(intent)));
         intents.sort_by_cached_key(|intent| (intent.updated_at.clone(), rank_of(intent).1));
-        let mut page = Page::default();
+        let mut page = Page::new(collect.page_bytes);
         let mut ack = Acknowledge { cursor: name.to_owned(), ..Acknowledge::default() };
-        for intent in intents {
-            if !page.has_room_for(&intent.id) {
+        for mut intent in intents {
+            if collect.acknowledge && collect.known.contains(&intent.key()) {
+                intent.target = serde_json::Value::Null;
+                page.batch.intents.push(raw(self.run(intent, Detail::Attempts)));
+                continue;
+            } else if !page.has_room_for(&intent.id) {
                 continue;
             } else if !collect.acknowledge {
                 ack.keys.push(intent.key());
@@ -114,6 +126,7 @@ impl Queue {
     }
 
     pub(super) fn acknowledge(&self, ack: Acknowledge) -> Result<Cursor, Fault> {
+        self.restore_backups()?;
         let _lock = self.orders.lock()?;
         let mut stored = self.cursor(&ack.cursor)?.unwrap_or_default();
         let has_no_list = stored.collected.is_none();
@@ -130,7 +143,7 @@ impl Queue {
         }
         (stored.place.cursor, stored.place.updated_at) = (ack.cursor, stamp(Timestamp::now()));
         stored.collected = Some(keys);
-        self.files.replace(Shelf::Cursors, &file_name(&stored.place.cursor), &stored)?;
+        self.save_cursor(&file_name(&stored.place.cursor), &stored)?;
         Ok(stored.place)
     }
 
@@ -167,6 +180,9 @@ impl Queue {
             }
         }
         reply.pruned = reply.intents.len();
+        if !prune.dry_run {
+            self.drop_stale_backups()?;
+        }
         if !prune.dry_run && !gone.is_empty() {
             self.forget(&gone)?;
         }
@@ -189,6 +205,7 @@ impl Queue {
                     .filter(|it| id.starts_with("deferred-") && is_ours(it))
                     .map(|it| it.prune());
             }
+            self.drop_backup(&intent.id)?;
             self.files.remove(Shelf::Claims, &file_name(&intent.id))?;
             self.files.remove(Shelf::Intents, &file_name(&intent.id))?;
         }
@@ -207,8 +224,17 @@ impl Queue {
         for name in self.files.names(Shelf::Cursors)? {
             if let Ok(Some(Stored { place, collected: Some(keys) })) = self.cursor(&name) {
                 let stored = Stored { place, collected: Some(&keys - gone) };
-                self.files.replace(Shelf::Cursors, &name, &stored)?;
+                self.save_cursor(&name, &stored)?;
             }
+        }
+        Ok(())
+    }
+
+    /// A backup that is behind only makes results come twice, so its failure is not one of ours.
+    fn save_cursor(&self, name: &str, stored: &Stored) -> Result<(), Fault> {
+        self.files.replace(Shelf::Cursors, name, stored)?;
+        if let Err(fault) = self.back_up_cursor(name, &json!(stored)) {
+            tracing::warn!(%fault, "cannot back up the cursor");
         }
         Ok(())
     }

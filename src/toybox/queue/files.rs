@@ -18,13 +18,15 @@ pub(super) enum Shelf {
     Outputs,
     Claims,
     Cursors,
+    /// Our own, which codex-toys does not know.
+    Markers,
 }
 
 /// Keeps the folders that it has opened, so make a new one for each piece of work.
 pub(super) struct Files {
     workspace: PathBuf,
     mode: Mode,
-    shelves: [OnceCell<Folder>; 5],
+    shelves: [OnceCell<Folder>; 6],
 }
 
 impl Files {
@@ -92,7 +94,7 @@ impl Files {
 
 impl Shelf {
     fn name(self) -> &'static str {
-        ["intents", "attempts", "outputs", "claims", "collect-cursors"][self as usize]
+        ["intents", "attempts", "outputs", "claims", "collect-cursors", ".fleet"][self as usize]
     }
 }
 

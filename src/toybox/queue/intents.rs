@@ -8,9 +8,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Queue;
 use super::files::Shelf;
 use super::orders::{Order, Terms};
+use super::{Detail, Queue};
 use crate::protocol::deferred::{
     Batch, Executions, Held, Intent, State, TurnTarget, file_name, instant, stamp, turn_target,
 };
@@ -93,7 +93,12 @@ impl Queue {
             let path = self.files.path(Shelf::Intents, &name);
             Fault::new(Code::RequestConflict, format!("EEXIST: {} exists", path.display()))
         };
+        // An id stays taken when its file has been deleted along with the queue.
+        if self.find(&intent.id)?.is_none() {
+            self.restore_if_deleted()?;
+        }
         let _lock = self.orders.lock()?;
+        self.orders.record_owner(self.config.workspace());
         if self.find(&intent.id)?.is_some() {
             return Err(taken());
         }
@@ -145,6 +150,7 @@ impl Queue {
         let canceled = find().and_then(check).and_then(|mut intent| {
             (intent.status, intent.updated_at, intent.lease) = (State::Canceled, stamp(now), None);
             intent.rest.insert("canceledAt".to_owned(), stamp(now).into());
+            self.back_up(&self.run(intent.clone(), Detail::Outputs))?;
             self.save(&intent)?;
             self.orders.remove(&name).map(|()| intent)
         });

@@ -76,6 +76,7 @@ struct Read {
 #[serde(rename_all = "camelCase")]
 struct ReadMany {
     ids: Vec<String>,
+    page_bytes: Option<NonZeroUsize>,
     #[serde(default)]
     include_output: bool,
 }
@@ -272,7 +273,7 @@ impl Queue {
         let Batch { mut intents, unreadable, .. } = self.scan()?;
         intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
         intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
-        let mut page = Page::default();
+        let mut page = Page::new(None);
         for intent in intents {
             if page.has_room_for(&intent.id) {
                 page.push(intent);
@@ -283,7 +284,7 @@ impl Queue {
 
     /// Those that have been pruned meanwhile are left out.
     fn read_many(&self, many: ReadMany) -> Batch<Raw> {
-        let mut page = Page::default();
+        let mut page = Page::new(many.page_bytes);
         for id in many.ids {
             if page.has_room_for(&id) {
                 match self.find(&id) {

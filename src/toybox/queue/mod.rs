@@ -2,14 +2,18 @@
 //! waiter's loop waits for the disk.
 
 mod attempt;
+mod backup;
 mod cursors;
 mod files;
 mod intents;
 mod methods;
 mod orders;
+mod owner;
+mod state;
 mod waiter;
 
 use std::cell::RefCell;
+use std::num::NonZeroUsize;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -25,7 +29,7 @@ use crate::protocol::deferred::{Batch, Intent, Mode, Run, State, file_name};
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
-/// A reply ends with the record that takes it past this many bytes.
+/// A reply ends with the record that takes it past this many bytes, or fewer if the client asks.
 const PAGE_BYTES: usize = 16 << 20;
 
 /// One queue, for one piece of work.
@@ -39,10 +43,10 @@ struct Queue {
 }
 
 /// A reply that is being filled. Its records are kept as text, so each is serialized once.
-#[derive(Default)]
 struct Page {
     batch: Batch<Raw>,
     bytes: usize,
+    limit: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +102,10 @@ impl Queue {
         batch.unreadable.extend(restored.err());
         let faults = batch.intents.iter_mut().filter_map(|intent| self.refresh(intent).err());
         batch.unreadable.extend(faults);
+        if let Err(fault) = self.back_up_earlier_results(&batch.intents) {
+            tracing::warn!(%fault, "cannot back up earlier results");
+        }
+        self.orders.record_owner(self.config.workspace());
         batch.intents.sort_by(|a, b| {
             (&a.run_at, &a.created_at, &a.id).cmp(&(&b.run_at, &b.created_at, &b.id))
         });
@@ -115,8 +123,18 @@ impl Queue {
         Ok(batch)
     }
 
+    /// As [`Self::restore`], but without a look at every order while the queue is plainly there.
+    fn restore_if_deleted(&self) -> Result<(), Fault> {
+        if self.files.names(Shelf::Intents)?.is_empty() {
+            self.restore()
+        } else {
+            self.restore_backups()
+        }
+    }
+
     /// Puts the intents whose files have been deleted back in the queue, as running or ended.
     fn restore(&self) -> Result<(), Fault> {
+        let backups = self.restore_backups();
         for name in self.orders.names()? {
             let _lock = self.orders.lock()?;
             let Ok(Some(order)) = self.orders.get(&name) else { continue };
@@ -128,7 +146,7 @@ impl Queue {
                 }
             }
         }
-        Ok(())
+        backups
     }
 
     /// Records the result of a turn that has ended, in case the waiter has not, or says why the
@@ -173,9 +191,14 @@ impl Queue {
 }
 
 impl Page {
+    fn new(asked_bytes: Option<NonZeroUsize>) -> Self {
+        let limit = asked_bytes.map_or(PAGE_BYTES, |asked| asked.get().min(PAGE_BYTES));
+        Self { batch: Batch::default(), bytes: 0, limit }
+    }
+
     /// If it has none, the id goes among those that are left for `deferred.readMany`.
     fn has_room_for(&mut self, id: &str) -> bool {
-        let is_full = self.bytes >= PAGE_BYTES;
+        let is_full = self.bytes >= self.limit;
         self.batch.more.extend(is_full.then(|| id.to_owned()));
         !is_full
     }

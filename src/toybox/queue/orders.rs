@@ -2,18 +2,19 @@
 //! state, where no sandboxed turn can write one or change it. Nothing runs without an order, and
 //! what runs is the copy.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::owner::{self, QueueOwner};
+use super::state::StateFolder;
+use crate::machine::hostname;
 use crate::protocol::deferred::Intent;
-use crate::protocol::{Fault, Launch, digest, rpc};
+use crate::protocol::{Fault, Launch, digest};
 use crate::toybox::Home;
-use crate::turn::this_machine;
 
 /// It lasts until the intent's result is in the queue.
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,6 +57,11 @@ impl Order {
         digest(&[&intent.mode.to_string(), &intent.id, &intent.created_at])
     }
 
+    /// The id under which an intent's result is kept when another intent has taken its own.
+    pub fn displaced_id(intent: &Intent) -> String {
+        format!("{}-{}", Self::name_for(intent), intent.id)
+    }
+
     pub fn name(&self) -> String {
         Self::name_for(&self.intent)
     }
@@ -79,46 +85,48 @@ impl Order {
 
 impl Orders {
     pub fn new(home: &Home, workspace: &str) -> Self {
-        Self(Self::of_machine(home).join(digest(&[workspace])))
+        Self(owner::folder_for(home, workspace))
     }
 
     /// Those of every workspace.
     pub fn all(home: &Home) -> Result<Vec<Self>, Fault> {
-        let folder = Self::of_machine(home);
-        Ok(entries(&folder)?.iter().map(|name| Self(folder.join(name))).collect())
+        Ok(owner::all_folders(home)?.into_iter().map(Self).collect())
     }
 
     pub fn folder(&self) -> PathBuf {
-        self.0.join("orders")
+        self.stored().0
     }
 
     pub fn names(&self) -> Result<Vec<String>, Fault> {
-        let names = entries(&self.folder())?;
-        Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(str::to_owned).collect())
+        self.stored().names()
     }
 
     pub fn get(&self, name: &str) -> Result<Option<Order>, Fault> {
-        let path = self.path(name);
-        match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Fault::storage(&path, error)),
-            Ok(bytes) => serde_json::from_slice(&bytes)
-                .map_err(|error| Fault::storage(&path, format!("the file is damaged: {error}"))),
-        }
+        self.stored().get(name)
     }
 
     pub fn put(&self, order: &Order) -> Result<(), Fault> {
-        let path = self.path(&order.name());
-        crate::atomic::replace(&path, &rpc::line(order))
-            .map_err(|error| Fault::storage(&path, error))
+        self.stored().put(&order.name(), order)
     }
 
     pub fn remove(&self, name: &str) -> Result<(), Fault> {
-        let path = self.path(name);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(Fault::storage(&path, error)),
-            _ => Ok(()),
+        self.stored().remove(name)
+    }
+
+    /// Stores whose these are, so that they are found after a change of hostname. If that fails,
+    /// they are found as those of release 0.1.0 are.
+    pub fn record_owner(&self, workspace: &str) {
+        if self.0.exists()
+            && let Err(error) = QueueOwner::record(&self.0, workspace.as_ref())
+        {
+            tracing::warn!(%error, "cannot store whose the queue's state is");
         }
+    }
+
+    /// The hostname under which this machine first used the queue.
+    pub fn first_hostname(&self) -> String {
+        QueueOwner::read(&self.0)
+            .map_or_else(|| hostname().to_owned(), |owner| owner.first_hostname)
     }
 
     /// Keeps this machine's other writers of the queue waiting until the result is dropped. Other
@@ -138,19 +146,12 @@ impl Orders {
         open().map_err(|error| Fault::storage(&path, error))
     }
 
-    fn path(&self, name: &str) -> PathBuf {
-        self.folder().join(format!("{name}.json"))
+    /// A folder beside the orders.
+    pub fn sibling(&self, name: &str) -> StateFolder {
+        StateFolder(self.0.join(name))
     }
 
-    fn of_machine(home: &Home) -> PathBuf {
-        home.state("queues").join(digest(&[&this_machine()]))
-    }
-}
-
-fn entries(folder: &Path) -> Result<Vec<String>, Fault> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(Fault::storage(folder, error)),
-        Ok(all) => Ok(all.flatten().filter_map(|it| it.file_name().into_string().ok()).collect()),
+    fn stored(&self) -> StateFolder {
+        self.sibling("orders")
     }
 }

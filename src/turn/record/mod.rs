@@ -31,6 +31,8 @@ use tokio::time::Instant;
 
 pub use self::inbox::Control;
 pub use self::writer::RecordWriter;
+use crate::machine::MachineIdentity;
+pub use crate::machine::hostname as this_machine;
 use crate::protocol::runner::{Events, Start};
 use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
 
@@ -69,8 +71,11 @@ pub enum Durability {
 pub struct Marker {
     format: u64,
     pub created_at: Timestamp,
-    /// Homes can be shared, and a lock says nothing of a process on another machine.
+    /// The hostname of the machine that made the record.
     pub machine: String,
+    /// Set when the record is stored, except by release 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    identity: Option<MachineIdentity>,
     /// `None` in a tombstone, which stands for any request.
     pub fingerprint: Option<String>,
     /// What a runner is to do, less the prompt.
@@ -96,12 +101,15 @@ pub struct Record {
 impl Marker {
     pub fn new(start: Option<Start>, launch: Launch) -> Self {
         let fingerprint = start.as_ref().map(|start| start.spec.fingerprint());
-        let (created_at, machine) = (Timestamp::now(), this_machine());
-        Self { format: FORMAT, created_at, machine, fingerprint, start, launch }
-    }
-
-    pub fn is_of_this_machine(&self) -> bool {
-        self.machine == this_machine()
+        Self {
+            format: FORMAT,
+            created_at: Timestamp::now(),
+            machine: this_machine().to_owned(),
+            identity: None,
+            fingerprint,
+            start,
+            launch,
+        }
     }
 }
 
@@ -133,14 +141,11 @@ impl Record {
 
     /// Makes the record and gives its lock, held; or `None` if the record exists.
     pub fn create(&self, mut marker: Marker) -> Result<Option<File>, Fault> {
+        marker.identity = Some(MachineIdentity::here(&self.folder));
         let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
-        let mut files = vec![(MARKER, rpc::line(&marker))];
+        let mut files = vec![(MARKER, rpc::line(&marker)), (RESERVE, vec![b' '; 16 << 10])];
         if let Some(prompt) = prompt {
-            files.extend([
-                (PROMPT, rpc::line(&prompt)),
-                (RESERVE, vec![b' '; 16 << 10]),
-                (UNSENT, Vec::new()),
-            ]);
+            files.extend([(PROMPT, rpc::line(&prompt)), (UNSENT, Vec::new())]);
         }
         self.appear(&files)
     }
@@ -167,6 +172,13 @@ impl Record {
                 .hint("run `codex-fleet install` from the later release"));
         }
         serde_json::from_value(marker).map_err(|error| damaged(&path, &error))
+    }
+
+    /// Machines that share a home may not see each other's locks, so a free lock means a dead
+    /// runner only on the machine that made the record.
+    pub fn is_of_this_machine(&self, marker: &Marker) -> bool {
+        marker.machine == this_machine()
+            || MachineIdentity::here(&self.folder).is_renamed_from(marker.identity.as_ref())
     }
 
     /// The marker's request, with its prompt.
@@ -260,7 +272,7 @@ impl Record {
         let has_answered = answered.is_some();
         let known = answered.or_else(|| self.standing().result_as()).unwrap_or_default();
         let mut result = TurnResult { request: None, ..known };
-        if !marker.is_of_this_machine() {
+        if !self.is_of_this_machine(marker) {
             let message =
                 format!("the turn was started on {}, which shares this home", marker.machine);
             let fault = Fault::new(Code::LinkLost, message).hint("ask that machine how it stands");
@@ -364,10 +376,6 @@ impl Durability {
     fn sync(self, file: &File) -> std::io::Result<()> {
         if self == Self::Synced { file.sync_all() } else { Ok(()) }
     }
-}
-
-pub fn this_machine() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 fn damaged(path: &Path, error: &serde_json::Error) -> Fault {

@@ -1,9 +1,9 @@
 //! The built-in toybox's waiter, and its distrust of the workspace.
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::json;
-use testbed::{Fleet, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{Fleet, Machine, Setup, Signal, Toybox, Transport, eventually};
 
 use super::{Shelves, collect, day, deferred, ids};
 use crate::common::{codes, processes, result};
@@ -234,4 +234,99 @@ fn a_found_intent_stays_in_the_workspace_though_its_folder_becomes_a_link() {
     fleet.model.release("g");
     running.finish().exits(1).prints("b failed").warns("c was not run");
     assert_eq!(fleet.model.prompts("host1"), ["gate: g"]);
+}
+
+#[test]
+fn finished_intents_and_cursors_outlive_git_clean_but_not_a_prune() {
+    let (fleet, queue) = start();
+    let run = |id: &str| {
+        deferred(&fleet, &["create", &format!("say: {id}"), "--id", id]).ok();
+        queue.wait_for(id, "completed");
+    };
+    let clean = || {
+        fleet.wait_until_idle();
+        queue.host.sh("git -C repo clean -qxdf");
+    };
+    run("seen");
+    run("pruned");
+    assert_eq!(collect(&fleet, &[]), ["seen", "pruned"]);
+    run("unseen");
+    deferred(&fleet, &["create", "never", "--id", "canceled", "--at", "1d"]).ok();
+    deferred(&fleet, &["cancel", "canceled"]).ok();
+    queue.edit("intents/pruned", "/updatedAt", day(1));
+    deferred(&fleet, &["prune", "--older-than-days", "1", "--force"]).ok();
+
+    clean();
+    let again = deferred(&fleet, &["create", "say: unseen", "--id", "unseen"]).ok();
+    assert_eq!(result(&again)["existed"], true);
+    clean();
+    let collected = deferred(&fleet, &["collect"]).ok();
+    assert_eq!(ids(&collected, "host1"), ["unseen", "canceled"]);
+    assert_eq!(
+        result(&collected)["intents"][0]["outputs"][0]["output"]["turn"]["outputText"],
+        "unseen"
+    );
+    assert_eq!(fleet.model.turns().len(), 3);
+
+    // As when codex-toys prunes it.
+    std::fs::remove_file(queue.path("intents/seen")).unwrap();
+    assert_eq!(ids(&deferred(&fleet, &["list"]).ok(), "host1"), ["unseen", "canceled"]);
+}
+
+#[test]
+fn a_queue_that_release_0_1_0_left_becomes_private_and_is_backed_up() {
+    let (fleet, queue) = start();
+    let mode = || queue.folder.metadata().unwrap().permissions().mode() & 0o777;
+    deferred(&fleet, &["create", "hi", "--id", "x"]).ok();
+    assert_eq!(mode(), 0o700);
+    fleet.wait_until_idle();
+    queue.host.sh("chmod -R a+rX repo/.codex; rm -r .local/state/codex-fleet/queues/*/*/results-*");
+    deferred(&fleet, &["list"]).ok();
+    assert_eq!(mode(), 0o700);
+    queue.host.sh("git -C repo clean -qxdf");
+    assert_eq!(collect(&fleet, &[]), ["x"]);
+}
+
+#[test]
+fn a_renamed_host_goes_on_with_its_queue() {
+    for was_made_by_0_1_0 in [false, true] {
+        let (fleet, queue) = start();
+        let mut machine = Machine::of(&queue.host);
+        fleet.configure("[defaults]\nslots = 1");
+        deferred(&fleet, &["create", "gate: g", "--id", "cut"]).ok();
+        deferred(&fleet, &["create", "behind", "--id", "behind"]).ok();
+        deferred(&fleet, &["create", "far", "--id", "far", "--at", "2h"]).ok();
+        fleet.model.wait_at("g", 1);
+        machine.reboot();
+        if was_made_by_0_1_0 {
+            queue.host.sh(r#"cd .local/state/codex-fleet; rm queues/*/*/owner.json
+                sed -i 's/"identity":{[^}]*},//' runners/*/marker.json"#);
+        }
+        machine.rename("second");
+
+        deferred(&fleet, &["list"]).ok();
+        queue.wait_for("behind", "completed");
+        assert_eq!(queue.read("intents/cut")["status"], "failed");
+        // This time its waiter lives on.
+        machine.rename("third");
+        fleet.run(["uninstall"]).exits(1).warns("1 pending intent");
+        deferred(&fleet, &["cancel", "far"]).ok();
+        fleet.wait_until_idle();
+        assert_eq!(fleet.model.prompts("host1"), ["gate: g", "behind"]);
+    }
+}
+
+#[test]
+fn at_goes_by_the_users_clock() {
+    let (fleet, queue) = start();
+    for (id, lead_minutes) in [("ahead", 180), ("behind", -180), ("right", 0)] {
+        queue
+            .host
+            .script("bin/date", &format!("exec /bin/date -d '{lead_minutes} minutes' \"$@\""));
+        let created = deferred(&fleet, &["create", "hi", "--id", id, "--at", "2100-01-01T12:00Z"]);
+        let due: jiff::Timestamp =
+            serde_json::from_value(result(&created.ok())["intent"]["runAt"].take()).unwrap();
+        let moved = due.duration_since("2100-01-01T12:00Z".parse().unwrap());
+        assert_eq!(moved.as_secs().div_euclid(60), lead_minutes, "{id}");
+    }
 }

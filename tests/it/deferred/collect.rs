@@ -12,6 +12,7 @@ with_every_queue!(
     a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over,
     a_damaged_file_is_named_and_harms_no_other,
     a_long_queue_is_listed_and_collected_whole,
+    each_collect_over_a_link_that_gives_out_makes_progress,
 );
 
 fn each_host_and_cursor_keeps_its_own_place(setup: Setup) {
@@ -101,6 +102,41 @@ fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
         assert_eq!(result(&pruned)["pruned"], 1010);
     }
     assert_eq!(ids(&deferred(&fleet, &["run-due"]).ok(), "host1"), ["new"]);
+}
+
+fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
+    let fleet = setup.start();
+    let queue = Shelves::of(&fleet, "host1");
+    let all = ["a", "b", "c", "d", "e", "f"];
+    for (number, id) in (1..).zip(all) {
+        queue.finished(id, &day(number), &"x".repeat(100_000));
+    }
+    // Each connection carries three of the answers, and then does `afterwards`.
+    let limit_link = |afterwards: &str| {
+        let link = format!(
+            r#""$@" | {{ [ "$(stdbuf -o0 head -c 350000 | tee /dev/fd/3 | wc -c)" -lt 350000 ] || {afterwards}; }} 3>&1"#
+        );
+        let words =
+            ["sh", "-c", &link, "sh"].map(String::from).into_iter().chain(queue.host.connect());
+        let connect = serde_json::json!(words.collect::<Vec<_>>());
+        let inventory = format!("[hosts.host1]\ncwd = '~/repo'\nconnect = {connect}");
+        std::fs::write(&fleet.inventory, inventory).unwrap();
+    };
+    let mut collected = Vec::new();
+    if fleet.toybox == Toybox::Builtin {
+        limit_link("cat >/dev/null");
+        let run = deferred(&fleet, &["collect", "--timeout", "4s"]).exits(1);
+        assert_eq!(codes(&run), ["timed_out"]);
+        collected = ids(&run, "host1");
+        assert!(!collected.is_empty(), "{run:?}");
+        fleet.wait_until_idle();
+    }
+    limit_link("kill 0");
+    for _ in 0..4 {
+        collected.extend(ids(&deferred(&fleet, &["collect"]), "host1"));
+    }
+    assert_eq!(collected, all);
+    assert!(collect(&fleet, &[]).is_empty());
 }
 
 #[test]

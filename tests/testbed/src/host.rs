@@ -77,8 +77,13 @@ impl Host {
 
     /// Sets a variable for all that runs here.
     pub fn set_env(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) {
+        self.add_to_entry(&format!("export {name}={}", quote(value)));
+    }
+
+    /// Adds a line to the script that every command and login here starts with.
+    pub(crate) fn add_to_entry(&self, line: &str) {
         let mut file = std::fs::File::options().append(true).open(self.env_file()).unwrap();
-        file.write_all(format!("export {name}={}\n", quote(value)).as_bytes()).unwrap();
+        file.write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     /// Makes `fish`, `tcsh` or `dash` the login shell in place of `bash`. For a banner or nvm's

@@ -21,6 +21,7 @@
 //! | a host's files, shell, variables and processes | [`Host`] |
 //! | what reached the model; holding a turn | [`Model`] |
 //! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
+//! | a reboot, a new hostname, a full disk | [`Machine`] |
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex; OpenSSH 10 and its penalties | [`Sshd`]; [`OpenSsh`] |
 //! | a web page; an HTTP server | [`Browser`]; [`http()`] |
@@ -56,6 +57,7 @@ mod browser;
 mod fleet;
 mod host;
 mod http;
+mod machine;
 mod model;
 mod paths;
 mod process;
@@ -71,6 +73,7 @@ pub use browser::Browser;
 pub use fleet::Fleet;
 pub use host::{Host, Hosts};
 pub use http::{Response, http};
+pub use machine::Machine;
 pub use model::{Model, Tokens, Turn};
 pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed, tool};
 pub use process::{Process, Signal};

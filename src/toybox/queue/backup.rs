@@ -1,0 +1,127 @@
+//! Copies of finished intents and of cursors, in the account's state. The queue lies in the
+//! workspace, where `git clean -x` deletes it, and is then restored from these.
+//!
+//! A marker in the queue's folder tells that from a prune by codex-toys or by another machine,
+//! which deletes single files and must not be undone.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use super::files::Shelf;
+use super::orders::Order;
+use super::state::StateFolder;
+use super::{Detail, Queue, output_name};
+use crate::protocol::deferred::{Intent, Run, file_name};
+use crate::protocol::{Fault, digest};
+
+impl Queue {
+    /// `run` has ended, and has its outputs.
+    pub(super) fn back_up(&self, run: &Run) -> Result<(), Fault> {
+        self.run_backups().put(&file_name(&run.intent.id), run)
+    }
+
+    pub(super) fn back_up_cursor(&self, name: &str, cursor: &Value) -> Result<(), Fault> {
+        self.cursor_backups().put(name, cursor)
+    }
+
+    /// Copies the results of our own runners that have no backup, as release 0.1.0 left them.
+    pub(super) fn back_up_earlier_results(&self, intents: &[Intent]) -> Result<(), Fault> {
+        let saved: HashSet<_> = self.run_backups().names()?.into_iter().collect();
+        let has_runner = |attempt: &String| {
+            self.config.home.runners().get(attempt).is_ok_and(|record| record.marker().is_ok())
+        };
+        let lacks_backup = |intent: &&Intent| {
+            intent.status.is_final()
+                && !saved.contains(&file_name(&intent.id))
+                && intent.attempt_ids.last().is_some_and(has_runner)
+        };
+        let mut missing = intents.iter().filter(lacks_backup);
+        missing.try_for_each(|intent| self.back_up(&self.run(intent.clone(), Detail::Outputs)))
+    }
+
+    pub(super) fn drop_backup(&self, id: &str) -> Result<(), Fault> {
+        self.run_backups().remove(&file_name(id))
+    }
+
+    /// Drops the backups of intents that others have pruned.
+    pub(super) fn drop_stale_backups(&self) -> Result<(), Fault> {
+        let present: HashSet<_> = self.files.names(Shelf::Intents)?.into_iter().collect();
+        let mut stale = self.run_backups().names()?;
+        stale.retain(|name| !present.contains(name));
+        if stale.is_empty() || !self.has_marker()? {
+            return Ok(());
+        }
+        stale.iter().try_for_each(|name| self.run_backups().remove(name))
+    }
+
+    /// Writes the backups into a queue that has been deleted. The marker goes last, so a restore
+    /// that is cut short is repeated. A damaged backup is an error once the others are restored.
+    pub(super) fn restore_backups(&self) -> Result<(), Fault> {
+        if self.has_marker()? || self.run_backups().names()?.is_empty() {
+            return Ok(());
+        }
+        let _lock = self.orders.lock()?;
+        let mut damage = None;
+        // The cursors go first, or a collect could give the restored results a second time.
+        for name in self.cursor_backups().names()? {
+            match self.cursor_backups().get::<Value>(&name) {
+                Ok(Some(cursor)) => drop(self.files.create(Shelf::Cursors, &name, &cursor)?),
+                unreadable => damage = damage.or(unreadable.err()),
+            }
+        }
+        for name in self.run_backups().names()? {
+            match self.run_backups().get(&name) {
+                Ok(Some(run)) => self.restore_run(run)?,
+                unreadable => damage = damage.or(unreadable.err()),
+            }
+        }
+        self.files.replace(Shelf::Markers, &self.marker_name(), &json!({}))?;
+        damage.map_or(Ok(()), Err)
+    }
+
+    fn restore_run(&self, mut run: Run) -> Result<(), Fault> {
+        match self.find(&run.intent.id) {
+            Ok(None) => {}
+            // codex-toys has given the id to another intent since.
+            Ok(Some(other)) if other.created_at != run.intent.created_at => {
+                let id = run.intent.id.clone();
+                run.intent.id = Order::displaced_id(&run.intent);
+                self.back_up(&run)?;
+                self.drop_backup(&id)?;
+            }
+            // A damaged file is left for the user, and reported by whoever reads it.
+            Ok(Some(_)) | Err(_) => return Ok(()),
+        }
+        tracing::info!(id = run.intent.id, "restoring a deleted result");
+        for attempt in &run.attempts {
+            let mut outputs = run.outputs.iter().flatten();
+            let entry = outputs.find(|entry| entry["attemptId"] == attempt["id"]);
+            if let Some((name, output)) =
+                output_name(attempt).zip(entry.and_then(|it| it.get("output")))
+            {
+                self.files.replace(Shelf::Outputs, name, output)?;
+            }
+            let name = file_name(attempt["id"].as_str().unwrap_or_default());
+            self.files.replace(Shelf::Attempts, &name, attempt)?;
+        }
+        self.save(&run.intent)
+    }
+
+    fn has_marker(&self) -> Result<bool, Fault> {
+        Ok(self.files.names(Shelf::Markers)?.contains(&self.marker_name()))
+    }
+
+    /// Each machine that shares the workspace has its own backups, and so its own marker.
+    fn marker_name(&self) -> String {
+        format!("backed-up-{}", digest(&[&self.executor()]))
+    }
+
+    fn run_backups(&self) -> StateFolder {
+        self.orders.sibling(&format!("results-{}", self.mode))
+    }
+
+    fn cursor_backups(&self) -> StateFolder {
+        self.orders.sibling(&format!("cursors-{}", self.mode))
+    }
+}

@@ -1,0 +1,108 @@
+//! Finds the folder in which this machine keeps its own state for a workspace's queue.
+//!
+//! The folder is `queues/HOSTNAME/WORKSPACE`, both as digests, since machines can share a home. After
+//! a change of hostname the new path becomes a link to the old folder, which a waiter may be using.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::machine::{MachineIdentity, hostname};
+use crate::protocol::{Fault, digest, rpc};
+use crate::toybox::Home;
+
+const FILE: &str = "owner.json";
+
+/// Whose a folder is. Release 0.1.0 did not write this.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct QueueOwner {
+    /// The machine's hostname when it first used the queue. The ids of attempts derive from it.
+    pub first_hostname: String,
+    machine: MachineIdentity,
+    workspace: PathBuf,
+    /// Containers can share a home, and each have another folder at the workspace's path.
+    workspace_inode: Option<(u64, Option<SystemTime>)>,
+}
+
+impl QueueOwner {
+    pub fn read(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join(FILE)).ok()?).ok()
+    }
+
+    /// Stores that `folder` is this machine's for `workspace`, unless it says so already.
+    pub fn record(folder: &Path, workspace: &Path) -> io::Result<()> {
+        let stored = Self::read(folder);
+        let first_hostname = stored.as_ref().map_or(hostname(), |owner| &owner.first_hostname);
+        let current = Self {
+            first_hostname: first_hostname.to_owned(),
+            machine: MachineIdentity::here(folder),
+            workspace: workspace.to_owned(),
+            workspace_inode: inode(workspace),
+        };
+        match stored.as_ref() == Some(&current) {
+            true => Ok(()),
+            false => crate::atomic::replace(&folder.join(FILE), &rpc::line(&current)),
+        }
+    }
+}
+
+/// This machine's folder for `workspace`. It may not exist yet.
+pub(super) fn folder_for(home: &Home, workspace: &str) -> PathBuf {
+    let name = digest(&[workspace]);
+    let own = under_current_hostname(home).join(&name);
+    if let Ok(resolved) = own.canonicalize() {
+        return resolved;
+    }
+    let machines = entries(&home.state("queues")).unwrap_or_default();
+    let mut folders = machines.iter().filter_map(|machine| machine.join(&name).canonicalize().ok());
+    let Some(earlier) = folders.find(|folder| is_from_earlier_hostname(folder)) else { return own };
+    tracing::info!(folder = %earlier.display(), "using the queue state of an earlier hostname");
+    // Without the link, the next process searches again.
+    let parent = DirBuilder::new().recursive(true).mode(0o700).create(under_current_hostname(home));
+    let _ = parent.and_then(|()| symlink(&earlier, &own));
+    earlier
+}
+
+/// This machine's folders for all workspaces.
+pub(super) fn all_folders(home: &Home) -> Result<Vec<PathBuf>, Fault> {
+    let mut folders = Vec::new();
+    for machine in entries(&home.state("queues"))? {
+        let is_current = machine == under_current_hostname(home);
+        let own =
+            entries(&machine)?.into_iter().filter(|it| is_current || is_from_earlier_hostname(it));
+        folders.extend(own.filter_map(|folder| folder.canonicalize().ok()));
+    }
+    folders.sort();
+    folders.dedup();
+    Ok(folders)
+}
+
+/// The paths in a folder, which need not exist.
+pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>, Fault> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(Fault::storage(folder, error)),
+        Ok(entries) => Ok(entries.flatten().map(|entry| entry.path()).collect()),
+    }
+}
+
+fn under_current_hostname(home: &Home) -> PathBuf {
+    home.state("queues").join(digest(&[hostname()]))
+}
+
+fn is_from_earlier_hostname(folder: &Path) -> bool {
+    let owner = QueueOwner::read(folder);
+    let has_same_workspace = |owner: &QueueOwner| owner.workspace_inode == inode(&owner.workspace);
+    MachineIdentity::here(folder).is_renamed_from(owner.as_ref().map(|owner| &owner.machine))
+        && owner.as_ref().is_none_or(has_same_workspace)
+}
+
+/// A number alone is used again, so the time of creation goes with it where there is one.
+fn inode(path: &Path) -> Option<(u64, Option<SystemTime>)> {
+    path.metadata().ok().map(|about| (about.ino(), about.created().ok()))
+}
