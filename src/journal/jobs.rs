@@ -76,6 +76,8 @@ impl Journal {
                 "INSERT INTO jobs VALUES (?, ?, ?, ?)",
                 params![job.id, job.request_id, job.created_at.as_millisecond(), to_json(&job)],
             )?;
+            let rank = if job.was_found() { BELOW_ALL } else { ABOVE_ALL };
+            set_rank(db, &job.id, rank)?;
             hosts.iter().try_for_each(|host| insert_host(db, &job.id, host))?;
             insert_turns(db, &job.id, turns)?;
             Ok(job)
@@ -83,12 +85,27 @@ impl Journal {
         .await
     }
 
-    /// The job with this id, this request id, or an id that starts so; `last` is the newest.
+    /// Makes `last` mean this job.
+    pub async fn make_last(&self, id: &str) -> Result<(), Fault> {
+        self.write(|db| set_rank(db, id, ABOVE_ALL)).await
+    }
+
+    /// Whether a job with this request id has been started from this journal.
+    pub async fn has_submitted(&self, request_id: &str) -> Result<bool, Fault> {
+        let job = self.read(|db| job_where(db, "request_id", request_id)).await?;
+        Ok(job.is_some_and(|job| !job.was_found()))
+    }
+
+    /// The job with this id, this request id, or an id that starts so. `last` is the job that was
+    /// last started or attached to from this journal, or else the newest that was found on a host.
     pub async fn find_job(&self, name: &str) -> Result<Job, Fault> {
         let mut found: Vec<Job> = self
             .read(|db| {
                 let query = match name {
-                    "last" => "SELECT job FROM jobs WHERE ?1 = ?1 ORDER BY created_ms DESC LIMIT 1",
+                    "last" => {
+                        "SELECT job FROM jobs WHERE ?1 = ?1
+                         ORDER BY max(rowid, 0) DESC, created_ms DESC LIMIT 1"
+                    }
                     _ if job_where(db, "id", name)?.is_some() => {
                         "SELECT job FROM jobs WHERE id = ?1"
                     }
@@ -156,6 +173,16 @@ impl Journal {
         })
         .await
     }
+}
+
+// Clocks can be wrong, so `last` goes by a job's rowid. That of a job which was only found on its
+// hosts is negative.
+const ABOVE_ALL: &str = "max(max(rowid), 0) + 1";
+const BELOW_ALL: &str = "min(min(rowid), 0) - 1";
+
+fn set_rank(db: &Transaction, id: &str, rank: &str) -> rusqlite::Result<()> {
+    let update = format!("UPDATE jobs SET rowid = (SELECT {rank} FROM jobs) WHERE id = ?");
+    db.execute(&update, [id]).map(drop)
 }
 
 pub(super) fn insert_host(db: &Transaction, job: &str, host: &Host) -> rusqlite::Result<()> {

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rusqlite::backup::Backup;
 use rusqlite::types::Type;
 use rusqlite::{Connection, Row, Transaction, TransactionBehavior};
 use serde::Serialize;
@@ -41,6 +42,8 @@ pub struct Journal {
     writer: Arc<Mutex<Connection>>,
     /// So that no read waits behind a thousand writes.
     reader: Arc<Mutex<Connection>>,
+    /// Why every write fails, if the journal is only a copy in memory.
+    unwritable: Option<Fault>,
 }
 
 /// Differs from an earlier one if any command has written since.
@@ -77,10 +80,19 @@ impl Journal {
             let connection = Connection::open(&path)?;
             connection.busy_timeout(Duration::from_secs(60)).map(|()| connection)
         };
-        let connection = connect().map_err(failed)?;
-        let format: i64 = connection
-            .pragma_query_value(None, "user_version", |row| row.get(0))
-            .map_err(failed)?;
+        let mut connection = connect().map_err(failed)?;
+        let mut unwritable = None;
+        let format = match format_of(&connection) {
+            Err(error) if may_be_full_disk(&error) => {
+                tracing::info!(%error, "the journal cannot be opened for writing, so we read a copy");
+                drop(connection);
+                connection = connect().and_then(copy_to_memory).map_err(failed)?;
+                unwritable = Some(explain(&path, &error));
+                format_of(&connection)
+            }
+            format => format,
+        };
+        let format = format.map_err(failed)?;
         if format > FORMAT {
             let message = format!("{} has format {format}; we read {FORMAT}", path.display());
             return Err(
@@ -95,11 +107,12 @@ impl Journal {
             let script = format!("BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;");
             connection.execute_batch(&script).map_err(failed)?;
         }
-        Ok(Self {
-            folder: Arc::new(folder.to_owned()),
-            writer: Arc::new(Mutex::new(connection)),
-            reader: Arc::new(Mutex::new(connect().map_err(failed)?)),
-        })
+        let writer = Arc::new(Mutex::new(connection));
+        let reader = match unwritable {
+            Some(_) => writer.clone(),
+            None => Arc::new(Mutex::new(connect().map_err(failed)?)),
+        };
+        Ok(Self { folder: Arc::new(folder.to_owned()), writer, reader, unwritable })
     }
 
     pub fn folder(&self) -> &Path {
@@ -131,6 +144,7 @@ impl Journal {
         outlives: Outlives,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
+        self.unwritable.clone().map_or(Ok(()), Err)?;
         let mut writer = self.writer.lock().await;
         self.transact(|| {
             writer.pragma_update(
@@ -147,6 +161,25 @@ impl Journal {
     }
 }
 
+fn format_of(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// SQLite reports a quota, or an index file that cannot grow, as a failure of I/O.
+fn may_be_full_disk(error: &rusqlite::Error) -> bool {
+    use rusqlite::ErrorCode::{DiskFull, SystemIoFailure};
+    matches!(error.sqlite_error_code(), Some(DiskFull | SystemIoFailure))
+}
+
+/// Even to read, SQLite needs room for an index file, unless it locks all others out. So it does
+/// that only while it copies, and jobs can be followed and canceled on a full disk.
+fn copy_to_memory(connection: Connection) -> rusqlite::Result<Connection> {
+    connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+    let mut copy = Connection::open_in_memory()?;
+    Backup::new(&connection, &mut copy)?.run_to_completion(i32::MAX, Duration::ZERO, None)?;
+    Ok(copy)
+}
+
 fn finish<T>(
     transaction: Transaction,
     work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
@@ -156,13 +189,13 @@ fn finish<T>(
 }
 
 fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
-    use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase, SystemIoFailure};
+    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
     let fault = Fault::storage(path, error);
     let hint = match error.sqlite_error_code() {
         Some(DatabaseCorrupt | NotADatabase) => {
             "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold"
         }
-        Some(DiskFull | SystemIoFailure) => {
+        _ if may_be_full_disk(error) => {
             "free some space; `codex-fleet job wait` then gets the results that the hosts hold"
         }
         _ => return fault,

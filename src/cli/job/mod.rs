@@ -36,7 +36,7 @@ pub enum Command {
     Prune(prune::Prune),
 }
 
-/// A job, or with -H and --task a part of it.
+/// A job, or with -H, --task and --status a part of it.
 #[derive(clap::Args)]
 pub struct Choice {
     /// The job's id, a unique start of it, or `last`
@@ -44,6 +44,8 @@ pub struct Choice {
     /// Only this task; repeatable. -H narrows the job by host
     #[arg(long, value_name = "NAME")]
     pub task: Vec<String>,
+    #[command(flatten)]
+    status: StatusFilter,
 }
 
 impl Command {
@@ -68,7 +70,7 @@ impl Command {
 
 impl Choice {
     pub fn new(id: String, task: Vec<String>) -> Self {
-        Self { id, task }
+        Self { id, task, status: StatusFilter::default() }
     }
 
     pub async fn open(&self, context: &Context) -> Result<(Jobs, View), Error> {
@@ -82,6 +84,7 @@ impl Choice {
             |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
         let hosts = view.job.inventory.as_ref().map(listed).unwrap_or_default();
         context.job_aim.get_or_init(|| Aim { hosts, job: Some(view.job.id.clone()) });
+        self.status.require_some(context, &jobs, &mut view).await?;
         Ok((jobs, view))
     }
 

@@ -78,7 +78,7 @@ async fn stay(
         if let Some(limit) = jobs.fleet.limits.timeout_or(None) {
             let leave = jobs.fleet.cancel.clone();
             tokio::spawn(async move {
-                tokio::time::sleep(limit).await;
+                crate::clock::sleep(limit).await;
                 leave.cancel();
             });
         }

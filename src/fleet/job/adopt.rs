@@ -33,7 +33,11 @@ impl Jobs {
                     it.origin.host == visit.host.name.as_str() || !names.contains(&it.origin.host)
                 });
                 let mut by_job = IndexMap::<_, Vec<_>>::new();
-                for summary in listing.turns {
+                let now = jiff::Timestamp::now();
+                for mut summary in listing.turns {
+                    // The host's clock may be wrong, so a turn is dated by its age.
+                    let age = listing.now.unwrap_or(now).duration_since(summary.created_at);
+                    summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
                     by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
                 }
                 let host = Host { launch: visit.site.settled_launch(), ..Host::clone(&visit.host) };

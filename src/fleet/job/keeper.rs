@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
 
+use crate::clock;
 use crate::fleet::Visit;
 use crate::protocol::runner::{Events, Id, Poll, Reply};
 use crate::protocol::{Answer, Code, Fault, Phase, TurnEvent};
@@ -86,7 +86,7 @@ pub(super) async fn call<T: DeserializeOwned>(
     loop {
         let fault = match visit.site.session().await {
             Err(fault) => fault,
-            Ok(session) => match timeout(limit, session.call(method, params)).await {
+            Ok(session) => match clock::timeout(limit, session.call(method, params)).await {
                 Ok(Err(fault)) if matches!(fault.code, Code::LinkLost | Code::ProcessEnded) => {
                     fault
                 }
@@ -109,7 +109,7 @@ pub(super) async fn call<T: DeserializeOwned>(
                 | Code::LaunchFailed
         );
         let is_first = lost_at.is_none();
-        if !may_pass || lost_at.get_or_insert_with(Instant::now).elapsed() >= window {
+        if !may_pass || clock::now() - *lost_at.get_or_insert_with(clock::now) >= window {
             let hint = "the turn goes on if the host does; `codex-fleet job wait` gets its result";
             return Err(Fault::new(Code::LinkLost, fault.message)
                 .hint(fault.hint.filter(|_| !may_pass).unwrap_or(hint.to_owned())));

@@ -73,7 +73,7 @@ impl Task {
         let request = self.spec()?;
         let limit = CALL_TIMEOUT.unwrap_or_default();
         let recovered =
-            tokio::time::timeout(limit, turn::recover(&self.visit.site, &request, known)).await;
+            crate::clock::timeout(limit, turn::recover(&self.visit.site, &request, known)).await;
         let outcome = recovered
             .map_err(|_| Fault::new(Code::LinkLost, "the host did not say how the turn ended"))?;
         self.note(outcome, None).await;

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod claim;
+mod deal;
 mod delegate;
 mod follow;
 mod keeper;
@@ -41,7 +42,7 @@ pub use self::view::View;
 use super::run::Done;
 use super::{Audience, Entry, Fleet, Report, Visit};
 use crate::inventory::HostName;
-use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Turn};
+use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, Stage, Turn};
 use crate::protocol::Fault;
 use crate::text::head;
 use crate::turn::{Durability, Records};
@@ -96,9 +97,18 @@ impl Jobs {
     /// As [`Self::run`], keeping what was learned in the view.
     pub async fn refresh(&self, view: &mut View) -> Result<(), Fault> {
         let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
-        aside.run(view.clone(), Until::Now).await;
-        for turn in view.turns.iter_mut().filter(|turn| !turn.outcome.status.is_final()) {
-            self.journal.reload(turn).await?;
+        let report = aside.run(view.clone(), Until::Now).await;
+        for (turn, entry) in view.turns.iter_mut().zip(&report.entries) {
+            if !turn.outcome.status.is_final() {
+                self.journal.reload(turn).await?;
+            }
+            // A journal on a full disk has not taken what the host said.
+            if turn.plan.stage == Stage::Taken && turn.outcome.status.is_live() {
+                match entry.outcome.status {
+                    status if status.is_live() => turn.outcome.status = status,
+                    _ => turn.outcome = entry.outcome.clone(),
+                }
+            }
         }
         // The pool may have moved a task to a host that the view leaves out.
         view.keep_hosts(&view.hosts.iter().map(|host| host.name.clone()).collect());
@@ -173,7 +183,7 @@ impl Jobs {
     }
 
     fn listed(&self, job: &Job) -> Option<Listed> {
-        job.inventory.as_ref().map(|path| Listed::new(path, &self.home))
+        job.inventory.as_ref().map(|path| Listed::new(path, &self.home, &self.journal))
     }
 
     async fn each_task<F>(&self, view: View, until: Until, work: impl Fn(Task) -> F) -> Report

@@ -1,5 +1,6 @@
 //! From what the user asked for to the tasks of a job.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -251,7 +252,16 @@ impl Jobs {
     /// Journals the job; [`Jobs::run`] starts it. The same request again gives the same job, with
     /// whatever never started planned anew.
     pub async fn submit(&self, order: &Order, hosts: &[Host]) -> Result<View, Fault> {
-        let plans = order.plan(hosts)?;
+        let mut plans = order.plan(hosts)?;
+        let mut hosts = Cow::Borrowed(hosts);
+        if let (Some(request_id), Prompts::Tasks { tasks, .. }) =
+            (&order.request_id, &order.prompts)
+            && tasks.iter().any(|task| task.host.is_none())
+        {
+            hosts = self.hosts_of_deal(request_id, &hosts).await?.into();
+            plans = order.plan(&hosts)?;
+        }
+        let hosts = &*hosts;
         let request_id = order.request_id.clone().unwrap_or_else(new_request_id);
         let job = Job {
             id: Job::id_for(&request_id),
@@ -291,6 +301,7 @@ impl Jobs {
             // It was found on its hosts, which know what was asked and will say so if this differs.
             None => self.journal.complete(&stored.id, hosts, &mut turns).await?,
         }
+        self.journal.make_last(&stored.id).await?;
         let mut view = self.view(stored).await?;
         self.replan(&mut view, Rerun::No).await?;
         Ok(view)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::listed::Listed;
 use super::task::Task;
 use super::{Jobs, Until, View};
 use crate::fleet::deferred::Queues;
@@ -47,6 +48,9 @@ impl Jobs {
         inventory: Option<PathBuf>,
     ) -> Result<Report, Fault> {
         let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
+        if let Some(inventory) = &inventory {
+            Listed::new(inventory, &self.home, &self.journal).remember_revocation(&host);
+        }
         let queued = Queues::new(self.fleet.aside()).cancel_ours(std::slice::from_ref(&host)).await;
         let queued = &queued.entries[0].outcome;
         let found = aside.adopt(std::slice::from_ref(&host), inventory).await;

@@ -15,7 +15,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(60);
 impl Task {
     /// A turn that is not seen to stop becomes `unknown`.
     pub async fn stop(&mut self) {
-        let stopped = tokio::time::timeout(STOP_LIMIT, self.try_stop()).await;
+        let stopped = crate::clock::timeout(STOP_LIMIT, self.try_stop()).await;
         let silence = || Fault::new(Code::LinkLost, "it has not stopped yet");
         if let Err(fault) = stopped.unwrap_or_else(|_| Err(silence())) {
             let fault = Fault::new(

@@ -2,6 +2,7 @@
 
 mod install;
 mod lost;
+mod mishaps;
 mod requests;
 mod soak;
 mod storage;

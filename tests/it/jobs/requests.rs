@@ -131,3 +131,25 @@ fn two_hosts_that_share_a_home_keep_their_turns_apart() {
     let found = Run::of(fleet.command_on(&laptop[0]).args(["job", "list", "--json"])).ok().json();
     assert_eq!(found["jobs"][0]["statuses"], serde_json::json!({"ok": 2}));
 }
+
+#[test]
+fn a_task_list_runs_once_though_the_selection_changes() {
+    let fleet = Setup::new(testbed::Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
+    fleet.configure("[hosts.host3]\ntoybox = 'none'");
+    let tasks = fleet.controller.write("tasks.txt", "say: a\nsay: b\nsay: c\n");
+    let ask = |hosts: &str| {
+        let laptop = fleet.another_controller();
+        let args = ["turn", "run", "--wait", "--json", "--request-id", "r", "-H", hosts, "--tasks"];
+        Run::of(fleet.command_on(&laptop[0]).args(args).arg(&tasks))
+    };
+    let first = ask("host2,host3").ok();
+    let grown = ask("all").ok();
+    assert_eq!((answers(&grown), each(&grown, "/host")), (answers(&first), each(&first, "/host")));
+    ask("host1,host3").exits(2).warns("first used with the hosts host[2-3]");
+
+    fleet.link("host2").cut();
+    assert_eq!(ask("all").statuses(), ["unreachable", "ok", "unreachable"]);
+    fleet.link("host3").cut();
+    ask("all").exits(1).warns("host[2-3] may have run these tasks");
+    assert_eq!(fleet.model.turns().len(), 3);
+}
