@@ -19,9 +19,11 @@ demo:
 	cargo build --locked --bins --examples
 	@cargo run --locked --quiet --example testbed -- demo
 
-# Faults at random points, as in the suite but until 1,000 have landed. SOAK_SEED chooses others.
+# Faults at random points, as in the suite but until 1,000 have landed; then 2,000 cases of the model
+# of repositories and edits. SOAK_SEED chooses others.
 soak: setup
 	SOAK_FAULTS=$${SOAK_FAULTS:-1000} cargo test --locked --test it jobs::soak -- --nocapture
+	MODEL_CASES=$${MODEL_CASES:-2000} cargo test --locked --test it changes::model -- --nocapture
 
 docs:
 	cargo run --locked --quiet --bin codex-fleet -- manual commands >docs/commands.md
@@ -52,7 +54,6 @@ tsc: linters
 
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null
-	gawk --posix --lint=fatal -f src/turn/checkout/large.awk </dev/null
 	cargo clippy --locked --all-targets -- --deny warnings
 
 # All that `cargo test` needs.

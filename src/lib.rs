@@ -20,6 +20,7 @@ pub mod toybox;
 pub mod transport;
 pub mod turn;
 pub mod web;
+pub mod workspace;
 
 /// Property tests draw the same cases on every run. `PROPTEST_CASES` asks for more of them.
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! What is asked of one host. Nothing here knows of the others.
 
-pub mod apply;
 pub mod deferred;
 pub mod delegate;
 pub mod exec;

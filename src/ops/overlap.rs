@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::protocol::{Code, Fault};
 use crate::session::{Script, Site, minify};
-use crate::turn::checkout::{git_functions, worktrees_folder};
+use crate::workspace::{git_functions, worktrees_folder};
 
 /// The start of a commit's hash.
 pub type Commit = u64;

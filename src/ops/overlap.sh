@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
 # Lists what is being changed in the workspace's checkout and in our worktrees. $1 is how many commits
-# to look back. The lines before these set worktrees and define git and enter.
+# to look back. The lines before these set worktrees and define git, enter and fail.
 #
 # For each checkout come fields that end in NUL: those of the printf below, then git's status, then
 # the files of each unpushed commit. An empty field ends each of the two lists.
@@ -48,6 +48,8 @@ if refusal=$( (enter) 2>&1); then
   enter
   describe workspace || exit 1
   status=0 start=$head
+elif [ $? != 3 ]; then
+  fail "$refusal"
 fi
 for folder in "$worktrees"/*; do
   # One may be pruned while we look, or have lost its repository.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use crate::protocol::{Code, Fault, Usage};
 use crate::session::{Script, Site, minify};
 use crate::text::{head, quote};
-use crate::turn::checkout::{git_functions, worktrees_folder};
+use crate::workspace::{git_functions, worktrees_folder};
 
 /// What one session spent in one folder, on one model, within a quarter of an hour. Every time zone's
 /// day begins on such a quarter.

@@ -12,19 +12,50 @@ pub struct Changes {
     /// Changed files beyond those listed.
     #[serde(skip_serializing_if = "is_zero")]
     pub more_files: usize,
+    #[serde(flatten)]
+    pub left_out: LeftOut,
+}
+
+/// The paths where a task has work, or may have, that is not among its changed files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LeftOut {
     /// Untracked files and folders that were too large to snapshot; `.` if none could be taken.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unwatched: Vec<String>,
+    /// Submodules and other repositories with work inside.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nested: Vec<String>,
+    /// Ignored files and folders that the task has written, other than dependencies and caches.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ignored: Vec<String>,
 }
 
 impl Changes {
     /// Of a checkout that has not been looked at since the turn began.
     pub fn unseen(base_commit: Option<String>) -> Self {
-        Self { base_commit, unwatched: vec![".".to_owned()], ..Self::default() }
+        let left_out = LeftOut { unwatched: vec![".".to_owned()], ..LeftOut::default() };
+        Self { base_commit, left_out, ..Self::default() }
     }
 
     pub fn is_unseen(&self) -> bool {
-        self.unwatched == ["."]
+        self.left_out.unwatched == ["."]
+    }
+}
+
+impl LeftOut {
+    pub fn is_empty(&self) -> bool {
+        self.kinds().next().is_none()
+    }
+
+    /// Each list that has paths, with words for why they are left out.
+    pub fn kinds(&self) -> impl Iterator<Item = (&'static str, &[String])> {
+        let kinds = [
+            ("too large to watch", &self.unwatched[..]),
+            ("work inside a nested repository", &self.nested[..]),
+            ("ignored files written", &self.ignored[..]),
+        ];
+        kinds.into_iter().filter(|(_, paths)| !paths.is_empty())
     }
 }
 

@@ -14,7 +14,7 @@ mod schema;
 mod spec;
 mod turn;
 
-pub use changes::{Changes, FileChange};
+pub use changes::{Changes, FileChange, LeftOut};
 pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};

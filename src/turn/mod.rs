@@ -8,7 +8,6 @@
 //! the record as the step ends, and gives an [`Outcome`].
 
 mod backoff;
-pub mod checkout;
 mod checks;
 mod conversation;
 pub mod delegated;
@@ -116,7 +115,8 @@ impl Pipeline<'_> {
     async fn prepare(&mut self) -> Result<Folder, Fault> {
         self.enter(Step::Prepare, Phase::Starting)?;
         codex::check_options(&self.agent_site, &self.spec.options).await?;
-        let folder = match self.workspace.prepare(&self.site, &mut self.result).await? {
+        let folder = match self.workspace.prepare(&self.site, self.writer, &mut self.result).await?
+        {
             Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
             folder => folder,
         };
@@ -167,18 +167,23 @@ impl Pipeline<'_> {
         let early_access = if is_known_to_write { Access::Write } else { Access::ReadOnly };
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
-            let (thread, began) =
-                tokio::join!(open, self.workspace.begin(&self.site, folder.clone(), early_access));
-            let thread = thread?;
-            began?;
-            thread
+            let begin = self.workspace.begin_and_show_wait(
+                &self.site,
+                Some(self.writer),
+                folder.clone(),
+                early_access,
+            );
+            tokio::try_join!(open, begin)?.0
         } else {
             open.await?
         };
         let access =
             if thread.can_write || is_known_to_write { Access::Write } else { Access::ReadOnly };
         if !begins_early || access != early_access {
-            self.workspace.begin(&self.site, self.folder(), access).await?;
+            let folder = self.folder();
+            self.workspace
+                .begin_and_show_wait(&self.site, Some(self.writer), folder, access)
+                .await?;
         }
         self.access = if thread.can_write { Access::Write } else { Access::ReadOnly };
         self.workspace.record_beginning(&mut self.result)?;

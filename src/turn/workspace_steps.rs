@@ -1,9 +1,12 @@
-//! The steps of a turn that concern its folder: the worktree, and the snapshots around the prompt.
-//! Each step writes what it has learned into the turn's result.
+//! The steps of a turn that concern its folder: the worktree, the checkout's lock, and the snapshots
+//! around the prompt. Each step writes what it has learned into the turn's result.
 
-use super::checkout::{self, Checkout, Since};
-use crate::protocol::{Code, Fault, TurnResult, TurnSpec};
+use super::RecordWriter;
+use crate::protocol::{
+    Changes, Code, Fault, Phase, Status, ThreadSpec, TurnEvent, TurnResult, TurnSpec,
+};
 use crate::session::{Folder, Site};
+use crate::workspace::{self, CheckoutWatch, TaskAddress};
 
 /// Whether a turn can change its checkout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,36 +17,73 @@ pub(super) enum Access {
 
 pub(super) struct TurnWorkspace<'a> {
     spec: &'a TurnSpec,
-    /// `None` outside a repository, and before [`Self::begin`].
-    checkout: Option<Checkout>,
+    /// `None` outside a repository, and whenever the turn has no more need of it.
+    watch: Option<CheckoutWatch>,
+    stage: Stage,
+    has_changed: Option<bool>,
+    is_waiting_for_lock: bool,
+    /// The checkout's ignored files that the worktree lacks, once a command has failed there.
+    lacking: Vec<String>,
+}
+
+enum Stage {
+    NotBegun,
+    NoRepository,
+    /// The turn cannot write, so the task's changes stay as these.
+    Reading(Changes),
+    Writing,
+    /// The turn can write, and there is no snapshot from before it, for this reason.
+    Unwatched(Fault),
 }
 
 impl<'a> TurnWorkspace<'a> {
     pub fn new(spec: &'a TurnSpec) -> Self {
-        Self { spec, checkout: None }
+        Self {
+            spec,
+            watch: None,
+            stage: Stage::NotBegun,
+            has_changed: None,
+            is_waiting_for_lock: false,
+            lacking: Vec::new(),
+        }
     }
 
     /// The workspace of a turn that was lost before its changes were taken.
     pub fn resume(spec: &'a TurnSpec, known: &TurnResult) -> Self {
-        Self { spec, checkout: Checkout::resume(&spec.workspace.checkout_id, known) }
+        let is_unseen = known.changes.as_ref().is_some_and(Changes::is_unseen);
+        Self { stage: if is_unseen { Stage::Writing } else { Stage::NotBegun }, ..Self::new(spec) }
     }
 
-    /// Makes the worktree if one is wanted, and gives the folder in which the turn works.
-    pub async fn prepare(&mut self, site: &Site, result: &mut TurnResult) -> Result<Folder, Fault> {
-        let workspace = &self.spec.workspace;
-        let folder = match Folder::from_workspace(workspace.cwd.as_deref()) {
+    /// Makes the worktree if one is wanted, and gives the folder in which the turn works. `--setup`
+    /// is a writer too, so a turn that has one waits here for the checkout's lock.
+    pub async fn prepare(
+        &mut self,
+        site: &Site,
+        writer: &mut RecordWriter,
+        result: &mut TurnResult,
+    ) -> Result<Folder, Fault> {
+        let spec = &self.spec.workspace;
+        let mut folder = match Folder::from_workspace(spec.cwd.as_deref()) {
             Folder::Path(path) if self.spec.limits.confined => Folder::Within(path),
             folder => folder,
         };
-        let Some(worktree) = &workspace.worktree else { return Ok(folder) };
-        let added = checkout::add_worktree(site, &workspace.checkout_id, &folder, worktree).await?;
-        let Some(path) = added else { return Ok(folder) };
-        result.worktree = Some(path.top);
-        Ok(Folder::Path(path.folder))
+        if let Some(wish) = &spec.worktree
+            && let Some(added) =
+                workspace::add_worktree(site, &spec.checkout_id, &folder, wish).await?
+        {
+            result.worktree = Some(added.top);
+            folder = Folder::Path(added.folder);
+        }
+        if spec.setup.is_some() {
+            self.open(site, &folder).await?;
+            self.lock(Some(writer)).await?;
+        }
+        Ok(folder)
     }
 
     /// Starts to watch the checkout, after `--setup` and before the prompt. It can run while Codex
-    /// starts, so it leaves the result to [`Self::record_beginning`].
+    /// starts, so it leaves the result to [`Self::record_beginning`]. With [`Access::Write`] it waits
+    /// until no other turn writes to the checkout.
     ///
     /// After [`Access::ReadOnly`] it is called again with [`Access::Write`] if the host's sandbox
     /// turns out to be writable, or before the first approval is granted.
@@ -51,28 +91,80 @@ impl<'a> TurnWorkspace<'a> {
         &mut self,
         site: &Site,
         folder: Folder,
-        _access: Access,
+        access: Access,
     ) -> Result<(), Fault> {
-        if self.checkout.is_none() {
-            self.checkout = Checkout::begin(site, &self.spec.workspace.checkout_id, folder).await?;
+        self.begin_and_show_wait(site, None, folder, access).await
+    }
+
+    /// As [`Self::begin`]. A wait for the checkout shows in the turn's record as [`Phase::Queued`].
+    pub async fn begin_and_show_wait(
+        &mut self,
+        site: &Site,
+        writer: Option<&mut RecordWriter>,
+        folder: Folder,
+        access: Access,
+    ) -> Result<(), Fault> {
+        match self.stage {
+            Stage::NoRepository | Stage::Writing | Stage::Unwatched(_) => return Ok(()),
+            // A stored thread has a folder of its own, which need not be the one that was set up.
+            Stage::NotBegun if !matches!(self.spec.thread, ThreadSpec::New { .. }) => {
+                self.close().await
+            }
+            Stage::NotBegun | Stage::Reading(_) => {}
         }
+        if self.watch.as_ref().is_none_or(CheckoutWatch::is_disconnected) {
+            self.open(site, &folder).await?;
+        }
+        if access == Access::Write {
+            self.lock(writer).await?;
+        }
+        let Some(watch) = &mut self.watch else {
+            self.stage = Stage::NoRepository;
+            return Ok(());
+        };
+        let needs_changes = self.spec.checks.require_changes || watch.worktree().is_some();
+        if let Some(refusal) = watch.refusal().filter(|_| needs_changes) {
+            return Err(refusal);
+        }
+        self.stage = match access {
+            Access::ReadOnly => Stage::Reading(watch.unchanged().await?),
+            Access::Write => match watch.start().await {
+                Ok(()) => Stage::Writing,
+                Err(reason) if reason.code == Code::GitFailed && !needs_changes => {
+                    tracing::warn!(%reason, "the turn runs unwatched");
+                    watch.go_unwatched(&reason).await?;
+                    Stage::Unwatched(reason)
+                }
+                Err(fault) => return Err(fault),
+            },
+        };
         Ok(())
     }
 
     /// Notes the checkout in the result, and refuses a turn that could never pass.
-    pub fn record_beginning(&self, result: &mut TurnResult) -> Result<(), Fault> {
-        let checkout = self.checkout.as_ref();
-        let require_changes = self.spec.checks.require_changes;
-        result.changes = checkout.map(Checkout::unseen);
-        result.worktree = checkout.and_then(Checkout::worktree).or(result.worktree.take());
-        match checkout.map(Checkout::trouble) {
-            Some(Some(fault)) if require_changes || result.worktree.is_some() => Err(fault),
-            None if require_changes => Err(Fault::new(
-                Code::NotARepository,
-                "--require-changes needs a git repository, and the folder is not in one",
-            )),
-            _ => Ok(()),
+    pub fn record_beginning(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
+        let Some(watch) = &self.watch else {
+            return match self.stage {
+                Stage::NoRepository if self.spec.checks.require_changes => Err(Fault::new(
+                    Code::NotARepository,
+                    "--require-changes needs a git repository, and the folder is not in one",
+                )),
+                _ => Ok(()),
+            };
+        };
+        result.worktree = watch.worktree().map(str::to_owned).or(result.worktree.take());
+        result.changes = Some(watch.unseen());
+        match &self.stage {
+            Stage::Reading(changes) => {
+                result.changes = Some(changes.clone());
+                if result.worktree.is_none() {
+                    drop(self.watch.take().map(CheckoutWatch::close));
+                }
+            }
+            Stage::Unwatched(reason) => warn_of_unknown_changes(result, reason),
+            Stage::NotBegun | Stage::NoRepository | Stage::Writing => {}
         }
+        Ok(())
     }
 
     /// Takes the agent's changes, so that what `--verify` writes is not counted among them.
@@ -81,46 +173,135 @@ impl<'a> TurnWorkspace<'a> {
         site: &Site,
         result: &mut TurnResult,
     ) -> Result<(), Fault> {
-        self.take_changes(site, Since::Pause, result).await
+        if matches!(self.stage, Stage::Writing) {
+            let watch = self.reconnect(site, result).await?;
+            result.changes = Some(watch.pause().await?);
+            self.has_changed = watch.has_changed();
+        }
+        Ok(())
     }
 
-    /// Takes the task's changes once none of the turn's processes can write any more. It is called
-    /// however the turn ended, and a fault of its own becomes a warning in the result.
+    /// Takes the task's changes once none of the turn's processes can write any more, and lets the
+    /// next writer in. It is called however the turn ended. It fails only if the host is out of reach.
     pub async fn finish(&mut self, site: &Site, result: &mut TurnResult) -> Result<(), Fault> {
-        self.take_changes(site, Since::End, result).await
+        if matches!(self.stage, Stage::Writing) {
+            match self.take_changes(site, result).await {
+                Ok(changes) => result.changes = Some(changes),
+                Err(fault) if fault.code.status() != Status::Failed => return Err(fault),
+                Err(reason) => warn_of_unknown_changes(result, &reason),
+            }
+        }
+        self.close().await;
+
+        let has_setup_failed =
+            self.spec.workspace.setup.is_some() && matches!(self.stage, Stage::NotBegun);
+        let has_verify_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
+        if result.worktree.is_some() && (has_setup_failed || has_verify_failed) {
+            let lacking = workspace::list_lacking(site, &self.spec.workspace.checkout_id).await;
+            self.lacking = lacking.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
+        }
+        Ok(())
     }
 
     /// Whether this turn changed any file. `None` if that is not known.
     pub fn has_changed(&self) -> Option<bool> {
-        self.checkout.as_ref()?.is_changed
+        if matches!(self.stage, Stage::Reading(_)) { Some(false) } else { self.has_changed }
     }
 
     /// Fails unless the task has changes, for `--require-changes`.
     pub fn require_changes(&self, result: &TurnResult) -> Result<(), Fault> {
-        match &result.changes {
-            Some(changes) if changes.is_unseen() => {
-                let message = "--require-changes: cannot tell what the turn changed";
-                Err(Fault::new(Code::GitFailed, message).hint("`codex-fleet job diff` looks again"))
-            }
-            Some(changes) if !changes.files.is_empty() => Ok(()),
-            _ => Err(Fault::new(Code::NoChanges, "the turn changed no file")),
+        let changes = result.changes.clone().unwrap_or_default();
+        let unknown =
+            |what: String| Fault::new(Code::GitFailed, format!("--require-changes: {what}"));
+        if changes.is_unseen() {
+            Err(unknown("cannot tell what the turn changed".to_owned())
+                .hint("`codex-fleet job diff` looks again"))
+        } else if !changes.files.is_empty() || !changes.left_out.nested.is_empty() {
+            Ok(())
+        } else if !changes.left_out.unwatched.is_empty() {
+            let unwatched = changes.left_out.unwatched.join(", ");
+            Err(unknown(format!(
+                "no file was seen to change, and these are too large to watch: {unwatched}"
+            )))
+        } else {
+            Err(Fault::new(Code::NoChanges, "the turn changed no file"))
         }
     }
 
     /// The fault with which the turn ends, with whatever the workspace can add about its cause.
     pub fn explain(&self, fault: Fault) -> Fault {
-        fault
+        match fault.code {
+            Code::SetupFailed | Code::VerifyFailed if !self.lacking.is_empty() => {
+                let lacking = self.lacking.join(", ");
+                let message = format!(
+                    "{fault}\nThe worktree lacks these ignored files of the checkout: {lacking}"
+                );
+                Fault { message, ..fault }
+                    .hint("to have any of them copied, name it in .worktreeinclude")
+            }
+            Code::TimedOut | Code::Canceled if self.is_waiting_for_lock => {
+                let message = format!(
+                    "{fault}, while it waited for another turn that writes to the checkout"
+                );
+                Fault { message, ..fault }.hint("with --worktree, a turn has a checkout of its own")
+            }
+            _ => fault,
+        }
     }
 
-    async fn take_changes(
-        &mut self,
-        site: &Site,
-        since: Since,
-        result: &mut TurnResult,
-    ) -> Result<(), Fault> {
-        if let Some(checkout) = &mut self.checkout {
-            result.changes = Some(checkout.changes(site, since).await?);
+    async fn open(&mut self, site: &Site, folder: &Folder) -> Result<(), Fault> {
+        let checkout_id = &self.spec.workspace.checkout_id;
+        self.watch = CheckoutWatch::open(site, checkout_id, &self.spec.id, folder).await?;
+        Ok(())
+    }
+
+    async fn lock(&mut self, mut writer: Option<&mut RecordWriter>) -> Result<(), Fault> {
+        let mut show =
+            |phase| writer.as_mut().map(|writer| writer.event(&TurnEvent::Phase { phase }));
+        if let Some(watch) = &mut self.watch
+            && !watch.try_lock().await?
+        {
+            tracing::info!("waiting for another turn that writes to the checkout");
+            self.is_waiting_for_lock = true;
+            show(Phase::Queued);
+            watch.lock().await?;
+            show(Phase::Starting);
+            self.is_waiting_for_lock = false;
         }
         Ok(())
     }
+
+    async fn take_changes(&mut self, site: &Site, result: &TurnResult) -> Result<Changes, Fault> {
+        let watch = self.reconnect(site, result).await?;
+        let changes = watch.finish().await?;
+        self.has_changed = watch.has_changed().or(self.has_changed);
+        Ok(changes)
+    }
+
+    /// The watch, taken up anew if its shell has ended.
+    async fn reconnect(
+        &mut self,
+        site: &Site,
+        result: &TurnResult,
+    ) -> Result<&mut CheckoutWatch, Fault> {
+        let watch = match self.watch.take().filter(|watch| !watch.is_disconnected()) {
+            Some(watch) => watch,
+            None => {
+                let checkout_id = &self.spec.workspace.checkout_id;
+                let address = TaskAddress { site, checkout_id, folder: result.cwd.as_deref() };
+                CheckoutWatch::resume(address, &self.spec.id).await?
+            }
+        };
+        Ok(self.watch.insert(watch))
+    }
+
+    async fn close(&mut self) {
+        if let Some(watch) = self.watch.take() {
+            watch.close().await;
+        }
+    }
+}
+
+fn warn_of_unknown_changes(result: &mut TurnResult, reason: &Fault) {
+    result.warn(&format!("the turn's changes are not known: {reason}"));
 }

@@ -246,11 +246,12 @@ fn every_link_leads_somewhere() {
 
 #[test]
 fn imports_point_down_and_only_the_command_line_prints() {
-    const LAYERS: [&[&str]; 10] = [
+    const LAYERS: [&[&str]; 11] = [
         &["text", "atomic", "clock"],
         &["protocol"],
         &["transport", "machine"],
         &["session", "inventory"],
+        &["codex", "workspace"],
         &["turn", "journal"],
         &["ops", "toybox"],
         &["fleet"],

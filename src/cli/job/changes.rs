@@ -2,16 +2,13 @@
 
 use std::fmt::Write;
 use std::io::IsTerminal;
-use std::sync::Arc;
 
 use super::{Choice, act, words};
 use crate::cli::output::{self, Format, Show, Shown, names};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
-use crate::fleet::{Entry, Report};
-use crate::ops::apply::apply;
-use crate::protocol::{Fault, Launch, Outcome, Status};
-use crate::session::Site;
+use crate::fleet::{Entry, Report, Subject};
+use crate::protocol::{Fault, LeftOut, Status};
 use crate::text::printable;
 
 /// Show what a job's tasks have changed, with equal patches folded and secrets masked
@@ -46,7 +43,7 @@ pub struct Apply {
 pub struct Commit {
     #[command(flatten)]
     choice: Choice,
-    /// The branch; where a host has several tasks, each one's name is added to it
+    /// The branch; where a host has several of the job's tasks, each one's name is added to it
     #[arg(long, value_name = "NAME")]
     branch: String,
     /// The commit's message
@@ -61,7 +58,9 @@ impl Diff {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         if self.raw && context.global.format() == Format::Text && !context.global.dry_run {
             let (jobs, view) = self.choice.open(context).await?;
-            let (_, diff) = one_patch(&jobs, view).await?;
+            let view = choose_one(&jobs, view).await?;
+            let diff = read_diffs(&jobs, &view, Patches::Exact).await?.swap_remove(0);
+            describe_left_out(&diff.left_out).lines().map(printable).for_each(output::err);
             let bytes = diff.bytes().unwrap_or_default();
             match std::io::stdout().is_terminal() {
                 true => output::out(printable(&String::from_utf8_lossy(&bytes))),
@@ -91,28 +90,22 @@ impl Apply {
         let show = Show::each(|entry| {
             match (entry.outcome.status, entry.outcome.result_as::<DiffResult>()) {
                 (Status::Ok, Some(diff)) if diff.files.is_empty() => {
-                    Shown::body("nothing to apply: the task changed no file")
+                    let body = "nothing to apply: the task's changes have no file".to_owned();
+                    Shown { body, note: left_out(entry) }
                 }
                 (Status::Ok, Some(diff)) => {
                     let changed = words::changed(diff.files.len(), diff.added, diff.removed);
-                    Shown { body: format!("applied: {changed}"), note: standing(entry) }
+                    Shown {
+                        body: format!("applied: {changed}"),
+                        note: standing(entry) + &left_out(entry),
+                    }
                 }
-                _ => Shown::default(),
+                _ => Shown { note: left_out(entry), ..Shown::default() },
             }
         });
         let (jobs, view) = self.choice.open(context).await?;
         act(context, jobs, view, "apply its changes here", show.unsummed(), async |jobs, view| {
-            let job = Some(view.job.id.clone());
-            let (entry, diff) = one_patch(&jobs, view).await?;
-            let applied = match diff.bytes().filter(|bytes| !bytes.is_empty()) {
-                Some(patch) => apply(&Site::here(Launch::default()), patch.into()).await,
-                None => Ok(()),
-            };
-            let outcome = applied.map_or_else(Outcome::from, |()| Status::Ok.into());
-            let outcome =
-                outcome.with_result(DiffResult { patch: None, patch_base64: None, ..diff });
-            let entry = Entry { subject: entry.subject.clone(), outcome, duration_ms: None };
-            Ok(jobs.fleet.replay(Report { job, entries: vec![Arc::new(entry)] }).await)
+            Ok(jobs.apply(&choose_one(&jobs, view).await?).await?)
         })
         .await
     }
@@ -139,32 +132,39 @@ impl Commit {
     }
 }
 
-/// The exact patch that all the chosen tasks have.
-async fn one_patch(jobs: &Jobs, view: View) -> Result<(Arc<Entry>, DiffResult), Error> {
-    let jobs = Jobs { fleet: jobs.fleet.aside(), ..jobs.clone() };
-    let report = jobs.diff(&view, Patches::Exact).await?;
-    let choose = "choose one with -H or --task; `codex-fleet job diff` shows them all";
-    if let Some((entry, fault)) =
-        report.entries.iter().find_map(|entry| Some((entry, entry.outcome.error.clone()?)))
-    {
-        let hint =
-            if report.entries.len() > 1 { Some(choose.to_owned()) } else { fault.hint.clone() };
-        return Err(Fault {
-            message: format!("{}: {fault}", entry.subject),
-            hint,
-            code: fault.code,
+const CHOOSE_ONE: &str = "choose one with -H or --task; `codex-fleet job diff` shows them all";
+
+/// Narrows the view to its first task, if all of its tasks have made the same changes.
+async fn choose_one(jobs: &Jobs, mut view: View) -> Result<View, Error> {
+    if view.turns.len() > 1 {
+        let diffs = read_diffs(jobs, &view, Patches::None).await?;
+        let is_same = |diff: &DiffResult| match diff.files.is_empty() {
+            true => diffs[0].files.is_empty(),
+            false => diff.fingerprint == diffs[0].fingerprint,
+        };
+        if !diffs.iter().all(is_same) {
+            let subjects: Vec<_> = view.turns.iter().map(Subject::of).collect();
+            let message = format!("the changes of {} differ", names(subjects.iter()));
+            return Err(Error::usage(message).hint(CHOOSE_ONE));
         }
-        .into());
+        view.turns.truncate(1);
     }
-    let first = &report.entries[0];
-    let patch = |entry: &Entry| {
-        entry.outcome.result.as_ref().map(|it| (it["patch"].clone(), it["patchBase64"].clone()))
+    Ok(view)
+}
+
+/// The diff of each task, without showing any. It fails if one of them cannot be read.
+async fn read_diffs(jobs: &Jobs, view: &View, patches: Patches) -> Result<Vec<DiffResult>, Error> {
+    let jobs = Jobs { fleet: jobs.fleet.aside(), ..jobs.clone() };
+    let report = jobs.diff(view, patches).await?;
+    let read = |entry: &Entry| match entry.outcome.error.clone() {
+        None => Ok(entry.outcome.result_as().unwrap_or_default()),
+        Some(fault) => Err(Fault {
+            message: format!("{}: {fault}", entry.subject),
+            hint: if view.turns.len() > 1 { Some(CHOOSE_ONE.to_owned()) } else { fault.hint },
+            code: fault.code,
+        }),
     };
-    if report.entries[1..].iter().any(|entry| patch(entry) != patch(first)) {
-        let names = names(report.entries.iter().map(|entry| &entry.subject));
-        return Err(Error::usage(format!("the changes of {names} differ")).hint(choose));
-    }
-    Ok((first.clone(), first.outcome.result_as().unwrap_or_default()))
+    Ok(report.entries.iter().map(|entry| read(entry)).collect::<Result<_, _>>()?)
 }
 
 fn standing(entry: &Entry) -> String {
@@ -173,17 +173,21 @@ fn standing(entry: &Entry) -> String {
 }
 
 fn left_out(entry: &Entry) -> String {
-    let paths = entry.outcome.result.as_ref().and_then(|it| it["unwatched"].as_array());
-    let line = |path: &serde_json::Value| {
-        format!("left out, as too large: {}\n", path.as_str().unwrap_or_default())
-    };
-    paths.into_iter().flatten().map(line).collect()
+    describe_left_out(&entry.outcome.result_as().unwrap_or_default())
+}
+
+fn describe_left_out(left_out: &LeftOut) -> String {
+    let line =
+        |(kind, paths): (&str, &[String])| format!("left out, {kind}: {}\n", paths.join(", "));
+    left_out.kinds().map(line).collect()
 }
 
 fn describe(entry: &Entry, is_stat: bool) -> String {
     let Some(diff) = entry.outcome.result_as::<DiffResult>() else { return String::new() };
     if diff.files.is_empty() {
-        return "no changes".to_owned();
+        let has_other_work = !diff.left_out.is_empty();
+        return if has_other_work { "no changes that a patch can hold" } else { "no changes" }
+            .to_owned();
     }
     let mut text = words::changed(diff.files.len(), diff.added, diff.removed) + "\n";
     match diff.patch.filter(|_| !is_stat) {

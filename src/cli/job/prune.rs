@@ -3,17 +3,16 @@
 use super::{Choice, StatusFilter};
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::Subject;
 use crate::fleet::job::View;
 use crate::protocol::Status;
 use crate::text::count;
-use crate::turn::checkout::Removal;
+use crate::workspace::Removal;
 
 /// Remove finished jobs from the journal and the hosts, with their worktrees
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("which").args(["id", "older_than_days"])))]
 #[command(
-    after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force"
+    after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force\n\nWith --dry-run, the hosts are asked what would be removed and what would be kept."
 )]
 pub struct Prune {
     /// One job [default: all whose results have been shown]
@@ -26,7 +25,7 @@ pub struct Prune {
     /// Only jobs that were started more than this many days ago
     #[arg(long, value_name = "N")]
     older_than_days: Option<u16>,
-    /// Also drop changes that are on no branch, and tasks whose end is unknown; needs a job or an age
+    /// Also drop work that is nowhere else, and tasks whose end is unknown; needs a job or an age
     #[arg(long, requires = "which")]
     force: bool,
 }
@@ -34,18 +33,12 @@ pub struct Prune {
 impl Prune {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let (views, unread) = self.views(context).await?;
-        if context.global.dry_run {
-            let tasks = views.iter().flat_map(|view| {
-                view.turns
-                    .iter()
-                    .map(|turn| (Subject::of(turn), format!("prune job {}", view.job.id)))
-            });
-            return context.dry_run(tasks.collect::<Vec<_>>().into_iter()).await;
-        }
+        let is_dry_run = context.global.dry_run;
+        let verb = if is_dry_run { "would prune" } else { "pruned" };
         let removal = if self.force { Removal::Forced } else { Removal::UnlessUnsaved };
-        let show = Show::each(|entry| match entry.outcome.status {
+        let show = Show::each(move |entry| match entry.outcome.status {
             Status::Ok => Shown::body(format!(
-                "pruned {}",
+                "{verb} {}",
                 entry.outcome.result.as_ref().and_then(|it| it["job"].as_str()).unwrap_or_default()
             )),
             _ => Shown::default(),
@@ -59,7 +52,9 @@ impl Prune {
         }
         let show = show.unsummed().advice(move |_| vec![summary.clone()]);
         context
-            .show(show, async |fleet| Ok(context.jobs(fleet)?.prune(views, removal).await?))
+            .show(show, async |fleet| {
+                Ok(context.jobs(fleet)?.prune(views, removal, is_dry_run).await?)
+            })
             .await
     }
 

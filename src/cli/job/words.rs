@@ -83,13 +83,10 @@ fn changes(changes: &Changes) -> Option<String> {
             )
         });
     let files = changes.files.len().saturating_add(changes.more_files);
-    let parts = [
-        (files > 0).then(|| changed(files, added, removed)),
-        (!changes.unwatched.is_empty())
-            .then(|| format!("too large to watch: {}", changes.unwatched.join(", "))),
-    ];
-    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" · "))
-        .filter(|text| !text.is_empty())
+    let left_out =
+        changes.left_out.kinds().map(|(kind, paths)| format!("{kind}: {}", paths.join(", ")));
+    let parts = (files > 0).then(|| changed(files, added, removed)).into_iter().chain(left_out);
+    Some(parts.collect::<Vec<_>>().join(" · ")).filter(|text| !text.is_empty())
 }
 
 /// A column for each key of the answers.

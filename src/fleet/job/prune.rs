@@ -1,10 +1,11 @@
 //! Clears finished jobs from their hosts and from the journal.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
 use super::task::Task;
 use super::{Jobs, Shared, Until, View};
@@ -13,16 +14,35 @@ use crate::fleet::run::Roster;
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::Host;
 use crate::journal::{Placement, Stage, Turn};
-use crate::protocol::runner::Id;
-use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::turn::checkout::{self, Removal};
+use crate::protocol::runner::{Events, Id, Listing, Poll};
+use crate::protocol::{Code, Fault, Launch, Outcome, Status};
+use crate::session::{Session, Site};
+use crate::workspace::{self, Removal, TaskAddress};
+
+/// A task's turns on one host.
+#[derive(Clone)]
+struct HostTask {
+    shared: Arc<Shared>,
+    turns: Vec<Turn>,
+    /// The turns that the host's runners have, which all of its tasks ask for once.
+    listing: Arc<OnceCell<Listing>>,
+}
 
 impl Jobs {
     /// Removes the worktrees, snapshots and runner records of each task that has ended, and forgets
     /// each job of which nothing is left. Forced, it also forgets tasks whose end or host is unknown.
-    pub async fn prune(&self, views: Vec<View>, removal: Removal) -> Result<Report, Fault> {
+    /// A dry run reaches the same verdicts, and removes nothing.
+    pub async fn prune(
+        &self,
+        views: Vec<View>,
+        removal: Removal,
+        is_dry_run: bool,
+    ) -> Result<Report, Fault> {
         // One roster for all the jobs, so that a dead host is waited for once.
-        let (mut hosts, mut items, mut parts) = (IndexMap::new(), Vec::new(), Vec::new());
+        let mut hosts = IndexMap::new();
+        let mut listings = HashMap::<_, Arc<OnceCell<Listing>>>::new();
+        let mut items = Vec::new();
+        let mut parts = Vec::new();
         let mut whole = HashSet::new();
         for view in views {
             let history = self.journal.history(&view.job.id).await?;
@@ -50,15 +70,17 @@ impl Jobs {
                     task: turns[0].plan.task.clone(),
                     placement: was_sent.then_some(Placement::Pinned),
                 });
-                parts.push((shared.clone(), turns));
+                let listing = listings.entry(index).or_default().clone();
+                parts.push(HostTask { shared: shared.clone(), turns, listing });
             }
         }
 
         let work = |visit: Visit| {
-            let (shared, turns) = parts[visit.index].clone();
+            let task = parts[visit.index].clone();
             async move {
-                let job = shared.job.id.clone();
-                match clear(shared, visit, turns, removal).await {
+                let job = task.shared.job.id.clone();
+                match task.clear(visit, removal, is_dry_run).await {
+                    Ok(()) if is_dry_run => Ok(Outcome::ok(json!({"job": job, "dryRun": true}))),
                     Ok(()) => Ok(Outcome::ok(json!({"job": job}))),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
                     Err(fault) => Err(kept(&job, fault)),
@@ -70,7 +92,10 @@ impl Jobs {
             .each_item(Roster::new(hosts.into_values().collect(), items), CALL_TIMEOUT, work)
             .await;
 
-        for (entry, (shared, _)) in report.entries.iter().zip(&parts) {
+        if is_dry_run {
+            return Ok(report);
+        }
+        for (entry, HostTask { shared, .. }) in report.entries.iter().zip(&parts) {
             let is_given_up =
                 removal == Removal::Forced && entry.outcome.status == Status::Unreachable;
             if entry.outcome.status != Status::Ok && !is_given_up {
@@ -78,6 +103,10 @@ impl Jobs {
             }
         }
         self.journal.remove_jobs(&whole).await?;
+        if !whole.is_empty() {
+            let here = Site::here(Launch::default());
+            workspace::forget_applied(&here, whole.iter().map(String::as_str)).await?;
+        }
         Ok(report)
     }
 }
@@ -89,36 +118,85 @@ fn kept(job: &str, fault: Fault) -> Fault {
             "keep them with `codex-fleet job commit {job} --branch NAME -m TEXT`, or drop them \
              with `codex-fleet job prune {job} --force`"
         )),
+        Code::GitFailed => {
+            fault.hint(format!("`codex-fleet job prune {job} --force` removes it unseen"))
+        }
         _ => fault,
     }
 }
 
-async fn clear(
-    shared: Arc<Shared>,
-    mut visit: Visit,
-    turns: Vec<Turn>,
-    removal: Removal,
-) -> Result<(), Fault> {
-    let mut sent = Vec::new();
-    for turn in turns {
-        let mut task = Task::new(shared.clone(), turn, visit);
-        task.reach_and_look().await?;
-        let status = task.turn.outcome.status;
-        if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
-            return Err(Fault::new(Code::NotStarted, format!("kept: a turn is {status}")));
+impl HostTask {
+    async fn clear(
+        self,
+        mut visit: Visit,
+        removal: Removal,
+        is_dry_run: bool,
+    ) -> Result<(), Fault> {
+        let mut sent = Vec::new();
+        let mut folders = BTreeMap::<_, Option<String>>::new();
+        for turn in self.turns {
+            let mut task = Task::new(self.shared.clone(), turn, visit);
+            task.reach_and_look().await?;
+            let status = task.turn.outcome.status;
+            if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
+                return Err(Fault::new(Code::NotStarted, format!("kept: a turn is {status}")));
+            }
+            if task.turn.plan.stage != Stage::Planned {
+                let checkout_id = task.turn.plan.spec.workspace.checkout_id.clone();
+                let folder = folders.entry(checkout_id).or_default();
+                *folder = folder.take().or(task.turn.result().cwd);
+                sent.push(task.turn.plan);
+            }
+            visit = task.visit;
         }
-        sent.extend(Some(task.turn.plan).filter(|plan| plan.stage != Stage::Planned));
-        visit = task.visit;
-    }
-    for place in sent.iter().map(|plan| &plan.spec.workspace.checkout_id).collect::<BTreeSet<_>>() {
-        checkout::remove(&visit.site, place, removal).await?;
-    }
-    for plan in sent.into_iter().filter(|plan| plan.stage != Stage::Supervised) {
-        match visit.site.session().await {
-            // Its toybox has been uninstalled.
-            Err(fault) if fault.code == Code::ToyboxMissing => {}
-            session => drop(session?.call::<Value>("runner.prune", Id { id: plan.spec.id }).await?),
+
+        let with_runners: Vec<_> =
+            sent.iter().filter(|plan| plan.stage != Stage::Supervised).collect();
+        let session = if with_runners.is_empty() { None } else { toybox(&visit.site).await? };
+        if let Some(session) = &session {
+            let listing = self.listing.get_or_try_init(|| session.call("runner.list", json!({})));
+            let others = listing.await?.turns.iter().map(|summary| &summary.spec).filter(|spec| {
+                folders.contains_key(&spec.workspace.checkout_id)
+                    && !sent.iter().any(|plan| plan.spec.id == spec.id)
+            });
+            for spec in others {
+                refuse_if_live(session, &spec.id).await?;
+            }
         }
+
+        for (checkout_id, folder) in &folders {
+            let address = TaskAddress { site: &visit.site, checkout_id, folder: folder.as_deref() };
+            let permit = workspace::check_prune(address, removal).await?;
+            match is_dry_run {
+                true => permit.release().await,
+                false => permit.remove().await?,
+            }
+        }
+        if let Some(session) = session.filter(|_| !is_dry_run) {
+            for plan in with_runners {
+                session.call::<Value>("runner.prune", Id { id: plan.spec.id.clone() }).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `None` if the host's toybox has been uninstalled.
+async fn toybox(site: &Site) -> Result<Option<Session>, Fault> {
+    match site.session().await {
+        Err(fault) if fault.code == Code::ToyboxMissing => Ok(None),
+        session => session.map(Some),
+    }
+}
+
+/// Of a reply that another machine has sent. While it waits for a slot, it holds no lock.
+async fn refuse_if_live(session: &Session, id: &str) -> Result<(), Fault> {
+    let poll = Poll { id: id.to_owned(), from: None, wait_ms: 0 };
+    let Events { outcome, .. } = session.call("runner.events", poll).await?;
+    if outcome.status.is_live() {
+        let message = format!("kept: a turn that another machine has sent is {}", outcome.status);
+        return Err(Fault::new(Code::NotStarted, message)
+            .hint("`codex-fleet job list` on these hosts finds it"));
     }
     Ok(())
 }

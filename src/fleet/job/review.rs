@@ -1,7 +1,7 @@
-//! What is done in each task's folder once its turn has run: diff, commit, or any command.
+//! What is done in each task's folder once its turn has run: diff, apply, commit, or any command.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,13 +9,15 @@ use serde_json::json;
 
 use super::task::Task;
 use super::{Jobs, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use crate::fleet::{CALL_TIMEOUT, Entry, Report, Visit};
 use crate::inventory::HostName;
 use crate::journal::Turn;
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
-use crate::session::Folder;
+use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult};
+use crate::session::{Folder, Site};
 use crate::text::mask_secrets;
-use crate::turn::checkout::{self, Branching};
+use crate::workspace::{
+    self, Branching, ChangeOrigin, ChangePackage, CommitSpec, Diff, PatchForm, TaskAddress,
+};
 
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
 pub const DISPLAY_LIMIT: usize = 1 << 20;
@@ -23,6 +25,8 @@ pub const PATCH_LIMIT: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Patches {
+    /// Only the files.
+    None,
     /// With secrets masked, and only those up to this many bytes.
     ForDisplay(usize),
     Exact,
@@ -43,9 +47,10 @@ pub struct DiffResult {
     pub turn_status: Option<Status>,
     pub base_commit: Option<String>,
     pub files: Vec<String>,
-    /// What was too large to be in the patch.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unwatched: Vec<String>,
+    #[serde(flatten)]
+    pub left_out: LeftOut,
+    /// Equal for two tasks that have made the same changes.
+    pub fingerprint: String,
     pub added: u64,
     pub removed: u64,
     pub patch_bytes: usize,
@@ -57,6 +62,22 @@ pub struct DiffResult {
 }
 
 impl DiffResult {
+    /// All but the patch itself.
+    fn of(diff: &Diff, turn_status: Status) -> Self {
+        Self {
+            turn_status: Some(turn_status).filter(|status| *status != Status::Ok),
+            base_commit: diff.base_commit.clone(),
+            files: diff.files.iter().map(|file| file.path.clone()).collect(),
+            left_out: diff.left_out.clone(),
+            fingerprint: diff.fingerprint.clone(),
+            added: diff.files.iter().filter_map(|file| file.added).fold(0, u64::saturating_add),
+            removed: diff.files.iter().filter_map(|file| file.removed).fold(0, u64::saturating_add),
+            patch_bytes: diff.size,
+            patch: None,
+            patch_base64: None,
+        }
+    }
+
     pub fn bytes(&self) -> Option<Vec<u8>> {
         match &self.patch_base64 {
             Some(text) => data_encoding::BASE64.decode(text.as_bytes()).ok(),
@@ -82,6 +103,27 @@ pub struct Place {
     name: String,
     result: TurnResult,
     status: Status,
+}
+
+impl Place {
+    fn address<'a>(&'a self, visit: &'a Visit) -> TaskAddress<'a> {
+        TaskAddress {
+            site: &visit.site,
+            checkout_id: &self.name,
+            folder: self.result.cwd.as_deref(),
+        }
+    }
+
+    /// A turn that cannot write leaves no record on its host, and its result says that it changed
+    /// nothing. For any other task, a missing record is a fault.
+    fn or_unchanged<T: Default>(&self, found: Result<T, Fault>) -> Result<T, Fault> {
+        let changes = self.result.changes.as_ref();
+        let is_unchanged = changes.is_some_and(|it| it.files.is_empty() && it.left_out.is_empty());
+        match found {
+            Err(fault) if fault.code == Code::NotFound && is_unchanged => Ok(T::default()),
+            found => found,
+        }
+    }
 }
 
 impl Jobs {
@@ -141,35 +183,20 @@ impl Jobs {
 
     /// Each result is a [`DiffResult`].
     pub async fn diff(&self, view: &View, patches: Patches) -> Result<Report, Fault> {
-        let limit = match patches {
-            Patches::ForDisplay(limit) => limit,
-            Patches::Exact => PATCH_LIMIT,
+        let form = match patches {
+            Patches::None => PatchForm::None,
+            Patches::ForDisplay(limit) => PatchForm::Stored(limit),
+            Patches::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
         self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| async move {
-            let diff = checkout::diff(&visit.site, &place.name, place.folder, limit).await?;
-            let changes = place.result.changes.unwrap_or_default();
-            let mut result = DiffResult {
-                turn_status: Some(place.status).filter(|status| *status != Status::Ok),
-                unwatched: if changes.is_unseen() { Vec::new() } else { changes.unwatched },
-                base_commit: changes.base_commit,
-                added: diff.files.iter().filter_map(|file| file.added).sum(),
-                removed: diff.files.iter().filter_map(|file| file.removed).sum(),
-                files: diff.files.into_iter().map(|file| file.path).collect(),
-                patch_bytes: diff.size,
-                ..DiffResult::default()
-            };
-            match (diff.patch, patches) {
-                (None, Patches::ForDisplay(_)) => {}
-                (None, Patches::Exact) => {
-                    return Err(Fault::new(
-                        Code::TooLarge,
-                        format!("the patch is over {} MiB", PATCH_LIMIT >> 20),
-                    )
-                    .hint("`codex-fleet job commit --branch NAME -m TEXT` puts it on a branch, which git can fetch"));
-                }
+            let diff = place.or_unchanged(workspace::diff(place.address(&visit), form).await)?;
+            let mut result = DiffResult::of(&diff, place.status);
+            result.base_commit = result.base_commit.or_else(|| place.result.changes?.base_commit);
+            match (diff.patch.or(diff.files.is_empty().then(Default::default)), patches) {
+                (_, Patches::None) | (None, Patches::ForDisplay(_)) => {}
+                (None, Patches::Exact) => return Err(workspace::too_large(PATCH_LIMIT)),
                 (Some(patch), Patches::ForDisplay(_)) => {
-                    result.patch =
-                        Some(mask_secrets(&String::from_utf8_lossy(&patch)));
+                    result.patch = Some(mask_secrets(&String::from_utf8_lossy(&patch)));
                 }
                 (Some(patch), Patches::Exact) => {
                     result.patch = Some(String::from_utf8_lossy(&patch).into_owned());
@@ -183,8 +210,41 @@ impl Jobs {
         .await
     }
 
+    /// Merges the changes of the view's one task into the checkout that this process is in. The
+    /// result is a [`DiffResult`].
+    pub async fn apply(&self, view: &View) -> Result<Report, Fault> {
+        let fetched = Arc::new(Mutex::new(None));
+        let slot = fetched.clone();
+        let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let fetch = move |visit: Visit, place: Place| {
+            let slot = slot.clone();
+            async move {
+                let package = ChangePackage::fetch(place.address(&visit), PATCH_LIMIT).await;
+                let package = place.or_unchanged(package)?;
+                let result = DiffResult::of(&package.diff, place.status);
+                *slot.lock().expect("no holder panics") = Some((place.name, package));
+                Ok(Outcome::ok(result))
+            }
+        };
+        let mut report = aside.in_each_folder(view, CALL_TIMEOUT, fetch).await?;
+
+        // No time limit interrupts the write to the user's checkout.
+        let fetched = fetched.lock().expect("no holder panics").take();
+        if let (Some((checkout_id, package)), [entry]) = (fetched, &mut report.entries[..])
+            && entry.outcome.status == Status::Ok
+        {
+            let origin = ChangeOrigin { job: &view.job.id, checkout_id: &checkout_id };
+            let here = Site::here(Launch::default());
+            if let Err(fault) = workspace::apply(&here, origin, &package).await {
+                let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
+                *entry = Arc::new(Entry { outcome, ..Entry::clone(entry) });
+            }
+        }
+        Ok(self.fleet.replay(report).await)
+    }
+
     /// Commits each task's changes, and nothing else, to a new branch on its host. Where a host has
-    /// several of the tasks, each branch ends in its task's name.
+    /// several of the job's tasks, each branch ends in its task's name.
     pub async fn commit(
         &self,
         view: &View,
@@ -193,11 +253,10 @@ impl Jobs {
         endings: Endings,
     ) -> Result<Report, Fault> {
         let crowded = hosts_with_several(&self.journal.turns(&view.job.id).await?);
-        let several = hosts_with_several(&view.turns);
         let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
         self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| {
             let branch = match &visit.subject.task {
-                Some(task) if several.contains(&visit.host.name) => {
+                Some(task) if crowded.contains(&visit.host.name) => {
                     let is_odd = |c: char| !c.is_alphanumeric() && c != '_';
                     format!("{branch}-{}", task.replace(is_odd, "-"))
                 }
@@ -213,12 +272,13 @@ impl Jobs {
 
 async fn commit(
     visit: Visit,
-    Place { name, folder, status, result, .. }: Place,
+    place: Place,
     branch: String,
     message: Arc<str>,
     branching: Branching,
     endings: Endings,
 ) -> Result<Outcome, Fault> {
+    let status = place.status;
     if !status.is_final() {
         return Err(Fault::new(
             Code::NotStarted,
@@ -229,10 +289,16 @@ async fn commit(
         let message = format!("not committed: the turn ended as {status}");
         return Err(Fault::new(Code::NotStarted, message).hint("--force commits it all the same"));
     }
-    let commit = checkout::commit(&visit.site, &name, folder, &branch, &message, branching).await?;
-    let branch = commit.is_some().then_some(branch);
-    let unwatched = result.changes.filter(|it| !it.is_unseen()).unwrap_or_default().unwatched;
-    Ok(Outcome::ok(json!({"branch": branch, "commit": commit, "unwatched": unwatched})))
+    let spec = CommitSpec { branch: &branch, message: &message, branching };
+    let committed = place.or_unchanged(workspace::commit(place.address(&visit), spec).await)?;
+    let LeftOut { unwatched, nested, ignored } = committed.left_out;
+    Ok(Outcome::ok(json!({
+        "branch": committed.commit.is_some().then_some(branch),
+        "commit": committed.commit,
+        "unwatched": unwatched,
+        "nested": nested,
+        "ignored": ignored,
+    })))
 }
 
 fn hosts_with_several(turns: &[Turn]) -> HashSet<HostName> {

@@ -15,7 +15,8 @@ use super::orders::{Order, Orders};
 use crate::protocol::{Code, Fault};
 use crate::session::Site;
 use crate::toybox::Config;
-use crate::turn::{self, checkout};
+use crate::turn;
+use crate::workspace::{self, Removal, TaskAddress};
 
 /// The clock is read this often, as a timer would not notice a suspend or a change of time.
 const TICK: Duration = Duration::from_millis(200);
@@ -194,5 +195,8 @@ pub(super) async fn clear_up(order: &Order, code: Option<Code>) {
     if code == Some(Code::RunnerLost) {
         let _ = turn::sweep(&site, &id).await;
     }
-    let _ = checkout::remove(&site, &id, checkout::Removal::Forced).await;
+    let address = TaskAddress { site: &site, checkout_id: &id, folder: None };
+    if let Ok(permit) = workspace::check_prune(address, Removal::Forced).await {
+        let _ = permit.remove().await;
+    }
 }

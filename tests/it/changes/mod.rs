@@ -1,5 +1,6 @@
 //! Worktrees, what a turn has changed, and the checks around it.
 
+mod model;
 mod review;
 mod tasks;
 
@@ -110,7 +111,7 @@ fn only_what_would_be_in_the_patch_counts_as_too_large() {
         fallocate -l 70M data/b; fallocate -l 70M data/c; echo notes >.gitignore";
     let changed = result(&turn(&fleet, &format!("run: {script}"), &WRITE).ok());
     assert_eq!(files(&changed), ["added .gitignore", "added app/main"]);
-    fleet.run(["job", "diff", "last"]).ok().prints("2 files changed").warns("too large: data/");
+    fleet.run(["job", "diff", "last"]).ok().prints("2 files changed").warns("too large to watch: data/b, data/c");
 }
 
 #[test]

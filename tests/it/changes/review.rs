@@ -107,22 +107,18 @@ fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
 fn a_patch_from_a_host_stays_inside_the_checkout() {
     let fleet = Fleet::start(1, Toybox::None);
     let (here, laptop) = (clone(&fleet), &fleet.controller);
-    turn(&fleet, "write: a x", &WRITE).ok();
-    let saved = fleet.hosts[0].sh("ls .local/state/codex-fleet/tasks/*/patch");
-    let add = |path: &str, mode: &str, text: &str| {
-        format!(
-            "diff --git a/{path} b/{path}\nnew file mode {mode}\n--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+{text}\n\\ No newline at end of file\n"
-        )
-    };
-    let through_link = add("up", "120000", "..") + &add("up/escaped", "100644", "x");
-    for patch in ["../escaped", ".git/hooks/escaped", "a/../.GIT/escaped"]
-        .map(|path| add(path, "100755", "x"))
-        .into_iter()
-        .chain([through_link])
-    {
-        fleet.hosts[0].write(&saved, &patch);
-        here(&["job", "apply", "last"]).exits(1).warns("nothing was changed");
+    turn(&fleet, "run: echo x >zz; ln -s .. up", &WRITE).ok();
+    let host = &fleet.hosts[0];
+    let saved = host.sh("ls .local/state/codex-fleet/tasks/*/record.json");
+    let record = host.read(&saved);
+    for path in ["../escaped", ".git/hooks/escaped", "a/../.GIT/escaped", "up/escaped"] {
+        host.write(&saved, record.replace("\"zz\"", &format!("{path:?}")));
+        here(&["job", "apply", "last"]).exits(1).warns("nothing was changed").warns(path);
     }
+    // Nor does a change pass through a link of the user's.
+    host.write(&saved, record.replace("\"zz\"", "\"mine/escaped\""));
+    laptop.sh("ln -s .. repo/mine");
+    here(&["job", "apply", "last"]).exits(1).warns("nothing was changed").warns("a link");
     assert_eq!(laptop.sh("find . -name escaped -o -name up"), "");
 }
 

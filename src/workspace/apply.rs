@@ -1,0 +1,349 @@
+//! Merges a task's changes into a checkout on this machine, with the user's uncommitted edits as one
+//! side. All merging and filtering is done in a scratch folder, before any file of the user's is
+//! touched, and the user's index is only read.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::change::{self, Change, ChangeSet, Filter, Mode, ObjectId, Version, Versions};
+use super::git_shell::{GitShell, Step};
+use super::install::Installation;
+use super::lock::{self, Writer};
+use super::merge::{self, Merged};
+use super::package::{ChangePackage, too_large};
+use super::path::{self, PathSet, RepoPath};
+use super::task::lock_checkout;
+use super::{checkout, parse};
+use crate::protocol::{Code, Fault, digest};
+use crate::session::{Folder, Site};
+
+/// The task whose changes are applied.
+#[derive(Clone, Copy)]
+pub struct ChangeOrigin<'a> {
+    pub job: &'a str,
+    pub checkout_id: &'a str,
+}
+
+/// What a checkout has received of a task, so that the next `job apply` brings only what is new.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Receipt {
+    fingerprint: String,
+    changes: ChangeSet,
+    /// Each file that was written, as it was before and after.
+    written: ChangeSet,
+    /// Those that got conflict markers.
+    marked: PathSet,
+}
+
+struct Plan {
+    /// What happens to each of the user's files.
+    edits: ChangeSet,
+    marked: PathSet,
+    /// The files and submodules that stay as the user has them, though the task changed them.
+    kept: PathSet,
+}
+
+/// Either no file changes, or all of the changes go in, with conflict markers around what clashes.
+/// `here` must be this machine, and its workspace lie in the checkout.
+pub async fn apply(
+    here: &Site,
+    origin: ChangeOrigin<'_>,
+    package: &ChangePackage,
+) -> Result<(), Fault> {
+    let shell = GitShell::start(here, &Folder::Workspace).await?;
+    let applied = lock_and_apply(&shell, origin, package).await;
+    shell.close().await;
+    let plan = applied.map_err(|fault| match fault.code {
+        Code::NotARepository | Code::Conflict => fault,
+        _ => Fault { message: format!("not applied, and nothing was changed: {fault}"), ..fault },
+    })?;
+    let mut report = Vec::new();
+    if !plan.marked.is_empty() {
+        report.push(format!("with conflicts in:\n{}", path::list(&plan.marked)));
+    }
+    if !plan.kept.is_empty() {
+        report.push(format!(
+            "except for these, which have kept your version:\n{}",
+            path::list(&plan.kept)
+        ));
+    }
+    if report.is_empty() {
+        return Ok(());
+    }
+    Err(Fault::new(Code::Conflict, format!("applied, {}", report.join("\n"))).hint(
+        "a conflict has both versions between markers. A binary file is not merged, and a submodule \
+         moves only if it is filled here and can get the commit; `codex-fleet job diff` shows the task's",
+    ))
+}
+
+/// Removes what [`apply`] has kept of these jobs.
+pub async fn forget_applied(here: &Site, jobs: impl Iterator<Item = &str>) -> Result<(), Fault> {
+    let step = Step::new("forget_applied").input(jobs.map(|job| digest(&[job])));
+    let shell = GitShell::start(here, &Folder::Any).await?;
+    shell.load(include_str!("sh/apply.sh"));
+    shell.run(step).await.map(drop)
+}
+
+async fn lock_and_apply(
+    shell: &GitShell,
+    origin: ChangeOrigin<'_>,
+    package: &ChangePackage,
+) -> Result<Plan, Fault> {
+    let location = checkout::enter(shell, ".").await?;
+    let top = &location.require(&format!("{}, on this machine,", shell.cwd()))?.top;
+    let name = digest(&[origin.checkout_id, top]);
+    if lock_checkout(shell, &location, &name, Writer::Command).await?.is_some() {
+        return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout").hint(
+            "wait for it with `codex-fleet job wait`, or stop it with `codex-fleet job cancel`",
+        ));
+    }
+    shell.load(include_str!("sh/apply.sh"));
+    shell.load(&format!("task=$state/applied/{}/{name}", digest(&[origin.job])));
+    let applied = apply_locked(shell, Path::new(top), package).await;
+    lock::release(shell);
+    applied
+}
+
+async fn apply_locked(
+    shell: &GitShell,
+    top: &Path,
+    package: &ChangePackage,
+) -> Result<Plan, Fault> {
+    let receipt = receive(shell, package).await?;
+    let paths = merge::delivery_paths(&package.changes, &receipt.changes);
+    let mut installation = Installation::survey(top, Path::new(shell.cwd()), &paths)?;
+    let filter_of =
+        |path: &RepoPath| package.changes.get(path).or(receipt.changes.get(path))?.filter;
+    let filters: BTreeMap<_, _> =
+        paths.iter().filter_map(|path| Some((path.clone(), filter_of(path)?))).collect();
+    let ours = read_ours(shell, &installation.existing(), &filters, package).await?;
+
+    let delivered = receipt.still_delivered(package, &ours);
+    let merged = merge::deliver(shell, &package.changes, &delivered, &ours).await?;
+    let mut plan = Plan::new(merged, &ours, &package.changes, &receipt)?;
+    let (submodules, files): (ChangeSet, ChangeSet) =
+        plan.edits.clone().into_iter().partition(|(_, edit)| edit.is_of_submodule());
+    tracing::debug!(files = files.len(), ?plan.marked, ?plan.kept, "applying");
+
+    if !files.is_empty() {
+        stage(shell, &installation.make_staging()?, &files, &filters).await?;
+    }
+    let mut switched = Vec::new();
+    for (path, edit) in &submodules {
+        let commit = ObjectId::or_empty(edit.after.as_ref().map(|version| &version.id));
+        match shell.run(Step::new("switch_submodule").arg(path).arg(commit)).await {
+            Ok(previous) => switched.push((path, previous)),
+            Err(fault) => {
+                tracing::info!(%path, %fault, "a submodule stays where it is");
+                plan.edits.remove(path);
+                plan.kept.insert(path.clone());
+            }
+        }
+    }
+    let installed = async {
+        // The receipt is saved first, so that nothing can fail once the files are in. One that names
+        // files which were never written is harmless, since they count as undone.
+        receipt.updated(package, &plan).save(shell).await?;
+        installation.install(&files)
+    };
+    if let Err(fault) = installed.await {
+        // The receipt of the apply before this one is the one that the files still fit.
+        let _ = receipt.save(shell).await;
+        for (path, previous) in switched {
+            shell.run(Step::new("switch_submodule").arg(path).arg(previous)).await.map_err(
+                |_| {
+                    Fault::new(
+                        Code::Conflict,
+                        format!("only the submodule {path} was changed: {fault}"),
+                    )
+                },
+            )?;
+        }
+        return Err(fault);
+    }
+    Ok(plan)
+}
+
+/// Puts the package's blobs into a scratch folder, and reads the checkout's receipt for the task.
+async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<Receipt, Fault> {
+    let written = || package.changes.iter().filter(|(_, change)| change.after.is_some());
+    let files_as_folders = written().map(|(path, _)| path.to_folder()).collect();
+    let behind_files =
+        written().map(|(path, _)| path).filter(|path| path.is_within(&files_as_folders));
+    let outside = package.changes.keys().filter(|path| !path.is_safe_to_write());
+    let unsafe_paths: Vec<_> = outside.chain(behind_files).collect();
+    if !unsafe_paths.is_empty() {
+        let message = "the task's changes lie outside the checkout, behind a link or in .git:";
+        return Err(Fault::new(Code::GitFailed, message).quoting(&path::list(unsafe_paths)));
+    }
+    shell.use_scratch(None);
+    let found = shell.run(Step::new("read_receipt")).await?;
+    let [scratch, receipt, _] = parse::leading(&found);
+    if change::blobs(&package.changes).next().is_some() {
+        let pack = PathBuf::from(parse::text(scratch)).join("pack");
+        tokio::fs::write(&pack, &package.pack)
+            .await
+            .map_err(|error| Fault::storage(&pack, error))?;
+        let written = package.changes.values().filter_map(|change| change.after.as_ref());
+        let written = written.filter(|version| version.mode != Mode::Submodule);
+        let sizes =
+            shell.run(Step::new("receive_pack").input(written.map(|version| &version.id))).await?;
+        let sizes = parse::text(&sizes).lines().map(str::parse).collect::<Result<Vec<usize>, _>>();
+        if sizes.map_err(|_| parse::garbled())?.into_iter().fold(0, usize::saturating_add)
+            > package.limit
+        {
+            return Err(too_large(package.limit));
+        }
+    }
+    // Without a receipt, an earlier apply is merged like any edit of the user's.
+    Ok(serde_json::from_slice(receipt).unwrap_or_default())
+}
+
+/// The user's versions of the paths, in the form that the package has: a file with a filter by its
+/// content.
+async fn read_ours(
+    shell: &GitShell,
+    paths: &PathSet,
+    filters: &BTreeMap<RepoPath, Filter>,
+    package: &ChangePackage,
+) -> Result<Versions, Fault> {
+    let mut ours = shell.working_versions(paths).await?;
+    let filtered = ours
+        .iter_mut()
+        .filter(|(path, version)| version.mode.is_file() && filters.contains_key(path));
+    try_join_all(filtered.map(|(path, version)| async move {
+        let content = ObjectId::parse(&shell.run(Step::new("store_unfiltered").arg(path)).await?)?;
+        let before = |changes: &ChangeSet| Some(changes.get(path)?.before.as_ref()?.id.clone());
+        // Without the filter, this checkout has the file as git stores it.
+        let compared = if filters[path] == Filter::Lfs { &version.id } else { &content };
+        let is_unchanged =
+            before(&package.stored).is_some_and(|id| id == *compared || id == content);
+        version.id = before(&package.changes).filter(|_| is_unchanged).unwrap_or(content);
+        Ok::<_, Fault>(())
+    }))
+    .await?;
+    Ok(ours)
+}
+
+/// Writes the new version of each file below `folder`.
+async fn stage(
+    shell: &GitShell,
+    folder: &str,
+    edits: &ChangeSet,
+    filters: &BTreeMap<RepoPath, Filter>,
+) -> Result<(), Fault> {
+    let new_versions = edits.iter().filter_map(|(path, edit)| Some((path, edit.after.as_ref()?)));
+    let (filtered, plain): (Vec<_>, Vec<_>) = new_versions
+        .partition(|(path, version)| version.mode.is_file() && filters.contains_key(path));
+    // These come before any link is staged, so that none of them can be written through one.
+    try_join_all(filtered.into_iter().map(|(path, version)| async move {
+        let version = match filters[path] {
+            Filter::Lfs => shell.smudge(path, version, Filter::Lfs).await?,
+            Filter::Other => version.clone(),
+        };
+        let target = [folder.as_bytes(), b"/", path.as_ref()].concat();
+        let mode = if version.mode == Mode::Executable { "+x" } else { "-x" };
+        shell.run(Step::new("stage_unfiltered").arg(&version.id).arg(target).arg(mode)).await
+    }))
+    .await?;
+    let entries = plain.into_iter().map(|(path, version)| version.index_entry(path));
+    shell.run(Step::new("stage_files").arg(folder).input(entries)).await.map(drop)
+}
+
+impl Plan {
+    fn new(
+        merged: BTreeMap<RepoPath, Merged>,
+        ours: &Versions,
+        changes: &ChangeSet,
+        receipt: &Receipt,
+    ) -> Result<Self, Fault> {
+        let mut plan =
+            Self { edits: ChangeSet::new(), marked: PathSet::new(), kept: PathSet::new() };
+        let mut incompatible = PathSet::new();
+        for (path, merged) in merged {
+            let ours = ours.get(&path).cloned();
+            let written = receipt.written.get(&path).filter(|_| receipt.marked.contains(&path));
+            if written.is_some_and(|edit| edit.after == ours) || matches!(merged, Merged::Marked(_))
+            {
+                plan.marked.insert(path.clone());
+            }
+            let edit = match merged {
+                Merged::Clean(version) => Change::new(ours, version),
+                Merged::Marked(version) => Change::new(ours, Some(version)),
+                Merged::Incompatible
+                    if !changes.get(&path).is_some_and(Change::is_of_submodule) =>
+                {
+                    incompatible.insert(path);
+                    continue;
+                }
+                Merged::Binary | Merged::Incompatible => {
+                    plan.kept.insert(path);
+                    continue;
+                }
+            };
+            let is_submodule = |version: &&Version| version.mode == Mode::Submodule;
+            match edit.versions().filter(is_submodule).count() {
+                _ if edit.is_empty() => {}
+                // Only the index can add or remove a submodule.
+                1 => drop(plan.kept.insert(path)),
+                _ => drop(plan.edits.insert(path, edit)),
+            }
+        }
+        let kept_folders = plan.kept.iter().map(RepoPath::to_folder).collect();
+        incompatible
+            .extend(plan.edits.keys().filter(|path| path.is_within(&kept_folders)).cloned());
+        if !incompatible.is_empty() {
+            let message =
+                "the task and this checkout have added, deleted or replaced the same files:";
+            return Err(Fault::new(Code::GitFailed, message).quoting(&path::list(&incompatible)).hint(
+                "move your versions aside, or get the task's base commit; `codex-fleet job diff` shows the task's",
+            ));
+        }
+        Ok(plan)
+    }
+}
+
+impl Receipt {
+    /// The earlier changes on which the user's files are taken to build.
+    fn still_delivered(&self, package: &ChangePackage, ours: &Versions) -> ChangeSet {
+        // Whoever applies the same changes again wants them again, even over later edits.
+        let is_repeated = self.fingerprint == package.diff.fingerprint;
+        let mut delivered = self.changes.clone();
+        delivered.retain(|path, _| match self.written.get(path) {
+            Some(edit) if edit.before.as_ref() == ours.get(path) => false,
+            Some(edit) if edit.after.as_ref() == ours.get(path) => true,
+            _ => !is_repeated,
+        });
+        delivered
+    }
+
+    fn updated(&self, package: &ChangePackage, plan: &Plan) -> Self {
+        let mut changes = package.changes.clone();
+        for path in &plan.kept {
+            changes.remove(path);
+            changes.extend(self.changes.get(path).map(|earlier| (path.clone(), earlier.clone())));
+        }
+        let mut written = self.written.clone();
+        written.extend(plan.edits.clone());
+        Self {
+            fingerprint: package.diff.fingerprint.clone(),
+            changes,
+            written,
+            marked: plan.marked.clone(),
+        }
+    }
+
+    async fn save(&self, shell: &GitShell) -> Result<(), Fault> {
+        let mut merged_by_line = self.changes.clone();
+        merged_by_line.retain(|_, change| change.filter != Some(Filter::Lfs));
+        let json = serde_json::to_vec(self).expect("a receipt's keys are strings");
+        shell
+            .run(Step::new("save_record").arg(json).input(change::blobs(&merged_by_line)))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,177 @@
+//! A change as git objects: for each path, its version before and after. No I/O.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::parse;
+use super::path::RepoPath;
+use crate::protocol::Fault;
+
+/// The id of a git object. It is hexadecimal, so it can never be taken for an option.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct ObjectId(String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Mode {
+    File,
+    Executable,
+    Link,
+    Submodule,
+}
+
+/// What git stores for one path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Version {
+    pub mode: Mode,
+    pub id: ObjectId,
+}
+
+/// How a file's content differs from the blob that git stores for it, apart from line ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Filter {
+    Lfs,
+    Other,
+}
+
+/// `None` stands for a path that does not exist.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Change {
+    pub before: Option<Version>,
+    pub after: Option<Version>,
+    /// The versions that the task's earlier turns left, any of which the user may have committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Version>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filter: Option<Filter>,
+}
+
+pub(super) type ChangeSet = BTreeMap<RepoPath, Change>;
+
+/// The versions of some paths in a tree, an index or a working folder.
+pub(super) type Versions = BTreeMap<RepoPath, Version>;
+
+impl ObjectId {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
+        Self::try_from(String::from_utf8_lossy(bytes.trim_ascii()).into_owned())
+    }
+
+    /// `None` if there is no text.
+    pub fn parse_optional(bytes: &[u8]) -> Result<Option<Self>, Fault> {
+        (!bytes.trim_ascii().is_empty()).then(|| Self::parse(bytes)).transpose()
+    }
+
+    /// Reads ids that spaces or newlines separate.
+    pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, Fault> {
+        bytes
+            .split(u8::is_ascii_whitespace)
+            .filter(|word| !word.is_empty())
+            .map(Self::parse)
+            .collect()
+    }
+
+    /// The id as an argument, which is empty for `None`.
+    pub fn or_empty(id: Option<&Self>) -> &str {
+        id.map_or("", |id| &id.0)
+    }
+}
+
+impl TryFrom<String> for ObjectId {
+    type Error = Fault;
+
+    fn try_from(text: String) -> Result<Self, Fault> {
+        let is_id = matches!(text.len(), 40 | 64) && text.bytes().all(|c| c.is_ascii_hexdigit());
+        is_id.then_some(Self(text)).ok_or_else(parse::garbled)
+    }
+}
+
+impl AsRef<[u8]> for ObjectId {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl std::fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Mode {
+    const OCTAL: [(Self, &str); 4] = [
+        (Self::File, "100644"),
+        (Self::Executable, "100755"),
+        (Self::Link, "120000"),
+        (Self::Submodule, "160000"),
+    ];
+
+    /// `None` for a folder, and for the zeros of a path that does not exist.
+    pub fn parse(octal: &[u8]) -> Option<Self> {
+        Self::OCTAL.iter().find(|(_, text)| text.as_bytes() == octal).map(|(mode, _)| *mode)
+    }
+
+    pub fn is_file(self) -> bool {
+        matches!(self, Self::File | Self::Executable)
+    }
+
+    fn octal(self) -> &'static str {
+        Self::OCTAL.iter().find(|(mode, _)| *mode == self).expect("every mode is listed").1
+    }
+}
+
+impl Version {
+    /// A record for `git update-index --index-info` that sets the path to this version.
+    pub fn index_entry(&self, path: &RepoPath) -> Vec<u8> {
+        [format!("{} {}\t", self.mode.octal(), self.id).as_bytes(), path.as_ref()].concat()
+    }
+
+    #[must_use]
+    pub fn with_id(&self, id: ObjectId) -> Self {
+        Self { mode: self.mode, id }
+    }
+}
+
+impl Change {
+    pub fn new(before: Option<Version>, after: Option<Version>) -> Self {
+        Self { before, after, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.before == self.after
+    }
+
+    #[must_use]
+    pub fn reversed(&self) -> Self {
+        Self::new(self.after.clone(), self.before.clone())
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Version> {
+        self.before.iter().chain(&self.after)
+    }
+
+    pub fn is_of_submodule(&self) -> bool {
+        self.versions().any(|version| version.mode == Mode::Submodule)
+    }
+}
+
+/// Records for `git update-index --index-info` that make these changes. Removals come first, so that
+/// a file can take the place of a folder.
+pub(super) fn index_entries(changes: &ChangeSet) -> Vec<Vec<u8>> {
+    let removals =
+        changes.iter().filter(|(_, change)| change.after.is_none()).filter_map(|(path, change)| {
+            let entry = format!("0 {}\t", change.before.as_ref()?.id);
+            Some([entry.as_bytes(), path.as_ref()].concat())
+        });
+    let additions =
+        changes.iter().filter_map(|(path, change)| Some(change.after.as_ref()?.index_entry(path)));
+    removals.chain(additions).collect()
+}
+
+/// The blobs that the changes name. A submodule's commit is in another repository.
+pub(super) fn blobs(changes: &ChangeSet) -> impl Iterator<Item = &ObjectId> {
+    let versions = changes.values().flat_map(Change::versions);
+    versions.filter(|version| version.mode != Mode::Submodule).map(|version| &version.id)
+}

@@ -1,0 +1,76 @@
+//! Finds the checkout that a folder is in.
+
+use super::change::ObjectId;
+use super::git_shell::{GitShell, Step};
+use super::parse;
+use crate::protocol::{Code, Fault};
+
+pub(super) struct Checkout {
+    pub top: String,
+    /// The folder within it: empty, or with a leading `/`.
+    pub prefix: String,
+    /// `None` before the repository's first commit.
+    pub head: Option<ObjectId>,
+}
+
+pub(super) enum Location {
+    Checkout(Checkout),
+    /// The folder is in a repository that git will not open. The fault has git's reason.
+    Refused(Fault),
+    NoRepository,
+    MissingFolder,
+}
+
+impl Location {
+    /// The checkout, or else why `folder` has none.
+    pub fn require(&self, folder: &str) -> Result<&Checkout, Fault> {
+        match self {
+            Self::Checkout(checkout) => Ok(checkout),
+            Self::Refused(fault) => Err(fault.clone()),
+            Self::NoRepository => Err(Fault::new(
+                Code::NotARepository,
+                format!("{folder} is not in a git repository"),
+            )),
+            Self::MissingFolder => {
+                Err(Fault::new(Code::FolderMissing, format!("the folder {folder} is gone")))
+            }
+        }
+    }
+}
+
+/// Finds the checkout of `folder`. The shell's later steps run at its top.
+pub(super) fn enter<'a>(
+    shell: &'a GitShell,
+    folder: &str,
+) -> impl Future<Output = Result<Location, Fault>> + use<'a> {
+    let located = shell.run(Step::new("locate").arg(folder));
+    async move {
+        let located = located.await?;
+        let fields: Vec<_> = parse::fields(&located).collect();
+        match fields[..] {
+            [b"checkout", top, prefix, git_dir, common_dir, index, objects, head] => {
+                shell.set("top", top);
+                shell.set("git_dir", git_dir);
+                shell.set("common_dir", common_dir);
+                shell.set("index", index);
+                shell.set("objects", objects);
+                shell.load("cd \"$top\" || exit");
+                let head = ObjectId::parse_optional(head)?;
+                let checkout =
+                    Checkout { top: parse::text(top), prefix: parse::text(prefix), head };
+                Ok(Location::Checkout(checkout))
+            }
+            [b"refused", reason, top] => {
+                shell.set("top", top);
+                shell.set("git_dir", [top, b"/.git"].concat());
+                let message = format!("git refuses the checkout at {}", parse::text(top));
+                Ok(Location::Refused(
+                    Fault::new(Code::GitFailed, message).quoting(&parse::text(reason)),
+                ))
+            }
+            [b"none", _] => Ok(Location::NoRepository),
+            [b"missing"] => Ok(Location::MissingFolder),
+            _ => Err(parse::garbled()),
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Commits a task's changes, and nothing else, to a branch on its host.
+//!
+//! The commit's tree is that of the latest commit of others, with the changes that `job diff` shows.
+//! The task's own commits are therefore no part of a new branch, whatever they held.
+
+use futures::future::try_join_all;
+
+use super::change::{self, Change, ChangeSet, ObjectId};
+use super::git_shell::{GitShell, Step, because};
+use super::merge::{self, Presence};
+use super::record::{TaskCommit, TaskWork};
+use super::task::{OpenTask, TaskAddress};
+use super::{history, parse, path};
+use crate::protocol::{Code, Fault, LeftOut};
+
+/// Whether a commit leaves the checkout on its branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Branching {
+    Switch,
+    /// For a checkout that several tasks share, and that can be on only one of their branches.
+    Stay,
+}
+
+#[derive(Clone, Copy)]
+pub struct CommitSpec<'a> {
+    pub branch: &'a str,
+    pub message: &'a str,
+    pub branching: Branching,
+}
+
+#[derive(Debug, Default)]
+pub struct Committed {
+    /// `None` if the task has no changes.
+    pub commit: Option<String>,
+    pub left_out: LeftOut,
+}
+
+struct BranchFacts {
+    head: Option<ObjectId>,
+    tip: Option<ObjectId>,
+    is_current: bool,
+    /// The checkout that is on the branch, if any is.
+    user: String,
+    /// What git is in the middle of, if anything.
+    operation: String,
+}
+
+/// What remains to be done once the commit is in the repository.
+struct BranchMove {
+    from: Option<ObjectId>,
+    to: ObjectId,
+    switches: bool,
+}
+
+pub async fn commit(address: TaskAddress<'_>, spec: CommitSpec<'_>) -> Result<Committed, Fault> {
+    let mut task = OpenTask::open(address).await?;
+    let committed = async {
+        let prepared = prepare(&mut task, spec).await;
+        let (work, planned) =
+            prepared.map_err(because("cannot commit, and nothing was changed"))?;
+        if let Some(BranchMove { from, to, switches }) = &planned {
+            let step =
+                Step::new("move_branch").arg(spec.branch).arg(ObjectId::or_empty(from.as_ref()));
+            let step = step.arg(to).arg(if *switches { "switch" } else { "stay" });
+            task.shell.run(step).await.map_err(because("cannot commit"))?;
+        }
+        let commit = planned.map(|planned| planned.to.to_string());
+        Ok(Committed { commit, left_out: work.left_out() })
+    };
+    let committed = committed.await;
+    task.close().await;
+    committed
+}
+
+/// Does all that changes no branch, index or file.
+async fn prepare(
+    task: &mut OpenTask,
+    spec: CommitSpec<'_>,
+) -> Result<(TaskWork, Option<BranchMove>), Fault> {
+    task.checkout()?;
+    task.shell.load(include_str!("sh/commit.sh"));
+    let is_locked = task.lock_for_command().await?;
+    let branch = BranchFacts::read(&task.shell, spec.branch).await?;
+    let work = task.complete_work().await?;
+    let shell = &task.shell;
+    let is_made_by_us =
+        task.stored.commits.iter().any(|made| Some(&made.id) == branch.tip.as_ref());
+    if work.changes.is_empty() && !is_made_by_us {
+        return Ok((work, None));
+    }
+    if !branch.operation.is_empty() {
+        let message = format!("the checkout is in the middle of {}", branch.operation);
+        return Err(Fault::new(Code::GitFailed, message).hint("finish or abort that first"));
+    }
+
+    let can_extend = branch.is_current || (is_made_by_us && branch.user.is_empty());
+    let tip = branch.tip.as_ref().filter(|_| can_extend);
+    let head_bases = work.commits.bases(shell, branch.head.as_ref()).await?;
+    let bases = match tip {
+        Some(tip) => work.commits.bases(shell, Some(tip)).await?,
+        None => head_bases.clone(),
+    };
+    let base = join_bases(shell, &bases, tip.or(branch.head.as_ref())).await?;
+    let delivered = find_delivered(shell, task.stored.commits.last(), base.as_ref()).await?;
+    let tree = build_tree(shell, base.as_ref(), &work.changes, &delivered).await?;
+    let parent = tip.or(base.as_ref());
+    let is_new = !shell.diff_trees(parent, Some(&tree)).await?.is_empty();
+    if branch.tip.is_some() && !can_extend && (is_new || parent != branch.tip.as_ref()) {
+        let message = format!(
+            "the branch {} exists already, and the task's checkout is not on it",
+            spec.branch
+        );
+        return Err(Fault::new(Code::GitFailed, message));
+    }
+    let commit = match parent {
+        Some(parent) if !is_new => parent.clone(),
+        _ => make_commit(shell, &tree, spec.message, parent).await?,
+    };
+    if Some(&commit) != tip && !bases.contains(&commit) {
+        let step = Step::new("publish_commit").arg(&commit).arg(ObjectId::or_empty(tip));
+        shell.start_step(step.args(&bases));
+    }
+
+    let may_switch = spec.branching == Branching::Switch && is_locked && branch.user.is_empty();
+    let switches = may_switch
+        && bases == head_bases
+        && (task.is_worktree() || has_changes(shell, &work.changes).await?);
+    tracing::debug!(%commit, ?bases, is_new, switches, "committing");
+    let moved = match switches || branch.is_current {
+        true => shell.diff_trees(branch.head.as_ref(), Some(&commit)).await?,
+        false => ChangeSet::new(),
+    };
+    plan_index(shell, &moved).await?;
+    Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))
+}
+
+impl BranchFacts {
+    async fn read(shell: &GitShell, name: &str) -> Result<Self, Fault> {
+        let facts = shell.run(Step::new("describe_branch").arg(name)).await?;
+        let [validity, head, tip, current, user, operation, _] = parse::leading(&facts);
+        if validity != b"valid" {
+            return Err(Fault::new(Code::GitFailed, format!("{name} cannot name a branch")));
+        }
+        Ok(Self {
+            head: ObjectId::parse_optional(head)?,
+            tip: ObjectId::parse_optional(tip)?,
+            is_current: current == format!("refs/heads/{name}").as_bytes(),
+            user: parse::text(user),
+            operation: parse::text(operation),
+        })
+    }
+}
+
+/// One commit with all the work of others. Where the task has merged lines of history, that is a
+/// merge without the task's own changes; `merged` says how their conflicts were resolved.
+async fn join_bases(
+    shell: &GitShell,
+    bases: &[ObjectId],
+    merged: Option<&ObjectId>,
+) -> Result<Option<ObjectId>, Fault> {
+    let [first, others @ ..] = bases else { return Ok(None) };
+    if others.is_empty() {
+        return Ok(Some(first.clone()));
+    }
+    let mut tree = first.clone();
+    for other in others {
+        let fork = history::merge_base(shell, other, Some(first)).await?;
+        let changes = shell.diff_trees(fork.as_ref(), Some(other)).await?;
+        let ours = shell.versions_in(Some(&tree), &changes.keys().cloned().collect()).await?;
+        let results = merge::deliver(shell, &changes, &ChangeSet::new(), &ours).await?;
+        let (mut edits, clashing) = merge::split_clean(results, &ours);
+        let resolved = shell.versions_in(merged, &clashing).await?;
+        for path in clashing {
+            let resolution = Change::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
+            edits.insert(path, resolution);
+        }
+        tree = shell.build_tree(Some(&tree), &edits).await?;
+    }
+    make_commit(shell, &tree, "Merge", bases).await.map(Some)
+}
+
+/// The task's changes as `base` has them from an earlier `job commit`, on which others have built.
+async fn find_delivered(
+    shell: &GitShell,
+    last: Option<&TaskCommit>,
+    base: Option<&ObjectId>,
+) -> Result<ChangeSet, Fault> {
+    if let (Some(last), Some(base)) = (last, base)
+        && last.bases.len() <= 1
+        && !last.bases.contains(base)
+        && !shell.run(Step::new("check_ancestor").args([&last.id, base])).await?.is_empty()
+    {
+        return shell.diff_trees(last.bases.first(), Some(&last.id)).await;
+    }
+    Ok(ChangeSet::new())
+}
+
+async fn build_tree(
+    shell: &GitShell,
+    base: Option<&ObjectId>,
+    changes: &ChangeSet,
+    delivered: &ChangeSet,
+) -> Result<ObjectId, Fault> {
+    let ours = shell.versions_in(base, &merge::delivery_paths(changes, delivered)).await?;
+    let merged = merge::deliver(shell, changes, delivered, &ours).await?;
+    let (edits, mut clashing) = merge::split_clean(merged, &ours);
+    let tree = shell.build_tree(base, &edits).await?;
+    // git drops a file that is in the way of a new folder, and a folder that is in a new file's way.
+    let actual = shell.diff_trees(base, Some(&tree)).await?;
+    clashing.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
+    clashing.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
+    if !clashing.is_empty() {
+        let message =
+            "the task's changes rest on work that is not committed, or that has been rewritten:";
+        return Err(Fault::new(Code::GitFailed, message)
+            .quoting(&path::list(&clashing))
+            .hint("commit that work first, or use `codex-fleet job apply`"));
+    }
+    Ok(tree)
+}
+
+async fn make_commit(
+    shell: &GitShell,
+    tree: &ObjectId,
+    message: &str,
+    parents: impl IntoIterator<Item = &ObjectId>,
+) -> Result<ObjectId, Fault> {
+    let step = Step::new("make_commit").arg(tree).arg(message.trim_end()).args(parents);
+    ObjectId::parse(&shell.run(step).await?)
+}
+
+/// Whether the files are still as the task left them, so that they fit a HEAD with its changes.
+async fn has_changes(shell: &GitShell, changes: &ChangeSet) -> Result<bool, Fault> {
+    let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
+    let found = merge::presences(shell, changes, &versions).await?;
+    Ok(!found.values().any(|presence| *presence == Presence::Absent))
+}
+
+/// Gives the host the index entries that follow HEAD's move, and those that undo them. What the user
+/// has staged in the same files stays staged.
+async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
+    let listed = shell.run(Step::new("list_index").input(moved.keys())).await?;
+    let entries = parse::entries(parse::fields(&listed))?;
+    let staged: &change::Versions =
+        &entries.iter().map(|entry| (entry.path.clone(), entry.version.clone())).collect();
+    let edits = try_join_all(moved.iter().map(|(path, change)| async move {
+        let merged = merge::merge(shell, staged.get(path), change).await?;
+        let version = merged.clean().unwrap_or_else(|| change.after.clone());
+        Ok::<_, Fault>((path.clone(), Change::new(staged.get(path).cloned(), version)))
+    }));
+    let edits: ChangeSet = edits.await?.into_iter().filter(|(_, edit)| !edit.is_empty()).collect();
+    let undoing = edits.iter().map(|(path, edit)| (path.clone(), edit.reversed())).collect();
+
+    let flagged = |has_flag: fn(u8) -> bool| {
+        let stays = |path| edits.get(path).is_some_and(|edit| edit.after.is_some());
+        let flagged = entries.iter().filter(move |entry| entry.tag.is_some_and(has_flag));
+        flagged.map(|entry| &entry.path).filter(move |path| stays(*path))
+    };
+    let list = |name| Step::new("set_list").arg(name);
+    shell.start_step(list("assume-unchanged").input(flagged(|tag| tag.is_ascii_lowercase())));
+    shell.start_step(list("skip-worktree").input(flagged(|tag| tag.eq_ignore_ascii_case(&b'S'))));
+    shell.start_step(list("old-entries").input(change::index_entries(&undoing)));
+    shell.start_step(list("new-entries").input(change::index_entries(&edits)));
+    // A merged entry must not name a blob that only the scratch folder has.
+    shell.run(Step::new("publish_blobs").input(change::blobs(&edits))).await.map(drop)
+}

@@ -1,0 +1,133 @@
+//! A task's changes as a list of files, and as a patch.
+
+use bytes::Bytes;
+use futures::future::try_join_all;
+
+use super::change::{Change, ChangeSet, Filter, Version};
+use super::git_shell::{GitShell, Step, because};
+use super::parse;
+use super::record::{TaskRecord, TaskWork};
+use super::task::{OpenTask, TaskAddress};
+use crate::protocol::{Changes, Fault, FileChange, LeftOut, digest};
+
+/// How many files a turn's result lists.
+const FILE_LIMIT: usize = 1000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Diff {
+    pub base_commit: Option<String>,
+    pub files: Vec<FileChange>,
+    pub left_out: LeftOut,
+    /// Equal for two tasks that have made the same changes.
+    pub fingerprint: String,
+    /// The patch's size in bytes.
+    pub size: usize,
+    /// `None` if it is over the limit, or was not asked for.
+    pub patch: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PatchForm {
+    None,
+    /// As git stores the files, up to this many bytes.
+    Stored(usize),
+    /// With the content of the files that are in LFS, so that `git apply` needs nothing else.
+    Complete(usize),
+}
+
+/// The task's changes: in a worktree as they are now, and elsewhere as its last turn left them.
+pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<Diff, Fault> {
+    let mut task = OpenTask::open(address).await?;
+    let diff = async {
+        let work = task.complete_work().await?;
+        let mut diff = describe(&task.shell, &task.stored.record, &work).await?;
+        let limit = match form {
+            PatchForm::None => return Ok(diff),
+            PatchForm::Stored(limit) | PatchForm::Complete(limit) => limit,
+        };
+        if work.changes.is_empty() {
+            return Ok(Diff { patch: Some(Bytes::new()), ..diff });
+        }
+        if form == PatchForm::Complete(limit) {
+            set_lfs_content(&task.shell, &work.changes).await?;
+        }
+        let step = Step::new("print_patch").arg(limit.to_string()).allow(limit);
+        (diff.size, diff.patch) = read_sized(task.shell.run(step).await?, limit)?;
+        Ok(diff)
+    };
+    let diff = diff.await.map_err(because("cannot read the task's changes"));
+    task.close().await;
+    diff
+}
+
+/// The work as a turn's result has it.
+pub(super) async fn summarize(
+    shell: &GitShell,
+    record: &TaskRecord,
+    work: &TaskWork,
+) -> Result<Changes, Fault> {
+    let Diff { base_commit, mut files, left_out, .. } = describe(shell, record, work).await?;
+    let more_files = files.len().saturating_sub(FILE_LIMIT);
+    files.truncate(FILE_LIMIT);
+    Ok(Changes { base_commit, files, more_files, left_out })
+}
+
+/// The diff without its patch. The shell is left ready to print that.
+pub(super) async fn describe(
+    shell: &GitShell,
+    record: &TaskRecord,
+    work: &TaskWork,
+) -> Result<Diff, Fault> {
+    let mut files = Vec::new();
+    if !work.changes.is_empty() {
+        set_side(shell, "before", &work.changes, |change| &change.before);
+        set_side(shell, "after", &work.changes, |change| &change.after);
+        let listed = shell.run(Step::new("diff_sides").args(["-z", "--raw", "--numstat"])).await?;
+        files = parse::file_changes(&listed);
+    }
+    let sides: Vec<_> =
+        work.changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();
+    Ok(Diff {
+        base_commit: record.base_commit.as_ref().map(ToString::to_string),
+        files,
+        left_out: work.left_out(),
+        fingerprint: digest(&[&serde_json::json!(sides).to_string()]),
+        size: 0,
+        patch: None,
+    })
+}
+
+/// Reads the output of `print_sized`: a size, and the bytes if they are within the limit.
+pub(super) fn read_sized(output: Bytes, limit: usize) -> Result<(usize, Option<Bytes>), Fault> {
+    let [size, bytes] = parse::leading(&output);
+    let size = parse::text(size).parse().map_err(|_| parse::garbled())?;
+    Ok((size, (size <= limit).then(|| output.slice_ref(bytes))))
+}
+
+fn set_side(
+    shell: &GitShell,
+    name: &str,
+    changes: &ChangeSet,
+    side: fn(&Change) -> &Option<Version>,
+) {
+    let entries =
+        changes.iter().filter_map(|(path, change)| Some(side(change).as_ref()?.index_entry(path)));
+    shell.start_step(Step::new("set_side").arg(name).input(entries));
+}
+
+/// git compares a file in LFS by its pointer, and checks out any other text as it is. So a patch
+/// from the old pointer to the new content applies where the new content has never been.
+async fn set_lfs_content(shell: &GitShell, changes: &ChangeSet) -> Result<(), Fault> {
+    let mut complete = changes.clone();
+    let in_lfs = complete.iter_mut().filter(|(_, change)| change.filter == Some(Filter::Lfs));
+    let smudged = try_join_all(in_lfs.map(|(path, change)| async move {
+        if let Some(after) = &mut change.after {
+            *after = shell.smudge(path, after, Filter::Lfs).await?;
+        }
+        Ok::<_, Fault>(())
+    }));
+    if !smudged.await?.is_empty() {
+        set_side(shell, "after", &complete, |change| &change.after);
+    }
+    Ok(())
+}

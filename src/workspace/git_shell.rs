@@ -1,0 +1,169 @@
+//! A shell on the host that has our scripts. Each of their functions is a [`Step`], which gathers
+//! facts or carries out one thing. A step is sent as soon as it is run, so steps whose results are
+//! awaited together cost one round trip.
+
+use std::sync::{LazyLock, Mutex};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::path::CACHE_NAMES;
+use crate::protocol::{Code, Fault, STATE_PATH};
+use crate::session::{CommandShell, Folder, Site, minify};
+
+/// The most that one step may print, unless it carries a patch.
+const REPLY_LIMIT: usize = 64 << 20;
+
+pub(super) struct GitShell {
+    shell: CommandShell,
+    /// The steps that were started without waiting, and whose failure the next step reports.
+    unchecked: Mutex<Vec<Reply>>,
+}
+
+/// A step's stdout.
+pub(super) type Reply = BoxFuture<'static, Result<Bytes, Fault>>;
+
+/// A call of one of the scripts' functions.
+pub(super) struct Step {
+    function: &'static str,
+    arguments: Vec<u8>,
+    input: Vec<u8>,
+    limit: usize,
+}
+
+impl Step {
+    pub fn new(function: &'static str) -> Self {
+        Self { function, arguments: Vec::new(), input: Vec::new(), limit: REPLY_LIMIT }
+    }
+
+    #[must_use]
+    pub fn arg(self, argument: impl AsRef<[u8]>) -> Self {
+        self.args([argument])
+    }
+
+    #[must_use]
+    pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        append_words(&mut self.arguments, arguments);
+        self
+    }
+
+    /// Fields for its stdin, each of which a NUL ends.
+    #[must_use]
+    pub fn input(mut self, fields: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        append_words(&mut self.input, fields);
+        self
+    }
+
+    /// Lets it print this many bytes more than other steps.
+    #[must_use]
+    pub fn allow(self, bytes: usize) -> Self {
+        Self { limit: self.limit + bytes, ..self }
+    }
+
+    fn command(&self) -> Vec<u8> {
+        let call = [self.function.as_bytes(), &self.arguments].concat();
+        match self.input.is_empty() {
+            true => call,
+            false => [b"printf '%s\\0'", &self.input[..], b" | ", &call].concat(),
+        }
+    }
+}
+
+impl GitShell {
+    pub async fn start(site: &Site, folder: &Folder) -> Result<Self, Fault> {
+        static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
+            let scripts = [
+                include_str!("sh/git.sh"),
+                include_str!("sh/task.sh"),
+                include_str!("sh/lock.sh"),
+                include_str!("sh/objects.sh"),
+                include_str!("sh/snapshot.sh"),
+            ];
+            let caches = CACHE_NAMES.replace(' ', "\n");
+            format!(
+                "{}state=\"$HOME/{STATE_PATH}\" caches='{caches}' start= disposable=\n\
+                 export GIT_TERMINAL_PROMPT=0\nunset CDPATH\ntrap clean_up EXIT\ntrap exit HUP PIPE TERM",
+                scripts.map(minify).concat()
+            )
+        });
+        let shell = site.command_shell(folder).await?;
+        shell.define(&*FUNCTIONS);
+        Ok(Self { shell, unchecked: Mutex::default() })
+    }
+
+    pub fn cwd(&self) -> &str {
+        self.shell.cwd()
+    }
+
+    pub fn is_ended(&self) -> bool {
+        self.shell.is_ended()
+    }
+
+    /// Runs a script in the shell itself, to define its functions or variables.
+    pub fn load(&self, script: &str) {
+        self.shell.define(minify(script));
+    }
+
+    pub fn set(&self, variable: &str, value: impl AsRef<[u8]>) {
+        self.shell.define([variable.as_bytes(), b"=", &quote(value.as_ref())].concat());
+    }
+
+    /// Calls a function in the shell itself, so that what it sets or starts lasts.
+    pub fn run_in_shell(&self, step: &Step) {
+        self.shell.define(step.command());
+    }
+
+    pub fn run(&self, step: Step) -> Reply {
+        let earlier = std::mem::take(&mut *self.unchecked.lock().expect("no holder panics"));
+        let output = self.shell.run(&step.command(), step.limit);
+        let function = step.function;
+        let reply = async move {
+            futures::future::try_join_all(earlier).await?;
+            let output = output.await?;
+            tracing::trace!(function, output.code, bytes = output.stdout.len(), "ran a step");
+            let complaint = output.complaint.trim();
+            match output.code {
+                0 => Ok(output.stdout),
+                code if complaint.is_empty() => Err(Fault::new(
+                    Code::GitFailed,
+                    format!("{function} exited with status {code}"),
+                )),
+                _ => Err(Fault::new(Code::GitFailed, complaint)),
+            }
+        };
+        reply.boxed()
+    }
+
+    /// Runs a step that prints nothing. If it fails, so does the next step that is run.
+    pub fn start_step(&self, step: Step) {
+        let reply = self.run(step);
+        self.unchecked.lock().expect("no holder panics").push(reply);
+    }
+
+    /// Waits for the shell to clear up and exit.
+    pub async fn close(self) {
+        self.shell.close().await;
+    }
+}
+
+/// Says in a fault of git's what could not be done.
+pub(super) fn because(what: &str) -> impl Fn(Fault) -> Fault {
+    move |fault| match fault.code {
+        Code::GitFailed => Fault { message: format!("{what}: {fault}"), ..fault },
+        _ => fault,
+    }
+}
+
+fn append_words(text: &mut Vec<u8>, words: impl IntoIterator<Item: AsRef<[u8]>>) {
+    for word in words {
+        text.push(b' ');
+        text.extend(quote(word.as_ref()));
+    }
+}
+
+/// No shell word can hold a NUL, and no path or id does.
+fn quote(word: &[u8]) -> Vec<u8> {
+    let word: Vec<_> = word.iter().copied().filter(|byte| *byte != 0).collect();
+    shlex::bytes::try_quote(&word).expect("only a NUL cannot be quoted").into_owned()
+}

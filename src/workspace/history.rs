@@ -1,0 +1,188 @@
+//! What a HEAD that has moved means for a task. A commit that was made in the task's checkout holds
+//! the task's work. One that came by a merge, a pull or a checkout holds the work of others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::change::{ChangeSet, ObjectId};
+use super::git_shell::{GitShell, Step};
+use super::merge::{self, Presence};
+use super::parse;
+use crate::protocol::Fault;
+
+/// The task's commits, each with those that it rests on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct OwnCommits(BTreeMap<ObjectId, Vec<ObjectId>>);
+
+impl OwnCommits {
+    pub fn insert(&mut self, commit: ObjectId, parents: Vec<ObjectId>) {
+        self.0.insert(commit, parents);
+    }
+
+    pub fn contains(&self, commit: &ObjectId) -> bool {
+        self.0.contains_key(commit)
+    }
+
+    /// The latest commits of others that `tip` leads to. None of them leads to another.
+    pub async fn bases(
+        &self,
+        shell: &GitShell,
+        tip: Option<&ObjectId>,
+    ) -> Result<Vec<ObjectId>, Fault> {
+        let mut bases = Vec::new();
+        let mut seen = BTreeSet::new();
+        let mut pending: Vec<_> = tip.into_iter().collect();
+        while let Some(commit) = pending.pop() {
+            match self.0.get(commit) {
+                _ if !seen.insert(commit) => {}
+                Some(parents) => pending.extend(parents.iter().rev()),
+                None => bases.push(commit.clone()),
+            }
+        }
+        if bases.len() > 1 {
+            let step = Step::new("git").args(["merge-base", "--independent"]).args(&bases);
+            let independent = ObjectId::parse_all(&shell.run(step).await?)?;
+            bases.retain(|base| independent.contains(base));
+        }
+        Ok(bases)
+    }
+}
+
+/// `None` if the two have no history in common.
+pub(super) async fn merge_base(
+    shell: &GitShell,
+    one: &ObjectId,
+    other: Option<&ObjectId>,
+) -> Result<Option<ObjectId>, Fault> {
+    let Some(other) = other else { return Ok(None) };
+    let step = Step::new("optional").args(["git", "merge-base"]).args([one, other]);
+    ObjectId::parse_optional(&shell.run(step).await?)
+}
+
+/// Adds the commits that were made since HEAD was `old` to `own`. Returns the changes of others that
+/// HEAD's move to `new` has brought, in the order in which they are to be made. `files` is the tree
+/// of the checkout as it is now.
+pub(super) async fn follow_head(
+    shell: &GitShell,
+    own: &mut OwnCommits,
+    old: Option<&ObjectId>,
+    new: Option<&ObjectId>,
+    files: &ObjectId,
+) -> Result<Vec<ChangeSet>, Fault> {
+    let Some(new) = new.filter(|new| Some(*new) != old) else { return Ok(Vec::new()) };
+    let mut made = find_made_commits(shell, old, new).await?;
+    made.retain(|commit, _| !own.contains(commit));
+    own.0.extend(made.clone());
+    let (old_bases, new_bases) =
+        tokio::try_join!(own.bases(shell, old), own.bases(shell, Some(new)))?;
+    let left = old_bases.iter().filter(|base| !new_bases.contains(base));
+    let left = try_join_all(left.map(|base| async move {
+        Ok::<_, Fault>((Some(base.clone()), merge_base(shell, base, Some(new)).await?))
+    }));
+    let gained = new_bases.iter().filter(|base| !old_bases.contains(base));
+    let gained = try_join_all(gained.map(|base| async move {
+        Ok::<_, Fault>((merge_base(shell, base, old).await?, Some(base.clone())))
+    }));
+    let (left, gained) = tokio::try_join!(left, gained)?;
+
+    tracing::debug!(made = made.len(), ?left, ?gained, "HEAD has moved");
+    let moves = left.iter().chain(&gained);
+    let moves = try_join_all(moves.map(|(from, to)| shell.diff_trees(from.as_ref(), to.as_ref())));
+    let moves = moves.await?;
+
+    let has_only_gone_back = !left.is_empty() && gained.iter().all(|(from, to)| from == to);
+    if has_only_gone_back && !made.is_empty() && !have_followed(shell, files, &moves[0]).await? {
+        // The task has amended or squashed commits of others. Its changes still count from those.
+        for (commit, parents) in made {
+            if !parents.iter().any(|parent| own.contains(parent)) {
+                own.insert(commit, old_bases.clone());
+            }
+        }
+        return Ok(Vec::new());
+    }
+    Ok(moves)
+}
+
+/// Whether the files have changed along with HEAD, as they do in a checkout and not in an amend.
+async fn have_followed(
+    shell: &GitShell,
+    files: &ObjectId,
+    moved: &ChangeSet,
+) -> Result<bool, Fault> {
+    let versions = shell.versions_in(Some(files), &moved.keys().cloned().collect()).await?;
+    let found = merge::presences(shell, moved, &versions).await?;
+    let is_any = |wanted| found.values().any(|presence| *presence == wanted);
+    Ok(is_any(Presence::Present) && !is_any(Presence::Absent))
+}
+
+/// Of the commits that lead to `new` and not to `old`, those that were made here, with their parents.
+async fn find_made_commits(
+    shell: &GitShell,
+    old: Option<&ObjectId>,
+    new: &ObjectId,
+) -> Result<BTreeMap<ObjectId, Vec<ObjectId>>, Fault> {
+    shell.load(include_str!("sh/history.sh"));
+    let step = |function| Step::new(function).arg(ObjectId::or_empty(old)).arg(new);
+    let (commits, unshared, reflogs) = tokio::try_join!(
+        shell.run(step("list_new_commits")),
+        shell.run(step("list_unshared_commits")),
+        shell.run(Step::new("print_reflogs")),
+    )?;
+    let [entry_at_start, reflog] = parse::leading(&reflogs).map(parse::text);
+    let mut made: BTreeSet<_> = ObjectId::parse_all(&unshared)?.into_iter().collect();
+    let entries =
+        reflog.lines().take_while(|entry| *entry != entry_at_start.trim_end_matches('\n'));
+    made.extend(entries.filter_map(commit_made_by));
+
+    let mut with_parents = BTreeMap::new();
+    for line in commits.split(|byte| *byte == b'\n') {
+        if let Some((commit, parents)) = ObjectId::parse_all(line)?.split_first()
+            && made.contains(commit)
+        {
+            with_parents.insert(commit.clone(), parents.to_vec());
+        }
+    }
+    Ok(with_parents)
+}
+
+/// The commit of a reflog entry, `ID HEAD@{TIME} ACTION: TEXT`, if that action makes a commit.
+fn commit_made_by(entry: &str) -> Option<ObjectId> {
+    let mut words = entry.splitn(3, ' ');
+    let commit = words.next()?;
+    let (action, text) = words.nth(1)?.split_once(": ")?;
+    let command = action.split(' ').next()?;
+    let rewrites = ["(pick)", "(reword)", "(edit)", "(squash)", "(fixup)", "(continue)", "(merge)"];
+    let is_made = match command {
+        _ if text.eq_ignore_ascii_case("fast-forward") => false,
+        "commit" | "cherry-pick" | "revert" | "am" => true,
+        _ => {
+            text.starts_with("Merge made by") || rewrites.iter().any(|step| action.ends_with(step))
+        }
+    };
+    ObjectId::parse(commit.as_bytes()).ok().filter(|_| is_made)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_actions_that_make_a_commit_count_as_the_tasks() {
+        for (subject, is_made) in [
+            ("commit: Fix: it", true),
+            ("commit (amend): x", true),
+            ("merge main: Merge made by the 'ort' strategy.", true),
+            ("pull --rebase (pick): x", true),
+            ("pull --rebase (start): checkout 1234", false),
+            ("merge main: Fast-forward", false),
+            ("cherry-pick: fast-forward", false),
+            ("checkout: moving from a to commit", false),
+            ("reset: moving to HEAD~", false),
+        ] {
+            let entry = format!("{} HEAD@{{1700000000}} {subject}", "a".repeat(40));
+            assert_eq!(commit_made_by(&entry).is_some(), is_made, "{subject}");
+        }
+    }
+}

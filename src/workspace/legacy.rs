@@ -1,0 +1,79 @@
+//! Takes up a task as release 0.1.0 stores it. A host's toybox may still be of that release, and go
+//! on writing these files, so they are replaced only when a turn of ours saves the record.
+//!
+//! | file | |
+//! |---|---|
+//! | `base` | HEAD when the task began |
+//! | `start` | there once a snapshot has been taken |
+//! | `from` | the tree that the changes are measured from, while they are measured live |
+//! | `patch`, `undo` | the changes when the last turn ended, and their files as they were before |
+//! | `objects` | what the snapshots hold beyond the repository's own objects |
+//! | `untracked`, `unwatched` | the snapshots' untracked files, and what was too large for them |
+
+use super::change::ObjectId;
+use super::git_shell::{GitShell, Step};
+use super::path::{PathSet, RepoPath};
+use super::record::{Snapshot, StoredTask};
+use super::{merge, parse};
+use crate::protocol::Fault;
+
+#[derive(Clone)]
+pub(super) struct LegacyTask {
+    base: Option<ObjectId>,
+    from: Option<ObjectId>,
+    unwatched: PathSet,
+    /// `None` if no turn has ended.
+    is_patch_empty: Option<bool>,
+}
+
+impl LegacyTask {
+    /// `base` outlives the other files, since its time is that of the snapshot in `from`.
+    pub fn parse(files: &[u8], has_record: bool) -> Result<Option<Self>, Fault> {
+        let [base, start, from, unwatched, patch] = parse::leading(files);
+        if base.is_empty() || (start.is_empty() && has_record) {
+            return Ok(None);
+        }
+        let unwatched = unwatched.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+        Ok(Some(Self {
+            base: ObjectId::parse_optional(base)?,
+            from: ObjectId::parse_optional(from)?,
+            unwatched: unwatched.map(RepoPath::new).collect(),
+            is_patch_empty: (!patch.is_empty()).then_some(patch == b"empty"),
+        }))
+    }
+
+    pub fn has_saved_changes(&self) -> bool {
+        self.is_patch_empty == Some(false)
+    }
+}
+
+/// Moves what release 0.1.0 has stored into the task's record, in memory.
+pub(super) async fn import(shell: &GitShell, task: &mut StoredTask) -> Result<(), Fault> {
+    let Some(legacy) = &task.legacy else { return Ok(()) };
+    tracing::debug!(is_live = legacy.from.is_some(), "reading a task of release 0.1.0");
+    shell.load(include_str!("sh/legacy.sh"));
+    let record = &mut task.record;
+    record.base_commit = legacy.base.clone();
+    if let Some(tree) = legacy.from.clone() {
+        let stored = parse::paths(&shell.run(Step::new("read_legacy_untracked")).await?);
+        record.start = Some(Snapshot {
+            folder: None,
+            tree,
+            head: legacy.base.clone(),
+            ignored: None,
+            skipped: legacy.unwatched.clone(),
+            stored_own: stored,
+            stored_others: PathSet::new(),
+        });
+    } else if legacy.is_patch_empty.is_some() {
+        let trees = ObjectId::parse_all(&shell.run(Step::new("read_legacy_patch")).await?)?;
+        let changes = shell.diff_trees(trees.first(), trees.get(1)).await?;
+        merge::append(shell, &mut record.work.changes, &changes).await?;
+        super::snapshot::note_filters(shell, &mut record.work.changes).await?;
+        record.work.unrecorded.extend(legacy.unwatched.iter().cloned());
+    } else {
+        record.gap = Some("no snapshot was taken before the turn".to_owned());
+    }
+    task.legacy = None;
+    Ok(())
+}

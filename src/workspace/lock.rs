@@ -1,0 +1,98 @@
+//! A checkout's writer lock. A shell on the host holds it, so it is free again as soon as the turn
+//! or command that took it is gone, however that ended.
+
+use std::time::Duration;
+
+use super::git_shell::{GitShell, Step};
+use super::parse;
+use crate::protocol::{Fault, digest};
+
+/// How often a holder touches its claim, and after how long other machines take it for dead.
+const HEARTBEAT_SECONDS: u32 = 5;
+const EXPIRY_SECONDS: u32 = 45;
+
+/// The holder's name for `job commit`, `job apply` and `job prune`, which soon let go.
+const COMMAND: &str = "command";
+
+#[derive(Clone, Copy)]
+pub(super) enum Writer<'a> {
+    Turn { id: &'a str },
+    Command,
+}
+
+/// Another contender's claim.
+#[derive(Clone, Debug)]
+pub(super) struct Claim {
+    name: String,
+    /// The name of its task's folder.
+    pub task: String,
+    is_of_turn: bool,
+}
+
+pub(super) enum LockOutcome {
+    /// We hold the lock. These claims are of writers that died while they held it.
+    Held {
+        abandoned: Vec<Claim>,
+    },
+    HeldByTurn(Claim),
+}
+
+/// Takes the lock of the shell's checkout for the task, unless a turn holds it.
+pub(super) async fn try_lock(
+    shell: &GitShell,
+    task: &str,
+    writer: Writer<'_>,
+) -> Result<LockOutcome, Fault> {
+    let holder = match writer {
+        Writer::Turn { id } => digest(&[id]),
+        Writer::Command => COMMAND.to_owned(),
+    };
+    let own_turn = if holder == COMMAND { "" } else { &holder };
+    shell.run_in_shell(&Step::new("name_claim").arg(task).arg(&holder));
+    loop {
+        let step = Step::new("try_claim").arg(EXPIRY_SECONDS.to_string()).arg(own_turn);
+        let others = shell.run(step).await?;
+        let mut fields = parse::fields(&others);
+        let mut live = Vec::new();
+        let mut abandoned = Vec::new();
+        while let (Some(verdict), Some(name)) = (fields.next(), fields.next()) {
+            let claims = if verdict == b"dead" { &mut abandoned } else { &mut live };
+            claims.push(Claim::parse(parse::text(name)));
+        }
+        if live.is_empty() {
+            shell.run_in_shell(&Step::new("start_heartbeat").arg(HEARTBEAT_SECONDS.to_string()));
+            return Ok(LockOutcome::Held { abandoned });
+        }
+        if let Some(turn) = live.into_iter().find(|claim| claim.is_of_turn) {
+            return Ok(LockOutcome::HeldByTurn(turn));
+        }
+        pause().await;
+    }
+}
+
+/// Two contenders that have seen each other must not try again at the same moment.
+pub(super) async fn pause() {
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(50..500))).await;
+}
+
+pub(super) fn release(shell: &GitShell) {
+    shell.load("stop_heartbeat");
+    drop(shell.run(Step::new("release_claim")));
+}
+
+impl Claim {
+    fn parse(name: String) -> Self {
+        let mut parts = name.rsplit('.');
+        let is_of_turn = parts.next() != Some(COMMAND);
+        let task = parts.next().unwrap_or_default().to_owned();
+        Self { name, task, is_of_turn }
+    }
+
+    pub fn is_of_turn(&self) -> bool {
+        self.is_of_turn
+    }
+
+    pub fn remove(&self, shell: &GitShell) {
+        drop(shell.run(Step::new("remove_claim").arg(&self.name)));
+    }
+}

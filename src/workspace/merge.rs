@@ -1,0 +1,258 @@
+//! Three-way merges of single files, and what is built on them: adding a turn's changes to a
+//! task's, and making a task's changes to other files than those that it began with.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+
+use super::change::{Change, ChangeSet, Filter, ObjectId, Version, Versions};
+use super::git_shell::{GitShell, Step};
+use super::parse;
+use super::path::{PathSet, RepoPath};
+use crate::protocol::Fault;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Merged {
+    /// `None` is a file that does not exist.
+    Clean(Option<Version>),
+    /// Both sides are in this version, between conflict markers.
+    Marked(Version),
+    /// Both sides changed a file that has no lines to merge.
+    Binary,
+    /// One side added or deleted the file, or changed its kind, and the other did something else.
+    Incompatible,
+}
+
+/// Whether a change is in a version of its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    Present,
+    Absent,
+    /// The version has other edits where the change is.
+    Overwritten,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Clashes {
+    Marked,
+    TakeTheirs,
+}
+
+impl Merged {
+    pub fn clean(self) -> Option<Option<Version>> {
+        match self {
+            Self::Clean(version) => Some(version),
+            Self::Marked(_) | Self::Binary | Self::Incompatible => None,
+        }
+    }
+}
+
+/// Makes the change to `ours`.
+pub(super) async fn merge(
+    shell: &GitShell,
+    ours: Option<&Version>,
+    change: &Change,
+) -> Result<Merged, Fault> {
+    merge_with(shell, ours, change, Clashes::Marked).await
+}
+
+async fn merge_with(
+    shell: &GitShell,
+    ours: Option<&Version>,
+    change: &Change,
+    clashes: Clashes,
+) -> Result<Merged, Fault> {
+    if let Some(version) = pick(change.before.as_ref(), ours, change.after.as_ref()) {
+        return Ok(Merged::Clean(version.cloned()));
+    }
+    let (Some(base), Some(ours), Some(theirs)) = (&change.before, ours, &change.after) else {
+        return Ok(Merged::Incompatible);
+    };
+    let Some(mode) = pick(base.mode, ours.mode, theirs.mode) else {
+        return Ok(Merged::Incompatible);
+    };
+    if ![base, ours, theirs].iter().all(|version| version.mode.is_file()) {
+        let is_one_kind = base.mode == ours.mode && base.mode == theirs.mode;
+        return Ok(if is_one_kind { Merged::Binary } else { Merged::Incompatible });
+    }
+    if let Some(id) = pick(&base.id, &ours.id, &theirs.id) {
+        return Ok(Merged::Clean(Some(Version { mode, id: id.clone() })));
+    }
+    if change.filter == Some(Filter::Lfs) {
+        return Ok(Merged::Binary);
+    }
+    let options = (clashes == Clashes::TakeTheirs).then_some("--theirs");
+    let step = Step::new("merge_blobs").args([&base.id, &ours.id, &theirs.id]).args(options);
+    match parse::leading(&shell.run(step).await?) {
+        [b"clean", id] => Ok(Merged::Clean(Some(Version { mode, id: ObjectId::parse(id)? }))),
+        [b"conflict", id] => Ok(Merged::Marked(Version { mode, id: ObjectId::parse(id)? })),
+        [b"binary", _] => Ok(Merged::Binary),
+        _ => Err(parse::garbled()),
+    }
+}
+
+/// The merged value, unless the two sides have changed it in different ways.
+fn pick<T: PartialEq>(base: T, ours: T, theirs: T) -> Option<T> {
+    if ours == base { Some(theirs) } else { (theirs == base || theirs == ours).then_some(ours) }
+}
+
+async fn presence(
+    shell: &GitShell,
+    version: Option<&Version>,
+    change: &Change,
+) -> Result<Presence, Fault> {
+    Ok(match merge(shell, version, change).await? {
+        Merged::Clean(merged) if merged.as_ref() == version => Presence::Present,
+        Merged::Clean(_) => Presence::Absent,
+        Merged::Marked(_) | Merged::Binary | Merged::Incompatible => Presence::Overwritten,
+    })
+}
+
+pub(super) async fn presences(
+    shell: &GitShell,
+    changes: &ChangeSet,
+    versions: &Versions,
+) -> Result<BTreeMap<RepoPath, Presence>, Fault> {
+    let found = changes.iter().map(|(path, change)| presence(shell, versions.get(path), change));
+    Ok(changes.keys().cloned().zip(try_join_all(found).await?).collect())
+}
+
+/// As much of the change as is in `version`, as a change that ends in that version. `None` if that
+/// cannot be told from the other edits there.
+async fn find_in(
+    shell: &GitShell,
+    version: Option<&Version>,
+    change: &Change,
+) -> Result<Option<Change>, Fault> {
+    if version == change.after.as_ref() {
+        return Ok(Some(change.clone()));
+    }
+    let without = merge(shell, version, &change.reversed()).await?.clean();
+    Ok(without
+        .map(|without| Change { filter: change.filter, ..Change::new(without, version.cloned()) }))
+}
+
+/// Leaves out what others have undone, so that `current` has all that remains.
+pub(super) async fn keep_present(
+    shell: &GitShell,
+    changes: &ChangeSet,
+    current: &Versions,
+) -> Result<ChangeSet, Fault> {
+    let kept = try_join_all(changes.iter().map(|(path, change)| async move {
+        let found = find_in(shell, current.get(path), change).await?;
+        Ok::<_, Fault>((path.clone(), found.unwrap_or_else(|| change.clone())))
+    }));
+    Ok(kept.await?.into_iter().filter(|(_, change)| !change.is_empty()).collect())
+}
+
+/// Adds a later turn's changes to a task's. What others did between the two is left out.
+pub(super) async fn append(
+    shell: &GitShell,
+    changes: &mut ChangeSet,
+    later: &ChangeSet,
+) -> Result<(), Fault> {
+    let earlier = &*changes;
+    let joined = try_join_all(later.iter().map(|(path, later)| async move {
+        let joined = match earlier.get(path) {
+            Some(earlier) => join(shell, earlier, later).await?,
+            None => later.clone(),
+        };
+        Ok::<_, Fault>((path.clone(), joined))
+    }));
+    let joined = joined.await?;
+    changes.extend(joined);
+    changes.retain(|_, change| !change.is_empty());
+    Ok(())
+}
+
+async fn join(shell: &GitShell, earlier: &Change, later: &Change) -> Result<Change, Fault> {
+    let between = later.before.as_ref();
+    if between == earlier.after.as_ref() {
+        let mut joined = Change { after: later.after.clone(), ..earlier.clone() };
+        joined.earlier.extend(earlier.after.clone());
+        return Ok(joined);
+    }
+    if presence(shell, between, earlier).await? == Presence::Present
+        && let Some(found) = find_in(shell, between, earlier).await?
+    {
+        return Ok(Change::new(found.before, later.after.clone()));
+    }
+    // Others have edited the task's own lines. Only where the later turn has rewritten those lines
+    // again do their edits become a part of the task's.
+    let merged = merge_with(shell, earlier.after.as_ref(), later, Clashes::TakeTheirs).await?;
+    Ok(Change::new(earlier.before.clone(), merged.clean().unwrap_or_else(|| later.after.clone())))
+}
+
+/// Takes out of a change the part that came from `others`, such as a branch that was merged.
+pub(super) async fn subtract(
+    shell: &GitShell,
+    change: &Change,
+    others: &Change,
+) -> Result<Change, Fault> {
+    if presence(shell, change.after.as_ref(), others).await? == Presence::Absent {
+        return Ok(change.clone());
+    }
+    let before = merge(shell, change.before.as_ref(), others).await?.clean();
+    Ok(Change::new(before.unwrap_or_else(|| others.after.clone()), change.after.clone()))
+}
+
+/// The paths that [`deliver`] needs the versions of.
+pub(super) fn delivery_paths(changes: &ChangeSet, delivered: &ChangeSet) -> PathSet {
+    changes.keys().chain(delivered.keys()).cloned().collect()
+}
+
+/// What each file of `ours` becomes with the task's changes. `delivered` are the task's changes as
+/// they were when these files last received them; what the task has since taken back is undone.
+pub(super) async fn deliver(
+    shell: &GitShell,
+    changes: &ChangeSet,
+    delivered: &ChangeSet,
+    ours: &Versions,
+) -> Result<BTreeMap<RepoPath, Merged>, Fault> {
+    let merged =
+        try_join_all(delivery_paths(changes, delivered).into_iter().map(|path| async move {
+            let merged =
+                deliver_file(shell, changes.get(&path), delivered.get(&path), ours.get(&path));
+            let merged = merged.await?;
+            Ok::<_, Fault>((path, merged))
+        }));
+    Ok(merged.await?.into_iter().collect())
+}
+
+async fn deliver_file(
+    shell: &GitShell,
+    change: Option<&Change>,
+    delivered: Option<&Change>,
+    ours: Option<&Version>,
+) -> Result<Merged, Fault> {
+    let original = delivered.and_then(|delivered| delivered.before.clone());
+    let mut change = change.cloned().unwrap_or_else(|| Change::new(original.clone(), original));
+    if ours.is_some_and(|ours| change.earlier.contains(ours)) {
+        return Ok(Merged::Clean(change.after));
+    }
+    if let Some(delivered) = delivered
+        && ours != change.before.as_ref()
+        && presence(shell, ours, delivered).await? != Presence::Absent
+        && let Some(base) = merge(shell, change.before.as_ref(), delivered).await?.clean()
+    {
+        change.before = base;
+    }
+    merge(shell, ours, &change).await
+}
+
+/// The edits that turn `ours` into the merged versions, and the paths that did not merge.
+pub(super) fn split_clean(
+    merged: BTreeMap<RepoPath, Merged>,
+    ours: &Versions,
+) -> (ChangeSet, PathSet) {
+    let mut edits = ChangeSet::new();
+    let mut clashing = PathSet::new();
+    for (path, merged) in merged {
+        match merged.clean().map(|version| Change::new(ours.get(&path).cloned(), version)) {
+            Some(edit) if edit.is_empty() => {}
+            Some(edit) => drop(edits.insert(path, edit)),
+            None => drop(clashing.insert(path)),
+        }
+    }
+    (edits, clashing)
+}

@@ -1,0 +1,77 @@
+//! A task's git checkout on a host: its worktree, its snapshots, its changes and what becomes of them.
+//!
+//! The scripts in `sh` gather facts and carry out steps, so a host needs only `sh` and git. The
+//! modules here decide. Together they keep six rules:
+//!
+//! 1. "We could not look" is never reported as "nothing changed".
+//! 2. `job diff`, `apply` and `commit` give the same change. It holds all that the task did, and
+//!    nothing that the user had ignored or that others did. What it cannot hold is named.
+//! 3. A write to a user's checkout happens whole or not at all, and the message says which.
+//! 4. We delete only what is provably elsewhere, and the host decides that, not one journal.
+//! 5. A checkout has one writer at a time, across jobs, aliases and controllers.
+//! 6. A turn that cannot write takes no snapshot. No snapshot's cost grows with untracked data.
+
+mod apply;
+mod budget;
+mod change;
+mod checkout;
+mod commit;
+mod diff;
+mod git_shell;
+mod history;
+mod install;
+mod left_out;
+mod legacy;
+mod lock;
+mod merge;
+mod objects;
+mod package;
+mod parse;
+mod path;
+mod prune;
+mod record;
+mod snapshot;
+mod task;
+mod watch;
+mod worktree;
+
+pub use self::apply::{ChangeOrigin, apply, forget_applied};
+use self::checkout::Location;
+pub use self::commit::{Branching, CommitSpec, Committed, commit};
+pub use self::diff::{Diff, PatchForm, diff};
+use self::git_shell::GitShell;
+pub use self::package::{ChangePackage, too_large};
+pub use self::prune::{PrunePermit, Removal, check_prune};
+pub use self::task::TaskAddress;
+pub use self::watch::CheckoutWatch;
+pub use self::worktree::{NewWorktree, add_worktree, list_lacking};
+use crate::protocol::{Fault, STATE_PATH};
+use crate::session::{Folder, Site, minify};
+
+/// Describes the workspace's repository, or says that it has none. It fails with git's own reason if
+/// git refuses the repository.
+pub async fn check(site: &Site) -> Result<String, Fault> {
+    let shell = GitShell::start(site, &Folder::Workspace).await?;
+    let location = checkout::enter(&shell, ".").await?;
+    if matches!(location, Location::NoRepository) {
+        return Ok("the workspace is not in a repository, so changes are not tracked".to_owned());
+    }
+    let checkout = location.require(shell.cwd())?;
+    Ok(match &checkout.head {
+        Some(head) => format!("{}, at {:.10}", checkout.top, head.to_string()),
+        None => format!("{}, with no commit yet", checkout.top),
+    })
+}
+
+/// Shell text that sets `worktrees` to the folder that holds the worktrees of this workspace.
+pub fn worktrees_folder() -> String {
+    format!(
+        "worktrees=$(printf %s \"$CODEX_FLEET_WORKSPACE\" | cksum)\n\
+         worktrees=\"$HOME/{STATE_PATH}/worktrees/${{worktrees%% *}}\"\n"
+    )
+}
+
+/// Shell text that defines `enter`, which finds the checkout, and a `git` that runs no hook.
+pub fn git_functions() -> String {
+    minify(include_str!("sh/git.sh"))
+}

@@ -1,0 +1,72 @@
+//! A task's changes with all of their content, as they travel from its host to this machine.
+
+use bytes::Bytes;
+use futures::future::try_join_all;
+
+use super::change::{self, Change, ChangeSet, Filter};
+use super::diff::{self, Diff};
+use super::git_shell::{GitShell, Step, because};
+use super::path::RepoPath;
+use super::task::{OpenTask, TaskAddress};
+use crate::protocol::{Code, Fault};
+
+#[derive(Default)]
+pub struct ChangePackage {
+    pub diff: Diff,
+    /// The changes as git stores them.
+    pub(super) stored: ChangeSet,
+    /// The same, except that a file with a filter has its content, since the filter here may not be
+    /// able to give it. A file in LFS keeps its old pointer, since such files are not merged.
+    pub(super) changes: ChangeSet,
+    /// The blobs of `changes`.
+    pub(super) pack: Bytes,
+    /// The most that the blobs may be in all, in bytes.
+    pub(super) limit: usize,
+}
+
+impl ChangePackage {
+    /// It needs no commit in common with the checkout that it is applied to.
+    pub async fn fetch(address: TaskAddress<'_>, limit: usize) -> Result<Self, Fault> {
+        let mut task = OpenTask::open(address).await?;
+        let package = Self::make(&mut task, limit).await;
+        task.close().await;
+        package.map_err(because("cannot read the task's changes"))
+    }
+
+    async fn make(task: &mut OpenTask, limit: usize) -> Result<Self, Fault> {
+        let work = task.complete_work().await?;
+        let shell = &task.shell;
+        let mut changes = work.changes.clone();
+        let (diff, _) = tokio::try_join!(
+            diff::describe(shell, &task.stored.record, &work),
+            try_join_all(changes.iter_mut().map(|(path, change)| use_content(shell, path, change))),
+        )?;
+        let step = Step::new("print_pack").arg(limit.to_string()).input(change::blobs(&changes));
+        let (size, pack) = diff::read_sized(shell.run(step.allow(limit)).await?, limit)?;
+        let pack = pack.ok_or_else(|| too_large(limit))?;
+        Ok(Self { diff: Diff { size, ..diff }, stored: work.changes, changes, pack, limit })
+    }
+}
+
+pub fn too_large(limit: usize) -> Fault {
+    Fault::new(Code::TooLarge, format!("the changes are over {} MiB", limit >> 20)).hint(
+        "`codex-fleet job commit --branch NAME -m TEXT` puts them on a branch, which git can fetch",
+    )
+}
+
+async fn use_content(shell: &GitShell, path: &RepoPath, change: &mut Change) -> Result<(), Fault> {
+    let Some(filter) = change.filter else { return Ok(()) };
+    change.earlier.clear();
+    if let Some(after) = &mut change.after {
+        match shell.smudge(path, after, filter).await {
+            Ok(content) => *after = content,
+            // The checkout that gets the pointer tries for the content, and fails without it.
+            Err(fault) if filter == Filter::Lfs => tracing::info!(%fault, "sending a pointer"),
+            Err(fault) => return Err(fault),
+        }
+    }
+    if let (Some(before), Filter::Other) = (&mut change.before, filter) {
+        *before = shell.smudge(path, before, filter).await?;
+    }
+    Ok(())
+}

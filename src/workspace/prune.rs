@@ -1,0 +1,194 @@
+//! Removes a task's worktree and snapshots from its host, if all of its work is kept elsewhere.
+
+use super::change::{ChangeSet, ObjectId};
+use super::checkout::Location;
+use super::git_shell::{GitShell, Step, because};
+use super::merge::{self, Presence};
+use super::record::{TaskWork, task_name};
+use super::task::{OpenTask, TaskAddress};
+use super::{parse, path, snapshot};
+use crate::protocol::{Code, Fault};
+use crate::session::{Folder, Site};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Removal {
+    UnlessUnsaved,
+    /// Only a turn that is running keeps the task.
+    Forced,
+}
+
+/// Leave to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
+pub struct PrunePermit {
+    task: Option<OpenTask>,
+    site: Site,
+    name: String,
+}
+
+/// Fails, with the reason, if the task must be kept.
+pub async fn check_prune(address: TaskAddress<'_>, removal: Removal) -> Result<PrunePermit, Fault> {
+    let mut permit = PrunePermit {
+        task: None,
+        site: address.site.clone(),
+        name: task_name(address.checkout_id),
+    };
+    let task = match OpenTask::open(address).await {
+        Ok(task) => permit.task.insert(task),
+        Err(fault) if removal == Removal::Forced && fault.code == Code::Storage => {
+            return Ok(permit);
+        }
+        Err(fault) => return Err(fault),
+    };
+    match check(task, removal).await {
+        Ok(()) => Ok(permit),
+        Err(fault) => {
+            permit.release().await;
+            Err(because("kept, since we cannot tell whether its work is saved")(fault))
+        }
+    }
+}
+
+impl PrunePermit {
+    pub async fn remove(self) -> Result<(), Fault> {
+        let remove = |shell: &GitShell| {
+            shell.load(include_str!("sh/prune.sh"));
+            shell.use_task(&self.name);
+            shell.run(Step::new("remove_task"))
+        };
+        let removed = match &self.task {
+            Some(task) => remove(&task.shell),
+            None => remove(&GitShell::start(&self.site, &Folder::Any).await?),
+        };
+        let removed = removed.await;
+        self.release().await;
+        removed.map(drop).map_err(because("cannot remove the task's files"))
+    }
+
+    /// Leaves the task as it is.
+    pub async fn release(self) {
+        if let Some(task) = self.task {
+            task.close().await;
+        }
+    }
+}
+
+async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
+    if !task.stored.has_begun && !task.is_worktree() {
+        return Ok(());
+    }
+    if matches!(task.location, Location::Checkout(_) | Location::Refused(_)) {
+        match task.lock_for_command().await {
+            // A full disk must not keep the command from making room.
+            Err(fault) if removal == Removal::Forced && fault.code == Code::GitFailed => {}
+            locked => drop(locked?),
+        }
+    }
+    if removal == Removal::Forced {
+        return Ok(());
+    }
+    task.shell.load(include_str!("sh/prune.sh"));
+    let (holder, unsaved) = match task.stored.worktree.clone() {
+        Some(top) => (format!("the worktree {top}"), find_unsaved_in_worktree(task).await?),
+        None => ("the task's record".to_owned(), find_unsaved_in_record(task).await?),
+    };
+    tracing::debug!(?unsaved, "checked a task for pruning");
+    match unsaved.is_empty() {
+        true => Ok(()),
+        false => {
+            let message = format!("{holder} has work that is nowhere else:");
+            Err(Fault::new(Code::UnsavedChanges, message).quoting(&unsaved.join("\n")))
+        }
+    }
+}
+
+/// Describes each kind of work that only the worktree has.
+async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
+    // No prompt is sent before the first snapshot, so without one there is only what setup wrote.
+    if matches!(task.location, Location::MissingFolder) || !task.stored.has_begun {
+        return Ok(Vec::new());
+    }
+    let head =
+        task.checkout().map_err(|fault| Fault { code: Code::GitFailed, ..fault })?.head.clone();
+    let work = task.complete_work().await?;
+    let shell = &task.shell;
+    let base = ObjectId::or_empty(task.stored.record.base_commit.as_ref());
+    let (unheld, uncommitted) = tokio::try_join!(
+        shell.run(Step::new("find_unheld_commit").arg(base)),
+        find_uncommitted(task, &work, head),
+    )?;
+
+    let mut unsaved = Vec::new();
+    if let Some(commit) = ObjectId::parse_optional(&unheld)? {
+        unsaved.push(format!("the commit {commit}, which is on no branch"));
+    }
+    if !uncommitted.is_empty() {
+        unsaved
+            .push(describe("changes that are on no branch", &path::summarize(uncommitted.keys())));
+    }
+    // A turn that was lost during --verify has left no snapshot that would show later edits.
+    if unsaved.is_empty() && task.stored.record.start.is_none() {
+        let status = shell.run(Step::new("list_uncommitted")).await?;
+        let paths: Vec<_> = parse::status(&status).map(|(_, path)| path).collect();
+        unsaved.extend(
+            (!paths.is_empty()).then(|| describe("uncommitted files", &path::summarize(&paths))),
+        );
+    }
+    unsaved.extend(work.left_out().kinds().map(|(kind, paths)| describe(kind, paths)));
+    Ok(unsaved)
+}
+
+/// Describes the changes that were taken out of a shared checkout, and that only the record still has.
+async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
+    let stored = &task.stored;
+    let has_legacy_changes =
+        stored.legacy.as_ref().is_some_and(|legacy| legacy.has_saved_changes());
+    if stored.record.work.changes.is_empty() && !has_legacy_changes {
+        return Ok(Vec::new());
+    }
+    let head =
+        task.checkout().map_err(|fault| Fault { code: Code::GitFailed, ..fault })?.head.clone();
+    let work = snapshot::measure(&task.shell, &mut task.stored).await?;
+    let shell = &task.shell;
+    let mut changes = find_uncommitted(task, &work, head).await?;
+    // A deletion is no work that could be lost, and an edit on top of a change has taken it up.
+    changes.retain(|_, change| change.after.is_some() && !change.is_of_submodule());
+    let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
+    let found = merge::presences(shell, &changes, &versions).await?;
+    changes.retain(|path, _| found[path] == Presence::Absent || !versions.contains_key(path));
+
+    // The repository has the very file if it has been stashed, or committed to any branch.
+    let new_blobs = || changes.values().filter_map(|change| Some(&change.after.as_ref()?.id));
+    let answers = parse::text(&shell.run(Step::new("check_objects").input(new_blobs())).await?);
+    let missing =
+        changes.keys().zip(answers.lines()).filter(|(_, answer)| answer.ends_with("missing"));
+    let missing = path::summarize(missing.map(|(path, _)| path));
+    Ok(Vec::from_iter(
+        (!missing.is_empty())
+            .then(|| describe("changes that are no longer in the checkout", &missing)),
+    ))
+}
+
+/// The changes that are neither in `head` nor in the task's own commits, as far as branches hold those.
+async fn find_uncommitted(
+    task: &OpenTask,
+    work: &TaskWork,
+    head: Option<ObjectId>,
+) -> Result<ChangeSet, Fault> {
+    let mut changes = work.changes.clone();
+    if changes.is_empty() {
+        return Ok(changes);
+    }
+    let shell = &task.shell;
+    let commits = head.iter().chain(task.stored.commits.iter().rev().map(|commit| &commit.id));
+    let held =
+        ObjectId::parse_all(&shell.run(Step::new("list_held_commits").args(commits)).await?)?;
+    for commit in &held {
+        let versions = shell.versions_in(Some(commit), &changes.keys().cloned().collect()).await?;
+        let found = merge::presences(shell, &changes, &versions).await?;
+        changes.retain(|path, _| found[path] != Presence::Present);
+    }
+    Ok(changes)
+}
+
+fn describe(kind: &str, paths: &[String]) -> String {
+    format!("{kind}: {}", crate::text::one_line(&paths.join(", "), 300))
+}

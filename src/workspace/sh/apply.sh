@@ -1,0 +1,44 @@
+# shellcheck shell=sh disable=SC2154
+# Prepares a task's changes for the checkout on this machine. No file of the user's is written here,
+# except by switch_submodule.
+
+read_receipt() {
+  printf '%s\0' "$scratch"
+  print_file record.json
+}
+
+forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/$job"; done; }
+
+# Takes in the pack that has been written to the scratch folder, and prints the size of each object
+# on stdin.
+receive_pack() {
+  private index-pack --stdin <"$scratch/pack" >/dev/null
+  to_lines | private cat-file --batch-check='%(objectsize)'
+}
+
+# Stores the file $1 as it is, without any filter, and prints its id.
+store_unfiltered() { private hash-object -w --no-filters -- "$1"; }
+
+# Writes the entries on stdin below the folder $1, with the line ends and filters of this checkout.
+stage_files() {
+  fill_index ''
+  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/"
+}
+
+# Writes the blob $1 to the file $2, and changes its mode by $3.
+stage_unfiltered() {
+  mkdir -p "${2%/*}"
+  private cat-file blob "$1" >"$2"
+  chmod "$3" "$2"
+}
+
+# Checks out the commit $2 in the submodule $1, and prints what it was on before.
+switch_submodule() {
+  [ -e "$1/.git" ] || fail "the submodule is not filled here"
+  cd "./$1" || exit
+  previous=$(optional git symbolic-ref -q --short HEAD)
+  [ -n "$previous" ] || previous=$(git rev-parse HEAD)
+  git cat-file -e "$2^{commit}" 2>/dev/null || git fetch -q --no-recurse-submodules
+  git -c advice.detachedHead=false checkout -q --no-overwrite-ignore "$2" --
+  printf %s "$previous"
+}

@@ -1,0 +1,120 @@
+# shellcheck shell=sh disable=SC2154
+# Makes a commit from the scratch folder's objects, and puts it on a branch.
+
+# Prints whether $1 can name a branch, HEAD, the branch's commit, the current branch, the checkout that
+# is on the branch, and what git is in the middle of here.
+describe_branch() {
+  status=0
+  git check-ref-format "refs/heads/$1" || status=$?
+  case $status:$1 in
+    1:* | *:HEAD | *:-*) printf 'invalid\0' && return ;;
+    0:*) ;;
+    *) exit "$status" ;;
+  esac
+  tip=$(optional git rev-parse -q --verify "refs/heads/$1")
+  current=$(optional git symbolic-ref -q HEAD)
+  user=
+  [ -z "$tip" ] || user=$(git for-each-ref --format='%(worktreepath)' "refs/heads/$1")
+  operation=
+  unmerged=$(git ls-files --unmerged)
+  [ -z "$unmerged" ] || operation='a conflict'
+  for name in CHERRY_PICK_HEAD REVERT_HEAD; do
+    picked=$(optional git rev-parse -q --verify $name)
+    [ -z "$picked" ] || operation='a cherry-pick or revert'
+  done
+  [ ! -e "$git_dir/sequencer" ] || operation='a cherry-pick or revert'
+  [ ! -e "$git_dir/BISECT_LOG" ] || operation='a bisection'
+  [ ! -e "$git_dir/MERGE_HEAD" ] || operation='a merge'
+  [ ! -e "$git_dir/rebase-merge" ] && [ ! -e "$git_dir/rebase-apply" ] || operation='a rebase'
+  head=$(optional git rev-parse -q --verify HEAD)
+  printf '%s\0' valid "$head" "$tip" "$current" "$user" "$operation"
+}
+
+# Commits the tree $1 with the message $2. The other arguments are its parents.
+make_commit() {
+  tree=$1
+  printf '%s\n' "$2" >"$scratch/message"
+  shift 2
+  for parent; do
+    set -- "$@" -p "$parent"
+    shift
+  done
+  is_signed=$(optional git config --type=bool commit.gpgSign)
+  [ "$is_signed" != true ] || set -- -S "$@"
+  private commit-tree "$@" -F "$scratch/message" "$tree"
+}
+
+# Prints `yes` if the commit $1 still exists, and $2 leads to it.
+check_ancestor() {
+  found=$(optional git rev-parse -q --verify "$1^{commit}")
+  [ -n "$found" ] || return 0
+  beyond=$(git rev-list -n 1 "$1" "^$2" --)
+  [ -n "$beyond" ] || printf yes
+}
+
+# Copies the commit $1 into the repository, and notes it as the task's. $2 is the commit that its
+# branch had, and the other arguments are the commits that it rests on.
+publish_commit() {
+  commit=$1 tip=$2
+  shift 2
+  for known in $tip "$@"; do echo "^$known"; done >"$scratch/list"
+  echo "$commit" >>"$scratch/list"
+  private pack-objects -q --revs --stdout <"$scratch/list" >"$scratch/pack"
+  git unpack-objects -q <"$scratch/pack"
+  [ ! -e "$task/commits" ] || cat "$task/commits" >"$scratch/commits"
+  echo "$commit $*" >>"$scratch/commits"
+  mv -f "$scratch/commits" "$task/commits"
+}
+
+# Lists the user's index entries for the paths on stdin, with their flags.
+list_index() {
+  cat >"$scratch/paths"
+  rm -f "$scratch/index"
+  [ ! -e "$index" ] || cp -p "$index" "$scratch/index"
+  with_paths "$scratch/paths" ls-files -z -v --stage
+}
+
+# Keeps stdin as the list $1, for move_branch.
+set_list() { cat >"$scratch/$1"; }
+
+# Puts the entries in the list $1 into the user's index. git drops their flags, so those are set again.
+edit_index() {
+  [ -s "$scratch/$1" ] || return 0
+  patiently "$scratch/$1" git -c core.ignoreCase=false update-index -z --index-info || return
+  for flag in assume-unchanged skip-worktree; do
+    [ ! -s "$scratch/$flag" ] || patiently "$scratch/$flag" git update-index -z --$flag --stdin || return
+  done
+}
+
+# Updates the index, moves the branch $1 from $2 to $3, and with $4 `switch` puts HEAD on it. After a
+# failure it undoes what it has done. The index comes first, so that running the command again
+# completes one that was killed.
+move_branch() {
+  ref=refs/heads/$1
+  is_moved=
+  if edit_index new-entries && patiently /dev/null git update-ref -m 'codex-fleet job commit' "$ref" "$3" "$2"; then
+    is_moved=yes
+    if [ "$4" != switch ] || patiently /dev/null git symbolic-ref HEAD "$ref"; then return; fi
+  fi
+  undo_move "$@" || fail 'The branch or the index is half updated. Run the command again to complete it.'
+  fail 'Nothing was changed.'
+}
+
+undo_move() {
+  if [ -n "$is_moved" ]; then
+    if [ -n "$2" ]; then git update-ref "$ref" "$2" "$3"; else git update-ref -d "$ref" "$3"; fi || return
+  fi
+  # The scratch index is the copy that list_index made. It is the same if no edit got the lock.
+  cmp -s "$index" "$scratch/index" || edit_index old-entries
+}
+
+# Copies those of the blobs on stdin that the repository lacks into it.
+publish_blobs() {
+  to_lines >"$scratch/list"
+  [ -s "$scratch/list" ] || return 0
+  git cat-file --batch-check <"$scratch/list" >"$scratch/found"
+  sed -n 's/ missing$//p' "$scratch/found" >"$scratch/list"
+  [ -s "$scratch/list" ] || return 0
+  private pack-objects -q --stdout <"$scratch/list" >"$scratch/pack"
+  git unpack-objects -q <"$scratch/pack"
+}

@@ -1,0 +1,49 @@
+# shellcheck shell=sh disable=SC2034
+# Finds the checkout, and defines the `git` that every other script uses.
+#
+# An agent may have written to the checkout, and we run outside its sandbox. So no script runs a hook
+# or a file monitor, or uses the settings of a nested repository that the agent could have written.
+
+git() {
+  command git --no-optional-locks -c core.fsmonitor=false -c core.hooksPath=/dev/null \
+    -c gc.auto=0 -c maintenance.auto=false "$@"
+}
+
+# Runs a command for which the status 1 means that there is no answer.
+optional() { "$@" || [ $? = 1 ]; }
+
+fail() {
+  printf '%s\n' "$1" >&2
+  exit 1
+}
+
+# Prints the nearest folder that has a `.git`, whether or not git will open it. Codex's sandbox can
+# leave an empty `.git` behind, which does not count.
+find_checkout() {
+  folder=$PWD
+  until [ -f "$folder/.git" ] || [ -e "$folder/.git/HEAD" ] || [ -e "$folder/.git/objects" ] ||
+    { [ -d "$folder/.git" ] && [ ! -x "$folder/.git" ]; }; do
+    [ -n "$folder" ] || return
+    folder=${folder%/*}
+    case :${GIT_CEILING_DIRECTORIES-}: in *":${folder:-/}:"*) return 1 ;; esac
+  done
+  printf %s "${folder:-/}"
+}
+
+# Goes to the top of the checkout, and sets top, prefix, git_dir, common_dir, index, objects and head.
+# Exits 3 outside a repository, and 1 if git refuses the one that is there.
+enter() {
+  if ! found=$(optional git rev-parse --show-toplevel --absolute-git-dir --git-common-dir \
+    --git-path index --git-path objects -q --verify HEAD) || [ -z "$found" ]; then
+    find_checkout >/dev/null && exit 1
+    exit 3
+  fi
+  { for name in top git_dir common_dir index objects head; do IFS= read -r "${name?}" || :; done; } <<END
+$found
+END
+  case $index in /*) ;; *) index=$PWD/$index ;; esac
+  case $objects in /*) ;; *) objects=$PWD/$objects ;; esac
+  common_dir=$(CDPATH='' cd -P "$common_dir" && pwd) || exit 1
+  prefix=${PWD#"$top"}
+  cd "$top" || exit 1
+}

@@ -1,0 +1,231 @@
+# shellcheck shell=sh disable=SC2154
+# Gathers the facts of a snapshot in the scratch folder. `start` is the folder of the snapshot that
+# it is compared with, and `caches` holds the names of dependency and cache folders, one a line.
+#
+#   stamp       its time is when the snapshot began
+#   untracked   the untracked files that are not ignored; own and others split them by who made them
+#   tips        the branches' commits, and reflog, HEAD's latest entry
+
+# Runs find on $1 without the cache folders. The other arguments are its tests and actions.
+find_uncached() {
+  root=$1
+  shift
+  set -- ')' -prune -o "$@"
+  while IFS= read -r name; do set -- -o -name "$name" "$@"; done <<END
+$caches
+END
+  find "./${root%/}" '(' -name .git "$@"
+}
+
+# Sets newer to find's test for a file that was written since the start. BusyBox lacks -cnewer.
+choose_newer() {
+  newer=-newer
+  if find /dev/null -cnewer /dev/null >/dev/null 2>&1; then newer=-cnewer; fi
+  stamp=$start/stamp
+  [ -n "$start" ] || stamp=$task/base
+  [ -e "$stamp" ] || fail "the snapshot from before the turn is gone"
+}
+
+# Prints the untracked folders that have over $1 entries. It stops counting there.
+list_crowded_folders() {
+  git ls-files -z --others --directory --exclude-standard >"$scratch/outermost"
+  to_lines <"$scratch/outermost" | sed -n '\|/$|p' | head -n 100 | while IFS= read -r folder; do
+    entries=$(find_uncached "$folder" -print 2>/dev/null | head -n $(($1 + 1)) | wc -l)
+    [ $((entries)) -le "$1" ] || printf '%s\0' "$folder"
+  done
+}
+
+# Brings the scratch index up to date with the tracked files, and lists the other files except those
+# that the pathspecs in the arguments exclude. Prints HEAD and the tree.
+scan() {
+  : >"$scratch/stamp"
+  head=$(optional git rev-parse -q --verify HEAD)
+  copy_index
+  private -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
+  # A file behind a folder that has become a link can only be removed by force.
+  sed -n 's/^D	//p' "$scratch/changed" >"$scratch/list"
+  [ ! -s "$scratch/list" ] || private update-index --force-remove --stdin <"$scratch/list"
+  sed -n 's/^[^D]	//p' "$scratch/changed" >"$scratch/list"
+  [ ! -s "$scratch/list" ] || private update-index --add --remove --replace --stdin <"$scratch/list"
+
+  private status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
+    --ignore-submodules=all -- . "$@" >"$scratch/list"
+  to_lines <"$scratch/list" >"$scratch/status"
+  sed -n 's/^?? //p' "$scratch/status" >"$scratch/untracked"
+  sort -o "$scratch/untracked" "$scratch/untracked"
+  ignores_case=$(optional git config --type=bool core.ignoreCase)
+  [ "$ignores_case" != true ] || add_case_changes "$@"
+  printf '%s\0' "$head"
+  private write-tree --missing-ok
+}
+
+# With core.ignoreCase, git does not list a file whose name differs from a tracked one only in case.
+add_case_changes() {
+  private -c core.ignoreCase=false ls-files -z --others --exclude-standard -- . "$@" >"$scratch/list"
+  to_lines <"$scratch/list" | sort | comm -23 - "$scratch/untracked" >"$scratch/recased"
+  while IFS= read -r path; do
+    private ls-files -z -- ":(icase,literal)$path" >"$scratch/list"
+    tracked=$(to_lines <"$scratch/list" | head -n 1)
+    [ -n "$tracked" ] || continue
+    printf '%s\n' "$path" >>"$scratch/untracked"
+    # shellcheck disable=SC3013
+    if [ "$tracked" -ef "$path" ]; then private update-index --force-remove -- "$tracked"; fi
+  done <"$scratch/recased"
+  sort -o "$scratch/untracked" "$scratch/untracked"
+}
+
+list_ignored() { sed -n 's/^!! //p' "$scratch/status" | to_fields; }
+
+# Lists the submodules, and the untracked folders that are repositories.
+list_nested() {
+  if grep -q '^. 160000 ' "$scratch/entries"; then list_submodules private; fi
+  sed -n '\|/$|p' "$scratch/untracked" | to_fields
+}
+
+# The arguments are the git command to ask.
+list_submodules() {
+  "$@" ls-files -z --stage >"$scratch/list"
+  to_lines <"$scratch/list" | sed -n 's|^160000 [^	]*	\(.*\)|\1/|p' | to_fields
+}
+
+# Prints the size and the name of each file in the list $1, or `?` for one that cannot be read.
+print_sizes() {
+  [ -s "$1" ] || return 0
+  # shellcheck disable=SC2016
+  sed 's|^|./|' "$1" | to_fields | xargs -0 sh -c '
+    if stat -c %s . >/dev/null 2>&1; then flag=-c format="%s %n//"; else flag=-f format="%z %N//"; fi
+    for path; do [ -L "$path" ] || [ -r "$path" ] || printf "? %s//\n" "$path"; done
+    stat $flag "$format" "$@" 2>/dev/null ||
+      for path; do stat $flag "$format" "$path" 2>/dev/null || printf "? %s//\n" "$path"; done' sh
+}
+
+# At a start: the paths on stdin are the task's own, and all other untracked files are others'.
+size_own_at_start() {
+  to_lines | sort >"$scratch/list"
+  comm -12 "$scratch/untracked" "$scratch/list" >"$scratch/own"
+  comm -23 "$scratch/untracked" "$scratch/list" >"$scratch/others"
+  print_sizes "$scratch/own"
+}
+
+# Sizes at most $1 of the others' files. Each top folder gets its turn, so that none crowds out the rest.
+size_others() {
+  awk -F / '{ print ++count[$1], $0 }' "$scratch/others" | sort -n | head -n "$1" | cut -d ' ' -f 2- >"$scratch/list"
+  print_sizes "$scratch/list"
+}
+
+note_history() {
+  git for-each-ref --format='^%(objectname)' refs/heads >"$scratch/tips"
+  print_reflog 1 >"$scratch/reflog"
+}
+
+print_reflog() {
+  git -c log.showSignature=false log --ignore-missing -g -n "$1" --date=unix --format='%H %gd %gs' HEAD --
+}
+
+# At an end: every untracked file that was not another's at the start is the task's own.
+size_own_at_end() {
+  if [ -n "$start" ]; then cp "$start/others" "$scratch/others"; else : >"$scratch/others"; fi
+  comm -23 "$scratch/untracked" "$scratch/others" >"$scratch/own"
+  print_sizes "$scratch/own"
+}
+
+# Lists the others' files that are no longer untracked: deleted, ignored, or added to the index.
+list_vanished() {
+  comm -13 "$scratch/untracked" "$scratch/others" >"$scratch/list"
+  to_fields <"$scratch/list"
+}
+
+# Sizes the others' files that have been written or deleted since the start.
+size_touched() {
+  [ -s "$scratch/others" ] || return 0
+  choose_newer
+  # shellcheck disable=SC2016
+  sed -e '\|/$|d' -e 's|^|./|' "$scratch/others" | to_fields | xargs -0 sh -c '
+    test=$1 stamp=$2
+    shift 2
+    [ $# = 0 ] || find "$@" -prune "$test" "$stamp" -print0 2>/dev/null ||
+      for path; do [ -e "$path" ] || [ -L "$path" ] || printf "%s\0" "$path"; done' sh "$newer" "$stamp" >"$scratch/list"
+  to_lines <"$scratch/list" | cut -b 3- >"$scratch/touched"
+  print_sizes "$scratch/touched"
+}
+
+# Adds the files on stdin to the scratch index, and prints its tree.
+add_files() {
+  private -c core.ignoreCase=false update-index -z --add --remove --replace --stdin
+  private write-tree --missing-ok
+}
+
+# Whether the path $1 lies in a folder that declares itself a cache or a Python environment.
+is_in_cache() {
+  folder=${1%/}
+  until [ -e "$folder/CACHEDIR.TAG" ] || [ -e "$folder/pyvenv.cfg" ] || [ -d "$folder/conda-meta" ]; do
+    [ "$folder" != "${folder%/*}" ] || return
+    folder=${folder%/*}
+  done
+}
+
+# Prints each path on stdin that is or holds a file outside any cache. A folder that we cannot read
+# may hold anything.
+list_holding_files() {
+  to_lines | while IFS= read -r path; do
+    is_in_cache "$path" && continue
+    case $path in
+      */) [ -d "$path" ] && [ -n "$(find_uncached "$path" ! -type d -print 2>&1 | head -n 1)" ] ;;
+      *) [ -e "$path" ] || [ -L "$path" ] || [ "$path" != "$(printf %s "$path" | tr -d '\001')" ] ;;
+    esac && printf '%s\n' "$path"
+    :
+  done | to_fields
+}
+
+# Prints the files at or below the paths on stdin that have been written since the start. It looks at
+# about $1 files in each folder: find prints every file once, and a written one twice.
+list_written() {
+  choose_newer
+  to_lines >"$scratch/candidates"
+  : >"$scratch/list"
+  while IFS= read -r path; do
+    is_in_cache "$path" && continue
+    case $path in
+      */) find_uncached "$path" ! -type d -print0 "$newer" "$stamp" -print0 2>/dev/null | to_lines | head -n "$1" | uniq -d | to_fields ;;
+      *) printf './%s\n' "$path" >>"$scratch/list" ;;
+    esac
+  done <"$scratch/candidates"
+  # shellcheck disable=SC2016
+  [ ! -s "$scratch/list" ] || to_fields <"$scratch/list" |
+    xargs -0 sh -c 'test=$1 stamp=$2; shift 2; find "$@" -prune "$test" "$stamp" -print0 2>/dev/null; :' sh "$newer" "$stamp"
+}
+
+# Prints the work in the nested repository $1 that is on no remote of its own. With $2 `written`, it
+# does so only if something there has been written since the start. With $3 `commits`, unpushed
+# commits count too.
+list_nested_work() {
+  if [ "$2" = written ]; then
+    choose_newer
+    [ -n "$(find "./${1%/}" -name .git -prune -o "$newer" "$stamp" -print 2>&1 | head -n 1)" ] || return 0
+  fi
+  list_work_within "${1%/}" "$3"
+}
+
+# Only a submodule whose settings lie in the outer repository's git folder, where a sandboxed agent
+# cannot write, is given to git. Any other folder counts as work unless it is empty.
+list_work_within() (
+  its_git_dir=
+  [ ! -f "$1/.git" ] || its_git_dir=$(git -C "$1" rev-parse --absolute-git-dir 2>/dev/null) || :
+  case $its_git_dir in
+    "$common_dir"/modules/* | "$common_dir"/worktrees/*/modules/*) ;;
+    *)
+      [ ! -d "$1" ] || [ -z "$(ls -A "$1" 2>&1)" ] || printf '?? .\0'
+      return
+      ;;
+  esac
+  nested_git() { git -C "$folder" --git-dir="$its_git_dir" --work-tree=. "$@"; }
+  folder=$1
+  nested_git status --porcelain -z --no-renames --untracked-files=normal --ignored=matching --ignore-submodules=dirty
+  if [ "$2" = commits ]; then
+    unpushed=$(nested_git rev-list -n 1 --all --not --remotes --tags)
+    [ -z "$unpushed" ] || printf '?? .\0'
+  fi
+  list_submodules nested_git >"$scratch/submodules"
+  inner=$(to_lines <"$scratch/submodules")
+  [ -z "$inner" ] || printf '%s\n' "$inner" | while IFS= read -r path; do list_work_within "$1/${path%/}" "$2"; done
+)

@@ -1,0 +1,105 @@
+# shellcheck shell=sh disable=SC2154
+# A task's folder on the host, which `task` names. `state` is the folder that holds all of ours.
+#
+#   record.json   the task's changes, and the snapshot that later changes are measured from
+#   kept/         the git objects that those changes name
+#   snapshot.*/   a snapshot's objects and lists; also the scratch folder of a running command
+#   worktree      the path of the task's worktree, and the checkout that it was made from
+#   commits       each commit that `job commit` has made, and the commits that it rests on
+
+# Lists of paths are kept as lines, in which \001 stands for a newline of the path's own.
+to_lines() { tr '\n\0' '\001\n'; }
+to_fields() { tr '\n\001' '\0\n'; }
+
+# Runs a command again, for about three seconds, while it fails over a lock that another git holds.
+# Its stdin is the file $1.
+patiently() {
+  input=$1
+  shift
+  for pause in 0.1 0.3 0.6 1 1 ''; do
+    complaint=$("$@" <"$input" 2>&1 >/dev/null) && return
+    case $pause:$complaint in
+      :*) break ;;
+      *.lock* | *'cannot lock'* | */worktrees/*) sleep "$pause" ;;
+      *) break ;;
+    esac
+  done
+  printf '%s\n' "$complaint" >&2
+  return 1
+}
+
+# Prints what kind of place the folder $1 is, and then the facts of that kind.
+locate() {
+  if ! cd -P "$1" 2>/dev/null; then
+    printf 'missing\0'
+    return
+  fi
+  status=0
+  reason=$(
+    exec 2>&1
+    enter
+    printf '%s\0' checkout "$top" "$prefix" "$git_dir" "$common_dir" "$index" "$objects" "$head" >&4
+  ) || status=$?
+  case $status in
+    0) ;;
+    3) printf '%s\0' none "$reason" ;;
+    *) printf '%s\0' refused "$reason" "$(find_checkout)" ;;
+  esac
+} 4>&1
+
+print_file() {
+  [ ! -e "$task/$1" ] || cat "$task/$1"
+  printf '\0'
+}
+
+# Release 0.1.0 wrote `commit`, and the files from `base` on.
+read_task() {
+  for name in record.json worktree commits commit base start from unwatched; do print_file $name; done
+  if [ -s "$task/patch" ]; then printf patch; elif [ -e "$task/patch" ]; then printf empty; fi
+}
+
+make_task_folder() { [ -d "$task" ] || (umask 077 && mkdir -p "$task"); }
+
+# Replaces the record with $1, after keeping the objects on stdin.
+save_record() {
+  make_task_folder
+  oids=$(to_lines)
+  if [ -n "$oids" ]; then
+    mkdir -p "$task/kept/pack"
+    printf '%s\n' "$oids" | private -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
+  fi
+  printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && exit 1; }
+  mv -f "$task/record.$$" "$task/record.json"
+  # The record now holds all that these files of release 0.1.0 did.
+  [ ! -e "$task/base" ] || (cd "$task" && rm -f start from patch undo untracked unwatched)
+}
+
+# Makes the scratch folder. Its objects borrow from the repository, the task, and the snapshot $1.
+make_scratch() {
+  make_task_folder
+  mkdir -p "$scratch/objects/info"
+  for folder in "$objects" "$task/kept" "$task/objects" ${1:+"$task/$1/objects"}; do
+    [ ! -d "$folder" ] || printf '%s\n' "$folder"
+  done >"$scratch/objects/info/alternates"
+}
+
+# git with the scratch folder's objects and index, so that the repository's own are only read.
+private() {
+  GIT_OBJECT_DIRECTORY=$scratch/objects GIT_INDEX_FILE=$scratch/index git -c core.splitIndex=false \
+    -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false "$@"
+}
+
+dispose_of() {
+  disposable="$disposable$task/$1
+"
+}
+
+# Removes the snapshots in `disposable` that no record names.
+clean_up() {
+  stop_heartbeat
+  printf %s "$disposable" | while IFS= read -r folder; do
+    record=${folder%/*}/record.json
+    if [ ! -e "$record" ] || { grep -qF "${folder##*/}" "$record"; [ $? = 1 ]; }; then rm -rf "$folder"; fi
+    rmdir "${folder%/*}" 2>/dev/null
+  done
+}

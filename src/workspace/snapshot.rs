@@ -1,0 +1,223 @@
+//! Takes the snapshot from before a turn, and measures the task's work against it.
+
+use futures::future::try_join_all;
+
+use super::change::{ChangeSet, ObjectId};
+use super::git_shell::{GitShell, Step};
+use super::left_out::{IgnoredSearch, find_nested_work};
+use super::parse::Sizes;
+use super::path::PathSet;
+use super::record::{Snapshot, StoredTask, TaskWork};
+use super::{budget, history, legacy, merge, parse};
+use crate::protocol::Fault;
+
+/// The tracked files of a checkout, and the names of its ignored ones.
+struct Scan {
+    head: Option<ObjectId>,
+    tree: ObjectId,
+    ignored: PathSet,
+}
+
+/// Takes a snapshot from which on changes are the task's, and puts it into the record in memory.
+pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(), Fault> {
+    let record = &mut task.record;
+    let folder = shell.use_scratch(None);
+    let own: PathSet =
+        record.work.untracked.iter().chain(record.work.changes.keys()).cloned().collect();
+    let step = Step::new("list_crowded_folders").arg(budget::CROWDED_FOLDER_ENTRIES.to_string());
+    let mut skipped = parse::paths(&shell.run(step).await?);
+    skipped.retain(|folder| !folder.holds_any(&own));
+
+    let (scan, own, others, _) = tokio::try_join!(
+        scan(shell, &skipped),
+        shell.run(Step::new("size_own_at_start").input(&own)),
+        shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
+        shell.run(Step::new("note_history")),
+    )?;
+    let users = scan.ignored.iter().filter(|path| !path.is_within(&record.work.ignored));
+    record.protected.extend(users.cloned());
+    let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, &record.protected));
+    let stored_others = budget::choose_others(&storable(parse::sizes(&others)?, &record.protected));
+    let stored = &stored_own | &stored_others;
+    tracing::debug!(stored = stored.len(), ?skipped, "taking the snapshot from before the turn");
+    let tree = add_files(shell, scan.tree, &stored).await?;
+
+    if !task.has_begun {
+        record.base_commit = scan.head.clone();
+    }
+    record.start = Some(Snapshot {
+        folder: Some(folder),
+        tree,
+        head: scan.head,
+        ignored: Some(scan.ignored),
+        skipped,
+        stored_own,
+        stored_others,
+    });
+    Ok(())
+}
+
+/// All that the task has done by now. Its blobs are in the scratch folder that this leaves in use.
+pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<TaskWork, Fault> {
+    shell.use_scratch(task.record.start.as_ref().and_then(|start| start.folder.as_deref()));
+    legacy::import(shell, task).await?;
+    let record = &task.record;
+    let mut work = record.work.clone();
+    for commit in &task.commits {
+        work.commits.insert(commit.id.clone(), commit.bases.clone());
+    }
+    let Some(start) = &record.start else { return Ok(work) };
+    let (scan, own, vanished, touched, nested) = tokio::try_join!(
+        scan(shell, &start.skipped),
+        shell.run(Step::new("size_own_at_end")),
+        shell.run(Step::new("list_vanished")),
+        shell.run(Step::new("size_touched")),
+        shell.run(Step::new("list_nested")),
+    )?;
+    let untracked = UntrackedFiles {
+        own: parse::sizes(&own)?,
+        vanished: parse::paths(&vanished),
+        touched: parse::sizes(&touched)?,
+    };
+    let UntrackedChoice { stored, too_large, unrecorded } =
+        untracked.choose(start, &record.protected);
+    let tree = add_files(shell, scan.tree.clone(), &stored).await?;
+
+    let is_worktree = task.worktree.is_some();
+    let (mut delta, nested, moves) = tokio::try_join!(
+        shell.diff_trees(Some(&start.tree), Some(&tree)),
+        find_nested_work(shell, parse::paths(&nested), &untracked.own, &work.nested, is_worktree),
+        history::follow_head(
+            shell,
+            &mut work.commits,
+            start.head.as_ref(),
+            scan.head.as_ref(),
+            &tree
+        ),
+    )?;
+    work.nested = nested;
+    let unignored = untracked.own.keys().chain(delta.keys());
+    let unignored: PathSet =
+        unignored.filter(|path| path.is_within(&record.protected)).cloned().collect();
+    delta.retain(|path, change| {
+        let is_made_by_task = work.changes.get(path).is_some_and(|own| own.before.is_none());
+        let is_now_ignored = change.after.is_none() && path.is_within(&scan.ignored);
+        let was_untracked = start.stored_own.contains(path) || start.stored_others.contains(path);
+        let is_others_file_hidden = is_now_ignored && was_untracked && !is_made_by_task;
+        let has_vanished =
+            [path, &path.to_folder()].iter().any(|it| untracked.vanished.contains(it));
+        let is_others_file_staged = change.before.is_none() && has_vanished;
+        let is_left_out = path.is_within(&too_large) || unrecorded.contains(path);
+        !(is_others_file_hidden || is_others_file_staged || is_left_out || unignored.contains(path))
+    });
+    work.changes.retain(|path, _| !path.is_within(&too_large));
+    work.untracked =
+        untracked.own.keys().filter(|path| !unignored.contains(path)).cloned().collect();
+    work.too_large = too_large;
+    work.unrecorded.extend(unrecorded);
+    merge::append(shell, &mut work.changes, &delta).await?;
+    for moved in moves {
+        subtract(shell, &mut work.changes, &delta, &moved).await?;
+    }
+
+    let search =
+        IgnoredSearch { start, now: &scan.ignored, unignored, vanished: &untracked.vanished };
+    let (ignored, ()) = tokio::try_join!(
+        search.find_written(shell, &work.ignored, &record.protected, is_worktree),
+        note_filters(shell, &mut work.changes),
+    )?;
+    work.ignored = ignored;
+    Ok(work)
+}
+
+/// Notes each file's filter while the attributes that gave it are still in the checkout.
+pub(super) async fn note_filters(shell: &GitShell, changes: &mut ChangeSet) -> Result<(), Fault> {
+    if !changes.is_empty() {
+        for (path, filter) in shell.filters(changes.keys()).await? {
+            changes.entry(path).and_modify(|change| change.filter = Some(filter));
+        }
+    }
+    Ok(())
+}
+
+fn scan(shell: &GitShell, skipped: &PathSet) -> impl Future<Output = Result<Scan, Fault>> + use<> {
+    let exclusions = skipped.iter().map(|path| path.pathspec("exclude,literal"));
+    let scanned = shell.run(Step::new("scan").args(exclusions));
+    let ignored = shell.run(Step::new("list_ignored"));
+    async {
+        let scanned = scanned.await?;
+        let [head, tree] = parse::leading(&scanned);
+        let ignored = parse::paths(&ignored.await?);
+        Ok(Scan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)?, ignored })
+    }
+}
+
+async fn add_files(shell: &GitShell, tree: ObjectId, files: &PathSet) -> Result<ObjectId, Fault> {
+    match files.is_empty() {
+        true => Ok(tree),
+        false => ObjectId::parse(&shell.run(Step::new("add_files").input(files)).await?),
+    }
+}
+
+/// Leaves out nested repositories, and what the user had ignored.
+fn storable(mut sizes: Sizes, protected: &PathSet) -> Sizes {
+    sizes.retain(|path, _| !path.is_folder() && !path.is_within(protected));
+    sizes
+}
+
+/// Takes the changes of others that came with a move of HEAD out of the files in `delta`.
+async fn subtract(
+    shell: &GitShell,
+    changes: &mut ChangeSet,
+    delta: &ChangeSet,
+    others: &ChangeSet,
+) -> Result<(), Fault> {
+    let shared = changes.iter().filter(|(path, _)| delta.contains_key(path));
+    let shared = shared.filter_map(|(path, change)| Some((path, change, others.get(path)?)));
+    let reduced = try_join_all(shared.map(|(path, change, others)| async move {
+        Ok::<_, Fault>((path.clone(), merge::subtract(shell, change, others).await?))
+    }));
+    let reduced = reduced.await?;
+    changes.extend(reduced);
+    changes.retain(|_, change| !change.is_empty());
+    Ok(())
+}
+
+/// How the untracked files differ from those at the start.
+struct UntrackedFiles {
+    /// Those that the task has made.
+    own: Sizes,
+    /// Those of others that are no longer untracked.
+    vanished: PathSet,
+    /// Those of others that have been written or deleted.
+    touched: Sizes,
+}
+
+/// What becomes of the untracked files in the snapshot at the end.
+struct UntrackedChoice {
+    stored: PathSet,
+    too_large: PathSet,
+    unrecorded: PathSet,
+}
+
+impl UntrackedFiles {
+    fn choose(&self, start: &Snapshot, protected: &PathSet) -> UntrackedChoice {
+        let own = storable(self.own.clone(), protected);
+        let mut stored = budget::choose_own(&own);
+        let too_large = own.into_keys().filter(|path| !stored.contains(path));
+        let too_large = too_large.chain(start.skipped.iter().cloned()).collect();
+
+        let (mut edited, uncopied): (Sizes, Sizes) = self
+            .touched
+            .clone()
+            .into_iter()
+            .partition(|(path, _)| start.stored_others.contains(path));
+        edited.retain(|path, _| !self.vanished.contains(path));
+        let fitting = budget::choose_own(&edited);
+        let grown = edited.into_keys().filter(|path| !fitting.contains(path));
+        let unrecorded: PathSet = uncopied.into_keys().chain(grown).collect();
+        let others = start.stored_others.difference(&self.vanished);
+        stored.extend(others.filter(|path| !unrecorded.contains(path)).cloned());
+        UntrackedChoice { stored, too_large, unrecorded }
+    }
+}

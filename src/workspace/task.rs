@@ -1,0 +1,181 @@
+//! A task on its host, opened for one turn or one command: its record, its checkout and that
+//! checkout's lock.
+
+use super::checkout::{self, Checkout, Location};
+use super::git_shell::GitShell;
+use super::lock::{self, Claim, LockOutcome, Writer};
+use super::record::{StoredTask, TaskWork, task_name};
+use super::{diff, snapshot};
+use crate::protocol::{Code, Fault};
+use crate::session::{Folder, Site};
+
+/// Where to find a task whose turn has run.
+#[derive(Clone, Copy)]
+pub struct TaskAddress<'a> {
+    pub site: &'a Site,
+    pub checkout_id: &'a str,
+    /// The folder that it worked in. It matters only if the host has no checkout on record.
+    pub folder: Option<&'a str>,
+}
+
+pub(super) struct OpenTask {
+    pub shell: GitShell,
+    pub stored: StoredTask,
+    pub location: Location,
+    name: String,
+    /// The folder that `location` describes.
+    folder: String,
+    is_locked: bool,
+}
+
+impl OpenTask {
+    pub async fn open(address: TaskAddress<'_>) -> Result<Self, Fault> {
+        let shell = GitShell::start(address.site, &Folder::Any).await?;
+        let name = task_name(address.checkout_id);
+        shell.use_task(&name);
+        let stored = StoredTask::read(&shell).await?;
+        let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
+        let location = match folder.as_str() {
+            "" => Location::MissingFolder,
+            folder => checkout::enter(&shell, folder).await?,
+        };
+        let location = match (location, stored.top()) {
+            // Its own repository is gone, and git has found one further out.
+            (Location::Checkout(found), Some(top)) if found.top != top => Location::NoRepository,
+            (location, _) => location,
+        };
+        Ok(Self { shell, stored, location, name, folder, is_locked: false })
+    }
+
+    /// Opens the task in the checkout of `folder`, which need not be the one on record.
+    pub async fn open_in(site: &Site, checkout_id: &str, folder: &Folder) -> Result<Self, Fault> {
+        let shell = GitShell::start(site, folder).await?;
+        let name = task_name(checkout_id);
+        shell.use_task(&name);
+        let (mut location, stored) =
+            tokio::try_join!(checkout::enter(&shell, "."), StoredTask::read(&shell))?;
+        // A repository that the agent has made inside the task's checkout is not the task's checkout.
+        if let (Location::Checkout(found), Some(top)) = (&location, stored.top())
+            && found.top.starts_with(&format!("{top}/"))
+        {
+            location = checkout::enter(&shell, top).await?;
+        }
+        let folder = shell.cwd().to_owned();
+        Ok(Self { shell, stored, location, name, folder, is_locked: false })
+    }
+
+    pub fn checkout(&self) -> Result<&Checkout, Fault> {
+        self.location.require(&self.folder)
+    }
+
+    pub fn is_worktree(&self) -> bool {
+        self.stored.worktree.is_some()
+    }
+
+    /// All that the task has done by now. It fails if any of that is not known.
+    pub async fn complete_work(&mut self) -> Result<TaskWork, Fault> {
+        self.checkout()?;
+        if !self.stored.has_begun {
+            return Err(Fault::new(Code::NotFound, "the host has no record of the task's changes"));
+        }
+        let work = snapshot::measure(&self.shell, &mut self.stored).await?;
+        self.stored.record.require_complete()?;
+        Ok(work)
+    }
+
+    /// Takes the checkout's lock, or gives the claim of the turn that holds it.
+    pub async fn try_lock(&mut self, writer: Writer<'_>) -> Result<Option<Claim>, Fault> {
+        if self.is_locked {
+            return Ok(None);
+        }
+        if let Some(holder) = lock_checkout(&self.shell, &self.location, &self.name, writer).await?
+        {
+            return Ok(Some(holder));
+        }
+        self.is_locked = true;
+        self.stored = StoredTask::read(&self.shell).await?;
+        Ok(None)
+    }
+
+    /// Takes the lock for a command, and says whether it did. It fails if the task's own turn runs.
+    pub async fn lock_for_command(&mut self) -> Result<bool, Fault> {
+        match self.try_lock(Writer::Command).await? {
+            Some(holder) if holder.task == self.name => {
+                Err(Fault::new(Code::NotStarted, "a turn of the task is running")
+                    .hint("another machine may have sent it; `codex-fleet job list` finds it"))
+            }
+            holder => Ok(holder.is_none()),
+        }
+    }
+
+    /// Lets go of the lock and clears up, whether or not the result is awaited.
+    pub fn close(self) -> impl Future<Output = ()> {
+        if self.is_locked {
+            lock::release(&self.shell);
+        }
+        self.shell.close()
+    }
+
+    /// Makes [`Self::close`] leave the claim on the lock, as a turn that has died does.
+    pub fn abandon_lock(&mut self) {
+        self.is_locked = false;
+    }
+}
+
+/// Takes the lock, or gives the claim of the turn that holds it. The changes of a turn that died
+/// while it held the lock are taken first, so that they hold nothing of the next writer's.
+pub(super) async fn lock_checkout(
+    shell: &GitShell,
+    location: &Location,
+    task: &str,
+    writer: Writer<'_>,
+) -> Result<Option<Claim>, Fault> {
+    let abandoned = match lock::try_lock(shell, task, writer).await? {
+        LockOutcome::HeldByTurn(holder) => return Ok(Some(holder)),
+        LockOutcome::Held { abandoned } => abandoned,
+    };
+    for claim in abandoned {
+        if claim.is_of_turn() {
+            tracing::info!(task = claim.task, "a turn has died in this checkout");
+            shell.use_task(&claim.task);
+            let ended = end_abandoned_turn(shell, location).await;
+            shell.use_task(task);
+            ended?;
+        }
+        claim.remove(shell);
+    }
+    Ok(None)
+}
+
+async fn end_abandoned_turn(shell: &GitShell, location: &Location) -> Result<(), Fault> {
+    // A record that cannot be read tells its own readers so.
+    let Ok(mut stored) = StoredTask::read(shell).await else { return Ok(()) };
+    if stored.worktree.is_some() || stored.record.start.is_none() {
+        return Ok(());
+    }
+    let ended = match location.require("the checkout") {
+        Ok(checkout) if stored.top() != Some(&checkout.top) => return Ok(()),
+        Ok(_) => end_snapshot(shell, &mut stored).await,
+        Err(fault) => Err(fault),
+    };
+    if let Err(fault) = ended {
+        stored.record.gap = Some(fault.message);
+        stored.record.start = None;
+        stored.save(shell).await?;
+    }
+    Ok(())
+}
+
+/// Measures the task's work and saves it. What is changed from now on is not the task's.
+pub(super) async fn end_snapshot(shell: &GitShell, stored: &mut StoredTask) -> Result<(), Fault> {
+    let mut ended = stored.clone();
+    let work = snapshot::measure(shell, &mut ended).await?;
+    ended.record.summary = Some(diff::summarize(shell, &ended.record, &work).await?);
+    ended.record.work = work;
+    if let Some(folder) = ended.record.start.take().and_then(|start| start.folder) {
+        shell.dispose_of(&folder);
+    }
+    ended.save(shell).await?;
+    *stored = ended;
+    Ok(())
+}

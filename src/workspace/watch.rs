@@ -1,0 +1,252 @@
+//! Watches a checkout for the length of one turn.
+
+use super::checkout::Location;
+use super::git_shell::because;
+use super::lock::{self, Writer};
+use super::record::TaskWork;
+use super::task::{OpenTask, TaskAddress, end_snapshot};
+use super::{diff, merge, snapshot};
+use crate::protocol::{Changes, Fault};
+use crate::session::{Folder, Site};
+
+const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
+
+/// If it is dropped and not closed, the checkout's next writer takes the turn's changes.
+pub struct CheckoutWatch {
+    task: OpenTask,
+    turn_id: String,
+    /// The task's work when this turn began to write, if that is known.
+    work_at_start: Option<TaskWork>,
+    has_changed: Option<bool>,
+    /// Set while a snapshot may be on record that `task` does not know of.
+    is_starting: bool,
+}
+
+impl CheckoutWatch {
+    /// Finds the checkout of `folder`, and reads what the task has done so far. It writes nothing.
+    /// `None` outside a repository.
+    pub async fn open(
+        site: &Site,
+        checkout_id: &str,
+        turn_id: &str,
+        folder: &Folder,
+    ) -> Result<Option<Self>, Fault> {
+        // The lock must last until the changes have been taken, after the turn's processes are gone.
+        let task = OpenTask::open_in(&site.outside_turn(), checkout_id, folder).await?;
+        if matches!(task.location, Location::NoRepository | Location::MissingFolder) {
+            return Ok(None);
+        }
+        Ok(Some(Self::new(task, turn_id)))
+    }
+
+    /// Takes up a turn whose own watch has been lost.
+    pub async fn resume(address: TaskAddress<'_>, turn_id: &str) -> Result<Self, Fault> {
+        let site = address.site.outside_turn();
+        let mut task = OpenTask::open(TaskAddress { site: &site, ..address }).await?;
+        task.checkout()?;
+        let work_at_start = task.stored.record.start.is_some() && !task.is_worktree();
+        let work_at_start = work_at_start.then(|| task.stored.record.work.clone());
+        task.try_lock(Writer::Turn { id: turn_id }).await?;
+        Ok(Self { work_at_start, ..Self::new(task, turn_id) })
+    }
+
+    fn new(task: OpenTask, turn_id: &str) -> Self {
+        let turn_id = turn_id.to_owned();
+        Self { task, turn_id, work_at_start: None, has_changed: None, is_starting: false }
+    }
+
+    pub fn worktree(&self) -> Option<&str> {
+        self.task.stored.worktree.as_deref()
+    }
+
+    /// git's reason, if it will not open the checkout.
+    pub fn refusal(&self) -> Option<Fault> {
+        self.task.checkout().err()
+    }
+
+    pub fn is_disconnected(&self) -> bool {
+        self.task.shell.is_ended()
+    }
+
+    /// Whether this turn has changed anything. `None` if that is not known.
+    pub fn has_changed(&self) -> Option<bool> {
+        self.has_changed
+    }
+
+    /// What a result says while the turn may still write.
+    pub fn unseen(&self) -> Changes {
+        Changes::unseen(self.base_commit())
+    }
+
+    /// The task's changes for a turn that cannot write: those that its last turn reported.
+    pub async fn unchanged(&mut self) -> Result<Changes, Fault> {
+        if self.task.is_worktree() {
+            // `job prune` must see that the worktree is in use, and what it held when it was new.
+            self.lock().await?;
+            if !self.task.stored.has_begun {
+                self.start().await?;
+                return Ok(Changes { base_commit: self.base_commit(), ..Changes::default() });
+            }
+        }
+        let stored = &self.task.stored;
+        match &stored.record.summary {
+            _ if stored.record.gap.is_some() => Ok(self.unseen()),
+            _ if !stored.has_begun => {
+                Ok(Changes { base_commit: self.base_commit(), ..Changes::default() })
+            }
+            Some(summary) => Ok(summary.clone()),
+            None => Ok(self.look().await.map_or_else(|_| self.unseen(), |(changes, _)| changes)),
+        }
+    }
+
+    /// Takes the checkout's lock if it is free, and says whether this turn has it.
+    pub async fn try_lock(&mut self) -> Result<bool, Fault> {
+        let holder = self.task.try_lock(Writer::Turn { id: &self.turn_id }).await;
+        Ok(holder.map_err(because("cannot lock the checkout"))?.is_none())
+    }
+
+    /// Waits until no other turn writes to the checkout, and keeps them out from then on.
+    pub async fn lock(&mut self) -> Result<(), Fault> {
+        while !self.try_lock().await? {
+            lock::pause().await;
+        }
+        Ok(())
+    }
+
+    /// From now on, what is changed in the checkout is the task's.
+    pub async fn start(&mut self) -> Result<(), Fault> {
+        self.lock().await?;
+        let top = self.task.checkout()?.top.clone();
+        self.is_starting = true;
+        let work = self.take_snapshot(top).await;
+        self.is_starting = false;
+        self.work_at_start = Some(work.map_err(because("cannot take a snapshot of the checkout"))?);
+        Ok(())
+    }
+
+    /// Notes on the host that a turn is about to write with no snapshot from before it.
+    pub async fn go_unwatched(&mut self, reason: &Fault) -> Result<(), Fault> {
+        let OpenTask { shell, stored, .. } = &mut self.task;
+        stored.record.gap = Some(reason.message.clone());
+        stored.record.start = None;
+        stored.save(shell).await.map_err(|_| reason.clone())
+    }
+
+    /// Takes the task's changes. What is written from now until [`Self::finish`] is not the task's.
+    pub async fn pause(&mut self) -> Result<Changes, Fault> {
+        let OpenTask { shell, stored, .. } = &mut self.task;
+        if stored.record.start.is_some() || stored.record.summary.is_none() {
+            end_snapshot(shell, stored).await.map_err(because(CANNOT_MEASURE))?;
+        }
+        let work = stored.record.work.clone();
+        self.compare(&work);
+        let record = &self.task.stored.record;
+        record.require_complete()?;
+        Ok(record.summary.clone().unwrap_or_default())
+    }
+
+    /// Takes the task's changes at the end of the turn.
+    pub async fn finish(&mut self) -> Result<Changes, Fault> {
+        self.task.stored.record.require_complete()?;
+        if !self.try_lock().await? {
+            return Ok(self.look().await?.0);
+        }
+        if !self.task.is_worktree() {
+            return self.pause().await;
+        }
+        let mut stored = self.task.stored.clone();
+        if let (None, Some(summary)) = (&stored.record.start, stored.record.summary.clone()) {
+            // Whatever is changed in a worktree between turns counts as the task's again.
+            let restarted = async {
+                snapshot::start(&self.task.shell, &mut stored).await?;
+                stored.save(&self.task.shell).await
+            };
+            if let Err(fault) = restarted.await {
+                tracing::warn!(%fault, "the worktree is not watched until the next turn");
+            }
+            return Ok(summary);
+        }
+        let (changes, work) = self.look().await?;
+        self.compare(&work);
+        let OpenTask { shell, stored, .. } = &mut self.task;
+        stored.record.summary = Some(changes.clone());
+        stored.record.work.ignored = work.ignored;
+        if let Err(fault) = stored.save(shell).await {
+            tracing::warn!(%fault, "the changes are measured again when they are next wanted");
+        }
+        Ok(changes)
+    }
+
+    /// Lets the next writer in. If the turn's changes have not been taken, that writer takes them.
+    pub fn close(mut self) -> impl Future<Output = ()> {
+        let has_start = self.is_starting || self.task.stored.record.start.is_some();
+        if has_start && !self.task.is_worktree() {
+            self.task.abandon_lock();
+        }
+        self.task.close()
+    }
+
+    /// Gives the task's work so far.
+    async fn take_snapshot(&mut self, top: String) -> Result<TaskWork, Fault> {
+        let shell = &self.task.shell;
+        let mut stored = self.task.stored.clone();
+        if stored.record.top.as_ref().is_some_and(|earlier| *earlier != top) {
+            stored.record.start = None;
+        }
+        stored.record.top = Some(top);
+        let is_worktree = stored.worktree.is_some();
+        let mut work = stored.record.work.clone();
+        if stored.record.start.is_some() || stored.legacy.is_some() {
+            match is_worktree {
+                true => work = snapshot::measure(shell, &mut stored).await?,
+                false => end_snapshot(shell, &mut stored).await?,
+            }
+        }
+        if stored.record.start.is_some() {
+            // Ignored files that have appeared in a worktree between two turns are the user's.
+            let record = &mut stored.record;
+            record.protected.extend(work.ignored.difference(&record.work.ignored).cloned());
+        } else {
+            snapshot::start(shell, &mut stored).await?;
+            let record = &mut stored.record;
+            // A user who has moved on to another branch has not thereby rejected a commit.
+            if !is_worktree && stored.commits.is_empty() {
+                let tree = record.start.as_ref().map(|start| &start.tree);
+                let paths = record.work.changes.keys().cloned().collect();
+                let current = shell.versions_in(tree, &paths).await?;
+                record.work.changes =
+                    merge::keep_present(shell, &record.work.changes, &current).await?;
+            }
+            work = record.work.clone();
+        }
+        stored.record.summary = None;
+        stored.save(shell).await?;
+        self.task.stored = stored;
+        Ok(work)
+    }
+
+    /// Measures the task's work, and saves nothing.
+    async fn look(&mut self) -> Result<(Changes, TaskWork), Fault> {
+        let looked = async {
+            let work = self.task.complete_work().await?;
+            let changes =
+                diff::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
+            Ok((changes, work))
+        };
+        looked.await.map_err(because(CANNOT_MEASURE))
+    }
+
+    fn compare(&mut self, work: &TaskWork) {
+        let Some(before) = &self.work_at_start else { return };
+        let differs = before.changes != work.changes || before.left_out() != work.left_out();
+        // A second write to something that is left out does not show.
+        self.has_changed = (differs || work.left_out().is_empty()).then_some(differs);
+    }
+
+    fn base_commit(&self) -> Option<String> {
+        let stored = &self.task.stored;
+        let head = || self.task.checkout().ok()?.head.clone();
+        let base = if stored.has_begun { stored.record.base_commit.clone() } else { head() };
+        base.map(|commit| commit.to_string())
+    }
+}

@@ -1,0 +1,197 @@
+//! Makes a task's worktree: the base commit, its submodules, and the ignored files that a task needs.
+
+use super::change::ObjectId;
+use super::checkout::{self, Checkout, Location};
+use super::git_shell::{GitShell, Step, because};
+use super::path::{self, PathSet, RepoPath};
+use super::record::{StoredTask, task_name};
+use super::{parse, worktrees_folder};
+use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
+use crate::session::{Folder, Site};
+
+/// The files and folders from which Codex takes its instructions, settings and skills.
+const CODEX_NAMES: [&[u8]; 4] = [b"AGENTS.override.md", b"AGENTS.md", b".codex", b".agents"];
+
+/// What `.codex` holds that is no setting: a login, and the queue and delegations of a toybox.
+const CODEX_STATE_NAMES: [&[u8]; 3] = [b"auth.json", b"workspace", b"workbench"];
+
+pub struct NewWorktree {
+    pub top: String,
+    /// The task's folder within it.
+    pub folder: String,
+}
+
+/// `None` where the worktree is not wanted after all.
+pub async fn add_worktree(
+    site: &Site,
+    checkout_id: &str,
+    folder: &Folder,
+    wish: &Worktree,
+) -> Result<Option<NewWorktree>, Fault> {
+    let shell = start_shell(site, checkout_id, folder).await?;
+    let location = checkout::enter(&shell, ".").await?;
+    let added = match (&location, wish.when) {
+        (Location::NoRepository, WorktreeWhen::InRepository | WorktreeWhen::InSubfolder) => {
+            Ok(None)
+        }
+        (Location::Checkout(checkout), WorktreeWhen::InSubfolder) if checkout.prefix.is_empty() => {
+            Ok(None)
+        }
+        _ => match location.require(shell.cwd()) {
+            Ok(checkout) => add(&shell, checkout, wish.base.as_deref()).await.map(Some),
+            Err(fault) => Err(fault),
+        },
+    };
+    shell.close().await;
+    added.map_err(because("cannot make a worktree"))
+}
+
+/// The ignored files and folders of the checkout that the task's worktree does not have.
+pub async fn list_lacking(site: &Site, checkout_id: &str) -> Result<Vec<String>, Fault> {
+    let shell = start_shell(site, checkout_id, &Folder::Any).await?;
+    let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
+        StoredTask::read(&shell).await?
+    else {
+        return Ok(Vec::new());
+    };
+    checkout::enter(&shell, &source).await?.require(&source)?;
+    let mut ignored = list_ignored(&shell).await?;
+    // No command needs these, and a large repository has hundreds.
+    let is_by_product = |name: &[u8]| matches!(name, b"__pycache__" | b".DS_Store" | b".codex");
+    ignored.retain(|path| !path.names().any(is_by_product));
+    let absent = shell.run(Step::new("list_absent").arg(worktree).input(&ignored)).await?;
+    Ok(path::summarize(&parse::paths(&absent)))
+}
+
+async fn start_shell(site: &Site, checkout_id: &str, folder: &Folder) -> Result<GitShell, Fault> {
+    let shell = GitShell::start(site, folder).await?;
+    shell.load(include_str!("sh/worktree.sh"));
+    shell.load(&worktrees_folder());
+    shell.use_task(&task_name(checkout_id));
+    Ok(shell)
+}
+
+async fn add(
+    shell: &GitShell,
+    checkout: &Checkout,
+    base: Option<&str>,
+) -> Result<NewWorktree, Fault> {
+    let commit = match base {
+        Some(base) => resolve_base(shell, base).await?,
+        None => checkout.head.clone(),
+    };
+    let base = base.unwrap_or("HEAD");
+    let missing = || Fault::new(Code::GitFailed, format!("the repository has no commit {base}"));
+    let commit = commit.ok_or_else(missing)?;
+    shell.use_scratch(None);
+    let (top, ignored, included) = tokio::try_join!(
+        shell.run(Step::new("add_worktree").arg(commit)),
+        list_ignored(shell),
+        shell.run(Step::new("list_included")),
+    )?;
+    let top = parse::text(&top);
+    let mut copies = list_codex_files(shell, &ignored).await?;
+    copies.extend(parse::paths(&included).into_iter().filter(|path| !path.is_folder()));
+    tracing::debug!(top, copies = copies.len(), "made a worktree");
+
+    let folder = format!("{top}{}", checkout.prefix);
+    shell.start_step(Step::new("fill_submodules").arg(&checkout.top).arg(&top));
+    if !copies.is_empty() {
+        shell.start_step(Step::new("copy_into_worktree").arg(&top).input(&copies));
+    }
+    if shell.run(Step::new("check_folder").arg(&folder)).await?.is_empty() {
+        let message =
+            format!("commit {base} has no folder {}", checkout.prefix.trim_start_matches('/'));
+        return Err(Fault::new(Code::GitFailed, message));
+    }
+    Ok(NewWorktree { top, folder })
+}
+
+/// A base that names a remote's branch is fetched first, since the host's copy may be old.
+async fn resolve_base(shell: &GitShell, base: &str) -> Result<Option<ObjectId>, Fault> {
+    let settings = parse::text(&shell.run(Step::new("list_refspecs")).await?);
+    if let Some(fetch) = plan_fetch(base, &settings) {
+        tracing::debug!(?fetch, "fetching the base");
+        shell.run(Step::new("fetch_base").args(fetch)).await.map_err(|fault| {
+            because(&format!("cannot fetch {base}"))(fault)
+                .hint("to start from what the host has without a fetch, give --base a commit id")
+        })?;
+    }
+    ObjectId::parse_optional(&shell.run(Step::new("resolve_commit").arg(base)).await?)
+}
+
+/// The remote and the refspec that bring `base` up to date. `settings` are the `remote.*.fetch`
+/// settings, as `git config -z` lists them.
+fn plan_fetch(base: &str, settings: &str) -> Option<Vec<String>> {
+    let name = base.split(['~', '^', ':']).next()?.split("@{").next()?;
+    let name = name.strip_prefix("refs/").unwrap_or(name);
+    let name = name.strip_prefix("remotes/").unwrap_or(name);
+    let refspecs = settings.split('\0').filter_map(|setting| {
+        let (key, refspec) = setting.split_once('\n')?;
+        Some((key.strip_prefix("remote.")?.strip_suffix(".fetch")?, refspec))
+    });
+    let (remote, branch) =
+        refspecs.clone().find_map(|(remote, _)| match name.strip_prefix(remote)? {
+            "" => Some((remote, "HEAD")),
+            rest => Some((remote, rest.strip_prefix('/')?)),
+        })?;
+    if branch == "HEAD" {
+        return Some(vec![remote.to_owned()]);
+    }
+    let local = format!("refs/remotes/{name}");
+    // The most exact of the remote's refspecs says which of its refs the name stands for.
+    let sources = refspecs.filter(|(owner, _)| *owner == remote).filter_map(|(_, refspec)| {
+        let (source, destination) = refspec.trim_start_matches('+').split_once(':')?;
+        let (start, end) = destination.split_once('*').unwrap_or((destination, ""));
+        let middle = local.strip_prefix(start)?.strip_suffix(end)?;
+        (destination.contains('*') || middle.is_empty())
+            .then(|| (middle.len(), source.replace('*', middle)))
+    });
+    let source = sources.min().map_or_else(|| format!("refs/heads/{branch}"), |(_, source)| source);
+    Some(vec![remote.to_owned(), format!("+{source}:{local}")])
+}
+
+async fn list_ignored(shell: &GitShell) -> Result<PathSet, Fault> {
+    Ok(parse::paths(&shell.run(Step::new("list_ignored_files").arg("--directory")).await?))
+}
+
+/// The ignored files that Codex reads.
+async fn list_codex_files(shell: &GitShell, ignored: &PathSet) -> Result<PathSet, Fault> {
+    let is_state = |path: &RepoPath| {
+        let mut inner = path.names().skip_while(|name| *name != b".codex").skip(1);
+        inner.next().is_some_and(|name| CODEX_STATE_NAMES.contains(&name))
+    };
+    let wanted = ignored.iter().filter(|path| path.names().any(|name| CODEX_NAMES.contains(&name)));
+    let pathspecs: Vec<_> =
+        wanted.filter(|path| !is_state(path)).map(|path| path.pathspec("literal")).collect();
+    if pathspecs.is_empty() {
+        return Ok(PathSet::new());
+    }
+    let mut files =
+        parse::paths(&shell.run(Step::new("list_ignored_files").arg("--").args(pathspecs)).await?);
+    files.retain(|path| !path.is_folder() && !is_state(path));
+    Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_base_that_names_a_remote_is_fetched() {
+        let settings = "remote.origin.fetch\n+refs/heads/*:refs/remotes/origin/*\0\
+                        remote.origin.fetch\n+refs/pull/*/head:refs/remotes/origin/pr/*\0\
+                        remote.one.fetch\n+refs/heads/main:refs/remotes/one/main\0";
+        for (base, fetch) in [
+            ("origin/main", "origin +refs/heads/main:refs/remotes/origin/main"),
+            ("refs/remotes/origin/a/b~2", "origin +refs/heads/a/b:refs/remotes/origin/a/b"),
+            ("origin/pr/7", "origin +refs/pull/7/head:refs/remotes/origin/pr/7"),
+            ("one/main2", "one +refs/heads/main2:refs/remotes/one/main2"),
+            ("origin/HEAD", "origin"),
+            ("original", ""),
+            ("feature/origin", ""),
+        ] {
+            assert_eq!(plan_fetch(base, settings).unwrap_or_default().join(" "), fetch);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! One case's machine: its folders, and a `git` that fails when told to.
+
+use std::path::PathBuf;
+
+use codex_fleet::protocol::{Fault, Launch};
+use codex_fleet::session::Site;
+use fastrand::Rng;
+use testbed::{Host, Hosts};
+
+use super::folder::Files;
+
+/// Fails the call at which the number in `countdown` has reached 0.
+const FAILING_GIT: &str = r#"if read -r left <"$HOME/countdown" && [ "$left" -ge 0 ]; then
+  echo $((left - 1)) >"$HOME/countdown"
+  [ "$left" != 0 ] || { echo "fatal: an injected failure of git $*" >&2; exit 128; }
+fi
+exec /usr/bin/git "$@""#;
+
+const SETTINGS: &str = "[user]\nname = Test\nemail = test@example.com\n[init]\ntemplateDir =\n\
+    [maintenance]\nauto = false\n[protocol \"file\"]\nallow = always\n\
+    [filter \"rot13\"]\nclean = tr a-z n-za-m\nsmudge = tr a-z n-za-m\nrequired = true\n\
+    [filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";
+
+/// Which git calls fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failures {
+    /// In half of the operations, one call.
+    Random,
+    /// In each operation, every call in turn.
+    Every,
+}
+
+pub struct World {
+    hosts: Hosts,
+    pub rng: Rng,
+    pub failures: Failures,
+    /// How many failures have been injected.
+    pub injected: usize,
+    /// What has been done, for the report of a failure.
+    pub log: Vec<String>,
+}
+
+impl World {
+    pub fn new(seed: u64, failures: Failures) -> Self {
+        let world = Self {
+            hosts: Hosts::new(1),
+            rng: Rng::with_seed(seed),
+            failures,
+            injected: 0,
+            log: Vec::new(),
+        };
+        world.host().write(".gitconfig", SETTINGS);
+        world.host().write("countdown", "");
+        world.host().script("failing/git", FAILING_GIT);
+        world
+    }
+
+    /// The machine as the product reaches it, with its workspace in this folder of the home.
+    pub fn site(&self, workspace: &str) -> Site {
+        let text = |path: PathBuf| path.to_str().unwrap().to_owned();
+        let home = text(self.host().home.clone());
+        let env = [
+            ("HOME", home.clone()),
+            ("XDG_CONFIG_HOME", home.clone()),
+            ("GIT_CEILING_DIRECTORIES", text(self.hosts.folder().to_owned())),
+        ];
+        Site::here(Launch {
+            cwd: Some(format!("{home}/{workspace}")),
+            path_prepend: vec![format!("{home}/failing")],
+            env: env.map(|(name, value)| (name.to_owned(), value)).into(),
+            ..Launch::default()
+        })
+    }
+
+    /// Runs the command in each of the folders, which are absolute or in the home.
+    #[track_caller]
+    pub fn edit(&mut self, folders: &[&str], command: &str) {
+        self.log.push(format!("{folders:?}: {command}"));
+        let script = folders.iter().map(|folder| format!("cd; cd {folder}\n{command}\n"));
+        self.host().sh(&script.collect::<String>());
+    }
+
+    #[track_caller]
+    pub fn ask(&self, folder: &str, command: &str) -> String {
+        self.host().sh(&format!("cd {folder}\n{command}"))
+    }
+
+    pub fn path(&self, folder: &str) -> PathBuf {
+        self.host().home.join(folder)
+    }
+
+    pub fn files(&self, folder: &str) -> Files {
+        Files::read(&self.path(folder))
+    }
+
+    /// Runs the operation with injected failures, and then until it has had none. `on_failure` checks
+    /// what each failed run has left. A run that succeeds in spite of a failure is judged as any other.
+    pub async fn attempt<T>(
+        &mut self,
+        name: &str,
+        mut operation: impl AsyncFnMut() -> Result<T, Fault>,
+        on_failure: impl Fn(&Self, &Fault),
+    ) -> Result<T, Fault> {
+        let calls = match self.failures {
+            Failures::Every => 0..u32::MAX,
+            Failures::Random if self.rng.bool() => 0..0,
+            Failures::Random => {
+                let call = self.rng.u32(..30);
+                call..call + 1
+            }
+        };
+        for call in calls {
+            match self.fail_at(name, call, operation()).await {
+                (Err(fault), true) => on_failure(self, &fault),
+                (result, _) => return result,
+            }
+        }
+        self.log.push(name.to_owned());
+        operation().await
+    }
+
+    /// Also says whether the operation got as far as the call that fails.
+    pub async fn fail_at<T>(
+        &mut self,
+        name: &str,
+        call: u32,
+        operation: impl Future<Output = T>,
+    ) -> (T, bool) {
+        self.log.push(format!("{name}, with a failure at git call {call}"));
+        self.host().write("countdown", format!("{call}\n"));
+        let result = operation.await;
+        let has_failed = self.host().read("countdown") == "-1\n";
+        self.host().write("countdown", "");
+        self.injected += usize::from(has_failed);
+        (result, has_failed)
+    }
+
+    fn host(&self) -> &Host {
+        &self.hosts[0]
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("The case's steps:\n{}", self.log.join("\n"));
+        }
+    }
+}
