@@ -58,8 +58,9 @@ impl<'a, const N: usize> Sheet<'a, N> {
                 let sheet = Self { header_line, columns, header, delimiter, body: &text[offset..] };
                 let is_header = match sheet.known_columns() {
                     0 => false,
-                    1 => is_sheet_name(file) || (is_first && sheet.has_plain_labels()),
-                    _ => true,
+                    _ if is_sheet_name(file) => true,
+                    1 => is_first && sheet.has_own_name() && !sheet.reads_as_sentence(),
+                    _ => !sheet.reads_as_sentence(),
                 };
                 candidates.extend(is_header.then_some(sheet));
             }
@@ -126,13 +127,19 @@ impl<'a, const N: usize> Sheet<'a, N> {
         headings.filter(move |(_, heading)| column.contains(&heading.as_str())).map(|(at, _)| at)
     }
 
-    /// Whether one column has its own name, and no heading reads as a part of a sentence.
-    fn has_plain_labels(&self) -> bool {
+    /// Whether a heading is a column's own name. Another, such as `server`, can be a line of a list.
+    fn has_own_name(&self) -> bool {
         let is_own_name = |heading: &str| {
             self.columns.iter().any(|column| heading.trim().eq_ignore_ascii_case(column[0]))
         };
-        let is_label = |heading: &str| !heading.starts_with(' ') && heading.split(' ').count() <= 3;
-        self.header.iter().any(is_own_name) && self.header.iter().all(is_label)
+        self.header.iter().any(is_own_name)
+    }
+
+    /// A sentence has spaces after its commas, and does not start with a heading.
+    fn reads_as_sentence(&self) -> bool {
+        let is_first = |column: &Headings| self.positions(column).next() == Some(0);
+        self.header.iter().any(|heading| heading.starts_with(' '))
+            && !self.columns.iter().any(is_first)
     }
 
     fn check_header(&self) -> Result<(), SheetError> {
@@ -211,7 +218,7 @@ mod tests {
             ("sep=;\nBacklog;;\n;;\n;prompt;host\n;a,b;x\n", "5:a,b@x"),
             ("prompt, host\na , x\nprompt, host\n\nb,y,,\n", "2:a@x 5:b@y"),
             ("\nPrompt\n\"a, b\"\n", "3:a, b@"),
-            ("prompt,notes\na,b\n", "2:a@"),
+            ("prompt, notes\na, b\n", "2:a@"),
         ] {
             assert_eq!(read("stdin", text).as_deref(), Some(rows), "{text:?}");
         }
@@ -219,7 +226,13 @@ mod tests {
 
     #[test]
     fn a_plain_list_is_no_table() {
-        for text in ["Fix the lexer, prompt, and parser\nb", "a\nprompt\nb", "hostname\nb", ""] {
+        for text in [
+            "Fix the lexer, prompt, and parser\nb",
+            "a\nList options: model, prompt, host",
+            "a\nprompt\nb",
+            "hostname\nb",
+            "",
+        ] {
             assert_eq!(read("t.txt", text), None, "{text:?}");
         }
     }

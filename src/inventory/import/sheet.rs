@@ -8,8 +8,8 @@ use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow};
 
 const COLUMNS: [Headings; 8] = [
     &["name", "alias"],
-    &["host", "server", "machine", "node"],
-    &["hostname", "fqdn"],
+    &["host", "hosts", "server", "servers", "servername", "machine", "node"],
+    &["hostname", "hostnames", "fqdn"],
     &["address", "ip", "ipaddress", "ssh"],
     &["user", "username"],
     &["port"],
