@@ -29,6 +29,7 @@ pub struct Context {
     pub interrupt: CancellationToken,
     is_listening: AtomicBool,
     has_told_of_inventory: Once,
+    ssh: OnceLock<ssh::Client>,
     /// Set where a job, and not the command line, says which hosts are meant.
     pub job_aim: OnceLock<Aim>,
 }
@@ -44,6 +45,7 @@ impl Context {
             interrupt: CancellationToken::new(),
             is_listening: AtomicBool::new(false),
             has_told_of_inventory: Once::new(),
+            ssh: OnceLock::new(),
             job_aim: OnceLock::new(),
         }
     }
@@ -100,11 +102,8 @@ impl Context {
             self.listen_for_interrupts();
             raise_file_limit();
         }
-        let prompter = self.screen.can_ask().then(|| self.screen.clone() as Arc<dyn ssh::Prompter>);
-        let env = std::env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let dialer = Dialer {
-            ssh: ssh::Client::new(ssh::Settings { env: env.collect(), prompter }),
+            ssh: self.ssh().clone(),
             connect_timeout: self.global.connect_timeout(),
             own_program: self.own_program().ok(),
         };
@@ -115,8 +114,28 @@ impl Context {
         }
     }
 
+    /// The one SSH client of this command.
+    pub fn ssh(&self) -> &ssh::Client {
+        self.ssh.get_or_init(|| {
+            let env = std::env::vars_os()
+                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            let terminal = || self.screen.clone() as Arc<dyn ssh::Prompter>;
+            let screen = self.screen.clone();
+            ssh::Client::new(ssh::Settings {
+                env: env.collect(),
+                prompter: self.screen.can_ask().then(terminal),
+                notices: Some(Arc::new(move |lines| screen.tell(lines))),
+                state_folder: Some(self.state_folder().join("ssh")),
+            })
+        })
+    }
+
+    fn state_folder(&self) -> PathBuf {
+        global::xdg("XDG_STATE_HOME", &self.home, ".local/state")
+    }
+
     pub fn jobs(&self, fleet: Fleet) -> Result<Jobs, Error> {
-        let journal = Journal::open(&global::xdg("XDG_STATE_HOME", &self.home, ".local/state"))?;
+        let journal = Journal::open(&self.state_folder())?;
         Ok(Jobs { fleet, journal, home: self.home.clone() })
     }
 

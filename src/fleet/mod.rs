@@ -179,7 +179,8 @@ async fn stopped(site: &Site, limit: Option<Duration>) -> Fault {
     match (site.has_started(), when) {
         (false, None) => Fault::new(Code::NotStarted, "interrupted before it started"),
         (false, Some(when)) if !site.is_connected() => {
-            Fault::new(Code::ConnectTimeout, format!("not connected {when}"))
+            let words = site.dialer().ssh.announcer().last_words(&site.route().speaker());
+            Fault::new(Code::ConnectTimeout, format!("not connected {when}")).quoting(&words)
         }
         (true, _) if !site.settle().await => {
             Fault::new(Code::StopUnconfirmed, "we told it to stop, and the host did not confirm it")

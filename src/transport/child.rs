@@ -3,25 +3,29 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
+use tokio::process::Command;
+
 use super::{Exit, Process};
 use crate::protocol::{Code, Fault};
 
 pub(super) fn spawn(prefix: &[String]) -> Result<Process, Fault> {
     let mut words = prefix.iter().map(String::as_str).chain(["sh"]);
     let program = words.next().expect("the words end with sh");
-    let mut child = tokio::process::Command::new(program)
-        .args(words)
+    start(Command::new(program).args(words)).map_err(|error| {
+        Fault::new(Code::ConnectFailed, format!("cannot run {program}: {error}"))
+            .hint("the first word of `connect` must be a program on this machine")
+    })
+}
+
+pub(super) fn start(command: &mut Command) -> std::io::Result<Process> {
+    let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         // Ctrl-C must reach only us, or the child would die before we could stop its turn.
         .process_group(0)
         .kill_on_drop(true)
-        .spawn()
-        .map_err(|error| {
-            Fault::new(Code::ConnectFailed, format!("cannot run {program}: {error}"))
-                .hint("the first word of `connect` must be a program on this machine")
-        })?;
+        .spawn()?;
     Ok(Process {
         stdin: Box::pin(child.stdin.take().expect("stdin is piped")),
         stdout: Box::pin(child.stdout.take().expect("stdout is piped")),

@@ -2,6 +2,7 @@
 //! that runs in that shell is written once, above this module.
 
 mod child;
+mod remarks;
 pub mod ssh;
 
 use std::pin::Pin;
@@ -11,6 +12,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub use self::remarks::{Announcer, NoticeSink, Remarks};
 use crate::protocol::Fault;
 
 /// The way to a host.
@@ -31,6 +33,15 @@ impl Route {
             Self::Command(words) => Link::Child(words.clone()),
             Self::Ssh(target) => Link::Ssh(client.connect(target, timeout).await?),
         })
+    }
+
+    /// The name under which the [`Announcer`] knows what is said on this route.
+    pub fn speaker(&self) -> String {
+        match self {
+            Self::Local => "local".to_owned(),
+            Self::Command(words) => crate::text::quote_all(words),
+            Self::Ssh(target) => target.to_string(),
+        }
     }
 }
 

@@ -65,6 +65,13 @@ impl Screen {
         std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
     }
 
+    /// Writes printable lines to stderr, after any question that is being asked. It blocks.
+    pub fn tell(&self, lines: &str) {
+        let _floor = self.floor.blocking_lock();
+        self.clear();
+        super::err(lines);
+    }
+
     /// Ends the process, with the terminal as it was.
     pub fn leave(&self, exit: Exit) -> ! {
         let now = termios::tcgetattr(std::io::stdin()).ok();

@@ -1,11 +1,10 @@
 //! ssh_config's algorithm lists, cut down to what russh has. We never offer what they leave out.
 
 use russh::keys::{Algorithm, HashAlg};
-use russh::{Preferred, cipher, compression, kex, mac};
+use russh::{AlgorithmKind, Preferred, cipher, compression, kex, mac};
 
-use super::failure::unsupported;
+use super::failure::Failure;
 use super::pattern;
-use crate::protocol::Fault;
 
 /// The defaults where no `ssh` gives its own.
 pub const KEX: &str = "mlkem768x25519-sha256,sntrup761x25519-sha512,\
@@ -41,6 +40,11 @@ pub struct Algorithms {
     pub authorities: List,
     pub compression: bool,
     pub least_rsa_bits: u32,
+}
+
+struct HostKeyOffer {
+    algorithm: Algorithm,
+    is_certificate: bool,
 }
 
 impl List {
@@ -89,40 +93,81 @@ impl List {
         self.0.split(',')
     }
 
-    fn usable<T: for<'a> TryFrom<&'a str>>(&self, option: &str) -> Result<Vec<T>, Fault> {
+    fn usable<T: for<'a> TryFrom<&'a str>>(&self, option: &str) -> Result<Vec<T>, Failure> {
         let usable: Vec<_> = self.names().filter_map(|name| name.try_into().ok()).collect();
-        if usable.is_empty() {
-            Err(unsupported(format!("{option} {}", self.0)))
-        } else {
-            Ok(usable)
-        }
+        if usable.is_empty() { Err(nothing_usable(option)) } else { Ok(usable) }
     }
 }
 
+fn nothing_usable(option: &str) -> Failure {
+    Failure::unsupported(format!("the native client has none of ssh_config's {option}"))
+}
+
+/// Whether the native client can sign and verify with keys of this type.
+pub fn is_native(key_type: &Algorithm) -> bool {
+    matches!(key_type, Algorithm::Ed25519 | Algorithm::Ecdsa { .. } | Algorithm::Rsa { .. })
+}
+
 impl Algorithms {
-    /// Asks first for the key types `on_file`, since a host shows only one of its keys.
-    pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, Fault> {
-        let on_file = if self.host_keys_ordered { &[] } else { on_file };
-        let known = |offered: &Algorithm| match offered {
-            Algorithm::Rsa { .. } => on_file.iter().any(|it| matches!(it, Algorithm::Rsa { .. })),
-            other => on_file.contains(other),
+    /// Whether ssh_config allows one of `names`, so that `ssh` could agree on it.
+    pub fn allows(&self, kind: &AlgorithmKind, names: &[String]) -> bool {
+        let list = match kind {
+            AlgorithmKind::Kex => &self.kex,
+            AlgorithmKind::Key => &self.host_keys,
+            AlgorithmKind::Cipher => &self.ciphers,
+            AlgorithmKind::Mac => &self.macs,
+            AlgorithmKind::Compression => return false,
         };
-        let host_keys = |name_of: fn(&Algorithm) -> String| {
-            let all = Preferred::DEFAULT.key.into_owned().into_iter();
-            let place =
-                |name: String| self.host_keys.names().position(|it| pattern::matches(it, &name));
-            let mut all: Vec<_> = all.filter_map(|it| Some((place(name_of(&it))?, it))).collect();
-            all.sort_by_key(|(place, algorithm)| (!known(algorithm), *place));
-            all.into_iter().map(|(_, algorithm)| algorithm).collect::<Vec<_>>()
-        };
-        let plain = host_keys(Algorithm::to_string);
-        let mut certified = host_keys(Algorithm::to_certificate_type);
-        if !has_authority && plain.iter().any(known) {
-            // Certificates go first on the wire, and one of another type would hide the key we know.
-            certified.retain(|algorithm| plain.first() == Some(algorithm));
+        names.iter().any(|name| list.has(name))
+    }
+
+    /// The host key algorithms in the order that `ssh` asks for them. A host shows only one of its
+    /// keys, so the order decides which key is judged.
+    fn host_key_order(&self, on_file: &[Algorithm], has_authority: bool) -> Vec<HostKeyOffer> {
+        let place = |name: &str| self.host_keys.names().position(|it| pattern::matches(it, name));
+        let mut offers = Vec::new();
+        for algorithm in Preferred::DEFAULT.key.iter() {
+            let is_on_file = on_file.iter().any(|listed| match algorithm {
+                Algorithm::Rsa { .. } => matches!(listed, Algorithm::Rsa { .. }),
+                other => listed == other,
+            });
+            for (name, is_certificate) in
+                [(algorithm.to_certificate_type(), true), (algorithm.to_string(), false)]
+            {
+                let is_wanted = is_on_file || (is_certificate && has_authority);
+                let offer = HostKeyOffer { algorithm: algorithm.clone(), is_certificate };
+                offers.extend(place(&name).map(|place| (is_wanted, place, offer)));
+            }
+        }
+        // `ssh` keeps to the list if the user ordered it, or if its best type of key is on file.
+        offers.sort_by_key(|(_, place, _)| *place);
+        let is_best_on_file =
+            offers.first().is_some_and(|(_, _, best)| on_file.contains(&best.algorithm));
+        if !self.host_keys_ordered && !is_best_on_file {
+            offers.sort_by_key(|(is_wanted, _, _)| !is_wanted);
+        }
+        offers.into_iter().map(|(_, _, offer)| offer).collect()
+    }
+
+    /// `on_file` has the types of the keys that known_hosts lists for the host.
+    pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, Failure> {
+        let mut plain = Vec::new();
+        let mut certified = Vec::new();
+        // russh asks for all certificates before any key, so one that follows a key is left out.
+        for HostKeyOffer { algorithm, is_certificate } in
+            self.host_key_order(on_file, has_authority)
+        {
+            if !is_certificate {
+                plain.push(algorithm);
+            } else if plain.is_empty() {
+                certified.push(algorithm);
+            } else if has_authority && !plain.contains(&algorithm) {
+                let reason = "HostKeyAlgorithms puts a certificate after a plain key";
+                return Err(Failure::unsupported(reason.to_owned()));
+            }
         }
         if plain.is_empty() && certified.is_empty() {
-            return Err(unsupported(format!("HostKeyAlgorithms {}", self.host_keys.0)));
+            return Err(nothing_usable("HostKeyAlgorithms"));
         }
         let mut kex = self.kex.usable("KexAlgorithms")?;
         kex.extend([kex::EXTENSION_SUPPORT_AS_CLIENT, kex::EXTENSION_OPENSSH_STRICT_KEX_AS_CLIENT]);

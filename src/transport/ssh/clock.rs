@@ -1,24 +1,55 @@
 //! The time limit on connecting. It counts the host's time, and not time spent in our own queues or
 //! waiting for a person.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use crate::protocol::{Code, Fault};
+use crate::transport::Remarks;
+
+/// A login that is still going on so long after the host spoke may be waiting for the user.
+const REMARK_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Clock {
     /// Zero for none.
     pub limit: Duration,
     pauses: watch::Sender<usize>,
     doing: Mutex<&'static str>,
+    /// What the other side has said during this time.
+    pub remarks: Remarks,
+    /// Why the latest attempt failed, if we are trying again.
+    setback: Mutex<Option<Fault>>,
+    timeout: OnceLock<Fault>,
 }
 
 impl Clock {
     pub fn new(limit: Duration) -> Self {
-        Self { limit, pauses: watch::Sender::new(0), doing: Mutex::new("connecting") }
+        Self {
+            limit,
+            pauses: watch::Sender::new(0),
+            doing: Mutex::new("connecting"),
+            remarks: Remarks::default(),
+            setback: Mutex::default(),
+            timeout: OnceLock::new(),
+        }
+    }
+
+    #[must_use]
+    pub fn hearing(self, remarks: Remarks) -> Self {
+        Self { remarks, ..self }
+    }
+
+    /// Set once the time has run out, before the work is dropped.
+    pub fn timeout(&self) -> Option<&Fault> {
+        self.timeout.get()
+    }
+
+    /// As [`doing`](Self::doing). A timeout then also names `setback`.
+    pub fn doing_after(&self, step: &'static str, setback: Fault) {
+        self.doing(step);
+        *self.setback.lock().expect("no holder panics") = Some(setback);
     }
 
     /// Names the step that a timeout would interrupt.
@@ -46,24 +77,37 @@ impl Clock {
         tokio::select! {
             biased;
             done = work => done,
-            () = self.expired(), if !self.limit.is_zero() => {
-                let step = *self.doing.lock().expect("no holder panics");
-                Err(Fault::new(Code::ConnectTimeout, format!("timed out after {:?} {step}", self.limit))
-                    .hint("check that the host is up and on your network, or raise `--connect-timeout`")
-                    .into())
-            }
+            fault = self.expired(), if !self.limit.is_zero() => Err(fault.into()),
+            never = self.remarks.show_while_waiting(REMARK_DELAY) => match never {},
         }
     }
 
-    async fn expired(&self) {
-        let (mut pauses, mut left) = (self.pauses.subscribe(), self.limit);
+    async fn expired(&self) -> Fault {
+        let mut pauses = self.pauses.subscribe();
+        let mut left = self.limit;
         loop {
             let _ = pauses.wait_for(|pauses| *pauses == 0).await;
-            let started = Instant::now();
-            if tokio::time::timeout(left, pauses.wait_for(|pauses| *pauses > 0)).await.is_err() {
-                return;
+            let started = crate::clock::now();
+            let paused = async { pauses.wait_for(|pauses| *pauses > 0).await.map(drop) };
+            if crate::clock::timeout(left, paused).await.is_err() {
+                return self.timeout.get_or_init(|| self.explain_timeout()).clone();
             }
-            left = left.saturating_sub(started.elapsed());
+            left = left.saturating_sub(crate::clock::now() - started);
         }
+    }
+
+    fn explain_timeout(&self) -> Fault {
+        let step = *self.doing.lock().expect("no holder panics");
+        let fault =
+            Fault::new(Code::ConnectTimeout, format!("timed out after {:?} {step}", self.limit));
+        let words = self.remarks.text();
+        match self.setback.lock().expect("no holder panics").take() {
+            Some(setback) => Fault { hint: setback.hint, ..fault.quoting(&setback.message) },
+            None if words.is_empty() => fault.hint(
+                "check that the host is up and on your network, or raise `--connect-timeout`",
+            ),
+            None => fault.hint(Remarks::TIMEOUT_HINT),
+        }
+        .quoting(&words)
     }
 }

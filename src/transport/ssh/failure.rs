@@ -3,26 +3,59 @@
 use super::NewKey;
 use crate::protocol::{Code, Fault};
 
+/// What sshd says, since 9.8, in place of its version to a connection that it drops.
+const NOT_ALLOWED: &str = "Not allowed at this time";
+
 #[derive(Clone, Debug)]
 pub enum Failure {
     Final(Fault),
-    /// The far side hung up without a reason, as a busy sshd does.
+    /// We and the host refused each other, and its sshd may hold that against this machine.
+    Refused(Fault),
+    /// The far side hung up before it gave its version, as a busy sshd does. That costs nothing.
     Dropped(Fault),
     /// The host, or a jump host before it, has a key that is not on file.
     Unknown(Box<NewKey>),
+    /// The system's `ssh` may get in. No key of the host's has been refused.
+    NeedsSsh {
+        /// Completes "through the system's ssh, because …".
+        reason: String,
+        /// What to report on a machine that has no `ssh`.
+        otherwise: Fault,
+    },
 }
 
 impl Failure {
+    /// For what the configuration asks and the native client lacks.
+    pub fn unsupported(reason: String) -> Self {
+        Self::needs_ssh(Code::SshConfig, reason)
+    }
+
+    /// `code` is that of the fault on a machine that has no `ssh`.
+    pub fn needs_ssh(code: Code, reason: String) -> Self {
+        let otherwise = Fault::new(code, format!("{reason}, and `ssh` is not on PATH"))
+            .hint("install OpenSSH's client; codex-fleet then goes through it by itself");
+        Self::NeedsSsh { reason, otherwise }
+    }
+
+    /// Whether the same attempt would fail again, at a price.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Refused(_) => true,
+            Self::Unknown(key) => key.jump_host.is_none(),
+            Self::Final(_) | Self::Dropped(_) | Self::NeedsSsh { .. } => false,
+        }
+    }
+
     /// This failure of the jump host `name`, as the hosts behind it report it.
     pub fn of_jump_host(self, name: &str) -> Self {
         match self {
-            Self::Final(mut fault) | Self::Dropped(mut fault) => {
-                fault.message = format!("jump host {name}: {}", fault.message);
-                Self::Final(fault)
-            }
             Self::Unknown(mut key) => {
                 key.jump_host.get_or_insert_with(|| name.to_owned());
                 Self::Unknown(key)
+            }
+            other => {
+                let fault = Fault::from(other);
+                Self::Final(Fault { message: format!("jump host {name}: {fault}"), ..fault })
             }
         }
     }
@@ -37,7 +70,8 @@ impl From<Fault> for Failure {
 impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Final(fault) | Failure::Dropped(fault) => fault,
+            Failure::Final(fault) | Failure::Refused(fault) | Failure::Dropped(fault) => fault,
+            Failure::NeedsSsh { otherwise, .. } => otherwise,
             Failure::Unknown(key) => key.fault(),
         }
     }
@@ -50,12 +84,25 @@ pub fn cannot_connect(message: impl Into<String>) -> Fault {
     )
 }
 
-pub const USE_OPENSSH: &str =
-    r#"to go through OpenSSH, give the host `connect = ["ssh", "-T", "HOST"]` in the inventory"#;
+/// Whether `words` are what an sshd says when it drops a connection that it has just accepted.
+pub fn is_drop_notice(words: &str) -> bool {
+    words.contains(NOT_ALLOWED) || words.contains("Exceeded MaxStartups")
+}
 
-pub fn unsupported(what: impl std::fmt::Display) -> Fault {
-    Fault::new(Code::SshConfig, format!("the native SSH client cannot honour {what}"))
-        .hint(USE_OPENSSH)
+/// The host hung up before it gave its version, having said `words`.
+pub fn dropped(words: &str) -> Fault {
+    if words.contains(NOT_ALLOWED) {
+        let message = "the host's sshd is blocking this machine for now: it does so after failed \
+            logins (PerSourcePenalties), or while it is too busy (MaxStartups)";
+        return cannot_connect(message).hint(
+            "a penalty ends by itself, in 15 s to 10 minutes, and blocks your own `ssh` until then; \
+             sshd's log names the cause",
+        );
+    }
+    cannot_connect("the host closed the connection before the SSH handshake ended").hint(
+        "it may be busy or blocking this machine: lower `--parallel`, or see MaxStartups and \
+         PerSourcePenalties in `sshd -T` on the host",
+    )
 }
 
 pub fn bad_config(message: impl Into<String>) -> Fault {

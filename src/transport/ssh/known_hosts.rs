@@ -8,10 +8,12 @@ use std::path::Path;
 use data_encoding::BASE64;
 use hmac::{Hmac, KeyInit, Mac};
 use russh::keys::ssh_key::public::KeyData;
-use russh::keys::{Certificate, PublicKey};
+use russh::keys::{Algorithm, Certificate, PublicKey};
 use sha1::Sha1;
 
-use super::pattern;
+use super::{algorithms, pattern};
+
+const SALT_BYTES: usize = 20;
 
 pub struct KnownHosts(Vec<Line>);
 
@@ -22,19 +24,27 @@ pub enum Marker {
     Revoked,
 }
 
+impl Marker {
+    pub const ALL: [Self; 3] = [Self::Plain, Self::Authority, Self::Revoked];
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub line: usize,
     pub marker: Marker,
-    pub key: KeyData,
+    /// `None` if we cannot read the key, though some release of OpenSSH may.
+    pub key: Option<KeyData>,
+    /// Whether the line names a type of key that a host could show to the native client.
+    pub has_native_type: bool,
 }
 
 struct Line {
     number: usize,
     marker: Marker,
     hosts: Hosts,
-    /// Type and base64, decoded only for a line that matches.
-    key: String,
+    key_type: String,
+    /// Decoded only for a line that matches.
+    base64: String,
 }
 
 enum Hosts {
@@ -43,14 +53,14 @@ enum Hosts {
 }
 
 impl KnownHosts {
-    /// Passes over lines that it cannot read, as OpenSSH does.
+    /// Passes over the lines that no release of OpenSSH applies to any host.
     pub fn parse(text: &str) -> Self {
         Self(text.lines().zip(1..).filter_map(|(line, number)| Line::parse(line, number)).collect())
     }
 
     pub fn find(&self, name: &str, markers: &[Marker]) -> impl Iterator<Item = Entry> {
         let lines = self.0.iter().filter(|line| markers.contains(&line.marker));
-        lines.filter(move |line| line.hosts.matches(name)).filter_map(Line::entry)
+        lines.filter(move |line| line.hosts.matches(name)).map(Line::entry)
     }
 }
 
@@ -71,22 +81,56 @@ impl Line {
         let hosts = match hosts.strip_prefix('|') {
             Some(hashed) => {
                 let (salt, digest) = hashed.strip_prefix("1|")?.split_once('|')?;
-                let [salt, digest] = [salt, digest].map(|it| BASE64.decode(it.as_bytes()).ok());
-                Hosts::Hashed { salted: Box::new(salted(&salt?)), digest: digest? }
+                let [salt, digest] = [salt, digest].map(decode_base64);
+                let salt = salt.filter(|salt| salt.len() == SALT_BYTES)?;
+                Hosts::Hashed { salted: Box::new(salted(&salt)), digest: digest? }
             }
-            None => Hosts::Patterns(hosts.to_ascii_lowercase()),
+            // A byte that is not UTF-8 must stay one byte, since a pattern's length counts.
+            None => Hosts::Patterns(hosts.to_ascii_lowercase().replace('\u{fffd}', "\x01")),
         };
-        let key = format!("{} {}", words.next()?, words.next()?.trim_ascii());
-        Some(Self { number, marker, hosts, key })
+        let key_type = words.next()?.to_owned();
+        let base64 = words.next()?.trim_end_matches('\r').to_owned();
+        Some(Self { number, marker, hosts, key_type, base64 })
     }
 
-    fn entry(&self) -> Option<Entry> {
-        let key = match Certificate::from_openssh(&self.key) {
-            Ok(revoked) if self.marker == Marker::Revoked => revoked.public_key().clone(),
-            _ => PublicKey::from_openssh(&self.key).ok()?.into(),
-        };
-        Some(Entry { line: self.number, marker: self.marker, key })
+    fn entry(&self) -> Entry {
+        let has_native_type = self.key_type.parse().is_ok_and(|it| algorithms::is_native(&it));
+        Entry { line: self.number, marker: self.marker, key: self.key(), has_native_type }
     }
+
+    /// Reads only what every release of OpenSSH reads as the same key.
+    fn key(&self) -> Option<KeyData> {
+        let blob = decode_base64(&self.base64)?;
+        if self.marker == Marker::Revoked
+            && let Ok(certificate) = Certificate::from_bytes(&blob)
+        {
+            return Some(certificate.public_key().clone());
+        }
+        let key = PublicKey::from_bytes(&blob).ok()?;
+        // A line may name an RSA key by one of its signature algorithms.
+        let named = match self.key_type.as_str() {
+            "rsa-sha2-256" | "rsa-sha2-512" => "ssh-rsa",
+            other => other,
+        };
+        let algorithm = key.algorithm();
+        let is_on_a_token =
+            matches!(algorithm, Algorithm::SkEd25519 | Algorithm::SkEcdsaSha2NistP256);
+        // A security key can sign a host's certificate, but we cannot take it as a host's own key.
+        let is_usable =
+            algorithms::is_native(&algorithm) || (is_on_a_token && self.marker != Marker::Plain);
+        (is_usable && algorithm.as_str() == named && key.to_bytes().ok()? == blob)
+            .then(|| key.into())
+    }
+}
+
+/// The key on one line of known_hosts.
+pub fn key_of_line(line: &str) -> Option<KeyData> {
+    Line::parse(line, 1)?.key()
+}
+
+/// The library also takes padding in the middle, which OpenSSH does not.
+fn decode_base64(text: &str) -> Option<Vec<u8>> {
+    BASE64.decode(text.as_bytes()).ok().filter(|bytes| BASE64.encode(bytes) == text)
 }
 
 impl Hosts {
@@ -108,7 +152,7 @@ pub fn name(host: &str, port: u16) -> String {
 
 /// `name` as HashKnownHosts writes it.
 pub fn hashed(name: &str) -> String {
-    let mut salt = [0; 20];
+    let mut salt = [0; SALT_BYTES];
     fastrand::fill(&mut salt);
     let digest = salted(&salt).chain_update(name).finalize().into_bytes();
     format!("|1|{}|{}", BASE64.encode(&salt), BASE64.encode(&digest))
@@ -141,7 +185,7 @@ mod tests {
 
     const KEY: &str =
         "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8g";
-    const ALL: &[Marker] = &[Marker::Plain, Marker::Authority, Marker::Revoked];
+    const ALL: &[Marker] = &Marker::ALL;
 
     fn line() -> impl Strategy<Value = String> {
         let pattern = r"!?([abéA.*?]{1,3}|\[[ab*]{1,2}\]:[2*])";
@@ -187,7 +231,7 @@ mod tests {
             let after = std::fs::read_to_string(&file).unwrap();
             prop_assert!(after.starts_with(&before));
             let after = KnownHosts::parse(&after);
-            prop_assert_eq!(after.find("box", ALL).map(|entry| entry.key).collect::<Vec<_>>(), [key]);
+            prop_assert_eq!(after.find("box", ALL).map(|entry| entry.key).collect::<Vec<_>>(), [Some(key)]);
             prop_assert_eq!(after.find("boxer", ALL).count(), 0);
         }
     }

@@ -1,31 +1,47 @@
-//! The native SSH client. It reaches the hosts that the user's `ssh` reaches, and trusts no others.
+//! The SSH client. It reaches the hosts that the user's `ssh` reaches, and trusts no others.
 //!
-//! `config` says what ssh_config means for a target. `client` then opens a `stream`, runs the
-//! handshake of a `wire` over it, has `trust` judge the host's key and `auth` log in. `channel`
-//! turns a session on that wire into a process.
+//! `config` says what ssh_config means for a target, and `connector` chooses a client for each hop.
+//! The `native` one opens a `stream`, runs the handshake of a `wire` over it, has `trust` judge the
+//! host's key and `auth` log in; `channel` turns a session on that wire into a process. What it
+//! cannot do is left to the `system`'s `ssh`. `gate`, `penalties` and `retry` limit what failed
+//! attempts cost.
 
 mod algorithms;
+mod askpass;
 mod auth;
 mod channel;
 mod client;
 mod clock;
 mod config;
+mod connection;
+mod connector;
 mod failure;
+mod gate;
+mod jump;
 mod known_hosts;
+mod memory;
+mod native;
 mod pattern;
+mod penalties;
+mod retry;
 mod stream;
+mod system;
 mod target;
 mod trust;
 mod watched;
 mod wire;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use client::{Client, Connection};
+pub use client::Client;
 pub use config::tree;
+pub use connection::Connection;
 pub use target::{ConfigFile, Target, is_ipv6};
 pub use trust::NewKey;
+
+use super::NoticeSink;
 
 /// What the client needs from the process that it runs in.
 #[derive(Clone, Default)]
@@ -35,6 +51,10 @@ pub struct Settings {
     pub env: Env,
     /// `None` without a terminal.
     pub prompter: Option<Arc<dyn Prompter>>,
+    /// Shows what a host or a proxy says while we wait for it.
+    pub notices: Option<NoticeSink>,
+    /// Where to keep, for later commands, what failed connections have taught us.
+    pub state_folder: Option<PathBuf>,
 }
 
 type Env = BTreeMap<String, String>;

@@ -4,30 +4,34 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use russh::ChannelOpenFailure;
 use rustix::process::{Pid, Signal};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::process::{Child, Command};
-use tokio::sync::watch;
-use tokio::time::Sleep;
+use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::Env;
+use super::clock::Clock;
 use super::config::{Family, Options};
+use super::connection::Hop;
 use super::failure::{Failure, bad_config, cannot_connect};
+use super::system::Master;
 use super::wire::Wire;
 use crate::protocol::Fault;
+use crate::transport::Remarks;
 
 /// How long one address has before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
-const COMPLAINT_LIMIT: usize = 2048;
+const GREETING_LINE_LIMIT: usize = 2048;
 
 /// russh's task cannot be stopped from outside, and sends no keepalive while a write is blocked. So
 /// the stream itself fails when it is severed, or when a write has been stuck for too long.
@@ -35,28 +39,74 @@ pub struct Stream {
     /// The far end, when there is no proxy.
     pub address: Option<IpAddr>,
     /// The jump host that carries it.
-    pub through: Option<Arc<Wire>>,
+    pub through: Option<Hop>,
     pub sever: CancellationToken,
-    pub complaint: Option<Complaint>,
+    /// The name and the stderr of the command that carries it.
+    pub proxy: Option<(&'static str, StderrReader)>,
+    greeting: Option<GreetingReader>,
     io: Pin<Box<dyn Io>>,
     severed: Pin<Box<WaitForCancellationFutureOwned>>,
     patience: Duration,
-    stuck: Option<Pin<Box<Sleep>>>,
+    stuck: Option<BoxFuture<'static, ()>>,
     _command: Option<HangUp>,
 }
 
 trait Io: AsyncRead + AsyncWrite + Send {}
 impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
 
-/// The end of what a ProxyCommand wrote to stderr.
-pub struct Complaint(watch::Receiver<Vec<u8>>);
+/// Passes a child's stderr on to the remarks of a connection attempt.
+pub struct StderrReader {
+    remarks: Remarks,
+    task: JoinHandle<()>,
+}
 
-impl Complaint {
-    /// Gives a command that is ending a moment to finish its words.
-    pub async fn heard(mut self) -> String {
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
-        String::from_utf8_lossy(&self.0.borrow()).trim().to_owned()
+impl StderrReader {
+    pub fn start(child: &mut Child, clock: &Clock) -> Self {
+        let stderr = child.stderr.take().expect("stderr is piped");
+        let remarks = clock.remarks.clone();
+        Self { task: tokio::spawn(remarks.clone().hear_all(stderr)), remarks }
     }
+
+    /// Gives a command that is ending a moment to finish its words.
+    pub async fn finish(self) -> String {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.task).await;
+        self.remarks.text()
+    }
+}
+
+/// Reads along with russh up to the server's version, since russh tells us neither that version
+/// nor the lines before it when the handshake fails.
+struct GreetingReader {
+    line: Vec<u8>,
+    remarks: Remarks,
+    version: Arc<OnceLock<String>>,
+}
+
+impl GreetingReader {
+    fn read(&mut self, bytes: &[u8]) {
+        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if self.version.get().is_some() {
+                return;
+            }
+            self.line.extend(part.iter().take(GREETING_LINE_LIMIT - self.line.len()));
+            if part.ends_with(b"\n") {
+                let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into_owned();
+                if line.starts_with("SSH-") {
+                    let _ = self.version.set(line);
+                } else {
+                    self.remarks.hear_line(&line);
+                }
+            }
+        }
+    }
+}
+
+/// A ProxyCommand, as the user's shell runs it.
+pub fn proxy_command(command: &str, env: &Env) -> Command {
+    let shell = env.get("SHELL").filter(|shell| !shell.is_empty()).map_or("/bin/sh", |it| it);
+    let mut shell = Command::new(shell);
+    shell.args(["-c", &format!("exec {command}")]).env_clear().envs(env);
+    shell
 }
 
 impl Stream {
@@ -83,41 +133,42 @@ impl Stream {
         Ok(Self { address, ..Self::new(socket, options, CancellationToken::new()) })
     }
 
-    pub fn command(command: &str, options: &Options, env: &Env) -> Result<Self, Fault> {
-        let shell = env.get("SHELL").filter(|shell| !shell.is_empty()).map_or("/bin/sh", |it| it);
-        let mut child = Command::new(shell)
-            .args(["-c", &format!("exec {command}")])
-            .env_clear()
-            .envs(env)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            // Ctrl-C must reach only us, or the link would go before we could stop its turn.
-            .process_group(0)
-            .spawn()
-            .map_err(|error| {
-                bad_config(format!("cannot run ProxyCommand with {shell}: {error}"))
-            })?;
-        let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let (Some(stdin), Some(stdout), Some(mut stderr)) = pipes else {
-            unreachable!("all piped")
-        };
-        let (words, complaint) = watch::channel(Vec::new());
-        tokio::spawn(async move {
-            let mut buffer = [0; 512];
-            while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
-                tracing::debug!(said = ?String::from_utf8_lossy(&buffer[..count]), "ProxyCommand");
-                words.send_modify(|words| {
-                    words.extend(&buffer[..count]);
-                    words.drain(..words.len().saturating_sub(COMPLAINT_LIMIT));
-                });
-            }
-        });
+    /// `name` is what a failure calls the command.
+    pub fn command(
+        mut command: Command,
+        name: &'static str,
+        options: &Options,
+        clock: &Clock,
+    ) -> Result<Self, Fault> {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // Ctrl-C must reach only us, or the link would go before we could stop its turn.
+        let mut child = command.process_group(0).spawn().map_err(|error| {
+            let program = command.as_std().get_program().display();
+            bad_config(format!("cannot run {name} with {program}: {error}"))
+        })?;
+        let stdin = child.stdin.take().expect("stdin is piped");
+        let stdout = child.stdout.take().expect("stdout is piped");
         Ok(Self {
-            complaint: Some(Complaint(complaint)),
+            proxy: Some((name, StderrReader::start(&mut child, clock))),
             _command: Some(HangUp(child)),
             ..Self::new(tokio::io::join(stdout, stdin), options, CancellationToken::new())
         })
+    }
+
+    pub fn tunnel_by_ssh(
+        jump: Arc<Master>,
+        options: &Options,
+        clock: &Clock,
+    ) -> Result<Self, Fault> {
+        let name = "the tunnel through the jump host";
+        let stream = Self::command(jump.tunnel(options), name, options, clock)?;
+        Ok(Self { through: Some(Hop::System(jump)), ..stream })
+    }
+
+    /// Gives the cell that will hold the server's version. Lines before it go to `remarks`.
+    pub fn watch_greeting(&mut self, remarks: Remarks) -> Arc<OnceLock<String>> {
+        let greeting = GreetingReader { line: Vec::new(), remarks, version: Arc::default() };
+        self.greeting.insert(greeting).version.clone()
     }
 
     pub async fn tunnel(jump: Arc<Wire>, options: &Options) -> Result<Self, Failure> {
@@ -126,7 +177,7 @@ impl Stream {
             Ok(channel) => {
                 let stream =
                     Self::new(channel.into_stream(), options, jump.end.token.child_token());
-                Ok(Self { through: Some(jump), ..stream })
+                Ok(Self { through: Some(Hop::Native(jump)), ..stream })
             }
             Err(russh::Error::ChannelOpenFailure(
                 ChannelOpenFailure::AdministrativelyProhibited,
@@ -148,7 +199,8 @@ impl Stream {
         Self {
             address: None,
             through: None,
-            complaint: None,
+            proxy: None,
+            greeting: None,
             io: Box::pin(io),
             severed: Box::pin(sever.clone().cancelled_owned()),
             sever,
@@ -173,7 +225,11 @@ impl AsyncRead for Stream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         // What arrived before a jump host went is still delivered.
+        let filled_before = buffer.filled().len();
         let read = self.io.as_mut().poll_read(cx, buffer);
+        if let Some(greeting) = &mut self.greeting {
+            greeting.read(&buffer.filled()[filled_before..]);
+        }
         if read.is_pending() {
             self.check(cx)?;
         }
@@ -193,7 +249,7 @@ impl AsyncWrite for Stream {
         }
         self.check(cx)?;
         let patience = self.patience;
-        let stuck = self.stuck.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
+        let stuck = self.stuck.get_or_insert_with(|| Box::pin(crate::clock::sleep(patience)));
         stuck.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 

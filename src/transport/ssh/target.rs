@@ -1,11 +1,12 @@
 //! A destination as the user wrote it, before ssh_config applies.
 
+use std::ffi::OsString;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Target {
     pub user: Option<String>,
@@ -26,6 +27,20 @@ pub enum ConfigFile {
 }
 
 impl Target {
+    /// The words that name this destination to `ssh`, with `config` for its ssh_config.
+    pub(super) fn ssh_arguments(&self, config: &ConfigFile) -> Vec<OsString> {
+        let mut words: Vec<OsString> = match config {
+            ConfigFile::Usual => Vec::new(),
+            ConfigFile::None => vec!["-F".into(), "none".into()],
+            ConfigFile::Path(path) => vec!["-F".into(), path.into()],
+        };
+        words.extend(self.user.iter().flat_map(|user| ["-l".into(), user.into()]));
+        words.extend(self.port.iter().map(|port| format!("-p{port}").into()));
+        words.extend(self.identity_file.iter().flat_map(|path| ["-i".into(), path.into()]));
+        words.push(self.host.clone().into());
+        words
+    }
+
     /// Refuses names that `ssh`, or a shell that ssh_config starts, could take for more than names.
     pub(super) fn check(&self) -> Result<(), String> {
         let names =

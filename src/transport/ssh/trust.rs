@@ -31,6 +31,11 @@ pub struct NewKey {
 }
 
 impl NewKey {
+    pub(super) fn new(key: KeyData, options: Arc<Options>) -> Self {
+        let name = options.known_hosts_name();
+        Self { name, jump_host: None, bad_certificate: None, key, options }
+    }
+
     pub fn algorithm(&self) -> String {
         self.key.algorithm().to_string()
     }
@@ -72,23 +77,29 @@ pub struct Listing<'a> {
     name: String,
     /// The name without the port, when it has one: OpenSSH falls back on it.
     bare_name: Option<String>,
+    /// The lines for `name`, then the authorities and revocations for `bare_name`.
     entries: Vec<(&'a PathBuf, Entry)>,
+    /// How many of them are for `name`.
+    own_entries: usize,
+}
+
+struct ListedKey<'a> {
+    file: &'a PathBuf,
+    line: usize,
+    key: &'a KeyData,
 }
 
 impl Trust {
     pub fn listing<'a>(&'a self, options: &'a Arc<Options>) -> Listing<'a> {
         let bare = options.key_name().to_ascii_lowercase();
-        let name = match options.host_key_alias {
-            Some(_) => bare.clone(),
-            None => known_hosts::name(&bare, options.port),
-        };
+        let name = options.known_hosts_name();
         let bare_name = (bare != name).then_some(bare);
-        let mut entries =
-            self.find(options, &name, &[Marker::Plain, Marker::Authority, Marker::Revoked]);
+        let mut entries = self.find(options, &name, &Marker::ALL);
+        let own_entries = entries.len();
         if let Some(bare) = &bare_name {
             entries.extend(self.find(options, bare, &[Marker::Authority, Marker::Revoked]));
         }
-        Listing { trust: self, options, name, bare_name, entries }
+        Listing { trust: self, options, name, bare_name, entries, own_entries }
     }
 
     /// Looks again first: another key may have been recorded for the name since `new` was seen.
@@ -135,11 +146,48 @@ impl Trust {
 }
 
 impl Listing<'_> {
-    pub fn offer(&self) -> Result<Preferred, Fault> {
-        let keys = self.marked(Marker::Plain).map(|(_, entry)| &entry.key);
-        let on_file: Vec<_> =
-            keys.filter(|key| self.refuse_revoked(key).is_ok()).map(KeyData::algorithm).collect();
-        self.options.algorithms.offer(&on_file, self.marked(Marker::Authority).next().is_some())
+    /// Leaves the verdict to `ssh` where a line that we cannot read could make it refuse a key that
+    /// we would take. Beside a plain line that we can read, only a revocation could.
+    pub fn require_readable(&self) -> Result<(), Failure> {
+        let has_plain_key = self.marked(Marker::Plain).next().is_some();
+        self.find_unreadable(|entry| entry.marker == Marker::Revoked || !has_plain_key)
+    }
+
+    /// Leaves the verdict to `ssh` where such a line could make it take a key that we would refuse.
+    pub fn prefer_readable(&self) -> Result<(), Failure> {
+        self.find_unreadable(|entry| entry.marker == Marker::Authority || entry.has_native_type)
+    }
+
+    fn find_unreadable(&self, matters: impl Fn(&Entry) -> bool) -> Result<(), Failure> {
+        let mut entries = self.entries.iter();
+        match entries.find(|(_, entry)| entry.key.is_none() && matters(entry)) {
+            Some((file, Entry { line, .. })) => Err(Failure::unsupported(format!(
+                "the native client cannot read the key at {}:{line}",
+                file.display()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// What the lines say, without where they stand.
+    pub fn keys(&self) -> Vec<(Marker, Option<KeyData>)> {
+        self.entries.iter().map(|(_, entry)| (entry.marker, entry.key.clone())).collect()
+    }
+
+    /// As for `ssh`, only the lines for the host's own port choose the type of key, and of those
+    /// only the first of each type.
+    pub fn offer(&self) -> Result<Preferred, Failure> {
+        let entries = self.entries[..self.own_entries].to_vec();
+        let own = Listing { name: self.name.clone(), bare_name: None, entries, ..*self };
+        let mut first_keys: Vec<&KeyData> = Vec::new();
+        for ListedKey { key, .. } in own.marked(Marker::Plain) {
+            if first_keys.iter().all(|first| first.algorithm() != key.algorithm()) {
+                first_keys.push(key);
+            }
+        }
+        let unrevoked = first_keys.into_iter().filter(|key| own.refuse_revoked(key).is_ok());
+        let on_file: Vec<_> = unrevoked.map(KeyData::algorithm).collect();
+        self.options.algorithms.offer(&on_file, own.marked(Marker::Authority).next().is_some())
     }
 
     /// Like [`check`](Self::check), but records a new key where ssh_config says to.
@@ -158,7 +206,7 @@ impl Listing<'_> {
                         tracing::warn!(host = new.name, "{fault}");
                         Ok(())
                     }
-                    recorded => Ok(recorded?),
+                    recorded => recorded.map_err(Failure::Refused),
                 }
             }
             verdict => verdict,
@@ -171,56 +219,69 @@ impl Listing<'_> {
         shown: &PublicKeyOrCertificate,
         address: Option<IpAddr>,
     ) -> Result<(), Failure> {
+        // The files may have changed since the connection was begun.
+        let judged = self.require_readable().map_err(Fault::from);
+        match judged.and_then(|()| self.judge(shown, address)).map_err(Failure::Refused)? {
+            Some(new) => Err(Failure::Unknown(new.into())),
+            None => Ok(()),
+        }
+    }
+
+    /// The key if it is new, and `None` if it is trusted.
+    fn judge(
+        &self,
+        shown: &PublicKeyOrCertificate,
+        address: Option<IpAddr>,
+    ) -> Result<Option<NewKey>, Fault> {
         let options = self.options;
         let key = KeyData::from(shown.public_key());
         let least = options.algorithms.least_rsa_bits;
         if let Some(bits) = key.rsa().map(|rsa| rsa.key_size()).filter(|bits| *bits < least) {
             let message = format!("the host's RSA key has {bits} bits; RequiredRSASize is {least}");
             let hint = "give the host a longer key with `ssh-keygen -t ed25519`";
-            return Err(Fault::new(Code::ConnectFailed, message).hint(hint).into());
+            return Err(Fault::new(Code::ConnectFailed, message).hint(hint));
         }
         let local = address.is_some_and(|address| address.is_loopback());
         if local && options.trust_localhost && options.host_key_alias.is_none() {
-            return Ok(());
+            return Ok(None);
         }
         self.refuse_revoked(&key)?;
         let mut bad_certificate = None;
         if let Some(certificate) = shown.certificate() {
             self.refuse_revoked(certificate.signature_key())?;
-            let Err(why) = self.vouches(certificate) else { return Ok(()) };
+            let Err(why) = self.vouches(certificate) else { return Ok(None) };
             if !options.algorithms.host_keys.has_key_type(&key.algorithm()) {
                 let message = format!("the host's certificate {why}");
                 let hint = "HostKeyAlgorithms allows only certificates: have a good one issued";
-                return Err(Fault::new(Code::HostKeyUnknown, message).hint(hint).into());
+                return Err(Fault::new(Code::HostKeyUnknown, message).hint(hint));
             }
             bad_certificate = Some(why);
         }
         if let Some(address) = address.filter(|_| options.check_host_ip && !local) {
             let name = known_hosts::name(&address.to_string(), options.port);
             let entries = self.trust.find(options, &name, &[Marker::Plain]);
-            Listing { name, bare_name: None, entries, ..*self }.lists(&key)?;
+            let own_entries = entries.len();
+            let at_address = Listing { name, bare_name: None, entries, own_entries, ..*self };
+            at_address.require_readable()?;
+            at_address.lists(&key)?;
         }
         if self.lists(&key)? {
-            return Ok(());
+            return Ok(None);
         }
-        let (name, options) = (self.name.clone(), options.clone());
-        Err(Failure::Unknown(
-            NewKey { name, jump_host: None, bad_certificate, key, options }.into(),
-        ))
+        Ok(Some(NewKey { bad_certificate, ..NewKey::new(key, options.clone()) }))
     }
 
     /// An error if the host is listed only with other keys, whatever their type.
     fn lists(&self, key: &KeyData) -> Result<bool, Fault> {
-        if self.marked(Marker::Plain).any(|(_, entry)| entry.key == *key) {
+        if self.marked(Marker::Plain).any(|listed| listed.key == key) {
             return Ok(true);
         }
-        if let Some((file, entry)) = self.marked(Marker::Plain).next() {
+        if let Some(ListedKey { file, line, .. }) = self.marked(Marker::Plain).next() {
             let (name, file) = (quote(&self.name), file.to_string_lossy());
             let message = format!(
-                "the host's key is now {} {}, not the one at {file}:{}; someone may be intercepting the connection",
+                "the host's key is now {} {}, not the one at {file}:{line}; someone may be intercepting the connection",
                 key.algorithm(),
                 key.fingerprint(HashAlg::Sha256),
-                entry.line,
             );
             let hint = format!(
                 "if you know why it changed, run `ssh-keygen -R {name} -f {}`, then `codex-fleet hosts trust`",
@@ -231,15 +292,15 @@ impl Listing<'_> {
         let bare = self.bare_name.iter();
         let mut entries =
             bare.flat_map(|name| self.trust.find(self.options, name, &[Marker::Plain]));
-        Ok(entries.any(|(_, entry)| entry.key == *key))
+        Ok(entries.any(|(_, entry)| entry.key.as_ref() == Some(key)))
     }
 
     fn refuse_revoked(&self, key: &KeyData) -> Result<(), Fault> {
-        let Some((file, entry)) = self.marked(Marker::Revoked).find(|(_, it)| it.key == *key)
-        else {
+        let mut revoked = self.marked(Marker::Revoked);
+        let Some(ListedKey { file, line, .. }) = revoked.find(|listed| listed.key == key) else {
             return Ok(());
         };
-        let (file, line) = (file.display(), entry.line);
+        let file = file.display();
         let message = format!("the host's key, or its signer's, is revoked at {file}:{line}");
         Err(Fault::new(Code::HostKeyRevoked, message)
             .hint("give the host a new key, then run `codex-fleet hosts trust`"))
@@ -257,7 +318,7 @@ impl Listing<'_> {
             principals.is_empty() || principals.iter().any(|principal| principal == name)
         };
         let algorithm = certificate.signature().algorithm();
-        Err(if !self.marked(Marker::Authority).any(|(_, entry)| entry.key == *signer) {
+        Err(if !self.marked(Marker::Authority).any(|listed| listed.key == signer) {
             "is from an authority that known_hosts does not list for it".into()
         } else if certificate
             .validate_at(certificate.valid_after(), [&signer.fingerprint(HashAlg::Sha256)])
@@ -281,8 +342,12 @@ impl Listing<'_> {
         })
     }
 
-    fn marked(&self, marker: Marker) -> impl Iterator<Item = &(&PathBuf, Entry)> {
-        self.entries.iter().filter(move |(_, entry)| entry.marker == marker)
+    /// The keys that we can read on the lines with this marker.
+    fn marked(&self, marker: Marker) -> impl Iterator<Item = ListedKey<'_>> {
+        let entries = self.entries.iter().filter(move |(_, entry)| entry.marker == marker);
+        entries.filter_map(|(file, entry)| {
+            Some(ListedKey { file, line: entry.line, key: entry.key.as_ref()? })
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use dashmap::DashMap;
 pub struct Watched<T>(DashMap<PathBuf, (Stamp, Arc<T>)>);
 
 /// Differs once a file has been written, replaced or given another mode.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     inode: u64,
     size: u64,

@@ -13,10 +13,15 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::config::Options;
-use super::failure::{Failure, USE_OPENSSH, cannot_connect};
-use super::stream::{Complaint, Stream};
+use super::clock::Clock;
+use super::config::{Options, Release, release};
+use super::connection::Hop;
+use super::failure::{Failure, cannot_connect, dropped, is_drop_notice};
+use super::stream::{StderrReader, Stream};
+use super::system::is_refusal_by_ssh;
+use crate::protocol::{Code, Fault};
 use crate::text::one_line;
+use crate::transport::Remarks;
 
 /// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
 const WINDOW: u32 = 256 * 1024;
@@ -30,7 +35,9 @@ pub struct Wire {
     pub handle: Handle<Handler>,
     pub options: Arc<Options>,
     pub address: Option<IpAddr>,
-    pub through: Option<Arc<Wire>>,
+    pub through: Option<Hop>,
+    /// Set if the server says that it is OpenSSH.
+    pub release: Option<Release>,
     pub end: Arc<End>,
     /// Whether the login had more to it than keys that sign by themselves.
     pub took_a_person: bool,
@@ -45,6 +52,8 @@ pub struct End {
     /// Set when the host ended it on purpose.
     said: OnceLock<String>,
     error: OnceLock<String>,
+    /// Set when russh ended it over a message that it could not read.
+    unreadable: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -58,6 +67,7 @@ pub struct Handler {
     end: Arc<End>,
     shared: Arc<Shared>,
     agents: Arc<Semaphore>,
+    remarks: Remarks,
 }
 
 impl Wire {
@@ -67,7 +77,9 @@ impl Wire {
         mut stream: Stream,
         options: Arc<Options>,
         preferred: Preferred,
+        clock: &Clock,
     ) -> Result<Self, Failure> {
+        clock.doing("waiting for the SSH handshake");
         let mut config = client::Config::default();
         config.client_id =
             SshId::Standard(concat!("SSH-2.0-codexfleet_", env!("CARGO_PKG_VERSION")).into());
@@ -79,22 +91,28 @@ impl Wire {
         config.keepalive_max = options.alive_count as usize;
         let (end, shared) = (Arc::<End>::default(), Arc::<Shared>::default());
         let agents = Arc::new(Semaphore::new(FORWARDED_AGENTS));
-        let handler = Handler { end: end.clone(), shared: shared.clone(), agents };
+        let remarks = clock.remarks.clone();
+        let version = stream.watch_greeting(remarks.clone());
+        let handler = Handler { end: end.clone(), shared: shared.clone(), agents, remarks };
         let unfinished = Some(stream.sever.clone().drop_guard());
         let (address, through) = (stream.address, stream.through.take());
-        let complaint = stream.complaint.take();
+        let proxy = stream.proxy.take();
         match client::connect_stream(Arc::new(config), stream, handler).await {
             Ok(handle) => Ok(Self {
                 handle,
                 options,
                 address,
                 through,
+                release: version.get().and_then(|version| release(version)),
                 end,
                 took_a_person: false,
                 shared,
                 unfinished,
             }),
-            Err(error) => Err(explain(error, &end, complaint).await),
+            Err(Error::Disconnect | Error::HUP | Error::IO(_)) if version.get().is_none() => {
+                Err(explain_early_close(&options, proxy, clock).await)
+            }
+            Err(error) => Err(explain(error, &options, &end).await),
         }
     }
 
@@ -132,6 +150,11 @@ impl End {
     pub fn said(&self) -> Option<&str> {
         self.said.get().map(String::as_str)
     }
+
+    /// What russh said of a message that it could not read.
+    pub fn unreadable(&self) -> Option<&str> {
+        self.unreadable.get().map(String::as_str)
+    }
 }
 
 impl client::Handler for Handler {
@@ -145,7 +168,7 @@ impl client::Handler for Handler {
 
     /// Tailscale's and others' login links come this way.
     async fn auth_banner(&mut self, banner: &str, _: &mut Session) -> Result<(), Error> {
-        tracing::info!(banner = one_line(banner, 500), "the host says");
+        self.remarks.hear_line(banner);
         Ok(())
     }
 
@@ -180,7 +203,12 @@ impl client::Handler for Handler {
             DisconnectReason::Error(Error::NoAuthMethod) => {
                 self.end.said.set("it offers no login method that we have".into())
             }
-            DisconnectReason::Error(error) => self.end.error.set(in_words(&error)),
+            DisconnectReason::Error(error) => {
+                if is_unreadable(&error) {
+                    let _ = self.end.unreadable.set(one_line(&error.to_string(), 200));
+                }
+                self.end.error.set(in_words(&error))
+            }
         };
         Ok(())
     }
@@ -207,34 +235,75 @@ fn in_words(error: &Error) -> String {
     }
 }
 
-async fn explain(error: Error, end: &End, complaint: Option<Complaint>) -> Failure {
-    let fault = match error {
+/// Whether russh stopped at something that OpenSSH may take, such as text that is not UTF-8. A
+/// signature that does not verify is never such an error.
+fn is_unreadable(error: &Error) -> bool {
+    use russh::keys::ssh_key::Error as KeyError;
+    match error {
+        Error::SshEncoding(_) | Error::Utf8(_) | Error::UnknownAlgo | Error::PacketSize(_) => true,
+        Error::SshKey(error) | Error::Keys(russh::keys::Error::SshKey(error)) => {
+            !matches!(error, KeyError::Crypto | KeyError::CertificateValidation)
+        }
+        Error::Keys(russh::keys::Error::SshEncoding(_)) => true,
+        _ => false,
+    }
+}
+
+/// The stream ended before the server had given its version.
+async fn explain_early_close(
+    options: &Options,
+    proxy: Option<(&str, StderrReader)>,
+    clock: &Clock,
+) -> Failure {
+    let Some((name, stderr)) = proxy else {
+        let words = clock.remarks.text();
+        let quoted = if is_drop_notice(&words) { "" } else { &words };
+        return Failure::Dropped(dropped(&words).quoting(quoted));
+    };
+    let words = stderr.finish().await;
+    if is_drop_notice(&words) {
+        return Failure::Dropped(dropped(&words));
+    }
+    let fault =
+        cannot_connect(format!("{name} ended before the SSH handshake did")).quoting(&words);
+    if words.contains("_exchange_identification") {
+        Failure::Dropped(Fault { hint: dropped(&words).hint, ..fault })
+    } else if is_refusal_by_ssh(&words) {
+        Failure::Refused(fault.hint("mend the login that the `ssh` in ProxyCommand makes"))
+    } else if words.is_empty() && options.proxy_login().is_none() {
+        Failure::Dropped(fault)
+    } else {
+        // A command that fails with a reason of its own, such as a lapsed login, is run once. So is
+        // a silent `ssh`, whose login may have been refused.
+        Failure::Final(fault)
+    }
+}
+
+async fn explain(error: Error, options: &Options, end: &End) -> Failure {
+    let needs_ssh = |reason| Failure::needs_ssh(Code::ConnectFailed, reason);
+    match error {
+        Error::NoCommonAlgo { kind, theirs, .. } if options.algorithms.allows(&kind, &theirs) => {
+            needs_ssh(format!("the native client has no {kind:?} algorithm that the host offers"))
+        }
         Error::NoCommonAlgo { kind, theirs, .. } => {
             let theirs = one_line(&theirs.join(","), 500);
-            cannot_connect(format!("no {kind:?} algorithm in common; the host offers {theirs}"))
-                .hint(format!("allow one of them in ssh_config; or, {USE_OPENSSH}"))
+            let message = format!("no {kind:?} algorithm in common; the host offers {theirs}");
+            Failure::Refused(cannot_connect(message).hint("allow one of them in ssh_config"))
         }
-        Error::Version => cannot_connect("what answers on the port is not an SSH server"),
+        Error::Version => Failure::NeedsSsh {
+            reason: "the native client cannot read the host's greeting".to_owned(),
+            otherwise: cannot_connect("what answers on the port is not an SSH server"),
+        },
         Error::Disconnect | Error::HUP | Error::IO(_) if end.said().is_some() => {
-            cannot_connect(end.reason().await)
+            Failure::Refused(cannot_connect(end.reason().await))
         }
         Error::Disconnect | Error::HUP | Error::IO(_) => {
-            let Some(complaint) = complaint else {
-                return Failure::Dropped(
-                    cannot_connect("the host closed the connection before the SSH handshake ended")
-                        .hint("lower `--parallel`, or see MaxStartups in `sshd -T` on the host"),
-                );
-            };
-            // A command that fails with a reason of its own, such as a lapsed login, is run once.
-            let words = complaint.heard().await;
-            let fault =
-                cannot_connect("ProxyCommand ended before the SSH handshake did").quoting(&words);
-            if words.is_empty() || words.contains("_exchange_identification") {
-                return Failure::Dropped(fault);
-            }
-            fault
+            cannot_connect("the host closed the connection during the SSH handshake").into()
         }
-        other => cannot_connect(format!("the SSH handshake failed: {other}")),
-    };
-    fault.into()
+        error if is_unreadable(&error) => {
+            let error = one_line(&error.to_string(), 200);
+            needs_ssh(format!("the native client cannot read the host's handshake ({error})"))
+        }
+        error => Failure::Refused(cannot_connect(format!("the SSH handshake failed: {error}"))),
+    }
 }

@@ -1,73 +1,14 @@
 //! Agents, passphrases and passwords.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use codex_fleet::protocol::Code;
-use codex_fleet::transport::ssh::{Echo, Prompter};
-use futures::future::join_all;
 use russh::server::{Auth, Response};
 use testbed::keygen;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::*;
-
-/// A real ssh-agent.
-struct Agent {
-    socket: PathBuf,
-    _process: tokio::process::Child,
-    _folder: tempfile::TempDir,
-}
-
-impl Agent {
-    async fn holding(keys: &[PathBuf]) -> Self {
-        // A socket's path must be short.
-        let folder = tempfile::tempdir().unwrap();
-        let socket = folder.path().join("agent");
-        let mut agent = tokio::process::Command::new("ssh-agent");
-        agent.arg("-Da").arg(&socket).stdout(std::process::Stdio::piped()).kill_on_drop(true);
-        let mut process = agent.spawn().unwrap();
-        BufReader::new(process.stdout.as_mut().unwrap())
-            .read_line(&mut String::new())
-            .await
-            .unwrap();
-        let added = Command::new("ssh-add").env("SSH_AUTH_SOCK", &socket).args(keys).output();
-        assert!(added.unwrap().status.success());
-        Self { socket, _process: process, _folder: folder }
-    }
-}
-
-/// Someone at a terminal, who takes `delay` over each answer.
-#[derive(Default)]
-struct Person {
-    answers: Mutex<VecDeque<&'static str>>,
-    asked: Mutex<Vec<String>>,
-    delay: Duration,
-}
-
-impl Person {
-    fn saying(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
-        let answers = Mutex::new(answers.iter().copied().collect());
-        let person = Arc::new(Self { answers, delay, ..Self::default() });
-        (person.clone(), Client::new(Settings { prompter: Some(person), ..settings() }))
-    }
-
-    fn asked(&self) -> Vec<String> {
-        self.asked.lock().unwrap().clone()
-    }
-}
-
-impl Prompter for Person {
-    fn ask(&self, question: &str, echo: Echo) -> Option<String> {
-        let mut answers = self.answers.try_lock().expect("one question at a time");
-        assert_eq!(echo, Echo::Hidden);
-        self.asked.lock().unwrap().push(question.into());
-        std::thread::sleep(self.delay);
-        answers.pop_front().map(Into::into)
-    }
-}
 
 /// Logs in to every host at once, and gives the codes of the failures.
 async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) -> Vec<Code> {
@@ -80,7 +21,7 @@ async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) ->
 
 #[tokio::test]
 async fn an_agent_with_more_keys_than_the_host_will_try() {
-    let sshd = Sshd::builder().hosts(2).config("MaxAuthTries 3").start();
+    let sshd = old_server().hosts(2).config("MaxAuthTries 3").start();
     let keys: Vec<_> =
         (0..8).map(|n| keygen(sshd.folder().join(format!("key{n}")), "ed25519")).collect();
     std::fs::write(&sshd.authorized_keys, public(&keys[7])).unwrap();
@@ -109,8 +50,7 @@ async fn an_agent_with_more_keys_than_the_host_will_try() {
 async fn an_agent_signs_for_rsa_keys_and_certificates() {
     let folder = testbed::scratch();
     let authority = keygen(folder.path().join("authority"), "ed25519");
-    let sshd =
-        Sshd::builder().config(format!("TrustedUserCAKeys {}.pub", authority.display())).start();
+    let sshd = server().config(format!("TrustedUserCAKeys {}.pub", authority.display())).start();
     std::fs::write(&sshd.authorized_keys, "").unwrap();
     let key = keygen(folder.path().join("key"), "rsa");
     let key_only = Agent::holding(std::slice::from_ref(&key)).await;
@@ -129,7 +69,7 @@ async fn an_agent_signs_for_rsa_keys_and_certificates() {
 
 #[tokio::test]
 async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let slow = agent.socket.with_file_name("slow");
     connect(&sshd, &format!("IdentityAgent {}", slow.display())).await.unwrap();
@@ -160,7 +100,8 @@ async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
 
 #[tokio::test]
 async fn the_agent_and_variables_reach_the_host_only_when_configured() {
-    let sshd = Sshd::builder().config("AcceptEnv TEAM HOME_*").start();
+    // OpenSSH 10 would put the forwarded agent's socket in the account's own ~/.ssh.
+    let sshd = old_server().config("AcceptEnv TEAM HOME_*").start();
     let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let mut settings = settings();
     settings.env.extend([("HOME_TOWN".into(), "Oslo".into()), ("TEAM".into(), "unsent".into())]);
@@ -179,7 +120,7 @@ async fn the_agent_and_variables_reach_the_host_only_when_configured() {
 
 #[tokio::test]
 async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
-    let sshd = Sshd::builder().hosts(6).start();
+    let sshd = old_server().hosts(6).start();
     let unwanted = keygen(sshd.folder().join("unwanted"), "ed25519");
     for key in [&sshd.client_key, &unwanted] {
         ssh_keygen(&["-p", "-a", "1", "-N", "right", "-f"], key);
@@ -206,7 +147,7 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
 #[tokio::test]
 async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
     for method in ["password", "keyboard-interactive"] {
-        let sshd = Sshd::builder().hosts(6).password().start();
+        let sshd = old_server().hosts(6).password().start();
         let lines = format!("PreferredAuthentications {method}");
         let (person, client) = Person::saying(&["slip", Sshd::PASSWORD], Duration::ZERO);
         assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
@@ -232,17 +173,17 @@ async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
 
 #[tokio::test]
 async fn a_host_may_want_a_key_and_then_a_password() {
-    let sshd =
-        Sshd::builder().password().config("AuthenticationMethods publickey,password").start();
+    let sshd = old_server().password().config("AuthenticationMethods publickey,password").start();
     let (person, client) = Person::saying(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
     assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
     assert_eq!(person.asked().len(), 3);
-    assert_eq!(failures(&client, &sshd, "", PATIENCE).await, []);
+    // The same login again would be given the same refusal for a while.
+    assert_eq!(failures(&client, &sshd, "NumberOfPasswordPrompts 1", PATIENCE).await, []);
 }
 
 #[tokio::test]
 async fn a_host_with_no_method_of_ours_is_tried_once() {
-    let sshd = Sshd::builder().config("PubkeyAuthentication no").start();
+    let sshd = server().config("PubkeyAuthentication no").start();
     let relay = testbed::Relay::start(([127, 0, 0, 1], sshd.port).into());
     std::fs::write(&sshd.known_hosts, format!("* {}", public(&sshd.host_keys[0]))).unwrap();
     let lines = format!("HostName 127.0.0.1\nPort {}", relay.address.port());
@@ -276,7 +217,7 @@ impl russh::server::Handler for WantsCode {
 
 #[tokio::test]
 async fn a_one_time_code_is_asked_for_each_login_in_the_hosts_name() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let mut server = russh::server::Config::default();
     server.keys.push(russh::keys::load_secret_key(&sshd.host_keys[0], None).unwrap());
     server.auth_rejection_time = Duration::ZERO;

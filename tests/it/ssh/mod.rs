@@ -1,35 +1,74 @@
-//! The native SSH client, against real sshd and beside the real `ssh`.
+//! The SSH client, against real sshd and beside the real `ssh`.
 
+mod actors;
 mod differential;
+mod fallback;
 mod login;
+mod penalties;
 mod process;
 mod routes;
 mod trust;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use codex_fleet::protocol::Fault;
 use codex_fleet::transport::ssh::{Client, ConfigFile, Connection, Settings, Target};
 use codex_fleet::transport::{Exit, Process};
-use testbed::{PATIENCE, Sshd};
-use tokio::io::AsyncReadExt;
+use futures::future::join_all;
+use testbed::{OpenSsh, PATIENCE, Sshd, SshdBuilder};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use self::actors::{Agent, Person};
+
+/// OpenSSH 10, with its penalties on. The test fails if it leaves `ssh` locked out.
+fn server() -> SshdBuilder {
+    Sshd::builder().release(OpenSsh::Ten)
+}
+
+/// For a test that needs PAM, Kerberos, over 16 hosts, or a server without penalties.
+fn old_server() -> SshdBuilder {
+    Sshd::builder().release(OpenSsh::System)
+}
 
 /// Reads nothing of the account's own.
 fn settings() -> Settings {
-    let env = [("PATH", "/usr/bin:/bin"), ("HOME", "/nonexistent")];
-    Settings { env: env.map(|(name, value)| (name.into(), value.into())).into(), prompter: None }
+    settings_with(OpenSsh::System)
+}
+
+fn settings_with(release: OpenSsh) -> Settings {
+    let path = format!("{}:/usr/bin:/bin", release.program("ssh").parent().unwrap().display());
+    let env = [("PATH".into(), path), ("HOME".into(), "/nonexistent".into())];
+    Settings { env: env.into(), ..Settings::default() }
 }
 
 fn client() -> Client {
     Client::new(settings())
 }
 
-fn client_without_ssh() -> Client {
+fn client_with(variables: &[(&str, &str)]) -> Client {
     let mut settings = settings();
-    settings.env.insert("PATH".into(), "/nonexistent".into());
+    settings
+        .env
+        .extend(variables.iter().map(|(name, value)| (name.to_string(), value.to_string())));
     Client::new(settings)
+}
+
+fn client_without_ssh() -> Client {
+    client_with(&[("PATH", "/nonexistent")])
+}
+
+/// The client of one more command on the same machine.
+fn remembering_client(sshd: &Sshd) -> Client {
+    Client::new(Settings { state_folder: Some(sshd.folder().join("state")), ..settings() })
+}
+
+/// A loopback address that no other connection of this process comes from.
+fn new_source_address() -> String {
+    static SOURCES: AtomicUsize = AtomicUsize::new(0);
+    let number = SOURCES.fetch_add(1, Ordering::Relaxed);
+    format!("127.{}.{}.{}", 100 + number / 62_500, number / 250 % 250, 1 + number % 250)
 }
 
 fn target(destination: &str, config: &Path) -> Target {
@@ -73,11 +112,30 @@ fn certify(key: &Path, authority: &Path, options: &str) -> PathBuf {
 }
 
 fn logins(sshd: &Sshd) -> usize {
-    sshd.log().matches("Accepted ").count()
+    let is_login = |line: &&str| line.starts_with("Accepted ") && !line.contains(" found at ");
+    sshd.log().lines().filter(is_login).count()
 }
 
 async fn connect(sshd: &Sshd, lines: &str) -> Result<Connection, Fault> {
     client().connect(&target("host1", &config(sshd, lines)), PATIENCE).await
+}
+
+/// Lines that reach `bastion`'s host as `name`, on `port`.
+fn known_as(name: &str, bastion: &Sshd, port: u16) -> String {
+    let known = file(bastion, format!("* {}", public(&bastion.host_keys[0])));
+    let key = &bastion.client_key;
+    format!(
+        "Host {name}\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key:?}\nUserKnownHostsFile {known:?}\n"
+    )
+}
+
+async fn reach_all(sshd: &Sshd, lines: &str) {
+    let (client, config) = (client(), config(sshd, lines));
+    let reach = async |host: &testbed::Host| {
+        let connection = client.connect(&target(&host.name, &config), PATIENCE).await.unwrap();
+        assert_eq!(run(&connection, "pwd").await, host.home.to_str().unwrap());
+    };
+    join_all(sshd.hosts.iter().map(reach)).await;
 }
 
 /// Closes stdin, and gives stdout, stderr and the exit.

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use codex_fleet::protocol::Code;
 use testbed::Relay;
-use tokio::io::AsyncWriteExt;
 
 use super::*;
 
 #[tokio::test]
 async fn a_process_has_three_streams_and_an_exit() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
 
     let mut process = connection.exec("sh").await.unwrap();
@@ -31,7 +30,7 @@ async fn a_process_has_three_streams_and_an_exit() {
 
 #[tokio::test]
 async fn a_blocked_write_fails_when_the_process_ends() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
     let mut process = connection.exec("head -c 1 >/dev/null").await.unwrap();
     drop(connection);
@@ -41,7 +40,7 @@ async fn a_blocked_write_fails_when_the_process_ends() {
 
 #[tokio::test]
 async fn a_flood_that_nobody_reads_stops_itself_and_nothing_else() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
     let flood = "while head -c 100000 /dev/zero; do echo >> sent; done";
     let mut flood = connection.exec(flood).await.unwrap();
@@ -54,7 +53,7 @@ async fn a_flood_that_nobody_reads_stops_itself_and_nothing_else() {
 
 #[tokio::test]
 async fn sessions_past_max_sessions_get_another_connection() {
-    let sshd = Sshd::builder().config("MaxSessions 2").start();
+    let sshd = server().config("MaxSessions 2").start();
     let connection = connect(&sshd, "").await.unwrap();
     let mut open = Vec::new();
     for _ in 0..5 {
@@ -69,7 +68,7 @@ async fn sessions_past_max_sessions_get_another_connection() {
 
 #[tokio::test]
 async fn an_abandoned_process_loses_its_pipes() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
     let Process { stdin: _open, mut stdout, exit, .. } =
         connection.exec("mkfifo gone; echo; cat; echo closed > gone").await.unwrap();
@@ -80,7 +79,7 @@ async fn an_abandoned_process_loses_its_pipes() {
 
 #[tokio::test]
 async fn a_cut_or_frozen_link_is_noticed() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let (port, alias) =
         (relay.address.port(), format!("[{}]:{}", sshd.hosts[0].address, sshd.port));

@@ -1,69 +1,52 @@
-//! Jump hosts, proxies, busy servers, and the options that we refuse.
+//! Jump hosts, proxies and busy servers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use codex_fleet::protocol::Code;
 use codex_fleet::transport::ssh::{Echo, Prompter};
-use futures::future::join_all;
 use testbed::Relay;
 
 use super::*;
 
-/// Lines that reach `bastion`'s host as `name`, on `port`.
-fn known_as(name: &str, bastion: &Sshd, port: u16) -> String {
-    let known = file(bastion, format!("* {}", public(&bastion.host_keys[0])));
-    let key = &bastion.client_key;
-    format!(
-        "Host {name}\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key:?}\nUserKnownHostsFile {known:?}\n"
-    )
-}
-
-async fn reach_all(sshd: &Sshd, lines: &str) {
-    let (client, config) = (client(), config(sshd, lines));
-    let reach = async |host: &testbed::Host| {
-        let connection = client.connect(&target(&host.name, &config), PATIENCE).await.unwrap();
-        assert_eq!(run(&connection, "pwd").await, host.home.to_str().unwrap());
-    };
-    join_all(sshd.hosts.iter().map(reach)).await;
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_hundred_hosts_behind_a_bastion_with_max_startups_3() {
-    let bastion = Sshd::builder().config("MaxStartups 3").start();
-    let sshd = Sshd::builder().hosts(100).config("MaxStartups 3").start();
+    let bastion = server().config("MaxStartups 3").start();
+    let sshd = old_server().hosts(100).config("MaxStartups 3").start();
     reach_all(
         &sshd,
         &(known_as("bastion", &bastion, bastion.port) + "Host host*\nProxyJump bastion"),
     )
     .await;
     assert_eq!(logins(&bastion), 1);
-    sshd.wait_for_log("past MaxStartups");
+    sshd.wait_for_log("drop connection");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_proxy_command_that_a_busy_bastion_drops_is_run_again() {
-    let bastion = Sshd::builder().config("MaxStartups 1").start();
-    let sshd = Sshd::builder().hosts(6).start();
+    let bastion = server().config("MaxStartups 1").start();
+    let sshd = server().hosts(6).start();
     reach_all(&sshd, &format!("ProxyCommand ssh -F {:?} -W %h:%p host1", bastion.ssh_config)).await;
-    bastion.wait_for_log("past MaxStartups");
+    bastion.wait_for_log("drop connection");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
-    let sshd = Sshd::builder().hosts(30).config("MaxStartups 10:30:100").start();
+    let sshd = old_server().hosts(30).config("MaxStartups 10:30:100").start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
-    relay.freeze();
     let (client, config) = (client(), config(&sshd, &known_as("*", &sshd, relay.address.port())));
     let connect =
         async |host: &testbed::Host| client.connect(&target(&host.name, &config), PATIENCE).await;
+    // The first login goes alone.
+    connect(&sshd.hosts[0]).await.unwrap();
+    relay.freeze();
     let (connections, waiting) = tokio::join!(join_all(sshd.hosts.iter().map(connect)), async {
-        while relay.connections() < 8 {
+        while relay.connections() < 1 + 8 {
             tokio::task::yield_now().await;
         }
         // Long enough for any others to have arrived.
         super::connect(&sshd, "").await.unwrap();
-        let waiting = relay.connections();
+        let waiting = relay.connections() - 1;
         relay.restore();
         waiting
     });
@@ -72,7 +55,7 @@ async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
 
 #[tokio::test]
 async fn a_jump_host_is_shared_only_along_the_same_route() {
-    let (bastion, sshd) = (Sshd::start(), Sshd::builder().hosts(5).start());
+    let (bastion, sshd) = (server().start(), server().hosts(5).start());
     let routes = "Host host1 host2\nProxyJump host4,bastion\nHost host3\nProxyJump host5,bastion";
     let lines = known_as("bastion", &bastion, bastion.port) + routes;
     reach_all(&sshd, &lines).await;
@@ -87,7 +70,7 @@ async fn a_jump_host_is_shared_only_along_the_same_route() {
 
 #[tokio::test]
 async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
-    let (bastion, sshd) = (Sshd::start(), Sshd::start());
+    let (bastion, sshd) = (server().start(), server().start());
     let lines = known_as("bastion", &bastion, bastion.port) + "Host host1\nProxyJump bastion";
     let (client, target) = (client(), target("host1", &config(&sshd, &lines)));
     let mut process =
@@ -114,7 +97,7 @@ fn behind_a_relay(sshd: &Sshd, bastion: &Sshd) -> (Relay, PathBuf) {
 
 #[tokio::test]
 async fn hosts_go_round_a_stalled_jump_host() {
-    let (bastion, sshd) = (Sshd::start(), Sshd::builder().hosts(4).start());
+    let (bastion, sshd) = (server().start(), server().hosts(4).start());
     let (client, (relay, config)) = (client(), behind_a_relay(&sshd, &bastion));
     let reach = async |host| {
         let target = target(host, &config);
@@ -144,7 +127,7 @@ async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
         }
     }
     let check = async |bastion: Sshd, detours: usize| {
-        let sshd = Sshd::builder().hosts(2).start();
+        let sshd = server().hosts(2).start();
         let (relay, config) = behind_a_relay(&sshd, &bastion);
         let client = Client::new(Settings { prompter: Some(Arc::new(Typist)), ..settings() });
         let (limit, [host1, host2]) =
@@ -162,14 +145,14 @@ async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
         assert_eq!((session.err(), login.err()), (None, None));
         assert_eq!(relay.connections(), 1 + detours);
     };
-    let wants_a_person = Sshd::builder().password().config("PubkeyAuthentication no").start();
-    let refuses_a_second_login = Sshd::start();
+    let wants_a_person = old_server().password().config("PubkeyAuthentication no").start();
+    let refuses_a_second_login = server().start();
     tokio::join!(check(wants_a_person, 0), check(refuses_a_second_login, 1));
 }
 
 #[tokio::test]
 async fn a_route_that_fails_says_why() {
-    let sshd = Sshd::builder().hosts(2).config("AllowTcpForwarding no").start();
+    let sshd = server().hosts(2).config("AllowTcpForwarding no").start();
     let runs = sshd.folder().join("runs");
     let lapsed = format!("ProxyCommand sh -c 'echo >> {runs:?}; echo login for %n has lapsed >&2'");
     for (lines, code, words) in [
@@ -188,28 +171,4 @@ async fn a_route_that_fails_says_why() {
         assert!(fault.code == code && fault.message.contains(words), "{lines}: {fault:?}");
     }
     assert_eq!(read(runs), "\n");
-}
-
-#[tokio::test]
-async fn an_option_that_we_cannot_honour_is_never_ignored() {
-    let sshd = Sshd::start();
-    for line in [
-        "KnownHostsCommand /bin/true",
-        "RevokedHostKeys /dev/null",
-        "VerifyHostKeyDNS yes",
-        "ProxyUseFdpass yes",
-        "BindInterface lo",
-        "Ciphers 3des-cbc",
-    ] {
-        for client in [client(), client_without_ssh()] {
-            let fault = client
-                .connect(&target("host1", &config(&sshd, line)), PATIENCE)
-                .await
-                .err()
-                .unwrap();
-            assert_eq!(fault.code, Code::SshConfig);
-            assert!(fault.message.contains(line.split(' ').next().unwrap()), "{fault}");
-            assert!(fault.hint.unwrap().contains(r#"connect = ["ssh", "-T", "#));
-        }
-    }
 }

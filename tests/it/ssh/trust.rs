@@ -6,7 +6,7 @@ use super::*;
 
 #[tokio::test]
 async fn scanned_keys_are_written_as_ssh_reads_them() {
-    let sshd = Sshd::builder().hosts(2).start();
+    let sshd = server().hosts(2).start();
     let unfinished = format!("elsewhere {}", public(&sshd.client_key));
     let fingerprint = ssh_keygen(&["-l", "-f"], &sshd.host_keys[0]);
     for hash in ["yes", "no"] {
@@ -38,7 +38,7 @@ async fn scanned_keys_are_written_as_ssh_reads_them() {
 
 #[tokio::test]
 async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     for setting in ["accept-new", "no"] {
         let known = sshd.folder().join(setting).join("known_hosts");
         let lines = format!(
@@ -69,7 +69,7 @@ async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
 
 #[tokio::test]
 async fn a_long_lived_client_sees_changed_files() {
-    let sshd = Sshd::builder().hosts(2).start();
+    let sshd = server().hosts(2).start();
     let config = config(&sshd, "Host host1\nProxyJump host2");
     let (client, target) = (client(), target("host1", &config));
     client.connect(&target, PATIENCE).await.unwrap();
@@ -93,7 +93,7 @@ async fn files_work_however_they_were_saved() {
         |text| text.trim_end().into(),
         |text| [b"# caf\xe9\n", text.as_bytes()].concat(),
     ];
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let files =
         [&sshd.ssh_config, &sshd.known_hosts, &sshd.client_key].map(|path| (path, read(path)));
     for save in saved {
@@ -109,7 +109,7 @@ async fn files_work_however_they_were_saved() {
 
 #[tokio::test]
 async fn a_byte_order_mark_hides_no_revocation() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let revoked = format!("\u{feff}@revoked * {}\n", public(&sshd.host_keys[0]));
     std::fs::write(&sshd.known_hosts, revoked + &read(&sshd.known_hosts)).unwrap();
     assert_eq!(connect(&sshd, "").await.err().unwrap().code, Code::HostKeyRevoked);
@@ -117,7 +117,7 @@ async fn a_byte_order_mark_hides_no_revocation() {
 
 #[tokio::test]
 async fn a_line_that_ssh_cannot_see_is_kept_and_added_again() {
-    let sshd = Sshd::start();
+    let sshd = server().start();
     let line = read(&sshd.known_hosts).replace('\n', "\r");
     let (client, target) = (client(), target("host1", &sshd.ssh_config));
     let saved = [b"# caf\xe9\r", line.as_bytes()].concat();

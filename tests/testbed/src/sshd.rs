@@ -18,7 +18,8 @@ use crate::wait::Capture;
 pub enum OpenSsh {
     /// The machine's own, which is 9.2 on Debian 12.
     System,
-    /// Release 10, from conda-forge. Its sshd penalises failed connections, and has no PAM.
+    /// Release 10, from conda-forge. Its sshd penalises failed connections, has no PAM, and
+    /// serves at most 16 hosts.
     Ten,
 }
 
@@ -292,10 +293,10 @@ cd && exec "$SHELL" -c "${{SSH_ORIGINAL_COMMAND:-exec $SHELL}}"
         paths::write(&login, script);
         paths::write(&first, extra);
         let keys: String = self.host_keys.iter().map(|key| format!("HostKey {key:?}\n")).collect();
-        // sshd takes only 16 addresses, so it listens on all those of the loopback device.
+        let listen = self.listen_addresses().join("\nListenAddress ");
         let config = format!(
             "Include {first:?}
-{keys}ListenAddress 0.0.0.0 rdomain lo
+{keys}ListenAddress {listen}
 PidFile none
 AuthorizedKeysFile {authorized:?}
 StrictModes no
@@ -317,6 +318,14 @@ ForceCommand exec /bin/sh {login}
         paths::write(&folder.join("sshd_config"), config);
     }
 
+    /// sshd takes only 16 addresses, so it listens on all those of the loopback device if it can.
+    fn listen_addresses(&self) -> Vec<String> {
+        match self.release {
+            Some(OpenSsh::Ten) => self.hosts.iter().map(|host| host.address.to_string()).collect(),
+            _ => vec!["0.0.0.0 rdomain lo".to_owned()],
+        }
+    }
+
     fn command(&self) -> Command {
         let program = self.release.unwrap_or(OpenSsh::System).program("sshd");
         if !self.password {
@@ -331,11 +340,7 @@ ForceCommand exec /bin/sh {login}
             command.args(["--map-current-user", "--keep-caps"]);
         }
         let script = r#"mount --bind "$1" /etc/shadow && mount --bind "$2" /etc/pam.d && shift 2 && exec "$@""#;
-        command.args(["--mount", "sh", "-c", script, "sh"]).args([
-            shadow,
-            pam,
-            program,
-        ]);
+        command.args(["--mount", "sh", "-c", script, "sh"]).args([shadow, pam, program]);
         command
     }
 
@@ -381,13 +386,21 @@ impl Daemon {
             .spawn()
             .unwrap();
         let log = Capture::start(reader);
-        let is_listening = || log.text().contains("Server listening on 0.0.0.0");
+        let addresses = sshd.listen_addresses().len();
+        let is_listening = || {
+            let log = log.text();
+            let lines = log.lines().filter(|line| line.starts_with("Server listening on "));
+            lines.filter(|line| !line.contains("::")).count() == addresses
+        };
+        let is_taken = || log.text().contains("Address already in use");
         crate::eventually("sshd listens or ends", || {
-            is_listening() || child.try_wait().unwrap().is_some()
+            is_listening() || is_taken() || child.try_wait().unwrap().is_some()
         });
         if is_listening() {
             return Some(Self { child, log, log_pipe });
         }
+        let _ = child.kill();
+        let _ = child.wait();
         drop(log_pipe);
         log.wait_for_end();
         let log = log.text();

@@ -1,11 +1,13 @@
 //! The user's SSH agent. It may wait for a touch or a click, so its time is not the host's.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use russh::keys::agent::client::AgentClient;
 use russh::keys::agent::{AgentIdentity, AgentSessionBinding};
-use russh::keys::{Error, HashAlg};
+use russh::keys::{Certificate, Error, HashAlg, PublicKey};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
@@ -14,6 +16,17 @@ use crate::transport::ssh::clock::Clock;
 /// Agents answer in turn, and their listen queues are short.
 const REQUESTS_AT_ONCE: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(120);
+const REQUEST_IDENTITIES: u8 = 11;
+const IDENTITIES_ANSWER: u8 = 12;
+/// OpenSSH's limit on a message of the agent's.
+const MESSAGE_LIMIT: u32 = 256 * 1024;
+
+#[derive(Default)]
+pub struct HeldKeys {
+    pub identities: Vec<AgentIdentity>,
+    /// Whether the agent also holds a key or certificate that we cannot read.
+    pub has_unreadable: bool,
+}
 
 pub struct Agents(Semaphore);
 
@@ -32,17 +45,19 @@ impl Agents {
         socket: &Path,
         binding: Option<&AgentSessionBinding>,
         clock: &Clock,
-    ) -> Result<(Agent, Vec<AgentIdentity>), String> {
+    ) -> Result<(Agent, HeldKeys), String> {
         let request = async {
-            let mut agent = AgentClient::connect(UnixStream::connect(socket).await?);
+            let mut stream = UnixStream::connect(socket).await?;
             if let Some(binding) = binding {
                 // Keys added with `ssh-add -h` need it. Other agents refuse, and a few hang up.
-                if let Err(Error::IO(_)) = agent.bind_session(binding, false).await {
-                    agent = AgentClient::connect(UnixStream::connect(socket).await?);
+                if let Err(Error::IO(_)) =
+                    AgentClient::connect(&mut stream).bind_session(binding, false).await
+                {
+                    stream = UnixStream::connect(socket).await?;
                 }
             }
-            let identities = agent.request_identities().await?;
-            Ok((Agent(agent), identities))
+            let held = request_keys(&mut stream).await?;
+            Ok((Agent(AgentClient::connect(stream)), held))
         };
         self.in_turn(request, clock).await
     }
@@ -73,4 +88,40 @@ impl Agents {
             Err(_) => Err(format!("no answer in {PATIENCE:?}")),
         }
     }
+}
+
+/// russh's own request fails as a whole over one key that it cannot read, or one comment that is
+/// not UTF-8.
+async fn request_keys(agent: &mut UnixStream) -> io::Result<HeldKeys> {
+    agent.write_all(&[0, 0, 0, 1, REQUEST_IDENTITIES]).await?;
+    let message = read_string(agent).await?;
+    let mut message = message.as_slice();
+    let mut held = HeldKeys::default();
+    if message.read_u8().await? != IDENTITIES_ANSWER {
+        return Ok(held);
+    }
+    for _ in 0..message.read_u32().await? {
+        let blob = read_string(&mut message).await?;
+        let _comment = read_string(&mut message).await?;
+        let certificate = Certificate::from_bytes(&blob).ok().map(AgentIdentity::from);
+        let key = || {
+            let key = PublicKey::from_bytes(&blob).ok()?;
+            (!key.algorithm().as_str().contains("-cert-")).then(|| key.into())
+        };
+        match certificate.or_else(key) {
+            Some(identity) => held.identities.push(identity),
+            None => held.has_unreadable = true,
+        }
+    }
+    Ok(held)
+}
+
+async fn read_string(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Vec<u8>> {
+    let length = stream.read_u32().await?;
+    if length > MESSAGE_LIMIT {
+        return Err(io::Error::other("its answer is too long"));
+    }
+    let mut bytes = vec![0; length as usize];
+    stream.read_exact(&mut bytes).await?;
+    Ok(bytes)
 }

@@ -1,8 +1,6 @@
 //! The keys and certificates to offer a host, in OpenSSH's order, and signing with them.
 
-use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use russh::client::AuthResult;
@@ -11,32 +9,15 @@ use russh::keys::signature::Signer as _;
 use russh::keys::ssh_encoding::Encode;
 use russh::keys::ssh_key::private::KeypairData;
 use russh::keys::ssh_key::public::KeyData;
-use russh::keys::{
-    Algorithm, Certificate, HashAlg, PrivateKey, PrivateKeyWithHashAlg, PublicKey,
-    decode_secret_key,
-};
-use tokio::sync::OnceCell;
+use russh::keys::{Algorithm, HashAlg, PrivateKeyWithHashAlg};
 
-use super::Login;
 use super::agent::Agent;
-use crate::text::quote;
-use crate::transport::ssh::Echo;
+use super::key_files::{KeyFile, add_to_agent, certificate_paths};
+use super::{Login, Obstacle};
 use crate::transport::ssh::algorithms::RSA_HASHES;
-use crate::transport::ssh::failure::USE_OPENSSH;
-use crate::transport::ssh::watched::Watched;
 use crate::transport::ssh::wire::Wire;
 
-#[derive(Default)]
-pub struct KeyFiles(Watched<KeyFile>);
-
-/// A private key, a public key or a certificate: an IdentityFile may be any of them.
-struct KeyFile {
-    text: String,
-    public: Option<Identity>,
-    locked: bool,
-    /// Empty until a passphrase has been asked for; `None` if there is no private key to be had.
-    private: OnceCell<Option<Arc<PrivateKey>>>,
-}
+const CHECK_AGENT: &str = "check the agent with `ssh-add -l`";
 
 pub struct Offers {
     pub list: Vec<Offer>,
@@ -50,93 +31,9 @@ pub struct Offer {
 }
 
 #[derive(Clone)]
-enum Holder {
+pub(super) enum Holder {
     Agent(Box<Identity>),
     File(PathBuf, Arc<KeyFile>),
-}
-
-/// What stood in the way, and the cure.
-struct Obstacle(String, String);
-
-impl KeyFile {
-    fn parse(text: &str) -> Self {
-        let text: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
-        let private = decode_secret_key(&text, None);
-        let locked = matches!(private, Err(russh::keys::Error::KeyIsEncrypted))
-            || (private.is_err() && text.contains("ENCRYPTED"));
-        let private = private.ok().map(Arc::new);
-        let public = (private.as_ref().map(|key| key.public_key().clone().into()))
-            .or_else(|| Some(PrivateKey::from_openssh(&text).ok()?.public_key().clone().into()))
-            .or_else(|| Some(Certificate::from_openssh(&text).ok()?.into()))
-            .or_else(|| Some(PublicKey::from_openssh(&text).ok()?.into()));
-        Self { text, public, locked, private: OnceCell::new_with((!locked).then_some(private)) }
-    }
-
-    /// Asks once for all hosts. Decrypting is slow by design, so it is kept off the runtime.
-    async fn unlock(
-        self: &Arc<Self>,
-        path: &Path,
-        login: &Login<'_>,
-    ) -> Result<Arc<PrivateKey>, Obstacle> {
-        let Login { credentials, options, clock, .. } = login;
-        let ask = async || {
-            for _ in 0..options.password_prompts {
-                let question = format!("Passphrase for {}: ", path.display());
-                let answer = credentials.prompts.ask(question, Echo::Hidden, clock).await;
-                let (passphrase, file) = (answer.filter(|it| !it.is_empty())?, self.clone());
-                let decrypt = move || decode_secret_key(&file.text, Some(&passphrase));
-                if let Ok(Ok(key)) = tokio::task::spawn_blocking(decrypt).await {
-                    return Some(Arc::new(key));
-                }
-            }
-            None
-        };
-        if credentials.prompts.can_ask(options) {
-            clock.paused(self.private.get_or_init(ask)).await;
-        }
-        self.private.get().cloned().flatten().ok_or_else(|| {
-            Obstacle(format!("{} needs its passphrase", path.display()), add_to_agent(path))
-        })
-    }
-}
-
-impl KeyFiles {
-    fn public(&self, path: &Path) -> Option<Identity> {
-        self.0.get(path, KeyFile::parse).ok()?.public.clone()
-    }
-
-    /// The file's public half, and the file if we can sign with it. A missing file is no obstacle.
-    fn identity(&self, path: &Path) -> (Option<Identity>, Result<Option<Holder>, Obstacle>) {
-        let file = self.0.get(path, KeyFile::parse);
-        let public = file.as_ref().ok().and_then(|file| file.public.clone());
-        let public = public.or_else(|| self.public(&path.with_added_extension("pub")));
-        let name = path.display();
-        let exposed = |file: std::fs::Metadata| {
-            file.uid() == rustix::process::getuid().as_raw() && file.mode() & 0o077 != 0
-        };
-        let holder = match file {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Obstacle(format!("cannot read {name}: {error}"), add_to_agent(path))),
-            Ok(_) if public.as_ref().is_some_and(on_a_token) => {
-                Err(Obstacle(format!("{name} is on a security key"), add_to_agent(path)))
-            }
-            Ok(file) if !file.locked && matches!(file.private.get(), Some(None)) => {
-                match file.public {
-                    Some(_) => Ok(None),
-                    None => Err(Obstacle(
-                        format!("{name} is not a key that we can read"),
-                        USE_OPENSSH.into(),
-                    )),
-                }
-            }
-            Ok(_) if path.metadata().is_ok_and(exposed) => Err(Obstacle(
-                format!("{name} was not used, since other accounts can read it"),
-                format!("run `chmod 600 {}`", quote(&path.to_string_lossy())),
-            )),
-            Ok(file) => Ok(Some(Holder::File(path.to_owned(), file))),
-        };
-        (public, holder)
-    }
 }
 
 impl Offer {
@@ -147,11 +44,18 @@ impl Offer {
         if let Some(socket) = &options.agent {
             match credentials.agents.list(socket, wire.handle.agent_session_binding(), clock).await
             {
-                Ok((connection, identities)) => (agent, held) = (Some(connection), identities),
-                Err(why) => login.obstacle(
+                Ok((connection, keys)) => {
+                    if keys.has_unreadable && !options.identities_only {
+                        let what = "the agent holds a key that the native client cannot read";
+                        login.obstacle(Obstacle::new(what, CHECK_AGENT).for_ssh());
+                    }
+                    agent = Some(connection);
+                    held = keys.identities;
+                }
+                Err(why) => login.obstacle(Obstacle::new(
                     format!("cannot use the agent at {}: {why}", socket.display()),
-                    "check the agent with `ssh-add -l`",
-                ),
+                    CHECK_AGENT,
+                )),
             }
         }
         let in_agent = |wanted: &Identity| {
@@ -160,17 +64,15 @@ impl Offer {
             found.map(|identity| Holder::Agent(Box::new(identity.clone())))
         };
 
-        let (mut configured, mut certificates) = (Vec::new(), options.certificate_files.clone());
+        let mut configured = Vec::new();
         for path in &options.identity_files {
             let (shown, file) = credentials.files.identity(path);
             match shown.as_ref().and_then(in_agent).map_or(file, |agent| Ok(Some(agent))) {
                 Ok(holder) => configured.extend(holder.map(|holder| Offer { shown, holder })),
-                Err(Obstacle(what, cure)) => login.obstacle(what, cure),
-            }
-            if options.certificate_files.is_empty() {
-                certificates.push(format!("{}-cert.pub", path.display()).into());
+                Err(obstacle) => login.obstacle(obstacle),
             }
         }
+        let certificates = certificate_paths(options);
         for certificate in certificates.iter().filter_map(|path| credentials.files.public(path)) {
             let beside = configured.iter().find(|offer| offer.key() == Some(key_of(&certificate)));
             let holder = in_agent(&certificate).or(beside.map(|offer| offer.holder.clone()));
@@ -216,9 +118,9 @@ impl Offer {
         agent: &mut Option<Agent>,
     ) -> Option<AuthResult> {
         let signer = Signer { holder: &self.holder, login, agent };
-        self.send(signer, wire).await.unwrap_or_else(|Obstacle(what, cure)| {
+        self.send(signer, wire).await.unwrap_or_else(|obstacle| {
             if !wire.handle.is_closed() {
-                login.obstacle(what, cure);
+                login.obstacle(obstacle);
             }
             None
         })
@@ -255,13 +157,12 @@ impl Offer {
             None => allowed(key.algorithm()).then_some(None),
         };
         let Some(hash) = hash else {
-            return Err(Obstacle(
+            return Err(Obstacle::new(
                 format!(
                     "PubkeyAcceptedAlgorithms or RequiredRSASize rules out an {} key",
                     key.algorithm()
                 ),
-                "make another with `ssh-keygen -t ed25519`, and install it with `ssh-copy-id HOST`"
-                    .into(),
+                "make another with `ssh-keygen -t ed25519`, and install it with `ssh-copy-id HOST`",
             ));
         };
         let user = &options.user;
@@ -300,15 +201,16 @@ impl russh::Signer for Signer<'_> {
         hash: Option<HashAlg>,
         mut data: Vec<u8>,
     ) -> Result<Vec<u8>, Obstacle> {
-        let Login { credentials, clock, .. } = self.login;
+        let Login { credentials, options, clock, .. } = self.login;
         match self.holder {
             Holder::Agent(identity) => {
                 let agent = self.agent.as_mut().expect("the agent listed this key");
                 credentials.agents.sign(agent, identity, hash, data, clock).await.map_err(|why| {
-                    Obstacle(
-                        format!("the agent did not sign: {why}"),
-                        "check the agent with `ssh-add -l`".into(),
-                    )
+                    let obstacle =
+                        Obstacle::new(format!("the agent did not sign: {why}"), CHECK_AGENT);
+                    // A forwarded agent signs with a key of `ssh-add -h` only in a request that
+                    // names the host's key, which russh cannot make.
+                    if options.agent_is_forwarded { obstacle.for_ssh() } else { obstacle }
                 })
             }
             Holder::File(path, file) => {
@@ -323,7 +225,10 @@ impl russh::Signer for Signer<'_> {
                 };
                 let signed = clock.paused(tokio::task::spawn_blocking(sign)).await.ok().flatten();
                 signed.ok_or_else(|| {
-                    Obstacle(format!("cannot sign with {}", path.display()), add_to_agent(path))
+                    Obstacle::new(
+                        format!("cannot sign with {}", path.display()),
+                        add_to_agent(path),
+                    )
                 })
             }
         }
@@ -332,15 +237,15 @@ impl russh::Signer for Signer<'_> {
 
 impl From<russh::SendError> for Obstacle {
     fn from(_: russh::SendError) -> Self {
-        Self("the connection closed".into(), "try again".into())
+        Self::new("the connection closed", "try again")
     }
 }
 
-fn key_of(identity: &Identity) -> KeyData {
+pub(super) fn key_of(identity: &Identity) -> KeyData {
     identity.public_key().key_data().clone()
 }
 
-fn on_a_token(identity: &Identity) -> bool {
+pub(super) fn on_a_token(identity: &Identity) -> bool {
     identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
@@ -353,8 +258,4 @@ fn same(a: &Identity, b: &Identity) -> bool {
         (Identity::PublicKey { .. }, Identity::PublicKey { .. }) => key_of(a) == key_of(b),
         _ => false,
     }
-}
-
-fn add_to_agent(path: &Path) -> String {
-    format!("load it into your agent with `ssh-add {}`", quote(&path.to_string_lossy()))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::text::printable;
+use crate::text::{head, one_line, printable};
 use crate::transport::ssh::clock::Clock;
 use crate::transport::ssh::config::{Options, Proxy};
 use crate::transport::ssh::{Echo, Prompter};
@@ -46,12 +46,32 @@ impl Prompts {
     pub async fn ask(&self, question: String, echo: Echo, clock: &Clock) -> Option<String> {
         let prompter = self.prompter.clone()?;
         let asking = async {
+            // A banner may say how to come by the answer.
+            clock.remarks.show().await;
             // The thread keeps the terminal even if this host is canceled meanwhile.
             let terminal = self.terminal.clone().lock_owned().await;
             let ask = move || (prompter.ask(&printable(&question), echo), drop(terminal)).0;
             tokio::task::spawn_blocking(ask).await.ok().flatten()
         };
         clock.paused(asking).await
+    }
+
+    /// Puts a question that a host, or an `ssh` on the way to it, has worded.
+    pub async fn ask_for_host(
+        &self,
+        options: &Options,
+        question: &str,
+        echo: Echo,
+        clock: &Clock,
+    ) -> Option<String> {
+        if !self.can_ask(options) {
+            return None;
+        }
+        // Each line names the host, so that it cannot pass for us or for another host.
+        let who = format!("{}@{}", options.user, options.target.host);
+        let lines = head(question, 4096).lines().map(|line| one_line(line, 2048));
+        let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+        self.ask(format!("({who}) {} ", lines.join(&format!("\n({who}) "))), echo, clock).await
     }
 
     /// The next password to try on a host that has refused those in `wrong`.
@@ -75,7 +95,7 @@ impl Prompts {
             }
             _ => {}
         }
-        let who = format!("{}@{}", options.user, options.alias);
+        let who = format!("{}@{}", options.user, options.target.host);
         let (scope, question) = if passwords.contains_key(&fleet) {
             (host, format!("Password for {who}: "))
         } else {

@@ -4,8 +4,8 @@ use russh::MethodKind;
 use russh::client::{AuthResult, KeyboardInteractiveAuthResponse as Step, Prompt};
 
 use super::prompts::Password;
-use super::{Login, ROUNDS, accepted, gone, hung_up, refusal};
-use crate::text::{head, one_line};
+use super::{Login, Obstacle, ROUNDS, accepted, gone, hung_up, refusal};
+use crate::text::head;
 use crate::transport::ssh::Echo;
 use crate::transport::ssh::wire::Wire;
 
@@ -24,11 +24,14 @@ impl Login<'_> {
         method: MethodKind,
     ) -> Option<AuthResult> {
         if !self.credentials.prompts.can_ask(self.options) {
-            self.obstacle(
+            self.obstacle(Obstacle::new(
                 "a password or code can be typed only on a terminal",
                 "run this on a terminal, or install a key with `ssh-copy-id HOST`",
-            );
-            return None;
+            ));
+            // A conversation may have no questions, as when it waits for a tap on a phone.
+            if method == MethodKind::Password || self.options.batch_mode {
+                return None;
+            }
         }
         let mut tries = 0;
         while tries < self.options.password_prompts {
@@ -38,10 +41,11 @@ impl Login<'_> {
                 let sent = wire.handle.authenticate_password(&self.options.user, password);
                 sent.await.unwrap_or_else(|_| gone())
             } else {
-                // russh can send nothing else while questions are open, so declining ends the login.
-                self.converse(wire, &mut given)
-                    .await
-                    .unwrap_or_else(|| refusal(&[MethodKind::None]))
+                match self.converse(wire, &mut given).await {
+                    Some(answer) => answer,
+                    // russh can send nothing else while questions are open, so this ends the login.
+                    None => return Some(refusal(&[MethodKind::None])),
+                }
             };
             if accepted(&answer) || hung_up(&answer) {
                 if let Some(password) = given.password.filter(|_| accepted(&answer)) {
@@ -78,6 +82,9 @@ impl Login<'_> {
                 }
                 Err(_) => return Some(gone()),
             };
+            if questions.is_empty() {
+                self.clock.remarks.hear_line(&preamble);
+            }
             let mut replies = Vec::new();
             for question in questions.iter().take(ROUNDS) {
                 replies.push(self.reply(&std::mem::take(&mut preamble), question, given).await?);
@@ -92,16 +99,13 @@ impl Login<'_> {
         let words = question.prompt.trim().to_lowercase();
         let is_password = words == "password:" || words.starts_with("password for ");
         if is_password && !question.echo && given.password.is_none() {
+            self.clock.remarks.hear_line(preamble);
             return Some(given.password.insert(self.password().await?).text().to_owned());
         }
         given.other_answers += 1;
-        // Each line names the host, so that it cannot pass for us or for another host.
-        let who = format!("{}@{}", self.options.user, self.options.alias);
-        let lines = head(preamble, 2048).lines().chain(head(&question.prompt, 2048).lines());
-        let lines = lines.map(|line| one_line(line, 500)).filter(|line| !line.is_empty());
-        let text = format!("({who}) {} ", lines.collect::<Vec<_>>().join(&format!("\n({who}) ")));
+        let text = format!("{}\n{}", head(preamble, 2048), question.prompt);
         let echo = if question.echo { Echo::Shown } else { Echo::Hidden };
-        self.credentials.prompts.ask(text, echo, self.clock).await
+        self.credentials.prompts.ask_for_host(self.options, &text, echo, self.clock).await
     }
 
     async fn password(&self) -> Option<Password> {

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::openssh::Release;
 use super::tokens::Account;
 use crate::protocol::Fault;
 use crate::transport::ssh::failure::bad_config;
@@ -13,7 +14,7 @@ pub struct Answer {
     pub lines: Vec<Line>,
     pub account: Account,
     /// That of the OpenSSH that answered.
-    pub release: Option<(u32, u32)>,
+    pub release: Option<Release>,
     /// Whether tokens in the paths of sockets and known_hosts files have been replaced.
     pub expanded: bool,
 }

@@ -19,6 +19,8 @@ pub struct Files {
     pub volatile: bool,
     /// Every HostKeyAlgorithms, since `ssh -G` does not say whether its list is the default.
     pub host_key_settings: Vec<String>,
+    /// Whether any line turns on UseKeychain, which `ssh -G` does not print.
+    pub uses_keychain: bool,
     /// Whether `Match final` asks for a second pass, under the host's real name.
     has_final: bool,
 }
@@ -68,6 +70,8 @@ impl Files {
             if line.key == "hostkeyalgorithms" {
                 self.host_key_settings.push(line.value().to_owned());
             }
+            self.uses_keychain |= line.key == "usekeychain"
+                && ["yes", "true"].contains(&&*line.value().to_lowercase());
             if !self.understands(line) && self.beyond_us.is_none() {
                 self.beyond_us =
                     Some(format!("`{}` at {}:{number}", text.trim(), file.path.display()));

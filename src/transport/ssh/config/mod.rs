@@ -11,6 +11,7 @@ mod tokens;
 pub mod tree;
 
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
@@ -20,8 +21,9 @@ use tokio::sync::{OnceCell, Semaphore};
 use self::answer::{Answer, Line};
 use self::files::Files;
 use self::openssh::OpenSsh;
-pub use self::options::{Family, NewKeys, Options, Proxy};
-use self::tokens::Account;
+pub use self::openssh::{Release, release};
+pub use self::options::{Family, HopRole, NewKeys, Options, Proxy};
+use self::tokens::{Account, expand_path};
 use super::clock::Clock;
 use super::failure::bad_config;
 use super::{ConfigFile, Env, Target};
@@ -61,14 +63,24 @@ struct Config {
 #[derive(PartialEq, Eq, Hash)]
 enum Class {
     /// The lines that apply, without the personal ones.
-    Lines(Vec<Line>),
-    Alone(Target),
+    Lines(Vec<Line>, HopRole),
+    Alone(Target, HopRole),
 }
 
 impl Resolver {
     pub fn new(env: Arc<Env>) -> Self {
         let (account, ssh, configs) = Default::default();
         Self { env, account, ssh, configs, processes: Semaphore::new(PROCESSES_AT_ONCE) }
+    }
+
+    /// The system's `ssh`, if there is one.
+    pub fn program(&self) -> Option<PathBuf> {
+        Some(self.openssh().ok()??.program.clone())
+    }
+
+    fn openssh(&self) -> Result<Option<&OpenSsh>, Fault> {
+        let found = self.ssh.get_or_init(|| OpenSsh::find(&self.env));
+        found.as_ref().map(Option::as_ref).map_err(Fault::clone)
     }
 
     pub async fn resolve(&self, target: &Target, clock: &Clock) -> Result<Arc<Options>, Fault> {
@@ -91,16 +103,15 @@ impl Resolver {
     ) -> BoxFuture<'a, Result<Arc<Options>, Fault>> {
         Box::pin(async move {
             target.check().map_err(bad_config)?;
-            let answer = self.answer(target, clock).await?;
-            let (mut options, jumps) = Options::new(&target.host, &answer, jump, &self.env)?;
-            let algorithms = &mut options.algorithms;
-            algorithms.host_keys_ordered = self.configs.get(&target.config).is_some_and(|config| {
-                config
-                    .files
-                    .host_key_settings
-                    .iter()
-                    .any(|it| algorithms.host_keys.is_ordered_by(it))
-            });
+            let role = if depth == 0 { HopRole::Target } else { HopRole::Jump };
+            let answer = self.answer(target, role, clock).await?;
+            let (mut options, jumps) = Options::new(target, role, &answer, jump, &self.env)?;
+            if let Some(config) = self.configs.get(&target.config) {
+                let mut settings = config.files.host_key_settings.iter();
+                options.algorithms.host_keys_ordered =
+                    settings.any(|setting| options.algorithms.host_keys.is_ordered_by(setting));
+                options.uses_keychain = config.files.uses_keychain;
+            }
             if let Some(jumps) = jumps {
                 if depth == JUMP_LIMIT {
                     return Err(bad_config(format!(
@@ -120,48 +131,60 @@ impl Resolver {
         })
     }
 
-    async fn answer(&self, target: &Target, clock: &Clock) -> Result<Answer, Fault> {
+    async fn answer(&self, target: &Target, role: HopRole, clock: &Clock) -> Result<Answer, Fault> {
         let account = self.account.get_or_init(|| Account::guess(&self.env));
         let config = self.config(&target.config, account);
-        let ssh =
-            self.ssh.get_or_init(|| OpenSsh::find(&self.env)).as_ref().map_err(Fault::clone)?;
-        let Some(ssh) = ssh else { return unaided(&config?.files, target, account) };
+        let Some(ssh) = self.openssh()? else { return unaided(&config?.files, target, account) };
         // What we cannot read, `ssh` may; if not, its words are the ones that the user knows.
-        let Ok(config) = config else { return Ok(self.ask(ssh, target, None, clock).await?.0) };
+        let Ok(config) = config else {
+            return Ok(self.ask(ssh, target, role, None, clock).await?.0);
+        };
         let files = &config.files;
         if ssh.is_wrapper || files.volatile {
-            return Ok(self.ask(ssh, target, Some(files), clock).await?.0);
+            return Ok(self.ask(ssh, target, role, Some(files), clock).await?.0);
         }
 
         let lines = Some(files).filter(|it| it.beyond_us.is_none()).map(|it| it.apply(target));
+        let control_path = lines.iter().flatten().find(|line| line.key == "controlpath");
+        let control_path = control_path.map(|line| line.value().to_owned());
+        let control_path = control_path.filter(|path| !path.eq_ignore_ascii_case("none"));
+        let is_own = |key: &str| PERSONAL.contains(&key) || key == "controlpath";
         let (personal, class) = match lines.filter(|lines| is_plain(lines)) {
             Some(lines) => {
                 let (personal, common) =
                     lines.into_iter().partition(|it| PERSONAL.contains(&&*it.key));
-                (Some(personal), Class::Lines(common))
+                (Some(personal), Class::Lines(common, role))
             }
-            None => (None::<Vec<_>>, Class::Alone(target.clone())),
+            None => (None::<Vec<_>>, Class::Alone(target.clone(), role)),
         };
         let for_target = |shared: &Answer| {
             let Some(personal) = &personal else { return shared.clone() };
-            let common = shared.lines.iter().filter(|line| !PERSONAL.contains(&&*line.key));
+            let common = shared.lines.iter().filter(|line| !is_own(&line.key));
             let defaults = [Line::new("port", 22), Line::new("user", &shared.account.user)];
             let lines = personal.iter().chain(&defaults).chain(common).cloned().collect();
-            Answer { lines, account: shared.account.clone(), ..*shared }
+            let mut answer = Answer { lines, account: shared.account.clone(), ..*shared };
+            let expand = |path: &String| expand_path(target, &answer, path, &self.env).ok();
+            if let Some(path) = control_path.as_ref().and_then(expand) {
+                answer.lines.push(Line::new("controlpath", path.display()));
+            }
+            answer
         };
         let mut own = None;
         let first = async || {
             let (answer, same_files) =
-                own.insert(self.ask(ssh, target, Some(files), clock).await).as_ref().ok()?;
+                own.insert(self.ask(ssh, target, role, Some(files), clock).await).as_ref().ok()?;
             let foreseen = for_target(answer);
-            let agrees = PERSONAL.iter().all(|key| foreseen.get(key) == answer.get(key));
+            let agrees = PERSONAL
+                .iter()
+                .chain(&["controlpath"])
+                .all(|key| foreseen.get(key) == answer.get(key));
             (*same_files && agrees).then(|| answer.clone())
         };
         let cell = config.answers.entry(class).or_default().clone();
         match (cell.get_or_init(first).await, own) {
             (_, Some(own)) => Ok(own?.0),
             (Some(shared), _) => Ok(for_target(shared)),
-            (None, _) => Ok(self.ask(ssh, target, Some(files), clock).await?.0),
+            (None, _) => Ok(self.ask(ssh, target, role, Some(files), clock).await?.0),
         }
     }
 
@@ -170,6 +193,7 @@ impl Resolver {
         &self,
         ssh: &OpenSsh,
         target: &Target,
+        role: HopRole,
         files: Option<&Files>,
         clock: &Clock,
     ) -> Result<(Answer, bool), Fault> {
@@ -179,9 +203,9 @@ impl Resolver {
                 |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
             let folder = tempfile::tempdir().map_err(no_copy)?;
             let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
-            return Ok((ssh.ask(target, &copy, &self.env).await?.0, true));
+            return Ok((ssh.ask(target, role, &copy, &self.env).await?.0, true));
         }
-        let (answer, read) = ssh.ask(target, &target.config, &self.env).await?;
+        let (answer, read) = ssh.ask(target, role, &target.config, &self.env).await?;
         Ok((answer, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
     }
 

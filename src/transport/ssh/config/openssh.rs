@@ -6,15 +6,21 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use super::answer::{Answer, Line};
+use super::options::HopRole;
 use super::tokens::Account;
 use crate::protocol::{Code, Fault};
 use crate::transport::ssh::failure::bad_config;
 use crate::transport::ssh::{ConfigFile, Env, Target};
 
 const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
+/// We use no forwarding, so the paths of one can carry back the account's name and home.
+const ACCOUNT_FORWARD: [&str; 3] = ["-oClearAllForwardings=no", "-L", "/%u:/%d"];
+
+/// The major and minor version of OpenSSH.
+pub type Release = (u32, u32);
 
 pub struct OpenSsh {
-    program: PathBuf,
+    pub program: PathBuf,
     /// A wrapper can answer for each host as it likes.
     pub is_wrapper: bool,
 }
@@ -50,21 +56,18 @@ impl OpenSsh {
     pub async fn ask(
         &self,
         target: &Target,
+        role: HopRole,
         config: &ConfigFile,
         env: &Env,
     ) -> Result<(Answer, Vec<PathBuf>), Fault> {
         let mut command = tokio::process::Command::new(&self.program);
-        // We use no control socket, so its path can carry back the account's name and home.
-        command.args(["-G", "-v", "-T", "-o", "ControlPath=%u:%d"]);
-        match config {
-            ConfigFile::Usual => &mut command,
-            ConfigFile::None => command.args(["-F", "none"]),
-            ConfigFile::Path(path) => command.arg("-F").arg(path),
+        command.args(["-G", "-v", "-T", "-oRemoteCommand=none"]).args(ACCOUNT_FORWARD);
+        // `Match sessiontype` and `Match command` must see what the connection is for.
+        match role {
+            HopRole::Target => command.args(target.ssh_arguments(config)).arg("sh"),
+            HopRole::Jump => command.arg("-N").args(target.ssh_arguments(config)),
         };
-        command.args(target.user.iter().flat_map(|user| ["-l", user]));
-        command.args(target.port.iter().map(|port| format!("-p{port}")));
-        command.args(target.identity_file.iter().flat_map(|path| [Path::new("-i"), path]));
-        command.arg(&target.host).env_clear().envs(env).stdin(Stdio::null()).kill_on_drop(true);
+        command.env_clear().envs(env).stdin(Stdio::null()).kill_on_drop(true);
         tracing::debug!(%target, "running ssh -G");
         let cannot_run =
             |error| bad_config(format!("cannot run {}: {error}", self.program.display()));
@@ -85,8 +88,8 @@ impl OpenSsh {
                 bad_config("`ssh -G` failed").quoting(&words.collect::<Vec<_>>().join("\n"))
             );
         }
-        answer.account = match answer.get("controlpath").and_then(|path| path.split_once(":/")) {
-            Some((user, home)) => Account { user: user.into(), home: format!("/{home}") },
+        answer.account = match answer.get("localforward").and_then(account) {
+            Some(account) => account,
             None => Account::guess(env),
         };
         let read =
@@ -113,7 +116,15 @@ fn line(text: &str) -> Option<Line> {
     Some(Line { key: key.to_owned(), args })
 }
 
-fn release(log: &str) -> Option<(u32, u32)> {
-    let mut numbers = log.split_once("OpenSSH_")?.1.split(|c: char| !c.is_ascii_digit());
+/// Reads [`ACCOUNT_FORWARD`] back. Releases before 8.4 leave its tokens as they are.
+fn account(forward: &str) -> Option<Account> {
+    let (user, home) = forward.strip_prefix('/')?.split_once(" //")?;
+    Some(Account { user: user.into(), home: format!("/{home}") })
+}
+
+/// The release that a version string or a log names, if it is OpenSSH's.
+pub fn release(text: &str) -> Option<Release> {
+    let version = text.split_once("OpenSSH_")?.1.trim_start_matches("for_Windows_");
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }

@@ -7,21 +7,23 @@ use std::time::Duration;
 
 use russh::MethodKind;
 
-use super::Answer;
 use super::tokens::Tokens;
+use super::{Answer, Line};
 use crate::protocol::Fault;
 use crate::transport::ssh::algorithms::{self, Algorithms, List};
-use crate::transport::ssh::failure::{bad_config, unsupported};
+use crate::transport::ssh::failure::bad_config;
 use crate::transport::ssh::target::with_port;
-use crate::transport::ssh::{Env, pattern};
+use crate::transport::ssh::watched::Stamp;
+use crate::transport::ssh::{Env, Target, known_hosts, pattern};
 
 /// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.
 const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
 /// Debian's `ssh -G` gives this interval under BatchMode, as if the user had chosen it.
 const DEBIAN_BATCH_SECONDS: u32 = 300;
 
-/// Options that bear on trust or routing, each with the values that leave it off.
-const UNSUPPORTED: [(&str, &[&str]); 7] = [
+/// Options that bear on trust or routing and that only `ssh` can honour, each with the values that
+/// leave it off.
+const FOREIGN_OPTIONS: [(&str, &[&str]); 7] = [
     ("KnownHostsCommand", &["none"]),
     ("RevokedHostKeys", &["none"]),
     // `ask` only adds a line to OpenSSH's question.
@@ -34,8 +36,9 @@ const UNSUPPORTED: [(&str, &[&str]); 7] = [
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Options {
-    /// The name that the user gave.
-    pub alias: String,
+    /// The destination as the user gave it.
+    pub target: Target,
+    pub role: HopRole,
     pub user: String,
     pub hostname: String,
     pub port: u16,
@@ -61,12 +64,31 @@ pub struct Options {
     pub certificate_files: Vec<PathBuf>,
     pub identities_only: bool,
     pub agent: Option<PathBuf>,
-    pub has_pkcs11: bool,
+    /// Whether the agent is one that was itself forwarded to this machine.
+    pub agent_is_forwarded: bool,
+    /// An option that turns on a way of logging in that only `ssh` has.
+    pub foreign_login: Option<&'static str>,
+    pub allows_kerberos: bool,
+    pub uses_keychain: bool,
     pub batch_mode: bool,
     pub password_prompts: usize,
 
     pub forward_agent: Option<PathBuf>,
     pub env: Vec<(String, String)>,
+
+    /// Where `ssh` would look for a master.
+    pub control_path: Option<PathBuf>,
+    /// The settings for which this host must go through `ssh`.
+    pub foreign_settings: Vec<Line>,
+    /// Settings that the system's `ssh` must be given to serve us, where its release knows them.
+    pub ssh_overrides: Vec<&'static str>,
+}
+
+/// What a connection is for. `Match sessiontype` can give each its own settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum HopRole {
+    Target,
+    Jump,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -92,44 +114,26 @@ impl Options {
     /// Also gives the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
     /// host's own proxy, as `ssh -J` does.
     pub(super) fn new(
-        alias: &str,
+        target: &Target,
+        role: HopRole,
         answer: &Answer,
         jump: Option<&str>,
         env: &Env,
     ) -> Result<(Self, Option<String>), Fault> {
-        for (option, off) in UNSUPPORTED {
-            if let Some(value) = answer.get(&option.to_lowercase())
-                && !off.contains(&&*value.to_lowercase())
-            {
-                return Err(unsupported(format!("{option} in ssh_config")));
-            }
-        }
+        let alias = target.host.as_str();
         let set = |key| answer.get(key).filter(|value| !value.eq_ignore_ascii_case("none"));
         let flag = |key, default| answer.flag(key).map(|flag| flag.unwrap_or(default));
         let list = |key, defaults| List::new(answer.get(key), defaults);
-        let hostname = answer.get("hostname").unwrap_or(alias).to_owned();
-        let user = answer.get("user").unwrap_or(&answer.account.user).to_owned();
-        let port = answer.parse("port")?.unwrap_or(22);
-        let host_key_alias = answer.get("hostkeyalias").map(str::to_ascii_lowercase);
 
         let proxy = answer.lines.iter().find(|it| matches!(&*it.key, "proxyjump" | "proxycommand"));
         let proxy =
             proxy.filter(|line| jump.is_none() && !line.value().eq_ignore_ascii_case("none"));
         let proxy = |key| proxy.filter(|line| line.key == key).map(|line| line.value());
         let own_jump = proxy("proxyjump");
-        let tokens = Tokens {
-            alias,
-            hostname: &hostname,
-            user: &user,
-            port,
-            key_alias: host_key_alias.as_deref().unwrap_or(alias),
-            jump: jump.or(own_jump).unwrap_or_default(),
-            account: &answer.account,
-            env,
-        };
+        let tokens = Tokens::new(alias, answer, jump.or(own_jump).unwrap_or_default(), env)?;
         let command = proxy("proxycommand").map(|it| tokens.command(it)).transpose()?;
         if command.as_deref() == Some("-") {
-            return Err(unsupported("`ProxyCommand -`"));
+            return Err(bad_config("`ProxyCommand -` would take the stdin that our commands need"));
         }
         let own_jump = own_jump.map(|it| tokens.command(it)).transpose()?;
 
@@ -172,16 +176,15 @@ impl Options {
             answer.get("pubkeyacceptedalgorithms").or(answer.get("pubkeyacceptedkeytypes"));
 
         let options = Self {
-            alias: alias.to_owned(),
+            target: target.clone(),
+            role,
             proxy: command.map(Proxy::Command),
             family: match answer.get("addressfamily") {
                 Some("inet") => Family::V4,
                 Some("inet6") => Family::V6,
                 _ => Family::Any,
             },
-            bind_address: answer
-                .parse("bindaddress")
-                .map_err(|_| unsupported("a BindAddress that is not an IP address"))?,
+            bind_address: answer.parse("bindaddress").ok().flatten(),
             algorithms: Algorithms {
                 kex: list("kexalgorithms", algorithms::KEX),
                 ciphers: list("ciphers", algorithms::CIPHERS),
@@ -218,15 +221,28 @@ impl Options {
             certificate_files: key_files("certificatefile").collect::<Result<_, _>>()?,
             identities_only: flag("identitiesonly", false)?,
             agent,
-            has_pkcs11: set("pkcs11provider").is_some(),
+            agent_is_forwarded: env.contains_key("SSH_CONNECTION"),
+            foreign_login: [
+                set("pkcs11provider").map(|_| "PKCS11Provider"),
+                flag("hostbasedauthentication", false)?.then_some("HostbasedAuthentication"),
+            ]
+            .into_iter()
+            .flatten()
+            .next(),
+            allows_kerberos: flag("gssapiauthentication", false)?
+                && answer.get("preferredauthentications").is_none_or(|it| it.contains("gssapi")),
+            uses_keychain: false,
             batch_mode,
             password_prompts: answer.parse("numberofpasswordprompts")?.unwrap_or(3),
             forward_agent,
             env: variables(answer, env),
-            user,
-            hostname,
-            port,
-            host_key_alias,
+            control_path: control_path(answer),
+            foreign_settings: foreign_settings(answer),
+            ssh_overrides: ssh_overrides(answer, role),
+            user: tokens.user.to_owned(),
+            hostname: tokens.hostname.to_owned(),
+            port: tokens.port,
+            host_key_alias: tokens.key_alias.clone(),
         };
         if options.port == 0 {
             return Err(bad_config("Port cannot be 0"));
@@ -237,6 +253,62 @@ impl Options {
     /// The name that known_hosts and certificates know the host by.
     pub fn key_name(&self) -> &str {
         self.host_key_alias.as_ref().unwrap_or(&self.hostname)
+    }
+
+    /// The name that known_hosts lists the host under.
+    pub fn known_hosts_name(&self) -> String {
+        match &self.host_key_alias {
+            Some(alias) => alias.clone(),
+            None => known_hosts::name(&self.hostname, self.port),
+        }
+    }
+
+    /// These options without all that cannot change how a login ends.
+    pub fn without_alias(&self) -> Self {
+        Self {
+            target: Target::default(),
+            role: HopRole::Target,
+            forward_agent: None,
+            env: Vec::new(),
+            control_path: None,
+            ..self.clone()
+        }
+    }
+
+    /// Equal for logins that give one sshd the same user, keys and methods.
+    pub fn credentials(&self) -> String {
+        let Self { user, methods, identity_files, certificate_files, agent, .. } = self;
+        let keys = (identity_files, certificate_files, agent, self.identities_only);
+        let stamps: Vec<_> = identity_files.iter().map(|path| Stamp::of(path).ok()).collect();
+        format!("{user} {methods} {keys:?} {stamps:?}")
+    }
+
+    /// Equal for connections that the host sees coming from one address.
+    pub fn source(&self) -> String {
+        match &self.proxy {
+            Some(Proxy::Jump(jump)) => jump.hostname.clone(),
+            _ => self.bind_address.map(|address| address.to_string()).unwrap_or_default(),
+        }
+    }
+
+    /// The files whose contents decide whether a login works.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let known_hosts = self.user_known_hosts.iter().chain(&self.global_known_hosts);
+        known_hosts.chain(&self.identity_files).chain(&self.certificate_files)
+    }
+
+    /// If ProxyCommand is an `ssh`, its words without this host's address and port.
+    pub fn proxy_login(&self) -> Option<Vec<String>> {
+        let Some(Proxy::Command(command)) = &self.proxy else { return None };
+        let Self { hostname, port, .. } = self;
+        let destinations = [
+            format!("[{hostname}]:{port}"),
+            format!("{hostname}:{port}"),
+            format!("{hostname} {port}"),
+        ];
+        let rest = destinations.iter().fold(command.clone(), |rest, it| rest.replace(it, ""));
+        let words: Vec<_> = rest.split_whitespace().map(str::to_owned).collect();
+        words.iter().any(|word| word == "ssh" || word.ends_with("/ssh")).then_some(words)
     }
 
     /// The ways of logging in that we may use, in order.
@@ -256,6 +328,37 @@ impl std::fmt::Display for Options {
             None => Ok(()),
         }
     }
+}
+
+fn foreign_settings(answer: &Answer) -> Vec<Line> {
+    let mut settings = Vec::new();
+    for (option, off) in FOREIGN_OPTIONS {
+        let value = answer.get(&option.to_lowercase());
+        let value = value.filter(|value| !off.contains(&&*value.to_lowercase()));
+        settings.extend(value.map(|value| Line::new(option, value)));
+    }
+    let by_name = answer.get("bindaddress").filter(|value| value.parse::<IpAddr>().is_err());
+    settings.extend(by_name.map(|name| Line::new("BindAddress to a name", name)));
+    settings
+}
+
+fn ssh_overrides(answer: &Answer, role: HopRole) -> Vec<&'static str> {
+    let is_set = |key, value| answer.get(key) == Some(value);
+    // Before 8.4, `ssh` cannot be made to put its questions to us, and would stop at the terminal.
+    let cannot_relay = answer.release.is_some_and(|release| release < (8, 4));
+    let overrides = [
+        (role == HopRole::Target && is_set("sessiontype", "none"), "SessionType=default"),
+        (is_set("stdinnull", "yes"), "StdinNull=no"),
+        (is_set("forkafterauthentication", "yes"), "ForkAfterAuthentication=no"),
+        (cannot_relay, "BatchMode=yes"),
+    ];
+    overrides.into_iter().filter(|(applies, _)| *applies).map(|(_, setting)| setting).collect()
+}
+
+/// Under `ControlMaster yes` or `ask`, `ssh` uses no master but its own.
+fn control_path(answer: &Answer) -> Option<PathBuf> {
+    let uses_master = !matches!(answer.get("controlmaster"), Some("true" | "yes" | "ask"));
+    answer.get("controlpath").filter(|_| answer.expanded && uses_master).map(PathBuf::from)
 }
 
 fn methods(answer: &Answer) -> String {

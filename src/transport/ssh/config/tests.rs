@@ -21,6 +21,7 @@ fn line() -> impl Strategy<Value = String> {
         3 => r"HostName[ =](%h\.Example|b|10\.0\.0\.[12]|127\.1|0x7f000001|0:0::1|\x22ab\x22 # c)",
         3 => r"Port (22|2222|022|ssh)|User (ann|bob|CORP\\ann)",
         3 => r"IdentityFile (~/%h|k)|HostKeyAlias Pet|UserKnownHostsFile (/k|/%h|/%r)|ProxyCommand nc %h",
+        2 => r"ControlPath (none|~/%C|/%r@%h:%p|/%n-%k)|ProxyJump (j|j,ann@k:2)",
         1 => r"Match (all|final all|final all|host b|user ann)",
     ]
 }
@@ -42,9 +43,9 @@ proptest! {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         for destination in destinations {
             let target = target(&destination, &top);
-            let ours = runtime.block_on(resolver.answer(&target, &clock)).unwrap();
-            let theirs = runtime.block_on(ssh.ask(&target, &target.config, &resolver.env)).unwrap().0;
-            let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target.host, &it, None, &resolver.env));
+            let ours = runtime.block_on(resolver.answer(&target, HopRole::Target, &clock)).unwrap();
+            let theirs = runtime.block_on(ssh.ask(&target, HopRole::Target, &target.config, &resolver.env)).unwrap().0;
+            let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target, HopRole::Target, &it, None, &resolver.env));
             prop_assert_eq!(ours, theirs, "{}", destination);
         }
     }
@@ -55,8 +56,11 @@ async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let blocks =
         (1..=50).map(|n| format!("Host box{n}\nHostName 10.0.0.{n}\nPort 22{n}\nUser u{n}\n"));
-    std::fs::write(&file, blocks.collect::<String>() + "Match final all\nIdentityFile ~/%h")
-        .unwrap();
+    std::fs::write(
+        &file,
+        blocks.collect::<String>() + "Match final all\nIdentityFile ~/%h\nControlPath ~/%C",
+    )
+    .unwrap();
     let (resolver, clock) = (resolver(), Clock::new(Duration::ZERO));
     for n in 1..=50 {
         let options =

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use sha1::{Digest, Sha1};
 
+use super::Answer;
 use crate::protocol::Fault;
-use crate::transport::ssh::Env;
 use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::{Env, Target};
 
 /// The local account.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,14 +40,14 @@ impl Account {
 }
 
 pub struct Tokens<'a> {
-    pub alias: &'a str,
+    alias: &'a str,
     pub hostname: &'a str,
     pub user: &'a str,
     pub port: u16,
-    pub key_alias: &'a str,
-    pub jump: &'a str,
-    pub account: &'a Account,
-    pub env: &'a Env,
+    pub key_alias: Option<String>,
+    jump: &'a str,
+    account: &'a Account,
+    env: &'a Env,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,7 +56,36 @@ enum Use {
     Command,
 }
 
-impl Tokens<'_> {
+/// Expands a path as `ssh -G` would have for `target`.
+pub fn expand_path(
+    target: &Target,
+    answer: &Answer,
+    path: &str,
+    env: &Env,
+) -> Result<PathBuf, Fault> {
+    let jump = answer.get("proxyjump").unwrap_or_default();
+    Tokens::new(&target.host, answer, jump, env)?.path(path)
+}
+
+impl<'a> Tokens<'a> {
+    pub fn new(
+        alias: &'a str,
+        answer: &'a Answer,
+        jump: &'a str,
+        env: &'a Env,
+    ) -> Result<Self, Fault> {
+        Ok(Self {
+            alias,
+            hostname: answer.get("hostname").unwrap_or(alias),
+            user: answer.get("user").unwrap_or(&answer.account.user),
+            port: answer.parse("port")?.unwrap_or(22),
+            key_alias: answer.get("hostkeyalias").map(str::to_ascii_lowercase),
+            jump,
+            account: &answer.account,
+            env,
+        })
+    }
+
     pub fn tilde(&self, path: &str) -> PathBuf {
         self.account.tilde(path).into()
     }
@@ -101,7 +131,7 @@ impl Tokens<'_> {
     fn token(&self, token: char) -> Option<String> {
         let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let last_jump = || {
-            let hop = self.jump.rsplit(',').next()?.parse::<crate::transport::ssh::Target>();
+            let hop = self.jump.rsplit(',').next()?.parse::<Target>();
             hop.ok().map(|hop| hop.host)
         };
         Some(match token {
@@ -110,7 +140,7 @@ impl Tokens<'_> {
             'n' => self.alias.into(),
             'p' => self.port.to_string(),
             'r' => self.user.into(),
-            'k' => self.key_alias.into(),
+            'k' => self.key_alias.as_deref().unwrap_or(self.alias).into(),
             'j' => last_jump().unwrap_or_default(),
             'd' => self.account.home.clone(),
             'u' => self.account.user.clone(),

@@ -1,0 +1,190 @@
+//! What the other side says while we wait to connect: a banner, or the stderr of a command on the
+//! way. It receives raw bytes, and sends printable lines to the user, since they may hold a sign-in
+//! link that the connection is waiting for.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::watch;
+
+use crate::text::{mask_secrets, one_line, printable};
+
+/// How many of the latest bytes are kept.
+const KEPT_BYTES: usize = 4096;
+/// The most that one wait may put on the user's terminal.
+const SHOWN_BYTES: usize = 4 * KEPT_BYTES;
+/// How many shown texts are remembered, so that a banner which all hosts share is shown once.
+const REMEMBERED_TEXTS: usize = 1000;
+
+/// Shows printable lines to the user. A call may block.
+pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// Makes the [`Remarks`] of each wait, and keeps the latest for each speaker.
+pub struct Announcer {
+    output: Option<Arc<NoticeOutput>>,
+    latest: DashMap<String, Remarks>,
+}
+
+struct NoticeOutput {
+    sink: NoticeSink,
+    shown: Mutex<HashSet<String>>,
+}
+
+/// What was said during one wait. Clones share it. The default is shown to nobody.
+#[derive(Clone, Default)]
+pub struct Remarks {
+    speaker: Arc<str>,
+    output: Option<Arc<NoticeOutput>>,
+    heard: watch::Sender<HeardBytes>,
+}
+
+#[derive(Default)]
+struct HeardBytes {
+    bytes: Vec<u8>,
+    /// How many bytes at the end have not been shown.
+    unshown: usize,
+    total_shown: usize,
+}
+
+impl Announcer {
+    pub fn new(sink: Option<NoticeSink>) -> Self {
+        let output = sink.map(|sink| Arc::new(NoticeOutput { sink, shown: Mutex::default() }));
+        Self { output, latest: DashMap::new() }
+    }
+
+    /// Starts a new wait for `speaker`.
+    pub fn listen_to(&self, speaker: &str) -> Remarks {
+        let output = self.output.clone();
+        let remarks = Remarks { speaker: speaker.into(), output, ..Remarks::default() };
+        self.latest.insert(speaker.to_owned(), remarks.clone());
+        remarks
+    }
+
+    /// What `speaker` said during its latest wait.
+    pub fn last_words(&self, speaker: &str) -> String {
+        self.latest.get(speaker).map(|remarks| remarks.text()).unwrap_or_default()
+    }
+}
+
+impl Remarks {
+    /// For a timeout that quotes what was said.
+    pub const TIMEOUT_HINT: &str = "if those words ask you to do something, such as to sign in, \
+        do it while we wait; `--connect-timeout` gives you longer";
+
+    pub fn hear(&self, bytes: &[u8]) {
+        self.heard.send_modify(|heard| {
+            heard.bytes.extend(bytes);
+            heard.bytes.drain(..heard.bytes.len().saturating_sub(KEPT_BYTES));
+            heard.unshown = heard.bytes.len().min(heard.unshown + bytes.len());
+        });
+    }
+
+    pub fn hear_line(&self, text: &str) {
+        if !text.trim().is_empty() {
+            tracing::debug!(speaker = self.label(), text = one_line(text, 500), "heard");
+            self.hear(format!("{}\n", text.trim()).as_bytes());
+        }
+    }
+
+    /// Reads `stream` to its end.
+    pub async fn hear_all(self, mut stream: impl AsyncRead + Unpin) {
+        let mut buffer = [0; 512];
+        while let Ok(count @ 1..) = stream.read(&mut buffer).await {
+            let text = String::from_utf8_lossy(&buffer[..count]);
+            tracing::debug!(speaker = self.label(), text = one_line(&text, 512), "heard");
+            self.hear(&buffer[..count]);
+        }
+    }
+
+    /// Forgets what an attempt that is over has said.
+    pub fn clear(&self) {
+        self.heard.send_modify(|heard| {
+            heard.bytes.clear();
+            heard.unshown = 0;
+        });
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.heard.borrow().bytes).trim().replace("\r\n", "\n")
+    }
+
+    /// Shows what is said, if the wait goes on for `delay` after it. The delay keeps the legal
+    /// notice of a login that is not waiting for anyone off the terminal.
+    pub async fn show_while_waiting(&self, delay: Duration) -> Infallible {
+        let mut changes = self.heard.subscribe();
+        loop {
+            let _ = changes.wait_for(|heard| heard.unshown > 0).await;
+            let cleared = changes.wait_for(|heard| heard.unshown == 0);
+            if tokio::time::timeout(delay, cleared).await.is_err() {
+                self.show().await;
+            }
+        }
+    }
+
+    /// Shows what has not been shown. Secrets are not masked, since a sign-in link holds one.
+    pub async fn show(&self) {
+        let mut text = String::new();
+        self.heard.send_modify(|heard| {
+            let start = heard.bytes.len() - std::mem::take(&mut heard.unshown);
+            if heard.total_shown < SHOWN_BYTES {
+                text = printable(&String::from_utf8_lossy(&heard.bytes[start..]));
+                heard.total_shown += text.len();
+            }
+        });
+        let Some(output) = self.output.clone() else { return };
+        if text.trim().is_empty() || !output.is_new(&text) {
+            return;
+        }
+        // Each line names its speaker, so that it cannot pass for us or for another host.
+        let label = self.label();
+        let lines = text.lines().filter(|line| !line.trim().is_empty());
+        let lines: Vec<_> = lines.map(|line| format!("({label}) {}", line.trim_end())).collect();
+        let _ = tokio::task::spawn_blocking(move || (output.sink)(&lines.join("\n"))).await;
+    }
+
+    fn label(&self) -> String {
+        one_line(&mask_secrets(&self.speaker), 60)
+    }
+}
+
+impl NoticeOutput {
+    fn is_new(&self, text: &str) -> bool {
+        let mut shown = self.shown.lock().expect("no holder panics");
+        if shown.len() >= REMEMBERED_TEXTS {
+            shown.clear();
+        }
+        shown.insert(text.to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_text_is_shown_once_as_printable_lines_and_a_flood_is_cut_off() {
+        let shown = Arc::new(Mutex::new(Vec::new()));
+        let seen = shown.clone();
+        let sink = move |text: &str| seen.lock().unwrap().push(text.to_owned());
+        let announcer = Announcer::new(Some(Arc::new(sink)));
+        for speaker in ["one", "two"] {
+            let remarks = announcer.listen_to(speaker);
+            remarks.hear(b"\x1b[2JOpen\r\n\nhttps://a.test/?token=abcdefgh\rf\xfcr\n");
+            remarks.show().await;
+        }
+        let expected = "(one) Open\n(one) https://a.test/?token=abcdefgh\\rf\u{fffd}r";
+        assert_eq!(*shown.lock().unwrap(), [expected]);
+
+        let flood = announcer.listen_to("flood");
+        for round in 0..100 {
+            flood.hear(format!("{round} ").repeat(KEPT_BYTES).as_bytes());
+            flood.show().await;
+        }
+        assert_eq!(shown.lock().unwrap().len(), 1 + SHOWN_BYTES / KEPT_BYTES);
+        assert!(announcer.last_words("flood").ends_with("99 99"));
+    }
+}

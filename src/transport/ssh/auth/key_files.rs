@@ -1,0 +1,185 @@
+//! The user's key and certificate files: reading them, unlocking them, and finding those that only
+//! the system's `ssh` can use.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use russh::keys::agent::AgentIdentity as Identity;
+use russh::keys::{Certificate, PrivateKey, PublicKey, decode_secret_key};
+use tokio::sync::OnceCell;
+
+use super::keys::{Holder, key_of, on_a_token};
+use super::{Credentials, Login, Obstacle};
+use crate::text::quote;
+use crate::transport::ssh::clock::Clock;
+use crate::transport::ssh::config::Options;
+use crate::transport::ssh::watched::Watched;
+use crate::transport::ssh::{Echo, algorithms};
+
+#[derive(Default)]
+pub struct KeyFiles(Watched<KeyFile>);
+
+/// A private key, a public key or a certificate: an IdentityFile may be any of them.
+pub(super) struct KeyFile {
+    text: String,
+    public: Option<Identity>,
+    locked: bool,
+    /// Empty until a passphrase has been asked for; `None` if there is no private key to be had.
+    pub private: OnceCell<Option<Arc<PrivateKey>>>,
+}
+
+impl KeyFile {
+    fn parse(text: &str) -> Self {
+        let text: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
+        let private = decode_secret_key(&text, None);
+        let locked = matches!(private, Err(russh::keys::Error::KeyIsEncrypted))
+            || (private.is_err() && text.contains("ENCRYPTED"));
+        // Of the ciphers of the old PEM format, the library has only this one.
+        let locked = locked && (!text.contains("DEK-Info: ") || text.contains("AES-128-CBC,"));
+        let private = private.ok().map(Arc::new);
+        let public = (private.as_ref().map(|key| key.public_key().clone().into()))
+            .or_else(|| Some(PrivateKey::from_openssh(&text).ok()?.public_key().clone().into()))
+            .or_else(|| Some(Certificate::from_openssh(&text).ok()?.into()))
+            .or_else(|| Some(PublicKey::from_openssh(&text).ok()?.into()));
+        Self { text, public, locked, private: OnceCell::new_with((!locked).then_some(private)) }
+    }
+
+    fn can_sign(&self) -> bool {
+        let is_native = |public: &Identity| algorithms::is_native(&public.public_key().algorithm());
+        (self.locked || matches!(self.private.get(), Some(Some(_))))
+            && self.public.as_ref().is_none_or(is_native)
+    }
+
+    /// Asks once for all hosts. Decrypting is slow by design, so it is kept off the runtime.
+    pub async fn unlock(
+        self: &Arc<Self>,
+        path: &Path,
+        login: &Login<'_>,
+    ) -> Result<Arc<PrivateKey>, Obstacle> {
+        let Login { credentials, options, clock, .. } = login;
+        let ask = async || {
+            for _ in 0..options.password_prompts {
+                let question = format!("Passphrase for {}: ", path.display());
+                let answer = credentials.prompts.ask(question, Echo::Hidden, clock).await;
+                let (passphrase, file) = (answer.filter(|it| !it.is_empty())?, self.clone());
+                let decrypt = move || decode_secret_key(&file.text, Some(&passphrase));
+                if let Ok(Ok(key)) = tokio::task::spawn_blocking(decrypt).await {
+                    return Some(Arc::new(key));
+                }
+            }
+            None
+        };
+        if credentials.prompts.can_ask(options) {
+            clock.paused(self.private.get_or_init(ask)).await;
+        }
+        self.private.get().cloned().flatten().ok_or_else(|| {
+            Obstacle::new(format!("{} needs its passphrase", path.display()), add_to_agent(path))
+        })
+    }
+}
+
+impl KeyFiles {
+    pub(super) fn public(&self, path: &Path) -> Option<Identity> {
+        self.0.get(path, KeyFile::parse).ok()?.public.clone()
+    }
+
+    /// The file's public half, and the file if we can sign with it. A missing file is no obstacle.
+    pub(super) fn identity(
+        &self,
+        path: &Path,
+    ) -> (Option<Identity>, Result<Option<Holder>, Obstacle>) {
+        let file = self.0.get(path, KeyFile::parse);
+        let public = file.as_ref().ok().and_then(|file| file.public.clone());
+        let public = public.or_else(|| self.public(&path.with_added_extension("pub")));
+        let name = path.display();
+        let exposed = |file: std::fs::Metadata| {
+            file.uid() == rustix::process::getuid().as_raw() && file.mode() & 0o077 != 0
+        };
+        let holder = match file {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => {
+                Err(Obstacle::new(format!("cannot read {name}: {error}"), add_to_agent(path)))
+            }
+            Ok(file)
+                if file.public.is_some()
+                    && !file.text.contains("PRIVATE KEY")
+                    && !file.can_sign() =>
+            {
+                Ok(None)
+            }
+            Ok(_) if path.metadata().is_ok_and(exposed) => Err(Obstacle::new(
+                format!("{name} was not used, since other accounts can read it"),
+                format!("run `chmod 600 {}`", quote(&path.to_string_lossy())),
+            )),
+            Ok(_) if public.as_ref().is_some_and(on_a_token) => {
+                Err(Obstacle::new(format!("{name} is on a security key"), add_to_agent(path))
+                    .for_ssh())
+            }
+            Ok(file) if !file.can_sign() => {
+                let what = format!("{name} is not a key that the native client can read");
+                Err(Obstacle::new(what, add_to_agent(path)).for_ssh())
+            }
+            Ok(file) => Ok(Some(Holder::File(path.to_owned(), file))),
+        };
+        (public, holder)
+    }
+}
+
+impl Credentials {
+    /// Why the system's `ssh` has a way of logging in to this host that we lack.
+    pub async fn reason_for_ssh(&self, options: &Options, clock: &Clock) -> Option<String> {
+        if let Some(option) = options.foreign_login {
+            return Some(format!("ssh_config sets {option}"));
+        }
+        if !options.methods().contains(&russh::MethodKind::PublicKey) {
+            return None;
+        }
+        let mut certificates = certificate_paths(options).into_iter();
+        if let Some(path) = certificates.find(|it| it.is_file() && self.files.public(it).is_none())
+        {
+            return Some(format!("the native client cannot read {}", path.display()));
+        }
+        let mut held = None;
+        for path in &options.identity_files {
+            let (public, holder) = self.files.identity(path);
+            let reason = match holder {
+                _ if path.to_string_lossy().starts_with('~') => {
+                    format!("{} is in another account's home", path.display())
+                }
+                Err(obstacle) if obstacle.ssh_may_pass => obstacle.what,
+                Ok(Some(Holder::File(_, file))) if file.locked && options.uses_keychain => {
+                    format!("UseKeychain may hold the passphrase of {}", path.display())
+                }
+                _ => continue,
+            };
+            let Some(key) = public.as_ref().map(key_of) else { return Some(reason) };
+            if !options.algorithms.user_keys.has_key_type(&key.algorithm()) {
+                continue;
+            }
+            if held.is_none()
+                && let Some(socket) = &options.agent
+            {
+                held = self.agents.list(socket, None, clock).await.ok().map(|(_, held)| held);
+            }
+            if !held.iter().flat_map(|held| &held.identities).any(|it| key_of(it) == key) {
+                return Some(reason);
+            }
+        }
+        None
+    }
+}
+
+/// Without a CertificateFile, `ssh` looks beside each key.
+pub(super) fn certificate_paths(options: &Options) -> Vec<PathBuf> {
+    if !options.certificate_files.is_empty() {
+        return options.certificate_files.clone();
+    }
+    let beside = |key: &PathBuf| format!("{}-cert.pub", key.display()).into();
+    options.identity_files.iter().map(beside).collect()
+}
+
+pub(super) fn add_to_agent(path: &Path) -> String {
+    format!("load it into your agent with `ssh-add {}`", quote(&path.to_string_lossy()))
+}

@@ -1,0 +1,126 @@
+//! A finished login, by either client, and the processes that run over it.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use super::channel;
+use super::clock::Clock;
+use super::config::Options;
+use super::connector::Connector;
+use super::failure::cannot_connect;
+use super::jump::excuse_stalls;
+use super::system::Master;
+use super::wire::Wire;
+use crate::protocol::Fault;
+use crate::transport::Process;
+
+/// A login on one machine: the target, or a jump host on the way to it.
+#[derive(Clone)]
+pub enum Hop {
+    Native(Arc<Wire>),
+    System(Arc<Master>),
+}
+
+impl Hop {
+    pub fn options(&self) -> &Arc<Options> {
+        match self {
+            Self::Native(wire) => &wire.options,
+            Self::System(master) => master.options(),
+        }
+    }
+
+    pub fn native(&self) -> Option<Arc<Wire>> {
+        match self {
+            Self::Native(wire) => Some(wire.clone()),
+            Self::System(_) => None,
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        match self {
+            Self::Native(wire) => wire.handle.is_closed(),
+            Self::System(master) => master.is_closed(),
+        }
+    }
+
+    /// Says why, if this login or one that carries it is held by the system's `ssh`.
+    pub fn fallback(&self) -> Option<String> {
+        match self {
+            Self::System(master) => {
+                Some(format!("through the system's ssh, because {}", master.reason()))
+            }
+            Self::Native(wire) => {
+                let jump = wire.through.as_ref()?;
+                Some(format!("jump host {} {}", jump.options().target.host, jump.fallback()?))
+            }
+        }
+    }
+
+    /// `None` if the host allows no more sessions on this login.
+    async fn exec(&self, command: &str, clock: &Clock) -> Result<Option<Process>, Fault> {
+        let wire = match self {
+            Self::Native(wire) => wire,
+            Self::System(master) => return master.exec(command).map(Some),
+        };
+        clock.doing("opening a session");
+        let jump = wire.through.as_ref().and_then(Self::native);
+        let opened = tokio::select! {
+            opened = wire.handle.channel_open_session() => opened,
+            never = excuse_stalls(jump, clock, |_| pending()) => never,
+        };
+        match opened {
+            Ok(channel) => Ok(Some(channel::start(wire.clone(), channel, command))),
+            Err(russh::Error::ChannelOpenFailure(_)) => Ok(None),
+            Err(_) => Err(cannot_connect(wire.end.reason().await)),
+        }
+    }
+}
+
+/// A login on a host. Clones share it, and it ends with the last clone and the last process.
+#[derive(Clone)]
+pub struct Connection {
+    connector: Arc<Connector>,
+    timeout: Duration,
+    first: Hop,
+    /// Opened when sshd's MaxSessions allowed no more channels on the others.
+    more: Arc<Mutex<Vec<Hop>>>,
+}
+
+impl Connection {
+    pub(super) fn new(connector: Arc<Connector>, first: Hop, timeout: Duration) -> Self {
+        Self { connector, timeout, first, more: Arc::default() }
+    }
+
+    /// Has the account's shell run `command`. After an error, nothing has started.
+    pub async fn exec(&self, command: &str) -> Result<Process, Fault> {
+        let options = self.first.options();
+        let clock = self.connector.clock(&options.target, self.timeout);
+        let work = async {
+            if let Some(process) = self.first.exec(command, &clock).await? {
+                return Ok(process);
+            }
+            let mut more = clock.paused(self.more.lock()).await;
+            more.retain(|hop| !hop.is_closed());
+            for index in (0..more.len()).rev() {
+                if let Some(process) = more[index].exec(command, &clock).await? {
+                    return Ok(process);
+                }
+            }
+            let hop = self.connector.log_in(options, &clock, None).await?;
+            let process = hop.exec(command, &clock).await?.ok_or_else(|| {
+                cannot_connect("the host lets us log in but allows no session")
+                    .hint("see MaxSessions in `sshd -T` on the host")
+            })?;
+            more.push(hop);
+            Ok(process)
+        };
+        clock.run(work).await
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.first.is_closed()
+    }
+}

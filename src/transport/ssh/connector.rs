@@ -1,0 +1,229 @@
+//! Chooses how one hop is reached: over the user's live ControlMaster, by the native client, or by
+//! the system's `ssh` when the native client cannot do what the configuration or the server needs.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::auth::Credentials;
+use super::clock::Clock;
+use super::config::{Options, Proxy, Resolver};
+use super::connection::Hop;
+use super::failure::Failure;
+use super::gate::{AttemptGate, AttemptKind};
+use super::jump::JumpHosts;
+use super::memory::{Remembered, ServerMemory};
+use super::penalties::Servers;
+use super::retry::Handshakes;
+use super::system::{self, Master, SshInvocation};
+use super::trust::Trust;
+use super::{Env, Settings, Target};
+use crate::protocol::Code;
+use crate::transport::Announcer;
+
+/// Finding out that a server needs `ssh` costs a failed connection, so the finding is kept so long.
+const FALLBACK_STANDS: Duration = Duration::from_secs(60 * 60);
+
+/// The state that all connections of one client share.
+pub struct Connector {
+    pub(super) env: Arc<Env>,
+    pub(super) resolver: Resolver,
+    pub(super) trust: Trust,
+    pub(super) credentials: Credentials,
+    pub(super) announcer: Announcer,
+    pub(super) gate: AttemptGate,
+    pub(super) handshakes: Handshakes,
+    pub(super) jump_hosts: JumpHosts,
+    pub(super) servers: Servers,
+    memory: Arc<ServerMemory>,
+}
+
+/// A server on which the native client has failed.
+#[derive(Default, Serialize, Deserialize)]
+struct KnownFallback {
+    reason: String,
+    until: Timestamp,
+}
+
+impl Remembered for KnownFallback {
+    const KIND: &str = "fallback";
+}
+
+impl Connector {
+    pub fn new(settings: Settings) -> Self {
+        let env = Arc::new(settings.env);
+        let memory = Arc::new(ServerMemory::new(settings.state_folder));
+        Self {
+            resolver: Resolver::new(env.clone()),
+            trust: Trust::default(),
+            credentials: Credentials::new(settings.prompter, env.clone(), memory.clone()),
+            announcer: Announcer::new(settings.notices),
+            gate: AttemptGate::default(),
+            handshakes: Handshakes::default(),
+            jump_hosts: JumpHosts::default(),
+            servers: Servers::new(memory.clone()),
+            memory,
+            env,
+        }
+    }
+
+    /// The time limit for one hop, which also shows what the hop says meanwhile.
+    pub fn clock(&self, target: &Target, limit: Duration) -> Clock {
+        Clock::new(limit).hearing(self.announcer.listen_to(&target.to_string()))
+    }
+
+    /// With `reason_for_ssh`, the native client is not tried. Boxed because it recurses through
+    /// jump hosts, and so that a caller's future stays small.
+    pub fn log_in<'a>(
+        &'a self,
+        options: &'a Arc<Options>,
+        clock: &'a Clock,
+        reason_for_ssh: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<Hop, Failure>> {
+        Box::pin(async move {
+            if let Some(master) = self.users_master(options, clock).await {
+                return Ok(Hop::System(Arc::new(master)));
+            }
+            let kind = AttemptKind::Login(options.without_alias());
+            let mut pass = self.gate.enter(kind, options, clock).await?;
+            let hop = self.log_in_anew(options, clock, reason_for_ssh).await;
+            pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
+            hop
+        })
+    }
+
+    /// Fails with [`Failure::Unknown`] if a key on the way is not on file.
+    pub async fn scan(&self, options: &Arc<Options>, clock: &Clock) -> Result<(), Failure> {
+        let kind = AttemptKind::Scan(options.without_alias());
+        let mut pass = self.gate.enter(kind, options, clock).await?;
+        if pass.follows_success {
+            return Ok(());
+        }
+        let scan = async {
+            let failure = match Box::pin(self.scan_natively(options, clock)).await {
+                Ok(()) => return Ok(()),
+                Err(failure) => failure,
+            };
+            let (program, reason) = self.fallback_for(failure)?;
+            let attempt = async || {
+                let invocation = self.invocation(&program, options, &reason, clock).await?;
+                let _slot = self.handshakes.slot(options, clock).await;
+                system::scan(&invocation, clock).await
+            };
+            Box::pin(self.handshakes.retry_dropped(options, clock, attempt)).await
+        };
+        let mut verdict = scan.await;
+        // When `ssh` refuses the unknown key of a jump host, it does not tell us that key.
+        if let (Err(Failure::Final(fault)), Some(Proxy::Jump(jump))) = (&verdict, &options.proxy)
+            && fault.code == Code::HostKeyUnknown
+            && let Err(failure) = Box::pin(self.scan(jump, clock)).await
+        {
+            verdict = Err(failure.of_jump_host(&jump.target.host));
+        }
+        pass.report(verdict.clone());
+        verdict
+    }
+
+    async fn users_master(&self, options: &Arc<Options>, clock: &Clock) -> Option<Master> {
+        let socket = options.control_path.as_ref()?;
+        let invocation = SshInvocation {
+            program: self.resolver.program()?,
+            env: self.env.clone(),
+            options: options.clone(),
+            jump: None,
+            reason: "a ControlMaster is logged in already".to_owned(),
+        };
+        let master = Master::of_user(invocation, socket, clock).await?;
+        tracing::info!(host = %options, "going through the system's ssh, because {}", master.reason());
+        Some(master)
+    }
+
+    async fn log_in_anew(
+        &self,
+        options: &Arc<Options>,
+        clock: &Clock,
+        reason_for_ssh: Option<&str>,
+    ) -> Result<Hop, Failure> {
+        let failure = match self.check_native_login(options, clock, reason_for_ssh).await {
+            Err(foreseen) => foreseen,
+            Ok(()) => match self.log_in_natively(options, clock).await {
+                Ok(wire) => return Ok(Hop::Native(wire)),
+                Err(failure) => {
+                    if let Failure::NeedsSsh { reason, .. } = &failure {
+                        let until = Timestamp::now() + FALLBACK_STANDS;
+                        let found = KnownFallback { reason: reason.clone(), until };
+                        self.memory.update(&fallback_id(options), |known| *known = found);
+                    }
+                    failure
+                }
+            },
+        };
+        let (program, reason) = self.fallback_for(failure)?;
+        let attempt = async || {
+            let invocation = self.invocation(&program, options, &reason, clock).await?;
+            let _slot = self.handshakes.slot(options, clock).await;
+            Master::log_in(invocation, &self.credentials.prompts, clock).await
+        };
+        let master = self.handshakes.retry_dropped(options, clock, attempt).await?;
+        Ok(Hop::System(Arc::new(master)))
+    }
+
+    /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.
+    async fn check_native_login(
+        &self,
+        options: &Arc<Options>,
+        clock: &Clock,
+        reason_for_ssh: Option<&str>,
+    ) -> Result<(), Failure> {
+        self.offer(options)?;
+        let mut reason = reason_for_ssh.map(str::to_owned);
+        if reason.is_none() && self.resolver.program().is_some() {
+            let known: KnownFallback = self.memory.read(&fallback_id(options));
+            let remembered = (Timestamp::now() < known.until).then_some(known.reason);
+            reason = self.credentials.reason_for_ssh(options, clock).await.or(remembered);
+        }
+        reason.map_or(Ok(()), |reason| Err(Failure::unsupported(reason)))
+    }
+
+    /// The `ssh` to go through after `failure`, and why; or else the failure itself.
+    fn fallback_for(&self, failure: Failure) -> Result<(PathBuf, String), Failure> {
+        match (failure, self.resolver.program()) {
+            (Failure::NeedsSsh { reason, .. }, Some(program)) => Ok((program, reason)),
+            (Failure::NeedsSsh { otherwise, .. }, None) if otherwise.code == Code::AuthFailed => {
+                Err(Failure::Refused(otherwise))
+            }
+            (failure, _) => Err(failure),
+        }
+    }
+
+    async fn invocation(
+        &self,
+        program: &std::path::Path,
+        options: &Arc<Options>,
+        reason: &str,
+        clock: &Clock,
+    ) -> Result<SshInvocation, Failure> {
+        tracing::info!(host = %options, "going through the system's ssh, because {reason}");
+        clock.remarks.clear();
+        let jump = match &options.proxy {
+            Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),
+            _ => None,
+        };
+        Ok(SshInvocation {
+            program: program.to_owned(),
+            env: self.env.clone(),
+            options: options.clone(),
+            jump,
+            reason: reason.to_owned(),
+        })
+    }
+}
+
+/// Any change to the host's settings gives the native client another try.
+fn fallback_id(options: &Options) -> String {
+    format!("{:?}", options.without_alias())
+}

@@ -1,0 +1,98 @@
+//! Lets one attempt stand for all that must end the same way, such as the logins of many workspaces
+//! on one sshd. The first goes alone. If it works, the others follow together; if it fails, they
+//! get its failure and make no connection.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::clock::Clock;
+use super::config::Options;
+use super::failure::Failure;
+use super::watched::Stamp;
+
+/// How long a success or a refusal stands. It is as long as sshd's penalty for any refusal, so
+/// that a caller who keeps trying cannot make the penalty grow.
+const RESULT_STANDS: Duration = Duration::from_secs(10);
+
+/// Equal for attempts that must end the same way.
+#[derive(PartialEq, Eq, Hash)]
+pub enum AttemptKind {
+    Login(Options),
+    Scan(Options),
+    /// The login of an `ssh` in a ProxyCommand, by its words without the destination.
+    ProxyLogin(Vec<String>),
+}
+
+#[derive(Default)]
+pub struct AttemptGate(DashMap<AttemptKind, Slot>);
+
+type Slot = Arc<Mutex<Option<LastAttempt>>>;
+
+struct LastAttempt {
+    result: Result<(), Failure>,
+    ended: Instant,
+    /// The key files and known_hosts files as they were. A change to them may be the cure.
+    files: Vec<Option<Stamp>>,
+}
+
+/// The right to make an attempt. Dropped after its clock ran out, it reports the timeout.
+pub struct Pass<'a> {
+    /// Whether an equal attempt has just worked.
+    pub follows_success: bool,
+    slot: Slot,
+    /// Held by the attempt that goes alone.
+    lock: Option<OwnedMutexGuard<Option<LastAttempt>>>,
+    files: Vec<Option<Stamp>>,
+    /// `None` where the time may have gone to something that the attempts do not share.
+    clock: Option<&'a Clock>,
+}
+
+impl AttemptGate {
+    pub async fn enter<'a>(
+        &self,
+        kind: AttemptKind,
+        options: &Options,
+        clock: &'a Clock,
+    ) -> Result<Pass<'a>, Failure> {
+        let asked = Instant::now();
+        let shares_timeout = !matches!(kind, AttemptKind::ProxyLogin(_));
+        let slot = self.0.entry(kind).or_default().clone();
+        let lock = clock.paused(slot.clone().lock_owned()).await;
+        let files: Vec<_> = options.files().map(|path| Stamp::of(path).ok()).collect();
+        let mut follows_success = false;
+        if let Some(last) = &*lock {
+            let is_recent = asked < last.ended + RESULT_STANDS && last.files == files;
+            match &last.result {
+                Ok(()) => follows_success = is_recent,
+                Err(failure) if asked < last.ended || (is_recent && failure.is_refusal()) => {
+                    tracing::debug!(host = %options, "an equal attempt has just failed");
+                    return Err(failure.clone());
+                }
+                Err(_) => {}
+            }
+        }
+        let lock = (!follows_success).then_some(lock);
+        Ok(Pass { follows_success, slot, lock, files, clock: shares_timeout.then_some(clock) })
+    }
+}
+
+impl Pass<'_> {
+    pub fn report(&mut self, result: Result<(), Failure>) {
+        // If another attempt holds the slot, its result will be the newer one.
+        let lock = self.lock.take().or_else(|| self.slot.clone().try_lock_owned().ok());
+        if let Some(mut lock) = lock {
+            *lock = Some(LastAttempt { result, ended: Instant::now(), files: self.files.clone() });
+        }
+    }
+}
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        if let Some(timeout) = self.clock.and_then(Clock::timeout).filter(|_| self.lock.is_some()) {
+            self.report(Err(timeout.clone().into()));
+        }
+    }
+}

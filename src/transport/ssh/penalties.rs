@@ -1,0 +1,240 @@
+//! Keeps this machine from being blocked by an sshd's PerSourcePenalties.
+//!
+//! Since OpenSSH 9.8, each connection that ends without a login adds seconds to a penalty for the
+//! client's address, and the penalty runs down in real time. Once it passes 15 s, sshd drops every
+//! connection from that address, those of the user's own `ssh` too. We keep the same count, with
+//! sshd's default prices, and wait before any step whose failure would take it too high.
+//!
+//! An sshd is known by its host key and port, since it may have many names and addresses.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use jiff::Timestamp;
+use russh::keys::HashAlg;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
+
+use super::clock::Clock;
+use super::config::Options;
+use super::memory::{Remembered, ServerMemory};
+use super::wire::Wire;
+use crate::protocol::{Code, Fault};
+
+/// The price of a connection that tries no key or password.
+pub const NO_LOGIN: Duration = Duration::from_secs(1);
+pub const FAILED_LOGIN: Duration = Duration::from_secs(5);
+/// The price of meeting sshd's RefuseConnection.
+pub const REFUSED_CONNECTION: Duration = Duration::from_secs(10);
+/// The highest penalty that we run up. It leaves room for what we cannot see.
+const BUDGET: Duration = Duration::from_secs(12);
+/// After so many failures in a row, the same login is not tried at the sshd's other addresses.
+const FAILURES_IN_A_ROW: usize = 3;
+/// How long the result of a login is a guide to the next.
+const RESULT_STANDS: Duration = Duration::from_secs(30);
+const FIRST_RELEASE: (u32, u32) = (9, 8);
+
+pub struct Servers {
+    memory: Arc<ServerMemory>,
+    known: DashMap<String, Arc<Server>>,
+}
+
+/// One sshd, as reached from one source address.
+pub struct Server {
+    pub id: String,
+    pub has_penalties: bool,
+    memory: Arc<ServerMemory>,
+    /// Held by a login that may well fail, so that such logins fail one at a time.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// By [`Options::credentials`].
+    streaks: Mutex<HashMap<String, Streak>>,
+}
+
+struct Streak {
+    /// Zero after a success.
+    failures: usize,
+    ended: Instant,
+}
+
+/// A login in progress. Unless it [succeeded](Self::succeeded), dropping it books its price.
+pub struct PendingLogin {
+    pub price: Duration,
+    server: Arc<Server>,
+    credentials: String,
+    _turn: Option<OwnedMutexGuard<()>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Penalty {
+    ends: Timestamp,
+    last_price: Duration,
+}
+
+impl Remembered for Penalty {
+    const KIND: &str = "penalty";
+}
+
+impl Penalty {
+    fn left(&self, now: Timestamp) -> Duration {
+        let left = Duration::try_from(now.duration_until(self.ends)).ok();
+        // Only a clock that was set back makes it so long.
+        left.filter(|left| *left <= Duration::from_secs(60)).unwrap_or_default()
+    }
+
+    /// How long until `price` more would be within the budget.
+    fn wait_for(&self, price: Duration, now: Timestamp) -> Duration {
+        (self.left(now) + price).saturating_sub(BUDGET)
+    }
+
+    fn add(&mut self, price: Duration, now: Timestamp) {
+        self.ends = now + self.left(now) + price;
+        self.last_price = price;
+    }
+}
+
+impl Servers {
+    pub fn new(memory: Arc<ServerMemory>) -> Self {
+        Self { memory, known: DashMap::new() }
+    }
+
+    /// The sshd at the far end of `wire`.
+    pub fn at(&self, wire: &Wire) -> Arc<Server> {
+        let key = wire.host_key().public_key().fingerprint(HashAlg::Sha256);
+        let has_penalties = wire.release.is_some_and(|release| release >= FIRST_RELEASE);
+        let id = format!("{key} {} {} {has_penalties}", wire.options.port, wire.options.source());
+        let new = || Server {
+            id: id.clone(),
+            has_penalties,
+            memory: self.memory.clone(),
+            turn: Arc::default(),
+            streaks: Mutex::default(),
+        };
+        self.known.entry(id.clone()).or_insert_with(|| Arc::new(new())).clone()
+    }
+}
+
+impl Server {
+    /// Waits until a connection that has tried no login can be closed, and books its price. sshd
+    /// adds the penalty only when the connection ends.
+    pub async fn pay_for_no_login(&self, clock: &Clock) {
+        let book = |penalty: &mut Penalty| {
+            let now = Timestamp::now();
+            let wait = penalty.wait_for(NO_LOGIN, now);
+            if wait.is_zero() {
+                penalty.add(NO_LOGIN, now);
+            }
+            wait
+        };
+        while self.has_penalties {
+            match self.memory.update(&self.id, book) {
+                Duration::ZERO => break,
+                wait => pause(wait, clock).await,
+            }
+        }
+    }
+
+    /// Waits until this login could fail without harm, unless the same one has just worked.
+    pub async fn begin_login(
+        self: &Arc<Self>,
+        options: &Options,
+        clock: &Clock,
+    ) -> Result<PendingLogin, Fault> {
+        let credentials = options.credentials();
+        let mut turn = None;
+        if self.has_penalties && self.failures(&credentials) != Some(0) {
+            turn = Some(clock.paused(self.turn.clone().lock_owned()).await);
+            match self.failures(&credentials) {
+                Some(0) => turn = None,
+                Some(FAILURES_IN_A_ROW..) => return Err(not_tried(&options.user)),
+                _ => {
+                    let penalty: Penalty = self.memory.read(&self.id);
+                    let price = penalty.last_price.clamp(FAILED_LOGIN, REFUSED_CONNECTION);
+                    pause(penalty.wait_for(price, Timestamp::now()), clock).await;
+                }
+            }
+        }
+        Ok(PendingLogin { price: FAILED_LOGIN, server: self.clone(), credentials, _turn: turn })
+    }
+
+    /// `None` if these credentials have not been tried lately.
+    fn failures(&self, credentials: &str) -> Option<usize> {
+        let streaks = self.streaks.lock().expect("no holder panics");
+        let streak = streaks.get(credentials)?;
+        (streak.ended.elapsed() < RESULT_STANDS).then_some(streak.failures)
+    }
+
+    fn set_failures(&self, credentials: &str, failures: usize) {
+        let streak = Streak { failures, ended: Instant::now() };
+        self.streaks.lock().expect("no holder panics").insert(credentials.to_owned(), streak);
+    }
+}
+
+impl PendingLogin {
+    pub fn succeeded(mut self) {
+        self.price = Duration::ZERO;
+        self.server.set_failures(&self.credentials, 0);
+    }
+}
+
+impl Drop for PendingLogin {
+    fn drop(&mut self) {
+        let Self { server, price, credentials, .. } = self;
+        if !server.has_penalties || price.is_zero() {
+            return;
+        }
+        let book = |penalty: &mut Penalty| penalty.add(*price, Timestamp::now());
+        server.memory.update(&server.id, book);
+        if *price >= FAILED_LOGIN {
+            server.set_failures(credentials, server.failures(credentials).unwrap_or(0) + 1);
+        }
+    }
+}
+
+async fn pause(wait: Duration, clock: &Clock) {
+    if !wait.is_zero() {
+        tracing::info!(?wait, "waiting, so that sshd's PerSourcePenalties does not block us");
+        clock.paused(tokio::time::sleep(wait)).await;
+    }
+}
+
+fn not_tried(user: &str) -> Fault {
+    let message = format!(
+        "no login was tried, since an sshd with the same host key has just failed \
+         {FAILURES_IN_A_ROW} for {user}, and more would make it block this machine \
+         (PerSourcePenalties)"
+    );
+    Fault::new(Code::AuthFailed, message)
+        .hint("mend the login on the hosts that failed, or leave them out with -H")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn waiting_as_told_keeps_the_penalty_within_the_budget_and_no_lower(
+            steps in prop::collection::vec(
+                (prop::sample::select(&[NO_LOGIN, FAILED_LOGIN, REFUSED_CONNECTION][..]), 0..8000_u64),
+                1..40,
+            ),
+        ) {
+            let mut now = Timestamp::from_second(1_800_000_000).unwrap();
+            let mut penalty = Penalty::default();
+            for (price, idle_ms) in steps {
+                now += Duration::from_millis(idle_ms);
+                let wait = penalty.wait_for(price, now);
+                now += wait;
+                penalty.add(price, now);
+                prop_assert!(penalty.left(now) <= BUDGET && penalty.left(now) >= price);
+                prop_assert!(wait.is_zero() || penalty.left(now) == BUDGET);
+            }
+        }
+    }
+}

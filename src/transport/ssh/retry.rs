@@ -1,0 +1,96 @@
+//! Keeps under sshd's MaxStartups: limits the handshakes in progress, and tries again when a server
+//! drops a connection before it has given its version.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use dashmap::DashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::clock::Clock;
+use super::config::{Options, Proxy};
+use super::failure::Failure;
+
+/// Under the 10 unfinished logins at which a default sshd starts dropping connections.
+const HANDSHAKES_AN_ENDPOINT: usize = 8;
+/// Many addresses can lead to one sshd, so all that were dropped go again in one narrow lane.
+const RETRIES_AT_ONCE: usize = 3;
+/// A host that is slower than this no longer keeps others out of that lane.
+const LANE_LEASE: Duration = Duration::from_secs(2);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(25))
+    .with_max_delay(Duration::from_millis(500))
+    .with_max_times(6)
+    .with_jitter();
+
+type Endpoint = (Option<Proxy>, String, u16);
+
+pub struct Handshakes {
+    endpoints: DashMap<Endpoint, Arc<Semaphore>>,
+    retry_lane: Semaphore,
+    /// How many hosts have finished connecting without being dropped.
+    finished: AtomicUsize,
+}
+
+impl Default for Handshakes {
+    fn default() -> Self {
+        Self {
+            endpoints: DashMap::new(),
+            retry_lane: Semaphore::new(RETRIES_AT_ONCE),
+            finished: AtomicUsize::new(0),
+        }
+    }
+}
+
+impl Handshakes {
+    /// The right to have one unfinished login at the host's address and port.
+    pub async fn slot(&self, options: &Options, clock: &Clock) -> OwnedSemaphorePermit {
+        let endpoint = (options.proxy.clone(), options.hostname.clone(), options.port);
+        let new = || Arc::new(Semaphore::new(HANDSHAKES_AN_ENDPOINT));
+        let slots = self.endpoints.entry(endpoint).or_insert_with(new).clone();
+        clock.paused(slots.acquire_owned()).await.expect("it is never closed")
+    }
+
+    /// Repeats `attempt` while it ends in [`Failure::Dropped`].
+    pub async fn retry_dropped<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        options: &Options,
+        clock: &Clock,
+        attempt: impl Fn() -> F,
+    ) -> Result<T, Failure> {
+        let mut delays = BACKOFF.build();
+        let mut finished = self.finished.load(Ordering::Relaxed);
+        let mut lane = None;
+        loop {
+            let lease = async {
+                tokio::time::sleep(LANE_LEASE).await;
+                drop(lane);
+                pending().await
+            };
+            let result = tokio::select! {
+                result = attempt() => result,
+                never = lease => never,
+            };
+            let Err(Failure::Dropped(fault)) = result else {
+                if !matches!(result, Err(Failure::Final(_))) {
+                    self.finished.fetch_add(1, Ordering::Relaxed);
+                }
+                return result;
+            };
+            // While others get through, the server may well be busy and not broken.
+            let finished_now = self.finished.load(Ordering::Relaxed);
+            if std::mem::replace(&mut finished, finished_now) != finished_now {
+                delays = BACKOFF.build();
+            }
+            let Some(delay) = delays.next() else { return Err(fault.into()) };
+            tracing::debug!(host = %options, ?delay, "trying again: {fault}");
+            clock.remarks.clear();
+            clock.doing_after("trying again", fault);
+            tokio::time::sleep(delay).await;
+            lane = Some(clock.paused(self.retry_lane.acquire()).await);
+        }
+    }
+}

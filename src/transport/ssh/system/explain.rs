@@ -1,0 +1,61 @@
+//! Turns what the system's `ssh` printed before it gave up into the failure that the native client
+//! would report. A banner can imitate these words, but changes only which failure is reported.
+
+use super::SshInvocation;
+use crate::protocol::{Code, Fault};
+use crate::text::quote;
+use crate::transport::ssh::failure::{Failure, cannot_connect, dropped};
+
+/// How many of the last lines are quoted.
+const QUOTED_LINES: usize = 8;
+
+/// Whether `words` show that an `ssh` reached a server, and that one side refused the other.
+pub fn is_refusal_by_ssh(words: &str) -> bool {
+    is_refused_login(words) || words.contains("Host key verification failed")
+}
+
+fn is_refused_login(words: &str) -> bool {
+    words.contains("Permission denied (") || words.contains("Too many authentication failures")
+}
+
+pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str) -> Failure {
+    let lines: Vec<_> = words.lines().filter(|line| !line.starts_with('@')).collect();
+    let last_lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
+    let detailed = |fault: Fault| {
+        let route = format!("we went through the system's ssh, because {}", invocation.reason);
+        fault.quoting(&route).quoting(&last_lines)
+    };
+    let refused = |code, message: &str, hint: &str| {
+        Failure::Refused(detailed(Fault::new(code, message).hint(hint)))
+    };
+    if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
+        let hint = "give the host a new key, then run `codex-fleet hosts trust`";
+        refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
+    } else if words.contains("IDENTIFICATION HAS CHANGED") {
+        let message = "the host's key has changed; someone may be intercepting the connection";
+        let hint = format!(
+            "if you know why it changed, run `ssh-keygen -R {}`, then `codex-fleet hosts trust`",
+            quote(&invocation.options.known_hosts_name()),
+        );
+        refused(Code::HostKeyChanged, message, &hint)
+    } else if words.contains("Error checking host key") {
+        let hint = "make sure that the RevokedHostKeys file exists and can be read";
+        refused(Code::SshConfig, "the host's key could not be checked", hint)
+    } else if words.contains("Host key verification failed") {
+        let hint = "run `codex-fleet hosts trust` on these hosts, and check the fingerprints";
+        refused(Code::HostKeyUnknown, "the host's key is not in known_hosts", hint)
+    } else if is_refused_login(words) {
+        let message = format!("the host did not let {} in", invocation.options.user);
+        refused(Code::AuthFailed, &message, "`ssh -v HOST true` shows which logins were tried")
+    } else if words.contains("_exchange_identification") && !words.contains("invalid characters") {
+        Failure::Dropped(detailed(dropped(words)))
+    } else if code.is_some_and(|code| code != 255) {
+        let fault = cannot_connect("the account's shell ended as soon as we had logged in")
+            .hint("`echo 'echo ok' | ssh HOST sh` must print ok");
+        Failure::Final(detailed(fault))
+    } else if words.contains("Connection closed by ") {
+        Failure::Refused(detailed(cannot_connect("the host closed the connection before a login")))
+    } else {
+        Failure::Final(detailed(cannot_connect("`ssh` could not connect")))
+    }
+}

@@ -1,0 +1,124 @@
+//! The command lines for the system's `ssh`. An option given here beats ssh_config.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::process::Command;
+
+use super::Master;
+use crate::protocol::Fault;
+use crate::text::quote_all;
+use crate::transport::ssh::Env;
+use crate::transport::ssh::config::{HopRole, NewKeys, Options};
+use crate::transport::ssh::failure::cannot_connect;
+
+/// Leaves out what the native client leaves out, as `scp` does.
+const ALWAYS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
+    -oRemoteCommand=none -oControlPersist=no -oUpdateHostKeys=no -oConnectTimeout=0 \
+    -oVisualHostKey=no";
+/// Stops `ssh` from making a connection of its own when the master refuses or is gone.
+const ONLY_THE_MASTER: &str =
+    "-oControlMaster=no -oBatchMode=yes -oProxyCommand=false -oProxyUseFdpass=no -oLogLevel=ERROR";
+
+type Words = Vec<OsString>;
+
+/// How to run `ssh` for one host.
+pub struct SshInvocation {
+    pub program: PathBuf,
+    pub env: Arc<Env>,
+    pub options: Arc<Options>,
+    /// Our login on the host's jump host, which `ssh` then uses in place of its own.
+    pub jump: Option<Arc<Master>>,
+    /// Why the native client is not used.
+    pub reason: String,
+}
+
+impl SshInvocation {
+    pub(super) fn command(&self, words: Words) -> Command {
+        let mut command = Command::new(&words[0]);
+        // Ctrl-C must reach only us, or the link would go before we could stop its turn.
+        command.args(&words[1..]).env_clear().envs(&*self.env).process_group(0);
+        command
+    }
+
+    pub(super) fn cannot_run(&self, error: &std::io::Error) -> Fault {
+        cannot_connect(format!("cannot run {}: {error}", self.program.display()))
+    }
+
+    /// A master. On a target it runs an idle `sh`, so that the same `Match` blocks apply to it as
+    /// to our commands. Only the verbose log tells a dropped connection from a refused one.
+    pub(super) fn login(&self, socket: &Path) -> Words {
+        let flags = "-oControlMaster=yes -oLogLevel=VERBOSE";
+        match self.options.role {
+            HopRole::Target => self.words(flags, [control_path(socket)], Some("sh")),
+            HopRole::Jump => self.words(flags, [control_path(socket), "-N".into()], None),
+        }
+    }
+
+    /// Past the host's MaxSessions, `ssh` logs in again by itself.
+    pub(super) fn session(&self, socket: &Path, command: &str) -> Words {
+        let flags = "-oControlMaster=no -oBatchMode=yes -oLogLevel=ERROR";
+        self.words(flags, [control_path(socket)], Some(command))
+    }
+
+    pub(super) fn probe(&self, socket: &Path) -> Words {
+        self.words(ONLY_THE_MASTER, [control_path(socket), "-a".into()], Some("sh"))
+    }
+
+    pub(super) fn tunnel(&self, socket: &Path, destination: &Options) -> Words {
+        let forward = format!("-W[{}]:{}", destination.hostname, destination.port);
+        self.words(ONLY_THE_MASTER, [control_path(socket), forward], None)
+    }
+
+    pub(super) fn scan(&self, new_keys: &Path) -> Words {
+        let files = self.options.user_known_hosts.iter().map(PathBuf::as_path);
+        let files: Vec<_> = [new_keys].into_iter().chain(files).map(quoted_path).collect();
+        let flags = "-a -oControlPath=none -oBatchMode=yes -oPreferredAuthentications=none \
+            -oStrictHostKeyChecking=accept-new -oHashKnownHosts=no -oLogLevel=VERBOSE";
+        self.words(flags, [format!("-oUserKnownHostsFile={}", files.join(" "))], Some("sh"))
+    }
+
+    /// Of two values for one option, `ssh` takes the first.
+    fn words(
+        &self,
+        flags: &str,
+        more: impl IntoIterator<Item = String>,
+        command: Option<&str>,
+    ) -> Words {
+        let options = &self.options;
+        // `ssh` must never ask about a new key, nor go on after a changed one as under `no`.
+        let strictness = match options.new_keys {
+            NewKeys::Accept => "accept-new",
+            NewKeys::Refuse => "yes",
+        };
+        let mut settings = vec![
+            format!("-oStrictHostKeyChecking={strictness}"),
+            format!("-oServerAliveInterval={}", options.alive_interval.as_secs()),
+            format!("-oServerAliveCountMax={}", options.alive_count),
+        ];
+        settings.extend(options.ssh_overrides.iter().map(|setting| format!("-o{setting}")));
+        if let Some(jump) = self.jump.as_ref().filter(|_| flags != ONLY_THE_MASTER) {
+            let tunnel = jump.invocation.tunnel(&jump.socket, options);
+            let tunnel = quote_all(tunnel.iter().map(|word| word.to_string_lossy()));
+            settings.push(format!("-oProxyCommand={}", tunnel.replace('%', "%%")));
+            settings.push("-oProxyUseFdpass=no".to_owned());
+        }
+        let mut words: Words = vec![self.program.clone().into()];
+        words.extend(flags.split(' ').chain(ALWAYS.split(' ')).map(Into::into));
+        words.extend(more.into_iter().chain(settings).map(Into::into));
+        words.extend(options.target.ssh_arguments(&options.target.config));
+        words.extend(command.map(Into::into));
+        words
+    }
+}
+
+fn control_path(socket: &Path) -> String {
+    format!("-oControlPath={}", quoted_path(socket))
+}
+
+/// `path` as one word of ssh_config, with no token in it.
+fn quoted_path(path: &Path) -> String {
+    let path = path.to_string_lossy().replace('\\', r"\\").replace('"', r#"\""#);
+    format!("\"{}\"", path.replace('%', "%%"))
+}

@@ -1,0 +1,195 @@
+//! Reaches a host through the system's `ssh`, where the native client cannot.
+//!
+//! A login is a ControlMaster: the user's own if one is alive, or else one that we start and that
+//! ends with us. Each process and each tunnel is then a short `ssh` that asks the master.
+
+mod explain;
+mod invocation;
+
+use std::io::{ErrorKind, PipeWriter};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::FutureExt;
+use russh::keys::ssh_key::public::KeyData;
+use tokio::net::UnixStream;
+use tokio::process::{Child, ChildStdin, Command};
+
+pub use self::explain::is_refusal_by_ssh;
+pub use self::invocation::SshInvocation;
+use super::askpass::{QuestionRelay, no_private_folder, private_folder};
+use super::auth::Prompts;
+use super::clock::Clock;
+use super::config::Options;
+use super::failure::{Failure, cannot_connect};
+use super::known_hosts::Marker;
+use super::stream::StderrReader;
+use super::trust::Trust;
+use super::{NewKey, known_hosts};
+use crate::protocol::{Code, Fault};
+use crate::transport::{Exit, Process, child};
+
+/// `ssh` says nothing when its login has worked, so we look for its socket this often.
+const SOCKET_POLL: Duration = Duration::from_millis(10);
+/// A master whose link has frozen, as after a laptop's sleep, still accepts requests. It counts as
+/// alive only if the host ends a session within this time.
+const PROBE_LIMIT: Duration = Duration::from_secs(10);
+
+/// A login that an `ssh` process holds.
+pub struct Master {
+    invocation: SshInvocation,
+    socket: PathBuf,
+    listed_keys: OnceLock<Vec<(Marker, Option<KeyData>)>>,
+    /// `None` for the user's own.
+    _process: Option<MasterProcess>,
+}
+
+/// Closing either pipe ends the process.
+struct MasterProcess {
+    _lifeline: PipeWriter,
+    _stdin: Option<ChildStdin>,
+    _child: Child,
+}
+
+impl Master {
+    /// The user's master at `socket`, if it is alive.
+    pub async fn of_user(invocation: SshInvocation, socket: &Path, clock: &Clock) -> Option<Self> {
+        let master = Self::new(invocation, socket.to_owned(), None);
+        if master.is_closed() {
+            return None;
+        }
+        let mut probe = master.invocation.command(master.invocation.probe(socket));
+        probe.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+        let limit = Some(clock.limit).filter(|limit| !limit.is_zero()).unwrap_or(PROBE_LIMIT);
+        let ended = clock.paused(crate::clock::timeout(limit.min(PROBE_LIMIT), probe.status()));
+        if matches!(ended.await, Ok(Ok(_))) && !master.is_closed() {
+            return Some(master);
+        }
+        tracing::info!(socket = %socket.display(), "the ControlMaster does not answer");
+        None
+    }
+
+    pub async fn log_in(
+        invocation: SshInvocation,
+        prompts: &Prompts,
+        clock: &Clock,
+    ) -> Result<Self, Failure> {
+        clock.doing("waiting for the system's ssh to log in");
+        let (watched, lifeline) = std::io::pipe().map_err(|error| invocation.cannot_run(&error))?;
+        let folder = private_folder().map_err(no_private_folder)?;
+        let socket = folder.path().join("master");
+        let script = ["/bin/sh", "-c", include_str!("master.sh"), "sh"].map(Into::into);
+        let words = script.into_iter().chain([folder.path().into()]);
+        let mut command = invocation.command(words.chain(invocation.login(&socket)).collect());
+        let mut relay = QuestionRelay::attach(&mut command).await?;
+        command.stdin(Stdio::piped()).stdout(watched).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(|error| invocation.cannot_run(&error))?;
+        // From here on, the script removes the folder.
+        let _ = folder.keep();
+        let stdin = child.stdin.take();
+        let stderr = StderrReader::start(&mut child, clock);
+        let listening = async {
+            while !is_listening(&socket) {
+                tokio::time::sleep(SOCKET_POLL).await;
+            }
+        };
+        tokio::select! {
+            () = listening => {}
+            fault = relay.serve(prompts, &invocation.options, clock) => {
+                return Err(Failure::Refused(fault));
+            }
+            status = child.wait() => {
+                let code = status.ok().and_then(|status| status.code());
+                return Err(explain::failure(&invocation, code, &stderr.finish().await));
+            }
+        }
+        let process = MasterProcess { _lifeline: lifeline, _stdin: stdin, _child: child };
+        Ok(Self::new(invocation, socket, Some(process)))
+    }
+
+    fn new(invocation: SshInvocation, socket: PathBuf, process: Option<MasterProcess>) -> Self {
+        Self { invocation, socket, listed_keys: OnceLock::new(), _process: process }
+    }
+
+    pub fn note_listed_keys(&self, trust: &Trust) {
+        let _ = self.listed_keys.set(trust.listing(self.options()).keys());
+    }
+
+    /// Whether known_hosts says of this jump host, and of those that carry it, what it said when that
+    /// was noted. We never saw their keys, so after any change `ssh` must judge them again.
+    pub fn is_still_listed(&self, trust: &Trust) -> bool {
+        self.listed_keys.get() == Some(&trust.listing(self.options()).keys())
+            && self.invocation.jump.as_ref().is_none_or(|jump| jump.is_still_listed(trust))
+    }
+
+    pub fn options(&self) -> &Arc<Options> {
+        &self.invocation.options
+    }
+
+    /// Completes "through the system's ssh, because …".
+    pub fn reason(&self) -> &str {
+        &self.invocation.reason
+    }
+
+    pub fn is_closed(&self) -> bool {
+        !is_listening(&self.socket)
+    }
+
+    pub fn exec(self: &Arc<Self>, command: &str) -> Result<Process, Fault> {
+        if self.is_closed() {
+            return Err(cannot_connect("the connection closed"));
+        }
+        let mut session = self.invocation.command(self.invocation.session(&self.socket, command));
+        let process = child::start(&mut session);
+        let process = process.map_err(|error| self.invocation.cannot_run(&error))?;
+        let master = self.clone();
+        let exit = process.exit.map(move |exit| {
+            drop(master);
+            match exit {
+                // This is how `ssh` ends when its link fails, whatever becomes of the command.
+                Exit::Code(255) | Exit::Signal(_) => Exit::Lost(format!("the system's ssh {exit}")),
+                exit => exit,
+            }
+        });
+        Ok(Process { exit: exit.boxed(), ..process })
+    }
+
+    /// A command whose stdin and stdout lead through this jump host to `destination`.
+    pub fn tunnel(&self, destination: &Options) -> Command {
+        self.invocation.command(self.invocation.tunnel(&self.socket, destination))
+    }
+}
+
+/// Has `ssh` judge the host's key. It writes an unknown key to a file of ours, and tries no login.
+pub async fn scan(invocation: &SshInvocation, clock: &Clock) -> Result<(), Failure> {
+    clock.doing("waiting for the system's ssh to check the host's key");
+    let folder = private_folder().map_err(no_private_folder)?;
+    let new_keys = folder.path().join("known_hosts");
+    let mut command = invocation.command(invocation.scan(&new_keys));
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().map_err(|error| invocation.cannot_run(&error))?;
+    let stderr = StderrReader::start(&mut child, clock);
+    let code = child.wait().await.ok().and_then(|status| status.code());
+    if let Some(line) = std::fs::read_to_string(&new_keys).unwrap_or_default().lines().next() {
+        let key = known_hosts::key_of_line(line).ok_or_else(|| {
+            Fault::new(Code::HostKeyUnknown, "the host's key is new, and of a type that we lack")
+                .hint("confirm it with `ssh HOST true`")
+        })?;
+        return Err(Failure::Unknown(NewKey::new(key, invocation.options.clone()).into()));
+    }
+    match explain::failure(invocation, code, &stderr.finish().await) {
+        Failure::Refused(fault) if fault.code == Code::AuthFailed => Ok(()),
+        _ if code == Some(0) => Ok(()),
+        failure => Err(failure),
+    }
+}
+
+/// Never blocks: a socket whose queue is full has a listener.
+fn is_listening(socket: &Path) -> bool {
+    match UnixStream::connect(socket).now_or_never() {
+        Some(Err(error)) => error.kind() == ErrorKind::WouldBlock,
+        Some(Ok(_)) | None => true,
+    }
+}

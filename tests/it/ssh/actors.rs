@@ -1,0 +1,65 @@
+//! The agent and the person that a login may need.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use codex_fleet::transport::ssh::{Echo, Prompter};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use super::*;
+
+/// A real ssh-agent.
+pub struct Agent {
+    pub socket: PathBuf,
+    _process: tokio::process::Child,
+    _folder: tempfile::TempDir,
+}
+
+impl Agent {
+    pub async fn holding(keys: &[PathBuf]) -> Self {
+        // A socket's path must be short.
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("agent");
+        let mut agent = tokio::process::Command::new("ssh-agent");
+        agent.arg("-Da").arg(&socket).stdout(std::process::Stdio::piped()).kill_on_drop(true);
+        let mut process = agent.spawn().unwrap();
+        BufReader::new(process.stdout.as_mut().unwrap())
+            .read_line(&mut String::new())
+            .await
+            .unwrap();
+        let added = Command::new("ssh-add").env("SSH_AUTH_SOCK", &socket).args(keys).output();
+        assert!(added.unwrap().status.success());
+        Self { socket, _process: process, _folder: folder }
+    }
+}
+
+/// Someone at a terminal, who takes `delay` over each answer.
+#[derive(Default)]
+pub struct Person {
+    answers: Mutex<VecDeque<&'static str>>,
+    asked: Mutex<Vec<String>>,
+    delay: Duration,
+}
+
+impl Person {
+    pub fn saying(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
+        let answers = Mutex::new(answers.iter().copied().collect());
+        let person = Arc::new(Self { answers, delay, ..Self::default() });
+        (person.clone(), Client::new(Settings { prompter: Some(person), ..settings() }))
+    }
+
+    pub fn asked(&self) -> Vec<String> {
+        self.asked.lock().unwrap().clone()
+    }
+}
+
+impl Prompter for Person {
+    fn ask(&self, question: &str, echo: Echo) -> Option<String> {
+        let mut answers = self.answers.try_lock().expect("one question at a time");
+        assert_eq!(echo, Echo::Hidden);
+        self.asked.lock().unwrap().push(question.into());
+        std::thread::sleep(self.delay);
+        answers.pop_front().map(Into::into)
+    }
+}
