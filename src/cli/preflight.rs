@@ -12,6 +12,7 @@ use crate::fleet::{CALL_TIMEOUT, Entry, Report};
 use crate::ops::preflight::{CHECKS, Check, Preflight, Verdict, preflight};
 use crate::protocol::Status;
 use crate::text::printable;
+use crate::transport::ssh::THROUGH_SSH;
 
 /// Check that each host is ready for a turn; calls no model and changes nothing
 #[derive(clap::Args)]
@@ -25,7 +26,8 @@ pub enum Remote {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show = Show::table(|report| grid(report) + &other_findings(report));
+        let show =
+            Show::table(|report| grid(report) + &fallbacks(report) + &other_findings(report));
         context
             .fan_out("run preflight", CALL_TIMEOUT, show, async |visit| {
                 Ok(preflight(&visit.site, &visit.host).await)
@@ -77,6 +79,20 @@ fn mark(check: &Check, good: &str) -> Cell {
         Verdict::Warning => Cell::painted(Status::Unknown, "warning"),
         Verdict::Failed => Cell::painted(Status::Failed, "FAILED"),
     }
+}
+
+/// The grid of several hosts has no room to say which go through the system's `ssh`, and why.
+fn fallbacks(report: &Report) -> String {
+    let mut hosts_by_reason = IndexMap::<_, Vec<_>>::new();
+    for entry in report.entries.iter().filter(|_| report.entries.len() > 1) {
+        for check in checks(entry).iter().filter(|check| check.status == Verdict::Ok) {
+            if let Some((_, reason)) = check.detail.split_once(THROUGH_SSH) {
+                hosts_by_reason.entry(printable(reason)).or_default().push(&entry.subject);
+            }
+        }
+    }
+    let line = |(reason, hosts)| format!("{}: {THROUGH_SSH}{reason}\n", style(names(hosts)).bold());
+    hosts_by_reason.into_iter().map(line).collect()
 }
 
 /// Each host's first failure is its error. This has the rest.

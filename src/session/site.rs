@@ -276,7 +276,8 @@ impl Site {
             self.host.link.take();
             Fault::new(Code::ConnectTimeout, format!("the host opened no session in {limit:?}"))
         })??;
-        let shell = shell::start(process, route, &script, &mark, limit).await?;
+        let remarks = dialer.ssh.announcer().listen_to(&route.speaker());
+        let shell = shell::start(process, route, &script, &mark, limit, remarks).await?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
         path.get_or_init(|| shell.facts.path.clone());
         if *folder == Folder::Workspace {

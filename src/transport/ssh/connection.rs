@@ -12,7 +12,7 @@ use super::config::Options;
 use super::connector::Connector;
 use super::failure::cannot_connect;
 use super::jump::excuse_stalls;
-use super::system::Master;
+use super::system::{Master, THROUGH_SSH};
 use super::wire::Wire;
 use crate::protocol::Fault;
 use crate::transport::Process;
@@ -49,9 +49,7 @@ impl Hop {
     /// Says why, if this login or one that carries it is held by the system's `ssh`.
     pub fn fallback(&self) -> Option<String> {
         match self {
-            Self::System(master) => {
-                Some(format!("through the system's ssh, because {}", master.reason()))
-            }
+            Self::System(master) => Some(format!("{THROUGH_SSH}{}", master.reason())),
             Self::Native(wire) => {
                 let jump = wire.through.as_ref()?;
                 Some(format!("jump host {} {}", jump.options().target.host, jump.fallback()?))

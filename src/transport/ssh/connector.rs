@@ -19,7 +19,7 @@ use super::jump::JumpHosts;
 use super::memory::{Remembered, ServerMemory};
 use super::penalties::Servers;
 use super::retry::Handshakes;
-use super::system::{self, Master, SshInvocation};
+use super::system::{self, Master, SshInvocation, THROUGH_SSH};
 use super::trust::Trust;
 use super::{Env, Settings, Target};
 use crate::protocol::Code;
@@ -138,7 +138,7 @@ impl Connector {
             reason: "a ControlMaster is logged in already".to_owned(),
         };
         let master = Master::of_user(invocation, socket, clock).await?;
-        tracing::info!(host = %options, "going through the system's ssh, because {}", master.reason());
+        tracing::info!(host = %options, "going {THROUGH_SSH}{}", master.reason());
         Some(master)
     }
 
@@ -207,7 +207,7 @@ impl Connector {
         reason: &str,
         clock: &Clock,
     ) -> Result<SshInvocation, Failure> {
-        tracing::info!(host = %options, "going through the system's ssh, because {reason}");
+        tracing::info!(host = %options, "going {THROUGH_SSH}{reason}");
         clock.remarks.clear();
         let jump = match &options.proxy {
             Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),

@@ -38,6 +38,7 @@ use std::sync::Arc;
 pub use client::Client;
 pub use config::tree;
 pub use connection::Connection;
+pub use system::THROUGH_SSH;
 pub use target::{ConfigFile, Target, is_ipv6};
 pub use trust::NewKey;
 

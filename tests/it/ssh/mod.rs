@@ -8,6 +8,7 @@ mod penalties;
 mod process;
 mod routes;
 mod trust;
+mod waiting;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

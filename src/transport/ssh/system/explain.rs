@@ -1,7 +1,7 @@
 //! Turns what the system's `ssh` printed before it gave up into the failure that the native client
 //! would report. A banner can imitate these words, but changes only which failure is reported.
 
-use super::SshInvocation;
+use super::{SshInvocation, THROUGH_SSH};
 use crate::protocol::{Code, Fault};
 use crate::text::quote;
 use crate::transport::ssh::failure::{Failure, cannot_connect, dropped};
@@ -22,7 +22,7 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
     let lines: Vec<_> = words.lines().filter(|line| !line.starts_with('@')).collect();
     let last_lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
     let detailed = |fault: Fault| {
-        let route = format!("we went through the system's ssh, because {}", invocation.reason);
+        let route = format!("we went {THROUGH_SSH}{}", invocation.reason);
         fault.quoting(&route).quoting(&last_lines)
     };
     let refused = |code, message: &str, hint: &str| {

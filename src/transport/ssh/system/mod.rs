@@ -31,6 +31,8 @@ use super::{NewKey, known_hosts};
 use crate::protocol::{Code, Fault};
 use crate::transport::{Exit, Process, child};
 
+/// The words that lead the reason for which the native client is not used.
+pub const THROUGH_SSH: &str = "through the system's ssh, because ";
 /// `ssh` says nothing when its login has worked, so we look for its socket this often.
 const SOCKET_POLL: Duration = Duration::from_millis(10);
 /// A master whose link has frozen, as after a laptop's sleep, still accepts requests. It counts as

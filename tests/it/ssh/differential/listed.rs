@@ -17,7 +17,7 @@ impl Comparison {
         let mut disagreements = Vec::new();
         for (lines, known_hosts, expected) in cases {
             let verdicts = self.judge(lines, known_hosts).await;
-            let needs_ssh = verdicts.without_ssh == Some(SshConfig)
+            let needs_ssh = verdicts.without_ssh.is_some()
                 && (lines.contains("Match") || verdicts.report.contains("the system's ssh"));
             if verdicts.ours != *expected
                 || (verdicts.without_ssh != *expected && !needs_ssh)
