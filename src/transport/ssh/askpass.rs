@@ -72,7 +72,8 @@ impl QuestionRelay {
         let attach = async {
             let folder = private_folder()?;
             let script = folder.path().join("askpass");
-            let mut file = File::options().write(true).create(true).mode(0o700).open(&script)?;
+            let mut file =
+                File::options().write(true).create_new(true).mode(0o700).open(&script)?;
             io::Write::write_all(&mut file, include_bytes!("askpass.sh"))?;
             drop(file);
             // The system call has no safe wrapper on macOS.

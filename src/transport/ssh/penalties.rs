@@ -119,6 +119,9 @@ impl Server {
     /// Waits until a connection that has tried no login can be closed, and books its price. sshd
     /// adds the penalty only when the connection ends.
     pub async fn pay_for_no_login(&self, clock: &Clock) {
+        if !self.has_penalties {
+            return;
+        }
         let book = |penalty: &mut Penalty| {
             let now = Timestamp::now();
             let wait = penalty.wait_for(NO_LOGIN, now);
@@ -127,7 +130,7 @@ impl Server {
             }
             wait
         };
-        while self.has_penalties {
+        loop {
             match self.memory.update(&self.id, book) {
                 Duration::ZERO => break,
                 wait => pause(wait, clock).await,
