@@ -1,6 +1,6 @@
 //! The aliases on the `Host` lines of an ssh_config. What each means is left to ssh_config itself.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use indexmap::IndexMap;
@@ -32,19 +32,21 @@ pub fn read(
     import.usual_ssh_config = Some(usual.display().to_string()).filter(|_| file.is_none());
     let ssh_config = file.map(|file| file.display().to_string());
 
-    let (tree, mut config) = (tree(source, home)?, Config::default());
+    let tree = tree(source, home)?;
+    let mut config = Config::default();
     tree.roots.iter().for_each(|file| config.read(file, &[]));
-    let mut machines = HashSet::new();
+    let first_names = config.first_names();
     for (alias, blocks) in &config.aliases {
-        let said = || blocks.iter().map(|index| &config.blocks[*index]);
-        let user = said().find_map(|block| block.user);
-        let address = said().find_map(|block| block.host_name);
+        let first_value = |key| {
+            let mut lines = blocks.iter().flat_map(|index| &config.blocks[*index].lines);
+            lines.find(|line| line.key == key).map(|line| line.value())
+        };
+        let address = first_value("hostname").unwrap_or(alias);
         if blocks.is_empty() {
             import.note(alias, "left out, as ssh does not see it: its Include is in another Host");
-        } else if user == Some("git") || FORGES.contains(&address.unwrap_or(alias)) {
+        } else if first_value("user") == Some("git") || FORGES.contains(&address) {
             import.note(alias, "left out, as it is a git server");
-        } else if address.is_some_and(|address| !address.contains('%')) && !machines.insert(blocks)
-        {
+        } else if !first_names.contains(alias) {
             // It would run every prompt twice in one workspace.
             import.note(alias, "left out, as it is a second name for one machine");
         } else {
@@ -57,48 +59,122 @@ pub fn read(
 const FORGES: [&str; 5] =
     ["github.com", "ssh.github.com", "gitlab.com", "bitbucket.org", "ssh.dev.azure.com"];
 
+/// The options that open a tunnel.
+const TUNNELS: [&str; 5] =
+    ["localforward", "remoteforward", "dynamicforward", "tunnel", "forwardx11"];
+/// The options that people set beside a tunnel. None changes which account a login reaches.
+const TUNNEL_COMPANIONS: &str = "clearallforwardings compression controlmaster controlpath \
+    controlpersist exitonforwardfailure forkafterauthentication forwardx11trusted gatewayports \
+    loglevel permitremoteopen requesttty serveralivecountmax serveraliveinterval sessiontype \
+    stdinnull streamlocalbindmask streamlocalbindunlink tcpkeepalive tunneldevice";
+/// The options of which every line counts, and not only the first.
+const CUMULATIVE: [&str; 3] = ["identityfile", "certificatefile", "sendenv"];
+
 #[derive(Default)]
 struct Config<'a> {
     blocks: Vec<Block<'a>>,
     /// The blocks that name each alias, and that ssh would apply to it.
     aliases: IndexMap<&'a str, Vec<usize>>,
+    /// The blocks that can apply to an alias without naming it.
+    pattern_blocks: Vec<usize>,
 }
 
-/// What follows a `Host` line.
-#[derive(Default)]
+/// A `Host` or `Match` line, and the lines that follow it.
 struct Block<'a> {
-    host_name: Option<&'a str>,
-    user: Option<&'a str>,
+    header: &'a Line,
+    lines: Vec<&'a Line>,
 }
+
+/// What decides where an alias leads, by keyword. It is equal for two names of one machine.
+type Destination<'a> = BTreeMap<&'a str, Vec<String>>;
 
 impl<'a> Config<'a> {
-    /// `within` has the `Host` lines under which the `Include`s that led here stood.
-    fn read(&mut self, file: &'a File, within: &[&'a Line]) {
-        let mut current = None;
+    /// `within` has the blocks in which the `Include`s that led here stood.
+    fn read(&mut self, file: &'a File, within: &[(usize, &'a Line)]) {
+        // The first lines of an included file belong to the block that includes it.
+        let mut current = within.last().map(|(index, _)| *index);
         for Statement { line, included, .. } in &file.statements {
-            let block = current.map(|(index, _): (usize, _)| &mut self.blocks[index]);
-            match (&*line.key, block) {
-                ("host", _) => current = Some((self.open_block(line, within), line)),
-                ("match", _) => current = None,
-                ("hostname", Some(block)) => _ = block.host_name.get_or_insert(line.value()),
-                ("user", Some(block)) => _ = block.user.get_or_insert(line.value()),
-                ("include", _) => {
-                    let within = [within, current.map(|(_, host)| host).as_slice()].concat();
+            match &*line.key {
+                "host" | "match" => current = Some(self.open_block(line, within)),
+                "include" => {
+                    let block = current.map(|index| (index, self.blocks[index].header));
+                    let within = [within, block.as_slice()].concat();
                     included.iter().for_each(|file| self.read(file, &within));
                 }
-                _ => {}
+                _ => current.into_iter().for_each(|index| self.blocks[index].lines.push(line)),
             }
         }
     }
 
-    fn open_block(&mut self, host: &'a Line, within: &[&Line]) -> usize {
+    fn open_block(&mut self, header: &'a Line, within: &[(usize, &Line)]) -> usize {
         let index = self.blocks.len();
-        for alias in host.args.iter().filter(|pattern| !pattern.contains(['*', '?', '!'])) {
-            let is_seen = within.iter().all(|outer| outer.matches(alias));
+        let is_name = |word: &&String| header.key == "host" && !word.contains(['*', '?', '!']);
+        for alias in header.args.iter().filter(is_name) {
+            let is_seen =
+                within.iter().all(|(_, outer)| outer.key != "host" || outer.matches(alias));
             self.aliases.entry(alias).or_default().extend(is_seen.then_some(index));
         }
-        self.blocks.push(Block::default());
+        if !header.args.iter().all(|word| is_name(&word)) {
+            self.pattern_blocks.push(index);
+        }
+        self.blocks.push(Block { header, lines: Vec::new() });
         index
+    }
+
+    /// One alias for each destination: the first that opens no tunnel, or else the first.
+    fn first_names(&self) -> HashSet<&'a str> {
+        let mut chosen = HashMap::<Destination, (&str, bool)>::new();
+        for (alias, blocks) in self.aliases.iter().filter(|(_, blocks)| !blocks.is_empty()) {
+            let (destination, has_tunnel) = self.destination(alias, blocks);
+            let first = chosen.entry(destination).or_insert((alias, has_tunnel));
+            if first.1 && !has_tunnel {
+                *first = (alias, has_tunnel);
+            }
+        }
+        chosen.into_values().map(|(alias, _)| alias).collect()
+    }
+
+    /// Also says whether the alias opens a tunnel.
+    fn destination(&self, alias: &str, named_in: &[usize]) -> (Destination<'a>, bool) {
+        let applies = |index: &&usize| self.blocks[**index].may_apply_to(alias);
+        let blocks: BTreeSet<_> =
+            self.pattern_blocks.iter().filter(applies).chain(named_in).collect();
+        let mut destination = Destination::new();
+        let mut has_tunnel = false;
+        for Block { header, lines } in blocks.into_iter().map(|index| &self.blocks[*index]) {
+            for line in lines {
+                let key = line.key.as_str();
+                let value = line.args.join(" ").replace("%n", alias);
+                if TUNNELS.contains(&key) {
+                    has_tunnel |= value != "no";
+                } else if TUNNEL_COMPANIONS.split(' ').any(|companion| companion == key) {
+                    continue;
+                } else if header.key == "match" {
+                    // We cannot tell whether it applies, so it must be the same for both names.
+                    destination.entry("match").or_default().push(format!("{key} {value}"));
+                } else if CUMULATIVE.contains(&key) || !destination.contains_key(key) {
+                    destination.entry(key).or_default().push(value);
+                }
+            }
+        }
+        let address = &mut destination.entry("hostname").or_insert(vec!["%h".to_owned()])[0];
+        *address = address.replace("%h", alias).to_lowercase();
+        destination.entry("port").or_insert(vec!["22".to_owned()]);
+        (destination, has_tunnel)
+    }
+}
+
+impl Block<'_> {
+    /// A `Match` line tells two aliases apart by a word that fits one of them.
+    fn may_apply_to(&self, alias: &str) -> bool {
+        let fits = |word: &String| {
+            let patterns = word.split(',').map(str::to_owned).collect();
+            Line { key: String::new(), args: patterns }.matches(alias)
+        };
+        match &*self.header.key {
+            "host" => self.header.matches(alias),
+            _ => self.header.args.iter().any(fits),
+        }
     }
 }
 

@@ -6,10 +6,10 @@ use wildmatch::WildMatch;
 const TOO_LONG: usize = 1023;
 
 pub fn matches(pattern: &str, name: &str) -> bool {
-    if pattern.bytes().any(|byte| matches!(byte, b'*' | b'?')) {
+    if let Some((start, _)) = pattern.split_once(['*', '?']) {
         // To OpenSSH, `?` is one byte.
         let bytes = |text: &str| text.bytes().map(char::from).collect::<String>();
-        WildMatch::new(&bytes(pattern)).matches(&bytes(name))
+        name.starts_with(start) && WildMatch::new(&bytes(pattern)).matches(&bytes(name))
     } else {
         pattern == name
     }

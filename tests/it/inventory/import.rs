@@ -169,6 +169,29 @@ Host in*
 "#;
 
 #[test]
+fn aliases_that_differ_only_in_their_tunnels_are_one_host() {
+    let dev = "Host dev\nHostName 192.0.2.1\nUser ann\n";
+    let tunnel = "Host dev-db\nUser ann\nHostName 192.0.2.1\nLocalForward 5432 localhost:5432\n";
+    for (config, hosts) in [
+        (format!("{dev}{tunnel}"), "dev"),
+        (format!("{tunnel}{dev}"), "dev"),
+        (format!("{dev}{tunnel}Port 22\nExitOnForwardFailure yes\nSessionType none"), "dev"),
+        (format!("{tunnel}{dev}DynamicForward 1080"), "dev-db"),
+        ("Host a a-db\nHostName 192.0.2.1\nHost a-db\nRemoteForward 1 b:2".to_owned(), "a"),
+        ("Host a\nHost a-db\nHostName A\nHost *-db\nLocalForward 1 b:2".to_owned(), "a"),
+        (format!("{dev}{tunnel}Port 2222"), "dev,dev-db"),
+        (format!("{dev}{tunnel}ProxyJump other"), "dev,dev-db"),
+        (format!("Host *-db\nUser bob\n{dev}{tunnel}"), "dev,dev-db"),
+        (format!("{dev}{tunnel}Match originalhost x,dev-db\nPort 2222"), "dev,dev-db"),
+        (format!("{dev}{tunnel}Host *\nProxyCommand enter %n"), "dev,dev-db"),
+    ] {
+        let home = Home::empty();
+        home.import(".ssh/config", &config).unwrap();
+        assert_eq!(home.outcome(&home.selection()), hosts, "{config}");
+    }
+}
+
+#[test]
 fn the_aliases_of_an_ssh_config() {
     for saved in as_people_save(SSH_CONFIG)
         .into_iter()
