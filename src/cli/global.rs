@@ -62,7 +62,7 @@ pub struct Global {
     /// Put up with this many failures, and start nothing after one more
     #[arg(long, global = true, value_name = "N", help_heading = LIMITS, hide_short_help = true)]
     max_failures: Option<usize>,
-    /// Say what would be done where, and contact no host
+    /// Say what would be done where, and change nothing; only `prune` asks the hosts
     #[arg(long, global = true, help_heading = LIMITS)]
     pub dry_run: bool,
 

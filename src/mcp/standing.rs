@@ -142,6 +142,7 @@ fn digest(result: TurnResult, total: usize) -> Value {
         "request": result.request,
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),
+        "leftOut": changes.map(|changes| &changes.left_out).filter(|left_out| !left_out.is_empty()),
     });
     if total <= DETAILED {
         for (key, value) in [

@@ -40,6 +40,10 @@ impl Fault {
         .hint("ask the machine that sent it, with `codex-fleet job show`; or choose a new id")
     }
 
+    pub fn pruned() -> Self {
+        Self::new(Code::Pruned, "the turn ran before, and its record was pruned")
+    }
+
     pub fn request_conflict() -> Self {
         Self::new(Code::RequestConflict, "the request id was used before, for another request")
             .hint("repeat the first request exactly to attach to it, or choose a new id")
@@ -119,8 +123,8 @@ codes! {
         FolderMissing = "The task's own folder is not on the host.",
         NotARepository = "The work needs a git repository, and the folder is not in one.",
         GitFailed = "A git command failed.",
-        UnsavedChanges = "`job prune` kept a worktree whose changes are on no branch.",
-        Conflict = "`job apply` left conflict markers in the checkout.",
+        UnsavedChanges = "`job prune` kept a task that has work which is nowhere else.",
+        Conflict = "`job apply` left conflict markers in the checkout, or kept your version of a file.",
         SetupFailed = "The `--setup` command failed, so the prompt was not sent.",
         TurnFailed = "Codex reported that the turn failed.",
         ThreadUnavailable = "The thread is open in another Codex, archived, or not on the host.",

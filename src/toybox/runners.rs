@@ -47,7 +47,8 @@ impl Toybox {
         if first.fingerprint.is_some() && !is_same {
             return Err(Fault::request_conflict());
         }
-        Ok(Started { existed: true, outcome: record.outcome()? })
+        let outcome = if first.is_pruned() { Fault::pruned().into() } else { record.outcome()? };
+        Ok(Started { existed: true, outcome })
     }
 
     pub(super) async fn poll_turn(&self, poll: Poll) -> Result<Events, Fault> {

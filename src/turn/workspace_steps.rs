@@ -127,8 +127,8 @@ impl<'a> TurnWorkspace<'a> {
             return Err(refusal);
         }
         self.stage = match access {
-            Access::ReadOnly => Stage::Reading(watch.unchanged().await?),
-            Access::Write => match watch.start().await {
+            Access::ReadOnly => Stage::Reading(Box::pin(watch.unchanged()).await?),
+            Access::Write => match Box::pin(watch.start()).await {
                 Ok(()) => Stage::Writing,
                 Err(reason) if reason.code == Code::GitFailed && !needs_changes => {
                     tracing::warn!(%reason, "the turn runs unwatched");
@@ -273,7 +273,7 @@ impl<'a> TurnWorkspace<'a> {
 
     async fn take_changes(&mut self, site: &Site, result: &TurnResult) -> Result<Changes, Fault> {
         let watch = self.reconnect(site, result).await?;
-        let changes = watch.finish().await?;
+        let changes = Box::pin(watch.finish()).await?;
         self.has_changed = watch.has_changed().or(self.has_changed);
         Ok(changes)
     }

@@ -81,8 +81,10 @@ impl GitShell {
                 include_str!("sh/snapshot.sh"),
             ];
             let caches = CACHE_NAMES.replace(' ', "\n");
+            let patterns = format!("*/{}/*", CACHE_NAMES.replace(' ', "/*|*/"));
             format!(
-                "{}state=\"$HOME/{STATE_PATH}\" caches='{caches}' start= disposable=\n\
+                "{}has_cache_name() {{ case /$1/ in {patterns}) ;; *) false ;; esac; }}\n\
+                 state=\"$HOME/{STATE_PATH}\" caches='{caches}' start= disposable=\n\
                  export GIT_TERMINAL_PROMPT=0\nunset CDPATH\ntrap clean_up EXIT\ntrap exit HUP PIPE TERM",
                 scripts.map(minify).concat()
             )

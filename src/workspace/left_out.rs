@@ -1,6 +1,7 @@
 //! Finds the task's work that no patch can carry: in nested repositories, and in ignored files.
 
 use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
 
 use super::git_shell::{GitShell, Step};
 use super::parse::{self, Sizes};
@@ -8,9 +9,9 @@ use super::path::{PathSet, RepoPath};
 use super::record::Snapshot;
 use crate::protocol::Fault;
 
-/// In a shared checkout, how many files of each ignored folder are checked for the task's writes.
-/// A worktree is checked whole, since it will be deleted.
-const IGNORED_FOLDER_FILES: u32 = 20_000;
+/// In a shared checkout, how many ignored folders are checked for the task's writes, and how many
+/// files of each. A worktree is checked whole, since it will be deleted.
+const SHARED_SEARCH_LIMITS: [i32; 2] = [100, 20_000];
 
 /// Those of the nested `repositories` that the task has made or has left work in. `own` are the
 /// task's untracked paths, and `known` the repositories in which earlier turns have worked.
@@ -38,51 +39,65 @@ pub(super) async fn find_nested_work(
     Ok(with_work.await?.into_iter().flatten().collect())
 }
 
+/// The ignored files and folders that a task has written.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct IgnoredWork {
+    /// Those that it has made. They become changes if it stops ignoring them.
+    pub made: PathSet,
+    /// The files that it has written in what was ignored before it.
+    pub written: PathSet,
+}
+
+/// How the list of ignored paths differs from that at the start. The whole list can be as long as
+/// the user's data, so it stays on the host.
+pub(super) struct IgnoredDifference {
+    pub fresh: PathSet,
+    pub gone: PathSet,
+}
+
+/// What else is known of the checkout, for telling whose an ignored path is.
 pub(super) struct IgnoredSearch<'a> {
     pub start: &'a Snapshot,
-    /// The files and folders that are ignored now.
-    pub now: &'a PathSet,
+    pub difference: &'a IgnoredDifference,
     /// The files that the user had ignored, and that git no longer ignores.
-    pub unignored: PathSet,
+    pub unignored: &'a PathSet,
     /// The untracked files of others that are no longer untracked.
     pub vanished: &'a PathSet,
+    /// The task's files that git does not ignore.
+    pub visible: &'a PathSet,
+    pub is_worktree: bool,
 }
 
 impl IgnoredSearch<'_> {
-    /// The ignored paths that the task has written. `known` are those of its earlier turns.
-    pub async fn find_written(
-        &self,
-        shell: &GitShell,
-        known: &PathSet,
-        protected: &PathSet,
-        is_worktree: bool,
-    ) -> Result<PathSet, Fault> {
+    /// `known` is the work of the task's earlier turns.
+    pub async fn find(&self, shell: &GitShell, known: &IgnoredWork) -> Result<IgnoredWork, Fault> {
+        let fresh = &self.difference.fresh;
         let (mut made, mut older): (PathSet, PathSet) =
-            self.now.iter().cloned().partition(|path| self.is_new(path));
-        let is_still_left_out = |path: &&RepoPath| {
-            path.is_within(self.now) || path.holds_any(self.now) || path.is_within(protected)
-        };
-        made.extend(known.iter().filter(is_still_left_out).cloned());
+            fresh.iter().cloned().partition(|path| self.is_made(path));
+        made.extend(known.made.iter().filter(|path| !path.holds_any(self.visible)).cloned());
         older.extend(self.unignored.iter().cloned());
-        older.retain(|path| !path.is_cache() && !path.is_within(&made));
-        let (mut found, made): (PathSet, PathSet) = made.into_iter().partition(RepoPath::is_cache);
-        if made.is_empty() && older.is_empty() {
-            return Ok(found);
-        }
-        let limit = if is_worktree { i32::MAX.cast_unsigned() } else { IGNORED_FOLDER_FILES };
-        let (made, written) = tokio::try_join!(
+        let (caches, made): (PathSet, PathSet) = made.into_iter().partition(RepoPath::is_cache);
+
+        let limits = if self.is_worktree { [i32::MAX; 2] } else { SHARED_SEARCH_LIMITS };
+        let search = Step::new("list_written").args(limits.map(|limit| limit.to_string()));
+        let (made, earlier, written) = tokio::try_join!(
             shell.run(Step::new("list_holding_files").input(&made)),
-            shell.run(Step::new("list_written").arg(limit.to_string()).input(&older)),
+            shell.run(Step::new("list_holding_files").input(&known.written)),
+            shell.run(search.input(&older)),
         )?;
-        found.extend(parse::paths(&made));
-        found.extend(parse::paths(&written));
-        Ok(found)
+        let made = &parse::paths(&made) | &caches;
+        let mut written = &parse::paths(&written) | &parse::paths(&earlier);
+        written.retain(|path| !path.is_within(&made) && !self.visible.contains(path));
+        Ok(IgnoredWork { made, written })
     }
 
-    /// Whether nothing at or below this ignored path was there at the start.
-    fn is_new(&self, path: &RepoPath) -> bool {
-        self.start.ignored.as_ref().is_some_and(|before| {
-            !path.is_within(before) && !path.holds_any(before) && !path.holds_any(self.vanished)
-        })
+    /// Whether nothing of others' was at or below this newly ignored path at the start.
+    fn is_made(&self, path: &RepoPath) -> bool {
+        let gone = &self.difference.gone;
+        let was_there =
+            path.is_within(gone) || path.holds_any(gone) || path.holds_any(self.vanished);
+        // A snapshot of release 0.1.0 does not say what was ignored.
+        self.start.folder.is_some() && (!was_there || path.is_within(&self.start.own_ignored))
     }
 }

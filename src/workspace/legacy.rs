@@ -60,7 +60,7 @@ pub(super) async fn import(shell: &GitShell, task: &mut StoredTask) -> Result<()
             folder: None,
             tree,
             head: legacy.base.clone(),
-            ignored: None,
+            own_ignored: PathSet::new(),
             skipped: legacy.unwatched.clone(),
             stored_own: stored,
             stored_others: PathSet::new(),

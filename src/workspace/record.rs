@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::change::{self, ChangeSet, ObjectId};
 use super::git_shell::{GitShell, Step};
 use super::history::OwnCommits;
+use super::left_out::IgnoredWork;
 use super::legacy::LegacyTask;
 use super::parse;
 use super::path::{self, PathSet};
@@ -28,8 +29,6 @@ pub(super) struct TaskRecord {
     /// What has changed since this snapshot is the task's too. A shared checkout has one only during
     /// a turn. A worktree, where nobody else works, has one between turns as well.
     pub start: Option<Snapshot>,
-    /// What the user had ignored. It never becomes a change, even if the agent stops ignoring it.
-    pub protected: PathSet,
     /// The changes as the last turn reported them.
     pub summary: Option<Changes>,
     /// Why a turn that could write was not watched. The task's changes can then never be known.
@@ -51,8 +50,9 @@ pub(super) struct TaskWork {
     pub unrecorded: PathSet,
     /// Submodules and other repositories that have work of the task's inside.
     pub nested: PathSet,
-    /// The ignored files and folders that the task has written.
-    pub ignored: PathSet,
+    pub ignored: IgnoredWork,
+    /// What the user had ignored and git no longer does. It never becomes a change.
+    pub protected: PathSet,
 }
 
 /// A checkout at one moment.
@@ -63,8 +63,8 @@ pub(super) struct Snapshot {
     pub folder: Option<String>,
     pub tree: ObjectId,
     pub head: Option<ObjectId>,
-    /// `None` if it is not known.
-    pub ignored: Option<PathSet>,
+    /// The ignored paths that the task had made.
+    pub own_ignored: PathSet,
     /// The untracked folders that are not looked into.
     pub skipped: PathSet,
     /// The untracked files that are in the tree, by who made them.
@@ -184,10 +184,11 @@ impl TaskRecord {
 
 impl TaskWork {
     pub fn left_out(&self) -> LeftOut {
+        let ignored = self.ignored.made.iter().chain(&self.ignored.written);
         LeftOut {
             unwatched: path::summarize(self.too_large.iter().chain(&self.unrecorded)),
             nested: path::summarize(&self.nested),
-            ignored: path::summarize(self.ignored.iter().filter(|path| !path.is_cache())),
+            ignored: path::summarize(ignored.filter(|path| !path.is_cache())),
         }
     }
 }

@@ -4,18 +4,17 @@ use futures::future::try_join_all;
 
 use super::change::{ChangeSet, ObjectId};
 use super::git_shell::{GitShell, Step};
-use super::left_out::{IgnoredSearch, find_nested_work};
+use super::left_out::{IgnoredDifference, IgnoredSearch, find_nested_work};
 use super::parse::Sizes;
 use super::path::PathSet;
 use super::record::{Snapshot, StoredTask, TaskWork};
 use super::{budget, history, legacy, merge, parse};
 use crate::protocol::Fault;
 
-/// The tracked files of a checkout, and the names of its ignored ones.
+/// The tracked files of a checkout.
 struct Scan {
     head: Option<ObjectId>,
     tree: ObjectId,
-    ignored: PathSet,
 }
 
 /// Takes a snapshot from which on changes are the task's, and puts it into the record in memory.
@@ -34,10 +33,9 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
         shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
         shell.run(Step::new("note_history")),
     )?;
-    let users = scan.ignored.iter().filter(|path| !path.is_within(&record.work.ignored));
-    record.protected.extend(users.cloned());
-    let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, &record.protected));
-    let stored_others = budget::choose_others(&storable(parse::sizes(&others)?, &record.protected));
+    let protected = &record.work.protected;
+    let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, protected));
+    let stored_others = budget::choose_others(&storable(parse::sizes(&others)?, protected));
     let stored = &stored_own | &stored_others;
     tracing::debug!(stored = stored.len(), ?skipped, "taking the snapshot from before the turn");
     let tree = add_files(shell, scan.tree, &stored).await?;
@@ -49,7 +47,7 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
         folder: Some(folder),
         tree,
         head: scan.head,
-        ignored: Some(scan.ignored),
+        own_ignored: record.work.ignored.made.clone(),
         skipped,
         stored_own,
         stored_others,
@@ -59,6 +57,11 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
 
 /// All that the task has done by now. Its blobs are in the scratch folder that this leaves in use.
 pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<TaskWork, Fault> {
+    // Its state is large, and would be a part of every caller's.
+    Box::pin(compare_with_start(shell, task)).await
+}
+
+async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<TaskWork, Fault> {
     shell.use_scratch(task.record.start.as_ref().and_then(|start| start.folder.as_deref()));
     legacy::import(shell, task).await?;
     let record = &task.record;
@@ -67,20 +70,25 @@ pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<T
         work.commits.insert(commit.id.clone(), commit.bases.clone());
     }
     let Some(start) = &record.start else { return Ok(work) };
-    let (scan, own, vanished, touched, nested) = tokio::try_join!(
+    let (scan, own, vanished, touched, nested, fresh, gone) = tokio::try_join!(
         scan(shell, &start.skipped),
         shell.run(Step::new("size_own_at_end")),
         shell.run(Step::new("list_vanished")),
         shell.run(Step::new("size_touched")),
         shell.run(Step::new("list_nested")),
+        shell.run(Step::new("compare_ignored").arg("-23")),
+        shell.run(Step::new("compare_ignored").arg("-13")),
     )?;
+    let ignored = IgnoredDifference { fresh: parse::paths(&fresh), gone: parse::paths(&gone) };
+    let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
+    work.protected.extend(users.cloned());
     let untracked = UntrackedFiles {
         own: parse::sizes(&own)?,
         vanished: parse::paths(&vanished),
         touched: parse::sizes(&touched)?,
     };
     let UntrackedChoice { stored, too_large, unrecorded } =
-        untracked.choose(start, &record.protected);
+        untracked.choose(start, &work.protected);
     let tree = add_files(shell, scan.tree.clone(), &stored).await?;
 
     let is_worktree = task.worktree.is_some();
@@ -98,10 +106,10 @@ pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<T
     work.nested = nested;
     let unignored = untracked.own.keys().chain(delta.keys());
     let unignored: PathSet =
-        unignored.filter(|path| path.is_within(&record.protected)).cloned().collect();
+        unignored.filter(|path| path.is_within(&work.protected)).cloned().collect();
     delta.retain(|path, change| {
         let is_made_by_task = work.changes.get(path).is_some_and(|own| own.before.is_none());
-        let is_now_ignored = change.after.is_none() && path.is_within(&scan.ignored);
+        let is_now_ignored = change.after.is_none() && path.is_within(&ignored.fresh);
         let was_untracked = start.stored_own.contains(path) || start.stored_others.contains(path);
         let is_others_file_hidden = is_now_ignored && was_untracked && !is_made_by_task;
         let has_vanished =
@@ -120,10 +128,19 @@ pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<T
         subtract(shell, &mut work.changes, &delta, &moved).await?;
     }
 
-    let search =
-        IgnoredSearch { start, now: &scan.ignored, unignored, vanished: &untracked.vanished };
+    let visible = work.untracked.iter().chain(
+        work.changes.iter().filter_map(|(path, change)| change.after.as_ref().and(Some(path))),
+    );
+    let search = IgnoredSearch {
+        start,
+        difference: &ignored,
+        unignored: &unignored,
+        vanished: &untracked.vanished,
+        visible: &visible.cloned().collect(),
+        is_worktree,
+    };
     let (ignored, ()) = tokio::try_join!(
-        search.find_written(shell, &work.ignored, &record.protected, is_worktree),
+        search.find(shell, &work.ignored),
         note_filters(shell, &mut work.changes),
     )?;
     work.ignored = ignored;
@@ -140,15 +157,14 @@ pub(super) async fn note_filters(shell: &GitShell, changes: &mut ChangeSet) -> R
     Ok(())
 }
 
+/// It is sent at once, since the steps that follow it read its lists.
 fn scan(shell: &GitShell, skipped: &PathSet) -> impl Future<Output = Result<Scan, Fault>> + use<> {
     let exclusions = skipped.iter().map(|path| path.pathspec("exclude,literal"));
     let scanned = shell.run(Step::new("scan").args(exclusions));
-    let ignored = shell.run(Step::new("list_ignored"));
     async {
         let scanned = scanned.await?;
         let [head, tree] = parse::leading(&scanned);
-        let ignored = parse::paths(&ignored.await?);
-        Ok(Scan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)?, ignored })
+        Ok(Scan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)? })
     }
 }
 

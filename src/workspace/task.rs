@@ -138,7 +138,7 @@ pub(super) async fn lock_checkout(
         if claim.is_of_turn() {
             tracing::info!(task = claim.task, "a turn has died in this checkout");
             shell.use_task(&claim.task);
-            let ended = end_abandoned_turn(shell, location).await;
+            let ended = Box::pin(end_abandoned_turn(shell, location)).await;
             shell.use_task(task);
             ended?;
         }

@@ -170,7 +170,7 @@ impl CheckoutWatch {
         self.compare(&work);
         let OpenTask { shell, stored, .. } = &mut self.task;
         stored.record.summary = Some(changes.clone());
-        stored.record.work.ignored = work.ignored;
+        stored.record.work.ignored.made = work.ignored.made;
         if let Err(fault) = stored.save(shell).await {
             tracing::warn!(%fault, "the changes are measured again when they are next wanted");
         }
@@ -204,8 +204,8 @@ impl CheckoutWatch {
         }
         if stored.record.start.is_some() {
             // Ignored files that have appeared in a worktree between two turns are the user's.
-            let record = &mut stored.record;
-            record.protected.extend(work.ignored.difference(&record.work.ignored).cloned());
+            let known = &mut stored.record.work;
+            known.protected.extend(work.ignored.made.difference(&known.ignored.made).cloned());
         } else {
             snapshot::start(shell, &mut stored).await?;
             let record = &mut stored.record;

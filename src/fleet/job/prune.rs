@@ -79,7 +79,7 @@ impl Jobs {
             let task = parts[visit.index].clone();
             async move {
                 let job = task.shared.job.id.clone();
-                match task.clear(visit, removal, is_dry_run).await {
+                match Box::pin(task.clear(visit, removal, is_dry_run)).await {
                     Ok(()) if is_dry_run => Ok(Outcome::ok(json!({"job": job, "dryRun": true}))),
                     Ok(()) => Ok(Outcome::ok(json!({"job": job}))),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
@@ -115,8 +115,9 @@ fn kept(job: &str, fault: Fault) -> Fault {
     let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
     match fault.code {
         Code::UnsavedChanges => fault.hint(format!(
-            "keep them with `codex-fleet job commit {job} --branch NAME -m TEXT`, or drop them \
-             with `codex-fleet job prune {job} --force`"
+            "`codex-fleet job commit {job} --branch NAME -m TEXT` keeps changes, and \
+             `codex-fleet exec --job {job}` reaches other files; or drop them all with \
+             `codex-fleet job prune {job} --force`"
         )),
         Code::GitFailed => {
             fault.hint(format!("`codex-fleet job prune {job} --force` removes it unseen"))
@@ -166,7 +167,7 @@ impl HostTask {
 
         for (checkout_id, folder) in &folders {
             let address = TaskAddress { site: &visit.site, checkout_id, folder: folder.as_deref() };
-            let permit = workspace::check_prune(address, removal).await?;
+            let permit = Box::pin(workspace::check_prune(address, removal)).await?;
             match is_dry_run {
                 true => permit.release().await,
                 false => permit.remove().await?,

@@ -189,7 +189,8 @@ impl Jobs {
             Patches::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
         self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| async move {
-            let diff = place.or_unchanged(workspace::diff(place.address(&visit), form).await)?;
+            let diff =
+                place.or_unchanged(Box::pin(workspace::diff(place.address(&visit), form)).await)?;
             let mut result = DiffResult::of(&diff, place.status);
             result.base_commit = result.base_commit.or_else(|| place.result.changes?.base_commit);
             match (diff.patch.or(diff.files.is_empty().then(Default::default)), patches) {
@@ -219,7 +220,8 @@ impl Jobs {
         let fetch = move |visit: Visit, place: Place| {
             let slot = slot.clone();
             async move {
-                let package = ChangePackage::fetch(place.address(&visit), PATCH_LIMIT).await;
+                let package =
+                    Box::pin(ChangePackage::fetch(place.address(&visit), PATCH_LIMIT)).await;
                 let package = place.or_unchanged(package)?;
                 let result = DiffResult::of(&package.diff, place.status);
                 *slot.lock().expect("no holder panics") = Some((place.name, package));
@@ -235,7 +237,7 @@ impl Jobs {
         {
             let origin = ChangeOrigin { job: &view.job.id, checkout_id: &checkout_id };
             let here = Site::here(Launch::default());
-            if let Err(fault) = workspace::apply(&here, origin, &package).await {
+            if let Err(fault) = Box::pin(workspace::apply(&here, origin, &package)).await {
                 let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
                 *entry = Arc::new(Entry { outcome, ..Entry::clone(entry) });
             }
@@ -290,7 +292,8 @@ async fn commit(
         return Err(Fault::new(Code::NotStarted, message).hint("--force commits it all the same"));
     }
     let spec = CommitSpec { branch: &branch, message: &message, branching };
-    let committed = place.or_unchanged(workspace::commit(place.address(&visit), spec).await)?;
+    let committed =
+        place.or_unchanged(Box::pin(workspace::commit(place.address(&visit), spec)).await)?;
     let LeftOut { unwatched, nested, ignored } = committed.left_out;
     Ok(Outcome::ok(json!({
         "branch": committed.commit.is_some().then_some(branch),

@@ -149,6 +149,9 @@ impl Task {
         let mut turn = self.turn.clone();
         let plan = &mut turn.plan;
         let task = plan.task.as_deref().unwrap_or_default();
+        // A reply, and a rerun in a shared checkout, go on with the changes of an earlier turn.
+        let checkout_id = &plan.spec.workspace.checkout_id;
+        let has_own_changes = checkout_id.is_empty() || *checkout_id == plan.spec.id;
         plan.spec.id = digest(&[
             &self.shared.job.request_id,
             &plan.round,
@@ -156,7 +159,7 @@ impl Task {
             task,
             &plan.retry.to_string(),
         ]);
-        if plan.round == self.shared.job.request_id || plan.spec.workspace.checkout_id.is_empty() {
+        if has_own_changes {
             plan.spec.workspace.checkout_id = plan.spec.id.clone();
         }
         plan.stage = stage;

@@ -139,6 +139,13 @@ impl Jobs {
             if turn.plan.round != view.job.request_id {
                 next.plan.placement = Placement::Pinned;
             }
+            // Its edits stay in a shared checkout, so the checkout's id must outlast the turn's.
+            let result = turn.result();
+            let is_shared = turn.plan.spec.workspace.worktree.is_none()
+                || (result.changes.is_some() && result.worktree.is_none());
+            if is_shared && !is_unstarted(&turn) {
+                next.plan.spec.id.clear();
+            }
             next
         };
         let mut unstarted: Vec<_> = view.turns.iter().filter(is_unstarted).map(again).collect();

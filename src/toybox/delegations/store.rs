@@ -11,7 +11,7 @@ use crate::protocol::delegation::{Delegation, Notes, Turn, position};
 use crate::protocol::{Code, Fault, Status, TurnResult};
 use crate::toybox::Home;
 use crate::toybox::local::{FILE_LIMIT, Folder, Missing, executor, explain, found};
-use crate::turn::Records;
+use crate::turn::{Record, Records};
 
 const FILE: &str = "delegations.json";
 
@@ -102,8 +102,9 @@ impl Store {
     /// Once a record has let go of its runner and is still active, only its thread can say more.
     fn catch_up(&self, record: &mut Delegation) {
         let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
-        let outcome = match self.runners.get(runner).and_then(|runner| runner.outcome()) {
-            Ok(outcome) if outcome.code() != Some(Code::Pruned) => outcome,
+        let read = |runner: Record| Ok((runner.marker()?, runner.outcome()?));
+        let outcome = match self.runners.get(runner).and_then(read) {
+            Ok((marker, outcome)) if !marker.is_pruned() => outcome,
             // Another account or machine in this workspace has the runner, and will tell its end.
             Err(_) if executor.as_ref().is_some_and(|it| *it != self.executor) => return,
             _ => return record.metadata.ours.runner = None,

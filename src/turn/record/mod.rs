@@ -99,6 +99,11 @@ pub struct Record {
 }
 
 impl Marker {
+    /// Whether it is all that is left of a turn that once had a record.
+    pub fn is_pruned(&self) -> bool {
+        self.start.is_none() && self.fingerprint.is_some()
+    }
+
     pub fn new(start: Option<Start>, launch: Launch) -> Self {
         let fingerprint = start.as_ref().map(|start| start.spec.fingerprint());
         Self {
@@ -238,8 +243,17 @@ impl Record {
         if marker.start.is_none() {
             return Ok(());
         }
-        let outcome = Fault::new(Code::Pruned, "the turn ran before, and its record was pruned");
-        self.end(&Ending { outcome: outcome.into(), duration_ms: None })?;
+        // Another machine may still be waiting for the turn, and must learn how it ended.
+        let outcome = match self.outcome().map(|outcome| outcome.status) {
+            Ok(Status::Ok) => {
+                let mut result = TurnResult::default();
+                result.warn("the turn's record has been pruned, and its answer with it");
+                Outcome::ok(result)
+            }
+            Ok(status) if status.is_final() => Outcome { status, ..Fault::pruned().into() },
+            _ => Fault::pruned().into(),
+        };
+        self.end(&Ending { outcome, duration_ms: None })?;
         let marker = Marker { start: None, ..marker };
         self.replace(MARKER, &rpc::line(&marker), self.durability)?;
         let entries = fs::read_dir(&self.folder).map_err(|e| Fault::storage(&self.folder, e))?;

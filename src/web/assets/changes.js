@@ -4,7 +4,8 @@ import { h } from "./dom.js";
 import { empty, fold, lineCounts, problems } from "./parts.js";
 import { count, groupBy, names, spelledOut, subject } from "./words.js";
 
-/** @typedef {{files: string[], added: number, removed: number, patch: string | null}} Diff */
+/** @typedef {{files: string[], added: number, removed: number, patch: string | null} & LeftOut} Diff */
+/** @typedef {{unwatched?: string[], nested?: string[], ignored?: string[]}} LeftOut */
 
 /** Files start out open until this many lines are on the page. */
 const OPEN_LINES = 1500;
@@ -15,7 +16,12 @@ const OPEN_LINES = 1500;
  */
 export function changes({ results }, job) {
   const changed = results.filter((it) => it.result?.files.length);
-  const unchanged = results.filter((it) => it.result && !it.result.files.length).map(subject);
+  const unchanged = results
+    .filter((it) => it.result && !it.result.files.length && !leftOut(it.result).length)
+    .map(subject);
+  const notes = results.flatMap((it) =>
+    leftOut(it.result ?? {}).map((line) => h("p", "dim", `${subject(it)}: left out, ${line}`)),
+  );
   let room = OPEN_LINES;
   const sections = [...groupBy(changed, (it) => it.result?.patch ?? subject(it)).values()].map(
     (same) => {
@@ -47,12 +53,25 @@ export function changes({ results }, job) {
   );
   return [
     ...sections,
+    ...notes,
     unchanged.length > 0 &&
-      (changed.length
+      (changed.length + notes.length
         ? h("p", "dim", `No changes on ${names(unchanged)}.`)
         : empty("No changes", "The tasks have left their folders as they were.")),
     ...problems(results),
   ];
+}
+
+/** @param {LeftOut} diff */
+function leftOut({ unwatched, nested, ignored }) {
+  const kinds = {
+    "too large to watch": unwatched,
+    "work inside a nested repository": nested,
+    "ignored files written": ignored,
+  };
+  return Object.entries(kinds).flatMap(([kind, paths]) =>
+    paths ? [`${kind}: ${spelledOut(paths.join(", "))}`] : [],
+  );
 }
 
 /** @param {string[]} lines One file's part of a patch. */

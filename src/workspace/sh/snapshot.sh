@@ -1,9 +1,11 @@
 # shellcheck shell=sh disable=SC2154
 # Gathers the facts of a snapshot in the scratch folder. `start` is the folder of the snapshot that
-# it is compared with, and `caches` holds the names of dependency and cache folders, one a line.
+# it is compared with. `caches` holds the names of dependency and cache folders, one a line, and
+# `has_cache_name` says whether a path has one of them.
 #
 #   stamp       its time is when the snapshot began
 #   untracked   the untracked files that are not ignored; own and others split them by who made them
+#   ignored     the ignored files, and the folders that are ignored whole
 #   tips        the branches' commits, and reflog, HEAD's latest entry
 
 # Runs find on $1 without the cache folders. The other arguments are its tests and actions.
@@ -28,7 +30,7 @@ choose_newer() {
 
 # Prints the untracked folders that have over $1 entries. It stops counting there.
 list_crowded_folders() {
-  git ls-files -z --others --directory --exclude-standard >"$scratch/outermost"
+  git ls-files -z --others --directory --no-empty-directory --exclude-standard >"$scratch/outermost"
   to_lines <"$scratch/outermost" | sed -n '\|/$|p' | head -n 100 | while IFS= read -r folder; do
     entries=$(find_uncached "$folder" -print 2>/dev/null | head -n $(($1 + 1)) | wc -l)
     [ $((entries)) -le "$1" ] || printf '%s\0' "$folder"
@@ -53,6 +55,8 @@ scan() {
   to_lines <"$scratch/list" >"$scratch/status"
   sed -n 's/^?? //p' "$scratch/status" >"$scratch/untracked"
   sort -o "$scratch/untracked" "$scratch/untracked"
+  sed -n 's/^!! //p' "$scratch/status" >"$scratch/ignored"
+  sort -o "$scratch/ignored" "$scratch/ignored"
   ignores_case=$(optional git config --type=bool core.ignoreCase)
   [ "$ignores_case" != true ] || add_case_changes "$@"
   printf '%s\0' "$head"
@@ -74,7 +78,13 @@ add_case_changes() {
   sort -o "$scratch/untracked" "$scratch/untracked"
 }
 
-list_ignored() { sed -n 's/^!! //p' "$scratch/status" | to_fields; }
+# Lists the ignored paths of now and of the start that the option $1 of comm leaves.
+compare_ignored() {
+  before=/dev/null
+  [ -z "$start" ] || before=$start/ignored
+  comm "$1" "$scratch/ignored" "$before" >"$scratch/list"
+  to_fields <"$scratch/list"
+}
 
 # Lists the submodules, and the untracked folders that are repositories.
 list_nested() {
@@ -155,8 +165,9 @@ add_files() {
   private write-tree --missing-ok
 }
 
-# Whether the path $1 lies in a folder that declares itself a cache or a Python environment.
+# Whether the path $1 lies in a cache, by its name or by what the folder declares itself to be.
 is_in_cache() {
+  has_cache_name "$1" && return
   folder=${1%/}
   until [ -e "$folder/CACHEDIR.TAG" ] || [ -e "$folder/pyvenv.cfg" ] || [ -d "$folder/conda-meta" ]; do
     [ "$folder" != "${folder%/*}" ] || return
@@ -177,19 +188,21 @@ list_holding_files() {
   done | to_fields
 }
 
-# Prints the files at or below the paths on stdin that have been written since the start. It looks at
-# about $1 files in each folder: find prints every file once, and a written one twice.
+# Prints the files that have been written since the start, at or below the paths on stdin and those
+# that have been ignored all along. It looks at $1 folders, and at about $2 files in each and outside
+# them: find prints every file once, and a written one twice.
 list_written() {
   choose_newer
   to_lines >"$scratch/candidates"
-  : >"$scratch/list"
-  while IFS= read -r path; do
+  [ -z "$start" ] || comm -12 "$scratch/ignored" "$start/ignored" >>"$scratch/candidates"
+  sed -n '\|/$|p' "$scratch/candidates" >"$scratch/list"
+  left=$1
+  while [ "$left" -gt 0 ] && IFS= read -r path; do
     is_in_cache "$path" && continue
-    case $path in
-      */) find_uncached "$path" ! -type d -print0 "$newer" "$stamp" -print0 2>/dev/null | to_lines | head -n "$1" | uniq -d | to_fields ;;
-      *) printf './%s\n' "$path" >>"$scratch/list" ;;
-    esac
-  done <"$scratch/candidates"
+    left=$((left - 1))
+    find_uncached "$path" ! -type d -print0 "$newer" "$stamp" -print0 2>/dev/null | to_lines | head -n "$2" | uniq -d | to_fields
+  done <"$scratch/list"
+  sed -e '\|/$|d' -e 's|^|./|' "$scratch/candidates" | head -n "$2" >"$scratch/list"
   # shellcheck disable=SC2016
   [ ! -s "$scratch/list" ] || to_fields <"$scratch/list" |
     xargs -0 sh -c 'test=$1 stamp=$2; shift 2; find "$@" -prune "$test" "$stamp" -print0 2>/dev/null; :' sh "$newer" "$stamp"

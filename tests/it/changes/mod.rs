@@ -1,13 +1,46 @@
 //! Worktrees, what a turn has changed, and the checks around it.
 
+mod apply;
+mod commit;
+mod format_1;
 mod model;
+mod prune;
 mod review;
 mod tasks;
+mod worktrees;
+mod writers;
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Setup, Toybox};
+use testbed::{Fleet, Host, Run, Setup, Toybox};
 
 use crate::common::*;
+
+const WORKTREE: [&str; 3] = ["--sandbox", "workspace-write", "--worktree"];
+
+/// Lets the agent write to `.git`.
+const UNSANDBOXED: [&str; 2] = ["--sandbox", "danger-full-access"];
+
+const COMMIT: [&str; 4] = ["--branch", "result", "-m", "Result"];
+
+/// Gives the host's repository the submodule `lib`, which is one commit behind its `main`.
+const ADD_SUBMODULE: &str =
+    "git init -q -b main lib; cd lib; echo 1 >code; echo __pycache__ >.gitignore
+    git add .; git commit -qm 1; echo 2 >code; git commit -qam 2; cd ../repo
+    git -c protocol.file.allow=always submodule -q add ~/lib; git -C lib checkout -q HEAD~
+    git add .; git commit -qm lib";
+
+/// A clone of the hosts' repository on the controller, and a way to run commands in it.
+fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
+    let laptop: &Host = &fleet.controller;
+    laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
+    |args| Run::of(fleet.bare_command().current_dir(fleet.controller.workspace()).args(args))
+}
+
+/// The files that `job diff` shows.
+#[track_caller]
+fn diffed(fleet: &Fleet) -> Value {
+    result(&job(fleet, "diff", &[]).ok())["files"].clone()
+}
 
 fn files(result: &Value) -> Vec<String> {
     let files = result["changes"]["files"].as_array().unwrap().iter();
@@ -111,7 +144,11 @@ fn only_what_would_be_in_the_patch_counts_as_too_large() {
         fallocate -l 70M data/b; fallocate -l 70M data/c; echo notes >.gitignore";
     let changed = result(&turn(&fleet, &format!("run: {script}"), &WRITE).ok());
     assert_eq!(files(&changed), ["added .gitignore", "added app/main"]);
-    fleet.run(["job", "diff", "last"]).ok().prints("2 files changed").warns("too large to watch: data/b, data/c");
+    fleet
+        .run(["job", "diff", "last"])
+        .ok()
+        .prints("2 files changed")
+        .warns("too large to watch: data/b, data/c");
 }
 
 #[test]

@@ -1,15 +1,9 @@
 //! `job diff`, `job apply`, `job commit` and `exec --job`.
 
-use testbed::{Fleet, Host, Run, Toybox};
+use testbed::{Fleet, Toybox};
 
+use super::clone;
 use crate::common::*;
-
-/// A clone of the hosts' repository on the controller, and a way to run commands in it.
-fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
-    let laptop: &Host = &fleet.controller;
-    laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
-    |args| Run::of(fleet.bare_command().current_dir(fleet.controller.workspace()).args(args))
-}
 
 #[test]
 fn a_task_that_failed_is_marked_and_is_committed_only_by_force() {

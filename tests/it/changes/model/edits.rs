@@ -116,7 +116,10 @@ pub fn agent_edit(rng: &mut Rng, features: &Features) -> (EditKind, String) {
             return (EditKind::InSubmodule, format!("echo {word} >>lib/code"));
         }
         19 => {
-            return (EditKind::Cache, format!("mkdir -p node_modules; echo {word} >node_modules/x"));
+            return (
+                EditKind::Cache,
+                format!("mkdir -p node_modules; echo {word} >node_modules/x"),
+            );
         }
         _ => {
             return (

@@ -1,0 +1,92 @@
+//! Tasks as release 0.1.0 stores them on a host. The fixture is that release's own script, which an
+//! older toybox still runs.
+
+use serde_json::json;
+use testbed::{Fleet, Host, Toybox};
+
+use super::{COMMIT, WORKTREE, clone, diffed};
+use crate::common::*;
+
+/// Runs shell text with the functions of that script, for the host's one task.
+fn as_old_release(host: &Host, folder: &str, script: &str) {
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/checkout");
+    host.sh(&format!(
+        "set +e; place=$(echo ~/.local/state/codex-fleet/tasks/*) large=$(cat '{fixture}/large.awk')
+        . '{fixture}/git.sh'; cd {folder} && {script}"
+    ));
+}
+
+fn old_turn(host: &Host, folder: &str, edits: &str) {
+    as_old_release(host, folder, &format!("(op_begin) && ({edits}) && (op_changes end)"));
+}
+
+#[test]
+fn a_task_in_a_shared_checkout_is_taken_up() {
+    take_up(&WRITE);
+}
+
+#[test]
+fn a_task_in_a_worktree_is_taken_up() {
+    take_up(&WORKTREE);
+}
+
+fn take_up(options: &[&str]) {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    let laptop = &fleet.controller;
+    host.sh("cd repo; seq 9 >n; seq 50 >old; git add .; git commit -qm n; echo wip >untracked; sed -i s/9/wip/ n");
+    let here = clone(&fleet);
+    let first = result(&turn(&fleet, "say: hi", options).ok());
+    let folder = first["cwd"].as_str().unwrap();
+    // That leaves a journal entry and a worktree. All else on the host is now the old release's.
+    host.sh("cd .local/state/codex-fleet/tasks/*; rm -r record.json snapshot.* 2>/dev/null || :
+        [ ! -e worktree ] || sed -i 1q worktree");
+    old_turn(host, folder, r"sed -i s/1/first/ n; mv old 'new name'; printf '\0' >binary");
+    assert_eq!(diffed(&fleet), json!(["binary", "n", "new name"]));
+    here(&["job", "apply", "last"]).ok();
+    as_old_release(host, folder, "(op_commit result Old switch)");
+
+    // The old toybox goes on with the task, between commands of ours.
+    for word in ["second", "third"] {
+        old_turn(host, folder, &format!("sed -i '1s/.*/{word}/' n; rm -f binary"));
+        assert_eq!(diffed(&fleet), json!(["n", "new name"]));
+        job(&fleet, "commit", &COMMIT).ok();
+    }
+    // Then it is upgraded.
+    job(&fleet, "reply", &["write: last x", "--wait"]).ok();
+    assert_eq!(diffed(&fleet), json!(["last", "n", "new name"]));
+    here(&["job", "apply", "last"]).ok();
+    assert_eq!(
+        laptop.sh("cd repo; echo $(ls; cat n)"),
+        "README.md last n new name third 2 3 4 5 6 7 8 9"
+    );
+    job(&fleet, "commit", &COMMIT).ok();
+    assert_eq!(
+        host.sh("cd repo; echo $(git ls-tree --name-only result; git show result:n; git rev-list --count main..result)"),
+        "README.md last n new name third 2 3 4 5 6 7 8 9 4"
+    );
+    job(&fleet, "prune", &[]).ok();
+    assert_eq!(
+        host.sh("ls .local/state/codex-fleet/tasks; git -C repo worktree list | wc -l"),
+        "1"
+    );
+}
+
+#[test]
+fn a_worktree_is_pruned_only_once_its_work_is_committed() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    let first = result(&turn(&fleet, "say: hi", &WORKTREE).ok());
+    let folder = first["cwd"].as_str().unwrap();
+    host.sh(
+        "cd .local/state/codex-fleet/tasks/*; rm -r record.json snapshot.*; sed -i 1q worktree",
+    );
+    old_turn(host, folder, "echo x >a");
+    assert_eq!(codes(&job(&fleet, "prune", &[]).exits(1)), ["unsaved_changes"]);
+    as_old_release(host, folder, "(op_commit result Old switch)");
+    job(&fleet, "prune", &[]).ok();
+    assert_eq!(
+        host.sh("ls .local/state/codex-fleet/tasks; git -C repo worktree list | wc -l"),
+        "1"
+    );
+}

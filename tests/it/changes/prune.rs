@@ -1,0 +1,84 @@
+//! What `job prune` keeps.
+
+use serde_json::json;
+use testbed::{Fleet, Run, Toybox};
+
+use super::{COMMIT, UNSANDBOXED, WORKTREE};
+use crate::common::*;
+
+#[test]
+fn a_dry_run_keeps_and_lets_go_of_the_same_worktrees_as_the_real_one() {
+    let fleet = Fleet::start(4, Toybox::None);
+    for host in fleet.hosts.iter() {
+        host.sh("printf '%s\\n' out node_modules env '*.pyc' >repo/.git/info/exclude");
+    }
+    let prompt = "@host1 run: mkdir -p node_modules/x env/bin; touch node_modules/x/y env/pyvenv.cfg env/bin/z a.pyc\n\
+        @host2 run: echo x >out/report\n\
+        @host3 run: echo x >b; git add b; git commit -qm b; git checkout -q HEAD~\n\
+        write: a x";
+    let options =
+        [UNSANDBOXED[0], UNSANDBOXED[1], "--worktree", "--setup", "mkdir out; touch out/built"];
+    let run = turn(&fleet, prompt, &options).ok();
+    assert_eq!(run.host("host1")["result"]["changes"]["ignored"], json!(null));
+    assert_eq!(run.host("host2")["result"]["changes"]["ignored"], json!(["out/report"]));
+    job(&fleet, "commit", &COMMIT).ok();
+    // The commit is no longer kept anywhere once its branch is gone.
+    fleet
+        .run([
+            "exec",
+            "--job",
+            "last",
+            "-H",
+            "host4",
+            "--",
+            "git checkout -q --detach; git branch -qD result",
+        ])
+        .ok();
+
+    let worktrees = each(&run, "/result/worktree");
+    let existing =
+        || worktrees.iter().map(|top| std::path::Path::new(top).exists()).collect::<Vec<_>>();
+    let dry = job(&fleet, "prune", &["--dry-run"]).exits(1);
+    assert_eq!(codes(&dry), ["", "unsaved_changes", "unsaved_changes", "unsaved_changes"]);
+    assert_eq!(existing(), [true; 4]);
+    let real = job(&fleet, "prune", &[]).exits(1).prints("ignored files written: out/report");
+    assert_eq!(each(&real, "/error/message"), each(&dry, "/error/message"));
+    assert_eq!(existing(), [false, true, true, true]);
+}
+
+#[test]
+fn changes_that_have_left_a_shared_checkout_are_kept_unless_git_has_them() {
+    let fleet = Fleet::start(3, Toybox::None);
+    turn(&fleet, "write: README.md task", &WRITE).ok();
+    fleet.host("host2").sh("git -C repo stash -q");
+    fleet.host("host3").sh("git -C repo checkout -q .");
+    assert_eq!(codes(&job(&fleet, "prune", &[]).exits(1)), ["", "", "unsaved_changes"]);
+
+    // They can still be committed, and the checkout, which no longer has them, stays on its branch.
+    job(&fleet, "commit", &[&COMMIT[..], &["-H", "host3"]].concat()).ok();
+    assert_eq!(fleet.host("host3").sh("git -C repo status --short --branch"), "## main");
+    job(&fleet, "prune", &[]).ok();
+}
+
+#[test]
+fn the_host_decides_for_every_controller() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let desktop = fleet.another_controller();
+    let there = |args: &[&str]| Run::of(fleet.command_on(&desktop[0]).args(args));
+    turn(&fleet, "say: hi", &WORKTREE).ok();
+    there(&["job", "list"]).ok();
+    there(&["job", "reply", "last", "gate: end\nwrite: a x"]).ok();
+    fleet.model.wait_at("end", 1);
+    job(&fleet, "prune", &["--force"]).exits(1).prints("is running");
+    job(&fleet, "commit", &COMMIT).exits(1).prints("is running");
+
+    fleet.model.release("end");
+    fleet.wait_until_idle();
+    assert_eq!(codes(&job(&fleet, "prune", &[]).exits(1)), ["unsaved_changes"]);
+
+    fleet.run(["turn", "run", "say: unread"]).ok();
+    fleet.wait_until_idle();
+    there(&["job", "list"]).ok();
+    there(&["job", "prune", "last"]).ok();
+    job(&fleet, "wait", &[]).ok().prints("has been pruned");
+}
