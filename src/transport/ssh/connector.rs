@@ -2,11 +2,13 @@
 //! the system's `ssh` when the native client cannot do what the configuration or the server needs.
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use jiff::Timestamp;
+use russh::keys::HashAlg;
 use serde::{Deserialize, Serialize};
 
 use super::auth::Credentials;
@@ -17,16 +19,21 @@ use super::failure::Failure;
 use super::gate::{AttemptGate, AttemptKind};
 use super::jump::JumpHosts;
 use super::memory::{Remembered, ServerMemory};
-use super::penalties::Servers;
+use super::penalties::{self, Servers};
 use super::retry::Handshakes;
 use super::system::{self, Master, SshInvocation, THROUGH_SSH};
 use super::trust::Trust;
+use super::wire::Wire;
 use super::{Env, Settings, Target};
 use crate::protocol::Code;
 use crate::transport::Announcer;
 
 /// Finding out that a server needs `ssh` costs a failed connection, so the finding is kept so long.
 const FALLBACK_STANDS: Duration = Duration::from_secs(60 * 60);
+/// How long the other addresses of one sshd wait for the first, which may be down.
+const FIRST_HANDSHAKE_WAIT: Duration = Duration::from_secs(1);
+/// How long a login by `ssh` keeps the other addresses of its sshd waiting.
+const SSH_LOGIN_TURN: Duration = Duration::from_secs(3);
 
 /// The state that all connections of one client share.
 pub struct Connector {
@@ -148,45 +155,91 @@ impl Connector {
         clock: &Clock,
         reason_for_ssh: Option<&str>,
     ) -> Result<Hop, Failure> {
-        let failure = match self.check_native_login(options, clock, reason_for_ssh).await {
-            Err(foreseen) => foreseen,
-            Ok(()) => match self.log_in_natively(options, clock).await {
-                Ok(wire) => return Ok(Hop::Native(wire)),
-                Err(failure) => {
-                    if let Failure::NeedsSsh { reason, .. } = &failure {
-                        let until = Timestamp::now() + FALLBACK_STANDS;
-                        let found = KnownFallback { reason: reason.clone(), until };
-                        self.memory.update(&fallback_id(options), |known| *known = found);
-                    }
-                    failure
-                }
-            },
+        let failure = match self.try_native_login(options, clock, reason_for_ssh).await {
+            Ok(wire) => return Ok(Hop::Native(wire)),
+            Err(failure) => failure,
         };
         let (program, reason) = self.fallback_for(failure)?;
         let attempt = async || {
             let invocation = self.invocation(&program, options, &reason, clock).await?;
             let _slot = self.handshakes.slot(options, clock).await;
-            Master::log_in(invocation, &self.credentials.prompts, clock).await
+            self.log_in_by_ssh(invocation, clock).await
         };
         let master = self.handshakes.retry_dropped(options, clock, attempt).await?;
         Ok(Hop::System(Arc::new(master)))
     }
 
+    /// `ssh` tells us neither the server's key nor its release. So the sshd is known by the key on
+    /// file, and is taken to have penalties.
+    async fn log_in_by_ssh(
+        &self,
+        invocation: SshInvocation,
+        clock: &Clock,
+    ) -> Result<Master, Failure> {
+        let options = invocation.options.clone();
+        let mut login = pin!(Master::log_in(invocation, &self.credentials.prompts, clock));
+        let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
+        let server = self.servers.with_key(&key, &options, true);
+        let mut pending = server.begin_login(&options, clock).await.map_err(Failure::Refused)?;
+        pending.price = Duration::ZERO;
+        let master = match tokio::time::timeout(SSH_LOGIN_TURN, &mut login).await {
+            Ok(master) => master,
+            Err(_) => {
+                pending.give_up_turn();
+                login.await
+            }
+        };
+        match &master {
+            Ok(_) => pending.succeeded(),
+            Err(Failure::Refused(fault)) => pending.price = penalties::price_of(fault.code),
+            Err(_) => {}
+        }
+        master
+    }
+
     /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.
-    async fn check_native_login(
+    async fn try_native_login(
         &self,
         options: &Arc<Options>,
         clock: &Clock,
         reason_for_ssh: Option<&str>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Arc<Wire>, Failure> {
         self.offer(options)?;
-        let mut reason = reason_for_ssh.map(str::to_owned);
-        if reason.is_none() && self.resolver.program().is_some() {
-            let known: KnownFallback = self.memory.read(&fallback_id(options));
-            let remembered = (Timestamp::now() < known.until).then_some(known.reason);
-            reason = self.credentials.reason_for_ssh(options, clock).await.or(remembered);
+        if let Some(reason) = reason_for_ssh {
+            return Err(Failure::unsupported(reason.to_owned()));
         }
-        reason.map_or(Ok(()), |reason| Err(Failure::unsupported(reason)))
+        if self.resolver.program().is_none() {
+            return self.log_in_natively(options, clock).await;
+        }
+        if let Some(reason) = self.credentials.reason_for_ssh(options, clock).await {
+            return Err(Failure::unsupported(reason));
+        }
+        // Any change to the host's settings gives the native client another try.
+        let host_id = format!("{:?}", options.without_alias());
+        let sshd_id = self.trust.listing(options).first_key().map(|key| {
+            let any_address = Options { hostname: String::new(), ..options.without_alias() };
+            format!("{any_address:?} {}", key.fingerprint(HashAlg::Sha256))
+        });
+        let login = async {
+            let mut known = sshd_id.iter().chain([&host_id]).map(|id| self.memory.read(id));
+            if let Some(known) = known.find(|known: &KnownFallback| Timestamp::now() < known.until)
+            {
+                return Err(Failure::unsupported(known.reason));
+            }
+            let wire = Box::pin(self.log_in_natively(options, clock)).await;
+            if let Err(Failure::NeedsSsh { reason, at_any_address, .. }) = &wire {
+                let id = sshd_id.as_ref().filter(|_| *at_any_address).unwrap_or(&host_id);
+                let until = Timestamp::now() + FALLBACK_STANDS;
+                let found = KnownFallback { reason: reason.clone(), until };
+                self.memory.update(id, |known| *known = found);
+            }
+            wire
+        };
+        let Some(id) = sshd_id.clone() else { return login.await };
+        let mut pass = self.gate.enter(AttemptKind::FirstHandshake(id), options, clock).await?;
+        let wire = pass.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
+        pass.report(Ok(()));
+        wire
     }
 
     /// The `ssh` to go through after `failure`, and why; or else the failure itself.
@@ -221,9 +274,4 @@ impl Connector {
             reason: reason.to_owned(),
         })
     }
-}
-
-/// Any change to the host's settings gives the native client another try.
-fn fallback_id(options: &Options) -> String {
-    format!("{:?}", options.without_alias())
 }

@@ -21,6 +21,8 @@ pub enum Failure {
         reason: String,
         /// What to report on a machine that has no `ssh`.
         otherwise: Fault,
+        /// Whether the cause lies in the handshake, which is the same at all addresses of an sshd.
+        at_any_address: bool,
     },
 }
 
@@ -34,7 +36,16 @@ impl Failure {
     pub fn needs_ssh(code: Code, reason: String) -> Self {
         let otherwise = Fault::new(code, format!("{reason}, and `ssh` is not on PATH"))
             .hint("install OpenSSH's client; codex-fleet then goes through it by itself");
-        Self::NeedsSsh { reason, otherwise }
+        Self::NeedsSsh { reason, otherwise, at_any_address: false }
+    }
+
+    /// Marks a need for `ssh` that the handshake has shown.
+    #[must_use]
+    pub fn in_handshake(mut self) -> Self {
+        if let Self::NeedsSsh { at_any_address, .. } = &mut self {
+            *at_any_address = true;
+        }
+        self
     }
 
     /// Whether the same attempt would fail again, at a price.

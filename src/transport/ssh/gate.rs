@@ -24,6 +24,8 @@ pub enum AttemptKind {
     Scan(Options),
     /// The login of an `ssh` in a ProxyCommand, by its words without the destination.
     ProxyLogin(Vec<String>),
+    /// The first handshake with any address of one sshd, which shows whether it needs `ssh`.
+    FirstHandshake(String),
 }
 
 #[derive(Default)]
@@ -58,7 +60,7 @@ impl AttemptGate {
         clock: &'a Clock,
     ) -> Result<Pass<'a>, Failure> {
         let asked = Instant::now();
-        let shares_timeout = !matches!(kind, AttemptKind::ProxyLogin(_));
+        let shares_timeout = matches!(kind, AttemptKind::Login(_) | AttemptKind::Scan(_));
         let slot = self.0.entry(kind).or_default().clone();
         let lock = clock.paused(slot.clone().lock_owned()).await;
         let files: Vec<_> = options.files().map(|path| Stamp::of(path).ok()).collect();
@@ -80,6 +82,19 @@ impl AttemptGate {
 }
 
 impl Pass<'_> {
+    /// Runs `work`, and lets the others follow once it has taken `limit`. It may be slow for a reason
+    /// that they do not share, such as a host that is down.
+    pub async fn lead_for<T>(&mut self, limit: Duration, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        if let Ok(done) = tokio::time::timeout(limit, &mut work).await {
+            return done;
+        }
+        if self.lock.is_some() {
+            self.report(Ok(()));
+        }
+        work.await
+    }
+
     pub fn report(&mut self, result: Result<(), Failure>) {
         // If another attempt holds the slot, its result will be the newer one.
         let lock = self.lock.take().or_else(|| self.slot.clone().try_lock_owned().ok());

@@ -144,15 +144,37 @@ impl Connector {
             (Some(Hop::Native(jump)), _) => Stream::tunnel(jump, options).await?,
             (Some(Hop::System(master)), _) => Stream::tunnel_by_ssh(master, options, clock)?,
             (None, Some(Proxy::Command(command))) => {
-                return self.handshake_by_command(command, options, offer, clock).await;
+                return self.handshake_by_proxy(command, options, offer, clock).await;
             }
             (None, _) => Stream::socket(options).await?,
         };
         Wire::handshake(stream, options.clone(), offer, clock).await
     }
 
-    /// Where the command is an `ssh` to a bastion, its questions come to us, and the hosts behind
-    /// that bastion share its refusal.
+    /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
+    async fn handshake_by_proxy(
+        &self,
+        proxy_command: &str,
+        options: &Arc<Options>,
+        offer: Preferred,
+        clock: &Clock,
+    ) -> Result<Wire, Failure> {
+        let handshake = Box::pin(self.handshake_by_command(proxy_command, options, offer, clock));
+        let Some(words) = options.proxy_login() else { return handshake.await };
+        let mut pass = self.gate.enter(AttemptKind::ProxyLogin(words), options, clock).await?;
+        let wire = pass.lead_for(PROXY_LOGIN_WAIT, handshake).await;
+        pass.report(match &wire {
+            Err(Failure::Refused(fault))
+                if fault.code == Code::AuthFailed || is_refusal_by_ssh(&fault.message) =>
+            {
+                Err(Failure::Refused(fault.clone()))
+            }
+            _ => Ok(()),
+        });
+        wire
+    }
+
+    /// The questions of an `ssh` in the command come to us.
     async fn handshake_by_command(
         &self,
         proxy_command: &str,
@@ -160,11 +182,6 @@ impl Connector {
         offer: Preferred,
         clock: &Clock,
     ) -> Result<Wire, Failure> {
-        let mut pass = None;
-        if let Some(words) = options.proxy_login() {
-            let entering = self.gate.enter(AttemptKind::ProxyLogin(words), options, clock);
-            pass = tokio::time::timeout(PROXY_LOGIN_WAIT, entering).await.ok().transpose()?;
-        }
         let prompts = &self.credentials.prompts;
         let mut command = stream::proxy_command(proxy_command, &self.env);
         let mut relay = None;
@@ -176,20 +193,9 @@ impl Connector {
             relay.serve(prompts, options, clock).await
         };
         let stream = Stream::command(command, "ProxyCommand", options, clock)?;
-        let wire = tokio::select! {
+        tokio::select! {
             wire = Wire::handshake(stream, options.clone(), offer, clock) => wire,
             fault = questions => Err(Failure::Refused(fault)),
-        };
-        if let Some(pass) = &mut pass {
-            pass.report(match &wire {
-                Err(Failure::Refused(fault))
-                    if fault.code == Code::AuthFailed || is_refusal_by_ssh(&fault.message) =>
-                {
-                    Err(Failure::Refused(fault.clone()))
-                }
-                _ => Ok(()),
-            });
         }
-        wire
     }
 }

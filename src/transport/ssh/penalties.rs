@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use jiff::Timestamp;
 use russh::keys::HashAlg;
+use russh::keys::ssh_key::public::KeyData;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
@@ -63,7 +64,7 @@ pub struct PendingLogin {
     pub price: Duration,
     server: Arc<Server>,
     credentials: String,
-    _turn: Option<OwnedMutexGuard<()>>,
+    turn: Option<OwnedMutexGuard<()>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -101,9 +102,13 @@ impl Servers {
 
     /// The sshd at the far end of `wire`.
     pub fn at(&self, wire: &Wire) -> Arc<Server> {
-        let key = wire.host_key().public_key().fingerprint(HashAlg::Sha256);
         let has_penalties = wire.release.is_some_and(|release| release >= FIRST_RELEASE);
-        let id = format!("{key} {} {} {has_penalties}", wire.options.port, wire.options.source());
+        self.with_key(wire.host_key().public_key().key_data(), &wire.options, has_penalties)
+    }
+
+    pub fn with_key(&self, key: &KeyData, options: &Options, has_penalties: bool) -> Arc<Server> {
+        let key = key.fingerprint(HashAlg::Sha256);
+        let id = format!("{key} {} {} {has_penalties}", options.port, options.source());
         let new = || Server {
             id: id.clone(),
             has_penalties,
@@ -158,7 +163,7 @@ impl Server {
                 }
             }
         }
-        Ok(PendingLogin { price: FAILED_LOGIN, server: self.clone(), credentials, _turn: turn })
+        Ok(PendingLogin { price: FAILED_LOGIN, server: self.clone(), credentials, turn })
     }
 
     /// `None` if these credentials have not been tried lately.
@@ -175,6 +180,11 @@ impl Server {
 }
 
 impl PendingLogin {
+    /// Lets the next login begin, since this one may be at an address that is down.
+    pub fn give_up_turn(&mut self) {
+        self.turn = None;
+    }
+
     pub fn succeeded(mut self) {
         self.price = Duration::ZERO;
         self.server.set_failures(&self.credentials, 0);
@@ -195,6 +205,15 @@ impl Drop for PendingLogin {
     }
 }
 
+/// The likely price of a connection that the system's `ssh` ended with `code`.
+pub fn price_of(code: Code) -> Duration {
+    match code {
+        Code::AuthFailed => FAILED_LOGIN,
+        Code::ConnectFailed => REFUSED_CONNECTION,
+        _ => NO_LOGIN,
+    }
+}
+
 async fn pause(wait: Duration, clock: &Clock) {
     if !wait.is_zero() {
         tracing::info!(?wait, "waiting, so that sshd's PerSourcePenalties does not block us");
@@ -204,8 +223,8 @@ async fn pause(wait: Duration, clock: &Clock) {
 
 fn not_tried(user: &str) -> Fault {
     let message = format!(
-        "no login was tried, since an sshd with the same host key has just failed \
-         {FAILURES_IN_A_ROW} for {user}, and more would make it block this machine \
+        "no login was tried, since an sshd with the same host key has just refused \
+         {FAILURES_IN_A_ROW} logins as {user}, and more would make it block this machine \
          (PerSourcePenalties)"
     );
     Fault::new(Code::AuthFailed, message)

@@ -169,6 +169,11 @@ impl Listing<'_> {
         }
     }
 
+    /// The first key on file, which shows without a connection what other hosts share this sshd.
+    pub fn first_key(&self) -> Option<KeyData> {
+        self.marked(Marker::Plain).next().map(|listed| listed.key.clone())
+    }
+
     /// What the lines say, without where they stand.
     pub fn keys(&self) -> Vec<(Marker, Option<KeyData>)> {
         self.entries.iter().map(|(_, entry)| (entry.marker, entry.key.clone())).collect()

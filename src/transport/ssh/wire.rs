@@ -112,7 +112,7 @@ impl Wire {
             Err(Error::Disconnect | Error::HUP | Error::IO(_)) if version.get().is_none() => {
                 Err(explain_early_close(&options, proxy, clock).await)
             }
-            Err(error) => Err(explain(error, &options, &end).await),
+            Err(error) => Err(explain(error, &options, &end).await.in_handshake()),
         }
     }
 
@@ -293,6 +293,7 @@ async fn explain(error: Error, options: &Options, end: &End) -> Failure {
         Error::Version => Failure::NeedsSsh {
             reason: "the native client cannot read the host's greeting".to_owned(),
             otherwise: cannot_connect("what answers on the port is not an SSH server"),
+            at_any_address: true,
         },
         Error::Disconnect | Error::HUP | Error::IO(_) if end.said().is_some() => {
             Failure::Refused(cannot_connect(end.reason().await))

@@ -96,16 +96,31 @@ async fn scans_of_one_sshd_share_a_connection_or_wait_their_turn() {
 
 #[tokio::test]
 async fn a_wrong_key_is_not_tried_at_every_address_of_one_sshd() {
-    let sshd = server().hosts(5).start();
-    std::fs::write(&sshd.authorized_keys, "").unwrap();
-    let client = client();
-    let connect = async |host: &testbed::Host| {
-        client.connect(&target(&host.name, &sshd.ssh_config), PATIENCE).await.err().unwrap()
+    let check = async |lines| {
+        let sshd = server().hosts(5).start();
+        std::fs::write(&sshd.authorized_keys, "").unwrap();
+        let config = config(&sshd, lines);
+        let client = client();
+        let connect = async |host: &testbed::Host| {
+            client.connect(&target(&host.name, &config), PATIENCE).await.err().unwrap()
+        };
+        let faults = join_all(sshd.hosts.iter().map(connect)).await;
+        assert!(faults.iter().all(|fault| fault.code == Code::AuthFailed));
+        let untried = faults.iter().filter(|fault| fault.message.contains("PerSourcePenalties"));
+        assert_eq!((untried.count(), sshd.log().matches("Failed publickey").count()), (2, 3));
     };
-    let faults = join_all(sshd.hosts.iter().map(connect)).await;
-    assert!(faults.iter().all(|fault| fault.code == Code::AuthFailed));
-    let untried = faults.iter().filter(|fault| fault.message.contains("PerSourcePenalties"));
-    assert_eq!((untried.count(), sshd.log().matches("Failed publickey").count()), (2, 3));
+    tokio::join!(check(""), check("RevokedHostKeys /dev/null"));
+}
+
+#[tokio::test]
+async fn a_need_for_ssh_that_the_handshake_shows_holds_at_every_address() {
+    let sshd = server().hosts(3).config("Ciphers aes128-ctr\nMACs umac-128@openssh.com").start();
+    let client = client();
+    for host in sshd.hosts.iter() {
+        let connection = client.connect(&target(&host.name, &sshd.ssh_config), PATIENCE).await;
+        run(&connection.unwrap(), "true").await;
+    }
+    assert_eq!(sshd.failed_connections(HERE), 1);
 }
 
 #[tokio::test]

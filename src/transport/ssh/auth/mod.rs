@@ -354,7 +354,11 @@ impl<'a> Login<'a> {
         };
         let fault = Fault::new(Code::AuthFailed, lines.join("\n")).hint(hint).quoting(last_words);
         match self.obstacles.iter().find(|obstacle| obstacle.ssh_may_pass) {
-            Some(obstacle) => Failure::NeedsSsh { reason: obstacle.what.clone(), otherwise: fault },
+            Some(obstacle) => Failure::NeedsSsh {
+                reason: obstacle.what.clone(),
+                otherwise: fault,
+                at_any_address: false,
+            },
             None => Failure::Refused(fault),
         }
     }

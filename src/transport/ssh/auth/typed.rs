@@ -23,15 +23,11 @@ impl Login<'_> {
         wire: &mut Wire,
         method: MethodKind,
     ) -> Option<AuthResult> {
-        if !self.credentials.prompts.can_ask(self.options) {
-            self.obstacle(Obstacle::new(
-                "a password or code can be typed only on a terminal",
-                "run this on a terminal, or install a key with `ssh-copy-id HOST`",
-            ));
-            // A conversation may have no questions, as when it waits for a tap on a phone.
-            if method == MethodKind::Password || self.options.batch_mode {
-                return None;
-            }
+        let can_ask = self.credentials.prompts.can_ask(self.options);
+        // A conversation may have no questions, as when it waits for a tap on a phone.
+        if !can_ask && (method == MethodKind::Password || self.options.batch_mode) {
+            self.obstacle(no_terminal());
+            return None;
         }
         let mut tries = 0;
         while tries < self.options.password_prompts {
@@ -44,7 +40,12 @@ impl Login<'_> {
                 match self.converse(wire, &mut given).await {
                     Some(answer) => answer,
                     // russh can send nothing else while questions are open, so this ends the login.
-                    None => return Some(refusal(&[MethodKind::None])),
+                    None => {
+                        if !can_ask {
+                            self.obstacle(no_terminal());
+                        }
+                        return Some(refusal(&[MethodKind::None]));
+                    }
                 }
             };
             if accepted(&answer) || hung_up(&answer) {
@@ -111,4 +112,11 @@ impl Login<'_> {
     async fn password(&self) -> Option<Password> {
         self.credentials.prompts.password(self.options, &self.wrong_passwords, self.clock).await
     }
+}
+
+fn no_terminal() -> Obstacle {
+    Obstacle::new(
+        "a password or code can be typed only on a terminal",
+        "run this on a terminal, or install a key with `ssh-copy-id HOST`",
+    )
 }

@@ -59,7 +59,7 @@ pub struct Options {
     /// Since OpenSSH 10.3 a certificate's principals are patterns, and none no longer means all.
     pub wildcard_principals: bool,
 
-    methods: String,
+    pub methods: String,
     pub identity_files: Vec<PathBuf>,
     pub certificate_files: Vec<PathBuf>,
     pub identities_only: bool,

@@ -21,6 +21,10 @@ fn is_refused_login(words: &str) -> bool {
 pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str) -> Failure {
     let lines: Vec<_> = words.lines().filter(|line| !line.starts_with('@')).collect();
     let last_lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
+    // Equal failures of several hosts must fold.
+    let host = &invocation.options.hostname;
+    let last_lines = last_lines.replace(&format!("@{host}: "), "@HOST: ");
+    let last_lines = last_lines.replace(&format!(" {host} port "), " HOST port ");
     let detailed = |fault: Fault| {
         let route = format!("we went {THROUGH_SSH}{}", invocation.reason);
         fault.quoting(&route).quoting(&last_lines)
