@@ -100,7 +100,7 @@ codes! {
         HostKeyChanged = "The host's key differs from the one on file.",
         HostKeyRevoked = "The host's key, or the authority that signed it, is revoked.",
         AuthFailed = "The host accepted none of the keys or passwords.",
-        SshConfig = "ssh_config is invalid, or has an option that the native client cannot honour.",
+        SshConfig = "ssh_config is invalid, or needs the system's `ssh`, which is not installed.",
     }
     Failed {
         LaunchFailed = "The account's shell did not run the launch script.",
