@@ -2,6 +2,7 @@
 //! on one sshd. The first goes alone. If it works, the others follow together; if it fails, they
 //! get its failure and make no connection.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ use super::watched::Stamp;
 const RESULT_STANDS: Duration = Duration::from_secs(10);
 
 /// Equal for attempts that must end the same way.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Hash)]
 pub enum AttemptKind {
     Login(Options),
     Scan(Options),
@@ -29,7 +30,11 @@ pub enum AttemptKind {
 }
 
 #[derive(Default)]
-pub struct AttemptGate(DashMap<AttemptKind, Slot>);
+pub struct AttemptGate {
+    /// By the hash of the kind, which itself takes kilobytes for each host of a fleet.
+    slots: DashMap<u64, Slot>,
+    hasher: RandomState,
+}
 
 type Slot = Arc<Mutex<Option<LastAttempt>>>;
 
@@ -61,7 +66,7 @@ impl AttemptGate {
     ) -> Result<Pass<'a>, Failure> {
         let asked = Instant::now();
         let shares_timeout = matches!(kind, AttemptKind::Login(_) | AttemptKind::Scan(_));
-        let slot = self.0.entry(kind).or_default().clone();
+        let slot = self.slots.entry(self.hasher.hash_one(kind)).or_default().clone();
         let lock = clock.paused(slot.clone().lock_owned()).await;
         let files: Vec<_> = options.files().map(|path| Stamp::of(path).ok()).collect();
         let mut follows_success = false;
