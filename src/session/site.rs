@@ -112,7 +112,9 @@ impl Site {
 
     pub async fn connect(&self) -> Result<Link, Fault> {
         let Host { route, dialer, link, .. } = &*self.host;
-        link.get(Link::is_closed, route.connect(&dialer.ssh, dialer.connect_timeout)).await
+        // The state of an SSH login is large, and would be a part of every caller's.
+        let connect = async { Box::pin(route.connect(&dialer.ssh, dialer.connect_timeout)).await };
+        link.get(Link::is_closed, connect).await
     }
 
     /// The session in the workspace, which all callers share.

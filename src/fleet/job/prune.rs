@@ -137,7 +137,7 @@ impl HostTask {
         let mut folders = BTreeMap::<_, Option<String>>::new();
         for turn in self.turns {
             let mut task = Task::new(self.shared.clone(), turn, visit);
-            task.reach_and_look().await?;
+            Box::pin(task.reach_and_look()).await?;
             let status = task.turn.outcome.status;
             if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
                 return Err(Fault::new(Code::NotStarted, format!("kept: a turn is {status}")));

@@ -154,7 +154,7 @@ impl Jobs {
                 .cloned();
             let mut task = Task::new(shared.clone(), turn, visit);
             async move {
-                task.reach_and_look().await?;
+                Box::pin(task.reach_and_look()).await?;
                 let status = task.turn.outcome.status;
                 let result = Some(task.turn.result())
                     .filter(|it| it.cwd.is_some())

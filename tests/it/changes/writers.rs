@@ -16,7 +16,7 @@ fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
     let mut command = desktop[0].command(testbed::codex_fleet());
     command
         .args(["--ssh", "host1", "--cwd", "~/repo", "--toybox", "none", "--jsonl", "turn", "run"]);
-    command.args(["write: second x", "--wait", "--setup", "touch setup"]).args(WRITE);
+    command.args(["write: second x", "-n", "--wait", "--setup", "touch setup"]).args(WRITE);
     let mut second = testbed::Running::start(&mut command);
     second.event(|event| event["phase"] == "queued");
 
@@ -54,8 +54,9 @@ fn a_writer_that_dies_frees_the_checkout_and_keeps_only_its_own_changes() {
     assert_eq!(result(&diff)["files"], json!(["first"]));
 
     fleet.hosts[0].sh("touch repo/.git/codex-fleet-writer.1.2.3.task.turn");
-    let mut waiting = fleet.spawn(["turn", "run", "hi", "--wait", "--jsonl", WRITE[0], WRITE[1]]);
-    waiting.event(|event| event["phase"] == "working" || event["phase"] == "queued");
+    let mut waiting = fleet.spawn(["turn", "run", "hi", "-n", "--wait", "--jsonl", WRITE[0], WRITE[1]]);
+    waiting.event(|event| event["phase"] == "starting");
+    waiting.event(|event| event["phase"] == "queued");
     fleet.hosts[0].sh("rm repo/.git/codex-fleet-writer.1.*");
     waiting.finish().ok();
 }
