@@ -61,11 +61,18 @@ pub async fn sleep(duration: Duration) {
 }
 
 /// Runs `work` until it ends or this process has run for `limit`.
-pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Elapsed> {
-    tokio::select! {
-        biased;
-        output = work => Ok(output),
-        () = sleep(limit) => Err(Elapsed),
+pub fn timeout<T>(
+    limit: Duration,
+    work: impl Future<Output = T>,
+) -> impl Future<Output = Result<T, Elapsed>> {
+    // An `async fn` would hold the work twice, and nested limits would then overflow the stack.
+    let work = Box::pin(work);
+    async move {
+        tokio::select! {
+            biased;
+            output = work => Ok(output),
+            () = sleep(limit) => Err(Elapsed),
+        }
     }
 }
 

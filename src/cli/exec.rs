@@ -97,6 +97,6 @@ impl Command {
             let is_shown = self.format == Format::Text && output::is_whole();
             if is_shown { ChunkUse::Shown } else { ChunkUse::Keep }
         };
-        exec(&visit.site, spec, &offer).await
+        Box::pin(exec(&visit.site, spec, &offer)).await
     }
 }

@@ -105,7 +105,7 @@ async fn on_host(
 ) -> Reply {
     let site = hub.site(hub.host(target.host.as_deref())?);
     let limit = hub.service.jobs().fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX);
-    let reply = tokio::time::timeout(limit, async { work(site.session().await?).await }).await;
+    let reply = crate::clock::timeout(limit, async { work(site.session().await?).await }).await;
     let late = |_| {
         let message =
             format!("no reply after {}; the call may go on", crate::text::duration(limit));

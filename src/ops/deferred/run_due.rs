@@ -6,10 +6,10 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use super::list::{Census, HORIZON};
 use super::{INSTALL, Queue, explained, outcome, token_for};
+use crate::clock;
 use crate::protocol::deferred::{
     Executions, Held, Intent, NEVER, Run, State, file_name, instant, stamp,
 };
@@ -223,14 +223,14 @@ impl Queue {
         if !is_passing(&fault) {
             return Err(fault);
         }
-        let deadline = Instant::now() + 4 * self.site.dialer().connect_timeout;
+        let deadline = clock::now() + 4 * self.site.dialer().connect_timeout;
         let mut pause = Duration::from_millis(100);
         loop {
             tokio::time::sleep(pause).await;
             pause = (2 * pause).min(Duration::from_secs(3));
             match Self::open(self.site.clone(), self.mode).await {
                 Ok(queue) => break *self = queue,
-                Err(again) if is_passing(&again) && Instant::now() < deadline => {}
+                Err(again) if is_passing(&again) && clock::now() < deadline => {}
                 Err(_) => return Err(Fault { code: Code::LinkLost, ..fault }),
             }
         }
