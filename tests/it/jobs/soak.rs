@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use testbed::{Fleet, Host, Running, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{Fleet, Host, Machine, Running, Setup, Signal, Toybox, Transport, eventually};
 
 use crate::common::*;
 
@@ -17,14 +17,36 @@ enum Blow {
     KillToybox,
     KillRunner,
     KillCodex,
+    StopController,
+    FillHostDisk,
+    FillControllerDisk,
+    Reboot,
+    Rename,
 }
 
 use Blow::*;
 
-const BLOWS: [Blow; 6] = [KillController, CutLink, FreezeLink, KillToybox, KillRunner, KillCodex];
+const BLOWS: [Blow; 11] = [
+    KillController,
+    CutLink,
+    FreezeLink,
+    KillToybox,
+    KillRunner,
+    KillCodex,
+    StopController,
+    FillHostDisk,
+    FillControllerDisk,
+    Reboot,
+    Rename,
+];
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Soak {
     fleet: Fleet,
+    /// One for each host.
+    machines: Vec<Machine>,
+    laptop: Machine,
     random: fastrand::Rng,
     /// How long an undisturbed round takes here, which is the span that faults are spread over.
     span: Duration,
@@ -41,11 +63,15 @@ fn setting(name: &str, usual: u64) -> u64 {
 fn no_fault_breaks_a_promise() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
     fleet.configure("[hosts.host3]\ntoybox = 'none'");
+    let machines = fleet.hosts.iter().map(Machine::of).collect();
+    let laptop = Machine::of(&fleet.controller);
     let began = Instant::now();
     turn(&fleet, "stream: 5 20", &[]).ok();
     let random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
     let mut soak = Soak {
         fleet,
+        machines,
+        laptop,
         random,
         span: began.elapsed(),
         landed: BTreeMap::new(),
@@ -57,7 +83,11 @@ fn no_fault_breaks_a_promise() {
         round += 1;
         if round % 3 == 0 { soak.queue(round) } else { soak.job(round) }
     }
-    println!("{round} rounds; faults: {:#?}\nendings: {:#?}", soak.landed, soak.endings);
+    println!("{round} rounds");
+    for ((step, blow), count) in &soak.landed {
+        println!("{blow:?} during {step}: {count}");
+    }
+    println!("endings: {:#?}", soak.endings);
 }
 
 impl Soak {
@@ -140,7 +170,7 @@ impl Soak {
             host.sh(&recorded) == "0" || last["status"] == "ok",
             "a recorded result was lost: {context}"
         );
-        for earlier in seen.iter().filter(|entry| entry["host"] == host.name) {
+        for earlier in seen.iter().filter(|entry| entry["host"] == host.name && !is_unsent(entry)) {
             let has_ended = earlier["status"] == "ok" || earlier["status"] == "failed";
             assert!(
                 !has_ended || earlier["status"] == last["status"],
@@ -152,8 +182,9 @@ impl Soak {
     /// Runs a command and strikes while it does. Gives the entries that it printed.
     fn disturb(&mut self, step: &'static str, args: &[&str]) -> Vec<Value> {
         let turns_before = self.fleet.model.turns();
+        let limit = CONNECT_TIMEOUT.as_secs().to_string();
         let mut running =
-            self.fleet.spawn([args, &["--jsonl", "--connect-timeout", "3s"]].concat());
+            self.fleet.spawn([args, &["--jsonl", "--connect-timeout", &limit]].concat());
         for _ in 0..2 {
             // Not a wait for anything: this is the random point.
             std::thread::sleep(self.span.mul_f64(self.random.f64().powi(2) / 2.0));
@@ -179,9 +210,7 @@ impl Soak {
             self.fleet.model.turns()
         };
         let new_turns = &turns[turns_before.len()..];
-        for entry in
-            entries.iter().filter(|it| it["status"] == "unreachable" || it["status"] == "skipped")
-        {
+        for entry in entries.iter().filter(|entry| is_unsent(entry)) {
             assert!(
                 new_turns.iter().all(|turn| entry["host"] != turn.host),
                 "it had started: {entry}"
@@ -191,6 +220,7 @@ impl Soak {
     }
 
     fn strike(&mut self, blow: Blow, host: usize, controller: &Running) -> bool {
+        let machine = &mut self.machines[host];
         let host = &self.fleet.hosts[host];
         let link = self.fleet.link(&host.name);
         let is_running =
@@ -205,7 +235,25 @@ impl Soak {
             KillToybox => return kill("toybox serve") | kill("toybox wait"),
             KillRunner => return kill("toybox run"),
             KillCodex => return kill("app-server"),
+            Reboot => return machine.reboot(),
+            Rename | FillHostDisk if host.processes().is_empty() => return false,
+            Rename => {
+                if self.random.bool() {
+                    machine.reboot();
+                }
+                machine.rename(&format!("renamed-{}", self.random.u32(..)));
+            }
+            FillHostDisk => fill_for_a_while(machine, self.span.mul_f64(self.random.f64())),
             _ if !is_running => return false,
+            FillControllerDisk => {
+                fill_for_a_while(&mut self.laptop, self.span.mul_f64(self.random.f64()))
+            }
+            StopController => {
+                controller.signal(Signal::STOP);
+                // A third of the stops are longer than the limit on connecting.
+                std::thread::sleep(CONNECT_TIMEOUT.mul_f64(1.5 * self.random.f64()));
+                controller.signal(Signal::CONT);
+            }
             KillController => controller.signal(Signal::KILL),
             CutLink => link.cut(),
             FreezeLink => {
@@ -220,4 +268,19 @@ impl Soak {
         link.restore();
         true
     }
+}
+
+/// Whether an entry says that its prompt was not sent, so that a repeat may send it.
+fn is_unsent(entry: &Value) -> bool {
+    let could_not_be_recorded = entry["error"]["code"] == "storage" && entry["result"].is_null();
+    entry["status"] == "unreachable"
+        || entry["status"] == "skipped"
+        || entry["result"]["unsent"] == true
+        || could_not_be_recorded
+}
+
+fn fill_for_a_while(machine: &mut Machine, time: Duration) {
+    machine.fill_disk();
+    std::thread::sleep(time);
+    machine.free_disk();
 }
