@@ -3,6 +3,9 @@
 //! `docs/architecture.md` maps the modules. The library serves the `codex-fleet` binary and makes
 //! no promise of a stable API.
 
+// An unoptimised build copies a future at each level of `await`, until a worker's stack overflows.
+#![warn(clippy::large_futures)]
+
 pub mod atomic;
 pub mod cli;
 pub mod clock;

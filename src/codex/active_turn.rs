@@ -99,6 +99,13 @@ impl ActiveTurn {
     ) -> Result<(), Fault> {
         let turn_id = self.listen_during(sending).await?;
         self.tracker.prompt_taken(turn_id);
+        if let Some(warning) = self.tracker.untrusted_warning.take() {
+            let session = self.session.clone();
+            let is_idle = async { Ok(super::untrusted::is_idle(&session, &warning).await) };
+            if !self.listen_during(is_idle).await? {
+                self.tracker.warn(&warning);
+            }
+        }
         Ok(())
     }
 

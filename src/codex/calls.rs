@@ -85,6 +85,7 @@ calls! {
         pub sandbox_policy: Option<Value>,
         pub disable_timeout: bool,
     } -> CommandOutput;
+    "fs/readDirectory": ReadDirectory { pub path: String } -> DirectoryReply;
     "config/read": ReadConfig {} -> ConfigReply;
     "account/read": ReadAccount {} -> AccountReply;
     "experimentalFeature/list": ListFeatures { pub limit: u32 } -> FeaturesReply;
@@ -220,4 +221,15 @@ pub(super) struct Account {
 #[serde(rename_all = "camelCase")]
 pub(super) struct RateLimitsReply {
     pub rate_limits: RateLimits,
+}
+
+#[derive(Deserialize)]
+pub(super) struct DirectoryReply {
+    pub entries: Vec<DirectoryEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct DirectoryEntry {
+    pub file_name: String,
 }

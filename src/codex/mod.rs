@@ -14,6 +14,7 @@ mod requests;
 mod sandbox;
 pub mod threads;
 mod tracker;
+mod untrusted;
 
 pub use self::active_turn::{ActiveTurn, CodexEvent};
 pub use self::failure::{ErrorKind, classify};

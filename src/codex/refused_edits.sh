@@ -5,4 +5,5 @@
 first=$(grep -nF -m 1 -e "$2" "$1" | cut -d : -f 1 | head -n 1)
 [ -n "$first" ] || exit 0
 tail -n "+$first" "$1" | grep -F '_call_output"' |
-  grep -oE '"(output|text)":"(Script error:\\n|Error: )?('"$3"')[^"\\]*' | tail -n 1 | cut -c -2000
+  grep -oE '("(output|text)":"(Error: )?|"text":"Script failed.*"text":"Script error:\\n)('"$3"')[^"\\]*' |
+  tail -n 1 | sed 's/.*"text":"//' | cut -c -2000

@@ -8,7 +8,7 @@ use super::messages::{
     CodexTurn, CommandAction, GoalStatus, HookRun, ItemStatus, MessagePhase, Notification,
     RateLimits, ThreadGoal, ThreadItem, ThreadUsage, TurnStatus,
 };
-use super::{classify, quoted, requests};
+use super::{classify, quoted, requests, untrusted};
 use crate::protocol::{
     AgentMessage, Code, Fault, MessageKind, Request, TurnEvent, TurnResult, Usage, UsageLimit,
 };
@@ -59,6 +59,8 @@ pub struct TurnTracker {
     earlier_bytes: usize,
     is_streaming: bool,
     warnings: Vec<String>,
+    /// A warning of an untrusted project, which is held back until it is known to matter.
+    pub(super) untrusted_warning: Option<String>,
     /// What we declined because nobody could answer, and what Codex's automatic reviewer refused.
     declined: Vec<Request>,
     denials: Vec<Request>,
@@ -307,13 +309,12 @@ impl TurnTracker {
                 self.count_tokens(thread_id, &turn_id, &token_usage)
             }
             Notification::RateLimits { rate_limits } => self.rate_limits = rate_limits,
-            Notification::ReviewCompleted { action, review } => {
+            Notification::ReviewCompleted { action, review }
                 if ["denied", "timedOut"].contains(&review.status.as_str())
-                    && self.denials.len() < REQUEST_LIMIT
-                {
-                    let reason = review.rationale.as_deref().map(quoted);
-                    self.denials.push(Request { reason, ..requests::describe_action(action) });
-                }
+                    && self.denials.len() < REQUEST_LIMIT =>
+            {
+                let reason = review.rationale.as_deref().map(quoted);
+                self.denials.push(Request { reason, ..requests::describe_action(action) });
             }
             Notification::Warning { message } if message.starts_with(INCOMPLETE) => {
                 self.missing_program = Some(quoted(&message))
@@ -324,6 +325,11 @@ impl TurnTracker {
             Notification::Warning { message }
             | Notification::ReviewerWarning { message }
             | Notification::McpServerStatus { error: Some(message) } => self.warn(&message),
+            Notification::ConfigWarning { summary, .. }
+                if summary.starts_with(untrusted::WARNING) =>
+            {
+                self.untrusted_warning = Some(summary)
+            }
             Notification::ConfigWarning { summary, details }
             | Notification::Deprecation { summary, details } => {
                 self.warn(

@@ -11,9 +11,27 @@ use super::{Journal, Outlives, Plan, Reply, Stage, Turn, from_json, to_json};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Code, Fault, TurnResult, TurnSpec, digest};
 
-/// The last turn of each task of the job `?1`.
-pub(super) const CURRENT: &str =
-    "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
+/// A reply that ended before its prompt was sent, in the job `?1`.
+macro_rules! unsent_reply {
+    () => {
+        "(status NOT IN ('ok', 'queued', 'running', 'needs_input', 'unknown')
+          AND plan ->> 'round' != (SELECT request_id FROM jobs WHERE id = ?1)
+          AND (status IN ('skipped', 'unreachable') OR plan ->> 'stage' = 'planned'
+               OR outcome ->> '$.result.unsent' IS 1))"
+    };
+}
+
+/// The turn by which each task of the job `?1` stands: its last. A reply that never started has left the
+/// task as it was, so it counts only until its failure has been shown.
+pub(super) const CURRENT: &str = concat!(
+    "seq IN (SELECT coalesce(max(seq) FILTER (WHERE NOT (shown AND ",
+    unsent_reply!(),
+    ")), max(seq))
+             FROM turns WHERE job = ?1 GROUP BY position)"
+);
+
+/// The last turn of each task of the job `?1`, even if it is a reply that never started.
+const LATEST: &str = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
 
 /// The statuses that are not endings.
 const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
@@ -28,6 +46,20 @@ impl Journal {
     /// The current turn of each task, in order.
     pub async fn turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
         self.read(|db| select(db, job, CURRENT)).await
+    }
+
+    /// As [`Self::turns`], with the replies that never started in place of the turns before them.
+    pub async fn latest_turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+        self.read(|db| select(db, job, LATEST)).await
+    }
+
+    /// The last turn of the task that `turn` belongs to.
+    pub async fn latest_turn(&self, job: &str, turn: &Turn) -> Result<Turn, Fault> {
+        let condition =
+            "seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = CAST(?2 AS INTEGER))";
+        let mut found =
+            self.read(|db| select_with(db, condition, &[job, &turn.position.to_string()])).await?;
+        found.pop().ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))
     }
 
     /// Every turn of every task, in order.
@@ -127,13 +159,11 @@ impl Journal {
         reply: Option<&Reply>,
     ) -> Result<Vec<bool>, Fault> {
         self.write(|db| {
-            let mut latest =
-                db.prepare("SELECT max(seq) FROM turns WHERE job = ? AND position = ?")?;
+            let mut is_last = db.prepare(concat!(
+                "SELECT max(seq) IS ?3 FROM turns WHERE job = ?1 AND position = ?2 AND (seq = ?3 OR NOT ", unsent_reply!(), ")"
+            ))?;
             let mut follow = |(last, next): &mut (&Turn, Turn)| {
-                if latest
-                    .query_row(params![job, last.position], |row| row.get::<_, Option<i64>>(0))?
-                    != Some(last.seq)
-                {
+                if !is_last.query_row(params![job, last.position, last.seq], |row| row.get::<_, bool>(0))? {
                     return Ok(false);
                 }
                 // Whoever goes on from an ending has no more use for it.

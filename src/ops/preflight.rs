@@ -10,6 +10,7 @@ use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Outcome, Status, ToyboxKind};
 use crate::session::{Session, Site};
 use crate::transport::Route;
+use crate::workspace;
 
 /// In order. `node` is only for codex-toys, `detach` for the built-in toybox, `limit` for a login with a
 /// plan, and `queue` and `database` appear only with a warning.
@@ -71,7 +72,11 @@ pub async fn preflight(site: &Site, host: &Host) -> Outcome {
 impl Findings {
     /// Stops at a failure that the later checks would only repeat.
     async fn examine(&mut self, site: &Site, host: &Host) -> Option<()> {
-        let (facts, session) = tokio::join!(facts::gather(site, Detail::Readiness), site.session());
+        let (facts, session, git) = tokio::join!(
+            facts::gather(site, Detail::Readiness),
+            site.session(),
+            workspace::check(site)
+        );
         let facts = match facts {
             Err(fault) if fault.code != Code::CwdMissing => return self.check("ssh", Err(fault)),
             facts => facts,
@@ -86,6 +91,8 @@ impl Findings {
         self.check("ssh", Ok(way));
         self.check("cwd", facts.as_ref().map(|facts| facts.cwd.clone()).map_err(Fault::clone))?;
         let facts = facts.ok()?;
+        // A turn still runs where git refuses the checkout, and says that its changes are not known.
+        self.record("git", git.map_or_else(Finding::Warning, Finding::Fine));
 
         self.preflight.toybox = session.as_ref().map(Session::kind).ok().or(facts.toybox);
         if self.preflight.toybox == Some(ToyboxKind::CodexToys) {

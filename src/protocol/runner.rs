@@ -56,6 +56,10 @@ pub struct Origin {
     pub round: String,
     /// How many times the turn had been tried before.
     pub retry: u32,
+    /// Names the turns that one command has left to the host, which back off together. `None` while a
+    /// controller waits, and holds turns back itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,9 +11,27 @@ use crate::text::{quote, quote_all, quote_path};
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
 pub const TURN_VARIABLE: &str = "CODEX_FLEET_TURN";
 
-/// That variable and its value, as one shell word. An id is unique only within a home.
+/// That variable's value, as one shell word. An id is unique only within a home.
 pub fn turn_mark(id: &str) -> String {
-    format!("\"{TURN_VARIABLE}=$HOME:\"{}", quote(id))
+    format!("\"$HOME:\"{}", quote(id))
+}
+
+/// Shell text that defines the functions of `mark.sh`.
+pub fn mark_functions() -> &'static str {
+    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("mark.sh")));
+    &FUNCTIONS
+}
+
+/// Takes the mark of any turn off this process, so that those which it starts from now on outlive that
+/// turn. They must also be started without [`TURN_VARIABLE`].
+pub fn leave_turn() {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let maximum = getrlimit(Resource::Locks).maximum;
+        // Raising a soft limit to the hard one is always allowed.
+        let _ = setrlimit(Resource::Locks, Rlimit { current: maximum, maximum });
+    }
 }
 
 pub(super) struct Plan<'a> {
@@ -94,6 +112,9 @@ impl Plan<'_> {
             _ => line(format!("cf_environment {}", quote_all(&launch.inherit_env))),
         }
         line("cf_path=$PATH; cf_settings".to_owned());
+        if let Some(turn) = self.turn {
+            line(format!("{}cf_mark_processes {}", mark_functions(), turn_mark(turn)));
+        }
 
         if *self.folder != Folder::Any {
             line(format!("cf_enter cwd {}", quote_path(launch.cwd.as_deref().unwrap_or("."))));
@@ -115,9 +136,8 @@ impl Plan<'_> {
             Action::Serve { subcommand, wanted } => {
                 let wanted = if wanted == Wanted::Any { "any" } else { "builtin" };
                 format!(
-                    "{}cf_state=\"$HOME/{STATE_PATH}\" cf_is_turn={}\ncf_serve {wanted} {subcommand} {}",
+                    "{}cf_state=\"$HOME/{STATE_PATH}\"\ncf_serve {wanted} {subcommand} {}",
                     *LOGIN,
-                    if self.turn.is_some() { "yes" } else { "" },
                     quote_all(codex_args(&launch.codex_args))
                 )
             }
@@ -132,7 +152,6 @@ impl Plan<'_> {
         let env = self.launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let exports: String = env
             .map(|(name, value)| quote(&format!("{name}={value}")))
-            .chain(self.turn.map(turn_mark))
             .map(|assignment| format!("export {assignment}\n"))
             .collect();
         let prepend: String =

@@ -114,8 +114,6 @@ cf_serve() {
   case $1:$cf_kind in builtin:none | builtin:codex-toys) cf_ready && exit ;; esac
   cf_subcommand=$2
   shift 2
-  # A `shell_environment_policy` could keep the turn's mark from the agent's processes.
-  [ -z "$cf_is_turn" ] || set -- "$@" -c "shell_environment_policy.set.CODEX_FLEET_TURN=$CODEX_FLEET_TURN"
   if [ "$cf_kind" = none ]; then
     cf_ready
     cf_await_login

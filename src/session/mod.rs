@@ -18,7 +18,9 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 pub use self::command_shell::{CommandOutput, CommandShell};
-pub use self::launch::{Folder, TURN_VARIABLE, codex_args, minify, turn_mark};
+pub use self::launch::{
+    Folder, TURN_VARIABLE, codex_args, leave_turn, mark_functions, minify, turn_mark,
+};
 pub use self::marker::Facts;
 use self::peer::Peer;
 pub use self::script::{

@@ -21,6 +21,10 @@ use crate::transport::{Exit, Process};
 /// How much of a process's stderr is kept, in bytes.
 const STDERR_LIMIT: usize = 64 << 10;
 
+/// How much of what comes before anybody listens is kept, in bytes. Codex warns of its configuration
+/// as soon as it has been greeted.
+const EARLY_LIMIT: usize = 64 << 10;
+
 /// Dropping it closes the process's stdin, which is how a toybox or Codex is told to end.
 pub(super) struct Peer {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
@@ -33,9 +37,25 @@ struct State {
     last_id: u64,
     waiting: HashMap<u64, oneshot::Sender<Result<Option<Raw>, Fault>>>,
     listener: Option<mpsc::Sender<Message>>,
+    early_messages: Vec<Message>,
+    early_bytes: usize,
     ended: Option<Fault>,
     /// The end of what the process has written to stderr.
     stderr: BytesMut,
+}
+
+impl State {
+    /// Gives the message back with its listener, or keeps it for one that is still to come.
+    fn route(&mut self, message: Message, size: usize) -> Option<(mpsc::Sender<Message>, Message)> {
+        if let Some(listener) = &self.listener {
+            return Some((listener.clone(), message));
+        }
+        self.early_bytes += size;
+        if self.early_bytes <= EARLY_LIMIT {
+            self.early_messages.push(message);
+        }
+        None
+    }
 }
 
 impl Peer {
@@ -79,10 +99,13 @@ impl Peer {
         let _ = self.outgoing.send(line);
     }
 
-    /// Notifications and requests from now on. While they are not taken, no reply is read.
+    /// Notifications and requests, from the first. While they are not taken, no reply is read.
     pub fn listen(&self) -> mpsc::Receiver<Message> {
-        let (listener, messages) = mpsc::channel(8);
         let mut state = self.state.lock().unwrap();
+        let (listener, messages) = mpsc::channel(state.early_messages.len().max(8));
+        for message in state.early_messages.drain(..) {
+            listener.try_send(message).expect("the channel has room for all of them");
+        }
         state.listener = state.ended.is_none().then_some(listener);
         messages
     }
@@ -193,8 +216,8 @@ async fn read_messages(
         };
         match serde_json::from_slice::<Message>(&line) {
             Ok(message) if message.method.is_some() => {
-                let listener = state.lock().unwrap().listener.clone();
-                if let Some(listener) = listener {
+                let delivery = state.lock().unwrap().route(message, line.len());
+                if let Some((listener, message)) = delivery {
                     closing.run_until_cancelled(listener.send(message)).await;
                 }
             }

@@ -274,7 +274,7 @@ impl Site {
             Plan { launch, mark: &mark, search, own_program, folder, turn, action }.script();
 
         let limit = dialer.connect_timeout;
-        let process = clock::timeout(limit, link.shell()).await.map_err(|_| {
+        let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
             self.host.link.take();
             Fault::new(Code::ConnectTimeout, format!("the host opened no session in {limit:?}"))
         })??;

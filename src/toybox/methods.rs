@@ -73,7 +73,7 @@ impl Toybox {
             "runner.steer" => done(self.steer_turn(params.read()?)),
             // The clients of codex-toys 0.140 use the second name.
             _ if let Some(("deferred" | "dispatch", verb)) = method.split_once('.') => {
-                self.deferred(verb, params).await
+                Box::pin(self.deferred(verb, params)).await
             }
             _ => Err(Fault::new(Code::Unsupported, format!("Unknown toybox method: {method}"))),
         }

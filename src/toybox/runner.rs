@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::slots::Slots;
 use super::{Home, delegations, reaper};
-use crate::protocol::{Code, Fault, Outcome, Phase, TurnEvent};
+use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult};
 use crate::session::Site;
 use crate::turn::RecordWriter;
 
@@ -32,12 +32,21 @@ async fn wait_and_run(home: &Home, writer: &mut RecordWriter) -> Result<Outcome,
     let (marker, start) = (writer.record().marker()?, writer.record().start()?);
     let slots = Slots::new(home, &marker, &start);
     writer.event(&TurnEvent::Phase { phase: Phase::Queued });
+    let canceled = writer.inbox().canceled();
+    let explain = |reason: &str| {
+        let result = TurnResult {
+            warnings: vec![format!("the turn waits: {reason}")],
+            ..TurnResult::default()
+        };
+        // Without this the turn still waits, and only does not say why.
+        let _ = writer.write_status(Status::Queued, &result);
+    };
     let _slot = tokio::select! {
         biased;
-        () = writer.inbox().canceled() => {
+        () = canceled => {
             return Err(Fault::new(Code::Canceled, "canceled while it waited for a slot"));
         }
-        slot = slots.take() => slot?,
+        slot = slots.take(explain) => slot?,
     };
     let started_at = Timestamp::now();
     let outcome = delegations::run(home, &Site::here(marker.launch), start.spec, writer).await?;

@@ -8,7 +8,7 @@ use super::slots::Slots;
 use super::{Config, Home, Toybox};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
 use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::session::TURN_VARIABLE;
+use crate::session::{TURN_VARIABLE, leave_turn};
 use crate::turn::{self, Control, Marker, Record, RecordWriter};
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
@@ -131,7 +131,7 @@ impl Config {
         stdin
             .and_then(|stdin| self.spawn_with_stderr(&["run", record.id()], stdin.into(), stderr))
             .inspect_err(|fault| {
-                RecordWriter::new(record.clone(), lock).finish(fault.clone().into())
+                RecordWriter::new(record.clone(), lock).finish(Outcome::unsent(fault.clone()))
             })
     }
 
@@ -141,6 +141,7 @@ impl Config {
     }
 
     fn spawn_with_stderr(&self, args: &[&str], stdin: Stdio, stderr: Stdio) -> Result<(), Fault> {
+        leave_turn();
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
             .args(args)

@@ -1,56 +1,120 @@
-//! Keeps a rate limit or a lost login from burning a host's backlog. No I/O.
+//! Keeps a limit, or an account or a Codex that cannot work, from using up a host's backlog. No I/O.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Code, Fault, Outcome, Status};
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, UsageLimit};
+use crate::text::utc_minute;
 
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
-const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(15);
 
-/// What the turns of one job on one host have run into.
+/// The longest pause that we choose ourselves. A plan's limit can last longer.
+pub const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(15);
+
+/// What a series of turns on one host has run into.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Brake {
-    /// Rate limits in a row. Turns that were under way together count once.
+pub struct HostBackoff {
+    /// Refusals by the provider in a row. Turns that were under way together count once.
     strikes: u32,
     struck_at: Timestamp,
-    until: Timestamp,
-    login_failed_at: Option<Timestamp>,
+    paused_until: Timestamp,
+    limit_resets_at: Timestamp,
+    /// A failure that the next turn would meet too, however long it waited.
+    lasting_failure: Option<Fault>,
+    /// Turns in a row that failed without any response from the model.
+    unanswered_turns: u32,
 }
 
-impl Brake {
+impl HostBackoff {
     /// Lets one turn start, or says when to ask again. After a pause, turns go one for each pause
     /// until one of them succeeds.
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Timestamp> {
         if self.strikes > 0 {
-            if now < self.until {
-                return Err(self.until);
+            let until = self.paused_until.max(self.limit_resets_at);
+            if now < until {
+                return Err(until);
             }
-            self.until = now + self.pause();
+            self.paused_until = now + self.pause();
         }
         Ok(())
     }
 
-    /// Why a turn that has waited since `queued_at` must not start at all. A later one may: the user
-    /// could have logged in since.
-    pub fn refusal(&self, queued_at: Timestamp) -> Option<Fault> {
-        self.login_failed_at.filter(|failed_at| *failed_at >= queued_at).map(|_| {
-            Fault::new(Code::NotStarted, "not started, since the host's login has just failed")
-                .hint("log in there, then run `codex-fleet job retry`")
+    /// Why the turns that are waiting must not start at all.
+    pub fn refusal(&self) -> Option<Fault> {
+        let cause = self.lasting_failure.as_ref()?;
+        let message = format!("not started, since an earlier turn on this host failed: {cause}");
+        let retry = "`codex-fleet job retry` starts it again";
+        let hint =
+            cause.hint.as_ref().map_or(retry.to_owned(), |cure| format!("{cure}; then {retry}"));
+        Some(Fault::new(Code::NotStarted, message).hint(hint))
+    }
+
+    /// When the plan's limit resets, if that is after `time`, and the words for it.
+    pub fn limit_beyond(&self, time: Timestamp) -> Option<(Timestamp, String)> {
+        let reset = self.limit_resets_at;
+        (reset > time).then(|| {
+            (
+                reset,
+                format!(
+                    "the host's account has used up its limit, which resets at {}",
+                    utc_minute(reset)
+                ),
+            )
         })
     }
 
+    pub fn unanswered_turns(&self) -> u32 {
+        self.unanswered_turns
+    }
+
+    pub fn forget_unanswered_turns(&mut self) {
+        self.unanswered_turns = 0;
+    }
+
+    /// Forgets all that was learned before this time.
+    pub fn lift_if_older(&mut self, time: Timestamp) {
+        if self.struck_at < time {
+            *self = Self::default();
+        }
+    }
+
     pub fn learn(&mut self, outcome: &Outcome, started_at: Timestamp, now: Timestamp) {
-        let is_news = started_at >= self.struck_at;
-        match outcome.code() {
-            Some(Code::RateLimited) if is_news => {
-                self.strikes += 1;
-                (self.struck_at, self.until) = (now, now + self.pause());
+        let Some(fault) = &outcome.error else {
+            if outcome.status == Status::Ok {
+                self.unanswered_turns = 0;
+                if started_at >= self.struck_at && self.limit_resets_at <= now {
+                    self.strikes = 0;
+                }
             }
-            Some(Code::LoginRequired) => self.login_failed_at = Some(now),
-            _ if is_news && outcome.status == Status::Ok => self.strikes = 0,
-            _ => {}
+            return;
+        };
+        let result = outcome.result_as::<TurnResult>().unwrap_or_default();
+        if result.usage.is_some() {
+            self.unanswered_turns = 0;
+        }
+        match (fault.code, result.usage_limit) {
+            (_, Some(UsageLimit { resets_at: Some(reset) })) => self.limit_resets_at = reset,
+            (Code::RateLimited, None) | (Code::ModelAtCapacity, _) => {}
+            (Code::RateLimited | Code::NoQuota | Code::LoginRequired, _) => {
+                self.lasting_failure = Some(fault.clone())
+            }
+            (Code::ModelNotFound | Code::CodexIncomplete | Code::SandboxFailed, _) => {
+                // These are not the account's doing, so turns with other options need not pause.
+                self.lasting_failure = Some(fault.clone());
+                return;
+            }
+            (code, _) => {
+                let is_unanswered = (code == Code::TurnFailed && result.usage.is_none())
+                    || (outcome.status == Status::Failed && outcome.is_unsent());
+                self.unanswered_turns += u32::from(is_unanswered);
+                return;
+            }
+        }
+        if started_at >= self.struck_at || self.strikes == 0 {
+            self.strikes += 1;
+            self.struck_at = now;
+            self.paused_until = now + self.pause();
         }
     }
 
@@ -69,26 +133,41 @@ mod tests {
 
     #[test]
     fn pauses_double_until_a_turn_succeeds() {
-        let limited = Outcome::from(Fault::new(Code::RateLimited, ""));
-        let mut brake = Brake::default();
-        brake.learn(&limited, at(0), at(1));
-        brake.learn(&limited, at(0), at(2));
-        assert_eq!(brake.admit(at(2)), Err(at(3)));
-        assert_eq!((brake.admit(at(3)), brake.admit(at(3))), (Ok(()), Err(at(5))));
+        for code in [Code::RateLimited, Code::ModelAtCapacity] {
+            let refused = Outcome::from(Fault::new(code, ""));
+            let mut backoff = HostBackoff::default();
+            backoff.learn(&refused, at(0), at(1));
+            backoff.learn(&refused, at(0), at(2));
+            assert_eq!(backoff.admit(at(2)), Err(at(3)));
+            assert_eq!((backoff.admit(at(3)), backoff.admit(at(3))), (Ok(()), Err(at(5))));
 
-        brake.learn(&limited, at(3), at(4));
-        brake.learn(&Status::Ok.into(), at(0), at(5));
-        assert_eq!(brake.admit(at(5)), Err(at(8)));
+            backoff.learn(&refused, at(3), at(4));
+            backoff.learn(&Status::Ok.into(), at(0), at(5));
+            assert_eq!(backoff.admit(at(5)), Err(at(8)));
 
-        brake.learn(&Status::Ok.into(), at(8), at(9));
-        assert_eq!((brake.admit(at(9)), brake.admit(at(9))), (Ok(()), Ok(())));
+            backoff.learn(&Status::Ok.into(), at(8), at(9));
+            assert_eq!((backoff.admit(at(9)), backoff.admit(at(9))), (Ok(()), Ok(())));
+            assert_eq!(backoff.refusal(), None);
+        }
     }
 
     #[test]
-    fn a_failed_login_stops_only_the_turns_that_were_waiting() {
-        let mut brake = Brake::default();
-        brake.learn(&Fault::new(Code::LoginRequired, "").into(), at(0), at(5));
-        assert_eq!(brake.refusal(at(1)).unwrap().code, Code::NotStarted);
-        assert_eq!(brake.refusal(at(6)), None);
+    fn a_plans_limit_holds_until_its_reset_or_for_good_if_that_is_unknown() {
+        let limited = |resets_at| {
+            let result =
+                TurnResult { usage_limit: Some(UsageLimit { resets_at }), ..TurnResult::default() };
+            let mut backoff = HostBackoff::default();
+            backoff.learn(
+                &Outcome::from(Fault::new(Code::RateLimited, "")).with_result(result),
+                at(0),
+                at(1),
+            );
+            backoff
+        };
+        let mut backoff = limited(Some(at(900_000)));
+        backoff.learn(&Status::Ok.into(), at(1), at(2));
+        assert_eq!((backoff.admit(at(899_999)), backoff.refusal()), (Err(at(900_000)), None));
+        assert_eq!(backoff.admit(at(900_000)), Ok(()));
+        assert_eq!(limited(None).refusal().unwrap().code, Code::NotStarted);
     }
 }

@@ -4,22 +4,18 @@ use super::verdict;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::threads::{self, StoredTurn};
 use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
-use crate::session::{Folder, Script, Site, turn_mark};
+use crate::session::{Folder, Script, Site, TURN_VARIABLE, mark_functions, minify, turn_mark};
 
-/// Ends the processes whose environment has `$1`, and fails if any is left. Without `/proc` there is
-/// no telling, and it exits 3.
-const SWEEP: &str = r#"[ -r /proc/self/environ ] || exit 3
-for pause in 0 0.05 0.2 1; do
-  sleep $pause
-  pids=$(grep -lsF -- "$1" /proc/[0-9]*/environ | cut -d/ -f3)
-  [ -n "$pids" ] || exit 0
-  kill -s KILL $pids
-done 2>/dev/null
-exit 1"#;
+/// The mark of the processes of Codex and the agent, among those of the turn `id`.
+pub(super) fn agent_mark(id: &str) -> String {
+    format!("{id}.agent")
+}
 
 /// Ends every process that a turn left, and says whether none can remain.
 pub async fn sweep(site: &Site, id: &str) -> Result<bool, Fault> {
-    let script = format!("set -- {}\n{SWEEP}", turn_mark(id));
+    let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
+    let script =
+        format!("set -- {marks}\n{}{}", mark_functions(), minify(include_str!("sweep.sh")));
     Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }
 
@@ -92,7 +88,7 @@ fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
 
 async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
     let script = format!(
-        "if [ -r /proc/self/environ ]; then grep -qsF {} /proc/{pid}/environ; else kill -0 {pid}; fi",
+        "if [ -r /proc/self/environ ]; then grep -qsF {TURN_VARIABLE}={} /proc/{pid}/environ; else kill -0 {pid}; fi",
         turn_mark(id)
     );
     Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)

@@ -18,9 +18,10 @@ mod workspace_steps;
 
 use std::time::Duration;
 
-pub use self::backoff::Brake;
+pub use self::backoff::{HostBackoff, LONGEST_PAUSE};
+use self::lost::agent_mark;
 pub use self::lost::{recover, sweep};
-pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records, this_machine};
+pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records};
 use self::workspace_steps::{Access, TurnWorkspace};
 use crate::clock::timeout;
 use crate::codex::{self, ActiveTurn, OpenThread};
@@ -46,7 +47,7 @@ pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Out
     let mut pipeline = Pipeline {
         host,
         site: host.for_turn(&spec.id),
-        agent_site: host.for_turn(&agent_mark(spec)),
+        agent_site: host.for_turn(&agent_mark(&spec.id)),
         spec,
         writer,
         result: TurnResult::default(),
@@ -217,7 +218,7 @@ impl Pipeline<'_> {
         self.codex().close();
         self.agent_site.settle().await;
         if self.codex().tracker.ran_tools() {
-            sweep(self.host, &agent_mark(self.spec)).await?;
+            sweep(self.host, &agent_mark(&self.spec.id)).await?;
         }
         let folder = self.folder();
         let (taken, session) = tokio::join!(
@@ -367,11 +368,6 @@ impl Pipeline<'_> {
     fn codex(&mut self) -> &mut ActiveTurn {
         self.codex.as_mut().expect("the thread is opened before any later step")
     }
-}
-
-/// The mark of the agent's processes. It starts with the turn's own, so a sweep of that finds them too.
-fn agent_mark(spec: &TurnSpec) -> String {
-    format!("{}.agent", spec.id)
 }
 
 /// Whether the turn changed any file, where that is known.

@@ -56,3 +56,9 @@ pub fn processes(fleet: &Fleet, words: &str) -> Vec<Process> {
 /// A command that leaves `sleep 9876` in a session of its own. It returns only once that is so, since
 /// Codex kills what is still in a command's group at its end.
 pub const DETACH: &str = r#"sh -c ': "$(setsid sh -c "exec sleep 9876 >/dev/null 2>&1" &)"'"#;
+
+/// Adds top-level keys and tables to a host's Codex configuration.
+pub fn configure_codex(host: &testbed::Host, keys: &str, tables: &str) {
+    let config = host.read(".codex/config.toml");
+    host.write(".codex/config.toml", format!("{keys}\n{config}\n{tables}\n"));
+}

@@ -48,12 +48,7 @@ fn agrees_with_the_model(fleet: Fleet) {
     fleet.run(["job", "prune", "last", "--force"]).ok();
 
     // The rest is a user's own work.
-    let start = |folder| {
-        let mut codex = Rpc::start(host.command("codex").arg("app-server").current_dir(folder));
-        codex.call("initialize", json!({"clientInfo": {"name": "test", "version": "1"}}));
-        codex.send(json!({"method": "initialized"}));
-        codex
-    };
+    let start = |folder| Rpc::app_server(host, folder);
     let work = |codex: &mut Rpc, method, params| {
         codex.call(method, params);
         codex.next("turn/completed");

@@ -1,4 +1,4 @@
-//! `job reply`, `cancel`, `retry`, `approve` and `deny`.
+//! `job reply`, `steer`, `cancel`, `retry`, `approve` and `deny`.
 
 use super::{Choice, act, until, words};
 use crate::cli::input::Prompt;
@@ -25,6 +25,16 @@ pub struct Reply {
     request_id: Option<String>,
 }
 
+/// Add to what a running turn has been told, or answer a question that it did not wait for
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  codex-fleet job steer last \"Leave the vendor folder alone\"")]
+pub struct Steer {
+    #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
+    prompt: Prompt,
+}
+
 /// Stop a job's turns; the edits that they have finished stay
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job cancel last")]
@@ -33,7 +43,7 @@ pub struct Cancel {
     choice: Choice,
 }
 
-/// Start the tasks that were unreachable or skipped; waits if the job did
+/// Start the tasks whose prompt was never sent; waits if the job did
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  codex-fleet job retry last\n  codex-fleet job retry last --rerun -H gpu03"
@@ -77,6 +87,18 @@ impl Reply {
     }
 }
 
+impl Steer {
+    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+        let text = self.prompt.read(context)?;
+        let what = format!("steer it, if it is alive: {}", one_line(&text, 400));
+        let advice = |_: &Report| vec!["The agent reads it before its next step.".to_owned()];
+        let show = Show::default().goal(Goal::Started).advice(advice);
+        self.choice
+            .act(context, &what, show, async |jobs, view| Ok(jobs.steer(view, text).await?))
+            .await
+    }
+}
+
 impl Cancel {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let show =
@@ -95,7 +117,7 @@ impl Retry {
         let until = until(context, self.wait || view.job.waited)?;
         let rerun = if self.rerun { Rerun::Yes } else { Rerun::No };
         if context.global.dry_run {
-            view.turns.retain(|turn| rerun.takes(turn.outcome.status));
+            view.turns.retain(|turn| rerun.takes(&turn.outcome));
         }
         let show = words::started(until, view.is_structured());
         act(context, jobs, view, "start it again", show, async |jobs, mut view| {
@@ -111,10 +133,10 @@ impl Retry {
                     output::err("Nothing to retry: every task has succeeded or is still alive.");
                     Ok(Report { job: Some(view.job.id), entries: Vec::new() })
                 }
-                (true, _) => {
-                    Err(Error::usage("nothing was retried: no task is unreachable or skipped")
-                        .hint("--rerun takes the others, even if the model has had their prompt"))
-                }
+                (true, _) => Err(Error::usage(
+                    "nothing was retried: every task has been sent, or was stopped",
+                )
+                .hint("--rerun takes the others, even if the model has had their prompt")),
             }
         })
         .await

@@ -3,17 +3,25 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::Limits;
 use crate::journal::Placement;
 use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::turn::Brake;
+use crate::turn::{HostBackoff, LONGEST_PAUSE};
 
 /// How long the pool waits for hosts that are still connecting, so that the quickest does not take all.
 const HEAD_START: SignedDuration = SignedDuration::from_secs(1);
+
+/// A host on which so many turns in a row failed before the model answered is suspect. It gets only its
+/// own pinned tasks for a while, which doubles with each further failure.
+const SUSPECT_AFTER: u32 = 2;
+const FIRST_SUSPICION: SignedDuration = SignedDuration::from_mins(1);
+
+/// On how many hosts a task may fail before its prompt is sent. The fault may be the task's own.
+const HOSTS_TO_TRY: usize = 3;
 
 #[derive(Clone, Debug)]
 pub(super) struct Item {
@@ -51,6 +59,12 @@ pub(super) struct Board {
     wanting: BTreeSet<usize>,
     spare: BTreeSet<usize>,
     fit: BTreeSet<usize>,
+    /// Until when each suspect host is passed over. Some fit host is always not among them.
+    suspects: BTreeMap<usize, Timestamp>,
+    /// When each host whose plan's limit is used up becomes fit again.
+    limited: BTreeMap<usize, Timestamp>,
+    /// The hosts on which each item has failed before its prompt was sent.
+    tried: HashMap<usize, Vec<usize>>,
     last_moved_to: usize,
     parallel: usize,
     rollout: Rollout,
@@ -64,7 +78,7 @@ struct Seat {
     slots: usize,
     running: usize,
     queue: VecDeque<usize>,
-    brake: Brake,
+    backoff: HostBackoff,
 }
 
 #[derive(PartialEq)]
@@ -103,7 +117,7 @@ impl Board {
             slots: slots.max(1),
             running: 0,
             queue: VecDeque::new(),
-            brake: Brake::default(),
+            backoff: HostBackoff::default(),
         };
         let seats: Vec<_> = slots.map(seat).collect();
         let batches = VecDeque::from(limits.batches(items.len()));
@@ -129,6 +143,9 @@ impl Board {
             seated: HashMap::new(),
             open: Vec::new(),
             wanting: BTreeSet::new(),
+            suspects: BTreeMap::new(),
+            limited: BTreeMap::new(),
+            tried: HashMap::new(),
             last_moved_to: 0,
             parallel: limits.parallel.max(1),
             rollout,
@@ -150,7 +167,8 @@ impl Board {
             self.rollout.released += size;
             (first..first + size).for_each(|item| self.place(item));
         }
-        let wake = self.deal(now);
+        let returns = self.take_back_hosts(now);
+        let wake = self.deal(now).into_iter().chain(returns).min();
         self.close_idle_seats();
         self.open_seats();
         (std::mem::take(&mut self.steps), wake)
@@ -167,17 +185,9 @@ impl Board {
     pub fn ended(&mut self, item: usize, outcome: &Outcome, now: Timestamp) -> bool {
         let Item { host, placement, .. } = self.items[item];
         if let Some(started_at) = self.seated.remove(&item) {
-            let seat = &mut self.seats[host];
-            seat.running -= 1;
-            seat.brake.learn(outcome, started_at, now);
-            let refusal = seat.brake.refusal(self.began);
-            let unfit = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
-            let is_unstarted = unfit.is_some();
-            if let Some(fault) = unfit.or(refusal) {
-                self.condemn(host, fault);
-            }
-            if is_unstarted && placement != Some(Placement::Pinned) && !self.fit.is_empty() {
-                self.place(item);
+            self.seats[host].running -= 1;
+            self.judge_host(host, outcome, started_at, now);
+            if placement != Some(Placement::Pinned) && self.move_unsent(item, outcome) {
                 return false;
             }
         }
@@ -214,6 +224,104 @@ impl Board {
         })
     }
 
+    fn judge_host(
+        &mut self,
+        host: usize,
+        outcome: &Outcome,
+        started_at: Timestamp,
+        now: Timestamp,
+    ) {
+        let backoff = &mut self.seats[host].backoff;
+        let earlier_failures = backoff.unanswered_turns();
+        backoff.learn(outcome, started_at, now);
+        let failures = backoff.unanswered_turns();
+        let unfit = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
+        if let Some(fault) = unfit.or_else(|| backoff.refusal()) {
+            self.limited.remove(&host);
+            self.condemn(host, fault);
+        } else if let Some((reset, reason)) = backoff.limit_beyond(now + LONGEST_PAUSE) {
+            let fault = Fault::new(Code::NotStarted, format!("not started: {reason}"));
+            if self.fit.contains(&host) {
+                self.limited.insert(host, reset);
+            }
+            self.condemn(host, fault.hint("`codex-fleet job retry` starts it again"));
+        } else if failures > earlier_failures
+            && failures >= SUSPECT_AFTER
+            && self.fit.contains(&host)
+        {
+            let doublings = (failures - SUSPECT_AFTER).min(8);
+            self.suspect(host, now + (FIRST_SUSPICION * (1 << doublings)).min(LONGEST_PAUSE));
+        } else if failures == 0 {
+            self.suspects.remove(&host);
+        }
+    }
+
+    /// Gives another host an item whose prompt was never sent, and says whether it has.
+    fn move_unsent(&mut self, item: usize, outcome: &Outcome) -> bool {
+        if outcome.code().is_some_and(Code::is_unfit_host) && !self.fit.is_empty() {
+            self.place(item);
+            return true;
+        }
+        if outcome.status != Status::Failed || !outcome.is_unsent() || self.halt.is_some() {
+            return false;
+        }
+        let tried = self.tried.entry(item).or_default();
+        tried.push(self.items[item].host);
+        if tried.len() >= HOSTS_TO_TRY || !self.move_to_next_host(item) {
+            return false;
+        }
+        // The pool could give it back to a host that has failed it.
+        self.items[item].placement = Some(Placement::Dealt);
+        self.place(item);
+        true
+    }
+
+    /// Points the item at the next host in turn that is fit, is not suspect and has not failed it.
+    fn move_to_next_host(&mut self, item: usize) -> bool {
+        let tried = self.tried.get(&item).map_or(&[][..], Vec::as_slice);
+        let mut hosts = self.fit.range(self.last_moved_to + 1..).chain(&self.fit);
+        let next = hosts.find(|host| !self.suspects.contains_key(host) && !tried.contains(host));
+        let Some(&next) = next else { return false };
+        tracing::debug!(item, from = self.items[item].host, to = next, "the task moves");
+        self.last_moved_to = next;
+        self.items[item].host = next;
+        true
+    }
+
+    fn suspect(&mut self, host: usize, until: Timestamp) {
+        self.suspects.insert(host, until);
+        self.acquit_if_all_are_suspect();
+        if self.suspects.contains_key(&host) {
+            tracing::info!(host, %until, "turns fail on this host before the model answers, so others get its tasks");
+            for item in std::mem::take(&mut self.seats[host].queue) {
+                if self.items[item].placement != Some(Placement::Pinned) {
+                    self.move_to_next_host(item);
+                }
+                self.place(item);
+            }
+        }
+    }
+
+    /// Where every host fails, the fault lies with the tasks.
+    fn acquit_if_all_are_suspect(&mut self) {
+        if self.suspects.len() == self.fit.len() {
+            for host in std::mem::take(&mut self.suspects).into_keys() {
+                self.seats[host].backoff.forget_unanswered_turns();
+            }
+        }
+    }
+
+    /// Ends the suspicions and the limits whose time is up, and says when the next one is.
+    fn take_back_hosts(&mut self, now: Timestamp) -> Option<Timestamp> {
+        self.suspects.retain(|_, until| *until > now);
+        for (host, _) in self.limited.extract_if(.., |_, reset| *reset <= now) {
+            self.seats[host].state = State::Closed;
+            self.fit.insert(host);
+            self.spare.insert(host);
+        }
+        self.suspects.values().chain(self.limited.values()).min().copied()
+    }
+
     fn place(&mut self, item: usize) {
         let Item { host, placement, .. } = self.items[item];
         let barred = match (placement, &self.halt, &self.seats[host].state) {
@@ -230,9 +338,10 @@ impl Board {
             }),
             (Some(Placement::Pooled), ..) => return self.pool.push_back(item),
             (_, _, State::Unfit(_)) => {
-                let next = self.fit.range(self.last_moved_to + 1..).chain(&self.fit).next();
-                self.last_moved_to = *next.expect("some host is fit");
-                self.items[item].host = self.last_moved_to;
+                if !self.move_to_next_host(item) {
+                    // Only hosts that have failed it are left, and it must end on one of them.
+                    self.items[item].host = *self.fit.first().expect("some host is fit");
+                }
                 return self.place(item);
             }
             (_, _, state) => {
@@ -249,6 +358,9 @@ impl Board {
         if !self.fit.remove(&host) {
             return;
         }
+        tracing::info!(host, %fault, "the host takes no more tasks");
+        self.suspects.remove(&host);
+        self.acquit_if_all_are_suspect();
         self.seats[host].state = State::Unfit(fault);
         self.open.retain(|open| *open != host);
         self.steps.push(Step::Close(host));
@@ -273,10 +385,15 @@ impl Board {
             free.sort_by_key(|host| self.seats[*host].running);
             free.retain(|&host| {
                 let seat = &mut self.seats[host];
-                if seat.queue.is_empty() && (is_early || self.pool.is_empty()) {
+                // After a failure, one task at a time shows whether the host or that task was at fault.
+                let is_on_trial =
+                    seat.backoff.unanswered_turns() > 0 && seat.running > 0 && self.fit.len() > 1;
+                let draws_from_pool =
+                    !is_early && !is_on_trial && !self.suspects.contains_key(&host);
+                if seat.queue.is_empty() && (!draws_from_pool || self.pool.is_empty()) {
                     return false;
                 }
-                if let Err(until) = seat.brake.admit(now) {
+                if let Err(until) = seat.backoff.admit(now) {
                     wakes.push(until);
                     return false;
                 }
@@ -294,12 +411,16 @@ impl Board {
 
     fn close_idle_seats(&mut self) {
         // More can come to the pool, so its hosts stay unless another needs the room.
-        if !self.pool.is_empty() || (self.has_pool && self.wanting.is_empty()) {
+        let is_needed = !self.pool.is_empty() || (self.has_pool && self.wanting.is_empty());
+        if is_needed && self.suspects.is_empty() {
             return;
         }
         self.open.retain(|&host| {
             let seat = &mut self.seats[host];
-            let is_idle = seat.state == State::Ready && seat.running == 0 && seat.queue.is_empty();
+            let is_idle = seat.state == State::Ready
+                && seat.running == 0
+                && seat.queue.is_empty()
+                && (!is_needed || self.suspects.contains_key(&host));
             if is_idle {
                 seat.state = State::Closed;
                 self.spare.insert(host);
@@ -311,7 +432,9 @@ impl Board {
 
     fn open_seats(&mut self) {
         while self.open.len() < self.parallel {
-            let for_pool = self.spare.first().copied().filter(|_| !self.pool.is_empty());
+            let for_pool =
+                self.spare.iter().copied().find(|host| !self.suspects.contains_key(host));
+            let for_pool = for_pool.filter(|_| !self.pool.is_empty());
             let Some(host) = self.wanting.pop_first().or(for_pool) else { return };
             self.spare.remove(&host);
             self.open.push(host);

@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::fleet::BatchSize;
+use crate::protocol::{TurnResult, UsageLimit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Health {
@@ -11,6 +12,12 @@ enum Health {
     Broken,
     Limited,
     LoggedOut,
+    /// Its plan's limit resets after so many seconds.
+    UsedUp(i64),
+    /// Its `--setup` fails.
+    Unprepared,
+    /// Its provider refuses every prompt, for a reason that we do not know.
+    Refusing,
 }
 
 /// Plays a whole run on a pretend clock, checking the limits at each step. Gives each item's ending,
@@ -59,13 +66,23 @@ fn play(
             }
             Step::Open { host, .. } => board.opened(host, Ok(())),
             Step::Run { item, host, barred } => {
-                let is_sent = barred.is_none() && hosts[host].0 != Health::Broken;
+                let is_sent = barred.is_none()
+                    && ![Health::Broken, Health::Unprepared].contains(&hosts[host].0);
                 sent[item] += usize::from(is_sent);
                 let outcome = barred.map(Outcome::from).unwrap_or_else(|| match hosts[host].0 {
                     Health::Good | Health::Dead => Status::Ok.into(),
                     Health::Broken => fault(Code::StartFailed).into(),
                     Health::Limited => fault(Code::RateLimited).into(),
                     Health::LoggedOut => fault(Code::LoginRequired).into(),
+                    Health::UsedUp(reset) if now.as_second() >= reset => Status::Ok.into(),
+                    Health::UsedUp(reset) => {
+                        let usage_limit =
+                            Some(UsageLimit { resets_at: Timestamp::from_second(reset).ok() });
+                        Outcome::from(fault(Code::RateLimited))
+                            .with_result(TurnResult { usage_limit, ..TurnResult::default() })
+                    }
+                    Health::Unprepared => Outcome::unsent(fault(Code::SetupFailed)),
+                    Health::Refusing => fault(Code::TurnFailed).into(),
                 });
                 if board.ended(item, &outcome, now) {
                     assert_eq!(endings[item].replace(outcome), None);
@@ -91,7 +108,7 @@ proptest! {
     #[test]
     fn every_item_ends_once_and_no_prompt_goes_twice(
         hosts in prop::collection::vec((
-            prop::sample::select(&[Health::Good, Health::Good, Health::Dead, Health::Broken, Health::Limited, Health::LoggedOut][..]),
+            prop::sample::select(&[Health::Good, Health::Good, Health::Dead, Health::Broken, Health::Limited, Health::LoggedOut, Health::UsedUp(2), Health::UsedUp(900_000), Health::Unprepared, Health::Refusing][..]),
             1..4usize,
         ), 1..6),
         items in prop::collection::vec((
@@ -106,9 +123,10 @@ proptest! {
         let items: Vec<_> =
             items.iter().map(|(host, placement)| Item { placement: *placement, ..Item::pinned(host.index(hosts.len())) }).collect();
         let limits = Limits { parallel, batch, max_failures, timeout: None };
-        let has_good_host = hosts.iter().any(|host| host.0 == Health::Good);
+        let has_good_host = hosts.iter().any(|host| host.0 == Health::Good)
+            && hosts.iter().filter(|host| host.0 == Health::Unprepared).count() < HOSTS_TO_TRY;
         for (item, (outcome, sent)) in items.iter().zip(play(&items, &hosts, &limits, seed)) {
-            prop_assert!(sent <= usize::from(!outcome.status.is_unstarted()));
+            prop_assert!(sent <= usize::from(!outcome.is_unsent()));
             let is_movable = matches!(item.placement, Some(Placement::Dealt | Placement::Pooled));
             prop_assert!(!(is_movable && has_good_host && !limits.is_rollout()) || sent == 1);
         }
@@ -135,7 +153,12 @@ fn a_rollout_puts_up_with_max_failures_and_no_more() {
 
 #[test]
 fn a_bad_account_on_one_host_does_not_burn_the_backlog() {
-    for (health, most) in [(Health::LoggedOut, 2), (Health::Limited, 6)] {
+    for (health, most) in [
+        (Health::LoggedOut, 2),
+        (Health::Limited, 6),
+        (Health::UsedUp(900_000), 2),
+        (Health::Refusing, 3),
+    ] {
         let hosts = [(health, 2), (Health::Good, 2)];
         let endings = play(&items(100, 2, Placement::Pooled), &hosts, &Limits::default(), 1);
         assert!(
@@ -144,4 +167,54 @@ fn a_bad_account_on_one_host_does_not_burn_the_backlog() {
             statuses(&endings)
         );
     }
+}
+
+#[test]
+fn tasks_that_a_host_fails_before_their_prompt_all_succeed_elsewhere() {
+    let hosts = [(Health::Unprepared, 4), (Health::Good, 1)];
+    for placement in [Placement::Pooled, Placement::Dealt] {
+        let limits = Limits { parallel: 1, ..Limits::default() };
+        assert_eq!(statuses(&play(&items(30, 2, placement), &hosts, &limits, 1)), "o".repeat(30));
+    }
+}
+
+#[test]
+fn with_no_other_host_tasks_wait_for_a_near_reset_and_are_skipped_for_a_far_one() {
+    for (reset, expected) in [(600, "fooo"), (900_000, "fsss")] {
+        let endings = play(
+            &items(4, 1, Placement::Pooled),
+            &[(Health::UsedUp(reset), 1)],
+            &Limits::default(),
+            1,
+        );
+        assert_eq!(statuses(&endings), expected);
+        assert!(
+            endings[3]
+                .0
+                .error
+                .as_ref()
+                .is_none_or(|fault| fault.message.ends_with("resets at 1970-01-11 10:00 UTC"))
+        );
+    }
+}
+
+#[test]
+fn a_host_takes_tasks_again_once_its_limit_has_reset() {
+    let hosts = [(Health::UsedUp(1000), 1), (Health::Good, 1)];
+    let mut board = Board::new(
+        items(9, 2, Placement::Pooled),
+        hosts.iter().map(|host| host.1),
+        &Limits::default(),
+        Timestamp::UNIX_EPOCH,
+    );
+    let at = |second| Timestamp::from_second(second).unwrap();
+    board.advance(at(0));
+    (0..2).for_each(|host| board.opened(host, Ok(())));
+    assert_eq!(board.advance(at(0)).0[0], Step::Run { item: 0, host: 0, barred: None });
+    let usage_limit = Some(UsageLimit { resets_at: Some(at(1000)) });
+    let limited = Outcome::from(Fault::new(Code::RateLimited, ""))
+        .with_result(TurnResult { usage_limit, ..TurnResult::default() });
+    board.ended(0, &limited, at(1));
+    assert_eq!(board.advance(at(1)), (vec![Step::Close(0)], Some(at(1000))));
+    assert_eq!(board.advance(at(1000)).0, [Step::Open { host: 0, first: None }]);
 }

@@ -60,11 +60,11 @@ impl Task {
             let is_here = matches!(keeper, Keeper::Here(_));
             match polled {
                 Ok(events) if is_here && events.outcome.code() == Some(Code::RunnerLost) => {
-                    return self.seek_abandoned(events.outcome.result_as()).await;
+                    return Box::pin(self.seek_abandoned(events.outcome.result_as())).await;
                 }
                 Ok(events) => self.take(events).await,
                 Err(fault) if is_here || fault.code == Code::NotFound => {
-                    if self.seek_missing(fault, until).await? == Search::Over {
+                    if Box::pin(self.seek_missing(fault, until)).await? == Search::Over {
                         return Ok(());
                     }
                 }

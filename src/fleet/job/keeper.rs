@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::clock;
 use crate::fleet::Visit;
-use crate::protocol::runner::{Events, Id, Poll, Reply};
+use crate::protocol::runner::{Events, Id, Poll, Reply, Steer};
 use crate::protocol::{Answer, Code, Fault, Phase, TurnEvent};
 use crate::turn::{Control, Record};
 
@@ -51,6 +51,21 @@ impl Keeper {
                     .map(drop)
             }
             Self::Here(record) => record.cancel(),
+        }
+    }
+
+    /// Gives a running turn more words. A repeat after a lost link is not delivered twice.
+    pub async fn steer(&self, visit: &Visit, id: &str, text: &str) -> Result<(), Fault> {
+        let message_id = jiff::Timestamp::now().as_microsecond().cast_unsigned();
+        match self {
+            Self::Runner => {
+                visit.site.session().await?.require("runner.steer")?;
+                let steer = Steer { id: id.to_owned(), message_id, text: text.to_owned() };
+                call::<Value>(visit, "runner.steer", &steer, Patience::Short).await.map(drop)
+            }
+            Self::Here(record) => {
+                record.send(&Control::Steer { id: message_id, text: text.to_owned() })
+            }
         }
     }
 

@@ -72,8 +72,8 @@ impl Task {
             known.filter(|known| known.thread_id.is_some()).unwrap_or_else(|| self.turn.result());
         let request = self.spec()?;
         let limit = CALL_TIMEOUT.unwrap_or_default();
-        let recovered =
-            crate::clock::timeout(limit, turn::recover(&self.visit.site, &request, known)).await;
+        let recovering = Box::pin(turn::recover(&self.visit.site, &request, known));
+        let recovered = crate::clock::timeout(limit, recovering).await;
         let outcome = recovered
             .map_err(|_| Fault::new(Code::LinkLost, "the host did not say how the turn ended"))?;
         self.note(outcome, None).await;

@@ -11,6 +11,7 @@ mod missing;
 mod order;
 mod prune;
 mod reply;
+mod retry;
 mod review;
 mod served;
 mod start;
@@ -31,9 +32,9 @@ pub use self::delegate::{Sent, Sought};
 use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
 pub use self::reply::FollowUp;
+pub use self::retry::Rerun;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches};
 pub(super) use self::served::Served;
-pub use self::steer::Rerun;
 use self::task::Task;
 pub use self::task::spec_for;
 pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
@@ -81,6 +82,8 @@ struct Shared {
     served: Option<Arc<Served>>,
     /// For each host, the slots held by turns that this command has left waiting for input.
     stalled: Mutex<HashMap<HostName, usize>>,
+    /// The hosts of whose old toybox the user has been warned.
+    outdated: Mutex<HashSet<HostName>>,
 }
 
 impl Jobs {
@@ -231,6 +234,7 @@ impl Jobs {
             owner: view.owner.clone(),
             served: view.served.clone(),
             stalled: Mutex::default(),
+            outdated: Mutex::default(),
         })
     }
 }

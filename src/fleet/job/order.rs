@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::steer::Rerun;
+use super::retry::Rerun;
 use super::{Jobs, TaskLine, View, new_request_id, template};
 use crate::inventory::Host;
 use crate::journal::{Job, Placement, Plan, Stage, Turn};

@@ -51,6 +51,7 @@ impl Jobs {
         }
         // A repeated reply takes up whatever of its own never started.
         let mut own = view.clone();
+        self.load_latest(&mut own).await?;
         own.turns.retain(|turn| turn.plan.round == request_id);
         self.replan(&mut own, super::Rerun::No).await?;
         view.owner = own.owner;

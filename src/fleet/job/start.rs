@@ -7,9 +7,10 @@ use super::keeper::{self, Patience};
 use super::task::Task;
 use crate::fleet::run::Done;
 use crate::inventory::Host;
-use crate::journal::{Placement, Stage};
-use crate::protocol::runner::{Id, Origin, Start, Started};
+use crate::journal::{Placement, Plan, Stage, Turn};
+use crate::protocol::runner::{Feature, Id, Origin, Start, Started};
 use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest};
+use crate::session::Session;
 use crate::turn::{self, Marker, RecordWriter};
 
 /// A host that has sealed this many ids in a row is believed.
@@ -45,7 +46,7 @@ impl Task {
         if was_to_start && self.turn.is_planned() {
             self.fail_unsent(Fault::new(Code::NotStarted, "not started: interrupted")).await;
         } else if self.is_ours && waits && !self.is_left_to_its_runner() {
-            self.stop().await;
+            Box::pin(self.stop()).await;
         } else if was_to_start && self.turn.plan.stage == Stage::Sent {
             let message = "interrupted before the host had answered";
             self.lose_sight(Fault::new(Code::LinkLost, message)).await;
@@ -71,6 +72,9 @@ impl Task {
             Ok(()) => {}
             Err(fault) if self.turn.plan.stage == Stage::Planned => self.fail_unsent(fault).await,
             Err(fault) if fault.code == Code::LinkLost => self.lose_sight(fault).await,
+            Err(fault) if fault.code.is_unfit_host() => {
+                self.note(Outcome::unsent(fault), None).await
+            }
             Err(fault) => self.note(fault.into(), None).await,
         }
     }
@@ -88,15 +92,23 @@ impl Task {
         }
     }
 
-    /// A task that an unfit host has failed comes to its next host as it was first planned.
+    /// A task that one host has failed before its prompt was sent comes to the next as it was first planned.
     async fn take_back(&mut self) -> Result<(), Fault> {
         if self.turn.plan.placement != Placement::Pinned {
-            let (mut now, plan) = (self.turn.clone(), self.turn.plan.clone());
-            self.shared.journal.reload(&mut now).await?;
-            if now.plan.owner == plan.owner && now.outcome.code().is_some_and(Code::is_unfit_host) {
-                (now.plan, now.outcome, now.duration_ms) = (plan, Status::Queued.into(), None);
+            let journal = &self.shared.journal;
+            let job = &self.shared.job.id;
+            let plan = Plan { host: self.visit.host.name.clone(), ..self.turn.plan.clone() };
+            self.turn = journal.latest_turn(job, &self.turn).await?;
+            let has_moved = self.turn.plan.owner == plan.owner && self.turn.outcome.never_started();
+            if has_moved && self.turn.plan.stage == Stage::Planned {
+                self.turn.outcome = Status::Queued.into();
+                self.turn.plan = plan;
+            } else if has_moved {
+                // The failed try keeps its row, so that `job prune` finds what it left on its host.
+                let next = Turn::new(self.turn.position, plan);
+                journal.follow_up(job, &mut [(&self.turn, next)], None).await?;
+                self.turn = journal.latest_turn(job, &self.turn).await?;
             }
-            self.turn = now;
         }
         if self.turn.is_planned() {
             self.turn.plan.host = self.visit.host.name.clone();
@@ -106,7 +118,12 @@ impl Task {
 
     async fn try_start(&mut self) -> Result<(), Fault> {
         self.take_back().await?;
-        let has_runners = self.visit.site.builtin().await?.is_some();
+        self.visit.site.launch().check_codex_args()?;
+        let toybox = self.visit.site.builtin().await?;
+        if let Some(toybox) = &toybox {
+            self.check_toybox(toybox).await?;
+        }
+        let has_runners = toybox.is_some();
         if !has_runners && self.shared.until == Until::Now {
             if self.turn.plan.spec.thread.delegate().is_some() {
                 // Where --wait would not help, it is not offered.
@@ -129,7 +146,7 @@ impl Task {
                 return self.supervise().await;
             }
             let Started { existed, outcome } = self.start_runner().await?;
-            if existed && outcome.status.is_unstarted() && self.turn.plan.retry < last_retry {
+            if existed && self.is_earlier_try(&outcome) && self.turn.plan.retry < last_retry {
                 // An earlier try was sealed, so that it could never start late. This one needs a new id.
                 self.turn.plan.retry += 1;
                 self.turn.plan.stage = Stage::Planned;
@@ -141,6 +158,29 @@ impl Task {
             self.note(outcome, None).await;
         }
         Ok(())
+    }
+
+    /// Refuses a turn that the toybox would not run as asked, and warns of one that it could misjudge.
+    async fn check_toybox(&self, toybox: &Session) -> Result<(), Fault> {
+        toybox.require_features(&self.spec()?)?;
+        if !toybox.has_feature(Feature::ScriptedTools)
+            && self.shared.outdated.lock().unwrap().insert(self.visit.host.name.clone())
+        {
+            let message = "the host's toybox is from an earlier release, and can report a turn as ok though its edits failed";
+            self.visit
+                .warn(
+                    Fault::new(Code::NotReady, message)
+                        .hint("run `codex-fleet install` on these hosts"),
+                )
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Whether a record that was there already is that of an earlier try which never started. Unless the
+    /// request can be repeated, one that failed is this command's own, found again after a lost link.
+    fn is_earlier_try(&self, outcome: &Outcome) -> bool {
+        outcome.status.is_unstarted() || (self.shared.job.repeatable && outcome.never_started())
     }
 
     /// Names the turn and journals that it may start. `false` if another command has got to it first.
@@ -183,13 +223,24 @@ impl Task {
             task: plan.task.clone(),
             round: plan.round.clone(),
             retry: plan.retry,
+            batch: plan.owner.clone().filter(|_| self.shared.until == Until::Now),
         };
         let start =
             Start { spec: self.spec()?, slots: self.visit.host.slots, origin: Some(origin) };
         let patience =
             if self.shared.until == Until::Now { Patience::Short } else { Patience::Long };
         self.is_ours = true;
-        keeper::call(&self.visit, "runner.start", &start, patience).await
+        match keeper::call(&self.visit, "runner.start", &start, Patience::None).await {
+            Err(fault) if fault.code == Code::LinkLost => {}
+            started => return started,
+        }
+        // The first call may still be on its way, so from here on no refusal proves that nothing starts.
+        match keeper::call(&self.visit, "runner.start", &start, patience).await {
+            Err(fault) if fault.code == Code::StateUnwritable => {
+                Err(Fault { code: Code::LinkLost, ..fault })
+            }
+            started => started,
+        }
     }
 
     async fn supervise(&mut self) -> Result<(), Fault> {

@@ -1,4 +1,4 @@
-//! Canceling a job, answering its requests, and trying it again.
+//! Canceling a job, answering its requests, and steering it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,22 +10,8 @@ use crate::fleet::deferred::Queues;
 use crate::fleet::run::Done;
 use crate::fleet::{Entry, Report};
 use crate::inventory::Host;
-use crate::journal::{Placement, Stage, Turn};
+use crate::journal::Placement;
 use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
-
-/// Whether prompts that may have reached the model are sent again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rerun {
-    No,
-    Yes,
-}
-
-impl Rerun {
-    /// Whether a task that stands so is tried again.
-    pub fn takes(self, status: Status) -> bool {
-        status.is_unstarted() || (self == Self::Yes && status != Status::Ok && !status.is_live())
-    }
-}
 
 impl Jobs {
     /// Stops every task that is still alive. Each entry is how the task stands afterwards.
@@ -34,7 +20,7 @@ impl Jobs {
         let _ = self.add_superseded(&mut view).await;
         self.show_each_task(view, Until::End, async |mut task| {
             let cancel = task.visit.fleet.cancel.clone();
-            cancel.run_until_cancelled(task.stop()).await;
+            cancel.run_until_cancelled(Box::pin(task.stop())).await;
             task.done()
         })
         .await
@@ -114,59 +100,34 @@ impl Jobs {
         Ok(self.each_task(view, Until::Now, work).await)
     }
 
-    /// Plans the tasks that never started anew, or with `rerun` all that did not end well, and
-    /// narrows the view to them. [`Jobs::run`] starts them. Gives how many that did not end well are left out.
-    pub async fn retry(&self, view: &mut View, rerun: Rerun) -> Result<usize, Fault> {
-        self.refresh(view).await?;
-        self.replan(view, rerun).await?;
-        let ours = view.clone();
-        view.turns.retain(|turn| ours.is_ours_to_start(turn));
-        Ok(ours.turns.iter().filter(|turn| Rerun::Yes.takes(turn.outcome.status)).count())
-    }
-
-    pub(super) async fn replan(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
-        let owner = self.journal.new_owner()?;
-        let is_orphan = |turn: &Turn| turn.is_planned() && !self.journal.has_live_owner(turn);
-        let is_unstarted = |turn: &&Turn| turn.outcome.status.is_unstarted() || is_orphan(turn);
-        let is_rerun = |turn: &&Turn| rerun.takes(turn.outcome.status) && !is_unstarted(turn);
-        let again = |turn: &Turn| {
-            let mut next = turn.clone();
-            (next.outcome, next.duration_ms) = (Status::Queued.into(), None);
-            // A runner's id is sealed or its claim is taken once it has been sent, so that one is spent.
-            next.plan.retry +=
-                u32::from(turn.plan.stage == Stage::Supervised || !is_unstarted(&turn));
-            (next.plan.stage, next.plan.owner) = (Stage::Planned, Some(owner.name()));
-            if turn.plan.round != view.job.request_id {
-                next.plan.placement = Placement::Pinned;
+    /// Gives the words to each task that is alive. An entry says how the task stood then.
+    pub async fn steer(&self, mut view: View, text: Arc<str>) -> Result<Report, Fault> {
+        self.refresh(&mut view).await?;
+        view.turns.retain(|turn| !turn.outcome.status.is_final());
+        if view.turns.is_empty() {
+            let job = &view.job.id;
+            return Err(Fault::new(Code::BadRequest, format!("job {job} has ended"))
+                .hint(format!("`codex-fleet job reply {job} TEXT` goes on in its threads")));
+        }
+        let work = |task: Task| {
+            let text = text.clone();
+            async move {
+                let steered = async {
+                    if task.turn.is_planned() {
+                        return Err(Fault::new(
+                            Code::NotStarted,
+                            "not steered: the task has not been sent yet",
+                        ));
+                    }
+                    task.keeper()?.steer(&task.visit, task.id(), &text).await
+                };
+                // A task that was out of reach a moment ago has just taken the words, so it is alive.
+                let status = Some(task.turn.outcome.status).filter(|status| status.is_live());
+                Outcome::from(steered.await.map(|()| status.unwrap_or(Status::Running).into()))
+                    .into()
             }
-            // Its edits stay in a shared checkout, so the checkout's id must outlast the turn's.
-            let result = turn.result();
-            let is_shared = turn.plan.spec.workspace.worktree.is_none()
-                || (result.changes.is_some() && result.worktree.is_none());
-            if is_shared && !is_unstarted(&turn) {
-                next.plan.spec.id.clear();
-            }
-            next
         };
-        let mut unstarted: Vec<_> = view.turns.iter().filter(is_unstarted).map(again).collect();
-        let mut reruns: Vec<_> =
-            view.turns.iter().filter(is_rerun).map(|turn| (turn, again(turn))).collect();
-        self.journal.swap(&mut unstarted).await?;
-        self.journal.follow_up(&view.job.id, &mut reruns, None).await?;
-        view.owner = Some(Arc::new(owner));
-        self.reload(view).await
-    }
-
-    /// Brings the view's tasks up to date with the journal.
-    pub async fn reload(&self, view: &mut View) -> Result<(), Fault> {
-        let positions: std::collections::HashSet<_> =
-            view.turns.iter().map(|turn| turn.position).collect();
-        let hosts: std::collections::HashSet<_> =
-            view.hosts.iter().map(|host| &host.name).collect();
-        view.turns = self.journal.turns(&view.job.id).await?;
-        view.turns
-            .retain(|turn| positions.contains(&turn.position) && hosts.contains(&turn.plan.host));
-        Ok(())
+        Ok(self.each_task(view, Until::Now, work).await)
     }
 }
 

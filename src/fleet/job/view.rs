@@ -55,6 +55,14 @@ impl View {
         self.turns.retain(|turn| names.contains(&turn.plan.host));
     }
 
+    /// Takes those of `turns` that belong to the view's tasks and hosts.
+    pub(super) fn replace_turns(&mut self, mut turns: Vec<Turn>) {
+        let positions: HashSet<_> = self.turns.iter().map(|turn| turn.position).collect();
+        let hosts: HashSet<_> = self.hosts.iter().map(|host| &host.name).collect();
+        turns.retain(|turn| positions.contains(&turn.position) && hosts.contains(&turn.plan.host));
+        self.turns = turns;
+    }
+
     /// Whether its answers must fit a schema.
     pub fn is_structured(&self) -> bool {
         self.turns.iter().any(|turn| turn.plan.spec.checks.output_schema.is_some())

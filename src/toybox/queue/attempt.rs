@@ -16,6 +16,7 @@ use crate::protocol::{
     Checks, Code, Fault, Handling, Outcome, Status, TurnLimits, TurnResult, TurnSpec, WorkspaceSpec,
 };
 use crate::toybox::local::{FILE_LIMIT, executor};
+use crate::toybox::slots::Slots;
 use crate::turn::{Marker, Record};
 
 /// Where an order stands.
@@ -50,7 +51,9 @@ impl Queue {
 
     /// Claims the intent of a waiting order, and hands its turn to a runner.
     pub(super) fn start(&self, order: &Order) -> Result<Stage, Fault> {
-        if !self.claim(&order.intent.id, &order.attempt(), NEVER, order.replaces())? {
+        if !self.is_admitted(order)?
+            || !self.claim(&order.intent.id, &order.attempt(), NEVER, order.replaces())?
+        {
             return Ok(Stage::Waiting);
         } else if !self.find(&order.intent.id)?.is_some_and(|it| is_wanted(order, &it)) {
             return self.settle(order);
@@ -63,6 +66,13 @@ impl Queue {
             Ok(marker) => drop(record.create(marker)?.map(|it| self.config.detach(&record, it))),
         }
         Ok(Stage::Running)
+    }
+
+    /// An order that is not a valid turn is let through, to end with that as its result.
+    fn is_admitted(&self, order: &Order) -> Result<bool, Fault> {
+        let Ok(marker) = marker(order) else { return Ok(true) };
+        let start = marker.start.as_ref().expect("an order's marker has a start");
+        Slots::new(&self.config.home, &marker, start).admits_deferred_turn()
     }
 
     pub(super) fn mark_running(&self, order: &Order) -> Result<(), Fault> {

@@ -32,7 +32,6 @@ use tokio::time::Instant;
 pub use self::inbox::Control;
 pub use self::writer::RecordWriter;
 use crate::machine::MachineIdentity;
-pub use crate::machine::hostname as this_machine;
 use crate::protocol::runner::{Events, Start};
 use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
 
@@ -109,7 +108,7 @@ impl Marker {
         Self {
             format: FORMAT,
             created_at: Timestamp::now(),
-            machine: this_machine().to_owned(),
+            machine: crate::machine::hostname().to_owned(),
             identity: None,
             fingerprint,
             start,
@@ -182,7 +181,7 @@ impl Record {
     /// Machines that share a home may not see each other's locks, so a free lock means a dead
     /// runner only on the machine that made the record.
     pub fn is_of_this_machine(&self, marker: &Marker) -> bool {
-        marker.machine == this_machine()
+        marker.machine == crate::machine::hostname()
             || MachineIdentity::here(&self.folder).is_renamed_from(marker.identity.as_ref())
     }
 

@@ -75,12 +75,16 @@ export class Card {
   ending({ status, result, error, clipped }) {
     if (isLive(status)) return [];
     const whole = h("a", { href: `/api/jobs/${this.job}`, target: "_blank" }, "The whole answer");
+    // The transcript has these too, but only for a turn that this server has followed.
+    const messages = (result?.messages ?? []).filter((it) => it.kind !== "commentary");
     const parts = [
+      ...messages.map((it) => h("div", "message", h("span", "dim", it.kind), prose(it.text))),
       result?.finalMessage && h("div", "message answer", prose(result.finalMessage)),
       clipped && h("p", "dim", "Cut short. ", whole),
       ...(result?.declined ?? []).map((it) =>
         h("div", "step", h("span", {}, "denied"), h("code", {}, spelledOut(it.subject))),
       ),
+      ...(result?.warnings ?? []).map((it) => h("p", "dim", `Warning: ${spelledOut(it)}`)),
       error && problem(error),
     ];
     return /** @type {HTMLElement[]} */ (parts.filter(Boolean));

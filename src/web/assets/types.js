@@ -37,6 +37,8 @@
  * @typedef {object} TurnResult
  * @property {string} [threadId]
  * @property {string} [finalMessage]
+ * @property {{kind: string, text: string}[]} [messages]
+ * @property {string[]} [warnings]
  * @property {string} [sandbox]
  * @property {string} [cwd]
  * @property {Usage} [usage]

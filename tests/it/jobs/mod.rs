@@ -1,9 +1,12 @@
 //! Work that outlives the command that started it.
 
+mod backlog;
 mod install;
 mod lost;
 mod mishaps;
+mod replies;
 mod requests;
+mod runners;
 mod soak;
 mod storage;
 

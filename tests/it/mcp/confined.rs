@@ -151,3 +151,21 @@ fn folders_and_cwd_stay_in_the_workspace() {
     let folder = format!("{}/app/src", result["worktree"].as_str().unwrap());
     assert!(result["finalMessage"].as_str().unwrap().contains(&folder), "{result}");
 }
+
+#[test]
+fn a_reply_does_not_follow_a_link_that_has_replaced_its_folder() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.host("host1").sh("mkdir repo/app elsewhere && touch repo/app/main
+        cd repo && git add app && git commit -qm app");
+    let mut agent = Agent::start(&fleet, &[]);
+    let start = json!({"hosts": "all", "prompt": "hi", "requestId": "1", "cwd": "app"});
+    let started = agent.call("codex_job_start", start);
+    let mut ended = agent.finish(started);
+    let worktree = ended["results"][0]["result"]["worktree"].take();
+    let folder = format!("{}/app", worktree.as_str().unwrap());
+    fleet.host("host1").sh(&format!("rm -r '{folder}' && ln -s ~/elsewhere '{folder}'"));
+
+    let reply = fleet.run(["job", "reply", "last", "run: touch made", "--wait"]).exits(1);
+    reply.warns("follows no link");
+    assert_eq!(fleet.model.turns().len(), 1);
+}

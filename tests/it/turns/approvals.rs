@@ -1,5 +1,6 @@
 //! Requests from Codex during a waited turn.
 
+use serde_json::json;
 use testbed::{Fleet, Setup, Toybox};
 
 use crate::common::*;
@@ -57,4 +58,67 @@ fn a_request_cannot_hide_part_of_its_command() {
     terminal.send("\x03");
     terminal.finish().exits(130).prints("canceled");
     fleet.wait_until_idle();
+}
+
+testbed::matrix!(codex: an_approval_shows_all_that_it_grants, a_form_is_filled_in_or_declined);
+
+fn an_approval_shows_all_that_it_grants(setup: Setup) {
+    let fleet = setup.start();
+    let elsewhere = fleet.hosts[0].home.join(".codex");
+    let command = json!({"cmd": "git clean -fdx", "workdir": elsewhere, "sandbox_permissions": "require_escalated", "justification": "tidy"});
+    let run = turn(&fleet, &format!("call: exec_command {command}"), &[]).exits(1);
+    assert!(
+        each(&run, "/result/declined/0/subject")[0]
+            .ends_with(&format!("(in {})", elsewhere.display())),
+        "{run:?}"
+    );
+
+    let rename =
+        json!("*** Update File: README.md\n*** Move to: moved.md\n@@\n-# Example\n+# Moved");
+    let run = turn(&fleet, &format!("spawn: {}", json!(format!("patch: {rename}"))), &[]).exits(1);
+    let subject = &each(&run, "/result/declined/0/subject")[0];
+    assert!(subject.contains("README.md") && subject.contains("moved.md"), "{run:?}");
+}
+
+fn a_form_is_filled_in_or_declined(setup: Setup) {
+    let fleet = setup.start();
+    let host = &fleet.hosts[0];
+    let server = host.script("bin/forms", include_str!("form_server.sh"));
+    configure_codex(
+        host,
+        "",
+        &format!("[mcp_servers.forms]\ncommand = {server:?}\nrequired = true"),
+    );
+    let prompt = "call: mcp__forms/deploy {\"reason\": \"release\"}\noutput:";
+
+    let mut terminal = fleet.terminal(["turn", "run", prompt, "--wait"]);
+    assert!(terminal.expect("[y/N]").contains(r#"(with {"reason":"release"})"#));
+    terminal.send("y\n");
+    assert!(terminal.expect("Your answer:").contains(r#"place (one of "dev", "prod", required)"#));
+    terminal.send("{\"place\": \"moon\"}\n");
+    assert!(terminal.expect("Your answer:").contains("does not fit the form"));
+    terminal.send("{\"place\": \"dev\", \"copies\": 2}\n");
+    terminal.finish().ok().prints(r#""action":"accept""#).prints(r#""place":"dev""#);
+
+    host.write(
+        ".codex/config.toml",
+        host.read(".codex/config.toml") + "default_tools_approval_mode = 'approve'\n",
+    );
+    let unattended = turn(&fleet, prompt, &[]).exits(1);
+    assert_eq!(unattended.statuses(), ["blocked"]);
+    assert!(answers(&unattended)[0].contains(r#""action":"decline""#), "{unattended:?}");
+}
+
+#[test]
+fn a_turn_that_is_stopped_on_an_approval_shows_that_request() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.run(["turn", "run", "escalate: touch made"]).ok();
+    job(&fleet, "wait", &[]).exits(4);
+    let stopped = job(&fleet, "cancel", &[]).ok();
+    assert!(
+        each(&stopped, "/error/message")[0]
+            .contains("while it waited for an answer\nCodex wants to run"),
+        "{stopped:?}"
+    );
+    assert!(each(&stopped, "/result/unanswered/subject")[0].contains("touch made"));
 }

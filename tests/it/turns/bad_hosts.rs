@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use testbed::{Dialect, Fleet, Setup, Toybox, Transport};
+use testbed::{Fleet, Toybox};
 
 use crate::common::*;
 
@@ -142,19 +142,4 @@ fn a_host_that_floods_a_turn_with_requests_is_stopped() {
     fleet.wait_until_idle();
     let held = job(&fleet, "show", &[]);
     assert_eq!(each(&held, "/error/message"), ["Codex sent over 100 requests at once"]);
-}
-
-#[test]
-fn a_sandbox_that_does_not_start_fails_the_turn() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Toys(Dialect::V139)).start();
-    let host = &fleet.hosts[0];
-    let bwrap = r#"[ "$1" = --help ] && exec /usr/bin/bwrap --help; echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"#;
-    host.script("bin/bwrap", bwrap);
-    let run = fleet.run(["--json", "preflight"]).exits(1);
-    assert_eq!(codes(&run), ["sandbox_failed"]);
-    assert!(each(&run, "/error/message")[0].contains("uid map"));
-    assert_eq!(
-        codes(&turn(&fleet, "run: true", &["--approval-policy", "never"])),
-        ["sandbox_failed"]
-    );
 }

@@ -1,12 +1,15 @@
 //! Waited turns, and all else that asks a host once and shows the answer.
 
+mod agent;
 mod approvals;
 mod bad_hosts;
 mod calls;
+mod checks;
 mod exec;
 mod input;
 mod output;
 mod preflight;
+mod schema;
 mod toybox;
 
 use serde_json::json;

@@ -90,10 +90,21 @@ fn each_failure_names_its_check_and_its_cure() {
         text.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(
         rows[0],
-        ["HOST", "SSH", "CWD", "CODEX", "TOYBOX", "APP-SERVER", "LOGIN", "PROVIDER", "SANDBOX"]
+        [
+            "HOST",
+            "SSH",
+            "CWD",
+            "GIT",
+            "CODEX",
+            "TOYBOX",
+            "APP-SERVER",
+            "LOGIN",
+            "PROVIDER",
+            "SANDBOX"
+        ]
     );
-    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", CODEX, "none", "ok", "ok", "ok", "ok"]);
-    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-", "-"]);
+    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", "ok", CODEX, "none", "ok", "ok", "ok", "ok"]);
+    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-", "-", "-"]);
 }
 
 /// The hosts seem to run systemd, and a script gives logind's answers.
@@ -139,4 +150,46 @@ fn a_queue_that_the_toybox_does_not_read_is_never_hidden_in_silence() {
         check(&result(&fleet.run(["preflight", "--json"]).ok()), "queue")["status"],
         "warning"
     );
+}
+
+#[test]
+fn a_provider_that_cannot_be_reached_is_foreseen() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    let config = host.read(".codex/config.toml");
+    host.write(
+        ".codex/config.toml",
+        config.replace(&fleet.model.address.to_string(), "127.0.0.1:1"),
+    );
+    let run = fleet.run(["preflight", "--json"]).exits(1).prints("127.0.0.1:1/");
+    assert_eq!(codes(&run), ["provider_unreachable"]);
+}
+
+#[test]
+fn the_remaining_share_of_a_plan_is_shown_and_a_limit_that_is_used_up_fails() {
+    for codex in [CODEX, testbed::OLD_CODEX] {
+        let fleet = Setup::new(Transport::Ssh, Toybox::None).codex(codex).start();
+        fleet.model.log_in(&fleet.hosts[0], 86_400);
+        for (used, status, left) in [(63, "ok", "37% left"), (100, "failed", "0% left")] {
+            fleet.model.set_limit(used, 2_145_916_800);
+            let limit = check(&result(&fleet.run(["preflight", "--json"])), "limit");
+            assert_eq!(limit["status"], status, "{limit}");
+            let detail = format!("{left} of 5h, resets at 2038-01-01 00:00 UTC");
+            assert!(limit["detail"].as_str().unwrap().ends_with(&detail), "{limit}");
+        }
+    }
+}
+
+/// A script stands in for `mount`, since a test cannot mount a network file system.
+#[test]
+fn sqlite_on_a_network_file_system_is_warned_of() {
+    let fleet = Fleet::start(4, Toybox::None);
+    let lines = ["type nfs4 (rw,vers=4.2)", "(smbfs, nodev, nosuid)", "type ext4 (rw)"];
+    for (host, line) in fleet.hosts.iter().zip(lines) {
+        host.script("bin/mount", &format!("echo \"server:/home on $(stat -c %m ~) {line}\""));
+    }
+    let found = fleet.run(["preflight", "--json"]).ok().prints("CODEX_SQLITE_HOME").results();
+    let verdicts =
+        found.iter().map(|entry| check(&entry["result"], "database")["status"] == "warning");
+    assert_eq!(verdicts.collect::<Vec<_>>(), [true, true, false, false]);
 }

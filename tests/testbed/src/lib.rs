@@ -35,6 +35,8 @@
 //! |---|---|
 //! | `say: TEXT` | sends a message; the last is the answer |
 //! | `unphased: TEXT` | the same, without marking it as commentary or the final answer |
+//! | `partial: TEXT` | sends the first part of an answer |
+//! | `question: TEXT`, `alert: TEXT` | asks or tells the user, and goes on; only the default model can |
 //! | `output:` | says what the last tool call gave |
 //! | `stream: N [MS]` | says `1 2 … N ` in N deltas, MS apart |
 //! | `huge: N` | says N times `x` |
@@ -43,10 +45,17 @@
 //! | `write: PATH TEXT` | adds or replaces a file with `apply_patch` |
 //! | `patch: BODY` | applies any patch: `"*** Delete File: README.md"` |
 //! | `ask: QUESTION` | asks the user; the question's id is `q` |
+//! | `spawn: SCRIPT` | starts a sub-agent with this prompt, and does not wait for it |
+//! | `javascript: SOURCE` | runs a script as it is, as the default model does |
 //! | `call: [NAMESPACE/]TOOL JSON` | calls any other tool |
 //! | `gate: NAME` | holds until [`Model::release`] |
 //! | `sleep: MS` | waits; for benchmarks, never for tests |
 //! | `fail: STATUS [N]` | fails with an HTTP status, or only the first N times for this host and prompt |
+//! | `fail: quota`, `model`, `capacity`, `plan=TIME` | refuses as the provider does; a plan's limit resets at TIME, in seconds since 1970 |
+//!
+//! Hosts use Codex's default model, which calls its tools from JavaScript, unless a test asks for
+//! [`Setup::direct_tools`]. The prompts that Codex writes itself, for a goal's next turn and for its automatic
+//! reviewer, are `goal` and `review` to [`Model::script`].
 //!
 //! `@host2 ` before a directive keeps it to that host, and `{host}` is the host's name. Text may be
 //! a JSON string, to hold newlines or escapes. A script that does not end by saying something

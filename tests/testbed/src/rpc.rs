@@ -1,9 +1,11 @@
 //! A JSON-RPC client over a program's stdio, for speaking to an app-server or a toybox directly.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::Host;
 use crate::run::Running;
 
 pub struct Rpc {
@@ -16,6 +18,14 @@ pub struct Rpc {
 impl Rpc {
     pub fn start(command: &mut Command) -> Self {
         Self { process: Running::start(command), unread: Vec::new(), last_id: 0 }
+    }
+
+    /// The host's own Codex, started in `folder` and ready for calls.
+    pub fn app_server(host: &Host, folder: impl AsRef<Path>) -> Self {
+        let mut codex = Self::start(host.command("codex").arg("app-server").current_dir(folder));
+        codex.call("initialize", json!({"clientInfo": {"name": "test", "version": "0"}}));
+        codex.send(json!({"method": "initialized"}));
+        codex
     }
 
     /// The result of a call that must succeed.

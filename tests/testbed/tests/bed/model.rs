@@ -12,9 +12,7 @@ impl Thread {
     fn start(codex: &'static str) -> Self {
         let fleet = Setup::new(Transport::Connect, Toybox::None).codex(codex).start();
         let host = &fleet.hosts[0];
-        let mut app =
-            Rpc::start(host.command("codex").arg("app-server").current_dir(host.workspace()));
-        app.call("initialize", json!({"clientInfo": {"name": "test", "version": "0"}}));
+        let mut app = Rpc::app_server(host, host.workspace());
         let options = json!({"sandbox": "workspace-write", "approvalPolicy": "on-request"});
         let id = app.call("thread/start", options)["thread"]["id"].take();
         Self { app, id, fleet }

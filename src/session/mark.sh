@@ -1,0 +1,18 @@
+# shellcheck shell=sh
+# How the processes of a turn are marked, so that they can be found when it ends.
+#
+# The mark is in their environment. Codex starts MCP servers without that, and a command can drop it too,
+# so on Linux it is also their limit on file locks: the kernel ignores that limit, and all children inherit it.
+
+cf_mark_limit() {
+  printf %s "$1" | cksum | sed 's/^/1/; s/ .*//'
+}
+
+cf_mark_processes() {
+  export CODEX_FLEET_TURN="$1"
+  [ -r /proc/self/limits ] || return 0
+  set -- "$(cf_mark_limit "$1")"
+  # bash calls the limit -x, and dash -w.
+  # shellcheck disable=SC3045
+  ulimit -S -x "$1" || ulimit -S -w "$1"
+} 2>/dev/null

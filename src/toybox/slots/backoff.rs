@@ -1,0 +1,116 @@
+//! The back-off that runners share through a file, when no controller is there to hold turns back.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::protocol::{Code, Fault, Outcome, digest, rpc};
+use crate::turn::HostBackoff;
+
+/// After so many turns in a row that the model never answered, the host is more likely at fault than
+/// the prompts.
+const UNANSWERED_LIMIT: u32 = 3;
+
+/// How often a waiting turn asks again. Another turn's success can end a pause early, but not a limit.
+const PAUSE_POLL: Duration = Duration::from_millis(500);
+const LIMIT_POLL: Duration = Duration::from_secs(30);
+
+pub(super) struct SharedBackoff {
+    path: PathBuf,
+}
+
+pub(super) enum Admission {
+    Now,
+    /// The reason is there if the wait is for a plan's limit.
+    Later {
+        ask_again_in: Duration,
+        reason: Option<String>,
+    },
+}
+
+impl SharedBackoff {
+    /// The back-off of the turns that one command has left to a host. The next command starts afresh,
+    /// since the user may have mended the cause.
+    pub fn of_batch(folder: &Path, job: &str, batch: &str) -> Self {
+        Self { path: folder.join(format!("{}{}", job_prefix(job), digest(&[batch]))) }
+    }
+
+    pub fn of_deferred_turns(folder: &Path) -> Self {
+        Self { path: folder.join("backoff-deferred") }
+    }
+
+    pub fn forget_job(folder: &Path, job: &str) {
+        let prefix = job_prefix(job);
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in
+            entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+
+    /// Why the waiting turns of a batch must not start at all.
+    pub fn refusal(&self) -> Option<Fault> {
+        self.edit(false, |backoff| {
+            let failures = backoff.unanswered_turns();
+            backoff.refusal().or_else(|| {
+                let message = format!("not started, since {failures} turns in a row failed on this host with no response from the model");
+                let hint = "`codex-fleet job retry` starts it again, on another host if it can";
+                (failures >= UNANSWERED_LIMIT).then(|| Fault::new(Code::NotStarted, message).hint(hint))
+            })
+        })?
+    }
+
+    pub fn admit(&self) -> Admission {
+        let now = Timestamp::now();
+        let admit =
+            |backoff: &mut HostBackoff| match (backoff.admit(now), backoff.limit_beyond(now)) {
+                (Ok(()), _) => Admission::Now,
+                (Err(_), None) => Admission::Later { ask_again_in: PAUSE_POLL, reason: None },
+                (Err(_), Some((reset, reason))) => {
+                    let left = now.duration_until(reset).unsigned_abs();
+                    Admission::Later { ask_again_in: left.min(LIMIT_POLL), reason: Some(reason) }
+                }
+            };
+        self.edit(false, admit).unwrap_or(Admission::Now)
+    }
+
+    /// A turn that was never sent has cost nothing, and says nothing of the provider.
+    pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
+        if !outcome.is_unsent() {
+            self.edit(outcome.error.is_some(), |backoff| {
+                backoff.learn(outcome, started_at, Timestamp::now())
+            });
+        }
+    }
+
+    /// A turn that started at this time has succeeded, so the account works again.
+    pub fn lift_if_older(&self, started_at: Timestamp) {
+        self.edit(false, |backoff| backoff.lift_if_older(started_at));
+    }
+
+    /// `None` if there is no file. One that cannot be read or written holds nothing back either.
+    fn edit<T>(&self, create: bool, change: impl FnOnce(&mut HostBackoff) -> T) -> Option<T> {
+        let mut file =
+            File::options().read(true).write(true).create(create).open(&self.path).ok()?;
+        file.lock().ok()?;
+        let before = io::read_to_string(&file).ok()?;
+        let mut backoff = serde_json::from_str(&before).unwrap_or_default();
+        let answer = change(&mut backoff);
+        let after = rpc::line(&backoff);
+        if after != before.as_bytes() {
+            let _ = file
+                .rewind()
+                .and_then(|()| file.write_all(&after))
+                .and_then(|()| file.set_len(after.len() as u64));
+        }
+        Some(answer)
+    }
+}
+
+fn job_prefix(job: &str) -> String {
+    format!("backoff-{}-", digest(&[job]))
+}

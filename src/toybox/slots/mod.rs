@@ -1,0 +1,107 @@
+//! How runners that know nothing of each other take turns: a slot is a lock on a file, so one that
+//! dies gives its slot back.
+
+mod backoff;
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use self::backoff::{Admission, SharedBackoff};
+use super::Home;
+use crate::protocol::runner::{Origin, Start};
+use crate::protocol::{Code, Fault, Outcome, Status, digest};
+use crate::turn::Marker;
+
+/// The slots of one workspace on one machine, as one turn sees them.
+pub(super) struct Slots {
+    folder: PathBuf,
+    count: usize,
+    origin: Option<Origin>,
+    is_deferred: bool,
+}
+
+impl Slots {
+    pub fn new(home: &Home, marker: &Marker, start: &Start) -> Self {
+        let workspace = marker.launch.cwd.as_deref().unwrap_or_default();
+        Self {
+            folder: home.state("slots").join(digest(&[&marker.machine, workspace])),
+            count: start.slots.max(1),
+            origin: start.origin.clone(),
+            is_deferred: start.origin.is_none() && start.spec.thread.delegate().is_none(),
+        }
+    }
+
+    /// Waits for a slot, which is held until the file is dropped. `explain` gets the reason for a long wait.
+    pub async fn take(&self, mut explain: impl FnMut(&str)) -> Result<File, Fault> {
+        loop {
+            let slot =
+                self.next_free().await.map_err(|error| Fault::storage(&self.folder, error))?;
+            let Some(backoff) = self.batch_backoff() else { return Ok(slot) };
+            backoff.refusal().map_or(Ok(()), Err)?;
+            let Admission::Later { ask_again_in, reason } = backoff.admit() else {
+                return Ok(slot);
+            };
+            drop(slot);
+            reason.inspect(|reason| explain(reason));
+            tokio::time::sleep(ask_again_in).await;
+        }
+    }
+
+    /// Whether a deferred turn may start now. It is asked before the turn has a runner, so that the
+    /// intent stays pending and outlasts a reboot. It fails while a plan's limit is used up.
+    pub fn admits_deferred_turn(&self) -> Result<bool, Fault> {
+        match SharedBackoff::of_deferred_turns(&self.folder).admit() {
+            Admission::Now => Ok(true),
+            Admission::Later { reason: None, .. } => Ok(false),
+            Admission::Later { reason: Some(reason), .. } => Err(Fault::new(
+                Code::RateLimited,
+                format!("the intent waits: {reason}"),
+            )
+            .hint(
+                "it starts by itself then, or as soon as another turn succeeds in this workspace",
+            )),
+        }
+    }
+
+    pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
+        let deferred = SharedBackoff::of_deferred_turns(&self.folder);
+        if self.is_deferred {
+            deferred.learn(outcome, started_at);
+        } else if outcome.status == Status::Ok {
+            deferred.lift_if_older(started_at);
+        }
+        self.batch_backoff().inspect(|backoff| backoff.learn(outcome, started_at));
+    }
+
+    pub fn forget_job(&self) {
+        self.origin.as_ref().inspect(|origin| SharedBackoff::forget_job(&self.folder, &origin.job));
+    }
+
+    fn batch_backoff(&self) -> Option<SharedBackoff> {
+        let origin = self.origin.as_ref()?;
+        Some(SharedBackoff::of_batch(&self.folder, &origin.job, origin.batch.as_ref()?))
+    }
+
+    /// Only the first in line looks for a slot. The others sleep in the kernel, on the line's lock.
+    async fn next_free(&self) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let line = File::create(self.folder.join("line"))?;
+        let _line = tokio::task::spawn_blocking(move || line.lock().map(|()| line)).await??;
+        loop {
+            for number in 0..self.count {
+                let slot = File::create(self.folder.join(number.to_string()))?;
+                match slot.try_lock() {
+                    Ok(()) => return Ok(slot),
+                    Err(TryLockError::WouldBlock) => {}
+                    Err(TryLockError::Error(error)) => return Err(error),
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! More words for a task: while its turn runs, and after.
+
+use serde_json::{Value, json};
+use testbed::{Fleet, Rpc, Setup, Toybox};
+
+use crate::common::*;
+
+#[test]
+fn a_running_turn_is_steered_and_its_question_answered() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    let mut running = spawn_turn(&fleet, "question: Which colour?\ngate: thinking\nrun: true", &[]);
+    fleet.model.wait_at("thinking", 2);
+    testbed::eventually("both questions are on record", || {
+        each(&job(&fleet, "show", &[]), "/result/messages/0/text") == ["Which colour?"; 2]
+    });
+    assert_eq!(job(&fleet, "steer", &["say: teal it is"]).ok().statuses(), ["running"; 2]);
+    let is_answered = |entry: &Value| entry["result"]["messages"][0]["answered"] == true;
+    testbed::eventually("both turns have taken the words", || {
+        job(&fleet, "show", &[]).results().iter().all(is_answered)
+    });
+    fleet.model.release("thinking");
+    assert_eq!(answers(&running.finish().ok()), ["teal it is"; 2]);
+    assert_eq!(fleet.model.count("say: teal it is"), 2);
+    job(&fleet, "steer", &["too late"]).exits(2).prints("job reply");
+}
+
+testbed::matrix!(ssh: a_reply_that_never_started_leaves_its_task_ok);
+
+fn a_reply_that_never_started_leaves_its_task_ok(setup: Setup) {
+    let fleet = setup.start();
+    let host = &fleet.hosts[0];
+    let thread =
+        result(&turn(&fleet, "write: a.txt one\nsay: first", &WRITE).ok())["threadId"].clone();
+    let mut other_codex = Rpc::app_server(host, host.workspace());
+    other_codex.call("thread/resume", json!({"threadId": thread}));
+    let refused =
+        job(&fleet, "reply", &["say: second", "--wait"]).exits(1).prints("close it there");
+    assert_eq!(codes(&refused), ["thread_unavailable"]);
+    other_codex.call("thread/archive", json!({"threadId": thread}));
+    drop(other_codex);
+    job(&fleet, "reply", &["say: third", "--wait"]).exits(1).prints("codex unarchive");
+
+    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["first"]);
+    assert_eq!(
+        testbed::Run::of(fleet.bare_command().args(["job", "list", "--json"])).json()["jobs"][0]["statuses"],
+        json!({"ok": 1})
+    );
+    job(&fleet, "commit", &["--branch", "kept", "-m", "Keep it"]).ok();
+
+    host.sh(&format!("codex unarchive {}", thread.as_str().unwrap()));
+    assert_eq!(answers(&job(&fleet, "retry", &[]).ok()), ["third"]);
+    assert_eq!(fleet.model.count("say: second"), 0);
+}

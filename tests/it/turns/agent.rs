@@ -1,0 +1,264 @@
+//! What a turn reports of the agent's work: its edits, its words, its sub-agents and its goal.
+
+use serde_json::{Value, json};
+use testbed::{CODEX, Fleet, OLD_CODEX, Setup, Toybox, Transport, eventually};
+
+use crate::common::*;
+
+const MISFIT: &str = "*** Update File: README.md\n@@\n-no such line\n+new";
+
+testbed::matrix!(codex:
+    a_turn_whose_edits_all_failed_is_not_ok,
+    a_sandbox_that_does_not_start_costs_no_prompt,
+    a_denial_by_the_automatic_reviewer_blocks_the_turn,
+    a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens,
+    a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it,
+);
+
+fn a_turn_whose_edits_all_failed_is_not_ok(setup: Setup) {
+    let fleet = setup.start();
+    let refused = turn(&fleet, "write: a.txt one", &["--approval-policy", "never"]).exits(1);
+    assert_eq!(codes(&refused), ["edits_failed"]);
+    refused.prints("read-only sandbox").prints("--sandbox workspace-write");
+
+    let misfit = format!("run: cat README.md\npatch: {}", json!(MISFIT));
+    let run = turn(&fleet, &misfit, &WRITE).exits(1);
+    assert_eq!(codes(&run), ["edits_failed"]);
+    run.prints("Failed to find expected lines");
+
+    turn(&fleet, &format!("{misfit}\nwrite: a.txt one"), &WRITE).ok();
+    turn(&fleet, &format!("{misfit}\nrun: echo two >>a.txt"), &WRITE).ok();
+    turn(&fleet, "run: echo 'Script error:'; echo 'patch rejected: a line of a log'", &WRITE).ok();
+}
+
+#[test]
+fn a_failed_edit_is_found_wherever_its_error_went() {
+    let fleet = Fleet::start(3, Toybox::None);
+    fleet.host("host2").sh("rm -rf repo/.git");
+    fleet.host("host3").install(Toybox::Toys(testbed::Dialect::V139));
+    let patch = json!(format!("*** Begin Patch\n{MISFIT}\n*** End Patch"));
+    let uncaught = format!("run: cat README.md\npatch: {}", json!(MISFIT));
+    assert_eq!(codes(&turn(&fleet, &uncaught, &WRITE)), ["edits_failed"; 3]);
+
+    let on_first = [WRITE[0], WRITE[1], "-H", "host1"];
+    let caught = format!("javascript: try {{ await tools.apply_patch({patch}) }} catch {{}}");
+    assert_eq!(codes(&turn(&fleet, &caught, &on_first)), ["edits_failed"]);
+    let delegated = format!("spawn: {}", json!(uncaught));
+    assert_eq!(codes(&turn(&fleet, &delegated, &on_first)), ["edits_failed"]);
+    turn(&fleet, &format!("javascript: if (false) await tools.apply_patch({patch})"), &on_first)
+        .ok();
+}
+
+fn a_sandbox_that_does_not_start_costs_no_prompt(setup: Setup) {
+    let fleet = setup.start();
+    let bwrap = r#"case $1 in --help|--version) exec /usr/bin/bwrap "$@" ;; esac
+        echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"#;
+    fleet.hosts[0].script("bin/bwrap", bwrap);
+    assert_eq!(
+        codes(&fleet.run(["preflight", "--json"]).exits(1).prints("uid map")),
+        ["sandbox_failed"]
+    );
+    assert_eq!(
+        codes(&turn(&fleet, "run: true", &WRITE).exits(1).prints("uid map")),
+        ["sandbox_failed"]
+    );
+    assert_eq!(fleet.model.turns(), []);
+    turn(&fleet, "run: true", &["--sandbox", "danger-full-access"]).ok();
+}
+
+fn a_denial_by_the_automatic_reviewer_blocks_the_turn(setup: Setup) {
+    let fleet = setup.start();
+    let host = &fleet.hosts[0];
+    configure_codex(host, "approvals_reviewer = 'auto_review'", "");
+    fleet.model.script("review", r#"say: {"outcome": "deny", "rationale": "it is too risky"}"#);
+    let denied = turn(&fleet, "escalate: touch made", &[]).exits(1).prints("it is too risky");
+    assert_eq!(denied.statuses(), ["blocked"]);
+    assert!(result(&denied)["declined"][0]["subject"].as_str().unwrap().contains("touch made"));
+
+    fleet.model.script("review", r#"say: {"outcome": "allow"}"#);
+    let allowed = result(&turn(&fleet, "escalate: touch made", &[]).ok());
+    assert_eq!(allowed["changes"]["files"][0]["path"], "made");
+    assert_eq!(allowed["warnings"], Value::Null);
+}
+
+fn a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens(setup: Setup) {
+    let fleet = setup.start();
+    let prompt = format!(
+        "spawn: {}\nsay: the parent's answer",
+        json!("gate: child\nwrite: late.txt x\nsay: the child's")
+    );
+    let mut running = fleet.spawn([
+        "turn",
+        "run",
+        &prompt,
+        "--wait",
+        "--jsonl",
+        WRITE[0],
+        WRITE[1],
+        "--verify",
+        "test -f late.txt",
+    ]);
+    running.event(|event| event["type"] == "message_end");
+    fleet.model.wait_at("child", 1);
+    fleet.model.release("child");
+    let result = running.event(|event| event["type"] == "result");
+    assert_eq!(result["status"], "ok", "{result}");
+    assert_eq!(result["result"]["finalMessage"], "the parent's answer");
+
+    let spent: u64 = fleet.model.tokens().values().map(|tokens| tokens.total).sum();
+    assert_eq!((spent, &result["result"]["usage"]["totalTokens"]), (440, &json!(440)));
+    fleet.run(["usage"]).ok().prints("440");
+}
+
+fn a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it(setup: Setup) {
+    let fleet = setup.start();
+    let set_goal = "call: create_goal {\"objective\": \"finish it\"}\nsay: begun";
+    fleet.model.script(
+        "goal",
+        "write: goal.txt x\ncall: update_goal {\"status\": \"complete\"}\nsay: finished",
+    );
+    let finished =
+        turn(&fleet, set_goal, &[WRITE[0], WRITE[1], "--verify", "test -f goal.txt"]).ok();
+    assert_eq!(answers(&finished), ["finished"]);
+    assert_eq!(result(&finished)["messages"], json!([{"kind": "answer", "text": "begun"}]));
+
+    // Codex is killed, so nothing pauses this goal, and it would never end by itself.
+    fleet.model.script("goal", "gate: goal");
+    let mut running = spawn_turn(&fleet, set_goal, &[]);
+    fleet.model.wait_at("goal", 1);
+    processes(&fleet, "app-server")
+        .iter()
+        .for_each(|process| process.signal(testbed::Signal::KILL));
+    running.finish().exits(1);
+    let reply =
+        job(&fleet, "reply", &["say: replied", "--wait"]).ok().prints("goal was paused: finish it");
+    assert_eq!(answers(&reply), ["replied"]);
+    assert_eq!(fleet.model.count("goal"), 2);
+}
+
+#[test]
+fn a_stopped_turn_stops_its_sub_agents() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    fleet.run(["turn", "run", "spawn: run: sleep 9876"]).ok();
+    eventually("the sub-agent's command runs", || !processes(&fleet, "sleep 9876").is_empty());
+    assert_eq!(job(&fleet, "cancel", &[]).ok().statuses(), ["canceled"]);
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn all_that_the_agent_says_reaches_the_user() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    let prompt = "say: looking\nquestion: Drop the table?\nalert: The backups are empty.\npartial: First half.\nrun: true\nsay: Second half.";
+    let run = fleet
+        .run(["turn", "run", prompt, "--wait"])
+        .ok()
+        .prints("First half.")
+        .prints("Second half.");
+    run.warns("Codex asks: Drop the table?")
+        .warns("Codex alerts you: The backups are empty.")
+        .warns("2 questions unanswered (host[1-2])")
+        .warns("job reply");
+
+    let stored = result(&job(&fleet, "show", &[]));
+    let mut kinds: Vec<_> = stored["messages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|message| message["kind"].as_str().unwrap())
+        .collect();
+    kinds.sort_unstable();
+    assert_eq!(kinds, ["alert", "answer", "commentary", "question"]);
+    assert_eq!(stored["finalMessage"], "Second half.");
+}
+
+#[test]
+fn warnings_reach_the_user() {
+    for codex in [CODEX, OLD_CODEX] {
+        let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).codex(codex).start();
+        configure_codex(&fleet.hosts[0], "", "[mcp_servers.broken]\ncommand = '/no/such/program'");
+        let run = fleet.run(["turn", "run", "hi", "--wait", "--model", "unheard-of"]).ok();
+        run.warns("warning: Model metadata for `unheard-of` not found")
+            .warns("`broken` failed to start");
+    }
+}
+
+#[test]
+fn an_untrusted_project_is_mentioned_only_if_it_has_settings() {
+    for codex in [CODEX, OLD_CODEX] {
+        let fleet = Setup::new(Transport::Ssh, Toybox::None).codex(codex).start();
+        fleet.hosts[0].sh("mkdir -p repo/.codex/workbench");
+        assert_eq!(result(&turn(&fleet, "hi", &[]).ok())["warnings"], Value::Null);
+        fleet.hosts[0].write("repo/.codex/config.toml", "model_verbosity = 'low'");
+        turn(&fleet, "hi", &[]).ok().prints("until the project is trusted");
+    }
+}
+
+#[test]
+fn a_codex_without_the_programs_beside_it_is_found_out() {
+    let fleet = Fleet::start(2, Toybox::None);
+    for host in fleet.hosts.iter() {
+        // A link would lead Codex to its package, and a copy would take seconds.
+        let program = testbed::codex(CODEX);
+        host.sh(&format!("rm bin/codex; ln {0:?} bin/codex || cp {0:?} bin/codex", program));
+    }
+    fleet.configure("[hosts.host2]\nmodel = 'gpt-5.5'");
+    let preflight = fleet.run(["preflight", "--json"]).exits(1).prints("codex-code-mode-host");
+    assert_eq!(codes(&preflight), ["codex_incomplete", ""]);
+    assert_eq!(
+        codes(&turn(&fleet, "run: true", &[]).prints("whole package")),
+        ["codex_incomplete", ""]
+    );
+}
+
+#[test]
+fn a_sandbox_that_managed_requirements_narrowed_is_said_to_be() {
+    let fleet = Setup::new(Transport::Connect, Toybox::None).start();
+    let host = &fleet.hosts[0];
+    host.write("managed/codex/requirements.toml", "allowed_sandbox_modes = ['read-only']");
+    host.sh("cp /etc/passwd /etc/group managed");
+    let with_own_etc = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount --bind "$0" /etc && exec "$@""#,
+    ];
+    let managed = host.home.join("managed").display().to_string();
+    let connect: Vec<_> =
+        with_own_etc.map(String::from).into_iter().chain([managed]).chain(host.connect()).collect();
+    fleet.configure(&format!("[hosts.host1]\nconnect = {connect:?}"));
+    let run = fleet.run(["turn", "run", "hi", "--wait", WRITE[0], WRITE[1]]).ok();
+    let run = run
+        .warns("narrowed the sandbox from workspace-write to read-only")
+        .warns("requirements.toml");
+    assert!(!run.stderr.contains("FileSystemSandboxEntry"), "{run:?}");
+}
+
+#[test]
+fn an_option_that_codex_would_not_honour_is_refused_before_anything_starts() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    for (options, cure) in [
+        (&["--approval-policy", "on-failure"][..], "on-request"),
+        (&["--codex-arg=-a", "--codex-arg=on-failure"], "on-request"),
+        (&["--codex-arg=--profile=work"], "-c KEY=VALUE"),
+        (&["--codex-arg=--dangerously-bypass-approvals-and-sandbox"], "danger-full-access"),
+    ] {
+        let run =
+            turn(&fleet, "hi", &[options, &["--worktree", "--setup", "touch ~/set-up"]].concat());
+        assert_eq!(codes(&run.exits(1).prints(cure)), ["option_refused"; 2], "{options:?}");
+    }
+    assert_eq!(
+        codes(&fleet.run(["preflight", "--json", "--codex-arg=--oss"])),
+        ["option_refused"; 2]
+    );
+    for host in fleet.hosts.iter() {
+        assert_eq!(host.sh("git -C repo worktree list | wc -l"), "1");
+        assert!(!host.home.join("set-up").exists());
+    }
+
+    let older = Setup::new(Transport::Ssh, Toybox::None).codex(OLD_CODEX).start();
+    turn(&older, "hi", &["--approval-policy", "on-failure"]).ok();
+}
