@@ -303,5 +303,8 @@ impl<'a> TurnWorkspace<'a> {
 }
 
 fn warn_of_unknown_changes(result: &mut TurnResult, reason: &Fault) {
-    result.warn(&format!("the turn's changes are not known: {reason}"));
+    match result.changes.as_ref().is_some_and(Changes::is_unseen) {
+        true => result.warn(&format!("the turn's changes are not known: {reason}")),
+        false => result.warn(&reason.message),
+    }
 }

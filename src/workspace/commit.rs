@@ -101,7 +101,7 @@ async fn prepare(
         None => head_bases.clone(),
     };
     let base = join_bases(shell, &bases, tip.or(branch.head.as_ref())).await?;
-    let delivered = find_delivered(shell, task.stored.commits.last(), base.as_ref()).await?;
+    let delivered = find_delivered(shell, &task.stored.commits, base.as_ref()).await?;
     let tree = build_tree(shell, base.as_ref(), &work.changes, &delivered).await?;
     let parent = tip.or(base.as_ref());
     let is_new = !shell.diff_trees(parent, Some(&tree)).await?.is_empty();
@@ -182,15 +182,15 @@ async fn join_bases(
 /// The task's changes as `base` has them from an earlier `job commit`, on which others have built.
 async fn find_delivered(
     shell: &GitShell,
-    last: Option<&TaskCommit>,
+    commits: &[TaskCommit],
     base: Option<&ObjectId>,
 ) -> Result<ChangeSet, Fault> {
-    if let (Some(last), Some(base)) = (last, base)
-        && last.bases.len() <= 1
-        && !last.bases.contains(base)
-        && !shell.run(Step::new("check_ancestor").args([&last.id, base])).await?.is_empty()
-    {
-        return shell.diff_trees(last.bases.first(), Some(&last.id)).await;
+    let Some(base) = base else { return Ok(ChangeSet::new()) };
+    for commit in commits.iter().rev().filter(|commit| !commit.bases.contains(base)) {
+        if !shell.run(Step::new("check_ancestor").args([&commit.id, base])).await?.is_empty() {
+            let its_base = join_bases(shell, &commit.bases, Some(&commit.id)).await?;
+            return shell.diff_trees(its_base.as_ref(), Some(&commit.id)).await;
+        }
     }
     Ok(ChangeSet::new())
 }

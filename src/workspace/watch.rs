@@ -126,7 +126,9 @@ impl CheckoutWatch {
 
     /// Notes on the host that a turn is about to write with no snapshot from before it.
     pub async fn go_unwatched(&mut self, reason: &Fault) -> Result<(), Fault> {
+        let top = self.task.checkout().ok().map(|checkout| checkout.top.clone());
         let OpenTask { shell, stored, .. } = &mut self.task;
+        stored.record.top = stored.record.top.take().or(top);
         stored.record.gap = Some(reason.message.clone());
         stored.record.start = None;
         stored.save(shell).await.map_err(|_| reason.clone())
@@ -161,9 +163,9 @@ impl CheckoutWatch {
                 snapshot::start(&self.task.shell, &mut stored).await?;
                 stored.save(&self.task.shell).await
             };
-            if let Err(fault) = restarted.await {
-                tracing::warn!(%fault, "the worktree is not watched until the next turn");
-            }
+            restarted
+                .await
+                .map_err(because("edits to the worktree are not seen until its next turn"))?;
             return Ok(summary);
         }
         let (changes, work) = self.look().await?;

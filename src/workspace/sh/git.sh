@@ -41,9 +41,10 @@ enter() {
   { for name in top git_dir common_dir index objects head; do IFS= read -r "${name?}" || :; done; } <<END
 $found
 END
-  case $index in /*) ;; *) index=$PWD/$index ;; esac
-  case $objects in /*) ;; *) objects=$PWD/$objects ;; esac
+  # git gives these from the current folder, which an agent may delete.
   common_dir=$(CDPATH='' cd -P "$common_dir" && pwd) || exit 1
+  case $index in /*) ;; *) index=$git_dir/index ;; esac
+  case $objects in /*) ;; *) objects=$common_dir/objects ;; esac
   prefix=${PWD#"$top"}
   cd "$top" || exit 1
 }

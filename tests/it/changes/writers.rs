@@ -54,7 +54,7 @@ fn a_writer_that_dies_frees_the_checkout_and_keeps_only_its_own_changes() {
     assert_eq!(result(&diff)["files"], json!(["first"]));
 
     fleet.hosts[0].sh("touch repo/.git/codex-fleet-writer.1.2.3.task.turn");
-    let mut waiting = fleet.spawn(["turn", "run", "hi", "-n", "--wait", "--jsonl", WRITE[0], WRITE[1]]);
+    let mut waiting = fleet.spawn(["turn", "run", "hi", "--wait", "--jsonl", WRITE[0], WRITE[1]]);
     waiting.event(|event| event["phase"] == "starting");
     waiting.event(|event| event["phase"] == "queued");
     fleet.hosts[0].sh("rm repo/.git/codex-fleet-writer.1.*");

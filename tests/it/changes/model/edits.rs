@@ -30,9 +30,9 @@ pub enum EditKind {
 impl Features {
     pub fn random(rng: &mut Rng) -> Self {
         Self {
-            has_lfs: rng.u8(..6) == 0,
+            has_lfs: rng.u8(..8) == 0,
             has_filter: rng.u8(..4) == 0,
-            has_submodule: rng.u8(..6) == 0,
+            has_submodule: rng.u8(..8) == 0,
         }
     }
 

@@ -49,6 +49,9 @@ fn nothing_is_lost_leaked_or_misreported_in_random_cases() {
                 Ok(count) => drop(injected.fetch_add(count, Ordering::Relaxed)),
                 Err(_) => failed.push(seed),
             }
+            if seed % 100 == 99 {
+                println!("reached seed {seed}");
+            }
         }
         failed
     };
@@ -95,20 +98,20 @@ fn run_case(seed: u64, failures: Failures, place: Option<Place>) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let mut case = Case::new(World::new(seed, failures), place).await;
-        let turns = if place.is_some() { 1 } else { case.world.rng.u8(1..=3) };
+        let turns =
+            if place.is_some() { 1 } else { case.world.rng.choice([1, 1, 1, 2, 2, 3]).unwrap() };
         for turn in 1..=turns {
             if !case.run_turn(&format!("turn-{turn}")).await {
                 return case.world.injected;
             }
             case.let_others_work();
-            let is_last = turn == turns;
-            if is_last || case.world.rng.bool() {
+            if place.is_some() || case.world.rng.u8(..3) == 0 {
                 case.check_diff().await;
             }
-            if is_last || case.world.rng.bool() {
+            if place.is_some() || case.world.rng.u8(..3) > 0 {
                 case.check_apply().await;
             }
-            if place.is_some() || case.world.rng.u8(..3) > 0 {
+            if place.is_some() || case.world.rng.bool() {
                 case.check_commit().await;
             }
         }

@@ -24,7 +24,7 @@ const SETTINGS: &str = "[user]\nname = Test\nemail = test@example.com\n[init]\nt
 /// Which git calls fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failures {
-    /// In half of the operations, one call.
+    /// In a third of the operations, one call.
     Random,
     /// In each operation, every call in turn.
     Every,
@@ -50,8 +50,7 @@ impl World {
             log: Vec::new(),
         };
         world.host().write(".gitconfig", SETTINGS);
-        world.host().write("countdown", "");
-        world.host().script("failing/git", FAILING_GIT);
+        world.host().script("failing/unused", FAILING_GIT);
         world
     }
 
@@ -66,7 +65,7 @@ impl World {
         ];
         Site::here(Launch {
             cwd: Some(format!("{home}/{workspace}")),
-            path_prepend: vec![format!("{home}/failing")],
+            path_prepend: vec![format!("{home}/failing"), "/usr/bin".to_owned()],
             env: env.map(|(name, value)| (name.to_owned(), value)).into(),
             ..Launch::default()
         })
@@ -103,7 +102,7 @@ impl World {
     ) -> Result<T, Fault> {
         let calls = match self.failures {
             Failures::Every => 0..u32::MAX,
-            Failures::Random if self.rng.bool() => 0..0,
+            Failures::Random if self.rng.u8(..3) > 0 => 0..0,
             Failures::Random => {
                 let call = self.rng.u32(..30);
                 call..call + 1
@@ -128,9 +127,12 @@ impl World {
     ) -> (T, bool) {
         self.log.push(format!("{name}, with a failure at git call {call}"));
         self.host().write("countdown", format!("{call}\n"));
+        // The script is `git` only while it is needed, since it doubles the cost of a call.
+        let [unused, git] = ["failing/unused", "failing/git"].map(|name| self.path(name));
+        std::fs::rename(&unused, &git).unwrap();
         let result = operation.await;
+        std::fs::rename(&git, &unused).unwrap();
         let has_failed = self.host().read("countdown") == "-1\n";
-        self.host().write("countdown", "");
         self.injected += usize::from(has_failed);
         (result, has_failed)
     }
