@@ -5,7 +5,6 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
 
@@ -118,7 +117,8 @@ pub fn private_folder() -> io::Result<TempDir> {
     let fits = usual.to_str().is_some_and(|path| path.len() <= 60 && path.bytes().all(is_plain));
     let mut builder = tempfile::Builder::new();
     builder.prefix("codex-fleet").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-    builder.tempdir_in(if fits { &usual } else { Path::new("/tmp") })
+    let in_usual = fits.then(|| builder.tempdir_in(&usual).ok()).flatten();
+    in_usual.map_or_else(|| builder.tempdir_in("/tmp"), Ok)
 }
 
 pub fn no_private_folder(error: io::Error) -> Fault {

@@ -144,7 +144,8 @@ impl Connector {
             (Some(Hop::Native(jump)), _) => Stream::tunnel(jump, options).await?,
             (Some(Hop::System(master)), _) => Stream::tunnel_by_ssh(master, options, clock)?,
             (None, Some(Proxy::Command(command))) => {
-                return self.handshake_by_proxy(command, options, offer, clock).await;
+                let handshake = Box::pin(self.handshake_by_command(command, options, offer, clock));
+                return self.share_proxy_refusal(handshake, options, clock).await;
             }
             (None, _) => Stream::socket(options).await?,
         };
@@ -152,14 +153,12 @@ impl Connector {
     }
 
     /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
-    async fn handshake_by_proxy(
+    async fn share_proxy_refusal(
         &self,
-        proxy_command: &str,
-        options: &Arc<Options>,
-        offer: Preferred,
+        handshake: impl Future<Output = Result<Wire, Failure>>,
+        options: &Options,
         clock: &Clock,
     ) -> Result<Wire, Failure> {
-        let handshake = Box::pin(self.handshake_by_command(proxy_command, options, offer, clock));
         let Some(words) = options.proxy_login() else { return handshake.await };
         let mut pass = self.gate.enter(AttemptKind::ProxyLogin(words), options, clock).await?;
         let wire = pass.lead_for(PROXY_LOGIN_WAIT, handshake).await;

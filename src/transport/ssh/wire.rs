@@ -18,7 +18,7 @@ use super::config::{Options, Release, release};
 use super::connection::Hop;
 use super::failure::{Failure, cannot_connect, dropped, is_drop_notice};
 use super::stream::{StderrReader, Stream};
-use super::system::is_refusal_by_ssh;
+use super::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 use crate::protocol::{Code, Fault};
 use crate::text::one_line;
 use crate::transport::Remarks;
@@ -263,6 +263,9 @@ async fn explain_early_close(
     let words = stderr.finish().await;
     if is_drop_notice(&words) {
         return Failure::Dropped(dropped(&words));
+    }
+    if words.contains(TUNNEL_REFUSED) {
+        return no_tunnel(options.port).into();
     }
     let fault =
         cannot_connect(format!("{name} ended before the SSH handshake did")).quoting(&words);

@@ -286,6 +286,24 @@ async fn hosts_that_need_ssh_share_one_login_on_their_jump_host() {
 }
 
 #[tokio::test]
+async fn a_route_that_fails_for_ssh_names_the_cause_and_is_tried_once() {
+    let sshd = server().hosts(2).start();
+    let runs = sshd.folder().join("runs");
+    let lapsed = format!("ProxyCommand sh -c 'echo >> {runs:?}; echo your login has lapsed >&2'");
+    for (lines, words) in [
+        (&*lapsed, "ProxyCommand ended"),
+        ("Port 1", "Connection refused"),
+        ("Host host1\nPort 1\nProxyJump host2", "the jump host cannot reach"),
+        ("Host host1\nPort 1\nProxyJump host2\nRevokedHostKeys none", "the jump host cannot reach"),
+    ] {
+        let lines = format!("{lines}\nHost *\nRevokedHostKeys /dev/null");
+        let fault = connect(&sshd, &lines).await.err().unwrap();
+        assert!(fault.code == Code::ConnectFailed && fault.message.contains(words), "{fault}");
+    }
+    assert_eq!(read(runs), "\n");
+}
+
+#[tokio::test]
 async fn a_process_through_ssh_has_its_streams_and_a_cut_link_is_no_exit_status() {
     let sshd = server().config("MaxSessions 2").start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());

@@ -9,6 +9,14 @@ use crate::transport::ssh::failure::{Failure, cannot_connect, dropped};
 /// How many of the last lines are quoted.
 const QUOTED_LINES: usize = 8;
 
+/// What an `ssh` says when the jump host that its master is logged in to opens no tunnel.
+pub const TUNNEL_REFUSED: &str = "Stdio forwarding request failed";
+
+pub fn no_tunnel(port: u16) -> Fault {
+    cannot_connect(format!("the jump host cannot reach the host's port {port}, or may not"))
+        .hint("check that the host is up, and see AllowTcpForwarding in `sshd -T` on the jump host")
+}
+
 /// Whether `words` show that an `ssh` reached a server, and that one side refused the other.
 pub fn is_refusal_by_ssh(words: &str) -> bool {
     is_refused_login(words) || words.contains("Host key verification failed")
@@ -32,7 +40,22 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
     let refused = |code, message: &str, hint: &str| {
         Failure::Refused(detailed(Fault::new(code, message).hint(hint)))
     };
-    if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
+    let is_of_closing = |line: &&str| {
+        ["_exchange_identification", "Connection closed by", "Connection reset by"]
+            .iter()
+            .any(|words| line.contains(words))
+    };
+    // It never saw the host's version, so any other words are those of a proxy.
+    let ended_early = words.contains("_exchange_identification: Connection ")
+        || words.contains("_exchange_identification: read: ");
+    if ended_early && lines.iter().all(is_of_closing) {
+        Failure::Dropped(detailed(dropped(words)))
+    } else if ended_early && words.contains(TUNNEL_REFUSED) {
+        Failure::Final(detailed(no_tunnel(invocation.options.port)))
+    } else if ended_early {
+        let fault = detailed(cannot_connect("ProxyCommand ended before the SSH handshake did"));
+        if is_refusal_by_ssh(words) { Failure::Refused(fault) } else { Failure::Final(fault) }
+    } else if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
         let hint = "give the host a new key, then run `codex-fleet hosts trust`";
         refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
     } else if words.contains("IDENTIFICATION HAS CHANGED") {
@@ -51,8 +74,6 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
     } else if is_refused_login(words) {
         let message = format!("the host did not let {} in", invocation.options.user);
         refused(Code::AuthFailed, &message, "`ssh -v HOST true` shows which logins were tried")
-    } else if words.contains("_exchange_identification") && !words.contains("invalid characters") {
-        Failure::Dropped(detailed(dropped(words)))
     } else if code.is_some_and(|code| code != 255) {
         let fault = cannot_connect("the account's shell ended as soon as we had logged in")
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");

@@ -17,7 +17,7 @@ use russh::keys::ssh_key::public::KeyData;
 use tokio::net::UnixStream;
 use tokio::process::{Child, ChildStdin, Command};
 
-pub use self::explain::is_refusal_by_ssh;
+pub use self::explain::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 pub use self::invocation::SshInvocation;
 use super::askpass::{QuestionRelay, no_private_folder, private_folder};
 use super::auth::Prompts;
