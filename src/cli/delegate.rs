@@ -178,7 +178,7 @@ impl Send {
             without.extend(sent.without.iter().map(subject));
             Ok(sent.report)
         };
-        let exit = context.show(words::started(until, false), send).await?;
+        let exit = context.show(words::started(context, until, false), send).await?;
         if !without.is_empty() && context.global.format() == Format::Text {
             output::err(format_args!("No such delegation on {}.", output::names(&without)));
         }

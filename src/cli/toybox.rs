@@ -1,6 +1,7 @@
 //! `toybox`: this program as it runs on a host.
 
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 
 use super::{Context, Error, Exit, global, output};
 use crate::protocol::{Fault, Launch, PROTOCOL};
@@ -37,18 +38,19 @@ impl Command {
             }
             Self::Run { id } => {
                 let lock = std::io::stdin().as_fd().try_clone_to_owned();
-                toybox::runner::run(
-                    &home,
-                    &id,
-                    lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?.into(),
-                )
-                .await?;
+                let lock = lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?;
+                toybox::runner::run(&home, &id, lock.into(), agent_of_connection().as_deref())
+                    .await?;
             }
             Self::Wait => toybox::wait(config(context, home)?).await?,
             Self::About => output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION"))),
             Self::Live => {
-                let config =
-                    Config { launch: Launch::default(), home, program: context.own_program()? };
+                let config = Config {
+                    launch: Launch::default(),
+                    home,
+                    program: context.own_program()?,
+                    agent: None,
+                };
                 // In this order, since a turn that waits can start in between.
                 let waiting = toybox::waiting_intents(&config)?;
                 output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
@@ -72,5 +74,10 @@ fn config(context: &Context, home: Home) -> Result<Config, Error> {
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..Launch::default()
     };
-    Ok(Config { launch, home, program: context.own_program()? })
+    Ok(Config { launch, home, program: context.own_program()?, agent: agent_of_connection() })
+}
+
+/// Outside an SSH session, the agent is this machine's own and does not end with us.
+fn agent_of_connection() -> Option<PathBuf> {
+    global::variable("SSH_CONNECTION").and(global::variable("SSH_AUTH_SOCK")).map(PathBuf::from)
 }

@@ -172,7 +172,7 @@ pub(super) async fn submit(
     if context.global.dry_run {
         return context.dry_run(preview(order, hosts)?.into_iter()).await;
     }
-    let show = words::started(until, order.spec.checks.output_schema.is_some());
+    let show = words::started(context, until, order.spec.checks.output_schema.is_some());
     context
         .show(show, async |fleet| {
             let jobs = context.jobs(fleet)?;

@@ -1,6 +1,7 @@
 //! The built-in toybox: what `codex-fleet toybox serve` is on a host. It lives as long as its
 //! connection and holds no state; each turn belongs to a detached runner.
 
+mod agent_link;
 mod app;
 mod delegations;
 mod local;
@@ -30,6 +31,8 @@ pub struct Config {
     pub home: Home,
     /// This program, for starting runners.
     pub program: PathBuf,
+    /// The socket of the SSH agent that came with our connection.
+    pub agent: Option<PathBuf>,
 }
 
 /// The account's home, under which runners keep their state.

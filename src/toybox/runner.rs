@@ -1,9 +1,11 @@
 //! The detached process that owns one turn.
 
 use std::fs::File;
+use std::path::Path;
 
 use jiff::Timestamp;
 
+use super::agent_link::AgentLink;
 use super::slots::Slots;
 use super::{Home, delegations, reaper};
 use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult};
@@ -11,16 +13,20 @@ use crate::session::Site;
 use crate::turn::RecordWriter;
 
 /// Runs the turn of the record `id`, whose `lock` the toybox has handed over. It must be all that
-/// this process does: at the end, every child of the process is killed.
-pub async fn run(home: &Home, id: &str, lock: File) -> Result<(), Fault> {
+/// this process does: at the end, every child of the process is killed. `agent` is the socket of the
+/// SSH agent that came with the connection which started it.
+pub async fn run(home: &Home, id: &str, lock: File, agent: Option<&Path>) -> Result<(), Fault> {
     // It fails only if we lead a process group already, and then we are detached enough.
     let _ = rustix::process::setsid();
     let mut writer = RecordWriter::new(home.runners().get(id)?, lock);
+    let link = AgentLink::of_turn(home, id);
+    let linked_agent = agent.and_then(|socket| link.create(socket));
     let outcome = tokio::select! {
         biased;
         never = reaper::adopt_orphans() => match never {},
-        outcome = wait_and_run(home, &mut writer) => outcome.unwrap_or_else(Outcome::unsent),
+        outcome = wait_and_run(home, &mut writer, linked_agent) => outcome.unwrap_or_else(Outcome::unsent),
     };
+    link.remove();
     let record = writer.record().clone();
     writer.finish_when_there_is_room(outcome).await;
     delegations::note_end(home, &record).await;
@@ -28,7 +34,11 @@ pub async fn run(home: &Home, id: &str, lock: File) -> Result<(), Fault> {
 }
 
 /// It fails only before the turn has begun.
-async fn wait_and_run(home: &Home, writer: &mut RecordWriter) -> Result<Outcome, Fault> {
+async fn wait_and_run(
+    home: &Home,
+    writer: &mut RecordWriter,
+    agent: Option<String>,
+) -> Result<Outcome, Fault> {
     let (marker, start) = (writer.record().marker()?, writer.record().start()?);
     let slots = Slots::new(home, &marker, &start);
     writer.event(&TurnEvent::Phase { phase: Phase::Queued });
@@ -49,7 +59,9 @@ async fn wait_and_run(home: &Home, writer: &mut RecordWriter) -> Result<Outcome,
         slot = slots.take(explain) => slot?,
     };
     let started_at = Timestamp::now();
-    let outcome = delegations::run(home, &Site::here(marker.launch), start.spec, writer).await?;
+    let mut launch = marker.launch;
+    launch.env.extend(agent.map(|path| ("SSH_AUTH_SOCK".to_owned(), path)));
+    let outcome = delegations::run(home, &Site::here(launch), start.spec, writer).await?;
     reaper::kill_descendants();
     slots.learn(&outcome, started_at);
     Ok(outcome)

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::process::Stdio;
 use std::time::Duration;
 
+use super::agent_link::AgentLink;
 use super::slots::Slots;
 use super::{Config, Home, Toybox};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
@@ -53,12 +54,17 @@ impl Toybox {
 
     pub(super) async fn poll_turn(&self, poll: Poll) -> Result<Events, Fault> {
         let record = self.record(&poll.id)?;
+        let agent_link = AgentLink::of_turn(&self.config.home, &poll.id);
+        if let Some(socket) = &self.config.agent {
+            agent_link.offer(socket, poll.from.is_some());
+        }
         let wait = Duration::from_millis(poll.wait_ms).min(LONGEST_POLL);
         let events = match self.closing.run_until_cancelled(record.poll(poll.from, wait)).await {
             Some(events) => events?,
             None => record.poll(poll.from, Duration::ZERO).await?,
         };
         if events.outcome.code() == Some(Code::RunnerLost) {
+            agent_link.remove();
             let _ = turn::sweep(self.app.site(), &poll.id).await;
         }
         Ok(events)

@@ -80,7 +80,7 @@ impl Reply {
         let (prompt, until) = (self.prompt.read(context)?, until(context, self.wait)?);
         let what = format!("reply: {}", one_line(&prompt, 400));
         self.choice
-            .act(context, &what, words::started(until, false), async |jobs, view| {
+            .act(context, &what, words::started(context, until, false), async |jobs, view| {
                 Ok(jobs.run_reply(jobs.reply(view, prompt, self.request_id, until).await?).await)
             })
             .await
@@ -119,7 +119,7 @@ impl Retry {
         if context.global.dry_run {
             view.turns.retain(|turn| rerun.takes(&turn.outcome));
         }
-        let show = words::started(until, view.is_structured());
+        let show = words::started(context, until, view.is_structured());
         act(context, jobs, view, "start it again", show, async |jobs, mut view| {
             let failures = jobs.retry(&mut view, rerun).await?;
             match (view.turns.is_empty(), failures) {

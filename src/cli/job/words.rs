@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use serde_json::Value;
 
+use crate::cli::Context;
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Goal, Show, Shown};
 use crate::fleet::job::Until;
@@ -140,12 +141,17 @@ fn advice(report: &Report) -> Vec<String> {
 }
 
 /// As [`turns`], for a command that leaves new turns to the hosts' runners.
-pub fn started(until: Until, is_structured: bool) -> Show {
+pub fn started(context: &Context, until: Until, is_structured: bool) -> Show {
+    let ssh = context.ssh().clone();
     turns(until, is_structured).advice(move |report| {
         let is_left = until == Until::Now
             && report.entries.iter().any(|entry| entry.outcome.status.is_live());
-        let safe = is_left
-            .then(|| "The hosts have taken the work, and it is safe to disconnect.".to_owned());
-        safe.into_iter().chain(advice(report)).collect()
+        let leaving = if ssh.has_forwarded_agent() {
+            "The hosts have taken the work, but your forwarded SSH agent goes when you disconnect. \
+             The turns can use it only while a command such as `job wait` follows them."
+        } else {
+            "The hosts have taken the work, and it is safe to disconnect."
+        };
+        is_left.then(|| leaving.to_owned()).into_iter().chain(advice(report)).collect()
     })
 }

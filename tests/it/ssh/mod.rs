@@ -3,6 +3,7 @@
 mod actors;
 mod differential;
 mod fallback;
+mod forwarded_agent;
 mod login;
 mod penalties;
 mod process;
@@ -18,7 +19,7 @@ use codex_fleet::protocol::Fault;
 use codex_fleet::transport::ssh::{Client, ConfigFile, Connection, Settings, Target};
 use codex_fleet::transport::{Exit, Process};
 use futures::future::join_all;
-use testbed::{OpenSsh, PATIENCE, Sshd, SshdBuilder};
+use testbed::{Fleet, OpenSsh, PATIENCE, Sshd, SshdBuilder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::actors::{Agent, Person};
@@ -87,6 +88,12 @@ fn file(sshd: &Sshd, contents: impl AsRef<[u8]>) -> PathBuf {
 /// An ssh_config in which `lines` beat the server's usual one.
 fn config(sshd: &Sshd, lines: &str) -> PathBuf {
     file(sshd, format!("{lines}\nHost *\n{}", read(&sshd.ssh_config)))
+}
+
+/// Puts `lines` at the top of the fleet's ssh_config.
+fn prepend(fleet: &Fleet, lines: &str) {
+    let path = &fleet.sshd().ssh_config;
+    std::fs::write(path, format!("{lines}\nHost *\n{}", read(path))).unwrap();
 }
 
 fn read(path: impl AsRef<Path>) -> String {

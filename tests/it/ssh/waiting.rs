@@ -1,16 +1,10 @@
 //! What the user is told while a connection waits or fails, by the real program.
 
-use testbed::{Fleet, Setup, Toybox, Transport};
+use testbed::{Setup, Toybox, Transport};
 
 use super::*;
 
 const LINK: &str = "https://login.example.test/a?token=0123456789";
-
-/// Puts `lines` at the top of the fleet's ssh_config.
-fn prepend(fleet: &Fleet, lines: &str) {
-    let path = &fleet.sshd().ssh_config;
-    std::fs::write(path, format!("{lines}\nHost *\n{}", read(path))).unwrap();
-}
 
 #[test]
 fn a_sign_in_link_is_shown_while_we_wait_and_in_any_timeout() {

@@ -1,0 +1,42 @@
+//! The agent of a turn that outlives the connection which started it.
+
+use testbed::{Setup, Toybox, Transport};
+
+use super::*;
+
+#[tokio::test]
+async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of() {
+    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
+    let leaving = "SSH agent";
+    let start =
+        |prompt: &str| fleet.run(["turn", "run", prompt, "--sandbox", "danger-full-access"]);
+    assert!(
+        !start("gate: none\nsay: hi").ok().warns("safe to disconnect").stderr.contains(leaving)
+    );
+    fleet.model.release("none");
+    fleet.run(["job", "wait", "last"]).ok();
+
+    let agent = Agent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
+    prepend(&fleet, &format!("ForwardAgent yes\nIdentityAgent {}", agent.socket.display()));
+    // Each step waits until the agent answers, which it can only through a new connection.
+    let step = "run: until ssh-add -l; do sleep 0.1; done; echo $SSH_AUTH_SOCK";
+    start(&format!("gate: left\n{step}\nrun: touch used\ngate: cut\n{step}\noutput:"))
+        .ok()
+        .warns(leaving);
+    fleet.model.release("left");
+    let mut waiting = fleet.spawn(["job", "wait", "last"]);
+    let used = fleet.host("host1").workspace().join("used");
+    testbed::eventually("the turn has used the agent", || used.exists());
+
+    let link = fleet.link("host1");
+    let connections = link.connections();
+    link.cut();
+    testbed::eventually("the controller has noticed", || link.connections() > connections);
+    fleet.model.release("cut");
+    link.restore();
+    let answer = waiting.finish().ok().prints("(ED25519)").stdout;
+
+    let socket = answer.lines().find(|line| line.starts_with("/tmp/")).expect(&answer);
+    fleet.wait_until_idle();
+    assert!(Path::new(socket).symlink_metadata().is_err());
+}
