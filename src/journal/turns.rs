@@ -112,11 +112,14 @@ impl Journal {
     /// As [`Self::swap`], and from now on the job means this by its host.
     pub async fn send(&self, job: &str, turn: &mut Turn, host: &Host) -> Result<bool, Fault> {
         self.write(|db| {
+            if let Err(canceled) = self.check_may_send(turn) {
+                return Ok(Err(canceled));
+            }
             let query = "UPDATE hosts SET host = ? WHERE job = ? AND name = ?";
             db.prepare_cached(query)?.execute(params![to_json(host), job, host.name.as_str()])?;
-            swap(db, turn)
+            swap(db, turn).map(Ok)
         })
-        .await
+        .await?
     }
 
     /// Stores how a turn that has been sent stands. An ending is never overwritten.

@@ -26,9 +26,22 @@ impl Task {
         }
     }
 
+    /// Ends a turn that has not been sent, unless its owner gets to it first.
+    async fn cancel_plan(&mut self) -> Result<(), Fault> {
+        let canceled = Fault::new(Code::Canceled, "canceled before it started");
+        let Err(fault) = self.drop_plan(canceled.clone()).await else { return Ok(()) };
+        tracing::info!(%fault, "cannot journal that an unsent turn is canceled");
+        self.shared.journal.forbid_sending(&self.turn).await?;
+        self.shared.journal.reload(&mut self.turn).await?;
+        if self.turn.is_planned() {
+            self.turn.outcome = canceled.into();
+        }
+        Ok(())
+    }
+
     async fn try_stop(&mut self) -> Result<(), Fault> {
         if self.turn.is_planned() {
-            self.drop_plan(Fault::new(Code::Canceled, "canceled before it started")).await?;
+            self.cancel_plan().await?;
         }
         if self.turn.plan.host != self.visit.host.name {
             return Err(Fault::new(

@@ -112,11 +112,15 @@ fn a_job_is_canceled_though_the_controllers_disk_is_full() {
     turn(&fleet, "say: never", &[]).exits(1).warns("free some space");
     laptop.free_disk();
 
-    let mut waiting = spawn_turn(&fleet, "gate: waited", &[]);
+    // Two of the tasks wait for a slot, and only the journal knows of them.
+    fleet.configure("[defaults]\nslots = 1");
+    fleet.controller.write("tasks.txt", "gate: waited\n".repeat(4));
+    let mut waiting = fleet.spawn(["turn", "run", "--tasks", "tasks.txt", "--wait"]);
     fleet.model.wait_at("waited", 2);
     laptop.fill_disk();
-    assert_eq!(job(&fleet, "cancel", &[]).ok().statuses(), ["canceled"; 2]);
-    assert_eq!(waiting.finish().statuses(), ["canceled"; 2]);
+    assert_eq!(job(&fleet, "cancel", &[]).ok().statuses(), ["canceled"; 4]);
+    waiting.finish().exits(1);
+    assert_eq!(fleet.model.count("gate: waited"), 2);
     fleet.wait_until_idle();
     assert_eq!(fleet.model.count("say: never"), 0);
 }
