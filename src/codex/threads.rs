@@ -1,6 +1,8 @@
 //! Codex's stored threads, apart from any turn in progress.
 
-use super::calls::{CodexThread, NameThread, ReadThread, StartThread, ThreadSettings, call};
+use super::calls::{
+    Call, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings, call,
+};
 use super::messages::{CodexTurn, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
 use crate::protocol::delegation::{Delegation, State, Turn};
@@ -102,6 +104,13 @@ pub async fn turns(site: &Site, session: &Session, of: &Delegation) -> Result<Ve
         }
     }
     Ok(turns)
+}
+
+/// The method and params that resume a thread as it was, for a toybox to which we have no session.
+pub fn resume_call(id: &str) -> serde_json::Value {
+    let settings = ThreadSettings::default();
+    let params = ResumeThread { thread_id: id.to_owned(), settings, exclude_turns: true };
+    serde_json::json!({"method": ResumeThread::METHOD, "params": params})
 }
 
 /// A thread with its turns, or one with none if Codex has not written it down.

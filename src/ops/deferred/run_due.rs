@@ -161,9 +161,8 @@ impl Queue {
         let method = if self.is_renamed() { "dispatch.runDue" } else { "deferred.runDue" };
         let mut requests = rpc::request(Some(1), "toybox.initialize", json!({}));
         // It does not resume a stored thread by itself.
-        if let Some(thread) = intent.target.get("threadId") {
-            let params = json!({"threadId": thread, "excludeTurns": true});
-            let call = json!({"method": "thread/resume", "params": params});
+        if let Some(thread_id) = intent.target.get("threadId").and_then(|id| id.as_str()) {
+            let call = crate::codex::threads::resume_call(thread_id);
             requests.extend(rpc::request(Some(2), "app.call", call));
         }
         let params = json!({"mode": self.mode, "limit": limit});
