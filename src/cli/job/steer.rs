@@ -91,7 +91,12 @@ impl Steer {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let text = self.prompt.read(context)?;
         let what = format!("steer it, if it is alive: {}", one_line(&text, 400));
-        let advice = |_: &Report| vec!["The agent reads it before its next step.".to_owned()];
+        let advice = |report: &Report| {
+            let is_steered = report.entries.iter().any(|entry| entry.outcome.status.is_live());
+            Vec::from_iter(
+                is_steered.then(|| "The agent reads it before its next step.".to_owned()),
+            )
+        };
         let show = Show::default().goal(Goal::Started).advice(advice);
         self.choice
             .act(context, &what, show, async |jobs, view| Ok(jobs.steer(view, text).await?))

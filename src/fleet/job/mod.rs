@@ -24,6 +24,7 @@ mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
@@ -82,8 +83,7 @@ struct Shared {
     served: Option<Arc<Served>>,
     /// For each host, the slots held by turns that this command has left waiting for input.
     stalled: Mutex<HashMap<HostName, usize>>,
-    /// The hosts of whose old toybox the user has been warned.
-    outdated: Mutex<HashSet<HostName>>,
+    has_warned_of_old_toybox: AtomicBool,
 }
 
 impl Jobs {
@@ -234,7 +234,7 @@ impl Jobs {
             owner: view.owner.clone(),
             served: view.served.clone(),
             stalled: Mutex::default(),
-            outdated: Mutex::default(),
+            has_warned_of_old_toybox: AtomicBool::new(false),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Sends one planned turn: to a runner, or over our own connection where the host has none.
 
+use std::sync::atomic::Ordering;
+
 use tracing::Instrument;
 
 use super::Until;
@@ -164,15 +166,11 @@ impl Task {
     async fn check_toybox(&self, toybox: &Session) -> Result<(), Fault> {
         toybox.require_features(&self.spec()?)?;
         if !toybox.has_feature(Feature::ScriptedTools)
-            && self.shared.outdated.lock().unwrap().insert(self.visit.host.name.clone())
+            && !self.shared.has_warned_of_old_toybox.swap(true, Ordering::Relaxed)
         {
             let message = "the host's toybox is from an earlier release, and can report a turn as ok though its edits failed";
-            self.visit
-                .warn(
-                    Fault::new(Code::NotReady, message)
-                        .hint("run `codex-fleet install` on these hosts"),
-                )
-                .await;
+            let hint = "run `codex-fleet install` on these hosts, since others may have it too";
+            self.visit.warn(Fault::new(Code::NotReady, message).hint(hint)).await;
         }
         Ok(())
     }

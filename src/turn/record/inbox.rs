@@ -67,6 +67,12 @@ impl Record {
                     return Err(Fault::new(Code::BadRequest, "the turn has ended")
                         .hint("`codex-fleet job reply` goes on in its thread"));
                 }
+                if !self.marker()?.reads_steering {
+                    let message =
+                        "the turn was started by an earlier release, which cannot be steered";
+                    return Err(Fault::new(Code::Unsupported, message)
+                        .hint("`codex-fleet job reply` goes on in its thread once it has ended"));
+                }
                 self.create_once(&steer_file(STEER, *id), text).map(drop)
             }
         }

@@ -80,6 +80,9 @@ pub struct Marker {
     /// What a runner is to do, less the prompt.
     pub start: Option<Start>,
     pub launch: Launch,
+    /// A runner of release 0.1.0 does not, and goes on running after an upgrade.
+    #[serde(default)]
+    reads_steering: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +116,7 @@ impl Marker {
             fingerprint,
             start,
             launch,
+            reads_steering: true,
         }
     }
 }

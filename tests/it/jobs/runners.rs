@@ -81,6 +81,12 @@ fn a_runner_that_crashes_leaves_its_last_words() {
 fn a_toybox_that_lacks_a_feature_is_refused_that_turn_and_still_gives_results() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.run(["turn", "run", "gate: upgrade\nsay: from before"]).ok();
+    fleet.model.wait_at("upgrade", 1);
+    fleet.hosts[0]
+        .sh(r#"sed -i 's/,"readsSteering":true//' .local/state/codex-fleet/runners/*/marker.json"#);
+    let unheard = fleet.run(["job", "steer", "last", "more"]).exits(1).warns("cannot be steered");
+    assert!(!unheard.stderr.contains("The agent reads it"), "{unheard:?}");
+
     let older = format!(
         r#"{:?} "$@" | sed -u 's/"features":\[[^]]*\],//; s/"runner.steer",//'"#,
         testbed::codex_fleet()
