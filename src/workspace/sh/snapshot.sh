@@ -219,18 +219,21 @@ list_nested_work() {
   list_work_within "${1%/}" "$3"
 }
 
-# Only a submodule whose settings lie in the outer repository's git folder, where a sandboxed agent
-# cannot write, is given to git. Any other folder counts as work unless it is empty.
+# Prints the git folder of the submodule $1, if that lies in the outer repository's, where a sandboxed
+# agent cannot write. No other nested repository is given to git, since its settings could name a program.
+find_trusted_git_dir() {
+  [ -f "$1/.git" ] || return 0
+  found=$(git -C "$1" rev-parse --absolute-git-dir 2>/dev/null) || return 0
+  case $found in "$common_dir"/modules/* | "$common_dir"/worktrees/*/modules/*) printf %s "$found" ;; esac
+}
+
+# A folder that is not given to git counts as work unless it is empty.
 list_work_within() (
-  its_git_dir=
-  [ ! -f "$1/.git" ] || its_git_dir=$(git -C "$1" rev-parse --absolute-git-dir 2>/dev/null) || :
-  case $its_git_dir in
-    "$common_dir"/modules/* | "$common_dir"/worktrees/*/modules/*) ;;
-    *)
-      [ ! -d "$1" ] || [ -z "$(ls -A "$1" 2>&1)" ] || printf '?? .\0'
-      return
-      ;;
-  esac
+  its_git_dir=$(find_trusted_git_dir "$1")
+  if [ -z "$its_git_dir" ]; then
+    [ ! -d "$1" ] || [ -z "$(ls -A "$1" 2>&1)" ] || printf '?? .\0'
+    return
+  fi
   nested_git() { git -C "$folder" --git-dir="$its_git_dir" --work-tree=. "$@"; }
   folder=$1
   nested_git status --porcelain -z --no-renames --untracked-files=normal --ignored=matching --ignore-submodules=dirty

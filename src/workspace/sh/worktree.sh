@@ -42,10 +42,11 @@ fill_submodules() (
     is_real_folder "$2/$path" || continue
     staged=$(git --literal-pathspecs ls-files --stage -- "$path")
     case $staged in 160000*) ;; *) continue ;; esac
-    if [ -e "$1/$path/.git" ]; then
-      origin=$(optional git -C "$1/$path" config remote.origin.url)
+    source=$(find_trusted_git_dir "$1/$path")
+    if [ -n "$source" ]; then
+      origin=$(optional git --git-dir="$source" config remote.origin.url)
       is_filled=yes
-      update_submodule "$path" -c protocol.file.allow=always -c "$url_key=$1/$path" 2>/dev/null || is_filled=
+      update_submodule "$path" -c protocol.file.allow=always -c "$url_key=$source" 2>/dev/null || is_filled=
       if [ -e "$path/.git" ] && [ -n "$origin" ]; then git -C "$path" config remote.origin.url "$origin"; fi
       [ -n "$is_filled" ] || update_submodule "$path"
     else

@@ -50,7 +50,13 @@ impl World {
             log: Vec::new(),
         };
         world.host().write(".gitconfig", SETTINGS);
-        world.host().script("failing/unused", FAILING_GIT);
+        world.host().script("tools/unused", FAILING_GIT);
+        // Hosts differ in their `sh`, and some have only BusyBox's tools.
+        world.host().sh(match seed % 8 {
+            3 => "ln -s /bin/bash tools/sh",
+            5 => "busybox --install -s tools",
+            _ => ":",
+        });
         world
     }
 
@@ -65,7 +71,7 @@ impl World {
         ];
         Site::here(Launch {
             cwd: Some(format!("{home}/{workspace}")),
-            path_prepend: vec![format!("{home}/failing"), "/usr/bin".to_owned()],
+            path_prepend: vec![format!("{home}/tools"), "/usr/bin".to_owned()],
             env: env.map(|(name, value)| (name.to_owned(), value)).into(),
             ..Launch::default()
         })
@@ -128,7 +134,7 @@ impl World {
         self.log.push(format!("{name}, with a failure at git call {call}"));
         self.host().write("countdown", format!("{call}\n"));
         // The script is `git` only while it is needed, since it doubles the cost of a call.
-        let [unused, git] = ["failing/unused", "failing/git"].map(|name| self.path(name));
+        let [unused, git] = ["tools/unused", "tools/git"].map(|name| self.path(name));
         std::fs::rename(&unused, &git).unwrap();
         let result = operation.await;
         std::fs::rename(&git, &unused).unwrap();
