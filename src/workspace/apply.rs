@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::change::{self, Change, ChangeSet, Filter, Mode, ObjectId, Version, Versions};
 use super::git_shell::{GitShell, Step};
 use super::install::Installation;
-use super::lock::{self, Writer};
+use super::lock::{self, LockOutcome, Writer};
 use super::merge::{self, Merged};
 use super::package::{ChangePackage, too_large};
 use super::path::{self, PathSet, RepoPath};
@@ -96,7 +96,9 @@ async fn lock_and_apply(
     let location = checkout::enter(shell, ".").await?;
     let top = &location.require(&format!("{}, on this machine,", shell.cwd()))?.top;
     let name = digest(&[origin.checkout_id, top]);
-    if lock_checkout(shell, &location, &name, Writer::Command).await?.is_some() {
+    if let LockOutcome::HeldByTurn(_) =
+        lock_checkout(shell, &location, &name, Writer::Command).await?
+    {
         return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout").hint(
             "wait for it with `codex-fleet job wait`, or stop it with `codex-fleet job cancel`",
         ));

@@ -54,22 +54,23 @@ struct BranchMove {
 
 pub async fn commit(address: TaskAddress<'_>, spec: CommitSpec<'_>) -> Result<Committed, Fault> {
     let mut task = OpenTask::open(address).await?;
-    let committed = async {
-        let prepared = prepare(&mut task, spec).await;
-        let (work, planned) =
-            prepared.map_err(because("cannot commit, and nothing was changed"))?;
-        if let Some(BranchMove { from, to, switches }) = &planned {
+    let (commit, left_out) = match prepare(&mut task, spec).await {
+        Ok((work, Some(BranchMove { from, to, switches }))) => {
             let step =
                 Step::new("move_branch").arg(spec.branch).arg(ObjectId::or_empty(from.as_ref()));
-            let step = step.arg(to).arg(if *switches { "switch" } else { "stay" });
-            task.shell.run(step).await.map_err(because("cannot commit"))?;
+            let step = step.arg(&to).arg(if switches { "switch" } else { "stay" });
+            task.close_after(step).await.map_err(because("cannot commit"))?;
+            (Some(to.to_string()), work.left_out())
         }
-        let commit = planned.map(|planned| planned.to.to_string());
-        Ok(Committed { commit, left_out: work.left_out() })
+        prepared => {
+            task.close().await;
+            (
+                None,
+                prepared.map_err(because("cannot commit, and nothing was changed"))?.0.left_out(),
+            )
+        }
     };
-    let committed = committed.await;
-    task.close().await;
-    committed
+    Ok(Committed { commit, left_out })
 }
 
 /// Does all that changes no branch, index or file.
@@ -80,8 +81,9 @@ async fn prepare(
     task.checkout()?;
     task.shell.load(include_str!("sh/commit.sh"));
     let is_locked = task.lock_for_command().await?;
-    let branch = BranchFacts::read(&task.shell, spec.branch).await?;
-    let work = task.complete_work().await?;
+    let facts = task.shell.run(Step::new("describe_branch").arg(spec.branch));
+    let (facts, work) = tokio::try_join!(facts, task.complete_work())?;
+    let branch = BranchFacts::parse(&facts, spec.branch)?;
     let shell = &task.shell;
     let is_made_by_us =
         task.stored.commits.iter().any(|made| Some(&made.id) == branch.tip.as_ref());
@@ -102,9 +104,21 @@ async fn prepare(
     };
     let base = join_bases(shell, &bases, tip.or(branch.head.as_ref())).await?;
     let delivered = find_delivered(shell, &task.stored.commits, base.as_ref()).await?;
-    let tree = build_tree(shell, base.as_ref(), &work.changes, &delivered).await?;
+    let may_switch = spec.branching == Branching::Switch
+        && is_locked
+        && branch.user.is_empty()
+        && bases == head_bases;
+    let (tree, switches) =
+        tokio::try_join!(build_tree(shell, base.as_ref(), &work.changes, &delivered), async {
+            Ok(may_switch && (task.is_worktree() || has_changes(shell, &work.changes).await?))
+        },)?;
     let parent = tip.or(base.as_ref());
-    let is_new = !shell.diff_trees(parent, Some(&tree)).await?.is_empty();
+    let follower = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
+    let (added, moved) = tokio::try_join!(
+        shell.diff_trees(parent, Some(&tree)),
+        shell.diff_trees(follower, Some(&tree)),
+    )?;
+    let is_new = !added.is_empty();
     if branch.tip.is_some() && !can_extend && (is_new || parent != branch.tip.as_ref()) {
         let message = format!(
             "the branch {} exists already, and the task's checkout is not on it",
@@ -112,32 +126,25 @@ async fn prepare(
         );
         return Err(Fault::new(Code::GitFailed, message));
     }
-    let commit = match parent {
-        Some(parent) if !is_new => parent.clone(),
-        _ => make_commit(shell, &tree, spec.message, parent).await?,
+    let commit = async {
+        match parent {
+            Some(parent) if !is_new => Ok(parent.clone()),
+            _ => make_commit(shell, &tree, spec.message, parent).await,
+        }
     };
+    let (commit, ()) = tokio::try_join!(commit, plan_index(shell, &moved))?;
+    tracing::debug!(%commit, ?bases, is_new, switches, "committing");
     if Some(&commit) != tip && !bases.contains(&commit) {
         let step = Step::new("publish_commit").arg(&commit).arg(ObjectId::or_empty(tip));
         shell.start_step(step.args(&bases));
     }
-
-    let may_switch = spec.branching == Branching::Switch && is_locked && branch.user.is_empty();
-    let switches = may_switch
-        && bases == head_bases
-        && (task.is_worktree() || has_changes(shell, &work.changes).await?);
-    tracing::debug!(%commit, ?bases, is_new, switches, "committing");
-    let moved = match switches || branch.is_current {
-        true => shell.diff_trees(branch.head.as_ref(), Some(&commit)).await?,
-        false => ChangeSet::new(),
-    };
-    plan_index(shell, &moved).await?;
+    shell.check_started().await?;
     Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))
 }
 
 impl BranchFacts {
-    async fn read(shell: &GitShell, name: &str) -> Result<Self, Fault> {
-        let facts = shell.run(Step::new("describe_branch").arg(name)).await?;
-        let [validity, head, tip, current, user, operation, _] = parse::leading(&facts);
+    fn parse(facts: &[u8], name: &str) -> Result<Self, Fault> {
+        let [validity, head, tip, current, user, operation, _] = parse::leading(facts);
         if validity != b"valid" {
             return Err(Fault::new(Code::GitFailed, format!("{name} cannot name a branch")));
         }
@@ -262,5 +269,6 @@ async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
     shell.start_step(list("old-entries").input(change::index_entries(&undoing)));
     shell.start_step(list("new-entries").input(change::index_entries(&edits)));
     // A merged entry must not name a blob that only the scratch folder has.
-    shell.run(Step::new("publish_blobs").input(change::blobs(&edits))).await.map(drop)
+    shell.start_step(Step::new("publish_blobs").input(change::blobs(&edits)));
+    Ok(())
 }

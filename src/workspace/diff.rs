@@ -40,24 +40,34 @@ pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<Diff, Fau
     let mut task = OpenTask::open(address).await?;
     let diff = async {
         let work = task.complete_work().await?;
-        let mut diff = describe(&task.shell, &task.stored.record, &work).await?;
-        let limit = match form {
-            PatchForm::None => return Ok(diff),
-            PatchForm::Stored(limit) | PatchForm::Complete(limit) => limit,
-        };
-        if work.changes.is_empty() {
-            return Ok(Diff { patch: Some(Bytes::new()), ..diff });
-        }
-        if form == PatchForm::Complete(limit) {
-            set_lfs_content(&task.shell, &work.changes).await?;
-        }
-        let step = Step::new("print_patch").arg(limit.to_string()).allow(limit);
-        (diff.size, diff.patch) = read_sized(task.shell.run(step).await?, limit)?;
-        Ok(diff)
+        // It sets the sides before its first wait, and so before the patch is asked for.
+        let described = describe(&task.shell, &task.stored.record, &work);
+        let printed = print_patch(&task.shell, &work.changes, form);
+        let (diff, (size, patch)) = tokio::try_join!(biased; described, printed)?;
+        Ok(Diff { size, patch, ..diff })
     };
     let diff = diff.await.map_err(because("cannot read the task's changes"));
     task.close().await;
     diff
+}
+
+/// The patch's size, and the patch if it is wanted and within the limit.
+async fn print_patch(
+    shell: &GitShell,
+    changes: &ChangeSet,
+    form: PatchForm,
+) -> Result<(usize, Option<Bytes>), Fault> {
+    let (PatchForm::Stored(limit) | PatchForm::Complete(limit)) = form else {
+        return Ok((0, None));
+    };
+    if changes.is_empty() {
+        return Ok((0, Some(Bytes::new())));
+    }
+    if form == PatchForm::Complete(limit) {
+        set_lfs_content(shell, changes).await?;
+    }
+    let step = Step::new("print_patch").arg(limit.to_string()).allow(limit);
+    read_sized(shell.run(step).await?, limit)
 }
 
 /// The work as a turn's result has it.

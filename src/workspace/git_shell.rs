@@ -143,6 +143,11 @@ impl GitShell {
         self.unchecked.lock().expect("no holder panics").push(reply);
     }
 
+    /// Waits for the steps that have been started, and fails if one of them did.
+    pub async fn check_started(&self) -> Result<(), Fault> {
+        self.run(Step::new(":")).await.map(drop)
+    }
+
     /// Waits for the shell to clear up and exit.
     pub async fn close(self) {
         self.shell.close().await;

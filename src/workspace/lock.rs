@@ -33,6 +33,7 @@ pub(super) enum LockOutcome {
     /// We hold the lock. These claims are of writers that died while they held it.
     Held {
         abandoned: Vec<Claim>,
+        has_waited: bool,
     },
     HeldByTurn(Claim),
 }
@@ -49,6 +50,7 @@ pub(super) async fn try_lock(
     };
     let own_turn = if holder == COMMAND { "" } else { &holder };
     shell.run_in_shell(&Step::new("name_claim").arg(task).arg(&holder));
+    let mut has_waited = false;
     loop {
         let step = Step::new("try_claim").arg(EXPIRY_SECONDS.to_string()).arg(own_turn);
         let others = shell.run(step).await?;
@@ -61,11 +63,12 @@ pub(super) async fn try_lock(
         }
         if live.is_empty() {
             shell.run_in_shell(&Step::new("start_heartbeat").arg(HEARTBEAT_SECONDS.to_string()));
-            return Ok(LockOutcome::Held { abandoned });
+            return Ok(LockOutcome::Held { abandoned, has_waited });
         }
         if let Some(turn) = live.into_iter().find(|claim| claim.is_of_turn) {
             return Ok(LockOutcome::HeldByTurn(turn));
         }
+        has_waited = true;
         pause().await;
     }
 }

@@ -49,17 +49,19 @@ pub async fn check_prune(address: TaskAddress<'_>, removal: Removal) -> Result<P
 
 impl PrunePermit {
     pub async fn remove(self) -> Result<(), Fault> {
-        let remove = |shell: &GitShell| {
-            shell.load(include_str!("sh/prune.sh"));
-            shell.use_task(&self.name);
-            shell.run(Step::new("remove_task"))
+        let step = Step::new("remove_task");
+        let removed = match self.task {
+            Some(task) => {
+                task.shell.load(include_str!("sh/prune.sh"));
+                task.close_after(step).await
+            }
+            None => {
+                let shell = GitShell::start(&self.site, &Folder::Any).await?;
+                shell.load(include_str!("sh/prune.sh"));
+                shell.use_task(&self.name);
+                shell.run(step).await
+            }
         };
-        let removed = match &self.task {
-            Some(task) => remove(&task.shell),
-            None => remove(&GitShell::start(&self.site, &Folder::Any).await?),
-        };
-        let removed = removed.await;
-        self.release().await;
         removed.map(drop).map_err(because("cannot remove the task's files"))
     }
 

@@ -27,11 +27,12 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     let mut skipped = parse::paths(&shell.run(step).await?);
     skipped.retain(|folder| !folder.holds_any(&own));
 
-    let (scan, own, others, _) = tokio::try_join!(
+    let (scan, own, others, ..) = tokio::try_join!(
         scan(shell, &skipped),
         shell.run(Step::new("size_own_at_start").input(&own)),
         shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
         shell.run(Step::new("note_history")),
+        shell.run(Step::new("outwait_stamp")),
     )?;
     let protected = &record.work.protected;
     let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, protected));

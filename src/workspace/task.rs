@@ -1,8 +1,10 @@
 //! A task on its host, opened for one turn or one command: its record, its checkout and that
 //! checkout's lock.
 
+use bytes::Bytes;
+
 use super::checkout::{self, Checkout, Location};
-use super::git_shell::GitShell;
+use super::git_shell::{GitShell, Step};
 use super::lock::{self, Claim, LockOutcome, Writer};
 use super::record::{StoredTask, TaskWork, task_name};
 use super::{diff, snapshot};
@@ -33,11 +35,14 @@ impl OpenTask {
         let shell = GitShell::start(address.site, &Folder::Any).await?;
         let name = task_name(address.checkout_id);
         shell.use_task(&name);
-        let stored = StoredTask::read(&shell).await?;
+        // The task's folder nearly always lies in the checkout on record, so both are asked for at once.
+        let guess = checkout::enter(&shell, address.folder.unwrap_or_default());
+        let (guess, stored) = tokio::try_join!(guess, StoredTask::read(&shell))?;
         let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
-        let location = match folder.as_str() {
-            "" => Location::MissingFolder,
-            folder => checkout::enter(&shell, folder).await?,
+        let location = match (guess, stored.top()) {
+            (Location::Checkout(found), Some(top)) if found.top == top => Location::Checkout(found),
+            (_, Some(top)) => checkout::enter(&shell, top).await?,
+            (guess, None) => guess,
         };
         let location = match (location, stored.top()) {
             // Its own repository is gone, and git has found one further out.
@@ -88,12 +93,14 @@ impl OpenTask {
         if self.is_locked {
             return Ok(None);
         }
-        if let Some(holder) = lock_checkout(&self.shell, &self.location, &self.name, writer).await?
-        {
-            return Ok(Some(holder));
-        }
+        let locked = lock_checkout(&self.shell, &self.location, &self.name, writer);
+        let (outcome, stored) = tokio::join!(biased; locked, StoredTask::read(&self.shell));
+        let is_read_current = match outcome? {
+            LockOutcome::HeldByTurn(holder) => return Ok(Some(holder)),
+            LockOutcome::Held { abandoned, has_waited } => abandoned.is_empty() && !has_waited,
+        };
         self.is_locked = true;
-        self.stored = StoredTask::read(&self.shell).await?;
+        self.stored = if is_read_current { stored? } else { StoredTask::read(&self.shell).await? };
         Ok(None)
     }
 
@@ -116,6 +123,12 @@ impl OpenTask {
         self.shell.close()
     }
 
+    /// Runs a last step and closes, in one round trip.
+    pub async fn close_after(self, step: Step) -> Result<Bytes, Fault> {
+        let reply = self.shell.run(step);
+        tokio::join!(reply, self.close()).0
+    }
+
     /// Makes [`Self::close`] leave the claim on the lock, as a turn that has died does.
     pub fn abandon_lock(&mut self) {
         self.is_locked = false;
@@ -129,11 +142,9 @@ pub(super) async fn lock_checkout(
     location: &Location,
     task: &str,
     writer: Writer<'_>,
-) -> Result<Option<Claim>, Fault> {
-    let abandoned = match lock::try_lock(shell, task, writer).await? {
-        LockOutcome::HeldByTurn(holder) => return Ok(Some(holder)),
-        LockOutcome::Held { abandoned } => abandoned,
-    };
+) -> Result<LockOutcome, Fault> {
+    let outcome = lock::try_lock(shell, task, writer).await?;
+    let LockOutcome::Held { abandoned, .. } = &outcome else { return Ok(outcome) };
     for claim in abandoned {
         if claim.is_of_turn() {
             tracing::info!(task = claim.task, "a turn has died in this checkout");
@@ -144,7 +155,7 @@ pub(super) async fn lock_checkout(
         }
         claim.remove(shell);
     }
-    Ok(None)
+    Ok(outcome)
 }
 
 async fn end_abandoned_turn(shell: &GitShell, location: &Location) -> Result<(), Fault> {

@@ -128,6 +128,16 @@ note_history() {
   print_reflog 1 >"$scratch/reflog"
 }
 
+# Waits until a file that is written counts as newer than the stamp. BusyBox's find and some file
+# systems go by whole seconds.
+outwait_stamp() {
+  for pause in 0.01 0.1 0.2 0.3 0.4 0.5 0.6; do
+    touch "$scratch/probe"
+    [ -z "$(find "$scratch/probe" -newer "$scratch/stamp")" ] || break
+    sleep $pause
+  done
+}
+
 print_reflog() {
   git -c log.showSignature=false log --ignore-missing -g -n "$1" --date=unix --format='%H %gd %gs' HEAD --
 }

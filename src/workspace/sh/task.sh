@@ -30,7 +30,7 @@ patiently() {
 
 # Prints what kind of place the folder $1 is, and then the facts of that kind.
 locate() {
-  if ! cd -P "$1" 2>/dev/null; then
+  if [ -z "$1" ] || ! cd -P "$1" 2>/dev/null; then
     printf 'missing\0'
     return
   fi
