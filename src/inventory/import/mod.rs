@@ -30,6 +30,8 @@ pub struct Import {
     notes: IndexMap<String, IndexSet<String>>,
     /// Set when the hosts are aliases that ssh finds by itself, in this file.
     usual_ssh_config: Option<String>,
+    /// The aliases of each machine that has several, the best first. Only one of them is imported.
+    synonyms: Vec<Vec<String>>,
 }
 
 /// What an import did, or would do.
@@ -134,6 +136,21 @@ impl Import {
         Ok(())
     }
 
+    /// A second name would run every prompt twice in one workspace. This comes after the choice of
+    /// hosts, which may have left out the first name.
+    fn drop_second_names(&mut self) {
+        let mut dropped = IndexSet::new();
+        for aliases in std::mem::take(&mut self.synonyms) {
+            let chosen = aliases.into_iter().filter(|alias| self.hosts.contains_key(&**alias));
+            dropped.extend(chosen.skip(1));
+        }
+        if !dropped.is_empty() {
+            self.hosts.retain(|name, _| !dropped.contains(name.as_str()));
+            let remark = "left out, as it is a second name for one machine";
+            self.notes.shift_insert(0, remark.to_owned(), dropped);
+        }
+    }
+
     fn note(&mut self, name: &str, remark: &str) {
         self.notes.entry(remark.to_owned()).or_default().insert(name.to_owned());
     }
@@ -146,6 +163,7 @@ impl Import {
     }
 
     fn extend(mut self, draft: &mut Draft) -> Result<Report, Error> {
+        self.drop_second_names();
         let inventory = draft.check()?;
         let old_groups: IndexSet<_> = inventory.group_names().collect();
         self.drop_unfit_groups(&inventory);

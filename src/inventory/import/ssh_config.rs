@@ -1,6 +1,6 @@
 //! The aliases on the `Host` lines of an ssh_config. What each means is left to ssh_config itself.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use indexmap::IndexMap;
@@ -35,7 +35,7 @@ pub fn read(
     let tree = tree(source, home)?;
     let mut config = Config::default();
     tree.roots.iter().for_each(|file| config.read(file, &[]));
-    let first_names = config.first_names();
+    import.synonyms = config.synonyms();
     for (alias, blocks) in &config.aliases {
         let first_value = |key| {
             let mut lines = blocks.iter().flat_map(|index| &config.blocks[*index].lines);
@@ -46,9 +46,6 @@ pub fn read(
             import.note(alias, "left out, as ssh does not see it: its Include is in another Host");
         } else if first_value("user") == Some("git") || FORGES.contains(&address) {
             import.note(alias, "left out, as it is a git server");
-        } else if !first_names.contains(alias) {
-            // It would run every prompt twice in one workspace.
-            import.note(alias, "left out, as it is a second name for one machine");
         } else {
             import.add(alias, Table { ssh_config: ssh_config.clone(), ..Table::default() })?;
         }
@@ -121,17 +118,18 @@ impl<'a> Config<'a> {
         index
     }
 
-    /// One alias for each destination: the first that opens no tunnel, or else the first.
-    fn first_names(&self) -> HashSet<&'a str> {
-        let mut chosen = HashMap::<Destination, (&str, bool)>::new();
-        for (alias, blocks) in self.aliases.iter().filter(|(_, blocks)| !blocks.is_empty()) {
+    /// The aliases of each destination that has several. Those that open no tunnel come first.
+    fn synonyms(&self) -> Vec<Vec<String>> {
+        let mut machines = IndexMap::<Destination, Vec<(bool, &str)>>::new();
+        for (alias, blocks) in &self.aliases {
             let (destination, has_tunnel) = self.destination(alias, blocks);
-            let first = chosen.entry(destination).or_insert((alias, has_tunnel));
-            if first.1 && !has_tunnel {
-                *first = (alias, has_tunnel);
-            }
+            machines.entry(destination).or_default().push((has_tunnel, alias));
         }
-        chosen.into_values().map(|(alias, _)| alias).collect()
+        let in_order = |mut aliases: Vec<(bool, &str)>| {
+            aliases.sort_by_key(|(has_tunnel, _)| *has_tunnel);
+            aliases.into_iter().map(|(_, alias)| alias.to_owned()).collect()
+        };
+        machines.into_values().filter(|aliases| aliases.len() > 1).map(in_order).collect()
     }
 
     /// Also says whether the alias opens a tunnel.

@@ -189,6 +189,11 @@ fn aliases_that_differ_only_in_their_tunnels_are_one_host() {
         home.import(".ssh/config", &config).unwrap();
         assert_eq!(home.outcome(&home.selection()), hosts, "{config}");
     }
+
+    let home = Home::empty();
+    home.write(".ssh/config", format!("{dev}{tunnel}"));
+    home.add(home.read(".ssh/config").unwrap().only("*-db").unwrap()).unwrap();
+    assert_eq!(home.outcome(&home.selection()), "dev-db");
 }
 
 #[test]
