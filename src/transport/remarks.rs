@@ -19,6 +19,7 @@ const KEPT_BYTES: usize = 4096;
 const SHOWN_BYTES: usize = 4 * KEPT_BYTES;
 /// How many shown texts are remembered, so that a banner which all hosts share is shown once.
 const REMEMBERED_TEXTS: usize = 1000;
+const ROUTE_LIMIT: usize = 16;
 
 /// Shows printable lines to the user. A call may block.
 pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
@@ -26,8 +27,13 @@ pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
 /// Makes the [`Remarks`] of each wait, and keeps the latest for each speaker.
 pub struct Announcer {
     output: Option<Arc<NoticeOutput>>,
-    latest: DashMap<String, Remarks>,
+    latest: Arc<LatestWords>,
+    /// For a speaker behind a jump host, that jump host.
+    jump_hosts: DashMap<String, String>,
 }
+
+/// For each speaker, the wait in which it last spoke. Many may wait for one speaker at once.
+type LatestWords = DashMap<String, watch::Sender<HeardBytes>>;
 
 struct NoticeOutput {
     sink: NoticeSink,
@@ -40,6 +46,7 @@ pub struct Remarks {
     speaker: Arc<str>,
     output: Option<Arc<NoticeOutput>>,
     heard: watch::Sender<HeardBytes>,
+    latest: Arc<LatestWords>,
 }
 
 #[derive(Default)]
@@ -53,20 +60,31 @@ struct HeardBytes {
 impl Announcer {
     pub fn new(sink: Option<NoticeSink>) -> Self {
         let output = sink.map(|sink| Arc::new(NoticeOutput { sink, shown: Mutex::default() }));
-        Self { output, latest: DashMap::new() }
+        Self { output, latest: Arc::default(), jump_hosts: DashMap::new() }
     }
 
     /// Starts a new wait for `speaker`.
     pub fn listen_to(&self, speaker: &str) -> Remarks {
-        let output = self.output.clone();
-        let remarks = Remarks { speaker: speaker.into(), output, ..Remarks::default() };
-        self.latest.insert(speaker.to_owned(), remarks.clone());
-        remarks
+        Remarks {
+            speaker: speaker.into(),
+            output: self.output.clone(),
+            heard: watch::Sender::default(),
+            latest: self.latest.clone(),
+        }
     }
 
-    /// What `speaker` said during its latest wait.
+    pub fn set_jump_host(&self, speaker: String, jump_host: String) {
+        self.jump_hosts.insert(speaker, jump_host);
+    }
+
+    /// What `speaker` said last, or else the nearest of its jump hosts that spoke.
     pub fn last_words(&self, speaker: &str) -> String {
-        self.latest.get(speaker).map(|remarks| remarks.text()).unwrap_or_default()
+        let jump_host = |speaker: &String| Some(self.jump_hosts.get(speaker)?.clone());
+        // Two ssh_config files can each put one host behind the other.
+        let route = std::iter::successors(Some(speaker.to_owned()), jump_host).take(ROUTE_LIMIT);
+        let mut words =
+            route.filter_map(|speaker| Some(self.latest.get(&speaker)?.borrow().text()));
+        words.find(|words| !words.is_empty()).unwrap_or_default()
     }
 }
 
@@ -76,6 +94,10 @@ impl Remarks {
         do it while we wait; `--connect-timeout` gives you longer";
 
     pub fn hear(&self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        self.latest.insert(self.speaker.to_string(), self.heard.clone());
         self.heard.send_modify(|heard| {
             heard.bytes.extend(bytes);
             heard.bytes.drain(..heard.bytes.len().saturating_sub(KEPT_BYTES));
@@ -109,7 +131,7 @@ impl Remarks {
     }
 
     pub fn text(&self) -> String {
-        String::from_utf8_lossy(&self.heard.borrow().bytes).trim().replace("\r\n", "\n")
+        self.heard.borrow().text()
     }
 
     /// Shows what is said, if the wait goes on for `delay` after it. The delay keeps the legal
@@ -148,6 +170,12 @@ impl Remarks {
 
     fn label(&self) -> String {
         one_line(&mask_secrets(&self.speaker), 60)
+    }
+}
+
+impl HeardBytes {
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).trim().replace("\r\n", "\n")
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::failure::is_drop_notice;
 use crate::protocol::{Code, Fault};
 use crate::transport::Remarks;
 
@@ -102,11 +103,13 @@ impl Clock {
             Fault::new(Code::ConnectTimeout, format!("timed out after {:?} {step}", self.limit));
         let words = self.remarks.text();
         match self.setback.lock().expect("no holder panics").take() {
-            Some(setback) => Fault { hint: setback.hint, ..fault.quoting(&setback.message) },
+            Some(setback) if words.is_empty() || is_drop_notice(&words) => {
+                Fault { hint: setback.hint, ..fault.quoting(&setback.message) }
+            }
             None if words.is_empty() => fault.hint(
                 "check that the host is up and on your network, or raise `--connect-timeout`",
             ),
-            None => fault.hint(Remarks::TIMEOUT_HINT),
+            _ => fault.hint(Remarks::TIMEOUT_HINT),
         }
         .quoting(&words)
     }

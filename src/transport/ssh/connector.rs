@@ -92,6 +92,9 @@ impl Connector {
         reason_for_ssh: Option<&'a str>,
     ) -> BoxFuture<'a, Result<Hop, Failure>> {
         Box::pin(async move {
+            if let Some(Proxy::Jump(jump)) = &options.proxy {
+                self.announcer.set_jump_host(options.target.to_string(), jump.target.to_string());
+            }
             if let Some(master) = self.users_master(options, clock).await {
                 return Ok(Hop::System(Arc::new(master)));
             }
@@ -99,6 +102,9 @@ impl Connector {
             let mut pass = self.gate.enter(kind, options, clock).await?;
             let hop = self.log_in_anew(options, clock, reason_for_ssh).await;
             pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
+            if hop.is_ok() {
+                clock.remarks.clear();
+            }
             hop
         })
     }

@@ -16,13 +16,14 @@ fn a_sign_in_link_is_shown_while_we_wait_and_in_any_timeout() {
         "Banner {banner:?}\nAuthorizedKeysFile none\nAuthorizedKeysCommandUser %u\n\
          AuthorizedKeysCommand /usr/bin/tail -f /dev/null"
     ));
-    let fleet = Setup::new(Transport::Ssh, Toybox::None).hosts(5).sshd(sshd).start();
+    let fleet = Setup::new(Transport::Ssh, Toybox::None).hosts(6).sshd(sshd).start();
     let waits = |name: &str| format!("echo Open {LINK}/{name} >&2; exec cat 3>&1 >/dev/null");
     let by_ssh = "RevokedHostKeys /dev/null";
     prepend(
         &fleet,
         &[
             format!("Host host2\n{by_ssh}"),
+            "Host host6\nProxyJump host1".to_owned(),
             format!("Host host3\nProxyCommand sh -c '{}'", waits("proxy")),
             format!("Host host4\n{by_ssh}\nProxyCommand sh -c '{}'", waits("proxy-of-ssh")),
         ]
