@@ -49,7 +49,7 @@ pub struct Run {
     /// Work in a git worktree of the task's own, leaving the checkout untouched
     #[arg(long, help_heading = CHANGES)]
     worktree: bool,
-    /// The commit that the worktree starts from; implies --worktree [default: HEAD]
+    /// The commit that the worktree starts from, fetched first if it is REMOTE/BRANCH; implies --worktree [default: HEAD]
     #[arg(long, value_name = "REF", help_heading = CHANGES)]
     base: Option<String>,
     /// A shell command that prepares the folder first; not sandboxed

@@ -110,7 +110,7 @@ async fn prepare(
         && bases == head_bases;
     let (tree, switches) =
         tokio::try_join!(build_tree(shell, base.as_ref(), &work.changes, &delivered), async {
-            Ok(may_switch && (task.is_worktree() || has_changes(shell, &work.changes).await?))
+            Ok(may_switch && (task.is_worktree() || has_changes(shell, &work).await?))
         },)?;
     let parent = tip.or(base.as_ref());
     let follower = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
@@ -237,7 +237,10 @@ async fn make_commit(
 }
 
 /// Whether the files are still as the task left them, so that they fit a HEAD with its changes.
-async fn has_changes(shell: &GitShell, changes: &ChangeSet) -> Result<bool, Fault> {
+async fn has_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, Fault> {
+    // A file that the task has taken out of git and ignored is still there.
+    let changes = &mut work.changes.clone();
+    changes.retain(|path, _| !path.is_within(&work.ignored.made));
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
     let found = merge::presences(shell, changes, &versions).await?;
     Ok(!found.values().any(|presence| *presence == Presence::Absent))

@@ -1,5 +1,7 @@
 //! Finds the task's work that no patch can carry: in nested repositories, and in ignored files.
 
+use std::collections::BTreeSet;
+
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +39,28 @@ pub(super) async fn find_nested_work(
         Ok::<_, Fault>(has_work.then_some(repository))
     }));
     Ok(with_work.await?.into_iter().flatten().collect())
+}
+
+/// Where the ignored paths in `gone` are now, if they have been moved to one of the `arrivals` or to
+/// a folder that holds one. A pattern such as `/app/.env` no longer fits once `app` is renamed.
+pub(super) async fn find_moved(
+    shell: &GitShell,
+    gone: &PathSet,
+    arrivals: impl Iterator<Item = &RepoPath>,
+) -> Result<PathSet, Fault> {
+    if gone.is_empty() {
+        return Ok(PathSet::new());
+    }
+    let places: PathSet = arrivals.flat_map(|path| path.folders().chain([path.clone()])).collect();
+    let inodes = shell.run(Step::new("compare_inodes").input(&places)).await?;
+    let [before, now] = parse::leading(&inodes);
+    // `ls` names a folder without its last slash.
+    let find =
+        |set: &PathSet, path: &RepoPath| set.get(path).or(set.get(&path.to_folder())).cloned();
+    let moved = parse::inodes(before).filter(|(_, path)| find(gone, path).is_some());
+    let moved: BTreeSet<_> = moved.map(|(inode, _)| inode).collect();
+    let found = parse::inodes(now).filter(|(inode, _)| moved.contains(inode));
+    Ok(found.filter_map(|(_, path)| find(&places, &path)).collect())
 }
 
 /// The ignored files and folders that a task has written.

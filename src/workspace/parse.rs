@@ -37,6 +37,14 @@ pub(super) fn status(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RepoPath)> {
     fields(bytes).filter_map(|entry| Some((entry.get(..2)?, RepoPath::new(entry.get(3..)?))))
 }
 
+/// The inode and the path on each line of `ls -di`.
+pub(super) fn inodes(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RepoPath)> {
+    bytes.split(|byte| *byte == b'\n').filter_map(|line| {
+        let mut words = line.trim_ascii_start().splitn(2, |byte| *byte == b' ');
+        Some((words.next()?, RepoPath::new(words.next()?)))
+    })
+}
+
 /// The output of `print_sizes`.
 pub(super) fn sizes(mut bytes: &[u8]) -> Result<Sizes, Fault> {
     let mut sizes = Sizes::new();

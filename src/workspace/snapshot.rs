@@ -4,7 +4,7 @@ use futures::future::try_join_all;
 
 use super::change::{ChangeSet, ObjectId};
 use super::git_shell::{GitShell, Step};
-use super::left_out::{IgnoredDifference, IgnoredSearch, find_nested_work};
+use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
 use super::parse::Sizes;
 use super::path::PathSet;
 use super::record::{Snapshot, StoredTask, TaskWork};
@@ -32,6 +32,7 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
         shell.run(Step::new("size_own_at_start").input(&own)),
         shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
         shell.run(Step::new("note_history")),
+        shell.run(Step::new("note_inodes")),
         shell.run(Step::new("outwait_stamp")),
     )?;
     let protected = &record.work.protected;
@@ -82,7 +83,8 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     )?;
     let ignored = IgnoredDifference { fresh: parse::paths(&fresh), gone: parse::paths(&gone) };
     let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
-    work.protected.extend(users.cloned());
+    let users: PathSet = users.cloned().collect();
+    work.protected.extend(users.iter().cloned());
     let untracked = UntrackedFiles {
         own: parse::sizes(&own)?,
         vanished: parse::paths(&vanished),
@@ -105,6 +107,8 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         ),
     )?;
     work.nested = nested;
+    let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.fresh);
+    work.protected.extend(find_moved(shell, &users, arrivals).await?);
     let unignored = untracked.own.keys().chain(delta.keys());
     let unignored: PathSet =
         unignored.filter(|path| path.is_within(&work.protected)).cloned().collect();

@@ -6,7 +6,7 @@ use super::lock::{self, Writer};
 use super::record::TaskWork;
 use super::task::{OpenTask, TaskAddress, end_snapshot};
 use super::{diff, merge, snapshot};
-use crate::protocol::{Changes, Fault};
+use crate::protocol::{Changes, Code, Fault};
 use crate::session::{Folder, Site};
 
 const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
@@ -131,7 +131,10 @@ impl CheckoutWatch {
         stored.record.top = stored.record.top.take().or(top);
         stored.record.gap = Some(reason.message.clone());
         stored.record.start = None;
-        stored.save(shell).await.map_err(|_| reason.clone())
+        stored.save(shell).await.map_err(|fault| match fault.code {
+            Code::GitFailed => Fault { code: Code::StateUnwritable, ..reason.clone() },
+            _ => fault,
+        })
     }
 
     /// Takes the task's changes. What is written from now until [`Self::finish`] is not the task's.

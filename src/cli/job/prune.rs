@@ -12,7 +12,7 @@ use crate::workspace::Removal;
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("which").args(["id", "older_than_days"])))]
 #[command(
-    after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force\n\nWith --dry-run, the hosts are asked what would be removed and what would be kept."
+    after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force\n  codex-fleet job prune --dry-run"
 )]
 pub struct Prune {
     /// One job [default: all whose results have been shown]

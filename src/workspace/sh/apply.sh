@@ -22,13 +22,13 @@ store_unfiltered() { private hash-object -w --no-filters -- "$1"; }
 # Writes the entries on stdin below the folder $1, with the line ends and filters of this checkout.
 stage_files() {
   fill_index ''
-  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/"
+  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/" || fail_to_write "$PWD"
 }
 
 # Writes the blob $1 to the file $2, and changes its mode by $3.
 stage_unfiltered() {
   mkdir -p "${2%/*}"
-  private cat-file blob "$1" >"$2"
+  private cat-file blob "$1" >"$2" || fail_to_write "$PWD"
   chmod "$3" "$2"
 }
 

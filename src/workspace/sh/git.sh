@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2034
+# shellcheck shell=sh disable=SC2034,SC2154
 # Finds the checkout, and defines the `git` that every other script uses.
 #
 # An agent may have written to the checkout, and we run outside its sandbox. So no script runs a hook

@@ -6,6 +6,7 @@
 #   stamp       its time is when the snapshot began
 #   untracked   the untracked files that are not ignored; own and others split them by who made them
 #   ignored     the ignored files, and the folders that are ignored whole
+#   inodes      those of the ignored paths, by which one that has been moved is known
 #   tips        the branches' commits, and reflog, HEAD's latest entry
 
 # Runs find on $1 without the cache folders. The other arguments are its tests and actions.
@@ -121,6 +122,26 @@ size_own_at_start() {
 size_others() {
   awk -F / '{ print ++count[$1], $0 }' "$scratch/others" | sort -n | head -n "$1" | cut -d ' ' -f 2- >"$scratch/list"
   print_sizes "$scratch/list"
+}
+
+# Prints the inode of each path in the lines on stdin, unless it was modified after the file $1.
+print_inodes() {
+  sed -e 's|/$||' -e 's|^|./|' | to_fields | {
+    # shellcheck disable=SC2016
+    xargs -0 sh -c 'stamp=$1; shift; [ $# = 0 ] || find "$@" -prune ! -newer "$stamp" -exec ls -di {} +' sh "$1" 2>/dev/null || :
+  }
+}
+
+note_inodes() {
+  [ ! -s "$scratch/ignored" ] || head -n 20000 "$scratch/ignored" | print_inodes "$scratch/stamp"
+} >"$scratch/inodes"
+
+# Prints the inodes of the start's ignored paths, and then those of the paths on stdin that have not
+# been modified since. A new file can get the inode of a deleted one.
+compare_inodes() {
+  cat "$start/inodes"
+  printf '\0'
+  to_lines | print_inodes "$start/stamp"
 }
 
 note_history() {

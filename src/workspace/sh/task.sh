@@ -58,6 +58,13 @@ read_task() {
   if [ -s "$task/patch" ]; then printf patch; elif [ -e "$task/patch" ]; then printf empty; fi
 }
 
+# Neither git nor the shell always says why a write has failed.
+fail_to_write() {
+  free=$(df -Pk "$1" 2>/dev/null | awk 'NR == 2 { print $4 }')
+  [ "${free:-1024}" -ge 1024 ] 2>/dev/null || fail "the disk of $1 is full"
+  exit 1
+}
+
 make_task_folder() { [ -d "$task" ] || (umask 077 && mkdir -p "$task"); }
 
 # Replaces the record with $1, after keeping the objects on stdin.
@@ -68,7 +75,7 @@ save_record() {
     mkdir -p "$task/kept/pack"
     printf '%s\n' "$oids" | private -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
   fi
-  printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && exit 1; }
+  printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && fail_to_write "$task"; }
   mv -f "$task/record.$$" "$task/record.json"
   # The record now holds all that these files of release 0.1.0 did.
   [ ! -e "$task/base" ] || (cd "$task" && rm -f start from patch undo untracked unwatched)
@@ -78,9 +85,12 @@ save_record() {
 make_scratch() {
   make_task_folder
   mkdir -p "$scratch/objects/info"
-  for folder in "$objects" "$task/kept" "$task/objects" ${1:+"$task/$1/objects"}; do
-    [ ! -d "$folder" ] || printf '%s\n' "$folder"
-  done >"$scratch/objects/info/alternates"
+  borrowed=$objects
+  for folder in "$task/kept" "$task/objects" ${1:+"$task/$1/objects"}; do
+    [ ! -d "$folder" ] || borrowed="$borrowed
+$folder"
+  done
+  printf '%s\n' "$borrowed" >"$scratch/objects/info/alternates" || fail_to_write "$task"
 }
 
 # git with the scratch folder's objects and index, so that the repository's own are only read.

@@ -102,3 +102,19 @@ fn a_rerun_has_the_first_tries_changes_that_are_still_there() {
     job(&fleet, "retry", &["--rerun", "--wait"]).ok();
     assert_eq!(diffed(&fleet), json!(["kept", "second"]));
 }
+
+#[test]
+fn what_the_user_had_ignored_stays_out_when_the_agent_moves_it() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; printf '%s\\n' /app/.env /app/keys /deleted >.gitignore; mkdir -p app/keys
+        echo x >app/code; echo x >tracked.env; git add .; git commit -qm app; touch app/.env app/keys/key deleted");
+    let script = "run: mv app web; rm deleted; echo x >new; git rm -q --cached tracked.env; echo tracked.env >>.gitignore";
+    turn(&fleet, script, &UNSANDBOXED).ok();
+    job(&fleet, "reply", &["run: echo more >>web/.env", "--wait"]).ok();
+    job(&fleet, "commit", &COMMIT).ok();
+    assert_eq!(
+        host.sh("cd repo; echo $(git ls-files; git status --short --branch)"),
+        ".gitignore README.md new web/code ## result ?? web/.env ?? web/keys/"
+    );
+}

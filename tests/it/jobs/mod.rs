@@ -156,7 +156,7 @@ fn a_job_is_named_by_a_prefix_and_pruned_only_once_it_has_ended() {
     assert_eq!(fleet.controller.sh("grep -rl 'private words' .local/state || true"), "");
     assert_eq!(
         fleet.hosts[0]
-            .sh("cd .local/state/codex-fleet; ls tasks; grep -rl 'private words' . || true"),
+            .sh("cd .local/state/codex-fleet; find . -path './tasks/*'; grep -rl 'private words' . || true"),
         ""
     );
     assert_eq!(codes(&fleet.run(start).exits(1)), ["pruned"]);
