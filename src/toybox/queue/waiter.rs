@@ -196,7 +196,7 @@ pub(super) async fn clear_up(order: &Order, code: Option<Code>) {
         let _ = turn::sweep(&site, &id).await;
     }
     let address = TaskAddress { site: &site, checkout_id: &id, folder: None };
-    if let Ok(permit) = workspace::check_prune(address, Removal::Forced).await {
-        let _ = permit.remove().await;
+    if let Ok(permit) = Box::pin(workspace::check_prune(address, Removal::Forced)).await {
+        let _ = Box::pin(permit.remove()).await;
     }
 }
