@@ -52,7 +52,7 @@ impl Client {
             let options = self.connector.resolver.resolve(target, &clock).await?;
             self.connector.log_in(&options, &clock, None).await
         };
-        let hop = clock.run(log_in).await?;
+        let hop = Box::pin(clock.run(log_in)).await?;
         match hop.fallback() {
             Some(fallback) => drop(self.fallbacks.insert(target.clone(), fallback)),
             None => drop(self.fallbacks.remove(target)),
@@ -69,7 +69,7 @@ impl Client {
             let options = self.connector.resolver.resolve(target, &clock).await?;
             self.connector.scan(&options, &clock).await
         };
-        match clock.run(scan).await {
+        match Box::pin(clock.run(scan)).await {
             Ok(()) => Ok(None),
             Err(Failure::Unknown(key)) => Ok(Some(*key)),
             Err(failure) => Err(failure.into()),

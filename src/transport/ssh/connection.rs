@@ -17,6 +17,12 @@ use super::wire::Wire;
 use crate::protocol::Fault;
 use crate::transport::Process;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ClientKind {
+    Native,
+    SystemSsh,
+}
+
 /// A login on one machine: the target, or a jump host on the way to it.
 #[derive(Clone)]
 pub enum Hop {
@@ -115,7 +121,7 @@ impl Connection {
             more.push(hop);
             Ok(process)
         };
-        clock.run(work).await
+        Box::pin(clock.run(work)).await
     }
 
     pub fn is_closed(&self) -> bool {

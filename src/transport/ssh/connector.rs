@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::auth::Credentials;
 use super::clock::Clock;
 use super::config::{Options, Proxy, Resolver};
-use super::connection::Hop;
+use super::connection::{ClientKind, Hop};
 use super::failure::Failure;
 use super::gate::{AttemptGate, AttemptKind};
 use super::jump::JumpHosts;
@@ -186,7 +186,10 @@ impl Connector {
         let mut login = pin!(Master::log_in(invocation, &self.credentials.prompts, clock));
         let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
         let server = self.servers.with_key(&key, &options, true);
-        let mut pending = server.begin_login(&options, clock).await.map_err(Failure::Refused)?;
+        let mut pending = server
+            .begin_login(ClientKind::SystemSsh, &options, clock)
+            .await
+            .map_err(Failure::Refused)?;
         pending.price = Duration::ZERO;
         let master = match tokio::time::timeout(SSH_LOGIN_TURN, &mut login).await {
             Ok(master) => master,

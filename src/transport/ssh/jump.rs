@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::clock::Clock;
 use super::config::Options;
-use super::connection::Hop;
+use super::connection::{ClientKind, Hop};
 use super::connector::Connector;
 use super::failure::Failure;
 use super::system::Master;
@@ -28,18 +28,12 @@ const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// A jump host that is silent for so long is worth another login.
 const STALL: Duration = Duration::from_secs(1);
 
-/// The options hold the jump host's own proxy, and so its whole route.
+/// The options hold the jump host's own proxy, and so its whole route. The client is the one that
+/// goes on from there, since the system's `ssh` cannot use a native login.
 #[derive(Default)]
-pub struct JumpHosts(DashMap<(Arc<Options>, JumpUser), JumpSlot>);
+pub struct JumpHosts(DashMap<(Arc<Options>, ClientKind), JumpSlot>);
 
 type JumpSlot = Arc<Mutex<Option<JumpState>>>;
-
-/// Which client goes on from the jump host. The system's `ssh` cannot use a native login.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum JumpUser {
-    Native,
-    SystemSsh,
-}
 
 enum JumpState {
     Open(Hop),
@@ -50,7 +44,7 @@ enum JumpState {
 impl Connector {
     /// The shared login on a jump host, for the native client to go on from.
     pub(super) async fn jump(&self, options: &Arc<Options>, clock: &Clock) -> Result<Hop, Failure> {
-        clock.paused(self.shared_login(options, JumpUser::Native, clock.limit)).await
+        clock.paused(self.shared_login(options, ClientKind::Native, clock.limit)).await
     }
 
     /// The shared login on a jump host, for the system's `ssh` to go on from.
@@ -59,7 +53,7 @@ impl Connector {
         options: &Arc<Options>,
         clock: &Clock,
     ) -> Result<Arc<Master>, Failure> {
-        match clock.paused(self.shared_login(options, JumpUser::SystemSsh, clock.limit)).await? {
+        match clock.paused(self.shared_login(options, ClientKind::SystemSsh, clock.limit)).await? {
             Hop::System(master) => Ok(master),
             Hop::Native(_) => unreachable!("the login was given a reason to use the system's ssh"),
         }
@@ -69,11 +63,11 @@ impl Connector {
     async fn shared_login(
         &self,
         options: &Arc<Options>,
-        user: JumpUser,
+        next_client: ClientKind,
         limit: Duration,
     ) -> Result<Hop, Failure> {
         let asked = Instant::now();
-        let slot = self.jump_hosts.0.entry((options.clone(), user)).or_default().clone();
+        let slot = self.jump_hosts.0.entry((options.clone(), next_client)).or_default().clone();
         let mut slot = slot.lock().await;
         match &*slot {
             Some(JumpState::Open(hop))
@@ -87,7 +81,8 @@ impl Connector {
             _ => {}
         }
         let clock = self.clock(&options.target, limit);
-        let reason = (user == JumpUser::SystemSsh).then_some("a host behind it needs that");
+        let reason =
+            (next_client == ClientKind::SystemSsh).then_some("a host behind it needs that");
         match clock.run(self.log_in(options, &clock, reason)).await {
             Ok(hop) => {
                 if let Hop::System(master) = &hop {
@@ -126,7 +121,7 @@ impl Connector {
 
     /// Sends later hosts through a detour that has worked. A busy slot is left to the next one.
     pub(super) fn share(&self, detour: Hop) {
-        if let Some(slot) = self.jump_hosts.0.get(&(detour.options().clone(), JumpUser::Native))
+        if let Some(slot) = self.jump_hosts.0.get(&(detour.options().clone(), ClientKind::Native))
             && let Ok(mut slot) = slot.try_lock()
         {
             *slot = Some(JumpState::Open(detour));

@@ -12,7 +12,7 @@ use super::askpass::QuestionRelay;
 use super::auth::{Login, LoginStep};
 use super::clock::Clock;
 use super::config::{Options, Proxy};
-use super::connection::Hop;
+use super::connection::{ClientKind, Hop};
 use super::connector::Connector;
 use super::failure::Failure;
 use super::gate::AttemptKind;
@@ -90,7 +90,7 @@ impl Connector {
         let server = self.servers.at(&wire);
         let permission = async {
             self.trust.listing(&options).admit(wire.host_key(), wire.address)?;
-            server.begin_login(&options, clock).await.map_err(Failure::Refused)
+            server.begin_login(ClientKind::Native, &options, clock).await.map_err(Failure::Refused)
         };
         let mut pending_login = match permission.await {
             Ok(pending_login) => pending_login,

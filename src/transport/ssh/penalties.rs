@@ -20,6 +20,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::clock::Clock;
 use super::config::Options;
+use super::connection::ClientKind;
 use super::memory::{Remembered, ServerMemory};
 use super::wire::Wire;
 use crate::protocol::{Code, Fault};
@@ -49,7 +50,7 @@ pub struct Server {
     memory: Arc<ServerMemory>,
     /// Held by a login that may well fail, so that such logins fail one at a time.
     turn: Arc<tokio::sync::Mutex<()>>,
-    /// By [`Options::credentials`].
+    /// By the client and its [`Options::credentials`].
     streaks: Mutex<HashMap<String, Streak>>,
 }
 
@@ -143,13 +144,15 @@ impl Server {
         }
     }
 
-    /// Waits until this login could fail without harm, unless the same one has just worked.
+    /// Waits until this login could fail without harm, unless the same one has just worked. That it
+    /// worked for one `client` says nothing about the other.
     pub async fn begin_login(
         self: &Arc<Self>,
+        client: ClientKind,
         options: &Options,
         clock: &Clock,
     ) -> Result<PendingLogin, Fault> {
-        let credentials = options.credentials();
+        let credentials = format!("{client:?} {}", options.credentials());
         let mut turn = None;
         if self.has_penalties && self.failures(&credentials) != Some(0) {
             turn = Some(clock.paused(self.turn.clone().lock_owned()).await);
@@ -199,8 +202,13 @@ impl Drop for PendingLogin {
         }
         let book = |penalty: &mut Penalty| penalty.add(*price, Timestamp::now());
         server.memory.update(&server.id, book);
-        if *price >= FAILED_LOGIN {
-            server.set_failures(credentials, server.failures(credentials).unwrap_or(0) + 1);
+        match server.failures(credentials) {
+            failures if *price >= FAILED_LOGIN => {
+                server.set_failures(credentials, failures.unwrap_or(0) + 1)
+            }
+            // It was not refused, but it has not just worked either.
+            Some(0) => drop(server.streaks.lock().expect("no holder panics").remove(credentials)),
+            _ => {}
         }
     }
 }

@@ -124,6 +124,22 @@ async fn a_need_for_ssh_that_the_handshake_shows_holds_at_every_address() {
 }
 
 #[tokio::test]
+async fn a_login_by_ssh_does_not_release_native_ones_that_must_fail() {
+    let folder = testbed::scratch();
+    let banner = folder.path().join("banner");
+    std::fs::write(&banner, b"\xfc\n").unwrap();
+    let sshd = server().hosts(16).config(format!("Banner {banner:?}")).start();
+    let client = client();
+    let connect =
+        async |name: String| client.connect(&target(&name, &sshd.ssh_config), PATIENCE).await;
+    // After this failure, a second for each address at once would pass sshd's 15 s.
+    assert_eq!(connect("no-such-user@host1".into()).await.err().unwrap().code, Code::AuthFailed);
+    for connection in join_all(sshd.hosts.iter().map(|host| connect(host.name.clone()))).await {
+        connection.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn the_key_that_worked_past_max_auth_tries_goes_first_in_later_commands() {
     let sshd = server().start();
     let config = config(&sshd, &wrong_keys(&sshd, 7));
