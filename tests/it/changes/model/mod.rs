@@ -279,7 +279,13 @@ impl Case {
                 if has_link || (self.committed.is_none() && world.rng.bool()) {
                     let command = edits::upstream_edit(&mut world.rng);
                     world.edit(&["upstream", "base", "task"], &command);
-                    world.edit(&[&self.folder], "git add -A; git commit -q --allow-empty -m wip");
+                    world.edit(&[&self.folder], "git add -A");
+                    if self.committed.is_some() {
+                        // The worktree is on our branch, so this commit keeps all that it holds.
+                        world.edit(&[&self.folder], "git reset -q -- .env");
+                        self.committed = Some(world.files("task"));
+                    }
+                    world.edit(&[&self.folder], "git commit -q --allow-empty -m wip");
                     self.has_agent_committed = true;
                 }
                 world.edit(&["upstream"], "git add -A; git commit -qm upstream");
