@@ -86,6 +86,11 @@ impl Client {
         self.has_forwarded_agent.load(Ordering::Relaxed)
     }
 
+    /// Records that a `connect` command, such as `ssh -A`, has given a host the user's agent.
+    pub fn note_forwarded_agent(&self) {
+        self.has_forwarded_agent.store(true, Ordering::Relaxed);
+    }
+
     pub fn announcer(&self) -> &Announcer {
         &self.connector.announcer
     }
