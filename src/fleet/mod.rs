@@ -13,6 +13,7 @@ pub mod trust;
 pub mod usage;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -42,6 +43,8 @@ pub struct Fleet {
     pub limits: Limits,
     /// Once canceled, nothing new starts, and what this fleet started and waits for is stopped.
     pub cancel: CancellationToken,
+    /// Set before `cancel` when the process gets SIGTERM or SIGHUP. Turns with runners then continue.
+    pub is_shutting_down: Arc<AtomicBool>,
     /// Work waits while this is full, so a slow reader bounds memory. Turns go on meanwhile.
     pub events: Option<mpsc::Sender<Event>>,
     /// Leaves results out of the report, for a front end that has taken them from the events.
@@ -59,8 +62,15 @@ pub enum Audience {
 
 impl Fleet {
     pub fn new(dialer: Dialer) -> Self {
-        let (limits, cancel) = (Limits::default(), CancellationToken::new());
-        Self { dialer, limits, cancel, events: None, streaming: false, audience: Audience::Person }
+        Self {
+            dialer,
+            limits: Limits::default(),
+            cancel: CancellationToken::new(),
+            is_shutting_down: Arc::default(),
+            events: None,
+            streaming: false,
+            audience: Audience::Person,
+        }
     }
 
     /// The same fleet, for a step that is not itself the answer: no events and no rollout.
