@@ -6,9 +6,8 @@ use memchr::memmem;
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 
-use super::output_too_large;
-use super::shell::{GRACE, Shell, fill, tail};
-use super::site::Witness;
+use super::process::{EXIT_GRACE, ExitObserver, masked_tail, output_too_large, read_more};
+use super::startup::LaunchedShell;
 use crate::clock;
 use crate::protocol::{Code, Fault};
 use crate::transport::Process;
@@ -16,23 +15,24 @@ use crate::transport::Process;
 /// The script that the launch script hands over to.
 pub(super) const SCRIPT: &str = "LC_ALL=C; export LC_ALL; exec sh";
 
-/// When it is dropped, the shell runs the commands that it has been sent, and then exits.
+/// When this is dropped, the shell finishes the commands that it was sent and then exits.
 pub struct CommandShell {
-    requests: mpsc::UnboundedSender<Request>,
+    inputs: mpsc::UnboundedSender<ShellInput>,
     ended: oneshot::Receiver<()>,
-    /// Ends each command's output. It goes only over stdin, so no process on the host can print it.
-    mark: String,
+    /// Marks the end of each command's output. It is sent only on stdin, so no process on the host
+    /// can learn and print it.
+    marker: String,
     cwd: String,
 }
 
 pub struct CommandOutput {
     pub code: i32,
     pub stdout: Bytes,
-    /// The end of its stderr, with secrets masked.
+    /// The end of stderr, with secrets masked.
     pub complaint: String,
 }
 
-struct Request {
+struct ShellInput {
     text: Vec<u8>,
     reply: Option<PendingReply>,
 }
@@ -43,75 +43,78 @@ struct PendingReply {
 }
 
 impl CommandShell {
-    /// The shell, and the work that drives it until it exits.
-    pub(super) fn new(shell: Shell, witness: Witness) -> (Self, impl Future<Output = ()>) {
-        let (requests, requested) = mpsc::unbounded_channel();
+    /// Returns the shell, and the future that serves it until it exits.
+    pub(super) fn new(
+        shell: LaunchedShell,
+        exit_observer: ExitObserver,
+    ) -> (Self, impl Future<Output = ()>) {
+        let (inputs, queued_inputs) = mpsc::unbounded_channel();
         let (end, ended) = oneshot::channel();
-        let mark = format!("codex-fleet-{:032x}", fastrand::u128(..));
-        let this = Self { requests, ended, mark: mark.clone(), cwd: shell.facts.cwd };
+        let marker = format!("codex-fleet-{:032x}", fastrand::u128(..));
+        let this = Self { inputs, ended, marker: marker.clone(), cwd: shell.facts.cwd };
         let driving = async move {
-            drive(shell.process, requested, &mark, witness).await;
+            drive(shell.process, queued_inputs, &marker, exit_observer).await;
             drop(end);
         };
         (this, driving)
     }
 
-    /// The folder that it started in, with links resolved.
+    /// The folder that the shell started in, with links resolved.
     pub fn cwd(&self) -> &str {
         &self.cwd
     }
 
     pub fn is_ended(&self) -> bool {
-        self.requests.is_closed()
+        self.inputs.is_closed()
     }
 
-    /// Runs shell text in the shell itself, to set its variables and functions. It must print nothing.
+    /// Runs text in the shell itself, to set variables and functions. The text must print nothing.
     pub fn define(&self, text: impl AsRef<[u8]>) {
         let text = [b"{\n", text.as_ref(), b"\n} </dev/null\n"].concat();
-        let _ = self.requests.send(Request { text, reply: None });
+        let _ = self.inputs.send(ShellInput { text, reply: None });
     }
 
-    /// Runs shell text in a subshell, with `set -e`. It is sent at once, and not when the result is
-    /// awaited. The shell is given up if the output passes `limit` bytes.
+    /// Runs text in a subshell with `set -e`. The command is sent at once, even if the future is
+    /// never awaited. If the output passes `limit` bytes, the whole shell is abandoned.
     pub fn run(
         &self,
         command: &[u8],
         limit: usize,
     ) -> impl Future<Output = Result<CommandOutput, Fault>> + use<> {
-        // The brackets keep the shell from running a command that a lost link has cut short.
+        // The braces keep the shell from running a command that a lost link has cut short.
         let ending = format!(
             "\n) 2>&1 >&3 3>&- </dev/null); }} 3>&1; printf '%s %s %s\\0' {} $? \"$cf_complaint\"\n",
-            self.mark
+            self.marker
         );
         let text = [b"{ cf_complaint=$( (set -e\n", command, ending.as_bytes()].concat();
         let (sender, reply) = oneshot::channel();
-        let _ = self.requests.send(Request { text, reply: Some(PendingReply { limit, sender }) });
+        let _ = self.inputs.send(ShellInput { text, reply: Some(PendingReply { limit, sender }) });
         async { reply.await.unwrap_or_else(|_| Err(Fault::new(Code::LinkLost, "the shell ended"))) }
     }
 
     /// Waits a few seconds at most for the shell to exit.
     pub async fn close(self) {
-        drop(self.requests);
-        let _ = clock::timeout(GRACE, self.ended).await;
+        drop(self.inputs);
+        let _ = clock::timeout(EXIT_GRACE, self.ended).await;
     }
 }
 
 async fn drive(
     process: Process,
-    mut requests: mpsc::UnboundedReceiver<Request>,
-    mark: &str,
-    mut witness: Witness,
+    mut inputs: mpsc::UnboundedReceiver<ShellInput>,
+    marker: &str,
+    mut exit_observer: ExitObserver,
 ) {
     let Process { mut stdin, mut stdout, mut stderr, exit } = process;
     let (expect, mut expected) = mpsc::unbounded_channel::<PendingReply>();
-    let mut complaints = BytesMut::new();
+    let mut stderr_end = BytesMut::new();
 
     let send = async {
-        while let Some(Request { text, reply }) = requests.recv().await {
+        while let Some(ShellInput { text, reply }) = inputs.recv().await {
             reply.map(|reply| expect.send(reply));
             // A write fails only if the shell has ended, which the reader then reports.
             let _ = stdin.write_all(&text).await;
-            if requests.is_empty() {
+            if inputs.is_empty() {
                 let _ = stdin.flush().await;
             }
         }
@@ -119,20 +122,20 @@ async fn drive(
         std::future::pending::<()>().await;
     };
     let drain = async {
-        while fill(&mut stderr, &mut complaints).await {
-            complaints.advance(complaints.len().saturating_sub(8192));
+        while read_more(&mut stderr, &mut stderr_end).await {
+            stderr_end.advance(stderr_end.len().saturating_sub(8192));
         }
         std::future::pending::<()>().await;
     };
     let mut current = None;
     let receive = async {
         let mut buffer = BytesMut::new();
-        while !buffer.is_empty() || fill(&mut stdout, &mut buffer).await {
+        while !buffer.is_empty() || read_more(&mut stdout, &mut buffer).await {
             let Ok(reply) = expected.try_recv() else {
                 return Err(Fault::new(Code::BadReply, "the shell printed more than its replies"));
             };
             let limit = current.insert(reply).limit;
-            let Some(output) = read_reply(&mut stdout, &mut buffer, mark, limit).await? else {
+            let Some(output) = read_reply(&mut stdout, &mut buffer, marker, limit).await? else {
                 break;
             };
             current.take().map(|reply| reply.sender.send(Ok(output)));
@@ -146,27 +149,29 @@ async fn drive(
     };
 
     let fault = match ending {
-        Ok(exit) => Fault::new(Code::LinkLost, format!("the shell {}", witness.saw(exit)))
-            .quoting(&tail(&complaints)),
+        Ok(exit) => {
+            Fault::new(Code::LinkLost, format!("the shell {}", exit_observer.observe(exit)))
+                .quoting(&masked_tail(&stderr_end))
+        }
         Err(fault) => fault,
     };
-    requests.close();
+    inputs.close();
     for reply in current.into_iter().chain(std::iter::from_fn(|| expected.try_recv().ok())) {
         let _ = reply.sender.send(Err(fault.clone()));
     }
 }
 
-/// Reads a command's output, the mark, its status and its stderr. `None` if the shell ends first.
+/// Reads a command's stdout, the marker, its status and its stderr. `None` if the shell ends first.
 async fn read_reply(
     stdout: &mut (impl AsyncRead + Unpin),
     buffer: &mut BytesMut,
-    mark: &str,
+    marker: &str,
     limit: usize,
 ) -> Result<Option<CommandOutput>, Fault> {
     let mut searched = 0;
     loop {
-        match memmem::find(&buffer[searched..], mark.as_bytes()) {
-            None => searched = buffer.len().saturating_sub(mark.len()),
+        match memmem::find(&buffer[searched..], marker.as_bytes()) {
+            None => searched = buffer.len().saturating_sub(marker.len()),
             Some(offset) => {
                 searched += offset;
                 if let Some(length) = memchr::memchr(0, &buffer[searched..]) {
@@ -175,10 +180,10 @@ async fn read_reply(
                     let mut words = ending[..length].splitn(3, |byte| *byte == b' ').skip(1);
                     let code =
                         words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
-                    let garbled = || Fault::new(Code::BadReply, "the shell gave no exit status");
-                    let complaint = tail(words.next().unwrap_or_default());
+                    let no_status = || Fault::new(Code::BadReply, "the shell gave no exit status");
+                    let complaint = masked_tail(words.next().unwrap_or_default());
                     return Ok(Some(CommandOutput {
-                        code: code.ok_or_else(garbled)?,
+                        code: code.ok_or_else(no_status)?,
                         stdout,
                         complaint,
                     }));
@@ -189,7 +194,7 @@ async fn read_reply(
             return Err(output_too_large(limit));
         }
         buffer.reserve(32 << 10);
-        if !fill(stdout, buffer).await {
+        if !read_more(stdout, buffer).await {
             return Ok(None);
         }
     }

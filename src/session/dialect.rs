@@ -1,29 +1,57 @@
-//! codex-toys has renamed its methods twice. We use 0.139's names, and they are translated here.
+//! How the releases of codex-toys differ. Callers use the method names of 0.139, which the built-in
+//! toybox shares. codex-toys reports no version, so its release is inferred from its methods.
 
-use std::borrow::Cow;
+use crate::protocol::{Code, Fault};
 
+/// Prefixes of method names, before and after codex-toys renamed them.
 const RENAMED: [(&str, &str); 3] =
     [("deferred.", "dispatch."), ("automation.", "workflow."), ("toybox.status", "runtime.status")];
 
-/// The name under which `advertised` offers `method`, if it does.
-pub(super) fn translate<'a>(method: &'a str, advertised: &[String]) -> Option<Cow<'a, str>> {
-    let renamed = RENAMED.iter().flat_map(|&(old, new)| [(old, new), (new, old)]);
-    let others = renamed
-        .filter_map(|(from, to)| Some(Cow::from(format!("{to}{}", method.strip_prefix(from)?))));
-    let mut names = std::iter::once(Cow::from(method)).chain(others);
-    names.find(|name| advertised.iter().any(|offered| offered == name))
+/// The methods that a toybox advertises. A bare app-server has none.
+#[derive(Default)]
+pub(super) struct ToyboxDialect(pub Vec<String>);
+
+impl ToyboxDialect {
+    /// The name under which the toybox advertises `method`, which may be an old or a new name.
+    pub fn translate(&self, method: &str) -> Option<String> {
+        let renamings = RENAMED.iter().flat_map(|&(old, new)| [(old, new), (new, old)]);
+        let other_names =
+            renamings.filter_map(|(from, to)| Some(format!("{to}{}", method.strip_prefix(from)?)));
+        std::iter::once(method.to_owned()).chain(other_names).find(|name| self.advertises(name))
+    }
+
+    pub fn release(&self) -> &'static str {
+        match (self.has_runtime_subcommand(), self.is_workbench()) {
+            (true, _) => "0.140.15+",
+            (false, true) => "0.140",
+            (false, false) => "0.139",
+        }
+    }
+
+    /// Release 0.140 renamed `workspace` to `workbench`, and `deferred` to `dispatch`.
+    pub fn is_workbench(&self) -> bool {
+        self.advertises("dispatch.list")
+    }
+
+    /// Release 0.140.15 renamed the `toybox` subcommand to `runtime`.
+    pub fn has_runtime_subcommand(&self) -> bool {
+        self.advertises("runtime.status")
+    }
+
+    fn advertises(&self, name: &str) -> bool {
+        self.0.iter().any(|method| method == name)
+    }
 }
 
-/// The releases of codex-toys that advertise these methods. It reports no version of its own.
-pub(super) fn release(advertised: &[String]) -> &'static str {
-    let offers = |method: &str| advertised.iter().any(|offered| offered == method);
-    if offers("runtime.status") {
-        "0.140.15+"
-    } else if offers("dispatch.list") {
-        "0.140"
-    } else {
-        "0.139"
-    }
+/// The word before `serve` on a toybox's command line.
+pub(super) fn subcommand(has_runtime_subcommand: bool) -> &'static str {
+    if has_runtime_subcommand { "runtime" } else { "toybox" }
+}
+
+/// Whether the fault is how any release of codex-toys says that it has no such deferred run.
+pub fn is_unknown_run(fault: &Fault) -> bool {
+    let phrases = ["Unknown deferred run", "Unknown dispatch run"];
+    fault.code == Code::CallFailed && phrases.iter().any(|phrase| fault.message.starts_with(phrase))
 }
 
 #[cfg(test)]
@@ -31,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_method_goes_by_the_name_that_is_advertised() {
+    fn a_method_is_translated_to_its_advertised_name() {
         let advertised = ["dispatch.list", "automation.run", "runtime.status"].map(str::to_owned);
         for (method, name) in [
             ("deferred.list", Some("dispatch.list")),
@@ -40,7 +68,7 @@ mod tests {
             ("toybox.status", Some("runtime.status")),
             ("delegation.list", None),
         ] {
-            assert_eq!(translate(method, &advertised).as_deref(), name);
+            assert_eq!(ToyboxDialect(advertised.to_vec()).translate(method).as_deref(), name);
         }
     }
 }

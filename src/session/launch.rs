@@ -1,5 +1,5 @@
-//! The script that goes to a host's `sh`: it sets the environment, enters the workspace, picks the
-//! toybox, prints a marker, and then does one thing.
+//! Builds the launch script for a host's `sh`. The script sets the environment, enters the
+//! workspace, picks the toybox, prints a report, and then starts a toybox, Codex or another script.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::text::{quote, quote_all, quote_path};
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
 pub const TURN_VARIABLE: &str = "CODEX_FLEET_TURN";
 
-/// That variable's value, as one shell word. An id is unique only within a home.
+/// The value of [`TURN_VARIABLE`] as one shell word. A turn's id is unique only within one home.
 pub fn turn_mark(id: &str) -> String {
     format!("\"$HOME:\"{}", quote(id))
 }
@@ -22,8 +22,8 @@ pub fn mark_functions() -> &'static str {
     &FUNCTIONS
 }
 
-/// Takes the mark of any turn off this process, so that those which it starts from now on outlive that
-/// turn. They must also be started without [`TURN_VARIABLE`].
+/// Removes any turn's mark from this process, so that its later children outlive that turn. They
+/// must also be started without [`TURN_VARIABLE`].
 pub fn leave_turn() {
     #[cfg(target_os = "linux")]
     {
@@ -34,24 +34,24 @@ pub fn leave_turn() {
     }
 }
 
-pub(super) struct Plan<'a> {
+pub(super) struct LaunchPlan<'a> {
     pub launch: &'a Launch,
-    pub mark: &'a str,
-    pub search: Search<'a>,
+    pub marker: &'a str,
+    pub path_source: PathSource<'a>,
     /// The codex-fleet to use when none is installed.
     pub own_program: Option<&'a Path>,
     pub folder: &'a Folder,
     pub turn: Option<&'a str>,
-    pub action: Action<'a>,
+    pub action: LaunchAction<'a>,
 }
 
-/// How to come by a PATH that has Codex on it.
+/// Where the script gets a PATH that has Codex on it.
 #[derive(Clone, Copy)]
-pub(super) enum Search<'a> {
-    /// The one that we were started with is the user's own.
+pub(super) enum PathSource<'a> {
+    /// This process's PATH, which on the local host is the user's own.
     Inherited,
     AskShell,
-    /// An earlier launch found it.
+    /// The PATH that an earlier launch reported.
     Known(&'a str),
 }
 
@@ -59,9 +59,10 @@ pub(super) enum Search<'a> {
 pub enum Folder {
     #[default]
     Workspace,
-    /// Absolute, under `~`, or from the workspace.
+    /// Absolute, under `~`, or relative to the workspace.
     Path(String),
-    /// Absolute or from the workspace, and refused if it turns out to lie outside it or in a hidden folder.
+    /// Absolute or relative to the workspace. Refused if it resolves to a folder that is hidden or
+    /// outside the workspace.
     Within(String),
     /// Wherever the shell starts, so that a missing workspace does not matter.
     Any,
@@ -73,24 +74,25 @@ impl Folder {
     }
 }
 
-/// Which toybox is started. Any other is only reported.
+/// Which kinds of toybox to start. The script reports any other kind and exits.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wanted {
+pub(super) enum WantedToybox {
     Any,
     Builtin,
 }
 
+/// The last step of the script. Each variant calls the function of its name in `launch.sh`.
 #[derive(Clone, Copy)]
-pub(super) enum Action<'a> {
-    Serve { subcommand: &'a str, wanted: Wanted },
+pub(super) enum LaunchAction<'a> {
+    Serve { subcommand: &'a str, wanted: WantedToybox },
     Run(&'a str),
     Feed(&'a str),
     Stream(&'a str),
 }
 
-impl Plan<'_> {
-    /// The blank lines are for a `read` in an rc file to eat. The braces make the shell read all of
-    /// the script before it runs any, which leaves stdin to the program that it starts.
+impl LaunchPlan<'_> {
+    /// The script starts with blank lines, in case a `read` in an rc file consumes some. The braces
+    /// make the shell read the whole script before it runs any, which leaves stdin to the program.
     pub fn script(&self) -> String {
         static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("launch.sh")));
         static LOGIN: LazyLock<String> = LazyLock::new(|| minify(include_str!("login.sh")));
@@ -98,17 +100,17 @@ impl Plan<'_> {
         let mut script = format!("{}{{\n{}", "\n".repeat(8), *FUNCTIONS);
         let mut line = |text: String| writeln!(script, "{text}").expect("a String takes any text");
 
-        line(format!("cf_mark={}", self.mark));
+        line(format!("cf_marker={}", self.marker));
         let codex = launch.codex_command.as_deref().unwrap_or("codex");
         line(format!("cf_codex={}", quote_path(codex)));
         line(format!("cf_toybox={}", quote_path(launch.toybox_command.as_deref().unwrap_or(""))));
         line(format!("cf_settings() {{\n{}}}", self.settings()));
-        if let Search::Known(path) = self.search {
+        if let PathSource::Known(path) = self.path_source {
             line(format!("PATH={}", quote(path)));
         }
-        match self.search {
-            Search::Inherited => {}
-            Search::Known(_) if launch.inherit_env.is_empty() => {}
+        match self.path_source {
+            PathSource::Inherited => {}
+            PathSource::Known(_) if launch.inherit_env.is_empty() => {}
             _ => line(format!("cf_environment {}", quote_all(&launch.inherit_env))),
         }
         line("cf_path=$PATH; cf_settings".to_owned());
@@ -133,41 +135,38 @@ impl Plan<'_> {
         let own = self.own_program.map_or("codex-fleet".into(), Path::to_string_lossy);
         line(format!("cf_choose {choice} \"$HOME/{INSTALL_PATH}\" {}", quote(&own)));
         line(match self.action {
-            Action::Serve { subcommand, wanted } => {
-                let wanted = if wanted == Wanted::Any { "any" } else { "builtin" };
+            LaunchAction::Serve { subcommand, wanted } => {
+                let wanted = if wanted == WantedToybox::Any { "any" } else { "builtin" };
                 format!(
                     "{}cf_state=\"$HOME/{STATE_PATH}\"\ncf_serve {wanted} {subcommand} {}",
                     *LOGIN,
                     quote_all(codex_args(&launch.codex_args))
                 )
             }
-            Action::Run(text) => format!("cf_run {}", quote(text)),
-            Action::Stream(text) => format!("cf_stream {}", quote(text)),
-            Action::Feed(text) => format!("cf_feed {}", quote(text)),
+            LaunchAction::Run(text) => format!("cf_run {}", quote(text)),
+            LaunchAction::Stream(text) => format!("cf_stream {}", quote(text)),
+            LaunchAction::Feed(text) => format!("cf_feed {}", quote(text)),
         });
         script + "}\n"
     }
 
     fn settings(&self) -> String {
-        let env = self.launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let exports: String = env
-            .map(|(name, value)| quote(&format!("{name}={value}")))
-            .map(|assignment| format!("export {assignment}\n"))
-            .collect();
+        let export = |(name, value)| format!("export {}\n", quote(&format!("{name}={value}")));
+        let exports: String = self.launch.env.iter().map(export).collect();
         let prepend: String =
             self.launch.path_prepend.iter().map(|path| quote_path(path) + ":").collect();
         format!("{exports}export PATH={prepend}\"$PATH\"\n")
     }
 }
 
-/// Shell source without its comment lines and indentation, which every host would be sent.
+/// Strips comment lines and indentation from shell source, so that less is sent to each host.
 pub fn minify(source: &str) -> String {
     let lines = source.lines().map(str::trim_start);
     let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
     code.flat_map(|line| [line, "\n"]).collect()
 }
 
-/// `codex app-server` ignores these flags in silence, but honours the settings that they stand for.
+/// Rewrites the flags that `codex app-server` silently ignores as the `-c` settings that it obeys.
 pub fn codex_args(args: &[String]) -> Vec<String> {
     const SETTINGS: [(&str, &str, &str); 3] = [
         ("-s", "--sandbox", "sandbox_mode"),

@@ -1,11 +1,12 @@
 # shellcheck shell=sh disable=SC2154
 # The functions of the launch script. They run in the account's own environment, so every name
-# starts with cf_. The lines that follow them set cf_mark and call them.
+# starts with cf_. launch.rs appends the lines that set cf_marker and call them.
 
-# Prints key and value pairs where the controller will find them among a login's noise.
+# Prints the marker and then key and value pairs, so the controller can find them in a login's
+# output.
 cf_report() {
-  printf '%s\0' "$cf_mark-stderr" >&2
-  printf '%s\0' "$cf_mark" "$@" ''
+  printf '%s\0' "$cf_marker-stderr" >&2
+  printf '%s\0' "$cf_marker" "$@" ''
 }
 
 cf_fail() {
@@ -15,16 +16,16 @@ cf_fail() {
 
 cf_has() { command -v "$1" >/dev/null 2>&1; }
 
-# As cf_has, and for a launcher such as npm's, its interpreter must be on PATH too.
+# Like cf_has, but a script such as npm's launcher must also have its interpreter on PATH.
 cf_can_run() {
   cf_program=$(command -v "$1") || return
   cf_interpreter=$(head -c 128 "$cf_program" | LC_ALL=C sed -n '1s|^#! */usr/bin/env  *\([A-Za-z0-9._]\{1,\}\).*|\1|p')
   cf_has "${cf_interpreter:-sh}"
 } 2>/dev/null
 
-# Exports the named variables from the account's shell, started with the flags $1. The values go
-# through files, and the shell is on a timer, because an rc file may leave a job in the background
-# or wait for input.
+# Starts the account's shell with the flags $1, and exports its values of the named variables. The
+# values go through files and the shell is killed after 5 s, because an rc file may leave a job in
+# the background or wait for input.
 cf_inherit() {
   cf_flags=$1
   shift
@@ -35,7 +36,7 @@ cf_inherit() {
   # shellcheck disable=SC2016
   set -- 'exec /bin/sh "$CODEX_FLEET_PROBE/probe.sh"' "$@"
   case ${SHELL-} in
-    # With -c it is never interactive, and -l must stand alone.
+    # csh is never interactive with -c, and takes -l only as its sole flag.
     *csh) echo "$1" | CODEX_FLEET_PROBE=$cf_dir "$SHELL" -i & ;;
     *) CODEX_FLEET_PROBE=$cf_dir "${SHELL:-sh}" "$cf_flags" "$1" & ;;
   esac
@@ -54,8 +55,8 @@ cf_inherit() {
   rm -rf "$cf_dir"
 } </dev/null >/dev/null 2>&1
 
-# Takes the named variables from the interactive shell, and PATH too if Codex cannot run on ours.
-# nvm shows only to an interactive shell, and .profile only to a login shell.
+# Copies the named variables from the interactive shell, and PATH too if Codex cannot run with ours.
+# nvm loads only in an interactive shell, and .profile only in a login shell.
 cf_environment() {
   for cf_try in -ilc -ic; do
     cf_wanted=
@@ -104,11 +105,12 @@ cf_choose() {
 }
 
 cf_ready() {
-  cf_report cwd "$PWD" path "$cf_path" kind "$cf_kind" toybox "$cf_toybox" pid $$
+  cf_report cwd "$PWD" path "$cf_path" kind "$cf_kind" toybox "$cf_toybox" pid $$ \
+    agent "${SSH_CONNECTION:+${SSH_AUTH_SOCK:+yes}}"
 }
 
-# Becomes the toybox, with the subcommand $2, or else Codex; but if $1 is `builtin`, no other kind.
-# The other arguments are Codex's.
+# Runs the toybox with the subcommand $2, or Codex if there is no toybox. If $1 is `builtin`, runs
+# only the built-in toybox. The other arguments are for Codex.
 cf_serve() {
   cf_has "$cf_codex" || cf_fail codex "$cf_codex"
   case $1:$cf_kind in builtin:none | builtin:codex-toys) cf_ready && exit ;; esac
@@ -117,6 +119,12 @@ cf_serve() {
   if [ "$cf_kind" = none ]; then
     cf_ready
     cf_await_login
+    # Codex reports a failed patch only in its log, which RUST_LOG could silence or flood. The
+    # agent's commands still get the value.
+    if [ -n "${CODEX_FLEET_TURN-}" ] && [ -n "${RUST_LOG+set}" ]; then
+      set -- -c "shell_environment_policy.set.RUST_LOG='$RUST_LOG'" "$@"
+      unset RUST_LOG
+    fi
     exec "$cf_codex" "$@" app-server
   fi
   cf_has "$cf_toybox" || cf_fail toybox "$cf_toybox"
@@ -127,12 +135,12 @@ cf_serve() {
   cf_ready
   # The built-in toybox starts Codex through this script again.
   [ "$cf_kind" != codex-toys ] || cf_await_login
-  # Time limits are ours to keep, so codex-toys gets the longest that Node allows.
+  # The controller enforces the time limits, so codex-toys gets the longest that Node allows.
   exec "$cf_toybox" "$cf_subcommand" serve --cwd "$PWD" --timeout-ms 2147483647 \
     --codex-command "$cf_codex" "$@"
 }
 
-# Waits for a first line on stdin. A lost link brings none, so it starts nothing.
+# Waits for a start line on stdin. If the link is lost first, nothing starts.
 cf_await_start() {
   export CODEX_FLEET_WORKSPACE="$cf_workspace"
   cf_ready
@@ -145,8 +153,8 @@ cf_in_own_group() {
   exit
 }
 
-# Runs the script $1, and ends its whole process group if a second line comes on stdin. A lost link
-# stops nothing.
+# Runs the script $1, and kills its process group if a second line comes on stdin. A lost link does
+# not stop the script.
 cf_run() {
   cf_await_start
   exec 3<&0 </dev/null
@@ -155,7 +163,7 @@ cf_run() {
     kill -KILL -$$; } >/dev/null 2>&1 &); exec sh -c "$1" 3<&-' sh "$1"
 }
 
-# Runs the script $1 on the rest of stdin, after a line that names its process group and machine.
+# Prints its process group and hostname, and then runs the script $1 on the rest of stdin.
 cf_stream() {
   cf_await_start
   # shellcheck disable=SC2016

@@ -1,9 +1,9 @@
 # shellcheck shell=sh disable=SC2154
-# A function of the launch script, for a start of Codex. The lines before it set cf_state.
+# The part of the launch script that runs just before Codex starts. launch.rs sets cf_state.
 #
-# A Codex that starts within five minutes of its access token's end trades the login's refresh token
-# for a new one, and that token works only once. So of those that start together, one goes first, and
-# the others wait until it has saved the new login. No token leaves this shell.
+# When its access token expires within five minutes, Codex refreshes the login, and a refresh token
+# works only once. So when several start together, one goes first and the others wait until it has
+# saved the new login. No token leaves this shell.
 
 cf_login_is_due() {
   grep -qs '"refresh_token"' "$cf_login" || return
@@ -15,7 +15,8 @@ cf_login_is_due() {
 cf_await_login() {
   cf_login=${CODEX_HOME:-$HOME/.codex}/auth.json
   cf_version=$(cksum <"$cf_login") && cf_login_is_due && (umask 077 && mkdir -p "$cf_state/logins") || return
-  # A claim is for one version of the login. It lasts an hour, so a refresh that fails is waited for rarely.
+  # A claim covers one version of the login for an hour, so a failed refresh rarely delays later
+  # starts.
   find "$cf_state/logins" -type f -mmin +60 -exec rm -f {} +
   cf_claim=$cf_state/logins/${cf_version%% *}
   cf_start=$(date +%s)

@@ -1,8 +1,9 @@
 # shellcheck shell=sh
-# How the processes of a turn are marked, so that they can be found when it ends.
+# Marks the processes of a turn, so that they can be found when it ends.
 #
-# The mark is in their environment. Codex starts MCP servers without that, and a command can drop it too,
-# so on Linux it is also their limit on file locks: the kernel ignores that limit, and all children inherit it.
+# The mark is an environment variable. Codex starts MCP servers without it, and a command can drop
+# it, so on Linux the limit on file locks is marked too. The kernel ignores that limit, and children
+# inherit it.
 
 cf_mark_limit() {
   printf %s "$1" | cksum | sed 's/^/1/; s/ .*//'

@@ -1,4 +1,5 @@
-//! JSON-RPC with one process: any number of calls at once, and what it sends unasked.
+//! JSON-RPC with one process. Any number of calls can wait for their replies at once, and the
+//! process's own notifications and requests go to a listener.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -12,8 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 use tokio_util::sync::CancellationToken;
 
-use super::shell::{GRACE, NOISE_LIMIT, fill, tail};
-use super::site::Witness;
+use super::process::{EXIT_GRACE, ExitObserver, NOISE_LIMIT, masked_tail, read_more};
 use crate::protocol::rpc::{self, LINE_LIMIT, Message, Raw};
 use crate::protocol::{Code, Fault};
 use crate::transport::{Exit, Process};
@@ -21,58 +21,59 @@ use crate::transport::{Exit, Process};
 /// How much of a process's stderr is kept, in bytes.
 const STDERR_LIMIT: usize = 64 << 10;
 
-/// How much of what comes before anybody listens is kept, in bytes. Codex warns of its configuration
-/// as soon as it has been greeted.
-const EARLY_LIMIT: usize = 64 << 10;
+/// The most bytes of messages that are kept until there is a listener. Codex warns about its
+/// configuration right after the handshake.
+const EARLY_MESSAGE_LIMIT: usize = 64 << 10;
 
-/// Dropping it closes the process's stdin, which is how a toybox or Codex is told to end.
-pub(super) struct Peer {
+/// Dropping the peer closes the process's stdin, which tells a toybox or Codex to exit.
+pub(super) struct RpcPeer {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<PeerState>>,
     closing: CancellationToken,
 }
 
 #[derive(Default)]
-struct State {
+struct PeerState {
     last_id: u64,
     waiting: HashMap<u64, oneshot::Sender<Result<Option<Raw>, Fault>>>,
     listener: Option<mpsc::Sender<Message>>,
     early_messages: Vec<Message>,
     early_bytes: usize,
-    ended: Option<Fault>,
+    end_fault: Option<Fault>,
     /// The end of what the process has written to stderr.
     stderr: BytesMut,
 }
 
-impl State {
-    /// Gives the message back with its listener, or keeps it for one that is still to come.
+impl PeerState {
+    /// Returns the message with the listener to send it to, or keeps it if there is no listener
+    /// yet.
     fn route(&mut self, message: Message, size: usize) -> Option<(mpsc::Sender<Message>, Message)> {
         if let Some(listener) = &self.listener {
             return Some((listener.clone(), message));
         }
         self.early_bytes += size;
-        if self.early_bytes <= EARLY_LIMIT {
+        if self.early_bytes <= EARLY_MESSAGE_LIMIT {
             self.early_messages.push(message);
         }
         None
     }
 }
 
-impl Peer {
+impl RpcPeer {
     /// The peer, and the future that serves it until the process has ended.
     pub fn new(
         process: Process,
         name: String,
-        witness: Witness,
+        exit_observer: ExitObserver,
     ) -> (Self, impl Future<Output = ()>) {
         let (outgoing, queue) = mpsc::unbounded_channel();
         let peer = Self { outgoing, state: Arc::default(), closing: CancellationToken::new() };
         let serving =
-            serve(process, name, witness, queue, peer.state.clone(), peer.closing.clone());
+            serve(process, name, exit_observer, queue, peer.state.clone(), peer.closing.clone());
         (peer, serving)
     }
 
-    /// The request is sent at once, whether or not the reply is awaited.
+    /// The call is sent at once, even if the future is never awaited.
     pub fn call<T: DeserializeOwned>(
         &self,
         method: &str,
@@ -80,7 +81,7 @@ impl Peer {
     ) -> impl Future<Output = Result<T, Fault>> + use<T> {
         let (reply, replied) = oneshot::channel();
         let mut state = self.state.lock().unwrap();
-        if let Some(fault) = &state.ended {
+        if let Some(fault) = &state.end_fault {
             let _ = reply.send(Err(fault.clone()));
         } else {
             state.last_id += 1;
@@ -91,35 +92,36 @@ impl Peer {
             self.send(rpc::request(Some(id), method, params));
         }
         let method = method.to_owned();
-        async move { super::read_result(&method, replied.await.unwrap_or_else(|_| Err(closed()))?) }
+        async move { read_result(&method, replied.await.unwrap_or_else(|_| Err(closed_fault()))?) }
     }
 
     pub fn send(&self, line: Vec<u8>) {
-        // A closed queue means that the process has ended, which its callers are being told.
+        // The queue is closed only if the process has ended, and waiting calls get that fault.
         let _ = self.outgoing.send(line);
     }
 
-    /// Notifications and requests, from the first. While they are not taken, no reply is read.
+    /// Yields notifications and requests, the early ones included. While the channel is full, no
+    /// reply is read.
     pub fn listen(&self) -> mpsc::Receiver<Message> {
         let mut state = self.state.lock().unwrap();
         let (listener, messages) = mpsc::channel(state.early_messages.len().max(8));
         for message in state.early_messages.drain(..) {
             listener.try_send(message).expect("the channel has room for all of them");
         }
-        state.listener = state.ended.is_none().then_some(listener);
+        state.listener = state.end_fault.is_none().then_some(listener);
         messages
     }
 
-    /// Why the process is gone, if it is.
-    pub fn ended(&self) -> Option<Fault> {
-        self.state.lock().unwrap().ended.clone()
+    /// The fault that explains the process's end, once it has ended.
+    pub fn end_fault(&self) -> Option<Fault> {
+        self.state.lock().unwrap().end_fault.clone()
     }
 
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&self.state.lock().unwrap().stderr).into_owned()
     }
 
-    /// It has ended, or has been told to.
+    /// Whether the process has ended or has been told to.
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
     }
@@ -129,7 +131,7 @@ impl Peer {
     }
 }
 
-impl Drop for Peer {
+impl Drop for RpcPeer {
     fn drop(&mut self) {
         self.close();
     }
@@ -138,14 +140,14 @@ impl Drop for Peer {
 async fn serve(
     process: Process,
     name: String,
-    mut witness: Witness,
+    mut exit_observer: ExitObserver,
     mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<PeerState>>,
     closing: CancellationToken,
 ) {
     let Process { mut stdin, mut stdout, mut stderr, exit } = process;
     let mut noise = BytesMut::new();
-    let mut broken = None;
+    let mut read_fault = None;
 
     let write = async {
         let forward = async {
@@ -161,32 +163,33 @@ async fn serve(
             () = closing.cancelled() => {}
         }
         drop(stdin);
-        tokio::time::sleep(GRACE).await;
+        tokio::time::sleep(EXIT_GRACE).await;
     };
     let read = async {
         let messages = async {
-            broken = read_messages(&mut stdout, &state, &closing, &mut noise).await.err();
+            read_fault = read_messages(&mut stdout, &state, &closing, &mut noise).await.err();
             closing.cancel();
             let _ = tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await;
         };
-        let complaints = async {
+        let read_stderr = async {
             let mut chunk = BytesMut::new();
-            while fill(&mut stderr, &mut chunk).await {
+            while read_more(&mut stderr, &mut chunk).await {
                 let kept = &mut state.lock().unwrap().stderr;
                 kept.extend_from_slice(&chunk.split());
                 kept.advance(kept.len().saturating_sub(STDERR_LIMIT));
             }
         };
-        tokio::join!(messages, complaints, exit).2
+        tokio::join!(messages, read_stderr, exit).2
     };
     let exit = tokio::select! {
-        exit = read => witness.saw(exit),
+        exit = read => exit_observer.observe(exit),
         () = write => Exit::Lost("it stopped answering".to_owned()),
     };
 
     let code = if matches!(exit, Exit::Lost(_)) { Code::LinkLost } else { Code::ProcessEnded };
-    let fault = broken.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
-    let fault = fault.quoting(&tail(&noise)).quoting(&tail(&state.lock().unwrap().stderr));
+    let fault = read_fault.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
+    let fault =
+        fault.quoting(&masked_tail(&noise)).quoting(&masked_tail(&state.lock().unwrap().stderr));
     tracing::debug!(why = fault.message, "session ended");
     closing.cancel();
     let mut state = state.lock().unwrap();
@@ -194,12 +197,12 @@ async fn serve(
         let _ = reply.send(Err(fault.clone()));
     }
     state.listener = None;
-    state.ended = Some(fault);
+    state.end_fault = Some(fault);
 }
 
 async fn read_messages(
     stdout: impl AsyncRead + Unpin,
-    state: &Mutex<State>,
+    state: &Mutex<PeerState>,
     closing: &CancellationToken,
     noise: &mut BytesMut,
 ) -> Result<(), Fault> {
@@ -240,6 +243,24 @@ async fn read_messages(
     Ok(())
 }
 
-fn closed() -> Fault {
+fn closed_fault() -> Fault {
     Fault::new(Code::LinkLost, "the session was closed")
+}
+
+/// Parses the reply to `method`.
+pub fn typed<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
+    serde_json::from_value(reply).map_err(|error| not_understood(method, &error))
+}
+
+/// As [`typed`], from the `result` of a message.
+pub fn read_result<T: DeserializeOwned>(
+    method: &str,
+    result: Option<rpc::Raw>,
+) -> Result<T, Fault> {
+    serde_json::from_str(result.as_ref().map_or("null", |raw| raw.get()))
+        .map_err(|error| not_understood(method, &error))
+}
+
+fn not_understood(method: &str, error: &serde_json::Error) -> Fault {
+    Fault::new(Code::BadReply, format!("the reply to {method} is not understood: {error}"))
 }

@@ -1,39 +1,40 @@
-//! Shell text run on a host, in the environment that Codex gets there.
+//! Runs shell text on a host, in the environment that Codex gets there. It receives the text and
+//! its input, and returns or streams the output.
 
 use std::pin::Pin;
 
 use bytes::{Bytes, BytesMut};
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 
-use super::launch::Action;
-use super::marker::Facts;
-use super::shell::{GRACE, Shell, fill, tail};
-use super::site::Witness;
-use super::{Folder, Site};
+use super::launch::{Folder, LaunchAction};
+use super::process::{EXIT_GRACE, ExitObserver, masked_tail, output_too_large, read_more};
+use super::report::Facts;
+use super::startup::LaunchedShell;
 use crate::clock;
 use crate::protocol::{Code, Fault};
 use crate::text::quote;
 use crate::transport::{Exit, Process};
 
-/// The most that is kept of a script's stdout and stderr together, unless it asks for more.
+/// The default limit on a script's stdout and stderr together, in bytes.
 pub const OUTPUT_LIMIT: usize = 16 << 20;
 
-/// A script's stdin, as it arrives. An error stops the script, which never sees its input end.
+/// A script's stdin. An error in the stream stops the script before it sees the end of its input.
 pub type InputStream = BoxStream<'static, Result<Bytes, Fault>>;
 
 pub struct Script {
     text: String,
     pub(super) folder: Folder,
-    input: Input,
+    input: ScriptInput,
     limit: usize,
     sink: Option<mpsc::Sender<OutputChunk>>,
 }
 
-enum Input {
+enum ScriptInput {
     None,
     Whole(Bytes),
     // The lock only makes a script `Sync`.
@@ -54,13 +55,13 @@ pub struct OutputChunk {
 }
 
 impl Script {
-    /// `text` is run by `sh` as it is: quote whatever is put into it. It finds the workspace in
-    /// `$CODEX_FLEET_WORKSPACE`.
+    /// `sh` runs `text` as it is, so quote every value in it. `$CODEX_FLEET_WORKSPACE` holds the
+    /// path of the workspace.
     pub fn raw_shell(text: impl Into<String>) -> Self {
         Self {
             text: text.into(),
             folder: Folder::Workspace,
-            input: Input::None,
+            input: ScriptInput::None,
             limit: OUTPUT_LIMIT,
             sink: None,
         }
@@ -71,16 +72,16 @@ impl Script {
         Self { folder, ..self }
     }
 
-    /// Bytes for its stdin. Such a script is stopped only by the end of its input.
+    /// Gives the script its whole stdin. Closing stdin is then the only way to stop the script.
     #[must_use]
     pub fn input(self, input: Bytes) -> Self {
-        Self { input: Input::Whole(input), ..self }
+        Self { input: ScriptInput::Whole(input), ..self }
     }
 
-    /// A stream for its stdin. Such a script is stopped by a second one, on the same connection.
+    /// Streams the script's stdin. Stopping the script then takes a second script, which kills it.
     #[must_use]
     pub fn input_stream(self, input: InputStream) -> Self {
-        Self { input: Input::Stream(input.into()), ..self }
+        Self { input: ScriptInput::Stream(input.into()), ..self }
     }
 
     #[must_use]
@@ -88,23 +89,23 @@ impl Script {
         Self { limit, ..self }
     }
 
-    /// Sends its output to `sink` as it comes. None is kept, so there is no limit.
+    /// Streams the output to `sink`. Nothing is kept, so the output limit does not apply.
     #[must_use]
     pub fn output_to(self, sink: mpsc::Sender<OutputChunk>) -> Self {
         Self { sink: Some(sink), ..self }
     }
 
-    pub(super) fn action(&self) -> Action<'_> {
+    pub(super) fn action(&self) -> LaunchAction<'_> {
         match self.input {
-            Input::None => Action::Run(&self.text),
-            Input::Whole(_) => Action::Feed(&self.text),
-            Input::Stream(_) => Action::Stream(&self.text),
+            ScriptInput::None => LaunchAction::Run(&self.text),
+            ScriptInput::Whole(_) => LaunchAction::Feed(&self.text),
+            ScriptInput::Stream(_) => LaunchAction::Stream(&self.text),
         }
     }
 }
 
 pub struct Output {
-    /// 128 and more for a signal, as in a shell.
+    /// The exit status. As in a shell, a signal gives 128 or more.
     pub code: i32,
     pub stdout: Bytes,
     pub stderr: Bytes,
@@ -112,11 +113,11 @@ pub struct Output {
 }
 
 impl Output {
-    /// This output, or else a fault that says `what` failed and quotes the end of stderr.
+    /// Fails on a nonzero exit, with `what` as the message and the end of stderr quoted.
     pub fn checked(self, code: Code, what: &str) -> Result<Self, Fault> {
         match self.code {
             0 => Ok(self),
-            _ => Err(Fault::new(code, what).quoting(&tail(&self.stderr))),
+            _ => Err(Fault::new(code, what).quoting(&masked_tail(&self.stderr))),
         }
     }
 
@@ -125,47 +126,42 @@ impl Output {
     }
 }
 
-/// The fault of a script that was stopped because its output passed `limit`.
-pub fn output_too_large(limit: usize) -> Fault {
-    Fault::new(Code::TooLarge, format!("stopped after it printed over {} MiB", limit >> 20))
-}
+type StdinPipe = Pin<Box<dyn AsyncWrite + Send>>;
 
-type Stdin = Pin<Box<dyn AsyncWrite + Send>>;
-
-/// Sees the script to its end, or stops it if nobody waits for `done` any more.
+/// Feeds the script and collects its output until it exits. Stops it if `done` is closed first.
 pub(super) async fn drive(
-    site: Site,
-    shell: Shell,
+    shell: LaunchedShell,
     script: Script,
-    mut witness: Witness,
+    mut exit_observer: ExitObserver,
     mut done: oneshot::Sender<Result<Output, Fault>>,
+    run_on_same_host: impl FnOnce(Script) -> BoxFuture<'static, ()>,
 ) {
     let Process { stdin, mut stdout, mut stderr, exit } = shell.process;
     let Script { mut input, limit, sink, .. } = script;
-    let is_streamed = matches!(input, Input::Stream(_));
+    let is_streamed = matches!(input, ScriptInput::Stream(_));
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
     let (overflow, overflowed) = oneshot::channel();
     let mut overflow = Some(overflow);
-    let (tell_group, group) = oneshot::channel();
+    let (group_sender, group) = oneshot::channel();
     let mut input_fault = None;
 
     let receive = async {
         if is_streamed {
             let mut buffered = BufReader::new(stdout);
-            let _ = tell_group.send(ProcessGroup::read(&mut buffered).await);
+            let _ = group_sender.send(ProcessGroup::read(&mut buffered).await);
             stdout = Box::pin(buffered);
         }
-        let mut out_open = true;
-        let mut err_open = true;
-        while out_open || err_open {
+        let mut stdout_open = true;
+        let mut stderr_open = true;
+        while stdout_open || stderr_open {
             tokio::select! {
-                more = fill(&mut stdout, &mut out), if out_open => out_open = more,
-                more = fill(&mut stderr, &mut err), if err_open => err_open = more,
+                more = read_more(&mut stdout, &mut out), if stdout_open => stdout_open = more,
+                more = read_more(&mut stderr, &mut err), if stderr_open => stderr_open = more,
             }
             if let Some(sink) = &sink {
-                pass_on(sink, OutputStream::Stdout, &mut out).await;
-                pass_on(sink, OutputStream::Stderr, &mut err).await;
+                forward_output(sink, OutputStream::Stdout, &mut out).await;
+                forward_output(sink, OutputStream::Stderr, &mut err).await;
             } else if out.len() + err.len() > limit || overflow.is_none() {
                 overflow.take().map(|overflow| overflow.send(()));
                 out.clear();
@@ -177,7 +173,7 @@ pub(super) async fn drive(
     let send = async {
         let mut stdin = Some(stdin);
         tokio::select! {
-            // The script is started first, or it would take the line that stops it for its start.
+            // Send the start line first, or the script would read the stop line as its start line.
             biased;
             fault = input.feed(&mut stdin) => input_fault = Some(fault),
             () = done.closed() => {}
@@ -185,21 +181,21 @@ pub(super) async fn drive(
         }
         let stop = async {
             match &input {
-                Input::None => drop(write(&mut stdin, b"stop\n").await),
-                Input::Whole(_) => stdin = None,
-                // Its stdin stays open, so that it does not take a part of its input for the whole.
-                Input::Stream(_) => {
+                ScriptInput::None => drop(write(&mut stdin, b"stop\n").await),
+                ScriptInput::Whole(_) => stdin = None,
+                // Keep stdin open, so that the script does not mistake partial input for all of it.
+                ScriptInput::Stream(_) => {
                     if let Ok(Some(group)) = group.await {
-                        let _ = site.run_boxed(group.kill_script()).await;
+                        run_on_same_host(group.kill_script()).await;
                     }
                 }
             }
             std::future::pending::<()>().await;
         };
-        let _ = clock::timeout(GRACE, stop).await;
+        let _ = clock::timeout(EXIT_GRACE, stop).await;
     };
     let exit = tokio::select! {
-        exit = receive => witness.saw(exit),
+        exit = receive => exit_observer.observe(exit),
         () = send => Exit::Lost("it did not stop when told to".to_owned()),
     };
 
@@ -209,16 +205,16 @@ pub(super) async fn drive(
         (Exit::Code(code), None) => {
             Ok(Output { code, stdout: out.freeze(), stderr: err.freeze(), facts: shell.facts })
         }
-        // The signal hit the launch script and not the command, whose end is then not known.
+        // A signal hit the launch script, so it is not known how the command ended.
         (exit, _) => {
-            Err(Fault::new(Code::LinkLost, format!("the shell {exit}")).quoting(&tail(&err)))
+            Err(Fault::new(Code::LinkLost, format!("the shell {exit}")).quoting(&masked_tail(&err)))
         }
     });
 }
 
-impl Input {
-    /// Starts the script and writes its input. It returns only if the input cannot be read.
-    async fn feed(&mut self, stdin: &mut Option<Stdin>) -> Fault {
+impl ScriptInput {
+    /// Starts the script and writes its input. Returns only if the input cannot be read.
+    async fn feed(&mut self, stdin: &mut Option<StdinPipe>) -> Fault {
         match self {
             Self::None => drop(write(stdin, b"go\n").await),
             Self::Whole(bytes) => {
@@ -240,24 +236,29 @@ impl Input {
     }
 }
 
-/// False if the process takes no more input. Its exit then says why.
-async fn write(stdin: &mut Option<Stdin>, bytes: &[u8]) -> bool {
+/// Returns false if the process takes no more input. Its exit then gives the reason.
+async fn write(stdin: &mut Option<StdinPipe>, bytes: &[u8]) -> bool {
     let Some(pipe) = stdin else { return false };
     pipe.write_all(bytes).await.is_ok() && pipe.flush().await.is_ok()
 }
 
-/// A sink that has been dropped wants no more output.
-async fn pass_on(sink: &mpsc::Sender<OutputChunk>, stream: OutputStream, buffer: &mut BytesMut) {
+/// Moves the buffer to the sink, or discards it if the receiver is gone.
+async fn forward_output(
+    sink: &mpsc::Sender<OutputChunk>,
+    stream: OutputStream,
+    buffer: &mut BytesMut,
+) {
     if !buffer.is_empty() {
         let _ = sink.send(OutputChunk { stream, bytes: buffer.split().freeze() }).await;
         buffer.reserve(32 << 10);
     }
 }
 
-/// The processes of a script that reads a stream, as the first line of its stdout names them.
+/// The process group of a script with streamed input, from the first line of its stdout.
 struct ProcessGroup {
     id: u32,
-    /// A `connect` command can reach another machine each time, where the id would be another's.
+    /// A `connect` command can reach a different machine each time, where the id is another
+    /// group's.
     hostname: String,
 }
 

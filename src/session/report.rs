@@ -1,28 +1,29 @@
-//! Finds the launch script's report among whatever a login prints before it.
+//! Finds the launch script's report in a login's output, and parses it into facts or a fault.
 
 use std::collections::BTreeMap;
 
 use crate::protocol::{Code, Fault, ToyboxKind};
 
-/// What the launch script found.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
-    /// The folder that it entered, with links resolved.
+    /// The folder that the launch script entered, with links resolved.
     pub cwd: String,
     /// PATH, before the host's settings were applied.
     pub path: String,
-    /// `None` for a `toybox_command`, until it says what it is.
+    /// `None` for a `toybox_command`, whose kind is known only from the handshake.
     pub kind: Option<ToyboxKind>,
     pub toybox: String,
     pub pid: Option<u32>,
+    /// Whether the shell came through sshd and has a forwarded SSH agent.
+    pub has_forwarded_agent: bool,
 }
 
-/// The report and the number of bytes up to its end, once all of it is in `bytes`.
+/// Returns the report and the offset of its end, or `None` until `bytes` holds all of it.
 ///
-/// A report is the mark, then keys and values, then an empty key, each ended by a NUL. A host that
-/// echoes the script cannot be taken for one, since the script holds no NUL.
-pub(super) fn find(bytes: &[u8], mark: &str) -> Option<(Result<Facts, Fault>, usize)> {
-    let mut end = after(bytes, mark)?;
+/// A report is the marker, then keys and values, then an empty key, each ended by a NUL. The script
+/// holds no NUL, so a host that echoes the script cannot produce a false report.
+pub(super) fn find(bytes: &[u8], marker: &str) -> Option<(Result<Facts, Fault>, usize)> {
+    let mut end = marker_end(bytes, marker)?;
     let mut field = || {
         let length = memchr::memchr(0, &bytes[end..])?;
         let text = String::from_utf8_lossy(&bytes[end..end + length]).into_owned();
@@ -39,15 +40,16 @@ pub(super) fn find(bytes: &[u8], mark: &str) -> Option<(Result<Facts, Fault>, us
     Some((interpret(fields), end))
 }
 
-/// The offset just past `mark` and its NUL.
-pub(super) fn after(bytes: &[u8], mark: &str) -> Option<usize> {
-    let needle = [mark.as_bytes(), b"\0"].concat();
+/// The offset just past `marker` and its NUL.
+pub(super) fn marker_end(bytes: &[u8], marker: &str) -> Option<usize> {
+    let needle = [marker.as_bytes(), b"\0"].concat();
     Some(memchr::memmem::find(bytes, &needle)? + needle.len())
 }
 
 fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
     let mut take = |key: &str| fields.remove(key).unwrap_or_default();
-    let (subject, path) = (take("subject"), take("path"));
+    let subject = take("subject");
+    let path = take("path");
     Err(match take("failure").as_str() {
         "" => {
             return Ok(Facts {
@@ -56,11 +58,12 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
                 kind: serde_json::from_value(take("kind").into()).ok(),
                 toybox: take("toybox"),
                 pid: take("pid").parse().ok(),
+ has_forwarded_agent: take("agent") == "yes",
             });
         }
         "cwd" => Fault::new(Code::CwdMissing, format!("cannot enter the workspace {subject}"))
             .hint(
-                "create the folder on the host, or start anew with another `cwd`; in --cwd, quote \
+                "create the folder on the host, or start a new job with another `cwd`; in --cwd, quote \
                  a ~ that is meant for the host",
             ),
         "folder" => Fault::new(Code::FolderMissing, format!("cannot enter the folder {subject}")),

@@ -1,0 +1,348 @@
+//! The connection to one host, and the scripts, shells and sessions that are started over it. The
+//! connection is made on first use, and again after it is lost.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::{Mutex, oneshot};
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::command_shell::{self, CommandShell};
+use super::dialect;
+use super::launch::{Folder, LaunchAction, LaunchPlan, PathSource, WantedToybox};
+use super::peer::RpcPeer;
+use super::process::{EXIT_GRACE, ExitObserver, ProcessSet};
+use super::rpc_session::Session;
+use super::script::{self, Output, Script};
+use super::startup::{self, LaunchedShell};
+use crate::clock;
+use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind};
+use crate::transport::{Link, Route, ssh};
+
+/// The settings for connecting that all hosts share.
+#[derive(Clone)]
+pub struct Dialer {
+    pub ssh: ssh::Client,
+    pub connect_timeout: Duration,
+    /// This program, which is the toybox of `local`.
+    pub own_program: Option<PathBuf>,
+}
+
+/// Clones share the connection and the set of started processes.
+#[derive(Clone)]
+pub struct Site {
+    state: Arc<ConnectionState>,
+    processes: Arc<ProcessSet>,
+    turn: Option<Arc<str>>,
+}
+
+struct ConnectionState {
+    route: Route,
+    launch: Launch,
+    dialer: Dialer,
+    link: SharedOnce<Link>,
+    session: SharedOnce<Session>,
+    /// These three are set by the first launch or handshake that reveals them.
+    path: OnceLock<String>,
+    workspace: OnceLock<String>,
+    kind: OnceLock<ToyboxKind>,
+    /// Set when the toybox has refused the `toybox` subcommand.
+    has_runtime_subcommand: AtomicBool,
+}
+
+impl Site {
+    /// Does no I/O.
+    pub fn new(route: Route, launch: Launch, dialer: Dialer) -> Self {
+        let state = ConnectionState {
+            route,
+            launch,
+            dialer,
+            link: SharedOnce(Mutex::default()),
+            session: SharedOnce(Mutex::default()),
+            path: OnceLock::new(),
+            workspace: OnceLock::new(),
+            kind: OnceLock::new(),
+            has_runtime_subcommand: AtomicBool::new(false),
+        };
+        Self { state: Arc::new(state), processes: Arc::default(), turn: None }
+    }
+
+    /// This machine, for use by a toybox or a runner. Its sessions go straight to Codex.
+    pub fn here(launch: Launch) -> Self {
+        let launch = Launch { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
+        let ssh = ssh::Client::new(ssh::Settings::default());
+        let dialer = Dialer { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
+        Self::new(Route::Local, launch, dialer)
+    }
+
+    /// Shares the connection. Its processes carry the turn's mark, and are waited for separately.
+    #[must_use]
+    pub fn for_turn(&self, id: &str) -> Self {
+        Self { state: self.state.clone(), processes: Arc::default(), turn: Some(id.into()) }
+    }
+
+    /// Shares the connection. Its processes carry no turn's mark, so they can outlive the turn.
+    #[must_use]
+    pub fn outside_turn(&self) -> Self {
+        match self.turn {
+            Some(_) => Self { state: self.state.clone(), processes: Arc::default(), turn: None },
+            None => self.clone(),
+        }
+    }
+
+    pub fn route(&self) -> &Route {
+        &self.state.route
+    }
+
+    pub fn launch(&self) -> &Launch {
+        &self.state.launch
+    }
+
+    pub fn dialer(&self) -> &Dialer {
+        &self.state.dialer
+    }
+
+    pub async fn connect(&self) -> Result<Link, Fault> {
+        let ConnectionState { route, dialer, link, .. } = &*self.state;
+        // Boxed, because the future of an SSH login is large and would enlarge every caller's.
+        let connect = async { Box::pin(route.connect(&dialer.ssh, dialer.connect_timeout)).await };
+        link.get(Link::is_closed, connect).await
+    }
+
+    /// The session in the workspace, which all callers share.
+    pub async fn session(&self) -> Result<Session, Fault> {
+        self.state.session.get(Session::is_ended, self.open(&Folder::Workspace)).await
+    }
+
+    /// The shared session, if the host has the built-in toybox. No other kind of toybox is started.
+    pub async fn builtin(&self) -> Result<Option<Session>, Fault> {
+        let ConnectionState { launch, kind, session, .. } = &*self.state;
+        if let (ToyboxChoice::Only(chosen @ (ToyboxKind::None | ToyboxKind::CodexToys)), None) =
+            (launch.toybox, &launch.toybox_command)
+        {
+            kind.get_or_init(|| chosen);
+        }
+        if kind.get().is_some_and(|kind| *kind != ToyboxKind::Builtin) {
+            return self.connect().await.map(|_| None);
+        }
+        let open = self.open_if(&Folder::Workspace, WantedToybox::Builtin);
+        match session.get(Session::is_ended, open).await {
+            Err(fault) if fault.code == Code::Unsupported => Ok(None),
+            opened => Ok(Some(opened?).filter(|session| session.kind() == ToyboxKind::Builtin)),
+        }
+    }
+
+    /// The host's launch settings, with the workspace and the toybox as the host resolved them.
+    pub fn settled_launch(&self) -> Launch {
+        let ConnectionState { launch, workspace, kind, .. } = &*self.state;
+        let toybox = kind.get().map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
+        let cwd = workspace.get().or(launch.cwd.as_ref()).cloned();
+        let written_cwd = Some(launch.cwd_as_written().to_owned());
+        Launch { toybox, cwd, written_cwd, ..launch.clone() }
+    }
+
+    /// Closes a session that has stopped answering, and makes the next use connect again.
+    pub fn hang_up(&self, session: &Session) {
+        if !session.is_ended() {
+            tracing::debug!("dropping the connection, because its session stopped answering");
+            session.close();
+            self.state.link.take();
+        }
+    }
+
+    /// Opens a session that is not shared, with Codex started in `folder`.
+    pub async fn open(&self, folder: &Folder) -> Result<Session, Fault> {
+        self.open_if(folder, WantedToybox::Any).await
+    }
+
+    async fn open_if(&self, folder: &Folder, wanted: WantedToybox) -> Result<Session, Fault> {
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let fault = match Box::pin(self.try_open(folder, wanted)).await {
+                Err(fault) if fault.code == Code::ProcessEnded => fault,
+                Err(fault) => return Err(as_start_failure(fault)),
+                Ok(session) => return Ok(session),
+            };
+            tracing::debug!(tries, "the toybox or Codex exited before its handshake");
+            if fault.message.contains("Unknown command: toybox") && tries == 1 {
+                self.state.has_runtime_subcommand.store(true, Ordering::Relaxed);
+            } else if tries < 4 {
+                // Codex 0.136 often dies when several start at once in a new home.
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(20..150) * tries)).await;
+            } else {
+                return Err(as_start_failure(fault));
+            }
+        }
+    }
+
+    /// Dropping the future stops the script, and all of its process group.
+    pub async fn run(&self, script: Script) -> Result<Output, Fault> {
+        let shell = Box::pin(self.start(&script.folder, script.action())).await?;
+        let (done, output) = oneshot::channel();
+        self.processes.has_started.store(true, Ordering::Relaxed);
+        let connection = self.clone();
+        let kill = move |script| connection.run_kill_script(script);
+        let driving = script::drive(shell, script, self.exit_observer(), done, kill);
+        self.processes.tracker.spawn(driving.in_current_span());
+        output.await.unwrap_or_else(|_| Err(Fault::new(Code::Internal, "a script's task panicked")))
+    }
+
+    /// Runs a script that kills another. The box keeps the type of [`Self::run`] from being recursive.
+    fn run_kill_script(self, script: Script) -> BoxFuture<'static, ()> {
+        async move { drop(self.run(script).await) }.boxed()
+    }
+
+    pub async fn command_shell(&self, folder: &Folder) -> Result<CommandShell, Fault> {
+        let shell = Box::pin(self.start(folder, LaunchAction::Feed(command_shell::SCRIPT))).await?;
+        self.processes.has_started.store(true, Ordering::Relaxed);
+        let (shell, driving) = CommandShell::new(shell, self.exit_observer());
+        self.processes.tracker.spawn(driving.in_current_span());
+        Ok(shell)
+    }
+
+    /// Whether a shell has ever answered.
+    pub fn is_connected(&self) -> bool {
+        self.state.path.get().is_some()
+    }
+
+    /// Whether any script or session has started, and so may have changed something.
+    pub fn has_started(&self) -> bool {
+        self.processes.has_started.load(Ordering::Relaxed)
+    }
+
+    /// Waits up to 10 s for the scripts and sessions that were dropped to exit. Returns whether
+    /// every exit was seen.
+    pub async fn settle(&self) -> bool {
+        if self.turn.is_none() {
+            self.state.session.take().inspect(Session::close);
+        }
+        self.processes.tracker.close();
+        let waited = clock::timeout(2 * EXIT_GRACE, self.processes.tracker.wait()).await;
+        waited.is_ok() && !self.processes.has_unseen_exit.load(Ordering::Relaxed)
+    }
+
+    async fn try_open(&self, folder: &Folder, wanted: WantedToybox) -> Result<Session, Fault> {
+        let subcommand =
+            dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
+        let LaunchedShell { process, facts } =
+            self.start(folder, LaunchAction::Serve { subcommand, wanted }).await?;
+        if let Some(kind) = facts
+            .kind
+            .filter(|kind| wanted == WantedToybox::Builtin && *kind != ToyboxKind::Builtin)
+        {
+            self.state.kind.get_or_init(|| kind);
+            return Err(Fault::new(Code::Unsupported, "the host has no built-in toybox"));
+        }
+        let name = match facts.kind {
+            Some(ToyboxKind::None) => "codex app-server".to_owned(),
+            _ => facts.toybox.clone(),
+        };
+        let (peer, serving) = RpcPeer::new(process, name.clone(), self.exit_observer());
+        self.processes.tracker.spawn(serving.in_current_span());
+
+        // A turn does not use these notifications, which can be megabytes. A toybox relays them
+        // anyway.
+        let muted: &[&str] = match self.turn {
+            Some(_) => &["item/commandExecution/outputDelta", "turn/diff/updated"],
+            None => &[],
+        };
+        let limit = 4 * self.state.dialer.connect_timeout;
+        let ready = clock::timeout(limit, Session::initialize(peer, facts, muted)).await;
+        let silent = || Fault::new(Code::StartFailed, format!("{name} was silent for {limit:?}"));
+        let session = ready.map_err(|_| silent())??;
+        self.state.kind.get_or_init(|| session.kind());
+        self.processes.has_started.store(true, Ordering::Relaxed);
+        Ok(session)
+    }
+
+    async fn start(
+        &self,
+        folder: &Folder,
+        action: LaunchAction<'_>,
+    ) -> Result<LaunchedShell, Fault> {
+        let ConnectionState { route, launch, dialer, path, .. } = &*self.state;
+        let link = self.connect().await?;
+        let marker = format!("codex-fleet-{:016x}", fastrand::u64(..));
+        let (path_source, own_program) = match (route, path.get()) {
+            (Route::Local, _) => (PathSource::Inherited, dialer.own_program.as_deref()),
+            (_, Some(path)) => (PathSource::Known(path), None),
+            (_, None) => (PathSource::AskShell, None),
+        };
+        let turn = self.turn.as_deref();
+        let script =
+            LaunchPlan { launch, marker: &marker, path_source, own_program, folder, turn, action }
+                .script();
+
+        let limit = dialer.connect_timeout;
+        let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
+            self.state.link.take();
+            Fault::new(Code::ConnectTimeout, format!("the host opened no session in {limit:?}"))
+        })??;
+        let remarks = dialer.ssh.announcer().listen_to(&route.speaker());
+        let shell = startup::start(process, route, &script, &marker, limit, remarks).await?;
+        tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
+        if matches!(route, Route::Command(_)) && shell.facts.has_forwarded_agent {
+            dialer.ssh.note_forwarded_agent();
+        }
+        path.get_or_init(|| shell.facts.path.clone());
+        if *folder == Folder::Workspace {
+            self.state.workspace.get_or_init(|| shell.facts.cwd.clone());
+        }
+        Ok(shell)
+    }
+
+    fn exit_observer(&self) -> ExitObserver {
+        let uses_connect_command = matches!(self.state.route, Route::Command(_));
+        ExitObserver {
+            processes: self.processes.clone(),
+            uses_connect_command,
+            has_seen_exit: false,
+        }
+    }
+}
+
+/// Gives a failure to open a session a code which says that no work was sent to the host.
+fn as_start_failure(fault: Fault) -> Fault {
+    match fault.code {
+        Code::LinkLost => Fault { code: Code::ConnectFailed, ..fault },
+        Code::ProcessEnded | Code::BadReply | Code::TooLarge | Code::CallFailed => {
+            Fault { code: Code::StartFailed, ..fault }
+                .hint("`codex-fleet preflight` on these hosts checks each step of the start")
+        }
+        _ => fault,
+    }
+}
+
+/// A value that is made once for all callers that ask at the same time. They share a failure too,
+/// so that four tasks wait for a dead host once and not four times.
+struct SharedOnce<T>(Mutex<Option<(Instant, Result<T, Fault>)>>);
+
+impl<T: Clone> SharedOnce<T> {
+    async fn get(
+        &self,
+        is_stale: impl Fn(&T) -> bool,
+        make: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let asked = Instant::now();
+        let mut slot = self.0.lock().await;
+        match &*slot {
+            Some((_, Ok(value))) if !is_stale(value) => Ok(value.clone()),
+            Some((failed, Err(fault))) if *failed > asked => Err(fault.clone()),
+            _ => {
+                let made = Box::pin(make).await;
+                *slot = Some((Instant::now(), made.clone()));
+                made
+            }
+        }
+    }
+
+    fn take(&self) -> Option<T> {
+        self.0.try_lock().ok()?.take()?.1.ok()
+    }
+}

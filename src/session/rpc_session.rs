@@ -1,0 +1,275 @@
+//! Typed calls to a toybox or to Codex, and Codex's notifications and requests in return. A toybox
+//! wraps Codex's messages and a bare app-server does not; callers see no difference.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use super::dialect::{self, ToyboxDialect};
+use super::launch::codex_args;
+use super::peer::{RpcPeer, typed};
+use super::report::Facts;
+use crate::protocol::rpc::{self, Message};
+use crate::protocol::runner::Feature;
+use crate::protocol::{Code, Fault, Launch, PROTOCOL, ToyboxKind, TurnSpec};
+use crate::text::{quote_all, quote_path};
+
+/// An initialized toybox or bare app-server. The process ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct Session(Arc<SessionState>);
+
+struct SessionState {
+    peer: RpcPeer,
+    facts: Facts,
+    kind: ToyboxKind,
+    dialect: ToyboxDialect,
+    greeting: Value,
+}
+
+impl Session {
+    pub fn kind(&self) -> ToyboxKind {
+        self.0.kind
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.0.facts
+    }
+
+    /// The reply to `toybox.initialize`, or without a toybox to Codex's `initialize`.
+    pub fn greeting(&self) -> &Value {
+        &self.0.greeting
+    }
+
+    pub fn methods(&self) -> &[String] {
+        &self.0.dialect.0
+    }
+
+    /// The toybox's version, for display. For codex-toys it is a range of releases.
+    pub fn toybox_version(&self) -> Option<&str> {
+        match self.kind() {
+            ToyboxKind::Builtin => self.greeting()["serverInfo"]["version"].as_str(),
+            ToyboxKind::CodexToys => Some(self.0.dialect.release()),
+            ToyboxKind::None => None,
+        }
+    }
+
+    /// Whether the toybox advertises `method`, under its old or its new name.
+    pub fn offers(&self, method: impl AsRef<str>) -> bool {
+        self.0.dialect.translate(method.as_ref()).is_some()
+    }
+
+    /// The toybox's own name for `method`, for a call that is not sent through [`Self::call`].
+    pub fn wire_name(&self, method: impl AsRef<str>) -> String {
+        self.0.dialect.translate(method.as_ref()).unwrap_or_else(|| method.as_ref().to_owned())
+    }
+
+    /// The folder in the workspace's `.codex` where the toybox keeps its state.
+    pub fn state_folder(&self) -> &'static str {
+        if self.0.dialect.is_workbench() { "workbench" } else { "workspace" }
+    }
+
+    /// The folder of the deferred queue, relative to the workspace's `.codex`.
+    pub fn queue_folder(&self, mode: impl Display) -> String {
+        let queue = if self.0.dialect.is_workbench() { "dispatch" } else { "deferred" };
+        format!("{}/{mode}/{queue}", self.state_folder())
+    }
+
+    /// False for codex-toys 0.139, which drops the `effort` of a deferred turn.
+    pub fn keeps_deferred_effort(&self) -> bool {
+        self.kind() == ToyboxKind::Builtin || self.0.dialect.is_workbench()
+    }
+
+    /// The shell command that starts another toybox like this one.
+    pub fn serve_command(&self, launch: &Launch) -> String {
+        let Facts { toybox, cwd, .. } = self.facts();
+        let subcommand = dialect::subcommand(self.0.dialect.has_runtime_subcommand());
+        let words = [toybox, subcommand, "serve", "--cwd", cwd, "--timeout-ms", "2147483647"];
+        let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
+        let args = codex_args(&launch.codex_args).into_iter();
+        let args = quote_all(args.map(|arg| format!("--codex-arg={arg}")));
+        format!("{} --codex-command {codex} {args}", quote_all(words))
+    }
+
+    /// Whether this is a built-in toybox that advertises the feature.
+    pub fn has_feature(&self, feature: Feature) -> bool {
+        let features = self.greeting()["capabilities"]["features"].as_array();
+        features.is_some_and(|features| features.contains(&json!(feature)))
+    }
+
+    /// Fails, with a hint to upgrade, if the turn needs a feature that this built-in toybox lacks.
+    pub fn require_features(&self, spec: &TurnSpec) -> Result<(), Fault> {
+        match Feature::required_by(spec).find(|(feature, _)| !self.has_feature(*feature)) {
+            None => Ok(()),
+            Some((_, need)) => Err(Fault::new(
+                Code::Unsupported,
+                format!("the host's toybox is too old for {need}"),
+            )
+            .hint("run `codex-fleet install` on these hosts; running turns are not disturbed")),
+        }
+    }
+
+    /// Fails, with a hint, unless the toybox advertises `method` under its old or its new name.
+    pub fn require(&self, method: impl AsRef<str>) -> Result<(), Fault> {
+        let method = method.as_ref();
+        if self.offers(method) {
+            return Ok(());
+        }
+        let message = match self.toybox_version() {
+            Some(version) => format!("the toybox ({} {version}) has no {method}", self.kind()),
+            None => format!("this host has no toybox to serve {method}"),
+        };
+        let script_families = ["functions.", "automation.", "workflow."];
+        let hint = if script_families.iter().any(|family| method.starts_with(family)) {
+            "workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"
+        } else if self.kind() == ToyboxKind::Builtin {
+            "`codex-fleet workspace methods` lists what it has, and `codex-fleet install` brings it up to date"
+        } else {
+            "run `codex-fleet install` on these hosts for the built-in toybox"
+        };
+        Err(Fault::new(Code::Unsupported, message).hint(hint))
+    }
+
+    /// Calls the toybox. `method` may be any name that codex-toys has had for it.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: impl AsRef<str>,
+        params: impl Serialize,
+    ) -> Result<T, Fault> {
+        let method = method.as_ref();
+        // Every toybox serves these methods without advertising them.
+        let is_implied = method == "toybox.initialize" || method.starts_with("app.");
+        if self.kind() == ToyboxKind::None || !is_implied {
+            self.require(method)?;
+        }
+        self.0.peer.call(&self.wire_name(method), json!(params)).await
+    }
+
+    /// Calls Codex. The call is sent at once, even if the future is never awaited.
+    pub fn app(
+        &self,
+        method: &str,
+        params: Value,
+    ) -> impl Future<Output = Result<Value, Fault>> + use<> {
+        match self.kind() {
+            ToyboxKind::None => self.0.peer.call(method, params),
+            _ => self.0.peer.call("app.call", json!({"method": method, "params": params})),
+        }
+    }
+
+    pub fn notify_app(&self, method: &str, params: Value) {
+        let peer = &self.0.peer;
+        match self.kind() {
+            ToyboxKind::None => peer.send(rpc::request(None, method, params)),
+            _ => {
+                drop(peer.call::<Value>("app.notify", json!({"method": method, "params": params})))
+            }
+        }
+    }
+
+    /// Answers a request from Codex.
+    pub fn respond(&self, id: Value, answer: Result<Value, rpc::Error>) {
+        let peer = &self.0.peer;
+        match (self.kind(), answer) {
+            (ToyboxKind::None, answer) => peer.send(rpc::reply(id, answer)),
+            (_, Ok(result)) => {
+                drop(peer.call::<Value>("app.respond", json!({"id": id, "result": result})))
+            }
+            (_, Err(rpc::Error { code, message, .. })) => {
+                let params = json!({"id": id, "code": code, "message": message});
+                drop(peer.call::<Value>("app.respondError", params));
+            }
+        }
+    }
+
+    /// Subscribes to Codex's notifications and requests. The caller must keep reading them, because
+    /// replies to calls are queued behind them.
+    pub fn listen(&self) -> Listener {
+        Listener { messages: self.0.peer.listen(), session: self.clone() }
+    }
+
+    /// The last 64 KiB of the process's stderr. More can arrive until the process has ended.
+    pub fn stderr(&self) -> String {
+        self.0.peer.stderr()
+    }
+
+    pub fn is_ended(&self) -> bool {
+        self.0.peer.is_closing()
+    }
+
+    /// Tells the process to end, even if clones of the session remain.
+    pub fn close(&self) {
+        self.0.peer.close();
+    }
+
+    /// Does the handshake. A bare app-server is asked not to send the `muted` notifications.
+    pub(super) async fn initialize(
+        peer: RpcPeer,
+        facts: Facts,
+        muted: &[&str],
+    ) -> Result<Self, Fault> {
+        let client = json!({"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION")});
+        if facts.kind == Some(ToyboxKind::None) {
+            let capabilities = json!({"experimentalApi": true, "optOutNotificationMethods": muted});
+            let params = json!({"clientInfo": client, "capabilities": capabilities});
+            let greeting = peer.call("initialize", params).await?;
+            peer.send(rpc::request(None, "initialized", Value::Null));
+            let dialect = ToyboxDialect::default();
+            let state = SessionState { peer, facts, kind: ToyboxKind::None, dialect, greeting };
+            return Ok(Self(Arc::new(state)));
+        }
+        let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
+        let greeting: Value = peer.call("toybox.initialize", params).await?;
+        let methods =
+            typed("toybox.initialize", greeting["capabilities"]["toyboxMethods"].clone())?;
+        let server = &greeting["serverInfo"];
+        let builtin = server["name"] == "codex-fleet";
+        if builtin && server["protocol"] != PROTOCOL {
+            let version = server["version"].as_str().unwrap_or("?");
+            return Err(Fault::protocol_mismatch("the host has", version, &server["protocol"])
+                .hint("run `codex-fleet install` on these hosts, from the newer of the two"));
+        }
+        let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
+        Ok(Self(Arc::new(SessionState {
+            peer,
+            facts,
+            kind,
+            dialect: ToyboxDialect(methods),
+            greeting,
+        })))
+    }
+}
+
+/// Yields Codex's notifications and requests, without the wrapping that a toybox adds.
+pub struct Listener {
+    messages: mpsc::Receiver<Message>,
+    session: Session,
+}
+
+impl Listener {
+    /// Fails once Codex or the session has ended. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Message, Fault> {
+        while let Some(mut message) = self.messages.recv().await {
+            match (self.session.kind(), message.method.as_deref()) {
+                (ToyboxKind::None, _) => return Ok(message),
+                (_, Some("app.notification" | "app.request")) => {
+                    let inner = message.params.get_mut("message").map(Value::take);
+                    if let Some(Ok(inner)) = inner.map(Message::deserialize) {
+                        return Ok(inner);
+                    }
+                }
+                (_, Some("toybox.event" | "runtime.event"))
+                    if message.params["event"]["type"] == "appServer.closed" =>
+                {
+                    return Err(Fault::new(Code::ProcessEnded, "codex app-server ended"));
+                }
+                _ => {}
+            }
+        }
+        let replaced = || Fault::new(Code::Internal, "a second listener replaced this one");
+        Err(self.session.0.peer.end_fault().unwrap_or_else(replaced))
+    }
+}

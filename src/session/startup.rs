@@ -1,0 +1,157 @@
+//! Sends the launch script to a host's `sh` and waits for its report. Returns the process with the
+//! login's output skipped, or a fault that explains why no report came.
+
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::process::{NOISE_LIMIT, masked_tail, read_more};
+use super::report::{self, Facts};
+use crate::protocol::{Code, Fault};
+use crate::transport::{Exit, Process, Remarks, Route};
+
+/// A login that prints something and then stalls this long may be waiting for the user.
+const REMARK_DELAY: Duration = Duration::from_secs(1);
+
+/// A process whose launch script has reported. Its streams start after the login's output.
+pub(super) struct LaunchedShell {
+    pub process: Process,
+    pub facts: Facts,
+}
+
+enum StartupFailure {
+    Silent,
+    Noisy,
+    Ended(Exit),
+}
+
+pub(super) async fn start(
+    mut process: Process,
+    route: &Route,
+    script: &str,
+    marker: &str,
+    limit: Duration,
+    remarks: Remarks,
+) -> Result<LaunchedShell, Fault> {
+    let mut out = BytesMut::new();
+    let mut err = BytesMut::new();
+    let stderr_marker = format!("{marker}-stderr");
+    let Process { stdin, stdout, stderr, exit } = &mut process;
+    let send = async {
+        // A write fails only if the shell has ended, and then its output explains more.
+        let _ = stdin.write_all(script.as_bytes()).await;
+        let _ = stdin.flush().await;
+        std::future::pending().await
+    };
+    let receive = async {
+        let mut stdout_open = true;
+        let mut stderr_open = true;
+        while stdout_open || stderr_open {
+            let already_shown = err.len();
+            tokio::select! {
+                more = read_more(stdout, &mut out), if stdout_open => stdout_open = more,
+                more = read_more(stderr, &mut err), if stderr_open => stderr_open = more,
+            }
+            // Only stderr is shown: a terminal would echo our script, with the host's `env`, on
+            // stdout.
+            if report::marker_end(&err, &stderr_marker).is_none() {
+                remarks.hear(&err[already_shown..]);
+            }
+            // The stderr marker is printed first, but can arrive later, or on stdout if the two are
+            // merged.
+            let has_stderr_marker =
+                |bytes: &[u8]| report::marker_end(bytes, &stderr_marker).is_some();
+            if let Some(found) = report::find(&out, marker)
+                && (!stderr_open || has_stderr_marker(&err) || has_stderr_marker(&out))
+            {
+                return Ok(found);
+            }
+            if out.len() + err.len() > NOISE_LIMIT {
+                return Err(StartupFailure::Noisy);
+            }
+        }
+        Err(StartupFailure::Ended(exit.await))
+    };
+    let found = tokio::select! {
+        never = send => never,
+        found = receive => found,
+        never = remarks.show_while_waiting(REMARK_DELAY) => match never {},
+        () = crate::clock::sleep(limit) => Err(StartupFailure::Silent),
+    };
+    match found {
+        Ok((facts, end)) => {
+            out.advance(end);
+            err.advance(report::marker_end(&err, &stderr_marker).unwrap_or(0));
+            process.stdout =
+                Box::pin(AsyncReadExt::chain(std::io::Cursor::new(out.to_vec()), process.stdout));
+            process.stderr =
+                Box::pin(AsyncReadExt::chain(std::io::Cursor::new(err.to_vec()), process.stderr));
+            Ok(LaunchedShell { process, facts: facts? })
+        }
+        Err(failure) => {
+            let errors = masked_tail(&err);
+            let fault = match route {
+                Route::Command(_) => explain_command(failure, limit, &errors),
+                Route::Local | Route::Ssh(_) => explain_login(failure, limit),
+            };
+            Err(fault.quoting(&masked_tail(&out)).quoting(&errors))
+        }
+    }
+}
+
+fn explain_login(failure: StartupFailure, limit: Duration) -> Fault {
+    let message = match failure {
+        StartupFailure::Ended(Exit::Lost(reason)) => {
+            return Fault::new(Code::ConnectFailed, format!("the connection was lost: {reason}"));
+        }
+        StartupFailure::Noisy => "the login printed over 1 MiB before it ran anything".to_owned(),
+        StartupFailure::Silent => format!("the shell did not run our script within {limit:?}"),
+        StartupFailure::Ended(exit) => format!("the shell {exit} before it ran our script"),
+    };
+    Fault::new(Code::LaunchFailed, message).hint(
+        "`echo 'echo ok' | ssh HOST sh` must print ok; look at the account's login shell, its rc \
+         files and any forced command",
+    )
+}
+
+/// `errors` is what the `connect` command printed on stderr.
+fn explain_command(failure: StartupFailure, limit: Duration, errors: &str) -> Fault {
+    const TRY_IT: &str = "`echo 'echo ok' | COMMAND sh` must print ok, where COMMAND is the host's \
+        `connect`";
+    const NEEDS_STDIN: &str = "with `sh` added, the `connect` command must start a shell that \
+        reads stdin (kubectl and docker need -i, and no -t)";
+    let has_printed = !errors.trim().is_empty();
+    let wants_terminal = errors.contains(" TTY");
+    match failure {
+        StartupFailure::Noisy | StartupFailure::Ended(Exit::Lost(_)) => {
+            explain_login(failure, limit)
+        }
+        StartupFailure::Silent => {
+            let message = format!("the `connect` command gave no shell in {limit:?}");
+            Fault::new(Code::ConnectTimeout, message).hint(if has_printed {
+                Remarks::TIMEOUT_HINT.to_owned()
+            } else {
+                format!("raise `--connect-timeout` if it is only slow; {TRY_IT}")
+            })
+        }
+        // 126 and 127 come from the host, so it was reached but cannot run `sh`.
+        StartupFailure::Ended(exit @ Exit::Code(code @ (0 | 126 | 127))) => {
+            let message = format!("the `connect` command {exit} and ran nothing");
+            Fault::new(Code::LaunchFailed, message).hint(match code {
+                0 => NEEDS_STDIN.to_owned(),
+                _ => {
+                    format!("a program that it runs is missing, perhaps the host's `sh`; {TRY_IT}")
+                }
+            })
+        }
+        StartupFailure::Ended(exit) => {
+            let fault = Fault::new(Code::ConnectFailed, format!("the `connect` command {exit}"));
+            fault.hint(match (wants_terminal, has_printed) {
+                (true, _) => NEEDS_STDIN.to_owned(),
+                (false, true) => format!("fix what the command reports above; then {TRY_IT}"),
+                (false, false) => TRY_IT.to_owned(),
+            })
+        }
+    }
+}
