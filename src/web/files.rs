@@ -22,10 +22,11 @@ macro_rules! assets {
 const ASSETS: &[(&str, &str, &str)] = assets! {
     "text/html; charset=utf-8": "index.html";
     "image/svg+xml": "icon.svg";
-    "text/css; charset=utf-8": "base.css" "frame.css" "job.css" "parts.css" "views.css";
+    "text/css; charset=utf-8": "base.css" "frame.css" "job.css" "widgets.css" "views.css";
     "text/javascript; charset=utf-8":
-        "api.js" "asks.js" "card.js" "changes.js" "composer.js" "deferred.js" "dom.js" "fleet.js"
-        "job.js" "keys.js" "main.js" "parts.js" "sidebar.js" "tokens.js" "transcript.js" "words.js";
+        "api.js" "approvals.js" "card.js" "changes.js" "composer.js" "deferred.js" "dom.js"
+        "fleet.js" "format.js" "job.js" "keys.js" "main.js" "sidebar.js" "tokens.js"
+        "transcript.js" "widgets.js";
 };
 
 /// With a folder at `/`, the dashboard moves to `/fleet/`.

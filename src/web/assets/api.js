@@ -1,12 +1,12 @@
 // Requests to the server, and its event stream.
 
-/** @typedef {import("./types.js").Update} Update */
+/** @typedef {import("./types.js").StreamUpdate} StreamUpdate */
 
-/** How often a hidden tab asks for the list of jobs, in milliseconds. */
-const HIDDEN_PAUSE = 10000;
+/** How often a hidden tab polls the list of jobs. */
+const HIDDEN_POLL_MS = 10000;
 
-/** A request that failed, in the shape of a `Fault`. */
-export class Refusal extends Error {
+/** A failed HTTP request. It has the `message` and `hint` of a `Fault`. */
+export class ApiError extends Error {
   /**
    * @param {number} status
    * @param {string} message
@@ -20,7 +20,7 @@ export class Refusal extends Error {
 }
 
 /**
- * A POST if there is a body.
+ * Sends a POST if there is a body, and otherwise a GET.
  * @param {string} path
  * @param {object} [body]
  * @returns {Promise<any>}
@@ -32,26 +32,26 @@ export async function request(path, body) {
     body: JSON.stringify(body),
   };
   const response = await fetch(`/api/${path}`, body && post).catch(() => {
-    throw new Refusal(
+    throw new ApiError(
       0,
       "The server does not answer.",
       "Is `codex-fleet proxy serve` still running?",
     );
   });
   const reply = await response.json();
-  if (!response.ok) throw new Refusal(response.status, reply.error, reply.hint);
+  if (!response.ok) throw new ApiError(response.status, reply.error, reply.hint);
   return reply;
 }
 
 /**
- * Keeps a stream open, about the fleet and at most one job. Each new stream begins with the whole
- * state, so nothing is missed while there is none.
+ * Subscribes to the fleet and at most one job, and reconnects when the stream is lost. Each new
+ * stream begins with the whole state, so nothing is missed in between.
  * @param {string | undefined} job
- * @param {(update: Update) => void} onUpdate
- * @param {(trouble?: Refusal) => void} onLink
- * @returns {() => void} Ends it.
+ * @param {(update: StreamUpdate) => void} onUpdate
+ * @param {(error?: ApiError) => void} onConnection
+ * @returns {() => void} Unsubscribes.
  */
-export function subscribe(job, onUpdate, onLink) {
+export function subscribe(job, onUpdate, onConnection) {
   /** @type {EventSource | undefined} */
   let source;
   let timer = 0;
@@ -64,30 +64,30 @@ export function subscribe(job, onUpdate, onLink) {
     clearTimeout(timer);
   }
 
-  // A stream does not say why it failed, and a plain request does.
-  async function ask() {
+  // EventSource does not report why it failed, so a plain request finds out.
+  async function pollJobs() {
     close();
-    const asked = generation;
-    const reply = await request("jobs").catch((trouble) => trouble);
-    if (asked !== generation) return;
-    if (reply instanceof Error) onLink(/** @type {Refusal} */ (reply));
+    const polledGeneration = generation;
+    const reply = await request("jobs").catch((error) => error);
+    if (polledGeneration !== generation) return;
+    if (reply instanceof Error) onConnection(/** @type {ApiError} */ (reply));
     else onUpdate(reply);
-    timer = setTimeout(open, document.hidden ? HIDDEN_PAUSE : pause);
+    timer = setTimeout(open, document.hidden ? HIDDEN_POLL_MS : pause);
     pause = Math.min(pause * 2, 3000);
   }
 
   function open() {
     close();
-    // A browser has six connections for all its tabs, so only those in sight hold one.
+    // A browser allows six connections to a server across all tabs, so hidden tabs hold none.
     if (document.hidden) {
-      ask();
+      pollJobs();
       return;
     }
     source = new EventSource(`/api/events${job ? `?job=${encodeURIComponent(job)}` : ""}`);
-    source.onerror = ask;
+    source.onerror = pollJobs;
     source.onmessage = (event) => {
       pause = 250;
-      onLink();
+      onConnection();
       onUpdate(JSON.parse(event.data));
     };
   }

@@ -1,16 +1,13 @@
-// One task of a job: its turns, oldest first, kept scrolled to the newest words.
+// The card of one task: its turns, oldest first, kept scrolled to the newest text.
 
 import { arrange, fill, h } from "./dom.js";
-import { badge, lineCounts, problem, prose } from "./parts.js";
+import { STATUSES, compact, count, duration, escapeInvisible, isLive, subject } from "./format.js";
 import { Transcript } from "./transcript.js";
-import { STATUSES, compact, count, duration, isLive, spelledOut, subject } from "./words.js";
+import { badge, faultNotice, lineCounts, prose } from "./widgets.js";
 
 /** @typedef {import("./types.js").Turn} Turn */
 
-/**
- * Phases that say more than the status does.
- * @type {Record<string, string>}
- */
+/** @type {Record<string, string>} Labels that replace "Running" during these phases. */
 const PHASES = {
   connecting: "Connecting",
   reconnecting: "Reconnecting",
@@ -20,7 +17,7 @@ const PHASES = {
   stopping: "Stopping",
 };
 
-export class Card {
+export class TaskCard {
   /** @param {string} job */
   constructor(job) {
     this.job = job;
@@ -33,7 +30,7 @@ export class Card {
     this.heading = "";
   }
 
-  /** The turn that says how the task stands. */
+  /** The latest turn, whose status is the task's. */
   get turn() {
     return this.turns[this.turns.length - 1].turn;
   }
@@ -60,7 +57,7 @@ export class Card {
       fill(this.head, h("h2", { title: subject(turn) }, subject(turn)), badge(turn.status, label));
       fill(this.foot, ...facts(turn));
     }
-    for (const part of this.turns.filter((it) => it.turn !== it.shown)) {
+    for (const part of this.turns.filter((known) => known.turn !== known.shown)) {
       part.shown = part.turn;
       const prompt = part.turn.prompt ? [h("p", "said", part.turn.prompt)] : [];
       arrange(part.root, [...prompt, part.transcript.root, ...this.ending(part.turn)]);
@@ -75,17 +72,17 @@ export class Card {
   ending({ status, result, error, clipped }) {
     if (isLive(status)) return [];
     const whole = h("a", { href: `/api/jobs/${this.job}`, target: "_blank" }, "The whole answer");
-    // The transcript has these too, but only for a turn that this server has followed.
-    const messages = (result?.messages ?? []).filter((it) => it.kind !== "commentary");
+    // The transcript has these messages too, but only if this server followed the turn.
+    const messages = (result?.messages ?? []).filter((message) => message.kind !== "commentary");
     const parts = [
-      ...messages.map((it) => h("div", "message", h("span", "dim", it.kind), prose(it.text))),
+      ...messages.map((message) => h("div", "message", h("span", "dim", message.kind), prose(message.text))),
       result?.finalMessage && h("div", "message answer", prose(result.finalMessage)),
       clipped && h("p", "dim", "Cut short. ", whole),
-      ...(result?.declined ?? []).map((it) =>
-        h("div", "step", h("span", {}, "denied"), h("code", {}, spelledOut(it.subject))),
+      ...(result?.declined ?? []).map((approval) =>
+        h("div", "step", h("span", {}, "denied"), h("code", {}, escapeInvisible(approval.subject))),
       ),
-      ...(result?.warnings ?? []).map((it) => h("p", "dim", `Warning: ${spelledOut(it)}`)),
-      error && problem(error),
+      ...(result?.warnings ?? []).map((warning) => h("p", "dim", `Warning: ${escapeInvisible(warning)}`)),
+      error && faultNotice(error),
     ];
     return /** @type {HTMLElement[]} */ (parts.filter(Boolean));
   }

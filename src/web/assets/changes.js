@@ -1,8 +1,8 @@
 // A job's diffs. Tasks that made the same change share one.
 
 import { h } from "./dom.js";
-import { empty, fold, lineCounts, problems } from "./parts.js";
-import { count, groupBy, names, spelledOut, subject } from "./words.js";
+import { count, escapeInvisible, groupBy, listNames, subject } from "./format.js";
+import { collapsible, faultNotices, lineCounts, placeholder } from "./widgets.js";
 
 /** @typedef {{files: string[], added: number, removed: number, patch: string | null} & LeftOut} Diff */
 /** @typedef {{unwatched?: string[], nested?: string[], ignored?: string[]}} LeftOut */
@@ -15,35 +15,35 @@ const OPEN_LINES = 1500;
  * @param {string} job
  */
 export function changes({ results }, job) {
-  const changed = results.filter((it) => it.result?.files.length);
+  const changed = results.filter((entry) => entry.result?.files.length);
   const unchanged = results
-    .filter((it) => it.result && !it.result.files.length && !leftOut(it.result).length)
+    .filter((entry) => entry.result && !entry.result.files.length && !leftOut(entry.result).length)
     .map(subject);
-  const notes = results.flatMap((it) =>
-    leftOut(it.result ?? {}).map((line) => h("p", "dim", `${subject(it)}: left out, ${line}`)),
+  const notes = results.flatMap((entry) =>
+    leftOut(entry.result ?? {}).map((line) => h("p", "dim", `${subject(entry)}: left out, ${line}`)),
   );
-  let room = OPEN_LINES;
-  const sections = [...groupBy(changed, (it) => it.result?.patch ?? subject(it)).values()].map(
+  let linesLeft = OPEN_LINES;
+  const sections = [...groupBy(changed, (entry) => entry.result?.patch ?? subject(entry)).values()].map(
     (same) => {
       const { files, added, removed, patch } = /** @type {Diff} */ (same[0].result);
       const parts = patch?.split(/^(?=diff --git )/m).map((text) => {
         const lines = text.replace(/\n$/, "").split("\n");
-        room -= lines.length;
-        return fold([h("code", {}, spelledOut(pathOf(lines)))], () => hunks(lines), room > 0);
+        linesLeft -= lines.length;
+        return collapsible([h("code", {}, escapeInvisible(pathOf(lines)))], () => hunks(lines), linesLeft > 0);
       });
-      const who = same.map(subject);
+      const subjects = same.map(subject);
       return h(
         "article",
         "diff",
         h(
           "header",
           {},
-          h("h2", { title: who.join(", ") }, names(who)),
+          h("h2", { title: subjects.join(", ") }, listNames(subjects)),
           h("span", "dim", count(files.length, "file")),
           lineCounts(added, removed),
         ),
         ...(parts ?? [
-          empty(
+          placeholder(
             "Too large to show here",
             `\`codex-fleet job apply ${job} -H ${same[0].host}\` brings it into a checkout.`,
           ),
@@ -56,9 +56,9 @@ export function changes({ results }, job) {
     ...notes,
     unchanged.length > 0 &&
       (changed.length + notes.length
-        ? h("p", "dim", `No changes on ${names(unchanged)}.`)
-        : empty("No changes", "The tasks have left their folders as they were.")),
-    ...problems(results),
+        ? h("p", "dim", `No changes on ${listNames(unchanged)}.`)
+        : placeholder("No changes", "The tasks have left their folders as they were.")),
+    ...faultNotices(results),
   ];
 }
 
@@ -70,7 +70,7 @@ function leftOut({ unwatched, nested, ignored }) {
     "ignored files written": ignored,
   };
   return Object.entries(kinds).flatMap(([kind, paths]) =>
-    paths ? [`${kind}: ${spelledOut(paths.join(", "))}`] : [],
+    paths ? [`${kind}: ${escapeInvisible(paths.join(", "))}`] : [],
   );
 }
 
@@ -84,7 +84,9 @@ function pathOf(lines) {
 /** @param {string[]} lines */
 function hunks(lines) {
   const table = h("div", "hunks");
-  let [before, after, isInHunk] = [0, 0, false];
+  let before = 0;
+  let after = 0;
+  let isInHunk = false;
   /**
    * @param {string} kind
    * @param {string} text
@@ -96,13 +98,15 @@ function hunks(lines) {
       h(
         "div",
         { class: kind, "data-old": old?.toString(), "data-new": now?.toString() },
-        h("span", {}, spelledOut(text)),
+        h("span", {}, escapeInvisible(text)),
       ),
     );
-  for (const line of lines.slice(1).map((it) => it.replace(/\r$/, ""))) {
+  for (const line of lines.slice(1).map((raw) => raw.replace(/\r$/, ""))) {
     const range = /^@@ -(\d+)(?:,\d+)? \+(\d+)/.exec(line);
     if (range) {
-      [before, after, isInHunk] = [Number(range[1]), Number(range[2]), true];
+      before = Number(range[1]);
+      after = Number(range[2]);
+      isInHunk = true;
       row("range", line);
     } else if (!isInHunk) {
       if (line === "GIT binary patch")

@@ -1,13 +1,13 @@
-// A box for a prompt. Its draft survives a reload, and sending it twice starts it once.
+// A box for a prompt. Its draft survives a reload, and sending one draft twice starts one job.
 
-import { fill, h, write } from "./dom.js";
-import { problem } from "./parts.js";
+import { fill, h, setText } from "./dom.js";
+import { faultNotice } from "./widgets.js";
 
 /**
  * @param {object} options
- * @param {string} options.name Tells its draft from the others.
+ * @param {string} options.name The name under which the draft is saved.
  * @param {string} options.label
- * @param {string} options.key The key that leads to it.
+ * @param {string} options.key The shortcut that focuses the box.
  * @param {import("./dom.js").Child[]} [options.extras]
  * @param {(prompt: string, requestId: string) => Promise<void>} options.send
  */
@@ -19,25 +19,25 @@ export function composer({ name, label, key, extras = [], send }) {
     rows: "1",
   });
   const submit = h("button", { class: "primary", title: "Ctrl+Enter" });
-  const trouble = h("div", { role: "alert" });
-  const root = h("form", "composer", text, h("div", "actions", ...extras, submit), trouble);
-  // The draft may be on its way when the page is left, so its request id is kept with it.
-  const draft = `draft ${name}`;
-  const kept = JSON.parse(sessionStorage.getItem(draft) ?? "{}");
-  let requestId = kept.requestId ?? crypto.randomUUID();
+  const errors = h("div", { role: "alert" });
+  const root = h("form", "composer", text, h("div", "actions", ...extras, submit), errors);
+  // The page may be left while the draft is being sent, so the request id is saved with it.
+  const draftKey = `draft ${name}`;
+  const saved = JSON.parse(sessionStorage.getItem(draftKey) ?? "{}");
+  let requestId = saved.requestId ?? crypto.randomUUID();
   let isPossible = false;
   let isSending = false;
 
-  function settle() {
+  function updateControls() {
     text.readOnly = isSending;
     submit.disabled = !isPossible || isSending || !text.value.trim();
   }
 
-  text.value = kept.text ?? "";
+  text.value = saved.text ?? "";
   root.addEventListener("input", () => {
     requestId = crypto.randomUUID();
-    settle();
-    sessionStorage.setItem(draft, JSON.stringify({ text: text.value, requestId }));
+    updateControls();
+    sessionStorage.setItem(draftKey, JSON.stringify({ text: text.value, requestId }));
   });
   text.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit.click();
@@ -45,17 +45,17 @@ export function composer({ name, label, key, extras = [], send }) {
   root.addEventListener("submit", async (event) => {
     event.preventDefault();
     isSending = true;
-    settle();
-    fill(trouble);
+    updateControls();
+    fill(errors);
     try {
       await send(text.value, requestId);
       text.value = "";
-      sessionStorage.removeItem(draft);
+      sessionStorage.removeItem(draftKey);
     } catch (fault) {
-      fill(trouble, problem(/** @type {Error} */ (fault)));
+      fill(errors, faultNotice(/** @type {Error} */ (fault)));
     }
     isSending = false;
-    settle();
+    updateControls();
   });
 
   return {
@@ -64,10 +64,10 @@ export function composer({ name, label, key, extras = [], send }) {
      * @param {string} action
      * @param {boolean} possible
      */
-    offer(action, possible) {
-      write(submit, action);
+    setAction(action, possible) {
+      setText(submit, action);
       isPossible = possible;
-      settle();
+      updateControls();
     },
   };
 }

@@ -1,9 +1,9 @@
-// The hosts' deferred queues. Looking here collects nothing, so no cursor moves.
+// The hosts' deferred queues. This view only reads them, so it moves no collect cursor.
 
 import { request } from "./api.js";
 import { arrange, button, fill, h } from "./dom.js";
-import { badge, empty, filterBar, fold, gaps, loader, problem, prose } from "./parts.js";
-import { groupBy, when } from "./words.js";
+import { formatTime, groupBy } from "./format.js";
+import { badge, collapsible, faultNotice, filterBar, incompleteNotice, loader, placeholder, prose } from "./widgets.js";
 
 /**
  * @typedef {{id: string, status: string, runAt: string,
@@ -20,22 +20,22 @@ const STATES = {
   completed: "Done",
 };
 
-/** The most rows on the page. The filter reaches the others. */
+/** The most rows that are shown at once. */
 const ROW_LIMIT = 1000;
 
-/** @returns {import("./types.js").View} */
+/** @returns {import("./types.js").PageView} */
 export function deferredView() {
   /** @type {Row[]} */
   let rows = [];
   const filter = filterBar("Filter by host or prompt", draw);
   const list = h("div", "panel intents");
-  const rest = h("div");
+  const footer = h("div");
   const body = h("div", "scroll");
   const load = loader(body, "Reading the queues…", async () => {
     /** @type {import("./types.js").Report<{intents: Intent[]}>} */
     const { results } = await request("deferred");
-    // A host without a toybox has no queue to be missing from the list.
-    const queues = results.filter((it) => it.error?.code !== "unsupported");
+    // A host without a toybox has no queue, so its error does not make the list incomplete.
+    const queues = results.filter((entry) => entry.error?.code !== "unsupported");
     rows = queues.flatMap(({ host, result }) =>
       (result?.intents ?? []).map((intent) => {
         const { prompt, automation, taskId } = intent.target;
@@ -44,29 +44,29 @@ export function deferredView() {
     );
     rows.sort((a, b) => b.intent.runAt.localeCompare(a.intent.runAt));
     draw();
-    return [gaps(queues), list, rest];
+    return [incompleteNotice(queues), list, footer];
   });
 
   function draw() {
     const shown = rows.filter(({ host, intent, title }) =>
-      filter.passes(intent.status, [host, title, intent.id]),
+      filter.matches(intent.status, [host, title, intent.id]),
     );
     arrange(list, shown.slice(0, ROW_LIMIT).map(element));
     list.hidden = !shown.length;
-    filter.tally(
+    filter.showCounts(
       STATES,
       groupBy(rows, (row) => row.intent.status),
     );
     fill(
-      rest,
+      footer,
       !rows.length &&
-        empty(
+        placeholder(
           "Nothing is deferred",
           "`codex-fleet deferred create PROMPT --at 02:00` leaves work for the hosts to do while you are away.",
         ),
-      rows.length > 0 && !shown.length && empty("Nothing matches"),
+      rows.length > 0 && !shown.length && placeholder("Nothing matches"),
       shown.length > ROW_LIMIT &&
-        empty(`These are the latest ${ROW_LIMIT}`, "The filter reaches the others."),
+        placeholder(`These are the latest ${ROW_LIMIT}`, "Use the filter to find older ones."),
     );
   }
 
@@ -89,16 +89,16 @@ function element(row) {
     h("b", {}, host),
     badge(intent.status in STATES ? intent.status : "", STATES[intent.status] ?? intent.status),
     h("span", {}, title.slice(0, 300)),
-    h("time", "dim", when(intent.runAt)),
+    h("time", "dim", formatTime(intent.runAt)),
   ];
-  row.root = row.root ?? fold(summary, () => outcome(row));
+  row.root = row.root ?? collapsible(summary, () => outcome(row));
   return row.root;
 }
 
 /** @param {Row} row */
 function outcome({ host, intent, title }) {
-  const place = h("div", "outcome");
-  loader(place, "Reading…", async () => {
+  const container = h("div", "outcome");
+  loader(container, "Reading…", async () => {
     /** @type {{answer?: string, output?: unknown, error?: import("./types.js").Fault}} */
     const { answer, output, error } = await request(
       `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`,
@@ -107,9 +107,9 @@ function outcome({ host, intent, title }) {
       (title.length > 80 || title.includes("\n")) && h("p", "said", title),
       answer && h("div", "message", prose(answer)),
       !answer && !error && Boolean(output) && h("pre", {}, JSON.stringify(output, null, 2)),
-      error && problem(error),
+      error && faultNotice(error),
       h("p", "dim", output || error ? "" : "No result. ", h("code", {}, intent.id)),
     ];
   })();
-  return place;
+  return container;
 }

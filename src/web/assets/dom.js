@@ -1,4 +1,5 @@
-// Builds elements. A string only ever becomes a text node, and the page's policy refuses markup.
+// Builds elements. A string only ever becomes a text node, and the Content-Security-Policy refuses
+// markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
 
@@ -43,11 +44,11 @@ export function arrange(parent, children) {
 }
 
 /**
- * Leaves equal text alone, so that a selection in it survives.
+ * Sets the text only if it differs, so that a selection in it survives.
  * @param {Node} node
  * @param {string} text
  */
-export function write(node, text) {
+export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
@@ -68,10 +69,10 @@ export function button(label, action, style) {
 }
 
 /**
- * Calls `draw` once in the next frame, however often it is asked to.
+ * Returns a function that schedules `draw` for the next frame. Repeated calls draw once.
  * @param {() => void} draw
  */
-export function eachFrame(draw) {
+export function oncePerFrame(draw) {
   let isAsked = false;
   return () => {
     if (isAsked) return;

@@ -1,16 +1,16 @@
-// The hosts and their preflight, and the prompt that is sent to those chosen.
+// The Fleet view: each host's preflight, and a prompt box that starts a job on the chosen hosts.
 
 import { request } from "./api.js";
 import { composer } from "./composer.js";
-import { arrange, button, eachFrame, fill, h, write } from "./dom.js";
-import { badge, empty, filterBar, problem } from "./parts.js";
-import { count, groupBy, when } from "./words.js";
+import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
+import { count, formatTime, groupBy } from "./format.js";
+import { badge, faultNotice, filterBar, placeholder } from "./widgets.js";
 
 /** @typedef {import("./types.js").Host} Host */
 /** @typedef {import("./types.js").Preflight} Preflight */
 /** @typedef {{host: Host, box: HTMLInputElement, root: HTMLElement, shown?: Preflight}} Row */
 
-/** The checks that every host gets. The others show when they find something. */
+/** The checks that have a column. Any other check is shown only when it does not pass. */
 const COLUMNS = ["ssh", "cwd", "codex", "toybox", "app-server", "login", "sandbox"];
 const MARKS = { ok: "✓", warning: "!", failed: "✕" };
 const READINESS = {
@@ -21,7 +21,7 @@ const READINESS = {
   ok: "Ready",
 };
 
-/** @returns {import("./types.js").View} */
+/** @returns {import("./types.js").PageView} */
 export function fleetView() {
   /** @type {Map<string, Row>} */
   let rows = new Map();
@@ -32,7 +32,7 @@ export function fleetView() {
   /** @type {Row[]} */
   let shown = [];
 
-  const redraw = eachFrame(draw);
+  const redraw = oncePerFrame(draw);
   const filter = filterBar("Filter by name or group", redraw);
   const worktree = h("input", { type: "checkbox", checked: true });
   const prompt = composer({
@@ -54,9 +54,9 @@ export function fleetView() {
   });
   const all = h("input", { type: "checkbox", "aria-label": "Choose all hosts shown" });
   const checked = h("span", "dim");
-  const trouble = h("div", { role: "alert" });
+  const errors = h("div", { role: "alert" });
   const body = h("tbody");
-  const nothing = h("div", {}, empty("Loading…"));
+  const nothing = h("div", {}, placeholder("Loading…"));
   const headings = ["Host", "Groups", "Status", ...COLUMNS].map((name) =>
     h("th", { scope: "col" }, name),
   );
@@ -72,8 +72,8 @@ export function fleetView() {
   /** @param {string[]} [hosts] */
   function check(hosts) {
     request("preflight", { hosts }).then(
-      () => fill(trouble),
-      (fault) => fill(trouble, problem(fault)),
+      () => fill(errors),
+      (fault) => fill(errors, faultNotice(fault)),
     );
   }
 
@@ -108,7 +108,7 @@ export function fleetView() {
   function draw() {
     const kind = (/** @type {Row} */ row) => readiness(preflight.get(row.host.name));
     shown = [...rows.values()].filter((row) =>
-      filter.passes(kind(row), [row.host.name, ...row.host.groups]),
+      filter.matches(kind(row), [row.host.name, ...row.host.groups]),
     );
     for (const row of shown) {
       row.box.checked = chosen.has(row.host.name);
@@ -119,21 +119,21 @@ export function fleetView() {
       body,
       shown.map((row) => row.root),
     );
-    filter.tally(READINESS, groupBy(rows.values(), kind));
+    filter.showCounts(READINESS, groupBy(rows.values(), kind));
     all.checked = shown.length > 0 && shown.every((row) => row.box.checked);
     all.indeterminate = !all.checked && shown.some((row) => row.box.checked);
     const none = rows.size
-      ? empty("No host matches")
-      : empty("No hosts", "All that this server was started with have been revoked.");
+      ? placeholder("No host matches")
+      : placeholder("No hosts", "Every host that this server started with has been revoked.");
     fill(nothing, !shown.length && none);
     const oldest = [...rows.keys()].map((name) => preflight.get(name)?.checkedAt).sort()[0];
-    write(checked, oldest ? `Checked ${when(oldest)}` : "");
+    setText(checked, oldest ? `Checked ${formatTime(oldest)}` : "");
     const { length } = targets();
-    prompt.offer(length ? `Run on ${count(length, "host")}` : "Choose hosts below", length > 0);
+    prompt.setAction(length ? `Run on ${count(length, "host")}` : "Choose hosts below", length > 0);
   }
 
   all.addEventListener("change", () => choose(shown, all.checked));
-  // The table is one stop for Tab, however many hosts it has.
+  // Arrow keys move between hosts, so that Tab passes the whole table in one step.
   table.addEventListener("keydown", (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (!step) return;
@@ -141,7 +141,7 @@ export function fleetView() {
     boxes[boxes.findIndex((box) => box === event.target) + step]?.focus();
     event.preventDefault();
   });
-  prompt.offer("Choose hosts below", false);
+  prompt.setAction("Choose hosts below", false);
 
   return {
     root: h(
@@ -156,7 +156,7 @@ export function fleetView() {
       ),
       prompt.root,
       h("div", "toolbar", filter.chips, filter.input),
-      trouble,
+      errors,
       h("div", { class: "scroll", tabindex: "-1" }, table, nothing),
     ),
     update(update) {
@@ -192,7 +192,7 @@ function describe(row, entry) {
   row.shown = entry;
   const checks = entry.result?.checks ?? [];
   const cells = COLUMNS.map((name) => {
-    const check = checks.find((it) => it.name === name);
+    const check = checks.find((found) => found.name === name);
     if (!check) return h("td");
     const label =
       name === "toybox"
@@ -206,9 +206,9 @@ function describe(row, entry) {
     return h("td", { title: check.detail }, mark, check.status === "ok" && label);
   });
   const findings = checks
-    .filter((it) => it.status !== "ok")
-    .map((it) => problem({ message: it.detail, hint: it.hint }, it.name));
-  if (entry.error && !findings.length) findings.push(problem(entry.error));
+    .filter((check) => check.status !== "ok")
+    .map((check) => faultNotice({ message: check.detail, hint: check.hint }, check.name));
+  if (entry.error && !findings.length) findings.push(faultNotice(entry.error));
   const kind = readiness(entry);
   while (row.root.childElementCount > 3) row.root.lastChild?.remove();
   row.root.append(h("td", {}, badge(kind, READINESS[kind])), ...cells);

@@ -1,13 +1,13 @@
-// One job: its answers side by side or its changes, and what a person can do about it.
+// The view of one job: its answers or its changes, with approvals, Reply and Cancel.
 
 import { request } from "./api.js";
-import { askList } from "./asks.js";
-import { Card } from "./card.js";
+import { approvalList } from "./approvals.js";
+import { TaskCard } from "./card.js";
 import { changes } from "./changes.js";
 import { composer } from "./composer.js";
-import { arrange, button, eachFrame, fill, h, write } from "./dom.js";
-import { empty, filterBar, loader, problem, problems } from "./parts.js";
-import { STATUSES, compact, count, groupBy, isLive, subject, when } from "./words.js";
+import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
+import { STATUSES, compact, count, formatTime, groupBy, isLive, subject } from "./format.js";
+import { faultNotice, faultNotices, filterBar, loader, placeholder } from "./widgets.js";
 
 /** @typedef {import("./types.js").Turn} Turn */
 
@@ -16,34 +16,25 @@ const PAGE = 1000;
 
 /**
  * @param {string} id
- * @returns {import("./types.js").View}
+ * @returns {import("./types.js").PageView}
  */
 export function jobView(id) {
-  /**
-   * By position.
-   * @type {Map<number, Card>}
-   */
+  /** @type {Map<number, TaskCard>} By position. */
   const cards = new Map();
-  /**
-   * By turn.
-   * @type {Map<string, {card: Card, transcript: import("./transcript.js").Transcript}>}
-   */
+  /** @type {Map<string, {card: TaskCard, transcript: import("./transcript.js").Transcript}>} By turn id. */
   const streams = new Map();
-  /**
-   * Only cards near the screen are drawn; the others wait here.
-   * @type {Set<Card>}
-   */
+  /** @type {Set<TaskCard>} Changed cards. Each is drawn when it comes near the screen. */
   const stale = new Set();
   /** @type {Set<Element>} */
-  const inSight = new Set();
-  /** @type {Card[]} */
+  const visible = new Set();
+  /** @type {TaskCard[]} */
   let shown = [];
   let limit = PAGE;
   let isRearranged = false;
   let isDiffStale = true;
   let started = "";
 
-  const redraw = eachFrame(draw);
+  const redraw = oncePerFrame(draw);
   const title = h("h1", {}, "Loading…");
   const prompt = h("details", { class: "prompt", hidden: true });
   const facts = h("span", "dim");
@@ -52,13 +43,13 @@ export function jobView(id) {
     { class: "note", hidden: true },
     "Some of these hosts have no runners, so their turns end with the program that started them.",
   );
-  const trouble = h("div", { role: "alert" });
+  const errors = h("div", { role: "alert" });
   const cancel = button("Cancel", confirmCancel, "danger");
-  const asks = askList(id);
+  const approvals = approvalList(id);
   const filter = filterBar("Filter by host", rearrange);
   const grid = h("div", "cards");
-  const rest = h("div");
-  const answers = h("div", "scroll answers", grid, rest);
+  const footer = h("div");
+  const answers = h("div", "scroll answers", grid, footer);
   const diffs = h("div", "scroll changes");
   const loadDiffs = loader(diffs, "Reading the changes…", async () =>
     changes(await request(`jobs/${id}/diff`), id),
@@ -79,8 +70,8 @@ export function jobView(id) {
         requestId,
         positions: positions(canReply),
       });
-      // A turn that began has its own card to fail in.
-      fill(trouble, ...problems(results.filter((it) => it.error?.code === "bad_request")));
+      // Show only refused replies here. A turn that started shows its error in its card.
+      fill(errors, ...faultNotices(results.filter((entry) => entry.error?.code === "bad_request")));
     },
   });
   const root = h(
@@ -89,8 +80,8 @@ export function jobView(id) {
     h("header", {}, title, facts, cancel),
     prompt,
     note,
-    trouble,
-    asks.root,
+    errors,
+    approvals.root,
     h(
       "div",
       "toolbar",
@@ -107,14 +98,14 @@ export function jobView(id) {
   const watcher = new IntersectionObserver(
     (entries) => {
       for (const { target, isIntersecting } of entries)
-        inSight[isIntersecting ? "add" : "delete"](target);
+        visible[isIntersecting ? "add" : "delete"](target);
       redraw();
     },
     { root: answers, rootMargin: "300px" },
   );
 
   /**
-   * Reply and Cancel are for the tasks that the filter shows.
+   * The positions of the tasks that pass `test` and the filter. Reply and Cancel act on these.
    * @param {(turn: Turn) => boolean} test
    */
   const positions = (test) =>
@@ -134,11 +125,11 @@ export function jobView(id) {
     try {
       const { results } = await request(`jobs/${id}/cancel`, { positions: chosen });
       fill(
-        trouble,
-        ...problems(results.filter((/** @type {Turn} */ it) => it.status === "unknown")),
+        errors,
+        ...faultNotices(results.filter((/** @type {Turn} */ entry) => entry.status === "unknown")),
       );
     } catch (fault) {
-      fill(trouble, problem(/** @type {Error} */ (fault)));
+      fill(errors, faultNotice(/** @type {Error} */ (fault)));
     }
   }
 
@@ -146,7 +137,7 @@ export function jobView(id) {
     if (isRearranged) drawFrame();
     isRearranged = false;
     for (const card of stale) {
-      if (!inSight.has(card.root)) continue;
+      if (!visible.has(card.root)) continue;
       card.draw();
       stale.delete(card);
     }
@@ -156,7 +147,7 @@ export function jobView(id) {
     const isDiff = location.hash.endsWith("/changes");
     const all = [...cards.values()];
     const turns = all.map((card) => card.turn);
-    shown = all.filter(({ turn }) => isDiff || filter.passes(turn.status, [subject(turn)]));
+    shown = all.filter(({ turn }) => isDiff || filter.matches(turn.status, [subject(turn)]));
     arrange(
       grid,
       shown.slice(0, limit).map((card) => card.root),
@@ -166,30 +157,31 @@ export function jobView(id) {
       rearrange();
     });
     fill(
-      rest,
+      footer,
       shown.length > limit && h("div", "empty", more),
-      all.length > 0 && !shown.length && empty("No task matches"),
+      all.length > 0 && !shown.length && placeholder("No task matches"),
     );
-    filter.tally(
+    filter.showCounts(
       STATUSES,
       groupBy(turns, (turn) => turn.status),
     );
-    asks.show(turns);
+    approvals.show(turns);
 
     const tokens = all
       .flatMap((card) => card.turns)
-      .reduce((sum, it) => sum + (it.turn.result?.usage?.totalTokens ?? 0), 0);
-    write(
+      .reduce((sum, part) => sum + (part.turn.result?.usage?.totalTokens ?? 0), 0);
+    setText(
       facts,
       [started, count(all.length, "task"), tokens && `${compact(tokens)} tokens`]
         .filter(Boolean)
         .join(" · "),
     );
     note.hidden = !turns.some((turn) => turn.supervised && isLive(turn.status));
-    const [open, ready] = [positions(canCancel).length, positions(canReply).length];
+    const open = positions(canCancel).length;
+    const ready = positions(canReply).length;
     cancel.hidden = !open;
-    write(cancel, `Cancel ${open}`);
-    reply.offer(ready ? `Reply to ${ready}` : "Reply", ready > 0);
+    setText(cancel, `Cancel ${open}`);
+    reply.setAction(ready ? `Reply to ${ready}` : "Reply", ready > 0);
 
     tabs.forEach((tab, n) => {
       const isCurrent = n === Number(isDiff);
@@ -206,8 +198,8 @@ export function jobView(id) {
   }
 
   /** @param {Turn} turn */
-  function take(turn) {
-    const card = cards.get(turn.position) ?? new Card(id);
+  function addTurn(turn) {
+    const card = cards.get(turn.position) ?? new TaskCard(id);
     if (!cards.has(turn.position)) watcher.observe(card.root);
     cards.set(turn.position, card);
     streams.set(turn.id, { card, transcript: card.set(turn) });
@@ -217,29 +209,30 @@ export function jobView(id) {
   const missing = h("section");
   const page = h("div", "page", root);
   cancel.hidden = refresh.hidden = diffs.hidden = true;
-  reply.offer("Reply", false);
+  reply.setAction("Reply", false);
   return {
     root: page,
     close: () => watcher.disconnect(),
     update({ job, turns, progress, error }) {
-      // A name such as `last` can come to mean another job, which Reply and Cancel would then reach.
+      // Switch to the job's id. `last` could later name another job, and Reply and Cancel would act
+      // on that.
       if (job && job.id !== id) {
         location.replace(location.hash.replace(`/jobs/${id}`, `/jobs/${job.id}`));
         return;
       }
-      if (error) fill(missing, h("div", "empty", problem(error)));
+      if (error) fill(missing, h("div", "empty", faultNotice(error)));
       if (error || job) arrange(page, [error ? missing : root]);
       if (job) {
-        write(title, job.title);
-        started = `${job.id} · ${when(job.createdAt)}`;
+        setText(title, job.title);
+        started = `${job.id} · ${formatTime(job.createdAt)}`;
         prompt.hidden = job.prompt.trim() === job.title || !job.prompt;
         fill(prompt, h("summary", {}, "The whole prompt"), h("pre", {}, job.prompt));
       }
-      turns?.forEach(take);
+      turns?.forEach(addTurn);
       for (const piece of progress ?? []) {
         const stream = streams.get(piece.turn);
         if (!stream) continue;
-        stream.transcript.take(piece);
+        stream.transcript.apply(piece);
         stale.add(stream.card);
       }
       if (turns || !progress) isRearranged = true;

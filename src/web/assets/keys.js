@@ -1,4 +1,4 @@
-// Single keys. None of them approves, cancels or sends anything.
+// Keyboard shortcuts. None of them approves, cancels or sends anything.
 
 import { byId } from "./dom.js";
 
@@ -12,7 +12,7 @@ function stepThroughJobs(step) {
 }
 
 /**
- * Moves to the first element of the view that claims `key`.
+ * Focuses the view's first element whose `data-key` is `key`, or follows it if it is a link.
  * @param {string} key
  */
 function goTo(key) {
@@ -47,7 +47,7 @@ export function listenForKeys(open) {
       target.matches("textarea, select, input:not([type=checkbox])")
     ) {
       if (key !== "Escape" || event.isComposing) return;
-      // The browser would also empty a filter, and so widen what Reply and Cancel reach.
+      // By default Escape clears a filter, which would widen what Reply and Cancel act on.
       event.preventDefault();
       target.blur();
       return;

@@ -1,22 +1,22 @@
-// Opens the view that the address names, and feeds it from the stream.
+// Opens the view that the URL names, and passes it the updates from the event stream.
 
 import { subscribe } from "./api.js";
 import { deferredView } from "./deferred.js";
-import { byId, fill, write } from "./dom.js";
+import { byId, fill, setText } from "./dom.js";
 import { fleetView } from "./fleet.js";
 import { jobView } from "./job.js";
 import { listenForKeys } from "./keys.js";
-import { problem } from "./parts.js";
-import { markPlace, showJobs } from "./sidebar.js";
+import { markCurrentLink, showJobs } from "./sidebar.js";
 import { tokensView } from "./tokens.js";
+import { faultNotice } from "./widgets.js";
 
-/** @type {{name: string, view: import("./types.js").View, unsubscribe: () => void} | undefined} */
+/** @type {{name: string, view: import("./types.js").PageView, unsubscribe: () => void} | undefined} */
 let current;
 
 function route() {
   const [, page = "", job] = location.hash.split("/");
   const name = `${page}/${job ?? ""}`;
-  markPlace();
+  markCurrentLink();
   if (current?.name === name) {
     current.view.update?.({});
     return;
@@ -36,32 +36,32 @@ function route() {
     id,
     (update) => {
       if (update.jobs) showJobs(update.jobs);
-      if (update.hosts) write(byId("host-count"), String(update.hosts.length));
+      if (update.hosts) setText(byId("host-count"), String(update.hosts.length));
       view.update?.(update);
     },
-    showLink,
+    showConnection,
   );
   current = { name, view, unsubscribe };
 }
 
-/** @param {import("./api.js").Refusal} [trouble] */
-function showLink(trouble) {
-  byId("link").className = `status ${trouble ? "failed" : "ok"}`;
-  write(byId("link"), trouble ? "Offline" : "Live");
-  byId("offline").hidden = !trouble;
-  if (!trouble) return;
+/** @param {import("./api.js").ApiError} [error] */
+function showConnection(error) {
+  byId("link").className = `status ${error ? "failed" : "ok"}`;
+  setText(byId("link"), error ? "Offline" : "Live");
+  byId("offline").hidden = !error;
+  if (!error) return;
   const restarted = {
     message: "The server has restarted, with a new token.",
     hint: "Open the address that it printed, and this page carries on.",
   };
-  const notice = problem(trouble.status === 401 ? restarted : trouble);
+  const notice = faultNotice(error.status === 401 ? restarted : error);
   if (!notice.isEqualNode(byId("offline").firstChild)) fill(byId("offline"), notice);
 }
 
 /** @param {string} theme */
 function setTheme(theme) {
   document.documentElement.dataset.theme = theme;
-  write(byId("theme"), `Theme: ${theme}`);
+  setText(byId("theme"), `Theme: ${theme}`);
   localStorage.setItem("theme", theme);
 }
 

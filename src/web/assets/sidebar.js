@@ -1,8 +1,8 @@
-// The list of jobs, and the tab's title, which counts the requests that wait.
+// The list of jobs, and the tab's title, which counts the waiting approvals.
 
 import { arrange, byId, fill, h } from "./dom.js";
-import { badge } from "./parts.js";
-import { STATUSES, when } from "./words.js";
+import { STATUSES, formatTime } from "./format.js";
+import { badge } from "./widgets.js";
 
 /** @typedef {import("./types.js").JobSummary} JobSummary */
 /** @typedef {import("./types.js").Status} Status */
@@ -18,7 +18,7 @@ export function showJobs(jobs) {
         link: h("a", { href: `#/jobs/${encodeURIComponent(job.id)}` }),
         shown: "",
       };
-      const shown = JSON.stringify([job, when(job.createdAt)]);
+      const shown = JSON.stringify([job, formatTime(job.createdAt)]);
       if (shown !== row.shown) describe(row.link, job);
       return [job.id, { ...row, shown }];
     }),
@@ -28,16 +28,16 @@ export function showJobs(jobs) {
     byId("jobs"),
     links.length ? links : [h("p", "dim", "None yet. Jobs from the command line show here too.")],
   );
-  markPlace();
+  markCurrentLink();
   const waiting = jobs.reduce((sum, job) => sum + (job.statuses.needs_input ?? 0), 0);
   document.title = waiting ? `(${waiting}) codex-fleet` : "codex-fleet";
 }
 
 /** Marks the link to the view that is open. */
-export function markPlace() {
-  const place = (location.hash || "#/").replace(/\/changes$/, "");
+export function markCurrentLink() {
+  const address = (location.hash || "#/").replace(/\/changes$/, "");
   for (const link of document.querySelectorAll("aside a")) {
-    link.setAttribute("aria-current", link.getAttribute("href") === place ? "page" : "false");
+    link.setAttribute("aria-current", link.getAttribute("href") === address ? "page" : "false");
   }
 }
 
@@ -56,7 +56,7 @@ function describe(link, job) {
   fill(
     link,
     h("span", "title", job.title),
-    h("time", "dim", when(job.createdAt)),
+    h("time", "dim", formatTime(job.createdAt)),
     h("span", "line", badge(first, STATUSES[first] + share), h("span", "dim", job.hosts)),
   );
 }

@@ -2,24 +2,21 @@
 
 import { request } from "./api.js";
 import { button, h } from "./dom.js";
-import { empty, gaps, loader } from "./parts.js";
-import { compact, day, groupBy } from "./words.js";
+import { compact, day, groupBy } from "./format.js";
+import { incompleteNotice, loader, placeholder } from "./widgets.js";
 
 /** @typedef {import("./types.js").Usage} Usage */
 /** @typedef {Usage & {day: string, model: string}} DayUsage */
-/** @typedef {DayUsage & {host: string}} Spent */
+/** @typedef {DayUsage & {host: string}} HostDayUsage */
 
-/**
- * From the bottom of a bar up.
- * @type {[string, string, (usage: Usage) => number][]}
- */
+/** @type {[string, string, (usage: Usage) => number][]} Class, label and value, bottom first. */
 const SERIES = [
-  ["cached", "Cached input", (it) => it.cachedInputTokens],
-  ["input", "Other input", (it) => it.inputTokens - it.cachedInputTokens],
-  ["output", "Output", (it) => it.outputTokens],
+  ["cached", "Cached input", (usage) => usage.cachedInputTokens],
+  ["input", "Other input", (usage) => usage.inputTokens - usage.cachedInputTokens],
+  ["output", "Output", (usage) => usage.outputTokens],
 ];
 
-/** @returns {import("./types.js").View} */
+/** @returns {import("./types.js").PageView} */
 export function tokensView() {
   const period = h(
     "select",
@@ -32,7 +29,7 @@ export function tokensView() {
     /** @type {import("./types.js").Report<{days: DayUsage[]}>} */
     const { results } = await request(`usage?since=${isoDay(dates[0])}`);
     const spent = results.flatMap(({ host, result }) =>
-      (result?.days ?? []).map((it) => ({ ...it, host })),
+      (result?.days ?? []).map((usage) => ({ ...usage, host })),
     );
     const found = spent.length
       ? [
@@ -41,12 +38,12 @@ export function tokensView() {
           h("div", "shares", shares("host", spent), shares("model", spent)),
         ]
       : [
-          empty(
+          placeholder(
             "No tokens in this period",
             "Every Codex session in the workspaces counts, whoever started it.",
           ),
         ];
-    return [gaps(results), ...found];
+    return [incompleteNotice(results), ...found];
   });
   period.addEventListener("change", load);
   load();
@@ -77,10 +74,10 @@ const isoDay = (date) =>
  * @param {Usage[]} spent
  * @param {(usage: Usage) => number} [part]
  */
-const sum = (spent, part = (it) => it.totalTokens) =>
-  spent.reduce((total, it) => total + part(it), 0);
+const sum = (spent, part = (usage) => usage.totalTokens) =>
+  spent.reduce((total, usage) => total + part(usage), 0);
 
-/** @param {Spent[]} spent */
+/** @param {HostDayUsage[]} spent */
 function totals(spent) {
   /**
    * @param {string} label
@@ -126,13 +123,13 @@ function stack(name, spent, full, side) {
 
 /**
  * @param {Date[]} dates
- * @param {Spent[]} spent
+ * @param {HostDayUsage[]} spent
  */
 function chart(dates, spent) {
-  const byDay = groupBy(spent, (it) => it.day);
-  const quarter = Math.max(4, ...[...byDay.values()].map((it) => sum(it))) / 4;
+  const byDay = groupBy(spent, (usage) => usage.day);
+  const quarter = Math.max(4, ...[...byDay.values()].map((usages) => sum(usages))) / 4;
   const unit = 10 ** Math.floor(Math.log10(quarter));
-  const step = unit * ([1, 1.5, 2, 2.5, 3, 4, 5, 6, 8].find((it) => it * unit >= quarter) ?? 10);
+  const step = unit * ([1, 1.5, 2, 2.5, 3, 4, 5, 6, 8].find((multiple) => multiple * unit >= quarter) ?? 10);
   const labelled = Math.ceil(dates.length / 10);
   const bars = dates.map((date, n) =>
     h(
@@ -152,22 +149,22 @@ function chart(dates, spent) {
 
 /**
  * @param {"host" | "model"} key
- * @param {Spent[]} spent
+ * @param {HostDayUsage[]} spent
  */
 function shares(key, spent) {
-  const groups = [...groupBy(spent, (it) => it[key])].sort((a, b) => sum(b[1]) - sum(a[1]));
+  const groups = [...groupBy(spent, (usage) => usage[key])].sort((a, b) => sum(b[1]) - sum(a[1]));
   const most = sum(groups[0][1]);
   return h(
     "div",
     "panel",
     h("h2", {}, `By ${key}`),
-    ...groups.map(([name, its]) =>
+    ...groups.map(([name, usages]) =>
       h(
         "div",
         "share",
         h("span", "title", name),
-        stack(name, its, most, "width"),
-        h("span", "dim", compact(sum(its))),
+        stack(name, usages, most, "width"),
+        h("span", "dim", compact(sum(usages))),
       ),
     ),
   );

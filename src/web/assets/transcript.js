@@ -1,37 +1,34 @@
-// What one turn has said and done. It grows in place, so a selection in it survives.
+// The messages and steps of one turn. Text is appended in place, so a selection in it survives.
 
 import { fill, h } from "./dom.js";
-import { prose } from "./parts.js";
-import { spelledOut } from "./words.js";
+import { escapeInvisible } from "./format.js";
+import { prose } from "./widgets.js";
 
 /** @typedef {import("./types.js").TurnEvent} TurnEvent */
 
-/** Past twice this many characters, all but the last of them are dropped. */
-const KEPT = 32000;
+/** When the transcript has twice this many characters, it is cut to the last this many. */
+const KEPT_CHARACTERS = 32000;
 
 export class Transcript {
   constructor() {
     this.root = h("div", "transcript");
     this.phase = "";
     this.folder = "";
-    /**
-     * The message that is being written.
-     * @type {Text | undefined}
-     */
-    this.open = undefined;
+    /** @type {Text | undefined} The message that is still streaming. */
+    this.openMessage = undefined;
     this.size = 0;
   }
 
-  /** @param {import("./types.js").Progress} progress */
-  take({ restart, cut, events }) {
+  /** @param {import("./types.js").TranscriptUpdate} progress */
+  apply({ restart, cut, events }) {
     if (restart) {
       fill(this.root);
       this.root.classList.toggle("cut", cut);
-      this.open = undefined;
+      this.openMessage = undefined;
       this.size = 0;
     }
     for (const event of events) this.add(event);
-    if (this.size > 2 * KEPT) this.trim();
+    if (this.size > 2 * KEPT_CHARACTERS) this.trim();
   }
 
   /** @param {TurnEvent} event */
@@ -39,13 +36,13 @@ export class Transcript {
     if (event.type === "phase") {
       this.phase = event.phase;
     } else if (event.type === "delta") {
-      this.open = this.open ?? this.root.appendChild(h("div", "message")).appendChild(new Text());
-      this.open.appendData(event.text);
+      this.openMessage = this.openMessage ?? this.root.appendChild(h("div", "message")).appendChild(new Text());
+      this.openMessage.appendData(event.text);
       this.size += event.text.length;
       this.phase = "working";
     } else {
-      this.open?.replaceWith(prose(this.open.data));
-      this.open = undefined;
+      this.openMessage?.replaceWith(prose(this.openMessage.data));
+      this.openMessage = undefined;
       this.addStep(...step(event));
     }
   }
@@ -56,9 +53,9 @@ export class Transcript {
    */
   addStep(verb, object) {
     if (!verb) return;
-    const code = h("code", { title: spelledOut(object) });
+    const code = h("code", { title: escapeInvisible(object) });
     code.append(this.shorten(code.title));
-    // Codex announces a command before it asks whether it may run it.
+    // Codex announces a command before it asks for approval, so drop that duplicate step.
     const last = this.root.lastElementChild;
     if (verb === "ask" && code.isEqualNode(last?.lastChild ?? null)) last?.remove();
     this.root.append(h("div", "step", h("span", {}, verb), code));
@@ -66,7 +63,7 @@ export class Transcript {
   }
 
   /**
-   * The turn's folder can become known after its first steps.
+   * Shortens the paths again, since the turn's folder can arrive after its first steps.
    * @param {string | undefined} folder
    */
   setFolder(folder) {
@@ -78,7 +75,7 @@ export class Transcript {
   }
 
   /**
-   * Leaves out the folder, and the shell that Codex wraps each command in.
+   * Removes the turn's folder from paths, and the `sh -c` that Codex wraps each command in.
    * @param {string} text
    */
   shorten(text) {
@@ -88,11 +85,11 @@ export class Transcript {
 
   trim() {
     this.root.classList.add("cut");
-    while (this.size > KEPT && this.root.childElementCount > 1) {
+    while (this.size > KEPT_CHARACTERS && this.root.childElementCount > 1) {
       this.size -= this.root.firstChild?.textContent?.length ?? 0;
       this.root.firstChild?.remove();
     }
-    this.open?.deleteData(0, Math.max(0, this.open.length - KEPT));
+    this.openMessage?.deleteData(0, Math.max(0, this.openMessage.length - KEPT_CHARACTERS));
     this.size = this.root.textContent?.length ?? 0;
   }
 }

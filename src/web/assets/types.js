@@ -5,10 +5,10 @@
  *   | "unknown" | "queued" | "running" | "needs_input"} Status
  * @typedef {{code?: string, message: string, hint?: string}} Fault
  * @typedef {{name: string, groups: string[], cwd: string | null}} Host
- * @typedef {{name: string, status: "ok" | "warning" | "failed", detail: string, hint?: string}} Check
- * @typedef {Entry<{toybox: string | null, checks: Check[]}> & {checkedAt: string}} Preflight
+ * @typedef {{name: string, status: "ok" | "warning" | "failed", detail: string, hint?: string}} PreflightCheck
+ * @typedef {ReportEntry<{toybox: string | null, checks: PreflightCheck[]}> & {checkedAt: string}} Preflight
  * @typedef {{id: number, kind: "command" | "edit" | "permissions" | "tool" | "question",
- *   subject: string, reason?: string}} Request
+ *   subject: string, reason?: string}} Approval
  * @typedef {{inputTokens: number, cachedInputTokens: number, outputTokens: number,
  *   totalTokens: number}} Usage
  */
@@ -16,12 +16,12 @@
 /**
  * @template T
  * @typedef {{host: string, task?: string, status: Status, result?: T, error?: Fault,
- *   durationMs?: number}} Entry
+ *   durationMs?: number}} ReportEntry
  */
 
 /**
  * @template T
- * @typedef {{results: Entry<T>[]}} Report
+ * @typedef {{results: ReportEntry<T>[]}} Report
  */
 
 /**
@@ -42,47 +42,47 @@
  * @property {string} [sandbox]
  * @property {string} [cwd]
  * @property {Usage} [usage]
- * @property {Request} [request]
- * @property {Request[]} [declined]
+ * @property {Approval} [request]
+ * @property {Approval[]} [declined]
  * @property {{files: {added: number | null, removed: number | null}[], moreFiles?: number}} [changes]
  */
 
 /**
- * @typedef {object} TurnPlace
+ * @typedef {object} TurnIdentity
  * @property {string} id Empty until the turn is sent.
- * @property {number} position Its task's place in the job.
- * @property {number} number Its place among its task's turns.
- * @property {string | null} prompt Unless it is the job's.
- * @property {boolean} supervised It ends with the program that started it.
- * @property {boolean} [clipped] The final message is only the start of one.
+ * @property {number} position The index of its task in the job.
+ * @property {number} number Its index among its task's turns.
+ * @property {string | null} prompt Null if it is the job's prompt.
+ * @property {boolean} supervised The turn ends with the program that started it.
+ * @property {boolean} [clipped] The final message was cut short.
  *
- * @typedef {Entry<TurnResult> & TurnPlace} Turn
+ * @typedef {ReportEntry<TurnResult> & TurnIdentity} Turn
  */
 
 /**
  * @typedef {{type: "phase", phase: string} | {type: "delta", text: string} | {type: "message_end"}
  *   | {type: "command", command: string} | {type: "edit", paths: string[]}
  *   | {type: "tool", name: string} | {type: "retrying", message: string}
- *   | {type: "asked", request: Request} | {type: "answered"}} TurnEvent
- * @typedef {{turn: string, restart: boolean, cut: boolean, events: TurnEvent[]}} Progress
+ *   | {type: "asked", request: Approval} | {type: "answered"}} TurnEvent
+ * @typedef {{turn: string, restart: boolean, cut: boolean, events: TurnEvent[]}} TranscriptUpdate
  * @typedef {{id: string, title: string, createdAt: string, prompt: string}} Job
  */
 
 /**
- * @typedef {object} Update What has changed since the last one. A stream begins with everything.
+ * @typedef {object} StreamUpdate What has changed since the last update. The first has everything.
  * @property {Host[]} [hosts]
  * @property {Preflight[]} [preflight]
  * @property {JobSummary[]} [jobs]
  * @property {Job} [job]
  * @property {Turn[]} [turns]
- * @property {Progress[]} [progress]
+ * @property {TranscriptUpdate[]} [progress]
  * @property {Fault | null} [error]
  */
 
 /**
- * @typedef {object} View
+ * @typedef {object} PageView
  * @property {HTMLElement} root
- * @property {(update: Update) => void} [update]
+ * @property {(update: StreamUpdate) => void} [update]
  * @property {() => void} [close]
  */
 

@@ -1,9 +1,9 @@
-// Numbers, times and statuses, as people read them.
+// Formats numbers, times, names and statuses for display.
 
 /** @typedef {import("./types.js").Status} Status */
 
 /**
- * In the order in which they are listed: what needs a person comes first.
+ * Labels in display order, with the statuses that need a person first.
  * @type {Record<Status, string>}
  */
 export const STATUSES = {
@@ -57,7 +57,7 @@ export const day = (date) => calendar.format(date);
  * The time, and the day unless it is today.
  * @param {string | undefined} timestamp
  */
-export function when(timestamp) {
+export function formatTime(timestamp) {
   const date = new Date(timestamp ?? NaN);
   if (Number.isNaN(date.getTime())) return "";
   const isToday = date.toDateString() === new Date().toDateString();
@@ -68,20 +68,20 @@ export function when(timestamp) {
 export const subject = ({ host, task }) => (task ? `${host}/${task}` : host);
 
 /** @param {string[]} all */
-export function names(all) {
+export function listNames(all) {
   return all.length <= 4
     ? all.join(", ")
     : `${all.slice(0, 3).join(", ")} and ${all.length - 3} more`;
 }
 
 /**
- * For text that is to be approved: nothing in it may hide, or reorder its neighbours.
+ * Escapes control and format characters, which could hide or reorder text that a person approves.
  * @param {string} text
  */
-export function spelledOut(text) {
+export function escapeInvisible(text) {
   return text.replace(
     /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu,
-    (it) => `\\u{${it.codePointAt(0)?.toString(16)}}`,
+    (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`,
   );
 }
 

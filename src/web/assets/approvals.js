@@ -1,17 +1,17 @@
-// The requests that wait for a person. Hosts that ask the very same thing share a row.
+// The approvals that wait for a person. Hosts that ask for exactly the same thing share a row.
 
 import { request } from "./api.js";
 import { arrange, button, fill, h } from "./dom.js";
-import { problem, problems } from "./parts.js";
-import { groupBy, names, spelledOut, subject } from "./words.js";
+import { escapeInvisible, groupBy, listNames, subject } from "./format.js";
+import { faultNotice, faultNotices } from "./widgets.js";
 
 /** @typedef {import("./types.js").Turn} Turn */
-/** @typedef {import("./types.js").Request} Request */
+/** @typedef {import("./types.js").Approval} Approval */
 
-/** How long a row that has just appeared or moved takes no approval, in milliseconds. */
-const SETTLING = 500;
+/** How long Approve stays disabled after a row appears or moves. */
+const APPROVE_DELAY_MS = 500;
 
-const WISHES = {
+const QUESTIONS = {
   command: "Run this command?",
   edit: "Edit these files?",
   permissions: "Grant these permissions?",
@@ -20,15 +20,15 @@ const WISHES = {
 };
 
 /** @param {string} job */
-export function askList(job) {
+export function approvalList(job) {
   const list = h("div", "asks");
-  const trouble = h("div", { role: "alert" });
-  /** @type {Map<string, ReturnType<typeof askRow>>} */
+  const errors = h("div", { role: "alert" });
+  /** @type {Map<string, ReturnType<typeof approvalRow>>} */
   let rows = new Map();
-  let before = "";
+  let shownIds = "";
 
   /**
-   * The server delivers it only to these very requests.
+   * The server gives the answer only to the approvals that are named here.
    * @param {Turn[]} turns
    * @param {"approve" | "deny" | {text: string}} answer
    */
@@ -36,28 +36,28 @@ export function askList(job) {
     const requests = turns.map((turn) => ({ turn: turn.id, id: turn.result?.request?.id }));
     try {
       fill(
-        trouble,
-        ...problems((await request(`jobs/${job}/answer`, { requests, answer })).results),
+        errors,
+        ...faultNotices((await request(`jobs/${job}/answer`, { requests, answer })).results),
       );
     } catch (fault) {
-      fill(trouble, problem(/** @type {Error} */ (fault)));
+      fill(errors, faultNotice(/** @type {Error} */ (fault)));
     }
   }
 
   return {
-    root: h("div", { "aria-live": "polite" }, list, trouble),
+    root: h("div", { "aria-live": "polite" }, list, errors),
     /** @param {Turn[]} turns */
     show(turns) {
       const waiting = turns.filter((turn) => turn.status === "needs_input" && turn.result?.request);
-      const now = waiting.map((turn) => `${turn.id} ${turn.result?.request?.id}`).join();
-      if (now === before) return;
-      before = now;
+      const ids = waiting.map((turn) => `${turn.id} ${turn.result?.request?.id}`).join();
+      if (ids === shownIds) return;
+      shownIds = ids;
       const groups = groupBy(waiting, (turn) => JSON.stringify({ ...turn.result?.request, id: 0 }));
       rows = new Map(
         [...groups].map(([key, same]) => {
           const row =
-            rows.get(key) ?? askRow(/** @type {Request} */ (same[0].result?.request), send);
-          row.offer(same);
+            rows.get(key) ?? approvalRow(/** @type {Approval} */ (same[0].result?.request), send);
+          row.setTurns(same);
           return [key, row];
         }),
       );
@@ -70,26 +70,26 @@ export function askList(job) {
 }
 
 /**
- * @param {Request} asked
+ * @param {Approval} approval
  * @param {(turns: Turn[], answer: "approve" | "deny" | {text: string}) => Promise<void>} send
  */
-function askRow(asked, send) {
+function approvalRow(approval, send) {
   /** @type {Turn[]} */
   let turns = [];
   let timer = 0;
-  const who = h("b");
-  const words = h("input", {
+  const hostNames = h("b");
+  const answerInput = h("input", {
     type: "text",
     "aria-label": "Your answer",
     placeholder: "Your answer",
     required: true,
   });
-  const isQuestion = asked.kind === "question";
+  const isQuestion = approval.kind === "question";
   const accept = h("button", "primary", isQuestion ? "Answer" : "Approve");
   const controls = h(
     "fieldset",
     "actions",
-    isQuestion && words,
+    isQuestion && answerInput,
     accept,
     button("Deny", () => answer("deny")),
   );
@@ -102,11 +102,11 @@ function askRow(asked, send) {
       h(
         "p",
         {},
-        who,
-        ` ${WISHES[asked.kind]} `,
-        asked.reason && h("span", "dim", spelledOut(asked.reason)),
+        hostNames,
+        ` ${QUESTIONS[approval.kind]} `,
+        approval.reason && h("span", "dim", escapeInvisible(approval.reason)),
       ),
-      h(isQuestion ? "p" : "pre", "wish", spelledOut(asked.subject)),
+      h(isQuestion ? "p" : "pre", "wish", escapeInvisible(approval.subject)),
     ),
     controls,
   );
@@ -121,23 +121,23 @@ function askRow(asked, send) {
   root.addEventListener("submit", (event) => {
     event.preventDefault();
     if (!accept.hasAttribute("aria-disabled"))
-      answer(isQuestion ? { text: words.value } : "approve");
+      answer(isQuestion ? { text: answerInput.value } : "approve");
   });
   return {
     root,
     /**
-     * A click that was meant for what stood here a moment ago must not approve this.
+     * Disables Approve briefly, so that a click aimed at the previous row cannot approve this one.
      * @param {Turn[]} same
      */
-    offer(same) {
+    setTurns(same) {
       turns = same;
-      who.textContent = names(same.map(subject));
-      who.title = same.map(subject).join(", ");
+      hostNames.textContent = listNames(same.map(subject));
+      hostNames.title = same.map(subject).join(", ");
       if (isQuestion) return;
       accept.textContent = same.length > 1 ? `Approve on ${same.length}` : "Approve";
       accept.setAttribute("aria-disabled", "true");
       clearTimeout(timer);
-      timer = setTimeout(() => accept.removeAttribute("aria-disabled"), SETTLING);
+      timer = setTimeout(() => accept.removeAttribute("aria-disabled"), APPROVE_DELAY_MS);
     },
   };
 }

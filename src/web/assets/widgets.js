@@ -1,13 +1,13 @@
-// Pieces that several views use.
+// Elements that several views use.
 
-import { arrange, button, fill, h, write } from "./dom.js";
-import { groupBy, names, subject } from "./words.js";
+import { arrange, button, fill, h, setText } from "./dom.js";
+import { groupBy, listNames, subject } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 /** @typedef {import("./types.js").Fault} Fault */
 
 /**
- * Text with its code set apart. All other Markdown, links and images included, stays as typed.
+ * Renders Markdown's code and bold. All else, links and images included, stays as typed.
  * @param {string} text
  */
 export function prose(text) {
@@ -27,7 +27,7 @@ export function prose(text) {
  * @param {Fault} fault
  * @param {string} [who]
  */
-export function problem({ message, hint }, who) {
+export function faultNotice({ message, hint }, who) {
   return h(
     "div",
     "problem",
@@ -37,42 +37,42 @@ export function problem({ message, hint }, who) {
 }
 
 /**
- * The errors among `entries`, each told once.
- * @param {import("./types.js").Entry<unknown>[]} entries
+ * One notice for each distinct error among `entries`.
+ * @param {import("./types.js").ReportEntry<unknown>[]} entries
  */
-export function problems(entries) {
+export function faultNotices(entries) {
   const groups = groupBy(
-    entries.filter((it) => it.error),
-    (it) => it.error?.message ?? "",
+    entries.filter((entry) => entry.error),
+    (entry) => entry.error?.message ?? "",
   );
   return [...groups.values()].map((same) =>
-    problem(/** @type {Fault} */ (same[0].error), names(same.map(subject))),
+    faultNotice(/** @type {Fault} */ (same[0].error), listNames(same.map(subject))),
   );
 }
 
 /**
- * Says that what follows lacks some hosts, and opens to say why.
- * @param {import("./types.js").Entry<unknown>[]} entries
+ * A notice that some hosts are missing from a view. It expands to show their errors.
+ * @param {import("./types.js").ReportEntry<unknown>[]} entries
  */
-export function gaps(entries) {
-  const failed = entries.filter((it) => it.error).map(subject);
-  const summary = [badge("warning", "Incomplete"), h("span", "dim", `Trouble on ${names(failed)}`)];
+export function incompleteNotice(entries) {
+  const failed = entries.filter((entry) => entry.error).map(subject);
+  const summary = [badge("warning", "Incomplete"), h("span", "dim", `Trouble on ${listNames(failed)}`)];
   return (
     failed.length > 0 &&
     h(
       "div",
       "panel gaps",
-      fold(summary, () => h("div", "outcome", ...problems(entries))),
+      collapsible(summary, () => h("div", "outcome", ...faultNotices(entries))),
     )
   );
 }
 
 /**
- * What stands in for content that is not there.
+ * A message that is shown where there is no content.
  * @param {string} title
  * @param {string} [advice]
  */
-export function empty(title, advice) {
+export function placeholder(title, advice) {
   return h("div", "empty", h("p", {}, title), advice && h("p", "dim", prose(advice)));
 }
 
@@ -120,7 +120,7 @@ export function filterBar(label, onChange) {
      * @param {string} kind
      * @param {string[]} words
      */
-    passes(kind, words) {
+    matches(kind, words) {
       const text = input.value.trim().toLowerCase();
       return (!only || only === kind) && words.some((word) => word.toLowerCase().includes(text));
     },
@@ -128,14 +128,14 @@ export function filterBar(label, onChange) {
      * @param {Record<string, string>} labels
      * @param {Map<string, unknown[]>} groups
      */
-    tally(labels, groups) {
+    showCounts(labels, groups) {
       const kinds = Object.keys(labels).filter((kind) => groups.has(kind) || kind === only);
       arrange(
         chips,
         kinds.map((kind) => {
           const chip = known.get(kind) ?? button("", () => toggle(kind), `chip status ${kind}`);
           known.set(kind, chip);
-          write(chip, `${labels[kind]} ${groups.get(kind)?.length ?? 0}`);
+          setText(chip, `${labels[kind]} ${groups.get(kind)?.length ?? 0}`);
           chip.setAttribute("aria-pressed", String(kind === only));
           return chip;
         }),
@@ -145,34 +145,34 @@ export function filterBar(label, onChange) {
 }
 
 /**
- * Fills `place` with what `load` brings, or says why it could not. A later call overtakes an
- * earlier one.
- * @param {HTMLElement} place
- * @param {string} meanwhile
+ * Returns a function that fills `container` with the result of `load`, or with its error. When
+ * calls overlap, the latest wins.
+ * @param {HTMLElement} container
+ * @param {string} loadingText
  * @param {() => Promise<Child[]>} load
  */
-export function loader(place, meanwhile, load) {
+export function loader(container, loadingText, load) {
   let latest = 0;
   return async function reload() {
-    const mine = ++latest;
-    place.setAttribute("aria-busy", "true");
-    if (!place.hasChildNodes()) fill(place, empty(meanwhile));
+    const call = ++latest;
+    container.setAttribute("aria-busy", "true");
+    if (!container.hasChildNodes()) fill(container, placeholder(loadingText));
     const content = await load().catch((fault) => [
-      h("div", "empty", problem(fault), button("Try again", reload)),
+      h("div", "empty", faultNotice(fault), button("Try again", reload)),
     ]);
-    if (mine !== latest) return;
-    place.removeAttribute("aria-busy");
-    fill(place, ...content);
+    if (call !== latest) return;
+    container.removeAttribute("aria-busy");
+    fill(container, ...content);
   };
 }
 
 /**
- * A row that opens, and makes its content when it first does.
+ * An expandable row. Its content is built when it is first opened.
  * @param {Child[]} summary
  * @param {() => HTMLElement} content
  * @param {boolean} [open]
  */
-export function fold(summary, content, open = false) {
+export function collapsible(summary, content, open = false) {
   const details = h(
     "details",
     { class: "fold", open },
