@@ -1,10 +1,10 @@
-//! Codex itself as the client, from the table that `mcp install` wrote.
+//! Real Codex as the client, using the table that `mcp install` wrote.
 
 use serde_json::json;
 use testbed::{CODEX, Fleet, OLD_CODEX, Run, Setup, Toybox, Transport};
 
 #[test]
-fn a_turn_on_this_machine_outlives_the_codex_that_started_it() {
+fn a_local_turn_outlives_the_codex_that_started_it() {
     let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
     let laptop = &fleet.controller;
     fleet.run(["mcp", "install"]).ok().prints("for local");
@@ -30,7 +30,7 @@ fn codex_runs_a_job_through_the_installed_server() {
     let laptop = &fleet.controller;
     laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));
     fleet.run(["-H", "host2", "mcp", "install"]).ok();
-    // What Codex writes when the user says to allow a tool always.
+    // Codex adds this table when the user chooses to always allow a tool.
     let consent = "\n[mcp_servers.codex-fleet.tools.codex_job_start]\napproval_mode = 'approve'\n";
     laptop.write(".codex/config.toml", laptop.read(".codex/config.toml") + consent);
     fleet.run(["-H", "host2", "mcp", "doctor"]).ok();

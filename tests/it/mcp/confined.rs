@@ -1,15 +1,15 @@
-//! The server keeps to its hosts, their workspaces and their sandboxes.
+//! The server is confined to its hosts, their workspaces and their sandboxes.
 
 use serde_json::{Value, json};
 use testbed::{Fleet, Toybox};
 
-use super::{Agent, column, needs_input};
+use super::{SdkClient, column, needs_input};
 
 #[test]
 fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     let elsewhere = fleet.run(["-H", "host2", "turn", "run", "hi", "--wait", "--json"]).ok().json();
-    let mut agent = Agent::start(&fleet, &["-H", "host1"]);
+    let mut agent = SdkClient::start(&fleet, &["-H", "host1"]);
 
     let manual = include_str!("../../../docs/mcp.md");
     for tool in &agent.tools {
@@ -19,7 +19,7 @@ fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
         assert_eq!(tool["outputSchema"]["type"], "object");
     }
     let documented =
-        manual.lines().filter(|it| it.contains("` | yes |") || it.contains("` | no |"));
+        manual.lines().filter(|line| line.contains("` | yes |") || line.contains("` | no |"));
     assert_eq!(agent.tools.len(), documented.count());
 
     fleet.configure("[hosts.host3]\nssh = 'host2'");
@@ -40,27 +40,27 @@ fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
     let wide = json!({"job": "last", "prompt": "hi", "requestId": "1", "sandbox": "read-only"});
     assert!(agent.refusal("codex_job_reply", wide).contains("unknown field `sandbox`"));
 
-    // The name stays, and now means another machine.
+    // Point the name at another machine.
     fleet.configure("[hosts.host1]\nssh = 'host2'");
     assert!(agent.refusal("fleet_preflight", json!({})).contains("since this server started"));
     assert_eq!(fleet.model.turns().len(), 1);
 }
 
 #[test]
-fn a_revoked_host_is_dropped_at_once() {
+fn a_revoked_host_is_dropped_and_its_turn_is_stopped() {
     let fleet = Fleet::start(3, Toybox::None);
     fleet.host("host2").install(Toybox::Builtin);
-    let mut agent = Agent::start(&fleet, &[]);
-    let started = agent.begin("gate: go");
+    let mut agent = SdkClient::start(&fleet, &[]);
+    let started = agent.start_job("gate: go");
     fleet.model.wait_at("go", 3);
 
     fleet.run(["hosts", "revoke", "host1"]).ok();
     assert_eq!(column(&agent.call("fleet_hosts", json!({})), "/host"), ["host2", "host3"]);
     let start = json!({"hosts": "host1", "prompt": "hi", "requestId": "1"});
     assert!(agent.refusal("codex_job_start", start).contains("host1: disabled"));
-    // By hand, so that only the server can stop the turn.
+    // Edit the file directly, because `hosts revoke` would stop the turn itself.
     fleet.configure("[hosts.host2]\ndisabled = true");
-    testbed::eventually("host2 is left", || fleet.host("host2").processes().is_empty());
+    testbed::eventually("host2 has no processes", || fleet.host("host2").processes().is_empty());
 
     fleet.model.release("go");
     assert_eq!(agent.finish(started)["statuses"], json!({"ok": "host3"}));
@@ -71,10 +71,10 @@ fn a_revoked_host_is_dropped_at_once() {
 }
 
 #[test]
-fn the_last_host_can_be_removed_too() {
+fn removing_the_last_host_stops_its_turn() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut agent = Agent::start(&fleet, &[]);
-    agent.begin("gate: never");
+    let mut agent = SdkClient::start(&fleet, &[]);
+    agent.start_job("gate: never");
     fleet.model.wait_at("never", 1);
     std::fs::write(&fleet.inventory, "").unwrap();
     fleet.wait_until_idle();
@@ -87,20 +87,21 @@ fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
     fleet.configure("[hosts.host2]\nsandbox = 'read-only'");
     let config = format!("sandbox_mode = 'workspace-write'\n{}", fleet.model.codex_config("host3"));
     fleet.host("host3").write(".codex/config.toml", config);
-    let mut agent = Agent::start(&fleet, &[]);
-    for begin in [
+    let mut agent = SdkClient::start(&fleet, &[]);
+    for command in [
         "turn run hi --sandbox danger-full-access --approval-policy never",
         "turn run hi --codex-arg=-sdanger-full-access",
         "delegate start --target-cwd @ --prompt hi --sandbox workspace-write",
     ] {
-        let job = fleet.run(begin.split(' ').chain(["--wait", "--json"])).ok().json()["job"].take();
+        let job =
+            fleet.run(command.split(' ').chain(["--wait", "--json"])).ok().json()["job"].take();
         let prompt = "run: touch made ~/made\nescalate: true";
         let replied =
             agent.call("codex_job_reply", json!({"job": job, "prompt": prompt, "requestId": "1"}));
         let sandboxes = column(&agent.follow(replied, needs_input), "/result/sandbox");
-        assert_eq!(sandboxes, ["read-only", "read-only", "workspace-write"], "{begin}");
+        assert_eq!(sandboxes, ["read-only", "read-only", "workspace-write"], "{command}");
         let made =
-            |path| fleet.hosts.iter().map(|it| it.home.join(path).exists()).collect::<Vec<_>>();
+            |path| fleet.hosts.iter().map(|host| host.home.join(path).exists()).collect::<Vec<_>>();
         assert_eq!([made("repo/made"), made("made")], [[false, false, true], [false; 3]]);
         agent.call("codex_job_cancel", json!({"job": job}));
     }
@@ -120,7 +121,7 @@ fn folders_and_cwd_stay_in_the_workspace() {
         git add app && git commit -qm app
         ln -s ../repo-other out && ln -s .git state && ln -s app near
         cd many && mkdir $(seq 1000 1149)");
-    let mut agent = Agent::start(&fleet, &[]);
+    let mut agent = SdkClient::start(&fleet, &[]);
     let mut list = |path: &str| agent.call("codex_folders", json!({"path": path}));
     assert_eq!(list("")["folders"], json!(["$(touch x) *", "app", "many"]));
     assert_eq!(list("$(touch x) *")["folders"], json!([]));
@@ -157,7 +158,7 @@ fn a_reply_does_not_follow_a_link_that_has_replaced_its_folder() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.host("host1").sh("mkdir repo/app elsewhere && touch repo/app/main
         cd repo && git add app && git commit -qm app");
-    let mut agent = Agent::start(&fleet, &[]);
+    let mut agent = SdkClient::start(&fleet, &[]);
     let start = json!({"hosts": "all", "prompt": "hi", "requestId": "1", "cwd": "app"});
     let started = agent.call("codex_job_start", start);
     let mut ended = agent.finish(started);

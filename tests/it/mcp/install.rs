@@ -25,7 +25,7 @@ fn doctor(laptop: &Host, args: &str) -> String {
 }
 
 #[test]
-fn one_table_is_merged_through_a_link_and_kept_up_to_date() {
+fn install_merges_one_table_through_a_symlink_and_keeps_it_up_to_date() {
     let laptop = &laptop()[0];
     let mine = "\u{feff}# Mine\r\nmodel   = 'x'\r\n[mcp_servers.docs]\r\ncommand = \"docs\"";
     let file = laptop.write("dotfiles/codex.toml", mine);
@@ -57,7 +57,7 @@ fn one_table_is_merged_through_a_link_and_kept_up_to_date() {
     let table = table.replace("--hosts=a", "--hosts=b").replace('\n', "\r\n");
     assert_eq!(laptop.read(CONFIG), mine.to_owned() + &table);
 
-    // The server must understand every option that is written for it.
+    // `mcp serve` must accept every option that `mcp install` writes.
     let options = "--ssh x[1-2] --cwd ~/r --toybox none --remote-path-prepend a:b --toybox-command t \
                    --codex-command c --codex-arg -x --timeout 1m --parallel 3 --connect-timeout 2s";
     run(laptop, &format!("mcp install {options}")).ok();

@@ -3,10 +3,10 @@
 use serde_json::json;
 use testbed::{Fleet, Run, Setup, Signal, Toybox, Transport, eventually};
 
-use super::{Agent, bare_server, column, fit_a_door, has_note, needs_input};
+use super::{SdkClient, column, has_note, make_connect_blockable, needs_input, raw_client};
 
 /// `host1` has runners, and `host2` has none.
-fn mixed() -> Fleet {
+fn mixed_fleet() -> Fleet {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host1").install(Toybox::Builtin);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");
@@ -15,15 +15,15 @@ fn mixed() -> Fleet {
 
 #[test]
 fn a_job_is_started_once_followed_reviewed_and_replied_to() {
-    let fleet = mixed();
-    let mut agent = Agent::start(&fleet, &[]);
+    let fleet = mixed_fleet();
+    let mut agent = SdkClient::start(&fleet, &[]);
     let prompt = "gate: go\nwrite: a.txt API_KEY=hunter2hunter2\nwrite: b.txt two\nsay: {host}";
-    let started = agent.begin(prompt);
+    let started = agent.start_job(prompt);
     let job = started["job"].as_str().unwrap().to_owned();
     assert_eq!(started["next"], json!({"tool": "codex_job_wait", "arguments": {"job": job}}));
     fleet.model.wait_at("go", 2);
 
-    let again = agent.begin(prompt);
+    let again = agent.start_job(prompt);
     assert_eq!((&again["job"], &again["done"]), (&started["job"], &json!(false)));
     assert!(has_note(&again, "\"host2: no runner holds the turn"), "{again}");
     let other = json!({"hosts": "all", "prompt": "other", "requestId": prompt});
@@ -53,7 +53,9 @@ fn a_job_is_started_once_followed_reviewed_and_replied_to() {
     let replied = agent.call("codex_job_reply", reply.clone());
     let replied = agent.finish(replied);
     assert!(
-        column(&replied, "/result/finalMessage").iter().all(|it| it.to_string().contains("two"))
+        column(&replied, "/result/finalMessage")
+            .iter()
+            .all(|message| message.to_string().contains("two"))
     );
     assert_eq!(column(&replied, "/result/threadId"), column(&ended, "/result/threadId"));
     assert_eq!(agent.call("codex_job_reply", reply)["done"], true);
@@ -68,7 +70,7 @@ fn the_tools_work_on_every_kind_of_host(setup: Setup) {
     let config = fleet.model.codex_config(&host.name);
     host.write(".codex/config.toml", format!("sandbox_mode = 'workspace-write'\n{config}"));
     host.sh("cd repo && mkdir app && touch app/old && git add app && git commit -qm app");
-    let mut agent = Agent::start(&fleet, &[]);
+    let mut agent = SdkClient::start(&fleet, &[]);
     assert_eq!(agent.call("codex_folders", json!({}))["folders"], json!(["app"]));
 
     let start = json!({"hosts": "all", "prompt": "write: new yes", "requestId": "1", "cwd": "app"});
@@ -83,16 +85,16 @@ fn the_tools_work_on_every_kind_of_host(setup: Setup) {
 }
 
 #[test]
-fn an_answer_is_kept_until_the_agent_has_had_it() {
+fn prune_keeps_a_job_until_the_agent_has_seen_its_answer() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut agent = Agent::start(&fleet, &[]);
-    let started = agent.begin("gate: go");
+    let mut agent = SdkClient::start(&fleet, &[]);
+    let started = agent.start_job("gate: go");
     fleet.model.release("go");
     let would_prune = || {
         let plan = fleet.run(["job", "prune", "--older-than-days", "0", "--dry-run", "--json"]);
         !plan.results().is_empty()
     };
-    // With no hosts selected this asks none, so it is the server that learns of the end.
+    // With no hosts selected, `job list` contacts none, so only the server can journal the end.
     eventually("the end is journaled", || {
         let listed = Run::of(fleet.bare_command().args(["job", "list", "--json"])).json();
         listed["jobs"][0]["statuses"]["ok"] == 1
@@ -104,29 +106,29 @@ fn an_answer_is_kept_until_the_agent_has_had_it() {
 }
 
 #[test]
-fn a_reply_that_a_slow_host_has_not_taken_says_so() {
+fn a_reply_that_a_slow_host_has_not_accepted_reports_link_lost() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
-    fit_a_door(&fleet);
+    make_connect_blockable(&fleet);
     fleet.run(["turn", "run", "gate: never"]).ok();
-    fleet.host("host1").write("shut", "");
-    let mut agent = Agent::start(&fleet, &["--connect-timeout", "0"]);
+    fleet.host("host1").write("blocked", "");
+    let mut agent = SdkClient::start(&fleet, &["--connect-timeout", "0"]);
     let reply = json!({"job": "last", "prompt": "hi", "requestId": "1"});
     assert_eq!(column(&agent.call("codex_job_reply", reply.clone()), "/error/code"), ["link_lost"]);
-    fleet.host("host1").sh("rm shut");
+    fleet.host("host1").sh("rm blocked");
     eventually("the reply is refused", || {
         column(&agent.call("codex_job_reply", reply.clone()), "/error/code") == ["bad_request"]
     });
 }
 
 #[test]
-fn a_job_of_the_command_line_is_answered_and_canceled() {
+fn a_job_from_the_command_line_can_be_answered_and_canceled() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let prompt = "write: kept.txt yes\nask: Which?\ngate: never";
     let started = fleet.run(["turn", "run", prompt, "--sandbox", "workspace-write", "--json"]).ok();
     let job = started.json()["job"].clone();
-    let mut agent = Agent::start_in("legacy", &fleet, &[]);
-    let standing = agent.call("codex_job_status", json!({"job": job}));
-    let asked = agent.follow(standing, needs_input);
+    let mut agent = SdkClient::start_with_mode("legacy", &fleet, &[]);
+    let status = agent.call("codex_job_status", json!({"job": job}));
+    let asked = agent.follow(status, needs_input);
     assert_eq!(column(&asked, "/result/request/kind"), ["question"]);
     assert!(has_note(&asked, "codex_job_reply"));
 
@@ -141,10 +143,10 @@ fn a_job_of_the_command_line_is_answered_and_canceled() {
 }
 
 #[test]
-fn permission_comes_only_from_a_person_who_has_seen_the_request() {
-    let fleet = mixed();
-    let mut agent = Agent::start(&fleet, &[]);
-    let started = agent.begin("escalate: touch ~/outside");
+fn only_a_person_who_has_seen_an_approval_can_grant_it() {
+    let fleet = mixed_fleet();
+    let mut agent = SdkClient::start(&fleet, &[]);
+    let started = agent.start_job("escalate: touch ~/outside");
     let job = started["job"].as_str().unwrap().to_owned();
     let held = agent.follow(started, needs_input);
     assert_eq!(column(&held, "/result/request/kind"), ["command"; 2]);
@@ -153,23 +155,23 @@ fn permission_comes_only_from_a_person_who_has_seen_the_request() {
         agent.call("codex_job_reply", json!({"job": job, "prompt": "yes", "requestId": "1"}));
     assert_eq!(column(&reply, "/error/code"), ["bad_request"; 2]);
 
-    // The agent has seen it, and no person has: this shows it and allows nothing.
+    // Only the agent has seen the approval, so the first `job approve` shows it and grants nothing.
     assert_eq!(
         fleet.run(["job", "approve", &job, "--json"]).exits(4).statuses(),
         ["needs_input"; 2]
     );
     assert!(!fleet.hosts.iter().any(|host| host.home.join("outside").exists()));
-    Agent::start(&fleet, &[]).call("codex_job_status", json!({"job": job}));
+    SdkClient::start(&fleet, &[]).call("codex_job_status", json!({"job": job}));
     fleet.run(["job", "approve", &job]).ok();
     assert_eq!(column(&agent.finish(held), "/status"), ["ok"; 2]);
     assert!(fleet.hosts.iter().all(|host| host.home.join("outside").exists()));
 }
 
 #[test]
-fn at_its_end_the_server_stops_what_it_supervises_and_leaves_runners() {
-    let fleet = mixed();
+fn shutdown_stops_supervised_turns_and_leaves_runners() {
+    let fleet = mixed_fleet();
     for (gate, signal) in [("closed", None), ("signalled", Some(Signal::TERM))] {
-        let mut server = bare_server(&fleet);
+        let mut server = raw_client(&fleet);
         let arguments =
             json!({"hosts": "all", "prompt": format!("gate: {gate}"), "requestId": gate});
         server.call("tools/call", json!({"name": "codex_job_start", "arguments": arguments}));
@@ -186,10 +188,10 @@ fn at_its_end_the_server_stops_what_it_supervises_and_leaves_runners() {
 }
 
 #[test]
-fn every_host_gets_its_turn_at_once_and_a_flood_is_cut() {
+fn all_hosts_start_despite_parallel_and_a_huge_answer_is_clipped() {
     let fleet = Fleet::start(2, Toybox::Builtin);
-    let mut agent = Agent::start(&fleet, &["--parallel", "1"]);
-    let started = agent.begin("gate: both\n@host1 huge: 500000\n@host2 say: short");
+    let mut agent = SdkClient::start(&fleet, &["--parallel", "1"]);
+    let started = agent.start_job("gate: both\n@host1 huge: 500000\n@host2 say: short");
     fleet.model.wait_at("both", 2);
     fleet.model.release("both");
     let ended = agent.finish(started);

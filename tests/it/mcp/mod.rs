@@ -11,27 +11,27 @@ use std::process::Command;
 use serde_json::{Value, json};
 use testbed::{Fleet, Rpc, Running};
 
-/// The official Python client, with a server of its own.
-struct Agent {
+/// The official Python client, connected to an `mcp serve` that it has started.
+struct SdkClient {
     client: Running,
     tools: Vec<Value>,
 }
 
-impl Agent {
-    /// `args` narrow the fleet.
+impl SdkClient {
+    /// `args` go before `mcp serve`, and can select hosts.
     fn start(fleet: &Fleet, args: &[&str]) -> Self {
-        Self::start_in("auto", fleet, args)
+        Self::start_with_mode("auto", fleet, args)
     }
 
-    /// `mode` is how the SDK settles on a version of the protocol.
-    fn start_in(mode: &str, fleet: &Fleet, args: &[&str]) -> Self {
+    /// `mode` is how the SDK negotiates the protocol version.
+    fn start_with_mode(mode: &str, fleet: &Fleet, args: &[&str]) -> Self {
         let mut server = fleet.command();
         server.args(args).args(["mcp", "serve"]);
         let mut python = Command::new("python3");
         python
             .env("PYTHONPATH", testbed::tool("mcp-client"))
             .current_dir(server.get_current_dir().unwrap())
-            // Without the packages that this machine happens to have.
+            // `-S` leaves out the packages that are installed on this machine.
             .arg("-S")
             .args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp-client/client.py"), mode])
             .arg(server.get_program())
@@ -48,7 +48,7 @@ impl Agent {
         result["structuredContent"].take()
     }
 
-    /// The words of a call that must be refused.
+    /// Makes a call that must be refused, and returns the text of the error.
     #[track_caller]
     fn refusal(&mut self, name: &str, arguments: Value) -> String {
         let result = self.send(name, arguments);
@@ -58,7 +58,7 @@ impl Agent {
 
     /// Starts a job on every host, with the prompt as its request id.
     #[track_caller]
-    fn begin(&mut self, prompt: &str) -> Value {
+    fn start_job(&mut self, prompt: &str) -> Value {
         self.call("codex_job_start", json!({"hosts": "all", "prompt": prompt, "requestId": prompt}))
     }
 
@@ -69,9 +69,9 @@ impl Agent {
     }
 
     #[track_caller]
-    fn follow(&mut self, mut answer: Value, is_enough: impl Fn(&Value) -> bool) -> Value {
+    fn follow(&mut self, mut answer: Value, is_finished: impl Fn(&Value) -> bool) -> Value {
         let deadline = std::time::Instant::now() + testbed::PATIENCE;
-        while !is_enough(&answer) {
+        while !is_finished(&answer) {
             let next = answer["next"].clone();
             assert!(!next.is_null() && std::time::Instant::now() < deadline, "{answer}");
             answer = self.call(next["tool"].as_str().unwrap(), next["arguments"].clone());
@@ -86,8 +86,8 @@ impl Agent {
     }
 }
 
-/// A server in session with a client that sends only what it is told to.
-fn bare_server(fleet: &Fleet) -> Rpc {
+/// A server after the handshake, whose client sends only the messages that the test gives it.
+fn raw_client(fleet: &Fleet) -> Rpc {
     let mut server = Rpc::start(fleet.command().args(["mcp", "serve"]));
     let client = json!({"name": "test", "version": "0"});
     let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
@@ -96,12 +96,15 @@ fn bare_server(fleet: &Fleet) -> Rpc {
     server
 }
 
-/// Makes `host1` a `connect` host. While `~/shut` is there, whoever connects makes `~/knock` and waits.
-fn fit_a_door(fleet: &Fleet) {
+/// Gives `host1` a `connect` command that creates `~/waiting` and stalls while `~/blocked` exists.
+fn make_connect_blockable(fleet: &Fleet) {
     let host = fleet.host("host1");
-    let wait = r#"cd "${0%/*}"; while [ -e shut ]; do : >knock; sleep 0.05; done; exec "$@""#;
-    let door = host.script("door", wait).display().to_string();
-    fleet.configure(&format!("hosts.host1.connect = {:?}", [vec![door], host.connect()].concat()));
+    let wait = r#"cd "${0%/*}"; while [ -e blocked ]; do : >waiting; sleep 0.05; done; exec "$@""#;
+    let wrapper = host.script("wrapper", wait).display().to_string();
+    fleet.configure(&format!(
+        "hosts.host1.connect = {:?}",
+        [vec![wrapper], host.connect()].concat()
+    ));
 }
 
 /// One field of each result, by its JSON pointer.
@@ -110,8 +113,8 @@ fn column(answer: &Value, pointer: &str) -> Vec<Value> {
     rows.map(|row| row.pointer(pointer).cloned().unwrap_or_default()).collect()
 }
 
-fn has_note(answer: &Value, words: &str) -> bool {
-    answer["notes"].to_string().contains(words)
+fn has_note(answer: &Value, phrase: &str) -> bool {
+    answer["notes"].to_string().contains(phrase)
 }
 
 fn needs_input(answer: &Value) -> bool {

@@ -3,14 +3,14 @@
 use serde_json::json;
 use testbed::{Dialect, Fleet, Setup, Toybox, Transport, eventually};
 
-use super::{Agent, bare_server, column, fit_a_door};
+use super::{SdkClient, column, make_connect_blockable, raw_client};
 
 #[test]
 fn delegations_are_started_listed_and_read_on_either_toybox() {
     let fleet = Fleet::start(2, Toybox::Toys(Dialect::V139));
     fleet.host("host1").install(Toybox::Builtin);
     fleet.hosts.iter().for_each(|host| drop(host.sh("mkdir repo/api")));
-    let mut agent = Agent::start(&fleet, &[]);
+    let mut agent = SdkClient::start(&fleet, &[]);
     let start = json!({"hosts": "all", "cwd": "@/api", "prompt": "say: {host}", "title": "Review"});
     let started = agent.call("delegate_start", start);
     let ended = agent.finish(started);
@@ -25,7 +25,7 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
 }
 
 #[test]
-fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all() {
+fn collect_pages_large_results_and_leaves_the_users_cursor_alone() {
     let fleet = Fleet::start(2, Toybox::Toys(Dialect::V139));
     fleet.host("host1").install(Toybox::Builtin);
     for (id, prompt) in [("a", "huge: 8000"), ("b", "huge: 50000"), ("c", "say: short")] {
@@ -37,17 +37,19 @@ fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all()
         listed.matches(r#""status": "completed""#).count() == 6
     });
 
-    let mut agent = Agent::start(&fleet, &[]);
-    let (mut got, mut calls) = (Vec::new(), 0);
+    let mut agent = SdkClient::start(&fleet, &[]);
+    let mut got = Vec::new();
+    let mut calls = 0;
     loop {
         let answer = agent.call("fleet_collect", json!({}));
         assert!(answer.to_string().len() < 32_000);
         calls += 1;
         for row in answer["results"].as_array().unwrap() {
-            for it in row["result"]["intents"].as_array().unwrap() {
-                let (id, length) = (&it["id"], it["finalMessage"].as_str().unwrap().len());
+            for run in row["result"]["intents"].as_array().unwrap() {
+                let id = &run["id"];
+                let length = run["finalMessage"].as_str().unwrap().len();
                 got.push(
-                    format!("{} {id} {length} {}", row["host"], it["clipped"]).replace('"', ""),
+                    format!("{} {id} {length} {}", row["host"], run["clipped"]).replace('"', ""),
                 );
             }
         }
@@ -56,7 +58,8 @@ fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all()
         }
     }
     got.sort();
-    let each = |host| ["a 8000 null", "b 10003 true", "c 5 null"].map(|it| format!("{host} {it}"));
+    let each =
+        |host| ["a 8000 null", "b 10003 true", "c 5 null"].map(|suffix| format!("{host} {suffix}"));
     assert_eq!((got, calls), ([each("host1"), each("host2")].concat(), 2));
     let again = agent.call("fleet_collect", json!({}));
     assert_eq!(column(&again, "/result/intents"), [json!([]), json!([])]);
@@ -65,25 +68,25 @@ fn results_that_do_not_fit_wait_for_the_next_collect_and_the_user_has_them_all()
 }
 
 #[test]
-fn neither_a_canceled_collect_nor_dead_hosts_cost_a_result() {
+fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
     let host = fleet.host("host1");
-    fit_a_door(&fleet);
+    make_connect_blockable(&fleet);
     fleet.run(["deferred", "create", "huge: 9000"]).ok();
-    eventually("it has ended", || {
+    eventually("the run has ended", || {
         fleet.run(["deferred", "list", "--json"]).ok().stdout.contains(r#""status": "completed""#)
     });
     fleet.configure("[hosts.'dead[001-120]']\nconnect = ['false']");
-    let mut server = bare_server(&fleet);
+    let mut server = raw_client(&fleet);
     let collect = |hosts| json!({"name": "fleet_collect", "arguments": {"hosts": hosts}});
 
-    host.write("shut", "");
+    host.write("blocked", "");
     let id = server.request("tools/call", collect("host1"));
-    eventually("it has the cursor", || host.home.join("knock").exists());
-    let (method, params) = ("notifications/cancelled", json!({"requestId": id}));
-    server.send(json!({"jsonrpc": "2.0", "method": method, "params": params}));
+    eventually("the collect is connecting", || host.home.join("waiting").exists());
+    let params = json!({"requestId": id});
+    server.send(json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}));
     server.call("ping", json!({}));
-    host.sh("rm shut");
+    host.sh("rm blocked");
 
     let answer = server.call("tools/call", collect("all"))["structuredContent"].take();
     assert_eq!(answer["results"][0]["result"]["intents"][0]["finalMessage"], "x".repeat(9000));
@@ -96,7 +99,7 @@ fn neither_a_canceled_collect_nor_dead_hosts_cost_a_result() {
 fn overlap_names_who_is_changing_a_file() {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host2").write("repo/README.md", "changed");
-    let mut agent = Agent::start(&fleet, &[]);
+    let mut agent = SdkClient::start(&fleet, &[]);
     let named = agent.call("fleet_overlap", json!({"files": ["README.md"]}));
     assert_eq!(column(&named, "/result/changes/0/path"), [json!(null), json!("README.md")]);
     assert_eq!(

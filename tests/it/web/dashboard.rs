@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Browser, Fleet, Relay, Signal, Toybox, eventually};
 
-use super::Server;
+use super::ProxyProcess;
 
 const SEND: [char; 2] = [Browser::CONTROL, Browser::ENTER];
 const NO_ERRORS: [&str; 0] = [];
@@ -21,14 +21,16 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
         "Fix it",
         "say: {host} is looking\ngate: look\nescalate: touch ~/allowed\nwrite: notes.txt fixed\nsay: {host} has finished",
     );
-    let server = Server::start(fleet.command(), &[]);
-    let (page, send) = (server.browser(), String::from_iter(SEND));
+    let server = ProxyProcess::start(fleet.command(), &[]);
+    let page = server.browser();
+    let send = String::from_iter(SEND);
     assert_eq!(page.eval("location.search"), "");
     page.sees(".chips", "Ready 3");
     page.sees("tr[data-host=host1]", "builtin");
     page.sees("tr[data-host=host4] .findings", "gone");
 
-    let (tab, down) = (Browser::TAB, Browser::DOWN);
+    let tab = Browser::TAB;
+    let down = Browser::DOWN;
     page.press(format_args!("/{tab}{down} {down} nFix it{send}"));
     for host in ["host1", "host2"] {
         page.sees(&card(host), &format!("{host} is looking"));
@@ -44,7 +46,7 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
     page.sees(".chips", "Done 2");
     page.sees(&card("host2"), "host2 has finished");
     assert_eq!(page.text(&card("host2")).matches("has finished").count(), 1);
-    assert!(page.text(&card("host1")).contains("edit\nnotes.txt"), "paths are from its folder");
+    assert!(page.text(&card("host1")).contains("edit\nnotes.txt"), "paths are relative");
     let allowed = fleet.hosts.iter().map(|host| host.home.join("allowed").exists());
     assert_eq!(allowed.collect::<Vec<_>>(), [true, true, false, false]);
 
@@ -67,7 +69,7 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
     page.press(format_args!("{}3", Browser::ESCAPE));
     let spent = fleet.run(["-H", "host1,host2", "usage", "--json"]).results();
     let total: u64 =
-        spent.iter().map(|it| it["result"]["usage"]["totalTokens"].as_u64().unwrap()).sum();
+        spent.iter().map(|entry| entry["result"]["usage"]["totalTokens"].as_u64().unwrap()).sum();
     page.sees(".totals", "Total");
     assert_eq!(page.eval("+document.querySelector('.totals dd').title.replaceAll(',', '')"), total);
     page.until("document.querySelector('.day:last-child .series-output').offsetHeight > 0");
@@ -84,9 +86,9 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
 }
 
 #[test]
-fn a_job_from_the_command_line_streams_through_a_reload_a_cut_and_a_restart() {
+fn a_job_keeps_streaming_after_a_reload_a_lost_link_and_a_server_restart() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut server = Server::start(fleet.command(), &[]);
+    let mut server = ProxyProcess::start(fleet.command(), &[]);
     let link = Relay::start(server.origin["http://".len()..].parse().unwrap());
     let page = Browser::start();
     page.open(&format!("http://{}/?token={}", link.address, server.token));
@@ -116,7 +118,7 @@ fn a_job_from_the_command_line_streams_through_a_reload_a_cut_and_a_restart() {
     server.process.finish().ok();
     page.sees("#offline", "does not answer");
     fleet.model.release("b");
-    let server = Server::start(fleet.command(), &["--port", server.port()]);
+    let server = ProxyProcess::start(fleet.command(), &["--port", server.port()]);
     page.sees("#offline", "new token");
     page.eval(&format!("fetch('/?token={}')", server.token));
     shows("one two three");
@@ -133,12 +135,13 @@ fn a_job_from_the_command_line_streams_through_a_reload_a_cut_and_a_restart() {
 }
 
 #[test]
-fn a_prompt_goes_once_through_a_reload_and_a_reply_goes_to_the_job_on_the_page() {
+fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let server = Server::start(fleet.command(), &[]);
-    let (page, send) = (server.browser(), String::from_iter(SEND));
+    let server = ProxyProcess::start(fleet.command(), &[]);
+    let page = server.browser();
+    let send = String::from_iter(SEND);
     page.sees(".chips", "Ready 1");
-    // The request arrives, and the page never hears of that.
+    // Let the request reach the server, but never give the page its response.
     page.eval("void (fetch = (real => (...all) => new Promise(() => real(...all)))(fetch))");
     page.press(format_args!("nFirst{send}"));
     page.sees("#jobs", "Done");
@@ -158,11 +161,11 @@ fn a_prompt_goes_once_through_a_reload_and_a_reply_goes_to_the_job_on_the_page()
 }
 
 #[test]
-fn text_from_hosts_stays_text() {
+fn markup_from_hosts_is_shown_as_text() {
     let markup = "<img src=x onerror=alert(1)><script>alert(2)</script>";
     let fleet = Fleet::start(1, Toybox::None);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");
-    let server = Server::start(fleet.command(), &[]);
+    let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
     let prompt = format!(
         "{markup}\nwrite: <i>.txt {markup}\nescalate: touch ~/\u{202e}txt.sh # {markup}\nask: {markup}?\noutput:"
@@ -193,7 +196,7 @@ fn text_from_hosts_stays_text() {
 #[test]
 fn looking_at_deferred_results_moves_no_cursor() {
     let fleet = Fleet::start(2, Toybox::Builtin);
-    let server = Server::start(fleet.command(), &[]);
+    let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
     page.press("2");
     page.sees("#view", "Nothing is deferred");

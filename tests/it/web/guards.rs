@@ -1,4 +1,4 @@
-//! Who is served, and what. None of these requests gets as far as a host.
+//! Authentication, and the refusal of bad requests. None of these requests reaches a host.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -6,19 +6,19 @@ use std::process::Command;
 use serde_json::json;
 use testbed::{Hosts, Run, codex_fleet};
 
-use super::Server;
+use super::ProxyProcess;
 
 fn program(laptop: &Hosts) -> Command {
     laptop[0].command(codex_fleet())
 }
 
-fn serve(args: &[&str]) -> (Server, Hosts) {
+fn serve(args: &[&str]) -> (ProxyProcess, Hosts) {
     let laptop = Hosts::new(1);
-    (Server::start(program(&laptop), args), laptop)
+    (ProxyProcess::start(program(&laptop), args), laptop)
 }
 
-fn log_in(server: &Server) -> String {
-    let login = server.bare("GET", &format!("/?token={}", server.token), &[]).is(303);
+fn log_in(server: &ProxyProcess) -> String {
+    let login = server.request("GET", &format!("/?token={}", server.token), &[]).is(303);
     assert_eq!(login.header("location"), Some("/"));
     let (cookie, attributes) = login.header("set-cookie").unwrap().split_once(';').unwrap();
     assert!(attributes.contains("HttpOnly") && attributes.contains("SameSite=Strict"));
@@ -28,7 +28,7 @@ fn log_in(server: &Server) -> String {
 #[test]
 fn every_route_needs_the_token() {
     let (server, laptop) = serve(&["--allow-rpc"]);
-    let other = Server::start(program(&laptop), &[]);
+    let other = ProxyProcess::start(program(&laptop), &[]);
     assert!(server.origin.starts_with("http://127.0.0.1:") && server.token.len() >= 32);
     let wrong = [
         ("accept", "*/*".to_owned()),
@@ -51,7 +51,7 @@ fn every_route_needs_the_token() {
         ("POST", "/api/hosts/local/rpc"),
     ] {
         for (name, value) in &wrong {
-            server.bare(method, path, &[(name, value)]).is(401).says("token");
+            server.request(method, path, &[(name, value)]).is(401).says("token");
         }
     }
     assert_eq!(server.get("/api/hosts").is(200).json()["hosts"][0]["name"], "local");
@@ -62,7 +62,7 @@ fn a_host_or_origin_that_is_not_loopback_is_refused_even_with_the_token() {
     let (server, _laptop) = serve(&[]);
     let bearer = server.bearer();
     let with = |name, value| {
-        server.bare("GET", "/api/hosts", &[("authorization", &bearer), (name, value)])
+        server.request("GET", "/api/hosts", &[("authorization", &bearer), (name, value)])
     };
     for host in [
         "example.test",
@@ -83,32 +83,33 @@ fn a_host_or_origin_that_is_not_loopback_is_refused_even_with_the_token() {
         with("host", host).is(200);
     }
     let asking = |origin| [("origin", origin), ("access-control-request-method", "POST")];
-    server.bare("OPTIONS", "/api/jobs", &asking("http://example.test")).is(403);
-    let allowed = server.bare("OPTIONS", "/api/jobs", &asking("http://localhost:5173")).is(200);
+    server.request("OPTIONS", "/api/jobs", &asking("http://example.test")).is(403);
+    let allowed = server.request("OPTIONS", "/api/jobs", &asking("http://localhost:5173")).is(200);
     assert_eq!(allowed.header("access-control-allow-origin"), Some("http://localhost:5173"));
     assert_eq!(allowed.header("access-control-allow-credentials"), None);
     with("origin", "http://localhost:5173").is(200);
 }
 
 #[test]
-fn the_cookie_serves_only_our_own_origin() {
+fn the_cookie_is_accepted_only_from_our_own_origin() {
     let (server, _laptop) = serve(&[]);
     let cookie = log_in(&server);
     let cookies = format!("other=1; {cookie}");
-    let with = |method, header| server.bare(method, "/api/jobs", &[("cookie", &cookies), header]);
+    let with =
+        |method, header| server.request(method, "/api/jobs", &[("cookie", &cookies), header]);
     with("GET", ("origin", &server.origin)).is(200);
     with("GET", ("sec-fetch-site", "same-origin")).is(200);
     for method in ["GET", "POST"] {
         with(method, ("origin", "http://127.0.0.1:5173")).is(403).says("bearer");
         with(method, ("sec-fetch-site", "same-site")).is(403);
     }
-    // A server on another port is sent the cookie too, and its page must have no use for it.
+    // Browsers send the cookie to servers on other ports too, so it must not work as a bearer.
     let bearer = format!("Bearer {}", cookie.split_once('=').unwrap().1);
-    server.bare("GET", "/api/jobs", &[("authorization", &bearer)]).is(401);
+    server.request("GET", "/api/jobs", &[("authorization", &bearer)]).is(401);
 }
 
 #[test]
-fn raw_calls_need_their_flag() {
+fn raw_calls_need_allow_rpc() {
     let (server, _laptop) = serve(&[]);
     for prefix in ["/api", "/api/hosts/local"] {
         for route in ["rpc", "app/thread/list", "app/thread%2Flist", "workspace/toybox.status"] {
@@ -118,7 +119,7 @@ fn raw_calls_need_their_flag() {
 }
 
 #[test]
-fn bad_bodies_are_refused_by_name() {
+fn a_bad_body_is_refused_with_its_cause() {
     let (server, _laptop) = serve(&[]);
     let limit = 16 << 20;
     server.post("/api/jobs", " ".repeat(limit + 1)).is(413).says("over 16 MiB");
@@ -143,7 +144,7 @@ fn bad_bodies_are_refused_by_name() {
 fn the_dashboard_has_a_strict_policy() {
     let (server, _laptop) = serve(&[]);
     for response in
-        [server.get("/").is(200), server.get("/api/hosts"), server.bare("GET", "/", &[])]
+        [server.get("/").is(200), server.get("/api/hosts"), server.request("GET", "/", &[])]
     {
         let policy = response.header("content-security-policy").unwrap();
         assert!(policy.contains("default-src 'none'") && policy.contains("frame-ancestors 'none'"));
@@ -161,7 +162,7 @@ fn static_files_stay_in_their_folder() {
     symlink(&secret, site.join("file")).unwrap();
     symlink(secret.parent().unwrap(), site.join("folder")).unwrap();
     symlink("index.html", site.join("inside")).unwrap();
-    let server = Server::start(program(&laptop), &["--static", "site"]);
+    let server = ProxyProcess::start(program(&laptop), &["--static", "site"]);
 
     assert_eq!(server.get("/").body, "home");
     assert_eq!(server.get("/inside").body, "home");
@@ -170,7 +171,7 @@ fn static_files_stay_in_their_folder() {
     server.get("/fleet/").is(200).says("main.js");
     server.get("/fleet/main.js").is(200);
     server.get("/api/nothing").is(404).says("no such route");
-    server.bare("GET", "/index.html", &[]).is(401);
+    server.request("GET", "/index.html", &[]).is(401);
     for path in [
         "/../site-secret/index.html",
         "/%2e%2e/site-secret/index.html",

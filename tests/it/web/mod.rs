@@ -10,14 +10,15 @@ use std::process::Command;
 use serde_json::Value;
 use testbed::{Browser, Response, Running, eventually, http};
 
-struct Server {
+struct ProxyProcess {
     process: Running,
     origin: String,
     token: String,
 }
 
-impl Server {
-    /// `program` is `codex-fleet` with its hosts chosen. The port is any, unless `args` name one.
+impl ProxyProcess {
+    /// `program` is `codex-fleet` with its hosts selected. It takes a free port unless `args` name
+    /// one.
     fn start(mut program: Command, args: &[&str]) -> Self {
         program.args(["proxy", "serve"]).args(args);
         if !args.contains(&"--port") {
@@ -43,15 +44,15 @@ impl Server {
         browser
     }
 
-    /// With these headers and no others.
+    /// Sends a request with only these headers, and so without the token.
     #[track_caller]
-    fn bare(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Response {
+    fn request(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Response {
         http(method, &format!("{}{path}", self.origin), headers, "")
     }
 
     #[track_caller]
     fn get(&self, path: &str) -> Response {
-        self.bare("GET", path, &[("authorization", &self.bearer())])
+        self.request("GET", path, &[("authorization", &self.bearer())])
     }
 
     #[track_caller]
@@ -64,7 +65,7 @@ impl Server {
         format!("Bearer {}", self.token)
     }
 
-    /// The job's first task, once it is `wanted`.
+    /// Waits until the job's first task satisfies `wanted`, and returns that task.
     #[track_caller]
     fn task(&self, job: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         let mut task = Value::Null;

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 use testbed::{Dialect, Fleet, Signal, Toybox, eventually};
 
-use super::Server;
+use super::ProxyProcess;
 
 #[test]
 fn codex_toys_routes_reach_every_kind_of_host() {
     let fleet = Fleet::start(3, Toybox::None);
     fleet.host("host1").install(Toybox::Builtin);
     fleet.host("host2").install(Toybox::Toys(Dialect::V139));
-    let server = Server::start(fleet.command(), &["--allow-rpc"]);
+    let server = ProxyProcess::start(fleet.command(), &["--allow-rpc"]);
     server.get("/api/status").is(400).says("several hosts");
     server.get("/api/hosts/host*/status").is(404);
     for (reply, status, cause) in [
@@ -39,8 +39,9 @@ fn codex_toys_routes_reach_every_kind_of_host() {
     for host in ["host1", "host2"] {
         let mut one = fleet.command();
         one.args(["-H", host]);
-        let server = Server::start(one, &["--allow-rpc"]);
-        let (status, schema) = (server.get("/api/status").json(), server.get("/api/schema").json());
+        let server = ProxyProcess::start(one, &["--allow-rpc"]);
+        let status = server.get("/api/status").json();
+        let schema = server.get("/api/schema").json();
         let greeting =
             &fleet.run(["-H", host, "workspace", "methods", "--json"]).host(host)["result"];
         assert_eq!(&schema, greeting);
@@ -56,9 +57,9 @@ fn codex_toys_routes_reach_every_kind_of_host() {
 }
 
 #[test]
-fn an_answer_goes_only_to_the_request_that_it_names() {
+fn an_answer_goes_only_to_the_approval_that_it_names() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let server = Server::start(fleet.command(), &[]);
+    let server = ProxyProcess::start(fleet.command(), &[]);
     let prompt = "escalate: touch ~/first\nescalate: touch ~/second";
     let start = json!({"prompt": prompt, "hosts": ["all"], "requestId": "once"});
     let job = server.post("/api/jobs", &start).is(200).json()["job"].as_str().unwrap().to_owned();
@@ -87,9 +88,9 @@ fn an_answer_goes_only_to_the_request_that_it_names() {
 }
 
 #[test]
-fn what_the_server_follows_with_no_page_open_has_not_been_shown() {
+fn following_a_job_with_no_page_open_does_not_count_as_showing_it() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    let server = Server::start(fleet.command(), &[]);
+    let server = ProxyProcess::start(fleet.command(), &[]);
     let reaches = |status: &str| {
         eventually(status, || server.get("/api/jobs").json()["jobs"][0]["statuses"][status] == 1)
     };
@@ -113,22 +114,23 @@ fn a_server_under_nohup_outlives_a_hangup() {
     let fleet = Fleet::start(1, Toybox::None);
     let mut program = fleet.controller.command("nohup");
     program.arg(testbed::codex_fleet()).arg("-i").arg(&fleet.inventory);
-    let server = Server::start(program, &[]);
+    let server = ProxyProcess::start(program, &[]);
     server.process.signal(Signal::HUP);
     assert_eq!(server.post("/api/preflight", "").is(200).json()["results"][0]["status"], "ok");
 }
 
 #[test]
-fn a_server_keeps_to_its_hosts_and_drops_a_revoked_one() {
+fn a_server_is_confined_to_its_hosts_and_drops_a_revoked_one() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     let job = |hosts| {
         let run = fleet.run(["-H", hosts, "turn", "run", "say: I am {host}", "--wait", "--json"]);
         run.ok().json()["job"].as_str().unwrap().to_owned()
     };
-    let (both, foreign) = (job("all"), job("host2"));
+    let both = job("all");
+    let foreign = job("host2");
     let mut program = fleet.command();
     program.args(["-H", "host1"]);
-    let server = Server::start(program, &["--allow-rpc"]);
+    let server = ProxyProcess::start(program, &["--allow-rpc"]);
 
     let jobs = server.get("/api/jobs").json()["jobs"].take();
     assert_eq!(jobs.as_array().unwrap().len(), 1);
@@ -150,7 +152,7 @@ fn a_server_keeps_to_its_hosts_and_drops_a_revoked_one() {
 fn stopping_the_server_ends_only_the_turns_that_it_supervises() {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host1").install(Toybox::Builtin);
-    let mut server = Server::start(fleet.command(), &[]);
+    let mut server = ProxyProcess::start(fleet.command(), &[]);
     let started = server.post("/api/jobs", json!({"prompt": "gate: g", "hosts": ["all"]})).is(200);
     assert!(started.json()["endsWithServer"].as_array().unwrap().contains(&json!("host2")));
     fleet.model.wait_at("g", 2);

@@ -1,14 +1,14 @@
-//! Many hosts that all talk at once. `DASHBOARD_HOSTS` says how many, and has it print what they
-//! cost the page.
+//! The dashboard while many hosts stream at once. Setting `DASHBOARD_HOSTS` chooses their number,
+//! and prints the page's CPU time.
 
 use serde_json::json;
 use testbed::{Browser, Hosts, codex_fleet};
 
-use super::Server;
+use super::ProxyProcess;
 
 #[test]
 fn many_hosts_stream_side_by_side() {
-    let asked = std::env::var("DASHBOARD_HOSTS").ok().map(|it| it.parse::<usize>().unwrap());
+    let asked = std::env::var("DASHBOARD_HOSTS").ok().map(|count| count.parse::<usize>().unwrap());
     let count = asked.unwrap_or(50);
     let machines = Hosts::new(2);
     let [laptop, host] = &machines[..] else { unreachable!() };
@@ -19,7 +19,7 @@ fn many_hosts_stream_side_by_side() {
     let mut program = laptop.command(codex_fleet());
     program.arg("-i").arg(laptop.write("fleet.toml", inventory));
     program.args(["--connect-timeout", "2m"]);
-    let server = Server::start(program, &[]);
+    let server = ProxyProcess::start(program, &[]);
 
     let page = Browser::start();
     let start = json!({"prompt": "Talk", "hosts": ["all"], "worktree": false});
@@ -51,12 +51,14 @@ fn many_hosts_stream_side_by_side() {
     assert_eq!(page.errors(), [""; 0]);
 }
 
-/// The CPU time of the page's main thread, which other work on the machine does not add to.
+/// Prints the CPU time of the page's main thread, which other load on the machine does not inflate.
 fn measure(page: &Browser, what: &str, each_frame: &str) {
     let busy = || {
         let reply = page.devtools("Performance.getMetrics", json!({}));
         let metrics = reply["metrics"].as_array().unwrap();
-        metrics.iter().find(|it| it["name"] == "TaskDuration").unwrap()["value"].as_f64().unwrap()
+        metrics.iter().find(|metric| metric["name"] == "TaskDuration").unwrap()["value"]
+            .as_f64()
+            .unwrap()
     };
     let before = busy();
     let frames = page.eval(&format!(
