@@ -217,12 +217,8 @@ async fn call(
 }
 
 async fn methods(context: &Context) -> Result<Exit, Error> {
-    let show = Show::each(|entry| {
-        let methods = entry
-            .outcome
-            .result
-            .as_ref()
-            .and_then(|it| it["capabilities"]["toyboxMethods"].as_array());
+    let show = Show::each_result(|reply: &Value| {
+        let methods = reply["capabilities"]["toyboxMethods"].as_array();
         Shown::body(
             methods.into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join("\n"),
         )

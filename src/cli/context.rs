@@ -14,7 +14,7 @@ use super::global::{self, Global};
 use super::output::{self, Aim, Screen, Show, Shown};
 use super::{Error, Exit};
 use crate::fleet::job::Jobs;
-use crate::fleet::{Entry, Fleet, Report, Subject, Visit};
+use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
 use crate::inventory::{Host, Selection};
 use crate::journal::Journal;
 use crate::protocol::{Fault, Outcome, Status};
@@ -33,6 +33,15 @@ pub struct Context {
     /// Set where a job, and not the command line, says which hosts are meant.
     pub job_aim: OnceLock<Aim>,
 }
+
+/// What `--dry-run` says of one host or task.
+#[derive(Clone, serde::Serialize)]
+struct PlannedWork {
+    would: String,
+    batch: usize,
+}
+
+impl HostResult for PlannedWork {}
 
 impl Context {
     pub fn new(global: Global) -> Self {
@@ -140,10 +149,10 @@ impl Context {
     }
 
     /// Does `work` with a fleet whose events are shown as they come, and then shows its report.
-    pub async fn show(
+    pub async fn show<T: HostResult>(
         &self,
-        show: Show,
-        work: impl AsyncFnOnce(Fleet) -> Result<Report, Error>,
+        show: Show<T>,
+        work: impl AsyncFnOnce(Fleet) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         let (events, stream) = mpsc::channel(64);
         let format = self.global.format();
@@ -169,25 +178,25 @@ impl Context {
     }
 
     /// Runs `op` on each selected host. `what` says what that is, for `--dry-run`.
-    pub async fn fan_out<F>(
+    pub async fn fan_out<T: HostResult, F>(
         &self,
         what: &str,
         usual: Option<Duration>,
-        show: Show,
+        show: Show<T>,
         op: impl Fn(Visit) -> F,
     ) -> Result<Exit, Error>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         self.survey(what, show, async |fleet, hosts| Ok(fleet.each(hosts, usual, op).await)).await
     }
 
     /// As [`fan_out`](Self::fan_out), for work that takes the selected hosts all together.
-    pub async fn survey(
+    pub async fn survey<T: HostResult>(
         &self,
         what: &str,
-        show: Show,
-        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<Report, Error>,
+        show: Show<T>,
+        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         let hosts = self.hosts()?;
         if self.global.dry_run {
@@ -210,17 +219,14 @@ impl Context {
         let sizes = self.global.limits().batches(plan.len());
         let batches = (1..).zip(&sizes).flat_map(|(batch, size)| std::iter::repeat_n(batch, *size));
         let entries = plan.zip(batches).map(|((subject, would), batch)| {
-            let outcome = Outcome::from(Status::Skipped)
-                .with_result(serde_json::json!({"would": would, "batch": batch}));
+            let outcome = Outcome::from(Status::Skipped).with_result(PlannedWork { would, batch });
             Arc::new(Entry { subject, outcome, duration_ms: None })
         });
         let report = Report { job: None, entries: entries.collect() };
         let is_rollout = sizes.len() > 1;
-        let show = Show::each(move |entry| {
-            let result = entry.outcome.result.clone().unwrap_or_default();
-            let batch =
-                if is_rollout { format!("in batch {}, ", result["batch"]) } else { String::new() };
-            Shown::body(format!("{batch}would {}", result["would"].as_str().unwrap_or_default()))
+        let show = Show::each_result(move |PlannedWork { would, batch }| match is_rollout {
+            true => Shown::body(format!("in batch {batch}, would {would}")),
+            false => Shown::body(format!("would {would}")),
         });
         self.show(show.listing().unsummed(), async |fleet| Ok(fleet.replay(report).await)).await
     }

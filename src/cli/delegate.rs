@@ -5,10 +5,10 @@ use super::job::{self, words};
 use super::output::table::{self, Cell};
 use super::output::{self, Format, Show, Shown};
 use super::{Context, Error, Exit, global, turn};
-use crate::fleet::job::{Jobs, Order, Sought, Until};
+use crate::fleet::job::{FoundDelegation, Jobs, Order, Sought, Until};
 use crate::fleet::{Entry, Report, Subject};
 use crate::inventory::HostName;
-use crate::protocol::delegation::{self, Listing, Reading, ReturnMode, State};
+use crate::protocol::delegation::{self, Listing, ReturnMode, State};
 use crate::protocol::{Status, TurnSpec};
 use crate::text::one_line;
 
@@ -186,9 +186,9 @@ impl Send {
     }
 }
 
-fn none_yet(report: &Report) -> Vec<String> {
-    let has_none = |entry: &Entry| {
-        entry.outcome.result.as_ref().is_some_and(|it| it["delegations"].get(0).is_none())
+fn none_yet(report: &Report<Listing>) -> Vec<String> {
+    let has_none = |entry: &Entry<Listing>| {
+        entry.result().is_some_and(|listing| listing.delegations.is_empty())
     };
     Vec::from_iter(
         report.entries.iter().all(|it| has_none(it)).then(|| "No delegations.".to_owned()),
@@ -211,10 +211,10 @@ fn subject(host: &HostName) -> Subject {
 }
 
 /// A row for each delegation, oldest first. What a job's hosts have in common is one row.
-fn listing(report: &Report) -> String {
+fn listing(report: &Report<Listing>) -> String {
     let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
     for entry in &report.entries {
-        for it in entry.outcome.result_as::<Listing>().unwrap_or_default().delegations {
+        for it in entry.result().cloned().unwrap_or_default().delegations {
             let asked = it.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
             let folder = it.workspace_key.as_deref().or(asked).or(it.cwd.as_deref());
             let cells = vec![
@@ -247,11 +247,12 @@ fn colour(state: State) -> Status {
     }
 }
 
-fn reading(entry: &Entry) -> Shown {
-    let Some(Reading { delegation: it, .. }) = entry.outcome.result_as() else {
+fn reading(entry: &Entry<FoundDelegation>) -> Shown {
+    let Some(FoundDelegation::Here(reading)) = entry.result() else {
         let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
         return Shown { body: String::new(), note: note.to_owned() };
     };
+    let it = reading.delegation.clone();
     let why = it.metadata.ours.error.map(|fault| fault.message);
     let why = why.or(it.last_status.filter(|status| status == "interrupted"));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();

@@ -83,7 +83,11 @@ impl Args {
 }
 
 impl Command {
-    async fn run(self: Arc<Self>, visit: Visit, folder: Folder) -> Result<Outcome, Fault> {
+    async fn run(
+        self: Arc<Self>,
+        visit: Visit,
+        folder: Folder,
+    ) -> Result<Outcome<crate::ops::exec::ExecResult>, Fault> {
         let mut variables = vec![("CODEX_FLEET_HOST", visit.host.name.to_string())];
         if let Some(job) = &self.job {
             variables.push(("CODEX_FLEET_JOB", job.clone()));

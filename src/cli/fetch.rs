@@ -21,8 +21,8 @@ impl Args {
     }
 }
 
-fn row(entry: &Entry) -> Option<Vec<Cell>> {
-    let it: HostFacts = entry.outcome.result_as()?;
+fn row(entry: &Entry<HostFacts>) -> Option<Vec<Cell>> {
+    let it = entry.result()?.clone();
     let toybox = it.toybox.map(|kind| format!("{kind} {}", it.toybox_version.unwrap_or_default()));
     let cells = [
         it.system,

@@ -53,8 +53,8 @@ impl Uninstall {
     }
 }
 
-fn words(entry: &Entry) -> Shown {
-    let Some(InstallResult { action, path, .. }) = entry.outcome.result_as() else {
+fn words(entry: &Entry<InstallResult>) -> Shown {
+    let Some(InstallResult { action, path, .. }) = entry.result().cloned() else {
         return Shown::default();
     };
     Shown::body(match action {

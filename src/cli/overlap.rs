@@ -39,7 +39,7 @@ impl Args {
     }
 }
 
-fn rows(report: &Report) -> String {
+fn rows(report: &Report<crate::fleet::overlap::HostOverlap>) -> String {
     let files = files(report);
     let has_worktrees = files.iter().flat_map(|it| &it.places).any(|it| it.worktree.is_some());
     let is_one_repository = files.iter().all(|file| file.repository == files[0].repository);

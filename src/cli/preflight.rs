@@ -36,12 +36,12 @@ impl Args {
     }
 }
 
-fn checks(entry: &Entry) -> Vec<Check> {
-    entry.outcome.result_as::<Preflight>().unwrap_or_default().checks
+fn checks(entry: &Entry<Preflight>) -> Vec<Check> {
+    entry.result().map(|preflight| preflight.checks.clone()).unwrap_or_default()
 }
 
 /// One host gets a line for each check. Several get a column for each.
-fn grid(report: &Report) -> String {
+fn grid(report: &Report<Preflight>) -> String {
     if let [entry] = &report.entries[..] {
         let row = |check: Check| {
             vec![
@@ -82,7 +82,7 @@ fn mark(check: &Check, good: &str) -> Cell {
 }
 
 /// The grid of several hosts has no room to say which go through the system's `ssh`, and why.
-fn fallbacks(report: &Report) -> String {
+fn fallbacks(report: &Report<Preflight>) -> String {
     let mut hosts_by_reason = IndexMap::<_, Vec<_>>::new();
     for entry in report.entries.iter().filter(|_| report.entries.len() > 1) {
         for check in checks(entry).iter().filter(|check| check.status == Verdict::Ok) {
@@ -96,7 +96,7 @@ fn fallbacks(report: &Report) -> String {
 }
 
 /// Each host's first failure is its error. This has the rest.
-fn other_findings(report: &Report) -> String {
+fn other_findings(report: &Report<Preflight>) -> String {
     let mut findings = IndexMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         let error = entry.outcome.error.as_ref().map(|fault| &fault.message);

@@ -32,12 +32,11 @@ impl Args {
     }
 }
 
-fn rows(report: &Report) -> String {
+fn rows(report: &Report<HostUsage>) -> String {
     let (mut rows, mut total) = (Vec::new(), Usage::default());
-    for entry in &report.entries {
-        let HostUsage { usage, days, .. } = entry.outcome.result_as().unwrap_or_default();
-        total = total.plus(usage);
-        let host = entry.subject.host.as_str();
+    for (subject, HostUsage { usage, days, .. }) in report.results() {
+        total = total.plus(*usage);
+        let host = subject.host.as_str();
         rows.extend(days.iter().map(|it| row([host, &it.day.to_string(), &it.model], it.usage)));
     }
     if rows.len() > 1 {
@@ -59,17 +58,16 @@ fn row(labels: [&str; 3], usage: Usage) -> Vec<Cell> {
     labels.map(Cell::from).into_iter().chain(counts).collect()
 }
 
-fn notes(report: &Report) -> Vec<String> {
+fn notes(report: &Report<HostUsage>) -> Vec<String> {
     let mut notes = IndexMap::<_, Vec<_>>::new();
-    for entry in &report.entries {
-        let Some(it) = entry.outcome.result_as::<HostUsage>() else { continue };
+    for (subject, it) in report.results() {
         let others = fold(it.counted_under.iter().map(HostName::as_str));
         let note = match (others.is_empty(), it.days.is_empty()) {
             (false, _) => format!("sessions shared with {others} are counted there"),
             (true, true) => "no tokens spent".to_owned(),
             (true, false) => continue,
         };
-        notes.entry(note).or_default().push(&entry.subject);
+        notes.entry(note).or_default().push(subject);
     }
     notes.into_iter().map(|(note, hosts)| format!("{}: {note}", names(hosts))).collect()
 }

@@ -1,5 +1,6 @@
 //! What work reports. Front ends choose the words.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -7,7 +8,7 @@ use tokio::sync::oneshot;
 
 use crate::inventory::HostName;
 use crate::journal::Turn;
-use crate::protocol::{Answer, Fault, Outcome, Request, TurnEvent};
+use crate::protocol::{Answer, Fault, Outcome, Request, TurnEvent, TurnResult};
 use crate::session::OutputChunk;
 
 #[derive(Debug)]
@@ -47,7 +48,7 @@ pub enum Event {
     /// Comes once for each subject, after the journal has it.
     Finished {
         index: usize,
-        entry: Arc<Entry>,
+        entry: AnyEntry,
     },
 }
 
@@ -59,22 +60,85 @@ pub struct Subject {
     pub task: Option<String>,
 }
 
+/// The type of the result that one kind of work gives for each host or task.
+pub trait HostResult: Clone + Serialize + Send + Sync + 'static {
+    /// The scheduler and the summary line look inside the results of turns, and of no other work.
+    fn as_turn(&self) -> Option<&TurnResult> {
+        None
+    }
+}
+
+impl HostResult for TurnResult {
+    fn as_turn(&self) -> Option<&TurnResult> {
+        Some(self)
+    }
+}
+
+impl HostResult for () {}
+/// For a reply whose shape is the host's own, as in `app` and `workspace`.
+impl HostResult for serde_json::Value {}
+impl HostResult for crate::ops::exec::ExecResult {}
+impl HostResult for crate::ops::facts::HostFacts {}
+impl HostResult for crate::ops::folders::Page {}
+impl HostResult for crate::ops::install::InstallResult {}
+impl HostResult for crate::ops::preflight::Preflight {}
+
+/// How one host or task ended, or where it stands.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Entry {
+pub struct Entry<T = TurnResult> {
     #[serde(flatten)]
     pub subject: Subject,
     #[serde(flatten)]
-    pub outcome: Outcome,
+    pub outcome: Outcome<T>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
 }
 
+/// An [`Entry`] on its way to a front end. One fleet does every kind of work, so its events cannot
+/// name the result's type; the front end knows it from the report that the same work returns.
+#[derive(Clone, Debug)]
+pub struct AnyEntry(Arc<dyn Any + Send + Sync>);
+
+impl AnyEntry {
+    pub(super) fn new<T: HostResult>(entry: Arc<Entry<T>>) -> Self {
+        Self(entry)
+    }
+
+    /// Panics if the work that sent the event returns a report of another type.
+    pub fn typed<T: HostResult>(&self) -> Arc<Entry<T>> {
+        self.0.clone().downcast().expect("the events of a command have the type of its report")
+    }
+}
+
 /// An entry for each subject, in their order.
-#[derive(Clone, Debug, Default)]
-pub struct Report {
+#[derive(Clone, Debug)]
+pub struct Report<T = TurnResult> {
     pub job: Option<String>,
-    pub entries: Vec<Arc<Entry>>,
+    pub entries: Vec<Arc<Entry<T>>>,
+}
+
+impl<T> Report<T> {
+    /// The subjects that have a result, each with that result.
+    pub fn results(&self) -> impl Iterator<Item = (&Subject, &T)> {
+        self.entries.iter().filter_map(|entry| Some((&entry.subject, entry.result()?)))
+    }
+
+    /// The same report, with each entry's outcome replaced.
+    pub fn map<U>(&self, mut outcome: impl FnMut(&Outcome<T>) -> Outcome<U>) -> Report<U> {
+        let entries = self.entries.iter().map(|entry| entry.with_outcome(outcome(&entry.outcome)));
+        Report { job: self.job.clone(), entries: entries.map(Arc::new).collect() }
+    }
+}
+
+impl<T> Entry<T> {
+    pub fn result(&self) -> Option<&T> {
+        self.outcome.result.as_ref()
+    }
+
+    pub fn with_outcome<U>(&self, outcome: Outcome<U>) -> Entry<U> {
+        Entry { subject: self.subject.clone(), outcome, duration_ms: self.duration_ms }
+    }
 }
 
 impl Entry {

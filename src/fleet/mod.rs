@@ -20,7 +20,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::board::Item;
-pub use self::event::{Entry, Event, Report, Subject};
+pub use self::event::{AnyEntry, Entry, Event, HostResult, Report, Subject};
 pub use self::limits::{BatchSize, Limits};
 pub use self::run::Visit;
 use self::run::{Done, Roster};
@@ -82,14 +82,14 @@ impl Fleet {
 
     /// Runs `op` once for each host. At the time limit, which is `usual` unless the user gave one,
     /// or on cancellation, its future is dropped, and with it the processes that it started.
-    pub async fn each<F>(
+    pub async fn each<T: HostResult, F>(
         &self,
         hosts: &[Host],
         usual: Option<Duration>,
         op: impl Fn(Visit) -> F,
-    ) -> Report
+    ) -> Report<T>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let items = (0..hosts.len()).map(Item::pinned).collect();
         self.each_item(Roster::new(hosts.iter().cloned().map(Arc::new).collect(), items), usual, op)
@@ -97,10 +97,10 @@ impl Fleet {
     }
 
     /// Tells the front end of a report that was made aside.
-    pub async fn replay(&self, report: Report) -> Report {
+    pub async fn replay<T: HostResult>(&self, report: Report<T>) -> Report<T> {
         let subjects = report.entries.iter().map(|entry| entry.subject.clone()).collect();
         self.emit(Event::Planned { job: report.job.clone(), subjects }).await;
-        for (index, entry) in report.entries.iter().cloned().enumerate() {
+        for (index, entry) in report.entries.iter().cloned().map(AnyEntry::new).enumerate() {
             self.emit(Event::Finished { index, entry }).await;
         }
         report
@@ -112,7 +112,7 @@ impl Fleet {
         hosts: &[Host],
         usual: Option<Duration>,
         op: impl Fn(Visit) -> F,
-    ) -> (Report, Vec<Option<T>>)
+    ) -> (Report<()>, Vec<Option<T>>)
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
@@ -133,28 +133,23 @@ impl Fleet {
         (report, found)
     }
 
-    /// Gives the hosts that [`gather`](Self::gather) heard from their outcomes, and tells the front end.
-    async fn conclude(
-        &self,
-        mut report: Report,
-        outcomes: impl Iterator<Item = Outcome>,
-    ) -> Report {
-        for (entry, outcome) in report.entries.iter_mut().zip(outcomes) {
-            if entry.outcome.status == Status::Ok {
-                Arc::make_mut(entry).outcome = outcome;
-            }
-        }
-        self.replay(report).await
+    /// Gives the hosts that [`gather`](Self::gather) heard from their results, and tells the front end.
+    async fn conclude<T: HostResult>(&self, report: Report<()>, results: Vec<T>) -> Report<T> {
+        let mut results = results.into_iter();
+        let with_results = report.map(|outcome| {
+            outcome.replace_result(results.next().filter(|_| outcome.status == Status::Ok))
+        });
+        self.replay(with_results).await
     }
 
-    async fn each_item<F>(
+    async fn each_item<T: HostResult, F>(
         &self,
         roster: Roster,
         usual: Option<Duration>,
         op: impl Fn(Visit) -> F,
-    ) -> Report
+    ) -> Report<T>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let limit = self.limits.timeout_or(usual).unwrap_or(Duration::MAX);
         self.run(roster, |mut visit| {

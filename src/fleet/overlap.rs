@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{CALL_TIMEOUT, Fleet, Report};
 use crate::inventory::{Host, HostName};
 use crate::ops::overlap::{Checkout, Commit, checkouts};
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::{Code, Fault};
 
 /// A host's result: its own part in each file that is reported.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,10 +53,16 @@ pub struct Place {
     pub worktree: Option<String>,
 }
 
+impl super::HostResult for HostOverlap {}
+
 impl Fleet {
     /// The files that overlap; or, if files or folders are `named`, every change to those. Each
     /// result is a [`HostOverlap`], and [`files`] puts them together.
-    pub async fn overlap(&self, hosts: &[Host], named: &[String]) -> Result<Report, Fault> {
+    pub async fn overlap(
+        &self,
+        hosts: &[Host],
+        named: &[String],
+    ) -> Result<Report<HostOverlap>, Fault> {
         let named = named.iter().map(|path| tidy(path)).collect::<Result<Vec<_>, _>>()?;
         let (report, found) = self
             .gather(hosts, CALL_TIMEOUT, |visit| async move { checkouts(&visit.site).await })
@@ -68,15 +74,15 @@ impl Fleet {
         for (repository, members) in repositories(&all) {
             compare(&repository, &members, &named, &mut results);
         }
-        Ok(self.conclude(report, results.into_iter().map(Outcome::ok)).await)
+        Ok(self.conclude(report, results).await)
     }
 }
 
 /// A report of [`Fleet::overlap`] by repository and path.
-pub fn files(report: &Report) -> Vec<File> {
+pub fn files(report: &Report<HostOverlap>) -> Vec<File> {
     let mut files = BTreeMap::<_, BTreeMap<usize, Place>>::new();
     for entry in &report.entries {
-        let HostOverlap { changes } = entry.outcome.result_as().unwrap_or_default();
+        let HostOverlap { changes } = entry.result().cloned().unwrap_or_default();
         for Change { repository, path, place, state, worktree } in changes {
             let place = files.entry((repository, path)).or_default().entry(place);
             let hosts = &mut place.or_insert(Place { hosts: Vec::new(), state, worktree }).hosts;

@@ -11,9 +11,9 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::board::{Board, Item, Step};
-use super::{Entry, Event, Fleet, Report, Subject};
+use super::{AnyEntry, Entry, Event, Fleet, HostResult, Report, Subject};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent};
+use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult};
 use crate::session::{OutputChunk, Site};
 
 /// One item's go on one host.
@@ -36,8 +36,8 @@ pub(super) struct Roster {
     pub turns: bool,
 }
 
-pub(super) struct Done {
-    pub outcome: Outcome,
+pub(super) struct Done<T = TurnResult> {
+    pub outcome: Outcome<T>,
     pub timing: Timing,
 }
 
@@ -47,9 +47,9 @@ pub(super) enum Timing {
     Known(Option<u64>),
 }
 
-enum News {
+enum News<T> {
     Opened(usize, Result<(), Fault>),
-    Ended { index: usize, host: usize, entry: Box<Entry> },
+    Ended { index: usize, host: usize, entry: Box<Entry<T>> },
 }
 
 /// A host's connection, kept while the board or an item has a use for it.
@@ -82,16 +82,20 @@ impl Roster {
     }
 }
 
-impl From<Outcome> for Done {
-    fn from(outcome: Outcome) -> Self {
+impl<T> From<Outcome<T>> for Done<T> {
+    fn from(outcome: Outcome<T>) -> Self {
         Self { outcome, timing: Timing::Measured }
     }
 }
 
 impl Fleet {
-    pub(super) async fn run<F>(&self, roster: Roster, work: impl Fn(Visit) -> F) -> Report
+    pub(super) async fn run<T: HostResult, F>(
+        &self,
+        roster: Roster,
+        work: impl Fn(Visit) -> F,
+    ) -> Report<T>
     where
-        F: Future<Output = Done> + Send + 'static,
+        F: Future<Output = Done<T>> + Send + 'static,
     {
         let Roster { job, hosts, items, turns } = roster;
         let subject = |index: usize, host: usize| Subject {
@@ -169,14 +173,15 @@ impl Fleet {
                 News::Opened(host, fit) => board.opened(host, fit),
                 News::Ended { index, host, entry } => {
                     lines[host].leave(&mut closing);
-                    if board.ended(index, &entry.outcome, Timestamp::now()) {
-                        let entry = Arc::<Entry>::from(entry);
+                    let turn = entry.result().and_then(T::as_turn).cloned();
+                    if board.ended(index, &entry.outcome.replace_result(turn), Timestamp::now()) {
+                        let entry = Arc::<Entry<T>>::from(entry);
                         entries[index] = Some(if self.streaming {
                             Arc::new(brief(&entry))
                         } else {
                             entry.clone()
                         });
-                        self.emit(Event::Finished { index, entry }).await;
+                        self.emit(Event::Finished { index, entry: AnyEntry::new(entry) }).await;
                     }
                 }
             }
@@ -221,7 +226,7 @@ impl Line {
     }
 }
 
-async fn end(subject: Subject, work: impl Future<Output = Done>) -> Box<Entry> {
+async fn end<T>(subject: Subject, work: impl Future<Output = Done<T>>) -> Box<Entry<T>> {
     let started = Instant::now();
     let panicked = |_| {
         Outcome::from(Fault::new(Code::Internal, "codex-fleet panicked; please report it")).into()
@@ -236,12 +241,10 @@ async fn end(subject: Subject, work: impl Future<Output = Done>) -> Box<Entry> {
     Box::new(Entry { subject, outcome, duration_ms })
 }
 
-fn brief(entry: &Entry) -> Entry {
-    let Outcome { status, result, error } = &entry.outcome;
+fn brief<T: Clone>(entry: &Entry<T>) -> Entry<T> {
     // What a turn waits on decides what the user is told to do next.
-    let result = result.as_ref().filter(|_| *status == Status::NeedsInput).cloned();
-    let outcome = Outcome { status: *status, result, error: error.clone() };
-    Entry { subject: entry.subject.clone(), outcome, duration_ms: entry.duration_ms }
+    let result = entry.result().filter(|_| entry.outcome.status == Status::NeedsInput);
+    entry.with_outcome(entry.outcome.replace_result(result.cloned()))
 }
 
 fn span(host: &Host) -> tracing::Span {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Entry, Fleet, Report, Visit};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::{Code, Fault};
 use crate::transport::Route;
 use crate::transport::ssh::NewKey;
 
@@ -37,14 +37,16 @@ pub struct Key {
 /// A key, and the hosts that it was met on the way to.
 pub type Proposal = (Key, Vec<HostName>);
 
+impl super::HostResult for HostTrust {}
+
 impl Fleet {
     /// `confirm` is asked once for all new keys, and again for those behind each layer of new jump
-    /// hosts. Each result is a [`HostTrust`].
+    /// hosts.
     pub async fn trust(
         &self,
         hosts: &[Host],
         confirm: impl AsyncFn(&[Proposal]) -> bool,
-    ) -> Report {
+    ) -> Report<HostTrust> {
         let mut results = vec![HostTrust::default(); hosts.len()];
         let mut entries = vec![None; hosts.len()];
         let mut pending: Vec<_> = (0..hosts.len()).collect();
@@ -75,8 +77,8 @@ impl Fleet {
                 entries[index] = Some(entry);
             }
         }
-        let finish = |(entry, result): (Entry, HostTrust)| {
-            Arc::new(Entry { outcome: Outcome::with_result(entry.outcome, result), ..entry })
+        let finish = |(entry, result): (Entry<()>, HostTrust)| {
+            Arc::new(entry.with_outcome(entry.outcome.replace_result(Some(result))))
         };
         let entries = entries.into_iter().flatten().zip(results).map(finish).collect();
         self.replay(Report { job: None, entries }).await

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{CALL_TIMEOUT, Fleet, Report};
 use crate::inventory::{Host, HostName};
 use crate::ops::usage::{Spending, read};
-use crate::protocol::{Code, Fault, Outcome, Usage};
+use crate::protocol::{Code, Fault, Usage};
 
 /// A host's result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,14 +33,21 @@ pub struct DayUsage {
     pub usage: Usage,
 }
 
+impl super::HostResult for HostUsage {}
+
 impl Fleet {
-    /// Each result is a [`HostUsage`], with days as `zone` has them. They can be added up.
-    pub async fn usage(&self, hosts: &[Host], since: Option<Timestamp>, zone: &TimeZone) -> Report {
+    /// Each host's tokens, by day in `zone`. The hosts' results can be added up.
+    pub async fn usage(
+        &self,
+        hosts: &[Host],
+        since: Option<Timestamp>,
+        zone: &TimeZone,
+    ) -> Report<HostUsage> {
         let (report, found) = self
             .gather(hosts, CALL_TIMEOUT, |visit| async move { read(&visit.site, since).await })
             .await;
         let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
-        self.conclude(report, share_out(hosts, &found, zone).into_iter().map(Outcome::ok)).await
+        self.conclude(report, share_out(hosts, &found, zone)).await
     }
 }
 

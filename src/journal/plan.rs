@@ -75,7 +75,7 @@ impl Turn {
 
     /// What is known of it so far.
     pub fn result(&self) -> TurnResult {
-        self.outcome.result_as().unwrap_or_default()
+        self.outcome.result.clone().unwrap_or_default()
     }
 
     /// It waits for its owner to send it.

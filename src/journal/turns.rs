@@ -145,8 +145,7 @@ impl Journal {
             let is_shown = stored.is_some_and(|it| it.result().request.as_ref() == Some(&request));
             let mut turn = turn.clone();
             if !is_shown {
-                turn.outcome.result =
-                    Some(serde_json::json!(TurnResult { unshown: Some(request), ..result }));
+                turn.outcome.result = Some(TurnResult { unshown: Some(request), ..result });
             }
             note(db, &turn)
         })

@@ -71,7 +71,7 @@ pub struct Refusal(Fault);
 
 impl Answer {
     /// `result` picks what an agent needs of each entry.
-    pub fn of(report: &Report, result: impl Fn(&Entry) -> Option<Value>) -> Self {
+    pub fn of<T>(report: &Report<T>, result: impl Fn(&Entry<T>) -> Option<Value>) -> Self {
         let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
         if entries.len() > ROWS {
             entries.sort_by_key(|entry| is_routine(entry.outcome.status));
@@ -80,11 +80,11 @@ impl Answer {
     }
 
     /// With a row for as many of `entries` as `budget` has room for, from the first.
-    pub fn of_first(
-        report: &Report,
-        entries: Vec<&Entry>,
+    pub fn of_first<T>(
+        report: &Report<T>,
+        entries: Vec<&Entry<T>>,
         budget: usize,
-        result: impl Fn(&Entry) -> Option<Value>,
+        result: impl Fn(&Entry<T>) -> Option<Value>,
     ) -> Self {
         let mut hosts = BTreeMap::<_, IndexSet<_>>::new();
         for entry in &report.entries {
@@ -92,7 +92,7 @@ impl Answer {
         }
         let statuses = hosts.into_iter().map(|(status, hosts)| (status.to_string(), names(hosts)));
 
-        let row = |entry: &Entry| Row {
+        let row = |entry: &Entry<T>| Row {
             host: entry.subject.host.to_string(),
             task: entry.subject.task.clone(),
             status: entry.outcome.status,
@@ -117,7 +117,7 @@ impl Answer {
     }
 
     /// Each result as its host gave it.
-    pub fn whole(report: &Report) -> Self {
+    pub fn whole(report: &Report<Value>) -> Self {
         Self::of(report, |entry| entry.outcome.result.clone())
     }
 
@@ -224,7 +224,7 @@ mod tests {
     use crate::fleet::Subject;
     use crate::protocol::{Code, Outcome};
 
-    fn answer(outcomes: impl IntoIterator<Item = Outcome>) -> Answer {
+    fn answer(outcomes: impl IntoIterator<Item = Outcome<Value>>) -> Answer {
         let entry = |(n, outcome)| {
             let subject = Subject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
             Arc::new(Entry { subject, outcome, duration_ms: None })
@@ -232,7 +232,7 @@ mod tests {
         Answer::whole(&Report { job: None, entries: (1..).zip(outcomes).map(entry).collect() })
     }
 
-    fn said(text: String) -> Outcome {
+    fn said(text: String) -> Outcome<Value> {
         Outcome::ok(json!({"finalMessage": text}))
     }
 

@@ -11,9 +11,8 @@ use super::Server;
 use super::answer::{Answer, BUDGET, Call, Refusal, clip, is_routine, without_nulls};
 use super::hosts::OnHosts;
 use super::wire::Envelope;
-use crate::fleet::Entry;
 use crate::fleet::deferred::Queues;
-use crate::protocol::deferred::{Batch, Run};
+use crate::protocol::deferred::Run;
 use crate::text::one_line;
 
 /// Apart from the command line's `default`, so that neither takes results from the other.
@@ -45,7 +44,8 @@ impl Server {
         let (mut room, mut total, mut is_clipped) = (ROOM, 0, false);
         let mut taken = HashMap::new();
         for entry in &report.entries {
-            let runs = runs(entry);
+            let batch = entry.result().and_then(|result| result.reply.as_ref());
+            let runs = batch.map_or(&[][..], |batch| &batch.intents);
             total += runs.len();
             let fitting = runs.iter().map_while(|run| {
                 let mut clipped = false;
@@ -85,10 +85,6 @@ impl Server {
         }
         Ok(Json(answer))
     }
-}
-
-fn runs(entry: &Entry) -> Vec<Run> {
-    entry.outcome.result_as::<Batch<Run>>().map(|batch| batch.intents).unwrap_or_default()
 }
 
 fn digest(run: &Run) -> Value {

@@ -101,7 +101,7 @@ impl Server {
         let report =
             self.each(&hosts, async |visit| Ok(preflight(&visit.site, &visit.host).await)).await;
         Ok(Json(Answer::of(&report, |entry| {
-            let Preflight { toybox, mut checks } = entry.outcome.result_as()?;
+            let Preflight { toybox, mut checks } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
             checks.retain(|check| check.status != Verdict::Ok && Some(&check.detail) != error);
             Some(json!({"toybox": toybox, "checks": Some(checks).filter(|it| !it.is_empty())}))
@@ -125,7 +125,8 @@ impl Server {
         let report = self.each(std::slice::from_ref(&host), list).await;
         let outcome = &report.entries[0].outcome;
         outcome.error.clone().map_or(Ok(()), Err)?;
-        let Page { names, next } = outcome.result_as().expect("a listing is a page");
+        let Page { names, next } =
+            outcome.result.clone().expect("a listing without an error has a page");
         let call = |cursor| Call::new("codex_folders", Browse { cursor: Some(cursor), ..browse });
         Ok(Json(Folders {
             host: host.name.to_string(),
@@ -155,9 +156,13 @@ impl Server {
         })
     }
 
-    pub(super) async fn each<F>(&self, hosts: &[Host], op: impl Fn(Visit) -> F) -> Report
+    pub(super) async fn each<T: crate::fleet::HostResult, F>(
+        &self,
+        hosts: &[Host],
+        op: impl Fn(Visit) -> F,
+    ) -> Report<T>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         self.service.jobs().fleet.each(hosts, CALL_TIMEOUT, op).await
     }

@@ -12,7 +12,7 @@ use super::Server;
 use super::answer::{Answer, Refusal};
 use super::hosts::{Hosts, subfolder};
 use super::standing::{Answers, Part, Standing};
-use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Order, Patches, View};
+use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
 use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
 
 /// A wait is promised to last at most 8 s, and the answer takes a moment to make.
@@ -137,15 +137,14 @@ impl Server {
         let view = self.open(&review.part).await?;
         let report = self.service.jobs().diff(&view, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
         let mut answer = Answer::of(&report, |entry| {
-            let mut diff: DiffResult = entry.outcome.result_as()?;
+            let mut diff = entry.result()?.clone();
             if let Some(file) = &review.file {
                 let parts = diff.by_file().filter(|(name, _)| *name == file);
                 diff.patch = parts.map(|(_, part)| part).collect::<Option<_>>().or(diff.patch);
             }
             Some(json!(diff))
         });
-        let mut diffs = report.entries.iter().filter_map(|it| it.outcome.result_as::<DiffResult>());
-        if diffs.any(|diff| diff.patch.is_none()) {
+        if report.results().any(|(_, diff)| diff.patch.is_none()) {
             let job = &view.job.id;
             answer = answer.note(format!(
                 "A patch over {} MiB is left out. The user can get it with `codex-fleet job diff {job}`.",

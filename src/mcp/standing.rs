@@ -70,7 +70,7 @@ impl Standing {
         let withholds = self.withholds(answers);
         let mut answer = Answer::of(&self.report, |entry| {
             let is_withheld = withholds && is_routine(entry.outcome.status);
-            Some(digest(entry.outcome.result_as()?, entries.len())).filter(|_| !is_withheld)
+            Some(digest(entry.result()?.clone(), entries.len())).filter(|_| !is_withheld)
         });
 
         let job = self.report.job.clone().unwrap_or_default();
@@ -98,7 +98,7 @@ impl Standing {
                 notes.push(format!("{}: {words}", names(hosts)));
             }
         };
-        let kind = |entry: &Entry| Some(entry.outcome.result_as::<TurnResult>()?.request?.kind);
+        let kind = |entry: &Entry| Some(entry.result()?.request.as_ref()?.kind);
         note(
             &|entry| kind(entry) == Some(RequestKind::Question),
             "Codex has asked a question. Answer it with codex_job_reply, giving that host as `hosts`.",

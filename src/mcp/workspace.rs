@@ -10,9 +10,9 @@ use super::Server;
 use super::answer::{Answer, Refusal};
 use super::hosts::{Hosts, subfolder};
 use super::standing::{Answers, Part};
+use crate::fleet::job::FoundDelegation;
 use crate::fleet::job::Order;
-use crate::fleet::overlap::HostOverlap;
-use crate::protocol::delegation::{self, Delegation, Listing, Reading};
+use crate::protocol::delegation::{self, Delegation};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -102,7 +102,7 @@ impl Server {
         let (hosts, fleet) = (self.hosts(list.hosts.as_ref())?, &self.service.jobs().fleet);
         let report = fleet.list_delegations(&hosts, list.group_id.as_deref()).await;
         Ok(Json(Answer::of(&report, |entry| {
-            let mut all = entry.outcome.result_as::<Listing>()?.delegations;
+            let mut all = entry.result()?.delegations.clone();
             all.sort_by(|a, b| b.created_at.cmp(&a.created_at));
             Some(json!({"delegations": all.iter().map(summary).collect::<Vec<_>>()}))
         })))
@@ -122,9 +122,10 @@ impl Server {
         let (hosts, jobs) = (self.hosts(read.hosts.as_ref())?, self.service.jobs());
         let report = jobs.read_delegation(jobs.seek_delegation(&read.id, hosts, true).await?).await;
         Ok(Json(Answer::of(&report, |entry| {
-            let Reading { delegation, .. } = entry.outcome.result_as()?;
+            let FoundDelegation::Here(reading) = entry.result()? else { return None };
+            let delegation = &reading.delegation;
             Some(json!({
-                "delegation": summary(&delegation),
+                "delegation": summary(delegation),
                 "finalMessage": delegation.last_final,
                 "error": delegation.metadata.ours.error,
             }))
@@ -141,7 +142,7 @@ impl Server {
     ) -> Result<Json<Answer>, Refusal> {
         let (hosts, fleet) = (self.hosts(asked.hosts.as_ref())?, &self.service.jobs().fleet);
         let report = fleet.overlap(&hosts, &asked.files).await?;
-        let answer = Answer::of(&report, |it| Some(json!(it.outcome.result_as::<HostOverlap>()?)));
+        let answer = Answer::of(&report, |it| Some(json!(it.result()?)));
         Ok(Json(answer.note("Changes to one path with the same `place` are one and the same.")))
     }
 }

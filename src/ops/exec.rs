@@ -39,7 +39,7 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
     site: &Site,
     spec: ExecSpec,
     offer: impl Fn(OutputChunk) -> F,
-) -> Result<Outcome, Fault> {
+) -> Result<Outcome<ExecResult>, Fault> {
     let exports = spec.variables.iter().map(|(name, it)| format!("export {name}={}; ", quote(it)));
     let (sink, mut chunks) = mpsc::channel(1);
     let mut script = Script::raw_shell(exports.collect::<String>() + &spec.shell_text)

@@ -76,7 +76,7 @@ pub async fn gather(site: &Site, detail: Detail) -> Result<HostFacts, Fault> {
 }
 
 /// All the facts. A toybox that does not start is for `preflight` to explain.
-pub async fn fetch(site: &Site) -> Result<Outcome, Fault> {
+pub async fn fetch(site: &Site) -> Result<Outcome<HostFacts>, Fault> {
     let mut facts = gather(site, Detail::All).await?;
     if facts.toybox != Some(ToyboxKind::None)
         && let Ok(session) = site.session().await

@@ -1,6 +1,6 @@
 //! The names of the folders in one folder of a workspace.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::protocol::{Code, Fault};
 use crate::session::{Folder, Script, Site};
@@ -20,7 +20,7 @@ const LIST: &str =
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subfolder(String);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Page {
     pub names: Vec<String>,
     /// What to give as `after` for the next page.

@@ -131,7 +131,7 @@ impl Platform {
     }
 }
 
-pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome, Fault> {
+pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<InstallResult>, Fault> {
     let look = site
         .run(script(&["op_look"]))
         .await?
@@ -190,7 +190,7 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome, Faul
 }
 
 /// The records of finished turns stay, for a later `install` to find.
-pub async fn uninstall(site: &Site) -> Result<Outcome, Fault> {
+pub async fn uninstall(site: &Site) -> Result<Outcome<InstallResult>, Fault> {
     let output =
         site.run(script(&["op_remove"])).await?.checked(Code::CommandFailed, "cannot uninstall")?;
     let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
@@ -234,7 +234,7 @@ fn script(call: &[&str]) -> Script {
         .in_folder(Folder::Any)
 }
 
-fn done(action: Action, binary: Option<&Binary>) -> Outcome {
+fn done(action: Action, binary: Option<&Binary>) -> Outcome<InstallResult> {
     Outcome::ok(InstallResult {
         action,
         path: format!("~/{INSTALL_PATH}"),

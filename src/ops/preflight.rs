@@ -61,7 +61,7 @@ struct Findings {
     first_fault: Option<Fault>,
 }
 
-pub async fn preflight(site: &Site, host: &Host) -> Outcome {
+pub async fn preflight(site: &Site, host: &Host) -> Outcome<Preflight> {
     let mut findings = Findings::default();
     findings.examine(site, host).await;
     let Findings { mut preflight, first_fault } = findings;

@@ -1,8 +1,6 @@
 //! The deferred queue's records and replies, in the shapes of codex-toys 0.139. Members that we do
 //! not know are carried along.
 
-use std::mem::take;
-
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
@@ -216,19 +214,6 @@ impl From<Run> for Execution {
 }
 
 /// As `json!` gives it, without a copy of the large parts.
-impl From<Run> for Value {
-    fn from(mut run: Run) -> Self {
-        let (target, attempts) = (run.intent.target.take(), take(&mut run.attempts));
-        let outputs = run.outputs.as_mut().map(take);
-        let mut value = json!(run);
-        (value["intent"]["target"], value["attempts"]) = (target, attempts.into());
-        if let Some(outputs) = outputs {
-            value["outputs"] = outputs.into();
-        }
-        value
-    }
-}
-
 impl From<Execution> for Run {
     fn from(Execution { intent, attempt, output }: Execution) -> Self {
         let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);

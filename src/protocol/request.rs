@@ -26,9 +26,10 @@ pub enum RequestKind {
     Command,
     Edit,
     Permissions,
-    /// A tool of an MCP server wants consent.
-    Tool,
     Question,
+    /// A tool of an MCP server wants consent. A kind from a later release is treated as this one.
+    #[serde(other)]
+    Tool,
 }
 
 impl Request {

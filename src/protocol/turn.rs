@@ -132,6 +132,9 @@ pub struct TurnResult {
     /// The turn ended before its prompt was sent to Codex.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unsent: bool,
+    /// The start of the prompt. Only a job's history has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
 }
 
 impl TurnResult {

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, UsageLimit};
+use crate::protocol::{Code, Fault, Outcome, Status, UsageLimit};
 use crate::text::utc_minute;
 
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
@@ -89,7 +89,7 @@ impl HostBackoff {
             }
             return;
         };
-        let result = outcome.result_as::<TurnResult>().unwrap_or_default();
+        let result = outcome.result.clone().unwrap_or_default();
         if result.usage.is_some() {
             self.unanswered_turns = 0;
         }
@@ -126,6 +126,7 @@ impl HostBackoff {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::TurnResult;
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()

@@ -80,7 +80,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 }
 
 /// The shape of `--json`.
-pub fn results(report: &Report) -> Json<Value> {
+pub fn results<T: serde::Serialize>(report: &Report<T>) -> Json<Value> {
     Json(json!({"job": report.job, "results": report.entries}))
 }
 

@@ -14,7 +14,6 @@ use super::hub::{HostLine, Hub};
 use crate::fleet::deferred::Queues;
 use crate::fleet::{CALL_TIMEOUT, Event, Fleet, Visit};
 use crate::ops::preflight::preflight;
-use crate::protocol::deferred::Run;
 use crate::protocol::{Code, Fault};
 
 /// Hosts by name or pattern. Without any, all of the server's.
@@ -59,7 +58,7 @@ async fn check(State(hub): State<Arc<Hub>>, Body(choice): Body<Choice>) -> Reply
     let telling = async {
         while let Some(event) = stream.recv().await {
             if let Event::Finished { entry, .. } = event {
-                hub.end_check(entry);
+                hub.end_check(entry.typed());
             }
         }
     };
@@ -86,7 +85,7 @@ async fn deferred_run(
     let queues = Queues::new(hub.service.jobs().fleet.clone());
     let report = queues.read(&[hub.host(Some(&host))?], &id, true).await;
     let outcome = &report.entries[0].outcome;
-    let Some(run) = outcome.result_as::<Run>() else {
+    let Some(run) = outcome.result.as_ref().and_then(|result| result.reply.as_ref()) else {
         let unread = || Fault::new(Code::BadReply, "the host's reply is not understood");
         return Err(outcome.error.clone().unwrap_or_else(unread).into());
     };

@@ -16,6 +16,7 @@ use crate::fleet::service::Service;
 use crate::fleet::{Entry, Event, Subject};
 use crate::inventory::{Host, HostName, fold};
 use crate::journal::{Revision, Stage, Turn};
+use crate::ops::preflight::Preflight;
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::Site;
 
@@ -69,7 +70,7 @@ pub struct JobLine {
 #[serde(rename_all = "camelCase")]
 pub struct Checked {
     #[serde(flatten)]
-    entry: Arc<Entry>,
+    entry: Arc<Entry<Preflight>>,
     checked_at: Timestamp,
 }
 
@@ -139,7 +140,7 @@ impl Hub {
         }
     }
 
-    pub fn end_check(&self, entry: Arc<Entry>) {
+    pub fn end_check(&self, entry: Arc<Entry<Preflight>>) {
         let name = entry.subject.host.clone();
         self.state().checks.insert(name, Arc::new(Checked { entry, checked_at: Timestamp::now() }));
     }
@@ -263,7 +264,7 @@ impl Hub {
                     }
                 }
                 Event::Finished { entry, .. } => {
-                    let task = (job, entry.subject.clone());
+                    let task = (job, entry.typed::<crate::protocol::TurnResult>().subject.clone());
                     if let Some((key, open @ 2..)) = turns.remove(&task) {
                         turns.insert(task, (key, open - 1));
                     }

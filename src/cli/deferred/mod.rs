@@ -151,7 +151,12 @@ impl Args {
 }
 
 impl Scope<'_> {
-    async fn read(self, id: &str, include_output: bool, show: Show) -> Result<Exit, Error> {
+    async fn read(
+        self,
+        id: &str,
+        include_output: bool,
+        show: words::QueueShow<crate::protocol::deferred::Run>,
+    ) -> Result<Exit, Error> {
         let read =
             async |queues: Queues, hosts: &[Host]| Ok(queues.read(hosts, id, include_output).await);
         self.run(&format!("read {id}"), show, read).await
@@ -199,11 +204,11 @@ impl Scope<'_> {
             .await
     }
 
-    async fn run(
+    async fn run<T: crate::fleet::HostResult>(
         self,
         what: &str,
-        show: Show,
-        work: impl AsyncFnOnce(Queues, &[Host]) -> Result<Report, Error>,
+        show: Show<T>,
+        work: impl AsyncFnOnce(Queues, &[Host]) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;

@@ -2,110 +2,105 @@
 
 use indexmap::IndexMap;
 use jiff::tz::TimeZone;
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Show, Shown};
-use crate::fleet::{Entry, Report};
-use crate::protocol::Status;
+use crate::fleet::deferred::{CanceledIntent, QueueReport, QueueResult};
+use crate::ops::deferred::Created;
 use crate::protocol::deferred::{Batch, Executions, Intent, Pruned, Run, State, instant};
+use crate::protocol::{Outcome, Status};
 use crate::text::{count, one_line};
 
+pub type QueueShow<T> = Show<QueueResult<T>>;
+
 /// One that was there already keeps its own time, and not `due`.
-pub fn created(due: String) -> Show {
-    each(move |entry, result| {
-        let Intent { id, status, run_at, .. } = Intent::deserialize(&result["intent"]).ok()?;
-        let (body, due) = match result["existed"] == true {
-            true => (format!("{id} was there already, and is {status}"), local(&run_at)),
+pub fn created(due: String) -> QueueShow<Created> {
+    each(move |_, Created { intent, existed, notes }| {
+        let Intent { id, status, run_at, .. } = intent;
+        let (body, due) = match existed {
+            true => (format!("{id} was there already, and is {status}"), local(run_at)),
             false => (format!("created {id}"), due.clone()),
         };
-        let notes = result["notes"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let note = notes.fold(format!("due {due}"), |all, note| all + "\n" + note);
-        (entry.outcome.status == Status::Ok).then_some(Shown { body, note })
+        Shown { body, note: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note) }
     })
 }
 
-pub fn canceled() -> Show {
-    each(|_, result| Some(Shown::body(format!("canceled {}", result["intent"]["id"].as_str()?))))
+pub fn canceled() -> QueueShow<CanceledIntent> {
+    each(|_, CanceledIntent { intent }| Shown::body(format!("canceled {}", intent.id)))
 }
 
 /// A row for each intent, with the hosts on which it stands alike.
-pub fn list() -> Show {
-    let table = |report: &Report| {
-        let mut rows = IndexMap::<_, (String, Vec<_>)>::new();
-        for entry in &report.entries {
-            let batch: Batch<Intent> = entry.outcome.result_as().unwrap_or_default();
-            for intent in batch.intents {
+pub fn list() -> QueueShow<Batch<Intent>> {
+    let table = |report: &QueueReport<Batch<Intent>>| {
+        let mut rows = IndexMap::<_, (&String, Vec<_>)>::new();
+        for (subject, result) in report.results() {
+            for intent in result.reply.iter().flat_map(|batch| &batch.intents) {
                 let key = (intent.id.clone(), intent.status.to_string(), intent.title());
-                rows.entry(key)
-                    .or_insert_with(|| (intent.run_at, Vec::new()))
-                    .1
-                    .push(&entry.subject);
+                rows.entry(key).or_insert_with(|| (&intent.run_at, Vec::new())).1.push(subject);
             }
         }
-        rows.sort_by(|_, a, _, b| a.0.cmp(&b.0));
+        rows.sort_by(|_, a, _, b| a.0.cmp(b.0));
         let rows = rows.into_iter().map(|((id, status, title), (due, hosts))| {
             let hosts = Cell::hosts(hosts);
-            vec![id.into(), hosts, status.into(), local(&due).into(), one_line(&title, 60).into()]
+            vec![id.into(), hosts, status.into(), local(due).into(), one_line(&title, 60).into()]
         });
         table::render(&["id", "host", "status", "due", "prompt"], rows)
     };
-    each(|_, result| result["intents"].as_array()?.is_empty().then(|| note("no intents")))
+    each(|_, batch: &Batch<Intent>| note(if batch.intents.is_empty() { "no intents" } else { "" }))
         .and_table(table)
 }
 
-pub fn read() -> Show {
-    each(|entry, _| {
-        let run: Run = entry.outcome.result_as()?;
+pub fn read() -> QueueShow<Run> {
+    each(|_, run: &Run| {
         let intent = &run.intent;
         let due = format!("\ndue: {}", local(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
-        Some(Shown::body([head, result(&run)].join("\n").trim_end()))
+        Shown::body([head, result(run)].join("\n").trim_end())
     })
 }
 
 /// The answer alone is the body, so that equal ones fold.
-pub fn pull() -> Show {
-    each(|entry, _| {
-        let run: Run = entry.outcome.result_as()?;
-        Some(Shown::body(match run.intent.status {
-            State::Completed => result(&run),
+pub fn pull() -> QueueShow<Run> {
+    each(|_, run: &Run| {
+        Shown::body(match run.intent.status {
+            State::Completed => result(run),
             State::Pending => format!("pending, due {}", local(&run.intent.run_at)),
-            status => format!("{status}\n{}", result(&run)),
-        }))
+            status => format!("{status}\n{}", result(run)),
+        })
     })
 }
 
-pub fn collected() -> Show {
-    each(|_, result| {
-        let note = match (result["busy"] == true, result["intents"].as_array()?.is_empty()) {
-            (true, _) => "another collect is delivering this cursor's results",
-            (false, true) => "nothing new",
-            (false, false) => "",
+/// A host that shares its queue can still have results, which an earlier collect did not deliver.
+pub fn collected() -> QueueShow<Batch<Run>> {
+    Show::each_result(|QueueResult::<Batch<Run>> { shared_with, reply }| {
+        let Some(batch) = reply else { return Shown::default() };
+        let without_runs = match shared_with {
+            Some(first) => shared(first),
+            None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
+                note("another collect is delivering this cursor's results")
+            }
+            None => note(if batch.intents.is_empty() { "nothing new" } else { "" }),
         };
-        Some(Shown { body: runs(collected_runs(result)), note: note.to_owned() })
+        Shown { body: runs(&batch.intents), ..without_runs }
     })
 }
 
-pub fn executed() -> Show {
-    each(|entry, _| {
-        let Executions { executions, started, held, .. } = entry.outcome.result_as()?;
+pub fn executed() -> QueueShow<Executions> {
+    each(|outcome, Executions { executions, started, held, .. }| {
         let is_idle = executions.is_empty() && started.is_empty() && held.is_empty();
-        let goes_on = started.iter().filter(|_| entry.outcome.status == Status::Running);
+        let goes_on = started.iter().filter(|_| outcome.status == Status::Running);
         let notes = (held.iter().map(|it| format!("{} was not run: {}", it.id, it.reason)))
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
-            .chain((is_idle && entry.outcome.error.is_none()).then(|| "nothing is due".to_owned()));
+            .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
         let note = notes.collect::<Vec<_>>().join("\n");
-        Some(Shown { body: runs(executions.into_iter().map(Run::from)), note })
+        Shown { body: runs(&Vec::from_iter(executions.iter().cloned().map(Run::from))), note }
     })
 }
 
-pub fn pruned() -> Show {
-    each(|entry, _| {
-        let Pruned { dry_run, pruned, spared, .. } = entry.outcome.result_as()?;
-        let verb = if dry_run { "would prune" } else { "pruned" };
+pub fn pruned() -> QueueShow<Pruned> {
+    each(|_, Pruned { dry_run, pruned, spared, .. }| {
+        let verb = if *dry_run { "would prune" } else { "pruned" };
         let note = match spared.len() {
             0 => String::new(),
             n => format!(
@@ -113,35 +108,32 @@ pub fn pruned() -> Show {
                 count(n, "result")
             ),
         };
-        Some(Shown { body: format!("{verb} {}", count(pruned, "result")), note })
+        Shown { body: format!("{verb} {}", count(*pruned, "result")), note }
     })
 }
 
-fn each(words: impl Fn(&Entry, &Value) -> Option<Shown> + Send + 'static) -> Show {
-    Show::each(move |entry| {
-        let Some(result) = &entry.outcome.result else { return Shown::default() };
-        let Some(first) = result["sharedWith"].as_str() else {
-            return words(entry, result).unwrap_or_default();
-        };
-        Shown { body: runs(collected_runs(result)), note: format!("shares its queue with {first}") }
+fn each<T>(words: impl Fn(&Outcome<QueueResult<T>>, &T) -> Shown + Send + 'static) -> QueueShow<T> {
+    Show::each(move |entry| match entry.result() {
+        Some(QueueResult { shared_with: Some(first), .. }) => shared(first),
+        Some(QueueResult { reply: Some(reply), .. }) => words(&entry.outcome, reply),
+        _ => Shown::default(),
     })
+}
+
+fn shared(first: &crate::inventory::HostName) -> Shown {
+    note(&format!("shares its queue with {first}"))
 }
 
 fn note(note: &str) -> Shown {
     Shown { body: String::new(), note: note.to_owned() }
 }
 
-/// One at a time, since there can be very many.
-fn collected_runs(result: &Value) -> impl Iterator<Item = Run> {
-    result["intents"].as_array().into_iter().flatten().filter_map(|run| Run::deserialize(run).ok())
-}
-
-fn runs(runs: impl Iterator<Item = Run>) -> String {
+fn runs(runs: &[Run]) -> String {
     let mut text = String::new();
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
         text += &format!("{} {status}: {}\n", one_line(id, 200), one_line(&run.intent.title(), 60));
-        result(&run).lines().for_each(|line| text.extend(["  ", line, "\n"]));
+        result(run).lines().for_each(|line| text.extend(["  ", line, "\n"]));
     }
     text
 }

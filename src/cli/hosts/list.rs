@@ -25,7 +25,7 @@ impl Args {
     }
 }
 
-async fn describe(visit: Visit) -> Result<Outcome, Fault> {
+async fn describe(visit: Visit) -> Result<Outcome<Value>, Fault> {
     let host = &*visit.host;
     let destination = match &host.route {
         Route::Local => "this machine".to_owned(),
@@ -49,7 +49,7 @@ async fn describe(visit: Visit) -> Result<Outcome, Fault> {
     Ok(Outcome::ok(result))
 }
 
-fn row(entry: &Entry) -> Option<Vec<Cell>> {
+fn row(entry: &Entry<Value>) -> Option<Vec<Cell>> {
     let host = entry.outcome.result.as_ref()?;
     let text = |key: &str| host[key].as_str().unwrap_or_default();
     let groups: Vec<_> = host["groups"].as_array()?.iter().filter_map(Value::as_str).collect();

@@ -3,6 +3,7 @@
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::Subject;
+use crate::fleet::job::ClearedHost;
 use crate::inventory::{self, HostName, Selection};
 use crate::text::count;
 
@@ -37,10 +38,7 @@ impl Args {
         // First, so that nothing new starts, and so that it holds even if the host is out of reach.
         inventory::disable(&file, &self.name)?;
         let place = file.display().to_string();
-        let show = Show::each(move |entry| {
-            let result = entry.outcome.result.as_ref();
-            let [stopped, canceled] = ["stopped", "canceled"]
-                .map(|key| result.and_then(|it| it[key].as_u64()).unwrap_or(0) as usize);
+        let show = Show::each_result(move |&ClearedHost { stopped, canceled }| {
             let queued =
                 (canceled > 0).then(|| format!("; canceled {}", count(canceled, "intent")));
             Shown::body(format!(

@@ -64,17 +64,17 @@ fn rows(keys: &[Proposal]) -> String {
     table::render(&headings[columns], keys.iter().map(row))
 }
 
-fn keys(report: &Report) -> Vec<Proposal> {
+fn keys(report: &Report<HostTrust>) -> Vec<Proposal> {
     let mut keys = IndexMap::<Key, Vec<_>>::new();
-    for entry in &report.entries {
-        for key in entry.outcome.result_as::<HostTrust>().unwrap_or_default().keys {
-            keys.entry(key).or_default().push(entry.subject.host.clone());
+    for (subject, trust) in report.results() {
+        for key in &trust.keys {
+            keys.entry(key.clone()).or_default().push(subject.host.clone());
         }
     }
     keys.into_iter().collect()
 }
 
-fn outcome(report: &Report) -> Vec<String> {
+fn outcome(report: &Report<HostTrust>) -> Vec<String> {
     let keys = keys(report);
     if keys.is_empty() && report.entries.iter().all(|it| it.outcome.status == Status::Ok) {
         return vec!["No new keys.".to_owned()];

@@ -6,7 +6,7 @@ use std::io::IsTerminal;
 use super::{Choice, act, words};
 use crate::cli::output::{self, Format, Show, Shown, names};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::{DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
+use crate::fleet::job::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
 use crate::fleet::{Entry, Report, Subject};
 use crate::protocol::{Fault, LeftOut, Status};
 use crate::text::printable;
@@ -70,9 +70,9 @@ impl Diff {
         }
         let patches = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
-        let show = Show::each(move |entry| Shown {
-            body: describe(entry, is_stat),
-            note: standing(entry) + &left_out(entry),
+        let show = Show::each_result(move |diff| Shown {
+            body: describe(diff, is_stat),
+            note: diff_note(diff),
         })
         .patches()
         .and_table(|_| String::new())
@@ -87,20 +87,16 @@ impl Diff {
 
 impl Apply {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show = Show::each(|entry| {
-            match (entry.outcome.status, entry.outcome.result_as::<DiffResult>()) {
-                (Status::Ok, Some(diff)) if diff.files.is_empty() => {
-                    let body = "nothing to apply: the task's changes have no file".to_owned();
-                    Shown { body, note: left_out(entry) }
-                }
-                (Status::Ok, Some(diff)) => {
-                    let changed = words::changed(diff.files.len(), diff.added, diff.removed);
-                    Shown {
-                        body: format!("applied: {changed}"),
-                        note: standing(entry) + &left_out(entry),
-                    }
-                }
-                _ => Shown { note: left_out(entry), ..Shown::default() },
+        let show = Show::<DiffResult>::each(|entry| {
+            let Some(diff) = entry.result() else { return Shown::default() };
+            let note = describe_left_out(&diff.left_out);
+            if entry.outcome.status != Status::Ok {
+                Shown { note, ..Shown::default() }
+            } else if diff.files.is_empty() {
+                Shown { body: "nothing to apply: the task's changes have no file".to_owned(), note }
+            } else {
+                let changed = words::changed(diff.files.len(), diff.added, diff.removed);
+                Shown { body: format!("applied: {changed}"), note: diff_note(diff) }
             }
         });
         let (jobs, view) = self.choice.open(context).await?;
@@ -113,13 +109,12 @@ impl Apply {
 
 impl Commit {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show = Show::each(|entry| {
-            match entry.outcome.result.as_ref().map(|it| it["branch"].as_str()) {
-                Some(Some(branch)) => {
-                    Shown { body: format!("committed to {branch}"), note: left_out(entry) }
-                }
-                Some(None) => Shown { body: "nothing to commit".to_owned(), note: left_out(entry) },
-                None => Shown::default(),
+        let show = Show::each_result(|result: &CommitResult| {
+            let CommitResult { branch, unwatched, nested, ignored, .. } = result.clone();
+            Shown {
+                body: branch
+                    .map_or("nothing to commit".to_owned(), |name| format!("committed to {name}")),
+                note: describe_left_out(&LeftOut { unwatched, nested, ignored }),
             }
         });
         let endings = if self.force { Endings::Any } else { Endings::Ok };
@@ -156,8 +151,8 @@ async fn choose_one(jobs: &Jobs, mut view: View) -> Result<View, Error> {
 async fn read_diffs(jobs: &Jobs, view: &View, patches: Patches) -> Result<Vec<DiffResult>, Error> {
     let jobs = Jobs { fleet: jobs.fleet.aside(), ..jobs.clone() };
     let report = jobs.diff(view, patches).await?;
-    let read = |entry: &Entry| match entry.outcome.error.clone() {
-        None => Ok(entry.outcome.result_as().unwrap_or_default()),
+    let read = |entry: &Entry<DiffResult>| match entry.outcome.error.clone() {
+        None => Ok(entry.result().cloned().unwrap_or_default()),
         Some(fault) => Err(Fault {
             message: format!("{}: {fault}", entry.subject),
             hint: if view.turns.len() > 1 { Some(CHOOSE_ONE.to_owned()) } else { fault.hint },
@@ -167,13 +162,9 @@ async fn read_diffs(jobs: &Jobs, view: &View, patches: Patches) -> Result<Vec<Di
     Ok(report.entries.iter().map(|entry| read(entry)).collect::<Result<_, _>>()?)
 }
 
-fn standing(entry: &Entry) -> String {
-    let status = entry.outcome.result.as_ref().and_then(|it| it["turnStatus"].as_str());
-    status.map(|status| format!("its turn's status is {status}\n")).unwrap_or_default()
-}
-
-fn left_out(entry: &Entry) -> String {
-    describe_left_out(&entry.outcome.result_as().unwrap_or_default())
+fn diff_note(diff: &DiffResult) -> String {
+    let status = diff.turn_status.map(|status| format!("its turn's status is {status}\n"));
+    status.unwrap_or_default() + &describe_left_out(&diff.left_out)
 }
 
 fn describe_left_out(left_out: &LeftOut) -> String {
@@ -182,16 +173,15 @@ fn describe_left_out(left_out: &LeftOut) -> String {
     left_out.kinds().map(line).collect()
 }
 
-fn describe(entry: &Entry, is_stat: bool) -> String {
-    let Some(diff) = entry.outcome.result_as::<DiffResult>() else { return String::new() };
+fn describe(diff: &DiffResult, is_stat: bool) -> String {
     if diff.files.is_empty() {
         let has_other_work = !diff.left_out.is_empty();
         return if has_other_work { "no changes that a patch can hold" } else { "no changes" }
             .to_owned();
     }
     let mut text = words::changed(diff.files.len(), diff.added, diff.removed) + "\n";
-    match diff.patch.filter(|_| !is_stat) {
-        Some(patch) => text += &without_binary_data(&patch),
+    match diff.patch.as_ref().filter(|_| !is_stat) {
+        Some(patch) => text += &without_binary_data(patch),
         None => {
             text.extend(diff.files.iter().map(|file| format!("  {}\n", file.escape_debug())));
             if !is_stat {
@@ -216,7 +206,7 @@ fn without_binary_data(patch: &str) -> String {
     lines.collect()
 }
 
-fn overlaps(report: &Report) -> Vec<String> {
+fn overlaps(report: &Report<DiffResult>) -> Vec<String> {
     let line = |(file, by): (String, Vec<usize>)| {
         format!(
             "overlap: {} is changed differently by {}",

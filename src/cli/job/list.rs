@@ -60,14 +60,8 @@ impl List {
             )),
         }
         for entry in &asked {
-            let result = entry
-                .outcome
-                .result
-                .as_ref()
-                .and_then(|it| serde_json::from_value(it["unreadable"].clone()).ok());
-            for fault in
-                entry.outcome.error.iter().chain::<&Vec<Fault>>(&result.unwrap_or_default())
-            {
+            let unreadable = entry.result().into_iter().flat_map(|found| &found.unreadable);
+            for fault in entry.outcome.error.iter().chain(unreadable) {
                 output::warn(&Fault {
                     message: format!("{}: {fault}", entry.subject),
                     ..fault.clone()

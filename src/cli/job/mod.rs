@@ -14,7 +14,7 @@ pub(super) use self::status::{StatusFilter, by_status};
 use super::output::{Aim, Show};
 use super::{Context, Error, Exit};
 use crate::fleet::job::{Jobs, Until, View};
-use crate::fleet::{Report, Subject};
+use crate::fleet::{HostResult, Report, Subject};
 use crate::inventory::fold;
 
 /// Follow, steer and review the jobs that `turn run` has started
@@ -91,25 +91,25 @@ impl Choice {
     }
 
     /// Does `work` on the chosen tasks. `what` says what that is, for `--dry-run`.
-    pub async fn act(
+    pub async fn act<T: HostResult>(
         &self,
         context: &Context,
         what: &str,
-        show: Show,
-        work: impl AsyncFnOnce(Jobs, View) -> Result<Report, Error>,
+        show: Show<T>,
+        work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         let (jobs, view) = self.open(context).await?;
         act(context, jobs, view, what, show, work).await
     }
 }
 
-pub(super) async fn act(
+pub(super) async fn act<T: HostResult>(
     context: &Context,
     jobs: Jobs,
     view: View,
     what: &str,
-    show: Show,
-    work: impl AsyncFnOnce(Jobs, View) -> Result<Report, Error>,
+    show: Show<T>,
+    work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
 ) -> Result<Exit, Error> {
     if context.global.dry_run {
         return context

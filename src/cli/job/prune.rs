@@ -3,8 +3,7 @@
 use super::{Choice, StatusFilter};
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::View;
-use crate::protocol::Status;
+use crate::fleet::job::{PrunedTask, View};
 use crate::text::count;
 use crate::workspace::Removal;
 
@@ -36,13 +35,8 @@ impl Prune {
         let is_dry_run = context.global.dry_run;
         let verb = if is_dry_run { "would prune" } else { "pruned" };
         let removal = if self.force { Removal::Forced } else { Removal::UnlessUnsaved };
-        let show = Show::each(move |entry| match entry.outcome.status {
-            Status::Ok => Shown::body(format!(
-                "{verb} {}",
-                entry.outcome.result.as_ref().and_then(|it| it["job"].as_str()).unwrap_or_default()
-            )),
-            _ => Shown::default(),
-        });
+        let show =
+            Show::each_result(move |task: &PrunedTask| Shown::body(format!("{verb} {}", task.job)));
         let mut summary = format!("Looked at {}.", count(views.len(), "job"));
         if unread > 0 {
             summary += &format!(

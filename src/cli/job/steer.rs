@@ -97,7 +97,7 @@ impl Steer {
                 is_steered.then(|| "The agent reads it before its next step.".to_owned()),
             )
         };
-        let show = Show::default().goal(Goal::Started).advice(advice);
+        let show = Show::nothing().goal(Goal::Started).advice(advice);
         self.choice
             .act(context, &what, show, async |jobs, view| Ok(jobs.steer(view, text).await?))
             .await
@@ -107,7 +107,7 @@ impl Steer {
 impl Cancel {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let show =
-            Show::default().goal(Goal::Stopped).advice(|_| vec!["Finished edits stay.".to_owned()]);
+            Show::nothing().goal(Goal::Stopped).advice(|_| vec!["Finished edits stay.".to_owned()]);
         self.choice
             .act(context, "cancel it, if it is alive", show, async |jobs, view| {
                 Ok(jobs.cancel(view).await)

@@ -8,7 +8,7 @@ use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Goal, Show, Shown};
 use crate::fleet::job::Until;
 use crate::fleet::{Entry, Report};
-use crate::protocol::{Changes, MessageKind, RequestKind, Status, TurnResult};
+use crate::protocol::{Changes, MessageKind, RequestKind, Status};
 use crate::text::{count, one_line, spelled_out};
 
 /// Answers as they come; or, where they fit a schema, as one table at the end.
@@ -23,7 +23,7 @@ pub fn changed(files: usize, added: u64, removed: u64) -> String {
 }
 
 fn turn(entry: &Entry, is_structured: bool) -> Shown {
-    let result: TurnResult = entry.outcome.result_as().unwrap_or_default();
+    let result = entry.result().cloned().unwrap_or_default();
     let facts = [
         result
             .sandbox
@@ -66,7 +66,7 @@ fn turn(entry: &Entry, is_structured: bool) -> Shown {
                 .join("\n\n")
         }
     };
-    match entry.outcome.result.as_ref().and_then(|it| it["prompt"].as_str()) {
+    match &result.prompt {
         Some(prompt) => Shown { body: format!("> {}\n{body}", one_line(prompt, 100)), note },
         None => Shown { body, note },
     }
@@ -92,7 +92,7 @@ fn changes(changes: &Changes) -> Option<String> {
 
 /// A column for each key of the answers.
 fn answers(report: &Report) -> String {
-    let output = |entry: &Entry| match entry.outcome.result.as_ref()?.get("output")? {
+    let output = |entry: &Entry| match entry.result()?.output.as_ref()? {
         Value::Object(fields) => Some(fields.clone()),
         other => Some([("answer".to_owned(), other.clone())].into_iter().collect()),
     };
@@ -117,7 +117,7 @@ fn advice(report: &Report) -> Vec<String> {
     let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
     let waits_on = |is: fn(RequestKind) -> bool| {
         let waiting = report.entries.iter().filter(|it| it.outcome.status == Status::NeedsInput);
-        waiting.filter_map(|it| it.outcome.result_as::<TurnResult>()?.request).any(|it| is(it.kind))
+        waiting.filter_map(|it| it.result()?.request.as_ref()).any(|it| is(it.kind))
     };
     let lines = [
         (

@@ -17,14 +17,14 @@ use super::live::Live;
 use super::progress::Progress;
 use super::{Aim, Format, Screen, Show, Shown, summary};
 use crate::cli::Exit;
-use crate::fleet::{Entry, Event, Report, Subject};
+use crate::fleet::{Entry, Event, HostResult, Report, Subject};
 use crate::protocol::{Fault, Phase, TurnEvent};
 
 /// Work that is done sooner than this shows no progress at all.
 const QUIET_START: Duration = Duration::from_millis(150);
 
-pub struct Display {
-    show: Show,
+pub struct Display<T> {
+    show: Show<T>,
     aim: Aim,
     format: Format,
     screen: Arc<Screen>,
@@ -56,16 +56,16 @@ struct Step<'a> {
 }
 
 #[derive(Serialize)]
-struct Document<'a> {
+struct Document<'a, T> {
     ok: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<&'a str>,
-    results: &'a [Arc<Entry>],
+    results: &'a [Arc<Entry<T>>],
 }
 
-impl Display {
+impl<T: HostResult> Display<T> {
     pub fn new(
-        show: Show,
+        show: Show<T>,
         aim: Aim,
         format: Format,
         screen: Arc<Screen>,
@@ -122,7 +122,7 @@ impl Display {
     }
 
     /// Prints what is left, and says how the command ends.
-    pub fn close(mut self, report: &Report, is_interrupted: bool) -> Exit {
+    pub fn close(mut self, report: &Report<T>, is_interrupted: bool) -> Exit {
         let exit = if is_interrupted { Exit::Interrupted } else { self.show.goal.exit(report) };
         let (ok, job) = (exit == Exit::Ok, report.job.as_deref());
         match self.format {
@@ -159,7 +159,7 @@ impl Display {
             _ => Shown::default(),
         };
         if self.format == Format::Jsonl {
-            stream(&event);
+            stream::<T>(&event);
         }
         match event {
             Event::Planned { job, subjects } => {
@@ -192,6 +192,7 @@ impl Display {
                 self.warnings.push(self.aim.fault(fault));
             }
             Event::Finished { index, entry } => {
+                let entry = entry.typed::<T>();
                 self.progress.finish(index, entry.outcome.status);
                 self.totals.add(&entry);
                 if self.format == Format::Text {
@@ -245,7 +246,7 @@ impl Display {
     }
 }
 
-fn stream(event: &Event) {
+fn stream<T: HostResult>(event: &Event) {
     fn line(r#type: &str, fields: impl Serialize) {
         super::json_line(&Line { r#type, fields })
     }
@@ -257,6 +258,6 @@ fn stream(event: &Event) {
         Event::Progress { subject, event, .. } => super::json_line(&Step { event, subject }),
         Event::Output { .. } | Event::Ask { .. } => {}
         Event::Warning { host, fault } => line("warning", json!({"host": host, "error": fault})),
-        Event::Finished { entry, .. } => line("result", entry),
+        Event::Finished { entry, .. } => line("result", entry.typed::<T>()),
     }
 }

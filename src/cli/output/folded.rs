@@ -45,7 +45,7 @@ struct Group {
 }
 
 impl Folded {
-    pub fn add(&mut self, index: usize, entry: &Entry, shown: Shown) {
+    pub fn add<T>(&mut self, index: usize, entry: &Entry<T>, shown: Shown) {
         let error = &entry.outcome.error;
         if shown == Shown::default() && error.is_none() {
             return;

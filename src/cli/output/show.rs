@@ -3,15 +3,14 @@
 use super::Format;
 use crate::cli::Exit;
 use crate::fleet::{Entry, Report};
-use crate::protocol::Status;
+use crate::protocol::{Status, TurnResult};
 
 type Words<T, U> = Box<dyn Fn(&T) -> U + Send>;
 
-#[derive(Default)]
-pub struct Show {
-    pub(super) each: Option<Words<Entry, Shown>>,
-    pub(super) table: Option<Words<Report, String>>,
-    pub(super) advice: Option<Words<Report, Vec<String>>>,
+pub struct Show<T = TurnResult> {
+    pub(super) each: Option<Words<Entry<T>, Shown>>,
+    pub(super) table: Option<Words<Report<T>, String>>,
+    pub(super) advice: Option<Words<Report<T>, Vec<String>>>,
     pub(super) goal: Goal,
     pub(super) is_live: bool,
     pub(super) is_patch: bool,
@@ -49,10 +48,29 @@ impl Shown {
     }
 }
 
-impl Show {
+impl<T> Show<T> {
+    /// Only errors and the summary.
+    pub fn nothing() -> Self {
+        Self {
+            each: None,
+            table: None,
+            advice: None,
+            goal: Goal::Done,
+            is_live: false,
+            is_patch: false,
+            is_unsummed: false,
+            is_onlooker: false,
+        }
+    }
+
     /// Each result as it comes.
-    pub fn each(words: impl Fn(&Entry) -> Shown + Send + 'static) -> Self {
-        Self { each: Some(Box::new(words)), ..Self::default() }
+    pub fn each(words: impl Fn(&Entry<T>) -> Shown + Send + 'static) -> Self {
+        Self { each: Some(Box::new(words)), ..Self::nothing() }
+    }
+
+    /// As [`Self::each`], with nothing to say for an entry that has no result.
+    pub fn each_result(words: impl Fn(&T) -> Shown + Send + 'static) -> Self {
+        Self::each(move |entry| entry.result().map(&words).unwrap_or_default())
     }
 
     /// For shell commands, whose output comes as events and not in their results.
@@ -60,28 +78,19 @@ impl Show {
         Self::each(|_| Shown::default())
     }
 
-    /// Each result as JSON.
-    pub fn replies() -> Self {
-        Self::each(|entry| {
-            Shown::body(
-                entry.outcome.result.as_ref().map(|it| format!("{it:#}")).unwrap_or_default(),
-            )
-        })
-    }
-
     /// All results at the end. The text is printed as it is: make it with [`super::table`].
-    pub fn table(words: impl Fn(&Report) -> String + Send + 'static) -> Self {
-        Self::default().and_table(words)
+    pub fn table(words: impl Fn(&Report<T>) -> String + Send + 'static) -> Self {
+        Self::nothing().and_table(words)
     }
 
     #[must_use]
-    pub fn and_table(self, words: impl Fn(&Report) -> String + Send + 'static) -> Self {
+    pub fn and_table(self, words: impl Fn(&Report<T>) -> String + Send + 'static) -> Self {
         Self { table: Some(Box::new(words)), ..self }
     }
 
     /// Last lines for stderr, such as what to run next.
     #[must_use]
-    pub fn advice(self, words: impl Fn(&Report) -> Vec<String> + Send + 'static) -> Self {
+    pub fn advice(self, words: impl Fn(&Report<T>) -> Vec<String> + Send + 'static) -> Self {
         Self { advice: Some(Box::new(words)), ..self }
     }
 
@@ -123,8 +132,17 @@ impl Show {
     }
 }
 
+impl Show<serde_json::Value> {
+    /// Each result as JSON.
+    pub fn replies() -> Self {
+        Self::each(|entry| {
+            Shown::body(entry.result().map(|reply| format!("{reply:#}")).unwrap_or_default())
+        })
+    }
+}
+
 impl Goal {
-    pub(super) fn exit(self, report: &Report) -> Exit {
+    pub(super) fn exit<T>(self, report: &Report<T>) -> Exit {
         let is_met = |status: &Status| match self {
             Self::Done => *status == Status::Ok,
             Self::Started => *status == Status::Ok || status.is_live(),

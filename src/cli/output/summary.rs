@@ -6,9 +6,9 @@ use std::time::Duration;
 use console::{StyledObject, style};
 use indexmap::IndexMap;
 
-use crate::fleet::{Entry, Report, Subject};
+use crate::fleet::{Entry, HostResult, Report, Subject};
 use crate::inventory::fold;
-use crate::protocol::{Status, TurnResult};
+use crate::protocol::Status;
 use crate::text::{count, duration, one_line, printable};
 
 /// `gpu[01-14]`; with tasks, `gpu[01-14]/lint` or `gpu01/[1-3]`.
@@ -54,12 +54,11 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    pub fn add(&mut self, entry: &Entry) {
-        let Some(result) = &entry.outcome.result else { return };
+    pub fn add<T: HostResult>(&mut self, entry: &Entry<T>) {
+        let Some(result) = entry.result().and_then(T::as_turn) else { return };
         self.tokens =
-            self.tokens.saturating_add(result["usage"]["totalTokens"].as_u64().unwrap_or(0));
-        let messages = serde_json::from_value(result["messages"].clone()).unwrap_or_default();
-        let questions = TurnResult { messages, ..TurnResult::default() }.open_questions().count();
+            self.tokens.saturating_add(result.usage.map_or(0, |usage| usage.total_tokens));
+        let questions = result.open_questions().count();
         if questions > 0 {
             self.open_questions += questions;
             self.askers.push(entry.subject.clone());
@@ -75,7 +74,7 @@ impl Totals {
 }
 
 /// `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
-pub(super) fn summary(report: &Report, elapsed: Duration, totals: &Totals) -> String {
+pub(super) fn summary<T>(report: &Report<T>, elapsed: Duration, totals: &Totals) -> String {
     let mut by_status = BTreeMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         by_status.entry(entry.outcome.status).or_default().push(&entry.subject);

@@ -57,10 +57,10 @@ pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> S
 }
 
 /// A first column of hosts, with a row for each entry that has cells. Equal rows are folded.
-pub fn by_host(
-    report: &Report,
+pub fn by_host<T>(
+    report: &Report<T>,
     headings: &[&str],
-    cells: impl Fn(&Entry) -> Option<Vec<Cell>>,
+    cells: impl Fn(&Entry<T>) -> Option<Vec<Cell>>,
 ) -> String {
     let mut rows = IndexMap::<_, Vec<_>>::new();
     for entry in &report.entries {

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::round::{Purpose, Round, Stop, host_key};
-use super::{Queues, save};
+use super::{QueueReport, QueueResult, Queues, save};
 use crate::clock;
-use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use crate::fleet::{CALL_TIMEOUT, Visit};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{Receipt, Taken, outcome, token_for};
@@ -25,6 +25,8 @@ pub struct Delivery {
     parcels: Vec<Parcel>,
     _cursor: File,
 }
+
+type CollectOutcome = Outcome<QueueResult<Batch<Run>>>;
 
 struct Parcel {
     host: HostName,
@@ -44,7 +46,7 @@ struct Collector {
 }
 
 impl Queues {
-    /// Each result is a [`Batch`] of [`Run`]s; a host that has failed can have one too. With `out`,
+    /// Fetches the new results. A host that has failed can have some too. With `out`,
     /// each run is also written to a file in that folder. Confirm the delivery once the user has
     /// the report.
     pub async fn collect(
@@ -53,7 +55,7 @@ impl Queues {
         hosts: &[Host],
         cursor: &str,
         out: Option<&Path>,
-    ) -> Result<(Report, Delivery), Fault> {
+    ) -> Result<(QueueReport<Batch<Run>>, Delivery), Fault> {
         check_cursor(cursor)?;
         if let Some(folder) = out {
             std::fs::create_dir_all(folder).map_err(|error| Fault::storage(folder, error))?;
@@ -104,7 +106,7 @@ impl Delivery {
 }
 
 impl Collector {
-    async fn visit(self: Arc<Self>, visit: Visit) -> Result<Outcome, Fault> {
+    async fn visit(self: Arc<Self>, visit: Visit) -> Result<CollectOutcome, Fault> {
         let mut taken = Taken::default();
         let mut outcome = Outcome::from(self.fetch(&visit, &mut taken).await);
 
@@ -120,7 +122,9 @@ impl Collector {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
         if outcome.result.is_some() || !runs.is_empty() {
-            outcome.result.get_or_insert_default()["intents"] = runs.into();
+            let result =
+                outcome.result.get_or_insert(QueueResult { shared_with: None, reply: None });
+            result.reply.get_or_insert_default().intents = runs;
         }
         let parcel = Parcel { host: host.name.clone(), rows, receipt };
         self.parcels.lock().expect("no holder panics").push(parcel);
@@ -128,7 +132,7 @@ impl Collector {
     }
 
     /// Adds the host's new results to `taken`, until they have all come or the time is up.
-    async fn fetch(&self, visit: &Visit, taken: &mut Taken) -> Result<Outcome, Fault> {
+    async fn fetch(&self, visit: &Visit, taken: &mut Taken) -> Result<CollectOutcome, Fault> {
         // The session outlasts the visit, for the receipt.
         let site = visit.site.for_turn(&token_for("collect"));
         let so_far = &mut *taken;
@@ -137,7 +141,7 @@ impl Collector {
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
             let batch = Batch::<Run> { rest, unreadable, ..Batch::default() };
-            Ok(outcome(&batch, &batch.unreadable))
+            Ok(outcome(batch.unreadable.clone(), batch))
         };
         let fetching = async { self.round.arrive(visit, site).await?.then(collect).await };
         if let Ok(fetched) = clock::timeout(self.limit, fetching).await {

@@ -1,5 +1,5 @@
 //! The deferred queues of many hosts. A queue that several of them share is visited once, and the
-//! others have `{"sharedWith": HOST}` as their result.
+//! results of the others name the host that it was visited through.
 
 mod collect;
 mod round;
@@ -8,16 +8,18 @@ mod save;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
+use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 pub use self::collect::Delivery;
 use self::round::{Purpose, Round, Stop};
-use super::{CALL_TIMEOUT, Fleet, Limits, Report, TURN_TIMEOUT, Visit};
-use crate::inventory::Host;
+use super::{CALL_TIMEOUT, Fleet, HostResult, Limits, Report, TURN_TIMEOUT, Visit};
+use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::ops::deferred::{Draft, Pruning, Queue, Running, outcome};
-use crate::protocol::deferred::{DEFAULT_CURSOR, Executions, Mode, State};
+use crate::ops::deferred::{Created, Draft, Pruning, Queue, Running, outcome};
+use crate::protocol::deferred::{
+    Batch, DEFAULT_CURSOR, Executions, Intent, Mode, Pruned, Run, State,
+};
 use crate::protocol::{Code, Fault, Outcome};
 
 #[derive(Clone)]
@@ -33,13 +35,36 @@ pub struct Leave {
     pub trust_found: bool,
 }
 
+/// One host's result of a command on the queues.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueResult<T> {
+    /// Another host has the same queue, and its result has the reply.
+    pub shared_with: Option<HostName>,
+    #[serde(flatten)]
+    pub reply: Option<T>,
+}
+
+pub type QueueReport<T> = Report<QueueResult<T>>;
+
+impl<T: Clone + Serialize + Send + Sync + 'static> HostResult for QueueResult<T> {}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CanceledIntent {
+    pub intent: Intent,
+}
+
+/// A number of intents or turns.
+impl HostResult for usize {}
+
 impl Queues {
     pub fn new(fleet: Fleet) -> Self {
         Self { fleet, mode: Mode::Local }
     }
 
-    /// Each result is `{intent, existed?, notes?}`. The fleet's time limit is that of the turn.
-    pub async fn create(&self, hosts: &[Host], draft: Draft) -> Report {
+    /// The fleet's time limit is that of the turn.
+    pub async fn create(&self, hosts: &[Host], draft: Draft) -> QueueReport<Created> {
         let (draft, limit) = (Arc::new(draft), self.fleet.limits.timeout_or(TURN_TIMEOUT));
         let create = move |Stop { queue, host, .. }| {
             let draft = draft.clone();
@@ -48,40 +73,38 @@ impl Queues {
         self.with_timeout(None).each(hosts, Purpose::Create, create).await
     }
 
-    /// Each result is a [`Batch`](crate::protocol::deferred::Batch) of intents.
-    pub async fn list(&self, hosts: &[Host], status: Option<State>) -> Report {
+    pub async fn list(&self, hosts: &[Host], status: Option<State>) -> QueueReport<Batch<Intent>> {
         let list = move |stop: Stop| async move {
             let batch = stop.queue.list(status).await?;
-            Ok(outcome(&batch, &batch.unreadable))
+            Ok(outcome(batch.unreadable.clone(), batch))
         };
         self.each(hosts, Purpose::Look, list).await
     }
 
-    /// Each result is a [`Run`](crate::protocol::deferred::Run). No cursor moves.
-    pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> Report {
+    /// No cursor moves.
+    pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> QueueReport<Run> {
         let id = Arc::<str>::from(id);
         let read = move |Stop { queue, .. }| {
             let id = id.clone();
             async move {
                 let run = queue.read(&id, include_output).await?;
-                Ok(outcome(&run, &queue.damage(&run)))
+                Ok(outcome(queue.damage(&run), run))
             }
         };
         self.each(hosts, Purpose::Look, read).await
     }
 
-    /// Each result is `{intent}`.
-    pub async fn cancel(&self, hosts: &[Host], id: &str) -> Report {
+    pub async fn cancel(&self, hosts: &[Host], id: &str) -> QueueReport<CanceledIntent> {
         let id = Arc::<str>::from(id);
         let cancel = move |Stop { queue, .. }| {
             let id = id.clone();
-            async move { Ok(Outcome::ok(json!({"intent": queue.cancel(&id).await?}))) }
+            async move { Ok(Outcome::ok(CanceledIntent { intent: queue.cancel(&id).await? })) }
         };
         self.each(hosts, Purpose::Look, cancel).await
     }
 
-    /// Cancels all that codex-fleet created. Each result says how many were `canceled`.
-    pub async fn cancel_ours(&self, hosts: &[Host]) -> Report {
+    /// Cancels all that codex-fleet created. Each result says how many were canceled.
+    pub async fn cancel_ours(&self, hosts: &[Host]) -> Report<usize> {
         let cancel = async |visit: Visit| {
             let mut canceled = 0;
             for mode in [Mode::Local, Mode::Actions] {
@@ -90,13 +113,17 @@ impl Queues {
                     queue => canceled += queue?.cancel_ours().await?,
                 }
             }
-            Ok(Outcome::ok(json!({"canceled": canceled})))
+            Ok(Outcome::ok(canceled))
         };
         self.fleet.each(hosts, CALL_TIMEOUT, cancel).await
     }
 
-    /// Each result is a [`Pruned`](crate::protocol::deferred::Pruned).
-    pub async fn prune(&self, journal: &Journal, hosts: &[Host], pruning: Pruning) -> Report {
+    pub async fn prune(
+        &self,
+        journal: &Journal,
+        hosts: &[Host],
+        pruning: Pruning,
+    ) -> QueueReport<Pruned> {
         let journal = journal.clone();
         let prune = move |stop: Stop| {
             let (journal, pruning) = (journal.clone(), pruning.clone());
@@ -105,9 +132,9 @@ impl Queues {
         self.each(hosts, Purpose::Prune, prune).await
     }
 
-    /// Each result is an [`Executions`]. The fleet's time limit is that of each turn. Cancellation
+    /// The fleet's time limit is that of each turn. Cancellation
     /// only leaves, and a host whose turns go on is then `running`.
-    pub async fn run_due(&self, hosts: &[Host], leave: Leave) -> Report {
+    pub async fn run_due(&self, hosts: &[Host], leave: Leave) -> QueueReport<Executions> {
         let (cancel, limit) = (&self.fleet.cancel, self.fleet.limits.timeout_or(TURN_TIMEOUT));
         let round = Round::new(self.mode, hosts, Purpose::Look);
         let op = |visit: Visit| {
@@ -131,14 +158,16 @@ impl Queues {
         Fleet { cancel: CancellationToken::new(), ..patient }.each(hosts, None, op).await
     }
 
-    async fn each<F>(
+    async fn each<T, F>(
         &self,
         hosts: &[Host],
         purpose: Purpose,
         op: impl Fn(Stop) -> F + Clone + Send + 'static,
-    ) -> Report
+    ) -> QueueReport<T>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        T: Send,
+        QueueResult<T>: HostResult,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let round = Round::new(self.mode, hosts, purpose);
         let op = |visit: Visit| {

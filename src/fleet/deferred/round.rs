@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+use super::QueueResult;
 use crate::fleet::Visit;
 use crate::inventory::{Host, HostName};
 use crate::journal::Inbox;
@@ -85,17 +86,22 @@ impl Round {
 
 impl Arrival {
     /// Runs `op`, unless another host has dealt with the queue. One that was cut off has not.
-    pub async fn then<F>(mut self, op: impl FnOnce(Stop) -> F) -> Result<Outcome, Fault>
+    pub async fn then<T, F>(
+        mut self,
+        op: impl FnOnce(Stop) -> F,
+    ) -> Result<Outcome<QueueResult<T>>, Fault>
     where
-        F: Future<Output = Result<Outcome, Fault>>,
+        F: Future<Output = Result<Outcome<T>, Fault>>,
     {
         if let Some((first, status, error)) = self.verdict.clone() {
-            return Ok(Outcome { status, error, result: Some(json!({"sharedWith": first})) });
+            let result = Some(QueueResult { shared_with: Some(first), reply: None });
+            return Ok(Outcome { status, error, result });
         }
         let name = self.stop.host.name.clone();
-        let outcome = op(self.stop).await?;
-        *self.verdict = Some((name, outcome.status, outcome.error.clone()));
-        Ok(outcome)
+        let Outcome { status, result, error } = op(self.stop).await?;
+        *self.verdict = Some((name, status, error.clone()));
+        let result = result.map(|reply| QueueResult { shared_with: None, reply: Some(reply) });
+        Ok(Outcome { status, result, error })
     }
 }
 

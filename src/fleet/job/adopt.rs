@@ -14,10 +14,19 @@ use crate::protocol::runner::{Events, Listing, Poll, Summary};
 use crate::protocol::{Fault, Outcome, Status};
 use crate::text::one_line;
 
+/// The jobs that were found on one host.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct AdoptedJobs {
+    pub jobs: Vec<String>,
+    /// One fault for each record on the host that could not be read.
+    pub unreadable: Vec<Fault>,
+}
+
+impl crate::fleet::HostResult for AdoptedJobs {}
+
 impl Jobs {
-    /// Journals the turns that the hosts' runners have, and brings the known ones up to date. Each
-    /// result lists the ids of the host's jobs.
-    pub async fn adopt(&self, hosts: &[Host], inventory: Option<PathBuf>) -> Report {
+    /// Journals the turns that the hosts' runners have, and brings the known ones up to date.
+    pub async fn adopt(&self, hosts: &[Host], inventory: Option<PathBuf>) -> Report<AdoptedJobs> {
         let names: std::sync::Arc<HashSet<_>> =
             std::sync::Arc::new(hosts.iter().map(|host| host.name.to_string()).collect());
         let work = |visit: Visit| {
@@ -47,7 +56,7 @@ impl Jobs {
                     catch_up(&journal, &visit, &job).await?;
                     jobs.push(job);
                 }
-                Ok(Outcome::ok(json!({"jobs": jobs, "unreadable": listing.unreadable})))
+                Ok(Outcome::ok(AdoptedJobs { jobs, unreadable: listing.unreadable }))
             }
         };
         self.fleet.each(hosts, CALL_TIMEOUT, work).await

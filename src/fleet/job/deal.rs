@@ -59,7 +59,7 @@ impl Jobs {
         request_id: &str,
         hosts: &[Host],
         proposed: Option<&HostNames>,
-    ) -> (Report, StoredDeals) {
+    ) -> (Report<()>, StoredDeals) {
         let proposed: Option<Bytes> = proposed
             .map(|names| names.iter().flat_map(|name| [name, "\n"]).collect::<String>().into());
         let exchange = |visit: Visit| {
@@ -116,7 +116,7 @@ fn agreed_deal(stored: &StoredDeals) -> Result<Option<&HostNames>, Fault> {
     }
 }
 
-fn cannot_ask(report: &Report) -> Fault {
+fn cannot_ask(report: &Report<()>) -> Fault {
     let mut silent = report.entries.iter().filter(|entry| entry.outcome.error.is_some());
     let names = silent.clone().map(|entry| entry.subject.host.to_string()).collect();
     let cause = silent.find_map(|entry| entry.outcome.error.clone());

@@ -1,15 +1,14 @@
 //! Delegations across a fleet. Starting one is a job, and the job's id names it on every host.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
-use serde_json::json;
+use serde::Serialize;
 
 use super::{Jobs, Order, Prompts, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, Report, Visit};
+use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, HostResult, Report, Visit};
 use crate::inventory::{Host, HostName};
 use crate::ops::delegate as op;
-use crate::protocol::delegation::{Delegation, Start, Step, Target};
+use crate::protocol::delegation::{Delegation, Listing, Reading, Start, Step, Target};
 use crate::protocol::{Code, Fault, Outcome, Status, TurnOptions};
 
 /// A delegation that the user has named, and where to look for it.
@@ -28,6 +27,21 @@ pub struct Sent {
     pub without: Vec<HostName>,
 }
 
+/// What one host has of a delegation.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum FoundDelegation {
+    Here(Box<Reading>),
+    /// Only other hosts have it. Its JSON is `{"delegation": null}`.
+    Elsewhere {
+        delegation: (),
+    },
+}
+
+impl HostResult for FoundDelegation {}
+impl HostResult for Listing {}
+impl HostResult for Delegation {}
+
 impl Order {
     /// The same order, as the start of a delegation on each host.
     pub fn delegated(mut self, start: Start) -> Result<Self, Fault> {
@@ -38,8 +52,7 @@ impl Order {
 }
 
 impl Fleet {
-    /// Each result is a [`Listing`](crate::protocol::delegation::Listing).
-    pub async fn list_delegations(&self, hosts: &[Host], group: Option<&str>) -> Report {
+    pub async fn list_delegations(&self, hosts: &[Host], group: Option<&str>) -> Report<Listing> {
         let list = |visit: Visit| {
             let group = group.map(str::to_owned);
             async move { op::list(&visit.site, group.as_deref()).await.map(Outcome::ok) }
@@ -82,17 +95,23 @@ impl Jobs {
         Ok(Sought { view: Some(view).filter(|view| !view.turns.is_empty()), hosts, name })
     }
 
-    /// Each result is a [`Reading`](crate::protocol::delegation::Reading). As long as one host has
-    /// the delegation, a host without it is `ok`, with a `delegation` of null.
-    pub async fn read_delegation(&self, Sought { hosts, name, .. }: Sought) -> Report {
+    /// As long as one host has the delegation, a host without it is `ok`.
+    pub async fn read_delegation(
+        &self,
+        Sought { hosts, name, .. }: Sought,
+    ) -> Report<FoundDelegation> {
         let read = |visit: Visit| {
             let name = name.clone();
-            async move { op::read(&visit.site, &name, visit.host.name.as_str()).await.map(Outcome::ok) }
+            async move {
+                let reading = op::read(&visit.site, &name, visit.host.name.as_str()).await?;
+                Ok(Outcome::ok(FoundDelegation::Here(reading.into())))
+            }
         };
         let mut report = self.fleet.aside().each(&hosts, CALL_TIMEOUT, read).await;
         if report.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
             for entry in report.entries.iter_mut().filter(|entry| lacks_it(entry)) {
-                Arc::make_mut(entry).outcome = Outcome::ok(json!({"delegation": null}));
+                std::sync::Arc::make_mut(entry).outcome =
+                    Outcome::ok(FoundDelegation::Elsewhere { delegation: () });
             }
         }
         self.fleet.replay(report).await
@@ -135,7 +154,8 @@ impl Jobs {
         };
         let found = self.fleet.aside().each(&hosts, CALL_TIMEOUT, find).await;
         if !found.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
-            return Ok(Sent { report: self.fleet.replay(found).await, without: Vec::new() });
+            let failures = found.map(|outcome| outcome.replace_result(None));
+            return Ok(Sent { report: self.fleet.replay(failures).await, without: Vec::new() });
         }
         let kept = recipients(&found);
         let recipients: Vec<_> =
@@ -148,11 +168,11 @@ impl Jobs {
 
 /// The hosts that have the delegation or could not say. Of those that see one record in a workspace
 /// that they share, only one: the one that started it, if it is among them.
-fn recipients(found: &Report) -> HashSet<HostName> {
+fn recipients(found: &Report<Delegation>) -> HashSet<HostName> {
     let (mut unsure, mut holders) = (Vec::new(), HashMap::new());
     for entry in found.entries.iter().filter(|entry| !lacks_it(entry)) {
         let host = entry.subject.host.clone();
-        let Some(record) = entry.outcome.result_as::<Delegation>() else {
+        let Some(record) = entry.result().cloned() else {
             unsure.push(host);
             continue;
         };
@@ -165,6 +185,6 @@ fn recipients(found: &Report) -> HashSet<HostName> {
     holders.into_values().chain(unsure).collect()
 }
 
-fn lacks_it(entry: &Entry) -> bool {
+fn lacks_it<T>(entry: &Entry<T>) -> bool {
     matches!(entry.outcome.code(), Some(Code::NotFound | Code::Unsupported))
 }

@@ -60,7 +60,7 @@ impl Task {
             let is_here = matches!(keeper, Keeper::Here(_));
             match polled {
                 Ok(events) if is_here && events.outcome.code() == Some(Code::RunnerLost) => {
-                    return Box::pin(self.seek_abandoned(events.outcome.result_as())).await;
+                    return Box::pin(self.seek_abandoned(events.outcome.result)).await;
                 }
                 Ok(events) => self.take(events).await,
                 Err(fault) if is_here || fault.code == Code::NotFound => {
@@ -103,7 +103,7 @@ impl Task {
     async fn take(&mut self, Events { events, next, mut outcome, duration_ms }: Events) {
         self.mark_taken();
         if let Some(result) =
-            outcome.result_as::<TurnResult>().filter(|_| outcome.status == Status::NeedsInput)
+            outcome.result.clone().filter(|_| outcome.status == Status::NeedsInput)
             && result.request.as_ref().map(|request| request.id) == self.answered
         {
             outcome =

@@ -27,15 +27,16 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use serde_json::Value;
-
-pub use self::delegate::{Sent, Sought};
+pub use self::adopt::AdoptedJobs;
+pub use self::delegate::{FoundDelegation, Sent, Sought};
 use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
+pub use self::prune::PrunedTask;
 pub use self::reply::FollowUp;
 pub use self::retry::Rerun;
-pub use self::review::{DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches};
+pub use self::review::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches};
 pub(super) use self::served::Served;
+pub use self::steer::ClearedHost;
 use self::task::Task;
 pub use self::task::spec_for;
 pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
@@ -134,10 +135,9 @@ impl Jobs {
             .await?;
         let entry = |turn: Turn| {
             let mut entry = Entry::of(&turn);
-            let prompt = Some(head(&turn.plan.spec.prompt, 2000)).filter(|it| !it.is_empty());
-            if let (Some(Value::Object(result)), Some(prompt)) = (&mut entry.outcome.result, prompt)
-            {
-                result.insert("prompt".to_owned(), prompt.into());
+            let prompt = head(&turn.plan.spec.prompt, 2000);
+            if let Some(result) = &mut entry.outcome.result {
+                result.prompt = (!prompt.is_empty()).then(|| prompt.to_owned());
             }
             Arc::new(entry)
         };

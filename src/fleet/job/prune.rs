@@ -28,6 +28,16 @@ struct HostTask {
     listing: Arc<OnceCell<Listing>>,
 }
 
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PrunedTask {
+    pub job: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    dry_run: bool,
+}
+
+impl crate::fleet::HostResult for PrunedTask {}
+
 impl Jobs {
     /// Removes the worktrees, snapshots and runner records of each task that has ended, and forgets
     /// each job of which nothing is left. Forced, it also forgets tasks whose end or host is unknown.
@@ -37,7 +47,7 @@ impl Jobs {
         views: Vec<View>,
         removal: Removal,
         is_dry_run: bool,
-    ) -> Result<Report, Fault> {
+    ) -> Result<Report<PrunedTask>, Fault> {
         // One roster for all the jobs, so that a dead host is waited for once.
         let mut hosts = IndexMap::new();
         let mut listings = HashMap::<_, Arc<OnceCell<Listing>>>::new();
@@ -80,8 +90,7 @@ impl Jobs {
             async move {
                 let job = task.shared.job.id.clone();
                 match Box::pin(task.clear(visit, removal, is_dry_run)).await {
-                    Ok(()) if is_dry_run => Ok(Outcome::ok(json!({"job": job, "dryRun": true}))),
-                    Ok(()) => Ok(Outcome::ok(json!({"job": job}))),
+                    Ok(()) => Ok(Outcome::ok(PrunedTask { job, dry_run: is_dry_run })),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
                     Err(fault) => Err(kept(&job, fault)),
                 }

@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::task::Task;
 use super::{Jobs, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Entry, Report, Visit};
+use crate::fleet::{CALL_TIMEOUT, Entry, HostResult, Report, Visit};
 use crate::inventory::HostName;
 use crate::journal::Turn;
 use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult};
@@ -97,6 +96,19 @@ impl DiffResult {
     }
 }
 
+#[derive(Clone, Debug, Serialize)]
+pub struct CommitResult {
+    /// Both are `None` if the task had nothing to commit.
+    pub branch: Option<String>,
+    pub commit: Option<String>,
+    pub unwatched: Vec<String>,
+    pub nested: Vec<String>,
+    pub ignored: Vec<String>,
+}
+
+impl HostResult for CommitResult {}
+impl HostResult for DiffResult {}
+
 /// Where a task works on its host.
 pub struct Place {
     pub folder: Folder,
@@ -128,14 +140,14 @@ impl Place {
 
 impl Jobs {
     /// Runs `op` for each task, in its worktree or folder. One that has none yet is skipped.
-    pub async fn in_each_folder<F>(
+    pub async fn in_each_folder<T: HostResult, F>(
         &self,
         view: &View,
         usual: Option<Duration>,
         op: impl Fn(Visit, Place) -> F + Send + Sync + 'static,
-    ) -> Result<Report, Fault>
+    ) -> Result<Report<T>, Fault>
     where
-        F: Future<Output = Result<Outcome, Fault>> + Send + 'static,
+        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         // A reply that never started knows less than the turn before it.
         let mut earlier = HashMap::new();
@@ -181,8 +193,7 @@ impl Jobs {
         Ok(self.fleet.each_item(view.roster(), usual, work).await)
     }
 
-    /// Each result is a [`DiffResult`].
-    pub async fn diff(&self, view: &View, patches: Patches) -> Result<Report, Fault> {
+    pub async fn diff(&self, view: &View, patches: Patches) -> Result<Report<DiffResult>, Fault> {
         let form = match patches {
             Patches::None => PatchForm::None,
             Patches::ForDisplay(limit) => PatchForm::Stored(limit),
@@ -211,9 +222,8 @@ impl Jobs {
         .await
     }
 
-    /// Merges the changes of the view's one task into the checkout that this process is in. The
-    /// result is a [`DiffResult`].
-    pub async fn apply(&self, view: &View) -> Result<Report, Fault> {
+    /// Merges the changes of the view's one task into the checkout that this process is in.
+    pub async fn apply(&self, view: &View) -> Result<Report<DiffResult>, Fault> {
         let fetched = Arc::new(Mutex::new(None));
         let slot = fetched.clone();
         let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
@@ -253,7 +263,7 @@ impl Jobs {
         branch: &str,
         message: &str,
         endings: Endings,
-    ) -> Result<Report, Fault> {
+    ) -> Result<Report<CommitResult>, Fault> {
         let crowded = hosts_with_several(&self.journal.turns(&view.job.id).await?);
         let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
         self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| {
@@ -279,7 +289,7 @@ async fn commit(
     message: Arc<str>,
     branching: Branching,
     endings: Endings,
-) -> Result<Outcome, Fault> {
+) -> Result<Outcome<CommitResult>, Fault> {
     let status = place.status;
     if !status.is_final() {
         return Err(Fault::new(
@@ -295,13 +305,8 @@ async fn commit(
     let committed =
         place.or_unchanged(Box::pin(workspace::commit(place.address(&visit), spec)).await)?;
     let LeftOut { unwatched, nested, ignored } = committed.left_out;
-    Ok(Outcome::ok(json!({
-        "branch": committed.commit.is_some().then_some(branch),
-        "commit": committed.commit,
-        "unwatched": unwatched,
-        "nested": nested,
-        "ignored": ignored,
-    })))
+    let branch = committed.commit.is_some().then_some(branch);
+    Ok(Outcome::ok(CommitResult { branch, commit: committed.commit, unwatched, nested, ignored }))
 }
 
 fn hosts_with_several(turns: &[Turn]) -> HashSet<HostName> {
@@ -309,14 +314,13 @@ fn hosts_with_several(turns: &[Turn]) -> HashSet<HostName> {
     turns.iter().map(|turn| &turn.plan.host).filter(|host| !seen.insert(*host)).cloned().collect()
 }
 
-impl Report {
-    /// Of a report of diffs: each file that several tasks have changed in different ways, from the
+impl Report<DiffResult> {
+    /// Each file that several tasks have changed in different ways, from the
     /// same commit, with the indexes of their entries.
     pub fn overlaps(&self) -> Vec<(String, Vec<usize>)> {
-        let diffs: Vec<DiffResult> =
-            self.entries.iter().map(|it| it.outcome.result_as().unwrap_or_default()).collect();
         let mut touched = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-        for (index, diff) in diffs.iter().enumerate() {
+        for (index, entry) in self.entries.iter().enumerate() {
+            let Some(diff) = entry.result() else { continue };
             for (file, part) in diff.by_file() {
                 let tasks = touched.entry((file, &diff.base_commit)).or_default();
                 tasks.entry(index).or_default().push(part);

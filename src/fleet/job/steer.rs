@@ -6,12 +6,21 @@ use std::sync::Arc;
 use super::listed::Listed;
 use super::task::Task;
 use super::{Jobs, Until, View};
+use crate::fleet::Report;
 use crate::fleet::deferred::Queues;
 use crate::fleet::run::Done;
-use crate::fleet::{Entry, Report};
 use crate::inventory::Host;
 use crate::journal::Placement;
 use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
+
+/// How many turns were stopped on a revoked host, and how many intents were canceled.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct ClearedHost {
+    pub stopped: usize,
+    pub canceled: usize,
+}
+
+impl crate::fleet::HostResult for ClearedHost {}
 
 impl Jobs {
     /// Stops every task that is still alive. Each entry is how the task stands afterwards.
@@ -27,12 +36,12 @@ impl Jobs {
     }
 
     /// Stops every turn on the host that this journal or the host's runners know of, and cancels
-    /// the intents that we have queued there. The one entry says how many were `stopped` and `canceled`.
+    /// the intents that we have queued there.
     pub async fn clear_host(
         &self,
         host: Host,
         inventory: Option<PathBuf>,
-    ) -> Result<Report, Fault> {
+    ) -> Result<Report<ClearedHost>, Fault> {
         let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
         if let Some(inventory) = &inventory {
             Listed::new(inventory, &self.home, &self.journal).remember_revocation(&host);
@@ -59,15 +68,13 @@ impl Jobs {
         let turns =
             || reports.iter().flat_map(|report| &report.entries).map(|entry| &entry.outcome);
         let stopped = turns().filter(|it| it.status == Status::Canceled).count();
-        let listed = &found.entries[0].outcome;
-        let rest = if listed.error.is_none() { queued } else { listed };
-        let trouble = turns().find(|it| !it.status.is_final()).unwrap_or(rest);
-        let canceled = queued.result.as_ref().map_or(0.into(), |it| it["canceled"].clone());
-        let outcome = trouble
-            .clone()
-            .with_result(serde_json::json!({"stopped": stopped, "canceled": canceled}));
-        let entry = Entry { outcome, ..Entry::clone(&found.entries[0]) };
-        Ok(self.fleet.replay(Report { job: None, entries: vec![Arc::new(entry)] }).await)
+        let cleared = Some(ClearedHost { stopped, canceled: queued.result.unwrap_or(0) });
+        let report = found.map(|listed| match turns().find(|turn| !turn.status.is_final()) {
+            Some(unstopped) => unstopped.replace_result(cleared),
+            None if listed.error.is_some() => listed.replace_result(cleared),
+            None => queued.replace_result(cleared),
+        });
+        Ok(self.fleet.replay(report).await)
     }
 
     /// Answers the request of each task that has one. Only a request that the journal has seen is
@@ -142,7 +149,7 @@ impl Task {
         self.answered = Some(request_id);
         let mut result = self.turn.result();
         let answered = result.request.take();
-        self.note(Outcome::from(Status::Running).with_result(&result), None).await;
+        self.note(Outcome::from(Status::Running).with_result(result.clone()), None).await;
         Outcome::from(Status::Running).with_result(TurnResult { answered, ..result }).into()
     }
 }

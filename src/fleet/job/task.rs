@@ -96,10 +96,11 @@ impl Task {
 
     /// What we knew of the turn stays; how it stands is now unknown.
     pub async fn lose_sight(&mut self, fault: Fault) {
-        let result =
-            self.turn.outcome.result_as().map(|known| {
-                serde_json::json!(TurnResult { request: None, unshown: None, ..known })
-            });
+        let result = self.turn.outcome.result.clone().map(|known| TurnResult {
+            request: None,
+            unshown: None,
+            ..known
+        });
         let outcome = Outcome { status: Status::Unknown, result, error: Some(fault) };
         match self.turn.plan.stage {
             Stage::Planned => self.turn.outcome = outcome,

@@ -132,7 +132,7 @@ impl Service {
                 self.discharge((job.clone(), position));
                 news.send_modify(|news| {
                     news.silent.remove(&position);
-                    news.ended.insert(position, entry.clone());
+                    news.ended.insert(position, entry.typed());
                 });
             }
             let is_muted = match &event {

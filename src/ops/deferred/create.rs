@@ -77,6 +77,17 @@ pub fn is_ours(intent: &Intent) -> bool {
     intent.rest.get("source").is_some_and(|source| source.get(MARK).is_some())
 }
 
+/// The result of creating an intent on one host.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Created {
+    pub intent: Intent,
+    /// The queue had the intent already, so nothing was created.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub existed: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
 impl Queue {
     /// `usual` fills in the options that a turn leaves out. The same target under the same id
     /// again is no failure, and creates nothing.
@@ -86,7 +97,7 @@ impl Queue {
         usual: &TurnOptions,
         slots: usize,
         limit: Option<Duration>,
-    ) -> Result<Outcome, Fault> {
+    ) -> Result<Outcome<Created>, Fault> {
         let mut params = Value::Object(draft.params.clone());
         params["source"][MARK] = env!("CARGO_PKG_VERSION").into();
         let mut notes = Vec::new();
@@ -119,7 +130,7 @@ impl Queue {
         }
 
         let id = draft.id();
-        let mut reply: Value = match self.call("create", params).await {
+        let reply: Created = match self.call("create", params).await {
             Err(fault) if fault.code == Code::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
@@ -129,7 +140,7 @@ impl Queue {
                         Fault::new(Code::RequestConflict, message).hint("choose another --id")
                     );
                 }
-                json!({"intent": intent, "existed": true})
+                Created { intent, existed: true, notes: Vec::new() }
             }
             Err(fault) if fault.code == Code::LinkLost => {
                 let hint = format!(
@@ -139,10 +150,7 @@ impl Queue {
             }
             reply => reply?,
         };
-        if let Some(reply) = reply.as_object_mut().filter(|_| !notes.is_empty()) {
-            reply.insert("notes".to_owned(), notes.into());
-        }
-        Ok(Outcome::ok(reply))
+        Ok(Outcome::ok(Created { notes, ..reply }))
     }
 
     /// The most by which the host's clock can be ahead of ours, so that nothing runs early. `None`

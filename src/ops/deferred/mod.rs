@@ -6,12 +6,11 @@ mod list;
 mod prune;
 mod run_due;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::collect::{Receipt, Taken};
-pub use self::create::{Draft, is_ours};
+pub use self::create::{Created, Draft, is_ours};
 pub use self::prune::Pruning;
 pub use self::run_due::Running;
 use crate::protocol::deferred::{Intent, Mode, Run, State, file_name};
@@ -167,13 +166,13 @@ impl Queue {
 }
 
 /// `reply` as a host's result. The host has failed if there is any `trouble`.
-pub fn outcome(reply: impl Serialize, trouble: &[Fault]) -> Outcome {
-    let Some(first) = trouble.first() else { return Outcome::ok(reply) };
-    let mut fault = first.clone();
-    if trouble.len() > 1 {
-        fault.message += &format!("\nand {}; --json lists all", count(trouble.len() - 1, "other"));
+pub fn outcome<T>(trouble: Vec<Fault>, reply: T) -> Outcome<T> {
+    let others = trouble.len().saturating_sub(1);
+    let Some(mut fault) = trouble.into_iter().next() else { return Outcome::ok(reply) };
+    if others > 0 {
+        fault.message += &format!("\nand {}; --json lists all", count(others, "other"));
     }
-    Outcome::from(fault).with_result(reply)
+    Outcome::failed(fault, reply)
 }
 
 /// A name that nothing else has.

@@ -32,12 +32,12 @@ impl Queue {
         pruning: &Pruning,
         journal: &Journal,
         inbox: Inbox,
-    ) -> Result<Outcome, Fault> {
+    ) -> Result<Outcome<Pruned>, Fault> {
         let reply: Pruned = match self.is_builtin() {
             true => self.call("prune", json!(pruning)).await?,
             false => self.prune_toys(pruning, journal, inbox).await?,
         };
-        Ok(outcome(&reply, &reply.unreadable))
+        Ok(outcome(reply.unreadable.clone(), reply))
     }
 
     /// codex-toys prunes by whole days alone, so it is given enough days to stop short of the oldest

@@ -35,7 +35,7 @@ pub struct Running {
 
 impl Running {
     /// `ending` is `None` if we left before the end.
-    pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome {
+    pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome<Executions> {
         let reply = self.so_far;
         let failed: Vec<_> =
             reply.executions.iter().filter(|it| it.intent.status == State::Failed).collect();
@@ -55,7 +55,7 @@ impl Running {
                 hint: explained(Run::from((*first).clone())).hint,
             }),
         };
-        outcome(&reply, &[fault.as_slice(), &reply.unreadable].concat())
+        outcome([fault.as_slice(), &reply.unreadable].concat(), reply)
     }
 }
 

@@ -10,7 +10,7 @@ use super::local::executor;
 use super::{Home, Toybox};
 use crate::codex::threads;
 use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
-use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
+use crate::protocol::{Code, Fault, Outcome, TurnSpec};
 use crate::session::Site;
 use crate::turn::delegated::{self, Place};
 use crate::turn::{self, Record, RecordWriter};
@@ -158,5 +158,5 @@ fn host_of(delegate: &Delegate) -> Option<&str> {
 }
 
 fn turn_id(runner: &Record) -> Option<String> {
-    runner.outcome().ok()?.result_as::<TurnResult>()?.turn_id
+    runner.outcome().ok()?.result?.turn_id
 }

@@ -109,7 +109,7 @@ impl Store {
             Err(_) if executor.as_ref().is_some_and(|it| *it != self.executor) => return,
             _ => return record.metadata.ours.runner = None,
         };
-        let result: TurnResult = outcome.result_as().unwrap_or_default();
+        let result: TurnResult = outcome.result.clone().unwrap_or_default();
         let is_lost = outcome.code() == Some(Code::RunnerLost);
         if is_lost && record.last_turn_id.is_some() && record.last_turn_id != result.turn_id {
             // codex-toys has gone on in the thread since.

@@ -242,7 +242,7 @@ fn marker(order: &Order) -> Result<Marker, Fault> {
 
 /// `turn` and `error` are what codex-toys writes. `outcome` is ours, less the answer.
 fn output(mut outcome: Outcome) -> Value {
-    let mut result: TurnResult = outcome.result_as().unwrap_or_default();
+    let mut result: TurnResult = outcome.result.take().unwrap_or_default();
     let mut answer = result.final_message.take().unwrap_or_default();
     // Escaping can make text six times as long, and a file past the limit would be unreadable.
     if json!(answer).to_string().len() as u64 > FILE_LIMIT / 4 * 3 {

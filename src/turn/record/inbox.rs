@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Durability, Record};
-use crate::protocol::{Answer, Code, Fault, TurnResult, rpc};
+use crate::protocol::{Answer, Code, Fault, rpc};
 
 /// It is empty, so that it can be made on a full disk.
 const CANCEL: &str = "cancel";
@@ -53,7 +53,7 @@ impl Record {
                 let outcome = self.outcome()?;
                 let gone =
                     || Fault::new(Code::NotFound, "the turn no longer waits on that request");
-                let pending = outcome.result_as::<TurnResult>().and_then(|result| result.request);
+                let pending = outcome.result.and_then(|result| result.request);
                 let pending =
                     pending.filter(|request| request.id == *request_id && outcome.status.is_live());
                 pending.ok_or_else(gone)?.check(answer)?;

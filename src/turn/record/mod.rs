@@ -287,7 +287,7 @@ impl Record {
     fn lost(&self, marker: &Marker) -> Outcome {
         let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
         let has_answered = answered.is_some();
-        let known = answered.or_else(|| self.standing().result_as()).unwrap_or_default();
+        let known = answered.or_else(|| self.standing().result).unwrap_or_default();
         let mut result = TurnResult { request: None, ..known };
         if !self.is_of_this_machine(marker) {
             let message =

@@ -130,7 +130,7 @@ impl RecordWriter {
     /// The thread still has the answer, so its id is what must be kept.
     fn end_without_result(&self, ending: Ending, fault: Fault) {
         let TurnResult { thread_id, turn_id, unsent, .. } =
-            ending.outcome.result_as().unwrap_or_default();
+            ending.outcome.result.unwrap_or_default();
         let message = format!("the turn ended as {}, but {fault}", ending.outcome.status);
         let result = TurnResult { thread_id, turn_id, unsent, ..TurnResult::default() };
         let outcome = Outcome::from(Fault { message, ..fault }).with_result(result);
