@@ -11,13 +11,13 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::global::{self, Global};
-use super::output::{self, Aim, Screen, Show, Shown};
+use super::output::{self, Screen, Show, Shown};
 use super::{Error, Exit};
 use crate::fleet::job::Jobs;
 use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
 use crate::inventory::{Host, Selection};
 use crate::journal::Journal;
-use crate::protocol::{Fault, Outcome, Status};
+use crate::protocol::{Fault, HintContext, Outcome, Status};
 use crate::session::Dialer;
 use crate::transport::ssh;
 
@@ -31,7 +31,7 @@ pub struct Context {
     has_told_of_inventory: Once,
     ssh: OnceLock<ssh::Client>,
     /// Set where a job, and not the command line, says which hosts are meant.
-    pub job_aim: OnceLock<Aim>,
+    pub job_aim: OnceLock<HintContext>,
 }
 
 /// What `--dry-run` says of one host or task.
@@ -59,8 +59,8 @@ impl Context {
         }
     }
 
-    pub fn aim(&self) -> Aim {
-        let chosen = || Aim { hosts: self.global.choosing_args(), job: None };
+    pub fn aim(&self) -> HintContext {
+        let chosen = || HintContext { hosts: self.global.choosing_args(), job: None };
         self.job_aim.get().cloned().unwrap_or_else(chosen)
     }
 

@@ -29,12 +29,12 @@ impl Error {
     }
 
     #[must_use]
-    pub fn hint(self, hint: impl Into<String>) -> Self {
+    pub fn hint(self, hint: impl Into<crate::protocol::Hint>) -> Self {
         Self(self.0.hint(hint))
     }
 
     pub(super) fn report(self, context: &Context) -> Exit {
-        output::complain(&context.aim().fault(self.0.clone()));
+        output::complain(&self.0, &context.aim());
         match context.global.format() {
             Format::Text => {}
             Format::Json => output::json(&json!({"ok": false, "error": self.0, "results": []})),

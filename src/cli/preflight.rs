@@ -122,7 +122,7 @@ fn other_findings(report: &Report<Preflight>) -> String {
             text,
             "{} {}",
             style("hint:").cyan().bold(),
-            printable(&hint.unwrap_or_default())
+            printable(&hint.unwrap_or_default().to_string())
         );
     }
     text

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::messages::TurnError;
 use super::quoted;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 
 /// The kinds of `codexErrorInfo` that we tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -89,16 +89,18 @@ pub fn classify(error: &TurnError) -> Fault {
     };
     let hint = match code {
         Code::NoQuota => {
-            "waiting will not help: add credit to the host's account, or change its plan"
+            hint!["waiting will not help: add credit to the host's account, or change its plan"]
         }
         Code::ModelNotFound => {
-            "choose another with --model; `codex-fleet app model/list` shows the models of each host"
+            hint![
+                "choose another with --model; `codex-fleet app model/list` shows the models of each host"
+            ]
         }
         Code::ModelAtCapacity => {
-            "try again later with `codex-fleet job retry --rerun`, or choose another --model"
+            hint!["try again later with ", JobRerun, ", or choose another --model"]
         }
         Code::LoginRequired => {
-            "`codex-fleet preflight` on these hosts says which login or key is wanted"
+            hint![Preflight, " on these hosts says which login or key is wanted"]
         }
         _ => return Fault::new(code, message),
     };

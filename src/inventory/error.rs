@@ -41,7 +41,7 @@ impl Error {
 
 impl From<Error> for Fault {
     fn from(Error { message, hint }: Error) -> Self {
-        Self { code: Code::BadRequest, message, hint }
+        Self { code: Code::BadRequest, message, hint: hint.map(Into::into) }
     }
 }
 

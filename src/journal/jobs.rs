@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::turns::{CURRENT, insert_turns};
 use super::{Journal, Turn, from_json, to_json};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Status, digest};
+use crate::protocol::{Code, Fault, Status, digest, hint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -120,7 +120,7 @@ impl Journal {
         match found.len() {
             1 => Ok(found.remove(0)),
             0 => Err(Fault::new(Code::NotFound, format!("no job {name:?} in this journal")).hint(
-                "`codex-fleet job list` shows the jobs; with -H it also finds those begun elsewhere",
+                hint![JobList, " shows the jobs; with -H it also finds those begun elsewhere"],
             )),
             _ => {
                 let ids: Vec<_> = found.iter().map(|job| job.id.as_str()).collect();

@@ -28,7 +28,7 @@ pub use self::owner::Owner;
 pub use self::plan::{Placement, Plan, Stage, Turn};
 pub use self::replies::Reply;
 pub use self::turns::Reach;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 
 /// The schema's version, which SQLite keeps as `user_version`.
 const FORMAT: i64 = 1;
@@ -193,10 +193,12 @@ fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
     let fault = Fault::storage(path, error);
     let hint = match error.sqlite_error_code() {
         Some(DatabaseCorrupt | NotADatabase) => {
-            "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold"
+            hint![
+                "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold"
+            ]
         }
         _ if may_be_full_disk(error) => {
-            "free some space; `codex-fleet job wait` then gets the results that the hosts hold"
+            hint!["free some space; ", JobWait, " then gets the results that the hosts hold"]
         }
         _ => return fault,
     };

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
 use super::facts::{self, Detail, HostFacts};
-use crate::protocol::{Code, Fault, INSTALL_PATH, Outcome, PROTOCOL, ToyboxChoice, ToyboxKind};
+use crate::protocol::{
+    Code, Fault, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind, hint,
+};
 use crate::session::{Folder, Script, Site, minify};
 use crate::text::{count, quote_all};
 
@@ -158,7 +160,7 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<Insta
     };
     let mut fault =
         Fault::new(Code::Unsupported, format!("no build of codex-fleet for {uname} is at hand"))
-            .hint(&cure);
+            .hint(cure.as_str());
     for binary in fitting {
         let put =
             script(&["op_put", &binary.sha256, &PROTOCOL.to_string()]).input(binary.bytes.clone());
@@ -169,7 +171,7 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<Insta
                 let fault = output
                     .checked(Code::StartFailed, &format!("{path} does not run on {uname}"))
                     .err();
-                fault.expect("its status is not 0").hint(&cure)
+                fault.expect("its status is not 0").hint(cure.as_str())
             }
             OTHER_PROTOCOL => {
                 let about = output.text();
@@ -197,12 +199,11 @@ pub async fn uninstall(site: &Site) -> Result<Outcome<InstallResult>, Fault> {
     let (needers, lister) = match counts[..] {
         [] => return Ok(done(Action::Absent, None)),
         [0] | [0, 0] => return Ok(done(Action::Removed, None)),
-        [0, waiting, ..] => (count(waiting, "pending intent"), "deferred list"),
-        [live, ..] => (count(live, "live turn"), "job list"),
+        [0, waiting, ..] => (count(waiting, "pending intent"), SuggestedCommand::DeferredList),
+        [live, ..] => (count(live, "live turn"), SuggestedCommand::JobList),
     };
     let message = format!("not removed: it is still needed by {needers}");
-    let hint =
-        format!("wait for them, or cancel them; `codex-fleet {lister}` on these hosts shows them");
+    let hint = hint!["wait for them, or cancel them; ", lister, " on these hosts shows them"];
     Err(Fault::new(Code::BadRequest, message).hint(hint))
 }
 

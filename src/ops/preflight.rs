@@ -7,7 +7,7 @@ use super::facts::{self, Detail, HostFacts};
 use crate::codex::check_options;
 use crate::codex::readiness::{Finding, Readiness};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, Status, ToyboxKind};
+use crate::protocol::{Code, Fault, Outcome, Status, ToyboxKind, hint};
 use crate::session::{Session, Site};
 use crate::transport::Route;
 use crate::workspace;
@@ -43,7 +43,7 @@ pub struct Check {
     pub status: Verdict,
     pub detail: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hint: Option<String>,
+    pub hint: Option<crate::protocol::Hint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -175,9 +175,11 @@ impl Findings {
                 Code::NotReady,
                 format!("codex-toys needs Node 24; found {}", found.as_deref().unwrap_or("none")),
             )
-            .hint(
-                "put Node 24 on `path_prepend`, or run `codex-fleet install`, which needs no Node",
-            )),
+            .hint(hint![
+                "put Node 24 on `path_prepend`, or run ",
+                Install,
+                ", which needs no Node"
+            ])),
         };
         self.check("node", verdict);
     }
@@ -212,12 +214,14 @@ impl Findings {
             (
                 &facts.workspace_file,
                 "deferred.list",
-                "run `codex-fleet install`; the built-in toybox reads them",
+                hint!["run ", Install, "; the built-in toybox reads them"],
             ),
             (
                 &facts.workbench_file,
                 "dispatch.list",
-                "set `toybox = \"codex-toys\"`, with codex-toys 0.140, until they are collected",
+                hint![
+                    "set `toybox = \"codex-toys\"`, with codex-toys 0.140, until they are collected"
+                ],
             ),
         ];
         if let Some((Some(file), _, cure)) =
@@ -226,7 +230,7 @@ impl Findings {
             let message = format!(
                 "the workspace has queue files that this toybox does not read, such as {file}"
             );
-            self.warn("queue", Fault::new(Code::NotReady, message).hint(*cure));
+            self.warn("queue", Fault::new(Code::NotReady, message).hint(cure.clone()));
         }
     }
 

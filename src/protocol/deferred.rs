@@ -87,7 +87,7 @@ pub struct Run {
     pub outputs: Option<Vec<Value>>,
     /// Ours: the cause and cure of a failure that we know.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hint: Option<String>,
+    pub hint: Option<super::Hint>,
 }
 
 /// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`Run`]s.

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnSpec};
+use super::{Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnSpec, hint};
 
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
@@ -258,7 +258,7 @@ impl Delegation {
         }
         let message = format!("the prompt was not sent: a turn of {} is still running", self.id);
         Err(Fault::new(Code::BadRequest, message)
-            .hint("`codex-fleet delegate read` says when it has ended"))
+            .hint(hint![DelegateRead, " says when it has ended"]))
     }
 
     /// Points `spec` at this thread and folder. The record lies in the workspace, where others
@@ -355,7 +355,7 @@ pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<us
         .or_else(|| sent(&|it| it.job == name))
         .ok_or_else(|| {
             Fault::new(Code::NotFound, format!("no delegation {name:?} in this workspace"))
-                .hint("`codex-fleet delegate list` shows the delegations")
+                .hint(hint![DelegateList, " shows the delegations"])
         })
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Status;
+use super::{Hint, Status, hint};
 
 /// A cause that scripts can match on, words for a person, and the cure when we know it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
@@ -11,7 +11,7 @@ pub struct Fault {
     pub code: Code,
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hint: Option<String>,
+    pub hint: Option<Hint>,
 }
 
 impl Fault {
@@ -37,7 +37,11 @@ impl Fault {
             Code::RequestConflict,
             "the request has been sent to this host before, when it had another kind of toybox",
         )
-        .hint("ask the machine that sent it, with `codex-fleet job show`; or choose a new id")
+        .hint(hint![
+            "ask the machine that sent it, with ",
+            JobShow,
+            "; or choose a new id"
+        ])
     }
 
     pub fn pruned() -> Self {
@@ -50,7 +54,7 @@ impl Fault {
     }
 
     #[must_use]
-    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+    pub fn hint(mut self, hint: impl Into<Hint>) -> Self {
         self.hint = Some(hint.into());
         self
     }

@@ -4,6 +4,7 @@ mod changes;
 pub mod deferred;
 pub mod delegation;
 mod fault;
+mod hint;
 mod launch;
 mod options;
 mod outcome;
@@ -14,6 +15,8 @@ mod schema;
 mod spec;
 mod turn;
 
+pub(crate) use self::hint::hint;
+pub use self::hint::{Hint, HintContext, SuggestedCommand};
 pub use changes::{Changes, FileChange, LeftOut};
 pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};

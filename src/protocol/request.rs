@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Code, Fault, compile_schema};
+use super::{Code, Fault, compile_schema, hint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -71,7 +71,7 @@ impl Request {
         let schema = self.form.as_ref().unwrap_or(&Value::Null);
         let misfit = |why: String| {
             Fault::new(Code::BadRequest, format!("the answer does not fit the form: {why}"))
-                .hint("answer again, or decline it with `codex-fleet job deny`")
+                .hint(hint!["answer again, or decline it with ", JobDeny])
         };
         let parsed = serde_json::from_str::<Value>(words);
         let only_field = schema["properties"]

@@ -21,7 +21,7 @@ use super::rpc_session::Session;
 use super::script::{self, Output, Script};
 use super::startup::{self, LaunchedShell};
 use crate::clock;
-use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind};
+use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind, hint};
 use crate::transport::{Link, Route, ssh};
 
 /// The settings for connecting that all hosts share.
@@ -313,7 +313,7 @@ fn as_start_failure(fault: Fault) -> Fault {
         Code::LinkLost => Fault { code: Code::ConnectFailed, ..fault },
         Code::ProcessEnded | Code::BadReply | Code::TooLarge | Code::CallFailed => {
             Fault { code: Code::StartFailed, ..fault }
-                .hint("`codex-fleet preflight` on these hosts checks each step of the start")
+                .hint(hint![Preflight, " on these hosts checks each step of the start"])
         }
         _ => fault,
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{Code, Fault, ToyboxKind};
+use crate::protocol::{Code, Fault, ToyboxKind, hint};
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -78,10 +78,12 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
             ),
         _ => Fault::new(Code::ToyboxMissing, format!("{subject}: not found (PATH is {path})"))
             .hint(if subject.ends_with("codex-fleet") {
-                "run `codex-fleet install` on these hosts"
+                hint!["run ", Install, " on these hosts"]
             } else {
-                "install it there with `npm install -g codex-toys`, say where it is with \
+                hint![
+                    "install it there with `npm install -g codex-toys`, say where it is with \
                  `path_prepend` or `toybox_command`, or set `toybox = \"auto\"`"
+                ]
             }),
     })
 }

@@ -15,7 +15,7 @@ use super::peer::{RpcPeer, typed};
 use super::report::Facts;
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::runner::Feature;
-use crate::protocol::{Code, Fault, Launch, PROTOCOL, ToyboxKind, TurnSpec};
+use crate::protocol::{Code, Fault, Launch, PROTOCOL, ToyboxKind, TurnSpec, hint};
 use crate::text::{quote_all, quote_path};
 
 /// An initialized toybox or bare app-server. The process ends when the last clone is dropped.
@@ -108,7 +108,11 @@ impl Session {
                 Code::Unsupported,
                 format!("the host's toybox is too old for {need}"),
             )
-            .hint("run `codex-fleet install` on these hosts; running turns are not disturbed")),
+            .hint(hint![
+                "run ",
+                Install,
+                " on these hosts; running turns are not disturbed"
+            ])),
         }
     }
 
@@ -124,11 +128,11 @@ impl Session {
         };
         let script_families = ["functions.", "automation.", "workflow."];
         let hint = if script_families.iter().any(|family| method.starts_with(family)) {
-            "workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"
+            hint!["workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"]
         } else if self.kind() == ToyboxKind::Builtin {
-            "`codex-fleet workspace methods` lists what it has, and `codex-fleet install` brings it up to date"
+            hint![WorkspaceMethods, " lists what it has, and ", Install, " brings it up to date"]
         } else {
-            "run `codex-fleet install` on these hosts for the built-in toybox"
+            hint!["run ", Install, " on these hosts for the built-in toybox"]
         };
         Err(Fault::new(Code::Unsupported, message).hint(hint))
     }
@@ -230,7 +234,7 @@ impl Session {
         if builtin && server["protocol"] != PROTOCOL {
             let version = server["version"].as_str().unwrap_or("?");
             return Err(Fault::protocol_mismatch("the host has", version, &server["protocol"])
-                .hint("run `codex-fleet install` on these hosts, from the newer of the two"));
+                .hint(hint!["run ", Install, " on these hosts, from the newer of the two"]));
         }
         let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
         Ok(Self(Arc::new(SessionState {

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Code, Fault, Outcome, Status, UsageLimit};
+use crate::protocol::{Code, Fault, Outcome, Status, UsageLimit, hint};
 use crate::text::utc_minute;
 
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
@@ -44,9 +44,9 @@ impl HostBackoff {
     pub fn refusal(&self) -> Option<Fault> {
         let cause = self.lasting_failure.as_ref()?;
         let message = format!("not started, since an earlier turn on this host failed: {cause}");
-        let retry = "`codex-fleet job retry` starts it again";
+        let retry = hint![JobRetry, " starts it again"];
         let hint =
-            cause.hint.as_ref().map_or(retry.to_owned(), |cure| format!("{cure}; then {retry}"));
+            cause.hint.clone().map(|cure| cure.then("; then ")).unwrap_or_default().then(retry);
         Some(Fault::new(Code::NotStarted, message).hint(hint))
     }
 

@@ -3,7 +3,7 @@
 use super::verdict;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::threads::{self, StoredTurn};
-use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec};
+use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec, hint};
 use crate::session::{Folder, Script, Site, TURN_VARIABLE, mark_functions, minify, turn_mark};
 
 /// The mark of the processes of Codex and the agent, among those of the turn `id`.
@@ -37,7 +37,7 @@ pub async fn recover(site: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome
 /// A fault after which the turn's end is not known.
 pub(super) fn with_hint(fault: Fault) -> Fault {
     let code = if fault.code == Code::StopUnconfirmed { fault.code } else { Code::LinkLost };
-    Fault { code, ..fault }.hint("`codex-fleet job wait` asks the host what became of the turn")
+    Fault { code, ..fault }.hint(hint![JobWait, " asks the host what became of the turn"])
 }
 
 /// The turn as Codex has stored it, once it is known to be over. `None` if Codex never got it.

@@ -3,7 +3,9 @@
 use super::checks::hint_at_path;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::TurnTracker;
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify, compile_schema};
+use crate::protocol::{
+    Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify, compile_schema, hint,
+};
 
 /// `ending` is how the steps ended, and `has_changed` whether files changed, where that is known.
 pub(super) fn conclude(
@@ -37,9 +39,16 @@ fn check_declined(result: &TurnResult, is_declined_by_us: bool) -> Result<(), Fa
             "run it on a terminal to be asked, or without --wait to answer with `job approve`",
         )
     } else {
-        Fault::new(Code::Declined, format!("Codex's automatic reviewer denied a request. {request}"))
-            .quoting(request.reason.as_deref().unwrap_or_default())
-            .hint("allow it in a `codex-fleet job reply`, or set `approvals_reviewer = \"user\"` in the host's Codex configuration")
+        Fault::new(
+            Code::Declined,
+            format!("Codex's automatic reviewer denied a request. {request}"),
+        )
+        .quoting(request.reason.as_deref().unwrap_or_default())
+        .hint(hint![
+            "allow it in a ",
+            JobReply,
+            ", or set `approvals_reviewer = \"user\"` in the host's Codex configuration"
+        ])
     })
 }
 

@@ -3,7 +3,7 @@
 
 use super::RecordWriter;
 use crate::protocol::{
-    Changes, Code, Fault, Phase, Status, ThreadSpec, TurnEvent, TurnResult, TurnSpec,
+    Changes, Code, Fault, Phase, Status, ThreadSpec, TurnEvent, TurnResult, TurnSpec, hint,
 };
 use crate::session::{Folder, Site};
 use crate::workspace::{self, CheckoutWatch, TaskAddress};
@@ -215,7 +215,7 @@ impl<'a> TurnWorkspace<'a> {
             |what: String| Fault::new(Code::GitFailed, format!("--require-changes: {what}"));
         if changes.is_unseen() {
             Err(unknown("cannot tell what the turn changed".to_owned())
-                .hint("`codex-fleet job diff` looks again"))
+                .hint(hint![JobDiff, " looks again"]))
         } else if !changes.files.is_empty() || !changes.left_out.nested.is_empty() {
             Ok(())
         } else if !changes.left_out.unwatched.is_empty() {

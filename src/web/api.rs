@@ -34,7 +34,7 @@ impl Refusal {
     }
 
     #[must_use]
-    pub fn hint(self, hint: impl Into<String>) -> Self {
+    pub fn hint(self, hint: &str) -> Self {
         Self(self.0, self.1.hint(hint))
     }
 }

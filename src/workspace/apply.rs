@@ -17,7 +17,7 @@ use super::package::{ChangePackage, too_large};
 use super::path::{self, PathSet, RepoPath};
 use super::task::lock_checkout;
 use super::{checkout, parse};
-use crate::protocol::{Code, Fault, digest};
+use crate::protocol::{Code, Fault, digest, hint};
 use crate::session::{Folder, Site};
 
 /// The task whose changes are applied.
@@ -75,8 +75,8 @@ pub async fn apply(
         return Ok(());
     }
     Err(Fault::new(Code::Conflict, format!("applied, {}", report.join("\n"))).hint(
-        "a conflict has both versions between markers. A binary file is not merged, and a submodule \
-         moves only if it is filled here and can get the commit; `codex-fleet job diff` shows the task's",
+        hint!["a conflict has both versions between markers. A binary file is not merged, and a submodule \
+         moves only if it is filled here and can get the commit; ", JobDiff, " shows the task's"],
     ))
 }
 
@@ -99,9 +99,8 @@ async fn lock_and_apply(
     if let LockOutcome::HeldByTurn(_) =
         lock_checkout(shell, &location, &name, Writer::Command).await?
     {
-        return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout").hint(
-            "wait for it with `codex-fleet job wait`, or stop it with `codex-fleet job cancel`",
-        ));
+        return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout")
+            .hint(hint!["wait for it with ", JobWait, ", or stop it with ", JobCancel]));
     }
     shell.load(include_str!("sh/apply.sh"));
     shell.load(&format!("task=$state/applied/{}/{name}", digest(&[origin.job])));
@@ -301,9 +300,13 @@ impl Plan {
         if !incompatible.is_empty() {
             let message =
                 "the task and this checkout have added, deleted or replaced the same files:";
-            return Err(Fault::new(Code::GitFailed, message).quoting(&path::list(&incompatible)).hint(
-                "move your versions aside, or get the task's base commit; `codex-fleet job diff` shows the task's",
-            ));
+            return Err(Fault::new(Code::GitFailed, message)
+                .quoting(&path::list(&incompatible))
+                .hint(hint![
+                    "move your versions aside, or get the task's base commit; ",
+                    JobDiff,
+                    " shows the task's"
+                ]));
         }
         Ok(plan)
     }

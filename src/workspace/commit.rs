@@ -11,7 +11,7 @@ use super::merge::{self, Presence};
 use super::record::{TaskCommit, TaskWork};
 use super::task::{OpenTask, TaskAddress};
 use super::{history, parse, path};
-use crate::protocol::{Code, Fault, LeftOut};
+use crate::protocol::{Code, Fault, LeftOut, hint};
 
 /// Whether a commit leaves the checkout on its branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -221,7 +221,7 @@ async fn build_tree(
             "the task's changes rest on work that is not committed, or that has been rewritten:";
         return Err(Fault::new(Code::GitFailed, message)
             .quoting(&path::list(&clashing))
-            .hint("commit that work first, or use `codex-fleet job apply`"));
+            .hint(hint!["commit that work first, or use ", JobApply]));
     }
     Ok(tree)
 }

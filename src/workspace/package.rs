@@ -8,7 +8,7 @@ use super::diff::{self, Diff};
 use super::git_shell::{GitShell, Step, because};
 use super::path::RepoPath;
 use super::task::{OpenTask, TaskAddress};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 
 #[derive(Default)]
 pub struct ChangePackage {
@@ -49,9 +49,8 @@ impl ChangePackage {
 }
 
 pub fn too_large(limit: usize) -> Fault {
-    Fault::new(Code::TooLarge, format!("the changes are over {} MiB", limit >> 20)).hint(
-        "`codex-fleet job commit --branch NAME -m TEXT` puts them on a branch, which git can fetch",
-    )
+    Fault::new(Code::TooLarge, format!("the changes are over {} MiB", limit >> 20))
+        .hint(hint![JobCommit, " puts them on a branch, which git can fetch"])
 }
 
 async fn use_content(shell: &GitShell, path: &RepoPath, change: &mut Change) -> Result<(), Fault> {

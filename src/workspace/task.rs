@@ -8,7 +8,7 @@ use super::git_shell::{GitShell, Step};
 use super::lock::{self, Claim, LockOutcome, Writer};
 use super::record::{StoredTask, TaskWork, task_name};
 use super::{diff, snapshot};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 use crate::session::{Folder, Site};
 
 /// Where to find a task whose turn has run.
@@ -108,8 +108,11 @@ impl OpenTask {
     pub async fn lock_for_command(&mut self) -> Result<bool, Fault> {
         match self.try_lock(Writer::Command).await? {
             Some(holder) if holder.task == self.name => {
-                Err(Fault::new(Code::NotStarted, "a turn of the task is running")
-                    .hint("another machine may have sent it; `codex-fleet job list` finds it"))
+                Err(Fault::new(Code::NotStarted, "a turn of the task is running").hint(hint![
+                    "another machine may have sent it; ",
+                    JobList,
+                    " finds it"
+                ]))
             }
             holder => Ok(holder.is_none()),
         }

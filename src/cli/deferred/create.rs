@@ -53,10 +53,11 @@ impl Create {
         let due = draft.run_at().map_or("now".to_owned(), |time| when::describe(time, &now));
         let what = format!("queue, due {due}: {title}");
         let id = quote(draft.id()).to_string();
+        let pull = context.aim().on_hosts(&format!("deferred pull {id}"));
         let show = words::created(due).advice(move |report| {
             let made = report.entries.iter().filter(|it| it.outcome.error.is_none()).count();
             let lines = [
-                (made > 0).then(|| format!("`codex-fleet deferred pull {id}` gets the answers.")),
+                (made > 0).then(|| format!("{pull} gets the answers.")),
                 (made > 0 && made < report.entries.len()).then(|| {
                     format!("The same command with `--id {id}` adds it where it is missing.")
                 }),

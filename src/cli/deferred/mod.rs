@@ -181,12 +181,15 @@ impl Scope<'_> {
                 for (host, fault) in unmoved {
                     let message =
                         format!("{host}: the cursor will move at the next collect: {fault}");
-                    output::warn(&Fault::new(fault.code, message));
+                    output::warn(&Fault::new(fault.code, message), &self.context.aim());
                 }
                 Ok(exit)
             }
             Err(fault) => {
-                output::complain(&fault.hint("the next collect gives these results again"));
+                output::complain(
+                    &fault.hint("the next collect gives these results again"),
+                    &self.context.aim(),
+                );
                 Ok(Exit::Failed)
             }
         }

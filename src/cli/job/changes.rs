@@ -8,7 +8,7 @@ use crate::cli::output::{self, Format, Show, Shown, names};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::job::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
 use crate::fleet::{Entry, Report, Subject};
-use crate::protocol::{Fault, LeftOut, Status};
+use crate::protocol::{Fault, LeftOut, Status, hint};
 use crate::text::printable;
 
 /// Show what a job's tasks have changed, with equal patches folded and secrets masked
@@ -127,7 +127,9 @@ impl Commit {
     }
 }
 
-const CHOOSE_ONE: &str = "choose one with -H or --task; `codex-fleet job diff` shows them all";
+fn choose_one_hint() -> crate::protocol::Hint {
+    hint!["choose one with -H or --task; ", JobDiff, " shows them all"]
+}
 
 /// Narrows the view to its first task, if all of its tasks have made the same changes.
 async fn choose_one(jobs: &Jobs, mut view: View) -> Result<View, Error> {
@@ -140,7 +142,7 @@ async fn choose_one(jobs: &Jobs, mut view: View) -> Result<View, Error> {
         if !diffs.iter().all(is_same) {
             let subjects: Vec<_> = view.turns.iter().map(Subject::of).collect();
             let message = format!("the changes of {} differ", names(subjects.iter()));
-            return Err(Error::usage(message).hint(CHOOSE_ONE));
+            return Err(Error::usage(message).hint(choose_one_hint()));
         }
         view.turns.truncate(1);
     }
@@ -155,7 +157,7 @@ async fn read_diffs(jobs: &Jobs, view: &View, patches: Patches) -> Result<Vec<Di
         None => Ok(entry.result().cloned().unwrap_or_default()),
         Some(fault) => Err(Fault {
             message: format!("{}: {fault}", entry.subject),
-            hint: if view.turns.len() > 1 { Some(CHOOSE_ONE.to_owned()) } else { fault.hint },
+            hint: if view.turns.len() > 1 { Some(choose_one_hint()) } else { fault.hint },
             code: fault.code,
         }),
     };

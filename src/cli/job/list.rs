@@ -62,10 +62,10 @@ impl List {
         for entry in &asked {
             let unreadable = entry.result().into_iter().flat_map(|found| &found.unreadable);
             for fault in entry.outcome.error.iter().chain(unreadable) {
-                output::warn(&Fault {
-                    message: format!("{}: {fault}", entry.subject),
-                    ..fault.clone()
-                });
+                output::warn(
+                    &Fault { message: format!("{}: {fault}", entry.subject), ..fault.clone() },
+                    &context.aim(),
+                );
             }
         }
         if context.global.format() == Format::Text && listed.is_empty() {

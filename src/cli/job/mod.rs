@@ -11,11 +11,12 @@ pub(super) mod words;
 use std::path::PathBuf;
 
 pub(super) use self::status::{StatusFilter, by_status};
-use super::output::{Aim, Show};
+use super::output::Show;
 use super::{Context, Error, Exit};
 use crate::fleet::job::{Jobs, Until, View};
 use crate::fleet::{HostResult, Report, Subject};
 use crate::inventory::fold;
+use crate::protocol::HintContext;
 
 /// Follow, steer and review the jobs that `turn run` has started
 #[derive(clap::Subcommand)]
@@ -85,7 +86,7 @@ impl Choice {
         let listed =
             |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
         let hosts = view.job.inventory.as_ref().map(listed).unwrap_or_default();
-        context.job_aim.get_or_init(|| Aim { hosts, job: Some(view.job.id.clone()) });
+        context.job_aim.get_or_init(|| HintContext { hosts, job: Some(view.job.id.clone()) });
         self.status.require_some(context, &jobs, &mut view).await?;
         Ok((jobs, view))
     }

@@ -15,17 +15,17 @@ use super::command::CommandOutput;
 use super::folded::Folded;
 use super::live::Live;
 use super::progress::Progress;
-use super::{Aim, Format, Screen, Show, Shown, summary};
+use super::{Format, Screen, Show, Shown, summary};
 use crate::cli::Exit;
 use crate::fleet::{Entry, Event, HostResult, Report, Subject};
-use crate::protocol::{Fault, Phase, TurnEvent};
+use crate::protocol::{Fault, HintContext, Phase, TurnEvent};
 
 /// Work that is done sooner than this shows no progress at all.
 const QUIET_START: Duration = Duration::from_millis(150);
 
 pub struct Display<T> {
     show: Show<T>,
-    aim: Aim,
+    aim: HintContext,
     format: Format,
     screen: Arc<Screen>,
     cancel: CancellationToken,
@@ -66,7 +66,7 @@ struct Document<'a, T> {
 impl<T: HostResult> Display<T> {
     pub fn new(
         show: Show<T>,
-        aim: Aim,
+        aim: HintContext,
         format: Format,
         screen: Arc<Screen>,
         cancel: CancellationToken,
@@ -143,11 +143,11 @@ impl<T: HostResult> Display<T> {
         {
             super::err(summary::summary(report, self.progress.elapsed(), &self.totals));
             if let Some(advice) = job.and_then(|job| self.totals.advice(job)) {
-                super::err(self.aim.at(&advice));
+                super::err(advice);
             }
         }
         for line in self.show.advice.iter().flat_map(|advice| advice(report)) {
-            super::err(crate::text::printable(&self.aim.at(&line)));
+            super::err(crate::text::printable(&line));
         }
         exit
     }
@@ -189,7 +189,7 @@ impl<T: HostResult> Display<T> {
             }
             Event::Warning { host, fault } => {
                 let fault = Fault { message: format!("{host}: {fault}"), ..fault };
-                self.warnings.push(self.aim.fault(fault));
+                self.warnings.push(fault);
             }
             Event::Finished { index, entry } => {
                 let entry = entry.typed::<T>();
@@ -242,7 +242,7 @@ impl<T: HostResult> Display<T> {
 
     fn print_waiting(&mut self) {
         super::out(std::mem::take(&mut self.lines));
-        self.warnings.drain(..).for_each(|fault| super::warn(&fault));
+        self.warnings.drain(..).for_each(|fault| super::warn(&fault, &self.aim));
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use console::style;
 use indexmap::IndexMap;
 
+use super::Shown;
 use super::summary::{names, paint};
-use super::{Aim, Shown};
 use crate::fleet::{Entry, Subject};
-use crate::protocol::{Fault, Status};
+use crate::protocol::{Fault, HintContext, Status};
 use crate::text::{duration, printable};
 
 /// A result is printed once no equal one has come for this long, or once it has been held ten times that.
@@ -50,11 +50,11 @@ impl Folded {
         if shown == Shown::default() && error.is_none() {
             return;
         }
-        let general = |text: &String| without_name(text, entry.subject.host.as_str());
+        let general = |text: &str| without_name(text, entry.subject.host.as_str());
         let error_words = error.as_ref().map(|it| Fault {
             code: it.code,
             message: general(&it.message),
-            hint: it.hint.as_ref().map(general),
+            hint: it.hint.as_ref().map(|hint| hint.map_text(general)),
         });
         let (size, now) = (shown.body.len() + shown.note.len(), Instant::now());
         let group = self
@@ -82,16 +82,16 @@ impl Folded {
         self.bytes > HOLD_LIMIT
     }
 
-    pub fn print_due(&mut self, aim: &Aim) {
+    pub fn print_due(&mut self, aim: &HintContext) {
         let is_full = self.is_full();
         self.print(aim, |group| is_full || group.is_due())
     }
 
-    pub fn print_all(&mut self, aim: &Aim) {
+    pub fn print_all(&mut self, aim: &HintContext) {
         self.print(aim, |_| true)
     }
 
-    fn print(&mut self, aim: &Aim, is_chosen: impl Fn(&Group) -> bool) {
+    fn print(&mut self, aim: &HintContext, is_chosen: impl Fn(&Group) -> bool) {
         let mut chosen: Vec<_> = self.groups.extract_if(.., |_, group| is_chosen(group)).collect();
         chosen.iter_mut().for_each(|(_, group)| group.members.sort_by_key(|(index, _)| *index));
         chosen.sort_by_key(|(words, group)| (words.error.is_some(), group.members[0].0));
@@ -101,7 +101,7 @@ impl Folded {
         }
     }
 
-    fn print_group(&self, aim: &Aim, Words { status, shown, error }: Words, group: Group) {
+    fn print_group(&self, aim: &HintContext, Words { status, shown, error }: Words, group: Group) {
         let count = group.members.len();
         let names = names(group.members.iter().map(|(_, subject)| subject));
         let label = if count > 1 { format!("{names} ({count})") } else { names.clone() };
@@ -138,7 +138,7 @@ impl Folded {
                 style(label).for_stderr().bold(),
                 paint(status, status).for_stderr()
             ));
-            fault.hint.inspect(|hint| super::hint(&aim.at(hint)));
+            fault.hint.inspect(|hint| super::hint(&hint.completed(aim)));
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Words for events and reports. Results go to stdout and all else to stderr, and whatever came
 //! from a host is made printable on its way out.
 
-mod aim;
 mod ask;
 mod command;
 mod display;
@@ -19,13 +18,12 @@ use std::sync::OnceLock;
 use console::style;
 use serde::Serialize;
 
-pub use self::aim::Aim;
 pub use self::display::Display;
 pub use self::screen::Screen;
 pub use self::show::{Goal, Show, Shown};
 pub use self::summary::names;
 use crate::cli::Exit;
-use crate::protocol::Fault;
+use crate::protocol::{Fault, HintContext};
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +45,7 @@ pub fn is_whole() -> bool {
 pub fn conclude(exit: Exit) -> Exit {
     match BROKEN.get() {
         Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            complain(&Fault::storage("stdout".as_ref(), error));
+            complain(&Fault::storage("stdout".as_ref(), error), &HintContext::default());
             Exit::Failed
         }
         _ => exit,
@@ -76,17 +74,17 @@ pub fn json_line(value: &impl Serialize) {
     out(inert(serde_json::to_string(value).expect("our types have only text keys")));
 }
 
-pub fn complain(fault: &Fault) {
-    labelled(style("error:").red(), fault);
+pub fn complain(fault: &Fault, context: &HintContext) {
+    labelled(style("error:").red(), fault, context);
 }
 
-pub fn warn(fault: &Fault) {
-    labelled(style("warning:").yellow(), fault);
+pub fn warn(fault: &Fault, context: &HintContext) {
+    labelled(style("warning:").yellow(), fault, context);
 }
 
-fn labelled(label: console::StyledObject<&str>, fault: &Fault) {
+fn labelled(label: console::StyledObject<&str>, fault: &Fault, context: &HintContext) {
     err(format_args!("{} {}", label.for_stderr().bold(), printable(&fault.message)));
-    fault.hint.as_deref().inspect(|words| hint(words));
+    fault.hint.as_ref().inspect(|advice| hint(&advice.completed(context)));
 }
 
 pub fn hint(hint: &str) {

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::Limits;
 use crate::journal::Placement;
-use crate::protocol::{Code, Fault, Outcome, Status};
+use crate::protocol::{Code, Fault, Outcome, Status, hint};
 use crate::turn::{HostBackoff, LONGEST_PAUSE};
 
 /// How long the pool waits for hosts that are still connecting, so that the quickest does not take all.
@@ -244,7 +244,7 @@ impl Board {
             if self.fit.contains(&host) {
                 self.limited.insert(host, reset);
             }
-            self.condemn(host, fault.hint("`codex-fleet job retry` starts it again"));
+            self.condemn(host, fault.hint(hint![JobRetry, " starts it again"]));
         } else if failures > earlier_failures
             && failures >= SUSPECT_AFTER
             && self.fit.contains(&host)

@@ -71,7 +71,7 @@ fn page(host: &HostName, run: &Run) -> String {
         ("Answer", run.answer().map(str::to_owned)),
         ("Output", other.map(|output| format!("```json\n{output:#}\n```"))),
         ("Error", intent.error.clone()),
-        ("Hint", run.hint.clone()),
+        ("Hint", run.hint.clone().map(String::from)),
     ];
     for (heading, text) in sections {
         let text = text.filter(|text| !text.is_empty());

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::clock;
 use crate::fleet::Visit;
 use crate::protocol::runner::{Events, Id, Poll, Reply, Steer};
-use crate::protocol::{Answer, Code, Fault, Phase, TurnEvent};
+use crate::protocol::{Answer, Code, Fault, Phase, TurnEvent, hint};
 use crate::turn::{Control, Record};
 
 /// How long a poll waits for news. Its reply shows that the link is alive.
@@ -125,9 +125,9 @@ pub(super) async fn call<T: DeserializeOwned>(
         );
         let is_first = lost_at.is_none();
         if !may_pass || clock::now() - *lost_at.get_or_insert_with(clock::now) >= window {
-            let hint = "the turn goes on if the host does; `codex-fleet job wait` gets its result";
+            let hint = hint!["the turn goes on if the host does; ", JobWait, " gets its result"];
             return Err(Fault::new(Code::LinkLost, fault.message)
-                .hint(fault.hint.filter(|_| !may_pass).unwrap_or(hint.to_owned())));
+                .hint(fault.hint.filter(|_| !may_pass).unwrap_or(hint)));
         }
         tracing::info!(why = fault.message, "reconnecting");
         if is_first {

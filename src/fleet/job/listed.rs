@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use crate::inventory::{Host, Inventory};
 use crate::journal::Journal;
-use crate::protocol::{Code, Fault, digest};
+use crate::protocol::{Code, Fault, digest, hint};
 
 pub(super) struct Listed {
     path: PathBuf,
@@ -102,8 +102,11 @@ impl Listed {
     fn unreadable(&self, why: &dyn std::fmt::Display) -> Fault {
         let message =
             format!("not started: the inventory may disable the host, and cannot be read\n{why}");
-        Fault::new(Code::HostDisabled, message)
-            .hint(format!("mend {}; `codex-fleet job retry` then starts it", self.path.display()))
+        Fault::new(Code::HostDisabled, message).hint(hint![
+            format!("mend {}; ", self.path.display()),
+            JobRetry,
+            " then starts it"
+        ])
     }
 
     fn refusal(&self, why: &str) -> Fault {

@@ -15,7 +15,7 @@ use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::Host;
 use crate::journal::{Placement, Stage, Turn};
 use crate::protocol::runner::{Events, Id, Listing, Poll};
-use crate::protocol::{Code, Fault, Launch, Outcome, Status};
+use crate::protocol::{Code, Fault, Launch, Outcome, Status, hint};
 use crate::session::{Session, Site};
 use crate::workspace::{self, Removal, TaskAddress};
 
@@ -205,8 +205,9 @@ async fn refuse_if_live(session: &Session, id: &str) -> Result<(), Fault> {
     let Events { outcome, .. } = session.call("runner.events", poll).await?;
     if outcome.status.is_live() {
         let message = format!("kept: a turn that another machine has sent is {}", outcome.status);
-        return Err(Fault::new(Code::NotStarted, message)
-            .hint("`codex-fleet job list` on these hosts finds it"));
+        return Err(
+            Fault::new(Code::NotStarted, message).hint(hint![JobList, " on these hosts finds it"])
+        );
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::fleet::run::Done;
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Stage, Turn};
 use crate::protocol::runner::{Feature, Id, Origin, Start, Started};
-use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest};
+use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest, hint};
 use crate::session::Session;
 use crate::turn::{self, Marker, RecordWriter};
 
@@ -169,7 +169,7 @@ impl Task {
             && !self.shared.has_warned_of_old_toybox.swap(true, Ordering::Relaxed)
         {
             let message = "the host's toybox is from an earlier release, and can report a turn as ok though its edits failed";
-            let hint = "run `codex-fleet install` on these hosts, since others may have it too";
+            let hint = hint!["run ", Install, " on these hosts, since others may have it too"];
             self.visit.warn(Fault::new(Code::NotReady, message).hint(hint)).await;
         }
         Ok(())
@@ -275,5 +275,5 @@ pub(super) fn no_runners() -> Fault {
         Code::Unsupported,
         "a turn here cannot outlive this command: the host has no built-in toybox",
     )
-    .hint("add --wait, or run `codex-fleet install` on these hosts")
+    .hint(hint!["add --wait, or run ", Install, " on these hosts"])
 }

@@ -6,7 +6,7 @@ use super::Until;
 use super::keeper::Keeper;
 use super::task::Task;
 use crate::journal::Stage;
-use crate::protocol::{Code, Fault, Status};
+use crate::protocol::{Code, Fault, Status, hint};
 use crate::turn;
 
 /// How long a turn gets to stop.
@@ -22,7 +22,7 @@ impl Task {
                 Code::StopUnconfirmed,
                 format!("the turn may still be running: {fault}"),
             );
-            self.lose_sight(fault.hint("`codex-fleet job cancel` tries again")).await;
+            self.lose_sight(fault.hint(hint![JobCancel, " tries again"])).await;
         }
     }
 

@@ -178,7 +178,7 @@ impl Block<'_> {
 
 fn tree(source: &Source, home: &Path) -> Result<Tree, Error> {
     Tree::of_text(&source.path, &source.text, home).map_err(|fault| match fault.hint {
-        Some(hint) => Error::new(fault.message).with_hint(hint),
+        Some(hint) => Error::new(fault.message).with_hint(hint.to_string()),
         None => Error::new(fault.message),
     })
 }

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
 use super::list::host_time;
-use super::{INSTALL, Queue};
+use super::{Queue, install_hint};
 use crate::protocol::deferred::{Intent, file_name, instant, stamp, turn_target};
 use crate::protocol::{Code, Fault, Outcome, TurnOptions};
 use crate::session::Script;
@@ -172,7 +172,7 @@ impl Queue {
     async fn fit_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
         if target.get("effort").is_some() && !self.is_renamed() {
             let message = "codex-toys 0.139 would drop the effort of a deferred turn";
-            return Err(Fault::new(Code::Unsupported, message).hint(INSTALL));
+            return Err(Fault::new(Code::Unsupported, message).hint(install_hint()));
         }
         if target.get("approvalPolicy").is_none()
             && crate::codex::readiness::asks_only_on_request(&self.session).await?

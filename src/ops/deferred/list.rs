@@ -6,7 +6,7 @@ use futures::StreamExt;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{INSTALL, Queue};
+use super::{Queue, install_hint};
 use crate::protocol::deferred::{Batch, Intent, Run, State, file_name};
 use crate::protocol::{Code, Fault};
 
@@ -105,7 +105,7 @@ impl Queue {
                  are not in .codex/{}",
                 self.folder()
             );
-            unreadable.push(Fault::new(Code::TooLarge, message).hint(INSTALL));
+            unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
         }
         let mut rest: Vec<_> = rest.intents.into_iter().map(|run| run.intent).collect();
         rest.retain(|intent| !known.contains(&file_name(&intent.id)));

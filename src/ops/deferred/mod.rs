@@ -14,12 +14,14 @@ pub use self::create::{Created, Draft, is_ours};
 pub use self::prune::Pruning;
 pub use self::run_due::Running;
 use crate::protocol::deferred::{Intent, Mode, Run, State, file_name};
-use crate::protocol::{Code, Fault, Outcome, STATE_PATH, ToyboxKind};
+use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, hint};
 use crate::session::{Folder, Script, Session, Site, minify};
 use crate::text::{count, quote, quote_all};
 use crate::turn::delegated::STATE_FUNCTIONS;
 
-const INSTALL: &str = "`codex-fleet install` gives these hosts the built-in toybox";
+fn install_hint() -> Hint {
+    hint![Install, " gives these hosts the built-in toybox"]
+}
 
 #[derive(Clone)]
 pub struct Queue {
@@ -189,17 +191,20 @@ pub fn explained(mut run: Run) -> Run {
             .any(|sign| error.contains(sign));
     let turn = run.output().map_or(&Value::Null, |output| &output["turn"]);
     run.hint = if is_race {
-        Some(format!(
+        Some(hint![
             "codex-toys read the turn before Codex had written it, and gave up. The model may have \
-             had the prompt, so it is not sent again. {INSTALL}, which has no such race"
-        ))
+             had the prompt, so it is not sent again. ",
+            install_hint(),
+            ", which has no such race"
+        ])
     } else if turn["status"] == "interrupted" {
-        Some(format!(
+        Some(hint![
             "codex-toys read the turn as interrupted and still marked it completed, so the answer \
-             may be missing. {INSTALL}"
-        ))
+             may be missing. ",
+            install_hint()
+        ])
     } else {
-        turn["error"]["hint"].as_str().map(str::to_owned)
+        serde_json::from_value(turn["error"]["hint"].clone()).ok()
     };
     run
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::collect::went_to_another;
 use super::list::HORIZON;
-use super::{INSTALL, Queue, outcome};
+use super::{Queue, install_hint, outcome};
 use crate::journal::{Inbox, Journal};
 use crate::protocol::deferred::{Cursor, Intent, Pruned, file_name};
 use crate::protocol::{Code, Fault, Outcome};
@@ -95,7 +95,7 @@ impl Queue {
             let left = count(left, "old result");
             let message =
                 format!("codex-toys sees only its {HORIZON} earliest intents, so {left} stayed");
-            reply.unreadable.push(Fault::new(Code::TooLarge, message).hint(INSTALL));
+            reply.unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
         }
         Ok(reply)
     }

@@ -8,13 +8,13 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::list::{Census, HORIZON};
-use super::{INSTALL, Queue, explained, outcome, token_for};
+use super::{Queue, explained, install_hint, outcome, token_for};
 use crate::clock;
 use crate::protocol::deferred::{
     Executions, Held, Intent, NEVER, Run, State, file_name, instant, stamp,
 };
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
-use crate::protocol::{Code, Fault, Outcome, Status};
+use crate::protocol::{Code, Fault, Outcome, Status, hint};
 use crate::session::{Script, codex_args, read_result};
 use crate::text::{count, quote_all, quote_path};
 
@@ -46,9 +46,11 @@ impl Running {
             None => Some(Fault::new(Code::Canceled, "interrupted")),
             Some(Err(fault)) if reply.started.is_empty() => Some(fault),
             Some(Err(fault)) if fault.code.status() == Status::Failed => Some(fault),
-            Some(Err(fault)) => Some(Fault { code: Code::LinkLost, ..fault }.hint(
-                "the host goes on with it; `codex-fleet deferred collect` brings the result",
-            )),
+            Some(Err(fault)) => Some(Fault { code: Code::LinkLost, ..fault }.hint(hint![
+                "the host goes on with it; ",
+                DeferredCollect,
+                " brings the result"
+            ])),
             Some(Ok(())) => failed.first().map(|first| Fault {
                 code: Code::TurnFailed,
                 message: format!("{} failed", count(failed.len(), "intent")),
@@ -134,8 +136,11 @@ impl Queue {
                     "{} is due, but codex-toys sees only its {HORIZON} earliest intents",
                     intent.id
                 );
-                return Err(Fault::new(Code::TooLarge, message)
-                    .hint(format!("`codex-fleet deferred prune` makes room; or {INSTALL}")));
+                return Err(Fault::new(Code::TooLarge, message).hint(hint![
+                    DeferredPrune,
+                    " makes room; or ",
+                    install_hint()
+                ]));
             }
             if !claims.is_empty() {
                 let output = self.site.run(self.script(&["op_claim"]).input(claims.into())).await?;

@@ -250,7 +250,7 @@ fn output(mut outcome: Outcome) -> Value {
         answer = format!("{head}\n[cut: the thread has the whole answer]");
     }
     if let Some(fault) = outcome.error.as_mut().filter(|it| it.code == Code::RunnerLost) {
-        fault.hint = Some("finished edits stay; create the intent anew to run it again".to_owned());
+        fault.hint = Some("finished edits stay; create the intent anew to run it again".into());
     }
     let mut output = json!({"turn": {
         "via": "workspace",

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::protocol::{Code, Fault, Outcome, digest, rpc};
+use crate::protocol::{Code, Fault, Outcome, digest, hint, rpc};
 use crate::turn::HostBackoff;
 
 /// After so many turns in a row that the model never answered, the host is more likely at fault than
@@ -58,7 +58,7 @@ impl SharedBackoff {
             let failures = backoff.unanswered_turns();
             backoff.refusal().or_else(|| {
                 let message = format!("not started, since {failures} turns in a row failed on this host with no response from the model");
-                let hint = "`codex-fleet job retry` starts it again, on another host if it can";
+                let hint = hint![JobRetry, " starts it again, on another host if it can"];
                 (failures >= UNANSWERED_LIMIT).then(|| Fault::new(Code::NotStarted, message).hint(hint))
             })
         })?

@@ -1,7 +1,7 @@
 //! Why one attempt at a connection failed, and so whether another is worth making.
 
 use super::NewKey;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 
 /// What sshd says, since 9.8, in place of its version to a connection that it drops.
 const NOT_ALLOWED: &str = "Not allowed at this time";
@@ -90,9 +90,8 @@ impl From<Failure> for Fault {
 
 /// Messages and hints leave out the host's name and address, so that equal failures fold.
 pub fn cannot_connect(message: impl Into<String>) -> Fault {
-    Fault::new(Code::ConnectFailed, message).hint(
-        "`codex-fleet hosts list` shows where the host leads; `ssh -v HOST true` shows each step",
-    )
+    Fault::new(Code::ConnectFailed, message)
+        .hint(hint![HostsList, " shows where the host leads; `ssh -v HOST true` shows each step"])
 }
 
 /// Whether `words` are what an sshd says when it drops a connection that it has just accepted.

@@ -14,7 +14,7 @@ use super::failure::Failure;
 use super::known_hosts::{self, Entry, KnownHosts, Marker};
 use super::pattern;
 use super::watched::Watched;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 use crate::text::quote;
 
 /// A key that a host has shown it holds, when known_hosts has none for it.
@@ -57,8 +57,13 @@ impl NewKey {
         let fault = Fault::new(Code::HostKeyUnknown, format!("{whose} is not in known_hosts"));
         match &self.bad_certificate {
             Some(why) => Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
-                .hint("have the certificate issued again, or check the key itself with `codex-fleet hosts trust`"),
-            None => fault.hint("run `codex-fleet hosts trust` on these hosts, and check the fingerprints"),
+                .hint(hint![
+                    "have the certificate issued again, or check the key itself with ",
+                    HostsTrust
+                ]),
+            None => {
+                fault.hint(hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"])
+            }
         }
     }
 }
@@ -288,10 +293,13 @@ impl Listing<'_> {
                 key.algorithm(),
                 key.fingerprint(HashAlg::Sha256),
             );
-            let hint = format!(
-                "if you know why it changed, run `ssh-keygen -R {name} -f {}`, then `codex-fleet hosts trust`",
-                quote(&file),
-            );
+            let hint = hint![
+                format!(
+                    "if you know why it changed, run `ssh-keygen -R {name} -f {}`, then ",
+                    quote(&file)
+                ),
+                HostsTrust
+            ];
             return Err(Fault::new(Code::HostKeyChanged, message).hint(hint));
         }
         let bare = self.bare_name.iter();
@@ -308,7 +316,7 @@ impl Listing<'_> {
         let file = file.display();
         let message = format!("the host's key, or its signer's, is revoked at {file}:{line}");
         Err(Fault::new(Code::HostKeyRevoked, message)
-            .hint("give the host a new key, then run `codex-fleet hosts trust`"))
+            .hint(hint!["give the host a new key, then run ", HostsTrust]))
     }
 
     /// The error completes "its certificate …". The library's own check passes a certificate that

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Durability, Record};
-use crate::protocol::{Answer, Code, Fault, rpc};
+use crate::protocol::{Answer, Code, Fault, hint, rpc};
 
 /// It is empty, so that it can be made on a full disk.
 const CANCEL: &str = "cancel";
@@ -65,13 +65,13 @@ impl Record {
                 }
                 if !self.outcome()?.status.is_live() {
                     return Err(Fault::new(Code::BadRequest, "the turn has ended")
-                        .hint("`codex-fleet job reply` goes on in its thread"));
+                        .hint(hint![JobReply, " goes on in its thread"]));
                 }
                 if !self.marker()?.reads_steering {
                     let message =
                         "the turn was started by an earlier release, which cannot be steered";
                     return Err(Fault::new(Code::Unsupported, message)
-                        .hint("`codex-fleet job reply` goes on in its thread once it has ended"));
+                        .hint(hint![JobReply, " goes on in its thread once it has ended"]));
                 }
                 self.create_once(&steer_file(STEER, *id), text).map(drop)
             }

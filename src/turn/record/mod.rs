@@ -33,7 +33,7 @@ pub use self::inbox::Control;
 pub use self::writer::RecordWriter;
 use crate::machine::MachineIdentity;
 use crate::protocol::runner::{Events, Start};
-use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, rpc};
+use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, hint, rpc};
 
 /// The version of these files.
 const FORMAT: u64 = 1;
@@ -176,8 +176,11 @@ impl Record {
         };
         if let Some(format) = marker["format"].as_u64().filter(|format| *format > FORMAT) {
             let message = format!("{} has format {format}; we read {FORMAT}", path.display());
-            return Err(Fault::new(Code::NewerFormat, message)
-                .hint("run `codex-fleet install` from the later release"));
+            return Err(Fault::new(Code::NewerFormat, message).hint(hint![
+                "run ",
+                Install,
+                " from the later release"
+            ]));
         }
         serde_json::from_value(marker).map_err(|error| damaged(&path, &error))
     }
@@ -297,14 +300,14 @@ impl Record {
         }
         result.unsent = self.folder.join(UNSENT).exists();
         let (when, hint) = match (result.unsent, has_answered) {
-            (true, _) => ("before it sent the prompt", "`codex-fleet job retry` starts it again"),
+            (true, _) => ("before it sent the prompt", hint![JobRetry, " starts it again"]),
             (_, true) => (
                 "after Codex had answered, and before the turn was checked",
-                "the answer and the edits stay; `codex-fleet job reply` goes on in the same thread",
+                hint!["the answer and the edits stay; ", JobReply, " goes on in the same thread"],
             ),
             _ => (
                 "before it had a result",
-                "finished edits stay; `codex-fleet job retry --rerun` sends the prompt again",
+                hint!["finished edits stay; ", JobRerun, " sends the prompt again"],
             ),
         };
         let stderr = fs::read(self.folder.join(STDERR)).unwrap_or_default();

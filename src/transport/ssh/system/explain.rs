@@ -2,7 +2,7 @@
 //! would report. A banner can imitate these words, but changes only which failure is reported.
 
 use super::{SshInvocation, THROUGH_SSH};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, hint};
 use crate::text::quote;
 use crate::transport::ssh::failure::{Failure, cannot_connect, dropped};
 
@@ -37,7 +37,7 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         let route = format!("we went {THROUGH_SSH}{}", invocation.reason);
         fault.quoting(&route).quoting(&last_lines)
     };
-    let refused = |code, message: &str, hint: &str| {
+    let refused = |code, message: &str, hint: crate::protocol::Hint| {
         Failure::Refused(detailed(Fault::new(code, message).hint(hint)))
     };
     let is_of_closing = |line: &&str| {
@@ -56,24 +56,31 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         let fault = detailed(cannot_connect("ProxyCommand ended before the SSH handshake did"));
         if is_refusal_by_ssh(words) { Failure::Refused(fault) } else { Failure::Final(fault) }
     } else if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
-        let hint = "give the host a new key, then run `codex-fleet hosts trust`";
+        let hint = hint!["give the host a new key, then run ", HostsTrust];
         refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
     } else if words.contains("IDENTIFICATION HAS CHANGED") {
         let message = "the host's key has changed; someone may be intercepting the connection";
-        let hint = format!(
-            "if you know why it changed, run `ssh-keygen -R {}`, then `codex-fleet hosts trust`",
-            quote(&invocation.options.known_hosts_name()),
-        );
-        refused(Code::HostKeyChanged, message, &hint)
+        let hint = hint![
+            format!(
+                "if you know why it changed, run `ssh-keygen -R {}`, then ",
+                quote(&invocation.options.known_hosts_name())
+            ),
+            HostsTrust
+        ];
+        refused(Code::HostKeyChanged, message, hint)
     } else if words.contains("Error checking host key") {
-        let hint = "make sure that the RevokedHostKeys file exists and can be read";
+        let hint = hint!["make sure that the RevokedHostKeys file exists and can be read"];
         refused(Code::SshConfig, "the host's key could not be checked", hint)
     } else if words.contains("Host key verification failed") {
-        let hint = "run `codex-fleet hosts trust` on these hosts, and check the fingerprints";
+        let hint = hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"];
         refused(Code::HostKeyUnknown, "the host's key is not in known_hosts", hint)
     } else if is_refused_login(words) {
         let message = format!("the host did not let {} in", invocation.options.user);
-        refused(Code::AuthFailed, &message, "`ssh -v HOST true` shows which logins were tried")
+        refused(
+            Code::AuthFailed,
+            &message,
+            hint!["`ssh -v HOST true` shows which logins were tried"],
+        )
     } else if code.is_some_and(|code| code != 255) {
         let fault = cannot_connect("the account's shell ended as soon as we had logged in")
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");
