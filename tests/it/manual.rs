@@ -41,7 +41,7 @@ fn stage(toybox: Toybox) -> Fleet {
         }
         host.write("repo/Makefile", "deps:\n\ttouch .deps\ntest:\n\ttest -f README.md\n");
         host.write("repo/src/lib.rs", "");
-        host.sh("git init -q --bare origin; cd repo; git add .; git commit -qm Project; git remote add origin ~/origin");
+        host.sh("git init -q --bare origin; cd repo; git add .; git commit -qm Project; git remote add origin ~/origin; git push -q origin main");
     }
     laptop.write(".ssh/config", aliases + "Match all\n" + &laptop.read(".ssh/config"));
     laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));

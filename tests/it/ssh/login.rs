@@ -141,7 +141,7 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
 
     let no_terminal = connect(&sshd, "").await.err().unwrap();
     assert!(no_terminal.message.ends_with("client_key needs its passphrase"), "{no_terminal}");
-    assert!(no_terminal.hint.unwrap().contains("`ssh-add /"));
+    assert!(no_terminal.hint.unwrap().to_string().contains("`ssh-add /"));
 }
 
 #[tokio::test]

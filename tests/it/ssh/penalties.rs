@@ -183,7 +183,7 @@ async fn a_block_is_called_a_block() {
     assert!(fault.message.contains("is blocking this machine"), "{fault}");
     assert!(fault.message.contains("PerSourcePenalties"), "{fault}");
     let by_ssh = connect(&sshd, "RevokedHostKeys /dev/null").await.err().unwrap();
-    assert!(by_ssh.hint.unwrap().contains("PerSourcePenalties"));
+    assert!(by_ssh.hint.unwrap().to_string().contains("PerSourcePenalties"));
     sshd.stop();
 }
 

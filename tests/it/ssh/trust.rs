@@ -61,7 +61,8 @@ async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
         assert_eq!(read(&known), changed);
 
         let hint = fault.hint.unwrap();
-        let cure = Command::new("sh").args(["-c", hint.split('`').nth(1).unwrap()]).output();
+        let cure =
+            Command::new("sh").args(["-c", hint.to_string().split('`').nth(1).unwrap()]).output();
         assert!(cure.unwrap().status.success(), "{hint}");
         client.connect(&target, PATIENCE).await.unwrap();
     }
