@@ -41,26 +41,31 @@ pub(super) async fn find_nested_work(
     Ok(with_work.await?.into_iter().flatten().collect())
 }
 
-/// Where the ignored paths in `gone` are now, if they have been moved to one of the `arrivals` or to
-/// a folder that holds one. A pattern such as `/app/.env` no longer fits once `app` is renamed.
+/// Finds the user's ignored paths that have been moved to one of the `arrivals`, or to a folder that
+/// holds one. A pattern such as `/app/.env` stops matching once `app` is renamed, and `sed -i.bak`
+/// moves `.env` to `.env.bak`. `displaced` is the output of the step `list_displaced`.
 pub(super) async fn find_moved(
     shell: &GitShell,
-    gone: &PathSet,
+    displaced: &[u8],
+    start: &Snapshot,
     arrivals: impl Iterator<Item = &RepoPath>,
 ) -> Result<PathSet, Fault> {
-    if gone.is_empty() {
+    // `stat` names a folder without its last slash.
+    let is_tasks = |path: &RepoPath| {
+        path.is_within(&start.own_ignored) || start.own_ignored.contains(&path.to_folder())
+    };
+    let users = parse::inodes(displaced).filter(|(_, path)| !is_tasks(path));
+    let users: BTreeSet<_> = users.map(|(identity, _)| identity).collect();
+    let candidates: PathSet =
+        arrivals.flat_map(|path| path.folders().chain([path.clone()])).collect();
+    if users.is_empty() || candidates.is_empty() {
         return Ok(PathSet::new());
     }
-    let places: PathSet = arrivals.flat_map(|path| path.folders().chain([path.clone()])).collect();
-    let inodes = shell.run(Step::new("compare_inodes").input(&places)).await?;
-    let [before, now] = parse::leading(&inodes);
-    // `ls` names a folder without its last slash.
-    let find =
-        |set: &PathSet, path: &RepoPath| set.get(path).or(set.get(&path.to_folder())).cloned();
-    let moved = parse::inodes(before).filter(|(_, path)| find(gone, path).is_some());
-    let moved: BTreeSet<_> = moved.map(|(inode, _)| inode).collect();
-    let found = parse::inodes(now).filter(|(inode, _)| moved.contains(inode));
-    Ok(found.filter_map(|(_, path)| find(&places, &path)).collect())
+    let identities = shell.run(Step::new("identify_unmodified").input(&candidates)).await?;
+    let moved = parse::inodes(&identities).filter(|(identity, _)| users.contains(identity));
+    let as_candidate =
+        |path: RepoPath| candidates.get(&path).or(candidates.get(&path.to_folder())).cloned();
+    Ok(moved.filter_map(|(_, path)| as_candidate(path)).collect())
 }
 
 /// The ignored files and folders that a task has written.

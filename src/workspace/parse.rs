@@ -37,10 +37,10 @@ pub(super) fn status(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RepoPath)> {
     fields(bytes).filter_map(|entry| Some((entry.get(..2)?, RepoPath::new(entry.get(3..)?))))
 }
 
-/// The inode and the path on each line of `ls -di`.
+/// The identity and the path on each line that `print_inodes` prints.
 pub(super) fn inodes(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RepoPath)> {
     bytes.split(|byte| *byte == b'\n').filter_map(|line| {
-        let mut words = line.trim_ascii_start().splitn(2, |byte| *byte == b' ');
+        let mut words = line.splitn(2, |byte| *byte == b' ');
         Some((words.next()?, RepoPath::new(words.next()?)))
     })
 }

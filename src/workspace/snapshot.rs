@@ -27,14 +27,15 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     let mut skipped = parse::paths(&shell.run(step).await?);
     skipped.retain(|folder| !folder.holds_any(&own));
 
-    let (scan, own, others, ..) = tokio::try_join!(
+    let (scan, own, others, copied, ..) = tokio::try_join!(
         scan(shell, &skipped),
         shell.run(Step::new("size_own_at_start").input(&own)),
         shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
-        shell.run(Step::new("note_history")),
         shell.run(Step::new("note_inodes")),
+        shell.run(Step::new("note_history")),
         shell.run(Step::new("outwait_stamp")),
     )?;
+    record.work.protected.extend(parse::paths(&copied));
     let protected = &record.work.protected;
     let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, protected));
     let stored_others = budget::choose_others(&storable(parse::sizes(&others)?, protected));
@@ -72,7 +73,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         work.commits.insert(commit.id.clone(), commit.bases.clone());
     }
     let Some(start) = &record.start else { return Ok(work) };
-    let (scan, own, vanished, touched, nested, fresh, gone) = tokio::try_join!(
+    let (scan, own, vanished, touched, nested, fresh, gone, displaced) = tokio::try_join!(
         scan(shell, &start.skipped),
         shell.run(Step::new("size_own_at_end")),
         shell.run(Step::new("list_vanished")),
@@ -80,11 +81,11 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         shell.run(Step::new("list_nested")),
         shell.run(Step::new("compare_ignored").arg("-23")),
         shell.run(Step::new("compare_ignored").arg("-13")),
+        shell.run(Step::new("list_displaced")),
     )?;
     let ignored = IgnoredDifference { fresh: parse::paths(&fresh), gone: parse::paths(&gone) };
     let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
-    let users: PathSet = users.cloned().collect();
-    work.protected.extend(users.iter().cloned());
+    work.protected.extend(users.cloned());
     let untracked = UntrackedFiles {
         own: parse::sizes(&own)?,
         vanished: parse::paths(&vanished),
@@ -108,8 +109,8 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     )?;
     work.nested = nested;
     let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.fresh);
-    work.protected.extend(find_moved(shell, &users, arrivals).await?);
-    let unignored = untracked.own.keys().chain(delta.keys());
+    work.protected.extend(find_moved(shell, &displaced, start, arrivals).await?);
+    let unignored = untracked.own.keys().chain(untracked.touched.keys()).chain(delta.keys());
     let unignored: PathSet =
         unignored.filter(|path| path.is_within(&work.protected)).cloned().collect();
     delta.retain(|path, change| {
@@ -236,7 +237,8 @@ impl UntrackedFiles {
         edited.retain(|path, _| !self.vanished.contains(path));
         let fitting = budget::choose_own(&edited);
         let grown = edited.into_keys().filter(|path| !fitting.contains(path));
-        let unrecorded: PathSet = uncopied.into_keys().chain(grown).collect();
+        let uncopied = uncopied.into_keys().filter(|path| !path.is_within(protected));
+        let unrecorded: PathSet = uncopied.chain(grown).collect();
         let others = start.stored_others.difference(&self.vanished);
         stored.extend(others.filter(|path| !unrecorded.contains(path)).cloned());
         UntrackedChoice { stored, too_large, unrecorded }

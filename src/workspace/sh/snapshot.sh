@@ -6,7 +6,8 @@
 #   stamp       its time is when the snapshot began
 #   untracked   the untracked files that are not ignored; own and others split them by who made them
 #   ignored     the ignored files, and the folders that are ignored whole
-#   inodes      those of the ignored paths, by which one that has been moved is known
+#   noted       the ignored paths whose moves are followed; inodes has the identity of each
+#   warnings    what `git status` wrote to stderr
 #   tips        the branches' commits, and reflog, HEAD's latest entry
 
 # Runs find on $1 without the cache folders. The other arguments are its tests and actions.
@@ -124,25 +125,36 @@ size_others() {
   print_sizes "$scratch/list"
 }
 
-# Prints the inode of each path in the lines on stdin, unless it was modified after the file $1.
+# Prints `INODE-SIZE-MTIME PATH` for each path in the lines on stdin, unless it was modified after the
+# file $1. A rename keeps all three; the inode alone can pass from a deleted file to a new one.
 print_inodes() {
+  if stat -c %s . >/dev/null 2>&1; then flag=-c format='%i-%s-%Y %n'; else flag=-f format='%i-%z-%m %N'; fi
   sed -e 's|/$||' -e 's|^|./|' | to_fields | {
     # shellcheck disable=SC2016
-    xargs -0 sh -c 'stamp=$1; shift; [ $# = 0 ] || find "$@" -prune ! -newer "$stamp" -exec ls -di {} +' sh "$1" 2>/dev/null || :
+    xargs -0 sh -c 'stamp=$1 flag=$2 format=$3
+      shift 3
+      [ $# = 0 ] || find "$@" -prune ! -newer "$stamp" -exec stat "$flag" "$format" {} +' sh "$1" "$flag" "$format" 2>/dev/null || :
   }
 }
 
+# Records the identities of the ignored paths. Prints the user's ignored files that were copied into
+# this worktree and that its commit does not ignore; their identities are recorded too.
 note_inodes() {
-  [ ! -s "$scratch/ignored" ] || head -n 20000 "$scratch/ignored" | print_inodes "$scratch/stamp"
-} >"$scratch/inodes"
-
-# Prints the inodes of the start's ignored paths, and then those of the paths on stdin that have not
-# been modified since. A new file can get the inode of a deleted one.
-compare_inodes() {
-  cat "$start/inodes"
-  printf '\0'
-  to_lines | print_inodes "$start/stamp"
+  : >"$scratch/noted"
+  [ ! -s "$task/copied" ] || sort -u "$task/copied" | comm -12 - "$scratch/untracked" >"$scratch/noted"
+  [ ! -s "$scratch/noted" ] || to_fields <"$scratch/noted"
+  head -n 20000 "$scratch/ignored" >>"$scratch/noted"
+  [ ! -s "$scratch/noted" ] || print_inodes "$scratch/stamp" <"$scratch/noted" | sort >"$scratch/inodes"
 }
+
+# Prints the recorded identities that their paths have lost since the start.
+list_displaced() {
+  [ -n "$start" ] && [ -s "$start/noted" ] || return 0
+  print_inodes "$start/stamp" <"$start/noted" | sort | comm -13 - "$start/inodes"
+}
+
+# Prints the identities of the paths on stdin that have not been modified since the start.
+identify_unmodified() { to_lines | print_inodes "$start/stamp"; }
 
 note_history() {
   git for-each-ref --format='^%(objectname)' refs/heads >"$scratch/tips"

@@ -5,6 +5,7 @@
 #   kept/         the git objects that those changes name
 #   snapshot.*/   a snapshot's objects and lists; also the scratch folder of a running command
 #   worktree      the path of the task's worktree, and the checkout that it was made from
+#   copied        the ignored files that were copied into the worktree
 #   commits       each commit that `job commit` has made, and the commits that it rests on
 
 # Lists of paths are kept as lines, in which \001 stands for a newline of the path's own.

@@ -92,7 +92,9 @@ copy_into_worktree() {
       done
       target=$worktree/$path
       { [ -d "${target%/*}" ] || mkdir -p "${target%/*}"; } && cp -pP "./$path" "$target" || exit 255
-    done' sh "$1" "$codex_home"
+      printf "%s\0" "$path"
+    done' sh "$1" "$codex_home" >"$scratch/list"
+  to_lines <"$scratch/list" >>"$task/copied"
 }
 
 # Prints the paths on stdin that the worktree $1 does not have.

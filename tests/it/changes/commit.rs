@@ -118,3 +118,12 @@ fn what_the_user_had_ignored_stays_out_when_the_agent_moves_it() {
         ".gitignore README.md new web/code ## result ?? web/.env ?? web/keys/"
     );
 }
+
+#[test]
+fn the_backup_that_an_editor_leaves_of_an_ignored_file_stays_out() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.hosts[0].sh("cd repo; echo .env >.git/info/exclude; echo key=secret >.env");
+    let edited = turn(&fleet, "run: sed -i.bak s/key/token/ .env; echo x >new", &WRITE).ok();
+    assert_eq!(result(&edited)["changes"]["ignored"], json!([".env", ".env.bak"]));
+    assert_eq!(diffed(&fleet), json!(["new"]));
+}

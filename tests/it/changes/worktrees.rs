@@ -69,3 +69,15 @@ fn a_base_on_a_remote_is_fetched_first() {
     turn(&fleet, "never", &options).exits(1).prints("cannot fetch origin/main");
     assert_eq!(fleet.model.count("never"), 0);
 }
+
+#[test]
+fn a_copied_file_stays_out_of_the_changes_where_the_base_commit_does_not_ignore_it() {
+    let fleet = Fleet::start(1, Toybox::None);
+    fleet.hosts[0].sh(
+        "cd repo; echo '*.env' | tee .gitignore >.worktreeinclude; echo secret | tee a.env >b.env",
+    );
+    let script = "run: echo more >>a.env; mv b.env moved; echo x >new";
+    let run = result(&turn(&fleet, script, &WORKTREE).ok());
+    assert_eq!(files(&run), ["added new"]);
+    assert_eq!(run["changes"]["ignored"], json!(["a.env", "moved"]));
+}
