@@ -32,7 +32,7 @@ pub(super) fn choose_own(sizes: &Sizes) -> PathSet {
     }
     // Dependencies that nobody has ignored must not crowd out the task's own sources.
     let mut sources = sizes.clone();
-    sources.retain(|path, _| !path.is_cache());
+    sources.retain(|path, _| !path.is_cache() && !path.folders().any(|folder| folder.is_cache()));
     if sources.len() < sizes.len() { choose_own(&sources) } else { chosen }
 }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::path::CACHE_NAMES;
+use super::path::{AMBIGUOUS_CACHE_NAMES, CACHE_NAMES};
 use crate::protocol::{Code, Fault, STATE_PATH};
 use crate::session::{CommandShell, Folder, Site, minify};
 
@@ -80,10 +80,14 @@ impl GitShell {
                 include_str!("sh/objects.sh"),
                 include_str!("sh/snapshot.sh"),
             ];
-            let caches = CACHE_NAMES.replace(' ', "\n");
-            let patterns = format!("*/{}/*", CACHE_NAMES.replace(' ', "/*|*/"));
+            let caches = format!("{CACHE_NAMES} {AMBIGUOUS_CACHE_NAMES}").replace(' ', "\n");
+            let patterns = format!(
+                "*/{}/*|*/{}/",
+                CACHE_NAMES.replace(' ', "/*|*/"),
+                AMBIGUOUS_CACHE_NAMES.replace(' ', "/|*/")
+            );
             format!(
-                "{}has_cache_name() {{ case /$1/ in {patterns}) ;; *) false ;; esac; }}\n\
+                "{}has_cache_name() {{ case /${{1%/}}/ in {patterns}) ;; *) false ;; esac; }}\n\
                  state=\"$HOME/{STATE_PATH}\" caches='{caches}' start= disposable=\n\
                  export GIT_TERMINAL_PROMPT=0\nunset CDPATH\ntrap clean_up EXIT\ntrap exit HUP PIPE TERM",
                 scripts.map(minify).concat()

@@ -8,14 +8,18 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// Folders and files that a tool can make again, and that therefore are nobody's work. `.codex` holds
-/// the queue, which the toybox writes during a turn.
+/// Folders and files that a tool can make again, and that therefore are nobody's work. The two in
+/// `.codex` hold the queue, which a toybox writes during a turn.
 pub(super) const CACHE_NAMES: &str = "node_modules bower_components .pnpm-store .yarn .npm .next \
     .nuxt .svelte-kit .turbo .parcel-cache .vite .angular .eslintcache *.tsbuildinfo .nyc_output \
     __pycache__ *.pyc *.egg-info .eggs .venv venv .tox .nox .pytest_cache .mypy_cache .ruff_cache \
-    .hypothesis .ipynb_checkpoints .coverage .pixi target vendor .bundle .gradle .m2 Pods .build \
-    _build deps .dart_tool .terraform .stack-work dist-newstyle .zig-cache .direnv .ccache .cache \
-    .DS_Store .codex";
+    .hypothesis .ipynb_checkpoints .coverage .pixi vendor/bundle .bundle .gradle .m2 Pods .build \
+    _build .dart_tool .terraform .stack-work dist-newstyle .zig-cache .direnv .ccache .cache \
+    .DS_Store .codex/workspace .codex/workbench";
+
+/// Cache names that source folders have too. Such a folder is a cache only if git lists it whole, so
+/// an ignored `src/target/notes` counts as work.
+pub(super) const AMBIGUOUS_CACHE_NAMES: &str = "target vendor deps";
 
 /// A path from the top of a checkout.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -65,11 +69,13 @@ impl RepoPath {
     }
 
     pub fn is_cache(&self) -> bool {
-        let matches = |name: &[u8], pattern: &str| match pattern.strip_prefix('*') {
-            Some(ending) => name.ends_with(ending.as_bytes()),
-            None => name == pattern.as_bytes(),
+        let path = format!("/{}/", self.to_string().trim_end_matches('/'));
+        let needle = |name: &str| match name.strip_prefix('*') {
+            Some(ending) => format!("{ending}/"),
+            None => format!("/{name}/"),
         };
-        self.names().any(|name| CACHE_NAMES.split(' ').any(|pattern| matches(name, pattern)))
+        CACHE_NAMES.split(' ').any(|name| path.contains(&needle(name)))
+            || AMBIGUOUS_CACHE_NAMES.split(' ').any(|name| path.ends_with(&needle(name)))
     }
 
     /// Whether it names a file inside a checkout, and outside `.git` on every file system.

@@ -73,7 +73,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         work.commits.insert(commit.id.clone(), commit.bases.clone());
     }
     let Some(start) = &record.start else { return Ok(work) };
-    let (scan, own, vanished, touched, nested, fresh, gone, displaced) = tokio::try_join!(
+    let (scan, own, vanished, touched, nested, fresh, gone, displaced, unreadable) = tokio::try_join!(
         scan(shell, &start.skipped),
         shell.run(Step::new("size_own_at_end")),
         shell.run(Step::new("list_vanished")),
@@ -82,7 +82,10 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         shell.run(Step::new("compare_ignored").arg("-23")),
         shell.run(Step::new("compare_ignored").arg("-13")),
         shell.run(Step::new("list_displaced")),
+        shell.run(Step::new("list_unreadable")),
     )?;
+    let mut unreadable = parse::paths(&unreadable);
+    unreadable.retain(|folder| !folder.is_cache());
     let ignored = IgnoredDifference { fresh: parse::paths(&fresh), gone: parse::paths(&gone) };
     let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
     work.protected.extend(users.cloned());
@@ -121,13 +124,14 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         let has_vanished =
             [path, &path.to_folder()].iter().any(|it| untracked.vanished.contains(it));
         let is_others_file_staged = change.before.is_none() && has_vanished;
-        let is_left_out = path.is_within(&too_large) || unrecorded.contains(path);
+        let is_left_out =
+            path.is_within(&too_large) || path.is_within(&unreadable) || unrecorded.contains(path);
         !(is_others_file_hidden || is_others_file_staged || is_left_out || unignored.contains(path))
     });
     work.changes.retain(|path, _| !path.is_within(&too_large));
     work.untracked =
         untracked.own.keys().filter(|path| !unignored.contains(path)).cloned().collect();
-    work.too_large = too_large;
+    work.too_large = &too_large | &unreadable;
     work.unrecorded.extend(unrecorded);
     merge::append(shell, &mut work.changes, &delta).await?;
     for moved in moves {

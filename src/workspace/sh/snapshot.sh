@@ -15,7 +15,12 @@ find_uncached() {
   root=$1
   shift
   set -- ')' -prune -o "$@"
-  while IFS= read -r name; do set -- -o -name "$name" "$@"; done <<END
+  while IFS= read -r name; do
+    case $name in
+      */*) set -- -o -path "*/$name" "$@" ;;
+      *) set -- -o -name "$name" "$@" ;;
+    esac
+  done <<END
 $caches
 END
   find "./${root%/}" '(' -name .git "$@"
@@ -53,7 +58,7 @@ scan() {
   [ ! -s "$scratch/list" ] || private update-index --add --remove --replace --stdin <"$scratch/list"
 
   private status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
-    --ignore-submodules=all -- . "$@" >"$scratch/list"
+    --ignore-submodules=all -- . "$@" >"$scratch/list" 2>"$scratch/warnings" || fail "$(cat "$scratch/warnings")"
   to_lines <"$scratch/list" >"$scratch/status"
   sed -n 's/^?? //p' "$scratch/status" >"$scratch/untracked"
   sort -o "$scratch/untracked" "$scratch/untracked"
@@ -63,6 +68,13 @@ scan() {
   [ "$ignores_case" != true ] || add_case_changes "$@"
   printf '%s\0' "$head"
   private write-tree --missing-ok
+}
+
+# git only warns of a folder that it cannot read, and lists nothing in it.
+list_unreadable() {
+  [ -s "$scratch/warnings" ] || return 0
+  sed -n -e '/: No such file or directory$/d' \
+    -e "s/^warning: could not open directory '\(.*\)': .*/\1/p" "$scratch/warnings" | to_fields
 }
 
 # With core.ignoreCase, git does not list a file whose name differs from a tracked one only in case.

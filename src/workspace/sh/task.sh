@@ -32,7 +32,7 @@ patiently() {
 # Prints what kind of place the folder $1 is, and then the facts of that kind.
 locate() {
   if [ -z "$1" ] || ! cd -P "$1" 2>/dev/null; then
-    printf 'missing\0'
+    if [ -d "$1" ]; then printf '%s\0' refused 'the folder cannot be entered' "$1"; else printf 'missing\0'; fi
     return
   fi
   status=0

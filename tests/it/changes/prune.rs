@@ -82,3 +82,23 @@ fn the_host_decides_for_every_controller() {
     there(&["job", "prune", "last"]).ok();
     job(&fleet, "wait", &[]).ok().prints("has been pruned");
 }
+
+#[test]
+fn settings_sources_and_unreadable_folders_are_not_taken_for_caches() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("cd repo; printf '%s\\n' .codex '*.local' /target >.gitignore; mkdir -p src/target
+        touch src/target/code; git add .; git commit -qm sources");
+    // root can read any folder, so its git runs without that right.
+    let git = r#"[ "$(id -u)" = 0 ] || exec /usr/bin/git "$@"
+        exec setpriv --bounding-set -dac_override,-dac_read_search /usr/bin/git "$@""#;
+    host.script("bin/git", git);
+    let script = "run: mkdir -p .codex/skills target closed; \
+        touch .codex/skills/new src/target/notes.local target/program closed/work; chmod 0 closed";
+    let run = turn(&fleet, script, &[UNSANDBOXED[0], UNSANDBOXED[1], "--worktree"]).ok();
+    let changes = &result(&run)["changes"];
+    assert_eq!(changes["ignored"], json!([".codex/", "src/target/notes.local"]));
+    assert_eq!(changes["unwatched"], json!(["closed/"]));
+    assert_eq!(codes(&job(&fleet, "prune", &[]).exits(1)), ["unsaved_changes"]);
+    job(&fleet, "prune", &["--force"]).ok();
+}
