@@ -117,6 +117,7 @@ async fn apply_locked(
     let receipt = receive(shell, package).await?;
     let paths = merge::delivery_paths(&package.changes, &receipt.changes);
     let mut installation = Installation::survey(top, Path::new(shell.cwd()), &paths)?;
+    refuse_if_outside_sparse_checkout(shell, &(&paths - &installation.existing())).await?;
     let filter_of =
         |path: &RepoPath| package.changes.get(path).or(receipt.changes.get(path))?.filter;
     let filters: BTreeMap<_, _> =
@@ -202,6 +203,22 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<Receipt, F
     }
     // Without a receipt, an earlier apply is merged like any edit of the user's.
     Ok(serde_json::from_slice(receipt).unwrap_or_default())
+}
+
+/// A file that a sparse checkout leaves out exists only in the index, which `job apply` does not write.
+async fn refuse_if_outside_sparse_checkout(
+    shell: &GitShell,
+    absent: &PathSet,
+) -> Result<(), Fault> {
+    let listed = shell.run(Step::new("list_index").input(absent)).await?;
+    let mut entries = parse::entries(parse::fields(&listed))?;
+    entries.retain(|entry| matches!(entry.tag, Some(b'S' | b's')) && absent.contains(&entry.path));
+    if entries.is_empty() {
+        return Ok(());
+    }
+    Err(Fault::new(Code::GitFailed, "the task changed files that this sparse checkout leaves out:")
+        .quoting(&path::list(entries.iter().map(|entry| &entry.path)))
+        .hint("add their folders with `git sparse-checkout add`, and apply again"))
 }
 
 /// The user's versions of the paths, in the form that the package has: a file with a filter by its

@@ -66,14 +66,6 @@ publish_commit() {
   mv -f "$scratch/commits" "$task/commits"
 }
 
-# Lists the user's index entries for the paths on stdin, with their flags.
-list_index() {
-  cat >"$scratch/paths"
-  rm -f "$scratch/index"
-  [ ! -e "$index" ] || cp -p "$index" "$scratch/index"
-  with_paths "$scratch/paths" ls-files -z -v --stage
-}
-
 # Keeps stdin as the list $1, for move_branch.
 set_list() { cat >"$scratch/$1"; }
 

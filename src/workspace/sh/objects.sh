@@ -71,6 +71,14 @@ clear_flag() {
   [ ! -s "$scratch/flagged" ] || private update-index "$2" --stdin <"$scratch/flagged"
 }
 
+# Lists the user's index entries for the paths on stdin, with their flags.
+list_index() {
+  cat >"$scratch/paths"
+  rm -f "$scratch/index"
+  [ ! -e "$index" ] || cp -p "$index" "$scratch/index"
+  with_paths "$scratch/paths" ls-files -z -v --stage
+}
+
 # Prints the paths on stdin that are files, links or repositories, and are not behind a link. After
 # an empty field come the entries that git would store for all of the paths.
 list_working_files() {

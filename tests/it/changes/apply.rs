@@ -105,3 +105,21 @@ fn a_submodule_is_moved_where_it_is_filled_and_named_where_it_is_not() {
     here(&["job", "apply", "last"]).ok();
     assert_eq!(laptop.sh("cd repo; echo $(cat lib/code new)"), "2 x");
 }
+
+#[test]
+fn a_deletion_outside_a_sparse_checkout_is_not_reported_as_applied() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let laptop = &fleet.controller;
+    fleet.hosts[0].sh("cd repo; mkdir a b; touch a/x b/x; git add .; git commit -qm folders");
+    let here = clone(&fleet);
+    laptop.sh("git -C repo sparse-checkout set a");
+    turn(&fleet, "run: rm b/x; echo x >new", &WRITE).ok();
+    here(&["job", "apply", "last"])
+        .exits(1)
+        .warns("nothing was changed")
+        .warns("leaves out:\n  b/x");
+
+    laptop.sh("git -C repo sparse-checkout add b");
+    here(&["job", "apply", "last"]).ok();
+    assert_eq!(laptop.sh("cd repo; echo $(git status --short)"), "D b/x ?? new");
+}
