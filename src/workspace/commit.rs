@@ -5,7 +5,7 @@
 
 use futures::future::try_join_all;
 
-use super::change::{self, Change, ChangeSet, ObjectId};
+use super::change::{self, Change, ChangeSet, Filter, ObjectId};
 use super::git_shell::{GitShell, Step, because};
 use super::merge::{self, Presence};
 use super::record::{TaskCommit, TaskWork};
@@ -137,6 +137,9 @@ async fn prepare(
     if Some(&commit) != tip && !bases.contains(&commit) {
         let step = Step::new("publish_commit").arg(&commit).arg(ObjectId::or_empty(tip));
         shell.start_step(step.args(&bases));
+    }
+    if work.changes.values().any(|change| change.filter == Some(Filter::Lfs)) {
+        shell.start_step(Step::new("install_lfs_hooks"));
     }
     shell.check_started().await?;
     Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))

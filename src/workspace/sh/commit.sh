@@ -66,6 +66,13 @@ publish_commit() {
   mv -f "$scratch/commits" "$task/commits"
 }
 
+# Without its pre-push hook, git-lfs lets a push send pointers and no content. It installs the hook
+# whenever it runs, but our `git` hides the hooks folder from it. A hooks folder that the user has
+# chosen may lie where the agent can write, so that one is left alone. No hook is replaced.
+install_lfs_hooks() {
+  command git config core.hooksPath || command git lfs update || :
+} >/dev/null 2>&1
+
 # Keeps stdin as the list $1, for move_branch.
 set_list() { cat >"$scratch/$1"; }
 

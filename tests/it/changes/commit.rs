@@ -127,3 +127,15 @@ fn the_backup_that_an_editor_leaves_of_an_ignored_file_stays_out() {
     assert_eq!(result(&edited)["changes"]["ignored"], json!([".env", ".env.bak"]));
     assert_eq!(diffed(&fleet), json!(["new"]));
 }
+
+#[test]
+fn a_push_of_a_repositorys_first_lfs_file_sends_its_content() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.sh("git lfs install --skip-repo; git init -q --bare origin; git -C repo remote add origin file://$HOME/origin");
+    let script = "run: echo '*.bin filter=lfs -text' >.gitattributes; echo content >a.bin";
+    turn(&fleet, script, &WORKTREE).ok();
+    job(&fleet, "commit", &COMMIT).ok();
+    host.sh("git -C repo push -q origin result 2>&1");
+    assert_eq!(host.sh("cat origin/lfs/objects/*/*/*"), "content");
+}
