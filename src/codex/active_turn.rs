@@ -10,9 +10,10 @@ use super::messages::{self, GoalStatus, Notification, ServerRequest};
 use super::opening::{self, OpenThread};
 use super::requests::PendingRequest;
 use super::tracker::{Activity, TurnTracker};
+use super::turn_files::TurnFiles;
 use crate::protocol::rpc::Message;
 use crate::protocol::{Answer, Code, Fault, Handling, TurnEvent, TurnSpec};
-use crate::session::{Listener, Session, Site};
+use crate::session::{Folder, Listener, Session, Site};
 
 /// More requests than these, in all and at once, come only from a host that is out to fill our memory.
 const REQUEST_LIMIT: u64 = 100_000;
@@ -207,10 +208,27 @@ impl ActiveTurn {
         self.session.close();
     }
 
-    /// Counts the edits that Codex refused without a notification. Call it once Codex has exited.
-    pub async fn count_refused_edits(&mut self, host: &Site) -> Result<(), Fault> {
-        let log = self.session.stderr();
-        super::refused_edits::count(host, &log, self.rollout.as_deref(), &mut self.tracker).await
+    /// Finds when the plan's limit resets, if the turn ran into it and no notification gave the time.
+    pub async fn find_limit_reset(&mut self, connection: &Site) -> Result<(), Fault> {
+        TurnFiles { connection, rollout: None, log: "" }.find_limit_reset(&mut self.tracker).await
+    }
+
+    /// Counts the automatic reviewer's tokens. Call it once Codex has exited.
+    pub async fn count_reviewer_tokens(&mut self, connection: &Site) -> Result<(), Fault> {
+        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
+        files.count_reviewer_tokens(&mut self.tracker).await
+    }
+
+    /// Finds the edits that failed without a notification. Call it once Codex has exited.
+    pub async fn find_failed_edits(
+        &mut self,
+        connection: &Site,
+        folder: Folder,
+        has_changed: Option<bool>,
+    ) -> Result<(), Fault> {
+        let log = &self.session.stderr();
+        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log };
+        files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
 
     fn receive(&mut self, message: Message) -> Result<(), Fault> {

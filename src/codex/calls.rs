@@ -136,6 +136,7 @@ impl TextInput {
 pub(super) struct ThreadReply {
     pub thread: CodexThread,
     pub model: Option<String>,
+    pub model_provider: Option<String>,
     pub cwd: Option<String>,
     #[serde(default)]
     pub sandbox: Value,
@@ -186,11 +187,18 @@ pub(super) struct CodexConfig {
     pub model_providers: Option<HashMap<String, ProviderConfig>>,
     pub sandbox_mode: Option<String>,
     pub sqlite_home: Option<String>,
+    pub shell_environment_policy: Option<EnvironmentPolicy>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct EnvironmentPolicy {
+    pub set: Option<HashMap<String, String>>,
 }
 
 #[derive(Deserialize)]
 pub(super) struct ProviderConfig {
     pub env_key: Option<String>,
+    pub requires_openai_auth: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -221,6 +229,8 @@ pub(super) struct Account {
 #[serde(rename_all = "camelCase")]
 pub(super) struct RateLimitsReply {
     pub rate_limits: RateLimits,
+    /// Some models have an allowance of their own.
+    pub rate_limits_by_limit_id: Option<HashMap<String, RateLimits>>,
 }
 
 #[derive(Deserialize)]

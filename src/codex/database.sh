@@ -6,6 +6,8 @@ cd -P -- "${1:-${CODEX_SQLITE_HOME:-${CODEX_HOME:-$HOME/.codex}}}" || exit
 set -- ./*.sqlite-wal
 [ -e "$1" ] || exit 0
 point=$(df -P . | sed -n '$s/^.* [0-9-]*% *//p')
-# Linux writes "on POINT type TYPE (OPTIONS)", and macOS "on POINT (TYPE, OPTIONS)".
-mount | grep -F " on $point " | sed -n -e '$s/.* type \([^ ]*\) (.*/\1/p' -e '$s/.* (\([^,)]*\).*/\1/p'
+# Linux writes "on POINT type TYPE (OPTIONS)", and macOS "on POINT (TYPE, OPTIONS)". A slim
+# container has no `mount`.
+{ mount 2>/dev/null || awk '{ print $1, "on", $2, "type", $3, "(" $4 ")" }' /proc/mounts; } |
+  grep -F " on $point " | sed -n -e '$s/.* type \([^ ]*\) (.*/\1/p' -e '$s/.* (\([^,)]*\).*/\1/p'
 pwd

@@ -21,7 +21,7 @@ pub enum Notification {
     #[serde(rename = "item/agentMessage/delta")]
     MessageDelta { thread_id: String, delta: String },
     #[serde(rename = "item/autoApprovalReview/completed")]
-    ReviewCompleted { action: ReviewedAction, review: AutomaticReview },
+    ReviewCompleted { thread_id: String, action: ReviewedAction, review: AutomaticReview },
     #[serde(rename = "thread/tokenUsage/updated")]
     TokenUsage { thread_id: String, turn_id: String, token_usage: ThreadUsage },
     #[serde(rename = "thread/goal/updated")]
@@ -244,10 +244,13 @@ pub enum GoalStatus {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RateLimits {
     pub primary: Option<LimitWindow>,
     pub secondary: Option<LimitWindow>,
     pub credits: Option<Credits>,
+    /// Set when the account is refused, which can happen before any window is at 100%.
+    pub rate_limit_reached_type: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -263,6 +266,7 @@ pub struct LimitWindow {
 #[serde(rename_all = "camelCase")]
 pub struct Credits {
     pub has_credits: bool,
+    pub unlimited: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -332,6 +336,10 @@ pub struct QuestionOption {
 impl RateLimits {
     pub fn windows(&self) -> impl Iterator<Item = &LimitWindow> {
         self.primary.iter().chain(&self.secondary)
+    }
+
+    pub fn has_credits(&self) -> bool {
+        self.credits.as_ref().is_some_and(|credits| credits.has_credits || credits.unlimited)
     }
 
     /// When the last of the windows that are used up resets.

@@ -9,11 +9,12 @@ mod failure;
 pub mod messages;
 mod opening;
 pub mod readiness;
-mod refused_edits;
 mod requests;
 mod sandbox;
 pub mod threads;
+mod tool_path;
 mod tracker;
+mod turn_files;
 mod untrusted;
 
 pub use self::active_turn::{ActiveTurn, CodexEvent};
@@ -21,6 +22,7 @@ pub use self::failure::{ErrorKind, classify};
 pub use self::opening::{OpenThread, check_options};
 pub use self::requests::PendingRequest;
 pub use self::sandbox::{CommandOutput, ThreadSandbox};
+pub use self::tool_path::agent_path_entries;
 pub use self::tracker::TurnTracker;
 
 /// How much of a command or a message goes into an event, a warning or an error, in bytes.

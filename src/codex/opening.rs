@@ -1,15 +1,23 @@
 //! Starts or resumes the thread of a turn, and finds out before the prompt whether it can work.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::calls::{
-    NameThread, ReadGoal, ResumeThread, SetGoalStatus, StartThread, ThreadReply, ThreadSettings,
-    call,
+    NameThread, RateLimitsReply, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread, SetGoalStatus,
+    StartThread, ThreadReply, ThreadSettings, call,
 };
 use super::messages::GoalStatus;
 use super::sandbox::ThreadSandbox;
-use crate::protocol::{ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult};
+use crate::protocol::{
+    ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
+};
 use crate::session::{Folder, Session, Site, codex_args};
+
+/// How long a prompt waits for the account to say whether its limit is used up.
+const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A thread that is ready for a prompt.
 pub struct OpenThread {
@@ -17,6 +25,8 @@ pub struct OpenThread {
     pub sandbox: ThreadSandbox,
     /// Whether it can write without a request coming to us first.
     pub can_write: bool,
+    /// Set if the account has said that it would refuse the prompt until this time.
+    limit_reset: Option<Timestamp>,
     pub(super) rollout: Option<String>,
     model: Option<String>,
     cwd: Option<String>,
@@ -33,6 +43,17 @@ impl OpenThread {
         result.permissions =
             self.sandbox.profile().filter(|id| !id.starts_with(':')).map(str::to_owned);
         self.warnings.iter().for_each(|warning| result.warn(warning));
+    }
+
+    /// Fails if the plan's limit is known to be used up. An unsent task can go to another host.
+    pub fn check_usage_limit(&self, result: &mut TurnResult) -> Result<(), Fault> {
+        let Some(reset) = self.limit_reset else { return Ok(()) };
+        result.usage_limit = Some(UsageLimit { resets_at: Some(reset) });
+        let message = format!(
+            "the prompt was not sent: the host's account has used up its limit, which resets at {}",
+            crate::text::utc_minute(reset)
+        );
+        Err(Fault::new(Code::RateLimited, message))
     }
 }
 
@@ -74,6 +95,7 @@ pub(super) async fn open(
     // This runs while the thread opens, and so costs no round trip.
     let early_probe = (options.sandbox != Some(Sandbox::DangerFullAccess))
         .then(|| ThreadSandbox::read_only().probe(session));
+    let limits = call(session, ReadRateLimits);
     let effort = options.effort.clone().filter(|_| sets_effort);
     let settings = ThreadSettings {
         model: options.model.clone(),
@@ -106,16 +128,40 @@ pub(super) async fn open(
         call(session, NameThread { thread_id: reply.thread.id.clone(), name: name.clone() })
             .await?;
     }
+    let limit_reset = match crate::clock::timeout(LIMIT_READ_TIMEOUT, limits).await {
+        Ok(Ok(limits)) => certain_limit_reset(session, &limits, &reply).await,
+        _ => None,
+    };
     let has_reviewer = reply.approvals_reviewer.is_some_and(|reviewer| reviewer != "user");
     Ok(OpenThread {
         id: reply.thread.id,
         can_write: has_reviewer || sandbox.mode() != Some(Sandbox::ReadOnly),
         sandbox,
+        limit_reset,
         rollout: reply.thread.path,
         model: reply.model,
         cwd: reply.cwd,
         warnings,
     })
+}
+
+/// When the plan's limit resets, if the account is certain to refuse the thread until then.
+async fn certain_limit_reset(
+    session: &Session,
+    limits: &RateLimitsReply,
+    thread: &ThreadReply,
+) -> Option<Timestamp> {
+    let by_model = limits.rate_limits_by_limit_id.iter().flat_map(|buckets| buckets.values());
+    let buckets = by_model.chain([&limits.rate_limits]);
+    // `None` sorts first, so any allowance with room left makes the result `None`.
+    let reset =
+        buckets.map(|bucket| bucket.resets_at().filter(|_| !bucket.has_credits())).min()??;
+    let provider = thread.model_provider.as_deref()?;
+    let uses_login = provider == "openai" || {
+        let providers = call(session, ReadConfig {}).await.ok()?.config.model_providers?;
+        providers.get(provider)?.requires_openai_auth?
+    };
+    (uses_login && reset > Timestamp::now()).then_some(reset)
 }
 
 async fn resume(

@@ -97,8 +97,8 @@ impl<'a> Readiness<'a> {
         if folder.is_empty() || !needs_it {
             return None;
         }
-        let fault =
-            incomplete().quoting(&format!("{} has no codex-code-mode-host", folder.trim_end()));
+        let fault = incomplete()
+            .quoting(&format!("{} has no working codex-code-mode-host", folder.trim_end()));
         // Codex does not say which models call their tools through it. Of its own, all but one do.
         let model = self.options.model.as_ref().or(self.config.model.as_ref());
         Some(match model {
@@ -124,7 +124,10 @@ impl<'a> Readiness<'a> {
             );
             return Err(Fault::new(Code::LoginRequired, message).hint(hint));
         }
-        let reply = call(self.session, ReadAccount {}).await?;
+        let reply = call(self.session, ReadAccount {}).await.map_err(|fault| {
+            fault
+                .hint("Codex asks OpenAI about the login; check the host's proxy, firewall and DNS")
+        })?;
         match reply.account {
             Some(account) => Ok(format!("logged in with {}", account.r#type)),
             None if reply.requires_openai_auth => {
@@ -161,6 +164,12 @@ impl<'a> Readiness<'a> {
                 .hint("check the provider's `base_url`, and the host's proxy, firewall and DNS; a proxy that only the account's shell sets needs `inherit_env`")
         };
         Some(match check.status.as_str() {
+            _ if ["502", "503", "504"]
+                .iter()
+                .any(|code| endpoints.contains(&format!("(HTTP {code}"))) =>
+            {
+                Finding::Warning(fault("a gateway answers, and cannot reach the model provider"))
+            }
             // A gateway that serves nothing but turns refuses the doctor's probe, and has been reached.
             status if status == "ok" || endpoints.contains("reachable (HTTP ") => {
                 Finding::Fine(format!("reached {url}"))
@@ -183,15 +192,13 @@ impl<'a> Readiness<'a> {
         };
         let mut windows: Vec<_> = limits.windows().collect();
         windows.sort_by(|one, other| other.used_percent.total_cmp(&one.used_percent));
-        let is_used_up = windows.first()?.is_used_up();
+        let is_used_up = limits.rate_limit_reached_type.is_some() || windows.first()?.is_used_up();
         let detail = windows.into_iter().map(describe_window).collect::<Vec<_>>().join("; ");
         let fault = Fault::new(Code::RateLimited, format!("the plan's limit is used up: {detail}"));
-        Some(match limits.credits {
+        Some(match limits.has_credits() {
             _ if !is_used_up => Finding::Fine(detail),
-            Some(credits) if credits.has_credits => {
-                Finding::Warning(fault.hint("turns will spend the account's credits"))
-            }
-            _ => {
+            true => Finding::Warning(fault.hint("turns will spend the account's credits")),
+            false => {
                 Finding::Failure(fault.hint(
                     "leave the host out until the limit resets, or add credits to its account",
                 ))

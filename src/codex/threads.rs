@@ -5,6 +5,7 @@ use super::calls::{
 };
 use super::messages::{CodexTurn, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
+use super::turn_files::TurnFiles;
 use crate::protocol::delegation::{Delegation, State, Turn};
 use crate::protocol::{Code, Fault, TurnResult, TurnSpec};
 use crate::session::{Folder, Script, Session, Site};
@@ -24,9 +25,15 @@ pub struct StoredTurn {
 }
 
 impl StoredTurn {
-    /// Counts the edits that Codex refused without storing an item.
-    pub async fn count_refused_edits(&mut self, host: &Site) -> Result<(), Fault> {
-        super::refused_edits::count(host, "", self.rollout.as_deref(), &mut self.tracker).await
+    /// Finds the edits that failed without a stored item.
+    pub async fn find_failed_edits(
+        &mut self,
+        connection: &Site,
+        folder: Folder,
+        has_changed: Option<bool>,
+    ) -> Result<(), Fault> {
+        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
+        files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
 }
 

@@ -6,11 +6,11 @@ use std::collections::{HashMap, HashSet};
 use super::active_turn::CodexEvent;
 use super::messages::{
     CodexTurn, CommandAction, GoalStatus, HookRun, ItemStatus, MessagePhase, Notification,
-    RateLimits, ThreadGoal, ThreadItem, ThreadUsage, TurnStatus,
+    RateLimits, ThreadGoal, ThreadItem, ThreadUsage, TurnError, TurnStatus,
 };
 use super::{classify, quoted, requests, untrusted};
 use crate::protocol::{
-    AgentMessage, Code, Fault, MessageKind, Request, TurnEvent, TurnResult, Usage, UsageLimit,
+    AgentMessage, Code, Fault, MessageKind, Request, TurnEvent, TurnResult, Usage, UsageLimit, rpc,
 };
 use crate::text::{head, utc_minute};
 
@@ -28,6 +28,9 @@ const MESSAGES_LIMIT: usize = 4 << 20;
 
 /// How Codex's warning begins when `codex-code-mode-host` is missing, without which no tool works.
 const INCOMPLETE: &str = "Code Mode is unavailable";
+
+/// A command with one of these words may delete a file.
+const DELETING_WORDS: [&str; 7] = ["rm", "rmdir", "rmtree", "unlink", "delete", "remove", "clean"];
 
 pub(super) enum Activity {
     Working,
@@ -53,11 +56,18 @@ pub struct TurnTracker {
     goal: Option<ThreadGoal>,
     tokens: HashMap<String, ThreadTokens>,
     rate_limits: RateLimits,
+    limit_reset: Option<jiff::Timestamp>,
+    /// The account's refusals that ended the latest turns of sub-agents, by thread.
+    sub_agent_refusals: HashMap<String, TurnError>,
+    reviewed_threads: HashSet<String>,
+    reviewer_tokens: Option<Usage>,
 
     last_message: Option<AgentMessage>,
     earlier_messages: Vec<AgentMessage>,
-    earlier_bytes: usize,
-    is_streaming: bool,
+    commentary_bytes: usize,
+    other_bytes: usize,
+    /// The part of the agent's current message that has been streamed.
+    streamed: String,
     warnings: Vec<String>,
     /// A warning of an untrusted project, which is held back until it is known to matter.
     pub(super) untrusted_warning: Option<String>,
@@ -73,6 +83,8 @@ pub struct TurnTracker {
     edit_failure: Option<String>,
     ran_writing_tool: bool,
     ran_tools: bool,
+    may_have_deleted: bool,
+    wrote_only_by_products: bool,
 }
 
 #[derive(Default)]
@@ -119,13 +131,11 @@ impl TurnTracker {
 
     /// Whether Codex's part went well, once it has ended.
     pub fn verdict(&self) -> Result<(), Fault> {
-        if let Some(warning) = &self.missing_program {
-            return Err(super::readiness::incomplete().quoting(warning));
-        }
+        self.check_programs()?;
         let ending = self.ending.as_ref();
-        match (ending.map(|turn| turn.status), ending.and_then(|turn| turn.error.as_ref())) {
-            (Some(TurnStatus::Completed), _) => Ok(()),
-            (Some(TurnStatus::Failed), Some(error)) => {
+        match (ending.map(|turn| turn.status), self.error()) {
+            (Some(TurnStatus::Completed), None) => Ok(()),
+            (Some(TurnStatus::Completed | TurnStatus::Failed), Some(error)) => {
                 let reset = self.usage_limit().and_then(|limit| limit.resets_at);
                 let reset = reset.map(|time| format!("The limit resets at {}.", utc_minute(time)));
                 Err(classify(error).quoting(&reset.unwrap_or_default()))
@@ -137,9 +147,50 @@ impl TurnTracker {
         }
     }
 
-    /// Whether [`Self::failed_edits`] could depend on edits that Codex refused without a notification.
-    pub fn may_hide_failed_edits(&self, has_changed: Option<bool>) -> bool {
-        self.ran_tools && !self.may_have_written(has_changed)
+    pub fn check_programs(&self) -> Result<(), Fault> {
+        let missing = self.missing_program.as_ref();
+        missing.map_or(Ok(()), |error| Err(super::readiness::incomplete().quoting(error)))
+    }
+
+    pub(super) fn has_edited(&self) -> bool {
+        self.has_edited
+    }
+
+    pub(super) fn has_failed_edit(&self) -> bool {
+        self.edit_failure.is_some()
+    }
+
+    pub(super) fn may_have_deleted(&self) -> bool {
+        self.may_have_deleted
+    }
+
+    pub(super) fn settle_failed_edits(&mut self, wrote_only_by_products: bool) {
+        self.wrote_only_by_products = wrote_only_by_products;
+        if let Some(cause) = self.edit_failure.clone().filter(|_| !wrote_only_by_products) {
+            let warning =
+                format!("every patch failed, so any change comes from a command: {cause}");
+            self.warn(warning.trim_end_matches([':', ' ']));
+        }
+    }
+
+    pub(super) fn set_missing_program(&mut self, error: &str) {
+        self.missing_program = Some(quoted(error));
+    }
+
+    pub(super) fn reviewed_threads(&self) -> Vec<&str> {
+        self.reviewed_threads.iter().map(String::as_str).collect()
+    }
+
+    pub(super) fn set_reviewer_tokens(&mut self, tokens: Option<Usage>) {
+        self.reviewer_tokens = tokens;
+    }
+
+    pub(super) fn undated_limit_message(&self) -> Option<&str> {
+        self.usage_limit()?.resets_at.is_none().then_some(&self.error()?.message)
+    }
+
+    pub(super) fn set_limit_reset(&mut self, reset: Option<jiff::Timestamp>) {
+        self.limit_reset = reset;
     }
 
     /// Why every edit failed, if there were some and no command has done their work. `has_changed`
@@ -153,13 +204,13 @@ impl TurnTracker {
         result.turn_id.clone_from(&self.turn_id);
         let spent =
             self.tokens.values().filter_map(|tokens| Some(tokens.total?.minus(tokens.before)));
-        result.usage = spent.reduce(Usage::plus).or(result.usage);
+        result.usage = spent.chain(self.reviewer_tokens).reduce(Usage::plus).or(result.usage);
         result.sub_agents = result.sub_agents.max(self.sub_agents.len());
         result.goal = self.goal.as_ref().map(|goal| quoted(&goal.objective)).or(result.goal.take());
         if !self.declined.is_empty() {
             result.declined.clone_from(&self.declined);
         }
-        result.usage_limit = self.usage_limit();
+        result.usage_limit = self.usage_limit().or(result.usage_limit);
         self.warnings.iter().for_each(|warning| result.warn(warning));
         result.messages = self
             .earlier_messages
@@ -174,6 +225,12 @@ impl TurnTracker {
         self.report_status(result);
         result.messages.clone_from(&self.earlier_messages);
         result.final_message = self.last_message.as_ref().map(|message| message.text.clone());
+        let is_complete =
+            self.ending.as_ref().is_some_and(|turn| turn.status == TurnStatus::Completed);
+        if !self.streamed.is_empty() && !is_complete {
+            result.messages.extend(self.last_message.clone());
+            result.final_message = Some(self.streamed.clone());
+        }
         let stopped_as = match self.goal.as_ref().map(|goal| goal.status) {
             None | Some(GoalStatus::Complete) => return,
             Some(GoalStatus::Blocked) => "the agent says that it is blocked",
@@ -258,7 +315,9 @@ impl TurnTracker {
         let warning_count = self.warnings.len();
         let event = match notification {
             Notification::MessageDelta { thread_id, delta } if thread_id == self.thread_id => {
-                self.is_streaming = true;
+                if self.streamed.len() < rpc::LINE_LIMIT {
+                    self.streamed.push_str(&delta);
+                }
                 Some(TurnEvent::Delta { text: delta })
             }
             Notification::ItemStarted { thread_id, item } => self.item_started(thread_id, item),
@@ -309,12 +368,14 @@ impl TurnTracker {
                 self.count_tokens(thread_id, &turn_id, &token_usage)
             }
             Notification::RateLimits { rate_limits } => self.rate_limits = rate_limits,
-            Notification::ReviewCompleted { action, review }
+            Notification::ReviewCompleted { thread_id, action, review } => {
+                self.reviewed_threads.insert(thread_id);
                 if ["denied", "timedOut"].contains(&review.status.as_str())
-                    && self.denials.len() < REQUEST_LIMIT =>
-            {
-                let reason = review.rationale.as_deref().map(quoted);
-                self.denials.push(Request { reason, ..requests::describe_action(action) });
+                    && self.denials.len() < REQUEST_LIMIT
+                {
+                    let reason = review.rationale.as_deref().map(quoted);
+                    self.denials.push(Request { reason, ..requests::describe_action(action) });
+                }
             }
             Notification::Warning { message } if message.starts_with(INCOMPLETE) => {
                 self.missing_program = Some(quoted(&message))
@@ -351,6 +412,7 @@ impl TurnTracker {
         } else {
             self.sub_agents.insert(thread_id.clone());
             self.expected.remove(&thread_id);
+            self.sub_agent_refusals.remove(&thread_id);
         }
         self.started_turns.insert(turn_id.clone());
         self.running.insert(thread_id, turn_id);
@@ -364,6 +426,11 @@ impl TurnTracker {
             self.ending = Some(turn);
         } else if let Some(error) = turn.error {
             self.warn(&format!("a sub-agent failed: {}", error.describe()));
+            if error.is_plan_limit()
+                || matches!(classify(&error).code, Code::NoQuota | Code::LoginRequired)
+            {
+                self.sub_agent_refusals.insert(thread_id.to_owned(), error);
+            }
         }
     }
 
@@ -398,6 +465,11 @@ impl TurnTracker {
 
     fn item_started(&mut self, thread_id: String, item: ThreadItem) -> Option<TurnEvent> {
         let event = match item {
+            ThreadItem::AgentMessage { delivery: None, .. } if thread_id == self.thread_id => {
+                // Codex asks the model again after a broken stream, and the message starts anew.
+                self.streamed.clear();
+                return None;
+            }
             ThreadItem::CommandExecution { command, .. } => {
                 TurnEvent::Command { command: quoted(&command) }
             }
@@ -430,19 +502,25 @@ impl TurnTracker {
     fn item_completed(&mut self, thread_id: &str, item: ThreadItem) -> Vec<CodexEvent> {
         match item {
             ThreadItem::AgentMessage { text, phase, delivery, questions } => {
+                let question_count = questions.map_or(0, |questions| questions.len());
                 let kind = match (delivery, phase) {
-                    _ if questions.is_some_and(|questions| !questions.is_empty()) => {
-                        MessageKind::Question
-                    }
+                    _ if question_count > 0 => MessageKind::Question,
                     (Some(_), _) => MessageKind::Alert,
                     // A sub-agent's other messages are for the agent that started it.
                     _ if thread_id != self.thread_id => return Vec::new(),
                     (None, Some(MessagePhase::Answer)) => MessageKind::Answer,
                     (None, _) => MessageKind::Commentary,
                 };
-                return self.message_completed(AgentMessage { kind, text, answered: false });
+                return self.message_completed(AgentMessage {
+                    kind,
+                    text,
+                    question_count,
+                    answered: false,
+                });
             }
-            ThreadItem::CommandExecution { command_actions, status, .. } => {
+            ThreadItem::CommandExecution { command, command_actions, status } => {
+                let mut words = command.split(|letter: char| !letter.is_alphabetic());
+                self.may_have_deleted |= words.any(|word| DELETING_WORDS.contains(&word));
                 let only_reads = !command_actions.is_empty()
                     && !command_actions.contains(&CommandAction::Unknown);
                 self.ran_writing_tool |= status != ItemStatus::Declined && !only_reads;
@@ -469,7 +547,7 @@ impl TurnTracker {
 
     fn message_completed(&mut self, message: AgentMessage) -> Vec<CodexEvent> {
         let is_urgent = message.kind.is_urgent();
-        let was_streamed = !is_urgent && std::mem::take(&mut self.is_streaming);
+        let was_streamed = !is_urgent && !std::mem::take(&mut self.streamed).is_empty();
         let whole = (!was_streamed).then(|| TurnEvent::Delta { text: message.text.clone() });
         let earlier = if is_urgent { Some(message) } else { self.last_message.replace(message) };
         if let Some(earlier) = earlier {
@@ -481,12 +559,18 @@ impl TurnTracker {
 
     fn keep(&mut self, mut message: AgentMessage) {
         let is_commentary = |message: &AgentMessage| message.kind == MessageKind::Commentary;
-        let is_crowded = is_commentary(&message) || self.earlier_bytes > MESSAGES_LIMIT;
+        // Commentary has a budget of its own, so that it cannot crowd out a question or an answer.
+        let kept_bytes = if is_commentary(&message) {
+            &mut self.commentary_bytes
+        } else {
+            &mut self.other_bytes
+        };
+        let is_crowded = *kept_bytes > MESSAGES_LIMIT;
         let kept = head(&message.text, if is_crowded { super::QUOTE_LIMIT } else { MESSAGE_LIMIT });
         if kept.len() < message.text.len() {
             message.text = format!("{kept}\n[cut: the thread has the whole message]");
         }
-        self.earlier_bytes += message.text.len();
+        *kept_bytes += message.text.len();
         self.earlier_messages.push(message);
         if self.earlier_messages.len() > LIST_LIMIT {
             let least_needed = self.earlier_messages.iter().position(is_commentary).unwrap_or(0);
@@ -505,11 +589,17 @@ impl TurnTracker {
     }
 
     fn may_have_written(&self, has_changed: Option<bool>) -> bool {
-        self.has_edited || has_changed.unwrap_or(self.ran_writing_tool)
+        self.has_edited
+            || (has_changed.unwrap_or(self.ran_writing_tool) && !self.wrote_only_by_products)
     }
 
     fn usage_limit(&self) -> Option<UsageLimit> {
-        let error = self.ending.as_ref()?.error.as_ref()?;
-        error.is_plan_limit().then(|| UsageLimit { resets_at: self.rate_limits.resets_at() })
+        let resets_at = self.rate_limits.resets_at().or(self.limit_reset);
+        self.error()?.is_plan_limit().then_some(UsageLimit { resets_at })
+    }
+
+    /// The error that ended the thread's turn, or else the account's refusal of a sub-agent.
+    fn error(&self) -> Option<&TurnError> {
+        self.ending.as_ref()?.error.as_ref().or(self.sub_agent_refusals.values().next())
     }
 }

@@ -147,6 +147,11 @@ impl TurnResult {
         }
     }
 
+    /// How many questions the agent asked without waiting that nobody has answered.
+    pub fn open_question_count(&self) -> usize {
+        self.open_questions().map(|message| message.question_count.max(1)).sum()
+    }
+
     /// The questions that the agent asked without waiting, and that nobody has answered.
     pub fn open_questions(&self) -> impl Iterator<Item = &AgentMessage> {
         self.messages
@@ -159,6 +164,9 @@ impl TurnResult {
 pub struct AgentMessage {
     pub kind: MessageKind,
     pub text: String,
+    /// How many questions the text holds.
+    #[serde(default, rename = "questionCount", skip_serializing_if = "is_zero")]
+    pub question_count: usize,
     /// For a question: the user has steered the turn since it was asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub answered: bool,

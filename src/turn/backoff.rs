@@ -1,5 +1,6 @@
 //! Keeps a limit, or an account or a Codex that cannot work, from using up a host's backlog. No I/O.
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +91,8 @@ impl HostBackoff {
             return;
         };
         let result = outcome.result.clone().unwrap_or_default();
-        if result.usage.is_some() {
+        let has_response = result.usage.is_some() || result.final_message.is_some();
+        if has_response {
             self.unanswered_turns = 0;
         }
         match (fault.code, result.usage_limit) {
@@ -105,8 +107,15 @@ impl HostBackoff {
                 return;
             }
             (code, _) => {
-                let is_unanswered = (code == Code::TurnFailed && result.usage.is_none())
-                    || (outcome.status == Status::Failed && outcome.is_unsent());
+                // Codex tries an unreachable provider for ever, so such a turn ends by its timeout.
+                let can_be_hosts_fault = matches!(
+                    code,
+                    Code::TurnFailed | Code::TimedOut | Code::ProcessEnded | Code::BadReply
+                );
+                let is_unanswered = match outcome.is_unsent() {
+                    true => outcome.status == Status::Failed,
+                    false => can_be_hosts_fault && !has_response,
+                };
                 self.unanswered_turns += u32::from(is_unanswered);
                 return;
             }
@@ -119,8 +128,18 @@ impl HostBackoff {
     }
 
     fn pause(&self) -> SignedDuration {
-        (FIRST_PAUSE * (1 << self.strikes.saturating_sub(1).min(16))).min(LONGEST_PAUSE)
+        doubling_pause(FIRST_PAUSE, self.strikes.saturating_sub(1))
     }
+}
+
+/// `first`, doubled so many times, and at most [`LONGEST_PAUSE`].
+pub fn doubling_pause(first: SignedDuration, doublings: u32) -> SignedDuration {
+    let mut pauses = ExponentialBuilder::new()
+        .with_min_delay(first.unsigned_abs())
+        .with_max_delay(LONGEST_PAUSE.unsigned_abs())
+        .without_max_times()
+        .build();
+    pauses.nth(doublings as usize).and_then(|pause| pause.try_into().ok()).unwrap_or(LONGEST_PAUSE)
 }
 
 #[cfg(test)]
@@ -149,6 +168,21 @@ mod tests {
             backoff.learn(&Status::Ok.into(), at(8), at(9));
             assert_eq!((backoff.admit(at(9)), backoff.admit(at(9))), (Ok(()), Ok(())));
             assert_eq!(backoff.refusal(), None);
+        }
+    }
+
+    #[test]
+    fn a_timeout_counts_against_the_host_only_if_the_model_never_responded() {
+        let timed_out = |result| Outcome::from(Fault::new(Code::TimedOut, "")).with_result(result);
+        let mut backoff = HostBackoff::default();
+        for (result, count) in [
+            (TurnResult::default(), 1),
+            (TurnResult { unsent: true, ..TurnResult::default() }, 1),
+            (TurnResult::default(), 2),
+            (TurnResult { final_message: Some("half".into()), ..TurnResult::default() }, 0),
+        ] {
+            backoff.learn(&timed_out(result), at(0), at(1));
+            assert_eq!(backoff.unanswered_turns(), count);
         }
     }
 

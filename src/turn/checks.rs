@@ -1,7 +1,7 @@
 //! The user's own commands around the prompt: `--setup` and `--verify`. Both find the tools that the
 //! agent finds.
 
-use crate::codex::ThreadSandbox;
+use crate::codex::{ThreadSandbox, agent_path_entries};
 use crate::protocol::{Code, Fault, Verify};
 use crate::session::{Folder, Script, Session, Site, minify};
 use crate::text::{mask_secrets, quote, quote_path};
@@ -12,7 +12,12 @@ const NOT_FOUND: i32 = 127;
 /// It is the user's own command and runs before the agent has written anything, so it is not
 /// sandboxed: it can reach the network.
 pub(super) async fn setup(site: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
-    let script = Script::raw_shell(script(site, "run_setup", command, &new_mark()));
+    // The command may be what makes Codex start, so it runs even if Codex cannot be asked.
+    let agent_path = match site.open(folder).await {
+        Ok(session) => agent_path_entries(&session).await,
+        Err(_) => Vec::new(),
+    };
+    let script = Script::raw_shell(script(site, &agent_path, "run_setup", command, &new_mark()));
     let output = site.run(script.in_folder(folder.clone())).await?;
     let exit_code = output.code;
     let what = format!("--setup exited with status {exit_code}");
@@ -30,10 +35,11 @@ pub(super) async fn verify(
     command: &str,
 ) -> Result<Verify, Fault> {
     let mark = new_mark();
+    let agent_path = agent_path_entries(session).await;
     let failed =
         |words: &str| Fault::new(Code::VerifyFailed, "--verify could not be run").quoting(words);
     let reply = match sandbox
-        .exec(session, &["sh", "-c", &script(site, "run_verify", command, &mark)])
+        .exec(session, &["sh", "-c", &script(site, &agent_path, "run_verify", command, &mark)])
         .await
     {
         Err(fault) if fault.code != Code::LinkLost => return Err(failed(&fault.message)),
@@ -54,9 +60,10 @@ pub(super) fn hint_at_path(fault: Fault, exit_code: i32) -> Fault {
     )
 }
 
-fn script(site: &Site, function: &str, command: &str, mark: &str) -> String {
-    let prepend: String =
-        site.launch().path_prepend.iter().map(|folder| quote_path(folder) + ":").collect();
+fn script(site: &Site, agent_path: &[String], function: &str, command: &str, mark: &str) -> String {
+    let from_inventory = site.launch().path_prepend.iter().map(|folder| quote_path(folder));
+    let from_codex = agent_path.iter().map(|entry| quote(entry).to_string());
+    let prepend: String = from_codex.chain(from_inventory).map(|entry| entry + ":").collect();
     let functions = minify(include_str!("checks.sh"));
     format!("{functions}cf_mark={mark} cf_prepend={prepend}\n{function} {}", quote(command))
 }

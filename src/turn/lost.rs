@@ -63,15 +63,20 @@ async fn read(
     result.pid = None;
     workspace.finish(site, result).await?;
     if let Some(turn) = &mut turn {
-        if turn.tracker.may_hide_failed_edits(workspace.has_changed()) {
-            turn.count_refused_edits(site).await?;
-        }
+        let folder = Folder::from_workspace(result.cwd.as_deref());
+        turn.find_failed_edits(site, folder, workspace.has_changed()).await?;
         turn.tracker.report(result);
     }
     Ok(turn)
 }
 
 fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
+    let hint = match turn {
+        Some(_) => "finished edits stay; a `job reply` goes on in the same thread",
+        None => {
+            "the host has no thread with this prompt; `codex-fleet job retry --rerun` runs the task again"
+        }
+    };
     let message = match turn.filter(|turn| turn.has_ended) {
         None => "the turn died with its connection",
         Some(turn) if result.sub_agents == 0 && result.goal.is_none() => {
@@ -82,8 +87,7 @@ fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
             "Codex answered, but the link was lost before its sub-agents or its goal were seen to end"
         }
     };
-    Err(Fault::new(Code::TurnLost, message)
-        .hint("finished edits stay; a `job reply` goes on in the same thread"))
+    Err(Fault::new(Code::TurnLost, message).hint(hint))
 }
 
 async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {

@@ -18,7 +18,7 @@ mod workspace_steps;
 
 use std::time::Duration;
 
-pub use self::backoff::{HostBackoff, LONGEST_PAUSE};
+pub use self::backoff::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 use self::lost::agent_mark;
 pub use self::lost::{recover, sweep};
 pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records};
@@ -123,7 +123,7 @@ impl Pipeline<'_> {
         };
         if let Some(command) = &self.spec.workspace.setup {
             self.enter(Step::Setup, Phase::Setup)?;
-            checks::setup(&self.site, &folder, command).await?;
+            Box::pin(checks::setup(&self.site, &folder, command)).await?;
         }
         Ok(folder)
     }
@@ -161,6 +161,7 @@ impl Pipeline<'_> {
                 }
             };
             thread.report(result);
+            thread.check_usage_limit(result)?;
             Ok::<_, Fault>(thread)
         };
         // The snapshot is taken while Codex starts, if the folder and the need for one are known by now.
@@ -206,6 +207,10 @@ impl Pipeline<'_> {
         self.converse().await?;
         if is_delegated {
             delegated::note_end(self.thread_id(), self.codex()).await;
+        }
+        let host = self.host;
+        if let Err(fault) = Box::pin(self.codex().find_limit_reset(host)).await {
+            tracing::debug!(%fault, "the limit's reset time stays unknown");
         }
         self.report();
         self.writer.save_answer(&self.result);
@@ -273,13 +278,21 @@ impl Pipeline<'_> {
         }
         self.result.pid = None;
         let has_changed = has_changed(&self.workspace, self.access);
-        if let Some(codex) = &mut self.codex
-            && ending.is_ok()
-            && codex.tracker.may_hide_failed_edits(has_changed)
-        {
-            let counted = timeout(COLLECT_LIMIT, codex.count_refused_edits(self.host)).await;
-            warn_of_failure(&mut self.result, "cannot tell whether Codex refused an edit", counted);
+        let folder = self.folder();
+        if let Some(codex) = &mut self.codex {
+            let counted = timeout(COLLECT_LIMIT, codex.count_reviewer_tokens(self.host)).await;
+            warn_of_failure(&mut self.result, "the reviewer's tokens are not counted", counted);
+            if ending.is_ok() {
+                let found = Box::pin(codex.find_failed_edits(self.host, folder, has_changed));
+                let found = timeout(COLLECT_LIMIT, found).await;
+                warn_of_failure(
+                    &mut self.result,
+                    "cannot tell whether Codex refused an edit",
+                    found,
+                );
+            }
         }
+        self.report();
         // Past the prompt, no fault may read as one that came before it.
         ending.map_err(|fault| match is_prompted && fault.code.is_unfit_host() {
             true => Fault { code: Code::TurnFailed, ..fault },

@@ -21,6 +21,7 @@ pub(super) fn conclude(
     let is_declined_by_us = !result.declined.is_empty();
     result.declined.extend_from_slice(denials);
     let verdict = ending
+        .and_then(|()| tracker.map_or(Ok(()), TurnTracker::check_programs))
         .and_then(|()| check_declined(&result, is_declined_by_us))
         .and_then(|()| check_changes(spec, &result, workspace, failed_edits))
         .and_then(|()| check_output(spec, &mut result))

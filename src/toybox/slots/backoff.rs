@@ -78,9 +78,9 @@ impl SharedBackoff {
         self.edit(false, admit).unwrap_or(Admission::Now)
     }
 
-    /// A turn that was never sent has cost nothing, and says nothing of the provider.
+    /// A turn that was never sent has cost nothing, so it counts only if it found the plan's limit used up.
     pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
-        if !outcome.is_unsent() {
+        if !outcome.is_unsent() || outcome.code() == Some(Code::RateLimited) {
             self.edit(outcome.error.is_some(), |backoff| {
                 backoff.learn(outcome, started_at, Timestamp::now())
             });

@@ -27,7 +27,9 @@ fn a_turn_whose_edits_all_failed_is_not_ok(setup: Setup) {
     run.prints("Failed to find expected lines");
 
     turn(&fleet, &format!("{misfit}\nwrite: a.txt one"), &WRITE).ok();
-    turn(&fleet, &format!("{misfit}\nrun: echo two >>a.txt"), &WRITE).ok();
+    turn(&fleet, &format!("{misfit}\nrun: echo two >>a.txt"), &WRITE)
+        .ok()
+        .prints("every patch failed");
     turn(&fleet, "run: echo 'Script error:'; echo 'patch rejected: a line of a log'", &WRITE).ok();
 }
 
@@ -47,6 +49,46 @@ fn a_failed_edit_is_found_wherever_its_error_went() {
     assert_eq!(codes(&turn(&fleet, &delegated, &on_first)), ["edits_failed"]);
     turn(&fleet, &format!("javascript: if (false) await tools.apply_patch({patch})"), &on_first)
         .ok();
+}
+
+#[test]
+fn a_command_excuses_failed_edits_only_if_it_wrote_more_than_caches() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").sh("rm -rf repo/.git");
+    let after_misfit = |command: &str| {
+        codes(&turn(&fleet, &format!("patch: {}\nrun: {command}", json!(MISFIT)), &WRITE))
+    };
+    assert_eq!(after_misfit("git status"), ["edits_failed"; 2]);
+    assert_eq!(after_misfit("mkdir __pycache__; date >__pycache__/a.pyc"), ["edits_failed"; 2]);
+    assert_eq!(after_misfit("date >__pycache__/b.pyc; echo new >README.md"), [""; 2]);
+    assert_eq!(after_misfit("date >__pycache__/c.pyc; rm README.md"), [""; 2]);
+}
+
+#[test]
+fn rust_log_on_the_host_hides_no_failed_edit_and_reaches_the_agent() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host2").install(Toybox::Builtin);
+    fleet.configure("[defaults]\nenv = { RUST_LOG = 'my_app=debug' }");
+    let patch = json!(format!("*** Begin Patch\n{MISFIT}\n*** End Patch"));
+    let caught = format!("javascript: try {{ await tools.apply_patch({patch}) }} catch {{}}");
+    let run = turn(&fleet, &format!("{caught}\nrun: echo $RUST_LOG\noutput:"), &WRITE);
+    assert_eq!(codes(&run), ["edits_failed"; 2]);
+    assert_eq!(answers(&run), ["my_app=debug"; 2]);
+}
+
+#[test]
+fn the_text_of_a_stopped_turn_and_long_commentary_are_kept() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let prompt = "huge: 5000\nstream: 2 600000";
+    let mut running = fleet.spawn(["turn", "run", prompt, "--wait", "--jsonl"]);
+    running.event(|event| event["text"] == "1 ");
+    running.signal(testbed::Signal::INT);
+    let stopped = running.event(|event| event["type"] == "result")["result"].take();
+    assert_eq!(stopped["finalMessage"], "1 ");
+    assert_eq!(stopped["messages"][0]["text"], "x".repeat(5000));
+
+    let commentary = result(&turn(&fleet, "huge: 5000\nsay: done", &[]).ok());
+    assert_eq!(commentary["messages"], json!([{"kind": "commentary", "text": "x".repeat(5000)}]));
 }
 
 fn a_sandbox_that_does_not_start_costs_no_prompt(setup: Setup) {
@@ -79,6 +121,7 @@ fn a_denial_by_the_automatic_reviewer_blocks_the_turn(setup: Setup) {
     let allowed = result(&turn(&fleet, "escalate: touch made", &[]).ok());
     assert_eq!(allowed["changes"]["files"][0]["path"], "made");
     assert_eq!(allowed["warnings"], Value::Null);
+    assert_eq!(allowed["usage"]["totalTokens"], 330, "two responses and one review");
 }
 
 fn a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens(setup: Setup) {
@@ -149,7 +192,7 @@ fn a_stopped_turn_stops_its_sub_agents() {
 fn all_that_the_agent_says_reaches_the_user() {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host2").install(Toybox::Builtin);
-    let prompt = "say: looking\nquestion: Drop the table?\nalert: The backups are empty.\npartial: First half.\nrun: true\nsay: Second half.";
+    let prompt = "say: looking\nquestion: \"Drop the table?\\nWhich one?\"\nalert: The backups are empty.\npartial: First half.\nrun: true\nsay: Second half.";
     let run = fleet
         .run(["turn", "run", prompt, "--wait"])
         .ok()
@@ -157,7 +200,7 @@ fn all_that_the_agent_says_reaches_the_user() {
         .prints("Second half.");
     run.warns("Codex asks: Drop the table?")
         .warns("Codex alerts you: The backups are empty.")
-        .warns("2 questions unanswered (host[1-2])")
+        .warns("4 questions unanswered (host[1-2])")
         .warns("job reply");
 
     let stored = result(&job(&fleet, "show", &[]));
@@ -196,7 +239,8 @@ fn an_untrusted_project_is_mentioned_only_if_it_has_settings() {
 
 #[test]
 fn a_codex_without_the_programs_beside_it_is_found_out() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = Fleet::start(3, Toybox::None);
+    fleet.host("host3").script("bin/codex-code-mode-host", "exit 1");
     for host in fleet.hosts.iter() {
         // A link would lead Codex to its package, and a copy would take seconds.
         let program = testbed::codex(CODEX);
@@ -204,10 +248,10 @@ fn a_codex_without_the_programs_beside_it_is_found_out() {
     }
     fleet.configure("[hosts.host2]\nmodel = 'gpt-5.5'");
     let preflight = fleet.run(["preflight", "--json"]).exits(1).prints("codex-code-mode-host");
-    assert_eq!(codes(&preflight), ["codex_incomplete", ""]);
+    assert_eq!(codes(&preflight), ["codex_incomplete", "", "codex_incomplete"]);
     assert_eq!(
         codes(&turn(&fleet, "run: true", &[]).prints("whole package")),
-        ["codex_incomplete", ""]
+        ["codex_incomplete", "", "codex_incomplete"]
     );
 }
 
@@ -249,6 +293,10 @@ fn an_option_that_codex_would_not_honour_is_refused_before_anything_starts() {
         let run =
             turn(&fleet, "hi", &[options, &["--worktree", "--setup", "touch ~/set-up"]].concat());
         assert_eq!(codes(&run.exits(1).prints(cure)), ["option_refused"; 2], "{options:?}");
+    }
+    for option in ["--approval-policy=on-failure", "--codex-arg=--profile=work"] {
+        let detached = fleet.run(["turn", "run", "hi", "-H", "host2", "--json", option]);
+        assert_eq!(codes(&detached.exits(1)), ["option_refused"], "{option}");
     }
     assert_eq!(
         codes(&fleet.run(["preflight", "--json", "--codex-arg=--oss"])),

@@ -129,7 +129,7 @@ fn a_host_that_floods_a_turn_with_requests_is_stopped() {
     let codex = r#"
         read -r initialize || exit
         echo "$initialize" | sed 's/.*\("id":[0-9]*\).*/{\1,"result":{}}/'
-        read -r initialized && read -r thread_start || exit
+        read -r initialized && read -r first_call || exit
         yes '{"id":"x","method":"item/commandExecution/requestApproval","params":{}}' &
         cat >/dev/null
         kill $!"#;

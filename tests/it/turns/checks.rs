@@ -74,6 +74,23 @@ fn both_commands_find_the_tools_that_the_agent_finds() {
 }
 
 #[test]
+fn both_commands_find_bundled_tools_the_configured_path_and_shell_functions() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let host = &fleet.hosts[0];
+    host.script("configured/one", "echo one");
+    host.script("managed/two", "echo \"two in $PWD\"");
+    let path = format!("{}/configured:/usr/bin:/bin", host.home.display());
+    configure_codex(host, &format!("shell_environment_policy.set.PATH = {path:?}"), "");
+    host.write(".bashrc", "folder=~/managed; manage() { PATH=$folder:$PATH; }");
+    host.write(".profile", "echo noise; cd /");
+    let command = "command -v rg | grep -o codex-path/rg && one && manage && two";
+    let run = turn(&fleet, "hi", &["--setup", command, "--verify", command]).ok();
+    let expected = format!("codex-path/rg\none\ntwo in {}", host.workspace().display());
+    assert_eq!(each(&run, "/result/verify/output"), [expected]);
+    turn(&fleet, "hi", &["--verify", "manage; exit 7"]).exits(1).prints("status 7");
+}
+
+#[test]
 fn the_interpreter_of_a_launcher_is_found_on_the_interactive_path() {
     let fleet = Fleet::start(1, Toybox::None);
     let host = &fleet.hosts[0];

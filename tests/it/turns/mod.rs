@@ -7,6 +7,7 @@ mod calls;
 mod checks;
 mod exec;
 mod input;
+mod limits;
 mod output;
 mod preflight;
 mod schema;

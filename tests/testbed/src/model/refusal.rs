@@ -23,20 +23,21 @@ impl Refusal {
     }
 
     /// An HTTP status, `quota`, `model`, `capacity`, or `plan=SECONDS` with the time of the reset.
+    /// With `plan-in-body=SECONDS`, no header repeats that time.
     pub fn named(name: &str) -> Option<Self> {
         let coded = |status, code: &str, message: &str| Self {
             status,
             error: json!({"type": code, "code": code, "message": message}),
             resets_at: None,
         };
-        Some(match (name, name.strip_prefix("plan=")) {
+        Some(match (name, name.split_once('=')) {
             ("quota", _) => coded(429, "insufficient_quota", "You exceeded your current quota"),
             ("model", _) => coded(404, "model_not_found", "The model does not exist"),
             ("capacity", _) => coded(503, "server_is_overloaded", "The server is overloaded"),
-            (_, Some(time)) => {
+            (_, Some((kind, time))) => {
                 let resets_at = time.parse().ok()?;
                 let error = json!({"type": "usage_limit_reached", "plan_type": "plus", "resets_at": resets_at});
-                Self { status: 429, error, resets_at: Some(resets_at) }
+                Self { status: 429, error, resets_at: (kind == "plan").then_some(resets_at) }
             }
             (status, None) => Self::status(status.parse().ok()?),
         })

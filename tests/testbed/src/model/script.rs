@@ -81,7 +81,9 @@ fn directive(line: &str, host: &str) -> Option<Step> {
             direct("request_user_input", json!({"questions": [question]}))
         }
         "question" => {
-            direct("request_user_input_async", json!({"questions": [{"title": text(&rest)}]}))
+            let questions: Vec<_> =
+                text(&rest).lines().map(|line| json!({"title": line})).collect();
+            direct("request_user_input_async", json!({"questions": questions}))
         }
         "alert" => direct("send_message_to_user_async", json!({"message": text(&rest)})),
         "spawn" => Step::Call(ToolCall::Spawn(text(&rest))),

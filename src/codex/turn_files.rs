@@ -1,0 +1,191 @@
+//! Finds the facts about a turn that Codex sends no notification about, in its log and on its host:
+//! edits that it refused, the automatic reviewer's tokens, and the time at which a limit resets.
+//! It receives a connection to the host, and adds what it finds to the turn's [`TurnTracker`].
+
+use jiff::civil::{Date, Time};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use super::tracker::TurnTracker;
+use crate::protocol::{Fault, Usage};
+use crate::session::{Folder, Script, Site, minify};
+use crate::text::quote_all;
+
+/// How Codex begins a tool's error when it refuses an edit, and when a patch does not fit.
+const EDIT_ERRORS: [&str; 2] = ["patch rejected: ", "apply_patch verification failed: "];
+
+/// How Codex begins a tool's error when `codex-code-mode-host` exists and does not run.
+const BROKEN_PROGRAM_ERROR: &str = "gRPC code-mode session opening failed";
+
+pub struct TurnFiles<'a> {
+    pub(super) connection: &'a Site,
+    /// The file in which Codex stores the thread.
+    pub(super) rollout: Option<&'a str>,
+    /// Codex's stderr, which also has the errors of sub-agents and those that a script caught.
+    /// codex-toys does not pass it on.
+    pub(super) log: &'a str,
+}
+
+impl TurnFiles<'_> {
+    /// Finds out whether every edit failed. `has_changed` is whether the checkout changed, if known.
+    pub(super) async fn find_failed_edits(
+        &self,
+        tracker: &mut TurnTracker,
+        folder: Folder,
+        has_changed: Option<bool>,
+    ) -> Result<(), Fault> {
+        if !tracker.ran_tools() || tracker.has_edited() {
+            return Ok(());
+        }
+        match self.last_tool_error(tracker).await? {
+            Some(error) if error.starts_with(BROKEN_PROGRAM_ERROR) => {
+                tracker.set_missing_program(&error)
+            }
+            Some(error) => tracker.count_failed_edit(&error),
+            None => {}
+        }
+        if !tracker.has_failed_edit() || tracker.failed_edits(has_changed).is_some() {
+            return Ok(());
+        }
+        // Every patch failed, and the agent may have done the same work with commands.
+        let since = start_time(tracker).unwrap_or_default().to_string();
+        let listing = self.run(folder, &["changed_since", &since]).await?;
+        let is_unchanged = listing.is_some_and(|listing| {
+            // If git saw a change and `find` saw none, the file server's clock differs from the host's.
+            let is_plausible = has_changed.is_none() || listing.contains("by-product ");
+            is_plausible && has_only_by_products(&listing, tracker.may_have_deleted())
+        });
+        tracing::debug!(is_unchanged, "every patch failed; looked for files that commands wrote");
+        tracker.settle_failed_edits(is_unchanged);
+        Ok(())
+    }
+
+    /// The automatic reviewer works in a thread of its own, about which Codex sends nothing.
+    pub(super) async fn count_reviewer_tokens(
+        &self,
+        tracker: &mut TurnTracker,
+    ) -> Result<(), Fault> {
+        let threads = tracker.reviewed_threads().join("|");
+        let (Some(rollout), Some(start), false) =
+            (self.rollout, start_time(tracker), threads.is_empty())
+        else {
+            return Ok(());
+        };
+        let call = ["reviewer_token_counts", rollout, &start.as_second().to_string(), &threads];
+        let listing = self.run(Folder::Any, &call).await?.unwrap_or_default();
+        let mut counts: Vec<_> = listing.lines().map(|line| token_count(line, start)).collect();
+        // Codex repeats a count. The empty line before each reviewer keeps their counts apart.
+        counts.dedup();
+        let spent = counts.into_iter().flatten().map(|(_total, last)| last);
+        tracker.set_reviewer_tokens(spent.reduce(Usage::plus));
+        Ok(())
+    }
+
+    /// A reset time that is only in the body of the provider's refusal reaches us only in Codex's
+    /// message, in the host's time zone.
+    pub(super) async fn find_limit_reset(&self, tracker: &mut TurnTracker) -> Result<(), Fault> {
+        let Some((date, time)) = tracker.undated_limit_message().and_then(parse_reset) else {
+            return Ok(());
+        };
+        let local = format!("{} {time}", date.map(|date| date.to_string()).unwrap_or_default());
+        let printed = self.run(Folder::Any, &["local_date", local.trim()]).await?;
+        let reset = printed.and_then(|printed| {
+            let (today, offset) = printed.trim().split_once(' ')?;
+            let date = date.or_else(|| today.parse().ok())?;
+            let minute: Timestamp = format!("{date}T{time}{offset}").parse().ok()?;
+            // The message leaves out the seconds.
+            minute.checked_add(SignedDuration::from_mins(1)).ok()
+        });
+        tracing::debug!(?reset, "read the limit's reset time from Codex's message");
+        tracker.set_limit_reset(reset);
+        Ok(())
+    }
+
+    async fn last_tool_error(&self, tracker: &TurnTracker) -> Result<Option<String>, Fault> {
+        let starts = [&EDIT_ERRORS[..], &[BROKEN_PROGRAM_ERROR]].concat();
+        let error_in = |line: &str| {
+            starts.iter().find_map(|start| line.find(start)).map(|at| line[at..].to_owned())
+        };
+        let mut logged = self.log.lines().rev().filter(|line| line.contains("tools::router"));
+        match (logged.find_map(error_in), self.rollout, tracker.turn_id()) {
+            (None, Some(rollout), Some(turn_id)) => {
+                let call = ["last_tool_error", rollout, turn_id, &starts.join("|")];
+                Ok(self.run(Folder::Any, &call).await?.and_then(|line| error_in(line.trim_end())))
+            }
+            (error, ..) => Ok(error),
+        }
+    }
+
+    /// Calls a function of `turn_files.sh`, and returns what it printed if it succeeded.
+    async fn run(&self, folder: Folder, call: &[&str]) -> Result<Option<String>, Fault> {
+        let script = minify(include_str!("turn_files.sh")) + &quote_all(call);
+        let output = self.connection.run(Script::raw_shell(script).in_folder(folder)).await?;
+        Ok((output.code == 0).then(|| output.text().to_string()))
+    }
+}
+
+/// When the turn began, by the host's clock. Its id is a UUID of version 7, which starts with that time.
+fn start_time(tracker: &TurnTracker) -> Option<Timestamp> {
+    let digits = tracker.turn_id()?.get(..13)?.replace('-', "");
+    let start = Timestamp::from_millisecond(i64::from_str_radix(&digits, 16).ok()?).ok();
+    start.filter(|_| tracker.turn_id().and_then(|id| id.get(13..15)) == Some("-7"))
+}
+
+/// Whether a listing of `changed_since` shows no work. A folder changes when a file in it is deleted,
+/// but also when a by-product appears in it, and the top folder whenever Codex's sandbox starts.
+fn has_only_by_products(listing: &str, may_have_deleted: bool) -> bool {
+    let parents: Vec<_> = listing
+        .lines()
+        .filter_map(|line| Some(line.strip_prefix("by-product ")?.rsplit_once('/')?.0))
+        .collect();
+    let mut others = listing.lines().filter_map(|line| line.strip_prefix("other "));
+    others.all(|path| !may_have_deleted && (path == "." || parents.contains(&path)))
+}
+
+/// The running total and the last response's tokens in a line of a rollout file, unless the line is
+/// older than `start`.
+fn token_count(line: &str, start: Timestamp) -> Option<(Value, Usage)> {
+    let line: Value = serde_json::from_str(line).ok()?;
+    let info = &line["payload"]["info"];
+    let count = |name: &str| info["last_token_usage"][name].as_u64();
+    let last = Usage {
+        input_tokens: count("input_tokens")?,
+        cached_input_tokens: count("cached_input_tokens")?,
+        output_tokens: count("output_tokens")?,
+        reasoning_output_tokens: count("reasoning_output_tokens")?,
+        total_tokens: count("total_tokens")?,
+    };
+    let written: Timestamp = line["timestamp"].as_str()?.parse().ok()?;
+    (written >= start).then(|| (info["total_token_usage"].clone(), last))
+}
+
+/// Reads `try again at Jan 5th, 2027 12:14 AM.` Codex leaves out the date if it is today's.
+fn parse_reset(message: &str) -> Option<(Option<Date>, Time)> {
+    let text = message.rsplit_once("ry again at ")?.1.split('.').next()?;
+    let words: Vec<_> = text.split(' ').collect();
+    let (date, time) = words.split_at_checked(words.len().checked_sub(2)?)?;
+    let date = match date {
+        [] => None,
+        [month, day, year] => {
+            let day = day.trim_end_matches(|letter: char| !letter.is_ascii_digit());
+            Some(Date::strptime("%b %d %Y", format!("{month} {day} {year}")).ok()?)
+        }
+        _ => return None,
+    };
+    Some((date, Time::strptime("%I:%M %p", time.join(" ")).ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::civil::{date, time};
+
+    use super::*;
+
+    #[test]
+    fn a_reset_time_is_read_with_or_without_its_date() {
+        let dated = parse_reset("Upgrade (https://a.b/c) or try again at Jan 2nd, 2027 12:14 AM.");
+        assert_eq!(dated, Some((Some(date(2027, 1, 2)), time(0, 14, 0, 0))));
+        assert_eq!(parse_reset("Try again at 3:05 PM."), Some((None, time(15, 5, 0, 0))));
+        assert_eq!(parse_reset("Try again later."), None);
+    }
+}
