@@ -1,13 +1,17 @@
 //! Codex's stored threads, apart from any turn in progress.
 
+use serde::Deserialize;
+use serde_json::Value;
+
 use super::calls::{
     Call, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings, call,
 };
-use super::messages::{CodexTurn, ThreadItem, TurnStatus};
+use super::messages::{self, CodexTurn, Notification, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
 use super::turn_files::TurnFiles;
 use crate::protocol::delegation::{Delegation, State, Turn};
-use crate::protocol::{Code, Fault, TurnResult, TurnSpec};
+use crate::protocol::rpc::Message;
+use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec};
 use crate::session::{Folder, Script, Session, Site};
 use crate::text::quote;
 
@@ -16,22 +20,60 @@ const IS_OPEN: &str = r#"[ -d /proc/self/fd ] || exec lsof -t -- "$1"
 for fd in /proc/[0-9]*/fd/*; do [ "$fd" -ef "$1" ] && exit; done
 exit 1"#;
 
+/// The notifications that [`StoredTurn::rebuild`] needs, since a stored thread lacks what they say.
+pub const UNSTORED_NOTIFICATIONS: [&str; 3] = ["error", "warning", "account/rateLimits/updated"];
+
 /// A turn as Codex has stored it.
 pub struct StoredTurn {
     pub tracker: TurnTracker,
     /// Whether it completed or failed. A turn that is still alive reads as interrupted.
     pub has_ended: bool,
     rollout: Option<String>,
+    cwd: Option<String>,
 }
 
 impl StoredTurn {
+    /// Rebuilds a turn that another client ran, from its copy of the thread and the notifications
+    /// that it received. Either may be missing. `None` if they do not show how the turn ended.
+    pub fn rebuild(thread: &Value, turn_id: &str, notifications: Vec<Message>) -> Option<Self> {
+        let thread = CodexThread::deserialize(thread).unwrap_or_default();
+        let parse = |message: Message| messages::parse(&message.method?, message.params).ok()?;
+        let notifications: Vec<_> = notifications.into_iter().filter_map(parse).collect();
+        let failure = notifications.iter().rev().find_map(|notification| match notification {
+            Notification::Error { error, will_retry: false } => Some(CodexTurn {
+                status: TurnStatus::Failed,
+                error: Some(error.clone()),
+                ..CodexTurn::default()
+            }),
+            _ => None,
+        });
+        let turn = thread.turns.into_iter().find(|turn| turn.id == turn_id).or(failure)?;
+        let has_ended = matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed);
+        let mut tracker = TurnTracker::replay(turn);
+        notifications.into_iter().for_each(|notification| drop(tracker.take(notification)));
+        has_ended.then_some(Self { tracker, has_ended, rollout: thread.path, cwd: thread.cwd })
+    }
+
+    /// The turn's outcome, as far as it can be told without a snapshot of the files.
+    pub async fn judge(mut self, host: &Site) -> Result<Outcome, Fault> {
+        self.find_failed_edits(host, None).await?;
+        let mut result = TurnResult::default();
+        self.tracker.report(&mut result);
+        let failed_edits = self.tracker.failed_edits(None).map(|cause| {
+            Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed")
+                .quoting(cause)
+        });
+        let fault = self.tracker.verdict().err().or(failed_edits);
+        Ok(fault.map_or(Status::Ok.into(), Outcome::from).with_result(result))
+    }
+
     /// Finds the edits that failed without a stored item.
     pub async fn find_failed_edits(
         &mut self,
         connection: &Site,
-        folder: Folder,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
+        let folder = Folder::from_workspace(self.cwd.as_deref());
         let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
         files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
@@ -92,6 +134,7 @@ pub async fn find_turn(
         has_ended: matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed),
         tracker: TurnTracker::replay(turn),
         rollout: thread.path,
+        cwd: thread.cwd,
     }))
 }
 

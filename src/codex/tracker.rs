@@ -102,6 +102,13 @@ impl TurnTracker {
             Self { turn_id: Some(turn.id.clone()), ran_tools: true, ..Self::default() };
         let CodexTurn { items, .. } = &turn;
         items.iter().for_each(|item| drop(tracker.item_completed("", item.clone())));
+        // A sub-agent's edits are stored in its own thread, so any sub-agent may have written.
+        tracker.ran_writing_tool |= items.iter().any(|item| {
+            matches!(
+                item,
+                ThreadItem::SubAgentActivity { .. } | ThreadItem::CollabAgentToolCall { .. }
+            )
+        });
         tracker.ending = Some(turn);
         tracker
     }
@@ -391,6 +398,9 @@ impl TurnTracker {
             {
                 self.untrusted_warning = Some(summary)
             }
+            // This is about how we and codex-toys call `thread/read`, which the user cannot change.
+            Notification::Deprecation { summary, .. }
+                if summary.starts_with("Full-history hydration") => {}
             Notification::ConfigWarning { summary, details }
             | Notification::Deprecation { summary, details } => {
                 self.warn(

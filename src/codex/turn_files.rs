@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::tracker::TurnTracker;
-use crate::protocol::{Fault, Usage};
+use crate::protocol::{Code, Fault, Usage};
 use crate::session::{Folder, Script, Site, minify};
 use crate::text::quote_all;
 
@@ -49,7 +49,10 @@ impl TurnFiles<'_> {
         }
         // Every patch failed, and the agent may have done the same work with commands.
         let since = start_time(tracker).unwrap_or_default().to_string();
-        let listing = self.run(folder, &["changed_since", &since]).await?;
+        let listing = match self.run(folder, &["changed_since", &since]).await {
+            Err(fault) if matches!(fault.code, Code::FolderMissing | Code::TooLarge) => None,
+            listing => listing?,
+        };
         let is_unchanged = listing.is_some_and(|listing| {
             // If git saw a change and `find` saw none, the file server's clock differs from the host's.
             let is_plausible = has_changed.is_none() || listing.contains("by-product ");

@@ -152,6 +152,27 @@ impl TurnResult {
         self.open_questions().map(|message| message.question_count.max(1)).sum()
     }
 
+    /// A line for each question, alert and warning, to show beside the answer.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        let said = self.messages.iter().filter_map(|message| {
+            let lead = match message.kind {
+                MessageKind::Question if message.answered => "Codex asked",
+                MessageKind::Question => "Codex asks",
+                MessageKind::Alert => "Codex alerts you",
+                MessageKind::Answer | MessageKind::Commentary => return None,
+            };
+            Some(format!("{lead}: {}", message.text))
+        });
+        said.chain(self.warnings.iter().map(|warning| format!("warning: {warning}")))
+    }
+
+    /// `final_message`, after the parts of the answer that the agent sent before it.
+    pub fn whole_answer(&self, final_message: Option<&str>) -> String {
+        let earlier = self.messages.iter().filter(|message| message.kind == MessageKind::Answer);
+        let parts: Vec<_> = earlier.map(|message| &*message.text).chain(final_message).collect();
+        parts.join("\n\n")
+    }
+
     /// The questions that the agent asked without waiting, and that nobody has answered.
     pub fn open_questions(&self) -> impl Iterator<Item = &AgentMessage> {
         self.messages

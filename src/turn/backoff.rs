@@ -51,6 +51,15 @@ impl HostBackoff {
         Some(Fault::new(Code::NotStarted, message).hint(hint))
     }
 
+    /// The account's failure that waiting will not cure, if a turn has met one since `time`.
+    pub fn account_failure_since(&self, time: Timestamp) -> Option<Fault> {
+        let is_of_account =
+            |code| matches!(code, Code::RateLimited | Code::NoQuota | Code::LoginRequired);
+        self.lasting_failure
+            .clone()
+            .filter(|fault| is_of_account(fault.code) && self.struck_at >= time)
+    }
+
     /// When the plan's limit resets, if that is after `time`, and the words for it.
     pub fn limit_beyond(&self, time: Timestamp) -> Option<(Timestamp, String)> {
         let reset = self.limit_resets_at;

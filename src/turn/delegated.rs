@@ -132,7 +132,7 @@ pub(super) async fn note_end(thread_id: String, codex: &mut ActiveTurn) {
 
 /// Or else codex-toys' own file would be among the turn's changes.
 async fn hide_state(host: &Site, session: &Session) -> Result<(), Fault> {
-    let name = if session.toybox_version() == Some("0.139") { "workspace" } else { "workbench" };
+    let name = session.state_folder();
     let script = format!("{}enter make {name}/local && hide_from_git", minify(STATE_FUNCTIONS));
     let failure = format!(".codex/{name}/local cannot be written to, or its path has a link");
     host.run(Script::raw_shell(script)).await?.checked(Code::Storage, &failure).map(drop)

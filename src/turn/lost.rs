@@ -63,8 +63,7 @@ async fn read(
     result.pid = None;
     workspace.finish(site, result).await?;
     if let Some(turn) = &mut turn {
-        let folder = Folder::from_workspace(result.cwd.as_deref());
-        turn.find_failed_edits(site, folder, workspace.has_changed()).await?;
+        turn.find_failed_edits(site, workspace.has_changed()).await?;
         turn.tracker.report(result);
     }
     Ok(turn)

@@ -64,6 +64,10 @@ impl SharedBackoff {
         })?
     }
 
+    pub fn account_failure_since(&self, time: Timestamp) -> Option<Fault> {
+        self.edit(false, |backoff| backoff.account_failure_since(time))?
+    }
+
     pub fn admit(&self) -> Admission {
         let now = Timestamp::now();
         let admit =

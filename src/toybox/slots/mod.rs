@@ -68,12 +68,23 @@ impl Slots {
         }
     }
 
+    /// Fails if the account has refused a deferred turn, for a reason that waiting will not cure, since
+    /// the user asked for this one. A later request is tried, since the user may have mended the cause.
+    pub fn check_account(&self, requested_at: Timestamp) -> Result<(), Fault> {
+        let backoff = SharedBackoff::of_deferred_turns(&self.folder);
+        let Some(cause) = backoff.account_failure_since(requested_at) else { return Ok(()) };
+        let message = format!("the intent waits, since an earlier one failed: {cause}");
+        Err(Fault::new(cause.code, message).hint(
+            "once the account works again, `codex-fleet deferred run-due` starts it, as does any turn that succeeds in this workspace",
+        ))
+    }
+
     pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
         let deferred = SharedBackoff::of_deferred_turns(&self.folder);
-        if self.is_deferred {
-            deferred.learn(outcome, started_at);
-        } else if outcome.status == Status::Ok {
+        if outcome.status == Status::Ok {
             deferred.lift_if_older(started_at);
+        } else if self.is_deferred {
+            deferred.learn(outcome, started_at);
         }
         self.batch_backoff().inspect(|backoff| backoff.learn(outcome, started_at));
     }
