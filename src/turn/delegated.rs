@@ -13,7 +13,7 @@ use crate::codex::{ActiveTurn, OpenThread, threads};
 use crate::protocol::delegation::{
     self, ALLOW_ABSOLUTE_VARIABLE, Delegate, Listing, Start, Step, Target,
 };
-use crate::protocol::{Code, Fault, TurnSpec};
+use crate::protocol::{Code, Fault, ToyboxMethod, TurnSpec};
 use crate::session::{Folder, Script, Session, Site, minify};
 
 /// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
@@ -64,7 +64,7 @@ pub(super) async fn open(
     delegate: &Delegate,
 ) -> Result<OpenThread, Fault> {
     let session = codex.session().clone();
-    session.require("delegation.start")?;
+    session.require(ToyboxMethod::DelegationStart)?;
     let record = match &delegate.step {
         Step::Start(start) => {
             let Place { workspace, cwd } = locate(host, start).await?;
@@ -76,7 +76,9 @@ pub(super) async fn open(
         }
         Step::Send { name, .. } => {
             let Listing { mut delegations, .. } = codex
-                .listen_during(session.call("delegation.list", json!({"includeTargets": false})))
+                .listen_during(
+                    session.call(ToyboxMethod::DelegationList, json!({"includeTargets": false})),
+                )
                 .await?;
             let sender = delegate.sender.as_ref().map(|it| it.host.as_str());
             let mut record =
@@ -101,7 +103,7 @@ pub(super) async fn open(
             "returnMode": record.return_mode,
             "metadata": record.metadata,
         });
-        codex.listen_during(session.call::<Value>("delegation.resume", params)).await?;
+        codex.listen_during(session.call::<Value>(ToyboxMethod::DelegationResume, params)).await?;
     }
     Ok(thread)
 }
@@ -118,15 +120,17 @@ pub(super) async fn send(
         turn_id: String,
     }
     let session = codex.session().clone();
-    let sent = session
-        .call::<Sent>("delegation.send", json!({"threadId": thread_id, "prompt": spec.prompt}));
+    let sent = session.call::<Sent>(
+        ToyboxMethod::DelegationSend,
+        json!({"threadId": thread_id, "prompt": spec.prompt}),
+    );
     codex.follow_prompt(async { Ok(sent.await?.turn_id) }).await
 }
 
 /// codex-toys learns of a turn's end only when it is read. A later `list` does this too.
 pub(super) async fn note_end(thread_id: String, codex: &mut ActiveTurn) {
     let session = codex.session().clone();
-    let read = session.call::<Value>("delegation.read", json!({"threadId": thread_id}));
+    let read = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"threadId": thread_id}));
     let _ = crate::clock::timeout(Duration::from_secs(5), codex.listen_during(read)).await;
 }
 

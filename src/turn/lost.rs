@@ -71,9 +71,9 @@ async fn read(
 
 fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
     let hint = match turn {
-        Some(_) => "finished edits stay; a `job reply` goes on in the same thread",
+        Some(_) => hint!["finished edits stay; ", JobReply, " continues the same thread"],
         None => {
-            "the host has no thread with this prompt; `codex-fleet job retry --rerun` runs the task again"
+            hint!["the host has no thread with this prompt; ", JobRerun, " runs the task again"]
         }
     };
     let message = match turn.filter(|turn| turn.has_ended) {
