@@ -1,4 +1,5 @@
-//! `mcp serve`, `install` and `doctor`.
+//! `mcp serve` runs the MCP server. `mcp install` and `mcp doctor` write and check its table in
+//! Codex's `config.toml`.
 
 use std::path::{Path, PathBuf};
 
@@ -9,10 +10,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::global::{self, variable};
 use super::output::{self, Format};
 use super::{Cli, Context, Error, Exit};
-use crate::fleet::service::Service;
+use crate::fleet::service::FleetService;
 use crate::fleet::{Audience, Fleet, Subject};
 use crate::inventory::fold;
-use crate::mcp::config::{Config, Health, Launcher};
+use crate::mcp::config::{CodexConfigFile, ServerLaunch, TableHealth};
 use crate::protocol::Fault;
 use crate::text::printable;
 use crate::transport::Route;
@@ -36,7 +37,7 @@ pub enum Command {
 /// The server needs these to log in, to share our journal, and to find Codex's home for `local`.
 const VARIABLES: [&str; 3] = ["SSH_AUTH_SOCK", "XDG_STATE_HOME", "CODEX_HOME"];
 
-/// Named if they are set: ours, codex-toys', and those of the usual proxy and `connect` commands.
+/// Passed on only if they are set: those of codex-toys, and of common `connect` commands.
 const VARIABLES_IN_USE: [&str; 13] = [
     "CODEX_TOYS_SSH_COMMAND",
     "CODEX_TOYS_REMOTE_CWD",
@@ -65,11 +66,14 @@ impl Command {
 
 async fn serve(context: &Context) -> Result<Exit, Error> {
     if context.global.dry_run {
-        let subjects = context.hosts()?.into_iter().map(|it| Subject { host: it.name, task: None });
-        return context.dry_run(subjects.map(|it| (it, "offer it to an agent".to_owned()))).await;
+        let subjects =
+            context.hosts()?.into_iter().map(|host| Subject { host: host.name, task: None });
+        return context
+            .dry_run(subjects.map(|subject| (subject, "offer it to an agent".to_owned())))
+            .await;
     }
     let jobs = context.jobs(Fleet { audience: Audience::Agent, ..context.fleet() })?;
-    let service = Service::new(jobs, &context.selection()?, None)?;
+    let service = FleetService::new(jobs, &context.selection()?, None)?;
     let [mut terminate, mut hangup] = [SignalKind::terminate(), SignalKind::hangup()]
         .map(|kind| signal(kind).expect("these signals can be caught"));
     let served = tokio::select! {
@@ -78,38 +82,40 @@ async fn serve(context: &Context) -> Result<Exit, Error> {
         _ = terminate.recv() => Ok(()),
         _ = hangup.recv() => Ok(()),
     };
-    service.shutdown().await;
+    service.monitor.shutdown().await;
     served?;
     Ok(if context.interrupt.is_cancelled() { Exit::Interrupted } else { Exit::Ok })
 }
 
 fn install(context: &Context) -> Result<Exit, Error> {
-    let (path, launcher) = (config_path(context), launcher(context)?);
-    launcher.check()?;
+    let path = config_path(context);
+    let launch = server_launch(context)?;
+    launch.check()?;
     if !has_codex(&path) {
-        let words = "Codex is not installed, so nothing was changed.";
-        return Ok(report(context, Exit::Ok, "no_codex", &path, words));
+        let message = "Codex is not installed, so nothing was changed.";
+        return Ok(print_state(context, Exit::Ok, "no_codex", &path, message));
     }
     let unwritable = |error| Fault::storage(&path, error);
-    let is_dry = context.global.dry_run;
-    let _lock = (!is_dry).then(|| atomic::lock(&path)).transpose().map_err(unwritable)?;
-    let config = Config::read(&path)?;
-    let (health, text) = (config.health(&launcher), config.merged(&launcher)?);
-    if health != Health::Good && !is_dry {
+    let is_dry_run = context.global.dry_run;
+    let _lock = (!is_dry_run).then(|| atomic::lock(&path)).transpose().map_err(unwritable)?;
+    let config = CodexConfigFile::read(&path)?;
+    let health = config.health(&launch);
+    let text = config.merged(&launch)?;
+    if health != TableHealth::Good && !is_dry_run {
         atomic::replace(&path, text.as_bytes()).map_err(unwritable)?;
     }
 
-    let (state, verb) = match (&health, is_dry) {
-        (Health::Good, _) => ("unchanged", "Kept"),
-        (Health::Absent, false) => ("added", "Added"),
-        (Health::Absent, true) => ("would_add", "Would add"),
+    let (state, verb) = match (&health, is_dry_run) {
+        (TableHealth::Good, _) => ("unchanged", "Kept"),
+        (TableHealth::Absent, false) => ("added", "Added"),
+        (TableHealth::Absent, true) => ("would_add", "Would add"),
         (_, false) => ("rewritten", "Rewrote"),
         (_, true) => ("would_rewrite", "Would rewrite"),
     };
     let hosts = fold(context.hosts()?.iter().map(|host| host.name.as_str()));
-    let words = format!("{verb} the server for {hosts} in {}.", path.display());
-    let exit = report(context, Exit::Ok, state, &path, &words);
-    if let (Health::RawSecret(keys), false) = (health, is_dry) {
+    let message = format!("{verb} the server for {hosts} in {}.", path.display());
+    let exit = print_state(context, Exit::Ok, state, &path, &message);
+    if let (TableHealth::RawSecret(keys), false) = (health, is_dry_run) {
         output::hint(&format!(
             "the secret in {} is no longer in the file; a variable is now passed by its name, so \
              set it where Codex starts",
@@ -121,38 +127,44 @@ fn install(context: &Context) -> Result<Exit, Error> {
 
 fn doctor(context: &Context) -> Result<Exit, Error> {
     let path = config_path(context);
-    let config = Config::read(&path)?;
-    // Unless hosts are named here, whichever the table names are the right ones.
-    let (launcher, trouble) = match config.args().filter(|_| !context.global.names_hosts()) {
+    let config = CodexConfigFile::read(&path)?;
+    // If this command selects no hosts, accept whichever hosts the table selects.
+    let (launch, start_error) = match config.args().filter(|_| !context.global.names_hosts()) {
         Some(args) => {
-            let trouble = trouble_with(&args, &context.home);
-            (Launcher { command: command(context)?, args, variables: variables(false) }, trouble)
+            let start_error = start_error_of(&args, &context.home);
+            (
+                ServerLaunch { command: own_command(context)?, args, variables: variables(false) },
+                start_error,
+            )
         }
-        None => (launcher(context)?, None),
+        None => (server_launch(context)?, None),
     };
-    let (state, words) = match (config.health(&launcher), trouble) {
-        (Health::Absent, _) => ("absent", "has no codex-fleet server".to_owned()),
-        (Health::RawSecret(keys), _) => {
+    let (state, message) = match (config.health(&launch), start_error) {
+        (TableHealth::Absent, _) => ("absent", "has no codex-fleet server".to_owned()),
+        (TableHealth::RawSecret(keys), _) => {
             ("raw_secret", format!("holds a raw secret, in {}", keys.join(", ")))
         }
         (_, Some(why)) => ("stale", format!("has a server that cannot start: {why}")),
-        (Health::Stale(keys), _) => ("stale", format!("is out of date in {}", keys.join(", "))),
-        (Health::Good, None) => ("good", "has the server, and it is up to date".to_owned()),
+        (TableHealth::Stale(keys), _) => {
+            ("stale", format!("is out of date in {}", keys.join(", ")))
+        }
+        (TableHealth::Good, None) => ("good", "has the server, and it is up to date".to_owned()),
     };
-    let words = format!("{}: {} {words}", state.replace('_', " "), path.display());
+    let message = format!("{}: {} {message}", state.replace('_', " "), path.display());
     let exit = if state == "good" { Exit::Ok } else { Exit::Failed };
-    report(context, exit, state, &path, &words);
+    print_state(context, exit, state, &path, &message);
     if exit != Exit::Ok {
         output::hint("run `codex-fleet mcp install`, with the hosts that Codex may use");
     }
     Ok(exit)
 }
 
-fn report(context: &Context, exit: Exit, state: &str, path: &Path, words: &str) -> Exit {
-    let (ok, path) = (exit == Exit::Ok, path.to_string_lossy());
-    let mut document = json!({"ok": ok, "state": state, "config": path, "detail": words});
+fn print_state(context: &Context, exit: Exit, state: &str, path: &Path, message: &str) -> Exit {
+    let path = path.to_string_lossy();
+    let mut document =
+        json!({"ok": exit == Exit::Ok, "state": state, "config": path, "detail": message});
     match context.global.format() {
-        Format::Text => output::out(printable(words) + "\n"),
+        Format::Text => output::out(printable(message) + "\n"),
         Format::Json => output::json(&document),
         Format::Jsonl => {
             document["type"] = "end".into();
@@ -162,8 +174,8 @@ fn report(context: &Context, exit: Exit, state: &str, path: &Path, words: &str) 
     exit
 }
 
-/// Why we could not serve with these arguments.
-fn trouble_with(args: &[String], home: &Path) -> Option<String> {
+/// The reason that the server would fail to start with these arguments, if it would.
+fn start_error_of(args: &[String], home: &Path) -> Option<String> {
     match Cli::try_parse_from(["codex-fleet"].into_iter().chain(args.iter().map(String::as_str))) {
         Ok(Cli { command: super::Command::Mcp(Command::Serve), global }) => {
             global.selection(home).ok()?.hosts().err().map(|error| error.to_string())
@@ -172,27 +184,34 @@ fn trouble_with(args: &[String], home: &Path) -> Option<String> {
     }
 }
 
-/// The command line for the same hosts, whatever folder Codex starts it in.
-fn launcher(context: &Context) -> Result<Launcher, Error> {
-    let (selection, hosts) = (context.selection()?, context.hosts()?);
+/// A command line that serves the selected hosts, whatever folder Codex starts it in.
+fn server_launch(context: &Context) -> Result<ServerLaunch, Error> {
+    let selection = context.selection()?;
+    let hosts = context.hosts()?;
     let cwd = match &hosts[..] {
         [only] if only.route == Route::Local => selection.flags.cwd.and(only.launch.cwd.clone()),
         _ => selection.flags.cwd,
     };
     let mut global = context.global.clone();
-    (global.inventory, global.ssh, global.cwd) = (context.inventory_path()?, selection.ssh, cwd);
+    global.inventory = context.inventory_path()?;
+    global.ssh = selection.ssh;
+    global.cwd = cwd;
     let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.lasting_args());
-    Ok(Launcher { command: command(context)?, args: args.collect(), variables: variables(true) })
+    Ok(ServerLaunch {
+        command: own_command(context)?,
+        args: args.collect(),
+        variables: variables(true),
+    })
 }
 
 fn variables(with_those_in_use: bool) -> Vec<String> {
     let in_use =
-        VARIABLES_IN_USE.into_iter().filter(|it| with_those_in_use && variable(it).is_some());
+        VARIABLES_IN_USE.into_iter().filter(|name| with_those_in_use && variable(name).is_some());
     VARIABLES.into_iter().chain(in_use).map(str::to_owned).collect()
 }
 
-/// This program, by its link on PATH if it has one: that outlasts an upgrade.
-fn command(context: &Context) -> Result<String, Error> {
+/// The path of this program. A link to it on PATH is preferred, because that survives an upgrade.
+fn own_command(context: &Context) -> Result<String, Error> {
     let own = context.own_program()?;
     let is_us = |path: &PathBuf| path.canonicalize().ok() == own.canonicalize().ok();
     Ok(on_path("codex-fleet").find(is_us).as_ref().unwrap_or(&own).to_string_lossy().into_owned())

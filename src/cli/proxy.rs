@@ -1,4 +1,4 @@
-//! `proxy serve`.
+//! `proxy serve`: starts the HTTP server, prints its URL, and stops the server on a signal.
 
 use std::io::{IsTerminal, stderr, stdout};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use super::output::{self, Format};
 use super::{Context, Error, Exit};
 use crate::fleet::Subject;
 use crate::inventory::fold;
-use crate::web::{Options, Server};
+use crate::web::{WebOptions, WebServer};
 
 /// Reach the fleet from a browser
 #[derive(Subcommand)]
@@ -44,15 +44,15 @@ impl Command {
             return context.dry_run(subjects.map(|subject| (subject, would.clone()))).await;
         }
         let jobs = context.jobs(context.fleet())?;
-        // A closed terminal or a service manager gets the same orderly end as Ctrl-C.
-        // Without a terminal, a hangup is left alone: to catch it would undo `nohup`.
+        // SIGHUP and SIGTERM stop the server as Ctrl-C does. Without a terminal, SIGHUP is not
+        // caught, because a handler would undo `nohup`.
         let hangup = (stdout().is_terminal() || stderr().is_terminal()).then(SignalKind::hangup);
         for mut signals in hangup.into_iter().chain([SignalKind::terminate()]).flat_map(signal) {
             let cancel = jobs.fleet.cancel.clone();
             tokio::spawn(async move { signals.recv().await.inspect(|()| cancel.cancel()) });
         }
-        let options = Options { port, static_folder, allow_rpc };
-        let server = Server::bind(jobs, &context.selection()?, options).await?;
+        let options = WebOptions { port, static_folder, allow_rpc };
+        let server = WebServer::bind(jobs, &context.selection()?, options).await?;
         let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
         match context.global.format() {
             Format::Json => output::json(&json!({"ok": true, "url": server.url(), "hosts": names})),

@@ -1,4 +1,5 @@
-//! What work reports. Front ends choose the words.
+//! The events that work sends while it runs, and the report that it returns. Front ends render
+//! them.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -13,12 +14,12 @@ use crate::session::OutputChunk;
 
 #[derive(Debug)]
 pub enum Event {
-    /// Comes first. Later events name one of these by its index.
+    /// Sent first. Later events refer to these subjects by index.
     Planned {
         job: Option<String>,
         subjects: Vec<Subject>,
     },
-    /// A task can start twice, when its first host turns out to be unfit.
+    /// Sent twice for a task whose first host turns out to be unusable.
     Started {
         index: usize,
         subject: Subject,
@@ -34,18 +35,18 @@ pub enum Event {
         subject: Subject,
         chunk: OutputChunk,
     },
-    /// A turn waits for the person. The reply is closed if it stops waiting.
+    /// A turn waits for an approval. `reply` is closed if the turn stops waiting.
     Ask {
         subject: Subject,
         request: Request,
         reply: oneshot::Sender<Answer>,
     },
-    /// Trouble that is no entry's, such as that of a host whose tasks went elsewhere.
+    /// A fault that belongs to no entry, such as that of a host whose tasks moved to other hosts.
     Warning {
         host: HostName,
         fault: Fault,
     },
-    /// Comes once for each subject, after the journal has it.
+    /// Sent once for each subject, after its outcome is in the journal.
     Finished {
         index: usize,
         entry: AnyEntry,
@@ -142,10 +143,13 @@ impl<T> Entry<T> {
 }
 
 impl Entry {
-    /// The turn as the journal has it.
+    /// The entry for a turn that was read from the journal.
     pub fn of(turn: &Turn) -> Self {
-        let (subject, outcome) = (Subject::of(turn), turn.outcome.clone());
-        Self { subject, outcome, duration_ms: turn.duration_ms }
+        Self {
+            subject: Subject::of(turn),
+            outcome: turn.outcome.clone(),
+            duration_ms: turn.duration_ms,
+        }
     }
 }
 

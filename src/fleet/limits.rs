@@ -1,16 +1,16 @@
-//! How much runs at once, for how long, and when a rollout stops.
+//! The user's limits on a command: how much runs at once, for how long, and when a rollout stops.
 
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// Hosts at once.
+    /// The most hosts that are worked on at once.
     pub parallel: usize,
-    /// In place of the work's usual limit. Zero lifts it.
+    /// Replaces the work's default time limit. Zero means no limit.
     pub timeout: Option<Duration>,
     /// Each batch waits for the one before it. The last size repeats.
     pub batch: Vec<BatchSize>,
-    /// Failures that are put up with: none in a rollout unless given, and otherwise any number.
+    /// How many failures are tolerated. The default is none with `batch`, and otherwise any number.
     pub max_failures: Option<usize>,
 }
 
@@ -27,8 +27,8 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub fn timeout_or(&self, usual: Option<Duration>) -> Option<Duration> {
-        self.timeout.or(usual).filter(|limit| !limit.is_zero())
+    pub fn timeout_or(&self, default_timeout: Option<Duration>) -> Option<Duration> {
+        self.timeout.or(default_timeout).filter(|limit| !limit.is_zero())
     }
 
     pub fn is_rollout(&self) -> bool {

@@ -1,4 +1,5 @@
-//! Work on many hosts at once: limits, cancellation, and one ordered stream of events.
+//! Runs work on many hosts at once. It receives hosts and the work for one host, applies limits and
+//! cancellation, sends one ordered stream of events, and returns a report with an entry for each.
 
 mod board;
 pub mod deferred;
@@ -6,6 +7,7 @@ mod event;
 pub mod job;
 mod limits;
 pub mod overlap;
+mod pool;
 mod run;
 pub mod service;
 mod shared_input;
@@ -30,13 +32,13 @@ use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::{Dialer, Site};
 
-/// The usual limit of one call to one host.
+/// The default time limit of one call to one host.
 pub const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(90));
 
-/// The usual limit of one turn.
+/// The default time limit of one turn.
 pub const TURN_TIMEOUT: Option<Duration> = Some(Duration::from_secs(2 * 60 * 60));
 
-/// What a front end runs its work with.
+/// The settings and channels with which a front end runs work. Clones share the channels.
 #[derive(Clone)]
 pub struct Fleet {
     pub dialer: Dialer,
@@ -45,14 +47,14 @@ pub struct Fleet {
     pub cancel: CancellationToken,
     /// Set before `cancel` when the process gets SIGTERM or SIGHUP. Turns with runners then continue.
     pub is_shutting_down: Arc<AtomicBool>,
-    /// Work waits while this is full, so a slow reader bounds memory. Turns go on meanwhile.
+    /// Workers wait while this channel is full, which bounds memory. Turns continue meanwhile.
     pub events: Option<mpsc::Sender<Event>>,
     /// Leaves results out of the report, for a front end that has taken them from the events.
     pub streaming: bool,
     pub audience: Audience,
 }
 
-/// Who is shown the results. `job approve` allows only a request that a person has been shown.
+/// Who sees the results. `job approve` grants only an approval that a person has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Audience {
     Person,
@@ -73,30 +75,30 @@ impl Fleet {
         }
     }
 
-    /// The same fleet, for a step that is not itself the answer: no events and no rollout.
+    /// The same fleet for a preparatory step. It sends no events and ignores rollout limits.
     #[must_use]
     pub fn aside(&self) -> Self {
         let limits = Limits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
         Self { limits, events: None, streaming: false, audience: Audience::Nobody, ..self.clone() }
     }
 
-    /// Runs `op` once for each host. At the time limit, which is `usual` unless the user gave one,
-    /// or on cancellation, its future is dropped, and with it the processes that it started.
+    /// Runs the work once for each host. At the time limit, or on cancellation, the work's future
+    /// is dropped, which stops the processes that it started.
     pub async fn each<T: HostResult, F>(
         &self,
         hosts: &[Host],
-        usual: Option<Duration>,
-        op: impl Fn(Visit) -> F,
+        default_timeout: Option<Duration>,
+        start_work: impl Fn(Visit) -> F,
     ) -> Report<T>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let items = (0..hosts.len()).map(Item::pinned).collect();
-        self.each_item(Roster::new(hosts.iter().cloned().map(Arc::new).collect(), items), usual, op)
-            .await
+        let hosts = hosts.iter().cloned().map(Arc::new).collect();
+        self.each_item(Roster::new(hosts, items), default_timeout, start_work).await
     }
 
-    /// Tells the front end of a report that was made aside.
+    /// Sends the events for a report that was made without any.
     pub async fn replay<T: HostResult>(&self, report: Report<T>) -> Report<T> {
         let subjects = report.entries.iter().map(|entry| entry.subject.clone()).collect();
         self.emit(Event::Planned { job: report.job.clone(), subjects }).await;
@@ -106,20 +108,22 @@ impl Fleet {
         report
     }
 
-    /// As [`each`](Self::each), for findings that mean something only together. It emits no event.
+    /// Like [`each`](Self::each), but returns the hosts' values for combining, and sends no events.
     async fn gather<T: Send + 'static, F>(
         &self,
         hosts: &[Host],
-        usual: Option<Duration>,
-        op: impl Fn(Visit) -> F,
+        default_timeout: Option<Duration>,
+        start_work: impl Fn(Visit) -> F,
     ) -> (Report<()>, Vec<Option<T>>)
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
-        let (sender, mut findings) = mpsc::unbounded_channel();
+        let (sender, mut received) = mpsc::unbounded_channel();
         let quiet = Self { events: None, streaming: false, ..self.clone() };
-        let report = quiet.each(hosts, usual, |visit| {
-            let (sender, index, work) = (sender.clone(), visit.index, op(visit));
+        let report = quiet.each(hosts, default_timeout, |context| {
+            let sender = sender.clone();
+            let index = context.index;
+            let work = start_work(context);
             async move {
                 let _ = sender.send((index, work.await?));
                 Ok(Status::Ok.into())
@@ -127,13 +131,13 @@ impl Fleet {
         });
         let report = report.await;
         let mut found: Vec<_> = hosts.iter().map(|_| None).collect();
-        while let Ok((index, finding)) = findings.try_recv() {
+        while let Ok((index, finding)) = received.try_recv() {
             found[index] = Some(finding);
         }
         (report, found)
     }
 
-    /// Gives the hosts that [`gather`](Self::gather) heard from their results, and tells the front end.
+    /// Adds the combined results to the report of [`gather`](Self::gather), and sends its events.
     async fn conclude<T: HostResult>(&self, report: Report<()>, results: Vec<T>) -> Report<T> {
         let mut results = results.into_iter();
         let with_results = report.map(|outcome| {
@@ -145,16 +149,17 @@ impl Fleet {
     async fn each_item<T: HostResult, F>(
         &self,
         roster: Roster,
-        usual: Option<Duration>,
-        op: impl Fn(Visit) -> F,
+        default_timeout: Option<Duration>,
+        start_work: impl Fn(Visit) -> F,
     ) -> Report<T>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        let limit = self.limits.timeout_or(usual).unwrap_or(Duration::MAX);
-        self.run(roster, |mut visit| {
-            let (site, cancel) = (visit.site.clone(), self.cancel.clone());
-            let work = visit.barred.take().map_or_else(|| Ok(op(visit)), Err);
+        let limit = self.limits.timeout_or(default_timeout).unwrap_or(Duration::MAX);
+        self.run(roster, |mut context| {
+            let connection = context.site.clone();
+            let cancel = self.cancel.clone();
+            let work = context.barred.take().map_or_else(|| Ok(start_work(context)), Err);
             async move {
                 let work = match work {
                     Ok(work) => cancel.run_until_cancelled(clock::timeout(limit, work)),
@@ -162,8 +167,8 @@ impl Fleet {
                 };
                 Done::from(match work.await {
                     Some(Ok(outcome)) => outcome.into(),
-                    Some(Err(_)) => Outcome::from(stopped(&site, Some(limit)).await),
-                    None => stopped(&site, None).await.into(),
+                    Some(Err(_)) => Outcome::from(stop_fault(&connection, Some(limit)).await),
+                    None => stop_fault(&connection, None).await.into(),
                 })
             }
         })
@@ -172,22 +177,23 @@ impl Fleet {
 
     async fn emit(&self, event: Event) {
         if let Some(events) = &self.events {
-            // A front end that has gone away cancels the work if it wants that.
+            // A closed channel does not stop the work. A front end that wants that cancels it.
             let _ = events.send(event).await;
         }
     }
 }
 
-/// The truth about work that was dropped, at its time limit or else by cancellation.
-async fn stopped(site: &Site, limit: Option<Duration>) -> Fault {
+/// The fault for work that was dropped, at its time limit or, with no `limit`, by cancellation.
+async fn stop_fault(connection: &Site, limit: Option<Duration>) -> Fault {
     let when = limit.map(|limit| format!("after {}", crate::text::duration(limit)));
-    match (site.has_started(), when) {
+    match (connection.has_started(), when) {
         (false, None) => Fault::new(Code::NotStarted, "interrupted before it started"),
-        (false, Some(when)) if !site.is_connected() => {
-            let words = site.dialer().ssh.announcer().last_words(&site.route().speaker());
-            Fault::new(Code::ConnectTimeout, format!("not connected {when}")).quoting(&words)
+        (false, Some(when)) if !connection.is_connected() => {
+            let last_output =
+                connection.dialer().ssh.announcer().last_words(&connection.route().speaker());
+            Fault::new(Code::ConnectTimeout, format!("not connected {when}")).quoting(&last_output)
         }
-        (true, _) if !site.settle().await => {
+        (true, _) if !connection.settle().await => {
             Fault::new(Code::StopUnconfirmed, "we told it to stop, and the host did not confirm it")
         }
         (_, Some(when)) => Fault::new(Code::TimedOut, format!("stopped {when}"))

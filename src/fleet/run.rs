@@ -1,4 +1,5 @@
-//! The one loop that hears workers, deadlines and cancellation, and gives every item its ending.
+//! The loop behind all work on many hosts. It receives a list of items and the work for one item,
+//! starts workers as the scheduler directs, emits their events, and returns an entry for each item.
 
 use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
@@ -11,19 +12,20 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::board::{Board, Item, Step};
+use super::pool::ConnectionPool;
 use super::{AnyEntry, Entry, Event, Fleet, HostResult, Report, Subject};
 use crate::inventory::Host;
 use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult};
 use crate::session::{OutputChunk, Site};
 
-/// One item's go on one host.
+/// What a worker gets for running one item on one host.
 pub struct Visit {
     pub host: Arc<Host>,
     pub site: Site,
-    /// The item's place in the report.
+    /// The item's index in the report.
     pub index: usize,
     pub subject: Subject,
-    /// Why it must not start.
+    /// If set, the item must not start, and ends with this fault.
     pub(super) barred: Option<Fault>,
     pub(super) fleet: Fleet,
 }
@@ -32,7 +34,7 @@ pub(super) struct Roster {
     pub job: Option<String>,
     pub hosts: Vec<Arc<Host>>,
     pub items: Vec<Item>,
-    /// The items are turns: a host takes as many as it has slots, once it is known to be fit.
+    /// Whether the items are turns. A host is then probed first, and runs as many as it has slots.
     pub turns: bool,
 }
 
@@ -42,28 +44,20 @@ pub(super) struct Done<T = TurnResult> {
 }
 
 pub(super) enum Timing {
-    /// As long as the work took here.
+    /// Use the time that the worker took.
     Measured,
     Known(Option<u64>),
 }
 
-enum News<T> {
+enum WorkerReport<T> {
     Opened(usize, Result<(), Fault>),
     Ended { index: usize, host: usize, entry: Box<Entry<T>> },
 }
 
-/// A host's connection, kept while the board or an item has a use for it.
-#[derive(Default)]
-struct Line {
-    site: Option<Site>,
-    users: usize,
-}
-
 impl Visit {
     pub async fn progress(&self, event: TurnEvent) {
-        self.fleet
-            .emit(Event::Progress { index: self.index, subject: self.subject.clone(), event })
-            .await;
+        let subject = self.subject.clone();
+        self.fleet.emit(Event::Progress { index: self.index, subject, event }).await;
     }
 
     pub async fn output(&self, chunk: OutputChunk) {
@@ -108,9 +102,9 @@ impl Fleet {
 
         let slots = hosts.iter().map(|host| if turns { host.slots } else { 1 });
         let mut board = Board::new(items.clone(), slots, &self.limits, Timestamp::now());
-        let mut lines: Vec<Line> = hosts.iter().map(|_| Line::default()).collect();
+        let mut pool = ConnectionPool::new(self.dialer.clone());
         let mut entries = vec![None; items.len()];
-        let (mut workers, mut closing) = (JoinSet::new(), JoinSet::new());
+        let mut workers = JoinSet::new();
         let mut is_canceled = false;
 
         while !board.is_done() {
@@ -120,21 +114,18 @@ impl Fleet {
             let (steps, wake) = board.advance(Timestamp::now());
             for step in steps {
                 match step {
-                    Step::Close(host) => lines[host].leave(&mut closing),
+                    Step::Close(host) => pool.release(&host),
                     Step::Open { host, first } => {
-                        let site = lines[host].join(&hosts[host], self);
+                        let site = pool.acquire(host, &hosts[host]);
                         if let Some(index) = first.filter(|_| turns) {
                             let event = TurnEvent::Phase { phase: Phase::Connecting };
-                            self.emit(Event::Progress {
-                                index,
-                                subject: subject(index, host),
-                                event,
-                            })
-                            .await;
+                            let subject = subject(index, host);
+                            self.emit(Event::Progress { index, subject, event }).await;
                         }
                         let probe = async move {
-                            let fit = if turns { site.builtin().await.map(drop) } else { Ok(()) };
-                            News::Opened(host, fit)
+                            let usable =
+                                if turns { site.builtin().await.map(drop) } else { Ok(()) };
+                            WorkerReport::Opened(host, usable)
                         };
                         workers.spawn(probe.instrument(span(&hosts[host])));
                     }
@@ -143,41 +134,37 @@ impl Fleet {
                         if barred.is_none() {
                             self.emit(Event::Started { index, subject: subject.clone() }).await;
                         }
-                        let site = lines[host].join(&hosts[host], self);
-                        let (host_settings, fleet) = (hosts[host].clone(), self.clone());
-                        let visit = Visit {
-                            host: host_settings,
+                        let site = pool.acquire(host, &hosts[host]);
+                        let context = Visit {
+                            host: hosts[host].clone(),
                             site,
                             index,
                             subject: subject.clone(),
                             barred,
-                            fleet,
+                            fleet: self.clone(),
                         };
-                        let ending = end(subject, work(visit)).map(move |entry| News::Ended {
-                            index,
-                            host,
-                            entry,
-                        });
+                        let ended = move |entry| WorkerReport::Ended { index, host, entry };
+                        let ending = timed_entry(subject, work(context)).map(ended);
                         workers.spawn(ending.instrument(span(&hosts[host])));
                     }
                 }
             }
             let pause =
                 wake.map(|at| Timestamp::now().duration_until(at).try_into().unwrap_or_default());
-            let news = tokio::select! {
-                Some(news) = workers.join_next() => news.expect("workers catch their panics"),
+            let report = tokio::select! {
+                Some(report) = workers.join_next() => report.expect("workers catch their panics"),
                 () = self.cancel.cancelled(), if !is_canceled => continue,
                 () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => continue,
             };
-            match news {
-                News::Opened(host, fit) => board.opened(host, fit),
-                News::Ended { index, host, entry } => {
-                    lines[host].leave(&mut closing);
+            match report {
+                WorkerReport::Opened(host, usable) => board.opened(host, usable),
+                WorkerReport::Ended { index, host, entry } => {
+                    pool.release(&host);
                     let turn = entry.result().and_then(T::as_turn).cloned();
                     if board.ended(index, &entry.outcome.replace_result(turn), Timestamp::now()) {
                         let entry = Arc::<Entry<T>>::from(entry);
                         entries[index] = Some(if self.streaming {
-                            Arc::new(brief(&entry))
+                            Arc::new(without_result(&entry))
                         } else {
                             entry.clone()
                         });
@@ -189,44 +176,22 @@ impl Fleet {
 
         workers.shutdown().await;
         let entries: Vec<_> = entries.into_iter().flatten().collect();
-        let told: HashSet<_> =
-            entries.iter().map(|it| (&it.subject.host, it.outcome.code())).collect();
+        let reported: HashSet<_> =
+            entries.iter().map(|entry| (&entry.subject.host, entry.outcome.code())).collect();
         for (host, fault) in board.unfit() {
-            if !told.contains(&(&hosts[host].name, Some(fault.code)))
+            if !reported.contains(&(&hosts[host].name, Some(fault.code)))
                 && fault.code != Code::NotStarted
             {
-                self.emit(Event::Warning { host: hosts[host].name.clone(), fault: fault.clone() })
-                    .await;
+                let host = hosts[host].name.clone();
+                self.emit(Event::Warning { host, fault: fault.clone() }).await;
             }
         }
-        lines.iter_mut().for_each(|line| line.close(&mut closing));
-        closing.join_all().await;
+        pool.close().await;
         Report { job, entries }
     }
 }
 
-impl Line {
-    fn join(&mut self, host: &Host, fleet: &Fleet) -> Site {
-        self.users += 1;
-        let new = || Site::new(host.route.clone(), host.launch.clone(), fleet.dialer.clone());
-        self.site.get_or_insert_with(new).clone()
-    }
-
-    fn leave(&mut self, closing: &mut JoinSet<bool>) {
-        self.users -= 1;
-        if self.users == 0 {
-            self.close(closing);
-        }
-    }
-
-    fn close(&mut self, closing: &mut JoinSet<bool>) {
-        if let Some(site) = self.site.take() {
-            closing.spawn(async move { site.settle().await });
-        }
-    }
-}
-
-async fn end<T>(subject: Subject, work: impl Future<Output = Done<T>>) -> Box<Entry<T>> {
+async fn timed_entry<T>(subject: Subject, work: impl Future<Output = Done<T>>) -> Box<Entry<T>> {
     let started = Instant::now();
     let panicked = |_| {
         Outcome::from(Fault::new(Code::Internal, "codex-fleet panicked; please report it")).into()
@@ -241,8 +206,8 @@ async fn end<T>(subject: Subject, work: impl Future<Output = Done<T>>) -> Box<En
     Box::new(Entry { subject, outcome, duration_ms })
 }
 
-fn brief<T: Clone>(entry: &Entry<T>) -> Entry<T> {
-    // What a turn waits on decides what the user is told to do next.
+fn without_result<T: Clone>(entry: &Entry<T>) -> Entry<T> {
+    // Keep a waiting approval, because it decides the hint that the user gets.
     let result = entry.result().filter(|_| entry.outcome.status == Status::NeedsInput);
     entry.with_outcome(entry.outcome.replace_result(result.cloned()))
 }

@@ -1,4 +1,5 @@
-//! Tokens by host, model and day. What several hosts can see is counted for one of them.
+//! Adds up the hosts' token records by host, model and day. A Codex session that several hosts can
+//! see, as on a shared home, is counted for only one of them.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -13,7 +14,6 @@ use crate::inventory::{Host, HostName};
 use crate::ops::usage::{Spending, read};
 use crate::protocol::{Code, Fault, Usage};
 
-/// A host's result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HostUsage {
@@ -21,7 +21,7 @@ pub struct HostUsage {
     pub usage: Usage,
     /// By day, then model.
     pub days: Vec<DayUsage>,
-    /// The hosts that have been given work which this one can see too.
+    /// The other hosts under which some of the sessions that this host can see are counted.
     pub counted_under: Vec<HostName>,
 }
 
@@ -44,14 +44,15 @@ impl Fleet {
         zone: &TimeZone,
     ) -> Report<HostUsage> {
         let (report, found) = self
-            .gather(hosts, CALL_TIMEOUT, |visit| async move { read(&visit.site, since).await })
+            .gather(hosts, CALL_TIMEOUT, |context| async move { read(&context.site, since).await })
             .await;
         let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
-        self.conclude(report, share_out(hosts, &found, zone)).await
+        self.conclude(report, attribute_to_hosts(hosts, &found, zone)).await
     }
 }
 
-/// `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. Without an offset, in `now`'s zone.
+/// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. A time without an offset
+/// is in `now`'s zone.
 pub fn since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
     let zoned = || match text {
         "today" => now.start_of_day().ok(),
@@ -69,22 +70,23 @@ pub fn since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
     })
 }
 
-/// Work goes to the host whose workspace is nearest to it, and among equals to the first.
-fn share_out(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) -> Vec<HostUsage> {
-    fn key(it: &Spending) -> (&str, Timestamp, &str) {
-        (&it.source, it.time, &it.model)
+/// Counts each record for the host whose workspace is nearest to the session's folder. The first
+/// host wins a tie.
+fn attribute_to_hosts(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) -> Vec<HostUsage> {
+    fn key(spending: &Spending) -> (&str, Timestamp, &str) {
+        (&spending.source, spending.time, &spending.model)
     }
     let all = || {
         let by_host = found.iter().enumerate();
-        by_host.flat_map(|(host, spent)| spent.iter().map(move |it| (host, it)))
+        by_host.flat_map(|(host, spent)| spent.iter().map(move |spending| (host, spending)))
     };
     let mut owners = HashMap::new();
-    for (host, it) in all() {
-        let rank = (it.closeness, Reverse(host));
-        let (best, usage) = owners.entry(key(it)).or_insert((rank, it.usage));
+    for (host, spending) in all() {
+        let rank = (spending.closeness, Reverse(host));
+        let (best, usage) = owners.entry(key(spending)).or_insert((rank, spending.usage));
         *best = rank.max(*best);
         // A live session grows between one host's reading and the next.
-        *usage = std::cmp::max_by_key(*usage, it.usage, |usage| usage.total_tokens);
+        *usage = std::cmp::max_by_key(*usage, spending.usage, |usage| usage.total_tokens);
     }
 
     let mut days = vec![BTreeMap::<_, Usage>::new(); hosts.len()];
@@ -95,8 +97,8 @@ fn share_out(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) -> Vec<Ho
         }
     }
     let mut others = vec![BTreeSet::new(); hosts.len()];
-    for (host, it) in all() {
-        let ((_, Reverse(owner)), _) = owners[&key(it)];
+    for (host, spending) in all() {
+        let ((_, Reverse(owner)), _) = owners[&key(spending)];
         others[host].extend((owner != host).then_some(owner));
     }
     let result = |(days, others): (BTreeMap<(Date, &str), Usage>, BTreeSet<usize>)| HostUsage {

@@ -1,4 +1,4 @@
-//! The tool that collects deferred results, as many at a time as an answer holds.
+//! The tool that collects deferred results, as many in each call as fit in a tool's result.
 
 use std::collections::HashMap;
 
@@ -7,22 +7,24 @@ use rmcp::handler::server::wrapper::Parameters;
 use rmcp::{Json, tool, tool_router};
 use serde_json::{Value, json};
 
-use super::Server;
-use super::answer::{Answer, BUDGET, Call, Refusal, clip, is_routine, without_nulls};
-use super::hosts::OnHosts;
-use super::wire::Envelope;
+use super::McpServer;
+use super::hosts::HostsParams;
+use super::result::{
+    NextCall, RESULT_BYTES, ToolError, ToolResult, clip, is_routine, without_nulls,
+};
+use super::transport::DeliverySlot;
 use crate::fleet::deferred::Queues;
 use crate::protocol::deferred::Run;
 use crate::text::one_line;
 
-/// Apart from the command line's `default`, so that neither takes results from the other.
+/// The command line uses the cursor `default`, so neither takes results from the other.
 const CURSOR: &str = "mcp";
 
-/// For results. The rest is for the rows that hold them, and for the hosts that failed.
-const ROOM: usize = BUDGET * 2 / 3;
+/// The bytes for deferred results. The rest is for their rows, and for the hosts that failed.
+const RUN_BYTES: usize = RESULT_BYTES * 2 / 3;
 
 #[tool_router(router = collect_tools, vis = "pub(super)")]
-impl Server {
+impl McpServer {
     /// Collect the results of deferred turns, which the user queued with `codex-fleet deferred`, that
     /// have finished since your last collect. Each is given once, and the user still gets them all. If
     /// there is a `next`, more are waiting. For the result of a job, use codex_job_wait and not this.
@@ -34,60 +36,67 @@ impl Server {
     ))]
     async fn fleet_collect(
         &self,
-        Parameters(on): Parameters<OnHosts>,
-        Extension(envelope): Extension<Envelope>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let (hosts, jobs) = (self.hosts(on.hosts.as_ref())?, self.service.jobs());
+        Parameters(params): Parameters<HostsParams>,
+        Extension(delivery_slot): Extension<DeliverySlot>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(params.hosts.as_ref())?;
+        let jobs = &self.service.jobs;
         let queues = Queues::new(jobs.fleet.clone());
         let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
 
-        let (mut room, mut total, mut is_clipped) = (ROOM, 0, false);
-        let mut taken = HashMap::new();
+        let mut bytes_left = RUN_BYTES;
+        let mut total = 0;
+        let mut is_clipped = false;
+        let mut fitting_runs = HashMap::new();
         for entry in &report.entries {
             let batch = entry.result().and_then(|result| result.reply.as_ref());
             let runs = batch.map_or(&[][..], |batch| &batch.intents);
             total += runs.len();
             let fitting = runs.iter().map_while(|run| {
                 let mut clipped = false;
-                let mut digest = clip(&digest(run), ROOM / 2, &mut clipped);
-                let size = digest.to_string().len();
-                // However large, the first goes, or it would hold up the others for ever.
-                room = room.checked_sub(size).or((room == ROOM).then_some(0))?;
-                (digest["clipped"], is_clipped) =
-                    (json!(clipped.then_some(true)), is_clipped || clipped);
-                Some(digest)
+                let mut summary = clip(&summarize_run(run), RUN_BYTES / 2, &mut clipped);
+                let size = summary.to_string().len();
+                // Always include the first result, however large, or it would block the others
+                // forever.
+                bytes_left =
+                    bytes_left.checked_sub(size).or((bytes_left == RUN_BYTES).then_some(0))?;
+                summary["clipped"] = json!(clipped.then_some(true));
+                is_clipped |= clipped;
+                Some(summary)
             });
-            taken.insert(entry.subject.host.as_str(), fitting.collect::<Vec<_>>());
+            fitting_runs.insert(entry.subject.host.as_str(), fitting.collect::<Vec<_>>());
         }
-        // Results are given once, so no number of failed hosts may crowd one out or have it cut.
+        // A result is given only once, so rows with results go first and failed hosts cannot
+        // displace them.
         let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
         entries.sort_by_key(|entry| {
-            (taken[entry.subject.host.as_str()].is_empty(), is_routine(entry.outcome.status))
+            (fitting_runs[entry.subject.host.as_str()].is_empty(), is_routine(entry.outcome.status))
         });
-        let mut answer =
-            Answer::of_first(&report, entries, BUDGET - ROOM, |_| Some(json!({"intents": []})));
-        let mut given = HashMap::new();
-        for row in &mut answer.results {
-            let intents = &taken[row.host.as_str()];
-            given.insert(row.host.clone(), intents.len());
+        let mut result = ToolResult::of_first(&report, entries, RESULT_BYTES - RUN_BYTES, |_| {
+            Some(json!({"intents": []}))
+        });
+        let mut delivered = HashMap::new();
+        for row in &mut result.results {
+            let intents = &fitting_runs[row.host.as_str()];
+            delivered.insert(row.host.clone(), intents.len());
             row.result = Some(without_nulls(json!({"intents": intents})));
         }
-        delivery.limit(|host| given.get(host.as_str()).copied().unwrap_or(0));
-        envelope.enclose(delivery);
+        delivery.limit(|host| delivered.get(host.as_str()).copied().unwrap_or(0));
+        delivery_slot.put(delivery);
 
         if is_clipped {
-            answer = answer
+            result = result
                 .note("The user can read a `clipped` one with `codex-fleet deferred pull ID`.");
         }
-        if let left @ 1.. = total - given.values().sum::<usize>() {
-            answer.next = Some(Call::new("fleet_collect", json!({"hosts": on.hosts})));
-            answer = answer.note(format!("{left} more are waiting."));
+        if let left @ 1.. = total - delivered.values().sum::<usize>() {
+            result.next = Some(NextCall::new("fleet_collect", json!({"hosts": params.hosts})));
+            result = result.note(format!("{left} more are waiting."));
         }
-        Ok(Json(answer))
+        Ok(Json(result))
     }
 }
 
-fn digest(run: &Run) -> Value {
+fn summarize_run(run: &Run) -> Value {
     json!({
         "id": run.intent.id,
         "status": run.intent.status,

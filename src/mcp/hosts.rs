@@ -1,4 +1,4 @@
-//! Tools that look at hosts: what they are, whether they are ready, and their folders.
+//! The tools that list hosts, check that they are ready, and list their folders.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use rmcp::{Json, tool, tool_router};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Server;
-use super::answer::{Answer, Call, Refusal};
+use super::McpServer;
+use super::result::{NextCall, ToolError, ToolResult};
 use crate::fleet::{CALL_TIMEOUT, Entry, Report, Subject, Visit};
 use crate::inventory::Host;
 use crate::ops::folders::{self, Page, Subfolder};
@@ -19,21 +19,21 @@ use crate::protocol::{Code, Fault, Outcome};
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "`hosts` is a pattern such as \"all\", or a list of names")]
 #[schemars(inline)]
-pub enum Hosts {
+pub enum HostsArgument {
     Pattern(String),
     List(Vec<String>),
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct OnHosts {
+pub struct HostsParams {
     /// Names, groups, globs or ranges, such as "gpu[01-04],!gpu03". Leave it out for every host.
-    pub hosts: Option<Hosts>,
+    pub hosts: Option<HostsArgument>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Browse {
+struct FoldersParams {
     /// One host's name. It may be left out if there is only one.
     host: Option<String>,
     /// From the host's workspace, such as "services/api". Leave it out for the workspace itself.
@@ -42,19 +42,18 @@ struct Browse {
     cursor: Option<String>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Folders {
+struct FoldersResult {
     host: String,
     path: String,
     folders: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     next_cursor: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    next: Option<Call>,
+    next: Option<NextCall>,
 }
 
-impl Hosts {
+impl HostsArgument {
     pub fn pattern(&self) -> String {
         match self {
             Self::Pattern(pattern) => pattern.clone(),
@@ -64,15 +63,15 @@ impl Hosts {
 }
 
 #[tool_router(router = host_tools, vis = "pub(super)")]
-impl Server {
+impl McpServer {
     /// List the hosts that you may use, with the groups, workspace and sandbox of each.
     /// Call this first. It contacts no host, so it does not say which are up: fleet_preflight does.
     /// A sandbox that is not listed is decided by the host's own Codex configuration.
     #[tool(annotations(title = "List hosts", read_only_hint = true, open_world_hint = false))]
     async fn fleet_hosts(
         &self,
-        Parameters(on): Parameters<OnHosts>,
-    ) -> Result<Json<Answer>, Refusal> {
+        Parameters(params): Parameters<HostsParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
         let entry = |host: Host| {
             let mut result = json!({
                 "workspace": host.launch.cwd,
@@ -84,8 +83,8 @@ impl Server {
             let subject = Subject { host: host.name, task: None };
             Arc::new(Entry { subject, outcome: Outcome::ok(result), duration_ms: None })
         };
-        let entries = self.hosts(on.hosts.as_ref())?.into_iter().map(entry).collect();
-        let answer = Answer::whole(&Report { job: None, entries });
+        let entries = self.hosts(params.hosts.as_ref())?.into_iter().map(entry).collect();
+        let answer = ToolResult::whole(&Report { job: None, entries });
         Ok(Json(answer.note("No host was contacted: `ok` means only that you may use it.")))
     }
 
@@ -95,16 +94,19 @@ impl Server {
     #[tool(annotations(title = "Check hosts", read_only_hint = true, open_world_hint = false))]
     async fn fleet_preflight(
         &self,
-        Parameters(on): Parameters<OnHosts>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let hosts = self.hosts(on.hosts.as_ref())?;
-        let report =
-            self.each(&hosts, async |visit| Ok(preflight(&visit.site, &visit.host).await)).await;
-        Ok(Json(Answer::of(&report, |entry| {
+        Parameters(params): Parameters<HostsParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(params.hosts.as_ref())?;
+        let report = self
+            .each(&hosts, async |context| Ok(preflight(&context.site, &context.host).await))
+            .await;
+        Ok(Json(ToolResult::of(&report, |entry| {
             let Preflight { toybox, mut checks } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
             checks.retain(|check| check.status != Verdict::Ok && Some(&check.detail) != error);
-            Some(json!({"toybox": toybox, "checks": Some(checks).filter(|it| !it.is_empty())}))
+            Some(
+                json!({"toybox": toybox, "checks": Some(checks).filter(|checks| !checks.is_empty())}),
+            )
         })))
     }
 
@@ -114,21 +116,24 @@ impl Server {
     #[tool(annotations(title = "List folders", read_only_hint = true, open_world_hint = false))]
     async fn codex_folders(
         &self,
-        Parameters(browse): Parameters<Browse>,
-    ) -> Result<Json<Folders>, Refusal> {
-        let host = self.one_host(browse.host.clone())?;
-        let folder = subfolder(browse.path.as_deref().unwrap_or_default())?;
-        let list = |visit: Visit| {
-            let (folder, after) = (folder.clone(), browse.cursor.clone());
-            async move { folders::list(&visit.site, &folder, after.as_deref()).await.map(Outcome::ok) }
+        Parameters(params): Parameters<FoldersParams>,
+    ) -> Result<Json<FoldersResult>, ToolError> {
+        let host = self.one_host(params.host.clone())?;
+        let folder = subfolder(params.path.as_deref().unwrap_or_default())?;
+        let list = |context: Visit| {
+            let folder = folder.clone();
+            let after = params.cursor.clone();
+            async move { folders::list(&context.site, &folder, after.as_deref()).await.map(Outcome::ok) }
         };
         let report = self.each(std::slice::from_ref(&host), list).await;
         let outcome = &report.entries[0].outcome;
         outcome.error.clone().map_or(Ok(()), Err)?;
         let Page { names, next } =
             outcome.result.clone().expect("a listing without an error has a page");
-        let call = |cursor| Call::new("codex_folders", Browse { cursor: Some(cursor), ..browse });
-        Ok(Json(Folders {
+        let call = |cursor| {
+            NextCall::new("codex_folders", FoldersParams { cursor: Some(cursor), ..params })
+        };
+        Ok(Json(FoldersResult {
             host: host.name.to_string(),
             path: folder.as_str().to_owned(),
             folders: names,
@@ -138,18 +143,18 @@ impl Server {
     }
 }
 
-impl Server {
-    /// Never empty.
-    pub(super) fn hosts(&self, hosts: Option<&Hosts>) -> Result<Vec<Host>, Fault> {
-        let pattern = hosts.map_or_else(|| "all".to_owned(), Hosts::pattern);
-        self.service.hosts(Some(&pattern)).map_err(|fault| match fault.hint {
+impl McpServer {
+    /// The server's hosts that the argument selects, or all of them. Fails if there are none.
+    pub(super) fn hosts(&self, hosts: Option<&HostsArgument>) -> Result<Vec<Host>, Fault> {
+        let pattern = hosts.map_or_else(|| "all".to_owned(), HostsArgument::pattern);
+        self.service.scope.select(&pattern).map_err(|fault| match fault.hint {
             Some(_) => fault,
             None => fault.hint("fleet_hosts lists the hosts that you may use"),
         })
     }
 
     pub(super) fn one_host(&self, name: Option<String>) -> Result<Host, Fault> {
-        let hosts = <[Host; 1]>::try_from(self.hosts(name.map(Hosts::Pattern).as_ref())?);
+        let hosts = <[Host; 1]>::try_from(self.hosts(name.map(HostsArgument::Pattern).as_ref())?);
         hosts.map(|[host]| host).map_err(|hosts| {
             Fault::new(Code::BadRequest, format!("this is for one host, not {}", hosts.len()))
                 .hint("give `host` one name from fleet_hosts")
@@ -164,7 +169,7 @@ impl Server {
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        self.service.jobs().fleet.each(hosts, CALL_TIMEOUT, op).await
+        self.service.jobs.fleet.each(hosts, CALL_TIMEOUT, op).await
     }
 }
 

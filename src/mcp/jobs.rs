@@ -1,4 +1,4 @@
-//! Tools that start jobs, follow them and steer them.
+//! The tools that start jobs, wait for them, reply to them, read their changes and cancel them.
 
 use std::time::Duration;
 
@@ -8,21 +8,21 @@ use rmcp::{Json, tool, tool_router};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Server;
-use super::answer::{Answer, Refusal};
-use super::hosts::{Hosts, subfolder};
-use super::standing::{Answers, Part, Standing};
+use super::McpServer;
+use super::hosts::{HostsArgument, subfolder};
+use super::job_result::{AnswerTiming, JobParams, cancel_result};
+use super::result::{ToolError, ToolResult};
 use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
 use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
 
-/// A wait is promised to last at most 8 s, and the answer takes a moment to make.
+/// The tool promises to return within 8 s, and building the result takes some of that.
 const WAIT_LIMIT: Duration = Duration::from_millis(7500);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Start {
+struct JobStartParams {
     /// Names, groups, globs or ranges, such as "gpu01", "gpu[01-04],!gpu03" or "all". Each gets the prompt.
-    hosts: Hosts,
+    hosts: HostsArgument,
     /// The whole task. Codex on the host sees nothing of your conversation.
     prompt: String,
     /// A new, unique name for this request, such as a UUID. Use it again only to repeat this very call.
@@ -35,9 +35,9 @@ struct Start {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct FollowUp {
+struct JobReplyParams {
     #[serde(flatten)]
-    part: Part,
+    job_params: JobParams,
     /// The next instruction, or the answer to the question that the turn has asked.
     prompt: String,
     /// A new, unique name for this reply, and not the job's. Use it again only to repeat this very call.
@@ -46,15 +46,15 @@ struct FollowUp {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Review {
+struct JobChangesParams {
     #[serde(flatten)]
-    part: Part,
+    job_params: JobParams,
     /// Only the patch of this one of the `files`, for when the whole is cut.
     file: Option<String>,
 }
 
 #[tool_router(router = job_tools, vis = "pub(super)")]
-impl Server {
+impl McpServer {
     /// Give Codex a task on one or more hosts. It returns at once with the job's id, and `next`, the
     /// call that waits for the answers. In a git repository each host works in a new worktree of HEAD,
     /// so its checkout stays untouched. The host's own sandbox and approvals apply. The same requestId
@@ -67,17 +67,17 @@ impl Server {
     ))]
     async fn codex_job_start(
         &self,
-        Parameters(start): Parameters<Start>,
-    ) -> Result<Json<Answer>, Refusal> {
+        Parameters(start): Parameters<JobStartParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
-        let mut order = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
-        order.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
-        order.spec.limits.confined = order.spec.workspace.cwd.is_some();
-        order.spec.workspace.worktree = (start.worktree != Some(false))
+        let mut job = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
+        job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
+        job.spec.limits.confined = job.spec.workspace.cwd.is_some();
+        job.spec.workspace.worktree = (start.worktree != Some(false))
             .then_some(Worktree { when: WorktreeWhen::InRepository, base: None });
-        let taken = self.service.start(order, &hosts).await?;
-        Ok(self.tell(taken, Part::default(), Answers::AtTheEnd).await)
+        let state = self.service.start(job, &hosts).await?;
+        Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
     }
 
     /// Wait for a job, for 8 seconds at most. With `done: true` it has each host's answer. Otherwise
@@ -87,27 +87,27 @@ impl Server {
     #[tool(annotations(title = "Wait for a job", read_only_hint = true, open_world_hint = false))]
     async fn codex_job_wait(
         &self,
-        Parameters(part): Parameters<Part>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let mut view = self.open(&part).await?;
-        self.service.wait(&mut view, WAIT_LIMIT).await?;
-        Ok(self.tell(view.into(), part, Answers::AtTheEnd).await)
+        Parameters(job_params): Parameters<JobParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let mut selection = self.open(&job_params).await?;
+        self.service.monitor.wait(&mut selection, WAIT_LIMIT).await?;
+        Ok(self.job_result(selection.into(), job_params, AnswerTiming::AtTheEnd).await)
     }
 
-    /// See how a job stands now, with the answers of the hosts that have finished, without waiting.
+    /// See a job's current status, with the answers of the hosts that have finished, without waiting.
     /// It also reads jobs that the user began on the command line. To get the end of a job, use
     /// codex_job_wait, and do not poll this.
     #[tool(annotations(title = "Look at a job", read_only_hint = true, open_world_hint = false))]
     async fn codex_job_status(
         &self,
-        Parameters(part): Parameters<Part>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let mut view = self.open(&part).await?;
-        self.service.follow(&mut view).await?;
-        Ok(self.tell(view.into(), part, Answers::Now).await)
+        Parameters(job_params): Parameters<JobParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let mut selection = self.open(&job_params).await?;
+        self.service.monitor.follow(&mut selection).await?;
+        Ok(self.job_result(selection.into(), job_params, AnswerTiming::Now).await)
     }
 
-    /// Go on with a job, in the same thread and worktree: a follow-up once its turn has ended, or the
+    /// Continue a job, in the same thread and worktree: a follow-up once its turn has ended, or the
     /// answer to a question that it waits on. It goes to every host of the job unless you give `hosts`.
     /// It never grants permission, and a turn that is still running takes no reply. Then make the call
     /// in `next`.
@@ -119,11 +119,12 @@ impl Server {
     ))]
     async fn codex_job_reply(
         &self,
-        Parameters(reply): Parameters<FollowUp>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let view = self.open(&reply.part).await?;
-        let taken = self.service.reply(view, reply.prompt.into(), Some(reply.request_id)).await?;
-        Ok(self.tell(taken, reply.part, Answers::AtTheEnd).await)
+        Parameters(reply): Parameters<JobReplyParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let selection = self.open(&reply.job_params).await?;
+        let state =
+            self.service.reply(selection, reply.prompt.into(), Some(reply.request_id)).await?;
+        Ok(self.job_result(state, reply.job_params, AnswerTiming::AtTheEnd).await)
     }
 
     /// Read what a job has changed on each host: its files, and a patch with secrets masked. A long
@@ -132,27 +133,27 @@ impl Server {
     #[tool(annotations(title = "Read changes", read_only_hint = true, open_world_hint = false))]
     async fn codex_job_changes(
         &self,
-        Parameters(review): Parameters<Review>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let view = self.open(&review.part).await?;
-        let report = self.service.jobs().diff(&view, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
-        let mut answer = Answer::of(&report, |entry| {
+        Parameters(params): Parameters<JobChangesParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let selection = self.open(&params.job_params).await?;
+        let report = self.service.jobs.diff(&selection, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
+        let mut answer = ToolResult::of(&report, |entry| {
             let mut diff = entry.result()?.clone();
-            if let Some(file) = &review.file {
+            if let Some(file) = &params.file {
                 let parts = diff.by_file().filter(|(name, _)| *name == file);
-                diff.patch = parts.map(|(_, part)| part).collect::<Option<_>>().or(diff.patch);
+                diff.patch = parts.map(|(_, patch)| patch).collect::<Option<_>>().or(diff.patch);
             }
             Some(json!(diff))
         });
         if report.results().any(|(_, diff)| diff.patch.is_none()) {
-            let job = &view.job.id;
+            let job = &selection.job.id;
             answer = answer.note(format!(
                 "A patch over {} MiB is left out. The user can get it with `codex-fleet job diff {job}`.",
                 DISPLAY_LIMIT >> 20
             ));
         }
-        if view.turns.iter().any(|turn| turn.outcome.status.is_live()) {
-            answer = answer.note("The job is still at work, so these changes are not final.");
+        if selection.turns.iter().any(|turn| turn.outcome.status.is_live()) {
+            answer = answer.note("The job is still running, so these changes are not final.");
         }
         Ok(Json(answer))
     }
@@ -168,21 +169,27 @@ impl Server {
     ))]
     async fn codex_job_cancel(
         &self,
-        Parameters(part): Parameters<Part>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let report = self.service.jobs().cancel(self.open(&part).await?).await;
-        let answer = Standing::from(report).answer(part, Answers::Now);
+        Parameters(job_params): Parameters<JobParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let report = self.service.jobs.cancel(self.open(&job_params).await?).await;
+        let answer = cancel_result(&report, job_params);
         Ok(Json(answer.note("Finished edits stay. codex_job_changes shows them.")))
     }
 }
 
-impl Server {
-    async fn open(&self, part: &Part) -> Result<View, Fault> {
-        let mut view = self.service.open(&part.job).await.map_err(|fault| match fault.code {
-            Code::NotFound => fault.hint("give the `job` or the `requestId` of codex_job_start"),
-            _ => fault,
-        })?;
-        view.narrow(part.hosts.as_ref().map(Hosts::pattern).as_deref(), part.task.as_slice())?;
-        Ok(view)
+impl McpServer {
+    async fn open(&self, job_params: &JobParams) -> Result<View, Fault> {
+        let mut selection =
+            self.service.monitor.open(&job_params.job).await.map_err(|fault| match fault.code {
+                Code::NotFound => {
+                    fault.hint("give the `job` or the `requestId` of codex_job_start")
+                }
+                _ => fault,
+            })?;
+        selection.narrow(
+            job_params.hosts.as_ref().map(HostsArgument::pattern).as_deref(),
+            job_params.task.as_slice(),
+        )?;
+        Ok(selection)
     }
 }

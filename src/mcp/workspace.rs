@@ -1,4 +1,4 @@
-//! Tools for what a workspace holds beside jobs: its delegations, its queue and its unshared changes.
+//! The tools for delegations, and for finding files that several hosts are changing.
 
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::schemars::{self, JsonSchema};
@@ -6,19 +6,19 @@ use rmcp::{Json, tool, tool_router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Server;
-use super::answer::{Answer, Refusal};
-use super::hosts::{Hosts, subfolder};
-use super::standing::{Answers, Part};
+use super::McpServer;
+use super::hosts::{HostsArgument, subfolder};
+use super::job_result::{AnswerTiming, JobParams};
+use super::result::{ToolError, ToolResult};
 use crate::fleet::job::FoundDelegation;
 use crate::fleet::job::Order;
 use crate::protocol::delegation::{self, Delegation};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Start {
+struct DelegateStartParams {
     /// Names, groups, globs or ranges, such as "gpu01" or "all". Each gets a delegation.
-    hosts: Hosts,
+    hosts: HostsArgument,
     /// The folder to work in: "@/repos/api" in the host's workspace, or "@" for the workspace itself.
     #[serde(alias = "targetCwd")]
     cwd: String,
@@ -34,34 +34,34 @@ struct Start {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct List {
+struct DelegateListParams {
     /// Names, groups, globs or ranges. Leave it out for every host.
-    hosts: Option<Hosts>,
+    hosts: Option<HostsArgument>,
     /// Only the delegations of this group.
     group_id: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Read {
+struct DelegateReadParams {
     /// The `job` that delegate_start gave, or an `id` from delegate_list.
     id: String,
     /// Names, groups, globs or ranges. Leave it out for every host.
-    hosts: Option<Hosts>,
+    hosts: Option<HostsArgument>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Overlap {
+struct OverlapParams {
     /// Files or folders, from the top of the repository, such as "src/parser".
     #[serde(default)]
     files: Vec<String>,
     /// Names, groups, globs or ranges. Leave it out for every host.
-    hosts: Option<Hosts>,
+    hosts: Option<HostsArgument>,
 }
 
 #[tool_router(router = workspace_tools, vis = "pub(super)")]
-impl Server {
+impl McpServer {
     /// Start a delegation, as codex-toys has them: a titled thread in a folder of each host's
     /// workspace, kept on a record there for others to find. It edits that folder itself, with no
     /// worktree, and the host needs a toybox. Prefer codex_job_start unless the user asks to delegate.
@@ -73,19 +73,20 @@ impl Server {
     ))]
     async fn delegate_start(
         &self,
-        Parameters(start): Parameters<Start>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let (hosts, folder) = (self.hosts(Some(&start.hosts))?, subfolder(&start.cwd)?);
-        let mut order = Order { request_id: start.request_id, ..Order::of(start.prompt) };
-        order.spec.limits.confined = true;
-        let order = order.delegated(delegation::Start {
+        Parameters(start): Parameters<DelegateStartParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(Some(&start.hosts))?;
+        let folder = subfolder(&start.cwd)?;
+        let mut job = Order { request_id: start.request_id, ..Order::of(start.prompt) };
+        job.spec.limits.confined = true;
+        let job = job.delegated(delegation::Start {
             cwd: format!("@/{}", folder.as_str()).trim_end_matches('/').to_owned(),
             title: start.title.filter(|title| !title.is_empty()),
             group_id: start.group_id.filter(|group| !group.is_empty()),
             ..delegation::Start::default()
         })?;
-        let taken = self.service.start(order, &hosts).await?;
-        Ok(self.tell(taken, Part::default(), Answers::AtTheEnd).await)
+        let state = self.service.start(job, &hosts).await?;
+        Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
     }
 
     /// List the delegations on each host, newest first, whoever started them: id, title, folder and
@@ -97,18 +98,19 @@ impl Server {
     ))]
     async fn delegate_list(
         &self,
-        Parameters(list): Parameters<List>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let (hosts, fleet) = (self.hosts(list.hosts.as_ref())?, &self.service.jobs().fleet);
+        Parameters(list): Parameters<DelegateListParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(list.hosts.as_ref())?;
+        let fleet = &self.service.jobs.fleet;
         let report = fleet.list_delegations(&hosts, list.group_id.as_deref()).await;
-        Ok(Json(Answer::of(&report, |entry| {
+        Ok(Json(ToolResult::of(&report, |entry| {
             let mut all = entry.result()?.delegations.clone();
-            all.sort_by(|a, b| b.created_at.cmp(&a.created_at));
+            all.sort_by(|left, right| right.created_at.cmp(&left.created_at));
             Some(json!({"delegations": all.iter().map(summary).collect::<Vec<_>>()}))
         })))
     }
 
-    /// Read how a delegation stands on each host that has it, and its last answer. It does not wait:
+    /// Read a delegation's status on each host that has it, and its last answer. It does not wait:
     /// for one that you started, codex_job_wait does.
     #[tool(annotations(
         title = "Read a delegation",
@@ -117,11 +119,12 @@ impl Server {
     ))]
     async fn delegate_read(
         &self,
-        Parameters(read): Parameters<Read>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let (hosts, jobs) = (self.hosts(read.hosts.as_ref())?, self.service.jobs());
+        Parameters(read): Parameters<DelegateReadParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(read.hosts.as_ref())?;
+        let jobs = &self.service.jobs;
         let report = jobs.read_delegation(jobs.seek_delegation(&read.id, hosts, true).await?).await;
-        Ok(Json(Answer::of(&report, |entry| {
+        Ok(Json(ToolResult::of(&report, |entry| {
             let FoundDelegation::Here(reading) = entry.result()? else { return None };
             let delegation = &reading.delegation;
             Some(json!({
@@ -138,12 +141,12 @@ impl Server {
     #[tool(annotations(title = "Find overlap", read_only_hint = true, open_world_hint = false))]
     async fn fleet_overlap(
         &self,
-        Parameters(asked): Parameters<Overlap>,
-    ) -> Result<Json<Answer>, Refusal> {
-        let (hosts, fleet) = (self.hosts(asked.hosts.as_ref())?, &self.service.jobs().fleet);
-        let report = fleet.overlap(&hosts, &asked.files).await?;
-        let answer = Answer::of(&report, |it| Some(json!(it.result()?)));
-        Ok(Json(answer.note("Changes to one path with the same `place` are one and the same.")))
+        Parameters(params): Parameters<OverlapParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let hosts = self.hosts(params.hosts.as_ref())?;
+        let report = self.service.jobs.fleet.overlap(&hosts, &params.files).await?;
+        let answer = ToolResult::of(&report, |entry| Some(json!(entry.result()?)));
+        Ok(Json(answer.note("Changes to one path with the same `place` are the same change.")))
     }
 }
 

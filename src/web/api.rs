@@ -1,4 +1,4 @@
-//! What all routes share: how a body is read, and how a report or a refusal is sent.
+//! Reads the JSON bodies of requests, and writes reports and errors as JSON responses.
 
 use axum::Json;
 use axum::body::Bytes;
@@ -6,24 +6,45 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::fleet::Report;
+use crate::fleet::service::entry_with_approval;
+use crate::fleet::{Entry, Report};
+use crate::journal::{Stage, Turn};
 use crate::protocol::{Code, Fault};
 
-/// Room for the longest prompt, however it is escaped.
+/// Large enough for the longest prompt, even if every character is escaped.
 pub const BODY_LIMIT: usize = 16 << 20;
 
-pub type Reply = Result<Json<Value>, Refusal>;
+pub type ApiResult = Result<Json<Value>, ApiError>;
 
 /// Sent as `{"error": "…"}`, like codex-toys' errors, with a code and a hint beside it.
-pub struct Refusal(StatusCode, Fault);
+pub struct ApiError(StatusCode, Fault);
 
 /// A JSON body of any content type. An empty one is `{}`.
-pub struct Body<T>(pub T);
+pub struct JsonBody<T>(pub T);
 
-impl Refusal {
+/// A turn's entry, with the id and position by which a later request can name it.
+#[derive(Serialize)]
+pub struct TurnEntry {
+    #[serde(flatten)]
+    pub entry: Entry,
+    id: String,
+    position: u32,
+    supervised: bool,
+}
+
+impl TurnEntry {
+    pub fn of(turn: &Turn) -> Self {
+        let id = turn.plan.spec.id.to_string();
+        let supervised = turn.plan.stage == Stage::Supervised;
+        Self { entry: entry_with_approval(turn), id, position: turn.position, supervised }
+    }
+}
+
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let code = match status {
             StatusCode::NOT_FOUND => Code::NotFound,
@@ -39,7 +60,7 @@ impl Refusal {
     }
 }
 
-impl From<Fault> for Refusal {
+impl From<Fault> for ApiError {
     fn from(fault: Fault) -> Self {
         let status = match fault.code {
             Code::BadRequest => StatusCode::BAD_REQUEST,
@@ -55,55 +76,59 @@ impl From<Fault> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let Self(status, Fault { code, message, hint }) = self;
         (status, Json(json!({"error": message, "code": code, "hint": hint}))).into_response()
     }
 }
 
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
-    type Rejection = Refusal;
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Refusal> {
-        let bytes = Bytes::from_request(request, state).await.map_err(|it| match it.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => {
-                Refusal::new(status, format!("the body is over {} MiB", BODY_LIMIT >> 20))
-            }
-            status => Refusal::new(status, it.body_text()),
-        })?;
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|rejection| {
+                match rejection.status() {
+                    status @ StatusCode::PAYLOAD_TOO_LARGE => {
+                        ApiError::new(status, format!("the body is over {} MiB", BODY_LIMIT >> 20))
+                    }
+                    status => ApiError::new(status, rejection.body_text()),
+                }
+            })?;
         let text = if bytes.trim_ascii().is_empty() { b"{}" } else { &bytes[..] };
         serde_json::from_slice(text).map(Self).map_err(|error| {
-            Refusal::new(StatusCode::BAD_REQUEST, format!("the body is not understood: {error}"))
+            ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not understood: {error}"))
         })
     }
 }
 
-/// The shape of `--json`.
-pub fn results<T: serde::Serialize>(report: &Report<T>) -> Json<Value> {
+/// A report in the shape that `--json` prints.
+pub fn results<T: Serialize>(report: &Report<T>) -> Json<Value> {
     Json(json!({"job": report.job, "results": report.entries}))
 }
 
-/// Gives axum's own refusals, of a method, a path or a query, the shape of ours.
-pub async fn reword(response: Response) -> Response {
-    let (status, kind) = (response.status(), response.headers().get(header::CONTENT_TYPE));
+/// Converts axum's own errors, for a bad method, path or query, to our JSON shape.
+pub async fn as_json_error(response: Response) -> Response {
+    let status = response.status();
+    let kind = response.headers().get(header::CONTENT_TYPE);
     if !status.is_client_error() || kind.is_some_and(|kind| kind == "application/json") {
         return response;
     }
     match axum::body::to_bytes(response.into_body(), BODY_LIMIT).await {
-        Ok(words) if !words.is_empty() => Refusal::new(status, String::from_utf8_lossy(&words)),
-        _ => Refusal::new(status, status.to_string()),
+        Ok(text) if !text.is_empty() => ApiError::new(status, String::from_utf8_lossy(&text)),
+        _ => ApiError::new(status, status.to_string()),
     }
     .into_response()
 }
 
-/// A request that changes something is carried out whole, though its page be closed meanwhile.
-pub async fn see_through(request: Request, next: Next) -> Response {
+/// Runs a POST in its own task, so that closing the page cannot leave a change half made.
+pub async fn finish_if_client_leaves(request: Request, next: Next) -> Response {
     if request.method() != Method::POST {
         return next.run(request).await;
     }
     tokio::spawn(next.run(request)).await.unwrap_or_else(|_| {
         let fault = Fault::new(Code::Internal, "codex-fleet panicked; please report it");
-        Refusal::from(fault).into_response()
+        ApiError::from(fault).into_response()
     })
 }

@@ -1,4 +1,4 @@
-//! The dashboard, which is built in, and the folder of `--static`.
+//! Serves the dashboard's built-in files, and the folder of `--static`.
 
 use std::path::{Path, PathBuf};
 
@@ -9,12 +9,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tower_http::services::ServeFile;
 
-use super::api::Refusal;
+use super::api::ApiError;
 use crate::protocol::{Code, Fault};
 
 macro_rules! assets {
-    ($($kind:literal: $($name:literal)*;)*) => {
-        &[$($(($name, $kind, include_str!(concat!("assets/", $name))),)*)*]
+    ($($content_type:literal: $($name:literal)*;)*) => {
+        &[$($(($name, $content_type, include_str!(concat!("assets/", $name))),)*)*]
     };
 }
 
@@ -31,7 +31,7 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
 
 /// With a folder at `/`, the dashboard moves to `/fleet/`.
 pub fn routes(folder: Option<&Path>) -> Result<Router, Fault> {
-    let Some(folder) = folder else { return Ok(dashboard("").fallback(async || missing())) };
+    let Some(folder) = folder else { return Ok(dashboard("").fallback(async || not_found())) };
     let root = folder.read_dir().and_then(|_| folder.canonicalize()).map_err(|error| {
         Fault::new(Code::BadRequest, format!("cannot serve {}: {error}", folder.display()))
     })?;
@@ -40,9 +40,9 @@ pub fn routes(folder: Option<&Path>) -> Result<Router, Fault> {
 }
 
 fn dashboard(prefix: &str) -> Router {
-    ASSETS.iter().fold(Router::new(), |router, &(name, kind, text)| {
+    ASSETS.iter().fold(Router::new(), |router, &(name, content_type, text)| {
         let path = format!("{prefix}/{}", name.trim_end_matches("index.html"));
-        router.route(&path, get(async move || ([(header::CONTENT_TYPE, kind)], text)))
+        router.route(&path, get(async move || ([(header::CONTENT_TYPE, content_type)], text)))
     })
 }
 
@@ -50,21 +50,21 @@ async fn file(
     State(root): State<PathBuf>,
     path: Option<extract::Path<String>>,
     request: Request,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let mut path = root.join(path.as_ref().map_or("", |path| path.as_str()));
     if path.is_dir() {
         path.push("index.html");
     }
     // `ServeDir` would follow a link out of the folder.
     let path = path.canonicalize().ok().filter(|path| path.starts_with(&root) && path.is_file());
-    let served = ServeFile::new(path.ok_or_else(missing)?).try_call(request).await;
-    let mut response = served.map_err(|_| missing())?.into_response();
+    let served = ServeFile::new(path.ok_or_else(not_found)?).try_call(request).await;
+    let mut response = served.map_err(|_| not_found())?.into_response();
     // These pages are the user's own, and may have inline scripts.
     let policy = HeaderValue::from_static("frame-ancestors 'self'");
     response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
     Ok(response)
 }
 
-fn missing() -> Refusal {
-    Refusal::new(StatusCode::NOT_FOUND, "not found")
+fn not_found() -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "not found")
 }

@@ -1,5 +1,5 @@
-//! Who is served. Loopback alone keeps out neither other accounts nor the pages that a browser has
-//! open, so every request must come by a loopback name and show a secret.
+//! Authenticates requests. Listening on loopback does not keep out other accounts, or other pages
+//! in the user's browser, so every request must use a loopback name and carry the token or cookie.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,16 +16,16 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowOrigin, CorsLayer};
 use tower_http::set_header::SetResponseHeaderLayer;
 
-use super::api::Refusal;
+use super::api::ApiError;
 
 /// Only our own files run or load, and no string can become markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
-/// On every response that has not set its own.
-const HEADERS: [(&str, &str); 6] = [
-    ("content-security-policy", POLICY),
+/// Added to every response that has not set the header itself.
+const DEFAULT_HEADERS: [(&str, &str); 6] = [
+    ("content-security-policy", CONTENT_POLICY),
     ("x-content-type-options", "nosniff"),
     ("referrer-policy", "same-origin"),
     ("cross-origin-opener-policy", "same-origin"),
@@ -33,23 +33,23 @@ const HEADERS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
-pub struct Guard {
+pub struct AccessGuard {
     token: String,
-    /// Browsers send it to every port of this address, so its value is not the token, and its name
-    /// has the port.
+    /// Browsers send a cookie to every port of an address. So its value is not the token, and its
+    /// name includes the port.
     cookie: Cookie<'static>,
 }
 
 #[derive(serde::Deserialize)]
-struct Login {
+struct LoginQuery {
     token: String,
 }
 
-impl Guard {
+impl AccessGuard {
     pub fn new(port: u16) -> Self {
-        let cookie = Cookie::build((format!("codex-fleet-{port}"), secret()));
+        let cookie = Cookie::build((format!("codex-fleet-{port}"), random_secret()));
         let cookie = cookie.path("/").http_only(true).same_site(SameSite::Strict).build();
-        Self { token: secret(), cookie }
+        Self { token: random_secret(), cookie }
     }
 
     pub fn token(&self) -> &str {
@@ -65,23 +65,27 @@ impl Guard {
         let router = router
             .layer(from_fn_with_state(Arc::new(self), authenticate))
             .layer(cors)
-            .layer(from_fn(keep_to_loopback));
-        HEADERS.into_iter().fold(router, |router, (name, value)| {
-            let (name, value) =
-                (header::HeaderName::from_static(name), HeaderValue::from_static(value));
-            router.layer(SetResponseHeaderLayer::if_not_present(name, value))
+            .layer(from_fn(require_loopback));
+        DEFAULT_HEADERS.into_iter().fold(router, |router, (name, value)| {
+            let name = header::HeaderName::from_static(name);
+            router.layer(SetResponseHeaderLayer::if_not_present(
+                name,
+                HeaderValue::from_static(value),
+            ))
         })
     }
 
     fn is_login(&self, request: &Request) -> bool {
         (request.method(), request.uri().path()) == (&Method::GET, "/")
-            && Query::<Login>::try_from_uri(request.uri())
-                .is_ok_and(|login| is_same(&login.token, &self.token))
+            && Query::<LoginQuery>::try_from_uri(request.uri())
+                .is_ok_and(|login| equals_in_constant_time(&login.token, &self.token))
     }
 
     fn has_bearer(&self, headers: &HeaderMap) -> bool {
-        text(headers, "authorization").and_then(|it| it.split_once(' ')).is_some_and(
-            |(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && is_same(token, &self.token),
+        header_text(headers, "authorization").and_then(|value| value.split_once(' ')).is_some_and(
+            |(scheme, token)| {
+                scheme.eq_ignore_ascii_case("bearer") && equals_in_constant_time(token, &self.token)
+            },
         )
     }
 
@@ -90,25 +94,32 @@ impl Guard {
         lines
             .flat_map(|line| Cookie::split_parse(String::from_utf8_lossy(line.as_bytes())))
             .flatten()
-            .any(|it| it.name() == self.cookie.name() && is_same(it.value(), self.cookie.value()))
+            .any(|cookie| {
+                cookie.name() == self.cookie.name()
+                    && equals_in_constant_time(cookie.value(), self.cookie.value())
+            })
     }
 }
 
-async fn keep_to_loopback(request: Request, next: Next) -> Result<Response, Refusal> {
+async fn require_loopback(request: Request, next: Next) -> Result<Response, ApiError> {
     let headers = request.headers();
-    let refuse = |name| Refusal::new(StatusCode::FORBIDDEN, format!("the {name} is not loopback"));
-    if !text(headers, "host").is_some_and(is_loopback) {
+    let refuse = |name| ApiError::new(StatusCode::FORBIDDEN, format!("the {name} is not loopback"));
+    if !header_text(headers, "host").is_some_and(is_loopback) {
         return Err(refuse("Host"));
     }
-    let origin = text(headers, "origin")
-        .map(|it| it.strip_prefix("http://").or_else(|| it.strip_prefix("https://")));
+    let origin = header_text(headers, "origin")
+        .map(|origin| origin.strip_prefix("http://").or_else(|| origin.strip_prefix("https://")));
     if origin.is_some_and(|authority| !authority.is_some_and(is_loopback)) {
         return Err(refuse("Origin"));
     }
     Ok(next.run(request).await)
 }
 
-async fn authenticate(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+async fn authenticate(
+    State(guard): State<Arc<AccessGuard>>,
+    request: Request,
+    next: Next,
+) -> Response {
     if guard.is_login(&request) {
         return ([(header::SET_COOKIE, guard.cookie.to_string())], Redirect::to("/"))
             .into_response();
@@ -118,23 +129,26 @@ async fn authenticate(State(guard): State<Arc<Guard>>, request: Request, next: N
         return next.run(request).await;
     }
     if !guard.has_cookie(headers) {
-        let refusal = Refusal::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong").hint(
+        let error = ApiError::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong").hint(
             "open the URL that `codex-fleet proxy serve` printed, or send its token as a bearer",
         );
-        return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+        return ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response();
     }
     if !is_from_our_page(headers) {
-        return Refusal::new(StatusCode::FORBIDDEN, "the cookie serves only this server's pages")
+        return ApiError::new(StatusCode::FORBIDDEN, "the cookie serves only this server's pages")
             .hint("from another origin, send the token as a bearer")
             .into_response();
     }
     next.run(request).await
 }
 
-/// Images and scripts are fetched with no Origin, and then only `Sec-Fetch-Site` tells.
+/// Images and scripts are fetched with no Origin, so for them only `Sec-Fetch-Site` gives the
+/// source.
 fn is_from_our_page(headers: &HeaderMap) -> bool {
-    text(headers, "origin").is_none_or(|it| it.strip_prefix("http://") == text(headers, "host"))
-        && text(headers, "sec-fetch-site").is_none_or(|it| matches!(it, "same-origin" | "none"))
+    header_text(headers, "origin")
+        .is_none_or(|origin| origin.strip_prefix("http://") == header_text(headers, "host"))
+        && header_text(headers, "sec-fetch-site")
+            .is_none_or(|site| matches!(site, "same-origin" | "none"))
 }
 
 fn is_loopback(authority: &str) -> bool {
@@ -144,19 +158,19 @@ fn is_loopback(authority: &str) -> bool {
     !authority.contains('@')
         && (host == "localhost"
             || host.ends_with(".localhost")
-            || address.is_ok_and(|it| it.is_loopback()))
+            || address.is_ok_and(|address| address.is_loopback()))
 }
 
-/// A header that is not text is there, and matches nothing.
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+/// A header that is not ASCII reads as empty, so it counts as present and matches nothing.
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-fn is_same(given: &str, secret: &str) -> bool {
+fn equals_in_constant_time(given: &str, secret: &str) -> bool {
     given.as_bytes().ct_eq(secret.as_bytes()).into()
 }
 
-fn secret() -> String {
+fn random_secret() -> String {
     let mut bytes = [0; 24];
     getrandom::fill(&mut bytes).expect("the system has a source of randomness");
     data_encoding::HEXLOWER.encode(&bytes)

@@ -1,4 +1,4 @@
-//! The routes about hosts: who they are, whether they are ready, and what they hold.
+//! The routes that list hosts, run their preflight, and read their token usage and deferred queues.
 
 use std::sync::Arc;
 
@@ -9,26 +9,26 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::api::{Body, Reply, results};
-use super::hub::{HostLine, Hub};
+use super::api::{ApiResult, JsonBody, results};
+use super::state::{HostOverview, WebState};
 use crate::fleet::deferred::Queues;
 use crate::fleet::{CALL_TIMEOUT, Event, Fleet, Visit};
 use crate::ops::preflight::preflight;
 use crate::protocol::{Code, Fault};
 
-/// Hosts by name or pattern. Without any, all of the server's.
+/// Names or patterns. Without `hosts`, all of the server's hosts are checked.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Choice {
+struct PreflightBody {
     hosts: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
-struct Period {
+struct UsageQuery {
     since: Option<String>,
 }
 
-pub fn routes() -> Router<Arc<Hub>> {
+pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
         .route("/hosts", get(list))
         .route("/preflight", post(check))
@@ -37,59 +37,63 @@ pub fn routes() -> Router<Arc<Hub>> {
         .route("/hosts/{host}/deferred/{id}", get(deferred_run))
 }
 
-async fn list(State(hub): State<Arc<Hub>>) -> Reply {
-    let hosts: Vec<_> = hub.service.hosts(None)?.iter().map(HostLine::of).collect();
+async fn list(State(state): State<Arc<WebState>>) -> ApiResult {
+    let hosts: Vec<_> = state.service.scope.hosts()?.iter().map(HostOverview::of).collect();
     Ok(Json(json!({"hosts": hosts})))
 }
 
-/// Each host's result also goes to the streams, as it comes.
-async fn check(State(hub): State<Arc<Hub>>, Body(choice): Body<Choice>) -> Reply {
-    let hosts = match choice.hosts {
-        Some(patterns) => hub.pick(&patterns)?,
-        None => hub.service.hosts(None)?,
+/// Also saves each host's result as it arrives, for the event streams.
+async fn check(
+    State(state): State<Arc<WebState>>,
+    JsonBody(body): JsonBody<PreflightBody>,
+) -> ApiResult {
+    let hosts = match body.hosts {
+        Some(patterns) => state.select_hosts(&patterns)?,
+        None => state.service.scope.hosts()?,
     };
-    hub.begin_checks(&hosts);
+    state.mark_preflights_running(&hosts);
     let (events, mut stream) = mpsc::channel(64);
-    let fleet = Fleet { events: Some(events), ..hub.service.jobs().fleet.clone() };
+    let fleet = Fleet { events: Some(events), ..state.service.jobs.fleet.clone() };
     let checking = async move {
-        let op = async |visit: Visit| Ok(preflight(&visit.site, &visit.host).await);
-        fleet.each(&hosts, CALL_TIMEOUT, op).await
+        let work = async |context: Visit| Ok(preflight(&context.site, &context.host).await);
+        fleet.each(&hosts, CALL_TIMEOUT, work).await
     };
-    let telling = async {
+    let saving = async {
         while let Some(event) = stream.recv().await {
             if let Event::Finished { entry, .. } = event {
-                hub.end_check(entry.typed());
+                state.save_preflight(entry.typed());
             }
         }
     };
-    Ok(results(&tokio::join!(checking, telling).0))
+    Ok(results(&tokio::join!(checking, saving).0))
 }
 
-async fn usage(State(hub): State<Arc<Hub>>, Query(period): Query<Period>) -> Reply {
+async fn usage(State(state): State<Arc<WebState>>, Query(query): Query<UsageQuery>) -> ApiResult {
     let now = jiff::ZonedDateTime::now();
-    let since = period.since.map(|text| crate::fleet::usage::since(&text, &now)).transpose()?;
-    let (fleet, hosts) = (&hub.service.jobs().fleet, hub.service.hosts(None)?);
-    Ok(results(&fleet.usage(&hosts, since, now.time_zone()).await))
+    let since = query.since.map(|text| crate::fleet::usage::since(&text, &now)).transpose()?;
+    let hosts = state.service.scope.hosts()?;
+    Ok(results(&state.service.jobs.fleet.usage(&hosts, since, now.time_zone()).await))
 }
 
-/// Like the next, it only looks: no cursor moves.
-async fn deferred(State(hub): State<Arc<Hub>>) -> Reply {
-    let queues = Queues::new(hub.service.jobs().fleet.clone());
-    Ok(results(&queues.list(&hub.service.hosts(None)?, None).await))
+/// This route and the next only read the queue, so they move no collect cursor.
+async fn deferred(State(state): State<Arc<WebState>>) -> ApiResult {
+    let queues = Queues::new(state.service.jobs.fleet.clone());
+    Ok(results(&queues.list(&state.service.scope.hosts()?, None).await))
 }
 
 async fn deferred_run(
-    State(hub): State<Arc<Hub>>,
+    State(state): State<Arc<WebState>>,
     Path((host, id)): Path<(String, String)>,
-) -> Reply {
-    let queues = Queues::new(hub.service.jobs().fleet.clone());
-    let report = queues.read(&[hub.host(Some(&host))?], &id, true).await;
+) -> ApiResult {
+    let queues = Queues::new(state.service.jobs.fleet.clone());
+    let report = queues.read(&[state.host(Some(&host))?], &id, true).await;
     let outcome = &report.entries[0].outcome;
     let Some(run) = outcome.result.as_ref().and_then(|result| result.reply.as_ref()) else {
         let unread = || Fault::new(Code::BadReply, "the host's reply is not understood");
         return Err(outcome.error.clone().unwrap_or_else(unread).into());
     };
-    let failure = run.intent.error.as_ref().map(|it| json!({"message": it, "hint": run.hint}));
+    let failure =
+        run.intent.error.as_ref().map(|message| json!({"message": message, "hint": run.hint}));
     let error = failure.unwrap_or_else(|| json!(outcome.error));
     Ok(Json(json!({"answer": run.answer(), "output": run.output(), "error": error})))
 }

@@ -1,4 +1,4 @@
-//! The routes about jobs.
+//! The routes that list, start, read, reply to and cancel jobs, and answer their approvals.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,20 +10,20 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{Body, Refusal, Reply, results};
-use super::hub::Hub;
+use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, results};
+use super::state::WebState;
 use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
-use crate::fleet::service::{Taken, entry, tied};
+use crate::fleet::service::{JobState, entry_with_approval};
 use crate::journal::Reach;
 use crate::protocol::{Answer, Worktree, WorktreeWhen};
 
 /// The most bytes of patches in one reply. The tasks get equal shares.
 const DIFFS_LIMIT: usize = 64 << 20;
 
-/// It has no field that could widen a sandbox or run a command, and refuses those it does not know.
+/// No field can widen a sandbox or run a command, and unknown fields are refused.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Start {
+struct StartBody {
     prompt: Arc<str>,
     hosts: Vec<String>,
     worktree: Option<bool>,
@@ -32,7 +32,7 @@ struct Start {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct FollowUp {
+struct ReplyBody {
     prompt: Arc<str>,
     request_id: Option<String>,
     positions: Option<HashSet<u32>>,
@@ -40,25 +40,25 @@ struct FollowUp {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Cancel {
+struct CancelBody {
     positions: Option<HashSet<u32>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Decision {
+struct AnswerBody {
     answer: Answer,
-    requests: HashSet<Seen>,
+    requests: HashSet<ShownApproval>,
 }
 
-/// A request as it was shown. A turn never gives two of its requests one id.
+/// Names one approval that the client showed. A turn never uses an approval number twice.
 #[derive(PartialEq, Eq, Hash, Deserialize)]
-struct Seen {
+struct ShownApproval {
     turn: String,
     id: u64,
 }
 
-pub fn routes() -> Router<Arc<Hub>> {
+pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
         .route("/jobs", get(list).post(start))
         .route("/jobs/{job}", get(show))
@@ -68,85 +68,94 @@ pub fn routes() -> Router<Arc<Hub>> {
         .route("/jobs/{job}/cancel", post(cancel))
 }
 
-async fn list(State(hub): State<Arc<Hub>>) -> Reply {
-    hub.refresh().await?;
-    Ok(Json(json!({"jobs": hub.state().jobs})))
+async fn list(State(state): State<Arc<WebState>>) -> ApiResult {
+    state.service.monitor.refresh_job_list().await?;
+    Ok(Json(json!({"jobs": state.service.monitor.job_list().jobs})))
 }
 
-async fn start(State(hub): State<Arc<Hub>>, Body(start): Body<Start>) -> Reply {
-    let mut order = Order { request_id: start.request_id, ..Order::of(start.prompt) };
+async fn start(
+    State(state): State<Arc<WebState>>,
+    JsonBody(start): JsonBody<StartBody>,
+) -> ApiResult {
+    let mut job = Order { request_id: start.request_id, ..Order::of(start.prompt) };
     if start.worktree.unwrap_or(true) {
-        order.spec.workspace.worktree =
+        job.spec.workspace.worktree =
             Some(Worktree { when: WorktreeWhen::InRepository, base: None });
     }
-    Ok(taken(hub.service.start(order, &hub.pick(&start.hosts)?).await?))
+    Ok(job_response(&state.service.start(job, &state.select_hosts(&start.hosts)?).await?))
 }
 
-async fn show(State(hub): State<Arc<Hub>>, Path(job): Path<String>) -> Reply {
-    let mut view = hub.service.open(&job).await?;
-    hub.service.follow(&mut view).await?;
-    hub.service.mark_shown(&view, Reach::Current).await;
-    let turns = view.turns.iter().map(super::stream::whole_turn);
-    Ok(Json(json!({"job": view.job.id, "results": turns.collect::<Vec<_>>()})))
+async fn show(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
+    let mut selection = state.service.monitor.open(&job).await?;
+    state.service.monitor.follow(&mut selection).await?;
+    state.service.monitor.mark_shown(&selection, Reach::Current).await;
+    let turns = selection.turns.iter().map(TurnEntry::of);
+    Ok(Json(json!({"job": selection.job.id, "results": turns.collect::<Vec<_>>()})))
 }
 
-async fn diff(State(hub): State<Arc<Hub>>, Path(job): Path<String>) -> Reply {
-    let view = hub.service.open(&job).await?;
-    let each = Patches::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / view.turns.len()));
-    Ok(results(&hub.service.jobs().diff(&view, each).await?))
+async fn diff(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
+    let selection = state.service.monitor.open(&job).await?;
+    let patches = Patches::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / selection.turns.len()));
+    Ok(results(&state.service.jobs.diff(&selection, patches).await?))
 }
 
 async fn reply(
-    State(hub): State<Arc<Hub>>,
+    State(state): State<Arc<WebState>>,
     Path(job): Path<String>,
-    Body(words): Body<FollowUp>,
-) -> Reply {
-    let view = narrowed(&hub, &job, words.positions).await?;
-    Ok(taken(hub.service.reply(view, words.prompt, words.request_id).await?))
+    JsonBody(body): JsonBody<ReplyBody>,
+) -> ApiResult {
+    let selection = open_tasks(&state, &job, body.positions).await?;
+    Ok(job_response(&state.service.reply(selection, body.prompt, body.request_id).await?))
 }
 
-/// Only the requests that are named, and that still wait, get the answer.
+/// Gives the answer only to the approvals that the body names and that still wait.
 async fn answer(
-    State(hub): State<Arc<Hub>>,
+    State(state): State<Arc<WebState>>,
     Path(job): Path<String>,
-    Body(Decision { answer, requests }): Body<Decision>,
-) -> Reply {
-    let mut view = hub.service.open(&job).await?;
-    view.turns.retain_mut(|turn| {
-        // To name a request is to have seen it.
-        turn.outcome = entry(turn).outcome;
-        let seen = |id| Seen { turn: turn.plan.spec.id.clone(), id };
-        turn.result().request.is_some_and(|request| requests.contains(&seen(request.id)))
+    JsonBody(AnswerBody { answer, requests }): JsonBody<AnswerBody>,
+) -> ApiResult {
+    let mut selection = state.service.monitor.open(&job).await?;
+    selection.turns.retain_mut(|turn| {
+        // A client that names an approval has seen it, so count the approval as shown.
+        turn.outcome = entry_with_approval(turn).outcome;
+        let shown = |id| ShownApproval { turn: turn.plan.spec.id.clone(), id };
+        turn.result().request.is_some_and(|approval| requests.contains(&shown(approval.id)))
     });
-    if view.turns.is_empty() {
-        return Err(Refusal::new(
+    if selection.turns.is_empty() {
+        return Err(ApiError::new(
             StatusCode::CONFLICT,
-            "that request no longer waits for an answer",
+            "that approval no longer waits for an answer",
         ));
     }
-    Ok(results(&hub.service.jobs().answer(view, answer).await?))
+    Ok(results(&state.service.jobs.answer(selection, answer).await?))
 }
 
 async fn cancel(
-    State(hub): State<Arc<Hub>>,
+    State(state): State<Arc<WebState>>,
     Path(job): Path<String>,
-    Body(cancel): Body<Cancel>,
-) -> Reply {
-    let view = narrowed(&hub, &job, cancel.positions).await?;
-    Ok(results(&hub.service.jobs().cancel(view).await))
+    JsonBody(cancel): JsonBody<CancelBody>,
+) -> ApiResult {
+    let selection = open_tasks(&state, &job, cancel.positions).await?;
+    Ok(results(&state.service.jobs.cancel(selection).await))
 }
 
-async fn narrowed(hub: &Hub, job: &str, positions: Option<HashSet<u32>>) -> Result<View, Refusal> {
-    let mut view = hub.service.open(job).await?;
-    view.turns.retain(|turn| positions.as_ref().is_none_or(|it| it.contains(&turn.position)));
-    if view.turns.is_empty() {
-        return Err(Refusal::new(StatusCode::NOT_FOUND, "the job has no task at these positions"));
+async fn open_tasks(
+    state: &WebState,
+    job: &str,
+    positions: Option<HashSet<u32>>,
+) -> Result<View, ApiError> {
+    let mut selection = state.service.monitor.open(job).await?;
+    selection.turns.retain(|turn| {
+        positions.as_ref().is_none_or(|positions| positions.contains(&turn.position))
+    });
+    if selection.turns.is_empty() {
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "the job has no task at these positions"));
     }
-    Ok(view)
+    Ok(selection)
 }
 
-fn taken(Taken { report, view }: Taken) -> Json<Value> {
-    let mut reply = results(&report);
-    reply["endsWithServer"] = json!(tied(&view));
-    reply
+fn job_response(job: &JobState) -> Json<Value> {
+    let mut response = results(&job.report);
+    response["endsWithServer"] = json!(job.hosts_without_runner());
+    response
 }

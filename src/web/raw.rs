@@ -1,4 +1,5 @@
-//! The routes of codex-toys' proxy, for the only host or under `/hosts/:host`.
+//! The routes of codex-toys' proxy, which pass calls straight to a toybox or Codex. Each is served
+//! under `/hosts/:host`, and at the top for a server with one host.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,29 +11,29 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{Body, Refusal, Reply};
-use super::hub::Hub;
+use super::api::{ApiError, ApiResult, JsonBody};
+use super::state::WebState;
 use crate::fleet::CALL_TIMEOUT;
 use crate::protocol::{Code, Fault, ToyboxKind};
 use crate::session::{Session, typed};
 
 #[derive(Deserialize)]
-struct Target {
+struct RawPath {
     host: Option<String>,
     #[serde(default)]
     method: String,
 }
 
 #[derive(Deserialize)]
-struct Call {
+struct RawCall {
     method: String,
     #[serde(default)]
     params: Value,
 }
 
-pub fn routes(allow_rpc: bool) -> Router<Arc<Hub>> {
+pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
     let closed = async || {
-        Refusal::new(
+        ApiError::new(
             StatusCode::FORBIDDEN,
             "this route is full access to a host, and needs --allow-rpc",
         )
@@ -48,8 +49,8 @@ pub fn routes(allow_rpc: bool) -> Router<Arc<Hub>> {
     routes.clone().nest("/hosts/{host}", routes)
 }
 
-async fn status(State(hub): State<Arc<Hub>>, Path(target): Path<Target>) -> Reply {
-    on_host(&hub, &target, async |session| {
+async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
+    with_session(&state, &path, async |session| {
         let toybox = session.call::<Value>("toybox.status", json!({})).await.ok();
         let greeting = session.greeting();
         let capabilities = match session.kind() {
@@ -61,19 +62,20 @@ async fn status(State(hub): State<Arc<Hub>>, Path(target): Path<Target>) -> Repl
     .await
 }
 
-async fn schema(State(hub): State<Arc<Hub>>, Path(target): Path<Target>) -> Reply {
-    on_host(&hub, &target, async |session| session.call("toybox.initialize", json!({})).await).await
+async fn schema(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
+    with_session(&state, &path, async |session| session.call("toybox.initialize", json!({})).await)
+        .await
 }
 
 async fn rpc(
-    State(hub): State<Arc<Hub>>,
-    Path(target): Path<Target>,
-    Body(call): Body<Call>,
-) -> Reply {
-    on_host(&hub, &target, async |session| match (session.kind(), call.method.as_str()) {
+    State(state): State<Arc<WebState>>,
+    Path(path): Path<RawPath>,
+    JsonBody(call): JsonBody<RawCall>,
+) -> ApiResult {
+    with_session(&state, &path, async |session| match (session.kind(), call.method.as_str()) {
         // codex-toys' browser client reaches Codex this way too.
         (ToyboxKind::None, "app.call") => {
-            let inner: Call = typed("app.call", call.params)?;
+            let inner: RawCall = typed("app.call", call.params)?;
             session.app(&inner.method, inner.params).await
         }
         _ => session.call(&call.method, call.params).await,
@@ -82,34 +84,35 @@ async fn rpc(
 }
 
 async fn app(
-    State(hub): State<Arc<Hub>>,
-    Path(target): Path<Target>,
-    Body(params): Body<Value>,
-) -> Reply {
-    on_host(&hub, &target, async |session| session.app(&target.method, params).await).await
+    State(state): State<Arc<WebState>>,
+    Path(path): Path<RawPath>,
+    JsonBody(params): JsonBody<Value>,
+) -> ApiResult {
+    with_session(&state, &path, async |session| session.app(&path.method, params).await).await
 }
 
 async fn workspace(
-    State(hub): State<Arc<Hub>>,
-    Path(target): Path<Target>,
-    Body(params): Body<Value>,
-) -> Reply {
-    on_host(&hub, &target, async |session| session.call(&target.method, params).await).await
+    State(state): State<Arc<WebState>>,
+    Path(path): Path<RawPath>,
+    JsonBody(params): JsonBody<Value>,
+) -> ApiResult {
+    with_session(&state, &path, async |session| session.call(&path.method, params).await).await
 }
 
-/// The session stays between requests, since Codex keeps its threads in it.
-async fn on_host(
-    hub: &Hub,
-    target: &Target,
+/// The session stays open between requests, because it holds the threads that Codex has loaded.
+async fn with_session(
+    state: &WebState,
+    path: &RawPath,
     work: impl AsyncFnOnce(Session) -> Result<Value, Fault>,
-) -> Reply {
-    let site = hub.site(hub.host(target.host.as_deref())?);
-    let limit = hub.service.jobs().fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX);
-    let reply = crate::clock::timeout(limit, async { work(site.session().await?).await }).await;
-    let late = |_| {
+) -> ApiResult {
+    let connection = state.service.connection(state.host(path.host.as_deref())?);
+    let limit = state.service.jobs.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX);
+    let reply =
+        crate::clock::timeout(limit, async { work(connection.session().await?).await }).await;
+    let timed_out = |_| {
         let message =
             format!("no reply after {}; the call may go on", crate::text::duration(limit));
         Fault::new(Code::TimedOut, message).hint("--timeout sets the limit; 0 lifts it")
     };
-    Ok(Json(reply.map_err(late)??))
+    Ok(Json(reply.map_err(timed_out)??))
 }

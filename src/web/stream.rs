@@ -1,225 +1,236 @@
-//! `GET /api/events`: the state of the fleet and of one job, and then what changes.
+//! `GET /api/events`: sends the state of the fleet and of at most one job, and then the changes.
 //!
-//! Each update is made when the last has been taken, so a slow page gets fewer of them, and one
-//! that connects again has missed nothing.
+//! An update is built only after the client has taken the previous one. So a slow page gets fewer
+//! updates, and a page that reconnects has missed nothing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Query, State};
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::{self, KeepAlive, Sse};
 use futures::{Stream, StreamExt};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::hub::{Checked, HostLine, Hub, JobLine, rest};
-use super::transcript::{KEPT, TurnKey};
-use crate::fleet::service::entry;
-use crate::inventory::HostName;
-use crate::journal::{Reach, Revision, Stage, Turn};
+use super::api::TurnEntry;
+use super::state::{HostOverview, LatestPreflight, WebState};
+use super::transcript::{KEPT_BYTES, TranscriptUpdate};
+use crate::fleet::service::{JobOverview, TurnKey, pause_between_polls};
+use crate::inventory::{Host, HostName};
+use crate::journal::{Reach, Revision, Turn};
 use crate::protocol::{Fault, Status};
 use crate::text::head;
 
 /// The least time between two updates.
-const PERIOD: Duration = Duration::from_millis(80);
+const UPDATE_PERIOD: Duration = Duration::from_millis(80);
 
-/// How often a host is asked again about an `unknown` turn that somebody is looking at.
-const RETRY_PERIOD: Duration = Duration::from_secs(30);
+/// How often a host is asked again about an `unknown` turn that a page is showing.
+const UNKNOWN_RETRY_PERIOD: Duration = Duration::from_secs(30);
 
-/// How often a job that could not be read is tried again: the inventory may have been half saved.
-const ERROR_PERIOD: Duration = Duration::from_secs(1);
+/// How often a job that could not be read is tried again. The inventory may have been half saved.
+const ERROR_RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
-pub struct Topic {
+pub struct EventsQuery {
     job: Option<String>,
 }
 
-/// What one reader has been told.
+/// What has changed since the previous update. `docs/dashboard.md` describes the fields.
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize)]
+struct StreamUpdate {
+    hosts: Option<Vec<HostOverview>>,
+    jobs: Option<Arc<Vec<JobOverview>>>,
+    preflight: Option<Vec<Arc<LatestPreflight>>>,
+    job: Option<Value>,
+    turns: Option<Vec<StreamedTurn>>,
+    /// `Some(None)` clears an earlier error.
+    error: Option<Option<Fault>>,
+    progress: Option<Vec<TranscriptUpdate>>,
+}
+
+#[derive(Serialize)]
+struct StreamedTurn {
+    #[serde(flatten)]
+    turn: TurnEntry,
+    number: usize,
+    /// `None` if it is the job's prompt.
+    prompt: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    clipped: bool,
+}
+
+/// What has been sent to one client.
 #[derive(Default)]
-struct Told {
-    hosts: Option<Arc<Vec<HostLine>>>,
-    jobs: Option<Arc<Vec<JobLine>>>,
-    checks: HashMap<HostName, Arc<Checked>>,
+struct SentState {
+    hosts: Option<Arc<Vec<Host>>>,
+    jobs: Option<Arc<Vec<JobOverview>>>,
+    preflights: HashMap<HostName, Arc<LatestPreflight>>,
     revision: Option<Option<Revision>>,
     error: Option<Fault>,
-    /// By position and number.
+    /// By the task's position and the turn's number.
     turns: HashMap<(u32, usize), Turn>,
-    /// Each turn's id, and how far its events have been sent.
-    places: HashMap<TurnKey, (String, Option<usize>)>,
-    looked: Option<Instant>,
-    retried: Option<Instant>,
+    /// Each turn's id, and the offset in its transcript up to which events have been sent.
+    offsets: HashMap<TurnKey, (String, Option<usize>)>,
+    job_read_at: Option<Instant>,
+    unknown_retried_at: Option<Instant>,
 }
-
-type Update = Map<String, Value>;
 
 pub async fn events(
-    State(hub): State<Arc<Hub>>,
-    Query(topic): Query<Topic>,
-) -> Sse<impl Stream<Item = Result<Event, axum::Error>>> {
+    State(state): State<Arc<WebState>>,
+    Query(query): Query<EventsQuery>,
+) -> Sse<impl Stream<Item = Result<sse::Event, axum::Error>>> {
     let (sender, mut updates) = mpsc::channel(1);
-    // In a task of its own: a reader that stalls must not stall while it has its turn at the journal.
-    tokio::spawn(tell(hub, topic, sender));
+    // Build updates in their own task, so that a stalled client never holds up the journal.
+    tokio::spawn(send_updates(state, query.job, sender));
     let updates = futures::stream::poll_fn(move |context| updates.poll_recv(context));
-    Sse::new(updates.map(|it| Event::default().json_data(it))).keep_alive(KeepAlive::default())
+    let events = updates.map(|update| sse::Event::default().json_data(update));
+    Sse::new(events).keep_alive(KeepAlive::default())
 }
 
-/// A turn's entry, with what names it in a request.
-pub fn whole_turn(turn: &Turn) -> Value {
-    let mut line = json!(entry(turn));
-    line["id"] = json!(turn.plan.spec.id);
-    line["position"] = json!(turn.position);
-    line["supervised"] = json!(turn.plan.stage == Stage::Supervised);
-    line
-}
-
-async fn tell(hub: Arc<Hub>, mut topic: Topic, reader: mpsc::Sender<Update>) {
-    let (mut told, mut first) = (Told::default(), Update::new());
-    // This part needs no journal, which is busy while a large job starts.
-    told.tell_fleet(&hub, &topic, &mut first);
-    let _ = reader.send(first).await;
-    while let Ok(room) = reader.reserve().await {
+async fn send_updates(state: Arc<WebState>, mut job: Option<String>, client: mpsc::Sender<Value>) {
+    let mut sent = SentState::default();
+    // The first update does not read the journal, which is busy while a large job starts.
+    let _ = client.send(json!(sent.fleet_update(&state, job.is_none()))).await;
+    while let Ok(permit) = client.reserve().await {
         let began = Instant::now();
-        let update = told.catch_up(&hub, &mut topic).await;
-        if !update.is_empty() {
-            room.send(update);
+        let mut update = sent.fleet_update(&state, job.is_none());
+        if let Some(job) = &mut job {
+            sent.add_job(&state, job, &mut update).await;
         }
-        rest(began, PERIOD).await;
+        let update = json!(update);
+        if update != json!({}) {
+            permit.send(update);
+        }
+        pause_between_polls(began, UPDATE_PERIOD).await;
     }
 }
 
-impl Told {
-    async fn catch_up(&mut self, hub: &Hub, topic: &mut Topic) -> Update {
-        let mut update = Update::new();
-        let revision = self.tell_fleet(hub, topic, &mut update);
-        let Some(job) = &mut topic.job else { return update };
-        let is_changed =
-            self.revision.replace(revision) != Some(revision) || update.contains_key("hosts");
-        let patience = if self.error.is_some() { ERROR_PERIOD } else { RETRY_PERIOD };
-        if is_changed || self.looked.is_none_or(|at| at.elapsed() >= patience) {
-            self.looked = Some(Instant::now());
-            let error = self.tell_job(hub, job, &mut update).await.err();
-            if error != self.error {
-                update.insert("error".into(), json!(error));
-                self.error = error;
-            }
+impl SentState {
+    fn fleet_update(&mut self, state: &WebState, with_preflights: bool) -> StreamUpdate {
+        let mut update = StreamUpdate::default();
+        let hosts = state.service.scope.last_seen();
+        if is_replaced(self.hosts.replace(hosts.clone()), &hosts) {
+            update.hosts = Some(hosts.iter().map(HostOverview::of).collect());
         }
-        let state = hub.state();
-        let news = self.places.iter_mut().filter_map(|(key, (id, place))| {
-            let mut news = json!(state.transcripts.since(key, place)?);
-            news["turn"] = json!(id);
-            Some(news)
-        });
-        put(&mut update, "progress", news.collect());
+        let jobs = state.service.monitor.job_list().jobs;
+        update.jobs = is_replaced(self.jobs.replace(jobs.clone()), &jobs).then_some(jobs);
+        if with_preflights {
+            let preflights = state.preflights.lock().unwrap();
+            let changed = hosts.iter().filter_map(|host| {
+                let latest = preflights.get(&host.name)?;
+                let previous = self.preflights.insert(host.name.clone(), latest.clone());
+                is_replaced(previous, latest).then(|| latest.clone())
+            });
+            update.preflight = non_empty(changed.collect());
+        }
         update
     }
 
-    fn tell_fleet(&mut self, hub: &Hub, topic: &Topic, update: &mut Update) -> Option<Revision> {
-        let state = hub.state();
-        if is_news(self.hosts.replace(state.hosts.clone()), &state.hosts) {
-            update.insert("hosts".into(), json!(state.hosts));
+    async fn add_job(&mut self, state: &WebState, job: &mut String, update: &mut StreamUpdate) {
+        let revision = state.service.monitor.job_list().revision;
+        let is_changed =
+            self.revision.replace(revision) != Some(revision) || update.hosts.is_some();
+        let period = if self.error.is_some() { ERROR_RETRY_PERIOD } else { UNKNOWN_RETRY_PERIOD };
+        if is_changed || self.job_read_at.is_none_or(|time| time.elapsed() >= period) {
+            self.job_read_at = Some(Instant::now());
+            let error = self.add_turns(state, job, update).await.err();
+            if error != self.error {
+                update.error = Some(error.clone());
+                self.error = error;
+            }
         }
-        if is_news(self.jobs.replace(state.jobs.clone()), &state.jobs) {
-            update.insert("jobs".into(), json!(state.jobs));
-        }
-        if topic.job.is_none() {
-            let checks = state.hosts.iter().filter_map(|host| {
-                let check = state.checks.get(&host.name)?;
-                is_news(self.checks.insert(host.name.clone(), check.clone()), check)
-                    .then(|| json!(check))
-            });
-            put(update, "preflight", checks.collect());
-        }
-        state.revision
+        let transcripts = state.transcripts.lock().unwrap();
+        let offsets = self.offsets.iter_mut();
+        let progress = offsets.filter_map(|(key, (id, offset))| transcripts.since(key, id, offset));
+        update.progress = non_empty(progress.collect());
     }
 
-    async fn tell_job(
+    async fn add_turns(
         &mut self,
-        hub: &Hub,
-        name: &mut String,
-        update: &mut Update,
+        state: &WebState,
+        job_name: &mut String,
+        update: &mut StreamUpdate,
     ) -> Result<(), Fault> {
-        let mut view = hub.service.open(name).await?;
-        // `last` must not come to mean another job.
-        name.clone_from(&view.job.id);
-        let mut history = hub.service.jobs().journal.history(name).await?;
+        let monitor = &state.service.monitor;
+        let mut selection = monitor.open(job_name).await?;
+        let job = &selection.job;
+        // Use the id from here on, because a name such as `last` can come to mean another job.
+        *job_name = job.id.to_string();
+        let mut history = state.service.jobs.journal.history(&job.id).await?;
         history.retain(|turn| {
-            view.turns.binary_search_by_key(&turn.position, |it| it.position).is_ok()
+            selection.turns.binary_search_by_key(&turn.position, |ours| ours.position).is_ok()
         });
-        let prompt = history.first().map(|it| it.plan.spec.prompt.clone()).unwrap_or_default();
+        let job_prompt = history.first().map_or("", |turn| &turn.plan.spec.prompt);
         if self.turns.is_empty() {
-            let (job, prompt) = (&view.job, head(&prompt, KEPT));
-            let job = json!({"id": job.id, "title": job.title, "createdAt": job.created_at, "prompt": prompt});
-            update.insert("job".into(), job);
+            let prompt = head(job_prompt, KEPT_BYTES);
+            update.job = Some(
+                json!({"id": job.id, "title": job.title, "createdAt": job.created_at, "prompt": prompt}),
+            );
         }
 
         let mut changed = Vec::new();
-        for turns in history.chunk_by(|a, b| a.position == b.position) {
+        for turns in history.chunk_by(|left, right| left.position == right.position) {
             for (number, turn) in turns.iter().enumerate() {
-                let told = self.turns.get(&(turn.position, number));
-                if told.is_some_and(|told| looks(told) == looks(turn)) {
+                let sent = self.turns.get(&(turn.position, number));
+                if sent.is_some_and(|sent| visible_state(sent) == visible_state(turn)) {
                     continue;
                 }
                 let id = &turn.plan.spec.id;
-                // A rerun shares its key with the turn before it, and the events are the later one's.
+                // All tries of a prompt share one transcript, which holds the last try's events.
                 if turns[number + 1..].iter().all(|later| later.plan.round != turn.plan.round)
-                    && told.is_none_or(|told| told.plan.spec.id != *id)
+                    && sent.is_none_or(|sent| sent.plan.spec.id != *id)
                     && !id.is_empty()
                 {
-                    self.places.insert(TurnKey::of(name, turn), (id.clone(), None));
+                    self.offsets.insert(TurnKey::of(&job.id, turn), (id.to_string(), None));
                 }
-                let own = &turn.plan.spec.prompt;
-                changed.push(brief_turn(
-                    turn,
-                    number,
-                    (number > 0 || *own != prompt).then_some(own),
-                ));
+                changed.push(StreamedTurn::new(turn, number, job_prompt));
                 self.turns.insert((turn.position, number), turn.clone());
             }
         }
         if !changed.is_empty() {
-            hub.service.mark_shown(&view, Reach::Every).await;
+            monitor.mark_shown(&selection, Reach::Every).await;
         }
-        put(update, "turns", changed);
+        update.turns = non_empty(changed);
 
-        if self.retried.is_none_or(|at| at.elapsed() >= RETRY_PERIOD) {
-            self.retried = Some(Instant::now());
-            view.turns.retain(|turn| turn.outcome.status == Status::Unknown);
-            hub.follow(view);
+        if self.unknown_retried_at.is_none_or(|time| time.elapsed() >= UNKNOWN_RETRY_PERIOD) {
+            self.unknown_retried_at = Some(Instant::now());
+            selection.turns.retain(|turn| turn.outcome.status == Status::Unknown);
+            monitor.follow_in_background(selection);
         }
         Ok(())
     }
 }
 
-/// All of a turn that a page shows and that can change.
-fn looks(turn: &Turn) -> impl PartialEq {
+impl StreamedTurn {
+    /// Leaves out the structured output, and cuts a long prompt or answer.
+    fn new(turn: &Turn, number: usize, job_prompt: &str) -> Self {
+        let prompt = &*turn.plan.spec.prompt;
+        let prompt = (number > 0 || prompt != job_prompt).then(|| head(prompt, 2000).to_owned());
+        let mut streamed = Self { turn: TurnEntry::of(turn), number, prompt, clipped: false };
+        if let Some(result) = &mut streamed.turn.entry.outcome.result {
+            result.output = None;
+            if let Some(answer) = &mut result.final_message {
+                streamed.clipped = answer.len() > KEPT_BYTES;
+                answer.truncate(answer.floor_char_boundary(KEPT_BYTES));
+            }
+        }
+        streamed
+    }
+}
+
+/// The parts of a turn that a page shows and that can change.
+fn visible_state(turn: &Turn) -> impl PartialEq {
     (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.plan.stage)
 }
 
-fn brief_turn(turn: &Turn, number: usize, prompt: Option<&str>) -> Value {
-    let mut line = whole_turn(turn);
-    line["number"] = json!(number);
-    line["prompt"] = json!(prompt.map(|prompt| head(prompt, 2000)));
-    if let Some(result) = line.get_mut("result").and_then(Value::as_object_mut) {
-        result.remove("output");
-        if let Some(Value::String(answer)) = result.get_mut("finalMessage")
-            && answer.len() > KEPT
-        {
-            answer.truncate(answer.floor_char_boundary(KEPT));
-            line["clipped"] = json!(true);
-        }
-    }
-    line
+fn is_replaced<T>(sent: Option<Arc<T>>, current: &Arc<T>) -> bool {
+    !sent.is_some_and(|sent| Arc::ptr_eq(&sent, current))
 }
 
-fn is_news<T>(told: Option<Arc<T>>, now: &Arc<T>) -> bool {
-    !told.is_some_and(|told| Arc::ptr_eq(&told, now))
-}
-
-fn put(update: &mut Update, name: &str, items: Vec<Value>) {
-    if !items.is_empty() {
-        update.insert(name.into(), items.into());
-    }
+fn non_empty<T>(items: Vec<T>) -> Option<Vec<T>> {
+    Some(items).filter(|items| !items.is_empty())
 }

@@ -1,29 +1,28 @@
-//! The latest events of the turns that the server has followed, for pages that come at any time.
+//! Keeps the latest events of each turn that the server follows, so that a page which connects in
+//! the middle of a turn can show them. It receives events, and returns those that a reader lacks.
 
 use std::collections::VecDeque;
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::journal::Turn;
+use crate::fleet::Event;
+use crate::fleet::service::TurnKey;
 use crate::protocol::TurnEvent;
 
 /// About how many bytes are kept of a turn.
-pub const KEPT: usize = 32 << 10;
+pub const KEPT_BYTES: usize = 32 << 10;
 
 /// Past this many turns, the oldest is forgotten. Its answer is still in the journal.
 const TURN_LIMIT: usize = 4096;
 
-/// A job, a task's position in it, and the prompt or reply that the turn is for.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct TurnKey(String, u32, String);
-
 #[derive(Default)]
-pub struct Transcripts(IndexMap<TurnKey, Transcript>);
+pub struct TranscriptStore(IndexMap<TurnKey, TurnTranscript>);
 
-/// Deltas that follow each other are one event. A place counts their bytes, and one for any other.
+/// Consecutive deltas are merged into one event. Offsets count each byte of a delta as one, and
+/// each other event as one.
 #[derive(Default)]
-struct Transcript {
+struct TurnTranscript {
     events: VecDeque<TurnEvent>,
     start: usize,
     end: usize,
@@ -32,39 +31,55 @@ struct Transcript {
 }
 
 #[derive(Serialize)]
-pub struct News {
-    /// These events take the place of all before them.
+pub struct TranscriptUpdate {
+    turn: String,
+    /// These events replace all that the reader has.
     restart: bool,
     /// The turn had earlier events than those kept.
     cut: bool,
     events: Vec<TurnEvent>,
 }
 
-impl TurnKey {
-    pub fn of(job: &str, turn: &Turn) -> Self {
-        Self(job.to_owned(), turn.position, turn.plan.round.clone())
-    }
-}
-
-impl Transcripts {
-    /// The turn's events are about to come again from the first.
-    pub fn restart(&mut self, key: &TurnKey) {
-        if let Some(old) = self.0.get_mut(key) {
-            *old = Transcript { start: old.end + 1, end: old.end + 1, ..Transcript::default() };
+impl TranscriptStore {
+    pub fn record(&mut self, key: &TurnKey, event: Event) {
+        match event {
+            Event::Started { .. } => self.restart(key),
+            Event::Progress { event, .. } => self.add(key, event),
+            _ => {}
         }
     }
 
-    pub fn add(&mut self, key: &TurnKey, event: TurnEvent) {
+    /// Clears a turn's transcript, because its events are about to be sent again from the first.
+    fn restart(&mut self, key: &TurnKey) {
+        if let Some(old) = self.0.get_mut(key) {
+            *old = TurnTranscript {
+                start: old.end + 1,
+                end: old.end + 1,
+                ..TurnTranscript::default()
+            };
+        }
+    }
+
+    fn add(&mut self, key: &TurnKey, event: TurnEvent) {
         self.0.entry(key.clone()).or_default().add(event);
         if self.0.len() > TURN_LIMIT {
             self.0.shift_remove_index(0);
         }
     }
 
-    /// What a reader at `place` lacks, if anything. Moves it to the end.
-    pub fn since(&self, key: &TurnKey, place: &mut Option<usize>) -> Option<News> {
-        let known = self.0.get(key).filter(|it| !it.events.is_empty() && *place != Some(it.end))?;
-        let from = place.replace(known.end).filter(|it| (known.start..known.end).contains(it));
+    /// The events that a reader at `offset` lacks, if any. Moves `offset` to the end.
+    pub fn since(
+        &self,
+        key: &TurnKey,
+        turn_id: &str,
+        offset: &mut Option<usize>,
+    ) -> Option<TranscriptUpdate> {
+        let known = self
+            .0
+            .get(key)
+            .filter(|known| !known.events.is_empty() && *offset != Some(known.end))?;
+        let from =
+            offset.replace(known.end).filter(|offset| (known.start..known.end).contains(offset));
         let mut left = known.end - from.unwrap_or(known.start);
         let mut events = Vec::new();
         for event in known.events.iter().rev() {
@@ -76,48 +91,57 @@ impl Transcripts {
                 }
                 _ => events.push(event.clone()),
             }
-            left = left.saturating_sub(length(event));
+            left = left.saturating_sub(offset_length(event));
         }
         events.reverse();
-        Some(News { restart: from.is_none(), cut: known.is_cut, events })
+        Some(TranscriptUpdate {
+            turn: turn_id.to_owned(),
+            restart: from.is_none(),
+            cut: known.is_cut,
+            events,
+        })
     }
 }
 
-impl Transcript {
+impl TurnTranscript {
     fn add(&mut self, event: TurnEvent) {
-        self.end += length(&event);
-        self.bytes += size(&event);
+        self.end += offset_length(&event);
+        self.bytes += byte_size(&event);
         match (self.events.back_mut(), event) {
             (Some(TurnEvent::Delta { text }), TurnEvent::Delta { text: more }) => *text += &more,
             (_, event) => self.events.push_back(event),
         }
-        if self.bytes > 2 * KEPT {
+        if self.bytes > 2 * KEPT_BYTES {
             self.trim();
         }
     }
 
     fn trim(&mut self) {
         self.is_cut = true;
-        while self.bytes > KEPT {
-            let excess = self.bytes - KEPT;
-            let (places, bytes) = match self.events.front_mut() {
+        while self.bytes > KEPT_BYTES {
+            let excess = self.bytes - KEPT_BYTES;
+            let (offsets, bytes) = match self.events.front_mut() {
                 Some(TurnEvent::Delta { text }) if text.len() > excess => {
                     let cut = text.ceil_char_boundary(excess);
                     *text = text[cut..].to_owned();
                     (cut, cut)
                 }
-                _ => self.events.pop_front().map_or((0, excess), |it| (length(&it), size(&it))),
+                _ => self
+                    .events
+                    .pop_front()
+                    .map_or((0, excess), |event| (offset_length(&event), byte_size(&event))),
             };
-            (self.start, self.bytes) = (self.start + places, self.bytes - bytes);
+            self.start += offsets;
+            self.bytes -= bytes;
         }
     }
 }
 
-fn length(event: &TurnEvent) -> usize {
+fn offset_length(event: &TurnEvent) -> usize {
     if let TurnEvent::Delta { text } = event { text.len() } else { 1 }
 }
 
-fn size(event: &TurnEvent) -> usize {
+fn byte_size(event: &TurnEvent) -> usize {
     match event {
         TurnEvent::Delta { text } => text.len(),
         other => crate::protocol::rpc::line(other).len(),
@@ -130,7 +154,7 @@ mod tests {
 
     use super::*;
 
-    fn spell(event: &TurnEvent) -> &str {
+    fn as_text(event: &TurnEvent) -> &str {
         if let TurnEvent::Delta { text } = event { text } else { "|" }
     }
 
@@ -138,29 +162,34 @@ mod tests {
         #![proptest_config(crate::seeded(64))]
 
         #[test]
-        fn a_reader_has_the_end_of_the_turn_whenever_it_looks(
+        fn a_reader_always_has_a_suffix_of_the_turn(
             steps in prop::collection::vec((0..10, "[aé語]{1,3}", 1..6000usize, any::<bool>()), 1..60),
         ) {
-            let (mut all, key) = (Transcripts::default(), TurnKey("job".into(), 0, "round".into()));
-            let (mut whole, mut read, mut place, mut is_cut) = (String::new(), String::new(), None, false);
-            for (kind, text, times, looks) in steps {
+            let mut all = TranscriptStore::default();
+            let key = TurnKey("job".into(), 0, "request".into());
+            let mut whole = String::new();
+            let mut read = String::new();
+            let mut offset = None;
+            let mut is_cut = false;
+            for (kind, text, times, reads) in steps {
                 if kind == 0 {
                     all.restart(&key);
                     whole.clear();
                 }
                 let event = if kind < 7 { TurnEvent::Delta { text: text.repeat(times) } } else { TurnEvent::MessageEnd };
-                whole += spell(&event);
+                whole += as_text(&event);
                 all.add(&key, event);
-                prop_assert!(all.0[&key].events.iter().map(size).sum::<usize>() <= 2 * KEPT);
-                if looks {
-                    let news = all.since(&key, &mut place).unwrap();
-                    if news.restart {
-                        (read, is_cut) = (String::new(), news.cut);
+                prop_assert!(all.0[&key].events.iter().map(byte_size).sum::<usize>() <= 2 * KEPT_BYTES);
+                if reads {
+                    let update = all.since(&key, "id", &mut offset).unwrap();
+                    if update.restart {
+                        read.clear();
+                        is_cut = update.cut;
                     }
-                    read.extend(news.events.iter().map(spell));
+                    read.extend(update.events.iter().map(as_text));
                     prop_assert!(whole.ends_with(&read) && is_cut == (read != whole));
-                    prop_assert!(!is_cut || read.len() > KEPT / 2);
-                    prop_assert!(all.since(&key, &mut place).is_none());
+                    prop_assert!(!is_cut || read.len() > KEPT_BYTES / 2);
+                    prop_assert!(all.since(&key, "id", &mut offset).is_none());
                 }
             }
         }

@@ -1,4 +1,5 @@
-//! Our table in Codex's `config.toml`: what it should hold, and what is wrong with the one there.
+//! Our table in Codex's `config.toml`. Given how the server should start, it says what is wrong
+//! with the existing table, and returns the file's text with that table corrected.
 
 mod splice;
 
@@ -19,26 +20,26 @@ const SERVERS: &str = "mcp_servers";
 const HTTP_KEYS: [&str; 5] =
     ["url", "bearer_token", "bearer_token_env_var", "http_headers", "env_http_headers"];
 
-/// Codex gives up on a call after 60 s unless told, which is before we give up on a host.
+/// By default Codex abandons a call after 60 s, which is sooner than we give up on a host.
 const TOOL_TIMEOUT: (&str, i64) = ("tool_timeout_sec", 300);
 
 /// How Codex is to start the server.
-pub struct Launcher {
+pub struct ServerLaunch {
     pub command: String,
     pub args: Vec<String>,
     /// Codex passes on few variables unless they are named.
     pub variables: Vec<String>,
 }
 
-/// The file as it is. One that is not there reads as empty.
-pub struct Config {
+/// The file's contents. A missing file reads as empty.
+pub struct CodexConfigFile {
     path: PathBuf,
     text: String,
     document: Table,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Health {
+pub enum TableHealth {
     Absent,
     /// With the keys that differ.
     Stale(Vec<String>),
@@ -47,7 +48,8 @@ pub enum Health {
     Good,
 }
 
-impl Launcher {
+impl ServerLaunch {
+    /// Refuses arguments that look like secrets.
     pub fn check(&self) -> Result<(), Fault> {
         match self.args.iter().find(|word| is_secret(word)) {
             None => Ok(()),
@@ -59,7 +61,8 @@ impl Launcher {
         }
     }
 
-    /// What the user or Codex has added to `old` stays, but a secret is passed by its name.
+    /// The table as it should be. Keys that others added to `old` stay, but a secret in `env` is
+    /// replaced by its name in `env_vars`.
     fn table(&self, old: Option<&Table>) -> Table {
         let mut table = old.cloned().unwrap_or_default();
         let mut variables = self.variables.clone();
@@ -90,7 +93,7 @@ impl Launcher {
     }
 }
 
-impl Config {
+impl CodexConfigFile {
     pub fn read(path: &Path) -> Result<Self, Fault> {
         match std::fs::read_to_string(path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(Fault::storage(path, error)),
@@ -100,32 +103,32 @@ impl Config {
 
     /// The arguments in our table.
     pub fn args(&self) -> Option<Vec<String>> {
-        self.ours()?.get("args")?.clone().try_into().ok()
+        self.our_table()?.get("args")?.clone().try_into().ok()
     }
 
-    pub fn health(&self, launcher: &Launcher) -> Health {
-        let Some(old) = self.ours() else { return Health::Absent };
-        let places = |key: String| match &old[&key] {
+    pub fn health(&self, launch: &ServerLaunch) -> TableHealth {
+        let Some(old) = self.our_table() else { return TableHealth::Absent };
+        let secret_paths = |key: String| match &old[&key] {
             Value::Table(inner) => {
-                secret_keys(inner).iter().map(|it| format!("{key}.{it}")).collect()
+                secret_keys(inner).iter().map(|name| format!("{key}.{name}")).collect()
             }
             _ => vec![key],
         };
-        let secrets: Vec<_> = secret_keys(old).into_iter().flat_map(places).collect();
-        let new = launcher.table(Some(old));
+        let secrets: Vec<_> = secret_keys(old).into_iter().flat_map(secret_paths).collect();
+        let new = launch.table(Some(old));
         let keys: indexmap::IndexSet<_> = new.keys().chain(old.keys()).collect();
-        let stale: Vec<_> = keys.into_iter().filter(|it| old.get(*it) != new.get(*it)).collect();
+        let stale: Vec<_> = keys.into_iter().filter(|key| old.get(*key) != new.get(*key)).collect();
         match (secrets.is_empty(), stale.is_empty()) {
-            (false, _) => Health::RawSecret(secrets),
-            (true, false) => Health::Stale(stale.into_iter().cloned().collect()),
-            (true, true) => Health::Good,
+            (false, _) => TableHealth::RawSecret(secrets),
+            (true, false) => TableHealth::Stale(stale.into_iter().cloned().collect()),
+            (true, true) => TableHealth::Good,
         }
     }
 
     /// The file with our table as it should be, and every byte outside that table as it is.
-    pub fn merged(&self, launcher: &Launcher) -> Result<String, Fault> {
-        let table = launcher.table(self.ours());
-        if self.ours() == Some(&table) {
+    pub fn merged(&self, launch: &ServerLaunch) -> Result<String, Fault> {
+        let table = launch.table(self.our_table());
+        if self.our_table() == Some(&table) {
             return Ok(self.text.clone());
         }
         let mut wanted = self.document.clone();
@@ -136,7 +139,7 @@ impl Config {
         });
         let is_right = |text: &String| {
             Self::parse(&self.path, text.clone())
-                .is_ok_and(|new| meaning(&new.document) == meaning(&wanted))
+                .is_ok_and(|new| as_json(&new.document) == as_json(&wanted))
         };
         text.filter(is_right).ok_or_else(|| {
             Fault::storage(&self.path, format!("cannot add to `{SERVERS}` as it is written"))
@@ -145,23 +148,23 @@ impl Config {
     }
 
     fn parse(path: &Path, text: String) -> Result<Self, Fault> {
-        // The parser's own words quote the line, which may hold a secret.
+        // The parser's full message quotes the line, which may hold a secret.
         let document = text.parse().map_err(|error: toml::de::Error| {
             let before = crate::text::head(&text, error.span().map_or(0, |span| span.start));
             let line = before.split('\n').count();
             Fault::new(Code::BadRequest, format!("{}:{line}: {}", path.display(), error.message()))
-                .hint("Codex cannot read the file either; mend it, and run this again")
+                .hint("Codex cannot read the file either; fix it, and run this again")
         })?;
         Ok(Self { path: path.to_owned(), text, document })
     }
 
-    fn ours(&self) -> Option<&Table> {
+    fn our_table(&self) -> Option<&Table> {
         self.document.get(SERVERS)?.get(NAME)?.as_table()
     }
 }
 
-/// Unlike the table, this is equal to itself even if it holds a `nan`.
-fn meaning(table: &Table) -> serde_json::Value {
+/// For comparing: unlike a TOML table, this equals itself even if the table holds a `nan`.
+fn as_json(table: &Table) -> serde_json::Value {
     serde_json::json!(table)
 }
 
@@ -180,7 +183,8 @@ fn holds_secret(key: &str, value: &Value) -> bool {
 }
 
 fn is_secret(text: &str) -> bool {
-    // A folder's name can look like a key, so a path is judged only by what it is given to.
+    // A folder's name can look like an API key, so a path is judged only by the name it is assigned
+    // to.
     let text = match text.rsplit_once('=') {
         Some((name, path)) if path.starts_with(['/', '~']) => &format!("{name}=/a/path"),
         _ => text,
@@ -207,21 +211,21 @@ mod tests {
         "[mcp_servers.codex-fleet.env]\nAPI_TOKEN = 'hunter2'\nA = 'b'\n[mcp_servers.codex-fleet]\n",
     ];
 
-    fn launcher() -> Launcher {
+    fn sample_launch() -> ServerLaunch {
         let args = ["mcp", "serve", "--hosts=a \"b\"\n"].map(str::to_owned).into();
-        Launcher {
+        ServerLaunch {
             command: "/bin/cf".to_owned(),
             args,
             variables: vec!["SSH_AUTH_SOCK".to_owned()],
         }
     }
 
-    fn config(text: &str) -> Config {
-        Config::parse(Path::new("config.toml"), text.to_owned()).unwrap()
+    fn config(text: &str) -> CodexConfigFile {
+        CodexConfigFile::parse(Path::new("config.toml"), text.to_owned()).unwrap()
     }
 
     #[test]
-    fn every_way_to_write_the_servers_takes_ours() {
+    fn our_table_merges_into_every_toml_form_of_the_servers() {
         for old in [
             "mcp_servers = {}",
             "mcp_servers = { docs = { command = 'docs' } }",
@@ -230,23 +234,26 @@ mod tests {
             "[mcp_servers]\ncodex-fleet = { command = 'old' } # ours",
             "[mcp_servers]\ncodex-fleet.command = 'old'\ndocs.command = 'docs'",
         ] {
-            let new = config(old).merged(&launcher()).unwrap_or_else(|_| panic!("{old}"));
-            assert_eq!(config(&new).health(&launcher()), Health::Good, "{new}");
+            let new = config(old).merged(&sample_launch()).unwrap_or_else(|_| panic!("{old}"));
+            assert_eq!(config(&new).health(&sample_launch()), TableHealth::Good, "{new}");
         }
-        assert!(config("mcp_servers = 3").merged(&launcher()).is_err());
+        assert!(config("mcp_servers = 3").merged(&sample_launch()).is_err());
     }
 
     #[test]
-    fn what_others_added_stays_and_a_secret_goes_by_name() {
+    fn added_keys_stay_and_a_secret_is_passed_by_name() {
         let old = config(
             "[mcp_servers.codex-fleet]\nenv_vars = ['MINE']\ntool_timeout_sec = 9\nenabled = false\n\
              env = { API_TOKEN = 'hunter2', LANG = 'C' }\ntools.fleet_hosts.approval_mode = 'approve'",
         );
-        assert_eq!(old.health(&launcher()), Health::RawSecret(vec!["env.API_TOKEN".to_owned()]));
         assert_eq!(
-            meaning(config(&old.merged(&launcher()).unwrap()).ours().unwrap()),
+            old.health(&sample_launch()),
+            TableHealth::RawSecret(vec!["env.API_TOKEN".to_owned()])
+        );
+        assert_eq!(
+            as_json(config(&old.merged(&sample_launch()).unwrap()).our_table().unwrap()),
             serde_json::json!({
-                "command": "/bin/cf", "args": launcher().args, "tool_timeout_sec": 9,
+                "command": "/bin/cf", "args": sample_launch().args, "tool_timeout_sec": 9,
                 "env_vars": ["MINE", "SSH_AUTH_SOCK", "API_TOKEN"], "env": {"LANG": "C"},
                 "tools": {"fleet_hosts": {"approval_mode": "approve"}},
             })
@@ -256,31 +263,31 @@ mod tests {
     #[test]
     fn another_tool_can_be_allowed_after_a_rewrite() {
         let allow = |tool| format!("[{SERVERS}.{NAME}.tools.{tool}]\napproval_mode = 'approve'\n");
-        let rewritten = config(&allow("one")).merged(&launcher()).unwrap();
+        let rewritten = config(&allow("one")).merged(&sample_launch()).unwrap();
         let new = config(&(rewritten + &allow("two")));
-        assert_eq!(new.ours().unwrap()["tools"].as_table().unwrap().len(), 2);
+        assert_eq!(new.our_table().unwrap()["tools"].as_table().unwrap().len(), 2);
     }
 
     #[test]
-    fn a_path_is_no_secret_unless_it_is_given_to_one() {
+    fn a_path_is_a_secret_only_under_a_secret_name() {
         let folder = "/srv/hf_transformers_finetune";
         let args = vec![format!("--inventory={folder}/fleet.toml")];
-        let launcher = Launcher { command: format!("{folder}/cf"), args, ..launcher() };
-        launcher.check().unwrap();
+        let launch = ServerLaunch { command: format!("{folder}/cf"), args, ..sample_launch() };
+        launch.check().unwrap();
         let old = config(&format!(
             "[mcp_servers.codex-fleet]\nenv = {{ HF_HOME = '{folder}', SECRET_KEY = '/wJalrXUtn' }}"
         ));
-        assert_eq!(old.health(&launcher), Health::RawSecret(vec!["env.SECRET_KEY".to_owned()]));
-        let new = config(&old.merged(&launcher).unwrap());
-        assert_eq!(new.health(&launcher), Health::Good);
-        assert_eq!(new.ours().unwrap()["env"]["HF_HOME"].as_str(), Some(folder));
+        assert_eq!(old.health(&launch), TableHealth::RawSecret(vec!["env.SECRET_KEY".to_owned()]));
+        let new = config(&old.merged(&launch).unwrap());
+        assert_eq!(new.health(&launch), TableHealth::Good);
+        assert_eq!(new.our_table().unwrap()["env"]["HF_HOME"].as_str(), Some(folder));
     }
 
     proptest! {
         #![proptest_config(crate::seeded(256))]
 
         #[test]
-        fn every_other_byte_stays(
+        fn bytes_outside_our_table_stay(
             others in prop::sample::subsequence(OTHERS, 0..=OTHERS.len()).prop_shuffle(),
             ours in prop::sample::select(OURS),
             place: prop::sample::Index,
@@ -288,17 +295,17 @@ mod tests {
         ) {
             let (before, after) = others.split_at(place.index(others.len() + 1));
             let [before, ours, after] =
-                [bom + &before.concat(), ours.to_owned(), after.concat()].map(|it| it.replace('\n', &newline));
+                [bom + &before.concat(), ours.to_owned(), after.concat()].map(|text| text.replace('\n', &newline));
             let old = format!("{before}{ours}{after}");
-            let new = config(&old).merged(&launcher()).unwrap();
+            let new = config(&old).merged(&sample_launch()).unwrap();
             match ours.is_empty() {
                 true => prop_assert!(new.starts_with(&old)),
                 false => prop_assert!(new.starts_with(&before) && new.ends_with(&after), "{new}"),
             }
             prop_assert!(!new.contains("hunter2"));
             prop_assert!(!old.contains('\r') || !new.replace("\r\n", "").contains('\n'));
-            prop_assert_eq!(config(&new).health(&launcher()), Health::Good);
-            prop_assert_eq!(config(&new).merged(&launcher()).unwrap(), new);
+            prop_assert_eq!(config(&new).health(&sample_launch()), TableHealth::Good);
+            prop_assert_eq!(config(&new).merged(&sample_launch()).unwrap(), new);
         }
     }
 }

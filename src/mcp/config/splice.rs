@@ -1,4 +1,4 @@
-//! Puts our table into the text of a TOML file. An editor of documents would change its line ends.
+//! Puts our table into the text of a TOML file. `toml_edit` would change the file's line endings.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use toml::{Spanned, Table, Value};
 
 use super::{NAME, SERVERS};
 
-/// The caller must check that the result means what it should.
+/// Returns the new text. The caller must check that it parses to the intended document.
 pub fn put(text: &str, table: &Table) -> Option<String> {
     let body = text.trim_start_matches('\u{feff}');
     let document = DeTable::parse(body).ok()?;
@@ -15,7 +15,7 @@ pub fn put(text: &str, table: &Table) -> Option<String> {
     let ours = servers.and_then(|servers| servers.get_ref().as_table()?.get(NAME));
     let is_inline = |value: &&Spanned<DeValue>| body[value.span()].starts_with('{');
     let newline = if body.contains("\r\n") { "\r\n" } else { "\n" };
-    let inline = || one_line(&Value::Table(table.clone()));
+    let inline = || inline_value(&Value::Table(table.clone()));
 
     let mut new = body.to_owned();
     if let Some(ours) = ours.filter(is_inline) {
@@ -26,22 +26,23 @@ pub fn put(text: &str, table: &Table) -> Option<String> {
     } else {
         let mut lines = Vec::new();
         if let Some(ours) = ours {
-            statements(body, ours, &mut lines);
+            collect_lines(body, ours, &mut lines);
         }
         lines.sort_by_key(|line| line.start);
         lines.iter().rev().for_each(|line| new.replace_range(line.clone(), ""));
         let section = sections(&format!("{SERVERS}.{NAME}"), table).replace('\n', newline);
-        // In the place of a dotted key, a header would take the keys after it for its own.
+        // A header cannot replace a dotted key in place, because the keys after it would join its
+        // table.
         match lines.first().filter(|line| body[line.start..].trim_start().starts_with('[')) {
             Some(header) => new.insert_str(header.start, &section),
-            None => new += &(newline.repeat(gap(&new)) + &section),
+            None => new += &(newline.repeat(newlines_before_table(&new)) + &section),
         }
     }
     Some(format!("{}{new}", &text[..text.len() - body.len()]))
 }
 
-/// The whole lines of each header and each pair that make up `value`.
-fn statements(text: &str, value: &Spanned<DeValue>, lines: &mut Vec<Range<usize>>) {
+/// Adds to `lines` the whole lines of each header and key that belong to `value`.
+fn collect_lines(text: &str, value: &Spanned<DeValue>, lines: &mut Vec<Range<usize>>) {
     let Range { start, end } = value.span();
     let whole_lines = |end: usize| {
         let start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
@@ -50,15 +51,16 @@ fn statements(text: &str, value: &Spanned<DeValue>, lines: &mut Vec<Range<usize>
     match value.get_ref() {
         DeValue::Table(table) if !text[start..].starts_with('{') => {
             lines.extend(text[start..].starts_with('[').then(|| whole_lines(start)));
-            table.values().for_each(|value| statements(text, value, lines));
+            table.values().for_each(|value| collect_lines(text, value, lines));
         }
         _ => lines.push(whole_lines(end)),
     }
 }
 
-/// A table within gets a header too: to an inline one, no later header could add a tool.
+/// Nested tables get headers too, because Codex could not add a tool's header to an inline table.
 fn sections(name: &str, table: &Table) -> String {
-    let (mut pairs, mut inner) = (String::new(), String::new());
+    let mut pairs = String::new();
+    let mut inner = String::new();
     for (key, value) in table {
         match value {
             Value::Table(table) => {
@@ -70,22 +72,22 @@ fn sections(name: &str, table: &Table) -> String {
     if pairs.is_empty() && !inner.is_empty() { inner } else { format!("[{name}]\n{pairs}{inner}") }
 }
 
-/// How many line ends leave one blank line after `text`.
-fn gap(text: &str) -> usize {
+/// The number of newlines to append so that one blank line follows `text`.
+fn newlines_before_table(text: &str) -> usize {
     let end = &text[text.trim_end_matches(['\r', '\n']).len()..];
     if text.is_empty() { 0 } else { 2_usize.saturating_sub(end.matches('\n').count()) }
 }
 
 fn pair(key: &str, value: &Value) -> String {
-    format!("{} = {}", toml_edit::Key::new(key), one_line(value))
+    format!("{} = {}", toml_edit::Key::new(key), inline_value(value))
 }
 
-/// A string over several lines would change with the file's line ends.
-fn one_line(value: &Value) -> String {
+/// Escapes newlines, since a multi-line string would change with the file's line endings.
+fn inline_value(value: &Value) -> String {
     match value {
         Value::String(text) if text.contains('\n') => serde_json::json!(text).to_string(),
         Value::Array(items) => {
-            format!("[{}]", items.iter().map(one_line).collect::<Vec<_>>().join(", "))
+            format!("[{}]", items.iter().map(inline_value).collect::<Vec<_>>().join(", "))
         }
         Value::Table(table) => {
             let pairs: Vec<_> = table.iter().map(|(key, value)| pair(key, value)).collect();

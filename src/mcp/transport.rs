@@ -1,7 +1,8 @@
-//! The server's end of stdio, which knows whether an answer has really gone out.
+//! The server's stdio transport. It confirms collected results once their response has been
+//! written.
 //!
-//! A tool runs on when its call is canceled, and its answer is then thrown away. So a tool cannot
-//! itself say that results have been delivered.
+//! A tool cannot confirm them itself: if its call is canceled, it runs to its end and its response
+//! is discarded.
 
 use std::collections::HashMap;
 use std::io;
@@ -18,23 +19,23 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::fleet::deferred::Delivery;
 
-pub struct Wire<R: AsyncRead, W: AsyncWrite> {
+pub struct StdioTransport<R: AsyncRead, W: AsyncWrite> {
     inner: AsyncRwTransport<RoleServer, R, W>,
-    unanswered: HashMap<RequestId, Envelope>,
+    unanswered: HashMap<RequestId, DeliverySlot>,
 }
 
-/// An extension of every request.
+/// Attached to every call, for a tool to put its collected results in.
 #[derive(Clone, Default)]
-pub struct Envelope(Arc<Mutex<Option<Delivery>>>);
+pub struct DeliverySlot(Arc<Mutex<Option<Delivery>>>);
 
-impl Envelope {
-    /// It is confirmed once the answer has been written, and otherwise dropped.
-    pub fn enclose(&self, delivery: Delivery) {
+impl DeliverySlot {
+    /// The delivery is confirmed once the response has been written, and is otherwise dropped.
+    pub fn put(&self, delivery: Delivery) {
         *self.0.lock().unwrap() = Some(delivery);
     }
 }
 
-impl<R, W> Wire<R, W>
+impl<R, W> StdioTransport<R, W>
 where
     R: AsyncRead + Send + Unpin,
     W: AsyncWrite + Send + Unpin + 'static,
@@ -44,7 +45,7 @@ where
     }
 }
 
-impl<R, W> Transport<RoleServer> for Wire<R, W>
+impl<R, W> Transport<RoleServer> for StdioTransport<R, W>
 where
     R: AsyncRead + Send + Unpin,
     W: AsyncWrite + Send + Unpin + 'static,
@@ -54,13 +55,13 @@ where
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
         let mut message = self.inner.receive().await?;
         match &mut message {
-            JsonRpcMessage::Request(it) => {
-                let envelope = Envelope::default();
-                it.request.extensions_mut().insert(envelope.clone());
-                self.unanswered.insert(it.id.clone(), envelope);
+            JsonRpcMessage::Request(call) => {
+                let delivery_slot = DeliverySlot::default();
+                call.request.extensions_mut().insert(delivery_slot.clone());
+                self.unanswered.insert(call.id.clone(), delivery_slot);
             }
-            JsonRpcMessage::Notification(it) => {
-                if let ClientNotification::CancelledNotification(canceled) = &it.notification
+            JsonRpcMessage::Notification(notice) => {
+                if let ClientNotification::CancelledNotification(canceled) = &notice.notification
                     && let Some(id) = &canceled.params.request_id
                 {
                     self.unanswered.remove(id);
@@ -76,15 +77,16 @@ where
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let id = match &message {
-            JsonRpcMessage::Response(it) => Some(&it.id),
-            JsonRpcMessage::Error(it) => it.id.as_ref(),
+            JsonRpcMessage::Response(response) => Some(&response.id),
+            JsonRpcMessage::Error(error) => error.id.as_ref(),
             _ => None,
         };
         let delivery = id.and_then(|id| self.unanswered.remove(id)?.0.lock().unwrap().take());
         let written = self.inner.send(message);
         async move {
             written.await?;
-            // A cursor that was not moved is moved by the next collect, which repeats nothing.
+            // If only the host's cursor fails to move, the next collect moves it and repeats
+            // nothing.
             if let Some(delivery) = delivery
                 && let Err(fault) = delivery.confirm().await
             {

@@ -1,4 +1,5 @@
-//! What a tool gives back: one shape for every fan-out, of a size that an agent can read whole.
+//! Turns a fleet's report into a tool's result. Every tool that covers several hosts uses this one
+//! shape, which is cut to a size that an agent can read whole.
 
 use std::collections::BTreeMap;
 
@@ -13,73 +14,68 @@ use crate::inventory::fold;
 use crate::protocol::{Fault, Status};
 use crate::text::head;
 
-/// The most bytes in the rows of one answer. Codex cuts the middle out of a result of about 40 KB.
-pub const BUDGET: usize = 30_000;
+/// The most bytes in the rows of one result. Codex cuts the middle out of a result of about 40 KB.
+pub const RESULT_BYTES: usize = 30_000;
 
-/// The most rows in one answer.
-const ROWS: usize = 100;
+const ROW_LIMIT: usize = 100;
 
 /// No text is cut shorter than this, so that ids stay whole.
-const SHORTEST: usize = 64;
+const MIN_TEXT_BYTES: usize = 64;
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Answer {
-    #[serde(skip_serializing_if = "Option::is_none")]
+pub struct ToolResult {
     pub job: Option<String>,
     /// Whether every turn of the job has ended, well or not.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub done: Option<bool>,
     /// The call to make next, exactly as it stands.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next: Option<Call>,
+    pub next: Option<NextCall>,
     /// What to know or do about this result.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
     /// The hosts with each status, as a pattern that `hosts` takes.
     pub statuses: BTreeMap<String, String>,
-    pub results: Vec<Row>,
+    pub results: Vec<ResultRow>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
-pub struct Call {
+pub struct NextCall {
     pub tool: &'static str,
     pub arguments: serde_json::Map<String, Value>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Serialize, JsonSchema)]
-pub struct Row {
+pub struct ResultRow {
     pub host: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<String>,
     /// ok, failed, blocked, timed_out, canceled, unreachable, skipped, unknown, queued, running or needs_input.
     #[schemars(with = "String")]
     pub status: Status,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub result: Option<Value>,
     /// Has `code`, `message`, and often a `hint`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Value>,
     /// Some of its text or lists were cut to fit.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub clipped: bool,
 }
 
-/// Why a call did nothing.
+/// The reason that a call was refused.
 #[derive(Debug)]
-pub struct Refusal(Fault);
+pub struct ToolError(Fault);
 
-impl Answer {
-    /// `result` picks what an agent needs of each entry.
+impl ToolResult {
+    /// `result` picks the parts of each entry that an agent needs.
     pub fn of<T>(report: &Report<T>, result: impl Fn(&Entry<T>) -> Option<Value>) -> Self {
         let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
-        if entries.len() > ROWS {
+        if entries.len() > ROW_LIMIT {
             entries.sort_by_key(|entry| is_routine(entry.outcome.status));
         }
-        Self::of_first(report, entries, BUDGET, result)
+        Self::of_first(report, entries, RESULT_BYTES, result)
     }
 
-    /// With a row for as many of `entries` as `budget` has room for, from the first.
+    /// Makes rows for the first of `entries`, as many as fit in `budget` bytes.
     pub fn of_first<T>(
         report: &Report<T>,
         entries: Vec<&Entry<T>>,
@@ -90,17 +86,18 @@ impl Answer {
         for entry in &report.entries {
             hosts.entry(entry.outcome.status).or_default().insert(entry.subject.host.as_str());
         }
-        let statuses = hosts.into_iter().map(|(status, hosts)| (status.to_string(), names(hosts)));
+        let statuses =
+            hosts.into_iter().map(|(status, hosts)| (status.to_string(), host_pattern(hosts)));
 
-        let row = |entry: &Entry<T>| Row {
+        let row = |entry: &Entry<T>| ResultRow {
             host: entry.subject.host.to_string(),
             task: entry.subject.task.clone(),
             status: entry.outcome.status,
-            result: result(entry).map(without_nulls).filter(|it| *it != json!({})),
+            result: result(entry).map(without_nulls).filter(|result| *result != json!({})),
             error: entry.outcome.error.as_ref().map(|fault| json!(fault)),
             clipped: false,
         };
-        let results = fit(entries.into_iter().take(ROWS).map(row).collect(), budget);
+        let results = fit_rows(entries.into_iter().take(ROW_LIMIT).map(row).collect(), budget);
 
         let mut notes = Vec::new();
         if let left @ 1.. = report.entries.len() - results.len() {
@@ -112,11 +109,16 @@ impl Answer {
                 _ => "Results marked `clipped` were cut to fit. Name one host for more.".to_owned(),
             });
         }
-        let (job, statuses) = (report.job.clone(), statuses.collect());
-        Self { job, notes, statuses, results, ..Self::default() }
+        Self {
+            job: report.job.clone(),
+            notes,
+            statuses: statuses.collect(),
+            results,
+            ..Self::default()
+        }
     }
 
-    /// Each result as its host gave it.
+    /// Includes each host's whole result.
     pub fn whole(report: &Report<Value>) -> Self {
         Self::of(report, |entry| entry.outcome.result.clone())
     }
@@ -128,28 +130,28 @@ impl Answer {
     }
 }
 
-impl Call {
+impl NextCall {
     pub fn new(tool: &'static str, arguments: impl Serialize) -> Self {
         let arguments = without_nulls(json!(arguments)).as_object().cloned().unwrap_or_default();
         Self { tool, arguments }
     }
 }
 
-impl From<Fault> for Refusal {
+impl From<Fault> for ToolError {
     fn from(fault: Fault) -> Self {
         Self(fault)
     }
 }
 
-impl IntoContents for Refusal {
+impl IntoContents for ToolError {
     fn into_contents(self) -> Vec<ContentBlock> {
-        let error = clip(&json!({"error": self.0}), BUDGET / 4, &mut false);
+        let error = clip(&json!({"error": self.0}), RESULT_BYTES / 4, &mut false);
         vec![ContentBlock::text(error.to_string())]
     }
 }
 
 /// Host names as a pattern, of bounded length.
-pub fn names<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
+pub fn host_pattern<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
     let pattern = fold(hosts);
     match head(&pattern, 1000) {
         start if start.len() < pattern.len() => format!("{start}…"),
@@ -157,7 +159,7 @@ pub fn names<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
     }
 }
 
-/// It asks nothing of the agent.
+/// Whether the status needs no action from the agent.
 pub fn is_routine(status: Status) -> bool {
     matches!(status, Status::Ok | Status::Queued | Status::Running)
 }
@@ -173,29 +175,39 @@ pub fn without_nulls(value: Value) -> Value {
     }
 }
 
-/// Cuts the longest texts and lists first, so that a host with much to say costs the others nothing.
-fn fit(rows: Vec<Row>, budget: usize) -> Vec<Row> {
-    let size = |row: &Row| json!(row).to_string().len() + 1;
+/// Cuts the longest texts and lists first, so that one host's long answer does not shorten others.
+fn fit_rows(rows: Vec<ResultRow>, budget: usize) -> Vec<ResultRow> {
+    let size = |row: &ResultRow| json!(row).to_string().len() + 1;
     let mut limit = budget;
     loop {
-        let cut = |row: &Row| {
+        let cut = |row: &ResultRow| {
             let mut clipped = false;
-            let mut part = |it: &Option<Value>| Some(clip(it.as_ref()?, limit, &mut clipped));
-            let (result, error) = (part(&row.result), part(&row.error));
-            let (host, task) = (row.host.clone(), row.task.clone());
-            Row { host, task, status: row.status, result, error, clipped }
+            let mut part = |value: &Option<Value>| Some(clip(value.as_ref()?, limit, &mut clipped));
+            let result = part(&row.result);
+            let error = part(&row.error);
+            ResultRow {
+                host: row.host.clone(),
+                task: row.task.clone(),
+                result,
+                error,
+                clipped,
+                ..*row
+            }
         };
-        let mut room = budget;
-        let mut fits = |row: &Row| room.checked_sub(size(row)).map(|left| room = left).is_some();
+        let mut bytes_left = budget;
+        let mut fits = |row: &ResultRow| {
+            bytes_left.checked_sub(size(row)).map(|left| bytes_left = left).is_some()
+        };
         let kept: Vec<_> = rows.iter().map(cut).take_while(&mut fits).collect();
-        if kept.len() == rows.len() || limit == SHORTEST {
+        if kept.len() == rows.len() || limit == MIN_TEXT_BYTES {
             return kept;
         }
-        limit = (limit * 7 / 8).max(SHORTEST);
+        limit = (limit * 7 / 8).max(MIN_TEXT_BYTES);
     }
 }
 
-/// No text longer than `limit` bytes, and no list longer than such a text would hold paths.
+/// Cuts each text to `limit` bytes, and each list to as many items as 32-byte paths would fill
+/// that.
 pub fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
     match value {
         Value::String(text) if text.len() > limit => {
@@ -208,7 +220,7 @@ pub fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
             items.iter().take(most).map(|item| clip(item, limit, clipped)).collect()
         }
         Value::Object(fields) => {
-            fields.iter().map(|(name, it)| (name.clone(), clip(it, limit, clipped))).collect()
+            fields.iter().map(|(name, field)| (name.clone(), clip(field, limit, clipped))).collect()
         }
         small => small.clone(),
     }
@@ -224,31 +236,31 @@ mod tests {
     use crate::fleet::Subject;
     use crate::protocol::{Code, Outcome};
 
-    fn answer(outcomes: impl IntoIterator<Item = Outcome<Value>>) -> Answer {
+    fn answer(outcomes: impl IntoIterator<Item = Outcome<Value>>) -> ToolResult {
         let entry = |(n, outcome)| {
             let subject = Subject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
             Arc::new(Entry { subject, outcome, duration_ms: None })
         };
-        Answer::whole(&Report { job: None, entries: (1..).zip(outcomes).map(entry).collect() })
+        ToolResult::whole(&Report { job: None, entries: (1..).zip(outcomes).map(entry).collect() })
     }
 
-    fn said(text: String) -> Outcome<Value> {
+    fn final_message(text: String) -> Outcome<Value> {
         Outcome::ok(json!({"finalMessage": text}))
     }
 
     #[test]
     fn a_long_answer_is_cut_and_the_short_ones_are_not() {
-        let answer = answer([1 << 20, 200, 200].map(|length| said("x".repeat(length))));
+        let answer = answer([1 << 20, 200, 200].map(|length| final_message("x".repeat(length))));
         let clipped: Vec<_> = answer.results.iter().map(|row| row.clipped).collect();
         assert_eq!(clipped, [true, false, false]);
-        assert!(json!(answer.results[0]).to_string().len() > BUDGET * 3 / 4);
+        assert!(json!(answer.results[0]).to_string().len() > RESULT_BYTES * 3 / 4);
     }
 
     #[test]
-    fn past_a_hundred_hosts_the_troubled_come_first() {
-        let fine = std::iter::repeat_n(said("hi".to_owned()), 499);
+    fn with_over_a_hundred_hosts_failures_come_first() {
+        let fine = std::iter::repeat_n(final_message("hi".to_owned()), 499);
         let answer = answer(fine.chain([Fault::new(Code::TurnFailed, "no").into()]));
-        assert_eq!((answer.results.len(), answer.results[0].host.as_str()), (ROWS, "gpu500"));
+        assert_eq!((answer.results.len(), answer.results[0].host.as_str()), (ROW_LIMIT, "gpu500"));
         assert_eq!(json!(answer.statuses), json!({"failed": "gpu500", "ok": "gpu[001-499]"}));
         assert!(answer.notes[0].starts_with("400 more"));
     }
@@ -261,9 +273,9 @@ mod tests {
             lengths in prop::collection::vec(0..5000_usize, 100),
             letter in "[x語\"\n]",
         ) {
-            let answer = answer(lengths.iter().map(|length| said(letter.repeat(*length))));
+            let answer = answer(lengths.iter().map(|length| final_message(letter.repeat(*length))));
             prop_assert_eq!(answer.results.len(), 100);
-            prop_assert!(json!(answer).to_string().len() < BUDGET + 500);
+            prop_assert!(json!(answer).to_string().len() < RESULT_BYTES + 500);
         }
     }
 }

@@ -1,0 +1,147 @@
+//! Polls the journal for the newest jobs on the server's hosts. It keeps a list of them for the
+//! dashboard, and follows their live turns, whichever process started them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::JobMonitor;
+use crate::fleet::job::View;
+use crate::inventory::{Host, fold};
+use crate::journal::{Revision, Stage};
+use crate::protocol::{Code, Fault, Status};
+
+/// How many of the journal's jobs are read, newest first.
+const JOB_LIMIT: usize = 200;
+
+const JOURNAL_POLL_PERIOD: Duration = Duration::from_millis(200);
+
+/// How often live jobs are read even if the journal is unchanged, since their command may have died.
+const RECHECK_PERIOD: Duration = Duration::from_secs(10);
+
+type StatusCounts = BTreeMap<Status, usize>;
+
+#[derive(Clone, Default)]
+pub struct JobList {
+    /// The `Arc` is replaced only when the list changes.
+    pub jobs: Arc<Vec<JobOverview>>,
+    pub revision: Option<Revision>,
+}
+
+/// The part of a job that is on the server's hosts.
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JobOverview {
+    id: String,
+    title: String,
+    created_at: Timestamp,
+    hosts: String,
+    statuses: StatusCounts,
+}
+
+#[derive(Default)]
+pub(super) struct JobListCache {
+    /// The server's hosts at the time that `by_job` was filled.
+    hosts: Arc<Vec<Host>>,
+    /// The statuses of all of a job's tasks, and the overview that was made at that time.
+    by_job: HashMap<String, (StatusCounts, Option<JobOverview>)>,
+}
+
+impl JobMonitor {
+    /// The list as of the last [`Self::refresh_job_list`].
+    pub fn job_list(&self) -> JobList {
+        self.job_list.lock().unwrap().clone()
+    }
+
+    /// Refreshes the list forever. An error leaves the list as it was, for the next call to report.
+    pub async fn watch_journal(self: Arc<Self>) {
+        let mut rechecked = Instant::now();
+        loop {
+            let began = Instant::now();
+            if rechecked.elapsed() >= RECHECK_PERIOD {
+                rechecked = began;
+                self.job_list.lock().unwrap().revision = None;
+            }
+            let _ = self.refresh_job_list().await;
+            pause_between_polls(began, JOURNAL_POLL_PERIOD).await;
+        }
+    }
+
+    /// Reads the jobs again if the journal or the hosts have changed, and follows new turns.
+    pub async fn refresh_job_list(self: &Arc<Self>) -> Result<(), Fault> {
+        let mut cache = self.job_list_cache.lock().await;
+        let hosts = self.scope.last_seen();
+        if !Arc::ptr_eq(&cache.hosts, &hosts) {
+            *cache = JobListCache { hosts, by_job: HashMap::new() };
+        }
+        let revision = Some(self.jobs.journal.revision().await?);
+        if revision == self.job_list().revision && !cache.by_job.is_empty() {
+            return Ok(());
+        }
+        let mut by_job = HashMap::new();
+        let mut overviews = Vec::new();
+        for summary in self.jobs.journal.jobs(JOB_LIMIT).await? {
+            let is_live = summary.statuses.keys().any(|status| status.is_live());
+            let overview = match cache.by_job.get(&summary.job.id) {
+                Some((counts, cached)) if *counts == summary.statuses && !is_live => cached.clone(),
+                _ => self.read_and_follow(&summary.job.id).await?,
+            };
+            overviews.extend(overview.clone());
+            by_job.insert(summary.job.id, (summary.statuses, overview));
+        }
+        cache.by_job = by_job;
+        let mut list = self.job_list.lock().unwrap();
+        list.revision = revision;
+        if *list.jobs != overviews {
+            list.jobs = Arc::new(overviews);
+        }
+        Ok(())
+    }
+
+    /// Returns `None` if the job has no task on the server's hosts.
+    async fn read_and_follow(self: &Arc<Self>, job: &str) -> Result<Option<JobOverview>, Fault> {
+        let mut selection = match self.open(job).await {
+            Err(fault) if fault.code == Code::NotFound => return Ok(None),
+            selection => selection?,
+        };
+        let overview = JobOverview::of(&selection);
+        // Following a turn takes a session, so follow a queued turn only if it is next for a slot.
+        let mut free_slots: HashMap<_, _> =
+            selection.hosts.iter().map(|host| (host.name.clone(), host.slots)).collect();
+        selection.turns.retain(|turn| {
+            let is_about_to_be_sent =
+                || turn.plan.stage == Stage::Planned && self.jobs.journal.has_live_owner(turn);
+            if !turn.outcome.status.is_live() || is_about_to_be_sent() {
+                return false;
+            }
+            let slots = free_slots.entry(turn.plan.host.clone()).or_default();
+            std::mem::replace(slots, slots.saturating_sub(1)) > 0
+                || turn.outcome.status != Status::Queued
+        });
+        self.follow_in_background(selection);
+        Ok(Some(overview))
+    }
+}
+
+impl JobOverview {
+    fn of(View { job, hosts, turns, .. }: &View) -> Self {
+        let mut statuses = StatusCounts::new();
+        turns.iter().for_each(|turn| *statuses.entry(turn.outcome.status).or_default() += 1);
+        Self {
+            id: job.id.clone(),
+            title: job.title.clone(),
+            created_at: job.created_at,
+            hosts: fold(hosts.iter().map(|host| host.name.as_str())),
+            statuses,
+        }
+    }
+}
+
+/// Sleeps for `period`, or for up to 2 s if the loop would otherwise be busy over a third of the time.
+pub async fn pause_between_polls(poll_began: Instant, period: Duration) {
+    tokio::time::sleep((poll_began.elapsed() * 2).clamp(period, Duration::from_secs(2))).await;
+}

@@ -1,0 +1,177 @@
+//! The job monitor of MCP and the dashboard. It follows turns in the background until they end, so
+//! that the journal stays current between calls, and reports each job's state from the journal.
+
+mod follower;
+mod job_list;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+pub(super) use self::follower::FollowerWork;
+use self::job_list::{JobList, JobListCache};
+pub use self::job_list::{JobOverview, pause_between_polls};
+use super::scope::HostScope;
+use crate::fleet::job::{Jobs, View};
+use crate::fleet::{Entry, Event, Report};
+use crate::inventory::HostName;
+use crate::journal::{Reach, Stage, Turn};
+use crate::protocol::{Fault, Status};
+
+/// How often a wait reads the journal. It polls because other processes write the journal too.
+const WAIT_POLL_PERIOD: Duration = Duration::from_millis(100);
+
+/// Receives the `Started` and `Progress` events of every turn that is followed. It must not block.
+pub type EventSink = Box<dyn Fn(&TurnKey, Event) + Send + Sync>;
+
+/// A job id, a task's position and a request id. All tries of one prompt have the same key.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct TurnKey(pub String, pub u32, pub String);
+
+pub struct JobMonitor {
+    jobs: Jobs,
+    scope: Arc<HostScope>,
+    sink: Option<EventSink>,
+    tracker: TaskTracker,
+    /// The number of followers of each task, by job id and position.
+    follower_counts: Mutex<HashMap<(String, u32), usize>>,
+    job_list: Mutex<JobList>,
+    job_list_cache: tokio::sync::Mutex<JobListCache>,
+}
+
+/// The state of a job at the end of a call.
+pub struct JobState {
+    /// Each entry is the task's current turn, or the reason that the task refused a reply.
+    pub report: Report,
+    pub selection: View,
+}
+
+impl JobMonitor {
+    pub(super) fn new(jobs: Jobs, scope: Arc<HostScope>, sink: Option<EventSink>) -> Self {
+        let (tracker, follower_counts, job_list, job_list_cache) = Default::default();
+        Self { jobs, scope, sink, tracker, follower_counts, job_list, job_list_cache }
+    }
+
+    /// Reads from the journal the part of a job that is on the server's hosts.
+    pub async fn open(&self, job: &str) -> Result<View, Fault> {
+        let mut selection = self.jobs.open(job).await?;
+        self.scope.confine(&mut selection)?;
+        Ok(selection)
+    }
+
+    /// Updates the selection, and follows its unfinished turns from now on. Connects only for turns
+    /// that have no follower yet.
+    pub async fn follow(self: &Arc<Self>, selection: &mut View) -> Result<(), Fault> {
+        let mut unfinished = selection.clone();
+        unfinished.turns.retain(|turn| !turn.outcome.status.is_final());
+        self.start_follower(FollowerWork::Run(unfinished)).first_status().await;
+        self.jobs.reload(selection).await
+    }
+
+    /// Like [`Self::follow`], without waiting for any status.
+    pub fn follow_in_background(self: &Arc<Self>, selection: View) {
+        self.start_follower(FollowerWork::Run(selection));
+    }
+
+    /// Follows the turns, and waits until none is queued or running, or for `limit`.
+    pub async fn wait(
+        self: &Arc<Self>,
+        selection: &mut View,
+        limit: Duration,
+    ) -> Result<(), Fault> {
+        let deadline = Instant::now() + limit;
+        tokio::time::timeout_at(deadline, self.follow(selection)).await.unwrap_or(Ok(()))?;
+        let is_busy = |turn: &Turn| matches!(turn.outcome.status, Status::Queued | Status::Running);
+        loop {
+            self.jobs.reload(selection).await?;
+            if !selection.turns.iter().any(is_busy) || Instant::now() >= deadline {
+                return self.scope.confine(selection).map(drop);
+            }
+            tokio::time::sleep_until(deadline.min(Instant::now() + WAIT_POLL_PERIOD)).await;
+        }
+    }
+
+    /// Records that a front end has shown the finished turns. Until then, `job prune` keeps them.
+    pub async fn mark_shown(&self, selection: &View, reach: Reach) {
+        let ended = selection.turns.iter().filter(|turn| turn.outcome.status.is_final());
+        let ended: Vec<_> = ended.map(|turn| turn.position).collect();
+        if !ended.is_empty() {
+            // If this fails, the job is only kept for longer.
+            let _ = self.jobs.journal.mark_shown(&selection.job.id, &ended, reach).await;
+        }
+    }
+
+    /// Stops the turns that the server supervises, and journals their outcomes. Runners continue.
+    pub async fn shutdown(&self) {
+        self.jobs.fleet.cancel.cancel();
+        self.tracker.close();
+        self.tracker.wait().await;
+    }
+
+    /// Starts the work and waits briefly for its first statuses. Also returns the positions of the
+    /// tasks whose hosts have not answered yet.
+    pub(super) async fn run(
+        self: &Arc<Self>,
+        mut work: FollowerWork,
+    ) -> Result<(JobState, HashSet<u32>), Fault> {
+        let mut selection = work.selection_mut().clone();
+        let mut statuses = self.start_follower(work).first_status().await;
+        self.jobs.reload(&mut selection).await?;
+        let mut state = JobState::from(selection);
+        for (turn, entry) in state.selection.turns.iter().zip(&mut state.report.entries) {
+            if let Some(final_entry) = statuses.ended.remove(&turn.position) {
+                *entry = final_entry;
+            }
+        }
+        Ok((state, statuses.unheard))
+    }
+}
+
+impl From<View> for JobState {
+    fn from(selection: View) -> Self {
+        let entries = selection.turns.iter().map(entry_with_approval).map(Arc::new).collect();
+        Self { report: Report { job: Some(selection.job.id.clone()), entries }, selection }
+    }
+}
+
+impl JobState {
+    /// Both must be final, since a refused reply is a failed entry whose turn is still running.
+    pub fn is_done(&self) -> bool {
+        self.selection.turns.iter().all(|turn| turn.outcome.status.is_final())
+            && self.report.entries.iter().all(|entry| entry.outcome.status.is_final())
+    }
+
+    /// The hosts with a live turn that would end with the process that started it, because the host
+    /// has no runners or has not been reached yet.
+    pub fn hosts_without_runner(&self) -> Vec<&HostName> {
+        let turns = self.selection.turns.iter().filter(|turn| {
+            turn.outcome.status.is_live()
+                && matches!(turn.plan.stage, Stage::Planned | Stage::Supervised)
+        });
+        let names: HashSet<_> = turns.map(|turn| &turn.plan.host).collect();
+        let hosts = self.selection.hosts.iter().map(|host| &host.name);
+        hosts.filter(|name| names.contains(name)).collect()
+    }
+}
+
+impl TurnKey {
+    pub fn of(job: &str, turn: &Turn) -> Self {
+        Self(job.to_owned(), turn.position, turn.plan.round.clone())
+    }
+}
+
+/// The turn's entry, including a waiting approval that no command has shown to a person yet.
+pub fn entry_with_approval(turn: &Turn) -> Entry {
+    let mut entry = Entry::of(turn);
+    if turn.outcome.status == Status::NeedsInput
+        && let mut result = turn.result()
+        && let Some(approval) = result.unshown.take()
+    {
+        result.request = Some(approval);
+        entry.outcome = entry.outcome.with_result(result);
+    }
+    entry
+}

@@ -1,0 +1,96 @@
+//! The state that all routes share: the fleet's service, the latest preflights, and transcripts.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::transcript::TranscriptStore;
+use crate::fleet::job::Jobs;
+use crate::fleet::service::{EventSink, FleetService};
+use crate::fleet::{Entry, Subject};
+use crate::inventory::{Host, HostName, Selection};
+use crate::ops::preflight::Preflight;
+use crate::protocol::{Code, Fault, Outcome, Status};
+
+pub struct WebState {
+    pub service: FleetService,
+    pub preflights: Mutex<HashMap<HostName, Arc<LatestPreflight>>>,
+    pub transcripts: Arc<Mutex<TranscriptStore>>,
+}
+
+#[derive(Serialize)]
+pub struct HostOverview {
+    name: HostName,
+    groups: Vec<String>,
+    cwd: Option<String>,
+}
+
+/// While a new preflight runs, the status is `running` and the result is the previous one.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LatestPreflight {
+    #[serde(flatten)]
+    entry: Arc<Entry<Preflight>>,
+    checked_at: Timestamp,
+}
+
+impl WebState {
+    /// Starts to follow every live job on the selected hosts, whichever process started it.
+    pub async fn start(jobs: Jobs, selection: &Selection) -> Result<Arc<Self>, Fault> {
+        let transcripts = Arc::<Mutex<TranscriptStore>>::default();
+        let store = transcripts.clone();
+        let sink: EventSink = Box::new(move |key, event| store.lock().unwrap().record(key, event));
+        let service = FleetService::new(jobs, selection, Some(sink))?;
+        service.monitor.refresh_job_list().await?;
+        let cancel = service.jobs.fleet.cancel.clone();
+        tokio::spawn(cancel.run_until_cancelled_owned(service.monitor.clone().watch_journal()));
+        Ok(Arc::new(Self { service, preflights: Mutex::default(), transcripts }))
+    }
+
+    /// The hosts that match any of these names or patterns.
+    pub fn select_hosts(&self, patterns: &[String]) -> Result<Vec<Host>, Fault> {
+        if patterns.is_empty() {
+            return Err(Fault::new(Code::BadRequest, "`hosts` names no host"));
+        }
+        self.service.scope.select(&patterns.join(","))
+    }
+
+    /// The host with this name. Without a name, the server must have exactly one host.
+    pub fn host(&self, name: Option<&str>) -> Result<Host, Fault> {
+        let mut hosts = self.service.scope.hosts()?;
+        hosts.retain(|host| name.is_none_or(|name| host.name.as_str() == name));
+        match (hosts.pop(), name) {
+            (Some(host), _) if hosts.is_empty() => Ok(host),
+            (Some(host), _) => Err(Fault::new(Code::BadRequest, "this server has several hosts")
+                .hint(format!("name one, as in /api/hosts/{}/status", host.name))),
+            (None, Some(name)) => {
+                Err(Fault::new(Code::NotFound, format!("this server has no host {name:?}")))
+            }
+            (None, None) => Err(Fault::new(Code::NotFound, "this server has no host left")),
+        }
+    }
+
+    pub fn mark_preflights_running(&self, hosts: &[Host]) {
+        for Host { name, .. } in hosts {
+            let previous = self.preflights.lock().unwrap().get(name).cloned();
+            let result = previous.and_then(|previous| previous.entry.result().cloned());
+            let outcome = Outcome { status: Status::Running, result, error: None };
+            let subject = Subject { host: name.clone(), task: None };
+            self.save_preflight(Arc::new(Entry { subject, outcome, duration_ms: None }));
+        }
+    }
+
+    pub fn save_preflight(&self, entry: Arc<Entry<Preflight>>) {
+        let name = entry.subject.host.clone();
+        let latest = LatestPreflight { entry, checked_at: Timestamp::now() };
+        self.preflights.lock().unwrap().insert(name, Arc::new(latest));
+    }
+}
+
+impl HostOverview {
+    pub fn of(host: &Host) -> Self {
+        Self { name: host.name.clone(), groups: host.groups.clone(), cwd: host.launch.cwd.clone() }
+    }
+}
