@@ -90,10 +90,8 @@ impl Journal {
         self.write(|db| set_rank(db, id, ABOVE_ALL)).await
     }
 
-    /// Whether a job with this request id has been started from this journal.
-    pub async fn has_submitted(&self, request_id: &str) -> Result<bool, Fault> {
-        let job = self.read(|db| job_where(db, "request_id", request_id)).await?;
-        Ok(job.is_some_and(|job| !job.was_found()))
+    pub async fn job_of_request(&self, request_id: &str) -> Result<Option<Job>, Fault> {
+        self.read(|db| job_where(db, "request_id", request_id)).await
     }
 
     /// The job with this id, this request id, or an id that starts so. `last` is the job that was

@@ -83,6 +83,17 @@ impl Turn {
         self.plan.stage == Stage::Planned && self.outcome.status == Status::Queued
     }
 
+    /// Whether the turn is alive, and would end with the command that started it.
+    pub fn needs_controller(&self) -> bool {
+        self.outcome.status.is_live()
+            && matches!(self.plan.stage, Stage::Planned | Stage::Supervised)
+    }
+
+    /// Whether a controller runs the turn over its own connection.
+    pub fn is_supervised(&self) -> bool {
+        self.plan.stage == Stage::Supervised
+    }
+
     /// It waits for this owner to send it.
     pub fn awaits(&self, owner: Option<&Owner>) -> bool {
         self.is_planned() && owner.is_some_and(|owner| self.plan.owner == Some(owner.name()))

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Row, Transaction, params};
 
 use super::replies::insert_reply;
@@ -60,6 +61,26 @@ impl Journal {
         let mut found =
             self.read(|db| select_with(db, condition, &[job, &turn.position.to_string()])).await?;
         found.pop().ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))
+    }
+
+    /// The first turn that the journal has of the job.
+    pub async fn first_turn(&self, job: &str) -> Result<Turn, Fault> {
+        let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
+        let mut found = self.read(|db| select(db, job, condition)).await?;
+        found.pop().ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))
+    }
+
+    /// The latest reset of a plan's limit that a turn of the job has met on the host.
+    pub async fn plan_limit_reset(
+        &self,
+        job: &str,
+        host: &HostName,
+    ) -> Result<Option<Timestamp>, Fault> {
+        let query = "SELECT max(outcome ->> '$.result.usageLimit.resetsAt') FROM turns
+                     WHERE job = ? AND plan ->> 'host' = ?";
+        let reset: Option<String> =
+            self.read(|db| db.query_row(query, [job, host.as_str()], |row| row.get(0))).await?;
+        Ok(reset.and_then(|time| time.parse().ok()))
     }
 
     /// Every turn of every task, in order.

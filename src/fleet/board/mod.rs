@@ -105,6 +105,10 @@ impl Item {
     }
 }
 
+fn has_met_plan_limit(outcome: &Outcome) -> bool {
+    outcome.result.as_ref().is_some_and(|result| result.usage_limit.is_some())
+}
+
 impl Board {
     pub fn new(
         items: Vec<Item>,
@@ -187,6 +191,11 @@ impl Board {
         if let Some(started_at) = self.seated.remove(&item) {
             self.seats[host].running -= 1;
             self.judge_host(host, outcome, started_at, now);
+            if outcome.status == Status::Skipped && has_met_plan_limit(outcome) {
+                // The limit was known from an earlier command, and the item is still planned.
+                self.place(item);
+                return false;
+            }
             if placement != Some(Placement::Pinned) && self.move_unsent(item, outcome) {
                 return false;
             }
@@ -244,7 +253,7 @@ impl Board {
             if self.fit.contains(&host) {
                 self.limited.insert(host, reset);
             }
-            self.condemn(host, fault.hint(hint![JobRetry, " starts it again"]));
+            self.condemn(host, fault.hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]));
         } else if failures > earlier_failures
             && failures >= SUSPECT_AFTER
             && self.fit.contains(&host)
@@ -258,7 +267,11 @@ impl Board {
 
     /// Gives another host an item whose prompt was never sent, and says whether it has.
     fn move_unsent(&mut self, item: usize, outcome: &Outcome) -> bool {
-        if outcome.code().is_some_and(Code::is_unfit_host) && !self.fit.is_empty() {
+        let is_host_at_fault = outcome.code().is_some_and(Code::is_unfit_host)
+            || (outcome.is_unsent()
+                && has_met_plan_limit(outcome)
+                && !self.fit.contains(&self.items[item].host));
+        if is_host_at_fault && !self.fit.is_empty() {
             self.place(item);
             return true;
         }

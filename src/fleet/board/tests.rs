@@ -14,6 +14,10 @@ enum Health {
     LoggedOut,
     /// Its plan's limit resets after so many seconds.
     UsedUp(i64),
+    /// The same, and each turn finds that out before it sends its prompt.
+    UsedUpAndAsked(i64),
+    /// The same, and the journal knows of it.
+    UsedUpAndKnown(i64),
     /// Its `--setup` fails.
     Unprepared,
     /// Its provider refuses every prompt, for a reason that we do not know.
@@ -66,24 +70,26 @@ fn play(
             }
             Step::Open { host, .. } => board.opened(host, Ok(())),
             Step::Run { item, host, barred } => {
-                let is_sent = barred.is_none()
-                    && ![Health::Broken, Health::Unprepared].contains(&hosts[host].0);
-                sent[item] += usize::from(is_sent);
+                let is_barred = barred.is_some();
                 let outcome = barred.map(Outcome::from).unwrap_or_else(|| match hosts[host].0 {
                     Health::Good | Health::Dead => Status::Ok.into(),
                     Health::Broken => fault(Code::StartFailed).into(),
                     Health::Limited => fault(Code::RateLimited).into(),
                     Health::LoggedOut => fault(Code::LoginRequired).into(),
-                    Health::UsedUp(reset) if now.as_second() >= reset => Status::Ok.into(),
-                    Health::UsedUp(reset) => {
-                        let usage_limit =
-                            Some(UsageLimit { resets_at: Timestamp::from_second(reset).ok() });
-                        Outcome::from(fault(Code::RateLimited))
-                            .with_result(TurnResult { usage_limit, ..TurnResult::default() })
+                    Health::UsedUp(reset)
+                    | Health::UsedUpAndAsked(reset)
+                    | Health::UsedUpAndKnown(reset)
+                        if now.as_second() >= reset =>
+                    {
+                        Status::Ok.into()
                     }
+                    Health::UsedUp(reset) => plan_limit(Code::RateLimited, reset, false),
+                    Health::UsedUpAndAsked(reset) => plan_limit(Code::RateLimited, reset, true),
+                    Health::UsedUpAndKnown(reset) => plan_limit(Code::NotStarted, reset, false),
                     Health::Unprepared => Outcome::unsent(fault(Code::SetupFailed)),
                     Health::Refusing => fault(Code::TurnFailed).into(),
                 });
+                sent[item] += usize::from(!is_barred && !outcome.is_unsent());
                 if board.ended(item, &outcome, now) {
                     assert_eq!(endings[item].replace(outcome), None);
                 }
@@ -92,6 +98,12 @@ fn play(
         }
     }
     endings.into_iter().map(Option::unwrap).zip(sent).collect()
+}
+
+fn plan_limit(code: Code, reset: i64, unsent: bool) -> Outcome {
+    let usage_limit = Some(UsageLimit { resets_at: Timestamp::from_second(reset).ok() });
+    let result = TurnResult { usage_limit, unsent, ..TurnResult::default() };
+    Outcome::from(Fault::new(code, "")).with_result(result)
 }
 
 fn items(count: usize, hosts: usize, placement: Placement) -> Vec<Item> {
@@ -108,7 +120,7 @@ proptest! {
     #[test]
     fn every_item_ends_once_and_no_prompt_goes_twice(
         hosts in prop::collection::vec((
-            prop::sample::select(&[Health::Good, Health::Good, Health::Dead, Health::Broken, Health::Limited, Health::LoggedOut, Health::UsedUp(2), Health::UsedUp(900_000), Health::Unprepared, Health::Refusing][..]),
+            prop::sample::select(&[Health::Good, Health::Good, Health::Dead, Health::Broken, Health::Limited, Health::LoggedOut, Health::UsedUp(2), Health::UsedUp(900_000), Health::UsedUpAndAsked(900_000), Health::UsedUpAndKnown(2), Health::UsedUpAndKnown(900_000), Health::Unprepared, Health::Refusing][..]),
             1..4usize,
         ), 1..6),
         items in prop::collection::vec((
@@ -211,10 +223,7 @@ fn a_host_takes_tasks_again_once_its_limit_has_reset() {
     board.advance(at(0));
     (0..2).for_each(|host| board.opened(host, Ok(())));
     assert_eq!(board.advance(at(0)).0[0], Step::Run { item: 0, host: 0, barred: None });
-    let usage_limit = Some(UsageLimit { resets_at: Some(at(1000)) });
-    let limited = Outcome::from(Fault::new(Code::RateLimited, ""))
-        .with_result(TurnResult { usage_limit, ..TurnResult::default() });
-    board.ended(0, &limited, at(1));
+    board.ended(0, &plan_limit(Code::RateLimited, 1000, false), at(1));
     assert_eq!(board.advance(at(1)), (vec![Step::Close(0)], Some(at(1000))));
     assert_eq!(board.advance(at(1000)).0, [Step::Open { host: 0, first: None }]);
 }

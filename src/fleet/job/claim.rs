@@ -5,27 +5,20 @@
 
 use super::task::Task;
 use crate::protocol::{Code, Fault, STATE_PATH, TurnResult, TurnSpec};
-use crate::session::{Folder, Script};
-use crate::text::quote;
-
-/// Printed in place of a claim if a runner has had the turn.
-const RUNNER: &str = "runner";
+use crate::session::{Folder, Script, minify};
+use crate::text::quote_all;
 
 impl Task {
     /// Claims the turn; or if it is claimed already, gives what is known of it.
     pub async fn claim(&self, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault> {
         let fingerprint = spec.fingerprint();
-        let claim = format!(
-            r#"if ! (set -C; echo {fingerprint} >"$claim") 2>/dev/null; then cat "$claim"
-            elif [ -e "$claims/../runners/${{claim##*/}}" ]; then rm "$claim"; echo {RUNNER}; fi"#
-        );
-        let text = self.on_claim(&claim).await?;
+        let text = self.on_claim("take_claim", &fingerprint).await?;
         let mut lines = text.lines();
-        match lines.next() {
-            None => Ok(None),
-            Some(RUNNER) => Err(Fault::other_toybox()),
-            Some(first) if first != fingerprint => Err(Fault::request_conflict()),
-            Some(_) => match lines.next().and_then(|line| serde_json::from_str(line).ok()) {
+        match (lines.next(), lines.next()) {
+            (None, _) => Ok(None),
+            (Some("runner"), _) => Err(Fault::other_toybox()),
+            (_, Some(theirs)) if theirs != fingerprint => Err(Fault::request_conflict()),
+            _ => match lines.next().and_then(|line| serde_json::from_str(line).ok()) {
                 Some(known) => Ok(Some(known)),
                 None => Err(Fault::new(
                     Code::RequestConflict,
@@ -45,20 +38,19 @@ impl Task {
             verify: None,
             ..self.turn.result()
         };
-        let line = quote(&serde_json::json!(known).to_string());
-        let _ = self.on_claim(&format!(r#"printf '%s\n' {line} >>"$claim""#)).await;
+        let _ = self.on_claim("append_to_claim", &serde_json::json!(known).to_string()).await;
     }
 
-    async fn on_claim(&self, action: &str) -> Result<String, Fault> {
+    async fn on_claim(&self, function: &str, argument: &str) -> Result<String, Fault> {
         let script = format!(
-            r#"umask 077; claims="$HOME/{STATE_PATH}/claims"; claim=$claims/{id}
-            mkdir -p "$claims" && {{ {action}; }}"#,
-            id = quote(self.id()),
+            "set -- {}\n{}{}",
+            quote_all([STATE_PATH, self.id()]),
+            minify(include_str!("claim.sh")),
+            quote_all([function, argument])
         );
         let output = self.visit.site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?;
-        Ok(output
-            .checked(Code::Storage, "cannot claim the request on the host")?
-            .text()
-            .into_owned())
+        let output =
+            output.checked(Code::StateUnwritable, "cannot claim the request on the host")?;
+        Ok(output.text().into_owned())
     }
 }

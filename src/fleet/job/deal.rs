@@ -27,13 +27,25 @@ impl Jobs {
         request_id: &str,
         selected: &[Host],
     ) -> Result<Vec<Host>, Fault> {
-        if self.journal.has_submitted(request_id).await? {
-            // The job's fingerprint covers its hosts.
-            return Ok(selected.to_vec());
-        }
         let names: HostNames = selected.iter().map(|host| host.name.to_string()).collect();
+        let mut found_on = HostNames::new();
+        match self.journal.job_of_request(request_id).await? {
+            // The job's fingerprint covers its hosts.
+            Some(job) if !job.was_found() => return Ok(selected.to_vec()),
+            Some(job) => {
+                let hosts = self.journal.hosts(&job.id).await?;
+                found_on.extend(hosts.iter().map(|stored| stored.host.name.to_string()));
+            }
+            None => {}
+        }
+        if !found_on.is_subset(&names) {
+            return Err(lacks_first_hosts(&found_on));
+        }
         let (report, mut stored) = self.exchange_deals(request_id, selected, None).await;
         if stored.values().all(Option::is_none) {
+            if found_on.iter().any(|host| !stored.contains_key(host)) {
+                return Err(cannot_ask(&report));
+            }
             // The silent hosts could be all of the first deal. One dead host among many must not
             // hold up the others, so that is believed only if they are not a minority.
             if !stored.is_empty() && 2 * stored.len() <= selected.len() {
@@ -45,9 +57,7 @@ impl Jobs {
         }
         let deal = agreed_deal(&stored)?.unwrap_or(&names);
         if !deal.is_subset(&names) {
-            let message = format!("the request id was first used with the hosts {}", listed(deal));
-            return Err(Fault::new(Code::RequestConflict, message)
-                .hint("select all of those to attach to it, or choose a new id"));
+            return Err(lacks_first_hosts(deal));
         }
         tracing::debug!(hosts = listed(deal), "dealing the tasks to the request's first hosts");
         Ok(selected.iter().filter(|host| deal.contains(host.name.as_str())).cloned().collect())
@@ -114,6 +124,12 @@ fn agreed_deal(stored: &StoredDeals) -> Result<Option<&HostNames>, Fault> {
             Err(Fault::new(Code::RequestConflict, message).hint("choose a new id"))
         }
     }
+}
+
+fn lacks_first_hosts(first: &HostNames) -> Fault {
+    let message = format!("the request id was first used with the hosts {}", listed(first));
+    Fault::new(Code::RequestConflict, message)
+        .hint("select all of those to attach to it, or choose a new id")
 }
 
 fn cannot_ask(report: &Report<()>) -> Fault {

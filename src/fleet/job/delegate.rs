@@ -129,6 +129,9 @@ impl Jobs {
             hosts.iter().map(|host| host.name.clone()).filter(|it| !kept.contains(it)).collect()
         };
         let options = std::mem::take(&mut order.spec.options);
+        if let Some(view) = &view {
+            order.spec.limits.timeout_ms = self.reply_timeout_ms(&view.job.id, until).await?;
+        }
         if let (Some(mut view), Prompts::One(prompt)) = (view, &order.prompts)
             && options == TurnOptions::default()
         {

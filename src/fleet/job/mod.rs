@@ -9,6 +9,7 @@ mod keeper;
 mod listed;
 mod missing;
 mod order;
+mod plan_limit;
 mod prune;
 mod reply;
 mod retry;
@@ -31,6 +32,7 @@ pub use self::adopt::AdoptedJobs;
 pub use self::delegate::{FoundDelegation, Sent, Sought};
 use self::listed::Listed;
 pub use self::order::{Order, Prompts, check_prompt};
+use self::plan_limit::KnownPlanLimits;
 pub use self::prune::PrunedTask;
 pub use self::reply::FollowUp;
 pub use self::retry::Rerun;
@@ -80,6 +82,7 @@ struct Shared {
     until: Until,
     listed: Option<Listed>,
     unusable: HashMap<HostName, Fault>,
+    plan_limits: KnownPlanLimits,
     owner: Option<Arc<Owner>>,
     served: Option<Arc<Served>>,
     /// For each host, the slots held by turns that this command has left waiting for input.
@@ -180,6 +183,7 @@ impl Jobs {
             job,
             hosts,
             unusable,
+            rerun: Rerun::No,
             owner: None,
             served: None,
         })
@@ -231,6 +235,10 @@ impl Jobs {
             until,
             listed: self.listed(&view.job),
             unusable: view.unusable.clone(),
+            plan_limits: match view.rerun {
+                Rerun::No => KnownPlanLimits::for_hosts(&view.hosts),
+                Rerun::Yes => KnownPlanLimits::default(),
+            },
             owner: view.owner.clone(),
             served: view.served.clone(),
             stalled: Mutex::default(),

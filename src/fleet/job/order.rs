@@ -67,6 +67,18 @@ impl Order {
         }
     }
 
+    /// Gives every task a worktree that starts from `base`, or else from HEAD. A task outside a git
+    /// repository then fails.
+    pub fn require_worktree(&mut self, base: Option<String>) {
+        self.spec.workspace.worktree = Some(Worktree { when: WorktreeWhen::Always, base });
+    }
+
+    /// Gives a worktree to every task that is in a git repository, unless the caller has said no.
+    pub fn prefer_worktree(&mut self, choice: Option<bool>) {
+        let worktree = Worktree { when: WorktreeWhen::InRepository, base: None };
+        self.spec.workspace.worktree = choice.unwrap_or(true).then_some(worktree);
+    }
+
     /// Checks everything that can be checked here, and deals the tasks out. No I/O.
     pub fn plan(&self, hosts: &[Host]) -> Result<Vec<Plan>, Fault> {
         let lines = match &self.prompts {
@@ -289,6 +301,7 @@ impl Jobs {
                 hosts,
                 turns,
                 unusable,
+                rerun: Rerun::No,
                 owner: Some(Arc::new(owner)),
                 served: None,
             });

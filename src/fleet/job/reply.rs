@@ -7,8 +7,8 @@ use clap::ValueEnum;
 use super::start::no_runners;
 use super::task::Task;
 use super::{Jobs, Until, View, check_prompt, new_request_id};
+use crate::fleet::Report;
 use crate::fleet::run::Done;
-use crate::fleet::{Report, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Reply, Stage, Turn};
 use crate::protocol::delegation::{Delegate, Step};
@@ -57,8 +57,7 @@ impl Jobs {
         view.owner = own.owner;
 
         let owner = view.owner.as_ref().expect("a plan has an owner").name();
-        let timeout_ms =
-            self.fleet.limits.timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
+        let timeout_ms = self.reply_timeout_ms(&view.job.id, until).await?;
         let words = Words { prompt, request_id, owner, timeout_ms, until, earlier };
         let hosts: std::collections::HashMap<_, _> =
             view.hosts.iter().map(|host| (&host.name, host)).collect();
@@ -71,6 +70,20 @@ impl Jobs {
         self.journal.follow_up(&view.job.id, &mut pairs, Some(&words.record(None))).await?;
         self.reload(&mut view).await?;
         Ok(FollowUp { view, words: Arc::new(words) })
+    }
+
+    /// A reply has the `--timeout` of its job's start, unless its own command gives one. A server,
+    /// which alone replies with [`Until::End`], can only shorten the start's.
+    pub(super) async fn reply_timeout_ms(
+        &self,
+        job: &str,
+        until: Until,
+    ) -> Result<Option<u64>, Fault> {
+        let limits = &self.fleet.limits;
+        if limits.timeout.is_some() && until != Until::End {
+            return Ok(limits.timeout_or(None).map(|limit| limit.as_millis() as u64));
+        }
+        Ok(self.journal.first_turn(job).await?.plan.spec.limits.timeout_ms)
     }
 
     /// An entry is the new turn's, or says why the task took no reply.

@@ -74,6 +74,7 @@ impl Jobs {
         }
         self.journal.swap(&mut replaced).await?;
         self.journal.follow_up(&view.job.id, &mut followed, None).await?;
+        view.rerun = rerun;
         view.owner = Some(Arc::new(owner));
         self.reload(view).await
     }

@@ -2,18 +2,19 @@
 
 use std::sync::atomic::Ordering;
 
+use jiff::Timestamp;
 use tracing::Instrument;
 
-use super::Until;
 use super::keeper::{self, Patience};
 use super::task::Task;
+use super::{Until, plan_limit};
 use crate::fleet::run::Done;
 use crate::inventory::Host;
 use crate::journal::{Placement, Plan, Stage, Turn};
 use crate::protocol::runner::{Feature, Id, Origin, Start, Started};
 use crate::protocol::{Code, Fault, Handling, Launch, Outcome, Status, digest, hint};
 use crate::session::Session;
-use crate::turn::{self, Marker, RecordWriter};
+use crate::turn::{self, LONGEST_PAUSE, Marker, RecordWriter};
 
 /// A host that has sealed this many ids in a row is believed.
 const MAX_SEALED: u32 = 100;
@@ -24,6 +25,17 @@ impl Task {
         let is_to_start = self.is_ours_to_start();
         if is_to_start && let Some(barred) = self.barred() {
             self.fail_unsent(barred).await;
+            return self.done();
+        }
+        if is_to_start
+            && let Some(Some(reset)) = cancel.run_until_cancelled(self.plan_limit_reset()).await
+        {
+            let outcome = plan_limit::held_back(reset);
+            // The scheduler would wait for a reset that is near, and this command must not wait.
+            if until != Until::Now || reset > Timestamp::now() + LONGEST_PAUSE {
+                return outcome.into();
+            }
+            self.fail_unsent(outcome.error.expect("it has a fault")).await;
             return self.done();
         }
         let work = async {
@@ -40,6 +52,11 @@ impl Task {
             self.leave(is_to_start).await;
         }
         self.done()
+    }
+
+    async fn plan_limit_reset(&self) -> Option<Timestamp> {
+        let shared = &self.shared;
+        shared.plan_limits.reset_time(&shared.journal, &shared.job.id, &self.visit).await
     }
 
     /// The command has been interrupted. It stops only a turn that it began and was waiting for.
@@ -107,7 +124,8 @@ impl Task {
                 self.turn.plan = plan;
             } else if has_moved {
                 // The failed try keeps its row, so that `job prune` finds what it left on its host.
-                let next = Turn::new(self.turn.position, plan);
+                let retry = self.turn.plan.retry + 1;
+                let next = Turn::new(self.turn.position, Plan { retry, ..plan });
                 journal.follow_up(job, &mut [(&self.turn, next)], None).await?;
                 self.turn = journal.latest_turn(job, &self.turn).await?;
             }
@@ -243,9 +261,13 @@ impl Task {
 
     async fn supervise(&mut self) -> Result<(), Fault> {
         let mut spec = self.spec()?;
-        if self.shared.job.repeatable
-            && let Some(known) = self.claim(&spec).await?
-        {
+        let claimed = if self.shared.job.repeatable { self.claim(&spec).await } else { Ok(None) };
+        if claimed.as_ref().is_err_and(|fault| fault.code == Code::StateUnwritable) {
+            // No claim was made, so a retry must use the same id, as another controller would.
+            self.turn.plan.stage = Stage::Planned;
+            return self.drop_plan(claimed.expect_err("it is an error")).await;
+        }
+        if let Some(known) = claimed? {
             let fault = Fault::new(Code::LinkLost, "another controller has started this turn");
             self.note(Outcome::from(fault).with_result(known), None).await;
             return Ok(());

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::keeper::Keeper;
 use super::{Shared, template};
 use crate::fleet::run::{Done, Timing};
-use crate::fleet::{Audience, Visit};
+use crate::fleet::{Audience, TURN_TIMEOUT, Visit};
 use crate::inventory::Host;
 use crate::journal::{Plan, Stage, Turn};
 use crate::protocol::delegation::{Sender, Step};
-use crate::protocol::{Fault, Handling, Outcome, Status, ThreadSpec, TurnResult, TurnSpec};
+use crate::protocol::{Code, Fault, Handling, Outcome, Status, ThreadSpec, TurnResult, TurnSpec};
 use crate::turn;
 
 pub(super) struct Task {
@@ -41,6 +41,9 @@ impl Task {
         if self.shared.served.is_some() {
             spec.options = spec.options.within(&self.visit.host.turn);
             spec.limits.handling = Handling::Hold;
+            let server_limit = self.visit.fleet.limits.timeout_or(TURN_TIMEOUT);
+            let server_ms = server_limit.map(|limit| limit.as_millis() as u64);
+            spec.limits.timeout_ms = spec.limits.timeout_ms.into_iter().chain(server_ms).min();
             spec.limits.caps_delegation = spec.thread.may_have_earlier_turns();
         }
         if let ThreadSpec::Delegated { delegate, .. } = &mut spec.thread {
@@ -87,7 +90,11 @@ impl Task {
 
     /// Ends a turn that has not been sent, unless another command has got to it first.
     pub async fn drop_plan(&mut self, fault: Fault) -> Result<(), Fault> {
-        self.turn.outcome = fault.into();
+        self.turn.outcome = match fault.code.status() {
+            Status::Failed if !fault.code.is_unfit_host() => Outcome::unsent(fault),
+            Status::Unknown => Fault { code: Code::ConnectFailed, ..fault }.into(),
+            _ => fault.into(),
+        };
         if self.shared.journal.swap(std::slice::from_mut(&mut self.turn)).await? == [false] {
             self.shared.journal.reload(&mut self.turn).await?;
         }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::Served;
+use super::{Rerun, Served};
 use crate::fleet::board::Item;
 use crate::fleet::run::Roster;
 use crate::inventory::{self, Host, HostName};
@@ -17,6 +17,8 @@ pub struct View {
     pub turns: Vec<Turn>,
     /// Hosts on which nothing new may start, and why.
     pub(super) unusable: HashMap<HostName, Fault>,
+    /// A rerun is sent even into a plan's limit that the journal knows of.
+    pub(super) rerun: Rerun,
     /// The turns that name this owner are ours to start.
     pub(super) owner: Option<Arc<Owner>>,
     pub(in crate::fleet) served: Option<Arc<Served>>,

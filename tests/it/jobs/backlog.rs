@@ -61,8 +61,25 @@ fn with_no_other_host_the_unsent_tasks_are_kept_for_a_retry() {
     assert!(each(&run, "/error/message").iter().all(|message| message.contains(RESET)), "{run:?}");
     assert_eq!(fleet.model.turns().len(), 1);
 
-    // The user may have bought credit, so a retry asks at once.
-    assert_eq!(job(&fleet, "retry", &[]).statuses(), ["failed", "skipped"]);
+    assert_eq!(job(&fleet, "retry", &[]).prints(RESET).statuses(), ["skipped"; 2]);
+    let reply = job(&fleet, "reply", &["more", "--task", "1"]);
+    assert_eq!(reply.prints(RESET).statuses(), ["skipped"]);
+    assert_eq!(fleet.model.turns().len(), 1);
+    assert_eq!(job(&fleet, "retry", &["--rerun", "--task", "2"]).statuses(), ["failed"]);
+}
+
+#[test]
+fn a_retry_asks_the_account_whether_a_known_limit_has_been_lifted() {
+    let fleet = with_one_slot(1, Toybox::Builtin);
+    fleet.model.log_in(&fleet.hosts[0], 86_400);
+    fleet.controller.write("tasks", format!("{USED_UP}\nsay: second\n"));
+    let run = fleet.run(["turn", "run", "--json", "--wait", "--tasks", "tasks"]);
+    assert_eq!(run.statuses(), ["failed", "skipped"]);
+
+    fleet.model.set_limit(100, 2_145_916_800);
+    assert_eq!(job(&fleet, "retry", &[]).statuses(), ["skipped"]);
+    fleet.model.set_limit(10, 2_145_916_800);
+    assert_eq!(answers(&job(&fleet, "retry", &[]).ok()), ["second"]);
 }
 
 #[test]

@@ -52,3 +52,21 @@ fn a_reply_that_never_started_leaves_its_task_ok(setup: Setup) {
     assert_eq!(answers(&job(&fleet, "retry", &[]).ok()), ["third"]);
     assert_eq!(fleet.model.count("say: second"), 0);
 }
+
+#[test]
+fn a_reply_has_the_timeout_of_its_start_unless_it_gives_its_own() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    turn(&fleet, "hi", &["--timeout", "777s"]).ok();
+    let timeouts = [
+        ("first", &[][..], 777_000),
+        ("second", &["--timeout", "888s"], 888_000),
+        ("third", &[], 777_000),
+    ];
+    for (prompt, option, timeout_ms) in timeouts {
+        job(&fleet, "reply", &[&[prompt, "--wait"], option].concat()).ok();
+        let record = fleet.hosts[0].sh(&format!(
+            r#"cat "$(dirname "$(grep -l {prompt} .local/state/codex-fleet/runners/*/prompt.json)")"/*.json"#
+        ));
+        assert!(record.contains(&format!(r#""timeoutMs":{timeout_ms}"#)), "{prompt}: {record}");
+    }
+}

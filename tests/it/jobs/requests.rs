@@ -153,3 +153,32 @@ fn a_task_list_runs_once_though_the_selection_changes() {
     ask("all").exits(1).warns("host[2-3] may have run these tasks");
     assert_eq!(fleet.model.turns().len(), 3);
 }
+
+#[test]
+fn a_task_list_that_the_journal_has_found_is_not_dealt_to_other_hosts() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    let tasks = fleet.controller.write("tasks.txt", "say: a\n");
+    let start = ["turn", "run", "--wait", "--request-id", "r", "--tasks", tasks.to_str().unwrap()];
+    fleet.run([&start[..], &["-H", "host1"]].concat()).ok();
+    let laptop = fleet.another_controller();
+    Run::of(fleet.command_on(&laptop[0]).args(["job", "list", "-H", "all"])).ok();
+    let repeat = Run::of(fleet.command_on(&laptop[0]).args(start).args(["-H", "host2"]));
+    repeat.exits(2).warns("first used with the hosts host1");
+    assert_eq!(fleet.model.turns().len(), 1);
+}
+
+#[test]
+fn a_request_that_a_full_disk_kept_from_being_claimed_runs_once_on_retry() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let mut machine = testbed::Machine::of(&fleet.hosts[0]);
+    let request_id = ["--request-id", "r"];
+    machine.fill_disk();
+    assert_eq!(codes(&turn(&fleet, "say: once", &request_id)), ["state_unwritable"]);
+    machine.free_disk();
+    assert_eq!(answers(&job(&fleet, "retry", &[]).ok()), ["once"]);
+
+    let laptop = fleet.another_controller();
+    let repeat = ["turn", "run", "say: once", "--wait"];
+    Run::of(fleet.command_on(&laptop[0]).args(repeat).args(request_id)).ok();
+    assert_eq!(fleet.model.turns().len(), 1);
+}
