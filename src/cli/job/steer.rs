@@ -123,6 +123,16 @@ impl Retry {
         let rerun = if self.rerun { Rerun::Yes } else { Rerun::No };
         if context.global.dry_run {
             view.turns.retain(|turn| rerun.takes(&turn.outcome));
+            if view.turns.is_empty() {
+                output::err(match rerun {
+                    Rerun::No => {
+                        "Nothing would be retried; --rerun also takes the tasks that failed after their prompt was sent."
+                    }
+                    Rerun::Yes => {
+                        "Nothing would be retried: every task has succeeded or is still alive."
+                    }
+                });
+            }
         }
         let show = words::started(context, until, view.is_structured());
         act(context, jobs, view, "start it again", show, async |jobs, mut view| {

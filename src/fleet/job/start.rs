@@ -144,6 +144,11 @@ impl Task {
             self.check_toybox(toybox).await?;
         }
         let has_runners = toybox.is_some();
+        if has_runners {
+            // A runner would find this out only after the command has returned.
+            let options = &self.turn.plan.spec.options;
+            Box::pin(crate::codex::check_options(&self.visit.site, options)).await?;
+        }
         if !has_runners && self.shared.until == Until::Now {
             if self.turn.plan.spec.thread.delegate().is_some() {
                 // Where --wait would not help, it is not offered.

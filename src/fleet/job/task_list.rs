@@ -46,7 +46,7 @@ const PROMPT_COLUMN: Headings = &["prompt"];
 const COLUMNS: [Headings; 4] = [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
 
 const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
-    for a plain list with one prompt a line, name the file .txt";
+    for a plain list with one prompt a line, name the file .txt, and start it with a sentence";
 
 /// A task without an id is named by its place among the tasks.
 pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
@@ -64,7 +64,9 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
         && let Some(sheet) = Sheet::find(file, text, COLUMNS)
     {
         tasks_of_sheet(file, &sheet)
-    } else if is_sheet_name(file) && lines().next().is_some() {
+    } else if (is_sheet_name(file) && lines().next().is_some())
+        || (!is_json_name && starts_with_headings(text))
+    {
         let message = format!("{file} has no header with a `prompt` column");
         Err(Fault::new(Code::BadRequest, message).hint(HEADER_HINT))
     } else if is_json_name || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line)) {
@@ -78,6 +80,24 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
         let fields = |prompt: &str| Fields { prompt: prompt.to_owned(), ..Fields::default() };
         checked_tasks(file, lines().map(|(line, text)| Ok((line, fields(text)))))
     }
+}
+
+/// Whether the first line reads as the headings of a table, and the second line as its first row.
+/// A heading has up to three plain words, and no space comes after the separator as in a sentence.
+fn starts_with_headings(text: &str) -> bool {
+    let mut lines = text.lines().filter(|line| !line.trim().is_empty());
+    let (Some(header), Some(row)) = (lines.next(), lines.next()) else { return false };
+    let is_heading = |cell: &str| {
+        let cell = cell.trim_matches('"');
+        cell.starts_with(char::is_alphabetic)
+            && cell.split(' ').count() <= 3
+            && cell.chars().all(|letter| letter.is_alphanumeric() || " _-".contains(letter))
+    };
+    ['\t', ',', ';'].into_iter().any(|separator| {
+        header.contains(separator)
+            && row.contains(separator)
+            && header.split(separator).all(is_heading)
+    })
 }
 
 fn tasks_of_sheet(file: &str, sheet: &Sheet<4>) -> Result<TaskList, Fault> {
@@ -171,8 +191,21 @@ mod tests {
             assert_eq!(list.tasks, parse_tasks("t.jsonl", json).unwrap().tasks);
             assert_eq!(list.ignored_columns, ["Owner"]);
         }
-        let fault = parse_tasks("t.csv", "Task,Owner\nFix it,me").unwrap_err();
-        assert_eq!(fault.message, "t.csv has no header with a `prompt` column");
+    }
+
+    #[test]
+    fn a_header_without_a_known_heading_is_refused_and_a_sentence_is_not() {
+        for (file, text) in [
+            ("t.csv", "Task\nFix it"),
+            ("t.txt", "Task\tOwner\r\nFix it\tme\r\n"),
+            ("stdin", "Title,Long description\nFix it,now\n"),
+        ] {
+            let fault = parse_tasks(file, text).unwrap_err();
+            assert_eq!(fault.message, format!("{file} has no header with a `prompt` column"));
+        }
+        for text in ["Fix it, now\nTest it, later", "Count the lines of a,b\nSort c,d"] {
+            assert_eq!(parse_tasks("t.txt", text).unwrap().tasks.len(), 2);
+        }
     }
 
     #[test]

@@ -131,6 +131,7 @@ fn retry_takes_what_never_started_and_the_rest_only_when_told() {
 
     assert_eq!(each(&job(&fleet, "retry", &[]).ok(), "/host"), ["host2"]);
     job(&fleet, "retry", &[]).exits(2).warns("--rerun");
+    job(&fleet, "retry", &["--dry-run"]).ok().warns("Nothing would be retried");
     assert_eq!(each(&job(&fleet, "retry", &["--rerun"]).ok(), "/host"), ["host3"]);
     assert_eq!(job(&fleet, "retry", &["--rerun"]).ok().results().len(), 0);
     assert_eq!(["host1", "host2", "host3"].map(|host| fleet.model.prompts(host).len()), [1, 1, 2]);
