@@ -253,7 +253,10 @@ impl Board {
             if self.fit.contains(&host) {
                 self.limited.insert(host, reset);
             }
-            self.condemn(host, fault.hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]));
+            self.condemn(
+                host,
+                fault.hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]),
+            );
         } else if failures > earlier_failures
             && failures >= SUSPECT_AFTER
             && self.fit.contains(&host)

@@ -1,6 +1,7 @@
 //! How the turns of a server differ from those of a command.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -25,9 +26,10 @@ impl Task {
         lease.unwrap_or(&self.visit.fleet.cancel).clone()
     }
 
-    /// A server that shuts down stops only what cannot go on without it.
+    /// A server or a command that shuts down stops only what cannot go on without it.
     pub fn is_left_to_its_runner(&self) -> bool {
-        self.shared.served.is_some()
+        let is_shutting_down = self.visit.fleet.is_shutting_down.load(Ordering::Relaxed);
+        (self.shared.served.is_some() || is_shutting_down)
             && self.visit.fleet.cancel.is_cancelled()
             && self.turn.plan.stage != Stage::Supervised
     }
