@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::job::{self, Choice, StatusFilter};
-use super::output::{self, Format, Show};
+use super::output::{self, Format, Screen, Show};
 use super::{Context, Error, Exit, stdin};
 use crate::fleet::{SharedInput, Visit};
 use crate::ops::exec::{ChunkUse, ExecSpec, exec};
@@ -37,6 +37,7 @@ struct Command {
     job: Option<String>,
     input: Option<Arc<SharedInput>>,
     format: Format,
+    screen: Arc<Screen>,
 }
 
 impl Args {
@@ -46,8 +47,13 @@ impl Args {
         let show = Show::command_output();
         let command = |job: Option<String>, readers: usize| {
             let input = stdin::piped(context).map(|stdin| SharedInput::new(stdin, readers));
-            let format = context.global.format();
-            Ok::<_, Error>(Arc::new(Command { shell_text, job, input: input.transpose()?, format }))
+            Ok::<_, Error>(Arc::new(Command {
+                shell_text,
+                job,
+                input: input.transpose()?,
+                format: context.global.format(),
+                screen: context.screen.clone(),
+            }))
         };
 
         let Some(id) = self.job else {
@@ -94,6 +100,7 @@ impl Command {
             variables.push(("CODEX_FLEET_TASK", visit.subject.task.clone().unwrap_or_default()));
         }
         let input = self.input.as_ref().map(SharedInput::reader);
+        let input = input.map(|input| stdin::with_notice_if_silent(input, self.screen.clone()));
         let spec = ExecSpec { shell_text: self.shell_text.clone(), folder, variables, input };
         let offer = async |chunk| {
             visit.output(chunk).await;

@@ -172,7 +172,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     let name = name_of(path);
     stdin::mark_read(path);
     if path == "-" {
-        return read_text_from(std::io::stdin(), &name, limit);
+        return stdin::read_for_dash(|stdin| read_text_from(stdin, &name, limit));
     }
     let file = std::fs::File::open(path).map_err(|error| unreadable(&name, &error))?;
     read_text_from(file, &name, limit)

@@ -5,11 +5,16 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use super::{Context, Error, input, output};
+use futures::StreamExt;
+
+use super::output::{self, Screen};
+use super::{Context, Error, input};
+use crate::session::InputStream;
 
 /// How long a pipe may stay open before we say that we are waiting for it.
 const SILENT_WAIT: Duration = Duration::from_secs(1);
@@ -39,16 +44,50 @@ pub fn piped(context: &Context) -> Option<File> {
 /// The text of a [`piped`] stdin, of at most `limit` bytes. `None` if it is blank.
 pub fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
     let Some(stdin) = piped(context) else { return Ok(None) };
-    let (reading, done) = mpsc::channel::<()>();
+    let notice = "Waiting for stdin to end, since it is a pipe; -n leaves it unread.";
+    let text = with_notice_if_slow(notice, || input::read_text_from(stdin, "stdin", limit))
+        .map_err(|error| error.hint("stdin is read as UTF-8 text; -n leaves it unread"))?;
+    Ok(Some(text).filter(|text| !text.trim().is_empty()))
+}
+
+/// Calls `read` on stdin, for an argument that is `-`.
+pub fn read_for_dash<T>(read: impl FnOnce(io::Stdin) -> T) -> T {
+    let notice = match io::stdin().is_terminal() {
+        true => "Waiting for stdin to end, since an argument is -; Ctrl-D ends it.",
+        false => "Waiting for stdin to end, since an argument is -.",
+    };
+    with_notice_if_slow(notice, || read(io::stdin()))
+}
+
+/// Passes `input` through. If a command has run for [`SILENT_WAIT`] and `input` has neither given a
+/// byte nor ended, says so on stderr, once for all hosts.
+pub fn with_notice_if_silent(mut input: InputStream, screen: Arc<Screen>) -> InputStream {
+    static HAS_TOLD: AtomicBool = AtomicBool::new(false);
+    let notice = "Waiting for input on stdin, which is a pipe; the command is running. \
+                  -n leaves stdin unread.";
+    let whole_input = async move {
+        let first = tokio::time::timeout(SILENT_WAIT, input.next()).await;
+        if first.is_err() && !HAS_TOLD.swap(true, Ordering::Relaxed) {
+            tokio::task::spawn_blocking(move || screen.tell(notice));
+        }
+        match first {
+            Ok(None) => futures::stream::empty().boxed(),
+            Ok(Some(chunk)) => futures::stream::iter([chunk]).chain(input).boxed(),
+            Err(_) => input,
+        }
+    };
+    futures::stream::once(whole_input).flatten().boxed()
+}
+
+/// Calls `read`, and prints `notice` if it has not returned after [`SILENT_WAIT`].
+fn with_notice_if_slow<T>(notice: &'static str, read: impl FnOnce() -> T) -> T {
+    let (_reading, done) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if done.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
-            output::err("Waiting for stdin to end, since it is a pipe; -n leaves it unread.");
+            output::err(notice);
         }
     });
-    let text = input::read_text_from(stdin, "stdin", limit)
-        .map_err(|error| error.hint("stdin is read as UTF-8 text; -n leaves it unread"))?;
-    drop(reading);
-    Ok(Some(text).filter(|text| !text.trim().is_empty()))
+    read()
 }
 
 fn open() -> io::Result<File> {

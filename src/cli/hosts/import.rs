@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::cli::output::{self, Format};
-use crate::cli::{Context, Error, Exit};
+use crate::cli::{Context, Error, Exit, stdin};
 use crate::inventory::import::Import;
 use crate::inventory::{HostName, fold};
 use crate::text::{count, printable};
@@ -25,7 +25,7 @@ impl Args {
     pub fn run(self, context: &Context) -> Result<Exit, Error> {
         let (home, file) = (&context.home, super::inventory_file(context));
         let mut import = match self.source.to_str() {
-            Some("-") => Import::from_stdin(std::io::stdin(), home)?,
+            Some("-") => stdin::read_for_dash(|stdin| Import::from_stdin(stdin, home))?,
             _ => Import::from_file(&self.source, home)?,
         };
         if let Some(pattern) = &context.global.pattern {

@@ -48,11 +48,14 @@ fn output_comes_while_the_command_runs() {
     one.close_stdin().finish().ok();
 
     let mut both = start(&[]);
+    both.expect_stderr("Waiting for input on stdin");
     both.send("a\n");
     let mut lines = [both.line(), both.line()];
     lines.sort();
     assert_eq!(lines, ["host1: got a", "host2: got a"]);
-    assert_eq!(both.close_stdin().finish().ok().stdout.lines().count(), 2);
+    let run = both.close_stdin().finish().ok();
+    assert_eq!(run.stdout.lines().count(), 2);
+    assert_eq!(run.stderr.matches("Waiting for input").count(), 1);
 
     let mut events = start(&["-H", "host1", "--jsonl"]);
     let event = events.send("a\n").event(|event| event["stream"] == "stdout");

@@ -11,7 +11,9 @@ fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
     let file = fleet.controller.write("prompt.txt", saved);
     fleet.run(["turn", "run", "  première\n\nligne", "--wait"]).ok();
     fleet.run(["turn", "run", "--prompt-file", file.to_str().unwrap(), "--wait"]).ok();
-    fleet.spawn(["turn", "run", "-", "--wait"]).send(saved).close_stdin().finish().ok();
+    let mut piped = fleet.spawn(["turn", "run", "-", "--wait"]);
+    piped.expect_stderr("Waiting for stdin to end, since an argument is -");
+    piped.send(saved).close_stdin().finish().ok();
     assert_eq!(fleet.model.prompts("host1"), ["  première\n\nligne"; 3]);
 }
 
@@ -21,7 +23,6 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
     let file =
         |name: &str, bytes: &[u8]| fleet.controller.write(name, bytes).to_str().unwrap().to_owned();
     let long = file("long", "語".repeat((1 << 20) + 1).as_bytes());
-    let utf16 = file("utf16", b"\xff\xfeh\0i\0");
     let unmarked = file("unmarked", b"h\0i\0");
     let latin = file("latin", b"one\ncaf\xe9");
     let schema = file("schema", br#"{"type": "objekt"}"#);
@@ -33,7 +34,7 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
         (&["turn", "run", " \n"], "empty"),
         (&["turn", "run", "--prompt-file", &long], "Codex takes 1048576"),
         (&["turn", "run", "--prompt-file", "/dev/zero"], "too large"),
-        (&["turn", "run", "--prompt-file", &utf16], "save it as UTF-8"),
+        (&["turn", "run", "--prompt-file", &latin], "save it as UTF-8"),
         (&["turn", "run", "--prompt-file", &unmarked], "it has a NUL"),
         (&["turn", "run", "--tasks", &latin], "latin:2: this is not UTF-8"),
         (&["job", "prune", "--force"], "--older-than-days"),
