@@ -44,8 +44,8 @@ struct PlannedWork {
 impl HostResult for PlannedWork {}
 
 impl Context {
-    pub fn new(global: Global) -> Self {
-        let screen = Arc::new(Screen::new(&global));
+    pub fn new(global: Global, is_server: bool) -> Self {
+        let screen = Arc::new(Screen::new(&global, is_server));
         let home = std::env::home_dir().unwrap_or_else(|| "/".into());
         Self {
             global,

@@ -89,7 +89,8 @@ pub fn main() -> ! {
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = runtime.enable_all().build().expect("the system lets us start threads");
-    let mut context = Context::new(global);
+    let is_server = matches!(command, Command::Mcp(_) | Command::Toybox(_));
+    let mut context = Context::new(global, is_server);
     if matches!(&command, Command::Hosts(hosts) if hosts.takes_whole_inventory())
         && context.global.unused_inventory(&context.home).is_some()
     {

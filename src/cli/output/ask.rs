@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::io::Write;
 
 use console::style;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::termios::{QueueSelector, tcflush};
 use tokio::sync::oneshot;
 
 use super::screen::{Floor, Screen};
@@ -42,7 +40,7 @@ impl Asker {
             } else if self.floor.is_none() {
                 self.floor = screen.floor();
                 return self.floor.as_ref().map_or((), |_| question.put(screen));
-            } else if let Some(line) = typed_line() {
+            } else if let Some(line) = screen.typed_line() {
                 let answer = question.answer(line.trim());
                 self.floor = None;
                 match question.request.check(&answer) {
@@ -69,8 +67,7 @@ impl Asker {
 impl Question {
     fn put(&self, screen: &Screen) {
         screen.clear();
-        // A yes that was typed for something else must not count for this.
-        let _ = tcflush(std::io::stdin(), QueueSelector::IFlush);
+        screen.discard_typed();
         let subject = style(spelled_out(&self.subject.to_string())).for_stderr().bold();
         let reason = self
             .request
@@ -94,15 +91,4 @@ impl Question {
             _ => Answer::Deny,
         }
     }
-}
-
-/// A terminal hands over one whole line a read. Its end reads as an empty line.
-fn typed_line() -> Option<String> {
-    let stdin = std::io::stdin();
-    poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec::default()))
-        .ok()
-        .filter(|ready| *ready > 0)?;
-    let mut line = [0; 4096];
-    let length = rustix::io::read(&stdin, &mut line).unwrap_or(0);
-    Some(String::from_utf8_lossy(&line[..length]).into_owned())
 }

@@ -54,12 +54,21 @@ impl CommandOutput {
         Self { format, is_single: false, sources: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, index: usize, subject: Subject, chunk: &OutputChunk) {
+    pub fn add(
+        &mut self,
+        index: usize,
+        subject: Subject,
+        chunk: &OutputChunk,
+        before_printing: impl Fn(),
+    ) {
         let is_text = self.format == Format::Text;
         let is_stdout = chunk.stream == OutputStream::Stdout;
         if self.format == Format::Json {
             return;
         } else if is_text && self.is_single && is_stdout && !io::stdout().is_terminal() {
+            if super::HAS_WRITTEN_TO_PIPE.get().is_none() {
+                before_printing();
+            }
             return super::out(&chunk.bytes);
         }
         let source = self.sources.entry(index).or_insert_with(|| Source {

@@ -179,7 +179,7 @@ impl<T: HostResult> Display<T> {
                 }
             }
             Event::Output { index, subject, chunk } => {
-                self.commands.add(index, subject, &chunk);
+                self.commands.add(index, subject, &chunk, || self.screen.clear());
                 if self.commands.is_full(index) {
                     self.commands.print_due(|| self.screen.clear());
                 }
@@ -226,7 +226,8 @@ impl<T: HostResult> Display<T> {
                 self.folded.print_due(&self.aim);
             }
         }
-        let shares_terminal = self.format == Format::Jsonl && std::io::stdout().is_terminal();
+        let shares_terminal = super::has_written_to_pipe()
+            || (self.format == Format::Jsonl && std::io::stdout().is_terminal());
         if self.screen.shows_progress()
             && self.progress.total > 0
             && self.progress.elapsed() > QUIET_START

@@ -16,6 +16,7 @@ use std::io::{self, Write};
 use std::sync::OnceLock;
 
 use console::style;
+use rustix::fs::FileType;
 use serde::Serialize;
 
 pub use self::display::Display;
@@ -35,6 +36,15 @@ pub enum Format {
 
 /// Why stdout takes no more.
 static BROKEN: OnceLock<io::Error> = OnceLock::new();
+
+/// Whether stdout is a pipe. It is set by the first write.
+static HAS_WRITTEN_TO_PIPE: OnceLock<bool> = OnceLock::new();
+
+/// Whether a program such as `grep` or `less` may be printing our output on the terminal. Progress
+/// is redrawn in place, and would erase that program's lines.
+fn has_written_to_pipe() -> bool {
+    HAS_WRITTEN_TO_PIPE.get() == Some(&true)
+}
 
 /// Whether stdout has taken all that it was given.
 pub fn is_whole() -> bool {
@@ -56,6 +66,12 @@ pub fn conclude(exit: Exit) -> Exit {
 /// on without its reader, since to stop halfway would do more harm.
 pub fn out(bytes: impl AsRef<[u8]>) {
     let mut stdout = io::stdout().lock();
+    if !bytes.as_ref().is_empty() {
+        HAS_WRITTEN_TO_PIPE.get_or_init(|| {
+            let kind = rustix::fs::fstat(&stdout).map(|stat| FileType::from_raw_mode(stat.st_mode));
+            matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+        });
+    }
     if let Err(error) = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
         let _ = BROKEN.set(error);
     }

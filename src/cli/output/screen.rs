@@ -1,10 +1,15 @@
 //! The terminal, which progress, results, logs and questions take turns at.
 
-use std::io::IsTerminal;
+use std::fs::File;
+use std::io::{BufRead, BufReader, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 
 use console::Term;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -18,6 +23,8 @@ pub struct Screen {
     bars: MultiProgress,
     bar: ProgressBar,
     floor: std::sync::Arc<Mutex<()>>,
+    /// Where the answers to questions are read. `None` if there is nobody to ask.
+    keyboard: Option<File>,
     /// How the terminal was set when we came, since a password prompt can be interrupted.
     modes: Option<Termios>,
 }
@@ -26,7 +33,8 @@ pub struct Screen {
 pub(super) type Floor = OwnedMutexGuard<()>;
 
 impl Screen {
-    pub fn new(global: &Global) -> Self {
+    /// `is_server` says that another program speaks a protocol on stdin, and owns any terminal.
+    pub fn new(global: &Global, is_server: bool) -> Self {
         if global.no_color {
             console::set_colors_enabled(false);
             console::set_colors_enabled_stderr(false);
@@ -52,17 +60,32 @@ impl Screen {
             ProgressBar::no_length()
                 .with_style(ProgressStyle::with_template("{msg}").expect("it is valid")),
         );
-        Self {
-            bars,
-            bar,
-            floor: Default::default(),
-            modes: termios::tcgetattr(std::io::stdin()).ok(),
-        }
+        let keyboard = open_keyboard(is_server);
+        let modes = keyboard.as_ref().and_then(|keyboard| termios::tcgetattr(keyboard).ok());
+        Self { bars, bar, floor: Default::default(), keyboard, modes }
     }
 
     /// Whether there is a person to put a question to.
     pub fn can_ask(&self) -> bool {
-        std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+        self.keyboard.is_some()
+    }
+
+    /// Drops what has been typed so far, so that an earlier "yes" does not answer a new question.
+    pub fn discard_typed(&self) {
+        if let Some(keyboard) = &self.keyboard {
+            let _ = termios::tcflush(keyboard, QueueSelector::IFlush);
+        }
+    }
+
+    /// The next line, if a whole one has been typed. The end of input reads as an empty line.
+    pub(super) fn typed_line(&self) -> Option<String> {
+        let keyboard = self.keyboard.as_ref()?;
+        let ready = poll(&mut [PollFd::new(keyboard, PollFlags::IN)], Some(&Timespec::default()));
+        ready.ok().filter(|ready| *ready > 0)?;
+        // A terminal gives one whole line for each read.
+        let mut line = [0; 4096];
+        let length = rustix::io::read(keyboard, &mut line).unwrap_or(0);
+        Some(String::from_utf8_lossy(&line[..length]).into_owned())
     }
 
     /// Writes printable lines to stderr, after any question that is being asked. It blocks.
@@ -74,14 +97,11 @@ impl Screen {
 
     /// Ends the process, with the terminal as it was.
     pub fn leave(&self, exit: Exit) -> ! {
-        let now = termios::tcgetattr(std::io::stdin()).ok();
-        if let Some((modes, _)) = self
-            .modes
-            .as_ref()
-            .zip(now)
-            .filter(|(then, now)| then.local_modes != now.local_modes && self.is_asking())
+        if let Some((keyboard, modes)) = self.keyboard.as_ref().zip(self.modes.as_ref())
+            && self.is_asking()
+            && termios::tcgetattr(keyboard).is_ok_and(|now| now.local_modes != modes.local_modes)
         {
-            let _ = termios::tcsetattr(std::io::stdin(), OptionalActions::Now, modes);
+            let _ = termios::tcsetattr(keyboard, OptionalActions::Now, modes);
         }
         std::process::exit(exit as i32)
     }
@@ -117,7 +137,24 @@ impl Prompter for Screen {
         terminal.write_str(&printable(question)).ok()?;
         match echo {
             Echo::Hidden => terminal.read_secure_line().ok(),
-            Echo::Shown => std::io::stdin().lines().next()?.ok(),
+            Echo::Shown => BufReader::new(self.keyboard.as_ref()?).lines().next()?.ok(),
         }
     }
+}
+
+/// Questions go to stderr, which must be a terminal. If a pipe or a file takes up stdin, the answers
+/// are read from that terminal, as `ssh` reads them. A stdin of `/dev/null` means "do not ask".
+fn open_keyboard(is_server: bool) -> Option<File> {
+    let stdin = File::from(std::io::stdin().as_fd().try_clone_to_owned().ok()?);
+    let stderr = std::io::stderr();
+    if stdin.is_terminal() {
+        return stderr.is_terminal().then_some(stdin);
+    }
+    let is_foreground = termios::tcgetpgrp(&stderr) == Ok(rustix::process::getpgrp());
+    if is_server || !is_foreground || stdin.metadata().ok()?.file_type().is_char_device() {
+        return None;
+    }
+    // The device is opened by its own name, because macOS cannot poll `/dev/tty`.
+    let device = termios::ttyname(&stderr, Vec::new()).ok()?;
+    rustix::fs::open(device, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
 }

@@ -2,7 +2,17 @@
 
 use std::process::Stdio;
 
-use testbed::{Fleet, Run, Toybox};
+use testbed::{Fleet, Run, Running, Toybox};
+
+/// Runs a shell line on a terminal. In it, `fleet` is this program with the whole fleet selected.
+fn shell_on_terminal(fleet: &Fleet, line: &str) -> Running {
+    let program = testbed::codex_fleet();
+    let function = format!("fleet() {{ {program:?} -i {:?} \"$@\"; }}", fleet.inventory);
+    let script = format!("stty rows 24 cols 100; {function}; {line}");
+    let mut terminal = fleet.controller.command("env");
+    terminal.args(["TERM=xterm-256color", "SHELL=/bin/sh", "script", "-qefc"]);
+    Running::start(terminal.args([&script, "/dev/null"]))
+}
 
 #[test]
 fn a_pipe_gets_plain_lines_with_equal_results_folded() {
@@ -48,6 +58,31 @@ fn a_terminal_shows_what_each_host_is_doing_and_results_as_they_finish() {
     fleet.controller.set_env("NO_COLOR", "1");
     let plain = fleet.terminal(["exec", "--", "false"]).finish().exits(1).prints("3 failed in");
     assert!(!plain.stdout.contains("\x1b[3") || !plain.stdout.contains("\x1b[31m"), "{plain:?}");
+}
+
+#[test]
+fn progress_does_not_erase_what_the_reader_of_a_pipe_prints() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let script = "until [ -e go ]; do sleep 0.1; done; seq 1 300 | while read n; do echo line$n; sleep 0.001; done";
+    let mut terminal = shell_on_terminal(&fleet, &format!("fleet exec -- '{script}' | cat"));
+    terminal.expect("0/1 done");
+    fleet.host("host1").write("repo/go", "");
+    terminal.expect("line1\r\n");
+    let rest = terminal.expect("line300\r\n");
+    assert!(!rest.contains('\x1b'), "{rest:?}");
+}
+
+#[test]
+fn an_approval_is_asked_on_the_terminal_when_stdin_is_a_pipe() {
+    let fleet = Fleet::start(1, Toybox::None);
+    let line = "echo 'escalate: touch allowed' | fleet turn run --wait";
+    let mut terminal = shell_on_terminal(&fleet, line);
+    terminal.expect("Allow? [y/N] ");
+    terminal.send("y\n").finish().ok();
+    assert!(fleet.host("host1").workspace().join("allowed").exists());
+
+    let line = "fleet turn run 'escalate: touch denied' --wait < /dev/null";
+    shell_on_terminal(&fleet, line).finish().exits(1).prints("blocked");
 }
 
 #[test]
