@@ -89,6 +89,11 @@ impl Turn {
             && matches!(self.plan.stage, Stage::Planned | Stage::Supervised)
     }
 
+    /// Whether anything of the turn may have reached its host.
+    pub fn was_sent(&self) -> bool {
+        self.plan.stage != Stage::Planned
+    }
+
     /// Whether a controller runs the turn over its own connection.
     pub fn is_supervised(&self) -> bool {
         self.plan.stage == Stage::Supervised
