@@ -6,12 +6,12 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::global::{self, Global};
 use super::output::{self, Screen, Show, Shown};
+use super::signals::{self, SignalState};
 use super::{Error, Exit};
 use crate::fleet::job::Jobs;
 use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
@@ -27,6 +27,7 @@ pub struct Context {
     pub home: PathBuf,
     /// Canceled by the first Ctrl-C, once a fleet has been made.
     pub interrupt: CancellationToken,
+    pub signals: SignalState,
     is_listening: AtomicBool,
     has_told_of_inventory: Once,
     ssh: OnceLock<ssh::Client>,
@@ -52,6 +53,7 @@ impl Context {
             screen,
             home,
             interrupt: CancellationToken::new(),
+            signals: SignalState::default(),
             is_listening: AtomicBool::new(false),
             has_told_of_inventory: Once::new(),
             ssh: OnceLock::new(),
@@ -108,7 +110,7 @@ impl Context {
     /// A fleet that reports to nobody. From here on, Ctrl-C cancels it, and a second one exits.
     pub fn fleet(&self) -> Fleet {
         if !self.is_listening.swap(true, Ordering::Relaxed) {
-            self.listen_for_interrupts();
+            signals::cancel_on_interrupt(self.interrupt.clone(), self.screen.clone());
             raise_file_limit();
         }
         let dialer = Dialer {
@@ -119,6 +121,7 @@ impl Context {
         Fleet {
             limits: self.global.limits(),
             cancel: self.interrupt.child_token(),
+            is_shutting_down: self.signals.is_shutting_down.clone(),
             ..Fleet::new(dialer)
         }
     }
@@ -154,6 +157,7 @@ impl Context {
         show: Show<T>,
         work: impl AsyncFnOnce(Fleet) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
+        self.signals.cancel_on_shutdown(&self.interrupt, &self.screen);
         let (events, stream) = mpsc::channel(64);
         let format = self.global.format();
         let fleet =
@@ -229,17 +233,6 @@ impl Context {
             false => Shown::body(format!("would {would}")),
         });
         self.show(show.listing().unsummed(), async |fleet| Ok(fleet.replay(report).await)).await
-    }
-
-    fn listen_for_interrupts(&self) {
-        let Ok(mut interrupts) = signal(SignalKind::interrupt()) else { return };
-        let (interrupt, screen) = (self.interrupt.clone(), self.screen.clone());
-        tokio::spawn(async move {
-            interrupts.recv().await;
-            interrupt.cancel();
-            interrupts.recv().await;
-            screen.leave(Exit::Interrupted)
-        });
     }
 }
 

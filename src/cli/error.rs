@@ -16,7 +16,9 @@ pub enum Exit {
     /// That was the only trouble.
     Unreachable = 3,
     NeedsInput = 4,
+    HungUp = 129,
     Interrupted = 130,
+    Terminated = 143,
 }
 
 /// What keeps a command from getting as far as its hosts.

@@ -88,7 +88,9 @@ impl Prompt {
     pub fn read_as(&self, context: &Context, syntax: PromptSyntax) -> Result<Arc<str>, Error> {
         let read = |path: &Path| read_text(path, PROMPT_BYTES as u64).map(|text| trimmed(&text));
         let given = match (self.words.as_deref().or(self.text.as_deref()), &self.prompt_file) {
-            (Some("-"), _) => Some(read(Path::new("-"))?),
+            (Some("-"), _) => {
+                Some(take_into_prompt(read_text(Path::new("-"), PROMPT_BYTES as u64)?))
+            }
             (Some(words), _) => Some(words.to_owned()),
             (None, path) => path.as_deref().map(read).transpose()?,
         };
@@ -119,12 +121,16 @@ pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String,
 }
 
 fn piped_prompt(context: &Context) -> Result<Option<String>, Error> {
-    let Some(piped) = stdin::piped_text(context, PROMPT_BYTES as u64)? else { return Ok(None) };
+    Ok(stdin::piped_text(context, PROMPT_BYTES as u64)?.map(take_into_prompt))
+}
+
+/// Trims text from stdin, and says on stderr how much there was.
+fn take_into_prompt(piped: String) -> String {
     let bytes = text::count(piped.len(), "byte");
     let piped = trimmed(&piped);
     let lines = text::count(piped.lines().count(), "line");
     output::err(format_args!("Took {bytes} ({lines}) from stdin into the prompt."));
-    Ok(Some(piped))
+    piped
 }
 
 fn trimmed(prompt: &str) -> String {

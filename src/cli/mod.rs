@@ -20,6 +20,7 @@ mod output;
 mod overlap;
 mod preflight;
 mod proxy;
+mod signals;
 mod stdin;
 mod toybox;
 mod turn;
@@ -98,8 +99,9 @@ pub fn main() -> ! {
     }
     let exit =
         runtime.block_on(command.run(&context)).unwrap_or_else(|error| error.report(&context));
+    let exit = output::conclude(exit);
     // Returning would wait for threads that are reading stdin or waiting on a lock.
-    context.screen.leave(output::conclude(exit))
+    context.screen.leave(context.signals.shutdown_exit.get().copied().unwrap_or(exit))
 }
 
 impl Command {

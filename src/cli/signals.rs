@@ -1,0 +1,72 @@
+//! Turns signals into cancellation of the command's work.
+//!
+//! Ctrl-C cancels the turns that the command started. SIGTERM and SIGHUP stop only the work that
+//! cannot go on without this process, so turns that have a runner are left running.
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::Exit;
+use super::output::Screen;
+
+/// After SIGTERM or SIGHUP, the process exits in this time even if a host or a reader is stuck.
+const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct SignalState {
+    /// Set before the work is canceled, if the signal was SIGTERM or SIGHUP.
+    pub is_shutting_down: Arc<AtomicBool>,
+    /// The exit status for that signal.
+    pub shutdown_exit: Arc<OnceLock<Exit>>,
+}
+
+impl SignalState {
+    pub fn cancel_on_shutdown(&self, cancel: &CancellationToken, screen: &Arc<Screen>) {
+        let terminate = (SignalKind::terminate(), Exit::Terminated);
+        let hangup = (!is_hangup_ignored()).then_some((SignalKind::hangup(), Exit::HungUp));
+        for (kind, exit) in hangup.into_iter().chain([terminate]) {
+            let Ok(mut signals) = signal(kind) else { continue };
+            let is_shutting_down = self.is_shutting_down.clone();
+            let shutdown_exit = self.shutdown_exit.clone();
+            let cancel = cancel.clone();
+            let screen = screen.clone();
+            tokio::spawn(async move {
+                signals.recv().await;
+                tracing::debug!("{exit:?}: stopping the work that has no runner");
+                let _ = shutdown_exit.set(exit);
+                is_shutting_down.store(true, Ordering::SeqCst);
+                cancel.cancel();
+                tokio::time::sleep(SHUTDOWN_LIMIT).await;
+                screen.leave(exit)
+            });
+        }
+    }
+}
+
+/// The first Ctrl-C cancels the work, and the second exits at once.
+pub fn cancel_on_interrupt(cancel: CancellationToken, screen: Arc<Screen>) {
+    let Ok(mut interrupts) = signal(SignalKind::interrupt()) else { return };
+    tokio::spawn(async move {
+        interrupts.recv().await;
+        cancel.cancel();
+        interrupts.recv().await;
+        screen.leave(Exit::Interrupted)
+    });
+}
+
+/// Catching an ignored SIGHUP would undo `nohup`. Without `/proc`, we go by the fact that `nohup`
+/// redirects both outputs away from the terminal.
+fn is_hangup_ignored() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    match mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()) {
+        // The lowest bit is signal 1, SIGHUP.
+        Some(ignored) => ignored & 1 == 1,
+        None => !std::io::stdout().is_terminal() && !std::io::stderr().is_terminal(),
+    }
+}
