@@ -58,7 +58,7 @@ impl Totals {
         let Some(result) = entry.result().and_then(T::as_turn) else { return };
         self.tokens =
             self.tokens.saturating_add(result.usage.map_or(0, |usage| usage.total_tokens));
-        let questions = result.open_questions().count();
+        let questions = result.open_question_count();
         if questions > 0 {
             self.open_questions += questions;
             self.askers.push(entry.subject.clone());
