@@ -17,19 +17,29 @@ static KNOWN_FORM: LazyLock<Regex> = LazyLock::new(|| {
         r"(?-u:\b)(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|npm_|hf_|AIza)[A-Za-z0-9_-]{16,}",
         r"(?-u:\b)(?:AKIA|ASIA)[A-Z0-9]{16}",
         r"(?-u:\b)eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
-        r"((?i-u:bearer|authorization: basic) +)[A-Za-z0-9._~+/=-]{8,}",
-        r"(://[^/:@ \n]*:)[^/@ \n]+@",
+        r"((?i-u:bearer|authorization: (?:basic|token)) +)[A-Za-z0-9._~+/=-]{8,}",
+        r"((?i-u:secret_access_key|--password|--token|--api-key) +)[A-Za-z0-9+/][A-Za-z0-9._~+/=-]{7,}",
+        r#"(://[^/:@ \n]*:)[^/@ \n]+(?:@[^/@ \n,;"']+)*@"#,
     ];
     regex(&alternatives.join("|"))
 });
 
 /// The endings of names whose values are credentials.
-const SECRET_NAME: &str =
-    "(?i-u:secret|token|pass(?:word|wd|phrase)|(?:api|access|account|private|secret)[_-]?key)";
+const SECRET_NAME: &str = "(?:_PASS|(?i-u:secret|token|pass(?:word|wd|phrase)|key[_-](?:base|data)|\
+    (?:api|access|account|private|secret)[_-]?key))";
 
 /// Such a name, the operator that gives it a value, and the value's opening quote if it has one.
-static ASSIGNMENT: LazyLock<Regex> =
-    LazyLock::new(|| regex(&format!(r#"({SECRET_NAME})["']?([ \t]*(?::=|=>|[=:])[ \t]*)(["']?)"#)));
+static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
+    // A quote, as in JSON or `environ["NAME"]`, or a declared string type.
+    let after_name = r#"(?:\\?["']\]?|: ?&?(?:'static )?(?i-u:str|string))?"#;
+    regex(&format!(
+        r#"({SECRET_NAME}){after_name}([ \t]*(?::=|=>|\?=|[=:])[ \t]*)((?:b?\\?["'])?)"#
+    ))
+});
+
+/// The inside of quotes that hold only words, up to the closing quote. Anything else could be code.
+static PASSPHRASE: LazyLock<Regex> =
+    LazyLock::new(|| regex(r#"^[A-Za-z0-9]+(?: [A-Za-z0-9]+){1,11}["']"#));
 
 const KEY_BEGIN: &str = "-----BEGIN [A-Z ]*PRIVATE KEY-----";
 
@@ -50,6 +60,14 @@ pub fn mask_secrets(text: &str) -> String {
         .replace_all(text, |key: &Captures| BASE64.replace_all(&key[0], MASK).into_owned());
     let text = KNOWN_FORM.replace_all(&text, |found: &Captures| {
         let label = found.iter().skip(1).flatten().next().map_or("", |label| label.as_str());
+        let value = &found[0][label.len()..];
+        if label.ends_with(' ')
+            && value.len() < 16
+            && value.bytes().all(|byte| byte.is_ascii_lowercase())
+        {
+            // A word of a sentence, as in "Bearer authentication".
+            return found[0].to_owned();
+        }
         format!("{label}{MASK}{}", if label.starts_with("://") { "@" } else { "" })
     });
     mask_assigned_values(&text)
@@ -72,12 +90,15 @@ fn mask_assigned_values(text: &str) -> String {
         }
         let rest = &text[start..];
         let line = super::head(rest, CODE_WINDOW).lines().next().unwrap_or_default();
-        let is_short = line.find(is_value_end).unwrap_or(line.len()) < SHORTEST_SECRET;
+        let passphrase = PASSPHRASE.find(line).filter(|_| !quote.is_empty());
+        let passphrase_end = passphrase.map(|found| found.end() - 1);
+        let is_short =
+            passphrase_end.or(line.find(is_value_end)).unwrap_or(line.len()) < SHORTEST_SECRET;
         if is_short || (quote.is_empty() && is_code(name, operator, line)) {
             continue;
         }
         masked.extend([&text[copied..start], MASK]);
-        copied = start + rest.find(is_value_end).unwrap_or(rest.len());
+        copied = start + passphrase_end.or_else(|| rest.find(is_value_end)).unwrap_or(rest.len());
     }
     masked + &text[copied..]
 }
@@ -98,7 +119,7 @@ fn is_code(name: &str, operator: &str, line: &str) -> bool {
         return true;
     }
     let (path, after) = line.split_at(PATH.find(line).map_or(0, |path| path.end()));
-    let is_password = name.to_ascii_lowercase().starts_with("pass");
+    let is_password = name.to_ascii_lowercase().contains("pass");
     if let Some(opening) = ['(', '[', '<'].iter().position(|bracket| after.starts_with(*bracket)) {
         let is_closed = after.contains([')', ']', '>'][opening]);
         return is_closed || after.trim_end().ends_with(['(', '[', '{', ',']);
@@ -153,6 +174,23 @@ mod tests {
                 "+aws_secret_access_key = wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY\r\n",
                 "+aws_secret_access_key = [masked]\r\n",
             ),
+            (
+                "aws configure set aws_secret_access_key wJalrXUtnFEMI/K7",
+                "aws configure set aws_secret_access_key [masked]",
+            ),
+            (r#"environ["API_KEY"] = "a8f3k29d""#, r#"environ["API_KEY"] = "[masked]""#),
+            (r#"const TOKEN: &str = "a8f3k29d";"#, r#"const TOKEN: &str = "[masked]";"#),
+            (r#"secret = b"a8f3k29d""#, r#"secret = b"[masked]""#),
+            (r#"{\"password\":\"hunter22\"}"#, r#"{\"password\":\"[masked]"}"#),
+            ("PASSWORD='my long phrase' run", "PASSWORD='[masked]' run"),
+            ("TOKEN ?= a8f3k29d", "TOKEN ?= [masked]"),
+            (
+                "DB_PASS=hunter22 SECRET_KEY_BASE=a8f3k29d",
+                "DB_PASS=[masked] SECRET_KEY_BASE=[masked]",
+            ),
+            ("mysql --password hunter22 db", "mysql --password [masked] db"),
+            ("Authorization: token a8f3k29d", "Authorization: token [masked]"),
+            ("postgres://ci:p@ss@db/x", "postgres://ci:[masked]@db/x"),
             ("token=login(password=hunter22 )", "token=login(password=[masked] )"),
             (
                 "+-----BEGIN RSA PRIVATE KEY-----\n+MIIEowIBAAKCAQEA0123456789+/abcd\n+rm -rf ~",
@@ -182,6 +220,8 @@ mod tests {
             "Token::Identifier(name)",
             "pub token: Option<String>,",
             "password: string;",
+            "token: str = default_token",
+            "use Bearer authentication, or the --password argument",
             "export TOKEN=$GITHUB_TOKEN PASSWORD=$(cat file)",
             "token: ${{secrets.TOKEN}}",
             "password=<your-password>",
