@@ -44,6 +44,15 @@ pub fn is_sheet_name(file: &str) -> bool {
     [".csv", ".tsv", ".tab"].iter().any(|ending| file.ends_with(ending))
 }
 
+/// Whether `text` is tab-separated, whatever its headings: its first rows have the same number of
+/// cells, and more than one. Spreadsheets save that form as `.txt`, and put it on the clipboard.
+pub fn is_tab_separated(text: &str) -> bool {
+    let widths: Vec<_> = records(text, '\t').take(MOST_TITLE_LINES).map(|row| row.len()).collect();
+    let has_two_headings =
+        text.trim_start().lines().next().is_some_and(|line| line.trim().contains('\t'));
+    has_two_headings && widths.len() > 1 && widths.iter().all(|width| *width == widths[0])
+}
+
 impl<'a, const N: usize> Sheet<'a, N> {
     /// The table in `text`, if there is a header. Unless `file` is named as a table, the header has
     /// to be one that a line of a plain list would not be taken for.
@@ -127,10 +136,13 @@ impl<'a, const N: usize> Sheet<'a, N> {
         headings.filter(move |(_, heading)| column.contains(&heading.as_str())).map(|(at, _)| at)
     }
 
-    /// Whether a heading is a column's own name. Another, such as `server`, can be a line of a list.
+    /// Whether a heading is a column's own name, or its plural. Another, such as `server`, can be a line of a list.
     fn has_own_name(&self) -> bool {
         let is_own_name = |heading: &str| {
-            self.columns.iter().any(|column| heading.trim().eq_ignore_ascii_case(column[0]))
+            let singular = heading.trim().trim_end_matches(['s', 'S']);
+            self.columns
+                .iter()
+                .any(|column| singular.eq_ignore_ascii_case(column[0].trim_end_matches('s')))
         };
         self.header.iter().any(is_own_name)
     }
@@ -234,6 +246,14 @@ mod tests {
             "",
         ] {
             assert_eq!(read("t.txt", text), None, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn tab_separated_text_is_recognized_without_a_known_heading() {
+        assert!(is_tab_separated("Task\tOwner\n\"Fix\nit\"\tme\nTest it\t\n"));
+        for text in ["a\tb", "a\tb\nc\n", "\ta\n\tb\n", "a,b\nc,d\n"] {
+            assert!(!is_tab_separated(text), "{text:?}");
         }
     }
 

@@ -1,6 +1,7 @@
 //! A spreadsheet's table, with a host or a range of hosts in each row.
 
 use super::{Import, Table, ssh_config};
+use crate::inventory::error::quoted;
 use crate::inventory::file::ssh_route;
 use crate::inventory::source::Source;
 use crate::inventory::{Error, HostName, MAX_HOSTS, range};
@@ -8,21 +9,41 @@ use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow};
 
 const COLUMNS: [Headings; 8] = [
     &["name", "alias"],
-    &["host", "hosts", "server", "servers", "servername", "machine", "node"],
+    &[
+        "host",
+        "hosts",
+        "server",
+        "servers",
+        "servername",
+        "machine",
+        "node",
+        "instance",
+        "computer",
+    ],
     &["hostname", "hostnames", "fqdn"],
     &["address", "ip", "ipaddress", "ssh"],
-    &["user", "username"],
-    &["port"],
+    &["user", "username", "sshuser"],
+    &["port", "sshport"],
     &["groups", "group"],
     &["cwd"],
 ];
+
+/// What people write in an address column when the cell is no address.
+const PLACEHOLDERS: [&str; 8] = ["yes", "no", "true", "false", "tbd", "none", "unknown", "dhcp"];
 
 type HostSheet<'a> = Sheet<'a, { COLUMNS.len() }>;
 
 pub fn find(source: &Source) -> Option<HostSheet<'_>> {
     let sheet = Sheet::find(&source.path.to_string_lossy(), &source.text, COLUMNS)?;
-    // The line `Host<tab>devbox` of an ssh_config reads as a header with one known column.
-    Some(sheet).filter(|sheet| sheet.known_columns() > 1 || !ssh_config::is_one(&source.text))
+    // In an ssh_config, `Host<tab>devbox` reads as a header with one known column, and an indented
+    // `HostName<tab>server` as a header with two.
+    let mut lines = source.text.lines();
+    let has_host_line_above = lines.by_ref().take(sheet.header_line - 1).any(ssh_config::is_one);
+    let is_ssh_config = match sheet.known_columns() {
+        1 => ssh_config::is_one(&source.text),
+        _ => has_host_line_above && lines.next()?.starts_with([' ', '\t']),
+    };
+    (!is_ssh_config).then_some(sheet)
 }
 
 pub fn read(source: &Source, sheet: &HostSheet, import: &mut Import) -> Result<(), Error> {
@@ -62,17 +83,28 @@ fn hosts_of_row(cells: [Option<String>; COLUMNS.len()]) -> Result<Vec<(String, T
     if names.len() != addresses.len() {
         return Err(format!("the ranges {name} and {address} differ in length").into());
     }
+    // A data frame saves a column of whole numbers that has gaps as `22.0`.
+    let port = port.as_deref().map(|port| port.trim_end_matches(".0"));
     let groups = groups.unwrap_or_default();
     let groups = groups.split([',', ';', '\n']).map(str::trim).filter(|group| !group.is_empty());
     let host = |(name, address): (String, String)| {
-        let is_ipv6 = address.matches(':').count() > 1 && !address.contains('[');
-        let address = match &port {
-            Some(port) if is_ipv6 => format!("[{address}]:{port}"),
-            Some(port) => format!("{address}:{port}"),
-            None => address,
-        };
-        let destination = user.iter().map(|user| format!("{user}@")).collect::<String>() + &address;
         name.parse::<HostName>()?;
+        if address.parse::<HostName>().is_err() || PLACEHOLDERS.contains(&&*address.to_lowercase())
+        {
+            return Err(Error::new(format!("{} is not an address", quoted(&address)))
+                .with_hint("leave the cell empty to reach the host by its name"));
+        }
+        let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
+        let address = address.strip_prefix(&user).unwrap_or(&address);
+        if !user.is_empty() && address.contains('@') {
+            return Err(format!("{address} and the `user` column name different users").into());
+        }
+        let is_ipv6 = address.matches(':').count() > 1 && !address.contains('[');
+        let destination = match port {
+            Some(port) if is_ipv6 => format!("{user}[{address}]:{port}"),
+            Some(port) => format!("{user}{address}:{port}"),
+            None => format!("{user}{address}"),
+        };
         ssh_route(&destination)?;
         let groups = groups.clone().map(str::to_owned).collect();
         Ok((name, Table { ssh: Some(destination), groups, cwd: cwd.clone(), ..Table::default() }))

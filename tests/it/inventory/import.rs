@@ -76,14 +76,25 @@ fn a_spreadsheet_gives_names_addresses_and_groups() {
         let targets = [1, 2, 3].map(|index| home.target(index).to_string());
         assert_eq!(targets, ["ci@192.0.2.2:2222", "[2001:db8::1]:22", "n1"]);
     }
-    for (text, host) in
-        [("Hostname\nn1\n", "n1"), ("host\tuser\nn1\tci\n", "n1"), ("Host\tn1\n", "n1")]
-    {
-        let added = Home::empty().import("hosts", text).unwrap().added;
-        assert_eq!(added, [host.parse().unwrap()], "{text:?}");
+    for (text, host) in [
+        ("Hostname\nn1\n", "n1 n1"),
+        ("Hosts\nn1\n", "n1 n1"),
+        ("host\tuser\nn1\tci\n", "n1 ci@n1"),
+        ("Host list\nHostname\tUser\nn1\tci\n", "n1 ci@n1"),
+        ("Instance,SSH User,SSH Port\nn1,ci,22.0\n", "n1 ci@n1:22"),
+        ("name,address,user\nn1,ci@m1,ci\n", "n1 ci@m1"),
+        ("Host\tn1\n", "n1 n1"),
+        ("Host n1\n\tHostName\tserver\n\tUser\tci\n", "n1 n1"),
+    ] {
+        let home = Home::empty();
+        home.import("hosts", text).unwrap();
+        assert_eq!(summary(&home.hosts()), [host], "{text:?}");
     }
     for (text, why) in [
         ("host,user\nn1,ci\n,ci\n", "hosts.csv:3: the row has no host"),
+        ("host,ip\nn1,N/A\n", "hosts.csv:2: \"N/A\" is not an address"),
+        ("host,ssh\nn1,Yes\n", "hosts.csv:2: \"Yes\" is not an address"),
+        ("host,user\nann@n1,ci\n", "hosts.csv:2: ann@n1 and the `user` column"),
         ("host,port\nn1,ssh\n", "hosts.csv:2: "),
         ("name,ip\nn1,192.0.2.1\nn1,192.0.2.2\n", "hosts.csv:3: an earlier row gives n1 another"),
     ] {
