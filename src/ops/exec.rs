@@ -14,6 +14,9 @@ use crate::text::{mask_secrets, quote};
 pub struct ExecResult {
     pub exit_code: i32,
     pub stdout: String,
+    /// The exact bytes of stdout, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdout_base64: Option<String>,
     pub stderr: String,
 }
 
@@ -69,6 +72,9 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
     let result = ExecResult {
         exit_code: output?.code,
         stdout: String::from_utf8_lossy(&stdout).into_owned(),
+        stdout_base64: str::from_utf8(&stdout)
+            .is_err()
+            .then(|| data_encoding::BASE64.encode(&stdout)),
         stderr: mask_secrets(&String::from_utf8_lossy(&stderr)),
     };
     Ok(match result.exit_code {
