@@ -45,7 +45,8 @@ impl<'a> Draft<'a> {
         let missing = matches!(path.try_exists(), Ok(false));
         let bytes = if missing { Vec::new() } else { read_bytes(path)? };
         Source::decode(path, &bytes)?;
-        Ok(Self { path, home, text: String::from_utf8_lossy(&bytes).into_owned(), _lock: None })
+        let not_utf8 = |_| format!("cannot edit {}: save it as UTF-8 first", path.display());
+        Ok(Self { path, home, text: String::from_utf8(bytes).map_err(not_utf8)?, _lock: None })
     }
 
     /// What the next load would make of the text.

@@ -16,15 +16,14 @@ pub struct NotText {
     has_nul: bool,
 }
 
-/// A user's text file as a string: UTF-8, without the byte-order mark and with `\n` line ends.
+/// Decodes a user's text file: UTF-8, or UTF-16 with a byte-order mark. The result has no such mark,
+/// and its line ends are `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
-    let at = |offset: usize| NotText {
-        line: bytes[..offset].split(|byte| *byte == b'\n').count(),
-        has_nul: bytes[offset] == 0,
-    };
-    let text = str::from_utf8(bytes).map_err(|error| at(error.valid_up_to()))?;
-    match text.find('\0') {
-        Some(nul) => Err(at(nul)),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    match text.match_indices(|c| c == '\0' || (is_malformed && c == '\u{fffd}')).next() {
+        Some((offset, bad)) => {
+            Err(NotText { line: text[..offset].split('\n').count(), has_nul: bad == "\0" })
+        }
         None => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")),
     }
 }

@@ -104,6 +104,22 @@ fn a_spreadsheet_gives_names_addresses_and_groups() {
 }
 
 #[test]
+fn utf16_is_read_as_a_source_and_never_rewritten_as_an_inventory() {
+    let utf16 = |text: &str| -> Vec<u8> {
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+    };
+    let home = Home::empty();
+    home.write("hosts.txt", utf16("Host\tUser\r\n東京\tci\r\n"));
+    home.add(home.read("hosts.txt").unwrap()).unwrap();
+    assert_eq!(summary(&home.hosts()), ["東京 ci@東京"]);
+
+    let inventory = home.write("fleet.toml", utf16("[hosts.a]\n"));
+    let error = home.add(home.read("hosts.txt").unwrap()).unwrap_err();
+    assert_eq!(home.show(&error), "cannot edit fleet.toml: save it as UTF-8 first");
+    assert_eq!(std::fs::read(inventory).unwrap(), utf16("[hosts.a]\n"));
+}
+
+#[test]
 fn an_inventory_is_only_added_to() {
     let old =
         "\u{feff}# ours\r\n[hosts.'n[1-2]'] # keep\r\n[hosts.db]\r\nssh='x'\r\ngroups=['web']";
