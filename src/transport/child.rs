@@ -17,7 +17,7 @@ pub(super) fn spawn(prefix: &[String]) -> Result<Process, Fault> {
     })
 }
 
-pub(super) fn start(command: &mut Command) -> std::io::Result<Process> {
+fn start(command: &mut Command) -> std::io::Result<Process> {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

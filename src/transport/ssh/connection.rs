@@ -4,6 +4,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::Mutex;
 
 use super::channel;
@@ -65,11 +66,11 @@ impl Hop {
 
     /// `None` if the host allows no more sessions on this login.
     async fn exec(&self, command: &str, clock: &Clock) -> Result<Option<Process>, Fault> {
+        clock.doing("opening a session");
         let wire = match self {
             Self::Native(wire) => wire,
-            Self::System(master) => return master.exec(command).map(Some),
+            Self::System(master) => return master.exec(command).await,
         };
-        clock.doing("opening a session");
         let jump = wire.through.as_ref().and_then(Self::native);
         let opened = tokio::select! {
             opened = wire.handle.channel_open_session() => opened,
@@ -113,7 +114,9 @@ impl Connection {
                     return Ok(process);
                 }
             }
-            let hop = self.connector.log_in(options, &clock, None).await?;
+            tracing::debug!(host = %options, "the host refused a session; logging in again");
+            let hop = self.connector.log_in_anew(options, &clock, None).boxed().await;
+            let hop = hop.map_err(|failure| no_second_login(failure.into()))?;
             let process = hop.exec(command, &clock).await?.ok_or_else(|| {
                 cannot_connect("the host lets us log in but allows no session")
                     .hint("see MaxSessions in `sshd -T` on the host")
@@ -127,4 +130,10 @@ impl Connection {
     pub fn is_closed(&self) -> bool {
         self.first.is_closed()
     }
+}
+
+fn no_second_login(fault: Fault) -> Fault {
+    let message = format!("the login has no free session, and another login failed: {fault}");
+    Fault::new(fault.code, message)
+        .hint("lower `--parallel`, or raise MaxSessions in the host's sshd_config")
 }

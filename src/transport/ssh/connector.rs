@@ -2,7 +2,6 @@
 //! the system's `ssh` when the native client cannot do what the configuration or the server needs.
 
 use std::path::PathBuf;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +15,7 @@ use super::clock::Clock;
 use super::config::{Options, Proxy, Resolver};
 use super::connection::{ClientKind, Hop};
 use super::failure::Failure;
-use super::gate::{AttemptGate, AttemptKind};
+use super::gate::{AttemptGate, AttemptKind, on_delay};
 use super::jump::JumpHosts;
 use super::memory::{Remembered, ServerMemory};
 use super::penalties::{self, Servers};
@@ -32,8 +31,8 @@ use crate::transport::Announcer;
 const FALLBACK_STANDS: Duration = Duration::from_secs(60 * 60);
 /// How long the other addresses of one sshd wait for the first, which may be down.
 const FIRST_HANDSHAKE_WAIT: Duration = Duration::from_secs(1);
-/// How long a login by `ssh` keeps the other addresses of its sshd waiting.
-const SSH_LOGIN_TURN: Duration = Duration::from_secs(3);
+/// How long a login that may fail keeps the other addresses of its sshd waiting.
+const LOGIN_TURN: Duration = Duration::from_secs(3);
 
 /// The state that all connections of one client share.
 pub struct Connector {
@@ -98,15 +97,25 @@ impl Connector {
             if let Some(master) = self.users_master(options, clock).await {
                 return Ok(Hop::System(Arc::new(master)));
             }
-            let kind = AttemptKind::Login(options.without_alias());
-            let mut pass = self.gate.enter(kind, options, clock).await?;
-            let hop = self.log_in_anew(options, clock, reason_for_ssh).await;
-            pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
-            if hop.is_ok() {
-                clock.remarks.clear();
-            }
-            hop
+            self.log_in_anew(options, clock, reason_for_ssh).await
         })
+    }
+
+    /// Like [`log_in`](Self::log_in), but does not use the user's ControlMaster.
+    pub async fn log_in_anew(
+        &self,
+        options: &Arc<Options>,
+        clock: &Clock,
+        reason_for_ssh: Option<&str>,
+    ) -> Result<Hop, Failure> {
+        let kind = AttemptKind::Login(options.without_alias());
+        let mut pass = self.gate.enter(kind, options, clock).await?;
+        let hop = self.log_in_by_either(options, clock, reason_for_ssh).await;
+        pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
+        if hop.is_ok() {
+            clock.remarks.clear();
+        }
+        hop
     }
 
     /// Fails with [`Failure::Unknown`] if a key on the way is not on file.
@@ -125,7 +134,7 @@ impl Connector {
             let attempt = async || {
                 let invocation = self.invocation(&program, options, &reason, clock).await?;
                 let _slot = self.handshakes.slot(options, clock).await;
-                system::scan(&invocation, clock).await
+                self.share_proxy_refusal(system::scan(&invocation, clock), options, clock).await
             };
             Box::pin(self.handshakes.retry_dropped(options, clock, attempt)).await
         };
@@ -155,7 +164,7 @@ impl Connector {
         Some(master)
     }
 
-    async fn log_in_anew(
+    async fn log_in_by_either(
         &self,
         options: &Arc<Options>,
         clock: &Clock,
@@ -183,7 +192,8 @@ impl Connector {
         clock: &Clock,
     ) -> Result<Master, Failure> {
         let options = invocation.options.clone();
-        let mut login = pin!(Master::log_in(invocation, &self.credentials.prompts, clock));
+        let login = Master::log_in(invocation, &self.credentials.prompts, clock);
+        let login = Box::pin(self.share_proxy_refusal(login, &options, clock));
         let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
         let server = self.servers.with_key(&key, &options, true);
         let mut pending = server
@@ -191,13 +201,7 @@ impl Connector {
             .await
             .map_err(Failure::Refused)?;
         pending.price = Duration::ZERO;
-        let master = match tokio::time::timeout(SSH_LOGIN_TURN, &mut login).await {
-            Ok(master) => master,
-            Err(_) => {
-                pending.give_up_turn();
-                login.await
-            }
-        };
+        let master = on_delay(LOGIN_TURN, login, || pending.give_up_turn()).await;
         match &master {
             Ok(_) => pending.succeeded(),
             Err(Failure::Refused(fault)) => pending.price = penalties::price_of(fault.code),
@@ -225,16 +229,21 @@ impl Connector {
         }
         // Any change to the host's settings gives the native client another try.
         let host_id = format!("{:?}", options.without_alias());
-        let sshd_id = self.trust.listing(options).first_key().map(|key| {
+        let listed_key = self.trust.listing(options).first_key();
+        let sshd_id = listed_key.as_ref().map(|key| {
             let any_address = Options { hostname: String::new(), ..options.without_alias() };
             format!("{any_address:?} {}", key.fingerprint(HashAlg::Sha256))
         });
+        let mut first_handshake = None;
+        if let Some(id) = sshd_id.clone() {
+            let kind = AttemptKind::FirstHandshake(id);
+            first_handshake = Some(self.gate.enter(kind, options, clock).await?);
+        }
+        let mut known = sshd_id.iter().chain([&host_id]).map(|id| self.memory.read(id));
+        if let Some(known) = known.find(|known: &KnownFallback| Timestamp::now() < known.until) {
+            return Err(Failure::unsupported(known.reason));
+        }
         let login = async {
-            let mut known = sshd_id.iter().chain([&host_id]).map(|id| self.memory.read(id));
-            if let Some(known) = known.find(|known: &KnownFallback| Timestamp::now() < known.until)
-            {
-                return Err(Failure::unsupported(known.reason));
-            }
             let wire = Box::pin(self.log_in_natively(options, clock)).await;
             if let Err(Failure::NeedsSsh { reason, at_any_address, .. }) = &wire {
                 let id = sshd_id.as_ref().filter(|_| *at_any_address).unwrap_or(&host_id);
@@ -244,8 +253,10 @@ impl Connector {
             }
             wire
         };
-        let Some(id) = sshd_id.clone() else { return login.await };
-        let mut pass = self.gate.enter(AttemptKind::FirstHandshake(id), options, clock).await?;
+        let (Some(key), Some(mut pass)) = (listed_key, first_handshake) else { return login.await };
+        let server = self.servers.with_key(&key, options, true);
+        let turn = server.wait_to_connect(options, clock).await.map_err(Failure::Refused)?;
+        let login = on_delay(LOGIN_TURN, login, || drop(turn));
         let wire = pass.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
         pass.report(Ok(()));
         wire
@@ -270,6 +281,7 @@ impl Connector {
         clock: &Clock,
     ) -> Result<SshInvocation, Failure> {
         tracing::info!(host = %options, "going {THROUGH_SSH}{reason}");
+        self.trust.listing(options).require_visible_to_ssh()?;
         clock.remarks.clear();
         let jump = match &options.proxy {
             Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),

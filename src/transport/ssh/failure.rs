@@ -11,6 +11,8 @@ pub enum Failure {
     Final(Fault),
     /// We and the host refused each other, and its sshd may hold that against this machine.
     Refused(Fault),
+    /// The `ssh` in a ProxyCommand and its bastion refused each other.
+    ProxyRefused(Fault),
     /// The far side hung up before it gave its version, as a busy sshd does. That costs nothing.
     Dropped(Fault),
     /// The host, or a jump host before it, has a key that is not on file.
@@ -51,7 +53,7 @@ impl Failure {
     /// Whether the same attempt would fail again, at a price.
     pub fn is_refusal(&self) -> bool {
         match self {
-            Self::Refused(_) => true,
+            Self::Refused(_) | Self::ProxyRefused(_) => true,
             Self::Unknown(key) => key.jump_host.is_none(),
             Self::Final(_) | Self::Dropped(_) | Self::NeedsSsh { .. } => false,
         }
@@ -81,7 +83,10 @@ impl From<Fault> for Failure {
 impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Final(fault) | Failure::Refused(fault) | Failure::Dropped(fault) => fault,
+            Failure::Final(fault)
+            | Failure::Refused(fault)
+            | Failure::ProxyRefused(fault)
+            | Failure::Dropped(fault) => fault,
             Failure::NeedsSsh { otherwise, .. } => otherwise,
             Failure::Unknown(key) => key.fault(),
         }

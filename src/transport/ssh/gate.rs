@@ -90,14 +90,12 @@ impl Pass<'_> {
     /// Runs `work`, and lets the others follow once it has taken `limit`. It may be slow for a reason
     /// that they do not share, such as a host that is down.
     pub async fn lead_for<T>(&mut self, limit: Duration, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
-        if let Ok(done) = tokio::time::timeout(limit, &mut work).await {
-            return done;
-        }
-        if self.lock.is_some() {
-            self.report(Ok(()));
-        }
-        work.await
+        let let_others_follow = || {
+            if self.lock.is_some() {
+                self.report(Ok(()));
+            }
+        };
+        on_delay(limit, work, let_others_follow).await
     }
 
     pub fn report(&mut self, result: Result<(), Failure>) {
@@ -115,4 +113,14 @@ impl Drop for Pass<'_> {
             self.report(Err(timeout.clone().into()));
         }
     }
+}
+
+/// Runs `work` to its end, and calls `action` if `work` is still running after `delay`.
+pub async fn on_delay<F: Future>(delay: Duration, work: F, action: impl FnOnce()) -> F::Output {
+    let mut work = std::pin::pin!(work);
+    if let Ok(output) = tokio::time::timeout(delay, &mut work).await {
+        return output;
+    }
+    action();
+    work.await
 }

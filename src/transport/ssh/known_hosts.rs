@@ -22,10 +22,13 @@ pub enum Marker {
     Plain,
     Authority,
     Revoked,
+    /// A plain line that follows a byte-order mark, so that `ssh` does not apply it. It trusts no
+    /// key, but it shows that another key is a changed one.
+    Hidden,
 }
 
 impl Marker {
-    pub const ALL: [Self; 3] = [Self::Plain, Self::Authority, Self::Revoked];
+    pub const ALL: [Self; 4] = [Self::Plain, Self::Authority, Self::Revoked, Self::Hidden];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,11 +39,14 @@ pub struct Entry {
     pub key: Option<KeyData>,
     /// Whether the line names a type of key that a host could show to the native client.
     pub has_native_type: bool,
+    /// Whether a byte-order mark keeps `ssh` from applying the line.
+    pub is_hidden: bool,
 }
 
 struct Line {
     number: usize,
     marker: Marker,
+    is_hidden: bool,
     hosts: Hosts,
     key_type: String,
     /// Decoded only for a line that matches.
@@ -55,7 +61,8 @@ enum Hosts {
 impl KnownHosts {
     /// Passes over the lines that no release of OpenSSH applies to any host.
     pub fn parse(text: &str) -> Self {
-        Self(text.lines().zip(1..).filter_map(|(line, number)| Line::parse(line, number)).collect())
+        let lines = text.lines().zip(1..).filter_map(|(line, number)| Line::parse(line, number));
+        Self(lines.chain(Line::hidden_by_byte_order_mark(text)).collect())
     }
 
     pub fn find(&self, name: &str, markers: &[Marker]) -> impl Iterator<Item = Entry> {
@@ -90,12 +97,24 @@ impl Line {
         };
         let key_type = words.next()?.to_owned();
         let base64 = words.next()?.trim_end_matches('\r').to_owned();
-        Some(Self { number, marker, hosts, key_type, base64 })
+        Some(Self { number, marker, is_hidden: false, hosts, key_type, base64 })
+    }
+
+    /// `ssh` reads the mark as part of the first word. We still let that line refuse a key.
+    fn hidden_by_byte_order_mark(text: &str) -> Option<Self> {
+        let line = Self::parse(text.strip_prefix('\u{feff}')?.lines().next()?, 1)?;
+        let marker = match line.marker {
+            Marker::Plain | Marker::Hidden => Marker::Hidden,
+            Marker::Revoked => Marker::Revoked,
+            Marker::Authority => return None,
+        };
+        Some(Self { marker, is_hidden: true, ..line })
     }
 
     fn entry(&self) -> Entry {
         let has_native_type = self.key_type.parse().is_ok_and(|it| algorithms::is_native(&it));
-        Entry { line: self.number, marker: self.marker, key: self.key(), has_native_type }
+        let Self { number: line, marker, is_hidden, .. } = *self;
+        Entry { line, marker, key: self.key(), has_native_type, is_hidden }
     }
 
     /// Reads only what every release of OpenSSH reads as the same key.
@@ -218,6 +237,7 @@ mod tests {
                 Marker::Plain => entry.line.to_string(),
                 Marker::Authority => format!("{} CA", entry.line),
                 Marker::Revoked => format!("{} REVOKED", entry.line),
+                Marker::Hidden => unreachable!("no line has a byte-order mark"),
             });
             prop_assert_eq!(ours.collect::<Vec<_>>(), theirs.collect::<Vec<_>>());
         }

@@ -23,6 +23,7 @@ mod memory;
 mod native;
 mod pattern;
 mod penalties;
+mod proxy_command;
 mod retry;
 mod stream;
 mod system;

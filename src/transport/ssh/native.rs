@@ -17,10 +17,9 @@ use super::connector::Connector;
 use super::failure::Failure;
 use super::gate::AttemptKind;
 use super::jump::excuse_stalls;
-use super::stream::{self, Stream};
-use super::system::is_refusal_by_ssh;
+use super::proxy_command;
+use super::stream::Stream;
 use super::wire::Wire;
-use crate::protocol::Code;
 
 /// How long hosts wait to learn whether the bastion in their ProxyCommand lets the first one in.
 /// That one may be slow only because its own host is down.
@@ -153,21 +152,17 @@ impl Connector {
     }
 
     /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
-    async fn share_proxy_refusal(
+    pub(super) async fn share_proxy_refusal<T>(
         &self,
-        handshake: impl Future<Output = Result<Wire, Failure>>,
+        handshake: impl Future<Output = Result<T, Failure>>,
         options: &Options,
         clock: &Clock,
-    ) -> Result<Wire, Failure> {
+    ) -> Result<T, Failure> {
         let Some(words) = options.proxy_login() else { return handshake.await };
         let mut pass = self.gate.enter(AttemptKind::ProxyLogin(words), options, clock).await?;
         let wire = pass.lead_for(PROXY_LOGIN_WAIT, handshake).await;
         pass.report(match &wire {
-            Err(Failure::Refused(fault))
-                if fault.code == Code::AuthFailed || is_refusal_by_ssh(&fault.message) =>
-            {
-                Err(Failure::Refused(fault.clone()))
-            }
+            Err(refusal @ Failure::ProxyRefused(_)) => Err(refusal.clone()),
             _ => Ok(()),
         });
         wire
@@ -176,13 +171,13 @@ impl Connector {
     /// The questions of an `ssh` in the command come to us.
     async fn handshake_by_command(
         &self,
-        proxy_command: &str,
+        command_line: &str,
         options: &Arc<Options>,
         offer: Preferred,
         clock: &Clock,
     ) -> Result<Wire, Failure> {
         let prompts = &self.credentials.prompts;
-        let mut command = stream::proxy_command(proxy_command, &self.env);
+        let mut command = proxy_command::in_shell(command_line, &self.env);
         let mut relay = None;
         if prompts.can_ask(options) {
             relay = Some(QuestionRelay::attach(&mut command).await?);
@@ -194,7 +189,7 @@ impl Connector {
         let stream = Stream::command(command, "ProxyCommand", options, clock)?;
         tokio::select! {
             wire = Wire::handshake(stream, options.clone(), offer, clock) => wire,
-            fault = questions => Err(Failure::Refused(fault)),
+            fault = questions => Err(Failure::ProxyRefused(fault)),
         }
     }
 }

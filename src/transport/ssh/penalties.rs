@@ -8,6 +8,7 @@
 //! An sshd is known by its host key and port, since it may have many names and addresses.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -47,9 +48,13 @@ pub struct Servers {
 pub struct Server {
     pub id: String,
     pub has_penalties: bool,
+    /// Whether a handshake has confirmed `has_penalties`, which is otherwise an assumption.
+    is_release_known: AtomicBool,
     memory: Arc<ServerMemory>,
     /// Held by a login that may well fail, so that such logins fail one at a time.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held from before connecting by a login whose credentials have just failed.
+    connect_turn: Arc<tokio::sync::Mutex<()>>,
     /// By the client and its [`Options::credentials`].
     streaks: Mutex<HashMap<String, Streak>>,
 }
@@ -104,7 +109,10 @@ impl Servers {
     /// The sshd at the far end of `wire`.
     pub fn at(&self, wire: &Wire) -> Arc<Server> {
         let has_penalties = wire.release.is_some_and(|release| release >= FIRST_RELEASE);
-        self.with_key(wire.host_key().public_key().key_data(), &wire.options, has_penalties)
+        let server =
+            self.with_key(wire.host_key().public_key().key_data(), &wire.options, has_penalties);
+        server.is_release_known.store(true, Ordering::Relaxed);
+        server
     }
 
     pub fn with_key(&self, key: &KeyData, options: &Options, has_penalties: bool) -> Arc<Server> {
@@ -113,8 +121,10 @@ impl Servers {
         let new = || Server {
             id: id.clone(),
             has_penalties,
+            is_release_known: AtomicBool::new(false),
             memory: self.memory.clone(),
             turn: Arc::default(),
+            connect_turn: Arc::default(),
             streaks: Mutex::default(),
         };
         self.known.entry(id.clone()).or_insert_with(|| Arc::new(new())).clone()
@@ -144,6 +154,23 @@ impl Server {
         }
     }
 
+    /// Makes the decision of [`begin_login`](Self::begin_login) before the native client connects,
+    /// since a connection for a login that we then do not try has a price too. While these
+    /// credentials are failing, it returns a guard that keeps other hosts from connecting.
+    pub async fn wait_to_connect(
+        self: &Arc<Self>,
+        options: &Options,
+        clock: &Clock,
+    ) -> Result<Option<OwnedMutexGuard<()>>, Fault> {
+        let failures = || self.failures(&credentials_id(ClientKind::Native, options));
+        if !self.is_release_known.load(Ordering::Relaxed) || failures() == Some(0) {
+            return Ok(None);
+        }
+        let turn = clock.paused(self.connect_turn.clone().lock_owned()).await;
+        self.begin_login(ClientKind::Native, options, clock).await?.price = Duration::ZERO;
+        Ok(matches!(failures(), Some(1..)).then_some(turn))
+    }
+
     /// Waits until this login could fail without harm, unless the same one has just worked. That it
     /// worked for one `client` says nothing about the other.
     pub async fn begin_login(
@@ -152,7 +179,7 @@ impl Server {
         options: &Options,
         clock: &Clock,
     ) -> Result<PendingLogin, Fault> {
-        let credentials = format!("{client:?} {}", options.credentials());
+        let credentials = credentials_id(client, options);
         let mut turn = None;
         if self.has_penalties && self.failures(&credentials) != Some(0) {
             turn = Some(clock.paused(self.turn.clone().lock_owned()).await);
@@ -220,6 +247,10 @@ pub fn price_of(code: Code) -> Duration {
         Code::ConnectFailed => REFUSED_CONNECTION,
         _ => NO_LOGIN,
     }
+}
+
+fn credentials_id(client: ClientKind, options: &Options) -> String {
+    format!("{client:?} {}", options.credentials())
 }
 
 async fn pause(wait: Duration, clock: &Clock) {

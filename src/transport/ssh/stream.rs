@@ -19,7 +19,6 @@ use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::Env;
 use super::clock::Clock;
 use super::config::{Family, Options};
 use super::connection::Hop;
@@ -99,14 +98,6 @@ impl GreetingReader {
             }
         }
     }
-}
-
-/// A ProxyCommand, as the user's shell runs it.
-pub fn proxy_command(command: &str, env: &Env) -> Command {
-    let shell = env.get("SHELL").filter(|shell| !shell.is_empty()).map_or("/bin/sh", |it| it);
-    let mut shell = Command::new(shell);
-    shell.args(["-c", &format!("exec {command}")]).env_clear().envs(env);
-    shell
 }
 
 impl Stream {

@@ -163,6 +163,22 @@ impl Listing<'_> {
         self.find_unreadable(|entry| entry.marker == Marker::Authority || entry.has_native_type)
     }
 
+    /// Fails if a line that `ssh` cannot see might refuse the host's key. When `ssh` connects, we
+    /// never see that key, so we cannot apply the line ourselves.
+    pub fn require_visible_to_ssh(&self) -> Result<(), Fault> {
+        let has_plain_key = self.marked(Marker::Plain).next().is_some();
+        let matters =
+            |entry: &Entry| entry.is_hidden && (entry.marker == Marker::Revoked || !has_plain_key);
+        let Some((file, _)) = self.entries.iter().find(|(_, entry)| matters(entry)) else {
+            return Ok(());
+        };
+        let message = format!(
+            "the host needs the system's ssh, which cannot see its line at {}:1",
+            file.display()
+        );
+        Err(Fault::new(Code::SshConfig, message).hint("save that file without a byte-order mark"))
+    }
+
     fn find_unreadable(&self, matters: impl Fn(&Entry) -> bool) -> Result<(), Failure> {
         let mut entries = self.entries.iter();
         match entries.find(|(_, entry)| entry.key.is_none() && matters(entry)) {
@@ -174,9 +190,11 @@ impl Listing<'_> {
         }
     }
 
-    /// The first key on file, which shows without a connection what other hosts share this sshd.
+    /// The key on file that the host is most likely to show. It tells us, without a connection,
+    /// which other hosts share this sshd.
     pub fn first_key(&self) -> Option<KeyData> {
-        self.marked(Marker::Plain).next().map(|listed| listed.key.clone())
+        let keys = self.marked(Marker::Plain).map(|listed| listed.key);
+        keys.min_by_key(|key| (!key.is_ed25519(), !key.is_ecdsa())).cloned()
     }
 
     /// What the lines say, without where they stand.
@@ -190,7 +208,10 @@ impl Listing<'_> {
         let entries = self.entries[..self.own_entries].to_vec();
         let own = Listing { name: self.name.clone(), bare_name: None, entries, ..*self };
         let mut first_keys: Vec<&KeyData> = Vec::new();
-        for ListedKey { key, .. } in own.marked(Marker::Plain) {
+        // A hidden line must not steer the host away from a key that `ssh` would refuse.
+        let is_all_hidden = self.entries.iter().all(|(_, entry)| entry.marker == Marker::Hidden);
+        let marker = if is_all_hidden { Marker::Hidden } else { Marker::Plain };
+        for ListedKey { key, .. } in own.marked(marker) {
             if first_keys.iter().all(|first| first.algorithm() != key.algorithm()) {
                 first_keys.push(key);
             }
@@ -269,7 +290,7 @@ impl Listing<'_> {
         }
         if let Some(address) = address.filter(|_| options.check_host_ip && !local) {
             let name = known_hosts::name(&address.to_string(), options.port);
-            let entries = self.trust.find(options, &name, &[Marker::Plain]);
+            let entries = self.trust.find(options, &name, &[Marker::Plain, Marker::Hidden]);
             let own_entries = entries.len();
             let at_address = Listing { name, bare_name: None, entries, own_entries, ..*self };
             at_address.require_readable()?;
@@ -286,20 +307,21 @@ impl Listing<'_> {
         if self.marked(Marker::Plain).any(|listed| listed.key == key) {
             return Ok(true);
         }
-        if let Some(ListedKey { file, line, .. }) = self.marked(Marker::Plain).next() {
+        let visible = self.marked(Marker::Plain).next();
+        let is_visible = visible.is_some();
+        let hidden = || self.marked(Marker::Hidden).find(|listed| listed.key != key);
+        if let Some(ListedKey { file, line, .. }) = visible.or_else(hidden) {
             let (name, file) = (quote(&self.name), file.to_string_lossy());
             let message = format!(
                 "the host's key is now {} {}, not the one at {file}:{line}; someone may be intercepting the connection",
                 key.algorithm(),
                 key.fingerprint(HashAlg::Sha256),
             );
-            let hint = hint![
-                format!(
-                    "if you know why it changed, run `ssh-keygen -R {name} -f {}`, then ",
-                    quote(&file)
-                ),
-                HostsTrust
-            ];
+            let removal = match is_visible {
+                true => format!("run `ssh-keygen -R {name} -f {}`", quote(&file)),
+                false => "delete that line, which a byte-order mark hides from `ssh`".to_owned(),
+            };
+            let hint = hint![format!("if you know why it changed, {removal}, then "), HostsTrust];
             return Err(Fault::new(Code::HostKeyChanged, message).hint(hint));
         }
         let bare = self.bare_name.iter();

@@ -43,7 +43,7 @@ impl<T> Watched<T> {
         {
             return Ok(known.get().1.clone());
         }
-        let parsed = Arc::new(parse(read(path)?.trim_start_matches('\u{feff}')));
+        let parsed = Arc::new(parse(&read(path)?));
         entry.insert((stamp, parsed.clone()));
         Ok(parsed)
     }

@@ -272,7 +272,7 @@ async fn explain_early_close(
     if words.contains("_exchange_identification") {
         Failure::Dropped(Fault { hint: dropped(&words).hint, ..fault })
     } else if is_refusal_by_ssh(&words) {
-        Failure::Refused(fault.hint("mend the login that the `ssh` in ProxyCommand makes"))
+        Failure::ProxyRefused(fault.hint("mend the login that the `ssh` in ProxyCommand makes"))
     } else if words.is_empty() && options.proxy_login().is_none() {
         Failure::Dropped(fault)
     } else {

@@ -45,7 +45,11 @@ impl UsersMaster {
         let path = folder.path().join("%C");
         let lines = format!("ControlMaster auto\nControlPath {}\n{lines}", path.display());
         let mut ssh = tokio::process::Command::new("ssh");
-        ssh.arg("-NF").arg(config(sshd, &lines)).arg(host).stdin(Stdio::null());
+        ssh.arg("-NF")
+            .arg(config(sshd, &lines))
+            .arg(host)
+            .stdin(Stdio::null())
+            .stderr(Stdio::null());
         let process = ssh.kill_on_drop(true).spawn().unwrap();
         let is_socket = |entry: std::fs::DirEntry| entry.path().extension().is_none();
         let has_socket = || folder.path().read_dir().unwrap().flatten().any(is_socket);
@@ -253,6 +257,22 @@ async fn a_live_control_master_is_used_and_left_running() {
 }
 
 #[tokio::test]
+async fn hosts_past_a_control_masters_max_sessions_share_one_failed_login() {
+    let sshd = server().config("MaxSessions 2").start();
+    let master = UsersMaster::open(&sshd, "host1", "");
+    std::fs::write(&sshd.authorized_keys, "").unwrap();
+    let client = client();
+    let target = target("host1", &config(&sshd, &master.lines));
+    let mut sessions = Vec::new();
+    for _ in 0..8 {
+        sessions.push(client.connect(&target, PATIENCE).await.unwrap().exec("cat").await);
+    }
+    let faults: Vec<_> = sessions.iter().filter_map(|session| session.as_ref().err()).collect();
+    assert_eq!((faults.len(), sshd.failed_connections("127.0.0.1")), (6, 1));
+    assert!(faults[0].message.contains("no free session"), "{}", faults[0]);
+}
+
+#[tokio::test]
 async fn a_jump_hosts_control_master_carries_the_native_client() {
     let sshd = server().hosts(2).start();
     let master = UsersMaster::open(&sshd, "host2", "Host host1\nProxyJump host2");
@@ -309,9 +329,10 @@ async fn a_process_through_ssh_has_its_streams_and_a_cut_link_is_no_exit_status(
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let lines = known_as("host1", &sshd, relay.address.port()) + "RevokedHostKeys /dev/null";
     let connection = connect(&sshd, &lines).await.unwrap();
-    let ended = finish(connection.exec("echo out; echo err >&2; exit 3").await.unwrap()).await;
-    assert_eq!(ended, ("out\n".into(), "err\n".into(), Exit::Code(3)));
+    let ended = finish(connection.exec("echo out; echo err >&2; exit 255").await.unwrap()).await;
+    assert_eq!(ended, ("out\n".into(), "err\n".into(), Exit::Code(255)));
 
+    let _second_session = connection.exec("cat").await.unwrap();
     let mut process = connection.exec("echo; cat").await.unwrap();
     process.stdout.read_u8().await.unwrap();
     assert_eq!(run(&connection, "echo past MaxSessions").await, "past MaxSessions");

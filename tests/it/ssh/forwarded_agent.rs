@@ -40,3 +40,19 @@ async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of(
     fleet.wait_until_idle();
     assert!(Path::new(socket).symlink_metadata().is_err());
 }
+
+#[tokio::test]
+async fn leaving_is_warned_of_when_a_connect_command_forwards_the_agent() {
+    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).start();
+    let agent = Agent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
+    prepend(&fleet, &format!("IdentityAgent {}", agent.socket.display()));
+    let config = &fleet.sshd().ssh_config;
+    let workspace = fleet.host("host1").workspace();
+    for (flag, advice) in [("-a", "safe to disconnect"), ("-A", "SSH agent")] {
+        let connect = format!("['ssh', '{flag}', '-F', {config:?}, 'host1']");
+        let inventory = format!("[hosts.box]\nconnect = {connect}\ncwd = {workspace:?}");
+        std::fs::write(&fleet.inventory, inventory).unwrap();
+        fleet.run(["turn", "run", "say: hi"]).ok().warns(advice);
+        fleet.wait_until_idle();
+    }
+}

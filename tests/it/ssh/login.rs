@@ -105,17 +105,17 @@ async fn the_agent_and_variables_reach_the_host_only_when_configured() {
     let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let mut settings = settings();
     settings.env.extend([("HOME_TOWN".into(), "Oslo".into()), ("TEAM".into(), "unsent".into())]);
-    let seen = async |more| {
+    let seen = async |more: String| {
         let config = config(&sshd, &format!("IdentityAgent {}\n{more}", agent.socket.display()));
         let connection =
             Client::new(settings.clone()).connect(&target("host1", &config), PATIENCE).await;
         run(&connection.unwrap(), r#"ssh-add -L; echo "$TEAM/$HOME_TOWN""#).await
     };
-    assert_eq!(seen("").await, "/");
-    assert_eq!(
-        seen("ForwardAgent yes\nSendEnv HOME_*\nSetEnv TEAM=\"m l\"").await,
-        format!("{} testbed\nm l/Oslo", public(&sshd.client_key)),
-    );
+    for client_choice in ["", "RevokedHostKeys /dev/null\n"] {
+        assert_eq!(seen(client_choice.to_owned()).await, "/");
+        let lines = format!("{client_choice}ForwardAgent yes\nSendEnv HOME_*\nSetEnv TEAM=\"m l\"");
+        assert_eq!(seen(lines).await, format!("{} testbed\nm l/Oslo", public(&sshd.client_key)));
+    }
 }
 
 #[tokio::test]

@@ -56,6 +56,9 @@ async fn a_bastions_refusal_is_met_once() {
         "ProxyJump no-such-user@host1\nRevokedHostKeys /dev/null",
         "ProxyCommand ssh -F <config> -W %h:%p no-such-user@host1",
         "ProxyCommand ssh -F <config> no-such-user@host1 nc %h %p",
+        "ProxyCommand ssh -F <config> -qW %h:%p no-such-user@host1",
+        "ProxyCommand ssh -F <config> -oLogLevel=QUIET -W %h:%p no-such-user@host1",
+        "ProxyCommand ssh -q -F <config> -W %h:%p no-such-user@host1\nRevokedHostKeys /dev/null",
     ] {
         let sshd = server().start();
         let route = route.replace("<config>", sshd.ssh_config.to_str().unwrap());
@@ -97,7 +100,7 @@ async fn scans_of_one_sshd_share_a_connection_or_wait_their_turn() {
 #[tokio::test]
 async fn a_wrong_key_is_not_tried_at_every_address_of_one_sshd() {
     let check = async |lines| {
-        let sshd = server().hosts(5).start();
+        let sshd = server().hosts(16).start();
         std::fs::write(&sshd.authorized_keys, "").unwrap();
         let config = config(&sshd, lines);
         let client = client();
@@ -107,7 +110,9 @@ async fn a_wrong_key_is_not_tried_at_every_address_of_one_sshd() {
         let faults = join_all(sshd.hosts.iter().map(connect)).await;
         assert!(faults.iter().all(|fault| fault.code == Code::AuthFailed));
         let untried = faults.iter().filter(|fault| fault.message.contains("PerSourcePenalties"));
-        assert_eq!((untried.count(), sshd.log().matches("Failed publickey").count()), (2, 3));
+        assert_eq!((untried.count(), sshd.log().matches("Failed publickey").count()), (13, 3));
+        // No connection is made for a login that is not tried.
+        assert_eq!(sshd.failed_connections(HERE), 3);
     };
     tokio::join!(check(""), check("RevokedHostKeys /dev/null"));
 }

@@ -99,7 +99,9 @@ async fn files_work_however_they_were_saved() {
         [&sshd.ssh_config, &sshd.known_hosts, &sshd.client_key].map(|path| (path, read(path)));
     for save in saved {
         for (path, text) in &files {
-            std::fs::write(path, save(text)).unwrap();
+            // A byte-order mark hides the first line of known_hosts from `ssh`.
+            let comment = if **path == sshd.known_hosts { "# hosts\n" } else { "" };
+            std::fs::write(path, save(&format!("{comment}{text}"))).unwrap();
         }
         let including = file(&sshd, save(&format!("Include {:?}\n", sshd.ssh_config)));
         for client in [client(), client_without_ssh()] {
@@ -109,11 +111,31 @@ async fn files_work_however_they_were_saved() {
 }
 
 #[tokio::test]
-async fn a_byte_order_mark_hides_no_revocation() {
-    let sshd = server().start();
-    let revoked = format!("\u{feff}@revoked * {}\n", public(&sshd.host_keys[0]));
-    std::fs::write(&sshd.known_hosts, revoked + &read(&sshd.known_hosts)).unwrap();
-    assert_eq!(connect(&sshd, "").await.err().unwrap().code, Code::HostKeyRevoked);
+async fn a_line_after_a_byte_order_mark_can_refuse_a_key_but_not_trust_one() {
+    let sshd = server().host_key_type("ed25519").host_key_type("ecdsa").start();
+    let listed = read(&sshd.known_hosts);
+    let revoked = format!("@revoked * {}\n{listed}", public(&sshd.host_keys[0]));
+    let changed = format!("* {}\n", public(&sshd.client_key));
+    let by_ssh = "RevokedHostKeys /dev/null";
+    for (known_hosts, option, code) in [
+        (&revoked, "HostKeyAlgorithms ssh-ed25519", Code::HostKeyRevoked),
+        (&changed, "", Code::HostKeyChanged),
+        (&revoked, by_ssh, Code::SshConfig),
+        (&changed, by_ssh, Code::SshConfig),
+    ] {
+        std::fs::write(&sshd.known_hosts, format!("\u{feff}{known_hosts}")).unwrap();
+        let lines = format!("StrictHostKeyChecking accept-new\n{option}");
+        assert_eq!(connect(&sshd, &lines).await.err().unwrap().code, code, "{known_hosts}");
+    }
+
+    let same_key = format!("\u{feff}{}", listed.lines().last().unwrap());
+    std::fs::write(&sshd.known_hosts, same_key).unwrap();
+    assert_eq!(connect(&sshd, "").await.err().unwrap().code, Code::HostKeyUnknown);
+    let client = client();
+    let new_key = client.scan(&target("host1", &sshd.ssh_config), PATIENCE).await;
+    client.trust(&new_key.unwrap().unwrap()).unwrap();
+    connect(&sshd, "").await.unwrap();
+    assert!(sshd.ssh("host1").arg("true").status().unwrap().success());
 }
 
 #[tokio::test]

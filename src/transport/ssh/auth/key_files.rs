@@ -32,7 +32,8 @@ pub(super) struct KeyFile {
 
 impl KeyFile {
     fn parse(text: &str) -> Self {
-        let text: String = text.trim().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let text: String = text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
         let private = decode_secret_key(&text, None);
         let locked = matches!(private, Err(russh::keys::Error::KeyIsEncrypted))
             || (private.is_err() && text.contains("ENCRYPTED"));

@@ -54,7 +54,7 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         Failure::Final(detailed(no_tunnel(invocation.options.port)))
     } else if ended_early {
         let fault = detailed(cannot_connect("ProxyCommand ended before the SSH handshake did"));
-        if is_refusal_by_ssh(words) { Failure::Refused(fault) } else { Failure::Final(fault) }
+        if is_refusal_by_ssh(words) { Failure::ProxyRefused(fault) } else { Failure::Final(fault) }
     } else if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
         let hint = hint!["give the host a new key, then run ", HostsTrust];
         refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)

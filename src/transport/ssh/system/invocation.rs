@@ -10,8 +10,9 @@ use super::Master;
 use crate::protocol::Fault;
 use crate::text::quote_all;
 use crate::transport::ssh::Env;
-use crate::transport::ssh::config::{HopRole, NewKeys, Options};
+use crate::transport::ssh::config::{HopRole, NewKeys, Options, Proxy};
 use crate::transport::ssh::failure::cannot_connect;
+use crate::transport::ssh::proxy_command::without_quiet;
 
 /// Leaves out what the native client leaves out, as `scp` does.
 const ALWAYS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
@@ -56,16 +57,6 @@ impl SshInvocation {
         }
     }
 
-    /// Past the host's MaxSessions, `ssh` logs in again by itself.
-    pub(super) fn session(&self, socket: &Path, command: &str) -> Words {
-        let flags = "-oControlMaster=no -oBatchMode=yes -oLogLevel=ERROR";
-        self.words(flags, [control_path(socket)], Some(command))
-    }
-
-    pub(super) fn probe(&self, socket: &Path) -> Words {
-        self.words(ONLY_THE_MASTER, [control_path(socket), "-a".into()], Some("sh"))
-    }
-
     pub(super) fn tunnel(&self, socket: &Path, destination: &Options) -> Words {
         let forward = format!("-W[{}]:{}", destination.hostname, destination.port);
         self.words(ONLY_THE_MASTER, [control_path(socket), forward], None)
@@ -103,6 +94,10 @@ impl SshInvocation {
             let tunnel = quote_all(tunnel.iter().map(|word| word.to_string_lossy()));
             settings.push(format!("-oProxyCommand={}", tunnel.replace('%', "%%")));
             settings.push("-oProxyUseFdpass=no".to_owned());
+        } else if let Some(Proxy::Command(command)) = &options.proxy
+            && let Some(command) = without_quiet(command)
+        {
+            settings.push(format!("-oProxyCommand={}", command.replace('%', "%%")));
         }
         let mut words: Words = vec![self.program.clone().into()];
         words.extend(flags.split(' ').chain(ALWAYS.split(' ')).map(Into::into));

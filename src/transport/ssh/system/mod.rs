@@ -1,10 +1,11 @@
 //! Reaches a host through the system's `ssh`, where the native client cannot.
 //!
 //! A login is a ControlMaster: the user's own if one is alive, or else one that we start and that
-//! ends with us. Each process and each tunnel is then a short `ssh` that asks the master.
+//! ends with us. We ask the master for each session, and a short `ssh` asks it for each tunnel.
 
 mod explain;
 mod invocation;
+mod mux;
 
 use std::io::{ErrorKind, PipeWriter};
 use std::path::{Path, PathBuf};
@@ -29,7 +30,7 @@ use super::stream::StderrReader;
 use super::trust::Trust;
 use super::{NewKey, known_hosts};
 use crate::protocol::{Code, Fault};
-use crate::transport::{Exit, Process, child};
+use crate::transport::Process;
 
 /// The words that lead the reason for which the native client is not used.
 pub const THROUGH_SSH: &str = "through the system's ssh, because ";
@@ -62,11 +63,18 @@ impl Master {
         if master.is_closed() {
             return None;
         }
-        let mut probe = master.invocation.command(master.invocation.probe(socket));
-        probe.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+        // A refusal also shows that the host answers.
+        let probe = async {
+            let options = Options { forward_agent: None, ..Options::clone(master.options()) };
+            if let Some(process) = mux::open_session(socket, "sh", &options).await? {
+                drop((process.stdin, process.stdout, process.stderr));
+                process.exit.await;
+            }
+            std::io::Result::Ok(())
+        };
         let limit = Some(clock.limit).filter(|limit| !limit.is_zero()).unwrap_or(PROBE_LIMIT);
-        let ended = clock.paused(crate::clock::timeout(limit.min(PROBE_LIMIT), probe.status()));
-        if matches!(ended.await, Ok(Ok(_))) && !master.is_closed() {
+        let ended = clock.paused(crate::clock::timeout(limit.min(PROBE_LIMIT), probe));
+        if matches!(ended.await, Ok(Ok(()))) && !master.is_closed() {
             return Some(master);
         }
         tracing::info!(socket = %socket.display(), "the ControlMaster does not answer");
@@ -139,23 +147,18 @@ impl Master {
         !is_listening(&self.socket)
     }
 
-    pub fn exec(self: &Arc<Self>, command: &str) -> Result<Process, Fault> {
-        if self.is_closed() {
-            return Err(cannot_connect("the connection closed"));
-        }
-        let mut session = self.invocation.command(self.invocation.session(&self.socket, command));
-        let process = child::start(&mut session);
-        let process = process.map_err(|error| self.invocation.cannot_run(&error))?;
+    /// `None` if the host allows no more sessions on this login.
+    pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<Process>, Fault> {
+        let process = mux::open_session(&self.socket, command, self.options()).await;
+        let process = process.map_err(|error| {
+            cannot_connect(format!("the system's ssh opened no session: {error}"))
+        })?;
+        // The login must last as long as the process.
         let master = self.clone();
-        let exit = process.exit.map(move |exit| {
-            drop(master);
-            match exit {
-                // This is how `ssh` ends when its link fails, whatever becomes of the command.
-                Exit::Code(255) | Exit::Signal(_) => Exit::Lost(format!("the system's ssh {exit}")),
-                exit => exit,
-            }
-        });
-        Ok(Process { exit: exit.boxed(), ..process })
+        Ok(process.map(|process| {
+            let exit = process.exit.inspect(move |_| drop(master));
+            Process { exit: exit.boxed(), ..process }
+        }))
     }
 
     /// A command whose stdin and stdout lead through this jump host to `destination`.
