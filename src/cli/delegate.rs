@@ -253,8 +253,11 @@ fn reading(entry: &Entry<FoundDelegation>) -> Shown {
         return Shown { body: String::new(), note: note.to_owned() };
     };
     let it = reading.delegation.clone();
+    let body = it.answer().unwrap_or_default();
+    let mut notes = it.remarks();
     let why = it.metadata.ours.error.map(|fault| fault.message);
     let why = why.or(it.last_status.filter(|status| status == "interrupted"));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
-    Shown { body: it.last_final.unwrap_or_default(), note: format!("{}{why}", it.status) }
+    notes.push(format!("{}{why}", it.status));
+    Shown { body, note: notes.join("\n") }
 }

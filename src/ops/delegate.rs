@@ -7,8 +7,11 @@ use serde_json::{Value, json};
 
 use crate::codex::threads;
 use crate::protocol::delegation::{Delegation, Listing, Reading, State, position};
-use crate::protocol::{Code, Fault, ToyboxKind};
+use crate::protocol::{Code, Fault, ToyboxKind, TurnResult, TurnSpec};
 use crate::session::{Session, Site};
+
+/// How many of the newest delegations `list` checks for failed edits. Each costs a few round trips.
+const CHECKED_IN_LIST: usize = 50;
 
 /// All of them, or those of one group, and the folders that the toybox offers as targets.
 pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
@@ -16,7 +19,11 @@ pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     let mut listing: Listing = session.call("delegation.list", json!({})).await?;
     listing.delegations.retain(|it| group.is_none() || it.group_id.as_deref() == group);
     if session.kind() == ToyboxKind::CodexToys {
-        for record in listing.delegations.iter_mut().filter(|it| it.status == State::Active) {
+        for (age_rank, record) in listing.delegations.iter_mut().rev().enumerate() {
+            let may_have_failed = record.status == State::Complete && age_rank < CHECKED_IN_LIST;
+            if record.status != State::Active && !may_have_failed {
+                continue;
+            }
             match read_thread(site, &session, record.clone()).await {
                 // One thread that Codex cannot read must not hide the others. `read` says why.
                 Err(fault) if fault.code == Code::CallFailed => {}
@@ -57,5 +64,31 @@ async fn read_thread(
         // So that its own file has the end too. We have our answer either way.
         let _ = session.call::<Value>("delegation.read", json!({"id": record.id})).await;
     }
+    if record.has_ended() {
+        judge_last_turn(site, session, &mut record).await?;
+    }
     Ok(record.reading(&turns))
+}
+
+/// Adds what codex-toys does not record: the turn's questions and alerts, and why it failed. Codex
+/// calls a turn completed even when every edit failed.
+async fn judge_last_turn(
+    site: &Site,
+    session: &Session,
+    record: &mut Delegation,
+) -> Result<(), Fault> {
+    let ids = TurnResult {
+        thread_id: Some(record.codex_thread_id.clone()),
+        turn_id: record.last_turn_id.clone(),
+        ..TurnResult::default()
+    };
+    let turn = threads::find_turn(session, &TurnSpec::default(), &ids).await?;
+    let Some(turn) = turn.filter(|turn| turn.has_ended) else { return Ok(()) };
+    let outcome = turn.judge(site).await?;
+    record.keep_messages(outcome.result.unwrap_or_default());
+    if outcome.error.is_some() {
+        record.status = State::Failed;
+        record.metadata.ours.error = outcome.error;
+    }
+    Ok(())
 }

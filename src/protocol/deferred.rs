@@ -6,12 +6,16 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Code, Fault, TurnOptions, digest};
+use super::{Code, Fault, Outcome, TurnOptions, TurnResult, digest};
 
 pub const DEFAULT_CURSOR: &str = "default";
 
 /// The end of a lease that never ends.
 pub const NEVER: &str = "9999-01-01T00:00:00.000Z";
+
+/// The member of an intent's `source` that holds our outcome for a turn that codex-toys ran.
+/// codex-toys drops unknown members everywhere else in an intent.
+pub const OUTCOME_KEY: &str = "codexFleetOutcome";
 
 /// A workspace has one queue for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -200,9 +204,26 @@ impl Run {
         self.outputs.as_ref()?.last()?.get("output")
     }
 
-    /// The last message of a turn.
-    pub fn answer(&self) -> Option<&str> {
-        self.output()?["turn"]["outputText"].as_str()
+    /// The turn's outcome as `turn run` would report it, without the final message.
+    pub fn outcome(&self) -> Option<Outcome> {
+        let from_runner = self.output().and_then(|output| output.get("outcome"));
+        let stored = from_runner.or_else(|| self.intent.rest.get("source")?.get(OUTCOME_KEY));
+        Outcome::deserialize(stored?).ok()
+    }
+
+    /// The turn's answer, with any parts that the agent sent before its final message.
+    pub fn answer(&self) -> Option<String> {
+        let final_message = self.output()?["turn"]["outputText"].as_str()?;
+        Some(self.turn_result().whole_answer(Some(final_message)))
+    }
+
+    /// A line for each of the turn's questions, alerts and warnings.
+    pub fn remarks(&self) -> Vec<String> {
+        self.turn_result().remarks().collect()
+    }
+
+    fn turn_result(&self) -> TurnResult {
+        self.outcome().and_then(|outcome| outcome.result).unwrap_or_default()
     }
 }
 
@@ -269,6 +290,11 @@ pub fn file_name(id: &str) -> String {
         "" => "deferred-run".to_owned(),
         name => name.to_owned(),
     }
+}
+
+/// Whether the provider refused the host's account, and so would refuse the next intent too.
+pub fn is_account_failure(code: Code) -> bool {
+    matches!(code, Code::RateLimited | Code::NoQuota | Code::LoginRequired)
 }
 
 pub fn check_cursor(name: &str) -> Result<(), Fault> {

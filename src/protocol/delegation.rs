@@ -6,7 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnSpec, hint};
+use super::{
+    Code, Fault, MessageKind, Sandbox, ThreadSpec, TurnOptions, TurnResult, TurnSpec, hint,
+};
 
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
@@ -134,6 +136,9 @@ pub struct Notes {
     /// Why the last turn failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Fault>,
+    /// The last turn's questions, alerts, warnings and goal, and the earlier parts of its answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<TurnResult>,
 }
 
 /// The reply to `delegation.list`.
@@ -300,6 +305,9 @@ impl Delegation {
                 self.rest.shift_remove(key);
             }
         }
+        // A goal makes Codex go on in turns of its own, and one result covers them all.
+        let is_new_turn = turn.id != self.last_turn_id;
+        self.metadata.ours.result.take_if(|result| is_new_turn && result.goal.is_none());
         self.last_final = turn.answer.filter(|_| self.has_ended());
         (self.last_turn_id, self.last_status) = (turn.id, Some(turn.status));
         if self.has_ended() {
@@ -308,6 +316,26 @@ impl Delegation {
         if *self != before {
             self.updated_at = now();
         }
+    }
+
+    /// Stores what the latest turn told the user besides its final message.
+    pub fn keep_messages(&mut self, result: TurnResult) {
+        let TurnResult { mut messages, warnings, goal, .. } = result;
+        messages.retain(|message| message.kind != MessageKind::Commentary);
+        let has_any = !messages.is_empty() || !warnings.is_empty();
+        self.metadata.ours.result =
+            has_any.then(|| TurnResult { messages, warnings, goal, ..TurnResult::default() });
+    }
+
+    /// The latest turn's answer, with any parts that the agent sent before its final message.
+    pub fn answer(&self) -> Option<String> {
+        let result = self.metadata.ours.result.clone().unwrap_or_default();
+        Some(result.whole_answer(Some(self.last_final.as_deref()?)))
+    }
+
+    /// A line for each of the latest turn's questions, alerts and warnings.
+    pub fn remarks(&self) -> Vec<String> {
+        self.metadata.ours.result.iter().flat_map(TurnResult::remarks).collect()
     }
 
     /// The reply to `delegation.read`, given the thread's turns.

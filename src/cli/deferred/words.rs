@@ -141,7 +141,8 @@ fn runs(runs: &[Run]) -> String {
 fn result(run: &Run) -> String {
     let other = run.output().filter(|it| !it.is_null() && run.intent.error.is_none());
     let parts = [
-        run.answer().map(str::to_owned).or_else(|| other.map(|output| format!("{output:#}"))),
+        run.answer().or_else(|| other.map(|output| format!("{output:#}"))),
+        Some(run.remarks().join("\n")),
         run.intent.error.as_ref().map(|error| format!("error: {error}")),
         run.hint.as_ref().map(|hint| format!("hint: {hint}")),
     ];

@@ -62,6 +62,10 @@ impl Round {
 
     /// Opens the host's queue, and waits for any host that came to the same one first.
     pub async fn arrive(&self, visit: &Visit, site: Site) -> Result<Arrival, Fault> {
+        if self.purpose == Purpose::Create {
+            // codex-toys would not even start with such an argument, and would not name the cure.
+            site.launch().check_codex_args()?;
+        }
         let (host, queue) = (visit.host.clone(), Queue::open(site, self.mode).await?);
         let ticket = ticket(&self.secret, &host);
         let mut verdict = self.verdicts[&ticket].clone().lock_owned().await;

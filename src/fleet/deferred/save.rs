@@ -68,7 +68,8 @@ fn page(host: &HostName, run: &Run) -> String {
     let other = run.output().filter(|_| run.answer().is_none() && intent.error.is_none());
     let sections = [
         (if intent.kind() == "turn" { "Prompt" } else { "Target" }, Some(intent.title())),
-        ("Answer", run.answer().map(str::to_owned)),
+        ("Answer", run.answer()),
+        ("Questions and warnings", Some(run.remarks().join("\n\n"))),
         ("Output", other.map(|output| format!("```json\n{output:#}\n```"))),
         ("Error", intent.error.clone()),
         ("Hint", run.hint.clone().map(String::from)),

@@ -102,6 +102,9 @@ impl Queue {
         let mut last: Option<Intent> = None;
         loop {
             page.intents.retain(|run| run.intent.status.is_final());
+            for run in &mut page.intents {
+                self.judge(run, Vec::new()).await?;
+            }
             haul.runs = page.intents.into_iter().map(explained).collect();
             taken.unreadable.append(&mut page.unreadable);
             let may_lack_some = is_busy || (!self.is_builtin() && !taken.unreadable.is_empty());

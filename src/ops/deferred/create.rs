@@ -112,7 +112,9 @@ impl Queue {
             ));
         }
         if let Some(turn) = turn_target(&params["target"])? {
-            let Value::Object(options) = json!(turn.options.or(usual)) else { unreachable!() };
+            let options = turn.options.or(usual);
+            crate::codex::check_options(&self.site, &options).await?;
+            let Value::Object(options) = json!(options) else { unreachable!() };
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
             if !self.is_builtin() {
                 notes.extend(self.fit_to_toys(&mut params["target"]).await?);

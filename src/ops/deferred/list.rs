@@ -68,7 +68,7 @@ impl Queue {
             all.intents.extend(page.intents);
             all.unreadable.extend(page.unreadable);
         }
-        let read = |id: String| async move { (self.read(&id, include_output).await, id) };
+        let read = |id: String| async move { (self.read_stored(&id, include_output).await, id) };
         let mut replies = futures::stream::iter(ids).map(read).buffered(32);
         while let Some((reply, id)) = replies.next().await {
             match reply {

@@ -5,6 +5,7 @@ mod create;
 mod list;
 mod prune;
 mod run_due;
+mod verdict;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -74,7 +75,13 @@ impl Queue {
     }
 
     pub async fn read(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
-        self.call("read", json!({"id": id, "includeOutput": include_output})).await.map(explained)
+        let mut run = self.read_stored(id, include_output).await?;
+        self.judge(&mut run, Vec::new()).await?;
+        Ok(explained(run))
+    }
+
+    async fn read_stored(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
+        self.call("read", json!({"id": id, "includeOutput": include_output})).await
     }
 
     /// One that is canceled already is no failure, so the command can be repeated.
@@ -156,6 +163,13 @@ impl Queue {
         Fault::storage(path.as_ref(), cause)
     }
 
+    /// Replaces files of codex-toys in one of the queue's folders. Each line is a name and its JSON.
+    async fn replace_records(&self, folder: &str, lines: String) -> Result<(), Fault> {
+        let script = self.script(&["op_replace", folder]).input(lines.into());
+        let failure = format!("cannot write the queue's {folder}");
+        self.site.run(script).await?.checked(Code::Storage, &failure).map(drop)
+    }
+
     fn script(&self, call: &[&str]) -> Script {
         Script::raw_shell(self.script_text(call))
     }
@@ -204,7 +218,7 @@ pub fn explained(mut run: Run) -> Run {
             install_hint()
         ])
     } else {
-        serde_json::from_value(turn["error"]["hint"].clone()).ok()
+        run.outcome().and_then(|outcome| outcome.error?.hint)
     };
     run
 }

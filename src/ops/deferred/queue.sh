@@ -35,26 +35,26 @@ op_cursors() {
   done
 }
 
-# For each name and text on the lines of stdin, replaces the claim of that name.
-op_claim() {
-  enter keep "$queue/claims" || { echo "no folder .codex/$queue/claims" >&2 && exit 1; }
-  while read -r name claim; do
-    draft=$(mktemp ./XXXXXXXX) && printf '%s\n' "$claim" >"$draft" && [ ! -d "./$name.json" ] &&
+# For each name and text on the lines of stdin, replaces the file of that name in the folder $1.
+op_replace() {
+  enter keep "$queue/$1" || { echo "no folder .codex/$queue/$1" >&2 && exit 1; }
+  while read -r name text; do
+    draft=$(mktemp ./XXXXXXXX) && printf '%s\n' "$text" >"$draft" && [ ! -d "./$name.json" ] &&
       mv -f "$draft" "./$name.json" || exit
   done
 }
 
-# Runs the toybox $2... on the requests from stdin, out of the connection's reach, and keeps its
-# reply to the request whose id is $1.
+# Runs the toybox $3... on the requests from stdin, out of the connection's reach. $1 names the run.
+# Of the toybox's output, only the lines that match the pattern $2 are kept.
 op_detach() {
-  run=$state/run-due/$1 id=$1
-  shift
+  run=$state/run-due/$1 pattern=$2
+  shift 2
   (umask 077 && mkdir -p "$run") && cat >"$run/requests" || exit
   find "${run%/*}" -mindepth 1 -maxdepth 1 -mtime +1 -exec rm -rf {} +
   # shellcheck disable=SC2016
-  set -- nohup sh -c 'run=$1 id=$2; shift 2
-    "$@" <"$run/requests" 2>"$run/errors" | grep -F "\"$id\"" >"$run/reply"; : >"$run/ended"' \
-    sh "$run" "$id" "$@"
+  set -- nohup sh -c 'run=$1 pattern=$2; shift 2
+    "$@" <"$run/requests" 2>"$run/errors" | grep -aE "$pattern" >"$run/reply"; : >"$run/ended"' \
+    sh "$run" "$pattern" "$@"
   if command -v setsid >/dev/null; then set -- setsid "$@"; else set -m; fi
   "$@" </dev/null >/dev/null 2>&1 &
   echo $! >"$run/pid"

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::list::{Census, HORIZON};
 use super::{Queue, explained, install_hint, outcome, token_for};
 use crate::clock;
+use crate::codex::threads::UNSTORED_NOTIFICATIONS;
 use crate::protocol::deferred::{
-    Executions, Held, Intent, NEVER, Run, State, file_name, instant, stamp,
+    Executions, Held, Intent, NEVER, Run, State, file_name, instant, is_account_failure, stamp,
 };
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
 use crate::protocol::{Code, Fault, Outcome, Status, hint};
@@ -94,6 +96,7 @@ impl Queue {
     async fn run_on_toys(&mut self, running: &mut Running) -> Result<(), Fault> {
         let mut tried = HashSet::new();
         let mut began = None;
+        let mut refusal: Option<Fault> = None;
         loop {
             let Census { intents, unreadable, now } = self.census().await?;
             let began = *began.get_or_insert(now + SignedDuration::from_secs(1));
@@ -142,26 +145,48 @@ impl Queue {
                     install_hint()
                 ]));
             }
+            let stays_pending = |fault: Fault| Fault {
+                message: format!("{} and all later intents stay pending: {fault}", intent.id),
+                ..fault
+            };
+            if let Some(refusal) = refusal {
+                let hint = "run `codex-fleet deferred run-due` again once the provider takes turns";
+                return Err(stays_pending(refusal).hint(hint));
+            }
+            self.check_codex(intent).await.map_err(stays_pending)?;
             if !claims.is_empty() {
-                let output = self.site.run(self.script(&["op_claim"]).input(claims.into())).await?;
-                output.checked(
-                    Code::Storage,
-                    "cannot keep codex-toys from the intents that must not run",
-                )?;
+                self.replace_records("claims", claims).await?;
             }
             reply.started = vec![intent.id.clone()];
-            let done = self.run_detached(intent, ahead + 1).await?;
+            let (done, mut notifications) = self.run_detached(intent, ahead + 1).await?;
             reply.started.clear();
             if done.executions.is_empty() {
                 tried.insert(intent.id.clone());
             }
             tried.extend(done.executions.iter().map(|it| it.intent.id.clone()));
-            reply.executions.extend(done.executions);
+            if done.executions.len() > 1 {
+                // Most notifications do not say which turn they belong to.
+                notifications.clear();
+            }
+            for execution in done.executions {
+                let mut run = Run::from(execution);
+                self.judge(&mut run, std::mem::take(&mut notifications)).await?;
+                let error = run.outcome().and_then(|outcome| outcome.error);
+                refusal = refusal.or(error.filter(|fault| {
+                    is_account_failure(fault.code) || fault.code == Code::ModelAtCapacity
+                }));
+                reply.executions.push(run.into());
+            }
         }
     }
 
-    /// A turn of codex-toys dies with its toybox, so that gets no connection to lose.
-    async fn run_detached(&mut self, intent: &Intent, limit: usize) -> Result<Executions, Fault> {
+    /// A turn of codex-toys dies with its toybox, so that gets no connection to lose. Codex's
+    /// notifications come back beside the reply.
+    async fn run_detached(
+        &mut self,
+        intent: &Intent,
+        limit: usize,
+    ) -> Result<(Executions, Vec<Message>), Fault> {
         let id = token_for("run-due");
         let method = if self.is_renamed() { "dispatch.runDue" } else { "deferred.runDue" };
         let mut requests = rpc::request(Some(1), "toybox.initialize", json!({}));
@@ -175,7 +200,8 @@ impl Queue {
             &json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}),
         ));
 
-        let start = self.script_text(&["op_detach", &id]) + " " + &self.serve_command();
+        let pattern = format!(r#""{id}"|"method":"({})""#, UNSTORED_NOTIFICATIONS.join("|"));
+        let start = self.script_text(&["op_detach", &id, &pattern]) + " " + &self.serve_command();
         let started = self.site.run(Script::raw_shell(start).input(requests.into()));
         match started.await {
             Ok(output) => drop(output.checked(Code::StartFailed, "cannot start codex-toys")?),
@@ -189,11 +215,13 @@ impl Queue {
         };
         let _ = self.site.run(self.script(&["op_forget", &id])).await;
         let text = output.text();
-        let mut messages =
-            text.lines().filter_map(|line| serde_json::from_str::<Message>(line).ok());
-        match messages.find(|message| message.id == Some(Value::from(id.as_str()))) {
+        let messages: Vec<Message> =
+            text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        let unwrap = |message: &Message| Message::deserialize(message.params.get("message")?).ok();
+        let notifications = messages.iter().filter_map(unwrap).collect();
+        match messages.into_iter().find(|message| message.id == Some(Value::from(id.as_str()))) {
             Some(Message { error: Some(error), .. }) => Err(error.into()),
-            Some(message) => read_result(method, message.result),
+            Some(message) => Ok((read_result(method, message.result)?, notifications)),
             None => {
                 let message = format!("codex-toys ended before it had a result for {}", intent.id);
                 Err(Fault::new(Code::ProcessEnded, message)
@@ -242,7 +270,7 @@ impl Queue {
     }
 }
 
-/// A line for `op_claim`. The attempt stays the one that the intent names.
+/// A line for `op_replace`. The attempt stays the one that the intent names.
 fn claim(intent: &Intent, until: &str) -> String {
     let claim = json!({
         "intentId": intent.id,

@@ -23,6 +23,7 @@ impl Toybox {
             (spec.id.clone(), executor(crate::machine::hostname(), &self.config.home));
         let begin = move |record: &mut Delegation| {
             record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
+            record.metadata.ours.result = None;
             record.metadata.ours.runner = Some(runner);
             record.metadata.ours.executor = Some(executor);
         };

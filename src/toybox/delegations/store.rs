@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::protocol::deferred::Mode;
 use crate::protocol::delegation::{Delegation, Notes, Turn, position};
-use crate::protocol::{Code, Fault, Status, TurnResult};
+use crate::protocol::{Code, Fault, Status, rpc};
 use crate::toybox::Home;
 use crate::toybox::local::{FILE_LIMIT, Folder, Missing, executor, explain, found};
 use crate::turn::{Record, Records};
@@ -103,13 +103,13 @@ impl Store {
     fn catch_up(&self, record: &mut Delegation) {
         let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
         let read = |runner: Record| Ok((runner.marker()?, runner.outcome()?));
-        let outcome = match self.runners.get(runner).and_then(read) {
+        let mut outcome = match self.runners.get(runner).and_then(read) {
             Ok((marker, outcome)) if !marker.is_pruned() => outcome,
             // Another account or machine in this workspace has the runner, and will tell its end.
             Err(_) if executor.as_ref().is_some_and(|it| *it != self.executor) => return,
             _ => return record.metadata.ours.runner = None,
         };
-        let result: TurnResult = outcome.result.clone().unwrap_or_default();
+        let mut result = outcome.result.take().unwrap_or_default();
         let is_lost = outcome.code() == Some(Code::RunnerLost);
         if is_lost && record.last_turn_id.is_some() && record.last_turn_id != result.turn_id {
             // codex-toys has gone on in the thread since.
@@ -122,11 +122,12 @@ impl Store {
             _ if is_lost => "interrupted",
             _ => "failed",
         };
-        if let Some(thread) = result.thread_id {
+        if let Some(thread) = result.thread_id.take() {
             record.codex_thread_id = thread;
         }
-        let answer = result.final_message;
-        record.take(Turn { id: result.turn_id, status: status.to_owned(), answer });
+        let answer = result.final_message.take();
+        record.take(Turn { id: result.turn_id.take(), status: status.to_owned(), answer });
+        record.keep_messages(result);
         if record.has_ended() {
             (record.metadata.ours.runner, record.metadata.ours.error) = (None, outcome.error);
         }
@@ -137,9 +138,15 @@ impl Store {
 fn drop_old_answers(all: &mut [Delegation]) {
     let mut room = ANSWER_BYTES;
     for record in all.iter_mut().rev() {
-        match room.checked_sub(record.last_final.as_ref().map_or(0, String::len)) {
-            Some(left) => room = left,
-            None => record.last_final = None,
-        }
+        let result = &mut record.metadata.ours.result;
+        take_unless_it_fits(&mut record.last_final, String::len, &mut room);
+        take_unless_it_fits(result, |result| rpc::line(result).len(), &mut room);
+    }
+}
+
+fn take_unless_it_fits<T>(value: &mut Option<T>, size: fn(&T) -> usize, room: &mut usize) {
+    match room.checked_sub(value.as_ref().map_or(0, size)) {
+        Some(left) => *room = left,
+        None => *value = None,
     }
 }

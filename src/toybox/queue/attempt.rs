@@ -72,7 +72,9 @@ impl Queue {
     fn is_admitted(&self, order: &Order) -> Result<bool, Fault> {
         let Ok(marker) = marker(order) else { return Ok(true) };
         let start = marker.start.as_ref().expect("an order's marker has a start");
-        Slots::new(&self.config.home, &marker, start).admits_deferred_turn()
+        let slots = Slots::new(&self.config.home, &marker, start);
+        slots.check_account(order.requested_at)?;
+        slots.admits_deferred_turn()
     }
 
     pub(super) fn mark_running(&self, order: &Order) -> Result<(), Fault> {

@@ -12,7 +12,8 @@ use super::files::Shelf;
 use super::orders::{Order, Terms};
 use super::{Detail, Queue};
 use crate::protocol::deferred::{
-    Batch, Executions, Held, Intent, State, TurnTarget, file_name, instant, stamp, turn_target,
+    Batch, Executions, Held, Intent, State, TurnTarget, file_name, instant, is_account_failure,
+    stamp, turn_target,
 };
 use crate::protocol::{Code, Fault, PROMPT_LIMIT, Sandbox};
 
@@ -159,7 +160,9 @@ impl Queue {
 
     /// Makes an order for each intent that is due and has none. The waiter does the rest.
     pub(super) fn take_up(&self, wish: &RunDue) -> Result<Executions, Fault> {
-        let Batch { intents, unreadable, .. } = self.scan()?;
+        let Batch { intents, mut unreadable, .. } = self.scan()?;
+        // The waiter is about to try these again, and reports anew whatever still holds them back.
+        unreadable.retain(|fault| !is_account_failure(fault.code));
         let mut reply = Executions { mode: self.mode, unreadable, ..Executions::default() };
         let (now, zone) = (Timestamp::now(), TimeZone::system());
         let _lock = self.orders.lock()?;
@@ -171,7 +174,10 @@ impl Queue {
             let Ok(Some(mut intent)) = self.find(&listed.id) else { continue };
             let Ok(order) = self.orders.get(&Order::name_for(&intent)) else { continue };
             if let Some(order) = order {
-                reply.started.extend((order.due <= now).then_some(intent.id));
+                if order.due <= now {
+                    self.orders.put(&Order { requested_at: now, trouble: None, ..order })?;
+                    reply.started.push(intent.id);
+                }
                 continue;
             }
             let due = instant(&intent.run_at, &zone);
@@ -254,6 +260,7 @@ impl Queue {
         Order {
             intent: intent.clone(),
             due,
+            requested_at: Timestamp::now(),
             launch: self.config.launch.clone(),
             executor: self.executor(),
             is_confined: false,

@@ -15,7 +15,7 @@ use super::intents::RunDue;
 use super::orders::Orders;
 use super::{Detail, Page, Queue, waiter};
 use crate::protocol::deferred::{
-    Batch, DEFAULT_CURSOR, Intent, Mode, State, check_cursor, file_name,
+    Batch, DEFAULT_CURSOR, Intent, Mode, State, check_cursor, file_name, turn_target,
 };
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
@@ -100,6 +100,9 @@ impl Toybox {
             }
             "collect" => self.collect(&place, params.read()?).await,
             "create" => {
+                if let Some(turn) = turn_target(&params.0["target"])? {
+                    crate::codex::check_options(self.app.site(), &turn.options).await?;
+                }
                 let create = params.read()?;
                 let reply = place.with(|queue| queue.create(create)).await?;
                 self.start_waiter(&place).map(|()| raw(reply))

@@ -22,6 +22,9 @@ use crate::toybox::Home;
 pub(super) struct Order {
     pub intent: Intent,
     pub due: Timestamp,
+    /// When the user last asked for it, with `create` or `run-due`.
+    #[serde(default)]
+    pub requested_at: Timestamp,
     pub launch: Launch,
     pub executor: String,
     /// Whether its folder must lie in the workspace, wherever links lead by the time it starts.

@@ -5,6 +5,7 @@ mod collect;
 mod interop;
 mod lifecycle;
 mod toys;
+mod verdicts;
 
 use std::path::PathBuf;
 

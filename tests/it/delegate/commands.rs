@@ -4,7 +4,7 @@ use serde_json::json;
 use testbed::{Dialect, Fleet, OLD_CODEX, Run, Setup, Signal, Toybox, Transport, eventually};
 
 use super::{FILE, assert_untrusted, delegate, job_of, list, read, start};
-use crate::common::{codes, result};
+use crate::common::{codes, each, result};
 
 testbed::matrix!(all: a_delegation_is_started_read_and_continued);
 
@@ -320,5 +320,33 @@ fn a_thread_keeps_its_folder_whatever_its_record_says() {
         fleet.run([&send[..], &["--sandbox", "workspace-write"]].concat()).ok();
         assert_eq!(host.sh("ls -A away"), "", "{codex}");
         assert!(host.workspace().join("repos/api/made").exists());
+    }
+}
+
+#[test]
+fn read_shows_the_questions_and_alerts_of_the_latest_turn_only() {
+    let fleet = mixed(|setup| setup);
+    let prompt = "question: Which branch?\nalert: The disk is full\npartial: first\nsay: second";
+    let started = fleet.run(delegate(prompt, &["--wait"])).ok();
+    for host in ["host1", "host2"] {
+        let reading = fleet.run(["delegate", "read", "last", "-H", host]).ok().prints("first");
+        reading.warns("Codex asks: Which branch?").warns("Codex alerts you: The disk is full");
+    }
+    let sent = fleet.run(["delegate", "send", "last", "main", "--wait", "--json"]).ok();
+    assert!(!fleet.run(["delegate", "read", "last"]).ok().stderr.contains("Which branch?"));
+    for entry in [started.results(), sent.results()].concat() {
+        assert_eq!(entry["result"]["warnings"], json!(null));
+    }
+}
+
+#[test]
+fn a_delegation_whose_edits_all_failed_reads_as_failed() {
+    let fleet = mixed(|setup| setup);
+    let run = fleet.run(delegate("write: a.txt one", &["--wait", "--approval-policy", "never"]));
+    assert_eq!(codes(&run), ["edits_failed"; 2]);
+    let listed = fleet.run(["delegate", "list", "--json"]).ok();
+    assert_eq!(each(&listed, "/result/delegations/0/status"), ["failed"; 2]);
+    for host in ["host1", "host2"] {
+        fleet.run(["delegate", "read", "last", "-H", host]).ok().warns("every edit failed");
     }
 }
