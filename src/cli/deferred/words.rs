@@ -56,18 +56,20 @@ pub fn read() -> QueueShow<Run> {
         let due = format!("\ndue: {}", local(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
-        Shown::body([head, result(run)].join("\n").trim_end())
+        let body = [head, result(run)].join("\n").trim_end().to_owned();
+        Shown { body, note: run.remarks().join("\n") }
     })
 }
 
 /// The answer alone is the body, so that equal ones fold.
 pub fn pull() -> QueueShow<Run> {
     each(|_, run: &Run| {
-        Shown::body(match run.intent.status {
+        let body = match run.intent.status {
             State::Completed => result(run),
             State::Pending => format!("pending, due {}", local(&run.intent.run_at)),
             status => format!("{status}\n{}", result(run)),
-        })
+        };
+        Shown { body, note: run.remarks().join("\n") }
     })
 }
 
@@ -133,7 +135,9 @@ fn runs(runs: &[Run]) -> String {
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
         text += &format!("{} {status}: {}\n", one_line(id, 200), one_line(&run.intent.title(), 60));
-        result(run).lines().for_each(|line| text.extend(["  ", line, "\n"]));
+        for part in [result(run), run.remarks().join("\n")] {
+            part.lines().for_each(|line| text.extend(["  ", line, "\n"]));
+        }
     }
     text
 }
@@ -142,7 +146,6 @@ fn result(run: &Run) -> String {
     let other = run.output().filter(|it| !it.is_null() && run.intent.error.is_none());
     let parts = [
         run.answer().or_else(|| other.map(|output| format!("{output:#}"))),
-        Some(run.remarks().join("\n")),
         run.intent.error.as_ref().map(|error| format!("error: {error}")),
         run.hint.as_ref().map(|hint| format!("hint: {hint}")),
     ];

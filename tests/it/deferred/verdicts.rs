@@ -39,7 +39,10 @@ fn questions_and_alerts_are_shown_with_the_answer(setup: Setup) {
     let fleet = with_due_intents(setup, &[prompt]);
     for command in [&["run-due"][..], &["pull", "1"], &["collect", "--out", "out"]] {
         let run = fleet.run([&["deferred"], command].concat()).ok();
-        let run = run.prints("Codex asks: Which branch?").prints("Codex alerts you: The disk");
+        // `pull` keeps stdout for the answer.
+        let remarks = if command[0] == "pull" { &run.stderr } else { &run.stdout };
+        assert!(remarks.contains("Codex asks: Which branch?"), "{run:?}");
+        assert!(remarks.contains("Codex alerts you: The disk is full"), "{run:?}");
         assert_eq!(run.stdout.matches("first\n").count(), 1, "{run:?}");
     }
     assert!(fleet.controller.read("out/host1/1.md").contains("Codex asks: Which branch?"));
@@ -51,7 +54,7 @@ fn warnings_are_shown_with_the_answer() {
         let fleet = Setup::new(Transport::Connect, toybox).start();
         deferred(&fleet, &["create", "hi", "--id", "x", "--model", "no-such-model"]).ok();
         deferred(&fleet, &["run-due"]).ok();
-        fleet.run(["deferred", "pull", "x"]).ok().prints("warning: Model metadata for");
+        fleet.run(["deferred", "pull", "x"]).ok().warns("warning: Model metadata for");
     }
 }
 
