@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::approvals::PendingRequest;
 use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
 use super::messages::{self, GoalStatus, Notification, ServerRequest};
 use super::opening::{self, OpenThread};
-use super::requests::PendingRequest;
-use super::tracker::{Activity, TurnTracker};
+use super::tracker::{CodexEvent, TurnTracker, WorkState};
 use super::turn_files::TurnFiles;
 use crate::protocol::rpc::Message;
 use crate::protocol::{Answer, Code, Fault, Handling, TurnEvent, TurnSpec};
@@ -24,14 +24,6 @@ const EVENT_LIMIT: usize = 100_000;
 
 /// How long Codex gets to start a turn that it has announced, for a goal or a sub-agent.
 const START_LIMIT: Duration = Duration::from_secs(5);
-
-pub enum CodexEvent {
-    Progress(TurnEvent),
-    /// [`ActiveTurn::requests`] or the tracker's report has changed.
-    StatusChanged,
-    /// Nothing is at work any more: neither the thread, nor its goal, nor its sub-agents.
-    Ended,
-}
 
 /// Every method is safe to cancel.
 pub struct ActiveTurn {
@@ -77,14 +69,14 @@ impl ActiveTurn {
         let thread = self
             .listen_during(opening::open(&session, &spec.thread, &spec.options, sets_effort))
             .await?;
-        self.tracker.thread_id.clone_from(&thread.id);
+        self.tracker.activity.thread_id.clone_from(&thread.id);
         self.rollout.clone_from(&thread.rollout);
         Ok(thread)
     }
 
     pub async fn send_prompt(&mut self, spec: &TurnSpec) -> Result<(), Fault> {
         let params = StartTurn {
-            thread_id: self.tracker.thread_id.clone(),
+            thread_id: self.tracker.activity.thread_id.clone(),
             input: TextInput::of(&spec.prompt),
             effort: spec.options.effort.clone(),
             output_schema: spec.checks.output_schema.clone(),
@@ -99,7 +91,7 @@ impl ActiveTurn {
         sending: impl Future<Output = Result<String, Fault>>,
     ) -> Result<(), Fault> {
         let turn_id = self.listen_during(sending).await?;
-        self.tracker.prompt_taken(turn_id);
+        self.tracker.activity.prompt_accepted(turn_id);
         if let Some(warning) = self.tracker.untrusted_warning.take() {
             let session = self.session.clone();
             let is_idle = async { Ok(super::untrusted::is_idle(&session, &warning).await) };
@@ -130,10 +122,10 @@ impl ActiveTurn {
             if let Some(event) = self.events.pop_front() {
                 return Ok(event);
             }
-            self.start_deadline = match self.tracker.activity() {
-                Activity::Ended => return Ok(CodexEvent::Ended),
-                Activity::Working => None,
-                Activity::AboutToStart => {
+            self.start_deadline = match self.tracker.state() {
+                WorkState::Ended => return Ok(CodexEvent::Ended),
+                WorkState::Working => None,
+                WorkState::AboutToStart => {
                     self.start_deadline.or_else(|| Some(Instant::now() + START_LIMIT))
                 }
             };
@@ -155,40 +147,39 @@ impl ActiveTurn {
 
     /// Whether the thread's own turn is running, and so can take [`Self::steer`].
     pub fn can_steer(&self) -> bool {
-        self.tracker.running_turn().is_some()
+        self.tracker.activity.running_main_turn().is_some()
     }
 
     /// Adds the user's words to the running turn.
     pub async fn steer(&mut self, text: &str) -> Result<(), Fault> {
         let params = SteerTurn {
-            thread_id: self.tracker.thread_id.clone(),
-            expected_turn_id: self.tracker.running_turn().unwrap_or_default().to_owned(),
+            thread_id: self.tracker.activity.thread_id.clone(),
+            expected_turn_id: self
+                .tracker
+                .activity
+                .running_main_turn()
+                .unwrap_or_default()
+                .to_owned(),
             input: TextInput::of(text),
         };
         self.listen_during(call(&self.session, params)).await?;
-        self.tracker.steered();
+        self.tracker.messages.mark_questions_answered();
         Ok(())
     }
 
     /// Stops whatever is still at work, sub-agents and the goal too, and waits until it has stopped.
     pub async fn interrupt(&mut self) -> Result<(), Fault> {
-        if self.tracker.has_active_goal() {
-            let thread_id = self.tracker.thread_id.clone();
-            self.listen_during(call(
-                &self.session,
-                SetGoalStatus { thread_id, status: GoalStatus::Paused },
-            ))
-            .await?;
+        if self.tracker.activity.has_active_goal() {
+            let thread_id = self.tracker.activity.thread_id.clone();
+            let pause = SetGoalStatus { thread_id, status: GoalStatus::Paused };
+            self.listen_during(call(&self.session, pause)).await?;
         }
         let mut interrupted = std::collections::HashSet::new();
-        while !self.tracker.running_turns().is_empty() {
-            for (thread_id, turn_id) in self.tracker.running_turns() {
+        while !self.tracker.activity.running.is_empty() {
+            for (thread_id, turn_id) in self.tracker.activity.running.clone() {
                 if interrupted.insert(turn_id.clone()) {
                     // The reply is an error if the turn has just ended, and the notification tells either way.
-                    drop(call(
-                        &self.session,
-                        InterruptTurn { thread_id: thread_id.clone(), turn_id: turn_id.clone() },
-                    ));
+                    drop(call(&self.session, InterruptTurn { thread_id, turn_id }));
                 }
             }
             let message = self.listener.next().await?;
@@ -262,9 +253,9 @@ impl ActiveTurn {
                 self.requests.retain(|pending| pending.rpc_id != request_id);
                 self.note_status_change();
             }
-            Ok(Some(notification)) => self.events.extend(self.tracker.take(notification)),
+            Ok(Some(notification)) => self.events.extend(self.tracker.receive(notification)),
             Err(error) => {
-                self.tracker.warn(&format!("Codex's {method} was not understood: {error}"))
+                self.tracker.warn(&format!("Codex's {method} was not understood: {error}"));
             }
         }
     }
@@ -279,13 +270,15 @@ impl ActiveTurn {
         self.request_count += 1;
         let refusal = match messages::parse::<ServerRequest>(method, params) {
             Ok(Some(request)) => {
-                let pending = PendingRequest::new(id, rpc_id, request, &self.tracker);
+                let pending =
+                    PendingRequest::new(id, rpc_id, request, &self.tracker.edits.unfinished);
+                tracing::debug!(id, kind = ?pending.request.kind, ?self.handling, "Codex asks for approval");
                 if self.handling == Handling::Hold && pending.is_answerable {
                     self.requests.push_back(pending);
                 } else {
                     self.session
                         .respond(pending.rpc_id.clone(), Ok(pending.response(&Answer::Deny)));
-                    self.tracker.count_declined(pending.request);
+                    self.tracker.add_declined(pending.request);
                 }
                 return self.note_status_change();
             }

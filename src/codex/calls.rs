@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal};
-use super::sandbox::CommandOutput;
 use crate::protocol::{Fault, Sandbox};
 use crate::session::{Session, typed};
 
@@ -84,7 +83,7 @@ calls! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub sandbox_policy: Option<Value>,
         pub disable_timeout: bool,
-    } -> CommandOutput;
+    } -> ExecReply;
     "fs/readDirectory": ReadDirectory { pub path: String } -> DirectoryReply;
     "config/read": ReadConfig {} -> ConfigReply;
     "account/read": ReadAccount {} -> AccountReply;
@@ -102,17 +101,14 @@ impl Call for ReadRateLimits {
 
 /// There is no `cwd`: with a writable sandbox, that would mark the repository trusted for good. A new
 /// thread works in the folder in which the app-server was started.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ThreadSettings {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<Sandbox>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub permissions: Option<String>,
     /// A name, or the object of a granular policy.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub approval_policy: Option<Value>,
     #[serde(skip_serializing_if = "HashMap::is_empty")]
     pub config: HashMap<&'static str, String>,
@@ -153,6 +149,14 @@ pub(super) struct CodexThread {
     pub cwd: Option<String>,
     #[serde(default)]
     pub turns: Vec<CodexTurn>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ExecReply {
+    pub exit_code: i32,
+    pub stdout: String,
+    pub stderr: String,
 }
 
 #[derive(Deserialize)]

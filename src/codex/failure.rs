@@ -107,6 +107,11 @@ pub fn classify(error: &TurnError) -> Fault {
     Fault::new(code, message).hint(hint)
 }
 
+pub(super) fn incomplete_codex() -> Fault {
+    Fault::new(Code::CodexIncomplete, "this Codex lacks a program that ships beside it, so its model can run no tool")
+        .hint("install Codex's whole package on the host, and link to its `codex`; a copy of that one file is not enough")
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

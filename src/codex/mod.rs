@@ -4,12 +4,12 @@
 //! events, requests for a person, and faults in our own terms. It knows nothing of records, jobs or git.
 
 mod active_turn;
+mod approvals;
 mod calls;
 mod failure;
 pub mod messages;
 mod opening;
 pub mod readiness;
-mod requests;
 mod sandbox;
 pub mod threads;
 mod tool_path;
@@ -17,13 +17,12 @@ mod tracker;
 mod turn_files;
 mod untrusted;
 
-pub use self::active_turn::{ActiveTurn, CodexEvent};
+pub use self::active_turn::ActiveTurn;
 pub use self::failure::{ErrorKind, classify};
 pub use self::opening::{OpenThread, check_options};
-pub use self::requests::PendingRequest;
-pub use self::sandbox::{CommandOutput, ThreadSandbox};
+pub use self::sandbox::ThreadSandbox;
 pub use self::tool_path::agent_path_entries;
-pub use self::tracker::TurnTracker;
+pub use self::tracker::{CodexEvent, TurnTracker};
 
 /// How much of a command or a message goes into an event, a warning or an error, in bytes.
 const QUOTE_LIMIT: usize = 2000;

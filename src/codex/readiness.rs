@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::calls::{CodexConfig, ListFeatures, ReadAccount, ReadConfig, ReadRateLimits, call};
+use super::failure::incomplete_codex;
 use super::messages::LimitWindow;
 use super::sandbox::ThreadSandbox;
 use crate::protocol::{Code, Fault, Sandbox, TurnOptions};
@@ -97,7 +98,7 @@ impl<'a> Readiness<'a> {
         if folder.is_empty() || !needs_it {
             return None;
         }
-        let fault = incomplete()
+        let fault = incomplete_codex()
             .quoting(&format!("{} has no working codex-code-mode-host", folder.trim_end()));
         // Codex does not say which models call their tools through it. Of its own, all but one do.
         let model = self.options.model.as_ref().or(self.config.model.as_ref());
@@ -241,11 +242,6 @@ impl<'a> Readiness<'a> {
 pub async fn asks_only_on_request(session: &Session) -> Result<bool, Fault> {
     let policy = super::opening::configured_thread(session).await?.approval_policy;
     Ok(policy.is_some_and(|policy| policy == "on-request" || policy == "never"))
-}
-
-pub(super) fn incomplete() -> Fault {
-    Fault::new(Code::CodexIncomplete, "this Codex lacks a program that ships beside it, so its model can run no tool")
-        .hint("install Codex's whole package on the host, and link to its `codex`; a copy of that one file is not enough")
 }
 
 /// `37% left of 5h, resets at 2027-01-04 07:22 UTC`.

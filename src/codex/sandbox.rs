@@ -1,9 +1,8 @@
 //! The sandbox of a thread, and commands run with exactly its rights.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::calls::{ExecCommand, ThreadReply, call};
+use super::calls::{ExecCommand, ExecReply, ThreadReply, call};
 use crate::protocol::{Code, Fault, Sandbox};
 use crate::session::Session;
 
@@ -14,14 +13,6 @@ pub struct ThreadSandbox {
     /// Codex's older description of a sandbox, which is exact where there is no profile.
     policy: Value,
     cwd: Option<String>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct CommandOutput {
-    pub exit_code: i32,
-    pub stdout: String,
-    pub stderr: String,
 }
 
 impl ThreadSandbox {
@@ -69,7 +60,7 @@ impl ThreadSandbox {
         &self,
         session: &Session,
         command: &[&str],
-    ) -> impl Future<Output = Result<CommandOutput, Fault>> + use<> {
+    ) -> impl Future<Output = Result<ExecReply, Fault>> + use<> {
         let params = ExecCommand {
             command: command.iter().map(|word| (*word).to_owned()).collect(),
             cwd: self.cwd.clone(),

@@ -12,13 +12,7 @@ use super::turn_files::TurnFiles;
 use crate::protocol::delegation::{Delegation, State, Turn};
 use crate::protocol::rpc::Message;
 use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec};
-use crate::session::{Folder, Script, Session, Site};
-use crate::text::quote;
-
-/// Exits 1 if no process has the file `$1` open.
-const IS_OPEN: &str = r#"[ -d /proc/self/fd ] || exec lsof -t -- "$1"
-for fd in /proc/[0-9]*/fd/*; do [ "$fd" -ef "$1" ] && exit; done
-exit 1"#;
+use crate::session::{Folder, Session, Site};
 
 /// The notifications that [`StoredTurn::rebuild`] needs, since a stored thread lacks what they say.
 pub const UNSTORED_NOTIFICATIONS: [&str; 3] = ["error", "warning", "account/rateLimits/updated"];
@@ -50,7 +44,7 @@ impl StoredTurn {
         let turn = thread.turns.into_iter().find(|turn| turn.id == turn_id).or(failure)?;
         let has_ended = matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed);
         let mut tracker = TurnTracker::replay(turn);
-        notifications.into_iter().for_each(|notification| drop(tracker.take(notification)));
+        notifications.into_iter().for_each(|notification| drop(tracker.receive(notification)));
         has_ended.then_some(Self { tracker, has_ended, rollout: thread.path, cwd: thread.cwd })
     }
 
@@ -59,11 +53,7 @@ impl StoredTurn {
         self.find_failed_edits(host, None).await?;
         let mut result = TurnResult::default();
         self.tracker.report(&mut result);
-        let failed_edits = self.tracker.failed_edits(None).map(|cause| {
-            Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed")
-                .quoting(cause)
-        });
-        let fault = self.tracker.verdict().err().or(failed_edits);
+        let fault = self.tracker.verdict().and(self.tracker.edits.check(None)).err();
         Ok(fault.map_or(Status::Ok.into(), Outcome::from).with_result(result))
     }
 
@@ -145,8 +135,8 @@ pub async fn turns(site: &Site, session: &Session, of: &Delegation) -> Result<Ve
     let thread = read(session, id).await?;
     let (mut turns, is_cut) = list(&thread.turns, of);
     if let Some(path) = thread.path.filter(|_| is_cut) {
-        let script = Script::raw_shell(format!("set -- {}\n{IS_OPEN}", quote(&path)));
-        if site.run(script.in_folder(Folder::Any)).await?.code == 0 {
+        let files = TurnFiles { connection: site, rollout: Some(&path), log: "" };
+        if files.is_rollout_open().await? {
             turns.last_mut().expect("a turn was cut").status = "inProgress".to_owned();
         } else {
             // It may have ended well since it was read.

@@ -34,19 +34,20 @@ impl TurnFiles<'_> {
         folder: Folder,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
-        if !tracker.ran_tools() || tracker.has_edited() {
+        if !tracker.ran_tools || tracker.edits.has_applied_patch {
             return Ok(());
         }
-        match self.last_tool_error(tracker).await? {
+        match self.last_tool_error(tracker).await?.as_deref().map(super::quoted) {
             Some(error) if error.starts_with(BROKEN_PROGRAM_ERROR) => {
-                tracker.set_missing_program(&error)
+                tracker.missing_program = Some(error)
             }
-            Some(error) => tracker.count_failed_edit(&error),
+            Some(error) => tracker.edits.patch_error = Some(error),
             None => {}
         }
-        if !tracker.has_failed_edit() || tracker.failed_edits(has_changed).is_some() {
+        let (Some(cause), Ok(())) = (&tracker.edits.patch_error, tracker.edits.check(has_changed))
+        else {
             return Ok(());
-        }
+        };
         // Every patch failed, and the agent may have done the same work with commands.
         let since = start_time(tracker).unwrap_or_default().to_string();
         let listing = match self.run(folder, &["changed_since", &since]).await {
@@ -56,10 +57,15 @@ impl TurnFiles<'_> {
         let is_unchanged = listing.is_some_and(|listing| {
             // If git saw a change and `find` saw none, the file server's clock differs from the host's.
             let is_plausible = has_changed.is_none() || listing.contains("by-product ");
-            is_plausible && has_only_by_products(&listing, tracker.may_have_deleted())
+            is_plausible && has_only_by_products(&listing, tracker.edits.may_have_deleted)
         });
         tracing::debug!(is_unchanged, "every patch failed; looked for files that commands wrote");
-        tracker.settle_failed_edits(is_unchanged);
+        tracker.edits.wrote_only_by_products = is_unchanged;
+        if !is_unchanged {
+            let warning =
+                format!("every patch failed, so any change comes from a command: {cause}");
+            tracker.warn(warning.trim_end_matches([':', ' ']));
+        }
         Ok(())
     }
 
@@ -68,7 +74,7 @@ impl TurnFiles<'_> {
         &self,
         tracker: &mut TurnTracker,
     ) -> Result<(), Fault> {
-        let threads = tracker.reviewed_threads().join("|");
+        let threads = Vec::from_iter(tracker.tokens.reviewed_threads.iter().cloned()).join("|");
         let (Some(rollout), Some(start), false) =
             (self.rollout, start_time(tracker), threads.is_empty())
         else {
@@ -80,14 +86,16 @@ impl TurnFiles<'_> {
         // Codex repeats a count. The empty line before each reviewer keeps their counts apart.
         counts.dedup();
         let spent = counts.into_iter().flatten().map(|(_total, last)| last);
-        tracker.set_reviewer_tokens(spent.reduce(Usage::plus));
+        tracker.tokens.spent_by_reviewer = spent.reduce(Usage::plus);
         Ok(())
     }
 
     /// A reset time that is only in the body of the provider's refusal reaches us only in Codex's
     /// message, in the host's time zone.
     pub(super) async fn find_limit_reset(&self, tracker: &mut TurnTracker) -> Result<(), Fault> {
-        let Some((date, time)) = tracker.undated_limit_message().and_then(parse_reset) else {
+        let lacks_reset = tracker.usage_limit().is_some_and(|limit| limit.resets_at.is_none());
+        let error = tracker.error().filter(|_| lacks_reset);
+        let Some((date, time)) = error.and_then(|error| parse_reset(&error.message)) else {
             return Ok(());
         };
         let local = format!("{} {time}", date.map(|date| date.to_string()).unwrap_or_default());
@@ -100,8 +108,13 @@ impl TurnFiles<'_> {
             minute.checked_add(SignedDuration::from_mins(1)).ok()
         });
         tracing::debug!(?reset, "read the limit's reset time from Codex's message");
-        tracker.set_limit_reset(reset);
+        tracker.stated_reset = reset;
         Ok(())
+    }
+
+    /// Whether any process on the host has the rollout file open.
+    pub(super) async fn is_rollout_open(&self) -> Result<bool, Fault> {
+        Ok(self.run(Folder::Any, &["is_open", self.rollout.unwrap_or_default()]).await?.is_some())
     }
 
     async fn last_tool_error(&self, tracker: &TurnTracker) -> Result<Option<String>, Fault> {
@@ -110,7 +123,7 @@ impl TurnFiles<'_> {
             starts.iter().find_map(|start| line.find(start)).map(|at| line[at..].to_owned())
         };
         let mut logged = self.log.lines().rev().filter(|line| line.contains("tools::router"));
-        match (logged.find_map(error_in), self.rollout, tracker.turn_id()) {
+        match (logged.find_map(error_in), self.rollout, &tracker.activity.turn_id) {
             (None, Some(rollout), Some(turn_id)) => {
                 let call = ["last_tool_error", rollout, turn_id, &starts.join("|")];
                 Ok(self.run(Folder::Any, &call).await?.and_then(|line| error_in(line.trim_end())))
@@ -129,9 +142,9 @@ impl TurnFiles<'_> {
 
 /// When the turn began, by the host's clock. Its id is a UUID of version 7, which starts with that time.
 fn start_time(tracker: &TurnTracker) -> Option<Timestamp> {
-    let digits = tracker.turn_id()?.get(..13)?.replace('-', "");
-    let start = Timestamp::from_millisecond(i64::from_str_radix(&digits, 16).ok()?).ok();
-    start.filter(|_| tracker.turn_id().and_then(|id| id.get(13..15)) == Some("-7"))
+    let (digits, rest) = tracker.activity.turn_id.as_ref()?.split_at_checked(13)?;
+    let milliseconds = i64::from_str_radix(&digits.replace('-', ""), 16).ok()?;
+    Timestamp::from_millisecond(milliseconds).ok().filter(|_| rest.starts_with("-7"))
 }
 
 /// Whether a listing of `changed_since` shows no work. A folder changes when a file in it is deleted,

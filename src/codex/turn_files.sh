@@ -43,3 +43,11 @@ reviewer_token_counts() {
 local_date() {
   date -d "$1" '+%F %z' 2>/dev/null || date '+%F %z'
 }
+
+# Succeeds if a process has the file $1 open.
+is_open() {
+  [ -d /proc/self/fd ] || exec lsof -t -- "$1"
+  # shellcheck disable=SC3013
+  for fd in /proc/[0-9]*/fd/*; do [ "$fd" -ef "$1" ] && return; done
+  return 1
+}

@@ -10,7 +10,7 @@ pub struct Changes {
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
     /// Changed files beyond those listed.
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "super::is_zero")]
     pub more_files: usize,
     #[serde(flatten)]
     pub left_out: LeftOut,
@@ -71,8 +71,4 @@ pub struct FileChange {
     /// Lines; `None` in a binary file.
     pub added: Option<u64>,
     pub removed: Option<u64>,
-}
-
-fn is_zero(n: &usize) -> bool {
-    *n == 0
 }

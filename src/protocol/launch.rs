@@ -98,17 +98,12 @@ pub enum ToyboxChoice {
 }
 
 /// What fronts Codex on a host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum ToyboxKind {
     CodexToys,
     Builtin,
     /// A bare `codex app-server`.
     None,
-}
-
-impl std::fmt::Display for ToyboxKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
 }

@@ -14,6 +14,7 @@ pub mod rpc;
 pub mod runner;
 mod schema;
 mod spec;
+mod status;
 mod turn;
 
 pub(crate) use self::hint::hint;
@@ -23,13 +24,14 @@ pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use methods::ToyboxMethod;
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
-pub use outcome::{Outcome, Status};
+pub use outcome::Outcome;
 pub use request::{Answer, Handling, Request, RequestKind};
 pub use schema::compile_schema;
 pub use spec::{
     Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,
     WorktreeWhen,
 };
+pub use status::Status;
 pub use turn::{
     AgentMessage, MessageKind, Phase, TurnEvent, TurnResult, Usage, UsageLimit, Verify,
 };
@@ -53,4 +55,8 @@ pub fn digest(parts: &[&str]) -> String {
         hash.update(part);
     }
     data_encoding::BASE32_NOPAD.encode(&hash.finalize()[..10]).to_lowercase()
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

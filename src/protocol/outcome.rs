@@ -2,52 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Fault, TurnResult};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Ok,
-    Failed,
-    /// The turn ended after we declined a request that nobody could answer.
-    Blocked,
-    /// We stopped it, and saw it stop.
-    TimedOut,
-    /// We stopped it, and saw it stop.
-    Canceled,
-    /// No trusted, authenticated connection; nothing started.
-    Unreachable,
-    /// Never tried; nothing started.
-    Skipped,
-    /// Contact was lost after it may have started.
-    Unknown,
-    Queued,
-    Running,
-    NeedsInput,
-}
-
-impl Status {
-    /// Still alive on the host.
-    pub fn is_live(self) -> bool {
-        matches!(self, Self::Queued | Self::Running | Self::NeedsInput)
-    }
-
-    /// Nothing more can be learned by asking the host again.
-    pub fn is_final(self) -> bool {
-        !self.is_live() && self != Self::Unknown
-    }
-
-    /// Known to have sent nothing to the model, so that trying again runs no prompt twice.
-    pub fn is_unstarted(self) -> bool {
-        matches!(self, Self::Unreachable | Self::Skipped)
-    }
-}
-
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
+use super::{Code, Fault, Status, TurnResult};
 
 /// A status, with the result and the error that go with it. Failed work can have a result too.
 ///

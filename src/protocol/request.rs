@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Code, Fault, compile_schema, hint};
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
@@ -13,10 +14,8 @@ pub struct Request {
     pub kind: RequestKind,
     /// The command, the files, the permissions or the question.
     pub subject: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// For a question that is an MCP server's form: the JSON Schema that the answer must fit.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub form: Option<Value>,
 }
 

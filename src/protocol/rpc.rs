@@ -15,11 +15,10 @@ pub const INTERNAL_ERROR: i64 = -32603;
 pub type Raw = Box<serde_json::value::RawValue>;
 
 /// A request has a method and an id, a notification only a method, and a reply only an id.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Message {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<Value>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub params: Value,

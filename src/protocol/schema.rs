@@ -7,7 +7,8 @@ pub fn compile_schema(
     schema: &Value,
 ) -> Result<impl Fn(&Value) -> Result<(), String> + use<>, String> {
     const NAME: &str = "urn:output-schema";
-    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    let mut compiler = boon::Compiler::new();
+    let mut schemas = boon::Schemas::new();
     compiler.use_loader(Box::new(boon::SchemeUrlLoader::new()));
     compiler.add_resource(NAME, schema.clone()).map_err(|error| format!("{error:#}"))?;
     let index = compiler.compile(NAME, &mut schemas).map_err(|error| format!("{error:#}"))?;

@@ -140,20 +140,15 @@ pub struct Worktree {
     pub base: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum WorktreeWhen {
     /// Fail outside a repository.
     Always,
     InRepository,
     /// Only below the top of a checkout, which another task may then share.
     InSubfolder,
-}
-
-impl std::fmt::Display for WorktreeWhen {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
 }
 
 /// A [`TurnSpec`] as it is stored and sent. Fingerprints are hashes of this text, so the order of

@@ -44,8 +44,9 @@ pub enum TurnEvent {
     Other,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Phase {
     Connecting,
     Reconnecting,
@@ -58,36 +59,22 @@ pub enum Phase {
     Stopping,
 }
 
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
 /// What is known of a turn so far.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TurnResult {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub thread_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub turn_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// The sandbox in force, as Codex reports it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<String>,
     /// The host's own permission profile, if one is in force.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub permissions: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub worktree: Option<String>,
     /// The process that holds the turn, while it does.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub final_message: Option<String>,
     /// All else that the agent said to the user, in order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -96,44 +83,33 @@ pub struct TurnResult {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// The final message as JSON, once it fits the output schema.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Value>,
     /// The tokens of the thread and of its sub-agents.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     /// Set if the turn ran into the limit of the account's plan.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub usage_limit: Option<UsageLimit>,
     /// How many sub-agents worked on the turn.
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "super::is_zero")]
     pub sub_agents: usize,
     /// The goal that the agent set itself, towards which Codex went on after the first answer.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub goal: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<Changes>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
     /// What the turn waits for in `needs_input`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
     /// In the journal, in place of `request`, until a person has been shown it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unshown: Option<Request>,
     /// What this command has just answered.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub answered: Option<Request>,
     /// What was declined because nobody could answer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Request>,
     /// What the turn was waiting for when it was stopped.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unanswered: Option<Request>,
     /// The turn ended before its prompt was sent to Codex.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unsent: bool,
     /// The start of the prompt. Only a job's history has it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
 }
 
@@ -149,7 +125,12 @@ impl TurnResult {
 
     /// How many questions the agent asked without waiting that nobody has answered.
     pub fn open_question_count(&self) -> usize {
-        self.open_questions().map(|message| message.question_count.max(1)).sum()
+        let questions =
+            self.messages.iter().filter(|message| message.kind == MessageKind::Question);
+        questions
+            .filter(|message| !message.answered)
+            .map(|message| message.question_count.max(1))
+            .sum()
     }
 
     /// A line for each question, alert and warning, to show beside the answer.
@@ -172,13 +153,6 @@ impl TurnResult {
         let parts: Vec<_> = earlier.map(|message| &*message.text).chain(final_message).collect();
         parts.join("\n\n")
     }
-
-    /// The questions that the agent asked without waiting, and that nobody has answered.
-    pub fn open_questions(&self) -> impl Iterator<Item = &AgentMessage> {
-        self.messages
-            .iter()
-            .filter(|message| message.kind == MessageKind::Question && !message.answered)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,7 +160,7 @@ pub struct AgentMessage {
     pub kind: MessageKind,
     pub text: String,
     /// How many questions the text holds.
-    #[serde(default, rename = "questionCount", skip_serializing_if = "is_zero")]
+    #[serde(default, rename = "questionCount", skip_serializing_if = "super::is_zero")]
     pub question_count: usize,
     /// For a question: the user has steered the turn since it was asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -262,8 +236,4 @@ pub struct Verify {
     pub exit_code: i32,
     /// The end of its stdout and stderr.
     pub output: String,
-}
-
-fn is_zero(count: &usize) -> bool {
-    *count == 0
 }

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use jiff::Timestamp;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use super::agent_link::AgentLink;
 use super::slots::Slots;
@@ -19,6 +21,9 @@ pub async fn run(home: &Home, id: &str, lock: File, agent: Option<&Path>) -> Res
     // It fails only if we lead a process group already, and then we are detached enough.
     let _ = rustix::process::setsid();
     let mut writer = RecordWriter::new(home.runners().get(id)?, lock);
+    if let Ok(file) = writer.record().create_runner_log() {
+        log_to(file);
+    }
     let link = AgentLink::of_turn(home, id);
     let linked_agent = agent.and_then(|socket| link.create(socket));
     let outcome = tokio::select! {
@@ -33,13 +38,24 @@ pub async fn run(home: &Home, id: &str, lock: File, agent: Option<&Path>) -> Res
     Ok(())
 }
 
+/// A runner always logs, since nobody can ask for a log once the turn has gone wrong.
+fn log_to(file: File) {
+    let log = tracing_subscriber::fmt::layer().with_ansi(false).log_internal_errors(false);
+    let filter = Targets::new().with_target("codex_fleet", tracing::Level::DEBUG);
+    // This fails only if `-v` has set up a log on stderr already.
+    let _ = tracing_subscriber::registry().with(log.with_writer(file)).with(filter).try_init();
+}
+
 /// It fails only before the turn has begun.
 async fn wait_and_run(
     home: &Home,
     writer: &mut RecordWriter,
     agent: Option<String>,
 ) -> Result<Outcome, Fault> {
-    let (marker, start) = (writer.record().marker()?, writer.record().start()?);
+    let marker = writer.record().marker()?;
+    let start = writer.record().start()?;
+    let job = start.origin.as_ref().map(|origin| origin.job.as_str());
+    tracing::debug!(job, start.slots, "waiting for a slot");
     let slots = Slots::new(home, &marker, &start);
     writer.event(&TurnEvent::Phase { phase: Phase::Queued });
     let canceled = writer.inbox().canceled();

@@ -133,6 +133,7 @@ impl HostBackoff {
             self.strikes += 1;
             self.struck_at = now;
             self.paused_until = now + self.pause();
+            tracing::debug!(code = %fault.code, until = %self.paused_until, "pausing the host's turns");
         }
     }
 

@@ -46,7 +46,7 @@ impl Pipeline<'_> {
         let Some(codex) = &mut self.codex else { return };
         if !codex.session().is_ended() {
             let interrupted = timeout(INTERRUPT_LIMIT, codex.interrupt()).await;
-            tracing::debug!(?interrupted, "nothing of Codex's is meant to be at work now");
+            tracing::debug!(?interrupted, "interrupted whatever Codex was still running");
         }
         for event in codex.remaining_events() {
             if let CodexEvent::Progress(event) = event {

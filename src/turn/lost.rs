@@ -56,6 +56,7 @@ async fn read(
         Some(_) => threads::find_turn(&site.session().await?, spec, result).await?,
         None => None,
     };
+    tracing::debug!(is_alive, is_stored = turn.is_some(), "looked for a lost turn");
     if is_alive && !turn.as_ref().is_some_and(|turn| turn.has_ended) {
         return Err(Fault::new(Code::LinkLost, "the turn is still running, out of our reach"));
     }

@@ -188,6 +188,7 @@ impl Pipeline<'_> {
                 .await?;
         }
         self.access = if thread.can_write { Access::Write } else { Access::ReadOnly };
+        tracing::debug!(thread.id, ?self.result.sandbox, ?self.access, "opened the thread");
         self.workspace.record_beginning(&mut self.result)?;
         Ok(thread)
     }
@@ -222,7 +223,7 @@ impl Pipeline<'_> {
         self.enter(Step::Check, Phase::Verifying)?;
         self.codex().close();
         self.agent_site.settle().await;
-        if self.codex().tracker.ran_tools() {
+        if self.codex().tracker.ran_tools {
             sweep(self.host, &agent_mark(&self.spec.id)).await?;
         }
         let folder = self.folder();
@@ -237,6 +238,7 @@ impl Pipeline<'_> {
             _ => fault,
         })?;
         let verified = checks::verify(&self.site, &session, &thread.sandbox, command).await?;
+        tracing::debug!(verified.exit_code, "--verify has ended");
         self.result.verify = Some(verified);
         self.writer.save_answer(&self.result);
         Ok(())
@@ -271,7 +273,9 @@ impl Pipeline<'_> {
         }
 
         let have_ended = self.end_processes_and_take_changes(ending.is_err()).await;
-        let has_stopped = self.codex.as_ref().is_some_and(|codex| codex.tracker.has_stopped());
+        let has_stopped =
+            self.codex.as_ref().is_some_and(|codex| codex.tracker.activity.has_stopped());
+        tracing::debug!(?code, have_ended, has_stopped, "ended the turn's processes");
         if is_stopping && is_prompted && !have_ended && !has_stopped {
             let message = "we told the turn to stop, and the host did not confirm it";
             return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
@@ -306,7 +310,7 @@ impl Pipeline<'_> {
         let may_have_children = has_failed
             || spec.workspace.setup.is_some()
             || spec.checks.verify.is_some()
-            || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools());
+            || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
         let end_processes = async {
             let (ours, agents) = tokio::join!(self.site.settle(), self.agent_site.settle());
             let have_exited = ours && agents;
@@ -333,7 +337,7 @@ impl Pipeline<'_> {
     /// Adds what the turn was waiting for, since that is the likely cause of a timeout.
     fn explain_stop(&mut self, fault: Fault) -> Fault {
         self.result.unanswered = self.result.request.take();
-        let last_error = self.codex.as_ref().map_or("", |codex| codex.tracker.last_error());
+        let last_error = self.codex.as_ref().map_or("", |codex| &codex.tracker.last_error);
         match &self.result.unanswered {
             Some(request) => {
                 Fault { message: format!("{fault}, while it waited for an answer"), ..fault }
@@ -345,7 +349,7 @@ impl Pipeline<'_> {
 
     /// Once the prompt is sent, a status that cannot be written is no reason to stop the turn.
     fn enter(&mut self, step: Step, phase: Phase) -> Result<(), Fault> {
-        tracing::debug!(?step, %phase, "the turn moves on");
+        tracing::debug!(?step, %phase, "the turn enters a step");
         self.step = step;
         let written = self.write_status();
         self.writer.event(&TurnEvent::Phase { phase });

@@ -16,16 +16,18 @@ pub(super) fn conclude(
     has_changed: Option<bool>,
     ending: Result<(), Fault>,
 ) -> Outcome {
-    let denials = tracker.map_or(&[][..], TurnTracker::denials);
-    let failed_edits = tracker.and_then(|tracker| tracker.failed_edits(has_changed));
+    let denials = tracker.map_or(&[][..], |tracker| &tracker.denials);
+    let edits = tracker.map_or(Ok(()), |tracker| tracker.edits.check(has_changed));
     let is_declined_by_us = !result.declined.is_empty();
     result.declined.extend_from_slice(denials);
     let verdict = ending
         .and_then(|()| tracker.map_or(Ok(()), TurnTracker::check_programs))
         .and_then(|()| check_declined(&result, is_declined_by_us))
-        .and_then(|()| check_changes(spec, &result, workspace, failed_edits))
+        .and_then(|()| check_changes(spec, &result, workspace, edits))
         .and_then(|()| check_output(spec, &mut result))
         .and_then(|()| check_verify(spec, &result));
+    let code = verdict.as_ref().err().map(|fault| fault.code);
+    tracing::debug!(?code, ?has_changed, result.unsent, "reached the turn's verdict");
     match verdict.map_err(|fault| workspace.explain(fault)) {
         Ok(()) => Outcome::from(Status::Ok).with_result(result),
         Err(fault) if result == TurnResult::default() => fault.into(),
@@ -57,15 +59,11 @@ fn check_changes(
     spec: &TurnSpec,
     result: &TurnResult,
     workspace: &TurnWorkspace,
-    failed_edits: Option<&str>,
+    edits: Result<(), Fault>,
 ) -> Result<(), Fault> {
-    let checked = match failed_edits {
-        Some(cause) => {
-            Err(Fault::new(Code::EditsFailed, "Codex tried to edit files, and every edit failed")
-                .quoting(cause))
-        }
-        None if spec.checks.require_changes => workspace.require_changes(result),
-        None => Ok(()),
+    let checked = match edits {
+        Ok(()) if spec.checks.require_changes => workspace.require_changes(result),
+        edits => edits,
     };
     checked.map_err(|fault| match (fault.code, result.sandbox.as_deref()) {
         (Code::EditsFailed | Code::NoChanges, Some("read-only")) => {

@@ -53,7 +53,8 @@ impl Page {
 pub(super) fn read(path: &Path, from: u64) -> io::Result<Page> {
     let mut reader = BufReader::new(File::open(path)?);
     reader.seek(SeekFrom::Start(from))?;
-    let (mut page, mut line) = (Page::empty(from), Vec::new());
+    let mut page = Page::empty(from);
+    let mut line = Vec::new();
     while !page.more && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         page.events.extend(serde_json::from_slice(&line).ok());
         page.next += line.len() as u64;
@@ -98,7 +99,8 @@ mod tests {
             let bytes = std::fs::read(file.path()).unwrap();
             let mut cuts: Vec<_> = cuts.iter().map(|cut| cut.index(bytes.len() + 1)).collect();
             cuts.sort_unstable();
-            let (mut seen, mut from) = (Vec::new(), 0);
+            let mut seen = Vec::new();
+            let mut from = 0;
             for cut in cuts.into_iter().chain([bytes.len()]) {
                 std::fs::write(file.path(), &bytes[..cut]).unwrap();
                 let (new, next) = read_all(file.path(), from);

@@ -9,6 +9,7 @@
 //! | `unsent` | in a runner's record until the prompt is about to be sent |
 //! | `answered.json` | the result so far, from Codex's answer until the end |
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
+//! | `runner.log` | the runner's debug log |
 //! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
 //! | `result.json` | how it ended; never replaced, except by a tombstone when it is pruned |
 
@@ -208,7 +209,8 @@ impl Record {
     /// The events from number `from` on, waiting up to `wait` for one or for the end.
     pub async fn poll(&self, from: Option<u64>, wait: Duration) -> Result<Events, Fault> {
         let marker = self.marker()?;
-        let (deadline, mut pause) = (Instant::now() + wait, Duration::from_millis(5));
+        let deadline = Instant::now() + wait;
+        let mut pause = Duration::from_millis(5);
         let mut news = self.news.clone();
         loop {
             news.as_mut().map(watch::Receiver::mark_unchanged);
@@ -238,6 +240,10 @@ impl Record {
     /// The file that a runner gets as its stderr.
     pub fn create_stderr(&self) -> std::io::Result<File> {
         File::create(self.folder.join(STDERR))
+    }
+
+    pub fn create_runner_log(&self) -> std::io::Result<File> {
+        File::create(self.folder.join("runner.log"))
     }
 
     /// Of a turn that has ended, keeps only what stops it from being started again.

@@ -181,3 +181,14 @@ fn a_host_gets_one_connection_and_no_secret_on_a_command_line() {
     let hosts = "sqlite=.local/state/codex-fleet; cat $sqlite/journal.sqlite* | grep -ac '\"GREETING\"' || true";
     assert_eq!(fleet.controller.sh(hosts), "0");
 }
+
+#[test]
+fn a_runner_logs_its_steps_and_its_verdict_but_not_the_prompt() {
+    let fleet = Fleet::start(1, Toybox::Builtin);
+    let run = turn(&fleet, "private words", &["--verify", "exit 3"]).exits(1);
+    let log = fleet.hosts[0].sh("cat .local/state/codex-fleet/runners/*/runner.log");
+    for expected in [run.json()["job"].as_str().unwrap(), "step=Prompt", "VerifyFailed"] {
+        assert!(log.contains(expected), "{expected} is not in {log}");
+    }
+    assert!(!log.contains("private words"), "{log}");
+}

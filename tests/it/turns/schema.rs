@@ -207,7 +207,8 @@ fn every_request_item_and_error_is_handled_or_listed_as_ignored() {
 
 #[test]
 fn every_message_that_fits_a_schema_is_read_and_we_read_no_field_that_none_has() {
-    let (mut offered, mut read) = (BTreeSet::new(), BTreeSet::new());
+    let mut offered = BTreeSet::new();
+    let mut read = BTreeSet::new();
     for schema in [CODEX, OLD_CODEX].map(Schema::of) {
         for (list, fields) in ["ServerNotification", "ServerRequest"]
             .into_iter()

@@ -36,7 +36,8 @@ pub(super) async fn respond(
         effort: body["reasoning"]["effort"].as_str().map(Into::into),
         schema: body.pointer("/text/format/schema").cloned(),
     };
-    let (mut id, mut steps) = (0, Vec::new());
+    let mut id = 0;
+    let mut steps = Vec::new();
     shared.send_modify(|record| {
         record.requests += 1;
         id = record.requests;
@@ -199,7 +200,8 @@ impl Player {
 
     /// How often this host has reached this step of this prompt, now included.
     fn visits(&self, index: usize) -> usize {
-        let (key, mut visits) = ((self.turn.host.clone(), self.turn.prompt.clone(), index), 0);
+        let key = (self.turn.host.clone(), self.turn.prompt.clone(), index);
+        let mut visits = 0;
         self.shared.send_modify(|record| {
             visits = *record.visits.entry(key).and_modify(|count| *count += 1).or_insert(1);
         });

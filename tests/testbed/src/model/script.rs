@@ -29,7 +29,8 @@ pub(super) enum Speech {
 
 /// The steps for one host. They always end with an answer.
 pub(super) fn parse(prompt: &str, host: &str) -> Vec<Step> {
-    let (mut steps, mut prose) = (Vec::new(), Vec::new());
+    let mut steps = Vec::new();
+    let mut prose = Vec::new();
     for line in prompt.split('\n') {
         let (only, rest) =
             line.strip_prefix('@').and_then(|it| it.split_once(' ')).unwrap_or((host, line));

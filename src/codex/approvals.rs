@@ -1,9 +1,10 @@
 //! Codex's requests in our words, and our answers in its own. No I/O.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
 use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
-use super::tracker::TurnTracker;
 use crate::protocol::{Answer, Request, RequestKind};
 
 /// A request of Codex's that waits for an answer.
@@ -22,7 +23,7 @@ impl PendingRequest {
         id: u64,
         rpc_id: Value,
         original: ServerRequest,
-        tracker: &TurnTracker,
+        patches: &HashMap<(String, String), Vec<String>>,
     ) -> Self {
         let mut is_answerable = true;
         let (request, reason) = match &original {
@@ -42,16 +43,11 @@ impl PendingRequest {
                 (Request::new(RequestKind::Command, subject.concat()), reason.clone())
             }
             ServerRequest::Edit { thread_id, item_id, reason, grant_root } => {
-                let files = tracker.files_of(thread_id, item_id);
-                let files = if files.is_empty() {
-                    "files that it has not named".to_owned()
-                } else {
-                    files.join(", ")
-                };
-                (
-                    Request::new(RequestKind::Edit, files + &aside("and all under", grant_root)),
-                    reason.clone(),
-                )
+                let files = patches.get(&(thread_id.clone(), item_id.clone()));
+                let files = files.filter(|files| !files.is_empty()).map(|files| files.join(", "));
+                let subject = files.unwrap_or_else(|| "files that it has not named".to_owned())
+                    + &aside("and all under", grant_root);
+                (Request::new(RequestKind::Edit, subject), reason.clone())
             }
             ServerRequest::Permissions { permissions, cwd, reason } => {
                 let subject = format!("{permissions}{}", aside("in", cwd));

@@ -1,0 +1,45 @@
+//! The status of the work on one host: how it ended, or how far it has come.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Failed,
+    /// The turn ended after we declined a request that nobody could answer.
+    Blocked,
+    /// We stopped it, and saw it stop.
+    TimedOut,
+    /// We stopped it, and saw it stop.
+    Canceled,
+    /// No trusted, authenticated connection; nothing started.
+    Unreachable,
+    /// Never tried; nothing started.
+    Skipped,
+    /// Contact was lost after it may have started.
+    Unknown,
+    Queued,
+    Running,
+    NeedsInput,
+}
+
+impl Status {
+    /// Still alive on the host.
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Queued | Self::Running | Self::NeedsInput)
+    }
+
+    /// Nothing more can be learned by asking the host again.
+    pub fn is_final(self) -> bool {
+        !self.is_live() && self != Self::Unknown
+    }
+
+    /// Known to have sent nothing to the model, so that trying again runs no prompt twice.
+    pub fn is_unstarted(self) -> bool {
+        matches!(self, Self::Unreachable | Self::Skipped)
+    }
+}
