@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::approvals::PendingRequest;
+use super::approvals::PendingApproval;
 use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
 use super::messages::{self, GoalStatus, Notification, ServerRequest};
 use super::opening::{self, OpenThread};
@@ -17,13 +17,13 @@ use crate::session::{Folder, Listener, Session, Site};
 
 /// More requests than these, in all and at once, come only from a host that is out to fill our memory.
 const REQUEST_LIMIT: u64 = 100_000;
-const WAITING_LIMIT: usize = 100;
+const PENDING_LIMIT: usize = 100;
 
 /// The most events that are kept while a call waits for its reply.
 const EVENT_LIMIT: usize = 100_000;
 
 /// How long Codex gets to start a turn that it has announced, for a goal or a sub-agent.
-const START_LIMIT: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every method is safe to cancel.
 pub struct ActiveTurn {
@@ -32,7 +32,7 @@ pub struct ActiveTurn {
     pub tracker: TurnTracker,
     events: VecDeque<CodexEvent>,
     /// The requests that wait for an answer, oldest first.
-    pub requests: VecDeque<PendingRequest>,
+    pub approvals: VecDeque<PendingApproval>,
     handling: Handling,
     request_count: u64,
     rollout: Option<String>,
@@ -47,7 +47,7 @@ impl ActiveTurn {
             session,
             tracker: TurnTracker::default(),
             events: VecDeque::new(),
-            requests: VecDeque::new(),
+            approvals: VecDeque::new(),
             handling,
             request_count: 0,
             rollout: None,
@@ -94,8 +94,8 @@ impl ActiveTurn {
         self.tracker.activity.prompt_accepted(turn_id);
         if let Some(warning) = self.tracker.untrusted_warning.take() {
             let session = self.session.clone();
-            let is_idle = async { Ok(super::untrusted::is_idle(&session, &warning).await) };
-            if !self.listen_during(is_idle).await? {
+            let names_no_settings = async { Ok(super::untrusted::names_no_settings(&session, &warning).await) };
+            if !self.listen_during(names_no_settings).await? {
                 self.tracker.warn(&warning);
             }
         }
@@ -126,7 +126,7 @@ impl ActiveTurn {
                 WorkState::Ended => return Ok(CodexEvent::Ended),
                 WorkState::Working => None,
                 WorkState::AboutToStart => {
-                    self.start_deadline.or_else(|| Some(Instant::now() + START_LIMIT))
+                    self.start_deadline.or_else(|| Some(Instant::now() + START_TIMEOUT))
                 }
             };
             let limit =
@@ -140,7 +140,7 @@ impl ActiveTurn {
 
     /// Answers the oldest request.
     pub fn answer(&mut self, answer: &Answer) {
-        if let Some(pending) = self.requests.pop_front() {
+        if let Some(pending) = self.approvals.pop_front() {
             self.session.respond(pending.rpc_id.clone(), Ok(pending.response(answer)));
         }
     }
@@ -195,7 +195,7 @@ impl ActiveTurn {
 
     /// Tells the app-server to exit.
     pub fn close(&mut self) {
-        self.requests.clear();
+        self.approvals.clear();
         self.session.close();
     }
 
@@ -230,8 +230,8 @@ impl ActiveTurn {
         }
         let flood = if self.request_count > REQUEST_LIMIT {
             format!("{REQUEST_LIMIT} requests in one turn")
-        } else if self.requests.len() > WAITING_LIMIT {
-            format!("{WAITING_LIMIT} requests at once")
+        } else if self.approvals.len() > PENDING_LIMIT {
+            format!("{PENDING_LIMIT} requests at once")
         } else if self.events.len() > EVENT_LIMIT {
             format!("{EVENT_LIMIT} notifications in place of a reply")
         } else {
@@ -240,7 +240,7 @@ impl ActiveTurn {
         Err(Fault::new(Code::BadReply, format!("Codex sent over {flood}")))
     }
 
-    fn note_status_change(&mut self) {
+    fn push_status_change(&mut self) {
         if !matches!(self.events.back(), Some(CodexEvent::StatusChanged)) {
             self.events.push_back(CodexEvent::StatusChanged);
         }
@@ -250,8 +250,8 @@ impl ActiveTurn {
         match messages::parse(method, params) {
             Ok(None) => {}
             Ok(Some(Notification::RequestResolved { request_id })) => {
-                self.requests.retain(|pending| pending.rpc_id != request_id);
-                self.note_status_change();
+                self.approvals.retain(|pending| pending.rpc_id != request_id);
+                self.push_status_change();
             }
             Ok(Some(notification)) => self.events.extend(self.tracker.receive(notification)),
             Err(error) => {
@@ -271,16 +271,16 @@ impl ActiveTurn {
         let refusal = match messages::parse::<ServerRequest>(method, params) {
             Ok(Some(request)) => {
                 let pending =
-                    PendingRequest::new(id, rpc_id, request, &self.tracker.edits.unfinished);
-                tracing::debug!(id, kind = ?pending.request.kind, ?self.handling, "Codex asks for approval");
+                    PendingApproval::new(id, rpc_id, request, &self.tracker.edits.unfinished);
+                tracing::debug!(id, kind = ?pending.approval.kind, ?self.handling, "Codex asks for approval");
                 if self.handling == Handling::Hold && pending.is_answerable {
-                    self.requests.push_back(pending);
+                    self.approvals.push_back(pending);
                 } else {
                     self.session
                         .respond(pending.rpc_id.clone(), Ok(pending.response(&Answer::Deny)));
-                    self.tracker.add_declined(pending.request);
+                    self.tracker.add_declined(pending.approval);
                 }
-                return self.note_status_change();
+                return self.push_status_change();
             }
             Ok(None) => format!("codex-fleet does not serve Codex's request {method}"),
             Err(error) => format!("Codex's request {method} was not understood: {error}"),

@@ -8,16 +8,16 @@ use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
 use crate::protocol::{Answer, Request, RequestKind};
 
 /// A request of Codex's that waits for an answer.
-pub struct PendingRequest {
+pub struct PendingApproval {
     /// What a person is shown. It names all that a yes would grant.
-    pub request: Request,
+    pub approval: Request,
     /// Whether a person can satisfy it through us. If not, it can only be declined.
     pub(super) is_answerable: bool,
     pub(super) rpc_id: Value,
     original: ServerRequest,
 }
 
-impl PendingRequest {
+impl PendingApproval {
     /// `id` counts the turn's requests from 0.
     pub(super) fn new(
         id: u64,
@@ -26,7 +26,7 @@ impl PendingRequest {
         patches: &HashMap<(String, String), Vec<String>>,
     ) -> Self {
         let mut is_answerable = true;
-        let (request, reason) = match &original {
+        let (approval, reason) = match &original {
             ServerRequest::Command {
                 command,
                 cwd,
@@ -36,9 +36,9 @@ impl PendingRequest {
             } => {
                 let subject = [
                     command.clone().unwrap_or_else(|| "a command".to_owned()),
-                    aside("in", cwd),
-                    aside("reaching", network_approval_context),
-                    aside("with", additional_permissions),
+                    in_brackets("in", cwd),
+                    in_brackets("reaching", network_approval_context),
+                    in_brackets("with", additional_permissions),
                 ];
                 (Request::new(RequestKind::Command, subject.concat()), reason.clone())
             }
@@ -46,11 +46,11 @@ impl PendingRequest {
                 let files = patches.get(&(thread_id.clone(), item_id.clone()));
                 let files = files.filter(|files| !files.is_empty()).map(|files| files.join(", "));
                 let subject = files.unwrap_or_else(|| "files that it has not named".to_owned())
-                    + &aside("and all under", grant_root);
+                    + &in_brackets("and all under", grant_root);
                 (Request::new(RequestKind::Edit, subject), reason.clone())
             }
             ServerRequest::Permissions { permissions, cwd, reason } => {
-                let subject = format!("{permissions}{}", aside("in", cwd));
+                let subject = format!("{permissions}{}", in_brackets("in", cwd));
                 (Request::new(RequestKind::Permissions, subject), reason.clone())
             }
             ServerRequest::Questions { questions } => {
@@ -70,15 +70,15 @@ impl PendingRequest {
                 let arguments = meta.as_ref().and_then(|meta| meta.get("tool_params"));
                 let form = requested_schema.as_ref().filter(|_| arguments.is_none());
                 match form.and_then(|schema| Request::form(&subject, schema)) {
-                    Some(request) => (request, None),
+                    Some(approval) => (approval, None),
                     None => {
-                        let subject = subject + &aside("at", url) + &aside("with", &arguments);
+                        let subject = subject + &in_brackets("at", url) + &in_brackets("with", &arguments);
                         (Request::new(RequestKind::Tool, subject), None)
                     }
                 }
             }
         };
-        Self { request: Request { id, reason, ..request }, is_answerable, rpc_id, original }
+        Self { approval: Request { id, reason, ..approval }, is_answerable, rpc_id, original }
     }
 
     /// A yes is for this once, never for the session.
@@ -102,7 +102,7 @@ impl PendingRequest {
             (ServerRequest::Elicitation { .. }, answer) => {
                 let content = match answer {
                     Answer::Approve => Some(json!({})),
-                    Answer::Text(words) => self.request.fill_in(words).ok(),
+                    Answer::Text(words) => self.approval.fill_in(words).ok(),
                     Answer::Deny => None,
                 };
                 json!({"action": if content.is_some() { "accept" } else { "decline" }, "content": content})
@@ -114,7 +114,7 @@ impl PendingRequest {
 /// What Codex's automatic reviewer was asked to allow.
 pub(super) fn describe_action(action: ReviewedAction) -> Request {
     let command = |line: String, cwd: String| {
-        Request::new(RequestKind::Command, line + &aside("in", &Some(cwd)))
+        Request::new(RequestKind::Command, line + &in_brackets("in", &Some(cwd)))
     };
     match action {
         ReviewedAction::Command { command: line, cwd }
@@ -136,7 +136,7 @@ pub(super) fn describe_action(action: ReviewedAction) -> Request {
     }
 }
 
-fn aside(label: &str, detail: &Option<impl std::fmt::Display>) -> String {
+fn in_brackets(label: &str, detail: &Option<impl std::fmt::Display>) -> String {
     detail.as_ref().map(|detail| format!(" ({label} {detail})")).unwrap_or_default()
 }
 

@@ -10,13 +10,13 @@ use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal};
 use crate::protocol::{Fault, Sandbox};
 use crate::session::{Session, typed};
 
-pub(super) trait Call: Serialize {
+pub(super) trait AppServerCall: Serialize {
     const METHOD: &str;
     type Reply: DeserializeOwned;
 }
 
 /// The request is sent at once, whether or not the reply is awaited.
-pub(super) fn call<C: Call>(
+pub(super) fn call<C: AppServerCall>(
     session: &Session,
     params: C,
 ) -> impl Future<Output = Result<C::Reply, Fault>> + use<C> {
@@ -38,7 +38,7 @@ macro_rules! calls {
         #[serde(rename_all = "camelCase")]
         pub(super) struct $name { $($fields)* }
 
-        impl Call for $name {
+        impl AppServerCall for $name {
             const METHOD: &str = $method;
             type Reply = $reply;
         }
@@ -94,7 +94,7 @@ calls! {
 #[derive(Serialize)]
 pub(super) struct ReadRateLimits;
 
-impl Call for ReadRateLimits {
+impl AppServerCall for ReadRateLimits {
     const METHOD: &str = "account/rateLimits/read";
     type Reply = RateLimitsReply;
 }
@@ -208,7 +208,7 @@ pub(super) struct ProviderConfig {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct AccountReply {
-    pub account: Option<Account>,
+    pub account: Option<CodexAccount>,
     #[serde(default)]
     pub requires_openai_auth: bool,
 }
@@ -225,7 +225,7 @@ pub(super) struct CodexFeature {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Account {
+pub(super) struct CodexAccount {
     pub r#type: String,
 }
 

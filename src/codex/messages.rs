@@ -248,7 +248,7 @@ pub enum GoalStatus {
 pub struct RateLimits {
     pub primary: Option<LimitWindow>,
     pub secondary: Option<LimitWindow>,
-    pub credits: Option<Credits>,
+    pub credits: Option<AccountCredits>,
     /// Set when the account is refused, which can happen before any window is at 100%.
     pub rate_limit_reached_type: Option<String>,
 }
@@ -264,7 +264,7 @@ pub struct LimitWindow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Credits {
+pub struct AccountCredits {
     pub has_credits: bool,
     pub unlimited: bool,
 }

@@ -59,12 +59,12 @@ impl OpenThread {
 
 /// Refuses an option that the host's Codex would reject or ignore. It starts Codex only to ask about
 /// the one that depends on the release.
-pub async fn check_options(site: &Site, options: &TurnOptions) -> Result<(), Fault> {
-    site.launch().check_codex_args()?;
+pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(), Fault> {
+    connection.launch().check_codex_args()?;
     let sets_on_failure =
         |arg: &String| arg.starts_with("approval_policy") && arg.contains("on-failure");
     if options.approval_policy != Some(ApprovalPolicy::OnFailure)
-        && !codex_args(&site.launch().codex_args).iter().any(sets_on_failure)
+        && !codex_args(&connection.launch().codex_args).iter().any(sets_on_failure)
     {
         return Ok(());
     }
@@ -72,7 +72,7 @@ pub async fn check_options(site: &Site, options: &TurnOptions) -> Result<(), Fau
         approval_policy: Some(json!(ApprovalPolicy::OnFailure)),
         ..ThreadSettings::default()
     };
-    let session = site.open(&Folder::Workspace).await?;
+    let session = connection.open(&Folder::Workspace).await?;
     match call(&session, StartThread { settings, ephemeral: true }).await {
         Err(fault) if fault.code == Code::CallFailed && fault.message.contains("on-failure") => {
             Err(Fault::new(
@@ -110,11 +110,11 @@ pub(super) async fn open(
         Some(id) => resume(session, id, settings, &mut warnings).await?,
     };
     let sandbox = ThreadSandbox::of(&reply);
-    let has_started = match early_probe {
+    let has_sandbox_started = match early_probe {
         Some(probe) => probe.await.is_ok(),
         None => false,
     };
-    if !has_started && sandbox.is_enforced() {
+    if !has_sandbox_started && sandbox.is_enforced() {
         sandbox.probe(session).await?;
     }
     if let (Some(asked), Some(given)) = (options.sandbox, sandbox.mode())
@@ -221,7 +221,7 @@ pub(super) async fn configured_thread(session: &Session) -> Result<ThreadReply, 
 
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
     let says = |words: &str| fault.code == Code::CallFailed && fault.message.contains(words);
-    let (state, cure) = if says("active writer") {
+    let (state, advice) = if says("active writer") {
         ("is open in another Codex", "close it there and try again; Codex's terminal UI holds a thread for up to a minute after it closes".to_owned())
     } else if says("is archived") {
         (
@@ -237,5 +237,5 @@ fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
         return fault;
     };
     Fault::new(Code::ThreadUnavailable, format!("the prompt was not sent: thread {id} {state}"))
-        .hint(cure)
+        .hint(advice)
 }

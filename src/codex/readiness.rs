@@ -42,7 +42,7 @@ pub enum Finding {
 
 /// A host's app-server, with its configuration.
 pub struct Readiness<'a> {
-    site: &'a Site,
+    connection: &'a Site,
     session: &'a Session,
     config: CodexConfig,
     /// What the inventory chooses for the host's turns.
@@ -71,12 +71,12 @@ impl From<Result<String, Fault>> for Finding {
 
 impl<'a> Readiness<'a> {
     pub async fn read(
-        site: &'a Site,
+        connection: &'a Site,
         session: &'a Session,
         options: &'a TurnOptions,
     ) -> Result<Self, Fault> {
         let config = call(session, ReadConfig {}).await?.config;
-        Ok(Self { site, session, config, options })
+        Ok(Self { connection, session, config, options })
     }
 
     /// `None` if no program that ships beside Codex is missing.
@@ -116,7 +116,7 @@ impl<'a> Readiness<'a> {
             self.config.model_providers.as_ref().and_then(|providers| providers.get(provider));
         if let Some(variable) = settings.and_then(|settings| settings.env_key.as_ref()) {
             let script = Script::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
-            if self.site.run(script).await?.code == 0 {
+            if self.connection.run(script).await?.code == 0 {
                 return Ok(format!("{variable} is set, for {provider}"));
             }
             let message = format!("{variable} is not set, and the provider {provider} needs it");
@@ -143,13 +143,13 @@ impl<'a> Readiness<'a> {
     /// Asks `codex doctor`, which reaches the provider as a turn would: with its proxy and certificates.
     /// `None` for a Codex that cannot check its network alone.
     pub async fn provider(&self) -> Option<Finding> {
-        let launch = self.site.launch();
+        let launch = self.connection.launch();
         let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
         let command = format!(
             "{codex} {} doctor --network-only --json",
             quote_all(codex_args(&launch.codex_args))
         );
-        let output = self.site.run(Script::raw_shell(command)).await.ok()?;
+        let output = self.connection.run(Script::raw_shell(command)).await.ok()?;
         let mut report: DoctorReport = serde_json::from_slice(&output.stdout).ok()?;
         let check = report.checks.remove("network.provider_reachability")?;
         let endpoints = check
@@ -225,7 +225,7 @@ impl<'a> Readiness<'a> {
     pub async fn database(&self) -> Option<Finding> {
         let configured = quote(self.config.sqlite_home.as_deref().unwrap_or_default());
         let script = format!("set -- {configured}\n{}", minify(include_str!("database.sh")));
-        let output = self.site.run(Script::raw_shell(script)).await.ok()?;
+        let output = self.connection.run(Script::raw_shell(script)).await.ok()?;
         let text = output.text();
         let (file_system, folder) = text.trim_end().split_once('\n')?;
         NETWORK_FILE_SYSTEMS.iter().find(|name| file_system.starts_with(*name))?;

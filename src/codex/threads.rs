@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::calls::{
-    Call, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings, call,
+    AppServerCall, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings, call,
 };
 use super::messages::{self, CodexTurn, Notification, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
@@ -72,13 +72,13 @@ impl StoredTurn {
 /// Makes a thread in `folder` that any app-server can resume, and gives its id. `turn_id` marks the
 /// processes.
 pub async fn create(
-    site: &Site,
+    connection: &Site,
     turn_id: &str,
     folder: &Folder,
     name: &str,
 ) -> Result<String, Fault> {
-    let site = site.for_turn(turn_id);
-    let session = site.open(folder).await?;
+    let connection = connection.for_turn(turn_id);
+    let session = connection.open(folder).await?;
     let started =
         call(&session, StartThread { settings: ThreadSettings::default(), ephemeral: false })
             .await?;
@@ -86,7 +86,7 @@ pub async fn create(
     call(&session, NameThread { thread_id: started.thread.id.clone(), name: name.to_owned() })
         .await?;
     session.close();
-    site.settle().await;
+    connection.settle().await;
     Ok(started.thread.id)
 }
 
@@ -130,17 +130,17 @@ pub async fn find_turn(
 
 /// A delegation's turns, each with its last message. Codex reads another process's live turn as
 /// interrupted; here it is `inProgress`.
-pub async fn turns(site: &Site, session: &Session, of: &Delegation) -> Result<Vec<Turn>, Fault> {
-    let Some(id) = of.thread() else { return Ok(Vec::new()) };
+pub async fn turns(connection: &Site, session: &Session, delegation: &Delegation) -> Result<Vec<Turn>, Fault> {
+    let Some(id) = delegation.thread() else { return Ok(Vec::new()) };
     let thread = read(session, id).await?;
-    let (mut turns, is_cut) = list(&thread.turns, of);
-    if let Some(path) = thread.path.filter(|_| is_cut) {
-        let files = TurnFiles { connection: site, rollout: Some(&path), log: "" };
+    let (mut turns, is_unfinished) = list(&thread.turns, delegation);
+    if let Some(path) = thread.path.filter(|_| is_unfinished) {
+        let files = TurnFiles { connection, rollout: Some(&path), log: "" };
         if files.is_rollout_open().await? {
             turns.last_mut().expect("a turn was cut").status = "inProgress".to_owned();
         } else {
             // It may have ended well since it was read.
-            turns = list(&read(session, id).await?.turns, of).0;
+            turns = list(&read(session, id).await?.turns, delegation).0;
         }
     }
     Ok(turns)
@@ -166,16 +166,16 @@ async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
 
 /// The turns, and whether the last has no end on record. That may be one that Codex has taken and
 /// not yet written down.
-fn list(stored: &[CodexTurn], of: &Delegation) -> (Vec<Turn>, bool) {
+fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<Turn>, bool) {
     let mut turns: Vec<_> = stored.iter().map(summarize).collect();
-    let awaited = of.last_turn_id.clone().filter(|_| of.status == State::Active);
+    let awaited = delegation.last_turn_id.clone().filter(|_| delegation.status == State::Active);
     if awaited.is_some() && turns.iter().all(|turn| turn.id != awaited) {
         turns.push(Turn { id: awaited, ..Turn::unbegun() });
         return (turns, true);
     }
-    let is_cut =
+    let is_unfinished =
         |turn: &CodexTurn| turn.status == TurnStatus::Interrupted && turn.completed_at.is_none();
-    (turns, stored.last().is_some_and(is_cut))
+    (turns, stored.last().is_some_and(is_unfinished))
 }
 
 fn summarize(turn: &CodexTurn) -> Turn {
@@ -198,9 +198,9 @@ mod tests {
             ("old", State::Active, ("old", false)),
             ("new", State::Failed, ("old", false)),
         ] {
-            let of = Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
-            let (turns, is_cut) = list(&stored, &of);
-            assert_eq!((turns.last().unwrap().id.as_deref().unwrap(), is_cut), latest);
+            let delegation = Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
+            let (turns, is_unfinished) = list(&stored, &delegation);
+            assert_eq!((turns.last().unwrap().id.as_deref().unwrap(), is_unfinished), latest);
         }
     }
 }

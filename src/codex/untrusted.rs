@@ -11,7 +11,7 @@ pub(super) const WARNING: &str = "Project-local config, hooks, and exec policies
 const SETTINGS: [&str; 3] = ["config.toml", "hooks.json", "rules"];
 
 /// Whether every folder that `warning` names is known to hold no settings.
-pub(super) async fn is_idle(session: &Session, warning: &str) -> bool {
+pub(super) async fn names_no_settings(session: &Session, warning: &str) -> bool {
     let folders = warning.lines().filter_map(|line| {
         let (number, path) = line.trim_start().split_once(". ")?;
         number.parse::<u32>().is_ok().then(|| path.to_owned())

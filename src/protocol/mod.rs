@@ -1,5 +1,6 @@
 //! Wire types for both sides of a session, and for `--json`. No I/O.
 
+mod approval;
 mod changes;
 pub mod deferred;
 pub mod delegation;
@@ -9,7 +10,6 @@ mod launch;
 mod methods;
 mod options;
 mod outcome;
-mod request;
 pub mod rpc;
 pub mod runner;
 mod schema;
@@ -25,7 +25,7 @@ pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use methods::ToyboxMethod;
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::Outcome;
-pub use request::{Answer, Handling, Request, RequestKind};
+pub use approval::{Answer, Handling, Request, RequestKind};
 pub use schema::compile_schema;
 pub use spec::{
     Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,

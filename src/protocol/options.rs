@@ -16,17 +16,17 @@ pub struct TurnOptions {
 }
 
 impl TurnOptions {
-    /// These options, with `weaker` filling the gaps. A profile and a sandbox are one choice.
+    /// These options, with `defaults` filling the gaps. A profile and a sandbox are one choice.
     #[must_use]
-    pub fn or(self, weaker: &Self) -> Self {
+    pub fn or(self, defaults: &Self) -> Self {
         let (sandbox, permissions) = match (self.sandbox, self.permissions) {
-            (None, None) => (weaker.sandbox, weaker.permissions.clone()),
+            (None, None) => (defaults.sandbox, defaults.permissions.clone()),
             chosen => chosen,
         };
         Self {
-            model: self.model.or_else(|| weaker.model.clone()),
-            effort: self.effort.or_else(|| weaker.effort.clone()),
-            approval_policy: self.approval_policy.or(weaker.approval_policy),
+            model: self.model.or_else(|| defaults.model.clone()),
+            effort: self.effort.or_else(|| defaults.effort.clone()),
+            approval_policy: self.approval_policy.or(defaults.approval_policy),
             sandbox,
             permissions,
         }
@@ -35,8 +35,8 @@ impl TurnOptions {
     /// The sandbox and approvals of `limit`, except where these are known to be stricter.
     #[must_use]
     pub fn within(self, limit: &Self) -> Self {
-        let is_narrower = |ours: &Sandbox| *ours <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
-        let strictest = self.approval_policy.filter(|it| *it == ApprovalPolicy::Untrusted);
+        let is_narrower = |sandbox: &Sandbox| *sandbox <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
+        let strictest = self.approval_policy.filter(|policy| *policy == ApprovalPolicy::Untrusted);
         let sandbox = self.sandbox.filter(is_narrower);
         Self { sandbox, permissions: None, approval_policy: strictest, ..self }.or(limit)
     }

@@ -69,7 +69,7 @@ pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
 
 pub fn reply(id: Value, answer: Result<impl Serialize, Error>) -> Vec<u8> {
     #[derive(Serialize)]
-    struct Reply<T> {
+    struct RpcReply<T> {
         jsonrpc: &'static str,
         id: Value,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,7 +79,7 @@ pub fn reply(id: Value, answer: Result<impl Serialize, Error>) -> Vec<u8> {
     }
     let (result, error) =
         answer.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
-    line(&Reply { jsonrpc: "2.0", id, result, error })
+    line(&RpcReply { jsonrpc: "2.0", id, result, error })
 }
 
 pub fn raw(value: impl Serialize) -> Raw {

@@ -53,6 +53,7 @@ pub struct Origin {
     pub host: String,
     pub task: Option<String>,
     /// The request id of the job or of the reply that this turn belongs to.
+    #[serde(rename = "round")]
     pub round: String,
     /// How many times the turn had been tried before.
     pub retry: u32,
@@ -98,6 +99,7 @@ pub struct Events {
 #[serde(rename_all = "camelCase")]
 pub struct Reply {
     pub id: String,
+    #[serde(rename = "requestId")]
     pub request_id: u64,
     pub answer: Answer,
 }

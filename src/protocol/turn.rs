@@ -34,9 +34,11 @@ pub enum TurnEvent {
         message: String,
     },
     Asked {
+        #[serde(rename = "request")]
         request: Request,
     },
     Answered {
+        #[serde(rename = "requestId")]
         request_id: u64,
     },
     /// From a later release.
@@ -96,8 +98,10 @@ pub struct TurnResult {
     pub changes: Option<Changes>,
     pub verify: Option<Verify>,
     /// What the turn waits for in `needs_input`.
+    #[serde(rename = "request")]
     pub request: Option<Request>,
     /// In the journal, in place of `request`, until a person has been shown it.
+    #[serde(rename = "unshown")]
     pub unshown: Option<Request>,
     /// What this command has just answered.
     pub answered: Option<Request>,

@@ -17,8 +17,10 @@ pub const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(15);
 #[serde(rename_all = "camelCase", default)]
 pub struct HostBackoff {
     /// Refusals by the provider in a row. Turns that were under way together count once.
-    strikes: u32,
-    struck_at: Timestamp,
+    #[serde(rename = "strikes")]
+    refusals: u32,
+    #[serde(rename = "struckAt")]
+    refused_at: Timestamp,
     paused_until: Timestamp,
     limit_resets_at: Timestamp,
     /// A failure that the next turn would meet too, however long it waited.
@@ -31,7 +33,7 @@ impl HostBackoff {
     /// Lets one turn start, or says when to ask again. After a pause, turns go one for each pause
     /// until one of them succeeds.
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Timestamp> {
-        if self.strikes > 0 {
+        if self.refusals > 0 {
             let until = self.paused_until.max(self.limit_resets_at);
             if now < until {
                 return Err(until);
@@ -47,17 +49,17 @@ impl HostBackoff {
         let message = format!("not started, since an earlier turn on this host failed: {cause}");
         let retry = hint![JobRetry, " starts it again"];
         let hint =
-            cause.hint.clone().map(|cure| cure.then("; then ")).unwrap_or_default().then(retry);
+            cause.hint.clone().map(|advice| advice.then("; then ")).unwrap_or_default().then(retry);
         Some(Fault::new(Code::NotStarted, message).hint(hint))
     }
 
-    /// The account's failure that waiting will not cure, if a turn has met one since `time`.
+    /// The account's failure that waiting will not advice, if a turn has met one since `time`.
     pub fn account_failure_since(&self, time: Timestamp) -> Option<Fault> {
         let is_of_account =
             |code| matches!(code, Code::RateLimited | Code::NoQuota | Code::LoginRequired);
         self.lasting_failure
             .clone()
-            .filter(|fault| is_of_account(fault.code) && self.struck_at >= time)
+            .filter(|fault| is_of_account(fault.code) && self.refused_at >= time)
     }
 
     /// When the plan's limit resets, if that is after `time`, and the words for it.
@@ -84,7 +86,7 @@ impl HostBackoff {
 
     /// Forgets all that was learned before this time.
     pub fn lift_if_older(&mut self, time: Timestamp) {
-        if self.struck_at < time {
+        if self.refused_at < time {
             *self = Self::default();
         }
     }
@@ -93,8 +95,8 @@ impl HostBackoff {
         let Some(fault) = &outcome.error else {
             if outcome.status == Status::Ok {
                 self.unanswered_turns = 0;
-                if started_at >= self.struck_at && self.limit_resets_at <= now {
-                    self.strikes = 0;
+                if started_at >= self.refused_at && self.limit_resets_at <= now {
+                    self.refusals = 0;
                 }
             }
             return;
@@ -129,16 +131,16 @@ impl HostBackoff {
                 return;
             }
         }
-        if started_at >= self.struck_at || self.strikes == 0 {
-            self.strikes += 1;
-            self.struck_at = now;
+        if started_at >= self.refused_at || self.refusals == 0 {
+            self.refusals += 1;
+            self.refused_at = now;
             self.paused_until = now + self.pause();
             tracing::debug!(code = %fault.code, until = %self.paused_until, "pausing the host's turns");
         }
     }
 
     fn pause(&self) -> SignedDuration {
-        doubling_pause(FIRST_PAUSE, self.strikes.saturating_sub(1))
+        doubling_pause(FIRST_PAUSE, self.refusals.saturating_sub(1))
     }
 }
 

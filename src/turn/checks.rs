@@ -11,25 +11,25 @@ const NOT_FOUND: i32 = 127;
 
 /// It is the user's own command and runs before the agent has written anything, so it is not
 /// sandboxed: it can reach the network.
-pub(super) async fn setup(site: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
+pub(super) async fn setup(connection: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
     // The command may be what makes Codex start, so it runs even if Codex cannot be asked.
-    let agent_path = match site.open(folder).await {
+    let agent_path = match connection.open(folder).await {
         Ok(session) => agent_path_entries(&session).await,
         Err(_) => Vec::new(),
     };
-    let script = Script::raw_shell(script(site, &agent_path, "run_setup", command, &new_mark()));
-    let output = site.run(script.in_folder(folder.clone())).await?;
+    let script = Script::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
+    let output = connection.run(script.in_folder(folder.clone())).await?;
     let exit_code = output.code;
     let what = format!("--setup exited with status {exit_code}");
     output
         .checked(Code::SetupFailed, &what)
         .map(drop)
-        .map_err(|fault| hint_at_path(fault, exit_code))
+        .map_err(|fault| add_path_hint(fault, exit_code))
 }
 
 /// Runs the command through Codex, with exactly the rights that the agent had.
 pub(super) async fn verify(
-    site: &Site,
+    connection: &Site,
     session: &Session,
     sandbox: &ThreadSandbox,
     command: &str,
@@ -39,7 +39,7 @@ pub(super) async fn verify(
     let failed =
         |words: &str| Fault::new(Code::VerifyFailed, "--verify could not be run").quoting(words);
     let reply = match sandbox
-        .exec(session, &["sh", "-c", &script(site, &agent_path, "run_verify", command, &mark)])
+        .exec(session, &["sh", "-c", &script(connection, &agent_path, "run_verify", command, &mark)])
         .await
     {
         Err(fault) if fault.code != Code::LinkLost => return Err(failed(&fault.message)),
@@ -50,7 +50,7 @@ pub(super) async fn verify(
     Ok(Verify { exit_code, output: mask_secrets(output.trim_end()) })
 }
 
-pub(super) fn hint_at_path(fault: Fault, exit_code: i32) -> Fault {
+pub(super) fn add_path_hint(fault: Fault, exit_code: i32) -> Fault {
     if exit_code != NOT_FOUND {
         return fault;
     }
@@ -60,8 +60,8 @@ pub(super) fn hint_at_path(fault: Fault, exit_code: i32) -> Fault {
     )
 }
 
-fn script(site: &Site, agent_path: &[String], function: &str, command: &str, mark: &str) -> String {
-    let from_inventory = site.launch().path_prepend.iter().map(|folder| quote_path(folder));
+fn script(connection: &Site, agent_path: &[String], function: &str, command: &str, mark: &str) -> String {
+    let from_inventory = connection.launch().path_prepend.iter().map(|folder| quote_path(folder));
     let from_codex = agent_path.iter().map(|entry| quote(entry).to_string());
     let prepend: String = from_codex.chain(from_inventory).map(|entry| entry + ":").collect();
     let functions = minify(include_str!("checks.sh"));

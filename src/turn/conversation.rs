@@ -2,15 +2,15 @@
 //! the controls in the inbox back to Codex.
 
 use super::record::Control;
-use super::workspace_steps::Access;
-use super::{INTERRUPT_LIMIT, Pipeline};
+use super::workspace_steps::CheckoutAccess;
+use super::{INTERRUPT_TIMEOUT, TurnPipeline};
 use crate::clock::timeout;
 use crate::codex::CodexEvent;
 use crate::protocol::{Answer, Code, Fault, TurnEvent};
 use crate::text::one_line;
 
-impl Pipeline<'_> {
-    pub(super) async fn converse(&mut self) -> Result<(), Fault> {
+impl TurnPipeline<'_> {
+    pub(super) async fn follow_agent(&mut self) -> Result<(), Fault> {
         let mut inbox = self.writer.inbox();
         let mut is_status_stale = true;
         loop {
@@ -18,7 +18,7 @@ impl Pipeline<'_> {
                 // On a full disk this is tried again, since nobody can answer a request that is not on record.
                 is_status_stale = self.publish_status().is_err();
             }
-            let awaited = self.result.request.as_ref().map(|request| request.id);
+            let awaited = self.result.request.as_ref().map(|approval| approval.id);
             let codex = self.codex();
             let takes_steering = codex.can_steer();
             tokio::select! {
@@ -29,7 +29,7 @@ impl Pipeline<'_> {
                 },
                 control = inbox.poll(awaited, takes_steering) => {
                     if let Some(control) = control {
-                        self.obey(control).await?;
+                        self.apply_control(control).await?;
                         is_status_stale = true;
                     }
                 }
@@ -38,14 +38,14 @@ impl Pipeline<'_> {
     }
 
     /// Stops whatever Codex still has at work, and tells it to exit.
-    pub(super) async fn end_conversation(&mut self) {
+    pub(super) async fn stop_agent(&mut self) {
         self.result.request = None;
         for text in self.writer.inbox().undelivered_steering() {
             self.warn_of_undelivered(&text, "the turn had ended");
         }
         let Some(codex) = &mut self.codex else { return };
         if !codex.session().is_ended() {
-            let interrupted = timeout(INTERRUPT_LIMIT, codex.interrupt()).await;
+            let interrupted = timeout(INTERRUPT_TIMEOUT, codex.interrupt()).await;
             tracing::debug!(?interrupted, "interrupted whatever Codex was still running");
         }
         for event in codex.remaining_events() {
@@ -57,17 +57,17 @@ impl Pipeline<'_> {
         self.report();
     }
 
-    async fn obey(&mut self, control: Control) -> Result<(), Fault> {
+    async fn apply_control(&mut self, control: Control) -> Result<(), Fault> {
         match control {
             Control::Cancel => return Err(Fault::new(Code::Canceled, "the turn was canceled")),
             Control::Answer { request_id, answer } => {
-                if answer == Answer::Approve && self.access == Access::ReadOnly {
-                    self.workspace.begin(&self.site, self.folder(), Access::Write).await?;
-                    self.access = Access::Write;
+                if answer == Answer::Approve && self.access == CheckoutAccess::ReadOnly {
+                    self.workspace.begin(&self.connection, self.folder(), CheckoutAccess::Write).await?;
+                    self.access = CheckoutAccess::Write;
                     self.workspace.record_beginning(&mut self.result)?;
                 }
                 let codex = self.codex();
-                if codex.requests.front().is_some_and(|pending| pending.request.id == request_id) {
+                if codex.approvals.front().is_some_and(|pending| pending.approval.id == request_id) {
                     codex.answer(&answer);
                 }
             }
@@ -83,7 +83,7 @@ impl Pipeline<'_> {
 
     /// Only the oldest request is put on record, so that an answer can mean only one thing.
     fn publish_status(&mut self) -> Result<(), Fault> {
-        let next = self.codex().requests.front().map(|pending| pending.request.clone());
+        let next = self.codex().approvals.front().map(|pending| pending.approval.clone());
         let earlier = std::mem::replace(&mut self.result.request, next);
         let written = self.write_status();
         if earlier != self.result.request {

@@ -26,14 +26,14 @@ pub struct Place {
 }
 
 /// Finds the folder on the host, and refuses one that the user may not have meant.
-pub async fn locate(site: &Site, start: &Start) -> Result<Place, Fault> {
+pub async fn locate(connection: &Site, start: &Start) -> Result<Place, Fault> {
     let target = Target::parse(&start.cwd)?;
     let path = match target {
         Target::Inside(path) => format!("./{path}"),
         Target::Absolute(path) => path.to_owned(),
     };
     let script = format!(r#"printf '%s\0' "$CODEX_FLEET_WORKSPACE" "${ALLOW_ABSOLUTE_VARIABLE}""#);
-    let output = site.run(Script::raw_shell(script).in_folder(Folder::Path(path))).await;
+    let output = connection.run(Script::raw_shell(script).in_folder(Folder::Path(path))).await;
     let output = output.map_err(|fault| match fault.code {
         Code::FolderMissing => Fault::new(fault.code, format!("{} is not a folder", start.cwd)),
         _ => fault,
@@ -58,7 +58,7 @@ pub async fn locate(site: &Site, start: &Start) -> Result<Place, Fault> {
 
 /// Opens the delegation's thread. The session of `codex` is codex-toys in the workspace.
 pub(super) async fn open(
-    host: &Site,
+    connection: &Site,
     codex: &mut ActiveTurn,
     spec: &TurnSpec,
     delegate: &Delegate,
@@ -67,11 +67,11 @@ pub(super) async fn open(
     session.require(ToyboxMethod::DelegationStart)?;
     let record = match &delegate.step {
         Step::Start(start) => {
-            let Place { workspace, cwd } = locate(host, start).await?;
+            let Place { workspace, cwd } = locate(connection, start).await?;
             let mut record = start.record(spec, &workspace, &cwd);
             let folder = if spec.limits.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
             let name = record.thread_name();
-            record.codex_thread_id = threads::create(host, &spec.id, &folder, &name).await?;
+            record.codex_thread_id = threads::create(connection, &spec.id, &folder, &name).await?;
             record
         }
         Step::Send { name, .. } => {
@@ -80,16 +80,16 @@ pub(super) async fn open(
                     session.call(ToyboxMethod::DelegationList, json!({"includeTargets": false})),
                 )
                 .await?;
-            let sender = delegate.sender.as_ref().map(|it| it.host.as_str());
+            let sender = delegate.sender.as_ref().map(|sender| sender.host.as_str());
             let mut record =
                 delegations.swap_remove(delegation::position(&delegations, name, sender)?);
-            let last = codex.listen_during(threads::turns(host, &session, &record)).await?.pop();
+            let last = codex.listen_during(threads::turns(connection, &session, &record)).await?.pop();
             record.take(last.unwrap_or_else(delegation::Turn::unbegun));
             record.refuse_if_active()?;
             record
         }
     };
-    hide_state(host, &session).await?;
+    hide_state(connection, &session).await?;
     let mut directed = spec.clone();
     record.direct(&mut directed);
     // `delegation.send` takes no effort, so the thread gets it.
@@ -116,11 +116,11 @@ pub(super) async fn send(
 ) -> Result<(), Fault> {
     #[derive(serde::Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Sent {
+    struct SendReply {
         turn_id: String,
     }
     let session = codex.session().clone();
-    let sent = session.call::<Sent>(
+    let sent = session.call::<SendReply>(
         ToyboxMethod::DelegationSend,
         json!({"threadId": thread_id, "prompt": spec.prompt}),
     );
@@ -128,16 +128,16 @@ pub(super) async fn send(
 }
 
 /// codex-toys learns of a turn's end only when it is read. A later `list` does this too.
-pub(super) async fn note_end(thread_id: String, codex: &mut ActiveTurn) {
+pub(super) async fn refresh_delegation(thread_id: String, codex: &mut ActiveTurn) {
     let session = codex.session().clone();
     let read = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"threadId": thread_id}));
     let _ = crate::clock::timeout(Duration::from_secs(5), codex.listen_during(read)).await;
 }
 
 /// Or else codex-toys' own file would be among the turn's changes.
-async fn hide_state(host: &Site, session: &Session) -> Result<(), Fault> {
+async fn hide_state(connection: &Site, session: &Session) -> Result<(), Fault> {
     let name = session.state_folder();
     let script = format!("{}enter make {name}/local && hide_from_git", minify(STATE_FUNCTIONS));
     let failure = format!(".codex/{name}/local cannot be written to, or its path has a link");
-    host.run(Script::raw_shell(script)).await?.checked(Code::Storage, &failure).map(drop)
+    connection.run(Script::raw_shell(script)).await?.checked(Code::Storage, &failure).map(drop)
 }

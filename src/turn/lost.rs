@@ -12,65 +12,65 @@ pub(super) fn agent_mark(id: &str) -> String {
 }
 
 /// Ends every process that a turn left, and says whether none can remain.
-pub async fn sweep(site: &Site, id: &str) -> Result<bool, Fault> {
+pub async fn sweep(connection: &Site, id: &str) -> Result<bool, Fault> {
     let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
     let script =
-        format!("set -- {marks}\n{}{}", mark_functions(), minify(include_str!("sweep.sh")));
-    Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+        format!("set -- {marks}\n{}{}", mark_functions(), minify(include_str!("kill_processes.sh")));
+    Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }
 
 /// Reads from Codex's own record how a turn ended whose connection was lost.
-pub async fn recover(site: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome {
+pub async fn recover(connection: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome {
     let mut result = TurnResult { request: None, ..known };
     let mut workspace = TurnWorkspace::resume(spec, &result);
-    let (turn, ending) = match read(site, spec, &mut result, &mut workspace).await {
+    let (turn, ending) = match read_stored_turn(connection, spec, &mut result, &mut workspace).await {
         Ok(turn) => {
-            let ending = judge(turn.as_ref(), &result);
+            let ending = verdict_of_stored(turn.as_ref(), &result);
             (turn, ending)
         }
-        Err(fault) => (None, Err(with_hint(fault))),
+        Err(fault) => (None, Err(as_unknown_end(fault))),
     };
     let tracker = turn.as_ref().map(|turn| &turn.tracker);
     verdict::conclude(spec, result, &workspace, tracker, workspace.has_changed(), ending)
 }
 
 /// A fault after which the turn's end is not known.
-pub(super) fn with_hint(fault: Fault) -> Fault {
+pub(super) fn as_unknown_end(fault: Fault) -> Fault {
     let code = if fault.code == Code::StopUnconfirmed { fault.code } else { Code::LinkLost };
     Fault { code, ..fault }.hint(hint![JobWait, " asks the host what became of the turn"])
 }
 
 /// The turn as Codex has stored it, once it is known to be over. `None` if Codex never got it.
-async fn read(
-    site: &Site,
+async fn read_stored_turn(
+    connection: &Site,
     spec: &TurnSpec,
     result: &mut TurnResult,
     workspace: &mut TurnWorkspace<'_>,
 ) -> Result<Option<StoredTurn>, Fault> {
     // A turn that is alive reads as interrupted too, so its process is looked for first.
     let is_alive = match result.pid {
-        Some(pid) => is_alive(site, pid, &spec.id).await?,
+        Some(pid) => is_alive(connection, pid, &spec.id).await?,
         None => false,
     };
     let mut turn = match result.thread_id {
-        Some(_) => threads::find_turn(&site.session().await?, spec, result).await?,
+        Some(_) => threads::find_turn(&connection.session().await?, spec, result).await?,
         None => None,
     };
     tracing::debug!(is_alive, is_stored = turn.is_some(), "looked for a lost turn");
     if is_alive && !turn.as_ref().is_some_and(|turn| turn.has_ended) {
         return Err(Fault::new(Code::LinkLost, "the turn is still running, out of our reach"));
     }
-    sweep(site, &spec.id).await?;
+    sweep(connection, &spec.id).await?;
     result.pid = None;
-    workspace.finish(site, result).await?;
+    workspace.finish(connection, result).await?;
     if let Some(turn) = &mut turn {
-        turn.find_failed_edits(site, workspace.has_changed()).await?;
+        turn.find_failed_edits(connection, workspace.has_changed()).await?;
         turn.tracker.report(result);
     }
     Ok(turn)
 }
 
-fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
+fn verdict_of_stored(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
     let hint = match turn {
         Some(_) => hint!["finished edits stay; ", JobReply, " continues the same thread"],
         None => {
@@ -90,10 +90,10 @@ fn judge(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(), Fault> {
     Err(Fault::new(Code::TurnLost, message).hint(hint))
 }
 
-async fn is_alive(site: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
+async fn is_alive(connection: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
     let script = format!(
         "if [ -r /proc/self/environ ]; then grep -qsF {TURN_VARIABLE}={} /proc/{pid}/environ; else kill -0 {pid}; fi",
         turn_mark(id)
     );
-    Ok(site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+    Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }

@@ -22,7 +22,7 @@ pub use self::backoff::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 use self::lost::agent_mark;
 pub use self::lost::{recover, sweep};
 pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records};
-use self::workspace_steps::{Access, TurnWorkspace};
+use self::workspace_steps::{CheckoutAccess, TurnWorkspace};
 use crate::clock::timeout;
 use crate::codex::{self, ActiveTurn, OpenThread};
 use crate::protocol::{
@@ -32,41 +32,41 @@ use crate::protocol::{
 use crate::session::{Folder, Script, Site};
 
 /// How long Codex gets to confirm an interruption.
-const INTERRUPT_LIMIT: Duration = Duration::from_secs(5);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long the search for a turn's remaining processes may take.
-const SWEEP_LIMIT: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long each last look at the checkout or at Codex's files may take. It runs past the turn's timeout.
-const COLLECT_LIMIT: Duration = Duration::from_secs(300);
+const COLLECT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
 pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
     let canceled = writer.inbox().canceled();
     let limit = spec.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
-    let mut pipeline = Pipeline {
+    let mut pipeline = TurnPipeline {
         host,
-        site: host.for_turn(&spec.id),
-        agent_site: host.for_turn(&agent_mark(&spec.id)),
+        connection: host.for_turn(&spec.id),
+        agent_connection: host.for_turn(&agent_mark(&spec.id)),
         spec,
         writer,
         result: TurnResult::default(),
         workspace: TurnWorkspace::new(spec),
-        access: Access::ReadOnly,
+        access: CheckoutAccess::ReadOnly,
         codex: None,
-        step: Step::Prepare,
+        step: PipelineStep::Prepare,
     };
     let ending = tokio::select! {
         biased;
         () = canceled => Err(Fault::new(Code::Canceled, "the turn was canceled")),
-        ending = timeout(limit, pipeline.work()) => ending.unwrap_or_else(|_| {
+        ending = timeout(limit, pipeline.run_steps()) => ending.unwrap_or_else(|_| {
             let limit = crate::text::duration(limit);
             Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit}")))
         }),
     };
     let ending = pipeline.collect(ending).await;
-    let Pipeline { mut result, workspace, codex, step, access, .. } = pipeline;
-    result.unsent = step < Step::Prompt
+    let TurnPipeline { mut result, workspace, codex, step, access, .. } = pipeline;
+    result.unsent = step < PipelineStep::Prompt
         && !ending.as_ref().is_err_and(|fault| fault.code.status() == Status::Unknown);
     let has_changed = has_changed(&workspace, access);
     let tracker = codex.as_ref().map(|codex| &codex.tracker);
@@ -75,7 +75,7 @@ pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Out
 
 /// The step that a turn is in, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
+enum PipelineStep {
     Prepare,
     /// A lost link does not stop `--setup`.
     Setup,
@@ -85,25 +85,25 @@ enum Step {
     Check,
 }
 
-struct Pipeline<'a> {
+struct TurnPipeline<'a> {
     host: &'a Site,
     /// The same host, for the processes that end with the turn.
-    site: Site,
+    connection: Site,
     /// The same again, for Codex and all that the agent starts. These end before `--verify`, while
     /// a server that `--setup` started goes on.
-    agent_site: Site,
+    agent_connection: Site,
     spec: &'a TurnSpec,
     writer: &'a mut RecordWriter,
     result: TurnResult,
     workspace: TurnWorkspace<'a>,
     /// Whether the turn has been able to write so far.
-    access: Access,
+    access: CheckoutAccess,
     codex: Option<ActiveTurn>,
-    step: Step,
+    step: PipelineStep,
 }
 
-impl Pipeline<'_> {
-    async fn work(&mut self) -> Result<(), Fault> {
+impl TurnPipeline<'_> {
+    async fn run_steps(&mut self) -> Result<(), Fault> {
         let folder = self.prepare().await?;
         let thread = Box::pin(self.open_thread(folder)).await?;
         self.prompt().await?;
@@ -114,16 +114,16 @@ impl Pipeline<'_> {
     }
 
     async fn prepare(&mut self) -> Result<Folder, Fault> {
-        self.enter(Step::Prepare, Phase::Starting)?;
-        codex::check_options(&self.agent_site, &self.spec.options).await?;
-        let folder = match self.workspace.prepare(&self.site, self.writer, &mut self.result).await?
+        self.enter(PipelineStep::Prepare, Phase::Starting)?;
+        codex::check_options(&self.agent_connection, &self.spec.options).await?;
+        let folder = match self.workspace.prepare(&self.connection, self.writer, &mut self.result).await?
         {
             Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
             folder => folder,
         };
         if let Some(command) = &self.spec.workspace.setup {
-            self.enter(Step::Setup, Phase::Setup)?;
-            Box::pin(checks::setup(&self.site, &folder, command)).await?;
+            self.enter(PipelineStep::Setup, Phase::Setup)?;
+            Box::pin(checks::setup(&self.connection, &folder, command)).await?;
         }
         Ok(folder)
     }
@@ -132,7 +132,7 @@ impl Pipeline<'_> {
     /// was free of links then, and must still be.
     async fn confirm_folder(&self, path: String) -> Result<Folder, Fault> {
         let entered =
-            self.site.run(Script::raw_shell(":").in_folder(Folder::Path(path.clone()))).await?;
+            self.connection.run(Script::raw_shell(":").in_folder(Folder::Path(path.clone()))).await?;
         if entered.facts.cwd != path {
             let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
             return Err(Fault::new(Code::FolderMissing, message)
@@ -143,12 +143,12 @@ impl Pipeline<'_> {
 
     /// Starts Codex and opens the thread, and takes the snapshot from before the prompt.
     async fn open_thread(&mut self, folder: Folder) -> Result<OpenThread, Fault> {
-        self.step = Step::OpenThread;
-        let Self { agent_site, spec, codex, result, .. } = self;
+        self.step = PipelineStep::OpenThread;
+        let Self { agent_connection, spec, codex, result, .. } = self;
         let open = async {
             let delegate = spec.thread.delegate();
             // codex-toys keeps its delegations in the folder where it is started.
-            let session = agent_site
+            let session = agent_connection
                 .open(if delegate.is_some() { &Folder::Workspace } else { &folder })
                 .await?;
             result.pid = session.facts().pid;
@@ -157,7 +157,7 @@ impl Pipeline<'_> {
             let thread = match delegate {
                 None => codex.open_thread(spec, false).await?,
                 Some(delegate) => {
-                    Box::pin(delegated::open(agent_site, codex, spec, delegate)).await?
+                    Box::pin(delegated::open(agent_connection, codex, spec, delegate)).await?
                 }
             };
             thread.report(result);
@@ -166,11 +166,11 @@ impl Pipeline<'_> {
         };
         // The snapshot is taken while Codex starts, if the folder and the need for one are known by now.
         let is_known_to_write = spec.options.sandbox > Some(Sandbox::ReadOnly);
-        let early_access = if is_known_to_write { Access::Write } else { Access::ReadOnly };
+        let early_access = if is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
             let begin = self.workspace.begin_and_show_wait(
-                &self.site,
+                &self.connection,
                 Some(self.writer),
                 folder.clone(),
                 early_access,
@@ -180,14 +180,14 @@ impl Pipeline<'_> {
             open.await?
         };
         let access =
-            if thread.can_write || is_known_to_write { Access::Write } else { Access::ReadOnly };
+            if thread.can_write || is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
         if !begins_early || access != early_access {
             let folder = self.folder();
             self.workspace
-                .begin_and_show_wait(&self.site, Some(self.writer), folder, access)
+                .begin_and_show_wait(&self.connection, Some(self.writer), folder, access)
                 .await?;
         }
-        self.access = if thread.can_write { Access::Write } else { Access::ReadOnly };
+        self.access = if thread.can_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
         tracing::debug!(thread.id, ?self.result.sandbox, ?self.access, "opened the thread");
         self.workspace.record_beginning(&mut self.result)?;
         Ok(thread)
@@ -198,16 +198,16 @@ impl Pipeline<'_> {
         // The thread's id must be on record first: with it, a lost turn can be found again.
         self.write_status()?;
         self.writer.mark_prompt_sent()?;
-        self.enter(Step::Prompt, Phase::Working)?;
+        self.enter(PipelineStep::Prompt, Phase::Working)?;
         let spec = self.spec;
         let is_delegated = spec.thread.delegate().is_some();
         match is_delegated {
             true => delegated::send(self.thread_id(), self.codex(), spec).await?,
             false => self.codex().send_prompt(spec).await?,
         }
-        self.converse().await?;
+        self.follow_agent().await?;
         if is_delegated {
-            delegated::note_end(self.thread_id(), self.codex()).await;
+            delegated::refresh_delegation(self.thread_id(), self.codex()).await;
         }
         let host = self.host;
         if let Err(fault) = Box::pin(self.codex().find_limit_reset(host)).await {
@@ -220,16 +220,16 @@ impl Pipeline<'_> {
 
     /// Runs `--verify` once the agent is gone, so that nothing edits the files that it checks.
     async fn verify(&mut self, thread: &OpenThread, command: &str) -> Result<(), Fault> {
-        self.enter(Step::Check, Phase::Verifying)?;
+        self.enter(PipelineStep::Check, Phase::Verifying)?;
         self.codex().close();
-        self.agent_site.settle().await;
+        self.agent_connection.settle().await;
         if self.codex().tracker.ran_tools {
             sweep(self.host, &agent_mark(&self.spec.id)).await?;
         }
         let folder = self.folder();
         let (taken, session) = tokio::join!(
             self.workspace.before_verify(self.host, &mut self.result),
-            self.site.open(&folder)
+            self.connection.open(&folder)
         );
         taken?;
         self.writer.save_answer(&self.result);
@@ -237,7 +237,7 @@ impl Pipeline<'_> {
             Status::Unreachable => Fault { code: Code::LinkLost, ..fault },
             _ => fault,
         })?;
-        let verified = checks::verify(&self.site, &session, &thread.sandbox, command).await?;
+        let verified = checks::verify(&self.connection, &session, &thread.sandbox, command).await?;
         tracing::debug!(verified.exit_code, "--verify has ended");
         self.result.verify = Some(verified);
         self.writer.save_answer(&self.result);
@@ -247,27 +247,27 @@ impl Pipeline<'_> {
     /// Ends every process of the turn, takes its changes, and says how sure we are of `ending`.
     async fn collect(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
         let code = ending.as_ref().err().map(|fault| fault.code);
-        let is_stopping = matches!(code, Some(Code::Canceled | Code::TimedOut));
-        if is_stopping {
+        let was_stopped = matches!(code, Some(Code::Canceled | Code::TimedOut));
+        if was_stopped {
             let _ = self.enter(self.step, Phase::Stopping);
             ending = ending.map_err(|fault| self.explain_stop(fault));
         }
-        self.end_conversation().await;
-        let is_prompted = self.step >= Step::Prompt;
+        self.stop_agent().await;
+        let was_prompted = self.step >= PipelineStep::Prompt;
         let has_toybox =
             self.codex.as_ref().is_some_and(|codex| codex.session().kind() != ToyboxKind::None);
         match code {
-            Some(Code::LinkLost) if is_prompted || self.step == Step::Setup => {
-                return ending.map_err(lost::with_hint);
+            Some(Code::LinkLost) if was_prompted || self.step == PipelineStep::Setup => {
+                return ending.map_err(lost::as_unknown_end);
             }
             Some(Code::LinkLost) => {
                 return ending.map_err(|fault| Fault { code: Code::ConnectFailed, ..fault });
             }
             // Codex can outlive a toybox for a moment, and finish the turn in it.
             Some(Code::ProcessEnded | Code::TooLarge | Code::BadReply)
-                if is_prompted && has_toybox =>
+                if was_prompted && has_toybox =>
             {
-                return ending.map_err(lost::with_hint);
+                return ending.map_err(lost::as_unknown_end);
             }
             _ => {}
         }
@@ -276,19 +276,19 @@ impl Pipeline<'_> {
         let has_stopped =
             self.codex.as_ref().is_some_and(|codex| codex.tracker.activity.has_stopped());
         tracing::debug!(?code, have_ended, has_stopped, "ended the turn's processes");
-        if is_stopping && is_prompted && !have_ended && !has_stopped {
+        if was_stopped && was_prompted && !have_ended && !has_stopped {
             let message = "we told the turn to stop, and the host did not confirm it";
-            return Err(lost::with_hint(Fault::new(Code::StopUnconfirmed, message)));
+            return Err(lost::as_unknown_end(Fault::new(Code::StopUnconfirmed, message)));
         }
         self.result.pid = None;
         let has_changed = has_changed(&self.workspace, self.access);
         let folder = self.folder();
         if let Some(codex) = &mut self.codex {
-            let counted = timeout(COLLECT_LIMIT, codex.count_reviewer_tokens(self.host)).await;
+            let counted = timeout(COLLECT_TIMEOUT, codex.count_reviewer_tokens(self.host)).await;
             warn_of_failure(&mut self.result, "the reviewer's tokens are not counted", counted);
             if ending.is_ok() {
                 let found = Box::pin(codex.find_failed_edits(self.host, folder, has_changed));
-                let found = timeout(COLLECT_LIMIT, found).await;
+                let found = timeout(COLLECT_TIMEOUT, found).await;
                 warn_of_failure(
                     &mut self.result,
                     "cannot tell whether Codex refused an edit",
@@ -298,7 +298,7 @@ impl Pipeline<'_> {
         }
         self.report();
         // Past the prompt, no fault may read as one that came before it.
-        ending.map_err(|fault| match is_prompted && fault.code.is_unfit_host() {
+        ending.map_err(|fault| match was_prompted && fault.code.is_unfit_host() {
             true => Fault { code: Code::TurnFailed, ..fault },
             false => fault,
         })
@@ -312,16 +312,16 @@ impl Pipeline<'_> {
             || spec.checks.verify.is_some()
             || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
         let end_processes = async {
-            let (ours, agents) = tokio::join!(self.site.settle(), self.agent_site.settle());
-            let have_exited = ours && agents;
+            let (has_setup_exited, has_agent_exited) = tokio::join!(self.connection.settle(), self.agent_connection.settle());
+            let have_exited = has_setup_exited && has_agent_exited;
             if have_exited && !may_have_children {
                 return true;
             }
-            let swept = timeout(SWEEP_LIMIT, sweep(self.host, &spec.id)).await;
-            swept.is_ok_and(|swept| swept.is_ok_and(|is_sure| is_sure || have_exited))
+            let killed = timeout(KILL_TIMEOUT, sweep(self.host, &spec.id)).await;
+            killed.is_ok_and(|killed| killed.is_ok_and(|is_sure| is_sure || have_exited))
         };
         let take_changes =
-            timeout(COLLECT_LIMIT, self.workspace.finish(self.host, &mut self.result));
+            timeout(COLLECT_TIMEOUT, self.workspace.finish(self.host, &mut self.result));
         // Snapshot during shutdown only if the turn started no process that could still be writing.
         let (have_ended, taken) = if !may_have_children {
             tokio::join!(end_processes, take_changes)
@@ -348,12 +348,12 @@ impl Pipeline<'_> {
     }
 
     /// Once the prompt is sent, a status that cannot be written is no reason to stop the turn.
-    fn enter(&mut self, step: Step, phase: Phase) -> Result<(), Fault> {
+    fn enter(&mut self, step: PipelineStep, phase: Phase) -> Result<(), Fault> {
         tracing::debug!(?step, %phase, "the turn enters a step");
         self.step = step;
         let written = self.write_status();
         self.writer.event(&TurnEvent::Phase { phase });
-        if step < Step::Prompt { written } else { Ok(()) }
+        if step < PipelineStep::Prompt { written } else { Ok(()) }
     }
 
     fn write_status(&mut self) -> Result<(), Fault> {
@@ -388,8 +388,8 @@ impl Pipeline<'_> {
 }
 
 /// Whether the turn changed any file, where that is known.
-fn has_changed(workspace: &TurnWorkspace, access: Access) -> Option<bool> {
-    if access == Access::ReadOnly { Some(false) } else { workspace.has_changed() }
+fn has_changed(workspace: &TurnWorkspace, access: CheckoutAccess) -> Option<bool> {
+    if access == CheckoutAccess::ReadOnly { Some(false) } else { workspace.has_changed() }
 }
 
 fn warn_of_failure(
@@ -402,7 +402,7 @@ fn warn_of_failure(
         Ok(Err(fault)) => result.warn(&format!("{consequence}: {fault}")),
         Err(_) => result.warn(&format!(
             "{consequence}: the host took over {}",
-            crate::text::duration(COLLECT_LIMIT)
+            crate::text::duration(COLLECT_TIMEOUT)
         )),
     }
 }

@@ -1,6 +1,6 @@
 //! Decides a turn's outcome from what its steps have found. No I/O.
 
-use super::checks::hint_at_path;
+use super::checks::add_path_hint;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::TurnTracker;
 use crate::protocol::{
@@ -36,17 +36,17 @@ pub(super) fn conclude(
 }
 
 fn check_declined(result: &TurnResult, is_declined_by_us: bool) -> Result<(), Fault> {
-    let Some(request) = result.declined.first() else { return Ok(()) };
+    let Some(approval) = result.declined.first() else { return Ok(()) };
     Err(if is_declined_by_us {
-        Fault::new(Code::Declined, format!("declined, with nobody to ask. {request}")).hint(
+        Fault::new(Code::Declined, format!("declined, with nobody to ask. {approval}")).hint(
             "run it on a terminal to be asked, or without --wait to answer with `job approve`",
         )
     } else {
         Fault::new(
             Code::Declined,
-            format!("Codex's automatic reviewer denied a request. {request}"),
+            format!("Codex's automatic reviewer denied a request. {approval}"),
         )
-        .quoting(request.reason.as_deref().unwrap_or_default())
+        .quoting(approval.reason.as_deref().unwrap_or_default())
         .hint(hint![
             "allow it in a ",
             JobReply,
@@ -89,7 +89,7 @@ fn check_verify(spec: &TurnSpec, result: &TurnResult) -> Result<(), Fault> {
         Some(Verify { exit_code: 0, .. }) => Ok(()),
         Some(Verify { exit_code, output }) => {
             let message = format!("--verify exited with status {exit_code}");
-            Err(hint_at_path(Fault::new(Code::VerifyFailed, message).quoting(output), *exit_code))
+            Err(add_path_hint(Fault::new(Code::VerifyFailed, message).quoting(output), *exit_code))
         }
         None if spec.checks.verify.is_some() => Err(Fault::new(
             Code::TurnLost,

@@ -10,7 +10,7 @@ use crate::workspace::{self, CheckoutWatch, TaskAddress};
 
 /// Whether a turn can change its checkout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Access {
+pub(super) enum CheckoutAccess {
     ReadOnly,
     Write,
 }
@@ -19,14 +19,14 @@ pub(super) struct TurnWorkspace<'a> {
     spec: &'a TurnSpec,
     /// `None` outside a repository, and whenever the turn has no more need of it.
     watch: Option<CheckoutWatch>,
-    stage: Stage,
+    stage: WatchStage,
     has_changed: Option<bool>,
     is_waiting_for_lock: bool,
     /// The checkout's ignored files that the worktree lacks, once a command has failed there.
-    lacking: Vec<String>,
+    absent_ignored_files: Vec<String>,
 }
 
-enum Stage {
+enum WatchStage {
     NotBegun,
     NoRepository,
     /// The turn cannot write, so the task's changes stay as these.
@@ -41,24 +41,24 @@ impl<'a> TurnWorkspace<'a> {
         Self {
             spec,
             watch: None,
-            stage: Stage::NotBegun,
+            stage: WatchStage::NotBegun,
             has_changed: None,
             is_waiting_for_lock: false,
-            lacking: Vec::new(),
+            absent_ignored_files: Vec::new(),
         }
     }
 
     /// The workspace of a turn that was lost before its changes were taken.
     pub fn resume(spec: &'a TurnSpec, known: &TurnResult) -> Self {
         let is_unseen = known.changes.as_ref().is_some_and(Changes::is_unseen);
-        Self { stage: if is_unseen { Stage::Writing } else { Stage::NotBegun }, ..Self::new(spec) }
+        Self { stage: if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun }, ..Self::new(spec) }
     }
 
     /// Makes the worktree if one is wanted, and gives the folder in which the turn works. `--setup`
     /// is a writer too, so a turn that has one waits here for the checkout's lock.
     pub async fn prepare(
         &mut self,
-        site: &Site,
+        connection: &Site,
         writer: &mut RecordWriter,
         result: &mut TurnResult,
     ) -> Result<Folder, Fault> {
@@ -67,59 +67,59 @@ impl<'a> TurnWorkspace<'a> {
             Folder::Path(path) if self.spec.limits.confined => Folder::Within(path),
             folder => folder,
         };
-        if let Some(wish) = &spec.worktree
+        if let Some(worktree_spec) = &spec.worktree
             && let Some(added) =
-                workspace::add_worktree(site, &spec.checkout_id, &folder, wish).await?
+                workspace::add_worktree(connection, &spec.checkout_id, &folder, worktree_spec).await?
         {
             result.worktree = Some(added.top);
             folder = Folder::Path(added.folder);
         }
         if spec.setup.is_some() {
-            self.open(site, &folder).await?;
-            self.lock(Some(writer)).await?;
+            self.open(connection, &folder).await?;
+            self.lock_checkout(Some(writer)).await?;
         }
         Ok(folder)
     }
 
     /// Starts to watch the checkout, after `--setup` and before the prompt. It can run while Codex
-    /// starts, so it leaves the result to [`Self::record_beginning`]. With [`Access::Write`] it waits
+    /// starts, so it leaves the result to [`Self::record_beginning`]. With [`CheckoutAccess::Write`] it waits
     /// until no other turn writes to the checkout.
     ///
-    /// After [`Access::ReadOnly`] it is called again with [`Access::Write`] if the host's sandbox
+    /// After [`CheckoutAccess::ReadOnly`] it is called again with [`CheckoutAccess::Write`] if the host's sandbox
     /// turns out to be writable, or before the first approval is granted.
     pub async fn begin(
         &mut self,
-        site: &Site,
+        connection: &Site,
         folder: Folder,
-        access: Access,
+        access: CheckoutAccess,
     ) -> Result<(), Fault> {
-        self.begin_and_show_wait(site, None, folder, access).await
+        self.begin_and_show_wait(connection, None, folder, access).await
     }
 
     /// As [`Self::begin`]. A wait for the checkout shows in the turn's record as [`Phase::Queued`].
     pub async fn begin_and_show_wait(
         &mut self,
-        site: &Site,
+        connection: &Site,
         writer: Option<&mut RecordWriter>,
         folder: Folder,
-        access: Access,
+        access: CheckoutAccess,
     ) -> Result<(), Fault> {
         match self.stage {
-            Stage::NoRepository | Stage::Writing | Stage::Unwatched(_) => return Ok(()),
+            WatchStage::NoRepository | WatchStage::Writing | WatchStage::Unwatched(_) => return Ok(()),
             // A stored thread has a folder of its own, which need not be the one that was set up.
-            Stage::NotBegun if !matches!(self.spec.thread, ThreadSpec::New { .. }) => {
+            WatchStage::NotBegun if !matches!(self.spec.thread, ThreadSpec::New { .. }) => {
                 self.close().await
             }
-            Stage::NotBegun | Stage::Reading(_) => {}
+            WatchStage::NotBegun | WatchStage::Reading(_) => {}
         }
         if self.watch.as_ref().is_none_or(CheckoutWatch::is_disconnected) {
-            self.open(site, &folder).await?;
+            self.open(connection, &folder).await?;
         }
-        if access == Access::Write {
-            self.lock(writer).await?;
+        if access == CheckoutAccess::Write {
+            self.lock_checkout(writer).await?;
         }
         let Some(watch) = &mut self.watch else {
-            self.stage = Stage::NoRepository;
+            self.stage = WatchStage::NoRepository;
             return Ok(());
         };
         let needs_changes = self.spec.checks.require_changes || watch.worktree().is_some();
@@ -127,13 +127,13 @@ impl<'a> TurnWorkspace<'a> {
             return Err(refusal);
         }
         self.stage = match access {
-            Access::ReadOnly => Stage::Reading(Box::pin(watch.unchanged()).await?),
-            Access::Write => match Box::pin(watch.start()).await {
-                Ok(()) => Stage::Writing,
+            CheckoutAccess::ReadOnly => WatchStage::Reading(Box::pin(watch.unchanged()).await?),
+            CheckoutAccess::Write => match Box::pin(watch.start()).await {
+                Ok(()) => WatchStage::Writing,
                 Err(reason) if reason.code == Code::GitFailed && !needs_changes => {
                     tracing::warn!(%reason, "the turn runs unwatched");
                     watch.go_unwatched(&reason).await?;
-                    Stage::Unwatched(reason)
+                    WatchStage::Unwatched(reason)
                 }
                 Err(fault) => return Err(fault),
             },
@@ -145,7 +145,7 @@ impl<'a> TurnWorkspace<'a> {
     pub fn record_beginning(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
         let Some(watch) = &self.watch else {
             return match self.stage {
-                Stage::NoRepository if self.spec.checks.require_changes => Err(Fault::new(
+                WatchStage::NoRepository if self.spec.checks.require_changes => Err(Fault::new(
                     Code::NotARepository,
                     "--require-changes needs a git repository, and the folder is not in one",
                 )),
@@ -155,14 +155,14 @@ impl<'a> TurnWorkspace<'a> {
         result.worktree = watch.worktree().map(str::to_owned).or(result.worktree.take());
         result.changes = Some(watch.unseen());
         match &self.stage {
-            Stage::Reading(changes) => {
+            WatchStage::Reading(changes) => {
                 result.changes = Some(changes.clone());
                 if result.worktree.is_none() {
                     drop(self.watch.take().map(CheckoutWatch::close));
                 }
             }
-            Stage::Unwatched(reason) => warn_of_unknown_changes(result, reason),
-            Stage::NotBegun | Stage::NoRepository | Stage::Writing => {}
+            WatchStage::Unwatched(reason) => warn_of_unknown_changes(result, reason),
+            WatchStage::NotBegun | WatchStage::NoRepository | WatchStage::Writing => {}
         }
         Ok(())
     }
@@ -170,11 +170,11 @@ impl<'a> TurnWorkspace<'a> {
     /// Takes the agent's changes, so that what `--verify` writes is not counted among them.
     pub async fn before_verify(
         &mut self,
-        site: &Site,
+        connection: &Site,
         result: &mut TurnResult,
     ) -> Result<(), Fault> {
-        if matches!(self.stage, Stage::Writing) {
-            let watch = self.reconnect(site, result).await?;
+        if matches!(self.stage, WatchStage::Writing) {
+            let watch = self.reconnect(connection, result).await?;
             result.changes = Some(watch.pause().await?);
             self.has_changed = watch.has_changed();
         }
@@ -183,9 +183,9 @@ impl<'a> TurnWorkspace<'a> {
 
     /// Takes the task's changes once none of the turn's processes can write any more, and lets the
     /// next writer in. It is called however the turn ended. It fails only if the host is out of reach.
-    pub async fn finish(&mut self, site: &Site, result: &mut TurnResult) -> Result<(), Fault> {
-        if matches!(self.stage, Stage::Writing) {
-            match self.take_changes(site, result).await {
+    pub async fn finish(&mut self, connection: &Site, result: &mut TurnResult) -> Result<(), Fault> {
+        if matches!(self.stage, WatchStage::Writing) {
+            match self.take_changes(connection, result).await {
                 Ok(changes) => result.changes = Some(changes),
                 Err(fault) if fault.code.status() != Status::Failed => return Err(fault),
                 Err(reason) => warn_of_unknown_changes(result, &reason),
@@ -194,18 +194,18 @@ impl<'a> TurnWorkspace<'a> {
         self.close().await;
 
         let has_setup_failed =
-            self.spec.workspace.setup.is_some() && matches!(self.stage, Stage::NotBegun);
+            self.spec.workspace.setup.is_some() && matches!(self.stage, WatchStage::NotBegun);
         let has_verify_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
         if result.worktree.is_some() && (has_setup_failed || has_verify_failed) {
-            let lacking = workspace::list_lacking(site, &self.spec.workspace.checkout_id).await;
-            self.lacking = lacking.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
+            let listed = workspace::list_lacking(connection, &self.spec.workspace.checkout_id).await;
+            self.absent_ignored_files = listed.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
         }
         Ok(())
     }
 
     /// Whether this turn changed any file. `None` if that is not known.
     pub fn has_changed(&self) -> Option<bool> {
-        if matches!(self.stage, Stage::Reading(_)) { Some(false) } else { self.has_changed }
+        if matches!(self.stage, WatchStage::Reading(_)) { Some(false) } else { self.has_changed }
     }
 
     /// Fails unless the task has changes, for `--require-changes`.
@@ -231,10 +231,10 @@ impl<'a> TurnWorkspace<'a> {
     /// The fault with which the turn ends, with whatever the workspace can add about its cause.
     pub fn explain(&self, fault: Fault) -> Fault {
         match fault.code {
-            Code::SetupFailed | Code::VerifyFailed if !self.lacking.is_empty() => {
-                let lacking = self.lacking.join(", ");
+            Code::SetupFailed | Code::VerifyFailed if !self.absent_ignored_files.is_empty() => {
+                let files = self.absent_ignored_files.join(", ");
                 let message = format!(
-                    "{fault}\nThe worktree lacks these ignored files of the checkout: {lacking}"
+                    "{fault}\nThe worktree lacks these ignored files of the checkout: {files}"
                 );
                 Fault { message, ..fault }
                     .hint("to have any of them copied, name it in .worktreeinclude")
@@ -249,13 +249,13 @@ impl<'a> TurnWorkspace<'a> {
         }
     }
 
-    async fn open(&mut self, site: &Site, folder: &Folder) -> Result<(), Fault> {
+    async fn open(&mut self, connection: &Site, folder: &Folder) -> Result<(), Fault> {
         let checkout_id = &self.spec.workspace.checkout_id;
-        self.watch = CheckoutWatch::open(site, checkout_id, &self.spec.id, folder).await?;
+        self.watch = CheckoutWatch::open(connection, checkout_id, &self.spec.id, folder).await?;
         Ok(())
     }
 
-    async fn lock(&mut self, mut writer: Option<&mut RecordWriter>) -> Result<(), Fault> {
+    async fn lock_checkout(&mut self, mut writer: Option<&mut RecordWriter>) -> Result<(), Fault> {
         let mut show =
             |phase| writer.as_mut().map(|writer| writer.event(&TurnEvent::Phase { phase }));
         if let Some(watch) = &mut self.watch
@@ -271,8 +271,8 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    async fn take_changes(&mut self, site: &Site, result: &TurnResult) -> Result<Changes, Fault> {
-        let watch = self.reconnect(site, result).await?;
+    async fn take_changes(&mut self, connection: &Site, result: &TurnResult) -> Result<Changes, Fault> {
+        let watch = self.reconnect(connection, result).await?;
         let changes = Box::pin(watch.finish()).await?;
         self.has_changed = watch.has_changed().or(self.has_changed);
         Ok(changes)
@@ -281,14 +281,14 @@ impl<'a> TurnWorkspace<'a> {
     /// The watch, taken up anew if its shell has ended.
     async fn reconnect(
         &mut self,
-        site: &Site,
+        connection: &Site,
         result: &TurnResult,
     ) -> Result<&mut CheckoutWatch, Fault> {
         let watch = match self.watch.take().filter(|watch| !watch.is_disconnected()) {
             Some(watch) => watch,
             None => {
                 let checkout_id = &self.spec.workspace.checkout_id;
-                let address = TaskAddress { site, checkout_id, folder: result.cwd.as_deref() };
+                let address = TaskAddress { site: connection, checkout_id, folder: result.cwd.as_deref() };
                 CheckoutWatch::resume(address, &self.spec.id).await?
             }
         };

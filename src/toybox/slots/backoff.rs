@@ -22,7 +22,7 @@ pub(super) struct SharedBackoff {
     path: PathBuf,
 }
 
-pub(super) enum Admission {
+pub(super) enum BackoffAdmission {
     Now,
     /// The reason is there if the wait is for a plan's limit.
     Later {
@@ -68,18 +68,18 @@ impl SharedBackoff {
         self.edit(false, |backoff| backoff.account_failure_since(time))?
     }
 
-    pub fn admit(&self) -> Admission {
+    pub fn admit(&self) -> BackoffAdmission {
         let now = Timestamp::now();
         let admit =
             |backoff: &mut HostBackoff| match (backoff.admit(now), backoff.limit_beyond(now)) {
-                (Ok(()), _) => Admission::Now,
-                (Err(_), None) => Admission::Later { ask_again_in: PAUSE_POLL, reason: None },
+                (Ok(()), _) => BackoffAdmission::Now,
+                (Err(_), None) => BackoffAdmission::Later { ask_again_in: PAUSE_POLL, reason: None },
                 (Err(_), Some((reset, reason))) => {
                     let left = now.duration_until(reset).unsigned_abs();
-                    Admission::Later { ask_again_in: left.min(LIMIT_POLL), reason: Some(reason) }
+                    BackoffAdmission::Later { ask_again_in: left.min(LIMIT_POLL), reason: Some(reason) }
                 }
             };
-        self.edit(false, admit).unwrap_or(Admission::Now)
+        self.edit(false, admit).unwrap_or(BackoffAdmission::Now)
     }
 
     /// A turn that was never sent has cost nothing, so it counts only if it found the plan's limit used up.

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use self::backoff::{Admission, SharedBackoff};
+use self::backoff::{BackoffAdmission, SharedBackoff};
 use super::Home;
 use crate::protocol::runner::{Origin, Start};
 use crate::protocol::{Code, Fault, Outcome, Status, digest};
@@ -43,7 +43,7 @@ impl Slots {
                 self.next_free().await.map_err(|error| Fault::storage(&self.folder, error))?;
             let Some(backoff) = self.batch_backoff() else { return Ok(slot) };
             backoff.refusal().map_or(Ok(()), Err)?;
-            let Admission::Later { ask_again_in, reason } = backoff.admit() else {
+            let BackoffAdmission::Later { ask_again_in, reason } = backoff.admit() else {
                 return Ok(slot);
             };
             drop(slot);
@@ -56,9 +56,9 @@ impl Slots {
     /// intent stays pending and outlasts a reboot. It fails while a plan's limit is used up.
     pub fn admits_deferred_turn(&self) -> Result<bool, Fault> {
         match SharedBackoff::of_deferred_turns(&self.folder).admit() {
-            Admission::Now => Ok(true),
-            Admission::Later { reason: None, .. } => Ok(false),
-            Admission::Later { reason: Some(reason), .. } => Err(Fault::new(
+            BackoffAdmission::Now => Ok(true),
+            BackoffAdmission::Later { reason: None, .. } => Ok(false),
+            BackoffAdmission::Later { reason: Some(reason), .. } => Err(Fault::new(
                 Code::RateLimited,
                 format!("the intent waits: {reason}"),
             )
@@ -101,8 +101,8 @@ impl Slots {
     /// Only the first in line looks for a slot. The others sleep in the kernel, on the line's lock.
     async fn next_free(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let line = File::create(self.folder.join("line"))?;
-        let _line = tokio::task::spawn_blocking(move || line.lock().map(|()| line)).await??;
+        let queue = File::create(self.folder.join("line"))?;
+        let _queue_lock = tokio::task::spawn_blocking(move || queue.lock().map(|()| queue)).await??;
         loop {
             for number in 0..self.count {
                 let slot = File::create(self.folder.join(number.to_string()))?;

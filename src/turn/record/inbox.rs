@@ -36,7 +36,7 @@ pub enum Control {
 }
 
 /// The inbox as the turn reads it.
-pub struct Inbox {
+pub struct ControlInbox {
     record: Record,
     last_read: Instant,
 }
@@ -55,7 +55,7 @@ impl Record {
                     || Fault::new(Code::NotFound, "the turn no longer waits on that request");
                 let pending = outcome.result.and_then(|result| result.request);
                 let pending =
-                    pending.filter(|request| request.id == *request_id && outcome.status.is_live());
+                    pending.filter(|approval| approval.id == *request_id && outcome.status.is_live());
                 pending.ok_or_else(gone)?.check(answer)?;
                 self.create_once(&answer_file(*request_id), answer)?.then_some(()).ok_or_else(gone)
             }
@@ -94,7 +94,7 @@ impl Record {
     }
 }
 
-impl Inbox {
+impl ControlInbox {
     pub(super) fn new(record: Record) -> Self {
         Self { record, last_read: Instant::now() }
     }
@@ -106,7 +106,7 @@ impl Inbox {
         }
     }
 
-    /// Waits until the inbox is due to be read, and gives the control that the turn should obey next.
+    /// Waits until the inbox is due to be read, and gives the control that the turn should apply_control next.
     /// `awaited` is the request that the turn has on record. Safe to cancel.
     pub async fn poll(&mut self, awaited: Option<u64>, takes_steering: bool) -> Option<Control> {
         tokio::time::sleep_until(
@@ -151,8 +151,8 @@ impl Inbox {
     }
 }
 
-fn answer_file(request_id: u64) -> String {
-    format!("answer-{request_id}")
+fn answer_file(approval_number: u64) -> String {
+    format!("answer-{approval_number}")
 }
 
 fn steer_file(prefix: &str, id: u64) -> String {

@@ -13,19 +13,19 @@ const LOG_LIMIT: u64 = 64 << 20;
 /// A page ends with the event that takes it past this.
 const PAGE_BYTES: u64 = 64 << 10;
 
-pub(super) struct Writer {
+pub(super) struct EventLogWriter {
     file: File,
     length: u64,
 }
 
-pub(super) struct Page {
+pub(super) struct EventPage {
     pub events: Vec<TurnEvent>,
     pub next: u64,
     /// There may be more events already.
     pub more: bool,
 }
 
-impl Writer {
+impl EventLogWriter {
     pub fn create(path: &Path) -> io::Result<Self> {
         Ok(Self { file: File::create(path)?, length: 0 })
     }
@@ -43,17 +43,17 @@ impl Writer {
     }
 }
 
-impl Page {
+impl EventPage {
     pub fn empty(at: u64) -> Self {
         Self { events: Vec::new(), next: at, more: false }
     }
 }
 
 /// A line that is still being written is left for the next call, and a damaged one passed over.
-pub(super) fn read(path: &Path, from: u64) -> io::Result<Page> {
+pub(super) fn read(path: &Path, from: u64) -> io::Result<EventPage> {
     let mut reader = BufReader::new(File::open(path)?);
     reader.seek(SeekFrom::Start(from))?;
-    let mut page = Page::empty(from);
+    let mut page = EventPage::empty(from);
     let mut line = Vec::new();
     while !page.more && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         page.events.extend(serde_json::from_slice(&line).ok());
@@ -93,7 +93,7 @@ mod tests {
             let delta = |(text, times): &(String, usize)| TurnEvent::Delta { text: text.repeat(*times) };
             let events: Vec<_> = texts.iter().map(delta).collect();
             let file = tempfile::NamedTempFile::new().unwrap();
-            let mut writer = Writer::create(file.path()).unwrap();
+            let mut writer = EventLogWriter::create(file.path()).unwrap();
             events.iter().for_each(|event| writer.append(event));
 
             let bytes = std::fs::read(file.path()).unwrap();

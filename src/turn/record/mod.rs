@@ -43,7 +43,7 @@ const MARKER: &str = "marker.json";
 const PROMPT: &str = "prompt.json";
 const LOCK: &str = "lock";
 const EVENTS: &str = "events.jsonl";
-const STANDING: &str = "standing.json";
+const STATUS: &str = "standing.json";
 const UNSENT: &str = "unsent";
 const ANSWER: &str = "answered.json";
 const STDERR: &str = "stderr.log";
@@ -88,7 +88,7 @@ pub struct Marker {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Ending {
+struct RecordedEnd {
     outcome: Outcome,
     duration_ms: Option<u64>,
 }
@@ -97,8 +97,8 @@ struct Ending {
 pub struct Record {
     folder: PathBuf,
     durability: Durability,
-    /// In the process that holds the turn, news comes without polling.
-    news: Option<watch::Receiver<()>>,
+    /// In the process that holds the turn, changes comes without polling.
+    changes: Option<watch::Receiver<()>>,
 }
 
 impl Marker {
@@ -129,11 +129,11 @@ impl Records {
 
     /// The record of this name, whether or not it exists.
     pub fn get(&self, id: &str) -> Result<Record, Fault> {
-        let plain = |c: char| c.is_ascii_alphanumeric() || c == '-';
-        if id.is_empty() || id.len() > 100 || !id.chars().all(plain) {
+        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
+        if id.is_empty() || id.len() > 100 || !id.chars().all(is_allowed) {
             return Err(Fault::new(Code::BadRequest, "a turn's id is letters, digits and dashes"));
         }
-        Ok(Record { folder: self.folder.join(id), durability: self.durability, news: None })
+        Ok(Record { folder: self.folder.join(id), durability: self.durability, changes: None })
     }
 
     pub fn all(&self) -> Result<Vec<Record>, Fault> {
@@ -156,15 +156,15 @@ impl Record {
         if let Some(prompt) = prompt {
             files.extend([(PROMPT, rpc::line(&prompt)), (UNSENT, Vec::new())]);
         }
-        self.appear(&files)
+        self.create_folder(&files)
     }
 
     /// Unless the record exists, makes one that has ended with `outcome`, so that nothing can start
     /// under its name.
     pub fn seal(&self, outcome: Outcome) -> Result<(), Fault> {
         let marker = rpc::line(&Marker::new(None, Launch::default()));
-        let ending = rpc::line(&Ending { outcome, duration_ms: None });
-        self.appear(&[(MARKER, marker), (RESULT, ending)]).map(drop)
+        let ending = rpc::line(&RecordedEnd { outcome, duration_ms: None });
+        self.create_folder(&[(MARKER, marker), (RESULT, ending)]).map(drop)
     }
 
     pub fn marker(&self) -> Result<Marker, Fault> {
@@ -203,7 +203,7 @@ impl Record {
 
     /// How the turn ended, or where it stands.
     pub fn outcome(&self) -> Result<Outcome, Fault> {
-        Ok(self.ending(&self.marker()?)?.map_or_else(|| self.standing(), |ending| ending.outcome))
+        Ok(self.ending(&self.marker()?)?.map_or_else(|| self.current_status(), |ending| ending.outcome))
     }
 
     /// The events from number `from` on, waiting up to `wait` for one or for the end.
@@ -211,25 +211,25 @@ impl Record {
         let marker = self.marker()?;
         let deadline = Instant::now() + wait;
         let mut pause = Duration::from_millis(5);
-        let mut news = self.news.clone();
+        let mut changes = self.changes.clone();
         loop {
-            news.as_mut().map(watch::Receiver::mark_unchanged);
+            changes.as_mut().map(watch::Receiver::mark_unchanged);
             // The end is looked for before the events, so that none is missed; and the standing
             // after them, so that it is no older than they are.
             let ending = self.ending(&marker)?;
             let path = self.folder.join(EVENTS);
             let page =
                 from.map(|from| absent_as_none(&path, log::read(&path, from))).transpose()?;
-            let log::Page { events, next, more } =
-                page.flatten().unwrap_or_else(|| log::Page::empty(from.unwrap_or(0)));
-            if let Some(Ending { outcome, duration_ms }) = ending.filter(|_| !more) {
+            let log::EventPage { events, next, more } =
+                page.flatten().unwrap_or_else(|| log::EventPage::empty(from.unwrap_or(0)));
+            if let Some(RecordedEnd { outcome, duration_ms }) = ending.filter(|_| !more) {
                 return Ok(Events { events, next, outcome, duration_ms });
             } else if more || !events.is_empty() || Instant::now() >= deadline {
-                return Ok(Events { events, next, outcome: self.standing(), duration_ms: None });
+                return Ok(Events { events, next, outcome: self.current_status(), duration_ms: None });
             }
-            match &mut news {
-                Some(news) if news.has_changed().is_ok() => {
-                    drop(tokio::time::timeout_at(deadline, news.changed()).await);
+            match &mut changes {
+                Some(changes) if changes.has_changed().is_ok() => {
+                    drop(tokio::time::timeout_at(deadline, changes.changed()).await);
                 }
                 _ => tokio::time::sleep(pause).await,
             }
@@ -265,12 +265,12 @@ impl Record {
             Ok(status) if status.is_final() => Outcome { status, ..Fault::pruned().into() },
             _ => Fault::pruned().into(),
         };
-        self.end(&Ending { outcome, duration_ms: None })?;
+        self.end(&RecordedEnd { outcome, duration_ms: None })?;
         let marker = Marker { start: None, ..marker };
         self.replace(MARKER, &rpc::line(&marker), self.durability)?;
-        let entries = fs::read_dir(&self.folder).map_err(|e| Fault::storage(&self.folder, e))?;
+        let entries = fs::read_dir(&self.folder).map_err(|error| Fault::storage(&self.folder, error))?;
         for entry in
-            entries.flatten().filter(|it| it.file_name() != MARKER && it.file_name() != RESULT)
+            entries.flatten().filter(|entry| entry.file_name() != MARKER && entry.file_name() != RESULT)
         {
             absent_as_none(&entry.path(), fs::remove_file(entry.path()))?;
         }
@@ -282,21 +282,21 @@ impl Record {
         absent_as_none(&self.folder, fs::remove_dir_all(&self.folder)).map(drop)
     }
 
-    fn ending(&self, marker: &Marker) -> Result<Option<Ending>, Fault> {
+    fn ending(&self, marker: &Marker) -> Result<Option<RecordedEnd>, Fault> {
         // A turn writes its result before it lets go, so the lock is looked at first.
         let held = self.is_held()?;
         let ending = self.read(RESULT)?;
         if held || ending.is_some() {
             return Ok(ending);
         }
-        Ok(Some(Ending { outcome: self.lost(marker), duration_ms: None }))
+        Ok(Some(RecordedEnd { outcome: self.lost_outcome(marker), duration_ms: None }))
     }
 
     /// The outcome of a turn that nobody holds, and that has no result.
-    fn lost(&self, marker: &Marker) -> Outcome {
+    fn lost_outcome(&self, marker: &Marker) -> Outcome {
         let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
         let has_answered = answered.is_some();
-        let known = answered.or_else(|| self.standing().result).unwrap_or_default();
+        let known = answered.or_else(|| self.current_status().result).unwrap_or_default();
         let mut result = TurnResult { request: None, ..known };
         if !self.is_of_this_machine(marker) {
             let message =
@@ -317,14 +317,14 @@ impl Record {
             ),
         };
         let stderr = fs::read(self.folder.join(STDERR)).unwrap_or_default();
-        let last_words = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(2000)..]);
+        let stderr_end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(2000)..]);
         let fault = Fault::new(Code::RunnerLost, format!("the turn's runner died {when}"));
-        Outcome::from(fault.quoting(&last_words).hint(hint)).with_result(result)
+        Outcome::from(fault.quoting(&stderr_end).hint(hint)).with_result(result)
     }
 
     /// It is not synced, so after a power cut it may be damaged. By then it matters little.
-    fn standing(&self) -> Outcome {
-        self.read(STANDING).ok().flatten().unwrap_or_else(|| Status::Queued.into())
+    fn current_status(&self) -> Outcome {
+        self.read(STATUS).ok().flatten().unwrap_or_else(|| Status::Queued.into())
     }
 
     fn is_held(&self) -> Result<bool, Fault> {
@@ -336,12 +336,12 @@ impl Record {
         }
     }
 
-    fn end(&self, ending: &Ending) -> Result<(), Fault> {
+    fn end(&self, ending: &RecordedEnd) -> Result<(), Fault> {
         self.replace(RESULT, &rpc::line(ending), self.durability)
     }
 
     /// The folder is filled under another name. Renaming it fails if the record exists.
-    fn appear(&self, files: &[(&str, Vec<u8>)]) -> Result<Option<File>, Fault> {
+    fn create_folder(&self, files: &[(&str, Vec<u8>)]) -> Result<Option<File>, Fault> {
         if self.folder.exists() {
             return Ok(None);
         }
@@ -393,7 +393,7 @@ impl Record {
         let path = self.folder.join(name);
         let bytes = absent_as_none(&path, fs::read(&path))?;
         bytes
-            .map(|it| serde_json::from_slice(&it).map_err(|error| damaged(&path, &error)))
+            .map(|bytes| serde_json::from_slice(&bytes).map_err(|error| damaged(&path, &error)))
             .transpose()
     }
 }

@@ -5,58 +5,58 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::inbox::Inbox;
+use super::inbox::ControlInbox;
 use super::{
-    ANSWER, Durability, EVENTS, Ending, RESERVE, Record, STANDING, UNSENT, absent_as_none, log,
+    ANSWER, Durability, EVENTS, RecordedEnd, RESERVE, Record, STATUS, UNSENT, absent_as_none, log,
 };
 use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
 
 /// How long a runner keeps a result that does not fit on the disk, and how often it tries again.
-const SPACE_PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+const SPACE_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 const SPACE_POLL: Duration = Duration::from_millis(500);
 
 /// Dropping it without [`RecordWriter::finish`] leaves a turn that reads as lost.
 pub struct RecordWriter {
     record: Record,
-    log: Option<log::Writer>,
-    since: Option<Instant>,
-    // Dropped in this order, so that whoever hears the last news finds the lock free.
+    log: Option<log::EventLogWriter>,
+    started_at: Option<Instant>,
+    // Dropped in this order, so that whoever hears the last changes finds the lock free.
     _lock: File,
-    news: watch::Sender<()>,
+    changes: watch::Sender<()>,
 }
 
 impl RecordWriter {
     /// `lock` is what [`Record::create`] gave.
     pub fn new(record: Record, lock: File) -> Self {
-        let (news, listener) = watch::channel(());
+        let (changes, listener) = watch::channel(());
         // Events are for show: a turn goes on without them.
-        let log = log::Writer::create(&record.folder.join(EVENTS)).ok();
-        let record = Record { news: Some(listener), ..record };
-        Self { record, log, since: None, _lock: lock, news }
+        let log = log::EventLogWriter::create(&record.folder.join(EVENTS)).ok();
+        let record = Record { changes: Some(listener), ..record };
+        Self { record, log, started_at: None, _lock: lock, changes }
     }
 
     pub fn record(&self) -> &Record {
         &self.record
     }
 
-    pub fn inbox(&self) -> Inbox {
-        Inbox::new(self.record.clone())
+    pub fn inbox(&self) -> ControlInbox {
+        ControlInbox::new(self.record.clone())
     }
 
     pub fn event(&mut self, event: &TurnEvent) {
         if let Some(log) = &mut self.log {
             log.append(event);
         }
-        self.news.send_replace(());
+        self.changes.send_replace(());
     }
 
     /// Says where the turn stands. Those who poll learn of it with the next event.
     pub fn write_status(&mut self, status: Status, result: &TurnResult) -> Result<(), Fault> {
         if status != Status::Queued {
-            self.since.get_or_insert_with(Instant::now);
+            self.started_at.get_or_insert_with(Instant::now);
         }
-        let standing = Outcome::from(status).with_result(result);
-        self.record.replace(STANDING, &rpc::line(&standing), Durability::Cached)
+        let current = Outcome::from(status).with_result(result);
+        self.record.replace(STATUS, &rpc::line(&current), Durability::Cached)
     }
 
     /// From here on, a lost turn may have reached the model. The prompt must wait for this to succeed.
@@ -93,7 +93,7 @@ impl RecordWriter {
         let began = Instant::now();
         let mut has_said_why = false;
         while let Err(fault) = self.try_end(&ending) {
-            if began.elapsed() > SPACE_PATIENCE
+            if began.elapsed() > SPACE_TIMEOUT
                 || self.inbox().is_canceled()
                 || !self.could_fit(&ending)
             {
@@ -110,31 +110,31 @@ impl RecordWriter {
         }
     }
 
-    fn ending(&self, outcome: Outcome) -> Ending {
-        Ending { outcome, duration_ms: self.since.map(|since| since.elapsed().as_millis() as u64) }
+    fn ending(&self, outcome: Outcome) -> RecordedEnd {
+        RecordedEnd { outcome, duration_ms: self.started_at.map(|started_at| started_at.elapsed().as_millis() as u64) }
     }
 
-    fn try_end(&self, ending: &Ending) -> Result<(), Fault> {
+    fn try_end(&self, ending: &RecordedEnd) -> Result<(), Fault> {
         let remove = |name| drop(fs::remove_file(self.record.folder.join(name)));
         remove(RESERVE);
         self.record.end(ending).inspect(|()| remove(ANSWER))
     }
 
     /// Whether the result would fit if the disk held nothing else, in a record that is still there.
-    fn could_fit(&self, ending: &Ending) -> bool {
+    fn could_fit(&self, ending: &RecordedEnd) -> bool {
         let size = rpc::line(ending).len() as u64;
         rustix::fs::statvfs(&self.record.folder)
             .is_ok_and(|disk| size < disk.f_blocks.saturating_mul(disk.f_frsize))
     }
 
     /// The thread still has the answer, so its id is what must be kept.
-    fn end_without_result(&self, ending: Ending, fault: Fault) {
+    fn end_without_result(&self, ending: RecordedEnd, fault: Fault) {
         let TurnResult { thread_id, turn_id, unsent, .. } =
             ending.outcome.result.unwrap_or_default();
         let message = format!("the turn ended as {}, but {fault}", ending.outcome.status);
         let result = TurnResult { thread_id, turn_id, unsent, ..TurnResult::default() };
         let outcome = Outcome::from(Fault { message, ..fault }).with_result(result);
-        if let Err(fault) = self.record.end(&Ending { outcome, ..ending }) {
+        if let Err(fault) = self.record.end(&RecordedEnd { outcome, ..ending }) {
             tracing::error!(%fault, "the turn's end could not be recorded");
         }
     }

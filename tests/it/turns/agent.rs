@@ -9,7 +9,7 @@ const MISFIT: &str = "*** Update File: README.md\n@@\n-no such line\n+new";
 
 testbed::matrix!(codex:
     a_turn_whose_edits_all_failed_is_not_ok,
-    a_sandbox_that_does_not_start_costs_no_prompt,
+    a_sandbox_that_does_not_start_fails_before_the_prompt,
     a_denial_by_the_automatic_reviewer_blocks_the_turn,
     a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens,
     a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it,
@@ -91,7 +91,7 @@ fn the_text_of_a_stopped_turn_and_long_commentary_are_kept() {
     assert_eq!(commentary["messages"], json!([{"kind": "commentary", "text": "x".repeat(5000)}]));
 }
 
-fn a_sandbox_that_does_not_start_costs_no_prompt(setup: Setup) {
+fn a_sandbox_that_does_not_start_fails_before_the_prompt(setup: Setup) {
     let fleet = setup.start();
     let bwrap = r#"case $1 in --help|--version) exec /usr/bin/bwrap "$@" ;; esac
         echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"#;
@@ -238,7 +238,7 @@ fn an_untrusted_project_is_mentioned_only_if_it_has_settings() {
 }
 
 #[test]
-fn a_codex_without_the_programs_beside_it_is_found_out() {
+fn a_codex_without_the_programs_beside_it_fails_preflight_and_turns() {
     let fleet = Fleet::start(3, Toybox::None);
     fleet.host("host3").script("bin/codex-code-mode-host", "exit 1");
     for host in fleet.hosts.iter() {
@@ -256,7 +256,7 @@ fn a_codex_without_the_programs_beside_it_is_found_out() {
 }
 
 #[test]
-fn a_sandbox_that_managed_requirements_narrowed_is_said_to_be() {
+fn a_sandbox_narrowed_by_managed_requirements_gives_a_warning() {
     let fleet = Setup::new(Transport::Connect, Toybox::None).start();
     let host = &fleet.hosts[0];
     host.write("managed/codex/requirements.toml", "allowed_sandbox_modes = ['read-only']");

@@ -5,9 +5,9 @@ use testbed::{Fleet, Setup, Toybox};
 
 use crate::common::*;
 
-testbed::matrix!(ssh: with_nobody_to_ask_a_request_is_declined, on_a_terminal_each_request_is_asked);
+testbed::matrix!(ssh: with_nobody_to_ask_an_approval_is_declined, on_a_terminal_each_approval_is_asked);
 
-fn with_nobody_to_ask_a_request_is_declined(setup: Setup) {
+fn with_nobody_to_ask_an_approval_is_declined(setup: Setup) {
     let fleet = setup.start();
     let run = turn(&fleet, "escalate: touch made\nsay: went on", &[]).exits(1);
     assert_eq!((run.statuses(), answers(&run)), (vec!["blocked".into()], vec!["went on".into()]));
@@ -15,7 +15,7 @@ fn with_nobody_to_ask_a_request_is_declined(setup: Setup) {
     assert!(!fleet.hosts[0].workspace().join("made").exists());
 }
 
-fn on_a_terminal_each_request_is_asked(setup: Setup) {
+fn on_a_terminal_each_approval_is_asked(setup: Setup) {
     let fleet = setup.start();
     let prompt =
         "escalate: touch yes\nescalate: touch no\nwrite: edited x\nask: Which colour?\noutput:";
@@ -50,7 +50,7 @@ fn an_answer_goes_to_the_host_that_was_named() {
 }
 
 #[test]
-fn a_request_cannot_hide_part_of_its_command() {
+fn an_approval_cannot_hide_part_of_its_command() {
     let fleet = Fleet::start(1, Toybox::None);
     let mut terminal =
         fleet.terminal(["turn", "run", r#"escalate: "rm x #\r\u001b[2Kls""#, "--wait"]);
@@ -110,7 +110,7 @@ fn a_form_is_filled_in_or_declined(setup: Setup) {
 }
 
 #[test]
-fn a_turn_that_is_stopped_on_an_approval_shows_that_request() {
+fn a_turn_that_is_stopped_on_an_approval_shows_that_approval() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.run(["turn", "run", "escalate: touch made"]).ok();
     job(&fleet, "wait", &[]).exits(4);

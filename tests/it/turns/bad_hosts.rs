@@ -7,7 +7,7 @@ use testbed::{Fleet, Toybox};
 use crate::common::*;
 
 #[test]
-fn any_login_shell_and_any_banner_will_do() {
+fn any_login_shell_and_any_banner_works() {
     let fleet = Fleet::start(6, Toybox::None);
     for (host, shell) in fleet.hosts.iter().zip(["fish", "tcsh", "dash"]) {
         host.set_shell(shell);
@@ -55,7 +55,7 @@ fn codex_is_found_on_the_interactive_path() {
 }
 
 #[test]
-fn each_bad_host_gets_its_own_status_and_its_own_words() {
+fn each_bad_host_gets_its_own_status_and_message() {
     let fleet = Fleet::start(8, Toybox::None);
     fleet.host("host2").write(".bashrc", "echo 'This account is closed.'; exit 0");
     fleet.host("host3").sh("rm bin/codex");
@@ -113,7 +113,7 @@ fn a_silent_host_delays_no_other() {
 
     let run = turn(&fleet, "say: hi", &["-H", "!host1", "--connect-timeout", "2s"]).exits(1);
     assert_eq!(run.host("a-mute")["error"]["code"], "connect_timeout");
-    assert_eq!(run.host("host2")["status"].as_str().map(|it| it == "ok"), Some(false));
+    assert_eq!(run.host("host2")["status"].as_str().map(|status| status == "ok"), Some(false));
 }
 
 #[test]

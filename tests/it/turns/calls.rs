@@ -71,7 +71,7 @@ fn exec_joins_its_words_and_keeps_the_streams_apart() {
 }
 
 #[test]
-fn a_stopped_command_takes_its_children_with_it() {
+fn a_stopped_command_leaves_no_child_process() {
     let fleet = Fleet::start(2, Toybox::None);
     let mut running =
         fleet.spawn(["--json", "--parallel", "1", "exec", "--", "trap '' TERM; sleep 9876 & wait"]);

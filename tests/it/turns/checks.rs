@@ -46,7 +46,7 @@ fn nothing_of_the_agent_runs_during_verify(setup: Setup) {
 }
 
 #[test]
-fn both_commands_find_the_tools_that_the_agent_finds() {
+fn setup_and_verify_find_the_tools_that_the_agent_finds() {
     let fleet = Fleet::start(2, Toybox::None);
     fleet.host("host2").install(Toybox::Builtin);
     fleet.host("host2").set_shell("fish");
@@ -74,7 +74,7 @@ fn both_commands_find_the_tools_that_the_agent_finds() {
 }
 
 #[test]
-fn both_commands_find_bundled_tools_the_configured_path_and_shell_functions() {
+fn setup_and_verify_find_bundled_tools_the_configured_path_and_shell_functions() {
     let fleet = Fleet::start(1, Toybox::None);
     let host = &fleet.hosts[0];
     host.script("configured/one", "echo one");

@@ -10,7 +10,7 @@ const RESET: u64 = 2_145_916_800;
 
 testbed::matrix!(codex:
     a_sub_agent_that_reaches_the_limit_fails_the_turn,
-    a_limit_that_is_known_to_be_used_up_costs_no_prompt,
+    a_limit_that_is_known_to_be_used_up_fails_before_the_prompt,
 );
 
 fn a_sub_agent_that_reaches_the_limit_fails_the_turn(setup: Setup) {
@@ -21,7 +21,7 @@ fn a_sub_agent_that_reaches_the_limit_fails_the_turn(setup: Setup) {
     assert_eq!(result(&run)["usageLimit"], json!({"resetsAt": "2038-01-01T00:00:00Z"}));
 }
 
-fn a_limit_that_is_known_to_be_used_up_costs_no_prompt(setup: Setup) {
+fn a_limit_that_is_known_to_be_used_up_fails_before_the_prompt(setup: Setup) {
     let fleet = setup.start();
     fleet.model.log_in(&fleet.hosts[0], 86_400);
     fleet.model.set_limit(100, RESET);

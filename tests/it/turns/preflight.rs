@@ -45,7 +45,7 @@ fn check(result: &Value, name: &str) -> Value {
 }
 
 #[test]
-fn each_failure_names_its_check_and_its_cure() {
+fn each_failure_names_its_check_and_has_a_hint() {
     let fleet = Fleet::start(8, Toybox::None);
     let config = |host: &str, more: &str| {
         fleet.host(host).write(".codex/config.toml", fleet.model.codex_config(host) + more);
@@ -137,7 +137,7 @@ fn a_logind_that_would_end_the_runners_is_warned_of() {
 }
 
 #[test]
-fn a_queue_that_the_toybox_does_not_read_is_never_hidden_in_silence() {
+fn a_queue_that_the_toybox_does_not_read_is_warned_of() {
     let fleet = Fleet::start(1, Toybox::Toys(Dialect::V140_13));
     let params = r#"{"target": {"kind": "turn", "prompt": "later"}}"#;
     fleet.run(["workspace", "deferred.create", params]).ok();
@@ -153,7 +153,7 @@ fn a_queue_that_the_toybox_does_not_read_is_never_hidden_in_silence() {
 }
 
 #[test]
-fn a_provider_that_cannot_be_reached_is_foreseen() {
+fn a_provider_that_cannot_be_reached_fails_preflight() {
     let fleet = Fleet::start(1, Toybox::None);
     let host = &fleet.hosts[0];
     let config = host.read(".codex/config.toml");

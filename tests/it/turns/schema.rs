@@ -51,15 +51,15 @@ const IGNORED_ERRORS: &[&str] = &[
     "activeTurnNotSteerable",
 ];
 
-struct Schema(Value);
+struct CodexSchema(Value);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fields {
+enum FieldChoice {
     Required,
     All,
 }
 
-impl Schema {
+impl CodexSchema {
     fn of(release: &str) -> Self {
         let hosts = Hosts::new(1);
         let generate = "app-server generate-json-schema --experimental --out schema";
@@ -76,7 +76,7 @@ impl Schema {
     }
 
     /// Values that fit the schema, and that between them take each of its alternatives.
-    fn examples(&self, schema: &Value, fields: Fields, depth: usize) -> Vec<Value> {
+    fn examples(&self, schema: &Value, fields: FieldChoice, depth: usize) -> Vec<Value> {
         if let Some(target) = schema["$ref"].as_str() {
             return self.examples(self.0.pointer(&target[1..]).unwrap(), fields, depth);
         }
@@ -103,7 +103,7 @@ impl Schema {
         &self,
         schema: &Value,
         variants: Vec<Value>,
-        fields: Fields,
+        fields: FieldChoice,
         depth: usize,
     ) -> Vec<Value> {
         let is_required = |name: &str| {
@@ -111,7 +111,7 @@ impl Schema {
         };
         let properties = schema["properties"].as_object().into_iter().flatten();
         let properties = properties
-            .filter(|(name, _)| is_required(name) || (fields == Fields::All && depth <= 8));
+            .filter(|(name, _)| is_required(name) || (fields == FieldChoice::All && depth <= 8));
         let choices: Vec<_> = properties
             .map(|(name, schema)| (name, self.examples(schema, fields, depth + 1)))
             .collect();
@@ -164,8 +164,8 @@ fn paths(prefix: &str, value: &Value, found: &mut BTreeSet<String>) {
 fn every_request_item_and_error_is_handled_or_listed_as_ignored() {
     let mut unhandled = BTreeMap::<_, BTreeSet<_>>::new();
     for release in [CODEX, OLD_CODEX] {
-        let schema = Schema::of(release);
-        let examples = |name| schema.examples(schema.definition(name), Fields::Required, 0);
+        let schema = CodexSchema::of(release);
+        let examples = |name| schema.examples(schema.definition(name), FieldChoice::Required, 0);
         let mut note =
             |list, name: &str| unhandled.entry(list).or_default().insert(name.to_owned());
         for request in examples("ServerRequest") {
@@ -209,10 +209,10 @@ fn every_request_item_and_error_is_handled_or_listed_as_ignored() {
 fn every_message_that_fits_a_schema_is_read_and_we_read_no_field_that_none_has() {
     let mut offered = BTreeSet::new();
     let mut read = BTreeSet::new();
-    for schema in [CODEX, OLD_CODEX].map(Schema::of) {
+    for schema in [CODEX, OLD_CODEX].map(CodexSchema::of) {
         for (list, fields) in ["ServerNotification", "ServerRequest"]
             .into_iter()
-            .flat_map(|list| [(list, Fields::Required), (list, Fields::All)])
+            .flat_map(|list| [(list, FieldChoice::Required), (list, FieldChoice::All)])
         {
             for message in schema.examples(schema.definition(list), fields, 0) {
                 let method = message["method"].as_str().unwrap();
@@ -268,9 +268,9 @@ fn every_field_that_we_send_is_in_the_schema() {
         reply.signal(testbed::Signal::INT);
         reply.finish().exits(130);
 
-        let schema = Schema::of(release);
+        let schema = CodexSchema::of(release);
         let mut known = BTreeSet::new();
-        for request in schema.examples(schema.definition("ClientRequest"), Fields::All, 0) {
+        for request in schema.examples(schema.definition("ClientRequest"), FieldChoice::All, 0) {
             paths(
                 request["method"].as_str().unwrap(),
                 &json!({"params": request["params"]}),

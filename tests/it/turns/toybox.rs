@@ -51,7 +51,7 @@ fn the_whole_pass_through_works_while_another_call_waits() {
 }
 
 #[test]
-fn bad_lines_and_a_dead_codex_do_not_end_it() {
+fn bad_lines_and_a_dead_codex_do_not_end_the_toybox() {
     let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
     let mut toybox = Running::start(&mut serve(&fleet));
     assert_eq!(toybox.event(|_| true)["method"], "toybox.event");
@@ -59,10 +59,10 @@ fn bad_lines_and_a_dead_codex_do_not_end_it() {
     assert_eq!(toybox.event(|_| true)["error"]["code"], -32700);
 
     let call = "{\"id\": 1, \"method\": \"app.call\", \"params\": {\"method\": \"account/read\", \"params\": {}}}\r\n";
-    toybox.send(call).event(|it| it["id"] == 1);
+    toybox.send(call).event(|message| message["id"] == 1);
     processes(&fleet, "app-server")[0].signal(Signal::KILL);
-    toybox.event(|it| it["params"]["event"]["type"] == "appServer.closed");
-    assert!(toybox.send(call).close_stdin().event(|it| it["id"] == 1)["result"].is_object());
+    toybox.event(|message| message["params"]["event"]["type"] == "appServer.closed");
+    assert!(toybox.send(call).close_stdin().event(|message| message["id"] == 1)["result"].is_object());
     toybox.finish().ok();
     fleet.wait_until_idle();
 }

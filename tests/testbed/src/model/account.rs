@@ -8,18 +8,18 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use super::{Model, Shared, hold};
+use super::{Model, SharedState, hold};
 use crate::host::Host;
 
 #[derive(Default)]
-pub(super) struct Account {
+pub(super) struct PlanAccount {
     /// The refresh tokens that have been presented, repeats included.
     refreshes: Vec<String>,
     used_percent: u64,
     resets_at: u64,
 }
 
-pub(super) fn routes() -> Router<Shared> {
+pub(super) fn routes() -> Router<SharedState> {
     Router::new().route("/oauth/token", post(refresh)).route("/backend-api/wham/usage", get(usage))
 }
 
@@ -51,22 +51,22 @@ impl Model {
 
     /// `resets_at` is in seconds since 1970.
     pub fn set_limit(&self, used_percent: u64, resets_at: u64) {
-        self.shared.send_modify(|record| {
-            record.account.used_percent = used_percent;
-            record.account.resets_at = resets_at;
+        self.shared.send_modify(|state| {
+            state.account.used_percent = used_percent;
+            state.account.resets_at = resets_at;
         });
     }
 }
 
 async fn refresh(
-    State(shared): State<Shared>,
+    State(shared): State<SharedState>,
     Json(body): Json<Value>,
 ) -> (StatusCode, Json<Value>) {
     let token = body["refresh_token"].as_str().unwrap_or_default().to_owned();
     let mut is_spent = false;
-    shared.send_modify(|record| {
-        is_spent = record.account.refreshes.contains(&token);
-        record.account.refreshes.push(token.clone());
+    shared.send_modify(|state| {
+        is_spent = state.account.refreshes.contains(&token);
+        state.account.refreshes.push(token.clone());
     });
     hold(&shared, "refresh".to_owned()).await;
     match is_spent {
@@ -77,8 +77,8 @@ async fn refresh(
     }
 }
 
-async fn usage(State(shared): State<Shared>) -> Json<Value> {
-    let Account { used_percent, resets_at, .. } = shared.borrow().account;
+async fn usage(State(shared): State<SharedState>) -> Json<Value> {
+    let PlanAccount { used_percent, resets_at, .. } = shared.borrow().account;
     let window = json!({"used_percent": used_percent, "limit_window_seconds": 18_000, "reset_after_seconds": 1, "reset_at": resets_at});
     let limit = json!({"allowed": used_percent < 100, "limit_reached": used_percent >= 100, "primary_window": window});
     Json(json!({"plan_type": "plus", "rate_limit": limit}))

@@ -21,7 +21,7 @@ use crate::wait::{PATIENCE, Service, block_on};
 /// The crate's front page describes the scripts that it plays.
 pub struct Model {
     pub address: SocketAddr,
-    shared: Shared,
+    shared: SharedState,
     _service: Service,
 }
 
@@ -54,10 +54,10 @@ impl Tokens {
     }
 }
 
-type Shared = watch::Sender<Record>;
+type SharedState = watch::Sender<ModelState>;
 
 #[derive(Default)]
-struct Record {
+struct ModelState {
     turns: Vec<Turn>,
     seen: HashSet<(String, usize)>,
     requests: usize,
@@ -67,7 +67,7 @@ struct Record {
     open: HashSet<String>,
     visits: HashMap<(String, String, usize), usize>,
     scripts: HashMap<String, String>,
-    account: account::Account,
+    account: account::PlanAccount,
 }
 
 impl Model {
@@ -77,12 +77,12 @@ impl Model {
     }
 
     pub fn listen(address: SocketAddr) -> Self {
-        let shared = Shared::default();
+        let shared = SharedState::default();
         let router = Router::new()
             .route("/{host}/v1/responses", post(respond::respond))
-            .route("/turns", get(async |State::<Shared>(it)| Json(it.borrow().turns.clone())))
+            .route("/turns", get(async |State::<SharedState>(shared)| Json(shared.borrow().turns.clone())))
             .route("/tokens", get(tokens))
-            .route("/gates/{name}", post(async |State(it), Path(name)| release(&it, name)))
+            .route("/gates/{name}", post(async |State(shared), Path(name)| release(&shared, name)))
             .route("/gates/{name}/{count}", get(waiting))
             .merge(account::routes())
             .layer(DefaultBodyLimit::disable())
@@ -125,7 +125,7 @@ stream_max_retries = 0
 
     /// Plays `script` for this exact prompt, so that the prompt can be plain words.
     pub fn script(&self, prompt: &str, script: &str) {
-        self.shared.send_modify(|it| drop(it.scripts.insert(prompt.into(), script.into())));
+        self.shared.send_modify(|state| drop(state.scripts.insert(prompt.into(), script.into())));
     }
 
     /// In order of arrival.
@@ -145,28 +145,28 @@ stream_max_retries = 0
 
     /// Totals by host and model.
     pub fn tokens(&self) -> BTreeMap<(String, String), Tokens> {
-        let record = self.shared.borrow();
-        record.responses.iter().map(|(key, n)| (key.clone(), Tokens::of_responses(*n))).collect()
+        let state = self.shared.borrow();
+        state.responses.iter().map(|(key, n)| (key.clone(), Tokens::of_responses(*n))).collect()
     }
 
     /// Waits until at least `count` prompts have arrived.
     #[track_caller]
     pub fn wait_for_turns(&self, count: usize) {
-        self.wait(&format!("{count} turns"), move |record| record.turns.len() >= count);
+        self.wait(&format!("{count} turns"), move |state| state.turns.len() >= count);
     }
 
     /// Waits until at least `count` requests are held at a gate.
     #[track_caller]
     pub fn wait_at(&self, gate: &str, count: usize) {
         let name = gate.to_owned();
-        self.wait(&format!("{count} at gate {gate}"), move |record| record.at(&name) >= count);
+        self.wait(&format!("{count} at gate {gate}"), move |state| state.at(&name) >= count);
     }
 
     /// Waits until no request is held at a gate: it was opened, or they were interrupted.
     #[track_caller]
     pub fn wait_until_empty(&self, gate: &str) {
         let name = gate.to_owned();
-        self.wait(&format!("gate {gate} to empty"), move |record| record.at(&name) == 0);
+        self.wait(&format!("gate {gate} to empty"), move |state| state.at(&name) == 0);
     }
 
     /// How many requests are held at a gate now.
@@ -180,7 +180,7 @@ stream_max_retries = 0
     }
 
     #[track_caller]
-    fn wait(&self, what: &str, holds: impl FnMut(&Record) -> bool + Send + 'static) {
+    fn wait(&self, what: &str, holds: impl FnMut(&ModelState) -> bool + Send + 'static) {
         let mut changes = self.shared.subscribe();
         let held = block_on(async move {
             tokio::time::timeout(PATIENCE, changes.wait_for(holds)).await.is_ok()
@@ -189,37 +189,37 @@ stream_max_retries = 0
     }
 }
 
-impl Record {
+impl ModelState {
     fn at(&self, gate: &str) -> usize {
         self.waiting.get(gate).copied().unwrap_or(0)
     }
 }
 
 /// Counts as waiting until the gate opens or the future is dropped.
-async fn hold(shared: &Shared, gate: String) {
-    struct Place<'a>(&'a Shared, &'a str);
-    impl Drop for Place<'_> {
+async fn hold(shared: &SharedState, gate: String) {
+    struct GateWaiter<'a>(&'a SharedState, &'a str);
+    impl Drop for GateWaiter<'_> {
         fn drop(&mut self) {
-            self.0.send_modify(|record| *record.waiting.get_mut(self.1).unwrap() -= 1);
+            self.0.send_modify(|state| *state.waiting.get_mut(self.1).unwrap() -= 1);
         }
     }
-    shared.send_modify(|record| *record.waiting.entry(gate.clone()).or_default() += 1);
-    let _place = Place(shared, &gate);
-    let _ = shared.subscribe().wait_for(|record| record.open.contains(&gate)).await;
+    shared.send_modify(|state| *state.waiting.entry(gate.clone()).or_default() += 1);
+    let _waiter = GateWaiter(shared, &gate);
+    let _ = shared.subscribe().wait_for(|state| state.open.contains(&gate)).await;
 }
 
-fn release(shared: &Shared, gate: String) {
-    shared.send_if_modified(|record| record.open.insert(gate));
+fn release(shared: &SharedState, gate: String) {
+    shared.send_if_modified(|state| state.open.insert(gate));
 }
 
 async fn waiting(
-    State(shared): State<Shared>,
+    State(shared): State<SharedState>,
     Path((gate, count)): Path<(String, usize)>,
 ) -> Json<usize> {
-    Json(shared.subscribe().wait_for(|record| record.at(&gate) >= count).await.unwrap().at(&gate))
+    Json(shared.subscribe().wait_for(|state| state.at(&gate) >= count).await.unwrap().at(&gate))
 }
 
-async fn tokens(State(shared): State<Shared>) -> Json<Vec<Value>> {
+async fn tokens(State(shared): State<SharedState>) -> Json<Vec<Value>> {
     let row = |((host, model), n): (&(String, String), &u64)| json!({"host": host, "model": model, "tokens": Tokens::of_responses(*n)});
     Json(shared.borrow().responses.iter().map(row).collect())
 }

@@ -6,14 +6,14 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 #[derive(Clone)]
-pub(super) struct Refusal {
+pub(super) struct ProviderRefusal {
     status: u16,
     pub error: Value,
     /// When the plan's limit resets, in seconds since 1970.
     resets_at: Option<u64>,
 }
 
-impl Refusal {
+impl ProviderRefusal {
     pub fn status(status: u16) -> Self {
         Self {
             status,
@@ -44,7 +44,7 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ProviderRefusal {
     fn into_response(self) -> Response {
         let mut headers = HeaderMap::new();
         if let Some(resets_at) = self.resets_at {

@@ -10,20 +10,20 @@ use axum::response::{IntoResponse, Response};
 use futures::{SinkExt, StreamExt, channel::mpsc};
 use serde_json::{Value, json};
 
-use super::refusal::Refusal;
-use super::script::{self, Speech, Step};
-use super::tools::{Calling, ToolCall};
-use super::{Shared, Tokens, Turn};
+use super::refusal::ProviderRefusal;
+use super::script::{self, ScriptedMessage, ScriptStep};
+use super::tools::{ToolStyle, ToolCall};
+use super::{SharedState, Tokens, Turn};
 
 pub(super) async fn respond(
-    State(shared): State<Shared>,
+    State(shared): State<SharedState>,
     Path(host): Path<String>,
     headers: HeaderMap,
     Json(body): Json<Value>,
 ) -> Response {
     let input = body["input"].as_array().map_or(&[][..], Vec::as_slice);
     let Some(position) = input.iter().rposition(is_prompt) else {
-        return Refusal::status(400).into_response();
+        return ProviderRefusal::status(400).into_response();
     };
     let ids = headers.get("x-codex-turn-metadata").map(|value| value.as_bytes());
     let ids: Value = serde_json::from_slice(ids.unwrap_or_default()).unwrap_or_default();
@@ -38,19 +38,19 @@ pub(super) async fn respond(
     };
     let mut id = 0;
     let mut steps = Vec::new();
-    shared.send_modify(|record| {
-        record.requests += 1;
-        id = record.requests;
+    shared.send_modify(|state| {
+        state.requests += 1;
+        id = state.requests;
         // A prompt sent again into a live turn has that turn's id, and a later position.
-        if record.seen.insert((turn.turn_id.clone(), position)) {
-            record.turns.push(turn.clone());
+        if state.seen.insert((turn.turn_id.clone(), position)) {
+            state.turns.push(turn.clone());
         }
-        steps = script::parse(record.scripts.get(&turn.prompt).unwrap_or(&turn.prompt), &turn.host);
+        steps = script::parse(state.scripts.get(&turn.prompt).unwrap_or(&turn.prompt), &turn.host);
     });
 
     let (sender, mut receiver) = mpsc::channel(16);
-    let mut player = Player { shared, turn, id, sender, begun: false, calling: Calling::of(&body) };
-    let progress = Progress::of(&input[position..]);
+    let mut player = ScriptPlayer { shared, turn, id, sender, begun: false, tool_style: ToolStyle::of(&body) };
+    let progress = ScriptProgress::of(&input[position..]);
     let mut playing = Box::pin(async move { player.play(steps, progress).await });
     // The status is not known until the script first speaks. The future stays with the request, so
     // a client that leaves also leaves its gate.
@@ -71,7 +71,7 @@ pub(super) async fn respond(
 
 /// How far the script has got, read from the tool calls since the prompt.
 #[derive(Default)]
-struct Progress {
+struct ScriptProgress {
     /// The step that last called a tool.
     step: Option<usize>,
     output: String,
@@ -79,11 +79,11 @@ struct Progress {
     waiting: Option<ToolCall>,
 }
 
-impl Progress {
+impl ScriptProgress {
     fn of(items: &[Value]) -> Self {
         let mut progress = Self::default();
         for item in items.iter().filter(|item| text(&item["type"]).ends_with("_call_output")) {
-            let step = text(&item["call_id"]).rsplit('_').next().and_then(|it| it.parse().ok());
+            let step = text(&item["call_id"]).rsplit('_').next().and_then(|digits| digits.parse().ok());
             if step != progress.step {
                 progress = Self { step, ..Self::default() };
             }
@@ -96,40 +96,40 @@ impl Progress {
     }
 }
 
-struct Player {
-    shared: Shared,
+struct ScriptPlayer {
+    shared: SharedState,
     turn: Turn,
     id: usize,
     sender: mpsc::Sender<String>,
     begun: bool,
-    calling: Calling,
+    tool_style: ToolStyle,
 }
 
-impl Player {
+impl ScriptPlayer {
     /// Fails with a refusal only if nothing has been sent.
-    async fn play(&mut self, steps: Vec<Step>, progress: Progress) -> Result<(), Refusal> {
+    async fn play(&mut self, steps: Vec<ScriptStep>, progress: ScriptProgress) -> Result<(), ProviderRefusal> {
         if let (Some(index), Some(wait)) = (progress.step, progress.waiting) {
             self.call(index, wait).await;
             self.complete().await;
             return Ok(());
         }
-        let answer = steps.iter().rposition(|step| matches!(step, Step::Say(_)));
+        let answer = steps.iter().rposition(|step| matches!(step, ScriptStep::Say(_)));
         let next = progress.step.map_or(0, |index| index + 1);
         for (index, step) in steps.into_iter().enumerate().skip(next) {
             match step {
-                Step::Say(speech) => {
+                ScriptStep::Say(message) => {
                     let phase = if Some(index) == answer { "final_answer" } else { "commentary" };
-                    self.say(index, speech, phase, &progress.output).await;
+                    self.say(index, message, phase, &progress.output).await;
                 }
-                Step::Call(item) => {
+                ScriptStep::Call(item) => {
                     self.call(index, item).await;
                     break;
                 }
-                Step::Gate(name) => super::hold(&self.shared, name).await,
-                Step::Sleep(time) => tokio::time::sleep(time).await,
-                Step::Fail { times, .. } if self.visits(index) > times => {}
-                Step::Fail { refusal, .. } if !self.begun => return Err(refusal),
-                Step::Fail { refusal, .. } => {
+                ScriptStep::Gate(name) => super::hold(&self.shared, name).await,
+                ScriptStep::Sleep(time) => tokio::time::sleep(time).await,
+                ScriptStep::Fail { times, .. } if self.visits(index) > times => {}
+                ScriptStep::Fail { refusal, .. } if !self.begun => return Err(refusal),
+                ScriptStep::Fail { refusal, .. } => {
                     self.send("response.failed", json!({"response": {"error": refusal.error}}))
                         .await;
                     return Ok(());
@@ -140,15 +140,15 @@ impl Player {
         Ok(())
     }
 
-    async fn say(&mut self, index: usize, speech: Speech, phase: &str, output: &str) {
-        let (deltas, pause, phase) = match speech {
-            Speech::Text(text) => (vec![text], None, Some(phase)),
-            Speech::Unphased(text) => (vec![text], None, None),
-            Speech::Partial(text) => (vec![text], None, Some("partial_answer")),
-            Speech::Output => (vec![output.trim_end().to_owned()], None, Some(phase)),
-            Speech::Stream { count, pause } => {
+    async fn say(&mut self, index: usize, message: ScriptedMessage, phase: &str, output: &str) {
+        let (deltas, pause, phase) = match message {
+            ScriptedMessage::Text(text) => (vec![text], None, Some(phase)),
+            ScriptedMessage::Unphased(text) => (vec![text], None, None),
+            ScriptedMessage::Partial(text) => (vec![text], None, Some("partial_answer")),
+            ScriptedMessage::Output => (vec![output.trim_end().to_owned()], None, Some(phase)),
+            ScriptedMessage::Stream { count, pause } => {
                 let deltas = (1..=count).map(|number| format!("{number} ")).collect();
-                (deltas, Some(pause).filter(|it| !it.is_zero()), Some(phase))
+                (deltas, Some(pause).filter(|pause| !pause.is_zero()), Some(phase))
             }
         };
         let id = format!("msg_{}_{index}", self.id);
@@ -167,14 +167,14 @@ impl Player {
     }
 
     async fn call(&mut self, index: usize, call: ToolCall) {
-        let mut item = call.item(self.calling);
+        let mut item = call.item(self.tool_style);
         item["call_id"] = format!("call_{}_{index}", self.id).into();
         self.send("response.output_item.done", json!({"item": item})).await;
     }
 
     async fn complete(&mut self) {
         let key = (self.turn.host.clone(), self.turn.model.clone());
-        self.shared.send_modify(|record| *record.responses.entry(key).or_default() += 1);
+        self.shared.send_modify(|state| *state.responses.entry(key).or_default() += 1);
         let tokens = Tokens::of_responses(1);
         let usage = json!({
             "input_tokens": tokens.input,
@@ -202,8 +202,8 @@ impl Player {
     fn visits(&self, index: usize) -> usize {
         let key = (self.turn.host.clone(), self.turn.prompt.clone(), index);
         let mut visits = 0;
-        self.shared.send_modify(|record| {
-            visits = *record.visits.entry(key).and_modify(|count| *count += 1).or_insert(1);
+        self.shared.send_modify(|state| {
+            visits = *state.visits.entry(key).and_modify(|count| *count += 1).or_insert(1);
         });
         visits
     }

@@ -18,12 +18,12 @@ pub(super) enum ToolCall {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Calling {
+pub(super) enum ToolStyle {
     Direct,
     FromJavaScript,
 }
 
-impl Calling {
+impl ToolStyle {
     /// The kind of model that Codex has written this request for.
     pub fn of(request: &Value) -> Self {
         let tools = request["tools"].as_array().map_or(&[][..], Vec::as_slice);
@@ -36,10 +36,10 @@ impl Calling {
 
 impl ToolCall {
     /// The output item that makes the call, without its id.
-    pub fn item(self, calling: Calling) -> Value {
-        match (self, calling) {
-            (Self::Command(arguments), Calling::Direct) => function("exec_command", &arguments),
-            (Self::Command(arguments), Calling::FromJavaScript) => script(&format!(
+    pub fn item(self, tool_style: ToolStyle) -> Value {
+        match (self, tool_style) {
+            (Self::Command(arguments), ToolStyle::Direct) => function("exec_command", &arguments),
+            (Self::Command(arguments), ToolStyle::FromJavaScript) => script(&format!(
                 "let reply = await tools.exec_command({arguments}), output = reply.output;
                  while (reply.session_id !== undefined) {{
                    reply = await tools.write_stdin({{session_id: reply.session_id, yield_time_ms: 300000}});
@@ -48,16 +48,16 @@ impl ToolCall {
                  text(output)"
             )),
             // Codex takes this command for its own patch tool, and reports a `fileChange`.
-            (Self::Patch(patch), Calling::Direct) => {
+            (Self::Patch(patch), ToolStyle::Direct) => {
                 function("exec_command", &super::script::command(&format!("apply_patch <<'EOF'\n{patch}\nEOF")))
             }
-            (Self::Patch(patch), Calling::FromJavaScript) => script(&format!("text(await tools.apply_patch({}))", json!(patch))),
-            (Self::Spawn(prompt), Calling::Direct) => function("multi_agent_v1/spawn_agent", &json!({"message": prompt})),
-            (Self::Spawn(prompt), Calling::FromJavaScript) => {
+            (Self::Patch(patch), ToolStyle::FromJavaScript) => script(&format!("text(await tools.apply_patch({}))", json!(patch))),
+            (Self::Spawn(prompt), ToolStyle::Direct) => function("multi_agent_v1/spawn_agent", &json!({"message": prompt})),
+            (Self::Spawn(prompt), ToolStyle::FromJavaScript) => {
                 function("collaboration/spawn_agent", &json!({"task_name": "helper", "message": prompt}))
             }
-            (Self::Nested(name, arguments), Calling::Direct) => function(&name, &arguments),
-            (Self::Nested(name, arguments), Calling::FromJavaScript) => script(&format!(
+            (Self::Nested(name, arguments), ToolStyle::Direct) => function(&name, &arguments),
+            (Self::Nested(name, arguments), ToolStyle::FromJavaScript) => script(&format!(
                 "const reply = await tools.{}({arguments});
                  text(reply.structuredContent ?? reply.content?.[0].text ?? reply)",
                 name.replace('/', "__")

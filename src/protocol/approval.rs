@@ -10,6 +10,7 @@ use super::{Code, Fault, compile_schema, hint};
 #[serde(rename_all = "camelCase")]
 pub struct Request {
     /// Counts from 0 within the turn.
+    #[serde(rename = "id")]
     pub id: u64,
     pub kind: RequestKind,
     /// The command, the files, the permissions or the question.
@@ -108,14 +109,14 @@ fn describe_field(name: &str, field: &Value, is_required: bool) -> String {
 
 impl std::fmt::Display for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let wish = match self.kind {
+        let action = match self.kind {
             RequestKind::Command => "wants to run",
             RequestKind::Edit => "wants to edit",
             RequestKind::Permissions => "wants permissions",
             RequestKind::Tool => "wants to use a tool",
             RequestKind::Question => "asks",
         };
-        write!(f, "Codex {wish}: {}", self.subject)
+        write!(f, "Codex {action}: {}", self.subject)
     }
 }
 
