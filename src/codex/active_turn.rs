@@ -1,4 +1,5 @@
-//! A turn in progress on an app-server of its own. It yields events, and can be steered and interrupted.
+//! Drives one turn on an app-server of its own. It receives the prompt, answers and steering, and
+//! returns [`CodexEvent`]s and the approvals that Codex waits for.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -15,7 +16,8 @@ use crate::protocol::rpc::Message;
 use crate::protocol::{Answer, Code, Fault, Handling, TurnEvent, TurnSpec};
 use crate::session::{Folder, Listener, Session, Site};
 
-/// More requests than these, in all and at once, come only from a host that is out to fill our memory.
+/// The most JSON-RPC requests from Codex in a turn, and waiting at once. Only a hostile host sends
+/// more, and it must not be able to fill our memory.
 const REQUEST_LIMIT: u64 = 100_000;
 const PENDING_LIMIT: usize = 100;
 
@@ -31,7 +33,7 @@ pub struct ActiveTurn {
     listener: Listener,
     pub tracker: TurnTracker,
     events: VecDeque<CodexEvent>,
-    /// The requests that wait for an answer, oldest first.
+    /// The approvals that wait for an answer, oldest first.
     pub approvals: VecDeque<PendingApproval>,
     handling: Handling,
     request_count: u64,
@@ -59,7 +61,7 @@ impl ActiveTurn {
         &self.session
     }
 
-    /// `sets_effort` puts the effort on the thread, for a prompt that cannot carry it.
+    /// With `sets_effort`, the effort is set on the thread, for a prompt that cannot carry it.
     pub async fn open_thread(
         &mut self,
         spec: &TurnSpec,
@@ -85,7 +87,7 @@ impl ActiveTurn {
         self.follow_prompt(async { Ok(reply.await?.turn.id) }).await
     }
 
-    /// Follows the turn that `sending` starts, whose id it gives.
+    /// Awaits `sending`, which starts a turn and returns the turn's id.
     pub async fn follow_prompt(
         &mut self,
         sending: impl Future<Output = Result<String, Fault>>,
@@ -94,7 +96,8 @@ impl ActiveTurn {
         self.tracker.activity.prompt_accepted(turn_id);
         if let Some(warning) = self.tracker.untrusted_warning.take() {
             let session = self.session.clone();
-            let names_no_settings = async { Ok(super::untrusted::names_no_settings(&session, &warning).await) };
+            let names_no_settings =
+                async { Ok(super::untrusted::names_no_settings(&session, &warning).await) };
             if !self.listen_during(names_no_settings).await? {
                 self.tracker.warn(&warning);
             }
@@ -102,7 +105,8 @@ impl ActiveTurn {
         Ok(())
     }
 
-    /// Awaits a call on this session. Replies wait behind notifications, so those are taken meanwhile.
+    /// Awaits a call on this session. Notifications are read meanwhile, since a reply arrives only
+    /// after the notifications before it have been read.
     pub async fn listen_during<T>(
         &mut self,
         reply: impl Future<Output = Result<T, Fault>>,
@@ -138,14 +142,14 @@ impl ActiveTurn {
         }
     }
 
-    /// Answers the oldest request.
+    /// Answers the oldest approval.
     pub fn answer(&mut self, answer: &Answer) {
         if let Some(pending) = self.approvals.pop_front() {
             self.session.respond(pending.rpc_id.clone(), Ok(pending.response(answer)));
         }
     }
 
-    /// Whether the thread's own turn is running, and so can take [`Self::steer`].
+    /// Whether the main thread has a running turn, which [`Self::steer`] needs.
     pub fn can_steer(&self) -> bool {
         self.tracker.activity.running_main_turn().is_some()
     }
@@ -167,7 +171,7 @@ impl ActiveTurn {
         Ok(())
     }
 
-    /// Stops whatever is still at work, sub-agents and the goal too, and waits until it has stopped.
+    /// Pauses the goal, interrupts the turns of all threads, and waits until they have stopped.
     pub async fn interrupt(&mut self) -> Result<(), Fault> {
         if self.tracker.activity.has_active_goal() {
             let thread_id = self.tracker.activity.thread_id.clone();
@@ -178,7 +182,8 @@ impl ActiveTurn {
         while !self.tracker.activity.running.is_empty() {
             for (thread_id, turn_id) in self.tracker.activity.running.clone() {
                 if interrupted.insert(turn_id.clone()) {
-                    // The reply is an error if the turn has just ended, and the notification tells either way.
+                    // The reply is an error if the turn has just ended. `turn/completed` comes either
+                    // way.
                     drop(call(&self.session, InterruptTurn { thread_id, turn_id }));
                 }
             }
@@ -188,7 +193,7 @@ impl ActiveTurn {
         Ok(())
     }
 
-    /// The events that have not been taken, as after an interruption.
+    /// The events that [`Self::next_event`] has not returned, such as those of an interruption.
     pub fn remaining_events(&mut self) -> impl Iterator<Item = CodexEvent> {
         self.events.drain(..)
     }

@@ -1,4 +1,5 @@
-//! Codex's requests in our words, and our answers in its own. No I/O.
+//! Translates Codex's JSON-RPC requests into approvals, and a person's answers into responses. No
+//! I/O.
 
 use std::collections::HashMap;
 
@@ -7,18 +8,18 @@ use serde_json::{Map, Value, json};
 use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
 use crate::protocol::{Answer, Request, RequestKind};
 
-/// A request of Codex's that waits for an answer.
 pub struct PendingApproval {
-    /// What a person is shown. It names all that a yes would grant.
+    /// What a person is shown. It names everything that approving would grant.
     pub approval: Request,
-    /// Whether a person can satisfy it through us. If not, it can only be declined.
+    /// Whether we can relay a person's answer. If not, the approval can only be declined.
     pub(super) is_answerable: bool,
     pub(super) rpc_id: Value,
     original: ServerRequest,
 }
 
 impl PendingApproval {
-    /// `id` counts the turn's requests from 0.
+    /// `id` is the approval number. `patches` has the files of each unfinished patch, by thread and
+    /// item.
     pub(super) fn new(
         id: u64,
         rpc_id: Value,
@@ -72,7 +73,8 @@ impl PendingApproval {
                 match form.and_then(|schema| Request::form(&subject, schema)) {
                     Some(approval) => (approval, None),
                     None => {
-                        let subject = subject + &in_brackets("at", url) + &in_brackets("with", &arguments);
+                        let subject =
+                            subject + &in_brackets("at", url) + &in_brackets("with", &arguments);
                         (Request::new(RequestKind::Tool, subject), None)
                     }
                 }
@@ -81,7 +83,7 @@ impl PendingApproval {
         Self { approval: Request { id, reason, ..approval }, is_answerable, rpc_id, original }
     }
 
-    /// A yes is for this once, never for the session.
+    /// An approval is granted once, never for the whole session.
     pub(super) fn response(&self, answer: &Answer) -> Value {
         let is_approved = *answer == Answer::Approve;
         match (&self.original, answer) {

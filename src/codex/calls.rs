@@ -15,12 +15,12 @@ pub(super) trait AppServerCall: Serialize {
     type Reply: DeserializeOwned;
 }
 
-/// The request is sent at once, whether or not the reply is awaited.
+/// The call is sent at once, whether or not the reply is awaited.
 pub(super) fn call<C: AppServerCall>(
     session: &Session,
     params: C,
 ) -> impl Future<Output = Result<C::Reply, Fault>> + use<C> {
-    // The params borrow, and the future must not.
+    // The returned future must not borrow from the session.
     reply::<C::Reply, _>(C::METHOD, session.app(C::METHOD, serde_json::json!(params)))
 }
 
@@ -90,7 +90,7 @@ calls! {
     "experimentalFeature/list": ListFeatures { pub limit: u32 } -> FeaturesReply;
 }
 
-/// It takes no params, not even an empty object.
+/// This method takes no params, not even an empty object.
 #[derive(Serialize)]
 pub(super) struct ReadRateLimits;
 
@@ -99,8 +99,8 @@ impl AppServerCall for ReadRateLimits {
     type Reply = RateLimitsReply;
 }
 
-/// There is no `cwd`: with a writable sandbox, that would mark the repository trusted for good. A new
-/// thread works in the folder in which the app-server was started.
+/// `cwd` is left out on purpose: with a writable sandbox, Codex would permanently mark the repository
+/// as trusted. A new thread works in the folder in which the app-server was started.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]

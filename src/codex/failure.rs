@@ -35,7 +35,7 @@ impl TurnError {
     }
 
     /// Whether a plan's allowance is used up. A plan without Codex and an empty balance have the same
-    /// kind, and differ only in their words.
+    /// error kind, and differ only in the message.
     pub fn is_plan_limit(&self) -> bool {
         self.kind() == ErrorKind::UsageLimitExceeded && self.message.contains("usage limit")
     }

@@ -1,5 +1,6 @@
-//! What the app-server sends, as far as we read it. Fields come and go between releases, so each type
-//! has only those that we use. A test checks them against the schemas of the supported releases.
+//! The notifications and JSON-RPC requests that the app-server sends. Fields come and go between
+//! releases, so each type has only those that we use. A test checks them against the schemas of the
+//! supported releases.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -92,7 +93,7 @@ pub fn parse<T: DeserializeOwned>(method: &str, params: Value) -> serde_json::Re
     }
 }
 
-/// One of Codex's own turns. Ours can span several: those of a goal, and those of sub-agents.
+/// A turn in Codex's sense. One of our turns can span several: a goal's and those of sub-agents.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CodexTurn {
@@ -193,7 +194,7 @@ pub enum ItemStatus {
     Unfinished,
 }
 
-/// What Codex makes of one part of a command line.
+/// How Codex classifies one part of a command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum CommandAction {
@@ -219,7 +220,7 @@ pub struct FileUpdateKind {
 pub struct ThreadUsage {
     /// All that the thread has ever spent.
     pub total: Usage,
-    /// What its last response cost.
+    /// What the thread's last response cost.
     pub last: Usage,
 }
 
@@ -232,7 +233,7 @@ pub struct ThreadGoal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum GoalStatus {
-    /// Codex starts turns by itself for as long as this lasts.
+    /// Codex starts turns by itself while the goal has this status.
     Active,
     Paused,
     Blocked,

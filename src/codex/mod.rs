@@ -1,7 +1,7 @@
 //! A typed client for Codex's app-server. No other module knows its messages.
 //!
-//! It receives a [`Session`](crate::session::Session) and what is asked of a turn, and it gives back
-//! events, requests for a person, and faults in our own terms. It knows nothing of records, jobs or git.
+//! It receives a [`Session`](crate::session::Session) and a turn's spec, and returns events,
+//! approvals and faults in our own types. It knows nothing of records, jobs or git.
 
 mod active_turn;
 mod approvals;
@@ -27,7 +27,7 @@ pub use self::tracker::{CodexEvent, TurnTracker};
 /// How much of a command or a message goes into an event, a warning or an error, in bytes.
 const QUOTE_LIMIT: usize = 2000;
 
-/// The start of what Codex said, with secrets masked.
+/// The start of a text from Codex, with secrets masked.
 fn quoted(words: &str) -> String {
     use crate::text::{head, mask_secrets};
     head(&mask_secrets(head(words, 4 * QUOTE_LIMIT)), QUOTE_LIMIT).to_owned()

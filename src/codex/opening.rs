@@ -1,4 +1,5 @@
-//! Starts or resumes the thread of a turn, and finds out before the prompt whether it can work.
+//! Starts or resumes a turn's thread, and checks its sandbox and the plan's limit before the prompt.
+//! It receives the turn's options, and returns an [`OpenThread`].
 
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct OpenThread {
     pub id: String,
     pub sandbox: ThreadSandbox,
-    /// Whether it can write without a request coming to us first.
+    /// Whether the agent can write files without asking us for approval first.
     pub can_write: bool,
     /// Set if the account has said that it would refuse the prompt until this time.
     limit_reset: Option<Timestamp>,
@@ -39,7 +40,8 @@ impl OpenThread {
         result.model.clone_from(&self.model);
         result.cwd = self.cwd.clone().or(result.cwd.take());
         result.sandbox = self.sandbox.name();
-        // Codex's own profiles start with a colon, and say no more than the sandbox does.
+        // The names of Codex's built-in profiles start with a colon, and only repeat the sandbox
+        // mode.
         result.permissions =
             self.sandbox.profile().filter(|id| !id.starts_with(':')).map(str::to_owned);
         self.warnings.iter().for_each(|warning| result.warn(warning));
@@ -57,8 +59,8 @@ impl OpenThread {
     }
 }
 
-/// Refuses an option that the host's Codex would reject or ignore. It starts Codex only to ask about
-/// the one that depends on the release.
+/// Refuses an option that the host's Codex would reject or ignore. Codex is started only for the
+/// policy `on-failure`, which some releases accept.
 pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(), Fault> {
     connection.launch().check_codex_args()?;
     let sets_on_failure =
@@ -85,14 +87,14 @@ pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(
     }
 }
 
-/// The caller must keep taking the session's notifications, since replies wait behind them.
+/// The caller must keep reading the session's notifications, or no reply can arrive.
 pub(super) async fn open(
     session: &Session,
     thread: &ThreadSpec,
     options: &TurnOptions,
     sets_effort: bool,
 ) -> Result<OpenThread, Fault> {
-    // This runs while the thread opens, and so costs no round trip.
+    // The probe and the limit's query run while the thread opens, so they cost no round trip.
     let early_probe = (options.sandbox != Some(Sandbox::DangerFullAccess))
         .then(|| ThreadSandbox::read_only().probe(session));
     let limits = call(session, ReadRateLimits);
@@ -173,9 +175,10 @@ async fn resume(
     let thread_id = id.to_owned();
     let goal = call(session, ReadGoal { thread_id: thread_id.clone() });
     let settings = with_configured_defaults(session, settings).await?;
-    // A thread that cannot be read has no goal to speak of, and resuming it gives the better error.
+    // If the goal cannot be read, resuming the thread fails too, and gives the clearer error.
     let goal = goal.await.ok().and_then(|reply| reply.goal);
-    // Resuming would set an active goal going at once, ahead of the prompt and perhaps for ever.
+    // Codex continues an active goal as soon as the thread is resumed, before the prompt and perhaps
+    // without end.
     let active_goal = goal.filter(|goal| goal.status == GoalStatus::Active);
     let set_status = |status| call(session, SetGoalStatus { thread_id: id.to_owned(), status });
     if let Some(goal) = &active_goal {
@@ -187,14 +190,14 @@ async fn resume(
     }
     let resumed = call(session, ResumeThread { thread_id, settings, exclude_turns: true }).await;
     if resumed.is_err() && active_goal.is_some() {
-        // Another program may have the thread open, and be at work on that goal.
+        // Another program may have the thread open, and be working on that goal.
         set_status(GoalStatus::Active).await?;
     }
     resumed.map_err(|fault| explain_resume_failure(id, fault))
 }
 
-/// A resumed thread keeps its last sandbox, which may have been widened for that turn alone. A new
-/// thread that is never stored shows the configured one.
+/// Fills in the host's configured sandbox and approval policy. A resumed thread would otherwise keep
+/// its last sandbox, which may have been widened for that turn alone.
 async fn with_configured_defaults(
     session: &Session,
     mut settings: ThreadSettings,
@@ -214,7 +217,7 @@ async fn with_configured_defaults(
     Ok(settings)
 }
 
-/// A thread that is never stored, with the settings that the host's configuration gives.
+/// Starts a thread that is never stored, to learn which settings the host's configuration gives.
 pub(super) async fn configured_thread(session: &Session) -> Result<ThreadReply, Fault> {
     call(session, StartThread { settings: ThreadSettings::default(), ephemeral: true }).await
 }

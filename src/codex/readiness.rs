@@ -1,4 +1,5 @@
-//! Asks whether a host's Codex could carry out a turn. It calls no model and changes no setting.
+//! The checks of `preflight` that ask Codex whether it could run a turn. Each returns a finding. None
+//! of them calls a model or changes a setting.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -32,10 +33,9 @@ const NETWORK_FILE_SYSTEMS: [&str; 14] = [
     "fuse.juicefs",
 ];
 
-/// What one check has found.
 pub enum Finding {
     Fine(String),
-    /// Turns will run, and there is something to know.
+    /// Turns will run, but the user should know of this.
     Warning(Fault),
     Failure(Fault),
 }
@@ -85,7 +85,7 @@ impl<'a> Readiness<'a> {
         let features = call(self.session, ListFeatures { limit: 1000 });
         let mut output = ThreadSandbox::read_only().exec(self.session, &script).await;
         if !output.as_ref().is_ok_and(|output| output.exit_code == 0) {
-            // The sandbox does not start, which is another check's finding.
+            // The sandbox does not start. The sandbox check reports that.
             output = ThreadSandbox::none().exec(self.session, &script).await;
         }
         let folder = output.ok()?.stdout;
@@ -100,7 +100,7 @@ impl<'a> Readiness<'a> {
         }
         let fault = incomplete_codex()
             .quoting(&format!("{} has no working codex-code-mode-host", folder.trim_end()));
-        // Codex does not say which models call their tools through it. Of its own, all but one do.
+        // Codex does not say which models need this program. Of OpenAI's, all but gpt-5.5 do.
         let model = self.options.model.as_ref().or(self.config.model.as_ref());
         Some(match model {
             Some(model) if model == "gpt-5.5" || !model.starts_with("gpt-") => {
@@ -171,7 +171,7 @@ impl<'a> Readiness<'a> {
             {
                 Finding::Warning(fault("a gateway answers, and cannot reach the model provider"))
             }
-            // A gateway that serves nothing but turns refuses the doctor's probe, and has been reached.
+            // A gateway that serves only turns rejects the probe, but it has been reached.
             status if status == "ok" || endpoints.contains("reachable (HTTP ") => {
                 Finding::Fine(format!("reached {url}"))
             }
@@ -237,14 +237,14 @@ impl<'a> Readiness<'a> {
     }
 }
 
-/// Whether the host's configuration asks before a command leaves the sandbox, or never asks. For
-/// these two, the policy `never` allows nothing more than a turn with nobody to answer would get.
+/// Whether the host's approval policy is `on-request` or `never`. With either, a turn that runs under
+/// `never` gains no right that it would lack if all its approvals were declined.
 pub async fn asks_only_on_request(session: &Session) -> Result<bool, Fault> {
     let policy = super::opening::configured_thread(session).await?.approval_policy;
     Ok(policy.is_some_and(|policy| policy == "on-request" || policy == "never"))
 }
 
-/// `37% left of 5h, resets at 2027-01-04 07:22 UTC`.
+/// Returns a text such as `37% left of 5h, resets at 2027-01-04 07:22 UTC`.
 fn describe_window(window: &LimitWindow) -> String {
     let left = (100.0 - window.used_percent).clamp(0.0, 100.0);
     let length =

@@ -1,4 +1,4 @@
-//! The sandbox of a thread, and commands run with exactly its rights.
+//! Describes a thread's sandbox, and runs commands through Codex with exactly that sandbox's rights.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ use crate::session::Session;
 
 #[derive(Clone, Debug)]
 pub struct ThreadSandbox {
-    /// The permission profile in force, if there is one. Only it has the rules that deny reading.
+    /// The permission profile in force, if any. Only a profile has the rules that deny reading.
     profile: Option<String>,
     /// Codex's older description of a sandbox, which is exact where there is no profile.
     policy: Value,
@@ -55,7 +55,7 @@ impl ThreadSandbox {
         matches!(self.mode(), Some(Sandbox::ReadOnly | Sandbox::WorkspaceWrite))
     }
 
-    /// Runs a command with no time limit. The request is sent at once.
+    /// Runs a command with no time limit. The call is sent at once.
     pub fn exec(
         &self,
         session: &Session,
@@ -71,7 +71,7 @@ impl ThreadSandbox {
         call(session, params)
     }
 
-    /// Fails unless a command can run in the sandbox. Codex tells only the model when one cannot.
+    /// Fails unless a command can run in the sandbox. During a turn, Codex would tell only the model.
     pub(super) fn probe(
         &self,
         session: &Session,

@@ -1,10 +1,11 @@
-//! Codex's stored threads, apart from any turn in progress.
+//! Creates and reads the threads that Codex stores on a host, outside any running turn of ours.
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::calls::{
-    AppServerCall, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings, call,
+    AppServerCall, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings,
+    call,
 };
 use super::messages::{self, CodexTurn, Notification, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
@@ -20,7 +21,8 @@ pub const UNSTORED_NOTIFICATIONS: [&str; 3] = ["error", "warning", "account/rate
 /// A turn as Codex has stored it.
 pub struct StoredTurn {
     pub tracker: TurnTracker,
-    /// Whether it completed or failed. A turn that is still alive reads as interrupted.
+    /// Whether the turn completed or failed. Codex reports another process's live turn as
+    /// interrupted.
     pub has_ended: bool,
     rollout: Option<String>,
     cwd: Option<String>,
@@ -69,8 +71,8 @@ impl StoredTurn {
     }
 }
 
-/// Makes a thread in `folder` that any app-server can resume, and gives its id. `turn_id` marks the
-/// processes.
+/// Creates a thread in `folder` that any app-server can resume, and returns its id. The processes are
+/// marked as those of the turn `turn_id`.
 pub async fn create(
     connection: &Site,
     turn_id: &str,
@@ -82,7 +84,7 @@ pub async fn create(
     let started =
         call(&session, StartThread { settings: ThreadSettings::default(), ephemeral: false })
             .await?;
-    // Codex writes a thread down with its name, if not with its first prompt.
+    // Codex stores a thread only once it has a name or a prompt.
     call(&session, NameThread { thread_id: started.thread.id.clone(), name: name.to_owned() })
         .await?;
     session.close();
@@ -96,8 +98,8 @@ pub async fn folder_of(session: &Session, id: &str) -> Result<Option<String>, Fa
     Ok(call(session, params).await?.thread.cwd)
 }
 
-/// The turn that `spec` started, of which `known` has the thread and perhaps the id. `None` if the
-/// thread never got the prompt.
+/// Finds the turn that `spec` started. `known` has the thread's id, and perhaps the turn's. Returns
+/// `None` if the thread never got the prompt.
 pub async fn find_turn(
     session: &Session,
     spec: &TurnSpec,
@@ -128,18 +130,22 @@ pub async fn find_turn(
     }))
 }
 
-/// A delegation's turns, each with its last message. Codex reads another process's live turn as
-/// interrupted; here it is `inProgress`.
-pub async fn turns(connection: &Site, session: &Session, delegation: &Delegation) -> Result<Vec<Turn>, Fault> {
+/// A delegation's turns, each with its last message. Codex reports another process's live turn as
+/// interrupted, and this function corrects that to `inProgress`.
+pub async fn turns(
+    connection: &Site,
+    session: &Session,
+    delegation: &Delegation,
+) -> Result<Vec<Turn>, Fault> {
     let Some(id) = delegation.thread() else { return Ok(Vec::new()) };
     let thread = read(session, id).await?;
     let (mut turns, is_unfinished) = list(&thread.turns, delegation);
     if let Some(path) = thread.path.filter(|_| is_unfinished) {
         let files = TurnFiles { connection, rollout: Some(&path), log: "" };
         if files.is_rollout_open().await? {
-            turns.last_mut().expect("a turn was cut").status = "inProgress".to_owned();
+            turns.last_mut().expect("a turn is unfinished").status = "inProgress".to_owned();
         } else {
-            // It may have ended well since it was read.
+            // The turn may have completed since the thread was read.
             turns = list(&read(session, id).await?.turns, delegation).0;
         }
     }
@@ -153,7 +159,7 @@ pub fn resume_call(id: &str) -> serde_json::Value {
     serde_json::json!({"method": ResumeThread::METHOD, "params": params})
 }
 
-/// A thread with its turns, or one with none if Codex has not written it down.
+/// Reads a thread with its turns. A thread that Codex has not stored yet has no turns.
 async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
     let is_unwritten = |fault: &Fault| {
         ["not loaded", "no rollout", "is empty"].iter().any(|words| fault.message.contains(words))
@@ -164,8 +170,8 @@ async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
     }
 }
 
-/// The turns, and whether the last has no end on record. That may be one that Codex has taken and
-/// not yet written down.
+/// Returns the turns, and whether the last has no stored end. The last can be a turn that Codex has
+/// accepted and not stored yet.
 fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<Turn>, bool) {
     let mut turns: Vec<_> = stored.iter().map(summarize).collect();
     let awaited = delegation.last_turn_id.clone().filter(|_| delegation.status == State::Active);
@@ -190,7 +196,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_turn_that_is_not_written_down_yet_is_not_taken_for_the_one_before() {
+    fn a_turn_that_is_not_stored_yet_is_not_confused_with_the_previous_one() {
         let stored =
             [CodexTurn { id: "old".into(), status: TurnStatus::Completed, ..CodexTurn::default() }];
         for (last, status, latest) in [
@@ -198,7 +204,8 @@ mod tests {
             ("old", State::Active, ("old", false)),
             ("new", State::Failed, ("old", false)),
         ] {
-            let delegation = Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
+            let delegation =
+                Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };
             let (turns, is_unfinished) = list(&stored, &delegation);
             assert_eq!((turns.last().unwrap().id.as_deref().unwrap(), is_unfinished), latest);
         }

@@ -1,5 +1,5 @@
-//! Codex warns of every `.codex` folder in a project that it does not trust, even of one that holds
-//! no settings. The queue and delegations live in such a folder, so most of these warnings are idle.
+//! Decides whether Codex's warning about an untrusted project matters. Codex warns of every `.codex`
+//! folder in such a project, even one with no settings, and the queue and delegations create one.
 
 use super::calls::{ReadDirectory, call};
 use crate::session::Session;

@@ -1,4 +1,4 @@
-//! What Codex may ask of a person in the middle of a turn.
+//! Approvals, which are whatever Codex waits for a person to answer during a turn, and their answers.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use super::{Code, Fault, compile_schema, hint};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
-    /// Counts from 0 within the turn.
+    /// The approval number, which counts from 0 within the turn.
     #[serde(rename = "id")]
     pub id: u64,
     pub kind: RequestKind,
@@ -56,7 +56,8 @@ impl Request {
         })
     }
 
-    /// Words never grant permission, permission answers no question, and a form takes only what fits it.
+    /// Fails unless the answer suits the approval: text for a question, which must fit its form if it
+    /// has one, and `Approve` for anything else. `Deny` suits all.
     pub fn check(&self, answer: &Answer) -> Result<(), Fault> {
         match (answer, self.kind == RequestKind::Question) {
             (Answer::Text(words), true) if self.form.is_some() => self.fill_in(words).map(drop),
@@ -66,7 +67,7 @@ impl Request {
         }
     }
 
-    /// The form's content: `words` as a JSON object, or as the value of its only field.
+    /// Parses `words` as the form's content: a JSON object, or the value of the form's only field.
     pub fn fill_in(&self, words: &str) -> Result<Value, Fault> {
         let schema = self.form.as_ref().unwrap_or(&Value::Null);
         let misfit = |why: String| {
@@ -93,7 +94,7 @@ impl Request {
     }
 }
 
-/// `env (one of "dev", "prod", required): Where to deploy`.
+/// Returns a line such as `env (one of "dev", "prod", required): Where to deploy`.
 fn describe_field(name: &str, field: &Value, is_required: bool) -> String {
     let listed = field["enum"].as_array().into_iter().flatten();
     let titled = field["oneOf"].as_array().into_iter().flatten().map(|choice| &choice["const"]);
@@ -128,7 +129,7 @@ pub enum Answer {
     Text(String),
 }
 
-/// What a turn does with a request.
+/// What a turn does with an approval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Handling {

@@ -32,7 +32,7 @@ pub struct LeftOut {
 }
 
 impl Changes {
-    /// Of a checkout that has not been looked at since the turn began.
+    /// The changes of a checkout that has not been measured since the turn began.
     pub fn unseen(base_commit: Option<String>) -> Self {
         let left_out = LeftOut { unwatched: vec![".".to_owned()], ..LeftOut::default() };
         Self { base_commit, left_out, ..Self::default() }
@@ -48,7 +48,7 @@ impl LeftOut {
         self.kinds().next().is_none()
     }
 
-    /// Each list that has paths, with words for why they are left out.
+    /// Each list that has paths, with the reason why they are left out.
     pub fn kinds(&self) -> impl Iterator<Item = (&'static str, &[String])> {
         let kinds = [
             ("too large to watch", &self.unwatched[..]),
@@ -68,7 +68,7 @@ pub struct FileChange {
     pub status: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renamed_from: Option<String>,
-    /// Lines; `None` in a binary file.
+    /// The number of lines, or `None` for a binary file.
     pub added: Option<u64>,
     pub removed: Option<u64>,
 }

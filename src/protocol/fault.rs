@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Hint, Status, hint};
 
-/// A cause that scripts can match on, words for a person, and the cure when we know it.
+/// A code that scripts can match on, a message for a person, and a hint if we know the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
@@ -24,7 +24,7 @@ impl Fault {
         Self::new(Code::Storage, format!("{}: {cause}", path.display()))
     }
 
-    /// `other` begins the sentence: "the host has".
+    /// `other` begins the message, as in "the host has".
     pub fn protocol_mismatch(other: &str, version: &str, protocol: impl std::fmt::Display) -> Self {
         let ours = format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), super::PROTOCOL);
         let message =
@@ -172,7 +172,7 @@ codes! {
 }
 
 impl Code {
-    /// The host is unfit for any task, and no prompt was sent to it.
+    /// Whether the host can run no task at all. Such a code also means that no prompt was sent.
     pub fn is_unfit_host(self) -> bool {
         use Code::*;
         self.status() == Status::Unreachable

@@ -37,7 +37,7 @@ const REFUSED_FLAGS: [(&[&str], &str); 9] = [
 pub struct Launch {
     /// The workspace. `None` is wherever the shell starts.
     pub cwd: Option<String>,
-    /// What the settings said, once `cwd` is the folder that it turned out to mean.
+    /// `cwd` as the user wrote it. It is set when `cwd` is replaced by the resolved path.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub written_cwd: Option<String>,
     pub toybox: ToyboxChoice,
@@ -82,7 +82,7 @@ impl Launch {
         self.written_cwd.as_ref().or(self.cwd.as_ref()).map_or("", String::as_str)
     }
 
-    /// Whether these are known to mean the same folder as `settings`, without asking the host.
+    /// Whether both are known to have the same workspace, without asking the host.
     pub fn has_workspace_of(&self, settings: &Self) -> bool {
         self.cwd == settings.cwd || self.cwd_as_written() == settings.cwd_as_written()
     }
@@ -97,7 +97,7 @@ pub enum ToyboxChoice {
     Only(ToyboxKind),
 }
 
-/// What fronts Codex on a host.
+/// The program through which we reach Codex on a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]

@@ -19,13 +19,13 @@ mod turn;
 
 pub(crate) use self::hint::hint;
 pub use self::hint::{Hint, HintContext, SuggestedCommand};
+pub use approval::{Answer, Handling, Request, RequestKind};
 pub use changes::{Changes, FileChange, LeftOut};
 pub use fault::{Code, Fault};
 pub use launch::{Launch, ToyboxChoice, ToyboxKind};
 pub use methods::ToyboxMethod;
 pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
 pub use outcome::Outcome;
-pub use approval::{Answer, Handling, Request, RequestKind};
 pub use schema::compile_schema;
 pub use spec::{
     Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,
@@ -36,8 +36,8 @@ pub use turn::{
     AgentMessage, MessageKind, Phase, TurnEvent, TurnResult, Usage, UsageLimit, Verify,
 };
 
-/// The version of the built-in toybox's own methods. Both ends must have the same. What a release
-/// adds to them is a [`runner::Feature`] instead, so that results can always be read.
+/// The version of the built-in toybox's own methods, which both ends must share. A release that adds
+/// to them declares a [`runner::Feature`] and keeps this number, so that results can always be read.
 pub const PROTOCOL: u32 = 1;
 
 /// Where `install` puts this program, under the home of the account on a host.

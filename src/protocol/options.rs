@@ -16,7 +16,8 @@ pub struct TurnOptions {
 }
 
 impl TurnOptions {
-    /// These options, with `defaults` filling the gaps. A profile and a sandbox are one choice.
+    /// Fills each unset option from `defaults`. The permission profile and the sandbox count as one
+    /// option.
     #[must_use]
     pub fn or(self, defaults: &Self) -> Self {
         let (sandbox, permissions) = match (self.sandbox, self.permissions) {
@@ -32,17 +33,19 @@ impl TurnOptions {
         }
     }
 
-    /// The sandbox and approvals of `limit`, except where these are known to be stricter.
+    /// Takes the sandbox and the approval policy of `limit`, except where these are known to be
+    /// stricter.
     #[must_use]
     pub fn within(self, limit: &Self) -> Self {
-        let is_narrower = |sandbox: &Sandbox| *sandbox <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
+        let is_narrower =
+            |sandbox: &Sandbox| *sandbox <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
         let strictest = self.approval_policy.filter(|policy| *policy == ApprovalPolicy::Untrusted);
         let sandbox = self.sandbox.filter(is_narrower);
         Self { sandbox, permissions: None, approval_policy: strictest, ..self }.or(limit)
     }
 }
 
-/// From the narrowest.
+/// Ordered from the narrowest to the widest.
 #[derive(
     Clone,
     Copy,

@@ -1,4 +1,4 @@
-//! How a host ended, or where it stands.
+//! The outcome of work on one host: its status, its result and its error.
 
 use serde::{Deserialize, Serialize};
 

@@ -11,10 +11,10 @@ pub const LINE_LIMIT: usize = 64 << 20;
 pub const METHOD_NOT_FOUND: i64 = -32601;
 pub const INTERNAL_ERROR: i64 = -32603;
 
-/// JSON that has not been taken apart. A result can be many megabytes, and as a `Value` ten times that.
+/// Unparsed JSON. A result can be many megabytes, and ten times that as a `Value`.
 pub type Raw = Box<serde_json::value::RawValue>;
 
-/// A request has a method and an id, a notification only a method, and a reply only an id.
+/// A call has a method and an id, a notification only a method, and a reply only an id.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Message {
@@ -55,7 +55,7 @@ impl From<Error> for Fault {
     }
 }
 
-/// A request, or without an id a notification. Null params are left out, as Codex wants.
+/// Encodes a call, or a notification if there is no id. Null params are left out, as Codex requires.
 pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
     let mut message = json!({"jsonrpc": "2.0", "method": method});
     if let Some(id) = id {

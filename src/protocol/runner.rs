@@ -1,11 +1,11 @@
-//! The built-in toybox's `runner.*` methods.
+//! The params and replies of the built-in toybox's `runner.*` methods.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Fault, Outcome, TurnEvent, TurnSpec};
 
-/// What a built-in toybox can do beyond the first release's. It lists its own in `toybox.initialize`.
+/// An ability that the first release's toybox lacks. A toybox lists its own in `toybox.initialize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Feature {
@@ -36,13 +36,13 @@ impl Feature {
 pub struct Start {
     #[serde(rename = "request")]
     pub spec: TurnSpec,
-    /// Turns at once on the host.
+    /// The most turns that run at once in the workspace.
     pub slots: usize,
-    /// `None` for a turn that the toybox starts on its own account.
+    /// `None` for a turn that no job asked for, such as a deferred one.
     pub origin: Option<Origin>,
 }
 
-/// Enough for a controller that has never seen the job to take it up.
+/// The job that a turn belongs to, in enough detail for another controller to take the job over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Origin {
@@ -57,8 +57,8 @@ pub struct Origin {
     pub round: String,
     /// How many times the turn had been tried before.
     pub retry: u32,
-    /// Names the turns that one command has left to the host, which back off together. `None` while a
-    /// controller waits, and holds turns back itself.
+    /// Identifies the turns that one command has left on the host, which share a back-off. `None`
+    /// while a controller waits for the turns and applies the back-off itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<String>,
 }
@@ -88,7 +88,7 @@ pub struct Events {
     pub events: Vec<TurnEvent>,
     /// Where to ask from next. An event's number is its offset in the log.
     pub next: u64,
-    /// Live until the last event has been given.
+    /// The status stays live until the last event has been returned.
     pub outcome: Outcome,
     /// How long the turn ran, once it has ended.
     pub duration_ms: Option<u64>,
@@ -104,7 +104,7 @@ pub struct Reply {
     pub answer: Answer,
 }
 
-/// `runner.steer`. The same `message_id` again is not delivered twice.
+/// `runner.steer`. A repeated `message_id` is delivered only once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Steer {
@@ -130,7 +130,7 @@ pub struct Listing {
     pub now: Option<Timestamp>,
 }
 
-/// The request is without its prompt.
+/// One turn in a listing. Its spec has no prompt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {

@@ -1,8 +1,9 @@
-//! JSON Schemas that a user or an MCP server gives us. No I/O.
+//! Compiles the JSON Schemas that a user or an MCP server gives us. No I/O.
 
 use serde_json::Value;
 
-/// Gives a function that checks a value. The schema may refer only to itself: no file or URL is read.
+/// Returns a function that checks a value. The schema may refer only to itself: no file or URL is
+/// read.
 pub fn compile_schema(
     schema: &Value,
 ) -> Result<impl Fn(&Value) -> Result<(), String> + use<>, String> {

@@ -11,7 +11,7 @@ use super::{Handling, TurnOptions};
 /// Codex's limit, in characters.
 pub const PROMPT_LIMIT: usize = 1 << 20;
 
-/// No character takes more than four bytes, and no line end more than two.
+/// The most bytes that such a prompt can take: four for a character, or two for a line end.
 pub const PROMPT_BYTES: usize = 4 * PROMPT_LIMIT;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,17 +32,17 @@ pub struct TurnSpec {
 pub struct WorkspaceSpec {
     /// Names the snapshots and the worktree on the host, which a task's turns share.
     pub checkout_id: String,
-    /// The folder, from the host's workspace.
+    /// The folder, relative to the host's workspace.
     pub cwd: Option<String>,
     pub worktree: Option<Worktree>,
     /// A shell command that runs in the folder before Codex starts.
     pub setup: Option<String>,
 }
 
-/// The thread of Codex's that gets the prompt.
+/// The Codex thread that gets the prompt.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ThreadSpec {
-    /// `name` is what Codex's own lists are to call it.
+    /// `name` is the thread's name in Codex's own lists.
     New {
         name: Option<String>,
     },
@@ -65,7 +65,7 @@ pub struct Checks {
     pub output_schema: Option<Value>,
 }
 
-/// What bounds a turn, beside its sandbox. A reply inherits all of these.
+/// The limits of a turn, apart from its sandbox. A reply inherits all of them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TurnLimits {
     pub timeout_ms: Option<u64>,
@@ -73,17 +73,17 @@ pub struct TurnLimits {
     pub handling: Handling,
     /// Whether the turn's folder must lie in the workspace, wherever links lead.
     pub confined: bool,
-    /// Whether the options that a delegation began with count only as far as this turn's allow them.
+    /// Whether a delegation's original options are narrowed to what this turn's options allow.
     pub caps_delegation: bool,
 }
 
 impl TurnSpec {
-    /// Whether it goes on in the thread and the folder of an earlier turn of its task.
+    /// Whether the turn continues in the thread and the folder of an earlier turn of its task.
     pub fn is_reply(&self) -> bool {
         self.thread.id().is_some() && self.workspace.checkout_id != self.id
     }
 
-    /// Equal for two turns that ask for the same work, whoever waits for it and for how long.
+    /// A hash of the work that is asked for. It ignores the timeout and the handling of approvals.
     pub fn fingerprint(&self) -> String {
         let mut work = self.clone();
         work.limits.handling = Handling::Decline;
@@ -147,7 +147,7 @@ pub enum WorktreeWhen {
     /// Fail outside a repository.
     Always,
     InRepository,
-    /// Only below the top of a checkout, which another task may then share.
+    /// Only if the folder is below the top of a checkout, since another task may share that checkout.
     InSubfolder,
 }
 

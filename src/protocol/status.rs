@@ -10,17 +10,18 @@ use serde::{Deserialize, Serialize};
 pub enum Status {
     Ok,
     Failed,
-    /// The turn ended after we declined a request that nobody could answer.
+    /// The turn ended after an approval was declined, because nobody could answer or by Codex's
+    /// reviewer.
     Blocked,
-    /// We stopped it, and saw it stop.
+    /// We stopped the work at its timeout, and saw it stop.
     TimedOut,
-    /// We stopped it, and saw it stop.
+    /// We stopped the work for the user, and saw it stop.
     Canceled,
     /// No trusted, authenticated connection; nothing started.
     Unreachable,
     /// Never tried; nothing started.
     Skipped,
-    /// Contact was lost after it may have started.
+    /// Contact was lost after the work may have started.
     Unknown,
     Queued,
     Running,
@@ -38,7 +39,7 @@ impl Status {
         !self.is_live() && self != Self::Unknown
     }
 
-    /// Known to have sent nothing to the model, so that trying again runs no prompt twice.
+    /// Whether nothing was sent to the model, so that trying again runs no prompt twice.
     pub fn is_unstarted(self) -> bool {
         matches!(self, Self::Unreachable | Self::Skipped)
     }

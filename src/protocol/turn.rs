@@ -1,4 +1,4 @@
-//! What a turn reports on the way, and what comes of it.
+//! The events that a turn reports while it runs, and its result.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,7 +18,7 @@ pub enum TurnEvent {
     Delta {
         text: String,
     },
-    /// The message that the deltas spelled out is complete.
+    /// The message that the deltas have built is complete.
     MessageEnd,
     Command {
         command: String,
@@ -75,10 +75,10 @@ pub struct TurnResult {
     pub permissions: Option<String>,
     pub cwd: Option<String>,
     pub worktree: Option<String>,
-    /// The process that holds the turn, while it does.
+    /// The process id of Codex or its toybox, while the turn runs.
     pub pid: Option<u32>,
     pub final_message: Option<String>,
-    /// All else that the agent said to the user, in order.
+    /// The agent's other messages to the user.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<AgentMessage>,
     /// Codex's warnings, and ours about this turn.
@@ -93,22 +93,24 @@ pub struct TurnResult {
     /// How many sub-agents worked on the turn.
     #[serde(skip_serializing_if = "super::is_zero")]
     pub sub_agents: usize,
-    /// The goal that the agent set itself, towards which Codex went on after the first answer.
+    /// The goal that the agent set itself, on which Codex kept working after the first answer.
     pub goal: Option<String>,
     pub changes: Option<Changes>,
     pub verify: Option<Verify>,
-    /// What the turn waits for in `needs_input`.
+    /// The approval that the turn waits for in `needs_input`.
     #[serde(rename = "request")]
     pub request: Option<Request>,
-    /// In the journal, in place of `request`, until a person has been shown it.
+    /// The journal keeps the pending approval here, and not in the field above, until a person has
+    /// seen it.
     #[serde(rename = "unshown")]
     pub unshown: Option<Request>,
-    /// What this command has just answered.
+    /// The approval that this command has just answered.
     pub answered: Option<Request>,
-    /// What was declined because nobody could answer.
+    /// The approvals that were declined because nobody could answer, or by Codex's automatic
+    /// reviewer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Request>,
-    /// What the turn was waiting for when it was stopped.
+    /// The approval that the turn was waiting for when it was stopped.
     pub unanswered: Option<Request>,
     /// The turn ended before its prompt was sent to Codex.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -238,6 +240,6 @@ impl Usage {
 #[serde(rename_all = "camelCase")]
 pub struct Verify {
     pub exit_code: i32,
-    /// The end of its stdout and stderr.
+    /// The end of the command's stdout and stderr.
     pub output: String,
 }

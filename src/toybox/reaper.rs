@@ -1,25 +1,26 @@
-//! Makes a runner the parent of every process that its turn orphans, so that none outlives it. Only
-//! Linux can; elsewhere a turn's processes end with Codex, unless they have left its session.
+//! Makes a runner the parent of every process that its turn orphans, so that it can kill them all.
+//! Only Linux supports this. Elsewhere a turn's processes end with Codex, unless they have left its
+//! session.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, getsid, kill_process, waitpid};
 
-/// Adopts orphans from now on, and buries those that end, as init would.
+/// Adopts orphans, and reaps those that exit, as init would.
 pub(super) async fn adopt_orphans() -> Infallible {
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
     loop {
         tokio::time::sleep(Duration::from_millis(500)).await;
-        // The children in our own session are tokio's to wait for.
+        // tokio waits for the children in our own session.
         for child in children().filter(|child| getsid(Some(*child)) != getsid(None)) {
             let _ = waitpid(Some(child), WaitOptions::NOHANG);
         }
     }
 }
 
-/// Each child's death hands us its own children, so this goes a generation at a time.
+/// A killed child's children become ours, so each pass of the loop kills one generation.
 pub(super) fn kill_descendants() {
     loop {
         let killed: Vec<_> =

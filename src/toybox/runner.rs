@@ -1,4 +1,5 @@
-//! The detached process that owns one turn.
+//! A runner: the detached process that waits for a slot and runs one turn. It reads what to do from
+//! the turn's record, and writes the outcome there.
 
 use std::fs::File;
 use std::path::Path;
@@ -14,11 +15,11 @@ use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult
 use crate::session::Site;
 use crate::turn::RecordWriter;
 
-/// Runs the turn of the record `id`, whose `lock` the toybox has handed over. It must be all that
-/// this process does: at the end, every child of the process is killed. `agent` is the socket of the
-/// SSH agent that came with the connection which started it.
+/// Runs the turn of the record `id`, whose `lock` the toybox has handed over. The process must do
+/// nothing else, since all its children are killed at the end. `agent` is the socket of the SSH agent
+/// that was forwarded by the connection which started the runner.
 pub async fn run(home: &Home, id: &str, lock: File, agent: Option<&Path>) -> Result<(), Fault> {
-    // It fails only if we lead a process group already, and then we are detached enough.
+    // This fails only if the process leads a process group already, which detaches it well enough.
     let _ = rustix::process::setsid();
     let mut writer = RecordWriter::new(home.runners().get(id)?, lock);
     if let Ok(file) = writer.record().create_runner_log() {
@@ -46,7 +47,7 @@ fn log_to(file: File) {
     let _ = tracing_subscriber::registry().with(log.with_writer(file)).with(filter).try_init();
 }
 
-/// It fails only before the turn has begun.
+/// Returns an error only if the turn has not begun.
 async fn wait_and_run(
     home: &Home,
     writer: &mut RecordWriter,
@@ -64,7 +65,7 @@ async fn wait_and_run(
             warnings: vec![format!("the turn waits: {reason}")],
             ..TurnResult::default()
         };
-        // Without this the turn still waits, and only does not say why.
+        // If the write fails, the turn still waits, with no reason shown.
         let _ = writer.write_status(Status::Queued, &result);
     };
     let _slot = tokio::select! {

@@ -1,4 +1,5 @@
-//! Keeps a limit, or an account or a Codex that cannot work, from using up a host's backlog. No I/O.
+//! Decides from the outcomes of a host's turns whether the next one may start, so that a rate limit,
+//! a bad account or a broken Codex does not fail every waiting task. No I/O.
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
@@ -12,11 +13,11 @@ const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 /// The longest pause that we choose ourselves. A plan's limit can last longer.
 pub const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(15);
 
-/// What a series of turns on one host has run into.
+/// The failures that a series of turns on one host has met.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct HostBackoff {
-    /// Refusals by the provider in a row. Turns that were under way together count once.
+    /// Consecutive refusals by the provider. Turns that ran at the same time count as one.
     #[serde(rename = "strikes")]
     refusals: u32,
     #[serde(rename = "struckAt")]
@@ -30,8 +31,8 @@ pub struct HostBackoff {
 }
 
 impl HostBackoff {
-    /// Lets one turn start, or says when to ask again. After a pause, turns go one for each pause
-    /// until one of them succeeds.
+    /// Lets one turn start, or returns when to ask again. After a refusal, one turn starts per pause
+    /// until a turn succeeds.
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Timestamp> {
         if self.refusals > 0 {
             let until = self.paused_until.max(self.limit_resets_at);
@@ -62,7 +63,7 @@ impl HostBackoff {
             .filter(|fault| is_of_account(fault.code) && self.refused_at >= time)
     }
 
-    /// When the plan's limit resets, if that is after `time`, and the words for it.
+    /// The time at which the plan's limit resets and a message that says so, if that is after `time`.
     pub fn limit_beyond(&self, time: Timestamp) -> Option<(Timestamp, String)> {
         let reset = self.limit_resets_at;
         (reset > time).then(|| {
@@ -84,7 +85,7 @@ impl HostBackoff {
         self.unanswered_turns = 0;
     }
 
-    /// Forgets all that was learned before this time.
+    /// Forgets every failure, unless the provider has refused a turn since `time`.
     pub fn lift_if_older(&mut self, time: Timestamp) {
         if self.refused_at < time {
             *self = Self::default();
@@ -113,7 +114,7 @@ impl HostBackoff {
                 self.lasting_failure = Some(fault.clone())
             }
             (Code::ModelNotFound | Code::CodexIncomplete | Code::SandboxFailed, _) => {
-                // These are not the account's doing, so turns with other options need not pause.
+                // These do not come from the account, so turns with other options need not pause.
                 self.lasting_failure = Some(fault.clone());
                 return;
             }

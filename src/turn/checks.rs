@@ -1,5 +1,5 @@
-//! The user's own commands around the prompt: `--setup` and `--verify`. Both find the tools that the
-//! agent finds.
+//! Runs the user's `--setup` and `--verify` commands on the host, with the tools that the agent
+//! finds.
 
 use crate::codex::{ThreadSandbox, agent_path_entries};
 use crate::protocol::{Code, Fault, Verify};
@@ -9,15 +9,16 @@ use crate::text::{mask_secrets, quote, quote_path};
 /// The exit status of a shell that has not found a command.
 const NOT_FOUND: i32 = 127;
 
-/// It is the user's own command and runs before the agent has written anything, so it is not
-/// sandboxed: it can reach the network.
+/// `--setup` is not sandboxed, so it can reach the network. That is safe because it is the user's own
+/// command, and runs before the agent has written anything.
 pub(super) async fn setup(connection: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
     // The command may be what makes Codex start, so it runs even if Codex cannot be asked.
     let agent_path = match connection.open(folder).await {
         Ok(session) => agent_path_entries(&session).await,
         Err(_) => Vec::new(),
     };
-    let script = Script::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
+    let script =
+        Script::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
     let output = connection.run(script.in_folder(folder.clone())).await?;
     let exit_code = output.code;
     let what = format!("--setup exited with status {exit_code}");
@@ -39,7 +40,10 @@ pub(super) async fn verify(
     let failed =
         |words: &str| Fault::new(Code::VerifyFailed, "--verify could not be run").quoting(words);
     let reply = match sandbox
-        .exec(session, &["sh", "-c", &script(connection, &agent_path, "run_verify", command, &mark)])
+        .exec(
+            session,
+            &["sh", "-c", &script(connection, &agent_path, "run_verify", command, &mark)],
+        )
         .await
     {
         Err(fault) if fault.code != Code::LinkLost => return Err(failed(&fault.message)),
@@ -60,7 +64,13 @@ pub(super) fn add_path_hint(fault: Fault, exit_code: i32) -> Fault {
     )
 }
 
-fn script(connection: &Site, agent_path: &[String], function: &str, command: &str, mark: &str) -> String {
+fn script(
+    connection: &Site,
+    agent_path: &[String],
+    function: &str,
+    command: &str,
+    mark: &str,
+) -> String {
     let from_inventory = connection.launch().path_prepend.iter().map(|folder| quote_path(folder));
     let from_codex = agent_path.iter().map(|entry| quote(entry).to_string());
     let prepend: String = from_codex.chain(from_inventory).map(|entry| entry + ":").collect();

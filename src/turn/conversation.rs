@@ -1,5 +1,5 @@
-//! The prompt step while Codex is at work: its events go to the record, its requests to a person, and
-//! the controls in the inbox back to Codex.
+//! The part of the pipeline that runs while the agent works. It writes Codex's events and approvals
+//! to the record, and passes the controls in the record's inbox to Codex.
 
 use super::record::Control;
 use super::workspace_steps::CheckoutAccess;
@@ -15,7 +15,8 @@ impl TurnPipeline<'_> {
         let mut is_status_stale = true;
         loop {
             if is_status_stale {
-                // On a full disk this is tried again, since nobody can answer a request that is not on record.
+                // On a full disk the write is repeated, since nobody can answer an approval that the
+                // record lacks.
                 is_status_stale = self.publish_status().is_err();
             }
             let awaited = self.result.request.as_ref().map(|approval| approval.id);
@@ -37,7 +38,7 @@ impl TurnPipeline<'_> {
         }
     }
 
-    /// Stops whatever Codex still has at work, and tells it to exit.
+    /// Interrupts whatever Codex is still running, and tells Codex to exit.
     pub(super) async fn stop_agent(&mut self) {
         self.result.request = None;
         for text in self.writer.inbox().undelivered_steering() {
@@ -62,12 +63,15 @@ impl TurnPipeline<'_> {
             Control::Cancel => return Err(Fault::new(Code::Canceled, "the turn was canceled")),
             Control::Answer { request_id, answer } => {
                 if answer == Answer::Approve && self.access == CheckoutAccess::ReadOnly {
-                    self.workspace.begin(&self.connection, self.folder(), CheckoutAccess::Write).await?;
+                    self.workspace
+                        .begin(&self.connection, self.folder(), CheckoutAccess::Write)
+                        .await?;
                     self.access = CheckoutAccess::Write;
                     self.workspace.record_beginning(&mut self.result)?;
                 }
                 let codex = self.codex();
-                if codex.approvals.front().is_some_and(|pending| pending.approval.id == request_id) {
+                if codex.approvals.front().is_some_and(|pending| pending.approval.id == request_id)
+                {
                     codex.answer(&answer);
                 }
             }
@@ -81,7 +85,7 @@ impl TurnPipeline<'_> {
         Ok(())
     }
 
-    /// Only the oldest request is put on record, so that an answer can mean only one thing.
+    /// Only the oldest approval is written to the record, so that an answer is never ambiguous.
     fn publish_status(&mut self) -> Result<(), Fault> {
         let next = self.codex().approvals.front().map(|pending| pending.approval.clone());
         let earlier = std::mem::replace(&mut self.result.request, next);

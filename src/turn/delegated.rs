@@ -1,8 +1,9 @@
-//! Where a delegated turn runs, and how codex-toys comes to have it on record.
+//! Finds a delegated turn's folder, opens its thread, and registers the delegation with codex-toys.
 //!
-//! `delegation.start` is never called. It gives Codex a `cwd`, and whenever the sandbox is writable,
-//! by the host's default too, that marks the repository trusted for good. So we make the thread in
-//! its folder, resume it in the workspace's toybox, and name it to `delegation.resume`.
+//! `delegation.start` is never called, because it gives Codex a `cwd`. With a writable sandbox, even
+//! the host's default one, Codex then permanently marks the repository as trusted. Instead we create
+//! the thread in its folder, resume it in the workspace's toybox, and pass its id to
+//! `delegation.resume`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,13 +20,13 @@ use crate::session::{Folder, Script, Session, Site, minify};
 /// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
 pub const STATE_FUNCTIONS: &str = include_str!("state.sh");
 
-/// A delegation's folder and its workspace, both free of links.
+/// A delegation's folder and its workspace, with all links resolved.
 pub struct Place {
     pub workspace: String,
     pub cwd: String,
 }
 
-/// Finds the folder on the host, and refuses one that the user may not have meant.
+/// Finds the folder on the host. Refuses one outside the workspace, unless the user has allowed that.
 pub async fn locate(connection: &Site, start: &Start) -> Result<Place, Fault> {
     let target = Target::parse(&start.cwd)?;
     let path = match target {
@@ -56,7 +57,7 @@ pub async fn locate(connection: &Site, start: &Start) -> Result<Place, Fault> {
     }
 }
 
-/// Opens the delegation's thread. The session of `codex` is codex-toys in the workspace.
+/// Opens the delegation's thread. `codex` must have a session with codex-toys in the workspace.
 pub(super) async fn open(
     connection: &Site,
     codex: &mut ActiveTurn,
@@ -83,7 +84,8 @@ pub(super) async fn open(
             let sender = delegate.sender.as_ref().map(|sender| sender.host.as_str());
             let mut record =
                 delegations.swap_remove(delegation::position(&delegations, name, sender)?);
-            let last = codex.listen_during(threads::turns(connection, &session, &record)).await?.pop();
+            let last =
+                codex.listen_during(threads::turns(connection, &session, &record)).await?.pop();
             record.take(last.unwrap_or_else(delegation::Turn::unbegun));
             record.refuse_if_active()?;
             record
@@ -127,14 +129,14 @@ pub(super) async fn send(
     codex.follow_prompt(async { Ok(sent.await?.turn_id) }).await
 }
 
-/// codex-toys learns of a turn's end only when it is read. A later `list` does this too.
+/// codex-toys notices a turn's end only when the delegation is read or listed.
 pub(super) async fn refresh_delegation(thread_id: String, codex: &mut ActiveTurn) {
     let session = codex.session().clone();
     let read = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"threadId": thread_id}));
     let _ = crate::clock::timeout(Duration::from_secs(5), codex.listen_during(read)).await;
 }
 
-/// Or else codex-toys' own file would be among the turn's changes.
+/// Makes git ignore codex-toys' state, which would otherwise be among the turn's changes.
 async fn hide_state(connection: &Site, session: &Session) -> Result<(), Fault> {
     let name = session.state_folder();
     let script = format!("{}enter make {name}/local && hide_from_git", minify(STATE_FUNCTIONS));

@@ -1,6 +1,7 @@
 # shellcheck shell=sh
-# Ends the processes of a turn, and fails if any is left. Each argument is a mark, as in launch.sh, and the
-# first is the start of the others. Without /proc there is no telling, and it exits 3.
+# Kills the processes of a turn, and fails if any is left. Each argument is a mark, as in mark.sh, and
+# the first is a prefix of the others. Without /proc the processes cannot be found, and the script
+# exits 3.
 
 [ -r /proc/self/environ ] || exit 3
 limits=$(for mark; do cf_mark_limit "$mark"; done | paste -s -d '|' -)

@@ -1,4 +1,5 @@
-//! What can be learned of a turn, and cleared up after it, once nobody holds it.
+//! Handles a turn whose runner or connection is gone: kills its remaining processes, and rebuilds its
+//! outcome from the thread that Codex stored.
 
 use super::verdict;
 use super::workspace_steps::TurnWorkspace;
@@ -6,24 +7,29 @@ use crate::codex::threads::{self, StoredTurn};
 use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec, hint};
 use crate::session::{Folder, Script, Site, TURN_VARIABLE, mark_functions, minify, turn_mark};
 
-/// The mark of the processes of Codex and the agent, among those of the turn `id`.
+/// The mark that sets the processes of Codex and the agent apart from the other ones of the turn
+/// `id`.
 pub(super) fn agent_mark(id: &str) -> String {
     format!("{id}.agent")
 }
 
-/// Ends every process that a turn left, and says whether none can remain.
+/// Kills every process that a turn left, and returns whether it is certain that none remains.
 pub async fn sweep(connection: &Site, id: &str) -> Result<bool, Fault> {
     let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
-    let script =
-        format!("set -- {marks}\n{}{}", mark_functions(), minify(include_str!("kill_processes.sh")));
+    let script = format!(
+        "set -- {marks}\n{}{}",
+        mark_functions(),
+        minify(include_str!("kill_processes.sh"))
+    );
     Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }
 
-/// Reads from Codex's own record how a turn ended whose connection was lost.
+/// Rebuilds the outcome of a turn whose connection was lost, from the thread that Codex stored.
 pub async fn recover(connection: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome {
     let mut result = TurnResult { request: None, ..known };
     let mut workspace = TurnWorkspace::resume(spec, &result);
-    let (turn, ending) = match read_stored_turn(connection, spec, &mut result, &mut workspace).await {
+    let (turn, ending) = match read_stored_turn(connection, spec, &mut result, &mut workspace).await
+    {
         Ok(turn) => {
             let ending = verdict_of_stored(turn.as_ref(), &result);
             (turn, ending)
@@ -34,7 +40,7 @@ pub async fn recover(connection: &Site, spec: &TurnSpec, known: TurnResult) -> O
     verdict::conclude(spec, result, &workspace, tracker, workspace.has_changed(), ending)
 }
 
-/// A fault after which the turn's end is not known.
+/// Gives `fault` a code with the status `unknown`, and a hint on how to learn the turn's end.
 pub(super) fn as_unknown_end(fault: Fault) -> Fault {
     let code = if fault.code == Code::StopUnconfirmed { fault.code } else { Code::LinkLost };
     Fault { code, ..fault }.hint(hint![JobWait, " asks the host what became of the turn"])
@@ -47,7 +53,7 @@ async fn read_stored_turn(
     result: &mut TurnResult,
     workspace: &mut TurnWorkspace<'_>,
 ) -> Result<Option<StoredTurn>, Fault> {
-    // A turn that is alive reads as interrupted too, so its process is looked for first.
+    // Codex reports a live turn as interrupted too, so look for its process first.
     let is_alive = match result.pid {
         Some(pid) => is_alive(connection, pid, &spec.id).await?,
         None => false,

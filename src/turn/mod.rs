@@ -5,7 +5,7 @@
 //! ```
 //!
 //! It receives a [`TurnSpec`] and the controls in its record's inbox. It writes each step's result to
-//! the record as the step ends, and gives an [`Outcome`].
+//! the record as the step ends, and returns an [`Outcome`].
 
 mod backoff;
 mod checks;
@@ -37,7 +37,8 @@ const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the search for a turn's remaining processes may take.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long each last look at the checkout or at Codex's files may take. It runs past the turn's timeout.
+/// The time limit of each action that collects results. These actions run after the turn's timeout
+/// too.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
@@ -73,11 +74,11 @@ pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Out
     verdict::conclude(spec, result, &workspace, tracker, has_changed, ending)
 }
 
-/// The step that a turn is in, in order.
+/// The steps of a turn, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum PipelineStep {
     Prepare,
-    /// A lost link does not stop `--setup`.
+    /// `--setup` keeps running if the connection is lost.
     Setup,
     OpenThread,
     /// From here on, the prompt may have reached the model.
@@ -87,10 +88,11 @@ enum PipelineStep {
 
 struct TurnPipeline<'a> {
     host: &'a Site,
-    /// The same host, for the processes that end with the turn.
+    /// A connection that marks its processes as the turn's, so that they are killed when the turn
+    /// ends.
     connection: Site,
-    /// The same again, for Codex and all that the agent starts. These end before `--verify`, while
-    /// a server that `--setup` started goes on.
+    /// A connection that marks the processes of Codex and the agent. Those are killed before
+    /// `--verify`, while a server that `--setup` started keeps running.
     agent_connection: Site,
     spec: &'a TurnSpec,
     writer: &'a mut RecordWriter,
@@ -116,11 +118,11 @@ impl TurnPipeline<'_> {
     async fn prepare(&mut self) -> Result<Folder, Fault> {
         self.enter(PipelineStep::Prepare, Phase::Starting)?;
         codex::check_options(&self.agent_connection, &self.spec.options).await?;
-        let folder = match self.workspace.prepare(&self.connection, self.writer, &mut self.result).await?
-        {
-            Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
-            folder => folder,
-        };
+        let folder =
+            match self.workspace.prepare(&self.connection, self.writer, &mut self.result).await? {
+                Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
+                folder => folder,
+            };
         if let Some(command) = &self.spec.workspace.setup {
             self.enter(PipelineStep::Setup, Phase::Setup)?;
             Box::pin(checks::setup(&self.connection, &folder, command)).await?;
@@ -128,11 +130,13 @@ impl TurnPipeline<'_> {
         Ok(folder)
     }
 
-    /// The first turn was confined to this folder, which may be a worktree outside the workspace. It
-    /// was free of links then, and must still be.
+    /// Checks the folder of a reply to a confined task, which may be a worktree outside the
+    /// workspace. Its path had no link in the first turn, and must still have none.
     async fn confirm_folder(&self, path: String) -> Result<Folder, Fault> {
-        let entered =
-            self.connection.run(Script::raw_shell(":").in_folder(Folder::Path(path.clone()))).await?;
+        let entered = self
+            .connection
+            .run(Script::raw_shell(":").in_folder(Folder::Path(path.clone())))
+            .await?;
         if entered.facts.cwd != path {
             let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
             return Err(Fault::new(Code::FolderMissing, message)
@@ -164,9 +168,11 @@ impl TurnPipeline<'_> {
             thread.check_usage_limit(result)?;
             Ok::<_, Fault>(thread)
         };
-        // The snapshot is taken while Codex starts, if the folder and the need for one are known by now.
+        // To save time, the snapshot is taken while Codex starts, if the folder is known and the turn
+        // is certain to be able to write.
         let is_known_to_write = spec.options.sandbox > Some(Sandbox::ReadOnly);
-        let early_access = if is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
+        let early_access =
+            if is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
             let begin = self.workspace.begin_and_show_wait(
@@ -179,23 +185,28 @@ impl TurnPipeline<'_> {
         } else {
             open.await?
         };
-        let access =
-            if thread.can_write || is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
+        let access = if thread.can_write || is_known_to_write {
+            CheckoutAccess::Write
+        } else {
+            CheckoutAccess::ReadOnly
+        };
         if !begins_early || access != early_access {
             let folder = self.folder();
             self.workspace
                 .begin_and_show_wait(&self.connection, Some(self.writer), folder, access)
                 .await?;
         }
-        self.access = if thread.can_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
+        self.access =
+            if thread.can_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
         tracing::debug!(thread.id, ?self.result.sandbox, ?self.access, "opened the thread");
         self.workspace.record_beginning(&mut self.result)?;
         Ok(thread)
     }
 
-    /// Sends the prompt, and follows the turn until nothing is at work any more.
+    /// Sends the prompt, and follows the turn until the agent, its sub-agents and its goal have
+    /// stopped.
     async fn prompt(&mut self) -> Result<(), Fault> {
-        // The thread's id must be on record first: with it, a lost turn can be found again.
+        // The record must have the thread's id first, since a lost turn is found by that id.
         self.write_status()?;
         self.writer.mark_prompt_sent()?;
         self.enter(PipelineStep::Prompt, Phase::Working)?;
@@ -218,7 +229,8 @@ impl TurnPipeline<'_> {
         self.codex().tracker.verdict()
     }
 
-    /// Runs `--verify` once the agent is gone, so that nothing edits the files that it checks.
+    /// Runs `--verify` after the agent's processes have ended, so that nothing edits the files under
+    /// test.
     async fn verify(&mut self, thread: &OpenThread, command: &str) -> Result<(), Fault> {
         self.enter(PipelineStep::Check, Phase::Verifying)?;
         self.codex().close();
@@ -244,7 +256,8 @@ impl TurnPipeline<'_> {
         Ok(())
     }
 
-    /// Ends every process of the turn, takes its changes, and says how sure we are of `ending`.
+    /// Kills the turn's processes and measures its changes. Returns `ending`, or a fault with the
+    /// status `unknown` if the turn may still be running.
     async fn collect(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
         let code = ending.as_ref().err().map(|fault| fault.code);
         let was_stopped = matches!(code, Some(Code::Canceled | Code::TimedOut));
@@ -297,14 +310,15 @@ impl TurnPipeline<'_> {
             }
         }
         self.report();
-        // Past the prompt, no fault may read as one that came before it.
+        // A code that means "unfit host" also means that no prompt was sent, so it must not be used
+        // here.
         ending.map_err(|fault| match was_prompted && fault.code.is_unfit_host() {
             true => Fault { code: Code::TurnFailed, ..fault },
             false => fault,
         })
     }
 
-    /// Says whether every process was seen to end.
+    /// Returns whether every process was seen to end.
     async fn end_processes_and_take_changes(&mut self, has_failed: bool) -> bool {
         let spec = self.spec;
         let may_have_children = has_failed
@@ -312,7 +326,8 @@ impl TurnPipeline<'_> {
             || spec.checks.verify.is_some()
             || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
         let end_processes = async {
-            let (has_setup_exited, has_agent_exited) = tokio::join!(self.connection.settle(), self.agent_connection.settle());
+            let (has_setup_exited, has_agent_exited) =
+                tokio::join!(self.connection.settle(), self.agent_connection.settle());
             let have_exited = has_setup_exited && has_agent_exited;
             if have_exited && !may_have_children {
                 return true;
@@ -334,7 +349,7 @@ impl TurnPipeline<'_> {
         have_ended
     }
 
-    /// Adds what the turn was waiting for, since that is the likely cause of a timeout.
+    /// Adds to `fault` what the turn was waiting for, since that is the likely cause of a timeout.
     fn explain_stop(&mut self, fault: Fault) -> Fault {
         self.result.unanswered = self.result.request.take();
         let last_error = self.codex.as_ref().map_or("", |codex| &codex.tracker.last_error);
@@ -347,7 +362,8 @@ impl TurnPipeline<'_> {
         }
     }
 
-    /// Once the prompt is sent, a status that cannot be written is no reason to stop the turn.
+    /// Records the start of a step. After the prompt is sent, a failure to write does not stop the
+    /// turn.
     fn enter(&mut self, step: PipelineStep, phase: Phase) -> Result<(), Fault> {
         tracing::debug!(?step, %phase, "the turn enters a step");
         self.step = step;
@@ -359,7 +375,7 @@ impl TurnPipeline<'_> {
     fn write_status(&mut self) -> Result<(), Fault> {
         let status =
             if self.result.request.is_some() { Status::NeedsInput } else { Status::Running };
-        // It is read at every poll, so it goes without what can be large.
+        // The status is read at every poll, so the messages, which can be large, are left out.
         let final_message = self.result.final_message.take();
         let messages = std::mem::take(&mut self.result.messages);
         self.codex.as_ref().inspect(|codex| codex.tracker.report_status(&mut self.result));

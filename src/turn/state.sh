@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The folders below .codex in which codex-toys keeps a workspace's state.
+# Functions for the folders below .codex, in which codex-toys keeps a workspace's state.
 
 # Enters the path $2 below .codex, making it if $1 is `make`. A sandboxed turn can write there, so no
 # link is followed.
@@ -11,7 +11,7 @@ enter() {
   done
 } 2>/dev/null
 
-# Hides the current folder.
+# Makes git ignore the current folder.
 hide_from_git() {
   [ -e .gitignore ] || [ -L .gitignore ] || (set -C && echo '*' >.gitignore)
 } 2>/dev/null

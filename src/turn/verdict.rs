@@ -7,7 +7,7 @@ use crate::protocol::{
     Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify, compile_schema, hint,
 };
 
-/// `ending` is how the steps ended, and `has_changed` whether files changed, where that is known.
+/// `ending` is how the steps ended. `has_changed` is whether the checkout changed, if that is known.
 pub(super) fn conclude(
     spec: &TurnSpec,
     mut result: TurnResult,

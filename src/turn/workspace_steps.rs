@@ -17,22 +17,23 @@ pub(super) enum CheckoutAccess {
 
 pub(super) struct TurnWorkspace<'a> {
     spec: &'a TurnSpec,
-    /// `None` outside a repository, and whenever the turn has no more need of it.
+    /// `None` outside a repository, and once the turn has finished with the checkout.
     watch: Option<CheckoutWatch>,
     stage: WatchStage,
     has_changed: Option<bool>,
     is_waiting_for_lock: bool,
-    /// The checkout's ignored files that the worktree lacks, once a command has failed there.
+    /// The checkout's ignored files that the worktree lacks. They are listed only after a command
+    /// failed.
     absent_ignored_files: Vec<String>,
 }
 
 enum WatchStage {
     NotBegun,
     NoRepository,
-    /// The turn cannot write, so the task's changes stay as these.
+    /// The turn cannot write, so these changes of the task stay as they are.
     Reading(Changes),
     Writing,
-    /// The turn can write, and there is no snapshot from before it, for this reason.
+    /// The turn can write, but this fault prevented the snapshot before it.
     Unwatched(Fault),
 }
 
@@ -51,11 +52,14 @@ impl<'a> TurnWorkspace<'a> {
     /// The workspace of a turn that was lost before its changes were taken.
     pub fn resume(spec: &'a TurnSpec, known: &TurnResult) -> Self {
         let is_unseen = known.changes.as_ref().is_some_and(Changes::is_unseen);
-        Self { stage: if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun }, ..Self::new(spec) }
+        Self {
+            stage: if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun },
+            ..Self::new(spec)
+        }
     }
 
-    /// Makes the worktree if one is wanted, and gives the folder in which the turn works. `--setup`
-    /// is a writer too, so a turn that has one waits here for the checkout's lock.
+    /// Creates the worktree if one is wanted, and returns the folder in which the turn works.
+    /// `--setup` can write too, so a turn that has one waits here for the checkout's lock.
     pub async fn prepare(
         &mut self,
         connection: &Site,
@@ -69,7 +73,8 @@ impl<'a> TurnWorkspace<'a> {
         };
         if let Some(worktree_spec) = &spec.worktree
             && let Some(added) =
-                workspace::add_worktree(connection, &spec.checkout_id, &folder, worktree_spec).await?
+                workspace::add_worktree(connection, &spec.checkout_id, &folder, worktree_spec)
+                    .await?
         {
             result.worktree = Some(added.top);
             folder = Folder::Path(added.folder);
@@ -81,11 +86,11 @@ impl<'a> TurnWorkspace<'a> {
         Ok(folder)
     }
 
-    /// Starts to watch the checkout, after `--setup` and before the prompt. It can run while Codex
-    /// starts, so it leaves the result to [`Self::record_beginning`]. With [`CheckoutAccess::Write`] it waits
-    /// until no other turn writes to the checkout.
+    /// Starts to watch the checkout, after `--setup` and before the prompt. With write access it
+    /// waits until no other turn writes to the checkout. Codex may be starting meanwhile, so the
+    /// turn's result is updated later, by [`Self::record_beginning`].
     ///
-    /// After [`CheckoutAccess::ReadOnly`] it is called again with [`CheckoutAccess::Write`] if the host's sandbox
+    /// After a call with read-only access, call it again with write access if the host's sandbox
     /// turns out to be writable, or before the first approval is granted.
     pub async fn begin(
         &mut self,
@@ -105,7 +110,9 @@ impl<'a> TurnWorkspace<'a> {
         access: CheckoutAccess,
     ) -> Result<(), Fault> {
         match self.stage {
-            WatchStage::NoRepository | WatchStage::Writing | WatchStage::Unwatched(_) => return Ok(()),
+            WatchStage::NoRepository | WatchStage::Writing | WatchStage::Unwatched(_) => {
+                return Ok(());
+            }
             // A stored thread has a folder of its own, which need not be the one that was set up.
             WatchStage::NotBegun if !matches!(self.spec.thread, ThreadSpec::New { .. }) => {
                 self.close().await
@@ -141,7 +148,7 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    /// Notes the checkout in the result, and refuses a turn that could never pass.
+    /// Adds the checkout to the result, and refuses `--require-changes` outside a repository.
     pub fn record_beginning(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
         let Some(watch) = &self.watch else {
             return match self.stage {
@@ -167,7 +174,7 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    /// Takes the agent's changes, so that what `--verify` writes is not counted among them.
+    /// Measures the agent's changes, so that what `--verify` writes is not counted among them.
     pub async fn before_verify(
         &mut self,
         connection: &Site,
@@ -181,9 +188,13 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    /// Takes the task's changes once none of the turn's processes can write any more, and lets the
-    /// next writer in. It is called however the turn ended. It fails only if the host is out of reach.
-    pub async fn finish(&mut self, connection: &Site, result: &mut TurnResult) -> Result<(), Fault> {
+    /// Measures the task's changes and releases the checkout's lock. Call it however the turn ended,
+    /// once none of the turn's processes can write. It fails only if the host cannot be reached.
+    pub async fn finish(
+        &mut self,
+        connection: &Site,
+        result: &mut TurnResult,
+    ) -> Result<(), Fault> {
         if matches!(self.stage, WatchStage::Writing) {
             match self.take_changes(connection, result).await {
                 Ok(changes) => result.changes = Some(changes),
@@ -197,8 +208,10 @@ impl<'a> TurnWorkspace<'a> {
             self.spec.workspace.setup.is_some() && matches!(self.stage, WatchStage::NotBegun);
         let has_verify_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
         if result.worktree.is_some() && (has_setup_failed || has_verify_failed) {
-            let listed = workspace::list_lacking(connection, &self.spec.workspace.checkout_id).await;
-            self.absent_ignored_files = listed.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
+            let listed =
+                workspace::list_lacking(connection, &self.spec.workspace.checkout_id).await;
+            self.absent_ignored_files =
+                listed.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
         }
         Ok(())
     }
@@ -228,7 +241,7 @@ impl<'a> TurnWorkspace<'a> {
         }
     }
 
-    /// The fault with which the turn ends, with whatever the workspace can add about its cause.
+    /// Adds to the turn's fault what the workspace knows about its cause.
     pub fn explain(&self, fault: Fault) -> Fault {
         match fault.code {
             Code::SetupFailed | Code::VerifyFailed if !self.absent_ignored_files.is_empty() => {
@@ -271,14 +284,18 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    async fn take_changes(&mut self, connection: &Site, result: &TurnResult) -> Result<Changes, Fault> {
+    async fn take_changes(
+        &mut self,
+        connection: &Site,
+        result: &TurnResult,
+    ) -> Result<Changes, Fault> {
         let watch = self.reconnect(connection, result).await?;
         let changes = Box::pin(watch.finish()).await?;
         self.has_changed = watch.has_changed().or(self.has_changed);
         Ok(changes)
     }
 
-    /// The watch, taken up anew if its shell has ended.
+    /// Returns the watch, which is started again if its shell has ended.
     async fn reconnect(
         &mut self,
         connection: &Site,
@@ -288,7 +305,8 @@ impl<'a> TurnWorkspace<'a> {
             Some(watch) => watch,
             None => {
                 let checkout_id = &self.spec.workspace.checkout_id;
-                let address = TaskAddress { site: connection, checkout_id, folder: result.cwd.as_deref() };
+                let address =
+                    TaskAddress { site: connection, checkout_id, folder: result.cwd.as_deref() };
                 CheckoutWatch::resume(address, &self.spec.id).await?
             }
         };

@@ -1,4 +1,4 @@
-//! The back-off that runners share through a file, when no controller is there to hold turns back.
+//! Stores a [`HostBackoff`] in a file, so that runners can share it when no controller is attached.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use crate::protocol::{Code, Fault, Outcome, digest, hint, rpc};
 use crate::turn::HostBackoff;
 
-/// After so many turns in a row that the model never answered, the host is more likely at fault than
-/// the prompts.
+/// After so many consecutive turns with no response from the model, the cause is more likely the host
+/// than the prompts.
 const UNANSWERED_LIMIT: u32 = 3;
 
 /// How often a waiting turn asks again. Another turn's success can end a pause early, but not a limit.
@@ -24,7 +24,7 @@ pub(super) struct SharedBackoff {
 
 pub(super) enum BackoffAdmission {
     Now,
-    /// The reason is there if the wait is for a plan's limit.
+    /// `reason` is set if the wait is for a plan's limit.
     Later {
         ask_again_in: Duration,
         reason: Option<String>,
@@ -32,8 +32,8 @@ pub(super) enum BackoffAdmission {
 }
 
 impl SharedBackoff {
-    /// The back-off of the turns that one command has left to a host. The next command starts afresh,
-    /// since the user may have mended the cause.
+    /// The back-off of the turns that one command has left on a host. The next command gets a new
+    /// one, since the user may have fixed the cause.
     pub fn of_batch(folder: &Path, job: &str, batch: &str) -> Self {
         Self { path: folder.join(format!("{}{}", job_prefix(job), digest(&[batch]))) }
     }
@@ -73,10 +73,15 @@ impl SharedBackoff {
         let admit =
             |backoff: &mut HostBackoff| match (backoff.admit(now), backoff.limit_beyond(now)) {
                 (Ok(()), _) => BackoffAdmission::Now,
-                (Err(_), None) => BackoffAdmission::Later { ask_again_in: PAUSE_POLL, reason: None },
+                (Err(_), None) => {
+                    BackoffAdmission::Later { ask_again_in: PAUSE_POLL, reason: None }
+                }
                 (Err(_), Some((reset, reason))) => {
                     let left = now.duration_until(reset).unsigned_abs();
-                    BackoffAdmission::Later { ask_again_in: left.min(LIMIT_POLL), reason: Some(reason) }
+                    BackoffAdmission::Later {
+                        ask_again_in: left.min(LIMIT_POLL),
+                        reason: Some(reason),
+                    }
                 }
             };
         self.edit(false, admit).unwrap_or(BackoffAdmission::Now)
@@ -91,12 +96,13 @@ impl SharedBackoff {
         }
     }
 
-    /// A turn that started at this time has succeeded, so the account works again.
+    /// Ends the back-off, since a turn that started at this time has succeeded.
     pub fn lift_if_older(&self, started_at: Timestamp) {
         self.edit(false, |backoff| backoff.lift_if_older(started_at));
     }
 
-    /// `None` if there is no file. One that cannot be read or written holds nothing back either.
+    /// Changes the stored back-off under a lock. Returns `None` if the file is missing or cannot be
+    /// read, and then no turn is held back.
     fn edit<T>(&self, create: bool, change: impl FnOnce(&mut HostBackoff) -> T) -> Option<T> {
         let mut file =
             File::options().read(true).write(true).create(create).open(&self.path).ok()?;

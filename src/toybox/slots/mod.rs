@@ -1,5 +1,5 @@
-//! How runners that know nothing of each other take turns: a slot is a lock on a file, so one that
-//! dies gives its slot back.
+//! Limits how many runners work at once in a workspace, and holds them back after the provider
+//! refuses a turn. A slot is a lock on a file, so the slot of a runner that dies is freed.
 
 mod backoff;
 
@@ -52,8 +52,8 @@ impl Slots {
         }
     }
 
-    /// Whether a deferred turn may start now. It is asked before the turn has a runner, so that the
-    /// intent stays pending and outlasts a reboot. It fails while a plan's limit is used up.
+    /// Whether a deferred turn may start now. Ask before the turn has a runner, so that its intent
+    /// stays pending and survives a reboot. Fails while a plan's limit is used up.
     pub fn admits_deferred_turn(&self) -> Result<bool, Fault> {
         match SharedBackoff::of_deferred_turns(&self.folder).admit() {
             BackoffAdmission::Now => Ok(true),
@@ -98,11 +98,13 @@ impl Slots {
         Some(SharedBackoff::of_batch(&self.folder, &origin.job, origin.batch.as_ref()?))
     }
 
-    /// Only the first in line looks for a slot. The others sleep in the kernel, on the line's lock.
+    /// Only the runner that has locked the file `line` polls for a slot. The others sleep on that
+    /// lock.
     async fn next_free(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let queue = File::create(self.folder.join("line"))?;
-        let _queue_lock = tokio::task::spawn_blocking(move || queue.lock().map(|()| queue)).await??;
+        let _queue_lock =
+            tokio::task::spawn_blocking(move || queue.lock().map(|()| queue)).await??;
         loop {
             for number in 0..self.count {
                 let slot = File::create(self.folder.join(number.to_string()))?;

@@ -1,4 +1,5 @@
-//! The one way in which others steer a turn: a file in its record for each control.
+//! The inbox through which other processes cancel, answer or steer a turn. Each control is a file in
+//! the turn's record.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -9,10 +10,10 @@ use tokio::time::Instant;
 use super::{Durability, Record};
 use crate::protocol::{Answer, Code, Fault, hint, rpc};
 
-/// It is empty, so that it can be made on a full disk.
+/// This file is empty, so that it can be created on a full disk.
 const CANCEL: &str = "cancel";
 
-/// The names of steering that waits, and of steering that the turn has taken, before their ids.
+/// The prefixes of the files of steering that waits, and of steering that the turn has taken.
 const STEER: &str = "steer-";
 const STEERED: &str = "steered-";
 
@@ -23,12 +24,12 @@ const IDLE_POLL: Duration = Duration::from_millis(200);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Control {
     Cancel,
-    /// Of two answers to one request, the first stands.
+    /// If an approval is answered twice, the first answer counts.
     Answer {
         request_id: u64,
         answer: Answer,
     },
-    /// More words for the running turn. Texts are delivered in the order of their ids, each id once.
+    /// More text for the running turn. Texts are delivered in the order of their ids, each id once.
     Steer {
         id: u64,
         text: String,
@@ -54,8 +55,8 @@ impl Record {
                 let gone =
                     || Fault::new(Code::NotFound, "the turn no longer waits on that request");
                 let pending = outcome.result.and_then(|result| result.request);
-                let pending =
-                    pending.filter(|approval| approval.id == *request_id && outcome.status.is_live());
+                let pending = pending
+                    .filter(|approval| approval.id == *request_id && outcome.status.is_live());
                 pending.ok_or_else(gone)?.check(answer)?;
                 self.create_once(&answer_file(*request_id), answer)?.then_some(()).ok_or_else(gone)
             }
@@ -82,7 +83,7 @@ impl Record {
         self.send(&Control::Cancel)
     }
 
-    /// `false` if the file exists.
+    /// Returns `false` if the file exists.
     fn create_once(&self, name: &str, content: &impl serde::Serialize) -> Result<bool, Fault> {
         let path = self.folder.join(name);
         let draft = self.draft(&rpc::line(content), Durability::Cached);
@@ -99,15 +100,15 @@ impl ControlInbox {
         Self { record, last_read: Instant::now() }
     }
 
-    /// Ends once somebody has canceled the turn. It is for the steps that take no other control.
+    /// Returns once the turn has been canceled. For the steps that take no other control.
     pub async fn canceled(self) {
         while !self.is_canceled() {
             tokio::time::sleep(IDLE_POLL).await;
         }
     }
 
-    /// Waits until the inbox is due to be read, and gives the control that the turn should apply_control next.
-    /// `awaited` is the request that the turn has on record. Safe to cancel.
+    /// Waits until the inbox is due to be read, and returns the next control. `awaited` is the number
+    /// of the approval in the record. Safe to cancel.
     pub async fn poll(&mut self, awaited: Option<u64>, takes_steering: bool) -> Option<Control> {
         tokio::time::sleep_until(
             self.last_read + if awaited.is_some() { ANSWER_POLL } else { IDLE_POLL },
@@ -137,7 +138,7 @@ impl ControlInbox {
         self.record.folder.join(CANCEL).exists()
     }
 
-    /// The oldest steering that waits. It is marked as taken first, so that it is never delivered twice.
+    /// Takes the oldest steering. Its file is renamed first, so that it is never delivered twice.
     fn take_steering(&self) -> Option<(u64, String)> {
         let folder = &self.record.folder;
         let names = fs::read_dir(folder)

@@ -1,4 +1,4 @@
-//! A turn's events, one line of JSON each. An event's number is the offset of its line.
+//! Writes and reads a turn's events, one line of JSON each. An event's number is its line's offset.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
@@ -7,10 +7,10 @@ use std::path::Path;
 
 use crate::protocol::{TurnEvent, rpc};
 
-/// Past this, only requests and their answers are logged.
+/// Once the log has so many bytes, only approvals and their answers are added.
 const LOG_LIMIT: u64 = 64 << 20;
 
-/// A page ends with the event that takes it past this.
+/// A page ends with the event that takes it past so many bytes.
 const PAGE_BYTES: u64 = 64 << 10;
 
 pub(super) struct EventLogWriter {
@@ -49,7 +49,7 @@ impl EventPage {
     }
 }
 
-/// A line that is still being written is left for the next call, and a damaged one passed over.
+/// A line that is still being written is left for the next call, and a damaged line is skipped.
 pub(super) fn read(path: &Path, from: u64) -> io::Result<EventPage> {
     let mut reader = BufReader::new(File::open(path)?);
     reader.seek(SeekFrom::Start(from))?;

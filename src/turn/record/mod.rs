@@ -1,17 +1,17 @@
-//! The folder in which one turn is kept, and through which any process can watch or steer it. A
-//! runner holds one on the host; a controller holds one for each turn that it supervises itself.
+//! A record is the folder that stores one turn, and through which any process can watch or steer it.
+//! A runner keeps its record on the host. A controller keeps one for each turn that it supervises.
 //!
-//! | file | |
+//! | file | content |
 //! |---|---|
-//! | `marker.json` | what was asked; the folder appears with it, whole and only once |
+//! | `marker.json` | what was asked; it is written before the folder gets its name |
 //! | `lock` | held for as long as the turn lives |
-//! | `events.jsonl`, `standing.json` | how far it has come |
-//! | `unsent` | in a runner's record until the prompt is about to be sent |
+//! | `events.jsonl`, `standing.json` | the turn's events, and its current status |
+//! | `unsent` | empty; a runner removes it when the prompt is about to be sent |
 //! | `answered.json` | the result so far, from Codex's answer until the end |
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
 //! | `runner.log` | the runner's debug log |
 //! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
-//! | `result.json` | how it ended; never replaced, except by a tombstone when it is pruned |
+//! | `result.json` | how the turn ended; never replaced, except by a tombstone when it is pruned |
 
 mod inbox;
 mod log;
@@ -48,7 +48,7 @@ const UNSENT: &str = "unsent";
 const ANSWER: &str = "answered.json";
 const STDERR: &str = "stderr.log";
 const RESULT: &str = "result.json";
-/// Space that is given up on a full disk, so that the turn's end can still be written.
+/// A file that is deleted to free space, so that the turn's end can be written on a full disk.
 const RESERVE: &str = "reserve";
 
 /// A folder of records.
@@ -60,9 +60,9 @@ pub struct Records {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
-    /// The marker and the result outlive a power cut.
+    /// The marker and the result survive a power cut.
     Synced,
-    /// They outlive a process. For records that the journal stands behind.
+    /// They survive only the death of a process. For records whose facts the journal also has.
     Cached,
 }
 
@@ -76,12 +76,12 @@ pub struct Marker {
     /// Set when the record is stored, except by release 0.1.0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     identity: Option<MachineIdentity>,
-    /// `None` in a tombstone, which stands for any request.
+    /// The spec's fingerprint. `None` in a tombstone, which matches any spec.
     pub fingerprint: Option<String>,
-    /// What a runner is to do, less the prompt.
+    /// What the runner is to do, without the prompt.
     pub start: Option<Start>,
     pub launch: Launch,
-    /// A runner of release 0.1.0 does not, and goes on running after an upgrade.
+    /// False for a runner of release 0.1.0, which may still be running after an upgrade.
     #[serde(default)]
     reads_steering: bool,
 }
@@ -97,12 +97,12 @@ struct RecordedEnd {
 pub struct Record {
     folder: PathBuf,
     durability: Durability,
-    /// In the process that holds the turn, changes comes without polling.
+    /// Signals each change of the record, in the process that runs the turn. Other processes poll.
     changes: Option<watch::Receiver<()>>,
 }
 
 impl Marker {
-    /// Whether it is all that is left of a turn that once had a record.
+    /// Whether the turn ran, and its record has since been pruned to a tombstone.
     pub fn is_pruned(&self) -> bool {
         self.start.is_none() && self.fingerprint.is_some()
     }
@@ -148,7 +148,7 @@ impl Record {
         self.folder.file_name().and_then(|name| name.to_str()).expect("an id is ASCII")
     }
 
-    /// Makes the record and gives its lock, held; or `None` if the record exists.
+    /// Creates the record and returns its lock, held. Returns `None` if the record exists.
     pub fn create(&self, mut marker: Marker) -> Result<Option<File>, Fault> {
         marker.identity = Some(MachineIdentity::here(&self.folder));
         let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
@@ -159,8 +159,8 @@ impl Record {
         self.create_folder(&files)
     }
 
-    /// Unless the record exists, makes one that has ended with `outcome`, so that nothing can start
-    /// under its name.
+    /// Unless the record exists, creates one that has ended with `outcome`, so that no turn can start
+    /// under its id.
     pub fn seal(&self, outcome: Outcome) -> Result<(), Fault> {
         let marker = rpc::line(&Marker::new(None, Launch::default()));
         let ending = rpc::line(&RecordedEnd { outcome, duration_ms: None });
@@ -193,7 +193,7 @@ impl Record {
             || MachineIdentity::here(&self.folder).is_renamed_from(marker.identity.as_ref())
     }
 
-    /// The marker's request, with its prompt.
+    /// What the runner is to do, with the prompt.
     pub fn start(&self) -> Result<Start, Fault> {
         let missing = || Fault::storage(&self.folder.join(PROMPT), "the file is missing");
         let mut start = self.marker()?.start.ok_or_else(missing)?;
@@ -201,9 +201,11 @@ impl Record {
         Ok(start)
     }
 
-    /// How the turn ended, or where it stands.
+    /// How the turn ended, or its current status.
     pub fn outcome(&self) -> Result<Outcome, Fault> {
-        Ok(self.ending(&self.marker()?)?.map_or_else(|| self.current_status(), |ending| ending.outcome))
+        Ok(self
+            .ending(&self.marker()?)?
+            .map_or_else(|| self.current_status(), |ending| ending.outcome))
     }
 
     /// The events from number `from` on, waiting up to `wait` for one or for the end.
@@ -214,8 +216,8 @@ impl Record {
         let mut changes = self.changes.clone();
         loop {
             changes.as_mut().map(watch::Receiver::mark_unchanged);
-            // The end is looked for before the events, so that none is missed; and the standing
-            // after them, so that it is no older than they are.
+            // Read the end before the events, so that no event is missed. Read the status after the
+            // events, so that it is no older than they are.
             let ending = self.ending(&marker)?;
             let path = self.folder.join(EVENTS);
             let page =
@@ -225,7 +227,12 @@ impl Record {
             if let Some(RecordedEnd { outcome, duration_ms }) = ending.filter(|_| !more) {
                 return Ok(Events { events, next, outcome, duration_ms });
             } else if more || !events.is_empty() || Instant::now() >= deadline {
-                return Ok(Events { events, next, outcome: self.current_status(), duration_ms: None });
+                return Ok(Events {
+                    events,
+                    next,
+                    outcome: self.current_status(),
+                    duration_ms: None,
+                });
             }
             match &mut changes {
                 Some(changes) if changes.has_changed().is_ok() => {
@@ -246,7 +253,7 @@ impl Record {
         File::create(self.folder.join("runner.log"))
     }
 
-    /// Of a turn that has ended, keeps only what stops it from being started again.
+    /// Reduces the record of an ended turn to a tombstone, which stops it from being started again.
     pub fn prune(&self) -> Result<(), Fault> {
         let marker = self.marker()?;
         if self.is_held()? {
@@ -268,22 +275,24 @@ impl Record {
         self.end(&RecordedEnd { outcome, duration_ms: None })?;
         let marker = Marker { start: None, ..marker };
         self.replace(MARKER, &rpc::line(&marker), self.durability)?;
-        let entries = fs::read_dir(&self.folder).map_err(|error| Fault::storage(&self.folder, error))?;
-        for entry in
-            entries.flatten().filter(|entry| entry.file_name() != MARKER && entry.file_name() != RESULT)
+        let entries =
+            fs::read_dir(&self.folder).map_err(|error| Fault::storage(&self.folder, error))?;
+        for entry in entries
+            .flatten()
+            .filter(|entry| entry.file_name() != MARKER && entry.file_name() != RESULT)
         {
             absent_as_none(&entry.path(), fs::remove_file(entry.path()))?;
         }
         Ok(())
     }
 
-    /// Removes the record whole, for one whose name the journal guards.
+    /// Removes the record with no tombstone. For a turn that the journal keeps from starting twice.
     pub fn remove(&self) -> Result<(), Fault> {
         absent_as_none(&self.folder, fs::remove_dir_all(&self.folder)).map(drop)
     }
 
     fn ending(&self, marker: &Marker) -> Result<Option<RecordedEnd>, Fault> {
-        // A turn writes its result before it lets go, so the lock is looked at first.
+        // A turn writes its result before it releases the lock, so the lock must be checked first.
         let held = self.is_held()?;
         let ending = self.read(RESULT)?;
         if held || ending.is_some() {
@@ -292,7 +301,7 @@ impl Record {
         Ok(Some(RecordedEnd { outcome: self.lost_outcome(marker), duration_ms: None }))
     }
 
-    /// The outcome of a turn that nobody holds, and that has no result.
+    /// The outcome of a turn whose lock is free, and that has no result.
     fn lost_outcome(&self, marker: &Marker) -> Outcome {
         let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
         let has_answered = answered.is_some();
@@ -301,7 +310,8 @@ impl Record {
         if !self.is_of_this_machine(marker) {
             let message =
                 format!("the turn was started on {}, which shares this home", marker.machine);
-            let fault = Fault::new(Code::LinkLost, message).hint("ask that machine how it stands");
+            let fault =
+                Fault::new(Code::LinkLost, message).hint("ask that machine for the turn's status");
             return Outcome::from(fault).with_result(result);
         }
         result.unsent = self.folder.join(UNSENT).exists();
@@ -322,7 +332,7 @@ impl Record {
         Outcome::from(fault.quoting(&stderr_end).hint(hint)).with_result(result)
     }
 
-    /// It is not synced, so after a power cut it may be damaged. By then it matters little.
+    /// The status file is not synced. A power cut can damage it, but also ends the turn.
     fn current_status(&self) -> Outcome {
         self.read(STATUS).ok().flatten().unwrap_or_else(|| Status::Queued.into())
     }
@@ -340,7 +350,7 @@ impl Record {
         self.replace(RESULT, &rpc::line(ending), self.durability)
     }
 
-    /// The folder is filled under another name. Renaming it fails if the record exists.
+    /// Fills a folder under another name and renames it, which fails if the record exists.
     fn create_folder(&self, files: &[(&str, Vec<u8>)]) -> Result<Option<File>, Fault> {
         if self.folder.exists() {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! A record as the turn itself writes it.
+//! Writes a record on behalf of the running turn: its events, its status and its result.
 
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::inbox::ControlInbox;
 use super::{
-    ANSWER, Durability, EVENTS, RecordedEnd, RESERVE, Record, STATUS, UNSENT, absent_as_none, log,
+    ANSWER, Durability, EVENTS, RESERVE, Record, RecordedEnd, STATUS, UNSENT, absent_as_none, log,
 };
 use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
 
@@ -20,16 +20,16 @@ pub struct RecordWriter {
     record: Record,
     log: Option<log::EventLogWriter>,
     started_at: Option<Instant>,
-    // Dropped in this order, so that whoever hears the last changes finds the lock free.
+    // The lock is dropped first, so that a reader whom the closing channel wakes finds it free.
     _lock: File,
     changes: watch::Sender<()>,
 }
 
 impl RecordWriter {
-    /// `lock` is what [`Record::create`] gave.
+    /// `lock` is the one that [`Record::create`] returned.
     pub fn new(record: Record, lock: File) -> Self {
         let (changes, listener) = watch::channel(());
-        // Events are for show: a turn goes on without them.
+        // Events are only displayed, so a turn can run without its log.
         let log = log::EventLogWriter::create(&record.folder.join(EVENTS)).ok();
         let record = Record { changes: Some(listener), ..record };
         Self { record, log, started_at: None, _lock: lock, changes }
@@ -50,7 +50,7 @@ impl RecordWriter {
         self.changes.send_replace(());
     }
 
-    /// Says where the turn stands. Those who poll learn of it with the next event.
+    /// Stores the turn's status. Readers that poll see it with the next event.
     pub fn write_status(&mut self, status: Status, result: &TurnResult) -> Result<(), Fault> {
         if status != Status::Queued {
             self.started_at.get_or_insert_with(Instant::now);
@@ -59,7 +59,8 @@ impl RecordWriter {
         self.record.replace(STATUS, &rpc::line(&current), Durability::Cached)
     }
 
-    /// From here on, a lost turn may have reached the model. The prompt must wait for this to succeed.
+    /// Records that the prompt may have reached the model. Send the prompt only after this has
+    /// succeeded.
     pub fn mark_prompt_sent(&self) -> Result<(), Fault> {
         let folder = &self.record.folder;
         let path = folder.join(UNSENT);
@@ -69,7 +70,7 @@ impl RecordWriter {
         absent_as_none(&path, remove()).map(drop)
     }
 
-    /// Keeps Codex's answer, so that it outlives a crash in a later step.
+    /// Stores Codex's answer, so that it survives a crash in a later step.
     pub fn save_answer(&self, result: &TurnResult) {
         if let Err(fault) = self.record.replace(ANSWER, &rpc::line(result), self.record.durability)
         {
@@ -78,7 +79,7 @@ impl RecordWriter {
         }
     }
 
-    /// Records the turn's end. If the disk has no room, it records only that, and the thread's id.
+    /// Records the turn's end. On a full disk, only that fault and the thread's id are recorded.
     pub fn finish(self, outcome: Outcome) {
         let ending = self.ending(outcome);
         if let Err(fault) = self.try_end(&ending) {
@@ -111,7 +112,10 @@ impl RecordWriter {
     }
 
     fn ending(&self, outcome: Outcome) -> RecordedEnd {
-        RecordedEnd { outcome, duration_ms: self.started_at.map(|started_at| started_at.elapsed().as_millis() as u64) }
+        RecordedEnd {
+            outcome,
+            duration_ms: self.started_at.map(|started_at| started_at.elapsed().as_millis() as u64),
+        }
     }
 
     fn try_end(&self, ending: &RecordedEnd) -> Result<(), Fault> {
@@ -120,14 +124,14 @@ impl RecordWriter {
         self.record.end(ending).inspect(|()| remove(ANSWER))
     }
 
-    /// Whether the result would fit if the disk held nothing else, in a record that is still there.
+    /// Whether the record still exists, and the result would fit on an otherwise empty disk.
     fn could_fit(&self, ending: &RecordedEnd) -> bool {
         let size = rpc::line(ending).len() as u64;
         rustix::fs::statvfs(&self.record.folder)
             .is_ok_and(|disk| size < disk.f_blocks.saturating_mul(disk.f_frsize))
     }
 
-    /// The thread still has the answer, so its id is what must be kept.
+    /// Codex's thread still has the answer, so the thread's id is the part that must be kept.
     fn end_without_result(&self, ending: RecordedEnd, fault: Fault) {
         let TurnResult { thread_id, turn_id, unsent, .. } =
             ending.outcome.result.unwrap_or_default();

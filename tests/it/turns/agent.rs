@@ -1,4 +1,4 @@
-//! What a turn reports of the agent's work: its edits, its words, its sub-agents and its goal.
+//! Tests of what a turn reports about the agent's edits, messages, sub-agents and goal.
 
 use serde_json::{Value, json};
 use testbed::{CODEX, Fleet, OLD_CODEX, Setup, Toybox, Transport, eventually};
@@ -242,7 +242,7 @@ fn a_codex_without_the_programs_beside_it_fails_preflight_and_turns() {
     let fleet = Fleet::start(3, Toybox::None);
     fleet.host("host3").script("bin/codex-code-mode-host", "exit 1");
     for host in fleet.hosts.iter() {
-        // A link would lead Codex to its package, and a copy would take seconds.
+        // Through a symbolic link Codex would find its package, and a copy would take seconds.
         let program = testbed::codex(CODEX);
         host.sh(&format!("rm bin/codex; ln {0:?} bin/codex || cp {0:?} bin/codex", program));
     }

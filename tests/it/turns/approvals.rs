@@ -1,4 +1,4 @@
-//! Requests from Codex during a waited turn.
+//! Tests of approvals during `turn run --wait`.
 
 use serde_json::json;
 use testbed::{Fleet, Setup, Toybox};

@@ -1,4 +1,4 @@
-//! Hosts as they really are: odd shells, noisy logins, and some that are dead or hostile.
+//! Tests of turns on hosts with unusual shells or noisy logins, and on dead or hostile hosts.
 
 use std::net::TcpListener;
 

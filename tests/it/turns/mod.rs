@@ -1,4 +1,4 @@
-//! Waited turns, and all else that asks a host once and shows the answer.
+//! Tests of `turn run --wait`, and of the other commands that ask a host once and show its answer.
 
 mod agent;
 mod approvals;

@@ -1,4 +1,5 @@
-//! Our types for the app-server's messages, against the schema that each release of Codex prints.
+//! Checks our types for the app-server's messages against the schema that each release of Codex
+//! prints.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +19,7 @@ const IGNORED_REQUESTS: &[&str] = &[
     "execCommandApproval",
 ];
 
-/// These neither speak to the user, nor change files, nor start work that outlives them.
+/// These items send the user no message, change no file, and start no work that outlasts them.
 const IGNORED_ITEMS: &[&str] = &[
     "hookPrompt",
     "functionCallOutput",
@@ -75,7 +76,7 @@ impl CodexSchema {
         definitions.get(name).unwrap_or(&definitions["v2"][name])
     }
 
-    /// Values that fit the schema, and that between them take each of its alternatives.
+    /// Values that fit the schema, and that together cover each of its alternatives.
     fn examples(&self, schema: &Value, fields: FieldChoice, depth: usize) -> Vec<Value> {
         if let Some(target) = schema["$ref"].as_str() {
             return self.examples(self.0.pointer(&target[1..]).unwrap(), fields, depth);

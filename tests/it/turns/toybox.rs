@@ -62,7 +62,9 @@ fn bad_lines_and_a_dead_codex_do_not_end_the_toybox() {
     toybox.send(call).event(|message| message["id"] == 1);
     processes(&fleet, "app-server")[0].signal(Signal::KILL);
     toybox.event(|message| message["params"]["event"]["type"] == "appServer.closed");
-    assert!(toybox.send(call).close_stdin().event(|message| message["id"] == 1)["result"].is_object());
+    assert!(
+        toybox.send(call).close_stdin().event(|message| message["id"] == 1)["result"].is_object()
+    );
     toybox.finish().ok();
     fleet.wait_until_idle();
 }

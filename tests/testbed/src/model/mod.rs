@@ -18,14 +18,15 @@ use tokio::sync::watch;
 
 use crate::wait::{PATIENCE, Service, block_on};
 
-/// The crate's front page describes the scripts that it plays.
+/// The crate's documentation describes the scripts that this model follows.
 pub struct Model {
     pub address: SocketAddr,
     shared: SharedState,
     _service: Service,
 }
 
-/// A prompt's arrival. Codex's retries and later requests in the same turn add none.
+/// A prompt that the model received. Codex's retries and later requests in the same turn add no
+/// entry.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Turn {
@@ -80,7 +81,10 @@ impl Model {
         let shared = SharedState::default();
         let router = Router::new()
             .route("/{host}/v1/responses", post(respond::respond))
-            .route("/turns", get(async |State::<SharedState>(shared)| Json(shared.borrow().turns.clone())))
+            .route(
+                "/turns",
+                get(async |State::<SharedState>(shared)| Json(shared.borrow().turns.clone())),
+            )
             .route("/tokens", get(tokens))
             .route("/gates/{name}", post(async |State(shared), Path(name)| release(&shared, name)))
             .route("/gates/{name}/{count}", get(waiting))
@@ -174,7 +178,7 @@ stream_max_retries = 0
         self.shared.borrow().at(gate)
     }
 
-    /// Opens a gate for good.
+    /// Opens a gate permanently.
     pub fn release(&self, gate: &str) {
         release(&self.shared, gate.into());
     }

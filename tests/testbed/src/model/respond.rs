@@ -11,8 +11,8 @@ use futures::{SinkExt, StreamExt, channel::mpsc};
 use serde_json::{Value, json};
 
 use super::refusal::ProviderRefusal;
-use super::script::{self, ScriptedMessage, ScriptStep};
-use super::tools::{ToolStyle, ToolCall};
+use super::script::{self, ScriptStep, ScriptedMessage};
+use super::tools::{ToolCall, ToolStyle};
 use super::{SharedState, Tokens, Turn};
 
 pub(super) async fn respond(
@@ -49,11 +49,12 @@ pub(super) async fn respond(
     });
 
     let (sender, mut receiver) = mpsc::channel(16);
-    let mut player = ScriptPlayer { shared, turn, id, sender, begun: false, tool_style: ToolStyle::of(&body) };
+    let mut player =
+        ScriptPlayer { shared, turn, id, sender, begun: false, tool_style: ToolStyle::of(&body) };
     let progress = ScriptProgress::of(&input[position..]);
     let mut playing = Box::pin(async move { player.play(steps, progress).await });
-    // The status is not known until the script first speaks. The future stays with the request, so
-    // a client that leaves also leaves its gate.
+    // The HTTP status is not known until the script produces its first event. The request owns the
+    // future, so a client that disconnects stops counting as waiting at its gate.
     let first = tokio::select! {
         biased;
         result = &mut playing => match result {
@@ -83,7 +84,8 @@ impl ScriptProgress {
     fn of(items: &[Value]) -> Self {
         let mut progress = Self::default();
         for item in items.iter().filter(|item| text(&item["type"]).ends_with("_call_output")) {
-            let step = text(&item["call_id"]).rsplit('_').next().and_then(|digits| digits.parse().ok());
+            let step =
+                text(&item["call_id"]).rsplit('_').next().and_then(|digits| digits.parse().ok());
             if step != progress.step {
                 progress = Self { step, ..Self::default() };
             }
@@ -107,7 +109,11 @@ struct ScriptPlayer {
 
 impl ScriptPlayer {
     /// Fails with a refusal only if nothing has been sent.
-    async fn play(&mut self, steps: Vec<ScriptStep>, progress: ScriptProgress) -> Result<(), ProviderRefusal> {
+    async fn play(
+        &mut self,
+        steps: Vec<ScriptStep>,
+        progress: ScriptProgress,
+    ) -> Result<(), ProviderRefusal> {
         if let (Some(index), Some(wait)) = (progress.step, progress.waiting) {
             self.call(index, wait).await;
             self.complete().await;
@@ -214,7 +220,8 @@ fn events(chunks: impl futures::Stream<Item = String> + Send + 'static) -> Respo
     ([("content-type", "text/event-stream")], body).into_response()
 }
 
-/// Codex also speaks in the user's role, and gives a sub-agent its work in an item of another kind.
+/// Whether the item is a prompt. Codex also writes context in the user's role, and gives a sub-agent
+/// its prompt in an item of another type.
 fn is_prompt(item: &Value) -> bool {
     let own = [
         "<environment_context>",
@@ -227,7 +234,7 @@ fn is_prompt(item: &Value) -> bool {
         || (item["type"] == "agent_message" && start.starts_with("Message Type: NEW_TASK"))
 }
 
-/// The prompts that Codex writes by itself are long, so they go by a short name.
+/// The prompts that Codex writes itself are long, so each is replaced by a short name.
 fn prompt_of(item: &Value, headers: &HeaderMap) -> String {
     let prompt = text(&item["content"]);
     if headers.get("x-openai-subagent").is_some_and(|kind| kind == "guardian") {

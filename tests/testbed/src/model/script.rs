@@ -1,4 +1,4 @@
-//! Reads a prompt as a script. The crate's front page lists the directives.
+//! Parses a prompt as a script. The crate's documentation lists the directives.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::tools::ToolCall;
 
 pub(super) enum ScriptStep {
     Say(ScriptedMessage),
-    /// Ends the response. The script goes on in the request that brings the tool's output.
+    /// Ends the response. The script continues in the request that brings the tool's output.
     Call(ToolCall),
     Gate(String),
     Sleep(Duration),
@@ -32,8 +32,10 @@ pub(super) fn parse(prompt: &str, host: &str) -> Vec<ScriptStep> {
     let mut steps = Vec::new();
     let mut prose = Vec::new();
     for line in prompt.split('\n') {
-        let (only, rest) =
-            line.strip_prefix('@').and_then(|addressed| addressed.split_once(' ')).unwrap_or((host, line));
+        let (only, rest) = line
+            .strip_prefix('@')
+            .and_then(|addressed| addressed.split_once(' '))
+            .unwrap_or((host, line));
         match directive(rest, host) {
             Some(step) if only == host => steps.push(step),
             Some(_) => {}
@@ -61,9 +63,10 @@ fn directive(line: &str, host: &str) -> Option<ScriptStep> {
         "partial" => ScriptStep::Say(ScriptedMessage::Partial(text(&rest))),
         "output" => ScriptStep::Say(ScriptedMessage::Output),
         "huge" => ScriptStep::Say(ScriptedMessage::Text("x".repeat(rest.parse().ok()?))),
-        "stream" => {
-            ScriptStep::Say(ScriptedMessage::Stream { count: first.parse().ok()?, pause: millis(second_or(0)?) })
-        }
+        "stream" => ScriptStep::Say(ScriptedMessage::Stream {
+            count: first.parse().ok()?,
+            pause: millis(second_or(0)?),
+        }),
         "run" => ScriptStep::Call(ToolCall::Command(command(&text(&rest)))),
         "escalate" => {
             let mut arguments = command(&text(&rest));
@@ -94,7 +97,10 @@ fn directive(line: &str, host: &str) -> Option<ScriptStep> {
         }
         "gate" => ScriptStep::Gate(rest),
         "sleep" => ScriptStep::Sleep(millis(rest.parse().ok()?)),
-        "fail" => ScriptStep::Fail { refusal: ProviderRefusal::named(first)?, times: second_or(usize::MAX)? },
+        "fail" => ScriptStep::Fail {
+            refusal: ProviderRefusal::named(first)?,
+            times: second_or(usize::MAX)?,
+        },
         _ => return None,
     })
 }

@@ -90,7 +90,8 @@ fn function(name: &str, arguments: &Value) -> Value {
     item
 }
 
-/// Codex would otherwise come back for another response after ten seconds, which tests would count.
+/// Without the long yield time, Codex would ask for another response after ten seconds, which would
+/// change the token counts that tests expect.
 fn script(source: &str) -> Value {
     let input = format!("// @exec: {{\"yield_time_ms\": 300000}}\n{source}");
     json!({"type": "custom_tool_call", "name": "exec", "input": input})
