@@ -14,8 +14,7 @@ last_tool_error() {
 # Lists what has changed since the time $1, in the checkout or else in the current folder. A line is
 # `by-product PATH` for what tools write as a side effect of running, and `other PATH` for the rest.
 changed_since() {
-  top=$PWD
-  until [ -f "$top/.git" ] || [ -f "$top/.git/HEAD" ] || [ -z "$top" ]; do top=${top%/*}; done
+  top=$(git rev-parse --show-toplevel 2>/dev/null)
   since=$(mktemp) || return
   touch -d "$1" "$since" && cd "${top:-.}" &&
     find . \( -name .git -o -name .codex \) -prune -o \( -name __pycache__ -o -name '*.pyc' -o -name '*.egg-info' \

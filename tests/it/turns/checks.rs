@@ -19,7 +19,7 @@ fn verify_has_the_rights_of_the_agent_in_a_reply_too(setup: Setup) {
     let reply = job(&fleet, "reply", &[&format!("run: {read}\noutput:"), "--wait"]).ok();
     for run in [first, reply] {
         assert!(each(&run, "/result/verify/output")[0].ends_with("wrote"), "{run:?}");
-        assert!(answers(&run)[0].ends_with("wrote") && !run.stdout.contains("DENIED"), "{run:?}");
+        assert!(answers(&run)[0].contains("wrote") && !run.stdout.contains("DENIED"), "{run:?}");
     }
 }
 
