@@ -13,7 +13,7 @@ use super::opening::{self, OpenThread};
 use super::tracker::{CodexEvent, TurnTracker, WorkState};
 use super::turn_files::TurnFiles;
 use crate::protocol::rpc::Message;
-use crate::protocol::{Answer, Code, Fault, Handling, TurnEvent, TurnSpec};
+use crate::protocol::{Answer, Code, Fault, Handling, TurnSpec};
 use crate::session::{Folder, Listener, Session, Site};
 
 /// The most JSON-RPC requests from Codex in a turn, and waiting at once. Only a hostile host sends
@@ -38,6 +38,8 @@ pub struct ActiveTurn {
     handling: Handling,
     request_count: u64,
     rollout: Option<String>,
+    /// The folder in which the thread works.
+    cwd: Option<String>,
     /// When to stop waiting for an announced turn.
     start_deadline: Option<Instant>,
 }
@@ -53,6 +55,7 @@ impl ActiveTurn {
             handling,
             request_count: 0,
             rollout: None,
+            cwd: None,
             start_deadline: None,
         }
     }
@@ -73,6 +76,7 @@ impl ActiveTurn {
             .await?;
         self.tracker.activity.thread_id.clone_from(&thread.id);
         self.rollout.clone_from(&thread.rollout);
+        self.cwd.clone_from(&thread.cwd);
         Ok(thread)
     }
 
@@ -156,14 +160,10 @@ impl ActiveTurn {
 
     /// Adds the user's words to the running turn.
     pub async fn steer(&mut self, text: &str) -> Result<(), Fault> {
+        let activity = &self.tracker.activity;
         let params = SteerTurn {
-            thread_id: self.tracker.activity.thread_id.clone(),
-            expected_turn_id: self
-                .tracker
-                .activity
-                .running_main_turn()
-                .unwrap_or_default()
-                .to_owned(),
+            thread_id: activity.thread_id.clone(),
+            expected_turn_id: activity.running_main_turn().unwrap_or_default().to_owned(),
             input: TextInput::of(text),
         };
         self.listen_during(call(&self.session, params)).await?;
@@ -219,9 +219,9 @@ impl ActiveTurn {
     pub async fn find_failed_edits(
         &mut self,
         connection: &Site,
-        folder: Folder,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
+        let folder = Folder::from_workspace(self.cwd.as_deref());
         let log = &self.session.stderr();
         let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log };
         files.find_failed_edits(&mut self.tracker, folder, has_changed).await
@@ -274,7 +274,13 @@ impl ActiveTurn {
         let id = self.request_count;
         self.request_count += 1;
         let refusal = match messages::parse::<ServerRequest>(method, params) {
-            Ok(Some(request)) => {
+            Ok(Some(mut request)) => {
+                // The turn's own folder goes without saying, so equal commands read the same on all hosts.
+                if let ServerRequest::Command { cwd, .. } | ServerRequest::Permissions { cwd, .. } =
+                    &mut request
+                {
+                    cwd.take_if(|cwd| Some(&*cwd) == self.cwd.as_ref());
+                }
                 let pending =
                     PendingApproval::new(id, rpc_id, request, &self.tracker.edits.unfinished);
                 tracing::debug!(id, kind = ?pending.approval.kind, ?self.handling, "Codex asks for approval");

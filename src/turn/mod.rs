@@ -295,12 +295,11 @@ impl TurnPipeline<'_> {
         }
         self.result.pid = None;
         let has_changed = has_changed(&self.workspace, self.access);
-        let folder = self.folder();
         if let Some(codex) = &mut self.codex {
             let counted = timeout(COLLECT_TIMEOUT, codex.count_reviewer_tokens(self.host)).await;
             warn_of_failure(&mut self.result, "the reviewer's tokens are not counted", counted);
             if ending.is_ok() {
-                let found = Box::pin(codex.find_failed_edits(self.host, folder, has_changed));
+                let found = Box::pin(codex.find_failed_edits(self.host, has_changed));
                 let found = timeout(COLLECT_TIMEOUT, found).await;
                 warn_of_failure(
                     &mut self.result,

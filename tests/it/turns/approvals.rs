@@ -11,7 +11,7 @@ fn with_nobody_to_ask_an_approval_is_declined(setup: Setup) {
     let fleet = setup.start();
     let run = turn(&fleet, "escalate: touch made\nsay: went on", &[]).exits(1);
     assert_eq!((run.statuses(), answers(&run)), (vec!["blocked".into()], vec!["went on".into()]));
-    assert!(result(&run)["declined"][0]["subject"].as_str().unwrap().contains("touch made"));
+    assert!(each(&run, "/result/declined/0/subject")[0].ends_with("touch made'"), "{run:?}");
     assert!(!fleet.hosts[0].workspace().join("made").exists());
 }
 
