@@ -7,11 +7,12 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::calls::{
-    NameThread, RateLimitsReply, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread, SetGoalStatus,
+    CodexConfig, NameThread, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread, SetGoalStatus,
     StartThread, ThreadReply, ThreadSettings, call,
 };
 use super::messages::GoalStatus;
 use super::sandbox::ThreadSandbox;
+use crate::clock::timeout;
 use crate::protocol::{
     ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
 };
@@ -30,7 +31,7 @@ pub struct OpenThread {
     limit_reset: Option<Timestamp>,
     pub(super) rollout: Option<String>,
     model: Option<String>,
-    cwd: Option<String>,
+    pub(super) cwd: Option<String>,
     warnings: Vec<String>,
 }
 
@@ -94,10 +95,10 @@ pub(super) async fn open(
     options: &TurnOptions,
     sets_effort: bool,
 ) -> Result<OpenThread, Fault> {
-    // The probe and the limit's query run while the thread opens, so they cost no round trip.
+    // The probe and the configuration's query run while the thread opens, so they cost no round trip.
     let early_probe = (options.sandbox != Some(Sandbox::DangerFullAccess))
         .then(|| ThreadSandbox::read_only().probe(session));
-    let limits = call(session, ReadRateLimits);
+    let config = call(session, ReadConfig {});
     let effort = options.effort.clone().filter(|_| sets_effort);
     let settings = ThreadSettings {
         model: options.model.clone(),
@@ -130,8 +131,8 @@ pub(super) async fn open(
         call(session, NameThread { thread_id: reply.thread.id.clone(), name: name.clone() })
             .await?;
     }
-    let limit_reset = match crate::clock::timeout(LIMIT_READ_TIMEOUT, limits).await {
-        Ok(Ok(limits)) => certain_limit_reset(session, &limits, &reply).await,
+    let limit_reset = match config.await {
+        Ok(read) if uses_login(&reply, &read.config) => certain_limit_reset(session).await,
         _ => None,
     };
     let has_reviewer = reply.approvals_reviewer.is_some_and(|reviewer| reviewer != "user");
@@ -147,23 +148,20 @@ pub(super) async fn open(
     })
 }
 
-/// When the plan's limit resets, if the account is certain to refuse the thread until then.
-async fn certain_limit_reset(
-    session: &Session,
-    limits: &RateLimitsReply,
-    thread: &ThreadReply,
-) -> Option<Timestamp> {
-    let by_model = limits.rate_limits_by_limit_id.iter().flat_map(|buckets| buckets.values());
-    let buckets = by_model.chain([&limits.rate_limits]);
+fn uses_login(thread: &ThreadReply, config: &CodexConfig) -> bool {
+    let Some(provider) = &thread.model_provider else { return false };
+    let custom = config.model_providers.as_ref().and_then(|providers| providers.get(provider));
+    provider == "openai" || custom.is_some_and(|custom| custom.requires_openai_auth == Some(true))
+}
+
+/// When the plan's limit resets, if the account is certain to refuse every model until then.
+async fn certain_limit_reset(session: &Session) -> Option<Timestamp> {
+    let limits = timeout(LIMIT_READ_TIMEOUT, call(session, ReadRateLimits)).await.ok()?.ok()?;
+    let by_model = limits.rate_limits_by_limit_id.unwrap_or_default().into_values();
+    let allowances = by_model.chain([limits.rate_limits]);
     // `None` sorts first, so any allowance with room left makes the result `None`.
-    let reset =
-        buckets.map(|bucket| bucket.resets_at().filter(|_| !bucket.has_credits())).min()??;
-    let provider = thread.model_provider.as_deref()?;
-    let uses_login = provider == "openai" || {
-        let providers = call(session, ReadConfig {}).await.ok()?.config.model_providers?;
-        providers.get(provider)?.requires_openai_auth?
-    };
-    (uses_login && reset > Timestamp::now()).then_some(reset)
+    let resets = allowances.map(|limit| limit.resets_at().filter(|_| !limit.has_credits()));
+    resets.min()?.filter(|reset| *reset > Timestamp::now())
 }
 
 async fn resume(
