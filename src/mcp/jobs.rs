@@ -13,7 +13,7 @@ use super::hosts::{HostsArgument, subfolder};
 use super::job_result::{AnswerTiming, JobParams, cancel_result};
 use super::result::{ToolError, ToolResult};
 use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
-use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
+use crate::protocol::{Code, Fault};
 
 /// The tool promises to return within 8 s, and building the result takes some of that.
 const WAIT_LIMIT: Duration = Duration::from_millis(7500);
@@ -74,8 +74,7 @@ impl McpServer {
         let mut job = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
         job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
         job.spec.limits.confined = job.spec.workspace.cwd.is_some();
-        job.spec.workspace.worktree = (start.worktree != Some(false))
-            .then_some(Worktree { when: WorktreeWhen::InRepository, base: None });
+        job.prefer_worktree(start.worktree);
         let state = self.service.start(job, &hosts).await?;
         Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
     }

@@ -145,8 +145,8 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let report = self.service.jobs.fleet.overlap(&hosts, &params.files).await?;
-        let answer = ToolResult::of(&report, |entry| Some(json!(entry.result()?)));
-        Ok(Json(answer.note("Changes to one path with the same `place` are the same change.")))
+        let result = ToolResult::of(&report, |entry| Some(json!(entry.result()?)));
+        Ok(Json(result.note("Changes to one path with the same `place` are the same change.")))
     }
 }
 

@@ -13,6 +13,9 @@ use super::dialect::{self, ToyboxDialect};
 use super::launch::codex_args;
 use super::peer::{RpcPeer, typed};
 use super::report::Facts;
+use crate::protocol::ToyboxMethod::{
+    AppCall, AppNotify, AppRespond, AppRespondError, ToyboxInitialize,
+};
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::runner::Feature;
 use crate::protocol::{Code, Fault, Launch, PROTOCOL, ToyboxKind, TurnSpec, hint};
@@ -145,7 +148,7 @@ impl Session {
     ) -> Result<T, Fault> {
         let method = method.as_ref();
         // Every toybox serves these methods without advertising them.
-        let is_implied = method == "toybox.initialize" || method.starts_with("app.");
+        let is_implied = method == ToyboxInitialize.as_ref() || method.starts_with("app.");
         if self.kind() == ToyboxKind::None || !is_implied {
             self.require(method)?;
         }
@@ -160,7 +163,7 @@ impl Session {
     ) -> impl Future<Output = Result<Value, Fault>> + use<> {
         match self.kind() {
             ToyboxKind::None => self.0.peer.call(method, params),
-            _ => self.0.peer.call("app.call", json!({"method": method, "params": params})),
+            _ => self.0.peer.call(AppCall.as_ref(), json!({"method": method, "params": params})),
         }
     }
 
@@ -168,9 +171,9 @@ impl Session {
         let peer = &self.0.peer;
         match self.kind() {
             ToyboxKind::None => peer.send(rpc::request(None, method, params)),
-            _ => {
-                drop(peer.call::<Value>("app.notify", json!({"method": method, "params": params})))
-            }
+            _ => drop(
+                peer.call::<Value>(AppNotify.as_ref(), json!({"method": method, "params": params})),
+            ),
         }
     }
 
@@ -180,11 +183,11 @@ impl Session {
         match (self.kind(), answer) {
             (ToyboxKind::None, answer) => peer.send(rpc::reply(id, answer)),
             (_, Ok(result)) => {
-                drop(peer.call::<Value>("app.respond", json!({"id": id, "result": result})))
+                drop(peer.call::<Value>(AppRespond.as_ref(), json!({"id": id, "result": result})))
             }
             (_, Err(rpc::Error { code, message, .. })) => {
                 let params = json!({"id": id, "code": code, "message": message});
-                drop(peer.call::<Value>("app.respondError", params));
+                drop(peer.call::<Value>(AppRespondError.as_ref(), params));
             }
         }
     }
@@ -226,9 +229,9 @@ impl Session {
             return Ok(Self(Arc::new(state)));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
-        let greeting: Value = peer.call("toybox.initialize", params).await?;
+        let greeting: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
         let methods =
-            typed("toybox.initialize", greeting["capabilities"]["toyboxMethods"].clone())?;
+            typed(ToyboxInitialize.as_ref(), greeting["capabilities"]["toyboxMethods"].clone())?;
         let server = &greeting["serverInfo"];
         let builtin = server["name"] == "codex-fleet";
         if builtin && server["protocol"] != PROTOCOL {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::fleet::service::entry_with_approval;
 use crate::fleet::{Entry, Report};
-use crate::journal::{Stage, Turn};
+use crate::journal::Turn;
 use crate::protocol::{Code, Fault};
 
 /// Large enough for the longest prompt, even if every character is escaped.
@@ -39,7 +39,7 @@ pub struct TurnEntry {
 impl TurnEntry {
     pub fn of(turn: &Turn) -> Self {
         let id = turn.plan.spec.id.to_string();
-        let supervised = turn.plan.stage == Stage::Supervised;
+        let supervised = turn.is_supervised();
         Self { entry: entry_with_approval(turn), id, position: turn.position, supervised }
     }
 }

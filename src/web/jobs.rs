@@ -15,7 +15,7 @@ use super::state::WebState;
 use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
 use crate::fleet::service::{JobState, entry_with_approval};
 use crate::journal::Reach;
-use crate::protocol::{Answer, Worktree, WorktreeWhen};
+use crate::protocol::Answer;
 
 /// The most bytes of patches in one reply. The tasks get equal shares.
 const DIFFS_LIMIT: usize = 64 << 20;
@@ -78,10 +78,7 @@ async fn start(
     JsonBody(start): JsonBody<StartBody>,
 ) -> ApiResult {
     let mut job = Order { request_id: start.request_id, ..Order::of(start.prompt) };
-    if start.worktree.unwrap_or(true) {
-        job.spec.workspace.worktree =
-            Some(Worktree { when: WorktreeWhen::InRepository, base: None });
-    }
+    job.prefer_worktree(start.worktree);
     Ok(job_response(&state.service.start(job, &state.select_hosts(&start.hosts)?).await?))
 }
 

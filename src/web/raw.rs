@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::api::{ApiError, ApiResult, JsonBody};
 use super::state::WebState;
 use crate::fleet::CALL_TIMEOUT;
+use crate::protocol::ToyboxMethod::{AppCall, ToyboxInitialize, ToyboxStatus};
 use crate::protocol::{Code, Fault, ToyboxKind};
 use crate::session::{Session, typed};
 
@@ -51,7 +52,7 @@ pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
 
 async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
     with_session(&state, &path, async |session| {
-        let toybox = session.call::<Value>("toybox.status", json!({})).await.ok();
+        let toybox = session.call::<Value>(ToyboxStatus, json!({})).await.ok();
         let greeting = session.greeting();
         let capabilities = match session.kind() {
             ToyboxKind::None => &json!({"appPassThrough": true, "toyboxMethods": []}),
@@ -63,7 +64,7 @@ async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -
 }
 
 async fn schema(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
-    with_session(&state, &path, async |session| session.call("toybox.initialize", json!({})).await)
+    with_session(&state, &path, async |session| session.call(ToyboxInitialize, json!({})).await)
         .await
 }
 
@@ -74,8 +75,8 @@ async fn rpc(
 ) -> ApiResult {
     with_session(&state, &path, async |session| match (session.kind(), call.method.as_str()) {
         // codex-toys' browser client reaches Codex this way too.
-        (ToyboxKind::None, "app.call") => {
-            let inner: RawCall = typed("app.call", call.params)?;
+        (ToyboxKind::None, method) if method == AppCall.as_ref() => {
+            let inner: RawCall = typed(method, call.params)?;
             session.app(&inner.method, inner.params).await
         }
         _ => session.call(&call.method, call.params).await,

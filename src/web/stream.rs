@@ -224,7 +224,7 @@ impl StreamedTurn {
 
 /// The parts of a turn that a page shows and that can change.
 fn visible_state(turn: &Turn) -> impl PartialEq {
-    (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.plan.stage)
+    (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.is_supervised())
 }
 
 fn is_replaced<T>(sent: Option<Arc<T>>, current: &Arc<T>) -> bool {

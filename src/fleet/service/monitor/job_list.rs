@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::JobMonitor;
 use crate::fleet::job::View;
 use crate::inventory::{Host, fold};
-use crate::journal::{Revision, Stage};
+use crate::journal::Revision;
 use crate::protocol::{Code, Fault, Status};
 
 /// How many of the journal's jobs are read, newest first.
@@ -114,7 +114,7 @@ impl JobMonitor {
             selection.hosts.iter().map(|host| (host.name.clone(), host.slots)).collect();
         selection.turns.retain(|turn| {
             let is_about_to_be_sent =
-                || turn.plan.stage == Stage::Planned && self.jobs.journal.has_live_owner(turn);
+                || turn.is_planned() && self.jobs.journal.has_live_owner(turn);
             if !turn.outcome.status.is_live() || is_about_to_be_sent() {
                 return false;
             }

@@ -18,7 +18,7 @@ use super::scope::HostScope;
 use crate::fleet::job::{Jobs, View};
 use crate::fleet::{Entry, Event, Report};
 use crate::inventory::HostName;
-use crate::journal::{Reach, Stage, Turn};
+use crate::journal::{Reach, Turn};
 use crate::protocol::{Fault, Status};
 
 /// How often a wait reads the journal. It polls because other processes write the journal too.
@@ -147,10 +147,7 @@ impl JobState {
     /// The hosts with a live turn that would end with the process that started it, because the host
     /// has no runners or has not been reached yet.
     pub fn hosts_without_runner(&self) -> Vec<&HostName> {
-        let turns = self.selection.turns.iter().filter(|turn| {
-            turn.outcome.status.is_live()
-                && matches!(turn.plan.stage, Stage::Planned | Stage::Supervised)
-        });
+        let turns = self.selection.turns.iter().filter(|turn| turn.needs_controller());
         let names: HashSet<_> = turns.map(|turn| &turn.plan.host).collect();
         let hosts = self.selection.hosts.iter().map(|host| &host.name);
         hosts.filter(|name| names.contains(name)).collect()
