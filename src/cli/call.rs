@@ -1,26 +1,27 @@
-//! `app`, `workspace`, `functions` and `automation`: one call, made on every host.
+//! `app`, `workspace`, `functions` and `automation`: make one JSON-RPC call on every host, and
+//! print the replies. The hidden subcommands accept the spellings that codex-toys uses.
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::{self, Options, Params};
 use super::output::{Show, Shown};
 use super::{Context, Error, Exit};
 use crate::fleet::{CALL_TIMEOUT, TURN_TIMEOUT, Visit};
-use crate::protocol::{Outcome, TurnOptions};
+use crate::protocol::{Outcome, ToyboxMethod, TurnOptions};
 
 /// Call a method of Codex's app-server on each host
 #[derive(Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml app thread/list '{\"limit\": 5}'")]
-pub struct App {
+pub struct AppArgs {
     #[command(flatten)]
-    call: Call,
+    call: CallArgs,
     #[command(subcommand)]
-    spelled_out: Option<SpelledOut>,
+    command: Option<AppCommand>,
 }
 
 /// Call a method of the toybox on each host
@@ -28,15 +29,15 @@ pub struct App {
 #[command(after_help = "Examples:
   codex-fleet -i fleet.toml workspace methods
   codex-fleet -i fleet.toml workspace toybox.status")]
-pub struct Workspace {
+pub struct WorkspaceArgs {
     #[command(flatten)]
-    call: Call,
+    call: CallArgs,
     #[command(subcommand)]
     command: Option<WorkspaceCommand>,
 }
 
 #[derive(Args)]
-struct Call {
+struct CallArgs {
     /// The method's name
     method: Option<String>,
     #[command(flatten)]
@@ -44,9 +45,9 @@ struct Call {
 }
 
 #[derive(Subcommand)]
-enum SpelledOut {
+enum AppCommand {
     #[command(hide = true)]
-    Call(Call),
+    Call(CallArgs),
 }
 
 #[derive(Subcommand)]
@@ -59,25 +60,25 @@ enum WorkspaceCommand {
     #[command(hide = true, alias = "defer")]
     Deferred(Box<super::deferred::Args>),
     #[command(hide = true)]
-    Call(Call),
+    Call(CallArgs),
     #[command(hide = true)]
-    App(App),
+    App(AppArgs),
 }
 
 /// Use the functions of each workspace; needs codex-toys on the hosts
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml functions list")]
-pub enum Functions {
-    /// List them
+pub enum FunctionsCommand {
+    /// List the functions
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml functions list")]
     List,
-    /// Show one's description and schemas
+    /// Show a function's description and schemas
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml functions describe snapshot")]
     Describe {
         /// The function's name
         name: String,
     },
-    /// Call one
+    /// Call a function
     #[command(
         after_help = "Example:\n  codex-fleet -i fleet.toml functions call snapshot --params-json '{\"full\": true}'"
     )]
@@ -92,22 +93,22 @@ pub enum Functions {
 /// Use the automation scripts of each workspace; needs codex-toys on the hosts
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml automation list")]
-pub enum Automation {
-    /// List them
+pub enum AutomationCommand {
+    /// List the automations
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml automation list")]
     List,
-    /// Run one
+    /// Run an automation
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml automation run release-check")]
     Run {
         /// The automation's name
         name: String,
-        /// A file of JSON to give it as its event
+        /// A JSON file to pass to the automation as its event
         #[arg(long, value_name = "FILE")]
         event: Option<PathBuf>,
-        /// A prompt for it, in place of its own
+        /// A prompt to use in place of the automation's own
         #[arg(long, value_name = "TEXT")]
         prompt: Option<String>,
-        /// How its turns reach Codex
+        /// How the automation's turns reach Codex: through the toybox or the app-server
         #[arg(long, value_parser = ["workspace", "app"])]
         via: Option<String>,
         #[command(flatten)]
@@ -115,118 +116,131 @@ pub enum Automation {
     },
 }
 
+/// The params of `automation.run`.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct AutomationParams {
+    #[serde(flatten)]
+    options: TurnOptions,
+    target: String,
+    event: Option<Value>,
+    prompt: Option<String>,
+    via: Option<String>,
+    timeout_ms: u128,
+}
+
+/// The longest delay that Node's timers allow, and so the longest timeout that codex-toys takes.
+const NODE_TIMER_LIMIT_MS: u128 = i32::MAX as u128;
+
 #[derive(Clone, Copy)]
-enum Callee {
+enum CallTarget {
     Codex,
     Toybox,
 }
 
-impl App {
+impl AppArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        self.spelled_out
-            .map_or(self.call, |SpelledOut::Call(call)| call)
-            .make(context, Callee::Codex)
-            .await
+        let call = self.command.map_or(self.call, |AppCommand::Call(call)| call);
+        call.make(context, CallTarget::Codex).await
     }
 }
 
-impl Workspace {
+impl WorkspaceArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         match self.command {
-            None => self.call.make(context, Callee::Toybox).await,
-            Some(WorkspaceCommand::Call(call)) => call.make(context, Callee::Toybox).await,
+            None => self.call.make(context, CallTarget::Toybox).await,
+            Some(WorkspaceCommand::Call(call)) => call.make(context, CallTarget::Toybox).await,
             Some(WorkspaceCommand::App(app)) => app.run(context).await,
             Some(WorkspaceCommand::Delegate(args)) => args.run(context).await,
             Some(WorkspaceCommand::Deferred(args)) => args.run(context).await,
-            Some(WorkspaceCommand::Methods) => methods(context).await,
+            Some(WorkspaceCommand::Methods) => list_methods(context).await,
         }
     }
 }
 
-impl Call {
-    async fn make(self, context: &Context, callee: Callee) -> Result<Exit, Error> {
+impl CallArgs {
+    async fn make(self, context: &Context, target: CallTarget) -> Result<Exit, Error> {
         let method =
             self.method.ok_or_else(|| Error::usage("no method").hint("--help has an example"))?;
-        call(context, callee, &method, self.params.read(context)?, CALL_TIMEOUT).await
+        call(context, target, &method, self.params.read(context)?).await
     }
 }
 
-impl Functions {
+impl FunctionsCommand {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let (method, params) = match self {
-            Self::List => ("functions.list", json!({})),
-            Self::Describe { name } => ("functions.describe", json!({"name": name})),
+            Self::List => (ToyboxMethod::FunctionsList, json!({})),
+            Self::Describe { name } => (ToyboxMethod::FunctionsDescribe, json!({"name": name})),
             Self::Call { name, params } => {
-                ("functions.call", json!({"name": name, "params": params.read(context)?}))
+                let params = params.read(context)?;
+                (ToyboxMethod::FunctionsCall, json!({"name": name, "params": params}))
             }
         };
-        call(context, Callee::Toybox, method, params, CALL_TIMEOUT).await
+        call(context, CallTarget::Toybox, method, params).await
     }
 }
 
-impl Automation {
+impl AutomationCommand {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let Self::Run { name, event, prompt, via, options } = self else {
-            return call(context, Callee::Toybox, "automation.list", json!({}), CALL_TIMEOUT).await;
+            return call(context, CallTarget::Toybox, ToyboxMethod::AutomationList, json!({}))
+                .await;
         };
-        let options = TurnOptions::from(options);
+        let action = format!("run the automation {name}");
+        let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);
+        let timeout_ms = timeout.map_or(u128::MAX, |timeout| timeout.as_millis());
         let event = event.as_deref().map(input::read_json).transpose()?;
-        // The longest that Node's timers allow.
-        let longest = i32::MAX as u128;
-        let limit = context.global.limits().timeout_or(TURN_TIMEOUT);
-        let limit = limit.map_or(longest, |limit| limit.as_millis().min(longest));
-        let given = json!({
-            "target": name, "event": event, "prompt": prompt, "via": via, "timeoutMs": limit,
-        });
-        let op = |visit: Visit| {
-            let mut params = json!(options.clone().or(&visit.host.turn));
-            let given =
-                given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-            given.for_each(|(key, value)| params[key] = value.clone());
+        let params = AutomationParams {
+            options: options.into(),
+            target: name,
+            event: event.filter(|event| !event.is_null()),
+            prompt,
+            via,
+            timeout_ms: timeout_ms.min(NODE_TIMER_LIMIT_MS),
+        };
+        let run = |work: Visit| {
+            let mut params = params.clone();
+            params.options = params.options.or(&work.host.turn);
             async move {
-                Ok(Outcome::ok(
-                    visit.site.session().await?.call::<Value>("automation.run", params).await?,
-                ))
+                let session = work.site.session().await?;
+                Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::AutomationRun, params).await?))
             }
         };
-        context
-            .fan_out(&format!("run the automation {name}"), TURN_TIMEOUT, Show::replies(), op)
-            .await
+        context.run_on_each_host(&action, TURN_TIMEOUT, Show::replies(), run).await
     }
 }
 
 async fn call(
     context: &Context,
-    callee: Callee,
-    method: &str,
+    target: CallTarget,
+    method: impl AsRef<str>,
     params: Value,
-    usual: Option<Duration>,
 ) -> Result<Exit, Error> {
-    let request = Arc::new((method.to_owned(), params));
-    let op = |visit: Visit| {
-        let request = request.clone();
+    let action = format!("call {}", method.as_ref());
+    let call = Arc::new((method.as_ref().to_owned(), params));
+    let send = |work: Visit| {
+        let call = call.clone();
         async move {
-            let (session, (method, params)) = (visit.site.session().await?, &*request);
-            Ok(Outcome::ok(match callee {
-                Callee::Codex => session.app(method, params.clone()).await?,
-                Callee::Toybox => session.call(method, params).await?,
+            let (method, params) = &*call;
+            let session = work.site.session().await?;
+            Ok(Outcome::ok(match target {
+                CallTarget::Codex => session.app(method, params.clone()).await?,
+                CallTarget::Toybox => session.call(method, params).await?,
             }))
         }
     };
-    context.fan_out(&format!("call {method}"), usual, Show::replies(), op).await
+    context.run_on_each_host(&action, CALL_TIMEOUT, Show::replies(), send).await
 }
 
-async fn methods(context: &Context) -> Result<Exit, Error> {
-    let show = Show::each_result(|reply: &Value| {
-        let methods = reply["capabilities"]["toyboxMethods"].as_array();
-        Shown::body(
-            methods.into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join("\n"),
-        )
+async fn list_methods(context: &Context) -> Result<Exit, Error> {
+    let presentation = Show::each_result(|reply: &Value| {
+        let methods = reply["capabilities"]["toyboxMethods"].as_array().into_iter().flatten();
+        Shown::body(methods.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
     });
-    let op = async |visit: Visit| {
-        Ok(Outcome::ok(
-            visit.site.session().await?.call::<Value>("toybox.initialize", json!({})).await?,
-        ))
+    let list = async |work: Visit| {
+        let session = work.site.session().await?;
+        Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::ToyboxInitialize, json!({})).await?))
     };
-    context.fan_out("list the toybox's methods", CALL_TIMEOUT, show, op).await
+    context.run_on_each_host("list the toybox's methods", CALL_TIMEOUT, presentation, list).await
 }

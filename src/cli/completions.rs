@@ -1,15 +1,16 @@
-//! `completions`. The shell asks this program each time, so host and group names are current.
+//! `completions`, and the completion of host names. The shell runs this program at each Tab, so the
+//! names come from the current inventory.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap_complete::CompletionCandidate;
 use clap_complete::env::Shells;
 
-use super::{Error, Exit, global, output};
+use super::{Error, Exit, environment, output};
 use crate::inventory::Inventory;
 
-/// Set by the shell when it asks.
+/// The shell sets this variable when it runs us to get completions.
 pub const VARIABLE: &str = "CODEX_FLEET_COMPLETE";
 
 /// Print the script that makes a shell complete commands, hosts and groups
@@ -17,15 +18,16 @@ pub const VARIABLE: &str = "CODEX_FLEET_COMPLETE";
 #[command(
     after_help = "Example:\n  codex-fleet completions bash > ~/.local/share/bash-completion/completions/codex-fleet"
 )]
-pub struct Args {
-    /// The shell
+pub struct CompletionsArgs {
+    /// The shell to write the script for
     #[arg(value_parser = ["bash", "zsh", "fish", "elvish"])]
     shell: String,
 }
 
-impl Args {
+impl CompletionsArgs {
     pub fn run(self) -> Result<Exit, Error> {
-        let (shells, mut script) = (Shells::builtins(), Vec::new());
+        let shells = Shells::builtins();
+        let mut script = Vec::new();
         let shell = shells.completer(&self.shell).expect("clap has checked the name");
         shell
             .write_registration(VARIABLE, "codex-fleet", "codex-fleet", "codex-fleet", &mut script)
@@ -35,34 +37,32 @@ impl Args {
     }
 }
 
-/// Completes the last name in a pattern, from the inventory that the line being typed names.
+/// Completes the last name in a host pattern.
 pub fn hosts(typed: &OsStr) -> Vec<CompletionCandidate> {
     let home = std::env::home_dir().unwrap_or_default();
-    let words: Vec<_> = std::env::args_os().map(|it| it.to_string_lossy().into_owned()).collect();
-    // bash hands over the `=` of an option as a word, and fish does not.
-    let words = words.iter().flat_map(|word| match word.split_once('=') {
-        Some((option @ "--inventory", path)) => vec![option, path],
-        _ => vec![&**word],
-    });
-    let words: Vec<_> = words.filter(|word| *word != "=").collect();
-    let named =
-        words.windows(2).rfind(|pair| ["-i", "--inventory"].contains(&pair[0])).map(|pair| pair[1]);
-    let expand = |path: &str| {
-        path.strip_prefix("~/").map_or_else(|| PathBuf::from(path), |rest| home.join(rest))
-    };
-    let Ok(inventory) =
-        Inventory::load(&named.map_or_else(|| global::default_inventory(&home), expand), &home)
-    else {
-        return Vec::new();
-    };
+    let path = typed_inventory(&home).unwrap_or_else(|| environment::default_inventory(&home));
+    let Ok(inventory) = Inventory::load(&path, &home) else { return Vec::new() };
     let typed = typed.to_string_lossy();
-    let (before, start) = typed.split_at(typed.rfind([',', '&', '!']).map_or(0, |at| at + 1));
+    let (before, last_name) = typed.split_at(typed.rfind([',', '&', '!']).map_or(0, |at| at + 1));
     let names = ["all"]
         .into_iter()
         .chain(inventory.group_names())
         .chain(inventory.host_names().map(|name| name.as_str()));
     names
-        .filter(|name| name.starts_with(start))
+        .filter(|name| name.starts_with(last_name))
         .map(|name| CompletionCandidate::new(format!("{before}{name}")))
         .collect()
+}
+
+/// The value of `-i` in the line being typed, which the shell passes as our arguments.
+fn typed_inventory(home: &Path) -> Option<PathBuf> {
+    let args: Vec<_> = std::env::args_os().map(|arg| arg.to_string_lossy().into_owned()).collect();
+    // bash passes the `=` of an option as a separate word, and fish does not.
+    let words = args.iter().flat_map(|word| match word.split_once('=') {
+        Some((option @ "--inventory", path)) => vec![option, path],
+        _ => vec![&**word],
+    });
+    let words: Vec<_> = words.filter(|word| *word != "=").collect();
+    let path = words.windows(2).rfind(|pair| ["-i", "--inventory"].contains(&pair[0]))?[1];
+    Some(path.strip_prefix("~/").map_or_else(|| PathBuf::from(path), |rest| home.join(rest)))
 }

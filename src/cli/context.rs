@@ -1,7 +1,7 @@
-//! What every command is handed: the user's choice of hosts, the journal, and the terminal.
+//! What every command receives: the global options, the selected hosts, the journal and the
+//! terminal. Its methods run a command's work on a [`Fleet`] and print the results.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
@@ -9,10 +9,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::global::{self, Global};
-use super::output::{self, Screen, Show, Shown};
+use super::global::Global;
+use super::output::{self, EventPrinter, Screen, Show, Shown};
 use super::signals::{self, SignalState};
-use super::{Error, Exit};
+use super::{Error, Exit, environment};
 use crate::fleet::job::Jobs;
 use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
 use crate::inventory::{Host, Selection};
@@ -25,17 +25,17 @@ pub struct Context {
     pub global: Global,
     pub screen: Arc<Screen>,
     pub home: PathBuf,
-    /// Canceled by the first Ctrl-C, once a fleet has been made.
+    /// Canceled by a signal. Ctrl-C is caught only after the first call of [`Self::fleet`].
     pub interrupt: CancellationToken,
     pub signals: SignalState,
-    is_listening: AtomicBool,
-    has_told_of_inventory: Once,
+    process_setup: Once,
+    local_only_notice: Once,
     ssh: OnceLock<ssh::Client>,
-    /// Set where a job, and not the command line, says which hosts are meant.
+    /// Set by a command on a job, so that hints name that job and its hosts.
     pub job_aim: OnceLock<HintContext>,
 }
 
-/// What `--dry-run` says of one host or task.
+/// The result of `--dry-run` for one host or task.
 #[derive(Clone, serde::Serialize)]
 struct PlannedWork {
     would: String,
@@ -46,23 +46,22 @@ impl HostResult for PlannedWork {}
 
 impl Context {
     pub fn new(global: Global, is_server: bool) -> Self {
-        let screen = Arc::new(Screen::new(&global, is_server));
-        let home = std::env::home_dir().unwrap_or_else(|| "/".into());
         Self {
+            // Progress is redrawn in place, which would erase log lines.
+            screen: Arc::new(Screen::new(global.verbose == 0, is_server)),
             global,
-            screen,
-            home,
+            home: std::env::home_dir().unwrap_or_else(|| "/".into()),
             interrupt: CancellationToken::new(),
             signals: SignalState::default(),
-            is_listening: AtomicBool::new(false),
-            has_told_of_inventory: Once::new(),
+            process_setup: Once::new(),
+            local_only_notice: Once::new(),
             ssh: OnceLock::new(),
             job_aim: OnceLock::new(),
         }
     }
 
     pub fn aim(&self) -> HintContext {
-        let chosen = || HintContext { hosts: self.global.choosing_args(), job: None };
+        let chosen = || HintContext { hosts: self.global.host_args(), job: None };
         self.job_aim.get().cloned().unwrap_or_else(chosen)
     }
 
@@ -70,10 +69,11 @@ impl Context {
         self.global.selection(&self.home)
     }
 
-    /// The selected hosts. If that is this machine only because none was chosen, the user is told.
+    /// The selected hosts. If an inventory exists and no host was chosen, this tells the user that
+    /// the command acts on this machine.
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
         if let Some(inventory) = self.global.unused_inventory(&self.home) {
-            self.has_told_of_inventory.call_once(|| {
+            self.local_only_notice.call_once(|| {
                 let inventory = inventory.display();
                 output::err(format_args!(
                     "Acting on this machine only; -H all chooses the hosts in {inventory}."
@@ -88,7 +88,7 @@ impl Context {
         Ok(self.selection()?.hosts()?.into_iter().map(Host::anchored).collect())
     }
 
-    /// For a command that would do harm if it ran on this machine because `-H` was forgotten.
+    /// Refuses a forgotten `-H`, for a command that could do harm on this machine.
     pub fn require_chosen_hosts(&self) -> Result<(), Error> {
         let Some(inventory) = self.global.unused_inventory(&self.home) else { return Ok(()) };
         Err(Error::usage("no host is chosen").hint(format!(
@@ -97,7 +97,7 @@ impl Context {
         )))
     }
 
-    /// The inventory in effect, for a job to remember.
+    /// The absolute path of the inventory in use, which the journal stores with a job.
     pub fn inventory_path(&self) -> Result<Option<PathBuf>, Error> {
         Ok(self.selection()?.file().and_then(|path| std::path::absolute(path).ok()))
     }
@@ -107,12 +107,12 @@ impl Context {
             .map_err(|error| Fault::storage("this program".as_ref(), error).into())
     }
 
-    /// A fleet that reports to nobody. From here on, Ctrl-C cancels it, and a second one exits.
+    /// A fleet that sends no events, and that Ctrl-C cancels.
     pub fn fleet(&self) -> Fleet {
-        if !self.is_listening.swap(true, Ordering::Relaxed) {
+        self.process_setup.call_once(|| {
             signals::cancel_on_interrupt(self.interrupt.clone(), self.screen.clone());
             raise_file_limit();
-        }
+        });
         let dialer = Dialer {
             ssh: self.ssh().clone(),
             connect_timeout: self.global.connect_timeout(),
@@ -126,7 +126,6 @@ impl Context {
         }
     }
 
-    /// The one SSH client of this command.
     pub fn ssh(&self) -> &ssh::Client {
         self.ssh.get_or_init(|| {
             let env = std::env::vars_os()
@@ -137,85 +136,73 @@ impl Context {
                 env: env.collect(),
                 prompter: self.screen.can_ask().then(terminal),
                 notices: Some(Arc::new(move |lines| screen.tell(lines))),
-                state_folder: Some(self.state_folder().join("ssh")),
+                state_folder: Some(environment::state_folder(&self.home).join("ssh")),
             })
         })
     }
 
-    fn state_folder(&self) -> PathBuf {
-        global::xdg("XDG_STATE_HOME", &self.home, ".local/state")
-    }
-
     pub fn jobs(&self, fleet: Fleet) -> Result<Jobs, Error> {
-        let journal = Journal::open(&self.state_folder())?;
+        let journal = Journal::open(&environment::state_folder(&self.home))?;
         Ok(Jobs { fleet, journal, home: self.home.clone() })
     }
 
-    /// Does `work` with a fleet whose events are shown as they come, and then shows its report.
+    /// Runs `work` on a fleet, prints its events as they come, and then prints its report.
     pub async fn show<T: HostResult>(
         &self,
-        show: Show<T>,
+        presentation: Show<T>,
         work: impl AsyncFnOnce(Fleet) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         self.signals.cancel_on_shutdown(&self.interrupt, &self.screen);
-        let (events, stream) = mpsc::channel(64);
+        let (sender, events) = mpsc::channel(64);
         let format = self.global.format();
-        let fleet =
-            Fleet { events: Some(events), streaming: !show.needs_results(format), ..self.fleet() };
-        let display = output::Display::new(
-            show,
-            self.aim(),
-            format,
-            self.screen.clone(),
-            fleet.cancel.clone(),
-        );
-        // Writing can block, and must not hold up the work or an interruption.
+        let streaming = !presentation.needs_results(format);
+        let fleet = Fleet { events: Some(sender), streaming, ..self.fleet() };
+        let printer = EventPrinter::new(presentation, self.aim(), format, self.screen.clone());
+        let work_ended = CancellationToken::new();
+        let printing = printer.print_events(events, work_ended.clone(), fleet.cancel.clone());
+        // A write can block, so printing has its own thread and cannot delay the work or Ctrl-C.
         let runtime = tokio::runtime::Handle::current();
-        let ended = CancellationToken::new();
-        let ending = ended.clone().drop_guard();
-        let display =
-            tokio::task::spawn_blocking(move || runtime.block_on(display.watch(stream, ended)));
+        let printing = tokio::task::spawn_blocking(move || runtime.block_on(printing));
+        let end_guard = work_ended.drop_guard();
         let report = Box::pin(work(fleet)).await;
-        drop(ending);
-        let display = display.await.expect("the display does not panic");
-        Ok(display.close(&report?, self.interrupt.is_cancelled()))
+        drop(end_guard);
+        let printer = printing.await.expect("the printer does not panic");
+        Ok(printer.finish(&report?, self.interrupt.is_cancelled()))
     }
 
-    /// Runs `op` on each selected host. `what` says what that is, for `--dry-run`.
-    pub async fn fan_out<T: HostResult, F>(
+    /// Runs `operation` on each selected host. With `--dry-run`, prints "would `action`" instead.
+    pub async fn run_on_each_host<T: HostResult, F>(
         &self,
-        what: &str,
-        usual: Option<Duration>,
-        show: Show<T>,
-        op: impl Fn(Visit) -> F,
+        action: &str,
+        default_timeout: Option<Duration>,
+        presentation: Show<T>,
+        operation: impl Fn(Visit) -> F,
     ) -> Result<Exit, Error>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        self.survey(what, show, async |fleet, hosts| Ok(fleet.each(hosts, usual, op).await)).await
+        self.survey(action, presentation, async |fleet, hosts| {
+            Ok(fleet.each(hosts, default_timeout, operation).await)
+        })
+        .await
     }
 
-    /// As [`fan_out`](Self::fan_out), for work that takes the selected hosts all together.
+    /// As [`Self::run_on_each_host`], for work that takes all the selected hosts together.
     pub async fn survey<T: HostResult>(
         &self,
-        what: &str,
-        show: Show<T>,
+        action: &str,
+        presentation: Show<T>,
         work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
         let hosts = self.hosts()?;
         if self.global.dry_run {
-            return self
-                .dry_run(
-                    hosts.iter().map(|host| {
-                        (Subject { host: host.name.clone(), task: None }, what.to_owned())
-                    }),
-                )
-                .await;
+            let subjects = hosts.into_iter().map(|host| Subject { host: host.name, task: None });
+            return self.dry_run(subjects.map(|subject| (subject, action.to_owned()))).await;
         }
-        self.show(show, async |fleet| work(fleet, &hosts).await).await
+        self.show(presentation, async |fleet| work(fleet, &hosts).await).await
     }
 
-    /// Says what would be done for each subject, and in which batch.
+    /// Prints the action that would be taken for each subject, and in which batch.
     pub async fn dry_run(
         &self,
         plan: impl ExactSizeIterator<Item = (Subject, String)>,
@@ -228,19 +215,21 @@ impl Context {
         });
         let report = Report { job: None, entries: entries.collect() };
         let is_rollout = sizes.len() > 1;
-        let show = Show::each_result(move |PlannedWork { would, batch }| match is_rollout {
-            true => Shown::body(format!("in batch {batch}, would {would}")),
-            false => Shown::body(format!("would {would}")),
-        });
-        self.show(show.listing().unsummed(), async |fleet| Ok(fleet.replay(report).await)).await
+        let presentation =
+            Show::each_result(move |PlannedWork { would, batch }| match is_rollout {
+                true => Shown::body(format!("in batch {batch}, would {would}")),
+                false => Shown::body(format!("would {would}")),
+            });
+        let presentation = presentation.listing().unsummed();
+        self.show(presentation, async |fleet| Ok(fleet.replay(report).await)).await
     }
 }
 
-/// A host takes a socket or three pipes, and the usual limit is 256 on macOS. macOS also refuses
-/// more than it has, whatever it says the most is.
+/// Each host needs a socket or three pipes, and macOS allows 256 open files by default. It also
+/// refuses values below the hard limit that it reports, so a lower target is tried second.
 fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wishes = [65_536, 10_240].map(|wish| maximum.map_or(wish, |most| most.min(wish)));
-    let mut higher = wishes.into_iter().filter(|wish| current.is_some_and(|now| *wish > now));
-    higher.any(|wish| setrlimit(Resource::Nofile, Rlimit { current: Some(wish), maximum }).is_ok());
+    let targets = [65_536, 10_240].map(|target| target.min(maximum.unwrap_or(u64::MAX)));
+    let mut higher = targets.into_iter().filter(|target| *target > current.unwrap_or(u64::MAX));
+    higher.any(|soft| setrlimit(Resource::Nofile, Rlimit { current: Some(soft), maximum }).is_ok());
 }

@@ -1,27 +1,12 @@
-//! How a command ends.
+//! An error that ends a whole command. The failure of one host is an entry in the report instead.
 
 use serde_json::json;
 
-use super::Context;
+use super::Exit;
 use super::output::{self, Format};
 use crate::inventory;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Code, Fault, Hint, HintContext};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    Ok = 0,
-    Failed = 1,
-    /// Nothing ran.
-    Usage = 2,
-    /// That was the only trouble.
-    Unreachable = 3,
-    NeedsInput = 4,
-    HungUp = 129,
-    Interrupted = 130,
-    Terminated = 143,
-}
-
-/// What keeps a command from getting as far as its hosts.
 #[derive(Debug)]
 pub struct Error(Fault);
 
@@ -31,13 +16,14 @@ impl Error {
     }
 
     #[must_use]
-    pub fn hint(self, hint: impl Into<crate::protocol::Hint>) -> Self {
+    pub fn hint(self, hint: impl Into<Hint>) -> Self {
         Self(self.0.hint(hint))
     }
 
-    pub(super) fn report(self, context: &Context) -> Exit {
-        output::complain(&self.0, &context.aim());
-        match context.global.format() {
+    /// Prints the error on stderr, and on stdout too if the format is JSON.
+    pub(super) fn report(self, format: Format, hint_context: &HintContext) -> Exit {
+        output::complain(&self.0, hint_context);
+        match format {
             Format::Text => {}
             Format::Json => output::json(&json!({"ok": false, "error": self.0, "results": []})),
             Format::Jsonl => {

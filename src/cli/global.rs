@@ -1,4 +1,5 @@
-//! The options that every command takes, and the variables that stand behind them.
+//! The options that every command takes. They give the selection of hosts, the limits on the work
+//! and the output format.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -7,29 +8,31 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueHint};
 use clap_complete::ArgValueCompleter;
 
+use super::environment::{self, default_inventory};
+pub(super) use super::environment::{local_environment, variable};
 use super::output::Format;
-use super::{Error, completions, input};
+use super::{Error, completions};
 use crate::fleet::{BatchSize, Limits};
 use crate::inventory::{Selection, Settings};
 use crate::protocol::ToyboxChoice;
 
 #[derive(Args, Clone)]
 pub struct Global {
-    /// The inventory; alone, it selects all its hosts [default: $CODEX_FLEET_INVENTORY, or ~/.config/codex-fleet/fleet.toml]
+    /// The inventory file; without -H, all its hosts are selected [default: $CODEX_FLEET_INVENTORY, or ~/.config/codex-fleet/fleet.toml]
     #[arg(short, long, global = true, value_name = "FILE", help_heading = HOSTS, value_hint = ValueHint::FilePath)]
     pub inventory: Option<PathBuf>,
-    /// all, names, groups, globs and ranges; a,b is either, &g also in g, !x not x
+    /// The hosts to act on: all, names, groups, globs or ranges, joined by commas; &g keeps only those in g, and !x leaves x out
     #[arg(short = 'H', long = "hosts", global = true, value_name = "PATTERN", help_heading = HOSTS)]
     #[arg(add = ArgValueCompleter::new(completions::hosts))]
     pub pattern: Option<String>,
-    /// A host outside any inventory; repeatable, ranges allowed
+    /// An SSH destination outside the inventory; repeatable, and may hold a range
     #[arg(long, alias = "ssh-target", global = true, value_name = "TARGET", help_heading = HOSTS)]
     pub ssh: Vec<String>,
-    /// The workspace on the hosts
+    /// The folder to work in on each host
     #[arg(long, global = true, value_name = "DIR", help_heading = HOSTS)]
     pub cwd: Option<String>,
-    /// Which toybox fronts Codex: auto, builtin, codex-toys or none
-    #[arg(long, global = true, value_name = "KIND", help_heading = HOSTS, hide_short_help = true, value_parser = toybox)]
+    /// The server to run in front of Codex: auto, builtin, codex-toys or none
+    #[arg(long, global = true, value_name = "KIND", help_heading = HOSTS, hide_short_help = true, value_parser = parse_toybox)]
     toybox: Option<ToyboxChoice>,
     /// Folders to put first on the hosts' PATH, joined by colons
     #[arg(long, global = true, value_name = "DIRS", value_delimiter = ':', help_heading = HOSTS, hide_short_help = true)]
@@ -44,22 +47,22 @@ pub struct Global {
     #[arg(long, alias = "remote-codex-arg", global = true, value_name = "ARG", allow_hyphen_values = true, help_heading = HOSTS, hide_short_help = true)]
     codex_arg: Option<Vec<String>>,
 
-    /// Hosts at once
+    /// The most hosts to work on at once
     #[arg(long, global = true, value_name = "N", default_value = "32", help_heading = LIMITS)]
     parallel: NonZeroUsize,
-    /// For each host; 0 lifts it [default: 2h a turn, 90s a call, none for exec]
-    #[arg(long, global = true, value_name = "DURATION", value_parser = input::duration, help_heading = LIMITS)]
+    /// The time limit on each host, or 0 for none [default: 2h for a turn, 90s for a call, none for exec]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = parse_duration, help_heading = LIMITS)]
     timeout: Option<Duration>,
-    /// --timeout, as codex-toys writes it
+    /// --timeout in milliseconds, as codex-toys takes it
     #[arg(long, global = true, value_name = "MS", conflicts_with = "timeout", help_heading = LIMITS, hide_short_help = true)]
     timeout_ms: Option<u64>,
-    /// For reaching a host, and again for its shell to answer
-    #[arg(long, global = true, value_name = "DURATION", default_value = CONNECT_TIMEOUT, value_parser = input::duration, help_heading = LIMITS, hide_short_help = true)]
+    /// The time limit for connecting to a host, and again for its shell to answer
+    #[arg(long, global = true, value_name = "DURATION", default_value = CONNECT_TIMEOUT, value_parser = parse_duration, help_heading = LIMITS, hide_short_help = true)]
     connect_timeout: Duration,
     /// Roll out in batches, such as 1,25%; the last size repeats, and a failure stops the rest
     #[arg(long, global = true, value_name = "SIZES", value_delimiter = ',', help_heading = LIMITS)]
     batch: Vec<BatchSize>,
-    /// Put up with this many failures, and start nothing after one more
+    /// Start no more work once the failures exceed this number
     #[arg(long, global = true, value_name = "N", help_heading = LIMITS, hide_short_help = true)]
     max_failures: Option<usize>,
     /// Say what would be done where, and change nothing; only `prune` asks the hosts
@@ -75,10 +78,10 @@ pub struct Global {
     /// Stream events, one line of JSON each
     #[arg(long, global = true, conflicts_with = "json", help_heading = OUTPUT)]
     jsonl: bool,
-    /// No colours, as with NO_COLOR
+    /// Print no colours, as when NO_COLOR is set
     #[arg(long, global = true, help_heading = OUTPUT, hide_short_help = true)]
     pub no_color: bool,
-    /// Log to stderr; twice for more
+    /// Log each step to stderr; -vv logs more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = OUTPUT)]
     pub verbose: u8,
 }
@@ -91,7 +94,7 @@ const HOSTS: &str = "Hosts";
 const LIMITS: &str = "Limits";
 const OUTPUT: &str = "Input and output";
 
-/// A limit that is never reached, and that can still be multiplied.
+/// Stands for "no limit". Unlike `Duration::MAX`, it can be multiplied without overflow.
 const NO_LIMIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 impl Global {
@@ -116,7 +119,7 @@ impl Global {
         if self.connect_timeout.is_zero() { NO_LIMIT } else { self.connect_timeout.min(NO_LIMIT) }
     }
 
-    /// Whether the command line itself chooses hosts.
+    /// Whether the command line chooses hosts. The environment is not considered.
     pub fn names_hosts(&self) -> bool {
         self.inventory.is_some() || self.pattern.is_some() || !self.ssh.is_empty()
     }
@@ -127,6 +130,7 @@ impl Global {
         Some(default_inventory(home)).filter(|path| !is_chosen && path.exists())
     }
 
+    /// The host settings that the options give. They override those of the inventory.
     pub fn flags(&self) -> Settings {
         Settings {
             cwd: self.cwd.clone(),
@@ -139,8 +143,8 @@ impl Global {
         }
     }
 
-    /// The options that say where work is done, as a person would type them.
-    pub fn choosing_args(&self) -> Vec<String> {
+    /// The options that choose the hosts and the workspace, for the commands that hints suggest.
+    pub fn host_args(&self) -> Vec<String> {
         let inventory = self.inventory.iter().map(|path| ("-i", path.display().to_string()));
         let options = inventory
             .chain(self.pattern.clone().map(|pattern| ("-H", pattern)))
@@ -149,18 +153,19 @@ impl Global {
         options.flat_map(|(name, value)| [name.to_owned(), value]).collect()
     }
 
-    /// The options that choose hosts and limit the work on them, as arguments for a later command.
+    /// The options that choose hosts and limit the work on them, as arguments to store for a later
+    /// command. Options that have their default value are left out.
     pub fn lasting_args(&self) -> Vec<String> {
-        let text = |value: serde_json::Value| value.as_str().map(str::to_owned);
         let timeout = self.limits().timeout.map(|limit| limit.as_millis().to_string());
-        let parallel = Some(self.parallel.get()).filter(|it| *it != Limits::default().parallel);
+        let parallel =
+            Some(self.parallel.get()).filter(|hosts| *hosts != Limits::default().parallel);
         let connect = Some(self.connect_timeout)
-            .filter(|it| input::duration(CONNECT_TIMEOUT).ok() != Some(*it));
-        let single = [
+            .filter(|limit| parse_duration(CONNECT_TIMEOUT) != Ok(*limit));
+        let options = [
             ("inventory", self.inventory.as_ref().map(|path| path.to_string_lossy().into_owned())),
             ("hosts", self.pattern.clone()),
             ("cwd", self.cwd.clone()),
-            ("toybox", text(serde_json::json!(self.toybox))),
+            ("toybox", serde_json::json!(self.toybox).as_str().map(str::to_owned)),
             ("remote-path-prepend", self.remote_path_prepend.as_ref().map(|list| list.join(":"))),
             ("toybox-command", self.toybox_command.clone()),
             ("codex-command", self.codex_command.clone()),
@@ -170,65 +175,35 @@ impl Global {
         ];
         let ssh = self.ssh.iter().map(|target| format!("--ssh={target}"));
         let codex = self.codex_arg.iter().flatten().map(|arg| format!("--codex-arg={arg}"));
-        let single = single.into_iter().filter_map(|(name, it)| Some(format!("--{name}={}", it?)));
-        single.chain(ssh).chain(codex).collect()
+        let as_argument = |(name, value): (_, Option<_>)| Some(format!("--{name}={}", value?));
+        options.into_iter().filter_map(as_argument).chain(ssh).chain(codex).collect()
     }
 
     pub fn selection(&self, home: &Path) -> Result<Selection, Error> {
         let target = variable(SSH_TARGET_VARIABLE).filter(|_| !self.names_hosts());
-        let environment = Settings {
-            cwd: variable("CODEX_TOYS_REMOTE_CWD"),
-            path_prepend: variable("CODEX_TOYS_REMOTE_PATH_PREPEND")
-                .map(|list| list.split(':').map(str::to_owned).collect()),
-            toybox_command: variable("CODEX_TOYS_TOYBOX_COMMAND"),
-            codex_command: variable("CODEX_TOYS_REMOTE_CODEX_COMMAND"),
-            codex_args: list_variable("CODEX_TOYS_REMOTE_CODEX_ARGS")?,
-            ..Settings::default()
-        };
         Ok(Selection {
             inventory: self.inventory.clone(),
             default_inventory: Some(default_inventory(home)),
             pattern: self.pattern.clone(),
             ssh: self.ssh.iter().cloned().chain(target).collect(),
             flags: self.flags(),
-            environment,
+            environment: environment::remote_settings()?,
             local_environment: local_environment()?,
             home: home.to_owned(),
         })
     }
 }
 
-/// How codex-toys' variables say to start Codex on this machine.
-pub fn local_environment() -> Result<Settings, Error> {
-    Ok(Settings {
-        codex_command: variable("CODEX_TOYS_CODEX_COMMAND"),
-        codex_args: list_variable("CODEX_TOYS_CODEX_ARGS")?,
-        ..Settings::default()
-    })
+/// Parses `90`, `90s`, `1h30m` or `2d`. A bare number is seconds.
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let with_units = || {
+        let span = text.parse::<jiff::Span>().ok()?;
+        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    };
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(with_units).ok_or("a duration looks like 90s, 15m or 1h30m")
 }
 
-pub fn default_inventory(home: &Path) -> PathBuf {
-    let usual = || xdg("XDG_CONFIG_HOME", home, ".config").join("fleet.toml");
-    variable("CODEX_FLEET_INVENTORY").map_or_else(usual, PathBuf::from)
-}
-
-/// Our folder under one of the XDG base folders.
-pub fn xdg(name: &str, home: &Path, usual: &str) -> PathBuf {
-    let chosen = variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    chosen.unwrap_or_else(|| home.join(usual)).join("codex-fleet")
-}
-
-/// An empty variable is one that is not set.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn list_variable(name: &str) -> Result<Option<Vec<String>>, Error> {
-    let list = variable(name).map(|text| serde_json::from_str(&text)).transpose();
-    list.map_err(|error| Error::usage(format!("{name} is not a JSON array of strings: {error}")))
-}
-
-fn toybox(text: &str) -> Result<ToyboxChoice, &'static str> {
-    serde_json::from_value(text.into())
-        .map_err(|_| "it is one of auto, builtin, codex-toys and none")
+fn parse_toybox(text: &str) -> Result<ToyboxChoice, &'static str> {
+    serde_json::from_value(text.into()).map_err(|_| "choose auto, builtin, codex-toys or none")
 }

@@ -1,9 +1,9 @@
-//! What users hand us beside flags: durations, files, prompts and JSON.
+//! The arguments that several commands share (a prompt, turn options and JSON params), and how
+//! their text is read from the command line, a file or stdin.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use clap::{Args, ValueHint};
 use serde_json::Value;
@@ -20,41 +20,36 @@ const JSON_LIMIT: u64 = 16 << 20;
 pub struct Prompt {
     /// The prompt, or - to read it from stdin; text that is piped in is appended
     #[arg(value_name = "PROMPT")]
-    words: Option<String>,
-    /// The prompt, as an option
-    #[arg(
-        long = "prompt",
-        value_name = "TEXT",
-        conflicts_with = "words",
-        hide = true,
-        allow_hyphen_values = true
-    )]
-    text: Option<String>,
+    positional: Option<String>,
+    /// The prompt, as codex-toys takes it
+    #[arg(long, value_name = "TEXT", conflicts_with = "positional")]
+    #[arg(hide = true, allow_hyphen_values = true)]
+    prompt: Option<String>,
     /// Read the prompt from a file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["words", "text"], value_hint = ValueHint::FilePath)]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["positional", "prompt"], value_hint = ValueHint::FilePath)]
     prompt_file: Option<PathBuf>,
 }
 
-/// How a prompt is read. Text that is piped in beside a template is never filled in.
+/// Whether a prompt is a template. Text that is piped in after a template is never filled in.
 #[derive(Clone, Copy)]
 pub enum PromptSyntax {
     Text,
     Template,
 }
 
-/// Whatever is left out, the inventory decides, and then the host's own Codex configuration.
+/// An option that is not given comes from the inventory, or else the host's Codex configuration.
 #[derive(Args)]
 pub struct Options {
-    /// The model
+    /// The model to use
     #[arg(long)]
     model: Option<String>,
     /// The reasoning effort, such as low or high
     #[arg(long)]
     effort: Option<String>,
-    /// What the turn's commands may touch
+    /// What the turn's commands may read and write
     #[arg(long, value_name = "MODE")]
     sandbox: Option<Sandbox>,
-    /// When Codex asks before it acts
+    /// When Codex asks for approval before it acts
     #[arg(long, value_name = "POLICY")]
     approval_policy: Option<ApprovalPolicy>,
     /// A permission profile of the hosts' configuration, in place of --sandbox
@@ -67,7 +62,7 @@ pub struct Params {
     /// The params as JSON [default: what is piped in, or {}]
     #[arg(value_name = "JSON")]
     text: Option<String>,
-    /// The params, as an option
+    /// The params as JSON, given as an option
     #[arg(long, value_name = "JSON", conflicts_with = "text")]
     params_json: Option<String>,
     /// Read the params from a file
@@ -77,7 +72,7 @@ pub struct Params {
 
 impl Prompt {
     pub fn is_given(&self) -> bool {
-        self.words.is_some() || self.text.is_some() || self.prompt_file.is_some()
+        self.positional.is_some() || self.prompt.is_some() || self.prompt_file.is_some()
     }
 
     /// The prompt, followed by whatever is piped in.
@@ -86,13 +81,12 @@ impl Prompt {
     }
 
     pub fn read_as(&self, context: &Context, syntax: PromptSyntax) -> Result<Arc<str>, Error> {
-        let read = |path: &Path| read_text(path, PROMPT_BYTES as u64).map(|text| trimmed(&text));
-        let given = match (self.words.as_deref().or(self.text.as_deref()), &self.prompt_file) {
-            (Some("-"), _) => {
-                Some(take_into_prompt(read_text(Path::new("-"), PROMPT_BYTES as u64)?))
-            }
-            (Some(words), _) => Some(words.to_owned()),
-            (None, path) => path.as_deref().map(read).transpose()?,
+        let read = |path: &Path| read_text(path, PROMPT_BYTES as u64);
+        let argument = self.positional.as_deref().or(self.prompt.as_deref());
+        let given = match (argument, &self.prompt_file) {
+            (Some("-"), _) => Some(take_into_prompt(read(Path::new("-"))?)),
+            (Some(text), _) => Some(text.to_owned()),
+            (None, path) => path.as_deref().map(read).transpose()?.as_deref().map(trimmed),
         };
         let prompt = match given {
             Some(given) => {
@@ -109,8 +103,7 @@ impl Prompt {
     }
 }
 
-/// What to append to a prompt for the text that is piped in, in the form that `codex exec` uses.
-/// It is empty if there is none.
+/// The piped text between `<stdin>` tags, as `codex exec` appends it. Empty if nothing is piped in.
 pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String, Error> {
     let Some(piped) = piped_prompt(context)? else { return Ok(String::new()) };
     let appendix = format!("\n\n<stdin>\n{piped}\n</stdin>");
@@ -121,7 +114,7 @@ pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String,
 }
 
 fn piped_prompt(context: &Context) -> Result<Option<String>, Error> {
-    Ok(stdin::piped_text(context, PROMPT_BYTES as u64)?.map(take_into_prompt))
+    Ok(piped_text(context, PROMPT_BYTES as u64)?.map(take_into_prompt))
 }
 
 /// Trims text from stdin, and says on stderr how much there was.
@@ -144,13 +137,13 @@ impl From<Options> for TurnOptions {
 }
 
 impl Params {
-    /// An empty object if none are given or piped in.
+    /// The params, or an empty object if none are given or piped in.
     pub fn read(&self, context: &Context) -> Result<Value, Error> {
         match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file) {
             (Some("-"), _) => read_json(Path::new("-")),
             (Some(text), _) => parse_json("the params", text),
             (None, Some(path)) => read_json(path),
-            (None, None) => match stdin::piped_text(context, JSON_LIMIT)? {
+            (None, None) => match piped_text(context, JSON_LIMIT)? {
                 Some(piped) => parse_json("stdin", &piped)
                     .map_err(|error| error.hint("stdin gives the params; -n leaves it unread")),
                 None => Ok(serde_json::json!({})),
@@ -159,21 +152,16 @@ impl Params {
     }
 }
 
-/// `90`, `90s`, `1h30m`, `2d`.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let span = || {
-        text.parse::<jiff::Span>()
-            .ok()?
-            .to_duration(jiff::SpanRelativeTo::days_are_24_hours())
-            .ok()?
-            .try_into()
-            .ok()
-    };
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.or_else(span).ok_or_else(|| "a duration looks like 90s, 15m or 1h30m".to_owned())
+/// The text that is piped in, of at most `limit` bytes. `None` if there is none, or it is blank.
+fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
+    let Some(piped) = stdin::piped(context) else { return Ok(None) };
+    let notice = "Waiting for stdin to end, since it is a pipe; -n leaves it unread.";
+    let text = stdin::with_notice_if_slow(notice, || read_text_from(piped, "stdin", limit))
+        .map_err(|error| error.hint("stdin is read as UTF-8 text; -n leaves it unread"))?;
+    Ok(Some(text).filter(|text| !text.trim().is_empty()))
 }
 
-/// A UTF-8 file of at most `limit` bytes; `-` is stdin.
+/// Reads a text file of at most `limit` bytes. The path `-` means stdin.
 pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     let name = name_of(path);
     stdin::mark_read(path);
@@ -184,7 +172,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     read_text_from(file, &name, limit)
 }
 
-pub fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, Error> {
+fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, Error> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(name, &error))?;
     if bytes.len() as u64 > limit {

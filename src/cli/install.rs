@@ -1,4 +1,4 @@
-//! `install` and `uninstall`.
+//! `install` and `uninstall`: copy this program to the hosts as their toybox, or remove it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,57 +6,50 @@ use std::time::Duration;
 
 use super::output::{Show, Shown};
 use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry};
+use crate::fleet::{CALL_TIMEOUT, Visit};
 use crate::ops::install::{Action, Binary, InstallResult, install, uninstall};
 
-/// Many hosts share one uplink.
+/// Long, because all hosts download through the controller's one uplink.
 const INSTALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30 * 60));
 
-/// Put this program on the hosts as their toybox, so that turns outlive the connection; needs no root
+/// Copy this program to the hosts as their toybox, so that turns outlive the connection; needs no root
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml install")]
-pub struct Args {
-    /// A build for the hosts [default: this program, or a codex-fleet-TARGET file beside it]
+pub struct InstallArgs {
+    /// The build to copy, for hosts of another platform [default: this program, or a codex-fleet-TARGET file beside it]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
 }
 
-/// Take the built-in toybox off the hosts, unless a turn still needs it
+/// Remove the built-in toybox from the hosts, unless a turn still needs it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H devbox uninstall")]
-pub struct Uninstall {}
+pub struct UninstallArgs {}
 
-impl Args {
+impl InstallArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         context.require_chosen_hosts()?;
         let candidates = Binary::candidates(self.binary.as_deref(), &context.own_program()?);
         let candidates = Arc::new(candidates.map_err(|fault| Error::usage(fault.message))?);
-        let op = |visit: crate::fleet::Visit| {
+        let copy = |work: Visit| {
             let candidates = candidates.clone();
-            async move { install(&visit.site, &candidates).await }
+            async move { install(&work.site, &candidates).await }
         };
-        context.fan_out("install the built-in toybox", INSTALL_TIMEOUT, Show::each(words), op).await
+        let action = "install the built-in toybox";
+        context.run_on_each_host(action, INSTALL_TIMEOUT, Show::each_result(describe), copy).await
     }
 }
 
-impl Uninstall {
+impl UninstallArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         context.require_chosen_hosts()?;
-        context
-            .fan_out(
-                "uninstall the built-in toybox",
-                CALL_TIMEOUT,
-                Show::each(words),
-                async |visit| uninstall(&visit.site).await,
-            )
-            .await
+        let remove = async |work: Visit| uninstall(&work.site).await;
+        let action = "uninstall the built-in toybox";
+        context.run_on_each_host(action, CALL_TIMEOUT, Show::each_result(describe), remove).await
     }
 }
 
-fn words(entry: &Entry<InstallResult>) -> Shown {
-    let Some(InstallResult { action, path, .. }) = entry.result().cloned() else {
-        return Shown::default();
-    };
+fn describe(InstallResult { action, path, .. }: &InstallResult) -> Shown {
     Shown::body(match action {
         Action::Installed => format!("installed {path}"),
         Action::Updated => format!("updated {path}"),

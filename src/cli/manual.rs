@@ -1,4 +1,5 @@
-//! The references that are made from the code: commands, error codes and man pages.
+//! The hidden `manual` command, which `make docs` runs. It generates the references of commands
+//! and of error codes, and the man pages.
 
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -9,13 +10,13 @@ use super::{Cli, Error, Exit, output};
 use crate::protocol::{Code, Fault};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ManualArgs {
     #[command(subcommand)]
-    page: Page,
+    page: ManualPage,
 }
 
 #[derive(Subcommand)]
-enum Page {
+enum ManualPage {
     /// Print docs/commands.md
     Commands,
     /// Print docs/errors.md
@@ -26,12 +27,12 @@ enum Page {
 
 const NOTICE: &str = "<!-- Made from the code by `make docs`. -->";
 
-impl Args {
+impl ManualArgs {
     pub fn run(self) -> Result<Exit, Error> {
         match self.page {
-            Page::Commands => output::out(commands()),
-            Page::Errors => output::out(errors()),
-            Page::Man { folder } => {
+            ManualPage::Commands => output::out(commands_page()),
+            ManualPage::Errors => output::out(errors_page()),
+            ManualPage::Man { folder } => {
                 clap_mangen::generate_to(Cli::command().disable_help_subcommand(true), &folder)
                     .map_err(|error| Fault::storage(&folder, error))?
             }
@@ -40,55 +41,46 @@ impl Args {
     }
 }
 
-fn commands() -> String {
+fn commands_page() -> String {
     let mut root = Cli::command();
     root.build();
     let mut page = format!(
         "# Commands\n\n{NOTICE}\n\nEvery command takes these options, before or after its name.\n\n"
     );
-    options(&mut page, root.get_arguments().filter(|arg| arg.is_global_set()));
-    root.get_subcommands().for_each(|command| describe(&mut page, command));
+    write_options(&mut page, root.get_arguments().filter(|arg| arg.is_global_set()));
+    root.get_subcommands().for_each(|command| write_command(&mut page, command));
     page.trim_end().to_owned() + "\n"
 }
 
-fn describe(page: &mut String, command: &Command) {
+fn write_command(page: &mut String, command: &Command) {
     if command.is_hide_set() || command.get_name() == "help" {
         return;
     }
-    let own: Vec<_> = command
+    let own_args: Vec<_> = command
         .get_arguments()
         .filter(|arg| !arg.is_global_set() && arg.get_id() != "help")
         .collect();
-    if !command.has_subcommands() || !own.is_empty() {
+    if !command.has_subcommands() || !own_args.is_empty() {
         let name = command.get_bin_name().unwrap_or_default().trim_start_matches("codex-fleet ");
         let _ = writeln!(page, "## {name}\n\n{}.\n", command.get_about().unwrap_or_default());
         let examples = command.get_after_help().unwrap_or_default().to_string();
-        let _ = writeln!(
-            page,
-            "```sh\n{}\n```\n",
-            examples.lines().skip(1).map(str::trim).collect::<Vec<_>>().join("\n")
-        );
-        options(page, own.into_iter());
+        let examples: Vec<_> = examples.lines().skip(1).map(str::trim).collect();
+        let _ = writeln!(page, "```sh\n{}\n```\n", examples.join("\n"));
+        write_options(page, own_args.into_iter());
     }
-    command.get_subcommands().for_each(|command| describe(page, command));
+    command.get_subcommands().for_each(|command| write_command(page, command));
 }
 
-fn options<'a>(page: &mut String, args: impl Iterator<Item = &'a Arg>) {
+fn write_options<'a>(page: &mut String, args: impl Iterator<Item = &'a Arg>) {
     let row = |arg: &Arg| {
         let short = arg.get_short().map(|short| format!("-{short}, ")).unwrap_or_default();
         let mut help = arg.get_help().unwrap_or_default().to_string().replace('|', "\\|");
         if arg.get_action().takes_values() {
-            let values: Vec<_> = arg
-                .get_possible_values()
-                .iter()
-                .map(|value| format!("`{}`", value.get_name()))
-                .collect();
+            let values = arg.get_possible_values().into_iter();
+            let values: Vec<_> = values.map(|value| format!("`{}`", value.get_name())).collect();
             help.extend((!values.is_empty()).then(|| format!(": {}", values.join(", "))));
-            help.extend(
-                arg.get_default_values()
-                    .first()
-                    .map(|value| format!(" [default: {}]", value.display())),
-            );
+            let default = arg.get_default_values().first();
+            help.extend(default.map(|value| format!(" [default: {}]", value.display())));
         }
         format!("| `{short}{}` | {help} |\n", arg.to_string().trim_end_matches("..."))
     };
@@ -98,7 +90,7 @@ fn options<'a>(page: &mut String, args: impl Iterator<Item = &'a Arg>) {
     }
 }
 
-fn errors() -> String {
+fn errors_page() -> String {
     let rows: String = Code::ALL
         .iter()
         .map(|(code, meaning)| format!("| `{code}` | `{}` | {meaning} |\n", code.status()))

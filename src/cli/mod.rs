@@ -1,19 +1,23 @@
-//! The command line. Only this module prints, prompts, reads the environment or picks an exit code.
+//! The command line: parses the arguments, runs one command, and exits. Only this module prints,
+//! prompts, reads the environment or picks an exit status. Each command has a module with its
+//! arguments, whose doc comments are its help, and a `run` method that takes the [`Context`].
 
+mod arguments;
 mod call;
 mod completions;
 mod context;
 mod deferred;
 mod delegate;
+mod environment;
 mod error;
 mod exec;
+mod exit;
 mod fetch;
 mod global;
 mod hosts;
 mod input;
 mod install;
 mod job;
-mod line;
 mod manual;
 mod mcp;
 mod output;
@@ -29,7 +33,8 @@ mod usage;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::context::Context;
-use self::error::{Error, Exit};
+use self::error::Error;
+use self::exit::Exit;
 use self::global::Global;
 
 /// Run OpenAI's Codex on many hosts over SSH, and get every result back
@@ -48,48 +53,49 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Hosts(hosts::Args),
-    Preflight(preflight::Args),
+    Hosts(hosts::HostsArgs),
+    Preflight(preflight::PreflightArgs),
     #[command(subcommand, hide = true)]
-    Remote(preflight::Remote),
-    Fetch(fetch::Args),
-    Install(install::Args),
-    Uninstall(install::Uninstall),
-    Exec(exec::Args),
+    Remote(preflight::RemoteCommand),
+    Fetch(fetch::FetchArgs),
+    Install(install::InstallArgs),
+    Uninstall(install::UninstallArgs),
+    Exec(exec::ExecArgs),
     #[command(subcommand)]
     Turn(turn::Command),
     #[command(subcommand)]
     Job(job::Command),
     Delegate(delegate::Args),
     Deferred(deferred::Args),
-    App(call::App),
-    Workspace(call::Workspace),
+    App(call::AppArgs),
+    Workspace(call::WorkspaceArgs),
     #[command(subcommand)]
-    Functions(call::Functions),
+    Functions(call::FunctionsCommand),
     #[command(subcommand)]
-    Automation(call::Automation),
-    Overlap(overlap::Args),
-    Usage(usage::Args),
+    Automation(call::AutomationCommand),
+    Overlap(overlap::OverlapArgs),
+    Usage(usage::UsageArgs),
     #[command(subcommand, alias = "runtime")]
     Toybox(toybox::Command),
     #[command(subcommand)]
     Mcp(mcp::Command),
     #[command(subcommand)]
     Proxy(proxy::Command),
-    Completions(completions::Args),
+    Completions(completions::CompletionsArgs),
     #[command(hide = true)]
-    Manual(manual::Args),
+    Manual(manual::ManualArgs),
 }
 
 pub fn main() -> ! {
     clap_complete::CompleteEnv::with_factory(Cli::command).var(completions::VARIABLE).complete();
-    let Cli { command, global } = line::parse();
-    // What stays on a host must stay small. A controller has use for its cores.
+    let Cli { command, global } = arguments::parse();
+    // Toyboxes and runners stay alive on the hosts, so they get one thread to save memory.
     let mut runtime = match command {
         Command::Toybox(_) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = runtime.enable_all().build().expect("the system lets us start threads");
+    output::configure(global.no_color, global.verbose);
     let is_server = matches!(command, Command::Mcp(_) | Command::Toybox(_));
     let mut context = Context::new(global, is_server);
     if matches!(&command, Command::Hosts(hosts) if hosts.takes_whole_inventory())
@@ -97,9 +103,9 @@ pub fn main() -> ! {
     {
         context.global.pattern = Some("all".to_owned());
     }
-    let exit =
-        runtime.block_on(command.run(&context)).unwrap_or_else(|error| error.report(&context));
-    let exit = output::conclude(exit);
+    let ending = runtime.block_on(command.run(&context));
+    let exit = ending.unwrap_or_else(|error| error.report(context.global.format(), &context.aim()));
+    let exit = output::final_exit(exit);
     // Returning would wait for threads that are reading stdin or waiting on a lock.
     context.screen.leave(context.signals.shutdown_exit.get().copied().unwrap_or(exit))
 }
@@ -108,7 +114,7 @@ impl Command {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
         match self {
             Self::Hosts(args) => args.run(context).await,
-            Self::Preflight(args) | Self::Remote(preflight::Remote::Preflight(args)) => {
+            Self::Preflight(args) | Self::Remote(preflight::RemoteCommand::Preflight(args)) => {
                 args.run(context).await
             }
             Self::Fetch(args) => args.run(context).await,

@@ -1,4 +1,4 @@
-//! `preflight`.
+//! `preflight`: prints a table of each host's checks, and below it the warnings with their hints.
 
 use std::fmt::Write;
 
@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::output::table::{self, Cell};
 use super::output::{Show, names};
 use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry, Report};
+use crate::fleet::{CALL_TIMEOUT, Entry, Report, Visit};
 use crate::ops::preflight::{CHECKS, Check, Preflight, Verdict, preflight};
 use crate::protocol::Status;
 use crate::text::printable;
@@ -17,72 +17,61 @@ use crate::transport::ssh::THROUGH_SSH;
 /// Check that each host is ready for a turn; calls no model and changes nothing
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H all preflight")]
-pub struct Args {}
+pub struct PreflightArgs {}
 
+// `remote preflight` is the spelling that codex-toys uses.
 #[derive(clap::Subcommand)]
-pub enum Remote {
-    Preflight(Args),
+pub enum RemoteCommand {
+    Preflight(PreflightArgs),
 }
 
-impl Args {
+impl PreflightArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show =
-            Show::table(|report| grid(report) + &fallbacks(report) + &other_findings(report));
-        context
-            .fan_out("run preflight", CALL_TIMEOUT, show, async |visit| {
-                Ok(preflight(&visit.site, &visit.host).await)
-            })
-            .await
+        let tables = |report: &_| grid(report) + &ssh_fallbacks(report) + &other_findings(report);
+        let check = async |work: Visit| Ok(preflight(&work.site, &work.host).await);
+        context.run_on_each_host("run preflight", CALL_TIMEOUT, Show::table(tables), check).await
     }
 }
 
-fn checks(entry: &Entry<Preflight>) -> Vec<Check> {
-    entry.result().map(|preflight| preflight.checks.clone()).unwrap_or_default()
+fn checks(entry: &Entry<Preflight>) -> &[Check] {
+    entry.result().map_or(&[], |preflight| &preflight.checks)
 }
 
-/// One host gets a line for each check. Several get a column for each.
+/// For one host, a row for each check. For several, a row for each host and a column for each check.
 fn grid(report: &Report<Preflight>) -> String {
     if let [entry] = &report.entries[..] {
-        let row = |check: Check| {
-            vec![
-                check.name.as_str().into(),
-                mark(&check, "ok"),
-                check.detail.lines().next().unwrap_or_default().into(),
-            ]
+        let row = |check: &Check| {
+            let detail = check.detail.lines().next().unwrap_or_default();
+            vec![check.name.as_str().into(), status_cell(check, "ok"), detail.into()]
         };
-        return table::render(&["check", "status", "detail"], checks(entry).into_iter().map(row));
+        return table::render(&["check", "status", "detail"], checks(entry).iter().map(row));
     }
-    let made: std::collections::HashSet<_> =
-        report.entries.iter().flat_map(|entry| checks(entry)).map(|it| it.name).collect();
-    let columns: Vec<_> = CHECKS.into_iter().filter(|name| made.contains(*name)).collect();
+    let all_checks = || report.entries.iter().flat_map(|entry| checks(entry));
+    let was_run = |name: &&str| all_checks().any(|check| check.name == *name);
+    let columns: Vec<_> = CHECKS.into_iter().filter(was_run).collect();
     table::by_host(report, &columns, |entry| {
-        let checks = checks(entry);
         let cell = |name: &&str| {
-            let Some(check) = checks.iter().find(|check| check.name == *name) else {
+            let Some(check) = checks(entry).iter().find(|check| check.name == *name) else {
                 return Cell::from("");
             };
             let is_versioned = ["node", "codex", "toybox"].contains(name);
-            let version = check
-                .detail
-                .split_once(" at ")
-                .or(check.detail.split_once(';'))
-                .filter(|_| is_versioned);
-            mark(check, version.map_or("ok", |(version, _)| version))
+            let version = check.detail.split_once(" at ").or(check.detail.split_once(';'));
+            status_cell(check, version.filter(|_| is_versioned).map_or("ok", |(number, _)| number))
         };
         Some(columns.iter().map(cell).collect())
     })
 }
 
-fn mark(check: &Check, good: &str) -> Cell {
+fn status_cell(check: &Check, text_if_ok: &str) -> Cell {
     match check.status {
-        Verdict::Ok => Cell::painted(Status::Ok, good),
+        Verdict::Ok => Cell::painted(Status::Ok, text_if_ok),
         Verdict::Warning => Cell::painted(Status::Unknown, "warning"),
         Verdict::Failed => Cell::painted(Status::Failed, "FAILED"),
     }
 }
 
-/// The grid of several hosts has no room to say which go through the system's `ssh`, and why.
-fn fallbacks(report: &Report<Preflight>) -> String {
+/// Says which hosts go through the system's `ssh`, and why. The grid of several has no room for it.
+fn ssh_fallbacks(report: &Report<Preflight>) -> String {
     let mut hosts_by_reason = IndexMap::<_, Vec<_>>::new();
     for entry in report.entries.iter().filter(|_| report.entries.len() > 1) {
         for check in checks(entry).iter().filter(|check| check.status == Verdict::Ok) {
@@ -95,35 +84,23 @@ fn fallbacks(report: &Report<Preflight>) -> String {
     hosts_by_reason.into_iter().map(line).collect()
 }
 
-/// Each host's first failure is its error. This has the rest.
+/// The warnings and failures, except each host's first failure, which is printed as its error.
 fn other_findings(report: &Report<Preflight>) -> String {
-    let mut findings = IndexMap::<_, Vec<_>>::new();
+    let mut hosts_by_finding = IndexMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
-        for check in checks(entry)
-            .into_iter()
-            .filter(|it| it.status != Verdict::Ok && Some(&it.detail) != error)
-        {
-            findings
-                .entry((check.name, check.detail, check.hint))
-                .or_default()
-                .push(&entry.subject);
+        for Check { name, status, detail, hint } in checks(entry) {
+            if *status != Verdict::Ok && Some(detail) != error {
+                hosts_by_finding.entry((name, detail, hint)).or_default().push(&entry.subject);
+            }
         }
     }
     let mut text = String::new();
-    for ((name, detail, hint), subjects) in findings {
-        let _ = writeln!(
-            text,
-            "{}: {name}: {}",
-            style(names(subjects)).bold(),
-            printable(&detail).replace('\n', "\n  ")
-        );
-        let _ = writeln!(
-            text,
-            "{} {}",
-            style("hint:").cyan().bold(),
-            printable(&hint.unwrap_or_default().to_string())
-        );
+    for ((name, detail, hint), hosts) in hosts_by_finding {
+        let detail = printable(detail).replace('\n', "\n  ");
+        let hint = printable(&hint.clone().unwrap_or_default().to_string());
+        let _ = writeln!(text, "{}: {name}: {detail}", style(names(hosts)).bold());
+        let _ = writeln!(text, "{} {hint}", style("hint:").cyan().bold());
     }
     text
 }

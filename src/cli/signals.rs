@@ -19,7 +19,7 @@ const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct SignalState {
-    /// Set before the work is canceled, if the signal was SIGTERM or SIGHUP.
+    /// Set by SIGTERM or SIGHUP, before the work is canceled.
     pub is_shutting_down: Arc<AtomicBool>,
     /// The exit status for that signal.
     pub shutdown_exit: Arc<OnceLock<Exit>>,

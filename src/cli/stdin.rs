@@ -1,4 +1,5 @@
-//! A pipe or a file on stdin is input to the command, as it is for `ssh` and `codex exec`.
+//! Decides whether stdin is input to the command, and says on stderr when a read is waiting.
+//! A pipe or a file is input, as it is for `ssh` and `codex exec`.
 
 use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal};
@@ -12,11 +13,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
+use super::Context;
 use super::output::{self, Screen};
-use super::{Context, Error, input};
 use crate::session::InputStream;
 
-/// How long a pipe may stay open before we say that we are waiting for it.
+/// How long a read of stdin may block before we say that we are waiting for it.
 const SILENT_WAIT: Duration = Duration::from_secs(1);
 
 /// Set once an option such as `--tasks -` or `--prompt-file /dev/stdin` has read stdin.
@@ -31,23 +32,16 @@ pub fn mark_read(path: &Path) {
 pub fn piped(context: &Context) -> Option<File> {
     let is_inventory = context.global.inventory.as_deref().is_some_and(is_stdin);
     if context.global.no_stdin || is_inventory || IS_TAKEN.load(Ordering::Relaxed) {
+        tracing::debug!("leaving stdin unread: -n was given, or an option has read it");
         return None;
     }
     let stdin = open().ok()?;
-    let is_null = |about: Metadata| {
+    let is_null = |metadata: Metadata| {
         let null = Path::new("/dev/null").metadata();
-        about.file_type().is_char_device() && null.is_ok_and(|null| null.rdev() == about.rdev())
+        metadata.file_type().is_char_device()
+            && null.is_ok_and(|null| null.rdev() == metadata.rdev())
     };
     (!stdin.is_terminal() && !is_null(stdin.metadata().ok()?)).then_some(stdin)
-}
-
-/// The text of a [`piped`] stdin, of at most `limit` bytes. `None` if it is blank.
-pub fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
-    let Some(stdin) = piped(context) else { return Ok(None) };
-    let notice = "Waiting for stdin to end, since it is a pipe; -n leaves it unread.";
-    let text = with_notice_if_slow(notice, || input::read_text_from(stdin, "stdin", limit))
-        .map_err(|error| error.hint("stdin is read as UTF-8 text; -n leaves it unread"))?;
-    Ok(Some(text).filter(|text| !text.trim().is_empty()))
 }
 
 /// Calls `read` on stdin, for an argument that is `-`.
@@ -80,7 +74,7 @@ pub fn with_notice_if_silent(mut input: InputStream, screen: Arc<Screen>) -> Inp
 }
 
 /// Calls `read`, and prints `notice` if it has not returned after [`SILENT_WAIT`].
-fn with_notice_if_slow<T>(notice: &'static str, read: impl FnOnce() -> T) -> T {
+pub fn with_notice_if_slow<T>(notice: &'static str, read: impl FnOnce() -> T) -> T {
     let (_reading, done) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if done.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
@@ -95,7 +89,7 @@ fn open() -> io::Result<File> {
 }
 
 fn is_stdin(path: &Path) -> bool {
-    let identity = |about: Metadata| (about.dev(), about.ino());
+    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
     let stdin = open().and_then(|stdin| stdin.metadata()).map(identity);
-    stdin.is_ok_and(|stdin| path.metadata().is_ok_and(|about| identity(about) == stdin))
+    stdin.is_ok_and(|stdin| path.metadata().is_ok_and(|metadata| identity(metadata) == stdin))
 }

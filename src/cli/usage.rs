@@ -1,4 +1,4 @@
-//! `usage`.
+//! `usage`: prints a table of the tokens spent on each host, by day and model.
 
 use indexmap::IndexMap;
 use indicatif::HumanCount;
@@ -6,38 +6,39 @@ use indicatif::HumanCount;
 use super::output::table::{self, Cell};
 use super::output::{Show, names};
 use super::{Context, Error, Exit};
-use crate::fleet::Report;
 use crate::fleet::usage::{self, HostUsage};
+use crate::fleet::{Fleet, Report};
 use crate::inventory::{HostName, fold};
 use crate::protocol::Usage;
 
 /// Count the tokens that Codex has spent in each workspace, by model and day
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml usage --since 7d")]
-pub struct Args {
-    /// Only from then on: 7d, 12h, today, yesterday, 2026-03-01 or 2026-03-01T09:00
+pub struct UsageArgs {
+    /// Count only from this time: 7d, 12h, today, yesterday, 2026-03-01 or 2026-03-01T09:00
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
 }
 
-impl Args {
+impl UsageArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let now = jiff::ZonedDateTime::now();
         let since = self.since.map(|text| usage::since(&text, &now)).transpose()?;
-        context
-            .survey("count tokens", Show::table(rows).advice(notes), async |fleet, hosts| {
-                Ok(fleet.usage(hosts, since, now.time_zone()).await)
-            })
-            .await
+        let count =
+            async |fleet: Fleet, hosts: &[_]| Ok(fleet.usage(hosts, since, now.time_zone()).await);
+        context.survey("count tokens", Show::table(rows).advice(notes), count).await
     }
 }
 
 fn rows(report: &Report<HostUsage>) -> String {
-    let (mut rows, mut total) = (Vec::new(), Usage::default());
+    let mut rows = Vec::new();
+    let mut total = Usage::default();
     for (subject, HostUsage { usage, days, .. }) in report.results() {
         total = total.plus(*usage);
         let host = subject.host.as_str();
-        rows.extend(days.iter().map(|it| row([host, &it.day.to_string(), &it.model], it.usage)));
+        for daily in days {
+            rows.push(row([host, &daily.day.to_string(), &daily.model], daily.usage));
+        }
     }
     if rows.len() > 1 {
         rows.push(row(["all", "", ""], total));
@@ -58,11 +59,12 @@ fn row(labels: [&str; 3], usage: Usage) -> Vec<Cell> {
     labels.map(Cell::from).into_iter().chain(counts).collect()
 }
 
+/// Explains why a host has no rows, or fewer than expected.
 fn notes(report: &Report<HostUsage>) -> Vec<String> {
     let mut notes = IndexMap::<_, Vec<_>>::new();
-    for (subject, it) in report.results() {
-        let others = fold(it.counted_under.iter().map(HostName::as_str));
-        let note = match (others.is_empty(), it.days.is_empty()) {
+    for (subject, usage) in report.results() {
+        let others = fold(usage.counted_under.iter().map(HostName::as_str));
+        let note = match (others.is_empty(), usage.days.is_empty()) {
             (false, _) => format!("sessions shared with {others} are counted there"),
             (true, true) => "no tokens spent".to_owned(),
             (true, false) => continue,

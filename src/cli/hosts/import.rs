@@ -1,4 +1,4 @@
-//! `hosts import`.
+//! `hosts import`: adds the hosts of another file to the inventory, and prints what it added.
 
 use std::path::PathBuf;
 
@@ -8,12 +8,12 @@ use crate::inventory::import::Import;
 use crate::inventory::{HostName, fold};
 use crate::text::{count, printable};
 
-/// Make or extend an inventory from ssh_config, a list of hosts, or `ansible-inventory --list`
+/// Make or extend an inventory from ssh_config, a list or table of hosts, or `ansible-inventory --list`
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   codex-fleet hosts import ~/.ssh/config -H 'dev*' --group dev
   ansible-inventory -i site.ini --list | codex-fleet -i fleet.toml hosts import -")]
-pub struct Args {
+pub struct HostsImportArgs {
     /// The file to read, or - for stdin; -H takes only some of its hosts
     source: PathBuf,
     /// Put the hosts in this group
@@ -21,9 +21,10 @@ pub struct Args {
     group: Option<String>,
 }
 
-impl Args {
+impl HostsImportArgs {
     pub fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (home, file) = (&context.home, super::inventory_file(context));
+        let home = &context.home;
+        let file = super::inventory_file(context);
         let mut import = match self.source.to_str() {
             Some("-") => stdin::read_for_dash(|stdin| Import::from_stdin(stdin, home))?,
             _ => Import::from_file(&self.source, home)?,
@@ -47,12 +48,14 @@ impl Args {
             Format::Text if report.added.is_empty() => {
                 output::out(format!("added no hosts to {}\n", file.display()))
             }
-            Format::Text => output::out(format!(
-                "added {} to {}: {}\n",
-                count(report.added.len(), "host"),
-                file.display(),
-                names(&report.added)
-            )),
+            Format::Text => {
+                let hosts = count(report.added.len(), "host");
+                output::out(format!(
+                    "added {hosts} to {}: {}\n",
+                    file.display(),
+                    names(&report.added)
+                ))
+            }
         }
         if !report.kept.is_empty() {
             output::err(format_args!("left as they were: {}", names(&report.kept)));

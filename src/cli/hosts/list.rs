@@ -1,66 +1,76 @@
-//! `hosts list`.
+//! `hosts list`: prints each host's destination and settings.
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
 use crate::cli::output::Show;
 use crate::cli::output::table::{self, Cell};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry, Visit};
-use crate::protocol::{Fault, Outcome};
+use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, HostResult, Visit};
+use crate::inventory::Host;
+use crate::protocol::{Fault, Launch, Outcome, TurnOptions};
 use crate::text::quote_all;
 use crate::transport::Route;
 
 /// Show what each host resolves to, without contacting it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H 'gpu,!gpu03' hosts list")]
-pub struct Args {}
+pub struct HostsListArgs {}
 
-impl Args {
+#[derive(Clone, Serialize)]
+struct HostDescription {
+    destination: String,
+    #[serde(flatten)]
+    launch: Launch,
+    #[serde(flatten)]
+    turn: TurnOptions,
+    /// Only the variables' names, since their values may be secrets.
+    env: Vec<String>,
+    slots: usize,
+    groups: Vec<String>,
+    vars: Map<String, Value>,
+    disabled: bool,
+}
+
+impl HostResult for HostDescription {}
+
+impl HostsListArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let hosts = context.selection()?.all_hosts()?;
         let headings = ["destination", "cwd", "toybox", "sandbox", "groups"];
-        let show =
-            Show::table(move |report| table::by_host(report, &headings, row)).listing().unsummed();
-        context.show(show, async |fleet| Ok(fleet.each(&hosts, CALL_TIMEOUT, describe).await)).await
+        let presentation = Show::table(move |report| table::by_host(report, &headings, row));
+        let list = async |fleet: Fleet| Ok(fleet.each(&hosts, CALL_TIMEOUT, describe).await);
+        context.show(presentation.listing().unsummed(), list).await
     }
 }
 
-async fn describe(visit: Visit) -> Result<Outcome<Value>, Fault> {
-    let host = &*visit.host;
-    let destination = match &host.route {
+async fn describe(work: Visit) -> Result<Outcome<HostDescription>, Fault> {
+    let Host { route, launch, turn, slots, groups, vars, disabled, .. } = (*work.host).clone();
+    let destination = match &route {
         Route::Local => "this machine".to_owned(),
         Route::Command(words) => quote_all(words),
-        Route::Ssh(target) => visit.site.dialer().ssh.describe(target).await?,
+        Route::Ssh(target) => work.site.dialer().ssh.describe(target).await?,
     };
-    let mut result = json!({"destination": destination});
-    for part in [json!(host.launch), json!(host.turn)] {
-        part.as_object().into_iter().flatten().for_each(|(key, value)| result[key] = value.clone());
-    }
-    // The values of `env` may be secrets.
-    result["env"] = host.launch.env.keys().cloned().collect();
-    for (key, value) in [
-        ("slots", json!(host.slots)),
-        ("groups", json!(host.groups)),
-        ("vars", json!(host.vars)),
-        ("disabled", json!(host.disabled)),
-    ] {
-        result[key] = value;
-    }
-    Ok(Outcome::ok(result))
+    let env = launch.env.keys().cloned().collect();
+    Ok(Outcome::ok(HostDescription {
+        destination,
+        launch,
+        turn,
+        env,
+        slots,
+        groups,
+        vars,
+        disabled,
+    }))
 }
 
-fn row(entry: &Entry<Value>) -> Option<Vec<Cell>> {
-    let host = entry.outcome.result.as_ref()?;
-    let text = |key: &str| host[key].as_str().unwrap_or_default();
-    let groups: Vec<_> = host["groups"].as_array()?.iter().filter_map(Value::as_str).collect();
-    let destination = format!(
-        "{}{}",
-        text("destination"),
-        if host["disabled"] == true { " (disabled)" } else { "" }
-    );
-    Some(
-        [&destination, text("cwd"), text("toybox"), text("sandbox"), &groups.join(",")]
-            .map(Cell::from)
-            .into(),
-    )
+fn row(entry: &Entry<HostDescription>) -> Option<Vec<Cell>> {
+    let host = entry.result()?;
+    Some(vec![
+        format!("{}{}", host.destination, if host.disabled { " (disabled)" } else { "" }).into(),
+        host.launch.cwd.as_deref().unwrap_or_default().into(),
+        json!(host.launch.toybox).as_str()?.into(),
+        host.turn.sandbox.map(|sandbox| sandbox.to_string()).unwrap_or_default().into(),
+        host.groups.join(",").into(),
+    ])
 }

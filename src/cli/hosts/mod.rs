@@ -1,49 +1,47 @@
-//! `hosts`: the inventory, and whom we trust.
+//! `hosts`: the commands that show and edit the inventory, and that trust the hosts' keys.
 
 mod import;
 mod list;
 mod revoke;
 mod trust;
 
-use super::{Context, Error, Exit};
+use super::{Context, Error, Exit, environment};
 
 /// List, import, trust and revoke hosts
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml hosts")]
-pub struct Args {
+pub struct HostsArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<HostsCommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
-    List(list::Args),
-    Import(import::Args),
+enum HostsCommand {
+    List(list::HostsListArgs),
+    Import(import::HostsImportArgs),
     Trust(trust::Args),
-    Revoke(revoke::Args),
+    Revoke(revoke::HostsRevokeArgs),
 }
 
-impl Args {
-    /// Whether choosing no host means all of the default inventory. These commands run nothing.
+impl HostsArgs {
+    /// Whether the command takes the whole default inventory when no host is chosen. That is safe
+    /// for the commands that run nothing on the hosts.
     pub fn takes_whole_inventory(&self) -> bool {
-        matches!(self.command, None | Some(Command::List(_) | Command::Trust(_)))
+        matches!(self.command, None | Some(HostsCommand::List(_) | HostsCommand::Trust(_)))
     }
 
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        match self.command.unwrap_or(Command::List(list::Args {})) {
-            Command::List(args) => args.run(context).await,
-            Command::Import(args) => args.run(context),
-            Command::Trust(args) => args.run(context).await,
-            Command::Revoke(args) => args.run(context).await,
+        match self.command.unwrap_or(HostsCommand::List(list::HostsListArgs {})) {
+            HostsCommand::List(args) => args.run(context).await,
+            HostsCommand::Import(args) => args.run(context),
+            HostsCommand::Trust(args) => args.run(context).await,
+            HostsCommand::Revoke(args) => args.run(context).await,
         }
     }
 }
 
-/// The inventory that a command which edits one is for.
+/// The inventory file that `import` and `revoke` edit.
 fn inventory_file(context: &Context) -> std::path::PathBuf {
-    context
-        .global
-        .inventory
-        .clone()
-        .unwrap_or_else(|| super::global::default_inventory(&context.home))
+    let chosen = context.global.inventory.clone();
+    chosen.unwrap_or_else(|| environment::default_inventory(&context.home))
 }

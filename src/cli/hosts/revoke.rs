@@ -1,22 +1,22 @@
-//! `hosts revoke`.
+//! `hosts revoke`: disables one host in the inventory, and then stops its turns and deferred runs.
 
 use crate::cli::output::{Show, Shown};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::Subject;
 use crate::fleet::job::ClearedHost;
+use crate::fleet::{Fleet, Subject};
 use crate::inventory::{self, HostName, Selection};
 use crate::text::count;
 
-/// Mark a host disabled in the inventory, and stop our work on it
+/// Mark a host disabled in the inventory, and stop the work that codex-fleet runs on it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml hosts revoke gpu03")]
-pub struct Args {
+pub struct HostsRevokeArgs {
     /// The host's name
     #[arg(add = clap_complete::ArgValueCompleter::new(crate::cli::completions::hosts))]
     name: HostName,
 }
 
-impl Args {
+impl HostsRevokeArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let file = super::inventory_file(context);
         let selection = Selection {
@@ -30,27 +30,23 @@ impl Args {
             Error::usage(format!("{} is a group; revoke takes one host", self.name))
         })?;
         if context.global.dry_run {
-            let what = format!("disable it in {}, and stop our work on it", file.display());
-            return context
-                .dry_run(std::iter::once((Subject { host: host.name, task: None }, what)))
-                .await;
+            let action = format!("disable it in {}, and stop our work on it", file.display());
+            let subject = Subject { host: host.name, task: None };
+            return context.dry_run(std::iter::once((subject, action))).await;
         }
-        // First, so that nothing new starts, and so that it holds even if the host is out of reach.
+        // Disable first, so that nothing new starts, even if the host turns out to be unreachable.
         inventory::disable(&file, &self.name)?;
-        let place = file.display().to_string();
-        let show = Show::each_result(move |&ClearedHost { stopped, canceled }| {
-            let queued =
-                (canceled > 0).then(|| format!("; canceled {}", count(canceled, "intent")));
-            Shown::body(format!(
-                "disabled in {place}; stopped {}{}",
-                count(stopped, "turn"),
-                queued.unwrap_or_default()
-            ))
+        let inventory = std::path::absolute(&file).ok();
+        let presentation = Show::each_result(move |&ClearedHost { stopped, canceled }| {
+            let mut text =
+                format!("disabled in {}; stopped {}", file.display(), count(stopped, "turn"));
+            text.extend(
+                (canceled > 0).then(|| format!("; canceled {}", count(canceled, "intent"))),
+            );
+            Shown::body(text)
         });
-        context
-            .show(show, async |fleet| {
-                Ok(context.jobs(fleet)?.clear_host(host, std::path::absolute(&file).ok()).await?)
-            })
-            .await
+        let clear =
+            async |fleet: Fleet| Ok(context.jobs(fleet)?.clear_host(host, inventory).await?);
+        context.show(presentation, clear).await
     }
 }

@@ -1,16 +1,20 @@
-//! Words for events and reports. Results go to stdout and all else to stderr, and whatever came
-//! from a host is made printable on its way out.
+//! Everything that a command prints. Results go to stdout, and everything else to stderr. Text that
+//! came from a host is made printable first, so that it cannot control the terminal.
+//!
+//! A command describes its output with a [`Show`], and an [`EventPrinter`] applies that to the
+//! fleet's events. This file has the functions that write.
 
-mod ask;
-mod command;
-mod display;
-mod folded;
-mod live;
+mod approvals;
+mod event_printer;
+mod exec_output;
+mod grouped_results;
+mod labels;
+mod presentation;
 mod progress;
 mod screen;
-mod show;
 mod summary;
 pub mod table;
+mod transcript;
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -18,11 +22,14 @@ use std::sync::OnceLock;
 use console::style;
 use rustix::fs::FileType;
 use serde::Serialize;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
-pub use self::display::Display;
+pub use self::event_printer::EventPrinter;
+pub use self::labels::names;
+pub use self::presentation::{Goal, Show, Shown};
 pub use self::screen::Screen;
-pub use self::show::{Goal, Show, Shown};
-pub use self::summary::names;
 use crate::cli::Exit;
 use crate::protocol::{Fault, HintContext};
 use crate::text::printable;
@@ -34,11 +41,29 @@ pub enum Format {
     Jsonl,
 }
 
-/// Why stdout takes no more.
-static BROKEN: OnceLock<io::Error> = OnceLock::new();
+/// The first error from writing to stdout.
+static STDOUT_ERROR: OnceLock<io::Error> = OnceLock::new();
 
-/// Whether stdout is a pipe. It is set by the first write.
+/// Whether stdout is a pipe. It is unset until the first write.
 static HAS_WRITTEN_TO_PIPE: OnceLock<bool> = OnceLock::new();
+
+/// Applies `--no-color` and `-v`.
+pub fn configure(no_color: bool, verbosity: u8) {
+    if no_color {
+        console::set_colors_enabled(false);
+        console::set_colors_enabled_stderr(false);
+    }
+    if verbosity > 0 {
+        let level = if verbosity == 1 { Level::DEBUG } else { Level::TRACE };
+        let log = tracing_subscriber::fmt::layer()
+            .with_writer(io::stderr)
+            .with_target(false)
+            .with_ansi(console::colors_enabled_stderr())
+            .with_timer(tracing_subscriber::fmt::time::uptime());
+        let filter = Targets::new().with_target("codex_fleet", level);
+        tracing_subscriber::registry().with(log).with(filter).init();
+    }
+}
 
 /// Whether a program such as `grep` or `less` may be printing our output on the terminal. Progress
 /// is redrawn in place, and would erase that program's lines.
@@ -46,14 +71,14 @@ fn has_written_to_pipe() -> bool {
     HAS_WRITTEN_TO_PIPE.get() == Some(&true)
 }
 
-/// Whether stdout has taken all that it was given.
+/// Whether every write to stdout has succeeded.
 pub fn is_whole() -> bool {
-    BROKEN.get().is_none()
+    STDOUT_ERROR.get().is_none()
 }
 
-/// How a command ends, given what became of its output. A reader that has left is no failure.
-pub fn conclude(exit: Exit) -> Exit {
-    match BROKEN.get() {
+/// Turns `exit` into a failure if stdout could not be written. A closed pipe is not a failure.
+pub fn final_exit(exit: Exit) -> Exit {
+    match STDOUT_ERROR.get() {
         Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             complain(&Fault::storage("stdout".as_ref(), error), &HintContext::default());
             Exit::Failed
@@ -62,8 +87,8 @@ pub fn conclude(exit: Exit) -> Exit {
     }
 }
 
-/// Writes to stdout as it is. A failure is left for [`conclude`]: work that has been started goes
-/// on without its reader, since to stop halfway would do more harm.
+/// Writes the bytes to stdout unchanged. An error is kept for [`final_exit`] and the work goes on,
+/// because stopping halfway would do more harm than losing output.
 pub fn out(bytes: impl AsRef<[u8]>) {
     let mut stdout = io::stdout().lock();
     if !bytes.as_ref().is_empty() {
@@ -73,32 +98,32 @@ pub fn out(bytes: impl AsRef<[u8]>) {
         });
     }
     if let Err(error) = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
-        let _ = BROKEN.set(error);
+        let _ = STDOUT_ERROR.set(error);
     }
 }
 
-/// Writes a line to stderr as it is.
+/// Writes a line to stderr unchanged.
 pub fn err(line: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 pub fn json(value: &impl Serialize) {
-    out(inert(serde_json::to_string_pretty(value).expect("our types have only text keys")));
+    out(escaped_json(serde_json::to_string_pretty(value).expect("our types have only text keys")));
 }
 
 pub fn json_line(value: &impl Serialize) {
-    out(inert(serde_json::to_string(value).expect("our types have only text keys")));
+    out(escaped_json(serde_json::to_string(value).expect("our types have only text keys")));
 }
 
 pub fn complain(fault: &Fault, context: &HintContext) {
-    labelled(style("error:").red(), fault, context);
+    print_labelled(style("error:").red(), fault, context);
 }
 
 pub fn warn(fault: &Fault, context: &HintContext) {
-    labelled(style("warning:").yellow(), fault, context);
+    print_labelled(style("warning:").yellow(), fault, context);
 }
 
-fn labelled(label: console::StyledObject<&str>, fault: &Fault, context: &HintContext) {
+fn print_labelled(label: console::StyledObject<&str>, fault: &Fault, context: &HintContext) {
     err(format_args!("{} {}", label.for_stderr().bold(), printable(&fault.message)));
     fault.hint.as_ref().inspect(|advice| hint(&advice.completed(context)));
 }
@@ -107,13 +132,13 @@ pub fn hint(hint: &str) {
     err(format_args!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
 }
 
-/// JSON leaves C1 controls and bidi overrides as they are, and a terminal obeys them.
-fn inert(json: String) -> String {
-    let is_live = |c: char| c >= '\u{7f}' && crate::text::drives_terminal(c);
-    let mut text = match (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_live) {
+/// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys. Adds a newline.
+fn escaped_json(json: String) -> String {
+    let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::drives_terminal(c);
+    let mut text = match (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
         true => json
             .chars()
-            .map(|c| if is_live(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
+            .map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
             .collect(),
         false => json,
     };

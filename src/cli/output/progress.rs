@@ -1,46 +1,39 @@
-//! What the hosts are doing now, in as many lines as the screen can spare.
+//! Tracks what each host is doing from its events, and renders that as the progress display.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use console::{Alignment, pad_str, style, truncate_str};
+use console::{Alignment, StyledObject, measure_text_width, pad_str, style, truncate_str};
 
-use super::summary::names;
+use super::labels::names;
 use crate::fleet::Subject;
 use crate::protocol::{Phase, Status, TurnEvent};
 use crate::text::{duration, one_line};
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
 
-/// How much of the end of a message is kept to show.
-const TAIL: usize = 240;
+const MESSAGE_TAIL_BYTES: usize = 240;
 
-pub(super) struct Progress {
+pub(super) struct ProgressDisplay {
     began: Instant,
     pub job: Option<String>,
     pub total: usize,
     done: usize,
     failed: usize,
-    active: BTreeMap<usize, Activity>,
+    active: BTreeMap<usize, SubjectActivity>,
 }
 
-struct Activity {
+struct SubjectActivity {
     subject: Subject,
     since: Instant,
     doing: String,
     detail: String,
 }
 
-impl Progress {
+impl ProgressDisplay {
     pub fn new() -> Self {
-        Self {
-            began: Instant::now(),
-            job: None,
-            total: 0,
-            done: 0,
-            failed: 0,
-            active: BTreeMap::new(),
-        }
+        let active = BTreeMap::new();
+        Self { began: Instant::now(), job: None, total: 0, done: 0, failed: 0, active }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -49,10 +42,9 @@ impl Progress {
 
     pub fn start(&mut self, index: usize, subject: Subject) {
         let doing = if self.job.is_some() { "connecting" } else { "running" }.to_owned();
-        self.active.insert(
-            index,
-            Activity { subject, since: Instant::now(), doing, detail: String::new() },
-        );
+        let activity =
+            SubjectActivity { subject, since: Instant::now(), doing, detail: String::new() };
+        self.active.insert(index, activity);
     }
 
     pub fn update(&mut self, index: usize, event: &TurnEvent) {
@@ -61,11 +53,9 @@ impl Progress {
             TurnEvent::Delta { text } => {
                 let so_far =
                     if activity.doing == "writing" { activity.detail.as_str() } else { "" };
-                let all = format!("{so_far}{text}");
-                (
-                    "writing".to_owned(),
-                    all[all.ceil_char_boundary(all.len().saturating_sub(TAIL))..].to_owned(),
-                )
+                let message = format!("{so_far}{text}");
+                let start = message.len().saturating_sub(MESSAGE_TAIL_BYTES);
+                ("writing".to_owned(), message[message.ceil_char_boundary(start)..].to_owned())
             }
             TurnEvent::Phase { phase: Phase::Queued } => {
                 ("queued".to_owned(), "for a free slot".to_owned())
@@ -91,52 +81,45 @@ impl Progress {
             usize::from(status != Status::Ok && status != Status::Skipped && !status.is_live());
     }
 
-    /// A line for each while they fit in half the screen, and then a line for each thing being done.
+    /// A headline, and a line for each active host if those fit in half the screen. Otherwise the
+    /// hosts are grouped by what they are doing.
     pub fn render(&self, rows: usize, columns: usize, is_stopping: bool) -> String {
         let room = (rows / 2).max(2) - 1;
         let mut lines = vec![self.headline(is_stopping)];
-        if self.active.len() <= room {
-            let name = |it: &Activity| one_line(&it.subject.to_string(), columns / 3);
-            let width = self
-                .active
-                .values()
-                .map(|it| console::measure_text_width(&name(it)))
-                .max()
-                .unwrap_or(0);
-            lines.extend(self.active.values().map(|it| {
-                let (name, seconds) = (name(it), seconds(it.since.elapsed()));
-                let space = columns.saturating_sub(width + 26);
-                let detail = if it.doing == "writing" {
-                    end_of(&it.detail, space)
-                } else {
-                    one_line(&it.detail, space)
-                };
-                let name = pad_str(&name, width, Alignment::Left, None);
-                format!(
-                    "  {name} {:>7}  {:<12} {}",
-                    style(seconds).for_stderr().dim(),
-                    it.doing,
-                    style(detail).for_stderr().dim()
-                )
-            }));
-        } else {
-            let mut groups = BTreeMap::<_, Vec<_>>::new();
-            for activity in self.active.values() {
-                groups
-                    .entry((activity.doing != "needs input", &activity.doing))
-                    .or_default()
-                    .push(&activity.subject);
-            }
-            lines.extend(groups.into_iter().take(room).map(|((_, doing), subjects)| {
-                format!(
-                    "  {:>5} {doing:<12} {}",
-                    subjects.len(),
-                    style(one_line(&names(subjects), columns)).for_stderr().dim()
-                )
-            }));
-        }
+        lines.extend(match self.active.len() <= room {
+            true => self.host_lines(columns),
+            false => self.group_lines(room, columns),
+        });
         let fit = |line: &String| truncate_str(line, columns.saturating_sub(1), "…").into_owned();
         lines.iter().map(fit).collect::<Vec<_>>().join("\n")
+    }
+
+    fn host_lines(&self, columns: usize) -> Vec<String> {
+        let name =
+            |activity: &SubjectActivity| one_line(&activity.subject.to_string(), columns / 3);
+        let widths = self.active.values().map(|activity| measure_text_width(&name(activity)));
+        let name_width = widths.max().unwrap_or(0);
+        let line = |activity: &SubjectActivity| {
+            let shorten = if activity.doing == "writing" { end_of } else { one_line };
+            let detail = dim(shorten(&activity.detail, columns.saturating_sub(name_width + 26)));
+            let name = pad_str(&name(activity), name_width, Alignment::Left, None).into_owned();
+            let time = dim(seconds(activity.since.elapsed()));
+            format!("  {name} {time:>7}  {:<12} {detail}", activity.doing)
+        };
+        self.active.values().map(line).collect()
+    }
+
+    /// Hosts that need input come first, so that they are never cut off.
+    fn group_lines(&self, most_lines: usize, columns: usize) -> Vec<String> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for SubjectActivity { doing, subject, .. } in self.active.values() {
+            groups.entry((doing != "needs input", doing)).or_default().push(subject);
+        }
+        let lines = groups.into_iter().take(most_lines).map(|((_, doing), subjects)| {
+            let count = subjects.len();
+            format!("  {count:>5} {doing:<12} {}", dim(one_line(&names(subjects), columns)))
+        });
+        lines.collect()
     }
 
     fn headline(&self, is_stopping: bool) -> String {
@@ -149,14 +132,15 @@ impl Progress {
             (waiting > 0).then(|| format!("{waiting} waiting")),
             Some(seconds(self.elapsed())),
             self.job.as_ref().map(|job| format!("job {job}")),
-            is_stopping.then(|| "stopping; Ctrl-C again leaves at once".to_owned()),
+            is_stopping.then(|| "stopping; Ctrl-C again exits at once".to_owned()),
         ];
-        format!(
-            "{} {}",
-            style(spinner).for_stderr().cyan(),
-            parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
-        )
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        format!("{} {}", style(spinner).for_stderr().cyan(), parts.join(" · "))
     }
+}
+
+fn dim(text: String) -> StyledObject<String> {
+    style(text).for_stderr().dim()
 }
 
 fn seconds(time: Duration) -> String {
@@ -165,44 +149,40 @@ fn seconds(time: Duration) -> String {
 
 /// The last `width` columns of the text, on one line.
 fn end_of(text: &str, width: usize) -> String {
-    let line = one_line(text, 2 * TAIL);
+    let line = one_line(text, 2 * MESSAGE_TAIL_BYTES);
     let mut ends = line.char_indices().map(|(at, _)| &line[at..]);
-    ends.find(|end| console::measure_text_width(end) <= width).unwrap_or_default().to_owned()
+    ends.find(|end| measure_text_width(end) <= width).unwrap_or_default().to_owned()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn busy(hosts: usize) -> Progress {
-        let mut progress = Progress::new();
+    fn busy(hosts: usize) -> ProgressDisplay {
+        let mut progress = ProgressDisplay::new();
         progress.total = hosts;
         for index in 0..hosts {
-            progress.start(
-                index,
-                Subject { host: format!("gpu{index:03}").parse().unwrap(), task: None },
-            );
-            progress.update(
-                index,
-                &TurnEvent::Delta { text: "日本語\n\x1b[2J".repeat(50) + "the end" },
-            );
+            let host = format!("gpu{index:03}").parse().unwrap();
+            let text = "日本語\n\x1b[2J".repeat(50) + "the end";
+            progress.start(index, Subject { host, task: None });
+            progress.update(index, &TurnEvent::Delta { text });
         }
         progress.update(0, &TurnEvent::Command { command: "cargo test".into() });
         progress
     }
 
     #[test]
-    fn it_fits_the_screen_for_any_number_of_hosts() {
+    fn progress_fits_the_screen_for_any_number_of_hosts() {
         for (hosts, rows, columns) in [(3, 24, 80), (300, 24, 80), (11, 24, 20), (300, 3, 10)] {
             let text = busy(hosts).render(rows, columns, true);
             assert!(text.lines().count() <= (rows / 2).max(2), "{text}");
-            assert!(text.lines().all(|line| console::measure_text_width(line) < columns), "{text}");
+            assert!(text.lines().all(|line| measure_text_width(line) < columns), "{text}");
             assert!(!text.contains("\x1b[2J"));
         }
     }
 
     #[test]
-    fn it_says_what_each_is_doing() {
+    fn progress_says_what_each_host_is_doing() {
         let plain =
             |hosts| console::strip_ansi_codes(&busy(hosts).render(24, 80, false)).into_owned();
         assert!(plain(3).contains("running      cargo test") && plain(3).ends_with("the end"));

@@ -1,4 +1,5 @@
-//! The terminal, which progress, results, logs and questions take turns at.
+//! The terminal, which progress, results and questions share. A question holds a lock until it is
+//! answered, so that nothing is printed over it.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, IsTerminal};
@@ -11,58 +12,34 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use tokio::sync::{Mutex, OwnedMutexGuard};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use crate::cli::{Exit, Global};
+use crate::cli::Exit;
 use crate::text::printable;
 use crate::transport::ssh::{Echo, Prompter};
 
 pub struct Screen {
     bars: MultiProgress,
     bar: ProgressBar,
-    floor: std::sync::Arc<Mutex<()>>,
+    lock: std::sync::Arc<Mutex<()>>,
     /// Where the answers to questions are read. `None` if there is nobody to ask.
     keyboard: Option<File>,
-    /// How the terminal was set when we came, since a password prompt can be interrupted.
+    /// The terminal's settings at the start. An interrupted password prompt would leave echo off.
     modes: Option<Termios>,
 }
 
-/// The right to write to the terminal.
-pub(super) type Floor = OwnedMutexGuard<()>;
+pub(super) type ScreenLock = OwnedMutexGuard<()>;
 
 impl Screen {
     /// `is_server` says that another program speaks a protocol on stdin, and owns any terminal.
-    pub fn new(global: &Global, is_server: bool) -> Self {
-        if global.no_color {
-            console::set_colors_enabled(false);
-            console::set_colors_enabled_stderr(false);
-        }
-        // Log lines and a display that redraws itself do not mix.
-        let target = match global.verbose {
-            0 => ProgressDrawTarget::stderr(),
-            more => {
-                let ours = if more == 1 { Level::DEBUG } else { Level::TRACE };
-                let filter = Targets::new().with_target("codex_fleet", ours);
-                let log = tracing_subscriber::fmt::layer()
-                    .with_writer(std::io::stderr)
-                    .with_target(false);
-                let log = log
-                    .with_ansi(console::colors_enabled_stderr())
-                    .with_timer(tracing_subscriber::fmt::time::uptime());
-                tracing_subscriber::registry().with(log).with(filter).init();
-                ProgressDrawTarget::hidden()
-            }
-        };
-        let bars = MultiProgress::with_draw_target(target);
-        let bar = bars.add(
-            ProgressBar::no_length()
-                .with_style(ProgressStyle::with_template("{msg}").expect("it is valid")),
-        );
+    pub fn new(shows_progress: bool, is_server: bool) -> Self {
+        let target =
+            if shows_progress { ProgressDrawTarget::stderr } else { ProgressDrawTarget::hidden };
+        let bars = MultiProgress::with_draw_target(target());
+        let only_message = ProgressStyle::with_template("{msg}").expect("the template is valid");
+        let bar = bars.add(ProgressBar::no_length().with_style(only_message));
         let keyboard = open_keyboard(is_server);
         let modes = keyboard.as_ref().and_then(|keyboard| termios::tcgetattr(keyboard).ok());
-        Self { bars, bar, floor: Default::default(), keyboard, modes }
+        Self { bars, bar, lock: Default::default(), keyboard, modes }
     }
 
     /// Whether there is a person to put a question to.
@@ -88,17 +65,17 @@ impl Screen {
         Some(String::from_utf8_lossy(&line[..length]).into_owned())
     }
 
-    /// Writes printable lines to stderr, after any question that is being asked. It blocks.
+    /// Writes printable lines to stderr, blocking until any open question is answered.
     pub fn tell(&self, lines: &str) {
-        let _floor = self.floor.blocking_lock();
+        let _lock = self.lock.blocking_lock();
         self.clear();
         super::err(lines);
     }
 
-    /// Ends the process, with the terminal as it was.
+    /// Restores the terminal's settings and exits.
     pub fn leave(&self, exit: Exit) -> ! {
         if let Some((keyboard, modes)) = self.keyboard.as_ref().zip(self.modes.as_ref())
-            && self.is_asking()
+            && self.try_lock().is_none()
             && termios::tcgetattr(keyboard).is_ok_and(|now| now.local_modes != modes.local_modes)
         {
             let _ = termios::tcsetattr(keyboard, OptionalActions::Now, modes);
@@ -111,27 +88,23 @@ impl Screen {
     }
 
     /// `None` while a question is being asked.
-    pub(super) fn floor(&self) -> Option<Floor> {
-        self.floor.clone().try_lock_owned().ok()
+    pub(super) fn try_lock(&self) -> Option<ScreenLock> {
+        self.lock.clone().try_lock_owned().ok()
     }
 
-    pub(super) fn draw(&self, _: &Floor, text: String) {
+    pub(super) fn draw(&self, _: &ScreenLock, text: String) {
         self.bar.set_message(text);
     }
 
-    /// Takes the progress away until it is next drawn.
+    /// Erases the progress display until the next [`Self::draw`].
     pub(super) fn clear(&self) {
         let _ = self.bars.clear();
-    }
-
-    fn is_asking(&self) -> bool {
-        self.floor().is_none()
     }
 }
 
 impl Prompter for Screen {
     fn ask(&self, question: &str, echo: Echo) -> Option<String> {
-        let _floor = self.floor.blocking_lock();
+        let _lock = self.lock.blocking_lock();
         self.clear();
         let terminal = Term::stderr();
         terminal.write_str(&printable(question)).ok()?;

@@ -1,59 +1,24 @@
-//! The closing line, and the names and colours that all output shares.
+//! The last line of a command: how many hosts have each status, the time, the tokens and the job.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use console::{StyledObject, style};
-use indexmap::IndexMap;
-
+use super::labels::{names, paint};
 use crate::fleet::{Entry, HostResult, Report, Subject};
-use crate::inventory::fold;
 use crate::protocol::Status;
-use crate::text::{count, duration, one_line, printable};
+use crate::text::{count, duration, one_line};
 
-/// `gpu[01-14]`; with tasks, `gpu[01-14]/lint` or `gpu01/[1-3]`.
-pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
-    let mut tasks = IndexMap::<_, Vec<_>>::new();
-    for Subject { host, task } in subjects {
-        tasks.entry(host.as_str()).or_default().extend(task.as_deref());
-    }
-    let mut hosts = IndexMap::<_, Vec<_>>::new();
-    for (host, tasks) in tasks {
-        hosts.entry(tasks).or_default().push(host);
-    }
-    let braced = |names: String| {
-        if names.contains(',') && !names.ends_with(']') { format!("{{{names}}}") } else { names }
-    };
-    let groups = hosts.into_iter().map(|(tasks, hosts)| match tasks.is_empty() {
-        true => fold(hosts),
-        false => format!("{}/{}", braced(fold(hosts)), braced(printable(&fold(tasks)))),
-    });
-    groups.collect::<Vec<_>>().join(",")
-}
-
-pub(super) fn paint<T>(status: Status, text: T) -> StyledObject<T> {
-    match status {
-        Status::Ok => style(text).green(),
-        Status::Failed | Status::Unreachable | Status::TimedOut => style(text).red(),
-        Status::Blocked | Status::Unknown | Status::NeedsInput | Status::Canceled => {
-            style(text).yellow()
-        }
-        Status::Queued | Status::Running => style(text).cyan(),
-        Status::Skipped => style(text).dim(),
-    }
-}
-
-/// What the closing line says of the results, which the report may no longer hold by then.
+/// Sums over the results. They are taken from the events, since a streamed report has no results.
 #[derive(Default)]
-pub(super) struct Totals {
+pub(super) struct ResultTotals {
     tokens: u64,
     open_questions: usize,
-    /// Whose turns asked those questions.
+    /// The tasks that asked those questions.
     askers: Vec<Subject>,
     is_asker_running: bool,
 }
 
-impl Totals {
+impl ResultTotals {
     pub fn add<T: HostResult>(&mut self, entry: &Entry<T>) {
         let Some(result) = entry.result().and_then(T::as_turn) else { return };
         self.tokens =
@@ -73,8 +38,8 @@ impl Totals {
     }
 }
 
-/// `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
-pub(super) fn summary<T>(report: &Report<T>, elapsed: Duration, totals: &Totals) -> String {
+/// For example, `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
+pub(super) fn summary<T>(report: &Report<T>, elapsed: Duration, totals: &ResultTotals) -> String {
     let mut by_status = BTreeMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         by_status.entry(entry.outcome.status).or_default().push(&entry.subject);

@@ -1,45 +1,41 @@
-//! Columns that line up.
+//! Renders rows of cells as aligned columns.
 
 use std::io::Write;
 
 use console::style;
 use indexmap::IndexMap;
 
-use super::names;
+use super::labels::{names, paint};
 use crate::fleet::{Entry, Report, Subject};
 use crate::protocol::Status;
 use crate::text::one_line;
 
-/// The widest that a cell gets.
+/// Longer text is truncated.
 const CELL_WIDTH: usize = 120;
 
-/// Text that is safe to put in a table.
+/// One line of printable text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cell(String);
 
 impl Cell {
-    /// Names folded into ranges.
     pub fn hosts<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> Self {
         Self(names(subjects))
     }
 
-    /// In the colour of a status.
+    /// `text` in the colour of `status`.
     pub fn painted(status: Status, text: &str) -> Self {
-        Self(super::summary::paint(status, Self::from(text).0).to_string())
+        Self(paint(status, Self::from(text).0).to_string())
     }
 }
 
 impl<T: AsRef<str>> From<T> for Cell {
     fn from(text: T) -> Self {
-        Self(
-            Some(one_line(text.as_ref(), CELL_WIDTH))
-                .filter(|text| !text.is_empty())
-                .unwrap_or_else(|| "-".to_owned()),
-        )
+        let line = one_line(text.as_ref(), CELL_WIDTH);
+        Self(if line.is_empty() { "-".to_owned() } else { line })
     }
 }
 
-/// Nothing, if there are no rows.
+/// The result is empty, without headings, if there are no rows.
 pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> String {
     let mut rows = rows.into_iter().peekable();
     if rows.peek().is_none() {
@@ -56,7 +52,8 @@ pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> S
     String::from_utf8_lossy(&table.into_inner().expect("a Vec takes any bytes")).into_owned()
 }
 
-/// A first column of hosts, with a row for each entry that has cells. Equal rows are folded.
+/// A table with the host in its first column. Hosts whose cells are equal share a row, and an entry
+/// for which `cells` gives `None` has no row.
 pub fn by_host<T>(
     report: &Report<T>,
     headings: &[&str],

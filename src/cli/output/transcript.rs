@@ -1,4 +1,5 @@
-//! `job watch`: what each turn says and does, a line at a time.
+//! Turns the events of turns into the lines that `job watch` prints: the agent's messages, commands
+//! and edits, each led by its host.
 
 use std::collections::HashMap;
 
@@ -6,46 +7,42 @@ use console::style;
 
 use crate::fleet::Subject;
 use crate::protocol::TurnEvent;
-use crate::text::{one_line, printable};
+use crate::text::{one_line, printable, spelled_out};
 
-/// A line that grows past this is broken, so that it is seen.
+/// An unfinished line is printed anyway once it has this many bytes.
 const LONGEST_LINE: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Live {
-    /// The start of the line that each turn is writing.
+pub(super) struct TranscriptLines {
+    /// The unfinished last line of each turn's message.
     partial: HashMap<usize, String>,
 }
 
-impl Live {
-    /// Whether this turn's messages have been printed.
-    pub fn has_spoken(&self, index: usize) -> bool {
+impl TranscriptLines {
+    pub fn has_printed_messages(&self, index: usize) -> bool {
         self.partial.contains_key(&index)
     }
 
     /// The whole lines that this event adds.
     pub fn lines(&mut self, index: usize, subject: &Subject, event: &TurnEvent) -> String {
-        let aside = |text: String| style(one_line(&text, 400)).dim().to_string();
+        let dimmed = |text: String| style(one_line(&text, 400)).dim().to_string();
         let text = match event {
             TurnEvent::Delta { text } => {
                 let partial = self.partial.entry(index).or_default();
                 partial.push_str(text);
-                let end = if partial.len() > LONGEST_LINE {
-                    partial.len()
-                } else {
-                    partial.rfind('\n').map_or(0, |at| at + 1)
-                };
+                let whole_lines = partial.rfind('\n').map_or(0, |newline| newline + 1);
+                let end = if partial.len() > LONGEST_LINE { partial.len() } else { whole_lines };
                 printable(partial.drain(..end).as_str())
             }
             TurnEvent::MessageEnd => {
                 printable(&std::mem::take(self.partial.entry(index).or_default()))
             }
-            TurnEvent::Command { command } => aside(format!("$ {command}")),
-            TurnEvent::Edit { paths } => aside(format!("editing {}", paths.join(", "))),
-            TurnEvent::Tool { name } => aside(format!("calling {name}")),
-            TurnEvent::Retrying { message } => aside(format!("retrying: {message}")),
+            TurnEvent::Command { command } => dimmed(format!("$ {command}")),
+            TurnEvent::Edit { paths } => dimmed(format!("editing {}", paths.join(", "))),
+            TurnEvent::Tool { name } => dimmed(format!("calling {name}")),
+            TurnEvent::Retrying { message } => dimmed(format!("retrying: {message}")),
             TurnEvent::Asked { request } => {
-                style(crate::text::spelled_out(&request.to_string())).yellow().to_string()
+                style(spelled_out(&request.to_string())).yellow().to_string()
             }
             TurnEvent::Phase { .. } | TurnEvent::Answered { .. } | TurnEvent::Other => {
                 String::new()

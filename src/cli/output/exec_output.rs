@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use console::style;
 use serde_json::json;
 
-use super::{Format, Shown};
+use super::{Format, Screen, Shown};
 use crate::fleet::Subject;
 use crate::session::{OUTPUT_LIMIT, OutputChunk, OutputStream};
 use crate::text::{ends_in_private_key, mask_secrets, printable};
@@ -22,26 +22,26 @@ const HOLD: Duration = Duration::from_millis(500);
 /// Past this many bytes, a host's first output is not held.
 const HOLD_BYTES: usize = 1 << 20;
 
-/// No private key is longer, so the lines after its first are held only up to this size.
+/// A private key is buffered whole, so that it can be masked. No key is larger than this.
 const KEY_BYTES: usize = 16 << 10;
 
-pub(super) struct CommandOutput {
+pub(super) struct ExecOutput {
     format: Format,
-    /// The command has one subject, so its lines need no name.
+    /// Whether the command has one host or task, whose lines then need no name.
     pub is_single: bool,
-    sources: BTreeMap<usize, Source>,
+    outputs: BTreeMap<usize, SubjectOutput>,
 }
 
 /// The output of one host or task that has not been printed.
-struct Source {
+struct SubjectOutput {
     subject: Subject,
-    /// `None` once it is printed as it comes.
+    /// `None` once the hold has ended, and lines are printed as they come.
     held_since: Option<Instant>,
-    stdout: Unprinted,
-    stderr: Unprinted,
+    stdout: StreamBuffer,
+    stderr: StreamBuffer,
 }
 
-struct Unprinted {
+struct StreamBuffer {
     stream: OutputStream,
     bytes: Vec<u8>,
     /// How many of the bytes are in whole lines.
@@ -49,74 +49,66 @@ struct Unprinted {
     last_write: Instant,
 }
 
-impl CommandOutput {
+impl ExecOutput {
     pub fn new(format: Format) -> Self {
-        Self { format, is_single: false, sources: BTreeMap::new() }
+        Self { format, is_single: false, outputs: BTreeMap::new() }
     }
 
-    pub fn add(
-        &mut self,
-        index: usize,
-        subject: Subject,
-        chunk: &OutputChunk,
-        before_printing: impl Fn(),
-    ) {
+    pub fn add(&mut self, index: usize, subject: Subject, chunk: &OutputChunk, screen: &Screen) {
         let is_text = self.format == Format::Text;
         let is_stdout = chunk.stream == OutputStream::Stdout;
         if self.format == Format::Json {
             return;
         } else if is_text && self.is_single && is_stdout && !io::stdout().is_terminal() {
             if super::HAS_WRITTEN_TO_PIPE.get().is_none() {
-                before_printing();
+                screen.clear();
             }
             return super::out(&chunk.bytes);
         }
-        let source = self.sources.entry(index).or_insert_with(|| Source {
+        let output = self.outputs.entry(index).or_insert_with(|| SubjectOutput {
             subject,
             held_since: (is_text && !self.is_single).then(Instant::now),
-            stdout: Unprinted::new(OutputStream::Stdout),
-            stderr: Unprinted::new(OutputStream::Stderr),
+            stdout: StreamBuffer::new(OutputStream::Stdout),
+            stderr: StreamBuffer::new(OutputStream::Stderr),
         });
-        if is_stdout { &mut source.stdout } else { &mut source.stderr }.push(&chunk.bytes);
+        if is_stdout { &mut output.stdout } else { &mut output.stderr }.push(&chunk.bytes);
     }
 
-    /// Whether this source has so much output waiting that it should be printed before more is read.
+    /// Whether so much is buffered for this host that it must be printed before more is read.
     pub fn is_full(&self, index: usize) -> bool {
-        self.sources.get(&index).is_some_and(Source::is_full)
+        self.outputs.get(&index).is_some_and(SubjectOutput::is_full)
     }
 
-    /// Prints the lines that are ready. `before_printing` is called if there are any.
-    pub fn print_due(&mut self, before_printing: impl Fn()) {
-        for source in self.sources.values_mut() {
-            let is_full = source.is_full();
-            source.held_since =
-                source.held_since.filter(|since| since.elapsed() < HOLD && !is_full);
-            if source.held_since.is_some() {
+    /// Prints the lines that are ready.
+    pub fn print_due(&mut self, screen: &Screen) {
+        for output in self.outputs.values_mut() {
+            let is_full = output.is_full();
+            output.held_since =
+                output.held_since.filter(|since| since.elapsed() < HOLD && !is_full);
+            if output.held_since.is_some() {
                 continue;
             }
-            for unprinted in [&mut source.stdout, &mut source.stderr] {
-                let text = unprinted.take(unprinted.due_bytes(self.format));
+            for buffer in [&mut output.stdout, &mut output.stderr] {
+                let text = buffer.take(buffer.due_bytes(self.format));
                 if !text.is_empty() {
-                    before_printing();
-                    print(self.format, self.is_single, &source.subject, unprinted.stream, &text);
+                    screen.clear();
+                    print(self.format, self.is_single, &output.subject, buffer.stream, &text);
                 }
             }
         }
     }
 
-    /// Ends a source. Output that was still held is returned, to be shown with its result.
-    pub fn finish(&mut self, index: usize, before_printing: impl Fn()) -> Shown {
-        let Some(Source { subject, held_since, stdout, stderr }) = self.sources.remove(&index)
-        else {
-            return Shown::default();
-        };
+    /// Ends the output of one host. What was still held is returned, to be printed with its result.
+    pub fn finish(&mut self, index: usize, screen: &Screen) -> Shown {
+        let Some(output) = self.outputs.remove(&index) else { return Shown::default() };
+        let SubjectOutput { subject, held_since, stdout, stderr } = output;
         let [body, note] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
         if held_since.is_some() {
             return Shown { body, note };
         }
         for (stream, text) in [(OutputStream::Stdout, body), (OutputStream::Stderr, note)] {
             if !text.is_empty() {
-                before_printing();
+                screen.clear();
                 print(self.format, self.is_single, &subject, stream, &text);
             }
         }
@@ -124,13 +116,13 @@ impl CommandOutput {
     }
 }
 
-impl Source {
+impl SubjectOutput {
     fn is_full(&self) -> bool {
         self.stdout.bytes.len() + self.stderr.bytes.len() > HOLD_BYTES
     }
 }
 
-impl Unprinted {
+impl StreamBuffer {
     fn new(stream: OutputStream) -> Self {
         Self { stream, bytes: Vec::new(), whole_bytes: 0, last_write: Instant::now() }
     }
@@ -143,6 +135,7 @@ impl Unprinted {
         self.last_write = Instant::now();
     }
 
+    /// How many bytes to print now.
     /// An unfinished line is printed only if a person is waiting for it, or if it is past the limit.
     fn due_bytes(&self, format: Format) -> usize {
         let is_terminal = match self.stream {

@@ -1,4 +1,5 @@
-//! Reads the command line, so that no option is lost or empty without a word.
+//! Parses the command line with clap, and adds two checks: a global option is never silently
+//! dropped, and no option has an empty value.
 
 use std::ffi::{OsStr, OsString};
 
@@ -9,7 +10,7 @@ use super::{Cli, Global};
 
 pub(super) fn parse() -> Cli {
     let mut command = Cli::command();
-    let args = names_first(&command, std::env::args_os().collect());
+    let args = move_subcommands_first(&command, std::env::args_os().collect());
     let matches = command.try_get_matches_from_mut(args).unwrap_or_else(|error| error.exit());
     match empty_option(&command, &matches) {
         None => Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
@@ -20,24 +21,27 @@ pub(super) fn parse() -> Cli {
     }
 }
 
-/// Moves the subcommands' names ahead of the options. Of an option on both sides of a name, clap
-/// would drop the first; on one side, it adds them up or refuses.
-fn names_first(mut command: &Command, mut args: Vec<OsString>) -> Vec<OsString> {
+/// If a global option is given both before and after a subcommand's name, clap drops the first.
+/// With all options after the names, clap combines repeated options or refuses them.
+fn move_subcommands_first(mut command: &Command, mut args: Vec<OsString>) -> Vec<OsString> {
     let options = Command::new("").no_binary_name(true).allow_external_subcommands(true);
-    let (mut options, mut named) = (Global::augment_args(options), 1);
+    let mut options = Global::augment_args(options);
+    let mut options_start = 1;
     while command.has_subcommands()
-        && let Ok(matches) = options.try_get_matches_from_mut(args.iter().skip(named))
+        && let Ok(matches) = options.try_get_matches_from_mut(args.iter().skip(options_start))
         && let Some((name, rest)) = matches.subcommand()
         && let Some(inner) = command.find_subcommand(name)
     {
         let end = args.len() - rest.get_raw("").map_or(0, |rest| rest.len());
-        args[named..end].rotate_right(1);
-        (command, named) = (inner, named + 1);
+        args[options_start..end].rotate_right(1);
+        command = inner;
+        options_start += 1;
     }
     args
 }
 
-/// `--cwd "$UNSET"` must not come to mean the home, nor `--verify "$UNSET"` pass.
+/// The name of an option whose value is empty. Otherwise `--cwd "$UNSET"` would mean the home
+/// folder, and `--verify "$UNSET"` would always pass.
 fn empty_option(command: &Command, matches: &ArgMatches) -> Option<String> {
     let is_empty = |arg: &&Arg| {
         let values = matches.try_get_raw(arg.get_id().as_str()).ok().flatten();

@@ -1,0 +1,52 @@
+//! Reads the environment variables that give defaults: the XDG folders, the inventory's path, and
+//! the variables of codex-toys. An empty variable counts as unset.
+
+use std::path::{Path, PathBuf};
+
+use super::Error;
+use crate::inventory::Settings;
+
+/// The settings that codex-toys' variables give to SSH hosts.
+pub fn remote_settings() -> Result<Settings, Error> {
+    Ok(Settings {
+        cwd: variable("CODEX_TOYS_REMOTE_CWD"),
+        path_prepend: variable("CODEX_TOYS_REMOTE_PATH_PREPEND")
+            .map(|list| list.split(':').map(str::to_owned).collect()),
+        toybox_command: variable("CODEX_TOYS_TOYBOX_COMMAND"),
+        codex_command: variable("CODEX_TOYS_REMOTE_CODEX_COMMAND"),
+        codex_args: list_variable("CODEX_TOYS_REMOTE_CODEX_ARGS")?,
+        ..Settings::default()
+    })
+}
+
+/// The settings that codex-toys' variables give to this machine.
+pub fn local_environment() -> Result<Settings, Error> {
+    Ok(Settings {
+        codex_command: variable("CODEX_TOYS_CODEX_COMMAND"),
+        codex_args: list_variable("CODEX_TOYS_CODEX_ARGS")?,
+        ..Settings::default()
+    })
+}
+
+pub fn default_inventory(home: &Path) -> PathBuf {
+    let in_config_folder = || xdg_folder("XDG_CONFIG_HOME", home, ".config").join("fleet.toml");
+    variable("CODEX_FLEET_INVENTORY").map_or_else(in_config_folder, PathBuf::from)
+}
+
+pub fn state_folder(home: &Path) -> PathBuf {
+    xdg_folder("XDG_STATE_HOME", home, ".local/state")
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn xdg_folder(name: &str, home: &Path, default: &str) -> PathBuf {
+    let base = variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    base.unwrap_or_else(|| home.join(default)).join("codex-fleet")
+}
+
+fn list_variable(name: &str) -> Result<Option<Vec<String>>, Error> {
+    let list = variable(name).map(|text| serde_json::from_str(&text)).transpose();
+    list.map_err(|error| Error::usage(format!("{name} is not a JSON array of strings: {error}")))
+}

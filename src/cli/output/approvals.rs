@@ -1,0 +1,89 @@
+//! Asks the person at the terminal for the approvals that turns wait on, one at a time, and sends
+//! each answer back to its turn.
+
+use std::collections::VecDeque;
+use std::io::Write;
+
+use console::style;
+use tokio::sync::oneshot;
+
+use super::screen::{Screen, ScreenLock};
+use crate::fleet::Subject;
+use crate::protocol::{Answer, Request, RequestKind};
+use crate::text::spelled_out;
+
+#[derive(Default)]
+pub(super) struct ApprovalQueue {
+    waiting: VecDeque<PendingApproval>,
+    /// Held while the first approval is on the screen.
+    lock: Option<ScreenLock>,
+}
+
+pub(super) struct PendingApproval {
+    pub subject: Subject,
+    pub request: Request,
+    pub reply: oneshot::Sender<Answer>,
+}
+
+impl ApprovalQueue {
+    pub fn push(&mut self, pending: PendingApproval) {
+        self.waiting.push_back(pending);
+    }
+
+    /// Prints the next approval or reads an answer. It never blocks, so other hosts' events go on.
+    pub fn tick(&mut self, screen: &Screen) {
+        while let Some(pending) = self.waiting.front() {
+            if pending.reply.is_closed() {
+                if self.lock.take().is_some() {
+                    super::err("(no longer asked)");
+                }
+                self.waiting.pop_front();
+            } else if self.lock.is_none() {
+                self.lock = screen.try_lock();
+                return self.lock.as_ref().map_or((), |_| pending.print(screen));
+            } else if let Some(line) = screen.typed_line() {
+                let answer = pending.answer(line.trim());
+                self.lock = None;
+                match pending.request.check(&answer) {
+                    // The approval stays first in the queue, so it is asked again.
+                    Err(invalid) => super::err(spelled_out(&invalid.message)),
+                    Ok(()) => {
+                        drop(self.waiting.pop_front().map(|pending| pending.reply.send(answer)))
+                    }
+                }
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Drops all approvals, and ends the line of one that is on the screen.
+    pub fn close(&mut self) {
+        self.waiting.clear();
+        if self.lock.take().is_some() {
+            super::err("");
+        }
+    }
+}
+
+impl PendingApproval {
+    fn print(&self, screen: &Screen) {
+        screen.clear();
+        screen.discard_typed();
+        let subject = style(spelled_out(&self.subject.to_string())).for_stderr().bold();
+        let approval = spelled_out(&self.request.to_string());
+        let reason = self.request.reason.as_deref().map(spelled_out);
+        let reason = reason.map(|reason| format!("\n  because: {reason}")).unwrap_or_default();
+        let is_question = self.request.kind == RequestKind::Question;
+        let cue = if is_question { "Your answer:" } else { "Allow? [y/N]" };
+        let _ = write!(std::io::stderr(), "{subject}: {approval}{reason}\n{cue} ");
+    }
+
+    fn answer(&self, line: &str) -> Answer {
+        match self.request.kind {
+            RequestKind::Question if !line.is_empty() => Answer::Text(line.to_owned()),
+            _ if ["y", "yes"].contains(&line.to_lowercase().as_str()) => Answer::Approve,
+            _ => Answer::Deny,
+        }
+    }
+}
