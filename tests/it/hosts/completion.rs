@@ -1,10 +1,10 @@
-//! Tab, in real shells.
+//! The completion of host names, tried in real shells.
 
 use testbed::{Run, Running};
 
-use super::{INVENTORY, Laptop, USUAL};
+use super::{DEFAULT_INVENTORY, INVENTORY, Laptop};
 
-/// What is typed, and what Tab makes of its last word.
+/// Each typed line, and the word to which Tab completes its last word.
 const CASES: [(&str, &str); 7] = [
     ("-H ol", "old"),
     ("exec --hosts a", "all"),
@@ -17,13 +17,13 @@ const CASES: [(&str, &str); 7] = [
 
 fn laptop() -> Laptop {
     let laptop = Laptop::new();
-    laptop.write(USUAL, INVENTORY);
+    laptop.write(DEFAULT_INVENTORY, INVENTORY);
     laptop.write("other.toml", "[hosts.box]");
     laptop
 }
 
 #[test]
-fn in_fish() {
+fn fish_completes_host_names() {
     let laptop = laptop();
     for (typed, wanted) in
         CASES.into_iter().chain([("-H gp", "gpu1\ngpus"), ("--hosts=ol", "--hosts=old")])
@@ -32,16 +32,16 @@ fn in_fish() {
             format!("codex-fleet completions fish | source; complete -C 'codex-fleet {typed}'");
         let run = Run::of(laptop.command("fish").args(["--no-config", "-c", &script])).ok();
         let mut offered: Vec<_> =
-            run.stdout.lines().filter_map(|it| it.split('\t').next()).collect();
+            run.stdout.lines().filter_map(|line| line.split('\t').next()).collect();
         offered.sort();
         assert_eq!(offered.join("\n"), wanted, "{typed}");
     }
 }
 
 #[test]
-fn in_bash() {
+fn bash_completes_host_names() {
     let laptop = laptop();
-    // Ctrl-T shows the line as it stands, and clears it.
+    // Ctrl-T prints the line being edited, and clears it.
     let rc = r#"source <(codex-fleet completions bash)
         bind -x '"\C-t": echo "<$READLINE_LINE>"; READLINE_LINE='
         PS1='ready: '"#;

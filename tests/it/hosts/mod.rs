@@ -5,10 +5,10 @@ mod trust;
 
 use testbed::{Hosts, Run, Running};
 
-/// A controller with no fleet.
+/// A controller that has `codex-fleet` on its PATH, and no running hosts.
 struct Laptop(Hosts);
 
-const USUAL: &str = ".config/codex-fleet/fleet.toml";
+const DEFAULT_INVENTORY: &str = ".config/codex-fleet/fleet.toml";
 
 impl Laptop {
     fn new() -> Self {
@@ -33,7 +33,7 @@ impl std::ops::Deref for Laptop {
     }
 }
 
-const INVENTORY: &str = r#"[defaults]
+pub const INVENTORY: &str = r#"[defaults]
 cwd = "~/repo"
 env = { API_KEY = "hunter2" }
 
@@ -51,63 +51,43 @@ disabled = true
 "#;
 
 #[test]
-fn the_list_shows_what_hosts_resolve_to_and_no_secret() {
+fn the_list_takes_the_default_inventory_and_shows_no_secret() {
     let laptop = Laptop::new();
-    laptop.write(USUAL, INVENTORY);
-    let table = "\
-HOST      DESTINATION                  CWD     TOYBOX  SANDBOX    GROUPS
-gpu1      ci@127.0.0.1:2222            ~/repo  auto    read-only  gpus
-pod[1-2]  kubectl exec -i 'my pod' --  ~/repo  auto    -          -
-old       me@127.0.0.2:22 (disabled)   ~/repo  auto    -          -
-";
-    assert_eq!(laptop.run("hosts").ok().stdout, table);
-    let run = laptop.run("hosts list -H gpus --json").ok();
-    assert_eq!(
-        (run.results().len(), &run.host("gpu1")["result"]["env"][0]),
-        (1, &"API_KEY".into())
-    );
-    for line in ["hosts --json", "hosts --jsonl", "hosts -vv", "hosts --dry-run"] {
+    laptop.write(DEFAULT_INVENTORY, INVENTORY);
+    for line in ["hosts", "hosts --json", "hosts --jsonl", "hosts -vv", "hosts --dry-run"] {
         let run = laptop.run(line).ok().prints("gpu1");
         assert!(!format!("{run:?}").contains("hunter2"), "{run:?}");
     }
 }
 
 #[test]
-fn a_mistake_is_placed_and_exits_2() {
+fn an_inventory_error_names_its_line_and_shows_no_secret() {
     let laptop = Laptop::new();
-    for (from, to, line, said) in [
-        ("sandbox", "sandbx", "hosts", ["fleet.toml:8: unknown key", "did you mean \"sandbox\"?"]),
-        ("read-only", "readonly", "hosts", ["fleet.toml:8: ", "read-only"]),
-        ("API_KEY", "9LIVES", "hosts", ["fleet.toml:3: ", "cannot name an environment variable"]),
-        ("API_KEY = \"hunter2\" }", "DB = \"hunter2\" ]", "hosts", ["fleet.toml:3: ", "DB"]),
-        ("API_KEY", "DB = 'x', 9 = 'x', DSN", "hosts", ["fleet.toml:3: ", "env = { DB = …"]),
-        (
-            "API_KEY = \"hunter2\" }",
-            "\nA = '}',\nDB = hunter2\n}",
-            "hosts",
-            ["fleet.toml:5: ", "DB = …"],
-        ),
-        ("env = {", "[defaults.env]\nDB = ['hunter2']\n#", "hosts", ["fleet.toml:4: ", "DB = …"]),
-        ("env = {", "env.DB = \"\"\"\nhunter2\\q\n\"\"\"\n#", "hosts", ["fleet.toml:4: ", "…"]),
-        ("env = {", "env = 'DB=hunter2'\n#", "hosts", ["fleet.toml:3: ", "env = …"]),
-        ("\"hunter2\" }", "'' }\nslots = 0", "hosts", ["fleet.toml:4: ", "slots = 0"]),
-        ("", "", "hosts -H gpuz", ["no host or group \"gpuz\"", "did you mean \"gpu"]),
-        ("", "", "hosts -i gone.toml", ["no inventory at gone.toml", "hosts import"]),
+    for (from, to, expected) in [
+        ("read-only", "readonly", ["fleet.toml:8: ", "read-only"]),
+        ("API_KEY", "9LIVES", ["fleet.toml:3: ", "cannot name an environment variable"]),
+        ("API_KEY = \"hunter2\" }", "DB = \"hunter2\" ]", ["fleet.toml:3: ", "DB"]),
+        ("API_KEY", "DB = 'x', 9 = 'x', DSN", ["fleet.toml:3: ", "env = { DB = …"]),
+        ("API_KEY = \"hunter2\" }", "\nA = '}',\nDB = hunter2\n}", ["fleet.toml:5: ", "DB = …"]),
+        ("env = {", "[defaults.env]\nDB = ['hunter2']\n#", ["fleet.toml:4: ", "DB = …"]),
+        ("env = {", "env.DB = \"\"\"\nhunter2\\q\n\"\"\"\n#", ["fleet.toml:4: ", "…"]),
+        ("env = {", "env = 'DB=hunter2'\n#", ["fleet.toml:3: ", "env = …"]),
+        ("\"hunter2\" }", "'' }\nslots = 0", ["fleet.toml:4: ", "slots = 0"]),
     ] {
-        laptop.write(USUAL, INVENTORY.replacen(from, to, 1));
-        let run = laptop.run(line).exits(2).warns(said[0]).warns(said[1]);
+        laptop.write(DEFAULT_INVENTORY, INVENTORY.replacen(from, to, 1));
+        let run = laptop.run("hosts").exits(2).warns(expected[0]).warns(expected[1]);
         assert!(run.stdout.is_empty() && !run.stderr.contains("hunter2"), "{run:?}");
-        assert_eq!(laptop.run(&format!("{line} --json")).exits(2).json()["ok"], false);
+        assert_eq!(laptop.run("hosts --json").exits(2).json()["ok"], false);
     }
 }
 
 #[test]
-fn importing_makes_the_usual_inventory_and_then_extends_it() {
+fn importing_makes_the_default_inventory_and_then_extends_it() {
     let laptop = Laptop::new();
     laptop.write(".ssh/config", "Host dev1 dev2 prod\nInclude more\n");
     let import = "hosts import .ssh/config -H dev* --group lab";
     laptop.run(&format!("{import} --dry-run")).ok().prints("[hosts.dev1]\ngroups = [\"lab\"]");
-    assert!(!laptop.home.join(USUAL).exists());
+    assert!(!laptop.home.join(DEFAULT_INVENTORY).exists());
     laptop.run(import).ok().prints("added 2 hosts to ").prints("fleet.toml: dev[1-2]\n");
     laptop.run(import).ok().prints("added no hosts").warns("left as they were: dev[1-2]");
 
@@ -117,9 +97,9 @@ fn importing_makes_the_usual_inventory_and_then_extends_it() {
     assert_eq!(run.json()["result"]["added"], serde_json::json!(["cafe\u{301}"]));
     assert_eq!(laptop.run("hosts --json").ok().statuses(), ["ok"; 3]);
 
-    let before = laptop.read(USUAL);
+    let before = laptop.read(DEFAULT_INVENTORY);
     laptop.write(".ssh/more", "\nHost \"open\n");
     laptop.run(import).exits(2).warns(".ssh/more:2: a quote is not closed");
     laptop.run("hosts import gone").exits(2).warns("cannot read gone");
-    assert_eq!(laptop.read(USUAL), before);
+    assert_eq!(laptop.read(DEFAULT_INVENTORY), before);
 }

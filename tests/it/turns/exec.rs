@@ -79,7 +79,7 @@ fn a_stopped_command_does_not_see_its_input_end() {
 }
 
 #[test]
-fn an_endless_input_or_output_ends_with_its_reader() {
+fn an_endless_input_or_output_stops_when_its_reader_exits() {
     let fleet = Fleet::start(2, Toybox::None);
     let script =
         r#"yes | "$0" -i "$1" exec -- head -n 1; "$0" -i "$1" -H host1 exec yes | head -n 1"#;
@@ -90,19 +90,19 @@ fn an_endless_input_or_output_ends_with_its_reader() {
 }
 
 #[test]
-fn a_jobs_tasks_are_taken_only_if_they_ended_well() {
+fn exec_in_a_job_takes_only_the_ok_tasks_by_default() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let tasks = fleet.controller.write("t.csv", "id,prompt\nit's good,hi\nbad,fail: 400\n");
     let id = fleet.run(["turn", "run", "--tasks", tasks.to_str().unwrap(), "--json"]).ok().json();
     let id = id["job"].as_str().unwrap();
-    // The journal has not seen them end.
+    // The tasks end without the journal knowing, so `exec` has to ask the host.
     fleet.wait_until_idle();
 
     let echo = r#"echo "$CODEX_FLEET_JOB $CODEX_FLEET_HOST $CODEX_FLEET_TASK""#;
     let exec = |more: &[&str]| {
         Run::of(fleet.bare_command().args(["exec", "--job", "last"]).args(more).args(["--", echo]))
     };
-    let run = exec(&[]).ok().warns("Passing over 1 failed task (host1/bad)");
+    let run = exec(&[]).ok().warns("Skipping 1 failed task (host1/bad)");
     assert_eq!(run.stdout, format!("{id} host1 it's good\n"));
     exec(&["--task", "bad"]).exits(2).warns("no task that is ok").warns("--status");
     assert_eq!(exec(&["--status", "failed,blocked"]).ok().stdout, format!("{id} host1 bad\n"));

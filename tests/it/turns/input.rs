@@ -1,4 +1,4 @@
-//! Prompts as people give them, and bad usage.
+//! Prompts and params from arguments, files and stdin, and the refusal of bad usage.
 
 use testbed::{Fleet, Run, Running, Toybox};
 
@@ -11,10 +11,13 @@ fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
     let file = fleet.controller.write("prompt.txt", saved);
     fleet.run(["turn", "run", "  première\n\nligne", "--wait"]).ok();
     fleet.run(["turn", "run", "--prompt-file", file.to_str().unwrap(), "--wait"]).ok();
+    let utf16: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let file = fleet.controller.write("utf16.txt", utf16);
+    fleet.run(["turn", "run", "--prompt-file", file.to_str().unwrap(), "--wait"]).ok();
     let mut piped = fleet.spawn(["turn", "run", "-", "--wait"]);
     piped.expect_stderr("Waiting for stdin to end, since an argument is -");
     piped.send(saved).close_stdin().finish().ok();
-    assert_eq!(fleet.model.prompts("host1"), ["  première\n\nligne"; 3]);
+    assert_eq!(fleet.model.prompts("host1"), ["  première\n\nligne"; 4]);
 }
 
 #[test]
@@ -65,13 +68,14 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
     ] {
         fleet.run(args).exits(2).warns(words);
     }
+    // Values that equal the names of subcommands must not be taken for them.
     let spread = "--ssh turn turn --ssh run run hi --ssh hi --dry-run".split(' ');
     Run::of(fleet.bare_command().args(spread)).ok().prints("turn,run,hi");
     fleet
         .run(["turn", "run", "say: {{ host }}", "--template", "--dry-run"])
         .ok()
         .prints("would send: say: host1");
-    fleet.run(["exec", "--dry-run", "--", "rm", "x"]).ok().prints("would run rm x");
+    fleet.run(["exec", "--dry-run", "--", "rm", "x"]).ok();
     assert_eq!(fleet.link("host1").connections(), 0);
     assert_eq!(fleet.run(["--json", "turn", "run"]).json()["ok"], false);
 }

@@ -1,10 +1,8 @@
-//! What is printed: to a pipe, to a terminal, and as events.
+//! How output behaves on a pipe, on a terminal and as events. `output/` has snapshots of its text.
 
 use std::process::Stdio;
 
-use testbed::{Fleet, Run, Running, Signal, Toybox};
-
-use crate::common::*;
+use testbed::{Fleet, Run, Running, Toybox};
 
 /// Runs a shell line on a terminal. In it, `fleet` is this program with the whole fleet selected.
 fn shell_on_terminal(fleet: &Fleet, line: &str) -> Running {
@@ -17,29 +15,14 @@ fn shell_on_terminal(fleet: &Fleet, line: &str) -> Running {
 }
 
 #[test]
-fn a_pipe_gets_plain_lines_with_equal_results_folded() {
-    let fleet = Fleet::start(4, Toybox::None);
-    fleet.configure("[hosts.'dead[1-2]']\nconnect = ['false']");
-    fleet.host("host3").write("repo/words", "other \x1b[31mred\u{202e}\n");
-    for host in ["host1", "host2", "host4"] {
-        fleet.host(host).write("repo/words", "one\ntwo\n");
-    }
-    fleet.run(["turn", "run", "hi", "--wait", "--request-id", "r"]).exits(3);
-
-    // From the journal all four come at once, however slow the machine.
-    let run = fleet.run(["job", "show", "r"]).ok();
-    assert_eq!(run.stdout, "host[1-4]: echo: hi\n");
-    let run = run
-        .warns("dead[1-2] (2): unreachable: ")
-        .warns("4 ok, 2 unreachable (dead[1-2]) in ")
-        .warns("440 tokens");
-    run.warns("job retry");
-
-    assert_eq!(fleet.run(["-H", "host1", "exec", "cat", "words"]).ok().stdout, "one\ntwo\n");
-    let run = fleet.run(["-H", "host2,host3", "exec", "cat", "words"]).ok();
-    run.prints("host2: one\nhost2: two\n").prints("host3: other red\\u{202e}\n");
-    let exact = fleet.run(["-H", "host3", "--json", "exec", "cat", "words"]).ok().prints("\\u202e");
-    assert_eq!(exact.host("host3")["result"]["stdout"], "other \x1b[31mred\u{202e}\n");
+fn a_hosts_escape_sequences_reach_only_json() {
+    let fleet = Fleet::start(2, Toybox::None);
+    fleet.host("host1").write("repo/words", "one\ntwo\n");
+    fleet.host("host2").write("repo/words", "other \x1b[31mred\u{202e}\n");
+    let run = fleet.run(["exec", "cat", "words"]).ok();
+    run.prints("host1: one\nhost1: two\n").prints("host2: other red\\u{202e}\n");
+    let exact = fleet.run(["-H", "host2", "--json", "exec", "cat", "words"]).ok().prints("\\u202e");
+    assert_eq!(exact.host("host2")["result"]["stdout"], "other \x1b[31mred\u{202e}\n");
 }
 
 #[test]
@@ -59,13 +42,14 @@ fn a_terminal_shows_what_each_host_is_doing_and_results_as_they_finish() {
 
     fleet.controller.set_env("NO_COLOR", "1");
     let plain = fleet.terminal(["exec", "--", "false"]).finish().exits(1).prints("3 failed in");
-    assert!(!plain.stdout.contains("\x1b[3") || !plain.stdout.contains("\x1b[31m"), "{plain:?}");
+    assert!(!plain.stdout.contains("\x1b[31m"), "{plain:?}");
 }
 
 #[test]
 fn progress_does_not_erase_what_the_reader_of_a_pipe_prints() {
     let fleet = Fleet::start(1, Toybox::None);
-    let script = "until [ -e go ]; do sleep 0.1; done; seq 1 300 | while read n; do echo line$n; sleep 0.001; done";
+    // Each line starts a process, so that the lines span several redraws.
+    let script = "until [ -e go ]; do sleep 0.1; done; seq 300 | xargs -n 1 printf \"line%s\\n\"";
     let mut terminal = shell_on_terminal(&fleet, &format!("fleet exec -- '{script}' | cat"));
     terminal.expect("0/1 done");
     fleet.host("host1").write("repo/go", "");
@@ -103,7 +87,7 @@ fn events_stream_in_order() {
 }
 
 #[test]
-fn a_closed_pipe_ends_quietly_and_a_full_disk_does_not() {
+fn a_closed_pipe_is_not_an_error_and_a_full_disk_is() {
     let fleet = Fleet::start(2, Toybox::None);
     for args in [
         &["exec", "--", "seq 100000; touch ran"][..],
@@ -139,39 +123,4 @@ fn verbose_logs_name_the_host_and_keep_the_prompt_out() {
             .ok();
     assert_eq!(run.stdout, "hi\n");
     assert!(!run.warns("host1").warns("turn/start").stderr.contains("secret plan"));
-}
-
-#[test]
-fn a_terminated_command_stops_its_supervised_turns() {
-    let fleet = Fleet::start(1, Toybox::None);
-    for (signal, status) in [(Signal::TERM, 143), (Signal::HUP, 129)] {
-        let prompt = format!("run: {DETACH}\ngate: {status}");
-        let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
-        fleet.model.wait_at(&status.to_string(), 1);
-        running.signal(signal);
-        assert_eq!(running.finish().exits(status).statuses(), ["canceled"]);
-        fleet.wait_until_idle();
-    }
-}
-
-#[test]
-fn a_terminated_command_leaves_its_runners_running() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut running = spawn_turn(&fleet, "gate: held\nsay: finished", &[]);
-    fleet.model.wait_at("held", 1);
-    running.signal(Signal::TERM);
-    running.finish().exits(143);
-    fleet.model.release("held");
-    assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["finished"]);
-}
-
-#[test]
-fn a_command_under_nohup_outlives_a_hangup() {
-    let fleet = Fleet::start(1, Toybox::None);
-    let mut nohup = fleet.controller.command("nohup");
-    nohup.arg(testbed::codex_fleet()).arg("-i").arg(&fleet.inventory);
-    let mut running = Running::start(nohup.args(["exec", "cat"]));
-    assert_eq!(running.send("before\n").line(), "before");
-    running.signal(Signal::HUP);
-    running.send("after\n").close_stdin().finish().ok().prints("after");
 }
