@@ -12,6 +12,7 @@ mod jobs;
 mod limits;
 mod manual;
 mod mcp;
+mod output;
 mod overlap;
 mod ssh;
 mod turns;
