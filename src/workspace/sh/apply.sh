@@ -22,7 +22,8 @@ store_unfiltered() { private hash-object -w --no-filters -- "$1"; }
 # Writes the entries on stdin below the folder $1, with the line ends and filters of this checkout.
 stage_files() {
   fill_index ''
-  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/" || fail_to_write "$PWD"
+  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/" 2>"$scratch/warnings" ||
+    fail_to_write "$PWD" "$(head -n 5 "$scratch/warnings")"
 }
 
 # Writes the blob $1 to the file $2, and changes its mode by $3.

@@ -59,11 +59,12 @@ read_task() {
   if [ -s "$task/patch" ]; then printf patch; elif [ -e "$task/patch" ]; then printf empty; fi
 }
 
-# Neither git nor the shell always says why a write has failed.
+# Neither git nor the shell always says why a write has failed. Fails with that reason if the disk of
+# the folder $1 is full, and otherwise with the message $2.
 fail_to_write() {
   free=$(df -Pk "$1" 2>/dev/null | awk 'NR == 2 { print $4 }')
   [ "${free:-1024}" -ge 1024 ] 2>/dev/null || fail "the disk of $1 is full"
-  exit 1
+  fail "${2-}"
 }
 
 make_task_folder() { [ -d "$task" ] || (umask 077 && mkdir -p "$task"); }
