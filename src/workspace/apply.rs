@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::change::{self, Change, ChangeSet, Filter, Mode, ObjectId, Version, Versions};
-use super::git_shell::{GitShell, Step};
-use super::install::Installation;
-use super::lock::{self, LockOutcome, Writer};
-use super::merge::{self, Merged};
+use super::change::{
+    self, ChangeSet, FileMode, FileVersion, GitFilter, ObjectId, PathChange, VersionMap,
+};
+use super::git_shell::{GitShell, GitStep};
+use super::install::FileInstaller;
+use super::lock::{self, LockOutcome, LockWriter};
+use super::merge::{self, MergeResult};
 use super::package::{ChangePackage, too_large};
 use super::path::{self, PathSet, RepoPath};
 use super::task::lock_checkout;
@@ -30,7 +32,7 @@ pub struct ChangeOrigin<'a> {
 /// What a checkout has received of a task, so that the next `job apply` brings only what is new.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Receipt {
+struct ApplyReceipt {
     fingerprint: String,
     changes: ChangeSet,
     /// Each file that was written, as it was before and after.
@@ -39,7 +41,7 @@ struct Receipt {
     marked: PathSet,
 }
 
-struct Plan {
+struct ApplyPlan {
     /// What happens to each of the user's files.
     edits: ChangeSet,
     marked: PathSet,
@@ -50,11 +52,11 @@ struct Plan {
 /// Either no file changes, or all of the changes go in, with conflict markers around what clashes.
 /// `here` must be this machine, and its workspace lie in the checkout.
 pub async fn apply(
-    here: &Site,
+    local: &Site,
     origin: ChangeOrigin<'_>,
     package: &ChangePackage,
 ) -> Result<(), Fault> {
-    let shell = GitShell::start(here, &Folder::Workspace).await?;
+    let shell = GitShell::start(local, &Folder::Workspace).await?;
     let applied = lock_and_apply(&shell, origin, package).await;
     shell.close().await;
     let plan = applied.map_err(|fault| match fault.code {
@@ -81,9 +83,9 @@ pub async fn apply(
 }
 
 /// Removes what [`apply`] has kept of these jobs.
-pub async fn forget_applied(here: &Site, jobs: impl Iterator<Item = &str>) -> Result<(), Fault> {
-    let step = Step::new("forget_applied").input(jobs.map(|job| digest(&[job])));
-    let shell = GitShell::start(here, &Folder::Any).await?;
+pub async fn forget_applied(local: &Site, jobs: impl Iterator<Item = &str>) -> Result<(), Fault> {
+    let step = GitStep::new("forget_applied").input(jobs.map(|job| digest(&[job])));
+    let shell = GitShell::start(local, &Folder::Any).await?;
     shell.load(include_str!("sh/apply.sh"));
     shell.run(step).await.map(drop)
 }
@@ -92,12 +94,12 @@ async fn lock_and_apply(
     shell: &GitShell,
     origin: ChangeOrigin<'_>,
     package: &ChangePackage,
-) -> Result<Plan, Fault> {
+) -> Result<ApplyPlan, Fault> {
     let location = checkout::enter(shell, ".").await?;
     let top = &location.require(&format!("{}, on this machine,", shell.cwd()))?.top;
     let name = digest(&[origin.checkout_id, top]);
     if let LockOutcome::HeldByTurn(_) =
-        lock_checkout(shell, &location, &name, Writer::Command).await?
+        lock_checkout(shell, &location, &name, LockWriter::Command).await?
     {
         return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout")
             .hint(hint!["wait for it with ", JobWait, ", or stop it with ", JobCancel]));
@@ -113,31 +115,31 @@ async fn apply_locked(
     shell: &GitShell,
     top: &Path,
     package: &ChangePackage,
-) -> Result<Plan, Fault> {
+) -> Result<ApplyPlan, Fault> {
     let receipt = receive(shell, package).await?;
     let paths = merge::delivery_paths(&package.changes, &receipt.changes);
-    let mut installation = Installation::survey(top, Path::new(shell.cwd()), &paths)?;
-    refuse_if_outside_sparse_checkout(shell, &(&paths - &installation.existing())).await?;
+    let mut installer = FileInstaller::inspect(top, Path::new(shell.cwd()), &paths)?;
+    refuse_if_outside_sparse_checkout(shell, &(&paths - &installer.existing())).await?;
     let filter_of =
         |path: &RepoPath| package.changes.get(path).or(receipt.changes.get(path))?.filter;
     let filters: BTreeMap<_, _> =
         paths.iter().filter_map(|path| Some((path.clone(), filter_of(path)?))).collect();
-    let ours = read_ours(shell, &installation.existing(), &filters, package).await?;
+    let ours = read_ours(shell, &installer.existing(), &filters, package).await?;
 
     let delivered = receipt.still_delivered(package, &ours);
     let merged = merge::deliver(shell, &package.changes, &delivered, &ours).await?;
-    let mut plan = Plan::new(merged, &ours, &package.changes, &receipt)?;
+    let mut plan = ApplyPlan::new(merged, &ours, &package.changes, &receipt)?;
     let (submodules, files): (ChangeSet, ChangeSet) =
         plan.edits.clone().into_iter().partition(|(_, edit)| edit.is_of_submodule());
     tracing::debug!(files = files.len(), ?plan.marked, ?plan.kept, "applying");
 
     if !files.is_empty() {
-        stage(shell, &installation.make_staging()?, &files, &filters).await?;
+        stage(shell, &installer.make_staging()?, &files, &filters).await?;
     }
     let mut switched = Vec::new();
     for (path, edit) in &submodules {
         let commit = ObjectId::or_empty(edit.after.as_ref().map(|version| &version.id));
-        match shell.run(Step::new("switch_submodule").arg(path).arg(commit)).await {
+        match shell.run(GitStep::new("switch_submodule").arg(path).arg(commit)).await {
             Ok(previous) => switched.push((path, previous)),
             Err(fault) => {
                 tracing::info!(%path, %fault, "a submodule stays where it is");
@@ -150,13 +152,13 @@ async fn apply_locked(
         // The receipt is saved first, so that nothing can fail once the files are in. One that names
         // files which were never written is harmless, since they count as undone.
         receipt.updated(package, &plan).save(shell).await?;
-        installation.install(&files)
+        installer.install(&files)
     };
     if let Err(fault) = installed.await {
         // The receipt of the apply before this one is the one that the files still fit.
         let _ = receipt.save(shell).await;
         for (path, previous) in switched {
-            shell.run(Step::new("switch_submodule").arg(path).arg(previous)).await.map_err(
+            shell.run(GitStep::new("switch_submodule").arg(path).arg(previous)).await.map_err(
                 |_| {
                     Fault::new(
                         Code::Conflict,
@@ -171,7 +173,7 @@ async fn apply_locked(
 }
 
 /// Puts the package's blobs into a scratch folder, and reads the checkout's receipt for the task.
-async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<Receipt, Fault> {
+async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyReceipt, Fault> {
     let written = || package.changes.iter().filter(|(_, change)| change.after.is_some());
     let files_as_folders = written().map(|(path, _)| path.to_folder()).collect();
     let behind_files =
@@ -183,19 +185,20 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<Receipt, F
         return Err(Fault::new(Code::GitFailed, message).quoting(&path::list(unsafe_paths)));
     }
     shell.use_scratch(None);
-    let found = shell.run(Step::new("read_receipt")).await?;
-    let [scratch, receipt, _] = parse::leading(&found);
+    let found = shell.run(GitStep::new("read_receipt")).await?;
+    let [scratch, receipt, _] = parse::split(&found);
     if change::blobs(&package.changes).next().is_some() {
         let pack = PathBuf::from(parse::text(scratch)).join("pack");
         tokio::fs::write(&pack, &package.pack)
             .await
             .map_err(|error| Fault::storage(&pack, error))?;
         let written = package.changes.values().filter_map(|change| change.after.as_ref());
-        let written = written.filter(|version| version.mode != Mode::Submodule);
-        let sizes =
-            shell.run(Step::new("receive_pack").input(written.map(|version| &version.id))).await?;
+        let written = written.filter(|version| version.mode != FileMode::Submodule);
+        let sizes = shell
+            .run(GitStep::new("receive_pack").input(written.map(|version| &version.id)))
+            .await?;
         let sizes = parse::text(&sizes).lines().map(str::parse).collect::<Result<Vec<usize>, _>>();
-        if sizes.map_err(|_| parse::garbled())?.into_iter().fold(0, usize::saturating_add)
+        if sizes.map_err(|_| parse::bad_reply())?.into_iter().fold(0, usize::saturating_add)
             > package.limit
         {
             return Err(too_large(package.limit));
@@ -210,7 +213,7 @@ async fn refuse_if_outside_sparse_checkout(
     shell: &GitShell,
     absent: &PathSet,
 ) -> Result<(), Fault> {
-    let listed = shell.run(Step::new("list_index").input(absent)).await?;
+    let listed = shell.run(GitStep::new("list_index").input(absent)).await?;
     let mut entries = parse::entries(parse::fields(&listed))?;
     entries.retain(|entry| matches!(entry.tag, Some(b'S' | b's')) && absent.contains(&entry.path));
     if entries.is_empty() {
@@ -226,18 +229,19 @@ async fn refuse_if_outside_sparse_checkout(
 async fn read_ours(
     shell: &GitShell,
     paths: &PathSet,
-    filters: &BTreeMap<RepoPath, Filter>,
+    filters: &BTreeMap<RepoPath, GitFilter>,
     package: &ChangePackage,
-) -> Result<Versions, Fault> {
+) -> Result<VersionMap, Fault> {
     let mut ours = shell.working_versions(paths).await?;
     let filtered = ours
         .iter_mut()
         .filter(|(path, version)| version.mode.is_file() && filters.contains_key(path));
     try_join_all(filtered.map(|(path, version)| async move {
-        let content = ObjectId::parse(&shell.run(Step::new("store_unfiltered").arg(path)).await?)?;
+        let content =
+            ObjectId::parse(&shell.run(GitStep::new("store_unfiltered").arg(path)).await?)?;
         let before = |changes: &ChangeSet| Some(changes.get(path)?.before.as_ref()?.id.clone());
         // Without the filter, this checkout has the file as git stores it.
-        let compared = if filters[path] == Filter::Lfs { &version.id } else { &content };
+        let compared = if filters[path] == GitFilter::Lfs { &version.id } else { &content };
         let is_unchanged =
             before(&package.stored).is_some_and(|id| id == *compared || id == content);
         version.id = before(&package.changes).filter(|_| is_unchanged).unwrap_or(content);
@@ -252,7 +256,7 @@ async fn stage(
     shell: &GitShell,
     folder: &str,
     edits: &ChangeSet,
-    filters: &BTreeMap<RepoPath, Filter>,
+    filters: &BTreeMap<RepoPath, GitFilter>,
 ) -> Result<(), Fault> {
     let new_versions = edits.iter().filter_map(|(path, edit)| Some((path, edit.after.as_ref()?)));
     let (filtered, plain): (Vec<_>, Vec<_>) = new_versions
@@ -260,24 +264,24 @@ async fn stage(
     // These come before any link is staged, so that none of them can be written through one.
     try_join_all(filtered.into_iter().map(|(path, version)| async move {
         let version = match filters[path] {
-            Filter::Lfs => shell.smudge(path, version, Filter::Lfs).await?,
-            Filter::Other => version.clone(),
+            GitFilter::Lfs => shell.smudge(path, version, GitFilter::Lfs).await?,
+            GitFilter::Other => version.clone(),
         };
         let target = [folder.as_bytes(), b"/", path.as_ref()].concat();
-        let mode = if version.mode == Mode::Executable { "+x" } else { "-x" };
-        shell.run(Step::new("stage_unfiltered").arg(&version.id).arg(target).arg(mode)).await
+        let mode = if version.mode == FileMode::Executable { "+x" } else { "-x" };
+        shell.run(GitStep::new("stage_unfiltered").arg(&version.id).arg(target).arg(mode)).await
     }))
     .await?;
     let entries = plain.into_iter().map(|(path, version)| version.index_entry(path));
-    shell.run(Step::new("stage_files").arg(folder).input(entries)).await.map(drop)
+    shell.run(GitStep::new("stage_files").arg(folder).input(entries)).await.map(drop)
 }
 
-impl Plan {
+impl ApplyPlan {
     fn new(
-        merged: BTreeMap<RepoPath, Merged>,
-        ours: &Versions,
+        merged: BTreeMap<RepoPath, MergeResult>,
+        ours: &VersionMap,
         changes: &ChangeSet,
-        receipt: &Receipt,
+        receipt: &ApplyReceipt,
     ) -> Result<Self, Fault> {
         let mut plan =
             Self { edits: ChangeSet::new(), marked: PathSet::new(), kept: PathSet::new() };
@@ -285,25 +289,26 @@ impl Plan {
         for (path, merged) in merged {
             let ours = ours.get(&path).cloned();
             let written = receipt.written.get(&path).filter(|_| receipt.marked.contains(&path));
-            if written.is_some_and(|edit| edit.after == ours) || matches!(merged, Merged::Marked(_))
+            if written.is_some_and(|edit| edit.after == ours)
+                || matches!(merged, MergeResult::Marked(_))
             {
                 plan.marked.insert(path.clone());
             }
             let edit = match merged {
-                Merged::Clean(version) => Change::new(ours, version),
-                Merged::Marked(version) => Change::new(ours, Some(version)),
-                Merged::Incompatible
-                    if !changes.get(&path).is_some_and(Change::is_of_submodule) =>
+                MergeResult::Clean(version) => PathChange::new(ours, version),
+                MergeResult::Marked(version) => PathChange::new(ours, Some(version)),
+                MergeResult::Incompatible
+                    if !changes.get(&path).is_some_and(PathChange::is_of_submodule) =>
                 {
                     incompatible.insert(path);
                     continue;
                 }
-                Merged::Binary | Merged::Incompatible => {
+                MergeResult::Binary | MergeResult::Incompatible => {
                     plan.kept.insert(path);
                     continue;
                 }
             };
-            let is_submodule = |version: &&Version| version.mode == Mode::Submodule;
+            let is_submodule = |version: &&FileVersion| version.mode == FileMode::Submodule;
             match edit.versions().filter(is_submodule).count() {
                 _ if edit.is_empty() => {}
                 // Only the index can add or remove a submodule.
@@ -329,9 +334,9 @@ impl Plan {
     }
 }
 
-impl Receipt {
+impl ApplyReceipt {
     /// The earlier changes on which the user's files are taken to build.
-    fn still_delivered(&self, package: &ChangePackage, ours: &Versions) -> ChangeSet {
+    fn still_delivered(&self, package: &ChangePackage, ours: &VersionMap) -> ChangeSet {
         // Whoever applies the same changes again wants them again, even over later edits.
         let is_repeated = self.fingerprint == package.diff.fingerprint;
         let mut delivered = self.changes.clone();
@@ -343,7 +348,7 @@ impl Receipt {
         delivered
     }
 
-    fn updated(&self, package: &ChangePackage, plan: &Plan) -> Self {
+    fn updated(&self, package: &ChangePackage, plan: &ApplyPlan) -> Self {
         let mut changes = package.changes.clone();
         for path in &plan.kept {
             changes.remove(path);
@@ -361,10 +366,10 @@ impl Receipt {
 
     async fn save(&self, shell: &GitShell) -> Result<(), Fault> {
         let mut merged_by_line = self.changes.clone();
-        merged_by_line.retain(|_, change| change.filter != Some(Filter::Lfs));
+        merged_by_line.retain(|_, change| change.filter != Some(GitFilter::Lfs));
         let json = serde_json::to_vec(self).expect("a receipt's keys are strings");
         shell
-            .run(Step::new("save_record").arg(json).input(change::blobs(&merged_by_line)))
+            .run(GitStep::new("save_record").arg(json).input(change::blobs(&merged_by_line)))
             .await
             .map(drop)
     }

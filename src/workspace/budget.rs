@@ -1,11 +1,11 @@
 //! Which untracked files a snapshot copies. The limits bound its cost, whatever the checkout holds.
 //! No I/O.
 
-use super::parse::Sizes;
+use super::parse::SizeMap;
 use super::path::PathSet;
 
 /// An untracked folder with more entries than this before a turn is not looked into.
-pub(super) const CROWDED_FOLDER_ENTRIES: usize = 10_000;
+pub(super) const FOLDER_ENTRY_LIMIT: usize = 10_000;
 
 /// The most files of others that are copied, so that a turn's edit of one can be told apart.
 pub(super) const OTHERS_FILES: usize = 5_000;
@@ -18,11 +18,11 @@ pub(super) const OWN_BYTES: u64 = 128 << 20;
 /// Where a task has made too much, files up to this size are taken for its source files.
 const SOURCE_BYTES: u64 = 1 << 20;
 
-pub(super) fn choose_others(sizes: &Sizes) -> PathSet {
+pub(super) fn choose_others(sizes: &SizeMap) -> PathSet {
     smallest_first(sizes, OTHERS_BYTES, OTHERS_FILES, OTHERS_BYTES)
 }
 
-pub(super) fn choose_own(sizes: &Sizes) -> PathSet {
+pub(super) fn choose_own(sizes: &SizeMap) -> PathSet {
     let fitting = sizes.values().flatten().filter(|size| **size <= OWN_BYTES);
     let total = fitting.fold(0, |total: u64, size| total.saturating_add(*size));
     let largest = if total <= OWN_BYTES { OWN_BYTES } else { SOURCE_BYTES };
@@ -36,7 +36,7 @@ pub(super) fn choose_own(sizes: &Sizes) -> PathSet {
     if sources.len() < sizes.len() { choose_own(&sources) } else { chosen }
 }
 
-fn smallest_first(sizes: &Sizes, largest: u64, files: usize, bytes: u64) -> PathSet {
+fn smallest_first(sizes: &SizeMap, largest: u64, files: usize, bytes: u64) -> PathSet {
     let readable = sizes.iter().filter_map(|(path, size)| Some(((*size)?, path)));
     let mut candidates: Vec<_> = readable.filter(|(size, _)| *size <= largest).collect();
     candidates.sort_unstable();
@@ -53,7 +53,7 @@ mod tests {
     use super::super::path::RepoPath;
     use super::*;
 
-    fn chosen(choose: fn(&Sizes) -> PathSet, mebibytes: &[(&str, u64)]) -> Vec<String> {
+    fn chosen(choose: fn(&SizeMap) -> PathSet, mebibytes: &[(&str, u64)]) -> Vec<String> {
         let entry = |(path, size): &(&str, u64)| (RepoPath::new(path.as_bytes()), Some(size << 20));
         choose(&mebibytes.iter().map(entry).collect()).iter().map(RepoPath::to_string).collect()
     }

@@ -15,7 +15,7 @@ pub(super) struct ObjectId(String);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Mode {
+pub(super) enum FileMode {
     File,
     Executable,
     Link,
@@ -24,35 +24,35 @@ pub(super) enum Mode {
 
 /// What git stores for one path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Version {
-    pub mode: Mode,
+pub(super) struct FileVersion {
+    pub mode: FileMode,
     pub id: ObjectId,
 }
 
 /// How a file's content differs from the blob that git stores for it, apart from line ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Filter {
+pub(super) enum GitFilter {
     Lfs,
     Other,
 }
 
 /// `None` stands for a path that does not exist.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Change {
-    pub before: Option<Version>,
-    pub after: Option<Version>,
+pub(super) struct PathChange {
+    pub before: Option<FileVersion>,
+    pub after: Option<FileVersion>,
     /// The versions that the task's earlier turns left, any of which the user may have committed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier: Vec<Version>,
+    pub earlier: Vec<FileVersion>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub filter: Option<Filter>,
+    pub filter: Option<GitFilter>,
 }
 
-pub(super) type ChangeSet = BTreeMap<RepoPath, Change>;
+pub(super) type ChangeSet = BTreeMap<RepoPath, PathChange>;
 
 /// The versions of some paths in a tree, an index or a working folder.
-pub(super) type Versions = BTreeMap<RepoPath, Version>;
+pub(super) type VersionMap = BTreeMap<RepoPath, FileVersion>;
 
 impl ObjectId {
     pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
@@ -84,7 +84,7 @@ impl TryFrom<String> for ObjectId {
 
     fn try_from(text: String) -> Result<Self, Fault> {
         let is_id = matches!(text.len(), 40 | 64) && text.bytes().all(|c| c.is_ascii_hexdigit());
-        is_id.then_some(Self(text)).ok_or_else(parse::garbled)
+        is_id.then_some(Self(text)).ok_or_else(parse::bad_reply)
     }
 }
 
@@ -100,7 +100,7 @@ impl std::fmt::Display for ObjectId {
     }
 }
 
-impl Mode {
+impl FileMode {
     const OCTAL: [(Self, &str); 4] = [
         (Self::File, "100644"),
         (Self::Executable, "100755"),
@@ -122,7 +122,7 @@ impl Mode {
     }
 }
 
-impl Version {
+impl FileVersion {
     /// A record for `git update-index --index-info` that sets the path to this version.
     pub fn index_entry(&self, path: &RepoPath) -> Vec<u8> {
         [format!("{} {}\t", self.mode.octal(), self.id).as_bytes(), path.as_ref()].concat()
@@ -134,8 +134,8 @@ impl Version {
     }
 }
 
-impl Change {
-    pub fn new(before: Option<Version>, after: Option<Version>) -> Self {
+impl PathChange {
+    pub fn new(before: Option<FileVersion>, after: Option<FileVersion>) -> Self {
         Self { before, after, ..Self::default() }
     }
 
@@ -148,12 +148,12 @@ impl Change {
         Self::new(self.after.clone(), self.before.clone())
     }
 
-    pub fn versions(&self) -> impl Iterator<Item = &Version> {
+    pub fn versions(&self) -> impl Iterator<Item = &FileVersion> {
         self.before.iter().chain(&self.after)
     }
 
     pub fn is_of_submodule(&self) -> bool {
-        self.versions().any(|version| version.mode == Mode::Submodule)
+        self.versions().any(|version| version.mode == FileMode::Submodule)
     }
 }
 
@@ -172,6 +172,6 @@ pub(super) fn index_entries(changes: &ChangeSet) -> Vec<Vec<u8>> {
 
 /// The blobs that the changes name. A submodule's commit is in another repository.
 pub(super) fn blobs(changes: &ChangeSet) -> impl Iterator<Item = &ObjectId> {
-    let versions = changes.values().flat_map(Change::versions);
-    versions.filter(|version| version.mode != Mode::Submodule).map(|version| &version.id)
+    let versions = changes.values().flat_map(PathChange::versions);
+    versions.filter(|version| version.mode != FileMode::Submodule).map(|version| &version.id)
 }

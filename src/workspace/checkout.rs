@@ -1,11 +1,11 @@
 //! Finds the checkout that a folder is in.
 
 use super::change::ObjectId;
-use super::git_shell::{GitShell, Step};
+use super::git_shell::{GitShell, GitStep};
 use super::parse;
 use crate::protocol::{Code, Fault};
 
-pub(super) struct Checkout {
+pub(super) struct GitCheckout {
     pub top: String,
     /// The folder within it: empty, or with a leading `/`.
     pub prefix: String,
@@ -13,19 +13,19 @@ pub(super) struct Checkout {
     pub head: Option<ObjectId>,
 }
 
-pub(super) enum Location {
-    Checkout(Checkout),
+pub(super) enum FolderKind {
+    Found(GitCheckout),
     /// The folder is in a repository that git will not open. The fault has git's reason.
     Refused(Fault),
     NoRepository,
     MissingFolder,
 }
 
-impl Location {
+impl FolderKind {
     /// The checkout, or else why `folder` has none.
-    pub fn require(&self, folder: &str) -> Result<&Checkout, Fault> {
+    pub fn require(&self, folder: &str) -> Result<&GitCheckout, Fault> {
         match self {
-            Self::Checkout(checkout) => Ok(checkout),
+            Self::Found(checkout) => Ok(checkout),
             Self::Refused(fault) => Err(fault.clone()),
             Self::NoRepository => Err(Fault::new(
                 Code::NotARepository,
@@ -42,8 +42,8 @@ impl Location {
 pub(super) fn enter<'a>(
     shell: &'a GitShell,
     folder: &str,
-) -> impl Future<Output = Result<Location, Fault>> + use<'a> {
-    let located = shell.run(Step::new("locate").arg(folder));
+) -> impl Future<Output = Result<FolderKind, Fault>> + use<'a> {
+    let located = shell.run(GitStep::new("locate").arg(folder));
     async move {
         let located = located.await?;
         let fields: Vec<_> = parse::fields(&located).collect();
@@ -57,20 +57,20 @@ pub(super) fn enter<'a>(
                 shell.load("cd \"$top\" || exit");
                 let head = ObjectId::parse_optional(head)?;
                 let checkout =
-                    Checkout { top: parse::text(top), prefix: parse::text(prefix), head };
-                Ok(Location::Checkout(checkout))
+                    GitCheckout { top: parse::text(top), prefix: parse::text(prefix), head };
+                Ok(FolderKind::Found(checkout))
             }
             [b"refused", reason, top] => {
                 shell.set("top", top);
                 shell.set("git_dir", [top, b"/.git"].concat());
                 let message = format!("git refuses the checkout at {}", parse::text(top));
-                Ok(Location::Refused(
+                Ok(FolderKind::Refused(
                     Fault::new(Code::GitFailed, message).quoting(&parse::text(reason)),
                 ))
             }
-            [b"none", _] => Ok(Location::NoRepository),
-            [b"missing"] => Ok(Location::MissingFolder),
-            _ => Err(parse::garbled()),
+            [b"none", _] => Ok(FolderKind::NoRepository),
+            [b"missing"] => Ok(FolderKind::MissingFolder),
+            _ => Err(parse::bad_reply()),
         }
     }
 }

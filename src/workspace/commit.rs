@@ -5,9 +5,9 @@
 
 use futures::future::try_join_all;
 
-use super::change::{self, Change, ChangeSet, Filter, ObjectId};
-use super::git_shell::{GitShell, Step, because};
-use super::merge::{self, Presence};
+use super::change::{self, ChangeSet, GitFilter, ObjectId, PathChange};
+use super::git_shell::{GitShell, GitStep, with_context};
+use super::merge::{self, ChangeState};
 use super::record::{TaskCommit, TaskWork};
 use super::task::{OpenTask, TaskAddress};
 use super::{history, parse, path};
@@ -15,7 +15,7 @@ use crate::protocol::{Code, Fault, LeftOut, hint};
 
 /// Whether a commit leaves the checkout on its branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Branching {
+pub enum BranchSwitch {
     Switch,
     /// For a checkout that several tasks share, and that can be on only one of their branches.
     Stay,
@@ -25,11 +25,11 @@ pub enum Branching {
 pub struct CommitSpec<'a> {
     pub branch: &'a str,
     pub message: &'a str,
-    pub branching: Branching,
+    pub branching: BranchSwitch,
 }
 
 #[derive(Debug, Default)]
-pub struct Committed {
+pub struct CommitOutcome {
     /// `None` if the task has no changes.
     pub commit: Option<String>,
     pub left_out: LeftOut,
@@ -40,7 +40,7 @@ struct BranchFacts {
     tip: Option<ObjectId>,
     is_current: bool,
     /// The checkout that is on the branch, if any is.
-    user: String,
+    used_by: String,
     /// What git is in the middle of, if anything.
     operation: String,
 }
@@ -52,25 +52,31 @@ struct BranchMove {
     switches: bool,
 }
 
-pub async fn commit(address: TaskAddress<'_>, spec: CommitSpec<'_>) -> Result<Committed, Fault> {
+pub async fn commit(
+    address: TaskAddress<'_>,
+    spec: CommitSpec<'_>,
+) -> Result<CommitOutcome, Fault> {
     let mut task = OpenTask::open(address).await?;
     let (commit, left_out) = match prepare(&mut task, spec).await {
         Ok((work, Some(BranchMove { from, to, switches }))) => {
             let step =
-                Step::new("move_branch").arg(spec.branch).arg(ObjectId::or_empty(from.as_ref()));
+                GitStep::new("move_branch").arg(spec.branch).arg(ObjectId::or_empty(from.as_ref()));
             let step = step.arg(&to).arg(if switches { "switch" } else { "stay" });
-            task.close_after(step).await.map_err(because("cannot commit"))?;
+            task.close_after(step).await.map_err(with_context("cannot commit"))?;
             (Some(to.to_string()), work.left_out())
         }
         prepared => {
             task.close().await;
             (
                 None,
-                prepared.map_err(because("cannot commit, and nothing was changed"))?.0.left_out(),
+                prepared
+                    .map_err(with_context("cannot commit, and nothing was changed"))?
+                    .0
+                    .left_out(),
             )
         }
     };
-    Ok(Committed { commit, left_out })
+    Ok(CommitOutcome { commit, left_out })
 }
 
 /// Does all that changes no branch, index or file.
@@ -81,7 +87,7 @@ async fn prepare(
     task.checkout()?;
     task.shell.load(include_str!("sh/commit.sh"));
     let is_locked = task.lock_for_command().await?;
-    let facts = task.shell.run(Step::new("describe_branch").arg(spec.branch));
+    let facts = task.shell.run(GitStep::new("describe_branch").arg(spec.branch));
     let (facts, work) = tokio::try_join!(facts, task.complete_work())?;
     let branch = BranchFacts::parse(&facts, spec.branch)?;
     let shell = &task.shell;
@@ -95,7 +101,7 @@ async fn prepare(
         return Err(Fault::new(Code::GitFailed, message).hint("finish or abort that first"));
     }
 
-    let can_extend = branch.is_current || (is_made_by_us && branch.user.is_empty());
+    let can_extend = branch.is_current || (is_made_by_us && branch.used_by.is_empty());
     let tip = branch.tip.as_ref().filter(|_| can_extend);
     let head_bases = work.commits.bases(shell, branch.head.as_ref()).await?;
     let bases = match tip {
@@ -104,19 +110,19 @@ async fn prepare(
     };
     let base = join_bases(shell, &bases, tip.or(branch.head.as_ref())).await?;
     let delivered = find_delivered(shell, &task.stored.commits, base.as_ref()).await?;
-    let may_switch = spec.branching == Branching::Switch
+    let may_switch = spec.branching == BranchSwitch::Switch
         && is_locked
-        && branch.user.is_empty()
+        && branch.used_by.is_empty()
         && bases == head_bases;
     let (tree, switches) =
         tokio::try_join!(build_tree(shell, base.as_ref(), &work.changes, &delivered), async {
             Ok(may_switch && (task.is_worktree() || has_changes(shell, &work).await?))
         },)?;
     let parent = tip.or(base.as_ref());
-    let follower = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
+    let index_base = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
     let (added, moved) = tokio::try_join!(
         shell.diff_trees(parent, Some(&tree)),
-        shell.diff_trees(follower, Some(&tree)),
+        shell.diff_trees(index_base, Some(&tree)),
     )?;
     let is_new = !added.is_empty();
     if branch.tip.is_some() && !can_extend && (is_new || parent != branch.tip.as_ref()) {
@@ -135,11 +141,11 @@ async fn prepare(
     let (commit, ()) = tokio::try_join!(commit, plan_index(shell, &moved))?;
     tracing::debug!(%commit, ?bases, is_new, switches, "committing");
     if Some(&commit) != tip && !bases.contains(&commit) {
-        let step = Step::new("publish_commit").arg(&commit).arg(ObjectId::or_empty(tip));
+        let step = GitStep::new("publish_commit").arg(&commit).arg(ObjectId::or_empty(tip));
         shell.start_step(step.args(&bases));
     }
-    if work.changes.values().any(|change| change.filter == Some(Filter::Lfs)) {
-        shell.start_step(Step::new("install_lfs_hooks"));
+    if work.changes.values().any(|change| change.filter == Some(GitFilter::Lfs)) {
+        shell.start_step(GitStep::new("install_lfs_hooks"));
     }
     shell.check_started().await?;
     Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))
@@ -147,7 +153,7 @@ async fn prepare(
 
 impl BranchFacts {
     fn parse(facts: &[u8], name: &str) -> Result<Self, Fault> {
-        let [validity, head, tip, current, user, operation, _] = parse::leading(facts);
+        let [validity, head, tip, current, used_by, operation, _] = parse::split(facts);
         if validity != b"valid" {
             return Err(Fault::new(Code::GitFailed, format!("{name} cannot name a branch")));
         }
@@ -155,7 +161,7 @@ impl BranchFacts {
             head: ObjectId::parse_optional(head)?,
             tip: ObjectId::parse_optional(tip)?,
             is_current: current == format!("refs/heads/{name}").as_bytes(),
-            user: parse::text(user),
+            used_by: parse::text(used_by),
             operation: parse::text(operation),
         })
     }
@@ -178,10 +184,11 @@ async fn join_bases(
         let changes = shell.diff_trees(fork.as_ref(), Some(other)).await?;
         let ours = shell.versions_in(Some(&tree), &changes.keys().cloned().collect()).await?;
         let results = merge::deliver(shell, &changes, &ChangeSet::new(), &ours).await?;
-        let (mut edits, clashing) = merge::split_clean(results, &ours);
-        let resolved = shell.versions_in(merged, &clashing).await?;
-        for path in clashing {
-            let resolution = Change::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
+        let (mut edits, conflicting) = merge::split_clean(results, &ours);
+        let resolved = shell.versions_in(merged, &conflicting).await?;
+        for path in conflicting {
+            let resolution =
+                PathChange::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
             edits.insert(path, resolution);
         }
         tree = shell.build_tree(Some(&tree), &edits).await?;
@@ -197,9 +204,9 @@ async fn find_delivered(
 ) -> Result<ChangeSet, Fault> {
     let Some(base) = base else { return Ok(ChangeSet::new()) };
     for commit in commits.iter().rev().filter(|commit| !commit.bases.contains(base)) {
-        if !shell.run(Step::new("check_ancestor").args([&commit.id, base])).await?.is_empty() {
-            let its_base = join_bases(shell, &commit.bases, Some(&commit.id)).await?;
-            return shell.diff_trees(its_base.as_ref(), Some(&commit.id)).await;
+        if !shell.run(GitStep::new("check_ancestor").args([&commit.id, base])).await?.is_empty() {
+            let commit_base = join_bases(shell, &commit.bases, Some(&commit.id)).await?;
+            return shell.diff_trees(commit_base.as_ref(), Some(&commit.id)).await;
         }
     }
     Ok(ChangeSet::new())
@@ -213,17 +220,17 @@ async fn build_tree(
 ) -> Result<ObjectId, Fault> {
     let ours = shell.versions_in(base, &merge::delivery_paths(changes, delivered)).await?;
     let merged = merge::deliver(shell, changes, delivered, &ours).await?;
-    let (edits, mut clashing) = merge::split_clean(merged, &ours);
+    let (edits, mut conflicting) = merge::split_clean(merged, &ours);
     let tree = shell.build_tree(base, &edits).await?;
     // git drops a file that is in the way of a new folder, and a folder that is in a new file's way.
     let actual = shell.diff_trees(base, Some(&tree)).await?;
-    clashing.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
-    clashing.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
-    if !clashing.is_empty() {
+    conflicting.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
+    conflicting.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
+    if !conflicting.is_empty() {
         let message =
             "the task's changes rest on work that is not committed, or that has been rewritten:";
         return Err(Fault::new(Code::GitFailed, message)
-            .quoting(&path::list(&clashing))
+            .quoting(&path::list(&conflicting))
             .hint(hint!["commit that work first, or use ", JobApply]));
     }
     Ok(tree)
@@ -235,7 +242,7 @@ async fn make_commit(
     message: &str,
     parents: impl IntoIterator<Item = &ObjectId>,
 ) -> Result<ObjectId, Fault> {
-    let step = Step::new("make_commit").arg(tree).arg(message.trim_end()).args(parents);
+    let step = GitStep::new("make_commit").arg(tree).arg(message.trim_end()).args(parents);
     ObjectId::parse(&shell.run(step).await?)
 }
 
@@ -245,21 +252,21 @@ async fn has_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, Fault> {
     let changes = &mut work.changes.clone();
     changes.retain(|path, _| !path.is_within(&work.ignored.made));
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
-    let found = merge::presences(shell, changes, &versions).await?;
-    Ok(!found.values().any(|presence| *presence == Presence::Absent))
+    let found = merge::change_states(shell, changes, &versions).await?;
+    Ok(!found.values().any(|change_state| *change_state == ChangeState::Absent))
 }
 
 /// Gives the host the index entries that follow HEAD's move, and those that undo them. What the user
 /// has staged in the same files stays staged.
 async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
-    let listed = shell.run(Step::new("list_index").input(moved.keys())).await?;
+    let listed = shell.run(GitStep::new("list_index").input(moved.keys())).await?;
     let entries = parse::entries(parse::fields(&listed))?;
-    let staged: &change::Versions =
+    let staged: &change::VersionMap =
         &entries.iter().map(|entry| (entry.path.clone(), entry.version.clone())).collect();
     let edits = try_join_all(moved.iter().map(|(path, change)| async move {
         let merged = merge::merge(shell, staged.get(path), change).await?;
         let version = merged.clean().unwrap_or_else(|| change.after.clone());
-        Ok::<_, Fault>((path.clone(), Change::new(staged.get(path).cloned(), version)))
+        Ok::<_, Fault>((path.clone(), PathChange::new(staged.get(path).cloned(), version)))
     }));
     let edits: ChangeSet = edits.await?.into_iter().filter(|(_, edit)| !edit.is_empty()).collect();
     let undoing = edits.iter().map(|(path, edit)| (path.clone(), edit.reversed())).collect();
@@ -269,12 +276,12 @@ async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
         let flagged = entries.iter().filter(move |entry| entry.tag.is_some_and(has_flag));
         flagged.map(|entry| &entry.path).filter(move |path| stays(*path))
     };
-    let list = |name| Step::new("set_list").arg(name);
+    let list = |name| GitStep::new("set_list").arg(name);
     shell.start_step(list("assume-unchanged").input(flagged(|tag| tag.is_ascii_lowercase())));
     shell.start_step(list("skip-worktree").input(flagged(|tag| tag.eq_ignore_ascii_case(&b'S'))));
     shell.start_step(list("old-entries").input(change::index_entries(&undoing)));
     shell.start_step(list("new-entries").input(change::index_entries(&edits)));
     // A merged entry must not name a blob that only the scratch folder has.
-    shell.start_step(Step::new("publish_blobs").input(change::blobs(&edits)));
+    shell.start_step(GitStep::new("publish_blobs").input(change::blobs(&edits)));
     Ok(())
 }

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use futures::future::try_join_all;
 
-use super::change::{Change, ChangeSet, Filter, Version};
-use super::git_shell::{GitShell, Step, because};
+use super::change::{ChangeSet, FileVersion, GitFilter, PathChange};
+use super::git_shell::{GitShell, GitStep, with_context};
 use super::parse;
 use super::record::{TaskRecord, TaskWork};
 use super::task::{OpenTask, TaskAddress};
@@ -14,7 +14,7 @@ use crate::protocol::{Changes, Fault, FileChange, LeftOut, digest};
 const FILE_LIMIT: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
-pub struct Diff {
+pub struct TaskDiff {
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
     pub left_out: LeftOut,
@@ -36,7 +36,7 @@ pub enum PatchForm {
 }
 
 /// The task's changes: in a worktree as they are now, and elsewhere as its last turn left them.
-pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<Diff, Fault> {
+pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<TaskDiff, Fault> {
     let mut task = OpenTask::open(address).await?;
     let diff = async {
         let work = task.complete_work().await?;
@@ -44,9 +44,9 @@ pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<Diff, Fau
         let described = describe(&task.shell, &task.stored.record, &work);
         let printed = print_patch(&task.shell, &work.changes, form);
         let (diff, (size, patch)) = tokio::try_join!(biased; described, printed)?;
-        Ok(Diff { size, patch, ..diff })
+        Ok(TaskDiff { size, patch, ..diff })
     };
-    let diff = diff.await.map_err(because("cannot read the task's changes"));
+    let diff = diff.await.map_err(with_context("cannot read the task's changes"));
     task.close().await;
     diff
 }
@@ -66,7 +66,7 @@ async fn print_patch(
     if form == PatchForm::Complete(limit) {
         set_lfs_content(shell, changes).await?;
     }
-    let step = Step::new("print_patch").arg(limit.to_string()).allow(limit);
+    let step = GitStep::new("print_patch").arg(limit.to_string()).allow(limit);
     read_sized(shell.run(step).await?, limit)
 }
 
@@ -76,7 +76,7 @@ pub(super) async fn summarize(
     record: &TaskRecord,
     work: &TaskWork,
 ) -> Result<Changes, Fault> {
-    let Diff { base_commit, mut files, left_out, .. } = describe(shell, record, work).await?;
+    let TaskDiff { base_commit, mut files, left_out, .. } = describe(shell, record, work).await?;
     let more_files = files.len().saturating_sub(FILE_LIMIT);
     files.truncate(FILE_LIMIT);
     Ok(Changes { base_commit, files, more_files, left_out })
@@ -87,17 +87,18 @@ pub(super) async fn describe(
     shell: &GitShell,
     record: &TaskRecord,
     work: &TaskWork,
-) -> Result<Diff, Fault> {
+) -> Result<TaskDiff, Fault> {
     let mut files = Vec::new();
     if !work.changes.is_empty() {
         set_side(shell, "before", &work.changes, |change| &change.before);
         set_side(shell, "after", &work.changes, |change| &change.after);
-        let listed = shell.run(Step::new("diff_sides").args(["-z", "--raw", "--numstat"])).await?;
+        let listed =
+            shell.run(GitStep::new("diff_sides").args(["-z", "--raw", "--numstat"])).await?;
         files = parse::file_changes(&listed);
     }
     let sides: Vec<_> =
         work.changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();
-    Ok(Diff {
+    Ok(TaskDiff {
         base_commit: record.base_commit.as_ref().map(ToString::to_string),
         files,
         left_out: work.left_out(),
@@ -109,8 +110,8 @@ pub(super) async fn describe(
 
 /// Reads the output of `print_sized`: a size, and the bytes if they are within the limit.
 pub(super) fn read_sized(output: Bytes, limit: usize) -> Result<(usize, Option<Bytes>), Fault> {
-    let [size, bytes] = parse::leading(&output);
-    let size = parse::text(size).parse().map_err(|_| parse::garbled())?;
+    let [size, bytes] = parse::split(&output);
+    let size = parse::text(size).parse().map_err(|_| parse::bad_reply())?;
     Ok((size, (size <= limit).then(|| output.slice_ref(bytes))))
 }
 
@@ -118,21 +119,21 @@ fn set_side(
     shell: &GitShell,
     name: &str,
     changes: &ChangeSet,
-    side: fn(&Change) -> &Option<Version>,
+    side: fn(&PathChange) -> &Option<FileVersion>,
 ) {
     let entries =
         changes.iter().filter_map(|(path, change)| Some(side(change).as_ref()?.index_entry(path)));
-    shell.start_step(Step::new("set_side").arg(name).input(entries));
+    shell.start_step(GitStep::new("set_side").arg(name).input(entries));
 }
 
 /// git compares a file in LFS by its pointer, and checks out any other text as it is. So a patch
 /// from the old pointer to the new content applies where the new content has never been.
 async fn set_lfs_content(shell: &GitShell, changes: &ChangeSet) -> Result<(), Fault> {
     let mut complete = changes.clone();
-    let in_lfs = complete.iter_mut().filter(|(_, change)| change.filter == Some(Filter::Lfs));
+    let in_lfs = complete.iter_mut().filter(|(_, change)| change.filter == Some(GitFilter::Lfs));
     let smudged = try_join_all(in_lfs.map(|(path, change)| async move {
         if let Some(after) = &mut change.after {
-            *after = shell.smudge(path, after, Filter::Lfs).await?;
+            *after = shell.smudge(path, after, GitFilter::Lfs).await?;
         }
         Ok::<_, Fault>(())
     }));

@@ -18,21 +18,21 @@ const REPLY_LIMIT: usize = 64 << 20;
 pub(super) struct GitShell {
     shell: CommandShell,
     /// The steps that were started without waiting, and whose failure the next step reports.
-    unchecked: Mutex<Vec<Reply>>,
+    unchecked: Mutex<Vec<StepOutput>>,
 }
 
 /// A step's stdout.
-pub(super) type Reply = BoxFuture<'static, Result<Bytes, Fault>>;
+pub(super) type StepOutput = BoxFuture<'static, Result<Bytes, Fault>>;
 
 /// A call of one of the scripts' functions.
-pub(super) struct Step {
+pub(super) struct GitStep {
     function: &'static str,
     arguments: Vec<u8>,
     input: Vec<u8>,
     limit: usize,
 }
 
-impl Step {
+impl GitStep {
     pub fn new(function: &'static str) -> Self {
         Self { function, arguments: Vec::new(), input: Vec::new(), limit: REPLY_LIMIT }
     }
@@ -71,7 +71,7 @@ impl Step {
 }
 
 impl GitShell {
-    pub async fn start(site: &Site, folder: &Folder) -> Result<Self, Fault> {
+    pub async fn start(connection: &Site, folder: &Folder) -> Result<Self, Fault> {
         static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
             let scripts = [
                 include_str!("sh/git.sh"),
@@ -93,7 +93,7 @@ impl GitShell {
                 scripts.map(minify).concat()
             )
         });
-        let shell = site.command_shell(folder).await?;
+        let shell = connection.command_shell(folder).await?;
         shell.define(&*FUNCTIONS);
         Ok(Self { shell, unchecked: Mutex::default() })
     }
@@ -116,11 +116,11 @@ impl GitShell {
     }
 
     /// Calls a function in the shell itself, so that what it sets or starts lasts.
-    pub fn run_in_shell(&self, step: &Step) {
+    pub fn run_in_shell(&self, step: &GitStep) {
         self.shell.define(step.command());
     }
 
-    pub fn run(&self, step: Step) -> Reply {
+    pub fn run(&self, step: GitStep) -> StepOutput {
         let earlier = std::mem::take(&mut *self.unchecked.lock().expect("no holder panics"));
         let output = self.shell.run(&step.command(), step.limit);
         let function = step.function;
@@ -142,14 +142,14 @@ impl GitShell {
     }
 
     /// Runs a step that prints nothing. If it fails, so does the next step that is run.
-    pub fn start_step(&self, step: Step) {
+    pub fn start_step(&self, step: GitStep) {
         let reply = self.run(step);
         self.unchecked.lock().expect("no holder panics").push(reply);
     }
 
     /// Waits for the steps that have been started, and fails if one of them did.
     pub async fn check_started(&self) -> Result<(), Fault> {
-        self.run(Step::new(":")).await.map(drop)
+        self.run(GitStep::new(":")).await.map(drop)
     }
 
     /// Waits for the shell to clear up and exit.
@@ -159,7 +159,7 @@ impl GitShell {
 }
 
 /// Says in a fault of git's what could not be done.
-pub(super) fn because(what: &str) -> impl Fn(Fault) -> Fault {
+pub(super) fn with_context(what: &str) -> impl Fn(Fault) -> Fault {
     move |fault| match fault.code {
         Code::GitFailed => Fault { message: format!("{what}: {fault}"), ..fault },
         _ => fault,

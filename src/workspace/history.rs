@@ -7,8 +7,8 @@ use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::change::{ChangeSet, ObjectId};
-use super::git_shell::{GitShell, Step};
-use super::merge::{self, Presence};
+use super::git_shell::{GitShell, GitStep};
+use super::merge::{self, ChangeState};
 use super::parse;
 use crate::protocol::Fault;
 
@@ -42,7 +42,7 @@ impl OwnCommits {
             }
         }
         if bases.len() > 1 {
-            let step = Step::new("git").args(["merge-base", "--independent"]).args(&bases);
+            let step = GitStep::new("git").args(["merge-base", "--independent"]).args(&bases);
             let independent = ObjectId::parse_all(&shell.run(step).await?)?;
             bases.retain(|base| independent.contains(base));
         }
@@ -57,7 +57,7 @@ pub(super) async fn merge_base(
     other: Option<&ObjectId>,
 ) -> Result<Option<ObjectId>, Fault> {
     let Some(other) = other else { return Ok(None) };
-    let step = Step::new("optional").args(["git", "merge-base"]).args([one, other]);
+    let step = GitStep::new("optional").args(["git", "merge-base"]).args([one, other]);
     ObjectId::parse_optional(&shell.run(step).await?)
 }
 
@@ -93,7 +93,10 @@ pub(super) async fn follow_head(
     let moves = moves.await?;
 
     let has_only_gone_back = !left.is_empty() && gained.iter().all(|(from, to)| from == to);
-    if has_only_gone_back && !made.is_empty() && !have_followed(shell, files, &moves[0]).await? {
+    if has_only_gone_back
+        && !made.is_empty()
+        && !files_followed_head(shell, files, &moves[0]).await?
+    {
         // The task has amended or squashed commits of others. Its changes still count from those.
         for (commit, parents) in made {
             if !parents.iter().any(|parent| own.contains(parent)) {
@@ -106,15 +109,15 @@ pub(super) async fn follow_head(
 }
 
 /// Whether the files have changed along with HEAD, as they do in a checkout and not in an amend.
-async fn have_followed(
+async fn files_followed_head(
     shell: &GitShell,
     files: &ObjectId,
     moved: &ChangeSet,
 ) -> Result<bool, Fault> {
     let versions = shell.versions_in(Some(files), &moved.keys().cloned().collect()).await?;
-    let found = merge::presences(shell, moved, &versions).await?;
-    let is_any = |wanted| found.values().any(|presence| *presence == wanted);
-    Ok(is_any(Presence::Present) && !is_any(Presence::Absent))
+    let found = merge::change_states(shell, moved, &versions).await?;
+    let is_any = |wanted| found.values().any(|change_state| *change_state == wanted);
+    Ok(is_any(ChangeState::Present) && !is_any(ChangeState::Absent))
 }
 
 /// Of the commits that lead to `new` and not to `old`, those that were made here, with their parents.
@@ -124,13 +127,13 @@ async fn find_made_commits(
     new: &ObjectId,
 ) -> Result<BTreeMap<ObjectId, Vec<ObjectId>>, Fault> {
     shell.load(include_str!("sh/history.sh"));
-    let step = |function| Step::new(function).arg(ObjectId::or_empty(old)).arg(new);
+    let step = |function| GitStep::new(function).arg(ObjectId::or_empty(old)).arg(new);
     let (commits, unshared, reflogs) = tokio::try_join!(
         shell.run(step("list_new_commits")),
         shell.run(step("list_unshared_commits")),
-        shell.run(Step::new("print_reflogs")),
+        shell.run(GitStep::new("print_reflogs")),
     )?;
-    let [entry_at_start, reflog] = parse::leading(&reflogs).map(parse::text);
+    let [entry_at_start, reflog] = parse::split(&reflogs).map(parse::text);
     let mut made: BTreeSet<_> = ObjectId::parse_all(&unshared)?.into_iter().collect();
     let entries =
         reflog.lines().take_while(|entry| *entry != entry_at_start.trim_end_matches('\n'));

@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::change::{Change, ChangeSet, Mode};
+use super::change::{ChangeSet, FileMode, PathChange};
 use super::path::{PathSet, RepoPath};
 use crate::protocol::{Code, Fault};
 
-pub(super) struct Installation {
+pub(super) struct FileInstaller {
     top: PathBuf,
     /// The folder that the user is in, which stays even if it becomes empty.
     cwd: PathBuf,
@@ -24,20 +24,20 @@ pub(super) struct Installation {
     found: BTreeMap<RepoPath, Metadata>,
     /// It lies in the checkout, so that a rename can reach from it to any file there.
     staging: Option<TempDir>,
-    done: Vec<Undo>,
+    done: Vec<UndoStep>,
 }
 
-enum Undo {
+enum UndoStep {
     Restore { backup: PathBuf, path: PathBuf },
     RemoveFile(PathBuf),
     RemoveFolder(PathBuf),
     MakeFolder(PathBuf, fs::Permissions),
 }
 
-impl Installation {
+impl FileInstaller {
     /// Notes what is at each path. A name counts only as it is spelled, even where the file system
     /// ignores case, and nothing behind a link counts.
-    pub fn survey(top: &Path, cwd: &Path, paths: &PathSet) -> Result<Self, Fault> {
+    pub fn inspect(top: &Path, cwd: &Path, paths: &PathSet) -> Result<Self, Fault> {
         let mut listings = HashMap::new();
         let mut found = BTreeMap::new();
         for path in paths {
@@ -86,16 +86,16 @@ impl Installation {
         Ok(())
     }
 
-    fn edit(&mut self, path: &RepoPath, edit: &Change) -> io::Result<()> {
+    fn edit(&mut self, path: &RepoPath, edit: &PathChange) -> io::Result<()> {
         let staging = self.staging.as_ref().expect("files are staged first").path();
         let backup = staging.join(format!("old-{}", self.done.len()));
         let staged = staging.join("new").join(path.as_path());
         let target = self.top.join(path.as_path());
         self.make_folders(path)?;
         let Some(found) = self.found.get(path).filter(|_| edit.before.is_some()) else {
-            self.clear_place(&target)?;
+            self.remove_empty_tree(&target)?;
             fs::rename(&staged, &target)?;
-            self.done.push(Undo::RemoveFile(target));
+            self.done.push(UndoStep::RemoveFile(target));
             return Ok(());
         };
         if !is_same_file(found, &target.symlink_metadata()?) {
@@ -103,7 +103,7 @@ impl Installation {
         }
         if edit.after.is_none() {
             fs::rename(&target, &backup)?;
-            self.done.push(Undo::Restore { backup, path: target.clone() });
+            self.done.push(UndoStep::Restore { backup, path: target.clone() });
             self.remove_empty_folders(&target);
             return Ok(());
         }
@@ -115,7 +115,7 @@ impl Installation {
         }
         // A hard link keeps the file in its place until the rename. Not every file system has them.
         fs::hard_link(&target, &backup).or_else(|_| fs::rename(&target, &backup))?;
-        self.done.push(Undo::Restore { backup, path: target.clone() });
+        self.done.push(UndoStep::Restore { backup, path: target.clone() });
         fs::rename(&staged, &target)
     }
 
@@ -132,7 +132,7 @@ impl Installation {
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     fs::create_dir(&folder)?;
-                    self.done.push(Undo::RemoveFolder(folder.clone()));
+                    self.done.push(UndoStep::RemoveFolder(folder.clone()));
                 }
                 Err(error) => return Err(error),
             }
@@ -141,13 +141,13 @@ impl Installation {
     }
 
     /// Makes room for a new file. Only empty folders give way.
-    fn clear_place(&mut self, target: &Path) -> io::Result<()> {
+    fn remove_empty_tree(&mut self, target: &Path) -> io::Result<()> {
         match target.symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
             Ok(metadata) if metadata.is_dir() => {
                 for entry in target.read_dir()? {
-                    self.clear_place(&entry?.path())?;
+                    self.remove_empty_tree(&entry?.path())?;
                 }
                 self.remove_folder(target)
             }
@@ -166,7 +166,7 @@ impl Installation {
     fn remove_folder(&mut self, folder: &Path) -> io::Result<()> {
         let permissions = folder.symlink_metadata()?.permissions();
         fs::remove_dir(folder)?;
-        self.done.push(Undo::MakeFolder(folder.to_owned(), permissions));
+        self.done.push(UndoStep::MakeFolder(folder.to_owned(), permissions));
         Ok(())
     }
 
@@ -175,10 +175,10 @@ impl Installation {
         let mut failures = Vec::new();
         for step in self.done.drain(..).rev() {
             let (undone, path) = match &step {
-                Undo::Restore { backup, path } => (fs::rename(backup, path), path),
-                Undo::RemoveFile(path) => (fs::remove_file(path), path),
-                Undo::RemoveFolder(path) => (fs::remove_dir(path), path),
-                Undo::MakeFolder(path, permissions) => (
+                UndoStep::Restore { backup, path } => (fs::rename(backup, path), path),
+                UndoStep::RemoveFile(path) => (fs::remove_file(path), path),
+                UndoStep::RemoveFolder(path) => (fs::remove_dir(path), path),
+                UndoStep::MakeFolder(path, permissions) => (
                     fs::create_dir(path)
                         .and_then(|()| fs::set_permissions(path, permissions.clone())),
                     path,
@@ -226,12 +226,12 @@ fn is_same_file(then: &Metadata, now: &Metadata) -> bool {
 }
 
 /// The user's permissions, with only the task's change to whether the file is executable.
-fn carry_permissions(found: &Metadata, edit: &Change) -> fs::Permissions {
+fn carry_permissions(found: &Metadata, edit: &PathChange) -> fs::Permissions {
     let bits = found.permissions().mode();
     let modes: Vec<_> = edit.versions().map(|version| version.mode).collect();
     fs::Permissions::from_mode(match modes[..] {
-        [Mode::File, Mode::Executable] => bits | ((bits & 0o444) >> 2),
-        [Mode::Executable, Mode::File] => bits & !0o111,
+        [FileMode::File, FileMode::Executable] => bits | ((bits & 0o444) >> 2),
+        [FileMode::Executable, FileMode::File] => bits & !0o111,
         _ => bits,
     })
 }

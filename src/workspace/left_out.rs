@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::git_shell::{GitShell, Step};
-use super::parse::{self, Sizes};
+use super::git_shell::{GitShell, GitStep};
+use super::parse::{self, SizeMap};
 use super::path::{PathSet, RepoPath};
-use super::record::Snapshot;
+use super::record::StartSnapshot;
 use crate::protocol::Fault;
 
 /// In a shared checkout, how many ignored folders are checked for the task's writes, and how many
@@ -20,7 +20,7 @@ const SHARED_SEARCH_LIMITS: [i32; 2] = [100, 20_000];
 pub(super) async fn find_nested_work(
     shell: &GitShell,
     repositories: PathSet,
-    own: &Sizes,
+    own: &SizeMap,
     known: &PathSet,
     is_worktree: bool,
 ) -> Result<PathSet, Fault> {
@@ -32,7 +32,7 @@ pub(super) async fn find_nested_work(
         // A commit in a worktree's submodule would be deleted with the worktree.
         let what = if is_worktree { "commits" } else { "files" };
         let work =
-            shell.run(Step::new("list_nested_work").arg(&repository).args([when, what])).await?;
+            shell.run(GitStep::new("list_nested_work").arg(&repository).args([when, what])).await?;
         let is_cache =
             |(state, path): (&[u8], RepoPath)| matches!(state, b"??" | b"!!") && path.is_cache();
         let has_work = !parse::status(&work).all(is_cache);
@@ -47,7 +47,7 @@ pub(super) async fn find_nested_work(
 pub(super) async fn find_moved(
     shell: &GitShell,
     displaced: &[u8],
-    start: &Snapshot,
+    start: &StartSnapshot,
     arrivals: impl Iterator<Item = &RepoPath>,
 ) -> Result<PathSet, Fault> {
     // `stat` names a folder without its last slash.
@@ -61,7 +61,7 @@ pub(super) async fn find_moved(
     if users.is_empty() || candidates.is_empty() {
         return Ok(PathSet::new());
     }
-    let identities = shell.run(Step::new("identify_unmodified").input(&candidates)).await?;
+    let identities = shell.run(GitStep::new("identify_unmodified").input(&candidates)).await?;
     let moved = parse::inodes(&identities).filter(|(identity, _)| users.contains(identity));
     let as_candidate =
         |path: RepoPath| candidates.get(&path).or(candidates.get(&path.to_folder())).cloned();
@@ -81,13 +81,13 @@ pub(super) struct IgnoredWork {
 /// How the list of ignored paths differs from that at the start. The whole list can be as long as
 /// the user's data, so it stays on the host.
 pub(super) struct IgnoredDifference {
-    pub fresh: PathSet,
+    pub added: PathSet,
     pub gone: PathSet,
 }
 
 /// What else is known of the checkout, for telling whose an ignored path is.
 pub(super) struct IgnoredSearch<'a> {
-    pub start: &'a Snapshot,
+    pub start: &'a StartSnapshot,
     pub difference: &'a IgnoredDifference,
     /// The files that the user had ignored, and that git no longer ignores.
     pub unignored: &'a PathSet,
@@ -101,18 +101,18 @@ pub(super) struct IgnoredSearch<'a> {
 impl IgnoredSearch<'_> {
     /// `known` is the work of the task's earlier turns.
     pub async fn find(&self, shell: &GitShell, known: &IgnoredWork) -> Result<IgnoredWork, Fault> {
-        let fresh = &self.difference.fresh;
+        let added = &self.difference.added;
         let (mut made, mut older): (PathSet, PathSet) =
-            fresh.iter().cloned().partition(|path| self.is_made(path));
+            added.iter().cloned().partition(|path| self.is_made(path));
         made.extend(known.made.iter().filter(|path| !path.holds_any(self.visible)).cloned());
         older.extend(self.unignored.iter().cloned());
         let (caches, made): (PathSet, PathSet) = made.into_iter().partition(RepoPath::is_cache);
 
         let limits = if self.is_worktree { [i32::MAX; 2] } else { SHARED_SEARCH_LIMITS };
-        let search = Step::new("list_written").args(limits.map(|limit| limit.to_string()));
+        let search = GitStep::new("list_written").args(limits.map(|limit| limit.to_string()));
         let (made, earlier, written) = tokio::try_join!(
-            shell.run(Step::new("list_holding_files").input(&made)),
-            shell.run(Step::new("list_holding_files").input(&known.written)),
+            shell.run(GitStep::new("list_holding_files").input(&made)),
+            shell.run(GitStep::new("list_holding_files").input(&known.written)),
             shell.run(search.input(&older)),
         )?;
         let made = &parse::paths(&made) | &caches;

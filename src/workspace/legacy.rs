@@ -11,9 +11,9 @@
 //! | `untracked`, `unwatched` | the snapshots' untracked files, and what was too large for them |
 
 use super::change::ObjectId;
-use super::git_shell::{GitShell, Step};
+use super::git_shell::{GitShell, GitStep};
 use super::path::{PathSet, RepoPath};
-use super::record::{Snapshot, StoredTask};
+use super::record::{StartSnapshot, StoredTask};
 use super::{merge, parse};
 use crate::protocol::Fault;
 
@@ -29,7 +29,7 @@ pub(super) struct LegacyTask {
 impl LegacyTask {
     /// `base` outlives the other files, since its time is that of the snapshot in `from`.
     pub fn parse(files: &[u8], has_record: bool) -> Result<Option<Self>, Fault> {
-        let [base, start, from, unwatched, patch] = parse::leading(files);
+        let [base, start, from, unwatched, patch] = parse::split(files);
         if base.is_empty() || (start.is_empty() && has_record) {
             return Ok(None);
         }
@@ -55,8 +55,8 @@ pub(super) async fn import(shell: &GitShell, task: &mut StoredTask) -> Result<()
     let record = &mut task.record;
     record.base_commit = legacy.base.clone();
     if let Some(tree) = legacy.from.clone() {
-        let stored = parse::paths(&shell.run(Step::new("read_legacy_untracked")).await?);
-        record.start = Some(Snapshot {
+        let stored = parse::paths(&shell.run(GitStep::new("read_legacy_untracked")).await?);
+        record.start = Some(StartSnapshot {
             folder: None,
             tree,
             head: legacy.base.clone(),
@@ -66,13 +66,13 @@ pub(super) async fn import(shell: &GitShell, task: &mut StoredTask) -> Result<()
             stored_others: PathSet::new(),
         });
     } else if legacy.is_patch_empty.is_some() {
-        let trees = ObjectId::parse_all(&shell.run(Step::new("read_legacy_patch")).await?)?;
+        let trees = ObjectId::parse_all(&shell.run(GitStep::new("read_legacy_patch")).await?)?;
         let changes = shell.diff_trees(trees.first(), trees.get(1)).await?;
         merge::append(shell, &mut record.work.changes, &changes).await?;
         super::snapshot::note_filters(shell, &mut record.work.changes).await?;
         record.work.unrecorded.extend(legacy.unwatched.iter().cloned());
     } else {
-        record.gap = Some("no snapshot was taken before the turn".to_owned());
+        record.unwatched_reason = Some("no snapshot was taken before the turn".to_owned());
     }
     task.legacy = None;
     Ok(())

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::git_shell::{GitShell, Step};
+use super::git_shell::{GitShell, GitStep};
 use super::parse;
 use crate::protocol::{Fault, digest};
 
@@ -15,14 +15,14 @@ const EXPIRY_SECONDS: u32 = 45;
 const COMMAND: &str = "command";
 
 #[derive(Clone, Copy)]
-pub(super) enum Writer<'a> {
+pub(super) enum LockWriter<'a> {
     Turn { id: &'a str },
     Command,
 }
 
 /// Another contender's claim.
 #[derive(Clone, Debug)]
-pub(super) struct Claim {
+pub(super) struct LockClaim {
     name: String,
     /// The name of its task's folder.
     pub task: String,
@@ -32,37 +32,37 @@ pub(super) struct Claim {
 pub(super) enum LockOutcome {
     /// We hold the lock. These claims are of writers that died while they held it.
     Held {
-        abandoned: Vec<Claim>,
+        abandoned: Vec<LockClaim>,
         has_waited: bool,
     },
-    HeldByTurn(Claim),
+    HeldByTurn(LockClaim),
 }
 
 /// Takes the lock of the shell's checkout for the task, unless a turn holds it.
 pub(super) async fn try_lock(
     shell: &GitShell,
     task: &str,
-    writer: Writer<'_>,
+    writer: LockWriter<'_>,
 ) -> Result<LockOutcome, Fault> {
     let holder = match writer {
-        Writer::Turn { id } => digest(&[id]),
-        Writer::Command => COMMAND.to_owned(),
+        LockWriter::Turn { id } => digest(&[id]),
+        LockWriter::Command => COMMAND.to_owned(),
     };
     let own_turn = if holder == COMMAND { "" } else { &holder };
-    shell.run_in_shell(&Step::new("name_claim").arg(task).arg(&holder));
+    shell.run_in_shell(&GitStep::new("name_claim").arg(task).arg(&holder));
     let mut has_waited = false;
     loop {
-        let step = Step::new("try_claim").arg(EXPIRY_SECONDS.to_string()).arg(own_turn);
+        let step = GitStep::new("try_claim").arg(EXPIRY_SECONDS.to_string()).arg(own_turn);
         let others = shell.run(step).await?;
         let mut fields = parse::fields(&others);
         let mut live = Vec::new();
         let mut abandoned = Vec::new();
         while let (Some(verdict), Some(name)) = (fields.next(), fields.next()) {
             let claims = if verdict == b"dead" { &mut abandoned } else { &mut live };
-            claims.push(Claim::parse(parse::text(name)));
+            claims.push(LockClaim::parse(parse::text(name)));
         }
         if live.is_empty() {
-            shell.run_in_shell(&Step::new("start_heartbeat").arg(HEARTBEAT_SECONDS.to_string()));
+            shell.run_in_shell(&GitStep::new("start_heartbeat").arg(HEARTBEAT_SECONDS.to_string()));
             return Ok(LockOutcome::Held { abandoned, has_waited });
         }
         if let Some(turn) = live.into_iter().find(|claim| claim.is_of_turn) {
@@ -80,10 +80,10 @@ pub(super) async fn pause() {
 
 pub(super) fn release(shell: &GitShell) {
     shell.load("stop_heartbeat");
-    drop(shell.run(Step::new("release_claim")));
+    drop(shell.run(GitStep::new("release_claim")));
 }
 
-impl Claim {
+impl LockClaim {
     fn parse(name: String) -> Self {
         let mut parts = name.rsplit('.');
         let is_of_turn = parts.next() != Some(COMMAND);
@@ -96,6 +96,6 @@ impl Claim {
     }
 
     pub fn remove(&self, shell: &GitShell) {
-        drop(shell.run(Step::new("remove_claim").arg(&self.name)));
+        drop(shell.run(GitStep::new("remove_claim").arg(&self.name)));
     }
 }

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 
-use super::change::{Change, ChangeSet, Filter, ObjectId, Version, Versions};
-use super::git_shell::{GitShell, Step};
+use super::change::{ChangeSet, FileVersion, GitFilter, ObjectId, PathChange, VersionMap};
+use super::git_shell::{GitShell, GitStep};
 use super::parse;
 use super::path::{PathSet, RepoPath};
 use crate::protocol::Fault;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Merged {
+pub(super) enum MergeResult {
     /// `None` is a file that does not exist.
-    Clean(Option<Version>),
+    Clean(Option<FileVersion>),
     /// Both sides are in this version, between conflict markers.
-    Marked(Version),
+    Marked(FileVersion),
     /// Both sides changed a file that has no lines to merge.
     Binary,
     /// One side added or deleted the file, or changed its kind, and the other did something else.
@@ -25,7 +25,7 @@ pub(super) enum Merged {
 
 /// Whether a change is in a version of its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Presence {
+pub(super) enum ChangeState {
     Present,
     Absent,
     /// The version has other edits where the change is.
@@ -33,13 +33,13 @@ pub(super) enum Presence {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Clashes {
+enum OnConflict {
     Marked,
     TakeTheirs,
 }
 
-impl Merged {
-    pub fn clean(self) -> Option<Option<Version>> {
+impl MergeResult {
+    pub fn clean(self) -> Option<Option<FileVersion>> {
         match self {
             Self::Clean(version) => Some(version),
             Self::Marked(_) | Self::Binary | Self::Incompatible => None,
@@ -50,44 +50,48 @@ impl Merged {
 /// Makes the change to `ours`.
 pub(super) async fn merge(
     shell: &GitShell,
-    ours: Option<&Version>,
-    change: &Change,
-) -> Result<Merged, Fault> {
-    merge_with(shell, ours, change, Clashes::Marked).await
+    ours: Option<&FileVersion>,
+    change: &PathChange,
+) -> Result<MergeResult, Fault> {
+    merge_with(shell, ours, change, OnConflict::Marked).await
 }
 
 async fn merge_with(
     shell: &GitShell,
-    ours: Option<&Version>,
-    change: &Change,
-    clashes: Clashes,
-) -> Result<Merged, Fault> {
+    ours: Option<&FileVersion>,
+    change: &PathChange,
+    on_conflict: OnConflict,
+) -> Result<MergeResult, Fault> {
     if let Some(version) = pick(change.before.as_ref(), ours, change.after.as_ref()) {
-        return Ok(Merged::Clean(version.cloned()));
+        return Ok(MergeResult::Clean(version.cloned()));
     }
     let (Some(base), Some(ours), Some(theirs)) = (&change.before, ours, &change.after) else {
-        return Ok(Merged::Incompatible);
+        return Ok(MergeResult::Incompatible);
     };
     let Some(mode) = pick(base.mode, ours.mode, theirs.mode) else {
-        return Ok(Merged::Incompatible);
+        return Ok(MergeResult::Incompatible);
     };
     if ![base, ours, theirs].iter().all(|version| version.mode.is_file()) {
         let is_one_kind = base.mode == ours.mode && base.mode == theirs.mode;
-        return Ok(if is_one_kind { Merged::Binary } else { Merged::Incompatible });
+        return Ok(if is_one_kind { MergeResult::Binary } else { MergeResult::Incompatible });
     }
     if let Some(id) = pick(&base.id, &ours.id, &theirs.id) {
-        return Ok(Merged::Clean(Some(Version { mode, id: id.clone() })));
+        return Ok(MergeResult::Clean(Some(FileVersion { mode, id: id.clone() })));
     }
-    if change.filter == Some(Filter::Lfs) {
-        return Ok(Merged::Binary);
+    if change.filter == Some(GitFilter::Lfs) {
+        return Ok(MergeResult::Binary);
     }
-    let options = (clashes == Clashes::TakeTheirs).then_some("--theirs");
-    let step = Step::new("merge_blobs").args([&base.id, &ours.id, &theirs.id]).args(options);
-    match parse::leading(&shell.run(step).await?) {
-        [b"clean", id] => Ok(Merged::Clean(Some(Version { mode, id: ObjectId::parse(id)? }))),
-        [b"conflict", id] => Ok(Merged::Marked(Version { mode, id: ObjectId::parse(id)? })),
-        [b"binary", _] => Ok(Merged::Binary),
-        _ => Err(parse::garbled()),
+    let options = (on_conflict == OnConflict::TakeTheirs).then_some("--theirs");
+    let step = GitStep::new("merge_blobs").args([&base.id, &ours.id, &theirs.id]).args(options);
+    match parse::split(&shell.run(step).await?) {
+        [b"clean", id] => {
+            Ok(MergeResult::Clean(Some(FileVersion { mode, id: ObjectId::parse(id)? })))
+        }
+        [b"conflict", id] => {
+            Ok(MergeResult::Marked(FileVersion { mode, id: ObjectId::parse(id)? }))
+        }
+        [b"binary", _] => Ok(MergeResult::Binary),
+        _ => Err(parse::bad_reply()),
     }
 }
 
@@ -96,24 +100,27 @@ fn pick<T: PartialEq>(base: T, ours: T, theirs: T) -> Option<T> {
     if ours == base { Some(theirs) } else { (theirs == base || theirs == ours).then_some(ours) }
 }
 
-async fn presence(
+async fn change_state(
     shell: &GitShell,
-    version: Option<&Version>,
-    change: &Change,
-) -> Result<Presence, Fault> {
+    version: Option<&FileVersion>,
+    change: &PathChange,
+) -> Result<ChangeState, Fault> {
     Ok(match merge(shell, version, change).await? {
-        Merged::Clean(merged) if merged.as_ref() == version => Presence::Present,
-        Merged::Clean(_) => Presence::Absent,
-        Merged::Marked(_) | Merged::Binary | Merged::Incompatible => Presence::Overwritten,
+        MergeResult::Clean(merged) if merged.as_ref() == version => ChangeState::Present,
+        MergeResult::Clean(_) => ChangeState::Absent,
+        MergeResult::Marked(_) | MergeResult::Binary | MergeResult::Incompatible => {
+            ChangeState::Overwritten
+        }
     })
 }
 
-pub(super) async fn presences(
+pub(super) async fn change_states(
     shell: &GitShell,
     changes: &ChangeSet,
-    versions: &Versions,
-) -> Result<BTreeMap<RepoPath, Presence>, Fault> {
-    let found = changes.iter().map(|(path, change)| presence(shell, versions.get(path), change));
+    versions: &VersionMap,
+) -> Result<BTreeMap<RepoPath, ChangeState>, Fault> {
+    let found =
+        changes.iter().map(|(path, change)| change_state(shell, versions.get(path), change));
     Ok(changes.keys().cloned().zip(try_join_all(found).await?).collect())
 }
 
@@ -121,22 +128,24 @@ pub(super) async fn presences(
 /// cannot be told from the other edits there.
 async fn find_in(
     shell: &GitShell,
-    version: Option<&Version>,
-    change: &Change,
-) -> Result<Option<Change>, Fault> {
+    version: Option<&FileVersion>,
+    change: &PathChange,
+) -> Result<Option<PathChange>, Fault> {
     if version == change.after.as_ref() {
         return Ok(Some(change.clone()));
     }
     let without = merge(shell, version, &change.reversed()).await?.clean();
-    Ok(without
-        .map(|without| Change { filter: change.filter, ..Change::new(without, version.cloned()) }))
+    Ok(without.map(|without| PathChange {
+        filter: change.filter,
+        ..PathChange::new(without, version.cloned())
+    }))
 }
 
 /// Leaves out what others have undone, so that `current` has all that remains.
 pub(super) async fn keep_present(
     shell: &GitShell,
     changes: &ChangeSet,
-    current: &Versions,
+    current: &VersionMap,
 ) -> Result<ChangeSet, Fault> {
     let kept = try_join_all(changes.iter().map(|(path, change)| async move {
         let found = find_in(shell, current.get(path), change).await?;
@@ -165,35 +174,42 @@ pub(super) async fn append(
     Ok(())
 }
 
-async fn join(shell: &GitShell, earlier: &Change, later: &Change) -> Result<Change, Fault> {
+async fn join(
+    shell: &GitShell,
+    earlier: &PathChange,
+    later: &PathChange,
+) -> Result<PathChange, Fault> {
     let between = later.before.as_ref();
     if between == earlier.after.as_ref() {
-        let mut joined = Change { after: later.after.clone(), ..earlier.clone() };
+        let mut joined = PathChange { after: later.after.clone(), ..earlier.clone() };
         joined.earlier.extend(earlier.after.clone());
         return Ok(joined);
     }
-    if presence(shell, between, earlier).await? == Presence::Present
+    if change_state(shell, between, earlier).await? == ChangeState::Present
         && let Some(found) = find_in(shell, between, earlier).await?
     {
-        return Ok(Change::new(found.before, later.after.clone()));
+        return Ok(PathChange::new(found.before, later.after.clone()));
     }
     // Others have edited the task's own lines. Only where the later turn has rewritten those lines
     // again do their edits become a part of the task's.
-    let merged = merge_with(shell, earlier.after.as_ref(), later, Clashes::TakeTheirs).await?;
-    Ok(Change::new(earlier.before.clone(), merged.clean().unwrap_or_else(|| later.after.clone())))
+    let merged = merge_with(shell, earlier.after.as_ref(), later, OnConflict::TakeTheirs).await?;
+    Ok(PathChange::new(
+        earlier.before.clone(),
+        merged.clean().unwrap_or_else(|| later.after.clone()),
+    ))
 }
 
 /// Takes out of a change the part that came from `others`, such as a branch that was merged.
 pub(super) async fn subtract(
     shell: &GitShell,
-    change: &Change,
-    others: &Change,
-) -> Result<Change, Fault> {
-    if presence(shell, change.after.as_ref(), others).await? == Presence::Absent {
+    change: &PathChange,
+    others: &PathChange,
+) -> Result<PathChange, Fault> {
+    if change_state(shell, change.after.as_ref(), others).await? == ChangeState::Absent {
         return Ok(change.clone());
     }
     let before = merge(shell, change.before.as_ref(), others).await?.clean();
-    Ok(Change::new(before.unwrap_or_else(|| others.after.clone()), change.after.clone()))
+    Ok(PathChange::new(before.unwrap_or_else(|| others.after.clone()), change.after.clone()))
 }
 
 /// The paths that [`deliver`] needs the versions of.
@@ -207,8 +223,8 @@ pub(super) async fn deliver(
     shell: &GitShell,
     changes: &ChangeSet,
     delivered: &ChangeSet,
-    ours: &Versions,
-) -> Result<BTreeMap<RepoPath, Merged>, Fault> {
+    ours: &VersionMap,
+) -> Result<BTreeMap<RepoPath, MergeResult>, Fault> {
     let merged =
         try_join_all(delivery_paths(changes, delivered).into_iter().map(|path| async move {
             let merged =
@@ -221,18 +237,18 @@ pub(super) async fn deliver(
 
 async fn deliver_file(
     shell: &GitShell,
-    change: Option<&Change>,
-    delivered: Option<&Change>,
-    ours: Option<&Version>,
-) -> Result<Merged, Fault> {
+    change: Option<&PathChange>,
+    delivered: Option<&PathChange>,
+    ours: Option<&FileVersion>,
+) -> Result<MergeResult, Fault> {
     let original = delivered.and_then(|delivered| delivered.before.clone());
-    let mut change = change.cloned().unwrap_or_else(|| Change::new(original.clone(), original));
+    let mut change = change.cloned().unwrap_or_else(|| PathChange::new(original.clone(), original));
     if ours.is_some_and(|ours| change.earlier.contains(ours)) {
-        return Ok(Merged::Clean(change.after));
+        return Ok(MergeResult::Clean(change.after));
     }
     if let Some(delivered) = delivered
         && ours != change.before.as_ref()
-        && presence(shell, ours, delivered).await? != Presence::Absent
+        && change_state(shell, ours, delivered).await? != ChangeState::Absent
         && let Some(base) = merge(shell, change.before.as_ref(), delivered).await?.clean()
     {
         change.before = base;
@@ -242,17 +258,17 @@ async fn deliver_file(
 
 /// The edits that turn `ours` into the merged versions, and the paths that did not merge.
 pub(super) fn split_clean(
-    merged: BTreeMap<RepoPath, Merged>,
-    ours: &Versions,
+    merged: BTreeMap<RepoPath, MergeResult>,
+    ours: &VersionMap,
 ) -> (ChangeSet, PathSet) {
     let mut edits = ChangeSet::new();
-    let mut clashing = PathSet::new();
+    let mut conflicting = PathSet::new();
     for (path, merged) in merged {
-        match merged.clean().map(|version| Change::new(ours.get(&path).cloned(), version)) {
+        match merged.clean().map(|version| PathChange::new(ours.get(&path).cloned(), version)) {
             Some(edit) if edit.is_empty() => {}
             Some(edit) => drop(edits.insert(path, edit)),
-            None => drop(clashing.insert(path)),
+            None => drop(conflicting.insert(path)),
         }
     }
-    (edits, clashing)
+    (edits, conflicting)
 }

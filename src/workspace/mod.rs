@@ -36,9 +36,9 @@ mod watch;
 mod worktree;
 
 pub use self::apply::{ChangeOrigin, apply, forget_applied};
-use self::checkout::Location;
-pub use self::commit::{Branching, CommitSpec, Committed, commit};
-pub use self::diff::{Diff, PatchForm, diff};
+use self::checkout::FolderKind;
+pub use self::commit::{BranchSwitch, CommitOutcome, CommitSpec, commit};
+pub use self::diff::{PatchForm, TaskDiff, diff};
 use self::git_shell::GitShell;
 pub use self::package::{ChangePackage, too_large};
 pub use self::prune::{PrunePermit, Removal, check_prune};
@@ -50,10 +50,10 @@ use crate::session::{Folder, Site, minify};
 
 /// Describes the workspace's repository, or says that it has none. It fails with git's own reason if
 /// git refuses the repository.
-pub async fn check(site: &Site) -> Result<String, Fault> {
-    let shell = GitShell::start(site, &Folder::Workspace).await?;
+pub async fn check(connection: &Site) -> Result<String, Fault> {
+    let shell = GitShell::start(connection, &Folder::Workspace).await?;
     let location = checkout::enter(&shell, ".").await?;
-    if matches!(location, Location::NoRepository) {
+    if matches!(location, FolderKind::NoRepository) {
         return Ok("the workspace is not in a repository, so changes are not tracked".to_owned());
     }
     let checkout = location.require(shell.cwd())?;

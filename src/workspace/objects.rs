@@ -1,8 +1,8 @@
 //! Reads and makes git objects in a scratch folder, which borrows from the repository and never
 //! writes to it.
 
-use super::change::{self, ChangeSet, Filter, Mode, ObjectId, Version, Versions};
-use super::git_shell::{GitShell, Step, because};
+use super::change::{self, ChangeSet, FileMode, FileVersion, GitFilter, ObjectId, VersionMap};
+use super::git_shell::{GitShell, GitStep, with_context};
 use super::parse;
 use super::path::{PathSet, RepoPath};
 use crate::protocol::Fault;
@@ -12,17 +12,17 @@ impl GitShell {
     /// exits, unless the task's record names it. `start` is the snapshot to compare with.
     pub fn use_scratch(&self, start: Option<&str>) -> String {
         let name = format!("snapshot.{:016x}", fastrand::u64(..));
-        self.dispose_of(&name);
+        self.remove_at_exit(&name);
         self.load(&format!("scratch=$task/{name}"));
         self.set("start", start.unwrap_or_default());
         self.load("start=${start:+$task/$start}");
-        self.start_step(Step::new("make_scratch").args(start));
+        self.start_step(GitStep::new("make_scratch").args(start));
         name
     }
 
     /// Has the task's snapshot removed when the shell exits, unless the record then names it.
-    pub fn dispose_of(&self, snapshot: &str) {
-        self.run_in_shell(&Step::new("dispose_of").arg(snapshot));
+    pub fn remove_at_exit(&self, snapshot: &str) {
+        self.run_in_shell(&GitStep::new("remove_at_exit").arg(snapshot));
     }
 
     /// `None` stands for the empty tree.
@@ -34,7 +34,7 @@ impl GitShell {
         if old == new {
             return Ok(ChangeSet::new());
         }
-        let step = Step::new("diff_trees").args([old, new].map(ObjectId::or_empty));
+        let step = GitStep::new("diff_trees").args([old, new].map(ObjectId::or_empty));
         parse::raw_diff(&self.run(step).await?)
     }
 
@@ -42,25 +42,25 @@ impl GitShell {
         &self,
         tree: Option<&ObjectId>,
         paths: &PathSet,
-    ) -> Result<Versions, Fault> {
-        let Some(tree) = tree.filter(|_| !paths.is_empty()) else { return Ok(Versions::new()) };
-        let listed = self.run(Step::new("list_tree").arg(tree).input(paths)).await?;
+    ) -> Result<VersionMap, Fault> {
+        let Some(tree) = tree.filter(|_| !paths.is_empty()) else { return Ok(VersionMap::new()) };
+        let listed = self.run(GitStep::new("list_tree").arg(tree).input(paths)).await?;
         parse::versions(parse::fields(&listed))
     }
 
     /// The versions that git would store for these paths of the working folder, ignored or not.
-    pub async fn working_versions(&self, paths: &PathSet) -> Result<Versions, Fault> {
+    pub async fn working_versions(&self, paths: &PathSet) -> Result<VersionMap, Fault> {
         if paths.is_empty() {
-            return Ok(Versions::new());
+            return Ok(VersionMap::new());
         }
-        let listed = self.run(Step::new("list_working_files").input(paths)).await?;
+        let listed = self.run(GitStep::new("list_working_files").input(paths)).await?;
         let mut fields = parse::fields(&listed);
         let present = fields.by_ref().take_while(|field| !field.is_empty());
         let present: PathSet = present.map(RepoPath::new).collect();
         let mut versions = parse::versions(fields)?;
         // A submodule that has not been filled is at the commit that the index names.
         versions.retain(|path, version| {
-            present.contains(path) || (version.mode == Mode::Submodule && paths.contains(path))
+            present.contains(path) || (version.mode == FileMode::Submodule && paths.contains(path))
         });
         Ok(versions)
     }
@@ -71,7 +71,7 @@ impl GitShell {
         base: Option<&ObjectId>,
         changes: &ChangeSet,
     ) -> Result<ObjectId, Fault> {
-        let step = Step::new("build_tree").arg(ObjectId::or_empty(base));
+        let step = GitStep::new("build_tree").arg(ObjectId::or_empty(base));
         ObjectId::parse(&self.run(step.input(change::index_entries(changes))).await?)
     }
 
@@ -79,8 +79,8 @@ impl GitShell {
     pub async fn filters(
         &self,
         paths: impl IntoIterator<Item = &RepoPath>,
-    ) -> Result<Vec<(RepoPath, Filter)>, Fault> {
-        let listed = self.run(Step::new("list_filters").input(paths)).await?;
+    ) -> Result<Vec<(RepoPath, GitFilter)>, Fault> {
+        let listed = self.run(GitStep::new("list_filters").input(paths)).await?;
         let fields: Vec<_> = parse::fields(&listed).collect();
         let attributes = fields.chunks(3).take_while(|chunk| !chunk[0].is_empty());
         let settings = fields.get(attributes.clone().count() * 3..).unwrap_or_default();
@@ -89,8 +89,8 @@ impl GitShell {
             settings.iter().any(|setting| setting.starts_with(&prefix))
         };
         let filter = |chunk: &[&[u8]]| match *chunk {
-            [path, _, b"lfs"] => Some((RepoPath::new(path), Filter::Lfs)),
-            [path, _, name] if is_defined(name) => Some((RepoPath::new(path), Filter::Other)),
+            [path, _, b"lfs"] => Some((RepoPath::new(path), GitFilter::Lfs)),
+            [path, _, name] if is_defined(name) => Some((RepoPath::new(path), GitFilter::Other)),
             _ => None,
         };
         Ok(attributes.filter_map(filter).collect())
@@ -100,15 +100,15 @@ impl GitShell {
     pub async fn smudge(
         &self,
         path: &RepoPath,
-        version: &Version,
-        filter: Filter,
-    ) -> Result<Version, Fault> {
+        version: &FileVersion,
+        filter: GitFilter,
+    ) -> Result<FileVersion, Fault> {
         if !version.mode.is_file() {
             return Ok(version.clone());
         }
-        let function = if filter == Filter::Lfs { "smudge_lfs" } else { "smudge" };
-        let smudged = self.run(Step::new(function).arg(&version.id).arg(path)).await;
+        let function = if filter == GitFilter::Lfs { "smudge_lfs" } else { "smudge" };
+        let smudged = self.run(GitStep::new(function).arg(&version.id).arg(path)).await;
         let what = format!("cannot get the content of {path}");
-        Ok(version.with_id(ObjectId::parse(&smudged.map_err(because(&what))?)?))
+        Ok(version.with_id(ObjectId::parse(&smudged.map_err(with_context(&what))?)?))
     }
 }

@@ -3,16 +3,16 @@
 use bytes::Bytes;
 use futures::future::try_join_all;
 
-use super::change::{self, Change, ChangeSet, Filter};
-use super::diff::{self, Diff};
-use super::git_shell::{GitShell, Step, because};
+use super::change::{self, ChangeSet, GitFilter, PathChange};
+use super::diff::{self, TaskDiff};
+use super::git_shell::{GitShell, GitStep, with_context};
 use super::path::RepoPath;
 use super::task::{OpenTask, TaskAddress};
 use crate::protocol::{Code, Fault, hint};
 
 #[derive(Default)]
 pub struct ChangePackage {
-    pub diff: Diff,
+    pub diff: TaskDiff,
     /// The changes as git stores them.
     pub(super) stored: ChangeSet,
     /// The same, except that a file with a filter has its content, since the filter here may not be
@@ -30,7 +30,7 @@ impl ChangePackage {
         let mut task = OpenTask::open(address).await?;
         let package = Self::make(&mut task, limit).await;
         task.close().await;
-        package.map_err(because("cannot read the task's changes"))
+        package.map_err(with_context("cannot read the task's changes"))
     }
 
     async fn make(task: &mut OpenTask, limit: usize) -> Result<Self, Fault> {
@@ -41,10 +41,10 @@ impl ChangePackage {
             diff::describe(shell, &task.stored.record, &work),
             try_join_all(changes.iter_mut().map(|(path, change)| use_content(shell, path, change))),
         )?;
-        let step = Step::new("print_pack").arg(limit.to_string()).input(change::blobs(&changes));
+        let step = GitStep::new("print_pack").arg(limit.to_string()).input(change::blobs(&changes));
         let (size, pack) = diff::read_sized(shell.run(step.allow(limit)).await?, limit)?;
         let pack = pack.ok_or_else(|| too_large(limit))?;
-        Ok(Self { diff: Diff { size, ..diff }, stored: work.changes, changes, pack, limit })
+        Ok(Self { diff: TaskDiff { size, ..diff }, stored: work.changes, changes, pack, limit })
     }
 }
 
@@ -53,18 +53,22 @@ pub fn too_large(limit: usize) -> Fault {
         .hint(hint![JobCommit, " puts them on a branch, which git can fetch"])
 }
 
-async fn use_content(shell: &GitShell, path: &RepoPath, change: &mut Change) -> Result<(), Fault> {
+async fn use_content(
+    shell: &GitShell,
+    path: &RepoPath,
+    change: &mut PathChange,
+) -> Result<(), Fault> {
     let Some(filter) = change.filter else { return Ok(()) };
     change.earlier.clear();
     if let Some(after) = &mut change.after {
         match shell.smudge(path, after, filter).await {
             Ok(content) => *after = content,
             // The checkout that gets the pointer tries for the content, and fails without it.
-            Err(fault) if filter == Filter::Lfs => tracing::info!(%fault, "sending a pointer"),
+            Err(fault) if filter == GitFilter::Lfs => tracing::info!(%fault, "sending a pointer"),
             Err(fault) => return Err(fault),
         }
     }
-    if let (Some(before), Filter::Other) = (&mut change.before, filter) {
+    if let (Some(before), GitFilter::Other) = (&mut change.before, filter) {
         *before = shell.smudge(path, before, filter).await?;
     }
     Ok(())

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::change::{Change, ChangeSet, Mode, ObjectId, Version, Versions};
+use super::change::{ChangeSet, FileMode, FileVersion, ObjectId, PathChange, VersionMap};
 use super::path::{PathSet, RepoPath};
 use crate::protocol::{Code, Fault, FileChange};
 
 /// Each file's size in bytes, or `None` if it cannot be read.
-pub(super) type Sizes = BTreeMap<RepoPath, Option<u64>>;
+pub(super) type SizeMap = BTreeMap<RepoPath, Option<u64>>;
 
-pub(super) fn garbled() -> Fault {
+pub(super) fn bad_reply() -> Fault {
     Fault::new(Code::BadReply, "the host's account of its repository is not understood")
 }
 
@@ -23,7 +23,7 @@ pub(super) fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// The first `N` fields. The last has all the rest, and those that are missing are empty.
-pub(super) fn leading<const N: usize>(bytes: &[u8]) -> [&[u8]; N] {
+pub(super) fn split<const N: usize>(bytes: &[u8]) -> [&[u8]; N] {
     let mut fields = bytes.splitn(N, |byte| *byte == 0);
     std::array::from_fn(|_| fields.next().unwrap_or_default())
 }
@@ -46,10 +46,10 @@ pub(super) fn inodes(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RepoPath)> {
 }
 
 /// The output of `print_sizes`.
-pub(super) fn sizes(mut bytes: &[u8]) -> Result<Sizes, Fault> {
-    let mut sizes = Sizes::new();
+pub(super) fn sizes(mut bytes: &[u8]) -> Result<SizeMap, Fault> {
+    let mut sizes = SizeMap::new();
     while let Some(end) = memchr::memmem::find(bytes, b"//\n") {
-        let space = memchr::memchr(b' ', &bytes[..end]).ok_or_else(garbled)?;
+        let space = memchr::memchr(b' ', &bytes[..end]).ok_or_else(bad_reply)?;
         let size = text(&bytes[..space]).parse().ok();
         let known = sizes.entry(RepoPath::new(&bytes[space + 1..end])).or_insert(size);
         *known = known.and(size);
@@ -64,10 +64,10 @@ pub(super) fn raw_diff(bytes: &[u8]) -> Result<ChangeSet, Fault> {
     let mut changes = ChangeSet::new();
     while let Some(header) = fields.next() {
         let words: Vec<_> = header.split(|byte| *byte == b' ').collect();
-        let [old_mode, new_mode, old_id, new_id, _] = words[..] else { return Err(garbled()) };
-        let old_mode = old_mode.strip_prefix(b":").ok_or_else(garbled)?;
-        let change = Change::new(version(old_mode, old_id)?, version(new_mode, new_id)?);
-        changes.insert(RepoPath::new(fields.next().ok_or_else(garbled)?), change);
+        let [old_mode, new_mode, old_id, new_id, _] = words[..] else { return Err(bad_reply()) };
+        let old_mode = old_mode.strip_prefix(b":").ok_or_else(bad_reply)?;
+        let change = PathChange::new(version(old_mode, old_id)?, version(new_mode, new_id)?);
+        changes.insert(RepoPath::new(fields.next().ok_or_else(bad_reply)?), change);
     }
     Ok(changes)
 }
@@ -75,7 +75,7 @@ pub(super) fn raw_diff(bytes: &[u8]) -> Result<ChangeSet, Fault> {
 /// An entry of `git ls-tree -z`, or of `git ls-files -z --stage` with or without `-v`.
 pub(super) struct ListedEntry {
     pub path: RepoPath,
-    pub version: Version,
+    pub version: FileVersion,
     /// The letter that `-v` gives.
     pub tag: Option<u8>,
 }
@@ -86,12 +86,12 @@ pub(super) fn entries<'a>(
 ) -> Result<Vec<ListedEntry>, Fault> {
     let mut entries = Vec::new();
     for field in fields {
-        let tab = memchr::memchr(b'\t', field).ok_or_else(garbled)?;
+        let tab = memchr::memchr(b'\t', field).ok_or_else(bad_reply)?;
         let words: Vec<_> = field[..tab].split(|byte| *byte == b' ').collect();
         let (tag, mode, id) = match words[..] {
             [&[tag], mode, id, _] => (Some(tag), mode, id),
             [mode, id, [_]] | [mode, _, id] => (None, mode, id),
-            _ => return Err(garbled()),
+            _ => return Err(bad_reply()),
         };
         let path = RepoPath::new(&field[tab + 1..]);
         entries.extend(version(mode, id)?.map(|version| ListedEntry { path, version, tag }));
@@ -99,12 +99,12 @@ pub(super) fn entries<'a>(
     Ok(entries)
 }
 
-pub(super) fn versions<'a>(fields: impl Iterator<Item = &'a [u8]>) -> Result<Versions, Fault> {
+pub(super) fn versions<'a>(fields: impl Iterator<Item = &'a [u8]>) -> Result<VersionMap, Fault> {
     Ok(entries(fields)?.into_iter().map(|entry| (entry.path, entry.version)).collect())
 }
 
-fn version(mode: &[u8], id: &[u8]) -> Result<Option<Version>, Fault> {
-    Mode::parse(mode).map(|mode| Ok(Version { mode, id: ObjectId::parse(id)? })).transpose()
+fn version(mode: &[u8], id: &[u8]) -> Result<Option<FileVersion>, Fault> {
+    FileMode::parse(mode).map(|mode| Ok(FileVersion { mode, id: ObjectId::parse(id)? })).transpose()
 }
 
 /// The output of `git diff-tree -z -M --raw --numstat`.

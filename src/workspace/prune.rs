@@ -1,9 +1,9 @@
 //! Removes a task's worktree and snapshots from its host, if all of its work is kept elsewhere.
 
 use super::change::{ChangeSet, ObjectId};
-use super::checkout::Location;
-use super::git_shell::{GitShell, Step, because};
-use super::merge::{self, Presence};
+use super::checkout::FolderKind;
+use super::git_shell::{GitShell, GitStep, with_context};
+use super::merge::{self, ChangeState};
 use super::record::{TaskWork, task_name};
 use super::task::{OpenTask, TaskAddress};
 use super::{parse, path, snapshot};
@@ -20,7 +20,7 @@ pub enum Removal {
 /// Leave to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
 pub struct PrunePermit {
     task: Option<OpenTask>,
-    site: Site,
+    connection: Site,
     name: String,
 }
 
@@ -28,7 +28,7 @@ pub struct PrunePermit {
 pub async fn check_prune(address: TaskAddress<'_>, removal: Removal) -> Result<PrunePermit, Fault> {
     let mut permit = PrunePermit {
         task: None,
-        site: address.site.clone(),
+        connection: address.site.clone(),
         name: task_name(address.checkout_id),
     };
     let task = match OpenTask::open(address).await {
@@ -42,27 +42,27 @@ pub async fn check_prune(address: TaskAddress<'_>, removal: Removal) -> Result<P
         Ok(()) => Ok(permit),
         Err(fault) => {
             permit.release().await;
-            Err(because("kept, since we cannot tell whether its work is saved")(fault))
+            Err(with_context("kept, since we cannot tell whether its work is saved")(fault))
         }
     }
 }
 
 impl PrunePermit {
     pub async fn remove(self) -> Result<(), Fault> {
-        let step = Step::new("remove_task");
+        let step = GitStep::new("remove_task");
         let removed = match self.task {
             Some(task) => {
                 task.shell.load(include_str!("sh/prune.sh"));
                 task.close_after(step).await
             }
             None => {
-                let shell = GitShell::start(&self.site, &Folder::Any).await?;
+                let shell = GitShell::start(&self.connection, &Folder::Any).await?;
                 shell.load(include_str!("sh/prune.sh"));
                 shell.use_task(&self.name);
                 shell.run(step).await
             }
         };
-        removed.map(drop).map_err(because("cannot remove the task's files"))
+        removed.map(drop).map_err(with_context("cannot remove the task's files"))
     }
 
     /// Leaves the task as it is.
@@ -77,7 +77,7 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
     if !task.stored.has_begun && !task.is_worktree() {
         return Ok(());
     }
-    if matches!(task.location, Location::Checkout(_) | Location::Refused(_)) {
+    if matches!(task.location, FolderKind::Found(_) | FolderKind::Refused(_)) {
         match task.lock_for_command().await {
             // A full disk must not keep the command from making room.
             Err(fault) if removal == Removal::Forced && fault.code == Code::GitFailed => {}
@@ -105,7 +105,7 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
 /// Describes each kind of work that only the worktree has.
 async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
     // No prompt is sent before the first snapshot, so without one there is only what setup wrote.
-    if matches!(task.location, Location::MissingFolder) || !task.stored.has_begun {
+    if matches!(task.location, FolderKind::MissingFolder) || !task.stored.has_begun {
         return Ok(Vec::new());
     }
     let head =
@@ -114,7 +114,7 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     let shell = &task.shell;
     let base = ObjectId::or_empty(task.stored.record.base_commit.as_ref());
     let (unheld, uncommitted) = tokio::try_join!(
-        shell.run(Step::new("find_unheld_commit").arg(base)),
+        shell.run(GitStep::new("find_unheld_commit").arg(base)),
         find_uncommitted(task, &work, head),
     )?;
 
@@ -128,7 +128,7 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     }
     // A turn that was lost during --verify has left no snapshot that would show later edits.
     if unsaved.is_empty() && task.stored.record.start.is_none() {
-        let status = shell.run(Step::new("list_uncommitted")).await?;
+        let status = shell.run(GitStep::new("list_uncommitted")).await?;
         let paths: Vec<_> = parse::status(&status).map(|(_, path)| path).collect();
         unsaved.extend(
             (!paths.is_empty()).then(|| describe("uncommitted files", &path::summarize(&paths))),
@@ -154,12 +154,12 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     // A deletion is no work that could be lost, and an edit on top of a change has taken it up.
     changes.retain(|_, change| change.after.is_some() && !change.is_of_submodule());
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
-    let found = merge::presences(shell, &changes, &versions).await?;
-    changes.retain(|path, _| found[path] == Presence::Absent || !versions.contains_key(path));
+    let found = merge::change_states(shell, &changes, &versions).await?;
+    changes.retain(|path, _| found[path] == ChangeState::Absent || !versions.contains_key(path));
 
     // The repository has the very file if it has been stashed, or committed to any branch.
     let new_blobs = || changes.values().filter_map(|change| Some(&change.after.as_ref()?.id));
-    let answers = parse::text(&shell.run(Step::new("check_objects").input(new_blobs())).await?);
+    let answers = parse::text(&shell.run(GitStep::new("check_objects").input(new_blobs())).await?);
     let missing =
         changes.keys().zip(answers.lines()).filter(|(_, answer)| answer.ends_with("missing"));
     let missing = path::summarize(missing.map(|(path, _)| path));
@@ -182,11 +182,11 @@ async fn find_uncommitted(
     let shell = &task.shell;
     let commits = head.iter().chain(task.stored.commits.iter().rev().map(|commit| &commit.id));
     let held =
-        ObjectId::parse_all(&shell.run(Step::new("list_held_commits").args(commits)).await?)?;
+        ObjectId::parse_all(&shell.run(GitStep::new("list_held_commits").args(commits)).await?)?;
     for commit in &held {
         let versions = shell.versions_in(Some(commit), &changes.keys().cloned().collect()).await?;
-        let found = merge::presences(shell, &changes, &versions).await?;
-        changes.retain(|path, _| found[path] != Presence::Present);
+        let found = merge::change_states(shell, &changes, &versions).await?;
+        changes.retain(|path, _| found[path] != ChangeState::Present);
     }
     Ok(changes)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::change::{self, ChangeSet, ObjectId};
-use super::git_shell::{GitShell, Step};
+use super::git_shell::{GitShell, GitStep};
 use super::history::OwnCommits;
 use super::left_out::IgnoredWork;
 use super::legacy::LegacyTask;
@@ -28,11 +28,12 @@ pub(super) struct TaskRecord {
     pub work: TaskWork,
     /// What has changed since this snapshot is the task's too. A shared checkout has one only during
     /// a turn. A worktree, where nobody else works, has one between turns as well.
-    pub start: Option<Snapshot>,
+    pub start: Option<StartSnapshot>,
     /// The changes as the last turn reported them.
     pub summary: Option<Changes>,
     /// Why a turn that could write was not watched. The task's changes can then never be known.
-    pub gap: Option<String>,
+    #[serde(rename = "gap")]
+    pub unwatched_reason: Option<String>,
 }
 
 /// All that a task has done to its checkout.
@@ -58,7 +59,7 @@ pub(super) struct TaskWork {
 /// A checkout at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Snapshot {
+pub(super) struct StartSnapshot {
     /// The folder with its objects and lists. One of release 0.1.0 has none.
     pub folder: Option<String>,
     pub tree: ObjectId,
@@ -112,8 +113,8 @@ impl GitShell {
 
 impl StoredTask {
     pub async fn read(shell: &GitShell) -> Result<Self, Fault> {
-        let files = shell.run(Step::new("read_task")).await?;
-        let [json, worktree, commits, legacy_commit, legacy] = parse::leading(&files);
+        let files = shell.run(GitStep::new("read_task")).await?;
+        let [json, worktree, commits, legacy_commit, legacy] = parse::split(&files);
         let record = (!json.is_empty()).then(|| TaskRecord::parse(json)).transpose()?;
         let legacy = LegacyTask::parse(legacy, record.is_some())?;
         let worktree = parse::text(worktree);
@@ -147,7 +148,7 @@ impl StoredTask {
         self.record.format = FORMAT;
         let json = serde_json::to_vec(&self.record).expect("a record's keys are strings");
         let blobs: BTreeSet<_> = change::blobs(&self.record.work.changes).cloned().collect();
-        let step = Step::new("save_record").arg(json).input(blobs.difference(&self.kept));
+        let step = GitStep::new("save_record").arg(json).input(blobs.difference(&self.kept));
         shell.run(step).await?;
         self.kept.extend(blobs);
         self.has_begun = true;
@@ -174,10 +175,10 @@ impl TaskRecord {
 
     /// Fails if a turn has written to the checkout unwatched.
     pub fn require_complete(&self) -> Result<(), Fault> {
-        let Some(gap) = &self.gap else { return Ok(()) };
+        let Some(unwatched_reason) = &self.unwatched_reason else { return Ok(()) };
         let message = "one of the task's turns was not watched, so its changes are not known";
         Err(Fault::new(Code::GitFailed, message)
-            .quoting(gap)
+            .quoting(unwatched_reason)
             .hint("they are still in the checkout: `codex-fleet exec --job JOB -- git status`"))
     }
 }

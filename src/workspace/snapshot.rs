@@ -3,16 +3,16 @@
 use futures::future::try_join_all;
 
 use super::change::{ChangeSet, ObjectId};
-use super::git_shell::{GitShell, Step};
+use super::git_shell::{GitShell, GitStep};
 use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
-use super::parse::Sizes;
+use super::parse::SizeMap;
 use super::path::PathSet;
-use super::record::{Snapshot, StoredTask, TaskWork};
+use super::record::{StartSnapshot, StoredTask, TaskWork};
 use super::{budget, history, legacy, merge, parse};
 use crate::protocol::Fault;
 
 /// The tracked files of a checkout.
-struct Scan {
+struct TrackedScan {
     head: Option<ObjectId>,
     tree: ObjectId,
 }
@@ -23,17 +23,17 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     let folder = shell.use_scratch(None);
     let own: PathSet =
         record.work.untracked.iter().chain(record.work.changes.keys()).cloned().collect();
-    let step = Step::new("list_crowded_folders").arg(budget::CROWDED_FOLDER_ENTRIES.to_string());
+    let step = GitStep::new("list_oversized_folders").arg(budget::FOLDER_ENTRY_LIMIT.to_string());
     let mut skipped = parse::paths(&shell.run(step).await?);
     skipped.retain(|folder| !folder.holds_any(&own));
 
     let (scan, own, others, copied, ..) = tokio::try_join!(
         scan(shell, &skipped),
-        shell.run(Step::new("size_own_at_start").input(&own)),
-        shell.run(Step::new("size_others").arg(budget::OTHERS_FILES.to_string())),
-        shell.run(Step::new("note_inodes")),
-        shell.run(Step::new("note_history")),
-        shell.run(Step::new("outwait_stamp")),
+        shell.run(GitStep::new("size_own_at_start").input(&own)),
+        shell.run(GitStep::new("size_others").arg(budget::OTHERS_FILES.to_string())),
+        shell.run(GitStep::new("record_inodes")),
+        shell.run(GitStep::new("record_history")),
+        shell.run(GitStep::new("wait_past_stamp")),
     )?;
     record.work.protected.extend(parse::paths(&copied));
     let protected = &record.work.protected;
@@ -46,7 +46,7 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     if !task.has_begun {
         record.base_commit = scan.head.clone();
     }
-    record.start = Some(Snapshot {
+    record.start = Some(StartSnapshot {
         folder: Some(folder),
         tree,
         head: scan.head,
@@ -73,20 +73,20 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         work.commits.insert(commit.id.clone(), commit.bases.clone());
     }
     let Some(start) = &record.start else { return Ok(work) };
-    let (scan, own, vanished, touched, nested, fresh, gone, displaced, unreadable) = tokio::try_join!(
+    let (scan, own, vanished, touched, nested, added, gone, displaced, unreadable) = tokio::try_join!(
         scan(shell, &start.skipped),
-        shell.run(Step::new("size_own_at_end")),
-        shell.run(Step::new("list_vanished")),
-        shell.run(Step::new("size_touched")),
-        shell.run(Step::new("list_nested")),
-        shell.run(Step::new("compare_ignored").arg("-23")),
-        shell.run(Step::new("compare_ignored").arg("-13")),
-        shell.run(Step::new("list_displaced")),
-        shell.run(Step::new("list_unreadable")),
+        shell.run(GitStep::new("size_own_at_end")),
+        shell.run(GitStep::new("list_vanished")),
+        shell.run(GitStep::new("size_touched")),
+        shell.run(GitStep::new("list_nested")),
+        shell.run(GitStep::new("compare_ignored").arg("-23")),
+        shell.run(GitStep::new("compare_ignored").arg("-13")),
+        shell.run(GitStep::new("list_displaced")),
+        shell.run(GitStep::new("list_unreadable")),
     )?;
     let mut unreadable = parse::paths(&unreadable);
     unreadable.retain(|folder| !folder.is_cache());
-    let ignored = IgnoredDifference { fresh: parse::paths(&fresh), gone: parse::paths(&gone) };
+    let ignored = IgnoredDifference { added: parse::paths(&added), gone: parse::paths(&gone) };
     let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
     work.protected.extend(users.cloned());
     let untracked = UntrackedFiles {
@@ -111,18 +111,18 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         ),
     )?;
     work.nested = nested;
-    let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.fresh);
+    let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.added);
     work.protected.extend(find_moved(shell, &displaced, start, arrivals).await?);
     let unignored = untracked.own.keys().chain(untracked.touched.keys()).chain(delta.keys());
     let unignored: PathSet =
         unignored.filter(|path| path.is_within(&work.protected)).cloned().collect();
     delta.retain(|path, change| {
         let is_made_by_task = work.changes.get(path).is_some_and(|own| own.before.is_none());
-        let is_now_ignored = change.after.is_none() && path.is_within(&ignored.fresh);
+        let is_now_ignored = change.after.is_none() && path.is_within(&ignored.added);
         let was_untracked = start.stored_own.contains(path) || start.stored_others.contains(path);
         let is_others_file_hidden = is_now_ignored && was_untracked && !is_made_by_task;
         let has_vanished =
-            [path, &path.to_folder()].iter().any(|it| untracked.vanished.contains(it));
+            [path, &path.to_folder()].iter().any(|name| untracked.vanished.contains(name));
         let is_others_file_staged = change.before.is_none() && has_vanished;
         let is_left_out =
             path.is_within(&too_large) || path.is_within(&unreadable) || unrecorded.contains(path);
@@ -168,25 +168,28 @@ pub(super) async fn note_filters(shell: &GitShell, changes: &mut ChangeSet) -> R
 }
 
 /// It is sent at once, since the steps that follow it read its lists.
-fn scan(shell: &GitShell, skipped: &PathSet) -> impl Future<Output = Result<Scan, Fault>> + use<> {
+fn scan(
+    shell: &GitShell,
+    skipped: &PathSet,
+) -> impl Future<Output = Result<TrackedScan, Fault>> + use<> {
     let exclusions = skipped.iter().map(|path| path.pathspec("exclude,literal"));
-    let scanned = shell.run(Step::new("scan").args(exclusions));
+    let scanned = shell.run(GitStep::new("scan").args(exclusions));
     async {
         let scanned = scanned.await?;
-        let [head, tree] = parse::leading(&scanned);
-        Ok(Scan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)? })
+        let [head, tree] = parse::split(&scanned);
+        Ok(TrackedScan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)? })
     }
 }
 
 async fn add_files(shell: &GitShell, tree: ObjectId, files: &PathSet) -> Result<ObjectId, Fault> {
     match files.is_empty() {
         true => Ok(tree),
-        false => ObjectId::parse(&shell.run(Step::new("add_files").input(files)).await?),
+        false => ObjectId::parse(&shell.run(GitStep::new("add_files").input(files)).await?),
     }
 }
 
 /// Leaves out nested repositories, and what the user had ignored.
-fn storable(mut sizes: Sizes, protected: &PathSet) -> Sizes {
+fn storable(mut sizes: SizeMap, protected: &PathSet) -> SizeMap {
     sizes.retain(|path, _| !path.is_folder() && !path.is_within(protected));
     sizes
 }
@@ -212,11 +215,11 @@ async fn subtract(
 /// How the untracked files differ from those at the start.
 struct UntrackedFiles {
     /// Those that the task has made.
-    own: Sizes,
+    own: SizeMap,
     /// Those of others that are no longer untracked.
     vanished: PathSet,
     /// Those of others that have been written or deleted.
-    touched: Sizes,
+    touched: SizeMap,
 }
 
 /// What becomes of the untracked files in the snapshot at the end.
@@ -227,13 +230,13 @@ struct UntrackedChoice {
 }
 
 impl UntrackedFiles {
-    fn choose(&self, start: &Snapshot, protected: &PathSet) -> UntrackedChoice {
+    fn choose(&self, start: &StartSnapshot, protected: &PathSet) -> UntrackedChoice {
         let own = storable(self.own.clone(), protected);
         let mut stored = budget::choose_own(&own);
         let too_large = own.into_keys().filter(|path| !stored.contains(path));
         let too_large = too_large.chain(start.skipped.iter().cloned()).collect();
 
-        let (mut edited, uncopied): (Sizes, Sizes) = self
+        let (mut edited, uncopied): (SizeMap, SizeMap) = self
             .touched
             .clone()
             .into_iter()

@@ -3,9 +3,9 @@
 
 use bytes::Bytes;
 
-use super::checkout::{self, Checkout, Location};
-use super::git_shell::{GitShell, Step};
-use super::lock::{self, Claim, LockOutcome, Writer};
+use super::checkout::{self, FolderKind, GitCheckout};
+use super::git_shell::{GitShell, GitStep};
+use super::lock::{self, LockClaim, LockOutcome, LockWriter};
 use super::record::{StoredTask, TaskWork, task_name};
 use super::{diff, snapshot};
 use crate::protocol::{Code, Fault, hint};
@@ -23,7 +23,7 @@ pub struct TaskAddress<'a> {
 pub(super) struct OpenTask {
     pub shell: GitShell,
     pub stored: StoredTask,
-    pub location: Location,
+    pub location: FolderKind,
     name: String,
     /// The folder that `location` describes.
     folder: String,
@@ -40,27 +40,31 @@ impl OpenTask {
         let (guess, stored) = tokio::try_join!(guess, StoredTask::read(&shell))?;
         let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
         let location = match (guess, stored.top()) {
-            (Location::Checkout(found), Some(top)) if found.top == top => Location::Checkout(found),
+            (FolderKind::Found(found), Some(top)) if found.top == top => FolderKind::Found(found),
             (_, Some(top)) => checkout::enter(&shell, top).await?,
             (guess, None) => guess,
         };
         let location = match (location, stored.top()) {
             // Its own repository is gone, and git has found one further out.
-            (Location::Checkout(found), Some(top)) if found.top != top => Location::NoRepository,
+            (FolderKind::Found(found), Some(top)) if found.top != top => FolderKind::NoRepository,
             (location, _) => location,
         };
         Ok(Self { shell, stored, location, name, folder, is_locked: false })
     }
 
     /// Opens the task in the checkout of `folder`, which need not be the one on record.
-    pub async fn open_in(site: &Site, checkout_id: &str, folder: &Folder) -> Result<Self, Fault> {
-        let shell = GitShell::start(site, folder).await?;
+    pub async fn open_in(
+        connection: &Site,
+        checkout_id: &str,
+        folder: &Folder,
+    ) -> Result<Self, Fault> {
+        let shell = GitShell::start(connection, folder).await?;
         let name = task_name(checkout_id);
         shell.use_task(&name);
         let (mut location, stored) =
             tokio::try_join!(checkout::enter(&shell, "."), StoredTask::read(&shell))?;
         // A repository that the agent has made inside the task's checkout is not the task's checkout.
-        if let (Location::Checkout(found), Some(top)) = (&location, stored.top())
+        if let (FolderKind::Found(found), Some(top)) = (&location, stored.top())
             && found.top.starts_with(&format!("{top}/"))
         {
             location = checkout::enter(&shell, top).await?;
@@ -69,7 +73,7 @@ impl OpenTask {
         Ok(Self { shell, stored, location, name, folder, is_locked: false })
     }
 
-    pub fn checkout(&self) -> Result<&Checkout, Fault> {
+    pub fn checkout(&self) -> Result<&GitCheckout, Fault> {
         self.location.require(&self.folder)
     }
 
@@ -89,7 +93,7 @@ impl OpenTask {
     }
 
     /// Takes the checkout's lock, or gives the claim of the turn that holds it.
-    pub async fn try_lock(&mut self, writer: Writer<'_>) -> Result<Option<Claim>, Fault> {
+    pub async fn try_lock(&mut self, writer: LockWriter<'_>) -> Result<Option<LockClaim>, Fault> {
         if self.is_locked {
             return Ok(None);
         }
@@ -106,7 +110,7 @@ impl OpenTask {
 
     /// Takes the lock for a command, and says whether it did. It fails if the task's own turn runs.
     pub async fn lock_for_command(&mut self) -> Result<bool, Fault> {
-        match self.try_lock(Writer::Command).await? {
+        match self.try_lock(LockWriter::Command).await? {
             Some(holder) if holder.task == self.name => {
                 Err(Fault::new(Code::NotStarted, "a turn of the task is running").hint(hint![
                     "another machine may have sent it; ",
@@ -127,7 +131,7 @@ impl OpenTask {
     }
 
     /// Runs a last step and closes, in one round trip.
-    pub async fn close_after(self, step: Step) -> Result<Bytes, Fault> {
+    pub async fn close_after(self, step: GitStep) -> Result<Bytes, Fault> {
         let reply = self.shell.run(step);
         tokio::join!(reply, self.close()).0
     }
@@ -142,9 +146,9 @@ impl OpenTask {
 /// while it held the lock are taken first, so that they hold nothing of the next writer's.
 pub(super) async fn lock_checkout(
     shell: &GitShell,
-    location: &Location,
+    location: &FolderKind,
     task: &str,
-    writer: Writer<'_>,
+    writer: LockWriter<'_>,
 ) -> Result<LockOutcome, Fault> {
     let outcome = lock::try_lock(shell, task, writer).await?;
     let LockOutcome::Held { abandoned, .. } = &outcome else { return Ok(outcome) };
@@ -161,7 +165,7 @@ pub(super) async fn lock_checkout(
     Ok(outcome)
 }
 
-async fn end_abandoned_turn(shell: &GitShell, location: &Location) -> Result<(), Fault> {
+async fn end_abandoned_turn(shell: &GitShell, location: &FolderKind) -> Result<(), Fault> {
     // A record that cannot be read tells its own readers so.
     let Ok(mut stored) = StoredTask::read(shell).await else { return Ok(()) };
     if stored.worktree.is_some() || stored.record.start.is_none() {
@@ -173,7 +177,7 @@ async fn end_abandoned_turn(shell: &GitShell, location: &Location) -> Result<(),
         Err(fault) => Err(fault),
     };
     if let Err(fault) = ended {
-        stored.record.gap = Some(fault.message);
+        stored.record.unwatched_reason = Some(fault.message);
         stored.record.start = None;
         stored.save(shell).await?;
     }
@@ -187,7 +191,7 @@ pub(super) async fn end_snapshot(shell: &GitShell, stored: &mut StoredTask) -> R
     ended.record.summary = Some(diff::summarize(shell, &ended.record, &work).await?);
     ended.record.work = work;
     if let Some(folder) = ended.record.start.take().and_then(|start| start.folder) {
-        shell.dispose_of(&folder);
+        shell.remove_at_exit(&folder);
     }
     ended.save(shell).await?;
     *stored = ended;

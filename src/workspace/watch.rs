@@ -1,8 +1,8 @@
 //! Watches a checkout for the length of one turn.
 
-use super::checkout::Location;
-use super::git_shell::because;
-use super::lock::{self, Writer};
+use super::checkout::FolderKind;
+use super::git_shell::with_context;
+use super::lock::{self, LockWriter};
 use super::record::TaskWork;
 use super::task::{OpenTask, TaskAddress, end_snapshot};
 use super::{diff, merge, snapshot};
@@ -26,14 +26,14 @@ impl CheckoutWatch {
     /// Finds the checkout of `folder`, and reads what the task has done so far. It writes nothing.
     /// `None` outside a repository.
     pub async fn open(
-        site: &Site,
+        connection: &Site,
         checkout_id: &str,
         turn_id: &str,
         folder: &Folder,
     ) -> Result<Option<Self>, Fault> {
         // The lock must last until the changes have been taken, after the turn's processes are gone.
-        let task = OpenTask::open_in(&site.outside_turn(), checkout_id, folder).await?;
-        if matches!(task.location, Location::NoRepository | Location::MissingFolder) {
+        let task = OpenTask::open_in(&connection.outside_turn(), checkout_id, folder).await?;
+        if matches!(task.location, FolderKind::NoRepository | FolderKind::MissingFolder) {
             return Ok(None);
         }
         Ok(Some(Self::new(task, turn_id)))
@@ -41,12 +41,12 @@ impl CheckoutWatch {
 
     /// Takes up a turn whose own watch has been lost.
     pub async fn resume(address: TaskAddress<'_>, turn_id: &str) -> Result<Self, Fault> {
-        let site = address.site.outside_turn();
-        let mut task = OpenTask::open(TaskAddress { site: &site, ..address }).await?;
+        let connection = address.site.outside_turn();
+        let mut task = OpenTask::open(TaskAddress { site: &connection, ..address }).await?;
         task.checkout()?;
         let work_at_start = task.stored.record.start.is_some() && !task.is_worktree();
         let work_at_start = work_at_start.then(|| task.stored.record.work.clone());
-        task.try_lock(Writer::Turn { id: turn_id }).await?;
+        task.try_lock(LockWriter::Turn { id: turn_id }).await?;
         Ok(Self { work_at_start, ..Self::new(task, turn_id) })
     }
 
@@ -90,19 +90,22 @@ impl CheckoutWatch {
         }
         let stored = &self.task.stored;
         match &stored.record.summary {
-            _ if stored.record.gap.is_some() => Ok(self.unseen()),
+            _ if stored.record.unwatched_reason.is_some() => Ok(self.unseen()),
             _ if !stored.has_begun => {
                 Ok(Changes { base_commit: self.base_commit(), ..Changes::default() })
             }
             Some(summary) => Ok(summary.clone()),
-            None => Ok(self.look().await.map_or_else(|_| self.unseen(), |(changes, _)| changes)),
+            None => Ok(self
+                .measure_unsaved()
+                .await
+                .map_or_else(|_| self.unseen(), |(changes, _)| changes)),
         }
     }
 
     /// Takes the checkout's lock if it is free, and says whether this turn has it.
     pub async fn try_lock(&mut self) -> Result<bool, Fault> {
-        let holder = self.task.try_lock(Writer::Turn { id: &self.turn_id }).await;
-        Ok(holder.map_err(because("cannot lock the checkout"))?.is_none())
+        let holder = self.task.try_lock(LockWriter::Turn { id: &self.turn_id }).await;
+        Ok(holder.map_err(with_context("cannot lock the checkout"))?.is_none())
     }
 
     /// Waits until no other turn writes to the checkout, and keeps them out from then on.
@@ -120,7 +123,8 @@ impl CheckoutWatch {
         self.is_starting = true;
         let work = self.take_snapshot(top).await;
         self.is_starting = false;
-        self.work_at_start = Some(work.map_err(because("cannot take a snapshot of the checkout"))?);
+        self.work_at_start =
+            Some(work.map_err(with_context("cannot take a snapshot of the checkout"))?);
         Ok(())
     }
 
@@ -129,7 +133,7 @@ impl CheckoutWatch {
         let top = self.task.checkout().ok().map(|checkout| checkout.top.clone());
         let OpenTask { shell, stored, .. } = &mut self.task;
         stored.record.top = stored.record.top.take().or(top);
-        stored.record.gap = Some(reason.message.clone());
+        stored.record.unwatched_reason = Some(reason.message.clone());
         stored.record.start = None;
         stored.save(shell).await.map_err(|fault| match fault.code {
             Code::GitFailed => Fault { code: Code::StateUnwritable, ..reason.clone() },
@@ -141,7 +145,7 @@ impl CheckoutWatch {
     pub async fn pause(&mut self) -> Result<Changes, Fault> {
         let OpenTask { shell, stored, .. } = &mut self.task;
         if stored.record.start.is_some() || stored.record.summary.is_none() {
-            end_snapshot(shell, stored).await.map_err(because(CANNOT_MEASURE))?;
+            end_snapshot(shell, stored).await.map_err(with_context(CANNOT_MEASURE))?;
         }
         let work = stored.record.work.clone();
         self.compare(&work);
@@ -154,7 +158,7 @@ impl CheckoutWatch {
     pub async fn finish(&mut self) -> Result<Changes, Fault> {
         self.task.stored.record.require_complete()?;
         if !self.try_lock().await? {
-            return Ok(self.look().await?.0);
+            return Ok(self.measure_unsaved().await?.0);
         }
         if !self.task.is_worktree() {
             return self.pause().await;
@@ -168,10 +172,10 @@ impl CheckoutWatch {
             };
             restarted
                 .await
-                .map_err(because("edits to the worktree are not seen until its next turn"))?;
+                .map_err(with_context("edits to the worktree are not seen until its next turn"))?;
             return Ok(summary);
         }
-        let (changes, work) = self.look().await?;
+        let (changes, work) = self.measure_unsaved().await?;
         self.compare(&work);
         let OpenTask { shell, stored, .. } = &mut self.task;
         stored.record.summary = Some(changes.clone());
@@ -231,14 +235,14 @@ impl CheckoutWatch {
     }
 
     /// Measures the task's work, and saves nothing.
-    async fn look(&mut self) -> Result<(Changes, TaskWork), Fault> {
+    async fn measure_unsaved(&mut self) -> Result<(Changes, TaskWork), Fault> {
         let looked = async {
             let work = self.task.complete_work().await?;
             let changes =
                 diff::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
             Ok((changes, work))
         };
-        looked.await.map_err(because(CANNOT_MEASURE))
+        looked.await.map_err(with_context(CANNOT_MEASURE))
     }
 
     fn compare(&mut self, work: &TaskWork) {

@@ -1,8 +1,8 @@
 //! Makes a task's worktree: the base commit, its submodules, and the ignored files that a task needs.
 
 use super::change::ObjectId;
-use super::checkout::{self, Checkout, Location};
-use super::git_shell::{GitShell, Step, because};
+use super::checkout::{self, FolderKind, GitCheckout};
+use super::git_shell::{GitShell, GitStep, with_context};
 use super::path::{self, PathSet, RepoPath};
 use super::record::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
@@ -23,32 +23,32 @@ pub struct NewWorktree {
 
 /// `None` where the worktree is not wanted after all.
 pub async fn add_worktree(
-    site: &Site,
+    connection: &Site,
     checkout_id: &str,
     folder: &Folder,
-    wish: &Worktree,
+    options: &Worktree,
 ) -> Result<Option<NewWorktree>, Fault> {
-    let shell = start_shell(site, checkout_id, folder).await?;
+    let shell = start_shell(connection, checkout_id, folder).await?;
     let location = checkout::enter(&shell, ".").await?;
-    let added = match (&location, wish.when) {
-        (Location::NoRepository, WorktreeWhen::InRepository | WorktreeWhen::InSubfolder) => {
+    let added = match (&location, options.when) {
+        (FolderKind::NoRepository, WorktreeWhen::InRepository | WorktreeWhen::InSubfolder) => {
             Ok(None)
         }
-        (Location::Checkout(checkout), WorktreeWhen::InSubfolder) if checkout.prefix.is_empty() => {
+        (FolderKind::Found(checkout), WorktreeWhen::InSubfolder) if checkout.prefix.is_empty() => {
             Ok(None)
         }
         _ => match location.require(shell.cwd()) {
-            Ok(checkout) => add(&shell, checkout, wish.base.as_deref()).await.map(Some),
+            Ok(checkout) => add(&shell, checkout, options.base.as_deref()).await.map(Some),
             Err(fault) => Err(fault),
         },
     };
     shell.close().await;
-    added.map_err(because("cannot make a worktree"))
+    added.map_err(with_context("cannot make a worktree"))
 }
 
 /// The ignored files and folders of the checkout that the task's worktree does not have.
-pub async fn list_lacking(site: &Site, checkout_id: &str) -> Result<Vec<String>, Fault> {
-    let shell = start_shell(site, checkout_id, &Folder::Any).await?;
+pub async fn list_lacking(connection: &Site, checkout_id: &str) -> Result<Vec<String>, Fault> {
+    let shell = start_shell(connection, checkout_id, &Folder::Any).await?;
     let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
         StoredTask::read(&shell).await?
     else {
@@ -57,14 +57,18 @@ pub async fn list_lacking(site: &Site, checkout_id: &str) -> Result<Vec<String>,
     checkout::enter(&shell, &source).await?.require(&source)?;
     let mut ignored = list_ignored(&shell).await?;
     // No command needs these, and a large repository has hundreds.
-    let is_by_product = |name: &[u8]| matches!(name, b"__pycache__" | b".DS_Store" | b".codex");
-    ignored.retain(|path| !path.names().any(is_by_product));
-    let absent = shell.run(Step::new("list_absent").arg(worktree).input(&ignored)).await?;
+    let is_clutter = |name: &[u8]| matches!(name, b"__pycache__" | b".DS_Store" | b".codex");
+    ignored.retain(|path| !path.names().any(is_clutter));
+    let absent = shell.run(GitStep::new("list_absent").arg(worktree).input(&ignored)).await?;
     Ok(path::summarize(&parse::paths(&absent)))
 }
 
-async fn start_shell(site: &Site, checkout_id: &str, folder: &Folder) -> Result<GitShell, Fault> {
-    let shell = GitShell::start(site, folder).await?;
+async fn start_shell(
+    connection: &Site,
+    checkout_id: &str,
+    folder: &Folder,
+) -> Result<GitShell, Fault> {
+    let shell = GitShell::start(connection, folder).await?;
     shell.load(include_str!("sh/worktree.sh"));
     shell.load(&worktrees_folder());
     shell.use_task(&task_name(checkout_id));
@@ -73,7 +77,7 @@ async fn start_shell(site: &Site, checkout_id: &str, folder: &Folder) -> Result<
 
 async fn add(
     shell: &GitShell,
-    checkout: &Checkout,
+    checkout: &GitCheckout,
     base: Option<&str>,
 ) -> Result<NewWorktree, Fault> {
     let commit = match base {
@@ -85,9 +89,9 @@ async fn add(
     let commit = commit.ok_or_else(missing)?;
     shell.use_scratch(None);
     let (top, ignored, included) = tokio::try_join!(
-        shell.run(Step::new("add_worktree").arg(commit)),
+        shell.run(GitStep::new("add_worktree").arg(commit)),
         list_ignored(shell),
-        shell.run(Step::new("list_included")),
+        shell.run(GitStep::new("list_included")),
     )?;
     let top = parse::text(&top);
     let mut copies = list_codex_files(shell, &ignored).await?;
@@ -95,11 +99,11 @@ async fn add(
     tracing::debug!(top, copies = copies.len(), "made a worktree");
 
     let folder = format!("{top}{}", checkout.prefix);
-    shell.start_step(Step::new("fill_submodules").arg(&checkout.top).arg(&top));
+    shell.start_step(GitStep::new("fill_submodules").arg(&checkout.top).arg(&top));
     if !copies.is_empty() {
-        shell.start_step(Step::new("copy_into_worktree").arg(&top).input(&copies));
+        shell.start_step(GitStep::new("copy_into_worktree").arg(&top).input(&copies));
     }
-    if shell.run(Step::new("check_folder").arg(&folder)).await?.is_empty() {
+    if shell.run(GitStep::new("check_folder").arg(&folder)).await?.is_empty() {
         let message =
             format!("commit {base} has no folder {}", checkout.prefix.trim_start_matches('/'));
         return Err(Fault::new(Code::GitFailed, message));
@@ -109,15 +113,15 @@ async fn add(
 
 /// A base that names a remote's branch is fetched first, since the host's copy may be old.
 async fn resolve_base(shell: &GitShell, base: &str) -> Result<Option<ObjectId>, Fault> {
-    let settings = parse::text(&shell.run(Step::new("list_refspecs")).await?);
+    let settings = parse::text(&shell.run(GitStep::new("list_refspecs")).await?);
     if let Some(fetch) = plan_fetch(base, &settings) {
         tracing::debug!(?fetch, "fetching the base");
-        shell.run(Step::new("fetch_base").args(fetch)).await.map_err(|fault| {
-            because(&format!("cannot fetch {base}"))(fault)
+        shell.run(GitStep::new("fetch_base").args(fetch)).await.map_err(|fault| {
+            with_context(&format!("cannot fetch {base}"))(fault)
                 .hint("to start from what the host has without a fetch, give --base a commit id")
         })?;
     }
-    ObjectId::parse_optional(&shell.run(Step::new("resolve_commit").arg(base)).await?)
+    ObjectId::parse_optional(&shell.run(GitStep::new("resolve_commit").arg(base)).await?)
 }
 
 /// The remote and the refspec that bring `base` up to date. `settings` are the `remote.*.fetch`
@@ -152,7 +156,7 @@ fn plan_fetch(base: &str, settings: &str) -> Option<Vec<String>> {
 }
 
 async fn list_ignored(shell: &GitShell) -> Result<PathSet, Fault> {
-    Ok(parse::paths(&shell.run(Step::new("list_ignored_files").arg("--directory")).await?))
+    Ok(parse::paths(&shell.run(GitStep::new("list_ignored_files").arg("--directory")).await?))
 }
 
 /// The ignored files that Codex reads.
@@ -167,8 +171,9 @@ async fn list_codex_files(shell: &GitShell, ignored: &PathSet) -> Result<PathSet
     if pathspecs.is_empty() {
         return Ok(PathSet::new());
     }
-    let mut files =
-        parse::paths(&shell.run(Step::new("list_ignored_files").arg("--").args(pathspecs)).await?);
+    let mut files = parse::paths(
+        &shell.run(GitStep::new("list_ignored_files").arg("--").args(pathspecs)).await?,
+    );
     files.retain(|path| !path.is_folder() && !is_state(path));
     Ok(files)
 }

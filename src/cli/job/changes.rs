@@ -209,11 +209,11 @@ fn without_binary_data(patch: &str) -> String {
 }
 
 fn overlaps(report: &Report<DiffResult>) -> Vec<String> {
-    let line = |(file, by): (String, Vec<usize>)| {
+    let line = |(file, indexes): (String, Vec<usize>)| {
         format!(
             "overlap: {} is changed differently by {}",
             file.escape_debug(),
-            names(by.iter().map(|n| &report.entries[*n].subject))
+            names(indexes.iter().map(|index| &report.entries[*index].subject))
         )
     };
     report.overlaps().into_iter().map(line).collect()

@@ -66,8 +66,12 @@ impl Prune {
         let before = jiff::Timestamp::now()
             - jiff::SignedDuration::from_hours(24 * i64::from(self.older_than_days.unwrap_or(0)));
         let (mut views, mut unread) = (Vec::new(), 0);
-        for summary in
-            jobs.journal.jobs(usize::MAX).await?.iter().filter(|it| it.job.created_at <= before)
+        for summary in jobs
+            .journal
+            .jobs(usize::MAX)
+            .await?
+            .iter()
+            .filter(|summary| summary.job.created_at <= before)
         {
             if !summary.shown && !self.force {
                 unread += 1;

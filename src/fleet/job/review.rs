@@ -15,7 +15,7 @@ use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult}
 use crate::session::{Folder, Site};
 use crate::text::mask_secrets;
 use crate::workspace::{
-    self, Branching, ChangeOrigin, ChangePackage, CommitSpec, Diff, PatchForm, TaskAddress,
+    self, BranchSwitch, ChangeOrigin, ChangePackage, CommitSpec, PatchForm, TaskAddress, TaskDiff,
 };
 
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
@@ -62,7 +62,7 @@ pub struct DiffResult {
 
 impl DiffResult {
     /// All but the patch itself.
-    fn of(diff: &Diff, turn_status: Status) -> Self {
+    fn of(diff: &TaskDiff, turn_status: Status) -> Self {
         Self {
             turn_status: Some(turn_status).filter(|status| *status != Status::Ok),
             base_commit: diff.base_commit.clone(),
@@ -110,17 +110,17 @@ impl HostResult for CommitResult {}
 impl HostResult for DiffResult {}
 
 /// Where a task works on its host.
-pub struct Place {
+pub struct TaskFolder {
     pub folder: Folder,
     name: String,
     result: TurnResult,
     status: Status,
 }
 
-impl Place {
-    fn address<'a>(&'a self, visit: &'a Visit) -> TaskAddress<'a> {
+impl TaskFolder {
+    fn address<'a>(&'a self, context: &'a Visit) -> TaskAddress<'a> {
         TaskAddress {
-            site: &visit.site,
+            site: &context.site,
             checkout_id: &self.name,
             folder: self.result.cwd.as_deref(),
         }
@@ -130,7 +130,8 @@ impl Place {
     /// nothing. For any other task, a missing record is a fault.
     fn or_unchanged<T: Default>(&self, found: Result<T, Fault>) -> Result<T, Fault> {
         let changes = self.result.changes.as_ref();
-        let is_unchanged = changes.is_some_and(|it| it.files.is_empty() && it.left_out.is_empty());
+        let is_unchanged =
+            changes.is_some_and(|changes| changes.files.is_empty() && changes.left_out.is_empty());
         match found {
             Err(fault) if fault.code == Code::NotFound && is_unchanged => Ok(T::default()),
             found => found,
@@ -142,34 +143,34 @@ impl Jobs {
     /// Runs `op` for each task, in its worktree or folder. One that has none yet is skipped.
     pub async fn in_each_folder<T: HostResult, F>(
         &self,
-        view: &View,
-        usual: Option<Duration>,
-        op: impl Fn(Visit, Place) -> F + Send + Sync + 'static,
+        selection: &View,
+        default_timeout: Option<Duration>,
+        operation: impl Fn(Visit, TaskFolder) -> F + Send + Sync + 'static,
     ) -> Result<Report<T>, Fault>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         // A reply that never started knows less than the turn before it.
         let mut earlier = HashMap::new();
-        for turn in self.journal.history(&view.job.id).await? {
+        for turn in self.journal.history(&selection.job.id).await? {
             let result = TurnResult { final_message: None, output: None, ..turn.result() };
             earlier.extend(
                 result.cwd.is_some().then_some((turn.plan.spec.workspace.checkout_id, result)),
             );
         }
-        let (shared, op) = (self.shared(view, Until::Now), Arc::new(op));
-        let work = |visit: Visit| {
-            let (turn, op) = (view.turns[visit.index].clone(), op.clone());
+        let (shared, operation) = (self.shared(selection, Until::Now), Arc::new(operation));
+        let work = |context: Visit| {
+            let (turn, operation) = (selection.turns[context.index].clone(), operation.clone());
             let earlier = earlier
                 .get(&turn.plan.spec.workspace.checkout_id)
-                .filter(|_| turn.plan.round != view.job.request_id)
+                .filter(|_| turn.plan.round != selection.job.request_id)
                 .cloned();
-            let mut task = Task::new(shared.clone(), turn, visit);
+            let mut task = Task::new(shared.clone(), turn, context);
             async move {
                 Box::pin(task.reach_and_look()).await?;
                 let status = task.turn.outcome.status;
                 let result = Some(task.turn.result())
-                    .filter(|it| it.cwd.is_some())
+                    .filter(|result| result.cwd.is_some())
                     .or(earlier)
                     .unwrap_or_default();
                 let Some(cwd) = result.cwd.clone() else {
@@ -178,9 +179,9 @@ impl Jobs {
                         format!("the task has not got as far as a folder ({status})"),
                     ));
                 };
-                op(
+                operation(
                     task.visit,
-                    Place {
+                    TaskFolder {
                         folder: Folder::Path(cwd),
                         name: task.turn.plan.spec.workspace.checkout_id,
                         result,
@@ -190,21 +191,25 @@ impl Jobs {
                 .await
             }
         };
-        Ok(self.fleet.each_item(view.roster(), usual, work).await)
+        Ok(self.fleet.each_item(selection.roster(), default_timeout, work).await)
     }
 
-    pub async fn diff(&self, view: &View, patches: Patches) -> Result<Report<DiffResult>, Fault> {
-        let form = match patches {
+    pub async fn diff(
+        &self,
+        selection: &View,
+        detail: Patches,
+    ) -> Result<Report<DiffResult>, Fault> {
+        let form = match detail {
             Patches::None => PatchForm::None,
             Patches::ForDisplay(limit) => PatchForm::Stored(limit),
             Patches::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
-        self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| async move {
-            let diff =
-                place.or_unchanged(Box::pin(workspace::diff(place.address(&visit), form)).await)?;
-            let mut result = DiffResult::of(&diff, place.status);
-            result.base_commit = result.base_commit.or_else(|| place.result.changes?.base_commit);
-            match (diff.patch.or(diff.files.is_empty().then(Default::default)), patches) {
+        self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
+            let diff = folder
+                .or_unchanged(Box::pin(workspace::diff(folder.address(&context), form)).await)?;
+            let mut result = DiffResult::of(&diff, folder.status);
+            result.base_commit = result.base_commit.or_else(|| folder.result.changes?.base_commit);
+            match (diff.patch.or(diff.files.is_empty().then(Default::default)), detail) {
                 (_, Patches::None) | (None, Patches::ForDisplay(_)) => {}
                 (None, Patches::Exact) => return Err(workspace::too_large(PATCH_LIMIT)),
                 (Some(patch), Patches::ForDisplay(_)) => {
@@ -223,29 +228,29 @@ impl Jobs {
     }
 
     /// Merges the changes of the view's one task into the checkout that this process is in.
-    pub async fn apply(&self, view: &View) -> Result<Report<DiffResult>, Fault> {
+    pub async fn apply(&self, selection: &View) -> Result<Report<DiffResult>, Fault> {
         let fetched = Arc::new(Mutex::new(None));
         let slot = fetched.clone();
-        let aside = Self { fleet: self.fleet.aside(), ..self.clone() };
-        let fetch = move |visit: Visit, place: Place| {
+        let silent = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let fetch = move |context: Visit, folder: TaskFolder| {
             let slot = slot.clone();
             async move {
                 let package =
-                    Box::pin(ChangePackage::fetch(place.address(&visit), PATCH_LIMIT)).await;
-                let package = place.or_unchanged(package)?;
-                let result = DiffResult::of(&package.diff, place.status);
-                *slot.lock().expect("no holder panics") = Some((place.name, package));
+                    Box::pin(ChangePackage::fetch(folder.address(&context), PATCH_LIMIT)).await;
+                let package = folder.or_unchanged(package)?;
+                let result = DiffResult::of(&package.diff, folder.status);
+                *slot.lock().expect("no holder panics") = Some((folder.name, package));
                 Ok(Outcome::ok(result))
             }
         };
-        let mut report = aside.in_each_folder(view, CALL_TIMEOUT, fetch).await?;
+        let mut report = silent.in_each_folder(selection, CALL_TIMEOUT, fetch).await?;
 
         // No time limit interrupts the write to the user's checkout.
         let fetched = fetched.lock().expect("no holder panics").take();
         if let (Some((checkout_id, package)), [entry]) = (fetched, &mut report.entries[..])
             && entry.outcome.status == Status::Ok
         {
-            let origin = ChangeOrigin { job: &view.job.id, checkout_id: &checkout_id };
+            let origin = ChangeOrigin { job: &selection.job.id, checkout_id: &checkout_id };
             let here = Site::here(Launch::default());
             if let Err(fault) = Box::pin(workspace::apply(&here, origin, &package)).await {
                 let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
@@ -259,51 +264,52 @@ impl Jobs {
     /// several of the job's tasks, each branch ends in its task's name.
     pub async fn commit(
         &self,
-        view: &View,
+        selection: &View,
         branch: &str,
         message: &str,
-        endings: Endings,
+        policy: Endings,
     ) -> Result<Report<CommitResult>, Fault> {
-        let crowded = hosts_with_several(&self.journal.turns(&view.job.id).await?);
+        let multi_task_hosts = hosts_with_several(&self.journal.turns(&selection.job.id).await?);
         let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
-        self.in_each_folder(view, CALL_TIMEOUT, move |visit, place| {
-            let branch = match &visit.subject.task {
-                Some(task) if crowded.contains(&visit.host.name) => {
+        self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| {
+            let branch = match &context.subject.task {
+                Some(task) if multi_task_hosts.contains(&context.host.name) => {
                     let is_odd = |c: char| !c.is_alphanumeric() && c != '_';
                     format!("{branch}-{}", task.replace(is_odd, "-"))
                 }
                 _ => branch.clone(),
             };
-            let is_shared = crowded.contains(&visit.host.name) && place.result.worktree.is_none();
-            let branching = if is_shared { Branching::Stay } else { Branching::Switch };
-            commit(visit, place, branch, message.clone(), branching, endings)
+            let is_shared =
+                multi_task_hosts.contains(&context.host.name) && folder.result.worktree.is_none();
+            let branching = if is_shared { BranchSwitch::Stay } else { BranchSwitch::Switch };
+            commit(context, folder, branch, message.clone(), branching, policy)
         })
         .await
     }
 }
 
 async fn commit(
-    visit: Visit,
-    place: Place,
+    context: Visit,
+    folder: TaskFolder,
     branch: String,
     message: Arc<str>,
-    branching: Branching,
-    endings: Endings,
+    branching: BranchSwitch,
+    policy: Endings,
 ) -> Result<Outcome<CommitResult>, Fault> {
-    let status = place.status;
+    let status = folder.status;
     if !status.is_final() {
         return Err(Fault::new(
             Code::NotStarted,
             "not committed: the turn has not been seen to end",
         ));
     }
-    if status != Status::Ok && endings == Endings::Ok {
+    if status != Status::Ok && policy == Endings::Ok {
         let message = format!("not committed: the turn ended as {status}");
         return Err(Fault::new(Code::NotStarted, message).hint("--force commits it all the same"));
     }
     let spec = CommitSpec { branch: &branch, message: &message, branching };
     let committed =
-        place.or_unchanged(Box::pin(workspace::commit(place.address(&visit), spec)).await)?;
+        folder.or_unchanged(Box::pin(workspace::commit(folder.address(&context), spec)).await)?;
     let LeftOut { unwatched, nested, ignored } = committed.left_out;
     let branch = committed.commit.is_some().then_some(branch);
     Ok(Outcome::ok(CommitResult { branch, commit: committed.commit, unwatched, nested, ignored }))

@@ -12,24 +12,24 @@ forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/
 # Takes in the pack that has been written to the scratch folder, and prints the size of each object
 # on stdin.
 receive_pack() {
-  private index-pack --stdin <"$scratch/pack" >/dev/null
-  to_lines | private cat-file --batch-check='%(objectsize)'
+  scratch_git index-pack --stdin <"$scratch/pack" >/dev/null
+  to_lines | scratch_git cat-file --batch-check='%(objectsize)'
 }
 
 # Stores the file $1 as it is, without any filter, and prints its id.
-store_unfiltered() { private hash-object -w --no-filters -- "$1"; }
+store_unfiltered() { scratch_git hash-object -w --no-filters -- "$1"; }
 
 # Writes the entries on stdin below the folder $1, with the line ends and filters of this checkout.
 stage_files() {
   fill_index ''
-  private -c core.sparseCheckout=false checkout-index --all --prefix="$1/" 2>"$scratch/warnings" ||
+  scratch_git -c core.sparseCheckout=false checkout-index --all --prefix="$1/" 2>"$scratch/warnings" ||
     fail_to_write "$PWD" "$(head -n 5 "$scratch/warnings")"
 }
 
 # Writes the blob $1 to the file $2, and changes its mode by $3.
 stage_unfiltered() {
   mkdir -p "${2%/*}"
-  private cat-file blob "$1" >"$2" || fail_to_write "$PWD"
+  scratch_git cat-file blob "$1" >"$2" || fail_to_write "$PWD"
   chmod "$3" "$2"
 }
 

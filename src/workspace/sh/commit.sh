@@ -41,7 +41,7 @@ make_commit() {
   done
   is_signed=$(optional git config --type=bool commit.gpgSign)
   [ "$is_signed" != true ] || set -- -S "$@"
-  private commit-tree "$@" -F "$scratch/message" "$tree"
+  scratch_git commit-tree "$@" -F "$scratch/message" "$tree"
 }
 
 # Prints `yes` if the commit $1 still exists, and $2 leads to it.
@@ -59,7 +59,7 @@ publish_commit() {
   shift 2
   for known in $tip "$@"; do echo "^$known"; done >"$scratch/list"
   echo "$commit" >>"$scratch/list"
-  private pack-objects -q --revs --stdout <"$scratch/list" >"$scratch/pack"
+  scratch_git pack-objects -q --revs --stdout <"$scratch/list" >"$scratch/pack"
   git unpack-objects -q <"$scratch/pack"
   [ ! -e "$task/commits" ] || cat "$task/commits" >"$scratch/commits"
   echo "$commit $*" >>"$scratch/commits"
@@ -79,9 +79,9 @@ set_list() { cat >"$scratch/$1"; }
 # Puts the entries in the list $1 into the user's index. git drops their flags, so those are set again.
 edit_index() {
   [ -s "$scratch/$1" ] || return 0
-  patiently "$scratch/$1" git -c core.ignoreCase=false update-index -z --index-info || return
+  retry_while_locked "$scratch/$1" git -c core.ignoreCase=false update-index -z --index-info || return
   for flag in assume-unchanged skip-worktree; do
-    [ ! -s "$scratch/$flag" ] || patiently "$scratch/$flag" git update-index -z --$flag --stdin || return
+    [ ! -s "$scratch/$flag" ] || retry_while_locked "$scratch/$flag" git update-index -z --$flag --stdin || return
   done
 }
 
@@ -91,9 +91,9 @@ edit_index() {
 move_branch() {
   ref=refs/heads/$1
   is_moved=
-  if edit_index new-entries && patiently /dev/null git update-ref -m 'codex-fleet job commit' "$ref" "$3" "$2"; then
+  if edit_index new-entries && retry_while_locked /dev/null git update-ref -m 'codex-fleet job commit' "$ref" "$3" "$2"; then
     is_moved=yes
-    if [ "$4" != switch ] || patiently /dev/null git symbolic-ref HEAD "$ref"; then return; fi
+    if [ "$4" != switch ] || retry_while_locked /dev/null git symbolic-ref HEAD "$ref"; then return; fi
   fi
   undo_move "$@" || fail 'The branch or the index is half updated. Run the command again to complete it.'
   fail 'Nothing was changed.'
@@ -114,6 +114,6 @@ publish_blobs() {
   git cat-file --batch-check <"$scratch/list" >"$scratch/found"
   sed -n 's/ missing$//p' "$scratch/found" >"$scratch/list"
   [ -s "$scratch/list" ] || return 0
-  private pack-objects -q --stdout <"$scratch/list" >"$scratch/pack"
+  scratch_git pack-objects -q --stdout <"$scratch/list" >"$scratch/pack"
   git unpack-objects -q <"$scratch/pack"
 }

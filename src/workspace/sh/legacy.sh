@@ -5,10 +5,10 @@
 read_legacy_patch() {
   [ -s "$task/patch" ] || return 0
   rm -f "$scratch/index"
-  private -c core.ignoreCase=false update-index --index-info <"$task/undo"
-  private write-tree --missing-ok
-  private apply --cached --whitespace=nowarn "$task/patch"
-  private write-tree --missing-ok
+  scratch_git -c core.ignoreCase=false update-index --index-info <"$task/undo"
+  scratch_git write-tree --missing-ok
+  scratch_git apply --cached --whitespace=nowarn "$task/patch"
+  scratch_git write-tree --missing-ok
 }
 
 read_legacy_untracked() { [ ! -e "$task/untracked" ] || cat "$task/untracked"; }

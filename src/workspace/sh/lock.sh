@@ -37,14 +37,14 @@ try_claim() {
   is_taken=
   for other in "$claims".*; do
     [ "$other" != "$claim" ] || continue
-    IFS=. read -r its_machine its_pid its_start its_owner <<END
+    IFS=. read -r other_machine other_pid other_start other_owner <<END
 ${other#"$claims".}
 END
     verdict=live
-    if [ -n "$2" ] && [ "${its_owner#*.}" = "$2" ]; then
+    if [ -n "$2" ] && [ "${other_owner#*.}" = "$2" ]; then
       verdict=dead
-    elif [ "$its_machine" = "$machine" ]; then
-      [ "$(process_start "$its_pid")" = "$its_start" ] || verdict=dead
+    elif [ "$other_machine" = "$machine" ]; then
+      [ "$(process_start "$other_pid")" = "$other_start" ] || verdict=dead
     elif touched=$(modified_at "$other" 2>/dev/null); then
       [ $(($(modified_at "$claim") - touched)) -le "$1" ] || verdict=dead
     fi

@@ -14,7 +14,7 @@ with_paths() {
 diff_trees() {
   old=$(tree_or_empty "$1")
   new=$(tree_or_empty "$2")
-  private diff-tree -r -z --raw --no-abbrev --no-renames --ignore-submodules=none "$old" "$new"
+  scratch_git diff-tree -r -z --raw --no-abbrev --no-renames --ignore-submodules=none "$old" "$new"
 }
 
 # Lists the entries that the tree $1 has for the paths on stdin.
@@ -26,20 +26,20 @@ list_tree() {
 # Makes the scratch index hold the tree $1, if given, with the entries on stdin.
 fill_index() {
   rm -f "$scratch/index"
-  [ -z "$1" ] || private read-tree "$1"
-  private -c core.ignoreCase=false update-index -z --index-info
+  [ -z "$1" ] || scratch_git read-tree "$1"
+  scratch_git -c core.ignoreCase=false update-index -z --index-info
 }
 
 build_tree() {
   fill_index "$1"
-  private write-tree --missing-ok
+  scratch_git write-tree --missing-ok
 }
 
 # Prints `clean`, `conflict` or `binary` and the merged blob. The arguments are the base, our and
 # their blobs, and then options for `git merge-file`.
 merge_blobs() {
   for side in base ours theirs; do
-    private cat-file blob "$1" >"$scratch/$side"
+    scratch_git cat-file blob "$1" >"$scratch/$side"
     shift
   done
   status=0
@@ -50,7 +50,7 @@ merge_blobs() {
     ?: | ??: | 1[01]?: | 12[0-7]:) printf 'conflict\0' ;;
     *) fail "$complaint" ;;
   esac
-  private hash-object -w --no-filters "$scratch/ours"
+  scratch_git hash-object -w --no-filters "$scratch/ours"
 }
 
 # Copies the user's index, without the flags that make git overlook a changed file. In a sparse
@@ -58,7 +58,7 @@ merge_blobs() {
 copy_index() {
   rm -f "$scratch/index"
   [ ! -e "$index" ] || cp -p "$index" "$scratch/index"
-  private -c core.quotePath=true ls-files -v --stage >"$scratch/entries"
+  scratch_git -c core.quotePath=true ls-files -v --stage >"$scratch/entries"
   clear_flag '[a-z]' --no-assume-unchanged
   if grep -q '^[Ss]' "$scratch/entries"; then
     is_sparse=$(optional git config --type=bool core.sparseCheckout)
@@ -68,7 +68,7 @@ copy_index() {
 
 clear_flag() {
   sed -n "/^$1 [^ ]* [^ ]* 0/s/^[^	]*	//p" "$scratch/entries" >"$scratch/flagged"
-  [ ! -s "$scratch/flagged" ] || private update-index "$2" --stdin <"$scratch/flagged"
+  [ ! -s "$scratch/flagged" ] || scratch_git update-index "$2" --stdin <"$scratch/flagged"
 }
 
 # Lists the user's index entries for the paths on stdin, with their flags.
@@ -93,7 +93,7 @@ list_working_files() {
       done
       if [ -L "$path" ] || [ -f "$path" ] || [ -e "$path/.git" ]; then printf "%s\0" "$path"; fi
     done' sh <"$scratch/paths" >"$scratch/present"
-  private -c core.ignoreCase=false update-index -z --add --replace --stdin <"$scratch/present"
+  scratch_git -c core.ignoreCase=false update-index -z --add --replace --stdin <"$scratch/present"
   cat "$scratch/present"
   printf '\0'
   with_paths "$scratch/paths" ls-files -z --stage
@@ -108,8 +108,8 @@ list_filters() {
 
 # Stores the content that the blob $1 has when it is checked out at the path $2, and prints its id.
 smudge() {
-  private cat-file --filters --path="$2" "$1" >"$scratch/content"
-  private hash-object -w --no-filters "$scratch/content"
+  scratch_git cat-file --filters --path="$2" "$1" >"$scratch/content"
+  scratch_git hash-object -w --no-filters "$scratch/content"
 }
 
 is_lfs_pointer() {
@@ -118,14 +118,14 @@ is_lfs_pointer() {
 
 # As smudge, for a file in LFS. It fails before it would give a pointer.
 smudge_lfs() {
-  private cat-file blob "$1" >"$scratch/pointer"
+  scratch_git cat-file blob "$1" >"$scratch/pointer"
   if ! is_lfs_pointer "$scratch/pointer"; then
     echo "$1"
     return
   fi
   GIT_LFS_SKIP_SMUDGE=0 git -c lfs.fetchinclude= -c lfs.fetchexclude= lfs smudge -- "$2" <"$scratch/pointer" >"$scratch/content"
   ! is_lfs_pointer "$scratch/content" || fail "git-lfs does not have the file's content"
-  private hash-object -w --no-filters "$scratch/content"
+  scratch_git hash-object -w --no-filters "$scratch/content"
 }
 
 # Writes a tree of the entries on stdin, as the side $1 of the next diff.
@@ -134,7 +134,7 @@ set_side() { build_tree '' >"$scratch/$1.tree"; }
 diff_sides() {
   read -r old <"$scratch/before.tree"
   read -r new <"$scratch/after.tree"
-  private diff-tree -r -M --ignore-submodules=none "$@" "$old" "$new"
+  scratch_git diff-tree -r -M --ignore-submodules=none "$@" "$old" "$new"
 }
 
 # Prints the size of the file $1, and then the file unless it is over $2 bytes.
@@ -151,6 +151,6 @@ print_patch() {
 
 # Prints a pack of the objects on stdin, as print_sized does.
 print_pack() {
-  to_lines | private pack-objects -q --stdout >"$scratch/pack"
+  to_lines | scratch_git pack-objects -q --stdout >"$scratch/pack"
   print_sized "$scratch/pack" "$1"
 }

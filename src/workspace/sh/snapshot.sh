@@ -36,7 +36,7 @@ choose_newer() {
 }
 
 # Prints the untracked folders that have over $1 entries. It stops counting there.
-list_crowded_folders() {
+list_oversized_folders() {
   git ls-files -z --others --directory --no-empty-directory --exclude-standard >"$scratch/outermost"
   to_lines <"$scratch/outermost" | sed -n '\|/$|p' | head -n 100 | while IFS= read -r folder; do
     entries=$(find_uncached "$folder" -print 2>/dev/null | head -n $(($1 + 1)) | wc -l)
@@ -50,14 +50,14 @@ scan() {
   : >"$scratch/stamp"
   head=$(optional git rev-parse -q --verify HEAD)
   copy_index
-  private -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
+  scratch_git -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
   # A file behind a folder that has become a link can only be removed by force.
   sed -n 's/^D	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || private update-index --force-remove --stdin <"$scratch/list"
+  [ ! -s "$scratch/list" ] || scratch_git update-index --force-remove --stdin <"$scratch/list"
   sed -n 's/^[^D]	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || private update-index --add --remove --replace --stdin <"$scratch/list"
+  [ ! -s "$scratch/list" ] || scratch_git update-index --add --remove --replace --stdin <"$scratch/list"
 
-  private status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
+  scratch_git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
     --ignore-submodules=all -- . "$@" >"$scratch/list" 2>"$scratch/warnings" || fail "$(cat "$scratch/warnings")"
   to_lines <"$scratch/list" >"$scratch/status"
   sed -n 's/^?? //p' "$scratch/status" >"$scratch/untracked"
@@ -67,7 +67,7 @@ scan() {
   ignores_case=$(optional git config --type=bool core.ignoreCase)
   [ "$ignores_case" != true ] || add_case_changes "$@"
   printf '%s\0' "$head"
-  private write-tree --missing-ok
+  scratch_git write-tree --missing-ok
 }
 
 # git only warns of a folder that it cannot read, and lists nothing in it.
@@ -79,15 +79,15 @@ list_unreadable() {
 
 # With core.ignoreCase, git does not list a file whose name differs from a tracked one only in case.
 add_case_changes() {
-  private -c core.ignoreCase=false ls-files -z --others --exclude-standard -- . "$@" >"$scratch/list"
+  scratch_git -c core.ignoreCase=false ls-files -z --others --exclude-standard -- . "$@" >"$scratch/list"
   to_lines <"$scratch/list" | sort | comm -23 - "$scratch/untracked" >"$scratch/recased"
   while IFS= read -r path; do
-    private ls-files -z -- ":(icase,literal)$path" >"$scratch/list"
+    scratch_git ls-files -z -- ":(icase,literal)$path" >"$scratch/list"
     tracked=$(to_lines <"$scratch/list" | head -n 1)
     [ -n "$tracked" ] || continue
     printf '%s\n' "$path" >>"$scratch/untracked"
     # shellcheck disable=SC3013
-    if [ "$tracked" -ef "$path" ]; then private update-index --force-remove -- "$tracked"; fi
+    if [ "$tracked" -ef "$path" ]; then scratch_git update-index --force-remove -- "$tracked"; fi
   done <"$scratch/recased"
   sort -o "$scratch/untracked" "$scratch/untracked"
 }
@@ -102,7 +102,7 @@ compare_ignored() {
 
 # Lists the submodules, and the untracked folders that are repositories.
 list_nested() {
-  if grep -q '^. 160000 ' "$scratch/entries"; then list_submodules private; fi
+  if grep -q '^. 160000 ' "$scratch/entries"; then list_submodules scratch_git; fi
   sed -n '\|/$|p' "$scratch/untracked" | to_fields
 }
 
@@ -151,7 +151,7 @@ print_inodes() {
 
 # Records the identities of the ignored paths. Prints the user's ignored files that were copied into
 # this worktree and that its commit does not ignore; their identities are recorded too.
-note_inodes() {
+record_inodes() {
   : >"$scratch/noted"
   [ ! -s "$task/copied" ] || sort -u "$task/copied" | comm -12 - "$scratch/untracked" >"$scratch/noted"
   [ ! -s "$scratch/noted" ] || to_fields <"$scratch/noted"
@@ -168,14 +168,14 @@ list_displaced() {
 # Prints the identities of the paths on stdin that have not been modified since the start.
 identify_unmodified() { to_lines | print_inodes "$start/stamp"; }
 
-note_history() {
+record_history() {
   git for-each-ref --format='^%(objectname)' refs/heads >"$scratch/tips"
   print_reflog 1 >"$scratch/reflog"
 }
 
 # Waits until a file that is written counts as newer than the stamp. BusyBox's find and some file
 # systems go by whole seconds.
-outwait_stamp() {
+wait_past_stamp() {
   for pause in 0.01 0.1 0.2 0.3 0.4 0.5 0.6; do
     touch "$scratch/probe"
     [ -z "$(find "$scratch/probe" -newer "$scratch/stamp")" ] || break
@@ -216,8 +216,8 @@ size_touched() {
 
 # Adds the files on stdin to the scratch index, and prints its tree.
 add_files() {
-  private -c core.ignoreCase=false update-index -z --add --remove --replace --stdin
-  private write-tree --missing-ok
+  scratch_git -c core.ignoreCase=false update-index -z --add --remove --replace --stdin
+  scratch_git write-tree --missing-ok
 }
 
 # Whether the path $1 lies in a cache, by its name or by what the folder declares itself to be.
@@ -284,12 +284,12 @@ find_trusted_git_dir() {
 
 # A folder that is not given to git counts as work unless it is empty.
 list_work_within() (
-  its_git_dir=$(find_trusted_git_dir "$1")
-  if [ -z "$its_git_dir" ]; then
+  nested_git_dir=$(find_trusted_git_dir "$1")
+  if [ -z "$nested_git_dir" ]; then
     [ ! -d "$1" ] || [ -z "$(ls -A "$1" 2>&1)" ] || printf '?? .\0'
     return
   fi
-  nested_git() { git -C "$folder" --git-dir="$its_git_dir" --work-tree=. "$@"; }
+  nested_git() { git -C "$folder" --git-dir="$nested_git_dir" --work-tree=. "$@"; }
   folder=$1
   nested_git status --porcelain -z --no-renames --untracked-files=normal --ignored=matching --ignore-submodules=dirty
   if [ "$2" = commits ]; then

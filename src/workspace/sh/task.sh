@@ -14,7 +14,7 @@ to_fields() { tr '\n\001' '\0\n'; }
 
 # Runs a command again, for about three seconds, while it fails over a lock that another git holds.
 # Its stdin is the file $1.
-patiently() {
+retry_while_locked() {
   input=$1
   shift
   for pause in 0.1 0.3 0.6 1 1 ''; do
@@ -75,7 +75,7 @@ save_record() {
   oids=$(to_lines)
   if [ -n "$oids" ]; then
     mkdir -p "$task/kept/pack"
-    printf '%s\n' "$oids" | private -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
+    printf '%s\n' "$oids" | scratch_git -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
   fi
   printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && fail_to_write "$task"; }
   mv -f "$task/record.$$" "$task/record.json"
@@ -96,12 +96,12 @@ $folder"
 }
 
 # git with the scratch folder's objects and index, so that the repository's own are only read.
-private() {
+scratch_git() {
   GIT_OBJECT_DIRECTORY=$scratch/objects GIT_INDEX_FILE=$scratch/index git -c core.splitIndex=false \
     -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false "$@"
 }
 
-dispose_of() {
+remove_at_exit() {
   disposable="$disposable$task/$1
 "
 }

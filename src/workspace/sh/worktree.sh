@@ -5,7 +5,7 @@ list_refspecs() { optional git config -z --get-regexp '^remote\..*\.fetch$'; }
 
 # Fetches from the remote $1, with the refspec $2 if there is one.
 fetch_base() {
-  patiently /dev/null git fetch -q --no-tags --no-recurse-submodules --no-write-fetch-head -- "$@"
+  retry_while_locked /dev/null git fetch -q --no-tags --no-recurse-submodules --no-write-fetch-head -- "$@"
 }
 
 resolve_commit() { optional git rev-parse -q --verify --end-of-options "$1^{commit}"; }
@@ -19,7 +19,7 @@ add_worktree() {
   path=$path/${task##*/}
   printf '%s\n' "$path" "$top" >"$task/worktree"
   # Two that are added at once can trip over each other's half-written records.
-  [ -e "$path/.git" ] || patiently /dev/null git worktree add -q --detach "$path" "$1"
+  [ -e "$path/.git" ] || retry_while_locked /dev/null git worktree add -q --detach "$path" "$1"
   printf %s "$path"
 }
 

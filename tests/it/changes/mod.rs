@@ -131,7 +131,7 @@ fn changes_are_the_turns_own_and_cover_every_kind_of_file() {
     // What the user does between two turns is not the task's either.
     host.sh("echo mine >repo/mine");
     let diff = result(&job(&fleet, "diff", &[]).ok());
-    assert_eq!(diff["files"], json!(expected.map(|it| it.split_once(' ').unwrap().1)));
+    assert_eq!(diff["files"], json!(expected.map(|line| line.split_once(' ').unwrap().1)));
     let later = files(&result(&job(&fleet, "reply", &["run: rm binary link", "--wait"]).ok()));
     assert_eq!(later, [expected[0], expected[2], expected[4], expected[5]]);
 }

@@ -11,10 +11,11 @@ fn a_task_that_failed_is_marked_and_is_committed_only_by_force() {
     let prompt = "write: same x\nwrite: own {host}\n@host1 write: proof y";
     turn(&fleet, prompt, &[WRITE[0], WRITE[1], "--worktree", "--verify", "test -f proof"]).exits(1);
     let diff = fleet.run(["job", "diff", "last"]).ok().warns("host2: its turn's status is failed");
-    let overlaps: Vec<_> = diff.stderr.lines().filter(|it| it.starts_with("overlap")).collect();
+    let overlaps: Vec<_> = diff.stderr.lines().filter(|line| line.starts_with("overlap")).collect();
     assert_eq!(overlaps, ["overlap: own is changed differently by host[1-2]"]);
 
-    let branches = || fleet.hosts.iter().map(|it| it.sh("git -C repo branch --list b")).collect();
+    let branches =
+        || fleet.hosts.iter().map(|host| host.sh("git -C repo branch --list b")).collect();
     let commit = ["--branch", "b", "-m", "m"];
     assert_eq!(job(&fleet, "commit", &commit).exits(1).statuses(), ["ok", "skipped"]);
     let before: Vec<String> = branches();

@@ -11,7 +11,7 @@ const SHARED: [&str; 3] = ["shared1", "dir/shared2", "shared.dos"];
 const NEW: [&str; 5] =
     ["new", "'dir/new file'", "\"./-o'd名%\"", "'line\nbreak'", "deep/er/new.dos"];
 
-pub struct Features {
+pub struct RepoFeatures {
     pub has_lfs: bool,
     pub has_filter: bool,
     pub has_submodule: bool,
@@ -27,7 +27,7 @@ pub enum EditKind {
     Commit,
 }
 
-impl Features {
+impl RepoFeatures {
     pub fn random(rng: &mut Rng) -> Self {
         Self {
             has_lfs: rng.u8(..8) == 0,
@@ -91,7 +91,7 @@ pub fn upstream_edit(rng: &mut Rng) -> String {
     set_line(rng.choice(SHARED).unwrap(), 10, &format!("upstream{}", rng.u32(..)))
 }
 
-pub fn agent_edit(rng: &mut Rng, features: &Features) -> (EditKind, String) {
+pub fn agent_edit(rng: &mut Rng, features: &RepoFeatures) -> (EditKind, String) {
     let word = format!("agent{}", rng.u32(..));
     let shared = rng.choice(SHARED).unwrap();
     let new = rng.choice(NEW).unwrap();

@@ -6,9 +6,9 @@ use std::path::Path;
 
 /// Each file and link by its path, as its kind and content. `.git` and empty folders do not count.
 #[derive(Clone, PartialEq)]
-pub struct Files(BTreeMap<String, String>);
+pub struct FolderContents(BTreeMap<String, String>);
 
-impl Files {
+impl FolderContents {
     pub fn read(top: &Path) -> Self {
         let mut files = BTreeMap::new();
         let mut folders = vec![top.to_owned()];

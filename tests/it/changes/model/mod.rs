@@ -12,7 +12,7 @@
 
 mod edits;
 mod folder;
-mod world;
+mod machine;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -20,13 +20,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use codex_fleet::protocol::{Code, Fault, FileChange, LeftOut, Worktree, WorktreeWhen};
 use codex_fleet::session::{Folder, Site};
 use codex_fleet::workspace::{
-    self, Branching, ChangeOrigin, ChangePackage, CheckoutWatch, CommitSpec, PatchForm, Removal,
+    self, BranchSwitch, ChangeOrigin, ChangePackage, CheckoutWatch, CommitSpec, PatchForm, Removal,
     TaskAddress,
 };
 
-use self::edits::{EditKind, Features, SECRET};
-use self::folder::Files;
-use self::world::{Failures, World};
+use self::edits::{EditKind, RepoFeatures, SECRET};
+use self::folder::FolderContents;
+use self::machine::{FailureMode, ModelMachine};
 
 const TASK: &str = "task";
 const LIMIT: usize = 1 << 20;
@@ -41,9 +41,9 @@ fn nothing_is_lost_leaked_or_misreported_in_random_cases() {
     let work = || {
         let mut failed = Vec::new();
         while let Some(seed) =
-            Some(next.fetch_add(1, Ordering::Relaxed)).filter(|it| seeds.contains(it))
+            Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
-            let failures = if seed % 200 == 199 { Failures::Every } else { Failures::Random };
+            let failures = if seed % 200 == 199 { FailureMode::Every } else { FailureMode::Random };
             let thread = std::thread::Builder::new().name(format!("seed {seed}"));
             match thread.spawn(move || run_case(seed, failures, None)).unwrap().join() {
                 Ok(count) => drop(injected.fetch_add(count, Ordering::Relaxed)),
@@ -65,108 +65,116 @@ fn nothing_is_lost_leaked_or_misreported_in_random_cases() {
 
 #[test]
 fn every_git_call_can_fail_in_a_shared_checkout() {
-    assert!(run_case(1, Failures::Every, Some(Place::Shared)) > 60);
+    assert!(run_case(1, FailureMode::Every, Some(CheckoutKind::Shared)) > 60);
 }
 
 #[test]
 fn every_git_call_can_fail_in_a_worktree() {
-    assert!(run_case(2, Failures::Every, Some(Place::Worktree)) > 60);
+    assert!(run_case(2, FailureMode::Every, Some(CheckoutKind::Worktree)) > 60);
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum CheckoutKind {
     Shared,
     Worktree,
 }
 
-struct Case {
-    world: World,
+struct ModelCase {
+    machine: ModelMachine,
     site: Site,
-    features: Features,
-    place: Place,
+    features: RepoFeatures,
+    kind: CheckoutKind,
     /// Where the agent works.
     folder: String,
     /// What each result must name as left out.
     left_out: LeftOut,
     has_agent_committed: bool,
     /// The plain `task` folder when it was last committed.
-    committed: Option<Files>,
+    committed: Option<FolderContents>,
 }
 
 /// Gives the number of failures that were injected. With `place`, the repository has every feature.
-fn run_case(seed: u64, failures: Failures, place: Option<Place>) -> usize {
+fn run_case(seed: u64, failures: FailureMode, kind: Option<CheckoutKind>) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
-        let mut case = Case::new(World::new(seed, failures), place).await;
+        let mut case = ModelCase::new(ModelMachine::new(seed, failures), kind).await;
         let turns =
-            if place.is_some() { 1 } else { case.world.rng.choice([1, 1, 1, 2, 2, 3]).unwrap() };
+            if kind.is_some() { 1 } else { case.machine.rng.choice([1, 1, 1, 2, 2, 3]).unwrap() };
         for turn in 1..=turns {
             if !case.run_turn(&format!("turn-{turn}")).await {
-                return case.world.injected;
+                return case.machine.injected;
             }
             case.let_others_work();
-            if place.is_some() || case.world.rng.u8(..3) == 0 {
+            if kind.is_some() || case.machine.rng.u8(..3) == 0 {
                 case.check_diff().await;
             }
-            if place.is_some() || case.world.rng.u8(..3) > 0 {
+            if kind.is_some() || case.machine.rng.u8(..3) > 0 {
                 case.check_apply().await;
             }
-            if place.is_some() || case.world.rng.bool() {
+            if kind.is_some() || case.machine.rng.bool() {
                 case.check_commit().await;
             }
         }
         case.check_prune().await;
-        case.world.injected
+        case.machine.injected
     })
 }
 
-impl Case {
-    async fn new(mut world: World, place: Option<Place>) -> Self {
-        let features = place.map_or_else(|| Features::random(&mut world.rng), |_| Features::all());
-        let place =
-            place.unwrap_or_else(|| world.rng.choice([Place::Shared, Place::Worktree]).unwrap());
-        world.edit(&["."], "git init -q -b main repo; mkdir base");
-        world.edit(&["repo", "base"], &features.first_files());
+impl ModelCase {
+    async fn new(mut machine: ModelMachine, kind: Option<CheckoutKind>) -> Self {
+        let features =
+            kind.map_or_else(|| RepoFeatures::random(&mut machine.rng), |_| RepoFeatures::all());
+        let kind = kind.unwrap_or_else(|| {
+            machine.rng.choice([CheckoutKind::Shared, CheckoutKind::Worktree]).unwrap()
+        });
+        machine.edit(&["."], "git init -q -b main repo; mkdir base");
+        machine.edit(&["repo", "base"], &features.first_files());
         if features.has_submodule {
-            world.edit(
+            machine.edit(
                 &["."],
                 "git init -q lib; cd lib; echo code >code; git add .; git commit -qm lib",
             );
-            world.edit(&["repo"], "git submodule -q add ~/lib; cp .gitmodules ~/base");
+            machine.edit(&["repo"], "git submodule -q add ~/lib; cp .gitmodules ~/base");
         }
-        world.edit(&["repo"], "git add .; git commit -qm first; git clone -q . ~/laptop");
+        machine.edit(&["repo"], "git add .; git commit -qm first; git clone -q . ~/laptop");
         // The laptop cannot get content from the host, as it could not over a network.
-        world.edit(&["laptop"], "git remote remove origin");
+        machine.edit(&["laptop"], "git remote remove origin");
         for checkout in ["repo", "laptop"] {
             let mut commands =
-                vec![edits::random_settings(&mut world.rng), format!("echo {SECRET} >.env")];
-            commands.extend((0..world.rng.u8(..4)).map(|_| edits::user_edit(&mut world.rng)));
+                vec![edits::random_settings(&mut machine.rng), format!("echo {SECRET} >.env")];
+            commands.extend((0..machine.rng.u8(..4)).map(|_| edits::user_edit(&mut machine.rng)));
+            commands.extend(
+                machine.rng.bool().then(|| "echo staged >staged; git add staged".to_owned()),
+            );
             commands
-                .extend(world.rng.bool().then(|| "echo staged >staged; git add staged".to_owned()));
-            commands
-                .extend(world.rng.bool().then(|| "echo soon >soon; git add -N soon".to_owned()));
-            commands.extend(world.rng.bool().then(|| "mkdir out; echo old >out/old".to_owned()));
-            world.edit(&[checkout], &commands.join("\n"));
+                .extend(machine.rng.bool().then(|| "echo soon >soon; git add -N soon".to_owned()));
+            commands.extend(machine.rng.bool().then(|| "mkdir out; echo old >out/old".to_owned()));
+            machine.edit(&[checkout], &commands.join("\n"));
         }
-        world.edit(&["."], "cp -a base task; cp -a laptop merged; rm -rf merged/.git");
+        machine.edit(&["."], "cp -a base task; cp -a laptop merged; rm -rf merged/.git");
 
-        let site = world.site("repo");
-        let mut folder = world.path("repo").to_str().unwrap().to_owned();
-        if place == Place::Worktree {
-            let wish = Worktree { when: WorktreeWhen::Always, base: None };
+        let site = machine.site("repo");
+        let mut folder = machine.path("repo").to_str().unwrap().to_owned();
+        if kind == CheckoutKind::Worktree {
+            let options = Worktree { when: WorktreeWhen::Always, base: None };
             let add =
-                async || workspace::add_worktree(&site, TASK, &Folder::Workspace, &wish).await;
-            let before = world.files("repo");
-            folder = world.attempt("worktree", add, |_, _| {}).await.unwrap().unwrap().folder;
-            world.files("repo").assert_equals(&before, "the checkout, after a worktree was made");
-            assert_eq!(world.path(&folder).join("lib/code").exists(), features.has_submodule);
+                async || workspace::add_worktree(&site, TASK, &Folder::Workspace, &options).await;
+            let before = machine.files("repo");
+            folder = machine
+                .run_with_failures("worktree", add, |_, _| {})
+                .await
+                .unwrap()
+                .unwrap()
+                .folder;
+            machine.files("repo").assert_equals(&before, "the checkout, after a worktree was made");
+            assert_eq!(machine.path(&folder).join("lib/code").exists(), features.has_submodule);
         }
         let left_out = LeftOut::default();
         Self {
-            world,
+            machine,
             site,
             features,
-            place,
+            kind,
             folder,
             left_out,
             has_agent_committed: false,
@@ -177,12 +185,12 @@ impl Case {
     /// Says whether the turn was watched.
     async fn run_turn(&mut self, id: &str) -> bool {
         let mut watch = self.open(TASK, id).await;
-        if self.place == Place::Shared
-            && self.world.failures == Failures::Random
-            && self.world.rng.u8(..12) == 0
+        if self.kind == CheckoutKind::Shared
+            && self.machine.failures == FailureMode::Random
+            && self.machine.rng.u8(..12) == 0
         {
-            let call = self.world.rng.u32(..8);
-            let reason = self.world.fail_at("start", call, watch.start()).await.0.unwrap_err();
+            let call = self.machine.rng.u32(..8);
+            let reason = self.machine.fail_at("start", call, watch.start()).await.0.unwrap_err();
             watch.go_unwatched(&reason).await.unwrap();
             self.let_agent_work();
             watch.close().await;
@@ -190,28 +198,37 @@ impl Case {
             assert!(diff.unwrap_err().message.contains("was not watched"));
             return false;
         }
-        self.world.attempt("start", async || watch.start().await, |_, _| {}).await.unwrap();
+        self.machine
+            .run_with_failures("start", async || watch.start().await, |_, _| {})
+            .await
+            .unwrap();
         self.let_agent_work();
 
-        match self.world.rng.u8(..6) {
-            0 if self.place == Place::Shared => {
-                self.world.log.push("the turn dies, and another job's turn writes".to_owned());
+        match self.machine.rng.u8(..6) {
+            0 if self.kind == CheckoutKind::Shared => {
+                self.machine.log.push("the turn dies, and another job's turn writes".to_owned());
                 watch.close().await;
                 let mut other = self.open("other", "other-turn").await;
                 other.start().await.unwrap();
-                self.world.edit(&["repo"], "echo other >>other-job");
+                self.machine.edit(&["repo"], "echo other >>other-job");
                 let changes = other.finish().await.unwrap();
                 assert_eq!(paths_of(&changes.files), BTreeSet::from(["other-job".to_owned()]));
                 other.close().await;
                 return true;
             }
             1 => {
-                self.world.attempt("pause", async || watch.pause().await, |_, _| {}).await.unwrap();
-                self.world.edit(&[&self.folder], "echo verify >>coverage");
+                self.machine
+                    .run_with_failures("pause", async || watch.pause().await, |_, _| {})
+                    .await
+                    .unwrap();
+                self.machine.edit(&[&self.folder], "echo verify >>coverage");
             }
             _ => {}
         }
-        let changes = self.world.attempt("finish", async || watch.finish().await, |_, _| {}).await;
+        let changes = self
+            .machine
+            .run_with_failures("finish", async || watch.finish().await, |_, _| {})
+            .await;
         let changes = changes.unwrap();
         watch.close().await;
         self.check_report(&changes.files, &changes.left_out);
@@ -225,78 +242,78 @@ impl Case {
 
     fn let_agent_work(&mut self) {
         let count =
-            if self.world.failures == Failures::Every { 12 } else { self.world.rng.u8(..7) };
+            if self.machine.failures == FailureMode::Every { 12 } else { self.machine.rng.u8(..7) };
         for _ in 0..count {
-            let (kind, command) = edits::agent_edit(&mut self.world.rng, &self.features);
+            let (kind, command) = edits::agent_edit(&mut self.machine.rng, &self.features);
             match kind {
                 EditKind::Change => {
-                    self.world.edit(&[&self.folder, "task", "merged"], &command);
+                    self.machine.edit(&[&self.folder, "task", "merged"], &command);
                     continue;
                 }
                 // On a branch of ours, the agent's own commit would stay in the history.
                 EditKind::Commit if self.committed.is_some() => continue,
                 EditKind::Commit => self.has_agent_committed = true,
                 EditKind::Ignored => {
-                    let has_users_files = self.world.path(&self.folder).join("out/old").exists();
+                    let has_users_files = self.machine.path(&self.folder).join("out/old").exists();
                     self.left_out.ignored =
                         vec![if has_users_files { "out/report" } else { "out/" }.to_owned()];
                 }
                 EditKind::InSubmodule => self.left_out.nested = vec!["lib/".to_owned()],
                 EditKind::Cache => {}
             }
-            self.world.edit(&[&self.folder], &command);
+            self.machine.edit(&[&self.folder], &command);
         }
     }
 
     fn let_others_work(&mut self) {
-        let world = &mut self.world;
+        let machine = &mut self.machine;
         for folders in [&["repo"][..], &["laptop", "merged"]] {
-            if world.rng.bool() {
-                let command = edits::user_edit(&mut world.rng);
-                world.edit(folders, &command);
+            if machine.rng.bool() {
+                let command = edits::user_edit(&mut machine.rng);
+                machine.edit(folders, &command);
             }
         }
-        if world.rng.u8(..3) > 0 {
+        if machine.rng.u8(..3) > 0 {
             return;
         }
-        let add = format!("echo {} >>upstream", world.rng.u32(..));
-        match self.place {
+        let add = format!("echo {} >>upstream", machine.rng.u32(..));
+        match self.kind {
             // A user who commits on top of the agent's commit has made that commit their own.
-            Place::Shared if self.has_agent_committed => {}
-            Place::Shared => {
-                world.edit(&["repo", "base", "task"], &add);
-                world.edit(&["repo"], "git add upstream; git commit -qm user upstream");
+            CheckoutKind::Shared if self.has_agent_committed => {}
+            CheckoutKind::Shared => {
+                machine.edit(&["repo", "base", "task"], &add);
+                machine.edit(&["repo"], "git add upstream; git commit -qm user upstream");
             }
-            Place::Worktree => {
-                world.edit(
+            CheckoutKind::Worktree => {
+                machine.edit(
                     &["repo"],
                     "[ -d ~/upstream ] || git worktree add -q -b upstream ~/upstream",
                 );
-                world.edit(&["upstream", "base", "task"], &add);
+                machine.edit(&["upstream", "base", "task"], &add);
                 // git merges into a file only once its edits have been committed, and it does not
                 // merge at all while a tracked folder has become a link.
-                let has_link = world.path("task/data").is_symlink();
-                if has_link || (self.committed.is_none() && world.rng.bool()) {
-                    let command = edits::upstream_edit(&mut world.rng);
-                    world.edit(&["upstream", "base", "task"], &command);
-                    world.edit(&[&self.folder], "git add -A");
+                let has_link = machine.path("task/data").is_symlink();
+                if has_link || (self.committed.is_none() && machine.rng.bool()) {
+                    let command = edits::upstream_edit(&mut machine.rng);
+                    machine.edit(&["upstream", "base", "task"], &command);
+                    machine.edit(&[&self.folder], "git add -A");
                     if self.committed.is_some() {
                         // The worktree is on our branch, so this commit keeps all that it holds.
-                        world.edit(&[&self.folder], "git reset -q -- .env");
-                        self.committed = Some(world.files("task"));
+                        machine.edit(&[&self.folder], "git reset -q -- .env");
+                        self.committed = Some(machine.files("task"));
                     }
-                    world.edit(&[&self.folder], "git commit -q --allow-empty -m wip");
+                    machine.edit(&[&self.folder], "git commit -q --allow-empty -m wip");
                     self.has_agent_committed = true;
                 }
-                world.edit(&["upstream"], "git add -A; git commit -qm upstream");
-                world.edit(&[&self.folder], "git merge -q --no-edit upstream");
+                machine.edit(&["upstream"], "git add -A; git commit -qm upstream");
+                machine.edit(&[&self.folder], "git merge -q --no-edit upstream");
             }
         }
     }
 
     #[track_caller]
     fn check_report(&self, files: &[FileChange], left_out: &LeftOut) {
-        let expected = self.world.files("base").differing_paths(&self.world.files("task"));
+        let expected = self.machine.files("base").differing_paths(&self.machine.files("task"));
         assert_eq!((paths_of(files), left_out), (expected, &self.left_out));
     }
 
@@ -304,93 +321,100 @@ impl Case {
         let before = self.host_state();
         let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
         let diff = async || workspace::diff(address, PatchForm::Complete(LIMIT)).await;
-        let diff = self.world.attempt("diff", diff, |_, _| {}).await.unwrap();
+        let diff = self.machine.run_with_failures("diff", diff, |_, _| {}).await.unwrap();
         assert!(self.host_state() == before, "the diff has changed the checkout");
         self.check_report(&diff.files, &diff.left_out);
 
         let patch = diff.patch.unwrap();
         assert!(!String::from_utf8_lossy(&patch).contains(SECRET));
         if !patch.is_empty() {
-            std::fs::write(self.world.path("patch"), patch).unwrap();
+            std::fs::write(self.machine.path("patch"), patch).unwrap();
             let apply = "rm -rf patched; cp -a base patched; cd patched; git init -q; git apply ~/patch 2>&1";
-            self.world.edit(&["."], apply);
-            self.world
+            self.machine.edit(&["."], apply);
+            self.machine
                 .files("patched")
-                .assert_equals(&self.world.files("task"), "the patch's result");
+                .assert_equals(&self.machine.files("task"), "the patch's result");
         }
     }
 
     async fn check_apply(&mut self) {
         let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
-        let laptop = self.world.site("laptop");
+        let laptop = self.machine.site("laptop");
         let apply = async || {
             let package = ChangePackage::fetch(address, LIMIT).await?;
             workspace::apply(&laptop, ChangeOrigin { job: "job", checkout_id: TASK }, &package)
                 .await
         };
-        let before = self.world.files("laptop");
-        let index = self.world.ask("laptop", "cksum .git/index");
-        let is_untouched = |world: &World, fault: &Fault| {
+        let before = self.machine.files("laptop");
+        let index = self.machine.output_of("laptop", "cksum .git/index");
+        let is_untouched = |machine: &ModelMachine, fault: &Fault| {
             assert_ne!(fault.code, Code::Conflict, "{fault}");
-            world.files("laptop").assert_equals(&before, "the laptop, after a failed apply");
+            machine.files("laptop").assert_equals(&before, "the laptop, after a failed apply");
         };
-        self.world.attempt("apply", apply, is_untouched).await.unwrap();
-        self.world.files("laptop").assert_equals(&self.world.files("merged"), "the laptop");
-        assert_eq!(self.world.ask("laptop", "cksum .git/index"), index);
+        self.machine.run_with_failures("apply", apply, is_untouched).await.unwrap();
+        self.machine.files("laptop").assert_equals(&self.machine.files("merged"), "the laptop");
+        assert_eq!(self.machine.output_of("laptop", "cksum .git/index"), index);
     }
 
     async fn check_commit(&mut self) {
         let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
-        let spec = CommitSpec { branch: "result", message: "Result", branching: Branching::Switch };
+        let spec =
+            CommitSpec { branch: "result", message: "Result", branching: BranchSwitch::Switch };
         let before = self.host_state();
-        let is_untouched = |world: &World, fault: &Fault| {
+        let is_untouched = |machine: &ModelMachine, fault: &Fault| {
             assert!(
-                host_state(world, &self.folder) == before,
+                host_state(machine, &self.folder) == before,
                 "a failed commit has left a trace: {fault}"
             );
         };
         let commit = async || workspace::commit(address, spec).await;
-        let committed = self.world.attempt("commit", commit, is_untouched).await.unwrap();
-        self.world.files(&self.folder).assert_equals(&before.0, "the checkout, after a commit");
+        let committed =
+            self.machine.run_with_failures("commit", commit, is_untouched).await.unwrap();
+        self.machine.files(&self.folder).assert_equals(&before.0, "the checkout, after a commit");
         assert_eq!(committed.left_out, self.left_out);
 
-        let expected = self.world.files("task");
+        let expected = self.machine.files("task");
         if committed.commit.is_none() {
             return expected
-                .assert_equals(&self.world.files("base"), "a task with nothing to commit");
+                .assert_equals(&self.machine.files("base"), "a task with nothing to commit");
         }
         let export = "rm -rf ~/export; export GIT_INDEX_FILE=~/export.index; mkdir ~/export
             git -c core.splitIndex=false -c core.ignoreCase=false --work-tree ~/export read-tree --reset -u result
             rm ~/export.index; git log -p --text result >~/history";
-        self.world.edit(&["repo"], export);
-        self.world.files("export").assert_equals(&expected, "the branch");
-        let history = String::from_utf8_lossy(&std::fs::read(self.world.path("history")).unwrap())
-            .into_owned();
+        self.machine.edit(&["repo"], export);
+        self.machine.files("export").assert_equals(&expected, "the branch");
+        let history =
+            String::from_utf8_lossy(&std::fs::read(self.machine.path("history")).unwrap())
+                .into_owned();
         assert!(!history.contains(SECRET));
         self.committed = Some(expected);
     }
 
     async fn check_prune(&mut self) {
         let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
-        let task = self.world.files("task");
-        let changed = task.differing_paths(&self.world.files("base"));
+        let task = self.machine.files("task");
+        let changed = task.differing_paths(&self.machine.files("base"));
         let is_committed = changed.is_empty()
             || self
                 .committed
                 .as_ref()
                 .is_some_and(|files| files.differing_paths(&task).is_disjoint(&changed));
-        let before = self.world.files(&self.folder);
+        let before = self.machine.files(&self.folder);
         let prune =
             async || workspace::check_prune(address, Removal::UnlessUnsaved).await?.remove().await;
-        let is_untouched =
-            |world: &World, _: &Fault| world.files(&self.folder).assert_equals(&before, "kept");
-        let pruned = self.world.attempt("prune", prune, is_untouched).await;
+        let is_untouched = |machine: &ModelMachine, _: &Fault| {
+            machine.files(&self.folder).assert_equals(&before, "kept")
+        };
+        let pruned = self.machine.run_with_failures("prune", prune, is_untouched).await;
 
-        if self.place == Place::Shared {
+        if self.kind == CheckoutKind::Shared {
             pruned.unwrap();
-            return self.world.files("repo").assert_equals(&before, "the checkout, after pruning");
+            return self
+                .machine
+                .files("repo")
+                .assert_equals(&before, "the checkout, after pruning");
         }
-        assert_eq!(self.world.path(&self.folder).exists(), pruned.is_err());
+        assert_eq!(self.machine.path(&self.folder).exists(), pruned.is_err());
         match pruned {
             Ok(()) => assert!(self.left_out.is_empty() && is_committed),
             Err(fault) => {
@@ -406,15 +430,15 @@ impl Case {
         TaskAddress { site: &self.site, checkout_id: TASK, folder: None }
     }
 
-    fn host_state(&self) -> (Files, String) {
-        host_state(&self.world, &self.folder)
+    fn host_state(&self) -> (FolderContents, String) {
+        host_state(&self.machine, &self.folder)
     }
 }
 
 /// The checkout's files, and its branches, HEAD and index.
-fn host_state(world: &World, folder: &str) -> (Files, String) {
+fn host_state(machine: &ModelMachine, folder: &str) -> (FolderContents, String) {
     let command = "git show-ref --head; git symbolic-ref -q HEAD || :; git -c core.quotePath=true ls-files -v --stage";
-    (world.files(folder), world.ask(folder, command))
+    (machine.files(folder), machine.output_of(folder, command))
 }
 
 fn paths_of(files: &[FileChange]) -> BTreeSet<String> {

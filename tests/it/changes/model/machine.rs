@@ -7,7 +7,7 @@ use codex_fleet::session::Site;
 use fastrand::Rng;
 use testbed::{Host, Hosts};
 
-use super::folder::Files;
+use super::folder::FolderContents;
 
 /// Fails the call at which the number in `countdown` has reached 0.
 const FAILING_GIT: &str = r#"if read -r left <"$HOME/countdown" && [ "$left" -ge 0 ]; then
@@ -23,41 +23,41 @@ const SETTINGS: &str = "[user]\nname = Test\nemail = test@example.com\n[init]\nt
 
 /// Which git calls fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Failures {
+pub enum FailureMode {
     /// In a third of the operations, one call.
     Random,
     /// In each operation, every call in turn.
     Every,
 }
 
-pub struct World {
+pub struct ModelMachine {
     hosts: Hosts,
     pub rng: Rng,
-    pub failures: Failures,
+    pub failures: FailureMode,
     /// How many failures have been injected.
     pub injected: usize,
     /// What has been done, for the report of a failure.
     pub log: Vec<String>,
 }
 
-impl World {
-    pub fn new(seed: u64, failures: Failures) -> Self {
-        let world = Self {
+impl ModelMachine {
+    pub fn new(seed: u64, failures: FailureMode) -> Self {
+        let machine = Self {
             hosts: Hosts::new(1),
             rng: Rng::with_seed(seed),
             failures,
             injected: 0,
             log: Vec::new(),
         };
-        world.host().write(".gitconfig", SETTINGS);
-        world.host().script("tools/unused", FAILING_GIT);
+        machine.host().write(".gitconfig", SETTINGS);
+        machine.host().script("tools/unused", FAILING_GIT);
         // Hosts differ in their `sh`, and some have only BusyBox's tools.
-        world.host().sh(match seed % 8 {
+        machine.host().sh(match seed % 8 {
             3 => "ln -s /bin/bash tools/sh",
             5 => "busybox --install -s tools",
             _ => ":",
         });
-        world
+        machine
     }
 
     /// The machine as the product reaches it, with its workspace in this folder of the home.
@@ -86,7 +86,7 @@ impl World {
     }
 
     #[track_caller]
-    pub fn ask(&self, folder: &str, command: &str) -> String {
+    pub fn output_of(&self, folder: &str, command: &str) -> String {
         self.host().sh(&format!("cd {folder}\n{command}"))
     }
 
@@ -94,22 +94,22 @@ impl World {
         self.host().home.join(folder)
     }
 
-    pub fn files(&self, folder: &str) -> Files {
-        Files::read(&self.path(folder))
+    pub fn files(&self, folder: &str) -> FolderContents {
+        FolderContents::read(&self.path(folder))
     }
 
     /// Runs the operation with injected failures, and then until it has had none. `on_failure` checks
     /// what each failed run has left. A run that succeeds in spite of a failure is judged as any other.
-    pub async fn attempt<T>(
+    pub async fn run_with_failures<T>(
         &mut self,
         name: &str,
         mut operation: impl AsyncFnMut() -> Result<T, Fault>,
         on_failure: impl Fn(&Self, &Fault),
     ) -> Result<T, Fault> {
         let calls = match self.failures {
-            Failures::Every => 0..u32::MAX,
-            Failures::Random if self.rng.u8(..3) > 0 => 0..0,
-            Failures::Random => {
+            FailureMode::Every => 0..u32::MAX,
+            FailureMode::Random if self.rng.u8(..3) > 0 => 0..0,
+            FailureMode::Random => {
                 let call = self.rng.u32(..30);
                 call..call + 1
             }
@@ -148,7 +148,7 @@ impl World {
     }
 }
 
-impl Drop for World {
+impl Drop for ModelMachine {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("The case's steps:\n{}", self.log.join("\n"));
