@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::parse;
 use super::path::RepoPath;
-use crate::protocol::Fault;
+use crate::protocol::{Code, Fault};
 
 /// The id of a git object. It is hexadecimal, so it can never be taken for an option.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -84,7 +83,9 @@ impl TryFrom<String> for ObjectId {
 
     fn try_from(text: String) -> Result<Self, Fault> {
         let is_id = matches!(text.len(), 40 | 64) && text.bytes().all(|c| c.is_ascii_hexdigit());
-        is_id.then_some(Self(text)).ok_or_else(parse::bad_reply)
+        is_id
+            .then_some(Self(text))
+            .ok_or_else(|| Fault::new(Code::BadReply, "the host gave an invalid git object id"))
     }
 }
 

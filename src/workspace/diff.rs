@@ -3,28 +3,12 @@
 use bytes::Bytes;
 use futures::future::try_join_all;
 
-use super::change::{ChangeSet, FileVersion, GitFilter, PathChange};
+use super::change::{ChangeSet, GitFilter};
 use super::git_shell::{GitShell, GitStep, with_context};
 use super::parse;
-use super::record::{TaskRecord, TaskWork};
+use super::summary::{TaskDiff, describe, set_side};
 use super::task::{OpenTask, TaskAddress};
-use crate::protocol::{Changes, Fault, FileChange, LeftOut, digest};
-
-/// How many files a turn's result lists.
-const FILE_LIMIT: usize = 1000;
-
-#[derive(Clone, Debug, Default)]
-pub struct TaskDiff {
-    pub base_commit: Option<String>,
-    pub files: Vec<FileChange>,
-    pub left_out: LeftOut,
-    /// Equal for two tasks that have made the same changes.
-    pub fingerprint: String,
-    /// The patch's size in bytes.
-    pub size: usize,
-    /// `None` if it is over the limit, or was not asked for.
-    pub patch: Option<Bytes>,
-}
+use crate::protocol::Fault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchForm {
@@ -70,60 +54,11 @@ async fn print_patch(
     read_sized(shell.run(step).await?, limit)
 }
 
-/// The work as a turn's result has it.
-pub(super) async fn summarize(
-    shell: &GitShell,
-    record: &TaskRecord,
-    work: &TaskWork,
-) -> Result<Changes, Fault> {
-    let TaskDiff { base_commit, mut files, left_out, .. } = describe(shell, record, work).await?;
-    let more_files = files.len().saturating_sub(FILE_LIMIT);
-    files.truncate(FILE_LIMIT);
-    Ok(Changes { base_commit, files, more_files, left_out })
-}
-
-/// The diff without its patch. The shell is left ready to print that.
-pub(super) async fn describe(
-    shell: &GitShell,
-    record: &TaskRecord,
-    work: &TaskWork,
-) -> Result<TaskDiff, Fault> {
-    let mut files = Vec::new();
-    if !work.changes.is_empty() {
-        set_side(shell, "before", &work.changes, |change| &change.before);
-        set_side(shell, "after", &work.changes, |change| &change.after);
-        let listed =
-            shell.run(GitStep::new("diff_sides").args(["-z", "--raw", "--numstat"])).await?;
-        files = parse::file_changes(&listed);
-    }
-    let sides: Vec<_> =
-        work.changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();
-    Ok(TaskDiff {
-        base_commit: record.base_commit.as_ref().map(ToString::to_string),
-        files,
-        left_out: work.left_out(),
-        fingerprint: digest(&[&serde_json::json!(sides).to_string()]),
-        size: 0,
-        patch: None,
-    })
-}
-
 /// Reads the output of `print_sized`: a size, and the bytes if they are within the limit.
 pub(super) fn read_sized(output: Bytes, limit: usize) -> Result<(usize, Option<Bytes>), Fault> {
     let [size, bytes] = parse::split(&output);
     let size = parse::text(size).parse().map_err(|_| parse::bad_reply())?;
     Ok((size, (size <= limit).then(|| output.slice_ref(bytes))))
-}
-
-fn set_side(
-    shell: &GitShell,
-    name: &str,
-    changes: &ChangeSet,
-    side: fn(&PathChange) -> &Option<FileVersion>,
-) {
-    let entries =
-        changes.iter().filter_map(|(path, change)| Some(side(change).as_ref()?.index_entry(path)));
-    shell.start_step(GitStep::new("set_side").arg(name).input(entries));
 }
 
 /// git compares a file in LFS by its pointer, and checks out any other text as it is. So a patch

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use futures::future::try_join_all;
-use serde::{Deserialize, Serialize};
 
 use super::git_shell::{GitShell, GitStep};
 use super::parse::{self, SizeMap};
 use super::path::{PathSet, RepoPath};
-use super::record::StartSnapshot;
+use super::record::{IgnoredWork, StartSnapshot};
 use crate::protocol::Fault;
 
 /// In a shared checkout, how many ignored folders are checked for the task's writes, and how many
@@ -66,16 +65,6 @@ pub(super) async fn find_moved(
     let as_candidate =
         |path: RepoPath| candidates.get(&path).or(candidates.get(&path.to_folder())).cloned();
     Ok(moved.filter_map(|(_, path)| as_candidate(path)).collect())
-}
-
-/// The ignored files and folders that a task has written.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct IgnoredWork {
-    /// Those that it has made. They become changes if it stops ignoring them.
-    pub made: PathSet,
-    /// The files that it has written in what was ignored before it.
-    pub written: PathSet,
 }
 
 /// How the list of ignored paths differs from that at the start. The whole list can be as long as

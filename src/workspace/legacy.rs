@@ -13,7 +13,7 @@
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep};
 use super::path::{PathSet, RepoPath};
-use super::record::{StartSnapshot, StoredTask};
+use super::record::{StartSnapshot, TaskRecord};
 use super::{merge, parse};
 use crate::protocol::Fault;
 
@@ -45,35 +45,32 @@ impl LegacyTask {
     pub fn has_saved_changes(&self) -> bool {
         self.is_patch_empty == Some(false)
     }
-}
 
-/// Moves what release 0.1.0 has stored into the task's record, in memory.
-pub(super) async fn import(shell: &GitShell, task: &mut StoredTask) -> Result<(), Fault> {
-    let Some(legacy) = &task.legacy else { return Ok(()) };
-    tracing::debug!(is_live = legacy.from.is_some(), "reading a task of release 0.1.0");
-    shell.load(include_str!("sh/legacy.sh"));
-    let record = &mut task.record;
-    record.base_commit = legacy.base.clone();
-    if let Some(tree) = legacy.from.clone() {
-        let stored = parse::paths(&shell.run(GitStep::new("read_legacy_untracked")).await?);
-        record.start = Some(StartSnapshot {
-            folder: None,
-            tree,
-            head: legacy.base.clone(),
-            own_ignored: PathSet::new(),
-            skipped: legacy.unwatched.clone(),
-            stored_own: stored,
-            stored_others: PathSet::new(),
-        });
-    } else if legacy.is_patch_empty.is_some() {
-        let trees = ObjectId::parse_all(&shell.run(GitStep::new("read_legacy_patch")).await?)?;
-        let changes = shell.diff_trees(trees.first(), trees.get(1)).await?;
-        merge::append(shell, &mut record.work.changes, &changes).await?;
-        super::snapshot::note_filters(shell, &mut record.work.changes).await?;
-        record.work.unrecorded.extend(legacy.unwatched.iter().cloned());
-    } else {
-        record.unwatched_reason = Some("no snapshot was taken before the turn".to_owned());
+    /// Moves what release 0.1.0 has stored into the task's record, in memory.
+    pub async fn import(&self, shell: &GitShell, record: &mut TaskRecord) -> Result<(), Fault> {
+        tracing::debug!(is_live = self.from.is_some(), "reading a task of release 0.1.0");
+        shell.load(include_str!("sh/legacy.sh"));
+        record.base_commit = self.base.clone();
+        if let Some(tree) = self.from.clone() {
+            let stored = parse::paths(&shell.run(GitStep::new("read_legacy_untracked")).await?);
+            record.start = Some(StartSnapshot {
+                folder: None,
+                tree,
+                head: self.base.clone(),
+                own_ignored: PathSet::new(),
+                skipped: self.unwatched.clone(),
+                stored_own: stored,
+                stored_others: PathSet::new(),
+            });
+        } else if self.is_patch_empty.is_some() {
+            let trees = ObjectId::parse_all(&shell.run(GitStep::new("read_legacy_patch")).await?)?;
+            let changes = shell.diff_trees(trees.first(), trees.get(1)).await?;
+            merge::append(shell, &mut record.work.changes, &changes).await?;
+            shell.record_filters(&mut record.work.changes).await?;
+            record.work.unrecorded.extend(self.unwatched.iter().cloned());
+        } else {
+            record.unwatched_reason = Some("no snapshot was taken before the turn".to_owned());
+        }
+        Ok(())
     }
-    task.legacy = None;
-    Ok(())
 }

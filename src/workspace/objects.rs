@@ -75,12 +75,13 @@ impl GitShell {
         ObjectId::parse(&self.run(step.input(change::index_entries(changes))).await?)
     }
 
-    /// The filter that each of the paths has, if it has one.
-    pub async fn filters(
-        &self,
-        paths: impl IntoIterator<Item = &RepoPath>,
-    ) -> Result<Vec<(RepoPath, GitFilter)>, Fault> {
-        let listed = self.run(GitStep::new("list_filters").input(paths)).await?;
+    /// Sets each change's filter. This must happen while the checkout still has the attributes that
+    /// name the filter.
+    pub async fn record_filters(&self, changes: &mut ChangeSet) -> Result<(), Fault> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let listed = self.run(GitStep::new("list_filters").input(changes.keys())).await?;
         let fields: Vec<_> = parse::fields(&listed).collect();
         let attributes = fields.chunks(3).take_while(|chunk| !chunk[0].is_empty());
         let settings = fields.get(attributes.clone().count() * 3..).unwrap_or_default();
@@ -88,12 +89,15 @@ impl GitShell {
             let prefix = [b"filter.", name, b"."].concat();
             settings.iter().any(|setting| setting.starts_with(&prefix))
         };
-        let filter = |chunk: &[&[u8]]| match *chunk {
-            [path, _, b"lfs"] => Some((RepoPath::new(path), GitFilter::Lfs)),
-            [path, _, name] if is_defined(name) => Some((RepoPath::new(path), GitFilter::Other)),
-            _ => None,
-        };
-        Ok(attributes.filter_map(filter).collect())
+        for attribute in attributes {
+            let (path, filter) = match *attribute {
+                [path, _, b"lfs"] => (path, GitFilter::Lfs),
+                [path, _, name] if is_defined(name) => (path, GitFilter::Other),
+                _ => continue,
+            };
+            changes.entry(RepoPath::new(path)).and_modify(|change| change.filter = Some(filter));
+        }
+        Ok(())
     }
 
     /// The version whose blob is the file's content, as the filter gives it.

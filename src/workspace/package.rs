@@ -4,9 +4,10 @@ use bytes::Bytes;
 use futures::future::try_join_all;
 
 use super::change::{self, ChangeSet, GitFilter, PathChange};
-use super::diff::{self, TaskDiff};
+use super::diff::read_sized;
 use super::git_shell::{GitShell, GitStep, with_context};
 use super::path::RepoPath;
+use super::summary::{self, TaskDiff};
 use super::task::{OpenTask, TaskAddress};
 use crate::protocol::{Code, Fault, hint};
 
@@ -38,11 +39,11 @@ impl ChangePackage {
         let shell = &task.shell;
         let mut changes = work.changes.clone();
         let (diff, _) = tokio::try_join!(
-            diff::describe(shell, &task.stored.record, &work),
+            summary::describe(shell, &task.stored.record, &work),
             try_join_all(changes.iter_mut().map(|(path, change)| use_content(shell, path, change))),
         )?;
         let step = GitStep::new("print_pack").arg(limit.to_string()).input(change::blobs(&changes));
-        let (size, pack) = diff::read_sized(shell.run(step.allow(limit)).await?, limit)?;
+        let (size, pack) = read_sized(shell.run(step.allow(limit)).await?, limit)?;
         let pack = pack.ok_or_else(|| too_large(limit))?;
         Ok(Self { diff: TaskDiff { size, ..diff }, stored: work.changes, changes, pack, limit })
     }

@@ -1,17 +1,11 @@
-//! What a host keeps of a task between commands. `sh/task.sh` lists the files.
-
-use std::collections::BTreeSet;
+//! The contents of `record.json`, in which a host keeps a task's work between commands. No I/O.
 
 use serde::{Deserialize, Serialize};
 
-use super::change::{self, ChangeSet, ObjectId};
-use super::git_shell::{GitShell, GitStep};
+use super::change::{ChangeSet, ObjectId};
 use super::history::OwnCommits;
-use super::left_out::IgnoredWork;
-use super::legacy::LegacyTask;
-use super::parse;
 use super::path::{self, PathSet};
-use crate::protocol::{Changes, Code, Fault, LeftOut, digest};
+use crate::protocol::{Changes, Code, Fault, LeftOut};
 
 /// The version of `record.json`. Release 0.1.0, which had no such file, counts as 1.
 const FORMAT: u64 = 2;
@@ -56,6 +50,16 @@ pub(super) struct TaskWork {
     pub protected: PathSet,
 }
 
+/// The ignored files and folders that a task has written.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct IgnoredWork {
+    /// Those that it has made. They become changes if it stops ignoring them.
+    pub made: PathSet,
+    /// The files that it has written in what was ignored before it.
+    pub written: PathSet,
+}
+
 /// A checkout at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -73,91 +77,13 @@ pub(super) struct StartSnapshot {
     pub stored_others: PathSet,
 }
 
-/// A commit that `job commit` made.
-#[derive(Clone, Debug)]
-pub(super) struct TaskCommit {
-    pub id: ObjectId,
-    /// The commits of others that it rests on.
-    pub bases: Vec<ObjectId>,
-}
-
-/// A task's folder on the host, as it was read.
-#[derive(Clone)]
-pub(super) struct StoredTask {
-    pub record: TaskRecord,
-    /// Whether any turn has begun to watch the checkout.
-    pub has_begun: bool,
-    pub worktree: Option<String>,
-    /// The checkout that the worktree was made from.
-    pub source: Option<String>,
-    /// The oldest first.
-    pub commits: Vec<TaskCommit>,
-    /// What release 0.1.0 has written, until it is taken into `record`.
-    pub legacy: Option<LegacyTask>,
-    /// The blobs that the task's folder holds.
-    kept: BTreeSet<ObjectId>,
-}
-
-/// The name of a task's folder on its host.
-pub(super) fn task_name(checkout_id: &str) -> String {
-    digest(&[checkout_id])
-}
-
-impl GitShell {
-    /// Makes the later steps concern the task with this name.
-    pub fn use_task(&self, name: &str) {
-        self.set("task", name);
-        self.load("task=$state/tasks/$task");
-    }
-}
-
-impl StoredTask {
-    pub async fn read(shell: &GitShell) -> Result<Self, Fault> {
-        let files = shell.run(GitStep::new("read_task")).await?;
-        let [json, worktree, commits, legacy_commit, legacy] = parse::split(&files);
-        let record = (!json.is_empty()).then(|| TaskRecord::parse(json)).transpose()?;
-        let legacy = LegacyTask::parse(legacy, record.is_some())?;
-        let worktree = parse::text(worktree);
-        let mut worktree = worktree.lines().map(str::to_owned);
-        let commits = [legacy_commit, commits].concat();
-        let commits = commits.split(|byte| *byte == b'\n').filter_map(TaskCommit::parse).collect();
-        let has_begun = record.is_some() || legacy.is_some();
-        let mut record = record.unwrap_or_default();
-        if legacy.is_some() {
-            record.start = None;
-            record.summary = None;
-        }
-        Ok(Self {
-            has_begun,
-            worktree: worktree.next(),
-            source: worktree.next(),
-            commits,
-            legacy,
-            kept: change::blobs(&record.work.changes).cloned().collect(),
-            record,
-        })
-    }
-
-    /// The task's checkout, if the host has it on record.
-    pub fn top(&self) -> Option<&str> {
-        self.worktree.as_deref().or(self.record.top.as_deref())
-    }
-
-    /// Replaces the record whole. The scratch folder must have the blobs of any new changes.
-    pub async fn save(&mut self, shell: &GitShell) -> Result<(), Fault> {
-        self.record.format = FORMAT;
-        let json = serde_json::to_vec(&self.record).expect("a record's keys are strings");
-        let blobs: BTreeSet<_> = change::blobs(&self.record.work.changes).cloned().collect();
-        let step = GitStep::new("save_record").arg(json).input(blobs.difference(&self.kept));
-        shell.run(step).await?;
-        self.kept.extend(blobs);
-        self.has_begun = true;
-        Ok(())
-    }
-}
-
 impl TaskRecord {
-    fn parse(json: &[u8]) -> Result<Self, Fault> {
+    pub fn serialize_current(&mut self) -> Vec<u8> {
+        self.format = FORMAT;
+        serde_json::to_vec(self).expect("a record's keys are strings")
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self, Fault> {
         #[derive(Deserialize)]
         struct Header {
             format: u64,
@@ -191,13 +117,5 @@ impl TaskWork {
             nested: path::summarize(&self.nested),
             ignored: path::summarize(ignored.filter(|path| !path.is_cache())),
         }
-    }
-}
-
-impl TaskCommit {
-    /// Release 0.1.0 wrote `--empty` for no base, and more words after it.
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut ids = line.split(|byte| *byte == b' ').map(|word| ObjectId::parse(word).ok());
-        Some(Self { id: ids.next()??, bases: ids.flatten().collect() })
     }
 }

@@ -7,8 +7,9 @@ use super::git_shell::{GitShell, GitStep};
 use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
 use super::parse::SizeMap;
 use super::path::PathSet;
-use super::record::{StartSnapshot, StoredTask, TaskWork};
-use super::{budget, history, legacy, merge, parse};
+use super::record::{StartSnapshot, TaskWork};
+use super::stored_task::StoredTask;
+use super::{budget, history, merge, parse};
 use crate::protocol::Fault;
 
 /// The tracked files of a checkout.
@@ -66,7 +67,10 @@ pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<T
 
 async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<TaskWork, Fault> {
     shell.use_scratch(task.record.start.as_ref().and_then(|start| start.folder.as_deref()));
-    legacy::import(shell, task).await?;
+    if let Some(legacy) = &task.legacy {
+        legacy.import(shell, &mut task.record).await?;
+        task.legacy = None;
+    }
     let record = &task.record;
     let mut work = record.work.clone();
     for commit in &task.commits {
@@ -151,20 +155,10 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     };
     let (ignored, ()) = tokio::try_join!(
         search.find(shell, &work.ignored),
-        note_filters(shell, &mut work.changes),
+        shell.record_filters(&mut work.changes),
     )?;
     work.ignored = ignored;
     Ok(work)
-}
-
-/// Notes each file's filter while the attributes that gave it are still in the checkout.
-pub(super) async fn note_filters(shell: &GitShell, changes: &mut ChangeSet) -> Result<(), Fault> {
-    if !changes.is_empty() {
-        for (path, filter) in shell.filters(changes.keys()).await? {
-            changes.entry(path).and_modify(|change| change.filter = Some(filter));
-        }
-    }
-    Ok(())
 }
 
 /// It is sent at once, since the steps that follow it read its lists.

@@ -6,8 +6,9 @@ use bytes::Bytes;
 use super::checkout::{self, FolderKind, GitCheckout};
 use super::git_shell::{GitShell, GitStep};
 use super::lock::{self, LockClaim, LockOutcome, LockWriter};
-use super::record::{StoredTask, TaskWork, task_name};
-use super::{diff, snapshot};
+use super::record::TaskWork;
+use super::stored_task::{StoredTask, task_name};
+use super::{snapshot, summary};
 use crate::protocol::{Code, Fault, hint};
 use crate::session::{Folder, Site};
 
@@ -188,7 +189,7 @@ async fn end_abandoned_turn(shell: &GitShell, location: &FolderKind) -> Result<(
 pub(super) async fn end_snapshot(shell: &GitShell, stored: &mut StoredTask) -> Result<(), Fault> {
     let mut ended = stored.clone();
     let work = snapshot::measure(shell, &mut ended).await?;
-    ended.record.summary = Some(diff::summarize(shell, &ended.record, &work).await?);
+    ended.record.summary = Some(summary::summarize(shell, &ended.record, &work).await?);
     ended.record.work = work;
     if let Some(folder) = ended.record.start.take().and_then(|start| start.folder) {
         shell.remove_at_exit(&folder);

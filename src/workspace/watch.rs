@@ -5,7 +5,7 @@ use super::git_shell::with_context;
 use super::lock::{self, LockWriter};
 use super::record::TaskWork;
 use super::task::{OpenTask, TaskAddress, end_snapshot};
-use super::{diff, merge, snapshot};
+use super::{merge, snapshot, summary};
 use crate::protocol::{Changes, Code, Fault};
 use crate::session::{Folder, Site};
 
@@ -239,7 +239,7 @@ impl CheckoutWatch {
         let looked = async {
             let work = self.task.complete_work().await?;
             let changes =
-                diff::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
+                summary::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
             Ok((changes, work))
         };
         looked.await.map_err(with_context(CANNOT_MEASURE))

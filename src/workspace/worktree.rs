@@ -4,7 +4,7 @@ use super::change::ObjectId;
 use super::checkout::{self, FolderKind, GitCheckout};
 use super::git_shell::{GitShell, GitStep, with_context};
 use super::path::{self, PathSet, RepoPath};
-use super::record::{StoredTask, task_name};
+use super::stored_task::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
 use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
 use crate::session::{Folder, Site};
