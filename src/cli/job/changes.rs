@@ -3,12 +3,12 @@
 use std::fmt::Write;
 use std::io::IsTerminal;
 
-use super::{Choice, act, words};
+use super::{Choice, words};
 use crate::cli::output::{self, Format, Show, Shown, names};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches, View};
-use crate::fleet::{Entry, Report, Subject};
-use crate::protocol::{Fault, LeftOut, Status, hint};
+use crate::fleet::Report;
+use crate::fleet::job::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches};
+use crate::protocol::{LeftOut, Status};
 use crate::text::printable;
 
 /// Show what a job's tasks have changed, with equal patches folded and secrets masked
@@ -57,9 +57,8 @@ pub struct Commit {
 impl Diff {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         if self.raw && context.global.format() == Format::Text && !context.global.dry_run {
-            let (jobs, view) = self.choice.open(context).await?;
-            let view = choose_one(&jobs, view).await?;
-            let diff = read_diffs(&jobs, &view, Patches::Exact).await?.swap_remove(0);
+            let (jobs, selection) = self.choice.open(context).await?;
+            let diff = jobs.single_patch(selection).await?;
             describe_left_out(&diff.left_out).lines().map(printable).for_each(output::err);
             let bytes = diff.bytes().unwrap_or_default();
             match std::io::stdout().is_terminal() {
@@ -68,7 +67,7 @@ impl Diff {
             }
             return Ok(Exit::Ok);
         }
-        let patches = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
+        let detail = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
         let show = Show::each_result(move |diff| Shown {
             body: describe(diff, is_stat),
@@ -77,11 +76,8 @@ impl Diff {
         .patches()
         .and_table(|_| String::new())
         .advice(overlaps);
-        self.choice
-            .act(context, "read its changes", show, async |jobs, view| {
-                Ok(jobs.diff(&view, patches).await?)
-            })
-            .await
+        let diff = async |jobs: Jobs, selection| Ok(jobs.diff(&selection, detail).await?);
+        self.choice.act(context, "read its changes", show, diff).await
     }
 }
 
@@ -99,11 +95,8 @@ impl Apply {
                 Shown { body: format!("applied: {changed}"), note: diff_note(diff) }
             }
         });
-        let (jobs, view) = self.choice.open(context).await?;
-        act(context, jobs, view, "apply its changes here", show.unsummed(), async |jobs, view| {
-            Ok(jobs.apply(&choose_one(&jobs, view).await?).await?)
-        })
-        .await
+        let apply = async |jobs: Jobs, selection| Ok(jobs.apply(selection).await?);
+        self.choice.act(context, "apply its changes here", show.unsummed(), apply).await
     }
 }
 
@@ -117,51 +110,13 @@ impl Commit {
                 note: describe_left_out(&LeftOut { unwatched, nested, ignored }),
             }
         });
-        let endings = if self.force { Endings::Any } else { Endings::Ok };
-        let what = format!("commit its changes to {}", self.branch);
-        self.choice
-            .act(context, &what, show, async |jobs, view| {
-                Ok(jobs.commit(&view, &self.branch, &self.message, endings).await?)
-            })
-            .await
-    }
-}
-
-fn choose_one_hint() -> crate::protocol::Hint {
-    hint!["choose one with -H or --task; ", JobDiff, " shows them all"]
-}
-
-/// Narrows the view to its first task, if all of its tasks have made the same changes.
-async fn choose_one(jobs: &Jobs, mut view: View) -> Result<View, Error> {
-    if view.turns.len() > 1 {
-        let diffs = read_diffs(jobs, &view, Patches::None).await?;
-        let is_same = |diff: &DiffResult| match diff.files.is_empty() {
-            true => diffs[0].files.is_empty(),
-            false => diff.fingerprint == diffs[0].fingerprint,
+        let policy = if self.force { Endings::Any } else { Endings::Ok };
+        let action = format!("commit its changes to {}", self.branch);
+        let commit = async |jobs: Jobs, selection| {
+            Ok(jobs.commit(&selection, &self.branch, &self.message, policy).await?)
         };
-        if !diffs.iter().all(is_same) {
-            let subjects: Vec<_> = view.turns.iter().map(Subject::of).collect();
-            let message = format!("the changes of {} differ", names(subjects.iter()));
-            return Err(Error::usage(message).hint(choose_one_hint()));
-        }
-        view.turns.truncate(1);
+        self.choice.act(context, &action, show, commit).await
     }
-    Ok(view)
-}
-
-/// The diff of each task, without showing any. It fails if one of them cannot be read.
-async fn read_diffs(jobs: &Jobs, view: &View, patches: Patches) -> Result<Vec<DiffResult>, Error> {
-    let jobs = Jobs { fleet: jobs.fleet.aside(), ..jobs.clone() };
-    let report = jobs.diff(view, patches).await?;
-    let read = |entry: &Entry<DiffResult>| match entry.outcome.error.clone() {
-        None => Ok(entry.result().cloned().unwrap_or_default()),
-        Some(fault) => Err(Fault {
-            message: format!("{}: {fault}", entry.subject),
-            hint: if view.turns.len() > 1 { Some(choose_one_hint()) } else { fault.hint },
-            code: fault.code,
-        }),
-    };
-    Ok(report.entries.iter().map(|entry| read(entry)).collect::<Result<_, _>>()?)
 }
 
 fn diff_note(diff: &DiffResult) -> String {

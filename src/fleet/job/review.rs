@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::task::Task;
 use super::{Jobs, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Entry, HostResult, Report, Visit};
-use crate::inventory::HostName;
+use crate::fleet::{CALL_TIMEOUT, Entry, HostResult, Report, Subject, Visit};
+use crate::inventory::{HostName, fold};
 use crate::journal::Turn;
-use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult};
+use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult, hint};
 use crate::session::{Folder, Site};
 use crate::text::mask_secrets;
 use crate::workspace::{
@@ -227,8 +227,53 @@ impl Jobs {
         .await
     }
 
-    /// Merges the changes of the view's one task into the checkout that this process is in.
-    pub async fn apply(&self, selection: &View) -> Result<Report<DiffResult>, Fault> {
+    /// The exact patch of the selected tasks. It fails unless all of them made the same changes.
+    pub async fn single_patch(&self, selection: View) -> Result<DiffResult, Fault> {
+        let selection = self.narrow_to_one_task(selection).await?;
+        Ok(self.read_diffs(&selection, Patches::Exact).await?.swap_remove(0))
+    }
+
+    /// Keeps only the first task. It fails unless all of the tasks made the same changes.
+    async fn narrow_to_one_task(&self, mut selection: View) -> Result<View, Fault> {
+        if selection.turns.len() <= 1 {
+            return Ok(selection);
+        }
+        let choose_one = |fault: Fault| {
+            fault.hint(hint!["choose one with -H or --task; ", JobDiff, " shows them all"])
+        };
+        let diffs = self.read_diffs(&selection, Patches::None).await.map_err(choose_one)?;
+        // A task that could not write has no fingerprint, and equals any other without changes.
+        let fingerprints = diffs.iter().map(|diff| diff.files.first().map(|_| &diff.fingerprint));
+        if fingerprints.collect::<HashSet<_>>().len() > 1 {
+            let names =
+                Vec::from_iter(selection.turns.iter().map(|turn| Subject::of(turn).to_string()));
+            let message =
+                format!("the changes of {} differ", fold(names.iter().map(String::as_str)));
+            return Err(choose_one(Fault::new(Code::BadRequest, message)));
+        }
+        selection.turns.truncate(1);
+        Ok(selection)
+    }
+
+    /// Each task's diff, with no events for the front end. It fails if any of them cannot be read.
+    async fn read_diffs(
+        &self,
+        selection: &View,
+        detail: Patches,
+    ) -> Result<Vec<DiffResult>, Fault> {
+        let silent = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let report = silent.diff(selection, detail).await?;
+        let diffs = report.entries.iter().map(|entry| match entry.outcome.error.clone() {
+            None => Ok(entry.result().cloned().unwrap_or_default()),
+            Some(fault) => Err(Fault { message: format!("{}: {fault}", entry.subject), ..fault }),
+        });
+        diffs.collect()
+    }
+
+    /// Merges the changes of the selected tasks into the checkout that this process is in. It fails
+    /// unless all of them made the same changes.
+    pub async fn apply(&self, selection: View) -> Result<Report<DiffResult>, Fault> {
+        let selection = &self.narrow_to_one_task(selection).await?;
         let fetched = Arc::new(Mutex::new(None));
         let slot = fetched.clone();
         let silent = Self { fleet: self.fleet.aside(), ..self.clone() };
