@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::change::{
     self, ChangeSet, FileMode, FileVersion, GitFilter, ObjectId, PathChange, VersionMap,
 };
-use super::git_shell::{GitShell, GitStep};
+use super::git_shell::{GitShell, GitStep, git_fault};
 use super::install::FileInstaller;
 use super::lock::{self, LockOutcome, LockWriter};
 use super::merge::{self, MergeResult};
@@ -182,10 +182,10 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
     let unsafe_paths: Vec<_> = outside.chain(behind_files).collect();
     if !unsafe_paths.is_empty() {
         let message = "the task's changes lie outside the checkout, behind a link or in .git:";
-        return Err(Fault::new(Code::GitFailed, message).quoting(&path::list(unsafe_paths)));
+        return Err(git_fault(message).quoting(&path::list(unsafe_paths)));
     }
     shell.use_scratch(None);
-    let found = shell.run(GitStep::new("read_receipt")).await?;
+    let found = shell.run("read_receipt").await?;
     let [scratch, receipt, _] = parse::split(&found);
     if change::blobs(&package.changes).next().is_some() {
         let pack = PathBuf::from(parse::text(scratch)).join("pack");
@@ -219,7 +219,7 @@ async fn refuse_if_outside_sparse_checkout(
     if entries.is_empty() {
         return Ok(());
     }
-    Err(Fault::new(Code::GitFailed, "the task changed files that this sparse checkout leaves out:")
+    Err(git_fault("the task changed files that this sparse checkout leaves out:")
         .quoting(&path::list(entries.iter().map(|entry| &entry.path)))
         .hint("add their folders with `git sparse-checkout add`, and apply again"))
 }
@@ -322,13 +322,11 @@ impl ApplyPlan {
         if !incompatible.is_empty() {
             let message =
                 "the task and this checkout have added, deleted or replaced the same files:";
-            return Err(Fault::new(Code::GitFailed, message)
-                .quoting(&path::list(&incompatible))
-                .hint(hint![
-                    "move your versions aside, or get the task's base commit; ",
-                    JobDiff,
-                    " shows the task's"
-                ]));
+            return Err(git_fault(message).quoting(&path::list(&incompatible)).hint(hint![
+                "move your versions aside, or get the task's base commit; ",
+                JobDiff,
+                " shows the task's"
+            ]));
         }
         Ok(plan)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
 use super::path::RepoPath;
 use crate::protocol::{Code, Fault};
@@ -12,12 +13,17 @@ use crate::protocol::{Code, Fault};
 #[serde(try_from = "String")]
 pub(super) struct ObjectId(String);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// It is displayed and parsed as git's octal mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum FileMode {
+    #[strum(serialize = "100644")]
     File,
+    #[strum(serialize = "100755")]
     Executable,
+    #[strum(serialize = "120000")]
     Link,
+    #[strum(serialize = "160000")]
     Submodule,
 }
 
@@ -102,31 +108,15 @@ impl std::fmt::Display for ObjectId {
 }
 
 impl FileMode {
-    const OCTAL: [(Self, &str); 4] = [
-        (Self::File, "100644"),
-        (Self::Executable, "100755"),
-        (Self::Link, "120000"),
-        (Self::Submodule, "160000"),
-    ];
-
-    /// `None` for a folder, and for the zeros of a path that does not exist.
-    pub fn parse(octal: &[u8]) -> Option<Self> {
-        Self::OCTAL.iter().find(|(_, text)| text.as_bytes() == octal).map(|(mode, _)| *mode)
-    }
-
     pub fn is_file(self) -> bool {
         matches!(self, Self::File | Self::Executable)
-    }
-
-    fn octal(self) -> &'static str {
-        Self::OCTAL.iter().find(|(mode, _)| *mode == self).expect("every mode is listed").1
     }
 }
 
 impl FileVersion {
     /// A record for `git update-index --index-info` that sets the path to this version.
     pub fn index_entry(&self, path: &RepoPath) -> Vec<u8> {
-        [format!("{} {}\t", self.mode.octal(), self.id).as_bytes(), path.as_ref()].concat()
+        [format!("{} {}\t", self.mode, self.id).as_bytes(), path.as_ref()].concat()
     }
 
     #[must_use]

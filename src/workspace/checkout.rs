@@ -1,7 +1,7 @@
 //! Finds the checkout that a folder is in.
 
 use super::change::ObjectId;
-use super::git_shell::{GitShell, GitStep};
+use super::git_shell::{GitShell, GitStep, git_fault};
 use super::parse;
 use crate::protocol::{Code, Fault};
 
@@ -64,9 +64,7 @@ pub(super) fn enter<'a>(
                 shell.set("top", top);
                 shell.set("git_dir", [top, b"/.git"].concat());
                 let message = format!("git refuses the checkout at {}", parse::text(top));
-                Ok(FolderKind::Refused(
-                    Fault::new(Code::GitFailed, message).quoting(&parse::text(reason)),
-                ))
+                Ok(FolderKind::Refused(git_fault(message).quoting(&parse::text(reason))))
             }
             [b"none", _] => Ok(FolderKind::NoRepository),
             [b"missing"] => Ok(FolderKind::MissingFolder),

@@ -6,13 +6,13 @@
 use futures::future::try_join_all;
 
 use super::change::{self, ChangeSet, GitFilter, ObjectId, PathChange};
-use super::git_shell::{GitShell, GitStep, with_context};
+use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::merge::{self, ChangeState};
 use super::record::TaskWork;
 use super::stored_task::TaskCommit;
 use super::task::{OpenTask, TaskAddress};
 use super::{history, parse, path};
-use crate::protocol::{Code, Fault, LeftOut, hint};
+use crate::protocol::{Fault, LeftOut, hint};
 
 /// Whether a commit leaves the checkout on its branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +99,7 @@ async fn prepare(
     }
     if !branch.operation.is_empty() {
         let message = format!("the checkout is in the middle of {}", branch.operation);
-        return Err(Fault::new(Code::GitFailed, message).hint("finish or abort that first"));
+        return Err(git_fault(message).hint("finish or abort that first"));
     }
 
     let can_extend = branch.is_current || (is_made_by_us && branch.used_by.is_empty());
@@ -131,7 +131,7 @@ async fn prepare(
             "the branch {} exists already, and the task's checkout is not on it",
             spec.branch
         );
-        return Err(Fault::new(Code::GitFailed, message));
+        return Err(git_fault(message));
     }
     let commit = async {
         match parent {
@@ -146,7 +146,7 @@ async fn prepare(
         shell.start_step(step.args(&bases));
     }
     if work.changes.values().any(|change| change.filter == Some(GitFilter::Lfs)) {
-        shell.start_step(GitStep::new("install_lfs_hooks"));
+        shell.start_step("install_lfs_hooks");
     }
     shell.check_started().await?;
     Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))
@@ -156,7 +156,7 @@ impl BranchFacts {
     fn parse(facts: &[u8], name: &str) -> Result<Self, Fault> {
         let [validity, head, tip, current, used_by, operation, _] = parse::split(facts);
         if validity != b"valid" {
-            return Err(Fault::new(Code::GitFailed, format!("{name} cannot name a branch")));
+            return Err(git_fault(format!("{name} cannot name a branch")));
         }
         Ok(Self {
             head: ObjectId::parse_optional(head)?,
@@ -230,7 +230,7 @@ async fn build_tree(
     if !conflicting.is_empty() {
         let message =
             "the task's changes rest on work that is not committed, or that has been rewritten:";
-        return Err(Fault::new(Code::GitFailed, message)
+        return Err(git_fault(message)
             .quoting(&path::list(&conflicting))
             .hint(hint!["commit that work first, or use ", JobApply]));
     }

@@ -70,27 +70,28 @@ impl GitStep {
     }
 }
 
+impl From<&'static str> for GitStep {
+    fn from(function: &'static str) -> Self {
+        Self::new(function)
+    }
+}
+
 impl GitShell {
     pub async fn start(connection: &Site, folder: &Folder) -> Result<Self, Fault> {
         static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
-            let scripts = [
+            let scripts = minify(concat!(
                 include_str!("sh/git.sh"),
                 include_str!("sh/task.sh"),
                 include_str!("sh/lock.sh"),
                 include_str!("sh/objects.sh"),
                 include_str!("sh/snapshot.sh"),
-            ];
+            ));
             let caches = format!("{CACHE_NAMES} {AMBIGUOUS_CACHE_NAMES}").replace(' ', "\n");
-            let patterns = format!(
-                "*/{}/*|*/{}/",
-                CACHE_NAMES.replace(' ', "/*|*/"),
-                AMBIGUOUS_CACHE_NAMES.replace(' ', "/|*/")
-            );
+            let anywhere = CACHE_NAMES.replace(' ', "/*|*/");
+            let last = AMBIGUOUS_CACHE_NAMES.replace(' ', "/|*/");
             format!(
-                "{}has_cache_name() {{ case /${{1%/}}/ in {patterns}) ;; *) false ;; esac; }}\n\
-                 state=\"$HOME/{STATE_PATH}\" caches='{caches}' start= disposable=\n\
-                 export GIT_TERMINAL_PROMPT=0\nunset CDPATH\ntrap clean_up EXIT\ntrap exit HUP PIPE TERM",
-                scripts.map(minify).concat()
+                "{scripts}state=\"$HOME/{STATE_PATH}\" caches='{caches}'\n\
+                 has_cache_name() {{ case /${{1%/}}/ in */{anywhere}/*|*/{last}/) ;; *) false ;; esac; }}"
             )
         });
         let shell = connection.command_shell(folder).await?;
@@ -120,7 +121,8 @@ impl GitShell {
         self.shell.define(step.command());
     }
 
-    pub fn run(&self, step: GitStep) -> StepOutput {
+    pub fn run(&self, step: impl Into<GitStep>) -> StepOutput {
+        let step = step.into();
         let earlier = std::mem::take(&mut *self.unchecked.lock().expect("no holder panics"));
         let output = self.shell.run(&step.command(), step.limit);
         let function = step.function;
@@ -128,34 +130,34 @@ impl GitShell {
             futures::future::try_join_all(earlier).await?;
             let output = output.await?;
             tracing::trace!(function, output.code, bytes = output.stdout.len(), "ran a step");
-            let complaint = output.complaint.trim();
-            match output.code {
-                0 => Ok(output.stdout),
-                code if complaint.is_empty() => Err(Fault::new(
-                    Code::GitFailed,
-                    format!("{function} exited with status {code}"),
-                )),
-                _ => Err(Fault::new(Code::GitFailed, complaint)),
+            match (output.code, output.complaint.trim()) {
+                (0, _) => Ok(output.stdout),
+                (code, "") => Err(git_fault(format!("{function} exited with status {code}"))),
+                (_, stderr) => Err(git_fault(stderr)),
             }
         };
         reply.boxed()
     }
 
     /// Runs a step that prints nothing. If it fails, so does the next step that is run.
-    pub fn start_step(&self, step: GitStep) {
+    pub fn start_step(&self, step: impl Into<GitStep>) {
         let reply = self.run(step);
         self.unchecked.lock().expect("no holder panics").push(reply);
     }
 
     /// Waits for the steps that have been started, and fails if one of them did.
     pub async fn check_started(&self) -> Result<(), Fault> {
-        self.run(GitStep::new(":")).await.map(drop)
+        self.run(":").await.map(drop)
     }
 
     /// Waits for the shell to clear up and exit.
     pub async fn close(self) {
         self.shell.close().await;
     }
+}
+
+pub(super) fn git_fault(message: impl Into<String>) -> Fault {
+    Fault::new(Code::GitFailed, message)
 }
 
 /// Says in a fault of git's what could not be done.

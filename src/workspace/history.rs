@@ -131,7 +131,7 @@ async fn find_made_commits(
     let (commits, unshared, reflogs) = tokio::try_join!(
         shell.run(step("list_new_commits")),
         shell.run(step("list_unshared_commits")),
-        shell.run(GitStep::new("print_reflogs")),
+        shell.run("print_reflogs"),
     )?;
     let [entry_at_start, reflog] = parse::split(&reflogs).map(parse::text);
     let mut made: BTreeSet<_> = ObjectId::parse_all(&unshared)?.into_iter().collect();

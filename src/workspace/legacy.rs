@@ -11,7 +11,7 @@
 //! | `untracked`, `unwatched` | the snapshots' untracked files, and what was too large for them |
 
 use super::change::ObjectId;
-use super::git_shell::{GitShell, GitStep};
+use super::git_shell::GitShell;
 use super::path::{PathSet, RepoPath};
 use super::record::{StartSnapshot, TaskRecord};
 use super::{merge, parse};
@@ -52,7 +52,7 @@ impl LegacyTask {
         shell.load(include_str!("sh/legacy.sh"));
         record.base_commit = self.base.clone();
         if let Some(tree) = self.from.clone() {
-            let stored = parse::paths(&shell.run(GitStep::new("read_legacy_untracked")).await?);
+            let stored = parse::paths(&shell.run("read_legacy_untracked").await?);
             record.start = Some(StartSnapshot {
                 folder: None,
                 tree,
@@ -63,7 +63,7 @@ impl LegacyTask {
                 stored_others: PathSet::new(),
             });
         } else if self.is_patch_empty.is_some() {
-            let trees = ObjectId::parse_all(&shell.run(GitStep::new("read_legacy_patch")).await?)?;
+            let trees = ObjectId::parse_all(&shell.run("read_legacy_patch").await?)?;
             let changes = shell.diff_trees(trees.first(), trees.get(1)).await?;
             merge::append(shell, &mut record.work.changes, &changes).await?;
             shell.record_filters(&mut record.work.changes).await?;

@@ -80,7 +80,7 @@ pub(super) async fn pause() {
 
 pub(super) fn release(shell: &GitShell) {
     shell.load("stop_heartbeat");
-    drop(shell.run(GitStep::new("release_claim")));
+    drop(shell.run("release_claim"));
 }
 
 impl LockClaim {

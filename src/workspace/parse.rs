@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::change::{ChangeSet, FileMode, FileVersion, ObjectId, PathChange, VersionMap};
+use super::change::{ChangeSet, FileVersion, ObjectId, PathChange, VersionMap};
 use super::path::{PathSet, RepoPath};
 use crate::protocol::{Code, Fault, FileChange};
 
@@ -103,8 +103,13 @@ pub(super) fn versions<'a>(fields: impl Iterator<Item = &'a [u8]>) -> Result<Ver
     Ok(entries(fields)?.into_iter().map(|entry| (entry.path, entry.version)).collect())
 }
 
+/// `None` for a folder, and for the mode of zeros that a missing path has.
 fn version(mode: &[u8], id: &[u8]) -> Result<Option<FileVersion>, Fault> {
-    FileMode::parse(mode).map(|mode| Ok(FileVersion { mode, id: ObjectId::parse(id)? })).transpose()
+    text(mode)
+        .parse()
+        .ok()
+        .map(|mode| Ok(FileVersion { mode, id: ObjectId::parse(id)? }))
+        .transpose()
 }
 
 /// The output of `git diff-tree -z -M --raw --numstat`.

@@ -69,13 +69,18 @@ impl RepoPath {
     }
 
     pub fn is_cache(&self) -> bool {
-        let path = format!("/{}/", self.to_string().trim_end_matches('/'));
-        let needle = |name: &str| match name.strip_prefix('*') {
-            Some(ending) => format!("{ending}/"),
-            None => format!("/{name}/"),
+        let path = self.to_string();
+        let path = path.trim_end_matches('/');
+        // A match is a whole name, or with `*` the end of one.
+        let ends_with = |path: &str, name: &str| match name.strip_prefix('*') {
+            Some(ending) => path.ends_with(ending),
+            None => {
+                path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
+            }
         };
-        CACHE_NAMES.split(' ').any(|name| path.contains(&needle(name)))
-            || AMBIGUOUS_CACHE_NAMES.split(' ').any(|name| path.ends_with(&needle(name)))
+        let mut prefixes = path.match_indices('/').map(|(slash, _)| &path[..slash]).chain([path]);
+        prefixes.any(|prefix| CACHE_NAMES.split(' ').any(|name| ends_with(prefix, name)))
+            || AMBIGUOUS_CACHE_NAMES.split(' ').any(|name| ends_with(path, name))
     }
 
     /// Whether it names a file inside a checkout, and outside `.git` on every file system.
@@ -200,6 +205,18 @@ mod tests {
         assert!(!path("output").is_within(&set) && !path("a.log2").is_within(&set));
         assert!(path("src/").holds_any(&[path("src-2"), path("src/a")].into()));
         assert!(!path("src").holds_any(&[path("src-2")].into()));
+    }
+
+    #[test]
+    fn a_cache_is_known_by_whole_names() {
+        for cache in
+            ["a/node_modules/b", "a/b.pyc", ".codex/workspace/q", "app/target/", "vendor/bundle/"]
+        {
+            assert!(path(cache).is_cache(), "{cache}");
+        }
+        for work in ["my_node_modules/", ".codex/skills/", "src/target/notes", "retarget/"] {
+            assert!(!path(work).is_cache(), "{work}");
+        }
     }
 
     #[test]

@@ -129,7 +129,7 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     }
     // A turn that was lost during --verify has left no snapshot that would show later edits.
     if unsaved.is_empty() && task.stored.record.start.is_none() {
-        let status = shell.run(GitStep::new("list_uncommitted")).await?;
+        let status = shell.run("list_uncommitted").await?;
         let paths: Vec<_> = parse::status(&status).map(|(_, path)| path).collect();
         unsaved.extend(
             (!paths.is_empty()).then(|| describe("uncommitted files", &path::summarize(&paths))),

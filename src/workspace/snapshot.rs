@@ -32,9 +32,9 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
         scan(shell, &skipped),
         shell.run(GitStep::new("size_own_at_start").input(&own)),
         shell.run(GitStep::new("size_others").arg(budget::OTHERS_FILES.to_string())),
-        shell.run(GitStep::new("record_inodes")),
-        shell.run(GitStep::new("record_history")),
-        shell.run(GitStep::new("wait_past_stamp")),
+        shell.run("record_inodes"),
+        shell.run("record_history"),
+        shell.run("wait_past_stamp"),
     )?;
     record.work.protected.extend(parse::paths(&copied));
     let protected = &record.work.protected;
@@ -79,14 +79,14 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     let Some(start) = &record.start else { return Ok(work) };
     let (scan, own, vanished, touched, nested, added, gone, displaced, unreadable) = tokio::try_join!(
         scan(shell, &start.skipped),
-        shell.run(GitStep::new("size_own_at_end")),
-        shell.run(GitStep::new("list_vanished")),
-        shell.run(GitStep::new("size_touched")),
-        shell.run(GitStep::new("list_nested")),
+        shell.run("size_own_at_end"),
+        shell.run("list_vanished"),
+        shell.run("size_touched"),
+        shell.run("list_nested"),
         shell.run(GitStep::new("compare_ignored").arg("-23")),
         shell.run(GitStep::new("compare_ignored").arg("-13")),
-        shell.run(GitStep::new("list_displaced")),
-        shell.run(GitStep::new("list_unreadable")),
+        shell.run("list_displaced"),
+        shell.run("list_unreadable"),
     )?;
     let mut unreadable = parse::paths(&unreadable);
     unreadable.retain(|folder| !folder.is_cache());

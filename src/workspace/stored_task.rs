@@ -49,7 +49,7 @@ impl GitShell {
 
 impl StoredTask {
     pub async fn read(shell: &GitShell) -> Result<Self, Fault> {
-        let files = shell.run(GitStep::new("read_task")).await?;
+        let files = shell.run("read_task").await?;
         let [json, worktree, commits, legacy_commit, legacy] = parse::split(&files);
         let record = (!json.is_empty()).then(|| TaskRecord::parse(json)).transpose()?;
         let legacy = LegacyTask::parse(legacy, record.is_some())?;

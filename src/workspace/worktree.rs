@@ -2,11 +2,11 @@
 
 use super::change::ObjectId;
 use super::checkout::{self, FolderKind, GitCheckout};
-use super::git_shell::{GitShell, GitStep, with_context};
+use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::path::{self, PathSet, RepoPath};
 use super::stored_task::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
-use crate::protocol::{Code, Fault, Worktree, WorktreeWhen};
+use crate::protocol::{Fault, Worktree, WorktreeWhen};
 use crate::session::{Folder, Site};
 
 /// The files and folders from which Codex takes its instructions, settings and skills.
@@ -85,13 +85,13 @@ async fn add(
         None => checkout.head.clone(),
     };
     let base = base.unwrap_or("HEAD");
-    let missing = || Fault::new(Code::GitFailed, format!("the repository has no commit {base}"));
+    let missing = || git_fault(format!("the repository has no commit {base}"));
     let commit = commit.ok_or_else(missing)?;
     shell.use_scratch(None);
     let (top, ignored, included) = tokio::try_join!(
         shell.run(GitStep::new("add_worktree").arg(commit)),
         list_ignored(shell),
-        shell.run(GitStep::new("list_included")),
+        shell.run("list_included"),
     )?;
     let top = parse::text(&top);
     let mut copies = list_codex_files(shell, &ignored).await?;
@@ -106,14 +106,14 @@ async fn add(
     if shell.run(GitStep::new("check_folder").arg(&folder)).await?.is_empty() {
         let message =
             format!("commit {base} has no folder {}", checkout.prefix.trim_start_matches('/'));
-        return Err(Fault::new(Code::GitFailed, message));
+        return Err(git_fault(message));
     }
     Ok(NewWorktree { top, folder })
 }
 
 /// A base that names a remote's branch is fetched first, since the host's copy may be old.
 async fn resolve_base(shell: &GitShell, base: &str) -> Result<Option<ObjectId>, Fault> {
-    let settings = parse::text(&shell.run(GitStep::new("list_refspecs")).await?);
+    let settings = parse::text(&shell.run("list_refspecs").await?);
     if let Some(fetch) = plan_fetch(base, &settings) {
         tracing::debug!(?fetch, "fetching the base");
         shell.run(GitStep::new("fetch_base").args(fetch)).await.map_err(|fault| {

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2034,SC2154
 # A task's folder on the host, which `task` names. `state` is the folder that holds all of ours.
 #
 #   record.json   the task's changes, and the snapshot that later changes are measured from
@@ -115,3 +115,9 @@ clean_up() {
     rmdir "${folder%/*}" 2>/dev/null
   done
 }
+
+start='' disposable=''
+export GIT_TERMINAL_PROMPT=0
+unset CDPATH
+trap clean_up EXIT
+trap exit HUP PIPE TERM
