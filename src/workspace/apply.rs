@@ -68,17 +68,15 @@ pub async fn apply(
         report.push(format!("with conflicts in:\n{}", path::list(&plan.marked)));
     }
     if !plan.kept.is_empty() {
-        report.push(format!(
-            "except for these, which have kept your version:\n{}",
-            path::list(&plan.kept)
-        ));
+        let kept = path::list(&plan.kept);
+        report.push(format!("except for these, which have kept your version:\n{kept}"));
     }
     if report.is_empty() {
         return Ok(());
     }
     Err(Fault::new(Code::Conflict, format!("applied, {}", report.join("\n"))).hint(
         hint!["a conflict has both versions between markers. A binary file is not merged, and a submodule \
-         moves only if it is filled here and can get the commit; ", JobDiff, " shows the task's"],
+         moves only if it is filled here and can get the commit; ", JobDiff, " shows the task's version"],
     ))
 }
 
@@ -98,9 +96,8 @@ async fn lock_and_apply(
     let location = checkout::enter(shell, ".").await?;
     let top = &location.require(&format!("{}, on this machine,", shell.cwd()))?.top;
     let name = digest(&[origin.checkout_id, top]);
-    if let LockOutcome::HeldByTurn(_) =
-        lock_checkout(shell, &location, &name, LockWriter::Command).await?
-    {
+    let locked = lock_checkout(shell, &location, &name, LockWriter::Command).await?;
+    if let LockOutcome::HeldByTurn(_) = locked {
         return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout")
             .hint(hint!["wait for it with ", JobWait, ", or stop it with ", JobCancel]));
     }
@@ -158,14 +155,9 @@ async fn apply_locked(
         // The receipt of the apply before this one is the one that the files still fit.
         let _ = receipt.save(shell).await;
         for (path, previous) in switched {
-            shell.run(GitStep::new("switch_submodule").arg(path).arg(previous)).await.map_err(
-                |_| {
-                    Fault::new(
-                        Code::Conflict,
-                        format!("only the submodule {path} was changed: {fault}"),
-                    )
-                },
-            )?;
+            let restored = shell.run(GitStep::new("switch_submodule").arg(path).arg(previous));
+            let message = format!("only the submodule {path} was changed: {fault}");
+            restored.await.map_err(|_| Fault::new(Code::Conflict, message))?;
         }
         return Err(fault);
     }
@@ -194,13 +186,11 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
             .map_err(|error| Fault::storage(&pack, error))?;
         let written = package.changes.values().filter_map(|change| change.after.as_ref());
         let written = written.filter(|version| version.mode != FileMode::Submodule);
-        let sizes = shell
-            .run(GitStep::new("receive_pack").input(written.map(|version| &version.id)))
-            .await?;
-        let sizes = parse::text(&sizes).lines().map(str::parse).collect::<Result<Vec<usize>, _>>();
-        if sizes.map_err(|_| parse::bad_reply())?.into_iter().fold(0, usize::saturating_add)
-            > package.limit
-        {
+        let step = GitStep::new("receive_pack").input(written.map(|version| &version.id));
+        let sizes = parse::text(&shell.run(step).await?);
+        let sizes: Result<Vec<usize>, _> = sizes.lines().map(str::parse).collect();
+        let sizes = sizes.map_err(|_| parse::bad_reply())?;
+        if sizes.into_iter().fold(0, usize::saturating_add) > package.limit {
             return Err(too_large(package.limit));
         }
     }
@@ -325,7 +315,7 @@ impl ApplyPlan {
             return Err(git_fault(message).quoting(&path::list(&incompatible)).hint(hint![
                 "move your versions aside, or get the task's base commit; ",
                 JobDiff,
-                " shows the task's"
+                " shows the task's versions"
             ]));
         }
         Ok(plan)
@@ -366,9 +356,7 @@ impl ApplyReceipt {
         let mut merged_by_line = self.changes.clone();
         merged_by_line.retain(|_, change| change.filter != Some(GitFilter::Lfs));
         let json = serde_json::to_vec(self).expect("a receipt's keys are strings");
-        shell
-            .run(GitStep::new("save_record").arg(json).input(change::blobs(&merged_by_line)))
-            .await
-            .map(drop)
+        let step = GitStep::new("save_record").arg(json).input(change::blobs(&merged_by_line));
+        shell.run(step).await.map(drop)
     }
 }

@@ -88,7 +88,8 @@ impl TryFrom<String> for ObjectId {
     type Error = Fault;
 
     fn try_from(text: String) -> Result<Self, Fault> {
-        let is_id = matches!(text.len(), 40 | 64) && text.bytes().all(|c| c.is_ascii_hexdigit());
+        let is_id =
+            matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_id
             .then_some(Self(text))
             .ok_or_else(|| Fault::new(Code::BadReply, "the host gave an invalid git object id"))

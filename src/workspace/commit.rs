@@ -68,13 +68,9 @@ pub async fn commit(
         }
         prepared => {
             task.close().await;
-            (
-                None,
-                prepared
-                    .map_err(with_context("cannot commit, and nothing was changed"))?
-                    .0
-                    .left_out(),
-            )
+            let (work, _) =
+                prepared.map_err(with_context("cannot commit, and nothing was changed"))?;
+            (None, work.left_out())
         }
     };
     Ok(CommitOutcome { commit, left_out })
@@ -92,9 +88,9 @@ async fn prepare(
     let (facts, work) = tokio::try_join!(facts, task.complete_work())?;
     let branch = BranchFacts::parse(&facts, spec.branch)?;
     let shell = &task.shell;
-    let is_made_by_us =
+    let is_our_branch =
         task.stored.commits.iter().any(|made| Some(&made.id) == branch.tip.as_ref());
-    if work.changes.is_empty() && !is_made_by_us {
+    if work.changes.is_empty() && !is_our_branch {
         return Ok((work, None));
     }
     if !branch.operation.is_empty() {
@@ -102,7 +98,7 @@ async fn prepare(
         return Err(git_fault(message).hint("finish or abort that first"));
     }
 
-    let can_extend = branch.is_current || (is_made_by_us && branch.used_by.is_empty());
+    let can_extend = branch.is_current || (is_our_branch && branch.used_by.is_empty());
     let tip = branch.tip.as_ref().filter(|_| can_extend);
     let head_bases = work.commits.bases(shell, branch.head.as_ref()).await?;
     let bases = match tip {
@@ -115,10 +111,10 @@ async fn prepare(
         && is_locked
         && branch.used_by.is_empty()
         && bases == head_bases;
-    let (tree, switches) =
-        tokio::try_join!(build_tree(shell, base.as_ref(), &work.changes, &delivered), async {
-            Ok(may_switch && (task.is_worktree() || has_changes(shell, &work).await?))
-        },)?;
+    let switches =
+        async { Ok(may_switch && (task.is_worktree() || files_have_changes(shell, &work).await?)) };
+    let tree = build_tree(shell, base.as_ref(), &work.changes, &delivered);
+    let (tree, switches) = tokio::try_join!(tree, switches)?;
     let parent = tip.or(base.as_ref());
     let index_base = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
     let (added, moved) = tokio::try_join!(
@@ -127,11 +123,8 @@ async fn prepare(
     )?;
     let is_new = !added.is_empty();
     if branch.tip.is_some() && !can_extend && (is_new || parent != branch.tip.as_ref()) {
-        let message = format!(
-            "the branch {} exists already, and the task's checkout is not on it",
-            spec.branch
-        );
-        return Err(git_fault(message));
+        let reason = "exists already, and the task's checkout is not on it";
+        return Err(git_fault(format!("the branch {} {reason}", spec.branch)));
     }
     let commit = async {
         match parent {
@@ -248,13 +241,13 @@ async fn make_commit(
 }
 
 /// Whether the files are still as the task left them, so that they fit a HEAD with its changes.
-async fn has_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, Fault> {
+async fn files_have_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, Fault> {
     // A file that the task has taken out of git and ignored is still there.
     let changes = &mut work.changes.clone();
     changes.retain(|path, _| !path.is_within(&work.ignored.made));
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
     let found = merge::change_states(shell, changes, &versions).await?;
-    Ok(!found.values().any(|change_state| *change_state == ChangeState::Absent))
+    Ok(!found.values().any(|state| *state == ChangeState::Absent))
 }
 
 /// Gives the host the index entries that follow HEAD's move, and those that undo them. What the user

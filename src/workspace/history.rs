@@ -116,7 +116,7 @@ async fn files_followed_head(
 ) -> Result<bool, Fault> {
     let versions = shell.versions_in(Some(files), &moved.keys().cloned().collect()).await?;
     let found = merge::change_states(shell, moved, &versions).await?;
-    let is_any = |wanted| found.values().any(|change_state| *change_state == wanted);
+    let is_any = |wanted| found.values().any(|state| *state == wanted);
     Ok(is_any(ChangeState::Present) && !is_any(ChangeState::Absent))
 }
 

@@ -45,13 +45,7 @@ impl FileInstaller {
             let metadata = metadata.map_err(|error| Fault::storage(path.as_path(), error))?;
             found.extend(metadata.map(|metadata| (path.clone(), metadata)));
         }
-        Ok(Self {
-            top: top.to_owned(),
-            cwd: cwd.to_owned(),
-            found,
-            staging: None,
-            done: Vec::new(),
-        })
+        Ok(Self { top: top.into(), cwd: cwd.into(), found, staging: None, done: Vec::new() })
     }
 
     pub fn existing(&self) -> PathSet {
@@ -99,7 +93,7 @@ impl FileInstaller {
             return Ok(());
         };
         if !is_same_file(found, &target.symlink_metadata()?) {
-            return Err(io::Error::other("it was changed just now"));
+            return Err(io::Error::other("another program changed the file meanwhile"));
         }
         if edit.after.is_none() {
             fs::rename(&target, &backup)?;

@@ -27,11 +27,12 @@ pub(super) async fn find_nested_work(
         if own.contains_key(&repository) {
             return Ok(Some(repository));
         }
-        let when = if known.contains(&repository) { "always" } else { "written" };
+        let condition = if known.contains(&repository) { "always" } else { "written" };
         // A commit in a worktree's submodule would be deleted with the worktree.
-        let what = if is_worktree { "commits" } else { "files" };
-        let work =
-            shell.run(GitStep::new("list_nested_work").arg(&repository).args([when, what])).await?;
+        let scope = if is_worktree { "commits" } else { "files" };
+        let work = shell
+            .run(GitStep::new("list_nested_work").arg(&repository).args([condition, scope]))
+            .await?;
         let is_cache =
             |(state, path): (&[u8], RepoPath)| matches!(state, b"??" | b"!!") && path.is_cache();
         let has_work = !parse::status(&work).all(is_cache);
@@ -50,10 +51,10 @@ pub(super) async fn find_moved(
     arrivals: impl Iterator<Item = &RepoPath>,
 ) -> Result<PathSet, Fault> {
     // `stat` names a folder without its last slash.
-    let is_tasks = |path: &RepoPath| {
+    let is_own = |path: &RepoPath| {
         path.is_within(&start.own_ignored) || start.own_ignored.contains(&path.to_folder())
     };
-    let users = parse::inodes(displaced).filter(|(_, path)| !is_tasks(path));
+    let users = parse::inodes(displaced).filter(|(_, path)| !is_own(path));
     let users: BTreeSet<_> = users.map(|(identity, _)| identity).collect();
     let candidates: PathSet =
         arrivals.flat_map(|path| path.folders().chain([path.clone()])).collect();

@@ -66,6 +66,7 @@ pub(super) async fn try_lock(
             return Ok(LockOutcome::Held { abandoned, has_waited });
         }
         if let Some(turn) = live.into_iter().find(|claim| claim.is_of_turn) {
+            tracing::debug!(claim = turn.name, "a turn holds the checkout's lock");
             return Ok(LockOutcome::HeldByTurn(turn));
         }
         has_waited = true;

@@ -10,7 +10,7 @@ use crate::protocol::{Code, Fault, FileChange};
 pub(super) type SizeMap = BTreeMap<RepoPath, Option<u64>>;
 
 pub(super) fn bad_reply() -> Fault {
-    Fault::new(Code::BadReply, "the host's account of its repository is not understood")
+    Fault::new(Code::BadReply, "cannot parse the output of git on the host")
 }
 
 pub(super) fn text(bytes: &[u8]) -> String {
@@ -117,20 +117,16 @@ pub(super) fn file_changes(bytes: &[u8]) -> Vec<FileChange> {
     let mut fields = fields(bytes).map(text).peekable();
     let mut files = Vec::new();
     while let Some(header) = fields.next_if(|field| field.starts_with(':')) {
-        let (status, renamed_from) = match header.rsplit(' ').next().and_then(|word| word.get(..1))
-        {
+        let letter = header.rsplit(' ').next().and_then(|word| word.get(..1));
+        let (status, renamed_from) = match letter {
             Some("A") => ("added", None),
             Some("D") => ("deleted", None),
             Some("R") => ("renamed", fields.next()),
             _ => ("modified", None),
         };
         let path = fields.next().unwrap_or_default();
-        files.push(FileChange {
-            path,
-            status: status.to_owned(),
-            renamed_from,
-            ..Default::default()
-        });
+        let status = status.to_owned();
+        files.push(FileChange { path, status, renamed_from, ..Default::default() });
     }
     for file in &mut files {
         let line = fields.next().unwrap_or_default();

@@ -88,7 +88,8 @@ impl RepoPath {
         // HFS+ overlooks some invisible characters, and NTFS trailing dots and spaces.
         let is_git = |name: &[u8]| {
             let name = String::from_utf8_lossy(name).to_lowercase();
-            let is_invisible = |c: char| matches!(c, '\u{200c}'..='\u{206f}' | '\u{feff}');
+            let is_invisible =
+                |letter: char| matches!(letter, '\u{200c}'..='\u{206f}' | '\u{feff}');
             let name = name.replace(is_invisible, "");
             matches!(name.trim_end_matches(['.', ' ']), ".git" | "git~1")
         };
@@ -222,7 +223,7 @@ mod tests {
     #[test]
     fn many_paths_are_summarized_by_their_folders() {
         let paths: Vec<_> =
-            (0..200).map(|n| path(&format!("a/b/{n}"))).chain([path("c")]).collect();
+            (0..200).map(|index| path(&format!("a/b/{index}"))).chain([path("c")]).collect();
         assert_eq!(summarize(&paths), ["a/b/", "c"]);
     }
 }

@@ -10,6 +10,7 @@ use super::task::{OpenTask, TaskAddress};
 use super::{parse, path, snapshot};
 use crate::protocol::{Code, Fault};
 use crate::session::{Folder, Site};
+use crate::text::one_line;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Removal {
@@ -94,13 +95,11 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
         None => ("the task's record".to_owned(), find_unsaved_in_record(task).await?),
     };
     tracing::debug!(?unsaved, "checked a task for pruning");
-    match unsaved.is_empty() {
-        true => Ok(()),
-        false => {
-            let message = format!("{holder} has work that is nowhere else:");
-            Err(Fault::new(Code::UnsavedChanges, message).quoting(&unsaved.join("\n")))
-        }
+    if unsaved.is_empty() {
+        return Ok(());
     }
+    let message = format!("{holder} has work that is nowhere else:");
+    Err(Fault::new(Code::UnsavedChanges, message).quoting(&unsaved.join("\n")))
 }
 
 /// Describes each kind of work that only the worktree has.
@@ -123,19 +122,15 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     if let Some(commit) = ObjectId::parse_optional(&unheld)? {
         unsaved.push(format!("the commit {commit}, which is on no branch"));
     }
-    if !uncommitted.is_empty() {
-        unsaved
-            .push(describe("changes that are on no branch", &path::summarize(uncommitted.keys())));
-    }
+    let uncommitted = path::summarize(uncommitted.keys());
+    unsaved.extend(describe("changes that are on no branch", &uncommitted));
     // A turn that was lost during --verify has left no snapshot that would show later edits.
     if unsaved.is_empty() && task.stored.record.start.is_none() {
         let status = shell.run("list_uncommitted").await?;
         let paths: Vec<_> = parse::status(&status).map(|(_, path)| path).collect();
-        unsaved.extend(
-            (!paths.is_empty()).then(|| describe("uncommitted files", &path::summarize(&paths))),
-        );
+        unsaved.extend(describe("uncommitted files", &path::summarize(&paths)));
     }
-    unsaved.extend(work.left_out().kinds().map(|(kind, paths)| describe(kind, paths)));
+    unsaved.extend(work.left_out().kinds().filter_map(|(kind, paths)| describe(kind, paths)));
     Ok(unsaved)
 }
 
@@ -164,10 +159,7 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     let missing =
         changes.keys().zip(answers.lines()).filter(|(_, answer)| answer.ends_with("missing"));
     let missing = path::summarize(missing.map(|(path, _)| path));
-    Ok(Vec::from_iter(
-        (!missing.is_empty())
-            .then(|| describe("changes that are no longer in the checkout", &missing)),
-    ))
+    Ok(Vec::from_iter(describe("changes that are no longer in the checkout", &missing)))
 }
 
 /// The changes that are neither in `head` nor in the task's own commits, as far as branches hold those.
@@ -192,6 +184,6 @@ async fn find_uncommitted(
     Ok(changes)
 }
 
-fn describe(kind: &str, paths: &[String]) -> String {
-    format!("{kind}: {}", crate::text::one_line(&paths.join(", "), 300))
+fn describe(kind: &str, paths: &[String]) -> Option<String> {
+    (!paths.is_empty()).then(|| format!("{kind}: {}", one_line(&paths.join(", "), 300)))
 }

@@ -133,6 +133,13 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         !(is_others_file_hidden || is_others_file_staged || is_left_out || unignored.contains(path))
     });
     work.changes.retain(|path, _| !path.is_within(&too_large));
+    tracing::debug!(
+        changed = delta.len(),
+        ?too_large,
+        ?unreadable,
+        ?unignored,
+        "measured the changes"
+    );
     work.untracked =
         untracked.own.keys().filter(|path| !unignored.contains(path)).cloned().collect();
     work.too_large = &too_large | &unreadable;

@@ -236,13 +236,13 @@ impl CheckoutWatch {
 
     /// Measures the task's work, and saves nothing.
     async fn measure_unsaved(&mut self) -> Result<(Changes, TaskWork), Fault> {
-        let looked = async {
+        let measured = async {
             let work = self.task.complete_work().await?;
             let changes =
                 summary::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
             Ok((changes, work))
         };
-        looked.await.map_err(with_context(CANNOT_MEASURE))
+        measured.await.map_err(with_context(CANNOT_MEASURE))
     }
 
     fn compare(&mut self, work: &TaskWork) {

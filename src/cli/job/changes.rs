@@ -89,7 +89,11 @@ impl Apply {
             if entry.outcome.status != Status::Ok {
                 Shown { note, ..Shown::default() }
             } else if diff.files.is_empty() {
-                Shown { body: "nothing to apply: the task's changes have no file".to_owned(), note }
+                Shown {
+                    body: "nothing to apply: the task changed no file that a patch can hold"
+                        .to_owned(),
+                    note,
+                }
             } else {
                 let changed = words::changed(diff.files.len(), diff.added, diff.removed);
                 Shown { body: format!("applied: {changed}"), note: diff_note(diff) }

@@ -31,57 +31,53 @@ pub struct Prune {
 
 impl Prune {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (views, unread) = self.views(context).await?;
+        let (selections, unshown) = self.selections(context).await?;
         let is_dry_run = context.global.dry_run;
         let verb = if is_dry_run { "would prune" } else { "pruned" };
         let removal = if self.force { Removal::Forced } else { Removal::UnlessUnsaved };
         let show =
             Show::each_result(move |task: &PrunedTask| Shown::body(format!("{verb} {}", task.job)));
-        let mut summary = format!("Looked at {}.", count(views.len(), "job"));
-        if unread > 0 {
+        let mut summary = format!("Looked at {}.", count(selections.len(), "job"));
+        if unshown > 0 {
             summary += &format!(
                 " Kept {} with results that have not been shown; `job wait` shows them.",
-                count(unread, "job")
+                count(unshown, "job")
             );
         }
         let show = show.unsummed().advice(move |_| vec![summary.clone()]);
         context
             .show(show, async |fleet| {
-                Ok(context.jobs(fleet)?.prune(views, removal, is_dry_run).await?)
+                Ok(context.jobs(fleet)?.prune(selections, removal, is_dry_run).await?)
             })
             .await
     }
 
-    /// The jobs to prune, and how many more are left for their results to be read.
-    async fn views(&self, context: &Context) -> Result<(Vec<View>, usize), Error> {
+    /// The jobs to prune, and how many more are kept because their results have not been shown.
+    async fn selections(&self, context: &Context) -> Result<(Vec<View>, usize), Error> {
         if let Some(id) = &self.id {
             let choice = Choice::new(id.clone(), self.task.clone());
-            let (jobs, mut view) = choice.open(context).await?;
-            self.status.require_some(context, &jobs, &mut view).await?;
-            return Ok((vec![view], 0));
+            let (jobs, mut selection) = choice.open(context).await?;
+            self.status.require_some(context, &jobs, &mut selection).await?;
+            return Ok((vec![selection], 0));
         }
         let jobs = context.jobs(context.fleet())?;
         let hosts = context.global.names_hosts().then(|| context.hosts()).transpose()?;
         let names = hosts.map(|hosts| hosts.into_iter().map(|host| host.name).collect());
-        let before = jiff::Timestamp::now()
-            - jiff::SignedDuration::from_hours(24 * i64::from(self.older_than_days.unwrap_or(0)));
-        let (mut views, mut unread) = (Vec::new(), 0);
-        for summary in jobs
-            .journal
-            .jobs(usize::MAX)
-            .await?
-            .iter()
-            .filter(|summary| summary.job.created_at <= before)
-        {
+        let days = i64::from(self.older_than_days.unwrap_or(0));
+        let cutoff = jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days);
+        let mut selections = Vec::new();
+        let mut unshown = 0;
+        let summaries = jobs.journal.jobs(usize::MAX).await?;
+        for summary in summaries.iter().filter(|summary| summary.job.created_at <= cutoff) {
             if !summary.shown && !self.force {
-                unread += 1;
+                unshown += 1;
             } else {
-                let mut view = jobs.open(&summary.job.id).await?;
-                names.iter().for_each(|names| view.keep_hosts(names));
-                self.status.narrow(context, &jobs, &mut view).await?;
-                views.extend(Some(view).filter(|view| !view.turns.is_empty()));
+                let mut selection = jobs.open(&summary.job.id).await?;
+                names.iter().for_each(|names| selection.keep_hosts(names));
+                self.status.narrow(context, &jobs, &mut selection).await?;
+                selections.extend(Some(selection).filter(|selection| !selection.turns.is_empty()));
             }
         }
-        Ok((views, unread))
+        Ok((selections, unshown))
     }
 }

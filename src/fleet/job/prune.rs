@@ -13,7 +13,7 @@ use crate::fleet::board::Item;
 use crate::fleet::run::Roster;
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::Host;
-use crate::journal::{Placement, Stage, Turn};
+use crate::journal::{Placement, Turn};
 use crate::protocol::runner::{Events, Id, Listing, Poll};
 use crate::protocol::{Code, Fault, Launch, Outcome, Status, hint};
 use crate::session::{Session, Site};
@@ -44,7 +44,7 @@ impl Jobs {
     /// A dry run reaches the same verdicts, and removes nothing.
     pub async fn prune(
         &self,
-        views: Vec<View>,
+        selections: Vec<View>,
         removal: Removal,
         is_dry_run: bool,
     ) -> Result<Report<PrunedTask>, Fault> {
@@ -52,47 +52,48 @@ impl Jobs {
         let mut hosts = IndexMap::new();
         let mut listings = HashMap::<_, Arc<OnceCell<Listing>>>::new();
         let mut items = Vec::new();
-        let mut parts = Vec::new();
-        let mut whole = HashSet::new();
-        for view in views {
-            let history = self.journal.history(&view.job.id).await?;
-            let by_name: HashMap<_, _> = view.hosts.iter().map(|host| (&host.name, host)).collect();
-            let positions: HashSet<_> = view.turns.iter().map(|turn| turn.position).collect();
+        let mut host_tasks = Vec::new();
+        let mut removable = HashSet::new();
+        for selection in selections {
+            let history = self.journal.history(&selection.job.id).await?;
+            let hosts_by_name: HashMap<_, _> =
+                selection.hosts.iter().map(|host| (&host.name, host)).collect();
+            let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
             let is_chosen = |turn: &Turn| {
-                positions.contains(&turn.position) && by_name.contains_key(&turn.plan.host)
+                positions.contains(&turn.position) && hosts_by_name.contains_key(&turn.plan.host)
             };
-            whole.extend(history.iter().all(is_chosen).then(|| view.job.id.clone()));
+            removable.extend(history.iter().all(is_chosen).then(|| selection.job.id.clone()));
 
             // A task that was run again may have been on several hosts.
             let mut tasks = IndexMap::<_, Vec<_>>::new();
             for turn in history.into_iter().filter(is_chosen) {
                 tasks.entry((turn.position, turn.plan.host.clone())).or_default().push(turn);
             }
-            let shared = self.shared(&view, Until::Now);
+            let shared = self.shared(&selection, Until::Now);
             for ((_, name), turns) in tasks {
-                let host = by_name[&name];
+                let host = hosts_by_name[&name];
                 let entry = hosts.entry(json!([host.name, host.route, host.launch]).to_string());
                 let index = entry.index();
                 entry.or_insert_with(|| Arc::new(Host::clone(host)));
-                let was_sent = turns.iter().any(|turn| turn.plan.stage != Stage::Planned);
+                let was_sent = turns.iter().any(Turn::was_sent);
                 items.push(Item {
                     host: index,
                     task: turns[0].plan.task.clone(),
                     placement: was_sent.then_some(Placement::Pinned),
                 });
                 let listing = listings.entry(index).or_default().clone();
-                parts.push(HostTask { shared: shared.clone(), turns, listing });
+                host_tasks.push(HostTask { shared: shared.clone(), turns, listing });
             }
         }
 
-        let work = |visit: Visit| {
-            let task = parts[visit.index].clone();
+        let work = |context: Visit| {
+            let task = host_tasks[context.index].clone();
             async move {
                 let job = task.shared.job.id.clone();
-                match Box::pin(task.clear(visit, removal, is_dry_run)).await {
+                match Box::pin(task.prune(context, removal, is_dry_run)).await {
                     Ok(()) => Ok(Outcome::ok(PrunedTask { job, dry_run: is_dry_run })),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
-                    Err(fault) => Err(kept(&job, fault)),
+                    Err(fault) => Err(explain_why_kept(&job, fault)),
                 }
             }
         };
@@ -104,23 +105,23 @@ impl Jobs {
         if is_dry_run {
             return Ok(report);
         }
-        for (entry, HostTask { shared, .. }) in report.entries.iter().zip(&parts) {
-            let is_given_up =
+        for (entry, HostTask { shared, .. }) in report.entries.iter().zip(&host_tasks) {
+            let is_abandoned =
                 removal == Removal::Forced && entry.outcome.status == Status::Unreachable;
-            if entry.outcome.status != Status::Ok && !is_given_up {
-                whole.remove(&shared.job.id);
+            if entry.outcome.status != Status::Ok && !is_abandoned {
+                removable.remove(&shared.job.id);
             }
         }
-        self.journal.remove_jobs(&whole).await?;
-        if !whole.is_empty() {
+        self.journal.remove_jobs(&removable).await?;
+        if !removable.is_empty() {
             let here = Site::here(Launch::default());
-            workspace::forget_applied(&here, whole.iter().map(String::as_str)).await?;
+            workspace::forget_applied(&here, removable.iter().map(String::as_str)).await?;
         }
         Ok(report)
     }
 }
 
-fn kept(job: &str, fault: Fault) -> Fault {
+fn explain_why_kept(job: &str, fault: Fault) -> Fault {
     let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
     match fault.code {
         Code::UnsavedChanges => fault.hint(format!(
@@ -128,54 +129,55 @@ fn kept(job: &str, fault: Fault) -> Fault {
              `codex-fleet exec --job {job}` reaches other files; or drop them all with \
              `codex-fleet job prune {job} --force`"
         )),
-        Code::GitFailed => {
-            fault.hint(format!("`codex-fleet job prune {job} --force` removes it unseen"))
-        }
+        Code::GitFailed => fault
+            .hint(format!("`codex-fleet job prune {job} --force` removes it without this check")),
         _ => fault,
     }
 }
 
 impl HostTask {
-    async fn clear(
+    async fn prune(
         self,
-        mut visit: Visit,
+        mut context: Visit,
         removal: Removal,
         is_dry_run: bool,
     ) -> Result<(), Fault> {
         let mut sent = Vec::new();
         let mut folders = BTreeMap::<_, Option<String>>::new();
         for turn in self.turns {
-            let mut task = Task::new(self.shared.clone(), turn, visit);
+            let mut task = Task::new(self.shared.clone(), turn, context);
             Box::pin(task.reach_and_look()).await?;
             let status = task.turn.outcome.status;
             if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
                 return Err(Fault::new(Code::NotStarted, format!("kept: a turn is {status}")));
             }
-            if task.turn.plan.stage != Stage::Planned {
+            if task.turn.was_sent() {
                 let checkout_id = task.turn.plan.spec.workspace.checkout_id.clone();
                 let folder = folders.entry(checkout_id).or_default();
                 *folder = folder.take().or(task.turn.result().cwd);
-                sent.push(task.turn.plan);
+                sent.push(task.turn);
             }
-            visit = task.visit;
+            context = task.visit;
         }
 
-        let with_runners: Vec<_> =
-            sent.iter().filter(|plan| plan.stage != Stage::Supervised).collect();
-        let session = if with_runners.is_empty() { None } else { toybox(&visit.site).await? };
+        let with_runners: Vec<_> = sent.iter().filter(|turn| !turn.is_supervised()).collect();
+        let session =
+            if with_runners.is_empty() { None } else { open_toybox(&context.site).await? };
         if let Some(session) = &session {
             let listing = self.listing.get_or_try_init(|| session.call("runner.list", json!({})));
-            let others = listing.await?.turns.iter().map(|summary| &summary.spec).filter(|spec| {
-                folders.contains_key(&spec.workspace.checkout_id)
-                    && !sent.iter().any(|plan| plan.spec.id == spec.id)
-            });
-            for spec in others {
+            let foreign_turns =
+                listing.await?.turns.iter().map(|summary| &summary.spec).filter(|spec| {
+                    folders.contains_key(&spec.workspace.checkout_id)
+                        && !sent.iter().any(|turn| turn.plan.spec.id == spec.id)
+                });
+            for spec in foreign_turns {
                 refuse_if_live(session, &spec.id).await?;
             }
         }
 
         for (checkout_id, folder) in &folders {
-            let address = TaskAddress { site: &visit.site, checkout_id, folder: folder.as_deref() };
+            let address =
+                TaskAddress { site: &context.site, checkout_id, folder: folder.as_deref() };
             let permit = Box::pin(workspace::check_prune(address, removal)).await?;
             match is_dry_run {
                 true => permit.release().await,
@@ -183,8 +185,8 @@ impl HostTask {
             }
         }
         if let Some(session) = session.filter(|_| !is_dry_run) {
-            for plan in with_runners {
-                session.call::<Value>("runner.prune", Id { id: plan.spec.id.clone() }).await?;
+            for turn in with_runners {
+                session.call::<Value>("runner.prune", Id { id: turn.plan.spec.id.clone() }).await?;
             }
         }
         Ok(())
@@ -192,7 +194,7 @@ impl HostTask {
 }
 
 /// `None` if the host's toybox has been uninstalled.
-async fn toybox(site: &Site) -> Result<Option<Session>, Fault> {
+async fn open_toybox(site: &Site) -> Result<Option<Session>, Fault> {
     match site.session().await {
         Err(fault) if fault.code == Code::ToyboxMissing => Ok(None),
         session => session.map(Some),

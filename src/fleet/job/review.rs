@@ -91,8 +91,8 @@ impl DiffResult {
         let starts = patch.match_indices("\ndiff --git ").map(|(newline, _)| newline + 1);
         let bounds: Vec<_> = [0].into_iter().chain(starts).chain([patch.len()]).collect();
         let is_whole = self.patch.is_some() && bounds.len() == self.files.len() + 1;
-        let part = move |n: usize| is_whole.then(|| &patch[bounds[n]..bounds[n + 1]]);
-        self.files.iter().enumerate().map(move |(n, file)| (file, part(n)))
+        let part = move |index: usize| is_whole.then(|| &patch[bounds[index]..bounds[index + 1]]);
+        self.files.iter().enumerate().map(move |(index, file)| (file, part(index)))
     }
 }
 
@@ -112,7 +112,7 @@ impl HostResult for DiffResult {}
 /// Where a task works on its host.
 pub struct TaskFolder {
     pub folder: Folder,
-    name: String,
+    checkout_id: String,
     result: TurnResult,
     status: Status,
 }
@@ -121,7 +121,7 @@ impl TaskFolder {
     fn address<'a>(&'a self, context: &'a Visit) -> TaskAddress<'a> {
         TaskAddress {
             site: &context.site,
-            checkout_id: &self.name,
+            checkout_id: &self.checkout_id,
             folder: self.result.cwd.as_deref(),
         }
     }
@@ -158,9 +158,11 @@ impl Jobs {
                 result.cwd.is_some().then_some((turn.plan.spec.workspace.checkout_id, result)),
             );
         }
-        let (shared, operation) = (self.shared(selection, Until::Now), Arc::new(operation));
+        let shared = self.shared(selection, Until::Now);
+        let operation = Arc::new(operation);
         let work = |context: Visit| {
-            let (turn, operation) = (selection.turns[context.index].clone(), operation.clone());
+            let turn = selection.turns[context.index].clone();
+            let operation = operation.clone();
             let earlier = earlier
                 .get(&turn.plan.spec.workspace.checkout_id)
                 .filter(|_| turn.plan.round != selection.job.request_id)
@@ -174,21 +176,12 @@ impl Jobs {
                     .or(earlier)
                     .unwrap_or_default();
                 let Some(cwd) = result.cwd.clone() else {
-                    return Err(Fault::new(
-                        Code::NotStarted,
-                        format!("the task has not got as far as a folder ({status})"),
-                    ));
+                    let message = format!("the task has no working folder yet ({status})");
+                    return Err(Fault::new(Code::NotStarted, message));
                 };
-                operation(
-                    task.visit,
-                    TaskFolder {
-                        folder: Folder::Path(cwd),
-                        name: task.turn.plan.spec.workspace.checkout_id,
-                        result,
-                        status,
-                    },
-                )
-                .await
+                let checkout_id = task.turn.plan.spec.workspace.checkout_id;
+                let folder = TaskFolder { folder: Folder::Path(cwd), checkout_id, result, status };
+                operation(task.visit, folder).await
             }
         };
         Ok(self.fleet.each_item(selection.roster(), default_timeout, work).await)
@@ -284,7 +277,7 @@ impl Jobs {
                     Box::pin(ChangePackage::fetch(folder.address(&context), PATCH_LIMIT)).await;
                 let package = folder.or_unchanged(package)?;
                 let result = DiffResult::of(&package.diff, folder.status);
-                *slot.lock().expect("no holder panics") = Some((folder.name, package));
+                *slot.lock().expect("no holder panics") = Some((folder.checkout_id, package));
                 Ok(Outcome::ok(result))
             }
         };
@@ -296,8 +289,8 @@ impl Jobs {
             && entry.outcome.status == Status::Ok
         {
             let origin = ChangeOrigin { job: &selection.job.id, checkout_id: &checkout_id };
-            let here = Site::here(Launch::default());
-            if let Err(fault) = Box::pin(workspace::apply(&here, origin, &package)).await {
+            let local = Site::here(Launch::default());
+            if let Err(fault) = Box::pin(workspace::apply(&local, origin, &package)).await {
                 let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
                 *entry = Arc::new(Entry { outcome, ..Entry::clone(entry) });
             }
@@ -314,13 +307,14 @@ impl Jobs {
         message: &str,
         policy: Endings,
     ) -> Result<Report<CommitResult>, Fault> {
-        let multi_task_hosts = hosts_with_several(&self.journal.turns(&selection.job.id).await?);
-        let (branch, message) = (branch.to_owned(), Arc::<str>::from(message));
+        let multi_task_hosts = find_multi_task_hosts(&self.journal.turns(&selection.job.id).await?);
+        let branch = branch.to_owned();
+        let message = Arc::<str>::from(message);
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| {
             let branch = match &context.subject.task {
                 Some(task) if multi_task_hosts.contains(&context.host.name) => {
-                    let is_odd = |c: char| !c.is_alphanumeric() && c != '_';
-                    format!("{branch}-{}", task.replace(is_odd, "-"))
+                    let is_unsafe = |letter: char| !letter.is_alphanumeric() && letter != '_';
+                    format!("{branch}-{}", task.replace(is_unsafe, "-"))
                 }
                 _ => branch.clone(),
             };
@@ -343,14 +337,12 @@ async fn commit(
 ) -> Result<Outcome<CommitResult>, Fault> {
     let status = folder.status;
     if !status.is_final() {
-        return Err(Fault::new(
-            Code::NotStarted,
-            "not committed: the turn has not been seen to end",
-        ));
+        let message = "not committed: the turn is not known to have ended";
+        return Err(Fault::new(Code::NotStarted, message));
     }
     if status != Status::Ok && policy == Endings::Ok {
         let message = format!("not committed: the turn ended as {status}");
-        return Err(Fault::new(Code::NotStarted, message).hint("--force commits it all the same"));
+        return Err(Fault::new(Code::NotStarted, message).hint("--force commits it anyway"));
     }
     let spec = CommitSpec { branch: &branch, message: &message, branching };
     let committed =
@@ -360,7 +352,7 @@ async fn commit(
     Ok(Outcome::ok(CommitResult { branch, commit: committed.commit, unwatched, nested, ignored }))
 }
 
-fn hosts_with_several(turns: &[Turn]) -> HashSet<HostName> {
+fn find_multi_task_hosts(turns: &[Turn]) -> HashSet<HostName> {
     let mut seen = HashSet::new();
     turns.iter().map(|turn| &turn.plan.host).filter(|host| !seen.insert(*host)).cloned().collect()
 }

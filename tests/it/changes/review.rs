@@ -79,7 +79,8 @@ fn a_large_patch_is_not_shown_and_can_still_be_applied() {
 fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
     let fleet = Fleet::start(1, Toybox::None);
     fleet.hosts[0].sh("cd repo; seq 9 >n; git add n; git commit -qm n");
-    let (here, laptop) = (clone(&fleet), &fleet.controller);
+    let here = clone(&fleet);
+    let laptop = &fleet.controller;
     turn(&fleet, "run: sed -i s/3/theirs/ n; echo theirs >new", &WRITE).ok();
 
     laptop.sh("cd repo; sed -i s/5/mine/ n");
@@ -101,7 +102,8 @@ fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
 #[test]
 fn a_patch_from_a_host_stays_inside_the_checkout() {
     let fleet = Fleet::start(1, Toybox::None);
-    let (here, laptop) = (clone(&fleet), &fleet.controller);
+    let here = clone(&fleet);
+    let laptop = &fleet.controller;
     turn(&fleet, "run: echo x >zz; ln -s .. up", &WRITE).ok();
     let host = &fleet.hosts[0];
     let saved = host.sh("ls .local/state/codex-fleet/tasks/*/record.json");

@@ -110,7 +110,8 @@ fn only_tasks_that_could_share_a_checkout_get_worktrees() {
         .exits(1);
     assert_eq!(each(&run, "/task"), ["1", "é", "3", "4"]);
     assert_eq!(codes(&run), ["", "", "folder_missing", ""]);
-    let (folders, worktrees) = (each(&run, "/result/cwd"), each(&run, "/result/worktree"));
+    let folders = each(&run, "/result/cwd");
+    let worktrees = each(&run, "/result/worktree");
     assert!(
         folders[0].ends_with("host1/repo/own") && folders[3].ends_with("host2/repo"),
         "{run:?}"
