@@ -1,6 +1,6 @@
-//! Merges a task's changes into a checkout on this machine, with the user's uncommitted edits as one
-//! side. All merging and filtering is done in a scratch folder, before any file of the user's is
-//! touched, and the user's index is only read.
+//! `job apply`: merges a [`ChangePackage`] into a checkout on this machine, with the user's
+//! uncommitted edits as one side. All merging and filtering happens in a scratch folder before any of
+//! the user's files is touched, and the user's index is only read.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ pub struct ChangeOrigin<'a> {
     pub checkout_id: &'a str,
 }
 
-/// What a checkout has received of a task, so that the next `job apply` brings only what is new.
+/// What a checkout has received from a task, so that the next `job apply` brings only what is new.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct ApplyReceipt {
@@ -37,7 +37,7 @@ struct ApplyReceipt {
     changes: ChangeSet,
     /// Each file that was written, as it was before and after.
     written: ChangeSet,
-    /// Those that got conflict markers.
+    /// The files that got conflict markers.
     marked: PathSet,
 }
 
@@ -49,8 +49,8 @@ struct ApplyPlan {
     kept: PathSet,
 }
 
-/// Either no file changes, or all of the changes go in, with conflict markers around what clashes.
-/// `here` must be this machine, and its workspace lie in the checkout.
+/// Either no file changes, or all of the changes are applied, with markers around conflicts. `local`
+/// must be this machine, with its workspace in the checkout.
 pub async fn apply(
     local: &Site,
     origin: ChangeOrigin<'_>,
@@ -80,7 +80,7 @@ pub async fn apply(
     ))
 }
 
-/// Removes what [`apply`] has kept of these jobs.
+/// Removes the receipts that [`apply`] has saved for these jobs.
 pub async fn forget_applied(local: &Site, jobs: impl Iterator<Item = &str>) -> Result<(), Fault> {
     let step = GitStep::new("forget_applied").input(jobs.map(|job| digest(&[job])));
     let shell = GitShell::start(local, &Folder::Any).await?;
@@ -146,13 +146,13 @@ async fn apply_locked(
         }
     }
     let installed = async {
-        // The receipt is saved first, so that nothing can fail once the files are in. One that names
-        // files which were never written is harmless, since they count as undone.
+        // Save the receipt first, so that nothing can fail once the files are in place. A receipt for
+        // files that were never written is harmless: they look as if the user had reverted them.
         receipt.updated(package, &plan).save(shell).await?;
         installer.install(&files)
     };
     if let Err(fault) = installed.await {
-        // The receipt of the apply before this one is the one that the files still fit.
+        // The files are unchanged, so restore the previous receipt.
         let _ = receipt.save(shell).await;
         for (path, previous) in switched {
             let restored = shell.run(GitStep::new("switch_submodule").arg(path).arg(previous));
@@ -194,7 +194,7 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
             return Err(too_large(package.limit));
         }
     }
-    // Without a receipt, an earlier apply is merged like any edit of the user's.
+    // Without a readable receipt, an earlier apply is merged like any edit by the user.
     Ok(serde_json::from_slice(receipt).unwrap_or_default())
 }
 
@@ -214,7 +214,7 @@ async fn refuse_if_outside_sparse_checkout(
         .hint("add their folders with `git sparse-checkout add`, and apply again"))
 }
 
-/// The user's versions of the paths, in the form that the package has: a file with a filter by its
+/// The user's versions of the paths, in the package's form: a filtered file is identified by its
 /// content.
 async fn read_ours(
     shell: &GitShell,
@@ -230,7 +230,7 @@ async fn read_ours(
         let content =
             ObjectId::parse(&shell.run(GitStep::new("store_unfiltered").arg(path)).await?)?;
         let before = |changes: &ChangeSet| Some(changes.get(path)?.before.as_ref()?.id.clone());
-        // Without the filter, this checkout has the file as git stores it.
+        // If the filter is not set up here, the file on disk is the blob as git stores it.
         let compared = if filters[path] == GitFilter::Lfs { &version.id } else { &content };
         let is_unchanged =
             before(&package.stored).is_some_and(|id| id == *compared || id == content);
@@ -251,7 +251,7 @@ async fn stage(
     let new_versions = edits.iter().filter_map(|(path, edit)| Some((path, edit.after.as_ref()?)));
     let (filtered, plain): (Vec<_>, Vec<_>) = new_versions
         .partition(|(path, version)| version.mode.is_file() && filters.contains_key(path));
-    // These come before any link is staged, so that none of them can be written through one.
+    // Filtered files are staged before any link, so that none can be written through a link.
     try_join_all(filtered.into_iter().map(|(path, version)| async move {
         let version = match filters[path] {
             GitFilter::Lfs => shell.smudge(path, version, GitFilter::Lfs).await?,
@@ -323,9 +323,10 @@ impl ApplyPlan {
 }
 
 impl ApplyReceipt {
-    /// The earlier changes on which the user's files are taken to build.
+    /// The changes from the last apply that the user's files are assumed to contain.
     fn still_delivered(&self, package: &ChangePackage, ours: &VersionMap) -> ChangeSet {
-        // Whoever applies the same changes again wants them again, even over later edits.
+        // Applying identical changes a second time merges them again, even over the user's later
+        // edits.
         let is_repeated = self.fingerprint == package.diff.fingerprint;
         let mut delivered = self.changes.clone();
         delivered.retain(|path, _| match self.written.get(path) {

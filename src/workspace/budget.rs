@@ -1,21 +1,22 @@
-//! Which untracked files a snapshot copies. The limits bound its cost, whatever the checkout holds.
-//! No I/O.
+//! Chooses, from their sizes, the untracked files that a snapshot copies. The limits bound the
+//! snapshot's cost whatever the checkout holds. No I/O.
 
 use super::parse::SizeMap;
 use super::path::PathSet;
 
-/// An untracked folder with more entries than this before a turn is not looked into.
+/// An untracked folder that has more entries than this before a turn is not scanned.
 pub(super) const FOLDER_ENTRY_LIMIT: usize = 10_000;
 
-/// The most files of others that are copied, so that a turn's edit of one can be told apart.
+/// Limits on the files that were untracked before the turn. They are copied so that the turn's edits
+/// to them can be diffed.
 pub(super) const OTHERS_FILES: usize = 5_000;
 const OTHERS_BYTES: u64 = 16 << 20;
 
-/// The most that is kept of the files that a task has made.
+/// Limits on the files that the task has made.
 const OWN_FILES: usize = 20_000;
 pub(super) const OWN_BYTES: u64 = 128 << 20;
 
-/// Where a task has made too much, files up to this size are taken for its source files.
+/// If the task's files exceed `OWN_BYTES`, only those up to this size are copied, as likely sources.
 const SOURCE_BYTES: u64 = 1 << 20;
 
 pub(super) fn choose_others(sizes: &SizeMap) -> PathSet {

@@ -1,4 +1,5 @@
-//! A change as git objects: for each path, its version before and after. No I/O.
+//! The types that describe changes as git objects: for each path, its version before and after. No
+//! I/O.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +35,7 @@ pub(super) struct FileVersion {
     pub id: ObjectId,
 }
 
-/// How a file's content differs from the blob that git stores for it, apart from line ends.
+/// The clean and smudge filter that makes a file's content differ from its blob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum GitFilter {
@@ -42,12 +43,12 @@ pub(super) enum GitFilter {
     Other,
 }
 
-/// `None` stands for a path that does not exist.
+/// The change to one path. `None` means that the path does not exist on that side.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct PathChange {
     pub before: Option<FileVersion>,
     pub after: Option<FileVersion>,
-    /// The versions that the task's earlier turns left, any of which the user may have committed.
+    /// The versions that the task's earlier turns left. The user may have committed any of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<FileVersion>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -64,7 +65,7 @@ impl ObjectId {
         Self::try_from(String::from_utf8_lossy(bytes.trim_ascii()).into_owned())
     }
 
-    /// `None` if there is no text.
+    /// `None` if the text is blank.
     pub fn parse_optional(bytes: &[u8]) -> Result<Option<Self>, Fault> {
         (!bytes.trim_ascii().is_empty()).then(|| Self::parse(bytes)).transpose()
     }
@@ -78,7 +79,7 @@ impl ObjectId {
             .collect()
     }
 
-    /// The id as an argument, which is empty for `None`.
+    /// The id as a step's argument, or the empty string for `None`.
     pub fn or_empty(id: Option<&Self>) -> &str {
         id.map_or("", |id| &id.0)
     }

@@ -1,4 +1,4 @@
-//! Finds the checkout that a folder is in.
+//! Finds the git checkout that a folder on the host is in, or the reason why there is none.
 
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep, git_fault};
@@ -7,7 +7,7 @@ use crate::protocol::{Code, Fault};
 
 pub(super) struct GitCheckout {
     pub top: String,
-    /// The folder within it: empty, or with a leading `/`.
+    /// The folder's path below `top`: empty, or with a leading `/`.
     pub prefix: String,
     /// `None` before the repository's first commit.
     pub head: Option<ObjectId>,
@@ -22,7 +22,7 @@ pub(super) enum FolderKind {
 }
 
 impl FolderKind {
-    /// The checkout, or else why `folder` has none.
+    /// The checkout, or a fault that says why `folder` has none.
     pub fn require(&self, folder: &str) -> Result<&GitCheckout, Fault> {
         match self {
             Self::Found(checkout) => Ok(checkout),

@@ -1,7 +1,8 @@
-//! Commits a task's changes, and nothing else, to a branch on its host.
+//! `job commit` on one host: receives a task's address and a branch, commits the task's changes and
+//! nothing else, and returns the commit.
 //!
-//! The commit's tree is that of the latest commit of others, with the changes that `job diff` shows.
-//! The task's own commits are therefore no part of a new branch, whatever they held.
+//! The new tree is that of the latest commit of others, plus the changes that `job diff` shows. So
+//! the commits that the agent made are not on a new branch, whatever they held.
 
 use futures::future::try_join_all;
 
@@ -14,7 +15,7 @@ use super::task::{OpenTask, TaskAddress};
 use super::{history, parse, path};
 use crate::protocol::{Fault, LeftOut, hint};
 
-/// Whether a commit leaves the checkout on its branch.
+/// Whether the checkout is switched to the branch after the commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BranchSwitch {
     Switch,
@@ -40,13 +41,13 @@ struct BranchFacts {
     head: Option<ObjectId>,
     tip: Option<ObjectId>,
     is_current: bool,
-    /// The checkout that is on the branch, if any is.
+    /// The checkout that has the branch checked out, or empty.
     used_by: String,
-    /// What git is in the middle of, if anything.
+    /// The unfinished operation in the checkout, such as `a merge`, or empty.
     operation: String,
 }
 
-/// What remains to be done once the commit is in the repository.
+/// The update of the branch that remains once the commit is in the repository.
 struct BranchMove {
     from: Option<ObjectId>,
     to: ObjectId,
@@ -76,7 +77,7 @@ pub async fn commit(
     Ok(CommitOutcome { commit, left_out })
 }
 
-/// Does all that changes no branch, index or file.
+/// Makes the commit and plans the branch's move. It changes no branch, index or working file.
 async fn prepare(
     task: &mut OpenTask,
     spec: CommitSpec<'_>,
@@ -161,8 +162,8 @@ impl BranchFacts {
     }
 }
 
-/// One commit with all the work of others. Where the task has merged lines of history, that is a
-/// merge without the task's own changes; `merged` says how their conflicts were resolved.
+/// One commit with all of `bases`. If the task merged several lines of history, this makes a merge
+/// commit without the task's own changes, and takes conflicting files from the commit `merged`.
 async fn join_bases(
     shell: &GitShell,
     bases: &[ObjectId],
@@ -190,7 +191,8 @@ async fn join_bases(
     make_commit(shell, &tree, "Merge", bases).await.map(Some)
 }
 
-/// The task's changes as `base` has them from an earlier `job commit`, on which others have built.
+/// The task's changes that `base` already has from an earlier `job commit`, on which others have
+/// built.
 async fn find_delivered(
     shell: &GitShell,
     commits: &[TaskCommit],
@@ -216,7 +218,7 @@ async fn build_tree(
     let merged = merge::deliver(shell, changes, delivered, &ours).await?;
     let (edits, mut conflicting) = merge::split_clean(merged, &ours);
     let tree = shell.build_tree(base, &edits).await?;
-    // git drops a file that is in the way of a new folder, and a folder that is in a new file's way.
+    // git silently drops a file or folder that is in the way of a new one. Count that as a conflict.
     let actual = shell.diff_trees(base, Some(&tree)).await?;
     conflicting.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
     conflicting.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
@@ -240,9 +242,9 @@ async fn make_commit(
     ObjectId::parse(&shell.run(step).await?)
 }
 
-/// Whether the files are still as the task left them, so that they fit a HEAD with its changes.
+/// Whether the working files still contain the task's changes, and so match the new commit.
 async fn files_have_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, Fault> {
-    // A file that the task has taken out of git and ignored is still there.
+    // A file that the task removed from git and ignored is a deletion, though it is still on disk.
     let changes = &mut work.changes.clone();
     changes.retain(|path, _| !path.is_within(&work.ignored.made));
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
@@ -250,8 +252,8 @@ async fn files_have_changes(shell: &GitShell, work: &TaskWork) -> Result<bool, F
     Ok(!found.values().any(|state| *state == ChangeState::Absent))
 }
 
-/// Gives the host the index entries that follow HEAD's move, and those that undo them. What the user
-/// has staged in the same files stays staged.
+/// Sends the host the index entries that match the new HEAD, and those that would undo them. What the
+/// user has staged in the same files stays staged.
 async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
     let listed = shell.run(GitStep::new("list_index").input(moved.keys())).await?;
     let entries = parse::entries(parse::fields(&listed))?;

@@ -1,4 +1,4 @@
-//! A task's changes as a list of files, and as a patch.
+//! `job diff` on one host: receives a task's address, and returns its changed files and its patch.
 
 use bytes::Bytes;
 use futures::future::try_join_all;
@@ -13,18 +13,20 @@ use crate::protocol::Fault;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchForm {
     None,
-    /// As git stores the files, up to this many bytes.
+    /// With the files as git stores them. The number is the limit in bytes.
     Stored(usize),
     /// With the content of the files that are in LFS, so that `git apply` needs nothing else.
     Complete(usize),
 }
 
-/// The task's changes: in a worktree as they are now, and elsewhere as its last turn left them.
+/// The task's changes: in a worktree as they are now, and in a shared checkout as its last turn left
+/// them.
 pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<TaskDiff, Fault> {
     let mut task = OpenTask::open(address).await?;
     let diff = async {
         let work = task.complete_work().await?;
-        // It sets the sides before its first wait, and so before the patch is asked for.
+        // `describe` is polled first and sends the sides before it waits, so they precede
+        // `print_patch`.
         let described = describe(&task.shell, &task.stored.record, &work);
         let printed = print_patch(&task.shell, &work.changes, form);
         let (diff, (size, patch)) = tokio::try_join!(biased; described, printed)?;
@@ -61,8 +63,8 @@ pub(super) fn read_sized(output: Bytes, limit: usize) -> Result<(usize, Option<B
     Ok((size, (size <= limit).then(|| output.slice_ref(bytes))))
 }
 
-/// git compares a file in LFS by its pointer, and checks out any other text as it is. So a patch
-/// from the old pointer to the new content applies where the new content has never been.
+/// `git apply` compares an LFS file by its pointer, and writes anything that is no pointer as it is.
+/// So a patch from the old pointer to the new content applies without access to the LFS store.
 async fn set_lfs_content(shell: &GitShell, changes: &ChangeSet) -> Result<(), Fault> {
     let mut complete = changes.clone();
     let in_lfs = complete.iter_mut().filter(|(_, change)| change.filter == Some(GitFilter::Lfs));

@@ -1,6 +1,6 @@
-//! A shell on the host that has our scripts. Each of their functions is a [`Step`], which gathers
-//! facts or carries out one thing. A step is sent as soon as it is run, so steps whose results are
-//! awaited together cost one round trip.
+//! Runs the functions of the scripts in `sh` in one long-lived shell on the host. It receives a
+//! [`GitStep`] and returns the step's stdout, or a fault with its stderr. A step is sent at once, so
+//! steps that are awaited together cost one round trip.
 
 use std::sync::{LazyLock, Mutex};
 
@@ -12,16 +12,15 @@ use super::path::{AMBIGUOUS_CACHE_NAMES, CACHE_NAMES};
 use crate::protocol::{Code, Fault, STATE_PATH};
 use crate::session::{CommandShell, Folder, Site, minify};
 
-/// The most that one step may print, unless it carries a patch.
+/// The most bytes that one step may print, unless [`GitStep::allow`] raises it.
 const REPLY_LIMIT: usize = 64 << 20;
 
 pub(super) struct GitShell {
     shell: CommandShell,
-    /// The steps that were started without waiting, and whose failure the next step reports.
+    /// The steps that nobody waits for. The next step that is run reports their failures.
     unchecked: Mutex<Vec<StepOutput>>,
 }
 
-/// A step's stdout.
 pub(super) type StepOutput = BoxFuture<'static, Result<Bytes, Fault>>;
 
 /// A call of one of the scripts' functions.
@@ -48,14 +47,14 @@ impl GitStep {
         self
     }
 
-    /// Fields for its stdin, each of which a NUL ends.
+    /// Adds NUL-terminated fields to the step's stdin.
     #[must_use]
     pub fn input(mut self, fields: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
         append_words(&mut self.input, fields);
         self
     }
 
-    /// Lets it print this many bytes more than other steps.
+    /// Raises the step's output limit by this many bytes.
     #[must_use]
     pub fn allow(self, bytes: usize) -> Self {
         Self { limit: self.limit + bytes, ..self }
@@ -116,7 +115,7 @@ impl GitShell {
         self.shell.define([variable.as_bytes(), b"=", &quote(value.as_ref())].concat());
     }
 
-    /// Calls a function in the shell itself, so that what it sets or starts lasts.
+    /// Runs the step outside a subshell, so that its variables and background processes last.
     pub fn run_in_shell(&self, step: &GitStep) {
         self.shell.define(step.command());
     }
@@ -150,7 +149,7 @@ impl GitShell {
         self.run(":").await.map(drop)
     }
 
-    /// Waits for the shell to clear up and exit.
+    /// Waits for the shell to remove its scratch folders and exit.
     pub async fn close(self) {
         self.shell.close().await;
     }
@@ -160,7 +159,7 @@ pub(super) fn git_fault(message: impl Into<String>) -> Fault {
     Fault::new(Code::GitFailed, message)
 }
 
-/// Says in a fault of git's what could not be done.
+/// Prefixes `what` to the message of a git fault. Other faults pass unchanged.
 pub(super) fn with_context(what: &str) -> impl Fn(Fault) -> Fault {
     move |fault| match fault.code {
         Code::GitFailed => Fault { message: format!("{what}: {fault}"), ..fault },
@@ -175,7 +174,7 @@ fn append_words(text: &mut Vec<u8>, words: impl IntoIterator<Item: AsRef<[u8]>>)
     }
 }
 
-/// No shell word can hold a NUL, and no path or id does.
+/// Drops NUL bytes, which a shell word cannot hold. No path or id contains one.
 fn quote(word: &[u8]) -> Vec<u8> {
     let word: Vec<_> = word.iter().copied().filter(|byte| *byte != 0).collect();
     shlex::bytes::try_quote(&word).expect("only a NUL cannot be quoted").into_owned()

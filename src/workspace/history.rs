@@ -1,5 +1,6 @@
-//! What a HEAD that has moved means for a task. A commit that was made in the task's checkout holds
-//! the task's work. One that came by a merge, a pull or a checkout holds the work of others.
+//! Works out what a move of HEAD means for a task. A commit that was made in the task's checkout
+//! holds the task's work, and one that came by a merge, a pull or a checkout holds the work of
+//! others. It receives the old and the new HEAD, and returns the changes of others.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,7 @@ use super::merge::{self, ChangeState};
 use super::parse;
 use crate::protocol::Fault;
 
-/// The task's commits, each with those that it rests on.
+/// The task's commits, each with its parents.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct OwnCommits(BTreeMap<ObjectId, Vec<ObjectId>>);
 
@@ -25,7 +26,7 @@ impl OwnCommits {
         self.0.contains_key(commit)
     }
 
-    /// The latest commits of others that `tip` leads to. None of them leads to another.
+    /// The latest commits of others among `tip` and its ancestors. None is an ancestor of another.
     pub async fn bases(
         &self,
         shell: &GitShell,
@@ -61,9 +62,8 @@ pub(super) async fn merge_base(
     ObjectId::parse_optional(&shell.run(step).await?)
 }
 
-/// Adds the commits that were made since HEAD was `old` to `own`. Returns the changes of others that
-/// HEAD's move to `new` has brought, in the order in which they are to be made. `files` is the tree
-/// of the checkout as it is now.
+/// Adds the commits that were made here since HEAD was `old` to `own`. Returns the changes of others
+/// that the move to `new` brought, in the order to apply them. `files` is the checkout's tree now.
 pub(super) async fn follow_head(
     shell: &GitShell,
     own: &mut OwnCommits,
@@ -97,7 +97,8 @@ pub(super) async fn follow_head(
         && !made.is_empty()
         && !files_followed_head(shell, files, &moves[0]).await?
     {
-        // The task has amended or squashed commits of others. Its changes still count from those.
+        // The task has amended or squashed commits of others. Keep measuring its changes from those
+        // commits.
         for (commit, parents) in made {
             if !parents.iter().any(|parent| own.contains(parent)) {
                 own.insert(commit, old_bases.clone());
@@ -108,7 +109,7 @@ pub(super) async fn follow_head(
     Ok(moves)
 }
 
-/// Whether the files have changed along with HEAD, as they do in a checkout and not in an amend.
+/// Whether the files changed along with HEAD. They do in `git checkout`, and do not in an amend.
 async fn files_followed_head(
     shell: &GitShell,
     files: &ObjectId,
@@ -120,7 +121,7 @@ async fn files_followed_head(
     Ok(is_any(ChangeState::Present) && !is_any(ChangeState::Absent))
 }
 
-/// Of the commits that lead to `new` and not to `old`, those that were made here, with their parents.
+/// The commits in `old..new` that were made in this checkout, with their parents.
 async fn find_made_commits(
     shell: &GitShell,
     old: Option<&ObjectId>,

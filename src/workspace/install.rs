@@ -1,7 +1,7 @@
 //! Moves staged files into a checkout on this machine: all of them, or after a failure none.
 //!
-//! Each file is replaced by a rename, so a process that is killed leaves every file either as it was
-//! or as it should be, and a second run completes the rest.
+//! Each file is replaced by a rename, so a killed process leaves every file in either its old or its
+//! new state, and a second run completes the rest.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
@@ -20,9 +20,9 @@ pub(super) struct FileInstaller {
     top: PathBuf,
     /// The folder that the user is in, which stays even if it becomes empty.
     cwd: PathBuf,
-    /// What was at each path before it was read for the merge.
+    /// What was at each path before it was read for the merge, to detect edits made since.
     found: BTreeMap<RepoPath, Metadata>,
-    /// It lies in the checkout, so that a rename can reach from it to any file there.
+    /// The staging folder is inside the checkout, since a rename cannot cross file systems.
     staging: Option<TempDir>,
     done: Vec<UndoStep>,
 }
@@ -35,8 +35,8 @@ enum UndoStep {
 }
 
 impl FileInstaller {
-    /// Notes what is at each path. A name counts only as it is spelled, even where the file system
-    /// ignores case, and nothing behind a link counts.
+    /// Records what is at each path. A name must match exactly, even where the file system ignores
+    /// case, and a path behind a link counts as missing.
     pub fn inspect(top: &Path, cwd: &Path, paths: &PathSet) -> Result<Self, Fault> {
         let mut listings = HashMap::new();
         let mut found = BTreeMap::new();
@@ -52,7 +52,7 @@ impl FileInstaller {
         self.found.keys().cloned().collect()
     }
 
-    /// Gives the folder below which the new files are to be written, from the checkout's top.
+    /// Makes the folder for the new files, and returns its path from the checkout's top.
     pub fn make_staging(&mut self) -> Result<String, Fault> {
         let mut make = || {
             let staging =
@@ -134,7 +134,7 @@ impl FileInstaller {
         Ok(())
     }
 
-    /// Makes room for a new file. Only empty folders give way.
+    /// Makes room for a new file. It removes only empty folders, and fails on anything else.
     fn remove_empty_tree(&mut self, target: &Path) -> io::Result<()> {
         match target.symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -164,7 +164,7 @@ impl FileInstaller {
         Ok(())
     }
 
-    /// Puts back all that has been done, and gives the fault to report.
+    /// Reverts every step so far, and returns the fault to report.
     fn undo(&mut self, cause: Fault) -> Fault {
         let mut failures = Vec::new();
         for step in self.done.drain(..).rev() {

@@ -1,4 +1,5 @@
-//! Finds the task's work that no patch can carry: in nested repositories, and in ignored files.
+//! Finds the task's work that no patch can carry: in nested repositories, and in ignored files. It
+//! receives the lists of a snapshot, and returns the paths to report.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +11,12 @@ use super::path::{PathSet, RepoPath};
 use super::record::{IgnoredWork, StartSnapshot};
 use crate::protocol::Fault;
 
-/// In a shared checkout, how many ignored folders are checked for the task's writes, and how many
-/// files of each. A worktree is checked whole, since it will be deleted.
+/// In a shared checkout, how many ignored folders are searched for the task's writes, and how many
+/// files in each. A worktree is searched without limits, since `job prune` will delete it.
 const SHARED_SEARCH_LIMITS: [i32; 2] = [100, 20_000];
 
-/// Those of the nested `repositories` that the task has made or has left work in. `own` are the
-/// task's untracked paths, and `known` the repositories in which earlier turns have worked.
+/// The nested `repositories` that the task has made or has left work in. `own` has the task's
+/// untracked paths, and `known` has the repositories in which earlier turns worked.
 pub(super) async fn find_nested_work(
     shell: &GitShell,
     repositories: PathSet,
@@ -68,20 +69,20 @@ pub(super) async fn find_moved(
     Ok(moved.filter_map(|(_, path)| as_candidate(path)).collect())
 }
 
-/// How the list of ignored paths differs from that at the start. The whole list can be as long as
-/// the user's data, so it stays on the host.
+/// How the list of ignored paths has changed since the snapshot. The whole list can be very long, so
+/// it stays on the host.
 pub(super) struct IgnoredDifference {
     pub added: PathSet,
     pub gone: PathSet,
 }
 
-/// What else is known of the checkout, for telling whose an ignored path is.
+/// The facts that decide whether an ignored path is the task's or the user's.
 pub(super) struct IgnoredSearch<'a> {
     pub start: &'a StartSnapshot,
     pub difference: &'a IgnoredDifference,
-    /// The files that the user had ignored, and that git no longer ignores.
+    /// The files that the user had ignored, and that git has stopped ignoring.
     pub unignored: &'a PathSet,
-    /// The untracked files of others that are no longer untracked.
+    /// Others' untracked files that were deleted, ignored or added to the index.
     pub vanished: &'a PathSet,
     /// The task's files that git does not ignore.
     pub visible: &'a PathSet,
@@ -111,7 +112,7 @@ impl IgnoredSearch<'_> {
         Ok(IgnoredWork { made, written })
     }
 
-    /// Whether nothing of others' was at or below this newly ignored path at the start.
+    /// Whether the task created this newly ignored path: others had nothing at or below it before.
     fn is_made(&self, path: &RepoPath) -> bool {
         let gone = &self.difference.gone;
         let was_there =

@@ -1,5 +1,6 @@
-//! Takes up a task as release 0.1.0 stores it. A host's toybox may still be of that release, and go
-//! on writing these files, so they are replaced only when a turn of ours saves the record.
+//! Reads the files that release 0.1.0 stores for a task into a [`TaskRecord`]. A host's toybox may
+//! still be of that release and go on writing them, so they are removed only when a turn of this
+//! release saves the record.
 //!
 //! | file | |
 //! |---|---|
@@ -27,7 +28,8 @@ pub(super) struct LegacyTask {
 }
 
 impl LegacyTask {
-    /// `base` outlives the other files, since its time is that of the snapshot in `from`.
+    /// `base` alone does not mean an old task: it is kept after an import, because its modification
+    /// time dates the snapshot in `from`.
     pub fn parse(files: &[u8], has_record: bool) -> Result<Option<Self>, Fault> {
         let [base, start, from, unwatched, patch] = parse::split(files);
         if base.is_empty() || (start.is_empty() && has_record) {
@@ -46,7 +48,7 @@ impl LegacyTask {
         self.is_patch_empty == Some(false)
     }
 
-    /// Moves what release 0.1.0 has stored into the task's record, in memory.
+    /// Fills the record in memory. It changes no stored file.
     pub async fn import(&self, shell: &GitShell, record: &mut TaskRecord) -> Result<(), Fault> {
         tracing::debug!(is_live = self.from.is_some(), "reading a task of release 0.1.0");
         shell.load(include_str!("sh/legacy.sh"));

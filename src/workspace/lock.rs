@@ -1,5 +1,5 @@
-//! A checkout's writer lock. A shell on the host holds it, so it is free again as soon as the turn
-//! or command that took it is gone, however that ended.
+//! Takes and releases a checkout's writer lock. A shell on the host holds the lock, so it is free
+//! again as soon as the turn or command that took it has ended, in whatever way.
 
 use std::time::Duration;
 
@@ -7,11 +7,12 @@ use super::git_shell::{GitShell, GitStep};
 use super::parse;
 use crate::protocol::{Fault, digest};
 
-/// How often a holder touches its claim, and after how long other machines take it for dead.
+/// How often a holder touches its claim, and the age at which other machines treat a claim as dead.
 const HEARTBEAT_SECONDS: u32 = 5;
 const EXPIRY_SECONDS: u32 = 45;
 
-/// The holder's name for `job commit`, `job apply` and `job prune`, which soon let go.
+/// The holder's name for `job commit`, `job apply` and `job prune`. They hold the lock only briefly,
+/// so [`try_lock`] waits for them.
 const COMMAND: &str = "command";
 
 #[derive(Clone, Copy)]
@@ -20,7 +21,7 @@ pub(super) enum LockWriter<'a> {
     Command,
 }
 
-/// Another contender's claim.
+/// The file by which another writer holds or asks for the lock.
 #[derive(Clone, Debug)]
 pub(super) struct LockClaim {
     name: String,
@@ -30,7 +31,7 @@ pub(super) struct LockClaim {
 }
 
 pub(super) enum LockOutcome {
-    /// We hold the lock. These claims are of writers that died while they held it.
+    /// We hold the lock. `abandoned` has the claims of writers that died while they held it.
     Held {
         abandoned: Vec<LockClaim>,
         has_waited: bool,
@@ -74,7 +75,8 @@ pub(super) async fn try_lock(
     }
 }
 
-/// Two contenders that have seen each other must not try again at the same moment.
+/// Waits for a random time, so that two writers that have seen each other's claims do not retry
+/// together.
 pub(super) async fn pause() {
     tokio::time::sleep(Duration::from_millis(fastrand::u64(50..500))).await;
 }

@@ -1,5 +1,6 @@
-//! Three-way merges of single files, and what is built on them: adding a turn's changes to a
-//! task's, and making a task's changes to other files than those that it began with.
+//! Three-way merges of single files, and two operations built on them: [`append`] adds a turn's
+//! changes to a task's, and [`deliver`] applies a task's changes to other versions of the files. They
+//! receive and return blob ids, and write only to the scratch folder.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +14,9 @@ use crate::protocol::Fault;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum MergeResult {
-    /// `None` is a file that does not exist.
+    /// The merged version, or `None` if the file is deleted.
     Clean(Option<FileVersion>),
-    /// Both sides are in this version, between conflict markers.
+    /// A version with both sides between conflict markers.
     Marked(FileVersion),
     /// Both sides changed a file that has no lines to merge.
     Binary,
@@ -23,12 +24,12 @@ pub(super) enum MergeResult {
     Incompatible,
 }
 
-/// Whether a change is in a version of its file.
+/// Whether a version of a file contains a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ChangeState {
     Present,
     Absent,
-    /// The version has other edits where the change is.
+    /// The version has different edits in the same lines.
     Overwritten,
 }
 
@@ -47,7 +48,7 @@ impl MergeResult {
     }
 }
 
-/// Makes the change to `ours`.
+/// Applies the change to `ours`, three-way.
 pub(super) async fn merge(
     shell: &GitShell,
     ours: Option<&FileVersion>,
@@ -124,8 +125,8 @@ pub(super) async fn change_states(
     Ok(changes.keys().cloned().zip(try_join_all(found).await?).collect())
 }
 
-/// As much of the change as is in `version`, as a change that ends in that version. `None` if that
-/// cannot be told from the other edits there.
+/// The part of the change that `version` contains, as a change that ends in `version`. `None` if it
+/// cannot be separated from other edits in the same lines.
 async fn find_in(
     shell: &GitShell,
     version: Option<&FileVersion>,
@@ -141,7 +142,7 @@ async fn find_in(
     }))
 }
 
-/// Leaves out what others have undone, so that `current` has all that remains.
+/// The changes that the `current` versions still contain, without those that others have undone.
 pub(super) async fn keep_present(
     shell: &GitShell,
     changes: &ChangeSet,
@@ -190,8 +191,8 @@ async fn join(
     {
         return Ok(PathChange::new(found.before, later.after.clone()));
     }
-    // Others have edited the task's own lines. Only where the later turn has rewritten those lines
-    // again do their edits become a part of the task's.
+    // Others have edited lines that the task changed. Their edits become part of the task's change
+    // only where the later turn rewrote those lines again.
     let merged = merge_with(shell, earlier.after.as_ref(), later, OnConflict::TakeTheirs).await?;
     Ok(PathChange::new(
         earlier.before.clone(),
@@ -199,7 +200,7 @@ async fn join(
     ))
 }
 
-/// Takes out of a change the part that came from `others`, such as a branch that was merged.
+/// Removes from a change the part that came from `others`, such as a merged branch.
 pub(super) async fn subtract(
     shell: &GitShell,
     change: &PathChange,
@@ -217,8 +218,9 @@ pub(super) fn delivery_paths(changes: &ChangeSet, delivered: &ChangeSet) -> Path
     changes.keys().chain(delivered.keys()).cloned().collect()
 }
 
-/// What each file of `ours` becomes with the task's changes. `delivered` are the task's changes as
-/// they were when these files last received them; what the task has since taken back is undone.
+/// Merges the task's changes into each file of `ours`. `delivered` has the task's changes as they
+/// were when these files last received them; whatever the task has since reverted is reverted here
+/// too.
 pub(super) async fn deliver(
     shell: &GitShell,
     changes: &ChangeSet,

@@ -1,4 +1,9 @@
-//! A task's git checkout on a host: its worktree, its snapshots, its changes and what becomes of them.
+//! Everything that is done with a task's git checkout on a host: making its worktree, measuring its
+//! changes, and diffing, applying, committing or pruning them. Each function receives a connection
+//! and the task's checkout id, and returns a typed result or a `Fault`.
+//!
+//! A *shared checkout* is the user's own, as opposed to a task's worktree. *Others* means the user
+//! and every other task.
 //!
 //! The scripts in `sh` gather facts and carry out steps, so a host needs only `sh` and git. The
 //! modules here decide. Together they keep six rules:
@@ -51,8 +56,8 @@ pub use self::worktree::{NewWorktree, add_worktree, list_lacking};
 use crate::protocol::{Fault, STATE_PATH};
 use crate::session::{Folder, Site, minify};
 
-/// Describes the workspace's repository, or says that it has none. It fails with git's own reason if
-/// git refuses the repository.
+/// Describes the workspace's repository for preflight. It fails with git's reason if git refuses the
+/// repository.
 pub async fn check(connection: &Site) -> Result<String, Fault> {
     let shell = GitShell::start(connection, &Folder::Workspace).await?;
     let location = checkout::enter(&shell, ".").await?;

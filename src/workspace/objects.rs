@@ -1,5 +1,5 @@
-//! Reads and makes git objects in a scratch folder, which borrows from the repository and never
-//! writes to it.
+//! Typed steps that read and make git objects. They work in a scratch folder, which borrows the
+//! repository's objects and never writes to the repository.
 
 use super::change::{self, ChangeSet, FileMode, FileVersion, GitFilter, ObjectId, VersionMap};
 use super::git_shell::{GitShell, GitStep, with_context};
@@ -20,7 +20,7 @@ impl GitShell {
         name
     }
 
-    /// Has the task's snapshot removed when the shell exits, unless the record then names it.
+    /// Removes this snapshot folder when the shell exits, unless the task's record names it by then.
     pub fn remove_at_exit(&self, snapshot: &str) {
         self.run_in_shell(&GitStep::new("remove_at_exit").arg(snapshot));
     }
@@ -100,7 +100,7 @@ impl GitShell {
         Ok(())
     }
 
-    /// The version whose blob is the file's content, as the filter gives it.
+    /// Runs the smudge filter, and returns a version whose blob is the file's content.
     pub async fn smudge(
         &self,
         path: &RepoPath,

@@ -1,4 +1,4 @@
-//! A task's changes with all of their content, as they travel from its host to this machine.
+//! Fetches a task's changes from its host with all of their content, as input for `job apply`.
 
 use bytes::Bytes;
 use futures::future::try_join_all;
@@ -16,17 +16,17 @@ pub struct ChangePackage {
     pub diff: TaskDiff,
     /// The changes as git stores them.
     pub(super) stored: ChangeSet,
-    /// The same, except that a file with a filter has its content, since the filter here may not be
-    /// able to give it. A file in LFS keeps its old pointer, since such files are not merged.
+    /// Like `stored`, but a filtered file has its content, which the filter on this machine may be
+    /// unable to produce. An LFS file keeps its old pointer as `before`, since it is never merged.
     pub(super) changes: ChangeSet,
     /// The blobs of `changes`.
     pub(super) pack: Bytes,
-    /// The most that the blobs may be in all, in bytes.
+    /// The limit on the total size of the blobs, in bytes.
     pub(super) limit: usize,
 }
 
 impl ChangePackage {
-    /// It needs no commit in common with the checkout that it is applied to.
+    /// The package needs no commit in common with the checkout that it is applied to.
     pub async fn fetch(address: TaskAddress<'_>, limit: usize) -> Result<Self, Fault> {
         let mut task = OpenTask::open(address).await?;
         let package = Self::make(&mut task, limit).await;
@@ -54,6 +54,7 @@ pub fn too_large(limit: usize) -> Fault {
         .hint(hint![JobCommit, " puts them on a branch, which git can fetch"])
 }
 
+/// Replaces the blobs of a filtered file with its content.
 async fn use_content(
     shell: &GitShell,
     path: &RepoPath,
@@ -64,7 +65,7 @@ async fn use_content(
     if let Some(after) = &mut change.after {
         match shell.smudge(path, after, filter).await {
             Ok(content) => *after = content,
-            // The checkout that gets the pointer tries for the content, and fails without it.
+            // The receiving checkout tries to get the content itself, and fails if it cannot.
             Err(fault) if filter == GitFilter::Lfs => tracing::info!(%fault, "sending a pointer"),
             Err(fault) => return Err(fault),
         }

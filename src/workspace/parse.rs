@@ -1,4 +1,4 @@
-//! Reads what git and our scripts print. No I/O.
+//! Parses the output of git and of our scripts into paths, versions and changes. No I/O.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub(super) fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|byte| *byte == 0).map(|field| field.strip_suffix(b"\0").unwrap_or(field))
 }
 
-/// The first `N` fields. The last has all the rest, and those that are missing are empty.
+/// Splits at the first NULs into `N` fields. The last field has the rest; missing fields are empty.
 pub(super) fn split<const N: usize>(bytes: &[u8]) -> [&[u8]; N] {
     let mut fields = bytes.splitn(N, |byte| *byte == 0);
     std::array::from_fn(|_| fields.next().unwrap_or_default())
@@ -76,11 +76,11 @@ pub(super) fn raw_diff(bytes: &[u8]) -> Result<ChangeSet, Fault> {
 pub(super) struct ListedEntry {
     pub path: RepoPath,
     pub version: FileVersion,
-    /// The letter that `-v` gives.
+    /// The letter from `-v`: `S` for skip-worktree, and lower case for assume-unchanged.
     pub tag: Option<u8>,
 }
 
-/// Folders are left out.
+/// Skips the entries of folders.
 pub(super) fn entries<'a>(
     fields: impl Iterator<Item = &'a [u8]>,
 ) -> Result<Vec<ListedEntry>, Fault> {

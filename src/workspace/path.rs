@@ -1,4 +1,5 @@
-//! Paths within a checkout. They are bytes, since git allows any, and a folder's ends in `/`.
+//! Paths relative to the top of a checkout, and sets of them. A path is bytes, since git allows any.
+//! A folder's path ends in `/`.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -8,8 +9,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// Folders and files that a tool can make again, and that therefore are nobody's work. The two in
-/// `.codex` hold the queue, which a toybox writes during a turn.
+/// Folders and files that a tool can make again, so they do not count as a task's work. The two in
+/// `.codex` hold the deferred queue, which a toybox writes during a turn.
 pub(super) const CACHE_NAMES: &str = "node_modules bower_components .pnpm-store .yarn .npm .next \
     .nuxt .svelte-kit .turbo .parcel-cache .vite .angular .eslintcache *.tsbuildinfo .nyc_output \
     __pycache__ *.pyc *.egg-info .eggs .venv venv .tox .nox .pytest_cache .mypy_cache .ruff_cache \
@@ -21,7 +22,6 @@ pub(super) const CACHE_NAMES: &str = "node_modules bower_components .pnpm-store 
 /// an ignored `src/target/notes` counts as work.
 pub(super) const AMBIGUOUS_CACHE_NAMES: &str = "target vendor deps";
 
-/// A path from the top of a checkout.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub(super) struct RepoPath(Vec<u8>);
@@ -51,18 +51,18 @@ impl RepoPath {
         self.0.strip_suffix(b"/").unwrap_or(&self.0).split(|byte| *byte == b'/')
     }
 
-    /// The folders that hold it, the outermost first.
+    /// The path's ancestor folders, the outermost first.
     pub fn folders(&self) -> impl Iterator<Item = Self> {
         let inner = &self.0[..self.0.len().saturating_sub(1)];
         memchr::memchr_iter(b'/', inner).map(|slash| Self(self.0[..=slash].to_vec()))
     }
 
-    /// Whether the set has this path, or a folder that holds it.
+    /// Whether the set has this path or one of its ancestor folders.
     pub fn is_within(&self, set: &PathSet) -> bool {
         set.contains(self) || self.folders().any(|folder| set.contains(&folder))
     }
 
-    /// Whether the set has this path, or one that lies in it.
+    /// Whether the set has this path or a path below it.
     pub fn holds_any(&self, set: &PathSet) -> bool {
         let next = set.range(self..).next();
         next.is_some_and(|next| next == self || (self.is_folder() && next.0.starts_with(&self.0)))
@@ -83,9 +83,10 @@ impl RepoPath {
             || AMBIGUOUS_CACHE_NAMES.split(' ').any(|name| ends_with(path, name))
     }
 
-    /// Whether it names a file inside a checkout, and outside `.git` on every file system.
+    /// Whether the path names a file inside a checkout, and outside `.git` on every file system.
     pub fn is_safe_to_write(&self) -> bool {
-        // HFS+ overlooks some invisible characters, and NTFS trailing dots and spaces.
+        // HFS+ ignores some invisible characters in a name, and NTFS ignores trailing dots and
+        // spaces.
         let is_git = |name: &[u8]| {
             let name = String::from_utf8_lossy(name).to_lowercase();
             let is_invisible =
@@ -142,7 +143,7 @@ impl From<String> for RepoPath {
     }
 }
 
-/// The paths as text for a person. Where there are many, folders stand for the paths in them.
+/// The paths for display. If there are over 50, ancestor folders replace the paths in them.
 pub(super) fn summarize<'a>(paths: impl IntoIterator<Item = &'a RepoPath>) -> Vec<String> {
     const LIMIT: usize = 50;
     let mut paths: PathSet = paths.into_iter().cloned().collect();

@@ -1,4 +1,5 @@
-//! Removes a task's worktree and snapshots from its host, if all of its work is kept elsewhere.
+//! `job prune` on one host: checks that all of a task's work is kept elsewhere, and returns a
+//! [`PrunePermit`] that removes its worktree and snapshots.
 
 use super::change::{ChangeSet, ObjectId};
 use super::checkout::FolderKind;
@@ -15,11 +16,11 @@ use crate::text::one_line;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Removal {
     UnlessUnsaved,
-    /// Only a turn that is running keeps the task.
+    /// Removes unsaved work too. Only a running turn prevents the removal.
     Forced,
 }
 
-/// Leave to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
+/// Permission to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
 pub struct PrunePermit {
     task: Option<OpenTask>,
     connection: Site,
@@ -67,7 +68,7 @@ impl PrunePermit {
         removed.map(drop).map_err(with_context("cannot remove the task's files"))
     }
 
-    /// Leaves the task as it is.
+    /// Releases the lock and removes nothing.
     pub async fn release(self) {
         if let Some(task) = self.task {
             task.close().await;
@@ -81,7 +82,7 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
     }
     if matches!(task.location, FolderKind::Found(_) | FolderKind::Refused(_)) {
         match task.lock_for_command().await {
-            // A full disk must not keep the command from making room.
+            // On a full disk the lock cannot be written, and pruning is how the user frees space.
             Err(fault) if removal == Removal::Forced && fault.code == Code::GitFailed => {}
             locked => drop(locked?),
         }
@@ -104,7 +105,8 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
 
 /// Describes each kind of work that only the worktree has.
 async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
-    // No prompt is sent before the first snapshot, so without one there is only what setup wrote.
+    // No prompt is sent before the first snapshot, so a worktree without one holds only what
+    // `--setup` wrote.
     if matches!(task.location, FolderKind::MissingFolder) || !task.stored.has_begun {
         return Ok(Vec::new());
     }
@@ -134,7 +136,8 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     Ok(unsaved)
 }
 
-/// Describes the changes that were taken out of a shared checkout, and that only the record still has.
+/// Describes the changes that were discarded from a shared checkout, and that only the record still
+/// has.
 async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
     let stored = &task.stored;
     let has_legacy_changes =
@@ -147,13 +150,13 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     let work = snapshot::measure(&task.shell, &mut task.stored).await?;
     let shell = &task.shell;
     let mut changes = find_uncommitted(task, &work, head).await?;
-    // A deletion is no work that could be lost, and an edit on top of a change has taken it up.
+    // A deletion cannot be lost, and a change that the user has edited further counts as accepted.
     changes.retain(|_, change| change.after.is_some() && !change.is_of_submodule());
     let versions = shell.working_versions(&changes.keys().cloned().collect()).await?;
     let found = merge::change_states(shell, &changes, &versions).await?;
     changes.retain(|path, _| found[path] == ChangeState::Absent || !versions.contains_key(path));
 
-    // The repository has the very file if it has been stashed, or committed to any branch.
+    // The repository has the file's blob if it was stashed or committed to any branch.
     let new_blobs = || changes.values().filter_map(|change| Some(&change.after.as_ref()?.id));
     let answers = parse::text(&shell.run(GitStep::new("check_objects").input(new_blobs())).await?);
     let missing =
@@ -162,7 +165,8 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     Ok(Vec::from_iter(describe("changes that are no longer in the checkout", &missing)))
 }
 
-/// The changes that are neither in `head` nor in the task's own commits, as far as branches hold those.
+/// The changes that are in neither `head` nor a commit of `job commit`. A commit counts only if a
+/// branch or tag contains it.
 async fn find_uncommitted(
     task: &OpenTask,
     work: &TaskWork,

@@ -18,14 +18,14 @@ pub(super) struct TaskRecord {
     pub top: Option<String>,
     /// HEAD when the task began.
     pub base_commit: Option<ObjectId>,
-    /// What the task had done when `start` was taken, or else all that it has done.
+    /// The task's work up to `start`; all of its work if there is no `start`.
     pub work: TaskWork,
-    /// What has changed since this snapshot is the task's too. A shared checkout has one only during
-    /// a turn. A worktree, where nobody else works, has one between turns as well.
+    /// Changes since this snapshot are the task's too. A shared checkout has one only during a turn.
+    /// A worktree, where nobody else works, has one between turns as well.
     pub start: Option<StartSnapshot>,
     /// The changes as the last turn reported them.
     pub summary: Option<Changes>,
-    /// Why a turn that could write was not watched. The task's changes can then never be known.
+    /// Set if a writing turn ran without a snapshot. The task's changes can then never be known.
     #[serde(rename = "gap")]
     pub unwatched_reason: Option<String>,
 }
@@ -39,14 +39,15 @@ pub(super) struct TaskWork {
     pub commits: OwnCommits,
     /// The untracked files that the task has made.
     pub untracked: PathSet,
-    /// What the last snapshot could not hold. It counts as a change once it is small enough.
+    /// Paths that were too large or unreadable for the last snapshot. The next one tries them again.
     pub too_large: PathSet,
-    /// Others' untracked files that the task has written or deleted, of which we had no copy.
+    /// Others' untracked files that the task wrote or deleted, and of which no snapshot had a copy.
     pub unrecorded: PathSet,
-    /// Submodules and other repositories that have work of the task's inside.
+    /// Submodules and nested repositories in which the task has left work.
     pub nested: PathSet,
     pub ignored: IgnoredWork,
-    /// What the user had ignored and git no longer does. It never becomes a change.
+    /// Paths that the user had ignored and that git has stopped ignoring. They never count as
+    /// changes.
     pub protected: PathSet,
 }
 
@@ -54,25 +55,26 @@ pub(super) struct TaskWork {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct IgnoredWork {
-    /// Those that it has made. They become changes if it stops ignoring them.
+    /// The paths that the task created. They become changes if it stops ignoring them.
     pub made: PathSet,
-    /// The files that it has written in what was ignored before it.
+    /// The files that the task wrote at or below paths that were ignored before it began.
     pub written: PathSet,
 }
 
-/// A checkout at one moment.
+/// The state of a checkout from which a task's changes are measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct StartSnapshot {
-    /// The folder with its objects and lists. One of release 0.1.0 has none.
+    /// The folder with the snapshot's objects and lists. A snapshot from release 0.1.0 has none.
     pub folder: Option<String>,
     pub tree: ObjectId,
     pub head: Option<ObjectId>,
     /// The ignored paths that the task had made.
     pub own_ignored: PathSet,
-    /// The untracked folders that are not looked into.
+    /// The untracked folders that have too many entries to scan.
     pub skipped: PathSet,
-    /// The untracked files that are in the tree, by who made them.
+    /// The untracked files that were copied into `tree`: those that the task made, and those of
+    /// others.
     pub stored_own: PathSet,
     pub stored_others: PathSet,
 }
@@ -99,7 +101,7 @@ impl TaskRecord {
         })
     }
 
-    /// Fails if a turn has written to the checkout unwatched.
+    /// Fails if a turn has written to the checkout without a snapshot.
     pub fn require_complete(&self) -> Result<(), Fault> {
         let Some(unwatched_reason) = &self.unwatched_reason else { return Ok(()) };
         let message = "one of the task's turns was not watched, so its changes are not known";

@@ -1,4 +1,5 @@
-//! Takes the snapshot from before a turn, and measures the task's work against it.
+//! Takes the snapshot before a turn, and measures the task's work against it. It receives the stored
+//! task and returns a [`TaskWork`]; the caller saves the record.
 
 use futures::future::try_join_all;
 
@@ -12,13 +13,13 @@ use super::stored_task::StoredTask;
 use super::{budget, history, merge, parse};
 use crate::protocol::Fault;
 
-/// The tracked files of a checkout.
+/// HEAD, and a tree of the tracked files as they are on disk.
 struct TrackedScan {
     head: Option<ObjectId>,
     tree: ObjectId,
 }
 
-/// Takes a snapshot from which on changes are the task's, and puts it into the record in memory.
+/// Takes a snapshot and puts it into the record in memory. Later edits count as the task's.
 pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(), Fault> {
     let record = &mut task.record;
     let folder = shell.use_scratch(None);
@@ -59,9 +60,9 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     Ok(())
 }
 
-/// All that the task has done by now. Its blobs are in the scratch folder that this leaves in use.
+/// All that the task has done so far. Its blobs are in a new scratch folder, which later steps use.
 pub(super) async fn measure(shell: &GitShell, task: &mut StoredTask) -> Result<TaskWork, Fault> {
-    // Its state is large, and would be a part of every caller's.
+    // The future is large, and would otherwise be a part of every caller's.
     Box::pin(compare_with_start(shell, task)).await
 }
 
@@ -168,7 +169,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     Ok(work)
 }
 
-/// It is sent at once, since the steps that follow it read its lists.
+/// Not an `async fn`: the step must be sent at once, because the following steps read its lists.
 fn scan(
     shell: &GitShell,
     skipped: &PathSet,
@@ -189,13 +190,14 @@ async fn add_files(shell: &GitShell, tree: ObjectId, files: &PathSet) -> Result<
     }
 }
 
-/// Leaves out nested repositories, and what the user had ignored.
+/// Drops nested repositories and the protected paths, which a snapshot never copies.
 fn storable(mut sizes: SizeMap, protected: &PathSet) -> SizeMap {
     sizes.retain(|path, _| !path.is_folder() && !path.is_within(protected));
     sizes
 }
 
-/// Takes the changes of others that came with a move of HEAD out of the files in `delta`.
+/// Removes from `changes` what a move of HEAD brought in, for the files that this turn changed
+/// (`delta`).
 async fn subtract(
     shell: &GitShell,
     changes: &mut ChangeSet,
@@ -215,15 +217,15 @@ async fn subtract(
 
 /// How the untracked files differ from those at the start.
 struct UntrackedFiles {
-    /// Those that the task has made.
+    /// The files that the task has made.
     own: SizeMap,
-    /// Those of others that are no longer untracked.
+    /// Others' files that were deleted, ignored or added to the index.
     vanished: PathSet,
-    /// Those of others that have been written or deleted.
+    /// Others' files that were written or deleted.
     touched: SizeMap,
 }
 
-/// What becomes of the untracked files in the snapshot at the end.
+/// Which untracked files the snapshot at the end copies. [`TaskWork`] explains the other two sets.
 struct UntrackedChoice {
     stored: PathSet,
     too_large: PathSet,

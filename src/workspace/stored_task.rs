@@ -13,11 +13,11 @@ use crate::protocol::{Fault, digest};
 #[derive(Clone, Debug)]
 pub(super) struct TaskCommit {
     pub id: ObjectId,
-    /// The commits of others that it rests on.
+    /// The latest commits of others among its ancestors.
     pub bases: Vec<ObjectId>,
 }
 
-/// A task's folder on the host, as it was read.
+/// The contents of a task's folder, in memory.
 #[derive(Clone)]
 pub(super) struct StoredTask {
     pub record: TaskRecord,
@@ -28,9 +28,9 @@ pub(super) struct StoredTask {
     pub source: Option<String>,
     /// The oldest first.
     pub commits: Vec<TaskCommit>,
-    /// What release 0.1.0 has written, until it is taken into `record`.
+    /// The files of release 0.1.0, until they are imported into `record`.
     pub legacy: Option<LegacyTask>,
-    /// The blobs that the task's folder holds.
+    /// The blobs that are already stored in the task's folder.
     kept_blobs: BTreeSet<ObjectId>,
 }
 
@@ -40,7 +40,7 @@ pub(super) fn task_name(checkout_id: &str) -> String {
 }
 
 impl GitShell {
-    /// Makes the later steps concern the task with this name.
+    /// Points later steps at the folder of the task with this name.
     pub fn use_task(&self, name: &str) {
         self.set("task", name);
         self.load("task=$state/tasks/$task");
@@ -74,12 +74,12 @@ impl StoredTask {
         })
     }
 
-    /// The task's checkout, if the host has it on record.
+    /// The top of the task's checkout, if the host has recorded it.
     pub fn top(&self) -> Option<&str> {
         self.worktree.as_deref().or(self.record.top.as_deref())
     }
 
-    /// Replaces the record whole. The scratch folder must have the blobs of any new changes.
+    /// Replaces the record atomically. The scratch folder must have the blobs of any new changes.
     pub async fn save(&mut self, shell: &GitShell) -> Result<(), Fault> {
         let json = self.record.serialize_current();
         let blobs: BTreeSet<_> = change::blobs(&self.record.work.changes).cloned().collect();
@@ -92,7 +92,8 @@ impl StoredTask {
 }
 
 impl TaskCommit {
-    /// Release 0.1.0 wrote `--empty` for no base, and more words after it.
+    /// Skips words that are no ids: release 0.1.0 wrote `--empty` for no base, and more words after
+    /// it.
     fn parse(line: &[u8]) -> Option<Self> {
         let mut ids = line.split(|byte| *byte == b' ').map(|word| ObjectId::parse(word).ok());
         Some(Self { id: ids.next()??, bases: ids.flatten().collect() })

@@ -18,13 +18,13 @@ pub struct TaskDiff {
     pub left_out: LeftOut,
     /// Equal for two tasks that have made the same changes.
     pub fingerprint: String,
-    /// The patch's size in bytes.
+    /// The size of the patch in bytes.
     pub size: usize,
     /// `None` if it is over the limit, or was not asked for.
     pub patch: Option<Bytes>,
 }
 
-/// The work as a turn's result has it.
+/// The work in the form that a turn's result reports.
 pub(super) async fn summarize(
     shell: &GitShell,
     record: &TaskRecord,
@@ -36,7 +36,7 @@ pub(super) async fn summarize(
     Ok(Changes { base_commit, files, more_files, left_out })
 }
 
-/// The diff without its patch. The shell is left ready to print that.
+/// The diff without its patch. It sets both sides in the shell, so `print_patch` can follow.
 pub(super) async fn describe(
     shell: &GitShell,
     record: &TaskRecord,

@@ -1,5 +1,5 @@
-//! A task on its host, opened for one turn or one command: its record, its checkout and that
-//! checkout's lock.
+//! Opens a task on its host for one turn or one command. It receives a [`TaskAddress`], and returns
+//! an [`OpenTask`] with the task's record, its checkout and access to the checkout's lock.
 
 use bytes::Bytes;
 
@@ -17,7 +17,7 @@ use crate::session::{Folder, Site};
 pub struct TaskAddress<'a> {
     pub site: &'a Site,
     pub checkout_id: &'a str,
-    /// The folder that it worked in. It matters only if the host has no checkout on record.
+    /// The task's working folder. It decides only if the host has not recorded the task's checkout.
     pub folder: Option<&'a str>,
 }
 
@@ -36,7 +36,8 @@ impl OpenTask {
         let shell = GitShell::start(address.site, &Folder::Any).await?;
         let name = task_name(address.checkout_id);
         shell.use_task(&name);
-        // The task's folder nearly always lies in the checkout on record, so both are asked for at once.
+        // The working folder is nearly always in the recorded checkout, so ask for both in one round
+        // trip.
         let guess = checkout::enter(&shell, address.folder.unwrap_or_default());
         let (guess, stored) = tokio::try_join!(guess, StoredTask::read(&shell))?;
         let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
@@ -46,7 +47,7 @@ impl OpenTask {
             (guess, None) => guess,
         };
         let location = match (location, stored.top()) {
-            // Its own repository is gone, and git has found one further out.
+            // The task's repository is gone, and git has found one in a parent folder.
             (FolderKind::Found(found), Some(top)) if found.top != top => FolderKind::NoRepository,
             (location, _) => location,
         };
@@ -93,7 +94,8 @@ impl OpenTask {
         Ok(work)
     }
 
-    /// Takes the checkout's lock, or gives the claim of the turn that holds it.
+    /// Takes the checkout's lock and reads the record again, or returns the claim of the turn that
+    /// holds the lock.
     pub async fn try_lock(&mut self, writer: LockWriter<'_>) -> Result<Option<LockClaim>, Fault> {
         if self.is_locked {
             return Ok(None);
@@ -123,7 +125,7 @@ impl OpenTask {
         }
     }
 
-    /// Lets go of the lock and clears up, whether or not the result is awaited.
+    /// Releases the lock and ends the shell, whether or not the result is awaited.
     pub fn close(self) -> impl Future<Output = ()> {
         if self.is_locked {
             lock::release(&self.shell);
@@ -137,14 +139,15 @@ impl OpenTask {
         tokio::join!(reply, self.close()).0
     }
 
-    /// Makes [`Self::close`] leave the claim on the lock, as a turn that has died does.
+    /// Makes [`Self::close`] leave our claim behind, so that the next writer records this turn's
+    /// changes.
     pub fn abandon_lock(&mut self) {
         self.is_locked = false;
     }
 }
 
-/// Takes the lock, or gives the claim of the turn that holds it. The changes of a turn that died
-/// while it held the lock are taken first, so that they hold nothing of the next writer's.
+/// Takes the lock unless a turn holds it. If a turn died while it held the lock, its changes are
+/// recorded first, so that they include nothing that the next writer does.
 pub(super) async fn lock_checkout(
     shell: &GitShell,
     location: &FolderKind,
@@ -167,7 +170,7 @@ pub(super) async fn lock_checkout(
 }
 
 async fn end_abandoned_turn(shell: &GitShell, location: &FolderKind) -> Result<(), Fault> {
-    // A record that cannot be read tells its own readers so.
+    // An unreadable record is reported by that task's own commands, and must not block this writer.
     let Ok(mut stored) = StoredTask::read(shell).await else { return Ok(()) };
     if stored.worktree.is_some() || stored.record.start.is_none() {
         return Ok(());
@@ -185,7 +188,7 @@ async fn end_abandoned_turn(shell: &GitShell, location: &FolderKind) -> Result<(
     Ok(())
 }
 
-/// Measures the task's work and saves it. What is changed from now on is not the task's.
+/// Measures the task's work and saves it. Later edits to the checkout do not count as the task's.
 pub(super) async fn end_snapshot(shell: &GitShell, stored: &mut StoredTask) -> Result<(), Fault> {
     let mut ended = stored.clone();
     let work = snapshot::measure(shell, &mut ended).await?;

@@ -1,4 +1,5 @@
-//! Watches a checkout for the length of one turn.
+//! The interface of this module for a running turn: lock the checkout, take a snapshot before the
+//! prompt, and return the task's [`Changes`] afterwards.
 
 use super::checkout::FolderKind;
 use super::git_shell::with_context;
@@ -11,14 +12,15 @@ use crate::session::{Folder, Site};
 
 const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
 
-/// If it is dropped and not closed, the checkout's next writer takes the turn's changes.
+/// One turn's use of a checkout. If it is dropped without [`Self::close`], the checkout's next writer
+/// records the turn's changes.
 pub struct CheckoutWatch {
     task: OpenTask,
     turn_id: String,
     /// The task's work when this turn began to write, if that is known.
     work_at_start: Option<TaskWork>,
     has_changed: Option<bool>,
-    /// Set while a snapshot may be on record that `task` does not know of.
+    /// Set while the host may have recorded a snapshot that `task` does not have yet.
     is_starting: bool,
 }
 
@@ -31,7 +33,8 @@ impl CheckoutWatch {
         turn_id: &str,
         folder: &Folder,
     ) -> Result<Option<Self>, Fault> {
-        // The lock must last until the changes have been taken, after the turn's processes are gone.
+        // The shell must outlive the turn's processes, since it holds the lock until the changes are
+        // measured.
         let task = OpenTask::open_in(&connection.outside_turn(), checkout_id, folder).await?;
         if matches!(task.location, FolderKind::NoRepository | FolderKind::MissingFolder) {
             return Ok(None);
@@ -39,7 +42,7 @@ impl CheckoutWatch {
         Ok(Some(Self::new(task, turn_id)))
     }
 
-    /// Takes up a turn whose own watch has been lost.
+    /// Reopens the watch of a turn whose shell was lost.
     pub async fn resume(address: TaskAddress<'_>, turn_id: &str) -> Result<Self, Fault> {
         let connection = address.site.outside_turn();
         let mut task = OpenTask::open(TaskAddress { site: &connection, ..address }).await?;
@@ -73,15 +76,16 @@ impl CheckoutWatch {
         self.has_changed
     }
 
-    /// What a result says while the turn may still write.
+    /// The value for "changes unknown", which a result has while the turn may still write.
     pub fn unseen(&self) -> Changes {
         Changes::unseen(self.base_commit())
     }
 
-    /// The task's changes for a turn that cannot write: those that its last turn reported.
+    /// For a turn that cannot write: the changes that the task's last turn reported.
     pub async fn unchanged(&mut self) -> Result<Changes, Fault> {
         if self.task.is_worktree() {
-            // `job prune` must see that the worktree is in use, and what it held when it was new.
+            // `job prune` needs the lock to see that the worktree is in use, and a snapshot to see
+            // later edits.
             self.lock().await?;
             if !self.task.stored.has_begun {
                 self.start().await?;
@@ -116,7 +120,7 @@ impl CheckoutWatch {
         Ok(())
     }
 
-    /// From now on, what is changed in the checkout is the task's.
+    /// Takes the lock and the snapshot. Edits from now on count as the task's.
     pub async fn start(&mut self) -> Result<(), Fault> {
         self.lock().await?;
         let top = self.task.checkout()?.top.clone();
@@ -128,7 +132,7 @@ impl CheckoutWatch {
         Ok(())
     }
 
-    /// Notes on the host that a turn is about to write with no snapshot from before it.
+    /// Records on the host that a turn is about to write without a snapshot.
     pub async fn go_unwatched(&mut self, reason: &Fault) -> Result<(), Fault> {
         let top = self.task.checkout().ok().map(|checkout| checkout.top.clone());
         let OpenTask { shell, stored, .. } = &mut self.task;
@@ -141,7 +145,7 @@ impl CheckoutWatch {
         })
     }
 
-    /// Takes the task's changes. What is written from now until [`Self::finish`] is not the task's.
+    /// Records the task's changes. Edits from now until [`Self::finish`] do not count as the task's.
     pub async fn pause(&mut self) -> Result<Changes, Fault> {
         let OpenTask { shell, stored, .. } = &mut self.task;
         if stored.record.start.is_some() || stored.record.summary.is_none() {
@@ -154,7 +158,7 @@ impl CheckoutWatch {
         Ok(record.summary.clone().unwrap_or_default())
     }
 
-    /// Takes the task's changes at the end of the turn.
+    /// Records and returns the task's changes at the end of the turn.
     pub async fn finish(&mut self) -> Result<Changes, Fault> {
         self.task.stored.record.require_complete()?;
         if !self.try_lock().await? {
@@ -165,7 +169,8 @@ impl CheckoutWatch {
         }
         let mut stored = self.task.stored.clone();
         if let (None, Some(summary)) = (&stored.record.start, stored.record.summary.clone()) {
-            // Whatever is changed in a worktree between turns counts as the task's again.
+            // The watch was paused. Take a new snapshot, since edits to a worktree between turns
+            // count as the task's.
             let restarted = async {
                 snapshot::start(&self.task.shell, &mut stored).await?;
                 stored.save(&self.task.shell).await
@@ -186,7 +191,8 @@ impl CheckoutWatch {
         Ok(changes)
     }
 
-    /// Lets the next writer in. If the turn's changes have not been taken, that writer takes them.
+    /// Frees the checkout. If the turn's changes have not been recorded, the next writer records
+    /// them.
     pub fn close(mut self) -> impl Future<Output = ()> {
         let has_start = self.is_starting || self.task.stored.record.start.is_some();
         if has_start && !self.task.is_worktree() {
@@ -195,7 +201,7 @@ impl CheckoutWatch {
         self.task.close()
     }
 
-    /// Gives the task's work so far.
+    /// Saves a snapshot unless the worktree has one, and returns the task's work so far.
     async fn take_snapshot(&mut self, top: String) -> Result<TaskWork, Fault> {
         let shell = &self.task.shell;
         let mut stored = self.task.stored.clone();
@@ -218,7 +224,8 @@ impl CheckoutWatch {
         } else {
             snapshot::start(shell, &mut stored).await?;
             let record = &mut stored.record;
-            // A user who has moved on to another branch has not thereby rejected a commit.
+            // Drop the changes that the user has undone. Not after `job commit`, though: switching to
+            // another branch does not reject the commit.
             if !is_worktree && stored.commits.is_empty() {
                 let tree = record.start.as_ref().map(|start| &start.tree);
                 let paths = record.work.changes.keys().cloned().collect();
@@ -234,7 +241,6 @@ impl CheckoutWatch {
         Ok(work)
     }
 
-    /// Measures the task's work, and saves nothing.
     async fn measure_unsaved(&mut self) -> Result<(Changes, TaskWork), Fault> {
         let measured = async {
             let work = self.task.complete_work().await?;
@@ -248,7 +254,8 @@ impl CheckoutWatch {
     fn compare(&mut self, work: &TaskWork) {
         let Some(before) = &self.work_at_start else { return };
         let differs = before.changes != work.changes || before.left_out() != work.left_out();
-        // A second write to something that is left out does not show.
+        // A second write to a left-out path does not show here, so equal work proves nothing if there
+        // is one.
         self.has_changed = (differs || work.left_out().is_empty()).then_some(differs);
     }
 

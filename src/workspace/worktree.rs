@@ -1,4 +1,5 @@
-//! Makes a task's worktree: the base commit, its submodules, and the ignored files that a task needs.
+//! Makes a task's worktree, and returns its path. It gets the base commit, its submodules, and copies
+//! of the ignored files that the task needs.
 
 use super::change::ObjectId;
 use super::checkout::{self, FolderKind, GitCheckout};
@@ -12,16 +13,16 @@ use crate::session::{Folder, Site};
 /// The files and folders from which Codex takes its instructions, settings and skills.
 const CODEX_NAMES: [&[u8]; 4] = [b"AGENTS.override.md", b"AGENTS.md", b".codex", b".agents"];
 
-/// What `.codex` holds that is no setting: a login, and the queue and delegations of a toybox.
+/// The entries of `.codex` that are not copied: Codex's login, and a toybox's queue and delegations.
 const CODEX_STATE_NAMES: [&[u8]; 3] = [b"auth.json", b"workspace", b"workbench"];
 
 pub struct NewWorktree {
     pub top: String,
-    /// The task's folder within it.
+    /// The task's working folder, at or below `top`.
     pub folder: String,
 }
 
-/// `None` where the worktree is not wanted after all.
+/// `None` if `options.when` rules out a worktree for this folder.
 pub async fn add_worktree(
     connection: &Site,
     checkout_id: &str,
@@ -46,7 +47,7 @@ pub async fn add_worktree(
     added.map_err(with_context("cannot make a worktree"))
 }
 
-/// The ignored files and folders of the checkout that the task's worktree does not have.
+/// The checkout's ignored files and folders that the task's worktree does not have.
 pub async fn list_lacking(connection: &Site, checkout_id: &str) -> Result<Vec<String>, Fault> {
     let shell = start_shell(connection, checkout_id, &Folder::Any).await?;
     let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
@@ -143,7 +144,7 @@ fn plan_fetch(base: &str, settings: &str) -> Option<Vec<String>> {
         return Some(vec![remote.to_owned()]);
     }
     let local = format!("refs/remotes/{name}");
-    // The most exact of the remote's refspecs says which of its refs the name stands for.
+    // The most specific of the remote's refspecs decides which remote ref the name stands for.
     let sources = refspecs.filter(|(owner, _)| *owner == remote).filter_map(|(_, refspec)| {
         let (source, destination) = refspec.trim_start_matches('+').split_once(':')?;
         let (start, end) = destination.split_once('*').unwrap_or((destination, ""));

@@ -1,4 +1,4 @@
-//! `job diff`, `job apply` and `job commit`.
+//! The arguments of `job diff`, `job apply` and `job commit`, and the text that shows their results.
 
 use std::fmt::Write;
 use std::io::IsTerminal;
@@ -157,6 +157,7 @@ fn describe(diff: &DiffResult, is_stat: bool) -> String {
     text
 }
 
+/// Drops the encoded content of binary files, and keeps their headers.
 fn without_binary_data(patch: &str) -> String {
     let mut is_binary = false;
     let lines = patch.split_inclusive('\n').filter(|line| {

@@ -1,4 +1,4 @@
-//! `job prune`.
+//! The arguments of `job prune`, the jobs that they select, and the text that shows the result.
 
 use super::{Choice, StatusFilter};
 use crate::cli::output::{Show, Shown};

@@ -1,4 +1,5 @@
-//! Clears finished jobs from their hosts and from the journal.
+//! Removes finished jobs from their hosts and from the journal. It receives selections of tasks, and
+//! returns a report with an entry for each task on each host.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -24,7 +25,7 @@ use crate::workspace::{self, Removal, TaskAddress};
 struct HostTask {
     shared: Arc<Shared>,
     turns: Vec<Turn>,
-    /// The turns that the host's runners have, which all of its tasks ask for once.
+    /// The host's list of runner turns. It is fetched once, and shared by all of the host's tasks.
     listing: Arc<OnceCell<Listing>>,
 }
 
@@ -39,16 +40,17 @@ pub struct PrunedTask {
 impl crate::fleet::HostResult for PrunedTask {}
 
 impl Jobs {
-    /// Removes the worktrees, snapshots and runner records of each task that has ended, and forgets
-    /// each job of which nothing is left. Forced, it also forgets tasks whose end or host is unknown.
-    /// A dry run reaches the same verdicts, and removes nothing.
+    /// Removes the worktrees, snapshots and runner records of each task that has ended. A job leaves
+    /// the journal once none of its tasks is left. When forced, tasks with an unknown end or an
+    /// unreachable host do not keep it there. A dry run reaches the same verdicts, and removes
+    /// nothing.
     pub async fn prune(
         &self,
         selections: Vec<View>,
         removal: Removal,
         is_dry_run: bool,
     ) -> Result<Report<PrunedTask>, Fault> {
-        // One roster for all the jobs, so that a dead host is waited for once.
+        // One work list for all the jobs, so that a dead host is waited for only once.
         let mut hosts = IndexMap::new();
         let mut listings = HashMap::<_, Arc<OnceCell<Listing>>>::new();
         let mut items = Vec::new();
@@ -201,7 +203,8 @@ async fn open_toybox(site: &Site) -> Result<Option<Session>, Fault> {
     }
 }
 
-/// Of a reply that another machine has sent. While it waits for a slot, it holds no lock.
+/// Fails if a reply that another machine sent is still live. The checkout's lock does not show such a
+/// turn while it waits for a slot.
 async fn refuse_if_live(session: &Session, id: &str) -> Result<(), Fault> {
     let poll = Poll { id: id.to_owned(), from: None, wait_ms: 0 };
     let Events { outcome, .. } = session.call("runner.events", poll).await?;

@@ -1,4 +1,5 @@
-//! What is done in each task's folder once its turn has run: diff, apply, commit, or any command.
+//! Runs diff, apply, commit or any other operation in the working folders of a job's tasks. Each
+//! method receives a selection of tasks, and returns a report with an entry for each.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -31,7 +32,7 @@ pub enum Patches {
     Exact,
 }
 
-/// The endings whose changes are committed.
+/// Which tasks `job commit` takes: only those that ended `ok`, or all that have ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endings {
     Ok,
@@ -41,7 +42,7 @@ pub enum Endings {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DiffResult {
-    /// How the turn stands, unless it is `ok`.
+    /// The turn's status, unless it is `ok`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn_status: Option<Status>,
     pub base_commit: Option<String>,
@@ -55,13 +56,13 @@ pub struct DiffResult {
     pub patch_bytes: usize,
     /// `None` if it is too large to show.
     pub patch: Option<String>,
-    /// An exact patch that is not UTF-8.
+    /// The exact patch, if it is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub patch_base64: Option<String>,
 }
 
 impl DiffResult {
-    /// All but the patch itself.
+    /// Fills in everything except the patch.
     fn of(diff: &TaskDiff, turn_status: Status) -> Self {
         Self {
             turn_status: Some(turn_status).filter(|status| *status != Status::Ok),
@@ -84,8 +85,8 @@ impl DiffResult {
         }
     }
 
-    /// Each file, with its part of the patch if that is here. The parts are in the files' order,
-    /// which finds even one whose name git quotes.
+    /// Each file, with its part of the patch if the patch is present. Parts are matched to files by
+    /// order, since git quotes some names.
     pub fn by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
         let patch = self.patch.as_deref().unwrap_or_default();
         let starts = patch.match_indices("\ndiff --git ").map(|(newline, _)| newline + 1);
@@ -140,7 +141,8 @@ impl TaskFolder {
 }
 
 impl Jobs {
-    /// Runs `op` for each task, in its worktree or folder. One that has none yet is skipped.
+    /// Runs `operation` for each task, in its worktree or folder. A task that has no folder yet is
+    /// skipped.
     pub async fn in_each_folder<T: HostResult, F>(
         &self,
         selection: &View,
@@ -150,7 +152,8 @@ impl Jobs {
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        // A reply that never started knows less than the turn before it.
+        // A reply that never started has no folder in its result, so the previous turn's result is
+        // used.
         let mut earlier = HashMap::new();
         for turn in self.journal.history(&selection.job.id).await? {
             let result = TurnResult { final_message: None, output: None, ..turn.result() };
@@ -358,8 +361,8 @@ fn find_multi_task_hosts(turns: &[Turn]) -> HashSet<HostName> {
 }
 
 impl Report<DiffResult> {
-    /// Each file that several tasks have changed in different ways, from the
-    /// same commit, with the indexes of their entries.
+    /// Each file that several tasks changed differently from the same commit, with the indexes of
+    /// their entries.
     pub fn overlaps(&self) -> Vec<(String, Vec<usize>)> {
         let mut touched = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
         for (index, entry) in self.entries.iter().enumerate() {

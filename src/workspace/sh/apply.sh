@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Prepares a task's changes for the checkout on this machine. No file of the user's is written here,
-# except by switch_submodule.
+# Stages a task's changes for the checkout on this machine. Only switch_submodule changes the user's
+# files.
 
 read_receipt() {
   printf '%s\0' "$scratch"
@@ -9,8 +9,8 @@ read_receipt() {
 
 forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/$job"; done; }
 
-# Takes in the pack that has been written to the scratch folder, and prints the size of each object
-# on stdin.
+# Imports the pack that was written to the scratch folder, and prints the size of each object on
+# stdin.
 receive_pack() {
   scratch_git index-pack --stdin <"$scratch/pack" >/dev/null
   to_lines | scratch_git cat-file --batch-check='%(objectsize)'

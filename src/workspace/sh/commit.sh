@@ -1,8 +1,8 @@
 # shellcheck shell=sh disable=SC2154
 # Makes a commit from the scratch folder's objects, and puts it on a branch.
 
-# Prints whether $1 can name a branch, HEAD, the branch's commit, the current branch, the checkout that
-# is on the branch, and what git is in the middle of here.
+# Prints these fields: whether $1 is a valid branch name, HEAD, the branch's commit, the current
+# branch, the checkout that has the branch checked out, and any unfinished operation such as a merge.
 describe_branch() {
   status=0
   git check-ref-format "refs/heads/$1" || status=$?
@@ -44,7 +44,7 @@ make_commit() {
   scratch_git commit-tree "$@" -F "$scratch/message" "$tree"
 }
 
-# Prints `yes` if the commit $1 still exists, and $2 leads to it.
+# Prints `yes` if the commit $1 still exists, and is $2 or an ancestor of it.
 check_ancestor() {
   found=$(optional git rev-parse -q --verify "$1^{commit}")
   [ -n "$found" ] || return 0
@@ -52,8 +52,8 @@ check_ancestor() {
   [ -n "$beyond" ] || printf yes
 }
 
-# Copies the commit $1 into the repository, and notes it as the task's. $2 is the commit that its
-# branch had, and the other arguments are the commits that it rests on.
+# Copies the commit $1 into the repository, and records it as the task's. $2 is the branch's previous
+# commit, and the other arguments are the commits of others that $1 is based on.
 publish_commit() {
   commit=$1 tip=$2
   shift 2
@@ -73,7 +73,7 @@ install_lfs_hooks() {
   command git config core.hooksPath || command git lfs update || :
 } >/dev/null 2>&1
 
-# Keeps stdin as the list $1, for move_branch.
+# Saves stdin as the list $1, for move_branch.
 set_list() { cat >"$scratch/$1"; }
 
 # Puts the entries in the list $1 into the user's index. git drops their flags, so those are set again.
@@ -85,9 +85,9 @@ edit_index() {
   done
 }
 
-# Updates the index, moves the branch $1 from $2 to $3, and with $4 `switch` puts HEAD on it. After a
-# failure it undoes what it has done. The index comes first, so that running the command again
-# completes one that was killed.
+# Updates the index, moves the branch $1 from $2 to $3, and checks the branch out if $4 is `switch`. A
+# failure undoes the earlier steps. The index comes first, so that running the command again completes
+# a run that was killed.
 move_branch() {
   ref=refs/heads/$1
   is_moved=
@@ -103,7 +103,7 @@ undo_move() {
   if [ -n "$is_moved" ]; then
     if [ -n "$2" ]; then git update-ref "$ref" "$2" "$3"; else git update-ref -d "$ref" "$3"; fi || return
   fi
-  # The scratch index is the copy that list_index made. It is the same if no edit got the lock.
+  # The scratch index is list_index's copy of the user's. If they are equal, there is nothing to undo.
   cmp -s "$index" "$scratch/index" || edit_index old-entries
 }
 

@@ -2,14 +2,14 @@
 # Finds the checkout, and defines the `git` that every other script uses.
 #
 # An agent may have written to the checkout, and we run outside its sandbox. So no script runs a hook
-# or a file monitor, or uses the settings of a nested repository that the agent could have written.
+# or a file monitor, or uses a nested repository's settings that the agent could have written.
 
 git() {
   command git --no-optional-locks -c core.fsmonitor=false -c core.hooksPath=/dev/null \
     -c gc.auto=0 -c maintenance.auto=false "$@"
 }
 
-# Runs a command for which the status 1 means that there is no answer.
+# Runs a command whose exit status 1 means "not found", and treats that status as success.
 optional() { "$@" || [ $? = 1 ]; }
 
 fail() {
@@ -41,7 +41,7 @@ enter() {
   { for name in top git_dir common_dir index objects head; do IFS= read -r "${name?}" || :; done; } <<END
 $found
 END
-  # git gives these from the current folder, which an agent may delete.
+  # git prints these relative to the current folder, which an agent may delete, so make them absolute.
   common_dir=$(CDPATH='' cd -P "$common_dir" && pwd) || exit 1
   case $index in /*) ;; *) index=$git_dir/index ;; esac
   case $objects in /*) ;; *) objects=$common_dir/objects ;; esac

@@ -1,10 +1,11 @@
 # shellcheck shell=sh disable=SC2154
-# The facts from which we tell the commits that were made in a checkout from those that were merged.
+# Prints the facts that tell commits made in this checkout from commits that were merged or fetched.
 
-# Lists the commits that lead to $2 and not to $1, each with its parents.
+# Lists the commits in $1..$2, each with its parents.
 list_new_commits() { git rev-list --parents "$2" ${1:+"^$1"} --; }
 
-# Lists those of them that no other branch has or had at the start, and that were not fetched.
+# Lists the commits in $1..$2 that were not fetched, are on no other ref, and were on no branch at the
+# start.
 list_unshared_commits() {
   branch=$(optional git symbolic-ref -q HEAD)
   git for-each-ref --format='^%(objectname) %(refname)' refs/heads refs/remotes refs/tags >"$scratch/refs"

@@ -1,8 +1,8 @@
 # shellcheck shell=sh disable=SC2154
-# A checkout's writer lock. Each contender makes an empty file, its claim, and holds the lock if it
-# then finds no other live claim. A claim is named PREFIX.MACHINE.PID.START.TASK.HOLDER.
+# A checkout's writer lock. Each writer makes an empty file, its claim, and holds the lock if it then
+# finds no other live claim. A claim is named PREFIX.MACHINE.PID.START.TASK.HOLDER.
 
-# Prints when the process $1 started, or nothing if it has ended. A later process can have its id.
+# Prints the start time of the process $1, or nothing if it has ended. The id alone could be reused.
 process_start() {
   if [ -r /proc/self/stat ]; then
     sed 's/.*) //' "/proc/$1/stat" | awk '$1 != "Z" { print $20 }'
@@ -25,12 +25,12 @@ name_claim() {
   claim=$claims.$machine.$$.$(process_start $$).$1.$2
 }
 
-# Opening the file first makes a network file system give its present time.
+# Opening the file first makes a network file system refresh its cached modification time.
 modified_at() { : <"$1" && date -r "$1" +%s; }
 
-# Makes our claim, and prints each other one with `live` or `dead`. Ours is withdrawn if one is live.
-# A claim from elsewhere is dead once it has not been touched for $1 seconds. One whose name ends in
-# $2 is from a lost connection of our own turn.
+# Makes our claim, prints each other claim with `live` or `dead`, and withdraws ours if one is live. A
+# claim from another machine is dead once it has not been touched for $1 seconds. A claim whose holder
+# is $2 is dead too: our own turn made it over a connection that was lost.
 try_claim() {
   [ -d "${claims%/*}" ] || (umask 077 && mkdir -p "${claims%/*}")
   : >"$claim"

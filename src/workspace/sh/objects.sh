@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Trees and blobs in the scratch folder. Lists on stdin and stdout end each field with a NUL.
+# Reads and makes trees, blobs and patches in the scratch folder. Lists on stdin and stdout end each
+# field with a NUL.
 
 tree_or_empty() { if [ -n "$1" ]; then echo "$1"; else git hash-object -t tree /dev/null; fi; }
 
@@ -116,7 +117,7 @@ is_lfs_pointer() {
   [ "$(wc -c <"$1")" -lt 1024 ] && head -n 1 "$1" | grep -q '^version https://git-lfs' && grep -q '^oid sha256:' "$1"
 }
 
-# As smudge, for a file in LFS. It fails before it would give a pointer.
+# Like smudge, for a file in LFS. It fails if git-lfs gives only the pointer.
 smudge_lfs() {
   scratch_git cat-file blob "$1" >"$scratch/pointer"
   if ! is_lfs_pointer "$scratch/pointer"; then
@@ -149,7 +150,7 @@ print_patch() {
   print_sized "$scratch/patch" "$1"
 }
 
-# Prints a pack of the objects on stdin, as print_sized does.
+# Prints a pack of the objects on stdin, in the format of print_sized.
 print_pack() {
   to_lines | scratch_git pack-objects -q --stdout >"$scratch/pack"
   print_sized "$scratch/pack" "$1"

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
-# Tells what a task has that is kept nowhere else, and removes the task.
+# Finds a task's work that is kept nowhere else, and removes the task.
 
-# Prints those of the commits in the arguments that a branch or a tag holds.
+# Prints each commit in the arguments that a branch or a tag contains.
 list_held_commits() {
   for commit; do
     unheld=$(git rev-list -n 1 --ignore-missing "$commit" --not --branches --remotes --tags --)
@@ -10,8 +10,8 @@ list_held_commits() {
   done
 }
 
-# Prints a commit that only this worktree leads to: from HEAD, or from a detached HEAD that it has
-# left. $1 is the commit that it was made from.
+# Prints one commit that no branch or tag contains, and that is reachable from HEAD or from an earlier
+# detached HEAD of this worktree. $1 is the commit that the worktree was made from.
 find_unheld_commit() {
   print_reflog 10000 >"$scratch/reflog"
   sed -n 's/^[^ ]* [^ ]* checkout: moving from \([0-9a-f]\{40,\}\) to .*/\1/p' "$scratch/reflog" >"$scratch/list"
@@ -26,7 +26,8 @@ check_objects() { to_lines | git cat-file --batch-check='%(objectname)'; }
 # Some tools make their folders read-only.
 remove_folder() { rm -rf "$1" 2>/dev/null || { chmod -R u+rwX "$1" && rm -rf "$1"; }; }
 
-# The worktree is renamed first, so that a removal that stops half way leaves no half of a worktree.
+# The worktree is renamed first, so that an interrupted removal never leaves a partial worktree at its
+# path.
 remove_task() {
   cd /
   if [ -f "$task/worktree" ] && { IFS= read -r path && { IFS= read -r source || :; }; } <"$task/worktree"; then

@@ -26,7 +26,7 @@ END
   find "./${root%/}" '(' -name .git "$@"
 }
 
-# Sets newer to find's test for a file that was written since the start. BusyBox lacks -cnewer.
+# Sets `newer` and `stamp` to find's test for a file written since the start. BusyBox lacks -cnewer.
 choose_newer() {
   newer=-newer
   if find /dev/null -cnewer /dev/null >/dev/null 2>&1; then newer=-cnewer; fi
@@ -92,7 +92,8 @@ add_case_changes() {
   sort -o "$scratch/untracked" "$scratch/untracked"
 }
 
-# Lists the ignored paths of now and of the start that the option $1 of comm leaves.
+# Compares the ignored paths with those at the start. $1 is comm's option: -23 lists the new paths,
+# and -13 those that are gone.
 compare_ignored() {
   before=/dev/null
   [ -z "$start" ] || before=$start/ignored
@@ -106,7 +107,7 @@ list_nested() {
   sed -n '\|/$|p' "$scratch/untracked" | to_fields
 }
 
-# The arguments are the git command to ask.
+# Lists the submodules. The arguments are the git command to run.
 list_submodules() {
   "$@" ls-files -z --stage >"$scratch/list"
   to_lines <"$scratch/list" | sed -n 's|^160000 [^	]*	\(.*\)|\1/|p' | to_fields
@@ -123,7 +124,8 @@ print_sizes() {
       for path; do stat $flag "$format" "$path" 2>/dev/null || printf "? %s//\n" "$path"; done' sh
 }
 
-# At a start: the paths on stdin are the task's own, and all other untracked files are others'.
+# For the snapshot before a turn: prints the sizes of the task's own untracked files, which are on
+# stdin. All other untracked files are recorded as others'.
 size_own_at_start() {
   to_lines | sort >"$scratch/list"
   comm -12 "$scratch/untracked" "$scratch/list" >"$scratch/own"
@@ -131,7 +133,8 @@ size_own_at_start() {
   print_sizes "$scratch/own"
 }
 
-# Sizes at most $1 of the others' files. Each top folder gets its turn, so that none crowds out the rest.
+# Prints the sizes of at most $1 of the others' files. It takes one file from each top folder in
+# rotation, so that one large folder cannot use up the limit.
 size_others() {
   awk -F / '{ print ++count[$1], $0 }' "$scratch/others" | sort -n | head -n "$1" | cut -d ' ' -f 2- >"$scratch/list"
   print_sizes "$scratch/list"
@@ -187,7 +190,8 @@ print_reflog() {
   git -c log.showSignature=false log --ignore-missing -g -n "$1" --date=unix --format='%H %gd %gs' HEAD --
 }
 
-# At an end: every untracked file that was not another's at the start is the task's own.
+# After a turn: prints the sizes of the task's own files, which are all untracked files that were not
+# others' at the start.
 size_own_at_end() {
   if [ -n "$start" ]; then cp "$start/others" "$scratch/others"; else : >"$scratch/others"; fi
   comm -23 "$scratch/untracked" "$scratch/others" >"$scratch/own"
@@ -200,7 +204,7 @@ list_vanished() {
   to_fields <"$scratch/list"
 }
 
-# Sizes the others' files that have been written or deleted since the start.
+# Prints the sizes of the others' files that have been written or deleted since the start.
 size_touched() {
   [ -s "$scratch/others" ] || return 0
   choose_newer
@@ -220,7 +224,7 @@ add_files() {
   scratch_git write-tree --missing-ok
 }
 
-# Whether the path $1 lies in a cache, by its name or by what the folder declares itself to be.
+# Succeeds if the path $1 lies in a cache, known by its name or by a marker file such as CACHEDIR.TAG.
 is_in_cache() {
   has_cache_name "$1" && return
   folder=${1%/}
@@ -230,8 +234,8 @@ is_in_cache() {
   done
 }
 
-# Prints each path on stdin that is or holds a file outside any cache. A folder that we cannot read
-# may hold anything.
+# Prints each path on stdin that is, or contains, a file outside any cache. An unreadable folder is
+# printed too, since it may contain anything.
 list_holding_files() {
   to_lines | while IFS= read -r path; do
     is_in_cache "$path" && continue
@@ -243,9 +247,10 @@ list_holding_files() {
   done | to_fields
 }
 
-# Prints the files that have been written since the start, at or below the paths on stdin and those
-# that have been ignored all along. It looks at $1 folders, and at about $2 files in each and outside
-# them: find prints every file once, and a written one twice.
+# Prints the files that have been written since the start, at or below the paths on stdin and the
+# paths that were already ignored then. It searches $1 folders, about $2 files in each, and $2 single
+# files. find prints every file once and a written file twice, so that `head` limits the search and
+# `uniq -d` picks the written files.
 list_written() {
   choose_newer
   to_lines >"$scratch/candidates"
@@ -263,9 +268,8 @@ list_written() {
     xargs -0 sh -c 'test=$1 stamp=$2; shift 2; find "$@" -prune "$test" "$stamp" -print0 2>/dev/null; :' sh "$newer" "$stamp"
 }
 
-# Prints the work in the nested repository $1 that is on no remote of its own. With $2 `written`, it
-# does so only if something there has been written since the start. With $3 `commits`, unpushed
-# commits count too.
+# Prints the uncommitted files of the nested repository $1. If $2 is `written`, it does so only if a
+# file there has been written since the start. If $3 is `commits`, unpushed commits count too.
 list_nested_work() {
   if [ "$2" = written ]; then
     choose_newer
@@ -274,15 +278,16 @@ list_nested_work() {
   list_work_within "${1%/}" "$3"
 }
 
-# Prints the git folder of the submodule $1, if that lies in the outer repository's, where a sandboxed
-# agent cannot write. No other nested repository is given to git, since its settings could name a program.
+# Prints the git folder of the submodule $1 if it lies inside the outer repository's git folder, where
+# a sandboxed agent cannot write. We run git in no other nested repository, since its settings could
+# name a program to run.
 find_trusted_git_dir() {
   [ -f "$1/.git" ] || return 0
   found=$(git -C "$1" rev-parse --absolute-git-dir 2>/dev/null) || return 0
   case $found in "$common_dir"/modules/* | "$common_dir"/worktrees/*/modules/*) printf %s "$found" ;; esac
 }
 
-# A folder that is not given to git counts as work unless it is empty.
+# Recurses into submodules. An untrusted repository counts as work unless its folder is empty.
 list_work_within() (
   nested_git_dir=$(find_trusted_git_dir "$1")
   if [ -z "$nested_git_dir" ]; then

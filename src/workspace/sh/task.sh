@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# A task's folder on the host, which `task` names. `state` is the folder that holds all of ours.
+# Reads and writes a task's folder, `$task`. It lies in `$state`, codex-fleet's folder on the host.
 #
 #   record.json   the task's changes, and the snapshot that later changes are measured from
 #   kept/         the git objects that those changes name
@@ -8,7 +8,7 @@
 #   copied        the ignored files that were copied into the worktree
 #   commits       each commit that `job commit` has made, and the commits that it rests on
 
-# Lists of paths are kept as lines, in which \001 stands for a newline of the path's own.
+# Lists of paths are stored as lines, in which \001 stands for a newline within a path.
 to_lines() { tr '\n\0' '\001\n'; }
 to_fields() { tr '\n\001' '\0\n'; }
 
@@ -29,7 +29,7 @@ retry_while_locked() {
   return 1
 }
 
-# Prints what kind of place the folder $1 is, and then the facts of that kind.
+# Prints `checkout`, `none`, `refused` or `missing` for the folder $1, followed by the details.
 locate() {
   if [ -z "$1" ] || ! cd -P "$1" 2>/dev/null; then
     if [ -d "$1" ]; then printf '%s\0' refused 'the folder cannot be entered' "$1"; else printf 'missing\0'; fi
@@ -69,7 +69,7 @@ fail_to_write() {
 
 make_task_folder() { [ -d "$task" ] || (umask 077 && mkdir -p "$task"); }
 
-# Replaces the record with $1, after keeping the objects on stdin.
+# Stores the objects on stdin in `kept`, and then replaces the record with $1.
 save_record() {
   make_task_folder
   oids=$(to_lines)
@@ -79,7 +79,7 @@ save_record() {
   fi
   printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && fail_to_write "$task"; }
   mv -f "$task/record.$$" "$task/record.json"
-  # The record now holds all that these files of release 0.1.0 did.
+  # The record has replaced these files of release 0.1.0.
   [ ! -e "$task/base" ] || (cd "$task" && rm -f start from patch undo untracked unwatched)
 }
 
@@ -95,7 +95,7 @@ $folder"
   printf '%s\n' "$borrowed" >"$scratch/objects/info/alternates" || fail_to_write "$task"
 }
 
-# git with the scratch folder's objects and index, so that the repository's own are only read.
+# Runs git with the scratch folder's objects and index, so that the repository's own are only read.
 scratch_git() {
   GIT_OBJECT_DIRECTORY=$scratch/objects GIT_INDEX_FILE=$scratch/index git -c core.splitIndex=false \
     -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false "$@"

@@ -10,27 +10,28 @@ fetch_base() {
 
 resolve_commit() { optional git rev-parse -q --verify --end-of-options "$1^{commit}"; }
 
-# Prints the path of a new worktree of the commit $1. The path is on record first, so that
-# `job prune` finds whatever a failure leaves.
+# Makes a worktree of the commit $1, and prints its path. The path is recorded first, so that `job
+# prune` finds whatever a failure leaves.
 add_worktree() {
   make_task_folder
   (umask 077 && mkdir -p "$worktrees")
   path=$(cd -P "$worktrees" && pwd)
   path=$path/${task##*/}
   printf '%s\n' "$path" "$top" >"$task/worktree"
-  # Two that are added at once can trip over each other's half-written records.
+  # Of two concurrent `git worktree add`, one can fail on the other's half-written entry.
   [ -e "$path/.git" ] || retry_while_locked /dev/null git worktree add -q --detach "$path" "$1"
   printf %s "$path"
 }
 
-# Whether $1 is a folder with no link on the way. A commit may have a link where the checkout has a folder.
+# Succeeds if $1 is a folder whose path has no link. A commit may have a link where the checkout has a
+# folder.
 is_real_folder() { [ "$(cd -P "$1" 2>/dev/null && pwd)" = "$1" ]; }
 
 check_folder() { if is_real_folder "$1"; then printf yes; fi; }
 
-# Fills the submodules of the worktree $2, from those of the checkout $1 where it has them, so that
-# no network is needed. One that the checkout has not filled may be out of the user's reach, so a
-# failure there only leaves it empty. The repository's settings are not changed.
+# Fills the submodules of the worktree $2, from those of the checkout $1 where possible, so that no
+# network is needed. The user may have no access to a submodule that the checkout has not filled, so a
+# failure only leaves that one empty. The repository's settings are not changed.
 fill_submodules() (
   [ -f "$2/.gitmodules" ] || return 0
   cd "$2" || exit
@@ -53,7 +54,7 @@ fill_submodules() (
       update_submodule "$path" || continue
     fi
     [ -e "$path/.git" ] || continue
-    # This marks the commit as one that is kept elsewhere.
+    # This ref tells `job prune` that the starting commit is kept elsewhere.
     git -C "$path" update-ref refs/remotes/codex-fleet/start HEAD
     fill_submodules "$1/$path" "$2/$path"
   done
@@ -75,8 +76,8 @@ list_included() {
   optional git check-ignore -z --stdin <"$scratch/list"
 }
 
-# Copies the files on stdin into the worktree $1. Nothing there is replaced, no link is followed, and
-# nothing is taken from Codex's own home, which holds its login.
+# Copies the files on stdin into the worktree $1, and lists them in `copied`. It replaces nothing,
+# follows no link, and takes nothing from Codex's own home, which holds its login.
 copy_into_worktree() {
   codex_home=$(cd -P "${CODEX_HOME:-$HOME/.codex}" 2>/dev/null && pwd) || codex_home=/nonexistent
   # shellcheck disable=SC2016

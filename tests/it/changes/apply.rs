@@ -22,7 +22,7 @@ fn the_content_of_a_file_in_lfs_travels_and_is_committed_as_a_pointer() {
     assert!(host.sh("git -C repo show result:a.bin").starts_with("version https://git-lfs"));
     assert_eq!(host.sh("git -C repo cat-file --filters result:a.bin"), "new");
 
-    // Such a file is not merged, and without its content nothing is applied.
+    // An LFS file is never merged. If its content is unavailable, nothing is applied.
     job(&fleet, "reply", &["run: echo newer >a.bin", "--wait"]).ok();
     laptop.sh("echo mine >repo/a.bin");
     here(&["job", "apply", "last"]).exits(1).warns("kept your version:\n  a.bin");
@@ -49,7 +49,7 @@ fn a_failure_half_way_puts_every_file_back() {
     )
     .ok();
 
-    // The last file to go in meets a folder with a file of the user's.
+    // The last file to be installed, `z`, is blocked by a folder that holds one of the user's files.
     laptop.sh("cd repo; sed -i s/9/mine/ n; chmod 600 n; echo mine >z/mine");
     let state =
         || laptop.sh("cd repo; find . -name .git -prune -o -printf '%p %m\\n' | sort; cat n");

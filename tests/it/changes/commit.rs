@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Fleet, Toybox};
 
-use super::{COMMIT, UNSANDBOXED, WORKTREE, diffed};
+use super::{COMMIT, UNSANDBOXED, WORKTREE, diff_files};
 use crate::common::*;
 
 #[test]
@@ -40,7 +40,7 @@ fn the_agents_own_commits_count_as_changes_and_are_not_on_the_branch() {
     turn(&fleet, script, &UNSANDBOXED).ok();
     let reply = job(&fleet, "reply", &["run: echo more >>.env", "--wait"]).ok();
     assert_eq!(result(&reply)["changes"]["ignored"], json!([".env"]));
-    assert_eq!(diffed(&fleet), json!([".gitignore", "a"]));
+    assert_eq!(diff_files(&fleet), json!([".gitignore", "a"]));
 
     job(&fleet, "commit", &COMMIT).ok();
     assert_eq!(
@@ -59,11 +59,11 @@ fn commits_that_a_moved_head_brings_are_not_the_tasks() {
     let script =
         "run: git checkout -qb fix main; echo x >a; git add a; git commit -qm a; echo x >b";
     turn(&fleet, script, &[UNSANDBOXED[0], UNSANDBOXED[1], "--worktree"]).ok();
-    assert_eq!(diffed(&fleet), json!(["a", "b"]));
+    assert_eq!(diff_files(&fleet), json!(["a", "b"]));
 
     host.sh("cd repo; git checkout -q main; echo x >upstream; git add .; git commit -qm upstream");
     fleet.run(["exec", "--job", "last", "--", "git rebase -q main"]).ok();
-    assert_eq!(diffed(&fleet), json!(["a", "b"]));
+    assert_eq!(diff_files(&fleet), json!(["a", "b"]));
     job(&fleet, "commit", &COMMIT).ok();
     assert_eq!(
         host.sh("cd repo; echo $(git log --format=%s --name-only main..result)"),
@@ -94,13 +94,13 @@ fn a_task_has_the_same_branch_when_it_is_chosen_alone() {
 }
 
 #[test]
-fn a_rerun_has_the_first_tries_changes_that_are_still_there() {
+fn a_rerun_includes_the_changes_of_the_first_try_that_remain() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let script = "run: if [ -e kept ]; then echo x >second; else echo x >kept; echo x >undone; fi";
     turn(&fleet, script, &[WRITE[0], WRITE[1], "--verify", "test -e second"]).exits(1);
     fleet.hosts[0].sh("rm repo/undone; echo x >repo/mine");
     job(&fleet, "retry", &["--rerun", "--wait"]).ok();
-    assert_eq!(diffed(&fleet), json!(["kept", "second"]));
+    assert_eq!(diff_files(&fleet), json!(["kept", "second"]));
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn the_backup_that_an_editor_leaves_of_an_ignored_file_stays_out() {
     fleet.hosts[0].sh("cd repo; echo .env >.git/info/exclude; echo key=secret >.env");
     let edited = turn(&fleet, "run: sed -i.bak s/key/token/ .env; echo x >new", &WRITE).ok();
     assert_eq!(result(&edited)["changes"]["ignored"], json!([".env", ".env.bak"]));
-    assert_eq!(diffed(&fleet), json!(["new"]));
+    assert_eq!(diff_files(&fleet), json!(["new"]));
 }
 
 #[test]

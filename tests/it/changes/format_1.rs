@@ -4,7 +4,7 @@
 use serde_json::json;
 use testbed::{Fleet, Host, Toybox};
 
-use super::{COMMIT, WORKTREE, clone, diffed};
+use super::{COMMIT, WORKTREE, clone, diff_files};
 use crate::common::*;
 
 /// Runs shell text with the functions of that script, for the host's one task.
@@ -21,16 +21,16 @@ fn old_turn(host: &Host, folder: &str, edits: &str) {
 }
 
 #[test]
-fn a_task_in_a_shared_checkout_is_taken_up() {
-    take_up(&WRITE);
+fn an_old_task_in_a_shared_checkout_can_be_continued() {
+    continue_old_task(&WRITE);
 }
 
 #[test]
-fn a_task_in_a_worktree_is_taken_up() {
-    take_up(&WORKTREE);
+fn an_old_task_in_a_worktree_can_be_continued() {
+    continue_old_task(&WORKTREE);
 }
 
-fn take_up(options: &[&str]) {
+fn continue_old_task(options: &[&str]) {
     let fleet = Fleet::start(1, Toybox::None);
     let host = &fleet.hosts[0];
     let laptop = &fleet.controller;
@@ -38,23 +38,24 @@ fn take_up(options: &[&str]) {
     let here = clone(&fleet);
     let first = result(&turn(&fleet, "say: hi", options).ok());
     let folder = first["cwd"].as_str().unwrap();
-    // That leaves a journal entry and a worktree. All else on the host is now the old release's.
+    // That turn left a journal entry and a worktree. Replace the rest with what the old release
+    // writes.
     host.sh("cd .local/state/codex-fleet/tasks/*; rm -r record.json snapshot.* 2>/dev/null || :
         [ ! -e worktree ] || sed -i 1q worktree");
     old_turn(host, folder, r"sed -i s/1/first/ n; mv old 'new name'; printf '\0' >binary");
-    assert_eq!(diffed(&fleet), json!(["binary", "n", "new name"]));
+    assert_eq!(diff_files(&fleet), json!(["binary", "n", "new name"]));
     here(&["job", "apply", "last"]).ok();
     as_old_release(host, folder, "(op_commit result Old switch)");
 
-    // The old toybox goes on with the task, between commands of ours.
+    // The old toybox runs more turns of the task, between commands of this release.
     for word in ["second", "third"] {
         old_turn(host, folder, &format!("sed -i '1s/.*/{word}/' n; rm -f binary"));
-        assert_eq!(diffed(&fleet), json!(["n", "new name"]));
+        assert_eq!(diff_files(&fleet), json!(["n", "new name"]));
         job(&fleet, "commit", &COMMIT).ok();
     }
-    // Then it is upgraded.
+    // Then a turn of this release runs, as after an upgrade of the toybox.
     job(&fleet, "reply", &["write: last x", "--wait"]).ok();
-    assert_eq!(diffed(&fleet), json!(["last", "n", "new name"]));
+    assert_eq!(diff_files(&fleet), json!(["last", "n", "new name"]));
     here(&["job", "apply", "last"]).ok();
     assert_eq!(
         laptop.sh("cd repo; echo $(ls; cat n)"),

@@ -1,4 +1,5 @@
-//! Worktrees, what a turn has changed, and the checks around it.
+//! Tests of worktrees, of the changes that a turn reports, and of `--setup`, `--verify` and
+//! `--require-changes`.
 
 mod apply;
 mod commit;
@@ -29,7 +30,8 @@ const ADD_SUBMODULE: &str =
     git -c protocol.file.allow=always submodule -q add ~/lib; git -C lib checkout -q HEAD~
     git add .; git commit -qm lib";
 
-/// A clone of the hosts' repository on the controller, and a way to run commands in it.
+/// Clones the first host's repository onto the controller. Returns a function that runs codex-fleet
+/// in the clone.
 fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
     let laptop: &Host = &fleet.controller;
     laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
@@ -38,7 +40,7 @@ fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
 
 /// The files that `job diff` shows.
 #[track_caller]
-fn diffed(fleet: &Fleet) -> Value {
+fn diff_files(fleet: &Fleet) -> Value {
     result(&job(fleet, "diff", &[]).ok())["files"].clone()
 }
 
@@ -51,9 +53,9 @@ fn files(result: &Value) -> Vec<String> {
         .collect()
 }
 
-testbed::matrix!(all: a_task_lives_in_its_worktree);
+testbed::matrix!(all: a_worktree_task_never_touches_the_users_checkout);
 
-fn a_task_lives_in_its_worktree(setup: Setup) {
+fn a_worktree_task_never_touches_the_users_checkout(setup: Setup) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     host.sh("cd repo; git tag old; echo new >later; git add later; git commit -qm later; echo wip >>README.md; echo wip >untracked");
@@ -152,7 +154,7 @@ fn only_what_would_be_in_the_patch_counts_as_too_large() {
 }
 
 #[test]
-fn a_reply_keeps_the_earlier_changes_and_is_judged_by_its_own() {
+fn a_reply_keeps_earlier_changes_and_fails_if_its_own_edits_fail() {
     let fleet = Fleet::start(1, Toybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; seq 9 >n; git add n; git commit -qm n; echo wip >>n");
@@ -172,7 +174,7 @@ fn a_reply_keeps_the_earlier_changes_and_is_judged_by_its_own() {
 }
 
 #[test]
-fn prune_takes_a_saved_worktree_and_spares_what_it_cannot_see() {
+fn prune_removes_a_committed_worktree_and_keeps_those_with_left_out_work() {
     let fleet = Fleet::start(3, Toybox::None);
     let prompt = "write: a x\n@host2 run: git init -q lib\n@host3 run: fallocate -l 130M big";
     let run =

@@ -7,7 +7,7 @@ use super::{COMMIT, UNSANDBOXED, WORKTREE};
 use crate::common::*;
 
 #[test]
-fn a_dry_run_keeps_and_lets_go_of_the_same_worktrees_as_the_real_one() {
+fn a_dry_run_gives_the_same_verdicts_as_the_real_prune() {
     let fleet = Fleet::start(4, Toybox::None);
     for host in fleet.hosts.iter() {
         host.sh("printf '%s\\n' out node_modules env '*.pyc' >repo/.git/info/exclude");
@@ -61,7 +61,7 @@ fn changes_that_have_left_a_shared_checkout_are_kept_unless_git_has_them() {
 }
 
 #[test]
-fn the_host_decides_for_every_controller() {
+fn prune_respects_turns_that_another_controller_sent() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let desktop = fleet.another_controller();
     let there = |args: &[&str]| Run::of(fleet.command_on(&desktop[0]).args(args));

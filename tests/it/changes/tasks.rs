@@ -72,7 +72,7 @@ fn a_host_that_is_revoked_midway_gets_no_more_of_the_backlog() {
 }
 
 #[test]
-fn without_waiting_tasks_are_dealt_at_once_and_queue_on_the_hosts() {
+fn without_wait_tasks_are_assigned_at_once_and_queue_on_the_hosts() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.configure(
         "[defaults]\nslots = 2\nsandbox = 'workspace-write'\n[hosts.dead]\nssh = '127.0.0.1:1'",
@@ -120,7 +120,7 @@ fn only_tasks_that_could_share_a_checkout_get_worktrees() {
 }
 
 #[test]
-fn a_failed_login_does_not_burn_the_backlog() {
+fn a_failed_login_skips_the_hosts_remaining_tasks() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
     let tasks = list(
@@ -150,12 +150,13 @@ fn a_rate_limit_holds_back_the_next_start() {
     let tasks = list(&fleet, ["fail: 429".to_owned(), "say: later".to_owned()]);
     let run = fleet.run(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
     assert_eq!(codes(&run.exits(1)), ["rate_limited", ""]);
-    // The brake's own tests cover how long; this shows that a runner pulls it, and a success frees it.
-    let brake: serde_json::Value =
+    // The back-off's unit tests cover the durations. This checks that a runner records the
+    // rate limit, and that a success resets the count.
+    let backoff: serde_json::Value =
         serde_json::from_str(&fleet.hosts[0].sh("cat .local/state/codex-fleet/slots/*/brake-*"))
             .unwrap();
     assert!(
-        brake["strikes"] == 0 && brake["until"].as_str() > brake["struckAt"].as_str(),
-        "{brake}"
+        backoff["strikes"] == 0 && backoff["until"].as_str() > backoff["struckAt"].as_str(),
+        "{backoff}"
     );
 }

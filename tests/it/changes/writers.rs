@@ -1,9 +1,9 @@
-//! Who may write to a checkout, and what is known when we cannot look.
+//! Tests of the checkout's writer lock, of the snapshot's limits, and of checkouts that git refuses.
 
 use serde_json::json;
 use testbed::{Fleet, Run, Signal, Toybox};
 
-use super::{WORKTREE, diffed, files};
+use super::{WORKTREE, diff_files, files};
 use crate::common::*;
 
 #[test]
@@ -22,7 +22,7 @@ fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
 
     // A turn that cannot write, and one with a checkout of its own, do not wait.
     assert_eq!(files(&result(&turn(&fleet, "say: hi", &[]).ok())), [""; 0]);
-    assert_eq!(diffed(&fleet), json!([]));
+    assert_eq!(diff_files(&fleet), json!([]));
     turn(&fleet, "write: third x", &WORKTREE).ok();
     let late = turn(&fleet, "write: late x", &[WRITE[0], WRITE[1], "--timeout", "2s"]);
     late.exits(1).prints("waited for another turn");

@@ -17,7 +17,7 @@ pub struct RepoFeatures {
     pub has_submodule: bool,
 }
 
-/// What an edit of the agent's is, beyond its command.
+/// How an edit by the agent must show in the results.
 #[derive(Clone, Copy, PartialEq)]
 pub enum EditKind {
     Change,

@@ -1,4 +1,4 @@
-//! Plain folders, read without git, by which the model judges.
+//! Reads a folder without git, so that the model can compare results with the expected folders.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;

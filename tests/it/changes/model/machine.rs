@@ -1,4 +1,4 @@
-//! One case's machine: its folders, and a `git` that fails when told to.
+//! The simulated machine of one case: its folders, and a `git` that fails at a chosen call.
 
 use std::path::PathBuf;
 
@@ -124,7 +124,8 @@ impl ModelMachine {
         operation().await
     }
 
-    /// Also says whether the operation got as far as the call that fails.
+    /// Runs the operation with a failure at git call number `call`. Also returns whether it reached
+    /// that call.
     pub async fn fail_at<T>(
         &mut self,
         name: &str,
@@ -133,7 +134,7 @@ impl ModelMachine {
     ) -> (T, bool) {
         self.log.push(format!("{name}, with a failure at git call {call}"));
         self.host().write("countdown", format!("{call}\n"));
-        // The script is `git` only while it is needed, since it doubles the cost of a call.
+        // The wrapper is named `git` only during this operation, since it doubles the cost of a call.
         let [unused, git] = ["tools/unused", "tools/git"].map(|name| self.path(name));
         std::fs::rename(&unused, &git).unwrap();
         let result = operation.await;

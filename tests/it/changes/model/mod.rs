@@ -1,5 +1,6 @@
-//! Random repositories, random edits by an agent and by users, and failures injected into git. Every
-//! edit is also made to plain folders, which say what each result must be.
+//! A model test of the workspace module: random repositories, random edits by an agent and by users,
+//! and failures injected into git. Every edit is also made to plain folders, which give the expected
+//! results.
 //!
 //! | folder | |
 //! |---|---|
@@ -93,7 +94,7 @@ struct ModelCase {
     committed: Option<FolderContents>,
 }
 
-/// Gives the number of failures that were injected. With `place`, the repository has every feature.
+/// Returns the number of injected failures. If `kind` is given, the repository has every feature.
 fn run_case(seed: u64, failures: FailureMode, kind: Option<CheckoutKind>) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
@@ -182,7 +183,7 @@ impl ModelCase {
         }
     }
 
-    /// Says whether the turn was watched.
+    /// Returns whether the turn had a snapshot.
     async fn run_turn(&mut self, id: &str) -> bool {
         let mut watch = self.open(TASK, id).await;
         if self.kind == CheckoutKind::Shared
@@ -250,7 +251,7 @@ impl ModelCase {
                     self.machine.edit(&[&self.folder, "task", "merged"], &command);
                     continue;
                 }
-                // On a branch of ours, the agent's own commit would stay in the history.
+                // On the branch of `job commit`, the agent's own commit would stay in the history.
                 EditKind::Commit if self.committed.is_some() => continue,
                 EditKind::Commit => self.has_agent_committed = true,
                 EditKind::Ignored => {
