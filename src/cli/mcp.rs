@@ -1,5 +1,4 @@
-//! `mcp serve` runs the MCP server. `mcp install` and `mcp doctor` write and check its table in
-//! Codex's `config.toml`.
+//! `mcp serve` runs the MCP server. `install` and `doctor` write and check its Codex settings.
 
 use std::path::{Path, PathBuf};
 

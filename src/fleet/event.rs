@@ -1,5 +1,4 @@
-//! The events that work sends while it runs, and the report that it returns. Front ends render
-//! them.
+//! The events that work sends while it runs, and the report that it returns.
 
 use std::any::Any;
 use std::sync::Arc;

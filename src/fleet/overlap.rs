@@ -22,8 +22,7 @@ pub struct Change {
     pub repository: String,
     /// From the top of the repository.
     pub path: String,
-    /// Numbers the distinct changes to one file, from 1. Hosts with the same change have one
-    /// number.
+    /// Numbers one file's distinct changes from 1. Hosts with the same change share a number.
     pub place: usize,
     pub state: State,
     /// The path of a job's worktree.

@@ -206,8 +206,7 @@ fn fit_rows(rows: Vec<ResultRow>, budget: usize) -> Vec<ResultRow> {
     }
 }
 
-/// Cuts each text to `limit` bytes, and each list to as many items as 32-byte paths would fill
-/// that.
+/// Cuts each text to `limit` bytes, and each list to one item for every 32 of those bytes.
 pub fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
     match value {
         Value::String(text) if text.len() > limit => {

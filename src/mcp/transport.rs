@@ -1,5 +1,4 @@
-//! The server's stdio transport. It confirms collected results once their response has been
-//! written.
+//! The server's stdio transport. It confirms collected results once they have been written.
 //!
 //! A tool cannot confirm them itself: if its call is canceled, it runs to its end and its response
 //! is discarded.
@@ -85,8 +84,7 @@ where
         let written = self.inner.send(message);
         async move {
             written.await?;
-            // If only the host's cursor fails to move, the next collect moves it and repeats
-            // nothing.
+            // If a host's cursor fails to move, the next collect moves it and repeats nothing.
             if let Some(delivery) = delivery
                 && let Err(fault) = delivery.confirm().await
             {

@@ -246,8 +246,7 @@ impl Site {
         let (peer, serving) = RpcPeer::new(process, name.clone(), self.exit_observer());
         self.processes.tracker.spawn(serving.in_current_span());
 
-        // A turn does not use these notifications, which can be megabytes. A toybox relays them
-        // anyway.
+        // A turn does not use these, and they can be megabytes. A toybox relays them anyway.
         let muted: &[&str] = match self.turn {
             Some(_) => &["item/commandExecution/outputDelta", "turn/diff/updated"],
             None => &[],

@@ -2,8 +2,7 @@
 # The functions of the launch script. They run in the account's own environment, so every name
 # starts with cf_. launch.rs appends the lines that set cf_marker and call them.
 
-# Prints the marker and then key and value pairs, so the controller can find them in a login's
-# output.
+# Prints the marker, by which the controller finds the report, and then key and value pairs.
 cf_report() {
   printf '%s\0' "$cf_marker-stderr" >&2
   printf '%s\0' "$cf_marker" "$@" ''

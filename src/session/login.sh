@@ -15,8 +15,7 @@ cf_login_is_due() {
 cf_await_login() {
   cf_login=${CODEX_HOME:-$HOME/.codex}/auth.json
   cf_version=$(cksum <"$cf_login") && cf_login_is_due && (umask 077 && mkdir -p "$cf_state/logins") || return
-  # A claim covers one version of the login for an hour, so a failed refresh rarely delays later
-  # starts.
+  # A claim covers one version of the login for an hour, so a failed refresh rarely delays a start.
   find "$cf_state/logins" -type f -mmin +60 -exec rm -f {} +
   cf_claim=$cf_state/logins/${cf_version%% *}
   cf_start=$(date +%s)

@@ -45,8 +45,7 @@ struct PeerState {
 }
 
 impl PeerState {
-    /// Returns the message with the listener to send it to, or keeps it if there is no listener
-    /// yet.
+    /// Returns the message with its listener, or keeps the message if there is no listener yet.
     fn route(&mut self, message: Message, size: usize) -> Option<(mpsc::Sender<Message>, Message)> {
         if let Some(listener) = &self.listener {
             return Some((listener.clone(), message));

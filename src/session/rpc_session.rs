@@ -14,7 +14,7 @@ use super::launch::codex_args;
 use super::peer::{RpcPeer, typed};
 use super::report::Facts;
 use crate::protocol::ToyboxMethod::{
-    AppCall, AppNotify, AppRespond, AppRespondError, ToyboxInitialize,
+    self, AppCall, AppNotify, AppRespond, AppRespondError, ToyboxInitialize,
 };
 use crate::protocol::rpc::{self, Message};
 use crate::protocol::runner::Feature;
@@ -168,28 +168,26 @@ impl Session {
     }
 
     pub fn notify_app(&self, method: &str, params: Value) {
-        let peer = &self.0.peer;
         match self.kind() {
-            ToyboxKind::None => peer.send(rpc::request(None, method, params)),
-            _ => drop(
-                peer.call::<Value>(AppNotify.as_ref(), json!({"method": method, "params": params})),
-            ),
+            ToyboxKind::None => self.0.peer.send(rpc::request(None, method, params)),
+            _ => self.send_to_toybox(AppNotify, json!({"method": method, "params": params})),
         }
     }
 
-    /// Answers a request from Codex.
+    /// Answers a call from Codex.
     pub fn respond(&self, id: Value, answer: Result<Value, rpc::Error>) {
-        let peer = &self.0.peer;
         match (self.kind(), answer) {
-            (ToyboxKind::None, answer) => peer.send(rpc::reply(id, answer)),
-            (_, Ok(result)) => {
-                drop(peer.call::<Value>(AppRespond.as_ref(), json!({"id": id, "result": result})))
-            }
+            (ToyboxKind::None, answer) => self.0.peer.send(rpc::reply(id, answer)),
+            (_, Ok(result)) => self.send_to_toybox(AppRespond, json!({"id": id, "result": result})),
             (_, Err(rpc::Error { code, message, .. })) => {
                 let params = json!({"id": id, "code": code, "message": message});
-                drop(peer.call::<Value>(AppRespondError.as_ref(), params));
+                self.send_to_toybox(AppRespondError, params);
             }
         }
+    }
+
+    fn send_to_toybox(&self, method: ToyboxMethod, params: Value) {
+        drop(self.0.peer.call::<Value>(method.as_ref(), params));
     }
 
     /// Subscribes to Codex's notifications and requests. The caller must keep reading them, because

@@ -257,8 +257,7 @@ async fn forward_output(
 /// The process group of a script with streamed input, from the first line of its stdout.
 struct ProcessGroup {
     id: u32,
-    /// A `connect` command can reach a different machine each time, where the id is another
-    /// group's.
+    /// A `connect` command can reach a different machine each time, where this id is wrong.
     hostname: String,
 }
 

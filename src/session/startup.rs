@@ -53,13 +53,11 @@ pub(super) async fn start(
                 more = read_more(stdout, &mut out), if stdout_open => stdout_open = more,
                 more = read_more(stderr, &mut err), if stderr_open => stderr_open = more,
             }
-            // Only stderr is shown: a terminal would echo our script, with the host's `env`, on
-            // stdout.
+            // Show only stderr: a terminal would echo our script and its `env` on stdout.
             if report::marker_end(&err, &stderr_marker).is_none() {
                 remarks.hear(&err[already_shown..]);
             }
-            // The stderr marker is printed first, but can arrive later, or on stdout if the two are
-            // merged.
+            // The stderr marker is printed first, but can arrive later, or merged into stdout.
             let has_stderr_marker =
                 |bytes: &[u8]| report::marker_end(bytes, &stderr_marker).is_some();
             if let Some(found) = report::find(&out, marker)

@@ -142,8 +142,7 @@ async fn authenticate(
     next.run(request).await
 }
 
-/// Images and scripts are fetched with no Origin, so for them only `Sec-Fetch-Site` gives the
-/// source.
+/// Images and scripts are fetched with no Origin, so `Sec-Fetch-Site` must be checked too.
 fn is_from_our_page(headers: &HeaderMap) -> bool {
     header_text(headers, "origin")
         .is_none_or(|origin| origin.strip_prefix("http://") == header_text(headers, "host"))

@@ -1,6 +1,5 @@
-//! Reads a job's inventory again before a turn starts. A job stores its hosts' settings, but two
-//! things must come from the current file: the values of `env`, which are never stored, and
-//! `disabled`.
+//! Reads a job's inventory again before a turn starts. A job stores its hosts' settings, but needs
+//! the current file for `disabled`, and for the values of `env`, which are never stored.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -44,9 +43,8 @@ impl Listed {
         Ok(())
     }
 
-    /// The reason that nothing may start on the host, if there is one. Only an inventory that lists
-    /// the host as enabled lifts a revocation; one that is broken, gone or without the host does
-    /// not.
+    /// Why nothing may start on the host, if anything forbids it. Only an inventory that lists the
+    /// host as enabled lifts a revocation; one that is broken, gone or without the host does not.
     pub fn revocation(&self, host: &Host) -> Option<Fault> {
         match self.host(host) {
             Err(fault) => Some(fault),

@@ -183,8 +183,7 @@ fn holds_secret(key: &str, value: &Value) -> bool {
 }
 
 fn is_secret(text: &str) -> bool {
-    // A folder's name can look like an API key, so a path is judged only by the name it is assigned
-    // to.
+    // A folder's name can look like an API key, so a path is judged only by its setting's name.
     let text = match text.rsplit_once('=') {
         Some((name, path)) if path.starts_with(['/', '~']) => &format!("{name}=/a/path"),
         _ => text,

@@ -31,8 +31,7 @@ pub fn put(text: &str, table: &Table) -> Option<String> {
         lines.sort_by_key(|line| line.start);
         lines.iter().rev().for_each(|line| new.replace_range(line.clone(), ""));
         let section = sections(&format!("{SERVERS}.{NAME}"), table).replace('\n', newline);
-        // A header cannot replace a dotted key in place, because the keys after it would join its
-        // table.
+        // A header cannot go where a dotted key was: the keys after it would join its table.
         match lines.first().filter(|line| body[line.start..].trim_start().starts_with('[')) {
             Some(header) => new.insert_str(header.start, &section),
             None => new += &(newline.repeat(newlines_before_table(&new)) + &section),

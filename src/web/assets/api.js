@@ -1,7 +1,5 @@
 // Requests to the server, and its event stream.
 
-/** @typedef {import("./types.js").StreamUpdate} StreamUpdate */
-
 /** How often a hidden tab polls the list of jobs. */
 const HIDDEN_POLL_MS = 10000;
 

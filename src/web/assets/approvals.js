@@ -5,9 +5,6 @@ import { arrange, button, fill, h } from "./dom.js";
 import { escapeInvisible, groupBy, listNames, subject } from "./format.js";
 import { faultNotice, faultNotices } from "./widgets.js";
 
-/** @typedef {import("./types.js").Turn} Turn */
-/** @typedef {import("./types.js").Approval} Approval */
-
 /** How long Approve stays disabled after a row appears or moves. */
 const APPROVE_DELAY_MS = 500;
 
@@ -30,15 +27,13 @@ export function approvalList(job) {
   /**
    * The server gives the answer only to the approvals that are named here.
    * @param {Turn[]} turns
-   * @param {"approve" | "deny" | {text: string}} answer
+   * @param {ApprovalAnswer} answer
    */
   async function send(turns, answer) {
     const requests = turns.map((turn) => ({ turn: turn.id, id: turn.result?.request?.id }));
     try {
-      fill(
-        errors,
-        ...faultNotices((await request(`jobs/${job}/answer`, { requests, answer })).results),
-      );
+      const { results } = await request(`jobs/${job}/answer`, { requests, answer });
+      fill(errors, ...faultNotices(results));
     } catch (fault) {
       fill(errors, faultNotice(/** @type {Error} */ (fault)));
     }
@@ -61,17 +56,14 @@ export function approvalList(job) {
           return [key, row];
         }),
       );
-      arrange(
-        list,
-        [...rows.values()].map((row) => row.root),
-      );
+      arrange(list, [...rows.values()].map((row) => row.root));
     },
   };
 }
 
 /**
  * @param {Approval} approval
- * @param {(turns: Turn[], answer: "approve" | "deny" | {text: string}) => Promise<void>} send
+ * @param {(turns: Turn[], answer: ApprovalAnswer) => Promise<void>} send
  */
 function approvalRow(approval, send) {
   /** @type {Turn[]} */
@@ -111,7 +103,7 @@ function approvalRow(approval, send) {
     controls,
   );
 
-  /** @param {"approve" | "deny" | {text: string}} given */
+  /** @param {ApprovalAnswer} given */
   async function answer(given) {
     controls.disabled = true;
     await send(turns, given);

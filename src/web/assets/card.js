@@ -5,8 +5,6 @@ import { STATUSES, compact, count, duration, escapeInvisible, isLive, subject } 
 import { Transcript } from "./transcript.js";
 import { badge, faultNotice, lineCounts, prose } from "./widgets.js";
 
-/** @typedef {import("./types.js").Turn} Turn */
-
 /** @type {Record<string, string>} Labels that replace "Running" during these phases. */
 const PHASES = {
   connecting: "Connecting",
@@ -62,10 +60,7 @@ export class TaskCard {
       const prompt = part.turn.prompt ? [h("p", "said", part.turn.prompt)] : [];
       arrange(part.root, [...prompt, part.transcript.root, ...this.ending(part.turn)]);
     }
-    arrange(
-      this.log,
-      this.turns.map((part) => part.root),
-    );
+    arrange(this.log, this.turns.map((part) => part.root));
   }
 
   /** @param {Turn} turn */

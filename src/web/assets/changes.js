@@ -11,7 +11,7 @@ import { collapsible, faultNotices, lineCounts, placeholder } from "./widgets.js
 const OPEN_LINES = 1500;
 
 /**
- * @param {import("./types.js").Report<Diff>} report
+ * @param {FleetReport<Diff>} report
  * @param {string} job
  */
 export function changes({ results }, job) {

@@ -1,5 +1,4 @@
-// Builds elements. A string only ever becomes a text node, and the Content-Security-Policy refuses
-// markup.
+// Builds elements. A string only ever becomes a text node, and the page's CSP refuses markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
 

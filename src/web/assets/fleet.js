@@ -6,8 +6,6 @@ import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
 import { count, formatTime, groupBy } from "./format.js";
 import { badge, faultNotice, filterBar, placeholder } from "./widgets.js";
 
-/** @typedef {import("./types.js").Host} Host */
-/** @typedef {import("./types.js").Preflight} Preflight */
 /** @typedef {{host: Host, box: HTMLInputElement, root: HTMLElement, shown?: Preflight}} Row */
 
 /** The checks that have a column. Any other check is shown only when it does not pass. */
@@ -21,7 +19,7 @@ const READINESS = {
   ok: "Ready",
 };
 
-/** @returns {import("./types.js").PageView} */
+/** @returns {PageView} */
 export function fleetView() {
   /** @type {Map<string, Row>} */
   let rows = new Map();
@@ -115,10 +113,7 @@ export function fleetView() {
       const latest = preflight.get(row.host.name);
       if (latest && latest !== row.shown) describe(row, latest);
     }
-    arrange(
-      body,
-      shown.map((row) => row.root),
-    );
+    arrange(body, shown.map((row) => row.root));
     filter.showCounts(READINESS, groupBy(rows.values(), kind));
     all.checked = shown.length > 0 && shown.every((row) => row.box.checked);
     all.indeterminate = !all.checked && shown.some((row) => row.box.checked);
@@ -147,13 +142,7 @@ export function fleetView() {
     root: h(
       "section",
       "fleet",
-      h(
-        "header",
-        {},
-        h("h1", {}, "Fleet"),
-        checked,
-        button("Check again", () => check()),
-      ),
+      h("header", {}, h("h1", {}, "Fleet"), checked, button("Check again", () => check())),
       prompt.root,
       h("div", "toolbar", filter.chips, filter.input),
       errors,

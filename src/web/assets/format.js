@@ -1,7 +1,5 @@
 // Formats numbers, times, names and statuses for display.
 
-/** @typedef {import("./types.js").Status} Status */
-
 /**
  * Labels in display order, with the statuses that need a person first.
  * @type {Record<Status, string>}
@@ -64,7 +62,7 @@ export function formatTime(timestamp) {
   return isToday ? clock.format(date) : `${day(date)} ${clock.format(date)}`;
 }
 
-/** @param {{host: string, task?: string}} entry */
+/** @param {Subject} entry */
 export const subject = ({ host, task }) => (task ? `${host}/${task}` : host);
 
 /** @param {string[]} all */

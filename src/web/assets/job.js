@@ -9,14 +9,12 @@ import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
 import { STATUSES, compact, count, formatTime, groupBy, isLive, subject } from "./format.js";
 import { faultNotice, faultNotices, filterBar, loader, placeholder } from "./widgets.js";
 
-/** @typedef {import("./types.js").Turn} Turn */
-
 /** Cards are put on the page this many at a time. */
 const PAGE = 1000;
 
 /**
  * @param {string} id
- * @returns {import("./types.js").PageView}
+ * @returns {PageView}
  */
 export function jobView(id) {
   /** @type {Map<number, TaskCard>} By position. */
@@ -64,7 +62,7 @@ export function jobView(id) {
     label: "Reply in the same threads",
     key: "r",
     async send(text, requestId) {
-      /** @type {import("./types.js").Report<unknown>} */
+      /** @type {FleetReport<unknown>} */
       const { results } = await request(`jobs/${id}/reply`, {
         prompt: text,
         requestId,
@@ -148,10 +146,7 @@ export function jobView(id) {
     const all = [...cards.values()];
     const turns = all.map((card) => card.turn);
     shown = all.filter(({ turn }) => isDiff || filter.matches(turn.status, [subject(turn)]));
-    arrange(
-      grid,
-      shown.slice(0, limit).map((card) => card.root),
-    );
+    arrange(grid, shown.slice(0, limit).map((card) => card.root));
     const more = button(`Show more of ${count(shown.length, "task")}`, () => {
       limit += PAGE;
       rearrange();
@@ -161,10 +156,7 @@ export function jobView(id) {
       shown.length > limit && h("div", "empty", more),
       all.length > 0 && !shown.length && placeholder("No task matches"),
     );
-    filter.showCounts(
-      STATUSES,
-      groupBy(turns, (turn) => turn.status),
-    );
+    filter.showCounts(STATUSES, groupBy(turns, (turn) => turn.status));
     approvals.show(turns);
 
     const tokens = all
@@ -214,8 +206,7 @@ export function jobView(id) {
     root: page,
     close: () => watcher.disconnect(),
     update({ job, turns, progress, error }) {
-      // Switch to the job's id. `last` could later name another job, and Reply and Cancel would act
-      // on that.
+      // Switch to the job's id, or Reply and Cancel could act on a newer job named `last`.
       if (job && job.id !== id) {
         location.replace(location.hash.replace(`/jobs/${id}`, `/jobs/${job.id}`));
         return;

@@ -10,7 +10,7 @@ import { markCurrentLink, showJobs } from "./sidebar.js";
 import { tokensView } from "./tokens.js";
 import { faultNotice } from "./widgets.js";
 
-/** @type {{name: string, view: import("./types.js").PageView, unsubscribe: () => void} | undefined} */
+/** @type {{name: string, view: PageView, unsubscribe: () => void} | undefined} */
 let current;
 
 function route() {

@@ -4,13 +4,10 @@ import { arrange, byId, fill, h } from "./dom.js";
 import { STATUSES, formatTime } from "./format.js";
 import { badge } from "./widgets.js";
 
-/** @typedef {import("./types.js").JobSummary} JobSummary */
-/** @typedef {import("./types.js").Status} Status */
-
 /** @type {Map<string, {link: HTMLAnchorElement, shown: string}>} */
 let rows = new Map();
 
-/** @param {JobSummary[]} jobs */
+/** @param {JobOverview[]} jobs */
 export function showJobs(jobs) {
   rows = new Map(
     jobs.map((job) => {
@@ -43,7 +40,7 @@ export function markCurrentLink() {
 
 /**
  * @param {HTMLElement} link
- * @param {JobSummary} job
+ * @param {JobOverview} job
  */
 function describe(link, job) {
   const statuses = /** @type {Status[]} */ (Object.keys(STATUSES)).filter(

@@ -5,7 +5,6 @@ import { button, h } from "./dom.js";
 import { compact, day, groupBy } from "./format.js";
 import { incompleteNotice, loader, placeholder } from "./widgets.js";
 
-/** @typedef {import("./types.js").Usage} Usage */
 /** @typedef {Usage & {day: string, model: string}} DayUsage */
 /** @typedef {DayUsage & {host: string}} HostDayUsage */
 
@@ -16,7 +15,7 @@ const SERIES = [
   ["output", "Output", (usage) => usage.outputTokens],
 ];
 
-/** @returns {import("./types.js").PageView} */
+/** @returns {PageView} */
 export function tokensView() {
   const period = h(
     "select",
@@ -26,7 +25,7 @@ export function tokensView() {
   const body = h("div", "scroll");
   const load = loader(body, "Reading the hosts' records…", async () => {
     const dates = lastDays(Number(period.value));
-    /** @type {import("./types.js").Report<{days: DayUsage[]}>} */
+    /** @type {FleetReport<{days: DayUsage[]}>} */
     const { results } = await request(`usage?since=${isoDay(dates[0])}`);
     const spent = results.flatMap(({ host, result }) =>
       (result?.days ?? []).map((usage) => ({ ...usage, host })),

@@ -4,8 +4,6 @@ import { fill, h } from "./dom.js";
 import { escapeInvisible } from "./format.js";
 import { prose } from "./widgets.js";
 
-/** @typedef {import("./types.js").TurnEvent} TurnEvent */
-
 /** When the transcript has twice this many characters, it is cut to the last this many. */
 const KEPT_CHARACTERS = 32000;
 
@@ -19,7 +17,7 @@ export class Transcript {
     this.size = 0;
   }
 
-  /** @param {import("./types.js").TranscriptUpdate} progress */
+  /** @param {TranscriptUpdate} progress */
   apply({ restart, cut, events }) {
     if (restart) {
       fill(this.root);

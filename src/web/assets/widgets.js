@@ -4,7 +4,6 @@ import { arrange, button, fill, h, setText } from "./dom.js";
 import { groupBy, listNames, subject } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
-/** @typedef {import("./types.js").Fault} Fault */
 
 /**
  * Renders Markdown's code and bold. All else, links and images included, stays as typed.
@@ -38,7 +37,7 @@ export function faultNotice({ message, hint }, who) {
 
 /**
  * One notice for each distinct error among `entries`.
- * @param {import("./types.js").ReportEntry<unknown>[]} entries
+ * @param {ReportEntry<unknown>[]} entries
  */
 export function faultNotices(entries) {
   const groups = groupBy(
@@ -52,7 +51,7 @@ export function faultNotices(entries) {
 
 /**
  * A notice that some hosts are missing from a view. It expands to show their errors.
- * @param {import("./types.js").ReportEntry<unknown>[]} entries
+ * @param {ReportEntry<unknown>[]} entries
  */
 export function incompleteNotice(entries) {
   const failed = entries.filter((entry) => entry.error).map(subject);
