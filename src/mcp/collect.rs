@@ -56,8 +56,7 @@ impl McpServer {
                 let mut clipped = false;
                 let mut summary = clip(&summarize_run(run), RUN_BYTES / 2, &mut clipped);
                 let size = summary.to_string().len();
-                // Always include the first result, however large, or it would block the others
-                // forever.
+                // Always include the first result, or a large one would block all others.
                 bytes_left =
                     bytes_left.checked_sub(size).or((bytes_left == RUN_BYTES).then_some(0))?;
                 summary["clipped"] = json!(clipped.then_some(true));
@@ -103,6 +102,7 @@ fn summarize_run(run: &Run) -> Value {
         "endedAt": run.intent.updated_at,
         "prompt": run.intent.target["prompt"].as_str().map(|prompt| one_line(prompt, 100)),
         "finalMessage": run.answer(),
+        "remarks": Some(run.remarks()).filter(|remarks| !remarks.is_empty()),
         "output": run.output().filter(|_| run.answer().is_none()).map(Value::to_string),
         "error": run.intent.error,
         "hint": run.hint,

@@ -129,7 +129,8 @@ impl McpServer {
             let delegation = &reading.delegation;
             Some(json!({
                 "delegation": summary(delegation),
-                "finalMessage": delegation.last_final,
+                "finalMessage": delegation.answer(),
+                "remarks": Some(delegation.remarks()).filter(|remarks| !remarks.is_empty()),
                 "error": delegation.metadata.ours.error,
             }))
         })))

@@ -95,5 +95,8 @@ async fn deferred_run(
     let failure =
         run.intent.error.as_ref().map(|message| json!({"message": message, "hint": run.hint}));
     let error = failure.unwrap_or_else(|| json!(outcome.error));
-    Ok(Json(json!({"answer": run.answer(), "output": run.output(), "error": error})))
+    let remarks = run.remarks();
+    Ok(Json(
+        json!({"answer": run.answer(), "remarks": remarks, "output": run.output(), "error": error}),
+    ))
 }

@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { arrange, button, fill, h } from "./dom.js";
-import { formatTime, groupBy } from "./format.js";
+import { escapeInvisible, formatTime, groupBy } from "./format.js";
 import { badge, collapsible, faultNotice, filterBar, incompleteNotice, loader, placeholder, prose } from "./widgets.js";
 
 /**
@@ -23,7 +23,7 @@ const STATES = {
 /** The most rows that are shown at once. */
 const ROW_LIMIT = 1000;
 
-/** @returns {import("./types.js").PageView} */
+/** @returns {PageView} */
 export function deferredView() {
   /** @type {Row[]} */
   let rows = [];
@@ -32,7 +32,7 @@ export function deferredView() {
   const footer = h("div");
   const body = h("div", "scroll");
   const load = loader(body, "Reading the queues…", async () => {
-    /** @type {import("./types.js").Report<{intents: Intent[]}>} */
+    /** @type {FleetReport<{intents: Intent[]}>} */
     const { results } = await request("deferred");
     // A host without a toybox has no queue, so its error does not make the list incomplete.
     const queues = results.filter((entry) => entry.error?.code !== "unsupported");
@@ -53,10 +53,7 @@ export function deferredView() {
     );
     arrange(list, shown.slice(0, ROW_LIMIT).map(element));
     list.hidden = !shown.length;
-    filter.showCounts(
-      STATES,
-      groupBy(rows, (row) => row.intent.status),
-    );
+    filter.showCounts(STATES, groupBy(rows, (row) => row.intent.status));
     fill(
       footer,
       !rows.length &&
@@ -99,13 +96,14 @@ function element(row) {
 function outcome({ host, intent, title }) {
   const container = h("div", "outcome");
   loader(container, "Reading…", async () => {
-    /** @type {{answer?: string, output?: unknown, error?: import("./types.js").Fault}} */
-    const { answer, output, error } = await request(
+    /** @type {{answer?: string, remarks: string[], output?: unknown, error?: Fault}} */
+    const { answer, remarks, output, error } = await request(
       `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`,
     );
     return [
       (title.length > 80 || title.includes("\n")) && h("p", "said", title),
       answer && h("div", "message", prose(answer)),
+      ...remarks.map((remark) => h("p", "dim", escapeInvisible(remark))),
       !answer && !error && Boolean(output) && h("pre", {}, JSON.stringify(output, null, 2)),
       error && faultNotice(error),
       h("p", "dim", output || error ? "" : "No result. ", h("code", {}, intent.id)),

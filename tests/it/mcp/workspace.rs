@@ -11,7 +11,8 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
     fleet.host("host1").install(Toybox::Builtin);
     fleet.hosts.iter().for_each(|host| drop(host.sh("mkdir repo/api")));
     let mut agent = SdkClient::start(&fleet, &[]);
-    let start = json!({"hosts": "all", "cwd": "@/api", "prompt": "say: {host}", "title": "Review"});
+    let prompt = "alert: The disk is full\nsay: {host}";
+    let start = json!({"hosts": "all", "cwd": "@/api", "prompt": prompt, "title": "Review"});
     let started = agent.call("delegate_start", start);
     let ended = agent.finish(started);
     assert_eq!(ended["statuses"], json!({"ok": "host[1-2]"}));
@@ -21,6 +22,7 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
     assert_eq!(column(&listed, "/result/delegations/0/cwd"), ["@/api"; 2]);
     let read = agent.call("delegate_read", json!({"id": ended["job"]}));
     assert_eq!(column(&read, "/result/finalMessage"), ["host1", "host2"]);
+    assert_eq!(column(&read, "/result/remarks/0"), ["Codex alerts you: The disk is full"; 2]);
     fleet.run(["delegate", "list"]).ok().prints("Review");
 }
 
@@ -72,7 +74,7 @@ fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
     let host = fleet.host("host1");
     make_connect_blockable(&fleet);
-    fleet.run(["deferred", "create", "huge: 9000"]).ok();
+    fleet.run(["deferred", "create", "alert: The disk is full\nhuge: 9000"]).ok();
     eventually("the run has ended", || {
         fleet.run(["deferred", "list", "--json"]).ok().stdout.contains(r#""status": "completed""#)
     });
@@ -90,6 +92,10 @@ fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
 
     let answer = server.call("tools/call", collect("all"))["structuredContent"].take();
     assert_eq!(answer["results"][0]["result"]["intents"][0]["finalMessage"], "x".repeat(9000));
+    assert_eq!(
+        column(&answer, "/result/intents/0/remarks/0")[0],
+        "Codex alerts you: The disk is full"
+    );
     assert!(answer["next"].is_null() && answer.to_string().len() < 32_000);
     let again = server.call("tools/call", collect("host1"))["structuredContent"].take();
     assert_eq!(column(&again, "/result/intents"), [json!([])]);

@@ -201,7 +201,9 @@ fn looking_at_deferred_results_moves_no_cursor() {
     page.press("2");
     page.sees("#view", "Nothing is deferred");
 
-    fleet.model.script("Nightly", "@host2 fail: 429\nsay: all is well on {host}");
+    fleet
+        .model
+        .script("Nightly", "@host2 fail: 429\nalert: The disk is full\nsay: all is well on {host}");
     fleet.run(["deferred", "create", "Nightly"]).ok();
     eventually("both have run", || {
         let list = server.get("/api/deferred").is(200).body;
@@ -210,6 +212,7 @@ fn looking_at_deferred_results_moves_no_cursor() {
     page.click("section > header button");
     page.click("summary:has(.completed)");
     page.sees(".outcome", "all is well on host1");
+    page.sees(".outcome", "Codex alerts you: The disk is full");
     page.click("summary:has(.failed)");
     page.sees(".outcome .problem", "429");
     assert_eq!(page.errors(), NO_ERRORS);
