@@ -6,7 +6,7 @@ use clap::Parser;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::global::{self, variable};
+use super::environment::{local_environment, variable};
 use super::output::{self, Format};
 use super::{Cli, Context, Error, Exit};
 use crate::fleet::service::FleetService;
@@ -223,7 +223,7 @@ fn config_path(context: &Context) -> PathBuf {
 
 /// Codex's app and editor extensions put nothing on PATH, but leave their files in its home.
 fn has_codex(config: &Path) -> bool {
-    let chosen = global::local_environment().ok().and_then(|settings| settings.codex_command);
+    let chosen = local_environment().ok().and_then(|settings| settings.codex_command);
     on_path(chosen.as_deref().unwrap_or("codex")).next().is_some()
         || config.exists()
         || config.with_file_name("auth.json").exists()
