@@ -214,8 +214,7 @@ async fn refuse_if_outside_sparse_checkout(
         .hint("add their folders with `git sparse-checkout add`, and apply again"))
 }
 
-/// The user's versions of the paths, in the package's form: a filtered file is identified by its
-/// content.
+/// The user's versions of the paths. As in the package, a filtered file's blob is its content.
 async fn read_ours(
     shell: &GitShell,
     paths: &PathSet,
@@ -325,8 +324,7 @@ impl ApplyPlan {
 impl ApplyReceipt {
     /// The changes from the last apply that the user's files are assumed to contain.
     fn still_delivered(&self, package: &ChangePackage, ours: &VersionMap) -> ChangeSet {
-        // Applying identical changes a second time merges them again, even over the user's later
-        // edits.
+        // If the changes are identical to last time, merge them again, even over later edits.
         let is_repeated = self.fingerprint == package.diff.fingerprint;
         let mut delivered = self.changes.clone();
         delivered.retain(|path, _| match self.written.get(path) {

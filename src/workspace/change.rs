@@ -1,5 +1,4 @@
-//! The types that describe changes as git objects: for each path, its version before and after. No
-//! I/O.
+//! Changes as git objects: for each path, its version before and after. No I/O.
 
 use std::collections::BTreeMap;
 
@@ -121,7 +120,6 @@ impl FileVersion {
         [format!("{} {}\t", self.mode, self.id).as_bytes(), path.as_ref()].concat()
     }
 
-    #[must_use]
     pub fn with_id(&self, id: ObjectId) -> Self {
         Self { mode: self.mode, id }
     }
@@ -136,7 +134,6 @@ impl PathChange {
         self.before == self.after
     }
 
-    #[must_use]
     pub fn reversed(&self) -> Self {
         Self::new(self.after.clone(), self.before.clone())
     }

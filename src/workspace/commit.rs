@@ -191,8 +191,7 @@ async fn join_bases(
     make_commit(shell, &tree, "Merge", bases).await.map(Some)
 }
 
-/// The task's changes that `base` already has from an earlier `job commit`, on which others have
-/// built.
+/// The task's changes that `base` already has because others built on an earlier `job commit`.
 async fn find_delivered(
     shell: &GitShell,
     commits: &[TaskCommit],

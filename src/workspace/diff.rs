@@ -19,14 +19,12 @@ pub enum PatchForm {
     Complete(usize),
 }
 
-/// The task's changes: in a worktree as they are now, and in a shared checkout as its last turn left
-/// them.
+/// Reads a worktree's changes as they are now, and a shared checkout's as the last turn left them.
 pub async fn diff(address: TaskAddress<'_>, form: PatchForm) -> Result<TaskDiff, Fault> {
     let mut task = OpenTask::open(address).await?;
     let diff = async {
         let work = task.complete_work().await?;
-        // `describe` is polled first and sends the sides before it waits, so they precede
-        // `print_patch`.
+        // `describe` is polled first and sets the sides before it waits, so the patch can use them.
         let described = describe(&task.shell, &task.stored.record, &work);
         let printed = print_patch(&task.shell, &work.changes, form);
         let (diff, (size, patch)) = tokio::try_join!(biased; described, printed)?;

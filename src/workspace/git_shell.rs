@@ -36,26 +36,22 @@ impl GitStep {
         Self { function, arguments: Vec::new(), input: Vec::new(), limit: REPLY_LIMIT }
     }
 
-    #[must_use]
     pub fn arg(self, argument: impl AsRef<[u8]>) -> Self {
         self.args([argument])
     }
 
-    #[must_use]
     pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
         append_words(&mut self.arguments, arguments);
         self
     }
 
     /// Adds NUL-terminated fields to the step's stdin.
-    #[must_use]
     pub fn input(mut self, fields: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
         append_words(&mut self.input, fields);
         self
     }
 
     /// Raises the step's output limit by this many bytes.
-    #[must_use]
     pub fn allow(self, bytes: usize) -> Self {
         Self { limit: self.limit + bytes, ..self }
     }

@@ -92,13 +92,9 @@ pub(super) async fn follow_head(
     let moves = try_join_all(moves.map(|(from, to)| shell.diff_trees(from.as_ref(), to.as_ref())));
     let moves = moves.await?;
 
-    let has_only_gone_back = !left.is_empty() && gained.iter().all(|(from, to)| from == to);
-    if has_only_gone_back
-        && !made.is_empty()
-        && !files_followed_head(shell, files, &moves[0]).await?
-    {
-        // The task has amended or squashed commits of others. Keep measuring its changes from those
-        // commits.
+    let is_rewind = !left.is_empty() && gained.iter().all(|(from, to)| from == to);
+    if is_rewind && !made.is_empty() && !files_followed_head(shell, files, &moves[0]).await? {
+        // The task amended or squashed commits of others. Keep those commits as its base.
         for (commit, parents) in made {
             if !parents.iter().any(|parent| own.contains(parent)) {
                 own.insert(commit, old_bases.clone());

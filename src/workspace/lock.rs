@@ -27,7 +27,7 @@ pub(super) struct LockClaim {
     name: String,
     /// The name of its task's folder.
     pub task: String,
-    is_of_turn: bool,
+    pub is_of_turn: bool,
 }
 
 pub(super) enum LockOutcome {
@@ -75,8 +75,7 @@ pub(super) async fn try_lock(
     }
 }
 
-/// Waits for a random time, so that two writers that have seen each other's claims do not retry
-/// together.
+/// Waits for a random time, so that two competing writers do not retry at the same moment.
 pub(super) async fn pause() {
     tokio::time::sleep(Duration::from_millis(fastrand::u64(50..500))).await;
 }
@@ -92,10 +91,6 @@ impl LockClaim {
         let is_of_turn = parts.next() != Some(COMMAND);
         let task = parts.next().unwrap_or_default().to_owned();
         Self { name, task, is_of_turn }
-    }
-
-    pub fn is_of_turn(&self) -> bool {
-        self.is_of_turn
     }
 
     pub fn remove(&self, shell: &GitShell) {

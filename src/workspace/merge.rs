@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 
+use self::MergeResult::{Binary, Clean, Incompatible, Marked};
 use super::change::{ChangeSet, FileVersion, GitFilter, ObjectId, PathChange, VersionMap};
 use super::git_shell::{GitShell, GitStep};
 use super::parse;
@@ -64,34 +65,30 @@ async fn merge_with(
     on_conflict: OnConflict,
 ) -> Result<MergeResult, Fault> {
     if let Some(version) = pick(change.before.as_ref(), ours, change.after.as_ref()) {
-        return Ok(MergeResult::Clean(version.cloned()));
+        return Ok(Clean(version.cloned()));
     }
     let (Some(base), Some(ours), Some(theirs)) = (&change.before, ours, &change.after) else {
-        return Ok(MergeResult::Incompatible);
+        return Ok(Incompatible);
     };
     let Some(mode) = pick(base.mode, ours.mode, theirs.mode) else {
-        return Ok(MergeResult::Incompatible);
+        return Ok(Incompatible);
     };
     if ![base, ours, theirs].iter().all(|version| version.mode.is_file()) {
         let is_one_kind = base.mode == ours.mode && base.mode == theirs.mode;
-        return Ok(if is_one_kind { MergeResult::Binary } else { MergeResult::Incompatible });
+        return Ok(if is_one_kind { Binary } else { Incompatible });
     }
     if let Some(id) = pick(&base.id, &ours.id, &theirs.id) {
-        return Ok(MergeResult::Clean(Some(FileVersion { mode, id: id.clone() })));
+        return Ok(Clean(Some(FileVersion { mode, id: id.clone() })));
     }
     if change.filter == Some(GitFilter::Lfs) {
-        return Ok(MergeResult::Binary);
+        return Ok(Binary);
     }
     let options = (on_conflict == OnConflict::TakeTheirs).then_some("--theirs");
     let step = GitStep::new("merge_blobs").args([&base.id, &ours.id, &theirs.id]).args(options);
     match parse::split(&shell.run(step).await?) {
-        [b"clean", id] => {
-            Ok(MergeResult::Clean(Some(FileVersion { mode, id: ObjectId::parse(id)? })))
-        }
-        [b"conflict", id] => {
-            Ok(MergeResult::Marked(FileVersion { mode, id: ObjectId::parse(id)? }))
-        }
-        [b"binary", _] => Ok(MergeResult::Binary),
+        [b"clean", id] => Ok(Clean(Some(FileVersion { mode, id: ObjectId::parse(id)? }))),
+        [b"conflict", id] => Ok(Marked(FileVersion { mode, id: ObjectId::parse(id)? })),
+        [b"binary", _] => Ok(Binary),
         _ => Err(parse::bad_reply()),
     }
 }
@@ -107,11 +104,9 @@ async fn change_state(
     change: &PathChange,
 ) -> Result<ChangeState, Fault> {
     Ok(match merge(shell, version, change).await? {
-        MergeResult::Clean(merged) if merged.as_ref() == version => ChangeState::Present,
-        MergeResult::Clean(_) => ChangeState::Absent,
-        MergeResult::Marked(_) | MergeResult::Binary | MergeResult::Incompatible => {
-            ChangeState::Overwritten
-        }
+        Clean(merged) if merged.as_ref() == version => ChangeState::Present,
+        Clean(_) => ChangeState::Absent,
+        Marked(_) | Binary | Incompatible => ChangeState::Overwritten,
     })
 }
 
@@ -120,9 +115,8 @@ pub(super) async fn change_states(
     changes: &ChangeSet,
     versions: &VersionMap,
 ) -> Result<BTreeMap<RepoPath, ChangeState>, Fault> {
-    let found =
-        changes.iter().map(|(path, change)| change_state(shell, versions.get(path), change));
-    Ok(changes.keys().cloned().zip(try_join_all(found).await?).collect())
+    let states = changes.iter().map(|(path, edit)| change_state(shell, versions.get(path), edit));
+    Ok(changes.keys().cloned().zip(try_join_all(states).await?).collect())
 }
 
 /// The part of the change that `version` contains, as a change that ends in `version`. `None` if it
@@ -136,10 +130,8 @@ async fn find_in(
         return Ok(Some(change.clone()));
     }
     let without = merge(shell, version, &change.reversed()).await?.clean();
-    Ok(without.map(|without| PathChange {
-        filter: change.filter,
-        ..PathChange::new(without, version.cloned())
-    }))
+    let found = without.map(|without| PathChange::new(without, version.cloned()));
+    Ok(found.map(|found| PathChange { filter: change.filter, ..found }))
 }
 
 /// The changes that the `current` versions still contain, without those that others have undone.
@@ -194,10 +186,8 @@ async fn join(
     // Others have edited lines that the task changed. Their edits become part of the task's change
     // only where the later turn rewrote those lines again.
     let merged = merge_with(shell, earlier.after.as_ref(), later, OnConflict::TakeTheirs).await?;
-    Ok(PathChange::new(
-        earlier.before.clone(),
-        merged.clean().unwrap_or_else(|| later.after.clone()),
-    ))
+    let after = merged.clean().unwrap_or_else(|| later.after.clone());
+    Ok(PathChange::new(earlier.before.clone(), after))
 }
 
 /// Removes from a change the part that came from `others`, such as a merged branch.
@@ -227,14 +217,11 @@ pub(super) async fn deliver(
     delivered: &ChangeSet,
     ours: &VersionMap,
 ) -> Result<BTreeMap<RepoPath, MergeResult>, Fault> {
-    let merged =
-        try_join_all(delivery_paths(changes, delivered).into_iter().map(|path| async move {
-            let merged =
-                deliver_file(shell, changes.get(&path), delivered.get(&path), ours.get(&path));
-            let merged = merged.await?;
-            Ok::<_, Fault>((path, merged))
-        }));
-    Ok(merged.await?.into_iter().collect())
+    let paths = delivery_paths(changes, delivered);
+    let merges = paths
+        .iter()
+        .map(|path| deliver_file(shell, changes.get(path), delivered.get(path), ours.get(path)));
+    Ok(paths.iter().cloned().zip(try_join_all(merges).await?).collect())
 }
 
 async fn deliver_file(
@@ -246,7 +233,7 @@ async fn deliver_file(
     let original = delivered.and_then(|delivered| delivered.before.clone());
     let mut change = change.cloned().unwrap_or_else(|| PathChange::new(original.clone(), original));
     if ours.is_some_and(|ours| change.earlier.contains(ours)) {
-        return Ok(MergeResult::Clean(change.after));
+        return Ok(Clean(change.after));
     }
     if let Some(delivered) = delivered
         && ours != change.before.as_ref()

@@ -42,7 +42,6 @@ impl RepoPath {
         self.0.ends_with(b"/")
     }
 
-    #[must_use]
     pub fn to_folder(&self) -> Self {
         Self([&self.0[..], b"/"].concat())
     }
@@ -85,8 +84,7 @@ impl RepoPath {
 
     /// Whether the path names a file inside a checkout, and outside `.git` on every file system.
     pub fn is_safe_to_write(&self) -> bool {
-        // HFS+ ignores some invisible characters in a name, and NTFS ignores trailing dots and
-        // spaces.
+        // In a name, HFS+ ignores some invisible characters, and NTFS trailing dots and spaces.
         let is_git = |name: &[u8]| {
             let name = String::from_utf8_lossy(name).to_lowercase();
             let is_invisible =

@@ -105,8 +105,7 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
 
 /// Describes each kind of work that only the worktree has.
 async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
-    // No prompt is sent before the first snapshot, so a worktree without one holds only what
-    // `--setup` wrote.
+    // No prompt is sent before the first snapshot, so until then only `--setup` has written here.
     if matches!(task.location, FolderKind::MissingFolder) || !task.stored.has_begun {
         return Ok(Vec::new());
     }
@@ -136,8 +135,7 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     Ok(unsaved)
 }
 
-/// Describes the changes that were discarded from a shared checkout, and that only the record still
-/// has.
+/// Describes the changes that were discarded from a shared checkout and survive only in the record.
 async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
     let stored = &task.stored;
     let has_legacy_changes =

@@ -46,8 +46,7 @@ pub(super) struct TaskWork {
     /// Submodules and nested repositories in which the task has left work.
     pub nested: PathSet,
     pub ignored: IgnoredWork,
-    /// Paths that the user had ignored and that git has stopped ignoring. They never count as
-    /// changes.
+    /// Paths that the user had ignored and that git has stopped ignoring. They are never changes.
     pub protected: PathSet,
 }
 
@@ -73,8 +72,7 @@ pub(super) struct StartSnapshot {
     pub own_ignored: PathSet,
     /// The untracked folders that have too many entries to scan.
     pub skipped: PathSet,
-    /// The untracked files that were copied into `tree`: those that the task made, and those of
-    /// others.
+    /// The untracked files that were copied into `tree`: the task's own, and those of others.
     pub stored_own: PathSet,
     pub stored_others: PathSet,
 }

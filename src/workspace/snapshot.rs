@@ -7,7 +7,7 @@ use super::change::{ChangeSet, ObjectId};
 use super::git_shell::{GitShell, GitStep};
 use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
 use super::parse::SizeMap;
-use super::path::PathSet;
+use super::path::{PathSet, RepoPath};
 use super::record::{StartSnapshot, TaskWork};
 use super::stored_task::StoredTask;
 use super::{budget, history, merge, parse};
@@ -104,16 +104,11 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     let tree = add_files(shell, scan.tree.clone(), &stored).await?;
 
     let is_worktree = task.worktree.is_some();
+    let old_head = start.head.as_ref();
     let (mut delta, nested, moves) = tokio::try_join!(
         shell.diff_trees(Some(&start.tree), Some(&tree)),
         find_nested_work(shell, parse::paths(&nested), &untracked.own, &work.nested, is_worktree),
-        history::follow_head(
-            shell,
-            &mut work.commits,
-            start.head.as_ref(),
-            scan.head.as_ref(),
-            &tree
-        ),
+        history::follow_head(shell, &mut work.commits, old_head, scan.head.as_ref(), &tree),
     )?;
     work.nested = nested;
     let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.added);
@@ -121,6 +116,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     let unignored = untracked.own.keys().chain(untracked.touched.keys()).chain(delta.keys());
     let unignored: PathSet =
         unignored.filter(|path| path.is_within(&work.protected)).cloned().collect();
+    // Drop the differences that are not the task's work, and those that are reported as left out.
     delta.retain(|path, change| {
         let is_made_by_task = work.changes.get(path).is_some_and(|own| own.before.is_none());
         let is_now_ignored = change.after.is_none() && path.is_within(&ignored.added);
@@ -134,13 +130,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         !(is_others_file_hidden || is_others_file_staged || is_left_out || unignored.contains(path))
     });
     work.changes.retain(|path, _| !path.is_within(&too_large));
-    tracing::debug!(
-        changed = delta.len(),
-        ?too_large,
-        ?unreadable,
-        ?unignored,
-        "measured the changes"
-    );
+    tracing::debug!(changed = delta.len(), ?too_large, ?unignored, "measured the changes");
     work.untracked =
         untracked.own.keys().filter(|path| !unignored.contains(path)).cloned().collect();
     work.too_large = &too_large | &unreadable;
@@ -196,8 +186,7 @@ fn storable(mut sizes: SizeMap, protected: &PathSet) -> SizeMap {
     sizes
 }
 
-/// Removes from `changes` what a move of HEAD brought in, for the files that this turn changed
-/// (`delta`).
+/// Removes what a move of HEAD brought in from the files that this turn changed (`delta`).
 async fn subtract(
     shell: &GitShell,
     changes: &mut ChangeSet,
@@ -239,11 +228,9 @@ impl UntrackedFiles {
         let too_large = own.into_keys().filter(|path| !stored.contains(path));
         let too_large = too_large.chain(start.skipped.iter().cloned()).collect();
 
-        let (mut edited, uncopied): (SizeMap, SizeMap) = self
-            .touched
-            .clone()
-            .into_iter()
-            .partition(|(path, _)| start.stored_others.contains(path));
+        let was_copied = |(path, _): &(RepoPath, _)| start.stored_others.contains(path);
+        let (mut edited, uncopied): (SizeMap, SizeMap) =
+            self.touched.clone().into_iter().partition(was_copied);
         edited.retain(|path, _| !self.vanished.contains(path));
         let fitting = budget::choose_own(&edited);
         let grown = edited.into_keys().filter(|path| !fitting.contains(path));

@@ -92,8 +92,7 @@ impl StoredTask {
 }
 
 impl TaskCommit {
-    /// Skips words that are no ids: release 0.1.0 wrote `--empty` for no base, and more words after
-    /// it.
+    /// Skips words that are not ids. Release 0.1.0 wrote some, such as `--empty` for no base.
     fn parse(line: &[u8]) -> Option<Self> {
         let mut ids = line.split(|byte| *byte == b' ').map(|word| ObjectId::parse(word).ok());
         Some(Self { id: ids.next()??, bases: ids.flatten().collect() })

@@ -17,7 +17,7 @@ use crate::session::{Folder, Site};
 pub struct TaskAddress<'a> {
     pub site: &'a Site,
     pub checkout_id: &'a str,
-    /// The task's working folder. It decides only if the host has not recorded the task's checkout.
+    /// The task's working folder, for a host that has not recorded the task's checkout.
     pub folder: Option<&'a str>,
 }
 
@@ -36,8 +36,7 @@ impl OpenTask {
         let shell = GitShell::start(address.site, &Folder::Any).await?;
         let name = task_name(address.checkout_id);
         shell.use_task(&name);
-        // The working folder is nearly always in the recorded checkout, so ask for both in one round
-        // trip.
+        // The working folder is nearly always in the recorded checkout: ask for both at once.
         let guess = checkout::enter(&shell, address.folder.unwrap_or_default());
         let (guess, stored) = tokio::try_join!(guess, StoredTask::read(&shell))?;
         let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
@@ -115,11 +114,8 @@ impl OpenTask {
     pub async fn lock_for_command(&mut self) -> Result<bool, Fault> {
         match self.try_lock(LockWriter::Command).await? {
             Some(holder) if holder.task == self.name => {
-                Err(Fault::new(Code::NotStarted, "a turn of the task is running").hint(hint![
-                    "another machine may have sent it; ",
-                    JobList,
-                    " finds it"
-                ]))
+                let hint = hint!["another machine may have sent it; ", JobList, " finds it"];
+                Err(Fault::new(Code::NotStarted, "a turn of the task is running").hint(hint))
             }
             holder => Ok(holder.is_none()),
         }
@@ -139,8 +135,7 @@ impl OpenTask {
         tokio::join!(reply, self.close()).0
     }
 
-    /// Makes [`Self::close`] leave our claim behind, so that the next writer records this turn's
-    /// changes.
+    /// Makes [`Self::close`] leave our claim, so that the next writer records this turn's changes.
     pub fn abandon_lock(&mut self) {
         self.is_locked = false;
     }
@@ -157,7 +152,7 @@ pub(super) async fn lock_checkout(
     let outcome = lock::try_lock(shell, task, writer).await?;
     let LockOutcome::Held { abandoned, .. } = &outcome else { return Ok(outcome) };
     for claim in abandoned {
-        if claim.is_of_turn() {
+        if claim.is_of_turn {
             tracing::info!(task = claim.task, "a turn has died in this checkout");
             shell.use_task(&claim.task);
             let ended = Box::pin(end_abandoned_turn(shell, location)).await;

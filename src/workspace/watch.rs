@@ -33,8 +33,7 @@ impl CheckoutWatch {
         turn_id: &str,
         folder: &Folder,
     ) -> Result<Option<Self>, Fault> {
-        // The shell must outlive the turn's processes, since it holds the lock until the changes are
-        // measured.
+        // The shell outlives the turn's processes, to hold the lock until the changes are measured.
         let task = OpenTask::open_in(&connection.outside_turn(), checkout_id, folder).await?;
         if matches!(task.location, FolderKind::NoRepository | FolderKind::MissingFolder) {
             return Ok(None);
@@ -84,8 +83,7 @@ impl CheckoutWatch {
     /// For a turn that cannot write: the changes that the task's last turn reported.
     pub async fn unchanged(&mut self) -> Result<Changes, Fault> {
         if self.task.is_worktree() {
-            // `job prune` needs the lock to see that the worktree is in use, and a snapshot to see
-            // later edits.
+            // The lock tells `job prune` that the worktree is in use; the snapshot shows later edits.
             self.lock().await?;
             if !self.task.stored.has_begun {
                 self.start().await?;
@@ -169,8 +167,7 @@ impl CheckoutWatch {
         }
         let mut stored = self.task.stored.clone();
         if let (None, Some(summary)) = (&stored.record.start, stored.record.summary.clone()) {
-            // The watch was paused. Take a new snapshot, since edits to a worktree between turns
-            // count as the task's.
+            // Resume after `pause`, since edits to a worktree between turns count as the task's.
             let restarted = async {
                 snapshot::start(&self.task.shell, &mut stored).await?;
                 stored.save(&self.task.shell).await
@@ -191,8 +188,7 @@ impl CheckoutWatch {
         Ok(changes)
     }
 
-    /// Frees the checkout. If the turn's changes have not been recorded, the next writer records
-    /// them.
+    /// Frees the checkout. If the turn's changes are not recorded yet, the next writer does that.
     pub fn close(mut self) -> impl Future<Output = ()> {
         let has_start = self.is_starting || self.task.stored.record.start.is_some();
         if has_start && !self.task.is_worktree() {
@@ -254,8 +250,7 @@ impl CheckoutWatch {
     fn compare(&mut self, work: &TaskWork) {
         let Some(before) = &self.work_at_start else { return };
         let differs = before.changes != work.changes || before.left_out() != work.left_out();
-        // A second write to a left-out path does not show here, so equal work proves nothing if there
-        // is one.
+        // If any path is left out, equal work proves nothing: a second write to it does not show.
         self.has_changed = (differs || work.left_out().is_empty()).then_some(differs);
     }
 

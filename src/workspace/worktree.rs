@@ -172,9 +172,8 @@ async fn list_codex_files(shell: &GitShell, ignored: &PathSet) -> Result<PathSet
     if pathspecs.is_empty() {
         return Ok(PathSet::new());
     }
-    let mut files = parse::paths(
-        &shell.run(GitStep::new("list_ignored_files").arg("--").args(pathspecs)).await?,
-    );
+    let step = GitStep::new("list_ignored_files").arg("--").args(pathspecs);
+    let mut files = parse::paths(&shell.run(step).await?);
     files.retain(|path| !path.is_folder() && !is_state(path));
     Ok(files)
 }

@@ -58,11 +58,11 @@ impl Jobs {
         let mut removable = HashSet::new();
         for selection in selections {
             let history = self.journal.history(&selection.job.id).await?;
-            let hosts_by_name: HashMap<_, _> =
+            let by_name: HashMap<_, _> =
                 selection.hosts.iter().map(|host| (&host.name, host)).collect();
             let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
             let is_chosen = |turn: &Turn| {
-                positions.contains(&turn.position) && hosts_by_name.contains_key(&turn.plan.host)
+                positions.contains(&turn.position) && by_name.contains_key(&turn.plan.host)
             };
             removable.extend(history.iter().all(is_chosen).then(|| selection.job.id.clone()));
 
@@ -73,7 +73,7 @@ impl Jobs {
             }
             let shared = self.shared(&selection, Until::Now);
             for ((_, name), turns) in tasks {
-                let host = hosts_by_name[&name];
+                let host = by_name[&name];
                 let entry = hosts.entry(json!([host.name, host.route, host.launch]).to_string());
                 let index = entry.index();
                 entry.or_insert_with(|| Arc::new(Host::clone(host)));
@@ -99,10 +99,8 @@ impl Jobs {
                 }
             }
         };
-        let report = self
-            .fleet
-            .each_item(Roster::new(hosts.into_values().collect(), items), CALL_TIMEOUT, work)
-            .await;
+        let work_list = Roster::new(hosts.into_values().collect(), items);
+        let report = self.fleet.each_item(work_list, CALL_TIMEOUT, work).await;
 
         if is_dry_run {
             return Ok(report);
@@ -116,8 +114,8 @@ impl Jobs {
         }
         self.journal.remove_jobs(&removable).await?;
         if !removable.is_empty() {
-            let here = Site::here(Launch::default());
-            workspace::forget_applied(&here, removable.iter().map(String::as_str)).await?;
+            let local = Site::here(Launch::default());
+            workspace::forget_applied(&local, removable.iter().map(String::as_str)).await?;
         }
         Ok(report)
     }
@@ -196,8 +194,8 @@ impl HostTask {
 }
 
 /// `None` if the host's toybox has been uninstalled.
-async fn open_toybox(site: &Site) -> Result<Option<Session>, Fault> {
-    match site.session().await {
+async fn open_toybox(connection: &Site) -> Result<Option<Session>, Fault> {
+    match connection.session().await {
         Err(fault) if fault.code == Code::ToyboxMissing => Ok(None),
         session => session.map(Some),
     }
@@ -210,9 +208,8 @@ async fn refuse_if_live(session: &Session, id: &str) -> Result<(), Fault> {
     let Events { outcome, .. } = session.call("runner.events", poll).await?;
     if outcome.status.is_live() {
         let message = format!("kept: a turn that another machine has sent is {}", outcome.status);
-        return Err(
-            Fault::new(Code::NotStarted, message).hint(hint![JobList, " on these hosts finds it"])
-        );
+        let hint = hint![JobList, " on these hosts finds it"];
+        return Err(Fault::new(Code::NotStarted, message).hint(hint));
     }
     Ok(())
 }

@@ -141,8 +141,7 @@ impl TaskFolder {
 }
 
 impl Jobs {
-    /// Runs `operation` for each task, in its worktree or folder. A task that has no folder yet is
-    /// skipped.
+    /// Runs `operation` in each task's worktree or folder. A task that has none yet is skipped.
     pub async fn in_each_folder<T: HostResult, F>(
         &self,
         selection: &View,
@@ -152,8 +151,7 @@ impl Jobs {
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        // A reply that never started has no folder in its result, so the previous turn's result is
-        // used.
+        // A reply that never started has no folder, so use the result of the turn before it.
         let mut earlier = HashMap::new();
         for turn in self.journal.history(&selection.job.id).await? {
             let result = TurnResult { final_message: None, output: None, ..turn.result() };

@@ -9,8 +9,7 @@ read_receipt() {
 
 forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/$job"; done; }
 
-# Imports the pack that was written to the scratch folder, and prints the size of each object on
-# stdin.
+# Imports the pack in the scratch folder, and prints the size of each object on stdin.
 receive_pack() {
   scratch_git index-pack --stdin <"$scratch/pack" >/dev/null
   to_lines | scratch_git cat-file --batch-check='%(objectsize)'

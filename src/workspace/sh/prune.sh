@@ -26,8 +26,7 @@ check_objects() { to_lines | git cat-file --batch-check='%(objectname)'; }
 # Some tools make their folders read-only.
 remove_folder() { rm -rf "$1" 2>/dev/null || { chmod -R u+rwX "$1" && rm -rf "$1"; }; }
 
-# The worktree is renamed first, so that an interrupted removal never leaves a partial worktree at its
-# path.
+# The worktree is renamed first, so that an interrupted removal leaves no partial worktree in place.
 remove_task() {
   cd /
   if [ -f "$task/worktree" ] && { IFS= read -r path && { IFS= read -r source || :; }; } <"$task/worktree"; then
