@@ -125,10 +125,10 @@ fn a_failed_login_skips_the_hosts_remaining_tasks() {
     fleet.configure("[defaults]\nslots = 1");
     let tasks = list(
         &fleet,
-        (0..6).map(|n| format!(r#"{{"prompt": "gate: dealt\n@host1 fail: 401 1\nsay: {n}"}}"#)),
+        (0..6).map(|n| format!(r#"{{"prompt": "gate: assigned\n@host1 fail: 401 1\nsay: {n}"}}"#)),
     );
     fleet.run(["turn", "run", "--tasks", &tasks]).ok();
-    fleet.model.release("dealt");
+    fleet.model.release("assigned");
     let mut on_host1 = job(&fleet, "wait", &["-H", "host1"]).exits(1).statuses();
     on_host1.sort();
     assert_eq!(
@@ -137,26 +137,21 @@ fn a_failed_login_skips_the_hosts_remaining_tasks() {
     );
     job(&fleet, "wait", &[]);
 
-    // A retry tries again at once; when that fails too, the last task goes to the other host.
-    let mut retried = job(&fleet, "retry", &["--wait"]).exits(1).statuses();
-    retried.sort();
-    assert_eq!(retried, ["failed", "ok"]);
+    // A retry moves the skipped tasks to the host that has had no trouble.
+    assert_eq!(each(&job(&fleet, "retry", &["--wait"]).ok(), "/host"), ["host2"; 2]);
 }
 
 #[test]
-fn a_rate_limit_holds_back_the_next_start() {
+fn runners_share_their_rate_limits_when_no_controller_waits() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
-    let tasks = list(&fleet, ["fail: 429".to_owned(), "say: later".to_owned()]);
-    let run = fleet.run(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
-    assert_eq!(codes(&run.exits(1)), ["rate_limited", ""]);
-    // The back-off's unit tests cover the durations. This checks that a runner records the
-    // rate limit, and that a success resets the count.
-    let backoff: serde_json::Value =
-        serde_json::from_str(&fleet.hosts[0].sh("cat .local/state/codex-fleet/slots/*/brake-*"))
-            .unwrap();
-    assert!(
-        backoff["strikes"] == 0 && backoff["until"].as_str() > backoff["struckAt"].as_str(),
-        "{backoff}"
-    );
+    let tasks = list(&fleet, ["fail: 429".to_owned(), "fail: 429".to_owned()]);
+    fleet.run(["turn", "run", "--tasks", &tasks]).ok();
+    assert_eq!(codes(&job(&fleet, "wait", &[]).exits(1)), ["rate_limited"; 2]);
+    fleet.wait_until_idle();
+    // The back-off's unit tests cover the pauses. This checks that both runners use one back-off.
+    let stored = fleet.hosts[0].sh("cat .local/state/codex-fleet/slots/*/backoff-*");
+    let backoff: serde_json::Value = serde_json::from_str(&stored).unwrap();
+    assert_eq!(backoff["strikes"], 2, "{backoff}");
+    assert!(backoff["pausedUntil"].as_str() > backoff["struckAt"].as_str(), "{backoff}");
 }
