@@ -199,11 +199,11 @@ impl AutomationCommand {
             via,
             timeout_ms: timeout_ms.min(NODE_TIMER_LIMIT_MS),
         };
-        let run = |work: Visit| {
+        let run = |work_context: Visit| {
             let mut params = params.clone();
-            params.options = params.options.or(&work.host.turn);
+            params.options = params.options.or(&work_context.host.turn);
             async move {
-                let session = work.site.session().await?;
+                let session = work_context.site.session().await?;
                 Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::AutomationRun, params).await?))
             }
         };
@@ -219,11 +219,11 @@ async fn call(
 ) -> Result<Exit, Error> {
     let action = format!("call {}", method.as_ref());
     let call = Arc::new((method.as_ref().to_owned(), params));
-    let send = |work: Visit| {
+    let send = |work_context: Visit| {
         let call = call.clone();
         async move {
             let (method, params) = &*call;
-            let session = work.site.session().await?;
+            let session = work_context.site.session().await?;
             Ok(Outcome::ok(match target {
                 CallTarget::Codex => session.app(method, params.clone()).await?,
                 CallTarget::Toybox => session.call(method, params).await?,
@@ -238,8 +238,8 @@ async fn list_methods(context: &Context) -> Result<Exit, Error> {
         let methods = reply["capabilities"]["toyboxMethods"].as_array().into_iter().flatten();
         Shown::body(methods.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
     });
-    let list = async |work: Visit| {
-        let session = work.site.session().await?;
+    let list = async |work_context: Visit| {
+        let session = work_context.site.session().await?;
         Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::ToyboxInitialize, json!({})).await?))
     };
     context.run_on_each_host("list the toybox's methods", CALL_TIMEOUT, presentation, list).await

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::global::Global;
 use super::output::{self, EventPrinter, Screen, Show, Shown};
-use super::signals::{self, SignalState};
+use super::signals::{self, ShutdownSignal};
 use super::{Error, Exit, environment};
 use crate::fleet::job::Jobs;
 use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
@@ -27,7 +27,7 @@ pub struct Context {
     pub home: PathBuf,
     /// Canceled by a signal. Ctrl-C is caught only after the first call of [`Self::fleet`].
     pub interrupt: CancellationToken,
-    pub signals: SignalState,
+    pub shutdown: ShutdownSignal,
     process_setup: Once,
     local_only_notice: Once,
     ssh: OnceLock<ssh::Client>,
@@ -52,7 +52,7 @@ impl Context {
             global,
             home: std::env::home_dir().unwrap_or_else(|| "/".into()),
             interrupt: CancellationToken::new(),
-            signals: SignalState::default(),
+            shutdown: ShutdownSignal::default(),
             process_setup: Once::new(),
             local_only_notice: Once::new(),
             ssh: OnceLock::new(),
@@ -85,7 +85,9 @@ impl Context {
 
     /// As [`Self::hosts`], for a command that may find its hosts in the journal instead.
     pub fn hosts_without_notice(&self) -> Result<Vec<Host>, Error> {
-        Ok(self.selection()?.hosts()?.into_iter().map(Host::anchored).collect())
+        let selection = self.selection()?;
+        tracing::debug!(inventory = ?selection.file(), pattern = selection.pattern, "choosing hosts");
+        Ok(selection.hosts()?.into_iter().map(Host::anchored).collect())
     }
 
     /// Refuses a forgotten `-H`, for a command that could do harm on this machine.
@@ -121,7 +123,7 @@ impl Context {
         Fleet {
             limits: self.global.limits(),
             cancel: self.interrupt.child_token(),
-            is_shutting_down: self.signals.is_shutting_down.clone(),
+            is_shutting_down: self.shutdown.has_come.clone(),
             ..Fleet::new(dialer)
         }
     }
@@ -152,7 +154,7 @@ impl Context {
         presentation: Show<T>,
         work: impl AsyncFnOnce(Fleet) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
-        self.signals.cancel_on_shutdown(&self.interrupt, &self.screen);
+        self.shutdown.listen(&self.interrupt, &self.screen);
         let (sender, events) = mpsc::channel(64);
         let format = self.global.format();
         let streaming = !presentation.needs_results(format);

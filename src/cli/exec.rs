@@ -61,7 +61,7 @@ impl ExecArgs {
             context.require_chosen_hosts()?;
             let on_hosts = async |fleet: Fleet, hosts: &[_]| {
                 let command = command(None, hosts.len())?;
-                let run = |work| command.clone().run(work, Folder::Workspace);
+                let run = |work_context| command.clone().run(work_context, Folder::Workspace);
                 Ok(fleet.each(hosts, None, run).await)
             };
             return context.survey(&action, presentation, on_hosts).await;
@@ -80,9 +80,10 @@ impl ExecArgs {
         }
         job::act(context, jobs, selection, &action, presentation, async |jobs, selection| {
             let command = command(Some(selection.job.id.clone()), selection.turns.len())?;
-            let in_folders = jobs.in_each_folder(&selection, None, move |work, location| {
-                command.clone().run(work, location.folder)
-            });
+            let in_folders =
+                jobs.in_each_folder(&selection, None, move |work_context, location| {
+                    command.clone().run(work_context, location.folder)
+                });
             Ok(in_folders.await?)
         })
         .await
@@ -92,23 +93,24 @@ impl ExecArgs {
 impl SharedCommand {
     async fn run(
         self: Arc<Self>,
-        work: Visit,
+        work_context: Visit,
         folder: Folder,
     ) -> Result<Outcome<ExecResult>, Fault> {
-        let mut variables = vec![("CODEX_FLEET_HOST", work.host.name.to_string())];
+        let mut variables = vec![("CODEX_FLEET_HOST", work_context.host.name.to_string())];
         if let Some(job) = &self.job {
             variables.push(("CODEX_FLEET_JOB", job.clone()));
-            variables.push(("CODEX_FLEET_TASK", work.subject.task.clone().unwrap_or_default()));
+            variables
+                .push(("CODEX_FLEET_TASK", work_context.subject.task.clone().unwrap_or_default()));
         }
         let input = self.input.as_ref().map(SharedInput::reader);
         let input = input.map(|input| stdin::with_notice_if_silent(input, self.screen.clone()));
         let spec = ExecSpec { shell_text: self.shell_text.clone(), folder, variables, input };
         let offer = async |chunk| {
-            work.output(chunk).await;
-            // Once stdout is closed, output counts towards the size limit, which stops an endless command.
+            work_context.output(chunk).await;
+            // With stdout closed, output counts towards the size limit, so an endless command stops.
             let is_shown = self.format == Format::Text && output::is_whole();
             if is_shown { ChunkUse::Shown } else { ChunkUse::Keep }
         };
-        Box::pin(exec(&work.site, spec, &offer)).await
+        Box::pin(exec(&work_context.site, spec, &offer)).await
     }
 }

@@ -15,7 +15,7 @@ impl FetchArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let headings = ["system", "cpus", "codex", "toybox", "node", "git", "branch", "commit"];
         let presentation = Show::table(move |report| table::by_host(report, &headings, row));
-        let gather = async |work: Visit| fetch(&work.site).await;
+        let gather = async |work_context: Visit| fetch(&work_context.site).await;
         context.run_on_each_host("gather facts", CALL_TIMEOUT, presentation, gather).await
     }
 }

@@ -31,9 +31,9 @@ impl InstallArgs {
         context.require_chosen_hosts()?;
         let candidates = Binary::candidates(self.binary.as_deref(), &context.own_program()?);
         let candidates = Arc::new(candidates.map_err(|fault| Error::usage(fault.message))?);
-        let copy = |work: Visit| {
+        let copy = |work_context: Visit| {
             let candidates = candidates.clone();
-            async move { install(&work.site, &candidates).await }
+            async move { install(&work_context.site, &candidates).await }
         };
         let action = "install the built-in toybox";
         context.run_on_each_host(action, INSTALL_TIMEOUT, Show::each_result(describe), copy).await
@@ -43,7 +43,7 @@ impl InstallArgs {
 impl UninstallArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         context.require_chosen_hosts()?;
-        let remove = async |work: Visit| uninstall(&work.site).await;
+        let remove = async |work_context: Visit| uninstall(&work_context.site).await;
         let action = "uninstall the built-in toybox";
         context.run_on_each_host(action, CALL_TIMEOUT, Show::each_result(describe), remove).await
     }

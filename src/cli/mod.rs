@@ -107,7 +107,7 @@ pub fn main() -> ! {
     let exit = ending.unwrap_or_else(|error| error.report(context.global.format(), &context.aim()));
     let exit = output::final_exit(exit);
     // Returning would wait for threads that are reading stdin or waiting on a lock.
-    context.screen.leave(context.signals.shutdown_exit.get().copied().unwrap_or(exit))
+    context.screen.leave(context.shutdown.exit.get().copied().unwrap_or(exit))
 }
 
 impl Command {

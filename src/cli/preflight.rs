@@ -28,7 +28,8 @@ pub enum RemoteCommand {
 impl PreflightArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let tables = |report: &_| grid(report) + &ssh_fallbacks(report) + &other_findings(report);
-        let check = async |work: Visit| Ok(preflight(&work.site, &work.host).await);
+        let check =
+            async |work_context: Visit| Ok(preflight(&work_context.site, &work_context.host).await);
         context.run_on_each_host("run preflight", CALL_TIMEOUT, Show::table(tables), check).await
     }
 }

@@ -17,29 +17,29 @@ use super::output::Screen;
 /// After SIGTERM or SIGHUP, the process exits in this time even if a host or a reader is stuck.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-pub struct SignalState {
+#[derive(Clone, Default)]
+pub struct ShutdownSignal {
     /// Set by SIGTERM or SIGHUP, before the work is canceled.
-    pub is_shutting_down: Arc<AtomicBool>,
+    pub has_come: Arc<AtomicBool>,
     /// The exit status for that signal.
-    pub shutdown_exit: Arc<OnceLock<Exit>>,
+    pub exit: Arc<OnceLock<Exit>>,
 }
 
-impl SignalState {
-    pub fn cancel_on_shutdown(&self, cancel: &CancellationToken, screen: &Arc<Screen>) {
+impl ShutdownSignal {
+    /// From this call on, SIGTERM and SIGHUP cancel the work instead of killing the process.
+    pub fn listen(&self, cancel: &CancellationToken, screen: &Arc<Screen>) {
         let terminate = (SignalKind::terminate(), Exit::Terminated);
         let hangup = (!is_hangup_ignored()).then_some((SignalKind::hangup(), Exit::HungUp));
         for (kind, exit) in hangup.into_iter().chain([terminate]) {
             let Ok(mut signals) = signal(kind) else { continue };
-            let is_shutting_down = self.is_shutting_down.clone();
-            let shutdown_exit = self.shutdown_exit.clone();
+            let shutdown = self.clone();
             let cancel = cancel.clone();
             let screen = screen.clone();
             tokio::spawn(async move {
                 signals.recv().await;
                 tracing::debug!("{exit:?}: stopping the work that has no runner");
-                let _ = shutdown_exit.set(exit);
-                is_shutting_down.store(true, Ordering::SeqCst);
+                let _ = shutdown.exit.set(exit);
+                shutdown.has_come.store(true, Ordering::SeqCst);
                 cancel.cancel();
                 tokio::time::sleep(SHUTDOWN_LIMIT).await;
                 screen.leave(exit)

@@ -44,12 +44,13 @@ impl HostsListArgs {
     }
 }
 
-async fn describe(work: Visit) -> Result<Outcome<HostDescription>, Fault> {
-    let Host { route, launch, turn, slots, groups, vars, disabled, .. } = (*work.host).clone();
+async fn describe(work_context: Visit) -> Result<Outcome<HostDescription>, Fault> {
+    let Host { route, launch, turn, slots, groups, vars, disabled, .. } =
+        (*work_context.host).clone();
     let destination = match &route {
         Route::Local => "this machine".to_owned(),
         Route::Command(words) => quote_all(words),
-        Route::Ssh(target) => work.site.dialer().ssh.describe(target).await?,
+        Route::Ssh(target) => work_context.site.dialer().ssh.describe(target).await?,
     };
     let env = launch.env.keys().cloned().collect();
     Ok(Outcome::ok(HostDescription {

@@ -38,6 +38,7 @@ impl Screen {
         let only_message = ProgressStyle::with_template("{msg}").expect("the template is valid");
         let bar = bars.add(ProgressBar::no_length().with_style(only_message));
         let keyboard = open_keyboard(is_server);
+        tracing::trace!(can_ask = keyboard.is_some(), "looked for a terminal to ask questions on");
         let modes = keyboard.as_ref().and_then(|keyboard| termios::tcgetattr(keyboard).ok());
         Self { bars, bar, lock: Default::default(), keyboard, modes }
     }
