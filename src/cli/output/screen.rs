@@ -124,7 +124,8 @@ fn open_keyboard(is_server: bool) -> Option<File> {
     if stdin.is_terminal() {
         return stderr.is_terminal().then_some(stdin);
     }
-    let is_foreground = termios::tcgetpgrp(&stderr) == Ok(rustix::process::getpgrp());
+    // `getpgrp` must come second: it panics if the group lies outside our PID namespace.
+    let is_foreground = termios::tcgetpgrp(&stderr).ok()? == rustix::process::getpgrp();
     if is_server || !is_foreground || stdin.metadata().ok()?.file_type().is_char_device() {
         return None;
     }

@@ -103,3 +103,10 @@ fn importing_makes_the_default_inventory_and_then_extends_it() {
     laptop.run("hosts import gone").exits(2).warns("cannot read gone");
     assert_eq!(laptop.read(DEFAULT_INVENTORY), before);
 }
+
+#[test]
+fn a_command_runs_when_its_process_group_is_outside_its_pid_namespace() {
+    let laptop = Laptop::new();
+    let in_namespace = ["--map-root-user", "--pid", "--fork", "codex-fleet", "hosts"];
+    Run::of(laptop.command("unshare").args(in_namespace)).ok().prints("this machine");
+}
