@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 /// Follows symlinks, keeps owner and mode, and syncs. A new file and its new folders are private.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let path = follow(path)?;
+    let path = follow_links(path)?;
     // A rename would go through in both cases: over /dev/null, or against the owner's wish.
     let old = match fs::metadata(&path) {
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
@@ -19,7 +19,7 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
         Err(error) => return Err(error),
     };
 
-    let folder = make_folder_of(&path)?;
+    let folder = create_parent(&path)?;
     let mut new = tempfile::NamedTempFile::new_in(folder)?;
     if let Some(old) = old {
         // Only root may give a file away. Others can still keep a group that they belong to.
@@ -40,25 +40,25 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// The lock is on the folder, since [`replace`] puts another file in the old one's place. So hold
 /// one at a time: a second, for a file in the same folder, would wait for ever.
 pub fn lock(path: &Path) -> io::Result<File> {
-    let folder = File::open(make_folder_of(&follow(path)?)?)?;
+    let folder = File::open(create_parent(&follow_links(path)?)?)?;
     // NFS cannot lock a folder. An edit there is still atomic, only not queued.
     let _ = folder.lock();
     Ok(folder)
 }
 
-fn make_folder_of(path: &Path) -> io::Result<&Path> {
+fn create_parent(path: &Path) -> io::Result<&Path> {
     let folder = path.parent().unwrap_or(path);
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     Ok(folder)
 }
 
 /// As in Linux.
-const MAX_LINKS: usize = 40;
+const MAX_SYMLINKS: usize = 40;
 
 /// Unlike `canonicalize`, this follows a link to a file that is yet to be made.
-fn follow(path: &Path) -> io::Result<PathBuf> {
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = std::path::absolute(path)?;
-    for _ in 0..MAX_LINKS {
+    for _ in 0..MAX_SYMLINKS {
         let Ok(target) = fs::read_link(&path) else { return Ok(path) };
         path.pop();
         path.push(target);
@@ -98,20 +98,22 @@ mod tests {
     #[test]
     fn what_should_not_be_replaced_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let [frozen, socket, circle] =
+        let [read_only, socket, looping_link] =
             ["frozen", "socket", "circle"].map(|n| folder.path().join(n));
-        fs::write(&frozen, "old").unwrap();
-        fs::set_permissions(&frozen, PermissionsExt::from_mode(0o444)).unwrap();
+        fs::write(&read_only, "old").unwrap();
+        fs::set_permissions(&read_only, PermissionsExt::from_mode(0o444)).unwrap();
         UnixListener::bind(&socket).unwrap();
-        symlink("circle", &circle).unwrap();
+        symlink("circle", &looping_link).unwrap();
 
-        for (path, why) in
-            [(&frozen, "read-only"), (&socket, "not a regular file"), (&circle, "symbolic links")]
-        {
+        for (path, why) in [
+            (&read_only, "read-only"),
+            (&socket, "not a regular file"),
+            (&looping_link, "symbolic links"),
+        ] {
             let error = replace(path, b"new").unwrap_err().to_string();
             assert!(error.contains(why), "{error}");
         }
-        assert_eq!(fs::read(&frozen).unwrap(), b"old");
+        assert_eq!(fs::read(&read_only).unwrap(), b"old");
     }
 
     #[test]

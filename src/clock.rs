@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 const TICK: Duration = Duration::from_millis(200);
 
 /// A longer gap between two readings means that the process did not run in between.
-const LONGEST_GAP: Duration = Duration::from_millis(600);
+const MAX_RUNNING_GAP: Duration = Duration::from_millis(600);
 
 /// The time limit passed before the work ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +36,7 @@ static CLOCK: LazyLock<Option<Mutex<RunningClock>>> = LazyLock::new(|| {
 impl RunningClock {
     fn read(&mut self, real: Instant) -> Instant {
         let gap = real - std::mem::replace(&mut self.last_reading, real);
-        if gap > LONGEST_GAP {
+        if gap > MAX_RUNNING_GAP {
             self.stopped_for += gap;
         }
         real - self.stopped_for

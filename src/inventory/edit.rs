@@ -7,7 +7,7 @@ use std::path::Path;
 use toml::de::DeTable;
 
 use super::error::quoted;
-use super::source::{Source, line_around, open, read_bytes};
+use super::source::{SourceFile, line_around, open, read_bytes};
 use super::{Error, Host, HostName, Inventory};
 use crate::atomic;
 
@@ -18,7 +18,7 @@ pub fn disable(path: &Path, name: &HostName) -> Result<bool, Error> {
     // A missing file is an error here, and must not leave new folders behind.
     open(path)?;
     // Only paths depend on the home, and none is looked at.
-    let mut draft = Draft::open(path, Path::new("/"))?;
+    let mut draft = InventoryDraft::open(path, Path::new("/"))?;
     let changed = draft.disable(name)?;
     if changed {
         draft.save()?;
@@ -27,14 +27,14 @@ pub fn disable(path: &Path, name: &HostName) -> Result<bool, Error> {
 }
 
 /// An inventory's text, with its byte-order mark and line ends, held against other editors.
-pub(super) struct Draft<'a> {
+pub(super) struct InventoryDraft<'a> {
     path: &'a Path,
     home: &'a Path,
     text: String,
     _lock: Option<std::fs::File>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> InventoryDraft<'a> {
     pub fn open(path: &'a Path, home: &'a Path) -> Result<Self, Error> {
         let lock = atomic::lock(path).map_err(|error| unwritable(path, &error))?;
         Ok(Self { _lock: Some(lock), ..Self::preview(path, home)? })
@@ -44,19 +44,19 @@ impl<'a> Draft<'a> {
     pub fn preview(path: &'a Path, home: &'a Path) -> Result<Self, Error> {
         let missing = matches!(path.try_exists(), Ok(false));
         let bytes = if missing { Vec::new() } else { read_bytes(path)? };
-        Source::decode(path, &bytes)?;
+        SourceFile::decode(path, &bytes)?;
         let not_utf8 = |_| format!("cannot edit {}: save it as UTF-8 first", path.display());
         Ok(Self { path, home, text: String::from_utf8(bytes).map_err(not_utf8)?, _lock: None })
     }
 
     /// What the next load would make of the text.
     pub fn check(&self) -> Result<Inventory, Error> {
-        Inventory::parse(&Source::read_from(self.path, self.text.as_bytes())?, self.home)
+        Inventory::parse(&SourceFile::read_from(self.path, self.text.as_bytes())?, self.home)
     }
 
     /// Adds `tables` at the end, after a blank line.
     pub fn append(&mut self, tables: &str) {
-        let (_, more) = self.at_end(tables);
+        let (_, more) = self.append_edit(tables);
         self.text += &more.replace('\n', self.newline());
     }
 
@@ -76,7 +76,7 @@ impl<'a> Draft<'a> {
 
         let (old, newline) = (self.text.clone(), self.newline());
         let wanted = Some(Host { disabled: true, ..host });
-        for (span, text) in self.ways_to_disable(name.as_str()).unwrap_or_default() {
+        for (span, text) in self.candidate_edits(name.as_str()).unwrap_or_default() {
             self.text.clone_from(&old);
             self.text.replace_range(span, &text.replace('\n', newline));
             if self.check().is_ok_and(|after| after.host(name.as_str()) == wanted) {
@@ -84,11 +84,11 @@ impl<'a> Draft<'a> {
             }
         }
         Err(Error::new(format!("cannot mark {name} disabled in {path}"))
-            .with_hint(format!("add `{FLAG}` to its settings by hand")))
+            .with_hint(format!("add `{DISABLED_FLAG}` to its settings by hand")))
     }
 
     /// TOML has many ways to write a table, and each takes a new key in its own way.
-    fn ways_to_disable(&self, name: &str) -> Option<Vec<Edit>> {
+    fn candidate_edits(&self, name: &str) -> Option<Vec<TextEdit>> {
         let text = &self.text;
         let document = DeTable::parse(text).ok()?;
         let hosts = document.get_ref().get("hosts")?;
@@ -100,9 +100,11 @@ impl<'a> Draft<'a> {
             return Some(if all_inline {
                 // hosts = { … }, with or without a last comma
                 let brace = hosts.span().end - 1;
-                ["", ", "].map(|comma| insert(brace, format!("{comma}{key}.{FLAG} "))).into()
+                ["", ", "]
+                    .map(|comma| insert(brace, format!("{comma}{key}.{DISABLED_FLAG} ")))
+                    .into()
             } else {
-                vec![self.at_end(&format!("[hosts.{key}]\n{FLAG}\n"))]
+                vec![self.append_edit(&format!("[hosts.{key}]\n{DISABLED_FLAG}\n"))]
             });
         };
         let table = value.get_ref().as_table()?;
@@ -114,23 +116,32 @@ impl<'a> Draft<'a> {
             (flag.span(), "true".to_owned())
         } else if text[start..].starts_with('{') {
             // dev = { cwd = "…" }
-            insert(start + 1, format!(" {FLAG}{}", if table.is_empty() { " " } else { "," }))
+            insert(
+                start + 1,
+                format!(" {DISABLED_FLAG}{}", if table.is_empty() { " " } else { "," }),
+            )
         } else if text[start..].starts_with('[') {
             // [hosts.dev]
-            insert(line.start + text[line].trim_end_matches('\r').len(), format!("\n{FLAG}"))
+            insert(
+                line.start + text[line].trim_end_matches('\r').len(),
+                format!("\n{DISABLED_FLAG}"),
+            )
         } else if all_inline {
             // hosts = { dev.cwd = "…" }
-            insert(written.span().start, format!("{key}.{FLAG}, "))
+            insert(written.span().start, format!("{key}.{DISABLED_FLAG}, "))
         } else if text[line_start..].trim_start().starts_with('[') {
             // [hosts.dev.env]
-            insert(line_start, format!("[hosts.{key}]\n{FLAG}\n\n"))
+            insert(line_start, format!("[hosts.{key}]\n{DISABLED_FLAG}\n\n"))
         } else {
             // dev.cwd = "…"
-            insert(line_start, format!("{}.{FLAG}\n", text.get(line_start..written.span().end)?))
+            insert(
+                line_start,
+                format!("{}.{DISABLED_FLAG}\n", text.get(line_start..written.span().end)?),
+            )
         }])
     }
 
-    fn at_end(&self, tables: &str) -> Edit {
+    fn append_edit(&self, tables: &str) -> TextEdit {
         let gap = match self.text.trim_start_matches(BOM) {
             "" => "",
             text if text.ends_with("\n\n") || text.ends_with("\n\r\n") => "",
@@ -146,9 +157,9 @@ impl<'a> Draft<'a> {
 }
 
 /// The bytes to replace, and their replacement with `\n` for line ends.
-type Edit = (Range<usize>, String);
+type TextEdit = (Range<usize>, String);
 
-const FLAG: &str = "disabled = true";
+const DISABLED_FLAG: &str = "disabled = true";
 
 const BOM: char = '\u{feff}';
 
@@ -190,7 +201,7 @@ mod tests {
         })
     }
 
-    fn hosts(draft: &Draft) -> Vec<Host> {
+    fn hosts(draft: &InventoryDraft) -> Vec<Host> {
         let inventory = draft.check().unwrap();
         inventory.host_names().filter_map(|name| inventory.host(name.as_str())).collect()
     }
@@ -201,7 +212,7 @@ mod tests {
         #[test]
         fn disabling_changes_one_flag_of_one_host(old in inventories(), pick: prop::sample::Index) {
             let path = Path::new("/fleet.toml");
-            let mut draft = Draft { path, home: path, text: old.clone(), _lock: None };
+            let mut draft = InventoryDraft { path, home: path, text: old.clone(), _lock: None };
             let mut wanted = hosts(&draft);
             let host = pick.get_mut(&mut wanted);
             prop_assert_eq!(draft.disable(&host.name), Ok(!host.disabled));

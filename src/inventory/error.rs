@@ -1,6 +1,6 @@
 //! What is wrong with an inventory or a choice of hosts, and what to do about it.
 
-use super::host::MAX_NAME;
+use super::host::MAX_NAME_BYTES;
 use crate::protocol::{Code, Fault};
 use crate::text;
 
@@ -27,14 +27,14 @@ impl Error {
 
     /// Hints at the candidate that `name` is a slip for, if there is one.
     pub(super) fn suggest<'a>(self, name: &str, among: impl IntoIterator<Item = &'a str>) -> Self {
-        match (name.len() <= MAX_NAME).then(|| text::nearest(name, among)).flatten() {
+        match (name.len() <= MAX_NAME_BYTES).then(|| text::nearest(name, among)).flatten() {
             Some(near) => self.with_hint(format!("did you mean {near:?}?")),
             None => self,
         }
     }
 
     /// Adds where it happened.
-    pub(super) fn reword(self, message: impl FnOnce(&str) -> String) -> Self {
+    pub(super) fn map_message(self, message: impl FnOnce(&str) -> String) -> Self {
         Self { hint: self.hint, ..Self::new(message(&self.message)) }
     }
 }

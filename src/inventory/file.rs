@@ -8,12 +8,12 @@ use indexmap::{IndexMap, IndexSet};
 use toml::Spanned;
 use toml::de::DeTable;
 
-use super::entry::{Entry, Field, Owner, Way, unquoted_name};
 use super::error::quoted;
 use super::host::check_name;
-use super::pattern::Scope;
-use super::settings::Stack;
-use super::source::Source;
+use super::pattern::PatternScope;
+use super::settings::SettingsStack;
+use super::source::SourceFile;
+use super::table::{InventoryTable, RouteTemplate, TableKind, TomlField, unquoted_name};
 use super::{ALL, Error, Host, HostName, LOCAL, MAX_HOSTS, Settings, range};
 use crate::text;
 use crate::transport::Route;
@@ -21,14 +21,14 @@ use crate::transport::Route;
 /// A file that has been checked in full, so nothing asked of it can fail.
 #[derive(Default)]
 pub struct Inventory {
-    defaults: Entry,
+    defaults: InventoryTable,
     /// The groups that have a table.
-    groups: IndexMap<String, Spanned<Entry>>,
+    groups: IndexMap<String, Spanned<InventoryTable>>,
     /// The groups that a host is in, and where each is first named.
-    mentions: IndexMap<String, Range<usize>>,
+    group_mentions: IndexMap<String, Range<usize>>,
     /// The tables under `[hosts]`.
-    entries: Vec<Entry>,
-    members: IndexMap<HostName, Member>,
+    host_tables: Vec<InventoryTable>,
+    hosts: IndexMap<HostName, DeclaredHost>,
 }
 
 impl Inventory {
@@ -40,22 +40,23 @@ impl Inventory {
                     "`codex-fleet hosts import ~/.ssh/config` makes one; or use --ssh HOST",
                 ));
         }
-        Self::parse(&Source::read(path)?, home)
+        Self::parse(&SourceFile::read(path)?, home)
     }
 
     /// The host as the file alone describes it, disabled or not.
     pub fn host(&self, name: &str) -> Option<Host> {
-        let (name, member) = self.members.get_key_value(name)?;
-        Some(self.resolve(name, member, &Settings::default(), &Settings::default()))
+        let (name, host) = self.hosts.get_key_value(name)?;
+        Some(self.resolve(name, host, &Settings::default(), &Settings::default()))
     }
 
     pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
-        self.members.keys()
+        self.hosts.keys()
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = &str> {
-        let bare = self.mentions.keys().filter(|name| !self.groups.contains_key(*name));
-        self.groups.keys().chain(bare).map(String::as_str)
+        let without_table =
+            self.group_mentions.keys().filter(|name| !self.groups.contains_key(*name));
+        self.groups.keys().chain(without_table).map(String::as_str)
     }
 
     pub(super) fn defaults(&self) -> &Settings {
@@ -63,9 +64,9 @@ impl Inventory {
     }
 
     /// What a pattern can name here.
-    pub(super) fn scope(&self, place: String) -> Scope<'_> {
-        let members = self.members.iter().map(|(name, it)| (name.as_str(), self.groups_of(it)));
-        Scope::new(members, place).with_groups(self.group_names())
+    pub(super) fn scope(&self, location: String) -> PatternScope<'_> {
+        let hosts = self.hosts.iter().map(|(name, host)| (name.as_str(), self.groups_of(host)));
+        PatternScope::new(hosts, location).with_groups(self.group_names())
     }
 
     /// The hosts whose positions are picked, with `flags` above the file's settings and the
@@ -76,166 +77,173 @@ impl Inventory {
         flags: &Settings,
         environment: impl Fn(&Route) -> &'a Settings,
     ) -> Vec<Host> {
-        let resolve = |(_, (name, member)): (_, (_, &Member))| {
-            self.resolve(name, member, flags, environment(member.route()))
+        let resolve = |(_, (name, host)): (_, (_, &DeclaredHost))| {
+            self.resolve(name, host, flags, environment(host.route()))
         };
-        self.members
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| is_picked(*index))
-            .map(resolve)
-            .collect()
+        self.hosts.iter().enumerate().filter(|(index, _)| is_picked(*index)).map(resolve).collect()
     }
 
-    pub(super) fn parse(source: &Source, home: &Path) -> Result<Self, Error> {
+    pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, Error> {
         let document = parse_toml(source)?;
         let folder = source.path.parent().unwrap_or(Path::new(""));
         let read = |table, owner| {
-            let entry = Entry::read(table, owner)?;
-            Ok::<_, Error>(Entry { settings: entry.settings.anchored(folder, home), ..entry })
+            let entry = InventoryTable::read(table, owner)?;
+            Ok::<_, Error>(InventoryTable {
+                settings: entry.settings.anchored(folder, home),
+                ..entry
+            })
         };
 
         let (mut inventory, mut tables) = (Self::default(), Vec::new());
-        for section in Field::all(source, document.get_ref()) {
+        for section in TomlField::all(source, document.get_ref()) {
             match section.name() {
-                "defaults" => inventory.defaults = read(section, Owner::Many)?,
+                "defaults" => inventory.defaults = read(section, TableKind::Shared)?,
                 "groups" => {
                     for table in section.fields()? {
                         check_group_table(table)?;
-                        let entry = Spanned::new(table.key_span(), read(table, Owner::Many)?);
+                        let entry = Spanned::new(table.key_span(), read(table, TableKind::Shared)?);
                         inventory.groups.insert(table.name().to_owned(), entry);
                     }
                 }
                 "hosts" => {
                     tables.extend(section.fields()?);
-                    inventory.entries.reserve(tables.len().min(MAX_HOSTS));
+                    inventory.host_tables.reserve(tables.len().min(MAX_HOSTS));
                     for table in &tables {
-                        inventory.add_entry(read(*table, Owner::Host)?);
+                        inventory.add_host_table(read(*table, TableKind::Host)?);
                     }
                 }
                 _ => return Err(section.unknown_section()),
             }
         }
-        inventory.members = inventory.enrol(source, &tables)?;
+        inventory.hosts = inventory.expand_hosts(source, &tables)?;
         inventory.check_groups(source)?;
         Ok(inventory)
     }
 
-    fn add_entry(&mut self, entry: Entry) {
+    fn add_host_table(&mut self, entry: InventoryTable) {
         for group in &entry.groups {
-            if !self.mentions.contains_key(group.get_ref()) {
-                self.mentions.insert(group.get_ref().clone(), group.span());
+            if !self.group_mentions.contains_key(group.get_ref()) {
+                self.group_mentions.insert(group.get_ref().clone(), group.span());
             }
         }
-        self.entries.push(entry);
+        self.host_tables.push(entry);
     }
 
     /// Expands the tables under `[hosts]`, which may overlap, into hosts.
-    fn enrol(
+    fn expand_hosts(
         &self,
-        source: &Source,
-        tables: &[Field],
-    ) -> Result<IndexMap<HostName, Member>, Error> {
-        let mut members: IndexMap<HostName, Member> = IndexMap::with_capacity(tables.len());
-        let (mut count, mut weight) = (0, 0_usize);
-        for (index, (table, entry)) in tables.iter().zip(&self.entries).enumerate() {
+        source: &SourceFile,
+        tables: &[TomlField],
+    ) -> Result<IndexMap<HostName, DeclaredHost>, Error> {
+        let mut hosts: IndexMap<HostName, DeclaredHost> = IndexMap::with_capacity(tables.len());
+        let (mut count, mut size_bytes) = (0, 0_usize);
+        for (index, (table, entry)) in tables.iter().zip(&self.host_tables).enumerate() {
             let names = range::expand(table.name()).map_err(|error| table.at_key(error))?;
             count += names.len();
-            weight = weight.saturating_add(names.len().saturating_mul(self.weight(entry)));
-            if count > MAX_MENTIONS {
-                let why = format!("the tables name hosts more than {MAX_MENTIONS} times");
+            size_bytes =
+                size_bytes.saturating_add(names.len().saturating_mul(self.size_bytes(entry)));
+            if count > MAX_HOST_MENTIONS {
+                let why = format!("the tables name hosts more than {MAX_HOST_MENTIONS} times");
                 return Err(table.at_key(why.into()));
             }
-            if weight > MAX_SETTINGS_MIB << 20 {
+            if size_bytes > MAX_SETTINGS_MIB << 20 {
                 let why = format!("the hosts' settings add up to over {MAX_SETTINGS_MIB} MiB");
                 return Err(table.at_key(why.into()));
             }
-            let routes = entry.way.as_ref().map(|way| {
+            let routes = entry.route.as_ref().map(|route| {
                 let range = (names[0] != table.name()).then_some(names.len());
-                routes(way.get_ref(), range).map_err(|error| source.locate(way.span(), error))
+                routes(route.get_ref(), range).map_err(|error| source.locate(route.span(), error))
             });
             let mut routes = routes.transpose()?.into_iter().flatten();
             for name in names {
                 let own = name == table.name();
                 let name = name.parse().map_err(|why: String| table.at_key(why.into()))?;
-                members.entry(name).or_default().add(index, own, routes.next());
+                hosts.entry(name).or_default().add(index, own, routes.next());
             }
-            if members.len() > MAX_HOSTS {
+            if hosts.len() > MAX_HOSTS {
                 return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
             }
         }
 
-        for (name, member) in &mut members {
-            if member.route.is_none() && name.as_str() != LOCAL {
-                member.route = Some(ssh_route(name.as_str()).map_err(|error| {
+        for (name, host) in &mut hosts {
+            if host.route.is_none() && name.as_str() != LOCAL {
+                host.route = Some(ssh_route(name.as_str()).map_err(|error| {
                     let hint = "give this host a destination: ssh = \"user@host:port\"";
-                    tables[member.entries().next().unwrap_or_default()]
+                    tables[host.host_tables().next().unwrap_or_default()]
                         .at_key(error.with_hint(hint))
                 })?);
             }
         }
-        Ok(members)
+        Ok(hosts)
     }
 
-    fn weight(&self, entry: &Entry) -> usize {
+    fn size_bytes(&self, entry: &InventoryTable) -> usize {
         let groups = entry.groups.iter().filter_map(|group| self.groups.get(group.get_ref()));
         let tables = groups.map(Spanned::get_ref).chain([entry, &self.defaults]);
-        tables.map(|table| table.weight).sum()
+        tables.map(|table| table.size_bytes).sum()
     }
 
     /// A group needs no table, so a slip in its name would quietly cost a host its settings.
-    fn check_groups(&self, source: &Source) -> Result<(), Error> {
+    fn check_groups(&self, source: &SourceFile) -> Result<(), Error> {
         let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
-        let mentions = self.mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
-        let slip = |name: &str, span, other: &str| {
+        let group_mentions =
+            self.group_mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
+        let typo = |name: &str, span, other: &str| {
             let error = Error::new(format!("the group {name:?} looks like a slip for {other:?}"));
             let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
             Err(source.locate(span, error.with_hint(hint)))
         };
 
-        let (mut spellings, mut bare) = (HashMap::new(), IndexMap::new());
-        for (name, span) in tables.chain(mentions) {
-            if self.members.contains_key(name) {
+        let (mut spellings, mut without_table) = (HashMap::new(), IndexMap::new());
+        for (name, span) in tables.chain(group_mentions) {
+            if self.hosts.contains_key(name) {
                 let error = Error::new(format!("{name:?} names both a host and a group"));
                 return Err(source.locate(span, error.with_hint("rename one of them")));
             }
             let first = *spellings.entry(name.to_lowercase().replace('_', "-")).or_insert(name);
             if !self.groups.contains_key(name) {
                 if first != name {
-                    return slip(name, span, first);
+                    return typo(name, span, first);
                 }
-                bare.entry(name).or_insert(span);
+                without_table.entry(name).or_insert(span);
             }
         }
 
-        let idle = self.groups.keys().filter(|name| !self.mentions.contains_key(*name));
+        let unused = self.groups.keys().filter(|name| !self.group_mentions.contains_key(*name));
         let letters = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
-        for idle in idle.take(IDLE_CHECKED) {
-            let near = text::nearest(idle, bare.keys().copied());
-            if let Some(near) = near.filter(|near| letters(near) != letters(idle)) {
-                return slip(near, bare[near].clone(), idle);
+        for unused in unused.take(MAX_UNUSED_GROUPS_CHECKED) {
+            let near = text::nearest(unused, without_table.keys().copied());
+            if let Some(near) = near.filter(|near| letters(near) != letters(unused)) {
+                return typo(near, without_table[near].clone(), unused);
             }
         }
         Ok(())
     }
 
-    fn groups_of<'a>(&'a self, member: &'a Member) -> impl Iterator<Item = &'a str> {
-        let groups = member.entries().flat_map(|index| &self.entries[index].groups);
+    fn groups_of<'a>(&'a self, host: &'a DeclaredHost) -> impl Iterator<Item = &'a str> {
+        let groups = host.host_tables().flat_map(|index| &self.host_tables[index].groups);
         groups.map(|group| group.get_ref().as_str())
     }
 
-    fn resolve(&self, name: &HostName, member: &Member, over: &Settings, under: &Settings) -> Host {
-        let entries = member.entries().map(|index| &self.entries[index]);
-        let named = || self.groups_of(member);
+    fn resolve(
+        &self,
+        name: &HostName,
+        host: &DeclaredHost,
+        flags: &Settings,
+        environment: &Settings,
+    ) -> Host {
+        let host_tables = host.host_tables().map(|index| &self.host_tables[index]);
+        let named = || self.groups_of(host);
         let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
-        let tables = [&self.defaults].into_iter().chain(groups).chain(entries);
-        let layers = [under].into_iter().chain(tables.map(|table| &table.settings)).chain([over]);
+        let tables = [&self.defaults].into_iter().chain(groups).chain(host_tables);
+        let layers =
+            [environment].into_iter().chain(tables.map(|table| &table.settings)).chain([flags]);
         let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
-        Stack(layers.collect()).host(name.clone(), member.route().clone(), groups)
+        SettingsStack(layers.collect()).host(name.clone(), host.route().clone(), groups)
     }
 }
 
-fn parse_toml(source: &Source) -> Result<Spanned<DeTable<'_>>, Error> {
+fn parse_toml(source: &SourceFile) -> Result<Spanned<DeTable<'_>>, Error> {
     DeTable::parse(&source.text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         let cause = unquoted_name(source.line_at(span.start));
@@ -249,17 +257,17 @@ pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
 }
 
 /// Ranges may overlap, so a host can be named by several tables.
-const MAX_MENTIONS: usize = 4 * MAX_HOSTS;
+const MAX_HOST_MENTIONS: usize = 4 * MAX_HOSTS;
 
 /// Every host holds its own copy of its settings, so a short file could otherwise fill memory.
 const MAX_SETTINGS_MIB: usize = 256;
 
 /// Each group table without hosts is compared with every other group.
-const IDLE_CHECKED: usize = 32;
+const MAX_UNUSED_GROUPS_CHECKED: usize = 32;
 
 /// What the tables that name one host say of it.
 #[derive(Default)]
-struct Member {
+struct DeclaredHost {
     /// `None` for this machine.
     route: Option<Route>,
     /// Positions in `Inventory::entries`.
@@ -268,7 +276,7 @@ struct Member {
     has_own_route: bool,
 }
 
-impl Member {
+impl DeclaredHost {
     fn add(&mut self, entry: usize, own: bool, route: Option<Route>) {
         if route.is_some() && !self.has_own_route {
             (self.route, self.has_own_route) = (route, own);
@@ -277,7 +285,7 @@ impl Member {
     }
 
     /// The weakest first.
-    fn entries(&self) -> impl Iterator<Item = usize> {
+    fn host_tables(&self) -> impl Iterator<Item = usize> {
         self.ranges.iter().copied().chain(self.own)
     }
 
@@ -286,7 +294,7 @@ impl Member {
     }
 }
 
-fn check_group_table(table: Field) -> Result<(), Error> {
+fn check_group_table(table: TomlField) -> Result<(), Error> {
     check_name("group", table.name()).map_err(|why| {
         let error = Error::new(why);
         table.at_key(if table.name() == ALL { error.with_hint("use [defaults]") } else { error })
@@ -294,9 +302,9 @@ fn check_group_table(table: Field) -> Result<(), Error> {
 }
 
 /// A route for each host of a table. If its name is a `range` of so many, those in `way` keep step.
-fn routes(way: &Way, range: Option<usize>) -> Result<Vec<Route>, Error> {
+fn routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Route>, Error> {
     let count = range.unwrap_or(1);
-    let in_step = |word: &str, words: Vec<String>| match words.len() {
+    let check_count = |word: &str, words: Vec<String>| match words.len() {
         n if n == 1 || n == count => Ok(words),
         n => Err(Error::new(format!(
             "{} stands for {n} names, but the table is for {}",
@@ -304,15 +312,15 @@ fn routes(way: &Way, range: Option<usize>) -> Result<Vec<Route>, Error> {
             text::count(count, "host"),
         ))),
     };
-    match way {
-        Way::Ssh(ssh) => {
-            let destinations = in_step(ssh, range::expand(ssh)?)?;
+    match route {
+        RouteTemplate::Ssh(ssh) => {
+            let destinations = check_count(ssh, range::expand(ssh)?)?;
             destinations.iter().cycle().take(count).map(|to| ssh_route(to)).collect()
         }
-        Way::Connect(command) => {
+        RouteTemplate::Connect(command) => {
             // Brackets have other uses in a command, so only a true range, under a range, is one.
             let column = |word: &String| match range.map(|_| range::expand(word)) {
-                Some(Ok(words)) if words.len() > 1 || count == 1 => in_step(word, words),
+                Some(Ok(words)) if words.len() > 1 || count == 1 => check_count(word, words),
                 _ => Ok(vec![word.clone()]),
             };
             let columns = command.iter().map(column).collect::<Result<Vec<_>, _>>()?;
@@ -341,7 +349,7 @@ env.A = "\u001b"
 "#;
 
     fn parse(text: &str) -> Result<Vec<Host>, Error> {
-        let source = Source::decode(Path::new("/f"), text.as_bytes())?;
+        let source = SourceFile::decode(Path::new("/f"), text.as_bytes())?;
         let unset = Settings::default();
         Ok(Inventory::parse(&source, Path::new("/"))?.hosts(|_| true, &unset, |_| &unset))
     }
@@ -356,13 +364,13 @@ env.A = "\u001b"
 
         #[test]
         fn a_damaged_file_loads_or_gets_a_located_error(
-            slips in prop::collection::vec(
+            typos in prop::collection::vec(
                 (any::<prop::sample::Index>(), 0..6_usize, "[\\[\\]{}.,=\"'#\\\\ \t\n\x1b0-9a語-]{0,2}"),
                 1..4,
             ),
         ) {
             let mut text = SAMPLE.to_owned();
-            for (at, length, typed) in slips {
+            for (at, length, typed) in typos {
                 let start = text.floor_char_boundary(at.index(text.len()));
                 text.replace_range(start..text.floor_char_boundary(start + length), &typed);
             }

@@ -91,7 +91,7 @@ impl std::fmt::Display for HostName {
 }
 
 /// In bytes: what DNS and file systems allow.
-pub(super) const MAX_NAME: usize = 255;
+pub(super) const MAX_NAME_BYTES: usize = 255;
 
 /// Hosts and groups are named by one rule, as a pattern does not tell them apart.
 pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
@@ -106,8 +106,8 @@ pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
     };
     let why = if name.is_empty() {
         "it is empty".to_owned()
-    } else if name.len() > MAX_NAME {
-        format!("it is longer than {MAX_NAME} bytes")
+    } else if name.len() > MAX_NAME_BYTES {
+        format!("it is longer than {MAX_NAME_BYTES} bytes")
     } else if name.starts_with(['-', '.', '+', '%']) {
         format!("it starts with {:?}", &name[..1])
     } else if let Some(c) = name.chars().find(|c| !allowed(*c)) {

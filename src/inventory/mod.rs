@@ -1,7 +1,6 @@
 //! The hosts that a user has, and which of them a command is for.
 
 mod edit;
-mod entry;
 mod error;
 mod file;
 mod host;
@@ -11,6 +10,7 @@ mod range;
 mod selection;
 mod settings;
 mod source;
+mod table;
 
 pub use edit::disable;
 pub use error::Error;

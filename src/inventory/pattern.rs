@@ -11,33 +11,34 @@ use super::{ALL, Error, Host, HostName, MAX_HOSTS, fold, range};
 /// Those of `hosts` that `pattern` picks, in their order.
 pub fn narrow(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, Error> {
     let names = fold(hosts.iter().map(|host| host.name.as_str()));
-    let members = hosts.iter().map(|it| (it.name.as_str(), it.groups.iter().map(String::as_str)));
-    let scope = Scope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
-    let picked = pattern.parse::<Pattern>()?.pick(&scope)?;
+    let members =
+        hosts.iter().map(|host| (host.name.as_str(), host.groups.iter().map(String::as_str)));
+    let scope = PatternScope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
+    let picked = pattern.parse::<HostPattern>()?.pick(&scope)?;
     Ok(hosts.iter().zip(picked).filter(|(_, is)| *is).map(|(host, _)| host.name.clone()).collect())
 }
 
 /// The order of the terms does not matter: unions come first, then intersections, then exclusions.
-pub(super) struct Pattern {
-    terms: IndexSet<Term>,
+pub(super) struct HostPattern {
+    terms: IndexSet<PatternTerm>,
 }
 
 /// What the words of a pattern can mean.
-pub(super) struct Scope<'a> {
+pub(super) struct PatternScope<'a> {
     hosts: Vec<&'a str>,
     /// For each host and group, positions in `hosts`.
     names: IndexMap<&'a str, Vec<usize>>,
     /// How many of `hosts`, from the first, `all` and globs reach.
-    listed: usize,
+    listed_count: usize,
     /// `in fleet.toml`.
-    place: String,
+    location: String,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> PatternScope<'a> {
     /// Each of `members` is a host's name and its groups.
     pub fn new(
         members: impl ExactSizeIterator<Item = (&'a str, impl Iterator<Item = &'a str>)>,
-        place: String,
+        location: String,
     ) -> Self {
         let mut names: IndexMap<_, Vec<_>> = IndexMap::with_capacity(members.len());
         let mut hosts = Vec::with_capacity(members.len());
@@ -47,7 +48,7 @@ impl<'a> Scope<'a> {
             }
             hosts.push(host);
         }
-        Self { listed: hosts.len(), hosts, names, place }
+        Self { listed_count: hosts.len(), hosts, names, location }
     }
 
     /// Adds groups that may have no host.
@@ -69,11 +70,11 @@ impl<'a> Scope<'a> {
 
     fn find(&self, word: &str) -> Option<Vec<usize>> {
         if word == ALL {
-            Some((0..self.listed).collect())
+            Some((0..self.listed_count).collect())
         } else if is_glob(word) {
             let glob = WildMatch::new(word);
             let matches = |index: &usize| glob.matches(self.hosts[*index]);
-            Some((0..self.listed).filter(matches).collect())
+            Some((0..self.listed_count).filter(matches).collect())
                 .filter(|found: &Vec<_>| !found.is_empty())
         } else {
             self.names.get(word).cloned()
@@ -81,12 +82,12 @@ impl<'a> Scope<'a> {
     }
 
     fn unknown(&self, words: &[&str]) -> Error {
-        let (word, place) = (words[0], &self.place);
+        let (word, location) = (words[0], &self.location);
         let shown = quoted(&fold(words.iter().copied()));
         let error = Error::new(if is_glob(word) {
-            format!("no host matches {shown} {place}")
+            format!("no host matches {shown} {location}")
         } else {
-            format!("no host or group {shown} {place}")
+            format!("no host or group {shown} {location}")
         });
         if word.contains(['&', '!', ' ', ';']) {
             error.with_hint("put a comma between terms, as in 'gpu,web,&prod,!gpu03'")
@@ -104,30 +105,32 @@ impl<'a> Scope<'a> {
     }
 }
 
-impl Pattern {
+impl HostPattern {
     /// For each host of `scope`, whether it is picked. Picking none is an error.
-    pub fn pick(&self, scope: &Scope) -> Result<Vec<bool>, Error> {
+    pub fn pick(&self, scope: &PatternScope) -> Result<Vec<bool>, Error> {
         let terms = |operator| self.terms.iter().filter(move |term| term.operator == operator);
         let mut picked = vec![false; scope.hosts.len()];
-        if terms(Operator::Union).next().is_none() {
-            picked[..scope.listed].fill(true);
+        if terms(SetOperator::Union).next().is_none() {
+            picked[..scope.listed_count].fill(true);
         }
-        for term in terms(Operator::Union) {
+        for term in terms(SetOperator::Union) {
             term.find(scope)?.into_iter().for_each(|index| picked[index] = true);
         }
-        let mut met: HashMap<usize, usize> = HashMap::new();
-        for term in terms(Operator::Intersection) {
-            term.find(scope)?.into_iter().for_each(|index| *met.entry(index).or_default() += 1);
+        let mut match_counts: HashMap<usize, usize> = HashMap::new();
+        for term in terms(SetOperator::Intersection) {
+            term.find(scope)?
+                .into_iter()
+                .for_each(|index| *match_counts.entry(index).or_default() += 1);
         }
-        let needed = terms(Operator::Intersection).count();
+        let needed = terms(SetOperator::Intersection).count();
         for (index, is_picked) in picked.iter_mut().enumerate() {
-            *is_picked &= met.get(&index).copied().unwrap_or(0) == needed;
+            *is_picked &= match_counts.get(&index).copied().unwrap_or(0) == needed;
         }
-        for term in terms(Operator::Exclusion) {
+        for term in terms(SetOperator::Exclusion) {
             term.find(scope)?.into_iter().for_each(|index| picked[index] = false);
         }
         if !picked.contains(&true) {
-            return Err(format!("the pattern leaves no host {}", scope.place).into());
+            return Err(format!("the pattern leaves no host {}", scope.location).into());
         }
         Ok(picked)
     }
@@ -135,22 +138,22 @@ impl Pattern {
     /// The names that are asked for one by one, and not through a range.
     pub fn spelled_out(&self) -> impl Iterator<Item = &str> {
         self.terms.iter().filter_map(|term| match (term.operator, term.words.as_slice()) {
-            (Operator::Union, [word]) => Some(word.as_str()),
+            (SetOperator::Union, [word]) => Some(word.as_str()),
             _ => None,
         })
     }
 }
 
-impl std::str::FromStr for Pattern {
+impl std::str::FromStr for HostPattern {
     type Err = Error;
 
     fn from_str(pattern: &str) -> Result<Self, Error> {
         let (mut terms, mut names, mut globs) = (IndexSet::new(), 0, 0);
         for term in split(pattern).map(str::trim) {
             let (operator, word) = match term.split_at_checked(1) {
-                Some(("&", word)) => (Operator::Intersection, word.trim_start()),
-                Some(("!", word)) => (Operator::Exclusion, word.trim_start()),
-                _ => (Operator::Union, term),
+                Some(("&", word)) => (SetOperator::Intersection, word.trim_start()),
+                Some(("!", word)) => (SetOperator::Exclusion, word.trim_start()),
+                _ => (SetOperator::Union, term),
             };
             // Most often an unset shell variable, and `,!x` must not come to mean nearly every host.
             if word.is_empty() {
@@ -167,7 +170,7 @@ impl std::str::FromStr for Pattern {
                 let limit = format!("{MAX_NAMES} names or {MAX_GLOBS} globs");
                 return Err(format!("the pattern stands for more than {limit}").into());
             }
-            terms.insert(Term { operator, words });
+            terms.insert(PatternTerm { operator, words });
         }
         Ok(Self { terms })
     }
@@ -180,21 +183,21 @@ const MAX_NAMES: usize = 2 * MAX_HOSTS;
 const MAX_GLOBS: usize = 1000;
 
 #[derive(PartialEq, Eq, Hash)]
-struct Term {
-    operator: Operator,
+struct PatternTerm {
+    operator: SetOperator,
     words: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Operator {
+enum SetOperator {
     Union,
     Intersection,
     Exclusion,
 }
 
-impl Term {
+impl PatternTerm {
     /// Every word must mean something, in an exclusion above all: a slip there would add a host.
-    fn find(&self, scope: &Scope) -> Result<IndexSet<usize>, Error> {
+    fn find(&self, scope: &PatternScope) -> Result<IndexSet<usize>, Error> {
         let (mut found, mut unknown) = (IndexSet::new(), Vec::new());
         for word in self.words.iter().collect::<IndexSet<_>>() {
             match scope.find(word) {
@@ -234,14 +237,18 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::inventory::settings::Stack;
+    use crate::inventory::settings::SettingsStack;
     use crate::transport::Route;
 
     /// `n01` to `n12`, in the groups `odd` and `even`.
     fn hosts() -> Vec<Host> {
         let host = |n: usize| {
             let groups = vec![["even", "odd"][n % 2].to_owned()];
-            Stack(Vec::new()).host(format!("n{n:02}").parse().unwrap(), Route::Local, groups)
+            SettingsStack(Vec::new()).host(
+                format!("n{n:02}").parse().unwrap(),
+                Route::Local,
+                groups,
+            )
         };
         (1..=12).map(host).collect()
     }

@@ -6,30 +6,30 @@ use std::ops::RangeInclusive;
 use indexmap::{IndexMap, IndexSet};
 
 use super::error::quoted;
-use super::host::MAX_NAME;
+use super::host::MAX_NAME_BYTES;
 use super::{Error, MAX_HOSTS};
 use crate::transport::ssh::is_ipv6;
 
 /// `names` as a short pattern that stands for exactly them: `gpu[01-14],web1`.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let names: IndexSet<&str> = names.into_iter().collect();
-    let mut sharing: HashMap<(&str, &str), usize> = HashMap::new();
-    for (around, _) in names.iter().flat_map(|name| numbers_in(name)) {
-        *sharing.entry(around).or_default() += 1;
+    let mut affix_counts: HashMap<(&str, &str), usize> = HashMap::new();
+    for (affixes, _) in names.iter().flat_map(|name| numbers_in(name)) {
+        *affix_counts.entry(affixes).or_default() += 1;
     }
 
     // Each name folds on the number that puts it in the most company.
-    let mut families: IndexMap<(&str, Option<&str>), Vec<&str>> = IndexMap::new();
+    let mut numbers_by_affixes: IndexMap<(&str, Option<&str>), Vec<&str>> = IndexMap::new();
     for name in names {
-        match numbers_in(name).max_by_key(|(around, _)| sharing[around]) {
+        match numbers_in(name).max_by_key(|(affixes, _)| affix_counts[affixes]) {
             Some(((before, after), number)) => {
-                families.entry((before, Some(after))).or_default().push(number);
+                numbers_by_affixes.entry((before, Some(after))).or_default().push(number);
             }
-            None => drop(families.insert((name, None), Vec::new())),
+            None => drop(numbers_by_affixes.insert((name, None), Vec::new())),
         }
     }
 
-    let terms = families.into_iter().map(|((before, after), numbers)| {
+    let terms = numbers_by_affixes.into_iter().map(|((before, after), numbers)| {
         let after = after.unwrap_or_default();
         match numbers.len() {
             0 | 1 => format!("{before}{}{after}", numbers.concat()),
@@ -44,15 +44,15 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
     if !text.contains(['[', ']']) {
         return Ok(vec![text.to_owned()]);
     }
-    let bad = |error: Error| error.reword(|why| format!("bad range {}: {why}", quoted(text)));
+    let bad = |error: Error| error.map_message(|why| format!("bad range {}: {why}", quoted(text)));
     let parts = parse(text).map_err(bad)?;
 
-    let count = parts.iter().map(Part::count).fold(1, u64::saturating_mul);
+    let count = parts.iter().map(RangePart::count).fold(1, u64::saturating_mul);
     if count > MAX_HOSTS as u64 {
         return Err(bad(format!("it stands for more than {MAX_HOSTS} names").into()));
     }
-    if parts.iter().map(Part::longest).sum::<usize>() > MAX_NAME {
-        return Err(bad(format!("its names are longer than {MAX_NAME} bytes").into()));
+    if parts.iter().map(RangePart::longest).sum::<usize>() > MAX_NAME_BYTES {
+        return Err(bad(format!("its names are longer than {MAX_NAME_BYTES} bytes").into()));
     }
 
     Ok(parts.iter().fold(vec![String::new()], |starts, part| {
@@ -70,65 +70,67 @@ pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
 /// Longer runs of digits might not fit a `u64`, and are text.
 const MAX_DIGITS: usize = 18;
 
-enum Part<'a> {
+enum RangePart<'a> {
     Text(&'a str),
-    Numbers(Vec<Run>),
+    Numbers(Vec<NumberSpan>),
 }
 
-struct Run {
+struct NumberSpan {
     values: RangeInclusive<u64>,
     /// Zeros pad each number to this many digits.
     width: usize,
 }
 
-impl Part<'_> {
+impl RangePart<'_> {
     fn count(&self) -> u64 {
-        let Self::Numbers(runs) = self else { return 1 };
-        let counts = runs.iter().map(|run| run.values.end() - run.values.start() + 1);
+        let Self::Numbers(spans) = self else { return 1 };
+        let counts = spans.iter().map(|span| span.values.end() - span.values.start() + 1);
         counts.fold(0, u64::saturating_add)
     }
 
     fn longest(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
-            Self::Numbers(runs) => {
-                runs.iter().map(|run| pad(*run.values.end(), run.width).len()).fold(0, usize::max)
-            }
+            Self::Numbers(spans) => spans
+                .iter()
+                .map(|span| pad(*span.values.end(), span.width).len())
+                .fold(0, usize::max),
         }
     }
 
     fn words(&self) -> Vec<String> {
         match self {
             Self::Text(text) => vec![(*text).to_owned()],
-            Self::Numbers(runs) => {
-                runs.iter().flat_map(|run| run.values.clone().map(|n| pad(n, run.width))).collect()
-            }
+            Self::Numbers(spans) => spans
+                .iter()
+                .flat_map(|span| span.values.clone().map(|n| pad(n, span.width)))
+                .collect(),
         }
     }
 }
 
-fn parse(mut text: &str) -> Result<Vec<Part<'_>>, Error> {
+fn parse(mut text: &str) -> Result<Vec<RangePart<'_>>, Error> {
     let mut parts = Vec::new();
     while let Some(open) = text.find(['[', ']']) {
         let inside = text[open..].strip_prefix('[').and_then(|rest| rest.split_once(']'));
         let (inside, rest) = inside.ok_or_else(|| Error::new("its brackets do not pair"))?;
         if is_ipv6(inside) {
-            parts.push(Part::Text(&text[..text.len() - rest.len()]));
+            parts.push(RangePart::Text(&text[..text.len() - rest.len()]));
         } else {
-            let runs = inside.split(',').map(parse_run).collect::<Result<_, _>>()?;
-            parts.extend([Part::Text(&text[..open]), Part::Numbers(runs)]);
+            let spans = inside.split(',').map(parse_span).collect::<Result<_, _>>()?;
+            parts.extend([RangePart::Text(&text[..open]), RangePart::Numbers(spans)]);
         }
         text = rest;
     }
-    parts.push(Part::Text(text));
+    parts.push(RangePart::Text(text));
     Ok(parts)
 }
 
-fn parse_run(run: &str) -> Result<Run, Error> {
-    let (first, last) = run.split_once('-').unwrap_or((run, run));
+fn parse_span(span: &str) -> Result<NumberSpan, Error> {
+    let (first, last) = span.split_once('-').unwrap_or((span, span));
     let (first, last) = (first.trim(), last.trim());
     let (Some(low), Some(high)) = (number(first), number(last)) else {
-        return Err(Error::new(format!("{} is not a number or a span of numbers", quoted(run)))
+        return Err(Error::new(format!("{} is not a number or a span of numbers", quoted(span)))
             .with_hint("a range looks like gpu[01-16] or gpu[1,3,8-12]"));
     };
     if low > high {
@@ -137,7 +139,7 @@ fn parse_run(run: &str) -> Result<Run, Error> {
     if pad(high, first.len()) != last {
         return Err(format!("{first} and {last} are padded differently").into());
     }
-    Ok(Run { values: low..=high, width: first.len() })
+    Ok(NumberSpan { values: low..=high, width: first.len() })
 }
 
 fn number(digits: &str) -> Option<u64> {
@@ -153,7 +155,8 @@ fn pad(number: u64, width: usize) -> String {
 fn numbers_in(name: &str) -> impl Iterator<Item = ((&str, &str), &str)> {
     // Brackets do not nest, so the numbers of an IPv6 address stay as they are.
     // Nor does a range expand to a word that is too long for a name.
-    let mut at = if name.len() > MAX_NAME { name.len() } else { name.rfind(']').unwrap_or(0) };
+    let mut at =
+        if name.len() > MAX_NAME_BYTES { name.len() } else { name.rfind(']').unwrap_or(0) };
     std::iter::from_fn(move || {
         let start = at + name[at..].find(|c: char| c.is_ascii_digit())?;
         at = start + name[start..].bytes().take_while(u8::is_ascii_digit).count();
@@ -164,21 +167,21 @@ fn numbers_in(name: &str) -> impl Iterator<Item = ((&str, &str), &str)> {
 
 fn fold_numbers(mut numbers: Vec<&str>) -> String {
     numbers.sort_unstable_by_key(|digits| (digits.len(), *digits));
-    let mut runs: Vec<(&str, &str)> = Vec::new();
+    let mut spans: Vec<(&str, &str)> = Vec::new();
     for digits in numbers {
-        match runs.last_mut() {
+        match spans.last_mut() {
             Some((first, last))
                 if number(last).is_some_and(|n| pad(n + 1, first.len()) == digits) =>
             {
                 *last = digits;
             }
-            _ => runs.push((digits, digits)),
+            _ => spans.push((digits, digits)),
         }
     }
     let show = |(first, last): (&str, &str)| {
         if first == last { first.to_owned() } else { format!("{first}-{last}") }
     };
-    runs.into_iter().map(show).collect::<Vec<_>>().join(",")
+    spans.into_iter().map(show).collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]
@@ -207,7 +210,7 @@ mod tests {
 
     #[test]
     fn bad_ranges_are_refused() {
-        let long = format!("{}[1-2]", "x".repeat(MAX_NAME));
+        let long = format!("{}[1-2]", "x".repeat(MAX_NAME_BYTES));
         for (text, why) in [
             ("a[1-2", "its brackets do not pair"),
             ("a]1[", "its brackets do not pair"),

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 
 use super::file::ssh_route;
-use super::pattern::Pattern;
-use super::settings::Stack;
+use super::pattern::HostPattern;
+use super::settings::SettingsStack;
 use super::{ALL, Error, Host, Inventory, LOCAL, MAX_HOSTS, Settings, fold, range};
 use crate::transport::Route;
 
@@ -36,7 +36,7 @@ impl Selection {
     pub fn hosts(&self) -> Result<Vec<Host>, Error> {
         let mut enabled = self.all_hosts()?;
         let disabled: Vec<_> = enabled.extract_if(.., |host| host.disabled).collect();
-        let pattern: Pattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
+        let pattern: HostPattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
         let asked: HashSet<_> = pattern.spelled_out().collect();
         let names = disabled.iter().map(|host| host.name.as_str());
         let missed: Vec<_> =
@@ -45,7 +45,7 @@ impl Selection {
             return Ok(enabled);
         }
         let verb = if missed.len() == 1 { "is" } else { "are" };
-        Err(Error::new(format!("{} {verb} disabled {}", fold(missed), self.place()))
+        Err(Error::new(format!("{} {verb} disabled {}", fold(missed), self.location()))
             .with_hint("to use a host again, remove `disabled = true` from its settings"))
     }
 
@@ -58,9 +58,9 @@ impl Selection {
             ..self.clone()
         };
         let mut hosts = match (self.file(), self.pattern.as_deref()) {
-            (Some(path), pattern) => selection.listed(path, pattern.unwrap_or(ALL))?,
+            (Some(path), pattern) => selection.inventory_hosts(path, pattern.unwrap_or(ALL))?,
             (None, None) if !self.ssh.is_empty() => Vec::new(),
-            (None, None | Some(LOCAL)) => vec![selection.unlisted(LOCAL, Route::Local)?],
+            (None, None | Some(LOCAL)) => vec![selection.unlisted_host(LOCAL, Route::Local)?],
             (None, Some(_)) => {
                 return Err(Error::new("a pattern needs an inventory")
                     .with_hint("name one with -i, or name a host with --ssh"));
@@ -79,20 +79,20 @@ impl Selection {
         self.inventory.as_deref().or_else(|| self.default_inventory.as_deref().filter(needed))
     }
 
-    fn listed(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
-        let parsed: Pattern = pattern.parse()?;
+    fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
+        let parsed: HostPattern = pattern.parse()?;
         let inventory = Inventory::load(path, &self.home)?;
-        let listed = inventory.host_names().count();
-        if listed == 0 && pattern != LOCAL {
-            return Err(Error::new(format!("there are no hosts {}", self.place())).with_hint(
+        let inventory_hosts = inventory.host_names().count();
+        if inventory_hosts == 0 && pattern != LOCAL {
+            return Err(Error::new(format!("there are no hosts {}", self.location())).with_hint(
                 "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
             ));
         }
-        let picked = parsed.pick(&inventory.scope(self.place()).with_unlisted(LOCAL))?;
+        let picked = parsed.pick(&inventory.scope(self.location()).with_unlisted(LOCAL))?;
         let mut hosts =
             inventory.hosts(|index| picked[index], &self.flags, |route| self.environment(route));
-        if picked.get(listed) == Some(&true) {
-            hosts.push(self.unlisted(LOCAL, Route::Local)?);
+        if picked.get(inventory_hosts) == Some(&true) {
+            hosts.push(self.unlisted_host(LOCAL, Route::Local)?);
         }
         Ok(hosts)
     }
@@ -111,12 +111,12 @@ impl Selection {
             return Err(Error::new(format!("--ssh {name} has the name of another selected host"))
                 .with_hint("leave out one of the two"));
         }
-        destinations.iter().map(|name| self.unlisted(name, ssh_route(name)?)).collect()
+        destinations.iter().map(|name| self.unlisted_host(name, ssh_route(name)?)).collect()
     }
 
     /// A host that no inventory describes.
-    fn unlisted(&self, name: &str, route: Route) -> Result<Host, Error> {
-        let layers = Stack(vec![self.environment(&route), &self.flags]);
+    fn unlisted_host(&self, name: &str, route: Route) -> Result<Host, Error> {
+        let layers = SettingsStack(vec![self.environment(&route), &self.flags]);
         Ok(layers.host(name.parse()?, route, Vec::new()))
     }
 
@@ -124,7 +124,7 @@ impl Selection {
         if *route == Route::Local { &self.local_environment } else { &self.environment }
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         self.file().map_or_else(String::new, |path| format!("in {}", path.display()))
     }
 }

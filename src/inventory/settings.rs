@@ -57,13 +57,13 @@ impl Settings {
 }
 
 /// Layers of settings, the weakest first.
-pub(super) struct Stack<'a>(pub Vec<&'a Settings>);
+pub(super) struct SettingsStack<'a>(pub Vec<&'a Settings>);
 
-impl Stack<'_> {
+impl SettingsStack<'_> {
     pub fn host(&self, name: HostName, mut route: Route, groups: Vec<String>) -> Host {
         if let Route::Ssh(target) = &mut route {
-            target.config = self.top(|layer| &layer.ssh_config).unwrap_or_default();
-            target.identity_file = self.top(|layer| &layer.identity_file);
+            target.config = self.strongest(|layer| &layer.ssh_config).unwrap_or_default();
+            target.identity_file = self.strongest(|layer| &layer.identity_file);
         }
         let (mut env, mut vars) = (BTreeMap::new(), serde_json::Map::new());
         let mut turn = TurnOptions::default();
@@ -73,29 +73,29 @@ impl Stack<'_> {
             turn = layer.turn().or(&turn);
         }
         let launch = Launch {
-            cwd: self.top(|layer| &layer.cwd),
+            cwd: self.strongest(|layer| &layer.cwd),
             written_cwd: None,
-            toybox: self.top(|layer| &layer.toybox).unwrap_or_default(),
-            toybox_command: self.top(|layer| &layer.toybox_command),
-            codex_command: self.top(|layer| &layer.codex_command),
-            codex_args: self.top(|layer| &layer.codex_args).unwrap_or_default(),
-            path_prepend: self.top(|layer| &layer.path_prepend).unwrap_or_default(),
+            toybox: self.strongest(|layer| &layer.toybox).unwrap_or_default(),
+            toybox_command: self.strongest(|layer| &layer.toybox_command),
+            codex_command: self.strongest(|layer| &layer.codex_command),
+            codex_args: self.strongest(|layer| &layer.codex_args).unwrap_or_default(),
+            path_prepend: self.strongest(|layer| &layer.path_prepend).unwrap_or_default(),
             env,
-            inherit_env: self.top(|layer| &layer.inherit_env).unwrap_or_default(),
+            inherit_env: self.strongest(|layer| &layer.inherit_env).unwrap_or_default(),
         };
         Host {
             name,
             route,
             launch,
             turn,
-            slots: self.top(|layer| &layer.slots).unwrap_or(DEFAULT_SLOTS),
+            slots: self.strongest(|layer| &layer.slots).unwrap_or(DEFAULT_SLOTS),
             groups,
             vars,
-            disabled: self.top(|layer| &layer.disabled).unwrap_or(false),
+            disabled: self.strongest(|layer| &layer.disabled).unwrap_or(false),
         }
     }
 
-    fn top<T: Clone>(&self, field: impl Fn(&Settings) -> &Option<T>) -> Option<T> {
+    fn strongest<T: Clone>(&self, field: impl Fn(&Settings) -> &Option<T>) -> Option<T> {
         self.0.iter().rev().find_map(|layer| field(layer).clone())
     }
 }

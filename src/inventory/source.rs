@@ -13,12 +13,12 @@ use crate::text;
 /// The largest inventory, host list or ssh_config.
 pub const MAX_MIB: u64 = 8;
 
-pub struct Source {
+pub struct SourceFile {
     pub path: PathBuf,
     pub text: String,
 }
 
-impl Source {
+impl SourceFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
         Self::decode(path, &read_bytes(path)?)
     }
@@ -47,10 +47,10 @@ impl Source {
         let end = self.text.floor_char_boundary(span.end.clamp(start, line.end));
         let number = self.text[..start].split('\n').count().to_string();
 
-        let public = self.public_end(line.clone());
+        let hidden_from = self.env_values_start(line.clone());
         let show = |end: usize| {
-            let shown = text::mask_secrets(&self.text[line.start..end.min(public)]);
-            text::printable(&shown) + if end > public { "…" } else { "" }
+            let shown = text::mask_secrets(&self.text[line.start..end.min(hidden_from)]);
+            text::printable(&shown) + if end > hidden_from { "…" } else { "" }
         };
         let width = |end| console::measure_text_width(&show(end).replace('\t', " "));
         let shown = show(line.end).replace('\t', " ");
@@ -61,15 +61,18 @@ impl Source {
             let marks = "^".repeat(width(end).min(SHOWN_COLUMNS).saturating_sub(column).max(1));
             snippet += &format!("\n  {} | {}{marks}", " ".repeat(number.len()), " ".repeat(column));
         }
-        error.reword(|message| format!("{}:{number}: {message}\n{snippet}", self.path.display()))
+        error.map_message(|message| {
+            format!("{}:{number}: {message}\n{snippet}", self.path.display())
+        })
     }
 
     /// Where the values of `env`, which may be secrets, begin on `line`. This goes by the look of the
     /// text, since the file may not parse.
-    fn public_end(&self, line: Range<usize>) -> usize {
+    fn env_values_start(&self, line: Range<usize>) -> usize {
         let regex = |pattern| Regex::new(pattern).expect("it is valid");
         let headers = regex(r#"(?m)^\s*\[\s*["']?(?:hosts|groups|defaults)\b.*"#);
-        let section = headers.find_iter(&self.text[..line.end]).last().map_or(0, |it| it.start());
+        let section =
+            headers.find_iter(&self.text[..line.end]).last().map_or(0, |header| header.start());
         // All of an `env` table, an `env` key's line, and one that opens a table or a long string.
         let env = regex(
             r#"(?m)\benv["']?\s*(?:\](?s:.*)|=\s*\{.*\}\s*(?:#.*)?$|[.=].*(?:\{|"""|''')(?s:.*)|[.=].*)"#,

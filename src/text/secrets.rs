@@ -50,10 +50,10 @@ static PRIVATE_KEY: LazyLock<Regex> =
 /// Only the base64 in a key is masked, so that no patch can hide its code between a key's markers.
 static BASE64: LazyLock<Regex> = LazyLock::new(|| regex("[A-Za-z0-9/=][A-Za-z0-9+/=]{23,}"));
 
-const SHORTEST_SECRET: usize = 6;
+const MIN_SECRET_BYTES: usize = 6;
 
 /// How much of a value is examined to tell code from a credential.
-const CODE_WINDOW: usize = 200;
+const EXAMINED_VALUE_BYTES: usize = 200;
 
 pub fn mask_secrets(text: &str) -> String {
     let text = PRIVATE_KEY
@@ -89,11 +89,11 @@ fn mask_assigned_values(text: &str) -> String {
             continue;
         }
         let rest = &text[start..];
-        let line = super::head(rest, CODE_WINDOW).lines().next().unwrap_or_default();
+        let line = super::head(rest, EXAMINED_VALUE_BYTES).lines().next().unwrap_or_default();
         let passphrase = PASSPHRASE.find(line).filter(|_| !quote.is_empty());
         let passphrase_end = passphrase.map(|found| found.end() - 1);
         let is_short =
-            passphrase_end.or(line.find(is_value_end)).unwrap_or(line.len()) < SHORTEST_SECRET;
+            passphrase_end.or(line.find(is_value_end)).unwrap_or(line.len()) < MIN_SECRET_BYTES;
         if is_short || (quote.is_empty() && is_code(name, operator, line)) {
             continue;
         }
@@ -137,9 +137,9 @@ fn is_code(name: &str, operator: &str, line: &str) -> bool {
     if is_member || is_argument || (is_about_secret && path.contains(['.', ':', '>'])) {
         true
     } else if has_spaces {
-        let goes_on = !after.trim().is_empty() && !after.trim_start().starts_with('#');
+        let has_more_code = !after.trim().is_empty() && !after.trim_start().starts_with('#');
         let is_name = path.contains(['_', '.']) || path.eq_ignore_ascii_case(name);
-        goes_on || is_name || (!is_password && path.len() < 24)
+        has_more_code || is_name || (!is_password && path.len() < 24)
     } else {
         let is_type = ["string", "String", "SecretStr", "SecretString"].contains(&path);
         operator.starts_with(':') && (is_type || after.starts_with(';') || after.starts_with(" ="))

@@ -7,7 +7,7 @@ use regex::Regex;
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
 
 /// How many lines of titles and notes may stand above the header.
-const MOST_TITLE_LINES: usize = 20;
+const MAX_TITLE_LINES: usize = 20;
 
 /// The headings that one column may have, in lower case and without spaces or punctuation. The
 /// first is the column's own name.
@@ -47,7 +47,7 @@ pub fn is_sheet_name(file: &str) -> bool {
 /// Whether `text` is tab-separated, whatever its headings: its first rows have the same number of
 /// cells, and more than one. Spreadsheets save that form as `.txt`, and put it on the clipboard.
 pub fn is_tab_separated(text: &str) -> bool {
-    let widths: Vec<_> = records(text, '\t').take(MOST_TITLE_LINES).map(|row| row.len()).collect();
+    let widths: Vec<_> = records(text, '\t').take(MAX_TITLE_LINES).map(|row| row.len()).collect();
     let has_two_headings =
         text.trim_start().lines().next().is_some_and(|line| line.trim().contains('\t'));
     has_two_headings && widths.len() > 1 && widths.iter().all(|width| *width == widths[0])
@@ -59,7 +59,7 @@ impl<'a, const N: usize> Sheet<'a, N> {
     pub fn find(file: &str, text: &'a str, columns: [Headings; N]) -> Option<Self> {
         let mut candidates = Vec::new();
         let mut offset = 0;
-        for (header_line, line) in (1..=MOST_TITLE_LINES + 1).zip(text.split_inclusive('\n')) {
+        for (header_line, line) in (1..=MAX_TITLE_LINES + 1).zip(text.split_inclusive('\n')) {
             let is_first = text[..offset].trim().is_empty();
             offset += line.len();
             for delimiter in DELIMITERS {
@@ -180,7 +180,8 @@ impl<'a, const N: usize> Sheet<'a, N> {
         let delimiter = regex::escape(&self.delimiter.to_string());
         let cell = format!(r#"(?:"(?:[^"]|"")*" *| *(?:[^" \n{delimiter}][^\n{delimiter}]*)?)"#);
         let cells = Regex::new(&format!(r"^(?:{cell}(?:[\n{delimiter}]|\z))*"));
-        let valid = cells.expect("the pattern is valid").find(self.body).map_or(0, |it| it.end());
+        let valid =
+            cells.expect("the pattern is valid").find(self.body).map_or(0, |found| found.end());
         if valid == self.body.len() {
             return Ok(());
         }

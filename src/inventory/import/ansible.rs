@@ -6,26 +6,27 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Import, Table};
-use crate::inventory::source::Source;
+use super::{Import, ImportedHost};
+use crate::inventory::source::SourceFile;
 use crate::inventory::{ALL, Error, MAX_HOSTS};
 
-pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
+pub fn read(source: &SourceFile, import: &mut Import) -> Result<(), Error> {
     let bad = |why: String| {
         Error::new(format!("{}: {why}", source.path.display()))
             .with_hint("give the output of `ansible-inventory --list`, without --export")
     };
-    let listing: Listing = serde_json::from_str(&source.text).map_err(|e| bad(e.to_string()))?;
+    let listing: AnsibleListing =
+        serde_json::from_str(&source.text).map_err(|e| bad(e.to_string()))?;
     // Ansible's rules for inheriting variables are Ansible's to apply.
     if let Some((name, _)) = listing.groups.iter().find(|(_, group)| !group.vars.is_empty()) {
         return Err(bad(format!("the group {name:?} has connection variables of its own")));
     }
 
-    let unset = Vars::default();
+    let unset = ConnectionVars::default();
     for (name, groups) in listing.memberships()? {
         let vars = listing.meta.hostvars.0.get(name).unwrap_or(&unset);
         match vars.table(name) {
-            Ok(table) => import.add(name, Table { groups, ..table })?,
+            Ok(table) => import.add(name, ImportedHost { groups, ..table })?,
             Err(why) => {
                 import.note(name, &format!("left out, as {why}"));
                 continue;
@@ -43,50 +44,50 @@ pub fn read(source: &Source, import: &mut Import) -> Result<(), Error> {
 const MAX_MEMBERSHIPS: usize = 2_000_000;
 
 #[derive(Default)]
-struct Listing {
-    meta: Meta,
-    groups: IndexMap<String, Group>,
+struct AnsibleListing {
+    meta: AnsibleMeta,
+    groups: IndexMap<String, AnsibleGroup>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Meta {
-    hostvars: Hostvars,
+struct AnsibleMeta {
+    hostvars: VarsByHost,
 }
 
 #[derive(Default)]
-struct Hostvars(IndexMap<String, Vars>);
+struct VarsByHost(IndexMap<String, ConnectionVars>);
 
 #[derive(Default)]
-struct Names(Vec<String>);
+struct NameList(Vec<String>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a group")]
-struct Group {
-    hosts: Names,
-    children: Names,
-    vars: Vars,
+struct AnsibleGroup {
+    hosts: NameList,
+    children: NameList,
+    vars: ConnectionVars,
 }
 
 /// The older name of each pair wins, as it does in Ansible's ssh plugin.
 #[derive(Default, Deserialize, PartialEq)]
-struct Vars {
-    ansible_connection: Option<Value>,
-    ansible_host: Option<Value>,
-    ansible_ssh_host: Option<Value>,
-    ansible_user: Option<Value>,
-    ansible_ssh_user: Option<Value>,
-    ansible_port: Option<Value>,
-    ansible_ssh_port: Option<Value>,
-    ansible_private_key_file: Option<Value>,
-    ansible_ssh_private_key_file: Option<Value>,
+struct ConnectionVars {
+    ansible_connection: Option<AnsibleValue>,
+    ansible_host: Option<AnsibleValue>,
+    ansible_ssh_host: Option<AnsibleValue>,
+    ansible_user: Option<AnsibleValue>,
+    ansible_ssh_user: Option<AnsibleValue>,
+    ansible_port: Option<AnsibleValue>,
+    ansible_ssh_port: Option<AnsibleValue>,
+    ansible_private_key_file: Option<AnsibleValue>,
+    ansible_ssh_private_key_file: Option<AnsibleValue>,
     ansible_ssh_common_args: Option<IgnoredAny>,
     ansible_ssh_extra_args: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize, PartialEq)]
 #[serde(untagged)]
-enum Value {
+enum AnsibleValue {
     Text(String),
     Number(f64),
     /// How Ansible marks text from a cloud source, which it will not take for a template.
@@ -97,47 +98,47 @@ enum Value {
     Other(IgnoredAny),
 }
 
-impl Group {
+impl AnsibleGroup {
     fn members(&self) -> usize {
         self.hosts.0.len() + self.children.0.len()
     }
 }
 
-impl Listing {
+impl AnsibleListing {
     /// Each host's groups, a parent before its children so that a child's settings win.
     fn memberships(&self) -> Result<IndexMap<&str, Vec<String>>, Error> {
         let mut steps = 0;
-        let mut spend = |more: usize| {
+        let mut count_steps = |more: usize| {
             steps += more;
             (steps <= MAX_MEMBERSHIPS)
                 .then_some(())
                 .ok_or_else(|| format!("groups hold over {MAX_MEMBERSHIPS} members in all"))
         };
 
-        let mut families: Vec<(usize, IndexSet<usize>)> = Vec::new();
+        let mut subtrees: Vec<(usize, IndexSet<usize>)> = Vec::new();
         let mut ancestors = vec![0; self.groups.len()];
         for root in 0..self.groups.len() {
-            let (mut family, mut next) = (IndexSet::from([root]), 0);
-            while let Some(&member) = family.get_index(next) {
+            let (mut subtree, mut next) = (IndexSet::from([root]), 0);
+            while let Some(&member) = subtree.get_index(next) {
                 let group = &self.groups[member];
-                spend(1 + group.members())?;
-                family.extend(group.children.0.iter().filter_map(|c| self.groups.get_index_of(c)));
+                count_steps(1 + group.members())?;
+                subtree.extend(group.children.0.iter().filter_map(|c| self.groups.get_index_of(c)));
                 ancestors[member] += 1;
                 next += 1;
             }
-            families.push((root, family));
+            subtrees.push((root, subtree));
         }
-        families.sort_by_key(|(root, _)| ancestors[*root]);
+        subtrees.sort_by_key(|(root, _)| ancestors[*root]);
 
         let group_names: Vec<_> = self.groups.keys().collect();
         let mut hosts: IndexMap<&str, Vec<String>> = IndexMap::new();
-        for (root, family) in families {
+        for (root, subtree) in subtrees {
             let group = group_names[root];
-            for host in family.iter().flat_map(|member| &self.groups[*member].hosts.0) {
+            for host in subtree.iter().flat_map(|member| &self.groups[*member].hosts.0) {
                 let groups = hosts.entry(host).or_default();
                 if group != ALL && group != "ungrouped" && groups.last() != Some(group) {
                     // A long name takes the room of many.
-                    spend(group.len() / 32)?;
+                    count_steps(group.len() / 32)?;
                     groups.push(group.clone());
                 }
             }
@@ -160,10 +161,10 @@ macro_rules! deserialize_by_visiting {
     )*};
 }
 
-deserialize_by_visiting!(Listing, Hostvars, Names);
+deserialize_by_visiting!(AnsibleListing, VarsByHost, NameList);
 
-impl<'de> Visitor<'de> for Listing {
-    type Value = Self;
+impl<'de> Visitor<'de> for AnsibleListing {
+    type AnsibleValue = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("Ansible's groups")
@@ -175,19 +176,19 @@ impl<'de> Visitor<'de> for Listing {
             if key == "_meta" {
                 self.meta = map.next_value()?;
             } else {
-                let group: Group = map.next_value()?;
+                let group: AnsibleGroup = map.next_value()?;
                 members += group.members();
                 self.groups.insert(key, group);
-                within(members, MAX_MEMBERSHIPS, "members of groups")?;
-                within(self.groups.len(), MAX_HOSTS, "groups")?;
+                check_limit(members, MAX_MEMBERSHIPS, "members of groups")?;
+                check_limit(self.groups.len(), MAX_HOSTS, "groups")?;
             }
         }
         Ok(self)
     }
 }
 
-impl<'de> Visitor<'de> for Hostvars {
-    type Value = Self;
+impl<'de> Visitor<'de> for VarsByHost {
+    type AnsibleValue = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("the variables of each host")
@@ -196,14 +197,14 @@ impl<'de> Visitor<'de> for Hostvars {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((host, vars)) = map.next_entry()? {
             self.0.insert(host, vars);
-            within(self.0.len(), MAX_HOSTS, "hosts")?;
+            check_limit(self.0.len(), MAX_HOSTS, "hosts")?;
         }
         Ok(self)
     }
 }
 
-impl<'de> Visitor<'de> for Names {
-    type Value = Self;
+impl<'de> Visitor<'de> for NameList {
+    type AnsibleValue = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("a list of names")
@@ -211,21 +212,21 @@ impl<'de> Visitor<'de> for Names {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut names: A) -> Result<Self, A::Error> {
         while let Some(name) = names.next_element()? {
-            let (Value::Text(text) | Value::Unsafe { text }) = name else {
+            let (AnsibleValue::Text(text) | AnsibleValue::Unsafe { text }) = name else {
                 return Err(de::Error::custom("a name is not text"));
             };
             self.0.push(text);
-            within(self.0.len(), MAX_HOSTS, "names in a list")?;
+            check_limit(self.0.len(), MAX_HOSTS, "names in a list")?;
         }
         Ok(self)
     }
 }
 
-fn within<E: de::Error>(count: usize, limit: usize, what: &str) -> Result<(), E> {
+fn check_limit<E: de::Error>(count: usize, limit: usize, what: &str) -> Result<(), E> {
     if count <= limit { Ok(()) } else { Err(E::custom(format!("more than {limit} {what}"))) }
 }
 
-impl Vars {
+impl ConnectionVars {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -234,7 +235,7 @@ impl Vars {
         self.ansible_ssh_common_args.is_some() || self.ansible_ssh_extra_args.is_some()
     }
 
-    fn table(&self, name: &str) -> Result<Table, String> {
+    fn table(&self, name: &str) -> Result<ImportedHost, String> {
         let connection = text(&self.ansible_connection, &None)?;
         let plugin = connection.as_deref().and_then(|name| name.rsplit('.').next());
         if let Some(other) =
@@ -258,19 +259,19 @@ impl Vars {
             let path = std::path::absolute(&key).ok().filter(|_| !key.starts_with('~'));
             path.map_or(key, |path| path.display().to_string())
         };
-        Ok(Table {
+        Ok(ImportedHost {
             ssh: Some(user.unwrap_or_default() + &address),
             identity_file: key.map(anchor),
-            ..Table::default()
+            ..ImportedHost::default()
         })
     }
 }
 
-fn text(value: &Option<Value>, or: &Option<Value>) -> Result<Option<String>, String> {
+fn text(value: &Option<AnsibleValue>, or: &Option<AnsibleValue>) -> Result<Option<String>, String> {
     match value.as_ref().or(or.as_ref()) {
         None => Ok(None),
-        Some(Value::Number(number)) => Ok(Some(number.to_string())),
-        Some(Value::Text(text) | Value::Unsafe { text }) if !is_template(text) => {
+        Some(AnsibleValue::Number(number)) => Ok(Some(number.to_string())),
+        Some(AnsibleValue::Text(text) | AnsibleValue::Unsafe { text }) if !is_template(text) => {
             Ok(Some(text.clone()).filter(|text| !text.is_empty()))
         }
         Some(_) => Err("a connection variable is a template or is encrypted".to_owned()),

@@ -11,11 +11,11 @@ use std::path::Path;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-use super::edit::Draft;
+use super::edit::InventoryDraft;
 use super::file::ssh_route;
 use super::host::check_name;
-use super::settings::Stack;
-use super::source::{MAX_MIB, Source, open, read_up_to, too_large};
+use super::settings::SettingsStack;
+use super::source::{MAX_MIB, SourceFile, open, read_up_to, too_large};
 use super::{Error, Host, HostName, Inventory, LOCAL, MAX_HOSTS, fold, narrow};
 use crate::text;
 use crate::transport::Route;
@@ -25,13 +25,13 @@ use crate::transport::ssh::Target;
 /// `ansible-inventory --list` JSON.
 #[derive(Default)]
 pub struct Import {
-    hosts: IndexMap<HostName, Table>,
+    hosts: IndexMap<HostName, ImportedHost>,
     /// The names that each remark applies to.
     notes: IndexMap<String, IndexSet<String>>,
     /// Set when the hosts are aliases that ssh finds by itself, in this file.
-    usual_ssh_config: Option<String>,
+    default_ssh_config: Option<String>,
     /// The aliases of each machine that has several, the best first. Only one of them is imported.
-    synonyms: Vec<Vec<String>>,
+    alias_groups: Vec<Vec<String>>,
 }
 
 /// What an import did, or would do.
@@ -57,8 +57,8 @@ impl Import {
 
     /// Only the hosts that `pattern` picks, by their names and groups.
     pub fn only(mut self, pattern: &str) -> Result<Self, Error> {
-        let host = |(name, table): (&HostName, &Table)| {
-            Stack(Vec::new()).host(name.clone(), Route::Local, table.groups.clone())
+        let host = |(name, table): (&HostName, &ImportedHost)| {
+            SettingsStack(Vec::new()).host(name.clone(), Route::Local, table.groups.clone())
         };
         let hosts: Vec<_> = self.hosts.iter().map(host).collect();
         let picked: IndexSet<_> = narrow(pattern, &hosts)?.into_iter().collect();
@@ -82,7 +82,7 @@ impl Import {
 
     /// Adds the new hosts at the end of the inventory at `path`, which need not exist.
     pub fn write(self, path: &Path, home: &Path) -> Result<Report, Error> {
-        let mut draft = Draft::open(path, home)?;
+        let mut draft = InventoryDraft::open(path, home)?;
         let report = self.extend(&mut draft)?;
         if !report.added.is_empty() {
             draft.save()?;
@@ -92,12 +92,12 @@ impl Import {
 
     /// What [`Self::write`] would do.
     pub fn preview(self, path: &Path, home: &Path) -> Result<Report, Error> {
-        self.extend(&mut Draft::preview(path, home)?)
+        self.extend(&mut InventoryDraft::preview(path, home)?)
     }
 
     fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
         let name = path.unwrap_or(Path::new("stdin"));
-        let source = Source::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
+        let source = SourceFile::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
         if source.text.trim_start().starts_with('{') {
             ansible::read(&source, &mut import)?;
@@ -105,21 +105,21 @@ impl Import {
             return Err(too_large(name, MAX_MIB));
         } else if let Some(sheet) = sheet::find(&source) {
             sheet::read(&source, &sheet, &mut import)?;
-        } else if ssh_config::is_one(&source.text) {
+        } else if ssh_config::is_ssh_config(&source.text) {
             ssh_config::read(&source, path, home, &mut import)?;
         } else {
             list::read(&source, &mut import)?;
         }
         if import.hosts.is_empty() {
             let lines = [format!("found no host to import in {}", name.display())];
-            let lines: Vec<_> = lines.into_iter().chain(import.remarks()).collect();
-            return Err(Error::new(lines.join("\n  ")).with_hint(FORMATS));
+            let lines: Vec<_> = lines.into_iter().chain(import.formatted_notes()).collect();
+            return Err(Error::new(lines.join("\n  ")).with_hint(FORMATS_HINT));
         }
         Ok(import)
     }
 
     /// One odd host among hundreds is left out with a note, and does not stop the others.
-    fn add(&mut self, name: &str, mut table: Table) -> Result<(), Error> {
+    fn add(&mut self, name: &str, mut table: ImportedHost) -> Result<(), Error> {
         let destination = table.ssh.take().unwrap_or_else(|| name.to_owned());
         match (name.parse(), ssh_route(&destination)) {
             (Ok(host), Ok(_)) => {
@@ -138,39 +138,39 @@ impl Import {
 
     /// A second name would run every prompt twice in one workspace. This comes after the choice of
     /// hosts, which may have left out the first name.
-    fn drop_second_names(&mut self) {
+    fn drop_duplicate_aliases(&mut self) {
         let mut dropped = IndexSet::new();
-        for aliases in std::mem::take(&mut self.synonyms) {
+        for aliases in std::mem::take(&mut self.alias_groups) {
             let chosen = aliases.into_iter().filter(|alias| self.hosts.contains_key(&**alias));
             dropped.extend(chosen.skip(1));
         }
         if !dropped.is_empty() {
             self.hosts.retain(|name, _| !dropped.contains(name.as_str()));
-            let remark = "left out, as it is a second name for one machine";
-            self.notes.shift_insert(0, remark.to_owned(), dropped);
+            let note = "left out, as it is a second name for one machine";
+            self.notes.shift_insert(0, note.to_owned(), dropped);
         }
     }
 
-    fn note(&mut self, name: &str, remark: &str) {
-        self.notes.entry(remark.to_owned()).or_default().insert(name.to_owned());
+    fn note(&mut self, name: &str, note: &str) {
+        self.notes.entry(note.to_owned()).or_default().insert(name.to_owned());
     }
 
-    fn remarks(&self) -> impl Iterator<Item = String> {
-        self.notes.iter().map(|(remark, names)| {
+    fn formatted_notes(&self) -> impl Iterator<Item = String> {
+        self.notes.iter().map(|(note, names)| {
             let names = text::one_line(&fold(names.iter().map(String::as_str)), 200);
-            text::printable(&format!("{names}: {remark}"))
+            text::printable(&format!("{names}: {note}"))
         })
     }
 
-    fn extend(mut self, draft: &mut Draft) -> Result<Report, Error> {
-        self.drop_second_names();
+    fn extend(mut self, draft: &mut InventoryDraft) -> Result<Report, Error> {
+        self.drop_duplicate_aliases();
         let inventory = draft.check()?;
         let old_groups: IndexSet<_> = inventory.group_names().collect();
-        self.drop_unfit_groups(&inventory);
+        self.drop_invalid_groups(&inventory);
 
-        let (mut new, mut kept) = (Tables::default(), Vec::new());
+        let (mut new, mut kept) = (NewTables::default(), Vec::new());
         let overridden = inventory.defaults().ssh_config.is_some();
-        let ssh_config = self.usual_ssh_config.take().filter(|_| overridden);
+        let ssh_config = self.default_ssh_config.take().filter(|_| overridden);
         for (name, mut table) in std::mem::take(&mut self.hosts) {
             if let Some(host) = inventory.host(name.as_str()) {
                 if !table.agrees_with(&host) {
@@ -191,25 +191,25 @@ impl Import {
         if !new.hosts.is_empty() {
             draft.append(&toml);
             draft.check().map_err(|error| {
-                error.reword(|why| format!("the new hosts would break the inventory\n{why}"))
+                error.map_message(|why| format!("the new hosts would break the inventory\n{why}"))
             })?;
         }
         let added = new.hosts.into_keys().collect();
-        Ok(Report { added, kept, notes: self.remarks().collect(), toml })
+        Ok(Report { added, kept, notes: self.formatted_notes().collect(), toml })
     }
 
-    fn drop_unfit_groups(&mut self, inventory: &Inventory) {
+    fn drop_invalid_groups(&mut self, inventory: &Inventory) {
         let named: IndexSet<_> = self.hosts.values().flat_map(|table| &table.groups).collect();
-        let flaw = |group: &String| {
+        let reason_to_drop = |group: &String| {
             let taken = self.hosts.contains_key(group.as_str()) || inventory.host(group).is_some();
             let why = check_name("group", group).err();
             Some((group.clone(), why.or_else(|| taken.then(|| "a host has that name".into()))?))
         };
-        let unfit: IndexMap<_, _> = named.into_iter().filter_map(flaw).collect();
+        let invalid: IndexMap<_, _> = named.into_iter().filter_map(reason_to_drop).collect();
         for table in self.hosts.values_mut() {
-            table.groups.retain(|group| !unfit.contains_key(group));
+            table.groups.retain(|group| !invalid.contains_key(group));
         }
-        for (group, why) in unfit {
+        for (group, why) in invalid {
             self.note(&group, &format!("group left out, as {why}"));
         }
     }
@@ -218,12 +218,12 @@ impl Import {
 /// Ansible's cloud sources give some 10 kB a host.
 const MAX_JSON_MIB: u64 = 128;
 
-const FORMATS: &str = "give an ssh_config, a list with one host a line, CSV with a `host` column, or the JSON of \
+const FORMATS_HINT: &str = "give an ssh_config, a list with one host a line, CSV with a `host` column, or the JSON of \
      `ansible-inventory --list`";
 
 /// What is written for one host.
 #[derive(Default, Serialize)]
-struct Table {
+struct ImportedHost {
     ssh: Option<String>,
     ssh_config: Option<String>,
     identity_file: Option<String>,
@@ -232,7 +232,7 @@ struct Table {
     groups: Vec<String>,
 }
 
-impl Table {
+impl ImportedHost {
     fn agrees_with(&self, host: &Host) -> bool {
         let destination = self.ssh.as_deref().unwrap_or(host.name.as_str());
         let (Route::Ssh(old), Ok(new)) = (&host.route, destination.parse::<Target>()) else {
@@ -246,9 +246,9 @@ impl Table {
 
 /// A group gets an empty table, which says that its spelling is meant.
 #[derive(Default, Serialize)]
-struct Tables {
+struct NewTables {
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     groups: IndexMap<String, toml::Table>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    hosts: IndexMap<HostName, Table>,
+    hosts: IndexMap<HostName, ImportedHost>,
 }

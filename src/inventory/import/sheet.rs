@@ -1,9 +1,9 @@
 //! A spreadsheet's table, with a host or a range of hosts in each row.
 
-use super::{Import, Table, ssh_config};
+use super::{Import, ImportedHost, ssh_config};
 use crate::inventory::error::quoted;
 use crate::inventory::file::ssh_route;
-use crate::inventory::source::Source;
+use crate::inventory::source::SourceFile;
 use crate::inventory::{Error, HostName, MAX_HOSTS, range};
 use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow};
 
@@ -33,22 +33,23 @@ const PLACEHOLDERS: [&str; 8] = ["yes", "no", "true", "false", "tbd", "none", "u
 
 type HostSheet<'a> = Sheet<'a, { COLUMNS.len() }>;
 
-pub fn find(source: &Source) -> Option<HostSheet<'_>> {
+pub fn find(source: &SourceFile) -> Option<HostSheet<'_>> {
     let sheet = Sheet::find(&source.path.to_string_lossy(), &source.text, COLUMNS)?;
     // In an ssh_config, `Host<tab>devbox` reads as a header with one known column, and an indented
     // `HostName<tab>server` as a header with two.
     let mut lines = source.text.lines();
-    let has_host_line_above = lines.by_ref().take(sheet.header_line - 1).any(ssh_config::is_one);
+    let has_host_line_above =
+        lines.by_ref().take(sheet.header_line - 1).any(ssh_config::is_ssh_config);
     let is_ssh_config = match sheet.known_columns() {
-        1 => ssh_config::is_one(&source.text),
+        1 => ssh_config::is_ssh_config(&source.text),
         _ => has_host_line_above && lines.next()?.starts_with([' ', '\t']),
     };
     (!is_ssh_config).then_some(sheet)
 }
 
-pub fn read(source: &Source, sheet: &HostSheet, import: &mut Import) -> Result<(), Error> {
+pub fn read(source: &SourceFile, sheet: &HostSheet, import: &mut Import) -> Result<(), Error> {
     let at_line = |line: usize, error: Error| {
-        error.reword(|message| format!("{}:{line}: {message}", source.path.display()))
+        error.map_message(|message| format!("{}:{line}: {message}", source.path.display()))
     };
     let located = |error: SheetError| at_line(error.line, error.to_string().into());
     let mut count = 0;
@@ -70,7 +71,9 @@ pub fn read(source: &Source, sheet: &HostSheet, import: &mut Import) -> Result<(
 }
 
 /// The first of the columns that identify a host gives its name, and the last its address.
-fn hosts_of_row(cells: [Option<String>; COLUMNS.len()]) -> Result<Vec<(String, Table)>, Error> {
+fn hosts_of_row(
+    cells: [Option<String>; COLUMNS.len()],
+) -> Result<Vec<(String, ImportedHost)>, Error> {
     let [name, host, hostname, address, user, port, groups, cwd] = cells;
     let identifiers: Vec<_> = [name, host, hostname, address].into_iter().flatten().collect();
     let (Some(name), Some(address)) = (identifiers.first(), identifiers.last()) else {
@@ -107,13 +110,21 @@ fn hosts_of_row(cells: [Option<String>; COLUMNS.len()]) -> Result<Vec<(String, T
         };
         ssh_route(&destination)?;
         let groups = groups.clone().map(str::to_owned).collect();
-        Ok((name, Table { ssh: Some(destination), groups, cwd: cwd.clone(), ..Table::default() }))
+        Ok((
+            name,
+            ImportedHost {
+                ssh: Some(destination),
+                groups,
+                cwd: cwd.clone(),
+                ..ImportedHost::default()
+            },
+        ))
     };
     names.into_iter().zip(addresses).map(host).collect()
 }
 
 /// A host may have a row for each of its groups.
-fn add(import: &mut Import, name: &str, table: Table) -> Result<(), Error> {
+fn add(import: &mut Import, name: &str, table: ImportedHost) -> Result<(), Error> {
     let Some(earlier) = import.hosts.get_mut(name) else { return import.add(name, table) };
     if table.ssh.as_deref() != earlier.ssh.as_deref().or(Some(name)) || table.cwd != earlier.cwd {
         return Err(format!("an earlier row gives {name} another address or cwd").into());

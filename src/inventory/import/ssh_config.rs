@@ -5,37 +5,40 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::{Import, Table};
+use super::{Import, ImportedHost};
 use crate::inventory::Error;
-use crate::inventory::source::Source;
+use crate::inventory::source::SourceFile;
 use crate::transport::ssh::tree::{File, Line, Statement, Tree, split};
 
-pub fn is_one(text: &str) -> bool {
+pub fn is_ssh_config(text: &str) -> bool {
     let mut lines = text.lines().filter_map(|line| split(line).ok()?);
     lines.any(|line| ["host", "match", "include"].contains(&&*line.key) && !line.args.is_empty())
 }
 
 /// `path` is where ssh can find `source` again.
 pub fn read(
-    source: &Source,
+    source: &SourceFile,
     path: Option<&Path>,
     home: &Path,
     import: &mut Import,
 ) -> Result<(), Error> {
     // The hosts of a file that the usual one includes need the rest of the usual one.
-    let usual = home.join(".ssh/config");
+    let default_path = home.join(".ssh/config");
     // If that cannot be read, it includes nothing that we could know of.
-    let by_default = Source::read(&usual).and_then(|usual| tree(&usual, home)).unwrap_or_default();
-    let mut seen = by_default.paths.iter().chain([&usual]).flat_map(|path| path.canonicalize());
+    let default_tree = SourceFile::read(&default_path)
+        .and_then(|default_path| tree(&default_path, home))
+        .unwrap_or_default();
+    let mut seen =
+        default_tree.paths.iter().chain([&default_path]).flat_map(|path| path.canonicalize());
     let file = path.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file());
     let file = file.filter(|file| seen.all(|seen| seen != *file));
-    import.usual_ssh_config = Some(usual.display().to_string()).filter(|_| file.is_none());
+    import.default_ssh_config = Some(default_path.display().to_string()).filter(|_| file.is_none());
     let ssh_config = file.map(|file| file.display().to_string());
 
     let tree = tree(source, home)?;
-    let mut config = Config::default();
+    let mut config = AliasIndex::default();
     tree.roots.iter().for_each(|file| config.read(file, &[]));
-    import.synonyms = config.synonyms();
+    import.alias_groups = config.alias_groups();
     for (alias, blocks) in &config.aliases {
         let first_value = |key| {
             let mut lines = blocks.iter().flat_map(|index| &config.blocks[*index].lines);
@@ -47,7 +50,10 @@ pub fn read(
         } else if first_value("user") == Some("git") || FORGES.contains(&address) {
             import.note(alias, "left out, as it is a git server");
         } else {
-            import.add(alias, Table { ssh_config: ssh_config.clone(), ..Table::default() })?;
+            import.add(
+                alias,
+                ImportedHost { ssh_config: ssh_config.clone(), ..ImportedHost::default() },
+            )?;
         }
     }
     Ok(())
@@ -68,8 +74,8 @@ const TUNNEL_COMPANIONS: &str = "clearallforwardings compression controlmaster c
 const CUMULATIVE: [&str; 3] = ["identityfile", "certificatefile", "sendenv"];
 
 #[derive(Default)]
-struct Config<'a> {
-    blocks: Vec<Block<'a>>,
+struct AliasIndex<'a> {
+    blocks: Vec<HostBlock<'a>>,
     /// The blocks that name each alias, and that ssh would apply to it.
     aliases: IndexMap<&'a str, Vec<usize>>,
     /// The blocks that can apply to an alias without naming it.
@@ -77,50 +83,51 @@ struct Config<'a> {
 }
 
 /// A `Host` or `Match` line, and the lines that follow it.
-struct Block<'a> {
+struct HostBlock<'a> {
     header: &'a Line,
     lines: Vec<&'a Line>,
 }
 
 /// What decides where an alias leads, by keyword. It is equal for two names of one machine.
-type Destination<'a> = BTreeMap<&'a str, Vec<String>>;
+type DestinationOptions<'a> = BTreeMap<&'a str, Vec<String>>;
 
-impl<'a> Config<'a> {
+impl<'a> AliasIndex<'a> {
     /// `within` has the blocks in which the `Include`s that led here stood.
-    fn read(&mut self, file: &'a File, within: &[(usize, &'a Line)]) {
+    fn read(&mut self, file: &'a File, including_blocks: &[(usize, &'a Line)]) {
         // The first lines of an included file belong to the block that includes it.
-        let mut current = within.last().map(|(index, _)| *index);
+        let mut current = including_blocks.last().map(|(index, _)| *index);
         for Statement { line, included, .. } in &file.statements {
             match &*line.key {
-                "host" | "match" => current = Some(self.open_block(line, within)),
+                "host" | "match" => current = Some(self.open_block(line, including_blocks)),
                 "include" => {
                     let block = current.map(|index| (index, self.blocks[index].header));
-                    let within = [within, block.as_slice()].concat();
-                    included.iter().for_each(|file| self.read(file, &within));
+                    let including_blocks = [including_blocks, block.as_slice()].concat();
+                    included.iter().for_each(|file| self.read(file, &including_blocks));
                 }
                 _ => current.into_iter().for_each(|index| self.blocks[index].lines.push(line)),
             }
         }
     }
 
-    fn open_block(&mut self, header: &'a Line, within: &[(usize, &Line)]) -> usize {
+    fn open_block(&mut self, header: &'a Line, including_blocks: &[(usize, &Line)]) -> usize {
         let index = self.blocks.len();
         let is_name = |word: &&String| header.key == "host" && !word.contains(['*', '?', '!']);
         for alias in header.args.iter().filter(is_name) {
-            let is_seen =
-                within.iter().all(|(_, outer)| outer.key != "host" || outer.matches(alias));
+            let is_seen = including_blocks
+                .iter()
+                .all(|(_, outer)| outer.key != "host" || outer.matches(alias));
             self.aliases.entry(alias).or_default().extend(is_seen.then_some(index));
         }
         if !header.args.iter().all(|word| is_name(&word)) {
             self.pattern_blocks.push(index);
         }
-        self.blocks.push(Block { header, lines: Vec::new() });
+        self.blocks.push(HostBlock { header, lines: Vec::new() });
         index
     }
 
     /// The aliases of each destination that has several. Those that open no tunnel come first.
-    fn synonyms(&self) -> Vec<Vec<String>> {
-        let mut machines = IndexMap::<Destination, Vec<(bool, &str)>>::new();
+    fn alias_groups(&self) -> Vec<Vec<String>> {
+        let mut machines = IndexMap::<DestinationOptions, Vec<(bool, &str)>>::new();
         for (alias, blocks) in &self.aliases {
             let (destination, has_tunnel) = self.destination(alias, blocks);
             machines.entry(destination).or_default().push((has_tunnel, alias));
@@ -133,13 +140,13 @@ impl<'a> Config<'a> {
     }
 
     /// Also says whether the alias opens a tunnel.
-    fn destination(&self, alias: &str, named_in: &[usize]) -> (Destination<'a>, bool) {
+    fn destination(&self, alias: &str, named_in: &[usize]) -> (DestinationOptions<'a>, bool) {
         let applies = |index: &&usize| self.blocks[**index].may_apply_to(alias);
         let blocks: BTreeSet<_> =
             self.pattern_blocks.iter().filter(applies).chain(named_in).collect();
-        let mut destination = Destination::new();
+        let mut destination = DestinationOptions::new();
         let mut has_tunnel = false;
-        for Block { header, lines } in blocks.into_iter().map(|index| &self.blocks[*index]) {
+        for HostBlock { header, lines } in blocks.into_iter().map(|index| &self.blocks[*index]) {
             for line in lines {
                 let key = line.key.as_str();
                 let value = line.args.join(" ").replace("%n", alias);
@@ -162,7 +169,7 @@ impl<'a> Config<'a> {
     }
 }
 
-impl Block<'_> {
+impl HostBlock<'_> {
     /// A `Match` line tells two aliases apart by a word that fits one of them.
     fn may_apply_to(&self, alias: &str) -> bool {
         let fits = |word: &String| {
@@ -176,7 +183,7 @@ impl Block<'_> {
     }
 }
 
-fn tree(source: &Source, home: &Path) -> Result<Tree, Error> {
+fn tree(source: &SourceFile, home: &Path) -> Result<Tree, Error> {
     Tree::of_text(&source.path, &source.text, home).map_err(|fault| match fault.hint {
         Some(hint) => Error::new(fault.message).with_hint(hint.to_string()),
         None => Error::new(fault.message),

@@ -11,59 +11,59 @@ use toml::de::{DeString, DeTable, DeValue};
 
 use super::error::quoted;
 use super::host::check_name;
-use super::source::Source;
+use super::source::SourceFile;
 use super::{Error, Settings};
 use crate::transport::ssh::ConfigFile;
 
 /// What one table says.
 #[derive(Default)]
-pub struct Entry {
+pub struct InventoryTable {
     pub settings: Settings,
-    pub way: Option<Spanned<Way>>,
+    pub route: Option<Spanned<RouteTemplate>>,
     pub groups: Vec<Spanned<String>>,
     /// Roughly the bytes that each host takes to hold these settings.
-    pub weight: usize,
+    pub size_bytes: usize,
 }
 
 /// A route as written, ranges and all.
-pub enum Way {
+pub enum RouteTemplate {
     Ssh(String),
     Connect(Vec<String>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Owner {
+pub enum TableKind {
     Host,
     /// Defaults, or a group.
-    Many,
+    Shared,
 }
 
 /// A key and its value, in their file.
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
-    source: &'a Source,
+pub struct TomlField<'a> {
+    source: &'a SourceFile,
     key: &'a Spanned<DeString<'a>>,
     value: &'a Spanned<DeValue<'a>>,
 }
 
-impl Entry {
-    pub fn read(table: Field, owner: Owner) -> Result<Self, Error> {
-        let mut entry = Self { weight: weight(table.value.get_ref()), ..Self::default() };
+impl InventoryTable {
+    pub fn read(table: TomlField, owner: TableKind) -> Result<Self, Error> {
+        let mut entry = Self { size_bytes: size_bytes(table.value.get_ref()), ..Self::default() };
         for field in table.fields().map_err(|_| table.not_a_table())? {
             entry.set(field, owner)?;
         }
         Ok(entry)
     }
 
-    fn set(&mut self, field: Field, owner: Owner) -> Result<(), Error> {
+    fn set(&mut self, field: TomlField, owner: TableKind) -> Result<(), Error> {
         let settings = &mut self.settings;
-        let way = |way| Some(Spanned::new(field.value.span(), way));
+        let route = |route| Some(Spanned::new(field.value.span(), route));
         match field.name() {
-            key if HOST_KEYS.contains(&key) && owner != Owner::Host => {
+            key if HOST_KEYS.contains(&key) && owner != TableKind::Host => {
                 let error = Error::new(format!("{key:?} belongs in a [hosts.NAME] table"));
                 return Err(field.at_key(error));
             }
-            "ssh" | "connect" if self.way.is_some() => {
+            "ssh" | "connect" if self.route.is_some() => {
                 return Err(field.at_key(Error::new("a host has \"ssh\" or \"connect\", not both")));
             }
             "sandbox" | "permissions"
@@ -72,31 +72,31 @@ impl Entry {
                 let error = Error::new("a table has \"sandbox\" or \"permissions\", not both");
                 return Err(field.at_key(error));
             }
-            "ssh" => self.way = way(Way::Ssh(field.word()?)),
-            "connect" => self.way = way(Way::Connect(field.command()?)),
-            "groups" => self.groups = field.list(Field::group)?,
+            "ssh" => self.route = route(RouteTemplate::Ssh(field.non_empty_text()?)),
+            "connect" => self.route = route(RouteTemplate::Connect(field.command()?)),
+            "groups" => self.groups = field.list(TomlField::group)?,
             "ssh_config" => {
-                settings.ssh_config = Some(match field.word()? {
+                settings.ssh_config = Some(match field.non_empty_text()? {
                     none if none == "none" => ConfigFile::None,
                     path => ConfigFile::Path(path.into()),
                 });
             }
-            "identity_file" => settings.identity_file = Some(field.word()?.into()),
-            "cwd" => settings.cwd = Some(field.word()?),
+            "identity_file" => settings.identity_file = Some(field.non_empty_text()?.into()),
+            "cwd" => settings.cwd = Some(field.non_empty_text()?),
             "toybox" => settings.toybox = Some(field.choice(&TOYBOXES)?),
-            "toybox_command" => settings.toybox_command = Some(field.word()?),
-            "codex_command" => settings.codex_command = Some(field.word()?),
-            "codex_args" => settings.codex_args = Some(field.list(Field::text)?),
-            "path_prepend" => settings.path_prepend = Some(field.list(Field::word)?),
+            "toybox_command" => settings.toybox_command = Some(field.non_empty_text()?),
+            "codex_command" => settings.codex_command = Some(field.non_empty_text()?),
+            "codex_args" => settings.codex_args = Some(field.list(TomlField::text)?),
+            "path_prepend" => settings.path_prepend = Some(field.list(TomlField::non_empty_text)?),
             "env" => {
-                settings.env = field.fields()?.map(Field::variable).collect::<Result<_, _>>()?
+                settings.env = field.fields()?.map(TomlField::variable).collect::<Result<_, _>>()?
             }
-            "inherit_env" => settings.inherit_env = Some(field.list(Field::variable_name)?),
-            "model" => settings.model = Some(field.word()?),
-            "effort" => settings.effort = Some(field.word()?),
+            "inherit_env" => settings.inherit_env = Some(field.list(TomlField::variable_name)?),
+            "model" => settings.model = Some(field.non_empty_text()?),
+            "effort" => settings.effort = Some(field.non_empty_text()?),
             "sandbox" => settings.sandbox = Some(field.variant()?),
             "approval_policy" => settings.approval_policy = Some(field.variant()?),
-            "permissions" => settings.permissions = Some(field.word()?),
+            "permissions" => settings.permissions = Some(field.non_empty_text()?),
             "slots" => settings.slots = Some(field.slots()?),
             "vars" => settings.vars = field.object()?,
             "disabled" => settings.disabled = Some(field.flag()?),
@@ -106,8 +106,8 @@ impl Entry {
     }
 }
 
-impl<'a> Field<'a> {
-    pub fn all(source: &'a Source, table: &'a DeTable<'a>) -> impl Iterator<Item = Self> {
+impl<'a> TomlField<'a> {
+    pub fn all(source: &'a SourceFile, table: &'a DeTable<'a>) -> impl Iterator<Item = Self> {
         table.iter().map(move |(key, value)| Self { source, key, value })
     }
 
@@ -130,7 +130,7 @@ impl<'a> Field<'a> {
 
     pub fn unknown_section(self) -> Error {
         let name = self.name();
-        let hint = if KEYS.contains(&name) {
+        let hint = if SHARED_KEYS.contains(&name) {
             "put it under [defaults]"
         } else {
             "an inventory has the tables [defaults], [groups.NAME] and [hosts.NAME]"
@@ -144,7 +144,7 @@ impl<'a> Field<'a> {
 
     fn unknown_setting(self) -> Error {
         let name = self.name();
-        let keys = || HOST_KEYS.into_iter().chain(KEYS);
+        let keys = || HOST_KEYS.into_iter().chain(SHARED_KEYS);
         let start = self.key.span().start;
         if self.value.get_ref().is_table() && crate::text::nearest(name, ["env", "vars"]).is_none()
         {
@@ -190,7 +190,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    fn word(self) -> Result<String, Error> {
+    fn non_empty_text(self) -> Result<String, Error> {
         let text = self.text()?;
         if text.is_empty() { Err(self.must_be("text that is not empty")) } else { Ok(text) }
     }
@@ -291,7 +291,7 @@ pub fn unquoted_name(line: &str) -> Option<Error> {
 
 const HOST_KEYS: [&str; 3] = ["ssh", "connect", "groups"];
 
-const KEYS: [&str; 18] = [
+const SHARED_KEYS: [&str; 18] = [
     "ssh_config",
     "identity_file",
     "cwd",
@@ -325,12 +325,12 @@ fn check_variable(name: &str) -> Result<(), Error> {
         .with_hint("use letters, digits and _, and do not start with a digit"))
 }
 
-fn weight(value: &DeValue) -> usize {
+fn size_bytes(value: &DeValue) -> usize {
     let inside = match value {
         DeValue::String(text) => text.len(),
-        DeValue::Array(items) => items.iter().map(|item| weight(item.get_ref())).sum(),
+        DeValue::Array(items) => items.iter().map(|item| size_bytes(item.get_ref())).sum(),
         DeValue::Table(table) => {
-            table.iter().map(|(key, value)| key.get_ref().len() + weight(value.get_ref())).sum()
+            table.iter().map(|(key, value)| key.get_ref().len() + size_bytes(value.get_ref())).sum()
         }
         _ => 0,
     };
