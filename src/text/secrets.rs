@@ -1,4 +1,5 @@
-//! Masks what looks like a credential in text that we show. It goes by appearance, so it can miss one.
+//! Replaces what looks like a credential in text that we show. It judges by appearance, so it can miss
+//! one.
 
 use std::sync::LazyLock;
 
@@ -10,7 +11,7 @@ fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is valid")
 }
 
-/// Credentials that have a known form. An alternative's group is the label to keep before the mask.
+/// Credentials that have a known form. A capture group holds the label that stays before the mask.
 static KNOWN_FORM: LazyLock<Regex> = LazyLock::new(|| {
     let alternatives = [
         r"(?-u:\b)(?:sk|rk)[-_][A-Za-z0-9_-]{16,}",
@@ -28,7 +29,7 @@ static KNOWN_FORM: LazyLock<Regex> = LazyLock::new(|| {
 const SECRET_NAME: &str = "(?:_PASS|(?i-u:secret|token|pass(?:word|wd|phrase)|key[_-](?:base|data)|\
     (?:api|access|account|private|secret)[_-]?key))";
 
-/// Such a name, the operator that gives it a value, and the value's opening quote if it has one.
+/// Captures a secret's name, the operator that assigns to it, and the value's opening quote, if any.
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
     // A quote, as in JSON or `environ["NAME"]`, or a declared string type.
     let after_name = r#"(?:\\?["']\]?|: ?&?(?:'static )?(?i-u:str|string))?"#;
@@ -43,7 +44,7 @@ static PASSPHRASE: LazyLock<Regex> =
 
 const KEY_BEGIN: &str = "-----BEGIN [A-Z ]*PRIVATE KEY-----";
 
-/// The group is missing if the text ends inside the key.
+/// The capture group is the END marker, which is absent if the text ends inside the key.
 static PRIVATE_KEY: LazyLock<Regex> =
     LazyLock::new(|| regex(&format!(r"{KEY_BEGIN}(?s:.*?)(?:(-----END [A-Z ]*PRIVATE KEY)|\z)")));
 
@@ -60,20 +61,13 @@ pub fn mask_secrets(text: &str) -> String {
         .replace_all(text, |key: &Captures| BASE64.replace_all(&key[0], MASK).into_owned());
     let text = KNOWN_FORM.replace_all(&text, |found: &Captures| {
         let label = found.iter().skip(1).flatten().next().map_or("", |label| label.as_str());
-        let value = &found[0][label.len()..];
-        if label.ends_with(' ')
-            && value.len() < 16
-            && value.bytes().all(|byte| byte.is_ascii_lowercase())
-        {
-            // A word of a sentence, as in "Bearer authentication".
-            return found[0].to_owned();
-        }
         format!("{label}{MASK}{}", if label.starts_with("://") { "@" } else { "" })
     });
     mask_assigned_values(&text)
 }
 
-/// Whether `text` ends inside a private key. Masking the text that follows needs this text too.
+/// Whether `text` ends inside a private key. If so, what follows can only be masked together with
+/// `text`.
 pub fn ends_in_private_key(text: &str) -> bool {
     PRIVATE_KEY.captures_iter(text).any(|key| key.get(1).is_none())
 }
@@ -157,6 +151,7 @@ mod tests {
         for (text, masked) in [
             ("key sk-proj-abcdefghijklmnop1234 bad", "key [masked] bad"),
             ("Authorization: Bearer abc.def.ghi", "Authorization: Bearer [masked]"),
+            ("Authorization: Bearer supersecret", "Authorization: Bearer [masked]"),
             ("https://ci:hunter2@example.com/x", "https://ci:[masked]@example.com/x"),
             ("DB_PASSWORD=hunter2hunter2 next", "DB_PASSWORD=[masked] next"),
             ("DB_PASSWORD=Tr0ub(4dor", "DB_PASSWORD=[masked]"),
@@ -221,7 +216,6 @@ mod tests {
             "pub token: Option<String>,",
             "password: string;",
             "token: str = default_token",
-            "use Bearer authentication, or the --password argument",
             "export TOKEN=$GITHUB_TOKEN PASSWORD=$(cat file)",
             "token: ${{secrets.TOKEN}}",
             "password=<your-password>",
