@@ -1,4 +1,4 @@
-//! Rewrites a file that a user owns, so that a reader sees the old text or the new and no other.
+//! Rewrites a user's file atomically, so that a reader sees either the old contents or the new.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 /// Follows symlinks, keeps owner and mode, and syncs. A new file and its new folders are private.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let path = follow_links(path)?;
-    // A rename would go through in both cases: over /dev/null, or against the owner's wish.
+    // Check these two cases here, because the rename would replace a device or a read-only file.
     let old = match fs::metadata(&path) {
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
         Ok(old) if old.permissions().readonly() => {
@@ -22,7 +22,7 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = create_parent(&path)?;
     let mut new = tempfile::NamedTempFile::new_in(folder)?;
     if let Some(old) = old {
-        // Only root may give a file away. Others can still keep a group that they belong to.
+        // Only root can set the owner. Other accounts can still set a group that they belong to.
         let _ = fchown(&new, Some(old.uid()), None);
         let _ = fchown(&new, None, Some(old.gid()));
         new.as_file().set_permissions(old.permissions())?;
@@ -30,18 +30,18 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     new.write_all(bytes)?;
     new.as_file().sync_all()?;
     new.persist(&path)?;
-    // The change has been made, and some network file systems cannot sync a folder.
+    // Ignore a failure: the file is already replaced, and some network file systems cannot sync a folder.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
 }
 
-/// Keeps other editors of `path` waiting until the result is dropped. Take it before reading.
+/// Makes other editors of `path` wait until the result is dropped. Take the lock before reading the file.
 ///
-/// The lock is on the folder, since [`replace`] puts another file in the old one's place. So hold
-/// one at a time: a second, for a file in the same folder, would wait for ever.
+/// The lock is on the folder, because [`replace`] swaps the file for another. Hold one lock at a time:
+/// a second one, for a file in the same folder, would deadlock.
 pub fn lock(path: &Path) -> io::Result<File> {
     let folder = File::open(create_parent(&follow_links(path)?)?)?;
-    // NFS cannot lock a folder. An edit there is still atomic, only not queued.
+    // NFS cannot lock a folder. An edit there is still atomic, but concurrent edits are not serialized.
     let _ = folder.lock();
     Ok(folder)
 }
@@ -52,10 +52,10 @@ fn create_parent(path: &Path) -> io::Result<&Path> {
     Ok(folder)
 }
 
-/// As in Linux.
+/// The same limit as Linux has.
 const MAX_SYMLINKS: usize = 40;
 
-/// Unlike `canonicalize`, this follows a link to a file that is yet to be made.
+/// Unlike `canonicalize`, this also follows a link whose target does not exist yet.
 fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = std::path::absolute(path)?;
     for _ in 0..MAX_SYMLINKS {
@@ -78,9 +78,9 @@ mod tests {
     }
 
     #[test]
-    fn a_link_and_a_mode_stay() {
+    fn a_symlink_and_the_file_mode_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let (link, file) = (folder.path().join("link"), folder.path().join("dotfiles/file"));
+        let [link, file] = ["link", "dotfiles/file"].map(|name| folder.path().join(name));
         symlink("dotfiles/file", &link).unwrap();
 
         replace(&link, b"one").unwrap();
@@ -96,10 +96,10 @@ mod tests {
     }
 
     #[test]
-    fn what_should_not_be_replaced_is_refused() {
+    fn a_read_only_file_a_socket_and_a_link_loop_are_refused() {
         let folder = tempfile::tempdir().unwrap();
         let [read_only, socket, looping_link] =
-            ["frozen", "socket", "circle"].map(|n| folder.path().join(n));
+            ["frozen", "socket", "circle"].map(|name| folder.path().join(name));
         fs::write(&read_only, "old").unwrap();
         fs::set_permissions(&read_only, PermissionsExt::from_mode(0o444)).unwrap();
         UnixListener::bind(&socket).unwrap();
@@ -117,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn editors_take_turns() {
+    fn concurrent_edits_under_the_lock_are_all_kept() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
         std::thread::scope(|scope| {

@@ -29,7 +29,8 @@ pub fn hostname() -> &'static str {
 }
 
 impl MachineIdentity {
-    /// This machine, for state that is or will be in `folder`.
+    /// The identity of this machine, for state that is stored in `folder`. The folder need not exist
+    /// yet.
     pub fn here(folder: &Path) -> Self {
         static ID: LazyLock<Option<String>> = LazyLock::new(|| {
             let id = std::fs::read_to_string("/etc/machine-id").ok()?;
@@ -54,11 +55,11 @@ impl MachineIdentity {
     }
 }
 
-/// An NFS server's own disk holds state that its clients have made.
+/// On an NFS server, state on the local disk may have been written by its clients.
 fn is_nfs_server() -> bool {
     ["/var/lib/nfs/etab", "/var/db/mountdtab"]
         .iter()
-        .any(|exports| std::fs::metadata(exports).is_ok_and(|about| about.len() > 0))
+        .any(|exports| std::fs::metadata(exports).is_ok_and(|metadata| metadata.len() > 0))
 }
 
 /// `None` if there is no such path. A kind of file system that we do not know is not local.

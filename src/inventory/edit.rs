@@ -1,4 +1,4 @@
-//! Changes an inventory file as text, so that every byte outside the change stays.
+//! Edits an inventory file as text, so that comments and layout outside the edit are kept.
 
 use std::io;
 use std::ops::Range;
@@ -7,17 +7,17 @@ use std::path::Path;
 use toml::de::DeTable;
 
 use super::error::quoted;
-use super::source::{SourceFile, line_around, open, read_bytes};
+use super::source::{MAX_MIB, SourceFile, line_around, open, read_bytes, read_up_to};
 use super::{Error, Host, HostName, Inventory};
 use crate::atomic;
 
-/// Marks the host `disabled` in the file at `path`. False if it was disabled already.
+/// Marks the host `disabled` in the file at `path`. Returns false if it was disabled already.
 ///
-/// A host that only a range names gets a table of its own, which beats the range.
+/// A host that only a range names gets a table of its own, which overrides the range.
 pub fn disable(path: &Path, name: &HostName) -> Result<bool, Error> {
-    // A missing file is an error here, and must not leave new folders behind.
+    // Fail on a missing file before taking the lock, which would create its folders.
     open(path)?;
-    // Only paths depend on the home, and none is looked at.
+    // The home only affects paths in the settings, which this edit does not read.
     let mut draft = InventoryDraft::open(path, Path::new("/"))?;
     let changed = draft.disable(name)?;
     if changed {
@@ -26,7 +26,7 @@ pub fn disable(path: &Path, name: &HostName) -> Result<bool, Error> {
     Ok(changed)
 }
 
-/// An inventory's text, with its byte-order mark and line ends, held against other editors.
+/// An inventory's text while it is edited, with its byte-order mark and line ends intact.
 pub(super) struct InventoryDraft<'a> {
     path: &'a Path,
     home: &'a Path,
@@ -40,7 +40,7 @@ impl<'a> InventoryDraft<'a> {
         Ok(Self { _lock: Some(lock), ..Self::preview(path, home)? })
     }
 
-    /// Leaves no trace on the disk. A file that is not there reads as empty.
+    /// Reads the file without locking it or creating its folders. A missing file reads as empty.
     pub fn preview(path: &'a Path, home: &'a Path) -> Result<Self, Error> {
         let missing = matches!(path.try_exists(), Ok(false));
         let bytes = if missing { Vec::new() } else { read_bytes(path)? };
@@ -49,9 +49,9 @@ impl<'a> InventoryDraft<'a> {
         Ok(Self { path, home, text: String::from_utf8(bytes).map_err(not_utf8)?, _lock: None })
     }
 
-    /// What the next load would make of the text.
-    pub fn check(&self) -> Result<Inventory, Error> {
-        Inventory::parse(&SourceFile::read_from(self.path, self.text.as_bytes())?, self.home)
+    pub fn parse(&self) -> Result<Inventory, Error> {
+        let bytes = read_up_to(MAX_MIB, self.text.as_bytes(), self.path)?;
+        Inventory::parse(&SourceFile::decode(self.path, &bytes)?, self.home)
     }
 
     /// Adds `tables` at the end, after a blank line.
@@ -61,11 +61,13 @@ impl<'a> InventoryDraft<'a> {
     }
 
     pub fn save(self) -> Result<(), Error> {
-        atomic::replace(self.path, self.text.as_bytes()).map_err(|e| unwritable(self.path, &e))
+        atomic::replace(self.path, self.text.as_bytes())
+            .map_err(|error| unwritable(self.path, &error))
     }
 
     fn disable(&mut self, name: &HostName) -> Result<bool, Error> {
-        let (before, path) = (self.check()?, self.path.display());
+        let before = self.parse()?;
+        let path = self.path.display();
         let host = before.host(name.as_str()).ok_or_else(|| {
             Error::new(format!("no host {} in {path}", quoted(name.as_str())))
                 .suggest(name.as_str(), before.host_names().map(HostName::as_str))
@@ -74,12 +76,13 @@ impl<'a> InventoryDraft<'a> {
             return Ok(false);
         }
 
-        let (old, newline) = (self.text.clone(), self.newline());
+        let old = self.text.clone();
+        let newline = self.newline();
         let wanted = Some(Host { disabled: true, ..host });
         for (span, text) in self.candidate_edits(name.as_str()).unwrap_or_default() {
             self.text.clone_from(&old);
             self.text.replace_range(span, &text.replace('\n', newline));
-            if self.check().is_ok_and(|after| after.host(name.as_str()) == wanted) {
+            if self.parse().is_ok_and(|after| after.host(name.as_str()) == wanted) {
                 return Ok(true);
             }
         }
@@ -87,7 +90,7 @@ impl<'a> InventoryDraft<'a> {
             .with_hint(format!("add `{DISABLED_FLAG}` to its settings by hand")))
     }
 
-    /// TOML has many ways to write a table, and each takes a new key in its own way.
+    /// The edits that may add the flag, depending on which TOML form the host's table has.
     fn candidate_edits(&self, name: &str) -> Option<Vec<TextEdit>> {
         let text = &self.text;
         let document = DeTable::parse(text).ok()?;
@@ -96,7 +99,7 @@ impl<'a> InventoryDraft<'a> {
         let insert = |at, text| (at..at, text);
         let key = toml_edit::Key::new(name);
 
-        let Some((written, value)) = hosts.get_ref().as_table()?.get_key_value(name) else {
+        let Some((written_key, value)) = hosts.get_ref().as_table()?.get_key_value(name) else {
             return Some(if all_inline {
                 // hosts = { … }, with or without a last comma
                 let brace = hosts.span().end - 1;
@@ -128,7 +131,7 @@ impl<'a> InventoryDraft<'a> {
             )
         } else if all_inline {
             // hosts = { dev.cwd = "…" }
-            insert(written.span().start, format!("{key}.{DISABLED_FLAG}, "))
+            insert(written_key.span().start, format!("{key}.{DISABLED_FLAG}, "))
         } else if text[line_start..].trim_start().starts_with('[') {
             // [hosts.dev.env]
             insert(line_start, format!("[hosts.{key}]\n{DISABLED_FLAG}\n\n"))
@@ -136,7 +139,7 @@ impl<'a> InventoryDraft<'a> {
             // dev.cwd = "…"
             insert(
                 line_start,
-                format!("{}.{DISABLED_FLAG}\n", text.get(line_start..written.span().end)?),
+                format!("{}.{DISABLED_FLAG}\n", text.get(line_start..written_key.span().end)?),
             )
         }])
     }
@@ -156,7 +159,7 @@ impl<'a> InventoryDraft<'a> {
     }
 }
 
-/// The bytes to replace, and their replacement with `\n` for line ends.
+/// The bytes to replace, and their replacement, whose line ends are `\n`.
 type TextEdit = (Range<usize>, String);
 
 const DISABLED_FLAG: &str = "disabled = true";
@@ -202,7 +205,7 @@ mod tests {
     }
 
     fn hosts(draft: &InventoryDraft) -> Vec<Host> {
-        let inventory = draft.check().unwrap();
+        let inventory = draft.parse().unwrap();
         inventory.host_names().filter_map(|name| inventory.host(name.as_str())).collect()
     }
 

@@ -1,10 +1,10 @@
-//! What is wrong with an inventory or a choice of hosts, and what to do about it.
+//! The error for a bad inventory, import or host selection.
 
-use super::host::MAX_NAME_BYTES;
+use super::MAX_NAME_BYTES;
 use crate::protocol::{Code, Fault};
 use crate::text;
 
-/// The message may run to several lines. It and the hint are safe to print.
+/// A message, which may have several lines, and a hint. Both are safe to print on a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -25,15 +25,18 @@ impl Error {
         Self { hint: Some(text::printable(hint.as_ref())), ..self }
     }
 
-    /// Hints at the candidate that `name` is a slip for, if there is one.
-    pub(super) fn suggest<'a>(self, name: &str, among: impl IntoIterator<Item = &'a str>) -> Self {
-        match (name.len() <= MAX_NAME_BYTES).then(|| text::nearest(name, among)).flatten() {
+    /// Sets a "did you mean" hint if `name` looks like a typo of one of the candidates.
+    pub(super) fn suggest<'a>(
+        self,
+        name: &str,
+        candidates: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        match (name.len() <= MAX_NAME_BYTES).then(|| text::nearest(name, candidates)).flatten() {
             Some(near) => self.with_hint(format!("did you mean {near:?}?")),
             None => self,
         }
     }
 
-    /// Adds where it happened.
     pub(super) fn map_message(self, message: impl FnOnce(&str) -> String) -> Self {
         Self { hint: self.hint, ..Self::new(message(&self.message)) }
     }
@@ -51,7 +54,7 @@ impl From<String> for Error {
     }
 }
 
-/// A user's word in quotes, cut short if it would swamp the message.
+/// A user's text in quotes, cut to 80 bytes.
 pub(super) fn quoted(word: &str) -> String {
     let start = text::head(word, 80);
     format!("{start:?}{}", if start.len() < word.len() { "…" } else { "" })

@@ -1,4 +1,5 @@
-//! An inventory file: its tables, and the hosts that they add up to.
+//! Loads an inventory file. It receives the file's text, checks every table, expands the ranges, and
+//! returns an [`Inventory`] from which hosts are resolved on demand.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,22 +10,22 @@ use toml::Spanned;
 use toml::de::DeTable;
 
 use super::error::quoted;
-use super::host::check_name;
+use super::host::{check_name, ssh_route};
 use super::pattern::PatternScope;
 use super::settings::SettingsStack;
 use super::source::SourceFile;
-use super::table::{InventoryTable, RouteTemplate, TableKind, TomlField, unquoted_name};
+use super::table::{InventoryTable, RouteTemplate, TableKind, TomlField, unquoted_name_error};
 use super::{ALL, Error, Host, HostName, LOCAL, MAX_HOSTS, Settings, range};
 use crate::text;
 use crate::transport::Route;
 
-/// A file that has been checked in full, so nothing asked of it can fail.
+/// A parsed inventory. Loading checks the whole file, so the queries on it cannot fail.
 #[derive(Default)]
 pub struct Inventory {
     defaults: InventoryTable,
     /// The groups that have a table.
     groups: IndexMap<String, Spanned<InventoryTable>>,
-    /// The groups that a host is in, and where each is first named.
+    /// The groups that hosts are in, and the position at which each is first named.
     group_mentions: IndexMap<String, Range<usize>>,
     /// The tables under `[hosts]`.
     host_tables: Vec<InventoryTable>,
@@ -32,18 +33,17 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// `home` is what `~` means in the controller's own paths.
+    /// `home` replaces `~` in paths on the controller.
     pub fn load(path: &Path, home: &Path) -> Result<Self, Error> {
         if matches!(path.try_exists(), Ok(false)) {
-            return Err(Error::new(format!("there is no inventory at {}", path.display()))
-                .with_hint(
-                    "`codex-fleet hosts import ~/.ssh/config` makes one; or use --ssh HOST",
-                ));
+            let message = format!("there is no inventory at {}", path.display());
+            let hint = "`codex-fleet hosts import ~/.ssh/config` makes one; or use --ssh HOST";
+            return Err(Error::new(message).with_hint(hint));
         }
         Self::parse(&SourceFile::read(path)?, home)
     }
 
-    /// The host as the file alone describes it, disabled or not.
+    /// The host with the file's settings only, and no flags or environment. It may be disabled.
     pub fn host(&self, name: &str) -> Option<Host> {
         let (name, host) = self.hosts.get_key_value(name)?;
         Some(self.resolve(name, host, &Settings::default(), &Settings::default()))
@@ -54,24 +54,22 @@ impl Inventory {
     }
 
     pub fn group_names(&self) -> impl Iterator<Item = &str> {
-        let without_table =
-            self.group_mentions.keys().filter(|name| !self.groups.contains_key(*name));
-        self.groups.keys().chain(without_table).map(String::as_str)
+        let names: IndexSet<_> = self.groups.keys().chain(self.group_mentions.keys()).collect();
+        names.into_iter().map(String::as_str)
     }
 
     pub(super) fn defaults(&self) -> &Settings {
         &self.defaults.settings
     }
 
-    /// What a pattern can name here.
     pub(super) fn scope(&self, location: String) -> PatternScope<'_> {
         let hosts = self.hosts.iter().map(|(name, host)| (name.as_str(), self.groups_of(host)));
         PatternScope::new(hosts, location).with_groups(self.group_names())
     }
 
-    /// The hosts whose positions are picked, with `flags` above the file's settings and the
-    /// environment below them.
-    pub(super) fn hosts<'a>(
+    /// Resolves the hosts whose indexes are picked. `flags` override the file's settings, and those
+    /// override `environment`.
+    pub(super) fn resolve_picked<'a>(
         &self,
         is_picked: impl Fn(usize) -> bool,
         flags: &Settings,
@@ -86,82 +84,80 @@ impl Inventory {
     pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, Error> {
         let document = parse_toml(source)?;
         let folder = source.path.parent().unwrap_or(Path::new(""));
-        let read = |table, owner| {
-            let entry = InventoryTable::read(table, owner)?;
-            Ok::<_, Error>(InventoryTable {
-                settings: entry.settings.anchored(folder, home),
-                ..entry
-            })
+        let read = |field, kind| {
+            let mut table = InventoryTable::read(field, kind)?;
+            table.settings = table.settings.with_absolute_paths(folder, home);
+            Ok::<_, Error>(table)
         };
 
-        let (mut inventory, mut tables) = (Self::default(), Vec::new());
+        let mut inventory = Self::default();
+        let mut host_fields = Vec::new();
         for section in TomlField::all(source, document.get_ref()) {
             match section.name() {
                 "defaults" => inventory.defaults = read(section, TableKind::Shared)?,
                 "groups" => {
-                    for table in section.fields()? {
-                        check_group_table(table)?;
-                        let entry = Spanned::new(table.key_span(), read(table, TableKind::Shared)?);
-                        inventory.groups.insert(table.name().to_owned(), entry);
+                    for field in section.fields()? {
+                        check_group_table(field)?;
+                        let table = Spanned::new(field.key_span(), read(field, TableKind::Shared)?);
+                        inventory.groups.insert(field.name().to_owned(), table);
                     }
                 }
                 "hosts" => {
-                    tables.extend(section.fields()?);
-                    inventory.host_tables.reserve(tables.len().min(MAX_HOSTS));
-                    for table in &tables {
-                        inventory.add_host_table(read(*table, TableKind::Host)?);
+                    host_fields.extend(section.fields()?);
+                    inventory.host_tables.reserve(host_fields.len().min(MAX_HOSTS));
+                    for field in &host_fields {
+                        inventory.add_host_table(read(*field, TableKind::Host)?);
                     }
                 }
                 _ => return Err(section.unknown_section()),
             }
         }
-        inventory.hosts = inventory.expand_hosts(source, &tables)?;
+        inventory.hosts = inventory.expand_hosts(source, &host_fields)?;
         inventory.check_groups(source)?;
         Ok(inventory)
     }
 
-    fn add_host_table(&mut self, entry: InventoryTable) {
-        for group in &entry.groups {
-            if !self.group_mentions.contains_key(group.get_ref()) {
-                self.group_mentions.insert(group.get_ref().clone(), group.span());
-            }
+    fn add_host_table(&mut self, table: InventoryTable) {
+        for group in &table.groups {
+            self.group_mentions.entry(group.get_ref().clone()).or_insert(group.span());
         }
-        self.host_tables.push(entry);
+        self.host_tables.push(table);
     }
 
     /// Expands the tables under `[hosts]`, which may overlap, into hosts.
     fn expand_hosts(
         &self,
         source: &SourceFile,
-        tables: &[TomlField],
+        fields: &[TomlField],
     ) -> Result<IndexMap<HostName, DeclaredHost>, Error> {
-        let mut hosts: IndexMap<HostName, DeclaredHost> = IndexMap::with_capacity(tables.len());
-        let (mut count, mut size_bytes) = (0, 0_usize);
-        for (index, (table, entry)) in tables.iter().zip(&self.host_tables).enumerate() {
-            let names = range::expand(table.name()).map_err(|error| table.at_key(error))?;
+        let mut hosts: IndexMap<HostName, DeclaredHost> = IndexMap::with_capacity(fields.len());
+        let mut count = 0;
+        let mut bytes = 0_usize;
+        for (index, (field, table)) in fields.iter().zip(&self.host_tables).enumerate() {
+            let names = range::expand(field.name()).map_err(|error| field.at_key(error))?;
             count += names.len();
-            size_bytes =
-                size_bytes.saturating_add(names.len().saturating_mul(self.size_bytes(entry)));
+            bytes = bytes.saturating_add(names.len().saturating_mul(self.bytes_per_host(table)));
             if count > MAX_HOST_MENTIONS {
                 let why = format!("the tables name hosts more than {MAX_HOST_MENTIONS} times");
-                return Err(table.at_key(why.into()));
+                return Err(field.at_key(why.into()));
             }
-            if size_bytes > MAX_SETTINGS_MIB << 20 {
+            if bytes > MAX_SETTINGS_MIB << 20 {
                 let why = format!("the hosts' settings add up to over {MAX_SETTINGS_MIB} MiB");
-                return Err(table.at_key(why.into()));
+                return Err(field.at_key(why.into()));
             }
-            let routes = entry.route.as_ref().map(|route| {
-                let range = (names[0] != table.name()).then_some(names.len());
-                routes(route.get_ref(), range).map_err(|error| source.locate(route.span(), error))
+            let routes = table.route.as_ref().map(|route| {
+                let range = (names[0] != field.name()).then_some(names.len());
+                expand_routes(route.get_ref(), range)
+                    .map_err(|error| source.locate(route.span(), error))
             });
             let mut routes = routes.transpose()?.into_iter().flatten();
             for name in names {
-                let own = name == table.name();
-                let name = name.parse().map_err(|why: String| table.at_key(why.into()))?;
-                hosts.entry(name).or_default().add(index, own, routes.next());
+                let is_own = name == field.name();
+                let name = name.parse().map_err(|why: String| field.at_key(why.into()))?;
+                hosts.entry(name).or_default().add(index, is_own, routes.next());
             }
             if hosts.len() > MAX_HOSTS {
-                return Err(table.at_key(format!("more than {MAX_HOSTS} hosts").into()));
+                return Err(field.at_key(format!("more than {MAX_HOSTS} hosts").into()));
             }
         }
 
@@ -169,7 +165,7 @@ impl Inventory {
             if host.route.is_none() && name.as_str() != LOCAL {
                 host.route = Some(ssh_route(name.as_str()).map_err(|error| {
                     let hint = "give this host a destination: ssh = \"user@host:port\"";
-                    tables[host.host_tables().next().unwrap_or_default()]
+                    fields[host.table_indexes().next().unwrap_or_default()]
                         .at_key(error.with_hint(hint))
                 })?);
             }
@@ -177,25 +173,26 @@ impl Inventory {
         Ok(hosts)
     }
 
-    fn size_bytes(&self, entry: &InventoryTable) -> usize {
-        let groups = entry.groups.iter().filter_map(|group| self.groups.get(group.get_ref()));
-        let tables = groups.map(Spanned::get_ref).chain([entry, &self.defaults]);
+    fn bytes_per_host(&self, table: &InventoryTable) -> usize {
+        let groups = table.groups.iter().filter_map(|group| self.groups.get(group.get_ref()));
+        let tables = groups.map(Spanned::get_ref).chain([table, &self.defaults]);
         tables.map(|table| table.size_bytes).sum()
     }
 
-    /// A group needs no table, so a slip in its name would quietly cost a host its settings.
+    /// Refuses a group name that looks like a typo. A group needs no table, so a misspelled one would
+    /// be valid, and its host would silently miss the settings of the intended group.
     fn check_groups(&self, source: &SourceFile) -> Result<(), Error> {
         let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
-        let group_mentions =
-            self.group_mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
+        let mentions = self.group_mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
         let typo = |name: &str, span, other: &str| {
-            let error = Error::new(format!("the group {name:?} looks like a slip for {other:?}"));
+            let error = Error::new(format!("the group {name:?} looks like a typo of {other:?}"));
             let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
             Err(source.locate(span, error.with_hint(hint)))
         };
 
-        let (mut spellings, mut without_table) = (HashMap::new(), IndexMap::new());
-        for (name, span) in tables.chain(group_mentions) {
+        let mut spellings = HashMap::new();
+        let mut without_table = IndexMap::new();
+        for (name, span) in tables.chain(mentions) {
             if self.hosts.contains_key(name) {
                 let error = Error::new(format!("{name:?} names both a host and a group"));
                 return Err(source.locate(span, error.with_hint("rename one of them")));
@@ -210,10 +207,10 @@ impl Inventory {
         }
 
         let unused = self.groups.keys().filter(|name| !self.group_mentions.contains_key(*name));
-        let letters = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
+        let without_digits = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
         for unused in unused.take(MAX_UNUSED_GROUPS_CHECKED) {
             let near = text::nearest(unused, without_table.keys().copied());
-            if let Some(near) = near.filter(|near| letters(near) != letters(unused)) {
+            if let Some(near) = near.filter(|near| without_digits(near) != without_digits(unused)) {
                 return typo(near, without_table[near].clone(), unused);
             }
         }
@@ -221,7 +218,7 @@ impl Inventory {
     }
 
     fn groups_of<'a>(&'a self, host: &'a DeclaredHost) -> impl Iterator<Item = &'a str> {
-        let groups = host.host_tables().flat_map(|index| &self.host_tables[index].groups);
+        let groups = host.table_indexes().flat_map(|index| &self.host_tables[index].groups);
         groups.map(|group| group.get_ref().as_str())
     }
 
@@ -232,10 +229,10 @@ impl Inventory {
         flags: &Settings,
         environment: &Settings,
     ) -> Host {
-        let host_tables = host.host_tables().map(|index| &self.host_tables[index]);
+        let own = host.table_indexes().map(|index| &self.host_tables[index]);
         let named = || self.groups_of(host);
         let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
-        let tables = [&self.defaults].into_iter().chain(groups).chain(host_tables);
+        let tables = [&self.defaults].into_iter().chain(groups).chain(own);
         let layers =
             [environment].into_iter().chain(tables.map(|table| &table.settings)).chain([flags]);
         let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
@@ -246,47 +243,43 @@ impl Inventory {
 fn parse_toml(source: &SourceFile) -> Result<Spanned<DeTable<'_>>, Error> {
     DeTable::parse(&source.text).map_err(|error| {
         let span = error.span().unwrap_or_default();
-        let cause = unquoted_name(source.line_at(span.start));
+        let cause = unquoted_name_error(source.line_at(span.start));
         source.locate(span, cause.unwrap_or_else(|| Error::new(error.message())))
     })
 }
 
-pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
-    let bad = |why| Error::new(format!("bad SSH destination {}: {why}", quoted(destination)));
-    destination.parse().map(Route::Ssh).map_err(bad)
-}
-
-/// Ranges may overlap, so a host can be named by several tables.
+/// Greater than `MAX_HOSTS`, because ranges may overlap and name one host several times.
 const MAX_HOST_MENTIONS: usize = 4 * MAX_HOSTS;
 
 /// Every host holds its own copy of its settings, so a short file could otherwise fill memory.
 const MAX_SETTINGS_MIB: usize = 256;
 
-/// Each group table without hosts is compared with every other group.
+/// Each group table that no host uses is compared with every group name, which is quadratic.
 const MAX_UNUSED_GROUPS_CHECKED: usize = 32;
 
-/// What the tables that name one host say of it.
+/// One host's route, and the tables that name it.
 #[derive(Default)]
 struct DeclaredHost {
     /// `None` for this machine.
     route: Option<Route>,
-    /// Positions in `Inventory::entries`.
-    ranges: Vec<usize>,
-    own: Option<usize>,
+    /// Indexes into `Inventory::host_tables`, as is `own_table`.
+    range_tables: Vec<usize>,
+    own_table: Option<usize>,
     has_own_route: bool,
 }
 
 impl DeclaredHost {
-    fn add(&mut self, entry: usize, own: bool, route: Option<Route>) {
+    fn add(&mut self, table: usize, is_own: bool, route: Option<Route>) {
         if route.is_some() && !self.has_own_route {
-            (self.route, self.has_own_route) = (route, own);
+            self.route = route;
+            self.has_own_route = is_own;
         }
-        if own { self.own = Some(entry) } else { self.ranges.push(entry) }
+        if is_own { self.own_table = Some(table) } else { self.range_tables.push(table) }
     }
 
-    /// The weakest first.
-    fn host_tables(&self) -> impl Iterator<Item = usize> {
-        self.ranges.iter().copied().chain(self.own)
+    /// In order of precedence, the lowest first.
+    fn table_indexes(&self) -> impl Iterator<Item = usize> {
+        self.range_tables.iter().copied().chain(self.own_table)
     }
 
     fn route(&self) -> &Route {
@@ -301,8 +294,9 @@ fn check_group_table(table: TomlField) -> Result<(), Error> {
     })
 }
 
-/// A route for each host of a table. If its name is a `range` of so many, those in `way` keep step.
-fn routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Route>, Error> {
+/// Returns a route for each host of a table. `range` is the number of hosts if the table's name is a
+/// range. A range in `route` must then have as many values, which are paired with the hosts in order.
+fn expand_routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Route>, Error> {
     let count = range.unwrap_or(1);
     let check_count = |word: &str, words: Vec<String>| match words.len() {
         n if n == 1 || n == count => Ok(words),
@@ -318,7 +312,8 @@ fn routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Route>, Err
             destinations.iter().cycle().take(count).map(|to| ssh_route(to)).collect()
         }
         RouteTemplate::Connect(command) => {
-            // Brackets have other uses in a command, so only a true range, under a range, is one.
+            // Brackets have other uses in a command, so a word is expanded only if it is a valid range
+            // and the table's name is a range too.
             let column = |word: &String| match range.map(|_| range::expand(word)) {
                 Some(Ok(words)) if words.len() > 1 || count == 1 => check_count(word, words),
                 _ => Ok(vec![word.clone()]),
@@ -351,7 +346,7 @@ env.A = "\u001b"
     fn parse(text: &str) -> Result<Vec<Host>, Error> {
         let source = SourceFile::decode(Path::new("/f"), text.as_bytes())?;
         let unset = Settings::default();
-        Ok(Inventory::parse(&source, Path::new("/"))?.hosts(|_| true, &unset, |_| &unset))
+        Ok(Inventory::parse(&source, Path::new("/"))?.resolve_picked(|_| true, &unset, |_| &unset))
     }
 
     #[test]

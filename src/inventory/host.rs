@@ -1,15 +1,17 @@
-//! One host, with every layer of settings applied.
+//! A resolved host, and the rules for the names of hosts and groups.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_with::DeserializeFromStr;
 
 use super::error::quoted;
+use super::{Error, MAX_NAME_BYTES};
 use crate::protocol::{Launch, TurnOptions};
 use crate::transport::Route;
 use crate::transport::ssh::is_ipv6;
 
-/// A way to connect and a workspace.
+/// How to reach a host and how to run turns there, with every layer of settings applied.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Host {
@@ -17,16 +19,16 @@ pub struct Host {
     pub route: Route,
     pub launch: Launch,
     pub turn: TurnOptions,
-    /// Turns at once on the host.
+    /// How many turns may run on the host at once.
     pub slots: usize,
     pub groups: Vec<String>,
-    /// For `--template`.
+    /// The values that `--template` can use.
     pub vars: serde_json::Map<String, serde_json::Value>,
     pub disabled: bool,
 }
 
 impl Host {
-    /// The key that logs in is no part of a destination.
+    /// Whether both hosts have the same destination. The identity file is not compared.
     pub fn is_same_machine(&self, other: &Self) -> bool {
         match (&self.route, &other.route) {
             (Route::Ssh(a), Route::Ssh(b)) => {
@@ -36,13 +38,14 @@ impl Host {
         }
     }
 
-    /// A job on this machine must mean the same folder when it is taken up from another one.
+    /// Makes a local host's `cwd` absolute, so that a job finds the same folder when a later command
+    /// runs from another one.
     #[must_use]
     pub fn anchored(mut self) -> Self {
         if self.route == Route::Local {
             let cwd = self.launch.cwd.get_or_insert_with(|| ".".to_owned());
-            if let Some(absolute) =
-                std::path::absolute(&*cwd).ok().filter(|_| !cwd.starts_with('~'))
+            if !cwd.starts_with('~')
+                && let Ok(absolute) = std::path::absolute(&*cwd)
             {
                 *cwd = absolute.to_string_lossy().into_owned();
             }
@@ -51,9 +54,8 @@ impl Host {
     }
 }
 
-/// Never empty, never an option or a path, and safe to print as it is.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+/// A checked name. It is never empty, cannot be read as an option or a path, and is safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, DeserializeFromStr)]
 pub struct HostName(Arc<str>);
 
 impl HostName {
@@ -70,14 +72,6 @@ impl std::str::FromStr for HostName {
     }
 }
 
-impl TryFrom<String> for HostName {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        name.parse()
-    }
-}
-
 impl std::borrow::Borrow<str> for HostName {
     fn borrow(&self) -> &str {
         &self.0
@@ -90,10 +84,12 @@ impl std::fmt::Display for HostName {
     }
 }
 
-/// In bytes: what DNS and file systems allow.
-pub(super) const MAX_NAME_BYTES: usize = 255;
+pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
+    let bad = |why| Error::new(format!("bad SSH destination {}: {why}", quoted(destination)));
+    destination.parse().map(Route::Ssh).map_err(bad)
+}
 
-/// Hosts and groups are named by one rule, as a pattern does not tell them apart.
+/// Hosts and groups follow one rule, because a pattern may name either.
 pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
     let address = name.split_once('[').and_then(|(_, rest)| rest.split_once(']'));
     let bracketed =
@@ -111,9 +107,9 @@ pub(super) fn check_name(kind: &str, name: &str) -> Result<(), String> {
     } else if name.starts_with(['-', '.', '+', '%']) {
         format!("it starts with {:?}", &name[..1])
     } else if let Some(c) = name.chars().find(|c| !allowed(*c)) {
-        format!("it holds {:?}", c.to_string())
+        format!("it contains {:?}", c.to_string())
     } else if !name.is_ascii() && !crate::text::is_visible(name) {
-        "it holds a character that does not print".to_owned()
+        "it contains a character that does not print".to_owned()
     } else if name == super::ALL {
         "it stands for every host".to_owned()
     } else {

@@ -1,4 +1,6 @@
-//! The hosts that a user has, and which of them a command is for.
+//! The hosts that a user has, and which of them a command is for. A [`HostSelection`] receives the
+//! command's flags, loads the [`Inventory`] file, and returns each selected [`Host`] with its settings
+//! resolved. [`import`] and [`disable_host`] edit the file.
 
 mod edit;
 mod error;
@@ -21,10 +23,13 @@ pub use range::fold;
 pub use selection::Selection;
 pub use settings::Settings;
 
-/// The most names that one range, one inventory or all of `--ssh` may stand for.
+/// The most hosts that one range, one inventory or all `--ssh` flags together may name.
 const MAX_HOSTS: usize = 100_000;
 
-/// The pattern for every host, and so the name of no host or group.
+/// The longest name that DNS and file systems allow.
+const MAX_NAME_BYTES: usize = 255;
+
+/// The pattern that selects every host. No host or group may have this name.
 const ALL: &str = "all";
 
 /// The name of this machine.

@@ -1,4 +1,5 @@
-//! The language of `-H`: `all`, names, groups, globs and ranges, joined by `,`, `,&` and `,!`.
+//! Parses a `-H` pattern and applies it to a list of hosts. A pattern has `all`, names, groups, globs
+//! and ranges, joined by `,` (union), `,&` (intersection) and `,!` (exclusion).
 
 use std::collections::HashMap;
 
@@ -8,14 +9,19 @@ use wildmatch::WildMatch;
 use super::error::quoted;
 use super::{ALL, Error, Host, HostName, MAX_HOSTS, fold, range};
 
-/// Those of `hosts` that `pattern` picks, in their order.
+/// The names of the hosts that `pattern` selects, in the order of `hosts`.
 pub fn narrow(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, Error> {
     let names = fold(hosts.iter().map(|host| host.name.as_str()));
     let members =
         hosts.iter().map(|host| (host.name.as_str(), host.groups.iter().map(String::as_str)));
     let scope = PatternScope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
     let picked = pattern.parse::<HostPattern>()?.pick(&scope)?;
-    Ok(hosts.iter().zip(picked).filter(|(_, is)| *is).map(|(host, _)| host.name.clone()).collect())
+    Ok(hosts
+        .iter()
+        .zip(picked)
+        .filter(|(_, is_picked)| *is_picked)
+        .map(|(host, _)| host.name.clone())
+        .collect())
 }
 
 /// The order of the terms does not matter: unions come first, then intersections, then exclusions.
@@ -23,14 +29,14 @@ pub(super) struct HostPattern {
     terms: IndexSet<PatternTerm>,
 }
 
-/// What the words of a pattern can mean.
+/// The hosts and groups that a pattern can name.
 pub(super) struct PatternScope<'a> {
     hosts: Vec<&'a str>,
-    /// For each host and group, positions in `hosts`.
+    /// Maps the name of each host and group to indexes into `hosts`.
     names: IndexMap<&'a str, Vec<usize>>,
-    /// How many of `hosts`, from the first, `all` and globs reach.
+    /// `all` and globs match only this many hosts, counted from the first.
     listed_count: usize,
-    /// `in fleet.toml`.
+    /// Ends an error message, as in `in fleet.toml`.
     location: String,
 }
 
@@ -59,7 +65,7 @@ impl<'a> PatternScope<'a> {
         self
     }
 
-    /// Adds a last host that answers only to its name, unless that name is taken.
+    /// Appends a host that only its exact name selects, unless that name is taken.
     pub fn with_unlisted(mut self, name: &'a str) -> Self {
         if !self.names.contains_key(name) {
             self.names.insert(name, vec![self.hosts.len()]);
@@ -73,16 +79,17 @@ impl<'a> PatternScope<'a> {
             Some((0..self.listed_count).collect())
         } else if is_glob(word) {
             let glob = WildMatch::new(word);
-            let matches = |index: &usize| glob.matches(self.hosts[*index]);
-            Some((0..self.listed_count).filter(matches).collect())
-                .filter(|found: &Vec<_>| !found.is_empty())
+            let found: Vec<_> =
+                (0..self.listed_count).filter(|index| glob.matches(self.hosts[*index])).collect();
+            (!found.is_empty()).then_some(found)
         } else {
             self.names.get(word).cloned()
         }
     }
 
-    fn unknown(&self, words: &[&str]) -> Error {
-        let (word, location) = (words[0], &self.location);
+    fn unknown_words_error(&self, words: &[&str]) -> Error {
+        let word = words[0];
+        let location = &self.location;
         let shown = quoted(&fold(words.iter().copied()));
         let error = Error::new(if is_glob(word) {
             format!("no host matches {shown} {location}")
@@ -94,7 +101,8 @@ impl<'a> PatternScope<'a> {
         } else if words.len() > 1 || is_glob(word) {
             error
         } else {
-            // "gpu-7" is as near to "gpu-1" as to "gpu-07", but only the second is the same number.
+            // By edit distance "gpu-7" is as near to "gpu-1" as to "gpu-07", so prefer the name with
+            // the same number.
             let names = || self.names.keys().copied().chain([ALL]);
             let unpadded = without_padding(word);
             match names().find(|name| without_padding(name) == unpadded) {
@@ -135,8 +143,8 @@ impl HostPattern {
         Ok(picked)
     }
 
-    /// The names that are asked for one by one, and not through a range.
-    pub fn spelled_out(&self) -> impl Iterator<Item = &str> {
+    /// The names that the pattern includes one by one, and not through a range.
+    pub fn explicit_names(&self) -> impl Iterator<Item = &str> {
         self.terms.iter().filter_map(|term| match (term.operator, term.words.as_slice()) {
             (SetOperator::Union, [word]) => Some(word.as_str()),
             _ => None,
@@ -148,20 +156,20 @@ impl std::str::FromStr for HostPattern {
     type Err = Error;
 
     fn from_str(pattern: &str) -> Result<Self, Error> {
-        let (mut terms, mut names, mut globs) = (IndexSet::new(), 0, 0);
-        for term in split(pattern).map(str::trim) {
+        let mut terms = IndexSet::new();
+        let mut names = 0;
+        let mut globs = 0;
+        for term in range::split_terms(pattern).map(str::trim) {
             let (operator, word) = match term.split_at_checked(1) {
                 Some(("&", word)) => (SetOperator::Intersection, word.trim_start()),
                 Some(("!", word)) => (SetOperator::Exclusion, word.trim_start()),
                 _ => (SetOperator::Union, term),
             };
-            // Most often an unset shell variable, and `,!x` must not come to mean nearly every host.
+            // An empty term is usually an unset shell variable, and `,!x` would select nearly every
+            // host.
             if word.is_empty() {
-                return Err(Error::new(format!(
-                    "the pattern {} has an empty term",
-                    quoted(pattern)
-                ))
-                .with_hint("name a host, a group or \"all\""));
+                let message = format!("the pattern {} has an empty term", quoted(pattern));
+                return Err(Error::new(message).with_hint("name a host, a group or \"all\""));
             }
             let words = range::expand(word)?;
             names += words.len();
@@ -196,26 +204,19 @@ enum SetOperator {
 }
 
 impl PatternTerm {
-    /// Every word must mean something, in an exclusion above all: a slip there would add a host.
+    /// A word that matches nothing is an error. In an exclusion, a typo would otherwise select a host
+    /// that the user meant to leave out.
     fn find(&self, scope: &PatternScope) -> Result<IndexSet<usize>, Error> {
-        let (mut found, mut unknown) = (IndexSet::new(), Vec::new());
+        let mut found = IndexSet::new();
+        let mut unknown = Vec::new();
         for word in self.words.iter().collect::<IndexSet<_>>() {
             match scope.find(word) {
                 Some(hosts) => found.extend(hosts),
                 None => unknown.push(word.as_str()),
             }
         }
-        if unknown.is_empty() { Ok(found) } else { Err(scope.unknown(&unknown)) }
+        if unknown.is_empty() { Ok(found) } else { Err(scope.unknown_words_error(&unknown)) }
     }
-}
-
-/// Splits at the commas that are outside brackets.
-pub(super) fn split(pattern: &str) -> impl Iterator<Item = &str> {
-    let mut inside = false;
-    pattern.split(move |c| {
-        inside = c == '[' || (inside && c != ']');
-        c == ',' && !inside
-    })
 }
 
 fn is_glob(word: &str) -> bool {

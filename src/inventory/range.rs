@@ -6,11 +6,10 @@ use std::ops::RangeInclusive;
 use indexmap::{IndexMap, IndexSet};
 
 use super::error::quoted;
-use super::host::MAX_NAME_BYTES;
-use super::{Error, MAX_HOSTS};
+use super::{Error, MAX_HOSTS, MAX_NAME_BYTES};
 use crate::transport::ssh::is_ipv6;
 
-/// `names` as a short pattern that stands for exactly them: `gpu[01-14],web1`.
+/// Returns a short pattern that selects exactly `names`, such as `gpu[01-14],web1`.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let names: IndexSet<&str> = names.into_iter().collect();
     let mut affix_counts: HashMap<(&str, &str), usize> = HashMap::new();
@@ -18,7 +17,7 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         *affix_counts.entry(affixes).or_default() += 1;
     }
 
-    // Each name folds on the number that puts it in the most company.
+    // A name with several numbers is folded on the one whose surrounding text most other names share.
     let mut numbers_by_affixes: IndexMap<(&str, Option<&str>), Vec<&str>> = IndexMap::new();
     for name in names {
         match numbers_in(name).max_by_key(|(affixes, _)| affix_counts[affixes]) {
@@ -39,7 +38,7 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     terms.collect::<Vec<_>>().join(",")
 }
 
-/// The words that `text` stands for, in order. Several ranges multiply, the last moving fastest.
+/// Expands the ranges in `text`. Several ranges give every combination, with the last varying fastest.
 pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
     if !text.contains(['[', ']']) {
         return Ok(vec![text.to_owned()]);
@@ -62,12 +61,22 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
     }))
 }
 
-/// Like [`expand`], for destinations that will serve as names, which cannot hold a `/`.
+/// Like [`expand`], but drops an `ssh://` prefix: the results become host names, which cannot contain
+/// `/`.
 pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
     expand(text.strip_prefix("ssh://").unwrap_or(text))
 }
 
-/// Longer runs of digits might not fit a `u64`, and are text.
+/// Splits at the commas that are outside brackets.
+pub(super) fn split_terms(pattern: &str) -> impl Iterator<Item = &str> {
+    let mut inside = false;
+    pattern.split(move |c| {
+        inside = c == '[' || (inside && c != ']');
+        c == ',' && !inside
+    })
+}
+
+/// A longer run of digits might not fit a `u64`, and is treated as text.
 const MAX_DIGITS: usize = 18;
 
 enum RangePart<'a> {
@@ -128,7 +137,7 @@ fn parse(mut text: &str) -> Result<Vec<RangePart<'_>>, Error> {
 
 fn parse_span(span: &str) -> Result<NumberSpan, Error> {
     let (first, last) = span.split_once('-').unwrap_or((span, span));
-    let (first, last) = (first.trim(), last.trim());
+    let [first, last] = [first, last].map(str::trim);
     let (Some(low), Some(high)) = (number(first), number(last)) else {
         return Err(Error::new(format!("{} is not a number or a span of numbers", quoted(span)))
             .with_hint("a range looks like gpu[01-16] or gpu[1,3,8-12]"));
@@ -153,8 +162,8 @@ fn pad(number: u64, width: usize) -> String {
 
 /// Each number in `name` that a range could stand for, with the text before and after it.
 fn numbers_in(name: &str) -> impl Iterator<Item = ((&str, &str), &str)> {
-    // Brackets do not nest, so the numbers of an IPv6 address stay as they are.
-    // Nor does a range expand to a word that is too long for a name.
+    // Skip the numbers in a bracketed IPv6 address, because brackets do not nest. Skip all those of an
+    // overlong name, because `expand` would refuse the range.
     let mut at =
         if name.len() > MAX_NAME_BYTES { name.len() } else { name.rfind(']').unwrap_or(0) };
     std::iter::from_fn(move || {
@@ -188,7 +197,6 @@ fn fold_numbers(mut numbers: Vec<&str>) -> String {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::pattern::split;
     use super::*;
 
     #[test]
@@ -256,7 +264,7 @@ mod tests {
             ),
         ) {
             let folded = fold(names.iter().map(String::as_str));
-            let mut back: Vec<_> = split(&folded).flat_map(|term| expand(term).unwrap()).collect();
+            let mut back: Vec<_> = split_terms(&folded).flat_map(|term| expand(term).unwrap()).collect();
             back.sort();
             prop_assert_eq!(back, Vec::from_iter(names), "{}", folded);
         }

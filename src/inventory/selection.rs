@@ -1,11 +1,11 @@
-//! From `-i`, `-H` and `--ssh` to the hosts that a command is for.
+//! Resolves `-i`, `-H` and `--ssh` to the hosts that a command is for.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
 
-use super::file::ssh_route;
+use super::host::ssh_route;
 use super::pattern::HostPattern;
 use super::settings::SettingsStack;
 use super::{ALL, Error, Host, Inventory, LOCAL, MAX_HOSTS, Settings, fold, range};
@@ -21,13 +21,13 @@ pub struct Selection {
     pub pattern: Option<String>,
     /// Destinations outside any inventory; ranges allowed.
     pub ssh: Vec<String>,
-    /// Above the inventory's settings.
+    /// These override the inventory's settings.
     pub flags: Settings,
-    /// Below the inventory's settings.
+    /// The inventory's settings override these.
     pub environment: Settings,
-    /// In place of `environment`, for this machine.
+    /// Replaces `environment` for this machine.
     pub local_environment: Settings,
-    /// What `~` means in the controller's own paths.
+    /// Replaces `~` in paths on the controller.
     pub home: PathBuf,
 }
 
@@ -37,24 +37,25 @@ impl Selection {
         let mut enabled = self.all_hosts()?;
         let disabled: Vec<_> = enabled.extract_if(.., |host| host.disabled).collect();
         let pattern: HostPattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
-        let asked: HashSet<_> = pattern.spelled_out().collect();
+        let named: HashSet<_> = pattern.explicit_names().collect();
         let names = disabled.iter().map(|host| host.name.as_str());
-        let missed: Vec<_> =
-            names.filter(|name| enabled.is_empty() || asked.contains(name)).collect();
-        if missed.is_empty() {
+        let refused: Vec<_> =
+            names.filter(|name| enabled.is_empty() || named.contains(name)).collect();
+        if refused.is_empty() {
             return Ok(enabled);
         }
-        let verb = if missed.len() == 1 { "is" } else { "are" };
-        Err(Error::new(format!("{} {verb} disabled {}", fold(missed), self.location()))
+        let verb = if refused.len() == 1 { "is" } else { "are" };
+        Err(Error::new(format!("{} {verb} disabled {}", fold(refused), self.location()))
             .with_hint("to use a host again, remove `disabled = true` from its settings"))
     }
 
     /// Like [`Self::hosts`], with the disabled ones too.
     pub fn all_hosts(&self) -> Result<Vec<Host>, Error> {
-        let anchor = |settings: &Settings| settings.clone().anchored(Path::new(""), &self.home);
+        let make_absolute =
+            |settings: &Settings| settings.clone().with_absolute_paths(Path::new(""), &self.home);
         let selection = Self {
-            flags: anchor(&self.flags),
-            environment: anchor(&self.environment),
+            flags: make_absolute(&self.flags),
+            environment: make_absolute(&self.environment),
             ..self.clone()
         };
         let mut hosts = match (self.file(), self.pattern.as_deref()) {
@@ -67,6 +68,7 @@ impl Selection {
             }
         };
         hosts.extend(selection.ssh_hosts(&hosts)?);
+        tracing::debug!(inventory = ?self.file(), pattern = ?self.pattern, hosts = hosts.len(), "selected hosts");
         Ok(hosts)
     }
 
@@ -82,16 +84,19 @@ impl Selection {
     fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
         let parsed: HostPattern = pattern.parse()?;
         let inventory = Inventory::load(path, &self.home)?;
-        let inventory_hosts = inventory.host_names().count();
-        if inventory_hosts == 0 && pattern != LOCAL {
+        let host_count = inventory.host_names().count();
+        if host_count == 0 && pattern != LOCAL {
             return Err(Error::new(format!("there are no hosts {}", self.location())).with_hint(
                 "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
             ));
         }
         let picked = parsed.pick(&inventory.scope(self.location()).with_unlisted(LOCAL))?;
-        let mut hosts =
-            inventory.hosts(|index| picked[index], &self.flags, |route| self.environment(route));
-        if picked.get(inventory_hosts) == Some(&true) {
+        let mut hosts = inventory.resolve_picked(
+            |index| picked[index],
+            &self.flags,
+            |route| self.environment(route),
+        );
+        if picked.get(host_count) == Some(&true) {
             hosts.push(self.unlisted_host(LOCAL, Route::Local)?);
         }
         Ok(hosts)
@@ -106,7 +111,7 @@ impl Selection {
             }
         }
         if let Some(Host { name, .. }) =
-            others.iter().find(|h| destinations.contains(h.name.as_str()))
+            others.iter().find(|host| destinations.contains(host.name.as_str()))
         {
             return Err(Error::new(format!("--ssh {name} has the name of another selected host"))
                 .with_hint("leave out one of the two"));

@@ -1,15 +1,15 @@
-//! One layer of settings, and the host that a stack of layers makes.
+//! Layers of settings (environment, defaults, groups, host tables and flags), and how they merge into a
+//! [`Host`].
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::source::local_path;
 use super::{Host, HostName};
 use crate::protocol::{ApprovalPolicy, Launch, Sandbox, ToyboxChoice, TurnOptions};
 use crate::transport::Route;
 use crate::transport::ssh::ConfigFile;
 
-/// What flags, a table of the inventory or the environment say. Fields are named as inventory keys.
+/// One layer of settings. The fields have the names of the inventory's keys.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub ssh_config: Option<ConfigFile>,
@@ -33,19 +33,22 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// With the controller's paths made absolute.
-    pub(super) fn anchored(mut self, folder: &Path, home: &Path) -> Self {
+    /// Makes the paths on the controller absolute: `~` is `home`, and a relative path starts at
+    /// `folder`.
+    pub(super) fn with_absolute_paths(mut self, folder: &Path, home: &Path) -> Self {
         let config = match &mut self.ssh_config {
             Some(ConfigFile::Path(path)) => Some(path),
             _ => None,
         };
         for path in config.into_iter().chain(&mut self.identity_file) {
-            *path = local_path(path, folder, home);
+            let joined =
+                path.strip_prefix("~").map_or_else(|_| folder.join(&path), |rest| home.join(rest));
+            *path = std::path::absolute(&joined).unwrap_or(joined);
         }
         self
     }
 
-    fn turn(&self) -> TurnOptions {
+    fn turn_options(&self) -> TurnOptions {
         TurnOptions {
             model: self.model.clone(),
             effort: self.effort.clone(),
@@ -56,7 +59,7 @@ impl Settings {
     }
 }
 
-/// Layers of settings, the weakest first.
+/// Layers of settings. A later layer overrides an earlier one.
 pub(super) struct SettingsStack<'a>(pub Vec<&'a Settings>);
 
 impl SettingsStack<'_> {
@@ -65,12 +68,13 @@ impl SettingsStack<'_> {
             target.config = self.strongest(|layer| &layer.ssh_config).unwrap_or_default();
             target.identity_file = self.strongest(|layer| &layer.identity_file);
         }
-        let (mut env, mut vars) = (BTreeMap::new(), serde_json::Map::new());
+        let mut env = BTreeMap::new();
+        let mut vars = serde_json::Map::new();
         let mut turn = TurnOptions::default();
         for layer in &self.0 {
-            env.extend(layer.env.iter().map(|(name, value)| (name.clone(), value.clone())));
-            vars.extend(layer.vars.iter().map(|(name, value)| (name.clone(), value.clone())));
-            turn = layer.turn().or(&turn);
+            env.extend(layer.env.clone());
+            vars.extend(layer.vars.clone());
+            turn = layer.turn_options().or(&turn);
         }
         let launch = Launch {
             cwd: self.strongest(|layer| &layer.cwd),

@@ -1,4 +1,4 @@
-//! A file that a user wrote, kept whole so that an error can show its line.
+//! Reads a user's text file within a size limit, and keeps it so that an error can quote its line.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -23,10 +23,6 @@ impl SourceFile {
         Self::decode(path, &read_bytes(path)?)
     }
 
-    pub fn read_from(path: &Path, input: impl Read) -> Result<Self, Error> {
-        Self::decode(path, &read_up_to(MAX_MIB, input, path)?)
-    }
-
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let text = text::decode(bytes).map_err(|error| {
             Error::new(format!("{}:{}: {error}", path.display(), error.line))
@@ -35,12 +31,11 @@ impl SourceFile {
         Ok(Self { path: path.to_owned(), text })
     }
 
-    /// The line that holds the byte at `offset`.
     pub fn line_at(&self, offset: usize) -> &str {
         &self.text[line_around(&self.text, offset)]
     }
 
-    /// `error`, led by file and line, and followed by that line with `span` underlined.
+    /// Prefixes `error` with the file and line number, and appends that line with `span` underlined.
     pub fn locate(&self, span: Range<usize>, error: Error) -> Error {
         let start = self.text.floor_char_boundary(span.start);
         let line = line_around(&self.text, start);
@@ -66,14 +61,15 @@ impl SourceFile {
         })
     }
 
-    /// Where the values of `env`, which may be secrets, begin on `line`. This goes by the look of the
-    /// text, since the file may not parse.
+    /// The offset on `line` from which text must not be shown, because it holds values of `env`, which
+    /// may be secrets. This uses regular expressions, since the file may not parse.
     fn env_values_start(&self, line: Range<usize>) -> usize {
-        let regex = |pattern| Regex::new(pattern).expect("it is valid");
+        let regex = |pattern| Regex::new(pattern).expect("the pattern is valid");
         let headers = regex(r#"(?m)^\s*\[\s*["']?(?:hosts|groups|defaults)\b.*"#);
         let section =
             headers.find_iter(&self.text[..line.end]).last().map_or(0, |header| header.start());
-        // All of an `env` table, an `env` key's line, and one that opens a table or a long string.
+        // Matches an `env` table to its end, or an `env` key's line. If that line opens a table or a
+        // multi-line string, it matches the rest of the text too.
         let env = regex(
             r#"(?m)\benv["']?\s*(?:\](?s:.*)|=\s*\{.*\}\s*(?:#.*)?$|[.=].*(?:\{|"""|''')(?s:.*)|[.=].*)"#,
         );
@@ -101,7 +97,10 @@ pub fn open(path: &Path) -> Result<File, Error> {
 
 pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    input.take((mib << 20) + 1).read_to_end(&mut bytes).map_err(|e| unreadable(path, &e))?;
+    input
+        .take((mib << 20) + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|error| unreadable(path, &error))?;
     if bytes.len() as u64 > mib << 20 {
         return Err(too_large(path, mib));
     }
@@ -117,12 +116,6 @@ pub fn line_around(text: &str, offset: usize) -> Range<usize> {
     let offset = text.floor_char_boundary(offset);
     let start = text[..offset].rfind('\n').map_or(0, |newline| newline + 1);
     start..text[offset..].find('\n').map_or(text.len(), |newline| offset + newline)
-}
-
-/// A path on the controller made absolute: `~` is `home`, and a relative path starts at `folder`.
-pub fn local_path(path: &Path, folder: &Path, home: &Path) -> PathBuf {
-    let path = path.strip_prefix("~").map_or_else(|_| folder.join(path), |rest| home.join(rest));
-    std::path::absolute(&path).unwrap_or(path)
 }
 
 const SHOWN_COLUMNS: usize = 120;

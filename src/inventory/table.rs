@@ -1,4 +1,5 @@
-//! Reads the keys of one table: `[defaults]`, `[groups.NAME]` or `[hosts.NAME]`.
+//! Parses one table of an inventory (`[defaults]`, `[groups.NAME]` or `[hosts.NAME]`) into an
+//! [`InventoryTable`]. Every error points at the key or value in the file.
 
 use std::ops::Range;
 
@@ -15,17 +16,16 @@ use super::source::SourceFile;
 use super::{Error, Settings};
 use crate::transport::ssh::ConfigFile;
 
-/// What one table says.
 #[derive(Default)]
 pub struct InventoryTable {
     pub settings: Settings,
     pub route: Option<Spanned<RouteTemplate>>,
     pub groups: Vec<Spanned<String>>,
-    /// Roughly the bytes that each host takes to hold these settings.
+    /// An estimate of the memory that one host's copy of these settings takes.
     pub size_bytes: usize,
 }
 
-/// A route as written, ranges and all.
+/// The value of `ssh` or `connect`, before its ranges are expanded.
 pub enum RouteTemplate {
     Ssh(String),
     Connect(Vec<String>),
@@ -34,11 +34,11 @@ pub enum RouteTemplate {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TableKind {
     Host,
-    /// Defaults, or a group.
+    /// `[defaults]` or a group's table.
     Shared,
 }
 
-/// A key and its value, in their file.
+/// A key and its value, with the file that they came from.
 #[derive(Clone, Copy)]
 pub struct TomlField<'a> {
     source: &'a SourceFile,
@@ -47,19 +47,20 @@ pub struct TomlField<'a> {
 }
 
 impl InventoryTable {
-    pub fn read(table: TomlField, owner: TableKind) -> Result<Self, Error> {
-        let mut entry = Self { size_bytes: size_bytes(table.value.get_ref()), ..Self::default() };
+    pub fn read(table: TomlField, kind: TableKind) -> Result<Self, Error> {
+        let mut parsed =
+            Self { size_bytes: estimate_bytes(table.value.get_ref()), ..Self::default() };
         for field in table.fields().map_err(|_| table.not_a_table())? {
-            entry.set(field, owner)?;
+            parsed.set(field, kind)?;
         }
-        Ok(entry)
+        Ok(parsed)
     }
 
-    fn set(&mut self, field: TomlField, owner: TableKind) -> Result<(), Error> {
+    fn set(&mut self, field: TomlField, kind: TableKind) -> Result<(), Error> {
         let settings = &mut self.settings;
-        let route = |route| Some(Spanned::new(field.value.span(), route));
+        let with_span = |route| Some(Spanned::new(field.value.span(), route));
         match field.name() {
-            key if HOST_KEYS.contains(&key) && owner != TableKind::Host => {
+            key if HOST_KEYS.contains(&key) && kind != TableKind::Host => {
                 let error = Error::new(format!("{key:?} belongs in a [hosts.NAME] table"));
                 return Err(field.at_key(error));
             }
@@ -72,8 +73,8 @@ impl InventoryTable {
                 let error = Error::new("a table has \"sandbox\" or \"permissions\", not both");
                 return Err(field.at_key(error));
             }
-            "ssh" => self.route = route(RouteTemplate::Ssh(field.non_empty_text()?)),
-            "connect" => self.route = route(RouteTemplate::Connect(field.command()?)),
+            "ssh" => self.route = with_span(RouteTemplate::Ssh(field.non_empty_text()?)),
+            "connect" => self.route = with_span(RouteTemplate::Connect(field.command()?)),
             "groups" => self.groups = field.list(TomlField::group)?,
             "ssh_config" => {
                 settings.ssh_config = Some(match field.non_empty_text()? {
@@ -130,7 +131,7 @@ impl<'a> TomlField<'a> {
 
     pub fn unknown_section(self) -> Error {
         let name = self.name();
-        let hint = if SHARED_KEYS.contains(&name) {
+        let hint = if SHARED_KEYS.split(' ').any(|key| key == name) {
             "put it under [defaults]"
         } else {
             "an inventory has the tables [defaults], [groups.NAME] and [hosts.NAME]"
@@ -144,11 +145,11 @@ impl<'a> TomlField<'a> {
 
     fn unknown_setting(self) -> Error {
         let name = self.name();
-        let keys = || HOST_KEYS.into_iter().chain(SHARED_KEYS);
+        let keys = || HOST_KEYS.into_iter().chain(SHARED_KEYS.split(' '));
         let start = self.key.span().start;
         if self.value.get_ref().is_table() && crate::text::nearest(name, ["env", "vars"]).is_none()
         {
-            if let Some(error) = unquoted_name(self.source.line_at(start)) {
+            if let Some(error) = unquoted_name_error(self.source.line_at(start)) {
                 return self.at_key(error);
             } else if self.source.text[..start].ends_with('.') {
                 let hint = "a name with a dot needs quotes: \"dev.example.com\"";
@@ -276,62 +277,47 @@ impl<'a> TomlField<'a> {
     }
 }
 
-/// The true cause of an error on a header such as `[hosts.dev.example.com]` or `[hosts.gpu[1-4]]`.
-pub fn unquoted_name(line: &str) -> Option<Error> {
+/// Explains a header that lacks quotes, such as `[hosts.dev.example.com]` or `[hosts.gpu[1-4]]`. TOML
+/// reports those as a nested table or a syntax error.
+pub fn unquoted_name_error(line: &str) -> Option<Error> {
     let header = line.split('#').next()?.trim().strip_prefix('[')?.strip_suffix(']')?;
     let (section, name) = header.trim().split_once('.')?;
     let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let special = name.chars().find(|c| !is_bare(*c))?;
     (["hosts", "groups"].contains(&section) && !name.contains(['"', '\''])).then(|| {
-        let (name, special) = (quoted(name), special.to_string());
-        Error::new(format!("the name {name} needs quotes, because it holds {special:?}"))
+        let name = quoted(name);
+        Error::new(format!("the name {name} needs quotes, because it contains {special:?}"))
             .with_hint(format!("write [{section}.{name}]"))
     })
 }
 
 const HOST_KEYS: [&str; 3] = ["ssh", "connect", "groups"];
 
-const SHARED_KEYS: [&str; 18] = [
-    "ssh_config",
-    "identity_file",
-    "cwd",
-    "toybox",
-    "toybox_command",
-    "codex_command",
-    "codex_args",
-    "path_prepend",
-    "env",
-    "inherit_env",
-    "model",
-    "effort",
-    "sandbox",
-    "approval_policy",
-    "permissions",
-    "slots",
-    "vars",
-    "disabled",
-];
+const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command codex_command \
+    codex_args path_prepend env inherit_env model effort sandbox approval_policy permissions slots \
+    vars disabled";
 
 const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 
 const MAX_SLOTS: usize = 1024;
 
 fn check_variable(name: &str) -> Result<(), Error> {
-    let starts = name.starts_with(|c: char| !c.is_ascii_digit());
-    if starts && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+    let has_valid_start = name.starts_with(|c: char| !c.is_ascii_digit());
+    if has_valid_start && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
         return Ok(());
     }
     Err(Error::new(format!("{} cannot name an environment variable", quoted(name)))
         .with_hint("use letters, digits and _, and do not start with a digit"))
 }
 
-fn size_bytes(value: &DeValue) -> usize {
+fn estimate_bytes(value: &DeValue) -> usize {
     let inside = match value {
         DeValue::String(text) => text.len(),
-        DeValue::Array(items) => items.iter().map(|item| size_bytes(item.get_ref())).sum(),
-        DeValue::Table(table) => {
-            table.iter().map(|(key, value)| key.get_ref().len() + size_bytes(value.get_ref())).sum()
-        }
+        DeValue::Array(items) => items.iter().map(|item| estimate_bytes(item.get_ref())).sum(),
+        DeValue::Table(table) => table
+            .iter()
+            .map(|(key, value)| key.get_ref().len() + estimate_bytes(value.get_ref()))
+            .sum(),
         _ => 0,
     };
     size_of::<Json>() + inside

@@ -1,4 +1,5 @@
-//! Keeps text from users and hosts text: in a shell, on a terminal, in a message. No I/O.
+//! Pure functions that make text from users and hosts safe for a shell, a terminal or a message, and
+//! that format counts and times.
 
 mod secrets;
 pub mod sheet;
@@ -28,7 +29,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
     }
 }
 
-/// The candidate that `name` is most likely a slip for.
+/// The candidate that `name` is most likely a typo of, if any is close.
 pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
     let allowed = (name.chars().count() / 3).max(1);
@@ -41,12 +42,12 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .map(|(_, candidate)| candidate)
 }
 
-/// `1 host`, `2 hosts`.
+/// Formats `1 host` or `2 hosts`.
 pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
-/// `850ms`, `8.1s`, `2m 5s`, `2h`.
+/// Formats a duration as `850ms`, `8.1s`, `2m 5s` or `2h`.
 pub fn duration(duration: std::time::Duration) -> String {
     match duration.as_millis() {
         millis @ ..1000 => format!("{millis}ms"),
@@ -55,7 +56,7 @@ pub fn duration(duration: std::time::Duration) -> String {
     }
 }
 
-/// `2027-01-04 07:22 UTC`, for a message that may be read in any time zone.
+/// Formats `2027-01-04 07:22 UTC`, for a message that may be read in any time zone.
 pub fn utc_minute(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()
 }

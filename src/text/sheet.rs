@@ -1,4 +1,5 @@
-//! Reads a table as a spreadsheet saves it: CSV or TSV, with a header that names the columns.
+//! Reads CSV or TSV as a spreadsheet saves it. [`Sheet::find`] receives the text and the wanted columns
+//! and locates the header; [`Sheet::rows`] returns the wanted cells of each row.
 
 use csv::{ReaderBuilder, StringRecord};
 use regex::Regex;
@@ -54,8 +55,8 @@ pub fn is_tab_separated(text: &str) -> bool {
 }
 
 impl<'a, const N: usize> Sheet<'a, N> {
-    /// The table in `text`, if there is a header. Unless `file` is named as a table, the header has
-    /// to be one that a line of a plain list would not be taken for.
+    /// Finds the table in `text` by its header. Unless `file` has a table's extension, a line that
+    /// could also be an item of a plain list is not taken as the header.
     pub fn find(file: &str, text: &'a str, columns: [Headings; N]) -> Option<Self> {
         let mut candidates = Vec::new();
         let mut offset = 0;
@@ -109,7 +110,7 @@ impl<'a, const N: usize> Sheet<'a, N> {
         };
         let row = move |record: StringRecord| {
             let position = record.position().expect("a record that was read has a position");
-            // The position is that of the empty lines before the record.
+            // The csv crate reports the position of any empty lines before the record.
             let rest = &self.body.as_bytes()[position.byte() as usize..];
             let empty_lines = rest.iter().take_while(|byte| **byte == b'\n').count();
             let line = self.header_line + position.line() as usize + empty_lines;
@@ -136,7 +137,8 @@ impl<'a, const N: usize> Sheet<'a, N> {
         headings.filter(move |(_, heading)| column.contains(&heading.as_str())).map(|(at, _)| at)
     }
 
-    /// Whether a heading is a column's own name, or its plural. Another, such as `server`, can be a line of a list.
+    /// Whether a heading is a column's own name or its plural. An alternative heading, such as
+    /// `server`, could be an item of a plain list.
     fn has_own_name(&self) -> bool {
         let is_own_name = |heading: &str| {
             let singular = heading.trim().trim_end_matches(['s', 'S']);
@@ -147,7 +149,8 @@ impl<'a, const N: usize> Sheet<'a, N> {
         self.header.iter().any(is_own_name)
     }
 
-    /// A sentence has spaces after its commas, and does not start with a heading.
+    /// Whether the header line looks like prose: it has spaces after its commas, and its first word is
+    /// no heading.
     fn reads_as_sentence(&self) -> bool {
         let is_first = |column: &Headings| self.positions(column).next() == Some(0);
         self.header.iter().any(|heading| heading.starts_with(' '))
@@ -160,7 +163,8 @@ impl<'a, const N: usize> Sheet<'a, N> {
         {
             return error(format!("the header has more than one `{}` column", column[0]));
         }
-        // A misspelled column would be ignored. Names as short as `id` resemble too many others.
+        // Refuse a likely typo, since its column would be ignored. Names as short as `id` are exempt,
+        // because too many headings resemble them.
         let missing = self.columns.iter().filter(|column| !self.has_column(column));
         let missing: Vec<_> =
             missing.map(|column| column[0]).filter(|name| name.len() > 3).collect();

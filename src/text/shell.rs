@@ -1,6 +1,6 @@
 //! Quoting for POSIX `sh`.
 
-/// `word` as one shell word. No shell word can hold a NUL, so one becomes U+FFFD.
+/// Quotes `word` as one shell word. A shell word cannot contain a NUL, so each becomes U+FFFD.
 pub fn quote(word: &str) -> String {
     let word = word.replace('\0', "\u{fffd}");
     shlex::try_quote(&word).expect("only a NUL cannot be quoted").into_owned()
@@ -11,7 +11,7 @@ pub fn quote_all(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     words.join(" ")
 }
 
-/// Like [`quote`], but a leading `~` is the home of whoever runs the script.
+/// Like [`quote`], but a leading `~` expands to `$HOME` where the script runs.
 pub fn quote_path(path: &str) -> String {
     match path.strip_prefix('~') {
         Some("" | "/") => "\"$HOME\"".to_owned(),

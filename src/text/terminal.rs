@@ -1,12 +1,13 @@
-//! Host text made safe for a terminal.
+//! Makes text from a host safe to print on a terminal.
 
-/// `text` without escape sequences, and with every other character that could move the cursor or
-/// reorder the line spelled out. Newlines and tabs stay.
+/// Removes escape sequences, and escapes every other character that could move the cursor or reorder
+/// the line. Newlines and tabs stay.
 pub fn printable(text: &str) -> String {
     spelled_out(&console::strip_ansi_codes(text).replace("\r\n", "\n"))
 }
 
-/// As [`printable`], but nothing is dropped: for text that a person is to approve.
+/// Like [`printable`], but escapes everything and removes nothing. Use it for text that a person must
+/// approve.
 pub fn spelled_out(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -26,8 +27,8 @@ pub fn one_line(text: &str, width: usize) -> String {
     console::truncate_str(&line, width, "…").into_owned()
 }
 
-/// Whether `name` has no control, no invisible character and no space but that of ASCII. An accent
-/// may follow its letter. Rust escapes exactly those, beside quotes and backslashes.
+/// Whether `name` is free of control characters, invisible characters and non-ASCII spaces. A combining
+/// accent may follow its letter. `escape_debug` escapes exactly those, and quotes and backslashes.
 pub fn is_visible(name: &str) -> bool {
     let is_kept = |c: &char| *c != '\\';
     name.escape_debug().filter(is_kept).eq(name.chars().filter(is_kept))
@@ -45,7 +46,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn escapes_go_and_words_stay() {
+    fn escape_sequences_are_removed_and_text_is_kept() {
         assert_eq!(printable("\x1b[31mred\x1b[0m\r\n日本\t語"), "red\n日本\t語");
         assert_eq!(printable("safe\rrm -rf \u{202e}"), "safe\\rrm -rf \\u{202e}");
     }
@@ -54,7 +55,7 @@ mod tests {
         #![proptest_config(crate::seeded(512))]
 
         #[test]
-        fn nothing_drives_the_terminal(text in "[\x00-\u{9f}\u{202e}\u{2066}語\\[\\]\x1b]{0,40}") {
+        fn no_control_character_survives(text in "[\x00-\u{9f}\u{202e}\u{2066}語\\[\\]\x1b]{0,40}") {
             prop_assert!(!printable(&text).chars().any(drives_terminal));
             let line = one_line(&text, 20);
             prop_assert!(!line.chars().any(char::is_control));

@@ -1,4 +1,4 @@
-//! The JSON of `ansible-inventory --list`: groups with their children, and how each host is reached.
+//! Imports the JSON of `ansible-inventory --list`: each host's groups and SSH connection variables.
 
 use std::fmt::{self, Formatter};
 
@@ -16,13 +16,14 @@ pub fn read(source: &SourceFile, import: &mut Import) -> Result<(), Error> {
             .with_hint("give the output of `ansible-inventory --list`, without --export")
     };
     let listing: AnsibleListing =
-        serde_json::from_str(&source.text).map_err(|e| bad(e.to_string()))?;
-    // Ansible's rules for inheriting variables are Ansible's to apply.
-    if let Some((name, _)) = listing.groups.iter().find(|(_, group)| !group.vars.is_empty()) {
+        serde_json::from_str(&source.text).map_err(|error| bad(error.to_string()))?;
+    let unset = ConnectionVars::default();
+    // Group variables appear only with `--export`. Without it Ansible has applied its own rules of
+    // inheritance, which we do not reimplement.
+    if let Some((name, _)) = listing.groups.iter().find(|(_, group)| group.vars != unset) {
         return Err(bad(format!("the group {name:?} has connection variables of its own")));
     }
 
-    let unset = ConnectionVars::default();
     for (name, groups) in listing.memberships()? {
         let vars = listing.meta.hostvars.0.get(name).unwrap_or(&unset);
         match vars.table(name) {
@@ -33,14 +34,14 @@ pub fn read(source: &SourceFile, import: &mut Import) -> Result<(), Error> {
             }
         }
         if vars.has_ssh_arguments() {
-            import
-                .note(name, "Ansible's ssh arguments are not carried over: put them in ssh_config");
+            let note = "Ansible's ssh arguments are not carried over: put them in ssh_config";
+            import.note(name, note);
         }
     }
     Ok(())
 }
 
-/// Nested groups multiply: each host is listed under every group above it.
+/// Limits nested groups, in which a host counts once for every group above it.
 const MAX_MEMBERSHIPS: usize = 2_000_000;
 
 #[derive(Default)]
@@ -69,7 +70,7 @@ struct AnsibleGroup {
     vars: ConnectionVars,
 }
 
-/// The older name of each pair wins, as it does in Ansible's ssh plugin.
+/// As in Ansible's ssh plugin, the older `ansible_ssh_*` name of each pair wins.
 #[derive(Default, Deserialize, PartialEq)]
 struct ConnectionVars {
     ansible_connection: Option<AnsibleValue>,
@@ -90,7 +91,7 @@ struct ConnectionVars {
 enum AnsibleValue {
     Text(String),
     Number(f64),
-    /// How Ansible marks text from a cloud source, which it will not take for a template.
+    /// Text from a cloud source, which Ansible marks so that it is not evaluated as a template.
     Unsafe {
         #[serde(rename = "__ansible_unsafe")]
         text: String,
@@ -99,7 +100,7 @@ enum AnsibleValue {
 }
 
 impl AnsibleGroup {
-    fn members(&self) -> usize {
+    fn member_count(&self) -> usize {
         self.hosts.0.len() + self.children.0.len()
     }
 }
@@ -118,11 +119,14 @@ impl AnsibleListing {
         let mut subtrees: Vec<(usize, IndexSet<usize>)> = Vec::new();
         let mut ancestors = vec![0; self.groups.len()];
         for root in 0..self.groups.len() {
-            let (mut subtree, mut next) = (IndexSet::from([root]), 0);
+            let mut subtree = IndexSet::from([root]);
+            let mut next = 0;
             while let Some(&member) = subtree.get_index(next) {
                 let group = &self.groups[member];
-                count_steps(1 + group.members())?;
-                subtree.extend(group.children.0.iter().filter_map(|c| self.groups.get_index_of(c)));
+                count_steps(1 + group.member_count())?;
+                subtree.extend(
+                    group.children.0.iter().filter_map(|child| self.groups.get_index_of(child)),
+                );
                 ancestors[member] += 1;
                 next += 1;
             }
@@ -137,7 +141,7 @@ impl AnsibleListing {
             for host in subtree.iter().flat_map(|member| &self.groups[*member].hosts.0) {
                 let groups = hosts.entry(host).or_default();
                 if group != ALL && group != "ungrouped" && groups.last() != Some(group) {
-                    // A long name takes the room of many.
+                    // Each host stores a copy of the name, so a long name counts more.
                     count_steps(group.len() / 32)?;
                     groups.push(group.clone());
                 }
@@ -150,7 +154,8 @@ impl AnsibleListing {
     }
 }
 
-/// By hand, so as to stop at a limit while reading, and to keep the line and column of an error.
+/// These types have their own visitors, which stop at a limit while reading and keep an error's line
+/// and column.
 macro_rules! deserialize_by_visiting {
     ($($type:ty),*) => {$(
         impl<'de> Deserialize<'de> for $type {
@@ -164,7 +169,7 @@ macro_rules! deserialize_by_visiting {
 deserialize_by_visiting!(AnsibleListing, VarsByHost, NameList);
 
 impl<'de> Visitor<'de> for AnsibleListing {
-    type AnsibleValue = Self;
+    type Value = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("Ansible's groups")
@@ -177,7 +182,7 @@ impl<'de> Visitor<'de> for AnsibleListing {
                 self.meta = map.next_value()?;
             } else {
                 let group: AnsibleGroup = map.next_value()?;
-                members += group.members();
+                members += group.member_count();
                 self.groups.insert(key, group);
                 check_limit(members, MAX_MEMBERSHIPS, "members of groups")?;
                 check_limit(self.groups.len(), MAX_HOSTS, "groups")?;
@@ -188,7 +193,7 @@ impl<'de> Visitor<'de> for AnsibleListing {
 }
 
 impl<'de> Visitor<'de> for VarsByHost {
-    type AnsibleValue = Self;
+    type Value = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("the variables of each host")
@@ -204,7 +209,7 @@ impl<'de> Visitor<'de> for VarsByHost {
 }
 
 impl<'de> Visitor<'de> for NameList {
-    type AnsibleValue = Self;
+    type Value = Self;
 
     fn expecting(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("a list of names")
@@ -227,10 +232,6 @@ fn check_limit<E: de::Error>(count: usize, limit: usize, what: &str) -> Result<(
 }
 
 impl ConnectionVars {
-    fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-
     fn has_ssh_arguments(&self) -> bool {
         self.ansible_ssh_common_args.is_some() || self.ansible_ssh_extra_args.is_some()
     }
@@ -239,7 +240,7 @@ impl ConnectionVars {
         let connection = text(&self.ansible_connection, &None)?;
         let plugin = connection.as_deref().and_then(|name| name.rsplit('.').next());
         if let Some(other) =
-            plugin.filter(|p| !["ssh", "smart", "paramiko", "paramiko_ssh"].contains(p))
+            plugin.filter(|plugin| !["ssh", "smart", "paramiko", "paramiko_ssh"].contains(plugin))
         {
             return Err(format!("Ansible reaches it by {other:?} and not by SSH"));
         }
@@ -253,22 +254,26 @@ impl ConnectionVars {
             None => host,
         };
 
-        // Ansible looks for a key from the current folder, and an inventory from its own.
+        // Ansible resolves a relative key path from the current folder, but an inventory from its own
+        // folder.
         let key = text(&self.ansible_ssh_private_key_file, &self.ansible_private_key_file)?;
-        let anchor = |key: String| {
+        let make_absolute = |key: String| {
             let path = std::path::absolute(&key).ok().filter(|_| !key.starts_with('~'));
             path.map_or(key, |path| path.display().to_string())
         };
         Ok(ImportedHost {
             ssh: Some(user.unwrap_or_default() + &address),
-            identity_file: key.map(anchor),
+            identity_file: key.map(make_absolute),
             ..ImportedHost::default()
         })
     }
 }
 
-fn text(value: &Option<AnsibleValue>, or: &Option<AnsibleValue>) -> Result<Option<String>, String> {
-    match value.as_ref().or(or.as_ref()) {
+fn text(
+    value: &Option<AnsibleValue>,
+    fallback: &Option<AnsibleValue>,
+) -> Result<Option<String>, String> {
+    match value.as_ref().or(fallback.as_ref()) {
         None => Ok(None),
         Some(AnsibleValue::Number(number)) => Ok(Some(number.to_string())),
         Some(AnsibleValue::Text(text) | AnsibleValue::Unsafe { text }) if !is_template(text) => {

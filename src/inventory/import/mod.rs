@@ -1,4 +1,5 @@
-//! Brings hosts into an inventory from where a user keeps them already.
+//! `hosts import`: reads hosts from a file in one of four formats, appends the new ones to an
+//! inventory, and returns a report of what was added, kept and left out.
 
 mod ansible;
 mod list;
@@ -12,8 +13,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::edit::InventoryDraft;
-use super::file::ssh_route;
-use super::host::check_name;
+use super::host::{check_name, ssh_route};
 use super::settings::SettingsStack;
 use super::source::{MAX_MIB, SourceFile, open, read_up_to, too_large};
 use super::{Error, Host, HostName, Inventory, LOCAL, MAX_HOSTS, fold, narrow};
@@ -26,11 +26,12 @@ use crate::transport::ssh::Target;
 #[derive(Default)]
 pub struct Import {
     hosts: IndexMap<HostName, ImportedHost>,
-    /// The names that each remark applies to.
+    /// Maps each note to the hosts, groups or columns that it is about.
     notes: IndexMap<String, IndexSet<String>>,
-    /// Set when the hosts are aliases that ssh finds by itself, in this file.
+    /// The path of `~/.ssh/config`, if the imported aliases come from it or from a file that it
+    /// includes.
     default_ssh_config: Option<String>,
-    /// The aliases of each machine that has several, the best first. Only one of them is imported.
+    /// Each entry lists the aliases of one machine, the preferred first. Only one of them is imported.
     alias_groups: Vec<Vec<String>>,
 }
 
@@ -55,7 +56,7 @@ impl Import {
         Self::read(input, None, home)
     }
 
-    /// Only the hosts that `pattern` picks, by their names and groups.
+    /// Keeps only the hosts that `pattern` selects.
     pub fn only(mut self, pattern: &str) -> Result<Self, Error> {
         let host = |(name, table): (&HostName, &ImportedHost)| {
             SettingsStack(Vec::new()).host(name.clone(), Route::Local, table.groups.clone())
@@ -83,16 +84,16 @@ impl Import {
     /// Adds the new hosts at the end of the inventory at `path`, which need not exist.
     pub fn write(self, path: &Path, home: &Path) -> Result<Report, Error> {
         let mut draft = InventoryDraft::open(path, home)?;
-        let report = self.extend(&mut draft)?;
+        let report = self.append_to(&mut draft)?;
         if !report.added.is_empty() {
             draft.save()?;
         }
         Ok(report)
     }
 
-    /// What [`Self::write`] would do.
+    /// Reports what [`Self::write`] would do, and writes nothing.
     pub fn preview(self, path: &Path, home: &Path) -> Result<Report, Error> {
-        self.extend(&mut InventoryDraft::preview(path, home)?)
+        self.append_to(&mut InventoryDraft::preview(path, home)?)
     }
 
     fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
@@ -100,12 +101,15 @@ impl Import {
         let source = SourceFile::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
         if source.text.trim_start().starts_with('{') {
+            tracing::debug!("the source starts with a brace, so it is read as Ansible's JSON");
             ansible::read(&source, &mut import)?;
         } else if source.text.len() as u64 > MAX_MIB << 20 {
             return Err(too_large(name, MAX_MIB));
         } else if let Some(sheet) = sheet::find(&source) {
+            tracing::debug!(line = sheet.header_line, "the source has a table's header");
             sheet::read(&source, &sheet, &mut import)?;
         } else if ssh_config::is_ssh_config(&source.text) {
+            tracing::debug!("the source has a Host, Match or Include line, so it is an ssh_config");
             ssh_config::read(&source, path, home, &mut import)?;
         } else {
             list::read(&source, &mut import)?;
@@ -118,17 +122,18 @@ impl Import {
         Ok(import)
     }
 
-    /// One odd host among hundreds is left out with a note, and does not stop the others.
+    /// A host with an invalid name or destination is left out with a note, so that the others are
+    /// imported.
     fn add(&mut self, name: &str, mut table: ImportedHost) -> Result<(), Error> {
         let destination = table.ssh.take().unwrap_or_else(|| name.to_owned());
         match (name.parse(), ssh_route(&destination)) {
             (Ok(host), Ok(_)) => {
-                // Without `ssh`, a host of that name would be this machine.
+                // A host named `local` needs an explicit `ssh`, or it would mean this machine.
                 table.ssh = Some(destination).filter(|to| to != name || name == LOCAL);
                 self.hosts.entry(host).or_insert(table);
             }
             (Err(why), _) => self.note(name, &format!("left out, as {why}")),
-            (_, Err(why)) => self.note(name, &format!("left out, for its {why}")),
+            (_, Err(why)) => self.note(name, &format!("left out, as it has a {why}")),
         }
         if self.hosts.len() + self.notes.len() > MAX_HOSTS {
             return Err(format!("there are more than {MAX_HOSTS} hosts to import").into());
@@ -136,8 +141,8 @@ impl Import {
         Ok(())
     }
 
-    /// A second name would run every prompt twice in one workspace. This comes after the choice of
-    /// hosts, which may have left out the first name.
+    /// Two aliases of one machine would run every prompt twice in one workspace. Call this after `-H`
+    /// is applied, because the pattern may exclude the preferred alias.
     fn drop_duplicate_aliases(&mut self) {
         let mut dropped = IndexSet::new();
         for aliases in std::mem::take(&mut self.alias_groups) {
@@ -162,15 +167,16 @@ impl Import {
         })
     }
 
-    fn extend(mut self, draft: &mut InventoryDraft) -> Result<Report, Error> {
+    fn append_to(mut self, draft: &mut InventoryDraft) -> Result<Report, Error> {
         self.drop_duplicate_aliases();
-        let inventory = draft.check()?;
+        let inventory = draft.parse()?;
         let old_groups: IndexSet<_> = inventory.group_names().collect();
         self.drop_invalid_groups(&inventory);
 
-        let (mut new, mut kept) = (NewTables::default(), Vec::new());
-        let overridden = inventory.defaults().ssh_config.is_some();
-        let ssh_config = self.default_ssh_config.take().filter(|_| overridden);
+        let mut new = NewTables::default();
+        let mut kept = Vec::new();
+        let is_overridden = inventory.defaults().ssh_config.is_some();
+        let ssh_config = self.default_ssh_config.take().filter(|_| is_overridden);
         for (name, mut table) in std::mem::take(&mut self.hosts) {
             if let Some(host) = inventory.host(name.as_str()) {
                 if !table.agrees_with(&host) {
@@ -190,7 +196,7 @@ impl Import {
         let toml = toml::to_string(&new).expect("tables of text are valid TOML");
         if !new.hosts.is_empty() {
             draft.append(&toml);
-            draft.check().map_err(|error| {
+            draft.parse().map_err(|error| {
                 error.map_message(|why| format!("the new hosts would break the inventory\n{why}"))
             })?;
         }
@@ -215,13 +221,13 @@ impl Import {
     }
 }
 
-/// Ansible's cloud sources give some 10 kB a host.
+/// Large, because Ansible's cloud sources print about 10 kB for each host.
 const MAX_JSON_MIB: u64 = 128;
 
 const FORMATS_HINT: &str = "give an ssh_config, a list with one host a line, CSV with a `host` column, or the JSON of \
      `ansible-inventory --list`";
 
-/// What is written for one host.
+/// The `[hosts.NAME]` table that is written for one host.
 #[derive(Default, Serialize)]
 struct ImportedHost {
     ssh: Option<String>,
@@ -244,7 +250,7 @@ impl ImportedHost {
     }
 }
 
-/// A group gets an empty table, which says that its spelling is meant.
+/// The tables to append. Each new group gets an empty one, so that its name is not refused as a typo.
 #[derive(Default, Serialize)]
 struct NewTables {
     #[serde(skip_serializing_if = "IndexMap::is_empty")]

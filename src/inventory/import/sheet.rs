@@ -1,25 +1,15 @@
-//! A spreadsheet's table, with a host or a range of hosts in each row.
+//! Imports a spreadsheet's table, which has a host or a range of hosts in each row.
 
 use super::{Import, ImportedHost, ssh_config};
 use crate::inventory::error::quoted;
-use crate::inventory::file::ssh_route;
+use crate::inventory::host::ssh_route;
 use crate::inventory::source::SourceFile;
 use crate::inventory::{Error, HostName, MAX_HOSTS, range};
 use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow};
 
 const COLUMNS: [Headings; 8] = [
     &["name", "alias"],
-    &[
-        "host",
-        "hosts",
-        "server",
-        "servers",
-        "servername",
-        "machine",
-        "node",
-        "instance",
-        "computer",
-    ],
+    &["host", "hosts", "server", "servers", "servername", "machine", "node", "instance"],
     &["hostname", "hostnames", "fqdn"],
     &["address", "ip", "ipaddress", "ssh"],
     &["user", "username", "sshuser"],
@@ -70,7 +60,8 @@ pub fn read(source: &SourceFile, sheet: &HostSheet, import: &mut Import) -> Resu
     Ok(())
 }
 
-/// The first of the columns that identify a host gives its name, and the last its address.
+/// Of the four columns that identify a host, the first that has a value gives the name, and the last
+/// gives the address.
 fn hosts_of_row(
     cells: [Option<String>; COLUMNS.len()],
 ) -> Result<Vec<(String, ImportedHost)>, Error> {
@@ -110,20 +101,13 @@ fn hosts_of_row(
         };
         ssh_route(&destination)?;
         let groups = groups.clone().map(str::to_owned).collect();
-        Ok((
-            name,
-            ImportedHost {
-                ssh: Some(destination),
-                groups,
-                cwd: cwd.clone(),
-                ..ImportedHost::default()
-            },
-        ))
+        let ssh = Some(destination);
+        Ok((name, ImportedHost { ssh, groups, cwd: cwd.clone(), ..Default::default() }))
     };
     names.into_iter().zip(addresses).map(host).collect()
 }
 
-/// A host may have a row for each of its groups.
+/// Merges the rows of one host, since a table may have a row for each of the host's groups.
 fn add(import: &mut Import, name: &str, table: ImportedHost) -> Result<(), Error> {
     let Some(earlier) = import.hosts.get_mut(name) else { return import.add(name, table) };
     if table.ssh.as_deref() != earlier.ssh.as_deref().or(Some(name)) || table.cwd != earlier.cwd {

@@ -1,4 +1,4 @@
-//! The aliases on the `Host` lines of an ssh_config. What each means is left to ssh_config itself.
+//! Imports the aliases on the `Host` lines of an ssh_config. Their settings stay in that file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -15,19 +15,18 @@ pub fn is_ssh_config(text: &str) -> bool {
     lines.any(|line| ["host", "match", "include"].contains(&&*line.key) && !line.args.is_empty())
 }
 
-/// `path` is where ssh can find `source` again.
+/// `path` is the file that `source` came from, or `None` for stdin.
 pub fn read(
     source: &SourceFile,
     path: Option<&Path>,
     home: &Path,
     import: &mut Import,
 ) -> Result<(), Error> {
-    // The hosts of a file that the usual one includes need the rest of the usual one.
+    // An alias from a file that `~/.ssh/config` includes may depend on the rest of that configuration,
+    // so only an alias from another file gets an `ssh_config` of its own.
     let default_path = home.join(".ssh/config");
-    // If that cannot be read, it includes nothing that we could know of.
-    let default_tree = SourceFile::read(&default_path)
-        .and_then(|default_path| tree(&default_path, home))
-        .unwrap_or_default();
+    let default_tree =
+        SourceFile::read(&default_path).and_then(|source| tree(&source, home)).unwrap_or_default();
     let mut seen =
         default_tree.paths.iter().chain([&default_path]).flat_map(|path| path.canonicalize());
     let file = path.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file());
@@ -62,15 +61,14 @@ pub fn read(
 const FORGES: [&str; 5] =
     ["github.com", "ssh.github.com", "gitlab.com", "bitbucket.org", "ssh.dev.azure.com"];
 
-/// The options that open a tunnel.
-const TUNNELS: [&str; 5] =
+const TUNNEL_OPTIONS: [&str; 5] =
     ["localforward", "remoteforward", "dynamicforward", "tunnel", "forwardx11"];
 /// The options that people set beside a tunnel. None changes which account a login reaches.
 const TUNNEL_COMPANIONS: &str = "clearallforwardings compression controlmaster controlpath \
     controlpersist exitonforwardfailure forkafterauthentication forwardx11trusted gatewayports \
     loglevel permitremoteopen requesttty serveralivecountmax serveraliveinterval sessiontype \
     stdinnull streamlocalbindmask streamlocalbindunlink tcpkeepalive tunneldevice";
-/// The options of which every line counts, and not only the first.
+/// The options for which ssh uses every line, and not only the first.
 const CUMULATIVE: [&str; 3] = ["identityfile", "certificatefile", "sendenv"];
 
 #[derive(Default)]
@@ -88,11 +86,12 @@ struct HostBlock<'a> {
     lines: Vec<&'a Line>,
 }
 
-/// What decides where an alias leads, by keyword. It is equal for two names of one machine.
+/// The options that decide where an alias connects, by keyword. Two aliases of one machine have equal
+/// ones.
 type DestinationOptions<'a> = BTreeMap<&'a str, Vec<String>>;
 
 impl<'a> AliasIndex<'a> {
-    /// `within` has the blocks in which the `Include`s that led here stood.
+    /// `including_blocks` are the blocks whose `Include` lines led to `file`, the outermost first.
     fn read(&mut self, file: &'a File, including_blocks: &[(usize, &'a Line)]) {
         // The first lines of an included file belong to the block that includes it.
         let mut current = including_blocks.last().map(|(index, _)| *index);
@@ -150,12 +149,13 @@ impl<'a> AliasIndex<'a> {
             for line in lines {
                 let key = line.key.as_str();
                 let value = line.args.join(" ").replace("%n", alias);
-                if TUNNELS.contains(&key) {
+                if TUNNEL_OPTIONS.contains(&key) {
                     has_tunnel |= value != "no";
                 } else if TUNNEL_COMPANIONS.split(' ').any(|companion| companion == key) {
                     continue;
                 } else if header.key == "match" {
-                    // We cannot tell whether it applies, so it must be the same for both names.
+                    // We cannot evaluate a `Match`, so two aliases are equal only if it may apply to
+                    // both or to neither.
                     destination.entry("match").or_default().push(format!("{key} {value}"));
                 } else if CUMULATIVE.contains(&key) || !destination.contains_key(key) {
                     destination.entry(key).or_default().push(value);
@@ -170,7 +170,7 @@ impl<'a> AliasIndex<'a> {
 }
 
 impl HostBlock<'_> {
-    /// A `Match` line tells two aliases apart by a word that fits one of them.
+    /// A `Match` block is taken to apply if any word on its line matches the alias.
     fn may_apply_to(&self, alias: &str) -> bool {
         let fits = |word: &String| {
             let patterns = word.split(',').map(str::to_owned).collect();

@@ -2,9 +2,9 @@
 
 use codex_fleet::inventory::{Error, disable};
 
-use super::Home;
+use super::UserHome;
 
-fn run(home: &Home, name: &str) -> Result<bool, Error> {
+fn run(home: &UserHome, name: &str) -> Result<bool, Error> {
     disable(&home.path("fleet.toml"), &name.parse().unwrap())
 }
 
@@ -20,7 +20,7 @@ fn the_flag_goes_where_a_person_would_put_it() {
         ("n2", "[hosts.'n[1-3]']\nssh = 'm[4-6]' # end«\n\n[hosts.n2]\ndisabled = true\n»"),
         ("n2.lab", "[hosts.'n[1-3].lab']\n«\n[hosts.\"n2.lab\"]\ndisabled = true\n»"),
     ] {
-        let home = Home::with(marked.split(['«', '»']).step_by(2).collect::<String>());
+        let home = UserHome::with(marked.split(['«', '»']).step_by(2).collect::<String>());
         let mut hosts = home.hosts();
         hosts.iter_mut().for_each(|host| host.disabled = host.name.as_str() == name);
 
@@ -31,27 +31,27 @@ fn the_flag_goes_where_a_person_would_put_it() {
 }
 
 #[test]
-fn a_refusal_changes_nothing() {
-    for (inventory, said) in [
+fn a_refused_edit_leaves_the_file_unchanged() {
+    for (inventory, expected) in [
         ("[hosts.devbox]", "no host \"devbx\" in fleet.toml\nhint: did you mean \"devbox\"?"),
         ("[hosts.devbx]\ncdw = 'x'", "fleet.toml:2: unknown key"),
     ] {
-        let home = Home::with(inventory);
-        assert!(home.show(&run(&home, "devbx").unwrap_err()).starts_with(said));
+        let home = UserHome::with(inventory);
+        assert!(home.error_text(&run(&home, "devbx").unwrap_err()).starts_with(expected));
         assert_eq!(home.text(), inventory);
     }
-    let home = Home::empty();
+    let home = UserHome::empty();
     assert!(disable(&home.path("new/fleet.toml"), &"a".parse().unwrap()).is_err());
     assert!(!home.path("new").exists());
 }
 
 #[test]
-fn edits_at_once_are_all_kept() {
-    let home = &Home::with("[hosts.'n[1-9]']");
+fn concurrent_edits_are_all_kept() {
+    let home = &UserHome::with("[hosts.'n[1-9]']");
     std::thread::scope(|scope| {
         for n in 1..9 {
             scope.spawn(move || run(home, &format!("n{n}")).unwrap());
         }
     });
-    assert_eq!(home.outcome(&home.selection()), "n9");
+    assert_eq!(home.selected_or_error(&home.selection()), "n9");
 }

@@ -8,9 +8,9 @@ use codex_fleet::transport::Route;
 use codex_fleet::transport::ssh::{ConfigFile, Target};
 use testbed::Run;
 
-use super::{Home, as_people_save, summary};
+use super::{UserHome, saved_variants, summary};
 
-impl Home {
+impl UserHome {
     fn read(&self, name: &str) -> Result<Import, Error> {
         Import::from_file(&self.path(name), &self.path(""))
     }
@@ -41,7 +41,7 @@ impl Home {
 }
 
 #[test]
-fn a_list_however_it_was_saved() {
+fn a_list_is_imported_however_it_was_saved() {
     let list = "n[1-2]\nci@db.example.com:2222\nssh://東京\n[2001:db8::1]:22\n2001:db8::2\nlocal\nn1\nhost\n";
     let wanted = [
         "n1 n1",
@@ -53,8 +53,8 @@ fn a_list_however_it_was_saved() {
         "local local",
         "host host",
     ];
-    for saved in as_people_save(list).into_iter().chain([list.to_owned()]) {
-        let home = Home::empty();
+    for saved in saved_variants(list).into_iter().chain([list.to_owned()]) {
+        let home = UserHome::empty();
         assert_eq!(home.import("list", &saved).unwrap().notes, [""; 0]);
         assert_eq!(summary(&home.hosts()), wanted, "{saved:?}");
     }
@@ -67,7 +67,7 @@ fn a_spreadsheet_gives_names_addresses_and_groups() {
     for text in
         [csv.to_owned(), csv.replace(',', "\t"), csv.replace(',', ";").replace('\n', "\r\n")]
     {
-        let home = Home::empty();
+        let home = UserHome::empty();
         let notes = home.import("hosts", &text.replace("web\t ", "web, ")).unwrap().notes;
         assert!(notes.len() == 1 && notes[0].starts_with("Rack: column left out"), "{notes:?}");
         let hosts = home.hosts();
@@ -86,7 +86,7 @@ fn a_spreadsheet_gives_names_addresses_and_groups() {
         ("Host\tn1\n", "n1 n1"),
         ("Host n1\n\tHostName\tserver\n\tUser\tci\n", "n1 n1"),
     ] {
-        let home = Home::empty();
+        let home = UserHome::empty();
         home.import("hosts", text).unwrap();
         assert_eq!(summary(&home.hosts()), [host], "{text:?}");
     }
@@ -98,7 +98,7 @@ fn a_spreadsheet_gives_names_addresses_and_groups() {
         ("host,port\nn1,ssh\n", "hosts.csv:2: "),
         ("name,ip\nn1,192.0.2.1\nn1,192.0.2.2\n", "hosts.csv:3: an earlier row gives n1 another"),
     ] {
-        let error = Home::empty().import("hosts.csv", text).unwrap_err().to_string();
+        let error = UserHome::empty().import("hosts.csv", text).unwrap_err().to_string();
         assert!(error.contains(why), "{error}");
     }
 }
@@ -108,22 +108,22 @@ fn utf16_is_read_as_a_source_and_never_rewritten_as_an_inventory() {
     let utf16 = |text: &str| -> Vec<u8> {
         format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
     };
-    let home = Home::empty();
+    let home = UserHome::empty();
     home.write("hosts.txt", utf16("Host\tUser\r\n東京\tci\r\n"));
     home.add(home.read("hosts.txt").unwrap()).unwrap();
     assert_eq!(summary(&home.hosts()), ["東京 ci@東京"]);
 
     let inventory = home.write("fleet.toml", utf16("[hosts.a]\n"));
     let error = home.add(home.read("hosts.txt").unwrap()).unwrap_err();
-    assert_eq!(home.show(&error), "cannot edit fleet.toml: save it as UTF-8 first");
+    assert_eq!(home.error_text(&error), "cannot edit fleet.toml: save it as UTF-8 first");
     assert_eq!(std::fs::read(inventory).unwrap(), utf16("[hosts.a]\n"));
 }
 
 #[test]
-fn an_inventory_is_only_added_to() {
+fn an_import_only_appends_to_the_inventory() {
     let old =
         "\u{feff}# ours\r\n[hosts.'n[1-2]'] # keep\r\n[hosts.db]\r\nssh='x'\r\ngroups=['web']";
-    let home = Home::with(old);
+    let home = UserHome::with(old);
     home.write("list", "n[2-3]\ndb\nweb\n");
     let preview = home.read("list").unwrap().preview(&home.path("fleet.toml"), &home.path(""));
     assert_eq!((preview.unwrap().toml.as_str(), home.text().as_str()), ("[hosts.n3]\n", old));
@@ -143,8 +143,8 @@ fn an_inventory_is_only_added_to() {
 }
 
 #[test]
-fn some_hosts_into_a_group() {
-    let home = Home::empty();
+fn a_pattern_picks_the_hosts_and_a_group_is_added_to_them() {
+    let home = UserHome::empty();
     home.write("list", "dev[1-3]\nprod1");
     let import = home.read("list").unwrap().only("dev*,!dev2").unwrap();
     home.add(import.in_group("lab").unwrap()).unwrap();
@@ -152,8 +152,8 @@ fn some_hosts_into_a_group() {
 }
 
 #[test]
-fn a_refusal_changes_nothing() {
-    for (inventory, source, said) in [
+fn a_refused_import_leaves_the_inventory_unchanged() {
+    for (inventory, source, expected) in [
         ("", "a\n\n  10.0.0.1 db\n", "source:3: \"10.0.0.1 db\" cannot name a host"),
         ("", "a\n-v\n", "source:2: \"-v\" cannot name a host"),
         ("", "[web]\na\n", "ansible-inventory -i FILE --list"),
@@ -170,9 +170,9 @@ fn a_refusal_changes_nothing() {
         ("[hosts.a]\ncdw = 1", "b", "fleet.toml:2: unknown key"),
         ("hosts = { a = {} }", "b", "the new hosts would break the inventory"),
     ] {
-        let home = Home::with(inventory);
-        let error = home.show(&home.import("source", source).unwrap_err());
-        assert!(error.contains(said), "{source:.80}\n{error}");
+        let home = UserHome::with(inventory);
+        let error = home.error_text(&home.import("source", source).unwrap_err());
+        assert!(error.contains(expected), "{source:.80}\n{error}");
         assert_eq!(home.text(), inventory);
     }
 }
@@ -212,24 +212,24 @@ fn aliases_that_differ_only_in_their_tunnels_are_one_host() {
         (format!("{dev}{tunnel}Match originalhost x,dev-db\nPort 2222"), "dev,dev-db"),
         (format!("{dev}{tunnel}Host *\nProxyCommand enter %n"), "dev,dev-db"),
     ] {
-        let home = Home::empty();
+        let home = UserHome::empty();
         home.import(".ssh/config", &config).unwrap();
-        assert_eq!(home.outcome(&home.selection()), hosts, "{config}");
+        assert_eq!(home.selected_or_error(&home.selection()), hosts, "{config}");
     }
 
-    let home = Home::empty();
+    let home = UserHome::empty();
     home.write(".ssh/config", format!("{dev}{tunnel}"));
     home.add(home.read(".ssh/config").unwrap().only("*-db").unwrap()).unwrap();
-    assert_eq!(home.outcome(&home.selection()), "dev-db");
+    assert_eq!(home.selected_or_error(&home.selection()), "dev-db");
 }
 
 #[test]
-fn the_aliases_of_an_ssh_config() {
-    for saved in as_people_save(SSH_CONFIG)
+fn the_aliases_of_an_ssh_config_are_imported() {
+    for saved in saved_variants(SSH_CONFIG)
         .into_iter()
         .chain(["\n", "\r"].map(|end| SSH_CONFIG.replace('\n', end)))
     {
-        let home = Home::empty();
+        let home = UserHome::empty();
         home.write(".ssh/conf.d/work", "Host work\n");
         home.write(".ssh/conf.d/.swap", "Host hidden\n");
         home.write(".ssh/inner", "Host inside outside\n");
@@ -239,19 +239,19 @@ fn the_aliases_of_an_ssh_config() {
             "outside: left out, as ssh does not see it: its Include is in another Host",
         ];
         assert_eq!(home.import(".ssh/config", &saved).unwrap().notes, notes);
-        assert_eq!(home.outcome(&home.selection()), "work,dev,one,two,left,right,inside");
+        assert_eq!(home.selected_or_error(&home.selection()), "work,dev,one,two,left,right,inside");
         assert_eq!(home.target(0).config, ConfigFile::Usual);
     }
 }
 
 #[test]
-fn an_alias_keeps_the_ssh_config_that_gives_it_meaning() {
+fn an_alias_from_another_ssh_config_is_tied_to_that_file() {
     for (inventory, source, wanted) in [
         ("", "team/config", Some("team/config")),
         ("", ".ssh/included", None),
         ("defaults.ssh_config = 'none'", ".ssh/included", Some(".ssh/config")),
     ] {
-        let home = Home::with(inventory);
+        let home = UserHome::with(inventory);
         home.write(".ssh/config", "Include included\n");
         home.import(source, "Host a\n").unwrap();
         let wanted = wanted.map_or(ConfigFile::Usual, |name| ConfigFile::Path(home.path(name)));
@@ -260,10 +260,10 @@ fn an_alias_keeps_the_ssh_config_that_gives_it_meaning() {
 }
 
 #[test]
-fn includes_that_go_round_come_to_an_end() {
-    let home = Home::empty();
+fn an_include_loop_is_refused() {
+    let home = UserHome::empty();
     let error = home.import(".ssh/config", "Host *\nInclude config config\n").unwrap_err();
-    assert!(home.show(&error).starts_with("too many includes lead to .ssh/config\n"));
+    assert!(home.error_text(&error).starts_with("too many includes lead to .ssh/config\n"));
 }
 
 const ANSIBLE: &str = "
@@ -295,8 +295,8 @@ ansible_password=hunter2
 ";
 
 #[test]
-fn an_ansible_inventory() {
-    let home = Home::empty();
+fn an_ansible_inventory_gives_destinations_and_groups() {
+    let home = UserHome::empty();
     let listing = home.ansible("hosts.ini", ANSIBLE, &[]);
     let mut notes = home.import("listing", &listing).unwrap().notes;
     notes.sort();
@@ -324,16 +324,18 @@ fn an_ansible_inventory() {
     assert_eq!(hosts, wanted);
     assert!(!home.text().contains("hunter2"));
 
-    let windows = Home::empty();
+    let windows = UserHome::empty();
     windows.import("listing", &format!("\u{feff}{}", listing.replace('\n', "\r\n"))).unwrap();
     assert_eq!(windows.text(), home.text());
 
     let export = home.ansible("hosts.ini", ANSIBLE, &["--export"]);
-    assert!(home.show(&home.import("listing", &export).unwrap_err()).contains("without --export"));
+    assert!(
+        home.error_text(&home.import("listing", &export).unwrap_err()).contains("without --export")
+    );
 }
 
 #[test]
-fn ansible_values_from_yaml_and_cloud_sources() {
+fn ansible_values_from_yaml_and_cloud_sources_are_read() {
     let yaml = "
 all:
   children:
@@ -346,14 +348,14 @@ all:
       hosts:
         東京: { ansible_user: null }
 ";
-    let home = Home::empty();
+    let home = UserHome::empty();
     let report = home.import("listing", &home.ansible("hosts.yml", yaml, &[])).unwrap();
     assert_eq!(
         summary(&home.hosts()),
         ["i-1 192.0.2.7:22 cloud", "six me@corp@2001:db8::1:2222 cloud", "東京 東京"]
     );
     let notes = [
-        r#"my box: left out, as "my box" cannot name a host: it holds " ""#,
+        r#"my box: left out, as "my box" cannot name a host: it contains " ""#,
         "i-1: group left out, as a host has that name",
     ];
     assert_eq!(report.notes, notes);

@@ -1,4 +1,4 @@
-//! What a file means, and what is said when it is wrong.
+//! Loading an inventory: precedence, ranges, paths, and the error for each kind of mistake.
 
 use std::path::Path;
 
@@ -8,11 +8,11 @@ use codex_fleet::transport::Route;
 use codex_fleet::transport::ssh::ConfigFile;
 use serde_json::json;
 
-use super::{Home, as_people_save, summary};
+use super::{UserHome, saved_variants, summary};
 
-fn outcome(inventory: impl AsRef<[u8]>) -> String {
-    let home = Home::with(inventory);
-    home.outcome(&home.selection())
+fn selected_or_error(inventory: impl AsRef<[u8]>) -> String {
+    let home = UserHome::with(inventory);
+    home.selected_or_error(&home.selection())
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn the_examples_load() {
     ];
     assert_eq!(folder.read_dir().unwrap().count(), examples.len());
     for (name, hosts) in examples {
-        assert_eq!(outcome(std::fs::read(folder.join(name)).unwrap()), hosts);
+        assert_eq!(selected_or_error(std::fs::read(folder.join(name)).unwrap()), hosts);
     }
 }
 
@@ -35,16 +35,16 @@ fn the_reference_shows_valid_inventories_and_every_key() {
     let blocks: Vec<_> = page.split("```toml\n").skip(1).collect();
     assert!(!blocks.is_empty());
     for block in blocks {
-        assert!(!Home::with(block.split("```").next().unwrap()).hosts().is_empty());
+        assert!(!UserHome::with(block.split("```").next().unwrap()).hosts().is_empty());
     }
-    let error = outcome("[hosts.a]\nzzzzzz = 1");
+    let error = selected_or_error("[hosts.a]\nzzzzzz = 1");
     for key in error.split_once("the keys are ").unwrap().1.split(", ") {
         assert!(page.contains(&format!("\n| `{key}` |")), "{key} is not described");
     }
 }
 
 #[test]
-fn each_layer_beats_those_below_it() {
+fn each_layer_overrides_those_below_it() {
     let layers = ["defaults", "groups.early", "groups.late", "hosts.'n[1-2]'", "hosts.n1"];
     let model = |name: &str| Settings { model: Some(name.to_owned()), ..Settings::default() };
     for count in 0..=layers.len() {
@@ -54,7 +54,7 @@ fn each_layer_beats_those_below_it() {
             let groups = if index == 3 { "groups = ['early', 'late']" } else { "" };
             format!("[{layer}]\n{model}\n{groups}\n")
         };
-        let home = Home::with(layers.iter().enumerate().rev().map(table).collect::<String>());
+        let home = UserHome::with(layers.iter().enumerate().rev().map(table).collect::<String>());
         let chosen = |selection: &Selection| selection.hosts().unwrap()[0].turn.model.clone();
 
         let selection = Selection { environment: model("environment"), ..home.selection() };
@@ -65,7 +65,7 @@ fn each_layer_beats_those_below_it() {
 
 #[test]
 fn tables_merge_and_lists_are_replaced() {
-    let home = Home::with(
+    let home = UserHome::with(
         "[defaults]
         env = { A = '1', B = '1' }
         vars = { team = 'ml', shard = 0 }
@@ -87,8 +87,8 @@ fn tables_merge_and_lists_are_replaced() {
 }
 
 #[test]
-fn routes_keep_step_with_names() {
-    let home = Home::with(
+fn ranges_in_routes_are_paired_with_ranges_in_names() {
+    let home = UserHome::with(
         "[hosts.'w[1-2]']
         ssh = 'ci@10.0.0.[11-12]:2222'
         groups = ['web']
@@ -123,12 +123,12 @@ fn routes_keep_step_with_names() {
 #[test]
 fn hosts_keep_the_order_of_the_file() {
     let inventory = "[hosts.c]\n[hosts.'b[2,1]']\n[hosts.a]\n[hosts.b2]\n[hosts.c.vars]";
-    assert_eq!(summary(&Home::with(inventory).hosts()), ["c c", "b2 b2", "b1 b1", "a a"]);
+    assert_eq!(summary(&UserHome::with(inventory).hosts()), ["c c", "b2 b2", "b1 b1", "a a"]);
 }
 
 #[test]
 fn the_controllers_paths_start_at_the_file_or_the_home() {
-    let home = Home::empty();
+    let home = UserHome::empty();
     let inventory = "[hosts.a]\nssh_config = 'config'\nidentity_file = '~/key'\ncwd = '~/repo'";
     let inventory = Some(home.write("team/fleet.toml", inventory));
     let host = Selection { inventory, ..home.selection() }.hosts().unwrap().remove(0);
@@ -141,12 +141,12 @@ fn the_controllers_paths_start_at_the_file_or_the_home() {
 #[test]
 fn a_file_means_the_same_however_it_was_saved() {
     let clean = "[defaults]\ncwd = '~/é'\n[hosts.'東京[1-2]']\ngroups = ['größe']\n[hosts.b]\n";
-    let wanted = Home::with(clean).hosts();
+    let wanted = UserHome::with(clean).hosts();
     assert_eq!(wanted.len(), 3);
-    for saved in as_people_save(clean) {
-        assert_eq!(Home::with(&saved).hosts(), wanted, "{saved:?}");
+    for saved in saved_variants(clean) {
+        assert_eq!(UserHome::with(&saved).hosts(), wanted, "{saved:?}");
     }
-    let latin1 = outcome(b"[hosts.a]\n# caf\xe9\n");
+    let latin1 = selected_or_error(b"[hosts.a]\n# caf\xe9\n");
     assert_eq!(latin1, "fleet.toml:2: this is not UTF-8 text\nhint: save the file as UTF-8");
 }
 
@@ -156,17 +156,17 @@ fn an_error_shows_its_line() {
   3 | sandbx = "read-only"
     | ^^^^^^
 hint: did you mean "sandbox"?"#;
-    assert_eq!(outcome("\u{feff}[hosts.a]\r\n\r\nsandbx = \"read-only\"\r\n"), wanted);
+    assert_eq!(selected_or_error("\u{feff}[hosts.a]\r\n\r\nsandbx = \"read-only\"\r\n"), wanted);
 
-    let leak = outcome("[hosts.a]\nenv = { API_KEY = 'hunter2hunter2', 1 = '' }");
+    let leak = selected_or_error("[hosts.a]\nenv = { API_KEY = 'hunter2hunter2', 1 = '' }");
     assert!(leak.contains("API_KEY = …") && !leak.contains("hunter2"), "{leak}");
 }
 
 #[test]
-fn mistakes_are_named() {
-    for (inventory, line, said) in [
+fn each_mistake_gets_its_line_and_an_explanation() {
+    for (inventory, line, expected) in [
         ("[hosts.dev.example.com]", 1, r#"hint: write [hosts."dev.example.com"]"#),
-        ("[hosts.10.0.0.1] # db", 1, r#"needs quotes, because it holds ".""#),
+        ("[hosts.10.0.0.1] # db", 1, r#"needs quotes, because it contains '.'"#),
         ("[hosts.a]\n[hosts.gpu[1-4]]", 2, r#"hint: write [hosts."gpu[1-4]"]"#),
         ("[hosts.東京]", 1, r#"hint: write [hosts."東京"]"#),
         ("[hosts.me@dev]", 1, r#"hint: write [hosts."me@dev"]"#),
@@ -193,12 +193,12 @@ fn mistakes_are_named() {
         ("[groups.g]\nhosts = ['a']", 2, "each host names its groups"),
         ("[groups.all]", 1, "use [defaults]"),
         ("[hosts.a]\ngroups = ['a']", 2, "names both a host and a group"),
-        ("[groups.prod]\n[hosts.a]\ngroups = ['prdo']", 3, r#"looks like a slip for "prod""#),
-        ("[hosts.a]\ngroups = ['gpu']\n[hosts.b]\ngroups = ['GPU']", 4, "looks like a slip"),
+        ("[groups.prod]\n[hosts.a]\ngroups = ['prdo']", 3, r#"looks like a typo of "prod""#),
+        ("[hosts.a]\ngroups = ['gpu']\n[hosts.b]\ngroups = ['GPU']", 4, "looks like a typo"),
     ] {
-        let error = outcome(inventory);
+        let error = selected_or_error(inventory);
         assert!(error.starts_with(&format!("fleet.toml:{line}: ")), "{inventory}\n{error}");
-        assert!(error.contains(said), "{inventory}\n{error}");
+        assert!(error.contains(expected), "{inventory}\n{error}");
     }
 }
 
@@ -220,7 +220,7 @@ fn a_name_is_never_an_option_a_path_or_shell_text() {
         "\x1b[m",
         "a\u{202e}",
     ] {
-        let home = Home::with(format!("[hosts.{}]", json!(name)));
+        let home = UserHome::with(format!("[hosts.{}]", json!(name)));
         let by_flag = Selection { ssh: vec![name.to_owned()], ..Selection::default() };
         for error in [home.selection().hosts().unwrap_err(), by_flag.hosts().unwrap_err()] {
             let error = error.to_string();
@@ -238,7 +238,7 @@ fn a_name_is_never_an_option_a_path_or_shell_text() {
 #[test]
 fn past_a_limit_the_file_is_refused() {
     let overlapping: String = (0..5).map(|n| format!("[hosts.'n[{n}-90000]']\n")).collect();
-    for (inventory, said) in [
+    for (inventory, expected) in [
         ("[hosts.'n[1-99999999999]']".to_owned(), "more than 100000 names"),
         ("[hosts.'n[1-100000]']\n[hosts.one]".to_owned(), "more than 100000 hosts"),
         (overlapping, "more than 400000 times"),
@@ -248,7 +248,7 @@ fn past_a_limit_the_file_is_refused() {
         (format!("[hosts.a]\nvars{} = 1", ".a".repeat(100_000)), "max recursion depth"),
         ("#".repeat((8 << 20) + 1), "larger than the limit of 8 MiB"),
     ] {
-        let error = outcome(inventory);
-        assert!(error.contains(said) && error.len() < 600, "{error:.1000}");
+        let error = selected_or_error(inventory);
+        assert!(error.contains(expected) && error.len() < 600, "{error:.1000}");
     }
 }

@@ -12,9 +12,9 @@ use codex_fleet::inventory::{Error, Host, Selection, fold};
 use codex_fleet::transport::Route;
 
 /// A user's home, which holds `fleet.toml`.
-struct Home(tempfile::TempDir);
+struct UserHome(tempfile::TempDir);
 
-impl Home {
+impl UserHome {
     fn empty() -> Self {
         Self(testbed::scratch())
     }
@@ -50,16 +50,16 @@ impl Home {
     }
 
     /// The message and the hint, with paths relative to this home.
-    fn show(&self, error: &Error) -> String {
+    fn error_text(&self, error: &Error) -> String {
         let hint = error.hint().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
         format!("{error}{hint}").replace(self.path("").to_str().unwrap(), "")
     }
 
     /// The selected hosts, folded, or the error.
-    fn outcome(&self, selection: &Selection) -> String {
+    fn selected_or_error(&self, selection: &Selection) -> String {
         match selection.hosts() {
             Ok(hosts) => fold(hosts.iter().map(|host| host.name.as_str())),
-            Err(error) => self.show(&error),
+            Err(error) => self.error_text(&error),
         }
     }
 }
@@ -82,7 +82,7 @@ fn summary(hosts: &[Host]) -> Vec<String> {
 }
 
 /// `text` as editors and other systems save it.
-fn as_people_save(text: &str) -> [String; 5] {
+fn saved_variants(text: &str) -> [String; 5] {
     [
         format!("\u{feff}{text}"),
         text.replace('\n', "\r\n"),

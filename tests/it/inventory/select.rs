@@ -2,7 +2,7 @@
 
 use codex_fleet::inventory::Selection;
 
-use super::Home;
+use super::UserHome;
 
 const FLEET: &str = "
 [groups.spare]
@@ -17,8 +17,8 @@ disabled = true
 ";
 
 #[test]
-fn patterns() {
-    let home = Home::with(FLEET);
+fn patterns_select_hosts_in_inventory_order() {
+    let home = UserHome::with(FLEET);
     for (pattern, wanted) in [
         ("all", "gpu-[01,03-08],web[1-2]"),
         ("web2, gpu-01,web2", "gpu-01,web2"),
@@ -37,14 +37,14 @@ fn patterns() {
         ("spare", "the pattern leaves no host in fleet.toml"),
     ] {
         let selection = Selection { pattern: Some(pattern.to_owned()), ..home.selection() };
-        assert_eq!(home.outcome(&selection), wanted, "{pattern}");
+        assert_eq!(home.selected_or_error(&selection), wanted, "{pattern}");
     }
 }
 
 #[test]
-fn bad_patterns() {
-    let home = Home::with(FLEET);
-    for (pattern, said) in [
+fn a_bad_pattern_gets_a_short_error() {
+    let home = UserHome::with(FLEET);
+    for (pattern, expected) in [
         ("", "has an empty term"),
         (",!web1", "has an empty term"),
         ("all,!", "has an empty term"),
@@ -55,14 +55,16 @@ fn bad_patterns() {
         ("*[1-1001]", "more than 200000 names or 1000 globs"),
         (&"1a".repeat(100_000), "no host or group"),
     ] {
-        let error = home.outcome(&Selection { pattern: Some(pattern.into()), ..home.selection() });
-        assert!(error.contains(said) && error.len() < 300, "{pattern:.80}: {error:.300}");
+        let error = home
+            .selected_or_error(&Selection { pattern: Some(pattern.into()), ..home.selection() });
+        assert!(error.contains(expected) && error.len() < 300, "{pattern:.80}: {error:.300}");
     }
 }
 
 #[test]
 fn the_default_inventory_is_read_only_for_a_pattern() {
-    let (home, bare) = (Home::with(FLEET), Home::empty());
+    let home = UserHome::with(FLEET);
+    let bare = UserHome::empty();
     for (home, pattern, ssh, wanted) in [
         (&home, None, &[][..], "local"),
         (&home, None, &["ci@a[1-2]:22", "ssh://b", "b"], "ci@a[1-2]:22,b"),
@@ -77,17 +79,17 @@ fn the_default_inventory_is_read_only_for_a_pattern() {
             ssh: ssh.iter().map(|to| to.to_string()).collect(),
             ..Selection::default()
         };
-        assert_eq!(home.outcome(&selection).lines().next(), Some(wanted));
+        assert_eq!(home.selected_or_error(&selection).lines().next(), Some(wanted));
     }
 }
 
 #[test]
 fn an_inventory_without_a_usable_host_never_means_this_machine() {
-    for (inventory, said) in [
+    for (inventory, expected) in [
         ("# to do", "there are no hosts in fleet.toml"),
         ("[hosts.'a[1-2]']\ndisabled = true", "a[1-2] are disabled in fleet.toml"),
     ] {
-        let home = Home::with(inventory);
-        assert_eq!(home.outcome(&home.selection()).lines().next(), Some(said));
+        let home = UserHome::with(inventory);
+        assert_eq!(home.selected_or_error(&home.selection()).lines().next(), Some(expected));
     }
 }
