@@ -1,6 +1,7 @@
-//! The user's own shell command.
+//! `exec`: runs the user's shell command on a host, streams its output to the caller, and returns its
+//! exit status with the output that the caller did not show.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::sync::mpsc;
 
 use crate::protocol::{Code, Fault, Outcome};
@@ -9,7 +10,7 @@ use crate::session::{
 };
 use crate::text::{mask_secrets, quote};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ExecResult {
     pub exit_code: i32,
@@ -39,11 +40,12 @@ pub enum ChunkUse {
 
 /// Runs the command, and gives each piece of its output to `offer` as it comes.
 pub async fn exec<F: Future<Output = ChunkUse>>(
-    site: &Site,
+    connection: &Site,
     spec: ExecSpec,
     offer: impl Fn(OutputChunk) -> F,
 ) -> Result<Outcome<ExecResult>, Fault> {
-    let exports = spec.variables.iter().map(|(name, it)| format!("export {name}={}; ", quote(it)));
+    let exports =
+        spec.variables.iter().map(|(name, value)| format!("export {name}={}; ", quote(value)));
     let (sink, mut chunks) = mpsc::channel(1);
     let mut script = Script::raw_shell(exports.collect::<String>() + &spec.shell_text)
         .in_folder(spec.folder)
@@ -66,9 +68,10 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
         }
         Ok((stdout, stderr))
     };
-    // A failure of the script waits until its last output has been offered.
+    // Wrap the script's error in `Ok`, so that `try_join` offers all output before it returns that
+    // error.
     let (output, (stdout, stderr)) =
-        tokio::try_join!(async { Ok(site.run(script).await) }, receive)?;
+        tokio::try_join!(async { Ok(connection.run(script).await) }, receive)?;
     let result = ExecResult {
         exit_code: output?.code,
         stdout: String::from_utf8_lossy(&stdout).into_owned(),
@@ -77,11 +80,9 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
             .then(|| data_encoding::BASE64.encode(&stdout)),
         stderr: mask_secrets(&String::from_utf8_lossy(&stderr)),
     };
-    Ok(match result.exit_code {
-        0 => Outcome::ok(result),
-        code => {
-            Outcome::from(Fault::new(Code::CommandFailed, format!("exited with status {code}")))
-                .with_result(result)
-        }
-    })
+    if result.exit_code == 0 {
+        return Ok(Outcome::ok(result));
+    }
+    let fault = Fault::new(Code::CommandFailed, format!("exited with status {}", result.exit_code));
+    Ok(Outcome::from(fault).with_result(result))
 }

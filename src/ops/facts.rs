@@ -1,4 +1,5 @@
-//! What a host has: its system, its programs and their versions.
+//! Runs `facts.sh` on a host, and returns its system, its checkout, and its programs with their
+//! versions.
 
 use serde::{Deserialize, Serialize};
 
@@ -25,10 +26,8 @@ pub struct HostFacts {
     pub node_path: Option<String>,
     pub node_version: Option<String>,
     pub git_version: Option<String>,
-    /// codex-toys, whether or not it is the toybox in use.
-    #[serde(skip_serializing)]
-    pub toys_path: Option<String>,
-    /// One of the queue's files as codex-toys 0.139 and we name them, and as later releases do.
+    /// One queue file under `.codex/workspace` (the built-in toybox and codex-toys 0.139), and one
+    /// under `.codex/workbench` (later releases).
     #[serde(skip_serializing)]
     pub workspace_file: Option<String>,
     #[serde(skip_serializing)]
@@ -39,25 +38,25 @@ pub struct HostFacts {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detail {
-    /// What bears on running a turn.
+pub enum FactScope {
+    /// Only the facts that affect whether a turn can run.
     Readiness,
     All,
 }
 
-/// Starts no toybox, so the toybox's version is left out.
-pub async fn gather(site: &Site, detail: Detail) -> Result<HostFacts, Fault> {
-    let codex = quote_path(site.launch().codex_command.as_deref().unwrap_or("codex"));
-    let detail = if detail == Detail::All { "all" } else { "some" };
-    let script = format!("set -- {codex} {detail}\n{}", minify(include_str!("facts.sh")));
-    let output = site.run(Script::raw_shell(script)).await?;
+/// Gathers the facts without starting a toybox, so `toybox_version` is `None`.
+pub async fn gather(connection: &Site, scope: FactScope) -> Result<HostFacts, Fault> {
+    let codex = quote_path(connection.launch().codex_command.as_deref().unwrap_or("codex"));
+    let scope = if scope == FactScope::All { "all" } else { "some" };
+    let script = format!("set -- {codex} {scope}\n{}", minify(include_str!("facts.sh")));
+    let output = connection.run(Script::raw_shell(script)).await?;
     let text = output.text();
     let pairs =
         text.lines().filter_map(|line| line.split_once(' ')).filter(|(_, value)| !value.is_empty());
     let fields = pairs.map(|(key, value)| {
-        // Each program says its own name before its version.
+        // A program prints its name before its version, so take the first word that has a dot.
         let value = if key.ends_with("Version") {
-            value.split(' ').find(|it| it.contains('.')).unwrap_or(value)
+            value.split(' ').find(|word| word.contains('.')).unwrap_or(value)
         } else {
             value
         };
@@ -67,19 +66,16 @@ pub async fn gather(site: &Site, detail: Detail) -> Result<HostFacts, Fault> {
         HostFacts::deserialize(serde_json::Value::Object(fields.collect())).map_err(|error| {
             Fault::new(Code::BadReply, format!("the host's facts are not understood: {error}"))
         })?;
-    Ok(HostFacts {
-        cwd: output.facts.cwd,
-        toybox: output.facts.kind,
-        toybox_path: output.facts.toybox,
-        ..facts
-    })
+    let launch = output.facts;
+    Ok(HostFacts { cwd: launch.cwd, toybox: launch.kind, toybox_path: launch.toybox, ..facts })
 }
 
-/// All the facts. A toybox that does not start is for `preflight` to explain.
-pub async fn fetch(site: &Site) -> Result<Outcome<HostFacts>, Fault> {
-    let mut facts = gather(site, Detail::All).await?;
+/// `fetch`: all facts, with the toybox's version. A toybox that fails to start is no error here, since
+/// `preflight` reports that.
+pub async fn fetch(connection: &Site) -> Result<Outcome<HostFacts>, Fault> {
+    let mut facts = gather(connection, FactScope::All).await?;
     if facts.toybox != Some(ToyboxKind::None)
-        && let Ok(session) = site.session().await
+        && let Ok(session) = connection.session().await
     {
         facts.toybox = Some(session.kind());
         facts.toybox_version = session.toybox_version().map(str::to_owned);

@@ -1,24 +1,22 @@
 # shellcheck shell=sh
-# Prints facts about a host as `key value` lines. $1 is Codex, and $2 says whether to print them all.
+# Prints facts about a host as `key value` lines. $1 is the Codex program. Unless $2 is `all`,
+# it prints only those that affect a turn.
 
-say() { printf '%s %s\n' "$1" "${2%%
+print_fact() { printf '%s %s\n' "$1" "${2%%
 *}"; }
 
-say system "$(uname -sm)"
-say codexPath "$(command -v "$1")"
-say codexVersion "$("$1" --version)"
-if command -v codex-toys >/dev/null; then
-  say toysPath "$(command -v codex-toys)"
-fi
+print_fact system "$(uname -sm)"
+print_fact codexPath "$(command -v "$1")"
+print_fact codexVersion "$("$1" --version)"
 if command -v node >/dev/null; then
-  say nodePath "$(command -v node)"
-  say nodeVersion "$(node --version)"
+  print_fact nodePath "$(command -v node)"
+  print_fact nodeVersion "$(node --version)"
 fi
 
-# What each naming of codex-toys has queued or delegated in this workspace.
-for naming in workspace workbench; do
-  for file in .codex/"$naming"/*/*/intents/*.json .codex/"$naming"/*/delegations.json; do
-    [ -f "$file" ] && say "${naming}File" "$file" && break
+# Names one queue or delegation file in each state folder that a release of codex-toys uses.
+for state_folder in workspace workbench; do
+  for file in .codex/"$state_folder"/*/*/intents/*.json .codex/"$state_folder"/*/delegations.json; do
+    [ -f "$file" ] && print_fact "${state_folder}File" "$file" && break
   done
 done
 
@@ -28,15 +26,15 @@ if [ -d /run/systemd/system ]; then
   kills=$(logind KillUserProcesses)
   case $(logind KillOnlyUsers) in *"$user"*) kills='b true' ;; *\"*) kills='b false' ;; esac
   case $(logind KillExcludeUsers) in *"$user"*) kills='b false' ;; 'as 0') [ "$user" != '"root"' ] || kills='b false' ;; esac
-  say logoutKills "${kills#b }"
+  print_fact logoutKills "${kills#b }"
 else
-  say logoutKills none
+  print_fact logoutKills none
 fi
 
 [ "$2" = all ] || exit 0
-say hostname "$(uname -n)"
-say user "$(id -un)"
-say cpus "$(getconf _NPROCESSORS_ONLN)"
-say gitVersion "$(git --version)"
-say branch "$(git symbolic-ref -q --short HEAD)"
-say commit "$(git rev-parse -q --verify --short HEAD)"
+print_fact hostname "$(uname -n)"
+print_fact user "$(id -un)"
+print_fact cpus "$(getconf _NPROCESSORS_ONLN)"
+print_fact gitVersion "$(git --version)"
+print_fact branch "$(git symbolic-ref -q --short HEAD)"
+print_fact commit "$(git rev-parse -q --verify --short HEAD)"

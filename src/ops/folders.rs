@@ -1,4 +1,4 @@
-//! The names of the folders in one folder of a workspace.
+//! Lists the subfolders of one folder in a host's workspace, a page at a time.
 
 use serde::Serialize;
 
@@ -6,24 +6,25 @@ use crate::protocol::{Code, Fault};
 use crate::session::{Folder, Script, Site};
 
 /// The most names on one page.
-pub const PAGE: usize = 100;
+const PAGE_SIZE: usize = 100;
 
-/// Beside the hidden folders, which is where credentials and agents' state are usually kept.
-const PRIVATE: [&str; 2] = ["credentials", "secrets"];
+/// Folders that are never listed or entered. Hidden ones are private too, because they often hold
+/// credentials and agents' state.
+const PRIVATE_NAMES: [&str; 2] = ["credentials", "secrets"];
 
-/// The glob passes over hidden names.
-const LIST: &str =
+/// The glob skips hidden names.
+const LIST_SCRIPT: &str =
     r#"for name in *; do [ ! -d "./$name" ] || [ -L "./$name" ] || printf '%s\0' "$name"; done"#;
 
-/// A path from the workspace that does not say it leaves it, or enters a private folder. Only the
-/// host can tell where its links lead: see [`Folder::Within`].
+/// A path relative to the workspace whose text neither leaves it nor enters a private folder. Only the
+/// host can tell where its symlinks lead: see [`LaunchFolder::Within`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subfolder(String);
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Page {
     pub names: Vec<String>,
-    /// What to give as `after` for the next page.
+    /// The value of `after` for the next page, if there is one.
     pub next: Option<String>,
 }
 
@@ -56,20 +57,25 @@ impl std::str::FromStr for Subfolder {
 }
 
 /// The first names that sort after `after`. Links and private folders are left out.
-pub async fn list(site: &Site, folder: &Subfolder, after: Option<&str>) -> Result<Page, Fault> {
-    let script = Script::raw_shell(LIST).in_folder(Folder::Within(folder.0.clone()));
-    let output = site.run(script).await?.checked(Code::CommandFailed, "cannot list the folder")?;
+pub async fn list(
+    connection: &Site,
+    folder: &Subfolder,
+    after: Option<&str>,
+) -> Result<Page, Fault> {
+    let script = Script::raw_shell(LIST_SCRIPT).in_folder(Folder::Within(folder.0.clone()));
+    let output =
+        connection.run(script).await?.checked(Code::CommandFailed, "cannot list the folder")?;
     let text = output.text();
     let is_wanted = |name: &&str| !is_private(name) && Some(*name) > after;
     let mut names: Vec<_> = text.split_terminator('\0').filter(is_wanted).collect();
     names.sort_unstable();
-    let next = (names.len() > PAGE).then(|| names[PAGE - 1].to_owned());
-    let short = |name| crate::text::head(name, 255).to_owned();
-    Ok(Page { names: names.into_iter().take(PAGE).map(short).collect(), next })
+    let next = (names.len() > PAGE_SIZE).then(|| names[PAGE_SIZE - 1].to_owned());
+    let truncated = |name| crate::text::head(name, 255).to_owned();
+    Ok(Page { names: names.into_iter().take(PAGE_SIZE).map(truncated).collect(), next })
 }
 
 fn is_private(name: &str) -> bool {
-    name.starts_with('.') || PRIVATE.iter().any(|private| name.eq_ignore_ascii_case(private))
+    name.starts_with('.') || PRIVATE_NAMES.iter().any(|private| name.eq_ignore_ascii_case(private))
 }
 
 #[cfg(test)]
@@ -77,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_is_cleaned_or_refused() {
+    fn a_path_is_normalized_or_refused() {
         for (path, clean) in [("", ""), (".", ""), ("@", ""), ("@/a/", "a"), ("./a//b c", "a/b c")]
         {
             assert_eq!(path.parse::<Subfolder>().unwrap().as_str(), clean);

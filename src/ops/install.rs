@@ -1,14 +1,15 @@
-//! Puts this program on a host as its toybox, or takes it off.
+//! `install` and `uninstall`: copies the build that matches a host's platform there as its built-in
+//! toybox, or removes it. Both return what was done.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::Digest;
 
-use super::facts::{self, Detail, HostFacts};
+use super::facts::{self, FactScope, HostFacts};
 use crate::protocol::{
     Code, Fault, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind, hint,
 };
@@ -19,32 +20,32 @@ use crate::text::{count, quote_all};
 const DOES_NOT_RUN: i32 = 3;
 const OTHER_PROTOCOL: i32 = 4;
 
-const BINARY_LIMIT: u64 = 256 << 20;
+const MAX_BINARY_BYTES: u64 = 256 << 20;
 
 /// A build of this program.
 pub struct Binary {
     path: PathBuf,
     bytes: Bytes,
     sha256: String,
-    /// Its Rust target, less the C library; `None` if its header does not say.
-    platform: Option<Platform>,
+    /// `None` if the file's header is not one that we know.
+    platform: Option<BuildPlatform>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Platform {
+struct BuildPlatform {
     arch: &'static str,
     system: &'static str,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize)]
 pub struct InstallResult {
     pub action: Action,
     pub path: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     Installed,
@@ -55,57 +56,45 @@ pub enum Action {
 }
 
 impl Binary {
-    /// The builds to choose among, the preferred first: the one given, this program, and the
-    /// `codex-fleet-<target>` files beside it.
+    /// The builds that may be installed, in order of preference: `given` (from `--binary`), this
+    /// program, and the `codex-fleet-<target>` files beside it.
     pub fn candidates(given: Option<&Path>, own: &Path) -> Result<Vec<Self>, Fault> {
-        let folder = own.parent().and_then(|folder| folder.read_dir().ok());
         let is_build = |name: &str| {
             let target = name.strip_prefix("codex-fleet-").unwrap_or_default();
             !target.contains('.')
                 && ["x86_64-", "aarch64-"].iter().any(|arch| target.starts_with(arch))
         };
-        let files = folder
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|it| is_build(&it.file_name().to_string_lossy()));
-        let mut beside: Vec<_> =
-            files.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-        beside.sort();
+        let entries = own.parent().into_iter().flat_map(Path::read_dir).flatten().flatten();
+        let builds = entries.filter(|entry| is_build(&entry.file_name().to_string_lossy()));
+        let mut paths: Vec<_> =
+            builds.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+        paths.sort();
+        paths.insert(0, own.to_owned());
+
         let given = given.map(Self::read).transpose()?;
-        let others: Vec<_> = [own.to_owned()]
-            .iter()
-            .chain(&beside)
-            .map(|path| Self::read(path))
-            .collect::<Result<_, _>>()?;
-        // Where the one given applies, no other stands in for it.
-        let is_other = |it: &Self| {
-            given
-                .as_ref()
-                .is_none_or(|given| given.platform.is_some_and(|ours| Some(ours) != it.platform))
-        };
-        let others: Vec<_> = others.into_iter().filter(is_other).collect();
+        let mut others =
+            paths.iter().map(|path| Self::read(path)).collect::<Result<Vec<_>, _>>()?;
+        // Never fall back to another build on a platform that the given one may be for.
+        if let Some(given) = &given {
+            others.retain(|other| given.platform.is_some() && given.platform != other.platform);
+        }
         Ok(given.into_iter().chain(others).collect())
     }
 
     fn read(path: &Path) -> Result<Self, Fault> {
         let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|it| it.take(BINARY_LIMIT + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| Fault::storage(path, error))? as u64 > BINARY_LIMIT {
-            return Err(Fault::storage(path, format!("it is over {} MiB", BINARY_LIMIT >> 20)));
+        let read = File::open(path)
+            .and_then(|file| file.take(MAX_BINARY_BYTES + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| Fault::storage(path, error))? as u64 > MAX_BINARY_BYTES {
+            return Err(Fault::storage(path, format!("it is over {} MiB", MAX_BINARY_BYTES >> 20)));
         }
         let sha256 = data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(&bytes));
-        Ok(Self {
-            path: path.to_owned(),
-            platform: Platform::of_header(&bytes),
-            bytes: bytes.into(),
-            sha256,
-        })
+        let platform = BuildPlatform::of_header(&bytes);
+        Ok(Self { path: path.to_owned(), bytes: bytes.into(), sha256, platform })
     }
 }
 
-impl Platform {
+impl BuildPlatform {
     fn of_header(bytes: &[u8]) -> Option<Self> {
         let (arch, system) = match (bytes.get(..8)?, bytes.get(18..20)?) {
             ([0x7f, b'E', b'L', b'F', ..], [0x3e, 0]) => ("x86_64", "unknown-linux-gnu"),
@@ -133,25 +122,31 @@ impl Platform {
     }
 }
 
-pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<InstallResult>, Fault> {
-    let look = site
-        .run(script(&["op_look"]))
-        .await?
-        .checked(Code::CommandFailed, "cannot look at the host")?;
-    let text = look.text();
-    let (uname, installed) = (text.lines().next().unwrap_or_default(), text.lines().nth(1));
-    let platform = Platform::of_uname(uname);
-    let fitting: Vec<_> =
-        candidates.iter().filter(|it| it.platform.is_none() || it.platform == platform).collect();
-    if let Some(current) = fitting.iter().find(|it| Some(it.sha256.as_str()) == installed) {
-        return Ok(done(Action::Current, Some(current)));
+pub async fn install(
+    connection: &Site,
+    candidates: &[Binary],
+) -> Result<Outcome<InstallResult>, Fault> {
+    let output = connection.run(script(&["op_inspect"])).await?;
+    let output = output.checked(Code::CommandFailed, "cannot inspect the host")?;
+    let text = output.text();
+    let uname = text.lines().next().unwrap_or_default();
+    let installed_sha256 = text.lines().nth(1);
+    let platform = BuildPlatform::of_uname(uname);
+    let matching: Vec<_> = candidates
+        .iter()
+        .filter(|binary| binary.platform.is_none() || binary.platform == platform)
+        .collect();
+    if let Some(current) =
+        matching.iter().find(|binary| Some(binary.sha256.as_str()) == installed_sha256)
+    {
+        return Ok(outcome(Action::Current, Some(current)));
     }
-    if installed.is_none() {
-        spare_queue(site).await?;
+    if installed_sha256.is_none() {
+        refuse_to_hide_toys_queue(connection).await?;
     }
 
-    let cure = match platform {
-        Some(Platform { arch, system }) => format!(
+    let hint = match platform {
+        Some(BuildPlatform { arch, system }) => format!(
             "put codex-fleet-{arch}-{system} from the release's archive beside this program; or run \
              `make dist` on such a host, and name the codex-fleet in its archive with --binary"
         ),
@@ -159,19 +154,19 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<Insta
             .to_owned(),
     };
     let mut fault =
-        Fault::new(Code::Unsupported, format!("no build of codex-fleet for {uname} is at hand"))
-            .hint(cure.as_str());
-    for binary in fitting {
-        let put =
-            script(&["op_put", &binary.sha256, &PROTOCOL.to_string()]).input(binary.bytes.clone());
-        let output = site.run(put).await?;
+        Fault::new(Code::Unsupported, format!("no build of codex-fleet for {uname} was found"))
+            .hint(hint.as_str());
+    for binary in matching {
+        let upload = script(&["op_install", &binary.sha256, &PROTOCOL.to_string()])
+            .input(binary.bytes.clone());
+        let output = connection.run(upload).await?;
         let path = binary.path.display();
+        tracing::debug!(%path, uname, status = output.code, "tried to install a build");
         fault = match output.code {
             DOES_NOT_RUN => {
-                let fault = output
-                    .checked(Code::StartFailed, &format!("{path} does not run on {uname}"))
-                    .err();
-                fault.expect("its status is not 0").hint(cure.as_str())
+                let message = format!("{path} does not run on {uname}");
+                let fault = output.checked(Code::StartFailed, &message).err();
+                fault.expect("its status is not 0").hint(hint.as_str())
             }
             OTHER_PROTOCOL => {
                 let about = output.text();
@@ -181,38 +176,39 @@ pub async fn install(site: &Site, candidates: &[Binary]) -> Result<Outcome<Insta
             }
             _ => {
                 output.checked(Code::Storage, &format!("cannot write ~/{INSTALL_PATH}"))?;
-                return Ok(done(
-                    if installed.is_some() { Action::Updated } else { Action::Installed },
-                    Some(binary),
-                ));
+                let action = installed_sha256.map_or(Action::Installed, |_| Action::Updated);
+                return Ok(outcome(action, Some(binary)));
             }
         };
     }
     Err(fault)
 }
 
-/// The records of finished turns stay, for a later `install` to find.
-pub async fn uninstall(site: &Site) -> Result<Outcome<InstallResult>, Fault> {
-    let output =
-        site.run(script(&["op_remove"])).await?.checked(Code::CommandFailed, "cannot uninstall")?;
+/// Keeps the records of finished turns, so that they can be read after a later `install`.
+pub async fn uninstall(connection: &Site) -> Result<Outcome<InstallResult>, Fault> {
+    let output = connection
+        .run(script(&["op_remove"]))
+        .await?
+        .checked(Code::CommandFailed, "cannot uninstall")?;
     let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
-    let (needers, lister) = match counts[..] {
-        [] => return Ok(done(Action::Absent, None)),
-        [0] | [0, 0] => return Ok(done(Action::Removed, None)),
+    let (users, list_command) = match counts[..] {
+        [] => return Ok(outcome(Action::Absent, None)),
+        [0] | [0, 0] => return Ok(outcome(Action::Removed, None)),
         [0, waiting, ..] => (count(waiting, "pending intent"), SuggestedCommand::DeferredList),
         [live, ..] => (count(live, "live turn"), SuggestedCommand::JobList),
     };
-    let message = format!("not removed: it is still needed by {needers}");
-    let hint = hint!["wait for them, or cancel them; ", lister, " on these hosts shows them"];
+    let message = format!("not removed: it is still needed by {users}");
+    let hint = hint!["wait for them, or cancel them; ", list_command, " on these hosts shows them"];
     Err(Fault::new(Code::BadRequest, message).hint(hint))
 }
 
-/// Once installed, the built-in toybox would be chosen over a codex-toys whose queue it cannot read.
-async fn spare_queue(site: &Site) -> Result<(), Fault> {
-    if site.launch().toybox != ToyboxChoice::Auto {
+/// Fails if the host has a codex-toys queue that the built-in toybox cannot read. With `toybox =
+/// "auto"` the built-in one would be chosen after the install, and that queue would go unseen.
+async fn refuse_to_hide_toys_queue(connection: &Site) -> Result<(), Fault> {
+    if connection.launch().toybox != ToyboxChoice::Auto {
         return Ok(());
     }
-    match facts::gather(site, Detail::Readiness).await {
+    match facts::gather(connection, FactScope::Readiness).await {
         Ok(HostFacts { workbench_file: Some(file), toybox, .. })
             if toybox != Some(ToyboxKind::Builtin) =>
         {
@@ -235,10 +231,7 @@ fn script(call: &[&str]) -> Script {
         .in_folder(Folder::Any)
 }
 
-fn done(action: Action, binary: Option<&Binary>) -> Outcome<InstallResult> {
-    Outcome::ok(InstallResult {
-        action,
-        path: format!("~/{INSTALL_PATH}"),
-        sha256: binary.map(|it| it.sha256.clone()),
-    })
+fn outcome(action: Action, binary: Option<&Binary>) -> Outcome<InstallResult> {
+    let sha256 = binary.map(|binary| binary.sha256.clone());
+    Outcome::ok(InstallResult { action, path: format!("~/{INSTALL_PATH}"), sha256 })
 }

@@ -1,31 +1,32 @@
 # shellcheck shell=sh disable=SC2154
-# Puts the built-in toybox on a host, or takes it off. The line before these sets program to its path.
+# Installs or removes the built-in toybox. The caller sets `program` to its path, and calls one op_ function.
 
-hash_of() {
+sha256_of() {
   sum=$({ sha256sum || shasum -a 256 || openssl dgst -sha256 -r; } <"$1" 2>/dev/null)
   echo "${sum%% *}"
 }
 
-op_look() {
+# Prints the platform, and then the SHA-256 of the program if it is installed.
+op_inspect() {
   uname -sm
-  [ ! -x "$program" ] || hash_of "$program"
+  [ ! -x "$program" ] || sha256_of "$program"
 }
 
-# Takes the program from stdin, if its hash is $1, it runs, and its protocol is $2. A turn that is
-# running keeps the old file, since the new one is renamed into its place.
-op_put() {
+# Installs the program on stdin. Exits 1 unless its SHA-256 is $1, 3 unless it runs, and 4 unless its
+# protocol is $2. The new file is renamed into place, so a running turn keeps the old one.
+op_install() {
   mkdir -p "${program%/*}" && new=$(mktemp "$program.XXXXXX") || exit
   trap 'rm -f "$new"' EXIT
   cat >"$new" && chmod 755 "$new" || exit
-  [ "$(hash_of "$new")" = "$1" ] || { echo "the copy's SHA-256 is not $1" >&2 && exit 1; }
+  [ "$(sha256_of "$new")" = "$1" ] || { echo "the copy's SHA-256 is not $1" >&2 && exit 1; }
   about=$("$new" toybox about </dev/null) || exit 3
   echo "$about"
   [ "${about%% *}" = "$2" ] || exit 4
   mv -f "$new" "$program"
 }
 
-# Prints how many turns are alive and how many wait, and removes the program if there are none. One
-# that cannot run has none.
+# Prints the numbers of live turns and of pending intents, and removes the program if both are 0. A
+# program that cannot run counts as having none.
 op_remove() {
   [ -e "$program" ] || exit 0
   live="0 0"

@@ -1,4 +1,5 @@
-//! What is asked of one host. Nothing here knows of the others.
+//! The operations on a single host. Each receives a connection and returns a typed result. None knows
+//! about other hosts: `fleet` runs them in parallel and combines the results.
 
 pub mod deferred;
 pub mod delegate;

@@ -1,4 +1,5 @@
-//! What is being changed on a host: in the workspace's checkout, and in our worktrees.
+//! Runs `overlap.sh` on a host, and returns the uncommitted and unpushed changes of the workspace's
+//! checkout and of each job's worktree. `fleet::overlap` compares them across hosts.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,40 +7,40 @@ use crate::protocol::{Code, Fault};
 use crate::session::{Script, Site, minify};
 use crate::workspace::{git_functions, worktrees_folder};
 
-/// The start of a commit's hash.
+/// The first 64 bits of a commit's hash.
 pub type Commit = u64;
 
 pub struct Checkout {
     pub is_worktree: bool,
     pub top: String,
-    /// The workspace within it: empty, or with a leading `/`.
+    /// The workspace's path inside the checkout: empty, or with a leading `/`.
     pub prefix: String,
-    /// That of its `.git`. Machines that were started from one image have the same.
+    /// The inode of its `.git`. Machines that were started from one image have the same one.
     pub inode: String,
     pub head: Option<Commit>,
     /// The first commit; in a shallow clone, the earliest that it has.
     pub root: Option<Commit>,
     /// `host/path`, however the URL is spelled.
     pub origin: Option<String>,
-    /// Whether it knows of any commit as pushed.
+    /// Whether it has a remote-tracking ref, without which no commit is known to be pushed.
     pub has_remote: bool,
     /// The latest commits.
     pub history: HashSet<Commit>,
     /// Each path, with a stamp that differs from that of any other copy of the file.
     pub uncommitted: Vec<(String, String)>,
-    /// The latest first.
+    /// Each unpushed commit and the paths that it changes, the latest first.
     pub unpushed: Vec<(Commit, Vec<String>)>,
 }
 
-/// How many commits back we look.
-const DEPTH: usize = 1000;
+/// How many commits of each checkout's history are examined.
+const MAX_COMMITS: usize = 1000;
 const OUTPUT_LIMIT: usize = 64 << 20;
 const NO_CHECKOUT: i32 = 3;
 
-pub async fn checkouts(site: &Site) -> Result<Vec<Checkout>, Fault> {
+pub async fn checkouts(connection: &Site) -> Result<Vec<Checkout>, Fault> {
     let script = minify(include_str!("overlap.sh"));
-    let script = format!("{}{}set -- {DEPTH}\n{script}", worktrees_folder(), git_functions());
-    let output = site.run(Script::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
+    let script = format!("{}{}set -- {MAX_COMMITS}\n{script}", worktrees_folder(), git_functions());
+    let output = connection.run(Script::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
     let output = if output.code == NO_CHECKOUT {
         let message = format!("{} is not in a git repository", output.facts.cwd);
         output.checked(Code::NotARepository, &message)?
@@ -47,15 +48,16 @@ pub async fn checkouts(site: &Site) -> Result<Vec<Checkout>, Fault> {
         output.checked(Code::GitFailed, "cannot tell what is being changed")?
     };
     let text = output.text();
-    let (mut fields, mut checkouts) = (text.split_terminator('\0').peekable(), Vec::new());
-    let garbled = || Fault::new(Code::BadReply, "the host's list of changes is not understood");
+    let mut fields = text.split_terminator('\0').peekable();
+    let mut checkouts = Vec::new();
+    let bad_reply = || Fault::new(Code::BadReply, "the host's list of changes is not understood");
     while fields.peek().is_some() {
-        checkouts.push(parse(&mut fields).ok_or_else(garbled)?);
+        checkouts.push(parse_checkout(&mut fields).ok_or_else(bad_reply)?);
     }
     Ok(checkouts)
 }
 
-fn parse<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Checkout> {
+fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Checkout> {
     let header: Vec<_> = fields.take(9).collect();
     let [kind, top, prefix, inode, root, url, remote, history, stamps] = header[..] else {
         return None;
@@ -95,7 +97,8 @@ fn commit(hash: &str) -> Option<Commit> {
     Commit::from_str_radix(hash.get(..16)?, 16).ok()
 }
 
-/// `None` for a path, which means another thing on each machine.
+/// Normalizes a remote's URL to `host/path`. A local path gives `None`, since it names a different
+/// repository on each machine.
 fn origin(url: &str) -> Option<String> {
     let (authority, path) = match url.split_once("://") {
         Some((_, rest)) => rest.split_once('/')?,

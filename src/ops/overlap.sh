@@ -1,8 +1,8 @@
 # shellcheck shell=sh disable=SC2154
 # Lists what is being changed in the workspace's checkout and in our worktrees. $1 is how many commits
-# to look back. The lines before these set worktrees and define git, enter and fail.
+# to look back. The caller sets `worktrees` and defines `git`, `enter` and `fail`.
 #
-# For each checkout come fields that end in NUL: those of the printf below, then git's status, then
+# For each checkout it prints NUL-terminated fields: those of the printf below, then git's status, then
 # the files of each unpushed commit. An empty field ends each of the two lists.
 #
 # Exits 3 if there is no checkout.
@@ -15,7 +15,8 @@ trap 'rm -f "$changed"' EXIT
 # A file's inode and the instant of its last change are the same on every host that shares it.
 if stat -c %i . >/dev/null 2>&1; then flag=-c stamp='%i %z %n'; else flag=-f stamp='%i %Fc %N'; fi
 
-# $1 is `workspace` or `worktree`. Commits that the other arguments lead to are left out.
+# Prints one checkout. $1 is `workspace` or `worktree`. Commits reachable from the other arguments do
+# not count as unpushed.
 describe() {
   kind=$1
   shift
@@ -25,11 +26,11 @@ describe() {
     commits=$(git rev-list -n "$depth" --ignore-missing "$head" --not --remotes "$@" --) || return
     [ "$kind" = workspace ] || [ -n "$commits" ] || [ -s "$changed" ] || return 0
     history=$(git rev-list -n "$depth" "$head" -- | cut -b 1-16)
-    # This walks the whole history, so worktrees take their repository's answer.
+    # Finding the root commit walks the whole history, so a worktree reuses its repository's result.
     repository=$(cd -P "$objects" && pwd)
-    if [ "$repository" != "$rooted" ]; then
+    if [ "$repository" != "$root_repository" ]; then
       root=$(git rev-list --first-parent --max-parents=0 "$head" --) || return
-      rooted=$repository
+      root_repository=$repository
     fi
   fi
   printf '%s\0' "$kind" "$top" "$prefix" "$(stat $flag %i .git)" "${head:+$root}" \
@@ -43,7 +44,7 @@ describe() {
   printf '\0'
 }
 
-status=3 rooted='' start=''
+status=3 root_repository='' start=''
 if refusal=$( (enter) 2>&1); then
   enter
   describe workspace || exit 1
@@ -52,7 +53,7 @@ elif [ $? != 3 ]; then
   fail "$refusal"
 fi
 for folder in "$worktrees"/*; do
-  # One may be pruned while we look, or have lost its repository.
+  # Skip a worktree that is pruned meanwhile, or whose repository is gone.
   # shellcheck disable=SC2015
   [ -e "$folder/.git" ] && cd -P "$folder" && (enter) || continue
   enter

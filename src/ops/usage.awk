@@ -29,28 +29,29 @@ $0 == "compressed" { exit 3 }
   type = text("type")
 }
 
-# A fork may repeat that of its parent.
+# Only the first counts, because a fork may repeat its parent's session_meta.
 type == "session_meta" && thread == "" {
   thread = text("id")
-  born = seconds(time)
+  created_at = seconds(time)
   is_fork = text("forked_from_id") != ""
   is_continued = number($0, "ordinal") + 0 > 0
-  enter(text("cwd"))
+  set_folder(text("cwd"))
 }
 
 type == "turn_context" {
   turn = text("turn_id")
   model = next_model = text("model")
-  enter(text("cwd"))
+  set_folder(text("cwd"))
 }
 
-# Later releases write one of these for each response, and then the running total as well.
+# Later Codex releases write this record for each response, and a running total too, which is then
+# ignored.
 type == "token_usage_record" {
   has_records = 1
-  spend(object("usage"))
+  add_usage(object("usage"))
 }
 
-# A compaction has no context before its response.
+# A compaction has no turn_context before its response, so its model comes from this event.
 type == "event_msg" && /"payload":[{]"type":"thread_settings_applied"/ { next_model = text("model") }
 
 type == "event_msg" && /"payload":[{]"type":"task_started"/ {
@@ -59,12 +60,12 @@ type == "event_msg" && /"payload":[{]"type":"task_started"/ {
   has_records = 0
 }
 
-# The total is repeated on resume and with each rate limit. A file that continues another can start
-# with such a repeat.
+# Codex repeats the running total on resume and with each rate limit, so count only a changed total. A
+# file that continues another can start with such a repeat.
 type == "event_msg" && (total = object("total_token_usage")) != "" {
   total = number(total, "input_tokens") " " number(total, "output_tokens")
   if (total != last_total && !has_records && !(is_continued && last_total == ""))
-    spend(object("last_token_usage"))
+    add_usage(object("last_token_usage"))
   last_total = total
 }
 
@@ -81,15 +82,15 @@ function begin_file(name) {
   split("", folders)
 }
 
-function enter(cwd) {
+function set_folder(cwd) {
   if (cwd == "") return
   if (!(cwd in folders)) folders[cwd] = ++folder_count
-  if (!(cwd in known)) known[cwd] = locate(unescape(cwd))
+  if (!(cwd in closeness_cache)) closeness_cache[cwd] = locate(unescape(cwd))
   folder = folders[cwd]
-  closeness = known[cwd]
+  closeness = closeness_cache[cwd]
 }
 
-function spend(usage,    key) {
+function add_usage(usage,    key) {
   if (usage == "" || !closeness || time < since "" || is_copy()) return
   key = session "/" folder " " closeness " " substr(time, 1, 14)
   key = key sprintf("%02d", int(substr(time, 15, 2) / 15) * 15) "Z" SUBSEP model
@@ -99,12 +100,13 @@ function spend(usage,    key) {
   reasoning[key] += number(usage, "reasoning_output_tokens")
 }
 
-# A fork may start with its parent's lines under new times. Ids of version 7 begin with the time, so
-# they tell which turns are older than the fork; without them, the copies are what came at once.
+# Whether this line is one that a fork copied from its parent, under a new time. A version 7 UUID begins
+# with its time, which shows whether a turn is older than the fork. Without such ids, the lines of the
+# fork's first two seconds are taken to be copies.
 function is_copy(    age) {
   if (!is_fork) return 0
   if (turn ~ /^........-....-7/) return substr(turn, 1, 13) < substr(thread, 1, 13)
-  age = seconds(time) - born
+  age = seconds(time) - created_at
   return age >= 0 && age < 2
 }
 
@@ -138,14 +140,14 @@ function is_in(cwd, top) {
   return index(cwd "/", top "/") == 1
 }
 
-# The first string under this key, still escaped.
+# The first string value under this key on the line, still escaped.
 function text(key,    at, rest) {
   if (!(at = index($0, "\"" key "\":\""))) return ""
   rest = substr($0, at + length(key) + 4, 8192)
   return match(rest, /^([^"\\]|\\.)*"/) ? substr(rest, 1, RLENGTH - 1) : ""
 }
 
-# Nothing for a line that Codex is still writing.
+# The flat object under this key. It is empty if Codex is still writing the line.
 function object(key,    at, rest) {
   if (!(at = index($0, "\"" key "\":{"))) return ""
   rest = substr($0, at, 1024)
@@ -168,7 +170,7 @@ function unescape(escaped,    plain, at, c) {
   return plain escaped
 }
 
-# Within the month.
+# The seconds from the start of the timestamp's month.
 function seconds(stamp) {
   return ((substr(stamp, 9, 2) * 24 + substr(stamp, 12, 2)) * 60 + substr(stamp, 15, 2)) * 60 + substr(stamp, 18, 2)
 }

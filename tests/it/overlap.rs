@@ -18,7 +18,7 @@ fn rows(run: Run) -> Vec<String> {
 }
 
 #[test]
-fn uncommitted_and_unpushed_work_in_clones_of_one_repository() {
+fn uncommitted_and_unpushed_work_overlaps_across_clones_of_one_repository() {
     let fleet = start(5);
     crate::usage::use_busybox(fleet.host("host2"));
     sh(&fleet, "host1", "commit pushed; git clone -q --bare . ../../origin");
@@ -39,7 +39,7 @@ fn uncommitted_and_unpushed_work_in_clones_of_one_repository() {
     );
     sh(&fleet, "host2", "mkdir src; touch src/new; echo 2 >pushed");
     sh(&fleet, "host3", "commit README.md");
-    // The one has no remote and is behind; the other is another project.
+    // host4 has no remote and is behind the others; host5 holds another project.
     sh(&fleet, "host4", "rm README.md");
     sh(&fleet, "host5", "git commit -q --amend -m other; echo 5 >README.md");
     let wanted = [
@@ -63,7 +63,7 @@ fn uncommitted_and_unpushed_work_in_clones_of_one_repository() {
 }
 
 #[test]
-fn without_a_remote_only_commits_that_part_ways_overlap() {
+fn without_a_remote_only_diverging_commits_overlap() {
     let fleet = start(3);
     sh(&fleet, "host1", "commit a; commit b");
     sh(&fleet, "host2", "git pull -q ../../host1/repo; commit a");

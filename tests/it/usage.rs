@@ -1,19 +1,19 @@
-//! `usage`, beside the model's own totals, and over session files that real runs do not produce.
+//! `usage`, compared with the scripted model's own totals, and run over made-up session files.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use testbed::{CODEX, Fleet, Host, OLD_CODEX, Rpc, Run, Setup, Tokens, Toybox, Transport};
 
-/// By host and model.
+/// The tokens that `usage --json` reports, by host and model.
 fn counted(run: &Run) -> BTreeMap<(String, String), Tokens> {
     let mut sums = BTreeMap::<_, Tokens>::new();
     for entry in run.results() {
         for day in entry["result"]["days"].as_array().unwrap() {
             let [host, model] =
-                [&entry["host"], &day["model"]].map(|it| it.as_str().unwrap().to_owned());
-            let (sum, count) =
-                (sums.entry((host, model)).or_default(), |key| day[key].as_u64().unwrap());
+                [&entry["host"], &day["model"]].map(|text| text.as_str().unwrap().to_owned());
+            let sum = sums.entry((host, model)).or_default();
+            let count = |key| day[key].as_u64().unwrap();
             sum.input += count("inputTokens");
             sum.cached += count("cachedInputTokens");
             sum.output += count("outputTokens");
@@ -32,22 +32,26 @@ pub fn use_busybox(host: &Host) {
 }
 
 #[test]
-fn the_models_totals_on_the_latest_codex() {
-    agrees_with_the_model(Setup::new(Transport::Ssh, Toybox::Builtin).codex(CODEX).start());
+fn usage_equals_the_models_totals_on_the_latest_codex() {
+    assert_usage_equals_the_models_totals(
+        Setup::new(Transport::Ssh, Toybox::Builtin).codex(CODEX).start(),
+    );
 }
 
 #[test]
-fn the_models_totals_on_the_oldest_codex() {
-    agrees_with_the_model(Setup::new(Transport::Connect, Toybox::None).codex(OLD_CODEX).start());
+fn usage_equals_the_models_totals_on_the_oldest_codex() {
+    assert_usage_equals_the_models_totals(
+        Setup::new(Transport::Connect, Toybox::None).codex(OLD_CODEX).start(),
+    );
 }
 
-fn agrees_with_the_model(fleet: Fleet) {
+fn assert_usage_equals_the_models_totals(fleet: Fleet) {
     let host = fleet.host("host1");
     fleet.run(["turn", "run", "run: true", "--wait", "--worktree"]).ok();
     fleet.run(["job", "reply", "last", "say: again", "--wait"]).ok();
     fleet.run(["job", "prune", "last", "--force"]).ok();
 
-    // The rest is a user's own work.
+    // The remaining turns go straight to Codex, as a user's own work would.
     let start = |folder| Rpc::app_server(host, folder);
     let work = |codex: &mut Rpc, method, params| {
         codex.call(method, params);
@@ -75,7 +79,10 @@ fn agrees_with_the_model(fleet: Fleet) {
     codex.call("thread/archive", json!({"threadId": thread}));
 
     let wanted = fleet.model.tokens();
-    assert_eq!(wanted.values().map(|it| it.total).sum::<u64>(), Tokens::of_responses(8).total);
+    assert_eq!(
+        wanted.values().map(|tokens| tokens.total).sum::<u64>(),
+        Tokens::of_responses(8).total
+    );
     let elsewhere = codex.call("thread/start", json!({"cwd": host.home}))["thread"]["id"].take();
     work(&mut codex, "turn/start", say(&elsewhere, "first"));
     codex.process.close_stdin().finish();
@@ -85,12 +92,12 @@ fn agrees_with_the_model(fleet: Fleet) {
 }
 
 /// A session's file, made up line by line.
-struct Session {
+struct SessionFile {
     text: String,
     total: u64,
 }
 
-impl Session {
+impl SessionFile {
     fn new(meta: Value) -> Self {
         let mut session = Self { text: String::new(), total: 0 };
         session.line("2026-03-01T10:00", "session_meta", meta);
@@ -124,12 +131,12 @@ impl Session {
 }
 
 fn totals(run: &Run) -> Vec<u64> {
-    let total = |it: &Value| it["result"]["usage"]["totalTokens"].as_u64().unwrap();
+    let total = |entry: &Value| entry["result"]["usage"]["totalTokens"].as_u64().unwrap();
     run.results().iter().map(total).collect()
 }
 
 #[test]
-fn odd_sessions_under_every_awk() {
+fn unusual_session_files_are_summed_alike_by_every_awk() {
     let fleet = Setup::new(Transport::Connect, Toybox::None).start();
     let host = fleet.host("host1");
     let name = "it's \"東京\" \\n $(x)";
@@ -138,9 +145,11 @@ fn odd_sessions_under_every_awk() {
     host.sh("ln -s it* link && git -C link worktree add -q ../linked");
     let at = |folder: &std::path::Path, model: &str| json!({"cwd": folder, "model": model});
 
-    let mut long = Session::new(json!({"id": "a", "cwd": workspace, "text": "x".repeat(3 << 20)}))
-        .turn("2026-03-01T18:29", at(&workspace.join("gone"), "big one"), 5_000_000_000);
-    let forged = Session::simple(&workspace, 7);
+    let mut long = SessionFile::new(
+        json!({"id": "a", "cwd": workspace, "text": "x".repeat(3 << 20)}),
+    )
+    .turn("2026-03-01T18:29", at(&workspace.join("gone"), "big one"), 5_000_000_000);
+    let forged = SessionFile::simple(&workspace, 7);
     long.line("2026-03-01T18:29", "response_item", json!({"text": forged.repeat(10_000)}));
     let long = long
         .turn("2026-03-01T18:30", at(&host.home.join("link"), "m"), 1)
@@ -150,13 +159,13 @@ fn odd_sessions_under_every_awk() {
     // Codex is still writing the last count, and its repeat is yet to come.
     let unfinished = long.text.rmatch_indices("9000,").nth(1).unwrap().0;
     host.write(".codex/sessions/2026/03/01/rollout-a.jsonl", &long.text[..unfinished]);
-    // From a release whose turns had no ids.
-    let fork = Session::new(json!({"id": "b", "forked_from_id": "a", "cwd": workspace}))
+    // A fork from a Codex release whose turns had no ids.
+    let fork = SessionFile::new(json!({"id": "b", "forked_from_id": "a", "cwd": workspace}))
         .turn("2026-03-01T10:00", at(&workspace, "m"), 9000)
         .turn("2026-03-02T03:00", at(&workspace, "m"), 300);
     host.write(".codex/archived_sessions/rollout-b.jsonl", &fork.text);
     host.write(".codex/sessions/rollout-b.jsonl", &fork.text);
-    host.write(".codex/sessions/rollout-c.jsonl", Session::simple(&workspace, 4000));
+    host.write(".codex/sessions/rollout-c.jsonl", SessionFile::simple(&workspace, 4000));
     host.write(".codex/sessions/rollout-d.jsonl", b"\0\xff\n");
     host.sh("zstd -q --rm .codex/sessions/rollout-c.jsonl");
 
@@ -180,7 +189,7 @@ all    -           -        5,000,004,321  0       0       0          5,000,004,
     }
     usage(&["--since", "soon"]).exits(2).warns("\"soon\" is not a time");
 
-    // Too low a figure would pass for a true one.
+    // A damaged file fails the host, because a total that is too low would look correct.
     host.write(".codex/sessions/rollout-e.jsonl.zst", "damaged");
     usage(&[]).exits(1).warns("cannot read Codex's session files").warns("rollout-e");
 }
@@ -190,7 +199,7 @@ fn what_hosts_share_is_counted_once() {
     let fleet = Setup::new(Transport::Connect, Toybox::None).hosts(5).start();
     let home = &fleet.host("host1").home;
     for (name, folder, input) in [("a", "repo", 1), ("b", "other", 20)] {
-        let session = Session::simple(&home.join(folder), input);
+        let session = SessionFile::simple(&home.join(folder), input);
         fleet.host("host1").write(format!(".codex/sessions/rollout-{name}.jsonl"), session);
     }
     for name in ["host2", "host3"] {
