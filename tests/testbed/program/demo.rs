@@ -4,13 +4,13 @@ use std::process::ExitCode;
 
 use testbed::{CODEX, Fleet, Toybox};
 
-use crate::interrupt::Interrupt;
+use crate::interrupt::StopSignals;
 
 const PROMPT: &str = "Summarize the last commit";
 const SCRIPT: &str = "run: git log -1 --format='The last commit is %h, \"%s\".'\noutput:";
 
 pub fn run() -> ExitCode {
-    let mut interrupt = Interrupt::catch();
+    let mut interrupt = StopSignals::catch();
     let fleet = Fleet::start(4, Toybox::None);
     fleet.model.script(PROMPT, SCRIPT);
     // One host is ahead of the others, so that there are two answers to tell apart.
@@ -31,9 +31,9 @@ pub fn run() -> ExitCode {
         );
         let mut command = fleet.command();
         let display = ["TERM", "COLORTERM", "NO_COLOR"];
-        command
-            .args(args)
-            .envs(std::env::vars_os().filter(|it| display.iter().any(|name| it.0 == *name)));
+        command.args(args).envs(
+            std::env::vars_os().filter(|variable| display.iter().any(|name| variable.0 == *name)),
+        );
         status = interrupt.run(command);
         if status != ExitCode::SUCCESS {
             break;

@@ -1,17 +1,17 @@
-//! Turns the signals that would end the program into a return, so that it can clean up.
+//! Catches SIGINT, SIGTERM and SIGHUP, so that the program can clean up before it exits.
 
 use std::process::{Command, ExitCode};
 
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct Interrupt {
+pub struct StopSignals {
     runtime: Runtime,
     signals: [Signal; 3],
 }
 
-impl Interrupt {
-    /// Signals are kept from here on, so call it before making anything that needs cleaning up.
+impl StopSignals {
+    /// Catches the signals from here on. Call it before creating anything that needs cleaning up.
     pub fn catch() -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
@@ -20,17 +20,17 @@ impl Interrupt {
     }
 
     pub fn wait(mut self) {
-        self.runtime.block_on(any(&mut self.signals));
+        self.runtime.block_on(any_signal(&mut self.signals));
     }
 
-    /// Runs a command on our stdio until it ends, or until a signal, which ends it.
+    /// Runs a command on our stdio until it exits. A signal kills it and gives status 130.
     pub fn run(&mut self, command: Command) -> ExitCode {
         let program = command.get_program().to_owned();
         let mut command = tokio::process::Command::from(command);
         self.runtime.block_on(async {
             tokio::select! {
                 biased;
-                () = any(&mut self.signals) => 130,
+                () = any_signal(&mut self.signals) => 130,
                 status = command.kill_on_drop(true).status() => match status {
                     Ok(status) => status.code().map_or(1, |code| code as u8),
                     Err(error) => {
@@ -44,6 +44,6 @@ impl Interrupt {
     }
 }
 
-async fn any(signals: &mut [Signal]) {
+async fn any_signal(signals: &mut [Signal]) {
     futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
 }

@@ -11,18 +11,18 @@ use std::process::ExitCode;
 use clap::Parser;
 use testbed::{Dialect, Model, bench, toys};
 
-use crate::interrupt::Interrupt;
+use crate::interrupt::StopSignals;
 
 /// Hosts on loopback with real sshd and real Codex, and a scripted model
 #[derive(Parser)]
 #[command(name = "testbed")]
-enum Command {
+enum TestbedCommand {
     /// Run a preflight and a fan-out over a few hosts
     Demo,
     /// Bring up hosts and print their inventory; remove them at Ctrl-C
-    Up(up::Up),
+    UpArgs(up::UpArgs),
     /// Measure codex-fleet beside its peers, and print the figures and goals in Markdown
-    Bench(bench::Bench),
+    BenchArgs(bench::BenchArgs),
     /// Serve the scripted model and print a config.toml for Codex, until Ctrl-C
     ///
     /// Codex calls /HOST/v1. GET /turns and /tokens give the record, POST /gates/NAME opens a
@@ -45,11 +45,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let played = match Command::parse() {
-        Command::Demo => return demo::run(),
-        Command::Up(up) => return up.run(),
-        Command::Bench(bench) => {
-            let interrupt = Interrupt::catch();
+    let result = match TestbedCommand::parse() {
+        TestbedCommand::Demo => return demo::run(),
+        TestbedCommand::UpArgs(up) => return up.run(),
+        TestbedCommand::BenchArgs(bench) => {
+            let interrupt = StopSignals::catch();
             std::thread::spawn(move || {
                 interrupt.wait();
                 bench::interrupt();
@@ -57,15 +57,18 @@ fn main() -> ExitCode {
             print!("{}", bench.run());
             Ok(())
         }
-        Command::LightCodex { gate, .. } => bench::light_codex(&gate).map_err(|it| it.to_string()),
-        Command::Model { address, host } => {
-            let (interrupt, model) = (Interrupt::catch(), Model::listen(address));
+        TestbedCommand::LightCodex { gate, .. } => {
+            bench::fake_app_server(&gate).map_err(|error| error.to_string())
+        }
+        TestbedCommand::Model { address, host } => {
+            let interrupt = StopSignals::catch();
+            let model = Model::listen(address);
             print!("# http://{}\n{}", model.address, model.codex_config(&host));
             interrupt.wait();
             Ok(())
         }
-        Command::CodexToys { dialect, args } => toys::double(dialect, &args),
-        Command::Steady { codex, args } => toys::steady(&codex, &args),
+        TestbedCommand::CodexToys { dialect, args } => toys::double(dialect, &args),
+        TestbedCommand::Steady { codex, args } => toys::steady(&codex, &args),
     };
-    played.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| 0.into())
+    result.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| 0.into())
 }

@@ -6,10 +6,10 @@ use std::process::{Command, ExitCode};
 use clap::ValueEnum;
 use testbed::{Dialect, Host, Setup, Toybox, Transport};
 
-use crate::interrupt::Interrupt;
+use crate::interrupt::StopSignals;
 
 #[derive(clap::Args)]
-pub struct Up {
+pub struct UpArgs {
     /// How many hosts
     #[arg(default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     hosts: u16,
@@ -24,9 +24,9 @@ pub struct Up {
     command: Vec<OsString>,
 }
 
-impl Up {
+impl UpArgs {
     pub fn run(self) -> ExitCode {
-        let mut interrupt = Interrupt::catch();
+        let mut interrupt = StopSignals::catch();
         let transport = if self.connect { Transport::Connect } else { Transport::Ssh };
         let fleet = Setup::new(transport, self.toybox).hosts(self.hosts.into()).start();
         if let Toybox::Toys(_) = self.toybox {
@@ -38,7 +38,8 @@ impl Up {
             command.env("XDG_STATE_HOME", fleet.controller.home.join(".local/state"));
             return interrupt.run(command);
         }
-        let (inventory, program) = (fleet.inventory.display(), testbed::codex_fleet());
+        let inventory = fleet.inventory.display();
+        let program = testbed::codex_fleet();
         print!("# {inventory}\n{}", std::fs::read_to_string(&fleet.inventory).unwrap());
         eprintln!(
             "\nThe hosts are up until Ctrl-C. Their model is scripted, at http://{}. Try:\n\n  \

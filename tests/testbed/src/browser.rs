@@ -11,7 +11,7 @@ use crate::{http, paths, wait};
 /// Chromium drops its requests, on loopback too, whenever a container adds a network interface.
 const NETWORK_CHANGED: &str = "ERR_NETWORK_CHANGED";
 
-/// Whatever takes a CSS selector waits until something matches it.
+/// Every method that takes a CSS selector, except `count`, waits until an element matches it.
 pub struct Browser {
     session: String,
     errors: RefCell<Vec<String>>,
@@ -22,7 +22,7 @@ pub struct Browser {
 impl Browser {
     pub const TAB: char = '\u{e004}';
     pub const ENTER: char = '\u{e007}';
-    /// It stays down for the rest of the keys.
+    /// Control stays pressed for the rest of the keys.
     pub const CONTROL: char = '\u{e009}';
     pub const ESCAPE: char = '\u{e00c}';
     pub const DOWN: char = '\u{e015}';
@@ -46,12 +46,12 @@ impl Browser {
         ];
         // Chromium's own sandbox does not start for root, as whom containers run the tests.
         args.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let wishes = json!({"capabilities": {"alwaysMatch": {
+        let capabilities = json!({"capabilities": {"alwaysMatch": {
             "goog:chromeOptions": {"binary": paths::system("chromium"), "args": args},
             "timeouts": {"script": crate::PATIENCE.as_millis()},
             "goog:loggingPrefs": {"browser": "SEVERE"},
         }}});
-        let reply = http::http("POST", &url, &[], &wishes.to_string()).is(200).json();
+        let reply = http::http("POST", &url, &[], &capabilities.to_string()).is(200).json();
         let session = format!("{url}/{}", reply["value"]["sessionId"].as_str().unwrap());
         Self { session, errors: RefCell::default(), _driver: driver, _home: home }
     }
@@ -87,8 +87,8 @@ impl Browser {
     #[track_caller]
     pub fn sees(&self, selector: &str, text: &str) {
         self.until(&format!(
-            "{}.some(it => it.innerText.includes({}))",
-            all(selector),
+            "{}.some(node => node.innerText.includes({}))",
+            matching_elements(selector),
             json!(text)
         ));
     }
@@ -96,24 +96,27 @@ impl Browser {
     /// What the first match shows.
     #[track_caller]
     pub fn text(&self, selector: &str) -> String {
-        self.until(&format!("{}.length", all(selector)));
-        self.eval(&format!("{}[0].innerText", all(selector))).as_str().unwrap().to_owned()
+        self.until(&format!("{}.length", matching_elements(selector)));
+        self.eval(&format!("{}[0].innerText", matching_elements(selector)))
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     /// How many elements match at this moment.
     #[track_caller]
     pub fn count(&self, selector: &str) -> usize {
-        self.eval(&format!("{}.length", all(selector))).as_u64().unwrap() as usize
+        self.eval(&format!("{}.length", matching_elements(selector))).as_u64().unwrap() as usize
     }
 
     /// Clicks the first match that is shown and enabled, as a mouse would.
     #[track_caller]
     pub fn click(&self, selector: &str) {
-        let ready = "it => it.checkVisibility() && !it.matches(':disabled, [aria-disabled]')";
-        let find = format!("{}.find({ready})", all(selector));
+        let ready = "node => node.checkVisibility() && !node.matches(':disabled, [aria-disabled]')";
+        let find = format!("{}.find({ready})", matching_elements(selector));
         self.until(&find);
         let element = self.eval(&find);
-        let id = element.as_object().and_then(|it| it.values().next()?.as_str()).unwrap();
+        let id = element.as_object().and_then(|fields| fields.values().next()?.as_str()).unwrap();
         self.post(&format!("element/{id}/click"), json!({}));
     }
 
@@ -133,7 +136,7 @@ impl Browser {
         );
     }
 
-    /// Says yes to the page's `confirm`.
+    /// Accepts the page's `confirm` dialog.
     #[track_caller]
     pub fn confirm(&self) {
         self.post("alert/accept", json!({}));
@@ -181,6 +184,6 @@ impl Drop for Browser {
     }
 }
 
-fn all(selector: &str) -> String {
+fn matching_elements(selector: &str) -> String {
     format!("[...document.querySelectorAll({})]", json!(selector))
 }

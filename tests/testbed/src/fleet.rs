@@ -1,4 +1,4 @@
-//! A running fleet, and `codex-fleet` run against it.
+//! A running test fleet, and the ways to run `codex-fleet` against it.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -12,8 +12,25 @@ use crate::paths::{self, quote};
 use crate::process::Process;
 use crate::relay::Relay;
 use crate::run::{Run, Running};
-use crate::setup::{Setup, Toybox, Transport};
 use crate::sshd::Sshd;
+use crate::toys::Dialect;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Transport {
+    Ssh,
+    /// A `connect` command.
+    Connect,
+    /// No inventory is used. There is a single host, `local`, which is also the controller.
+    Local,
+}
+
+/// What the hosts have installed. The inventory leaves `toybox` at `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Toybox {
+    None,
+    Builtin,
+    Toys(Dialect),
+}
 
 /// Hosts with real Codex and a git repository in `~/repo`, the model that they call, and a
 /// controller. Dropping it ends every process on all of them.
@@ -23,20 +40,16 @@ pub struct Fleet {
     pub inventory: PathBuf,
     /// Where `codex-fleet` runs. Its journal is under `.local/state` in this home.
     pub controller: Host,
-    // Dropped in this order, so that nothing starts a process after the hosts are cleared.
+    // Fields drop in this order, so that the relays and sshd cannot start a process after the hosts are
+    // cleared.
     pub(crate) relays: Vec<Relay>,
     pub(crate) sshd: Option<Sshd>,
-    pub(crate) _laptop: Hosts,
+    pub(crate) _controller_set: Hosts,
     pub hosts: Hosts,
     pub model: Model,
 }
 
 impl Fleet {
-    /// Hosts over SSH. [`Setup`] has the other choices.
-    pub fn start(hosts: usize, toybox: Toybox) -> Self {
-        Setup::new(Transport::Ssh, toybox).hosts(hosts).start()
-    }
-
     /// Runs `codex-fleet` on the whole fleet, unless `args` narrow it with `-H`.
     #[track_caller]
     pub fn run(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Run {
@@ -68,7 +81,7 @@ impl Fleet {
         Running::start(terminal.current_dir(command.get_current_dir().unwrap()))
     }
 
-    /// `codex-fleet` with the whole fleet selected, for [`Run::of`] or [`Running::start`].
+    /// `codex-fleet` with the whole fleet selected, for [`FinishedCommand::of`] or [`RunningCommand::start`].
     pub fn command(&self) -> Command {
         self.command_on(&self.controller)
     }
@@ -89,10 +102,10 @@ impl Fleet {
         self.controller.command(paths::codex_fleet())
     }
 
-    /// One more machine that can reach the fleet, with a journal of its own.
+    /// A second controller that can reach the fleet, with its own journal.
     pub fn another_controller(&self) -> Hosts {
         let laptop = Hosts::named(["laptop".into()]);
-        self.furnish_controller(&laptop[0]);
+        self.configure_controller(&laptop[0]);
         laptop
     }
 
@@ -115,7 +128,7 @@ impl Fleet {
         self.sshd.as_ref().expect("this fleet is not reached over SSH")
     }
 
-    /// The network to a host.
+    /// The relay in front of a host, for cutting or freezing its link.
     #[track_caller]
     pub fn link(&self, name: &str) -> &Relay {
         self.relays.get(self.index(name)).expect("start the fleet over SSH, with `relays()`")
@@ -133,12 +146,13 @@ impl Fleet {
         assert!(idle, "processes were left: {:#?}", self.processes());
     }
 
-    pub(crate) fn furnish_controller(&self, controller: &Host) {
+    pub(crate) fn configure_controller(&self, controller: &Host) {
         controller.set_env("XDG_CONFIG_HOME", controller.home.join(".config"));
         controller.set_env("XDG_STATE_HOME", controller.home.join(".local/state"));
         let include = self.sshd.as_ref().map(|sshd| format!("Include {:?}\n", sshd.ssh_config));
         let config = controller.write(".ssh/config", include.unwrap_or_default());
-        // OpenSSH finds ~/.ssh from the account, whatever HOME is. A later -F beats this one.
+        // OpenSSH finds ~/.ssh from the account and ignores HOME, so wrap it with -F. A later -F
+        // overrides ours.
         let ssh = format!(r#"exec {} -F {} "$@""#, quote(paths::system("ssh")), quote(config));
         controller.script("bin/ssh", &ssh);
     }

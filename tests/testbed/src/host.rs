@@ -1,4 +1,4 @@
-//! Hosts: each is a home folder and an environment on this machine.
+//! Test hosts. Each is a home folder and an environment on this machine.
 
 use std::io::Write;
 use std::net::Ipv4Addr;
@@ -14,9 +14,9 @@ use crate::process::{self, MARKER, Process};
 /// `host1`, `host2` and so on, as a slice. Dropping the last clone ends every process on them,
 /// detached ones too, and removes their files.
 #[derive(Clone)]
-pub struct Hosts(Arc<Site>);
+pub struct Hosts(Arc<HostFolder>);
 
-struct Site {
+struct HostFolder {
     hosts: Vec<Host>,
     folder: TempDir,
 }
@@ -27,10 +27,10 @@ pub struct Host {
     pub name: String,
     /// 127.0.0.1 for the first host, and so on.
     pub address: Ipv4Addr,
-    /// `$HOME`, where a login starts. `bin` in it leads the PATH.
+    /// `$HOME`, where a login starts. Its `bin` is first on the PATH.
     pub home: PathBuf,
     /// A script that runs its arguments in the host's environment.
-    entry: PathBuf,
+    entry_script: PathBuf,
 }
 
 impl Hosts {
@@ -41,7 +41,10 @@ impl Hosts {
     pub(crate) fn named(names: impl IntoIterator<Item = String>) -> Self {
         let folder = paths::scratch();
         let create = |(index, name)| Host::create(folder.path(), index, name);
-        Self(Arc::new(Site { hosts: names.into_iter().enumerate().map(create).collect(), folder }))
+        Self(Arc::new(HostFolder {
+            hosts: names.into_iter().enumerate().map(create).collect(),
+            folder,
+        }))
     }
 
     /// The folder that holds the homes. A test may keep its own files there.
@@ -63,14 +66,14 @@ impl std::ops::Deref for Hosts {
     }
 }
 
-impl Drop for Site {
+impl Drop for HostFolder {
     fn drop(&mut self) {
         process::kill_marked(self.folder.path());
     }
 }
 
 impl Host {
-    /// `~/repo`, which in a [`Fleet`](crate::Fleet) is a git repository with one commit.
+    /// `~/repo`, which in a [`TestFleet`](crate::TestFleet) is a git repository with one commit.
     pub fn workspace(&self) -> PathBuf {
         self.home.join("repo")
     }
@@ -86,7 +89,7 @@ impl Host {
         file.write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
-    /// Makes `fish`, `tcsh` or `dash` the login shell in place of `bash`. For a banner or nvm's
+    /// Makes `fish`, `tcsh` or `dash` the login shell in place of `bash`. To add a banner or nvm's
     /// PATH, [`write`](Self::write) the shell's rc file.
     pub fn set_shell(&self, name: &str) {
         self.set_env("SHELL", paths::system(name));
@@ -95,7 +98,7 @@ impl Host {
     /// Writes a file at a path relative to the home, making its folders.
     pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.home.join(path);
-        // It may be a link to a program that every test shares.
+        // Remove the old file first: it may be a link to a program that every test shares.
         let _ = std::fs::remove_file(&path);
         paths::write(&path, contents);
         path
@@ -110,7 +113,8 @@ impl Host {
     /// Puts an `sh` script at a path relative to the home, such as `bin/codex`, replacing what is there.
     pub fn script(&self, path: impl AsRef<Path>, body: &str) -> PathBuf {
         let path = self.home.join(path);
-        // Written by a child: a file that any thread of ours has open for writing cannot be run.
+        // A child process writes it, because Linux cannot run a file that any of our threads has open
+        // for writing.
         let write = r#"mkdir -p "${1%/*}" && rm -f "$1" && printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1""#;
         process::stdout(Command::new("sh").args(["-c", write, "sh"]).arg(&path).arg(body));
         path
@@ -125,14 +129,15 @@ impl Host {
     /// A command that runs here, without SSH.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("/bin/sh");
-        command.env_clear().current_dir(&self.home).arg(&self.entry).arg(program);
+        command.env_clear().current_dir(&self.home).arg(&self.entry_script).arg(program);
         command
     }
 
-    /// An inventory's `connect` for this host.
+    /// The value of an inventory's `connect` key that reaches this host.
     pub fn connect(&self) -> Vec<String> {
-        let [home, entry] = [&self.home, &self.entry].map(|path| path.to_str().unwrap());
-        ["env", "-i", "-C", home, "/bin/sh", entry].map(String::from).into()
+        let [home, entry_script] =
+            [&self.home, &self.entry_script].map(|path| path.to_str().unwrap());
+        ["env", "-i", "-C", home, "/bin/sh", entry_script].map(String::from).into()
     }
 
     /// What is running here, detached or not.
@@ -142,12 +147,12 @@ impl Host {
 
     fn create(folder: &Path, index: usize, name: String) -> Self {
         let address = Ipv4Addr::new(127, 0, (index / 250) as u8, (index % 250 + 1) as u8);
-        let entry = folder.join(format!("enter/{address}.sh"));
-        let host = Self { home: folder.join(&name), name, address, entry };
+        let entry_script = folder.join(format!("enter/{address}.sh"));
+        let host = Self { home: folder.join(&name), name, address, entry_script };
         std::fs::create_dir_all(host.home.join("bin")).unwrap();
         paths::write(&host.env_file(), "");
         let enter = format!(". {}\nexec \"$@\"\n", quote(host.env_file()));
-        paths::write(&host.entry, enter);
+        paths::write(&host.entry_script, enter);
         host.set_env(MARKER, &host.home);
         host.set_env("HOME", &host.home);
         host.set_env("CODEX_HOME", host.home.join(".codex"));
@@ -160,6 +165,6 @@ impl Host {
     }
 
     fn env_file(&self) -> PathBuf {
-        self.entry.with_extension("env")
+        self.entry_script.with_extension("env")
     }
 }

@@ -28,7 +28,8 @@ pub(crate) fn send(
     let config = config.http_status_as_error(false).timeout_global(Some(crate::PATIENCE));
     let agent = ureq::Agent::from(config.build());
     let request = Request::builder().method(method).uri(url);
-    let request = headers.iter().fold(request, |it, (name, value)| it.header(*name, *value));
+    let request =
+        headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
     let (head, mut body) = match method {
         "POST" => agent.run(request.body(body)?),
         _ => agent.run(request.body(())?),

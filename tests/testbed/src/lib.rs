@@ -4,9 +4,9 @@
 //! It needs Linux and `make setup`.
 //!
 //! ```no_run
-//! use testbed::{Fleet, Toybox};
+//! use testbed::{TestFleet, InstalledToybox};
 //!
-//! let fleet = Fleet::start(3, Toybox::None);
+//! let fleet = TestFleet::start(3, InstalledToybox::None);
 //! let run = fleet.run(["turn", "run", "@host2 fail: 429\nsay: hi", "--wait", "--json"]).exits(1);
 //! assert_eq!(run.statuses(), ["ok", "failed", "ok"]);
 //! assert_eq!(run.host("host1")["result"]["finalMessage"], "hi");
@@ -16,16 +16,16 @@
 //!
 //! | for | see |
 //! |---|---|
-//! | one test over every transport and toybox | [`matrix!`], [`Setup`] |
-//! | running `codex-fleet`: to its end, in the background, on a terminal | [`Fleet`], [`Run`], [`Running`] |
-//! | a host's files, shell, variables and processes | [`Host`] |
+//! | one test over every transport and toybox | [`matrix!`], [`FleetBuilder`] |
+//! | running `codex-fleet`: to its end, in the background, on a terminal | [`TestFleet`], [`FinishedCommand`], [`RunningCommand`] |
+//! | a host's files, shell, variables and processes | [`TestHost`] |
 //! | what reached the model; holding a turn | [`Model`] |
-//! | a link that is cut or frozen | [`Setup::relays`], [`Relay`] |
-//! | a reboot, a new hostname, a full disk | [`Machine`] |
+//! | a link that is cut or frozen | [`FleetBuilder::relays`], [`Relay`] |
+//! | a reboot, a new hostname, a full disk | [`IsolatedHost`] |
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex; OpenSSH 10 and its penalties | [`Sshd`]; [`OpenSsh`] |
 //! | a web page; an HTTP server | [`Browser`]; [`http()`] |
-//! | speaking JSON-RPC to a toybox or to Codex | [`Rpc`] |
+//! | speaking JSON-RPC to a toybox or to Codex | [`RpcClient`] |
 //!
 //! # Scripts
 //!
@@ -54,12 +54,12 @@
 //! | `fail: quota`, `model`, `capacity`, `plan=TIME` | refuses as the provider does; a plan's limit resets at TIME, in seconds since 1970 |
 //!
 //! Hosts use Codex's default model, which calls its tools from JavaScript, unless a test asks for
-//! [`Setup::direct_tools`]. The prompts that Codex writes itself, for a goal's next turn and for its automatic
+//! [`FleetBuilder::direct_tools`]. The prompts that Codex writes itself, for a goal's next turn and for its automatic
 //! reviewer, are `goal` and `review` to [`Model::script`].
 //!
-//! `@host2 ` before a directive keeps it to that host, and `{host}` is the host's name. Text may be
-//! a JSON string, to hold newlines or escapes. A script that does not end by saying something
-//! answers `echo: ` and its other lines, or `done` if there are none.
+//! `@host2 ` before a directive limits it to that host, and `{host}` is the host's name. Text may be a
+//! JSON string, to hold newlines or escapes. If a script does not end with a message, the answer is
+//! `echo: ` followed by the lines that are not directives, or `done` if there are none.
 
 pub mod bench;
 mod browser;
@@ -67,6 +67,7 @@ mod fleet;
 mod host;
 mod http;
 mod machine;
+mod matrix;
 mod model;
 mod paths;
 mod process;
@@ -79,7 +80,7 @@ pub mod toys;
 mod wait;
 
 pub use browser::Browser;
-pub use fleet::Fleet;
+pub use fleet::{Fleet, Toybox, Transport};
 pub use host::{Host, Hosts};
 pub use http::{Response, http};
 pub use machine::Machine;
@@ -89,7 +90,7 @@ pub use process::{Process, Signal};
 pub use relay::Relay;
 pub use rpc::Rpc;
 pub use run::{Run, Running};
-pub use setup::{Setup, Toybox, Transport};
+pub use setup::Setup;
 pub use sshd::{OpenSsh, Sshd, SshdBuilder, keygen};
 pub use toys::{Dialect, Race};
 pub use wait::{PATIENCE, eventually};

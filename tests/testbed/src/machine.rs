@@ -1,4 +1,5 @@
-//! A host with a hostname and a small disk of its own, in namespaces that need no root.
+//! Gives a test host its own hostname and a small disk, in namespaces that need no root, so that a test
+//! can rename it, fill its disk or reboot it.
 
 use std::process::Command;
 
@@ -10,12 +11,12 @@ use crate::run::Running;
 /// Where codex-fleet keeps its state, on a host and on a controller.
 const STATE: &str = ".local/state";
 
-/// Every later command of the host runs in the namespaces. Its state starts empty, and a test sees
-/// it only through [`Host::sh`].
+/// Every later command of the host runs in the namespaces. Its state folder starts empty, and a test
+/// can read it only through [`TestHost::sh`].
 pub struct Machine {
     host: Host,
-    /// A shell that keeps the namespaces alive, and has the right to change them.
-    keeper: Running,
+    /// Keeps the namespaces alive, and has the capabilities to change them.
+    namespace_shell: Running,
 }
 
 impl Machine {
@@ -24,14 +25,14 @@ impl Machine {
         std::fs::create_dir_all(host.home.join(STATE)).unwrap();
         let mut unshare = Command::new("unshare");
         unshare.args(["--map-current-user", "--keep-caps", "--mount", "--uts", "sh"]);
-        let keeper = Running::start(unshare.current_dir(&host.home));
-        let mut machine = Self { host: host.clone(), keeper };
+        let namespace_shell = Running::start(unshare.current_dir(&host.home));
+        let mut machine = Self { host: host.clone(), namespace_shell };
         machine.run(&format!("mount -t tmpfs -o size=48m none {STATE}"));
-        // The script that enters the host starts again inside the namespaces.
+        // Make the host's entry script run itself again inside the namespaces.
         host.add_to_entry(&format!(
             r#"[ -n "${{TESTBED_MACHINE-}}" ] || exec nsenter --target {} --user --mount --uts \
                 --preserve-credentials env -C "$PWD" TESTBED_MACHINE=1 /bin/sh "$0" "$@""#,
-            machine.keeper.pid()
+            machine.namespace_shell.pid()
         ));
         machine
     }
@@ -53,7 +54,8 @@ impl Machine {
         self.run(&format!("rm {STATE}/filler"));
     }
 
-    /// Ends the host's processes with no time to react to each other's end. False if there were none.
+    /// Stops and then kills all of the host's processes, so that none reacts to another's exit. Returns
+    /// false if there were none.
     pub fn reboot(&self) -> bool {
         let mut had_processes = false;
         crate::wait::eventually("the host is down", || {
@@ -69,7 +71,7 @@ impl Machine {
 
     #[track_caller]
     fn run(&mut self, command: &str) {
-        let status = self.keeper.send(format!("{command}; echo $?\n")).line();
-        assert_eq!(status, "0", "{command}\n{:?}", self.keeper.so_far());
+        let status = self.namespace_shell.send(format!("{command}; echo $?\n")).line();
+        assert_eq!(status, "0", "{command}\n{:?}", self.namespace_shell.so_far());
     }
 }

@@ -6,16 +6,17 @@ use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
-/// The release of Codex that hosts have unless told. `tests/setup.sh` fetches both.
+/// The Codex release that hosts have by default, and the oldest that we support. `tests/setup.sh`
+/// fetches both.
 pub const CODEX: &str = "0.173.0";
 pub const OLD_CODEX: &str = "0.136.0";
 
-/// A pinned Codex.
+/// The `codex` program of one of those releases.
 pub fn codex(release: &str) -> PathBuf {
     tool(&format!("codex-{release}/codex_cli_bin/bin/codex"))
 }
 
-/// What `tests/setup.sh` has put in `$TESTBED_TOOLS`, or else `target/tools`.
+/// The path of a tool that `tests/setup.sh` fetched into `$TESTBED_TOOLS`, or else into `target/tools`.
 pub fn tool(name: &str) -> PathBuf {
     let tools =
         std::env::var_os("TESTBED_TOOLS").map_or_else(|| target().join("tools"), Into::into);
@@ -29,7 +30,8 @@ pub fn codex_fleet() -> PathBuf {
     profile().join("codex-fleet")
 }
 
-/// This crate's program. Cargo builds no example for a test that is named with `--test`, so we ask.
+/// This crate's program, built on first use, because Cargo builds no examples for `cargo test --test
+/// NAME`.
 pub fn testbed() -> &'static Path {
     static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
         let path = profile().join("examples/testbed");
@@ -73,12 +75,12 @@ pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>) {
     std::fs::write(path, contents).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
 }
 
-/// One word for `sh`.
+/// Quotes one word for `sh`.
 pub(crate) fn quote(word: impl AsRef<std::ffi::OsStr>) -> String {
     shlex::try_quote(word.as_ref().to_str().unwrap()).unwrap().into_owned()
 }
 
-/// `target/debug`, or its like.
+/// The profile's folder, such as `target/debug`.
 fn profile() -> PathBuf {
     let program = std::env::current_exe().unwrap();
     // Tests lie in `deps`, and this crate's program in `examples`.

@@ -10,7 +10,7 @@ use crate::run::Running;
 
 pub struct Rpc {
     pub process: Running,
-    /// What has come and has not been asked for yet.
+    /// The messages that have been received but not yet returned to the test.
     pub unread: Vec<Value>,
     last_id: u64,
 }
@@ -63,11 +63,12 @@ impl Rpc {
         self.process.send(format!("{message}\n"));
     }
 
-    /// The app-server's next notification or request with this method, bare or through a toybox.
+    /// The app-server's next notification or request with this method, whether direct or wrapped by a
+    /// toybox.
     #[track_caller]
     pub fn next(&mut self, method: &str) -> Value {
-        let inner = |it: &Value| it["params"]["message"]["method"] == method;
-        let mut message = self.take(|it| it["method"] == method || inner(it));
+        let inner = |message: &Value| message["params"]["message"]["method"] == method;
+        let mut message = self.take(|message| message["method"] == method || inner(message));
         if inner(&message) { message["params"]["message"].take() } else { message }
     }
 

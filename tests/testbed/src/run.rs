@@ -1,4 +1,4 @@
-//! Runs a program and looks at what it does. Every failure shows the command and all its output.
+//! Runs a program and asserts on its output. Every failed assertion shows the command and its output.
 
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
@@ -24,7 +24,7 @@ pub struct Running {
     command: String,
     stdout: Capture,
     stderr: Capture,
-    /// How much of stdout has been gone past.
+    /// How many bytes of stdout `expect` has consumed.
     position: usize,
 }
 
@@ -83,7 +83,10 @@ impl Run {
     /// The `status` of each result.
     #[track_caller]
     pub fn statuses(&self) -> Vec<String> {
-        self.results().iter().map(|it| it["status"].as_str().unwrap_or_default().into()).collect()
+        self.results()
+            .iter()
+            .map(|entry| entry["status"].as_str().unwrap_or_default().into())
+            .collect()
     }
 
     /// The first of the results that is this host's.
@@ -151,7 +154,8 @@ impl Running {
         self
     }
 
-    /// Waits for `text` on stdout, and gives all up to its end that no earlier call gave.
+    /// Waits for `text` on stdout. Returns the output from where the last call stopped to the end of
+    /// `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
         let Some(end) = self.stdout.find(self.position, text) else {
@@ -187,11 +191,12 @@ impl Running {
 
     /// The output until now.
     pub fn so_far(&self) -> Run {
-        let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
+        let [stdout, stderr] = [&self.stdout, &self.stderr].map(Capture::text);
         Run { code: None, stdout, stderr, command: self.command.clone() }
     }
 
-    /// Waits for the end, leaving stdin as it is. The output is whole, with what was read already.
+    /// Waits for the program to exit, without closing its stdin. The result has all output, including
+    /// what `expect` returned.
     #[track_caller]
     pub fn finish(&mut self) -> Run {
         let ended = self.stdout.wait_for_end() && self.stderr.wait_for_end();

@@ -1,4 +1,5 @@
-//! Waiting for things to happen, with a limit that only a broken test reaches.
+//! Waits for conditions and for output, with a limit that only a broken test reaches. It also holds the
+//! runtime on which the test bed's servers run.
 
 use std::io::Read;
 use std::net::SocketAddr;
@@ -9,18 +10,18 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
-/// How long anything is waited for before the test fails.
+/// How long any wait lasts before the test fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Waits for a condition that gives no event of its own, such as a file or a process.
+/// Polls a condition that has no event to wait on, such as the existence of a file or a process.
 #[track_caller]
-pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
-    assert!(poll(holds), "gave up waiting until {what}");
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    assert!(poll(condition), "gave up waiting until {what}");
 }
 
-pub(crate) fn poll(mut holds: impl FnMut() -> bool) -> bool {
+pub(crate) fn poll(mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + PATIENCE;
-    while !holds() {
+    while !condition() {
         if Instant::now() > deadline {
             return false;
         }
@@ -61,10 +62,10 @@ impl Drop for Service {
 
 /// All that a stream has given so far. A thread keeps reading, so the writer never blocks.
 #[derive(Clone)]
-pub(crate) struct Capture(Arc<(Mutex<Captured>, Condvar)>);
+pub(crate) struct Capture(Arc<(Mutex<CapturedBytes>, Condvar)>);
 
 #[derive(Default)]
-struct Captured {
+struct CapturedBytes {
     bytes: Vec<u8>,
     ended: bool,
 }
@@ -104,20 +105,21 @@ impl Capture {
 
     /// The offset just past the first `needle` at or after `from`; `None` if it never comes.
     pub fn find(&self, from: usize, needle: &str) -> Option<usize> {
-        let (mut searched, mut found) = (from, None);
+        let mut searched = from;
+        let mut found = None;
         self.wait(|captured| {
             let mut windows = captured.bytes[searched..].windows(needle.len());
-            found = windows.position(|it| it == needle.as_bytes()).map(|at| searched + at);
+            found = windows.position(|window| window == needle.as_bytes()).map(|at| searched + at);
             searched = searched.max(captured.bytes.len().saturating_sub(needle.len()));
             found.is_some()
         });
         found.map(|at| at + needle.len())
     }
 
-    /// Returns when `enough` says so, the stream ends, or patience does.
-    fn wait(&self, mut enough: impl FnMut(&Captured) -> bool) {
+    /// Returns when `is_done` is true, the stream ends, or the wait limit passes.
+    fn wait(&self, mut is_done: impl FnMut(&CapturedBytes) -> bool) {
         let (captured, changed) = &*self.0;
-        let more = |captured: &mut Captured| !enough(captured) && !captured.ended;
-        drop(changed.wait_timeout_while(captured.lock().unwrap(), PATIENCE, more).unwrap());
+        let needs_more = |captured: &mut CapturedBytes| !is_done(captured) && !captured.ended;
+        drop(changed.wait_timeout_while(captured.lock().unwrap(), PATIENCE, needs_more).unwrap());
     }
 }

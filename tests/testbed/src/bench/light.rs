@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 ///
 /// After its first delta, a turn adds a byte to the file `gate` and waits for a shared lock on it.
 /// Whoever holds the lock can so count the live turns, and let them all go at once.
-pub fn light_codex(gate: &Path) -> io::Result<()> {
+pub fn fake_app_server(gate: &Path) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     for line in io::stdin().lock().lines() {
         let request: Value = serde_json::from_str(&line?)?;

@@ -1,4 +1,4 @@
-//! Runs the contenders, and takes their time and memory.
+//! Runs the commands of a benchmark, checks their output, and returns their time and memory.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -9,25 +9,25 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::Bench;
+use super::BenchArgs;
 use crate::{Fleet, paths};
 
 /// A command on a fleet's controller.
-pub(super) struct Contender<'a> {
+pub(super) struct TimedCommand<'a> {
     pub name: String,
     fleet: &'a Fleet,
     words: Vec<OsString>,
     exit: i32,
     pause: Duration,
     before: Box<dyn Fn() + 'a>,
-    checks: Vec<Check<'a>>,
+    checks: Vec<OutputCheck<'a>>,
 }
 
-/// Says from stdout whether the whole work was done.
-type Check<'a> = Box<dyn FnMut(&str) -> bool + 'a>;
+/// Decides from stdout whether the command did the whole work.
+type OutputCheck<'a> = Box<dyn FnMut(&str) -> bool + 'a>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Sample {
+pub(super) struct Measurement {
     /// In seconds, as is `cpu`.
     pub wall: f64,
     pub cpu: f64,
@@ -41,7 +41,7 @@ pub fn interrupt() {
     INTERRUPTED.store(true, Ordering::Relaxed);
 }
 
-impl<'a> Contender<'a> {
+impl<'a> TimedCommand<'a> {
     pub fn new(name: &str, fleet: &'a Fleet, words: &[impl AsRef<OsStr>]) -> Self {
         Self {
             name: name.into(),
@@ -71,7 +71,7 @@ impl<'a> Contender<'a> {
         Self { pause, ..self }
     }
 
-    /// Work for each run that is not timed.
+    /// Sets untimed work to do before each run.
     pub fn before(self, before: impl Fn() + 'a) -> Self {
         Self { before: Box::new(before), ..self }
     }
@@ -85,11 +85,11 @@ impl<'a> Contender<'a> {
     pub fn all_ok(self, count: usize) -> Self {
         self.check(move |stdout| {
             let results = results(stdout);
-            results.len() == count && results.iter().all(|it| it["status"] == "ok")
+            results.len() == count && results.iter().all(|entry| entry["status"] == "ok")
         })
     }
 
-    pub fn measure(&mut self) -> Sample {
+    pub fn measure(&mut self) -> Measurement {
         assert!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
         (self.before)();
         let controller = &self.fleet.controller;
@@ -100,7 +100,8 @@ impl<'a> Contender<'a> {
 
         let start = Instant::now();
         let mut child = command.spawn().unwrap();
-        let (mut pipe, mut stdout) = (child.stdout.take().unwrap(), Vec::new());
+        let mut pipe = child.stdout.take().unwrap();
+        let mut stdout = Vec::new();
         let mut buffer = vec![0; 1 << 16];
         while let count @ 1.. = pipe.read(&mut buffer).unwrap() {
             stdout.extend(&buffer[..count]);
@@ -109,7 +110,8 @@ impl<'a> Contender<'a> {
         let status = child.wait().unwrap();
         let wall = start.elapsed().as_secs_f64();
 
-        let (name, stdout) = (&self.name, String::from_utf8_lossy(&stdout));
+        let name = &self.name;
+        let stdout = String::from_utf8_lossy(&stdout);
         assert!(
             status.code() == Some(self.exit) && self.checks.iter_mut().all(|check| check(&stdout)),
             "{name} did not do the work; {status}\n{:?}\n{stdout:.4000}\n{:.4000}",
@@ -118,24 +120,30 @@ impl<'a> Contender<'a> {
         );
         self.fleet.wait_until_idle();
         let usage = controller.read("usage");
-        let usage: Vec<f64> = usage.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let usage: Vec<f64> =
+            usage.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
         eprintln!("  {wall:8.3} s  {name}");
-        Sample { wall, cpu: usage[0] + usage[1], megabytes: megabytes(usage[2]) }
+        Measurement { wall, cpu: usage[0] + usage[1], megabytes: megabytes(usage[2]) }
     }
 }
 
-/// The medians of each contender, in their order.
-pub(super) fn race(bench: &Bench, contenders: &mut [Contender]) -> Vec<Sample> {
-    let count = contenders.len();
+/// Runs the commands in rotation, and returns the medians of each, in their order.
+pub(super) fn compare(bench: &BenchArgs, commands: &mut [TimedCommand]) -> Vec<Measurement> {
+    let count = commands.len();
     let mut samples = vec![Vec::new(); count];
     for round in 0..=bench.rounds() {
         for index in (0..count).map(|place| (place + round) % count) {
-            samples[index].push(contenders[index].measure());
+            samples[index].push(commands[index].measure());
         }
     }
-    let medians = |samples: &Vec<Sample>| {
-        let of = |figure: fn(&Sample) -> f64| median(samples[1..].iter().map(figure).collect());
-        Sample { wall: of(|it| it.wall), cpu: of(|it| it.cpu), megabytes: of(|it| it.megabytes) }
+    let medians = |samples: &Vec<Measurement>| {
+        let of =
+            |figure: fn(&Measurement) -> f64| median(samples[1..].iter().map(figure).collect());
+        Measurement {
+            wall: of(|run| run.wall),
+            cpu: of(|run| run.cpu),
+            megabytes: of(|run| run.megabytes),
+        }
     };
     samples.iter().map(medians).collect()
 }

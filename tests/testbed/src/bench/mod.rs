@@ -1,15 +1,15 @@
-//! `make bench`: the release build beside the tools that people use now, and against its goals.
+//! `make bench`: measures the release build beside its peers, and compares the figures with its goals.
 //!
 //! # Method
 //!
 //! Each benchmark starts a test fleet: real sshd and real Codex on loopback, and the scripted model.
 //! The hosts therefore share the cores with the controller, and their work is part of the wall time.
-//! Every contender reads the same ssh_config, so all use curve25519-sha256 and one Ed25519 key, and
-//! none keeps a connection from one run to the next.
+//! Every measured command reads the same ssh_config, so all use curve25519-sha256 and one Ed25519 key,
+//! and none keeps a connection from one run to the next.
 //!
-//! After a round that is not counted, the contenders take turns, each round starting with the next
-//! one, and the hosts come to rest between runs. Figures are medians. Every run's output is checked,
-//! and one that did not do the whole work ends the benchmarks with an error. A missed goal does not.
+//! After one warm-up round, the commands run in rotation, each round starting with the next one. The
+//! hosts are idle before each run. Figures are medians. Every run's output is checked, and one that did
+//! not do the whole work ends the benchmarks with an error. A missed goal does not.
 //!
 //! CPU and memory are the controller's own, from GNU time. CPU is user and system time, with that of
 //! the `ssh` processes that it starts. Memory is the peak resident size of its largest single
@@ -24,16 +24,16 @@ mod scale;
 mod work;
 
 use clap::ValueEnum;
-pub use light::light_codex;
+pub use light::fake_app_server;
 pub use measure::interrupt;
 
-use self::report::Report;
+use self::report::BenchReport;
 use crate::{Fleet, Setup, Sshd, Toybox, Transport};
 
 #[derive(clap::Args)]
-pub struct Bench {
+pub struct BenchArgs {
     /// Which benchmarks to run [default: all]
-    names: Vec<Name>,
+    names: Vec<BenchmarkName>,
     /// Counted rounds
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
@@ -43,7 +43,7 @@ pub struct Bench {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Name {
+enum BenchmarkName {
     /// A trivial turn on 16 hosts, beside pdsh with `codex exec`
     Turn,
     /// Preflight on 16 hosts, beside the codex-toys that CODEX_TOYS names
@@ -66,23 +66,25 @@ enum Name {
     Inventory,
 }
 
-impl Bench {
+impl BenchArgs {
     /// Gives the report, in Markdown. Progress goes to stderr.
     pub fn run(&self) -> String {
-        let mut report = Report::new(self);
-        for name in if self.names.is_empty() { Name::value_variants() } else { &self.names } {
+        let mut report = BenchReport::new(self);
+        for name in
+            if self.names.is_empty() { BenchmarkName::value_variants() } else { &self.names }
+        {
             eprintln!("{name:?}");
             let benchmark = match name {
-                Name::Turn => peers::turn,
-                Name::Preflight => peers::preflight,
-                Name::Exec => peers::exec,
-                Name::Sessions => scale::sessions,
-                Name::Flood => scale::flood,
-                Name::Once => work::once,
-                Name::Collect => work::collect,
-                Name::Resident => work::resident,
-                Name::Schedule => work::schedule,
-                Name::Inventory => scale::inventory,
+                BenchmarkName::Turn => peers::turn,
+                BenchmarkName::Preflight => peers::preflight,
+                BenchmarkName::Exec => peers::exec,
+                BenchmarkName::Sessions => scale::sessions,
+                BenchmarkName::Flood => scale::flood,
+                BenchmarkName::Once => work::once,
+                BenchmarkName::Collect => work::collect,
+                BenchmarkName::Resident => work::resident,
+                BenchmarkName::Schedule => work::schedule,
+                BenchmarkName::Inventory => scale::inventory,
             };
             benchmark(self, &mut report);
         }
@@ -102,7 +104,7 @@ fn fleet(hosts: usize, toybox: Toybox) -> Fleet {
     // One sshd plays all the hosts, so its limit on handshakes must not count them together.
     let sshd = Sshd::builder().config("MaxStartups 2000\nLoginGraceTime 0");
     let fleet = Setup::new(Transport::Ssh, toybox).hosts(hosts).sshd(sshd).start();
-    // Contenders are given -F, so that none pays for a script in front of `ssh`.
+    // Measured commands are given -F, so that none pays for the wrapper script around `ssh`.
     fleet.controller.sh("mkdir wrapped && mv bin/ssh wrapped");
     fleet
 }

@@ -2,19 +2,19 @@
 
 use std::fmt::{self, Write};
 
-use super::Bench;
-use super::measure::{Contender, Sample, race};
+use super::BenchArgs;
+use super::measure::{Measurement, TimedCommand, compare};
 
-pub(super) struct Report {
+pub(super) struct BenchReport {
     rounds: usize,
     /// Goals are for the release build at full size.
-    judges: bool,
+    judges_goals: bool,
     figures: String,
     goals: String,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Goal {
+pub(super) enum BenchGoal {
     /// A ratio.
     AtMost(f64),
     UnderSeconds(f64),
@@ -22,34 +22,44 @@ pub(super) enum Goal {
     Exactly(usize),
 }
 
-impl Report {
-    pub fn new(bench: &Bench) -> Self {
-        let judges = !bench.small && !cfg!(debug_assertions);
-        Self { rounds: bench.rounds(), judges, figures: String::new(), goals: String::new() }
+impl BenchReport {
+    pub fn new(bench: &BenchArgs) -> Self {
+        let judges_goals = !bench.small && !cfg!(debug_assertions);
+        Self { rounds: bench.rounds(), judges_goals, figures: String::new(), goals: String::new() }
     }
 
-    /// Races the contenders, notes their medians, and gives them in the same order.
-    pub fn race(&mut self, bench: &Bench, work: &str, mut field: Vec<Contender>) -> Vec<Sample> {
-        let medians = race(bench, &mut field);
-        for (index, (contender, sample)) in field.iter().zip(&medians).enumerate() {
-            self.figure(if index == 0 { work } else { "" }, &contender.name, *sample);
+    /// Measures the commands, adds their medians to the report, and returns them in the same order.
+    pub fn compare(
+        &mut self,
+        bench: &BenchArgs,
+        work: &str,
+        mut commands: Vec<TimedCommand>,
+    ) -> Vec<Measurement> {
+        let medians = compare(bench, &mut commands);
+        for (index, (command, sample)) in commands.iter().zip(&medians).enumerate() {
+            self.figure(if index == 0 { work } else { "" }, &command.name, *sample);
         }
         medians
     }
 
-    pub fn figure(&mut self, work: &str, name: &str, Sample { wall, cpu, megabytes }: Sample) {
+    pub fn figure(
+        &mut self,
+        work: &str,
+        name: &str,
+        Measurement { wall, cpu, megabytes }: Measurement,
+    ) {
         let row = format!("{work} | {name} | {wall:.3} s | {cpu:.2} s | {megabytes:.1} MB");
         writeln!(self.figures, "| {row} |").unwrap();
     }
 
-    pub fn goal(&mut self, what: &str, measured: f64, goal: Goal) {
+    pub fn goal(&mut self, what: &str, measured: f64, goal: BenchGoal) {
         let (figure, is_met) = match goal {
-            Goal::AtMost(limit) => (format!("{measured:.2}×"), measured <= limit),
-            Goal::UnderSeconds(limit) => (format!("{measured:.3} s"), measured < limit),
-            Goal::UnderMegabytes(limit) => (format!("{measured:.1} MB"), measured < limit),
-            Goal::Exactly(count) => (measured.to_string(), measured == count as f64),
+            BenchGoal::AtMost(limit) => (format!("{measured:.2}×"), measured <= limit),
+            BenchGoal::UnderSeconds(limit) => (format!("{measured:.3} s"), measured < limit),
+            BenchGoal::UnderMegabytes(limit) => (format!("{measured:.1} MB"), measured < limit),
+            BenchGoal::Exactly(count) => (measured.to_string(), measured == count as f64),
         };
-        let verdict = match (self.judges, is_met) {
+        let verdict = match (self.judges_goals, is_met) {
             (false, _) => "not judged",
             (true, true) => "met",
             (true, false) => "**missed**",
@@ -57,12 +67,12 @@ impl Report {
         writeln!(self.goals, "| {what} | {goal} | {figure} | {verdict} |").unwrap();
     }
 
-    pub fn not_run(&mut self, what: &str, goal: Goal, why: &str) {
+    pub fn not_run(&mut self, what: &str, goal: BenchGoal, why: &str) {
         writeln!(self.goals, "| {what} | {goal} | | not run: {why} |").unwrap();
     }
 }
 
-impl fmt::Display for Goal {
+impl fmt::Display for BenchGoal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AtMost(limit) => write!(f, "at most {limit}×"),
@@ -73,7 +83,7 @@ impl fmt::Display for Goal {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for BenchReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rounds, figures, goals, .. } = self;
         let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();

@@ -1,4 +1,4 @@
-//! How the controller bears many hosts and much output.
+//! Benchmarks of the controller with many hosts and with much output.
 
 use std::fmt::Write;
 use std::fs::File;
@@ -7,58 +7,61 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::measure::{Contender, results};
-use super::report::{Goal, Report};
-use super::{Bench, fleet};
+use super::measure::{TimedCommand, results};
+use super::report::{BenchGoal, BenchReport};
+use super::{BenchArgs, fleet};
 use crate::{Fleet, Toybox, paths};
 
-const MEMORY: Goal = Goal::UnderMegabytes(250.0);
+const MEMORY: BenchGoal = BenchGoal::UnderMegabytes(250.0);
 
 /// A waited turn on every host at once, over real SSH, with the light stand-in for Codex and outside
 /// any repository. No turn gets past its first delta until all are live. Each then sends 100 deltas
 /// of 20 bytes with no pause, and `--jsonl` must print them all. The time for each host is the wall
 /// time over their number.
-pub fn sessions(bench: &Bench, report: &mut Report) {
+pub fn sessions(bench: &BenchArgs, report: &mut BenchReport) {
     const DELTAS: usize = 100;
     let [few, many] = [bench.size(100, 3), bench.size(1000, 30)];
-    let fleets = [few, many].map(light_fleet);
-    let field = fleets.iter().map(|fleet| {
+    let fleets = [few, many].map(fake_codex_fleet);
+    let commands = fleets.iter().map(|fleet| {
         let hosts = fleet.hosts.len();
         streaming(&format!("{hosts} hosts"), fleet, DELTAS, 20)
             .before(|| open_gate_when_all_are_live(fleet))
             .check(move |stdout| events(stdout, "delta").count() == hosts * DELTAS)
     });
-    let times = report.race(bench, "live sessions, streaming", field.collect());
+    let times = report.compare(bench, "live sessions, streaming", commands.collect());
     report.goal(&format!("{many} live sessions: memory"), times[1].megabytes, MEMORY);
     let ratio = (times[1].wall / many as f64) / (times[0].wall / few as f64);
     let what = format!("{many} live sessions: time for each host against that at {few}");
-    report.goal(&what, ratio, Goal::AtMost(1.2));
+    report.goal(&what, ratio, BenchGoal::AtMost(1.2));
 }
 
 /// One host floods. With `exec` it prints without end, and must be stopped as `too_large`. In a turn
 /// it sends deltas of 1,000 bytes as fast as it can, while `--jsonl` is read at under 7 MB/s; the
 /// turn must succeed, and ten times the flood should take no more memory.
-pub fn flood(bench: &Bench, report: &mut Report) {
-    let fleet = light_fleet(1);
+pub fn flood(bench: &BenchArgs, report: &mut BenchReport) {
+    let fleet = fake_codex_fleet(1);
     let [little, much] = [bench.size(20, 1), bench.size(200, 10)];
-    let endless =
-        Contender::ours("`exec -- yes`", &fleet, &["--json", "exec", "--", "yes"]).exits(1).check(
-            |stdout| results(stdout).first().is_some_and(|it| it["error"]["code"] == "too_large"),
-        );
+    let endless = TimedCommand::ours("`exec -- yes`", &fleet, &["--json", "exec", "--", "yes"])
+        .exits(1)
+        .check(|stdout| {
+            results(stdout).first().is_some_and(|entry| entry["error"]["code"] == "too_large")
+        });
     let turn = |size: usize| {
         streaming(&format!("{size} MB of deltas, to a slow stdout"), &fleet, size * 1000, 1000)
             .read_slowly(Duration::from_millis(10))
     };
-    let peaks = report.race(bench, "a host that floods", vec![endless, turn(little), turn(much)]);
+    let peaks =
+        report.compare(bench, "a host that floods", vec![endless, turn(little), turn(much)]);
     report.goal("endless output: memory", peaks[0].megabytes, MEMORY);
     let what = format!("a slow stdout: memory for {much} MB of deltas against {little} MB");
-    report.goal(&what, peaks[2].megabytes / peaks[1].megabytes, Goal::AtMost(1.2));
+    report.goal(&what, peaks[2].megabytes / peaks[1].megabytes, BenchGoal::AtMost(1.2));
 }
 
 /// An inventory with a table for each host, which has a destination, two groups and a variable. The
 /// load is the whole command, from start to exit, with `--dry-run` on the last host.
-pub fn inventory(bench: &Bench, report: &mut Report) {
-    let (fleet, hosts) = (fleet(1, Toybox::None), bench.size(10_000, 100));
+pub fn inventory(bench: &BenchArgs, report: &mut BenchReport) {
+    let fleet = fleet(1, Toybox::None);
+    let hosts = bench.size(10_000, 100);
     let mut text = String::from("[defaults]\ncwd = \"~/repo\"\nssh_config = \"none\"\n");
     for n in 1..=hosts {
         let groups = format!("[\"rack{}\", \"team{}\"]", n / 40, n % 7);
@@ -67,31 +70,37 @@ pub fn inventory(bench: &Bench, report: &mut Report) {
     }
     paths::write(&fleet.inventory, text);
     let plan = |name, pattern: &str, count| {
-        Contender::ours(name, &fleet, &["--json", "--dry-run", "-H", pattern, "exec", "--", "true"])
-            .check(move |stdout| results(stdout).len() == count)
+        TimedCommand::ours(
+            name,
+            &fleet,
+            &["--json", "--dry-run", "-H", pattern, "exec", "--", "true"],
+        )
+        .check(move |stdout| results(stdout).len() == count)
     };
-    let field =
+    let commands =
         vec![plan("load", &format!("box{hosts}"), 1), plan("`--dry-run` on all", "all", hosts)];
     let work = format!("an inventory of {hosts} hosts");
-    let times = report.race(bench, &work, field);
-    report.goal(&format!("{work}: load"), times[0].wall, Goal::UnderSeconds(0.1));
+    let times = report.compare(bench, &work, commands);
+    report.goal(&format!("{work}: load"), times[0].wall, BenchGoal::UnderSeconds(0.1));
 }
 
-fn light_fleet(hosts: usize) -> Fleet {
+fn fake_codex_fleet(hosts: usize) -> Fleet {
     let fleet = fleet(hosts, Toybox::None);
-    let (program, gate) = (paths::testbed(), gate(&fleet));
+    let program = paths::testbed();
+    let gate = gate(&fleet);
     let codex = format!("codex_command = {program:?}\ncodex_args = ['light-codex', {gate:?}]");
     fleet.configure(&format!("[defaults]\ncwd = '~'\n{codex}"));
     fleet
 }
 
-fn streaming<'a>(name: &str, fleet: &'a Fleet, deltas: usize, size: usize) -> Contender<'a> {
-    let (hosts, prompt) = (fleet.hosts.len(), format!("{deltas} {size}"));
+fn streaming<'a>(name: &str, fleet: &'a Fleet, deltas: usize, size: usize) -> TimedCommand<'a> {
+    let hosts = fleet.hosts.len();
+    let prompt = format!("{deltas} {size}");
     // All the hosts' handshakes wait for the same few cores.
     let limits = ["--parallel", &hosts.to_string(), "--connect-timeout=5m", "--timeout=10m"];
     let args = [&limits[..], &["--jsonl", "turn", "run", &prompt, "--wait"]].concat();
-    Contender::ours(name, fleet, &args).check(move |stdout| {
-        events(stdout, "result").filter(|it| it["result"]["finalMessage"] == "done").count()
+    TimedCommand::ours(name, fleet, &args).check(move |stdout| {
+        events(stdout, "result").filter(|event| event["result"]["finalMessage"] == "done").count()
             == hosts
     })
 }
@@ -107,7 +116,8 @@ fn gate(fleet: &Fleet) -> PathBuf {
 
 /// If some never come, the gate stays shut until the others have timed out.
 fn open_gate_when_all_are_live(fleet: &Fleet) {
-    let (gate, hosts) = (File::create(gate(fleet)).unwrap(), fleet.hosts.len() as u64);
+    let gate = File::create(gate(fleet)).unwrap();
+    let hosts = fleet.hosts.len() as u64;
     gate.lock().unwrap();
     let deadline = Instant::now() + Duration::from_mins(20);
     std::thread::spawn(move || {

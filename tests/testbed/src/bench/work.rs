@@ -1,16 +1,17 @@
-//! Many turns, long queues, and what stays on a host meanwhile.
+//! Benchmarks of many turns, of long queues, and of the memory that our processes hold on a host.
 
 use std::collections::BinaryHeap;
 
-use super::measure::{Contender, megabytes, results};
-use super::report::{Goal, Report};
-use super::{Bench, fleet};
+use super::measure::{TimedCommand, megabytes, results};
+use super::report::{BenchGoal, BenchReport};
+use super::{BenchArgs, fleet};
 use crate::{Fleet, Process, Toybox, eventually, paths};
 
 /// Ten fan-outs in a row over 20 hosts, half of which have the built-in toybox, each with a prompt of
 /// its own. A turn counts if its result is `ok` with its own answer, and the model had it just once.
-pub fn once(bench: &Bench, report: &mut Report) {
-    let (hosts, rounds) = (bench.size(20, 2), bench.size(10, 2));
+pub fn once(bench: &BenchArgs, report: &mut BenchReport) {
+    let hosts = bench.size(20, 2);
+    let rounds = bench.size(10, 2);
     let fleet = fleet(hosts, Toybox::None);
     fleet.hosts.iter().step_by(2).for_each(|host| host.install(Toybox::Builtin));
     let prompt = |round| format!("say: {{host}} {round}");
@@ -22,7 +23,7 @@ pub fn once(bench: &Bench, report: &mut Report) {
         for (host, entry) in fleet.hosts.iter().zip(results) {
             let answer = format!("{} {round}", host.name);
             let prompts = fleet.model.prompts(&host.name);
-            let arrivals = prompts.iter().filter(|it| **it == prompt(round)).count();
+            let arrivals = prompts.iter().filter(|sent| **sent == prompt(round)).count();
             match entry["status"] == "ok" && entry["result"]["finalMessage"] == answer {
                 true if arrivals == 1 => good += 1,
                 _ => eprintln!("  the model had this {arrivals} times: {entry}"),
@@ -30,17 +31,17 @@ pub fn once(bench: &Bench, report: &mut Report) {
         }
     }
     let what = format!("trivial turns over {hosts} hosts that succeed and reach the model once");
-    report.goal(&what, good.into(), Goal::Exactly(hosts * rounds));
+    report.goal(&what, good.into(), BenchGoal::Exactly(hosts * rounds));
 }
 
 /// One host with the built-in toybox runs one intent, with an answer of 1,000 bytes, whose files are
 /// then copied under other ids. Each run starts with no cursor on the host and an empty journal, and
 /// must bring every intent with its answer.
-pub fn collect(bench: &Bench, report: &mut Report) {
+pub fn collect(bench: &BenchArgs, report: &mut BenchReport) {
     let [few, many] = [bench.size(1000, 10), bench.size(10_000, 100)];
     let fleets = [few, many].map(|intents| (finished_queue(intents), intents));
-    let field = fleets.iter().map(|(fleet, intents)| {
-        Contender::ours(&format!("{intents} intents"), fleet, &["--json", "deferred", "collect"])
+    let commands = fleets.iter().map(|(fleet, intents)| {
+        TimedCommand::ours(&format!("{intents} intents"), fleet, &["--json", "deferred", "collect"])
             .before(|| {
                 fleet.hosts[0].sh(&format!("rm -rf {QUEUE}/collect-cursors"));
                 fleet.controller.sh("rm -rf .local/state");
@@ -49,28 +50,30 @@ pub fn collect(bench: &Bench, report: &mut Report) {
             .check(|stdout| {
                 let runs = results(stdout)[0]["result"]["intents"].take();
                 let runs = runs.as_array().into_iter().flatten();
-                let answers = runs.filter_map(|it| it.pointer("/outputs/0/output/turn/outputText"));
-                answers.filter(|it| it.as_str().map(str::len) == Some(1000)).count() == *intents
+                let answers =
+                    runs.filter_map(|run| run.pointer("/outputs/0/output/turn/outputText"));
+                answers.filter(|answer| answer.as_str().map(str::len) == Some(1000)).count()
+                    == *intents
             })
     });
-    let times = report.race(bench, "collecting a host's queue", field.collect());
-    report.goal(&format!("collecting {many} intents"), times[1].wall, Goal::UnderSeconds(2.0));
+    let times = report.compare(bench, "collecting a host's queue", commands.collect());
+    report.goal(&format!("collecting {many} intents"), times[1].wall, BenchGoal::UnderSeconds(2.0));
     let ratio = (times[1].wall / many as f64) / (times[0].wall / few as f64);
     let what = format!("collecting {many} intents: time for each against that at {few}");
-    report.goal(&what, ratio, Goal::AtMost(1.0));
+    report.goal(&what, ratio, BenchGoal::AtMost(1.0));
 }
 
 /// The peak resident size of our one process on a host once the controller has gone: a runner whose
 /// turn has run a command and streamed 1,000 deltas, and the process that waits for an intent.
-pub fn resident(_: &Bench, report: &mut Report) {
-    const GOAL: Goal = Goal::UnderMegabytes(15.0);
+pub fn resident(_: &BenchArgs, report: &mut BenchReport) {
+    const GOAL: BenchGoal = BenchGoal::UnderMegabytes(15.0);
     const OWN: &str = "the same, less the program's own pages, which all of them share";
     let fleet = fleet(1, Toybox::Builtin);
     let alone = || {
         let mut ours = Vec::new();
         eventually("one process of ours is left", || {
             ours = fleet.processes();
-            ours.retain(|it| it.command.contains("codex-fleet toybox"));
+            ours.retain(|process| process.command.contains("codex-fleet toybox"));
             matches!(&ours[..], [one] if !one.command.contains("toybox serve"))
         });
         [memory(&ours[0], "VmHWM:"), memory(&ours[0], "RssAnon:")]
@@ -79,7 +82,8 @@ pub fn resident(_: &Bench, report: &mut Report) {
     fleet.run(["turn", "run", "stream: 1000\nrun: true\ngate: held"]).ok();
     fleet.model.wait_at("held", 1);
     let [runner, own] = alone();
-    let codex = fleet.processes().into_iter().find(|it| it.command.ends_with("app-server"));
+    let codex =
+        fleet.processes().into_iter().find(|process| process.command.ends_with("app-server"));
     let codex = memory(&codex.expect("Codex is running"), "VmHWM:");
     report.goal(&format!("a runner's memory, beside Codex's {codex:.0} MB"), runner, GOAL);
     report.goal(OWN, own, GOAL);
@@ -97,9 +101,11 @@ pub fn resident(_: &Bench, report: &mut Report) {
 /// to 20 s over each, drawn evenly from a fixed seed, so that under two start each second and two
 /// cores are mostly idle. The ideal is the sum of the lengths over the slots, which no schedule can
 /// beat. For comparison, the table has what taking them in order would cost with no overhead at all.
-pub fn schedule(bench: &Bench, report: &mut Report) {
+pub fn schedule(bench: &BenchArgs, report: &mut BenchReport) {
     const SLOTS: usize = 2;
-    let (hosts, tasks, shortest) = (bench.size(10, 2), bench.size(200, 8), bench.size(4000, 200));
+    let hosts = bench.size(10, 2);
+    let tasks = bench.size(200, 8);
+    let shortest = bench.size(4000, 200);
     let lengths = lengths(tasks, shortest);
     let prompts = lengths.iter().enumerate().map(|(n, ms)| format!("sleep: {ms}\nsay: task {n}"));
     let prompts: Vec<_> = prompts.collect();
@@ -111,7 +117,7 @@ pub fn schedule(bench: &Bench, report: &mut Report) {
     // Codex's first start in a home is slower than the rest.
     fleet.run(["turn", "run", "say: warm", "--wait"]).ok();
     let args = ["--json", "turn", "run", "--tasks", "tasks.jsonl", "--wait"];
-    let sample = Contender::ours("codex-fleet, one run", &fleet, &args)
+    let sample = TimedCommand::ours("codex-fleet, one run", &fleet, &args)
         .all_ok(tasks)
         .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1))
         .measure();
@@ -122,7 +128,7 @@ pub fn schedule(bench: &Bench, report: &mut Report) {
     let work = format!("{tasks} tasks of {least} to {most} s on {hosts} hosts with {SLOTS} slots");
     report.figure(&work, "codex-fleet, one run", sample);
     let what = format!("{work}: time against the ideal {ideal:.1} s (in order: {in_order:.2}×)");
-    report.goal(&what, sample.wall / ideal, Goal::AtMost(SCHEDULE_GOAL));
+    report.goal(&what, sample.wall / ideal, BenchGoal::AtMost(SCHEDULE_GOAL));
 }
 
 fn lengths(tasks: usize, shortest: usize) -> Vec<usize> {
@@ -155,7 +161,8 @@ fn finished_queue(intents: usize) -> Fleet {
     let files = ["intents", "attempts", "outputs"].map(first);
     let attempt = files[1].file_stem().unwrap().to_str().unwrap();
     for file in &files {
-        let (name, text) = (file.file_name().unwrap(), std::fs::read_to_string(file).unwrap());
+        let name = file.file_name().unwrap();
+        let text = std::fs::read_to_string(file).unwrap();
         for n in 1..intents {
             let rename = |text: &str| {
                 text.replace(attempt, &format!("{attempt}-{n}"))

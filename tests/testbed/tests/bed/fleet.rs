@@ -1,3 +1,5 @@
+//! The fleet fixture: its hosts, relays and inventory.
+
 use testbed::{Fleet, Run, Running, Setup, Toybox, Transport};
 
 #[test]

@@ -1,14 +1,16 @@
+//! The scripted model, driven by a real app-server.
+
 use serde_json::{Value, json};
 use testbed::{CODEX, Fleet, OLD_CODEX, Rpc, Setup, Tokens, Toybox, Transport};
 
 /// A thread in a real app-server.
-struct Thread {
+struct CodexThread {
     app: Rpc,
     id: Value,
     fleet: Fleet,
 }
 
-impl Thread {
+impl CodexThread {
     fn start(codex: &'static str) -> Self {
         let fleet = Setup::new(Transport::Connect, Toybox::None).codex(codex).start();
         let host = &fleet.hosts[0];
@@ -26,11 +28,13 @@ impl Thread {
     /// The turn's items after the prompt, each as its text or type, then any error.
     fn finish(&mut self) -> Vec<String> {
         let end = self.app.next("turn/completed");
-        let completed = self.app.unread.drain(..).filter(|it| it["method"] == "item/completed");
-        let items: Vec<_> = completed.skip(1).map(|mut it| it["params"]["item"].take()).collect();
+        let completed =
+            self.app.unread.drain(..).filter(|message| message["method"] == "item/completed");
+        let items: Vec<_> =
+            completed.skip(1).map(|mut message| message["params"]["item"].take()).collect();
         let names = items.iter().map(|item| item.get("text").unwrap_or(&item["type"]));
         let error = &end["params"]["turn"]["error"]["message"];
-        names.chain([error]).filter_map(|it| Some(it.as_str()?.to_owned())).collect()
+        names.chain([error]).filter_map(|value| Some(value.as_str()?.to_owned())).collect()
     }
 }
 
@@ -54,7 +58,7 @@ fn scripts_play_on_both_releases() {
         ),
     ];
     for codex in [CODEX, OLD_CODEX] {
-        let mut thread = Thread::start(codex);
+        let mut thread = CodexThread::start(codex);
         for (prompt, expected) in cases {
             thread.send(prompt);
             assert_eq!(thread.finish(), *expected, "{prompt:?} on {codex}");
@@ -69,7 +73,7 @@ fn scripts_play_on_both_releases() {
 #[test]
 fn approvals_and_questions_reach_the_client() {
     for codex in [CODEX, OLD_CODEX] {
-        let mut thread = Thread::start(codex);
+        let mut thread = CodexThread::start(codex);
         thread.send("escalate: touch ~/outside\nask: Which?\noutput:");
         let request = thread.app.next("item/commandExecution/requestApproval");
         thread.app.send(json!({"id": request["id"], "result": {"decision": "accept"}}));
@@ -84,7 +88,7 @@ fn approvals_and_questions_reach_the_client() {
 
 #[test]
 fn a_gate_holds_a_turn_until_it_is_interrupted_or_released() {
-    let mut thread = Thread::start(CODEX);
+    let mut thread = CodexThread::start(CODEX);
     for prompt in ["gate: g", "say: first\ngate: g"] {
         let turn = thread.send(prompt);
         thread.fleet.model.wait_at("g", 1);
@@ -100,7 +104,7 @@ fn a_gate_holds_a_turn_until_it_is_interrupted_or_released() {
 
 #[test]
 fn a_prompt_sent_again_into_a_live_turn_counts_twice() {
-    let mut thread = Thread::start(CODEX);
+    let mut thread = CodexThread::start(CODEX);
     thread.send("gate: g");
     thread.fleet.model.wait_at("g", 1);
     thread.send("gate: g");
@@ -111,10 +115,10 @@ fn a_prompt_sent_again_into_a_live_turn_counts_twice() {
 
 #[test]
 fn the_options_of_a_turn_are_recorded() {
-    let mut thread = Thread::start(CODEX);
+    let mut thread = CodexThread::start(CODEX);
     thread.fleet.model.script("plain words", "say: {}");
-    let (input, schema) =
-        (json!([{"type": "text", "text": "plain words"}]), json!({"type": "object"}));
+    let input = json!([{"type": "text", "text": "plain words"}]);
+    let schema = json!({"type": "object"});
     let params = json!({"threadId": thread.id, "input": input, "model": "other", "effort": "high", "outputSchema": schema});
     thread.app.call("turn/start", params);
     assert_eq!(thread.finish(), ["{}"]);

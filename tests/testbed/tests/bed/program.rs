@@ -1,3 +1,5 @@
+//! The `testbed` program: `up`, `model` and `demo`.
+
 use std::path::Path;
 use std::process::Command;
 

@@ -1,3 +1,5 @@
+//! The sshd fixture.
+
 use std::process::Stdio;
 
 use testbed::{Sshd, eventually};
@@ -43,13 +45,15 @@ fn stopping_cuts_connections_and_dropping_ends_detached_processes() {
     let script = "setsid sleep 600 >/dev/null 2>&1 & exec cat";
     let mut client = sshd.ssh("host1").arg(script).stdin(Stdio::piped()).spawn().unwrap();
     let _stdin = client.stdin.take();
-    let sleeper = || sshd.hosts.processes().into_iter().find(|it| it.command == "sleep 600");
+    let sleeper =
+        || sshd.hosts.processes().into_iter().find(|process| process.command == "sleep 600");
     eventually("sleep runs", || sleeper().is_some());
     sshd.restart();
     assert_eq!(client.wait().unwrap().code(), Some(255));
     assert_eq!(ssh(&sshd, "host1", "echo back"), "back\n");
 
-    let (pid, folder) = (sleeper().unwrap().pid, sshd.hosts.folder().to_owned());
+    let pid = sleeper().unwrap().pid;
+    let folder = sshd.hosts.folder().to_owned();
     drop(sshd);
     assert_eq!(std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default(), b"");
     assert!(!folder.exists());

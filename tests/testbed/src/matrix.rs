@@ -1,0 +1,69 @@
+//! The macro that runs one test on several kinds of host.
+
+/// Runs each `fn(FleetBuilder)` as one test for every transport and toybox in a group: `all`, `remote`
+/// (not `local`), `ssh`, `builtin` or `toys`. The group `codex` instead covers each Codex release and
+/// each way of calling tools, each on a different kind of host.
+///
+/// The two later codex-toys releases run over SSH only, since no dialect depends on the transport. The
+/// controller is itself a toybox, so `local` is never combined with `none`.
+///
+/// ```no_run
+/// testbed::matrix!(all: preflight_passes);
+///
+/// fn preflight_passes(setup: testbed::FleetBuilder) {
+///     setup.hosts(2).start().run(["preflight"]).ok();
+/// }
+/// ```
+#[macro_export]
+macro_rules! matrix {
+    ($group:ident: $($test:ident),+ $(,)?) => {
+        $(mod $test { $crate::matrix!(@$group $test); })+
+    };
+    (@all $test:ident) => {
+        $crate::matrix!(@remote $test);
+        $crate::matrix!(@case $test local_builtin Local Builtin);
+        $crate::matrix!(@case $test local_toys_139 Local Toys V139);
+    };
+    (@remote $test:ident) => {
+        $crate::matrix!(@ssh $test);
+        $crate::matrix!(@case $test connect_none Connect None);
+        $crate::matrix!(@case $test connect_builtin Connect Builtin);
+        $crate::matrix!(@case $test connect_toys_139 Connect Toys V139);
+    };
+    (@ssh $test:ident) => {
+        $crate::matrix!(@case $test ssh_none Ssh None);
+        $crate::matrix!(@case $test ssh_builtin Ssh Builtin);
+        $crate::matrix!(@toys $test);
+    };
+    (@builtin $test:ident) => {
+        $crate::matrix!(@case $test ssh_builtin Ssh Builtin);
+        $crate::matrix!(@case $test connect_builtin Connect Builtin);
+        $crate::matrix!(@case $test local_builtin Local Builtin);
+    };
+    (@toys $test:ident) => {
+        $crate::matrix!(@case $test ssh_toys_139 Ssh Toys V139);
+        $crate::matrix!(@case $test ssh_toys_140_13 Ssh Toys V140_13);
+        $crate::matrix!(@case $test ssh_toys_140_15 Ssh Toys V140_15);
+    };
+    (@codex $test:ident) => {
+        $crate::matrix!(@case $test default_model_builtin Ssh Builtin);
+        $crate::matrix!(@case $test default_model_none Ssh None);
+        #[test]
+        fn direct_tools_toys_139() {
+            let toybox = $crate::Toybox::Toys($crate::Dialect::V139);
+            super::$test($crate::Setup::new($crate::Transport::Ssh, toybox).direct_tools());
+        }
+        #[test]
+        fn old_codex_builtin() {
+            let setup = $crate::Setup::new($crate::Transport::Ssh, $crate::Toybox::Builtin);
+            super::$test(setup.codex($crate::OLD_CODEX));
+        }
+    };
+    (@case $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {
+        #[test]
+        fn $name() {
+            let toybox = $crate::Toybox::$toybox$(($crate::Dialect::$dialect))?;
+            super::$test($crate::Setup::new($crate::Transport::$transport, toybox));
+        }
+    };
+}
