@@ -29,8 +29,7 @@ pub fn hostname() -> &'static str {
 }
 
 impl MachineIdentity {
-    /// The identity of this machine, for state that is stored in `folder`. The folder need not exist
-    /// yet.
+    /// The identity of this machine, for state that is stored in `folder`. The folder need not exist yet.
     pub fn here(folder: &Path) -> Self {
         static ID: LazyLock<Option<String>> = LazyLock::new(|| {
             let id = std::fs::read_to_string("/etc/machine-id").ok()?;

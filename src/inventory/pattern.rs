@@ -165,8 +165,7 @@ impl std::str::FromStr for HostPattern {
                 Some(("!", word)) => (SetOperator::Exclusion, word.trim_start()),
                 _ => (SetOperator::Union, term),
             };
-            // An empty term is usually an unset shell variable, and `,!x` would select nearly every
-            // host.
+            // An empty term is usually an unset shell variable, and `,!x` would select nearly every host.
             if word.is_empty() {
                 let message = format!("the pattern {} has an empty term", quoted(pattern));
                 return Err(Error::new(message).with_hint("name a host, a group or \"all\""));

@@ -61,8 +61,7 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
     }))
 }
 
-/// Like [`expand`], but drops an `ssh://` prefix: the results become host names, which cannot contain
-/// `/`.
+/// Like [`expand`], but drops an `ssh://` prefix: the results become host names, which cannot contain `/`.
 pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
     expand(text.strip_prefix("ssh://").unwrap_or(text))
 }

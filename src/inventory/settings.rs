@@ -33,8 +33,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Makes the paths on the controller absolute: `~` is `home`, and a relative path starts at
-    /// `folder`.
+    /// Makes the paths on the controller absolute: `~` is `home`, and a relative path starts at `folder`.
     pub(super) fn with_absolute_paths(mut self, folder: &Path, home: &Path) -> Self {
         let config = match &mut self.ssh_config {
             Some(ConfigFile::Path(path)) => Some(path),

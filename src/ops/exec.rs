@@ -68,8 +68,7 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
         }
         Ok((stdout, stderr))
     };
-    // Wrap the script's error in `Ok`, so that `try_join` offers all output before it returns that
-    // error.
+    // Wrap the script's error in `Ok`, so that `try_join` offers all output before it returns that error.
     let (output, (stdout, stderr)) =
         tokio::try_join!(async { Ok(connection.run(script).await) }, receive)?;
     let result = ExecResult {

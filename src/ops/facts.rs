@@ -1,5 +1,4 @@
-//! Runs `facts.sh` on a host, and returns its system, its checkout, and its programs with their
-//! versions.
+//! Runs `facts.sh` on a host, and returns its system, its checkout, and its programs with their versions.
 
 use serde::{Deserialize, Serialize};
 

@@ -14,8 +14,7 @@ pub struct Spending {
     /// Identifies the session and folder. Hosts that see the same session file give the same `source`,
     /// `time` and `model`, so that shared files are counted once.
     pub source: String,
-    /// Greater when the host's workspace is nearer to the session's folder. The nearest host gets the
-    /// count.
+    /// Greater when the host's workspace is nearer to the session's folder. The nearest host gets the count.
     pub closeness: u32,
     pub time: Timestamp,
     pub model: String,

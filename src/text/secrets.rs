@@ -1,5 +1,4 @@
-//! Replaces what looks like a credential in text that we show. It judges by appearance, so it can miss
-//! one.
+//! Replaces what looks like a credential in text that we show. It judges by appearance, so it can miss one.
 
 use std::sync::LazyLock;
 
@@ -66,8 +65,7 @@ pub fn mask_secrets(text: &str) -> String {
     mask_assigned_values(&text)
 }
 
-/// Whether `text` ends inside a private key. If so, what follows can only be masked together with
-/// `text`.
+/// Whether `text` ends inside a private key. If so, what follows can only be masked together with `text`.
 pub fn ends_in_private_key(text: &str) -> bool {
     PRIVATE_KEY.captures_iter(text).any(|key| key.get(1).is_none())
 }

@@ -254,8 +254,7 @@ impl ConnectionVars {
             None => host,
         };
 
-        // Ansible resolves a relative key path from the current folder, but an inventory from its own
-        // folder.
+        // Ansible resolves a relative key path from the current folder, but an inventory from its own folder.
         let key = text(&self.ansible_ssh_private_key_file, &self.ansible_private_key_file)?;
         let make_absolute = |key: String| {
             let path = std::path::absolute(&key).ok().filter(|_| !key.starts_with('~'));

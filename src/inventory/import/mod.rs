@@ -28,8 +28,7 @@ pub struct Import {
     hosts: IndexMap<HostName, ImportedHost>,
     /// Maps each note to the hosts, groups or columns that it is about.
     notes: IndexMap<String, IndexSet<String>>,
-    /// The path of `~/.ssh/config`, if the imported aliases come from it or from a file that it
-    /// includes.
+    /// The path of `~/.ssh/config`, if the imported aliases come from it or from a file that it includes.
     default_ssh_config: Option<String>,
     /// Each entry lists the aliases of one machine, the preferred first. Only one of them is imported.
     alias_groups: Vec<Vec<String>>,
@@ -122,8 +121,7 @@ impl Import {
         Ok(import)
     }
 
-    /// A host with an invalid name or destination is left out with a note, so that the others are
-    /// imported.
+    /// A host with an invalid name or destination is left out with a note, so that the others are imported.
     fn add(&mut self, name: &str, mut table: ImportedHost) -> Result<(), Error> {
         let destination = table.ssh.take().unwrap_or_else(|| name.to_owned());
         match (name.parse(), ssh_route(&destination)) {

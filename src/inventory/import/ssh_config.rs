@@ -86,8 +86,7 @@ struct HostBlock<'a> {
     lines: Vec<&'a Line>,
 }
 
-/// The options that decide where an alias connects, by keyword. Two aliases of one machine have equal
-/// ones.
+/// The options that decide where an alias connects, by keyword. Two aliases of one machine have equal ones.
 type DestinationOptions<'a> = BTreeMap<&'a str, Vec<String>>;
 
 impl<'a> AliasIndex<'a> {

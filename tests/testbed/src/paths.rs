@@ -30,8 +30,7 @@ pub fn codex_fleet() -> PathBuf {
     profile().join("codex-fleet")
 }
 
-/// This crate's program, built on first use, because Cargo builds no examples for `cargo test --test
-/// NAME`.
+/// This crate's program, built on first use, because Cargo builds no examples for `cargo test --test NAME`.
 pub fn testbed() -> &'static Path {
     static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
         let path = profile().join("examples/testbed");

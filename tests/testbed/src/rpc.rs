@@ -63,8 +63,7 @@ impl Rpc {
         self.process.send(format!("{message}\n"));
     }
 
-    /// The app-server's next notification or request with this method, whether direct or wrapped by a
-    /// toybox.
+    /// The app-server's next notification or request with this method, whether direct or wrapped by a toybox.
     #[track_caller]
     pub fn next(&mut self, method: &str) -> Value {
         let inner = |message: &Value| message["params"]["message"]["method"] == method;

@@ -154,8 +154,7 @@ impl Running {
         self
     }
 
-    /// Waits for `text` on stdout. Returns the output from where the last call stopped to the end of
-    /// `text`.
+    /// Waits for `text` on stdout. Returns the output from where the last call stopped to the end of `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
         let Some(end) = self.stdout.find(self.position, text) else {
