@@ -127,65 +127,61 @@ impl TextInput {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct ThreadReply {
-    pub thread: CodexThread,
-    pub model: Option<String>,
-    pub model_provider: Option<String>,
-    pub cwd: Option<String>,
+/// Declares the replies and their parts, whose fields are in camel case on the wire.
+macro_rules! replies {
+    ($($(#[$attribute:meta])* $name:ident { $($fields:tt)* })*) => {$(
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        $(#[$attribute])*
+        pub struct $name { $($fields)* }
+    )*};
+}
+
+replies! {
+    ThreadReply {
+        pub thread: CodexThread,
+        pub model: Option<String>,
+        pub model_provider: Option<String>,
+        pub cwd: Option<String>,
+        #[serde(default)]
+        pub sandbox: Value,
+        pub active_permission_profile: Option<ProfileName>,
+        pub approval_policy: Option<Value>,
+        pub approvals_reviewer: Option<String>,
+    }
+    #[derive(Default)]
+    CodexThread {
+        pub id: String,
+        /// The rollout file, in which Codex keeps the thread.
+        pub path: Option<String>,
+        pub cwd: Option<String>,
+        #[serde(default)]
+        pub turns: Vec<CodexTurn>,
+    }
+    ProfileName { pub id: String }
+    #[derive(Default)]
     #[serde(default)]
-    pub sandbox: Value,
-    pub active_permission_profile: Option<ProfileName>,
-    pub approval_policy: Option<Value>,
-    pub approvals_reviewer: Option<String>,
+    ExecReply { pub exit_code: i32, pub stdout: String, pub stderr: String }
+    ReadReply { pub thread: CodexThread }
+    TurnReply { pub turn: CodexTurn }
+    GoalReply { pub goal: Option<ThreadGoal> }
+    ConfigReply { pub config: CodexConfig }
+    AccountReply { pub account: Option<CodexAccount>, #[serde(default)] pub requires_openai_auth: bool }
+    CodexAccount { pub r#type: String }
+    FeaturesReply { pub data: Vec<CodexFeature> }
+    CodexFeature { pub name: String, pub enabled: bool }
+    RateLimitsReply {
+        pub rate_limits: RateLimits,
+        /// Some models have an allowance of their own.
+        pub rate_limits_by_limit_id: Option<HashMap<String, RateLimits>>,
+    }
+    DirectoryReply { pub entries: Vec<DirectoryEntry> }
+    DirectoryEntry { pub file_name: String }
 }
 
-#[derive(Default, Deserialize)]
-pub(super) struct CodexThread {
-    pub id: String,
-    /// The rollout file, in which Codex keeps the thread.
-    pub path: Option<String>,
-    pub cwd: Option<String>,
-    #[serde(default)]
-    pub turns: Vec<CodexTurn>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct ExecReply {
-    pub exit_code: i32,
-    pub stdout: String,
-    pub stderr: String,
-}
-
+/// The part of config.toml that we read. Its keys are in snake case.
 #[derive(Deserialize)]
-pub(super) struct ProfileName {
-    pub id: String,
-}
-
-#[derive(Deserialize)]
-pub(super) struct ReadReply {
-    pub thread: CodexThread,
-}
-
-#[derive(Deserialize)]
-pub(super) struct TurnReply {
-    pub turn: CodexTurn,
-}
-
-#[derive(Deserialize)]
-pub(super) struct GoalReply {
-    pub goal: Option<ThreadGoal>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct ConfigReply {
-    pub config: CodexConfig,
-}
-
-#[derive(Deserialize)]
-pub(super) struct CodexConfig {
+pub struct CodexConfig {
     pub model: Option<String>,
     pub model_provider: Option<String>,
     pub model_providers: Option<HashMap<String, ProviderConfig>>,
@@ -195,55 +191,12 @@ pub(super) struct CodexConfig {
 }
 
 #[derive(Deserialize)]
-pub(super) struct EnvironmentPolicy {
+pub struct EnvironmentPolicy {
     pub set: Option<HashMap<String, String>>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct ProviderConfig {
+pub struct ProviderConfig {
     pub env_key: Option<String>,
     pub requires_openai_auth: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct AccountReply {
-    pub account: Option<CodexAccount>,
-    #[serde(default)]
-    pub requires_openai_auth: bool,
-}
-
-#[derive(Deserialize)]
-pub(super) struct FeaturesReply {
-    pub data: Vec<CodexFeature>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct CodexFeature {
-    pub name: String,
-    pub enabled: bool,
-}
-
-#[derive(Deserialize)]
-pub(super) struct CodexAccount {
-    pub r#type: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct RateLimitsReply {
-    pub rate_limits: RateLimits,
-    /// Some models have an allowance of their own.
-    pub rate_limits_by_limit_id: Option<HashMap<String, RateLimits>>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct DirectoryReply {
-    pub entries: Vec<DirectoryEntry>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct DirectoryEntry {
-    pub file_name: String,
 }

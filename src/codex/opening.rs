@@ -17,6 +17,7 @@ use crate::protocol::{
     ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
 };
 use crate::session::{Folder, Session, Site, codex_args};
+use crate::text::{quote, utc_minute};
 
 /// How long a prompt waits for the account to say whether its limit is used up.
 const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -54,7 +55,7 @@ impl OpenThread {
         result.usage_limit = Some(UsageLimit { resets_at: Some(reset) });
         let message = format!(
             "the prompt was not sent: the host's account has used up its limit, which resets at {}",
-            crate::text::utc_minute(reset)
+            utc_minute(reset)
         );
         Err(Fault::new(Code::RateLimited, message))
     }
@@ -222,21 +223,21 @@ pub(super) async fn configured_thread(session: &Session) -> Result<ThreadReply, 
 
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
     let says = |words: &str| fault.code == Code::CallFailed && fault.message.contains(words);
+    let unarchive = format!("run `codex unarchive {}` on the host, and try again", quote(id));
     let (state, advice) = if says("active writer") {
-        ("is open in another Codex", "close it there and try again; Codex's terminal UI holds a thread for up to a minute after it closes".to_owned())
+        let advice = "close it there and try again; Codex's terminal UI holds a thread for up to a \
+                      minute after it closes";
+        ("is open in another Codex", advice)
     } else if says("is archived") {
-        (
-            "is archived",
-            format!("run `codex unarchive {}` on the host, and try again", crate::text::quote(id)),
-        )
+        ("is archived", &*unarchive)
     } else if says("no rollout found") {
         (
             "is not on this host",
-            "`codex-fleet app thread/list` shows the threads that each host has".to_owned(),
+            "`codex-fleet app thread/list` shows the threads that each host has",
         )
     } else {
         return fault;
     };
     Fault::new(Code::ThreadUnavailable, format!("the prompt was not sent: thread {id} {state}"))
-        .hint(advice)
+        .hint(advice.to_owned())
 }

@@ -16,21 +16,10 @@ use crate::session::{Script, Session, Site, codex_args, minify};
 use crate::text::{duration, quote, quote_all, quote_path, utc_minute};
 
 /// The file systems on which SQLite's write-ahead log is not safe, by the start of their names.
+#[rustfmt::skip]
 const NETWORK_FILE_SYSTEMS: [&str; 14] = [
-    "nfs",
-    "cifs",
-    "smb",
-    "afs",
-    "lustre",
-    "gpfs",
-    "ceph",
-    "beegfs",
-    "9p",
-    "panfs",
-    "fuse.sshfs",
-    "fuse.glusterfs",
-    "fuse.ceph",
-    "fuse.juicefs",
+    "nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "beegfs", "9p", "panfs",
+    "fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs",
 ];
 
 pub enum Finding {

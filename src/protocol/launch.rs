@@ -67,12 +67,12 @@ impl Launch {
             .iter()
             .map(|arg| arg.split_once('=').map_or(arg.as_str(), |(flag, _)| flag));
         for flag in flags.filter(|flag| is_codex || flag.starts_with("--")) {
-            if let Some((_, cure)) = REFUSED_FLAGS.iter().find(|(names, _)| names.contains(&flag)) {
+            if let Some((_, advice)) = REFUSED_FLAGS.iter().find(|(names, _)| names.contains(&flag))
+            {
                 let message =
                     format!("`codex_args` has {flag}, which `codex app-server` does not honour");
-                return Err(
-                    Fault::new(Code::OptionRefused, message).hint(format!("remove it, and {cure}"))
-                );
+                return Err(Fault::new(Code::OptionRefused, message)
+                    .hint(format!("remove it, and {advice}")));
             }
         }
         Ok(())

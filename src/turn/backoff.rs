@@ -66,15 +66,8 @@ impl HostBackoff {
     /// The time at which the plan's limit resets and a message that says so, if that is after `time`.
     pub fn limit_beyond(&self, time: Timestamp) -> Option<(Timestamp, String)> {
         let reset = self.limit_resets_at;
-        (reset > time).then(|| {
-            (
-                reset,
-                format!(
-                    "the host's account has used up its limit, which resets at {}",
-                    utc_minute(reset)
-                ),
-            )
-        })
+        let message = "the host's account has used up its limit, which resets at";
+        (reset > time).then(|| (reset, format!("{message} {}", utc_minute(reset))))
     }
 
     pub fn unanswered_turns(&self) -> u32 {

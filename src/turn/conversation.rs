@@ -64,7 +64,7 @@ impl TurnPipeline<'_> {
             Control::Answer { request_id, answer } => {
                 if answer == Answer::Approve && self.access == CheckoutAccess::ReadOnly {
                     self.workspace
-                        .begin(&self.connection, self.folder(), CheckoutAccess::Write)
+                        .begin(&self.connection, None, self.folder(), CheckoutAccess::Write)
                         .await?;
                     self.access = CheckoutAccess::Write;
                     self.workspace.record_beginning(&mut self.result)?;

@@ -16,11 +16,8 @@ pub(super) fn agent_mark(id: &str) -> String {
 /// Kills every process that a turn left, and returns whether it is certain that none remains.
 pub async fn sweep(connection: &Site, id: &str) -> Result<bool, Fault> {
     let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
-    let script = format!(
-        "set -- {marks}\n{}{}",
-        mark_functions(),
-        minify(include_str!("kill_processes.sh"))
-    );
+    let body = minify(include_str!("kill_processes.sh"));
+    let script = format!("set -- {marks}\n{}{body}", mark_functions());
     Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
 }
 

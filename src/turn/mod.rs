@@ -133,10 +133,8 @@ impl TurnPipeline<'_> {
     /// Checks the folder of a reply to a confined task, which may be a worktree outside the
     /// workspace. Its path had no link in the first turn, and must still have none.
     async fn confirm_folder(&self, path: String) -> Result<Folder, Fault> {
-        let entered = self
-            .connection
-            .run(Script::raw_shell(":").in_folder(Folder::Path(path.clone())))
-            .await?;
+        let enter = Script::raw_shell(":").in_folder(Folder::Path(path.clone()));
+        let entered = self.connection.run(enter).await?;
         if entered.facts.cwd != path {
             let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
             return Err(Fault::new(Code::FolderMissing, message)
@@ -171,11 +169,10 @@ impl TurnPipeline<'_> {
         // To save time, the snapshot is taken while Codex starts, if the folder is known and the turn
         // is certain to be able to write.
         let is_known_to_write = spec.options.sandbox > Some(Sandbox::ReadOnly);
-        let early_access =
-            if is_known_to_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
+        let early_access = CheckoutAccess::from(is_known_to_write);
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
-            let begin = self.workspace.begin_and_show_wait(
+            let begin = self.workspace.begin(
                 &self.connection,
                 Some(self.writer),
                 folder.clone(),
@@ -185,19 +182,12 @@ impl TurnPipeline<'_> {
         } else {
             open.await?
         };
-        let access = if thread.can_write || is_known_to_write {
-            CheckoutAccess::Write
-        } else {
-            CheckoutAccess::ReadOnly
-        };
+        let access = CheckoutAccess::from(thread.can_write || is_known_to_write);
         if !begins_early || access != early_access {
             let folder = self.folder();
-            self.workspace
-                .begin_and_show_wait(&self.connection, Some(self.writer), folder, access)
-                .await?;
+            self.workspace.begin(&self.connection, Some(self.writer), folder, access).await?;
         }
-        self.access =
-            if thread.can_write { CheckoutAccess::Write } else { CheckoutAccess::ReadOnly };
+        self.access = CheckoutAccess::from(thread.can_write);
         tracing::debug!(thread.id, ?self.result.sandbox, ?self.access, "opened the thread");
         self.workspace.record_beginning(&mut self.result)?;
         Ok(thread)

@@ -15,6 +15,12 @@ pub(super) enum CheckoutAccess {
     Write,
 }
 
+impl From<bool> for CheckoutAccess {
+    fn from(can_write: bool) -> Self {
+        if can_write { Self::Write } else { Self::ReadOnly }
+    }
+}
+
 pub(super) struct TurnWorkspace<'a> {
     spec: &'a TurnSpec,
     /// `None` outside a repository, and once the turn has finished with the checkout.
@@ -92,17 +98,9 @@ impl<'a> TurnWorkspace<'a> {
     ///
     /// After a call with read-only access, call it again with write access if the host's sandbox
     /// turns out to be writable, or before the first approval is granted.
+    ///
+    /// With a `writer`, a wait for the checkout shows in the record as [`Phase::Queued`].
     pub async fn begin(
-        &mut self,
-        connection: &Site,
-        folder: Folder,
-        access: CheckoutAccess,
-    ) -> Result<(), Fault> {
-        self.begin_and_show_wait(connection, None, folder, access).await
-    }
-
-    /// As [`Self::begin`]. A wait for the checkout shows in the turn's record as [`Phase::Queued`].
-    pub async fn begin_and_show_wait(
         &mut self,
         connection: &Site,
         writer: Option<&mut RecordWriter>,
