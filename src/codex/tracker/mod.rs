@@ -226,7 +226,10 @@ impl TurnTracker {
                     false => self.tokens.count_earlier(thread_id, &token_usage),
                 }
             }
-            Notification::RateLimits { rate_limits } => self.rate_limits = rate_limits,
+            // A response without the limit's headers gives an update with no windows.
+            Notification::RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
+                self.rate_limits = rate_limits
+            }
             Notification::ReviewCompleted { thread_id, action, review } => {
                 self.tokens.reviewed_threads.insert(thread_id);
                 let is_denied = ["denied", "timedOut"].contains(&review.status.as_str());
