@@ -114,7 +114,8 @@ impl Args {
 
 impl Turn {
     fn order(self, context: &Context) -> Result<(Order, Until), Error> {
-        let (prompt, until) = (self.prompt.read(context)?, job::until(context, self.wait)?);
+        let prompt = self.prompt.read(context)?;
+        let until = job::until(context, self.wait)?;
         let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
         Ok((Order { request_id: self.request_id, ..turn::order(context, spec, until)? }, until))
     }

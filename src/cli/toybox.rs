@@ -61,7 +61,8 @@ impl Command {
 }
 
 fn config(context: &Context, home: Home) -> Result<Config, Error> {
-    let (flags, environment) = (context.global.flags(), global::local_environment()?);
+    let flags = context.global.flags();
+    let environment = global::local_environment()?;
     let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
     let workspace = std::fs::canonicalize(&cwd)
         .map_err(|error| Error::usage(format!("cannot enter {cwd}: {error}")))?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::codex::threads;
 use crate::protocol::delegation::{Delegation, Listing, Reading, State, position};
-use crate::protocol::{Code, Fault, ToyboxKind, TurnResult, TurnSpec};
+use crate::protocol::{Code, Fault, ToyboxKind, ToyboxMethod, TurnResult, TurnSpec};
 use crate::session::{Session, Site};
 
 /// How many of the newest delegations `list` checks for failed edits. Each costs a few round trips.
@@ -16,7 +16,7 @@ const CHECKED_IN_LIST: usize = 50;
 /// All of them, or those of one group, and the folders that the toybox offers as targets.
 pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     let session = site.session().await?;
-    let mut listing: Listing = session.call("delegation.list", json!({})).await?;
+    let mut listing: Listing = session.call(ToyboxMethod::DelegationList, json!({})).await?;
     listing.delegations.retain(|it| group.is_none() || it.group_id.as_deref() == group);
     if session.kind() == ToyboxKind::CodexToys {
         for (age_rank, record) in listing.delegations.iter_mut().rev().enumerate() {
@@ -38,16 +38,17 @@ pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
 pub async fn find(site: &Site, name: &str, host: &str) -> Result<Delegation, Fault> {
     let params = json!({"includeTargets": false});
     let Listing { mut delegations, .. } =
-        site.session().await?.call("delegation.list", params).await?;
+        site.session().await?.call(ToyboxMethod::DelegationList, params).await?;
     Ok(delegations.swap_remove(position(&delegations, name, Some(host))?))
 }
 
 /// As [`find`], with the latest turn and its answer.
 pub async fn read(site: &Site, name: &str, host: &str) -> Result<Reading, Fault> {
-    let (record, session) = (find(site, name, host).await?, site.session().await?);
+    let record = find(site, name, host).await?;
+    let session = site.session().await?;
     match session.kind() {
         ToyboxKind::CodexToys => read_thread(site, &session, record).await,
-        _ => session.call("delegation.read", json!({"id": record.id})).await,
+        _ => session.call(ToyboxMethod::DelegationRead, json!({"id": record.id})).await,
     }
 }
 
@@ -56,13 +57,14 @@ async fn read_thread(
     session: &Session,
     mut record: Delegation,
 ) -> Result<Reading, Fault> {
-    let (turns, before) = (threads::turns(site, session, &record).await?, record.status);
+    let turns = threads::turns(site, session, &record).await?;
+    let before = record.status;
     if let Some(last) = turns.last() {
         record.take(last.clone());
     }
     if record.has_ended() && record.status != before {
         // So that its own file has the end too. We have our answer either way.
-        let _ = session.call::<Value>("delegation.read", json!({"id": record.id})).await;
+        let _ = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"id": record.id})).await;
     }
     if record.has_ended() {
         judge_last_turn(site, session, &mut record).await?;

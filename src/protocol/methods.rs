@@ -1,19 +1,12 @@
 //! The methods of the toybox protocol. Clients name a method by this enum, and the built-in toybox
 //! derives both its dispatch and its advertised list from it.
 
-/// A method, under its name in codex-toys 0.139. The `dispatch.*` names, which the clients of later
-/// releases send, parse too. The built-in toybox advertises each doc comment as the description.
+use strum::{AsRefStr, Display, EnumIter, EnumMessage, EnumProperty, EnumString};
+
+/// A method, under its name in codex-toys 0.139. The built-in toybox advertises those that have
+/// `effects`, with the doc comment as the description.
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    strum::AsRefStr,
-    strum::Display,
-    strum::EnumIter,
-    strum::EnumMessage,
-    strum::EnumString,
+    Clone, Copy, Debug, AsRefStr, Display, EnumIter, EnumMessage, EnumProperty, EnumString,
 )]
 pub enum ToyboxMethod {
     #[strum(to_string = "toybox.initialize")]
@@ -37,84 +30,84 @@ pub enum ToyboxMethod {
     #[strum(to_string = "functions.list")]
     FunctionsList,
     /// Move a cursor past results that have been delivered.
-    #[strum(to_string = "deferred.acknowledge", serialize = "dispatch.acknowledge")]
+    #[strum(to_string = "deferred.acknowledge", props(effects = "writes-local"))]
     DeferredAcknowledge,
     /// Cancel an intent, and stop its turn if it has begun.
-    #[strum(to_string = "deferred.cancel", serialize = "dispatch.cancel")]
+    #[strum(to_string = "deferred.cancel", props(effects = "writes-local"))]
     DeferredCancel,
     /// Give the results that a cursor has not passed.
-    #[strum(to_string = "deferred.collect", serialize = "dispatch.collect")]
+    #[strum(to_string = "deferred.collect", props(effects = "writes-local"))]
     DeferredCollect,
     /// Queue an intent, whose turn runs when it falls due.
-    #[strum(to_string = "deferred.create", serialize = "dispatch.create")]
+    #[strum(to_string = "deferred.create", props(effects = "external-write"))]
     DeferredCreate,
     /// List the intents, earliest first.
-    #[strum(to_string = "deferred.list", serialize = "dispatch.list")]
+    #[strum(to_string = "deferred.list", props(effects = "read-only"))]
     DeferredList,
     /// Remove old results that have been collected.
-    #[strum(to_string = "deferred.prune", serialize = "dispatch.prune")]
+    #[strum(to_string = "deferred.prune", props(effects = "writes-local"))]
     DeferredPrune,
     /// Give an intent with its attempts.
-    #[strum(to_string = "deferred.read", serialize = "dispatch.read")]
+    #[strum(to_string = "deferred.read", props(effects = "read-only"))]
     DeferredRead,
     /// Give the intents that did not fit in a reply.
-    #[strum(to_string = "deferred.readMany", serialize = "dispatch.readMany")]
+    #[strum(to_string = "deferred.readMany", props(effects = "read-only"))]
     DeferredReadMany,
     /// Run the intents that are due, those found in the workspace too.
-    #[strum(to_string = "deferred.runDue", serialize = "dispatch.runDue")]
+    #[strum(to_string = "deferred.runDue", props(effects = "external-write"))]
     DeferredRunDue,
     /// Give the delegations that have ended.
-    #[strum(to_string = "delegation.flushResults")]
+    #[strum(to_string = "delegation.flushResults", props(effects = "read-only"))]
     DelegationFlushResults,
     /// List the delegations, and folders to delegate to.
-    #[strum(to_string = "delegation.list")]
+    #[strum(to_string = "delegation.list", props(effects = "read-only"))]
     DelegationList,
     /// Count the delegations of each group.
-    #[strum(to_string = "delegation.listGroups")]
+    #[strum(to_string = "delegation.listGroups", props(effects = "read-only"))]
     DelegationListGroups,
     /// Give a delegation's latest turn and its answer.
-    #[strum(to_string = "delegation.read")]
+    #[strum(to_string = "delegation.read", props(effects = "read-only"))]
     DelegationRead,
     /// Put a stored thread on record as a delegation.
-    #[strum(to_string = "delegation.resume")]
+    #[strum(to_string = "delegation.resume", props(effects = "writes-local"))]
     DelegationResume,
     /// Start a delegation's next turn in a detached runner.
-    #[strum(to_string = "delegation.send")]
+    #[strum(to_string = "delegation.send", props(effects = "external-write"))]
     DelegationSend,
     /// Set the return mode of a delegation or a group.
-    #[strum(to_string = "delegation.setPolicy")]
+    #[strum(to_string = "delegation.setPolicy", props(effects = "writes-local"))]
     DelegationSetPolicy,
     /// Start a thread in a folder, and its turn in a detached runner.
-    #[strum(to_string = "delegation.start")]
+    #[strum(to_string = "delegation.start", props(effects = "external-write"))]
     DelegationStart,
     /// Answer the request that a turn waits on.
-    #[strum(to_string = "runner.answer")]
+    #[strum(to_string = "runner.answer", props(effects = "external-write"))]
     RunnerAnswer,
     /// Stop a turn, or keep it from ever starting.
-    #[strum(to_string = "runner.cancel")]
+    #[strum(to_string = "runner.cancel", props(effects = "writes-local"))]
     RunnerCancel,
     /// Read a turn's events from a number on, and its outcome.
-    #[strum(to_string = "runner.events")]
+    #[strum(to_string = "runner.events", props(effects = "read-only"))]
     RunnerEvents,
     /// List the turns of fleet jobs in this workspace.
-    #[strum(to_string = "runner.list")]
+    #[strum(to_string = "runner.list", props(effects = "read-only"))]
     RunnerList,
     /// Replace the record of a finished turn with a tombstone.
-    #[strum(to_string = "runner.prune")]
+    #[strum(to_string = "runner.prune", props(effects = "writes-local"))]
     RunnerPrune,
     /// Give the request that a turn was started with.
-    #[strum(to_string = "runner.read")]
+    #[strum(to_string = "runner.read", props(effects = "read-only"))]
     RunnerRead,
     /// Give a turn's outcome, and if there is no such turn, bar its id.
-    #[strum(to_string = "runner.seal")]
+    #[strum(to_string = "runner.seal", props(effects = "writes-local"))]
     RunnerSeal,
     /// Start a turn in a detached runner, once for each id.
-    #[strum(to_string = "runner.start")]
+    #[strum(to_string = "runner.start", props(effects = "external-write"))]
     RunnerStart,
     /// Add the user's words to a running turn.
-    #[strum(to_string = "runner.steer")]
+    #[strum(to_string = "runner.steer", props(effects = "external-write"))]
     RunnerSteer,
     /// Describe this toybox.
-    #[strum(to_string = "toybox.status")]
+    #[strum(to_string = "toybox.status", props(effects = "read-only"))]
     ToyboxStatus,
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::server::Outbox;
+use super::outbox::Outbox;
 use crate::protocol::{Code, Fault, Launch, rpc};
 use crate::session::{Folder, Listener, Session, Site};
 

@@ -6,6 +6,7 @@ mod app;
 mod delegations;
 mod local;
 mod methods;
+mod outbox;
 mod queue;
 mod reaper;
 pub mod runner;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::queue::{wait, waiting_intents};
 pub use self::runners::live_turns;
 pub use self::server::serve;
-use crate::protocol::{Launch, STATE_PATH};
+use crate::protocol::{Code, Fault, Launch, STATE_PATH};
 use crate::turn::{Durability, Records};
 
 /// What a toybox is started with.
@@ -61,4 +62,12 @@ impl Home {
     fn runners(&self) -> Records {
         Records::new(self.state("runners"), Durability::Synced)
     }
+}
+
+/// Runs blocking file work on another thread, so that it holds up no other call.
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
+) -> Result<T, Fault> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.unwrap_or_else(|panic| Err(Fault::new(Code::Internal, panic.to_string())))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::agent_link::AgentLink;
 use super::slots::Slots;
-use super::{Config, Home, Toybox};
+use super::{Config, Home, Toybox, on_disk};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::{TURN_VARIABLE, leave_turn};
@@ -26,7 +26,8 @@ impl Toybox {
         let spec = start.spec.clone();
         let marker = Marker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
-        let created = on_disk(&record, |record| record.create(marker)).await;
+        let new_record = record.clone();
+        let created = on_disk(move || new_record.create(marker)).await;
         if let Some(lock) =
             created.map_err(|fault| Fault { code: Code::StateUnwritable, ..fault })?
         {
@@ -42,6 +43,7 @@ impl Toybox {
             self.config.detach(&record, lock)?;
             return Ok(Started { existed: false, outcome: Status::Queued.into() });
         }
+        tracing::debug!(id = %record.id(), "the turn exists, so it is not started again");
         let first = record.marker()?;
         let is_same =
             first.fingerprint == fingerprint && first.launch.cwd == self.config.launch.cwd;
@@ -79,14 +81,14 @@ impl Toybox {
     }
 
     pub(super) async fn seal_turn(&self, Id { id }: Id) -> Result<Outcome, Fault> {
-        seal(&self.record(&id)?, Fault::new(Code::NotStarted, "the prompt never reached the host"))
+        seal(self.record(&id)?, Fault::new(Code::NotStarted, "the prompt never reached the host"))
             .await
     }
 
     pub(super) async fn cancel_turn(&self, Id { id }: Id) -> Result<(), Fault> {
         let record = self.record(&id)?;
         let outcome =
-            seal(&record, Fault::new(Code::Canceled, "canceled before it started")).await?;
+            seal(record.clone(), Fault::new(Code::Canceled, "canceled before it started")).await?;
         if outcome.status.is_live() { record.cancel() } else { Ok(()) }
     }
 
@@ -94,7 +96,7 @@ impl Toybox {
         let record = self.record(&id.id)?;
         self.seal_turn(id).await?;
         let marker = record.marker()?;
-        on_disk(&record, Record::prune).await?;
+        on_disk(move || record.prune()).await?;
         if let Some(start) = &marker.start {
             Slots::new(&self.config.home, &marker, start).forget_job();
         }
@@ -165,16 +167,6 @@ impl Config {
 }
 
 /// The turn's outcome, which is `ending` if there is no such turn.
-async fn seal(record: &Record, ending: Fault) -> Result<Outcome, Fault> {
-    on_disk(record, |record| record.seal(ending.into()).and_then(|()| record.outcome())).await
-}
-
-/// Work that waits for the disk, done where it holds up no other request.
-async fn on_disk<T: Send + 'static>(
-    record: &Record,
-    work: impl FnOnce(&Record) -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Fault> {
-    let record = record.clone();
-    let done = tokio::task::spawn_blocking(move || work(&record)).await;
-    done.unwrap_or_else(|panic| Err(Fault::new(Code::Internal, panic.to_string())))
+async fn seal(record: Record, ending: Fault) -> Result<Outcome, Fault> {
+    on_disk(move || record.seal(ending.into()).and_then(|()| record.outcome())).await
 }

@@ -2,38 +2,19 @@
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 use tokio_util::sync::CancellationToken;
 
 use super::app::App;
+use super::outbox::Outbox;
 use super::{Config, Toybox};
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
 use crate::protocol::{Code, Fault};
 
 const PARSE_ERROR: i64 = -32700;
-
-/// Lines for the client. It is bounded, so a client that stops reading holds Codex back.
-#[derive(Clone)]
-pub(super) struct Outbox(mpsc::Sender<Vec<u8>>);
-
-impl Outbox {
-    pub async fn notify(&self, method: &str, params: Value) {
-        self.send(rpc::request(None, method, params)).await;
-    }
-
-    pub async fn announce(&self, kind: &str) {
-        let at = format!("{:.3}", jiff::Timestamp::now());
-        self.notify("toybox.event", json!({"event": {"type": kind, "at": at}})).await;
-    }
-
-    async fn send(&self, line: Vec<u8>) {
-        // If the client is gone, so is our stdin, and that ends the server.
-        let _ = self.0.send(line).await;
-    }
-}
 
 /// Serves until `input` ends and the requests under way are answered.
 pub async fn serve(

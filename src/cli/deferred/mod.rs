@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 
 use super::output::{self, Show};
 use super::{Context, Error, Exit};
-use crate::fleet::deferred::{Leave, Queues};
+use crate::fleet::deferred::Queues;
 use crate::fleet::{Report, Subject};
 use crate::inventory::Host;
-use crate::ops::deferred::Pruning;
+
 use crate::protocol::Fault;
-use crate::protocol::deferred::{DEFAULT_CURSOR, Mode, State, check_cursor};
+use crate::protocol::deferred::{
+    DEFAULT_CURSOR, Mode, PruneParams, Run, RunDueParams, State, check_cursor,
+};
 
 /// Queue prompts on the hosts for later, and collect their results
 #[derive(clap::Args)]
@@ -130,21 +132,16 @@ impl Args {
                 scope.run(&format!("cancel {id}"), words::canceled(), cancel).await
             }
             Command::RunDue { rerun, trust_found } => {
-                let leave = Leave { rerun, trust_found };
+                let params = RunDueParams { rerun, trust_found, ..RunDueParams::default() };
                 let run =
-                    async |queues: Queues, hosts: &[Host]| Ok(queues.run_due(hosts, leave).await);
+                    async |queues: Queues, hosts: &[Host]| Ok(queues.run_due(hosts, params).await);
                 scope.run("run the intents that are due", words::executed(), run).await
             }
             Command::Prune { older_than_days, cursor, force } => {
                 cursor.as_deref().map(check_cursor).transpose()?;
-                scope
-                    .prune(Pruning {
-                        older_than_days,
-                        dry_run: context.global.dry_run,
-                        force,
-                        cursor,
-                    })
-                    .await
+                let older_than_days = older_than_days.try_into().expect("clap refuses 0");
+                let dry_run = context.global.dry_run;
+                scope.prune(PruneParams { older_than_days, dry_run, force, cursor }).await
             }
         }
     }
@@ -155,7 +152,7 @@ impl Scope<'_> {
         self,
         id: &str,
         include_output: bool,
-        show: words::QueueShow<crate::protocol::deferred::Run>,
+        show: words::QueueShow<Run>,
     ) -> Result<Exit, Error> {
         let read =
             async |queues: Queues, hosts: &[Host]| Ok(queues.read(hosts, id, include_output).await);
@@ -186,17 +183,15 @@ impl Scope<'_> {
                 Ok(exit)
             }
             Err(fault) => {
-                output::complain(
-                    &fault.hint("the next collect gives these results again"),
-                    &self.context.aim(),
-                );
+                let fault = fault.hint("the next collect gives these results again");
+                output::complain(&fault, &self.context.aim());
                 Ok(Exit::Failed)
             }
         }
     }
 
     /// Its dry run asks the hosts, which alone know what would go.
-    async fn prune(self, pruning: Pruning) -> Result<Exit, Error> {
+    async fn prune(self, pruning: PruneParams) -> Result<Exit, Error> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;
         context

@@ -5,8 +5,8 @@ use jiff::tz::TimeZone;
 
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Show, Shown};
-use crate::fleet::deferred::{CanceledIntent, QueueReport, QueueResult};
-use crate::ops::deferred::Created;
+use crate::fleet::deferred::{QueueReport, QueueResult};
+use crate::ops::deferred::{CanceledIntent, Created};
 use crate::protocol::deferred::{Batch, Executions, Intent, Pruned, Run, State, instant};
 use crate::protocol::{Outcome, Status};
 use crate::text::{count, one_line};
@@ -17,10 +17,11 @@ pub type QueueShow<T> = Show<QueueResult<T>>;
 pub fn created(due: String) -> QueueShow<Created> {
     each(move |_, Created { intent, existed, notes }| {
         let Intent { id, status, run_at, .. } = intent;
-        let (body, due) = match existed {
-            true => (format!("{id} was there already, and is {status}"), local(run_at)),
-            false => (format!("created {id}"), due.clone()),
+        let body = match existed {
+            true => format!("{id} was there already, and is {status}"),
+            false => format!("created {id}"),
         };
+        let due = if *existed { local(run_at) } else { due.clone() };
         Shown { body, note: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note) }
     })
 }

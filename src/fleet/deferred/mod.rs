@@ -16,9 +16,10 @@ use self::round::{Purpose, Round, Stop};
 use super::{CALL_TIMEOUT, Fleet, HostResult, Limits, Report, TURN_TIMEOUT, Visit};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::ops::deferred::{Created, Draft, Pruning, Queue, Running, outcome};
+use crate::ops::deferred::{CanceledIntent, Created, Draft, Queue, Running, outcome};
 use crate::protocol::deferred::{
-    Batch, DEFAULT_CURSOR, Executions, Intent, Mode, Pruned, Run, State,
+    Batch, DEFAULT_CURSOR, Executions, Intent, Mode, PruneParams, Pruned, Run, RunDueParams, State,
+    Terms,
 };
 use crate::protocol::{Code, Fault, Outcome};
 
@@ -26,13 +27,6 @@ use crate::protocol::{Code, Fault, Outcome};
 pub struct Queues {
     pub fleet: Fleet,
     pub mode: Mode,
-}
-
-/// What `run-due` may run beyond the usual. [`Running`] describes each.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Leave {
-    pub rerun: bool,
-    pub trust_found: bool,
 }
 
 /// One host's result of a command on the queues.
@@ -50,11 +44,6 @@ pub type QueueReport<T> = Report<QueueResult<T>>;
 
 impl<T: Clone + Serialize + Send + Sync + 'static> HostResult for QueueResult<T> {}
 
-#[derive(Clone, Debug, Serialize)]
-pub struct CanceledIntent {
-    pub intent: Intent,
-}
-
 /// A number of intents or turns.
 impl HostResult for usize {}
 
@@ -65,10 +54,11 @@ impl Queues {
 
     /// The fleet's time limit is that of the turn.
     pub async fn create(&self, hosts: &[Host], draft: Draft) -> QueueReport<Created> {
-        let (draft, limit) = (Arc::new(draft), self.fleet.limits.timeout_or(TURN_TIMEOUT));
+        let draft = Arc::new(draft);
+        let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
         let create = move |Stop { queue, host, .. }| {
             let draft = draft.clone();
-            async move { queue.create(&draft, &host.turn, host.slots, limit).await }
+            async move { queue.create(&draft, &host.turn, Terms::new(host.slots, limit)).await }
         };
         self.with_timeout(None).each(hosts, Purpose::Create, create).await
     }
@@ -98,7 +88,7 @@ impl Queues {
         let id = Arc::<str>::from(id);
         let cancel = move |Stop { queue, .. }| {
             let id = id.clone();
-            async move { Ok(Outcome::ok(CanceledIntent { intent: queue.cancel(&id).await? })) }
+            async move { Ok(Outcome::ok(queue.cancel(&id).await?)) }
         };
         self.each(hosts, Purpose::Look, cancel).await
     }
@@ -122,11 +112,12 @@ impl Queues {
         &self,
         journal: &Journal,
         hosts: &[Host],
-        pruning: Pruning,
+        pruning: PruneParams,
     ) -> QueueReport<Pruned> {
         let journal = journal.clone();
         let prune = move |stop: Stop| {
-            let (journal, pruning) = (journal.clone(), pruning.clone());
+            let journal = journal.clone();
+            let pruning = pruning.clone();
             async move { stop.queue.prune(&pruning, &journal, stop.inbox(DEFAULT_CURSOR)).await }
         };
         self.each(hosts, Purpose::Prune, prune).await
@@ -134,15 +125,16 @@ impl Queues {
 
     /// The fleet's time limit is that of each turn. Cancellation
     /// only leaves, and a host whose turns go on is then `running`.
-    pub async fn run_due(&self, hosts: &[Host], leave: Leave) -> QueueReport<Executions> {
-        let (cancel, limit) = (&self.fleet.cancel, self.fleet.limits.timeout_or(TURN_TIMEOUT));
+    pub async fn run_due(&self, hosts: &[Host], params: RunDueParams) -> QueueReport<Executions> {
+        let cancel = &self.fleet.cancel;
+        let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
         let round = Round::new(self.mode, hosts, Purpose::Look);
         let op = |visit: Visit| {
-            let (round, cancel) = (round.clone(), cancel.clone());
+            let round = round.clone();
+            let cancel = cancel.clone();
             async move {
-                let Leave { rerun, trust_found } = leave;
-                let (slots, so_far) = (visit.host.slots, Executions::default());
-                let mut running = Running { rerun, trust_found, slots, limit, so_far };
+                let params = RunDueParams { terms: Terms::new(visit.host.slots, limit), ..params };
+                let mut running = Running { params, so_far: Executions::default() };
                 let interrupted = || Fault::new(Code::NotStarted, "interrupted before it started");
                 let arrival = round.arrive(&visit, visit.site.clone());
                 let arrival =
@@ -171,7 +163,8 @@ impl Queues {
     {
         let round = Round::new(self.mode, hosts, purpose);
         let op = |visit: Visit| {
-            let (round, op) = (round.clone(), op.clone());
+            let round = round.clone();
+            let op = op.clone();
             async move { round.arrive(&visit, visit.site.clone()).await?.then(op).await }
         };
         self.fleet.each(hosts, CALL_TIMEOUT, op).await

@@ -10,7 +10,7 @@ use super::QueueResult;
 use crate::fleet::Visit;
 use crate::inventory::{Host, HostName};
 use crate::journal::Inbox;
-use crate::ops::deferred::{Identity, Missing, Queue, token_for};
+use crate::ops::deferred::{Identity, Queue, token_for};
 use crate::protocol::deferred::Mode;
 use crate::protocol::{Fault, Outcome, Status, digest};
 use crate::session::Site;
@@ -66,18 +66,16 @@ impl Round {
             // codex-toys would not even start with such an argument, and would not name the cure.
             site.launch().check_codex_args()?;
         }
-        let (host, queue) = (visit.host.clone(), Queue::open(site, self.mode).await?);
+        let host = visit.host.clone();
+        let queue = Queue::open(site, self.mode).await?;
         let ticket = ticket(&self.secret, &host);
         let mut verdict = self.verdicts[&ticket].clone().lock_owned().await;
         // codex-toys makes the folder when it collects, and the journal needs its id before that.
-        let missing = match self.purpose {
-            Purpose::Create => Missing::Make,
-            Purpose::Collect if !queue.is_builtin() => Missing::Make,
-            _ => Missing::Keep,
-        };
+        let creates_folder = self.purpose == Purpose::Create
+            || (self.purpose == Purpose::Collect && !queue.is_builtin());
         let Identity { id, first } = match (self.purpose, self.token.as_deref()) {
             (Purpose::Look, None) => Identity::default(),
-            (_, token) => queue.identify(missing, token, &ticket).await?,
+            (_, token) => queue.identify(creates_folder, token, &ticket).await?,
         };
         let other = first.filter(|first| *first != ticket);
         if let Some(first) = other.and_then(|other| self.verdicts.get(&other)) {
@@ -98,6 +96,7 @@ impl Arrival {
         F: Future<Output = Result<Outcome<T>, Fault>>,
     {
         if let Some((first, status, error)) = self.verdict.clone() {
+            tracing::debug!(host = %self.stop.host.name, %first, "the hosts share a queue");
             let result = Some(QueueResult { shared_with: Some(first), reply: None });
             return Ok(Outcome { status, error, result });
         }

@@ -18,7 +18,8 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Faul
     let folder = out.join(host.as_str());
     fs::create_dir_all(&folder).map_err(|error| Fault::storage(&folder, error))?;
     for run in runs {
-        let (name, text) = (file_name(&run.intent.id), page(host, run));
+        let name = file_name(&run.intent.id);
+        let text = page(host, run);
         let name = name.trim_start_matches('.');
         for number in 1.. {
             let suffix = if number == 1 { String::new() } else { format!("~{number}") };

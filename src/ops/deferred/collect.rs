@@ -2,6 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{replace, take};
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
@@ -9,8 +10,8 @@ use serde_json::{Map, Value, json};
 use super::list::{Census, HORIZON};
 use super::{Queue, explained};
 use crate::journal::{Haul, History, Inbox, Journal};
-use crate::protocol::deferred::{Batch, Intent, Run};
-use crate::protocol::{Code, Fault};
+use crate::protocol::deferred::{AcknowledgeParams, Batch, CollectParams, Intent, Run};
+use crate::protocol::{Code, Fault, ToyboxMethod};
 
 /// What a collect has brought so far.
 #[derive(Default)]
@@ -29,25 +30,18 @@ pub struct Taken {
 pub struct Receipt {
     queue: Queue,
     inbox: Inbox,
-    keys: Vec<String>,
-    last: Intent,
+    params: AcknowledgeParams,
     /// The next collect too may ask for all results, so the journal must go on knowing these.
     keeps_keys: bool,
 }
 
 impl Receipt {
     pub async fn send(self, journal: &Journal) -> Result<(), Fault> {
-        let params = json!({
-            "cursor": self.inbox.cursor,
-            "keys": self.keys,
-            "lastUpdatedAt": self.last.updated_at,
-            "lastIntentId": self.last.id,
-        });
-        self.queue.call::<Value>("acknowledge", params).await?;
+        self.queue.call::<Value>(ToyboxMethod::DeferredAcknowledge, &self.params).await?;
         if self.keeps_keys {
             return Ok(());
         }
-        journal.forget_collected(&self.inbox, &self.keys).await
+        journal.forget_collected(&self.inbox, &self.params.keys).await
     }
 }
 
@@ -129,8 +123,15 @@ impl Queue {
             page = self.next_page(&mut remaining, &mut size).await?;
         }
         let keeps_keys = history.is_broken;
-        taken.receipt =
-            last.map(|last| Receipt { queue: self.clone(), inbox, keys, last, keeps_keys });
+        taken.receipt = last.map(|last| {
+            let params = AcknowledgeParams {
+                cursor: inbox.cursor.clone(),
+                keys,
+                last_updated_at: last.updated_at,
+                last_intent_id: last.id,
+            };
+            Receipt { queue: self.clone(), inbox, params, keeps_keys }
+        });
         Ok(())
     }
 
@@ -144,7 +145,7 @@ impl Queue {
         let ids: Vec<_> = remaining.drain(..count).collect();
         let asked_at = Instant::now();
         let mut page = match self.is_builtin() {
-            true => self.read_page(&ids, true, Some(size.bytes())).await?,
+            true => self.read_page(&ids, true, NonZeroUsize::new(size.bytes())).await?,
             false => self.read_many(ids, true).await?,
         };
         size.adapt(asked_at.elapsed());
@@ -159,16 +160,16 @@ impl Queue {
         size: &PageSize,
         history: &History,
     ) -> Result<(Batch<Run>, Haul), Fault> {
-        let params = json!({
-            "cursor": cursor,
-            "acknowledge": true,
+        let params = CollectParams {
+            cursor: Some(cursor.to_owned()),
+            acknowledge: true,
             // codex-toys may have had the queue before, and moved the cursor past a lost reply.
-            "all": history.is_broken,
-            "known": history.known.keys().collect::<Vec<_>>(),
-            "pageBytes": size.bytes(),
-        });
+            all: history.is_broken,
+            known: history.known.keys().cloned().collect(),
+            page_bytes: NonZeroUsize::new(size.bytes()),
+        };
         let haul = Haul { position: history.position.clone(), ..Haul::default() };
-        Ok((self.call("collect", params).await?, haul))
+        Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, haul))
     }
 
     /// Its reply, with the ids of all other results that neither we nor anybody else has had.
@@ -178,17 +179,16 @@ impl Queue {
         census: Census,
         history: &History,
     ) -> Result<(Batch<Run>, Haul), Fault> {
-        let mut batch: Batch<Run> =
-            self.call("collect", json!({"cursor": cursor})).await.map_err(|fault| {
-                match fault.code {
-                    Code::CallFailed => fault.hint(format!(
-                        "the cursor is .codex/{}/collect-cursors/{cursor}.json in the workspace",
-                        self.folder()
-                    )),
-                    _ => fault.hint(
-                        "nothing is lost: the next collect from here finds what this one missed",
-                    ),
-                }
+        let mut batch: Batch<Run> = self
+            .call(ToyboxMethod::DeferredCollect, json!({"cursor": cursor}))
+            .await
+            .map_err(|fault| match fault.code {
+                Code::CallFailed => fault.hint(format!(
+                    "the cursor is .codex/{}/collect-cursors/{cursor}.json in the workspace",
+                    self.folder()
+                )),
+                _ => fault
+                    .hint("nothing is lost: the next collect from here finds what this one missed"),
             })?;
         let time_of = |key| Some(batch.rest.get(key)?["lastUpdatedAt"].as_str()?.to_owned());
         let previous = time_of("previousCursor");
@@ -204,6 +204,7 @@ impl Queue {
             {
                 continue;
             } else if went_to_another(history, previous.as_deref(), rank, intent) {
+                tracing::debug!(id = intent.id, "another client has collected this result");
                 haul.passed.push(key);
             } else {
                 missing.push(intent.id.clone());

@@ -1,15 +1,13 @@
 //! Putting an intent in a queue, once.
 
-use std::time::Duration;
-
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
 use super::list::host_time;
 use super::{Queue, install_hint};
-use crate::protocol::deferred::{Intent, file_name, instant, stamp, turn_target};
-use crate::protocol::{Code, Fault, Outcome, TurnOptions};
+use crate::protocol::deferred::{Intent, Terms, file_name, instant, stamp, turn_target};
+use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, TurnOptions};
 use crate::session::Script;
 
 /// The member of an intent's `source` that marks it as ours.
@@ -95,8 +93,7 @@ impl Queue {
         &self,
         draft: &Draft,
         usual: &TurnOptions,
-        slots: usize,
-        limit: Option<Duration>,
+        terms: Terms,
     ) -> Result<Outcome<Created>, Fault> {
         let mut params = Value::Object(draft.params.clone());
         params["source"][MARK] = env!("CARGO_PKG_VERSION").into();
@@ -121,18 +118,16 @@ impl Queue {
             }
         }
         if self.is_builtin() {
-            params["slots"] = slots.into();
-            params["timeoutMs"] = limit.map_or(0, |limit| limit.as_millis() as u64).into();
+            params["slots"] = terms.slots.into();
+            params["timeoutMs"] = terms.timeout_ms.into();
         } else {
-            notes.insert(
-                0,
-                "codex-toys runs nothing by itself: this waits for `codex-fleet deferred run-due`"
-                    .to_owned(),
-            );
+            let note =
+                "codex-toys runs nothing by itself: this waits for `codex-fleet deferred run-due`";
+            notes.insert(0, note.to_owned());
         }
 
         let id = draft.id();
-        let reply: Created = match self.call("create", params).await {
+        let reply: Created = match self.call(ToyboxMethod::DeferredCreate, params).await {
             Err(fault) if fault.code == Code::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
@@ -172,8 +167,8 @@ impl Queue {
     /// 30 minutes. `never` refuses what `on-request` would ask for, and allows nothing more. In
     /// place of another policy it would allow more, so then there is only a warning.
     async fn fit_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
-        if target.get("effort").is_some() && !self.is_renamed() {
-            let message = "codex-toys 0.139 would drop the effort of a deferred turn";
+        if target.get("effort").is_some() && !self.session.keeps_deferred_effort() {
+            let message = "this codex-toys would drop the effort of a deferred turn";
             return Err(Fault::new(Code::Unsupported, message).hint(install_hint()));
         }
         if target.get("approvalPolicy").is_none()

@@ -1,14 +1,15 @@
 //! Listing a whole queue, however long it is.
 
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
 
 use futures::StreamExt;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{Queue, install_hint};
-use crate::protocol::deferred::{Batch, Intent, Run, State, file_name};
-use crate::protocol::{Code, Fault};
+use crate::protocol::deferred::{Batch, Intent, ReadManyParams, Run, State, file_name};
+use crate::protocol::{Code, Fault, ToyboxMethod};
 
 /// How many of the earliest intents codex-toys looks at when it collects, runs or prunes.
 pub(super) const HORIZON: usize = 500;
@@ -33,7 +34,8 @@ impl Queue {
             intents.retain(|intent| status.is_none_or(|status| intent.status == status));
             return Ok(Batch { intents, unreadable, ..Batch::default() });
         }
-        let mut batch: Batch<Intent> = self.call("list", json!({"status": status})).await?;
+        let mut batch: Batch<Intent> =
+            self.call(ToyboxMethod::DeferredList, json!({"status": status})).await?;
         let rest = self.read_many(std::mem::take(&mut batch.more), false).await?;
         batch.intents.extend(rest.intents.into_iter().map(|run| run.intent));
         batch.unreadable.extend(rest.unreadable);
@@ -45,10 +47,10 @@ impl Queue {
         &self,
         ids: &[String],
         include_output: bool,
-        page_bytes: Option<usize>,
+        page_bytes: Option<NonZeroUsize>,
     ) -> Result<Batch<Run>, Fault> {
-        let params = json!({"ids": ids, "includeOutput": include_output, "pageBytes": page_bytes});
-        let page: Batch<Run> = self.call("readMany", params).await?;
+        let params = ReadManyParams { ids: ids.to_vec(), include_output, page_bytes };
+        let page: Batch<Run> = self.call(ToyboxMethod::DeferredReadMany, params).await?;
         if page.more.len() >= ids.len() {
             return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
         }
@@ -93,7 +95,8 @@ impl Queue {
         let now = host_time(lines.next())?;
         let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();
 
-        let listed: Batch<Intent> = self.call("list", json!({"limit": LIST_LIMIT})).await?;
+        let listed: Batch<Intent> =
+            self.call(ToyboxMethod::DeferredList, json!({"limit": LIST_LIMIT})).await?;
         let mut intents = listed.intents;
         let known: HashSet<_> = intents.iter().map(|intent| file_name(&intent.id)).collect();
         let unlisted = names.iter().filter(|name| !known.contains(**name));

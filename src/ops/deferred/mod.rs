@@ -8,15 +8,16 @@ mod run_due;
 mod verdict;
 
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::collect::{Receipt, Taken};
 pub use self::create::{Created, Draft, is_ours};
-pub use self::prune::Pruning;
+
 pub use self::run_due::Running;
-use crate::protocol::deferred::{Intent, Mode, Run, State, file_name};
-use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, hint};
-use crate::session::{Folder, Script, Session, Site, minify};
+use crate::protocol::deferred::{Intent, Mode, ReadParams, Run, State, file_name};
+use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint};
+use crate::session::{Folder, Script, Session, Site, is_unknown_run, minify};
 use crate::text::{count, quote, quote_all};
 use crate::turn::delegated::STATE_FUNCTIONS;
 
@@ -39,18 +40,16 @@ pub struct Identity {
     pub first: Option<String>,
 }
 
-/// Whether a visit makes the queue's folder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Missing {
-    Keep,
-    Make,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CanceledIntent {
+    pub intent: Intent,
 }
 
 impl Queue {
     /// It has a session of its own, which lasts as long as any clone of it.
     pub async fn open(site: Site, mode: Mode) -> Result<Self, Fault> {
         let session = site.open(&Folder::Workspace).await?;
-        session.require("deferred.list")?;
+        session.require(ToyboxMethod::DeferredList)?;
         Ok(Self { site, session, mode })
     }
 
@@ -62,11 +61,11 @@ impl Queue {
     /// Only that tells a shared workspace from a copy of one, such as a cloned disk has.
     pub async fn identify(
         &self,
-        missing: Missing,
+        creates_folder: bool,
         token: Option<&str>,
         ticket: &str,
     ) -> Result<Identity, Fault> {
-        let missing = if missing == Missing::Make { "make" } else { "keep" };
+        let missing = if creates_folder { "make" } else { "keep" };
         let call = ["op_visit", missing, &token_for("queue"), token.unwrap_or_default(), ticket];
         let output = self.site.run(self.script(&call)).await?;
         let text = output.text();
@@ -81,20 +80,20 @@ impl Queue {
     }
 
     async fn read_stored(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
-        self.call("read", json!({"id": id, "includeOutput": include_output})).await
+        self.call(
+            ToyboxMethod::DeferredRead,
+            ReadParams { id: id.to_owned(), include_output, wait_ms: None },
+        )
+        .await
     }
 
     /// One that is canceled already is no failure, so the command can be repeated.
-    pub async fn cancel(&self, id: &str) -> Result<Intent, Fault> {
-        #[derive(serde::Deserialize)]
-        struct Reply {
-            intent: Intent,
-        }
-        match self.call::<Reply>("cancel", json!({"id": id})).await {
-            Ok(reply) => Ok(reply.intent),
+    pub async fn cancel(&self, id: &str) -> Result<CanceledIntent, Fault> {
+        match self.call::<CanceledIntent>(ToyboxMethod::DeferredCancel, json!({"id": id})).await {
+            Ok(reply) => Ok(reply),
             Err(fault) if !matches!(fault.code, Code::BadRequest | Code::CallFailed) => Err(fault),
             Err(fault) => match self.read(id, false).await?.intent {
-                intent if intent.status == State::Canceled => Ok(intent),
+                intent if intent.status == State::Canceled => Ok(CanceledIntent { intent }),
                 _ => Err(fault),
             },
         }
@@ -106,7 +105,8 @@ impl Queue {
         intents.retain(|intent| is_ours(intent) && !intent.status.is_final());
         // The pending go first, or they would start in the slots of those that stop.
         intents.sort_by_key(|intent| intent.status == State::Running);
-        let (mut canceled, mut trouble) = (0, None);
+        let mut canceled = 0;
+        let mut trouble = None;
         for intent in intents {
             match self.cancel(&intent.id).await {
                 Ok(_) => canceled += 1,
@@ -128,33 +128,26 @@ impl Queue {
         attempts.chain(outputs.map(|error| Fault::new(Code::Storage, error))).collect()
     }
 
-    async fn call<T: DeserializeOwned>(&self, verb: &str, mut params: Value) -> Result<T, Fault> {
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: ToyboxMethod,
+        params: impl Serialize,
+    ) -> Result<T, Fault> {
+        let mut params = json!(params);
         params["mode"] = json!(self.mode);
-        params.as_object_mut().expect("params are an object").retain(|_, it| !it.is_null());
-        self.session.call(&format!("deferred.{verb}"), params).await.map_err(|fault| {
-            let says =
-                |words: &str| fault.code == Code::CallFailed && fault.message.starts_with(words);
-            if says("Unknown deferred run") || says("Unknown dispatch run") {
-                Fault { code: Code::NotFound, ..fault }
-            } else if says("EEXIST") {
+        params.as_object_mut().expect("params are an object").retain(|_, value| !value.is_null());
+        self.session.call(method, params).await.map_err(|fault| match fault.code {
+            _ if is_unknown_run(&fault) => Fault { code: Code::NotFound, ..fault },
+            Code::CallFailed if fault.message.starts_with("EEXIST") => {
                 Fault { code: Code::RequestConflict, ..fault }
-            } else {
-                fault
             }
+            _ => fault,
         })
     }
 
-    /// Whether the toybox has the names that came with codex-toys 0.140.
-    fn is_renamed(&self) -> bool {
-        self.session.methods().iter().any(|method| method == "dispatch.list")
-    }
-
-    /// From `.codex`.
+    /// The queue's folder, relative to the workspace's `.codex`.
     fn folder(&self) -> String {
-        match self.is_renamed() {
-            true => format!("workbench/{}/dispatch", self.mode),
-            false => format!("workspace/{}/deferred", self.mode),
-        }
+        self.session.queue_folder(self.mode)
     }
 
     fn damaged(&self, shelf: &str, name: &str, cause: &str) -> Fault {
@@ -175,8 +168,8 @@ impl Queue {
     }
 
     fn script_text(&self, call: &[&str]) -> String {
-        let (folder, functions) =
-            (self.folder(), minify(STATE_FUNCTIONS) + &minify(include_str!("queue.sh")));
+        let folder = self.folder();
+        let functions = minify(STATE_FUNCTIONS) + &minify(include_str!("queue.sh"));
         format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(&folder), quote_all(call))
     }
 }

@@ -3,38 +3,27 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use serde::Serialize;
+
 use serde_json::json;
 
 use super::collect::went_to_another;
 use super::list::HORIZON;
 use super::{Queue, install_hint, outcome};
 use crate::journal::{Inbox, Journal};
-use crate::protocol::deferred::{Cursor, Intent, Pruned, file_name};
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::deferred::{Cursor, Intent, PruneParams, Pruned, file_name};
+use crate::protocol::{Code, Fault, Outcome, ToyboxMethod};
 use crate::text::count;
-
-#[derive(Clone, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Pruning {
-    pub older_than_days: u16,
-    pub dry_run: bool,
-    /// Spares nothing.
-    pub force: bool,
-    /// The one cursor to wait for, in place of all that the queue has.
-    pub cursor: Option<String>,
-}
 
 impl Queue {
     /// The cursor of `inbox` does not matter.
     pub async fn prune(
         &self,
-        pruning: &Pruning,
+        pruning: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
     ) -> Result<Outcome<Pruned>, Fault> {
         let reply: Pruned = match self.is_builtin() {
-            true => self.call("prune", json!(pruning)).await?,
+            true => self.call(ToyboxMethod::DeferredPrune, pruning).await?,
             false => self.prune_toys(pruning, journal, inbox).await?,
         };
         Ok(outcome(reply.unreadable.clone(), reply))
@@ -44,14 +33,17 @@ impl Queue {
     /// result that must stay. It looks at 500 intents at a time, so it is asked until it is done.
     async fn prune_toys(
         &self,
-        pruning: &Pruning,
+        pruning: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
     ) -> Result<Pruned, Fault> {
         let ask = |days: i64, dry_run: bool| {
-            self.call::<Pruned>("prune", json!({"olderThanDays": days, "dryRun": dry_run}))
+            self.call::<Pruned>(
+                ToyboxMethod::DeferredPrune,
+                json!({"olderThanDays": days, "dryRun": dry_run}),
+            )
         };
-        let mut days = i64::from(pruning.older_than_days);
+        let mut days = i64::from(pruning.older_than_days.get());
         let cutoff = ask(days, true).await?.cutoff;
         let census = self.census().await?;
         let is_old = |intent: &Intent| intent.status.is_final() && intent.updated_at < cutoff;
@@ -79,7 +71,10 @@ impl Queue {
             ..Pruned::default()
         };
         if pruning.dry_run {
-            let brief = |it: &&Intent| json!({"id": it.id, "status": it.status, "updatedAt": it.updated_at, "attemptIds": it.attempt_ids});
+            let brief = |intent: &&Intent| {
+                let Intent { id, status, updated_at, attempt_ids, .. } = intent;
+                json!({"id": id, "status": status, "updatedAt": updated_at, "attemptIds": attempt_ids})
+            };
             reply.intents = doomed.iter().map(brief).collect();
         }
         while reply.intents.len() < doomed.len() {
@@ -103,7 +98,7 @@ impl Queue {
     async fn uncollected<'a>(
         &self,
         intents: &'a [Intent],
-        pruning: &Pruning,
+        pruning: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
     ) -> Result<Vec<&'a Intent>, Fault> {
@@ -111,7 +106,8 @@ impl Queue {
         let output = output.checked(Code::Storage, "cannot read the queue's cursors")?;
         let text = output.text();
         let mut fields = text.split('\0');
-        let (mut owed, mut has_cursor) = (HashSet::new(), false);
+        let mut owed = HashSet::new();
+        let mut has_cursor = false;
         while let Some((name, text)) = fields.next().zip(fields.next()) {
             if pruning.cursor.as_ref().is_some_and(|only| file_name(only) != name) {
                 continue;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
@@ -13,25 +14,20 @@ use super::{Queue, explained, install_hint, outcome, token_for};
 use crate::clock;
 use crate::codex::threads::UNSTORED_NOTIFICATIONS;
 use crate::protocol::deferred::{
-    Executions, Held, Intent, NEVER, Run, State, file_name, instant, is_account_failure, stamp,
+    Executions, Held, Intent, NEVER, ReadParams, Run, RunDueParams, State, file_name, instant,
+    is_account_failure, stamp,
 };
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
-use crate::protocol::{Code, Fault, Outcome, Status, hint};
-use crate::session::{Script, codex_args, read_result};
-use crate::text::{count, quote_all, quote_path};
+use crate::protocol::{Code, Fault, Outcome, Status, ToyboxMethod, hint};
+use crate::session::{Script, read_result};
+use crate::text::count;
 
 /// A lease that ends within this time may end before codex-toys looks at it.
 const MARGIN: SignedDuration = SignedDuration::from_mins(2);
 
 /// A `run-due` on one host. It can be dropped at any point and still say how far it has come.
 pub struct Running {
-    /// Sends again the prompt of an intent that was started and left no result.
-    pub rerun: bool,
-    /// Lets the built-in toybox run a found intent that reaches outside the workspace.
-    pub trust_found: bool,
-    pub slots: usize,
-    /// Of each turn that the built-in toybox takes up.
-    pub limit: Option<Duration>,
+    pub params: RunDueParams,
     pub so_far: Executions,
 }
 
@@ -69,17 +65,11 @@ impl Queue {
         if !self.is_builtin() {
             return self.run_on_toys(running).await;
         }
-        let params = json!({
-            "detach": true,
-            "rerun": running.rerun,
-            "trustFound": running.trust_found,
-            "slots": running.slots,
-            "timeoutMs": running.limit.map_or(0, |limit| limit.as_millis() as u64),
-        });
-        running.so_far = self.call("runDue", params).await?;
+        let params = RunDueParams { detach: true, ..running.params };
+        running.so_far = self.call(ToyboxMethod::DeferredRunDue, params).await?;
         while let Some(id) = running.so_far.started.first() {
-            let params = json!({"id": id, "includeOutput": true, "waitMs": 30_000});
-            match self.call::<Run>("read", params).await {
+            let params = ReadParams { id: id.clone(), include_output: true, wait_ms: Some(30_000) };
+            match self.call::<Run>(ToyboxMethod::DeferredRead, params).await {
                 Ok(run) if run.intent.status.is_final() => {
                     running.so_far.started.remove(0);
                     running.so_far.executions.push(run.into());
@@ -100,39 +90,11 @@ impl Queue {
         loop {
             let Census { intents, unreadable, now } = self.census().await?;
             let began = *began.get_or_insert(now + SignedDuration::from_secs(1));
-            let (now_text, soon) = (stamp(now), stamp(now + MARGIN));
+            let ToysPlan { next, ahead, claims, held } =
+                ToysPlan::new(&intents, now, began, &tried, running.params.rerun);
             let reply = &mut running.so_far;
-            (reply.unreadable, reply.held) = (unreadable, Vec::new());
-            let (mut claims, mut next, mut ahead) = (String::new(), None, 0);
-            for (rank, intent) in intents.iter().enumerate() {
-                let due = instant(&intent.run_at, &TimeZone::UTC).unwrap_or(Timestamp::MIN);
-                let is_pending = intent.status == State::Pending;
-                let has_lapsed = intent.has_lapsed(&now_text);
-                let is_wanted = (is_pending && due <= began) || (has_lapsed && running.rerun);
-                if is_wanted && next.is_none() && !tried.contains(&intent.id) {
-                    if has_lapsed {
-                        claims += &claim(intent, &now_text);
-                    }
-                    next = Some((rank, intent));
-                    continue;
-                } else if is_wanted && tried.contains(&intent.id) {
-                    let reason = "codex-toys passed over it: it is claimed, waits for another \
-                                  intent, or has a runAt that is not in UTC";
-                    reply.held.push(Held { id: intent.id.clone(), reason: reason.to_owned() });
-                } else if intent.has_lapsed(&soon) && !running.rerun {
-                    claims += &claim(intent, NEVER);
-                    reply.held.extend(has_lapsed.then(|| Held::lapsed(&intent.id)));
-                } else if is_pending
-                    && intent.run_at <= soon
-                    && due > began
-                    && intent.run_at < stamp(due)
-                {
-                    // Its time has an offset, which makes it look due.
-                    claims += &claim(intent, &stamp(due));
-                }
-                let looks_due = has_lapsed || (is_pending && intent.run_at <= now_text);
-                ahead += usize::from(next.is_none() && looks_due);
-            }
+            reply.unreadable = unreadable;
+            reply.held = held;
             let Some((rank, intent)) = next else { return Ok(()) };
             if rank >= HORIZON {
                 let message = format!(
@@ -157,6 +119,7 @@ impl Queue {
             if !claims.is_empty() {
                 self.replace_records("claims", claims).await?;
             }
+            tracing::debug!(id = intent.id, "asking a detached codex-toys to run the intent");
             reply.started = vec![intent.id.clone()];
             let (done, mut notifications) = self.run_detached(intent, ahead + 1).await?;
             reply.started.clear();
@@ -188,12 +151,13 @@ impl Queue {
         limit: usize,
     ) -> Result<(Executions, Vec<Message>), Fault> {
         let id = token_for("run-due");
-        let method = if self.is_renamed() { "dispatch.runDue" } else { "deferred.runDue" };
-        let mut requests = rpc::request(Some(1), "toybox.initialize", json!({}));
+        let method = self.session.wire_name(ToyboxMethod::DeferredRunDue);
+        let mut requests =
+            rpc::request(Some(1), ToyboxMethod::ToyboxInitialize.as_ref(), json!({}));
         // It does not resume a stored thread by itself.
         if let Some(thread_id) = intent.target.get("threadId").and_then(|id| id.as_str()) {
             let call = crate::codex::threads::resume_call(thread_id);
-            requests.extend(rpc::request(Some(2), "app.call", call));
+            requests.extend(rpc::request(Some(2), ToyboxMethod::AppCall.as_ref(), call));
         }
         let params = json!({"mode": self.mode, "limit": limit});
         requests.extend(rpc::line(
@@ -201,7 +165,9 @@ impl Queue {
         ));
 
         let pattern = format!(r#""{id}"|"method":"({})""#, UNSTORED_NOTIFICATIONS.join("|"));
-        let start = self.script_text(&["op_detach", &id, &pattern]) + " " + &self.serve_command();
+        let start = self.script_text(&["op_detach", &id, &pattern])
+            + " "
+            + &self.session.serve_command(self.site.launch());
         let started = self.site.run(Script::raw_shell(start).input(requests.into()));
         match started.await {
             Ok(output) => drop(output.checked(Code::StartFailed, "cannot start codex-toys")?),
@@ -221,7 +187,7 @@ impl Queue {
         let notifications = messages.iter().filter_map(unwrap).collect();
         match messages.into_iter().find(|message| message.id == Some(Value::from(id.as_str()))) {
             Some(Message { error: Some(error), .. }) => Err(error.into()),
-            Some(message) => Ok((read_result(method, message.result)?, notifications)),
+            Some(message) => Ok((read_result(&method, message.result)?, notifications)),
             None => {
                 let message = format!("codex-toys ended before it had a result for {}", intent.id);
                 Err(Fault::new(Code::ProcessEnded, message)
@@ -231,19 +197,6 @@ impl Queue {
                     ))
             }
         }
-    }
-
-    /// The shell words that started this session's toybox.
-    fn serve_command(&self) -> String {
-        let (facts, launch) = (self.session.facts(), self.site.launch());
-        let is_runtime = self.session.methods().iter().any(|method| method == "runtime.status");
-        let subcommand = if is_runtime { "runtime" } else { "toybox" };
-        let words =
-            [&facts.toybox, subcommand, "serve", "--cwd", &facts.cwd, "--timeout-ms", "2147483647"];
-        let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
-        let args =
-            codex_args(&launch.codex_args).into_iter().map(|arg| format!("--codex-arg={arg}"));
-        format!("{} --codex-command {codex} {}", quote_all(words), quote_all(args))
     }
 
     /// Opens the queue anew if `fault` is a lost link or a dead toybox, trying for a while.
@@ -256,17 +209,74 @@ impl Queue {
             return Err(fault);
         }
         let deadline = clock::now() + 4 * self.site.dialer().connect_timeout;
-        let mut pause = Duration::from_millis(100);
-        loop {
+        tracing::debug!(%fault, "reconnecting to the queue");
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(Duration::from_secs(3));
+        for pause in pauses.without_max_times().build() {
             tokio::time::sleep(pause).await;
-            pause = (2 * pause).min(Duration::from_secs(3));
             match Self::open(self.site.clone(), self.mode).await {
-                Ok(queue) => break *self = queue,
+                Ok(queue) => {
+                    *self = queue;
+                    return Ok(());
+                }
                 Err(again) if is_passing(&again) && clock::now() < deadline => {}
-                Err(_) => return Err(Fault { code: Code::LinkLost, ..fault }),
+                Err(_) => break,
             }
         }
-        Ok(())
+        Err(Fault { code: Code::LinkLost, ..fault })
+    }
+}
+
+/// How to make codex-toys run exactly one intent. It runs the earliest intents that it takes to be
+/// due, and cannot be told which. It does skip an intent that has a claim.
+#[derive(Default)]
+struct ToysPlan<'a> {
+    /// The intent to run, with its index in the queue.
+    next: Option<(usize, &'a Intent)>,
+    /// How many skipped intents come before it. They count against the `limit` of `runDue`.
+    ahead: usize,
+    /// The claims to write first, as lines for `op_replace`.
+    claims: String,
+    held: Vec<Held>,
+}
+
+impl<'a> ToysPlan<'a> {
+    /// `began` is when `run-due` started, and `tried` has the ids that it has offered to codex-toys.
+    fn new(
+        intents: &'a [Intent],
+        now: Timestamp,
+        began: Timestamp,
+        tried: &HashSet<String>,
+        rerun: bool,
+    ) -> Self {
+        let soon = stamp(now + MARGIN);
+        let now = stamp(now);
+        let mut plan = Self::default();
+        for (rank, intent) in intents.iter().enumerate() {
+            let due = instant(&intent.run_at, &TimeZone::UTC).unwrap_or(Timestamp::MIN);
+            let is_pending = intent.status == State::Pending;
+            let has_lapsed = intent.has_lapsed(&now);
+            let is_wanted = (is_pending && due <= began) || (has_lapsed && rerun);
+            // Compared as text, a time with an offset can look earlier than it is.
+            let looks_early = intent.run_at <= soon && intent.run_at < stamp(due);
+            if is_wanted && tried.contains(&intent.id) {
+                let reason = "codex-toys passed over it: it is claimed, waits for another \
+                              intent, or has a runAt that is not in UTC";
+                plan.held.push(Held { id: intent.id.clone(), reason: reason.to_owned() });
+            } else if is_wanted && plan.next.is_none() {
+                plan.claims.extend(has_lapsed.then(|| claim(intent, &now)));
+                plan.next = Some((rank, intent));
+            } else if intent.has_lapsed(&soon) && !rerun {
+                plan.claims += &claim(intent, NEVER);
+                plan.held.extend(has_lapsed.then(|| Held::lapsed(&intent.id)));
+            } else if is_pending && due > began && looks_early {
+                plan.claims += &claim(intent, &stamp(due));
+            }
+            let looks_due = has_lapsed || (is_pending && intent.run_at <= now);
+            plan.ahead += usize::from(plan.next.is_none() && looks_due);
+        }
+        plan
     }
 }
 

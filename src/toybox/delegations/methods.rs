@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::turn_id;
 use crate::codex::threads;
+use crate::protocol::deferred::Terms;
 use crate::protocol::delegation::{
     self, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
 };
@@ -21,17 +22,13 @@ use crate::session::Folder;
 use crate::toybox::Toybox;
 use crate::turn::delegated::{self, Place};
 
-/// These calls come without an inventory, so they get its defaults.
-const SLOTS: usize = 4;
-const TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
-
 /// How long a reply waits for a turn that has no slot.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The params of any of the methods.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(in crate::toybox) struct Params {
+pub struct Params {
     delegation_id: Option<String>,
     id: Option<String>,
     thread_id: Option<String>,
@@ -46,7 +43,7 @@ pub(in crate::toybox) struct Params {
 }
 
 impl Toybox {
-    pub(in crate::toybox) async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
         let spec = params.spec(Step::Start(params.start.clone().into()))?;
         if !params.prompt.is_empty() {
             return self.delegate(&delegation::id_for(&spec.id), spec).await;
@@ -54,13 +51,14 @@ impl Toybox {
         let site = self.app.site();
         let Place { workspace, cwd } = delegated::locate(site, &params.start).await?;
         let mut record = params.start.record(&spec, &workspace, &cwd);
-        let (folder, name) = (Folder::Path(cwd), record.thread_name());
+        let folder = Folder::Path(cwd);
+        let name = record.thread_name();
         record.codex_thread_id = threads::create(site, &spec.id, &folder, &name).await?;
         self.add(record.clone()).await?;
         Ok(json!({"delegation": record}))
     }
 
-    pub(in crate::toybox) async fn send_delegation(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn send_delegation(&self, params: Params) -> Result<Value, Fault> {
         if params.prompt.is_empty() {
             return Err(missing("prompt"));
         }
@@ -77,10 +75,7 @@ impl Toybox {
     }
 
     /// Puts any stored thread on record. It is not loaded: each turn's runner does that.
-    pub(in crate::toybox) async fn resume_delegation(
-        &self,
-        params: Params,
-    ) -> Result<Value, Fault> {
+    pub async fn resume_delegation(&self, params: Params) -> Result<Value, Fault> {
         let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
         let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
         let cwd = cwd.as_deref().unwrap_or(self.config.workspace());
@@ -91,7 +86,8 @@ impl Toybox {
         }
         let spec = params.spec(Step::Start(params.start.clone().into()))?;
         let mut new = params.start.record(&spec, self.config.workspace(), cwd);
-        (new.codex_thread_id, new.return_mode) = (thread, Some(ReturnMode::Manual));
+        new.codex_thread_id = thread;
+        new.return_mode = Some(ReturnMode::Manual);
         new.metadata.rest.retain(|key, value| key != "requestedCwd" || value != "");
         let upsert = move |all: &mut Vec<Delegation>| {
             let at = position(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
@@ -112,27 +108,21 @@ impl Toybox {
         self.delegations().edit(upsert).await
     }
 
-    pub(in crate::toybox) async fn read_delegation(
-        &self,
-        params: Params,
-    ) -> Result<Reading, Fault> {
+    pub async fn read_delegation(&self, params: Params) -> Result<Reading, Fault> {
         let record =
             self.delegations().find(params.name().ok_or_else(|| missing("id"))?, None).await?;
         let (record, turns) = self.consult_thread(record).await?;
         Ok(record.reading(&turns))
     }
 
-    pub(in crate::toybox) async fn list_delegations(
-        &self,
-        params: Params,
-    ) -> Result<Listing, Fault> {
+    pub async fn list_delegations(&self, params: Params) -> Result<Listing, Fault> {
         let delegations = self.current_delegations().await?;
         let targets = (params.include_targets != Some(false))
             .then(|| targets(self.config.workspace(), &delegations));
         Ok(Listing { delegations, targets })
     }
 
-    pub(in crate::toybox) async fn list_groups(&self) -> Result<Value, Fault> {
+    pub async fn list_groups(&self) -> Result<Value, Fault> {
         let mut groups = IndexMap::<_, [usize; 3]>::new();
         for record in self.current_delegations().await? {
             let Some(group) = &record.group_id else { continue };
@@ -145,7 +135,7 @@ impl Toybox {
         Ok(json!({"groups": groups.into_iter().map(describe).collect::<Value>()}))
     }
 
-    pub(in crate::toybox) async fn set_policy(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn set_policy(&self, params: Params) -> Result<Value, Fault> {
         let mode = params.start.return_mode.ok_or_else(|| missing("returnMode"))?;
         let set = move |all: &mut Vec<Delegation>| {
             let chosen = params.choose(all).ok_or_else(|| missing("id or groupId"))??;
@@ -153,7 +143,8 @@ impl Toybox {
                 return Err(Fault::new(Code::NotFound, "the group has no delegations"));
             }
             let change = |at: usize| {
-                (all[at].return_mode, all[at].updated_at) = (Some(mode), delegation::now());
+                all[at].return_mode = Some(mode);
+                all[at].updated_at = delegation::now();
                 json!(all[at])
             };
             Ok(json!({"delegations": chosen.into_iter().map(change).collect::<Value>()}))
@@ -162,7 +153,7 @@ impl Toybox {
     }
 
     /// As in codex-toys, it gives those that have ended and changes nothing.
-    pub(in crate::toybox) async fn flush_results(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn flush_results(&self, params: Params) -> Result<Value, Fault> {
         let all = self.current_delegations().await?;
         let chosen = params.choose(&all).unwrap_or_else(|| Ok((0..all.len()).collect()))?;
         let ended = chosen.into_iter().map(|at| &all[at]).filter(|record| record.has_ended());
@@ -173,7 +164,8 @@ impl Toybox {
     /// for a turn that is kept in line, the runner's id stands in.
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
-        self.start_turn(runner::Start { spec, slots: SLOTS, origin: None }).await?;
+        self.start_turn(runner::Start { spec, slots: Terms::default().slots, origin: None })
+            .await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;
@@ -220,7 +212,7 @@ impl Params {
             options: self.options.clone(),
             thread: step.into(),
             limits: TurnLimits {
-                timeout_ms: Some(TIMEOUT.as_millis() as u64),
+                timeout_ms: Some(Terms::default().timeout_ms),
                 ..TurnLimits::default()
             },
             ..TurnSpec::default()
@@ -242,7 +234,8 @@ fn relabel(record: &mut Delegation, mut labels: Start) {
 fn targets(workspace: &str, delegations: &[Delegation]) -> Vec<Value> {
     let mut targets = BTreeMap::new();
     let mut add = |cwd: &Path, kind: &str, source: &str| {
-        let (label, path) = (cwd.file_name().map(|it| it.to_string_lossy()), cwd.to_string_lossy());
+        let label = cwd.file_name().map(|it| it.to_string_lossy());
+        let path = cwd.to_string_lossy();
         targets.entry(alias(workspace, &path)).or_insert_with_key(|id| {
             json!({"id": id, "cwd": path, "label": label, "kind": kind, "source": source, "exists": cwd.is_dir()})
         });

@@ -19,8 +19,8 @@ impl Toybox {
     /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
     pub(super) async fn admit(&self, spec: &TurnSpec) -> Result<(), Fault> {
         let Some(delegate) = spec.thread.delegate() else { return Ok(()) };
-        let (runner, executor) =
-            (spec.id.clone(), executor(crate::machine::hostname(), &self.config.home));
+        let runner = spec.id.clone();
+        let executor = executor(crate::machine::hostname(), &self.config.home);
         let begin = move |record: &mut Delegation| {
             record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
             record.metadata.ours.result = None;

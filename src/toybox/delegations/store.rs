@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 use crate::protocol::deferred::Mode;
 use crate::protocol::delegation::{Delegation, Notes, Turn, position};
 use crate::protocol::{Code, Fault, Status, rpc};
-use crate::toybox::Home;
 use crate::toybox::local::{FILE_LIMIT, Folder, Missing, executor, explain, found};
+use crate::toybox::{Home, on_disk};
 use crate::turn::{Record, Records};
 
 const FILE: &str = "delegations.json";
@@ -62,8 +62,7 @@ impl Store {
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let store = self.clone();
-        let done = tokio::task::spawn_blocking(move || store.edit_now(change)).await;
-        done.unwrap_or_else(|panic| Err(Fault::new(Code::Internal, panic.to_string())))
+        on_disk(move || store.edit_now(change)).await
     }
 
     fn edit_now<T>(
@@ -129,7 +128,8 @@ impl Store {
         record.take(Turn { id: result.turn_id.take(), status: status.to_owned(), answer });
         record.keep_messages(result);
         if record.has_ended() {
-            (record.metadata.ours.runner, record.metadata.ours.error) = (None, outcome.error);
+            record.metadata.ours.runner = None;
+            record.metadata.ours.error = outcome.error;
         }
     }
 }

@@ -54,6 +54,10 @@ impl Queue {
         if !self.is_admitted(order)?
             || !self.claim(&order.intent.id, &order.attempt(), NEVER, order.replaces())?
         {
+            tracing::debug!(
+                id = order.intent.id,
+                "the intent waits for a pause or another's claim"
+            );
             return Ok(Stage::Waiting);
         } else if !self.find(&order.intent.id)?.is_some_and(|it| is_wanted(order, &it)) {
             return self.settle(order);
@@ -78,13 +82,19 @@ impl Queue {
     }
 
     pub(super) fn mark_running(&self, order: &Order) -> Result<(), Fault> {
-        let (attempt, now) = (order.attempt(), stamp(Timestamp::now()));
+        let attempt = order.attempt();
+        let now = stamp(Timestamp::now());
         let mut intent = order.intent.clone();
-        (intent.status, intent.updated_at) = (State::Running, now.clone());
+        intent.status = State::Running;
+        intent.updated_at.clone_from(&now);
         self.files.replace(Shelf::Attempts, &attempt, &attempt_record(order, &intent.id, &now))?;
-        let (expires_at, executor_id) = (NEVER.to_owned(), order.executor.clone());
-        intent.lease =
-            Some(Lease { attempt_id: attempt, claimed_at: now, expires_at, executor_id });
+        let executor_id = order.executor.clone();
+        intent.lease = Some(Lease {
+            attempt_id: attempt,
+            claimed_at: now,
+            expires_at: NEVER.into(),
+            executor_id,
+        });
         self.save(&intent)
     }
 
@@ -96,7 +106,8 @@ impl Queue {
         until: &str,
         replaces: Option<&str>,
     ) -> Result<bool, Fault> {
-        let (name, now) = (file_name(id), stamp(Timestamp::now()));
+        let name = file_name(id);
+        let now = stamp(Timestamp::now());
         if let Some(held) = self.files.read::<Value>(Shelf::Claims, &name)? {
             let holder = held["attemptId"].as_str();
             let has_ended = held["leaseExpiresAt"].as_str().is_some_and(|end| *end <= *now);
@@ -144,7 +155,8 @@ impl Queue {
 
     /// The result is written whatever has become of the intent's file.
     fn finish(&self, order: &Order, outcome: Outcome) -> Result<(), Fault> {
-        let (attempt_id, now) = (order.attempt(), stamp(Timestamp::now()));
+        let attempt_id = order.attempt();
+        let now = stamp(Timestamp::now());
         let mut intent = order.intent.clone();
         let mut current = self.find(&intent.id).ok().flatten();
         if current.as_ref().is_some_and(|it| Order::name_for(it) != order.name()) {
@@ -157,10 +169,10 @@ impl Queue {
             return Ok(());
         }
 
-        let (status, ended_at) = match outcome.status {
-            Status::Ok => (State::Completed, Some("completedAt")),
-            Status::Canceled => (State::Canceled, Some("canceledAt")),
-            _ => (State::Failed, None),
+        let status = match outcome.status {
+            Status::Ok => State::Completed,
+            Status::Canceled => State::Canceled,
+            _ => State::Failed,
         };
         let started_at = current.and_then(|it| it.lease).map_or(now.clone(), |it| it.claimed_at);
         let mut attempt = attempt_record(order, &intent.id, &started_at);
@@ -171,8 +183,7 @@ impl Queue {
         if let Some(error) = &intent.error {
             attempt["error"] = json!(error);
         }
-        intent.rest.extend(ended_at.map(|key| (key.to_owned(), json!(now))));
-        (intent.status, intent.updated_at, intent.lease) = (status, now, None);
+        intent.end(status, now);
 
         let output = output(outcome);
         let mut run = self.run(intent, Detail::Outputs);

@@ -1,7 +1,6 @@
 //! Collecting results, and pruning those that have been collected.
 
-use std::collections::{BTreeSet, HashSet};
-use std::num::NonZeroUsize;
+use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -11,48 +10,10 @@ use super::files::Shelf;
 use super::{Detail, Page, Queue, output_name};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    Batch, Cursor, DEFAULT_CURSOR, Intent, Pruned, Run, check_cursor, file_name, stamp,
+    AcknowledgeParams, Batch, CollectParams, Cursor, DEFAULT_CURSOR, Intent, PruneParams, Pruned,
+    Run, check_cursor, file_name, stamp,
 };
 use crate::protocol::rpc::{Raw, raw};
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Collect {
-    pub cursor: Option<String>,
-    /// The cursor stays where it is until `deferred.acknowledge`.
-    #[serde(default)]
-    pub acknowledge: bool,
-    /// Gives those that the cursor has passed, too.
-    #[serde(default)]
-    all: bool,
-    /// The keys of results that the client has already. They come without prompt and output, and
-    /// take no room in the page.
-    #[serde(default)]
-    known: HashSet<String>,
-    page_bytes: Option<NonZeroUsize>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Acknowledge {
-    cursor: String,
-    /// Each result's [`Intent::key`].
-    keys: Vec<String>,
-    last_updated_at: String,
-    last_intent_id: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Prune {
-    older_than_days: std::num::NonZeroU16,
-    #[serde(default)]
-    dry_run: bool,
-    #[serde(default)]
-    force: bool,
-    /// The one cursor to wait for, in place of all.
-    cursor: Option<String>,
-}
 
 /// A cursor's file. codex-toys keeps only the time of the last result, and so misses one that is
 /// written late or under a clock that was set back. We list the results as well. codex-toys drops
@@ -79,7 +40,7 @@ impl Stored {
 }
 
 impl Queue {
-    pub(super) fn collect(&self, collect: &Collect) -> Result<Batch<Raw>, Fault> {
+    pub(super) fn collect(&self, collect: &CollectParams) -> Result<Batch<Raw>, Fault> {
         let name = collect.cursor.as_deref().unwrap_or(DEFAULT_CURSOR);
         // The scan restores a cursor that was deleted along with the queue.
         let Batch { mut intents, unreadable, .. } = self.scan()?;
@@ -89,7 +50,7 @@ impl Queue {
         intents.retain(|intent| intent.status.is_final() && (collect.all || !has_passed(intent)));
         intents.sort_by_cached_key(|intent| (intent.updated_at.clone(), rank_of(intent).1));
         let mut page = Page::new(collect.page_bytes);
-        let mut ack = Acknowledge { cursor: name.to_owned(), ..Acknowledge::default() };
+        let mut ack = AcknowledgeParams { cursor: name.to_owned(), ..AcknowledgeParams::default() };
         for mut intent in intents {
             if collect.acknowledge && collect.known.contains(&intent.key()) {
                 intent.target = serde_json::Value::Null;
@@ -99,8 +60,8 @@ impl Queue {
                 continue;
             } else if !collect.acknowledge {
                 ack.keys.push(intent.key());
-                (ack.last_updated_at, ack.last_intent_id) =
-                    (intent.updated_at.clone(), intent.id.clone());
+                ack.last_updated_at.clone_from(&intent.updated_at);
+                ack.last_intent_id.clone_from(&intent.id);
             }
             page.push(self.run(intent, Detail::Outputs));
         }
@@ -125,7 +86,7 @@ impl Queue {
         Ok(batch)
     }
 
-    pub(super) fn acknowledge(&self, ack: Acknowledge) -> Result<Cursor, Fault> {
+    pub(super) fn acknowledge(&self, ack: AcknowledgeParams) -> Result<Cursor, Fault> {
         self.restore_backups()?;
         let _lock = self.orders.lock()?;
         let mut stored = self.cursor(&ack.cursor)?.unwrap_or_default();
@@ -141,13 +102,14 @@ impl Queue {
             stored.place.last_updated_at = Some(ack.last_updated_at);
             stored.place.last_intent_id = Some(ack.last_intent_id);
         }
-        (stored.place.cursor, stored.place.updated_at) = (ack.cursor, stamp(Timestamp::now()));
+        stored.place.cursor = ack.cursor;
+        stored.place.updated_at = stamp(Timestamp::now());
         stored.collected = Some(keys);
         self.save_cursor(&file_name(&stored.place.cursor), &stored)?;
         Ok(stored.place)
     }
 
-    pub(super) fn prune(&self, prune: &Prune) -> Result<Pruned, Fault> {
+    pub(super) fn prune(&self, prune: &PruneParams) -> Result<Pruned, Fault> {
         let age = SignedDuration::from_hours(24 * i64::from(prune.older_than_days.get()));
         let Batch { intents, unreadable, .. } = self.scan()?;
         let mut reply = Pruned {
@@ -182,8 +144,6 @@ impl Queue {
         reply.pruned = reply.intents.len();
         if !prune.dry_run {
             self.drop_stale_backups()?;
-        }
-        if !prune.dry_run && !gone.is_empty() {
             self.forget(&gone)?;
         }
         Ok(reply)
@@ -220,6 +180,9 @@ impl Queue {
     }
 
     fn forget(&self, gone: &BTreeSet<String>) -> Result<(), Fault> {
+        if gone.is_empty() {
+            return Ok(());
+        }
         let _lock = self.orders.lock()?;
         for name in self.files.names(Shelf::Cursors)? {
             if let Ok(Some(Stored { place, collected: Some(keys) })) = self.cursor(&name) {

@@ -11,14 +11,17 @@ use crate::protocol::Fault;
 use crate::protocol::deferred::Mode;
 use crate::toybox::local::{Folder, Missing, explain, found};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::EnumCount, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub(super) enum Shelf {
     Intents,
     Attempts,
     Outputs,
     Claims,
+    #[strum(serialize = "collect-cursors")]
     Cursors,
     /// Our own, which codex-toys does not know.
+    #[strum(serialize = ".fleet")]
     Markers,
 }
 
@@ -26,7 +29,7 @@ pub(super) enum Shelf {
 pub(super) struct Files {
     workspace: PathBuf,
     mode: Mode,
-    shelves: [OnceCell<Folder>; 6],
+    shelves: [OnceCell<Folder>; <Shelf as strum::EnumCount>::COUNT],
 }
 
 impl Files {
@@ -77,8 +80,9 @@ impl Files {
     }
 
     fn folder(&self, shelf: Shelf) -> PathBuf {
-        let mode = self.mode;
-        self.workspace.join(format!(".codex/workspace/{mode}/deferred/{}", shelf.name()))
+        self.workspace
+            .join(format!(".codex/workspace/{}/deferred", self.mode))
+            .join(<&str>::from(shelf))
     }
 
     fn open(&self, shelf: Shelf, missing: Missing) -> io::Result<&Folder> {
@@ -87,14 +91,8 @@ impl Files {
             return Ok(folder);
         }
         let folder =
-            Folder::open(&self.workspace, self.mode, &["deferred", shelf.name()], missing)?;
+            Folder::open(&self.workspace, self.mode, &["deferred", shelf.into()], missing)?;
         Ok(slot.get_or_init(|| folder))
-    }
-}
-
-impl Shelf {
-    fn name(self) -> &'static str {
-        ["intents", "attempts", "outputs", "claims", "collect-cursors", ".fleet"][self as usize]
     }
 }
 

@@ -1,6 +1,5 @@
 //! Creating intents, canceling them, and taking up those that are due.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 
 use jiff::tz::TimeZone;
@@ -9,20 +8,20 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::files::Shelf;
-use super::orders::{Order, Terms};
+use super::orders::Order;
 use super::{Detail, Queue};
 use crate::protocol::deferred::{
-    Batch, Executions, Held, Intent, State, TurnTarget, file_name, instant, is_account_failure,
-    stamp, turn_target,
+    Batch, Executions, Held, Intent, RunDueParams, State, Terms, TurnTarget, file_name, instant,
+    is_account_failure, stamp, turn_target,
 };
 use crate::protocol::{Code, Fault, PROMPT_LIMIT, Sandbox};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Create {
+pub struct CreateParams {
     id: Option<String>,
     run_at: Option<String>,
-    target: Value,
+    pub target: Value,
     created_by: Option<String>,
     reason: Option<String>,
     source: Option<Map<String, Value>>,
@@ -30,30 +29,16 @@ pub(super) struct Create {
     terms: Terms,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct RunDue {
-    limit: Option<NonZeroUsize>,
-    #[serde(default)]
-    rerun: bool,
-    #[serde(default)]
-    trust_found: bool,
-    /// Reply once they have been set going.
-    #[serde(default)]
-    pub detach: bool,
-    #[serde(flatten)]
-    terms: Terms,
-}
-
 impl Queue {
-    pub(super) fn create(&self, create: Create) -> Result<Value, Fault> {
+    pub(super) fn create(&self, create: CreateParams) -> Result<Value, Fault> {
         let bad = |message: String| Fault::new(Code::BadRequest, message);
         let now = Timestamp::now();
         let due = create.run_at.map_or(Ok(now), |text| {
             instant(&text, &TimeZone::system())
                 .ok_or_else(|| bad(format!("runAt is not an ISO 8601 date: {text}")))
         })?;
-        let (turn, has) = (turn_target(&create.target)?, |key| create.target[key].is_string());
+        let turn = turn_target(&create.target)?;
+        let has = |key| create.target[key].is_string();
         match (&turn, create.target["kind"].as_str().unwrap_or_default()) {
             (Some(turn), _) if turn.prompt.chars().count() > PROMPT_LIMIT => {
                 return Err(bad(format!("Codex takes a prompt of {PROMPT_LIMIT} characters")));
@@ -143,14 +128,13 @@ impl Queue {
         };
         let holder = check(find()?)?.lease.map(|lease| lease.attempt_id);
         let holder = holder.or_else(|| order.as_ref().map(Order::attempt));
-        let (ours, until) =
-            (format!("cancel-{}", self.executor()), now + SignedDuration::from_mins(1));
+        let ours = format!("cancel-{}", self.executor());
+        let until = now + SignedDuration::from_mins(1);
         if !self.claim(id, &ours, &stamp(until), holder.as_deref())? {
             return Err(refusal("another process has claimed it".to_owned()));
         }
         let canceled = find().and_then(check).and_then(|mut intent| {
-            (intent.status, intent.updated_at, intent.lease) = (State::Canceled, stamp(now), None);
-            intent.rest.insert("canceledAt".to_owned(), stamp(now).into());
+            intent.end(State::Canceled, stamp(now));
             self.back_up(&self.run(intent.clone(), Detail::Outputs))?;
             self.save(&intent)?;
             self.orders.remove(&name).map(|()| intent)
@@ -159,12 +143,13 @@ impl Queue {
     }
 
     /// Makes an order for each intent that is due and has none. The waiter does the rest.
-    pub(super) fn take_up(&self, wish: &RunDue) -> Result<Executions, Fault> {
+    pub(super) fn take_up(&self, wish: &RunDueParams) -> Result<Executions, Fault> {
         let Batch { intents, mut unreadable, .. } = self.scan()?;
         // The waiter is about to try these again, and reports anew whatever still holds them back.
         unreadable.retain(|fault| !is_account_failure(fault.code));
         let mut reply = Executions { mode: self.mode, unreadable, ..Executions::default() };
-        let (now, zone) = (Timestamp::now(), TimeZone::system());
+        let now = Timestamp::now();
+        let zone = TimeZone::system();
         let _lock = self.orders.lock()?;
         for listed in intents.iter().filter(|intent| !intent.status.is_final()) {
             if wish.limit.is_some_and(|limit| reply.started.len() >= limit.get()) {
@@ -190,6 +175,7 @@ impl Queue {
                 _ => Some(Held::lapsed(&intent.id).reason),
             };
             if let Some(reason) = reason {
+                tracing::debug!(id = intent.id, reason, "not running a due intent");
                 reply.held.push(Held { id: intent.id, reason });
                 continue;
             }
@@ -219,7 +205,7 @@ impl Queue {
     }
 
     /// Why an intent that we have only found is not run.
-    fn objection(&self, intent: &Intent, wish: &RunDue) -> Option<String> {
+    fn objection(&self, intent: &Intent, wish: &RunDueParams) -> Option<String> {
         match turn_target(&intent.target) {
             Err(fault) => Some(fault.message),
             Ok(None) => Some(cannot_run(intent)),

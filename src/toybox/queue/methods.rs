@@ -7,20 +7,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::cursors::Collect;
-use super::intents::RunDue;
+use super::intents::CreateParams;
 use super::orders::Orders;
 use super::{Detail, Page, Queue, waiter};
 use crate::protocol::deferred::{
-    Batch, DEFAULT_CURSOR, Intent, Mode, State, check_cursor, file_name, turn_target,
+    AcknowledgeParams, Batch, CollectParams, DEFAULT_CURSOR, Executions, Intent, Mode, PruneParams,
+    ReadManyParams, ReadParams, RunDueParams, State, check_cursor, file_name, turn_target,
 };
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
-use crate::toybox::methods::Params;
-use crate::toybox::{Config, Toybox};
+
+use crate::toybox::{Config, Toybox, on_disk};
 
 const POLL: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -46,104 +46,73 @@ struct Place {
     mode: Mode,
 }
 
+/// The params of a `deferred.*` call: those that choose the queue, and the method's own.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Which {
+pub struct QueueCall<T> {
     #[serde(default)]
     mode: Mode,
     #[serde(alias = "workbenchRoot")]
     workspace_root: Option<String>,
+    #[serde(flatten)]
+    params: T,
 }
 
 #[derive(Deserialize)]
-struct List {
+pub struct ListParams {
     status: Option<State>,
     limit: Option<NonZeroUsize>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Read {
-    id: String,
-    #[serde(default)]
-    include_output: bool,
-    /// How long to wait for it to end.
-    #[serde(default)]
-    wait_ms: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ReadMany {
-    ids: Vec<String>,
-    page_bytes: Option<NonZeroUsize>,
-    #[serde(default)]
-    include_output: bool,
-}
-
 impl Toybox {
-    pub(in crate::toybox) async fn deferred(
+    pub async fn acknowledge_results(
         &self,
-        verb: &str,
-        params: Params,
-    ) -> Result<Raw, Fault> {
-        let place = self.place(Params(params.0.clone()).read()?)?;
-        match verb {
-            "acknowledge" => {
-                let ack = params.read()?;
-                let state = place.with(|queue| queue.acknowledge(ack)).await;
-                self.queue.hold.lock().expect("no holder panics").take();
-                Ok(raw(json!({"cursorState": state?})))
-            }
-            "cancel" => {
-                Ok(raw(json!({"intent": self.cancel(&place, params.read::<Read>()?.id).await?})))
-            }
-            "collect" => self.collect(&place, params.read()?).await,
-            "create" => {
-                if let Some(turn) = turn_target(&params.0["target"])? {
-                    crate::codex::check_options(self.app.site(), &turn.options).await?;
-                }
-                let create = params.read()?;
-                let reply = place.with(|queue| queue.create(create)).await?;
-                self.start_waiter(&place).map(|()| raw(reply))
-            }
-            "list" => {
-                let list = params.read()?;
-                place.reply(move |queue| queue.list(&list)).await
-            }
-            "prune" => {
-                let prune = params.read()?;
-                place.reply(move |queue| queue.prune(&prune)).await
-            }
-            "read" => {
-                let Read { id, include_output, wait_ms } = params.read()?;
-                let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
-                self.closing.run_until_cancelled(place.wait_for(&id, wait)).await.transpose()?;
-                place
-                    .reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output))))
-                    .await
-            }
-            "readMany" => {
-                let many = params.read()?;
-                place.reply(move |queue| Ok(queue.read_many(many))).await
-            }
-            "runDue" => self.run_due(&place, params.read()?).await,
-            _ => Err(Fault::new(
-                Code::Unsupported,
-                format!("Unknown toybox method: deferred.{verb}"),
-            )),
-        }
+        call: QueueCall<AcknowledgeParams>,
+    ) -> Result<Value, Fault> {
+        let state = self.place(&call)?.with(|queue| queue.acknowledge(call.params)).await;
+        self.queue.hold.lock().expect("no holder panics").take();
+        Ok(json!({"cursorState": state?}))
     }
 
-    async fn cancel(&self, place: &Place, id: String) -> Result<Intent, Fault> {
-        let intent = place.with(move |queue| queue.cancel(&id)).await?;
+    pub async fn create_intent(&self, call: QueueCall<CreateParams>) -> Result<Value, Fault> {
+        let place = self.place(&call)?;
+        if let Some(turn) = turn_target(&call.params.target)? {
+            crate::codex::check_options(self.app.site(), &turn.options).await?;
+        }
+        let reply = place.with(|queue| queue.create(call.params)).await?;
+        self.start_waiter(&place).map(|()| reply)
+    }
+
+    pub async fn list_intents(&self, call: QueueCall<ListParams>) -> Result<Raw, Fault> {
+        self.place(&call)?.reply(move |queue| queue.list(&call.params)).await
+    }
+
+    pub async fn prune_results(&self, call: QueueCall<PruneParams>) -> Result<Raw, Fault> {
+        self.place(&call)?.reply(move |queue| queue.prune(&call.params)).await
+    }
+
+    pub async fn read_intent(&self, call: QueueCall<ReadParams>) -> Result<Raw, Fault> {
+        let place = self.place(&call)?;
+        let ReadParams { id, include_output, wait_ms } = call.params;
+        let wait = Duration::from_millis(wait_ms.unwrap_or(0)).min(LONGEST_WAIT);
+        self.closing.run_until_cancelled(place.wait_for(&id, wait)).await.transpose()?;
+        place.reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output)))).await
+    }
+
+    pub async fn read_intents(&self, call: QueueCall<ReadManyParams>) -> Result<Raw, Fault> {
+        self.place(&call)?.reply(move |queue| Ok(queue.read_many(call.params))).await
+    }
+
+    pub async fn cancel_intent(&self, call: QueueCall<ReadParams>) -> Result<Value, Fault> {
+        let place = self.place(&call)?;
+        let intent = place.with(move |queue| queue.cancel(&call.params.id)).await?;
         let id = intent.id.clone();
         let intent = match intent.status.is_final() {
             true => intent,
             false => place.wait_for(&id, LONGEST_WAIT).await?,
         };
         match intent.status {
-            State::Canceled => Ok(intent),
+            State::Canceled => Ok(json!({"intent": intent})),
             State::Completed | State::Failed => {
                 let message = format!("cannot cancel {id}: it is {}", intent.status);
                 Err(Fault::new(Code::BadRequest, message))
@@ -155,7 +124,9 @@ impl Toybox {
         }
     }
 
-    async fn collect(&self, place: &Place, collect: Collect) -> Result<Raw, Fault> {
+    pub async fn collect_results(&self, call: QueueCall<CollectParams>) -> Result<Raw, Fault> {
+        let place = &self.place(&call)?;
+        let collect = call.params;
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
         check_cursor(&name)?;
         if collect.acknowledge && !self.hold(place, &name).await {
@@ -173,11 +144,11 @@ impl Toybox {
         hold.lock().expect("no holder panics").take();
         let orders = Orders::new(&place.config.home, place.config.workspace());
         let name = format!("cursor-{}-{}", place.mode, file_name(cursor));
-        let (Ok(file), deadline) = (orders.file(&name), Instant::now() + PATIENCE) else {
-            return true;
-        };
+        let Ok(file) = orders.file(&name) else { return true };
+        let deadline = Instant::now() + PATIENCE;
         while let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
             if Instant::now() > deadline {
+                tracing::debug!(cursor, "another session is delivering this cursor's results");
                 return false;
             }
             sleep(POLL).await;
@@ -190,13 +161,19 @@ impl Toybox {
         true
     }
 
-    async fn run_due(&self, place: &Place, wish: RunDue) -> Result<Raw, Fault> {
-        let detach = wish.detach;
-        let mut reply = place.with(move |queue| queue.take_up(&wish)).await?;
+    pub async fn run_due_intents(
+        &self,
+        call: QueueCall<RunDueParams>,
+    ) -> Result<Executions, Fault> {
+        let place = &self.place(&call)?;
+        let params = call.params;
+        let mut reply = place.with(move |queue| queue.take_up(&params)).await?;
         if !reply.started.is_empty() {
             self.start_waiter(place)?;
         }
-        while !detach && let Some(id) = reply.started.first().cloned() {
+        while !params.detach
+            && let Some(id) = reply.started.first().cloned()
+        {
             let intent = place.wait_for(&id, LONGEST_WAIT).await?;
             if intent.status.is_final() {
                 let run = place.with(|queue| Ok(queue.run(intent, Detail::Outputs))).await?;
@@ -206,7 +183,7 @@ impl Toybox {
                 break;
             }
         }
-        Ok(raw(reply))
+        Ok(reply)
     }
 
     /// The first order of a session brings a new waiter, which has this session's environment.
@@ -217,15 +194,15 @@ impl Toybox {
         }
     }
 
-    fn place(&self, which: Which) -> Result<Place, Fault> {
+    fn place<T>(&self, call: &QueueCall<T>) -> Result<Place, Fault> {
         let mut config = self.config.clone();
-        if let Some(root) = which.workspace_root {
-            let path = std::path::Path::new(config.workspace()).join(&root).canonicalize();
+        if let Some(root) = &call.workspace_root {
+            let path = std::path::Path::new(config.workspace()).join(root).canonicalize();
             let missing = |error| Fault::new(Code::FolderMissing, format!("{root}: {error}"));
             config.launch.cwd = Some(path.map_err(missing)?.to_string_lossy().into_owned());
             let _ = waiter::wake(&config);
         }
-        Ok(Place { config, mode: which.mode })
+        Ok(Place { config, mode: call.mode })
     }
 }
 
@@ -236,12 +213,11 @@ impl Place {
         work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let Self { config, mode } = self.clone();
-        let done = tokio::task::spawn_blocking(move || {
+        let (result, ended) = on_disk(move || {
             let queue = Queue::new(config, mode);
-            (work(&queue), queue.ended.take())
-        });
-        let (result, ended) =
-            done.await.map_err(|panic| Fault::new(Code::Internal, panic.to_string()))?;
+            Ok((work(&queue), queue.ended.take()))
+        })
+        .await?;
         for (order, code) in ended {
             waiter::clear_up(&order, code).await;
         }
@@ -257,7 +233,8 @@ impl Place {
 
     /// The intent once it has ended, or as it stands after `limit`.
     async fn wait_for(&self, id: &str, limit: Duration) -> Result<Intent, Fault> {
-        let (deadline, mut pause) = (Instant::now() + limit, POLL);
+        let deadline = Instant::now() + limit;
+        let mut pause = POLL;
         loop {
             let id = id.to_owned();
             let intent = self.with(move |queue| queue.get(&id)).await?;
@@ -272,7 +249,7 @@ impl Place {
 }
 
 impl Queue {
-    fn list(&self, list: &List) -> Result<Batch<Raw>, Fault> {
+    fn list(&self, list: &ListParams) -> Result<Batch<Raw>, Fault> {
         let Batch { mut intents, unreadable, .. } = self.scan()?;
         intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
         intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
@@ -286,7 +263,7 @@ impl Queue {
     }
 
     /// Those that have been pruned meanwhile are left out.
-    fn read_many(&self, many: ReadMany) -> Batch<Raw> {
+    fn read_many(&self, many: ReadManyParams) -> Batch<Raw> {
         let mut page = Page::new(many.page_bytes);
         for id in many.ids {
             if page.has_room_for(&id) {

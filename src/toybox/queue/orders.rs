@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::owner::{self, QueueOwner};
 use super::state::StateFolder;
 use crate::machine::hostname;
-use crate::protocol::deferred::Intent;
+use crate::protocol::deferred::{Intent, Terms};
 use crate::protocol::{Fault, Launch, digest};
 use crate::toybox::Home;
 
@@ -36,24 +36,9 @@ pub(super) struct Order {
     pub terms: Terms,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub(super) struct Terms {
-    /// Turns at once on the host.
-    pub slots: usize,
-    /// The limit of a turn; 0 lifts it.
-    pub timeout_ms: u64,
-}
-
 /// The orders of one workspace on this machine, and the locks that go with them.
 #[derive(Clone)]
 pub(super) struct Orders(PathBuf);
-
-impl Default for Terms {
-    fn default() -> Self {
-        Self { slots: 4, timeout_ms: 2 * 60 * 60 * 1000 }
-    }
-}
 
 impl Order {
     pub fn name_for(intent: &Intent) -> String {

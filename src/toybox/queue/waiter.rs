@@ -103,7 +103,8 @@ fn is_free(post: &File) -> bool {
 
 impl Waiter {
     async fn serve(&mut self, is_replaced: impl Fn() -> bool) -> Result<(), Fault> {
-        let (mut reviewed, mut listed) = (None::<Instant>, None);
+        let mut reviewed = None::<Instant>;
+        let mut listed = None;
         while !is_replaced() {
             let is_review = reviewed.is_none_or(|at| at.elapsed() > REVIEW);
             let changed = self.orders.folder().metadata().and_then(|it| it.modified()).ok();
@@ -137,7 +138,8 @@ impl Waiter {
 
     /// Only as many start as have a slot, so that the rest cost no process and outlast a reboot.
     async fn advance(&mut self) {
-        let (now, clock) = (Timestamp::now(), Instant::now());
+        let now = Timestamp::now();
+        let clock = Instant::now();
         let mut ready: Vec<_> = (self.slips.iter())
             .filter(|(_, slip)| slip.rests_until <= clock && (slip.is_running || slip.due <= now))
             .map(|(name, slip)| (!slip.is_running, slip.due, name.clone(), slip.slots))
@@ -158,7 +160,8 @@ impl Waiter {
         let mut step = || {
             let _lock = self.orders.lock()?;
             let Some(order) = self.orders.get(&name)? else { return Ok(None) };
-            (slip.due, slip.slots) = (order.due, order.terms.slots.max(1));
+            slip.due = order.due;
+            slip.slots = order.terms.slots.max(1);
             let queue = Queue::of_order(&self.config, &order);
             let stage = match queue.settle(&order)? {
                 Stage::Waiting if may_start => queue.start(&order).inspect_err(|fault| {
@@ -178,6 +181,7 @@ impl Waiter {
                 return;
             }
             Ok(Some((order, Stage::Ended(code)))) => {
+                tracing::debug!(id = order.intent.id, ?code, "recorded the result of an intent");
                 self.slips.remove(&name);
                 return clear_up(&order, code).await;
             }
@@ -191,7 +195,8 @@ impl Waiter {
 
 /// Removes what a turn has left: its snapshots, and its processes if its runner died.
 pub(super) async fn clear_up(order: &Order, code: Option<Code>) {
-    let (site, id) = (Site::here(order.launch.clone()), order.attempt());
+    let site = Site::here(order.launch.clone());
+    let id = order.attempt();
     if code == Some(Code::RunnerLost) {
         let _ = turn::sweep(&site, &id).await;
     }

@@ -28,7 +28,8 @@ fn every_method_is_served_and_a_turn_outlives_its_connection() {
         "sandbox": "workspace-write", "metadata": {"ticket": 7},
     });
     let started = rpc.call("delegation.start", params);
-    let (id, thread) = (&started["delegation"]["id"], &started["delegation"]["codexThreadId"]);
+    let id = &started["delegation"]["id"];
+    let thread = &started["delegation"]["codexThreadId"];
     rpc.process.close_stdin().finish().ok();
     fleet.model.wait_at("g", 1);
     let turn = &fleet.model.turns()[0];

@@ -205,7 +205,8 @@ impl Process {
             let code = if missing { "ENOENT" } else { "EACCES" };
             format!("spawn {} {code}", command.get_program().display())
         })?;
-        let (pid, stdin) = (Pid::from_child(&child), child.stdin.take().unwrap());
+        let pid = Pid::from_child(&child);
+        let stdin = child.stdin.take().unwrap();
         let (sender, events) = mpsc::channel();
         std::thread::spawn(move || listen(child, &sender, hear));
         Ok(Self { pid, stdin, events })

@@ -123,7 +123,8 @@ impl Queue<'_> {
     fn run_due(&self, toybox: &mut Toybox, limit: usize) -> Reply {
         self.store.make_folders()?;
         let start = Timestamp::now();
-        let (now, expiry) = (stamp(start), stamp(start + turn::LIMIT));
+        let now = stamp(start);
+        let expiry = stamp(start + turn::LIMIT);
         let mut due = self.earliest(None, HORIZON);
         due.retain(|intent| is_due(intent, &now));
         let mut executions = Vec::new();
@@ -147,7 +148,8 @@ impl Queue<'_> {
         let attempt = format!("{}-{:.48}", unique(now), store::file_name(&id));
         let executor = format!("{}:{}", std::process::id(), [8, 4, 4, 4, 12].map(hex).join("-"));
         let lease = json!({"attemptId": attempt, "claimedAt": now, "executorId": executor});
-        let (mut claim, mut lease) = (lease.clone(), lease);
+        let mut claim = lease.clone();
+        let mut lease = lease;
         update(&mut claim, json!({"intentId": id, "leaseExpiresAt": expiry}));
         lease["expiresAt"] = expiry.into();
 
@@ -209,7 +211,8 @@ impl Queue<'_> {
         let days = params["olderThanDays"].as_i64().filter(|days| (1..1_000_000).contains(days));
         let days = days.ok_or("olderThanDays is not a whole number above 0")?;
         let cutoff = stamp(Timestamp::now() - SignedDuration::from_hours(24 * days));
-        let (seen, dry_run) = (self.earliest(None, HORIZON), params["dryRun"] == true);
+        let seen = self.earliest(None, HORIZON);
+        let dry_run = params["dryRun"] == true;
         let mut pruned = Vec::new();
         for intent in &seen {
             if !is_finished(intent) || required(intent, "updatedAt")? >= cutoff.as_str() {
@@ -217,7 +220,9 @@ impl Queue<'_> {
             }
             let attempts = self.attempts(intent);
             let all = |key| attempts.iter().filter_map(|it| text(it, key)).collect::<Vec<_>>();
-            let (id, attempts, outputs) = (required(intent, "id")?, all("id"), all("outputPath"));
+            let id = required(intent, "id")?;
+            let attempts = all("id");
+            let outputs = all("outputPath");
             if !dry_run {
                 outputs.iter().for_each(store::remove);
                 attempts.iter().for_each(|id| store::remove(self.store.file("attempts", id)));
@@ -271,7 +276,8 @@ impl Queue<'_> {
     }
 
     fn target(&self, target: &Value) -> Reply {
-        let (kind, name) = (required(target, "kind")?, |text| self.dialect.name(text));
+        let kind = required(target, "kind")?;
+        let name = |text| self.dialect.name(text);
         let (needed, own) = match kind {
             "turn" => ("prompt", "threadId serviceTier responsesapiClientMetadata outputSchema"),
             _ if kind == name("automation") => (kind, "event prompt"),

@@ -50,7 +50,8 @@ pub(super) fn install(host: &Host, program: &Path) {
     let environment = r#"export PATH="$HOME/.node:$PATH" TESTBED_STEADY=1"#;
     host.script("bin/codex-toys", &format!("{environment}\nexec {} \"$@\"", quote(program)));
     if let Ok(codex) = host.home.join("bin/codex").read_link() {
-        let (testbed, codex) = (quote(paths::testbed()), quote(codex));
+        let testbed = quote(paths::testbed());
+        let codex = quote(codex);
         let steady =
             format!(r#"[ -z "$TESTBED_STEADY" ] || exec {testbed} steady {codex} -- "$@""#);
         host.script("bin/codex", &format!("{steady}\nexec {codex} \"$@\""));

@@ -84,9 +84,11 @@ pub(super) fn automations(toybox: &mut Toybox, verb: &str, params: &Value) -> Re
 
 /// The result of an intent whose target is an automation.
 pub(super) fn run_queued(toybox: &mut Toybox, intent: &Value) -> Reply {
-    let (dialect, root) = (toybox.dialect, toybox.workspace.clone());
+    let dialect = toybox.dialect;
+    let root = toybox.workspace.clone();
     let name = required(&intent["target"], &dialect.name("automation"))?;
-    let (id, source) = (required(intent, "id")?, root.file_name().unwrap().to_string_lossy());
+    let id = required(intent, "id")?;
+    let source = root.file_name().unwrap().to_string_lossy();
     let mut event = json!({
         "id": format!("{}:{source}:{id}", dialect.name("deferred")),
         "type": name,

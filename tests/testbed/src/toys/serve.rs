@@ -60,8 +60,11 @@ pub(super) fn print(message: &Value) {
 
 impl Toybox {
     fn new(dialect: Dialect, args: &[String]) -> Reply<Self> {
-        let (mut cwd, mut timeout, mut codex) = (".", "90000", "codex");
-        let (mut words, mut codex_args) = (Vec::new(), Vec::new());
+        let mut cwd = ".";
+        let mut timeout = "90000";
+        let mut codex = "codex";
+        let mut words = Vec::new();
+        let mut codex_args = Vec::new();
         let mut args = args.iter().map(String::as_str);
         while let Some(arg) = args.next() {
             let (name, joined) = arg.split_once('=').map_or((arg, None), |it| (it.0, Some(it.1)));
@@ -186,7 +189,8 @@ fn hear(heard: Heard) {
         }
         Heard::Message(message) => notify("app.notification", json!({"message": message})),
         Heard::Exit(status) => {
-            let (code, reason) = (status.code(), app::signal(status));
+            let code = status.code();
+            let reason = app::signal(status);
             event(json!({"type": "appServer.closed", "at": now(), "code": code, "reason": reason}));
         }
     }

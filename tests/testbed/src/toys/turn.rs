@@ -46,7 +46,8 @@ pub(super) fn start(app: &mut App, thread: &str, options: &Value) -> Reply {
 /// One turn to its end, as the queue records it.
 pub(super) fn run(toybox: &mut Toybox, options: &Value, limit: Duration) -> Reply {
     let Toybox { dialect, app, .. } = toybox;
-    let (mut options, deadline) = (options.clone(), Instant::now() + limit);
+    let mut options = options.clone();
+    let deadline = Instant::now() + limit;
     let thread_id = match text(&options, "threadId") {
         Some(thread) => thread.to_owned(),
         None => {

@@ -69,8 +69,8 @@ impl Toys {
 
     /// Runs a toybox on one call, with a redirection of its output.
     fn call_once(&self, verb: &str, redirection: &str) {
-        let (call, serve) =
-            (json!({"id": 1, "method": self.method(verb)}), self.dialect.subcommand());
+        let call = json!({"id": 1, "method": self.method(verb)});
+        let serve = self.dialect.subcommand();
         self.host().sh(&format!("cd repo; echo '{call}' | codex-toys {serve} serve {redirection}"));
     }
 
@@ -169,7 +169,8 @@ fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: Setup) {
     toys.fleet.wait_until_idle();
     toys.fleet.model.release("g");
 
-    let (mut intent, mut claim) = (toys.file("intents/a-b.json"), toys.file("claims/a-b.json"));
+    let mut intent = toys.file("intents/a-b.json");
+    let mut claim = toys.file("claims/a-b.json");
     assert_eq!((&intent["status"], &intent["attemptIds"]), (&json!("running"), &json!([])));
     let attempt = claim["attemptId"].as_str().unwrap().to_lowercase();
     assert_eq!(toys.file(&format!("attempts/{attempt}.json"))["status"], "running");

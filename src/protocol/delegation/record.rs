@@ -1,75 +1,18 @@
-//! Delegations: named threads in folders of a workspace, in the form that codex-toys 0.139 stores
-//! and sends them.
+//! A delegation as it is stored and sent, in the format of codex-toys 0.139.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{
-    Code, Fault, MessageKind, Sandbox, ThreadSpec, TurnOptions, TurnResult, TurnSpec, hint,
+use super::step::{ReturnMode, Sender, Start, Step};
+use crate::protocol::{
+    Code, Fault, MessageKind, Sandbox, ThreadSpec, TurnOptions, TurnResult, TurnSpec, digest, hint,
 };
 
-/// Lets a delegation name a folder by its absolute path, on the controller or on a host.
-pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
-
-/// What makes a turn part of a delegation.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Delegate {
-    pub step: Step,
-    /// Filled in when a job sends the turn.
-    pub sender: Option<Sender>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Step {
-    Start(Box<Start>),
-    /// The options beat those that the delegation was started with.
-    Send {
-        name: String,
-        options: TurnOptions,
-    },
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Start {
-    /// As the user wrote it: see [`Target`].
-    pub cwd: String,
-    pub allow_absolute_cwd: bool,
-    /// The start of the prompt, if `None`.
-    pub title: Option<String>,
-    pub group_id: Option<String>,
-    #[serde(alias = "returnPolicy")]
-    pub return_mode: Option<ReturnMode>,
-    pub metadata: Map<String, Value>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sender {
-    pub job: String,
-    /// Its name in the inventory. Two hosts can share one workspace.
-    pub host: String,
-}
-
-/// A label for whoever gathers the results. No toybox acts on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
-#[value(rename_all = "snake_case")]
-pub enum ReturnMode {
-    Detached,
-    RecordOnly,
-    #[serde(alias = "immediate")]
-    WakeOnDone,
-    #[serde(alias = "group_barrier")]
-    WakeOnGroup,
-    Manual,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum State {
     Active,
     #[default]
@@ -79,6 +22,7 @@ pub enum State {
     Reported,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Delegation {
@@ -87,25 +31,17 @@ pub struct Delegation {
     pub codex_thread_id: String,
     pub title: String,
     pub status: State,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_key: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub return_mode: Option<ReturnMode>,
     pub metadata: Metadata,
     pub created_at: String,
     pub updated_at: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_turn_id: Option<String>,
     /// In Codex's words: `inProgress`, `completed`, `failed` or `interrupted`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_status: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_final: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completed_at: Option<String>,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
@@ -120,24 +56,20 @@ pub struct Metadata {
 }
 
 /// What we keep in a record beside codex-toys' own fields.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sender: Option<Sender>,
     /// Of the first turn.
     pub options: TurnOptions,
     /// The runner of the last turn, until its end is on record.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub runner: Option<String>,
     /// The machine and home that have that runner.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub executor: Option<String>,
     /// Why the last turn failed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Fault>,
     /// The last turn's questions, alerts, warnings and goal, and the earlier parts of its answer.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub result: Option<TurnResult>,
 }
 
@@ -150,16 +82,14 @@ pub struct Listing {
 }
 
 /// The reply to `delegation.read`.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Reading {
     pub delegation: Delegation,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_turn_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_status: Option<String>,
     /// Always the latest turn's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_final: Option<Final>,
     pub terminal_turn_ids: Vec<String>,
 }
@@ -177,41 +107,6 @@ pub struct Turn {
     pub id: Option<String>,
     pub status: String,
     pub answer: Option<String>,
-}
-
-/// A folder as a user names it.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Target<'a> {
-    /// `@`, `@/x` or `x`: from the workspace, which it may not leave.
-    Inside(&'a str),
-    /// `/x` or `~/x`.
-    Absolute(&'a str),
-}
-
-impl<'a> Target<'a> {
-    /// Refuses what can be refused by its text. Only the host can follow links.
-    pub fn parse(text: &'a str) -> Result<Self, Fault> {
-        if text.is_empty() {
-            return Err(Fault::new(Code::BadRequest, "the delegation names no folder")
-                .hint("@/PATH is a folder in the workspace, and @ the workspace itself"));
-        }
-        if text.starts_with('/') || text == "~" || text.starts_with("~/") {
-            return Ok(Self::Absolute(text));
-        }
-        let path = if text == "@" { "" } else { text.strip_prefix("@/").unwrap_or(text) };
-        let depth = path.split('/').try_fold(0_usize, |depth, part| match part {
-            "" | "." => Some(depth),
-            ".." => depth.checked_sub(1),
-            _ => Some(depth + 1),
-        });
-        depth.map(|_| Self::Inside(path)).ok_or_else(|| outside(text))
-    }
-}
-
-impl Step {
-    pub fn is_send(&self) -> bool {
-        matches!(self, Self::Send { .. })
-    }
 }
 
 impl Start {
@@ -300,7 +195,8 @@ impl Delegation {
             _ => State::Active,
         };
         if turn.id != self.last_turn_id || !self.has_ended() || !before.has_ended() {
-            (self.completed_at, self.metadata.ours.error) = (None, None);
+            self.completed_at = None;
+            self.metadata.ours.error = None;
             for key in ["injectedAt", "mirroredAt", "taskMirroredAt", "reportedAt"] {
                 self.rest.shift_remove(key);
             }
@@ -309,7 +205,8 @@ impl Delegation {
         let is_new_turn = turn.id != self.last_turn_id;
         self.metadata.ours.result.take_if(|result| is_new_turn && result.goal.is_none());
         self.last_final = turn.answer.filter(|_| self.has_ended());
-        (self.last_turn_id, self.last_status) = (turn.id, Some(turn.status));
+        self.last_turn_id = turn.id;
+        self.last_status = Some(turn.status);
         if self.has_ended() {
             self.completed_at.get_or_insert_with(now);
         }
@@ -365,12 +262,6 @@ impl Notes {
     }
 }
 
-impl std::fmt::Display for State {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
 /// Where the delegation with this id, thread or job is. Of a job's, it is the newest that was
 /// started under the name `host`, or else the newest.
 pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
@@ -389,7 +280,7 @@ pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<us
 
 /// The id of the delegation that begins with this turn or thread.
 pub fn id_for(origin: &str) -> String {
-    format!("delegation-{}", &super::digest(&[origin])[..8])
+    format!("delegation-{}", &digest(&[origin])[..8])
 }
 
 /// `cwd` as `@/…`, if it is in the workspace.
@@ -401,18 +292,8 @@ pub fn alias(workspace: &str, cwd: &str) -> String {
     }
 }
 
-pub fn outside(target: &str) -> Fault {
-    Fault::new(Code::BadRequest, format!("{target} leads out of the workspace"))
-        .hint("name a folder outside it by its absolute path, with --allow-absolute-cwd")
-}
-
-/// Whether codex-toys reads this value of a variable as a yes.
-pub fn is_yes(value: &str) -> bool {
-    matches!(value, "1" | "true" | "yes" | "on")
-}
-
 pub fn now() -> String {
-    super::deferred::stamp(jiff::Timestamp::now())
+    crate::protocol::deferred::stamp(jiff::Timestamp::now())
 }
 
 #[cfg(test)]
@@ -420,24 +301,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn a_target_is_inside_absolute_or_refused() {
-        for (text, target) in [
-            ("@", Some(Target::Inside(""))),
-            ("@/a/../b", Some(Target::Inside("a/../b"))),
-            ("@/..a", Some(Target::Inside("..a"))),
-            ("@/~", Some(Target::Inside("~"))),
-            ("@scope/x", Some(Target::Inside("@scope/x"))),
-            ("/srv", Some(Target::Absolute("/srv"))),
-            ("~/x", Some(Target::Absolute("~/x"))),
-            ("@/a/.//../..", None),
-            ("../x", None),
-            ("", None),
-        ] {
-            assert_eq!(Target::parse(text).ok(), target, "{text}");
-        }
-    }
 
     #[test]
     fn a_record_does_not_redirect_a_reply() {

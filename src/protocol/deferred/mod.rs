@@ -1,11 +1,16 @@
 //! The deferred queue's records and replies, in the shapes of codex-toys 0.139. Members that we do
 //! not know are carried along.
 
+mod calls;
+
+use clap::ValueEnum;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+use strum::Display;
 
+pub use self::calls::*;
 use super::{Code, Fault, Outcome, TurnOptions, TurnResult, digest};
 
 pub const DEFAULT_CURSOR: &str = "default";
@@ -18,8 +23,11 @@ pub const NEVER: &str = "9999-01-01T00:00:00.000Z";
 pub const OUTCOME_KEY: &str = "codexFleetOutcome";
 
 /// A workspace has one queue for each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum, Display,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     #[default]
     #[serde(alias = "auto")]
@@ -28,8 +36,9 @@ pub enum Mode {
     Actions,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum, Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Pending,
     Running,
@@ -39,6 +48,7 @@ pub enum State {
 }
 
 /// Work for later. Its times are text, which is how codex-toys compares them.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Intent {
@@ -51,9 +61,7 @@ pub struct Intent {
     pub updated_at: String,
     #[serde(default)]
     pub attempt_ids: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Lease>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
@@ -82,88 +90,15 @@ pub struct TurnTarget {
 }
 
 /// An intent with what came of it: the reply to `deferred.read`.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
     pub intent: Intent,
     #[serde(default)]
     pub attempts: Vec<Value>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outputs: Option<Vec<Value>>,
     /// Ours: the cause and cure of a failure that we know.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hint: Option<super::Hint>,
-}
-
-/// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`Run`]s.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Batch<T> {
-    #[serde(flatten)]
-    pub rest: Map<String, Value>,
-    pub intents: Vec<T>,
-    /// The ids of those that did not fit in one reply, for `deferred.readMany`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub more: Vec<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub unreadable: Vec<Fault>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Cursor {
-    #[serde(default)]
-    pub cursor: String,
-    pub updated_at: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_updated_at: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_intent_id: Option<String>,
-}
-
-/// The reply to `deferred.runDue`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Executions {
-    pub mode: Mode,
-    pub executions: Vec<Execution>,
-    /// The ids of those that have been set going and have not ended.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub started: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub held: Vec<Held>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unreadable: Vec<Fault>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Execution {
-    pub intent: Intent,
-    #[serde(default)]
-    pub attempt: Value,
-    #[serde(default)]
-    pub output: Value,
-}
-
-/// An intent that was due and has not been run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Held {
-    pub id: String,
-    pub reason: String,
-}
-
-/// The reply to `deferred.prune`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Pruned {
-    pub mode: Mode,
-    pub cutoff: String,
-    pub dry_run: bool,
-    pub inspected: usize,
-    pub pruned: usize,
-    pub intents: Vec<Value>,
-    /// The ids of those that are old enough, and were kept for a collect that is yet to come.
-    pub spared: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unreadable: Vec<Fault>,
 }
 
 impl State {
@@ -176,6 +111,16 @@ impl Intent {
     /// Names this ending of this intent. An id alone can be used again in a queue that is made anew.
     pub fn key(&self) -> String {
         digest(&[&self.id, &self.created_at, &self.updated_at])
+    }
+
+    /// Gives the intent a final status, with the time stamps that codex-toys would write.
+    pub fn end(&mut self, status: State, now: String) {
+        if status != State::Failed {
+            self.rest.insert(format!("{status}At"), now.as_str().into());
+        }
+        self.status = status;
+        self.updated_at = now;
+        self.lease = None;
     }
 
     pub fn kind(&self) -> &str {
@@ -224,47 +169,6 @@ impl Run {
 
     fn turn_result(&self) -> TurnResult {
         self.outcome().and_then(|outcome| outcome.result).unwrap_or_default()
-    }
-}
-
-impl From<Run> for Execution {
-    fn from(mut run: Run) -> Self {
-        let output = run.output().cloned().unwrap_or_default();
-        Self { attempt: run.attempts.pop().unwrap_or_default(), output, intent: run.intent }
-    }
-}
-
-/// As `json!` gives it, without a copy of the large parts.
-impl From<Execution> for Run {
-    fn from(Execution { intent, attempt, output }: Execution) -> Self {
-        let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);
-        Self { intent, attempts: vec![attempt], outputs, hint: None }
-    }
-}
-
-impl<T> Default for Batch<T> {
-    fn default() -> Self {
-        Self { rest: Map::new(), intents: Vec::new(), more: Vec::new(), unreadable: Vec::new() }
-    }
-}
-
-impl Held {
-    pub fn lapsed(id: &str) -> Self {
-        let reason = "it was started before and left no result, so the model may have had its \
-                      prompt; `deferred run-due --rerun` sends it again";
-        Self { id: id.to_owned(), reason: reason.to_owned() }
-    }
-}
-
-impl std::fmt::Display for Mode {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
-impl std::fmt::Display for State {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
     }
 }
 

@@ -1,0 +1,132 @@
+//! What a turn asks of a delegation: to start one in a folder, or to continue one.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::protocol::{Code, Fault, TurnOptions};
+
+/// Lets a delegation name a folder by its absolute path, on the controller or on a host.
+pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
+
+/// What makes a turn part of a delegation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegate {
+    pub step: Step,
+    /// Filled in when a job sends the turn.
+    pub sender: Option<Sender>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Step {
+    Start(Box<Start>),
+    /// The options beat those that the delegation was started with.
+    Send {
+        name: String,
+        options: TurnOptions,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Start {
+    /// As the user wrote it: see [`Target`].
+    pub cwd: String,
+    pub allow_absolute_cwd: bool,
+    /// The start of the prompt, if `None`.
+    pub title: Option<String>,
+    pub group_id: Option<String>,
+    #[serde(alias = "returnPolicy")]
+    pub return_mode: Option<ReturnMode>,
+    pub metadata: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    pub job: String,
+    /// Its name in the inventory. Two hosts can share one workspace.
+    pub host: String,
+}
+
+/// A label for whoever gathers the results. No toybox acts on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum ReturnMode {
+    Detached,
+    RecordOnly,
+    #[serde(alias = "immediate")]
+    WakeOnDone,
+    #[serde(alias = "group_barrier")]
+    WakeOnGroup,
+    Manual,
+}
+
+/// A folder as a user names it.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Target<'a> {
+    /// `@`, `@/x` or `x`: from the workspace, which it may not leave.
+    Inside(&'a str),
+    /// `/x` or `~/x`.
+    Absolute(&'a str),
+}
+
+impl<'a> Target<'a> {
+    /// Refuses what can be refused by its text. Only the host can follow links.
+    pub fn parse(text: &'a str) -> Result<Self, Fault> {
+        if text.is_empty() {
+            return Err(Fault::new(Code::BadRequest, "the delegation names no folder")
+                .hint("@/PATH is a folder in the workspace, and @ the workspace itself"));
+        }
+        if text.starts_with('/') || text == "~" || text.starts_with("~/") {
+            return Ok(Self::Absolute(text));
+        }
+        let path = if text == "@" { "" } else { text.strip_prefix("@/").unwrap_or(text) };
+        let depth = path.split('/').try_fold(0_usize, |depth, part| match part {
+            "" | "." => Some(depth),
+            ".." => depth.checked_sub(1),
+            _ => Some(depth + 1),
+        });
+        depth.map(|_| Self::Inside(path)).ok_or_else(|| outside(text))
+    }
+}
+
+impl Step {
+    pub fn is_send(&self) -> bool {
+        matches!(self, Self::Send { .. })
+    }
+}
+
+pub fn outside(target: &str) -> Fault {
+    Fault::new(Code::BadRequest, format!("{target} leads out of the workspace"))
+        .hint("name a folder outside it by its absolute path, with --allow-absolute-cwd")
+}
+
+/// Whether codex-toys reads this value of a variable as a yes.
+pub fn is_yes(value: &str) -> bool {
+    matches!(value, "1" | "true" | "yes" | "on")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_is_inside_absolute_or_refused() {
+        for (text, target) in [
+            ("@", Some(Target::Inside(""))),
+            ("@/a/../b", Some(Target::Inside("a/../b"))),
+            ("@/..a", Some(Target::Inside("..a"))),
+            ("@/~", Some(Target::Inside("~"))),
+            ("@scope/x", Some(Target::Inside("@scope/x"))),
+            ("/srv", Some(Target::Absolute("/srv"))),
+            ("~/x", Some(Target::Absolute("~/x"))),
+            ("@/a/.//../..", None),
+            ("../x", None),
+            ("", None),
+        ] {
+            assert_eq!(Target::parse(text).ok(), target, "{text}");
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The queue of lines that the toybox writes to its client.
+
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::protocol::rpc;
+
+/// Lines for the client. It is bounded, so a client that stops reading holds Codex back.
+#[derive(Clone)]
+pub(super) struct Outbox(pub mpsc::Sender<Vec<u8>>);
+
+impl Outbox {
+    pub async fn notify(&self, method: &str, params: Value) {
+        self.send(rpc::request(None, method, params)).await;
+    }
+
+    pub async fn announce(&self, kind: &str) {
+        let at = format!("{:.3}", jiff::Timestamp::now());
+        self.notify("toybox.event", json!({"event": {"type": kind, "at": at}})).await;
+    }
+
+    pub async fn send(&self, line: Vec<u8>) {
+        // If the client is gone, so is our stdin, and that ends the server.
+        let _ = self.0.send(line).await;
+    }
+}
