@@ -1,10 +1,8 @@
 //! codex-toys and the built-in toybox on one queue. The other modules run our controller against
 //! real releases too, when `CODEX_TOYS` names them.
 
-use std::io::Write;
-
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Run, Setup, Signal, Toybox, eventually};
+use testbed::{Dialect, Fleet, Run, Signal, Toybox, eventually};
 
 use super::{Shelves, collect, deferred, ids};
 use crate::common::result;
@@ -57,16 +55,16 @@ fn either_takes_over_the_files_of_the_other() {
     assert_eq!(fleet.model.turns().len(), 3);
 }
 
-testbed::matrix!(toys: its_client_works_against_our_toybox);
+#[test]
+#[ignore = "needs CODEX_TOYS"]
+fn real_toys_client_works_against_the_builtin_queue() {
+    for (dialect, program) in Dialect::real_releases() {
+        use_queue_with_real_client(*dialect, program);
+    }
+}
 
-fn its_client_works_against_our_toybox(setup: Setup) {
-    let fleet = setup.start();
-    let Toybox::Toys(dialect) = fleet.toybox else { unreachable!() };
-    let Some(program) = dialect.real() else {
-        let note =
-            format!("note: the client of codex-toys {dialect} did not run; see CODEX_TOYS\n");
-        return std::io::stderr().write_all(note.as_bytes()).unwrap();
-    };
+fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
+    let fleet = Fleet::start(1, Toybox::Toys(dialect));
     let host = fleet.host("host1");
     host.install(Toybox::Builtin);
     let client = |args: &[&str]| -> Value {

@@ -41,12 +41,12 @@ fn either_toybox_takes_over_the_others_file() {
 
 /// 0.140.15 has no `delegate` command.
 #[test]
-fn the_real_client_works_against_the_builtin_toybox() {
-    for dialect in [Dialect::V139, Dialect::V140_13] {
-        if dialect.real().is_none() {
-            eprintln!("not run: CODEX_TOYS names no codex-toys {dialect}");
-            continue;
-        }
+#[ignore = "needs CODEX_TOYS"]
+fn real_toys_client_delegates_to_the_builtin_toybox() {
+    let releases = Dialect::real_releases().iter().map(|(dialect, _)| *dialect);
+    let dialects: Vec<_> = releases.filter(|dialect| *dialect != Dialect::V140_15).collect();
+    assert!(!dialects.is_empty(), "CODEX_TOYS names no release that can delegate");
+    for dialect in dialects {
         let fleet = start(Setup::new(Transport::Ssh, Toybox::Builtin));
         let host = &fleet.hosts[0];
         fleet.controller.install(Toybox::Toys(dialect));

@@ -15,17 +15,25 @@ use crate::host::Host;
 use crate::paths::{self, quote};
 use crate::process;
 
+/// The programs in `CODEX_TOYS`, each with its dialect.
+static PROGRAMS: LazyLock<Vec<(Dialect, PathBuf)>> = LazyLock::new(|| {
+    let names = std::env::var_os("CODEX_TOYS").unwrap_or_default();
+    let names = std::env::split_paths(&names).filter(|name| name != Path::new(""));
+    let find = |name: PathBuf| {
+        which(&name).unwrap_or_else(|| panic!("CODEX_TOYS: no program {}", name.display()))
+    };
+    names.map(find).map(|program| (Dialect::of(&program), program)).collect()
+});
+
 impl Dialect {
+    /// The programs in `CODEX_TOYS`, for a test that cannot run on the double. Panics if there is none.
+    pub fn real_releases() -> &'static [(Self, PathBuf)] {
+        assert!(!PROGRAMS.is_empty(), "set CODEX_TOYS to one or more codex-toys programs");
+        &PROGRAMS
+    }
+
     /// The program in `CODEX_TOYS` that speaks this dialect, if any does.
     pub fn real(self) -> Option<&'static Path> {
-        static PROGRAMS: LazyLock<Vec<(Dialect, PathBuf)>> = LazyLock::new(|| {
-            let names = std::env::var_os("CODEX_TOYS").unwrap_or_default();
-            let names = std::env::split_paths(&names).filter(|name| name != Path::new(""));
-            let find = |name: PathBuf| {
-                which(&name).unwrap_or_else(|| panic!("CODEX_TOYS: no program {}", name.display()))
-            };
-            names.map(find).map(|program| (Dialect::of(&program), program)).collect()
-        });
         PROGRAMS.iter().find(|(dialect, _)| *dialect == self).map(|(_, program)| program.as_path())
     }
 
