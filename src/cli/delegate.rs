@@ -22,23 +22,23 @@ use crate::text::one_line;
 )]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<DelegateCommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
-    Start(Start),
+enum DelegateCommand {
+    Start(DelegateStartArgs),
     #[command(alias = "ls")]
-    List(List),
-    Read(Read),
-    Send(Send),
+    List(DelegateListArgs),
+    Read(DelegateReadArgs),
+    Send(DelegateSendArgs),
 }
 
 /// Start a delegation on every host; it is a job, and the job's id names it
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   codex-fleet -i fleet.toml delegate start --target-cwd @/repos/api --prompt \"Review the open branch\" --wait")]
-struct Start {
+struct DelegateStartArgs {
     /// The folder to work in: @/PATH in the workspace, or @ for the workspace itself
     #[arg(long, value_name = "@/PATH")]
     target_cwd: String,
@@ -55,13 +55,13 @@ struct Start {
     #[arg(long, value_name = "MODE")]
     return_mode: Option<ReturnMode>,
     #[command(flatten)]
-    turn: Turn,
+    turn: DelegatedTurnArgs,
 }
 
 /// List each host's delegations
 #[derive(clap::Args, Default)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml delegate list")]
-struct List {
+struct DelegateListArgs {
     /// Only those of this group
     #[arg(long, value_name = "ID")]
     group_id: Option<String>,
@@ -70,7 +70,7 @@ struct List {
 /// Show how a delegation stands on each host, and its last answer
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet delegate read k7f3q2")]
-struct Read {
+struct DelegateReadArgs {
     /// The id of its job, `last`, or its id or thread on one host
     id: String,
 }
@@ -80,15 +80,15 @@ struct Read {
 #[command(
     after_help = "Example:\n  codex-fleet delegate send k7f3q2 \"Now fix what you found\" --wait"
 )]
-struct Send {
+struct DelegateSendArgs {
     /// The id of its job, `last`, or its id or thread on one host
     id: String,
     #[command(flatten)]
-    turn: Turn,
+    turn: DelegatedTurnArgs,
 }
 
 #[derive(clap::Args)]
-struct Turn {
+struct DelegatedTurnArgs {
     #[command(flatten)]
     prompt: Prompt,
     /// Stay for the results; hosts with codex-toys need it
@@ -103,16 +103,16 @@ struct Turn {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        match self.command.unwrap_or(Command::List(List::default())) {
-            Command::Start(args) => args.run(context).await,
-            Command::List(args) => args.run(context).await,
-            Command::Read(args) => args.run(context).await,
-            Command::Send(args) => args.run(context).await,
+        match self.command.unwrap_or(DelegateCommand::List(DelegateListArgs::default())) {
+            DelegateCommand::Start(args) => args.run(context).await,
+            DelegateCommand::List(args) => args.run(context).await,
+            DelegateCommand::Read(args) => args.run(context).await,
+            DelegateCommand::Send(args) => args.run(context).await,
         }
     }
 }
 
-impl Turn {
+impl DelegatedTurnArgs {
     fn order(self, context: &Context) -> Result<(Order, Until), Error> {
         let prompt = self.prompt.read(context)?;
         let until = job::until(context, self.wait)?;
@@ -121,14 +121,14 @@ impl Turn {
     }
 }
 
-impl Start {
+impl DelegateStartArgs {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
         let allowed = global::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
         let (order, until) = self.turn.order(context)?;
         let order = order.delegated(delegation::Start {
             cwd: self.target_cwd,
             allow_absolute_cwd: self.allow_absolute_cwd
-                || allowed.is_some_and(|it| delegation::is_yes(&it)),
+                || allowed.is_some_and(|value| delegation::is_yes(&value)),
             title: self.title,
             group_id: self.group_id,
             return_mode: self.return_mode,
@@ -138,44 +138,44 @@ impl Start {
     }
 }
 
-impl List {
+impl DelegateListArgs {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
         let hosts = context.hosts()?;
         if context.global.dry_run {
             let plan =
-                hosts.iter().map(|it| (subject(&it.name), "list the delegations".to_owned()));
+                hosts.iter().map(|host| (subject(&host.name), "list the delegations".to_owned()));
             return context.dry_run(plan).await;
         }
         let group = self.group_id.as_deref();
         let list =
             async |fleet: crate::fleet::Fleet| Ok(fleet.list_delegations(&hosts, group).await);
-        context.show(Show::table(listing).advice(none_yet), list).await
+        context.show(Show::table(listing_table).advice(say_if_empty), list).await
     }
 }
 
-impl Read {
+impl DelegateReadArgs {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (jobs, sought) = seek(context, &self.id).await?;
+        let (jobs, selection) = select_hosts(context, &self.id).await?;
         if context.global.dry_run {
-            return dry_run(context, &sought, format!("read the delegation {}", self.id)).await;
+            return dry_run(context, &selection, format!("read the delegation {}", self.id)).await;
         }
-        let read = async |fleet| Ok(Jobs { fleet, ..jobs }.read_delegation(sought).await);
-        context.show(Show::each(reading), read).await
+        let read = async |fleet| Ok(Jobs { fleet, ..jobs }.read_delegation(selection).await);
+        context.show(Show::each(describe_reading), read).await
     }
 }
 
-impl Send {
+impl DelegateSendArgs {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
         let (order, until) = self.turn.order(context)?;
-        let (jobs, sought) = seek(context, &self.id).await?;
+        let (jobs, selection) = select_hosts(context, &self.id).await?;
         if context.global.dry_run {
             let prompt = one_line(&order.spec.prompt, 400);
-            return dry_run(context, &sought, format!("send, if it has {}: {prompt}", self.id))
+            return dry_run(context, &selection, format!("send, if it has {}: {prompt}", self.id))
                 .await;
         }
         let mut without = Vec::new();
         let send = async |fleet| {
-            let sent = Jobs { fleet, ..jobs }.send_to_delegation(sought, order, until).await?;
+            let sent = Jobs { fleet, ..jobs }.send_to_delegation(selection, order, until).await?;
             without.extend(sent.without.iter().map(subject));
             Ok(sent.report)
         };
@@ -187,24 +187,21 @@ impl Send {
     }
 }
 
-fn none_yet(report: &Report<Listing>) -> Vec<String> {
-    let has_none = |entry: &Entry<Listing>| {
-        entry.result().is_some_and(|listing| listing.delegations.is_empty())
-    };
-    Vec::from_iter(
-        report.entries.iter().all(|it| has_none(it)).then(|| "No delegations.".to_owned()),
-    )
+fn say_if_empty(report: &Report<Listing>) -> Vec<String> {
+    let is_empty = |listing: &Listing| listing.delegations.is_empty();
+    let has_none = report.entries.iter().all(|entry| entry.result().is_some_and(is_empty));
+    Vec::from_iter(has_none.then(|| "No delegations.".to_owned()))
 }
 
-async fn seek(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {
+async fn select_hosts(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {
     let jobs = context.jobs(context.fleet())?;
     let hosts = context.hosts_without_notice()?;
-    let sought = jobs.seek_delegation(id, hosts, context.global.names_hosts()).await?;
-    Ok((jobs, sought))
+    let selection = jobs.seek_delegation(id, hosts, context.global.names_hosts()).await?;
+    Ok((jobs, selection))
 }
 
-async fn dry_run(context: &Context, sought: &Sought, what: String) -> Result<Exit, Error> {
-    context.dry_run(sought.hosts.iter().map(|host| (subject(&host.name), what.clone()))).await
+async fn dry_run(context: &Context, selection: &Sought, what: String) -> Result<Exit, Error> {
+    context.dry_run(selection.hosts.iter().map(|host| (subject(&host.name), what.clone()))).await
 }
 
 fn subject(host: &HostName) -> Subject {
@@ -212,26 +209,26 @@ fn subject(host: &HostName) -> Subject {
 }
 
 /// A row for each delegation, oldest first. What a job's hosts have in common is one row.
-fn listing(report: &Report<Listing>) -> String {
+fn listing_table(report: &Report<Listing>) -> String {
     let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
     for entry in &report.entries {
-        for it in entry.result().cloned().unwrap_or_default().delegations {
-            let asked = it.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
-            let folder = it.workspace_key.as_deref().or(asked).or(it.cwd.as_deref());
+        for record in entry.result().cloned().unwrap_or_default().delegations {
+            let asked = record.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
+            let folder = record.workspace_key.as_deref().or(asked).or(record.cwd.as_deref());
             let cells = vec![
-                Cell::from(it.metadata.ours.sender.map_or(it.id, |sender| sender.job)),
-                Cell::painted(colour(it.status), &it.status.to_string()),
+                Cell::from(record.metadata.ours.sender.map_or(record.id, |sender| sender.job)),
+                Cell::painted(color_status(record.status), &record.status.to_string()),
                 folder.unwrap_or_default().into(),
-                it.group_id.unwrap_or_default().into(),
-                it.title.into(),
+                record.group_id.unwrap_or_default().into(),
+                record.title.into(),
             ];
-            let (_, hosts) = rows.entry(cells).or_insert((it.created_at, Vec::new()));
+            let (_, hosts) = rows.entry(cells).or_insert((record.created_at, Vec::new()));
             if hosts.last() != Some(&&entry.subject) {
                 hosts.push(&entry.subject);
             }
         }
     }
-    rows.sort_by(|_, (a, _), _, (b, _)| a.cmp(b));
+    rows.sort_by(|_, (left, _), _, (right, _)| left.cmp(right));
     let rows = rows.into_iter().map(|(mut cells, (_, hosts))| {
         cells.insert(1, output::names(hosts).into());
         cells
@@ -239,7 +236,7 @@ fn listing(report: &Report<Listing>) -> String {
     table::render(&["id", "host", "status", "folder", "group", "title"], rows)
 }
 
-fn colour(state: State) -> Status {
+fn color_status(state: State) -> Status {
     match state {
         State::Active => Status::Running,
         State::Idle => Status::Queued,
@@ -248,17 +245,17 @@ fn colour(state: State) -> Status {
     }
 }
 
-fn reading(entry: &Entry<FoundDelegation>) -> Shown {
+fn describe_reading(entry: &Entry<FoundDelegation>) -> Shown {
     let Some(FoundDelegation::Here(reading)) = entry.result() else {
         let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
         return Shown { body: String::new(), note: note.to_owned() };
     };
-    let it = reading.delegation.clone();
-    let body = it.answer().unwrap_or_default();
-    let mut notes = it.remarks();
-    let why = it.metadata.ours.error.map(|fault| fault.message);
-    let why = why.or(it.last_status.filter(|status| status == "interrupted"));
+    let record = reading.delegation.clone();
+    let body = record.answer().unwrap_or_default();
+    let mut notes = record.remarks();
+    let why = record.metadata.ours.error.map(|fault| fault.message);
+    let why = why.or(record.last_status.filter(|status| status == "interrupted"));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
-    notes.push(format!("{}{why}", it.status));
+    notes.push(format!("{}{why}", record.status));
     Shown { body, note: notes.join("\n") }
 }

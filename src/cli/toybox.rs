@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::{Context, Error, Exit, global, output};
 use crate::protocol::{Fault, Launch, PROTOCOL};
-use crate::toybox::{self, Config, Home};
+use crate::toybox::{self, Home, ToyboxConfig};
 
 /// The built-in toybox, as it runs on a host
 #[derive(clap::Subcommand)]
@@ -45,7 +45,7 @@ impl Command {
             Self::Wait => toybox::wait(config(context, home)?).await?,
             Self::About => output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION"))),
             Self::Live => {
-                let config = Config {
+                let config = ToyboxConfig {
                     launch: Launch::default(),
                     home,
                     program: context.own_program()?,
@@ -60,7 +60,7 @@ impl Command {
     }
 }
 
-fn config(context: &Context, home: Home) -> Result<Config, Error> {
+fn config(context: &Context, home: Home) -> Result<ToyboxConfig, Error> {
     let flags = context.global.flags();
     let environment = global::local_environment()?;
     let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
@@ -75,7 +75,7 @@ fn config(context: &Context, home: Home) -> Result<Config, Error> {
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..Launch::default()
     };
-    Ok(Config { launch, home, program: context.own_program()?, agent: agent_of_connection() })
+    Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: agent_of_connection() })
 }
 
 /// Outside an SSH session, the agent is this machine's own and does not end with us.

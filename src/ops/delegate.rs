@@ -17,7 +17,7 @@ const CHECKED_IN_LIST: usize = 50;
 pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     let session = site.session().await?;
     let mut listing: Listing = session.call(ToyboxMethod::DelegationList, json!({})).await?;
-    listing.delegations.retain(|it| group.is_none() || it.group_id.as_deref() == group);
+    listing.delegations.retain(|record| group.is_none() || record.group_id.as_deref() == group);
     if session.kind() == ToyboxKind::CodexToys {
         for (age_rank, record) in listing.delegations.iter_mut().rev().enumerate() {
             let may_have_failed = record.status == State::Complete && age_rank < CHECKED_IN_LIST;

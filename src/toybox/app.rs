@@ -7,28 +7,28 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::outbox::Outbox;
+use super::outbox::ClientOutbox;
 use crate::protocol::{Code, Fault, Launch, rpc};
 use crate::session::{Folder, Listener, Session, Site};
 
 /// How long a call may go on after the client has closed our stdin.
-const LAST_CALL: Duration = Duration::from_secs(3);
+const CLOSING_GRACE: Duration = Duration::from_secs(3);
 
-pub(super) struct App {
+pub(super) struct AppPassThrough {
     site: Site,
     session: Mutex<Option<Session>>,
-    outbox: Outbox,
+    outbox: ClientOutbox,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Call {
+pub(super) struct AppCallParams {
     method: String,
     #[serde(default)]
     params: Value,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Response {
+pub(super) struct AppResponseParams {
     id: Value,
     #[serde(default)]
     result: Value,
@@ -36,8 +36,8 @@ pub(super) struct Response {
     error: rpc::Error,
 }
 
-impl App {
-    pub fn new(launch: Launch, outbox: Outbox) -> Self {
+impl AppPassThrough {
+    pub fn new(launch: Launch, outbox: ClientOutbox) -> Self {
         Self { site: Site::here(launch), session: Mutex::default(), outbox }
     }
 
@@ -45,11 +45,15 @@ impl App {
         &self.site
     }
 
-    pub async fn call(&self, call: Call, closing: &CancellationToken) -> Result<Value, Fault> {
+    pub async fn call(
+        &self,
+        call: AppCallParams,
+        closing: &CancellationToken,
+    ) -> Result<Value, Fault> {
         let reply = self.session().await?.app(&call.method, call.params);
         let abandoned = async {
             closing.cancelled().await;
-            tokio::time::sleep(LAST_CALL).await;
+            tokio::time::sleep(CLOSING_GRACE).await;
         };
         tokio::select! {
             reply = reply => reply,
@@ -57,17 +61,17 @@ impl App {
         }
     }
 
-    pub async fn notify(&self, call: Call) -> Result<(), Fault> {
+    pub async fn notify(&self, call: AppCallParams) -> Result<(), Fault> {
         self.session().await?.notify_app(&call.method, call.params);
         Ok(())
     }
 
-    pub async fn respond(&self, response: Response) -> Result<(), Fault> {
+    pub async fn respond(&self, response: AppResponseParams) -> Result<(), Fault> {
         self.session().await?.respond(response.id, Ok(response.result));
         Ok(())
     }
 
-    pub async fn respond_error(&self, response: Response) -> Result<(), Fault> {
+    pub async fn respond_error(&self, response: AppResponseParams) -> Result<(), Fault> {
         self.session().await?.respond(response.id, Err(response.error));
         Ok(())
     }
@@ -89,7 +93,7 @@ impl App {
     }
 }
 
-async fn relay(mut listener: Listener, outbox: Outbox) {
+async fn relay(mut listener: Listener, outbox: ClientOutbox) {
     while let Ok(message) = listener.next().await {
         let wrapper = if message.id.is_some() { "app.request" } else { "app.notification" };
         outbox.notify(wrapper, json!({"message": message})).await;

@@ -5,16 +5,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use strum::{EnumMessage, EnumProperty, IntoEnumIterator};
 
-use super::Toybox;
+use super::ToyboxServer;
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::runner::{Feature, Id};
 use crate::protocol::{Code, Fault, PROTOCOL, ToyboxMethod};
 
-impl Toybox {
+impl ToyboxServer {
     pub(super) async fn call(&self, name: &str, params: Value) -> Result<Raw, Fault> {
         use ToyboxMethod::*;
         let unknown = || Fault::new(Code::Unsupported, format!("Unknown toybox method: {name}"));
-        let params = Params(params);
+        let params = UnparsedParams(params);
         // The clients of codex-toys 0.140 call the queue `dispatch`.
         match name.replacen("dispatch.", "deferred.", 1).parse().map_err(|_| unknown())? {
             ToyboxInitialize => Ok(raw(greeting())),
@@ -69,9 +69,9 @@ impl Toybox {
     }
 }
 
-struct Params(Value);
+struct UnparsedParams(Value);
 
-impl Params {
+impl UnparsedParams {
     fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
         let params = if self.0.is_null() { json!({}) } else { self.0 };
         serde_json::from_value(params)

@@ -4,7 +4,6 @@
 mod agent_link;
 mod app;
 mod delegations;
-mod local;
 mod methods;
 mod outbox;
 mod queue;
@@ -13,6 +12,7 @@ pub mod runner;
 mod runners;
 mod server;
 mod slots;
+mod workspace_files;
 
 use std::path::PathBuf;
 
@@ -26,7 +26,7 @@ use crate::turn::{Durability, Records};
 
 /// What a toybox is started with.
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct ToyboxConfig {
     /// How Codex is started. Its `cwd` is the workspace, as an absolute path.
     pub launch: Launch,
     pub home: Home,
@@ -40,15 +40,15 @@ pub struct Config {
 #[derive(Clone, Debug)]
 pub struct Home(pub PathBuf);
 
-struct Toybox {
-    config: Config,
-    app: app::App,
-    queue: queue::Memory,
+struct ToyboxServer {
+    config: ToyboxConfig,
+    app: app::AppPassThrough,
+    queue: queue::QueueSessionState,
     /// The client has closed our stdin, so nothing should wait on its behalf any more.
     closing: CancellationToken,
 }
 
-impl Config {
+impl ToyboxConfig {
     fn workspace(&self) -> &str {
         self.launch.cwd.as_deref().unwrap_or("/")
     }

@@ -7,9 +7,9 @@ use crate::protocol::rpc;
 
 /// Lines for the client. It is bounded, so a client that stops reading holds Codex back.
 #[derive(Clone)]
-pub(super) struct Outbox(pub mpsc::Sender<Vec<u8>>);
+pub(super) struct ClientOutbox(pub mpsc::Sender<Vec<u8>>);
 
-impl Outbox {
+impl ClientOutbox {
     pub async fn notify(&self, method: &str, params: Value) {
         self.send(rpc::request(None, method, params)).await;
     }

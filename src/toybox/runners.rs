@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::agent_link::AgentLink;
 use super::slots::Slots;
-use super::{Config, Home, Toybox, on_disk};
+use super::{Home, ToyboxConfig, ToyboxServer, on_disk};
 use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
 use crate::protocol::{Code, Fault, Outcome, Status};
 use crate::session::{TURN_VARIABLE, leave_turn};
@@ -20,7 +20,7 @@ pub fn live_turns(home: &Home) -> Result<usize, Fault> {
     Ok(home.runners().all()?.iter().filter(is_live).count())
 }
 
-impl Toybox {
+impl ToyboxServer {
     pub(super) async fn start_turn(&self, start: Start) -> Result<Started, Fault> {
         let record = self.record(&start.spec.id)?;
         let spec = start.spec.clone();
@@ -130,7 +130,7 @@ impl Toybox {
     }
 }
 
-impl Config {
+impl ToyboxConfig {
     /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
     pub(super) fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
         let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));

@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 use tokio_util::sync::CancellationToken;
 
-use super::app::App;
-use super::outbox::Outbox;
-use super::{Config, Toybox};
+use super::app::AppPassThrough;
+use super::outbox::ClientOutbox;
+use super::{ToyboxConfig, ToyboxServer};
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
 use crate::protocol::{Code, Fault};
 
@@ -18,7 +18,7 @@ const PARSE_ERROR: i64 = -32700;
 
 /// Serves until `input` ends and the requests under way are answered.
 pub async fn serve(
-    config: Config,
+    config: ToyboxConfig,
     input: impl AsyncRead + Unpin,
     mut output: impl AsyncWrite + Unpin,
 ) -> Result<(), Fault> {
@@ -32,19 +32,19 @@ pub async fn serve(
         }
         Some(())
     };
-    tokio::join!(answer_all(config, input, Outbox(outbox)), write).0
+    tokio::join!(answer_all(config, input, ClientOutbox(outbox)), write).0
 }
 
 async fn answer_all(
-    config: Config,
+    config: ToyboxConfig,
     input: impl AsyncRead + Unpin,
-    outbox: Outbox,
+    outbox: ClientOutbox,
 ) -> Result<(), Fault> {
-    let app = App::new(config.launch.clone(), outbox.clone());
+    let app = AppPassThrough::new(config.launch.clone(), outbox.clone());
     // After a reboot, this is what sets the queue going again. A call that needs it says if it fails.
     let _ = super::queue::wake(&config);
     let toybox =
-        Toybox { config, app, queue: Default::default(), closing: CancellationToken::new() };
+        ToyboxServer { config, app, queue: Default::default(), closing: CancellationToken::new() };
     outbox.announce("connected").await;
 
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);
@@ -71,7 +71,11 @@ async fn answer_all(
     ending
 }
 
-async fn answer(toybox: &Toybox, message: serde_json::Result<Message>, outbox: &Outbox) {
+async fn answer(
+    toybox: &ToyboxServer,
+    message: serde_json::Result<Message>,
+    outbox: &ClientOutbox,
+) {
     let reply = match message {
         Ok(Message { id, method: Some(method), params, .. }) => {
             let answer = Box::pin(toybox.call(&method, params)).await;

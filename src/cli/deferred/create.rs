@@ -6,12 +6,12 @@ use jiff::ZonedDateTime;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Scope, when, words};
+use super::{QueueCommandContext, display, due_time};
 use crate::cli::input::{self, Options, Prompt};
 use crate::cli::{Context, Error, Exit};
-use crate::ops::deferred::Draft;
+use crate::ops::deferred::IntentDraft;
 use crate::protocol::TurnOptions;
-use crate::protocol::deferred::{Mode, stamp};
+use crate::protocol::deferred::{QueueMode, format_time};
 use crate::text::{one_line, quote};
 
 /// Queue a prompt on every host, under one id
@@ -19,7 +19,7 @@ use crate::text::{one_line, quote};
 #[command(after_help = "Examples:
   codex-fleet -i fleet.toml deferred create \"Summarize last night's CI\" --at 09:00
   codex-fleet -i fleet.toml deferred create --params-json '{\"target\": {\"kind\": \"automation\", \"automation\": \"audit\"}}'")]
-pub struct Create {
+pub struct DeferredCreateArgs {
     #[command(flatten)]
     prompt: Prompt,
     /// When it falls due: 2h, 09:00, or a date with or without an offset [default: now]
@@ -38,24 +38,24 @@ pub struct Create {
     params_file: Option<PathBuf>,
 }
 
-impl Create {
-    pub async fn run(self, context: &Context, mode: Option<Mode>) -> Result<Exit, Error> {
+impl DeferredCreateArgs {
+    pub async fn run(self, context: &Context, mode: Option<QueueMode>) -> Result<Exit, Error> {
         let now = ZonedDateTime::now();
         let has_at = self.at.is_some();
         let params = self.params(context, &now)?;
-        let named = params.get("mode").filter(|mode| !mode.is_null()).map(Mode::deserialize);
+        let named = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
         let named = named.transpose().map_err(|error| Error::usage(format!("mode: {error}")))?;
         let title = params["target"]["prompt"].as_str().map(str::to_owned);
         let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
-        let draft = Draft::new(params, now.time_zone())?;
+        let draft = IntentDraft::new(params, now.time_zone())?;
         let draft = if has_at { draft.by_our_clock() } else { draft };
 
-        let due = draft.run_at().map_or("now".to_owned(), |time| when::describe(time, &now));
+        let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
         let what = format!("queue, due {due}: {title}");
         let id = quote(draft.id()).to_string();
         let pull = context.aim().on_hosts(&format!("deferred pull {id}"));
-        let show = words::created(due).advice(move |report| {
-            let made = report.entries.iter().filter(|it| it.outcome.error.is_none()).count();
+        let show = display::created(due).advice(move |report| {
+            let made = report.entries.iter().filter(|entry| entry.outcome.error.is_none()).count();
             let lines = [
                 (made > 0).then(|| format!("{pull} gets the answers.")),
                 (made > 0 && made < report.entries.len()).then(|| {
@@ -64,7 +64,7 @@ impl Create {
             ];
             lines.into_iter().flatten().collect()
         });
-        Scope { context, mode: mode.or(named).unwrap_or_default() }
+        QueueCommandContext { context, mode: mode.or(named).unwrap_or_default() }
             .run(&what, show, async |queues, hosts| Ok(queues.create(hosts, draft).await))
             .await
     }
@@ -87,7 +87,7 @@ impl Create {
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
         }
         if let Some(at) = &self.at {
-            params["runAt"] = stamp(when::parse(at, now).map_err(Error::usage)?).into();
+            params["runAt"] = format_time(due_time::parse(at, now).map_err(Error::usage)?).into();
         }
         if let Some(id) = self.id {
             params["id"] = id.into();

@@ -1,8 +1,8 @@
 //! `deferred`.
 
 mod create;
-mod when;
-mod words;
+mod display;
+mod due_time;
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use crate::inventory::Host;
 
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, Mode, PruneParams, Run, RunDueParams, State, check_cursor,
+    DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, Run, RunDueParams, check_cursor,
 };
 
 /// Queue prompts on the hosts for later, and collect their results
@@ -24,16 +24,16 @@ use crate::protocol::deferred::{
   codex-fleet -i fleet.toml deferred collect")]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<DeferredCommand>,
     /// Which of a workspace's two queues; git sees only the files of `actions` [default: local]
     #[arg(long, global = true)]
-    mode: Option<Mode>,
+    mode: Option<QueueMode>,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum DeferredCommand {
     #[command(alias = "add")]
-    Create(create::Create),
+    Create(create::DeferredCreateArgs),
     /// List the intents in each queue
     #[command(
         alias = "ls",
@@ -42,7 +42,7 @@ enum Command {
     List {
         /// Only those that stand so
         #[arg(long)]
-        status: Option<State>,
+        status: Option<IntentStatus>,
     },
     /// Show one intent as it stands on each host
     #[command(
@@ -106,38 +106,40 @@ enum Command {
 }
 
 #[derive(Clone, Copy)]
-struct Scope<'a> {
+struct QueueCommandContext<'a> {
     context: &'a Context,
-    mode: Mode,
+    mode: QueueMode,
 }
 
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let scope = Scope { context, mode: self.mode.unwrap_or_default() };
-        match self.command.unwrap_or(Command::List { status: None }) {
-            Command::Create(create) => create.run(context, self.mode).await,
-            Command::List { status } => {
+        let scope = QueueCommandContext { context, mode: self.mode.unwrap_or_default() };
+        match self.command.unwrap_or(DeferredCommand::List { status: None }) {
+            DeferredCommand::Create(create) => create.run(context, self.mode).await,
+            DeferredCommand::List { status } => {
                 let list =
                     async |queues: Queues, hosts: &[Host]| Ok(queues.list(hosts, status).await);
-                scope.run("list the queue", words::list(), list).await
+                scope.run("list the queue", display::list(), list).await
             }
-            Command::Read { id, include_output } => {
-                scope.read(&id, include_output, words::read()).await
+            DeferredCommand::Read { id, include_output } => {
+                scope.read(&id, include_output, display::read()).await
             }
-            Command::Pull { id } => scope.read(&id, true, words::pull()).await,
-            Command::Collect { cursor, out } => scope.collect(&cursor, out.as_deref()).await,
-            Command::Cancel { id } => {
+            DeferredCommand::Pull { id } => scope.read(&id, true, display::pull()).await,
+            DeferredCommand::Collect { cursor, out } => {
+                scope.collect(&cursor, out.as_deref()).await
+            }
+            DeferredCommand::Cancel { id } => {
                 let cancel =
                     async |queues: Queues, hosts: &[Host]| Ok(queues.cancel(hosts, &id).await);
-                scope.run(&format!("cancel {id}"), words::canceled(), cancel).await
+                scope.run(&format!("cancel {id}"), display::canceled(), cancel).await
             }
-            Command::RunDue { rerun, trust_found } => {
+            DeferredCommand::RunDue { rerun, trust_found } => {
                 let params = RunDueParams { rerun, trust_found, ..RunDueParams::default() };
                 let run =
                     async |queues: Queues, hosts: &[Host]| Ok(queues.run_due(hosts, params).await);
-                scope.run("run the intents that are due", words::executed(), run).await
+                scope.run("run the intents that are due", display::executed(), run).await
             }
-            Command::Prune { older_than_days, cursor, force } => {
+            DeferredCommand::Prune { older_than_days, cursor, force } => {
                 cursor.as_deref().map(check_cursor).transpose()?;
                 let older_than_days = older_than_days.try_into().expect("clap refuses 0");
                 let dry_run = context.global.dry_run;
@@ -147,12 +149,12 @@ impl Args {
     }
 }
 
-impl Scope<'_> {
+impl QueueCommandContext<'_> {
     async fn read(
         self,
         id: &str,
         include_output: bool,
-        show: words::QueueShow<Run>,
+        show: display::QueueShow<Run>,
     ) -> Result<Exit, Error> {
         let read =
             async |queues: Queues, hosts: &[Host]| Ok(queues.read(hosts, id, include_output).await);
@@ -169,7 +171,7 @@ impl Scope<'_> {
             Ok(report)
         };
         let exit = self
-            .run(&format!("collect on the cursor {cursor}"), words::collected(), collect)
+            .run(&format!("collect on the cursor {cursor}"), display::collected(), collect)
             .await?;
         // What a closed pipe or a full disk did not take has not been delivered.
         let Some(delivery) = delivery.filter(|_| output::is_whole()) else { return Ok(exit) };
@@ -191,13 +193,13 @@ impl Scope<'_> {
     }
 
     /// Its dry run asks the hosts, which alone know what would go.
-    async fn prune(self, pruning: PruneParams) -> Result<Exit, Error> {
+    async fn prune(self, params: PruneParams) -> Result<Exit, Error> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;
         context
-            .show(words::pruned(), async |fleet| {
+            .show(display::pruned(), async |fleet| {
                 let journal = context.jobs(fleet.aside())?.journal;
-                Ok(Queues { fleet, mode }.prune(&journal, &hosts, pruning).await)
+                Ok(Queues { fleet, mode }.prune(&journal, &hosts, params).await)
             })
             .await
     }

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::round::{Purpose, Round, Stop, host_key};
+use super::dedup::{OpenQueue, QueueDedup, QueuePurpose, host_key};
 use super::{QueueReport, QueueResult, Queues, save};
 use crate::clock;
 use crate::fleet::{CALL_TIMEOUT, Visit};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::ops::deferred::{Receipt, Taken, outcome, token_for};
-use crate::protocol::deferred::{Batch, Mode, Run, check_cursor, file_name};
+use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
+use crate::protocol::deferred::{IntentBatch, QueueMode, Run, check_cursor, file_stem};
 use crate::protocol::{Code, Fault, Outcome};
 use crate::text::{count, duration};
 
@@ -22,27 +22,27 @@ const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 #[must_use]
 pub struct Delivery {
     journal: Journal,
-    parcels: Vec<Parcel>,
+    deliveries: Vec<HostDelivery>,
     _cursor: File,
 }
 
-type CollectOutcome = Outcome<QueueResult<Batch<Run>>>;
+type CollectOutcome = Outcome<QueueResult<IntentBatch<Run>>>;
 
-struct Parcel {
+struct HostDelivery {
     host: HostName,
     rows: Vec<i64>,
-    receipt: Option<Receipt>,
+    acknowledgement: Option<CursorAcknowledgement>,
 }
 
-struct Collector {
+struct ResultCollector {
     journal: Journal,
-    round: Arc<Round>,
-    mode: Mode,
+    dedup: Arc<QueueDedup>,
+    mode: QueueMode,
     cursor: String,
     out: Option<PathBuf>,
     /// For each host. We keep it ourselves, to deliver the results that came before it.
     limit: Duration,
-    parcels: Mutex<Vec<Parcel>>,
+    deliveries: Mutex<Vec<HostDelivery>>,
 }
 
 impl Queues {
@@ -55,68 +55,74 @@ impl Queues {
         hosts: &[Host],
         cursor: &str,
         out: Option<&Path>,
-    ) -> Result<(QueueReport<Batch<Run>>, Delivery), Fault> {
+    ) -> Result<(QueueReport<IntentBatch<Run>>, Delivery), Fault> {
         check_cursor(cursor)?;
         if let Some(folder) = out {
             std::fs::create_dir_all(folder).map_err(|error| Fault::storage(folder, error))?;
         }
-        let cursor = file_name(cursor);
+        let cursor = file_stem(cursor);
         let lock = self.fleet.cancel.run_until_cancelled(journal.lock_cursor(&cursor)).await;
         let interrupted = "interrupted while another collect had the cursor";
         let lock = lock.ok_or_else(|| Fault::new(Code::Canceled, interrupted))??;
-        let collector = Arc::new(Collector {
+        let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
-            round: Round::new(self.mode, hosts, Purpose::Collect),
+            dedup: QueueDedup::new(self.mode, hosts, QueuePurpose::Collect),
             mode: self.mode,
             cursor,
             out: out.map(Path::to_owned),
             limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
-            parcels: Mutex::default(),
+            deliveries: Mutex::default(),
         });
         let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
         let report = unlimited.each(hosts, None, |visit| collector.clone().visit(visit)).await;
-        let parcels = std::mem::take(&mut *collector.parcels.lock().expect("no holder panics"));
-        Ok((report, Delivery { journal: journal.clone(), parcels, _cursor: lock }))
+        let deliveries =
+            std::mem::take(&mut *collector.deliveries.lock().expect("no holder panics"));
+        Ok((report, Delivery { journal: journal.clone(), deliveries, _cursor: lock }))
     }
 }
 
 impl Delivery {
     /// The user has had only the first `given` results of each host. The next collect has the rest.
     pub fn limit(&mut self, given: impl Fn(&HostName) -> usize) {
-        for parcel in self.parcels.iter_mut().filter(|it| given(&it.host) < it.rows.len()) {
-            parcel.rows.truncate(given(&parcel.host));
-            parcel.receipt = None;
+        for delivery in self
+            .deliveries
+            .iter_mut()
+            .filter(|delivery| given(&delivery.host) < delivery.rows.len())
+        {
+            delivery.rows.truncate(given(&delivery.host));
+            delivery.acknowledgement = None;
         }
     }
 
     /// Gives the hosts whose cursors could not be moved. This journal will not give their results
     /// again, and its next collect moves them.
     pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {
-        let rows: Vec<_> = self.parcels.iter().flat_map(|it| &it.rows).copied().collect();
+        let rows: Vec<_> =
+            self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();
         self.journal.mark_delivered(&rows).await?;
         let journal = &self.journal;
-        let send = |Parcel { host, receipt, .. }| async move {
-            let sent = clock::timeout(ACKNOWLEDGE_LIMIT, receipt?.send(journal)).await;
+        let send = |HostDelivery { host, acknowledgement, .. }| async move {
+            let sent = clock::timeout(ACKNOWLEDGE_LIMIT, acknowledgement?.send(journal)).await;
             let silent = |_| Err(Fault::new(Code::LinkLost, "the host did not answer"));
             sent.unwrap_or_else(silent).err().map(|fault| (host, fault))
         };
-        let faults = futures::future::join_all(self.parcels.into_iter().map(send)).await;
+        let faults = futures::future::join_all(self.deliveries.into_iter().map(send)).await;
         Ok(faults.into_iter().flatten().collect())
     }
 }
 
-impl Collector {
+impl ResultCollector {
     async fn visit(self: Arc<Self>, visit: Visit) -> Result<CollectOutcome, Fault> {
-        let mut taken = Taken::default();
-        let mut outcome = Outcome::from(self.fetch(&visit, &mut taken).await);
+        let mut progress = CollectProgress::default();
+        let mut outcome = Outcome::from(self.fetch(&visit, &mut progress).await);
 
         // An earlier collect may have left some, and those are due even if the host is dead now.
         let host = &visit.host;
-        let Taken { runs: mut new, receipt, .. } = taken;
+        let CollectProgress { runs: mut new, acknowledgement, .. } = progress;
         let first_row = new.first().map(|(row, _)| *row);
         let key = host_key(host, self.mode);
         let older = self.journal.undelivered(&key, &self.cursor, first_row).await?;
-        new.sort_by(|(_, a), (_, b)| a.intent.updated_at.cmp(&b.intent.updated_at));
+        new.sort_by_cached_key(|(_, run)| run.intent.updated_at.clone());
         let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
         if let Some(folder) = &self.out {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
@@ -126,24 +132,28 @@ impl Collector {
                 outcome.result.get_or_insert(QueueResult { shared_with: None, reply: None });
             result.reply.get_or_insert_default().intents = runs;
         }
-        let parcel = Parcel { host: host.name.clone(), rows, receipt };
-        self.parcels.lock().expect("no holder panics").push(parcel);
+        let delivery = HostDelivery { host: host.name.clone(), rows, acknowledgement };
+        self.deliveries.lock().expect("no holder panics").push(delivery);
         Ok(outcome)
     }
 
     /// Adds the host's new results to `taken`, until they have all come or the time is up.
-    async fn fetch(&self, visit: &Visit, taken: &mut Taken) -> Result<CollectOutcome, Fault> {
+    async fn fetch(
+        &self,
+        visit: &Visit,
+        progress: &mut CollectProgress,
+    ) -> Result<CollectOutcome, Fault> {
         // The session outlasts the visit, for the receipt.
-        let site = visit.site.for_turn(&token_for("collect"));
-        let so_far = &mut *taken;
-        let collect = |stop: Stop| async move {
-            stop.queue.collect(&self.journal, stop.inbox(&self.cursor), so_far).await?;
+        let site = visit.site.for_turn(&unique_name("collect"));
+        let so_far = &mut *progress;
+        let collect = |open: OpenQueue| async move {
+            open.queue.collect(&self.journal, open.inbox(&self.cursor), so_far).await?;
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
-            let batch = Batch::<Run> { rest, unreadable, ..Batch::default() };
+            let batch = IntentBatch::<Run> { rest, unreadable, ..IntentBatch::default() };
             Ok(outcome(batch.unreadable.clone(), batch))
         };
-        let fetching = async { self.round.arrive(visit, site).await?.then(collect).await };
+        let fetching = async { self.dedup.open_queue(visit, site).await?.run_once(collect).await };
         if let Ok(fetched) = clock::timeout(self.limit, fetching).await {
             return fetched;
         }
@@ -151,7 +161,7 @@ impl Collector {
         if !visit.site.is_connected() {
             return Err(Fault::new(Code::ConnectTimeout, format!("not connected after {limit}")));
         }
-        let message = match taken.remaining {
+        let message = match progress.remaining {
             0 => format!("stopped after {limit}"),
             left => format!("stopped after {limit}, with {} still to come", count(left, "result")),
         };

@@ -2,7 +2,7 @@
 //! results of the others name the host that it was visited through.
 
 mod collect;
-mod round;
+mod dedup;
 mod save;
 
 use std::sync::Arc;
@@ -12,21 +12,23 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 pub use self::collect::Delivery;
-use self::round::{Purpose, Round, Stop};
+use self::dedup::{OpenQueue, QueueDedup, QueuePurpose};
 use super::{CALL_TIMEOUT, Fleet, HostResult, Limits, Report, TURN_TIMEOUT, Visit};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::ops::deferred::{CanceledIntent, Created, Draft, Queue, Running, outcome};
+use crate::ops::deferred::{
+    CanceledIntent, CreatedIntent, IntentDraft, QueueClient, RunDueProgress, outcome,
+};
 use crate::protocol::deferred::{
-    Batch, DEFAULT_CURSOR, Executions, Intent, Mode, PruneParams, Pruned, Run, RunDueParams, State,
-    Terms,
+    DEFAULT_CURSOR, Intent, IntentBatch, IntentStatus, PruneParams, PruneReply, QueueMode, Run,
+    RunDueParams, RunDueReply, RunLimits,
 };
 use crate::protocol::{Code, Fault, Outcome};
 
 #[derive(Clone)]
 pub struct Queues {
     pub fleet: Fleet,
-    pub mode: Mode,
+    pub mode: QueueMode,
 }
 
 /// One host's result of a command on the queues.
@@ -49,56 +51,60 @@ impl HostResult for usize {}
 
 impl Queues {
     pub fn new(fleet: Fleet) -> Self {
-        Self { fleet, mode: Mode::Local }
+        Self { fleet, mode: QueueMode::Local }
     }
 
     /// The fleet's time limit is that of the turn.
-    pub async fn create(&self, hosts: &[Host], draft: Draft) -> QueueReport<Created> {
+    pub async fn create(&self, hosts: &[Host], draft: IntentDraft) -> QueueReport<CreatedIntent> {
         let draft = Arc::new(draft);
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
-        let create = move |Stop { queue, host, .. }| {
+        let create = move |OpenQueue { queue, host, .. }| {
             let draft = draft.clone();
-            async move { queue.create(&draft, &host.turn, Terms::new(host.slots, limit)).await }
+            async move { queue.create(&draft, &host.turn, RunLimits::new(host.slots, limit)).await }
         };
-        self.with_timeout(None).each(hosts, Purpose::Create, create).await
+        self.with_timeout(None).each(hosts, QueuePurpose::Create, create).await
     }
 
-    pub async fn list(&self, hosts: &[Host], status: Option<State>) -> QueueReport<Batch<Intent>> {
-        let list = move |stop: Stop| async move {
-            let batch = stop.queue.list(status).await?;
+    pub async fn list(
+        &self,
+        hosts: &[Host],
+        status: Option<IntentStatus>,
+    ) -> QueueReport<IntentBatch<Intent>> {
+        let list = move |open: OpenQueue| async move {
+            let batch = open.queue.list(status).await?;
             Ok(outcome(batch.unreadable.clone(), batch))
         };
-        self.each(hosts, Purpose::Look, list).await
+        self.each(hosts, QueuePurpose::Read, list).await
     }
 
     /// No cursor moves.
     pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> QueueReport<Run> {
         let id = Arc::<str>::from(id);
-        let read = move |Stop { queue, .. }| {
+        let read = move |OpenQueue { queue, .. }| {
             let id = id.clone();
             async move {
                 let run = queue.read(&id, include_output).await?;
-                Ok(outcome(queue.damage(&run), run))
+                Ok(outcome(queue.unreadable_files(&run), run))
             }
         };
-        self.each(hosts, Purpose::Look, read).await
+        self.each(hosts, QueuePurpose::Read, read).await
     }
 
     pub async fn cancel(&self, hosts: &[Host], id: &str) -> QueueReport<CanceledIntent> {
         let id = Arc::<str>::from(id);
-        let cancel = move |Stop { queue, .. }| {
+        let cancel = move |OpenQueue { queue, .. }| {
             let id = id.clone();
             async move { Ok(Outcome::ok(queue.cancel(&id).await?)) }
         };
-        self.each(hosts, Purpose::Look, cancel).await
+        self.each(hosts, QueuePurpose::Read, cancel).await
     }
 
     /// Cancels all that codex-fleet created. Each result says how many were canceled.
     pub async fn cancel_ours(&self, hosts: &[Host]) -> Report<usize> {
         let cancel = async |visit: Visit| {
             let mut canceled = 0;
-            for mode in [Mode::Local, Mode::Actions] {
-                match Queue::open(visit.site.clone(), mode).await {
+            for mode in [QueueMode::Local, QueueMode::Actions] {
+                match QueueClient::open(visit.site.clone(), mode).await {
                     Err(fault) if fault.code == Code::Unsupported => break,
                     queue => canceled += queue?.cancel_ours().await?,
                 }
@@ -112,38 +118,39 @@ impl Queues {
         &self,
         journal: &Journal,
         hosts: &[Host],
-        pruning: PruneParams,
-    ) -> QueueReport<Pruned> {
+        params: PruneParams,
+    ) -> QueueReport<PruneReply> {
         let journal = journal.clone();
-        let prune = move |stop: Stop| {
+        let prune = move |open: OpenQueue| {
             let journal = journal.clone();
-            let pruning = pruning.clone();
-            async move { stop.queue.prune(&pruning, &journal, stop.inbox(DEFAULT_CURSOR)).await }
+            let params = params.clone();
+            async move { open.queue.prune(&params, &journal, open.inbox(DEFAULT_CURSOR)).await }
         };
-        self.each(hosts, Purpose::Prune, prune).await
+        self.each(hosts, QueuePurpose::Prune, prune).await
     }
 
     /// The fleet's time limit is that of each turn. Cancellation
     /// only leaves, and a host whose turns go on is then `running`.
-    pub async fn run_due(&self, hosts: &[Host], params: RunDueParams) -> QueueReport<Executions> {
+    pub async fn run_due(&self, hosts: &[Host], params: RunDueParams) -> QueueReport<RunDueReply> {
         let cancel = &self.fleet.cancel;
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
-        let round = Round::new(self.mode, hosts, Purpose::Look);
+        let dedup = QueueDedup::new(self.mode, hosts, QueuePurpose::Read);
         let op = |visit: Visit| {
-            let round = round.clone();
+            let dedup = dedup.clone();
             let cancel = cancel.clone();
             async move {
-                let params = RunDueParams { terms: Terms::new(visit.host.slots, limit), ..params };
-                let mut running = Running { params, so_far: Executions::default() };
+                let params =
+                    RunDueParams { limits: RunLimits::new(visit.host.slots, limit), ..params };
+                let mut progress = RunDueProgress { params, so_far: RunDueReply::default() };
                 let interrupted = || Fault::new(Code::NotStarted, "interrupted before it started");
-                let arrival = round.arrive(&visit, visit.site.clone());
-                let arrival =
-                    cancel.run_until_cancelled(arrival).await.ok_or_else(interrupted)??;
-                let run = |mut stop: Stop| async move {
-                    let ending = cancel.run_until_cancelled(stop.queue.run_due(&mut running)).await;
-                    Ok(running.conclude(ending))
+                let guard = dedup.open_queue(&visit, visit.site.clone());
+                let guard = cancel.run_until_cancelled(guard).await.ok_or_else(interrupted)??;
+                let run = |mut open: OpenQueue| async move {
+                    let ending =
+                        cancel.run_until_cancelled(open.queue.run_due(&mut progress)).await;
+                    Ok(progress.conclude(ending))
                 };
-                arrival.then(run).await
+                guard.run_once(run).await
             }
         };
         let patient = self.with_timeout(Some(Duration::ZERO)).fleet;
@@ -153,19 +160,19 @@ impl Queues {
     async fn each<T, F>(
         &self,
         hosts: &[Host],
-        purpose: Purpose,
-        op: impl Fn(Stop) -> F + Clone + Send + 'static,
+        purpose: QueuePurpose,
+        op: impl Fn(OpenQueue) -> F + Clone + Send + 'static,
     ) -> QueueReport<T>
     where
         T: Send,
         QueueResult<T>: HostResult,
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        let round = Round::new(self.mode, hosts, purpose);
+        let dedup = QueueDedup::new(self.mode, hosts, purpose);
         let op = |visit: Visit| {
-            let round = round.clone();
+            let dedup = dedup.clone();
             let op = op.clone();
-            async move { round.arrive(&visit, visit.site.clone()).await?.then(op).await }
+            async move { dedup.open_queue(&visit, visit.site.clone()).await?.run_once(op).await }
         };
         self.fleet.each(hosts, CALL_TIMEOUT, op).await
     }

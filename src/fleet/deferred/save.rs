@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::inventory::HostName;
 use crate::protocol::Fault;
-use crate::protocol::deferred::{Run, file_name};
+use crate::protocol::deferred::{Run, file_stem};
 use crate::text::{one_line, printable};
 
 /// No file is replaced: a result whose name is taken by other text gets a longer one.
@@ -18,22 +18,22 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Faul
     let folder = out.join(host.as_str());
     fs::create_dir_all(&folder).map_err(|error| Fault::storage(&folder, error))?;
     for run in runs {
-        let name = file_name(&run.intent.id);
-        let text = page(host, run);
+        let name = file_stem(&run.intent.id);
+        let text = markdown(host, run);
         let name = name.trim_start_matches('.');
         for number in 1.. {
             let suffix = if number == 1 { String::new() } else { format!("~{number}") };
             let path = folder.join(format!("{name}{suffix}.md"));
-            if put(&path, &text).map_err(|error| Fault::storage(&path, error))? {
+            if write_new(&path, &text).map_err(|error| Fault::storage(&path, error))? {
                 break;
             }
         }
     }
-    flush(&folder).map_err(|error| Fault::storage(&folder, error))
+    sync_folder(&folder).map_err(|error| Fault::storage(&folder, error))
 }
 
 /// False if the file has other text.
-fn put(path: &Path, text: &str) -> io::Result<bool> {
+fn write_new(path: &Path, text: &str) -> io::Result<bool> {
     match File::create_new(path) {
         Ok(mut file) => match file.write_all(text.as_bytes()) {
             Ok(()) => Ok(true),
@@ -47,7 +47,7 @@ fn put(path: &Path, text: &str) -> io::Result<bool> {
 }
 
 /// Once for all the files, since a sync for each would take most of the time.
-fn flush(folder: &Path) -> io::Result<()> {
+fn sync_folder(folder: &Path) -> io::Result<()> {
     let folder = File::open(folder)?;
     #[cfg(target_os = "linux")]
     rustix::fs::syncfs(&folder)?;
@@ -56,7 +56,7 @@ fn flush(folder: &Path) -> io::Result<()> {
     folder.sync_all()
 }
 
-fn page(host: &HostName, run: &Run) -> String {
+fn markdown(host: &HostName, run: &Run) -> String {
     let intent = &run.intent;
     let mut page =
         format!("# {} on {host}\n\n- status: {}\n", one_line(&intent.id, 200), intent.status);

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 
-use super::list::{Census, HORIZON};
-use super::{Queue, explained};
+use super::list::{QueueListing, TOYS_SCAN_LIMIT};
+use super::{QueueClient, with_hint};
 use crate::journal::{Haul, History, Inbox, Journal};
-use crate::protocol::deferred::{AcknowledgeParams, Batch, CollectParams, Intent, Run};
+use crate::protocol::deferred::{AcknowledgeParams, CollectParams, Intent, IntentBatch, Run};
 use crate::protocol::{Code, Fault, ToyboxMethod};
 
 /// What a collect has brought so far.
 #[derive(Default)]
-pub struct Taken {
+pub struct CollectProgress {
     /// The results that are new to the journal, each with its row there.
     pub runs: Vec<(i64, Run)>,
     /// The other members of the toybox's reply.
@@ -23,19 +23,19 @@ pub struct Taken {
     pub unreadable: Vec<Fault>,
     /// How many results the host has named that have not come.
     pub remaining: usize,
-    pub receipt: Option<Receipt>,
+    pub acknowledgement: Option<CursorAcknowledgement>,
 }
 
 /// Moves the built-in toybox's cursor. Until then it keeps the session, and with it the cursor.
-pub struct Receipt {
-    queue: Queue,
+pub struct CursorAcknowledgement {
+    queue: QueueClient,
     inbox: Inbox,
     params: AcknowledgeParams,
     /// The next collect too may ask for all results, so the journal must go on knowing these.
     keeps_keys: bool,
 }
 
-impl Receipt {
+impl CursorAcknowledgement {
     pub async fn send(self, journal: &Journal) -> Result<(), Fault> {
         self.queue.call::<Value>(ToyboxMethod::DeferredAcknowledge, &self.params).await?;
         if self.keeps_keys {
@@ -71,27 +71,27 @@ impl PageSize {
     }
 }
 
-impl Queue {
+impl QueueClient {
     /// Brings the new results in pages. Each is journaled and added to `taken` as it arrives, so
     /// what has come is kept if this fails or is dropped.
     pub async fn collect(
         &self,
         journal: &Journal,
         inbox: Inbox,
-        taken: &mut Taken,
+        progress: &mut CollectProgress,
     ) -> Result<(), Fault> {
         let history = journal.earlier_collects(&inbox).await?;
         let mut size = PageSize { scale: 1 };
-        let (mut page, mut haul) = if self.is_builtin() {
+        let (mut page, mut collected) = if self.is_builtin() {
             self.collect_from_builtin(&inbox.cursor, &size, &history).await?
         } else {
-            let census = self.census().await?;
+            let listing = self.list_toys_queue().await?;
             journal.open_collect(&inbox).await?;
-            self.collect_from_toys(&inbox.cursor, census, &history).await?
+            self.collect_from_toys(&inbox.cursor, listing, &history).await?
         };
-        taken.rest = take(&mut page.rest);
+        progress.rest = take(&mut page.rest);
         let mut remaining = VecDeque::from(take(&mut page.more));
-        let is_busy = taken.rest.contains_key("busy");
+        let is_busy = progress.rest.contains_key("busy");
         let mut keys = Vec::new();
         let mut last: Option<Intent> = None;
         loop {
@@ -99,38 +99,42 @@ impl Queue {
             for run in &mut page.intents {
                 self.judge(run, Vec::new()).await?;
             }
-            haul.runs = page.intents.into_iter().map(explained).collect();
-            taken.unreadable.append(&mut page.unreadable);
-            let may_lack_some = is_busy || (!self.is_builtin() && !taken.unreadable.is_empty());
-            taken.unreadable.extend(haul.runs.iter().flat_map(|run| self.damage(run)));
+            collected.runs = page.intents.into_iter().map(with_hint).collect();
+            progress.unreadable.append(&mut page.unreadable);
+            let may_lack_some = is_busy || (!self.is_builtin() && !progress.unreadable.is_empty());
+            progress
+                .unreadable
+                .extend(collected.runs.iter().flat_map(|run| self.unreadable_files(run)));
             if self.is_builtin() {
-                let page_keys: Vec<_> = haul.runs.iter().map(|run| run.intent.key()).collect();
-                haul.inherited = history.undelivered(&page_keys);
+                let page_keys: Vec<_> = collected.runs.iter().map(|run| run.intent.key()).collect();
+                collected.inherited = history.undelivered(&page_keys);
                 keys.extend(page_keys);
-                let intents = haul.runs.iter().map(|run| &run.intent).chain(&last);
-                last = intents.rev().max_by_key(|it| (&it.updated_at, &it.id)).cloned();
+                let intents = collected.runs.iter().map(|run| &run.intent).chain(&last);
+                last = intents.rev().max_by_key(|intent| (&intent.updated_at, &intent.id)).cloned();
             }
             // The cursor of codex-toys has passed the remaining results, so they count as lost until they come.
             let is_cursor_ahead = history.is_broken || !self.is_builtin();
-            haul.is_partial =
+            collected.is_partial =
                 (history.is_broken && may_lack_some) || (is_cursor_ahead && !remaining.is_empty());
-            let next = Haul { position: haul.position.clone(), ..Haul::default() };
-            taken.runs.extend(journal.close_collect(&inbox, replace(&mut haul, next)).await?);
-            taken.remaining = remaining.len();
+            let next = Haul { position: collected.position.clone(), ..Haul::default() };
+            progress
+                .runs
+                .extend(journal.close_collect(&inbox, replace(&mut collected, next)).await?);
+            progress.remaining = remaining.len();
             if remaining.is_empty() {
                 break;
             }
             page = self.next_page(&mut remaining, &mut size).await?;
         }
         let keeps_keys = history.is_broken;
-        taken.receipt = last.map(|last| {
+        progress.acknowledgement = last.map(|last| {
             let params = AcknowledgeParams {
                 cursor: inbox.cursor.clone(),
                 keys,
                 last_updated_at: last.updated_at,
                 last_intent_id: last.id,
             };
-            Receipt { queue: self.clone(), inbox, params, keeps_keys }
+            CursorAcknowledgement { queue: self.clone(), inbox, params, keeps_keys }
         });
         Ok(())
     }
@@ -140,7 +144,7 @@ impl Queue {
         &self,
         remaining: &mut VecDeque<String>,
         size: &mut PageSize,
-    ) -> Result<Batch<Run>, Fault> {
+    ) -> Result<IntentBatch<Run>, Fault> {
         let count = size.ids(self.is_builtin()).min(remaining.len());
         let ids: Vec<_> = remaining.drain(..count).collect();
         let asked_at = Instant::now();
@@ -159,7 +163,7 @@ impl Queue {
         cursor: &str,
         size: &PageSize,
         history: &History,
-    ) -> Result<(Batch<Run>, Haul), Fault> {
+    ) -> Result<(IntentBatch<Run>, Haul), Fault> {
         let params = CollectParams {
             cursor: Some(cursor.to_owned()),
             acknowledge: true,
@@ -168,18 +172,18 @@ impl Queue {
             known: history.known.keys().cloned().collect(),
             page_bytes: NonZeroUsize::new(size.bytes()),
         };
-        let haul = Haul { position: history.position.clone(), ..Haul::default() };
-        Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, haul))
+        let collected = Haul { position: history.position.clone(), ..Haul::default() };
+        Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, collected))
     }
 
     /// Its reply, with the ids of all other results that neither we nor anybody else has had.
     async fn collect_from_toys(
         &self,
         cursor: &str,
-        census: Census,
+        listing: QueueListing,
         history: &History,
-    ) -> Result<(Batch<Run>, Haul), Fault> {
-        let mut batch: Batch<Run> = self
+    ) -> Result<(IntentBatch<Run>, Haul), Fault> {
+        let mut batch: IntentBatch<Run> = self
             .call(ToyboxMethod::DeferredCollect, json!({"cursor": cursor}))
             .await
             .map_err(|fault| match fault.code {
@@ -192,44 +196,47 @@ impl Queue {
             })?;
         let time_of = |key| Some(batch.rest.get(key)?["lastUpdatedAt"].as_str()?.to_owned());
         let previous = time_of("previousCursor");
-        let mut haul = Haul { position: time_of("cursorState"), ..Haul::default() };
+        let mut collected = Haul { position: time_of("cursorState"), ..Haul::default() };
 
         let given: HashSet<_> = batch.intents.iter().map(|run| run.intent.key()).collect();
         let mut present = given.clone();
         let mut missing = Vec::new();
-        for (rank, intent) in census.intents.iter().enumerate() {
+        for (index, intent) in listing.intents.iter().enumerate() {
             let key = intent.key();
             present.insert(key.clone());
             if !intent.status.is_final() || given.contains(&key) || history.known.contains_key(&key)
             {
                 continue;
-            } else if went_to_another(history, previous.as_deref(), rank, intent) {
+            } else if was_collected_by_another(history, previous.as_deref(), index, intent) {
                 tracing::debug!(id = intent.id, "another client has collected this result");
-                haul.passed.push(key);
+                collected.passed.push(key);
             } else {
                 missing.push(intent.id.clone());
             }
         }
-        haul.inherited = history.undelivered(&present);
+        collected.inherited = history.undelivered(&present);
         batch.more = missing;
-        batch.unreadable = census.unreadable;
+        batch.unreadable = listing.unreadable;
         if batch.unreadable.is_empty() {
-            haul.gone =
+            collected.gone =
                 history.known.keys().filter(|key| !present.contains(*key)).cloned().collect();
         }
-        Ok((batch, haul))
+        Ok((batch, collected))
     }
 }
 
 /// Whether another client has collected this result of codex-toys, which is at `rank` in its list
 /// and which we have not had: the cursor, now at `position`, went over it while we were away, and
 /// it is one that codex-toys can see. In doubt it has not, since twice is better than never.
-pub(super) fn went_to_another(
+pub(super) fn was_collected_by_another(
     history: &History,
     position: Option<&str>,
-    rank: usize,
+    index: usize,
     intent: &Intent,
 ) -> bool {
     let time = Some(intent.updated_at.as_str());
-    !history.is_broken && rank < HORIZON && history.position.as_deref() < time && time <= position
+    !history.is_broken
+        && index < TOYS_SCAN_LIMIT
+        && history.position.as_deref() < time
+        && time <= position
 }

@@ -5,17 +5,19 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
 use super::list::host_time;
-use super::{Queue, install_hint};
-use crate::protocol::deferred::{Intent, Terms, file_name, instant, stamp, turn_target};
+use super::{QueueClient, install_hint};
+use crate::protocol::deferred::{
+    Intent, RunLimits, file_stem, format_time, parse_time, turn_target,
+};
 use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, TurnOptions};
 use crate::session::Script;
 
 /// The member of an intent's `source` that marks it as ours.
-const MARK: &str = "codexFleet";
+const CREATOR_KEY: &str = "codexFleet";
 
 /// The params of `deferred.create`, checked, with the id that every host gets.
 #[derive(Clone, Debug)]
-pub struct Draft {
+pub struct IntentDraft {
     params: Map<String, Value>,
     /// Whether `runAt` is meant by this machine's clock, and not by each host's.
     is_by_our_clock: bool,
@@ -24,7 +26,7 @@ pub struct Draft {
 /// Clocks that differ by less than this are taken to agree.
 const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
 
-impl Draft {
+impl IntentDraft {
     /// A `runAt` without an offset is in `zone`.
     pub fn new(params: Value, zone: &TimeZone) -> Result<Self, Fault> {
         let bad = |message: String| Fault::new(Code::BadRequest, message);
@@ -38,9 +40,10 @@ impl Draft {
         }
         // codex-toys compares it as text, so any other form would run at the wrong time.
         if let Some(run_at) = params.get_mut("runAt") {
-            let time = run_at.as_str().and_then(|text| instant(text, zone));
+            let time = run_at.as_str().and_then(|text| parse_time(text, zone));
             *run_at =
-                stamp(time.ok_or_else(|| bad(format!("runAt is not a date: {run_at}")))?).into();
+                format_time(time.ok_or_else(|| bad(format!("runAt is not a date: {run_at}")))?)
+                    .into();
         }
         let fresh = || {
             let letters =
@@ -72,12 +75,12 @@ impl Draft {
 }
 
 pub fn is_ours(intent: &Intent) -> bool {
-    intent.rest.get("source").is_some_and(|source| source.get(MARK).is_some())
+    intent.rest.get("source").is_some_and(|source| source.get(CREATOR_KEY).is_some())
 }
 
 /// The result of creating an intent on one host.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Created {
+pub struct CreatedIntent {
     pub intent: Intent,
     /// The queue had the intent already, so nothing was created.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -86,22 +89,22 @@ pub struct Created {
     pub notes: Vec<String>,
 }
 
-impl Queue {
+impl QueueClient {
     /// `usual` fills in the options that a turn leaves out. The same target under the same id
     /// again is no failure, and creates nothing.
     pub async fn create(
         &self,
-        draft: &Draft,
-        usual: &TurnOptions,
-        terms: Terms,
-    ) -> Result<Outcome<Created>, Fault> {
+        draft: &IntentDraft,
+        defaults: &TurnOptions,
+        limits: RunLimits,
+    ) -> Result<Outcome<CreatedIntent>, Fault> {
         let mut params = Value::Object(draft.params.clone());
-        params["source"][MARK] = env!("CARGO_PKG_VERSION").into();
+        params["source"][CREATOR_KEY] = env!("CARGO_PKG_VERSION").into();
         let mut notes = Vec::new();
         if let Some(due) = draft.run_at().filter(|_| draft.is_by_our_clock)
             && let Some(lead) = self.clock_lead().await?
         {
-            params["runAt"] = stamp(due.checked_add(lead).unwrap_or(due)).into();
+            params["runAt"] = format_time(due.checked_add(lead).unwrap_or(due)).into();
             let side = if lead.is_negative() { "behind" } else { "ahead of" };
             let lead = crate::text::duration(lead.unsigned_abs());
             notes.push(format!(
@@ -109,17 +112,17 @@ impl Queue {
             ));
         }
         if let Some(turn) = turn_target(&params["target"])? {
-            let options = turn.options.or(usual);
+            let options = turn.options.or(defaults);
             crate::codex::check_options(&self.site, &options).await?;
             let Value::Object(options) = json!(options) else { unreachable!() };
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
             if !self.is_builtin() {
-                notes.extend(self.fit_to_toys(&mut params["target"]).await?);
+                notes.extend(self.adapt_to_toys(&mut params["target"]).await?);
             }
         }
         if self.is_builtin() {
-            params["slots"] = terms.slots.into();
-            params["timeoutMs"] = terms.timeout_ms.into();
+            params["slots"] = limits.slots.into();
+            params["timeoutMs"] = limits.timeout_ms.into();
         } else {
             let note =
                 "codex-toys runs nothing by itself: this waits for `codex-fleet deferred run-due`";
@@ -127,17 +130,17 @@ impl Queue {
         }
 
         let id = draft.id();
-        let reply: Created = match self.call(ToyboxMethod::DeferredCreate, params).await {
+        let reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
             Err(fault) if fault.code == Code::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
                 if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
-                    let message = format!("the queue has another intent in {}.json", file_name(id));
+                    let message = format!("the queue has another intent in {}.json", file_stem(id));
                     return Err(
                         Fault::new(Code::RequestConflict, message).hint("choose another --id")
                     );
                 }
-                Created { intent, existed: true, notes: Vec::new() }
+                CreatedIntent { intent, existed: true, notes: Vec::new() }
             }
             Err(fault) if fault.code == Code::LinkLost => {
                 let hint = format!(
@@ -147,7 +150,7 @@ impl Queue {
             }
             reply => reply?,
         };
-        Ok(Outcome::ok(Created { notes, ..reply }))
+        Ok(Outcome::ok(CreatedIntent { notes, ..reply }))
     }
 
     /// The most by which the host's clock can be ahead of ours, so that nothing runs early. `None`
@@ -166,7 +169,7 @@ impl Queue {
     /// While codex-toys runs a turn it can be given no answer, so a request for approval hangs for
     /// 30 minutes. `never` refuses what `on-request` would ask for, and allows nothing more. In
     /// place of another policy it would allow more, so then there is only a warning.
-    async fn fit_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
+    async fn adapt_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
         if target.get("effort").is_some() && !self.session.keeps_deferred_effort() {
             let message = "this codex-toys would drop the effort of a deferred turn";
             return Err(Fault::new(Code::Unsupported, message).hint(install_hint()));

@@ -7,18 +7,20 @@ use futures::StreamExt;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{Queue, install_hint};
-use crate::protocol::deferred::{Batch, Intent, ReadManyParams, Run, State, file_name};
+use super::{QueueClient, install_hint};
+use crate::protocol::deferred::{
+    Intent, IntentBatch, IntentStatus, ReadManyParams, Run, file_stem,
+};
 use crate::protocol::{Code, Fault, ToyboxMethod};
 
 /// How many of the earliest intents codex-toys looks at when it collects, runs or prunes.
-pub(super) const HORIZON: usize = 500;
+pub(super) const TOYS_SCAN_LIMIT: usize = 500;
 
 /// The most that its `list` gives.
 const LIST_LIMIT: usize = 1000;
 
 /// All that codex-toys has.
-pub(super) struct Census {
+pub(super) struct QueueListing {
     /// In its own order, as far as its horizon.
     pub intents: Vec<Intent>,
     pub unreadable: Vec<Fault>,
@@ -26,15 +28,15 @@ pub(super) struct Census {
     pub now: Timestamp,
 }
 
-impl Queue {
+impl QueueClient {
     /// Earliest first.
-    pub async fn list(&self, status: Option<State>) -> Result<Batch<Intent>, Fault> {
+    pub async fn list(&self, status: Option<IntentStatus>) -> Result<IntentBatch<Intent>, Fault> {
         if !self.is_builtin() {
-            let Census { mut intents, unreadable, .. } = self.census().await?;
+            let QueueListing { mut intents, unreadable, .. } = self.list_toys_queue().await?;
             intents.retain(|intent| status.is_none_or(|status| intent.status == status));
-            return Ok(Batch { intents, unreadable, ..Batch::default() });
+            return Ok(IntentBatch { intents, unreadable, ..IntentBatch::default() });
         }
-        let mut batch: Batch<Intent> =
+        let mut batch: IntentBatch<Intent> =
             self.call(ToyboxMethod::DeferredList, json!({"status": status})).await?;
         let rest = self.read_many(std::mem::take(&mut batch.more), false).await?;
         batch.intents.extend(rest.intents.into_iter().map(|run| run.intent));
@@ -48,9 +50,9 @@ impl Queue {
         ids: &[String],
         include_output: bool,
         page_bytes: Option<NonZeroUsize>,
-    ) -> Result<Batch<Run>, Fault> {
+    ) -> Result<IntentBatch<Run>, Fault> {
         let params = ReadManyParams { ids: ids.to_vec(), include_output, page_bytes };
-        let page: Batch<Run> = self.call(ToyboxMethod::DeferredReadMany, params).await?;
+        let page: IntentBatch<Run> = self.call(ToyboxMethod::DeferredReadMany, params).await?;
         if page.more.len() >= ids.len() {
             return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
         }
@@ -62,8 +64,8 @@ impl Queue {
         &self,
         mut ids: Vec<String>,
         include_output: bool,
-    ) -> Result<Batch<Run>, Fault> {
-        let mut all = Batch::default();
+    ) -> Result<IntentBatch<Run>, Fault> {
+        let mut all = IntentBatch::default();
         while self.is_builtin() && !ids.is_empty() {
             let page = self.read_page(&ids, include_output, None).await?;
             ids = page.more;
@@ -77,7 +79,11 @@ impl Queue {
                 Ok(run) => all.intents.push(run),
                 Err(fault) if fault.code == Code::NotFound => {}
                 Err(fault) if matches!(fault.code, Code::CallFailed | Code::BadReply) => {
-                    all.unreadable.push(self.damaged("intents", &file_name(&id), &fault.message));
+                    all.unreadable.push(self.damaged_file(
+                        "intents",
+                        &file_stem(&id),
+                        &fault.message,
+                    ));
                 }
                 Err(fault) => return Err(fault),
             }
@@ -87,7 +93,7 @@ impl Queue {
 
     /// codex-toys leaves out of its list, in silence, both damaged files and all past its limit.
     /// The folder names those, and `read` takes a file's name for an id.
-    pub(super) async fn census(&self) -> Result<Census, Fault> {
+    pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
         let output = self.site.run(self.script(&["op_names"])).await?;
         let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
         let text = output.text();
@@ -95,10 +101,10 @@ impl Queue {
         let now = host_time(lines.next())?;
         let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();
 
-        let listed: Batch<Intent> =
+        let listed: IntentBatch<Intent> =
             self.call(ToyboxMethod::DeferredList, json!({"limit": LIST_LIMIT})).await?;
         let mut intents = listed.intents;
-        let known: HashSet<_> = intents.iter().map(|intent| file_name(&intent.id)).collect();
+        let known: HashSet<_> = intents.iter().map(|intent| file_stem(&intent.id)).collect();
         let unlisted = names.iter().filter(|name| !known.contains(**name));
         let rest = self.read_many(unlisted.map(|name| name.to_string()).collect(), false).await?;
         let mut unreadable = rest.unreadable;
@@ -111,10 +117,10 @@ impl Queue {
             unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
         }
         let mut rest: Vec<_> = rest.intents.into_iter().map(|run| run.intent).collect();
-        rest.retain(|intent| !known.contains(&file_name(&intent.id)));
-        rest.sort_by(|a, b| (&a.run_at, &a.created_at).cmp(&(&b.run_at, &b.created_at)));
+        rest.retain(|intent| !known.contains(&file_stem(&intent.id)));
+        rest.sort_by_cached_key(|intent| (intent.run_at.clone(), intent.created_at.clone()));
         intents.extend(rest);
-        Ok(Census { intents, unreadable, now })
+        Ok(QueueListing { intents, unreadable, now })
     }
 }
 

@@ -11,11 +11,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::collect::{Receipt, Taken};
-pub use self::create::{Created, Draft, is_ours};
+pub use self::collect::{CollectProgress, CursorAcknowledgement};
+pub use self::create::{CreatedIntent, IntentDraft, is_ours};
 
-pub use self::run_due::Running;
-use crate::protocol::deferred::{Intent, Mode, ReadParams, Run, State, file_name};
+pub use self::run_due::RunDueProgress;
+use crate::protocol::deferred::{Intent, IntentStatus, QueueMode, ReadParams, Run, file_stem};
 use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint};
 use crate::session::{Folder, Script, Session, Site, is_unknown_run, minify};
 use crate::text::{count, quote, quote_all};
@@ -26,15 +26,15 @@ fn install_hint() -> Hint {
 }
 
 #[derive(Clone)]
-pub struct Queue {
+pub struct QueueClient {
     site: Site,
     session: Session,
-    mode: Mode,
+    mode: QueueMode,
 }
 
 /// What a visit learns from the queue's own folder. Both are `None` while there is no queue.
 #[derive(Debug, Default)]
-pub struct Identity {
+pub struct QueueIdentity {
     pub id: Option<String>,
     /// The ticket of the host through which this command first came to the queue.
     pub first: Option<String>,
@@ -45,9 +45,9 @@ pub struct CanceledIntent {
     pub intent: Intent,
 }
 
-impl Queue {
+impl QueueClient {
     /// It has a session of its own, which lasts as long as any clone of it.
-    pub async fn open(site: Site, mode: Mode) -> Result<Self, Fault> {
+    pub async fn open(site: Site, mode: QueueMode) -> Result<Self, Fault> {
         let session = site.open(&Folder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
         Ok(Self { site, session, mode })
@@ -64,19 +64,19 @@ impl Queue {
         creates_folder: bool,
         token: Option<&str>,
         ticket: &str,
-    ) -> Result<Identity, Fault> {
+    ) -> Result<QueueIdentity, Fault> {
         let missing = if creates_folder { "make" } else { "keep" };
-        let call = ["op_visit", missing, &token_for("queue"), token.unwrap_or_default(), ticket];
+        let call = ["op_visit", missing, &unique_name("queue"), token.unwrap_or_default(), ticket];
         let output = self.site.run(self.script(&call)).await?;
         let text = output.text();
         let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
-        Ok(Identity { id: lines.next().flatten(), first: lines.next().flatten() })
+        Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
     }
 
     pub async fn read(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
         let mut run = self.read_stored(id, include_output).await?;
         self.judge(&mut run, Vec::new()).await?;
-        Ok(explained(run))
+        Ok(with_hint(run))
     }
 
     async fn read_stored(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
@@ -93,7 +93,7 @@ impl Queue {
             Ok(reply) => Ok(reply),
             Err(fault) if !matches!(fault.code, Code::BadRequest | Code::CallFailed) => Err(fault),
             Err(fault) => match self.read(id, false).await?.intent {
-                intent if intent.status == State::Canceled => Ok(CanceledIntent { intent }),
+                intent if intent.status == IntentStatus::Canceled => Ok(CanceledIntent { intent }),
                 _ => Err(fault),
             },
         }
@@ -104,27 +104,26 @@ impl Queue {
         let mut intents = self.list(None).await?.intents;
         intents.retain(|intent| is_ours(intent) && !intent.status.is_final());
         // The pending go first, or they would start in the slots of those that stop.
-        intents.sort_by_key(|intent| intent.status == State::Running);
+        intents.sort_by_key(|intent| intent.status == IntentStatus::RunDueProgress);
         let mut canceled = 0;
-        let mut trouble = None;
+        let mut first_fault = None;
         for intent in intents {
             match self.cancel(&intent.id).await {
                 Ok(_) => canceled += 1,
                 Err(_) if self.read(&intent.id, false).await?.intent.status.is_final() => {}
-                Err(fault) => trouble = trouble.or(Some(fault)),
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
             }
         }
-        trouble.map_or(Ok(canceled), Err)
+        first_fault.map_or(Ok(canceled), Err)
     }
 
     /// The files of a run that could not be read. codex-toys passes over an attempt's in silence.
-    pub fn damage(&self, run: &Run) -> Vec<Fault> {
+    pub fn unreadable_files(&self, run: &Run) -> Vec<Fault> {
         let is_lost = |id: &&String| !run.attempts.iter().any(|attempt| attempt["id"] == **id);
-        let attempts =
-            run.intent.attempt_ids.iter().filter(is_lost).map(|id| {
-                self.damaged("attempts", &file_name(id), "the file is missing or damaged")
-            });
-        let outputs = run.outputs.iter().flatten().filter_map(|it| it["error"].as_str());
+        let attempts = run.intent.attempt_ids.iter().filter(is_lost).map(|id| {
+            self.damaged_file("attempts", &file_stem(id), "the file is missing or damaged")
+        });
+        let outputs = run.outputs.iter().flatten().filter_map(|output| output["error"].as_str());
         attempts.chain(outputs.map(|error| Fault::new(Code::Storage, error))).collect()
     }
 
@@ -150,9 +149,9 @@ impl Queue {
         self.session.queue_folder(self.mode)
     }
 
-    fn damaged(&self, shelf: &str, name: &str, cause: &str) -> Fault {
+    fn damaged_file(&self, kind: &str, name: &str, cause: &str) -> Fault {
         let path =
-            format!("{}/.codex/{}/{shelf}/{name}.json", self.session.facts().cwd, self.folder());
+            format!("{}/.codex/{}/{kind}/{name}.json", self.session.facts().cwd, self.folder());
         Fault::storage(path.as_ref(), cause)
     }
 
@@ -175,9 +174,9 @@ impl Queue {
 }
 
 /// `reply` as a host's result. The host has failed if there is any `trouble`.
-pub fn outcome<T>(trouble: Vec<Fault>, reply: T) -> Outcome<T> {
-    let others = trouble.len().saturating_sub(1);
-    let Some(mut fault) = trouble.into_iter().next() else { return Outcome::ok(reply) };
+pub fn outcome<T>(faults: Vec<Fault>, reply: T) -> Outcome<T> {
+    let others = faults.len().saturating_sub(1);
+    let Some(mut fault) = faults.into_iter().next() else { return Outcome::ok(reply) };
     if others > 0 {
         fault.message += &format!("\nand {}; --json lists all", count(others, "other"));
     }
@@ -185,12 +184,12 @@ pub fn outcome<T>(trouble: Vec<Fault>, reply: T) -> Outcome<T> {
 }
 
 /// A name that nothing else has.
-pub fn token_for(purpose: &str) -> String {
+pub fn unique_name(purpose: &str) -> String {
     format!("{purpose}-{:016x}", fastrand::u64(..))
 }
 
 /// Adds the cause and the cure of a failure that we know.
-pub fn explained(mut run: Run) -> Run {
+pub fn with_hint(mut run: Run) -> Run {
     let error = run.intent.error.as_deref().unwrap_or_default();
     let is_race = (error.contains("rollout") && error.contains("is empty"))
         || ["thread/read did not return turn", "list_turns is not supported", "not materialized"]

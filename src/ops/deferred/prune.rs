@@ -6,25 +6,25 @@ use jiff::Timestamp;
 
 use serde_json::json;
 
-use super::collect::went_to_another;
-use super::list::HORIZON;
-use super::{Queue, install_hint, outcome};
+use super::collect::was_collected_by_another;
+use super::list::TOYS_SCAN_LIMIT;
+use super::{QueueClient, install_hint, outcome};
 use crate::journal::{Inbox, Journal};
-use crate::protocol::deferred::{Cursor, Intent, PruneParams, Pruned, file_name};
+use crate::protocol::deferred::{CursorPosition, Intent, PruneParams, PruneReply, file_stem};
 use crate::protocol::{Code, Fault, Outcome, ToyboxMethod};
 use crate::text::count;
 
-impl Queue {
+impl QueueClient {
     /// The cursor of `inbox` does not matter.
     pub async fn prune(
         &self,
-        pruning: &PruneParams,
+        params: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
-    ) -> Result<Outcome<Pruned>, Fault> {
-        let reply: Pruned = match self.is_builtin() {
-            true => self.call(ToyboxMethod::DeferredPrune, pruning).await?,
-            false => self.prune_toys(pruning, journal, inbox).await?,
+    ) -> Result<Outcome<PruneReply>, Fault> {
+        let reply: PruneReply = match self.is_builtin() {
+            true => self.call(ToyboxMethod::DeferredPrune, params).await?,
+            false => self.prune_toys(params, journal, inbox).await?,
         };
         Ok(outcome(reply.unreadable.clone(), reply))
     }
@@ -33,63 +33,71 @@ impl Queue {
     /// result that must stay. It looks at 500 intents at a time, so it is asked until it is done.
     async fn prune_toys(
         &self,
-        pruning: &PruneParams,
+        params: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
-    ) -> Result<Pruned, Fault> {
+    ) -> Result<PruneReply, Fault> {
         let ask = |days: i64, dry_run: bool| {
-            self.call::<Pruned>(
+            self.call::<PruneReply>(
                 ToyboxMethod::DeferredPrune,
                 json!({"olderThanDays": days, "dryRun": dry_run}),
             )
         };
-        let mut days = i64::from(pruning.older_than_days.get());
+        let mut days = i64::from(params.older_than_days.get());
         let cutoff = ask(days, true).await?.cutoff;
-        let census = self.census().await?;
+        let listing = self.list_toys_queue().await?;
         let is_old = |intent: &Intent| intent.status.is_final() && intent.updated_at < cutoff;
-        let owed = match pruning.force {
+        let uncollected = match params.force {
             true => Vec::new(),
-            false => self.uncollected(&census.intents, pruning, journal, inbox).await?,
+            false => self.uncollected(&listing.intents, params, journal, inbox).await?,
         };
-        let oldest = owed.iter().filter(|it| is_old(it)).map(|it| it.updated_at.as_str()).min();
+        let oldest = uncollected
+            .iter()
+            .filter(|intent| is_old(intent))
+            .map(|intent| intent.updated_at.as_str())
+            .min();
         if let Some(oldest) = oldest {
             let second = |text: &str| text.parse().map_or(0, Timestamp::as_second);
             // The hour is for the time that passes while we prune.
             days += (second(&cutoff) - second(oldest) + 3600) / 86_400 + 1;
         }
         let nearer = ask(days, true).await?.cutoff;
-        let (doomed, spared): (Vec<_>, Vec<_>) =
-            census.intents.iter().filter(|it| is_old(it)).partition(|it| it.updated_at < nearer);
+        let (removable, spared): (Vec<_>, Vec<_>) = listing
+            .intents
+            .iter()
+            .filter(|intent| is_old(intent))
+            .partition(|intent| intent.updated_at < nearer);
 
-        let mut reply = Pruned {
+        let mut reply = PruneReply {
             mode: self.mode,
             cutoff: cutoff.clone(),
-            dry_run: pruning.dry_run,
-            inspected: census.intents.len(),
+            dry_run: params.dry_run,
+            inspected: listing.intents.len(),
             spared: spared.iter().map(|intent| intent.id.clone()).collect(),
-            unreadable: census.unreadable.clone(),
-            ..Pruned::default()
+            unreadable: listing.unreadable.clone(),
+            ..PruneReply::default()
         };
-        if pruning.dry_run {
+        if params.dry_run {
             let brief = |intent: &&Intent| {
                 let Intent { id, status, updated_at, attempt_ids, .. } = intent;
                 json!({"id": id, "status": status, "updatedAt": updated_at, "attemptIds": attempt_ids})
             };
-            reply.intents = doomed.iter().map(brief).collect();
+            reply.intents = removable.iter().map(brief).collect();
         }
-        while reply.intents.len() < doomed.len() {
-            let round = ask(days, false).await?;
-            if round.intents.is_empty() {
+        while reply.intents.len() < removable.len() {
+            let reply_part = ask(days, false).await?;
+            if reply_part.intents.is_empty() {
                 break;
             }
-            reply.intents.extend(round.intents);
+            reply.intents.extend(reply_part.intents);
         }
         reply.pruned = reply.intents.len();
-        let left = doomed.len().saturating_sub(reply.pruned);
-        if left > 0 && census.intents.len() - reply.pruned > HORIZON {
+        let left = removable.len().saturating_sub(reply.pruned);
+        if left > 0 && listing.intents.len() - reply.pruned > TOYS_SCAN_LIMIT {
             let left = count(left, "old result");
-            let message =
-                format!("codex-toys sees only its {HORIZON} earliest intents, so {left} stayed");
+            let message = format!(
+                "codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents, so {left} stayed"
+            );
             reply.unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
         }
         Ok(reply)
@@ -98,7 +106,7 @@ impl Queue {
     async fn uncollected<'a>(
         &self,
         intents: &'a [Intent],
-        pruning: &PruneParams,
+        params: &PruneParams,
         journal: &Journal,
         inbox: Inbox,
     ) -> Result<Vec<&'a Intent>, Fault> {
@@ -106,31 +114,35 @@ impl Queue {
         let output = output.checked(Code::Storage, "cannot read the queue's cursors")?;
         let text = output.text();
         let mut fields = text.split('\0');
-        let mut owed = HashSet::new();
+        let mut indexes = HashSet::new();
         let mut has_cursor = false;
         while let Some((name, text)) = fields.next().zip(fields.next()) {
-            if pruning.cursor.as_ref().is_some_and(|only| file_name(only) != name) {
+            if params.cursor.as_ref().is_some_and(|only| file_stem(only) != name) {
                 continue;
             }
-            let cursor: Cursor = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            let cursor: CursorPosition = serde_json::from_str(text.trim_start_matches('\u{feff}'))
                 .map_err(|why| {
-                    self.damaged("collect-cursors", name, &format!("the file is damaged: {why}"))
+                    self.damaged_file(
+                        "collect-cursors",
+                        name,
+                        &format!("the file is damaged: {why}"),
+                    )
                 })?;
             let history = journal
                 .earlier_collects(&Inbox { cursor: name.to_owned(), ..inbox.clone() })
                 .await?;
             let position = cursor.last_updated_at.as_deref();
-            let is_collected = |rank: usize| match history.known.get(&intents[rank].key()) {
+            let is_collected = |index: usize| match history.known.get(&intents[index].key()) {
                 Some(is_delivered) => *is_delivered,
-                None => went_to_another(&history, position, rank, &intents[rank]),
+                None => was_collected_by_another(&history, position, index, &intents[index]),
             };
-            owed.extend((0..intents.len()).filter(|rank| !is_collected(*rank)));
+            indexes.extend((0..intents.len()).filter(|index| !is_collected(*index)));
             has_cursor = true;
         }
         let ranked = intents.iter().enumerate();
         Ok(ranked
-            .filter(|(rank, _)| !has_cursor || owed.contains(rank))
-            .map(|(_, it)| it)
+            .filter(|(index, _)| !has_cursor || indexes.contains(index))
+            .map(|(_, intent)| intent)
             .collect())
     }
 }

@@ -9,13 +9,13 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::list::{Census, HORIZON};
-use super::{Queue, explained, install_hint, outcome, token_for};
+use super::list::{QueueListing, TOYS_SCAN_LIMIT};
+use super::{QueueClient, install_hint, outcome, unique_name, with_hint};
 use crate::clock;
 use crate::codex::threads::UNSTORED_NOTIFICATIONS;
 use crate::protocol::deferred::{
-    Executions, Held, Intent, NEVER, ReadParams, Run, RunDueParams, State, file_name, instant,
-    is_account_failure, stamp,
+    HeldIntent, Intent, IntentStatus, NEVER_EXPIRES, ReadParams, Run, RunDueParams, RunDueReply,
+    file_stem, format_time, is_account_failure, parse_time,
 };
 use crate::protocol::rpc::{self, LINE_LIMIT, Message};
 use crate::protocol::{Code, Fault, Outcome, Status, ToyboxMethod, hint};
@@ -23,23 +23,26 @@ use crate::session::{Script, read_result};
 use crate::text::count;
 
 /// A lease that ends within this time may end before codex-toys looks at it.
-const MARGIN: SignedDuration = SignedDuration::from_mins(2);
+const LEASE_MARGIN: SignedDuration = SignedDuration::from_mins(2);
 
 /// A `run-due` on one host. It can be dropped at any point and still say how far it has come.
-pub struct Running {
+pub struct RunDueProgress {
     pub params: RunDueParams,
-    pub so_far: Executions,
+    pub so_far: RunDueReply,
 }
 
-impl Running {
+impl RunDueProgress {
     /// `ending` is `None` if we left before the end.
-    pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome<Executions> {
+    pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome<RunDueReply> {
         let reply = self.so_far;
-        let failed: Vec<_> =
-            reply.executions.iter().filter(|it| it.intent.status == State::Failed).collect();
+        let failed: Vec<_> = reply
+            .executions
+            .iter()
+            .filter(|run| run.intent.status == IntentStatus::Failed)
+            .collect();
         let fault = match ending {
             None if !reply.started.is_empty() => {
-                return Outcome::from(Status::Running).with_result(reply);
+                return Outcome::from(Status::RunDueProgress).with_result(reply);
             }
             None => Some(Fault::new(Code::Canceled, "interrupted")),
             Some(Err(fault)) if reply.started.is_empty() => Some(fault),
@@ -52,27 +55,27 @@ impl Running {
             Some(Ok(())) => failed.first().map(|first| Fault {
                 code: Code::TurnFailed,
                 message: format!("{} failed", count(failed.len(), "intent")),
-                hint: explained(Run::from((*first).clone())).hint,
+                hint: with_hint(Run::from((*first).clone())).hint,
             }),
         };
         outcome([fault.as_slice(), &reply.unreadable].concat(), reply)
     }
 }
 
-impl Queue {
-    pub async fn run_due(&mut self, running: &mut Running) -> Result<(), Fault> {
-        running.so_far.mode = self.mode;
+impl QueueClient {
+    pub async fn run_due(&mut self, progress: &mut RunDueProgress) -> Result<(), Fault> {
+        progress.so_far.mode = self.mode;
         if !self.is_builtin() {
-            return self.run_on_toys(running).await;
+            return self.run_on_toys(progress).await;
         }
-        let params = RunDueParams { detach: true, ..running.params };
-        running.so_far = self.call(ToyboxMethod::DeferredRunDue, params).await?;
-        while let Some(id) = running.so_far.started.first() {
+        let params = RunDueParams { detach: true, ..progress.params };
+        progress.so_far = self.call(ToyboxMethod::DeferredRunDue, params).await?;
+        while let Some(id) = progress.so_far.started.first() {
             let params = ReadParams { id: id.clone(), include_output: true, wait_ms: Some(30_000) };
             match self.call::<Run>(ToyboxMethod::DeferredRead, params).await {
                 Ok(run) if run.intent.status.is_final() => {
-                    running.so_far.started.remove(0);
-                    running.so_far.executions.push(run.into());
+                    progress.so_far.started.remove(0);
+                    progress.so_far.executions.push(run.into());
                 }
                 Ok(_) => {}
                 Err(fault) => self.reconnect(fault).await?,
@@ -83,22 +86,22 @@ impl Queue {
 
     /// codex-toys runs the earliest intents that it takes to be due, and cannot be told which. Those
     /// that it must not run are given a claim, which it honours; but they count against its limit.
-    async fn run_on_toys(&mut self, running: &mut Running) -> Result<(), Fault> {
+    async fn run_on_toys(&mut self, progress: &mut RunDueProgress) -> Result<(), Fault> {
         let mut tried = HashSet::new();
         let mut began = None;
         let mut refusal: Option<Fault> = None;
         loop {
-            let Census { intents, unreadable, now } = self.census().await?;
+            let QueueListing { intents, unreadable, now } = self.list_toys_queue().await?;
             let began = *began.get_or_insert(now + SignedDuration::from_secs(1));
             let ToysPlan { next, ahead, claims, held } =
-                ToysPlan::new(&intents, now, began, &tried, running.params.rerun);
-            let reply = &mut running.so_far;
+                ToysPlan::new(&intents, now, began, &tried, progress.params.rerun);
+            let reply = &mut progress.so_far;
             reply.unreadable = unreadable;
             reply.held = held;
-            let Some((rank, intent)) = next else { return Ok(()) };
-            if rank >= HORIZON {
+            let Some((index, intent)) = next else { return Ok(()) };
+            if index >= TOYS_SCAN_LIMIT {
                 let message = format!(
-                    "{} is due, but codex-toys sees only its {HORIZON} earliest intents",
+                    "{} is due, but codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents",
                     intent.id
                 );
                 return Err(Fault::new(Code::TooLarge, message).hint(hint![
@@ -126,7 +129,7 @@ impl Queue {
             if done.executions.is_empty() {
                 tried.insert(intent.id.clone());
             }
-            tried.extend(done.executions.iter().map(|it| it.intent.id.clone()));
+            tried.extend(done.executions.iter().map(|run| run.intent.id.clone()));
             if done.executions.len() > 1 {
                 // Most notifications do not say which turn they belong to.
                 notifications.clear();
@@ -149,8 +152,8 @@ impl Queue {
         &mut self,
         intent: &Intent,
         limit: usize,
-    ) -> Result<(Executions, Vec<Message>), Fault> {
-        let id = token_for("run-due");
+    ) -> Result<(RunDueReply, Vec<Message>), Fault> {
+        let id = unique_name("run-due");
         let method = self.session.wire_name(ToyboxMethod::DeferredRunDue);
         let mut requests =
             rpc::request(Some(1), ToyboxMethod::ToyboxInitialize.as_ref(), json!({}));
@@ -201,11 +204,11 @@ impl Queue {
 
     /// Opens the queue anew if `fault` is a lost link or a dead toybox, trying for a while.
     async fn reconnect(&mut self, fault: Fault) -> Result<(), Fault> {
-        let is_passing = |fault: &Fault| {
+        let is_transient = |fault: &Fault| {
             use Code::*;
             matches!(fault.code, LinkLost | ProcessEnded | ConnectFailed | ConnectTimeout)
         };
-        if !is_passing(&fault) {
+        if !is_transient(&fault) {
             return Err(fault);
         }
         let deadline = clock::now() + 4 * self.site.dialer().connect_timeout;
@@ -220,7 +223,7 @@ impl Queue {
                     *self = queue;
                     return Ok(());
                 }
-                Err(again) if is_passing(&again) && clock::now() < deadline => {}
+                Err(again) if is_transient(&again) && clock::now() < deadline => {}
                 Err(_) => break,
             }
         }
@@ -238,7 +241,7 @@ struct ToysPlan<'a> {
     ahead: usize,
     /// The claims to write first, as lines for `op_replace`.
     claims: String,
-    held: Vec<Held>,
+    held: Vec<HeldIntent>,
 }
 
 impl<'a> ToysPlan<'a> {
@@ -250,28 +253,28 @@ impl<'a> ToysPlan<'a> {
         tried: &HashSet<String>,
         rerun: bool,
     ) -> Self {
-        let soon = stamp(now + MARGIN);
-        let now = stamp(now);
+        let soon = format_time(now + LEASE_MARGIN);
+        let now = format_time(now);
         let mut plan = Self::default();
-        for (rank, intent) in intents.iter().enumerate() {
-            let due = instant(&intent.run_at, &TimeZone::UTC).unwrap_or(Timestamp::MIN);
-            let is_pending = intent.status == State::Pending;
+        for (index, intent) in intents.iter().enumerate() {
+            let due = parse_time(&intent.run_at, &TimeZone::UTC).unwrap_or(Timestamp::MIN);
+            let is_pending = intent.status == IntentStatus::Pending;
             let has_lapsed = intent.has_lapsed(&now);
             let is_wanted = (is_pending && due <= began) || (has_lapsed && rerun);
             // Compared as text, a time with an offset can look earlier than it is.
-            let looks_early = intent.run_at <= soon && intent.run_at < stamp(due);
+            let looks_early = intent.run_at <= soon && intent.run_at < format_time(due);
             if is_wanted && tried.contains(&intent.id) {
                 let reason = "codex-toys passed over it: it is claimed, waits for another \
                               intent, or has a runAt that is not in UTC";
-                plan.held.push(Held { id: intent.id.clone(), reason: reason.to_owned() });
+                plan.held.push(HeldIntent { id: intent.id.clone(), reason: reason.to_owned() });
             } else if is_wanted && plan.next.is_none() {
                 plan.claims.extend(has_lapsed.then(|| claim(intent, &now)));
-                plan.next = Some((rank, intent));
+                plan.next = Some((index, intent));
             } else if intent.has_lapsed(&soon) && !rerun {
-                plan.claims += &claim(intent, NEVER);
-                plan.held.extend(has_lapsed.then(|| Held::lapsed(&intent.id)));
+                plan.claims += &claim(intent, NEVER_EXPIRES);
+                plan.held.extend(has_lapsed.then(|| HeldIntent::lapsed(&intent.id)));
             } else if is_pending && due > began && looks_early {
-                plan.claims += &claim(intent, &stamp(due));
+                plan.claims += &claim(intent, &format_time(due));
             }
             let looks_due = has_lapsed || (is_pending && intent.run_at <= now);
             plan.ahead += usize::from(plan.next.is_none() && looks_due);
@@ -289,5 +292,5 @@ fn claim(intent: &Intent, until: &str) -> String {
         "leaseExpiresAt": until,
         "executorId": "codex-fleet",
     });
-    format!("{} {claim}\n", file_name(&intent.id))
+    format!("{} {claim}\n", file_stem(&intent.id))
 }

@@ -6,14 +6,14 @@
 
 use serde_json::{Value, json};
 
-use super::Queue;
+use super::QueueClient;
 use crate::codex::readiness::{Finding, Readiness};
 use crate::codex::threads::StoredTurn;
-use crate::protocol::deferred::{Intent, OUTCOME_KEY, Run, State, file_name, turn_target};
+use crate::protocol::deferred::{Intent, IntentStatus, OUTCOME_KEY, Run, file_stem, turn_target};
 use crate::protocol::rpc::Message;
 use crate::protocol::{Fault, MessageKind, TurnResult};
 
-impl Queue {
+impl QueueClient {
     /// Fails if Codex could run no tool in the intent's turn, which would still be marked completed.
     pub(super) async fn check_codex(&self, intent: &Intent) -> Result<(), Fault> {
         let Ok(Some(turn)) = turn_target(&intent.target) else { return Ok(()) };
@@ -57,7 +57,7 @@ impl Queue {
         let intent = &mut run.intent;
         if let Some(fault) = &outcome.error {
             tracing::debug!(id = intent.id, code = %fault.code, "the turn that codex-toys ran failed");
-            intent.status = State::Failed;
+            intent.status = IntentStatus::Failed;
             intent.error = Some(fault.message.clone());
             intent.rest.shift_remove("completedAt");
         }
@@ -65,7 +65,7 @@ impl Queue {
         if let Some(source) = source.as_object_mut() {
             source.insert(OUTCOME_KEY.to_owned(), json!(outcome));
         }
-        let line = format!("{} {}\n", file_name(&intent.id), json!(intent));
+        let line = format!("{} {}\n", file_stem(&intent.id), json!(intent));
         if let Err(fault) = self.replace_records("intents", line).await {
             tracing::debug!(%fault, "cannot store the outcome, so the next reader judges it again");
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Intent, Mode, Run};
+use super::{Intent, QueueMode, Run};
 use crate::protocol::Fault;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -77,13 +77,13 @@ pub struct RunDueParams {
     /// Also run an intent that the built-in toybox did not create, and that reaches outside the workspace.
     pub trust_found: bool,
     #[serde(flatten)]
-    pub terms: Terms,
+    pub limits: RunLimits,
 }
 
 /// The limits under which the built-in toybox runs a turn. The defaults are those of an inventory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Terms {
+pub struct RunLimits {
     /// How many turns may run at once on the host.
     pub slots: usize,
     /// The time limit of each turn, or 0 for none.
@@ -92,7 +92,7 @@ pub struct Terms {
 
 /// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`Run`]s.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Batch<T> {
+pub struct IntentBatch<T> {
     #[serde(flatten)]
     pub rest: Map<String, Value>,
     pub intents: Vec<T>,
@@ -106,7 +106,7 @@ pub struct Batch<T> {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Cursor {
+pub struct CursorPosition {
     #[serde(default)]
     pub cursor: String,
     pub updated_at: String,
@@ -117,20 +117,20 @@ pub struct Cursor {
 /// The reply to `deferred.runDue`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Executions {
-    pub mode: Mode,
-    pub executions: Vec<Execution>,
+pub struct RunDueReply {
+    pub mode: QueueMode,
+    pub executions: Vec<IntentExecution>,
     /// The ids of those that have been set going and have not ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub started: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub held: Vec<Held>,
+    pub held: Vec<HeldIntent>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<Fault>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Execution {
+pub struct IntentExecution {
     pub intent: Intent,
     #[serde(default)]
     pub attempt: Value,
@@ -140,7 +140,7 @@ pub struct Execution {
 
 /// An intent that was due and has not been run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Held {
+pub struct HeldIntent {
     pub id: String,
     pub reason: String,
 }
@@ -148,8 +148,8 @@ pub struct Held {
 /// The reply to `deferred.prune`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Pruned {
-    pub mode: Mode,
+pub struct PruneReply {
+    pub mode: QueueMode,
     pub cutoff: String,
     pub dry_run: bool,
     pub inspected: usize,
@@ -161,7 +161,7 @@ pub struct Pruned {
     pub unreadable: Vec<Fault>,
 }
 
-impl From<Run> for Execution {
+impl From<Run> for IntentExecution {
     fn from(mut run: Run) -> Self {
         let output = run.output().cloned().unwrap_or_default();
         Self { attempt: run.attempts.pop().unwrap_or_default(), output, intent: run.intent }
@@ -169,14 +169,14 @@ impl From<Run> for Execution {
 }
 
 /// As `json!` gives it, without a copy of the large parts.
-impl From<Execution> for Run {
-    fn from(Execution { intent, attempt, output }: Execution) -> Self {
+impl From<IntentExecution> for Run {
+    fn from(IntentExecution { intent, attempt, output }: IntentExecution) -> Self {
         let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);
         Self { intent, attempts: vec![attempt], outputs, hint: None }
     }
 }
 
-impl Held {
+impl HeldIntent {
     pub fn lapsed(id: &str) -> Self {
         let reason = "it was started before and left no result, so the model may have had its \
                       prompt; `deferred run-due --rerun` sends it again";
@@ -184,19 +184,19 @@ impl Held {
     }
 }
 
-impl Terms {
+impl RunLimits {
     pub fn new(slots: usize, timeout: Option<Duration>) -> Self {
         Self { slots, timeout_ms: timeout.map_or(0, |timeout| timeout.as_millis() as u64) }
     }
 }
 
-impl Default for Terms {
+impl Default for RunLimits {
     fn default() -> Self {
         Self::new(4, Some(Duration::from_hours(2)))
     }
 }
 
-impl<T> Default for Batch<T> {
+impl<T> Default for IntentBatch<T> {
     fn default() -> Self {
         Self { rest: Map::new(), intents: Vec::new(), more: Vec::new(), unreadable: Vec::new() }
     }

@@ -16,7 +16,7 @@ use super::{Code, Fault, Outcome, TurnOptions, TurnResult, digest};
 pub const DEFAULT_CURSOR: &str = "default";
 
 /// The end of a lease that never ends.
-pub const NEVER: &str = "9999-01-01T00:00:00.000Z";
+pub const NEVER_EXPIRES: &str = "9999-01-01T00:00:00.000Z";
 
 /// The member of an intent's `source` that holds our outcome for a turn that codex-toys ran.
 /// codex-toys drops unknown members everywhere else in an intent.
@@ -28,7 +28,7 @@ pub const OUTCOME_KEY: &str = "codexFleetOutcome";
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum Mode {
+pub enum QueueMode {
     #[default]
     #[serde(alias = "auto")]
     #[value(alias = "auto")]
@@ -39,7 +39,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum, Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum State {
+pub enum IntentStatus {
     Pending,
     Running,
     Completed,
@@ -53,15 +53,15 @@ pub enum State {
 #[serde(rename_all = "camelCase")]
 pub struct Intent {
     pub id: String,
-    pub status: State,
-    pub mode: Mode,
+    pub status: IntentStatus,
+    pub mode: QueueMode,
     pub run_at: String,
     pub target: Value,
     pub created_at: String,
     pub updated_at: String,
     #[serde(default)]
     pub attempt_ids: Vec<String>,
-    pub lease: Option<Lease>,
+    pub lease: Option<IntentLease>,
     pub error: Option<String>,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
@@ -69,7 +69,7 @@ pub struct Intent {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Lease {
+pub struct IntentLease {
     pub attempt_id: String,
     pub claimed_at: String,
     pub expires_at: String,
@@ -101,7 +101,7 @@ pub struct Run {
     pub hint: Option<super::Hint>,
 }
 
-impl State {
+impl IntentStatus {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Pending | Self::Running)
     }
@@ -114,8 +114,8 @@ impl Intent {
     }
 
     /// Gives the intent a final status, with the time stamps that codex-toys would write.
-    pub fn end(&mut self, status: State, now: String) {
-        if status != State::Failed {
+    pub fn end(&mut self, status: IntentStatus, now: String) {
+        if status != IntentStatus::Failed {
             self.rest.insert(format!("{status}At"), now.as_str().into());
         }
         self.status = status;
@@ -138,7 +138,7 @@ impl Intent {
 
     /// Whether it reads as running, under a lease that has ended by `now`.
     pub fn has_lapsed(&self, now: &str) -> bool {
-        self.status == State::Running
+        self.status == IntentStatus::Running
             && self.lease.as_ref().is_some_and(|lease| *lease.expires_at <= *now)
     }
 }
@@ -173,12 +173,12 @@ impl Run {
 }
 
 /// UTC with milliseconds: the one form in which text sorts as time does.
-pub fn stamp(time: Timestamp) -> String {
+pub fn format_time(time: Timestamp) -> String {
     format!("{time:.3}")
 }
 
 /// A time as JavaScript reads it: a bare date is in UTC, and a time without an offset in `zone`.
-pub fn instant(text: &str, zone: &TimeZone) -> Option<Timestamp> {
+pub fn parse_time(text: &str, zone: &TimeZone) -> Option<Timestamp> {
     text.parse().ok().or_else(|| {
         let zone = if text.contains(':') { zone } else { &TimeZone::UTC };
         zone.to_timestamp(text.parse().ok()?).ok()
@@ -186,10 +186,11 @@ pub fn instant(text: &str, zone: &TimeZone) -> Option<Timestamp> {
 }
 
 /// The name of the file that holds the record with this id, less `.json`.
-pub fn file_name(id: &str) -> String {
+pub fn file_stem(id: &str) -> String {
     let is_other = |c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c);
     let lower = id.to_lowercase();
-    let joined = lower.split(is_other).filter(|it| !it.is_empty()).collect::<Vec<_>>().join("-");
+    let joined =
+        lower.split(is_other).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-");
     match crate::text::head(joined.trim_matches('-'), 120) {
         "" => "deferred-run".to_owned(),
         name => name.to_owned(),
@@ -243,7 +244,7 @@ mod tests {
             ("../../x", "..-..-x"),
             ("--é--", "deferred-run"),
         ] {
-            assert_eq!(file_name(id), name);
+            assert_eq!(file_stem(id), name);
         }
     }
 
@@ -252,15 +253,15 @@ mod tests {
 
         #[test]
         fn a_name_stays_in_its_folder(id in "\\PC{0,200}") {
-            let name = file_name(&id);
+            let name = file_stem(&id);
             prop_assert!((1..=120).contains(&name.len()) && !name.contains(['/', '\0']));
         }
 
         #[test]
         fn stamps_sort_as_their_times_do(a in 0..1i64 << 47, b in 0..1i64 << 47) {
-            let [first, second] = [a, b].map(|ms| stamp(Timestamp::from_millisecond(ms).unwrap()));
+            let [first, second] = [a, b].map(|ms| format_time(Timestamp::from_millisecond(ms).unwrap()));
             prop_assert_eq!(first.cmp(&second), a.cmp(&b));
-            prop_assert_eq!(instant(&first, &TimeZone::UTC).unwrap().as_millisecond(), a);
+            prop_assert_eq!(parse_time(&first, &TimeZone::UTC).unwrap().as_millisecond(), a);
         }
     }
 }

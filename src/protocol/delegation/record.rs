@@ -117,7 +117,7 @@ impl Start {
         let untitled = if opening.is_empty() { format!("Delegated {alias}") } else { opening };
         let usual =
             if self.group_id.is_some() { ReturnMode::WakeOnGroup } else { ReturnMode::WakeOnDone };
-        let sender = spec.thread.delegate().and_then(|it| it.sender.clone());
+        let sender = spec.thread.delegate().and_then(|delegate| delegate.sender.clone());
         let ours = Notes { sender, options: spec.options.clone(), ..Notes::default() };
         let mut rest = self.metadata.clone();
         rest.remove("codexFleet");
@@ -266,12 +266,12 @@ impl Notes {
 /// started under the name `host`, or else the newest.
 pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
     let sent = |is: &dyn Fn(&Sender) -> bool| {
-        all.iter().rposition(|it| it.metadata.ours.sender.as_ref().is_some_and(is))
+        all.iter().rposition(|record| record.metadata.ours.sender.as_ref().is_some_and(is))
     };
     all.iter()
-        .position(|it| it.id == name || it.thread() == Some(name))
-        .or_else(|| sent(&|it| it.job == name && Some(&*it.host) == host))
-        .or_else(|| sent(&|it| it.job == name))
+        .position(|record| record.id == name || record.thread() == Some(name))
+        .or_else(|| sent(&|sender| sender.job == name && Some(&*sender.host) == host))
+        .or_else(|| sent(&|sender| sender.job == name))
         .ok_or_else(|| {
             Fault::new(Code::NotFound, format!("no delegation {name:?} in this workspace"))
                 .hint(hint![DelegateList, " shows the delegations"])
@@ -293,7 +293,7 @@ pub fn alias(workspace: &str, cwd: &str) -> String {
 }
 
 pub fn now() -> String {
-    crate::protocol::deferred::stamp(jiff::Timestamp::now())
+    crate::protocol::deferred::format_time(jiff::Timestamp::now())
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::turn_id;
 use crate::codex::threads;
-use crate::protocol::deferred::Terms;
+use crate::protocol::deferred::RunLimits;
 use crate::protocol::delegation::{
     self, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
 };
@@ -19,16 +19,16 @@ use crate::protocol::{
     Code, Fault, Status, TurnLimits, TurnOptions, TurnSpec, WorkspaceSpec, runner,
 };
 use crate::session::Folder;
-use crate::toybox::Toybox;
+use crate::toybox::ToyboxServer;
 use crate::turn::delegated::{self, Place};
 
 /// How long a reply waits for a turn that has no slot.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(2);
+const SLOT_WAIT: Duration = Duration::from_secs(2);
 
 /// The params of any of the methods.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Params {
+pub struct DelegationParams {
     delegation_id: Option<String>,
     id: Option<String>,
     thread_id: Option<String>,
@@ -42,8 +42,8 @@ pub struct Params {
     options: TurnOptions,
 }
 
-impl Toybox {
-    pub async fn start_delegation(&self, params: Params) -> Result<Value, Fault> {
+impl ToyboxServer {
+    pub async fn start_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
         let spec = params.spec(Step::Start(params.start.clone().into()))?;
         if !params.prompt.is_empty() {
             return self.delegate(&delegation::id_for(&spec.id), spec).await;
@@ -58,7 +58,7 @@ impl Toybox {
         Ok(json!({"delegation": record}))
     }
 
-    pub async fn send_delegation(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn send_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
         if params.prompt.is_empty() {
             return Err(missing("prompt"));
         }
@@ -66,16 +66,16 @@ impl Toybox {
         let step = Step::Send { name: name.clone(), options: params.options.clone() };
         let mut reply = self.delegate(&name, params.spec(step)?).await?;
         let relabel = move |all: &mut Vec<Delegation>| {
-            let at = position(all, &name, None)?;
-            relabel(&mut all[at], params.start);
-            Ok(json!(all[at]))
+            let index = position(all, &name, None)?;
+            relabel(&mut all[index], params.start);
+            Ok(json!(all[index]))
         };
         reply["delegation"] = self.delegations().edit(relabel).await?;
         Ok(reply)
     }
 
     /// Puts any stored thread on record. It is not loaded: each turn's runner does that.
-    pub async fn resume_delegation(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn resume_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
         let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
         let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
         let cwd = cwd.as_deref().unwrap_or(self.config.workspace());
@@ -90,32 +90,32 @@ impl Toybox {
         new.return_mode = Some(ReturnMode::Manual);
         new.metadata.rest.retain(|key, value| key != "requestedCwd" || value != "");
         let upsert = move |all: &mut Vec<Delegation>| {
-            let at = position(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
+            let index = position(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
                 all.push(new);
                 all.len() - 1
             });
-            if let Some(id) = params.id.filter(|id| *id != all[at].id) {
+            if let Some(id) = params.id.filter(|id| *id != all[index].id) {
                 if all.iter().any(|other| other.id == id) {
                     return Err(Fault::new(Code::BadRequest, format!("another thread is {id:?}")));
                 }
-                all[at].id = id;
+                all[index].id = id;
             }
-            let notes = &mut all[at].metadata.ours;
+            let notes = &mut all[index].metadata.ours;
             notes.options = params.options.or(&notes.options);
-            relabel(&mut all[at], params.start);
-            Ok(json!({"delegation": all[at]}))
+            relabel(&mut all[index], params.start);
+            Ok(json!({"delegation": all[index]}))
         };
         self.delegations().edit(upsert).await
     }
 
-    pub async fn read_delegation(&self, params: Params) -> Result<Reading, Fault> {
+    pub async fn read_delegation(&self, params: DelegationParams) -> Result<Reading, Fault> {
         let record =
             self.delegations().find(params.name().ok_or_else(|| missing("id"))?, None).await?;
-        let (record, turns) = self.consult_thread(record).await?;
+        let (record, turns) = self.sync_with_thread(record).await?;
         Ok(record.reading(&turns))
     }
 
-    pub async fn list_delegations(&self, params: Params) -> Result<Listing, Fault> {
+    pub async fn list_delegations(&self, params: DelegationParams) -> Result<Listing, Fault> {
         let delegations = self.current_delegations().await?;
         let targets = (params.include_targets != Some(false))
             .then(|| targets(self.config.workspace(), &delegations));
@@ -135,17 +135,17 @@ impl Toybox {
         Ok(json!({"groups": groups.into_iter().map(describe).collect::<Value>()}))
     }
 
-    pub async fn set_policy(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn set_policy(&self, params: DelegationParams) -> Result<Value, Fault> {
         let mode = params.start.return_mode.ok_or_else(|| missing("returnMode"))?;
         let set = move |all: &mut Vec<Delegation>| {
             let chosen = params.choose(all).ok_or_else(|| missing("id or groupId"))??;
             if chosen.is_empty() {
                 return Err(Fault::new(Code::NotFound, "the group has no delegations"));
             }
-            let change = |at: usize| {
-                all[at].return_mode = Some(mode);
-                all[at].updated_at = delegation::now();
-                json!(all[at])
+            let change = |index: usize| {
+                all[index].return_mode = Some(mode);
+                all[index].updated_at = delegation::now();
+                json!(all[index])
             };
             Ok(json!({"delegations": chosen.into_iter().map(change).collect::<Value>()}))
         };
@@ -153,10 +153,10 @@ impl Toybox {
     }
 
     /// As in codex-toys, it gives those that have ended and changes nothing.
-    pub async fn flush_results(&self, params: Params) -> Result<Value, Fault> {
+    pub async fn flush_results(&self, params: DelegationParams) -> Result<Value, Fault> {
         let all = self.current_delegations().await?;
         let chosen = params.choose(&all).unwrap_or_else(|| Ok((0..all.len()).collect()))?;
-        let ended = chosen.into_iter().map(|at| &all[at]).filter(|record| record.has_ended());
+        let ended = chosen.into_iter().map(|index| &all[index]).filter(|record| record.has_ended());
         Ok(json!({"flushed": ended.collect::<Vec<_>>()}))
     }
 
@@ -164,12 +164,12 @@ impl Toybox {
     /// for a turn that is kept in line, the runner's id stands in.
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
-        self.start_turn(runner::Start { spec, slots: Terms::default().slots, origin: None })
+        self.start_turn(runner::Start { spec, slots: RunLimits::default().slots, origin: None })
             .await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;
-            let is_in_line = outcome.status == Status::Queued && since.elapsed() > QUEUE_PATIENCE;
+            let is_in_line = outcome.status == Status::Queued && since.elapsed() > SLOT_WAIT;
             match (turn_id(&record), outcome.error) {
                 (Some(id), _) => break id,
                 (None, Some(fault)) => return Err(fault),
@@ -182,7 +182,7 @@ impl Toybox {
     }
 }
 
-impl Params {
+impl DelegationParams {
     fn name(&self) -> Option<&str> {
         self.delegation_id.as_deref().or(self.id.as_deref()).or(self.thread_id.as_deref())
     }
@@ -190,8 +190,10 @@ impl Params {
     /// A group, or else one delegation. `None` if neither is named.
     fn choose(&self, all: &[Delegation]) -> Option<Result<Vec<usize>, Fault>> {
         match &self.start.group_id {
-            None => Some(position(all, self.name()?, None).map(|at| vec![at])),
-            group => Some(Ok((0..all.len()).filter(|at| all[*at].group_id == *group).collect())),
+            None => Some(position(all, self.name()?, None).map(|index| vec![index])),
+            group => {
+                Some(Ok((0..all.len()).filter(|index| all[*index].group_id == *group).collect()))
+            }
         }
     }
 
@@ -212,7 +214,7 @@ impl Params {
             options: self.options.clone(),
             thread: step.into(),
             limits: TurnLimits {
-                timeout_ms: Some(Terms::default().timeout_ms),
+                timeout_ms: Some(RunLimits::default().timeout_ms),
                 ..TurnLimits::default()
             },
             ..TurnSpec::default()
@@ -234,7 +236,7 @@ fn relabel(record: &mut Delegation, mut labels: Start) {
 fn targets(workspace: &str, delegations: &[Delegation]) -> Vec<Value> {
     let mut targets = BTreeMap::new();
     let mut add = |cwd: &Path, kind: &str, source: &str| {
-        let label = cwd.file_name().map(|it| it.to_string_lossy());
+        let label = cwd.file_name().map(|name| name.to_string_lossy());
         let path = cwd.to_string_lossy();
         targets.entry(alias(workspace, &path)).or_insert_with_key(|id| {
             json!({"id": id, "cwd": path, "label": label, "kind": kind, "source": source, "exists": cwd.is_dir()})
@@ -243,7 +245,7 @@ fn targets(workspace: &str, delegations: &[Delegation]) -> Vec<Value> {
     for (parent, kind) in [("workspaces", "workspace"), ("repos", "repo")] {
         for entry in Path::new(workspace).join(parent).read_dir().into_iter().flatten().flatten() {
             let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-            if !is_hidden && entry.file_type().is_ok_and(|it| it.is_dir()) {
+            if !is_hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 add(&entry.path(), kind, "discovered");
             }
         }

@@ -5,9 +5,9 @@ mod store;
 
 use std::time::Duration;
 
-use self::store::Store;
-use super::local::executor;
-use super::{Home, Toybox};
+use self::store::DelegationStore;
+use super::workspace_files::executor;
+use super::{Home, ToyboxServer};
 use crate::codex::threads;
 use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
 use crate::protocol::{Code, Fault, Outcome, TurnSpec};
@@ -15,7 +15,7 @@ use crate::session::Site;
 use crate::turn::delegated::{self, Place};
 use crate::turn::{self, Record, RecordWriter};
 
-impl Toybox {
+impl ToyboxServer {
     /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
     pub(super) async fn admit(&self, spec: &TurnSpec) -> Result<(), Fault> {
         let Some(delegate) = spec.thread.delegate() else { return Ok(()) };
@@ -36,12 +36,12 @@ impl Toybox {
             }
             Step::Send { name, .. } => {
                 let record = self.delegations().find(name, host_of(delegate)).await?;
-                let (record, _) = self.consult_thread(record).await?;
+                let (record, _) = self.sync_with_thread(record).await?;
                 record.refuse_if_active()?;
                 let claim = move |all: &mut Vec<Delegation>| {
-                    let at = position(all, &record.id, None)?;
-                    all[at].refuse_if_active()?;
-                    begin(&mut all[at]);
+                    let index = position(all, &record.id, None)?;
+                    all[index].refuse_if_active()?;
+                    begin(&mut all[index]);
                     Ok(())
                 };
                 self.delegations().edit(claim).await
@@ -61,7 +61,7 @@ impl Toybox {
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
         let mut all = self.delegations().all().await?;
         for record in all.iter_mut().filter(|record| record.status == State::Active) {
-            match self.consult_thread(record.clone()).await {
+            match self.sync_with_thread(record.clone()).await {
                 // One thread that Codex cannot read must not hide the others. `read` says why.
                 Err(fault) if fault.code == Code::CallFailed => {}
                 consulted => *record = consulted?.0,
@@ -71,7 +71,7 @@ impl Toybox {
     }
 
     /// Brings a record that no runner answers for up to date with its thread, whose turns it gives.
-    async fn consult_thread(&self, stored: Delegation) -> Result<(Delegation, Vec<Turn>), Fault> {
+    async fn sync_with_thread(&self, stored: Delegation) -> Result<(Delegation, Vec<Turn>), Fault> {
         if stored.metadata.ours.runner.is_some() {
             return Ok((stored, Vec::new()));
         }
@@ -93,7 +93,7 @@ impl Toybox {
         if record != stored {
             let newer = record.clone();
             let note = move |all: &mut Vec<Delegation>| {
-                if let Some(unchanged) = all.iter_mut().find(|it| **it == stored) {
+                if let Some(unchanged) = all.iter_mut().find(|record| **record == stored) {
                     *unchanged = newer;
                 }
                 Ok(())
@@ -104,8 +104,8 @@ impl Toybox {
         Ok((record, turns))
     }
 
-    fn delegations(&self) -> Store {
-        Store::new(&self.config.home, self.config.workspace())
+    fn delegations(&self) -> DelegationStore {
+        DelegationStore::new(&self.config.home, self.config.workspace())
     }
 }
 
@@ -120,7 +120,7 @@ pub(super) async fn run(
     let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &site.launch().cwd) else {
         return Ok(turn::run(site, &spec, writer).await);
     };
-    let store = Store::new(home, workspace);
+    let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {
         // While this turn waited for a slot, others could change the record, and links.
         Step::Start(start) => {
@@ -150,7 +150,7 @@ pub(super) async fn note_end(home: &Home, runner: &Record) {
         && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())
         && let Some(workspace) = marker.launch.cwd
     {
-        let _ = Store::new(home, &workspace).all().await;
+        let _ = DelegationStore::new(home, &workspace).all().await;
     }
 }
 

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::protocol::deferred::Mode;
+use crate::protocol::deferred::QueueMode;
 use crate::protocol::delegation::{Delegation, Notes, Turn, position};
 use crate::protocol::{Code, Fault, Status, rpc};
-use crate::toybox::local::{FILE_LIMIT, Folder, Missing, executor, explain, found};
+use crate::toybox::workspace_files::{
+    FILE_LIMIT, IfMissing, NoFollowFolder, executor, none_if_missing, storage_fault,
+};
 use crate::toybox::{Home, on_disk};
 use crate::turn::{Record, Records};
 
@@ -19,21 +21,21 @@ const FILE: &str = "delegations.json";
 const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 
 #[derive(Clone)]
-pub(super) struct Store {
+pub(super) struct DelegationStore {
     workspace: PathBuf,
     runners: Records,
     executor: String,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Contents {
+struct DelegationFile {
     #[serde(default)]
     delegations: Vec<Delegation>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
-impl Store {
+impl DelegationStore {
     pub fn new(home: &Home, workspace: &str) -> Self {
         let executor = executor(crate::machine::hostname(), home);
         Self { workspace: workspace.into(), runners: home.runners(), executor }
@@ -43,7 +45,7 @@ impl Store {
     pub async fn all(&self) -> Result<Vec<Delegation>, Fault> {
         let stored = self.load()?.delegations;
         let mut all = stored.clone();
-        all.iter_mut().for_each(|record| self.catch_up(record));
+        all.iter_mut().for_each(|record| self.sync_with_runner(record));
         if all == stored {
             return Ok(all);
         }
@@ -62,19 +64,19 @@ impl Store {
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let store = self.clone();
-        on_disk(move || store.edit_now(change)).await
+        on_disk(move || store.edit_blocking(change)).await
     }
 
-    fn edit_now<T>(
+    fn edit_blocking<T>(
         &self,
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let failed = |error| explain(&self.path(), &error);
-        let folder = self.open(Missing::Make).map_err(failed)?;
+        let failed = |error| storage_fault(&self.path(), &error);
+        let folder = self.open(IfMissing::Create).map_err(failed)?;
         let _lock = folder.lock("delegations.lock").map_err(failed)?;
         let stored = self.load()?;
         let mut contents = stored.clone();
-        contents.delegations.iter_mut().for_each(|record| self.catch_up(record));
+        contents.delegations.iter_mut().for_each(|record| self.sync_with_runner(record));
         let answer = change(&mut contents.delegations)?;
         drop_old_answers(&mut contents.delegations);
         if contents != stored {
@@ -83,15 +85,17 @@ impl Store {
         Ok(answer)
     }
 
-    fn load(&self) -> Result<Contents, Fault> {
-        let read =
-            found(&self.path(), self.open(Missing::Fail).and_then(|folder| folder.read(FILE)));
+    fn load(&self) -> Result<DelegationFile, Fault> {
+        let read = none_if_missing(
+            &self.path(),
+            self.open(IfMissing::Fail).and_then(|folder| folder.read(FILE)),
+        );
         let hint = "mend it or move it away; Codex still has the threads";
         Ok(read.map_err(|fault| fault.hint(hint))?.unwrap_or_default())
     }
 
-    fn open(&self, missing: Missing) -> std::io::Result<Folder> {
-        Folder::open(&self.workspace, Mode::Local, &[], missing)
+    fn open(&self, missing: IfMissing) -> std::io::Result<NoFollowFolder> {
+        NoFollowFolder::open(&self.workspace, QueueMode::Local, &[], missing)
     }
 
     fn path(&self) -> PathBuf {
@@ -99,13 +103,13 @@ impl Store {
     }
 
     /// Once a record has let go of its runner and is still active, only its thread can say more.
-    fn catch_up(&self, record: &mut Delegation) {
+    fn sync_with_runner(&self, record: &mut Delegation) {
         let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
         let read = |runner: Record| Ok((runner.marker()?, runner.outcome()?));
         let mut outcome = match self.runners.get(runner).and_then(read) {
             Ok((marker, outcome)) if !marker.is_pruned() => outcome,
             // Another account or machine in this workspace has the runner, and will tell its end.
-            Err(_) if executor.as_ref().is_some_and(|it| *it != self.executor) => return,
+            Err(_) if executor.as_ref().is_some_and(|name| *name != self.executor) => return,
             _ => return record.metadata.ours.runner = None,
         };
         let mut result = outcome.result.take().unwrap_or_default();

@@ -8,17 +8,17 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::files::Shelf;
-use super::orders::Order;
+use super::files::RecordKind;
+use super::schedule::ScheduledRun;
 use super::state::StateFolder;
-use super::{Detail, Queue, output_name};
-use crate::protocol::deferred::{Intent, Run, file_name};
+use super::{LocalQueue, RunDetail, output_name};
+use crate::protocol::deferred::{Intent, Run, file_stem};
 use crate::protocol::{Fault, digest};
 
-impl Queue {
+impl LocalQueue {
     /// `run` has ended, and has its outputs.
     pub(super) fn back_up(&self, run: &Run) -> Result<(), Fault> {
-        self.run_backups().put(&file_name(&run.intent.id), run)
+        self.run_backups().put(&file_stem(&run.intent.id), run)
     }
 
     pub(super) fn back_up_cursor(&self, name: &str, cursor: &Value) -> Result<(), Fault> {
@@ -33,20 +33,20 @@ impl Queue {
         };
         let lacks_backup = |intent: &&Intent| {
             intent.status.is_final()
-                && !saved.contains(&file_name(&intent.id))
+                && !saved.contains(&file_stem(&intent.id))
                 && intent.attempt_ids.last().is_some_and(has_runner)
         };
         let mut missing = intents.iter().filter(lacks_backup);
-        missing.try_for_each(|intent| self.back_up(&self.run(intent.clone(), Detail::Outputs)))
+        missing.try_for_each(|intent| self.back_up(&self.run(intent.clone(), RunDetail::Outputs)))
     }
 
     pub(super) fn drop_backup(&self, id: &str) -> Result<(), Fault> {
-        self.run_backups().remove(&file_name(id))
+        self.run_backups().remove(&file_stem(id))
     }
 
     /// Drops the backups of intents that others have pruned.
     pub(super) fn drop_stale_backups(&self) -> Result<(), Fault> {
-        let present: HashSet<_> = self.files.names(Shelf::Intents)?.into_iter().collect();
+        let present: HashSet<_> = self.files.names(RecordKind::Intents)?.into_iter().collect();
         let mut stale = self.run_backups().names()?;
         stale.retain(|name| !present.contains(name));
         if stale.is_empty() || !self.has_marker()? {
@@ -61,12 +61,12 @@ impl Queue {
         if self.has_marker()? || self.run_backups().names()?.is_empty() {
             return Ok(());
         }
-        let _lock = self.orders.lock()?;
+        let _lock = self.schedule.lock()?;
         let mut damage = None;
         // The cursors go first, or a collect could give the restored results a second time.
         for name in self.cursor_backups().names()? {
             match self.cursor_backups().get::<Value>(&name) {
-                Ok(Some(cursor)) => drop(self.files.create(Shelf::Cursors, &name, &cursor)?),
+                Ok(Some(cursor)) => drop(self.files.create(RecordKind::Cursors, &name, &cursor)?),
                 unreadable => damage = damage.or(unreadable.err()),
             }
         }
@@ -76,7 +76,7 @@ impl Queue {
                 unreadable => damage = damage.or(unreadable.err()),
             }
         }
-        self.files.replace(Shelf::Markers, &self.marker_name(), &json!({}))?;
+        self.files.replace(RecordKind::Markers, &self.marker_name(), &json!({}))?;
         damage.map_or(Ok(()), Err)
     }
 
@@ -86,7 +86,7 @@ impl Queue {
             // codex-toys has given the id to another intent since.
             Ok(Some(other)) if other.created_at != run.intent.created_at => {
                 let id = run.intent.id.clone();
-                run.intent.id = Order::displaced_id(&run.intent);
+                run.intent.id = ScheduledRun::displaced_id(&run.intent);
                 self.back_up(&run)?;
                 self.drop_backup(&id)?;
             }
@@ -98,18 +98,18 @@ impl Queue {
             let mut outputs = run.outputs.iter().flatten();
             let entry = outputs.find(|entry| entry["attemptId"] == attempt["id"]);
             if let Some((name, output)) =
-                output_name(attempt).zip(entry.and_then(|it| it.get("output")))
+                output_name(attempt).zip(entry.and_then(|entry| entry.get("output")))
             {
-                self.files.replace(Shelf::Outputs, name, output)?;
+                self.files.replace(RecordKind::Outputs, name, output)?;
             }
-            let name = file_name(attempt["id"].as_str().unwrap_or_default());
-            self.files.replace(Shelf::Attempts, &name, attempt)?;
+            let name = file_stem(attempt["id"].as_str().unwrap_or_default());
+            self.files.replace(RecordKind::Attempts, &name, attempt)?;
         }
         self.save(&run.intent)
     }
 
     fn has_marker(&self) -> Result<bool, Fault> {
-        Ok(self.files.names(Shelf::Markers)?.contains(&self.marker_name()))
+        Ok(self.files.names(RecordKind::Markers)?.contains(&self.marker_name()))
     }
 
     /// Each machine that shares the workspace has its own backups, and so its own marker.
@@ -118,10 +118,10 @@ impl Queue {
     }
 
     fn run_backups(&self) -> StateFolder {
-        self.orders.sibling(&format!("results-{}", self.mode))
+        self.schedule.sibling(&format!("results-{}", self.mode))
     }
 
     fn cursor_backups(&self) -> StateFolder {
-        self.orders.sibling(&format!("cursors-{}", self.mode))
+        self.schedule.sibling(&format!("cursors-{}", self.mode))
     }
 }

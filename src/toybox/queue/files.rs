@@ -8,12 +8,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::protocol::Fault;
-use crate::protocol::deferred::Mode;
-use crate::toybox::local::{Folder, Missing, explain, found};
+use crate::protocol::deferred::QueueMode;
+use crate::toybox::workspace_files::{IfMissing, NoFollowFolder, none_if_missing, storage_fault};
 
 #[derive(Clone, Copy, strum::EnumCount, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-pub(super) enum Shelf {
+pub(super) enum RecordKind {
     Intents,
     Attempts,
     Outputs,
@@ -26,25 +26,27 @@ pub(super) enum Shelf {
 }
 
 /// Keeps the folders that it has opened, so make a new one for each piece of work.
-pub(super) struct Files {
+pub(super) struct QueueFiles {
     workspace: PathBuf,
-    mode: Mode,
-    shelves: [OnceCell<Folder>; <Shelf as strum::EnumCount>::COUNT],
+    mode: QueueMode,
+    folders: [OnceCell<NoFollowFolder>; <RecordKind as strum::EnumCount>::COUNT],
 }
 
-impl Files {
-    pub fn new(workspace: &str, mode: Mode) -> Self {
-        Self { workspace: workspace.into(), mode, shelves: Default::default() }
+impl QueueFiles {
+    pub fn new(workspace: &str, mode: QueueMode) -> Self {
+        Self { workspace: workspace.into(), mode, folders: Default::default() }
     }
 
-    pub fn path(&self, shelf: Shelf, name: &str) -> PathBuf {
-        self.folder(shelf).join(file(name))
+    pub fn path(&self, kind: RecordKind, name: &str) -> PathBuf {
+        self.folder(kind).join(file(name))
     }
 
     /// The names of the records on a shelf.
-    pub fn names(&self, shelf: Shelf) -> Result<Vec<String>, Fault> {
-        let files =
-            found(&self.folder(shelf), self.open(shelf, Missing::Fail).and_then(Folder::names))?;
+    pub fn names(&self, kind: RecordKind) -> Result<Vec<String>, Fault> {
+        let files = none_if_missing(
+            &self.folder(kind),
+            self.open(kind, IfMissing::Fail).and_then(NoFollowFolder::names),
+        )?;
         Ok(files
             .iter()
             .flatten()
@@ -53,45 +55,63 @@ impl Files {
             .collect())
     }
 
-    pub fn read<T: DeserializeOwned>(&self, shelf: Shelf, name: &str) -> Result<Option<T>, Fault> {
-        let read = self.open(shelf, Missing::Fail).and_then(|folder| folder.read(&file(name)));
-        read.map(Some).or_else(|error| found(&self.path(shelf, name), Err(error)))
+    pub fn read<T: DeserializeOwned>(
+        &self,
+        kind: RecordKind,
+        name: &str,
+    ) -> Result<Option<T>, Fault> {
+        let read = self.open(kind, IfMissing::Fail).and_then(|folder| folder.read(&file(name)));
+        read.map(Some).or_else(|error| none_if_missing(&self.path(kind, name), Err(error)))
     }
 
-    pub fn replace(&self, shelf: Shelf, name: &str, record: &impl Serialize) -> Result<(), Fault> {
-        let written =
-            self.open(shelf, Missing::Make).and_then(|folder| folder.replace(&file(name), record));
-        written.map_err(|error| explain(&self.path(shelf, name), &error))
+    pub fn replace(
+        &self,
+        kind: RecordKind,
+        name: &str,
+        record: &impl Serialize,
+    ) -> Result<(), Fault> {
+        let written = self
+            .open(kind, IfMissing::Create)
+            .and_then(|folder| folder.replace(&file(name), record));
+        written.map_err(|error| storage_fault(&self.path(kind, name), &error))
     }
 
     /// False if the record exists.
-    pub fn create(&self, shelf: Shelf, name: &str, record: &impl Serialize) -> Result<bool, Fault> {
-        match self.open(shelf, Missing::Make).and_then(|folder| folder.create(&file(name), record))
+    pub fn create(
+        &self,
+        kind: RecordKind,
+        name: &str,
+        record: &impl Serialize,
+    ) -> Result<bool, Fault> {
+        match self
+            .open(kind, IfMissing::Create)
+            .and_then(|folder| folder.create(&file(name), record))
         {
             Ok(()) => Ok(true),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            Err(error) => Err(explain(&self.path(shelf, name), &error)),
+            Err(error) => Err(storage_fault(&self.path(kind, name), &error)),
         }
     }
 
-    pub fn remove(&self, shelf: Shelf, name: &str) -> Result<(), Fault> {
-        let removed = self.open(shelf, Missing::Fail).and_then(|folder| folder.remove(&file(name)));
-        found(&self.path(shelf, name), removed).map(drop)
+    pub fn remove(&self, kind: RecordKind, name: &str) -> Result<(), Fault> {
+        let removed =
+            self.open(kind, IfMissing::Fail).and_then(|folder| folder.remove(&file(name)));
+        none_if_missing(&self.path(kind, name), removed).map(drop)
     }
 
-    fn folder(&self, shelf: Shelf) -> PathBuf {
+    fn folder(&self, kind: RecordKind) -> PathBuf {
         self.workspace
             .join(format!(".codex/workspace/{}/deferred", self.mode))
-            .join(<&str>::from(shelf))
+            .join(<&str>::from(kind))
     }
 
-    fn open(&self, shelf: Shelf, missing: Missing) -> io::Result<&Folder> {
-        let slot = &self.shelves[shelf as usize];
+    fn open(&self, kind: RecordKind, missing: IfMissing) -> io::Result<&NoFollowFolder> {
+        let slot = &self.folders[kind as usize];
         if let Some(folder) = slot.get() {
             return Ok(folder);
         }
         let folder =
-            Folder::open(&self.workspace, self.mode, &["deferred", shelf.into()], missing)?;
+            NoFollowFolder::open(&self.workspace, self.mode, &["deferred", kind.into()], missing)?;
         Ok(slot.get_or_init(|| folder))
     }
 }

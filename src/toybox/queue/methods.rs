@@ -11,39 +11,40 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::intents::CreateParams;
-use super::orders::Orders;
-use super::{Detail, Page, Queue, waiter};
+use super::schedule::RunSchedule;
+use super::{LocalQueue, ReplyPage, RunDetail, timer};
 use crate::protocol::deferred::{
-    AcknowledgeParams, Batch, CollectParams, DEFAULT_CURSOR, Executions, Intent, Mode, PruneParams,
-    ReadManyParams, ReadParams, RunDueParams, State, check_cursor, file_name, turn_target,
+    AcknowledgeParams, CollectParams, DEFAULT_CURSOR, Intent, IntentBatch, IntentStatus,
+    PruneParams, QueueMode, ReadManyParams, ReadParams, RunDueParams, RunDueReply, check_cursor,
+    file_stem, turn_target,
 };
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
-use crate::toybox::{Config, Toybox, on_disk};
+use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
 
 const POLL: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// How long a collect keeps others from its cursor, if its controller neither acknowledges nor leaves.
-const LONGEST_HOLD: Duration = Duration::from_secs(120);
+const CURSOR_LOCK_LIMIT: Duration = Duration::from_secs(120);
 
 /// How long a collect waits for another on its cursor. It is short, since that one may in turn be
 /// waiting for this one on another host.
-const PATIENCE: Duration = Duration::from_secs(1);
+const CURSOR_WAIT: Duration = Duration::from_secs(1);
 
 /// What a session remembers between calls.
 #[derive(Default)]
-pub struct Memory {
-    has_started_waiter: AtomicBool,
+pub struct QueueSessionState {
+    has_started_timer: AtomicBool,
     /// The lock of the cursor whose results have not been acknowledged yet.
-    hold: Arc<Mutex<Option<File>>>,
+    cursor_lock: Arc<Mutex<Option<File>>>,
 }
 
 #[derive(Clone)]
-struct Place {
-    config: Config,
-    mode: Mode,
+struct QueueHandle {
+    config: ToyboxConfig,
+    mode: QueueMode,
 }
 
 /// The params of a `deferred.*` call: those that choose the queue, and the method's own.
@@ -51,7 +52,7 @@ struct Place {
 #[serde(rename_all = "camelCase")]
 pub struct QueueCall<T> {
     #[serde(default)]
-    mode: Mode,
+    mode: QueueMode,
     #[serde(alias = "workbenchRoot")]
     workspace_root: Option<String>,
     #[serde(flatten)]
@@ -60,60 +61,60 @@ pub struct QueueCall<T> {
 
 #[derive(Deserialize)]
 pub struct ListParams {
-    status: Option<State>,
+    status: Option<IntentStatus>,
     limit: Option<NonZeroUsize>,
 }
 
-impl Toybox {
+impl ToyboxServer {
     pub async fn acknowledge_results(
         &self,
         call: QueueCall<AcknowledgeParams>,
     ) -> Result<Value, Fault> {
-        let state = self.place(&call)?.with(|queue| queue.acknowledge(call.params)).await;
-        self.queue.hold.lock().expect("no holder panics").take();
+        let state = self.queue_for(&call)?.with(|queue| queue.acknowledge(call.params)).await;
+        self.queue.cursor_lock.lock().expect("no holder panics").take();
         Ok(json!({"cursorState": state?}))
     }
 
     pub async fn create_intent(&self, call: QueueCall<CreateParams>) -> Result<Value, Fault> {
-        let place = self.place(&call)?;
+        let handle = self.queue_for(&call)?;
         if let Some(turn) = turn_target(&call.params.target)? {
             crate::codex::check_options(self.app.site(), &turn.options).await?;
         }
-        let reply = place.with(|queue| queue.create(call.params)).await?;
-        self.start_waiter(&place).map(|()| reply)
+        let reply = handle.with(|queue| queue.create(call.params)).await?;
+        self.start_timer(&handle).map(|()| reply)
     }
 
     pub async fn list_intents(&self, call: QueueCall<ListParams>) -> Result<Raw, Fault> {
-        self.place(&call)?.reply(move |queue| queue.list(&call.params)).await
+        self.queue_for(&call)?.reply(move |queue| queue.list(&call.params)).await
     }
 
     pub async fn prune_results(&self, call: QueueCall<PruneParams>) -> Result<Raw, Fault> {
-        self.place(&call)?.reply(move |queue| queue.prune(&call.params)).await
+        self.queue_for(&call)?.reply(move |queue| queue.prune(&call.params)).await
     }
 
     pub async fn read_intent(&self, call: QueueCall<ReadParams>) -> Result<Raw, Fault> {
-        let place = self.place(&call)?;
+        let handle = self.queue_for(&call)?;
         let ReadParams { id, include_output, wait_ms } = call.params;
         let wait = Duration::from_millis(wait_ms.unwrap_or(0)).min(LONGEST_WAIT);
-        self.closing.run_until_cancelled(place.wait_for(&id, wait)).await.transpose()?;
-        place.reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output)))).await
+        self.closing.run_until_cancelled(handle.wait_for(&id, wait)).await.transpose()?;
+        handle.reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output)))).await
     }
 
     pub async fn read_intents(&self, call: QueueCall<ReadManyParams>) -> Result<Raw, Fault> {
-        self.place(&call)?.reply(move |queue| Ok(queue.read_many(call.params))).await
+        self.queue_for(&call)?.reply(move |queue| Ok(queue.read_many(call.params))).await
     }
 
     pub async fn cancel_intent(&self, call: QueueCall<ReadParams>) -> Result<Value, Fault> {
-        let place = self.place(&call)?;
-        let intent = place.with(move |queue| queue.cancel(&call.params.id)).await?;
+        let handle = self.queue_for(&call)?;
+        let intent = handle.with(move |queue| queue.cancel(&call.params.id)).await?;
         let id = intent.id.clone();
         let intent = match intent.status.is_final() {
             true => intent,
-            false => place.wait_for(&id, LONGEST_WAIT).await?,
+            false => handle.wait_for(&id, LONGEST_WAIT).await?,
         };
         match intent.status {
-            State::Canceled => Ok(json!({"intent": intent})),
-            State::Completed | State::Failed => {
+            IntentStatus::Canceled => Ok(json!({"intent": intent})),
+            IntentStatus::Completed | IntentStatus::Failed => {
                 let message = format!("cannot cancel {id}: it is {}", intent.status);
                 Err(Fault::new(Code::BadRequest, message))
             }
@@ -125,27 +126,27 @@ impl Toybox {
     }
 
     pub async fn collect_results(&self, call: QueueCall<CollectParams>) -> Result<Raw, Fault> {
-        let place = &self.place(&call)?;
+        let handle = &self.queue_for(&call)?;
         let collect = call.params;
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
         check_cursor(&name)?;
-        if collect.acknowledge && !self.hold(place, &name).await {
+        if collect.acknowledge && !self.lock_cursor(handle, &name).await {
             return Ok(raw(
-                json!({"mode": place.mode, "cursor": name, "intents": [], "busy": true}),
+                json!({"mode": handle.mode, "cursor": name, "intents": [], "busy": true}),
             ));
         }
-        place.reply(move |queue| queue.collect(&collect)).await
+        handle.reply(move |queue| queue.collect(&collect)).await
     }
 
     /// False if another session is delivering this cursor's results. The hold only spares
     /// duplicates, so a collect goes on where none can be had.
-    async fn hold(&self, place: &Place, cursor: &str) -> bool {
-        let hold = self.queue.hold.clone();
-        hold.lock().expect("no holder panics").take();
-        let orders = Orders::new(&place.config.home, place.config.workspace());
-        let name = format!("cursor-{}-{}", place.mode, file_name(cursor));
-        let Ok(file) = orders.file(&name) else { return true };
-        let deadline = Instant::now() + PATIENCE;
+    async fn lock_cursor(&self, handle: &QueueHandle, cursor: &str) -> bool {
+        let cursor_lock = self.queue.cursor_lock.clone();
+        cursor_lock.lock().expect("no holder panics").take();
+        let schedule = RunSchedule::new(&handle.config.home, handle.config.workspace());
+        let name = format!("cursor-{}-{}", handle.mode, file_stem(cursor));
+        let Ok(file) = schedule.file(&name) else { return true };
+        let deadline = Instant::now() + CURSOR_WAIT;
         while let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
             if Instant::now() > deadline {
                 tracing::debug!(cursor, "another session is delivering this cursor's results");
@@ -153,10 +154,10 @@ impl Toybox {
             }
             sleep(POLL).await;
         }
-        *hold.lock().expect("no holder panics") = Some(file);
+        *cursor_lock.lock().expect("no holder panics") = Some(file);
         tokio::spawn(async move {
-            sleep(LONGEST_HOLD).await;
-            hold.lock().expect("no holder panics").take();
+            sleep(CURSOR_LOCK_LIMIT).await;
+            cursor_lock.lock().expect("no holder panics").take();
         });
         true
     }
@@ -164,19 +165,19 @@ impl Toybox {
     pub async fn run_due_intents(
         &self,
         call: QueueCall<RunDueParams>,
-    ) -> Result<Executions, Fault> {
-        let place = &self.place(&call)?;
+    ) -> Result<RunDueReply, Fault> {
+        let handle = &self.queue_for(&call)?;
         let params = call.params;
-        let mut reply = place.with(move |queue| queue.take_up(&params)).await?;
+        let mut reply = handle.with(move |queue| queue.schedule_due(&params)).await?;
         if !reply.started.is_empty() {
-            self.start_waiter(place)?;
+            self.start_timer(handle)?;
         }
         while !params.detach
             && let Some(id) = reply.started.first().cloned()
         {
-            let intent = place.wait_for(&id, LONGEST_WAIT).await?;
+            let intent = handle.wait_for(&id, LONGEST_WAIT).await?;
             if intent.status.is_final() {
-                let run = place.with(|queue| Ok(queue.run(intent, Detail::Outputs))).await?;
+                let run = handle.with(|queue| Ok(queue.run(intent, RunDetail::Outputs))).await?;
                 reply.executions.push(run.into());
                 reply.started.remove(0);
             } else if self.closing.is_cancelled() {
@@ -187,46 +188,46 @@ impl Toybox {
     }
 
     /// The first order of a session brings a new waiter, which has this session's environment.
-    fn start_waiter(&self, place: &Place) -> Result<(), Fault> {
-        match self.queue.has_started_waiter.swap(true, Ordering::Relaxed) {
-            false => waiter::spawn(&place.config),
-            true => waiter::wake(&place.config),
+    fn start_timer(&self, handle: &QueueHandle) -> Result<(), Fault> {
+        match self.queue.has_started_timer.swap(true, Ordering::Relaxed) {
+            false => timer::spawn(&handle.config),
+            true => timer::wake(&handle.config),
         }
     }
 
-    fn place<T>(&self, call: &QueueCall<T>) -> Result<Place, Fault> {
+    fn queue_for<T>(&self, call: &QueueCall<T>) -> Result<QueueHandle, Fault> {
         let mut config = self.config.clone();
         if let Some(root) = &call.workspace_root {
             let path = std::path::Path::new(config.workspace()).join(root).canonicalize();
             let missing = |error| Fault::new(Code::FolderMissing, format!("{root}: {error}"));
             config.launch.cwd = Some(path.map_err(missing)?.to_string_lossy().into_owned());
-            let _ = waiter::wake(&config);
+            let _ = timer::wake(&config);
         }
-        Ok(Place { config, mode: call.mode })
+        Ok(QueueHandle { config, mode: call.mode })
     }
 }
 
-impl Place {
+impl QueueHandle {
     /// Work on the queue, done where it holds up no other request.
     async fn with<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let Self { config, mode } = self.clone();
         let (result, ended) = on_disk(move || {
-            let queue = Queue::new(config, mode);
+            let queue = LocalQueue::new(config, mode);
             Ok((work(&queue), queue.ended.take()))
         })
         .await?;
-        for (order, code) in ended {
-            waiter::clear_up(&order, code).await;
+        for (scheduled, code) in ended {
+            timer::clean_up(&scheduled, code).await;
         }
         result
     }
 
     async fn reply<T: Serialize>(
         &self,
-        work: impl FnOnce(&Queue) -> Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
     ) -> Result<Raw, Fault> {
         self.with(|queue| work(queue).map(raw)).await
     }
@@ -243,28 +244,28 @@ impl Place {
             }
             sleep(pause).await;
             pause = pause.mul_f32(1.2).min(10 * POLL);
-            waiter::wake(&self.config)?;
+            timer::wake(&self.config)?;
         }
     }
 }
 
-impl Queue {
-    fn list(&self, list: &ListParams) -> Result<Batch<Raw>, Fault> {
-        let Batch { mut intents, unreadable, .. } = self.scan()?;
+impl LocalQueue {
+    fn list(&self, list: &ListParams) -> Result<IntentBatch<Raw>, Fault> {
+        let IntentBatch { mut intents, unreadable, .. } = self.scan()?;
         intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
         intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
-        let mut page = Page::new(None);
+        let mut page = ReplyPage::new(None);
         for intent in intents {
             if page.has_room_for(&intent.id) {
                 page.push(intent);
             }
         }
-        Ok(Batch { unreadable, ..page.batch })
+        Ok(IntentBatch { unreadable, ..page.batch })
     }
 
     /// Those that have been pruned meanwhile are left out.
-    fn read_many(&self, many: ReadManyParams) -> Batch<Raw> {
-        let mut page = Page::new(many.page_bytes);
+    fn read_many(&self, many: ReadManyParams) -> IntentBatch<Raw> {
+        let mut page = ReplyPage::new(many.page_bytes);
         for id in many.ids {
             if page.has_room_for(&id) {
                 match self.find(&id) {
@@ -278,6 +279,6 @@ impl Queue {
     }
 }
 
-fn detail(include_output: bool) -> Detail {
-    if include_output { Detail::Outputs } else { Detail::Attempts }
+fn detail(include_output: bool) -> RunDetail {
+    if include_output { RunDetail::Outputs } else { RunDetail::Attempts }
 }

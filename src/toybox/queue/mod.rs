@@ -7,10 +7,10 @@ mod cursors;
 mod files;
 mod intents;
 mod methods;
-mod orders;
 mod owner;
+mod schedule;
 mod state;
-mod waiter;
+mod timer;
 
 use std::cell::RefCell;
 use std::num::NonZeroUsize;
@@ -18,14 +18,14 @@ use std::num::NonZeroUsize;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::attempt::Stage;
-use self::files::{Files, Shelf};
-pub(super) use self::methods::Memory;
-use self::orders::{Order, Orders};
-pub(super) use self::waiter::wake;
-pub use self::waiter::{wait, waiting_intents};
-use super::Config;
-use crate::protocol::deferred::{Batch, Intent, Mode, Run, State, file_name};
+use self::attempt::RunStage;
+use self::files::{QueueFiles, RecordKind};
+pub(super) use self::methods::QueueSessionState;
+use self::schedule::{RunSchedule, ScheduledRun};
+pub(super) use self::timer::wake;
+pub use self::timer::{wait, waiting_intents};
+use super::ToyboxConfig;
+use crate::protocol::deferred::{Intent, IntentBatch, IntentStatus, QueueMode, Run, file_stem};
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
@@ -33,55 +33,58 @@ use crate::protocol::{Code, Fault};
 const PAGE_BYTES: usize = 16 << 20;
 
 /// One queue, for one piece of work.
-struct Queue {
-    config: Config,
-    mode: Mode,
-    files: Files,
-    orders: Orders,
+struct LocalQueue {
+    config: ToyboxConfig,
+    mode: QueueMode,
+    files: QueueFiles,
+    schedule: RunSchedule,
     /// The orders whose results were recorded on the way, which are to be cleared up after.
-    ended: RefCell<Vec<(Order, Option<Code>)>>,
+    ended: RefCell<Vec<(ScheduledRun, Option<Code>)>>,
 }
 
 /// A reply that is being filled. Its records are kept as text, so each is serialized once.
-struct Page {
-    batch: Batch<Raw>,
+struct ReplyPage {
+    batch: IntentBatch<Raw>,
     bytes: usize,
     limit: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Detail {
+enum RunDetail {
     Attempts,
     Outputs,
 }
 
-impl Queue {
-    fn new(config: Config, mode: Mode) -> Self {
-        let files = Files::new(config.workspace(), mode);
-        let orders = Orders::new(&config.home, config.workspace());
-        Self { config, mode, files, orders, ended: RefCell::default() }
+impl LocalQueue {
+    fn new(config: ToyboxConfig, mode: QueueMode) -> Self {
+        let files = QueueFiles::new(config.workspace(), mode);
+        let schedule = RunSchedule::new(&config.home, config.workspace());
+        Self { config, mode, files, schedule, ended: RefCell::default() }
     }
 
-    fn of_order(config: &Config, order: &Order) -> Self {
-        Self::new(Config { launch: order.launch.clone(), ..config.clone() }, order.intent.mode)
+    fn of_scheduled_run(config: &ToyboxConfig, scheduled: &ScheduledRun) -> Self {
+        Self::new(
+            ToyboxConfig { launch: scheduled.launch.clone(), ..config.clone() },
+            scheduled.intent.mode,
+        )
     }
 
     fn find(&self, id: &str) -> Result<Option<Intent>, Fault> {
-        self.load(&file_name(id))
+        self.load(&file_stem(id))
     }
 
     fn load(&self, name: &str) -> Result<Option<Intent>, Fault> {
-        match self.files.read::<Intent>(Shelf::Intents, name)? {
-            Some(intent) if file_name(&intent.id) != name || intent.mode != self.mode => {
+        match self.files.read::<Intent>(RecordKind::Intents, name)? {
+            Some(intent) if file_stem(&intent.id) != name || intent.mode != self.mode => {
                 let cause = "its `id` or `mode` is not that of its path";
-                Err(Fault::storage(&self.files.path(Shelf::Intents, name), cause))
+                Err(Fault::storage(&self.files.path(RecordKind::Intents, name), cause))
             }
             intent => Ok(intent),
         }
     }
 
     fn save(&self, intent: &Intent) -> Result<(), Fault> {
-        self.files.replace(Shelf::Intents, &file_name(&intent.id), intent)
+        self.files.replace(RecordKind::Intents, &file_stem(&intent.id), intent)
     }
 
     /// The intent as it truly stands.
@@ -96,7 +99,7 @@ impl Queue {
     }
 
     /// Every intent as it truly stands, earliest first.
-    fn scan(&self) -> Result<Batch<Intent>, Fault> {
+    fn scan(&self) -> Result<IntentBatch<Intent>, Fault> {
         let restored = self.restore();
         let mut batch = self.read_intents()?;
         batch.unreadable.extend(restored.err());
@@ -105,16 +108,16 @@ impl Queue {
         if let Err(fault) = self.back_up_earlier_results(&batch.intents) {
             tracing::warn!(%fault, "cannot back up earlier results");
         }
-        self.orders.record_owner(self.config.workspace());
-        batch.intents.sort_by(|a, b| {
-            (&a.run_at, &a.created_at, &a.id).cmp(&(&b.run_at, &b.created_at, &b.id))
+        self.schedule.record_owner(self.config.workspace());
+        batch.intents.sort_by_cached_key(|intent| {
+            [&intent.run_at, &intent.created_at, &intent.id].map(String::clone)
         });
         Ok(batch)
     }
 
-    fn read_intents(&self) -> Result<Batch<Intent>, Fault> {
-        let mut batch = Batch::default();
-        for name in self.files.names(Shelf::Intents)? {
+    fn read_intents(&self) -> Result<IntentBatch<Intent>, Fault> {
+        let mut batch = IntentBatch::default();
+        for name in self.files.names(RecordKind::Intents)? {
             match self.load(&name) {
                 Ok(intent) => batch.intents.extend(intent),
                 Err(fault) => batch.unreadable.push(fault),
@@ -125,7 +128,7 @@ impl Queue {
 
     /// As [`Self::restore`], but without a look at every order while the queue is plainly there.
     fn restore_if_deleted(&self) -> Result<(), Fault> {
-        if self.files.names(Shelf::Intents)?.is_empty() {
+        if self.files.names(RecordKind::Intents)?.is_empty() {
             self.restore()
         } else {
             self.restore_backups()
@@ -135,14 +138,16 @@ impl Queue {
     /// Puts the intents whose files have been deleted back in the queue, as running or ended.
     fn restore(&self) -> Result<(), Fault> {
         let backups = self.restore_backups();
-        for name in self.orders.names()? {
-            let _lock = self.orders.lock()?;
-            let Ok(Some(order)) = self.orders.get(&name) else { continue };
-            if order.intent.mode == self.mode && matches!(self.find(&order.intent.id), Ok(None)) {
-                match self.settle(&order)? {
-                    Stage::Running => self.mark_running(&order)?,
-                    Stage::Ended(code) => self.ended.borrow_mut().push((order, code)),
-                    Stage::Waiting | Stage::Dropped => {}
+        for name in self.schedule.names()? {
+            let _lock = self.schedule.lock()?;
+            let Ok(Some(scheduled)) = self.schedule.get(&name) else { continue };
+            if scheduled.intent.mode == self.mode
+                && matches!(self.find(&scheduled.intent.id), Ok(None))
+            {
+                match self.record_if_ended(&scheduled)? {
+                    RunStage::Running => self.mark_running(&scheduled)?,
+                    RunStage::Ended(code) => self.ended.borrow_mut().push((scheduled, code)),
+                    RunStage::Waiting | RunStage::Dropped => {}
                 }
             }
         }
@@ -152,17 +157,17 @@ impl Queue {
     /// Records the result of a turn that has ended, in case the waiter has not, or says why the
     /// intent cannot go on.
     fn refresh(&self, intent: &mut Intent) -> Result<(), Fault> {
-        if intent.status == State::Pending {
-            let order = self.orders.get(&Order::name_for(intent))?;
-            return order.and_then(|order| order.trouble).map_or(Ok(()), Err);
-        } else if intent.status != State::Running {
+        if intent.status == IntentStatus::Pending {
+            let scheduled = self.schedule.get(&ScheduledRun::name_for(intent))?;
+            return scheduled.and_then(|scheduled| scheduled.start_failure).map_or(Ok(()), Err);
+        } else if intent.status != IntentStatus::Running {
             return Ok(());
         }
-        let _lock = self.orders.lock()?;
-        if let Some(order) = self.orders.get(&Order::name_for(intent))?
-            && let Stage::Ended(code) = self.settle(&order)?
+        let _lock = self.schedule.lock()?;
+        if let Some(scheduled) = self.schedule.get(&ScheduledRun::name_for(intent))?
+            && let RunStage::Ended(code) = self.record_if_ended(&scheduled)?
         {
-            self.ended.borrow_mut().push((order, code));
+            self.ended.borrow_mut().push((scheduled, code));
         }
         if let Some(current) = self.find(&intent.id)? {
             *intent = current;
@@ -170,30 +175,34 @@ impl Queue {
         Ok(())
     }
 
-    fn run(&self, intent: Intent, detail: Detail) -> Run {
-        let attempt = |id: &String| self.files.read(Shelf::Attempts, &file_name(id)).ok()?;
+    fn run(&self, intent: Intent, detail: RunDetail) -> Run {
+        let attempt = |id: &String| self.files.read(RecordKind::Attempts, &file_stem(id)).ok()?;
         let attempts: Vec<Value> = intent.attempt_ids.iter().filter_map(attempt).collect();
         let output = |attempt: &Value| {
             let name = output_name(attempt)?;
-            let path = self.files.path(Shelf::Outputs, name);
+            let path = self.files.path(RecordKind::Outputs, name);
             let mut entry = json!({"attemptId": attempt["id"], "outputPath": path});
             let missing = || Fault::storage(&path, "the file is missing");
-            match self.files.read(Shelf::Outputs, name).and_then(|it| it.ok_or_else(missing)) {
+            match self
+                .files
+                .read(RecordKind::Outputs, name)
+                .and_then(|output| output.ok_or_else(missing))
+            {
                 Ok(output) => entry["output"] = output,
                 Err(fault) => entry["error"] = fault.message.into(),
             }
             Some(entry)
         };
         let outputs =
-            (detail == Detail::Outputs).then(|| attempts.iter().filter_map(output).collect());
+            (detail == RunDetail::Outputs).then(|| attempts.iter().filter_map(output).collect());
         Run { intent, attempts, outputs, hint: None }
     }
 }
 
-impl Page {
+impl ReplyPage {
     fn new(asked_bytes: Option<NonZeroUsize>) -> Self {
         let limit = asked_bytes.map_or(PAGE_BYTES, |asked| asked.get().min(PAGE_BYTES));
-        Self { batch: Batch::default(), bytes: 0, limit }
+        Self { batch: IntentBatch::default(), bytes: 0, limit }
     }
 
     /// If it has none, the id goes among those that are left for `deferred.readMany`.

@@ -73,8 +73,9 @@ pub(super) fn all_folders(home: &Home) -> Result<Vec<PathBuf>, Fault> {
     let mut folders = Vec::new();
     for machine in entries(&home.state("queues"))? {
         let is_current = machine == under_current_hostname(home);
-        let own =
-            entries(&machine)?.into_iter().filter(|it| is_current || is_from_earlier_hostname(it));
+        let own = entries(&machine)?
+            .into_iter()
+            .filter(|folder| is_current || is_from_earlier_hostname(folder));
         folders.extend(own.filter_map(|folder| folder.canonicalize().ok()));
     }
     folders.sort();

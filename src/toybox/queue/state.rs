@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::owner::entries;
 use crate::protocol::{Fault, rpc};
-use crate::toybox::local::found;
+use crate::toybox::workspace_files::none_if_missing;
 
 /// It is made when the first file is put there.
 pub(super) struct StateFolder(pub PathBuf);
@@ -23,7 +23,7 @@ impl StateFolder {
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
         let path = self.path(name);
-        let Some(bytes) = found(&path, fs::read(&path))? else { return Ok(None) };
+        let Some(bytes) = none_if_missing(&path, fs::read(&path))? else { return Ok(None) };
         serde_json::from_slice(&bytes)
             .map_err(|error| Fault::storage(&path, format!("the file is damaged: {error}")))
     }

@@ -5,18 +5,18 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use serde_json::json;
 use testbed::{Fleet, Machine, Setup, Signal, Toybox, Transport, eventually};
 
-use super::{Shelves, collect, day, deferred, ids};
+use super::{QueueFolder, collect, day, deferred, ids};
 use crate::common::{codes, processes, result};
 
-fn start() -> (Fleet, Shelves) {
+fn start() -> (Fleet, QueueFolder) {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     (fleet, queue)
 }
 
 fn kill(fleet: &Fleet, words: &str) {
     eventually("they are dead", || {
-        processes(fleet, words).iter().inspect(|it| it.signal(Signal::KILL)).count() == 0
+        processes(fleet, words).iter().inspect(|process| process.signal(Signal::KILL)).count() == 0
     });
 }
 
@@ -24,8 +24,8 @@ testbed::matrix!(builtin: an_intent_runs_when_due_with_nobody_there);
 
 fn an_intent_runs_when_due_with_nobody_there(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, &fleet.hosts[0].name);
-    queue.plant("found", json!({}));
+    let queue = QueueFolder::of(&fleet, &fleet.hosts[0].name);
+    queue.write_pending("found", json!({}));
     let created = deferred(&fleet, &["create", "say: hi", "--id", "x", "--at", "1s"]).ok();
     queue.wait_for("x", "completed");
     fleet.wait_until_idle();
@@ -106,7 +106,7 @@ fn a_turn_is_declined_timed_out_canceled_or_left_and_says_so() {
     assert!(!queue.host.workspace().join("made").exists());
     assert_eq!(codes(&deferred(&fleet, &["cancel", "asks"]).exits(1)), ["bad_request"]);
 
-    queue.plant("left", json!({"target": {"kind": "turn", "prompt": "gate: left"}}));
+    queue.write_pending("left", json!({"target": {"kind": "turn", "prompt": "gate: left"}}));
     let mut running = fleet.spawn(["deferred", "run-due", "--json"]);
     fleet.model.wait_at("left", 1);
     running.signal(Signal::INT);
@@ -125,8 +125,8 @@ fn what_runs_is_what_was_asked_for_whatever_the_workspace_says() {
     fleet.model.wait_at("g", 1);
     let wide = json!({"kind": "turn", "prompt": "wide", "sandbox": "danger-full-access"});
     queue.edit("intents/second", "/target", wide.clone());
-    queue.plant("wide", json!({"target": wide}));
-    queue.plant("away", json!({"target": {"kind": "turn", "prompt": "away", "cwd": ".."}}));
+    queue.write_pending("wide", json!({"target": wide}));
+    queue.write_pending("away", json!({"target": {"kind": "turn", "prompt": "away", "cwd": ".."}}));
     let script = json!({"id": "script", "target": {"kind": "automation", "automation": "audit"}});
     fleet
         .run(["deferred", "create", "--params-json", &script.to_string()])
@@ -148,9 +148,9 @@ fn what_runs_is_what_was_asked_for_whatever_the_workspace_says() {
 fn no_link_or_stored_path_leads_out_of_the_queue() {
     let (fleet, queue) = start();
     let private = queue.host.write("private/notes.json", "\"private words\"");
-    queue.finished("path", &day(1), "");
+    queue.write_finished("path", &day(1), "");
     queue.edit("attempts/path", "/outputPath", json!(private));
-    queue.finished("link", &day(2), "");
+    queue.write_finished("link", &day(2), "");
     std::fs::remove_file(queue.path("outputs/link")).unwrap();
     symlink(&private, queue.path("outputs/link")).unwrap();
     queue.host.sh(&format!("mkfifo {:?}", queue.path("intents/pipe")));
@@ -170,7 +170,7 @@ fn no_link_or_stored_path_leads_out_of_the_queue() {
 #[test]
 fn an_intent_that_cannot_be_started_names_the_file_in_its_way() {
     let (fleet, queue) = start();
-    queue.plant("x", json!({}));
+    queue.write_pending("x", json!({}));
     queue.host.write(queue.path("claims/x"), "");
     fleet.run(["deferred", "run-due"]).exits(1).warns("claims/x.json");
     std::fs::remove_file(queue.path("claims/x")).unwrap();
@@ -225,9 +225,9 @@ fn a_found_intent_stays_in_the_workspace_though_its_folder_becomes_a_link() {
     fleet.configure("[defaults]\nslots = 1");
     queue.host.sh("mkdir away repo/sub");
     let turn = |prompt: &str, cwd: &str| json!({"kind": "turn", "prompt": prompt, "cwd": cwd});
-    queue.plant("a", json!({"target": turn("gate: g", ".")}));
-    queue.plant("b", json!({"target": turn("moved", "sub"), "runAt": day(1)}));
-    queue.plant("c", json!({"target": turn("hidden", ".git")}));
+    queue.write_pending("a", json!({"target": turn("gate: g", ".")}));
+    queue.write_pending("b", json!({"target": turn("moved", "sub"), "runAt": day(1)}));
+    queue.write_pending("c", json!({"target": turn("hidden", ".git")}));
     let mut running = fleet.spawn(["deferred", "run-due"]);
     fleet.model.wait_at("g", 1);
     queue.host.sh("rmdir repo/sub && ln -s ../away repo/sub");

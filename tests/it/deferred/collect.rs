@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use testbed::{Fleet, Run, Setup, Toybox, Transport};
 
-use super::{Shelves, collect, day, deferred, ids, with_every_queue};
+use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
 
 with_every_queue!(
@@ -17,26 +17,26 @@ with_every_queue!(
 
 fn each_host_and_cursor_keeps_its_own_place(setup: Setup) {
     let fleet = setup.hosts(2).relays().start();
-    let [first, second] = ["host1", "host2"].map(|host| Shelves::of(&fleet, host));
-    first.finished("a", &day(5), "");
-    second.finished("a", &day(5), "");
+    let [first, second] = ["host1", "host2"].map(|host| QueueFolder::of(&fleet, host));
+    first.write_finished("a", &day(5), "");
+    second.write_finished("a", &day(5), "");
     fleet.link("host2").cut();
     assert_eq!(ids(&deferred(&fleet, &["collect"]).exits(3), "host1"), ["a"]);
     fleet.link("host2").restore();
     // As after the host's clock was set back.
-    first.finished("late", &day(1), "");
+    first.write_finished("late", &day(1), "");
     let run = deferred(&fleet, &["collect"]).ok();
     assert_eq!([ids(&run, "host1"), ids(&run, "host2")], [["late"], ["a"]]);
     assert_eq!(collect(&fleet, &["-H", "host1", "--cursor", "other"]), ["late", "a"]);
 
-    first.finished("b", &day(6), "");
+    first.write_finished("b", &day(6), "");
     let laptop = fleet.another_controller();
     let args = ["deferred", "collect", "--json", "-H", "host1"];
     assert_eq!(ids(&Run::of(fleet.command_on(&laptop[0]).args(args)).ok(), "host1"), ["b"]);
     assert!(collect(&fleet, &["-H", "host1"]).is_empty());
 
     std::fs::remove_dir_all(&first.folder).unwrap();
-    first.finished("a", &day(5), "");
+    first.write_finished("a", &day(5), "");
     assert_eq!(collect(&fleet, &["-H", "host1"]), ["a"]);
 }
 
@@ -50,10 +50,10 @@ fn a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over(setup: Set
     assert_eq!(fleet.model.turns().len(), 1);
 
     fleet.host("host3").sh("cp -a ../host1/repo/.codex repo/");
-    Shelves::of(&fleet, "host3").finished("own", &day(1), "");
+    QueueFolder::of(&fleet, "host3").write_finished("own", &day(1), "");
     let run = deferred(&fleet, &["collect"]).ok();
     assert_eq!(ids(&run, "host3"), ["own", "x"]);
-    assert_eq!(each(&run, "/result/sharedWith").iter().filter(|it| !it.is_empty()).count(), 1);
+    assert_eq!(each(&run, "/result/sharedWith").iter().filter(|host| !host.is_empty()).count(), 1);
     assert_eq!(["host1", "host2"].map(|host| ids(&run, host)).concat(), ["x"]);
     for host in ["host1", "host2"] {
         assert!(ids(&deferred(&fleet, &["collect", "-H", host]).ok(), host).is_empty());
@@ -62,9 +62,9 @@ fn a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over(setup: Set
 
 fn a_damaged_file_is_named_and_harms_no_other(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     for (number, id) in (1..).zip(["torn", "mute", "whole"]) {
-        queue.finished(id, &day(number), "");
+        queue.write_finished(id, &day(number), "");
     }
     queue.host.write(queue.path("intents/torn"), "{\"id\": \"to");
     queue.host.write(queue.path("outputs/mute"), [0xff, 0]);
@@ -74,7 +74,7 @@ fn a_damaged_file_is_named_and_harms_no_other(setup: Setup) {
     assert_eq!(codes(&run), ["storage"]);
     assert_eq!(result(&run)["unreadable"].as_array().unwrap().len(), 2);
 
-    queue.finished("torn", &day(1), "");
+    queue.write_finished("torn", &day(1), "");
     assert_eq!(collect(&fleet, &[]), ["torn"]);
     queue.host.write(queue.path("collect-cursors/default"), "{");
     fleet.run(["deferred", "collect"]).exits(1).warns("collect-cursors/default.json");
@@ -82,10 +82,10 @@ fn a_damaged_file_is_named_and_harms_no_other(setup: Setup) {
 
 fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     let all: Vec<_> = (0..1010).map(|number| format!("n{number:04}")).collect();
     for (number, id) in all.iter().enumerate() {
-        queue.finished(
+        queue.write_finished(
             id,
             &format!("2021-01-01T00:00:{:02}.{:03}Z", number / 1000, number % 1000),
             "",
@@ -95,7 +95,7 @@ fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
     assert_eq!(collect(&fleet, &[]), all);
     assert!(collect(&fleet, &[]).is_empty());
 
-    queue.plant("new", serde_json::json!({"runAt": day(9)}));
+    queue.write_pending("new", serde_json::json!({"runAt": day(9)}));
     if fleet.toybox != Toybox::Builtin {
         fleet.run(["deferred", "run-due"]).exits(1).warns("500 earliest");
         let pruned = deferred(&fleet, &["prune", "--older-than-days", "1"]).ok();
@@ -106,10 +106,10 @@ fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
 
 fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     let all = ["a", "b", "c", "d", "e", "f"];
     for (number, id) in (1..).zip(all) {
-        queue.finished(id, &day(number), &"x".repeat(100_000));
+        queue.write_finished(id, &day(number), &"x".repeat(100_000));
     }
     // Each connection carries three of the answers, and then does `afterwards`.
     let limit_link = |afterwards: &str| {
@@ -142,9 +142,9 @@ fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
 #[test]
 fn results_past_the_size_of_one_reply_all_come() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     for (number, id) in (1..).zip(["a", "b", "c"]) {
-        queue.finished(id, &day(number), &"x".repeat(9 << 20));
+        queue.write_finished(id, &day(number), &"x".repeat(9 << 20));
     }
     assert_eq!(collect(&fleet, &[]), ["a", "b", "c"]);
 }
@@ -152,8 +152,8 @@ fn results_past_the_size_of_one_reply_all_come() {
 #[test]
 fn what_was_not_printed_or_saved_comes_again_even_from_a_dead_host() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
-    let queue = Shelves::of(&fleet, "host1");
-    queue.finished("a", &day(1), "first \x1b[2J answer");
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_finished("a", &day(1), "first \x1b[2J answer");
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
     let mut command = fleet.command();
     let command = command.args(["deferred", "collect"]).stdout(full).stderr(Stdio::null());
@@ -168,10 +168,10 @@ fn what_was_not_printed_or_saved_comes_again_even_from_a_dead_host() {
     assert!(collect(&fleet, &[]).is_empty());
     assert_eq!(queue.read("collect-cursors/default")["lastIntentId"], "a");
 
-    queue.finished("a", &day(2), "second answer");
+    queue.write_finished("a", &day(2), "second answer");
     collect(&fleet, &["--out", "out"]);
     let [first, second] =
-        ["a", "a~2"].map(|it| fleet.controller.read(format!("out/host1/{it}.md")));
+        ["a", "a~2"].map(|name| fleet.controller.read(format!("out/host1/{name}.md")));
     assert!(first.contains("## Answer\n\nfirst") && !first.contains('\x1b'), "{first}");
     assert!(second.ends_with("## Answer\n\nsecond answer\n"), "{second}");
 }
@@ -179,7 +179,7 @@ fn what_was_not_printed_or_saved_comes_again_even_from_a_dead_host() {
 #[test]
 fn of_two_controllers_one_gets_a_result_and_the_other_does_if_that_one_dies() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    Shelves::of(&fleet, "host1").finished("a", &day(1), &"x".repeat(1 << 20));
+    QueueFolder::of(&fleet, "host1").write_finished("a", &day(1), &"x".repeat(1 << 20));
     let laptop = fleet.another_controller();
     // Its stdout is a pipe that fills, so it stays between printing and acknowledging.
     let mut command = fleet.command_on(&laptop[0]);
@@ -209,12 +209,12 @@ fn a_host_cannot_speak_for_another_by_naming_it() {
 fn an_undelivered_result_goes_to_a_host_that_shares_its_queue_and_not_to_a_clone() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(3).start();
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
-    let queue = Shelves::of(&fleet, "host1");
-    queue.finished("old", &day(1), "");
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_finished("old", &day(1), "");
     collect(&fleet, &["-H", "host1"]);
     // Hard links keep their inodes, as the files on a copy of a disk do.
     fleet.host("host3").sh("cp -al ../host1/repo/.codex repo/");
-    queue.finished("a", &day(2), "");
+    queue.write_finished("a", &day(2), "");
     fleet.controller.write("blocked/host1", "");
     deferred(&fleet, &["collect", "-H", "host1", "--out", "blocked"]).exits(1);
     for (host, due) in [("host3", &[][..]), ("host2", &["a"]), ("host1", &[])] {

@@ -4,13 +4,13 @@
 use serde_json::{Value, json};
 use testbed::{Dialect, Fleet, Run, Signal, Toybox, eventually};
 
-use super::{Shelves, collect, deferred, ids};
+use super::{QueueFolder, collect, deferred, ids};
 use crate::common::result;
 
 #[test]
 fn either_takes_over_the_files_of_the_other() {
     let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     queue.host.install(Toybox::Builtin);
     let switch = |toybox: &str| fleet.configure(&format!("[defaults]\ntoybox = {toybox:?}"));
     let answer = |id: &str| {
@@ -84,9 +84,9 @@ fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
     };
     assert_eq!(create("now", "2020-01-01")["intent"]["runAt"], super::LONG_AGO);
     create("far", "2099-01-01T00:00:00Z");
-    let queue = Shelves { host: host.clone(), folder: Dialect::V139.queue(&host.workspace()) };
+    let queue = QueueFolder { host: host.clone(), folder: Dialect::V139.queue(&host.workspace()) };
     queue.wait_for("now", "completed");
-    queue.plant("found", json!({}));
+    queue.write_pending("found", json!({}));
     assert_eq!(
         client(&["run-due"])["executions"][0]["output"]["turn"]["outputText"],
         "echo: found"
@@ -106,7 +106,7 @@ fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
 #[test]
 fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
     let fleet = Fleet::start(1, Toybox::Builtin);
-    Shelves::of(&fleet, "host1").finished("a", &super::day(1), "");
+    QueueFolder::of(&fleet, "host1").write_finished("a", &super::day(1), "");
     let call = |method: &str| fleet.run(["workspace", method, "--json"]).ok();
     assert_eq!(ids(&call("deferred.collect"), "host1"), ["a"]);
     let again = call("deferred.collect");
@@ -118,8 +118,8 @@ fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
 fn a_reply_that_codex_toys_lost_under_another_name_is_made_up_for_once() {
     let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
     fleet.configure("[hosts.twin]\nssh = 'host1'");
-    let queue = Shelves::of(&fleet, "host1");
-    queue.finished("a", &super::day(1), "");
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_finished("a", &super::day(1), "");
     queue.host.script("bin/lossy", r#"codex-toys "$@" | sed -u /collectedAt/d"#);
     let mut lost = fleet.spawn(["deferred", "collect", "-H", "twin", "--toybox-command", "lossy"]);
     eventually("the cursor moves", || queue.path("collect-cursors/default").exists());

@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Fleet, Run, Setup, Toybox, Transport};
 
-use super::{Shelves, collect, day, deferred, ids, with_every_queue};
+use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
 
 with_every_queue!(
@@ -41,9 +41,9 @@ fn an_intent_runs_once_on_each_host_and_is_collected_once(setup: Setup) {
 
 fn a_run_outlives_its_link(setup: Setup) {
     let fleet = setup.relays().start();
-    let queue = Shelves::of(&fleet, "host1");
-    queue.plant("first", json!({"target": {"kind": "turn", "prompt": "gate: g"}}));
-    queue.plant("second", json!({"runAt": day(1)}));
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_pending("first", json!({"target": {"kind": "turn", "prompt": "gate: g"}}));
+    queue.write_pending("second", json!({"runAt": day(1)}));
     let mut running = fleet.spawn(["deferred", "run-due", "--json"]);
     fleet.model.wait_at("g", 1);
     fleet.link("host1").cut();
@@ -57,9 +57,9 @@ fn a_run_outlives_its_link(setup: Setup) {
 
 fn a_lapsed_intent_runs_again_only_when_told(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, "host1");
-    queue.lapsed("cut");
-    queue.plant("next", json!({"runAt": day(1)}));
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_lapsed("cut");
+    queue.write_pending("next", json!({"runAt": day(1)}));
     let run = deferred(&fleet, &["run-due"]).ok();
     assert_eq!(result(&run)["held"][0]["id"], "cut");
     assert_eq!(fleet.model.prompts("host1"), ["next"]);
@@ -69,17 +69,17 @@ fn a_lapsed_intent_runs_again_only_when_told(setup: Setup) {
 
 fn prune_spares_what_a_cursor_has_not_collected(setup: Setup) {
     let fleet = setup.start();
-    let queue = Shelves::of(&fleet, "host1");
+    let queue = QueueFolder::of(&fleet, "host1");
     let prune = |more: &[&str]| {
         let run = deferred(&fleet, &[&["prune", "--older-than-days", "1"], more].concat()).ok();
         (ids(&run, "host1").join(" "), result(&run)["spared"].as_array().unwrap().len())
     };
-    queue.finished("a", &day(1), "");
+    queue.write_finished("a", &day(1), "");
     assert_eq!(prune(&[]), (String::new(), 1));
     collect(&fleet, &["--cursor", "slow"]);
-    queue.finished("b", &day(10), "");
+    queue.write_finished("b", &day(10), "");
     collect(&fleet, &[]);
-    queue.finished("c", &day(20), "");
+    queue.write_finished("c", &day(20), "");
     assert_eq!(prune(&["--dry-run"]), ("a".to_owned(), 2));
     assert_eq!(prune(&["--cursor", "default"]), ("a b".to_owned(), 1));
     assert!(!queue.path("outputs/a").exists() && queue.path("outputs/c").exists());
@@ -107,12 +107,12 @@ fn the_same_id_again_fills_in_only_what_is_missing(setup: Setup) {
     let other = deferred(&fleet, &["create", "bye", "--id", "x"]).exits(1);
     assert_eq!(codes(&other), ["request_conflict"; 2]);
 
-    let queue = Shelves::of(&fleet, "host1");
-    queue.plant("theirs", json!({}));
+    let queue = QueueFolder::of(&fleet, "host1");
+    queue.write_pending("theirs", json!({}));
     fleet.run(["hosts", "revoke", "host1"]).ok().prints("canceled 1 intent");
     assert_eq!(queue.read("intents/x")["status"], "canceled");
     assert_eq!(queue.read("intents/theirs")["status"], "pending");
-    assert_eq!(Shelves::of(&fleet, "host2").read("intents/x")["status"], "pending");
+    assert_eq!(QueueFolder::of(&fleet, "host2").read("intents/x")["status"], "pending");
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn deferred(fleet: &Fleet, args: &[&str]) -> Run {
 fn ids(run: &Run, host: &str) -> Vec<String> {
     let result = &run.host(host)["result"];
     let all = result.get("intents").or(result.get("executions")).and_then(Value::as_array);
-    let id = |it: &Value| it.get("intent").unwrap_or(it)["id"].as_str().unwrap().to_owned();
+    let id = |item: &Value| item.get("intent").unwrap_or(item)["id"].as_str().unwrap().to_owned();
     all.into_iter().flatten().map(id).collect()
 }
 
@@ -47,12 +47,12 @@ fn collect(fleet: &Fleet, more: &[&str]) -> Vec<String> {
 }
 
 /// A host's queue, as files.
-struct Shelves {
+struct QueueFolder {
     host: Host,
     folder: PathBuf,
 }
 
-impl Shelves {
+impl QueueFolder {
     fn of(fleet: &Fleet, host: &str) -> Self {
         let dialect =
             if let Toybox::Toys(dialect) = fleet.toybox { dialect } else { Dialect::V139 };
@@ -79,7 +79,7 @@ impl Shelves {
     }
 
     /// A pending turn that is long due, with `changes`.
-    fn plant(&self, id: &str, changes: Value) {
+    fn write_pending(&self, id: &str, changes: Value) {
         let mut intent = json!({
             "id": id,
             "status": "pending",
@@ -95,7 +95,7 @@ impl Shelves {
     }
 
     /// A turn that was due and completed at `time`.
-    fn finished(&self, id: &str, time: &str, answer: &str) {
+    fn write_finished(&self, id: &str, time: &str, answer: &str) {
         let output = format!("outputs/{id}");
         self.write(&output, &json!({"turn": {"status": "completed", "outputText": answer}}));
         let attempt = json!({
@@ -111,20 +111,20 @@ impl Shelves {
         self.write(&format!("attempts/{id}"), &attempt);
         let ended =
             json!({"status": "completed", "runAt": time, "updatedAt": time, "attemptIds": [id]});
-        self.plant(id, ended);
+        self.write_pending(id, ended);
     }
 
     /// A turn whose executor died long ago.
-    fn lapsed(&self, id: &str) {
+    fn write_lapsed(&self, id: &str) {
         let lease = json!({"attemptId": "a", "claimedAt": LONG_AGO, "expiresAt": LONG_AGO, "executorId": "1"});
-        self.plant(id, json!({"status": "running", "lease": lease}));
+        self.write_pending(id, json!({"status": "running", "lease": lease}));
         self.write(&format!("claims/{id}"), &json!({"attemptId": "a", "leaseExpiresAt": LONG_AGO}));
     }
 
     #[track_caller]
     fn wait_for(&self, id: &str, status: &str) {
-        let stands_so = || self.read(&format!("intents/{id}"))["status"] == status;
-        testbed::eventually(&format!("{id} is {status}"), stands_so);
+        let has_status = || self.read(&format!("intents/{id}"))["status"] == status;
+        testbed::eventually(&format!("{id} is {status}"), has_status);
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Dialect, Fleet, Setup, Signal, Toybox, Transport};
 
-use super::{Shelves, deferred, ids, with_every_queue};
+use super::{QueueFolder, deferred, ids, with_every_queue};
 use crate::common::{codes, result};
 
 with_every_queue!(
@@ -29,7 +29,7 @@ fn with_due_intents(setup: Setup, prompts: &[&str]) -> Fleet {
     for (number, prompt) in (1..).zip(prompts) {
         let target = json!({"kind": "turn", "prompt": prompt, "approvalPolicy": "never"});
         let changes = json!({"target": target, "runAt": super::day(number)});
-        Shelves::of(&fleet, "host1").plant(&number.to_string(), changes);
+        QueueFolder::of(&fleet, "host1").write_pending(&number.to_string(), changes);
     }
     fleet
 }

@@ -90,12 +90,12 @@ fn toyboxes_at_once_lose_no_record_and_start_one_turn_in_a_thread() {
     let mut sessions: Vec<_> = (0..6).map(|_| serve(&fleet.hosts[0], codex_fleet())).collect();
     let mut at_once = |method: &str, params: Value| -> Vec<_> {
         let ids: Vec<_> =
-            sessions.iter_mut().map(|it| it.request(method, params.clone())).collect();
-        sessions.iter_mut().zip(ids).filter_map(|(it, id)| it.reply(id).ok()).collect()
+            sessions.iter_mut().map(|rpc| rpc.request(method, params.clone())).collect();
+        sessions.iter_mut().zip(ids).filter_map(|(rpc, id)| rpc.reply(id).ok()).collect()
     };
     // Two of the six wait for a slot.
     let started = at_once("delegation.start", json!({"cwd": "@", "prompt": "gate: g"}));
-    assert_eq!(started.iter().filter(|it| it["turnId"].is_string()).count(), 6);
+    assert_eq!(started.iter().filter(|reply| reply["turnId"].is_string()).count(), 6);
     assert_eq!(at_once("delegation.listGroups", json!({})).len(), 6);
     fleet.model.release("g");
     eventually("all have ended", || {

@@ -59,17 +59,17 @@ impl Race {
 }
 
 /// What the app-server does by itself. It is heard on another thread, even during a call.
-pub(super) enum Heard {
+pub(super) enum AppServerEvent {
     Message(Value),
     Exit(ExitStatus),
 }
 
-pub(super) struct App {
+pub(super) struct AppServer {
     /// The limit for each call.
     pub timeout: Duration,
     command: Command,
-    hear: fn(Heard),
-    process: Option<Process>,
+    on_event: fn(AppServerEvent),
+    process: Option<AppServerProcess>,
     last_id: u64,
     /// Each thread's last turn.
     started: HashMap<String, Value>,
@@ -78,31 +78,31 @@ pub(super) struct App {
     ended: HashSet<Value>,
 }
 
-struct Process {
+struct AppServerProcess {
     pid: Pid,
     stdin: ChildStdin,
-    events: Receiver<Event>,
+    events: Receiver<ReaderEvent>,
 }
 
-enum Event {
+enum ReaderEvent {
     Reply(Value),
     TurnEnded(Value),
     Exit(ExitStatus),
 }
 
-impl App {
+impl AppServer {
     /// The process starts with the first message, and again with the first after it has died.
-    pub fn new(mut command: Command, timeout: Duration, hear: fn(Heard)) -> Self {
+    pub fn new(mut command: Command, timeout: Duration, on_event: fn(AppServerEvent)) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let (started, unread, ended) = Default::default();
-        Self { timeout, command, hear, process: None, last_id: 0, started, unread, ended }
+        Self { timeout, command, on_event, process: None, last_id: 0, started, unread, ended }
     }
 
     pub fn send(&mut self, message: Value) -> Reply<()> {
         while self.next(Instant::now()).is_some() {}
         let process = match &mut self.process {
             Some(process) => process,
-            dead => dead.insert(Process::start(&mut self.command, self.hear)?),
+            dead => dead.insert(AppServerProcess::start(&mut self.command, self.on_event)?),
         };
         // If it has just died, its exit is the better report.
         let _ = process.stdin.write_all(format!("{message}\n").as_bytes());
@@ -116,10 +116,10 @@ impl App {
         let deadline = Instant::now() + self.timeout;
         let mut reply = loop {
             match self.next(deadline) {
-                Some(Event::Reply(reply)) if reply["id"] == self.last_id => break reply,
-                Some(Event::Exit(status)) => {
+                Some(ReaderEvent::Reply(reply)) if reply["id"] == self.last_id => break reply,
+                Some(ReaderEvent::Exit(status)) => {
                     let how =
-                        status.code().map_or_else(|| signal(status), |it| Some(it.to_string()));
+                        status.code().map_or_else(|| signal(status), |code| Some(code.to_string()));
                     return Err(format!("codex app-server exited with {}", how.unwrap()));
                 }
                 Some(_) => {}
@@ -183,23 +183,23 @@ impl App {
         turn.is_none_or(|turn| (turn["status"] == "inProgress") == self.ended.contains(id))
     }
 
-    fn next(&mut self, deadline: Instant) -> Option<Event> {
+    fn next(&mut self, deadline: Instant) -> Option<ReaderEvent> {
         let left = deadline.saturating_duration_since(Instant::now());
         let event = match self.process.as_ref()?.events.recv_timeout(left) {
             Err(RecvTimeoutError::Timeout) => return None,
             event => event.unwrap(),
         };
         match &event {
-            Event::Reply(_) => {}
-            Event::TurnEnded(turn) => drop(self.ended.insert(turn.clone())),
-            Event::Exit(_) => (self.process, self.started) = (None, HashMap::new()),
+            ReaderEvent::Reply(_) => {}
+            ReaderEvent::TurnEnded(turn) => drop(self.ended.insert(turn.clone())),
+            ReaderEvent::Exit(_) => (self.process, self.started) = (None, HashMap::new()),
         }
         Some(event)
     }
 }
 
-impl Process {
-    fn start(command: &mut Command, hear: fn(Heard)) -> Reply<Self> {
+impl AppServerProcess {
+    fn start(command: &mut Command, on_event: fn(AppServerEvent)) -> Reply<Self> {
         let mut child = command.spawn().map_err(|error| {
             let missing = error.kind() == std::io::ErrorKind::NotFound;
             let code = if missing { "ENOENT" } else { "EACCES" };
@@ -208,29 +208,29 @@ impl Process {
         let pid = Pid::from_child(&child);
         let stdin = child.stdin.take().unwrap();
         let (sender, events) = mpsc::channel();
-        std::thread::spawn(move || listen(child, &sender, hear));
+        std::thread::spawn(move || listen(child, &sender, on_event));
         Ok(Self { pid, stdin, events })
     }
 }
 
-fn listen(mut child: Child, events: &Sender<Event>, hear: fn(Heard)) {
+fn listen(mut child: Child, events: &Sender<ReaderEvent>, on_event: fn(AppServerEvent)) {
     let lines = BufReader::new(child.stdout.take().unwrap()).split(b'\n').map_while(Result::ok);
     for message in lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok()) {
         if message.get("method").is_none() {
-            let _ = events.send(Event::Reply(message));
+            let _ = events.send(ReaderEvent::Reply(message));
             continue;
         }
         let ended = message["method"] == "turn/completed";
         let turn = ended.then(|| message["params"]["turn"]["id"].clone());
-        hear(Heard::Message(message));
+        on_event(AppServerEvent::Message(message));
         if let Some(turn) = turn {
-            let _ = events.send(Event::TurnEnded(turn));
+            let _ = events.send(ReaderEvent::TurnEnded(turn));
         }
     }
     let status = child.wait().unwrap();
     // In this order, so that a client that has heard of the exit gets a new process.
-    let _ = events.send(Event::Exit(status));
-    hear(Heard::Exit(status));
+    let _ = events.send(ReaderEvent::Exit(status));
+    on_event(AppServerEvent::Exit(status));
 }
 
 /// The name of the signal that ended a process.

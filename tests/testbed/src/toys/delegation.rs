@@ -5,19 +5,19 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::serve::Toybox;
+use super::serve::ToysDouble;
 use super::value::{Reply, items, now, one_of, pick, required, text, update, without_nulls};
 use super::{store, turn};
 
-struct Delegations<'a> {
-    toybox: &'a mut Toybox,
+struct DelegationRecords<'a> {
+    toybox: &'a mut ToysDouble,
     records: Vec<Value>,
 }
 
-pub(super) fn answer(toybox: &mut Toybox, verb: &str, params: &Value) -> Reply {
+pub(super) fn answer(toybox: &mut ToysDouble, verb: &str, params: &Value) -> Reply {
     let file = toybox.dialect.state(&toybox.workspace, "local").join("delegations.json");
     let records = items(&store::read(&file)?.unwrap_or_default()["delegations"]).to_vec();
-    let mut all = Delegations { toybox, records };
+    let mut all = DelegationRecords { toybox, records };
     turn::check_options(params)?;
     one_of(params, "returnMode", "detached record_only wake_on_done wake_on_group manual")?;
     let reply = match verb {
@@ -34,7 +34,7 @@ pub(super) fn answer(toybox: &mut Toybox, verb: &str, params: &Value) -> Reply {
     Ok(reply)
 }
 
-impl Delegations<'_> {
+impl DelegationRecords<'_> {
     fn start(&mut self, params: &Value) -> Reply {
         let cwd = self.resolve(required(params, "cwd")?, params)?;
         let options = options(params, json!(cwd));
@@ -104,7 +104,8 @@ impl Delegations<'_> {
             "completed" => "complete",
             _ => "failed",
         });
-        let just_ended = status.is_some_and(|it| it != "active") && record["completedAt"].is_null();
+        let just_ended =
+            status.is_some_and(|status| status != "active") && record["completedAt"].is_null();
         let changes = json!({
             "status": status,
             "updatedAt": now(),

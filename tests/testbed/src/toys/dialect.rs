@@ -81,24 +81,24 @@ impl std::fmt::Display for Dialect {
 }
 
 /// Families of methods, each with its members by effect.
-type Families = &'static [(&'static str, [&'static str; 3])];
+type MethodFamilies = &'static [(&'static str, [&'static str; 3])];
 
 const EFFECTS: [&str; 3] = ["read-only", "writes-local", "external-write"];
 
-const COMMON: Families = &[
+const COMMON: MethodFamilies = &[
     ("automation", ["list", "", "run"]),
     ("deferred", ["list read", "cancel collect create prune", "runDue"]),
     ("functions", ["describe list", "", "call"]),
 ];
 
-const TOYBOX: Families = &[
+const TOYBOX: MethodFamilies = &[
     ("delegation", ["list listGroups", "flushResults read resume send setPolicy start", ""]),
     ("toybox", ["status", "", ""]),
 ];
 
-const RUNTIME: Families = &[("runtime", ["status", "", ""])];
+const RUNTIME: MethodFamilies = &[("runtime", ["status", "", ""])];
 
-const LATER: Families = &[
+const LATER: MethodFamilies = &[
     ("dispatch", ["", "retry", ""]),
     ("feed", ["doctor item.list item.read source.list", "", ""]),
     ("feed", ["", "collect cursor.advance dispatch item.append poll prune", ""]),

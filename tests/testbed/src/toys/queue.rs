@@ -5,35 +5,35 @@ use std::path::Path;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::serve::Toybox;
-use super::store::{self, Store};
+use super::serve::ToysDouble;
+use super::store::{self, QueueStore};
 use super::value::{
     Reply, hex, items, now, one_of, pick, required, stamp, text, update, without_nulls,
 };
 use super::{Dialect, scripts, turn};
 
 /// How many intents are looked at, unless `list` is given a limit.
-const HORIZON: usize = 500;
+const SCAN_LIMIT: usize = 500;
 
 const STATUSES: &str = "pending running completed failed canceled";
 
-struct Queue<'a> {
+struct ToysQueue<'a> {
     dialect: Dialect,
     mode: &'a str,
-    store: Store,
+    store: QueueStore,
 }
 
-pub(super) fn answer(toybox: &mut Toybox, verb: &str, params: &Value) -> Reply {
+pub(super) fn answer(toybox: &mut ToysDouble, verb: &str, params: &Value) -> Reply {
     let dialect = toybox.dialect;
     let mode = one_of(params, "mode", "auto local actions")?.filter(|mode| *mode != "auto");
     let mode = mode.unwrap_or("local");
-    let store = Store(dialect.state(&toybox.workspace, mode).join(dialect.name("deferred")));
-    let queue = Queue { dialect, mode, store };
+    let store = QueueStore(dialect.state(&toybox.workspace, mode).join(dialect.name("deferred")));
+    let queue = ToysQueue { dialect, mode, store };
     match verb {
         "create" => Ok(json!({"intent": queue.create(params)?})),
         "list" => {
             let status = one_of(params, "status", STATUSES)?;
-            Ok(json!({"intents": queue.earliest(status, limit(params, HORIZON)?)}))
+            Ok(json!({"intents": queue.earliest(status, limit(params, SCAN_LIMIT)?)}))
         }
         "read" => {
             let intent = queue.intent(required(params, "id")?)?;
@@ -51,7 +51,7 @@ pub(super) fn answer(toybox: &mut Toybox, verb: &str, params: &Value) -> Reply {
     }
 }
 
-impl Queue<'_> {
+impl ToysQueue<'_> {
     fn create(&self, params: &Value) -> Reply {
         self.store.make_folders()?;
         let now = now();
@@ -101,7 +101,7 @@ impl Queue<'_> {
         let place = |it: &Value, keys: [&str; 2]| keys.map(|key| text(it, key).map(String::from));
         let order = |intent: &Value| place(intent, ["updatedAt", "id"]);
         let passed = place(&previous, ["lastUpdatedAt", "lastIntentId"]);
-        let mut fresh = self.earliest(None, HORIZON);
+        let mut fresh = self.earliest(None, SCAN_LIMIT);
         fresh.retain(|intent| is_finished(intent) && order(intent) > passed);
         fresh.sort_by_key(order);
         let ([time, id], now) = (fresh.last().map_or(passed, order), now());
@@ -120,12 +120,12 @@ impl Queue<'_> {
     }
 
     /// The clock is read once, so in a long batch the later leases have ended before they begin.
-    fn run_due(&self, toybox: &mut Toybox, limit: usize) -> Reply {
+    fn run_due(&self, toybox: &mut ToysDouble, limit: usize) -> Reply {
         self.store.make_folders()?;
         let start = Timestamp::now();
         let now = stamp(start);
         let expiry = stamp(start + turn::LIMIT);
-        let mut due = self.earliest(None, HORIZON);
+        let mut due = self.earliest(None, SCAN_LIMIT);
         due.retain(|intent| is_due(intent, &now));
         let mut executions = Vec::new();
         for listed in due.iter().take(limit) {
@@ -170,7 +170,7 @@ impl Queue<'_> {
         Ok(Some(attempt))
     }
 
-    fn execute(&self, toybox: &mut Toybox, intent: &Value) -> Reply {
+    fn execute(&self, toybox: &mut ToysDouble, intent: &Value) -> Reply {
         let target = &intent["target"];
         match required(target, "kind")? {
             "turn" => Ok(json!({"turn": turn::run(toybox, target, turn::LIMIT)?})),
@@ -211,7 +211,7 @@ impl Queue<'_> {
         let days = params["olderThanDays"].as_i64().filter(|days| (1..1_000_000).contains(days));
         let days = days.ok_or("olderThanDays is not a whole number above 0")?;
         let cutoff = stamp(Timestamp::now() - SignedDuration::from_hours(24 * days));
-        let seen = self.earliest(None, HORIZON);
+        let seen = self.earliest(None, SCAN_LIMIT);
         let dry_run = params["dryRun"] == true;
         let mut pruned = Vec::new();
         for intent in &seen {
@@ -219,10 +219,11 @@ impl Queue<'_> {
                 continue;
             }
             let attempts = self.attempts(intent);
-            let all = |key| attempts.iter().filter_map(|it| text(it, key)).collect::<Vec<_>>();
+            let all =
+                |key| attempts.iter().filter_map(|record| text(record, key)).collect::<Vec<_>>();
             let id = required(intent, "id")?;
-            let attempts = all("id");
             let outputs = all("outputPath");
+            let attempts = all("id");
             if !dry_run {
                 outputs.iter().for_each(store::remove);
                 attempts.iter().for_each(|id| store::remove(self.store.file("attempts", id)));
@@ -245,10 +246,13 @@ impl Queue<'_> {
     /// Files that are not valid intents are passed over in silence.
     fn earliest(&self, status: Option<&str>, count: usize) -> Vec<Value> {
         let files = store::entries(&self.store.0.join("intents"));
-        let files = files.iter().filter(|file| file.extension().is_some_and(|it| it == "json"));
+        let files =
+            files.iter().filter(|file| file.extension().is_some_and(|attempt| attempt == "json"));
         let mut intents: Vec<_> = files.filter_map(|file| self.load(file).ok()?).collect();
         intents.retain(|intent| status.is_none_or(|status| intent["status"] == status));
-        intents.sort_by_cached_key(|it| ["runAt", "createdAt"].map(|key| it[key].to_string()));
+        intents.sort_by_cached_key(|extension| {
+            ["runAt", "createdAt"].map(|key| extension[key].to_string())
+        });
         intents.truncate(count);
         intents
     }

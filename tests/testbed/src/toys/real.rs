@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Dialect;
-use super::app::{App, Heard};
+use super::app::{AppServer, AppServerEvent};
 use super::serve::print;
 use crate::host::Host;
 use crate::paths::{self, quote};
@@ -75,9 +75,9 @@ pub fn steady(codex: &Path, args: &[String]) -> Result<(), String> {
         return Err(std::os::unix::process::CommandExt::exec(&mut command).to_string());
     }
     // The toybox has time limits of its own.
-    let mut app = App::new(command, Duration::from_hours(24), |heard| match heard {
-        Heard::Message(message) => print(&message),
-        Heard::Exit(status) => std::process::exit(status.code().unwrap_or(1)),
+    let mut app = AppServer::new(command, Duration::from_hours(24), |heard| match heard {
+        AppServerEvent::Message(message) => print(&message),
+        AppServerEvent::Exit(status) => std::process::exit(status.code().unwrap_or(1)),
     });
     for line in std::io::stdin().lock().lines().map_while(Result::ok) {
         let message: Value = serde_json::from_str(&line).map_err(|error| error.to_string())?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::serve::Toybox;
+use super::serve::ToysDouble;
 use super::value::{Reply, now, pick, required, text, update, without_nulls};
 use super::{Dialect, store, turn};
 use crate::host::Host;
@@ -54,7 +54,7 @@ impl Host {
     }
 }
 
-pub(super) fn functions(toybox: &Toybox, verb: &str, params: &Value) -> Reply {
+pub(super) fn functions(toybox: &ToysDouble, verb: &str, params: &Value) -> Reply {
     let present = if toybox.workspace.join(MODULE).exists() { &FUNCTIONS[..] } else { &[] };
     let mut described = present.iter().map(|[name, description, _]| {
         json!({"name": name, "description": description, "sideEffects": "read-only"})
@@ -72,7 +72,7 @@ pub(super) fn functions(toybox: &Toybox, verb: &str, params: &Value) -> Reply {
     }
 }
 
-pub(super) fn automations(toybox: &mut Toybox, verb: &str, params: &Value) -> Reply {
+pub(super) fn automations(toybox: &mut ToysDouble, verb: &str, params: &Value) -> Reply {
     // A `cwd` for the turn also moves the search.
     let root = text(params, "cwd").map_or(toybox.workspace.clone(), Into::into);
     if verb == "list" {
@@ -83,7 +83,7 @@ pub(super) fn automations(toybox: &mut Toybox, verb: &str, params: &Value) -> Re
 }
 
 /// The result of an intent whose target is an automation.
-pub(super) fn run_queued(toybox: &mut Toybox, intent: &Value) -> Reply {
+pub(super) fn run_queued(toybox: &mut ToysDouble, intent: &Value) -> Reply {
     let dialect = toybox.dialect;
     let root = toybox.workspace.clone();
     let name = required(&intent["target"], &dialect.name("automation"))?;
@@ -106,7 +106,7 @@ pub(super) fn run_queued(toybox: &mut Toybox, intent: &Value) -> Reply {
     Ok(run(toybox, &root, name, &options, Duration::from_secs(90))?["result"].take())
 }
 
-fn run(toybox: &mut Toybox, root: &Path, name: &str, params: &Value, limit: Duration) -> Reply {
+fn run(toybox: &mut ToysDouble, root: &Path, name: &str, params: &Value, limit: Duration) -> Reply {
     let dialect = toybox.dialect;
     let found = list(dialect, root)?.into_iter().find(|automation| automation["name"] == name);
     let missing = || format!("{} {name:?} was found", dialect.name("No turn automation named"));

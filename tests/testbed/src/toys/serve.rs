@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::app::{self, App, Heard};
+use super::app::{self, AppServer, AppServerEvent};
 use super::value::{Reply, now, pick, text};
 use super::{Dialect, delegation, queue, scripts};
 
@@ -20,16 +20,16 @@ pub(super) const NODE: &str = "v24.16.0";
 static CONNECTED: AtomicBool = AtomicBool::new(false);
 
 /// What every method works with.
-pub(super) struct Toybox {
+pub(super) struct ToysDouble {
     pub dialect: Dialect,
     pub workspace: PathBuf,
-    pub app: App,
+    pub app: AppServer,
     status: Value,
 }
 
 /// Plays `codex-toys ARGS` on this process's stdio. The error is what it prints before exiting 1.
 pub fn double(dialect: Dialect, args: &[String]) -> Result<(), String> {
-    let mut toybox = Toybox::new(dialect, args)?;
+    let mut toybox = ToysDouble::new(dialect, args)?;
     let client = json!({"name": toybox.name(), "version": "0.1.0"});
     let hello = json!({"clientInfo": client, "capabilities": {"experimentalApi": true}});
     if let Err(error) = toybox.app.call("initialize", hello) {
@@ -58,7 +58,7 @@ pub(super) fn print(message: &Value) {
     }
 }
 
-impl Toybox {
+impl ToysDouble {
     fn new(dialect: Dialect, args: &[String]) -> Reply<Self> {
         let mut cwd = ".";
         let mut timeout = "90000";
@@ -67,7 +67,8 @@ impl Toybox {
         let mut codex_args = Vec::new();
         let mut args = args.iter().map(String::as_str);
         while let Some(arg) = args.next() {
-            let (name, joined) = arg.split_once('=').map_or((arg, None), |it| (it.0, Some(it.1)));
+            let (name, joined) =
+                arg.split_once('=').map_or((arg, None), |(name, value)| (name, Some(value)));
             let mut value =
                 || joined.or_else(|| args.next()).ok_or(format!("{name} needs a value"));
             match name {
@@ -103,7 +104,7 @@ impl Toybox {
             "codexCommand": codex,
             "codexArgs": codex_args,
         });
-        let app = App::new(command, Duration::from_millis(timeout), hear);
+        let app = AppServer::new(command, Duration::from_millis(timeout), on_event);
         Ok(Self { dialect, workspace, app, status })
     }
 
@@ -181,14 +182,14 @@ impl Toybox {
     }
 }
 
-fn hear(heard: Heard) {
+fn on_event(heard: AppServerEvent) {
     match heard {
         _ if !CONNECTED.load(Ordering::SeqCst) => {}
-        Heard::Message(message) if message.get("id").is_some() => {
+        AppServerEvent::Message(message) if message.get("id").is_some() => {
             notify("app.request", json!({"message": message}));
         }
-        Heard::Message(message) => notify("app.notification", json!({"message": message})),
-        Heard::Exit(status) => {
+        AppServerEvent::Message(message) => notify("app.notification", json!({"message": message})),
+        AppServerEvent::Exit(status) => {
             let code = status.code();
             let reason = app::signal(status);
             event(json!({"type": "appServer.closed", "at": now(), "code": code, "reason": reason}));

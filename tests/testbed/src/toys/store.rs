@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::value::{Reply, hex};
 
 /// One queue's folder.
-pub(super) struct Store(pub PathBuf);
+pub(super) struct QueueStore(pub PathBuf);
 
-impl Store {
+impl QueueStore {
     pub fn file(&self, kind: &str, id: &str) -> PathBuf {
         self.0.join(kind).join(file_name(id) + ".json")
     }

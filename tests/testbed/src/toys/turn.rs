@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::Dialect;
-use super::app::App;
-use super::serve::Toybox;
+use super::app::AppServer;
+use super::serve::ToysDouble;
 use super::value::{Reply, items, one_of, pick, required, text};
 
 /// How long a queued turn is waited for, and how long its lease lasts.
@@ -21,7 +21,7 @@ pub(super) fn check_options(options: &Value) -> Reply<()> {
 }
 
 /// With `cwd` and a writable `sandbox`, this makes Codex trust the repository for good.
-pub(super) fn start_thread(app: &mut App, options: &Value) -> Reply<String> {
+pub(super) fn start_thread(app: &mut AppServer, options: &Value) -> Reply<String> {
     if options.get("sandbox").and(options.get("permissions")).is_some() {
         return Err("sandbox and permissions do not go together".into());
     }
@@ -30,7 +30,7 @@ pub(super) fn start_thread(app: &mut App, options: &Value) -> Reply<String> {
 }
 
 /// Gives the turn's id. A stored thread is not resumed first.
-pub(super) fn start(app: &mut App, thread: &str, options: &Value) -> Reply {
+pub(super) fn start(app: &mut AppServer, thread: &str, options: &Value) -> Reply {
     let input =
         json!([{"type": "text", "text": required(options, "prompt")?, "text_elements": []}]);
     let policy = text(options, "sandbox").map(|mode| match mode {
@@ -44,8 +44,8 @@ pub(super) fn start(app: &mut App, thread: &str, options: &Value) -> Reply {
 }
 
 /// One turn to its end, as the queue records it.
-pub(super) fn run(toybox: &mut Toybox, options: &Value, limit: Duration) -> Reply {
-    let Toybox { dialect, app, .. } = toybox;
+pub(super) fn run(toybox: &mut ToysDouble, options: &Value, limit: Duration) -> Reply {
+    let ToysDouble { dialect, app, .. } = toybox;
     let mut options = options.clone();
     let deadline = Instant::now() + limit;
     let thread_id = match text(&options, "threadId") {

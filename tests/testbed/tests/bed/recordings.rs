@@ -11,12 +11,12 @@ use regex::Regex;
 use serde_json::{Value, json};
 use testbed::{Race, Setup};
 
-use crate::toys::Toys;
+use crate::toys::ToysHost;
 
 testbed::matrix!(toys: session, edges);
 
 fn session(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     if toys.dialect.real().is_none() {
         // Past the capture of a test's output, so that it shows when the test passes.
         let note = format!("note: real codex-toys {} did not run; see CODEX_TOYS\n", toys.dialect);
@@ -31,22 +31,23 @@ fn session(setup: Setup) {
 }
 
 fn edges(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     toys.host().add_toys_scripts();
     replay(&toys, "edges");
 }
 
-fn replay(toys: &Toys, name: &str) {
+fn replay(toys: &ToysHost, name: &str) {
     let folder = env!("CARGO_MANIFEST_DIR");
     let file = format!("{folder}/fixtures/codex-toys-{}-{name}.jsonl", toys.dialect);
     let text = std::fs::read_to_string(&file).unwrap();
     let text = text.replace("/home/dev", toys.host().home.to_str().unwrap());
     let entries: Vec<Value> =
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let (mut rpc, mut ids) = (toys.connect(), HashMap::<String, String>::new());
+    let mut rpc = toys.connect();
+    let mut ids = HashMap::<String, String>::new();
     for (index, entry) in entries.iter().enumerate() {
         if let Some(request) = entry.get("out") {
-            let reply = entries.iter().find(|it| it["in"]["id"] == request["id"]).unwrap();
+            let reply = entries.iter().find(|entry| entry["in"]["id"] == request["id"]).unwrap();
             let lost = reply.to_string().contains("failed to read thread");
             toys.host().set_race(lost.then_some(Race::EmptyRollout));
             let mut request = request.clone();

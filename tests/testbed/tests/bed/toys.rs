@@ -22,14 +22,14 @@ testbed::matrix!(
 );
 
 /// One host with codex-toys.
-pub struct Toys {
+pub struct ToysHost {
     pub dialect: Dialect,
     pub fleet: Fleet,
 }
 
-impl Toys {
+impl ToysHost {
     pub fn start(setup: Setup) -> Self {
-        let Toybox::Toys(dialect) = setup.toybox else { panic!("not codex-toys") };
+        let Toybox::ToysHost(dialect) = setup.toybox else { panic!("not codex-toys") };
         Self { dialect, fleet: Setup::new(Transport::Connect, setup.toybox).start() }
     }
 
@@ -64,7 +64,12 @@ impl Toys {
     #[track_caller]
     fn run_due(&self, rpc: &mut Rpc) -> Vec<Value> {
         let reply = self.queue(rpc, "runDue", json!({}));
-        reply["executions"].as_array().unwrap().iter().map(|it| it["intent"].clone()).collect()
+        reply["executions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|execution| execution["intent"].clone())
+            .collect()
     }
 
     /// Runs a toybox on one call, with a redirection of its output.
@@ -85,7 +90,7 @@ impl Toys {
 }
 
 fn a_bad_start_exits_with_its_reason(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     toys.host().script("bin/dying", "read -r line; echo 'last words' >&2; exit 3");
     let cases = [
         ("--version", "Unknown option: --version"),
@@ -102,7 +107,7 @@ fn a_bad_start_exits_with_its_reason(setup: Setup) {
 }
 
 fn a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     toys.host().sh("mkfifo hold");
     toys.host().script("bin/silent", "read -r line <~/hold");
     let args = ["--codex-command", "silent", "--timeout-ms", "2147483648"];
@@ -114,11 +119,11 @@ fn a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex(setup
 }
 
 fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     rpc.next("toybox.event");
     let processes = toys.host().processes();
-    let codex = processes.iter().filter(|it| it.command.contains("app-server --listen"));
+    let codex = processes.iter().filter(|process| process.command.contains("app-server --listen"));
     codex.for_each(|process| process.signal(Signal::KILL));
     assert_eq!(rpc.next("toybox.event")["params"]["event"]["type"], "appServer.closed");
     let error = rpc.try_call("app.call", json!({"method": "account/read", "params": {}}));
@@ -126,7 +131,7 @@ fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: Setup) {
 }
 
 fn a_lost_race_fails_an_intent_whose_prompt_has_gone_out(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     let cases = [
         (Race::EmptyRollout, (toys.dialect == Dialect::V139).then_some("is empty")),
@@ -148,7 +153,7 @@ fn a_lost_race_fails_an_intent_whose_prompt_has_gone_out(setup: Setup) {
 }
 
 fn nothing_is_answered_while_the_queue_runs(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "a", "gate: g");
     let run = rpc.request(&toys.method("runDue"), json!({}));
@@ -160,7 +165,7 @@ fn nothing_is_answered_while_the_queue_runs(setup: Setup) {
 }
 
 fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "A b", "gate: g");
     rpc.request(&toys.method("runDue"), json!({}));
@@ -191,7 +196,7 @@ fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: Setup) {
 }
 
 fn a_detached_queue_run_ends_by_itself(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     toys.defer(&mut toys.connect(), "a", "gate: g");
     toys.call_once("runDue", ">/dev/null 2>&1 &");
     toys.fleet.model.wait_at("g", 1);
@@ -201,7 +206,7 @@ fn a_detached_queue_run_ends_by_itself(setup: Setup) {
 }
 
 fn the_cursor_moves_though_the_reply_is_lost(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "a", "never");
     toys.queue(&mut rpc, "cancel", json!({"id": "a"}));
@@ -213,7 +218,7 @@ fn the_cursor_moves_though_the_reply_is_lost(setup: Setup) {
 }
 
 fn only_the_earliest_500_intents_are_seen(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     for number in 0..520 {
         let time = format!("2020-01-01T00:00:00.{number:03}Z");
         let intent = json!({
@@ -247,7 +252,7 @@ fn only_the_earliest_500_intents_are_seen(setup: Setup) {
 }
 
 fn times_are_compared_as_text(setup: Setup) {
-    let toys = Toys::start(setup);
+    let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     let later = Timestamp::now() + SignedDuration::from_hours(1);
     let west = later.display_with_offset(jiff::tz::offset(-8));
@@ -262,7 +267,7 @@ fn times_are_compared_as_text(setup: Setup) {
 #[test]
 fn a_delegation_dies_with_its_connection_and_is_not_found_until_resumed() {
     for dialect in [Dialect::V139, Dialect::V140_13] {
-        let toys = Toys::start(Setup::new(Transport::Connect, Toybox::Toys(dialect)));
+        let toys = ToysHost::start(Setup::new(Transport::Connect, Toybox::ToysHost(dialect)));
         let mut rpc = toys.connect();
         let start = json!({"cwd": "@", "prompt": "gate: g", "groupId": "group"});
         let thread = rpc.call("delegation.start", start)["delegation"]["codexThreadId"].take();

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use super::owner::{self, QueueOwner};
 use super::state::StateFolder;
 use crate::machine::hostname;
-use crate::protocol::deferred::{Intent, Terms};
+use crate::protocol::deferred::{Intent, RunLimits};
 use crate::protocol::{Fault, Launch, digest};
 use crate::toybox::Home;
 
 /// It lasts until the intent's result is in the queue.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Order {
+pub(super) struct ScheduledRun {
     pub intent: Intent,
     pub due: Timestamp,
     /// When the user last asked for it, with `create` or `run-due`.
@@ -31,16 +31,17 @@ pub(super) struct Order {
     #[serde(default)]
     pub is_confined: bool,
     /// Why the waiter could not start it when it last tried.
-    pub trouble: Option<Fault>,
+    #[serde(rename = "trouble")]
+    pub start_failure: Option<Fault>,
     #[serde(flatten)]
-    pub terms: Terms,
+    pub limits: RunLimits,
 }
 
 /// The orders of one workspace on this machine, and the locks that go with them.
 #[derive(Clone)]
-pub(super) struct Orders(PathBuf);
+pub(super) struct RunSchedule(PathBuf);
 
-impl Order {
+impl ScheduledRun {
     pub fn name_for(intent: &Intent) -> String {
         digest(&[&intent.mode.to_string(), &intent.id, &intent.created_at])
     }
@@ -71,7 +72,7 @@ impl Order {
     }
 }
 
-impl Orders {
+impl RunSchedule {
     pub fn new(home: &Home, workspace: &str) -> Self {
         Self(owner::folder_for(home, workspace))
     }
@@ -89,12 +90,12 @@ impl Orders {
         self.stored().names()
     }
 
-    pub fn get(&self, name: &str) -> Result<Option<Order>, Fault> {
+    pub fn get(&self, name: &str) -> Result<Option<ScheduledRun>, Fault> {
         self.stored().get(name)
     }
 
-    pub fn put(&self, order: &Order) -> Result<(), Fault> {
-        self.stored().put(&order.name(), order)
+    pub fn put(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
+        self.stored().put(&scheduled.name(), scheduled)
     }
 
     pub fn remove(&self, name: &str) -> Result<(), Fault> {

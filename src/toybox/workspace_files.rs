@@ -14,27 +14,27 @@ use serde::de::DeserializeOwned;
 
 use super::Home;
 use crate::protocol::Fault;
-use crate::protocol::deferred::Mode;
+use crate::protocol::deferred::QueueMode;
 
 /// The largest file that is read, in bytes.
 pub(super) const FILE_LIMIT: u64 = 32 << 20;
 
 /// `.codex/workspace/MODE`, or a folder below it.
-pub(super) struct Folder(OwnedFd);
+pub(super) struct NoFollowFolder(OwnedFd);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Missing {
+pub(super) enum IfMissing {
     Fail,
     /// Make it, and hide it from git.
-    Make,
+    Create,
 }
 
-impl Folder {
+impl NoFollowFolder {
     pub fn open(
         workspace: &Path,
-        mode: Mode,
+        mode: QueueMode,
         below: &[&str],
-        missing: Missing,
+        missing: IfMissing,
     ) -> io::Result<Self> {
         // Where the workspace is the home, `.codex` is often a link into the user's dotfiles.
         let mut folder =
@@ -43,8 +43,8 @@ impl Folder {
             folder = folder.enter(name, OFlags::NOFOLLOW, missing)?;
         }
         // The other mode's files are meant to be committed.
-        if missing == Missing::Make
-            && mode == Mode::Local
+        if missing == IfMissing::Create
+            && mode == QueueMode::Local
             && let Ok(mut ignore) = folder.make_file(".gitignore", OFlags::EXCL)
         {
             ignore.write_all(b"*\n").inspect_err(|_| drop(folder.remove(".gitignore")))?;
@@ -57,7 +57,7 @@ impl Folder {
     /// The queue holds prompts and answers. Only its owner can change its mode, so a folder that
     /// another account has opened to us stays as it is.
     fn make_private(&self) {
-        let mode = rustix::fs::fstat(&self.0).map_or(0, |about| about.st_mode);
+        let mode = rustix::fs::fstat(&self.0).map_or(0, |metadata| metadata.st_mode);
         if mode & 0o077 != 0 {
             let _ = rustix::fs::fchmod(&self.0, rustix::fs::Mode::RWXU);
         }
@@ -72,14 +72,14 @@ impl Folder {
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = File::from(openat(&self.0, name, flags, 0.into())?);
-        let about = file.metadata()?;
-        if !about.is_file() {
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
             return Err(io::Error::other("it is not a regular file"));
-        } else if about.len() > FILE_LIMIT {
+        } else if metadata.len() > FILE_LIMIT {
             return Err(io::Error::other(format!("it is over {} MiB", FILE_LIMIT >> 20)));
         }
-        let mut bytes = Vec::with_capacity(about.len() as usize);
-        file.take(about.len()).read_to_end(&mut bytes)?;
+        let mut bytes = Vec::with_capacity(metadata.len() as usize);
+        file.take(metadata.len()).read_to_end(&mut bytes)?;
         let damaged = |why: String| {
             io::Error::other(format!("the file is damaged, and was left untouched: {why}"))
         };
@@ -126,8 +126,8 @@ impl Folder {
         written
     }
 
-    fn enter(&self, name: &str, flags: OFlags, missing: Missing) -> io::Result<Self> {
-        if missing == Missing::Make {
+    fn enter(&self, name: &str, flags: OFlags, missing: IfMissing) -> io::Result<Self> {
+        if missing == IfMissing::Create {
             mkdirat(&self.0, name, 0o777.into())
                 .or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })?;
         }
@@ -152,14 +152,14 @@ pub(super) fn executor(hostname: &str, home: &Home) -> String {
 }
 
 /// `None` for what does not exist.
-pub(super) fn found<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Fault> {
+pub(super) fn none_if_missing<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Fault> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).map_err(|error| explain(path, &error)),
+        result => result.map(Some).map_err(|error| storage_fault(path, &error)),
     }
 }
 
-pub(super) fn explain(path: &Path, error: &io::Error) -> Fault {
+pub(super) fn storage_fault(path: &Path, error: &io::Error) -> Fault {
     match Errno::from_io_error(error) {
         Some(Errno::LOOP | Errno::NOTDIR) => Fault::storage(
             path,

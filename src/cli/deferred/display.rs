@@ -6,22 +6,24 @@ use jiff::tz::TimeZone;
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Show, Shown};
 use crate::fleet::deferred::{QueueReport, QueueResult};
-use crate::ops::deferred::{CanceledIntent, Created};
-use crate::protocol::deferred::{Batch, Executions, Intent, Pruned, Run, State, instant};
+use crate::ops::deferred::{CanceledIntent, CreatedIntent};
+use crate::protocol::deferred::{
+    Intent, IntentBatch, IntentStatus, PruneReply, Run, RunDueReply, parse_time,
+};
 use crate::protocol::{Outcome, Status};
 use crate::text::{count, one_line};
 
 pub type QueueShow<T> = Show<QueueResult<T>>;
 
 /// One that was there already keeps its own time, and not `due`.
-pub fn created(due: String) -> QueueShow<Created> {
-    each(move |_, Created { intent, existed, notes }| {
+pub fn created(due: String) -> QueueShow<CreatedIntent> {
+    each(move |_, CreatedIntent { intent, existed, notes }| {
         let Intent { id, status, run_at, .. } = intent;
         let body = match existed {
             true => format!("{id} was there already, and is {status}"),
             false => format!("created {id}"),
         };
-        let due = if *existed { local(run_at) } else { due.clone() };
+        let due = if *existed { local_time(run_at) } else { due.clone() };
         Shown { body, note: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note) }
     })
 }
@@ -31,8 +33,8 @@ pub fn canceled() -> QueueShow<CanceledIntent> {
 }
 
 /// A row for each intent, with the hosts on which it stands alike.
-pub fn list() -> QueueShow<Batch<Intent>> {
-    let table = |report: &QueueReport<Batch<Intent>>| {
+pub fn list() -> QueueShow<IntentBatch<Intent>> {
+    let table = |report: &QueueReport<IntentBatch<Intent>>| {
         let mut rows = IndexMap::<_, (&String, Vec<_>)>::new();
         for (subject, result) in report.results() {
             for intent in result.reply.iter().flat_map(|batch| &batch.intents) {
@@ -40,24 +42,32 @@ pub fn list() -> QueueShow<Batch<Intent>> {
                 rows.entry(key).or_insert_with(|| (&intent.run_at, Vec::new())).1.push(subject);
             }
         }
-        rows.sort_by(|_, a, _, b| a.0.cmp(b.0));
+        rows.sort_by(|_, (left, _), _, (right, _)| left.cmp(right));
         let rows = rows.into_iter().map(|((id, status, title), (due, hosts))| {
             let hosts = Cell::hosts(hosts);
-            vec![id.into(), hosts, status.into(), local(due).into(), one_line(&title, 60).into()]
+            vec![
+                id.into(),
+                hosts,
+                status.into(),
+                local_time(due).into(),
+                one_line(&title, 60).into(),
+            ]
         });
         table::render(&["id", "host", "status", "due", "prompt"], rows)
     };
-    each(|_, batch: &Batch<Intent>| note(if batch.intents.is_empty() { "no intents" } else { "" }))
-        .and_table(table)
+    each(|_, batch: &IntentBatch<Intent>| {
+        note(if batch.intents.is_empty() { "no intents" } else { "" })
+    })
+    .and_table(table)
 }
 
 pub fn read() -> QueueShow<Run> {
     each(|_, run: &Run| {
         let intent = &run.intent;
-        let due = format!("\ndue: {}", local(&intent.run_at));
+        let due = format!("\ndue: {}", local_time(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
-        let body = [head, result(run)].join("\n").trim_end().to_owned();
+        let body = [head, describe_result(run)].join("\n").trim_end().to_owned();
         Shown { body, note: run.remarks().join("\n") }
     })
 }
@@ -66,64 +76,69 @@ pub fn read() -> QueueShow<Run> {
 pub fn pull() -> QueueShow<Run> {
     each(|_, run: &Run| {
         let body = match run.intent.status {
-            State::Completed => result(run),
-            State::Pending => format!("pending, due {}", local(&run.intent.run_at)),
-            status => format!("{status}\n{}", result(run)),
+            IntentStatus::Completed => describe_result(run),
+            IntentStatus::Pending => format!("pending, due {}", local_time(&run.intent.run_at)),
+            status => format!("{status}\n{}", describe_result(run)),
         };
         Shown { body, note: run.remarks().join("\n") }
     })
 }
 
 /// A host that shares its queue can still have results, which an earlier collect did not deliver.
-pub fn collected() -> QueueShow<Batch<Run>> {
-    Show::each_result(|QueueResult::<Batch<Run>> { shared_with, reply }| {
+pub fn collected() -> QueueShow<IntentBatch<Run>> {
+    Show::each_result(|QueueResult::<IntentBatch<Run>> { shared_with, reply }| {
         let Some(batch) = reply else { return Shown::default() };
         let without_runs = match shared_with {
-            Some(first) => shared(first),
+            Some(first) => shared_note(first),
             None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
                 note("another collect is delivering this cursor's results")
             }
             None => note(if batch.intents.is_empty() { "nothing new" } else { "" }),
         };
-        Shown { body: runs(&batch.intents), ..without_runs }
+        Shown { body: describe_runs(&batch.intents), ..without_runs }
     })
 }
 
-pub fn executed() -> QueueShow<Executions> {
-    each(|outcome, Executions { executions, started, held, .. }| {
+pub fn executed() -> QueueShow<RunDueReply> {
+    each(|outcome, RunDueReply { executions, started, held, .. }| {
         let is_idle = executions.is_empty() && started.is_empty() && held.is_empty();
-        let goes_on = started.iter().filter(|_| outcome.status == Status::Running);
-        let notes = (held.iter().map(|it| format!("{} was not run: {}", it.id, it.reason)))
+        let goes_on = started.iter().filter(|_| outcome.status == Status::RunDueProgress);
+        let notes = (held.iter().map(|held| format!("{} was not run: {}", held.id, held.reason)))
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
         let note = notes.collect::<Vec<_>>().join("\n");
-        Shown { body: runs(&Vec::from_iter(executions.iter().cloned().map(Run::from))), note }
+        Shown {
+            body: describe_runs(&Vec::from_iter(executions.iter().cloned().map(Run::from))),
+            note,
+        }
     })
 }
 
-pub fn pruned() -> QueueShow<Pruned> {
-    each(|_, Pruned { dry_run, pruned, spared, .. }| {
+pub fn pruned() -> QueueShow<PruneReply> {
+    each(|_, PruneReply { dry_run, pruned, spared, .. }| {
         let verb = if *dry_run { "would prune" } else { "pruned" };
         let note = match spared.len() {
             0 => String::new(),
-            n => format!(
+            number => format!(
                 "spared {} for a cursor that has yet to collect; see --cursor and --force",
-                count(n, "result")
+                count(number, "result")
             ),
         };
         Shown { body: format!("{verb} {}", count(*pruned, "result")), note }
     })
 }
 
-fn each<T>(words: impl Fn(&Outcome<QueueResult<T>>, &T) -> Shown + Send + 'static) -> QueueShow<T> {
+fn each<T>(
+    describe: impl Fn(&Outcome<QueueResult<T>>, &T) -> Shown + Send + 'static,
+) -> QueueShow<T> {
     Show::each(move |entry| match entry.result() {
-        Some(QueueResult { shared_with: Some(first), .. }) => shared(first),
-        Some(QueueResult { reply: Some(reply), .. }) => words(&entry.outcome, reply),
+        Some(QueueResult { shared_with: Some(first), .. }) => shared_note(first),
+        Some(QueueResult { reply: Some(reply), .. }) => describe(&entry.outcome, reply),
         _ => Shown::default(),
     })
 }
 
-fn shared(first: &crate::inventory::HostName) -> Shown {
+fn shared_note(first: &crate::inventory::HostName) -> Shown {
     note(&format!("shares its queue with {first}"))
 }
 
@@ -131,20 +146,20 @@ fn note(note: &str) -> Shown {
     Shown { body: String::new(), note: note.to_owned() }
 }
 
-fn runs(runs: &[Run]) -> String {
+fn describe_runs(runs: &[Run]) -> String {
     let mut text = String::new();
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
         text += &format!("{} {status}: {}\n", one_line(id, 200), one_line(&run.intent.title(), 60));
-        for part in [result(run), run.remarks().join("\n")] {
+        for part in [describe_result(run), run.remarks().join("\n")] {
             part.lines().for_each(|line| text.extend(["  ", line, "\n"]));
         }
     }
     text
 }
 
-fn result(run: &Run) -> String {
-    let other = run.output().filter(|it| !it.is_null() && run.intent.error.is_none());
+fn describe_result(run: &Run) -> String {
+    let other = run.output().filter(|output| !output.is_null() && run.intent.error.is_none());
     let parts = [
         run.answer().or_else(|| other.map(|output| format!("{output:#}"))),
         run.intent.error.as_ref().map(|error| format!("error: {error}")),
@@ -153,9 +168,9 @@ fn result(run: &Run) -> String {
     parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn local(time: &str) -> String {
+fn local_time(time: &str) -> String {
     let zone = TimeZone::system();
-    instant(time, &zone).map_or_else(
+    parse_time(time, &zone).map_or_else(
         || time.to_owned(),
         |time| time.to_zoned_datetime(zone.clone()).strftime("%Y-%m-%d %H:%M %Z").to_string(),
     )

@@ -1,0 +1,223 @@
+//! The one process that waits for a workspace's orders: it starts each when it falls due, records
+//! its result, and exits when none is left.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+use std::time::{Duration, Instant, SystemTime};
+
+use jiff::Timestamp;
+
+use super::LocalQueue;
+use super::attempt::RunStage;
+use super::schedule::{RunSchedule, ScheduledRun};
+use crate::protocol::{Code, Fault};
+use crate::session::Site;
+use crate::toybox::ToyboxConfig;
+use crate::turn;
+use crate::workspace::{self, Removal, TaskAddress};
+
+/// The clock is read this often, as a timer would not notice a suspend or a change of time.
+const TICK: Duration = Duration::from_millis(200);
+
+/// How often orders that are not due are checked against the queue, which others can change.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
+
+/// How long an order rests that could not be moved on, as on a full disk.
+const RETRY_DELAY: Duration = Duration::from_secs(2);
+
+/// The waiter holds this file's lock. In it is the id of the process that last asked for the post.
+const LOCK_FILE: &str = "waiter";
+
+/// All that is kept in memory of an order.
+struct TimerEntry {
+    due: Timestamp,
+    slots: usize,
+    is_running: bool,
+    retry_at: Instant,
+}
+
+struct QueueTimer {
+    config: ToyboxConfig,
+    schedule: RunSchedule,
+    entries: HashMap<String, TimerEntry>,
+}
+
+/// Serves the orders of the workspace in `config`. A waiter that is there already gives way, so
+/// that turns get the environment and the program of the newest.
+pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
+    // It fails only if we lead a process group already, and then we are detached enough.
+    let _ = rustix::process::setsid();
+    let schedule = RunSchedule::new(&config.home, config.workspace());
+    let lock_file = schedule.file(LOCK_FILE)?;
+    let own = std::process::id().to_be_bytes();
+    let has_asked = lock_file.write_all_at(&own, 0).is_ok();
+    let is_replaced = || {
+        let mut newest = own;
+        has_asked && lock_file.read_exact_at(&mut newest, 0).is_ok() && newest != own
+    };
+    let mut timer = QueueTimer { config, schedule, entries: HashMap::new() };
+    // Whoever adds an order while we hold the post counts on us, so we look again after we let go.
+    while !is_replaced() && !timer.schedule.names()?.is_empty() {
+        if lock_file.try_lock().is_err() {
+            tokio::time::sleep(TICK / 8).await;
+            continue;
+        }
+        timer.serve(is_replaced).await?;
+        lock_file.unlock().map_err(|error| Fault::storage(&timer.schedule.folder(), error))?;
+    }
+    Ok(())
+}
+
+/// How many intents, in any workspace, wait for this machine to start them or to record their results.
+pub fn waiting_intents(config: &ToyboxConfig) -> Result<usize, Fault> {
+    let mut count = 0;
+    for schedule in RunSchedule::all(&config.home)? {
+        let _lock = schedule.lock()?;
+        for name in schedule.names()? {
+            let Some(scheduled) = schedule.get(&name)? else { continue };
+            let stage =
+                LocalQueue::of_scheduled_run(config, &scheduled).record_if_ended(&scheduled);
+            count += usize::from(matches!(stage, Ok(RunStage::Waiting) | Err(_)));
+        }
+    }
+    Ok(count)
+}
+
+/// Starts a waiter if there are orders and no waiter.
+pub fn wake(config: &ToyboxConfig) -> Result<(), Fault> {
+    let schedule = RunSchedule::new(&config.home, config.workspace());
+    if !schedule.folder().exists()
+        || !is_free(&schedule.file(LOCK_FILE)?)
+        || schedule.names()?.is_empty()
+    {
+        return Ok(());
+    }
+    spawn(config)
+}
+
+pub(super) fn spawn(config: &ToyboxConfig) -> Result<(), Fault> {
+    config.spawn(&["wait", "--cwd", config.workspace()], Stdio::null())
+}
+
+fn is_free(lock_file: &File) -> bool {
+    lock_file.try_lock_shared().is_ok() && lock_file.unlock().is_ok()
+}
+
+impl QueueTimer {
+    async fn serve(&mut self, is_replaced: impl Fn() -> bool) -> Result<(), Fault> {
+        let mut rechecked_at = None::<Instant>;
+        let mut listed = None;
+        while !is_replaced() {
+            let is_recheck = rechecked_at.is_none_or(|at| at.elapsed() > RECHECK_INTERVAL);
+            let changed =
+                self.schedule.folder().metadata().and_then(|metadata| metadata.modified()).ok();
+            if is_recheck || listed.is_none() || changed != listed {
+                // A second change within one tick of the file system's clock would not show.
+                listed = changed
+                    .filter(|at: &SystemTime| at.elapsed().is_ok_and(|age| age > RETRY_DELAY));
+                self.list(is_recheck).await?;
+            }
+            if is_recheck {
+                rechecked_at = Some(Instant::now());
+            }
+            self.advance().await;
+            if self.entries.is_empty() {
+                break;
+            }
+            tokio::time::sleep(TICK).await;
+        }
+        Ok(())
+    }
+
+    async fn list(&mut self, is_recheck: bool) -> Result<(), Fault> {
+        let mut known = std::mem::take(&mut self.entries);
+        for name in self.schedule.names()? {
+            match known.remove(&name).filter(|_| !is_recheck) {
+                Some(entry) => drop(self.entries.insert(name, entry)),
+                None => self.step(name, false).await,
+            }
+        }
+        Ok(())
+    }
+
+    /// Only as many start as have a slot, so that the rest cost no process and outlast a reboot.
+    async fn advance(&mut self) {
+        let now = Timestamp::now();
+        let clock = Instant::now();
+        let mut ready: Vec<_> = (self.entries.iter())
+            .filter(|(_, entry)| entry.retry_at <= clock && (entry.is_running || entry.due <= now))
+            .map(|(name, entry)| (!entry.is_running, entry.due, name.clone(), entry.slots))
+            .collect();
+        ready.sort_unstable();
+        let mut running = 0;
+        for (is_waiting, _, name, slots) in ready {
+            if !is_waiting || running < slots {
+                self.step(name.clone(), is_waiting).await;
+                running +=
+                    usize::from(self.entries.get(&name).is_some_and(|entry| entry.is_running));
+            }
+        }
+    }
+
+    async fn step(&mut self, name: String, may_start: bool) {
+        let mut entry = TimerEntry {
+            due: Timestamp::MAX,
+            slots: 1,
+            is_running: false,
+            retry_at: Instant::now(),
+        };
+        let mut step = || {
+            let _lock = self.schedule.lock()?;
+            let Some(scheduled) = self.schedule.get(&name)? else { return Ok(None) };
+            entry.due = scheduled.due;
+            entry.slots = scheduled.limits.slots.max(1);
+            let queue = LocalQueue::of_scheduled_run(&self.config, &scheduled);
+            let stage = match queue.record_if_ended(&scheduled)? {
+                RunStage::Waiting if may_start => queue.start(&scheduled).inspect_err(|fault| {
+                    if scheduled.start_failure.as_ref() != Some(fault) {
+                        let _ = self.schedule.put(&ScheduledRun {
+                            start_failure: Some(fault.clone()),
+                            ..scheduled.clone()
+                        });
+                    }
+                })?,
+                stage => stage,
+            };
+            Ok::<_, Fault>(Some((scheduled, stage)))
+        };
+        match step() {
+            Ok(None | Some((_, RunStage::Dropped))) => {
+                self.entries.remove(&name);
+                return;
+            }
+            Ok(Some((scheduled, RunStage::Ended(code)))) => {
+                tracing::debug!(
+                    id = scheduled.intent.id,
+                    ?code,
+                    "recorded the result of an intent"
+                );
+                self.entries.remove(&name);
+                return clean_up(&scheduled, code).await;
+            }
+            Ok(Some((_, RunStage::Running))) => entry.is_running = true,
+            Ok(Some((_, RunStage::Waiting))) if !may_start => {}
+            Ok(Some((_, RunStage::Waiting))) | Err(_) => entry.retry_at += RETRY_DELAY,
+        }
+        self.entries.insert(name, entry);
+    }
+}
+
+/// Removes what a turn has left: its snapshots, and its processes if its runner died.
+pub(super) async fn clean_up(scheduled: &ScheduledRun, code: Option<Code>) {
+    let site = Site::here(scheduled.launch.clone());
+    let id = scheduled.attempt();
+    if code == Some(Code::RunnerLost) {
+        let _ = turn::sweep(&site, &id).await;
+    }
+    let address = TaskAddress { site: &site, checkout_id: &id, folder: None };
+    if let Ok(permit) = Box::pin(workspace::check_prune(address, Removal::Forced)).await {
+        let _ = Box::pin(permit.remove()).await;
+    }
+}
