@@ -1,4 +1,4 @@
-//! `delegate`.
+//! The `delegate` commands. `start` and `send` run as jobs; `list` and `read` ask the hosts.
 
 use super::input::{Options, Prompt};
 use super::job::{self, words};
@@ -45,7 +45,7 @@ struct DelegateStartArgs {
     /// Let --target-cwd be an absolute path [env: CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD]
     #[arg(long)]
     allow_absolute_cwd: bool,
-    /// What lists call it [default: the prompt's first line]
+    /// Its name in lists [default: the prompt's first line]
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
     /// A group to put it in
@@ -62,12 +62,12 @@ struct DelegateStartArgs {
 #[derive(clap::Args, Default)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml delegate list")]
 struct DelegateListArgs {
-    /// Only those of this group
+    /// Only the delegations of this group
     #[arg(long, value_name = "ID")]
     group_id: Option<String>,
 }
 
-/// Show how a delegation stands on each host, and its last answer
+/// Show a delegation's status on each host, and its last answer
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet delegate read k7f3q2")]
 struct DelegateReadArgs {
@@ -91,10 +91,10 @@ struct DelegateSendArgs {
 struct DelegatedTurnArgs {
     #[command(flatten)]
     prompt: Prompt,
-    /// Stay for the results; hosts with codex-toys need it
+    /// Wait for the results; required on hosts with codex-toys
     #[arg(long)]
     wait: bool,
-    /// A name for this request: the same one again attaches to it
+    /// A request id: repeating the command with the same id attaches to the first run
     #[arg(long, value_name = "ID")]
     request_id: Option<String>,
     #[command(flatten)]
@@ -208,7 +208,7 @@ fn subject(host: &HostName) -> Subject {
     Subject { host: host.clone(), task: None }
 }
 
-/// A row for each delegation, oldest first. What a job's hosts have in common is one row.
+/// One row for each delegation, oldest first. Hosts whose rows would be equal share one.
 fn listing_table(report: &Report<Listing>) -> String {
     let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
     for entry in &report.entries {

@@ -1,4 +1,4 @@
-//! `toybox`: this program as it runs on a host.
+//! The `toybox` commands, which are this program's entry points on a host.
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ pub enum Command {
     /// Serve codex-toys' toybox protocol on stdin and stdout
     #[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
     Serve,
-    /// Be the runner of one turn, whose lock is stdin
+    /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
     Run { id: String },
     /// Start the workspace's deferred turns as they fall due
@@ -51,7 +51,8 @@ impl Command {
                     program: context.own_program()?,
                     agent: None,
                 };
-                // In this order, since a turn that waits can start in between.
+                // Count the waiting turns first, or one that starts between the two counts is
+                // missed.
                 let waiting = toybox::waiting_intents(&config)?;
                 output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
             }
@@ -78,7 +79,8 @@ fn config(context: &Context, home: Home) -> Result<ToyboxConfig, Error> {
     Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: agent_of_connection() })
 }
 
-/// Outside an SSH session, the agent is this machine's own and does not end with us.
+/// The forwarded agent's socket. Outside an SSH session, the agent is this machine's own, and a
+/// turn needs no link to it.
 fn agent_of_connection() -> Option<PathBuf> {
     global::variable("SSH_CONNECTION").and(global::variable("SSH_AUTH_SOCK")).map(PathBuf::from)
 }

@@ -1,7 +1,8 @@
-//! One host's delegations, as they truly stand.
+//! Lists and reads one host's delegations, with their true status.
 //!
-//! codex-toys updates a record only when it is read, then takes a live turn for a failed one, and
-//! misses an answer that is not marked as final. So there, Codex's own thread has the last word.
+//! codex-toys updates a record only when it is read, takes a live turn for a failed one, and misses
+//! an answer that is not marked as final. On such a host, the status comes from Codex's thread
+//! instead.
 
 use serde_json::{Value, json};
 
@@ -13,7 +14,7 @@ use crate::session::{Session, Site};
 /// How many of the newest delegations `list` checks for failed edits. Each costs a few round trips.
 const CHECKED_IN_LIST: usize = 50;
 
-/// All of them, or those of one group, and the folders that the toybox offers as targets.
+/// Lists the delegations, or those of one group, and the folders that the toybox offers as targets.
 pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     let session = site.session().await?;
     let mut listing: Listing = session.call(ToyboxMethod::DelegationList, json!({})).await?;
@@ -25,7 +26,7 @@ pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
                 continue;
             }
             match read_thread(site, &session, record.clone()).await {
-                // One thread that Codex cannot read must not hide the others. `read` says why.
+                // An unreadable thread must not hide the others. `delegate read` shows its error.
                 Err(fault) if fault.code == Code::CallFailed => {}
                 reading => *record = reading?.delegation,
             }
@@ -34,7 +35,7 @@ pub async fn list(site: &Site, group: Option<&str>) -> Result<Listing, Fault> {
     Ok(listing)
 }
 
-/// The record with this id, thread or job. `host` is the host's name in the inventory.
+/// Finds the delegation with this id, thread id or job id. `host` is the host's inventory name.
 pub async fn find(site: &Site, name: &str, host: &str) -> Result<Delegation, Fault> {
     let params = json!({"includeTargets": false});
     let Listing { mut delegations, .. } =
@@ -63,7 +64,7 @@ async fn read_thread(
         record.take(last.clone());
     }
     if record.has_ended() && record.status != before {
-        // So that its own file has the end too. We have our answer either way.
+        // This makes codex-toys store the turn's end. Our result does not depend on the call.
         let _ = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"id": record.id})).await;
     }
     if record.has_ended() {

@@ -80,7 +80,7 @@ pub enum ToyboxMethod {
     /// Start a thread in a folder, and its turn in a detached runner.
     #[strum(to_string = "delegation.start", props(effects = "external-write"))]
     DelegationStart,
-    /// Answer the request that a turn waits on.
+    /// Answer the approval that a turn waits for.
     #[strum(to_string = "runner.answer", props(effects = "external-write"))]
     RunnerAnswer,
     /// Stop a turn, or keep it from ever starting.
@@ -95,10 +95,10 @@ pub enum ToyboxMethod {
     /// Replace the record of a finished turn with a tombstone.
     #[strum(to_string = "runner.prune", props(effects = "writes-local"))]
     RunnerPrune,
-    /// Give the request that a turn was started with.
+    /// Give the params that a turn was started with.
     #[strum(to_string = "runner.read", props(effects = "read-only"))]
     RunnerRead,
-    /// Give a turn's outcome, and if there is no such turn, bar its id.
+    /// Give a turn's outcome, or write a tombstone if there is no such turn.
     #[strum(to_string = "runner.seal", props(effects = "writes-local"))]
     RunnerSeal,
     /// Start a turn in a detached runner, once for each id.

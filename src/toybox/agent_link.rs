@@ -18,8 +18,8 @@ pub struct AgentLink {
 }
 
 impl AgentLink {
-    /// It is not in the home, whose path may be too long for a socket's, and which other machines
-    /// may share.
+    /// The link is under `/tmp`, since a path in the home may be too long for a socket, and other
+    /// machines may share the home.
     pub fn of_turn(home: &Home, id: &str) -> Self {
         let digest = Sha256::new().chain_update(home.0.as_os_str().as_bytes()).chain_update([0]);
         let name = data_encoding::HEXLOWER.encode(&digest.chain_update(id).finalize()[..12]);
@@ -27,7 +27,8 @@ impl AgentLink {
         Self { path: format!("/tmp/codex-fleet-{uid}/agent-{name}").into() }
     }
 
-    /// Gives the link's path, or `None` if the turn must make do with `socket` itself.
+    /// Creates the link and returns its path. `None` means that the turn must use `socket`
+    /// directly.
     pub fn create(&self, socket: &Path) -> Option<String> {
         let _ = DirBuilder::new().mode(0o700).create(self.folder());
         self.point_at(socket)
@@ -36,9 +37,10 @@ impl AgentLink {
         self.path.to_str().map(str::to_owned)
     }
 
-    /// Offers a connection's agent to a turn that was started with one. A follower's always takes
-    /// over, since the old socket may belong to a connection that has frozen. That of a command which
-    /// only looks, and is about to leave, must not displace a working one.
+    /// Points the link at this connection's agent, if the turn was started with an agent. A client
+    /// that follows the turn always takes over, since the old socket's connection may have frozen.
+    /// A client that only reads the status will soon disconnect, so it replaces only a socket that
+    /// is gone.
     pub fn offer(&self, socket: &Path, is_following: bool) {
         let Ok(current) = self.path.read_link() else { return };
         if current != socket && (is_following || !current.exists()) {
@@ -64,7 +66,7 @@ impl AgentLink {
         self.path.parent().expect("the link is in a folder")
     }
 
-    /// Another account could have made the folder first, to lead the turn to an agent of its own.
+    /// Another account could have created the folder first, to point the turn at its own agent.
     fn check_folder(&self) -> io::Result<()> {
         let folder = self.folder().symlink_metadata()?;
         let is_ours = folder.is_dir() && folder.uid() == rustix::process::getuid().as_raw();

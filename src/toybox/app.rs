@@ -1,4 +1,5 @@
-//! The `app.*` pass-through to a Codex app-server, which starts when it is first wanted.
+//! The `app.*` methods, which pass calls, answers and notifications between the client and a Codex
+//! app-server. The app-server starts on first use.
 
 use std::time::Duration;
 
@@ -81,7 +82,7 @@ impl AppPassThrough {
         self.site.settle().await;
     }
 
-    /// The lock is fair, so messages reach Codex in the order in which they came.
+    /// The running app-server, started if need be. The lock is fair, so messages keep their order.
     pub async fn session(&self) -> Result<Session, Fault> {
         let mut slot = self.session.lock().await;
         if let Some(session) = slot.as_ref().filter(|session| !session.is_ended()) {

@@ -1,4 +1,5 @@
-//! The methods that the toybox has, and which code serves each.
+//! Dispatches a call to the code that serves its method, and lists the methods for
+//! `toybox.initialize`.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

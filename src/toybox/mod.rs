@@ -1,5 +1,6 @@
-//! The built-in toybox: what `codex-fleet toybox serve` is on a host. It lives as long as its
-//! connection and holds no state; each turn belongs to a detached runner.
+//! The built-in toybox, which `codex-fleet toybox serve` runs on a host. It receives JSON-RPC calls
+//! on stdin and replies on stdout. It lives only as long as its connection, so each turn runs in a
+//! detached runner, and all state is in files.
 
 mod agent_link;
 mod app;
@@ -44,7 +45,7 @@ struct ToyboxServer {
     config: ToyboxConfig,
     app: app::AppPassThrough,
     queue: queue::QueueSessionState,
-    /// The client has closed our stdin, so nothing should wait on its behalf any more.
+    /// Canceled when the client closes our stdin. Calls then stop waiting on its behalf.
     closing: CancellationToken,
 }
 

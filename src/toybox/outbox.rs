@@ -5,7 +5,7 @@ use tokio::sync::mpsc;
 
 use crate::protocol::rpc;
 
-/// Lines for the client. It is bounded, so a client that stops reading holds Codex back.
+/// The channel is bounded, so Codex is held back when the client stops reading.
 #[derive(Clone)]
 pub(super) struct ClientOutbox(pub mpsc::Sender<Vec<u8>>);
 

@@ -1,4 +1,5 @@
-//! The `runner.*` methods: starting runners, and reaching them through their records.
+//! The `runner.*` methods. They start detached runners, and read and control them through their
+//! records.
 
 use std::fs::File;
 use std::process::Stdio;
@@ -153,7 +154,7 @@ impl ToyboxConfig {
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
             .args(args)
-            // A toybox may itself be part of a turn, whose end must not be this one's.
+            // This toybox may run inside a turn, whose cleanup must not kill the new process.
             .env_remove(TURN_VARIABLE)
             .current_dir("/")
             .stdin(stdin)
@@ -166,7 +167,7 @@ impl ToyboxConfig {
     }
 }
 
-/// The turn's outcome, which is `ending` if there is no such turn.
+/// Writes a tombstone with `ending` if there is no such turn, and returns the turn's outcome.
 async fn seal(record: Record, ending: Fault) -> Result<Outcome, Fault> {
     on_disk(move || record.seal(ending.into()).and_then(|()| record.outcome())).await
 }

@@ -1,4 +1,5 @@
-//! Reads requests and writes replies, with any number of them under way.
+//! The toybox's main loop. It reads calls from the client and writes replies, and serves any number
+//! of calls at once.
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -16,7 +17,7 @@ use crate::protocol::{Code, Fault};
 
 const PARSE_ERROR: i64 = -32700;
 
-/// Serves until `input` ends and the requests under way are answered.
+/// Serves until `input` ends and every call has been answered.
 pub async fn serve(
     config: ToyboxConfig,
     input: impl AsyncRead + Unpin,
@@ -41,7 +42,7 @@ async fn answer_all(
     outbox: ClientOutbox,
 ) -> Result<(), Fault> {
     let app = AppPassThrough::new(config.launch.clone(), outbox.clone());
-    // After a reboot, this is what sets the queue going again. A call that needs it says if it fails.
+    // This restarts the timer after a reboot. A call that needs the timer reports any failure.
     let _ = super::queue::wake(&config);
     let toybox =
         ToyboxServer { config, app, queue: Default::default(), closing: CancellationToken::new() };

@@ -1,6 +1,7 @@
-//! The folders in which codex-toys 0.139 keeps a workspace's queue and delegations. A sandboxed turn
-//! can write there and we are not sandboxed, so below `.codex` no link is followed and only plain
-//! files are read.
+//! Safe access to the folders in which codex-toys 0.139 keeps a workspace's queue and delegations.
+//!
+//! A sandboxed turn can write to these folders, and the toybox has no sandbox. So no link below
+//! `.codex` is followed, and only regular files are read.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -25,7 +26,7 @@ pub(super) struct NoFollowFolder(OwnedFd);
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum IfMissing {
     Fail,
-    /// Make it, and hide it from git.
+    /// Create the folder, and hide it from git.
     Create,
 }
 
@@ -42,7 +43,7 @@ impl NoFollowFolder {
         for name in ["workspace", &mode.to_string()] {
             folder = folder.enter(name, OFlags::NOFOLLOW, missing)?;
         }
-        // The other mode's files are meant to be committed.
+        // The files of the mode `actions` are meant to be committed.
         if missing == IfMissing::Create
             && mode == QueueMode::Local
             && let Ok(mut ignore) = folder.make_file(".gitignore", OFlags::EXCL)
@@ -54,8 +55,8 @@ impl NoFollowFolder {
         })
     }
 
-    /// The queue holds prompts and answers. Only its owner can change its mode, so a folder that
-    /// another account has opened to us stays as it is.
+    /// Closes the folder to other accounts, since it holds prompts and answers. This has no effect
+    /// on a folder that another account owns and has opened to us.
     fn make_private(&self) {
         let mode = rustix::fs::fstat(&self.0).map_or(0, |metadata| metadata.st_mode);
         if mode & 0o077 != 0 {
@@ -101,7 +102,7 @@ impl NoFollowFolder {
         Ok(unlinkat(&self.0, name, AtFlags::empty())?)
     }
 
-    /// Waits for the lock on a file of this name. NFS cannot lock a folder.
+    /// Waits for the lock on the file `name`. A file is used because NFS cannot lock a folder.
     pub fn lock(&self, name: &str) -> io::Result<File> {
         let file = self.make_file(name, OFlags::NOFOLLOW | OFlags::NONBLOCK)?;
         file.lock().map(|()| file)
@@ -121,7 +122,8 @@ impl NoFollowFolder {
         };
         let written = write();
         let _ = self.remove(&draft);
-        // The change has been made, and some network file systems cannot sync a folder.
+        // Ignore a failure: the file is in place, and some network file systems cannot sync a
+        // folder.
         let _ = rustix::fs::fsync(&self.0);
         written
     }
@@ -145,13 +147,13 @@ impl NoFollowFolder {
     }
 }
 
-/// What we call ourselves in these files. Machines can share a home, and accounts a workspace, and
-/// each knows only its own runners.
+/// This toybox's executor id in these files. It has both the hostname and the home, since machines
+/// can share a home, accounts can share a workspace, and each can see only its own runners.
 pub(super) fn executor(hostname: &str, home: &Home) -> String {
     format!("codex-fleet@{hostname}:{}", home.0.display())
 }
 
-/// `None` for what does not exist.
+/// Turns "not found" into `None`, and any other error into a fault.
 pub(super) fn none_if_missing<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Fault> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

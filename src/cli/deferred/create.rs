@@ -1,4 +1,5 @@
-//! `deferred create`.
+//! `deferred create`: builds one intent from a prompt or from JSON params, and queues it on every
+//! host.
 
 use std::path::{Path, PathBuf};
 
@@ -22,7 +23,7 @@ use crate::text::{one_line, quote};
 pub struct DeferredCreateArgs {
     #[command(flatten)]
     prompt: Prompt,
-    /// When it falls due: 2h, 09:00, or a date with or without an offset [default: now]
+    /// When to run it: 2h, 09:00, or a date with or without an offset [default: now]
     #[arg(long, value_name = "WHEN")]
     at: Option<String>,
     /// Its id; the same one again creates it only where it is missing [default: a random one]

@@ -1,4 +1,4 @@
-//! Words for the queue's replies.
+//! Turns each host's reply to a `deferred` command into the text that the user sees.
 
 use indexmap::IndexMap;
 use jiff::tz::TimeZone;
@@ -15,7 +15,7 @@ use crate::text::{count, one_line};
 
 pub type QueueShow<T> = Show<QueueResult<T>>;
 
-/// One that was there already keeps its own time, and not `due`.
+/// `due` is the time that the user asked for. An intent that already existed shows its own.
 pub fn created(due: String) -> QueueShow<CreatedIntent> {
     each(move |_, CreatedIntent { intent, existed, notes }| {
         let Intent { id, status, run_at, .. } = intent;
@@ -32,7 +32,7 @@ pub fn canceled() -> QueueShow<CanceledIntent> {
     each(|_, CanceledIntent { intent }| Shown::body(format!("canceled {}", intent.id)))
 }
 
-/// A row for each intent, with the hosts on which it stands alike.
+/// One row for each intent and status, with the hosts that share them.
 pub fn list() -> QueueShow<IntentBatch<Intent>> {
     let table = |report: &QueueReport<IntentBatch<Intent>>| {
         let mut rows = IndexMap::<_, (&String, Vec<_>)>::new();
@@ -72,7 +72,7 @@ pub fn read() -> QueueShow<Run> {
     })
 }
 
-/// The answer alone is the body, so that equal ones fold.
+/// The body has no host-specific text, so that equal answers are printed once.
 pub fn pull() -> QueueShow<Run> {
     each(|_, run: &Run| {
         let body = match run.intent.status {
@@ -84,7 +84,7 @@ pub fn pull() -> QueueShow<Run> {
     })
 }
 
-/// A host that shares its queue can still have results, which an earlier collect did not deliver.
+/// A host that shares its queue can still have results that an earlier collect did not deliver.
 pub fn collected() -> QueueShow<IntentBatch<Run>> {
     Show::each_result(|QueueResult::<IntentBatch<Run>> { shared_with, reply }| {
         let Some(batch) = reply else { return Shown::default() };

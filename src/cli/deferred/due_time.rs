@@ -1,10 +1,10 @@
-//! The value of `--at`.
+//! Parses the value of `--at` into an instant, and describes that instant to the user.
 
 use jiff::civil::{DateTime, Time};
 use jiff::{Span, Timestamp, ZonedDateTime};
 
-/// A span from `now`, the next time that the clock shows a time of day, or a date. Whatever has no
-/// offset is in the zone of `now`.
+/// Accepts a span from `now`, a time of day (its next occurrence), or a date. A value without an
+/// offset is in the time zone of `now`.
 pub fn parse(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     let text = text.trim();
     let is_made_of = |marks: &str| text.chars().all(|c| c.is_ascii_digit() || marks.contains(c));
@@ -26,7 +26,7 @@ pub fn parse(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     })
 }
 
-/// The instant as the user's clock shows it and in UTC, and how far off it is.
+/// Formats `time` in the user's time zone and in UTC, with its distance from `now`.
 pub fn describe(time: Timestamp, now: &ZonedDateTime) -> String {
     let local = time.to_zoned_datetime(now.time_zone().clone());
     let distance = match std::time::Duration::try_from(time.duration_since(now.timestamp())) {
@@ -45,7 +45,7 @@ fn time_of_day(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
 }
 
 fn date(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
-    // Read as a civil time, one with an unknown zone would lose it in silence.
+    // Parsed as a civil time, a value with an unknown time zone would silently lose the zone.
     if text.contains('[') {
         return Some(text.parse::<ZonedDateTime>().ok()?.timestamp());
     }

@@ -1,4 +1,5 @@
-//! `deferred`.
+//! The `deferred` commands: parses their arguments, calls the fleet's queues, and prints the
+//! results.
 
 mod create;
 mod display;
@@ -40,11 +41,11 @@ enum DeferredCommand {
         after_help = "Example:\n  codex-fleet -i fleet.toml deferred list --status pending"
     )]
     List {
-        /// Only those that stand so
+        /// Only the intents with this status
         #[arg(long)]
         status: Option<IntentStatus>,
     },
-    /// Show one intent as it stands on each host
+    /// Show one intent's status on each host
     #[command(
         alias = "show",
         after_help = "Example:\n  codex-fleet -i fleet.toml deferred read nightly"
@@ -52,11 +53,11 @@ enum DeferredCommand {
     Read {
         /// The intent's id
         id: String,
-        /// With its result
+        /// Also show its result
         #[arg(long, alias = "with-output")]
         include_output: bool,
     },
-    /// Get one intent's result from each host, moving no cursor
+    /// Get one intent's result from each host; `collect` still delivers it
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml deferred pull nightly")]
     Pull {
         /// The intent's id
@@ -81,10 +82,11 @@ enum DeferredCommand {
     /// Run the intents that are due, and wait for them
     #[command(alias = "run", after_help = "Example:\n  codex-fleet -i fleet.toml deferred run-due")]
     RunDue {
-        /// Also those that were started before and left no result
+        /// Also run intents that were started before and left no result
         #[arg(long)]
         rerun: bool,
-        /// Also those that the built-in toybox only found, and that reach outside the workspace
+        /// Also run intents that the built-in toybox did not create, and that reach outside the
+        /// workspace
         #[arg(long)]
         trust_found: bool,
     },
@@ -96,10 +98,10 @@ enum DeferredCommand {
         /// Only results that are more than this many days old
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
         older_than_days: u16,
-        /// Wait only for this cursor to collect [default: all that the queue has]
+        /// Keep only what this cursor has not collected [default: every cursor of the queue]
         #[arg(long, value_name = "NAME")]
         cursor: Option<String>,
-        /// Also results that have not been collected
+        /// Also remove results that have not been collected
         #[arg(long, conflicts_with = "cursor")]
         force: bool,
     },
@@ -173,7 +175,7 @@ impl QueueCommandContext<'_> {
         let exit = self
             .run(&format!("collect on the cursor {cursor}"), display::collected(), collect)
             .await?;
-        // What a closed pipe or a full disk did not take has not been delivered.
+        // If a closed pipe or a full disk cut the output short, the next collect must repeat it.
         let Some(delivery) = delivery.filter(|_| output::is_whole()) else { return Ok(exit) };
         match delivery.confirm().await {
             Ok(unmoved) => {
@@ -192,7 +194,7 @@ impl QueueCommandContext<'_> {
         }
     }
 
-    /// Its dry run asks the hosts, which alone know what would go.
+    /// Unlike the other dry runs, this one asks the hosts, since only they know what is old enough.
     async fn prune(self, params: PruneParams) -> Result<Exit, Error> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;
@@ -204,6 +206,7 @@ impl QueueCommandContext<'_> {
             .await
     }
 
+    /// Runs `work` on the selected hosts and prints its results. A dry run prints `what` instead.
     async fn run<T: crate::fleet::HostResult>(
         self,
         what: &str,

@@ -1,4 +1,5 @@
-//! Collecting results: into the journal, then to the user, and only then past the cursor.
+//! Collects the new results of every host's queue. Each result goes into the journal, then to the
+//! user, and only then is the host's cursor moved past it.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,8 @@ use crate::text::{count, duration};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
-/// Results that are on their way to the user. If it is dropped, the next collect gives them again.
+/// Results that the user has not been shown yet. Unless it is confirmed, the next collect returns
+/// them again.
 #[must_use]
 pub struct Delivery {
     journal: Journal,
@@ -30,6 +32,7 @@ type CollectOutcome = Outcome<QueueResult<IntentBatch<Run>>>;
 
 struct HostDelivery {
     host: HostName,
+    /// The results' rows in the journal.
     rows: Vec<i64>,
     acknowledgement: Option<CursorAcknowledgement>,
 }
@@ -40,15 +43,15 @@ struct ResultCollector {
     mode: QueueMode,
     cursor: String,
     out: Option<PathBuf>,
-    /// For each host. We keep it ourselves, to deliver the results that came before it.
+    /// The time limit for each host. It is enforced here rather than by the fleet, so that the
+    /// results that arrived in time are still delivered.
     limit: Duration,
     deliveries: Mutex<Vec<HostDelivery>>,
 }
 
 impl Queues {
-    /// Fetches the new results. A host that has failed can have some too. With `out`,
-    /// each run is also written to a file in that folder. Confirm the delivery once the user has
-    /// the report.
+    /// Fetches the new results. A host that fails can still return some. With `out`, each result is
+    /// also written to a file in that folder. Confirm the delivery once the user has the report.
     pub async fn collect(
         &self,
         journal: &Journal,
@@ -82,7 +85,8 @@ impl Queues {
 }
 
 impl Delivery {
-    /// The user has had only the first `given` results of each host. The next collect has the rest.
+    /// Limits the delivery to the first `given` results of each host. The next collect has the
+    /// rest.
     pub fn limit(&mut self, given: impl Fn(&HostName) -> usize) {
         for delivery in self
             .deliveries
@@ -94,8 +98,9 @@ impl Delivery {
         }
     }
 
-    /// Gives the hosts whose cursors could not be moved. This journal will not give their results
-    /// again, and its next collect moves them.
+    /// Marks the results as delivered and moves the hosts' cursors. Returns the hosts where that
+    /// failed. This journal will not repeat their results, and its next collect moves their
+    /// cursors.
     pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {
         let rows: Vec<_> =
             self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();
@@ -116,7 +121,7 @@ impl ResultCollector {
         let mut progress = CollectProgress::default();
         let mut outcome = Outcome::from(self.fetch(&visit, &mut progress).await);
 
-        // An earlier collect may have left some, and those are due even if the host is dead now.
+        // Results that an earlier collect did not deliver are returned even if the host is down.
         let host = &visit.host;
         let CollectProgress { runs: mut new, acknowledgement, .. } = progress;
         let first_row = new.first().map(|(row, _)| *row);
@@ -137,13 +142,13 @@ impl ResultCollector {
         Ok(outcome)
     }
 
-    /// Adds the host's new results to `taken`, until they have all come or the time is up.
+    /// Adds the host's new results to `progress`, until all have arrived or the time is up.
     async fn fetch(
         &self,
         visit: &Visit,
         progress: &mut CollectProgress,
     ) -> Result<CollectOutcome, Fault> {
-        // The session outlasts the visit, for the receipt.
+        // The session must outlive this host's work, since it sends the acknowledgement later.
         let site = visit.site.for_turn(&unique_name("collect"));
         let so_far = &mut *progress;
         let collect = |open: OpenQueue| async move {

@@ -1,4 +1,7 @@
-//! One command's round of the queues, in which hosts find out that they share one.
+//! Finds out which hosts of one command share a queue, so that the command runs once on each queue.
+//!
+//! Each host has a secret ticket. The first host to open a queue leaves its ticket in the queue's
+//! folder. A host that finds another's ticket there waits for that host, and copies its status.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,21 +26,21 @@ pub(super) enum QueuePurpose {
     Prune,
 }
 
-/// The host that has dealt with a queue, and how that ended.
+/// The host through which the command ran on a queue, with its status and error.
 type FirstOutcome = Option<(HostName, Status, Option<Fault>)>;
 
 pub(super) struct QueueDedup {
     mode: QueueMode,
     purpose: QueuePurpose,
-    /// `None` for a single host, which shares with nobody.
+    /// Names this command in the queues' folders. `None` if there is only one host.
     token: Option<String>,
-    /// No host is told this, so none can name another's ticket without sharing its queue.
+    /// Tickets derive from this. No host receives it, so a host cannot forge another's ticket.
     secret: String,
-    /// By ticket. Each is locked while its host is at work on a queue that it came to first.
+    /// Keyed by ticket. An entry is locked while the command runs on that host's queue.
     first_outcomes: HashMap<String, Arc<Mutex<FirstOutcome>>>,
 }
 
-/// A host's queue, open.
+/// An open queue, with the host through which it was opened.
 pub(super) struct OpenQueue {
     pub queue: QueueClient,
     pub host: Arc<Host>,
@@ -45,6 +48,7 @@ pub(super) struct OpenQueue {
     mode: QueueMode,
 }
 
+/// An open queue that no other host of this command is using.
 pub(super) struct QueueGuard {
     open: OpenQueue,
     first_outcome: OwnedMutexGuard<FirstOutcome>,
@@ -61,17 +65,18 @@ impl QueueDedup {
         Arc::new(Self { mode, purpose, token, secret, first_outcomes })
     }
 
-    /// Opens the host's queue, and waits for any host that came to the same one first.
+    /// Opens the host's queue. If another host opened the same queue first, waits for that host.
     pub async fn open_queue(&self, visit: &Visit, site: Site) -> Result<QueueGuard, Fault> {
         if self.purpose == QueuePurpose::Create {
-            // codex-toys would not even start with such an argument, and would not name the cure.
+            // With a bad argument, codex-toys fails to start, and its error does not name the cure.
             site.launch().check_codex_args()?;
         }
         let host = visit.host.clone();
         let queue = QueueClient::open(site, self.mode).await?;
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
-        // codex-toys makes the folder when it collects, and the journal needs its id before that.
+        // codex-toys creates the folder when it collects, but the journal needs the queue's id
+        // first.
         let creates_folder = self.purpose == QueuePurpose::Create
             || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
         let QueueIdentity { id, first } = match (self.purpose, self.token.as_deref()) {
@@ -88,7 +93,8 @@ impl QueueDedup {
 }
 
 impl QueueGuard {
-    /// Runs `op`, unless another host has dealt with the queue. One that was cut off has not.
+    /// Runs `op`, unless another host has already run it on this queue. If that host's `op`
+    /// returned an error or was dropped, this host runs it again.
     pub async fn run_once<T, F>(
         mut self,
         op: impl FnOnce(OpenQueue) -> F,
@@ -117,12 +123,13 @@ impl OpenQueue {
     }
 }
 
-/// What a host leaves in its queue's folder, for those that come after it.
+/// The value that a host leaves in its queue's folder, for hosts that open the queue later.
 fn ticket(secret: &str, host: &Host) -> String {
     digest(&[secret, host.name.as_str()])
 }
 
-/// A name alone will not do: `local` is another workspace in each folder.
+/// Identifies a host in the journal. The name is not enough: `local` is a different workspace in
+/// each folder.
 pub(super) fn host_key(host: &Host, mode: QueueMode) -> String {
     digest(&[&json!([host.name, host.launch.cwd, mode]).to_string()])
 }

@@ -1,5 +1,6 @@
-//! The deferred queues of many hosts. A queue that several of them share is visited once, and the
-//! results of the others name the host that it was visited through.
+//! Runs a queue command on many hosts, and returns a report with one result for each host. If
+//! several hosts share a queue, the command runs through one of them, and the others' results name
+//! that host.
 
 mod collect;
 mod dedup;
@@ -54,7 +55,7 @@ impl Queues {
         Self { fleet, mode: QueueMode::Local }
     }
 
-    /// The fleet's time limit is that of the turn.
+    /// Queues the intent on each host. The fleet's time limit applies to the intent's turn.
     pub async fn create(&self, hosts: &[Host], draft: IntentDraft) -> QueueReport<CreatedIntent> {
         let draft = Arc::new(draft);
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
@@ -77,7 +78,7 @@ impl Queues {
         self.each(hosts, QueuePurpose::Read, list).await
     }
 
-    /// No cursor moves.
+    /// Reads one intent on each host, without moving any cursor.
     pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> QueueReport<Run> {
         let id = Arc::<str>::from(id);
         let read = move |OpenQueue { queue, .. }| {
@@ -99,7 +100,8 @@ impl Queues {
         self.each(hosts, QueuePurpose::Read, cancel).await
     }
 
-    /// Cancels all that codex-fleet created. Each result says how many were canceled.
+    /// Cancels every intent that codex-fleet created. Each result is the number of canceled
+    /// intents.
     pub async fn cancel_ours(&self, hosts: &[Host]) -> Report<usize> {
         let cancel = async |visit: Visit| {
             let mut canceled = 0;
@@ -129,8 +131,8 @@ impl Queues {
         self.each(hosts, QueuePurpose::Prune, prune).await
     }
 
-    /// The fleet's time limit is that of each turn. Cancellation
-    /// only leaves, and a host whose turns go on is then `running`.
+    /// Runs the due intents and waits. The fleet's time limit applies to each turn. Cancellation
+    /// only stops the waiting, and a host whose turns go on is reported as `running`.
     pub async fn run_due(&self, hosts: &[Host], params: RunDueParams) -> QueueReport<RunDueReply> {
         let cancel = &self.fleet.cancel;
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);

@@ -1,4 +1,4 @@
-//! Results as files to read: `HOST/ID.md`.
+//! Writes collected results as Markdown files, `HOST/ID.md`, for `deferred collect --out`.
 
 use std::fmt::Write as _;
 use std::fs::{self, File};
@@ -10,7 +10,7 @@ use crate::protocol::Fault;
 use crate::protocol::deferred::{Run, file_stem};
 use crate::text::{one_line, printable};
 
-/// No file is replaced: a result whose name is taken by other text gets a longer one.
+/// Never replaces a file: if `ID.md` has different text, the result goes to `ID~2.md`, and so on.
 pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Fault> {
     if runs.is_empty() {
         return Ok(());
@@ -32,7 +32,7 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Faul
     sync_folder(&folder).map_err(|error| Fault::storage(&folder, error))
 }
 
-/// False if the file has other text.
+/// Returns false if the file already exists with different text.
 fn write_new(path: &Path, text: &str) -> io::Result<bool> {
     match File::create_new(path) {
         Ok(mut file) => match file.write_all(text.as_bytes()) {
@@ -46,7 +46,7 @@ fn write_new(path: &Path, text: &str) -> io::Result<bool> {
     }
 }
 
-/// Once for all the files, since a sync for each would take most of the time.
+/// Syncs all the files at once, since a sync for each file would take most of the time.
 fn sync_folder(folder: &Path) -> io::Result<()> {
     let folder = File::open(folder)?;
     #[cfg(target_os = "linux")]

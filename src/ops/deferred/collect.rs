@@ -1,4 +1,8 @@
-//! Bringing a queue's new results into the journal.
+//! Fetches one queue's new results, page by page, and stores them in the journal.
+//!
+//! The built-in toybox moves its cursor only when the results are acknowledged. codex-toys moves
+//! its cursor before it replies, so the journal's history is used to find results whose reply was
+//! lost.
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{replace, take};
@@ -13,7 +17,7 @@ use crate::journal::{Haul, History, Inbox, Journal};
 use crate::protocol::deferred::{AcknowledgeParams, CollectParams, Intent, IntentBatch, Run};
 use crate::protocol::{Code, Fault, ToyboxMethod};
 
-/// What a collect has brought so far.
+/// What a collect has fetched so far.
 #[derive(Default)]
 pub struct CollectProgress {
     /// The results that are new to the journal, each with its row there.
@@ -21,17 +25,18 @@ pub struct CollectProgress {
     /// The other members of the toybox's reply.
     pub rest: Map<String, Value>,
     pub unreadable: Vec<Fault>,
-    /// How many results the host has named that have not come.
+    /// How many results the host has listed but not yet sent.
     pub remaining: usize,
     pub acknowledgement: Option<CursorAcknowledgement>,
 }
 
-/// Moves the built-in toybox's cursor. Until then it keeps the session, and with it the cursor.
+/// The call that moves the built-in toybox's cursor. It keeps the session open, and so the cursor
+/// locked, until it is sent.
 pub struct CursorAcknowledgement {
     queue: QueueClient,
     inbox: Inbox,
     params: AcknowledgeParams,
-    /// The next collect too may ask for all results, so the journal must go on knowing these.
+    /// Whether the journal must keep these keys, because the next collect may ask for all results.
     keeps_keys: bool,
 }
 
@@ -45,8 +50,8 @@ impl CursorAcknowledgement {
     }
 }
 
-/// How much is asked for in one call. It starts small, so that even a slow link brings some
-/// results within the time limit, and grows while the replies come quickly.
+/// How much one call asks for. It starts small, so that even a slow link brings some results within
+/// the time limit, and grows while the replies arrive quickly.
 struct PageSize {
     scale: usize,
 }
@@ -60,7 +65,7 @@ impl PageSize {
         self.scale * Self::SMALLEST_BYTES
     }
 
-    /// codex-toys cannot cut a reply short, so there the number of results is all that limits a page.
+    /// codex-toys has no limit in bytes, so only the number of results limits its pages.
     fn ids(&self, is_builtin: bool) -> usize {
         if is_builtin { self.scale * 64 } else { self.scale }
     }
@@ -72,8 +77,8 @@ impl PageSize {
 }
 
 impl QueueClient {
-    /// Brings the new results in pages. Each is journaled and added to `taken` as it arrives, so
-    /// what has come is kept if this fails or is dropped.
+    /// Fetches the new results in pages. Each page is journaled and added to `progress` as it
+    /// arrives, so it is kept even if this future later fails or is dropped.
     pub async fn collect(
         &self,
         journal: &Journal,
@@ -112,7 +117,8 @@ impl QueueClient {
                 let intents = collected.runs.iter().map(|run| &run.intent).chain(&last);
                 last = intents.rev().max_by_key(|intent| (&intent.updated_at, &intent.id)).cloned();
             }
-            // The cursor of codex-toys has passed the remaining results, so they count as lost until they come.
+            // codex-toys' cursor is already past the remaining results, so the journal must count
+            // them as lost until they arrive.
             let is_cursor_ahead = history.is_broken || !self.is_builtin();
             collected.is_partial =
                 (history.is_broken && may_lack_some) || (is_cursor_ahead && !remaining.is_empty());
@@ -157,7 +163,7 @@ impl QueueClient {
         Ok(page)
     }
 
-    /// The first page. The cursor stays until the receipt is sent.
+    /// Fetches the first page. The cursor does not move until the acknowledgement is sent.
     async fn collect_from_builtin(
         &self,
         cursor: &str,
@@ -176,7 +182,8 @@ impl QueueClient {
         Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, collected))
     }
 
-    /// Its reply, with the ids of all other results that neither we nor anybody else has had.
+    /// Calls codex-toys' `collect`. The reply's `more` gets the ids of finished intents that the
+    /// reply lacks and that no client has collected.
     async fn collect_from_toys(
         &self,
         cursor: &str,
@@ -225,9 +232,10 @@ impl QueueClient {
     }
 }
 
-/// Whether another client has collected this result of codex-toys, which is at `rank` in its list
-/// and which we have not had: the cursor, now at `position`, went over it while we were away, and
-/// it is one that codex-toys can see. In doubt it has not, since twice is better than never.
+/// Whether another client has collected a result of codex-toys that we have not had. That is so if
+/// the cursor, now at `position`, passed the result since our last collect, and the result's
+/// `index` is one that codex-toys can see. In doubt the answer is no: a duplicate is better than a
+/// loss.
 pub(super) fn was_collected_by_another(
     history: &History,
     position: Option<&str>,

@@ -1,4 +1,5 @@
-//! Putting an intent in a queue, once.
+//! Checks the params of a new intent, adapts them to one host, and creates the intent there at most
+//! once.
 
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
@@ -12,14 +13,14 @@ use crate::protocol::deferred::{
 use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, TurnOptions};
 use crate::session::Script;
 
-/// The member of an intent's `source` that marks it as ours.
+/// The key in an intent's `source` that marks the intent as created by codex-fleet.
 const CREATOR_KEY: &str = "codexFleet";
 
-/// The params of `deferred.create`, checked, with the id that every host gets.
+/// The checked params of `deferred.create`, with the id that every host gets.
 #[derive(Clone, Debug)]
 pub struct IntentDraft {
     params: Map<String, Value>,
-    /// Whether `runAt` is meant by this machine's clock, and not by each host's.
+    /// Whether `runAt` refers to this machine's clock, rather than to each host's.
     is_by_our_clock: bool,
 }
 
@@ -38,7 +39,7 @@ impl IntentDraft {
         if params.get("source").is_some_and(|source| !source.is_object()) {
             return Err(bad("`source` must be an object".to_owned()));
         }
-        // codex-toys compares it as text, so any other form would run at the wrong time.
+        // codex-toys compares `runAt` as text, so any other format would run at the wrong time.
         if let Some(run_at) = params.get_mut("runAt") {
             let time = run_at.as_str().and_then(|text| parse_time(text, zone));
             *run_at =
@@ -54,11 +55,12 @@ impl IntentDraft {
             Some(id) if !id.trim().is_empty() && !id.contains(char::is_control) => {
                 Ok(Self { params, is_by_our_clock: false })
             }
-            _ => Err(bad("an id is one line of text".to_owned())),
+            _ => Err(bad("an id must be one line of text".to_owned())),
         }
     }
 
-    /// Makes it fall due when this machine's clock reaches `runAt`, whatever a host's clock says.
+    /// Makes the intent due when this machine's clock reaches `runAt`, whatever a host's clock
+    /// says.
     #[must_use]
     pub fn by_our_clock(self) -> Self {
         Self { is_by_our_clock: true, ..self }
@@ -68,7 +70,7 @@ impl IntentDraft {
         self.params["id"].as_str().unwrap_or_default()
     }
 
-    /// `None` for at once.
+    /// `None` if the intent is due at once.
     pub fn run_at(&self) -> Option<Timestamp> {
         self.params.get("runAt")?.as_str()?.parse().ok()
     }
@@ -90,8 +92,8 @@ pub struct CreatedIntent {
 }
 
 impl QueueClient {
-    /// `usual` fills in the options that a turn leaves out. The same target under the same id
-    /// again is no failure, and creates nothing.
+    /// Creates the intent. `defaults` fills in the options that a turn leaves out. If the same
+    /// target already exists under this id, the call succeeds and creates nothing.
     pub async fn create(
         &self,
         draft: &IntentDraft,
@@ -153,8 +155,8 @@ impl QueueClient {
         Ok(Outcome::ok(CreatedIntent { notes, ..reply }))
     }
 
-    /// The most by which the host's clock can be ahead of ours, so that nothing runs early. `None`
-    /// if the two may agree.
+    /// An upper bound on how far the host's clock is ahead of ours, so that nothing runs early.
+    /// `None` if the clocks agree within the tolerance.
     async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
         let before = Timestamp::now();
         let output = self.site.run(Script::raw_shell("date +%s")).await?;
@@ -166,9 +168,11 @@ impl QueueClient {
         Ok((least > CLOCK_TOLERANCE || most < -CLOCK_TOLERANCE).then_some(most))
     }
 
-    /// While codex-toys runs a turn it can be given no answer, so a request for approval hangs for
-    /// 30 minutes. `never` refuses what `on-request` would ask for, and allows nothing more. In
-    /// place of another policy it would allow more, so then there is only a warning.
+    /// Sets the approval policy for codex-toys, and returns a warning if the turn could still hang.
+    ///
+    /// codex-toys accepts no answer while it runs a turn, so an approval hangs for 30 minutes.
+    /// `never` refuses exactly what `on-request` would ask about, so it can replace that policy. It
+    /// would allow more than any other policy, so those get only the warning.
     async fn adapt_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
         if target.get("effort").is_some() && !self.session.keeps_deferred_effort() {
             let message = "this codex-toys would drop the effort of a deferred turn";

@@ -1,4 +1,4 @@
-//! Listing a whole queue, however long it is.
+//! Lists all the intents of one queue, including those beyond the limits of a toybox's reply.
 
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
@@ -16,20 +16,20 @@ use crate::protocol::{Code, Fault, ToyboxMethod};
 /// How many of the earliest intents codex-toys looks at when it collects, runs or prunes.
 pub(super) const TOYS_SCAN_LIMIT: usize = 500;
 
-/// The most that its `list` gives.
+/// The most intents that codex-toys' `list` returns.
 const LIST_LIMIT: usize = 1000;
 
-/// All that codex-toys has.
+/// Every intent in a queue of codex-toys.
 pub(super) struct QueueListing {
-    /// In its own order, as far as its horizon.
+    /// The first intents, up to codex-toys' limit, are in its own order.
     pub intents: Vec<Intent>,
     pub unreadable: Vec<Fault>,
-    /// By the host's clock, rounded down to a second.
+    /// The host's time, rounded down to a second.
     pub now: Timestamp,
 }
 
 impl QueueClient {
-    /// Earliest first.
+    /// Lists the intents, earliest first.
     pub async fn list(&self, status: Option<IntentStatus>) -> Result<IntentBatch<Intent>, Fault> {
         if !self.is_builtin() {
             let QueueListing { mut intents, unreadable, .. } = self.list_toys_queue().await?;
@@ -44,7 +44,7 @@ impl QueueClient {
         Ok(batch)
     }
 
-    /// As many of `ids` as the built-in toybox fits in one reply, and at least one.
+    /// Reads as many of `ids` as the built-in toybox fits in one reply, and at least one.
     pub(super) async fn read_page(
         &self,
         ids: &[String],
@@ -54,12 +54,12 @@ impl QueueClient {
         let params = ReadManyParams { ids: ids.to_vec(), include_output, page_bytes };
         let page: IntentBatch<Run> = self.call(ToyboxMethod::DeferredReadMany, params).await?;
         if page.more.len() >= ids.len() {
-            return Err(Fault::new(Code::BadReply, "deferred.readMany gets no further"));
+            return Err(Fault::new(Code::BadReply, "deferred.readMany returned no intent"));
         }
         Ok(page)
     }
 
-    /// Those that have been pruned meanwhile are left out.
+    /// Reads these intents, leaving out any that have been pruned meanwhile.
     pub(super) async fn read_many(
         &self,
         mut ids: Vec<String>,
@@ -91,8 +91,9 @@ impl QueueClient {
         Ok(all)
     }
 
-    /// codex-toys leaves out of its list, in silence, both damaged files and all past its limit.
-    /// The folder names those, and `read` takes a file's name for an id.
+    /// codex-toys silently leaves damaged files, and intents beyond its limit, out of its list.
+    /// This finds them in the folder and reads each one, since `read` accepts a file's name as an
+    /// id.
     pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
         let output = self.site.run(self.script(&["op_names"])).await?;
         let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
@@ -124,7 +125,7 @@ impl QueueClient {
     }
 }
 
-/// The time in a line that `date +%s` has printed.
+/// Parses a line that `date +%s` has printed.
 pub(super) fn host_time(line: Option<&str>) -> Result<Timestamp, Fault> {
     let seconds = line.and_then(|line| line.parse::<u32>().ok());
     let time = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());

@@ -1,4 +1,5 @@
-//! The deferred queue of one host, with the same answers from the built-in toybox and from codex-toys.
+//! The client for one host's deferred queue. It receives a connection to the host, and returns the
+//! same replies whether the host has the built-in toybox or codex-toys.
 
 mod collect;
 mod create;
@@ -32,11 +33,11 @@ pub struct QueueClient {
     mode: QueueMode,
 }
 
-/// What a visit learns from the queue's own folder. Both are `None` while there is no queue.
+/// What the queue's own folder says about the queue. Both fields are `None` if there is no folder.
 #[derive(Debug, Default)]
 pub struct QueueIdentity {
     pub id: Option<String>,
-    /// The ticket of the host through which this command first came to the queue.
+    /// The ticket of the host through which this command first opened the queue.
     pub first: Option<String>,
 }
 
@@ -46,7 +47,7 @@ pub struct CanceledIntent {
 }
 
 impl QueueClient {
-    /// It has a session of its own, which lasts as long as any clone of it.
+    /// Opens a new session to the host's toybox, which lasts as long as any clone of the client.
     pub async fn open(site: Site, mode: QueueMode) -> Result<Self, Fault> {
         let session = site.open(&Folder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
@@ -57,8 +58,9 @@ impl QueueClient {
         self.session.kind() == ToyboxKind::Builtin
     }
 
-    /// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another is there.
-    /// Only that tells a shared workspace from a copy of one, such as a cloned disk has.
+    /// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another
+    /// ticket is there. Nothing else tells a shared workspace from a copy, such as on a cloned
+    /// disk.
     pub async fn identify(
         &self,
         creates_folder: bool,
@@ -87,7 +89,7 @@ impl QueueClient {
         .await
     }
 
-    /// One that is canceled already is no failure, so the command can be repeated.
+    /// Succeeds for an intent that is already canceled, so that the command can be repeated.
     pub async fn cancel(&self, id: &str) -> Result<CanceledIntent, Fault> {
         match self.call::<CanceledIntent>(ToyboxMethod::DeferredCancel, json!({"id": id})).await {
             Ok(reply) => Ok(reply),
@@ -103,7 +105,7 @@ impl QueueClient {
     pub async fn cancel_ours(&self) -> Result<usize, Fault> {
         let mut intents = self.list(None).await?.intents;
         intents.retain(|intent| is_ours(intent) && !intent.status.is_final());
-        // The pending go first, or they would start in the slots of those that stop.
+        // Cancel the pending intents first, or they would start in the slots that become free.
         intents.sort_by_key(|intent| intent.status == IntentStatus::RunDueProgress);
         let mut canceled = 0;
         let mut first_fault = None;
@@ -117,7 +119,8 @@ impl QueueClient {
         first_fault.map_or(Ok(canceled), Err)
     }
 
-    /// The files of a run that could not be read. codex-toys passes over an attempt's in silence.
+    /// One fault for each file of the run that could not be read. codex-toys silently skips an
+    /// unreadable attempt.
     pub fn unreadable_files(&self, run: &Run) -> Vec<Fault> {
         let is_lost = |id: &&String| !run.attempts.iter().any(|attempt| attempt["id"] == **id);
         let attempts = run.intent.attempt_ids.iter().filter(is_lost).map(|id| {
@@ -173,7 +176,7 @@ impl QueueClient {
     }
 }
 
-/// `reply` as a host's result. The host has failed if there is any `trouble`.
+/// Makes `reply` a host's outcome, which is a failure if there are any `faults`.
 pub fn outcome<T>(faults: Vec<Fault>, reply: T) -> Outcome<T> {
     let others = faults.len().saturating_sub(1);
     let Some(mut fault) = faults.into_iter().next() else { return Outcome::ok(reply) };
@@ -183,12 +186,11 @@ pub fn outcome<T>(faults: Vec<Fault>, reply: T) -> Outcome<T> {
     Outcome::failed(fault, reply)
 }
 
-/// A name that nothing else has.
 pub fn unique_name(purpose: &str) -> String {
     format!("{purpose}-{:016x}", fastrand::u64(..))
 }
 
-/// Adds the cause and the cure of a failure that we know.
+/// Sets the run's hint, if its failure has a known cause or cure.
 pub fn with_hint(mut run: Run) -> Run {
     let error = run.intent.error.as_deref().unwrap_or_default();
     let is_race = (error.contains("rollout") && error.contains("is empty"))

@@ -1,4 +1,4 @@
-//! Removing old results, but none that a cursor has yet to collect.
+//! Removes one queue's old results, except those that a cursor has yet to collect.
 
 use std::collections::HashSet;
 
@@ -15,7 +15,7 @@ use crate::protocol::{Code, Fault, Outcome, ToyboxMethod};
 use crate::text::count;
 
 impl QueueClient {
-    /// The cursor of `inbox` does not matter.
+    /// `inbox` identifies the queue in the journal; its cursor is ignored.
     pub async fn prune(
         &self,
         params: &PruneParams,
@@ -29,8 +29,9 @@ impl QueueClient {
         Ok(outcome(reply.unreadable.clone(), reply))
     }
 
-    /// codex-toys prunes by whole days alone, so it is given enough days to stop short of the oldest
-    /// result that must stay. It looks at 500 intents at a time, so it is asked until it is done.
+    /// codex-toys prunes only by age, in whole days, so it is given enough days to spare the oldest
+    /// result that must stay. It looks at 500 intents at a time, so it is called until it has
+    /// finished.
     async fn prune_toys(
         &self,
         params: &PruneParams,
@@ -58,7 +59,7 @@ impl QueueClient {
             .min();
         if let Some(oldest) = oldest {
             let second = |text: &str| text.parse().map_or(0, Timestamp::as_second);
-            // The hour is for the time that passes while we prune.
+            // The extra hour allows for the time that passes during the prune.
             days += (second(&cutoff) - second(oldest) + 3600) / 86_400 + 1;
         }
         let nearer = ask(days, true).await?.cutoff;
@@ -103,6 +104,8 @@ impl QueueClient {
         Ok(reply)
     }
 
+    /// The intents that some cursor has not collected. If the queue has no cursor, that is all of
+    /// them.
     async fn uncollected<'a>(
         &self,
         intents: &'a [Intent],

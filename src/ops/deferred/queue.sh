@@ -1,9 +1,11 @@
 # shellcheck shell=sh disable=SC2154
-# What no toybox tells of a queue. Before these come the functions of turn/state.sh, and a line that
-# sets queue to its path below .codex and state to our folder in the account's home.
+# Operations on a queue's files that no toybox method offers. The caller prepends turn/state.sh, and
+# sets `queue` to the queue's path below .codex and `state` to our folder in the account's home.
 
-# Prints the queue's id, which is $2 if it has none yet; and, if $3 is given, the ticket of the first
-# host to have come with that token, which may be $4. A link is made whole or not at all, on NFS too.
+# Prints the queue's id, and sets it to $2 if there is none. $1 says whether to create the folder.
+# If the token $3 is given, also prints the ticket of the first host that came with it, which is $4
+# if this host is the first. Both are stored as symbolic links, whose creation is atomic even on
+# NFS.
 op_visit() {
   enter "$1" "$queue" || exit 0
   chmod go-rwx .
@@ -11,8 +13,7 @@ op_visit() {
   [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
   hide_from_git
   ln -sn "=$2" id
-  # A copy of the folder has the same link under another inode.
-  # shellcheck disable=SC2012
+  # The inode is part of the id, because a copy of the folder has the same link.
   printf '%s%s\n' "$(readlink id)" "$(ls -di id | tr -d ' ')"
   [ -n "$3" ] || exit 0
   find . -name 'visit-*' -type l -mmin +30 -exec rm -f {} +

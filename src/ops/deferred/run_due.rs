@@ -1,4 +1,5 @@
-//! Running what is due and waiting for it, through lost links.
+//! Runs one queue's due intents and waits for their results, reconnecting if the link is lost. The
+//! built-in toybox runs them by itself. codex-toys is started once for each intent, detached.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -25,14 +26,15 @@ use crate::text::count;
 /// A lease that ends within this time may end before codex-toys looks at it.
 const LEASE_MARGIN: SignedDuration = SignedDuration::from_mins(2);
 
-/// A `run-due` on one host. It can be dropped at any point and still say how far it has come.
+/// The state of `run-due` on one host. It shows how far the work got, even if the future is
+/// dropped.
 pub struct RunDueProgress {
     pub params: RunDueParams,
     pub so_far: RunDueReply,
 }
 
 impl RunDueProgress {
-    /// `ending` is `None` if we left before the end.
+    /// Gives the host's outcome. `ending` is `None` if the user interrupted the command.
     pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome<RunDueReply> {
         let reply = self.so_far;
         let failed: Vec<_> = reply
@@ -84,8 +86,7 @@ impl QueueClient {
         Ok(())
     }
 
-    /// codex-toys runs the earliest intents that it takes to be due, and cannot be told which. Those
-    /// that it must not run are given a claim, which it honours; but they count against its limit.
+    /// Runs the due intents one at a time, and stops once the provider has refused a turn.
     async fn run_on_toys(&mut self, progress: &mut RunDueProgress) -> Result<(), Fault> {
         let mut tried = HashSet::new();
         let mut began = None;
@@ -146,8 +147,8 @@ impl QueueClient {
         }
     }
 
-    /// A turn of codex-toys dies with its toybox, so that gets no connection to lose. Codex's
-    /// notifications come back beside the reply.
+    /// Calls `runDue` on a detached codex-toys, because its turn would die with our connection.
+    /// Returns the reply, and the notifications that Codex sent meanwhile.
     async fn run_detached(
         &mut self,
         intent: &Intent,
@@ -157,7 +158,7 @@ impl QueueClient {
         let method = self.session.wire_name(ToyboxMethod::DeferredRunDue);
         let mut requests =
             rpc::request(Some(1), ToyboxMethod::ToyboxInitialize.as_ref(), json!({}));
-        // It does not resume a stored thread by itself.
+        // codex-toys does not resume a stored thread by itself.
         if let Some(thread_id) = intent.target.get("threadId").and_then(|id| id.as_str()) {
             let call = crate::codex::threads::resume_call(thread_id);
             requests.extend(rpc::request(Some(2), ToyboxMethod::AppCall.as_ref(), call));
@@ -202,7 +203,8 @@ impl QueueClient {
         }
     }
 
-    /// Opens the queue anew if `fault` is a lost link or a dead toybox, trying for a while.
+    /// If `fault` is a lost link or a dead toybox, reopens the queue, trying for four connect
+    /// timeouts.
     async fn reconnect(&mut self, fault: Fault) -> Result<(), Fault> {
         let is_transient = |fault: &Fault| {
             use Code::*;
@@ -283,7 +285,8 @@ impl<'a> ToysPlan<'a> {
     }
 }
 
-/// A line for `op_replace`. The attempt stays the one that the intent names.
+/// A claim on the intent until `until`, as a line for `op_replace`. It keeps the intent's attempt
+/// id.
 fn claim(intent: &Intent, until: &str) -> String {
     let claim = json!({
         "intentId": intent.id,

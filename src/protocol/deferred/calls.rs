@@ -42,7 +42,7 @@ pub struct PruneParams {
     pub dry_run: bool,
     #[serde(default)]
     pub force: bool,
-    /// The one cursor to wait for, in place of all.
+    /// Spare only what this cursor has not collected. By default, every cursor counts.
     pub cursor: Option<String>,
 }
 
@@ -52,7 +52,7 @@ pub struct ReadParams {
     pub id: String,
     #[serde(default)]
     pub include_output: bool,
-    /// How long to wait for it to end.
+    /// How long to wait for the intent to end.
     pub wait_ms: Option<u64>,
 }
 
@@ -96,7 +96,7 @@ pub struct IntentBatch<T> {
     #[serde(flatten)]
     pub rest: Map<String, Value>,
     pub intents: Vec<T>,
-    /// The ids of those that did not fit in one reply, for `deferred.readMany`.
+    /// The ids of the intents that did not fit in this reply, for `deferred.readMany`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -120,7 +120,7 @@ pub struct CursorPosition {
 pub struct RunDueReply {
     pub mode: QueueMode,
     pub executions: Vec<IntentExecution>,
-    /// The ids of those that have been set going and have not ended.
+    /// The ids of the intents that have been scheduled or started, and have not ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub started: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -155,7 +155,7 @@ pub struct PruneReply {
     pub inspected: usize,
     pub pruned: usize,
     pub intents: Vec<Value>,
-    /// The ids of those that are old enough, and were kept for a collect that is yet to come.
+    /// The ids of the results that are old enough, but that a cursor has yet to collect.
     pub spared: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<Fault>,

@@ -1,5 +1,4 @@
-//! The deferred queue's records and replies, in the shapes of codex-toys 0.139. Members that we do
-//! not know are carried along.
+//! The records of the deferred queue, in the format of codex-toys 0.139. Unknown members are kept.
 
 mod calls;
 
@@ -15,14 +14,14 @@ use super::{Code, Fault, Outcome, TurnOptions, TurnResult, digest};
 
 pub const DEFAULT_CURSOR: &str = "default";
 
-/// The end of a lease that never ends.
+/// The expiry time of a lease or claim that must never expire.
 pub const NEVER_EXPIRES: &str = "9999-01-01T00:00:00.000Z";
 
 /// The member of an intent's `source` that holds our outcome for a turn that codex-toys ran.
 /// codex-toys drops unknown members everywhere else in an intent.
 pub const OUTCOME_KEY: &str = "codexFleetOutcome";
 
-/// A workspace has one queue for each.
+/// Chooses one of a workspace's two queues.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum, Display,
 )]
@@ -47,7 +46,8 @@ pub enum IntentStatus {
     Canceled,
 }
 
-/// Work for later. Its times are text, which is how codex-toys compares them.
+/// A prompt or script that is queued to run later. Its times are text, because codex-toys compares
+/// them as text.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,7 +89,7 @@ pub struct TurnTarget {
     pub options: TurnOptions,
 }
 
-/// An intent with what came of it: the reply to `deferred.read`.
+/// An intent with its attempts and their outputs: the reply to `deferred.read`.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
@@ -97,7 +97,7 @@ pub struct Run {
     #[serde(default)]
     pub attempts: Vec<Value>,
     pub outputs: Option<Vec<Value>>,
-    /// Ours: the cause and cure of a failure that we know.
+    /// Added by the controller, if the failure has a known cause or cure.
     pub hint: Option<super::Hint>,
 }
 
@@ -108,7 +108,8 @@ impl IntentStatus {
 }
 
 impl Intent {
-    /// Names this ending of this intent. An id alone can be used again in a queue that is made anew.
+    /// Identifies this result of this intent. The id is not enough, since a recreated queue can
+    /// reuse it.
     pub fn key(&self) -> String {
         digest(&[&self.id, &self.created_at, &self.updated_at])
     }
@@ -136,7 +137,7 @@ impl Intent {
         }
     }
 
-    /// Whether it reads as running, under a lease that has ended by `now`.
+    /// Whether the status is `running` although the lease has expired by `now`.
     pub fn has_lapsed(&self, now: &str) -> bool {
         self.status == IntentStatus::Running
             && self.lease.as_ref().is_some_and(|lease| *lease.expires_at <= *now)
@@ -144,7 +145,7 @@ impl Intent {
 }
 
 impl Run {
-    /// What the last attempt gave.
+    /// The output of the last attempt.
     pub fn output(&self) -> Option<&Value> {
         self.outputs.as_ref()?.last()?.get("output")
     }
@@ -172,12 +173,13 @@ impl Run {
     }
 }
 
-/// UTC with milliseconds: the one form in which text sorts as time does.
+/// Formats a time in UTC with milliseconds, so that the texts sort as the times do.
 pub fn format_time(time: Timestamp) -> String {
     format!("{time:.3}")
 }
 
-/// A time as JavaScript reads it: a bare date is in UTC, and a time without an offset in `zone`.
+/// Parses a time as JavaScript does: a bare date is in UTC, and a time without an offset is in
+/// `zone`.
 pub fn parse_time(text: &str, zone: &TimeZone) -> Option<Timestamp> {
     text.parse().ok().or_else(|| {
         let zone = if text.contains(':') { zone } else { &TimeZone::UTC };
@@ -185,7 +187,7 @@ pub fn parse_time(text: &str, zone: &TimeZone) -> Option<Timestamp> {
     })
 }
 
-/// The name of the file that holds the record with this id, less `.json`.
+/// The name, without `.json`, of the file in which codex-toys stores the record with this id.
 pub fn file_stem(id: &str) -> String {
     let is_other = |c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c);
     let lower = id.to_lowercase();
@@ -212,7 +214,7 @@ pub fn check_cursor(name: &str) -> Result<(), Fault> {
     ))
 }
 
-/// The turn that a target asks for, or `None` if it is of another kind.
+/// Checks and parses a target of the kind `turn`. `None` if the target is of another kind.
 pub fn turn_target(target: &Value) -> Result<Option<TurnTarget>, Fault> {
     let bad = |why: &dyn std::fmt::Display| Fault::new(Code::BadRequest, format!("target: {why}"));
     match target["kind"].as_str() {

@@ -55,17 +55,17 @@ pub struct Metadata {
     pub rest: Map<String, Value>,
 }
 
-/// What we keep in a record beside codex-toys' own fields.
+/// The fields that codex-fleet adds to a record of codex-toys.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
     pub sender: Option<Sender>,
-    /// Of the first turn.
+    /// The options of the first turn.
     pub options: TurnOptions,
-    /// The runner of the last turn, until its end is on record.
+    /// The id of the last turn's runner, until the turn's end is stored here.
     pub runner: Option<String>,
-    /// The machine and home that have that runner.
+    /// The machine and home in which that runner's record is.
     pub executor: Option<String>,
     /// Why the last turn failed.
     pub error: Option<Fault>,
@@ -89,7 +89,7 @@ pub struct Reading {
     pub delegation: Delegation,
     pub latest_turn_id: Option<String>,
     pub latest_status: Option<String>,
-    /// Always the latest turn's.
+    /// The latest turn's final message. codex-toys may give an earlier turn's.
     pub last_final: Option<Final>,
     pub terminal_turn_ids: Vec<String>,
 }
@@ -101,7 +101,7 @@ pub struct Final {
     pub text: String,
 }
 
-/// A turn, as a delegation tells of it.
+/// What a delegation stores about one turn.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
     pub id: Option<String>,
@@ -110,7 +110,7 @@ pub struct Turn {
 }
 
 impl Start {
-    /// The record for `spec`, as yet without a thread. Both folders are free of links.
+    /// A new record for `spec`, without a thread. `workspace` and `cwd` must contain no links.
     pub fn record(&self, spec: &TurnSpec, workspace: &str, cwd: &str) -> Delegation {
         let opening = crate::text::one_line(spec.prompt.trim().lines().next().unwrap_or(""), 100);
         let alias = alias(workspace, cwd);
@@ -143,7 +143,7 @@ impl Delegation {
         Some(&*self.codex_thread_id).filter(|id| !id.is_empty())
     }
 
-    /// What Codex's own lists call the thread.
+    /// The thread's name in Codex's own lists.
     pub fn thread_name(&self) -> String {
         format!("[delegated] {}", self.title)
     }
@@ -161,8 +161,8 @@ impl Delegation {
             .hint(hint![DelegateRead, " says when it has ended"]))
     }
 
-    /// Points `spec` at this thread and folder. The record lies in the workspace, where others
-    /// can write, so it is never what takes a turn out of the sandbox.
+    /// Points `spec` at this delegation's thread and folder. The record lies in the workspace,
+    /// where others can write, so its options are never allowed to turn the sandbox off.
     pub fn direct(&self, spec: &mut TurnSpec) {
         let ThreadSpec::Delegated { delegate, id } = spec.thread.clone() else { return };
         // A reply in a job has its thread and folder from the journal.
@@ -174,7 +174,7 @@ impl Delegation {
             None => ThreadSpec::New { name: Some(self.thread_name()) },
         };
         if let Step::Send { options, .. } = delegate.step {
-            // A new thread could write wherever the record says that it is.
+            // Otherwise a changed record could start a new thread in any folder.
             spec.limits.confined |= spec.thread.id().is_none();
             let mut first = self.metadata.ours.options.clone();
             first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
@@ -186,7 +186,7 @@ impl Delegation {
         }
     }
 
-    /// Notes how the latest turn stands.
+    /// Updates the record with the status and answer of the latest turn.
     pub fn take(&mut self, turn: Turn) {
         let before = self.clone();
         self.status = match turn.status.as_str() {
@@ -250,7 +250,7 @@ impl Delegation {
 }
 
 impl Turn {
-    /// One that was announced, and died before Codex had it.
+    /// A turn that was put on record, but died before Codex received it.
     pub fn unbegun() -> Self {
         Self { status: "interrupted".to_owned(), ..Self::default() }
     }
@@ -262,8 +262,8 @@ impl Notes {
     }
 }
 
-/// Where the delegation with this id, thread or job is. Of a job's, it is the newest that was
-/// started under the name `host`, or else the newest.
+/// The index of the delegation with this id, thread id or job id. If a job has several here, it is
+/// the newest that was started under the name `host`, or else the newest.
 pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
     let sent = |is: &dyn Fn(&Sender) -> bool| {
         all.iter().rposition(|record| record.metadata.ours.sender.as_ref().is_some_and(is))

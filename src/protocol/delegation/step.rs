@@ -8,7 +8,7 @@ use crate::protocol::{Code, Fault, TurnOptions};
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
 
-/// What makes a turn part of a delegation.
+/// The part of a `TurnSpec` that ties the turn to a delegation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Delegate {
@@ -21,7 +21,7 @@ pub struct Delegate {
 #[serde(rename_all = "camelCase")]
 pub enum Step {
     Start(Box<Start>),
-    /// The options beat those that the delegation was started with.
+    /// These options override those that the delegation was started with.
     Send {
         name: String,
         options: TurnOptions,
@@ -31,10 +31,10 @@ pub enum Step {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Start {
-    /// As the user wrote it: see [`Target`].
+    /// The folder as the user wrote it: see [`Target`].
     pub cwd: String,
     pub allow_absolute_cwd: bool,
-    /// The start of the prompt, if `None`.
+    /// Defaults to the start of the prompt.
     pub title: Option<String>,
     pub group_id: Option<String>,
     #[serde(alias = "returnPolicy")]
@@ -45,7 +45,7 @@ pub struct Start {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sender {
     pub job: String,
-    /// Its name in the inventory. Two hosts can share one workspace.
+    /// The host's inventory name, which is needed because two hosts can share one workspace.
     pub host: String,
 }
 
@@ -66,14 +66,14 @@ pub enum ReturnMode {
 /// A folder as a user names it.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Target<'a> {
-    /// `@`, `@/x` or `x`: from the workspace, which it may not leave.
+    /// `@`, `@/x` or `x`: relative to the workspace, which it may not leave.
     Inside(&'a str),
     /// `/x` or `~/x`.
     Absolute(&'a str),
 }
 
 impl<'a> Target<'a> {
-    /// Refuses what can be refused by its text. Only the host can follow links.
+    /// Refuses a path whose text leaves the workspace. Only the host can check where links lead.
     pub fn parse(text: &'a str) -> Result<Self, Fault> {
         if text.is_empty() {
             return Err(Fault::new(Code::BadRequest, "the delegation names no folder")
@@ -103,7 +103,7 @@ pub fn outside(target: &str) -> Fault {
         .hint("name a folder outside it by its absolute path, with --allow-absolute-cwd")
 }
 
-/// Whether codex-toys reads this value of a variable as a yes.
+/// Whether codex-toys takes this value of an environment variable as true.
 pub fn is_yes(value: &str) -> bool {
     matches!(value, "1" | "true" | "yes" | "on")
 }

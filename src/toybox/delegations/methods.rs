@@ -22,7 +22,7 @@ use crate::session::Folder;
 use crate::toybox::ToyboxServer;
 use crate::turn::delegated::{self, Place};
 
-/// How long a reply waits for a turn that has no slot.
+/// How long `start` and `send` wait for a free slot before they reply without a turn id.
 const SLOT_WAIT: Duration = Duration::from_secs(2);
 
 /// The params of any of the methods.
@@ -74,7 +74,8 @@ impl ToyboxServer {
         Ok(reply)
     }
 
-    /// Puts any stored thread on record. It is not loaded: each turn's runner does that.
+    /// Stores an existing thread as a delegation. The thread is loaded later, by each turn's
+    /// runner.
     pub async fn resume_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
         let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
         let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
@@ -152,7 +153,7 @@ impl ToyboxServer {
         self.delegations().edit(set).await
     }
 
-    /// As in codex-toys, it gives those that have ended and changes nothing.
+    /// Returns the delegations that have ended. As in codex-toys, nothing is changed.
     pub async fn flush_results(&self, params: DelegationParams) -> Result<Value, Fault> {
         let all = self.current_delegations().await?;
         let chosen = params.choose(&all).unwrap_or_else(|| Ok((0..all.len()).collect()))?;
@@ -160,8 +161,8 @@ impl ToyboxServer {
         Ok(json!({"flushed": ended.collect::<Vec<_>>()}))
     }
 
-    /// Starts a runner, and replies once its turn has an id. A client waits only if it gets one, so
-    /// for a turn that is kept in line, the runner's id stands in.
+    /// Starts a runner, and replies once its turn has an id. codex-toys' client waits for a turn
+    /// only if it gets an id, so a turn that is waiting for a slot is given its runner's id.
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
         self.start_turn(runner::Start { spec, slots: RunLimits::default().slots, origin: None })
@@ -187,7 +188,8 @@ impl DelegationParams {
         self.delegation_id.as_deref().or(self.id.as_deref()).or(self.thread_id.as_deref())
     }
 
-    /// A group, or else one delegation. `None` if neither is named.
+    /// The indexes of the named group's delegations, or else of the named delegation. `None` if the
+    /// call names neither.
     fn choose(&self, all: &[Delegation]) -> Option<Result<Vec<usize>, Fault>> {
         match &self.start.group_id {
             None => Some(position(all, self.name()?, None).map(|index| vec![index])),
@@ -197,7 +199,7 @@ impl DelegationParams {
         }
     }
 
-    /// Nobody is there to answer its requests, so they are declined.
+    /// The turn for this call. Its approvals are declined, since nobody is there to answer them.
     fn spec(&self, step: Step) -> Result<TurnSpec, Fault> {
         let refusal = |message| Err(Fault::new(Code::BadRequest, message));
         if self.options.sandbox.is_some() && self.options.permissions.is_some() {
@@ -222,7 +224,7 @@ impl DelegationParams {
     }
 }
 
-/// What the call leaves out is kept.
+/// Sets the title, group, return mode and metadata that the call gives, and keeps the others.
 fn relabel(record: &mut Delegation, mut labels: Start) {
     labels.metadata.remove("codexFleet");
     record.metadata.rest.extend(labels.metadata);

@@ -1,4 +1,5 @@
-//! Delegations whose turns belong to runners, and so outlive the connection that asked for them.
+//! The built-in toybox's delegations. Each turn runs in a runner, and so outlives the connection.
+//! This module keeps a delegation's record in step with its runner and its Codex thread.
 
 mod methods;
 mod store;
@@ -16,7 +17,7 @@ use crate::turn::delegated::{self, Place};
 use crate::turn::{self, Record, RecordWriter};
 
 impl ToyboxServer {
-    /// Puts a turn on its delegation's record, before its runner starts, or says why it may not.
+    /// Stores a delegated turn in its delegation's record before the runner starts, or refuses it.
     pub(super) async fn admit(&self, spec: &TurnSpec) -> Result<(), Fault> {
         let Some(delegate) = spec.thread.delegate() else { return Ok(()) };
         let runner = spec.id.clone();
@@ -57,12 +58,13 @@ impl ToyboxServer {
         self.delegations().edit(add).await
     }
 
-    /// All of them. Those that codex-toys left active are looked into, since it never does so itself.
+    /// All the delegations. Active ones are checked against their threads, because codex-toys
+    /// leaves a record active until it is read.
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
         let mut all = self.delegations().all().await?;
         for record in all.iter_mut().filter(|record| record.status == State::Active) {
             match self.sync_with_thread(record.clone()).await {
-                // One thread that Codex cannot read must not hide the others. `read` says why.
+                // An unreadable thread must not hide the others. `delegation.read` shows its error.
                 Err(fault) if fault.code == Code::CallFailed => {}
                 consulted => *record = consulted?.0,
             }
@@ -70,14 +72,15 @@ impl ToyboxServer {
         Ok(all)
     }
 
-    /// Brings a record that no runner answers for up to date with its thread, whose turns it gives.
+    /// Updates a record that has no runner from its thread, and returns it with the thread's turns.
     async fn sync_with_thread(&self, stored: Delegation) -> Result<(Delegation, Vec<Turn>), Fault> {
         if stored.metadata.ours.runner.is_some() {
             return Ok((stored, Vec::new()));
         }
         let turns = threads::turns(self.app.site(), &self.app.session().await?, &stored).await?;
         let mut record = stored.clone();
-        // A runner knew more than the thread does: what was declined, or that the turn never began.
+        // Keep a failure that a runner stored. The thread does not show a declined approval, failed
+        // edits, or a turn that never began.
         let is_judged = |last: &Turn| {
             stored.status == State::Failed
                 && stored.metadata.ours.error.is_some()
@@ -98,7 +101,7 @@ impl ToyboxServer {
                 }
                 Ok(())
             };
-            // The thread will say the same next time.
+            // If the write fails, the next read gets the same update from the thread.
             let _ = self.delegations().edit(note).await;
         }
         Ok((record, turns))
@@ -109,8 +112,8 @@ impl ToyboxServer {
     }
 }
 
-/// Runs a runner's turn. One that is delegated goes to its delegation's thread and folder, and the
-/// record gets the thread's id as soon as there is one.
+/// Runs a runner's turn. A delegated turn runs in its delegation's thread and folder, and the
+/// delegation's record gets the thread's id as soon as there is one.
 pub(super) async fn run(
     home: &Home,
     site: &Site,
@@ -122,7 +125,8 @@ pub(super) async fn run(
     };
     let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {
-        // While this turn waited for a slot, others could change the record, and links.
+        // Resolve the folder again: the record or a link may have changed during the wait for a
+        // slot.
         Step::Start(start) => {
             let Place { workspace, cwd } = delegated::locate(site, start).await?;
             start.record(&spec, &workspace, &cwd)
@@ -144,7 +148,8 @@ pub(super) async fn run(
     }
 }
 
-/// Copies a runner's ending into the file, for codex-toys to find. We would find it without this.
+/// Copies a finished runner's outcome into `delegations.json`. Only codex-toys needs this, since
+/// the built-in toybox reads the runner's record.
 pub(super) async fn note_end(home: &Home, runner: &Record) {
     if let Ok(marker) = runner.marker()
         && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())

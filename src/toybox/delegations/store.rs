@@ -1,5 +1,5 @@
-//! `delegations.json`. A record names its live runner, and the runner's own record says how it
-//! stands, so the file is right whatever has died since it was written.
+//! Reads and edits a workspace's `delegations.json`. A record names its live runner, and every read
+//! takes the status from that runner's own record, so the result is right even after a crash.
 
 use std::path::PathBuf;
 
@@ -17,7 +17,8 @@ use crate::turn::{Record, Records};
 
 const FILE: &str = "delegations.json";
 
-/// How much of the file is answers, before escaping, which can make them six times as long.
+/// The most bytes of answers and messages that the file keeps. JSON escaping can make them six
+/// times as long.
 const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 
 #[derive(Clone)]
@@ -41,7 +42,7 @@ impl DelegationStore {
         Self { workspace: workspace.into(), runners: home.runners(), executor }
     }
 
-    /// Works in a workspace that cannot be written to.
+    /// All the delegations, up to date. This succeeds even if the workspace is read-only.
     pub async fn all(&self) -> Result<Vec<Delegation>, Fault> {
         let stored = self.load()?.delegations;
         let mut all = stored.clone();
@@ -52,7 +53,7 @@ impl DelegationStore {
         Ok(self.edit(|all| Ok(all.clone())).await.unwrap_or(all))
     }
 
-    /// The one that [`position`] picks.
+    /// The delegation with this id, thread id or job id.
     pub async fn find(&self, name: &str, host: Option<&str>) -> Result<Delegation, Fault> {
         let mut all = self.all().await?;
         Ok(all.swap_remove(position(&all, name, host)?))
@@ -90,7 +91,7 @@ impl DelegationStore {
             &self.path(),
             self.open(IfMissing::Fail).and_then(|folder| folder.read(FILE)),
         );
-        let hint = "mend it or move it away; Codex still has the threads";
+        let hint = "repair the file or move it away; Codex still has the threads";
         Ok(read.map_err(|fault| fault.hint(hint))?.unwrap_or_default())
     }
 
@@ -102,20 +103,21 @@ impl DelegationStore {
         self.workspace.join(".codex/workspace/local").join(FILE)
     }
 
-    /// Once a record has let go of its runner and is still active, only its thread can say more.
+    /// Updates a record from its runner. If the runner is gone and the turn's end is unknown, the
+    /// record stays active with no runner, and must be updated from its thread.
     fn sync_with_runner(&self, record: &mut Delegation) {
         let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
         let read = |runner: Record| Ok((runner.marker()?, runner.outcome()?));
         let mut outcome = match self.runners.get(runner).and_then(read) {
             Ok((marker, outcome)) if !marker.is_pruned() => outcome,
-            // Another account or machine in this workspace has the runner, and will tell its end.
+            // The runner belongs to another account or machine, which will store its end.
             Err(_) if executor.as_ref().is_some_and(|name| *name != self.executor) => return,
             _ => return record.metadata.ours.runner = None,
         };
         let mut result = outcome.result.take().unwrap_or_default();
         let is_lost = outcome.code() == Some(Code::RunnerLost);
         if is_lost && record.last_turn_id.is_some() && record.last_turn_id != result.turn_id {
-            // codex-toys has gone on in the thread since.
+            // codex-toys has run a later turn in the thread.
             return record.metadata.ours.runner = None;
         }
         let status = match outcome.status {
@@ -138,7 +140,8 @@ impl DelegationStore {
     }
 }
 
-/// No record is ever removed, and a file past its limit could not be read. The threads have them all.
+/// Keeps the file under its size limit, since records are never removed. The threads keep all
+/// answers.
 fn drop_old_answers(all: &mut [Delegation]) {
     let mut room = ANSWER_BYTES;
     for record in all.iter_mut().rev() {

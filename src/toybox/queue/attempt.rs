@@ -1,6 +1,6 @@
-//! Takes an intent from its order, through a runner, to its result in the queue. Each step can be
-//! repeated by any process, so whichever looks next goes on where a dead one left off. The caller
-//! holds the orders' lock.
+//! Takes a scheduled run through its steps: claim the intent, start a runner, and write the result
+//! to the queue. Any process can repeat any step, so the next process continues after a crash. The
+//! caller must hold the schedule's lock.
 
 use std::path::Path;
 
@@ -21,13 +21,14 @@ use crate::toybox::slots::Slots;
 use crate::toybox::workspace_files::{FILE_LIMIT, executor};
 use crate::turn::{Marker, Record};
 
-/// Where an order stands.
+/// The status of a scheduled run.
 pub(super) enum RunStage {
     Waiting,
     Running,
-    /// Its result is in the queue, and the order is gone.
+    /// The result is in the queue, and the run has left the schedule.
     Ended(Option<Code>),
-    /// Its intent was canceled, replaced or run by another, and the order is gone.
+    /// The intent was canceled, replaced or run by another executor, and the run has left the
+    /// schedule.
     Dropped,
 }
 
@@ -36,7 +37,7 @@ impl LocalQueue {
         executor(&self.schedule.first_hostname(), &self.config.home)
     }
 
-    /// Records the result of a turn that has ended. It starts nothing.
+    /// Returns the run's status, and first writes its result if the turn has ended. Starts nothing.
     pub(super) fn record_if_ended(&self, scheduled: &ScheduledRun) -> Result<RunStage, Fault> {
         match self.record(scheduled)?.outcome() {
             Ok(outcome) if outcome.status.is_live() => Ok(RunStage::Running),
@@ -44,7 +45,8 @@ impl LocalQueue {
             Err(fault) if fault.code != Code::NotFound => Err(fault),
             Err(_) => match self.find(&scheduled.intent.id)? {
                 Some(intent) if is_wanted(scheduled, &intent) => Ok(RunStage::Waiting),
-                // It is not put back: before it went, another may have run or canceled it.
+                // The intent's file was deleted. Do not run it: another executor may have run or
+                // canceled it before the deletion.
                 None if Path::new(scheduled.workspace()).is_dir() => {
                     self.end(scheduled, deleted().into())
                 }
@@ -53,7 +55,7 @@ impl LocalQueue {
         }
     }
 
-    /// Claims the intent of a waiting order, and hands its turn to a runner.
+    /// Claims the intent of a waiting run, and starts a runner for its turn.
     pub(super) fn start(&self, scheduled: &ScheduledRun) -> Result<RunStage, Fault> {
         if !self.is_admitted(scheduled)?
             || !self.claim(
@@ -78,7 +80,7 @@ impl LocalQueue {
         let record = self.record(scheduled)?;
         match marker(scheduled) {
             Err(fault) => record.seal(fault.into())?,
-            // A runner that cannot be started has that as its result.
+            // If the runner cannot start, `detach` stores that as the turn's result.
             Ok(marker) => {
                 drop(record.create(marker)?.map(|lock| self.config.detach(&record, lock)))
             }
@@ -86,10 +88,11 @@ impl LocalQueue {
         Ok(RunStage::Running)
     }
 
-    /// An order that is not a valid turn is let through, to end with that as its result.
+    /// Whether the back-off lets the turn start. An invalid turn is admitted, so that it ends with
+    /// its error as the result.
     fn is_admitted(&self, scheduled: &ScheduledRun) -> Result<bool, Fault> {
         let Ok(marker) = marker(scheduled) else { return Ok(true) };
-        let start = marker.start.as_ref().expect("an order's marker has a start");
+        let start = marker.start.as_ref().expect("a scheduled run's marker has a start");
         let slots = Slots::new(&self.config.home, &marker, start);
         slots.check_account(scheduled.requested_at)?;
         slots.admits_deferred_turn()
@@ -116,7 +119,8 @@ impl LocalQueue {
         self.save(&intent)
     }
 
-    /// Takes the intent's claim for `attempt`, unless another attempt than `replaces` has a live one.
+    /// Claims the intent for `attempt`. Returns false if an attempt other than `replaces` holds a
+    /// claim that has not expired.
     pub(super) fn claim(
         &self,
         id: &str,
@@ -171,7 +175,7 @@ impl LocalQueue {
         self.schedule.remove(&scheduled.name())
     }
 
-    /// The result is written whatever has become of the intent's file.
+    /// Writes the result, even if the intent's file has been changed or deleted.
     fn finish(&self, scheduled: &ScheduledRun, outcome: Outcome) -> Result<(), Fault> {
         let attempt_id = scheduled.attempt();
         let now = format_time(Timestamp::now());
@@ -220,7 +224,7 @@ impl LocalQueue {
     }
 }
 
-/// Whether `intent` is still the order's, and nobody else has taken it up.
+/// Whether `intent` is still the one that was scheduled, and no other executor has started it.
 fn is_wanted(scheduled: &ScheduledRun, intent: &Intent) -> bool {
     let holder = intent.lease.as_ref().map(|lease| lease.attempt_id.as_str());
     let is_ours = holder == scheduled.replaces() || holder == Some(&scheduled.attempt());
@@ -249,7 +253,7 @@ fn attempt_record(scheduled: &ScheduledRun, intent_id: &str, started_at: &str) -
 
 fn marker(scheduled: &ScheduledRun) -> Result<Marker, Fault> {
     let turn = turn_target(&scheduled.intent.target)?
-        .ok_or_else(|| Fault::new(Code::Internal, "an order for something other than a turn"))?;
+        .ok_or_else(|| Fault::new(Code::Internal, "the scheduled intent is not a turn"))?;
     let mut launch = scheduled.launch.clone();
     if let Some(tier) = turn.service_tier {
         launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
@@ -275,7 +279,8 @@ fn marker(scheduled: &ScheduledRun) -> Result<Marker, Fault> {
     Ok(Marker::new(Some(Start { spec, slots: scheduled.limits.slots, origin: None }), launch))
 }
 
-/// `turn` and `error` are what codex-toys writes. `outcome` is ours, less the answer.
+/// The attempt's output file. `turn` and `error` are in codex-toys' format. `outcome` is ours, and
+/// leaves out the final message.
 fn output(mut outcome: Outcome) -> Value {
     let mut result: TurnResult = outcome.result.take().unwrap_or_default();
     let mut answer = result.final_message.take().unwrap_or_default();
@@ -285,7 +290,7 @@ fn output(mut outcome: Outcome) -> Value {
         answer = format!("{head}\n[cut: the thread has the whole answer]");
     }
     if let Some(fault) = outcome.error.as_mut().filter(|fault| fault.code == Code::RunnerLost) {
-        fault.hint = Some("finished edits stay; create the intent anew to run it again".into());
+        fault.hint = Some("finished edits stay; create a new intent to run it again".into());
     }
     let mut output = json!({"turn": {
         "via": "workspace",

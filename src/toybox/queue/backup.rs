@@ -1,8 +1,8 @@
-//! Copies of finished intents and of cursors, in the account's state. The queue lies in the
-//! workspace, where `git clean -x` deletes it, and is then restored from these.
+//! Keeps copies of finished intents and of cursors in the account's state, and restores the queue
+//! from them after `git clean -x` has deleted it from the workspace.
 //!
-//! A marker in the queue's folder tells that from a prune by codex-toys or by another machine,
-//! which deletes single files and must not be undone.
+//! A prune by codex-toys or by another machine deletes single files, and must not be undone. So the
+//! queue is restored only if a marker file in its folder is gone too.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,7 @@ use crate::protocol::deferred::{Intent, Run, file_stem};
 use crate::protocol::{Fault, digest};
 
 impl LocalQueue {
-    /// `run` has ended, and has its outputs.
+    /// `run` must have ended, and must include its outputs.
     pub(super) fn back_up(&self, run: &Run) -> Result<(), Fault> {
         self.run_backups().put(&file_stem(&run.intent.id), run)
     }
@@ -25,7 +25,7 @@ impl LocalQueue {
         self.cursor_backups().put(name, cursor)
     }
 
-    /// Copies the results of our own runners that have no backup, as release 0.1.0 left them.
+    /// Backs up the results of our own runners that have no backup. Release 0.1.0 made none.
     pub(super) fn back_up_earlier_results(&self, intents: &[Intent]) -> Result<(), Fault> {
         let saved: HashSet<_> = self.run_backups().names()?.into_iter().collect();
         let has_runner = |attempt: &String| {
@@ -55,15 +55,15 @@ impl LocalQueue {
         stale.iter().try_for_each(|name| self.run_backups().remove(name))
     }
 
-    /// Writes the backups into a queue that has been deleted. The marker goes last, so a restore
-    /// that is cut short is repeated. A damaged backup is an error once the others are restored.
+    /// Writes the backups into a queue that has been deleted. The marker is written last, so an
+    /// interrupted restore is repeated. A damaged backup is reported after the others are restored.
     pub(super) fn restore_backups(&self) -> Result<(), Fault> {
         if self.has_marker()? || self.run_backups().names()?.is_empty() {
             return Ok(());
         }
         let _lock = self.schedule.lock()?;
         let mut damage = None;
-        // The cursors go first, or a collect could give the restored results a second time.
+        // Restore the cursors first, or a collect could deliver the restored results a second time.
         for name in self.cursor_backups().names()? {
             match self.cursor_backups().get::<Value>(&name) {
                 Ok(Some(cursor)) => drop(self.files.create(RecordKind::Cursors, &name, &cursor)?),

@@ -1,4 +1,5 @@
-//! Collecting results, and pruning those that have been collected.
+//! Serves `deferred.collect`, `acknowledge` and `prune`. A cursor records which results a client
+//! has received, and a prune removes only those.
 
 use std::collections::BTreeSet;
 
@@ -15,9 +16,9 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::rpc::{Raw, raw};
 
-/// A cursor's file. codex-toys keeps only the time of the last result, and so misses one that is
-/// written late or under a clock that was set back. We list the results as well. codex-toys drops
-/// the list when it moves the cursor, and then the time decides.
+/// A cursor's file. codex-toys stores only the time of the last result, and so misses a result that
+/// is written late or after the clock was set back. We also store the keys of the collected
+/// results. codex-toys drops those keys when it moves the cursor, and then the time decides.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct StoredCursor {
     #[serde(flatten)]
@@ -158,7 +159,7 @@ impl LocalQueue {
         Ok(reply)
     }
 
-    /// The intent goes last, so that a prune which is cut short leaves nothing that the next misses.
+    /// Removes the intent's own file last, so that the next prune finishes an interrupted one.
     fn remove(&self, intent: Intent, is_dry: bool) -> Result<serde_json::Value, Fault> {
         let Run { intent, attempts, .. } = self.run(intent, RunDetail::Attempts);
         let outputs: Vec<_> = attempts.iter().filter_map(output_name).collect();
@@ -189,6 +190,7 @@ impl LocalQueue {
         }))
     }
 
+    /// Removes the keys of pruned results from every cursor.
     fn forget(&self, gone: &BTreeSet<String>) -> Result<(), Fault> {
         if gone.is_empty() {
             return Ok(());
@@ -203,7 +205,7 @@ impl LocalQueue {
         Ok(())
     }
 
-    /// A backup that is behind only makes results come twice, so its failure is not one of ours.
+    /// A failed backup is only logged, since a stale cursor at worst delivers results twice.
     fn save_cursor(&self, name: &str, stored: &StoredCursor) -> Result<(), Fault> {
         self.files.replace(RecordKind::Cursors, name, stored)?;
         if let Err(fault) = self.back_up_cursor(name, &json!(stored)) {
@@ -225,7 +227,7 @@ fn sort_key_of(intent: &Intent) -> (&str, String) {
 }
 
 /// The order in which codex-toys collects. It compares ids by locale, which ignores case and puts
-/// `_` before other marks.
+/// `_` before other punctuation.
 fn sort_key<'a>(updated_at: &'a str, id: &str) -> (&'a str, String) {
     (updated_at, id.to_lowercase().replace('_', "!"))
 }

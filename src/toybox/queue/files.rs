@@ -1,4 +1,5 @@
-//! The queue's records, each kind on its shelf. No path that a record holds is believed.
+//! Reads and writes the queue's JSON records, with one folder for each kind. A record is always
+//! found by its kind and name, never by a path that another record holds.
 
 use std::cell::OnceCell;
 use std::io::{self, ErrorKind};
@@ -20,12 +21,12 @@ pub(super) enum RecordKind {
     Claims,
     #[strum(serialize = "collect-cursors")]
     Cursors,
-    /// Our own, which codex-toys does not know.
+    /// Marker files of our own, which codex-toys ignores.
     #[strum(serialize = ".fleet")]
     Markers,
 }
 
-/// Keeps the folders that it has opened, so make a new one for each piece of work.
+/// Caches open folders, which can be deleted at any time, so create a new one for each operation.
 pub(super) struct QueueFiles {
     workspace: PathBuf,
     mode: QueueMode,
@@ -41,7 +42,6 @@ impl QueueFiles {
         self.folder(kind).join(file(name))
     }
 
-    /// The names of the records on a shelf.
     pub fn names(&self, kind: RecordKind) -> Result<Vec<String>, Fault> {
         let files = none_if_missing(
             &self.folder(kind),
@@ -76,7 +76,7 @@ impl QueueFiles {
         written.map_err(|error| storage_fault(&self.path(kind, name), &error))
     }
 
-    /// False if the record exists.
+    /// Returns false if the record already exists.
     pub fn create(
         &self,
         kind: RecordKind,

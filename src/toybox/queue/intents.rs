@@ -1,4 +1,5 @@
-//! Creating intents, canceling them, and taking up those that are due.
+//! Serves `deferred.create`, `cancel` and `runDue`, by adding intents to this machine's schedule
+//! and removing them from it. The timer then starts the scheduled runs.
 
 use std::path::Path;
 
@@ -41,14 +42,16 @@ impl LocalQueue {
         let has = |key| create.target[key].is_string();
         match (&turn, create.target["kind"].as_str().unwrap_or_default()) {
             (Some(turn), _) if turn.prompt.chars().count() > PROMPT_LIMIT => {
-                return Err(bad(format!("Codex takes a prompt of {PROMPT_LIMIT} characters")));
+                return Err(bad(format!(
+                    "Codex takes a prompt of at most {PROMPT_LIMIT} characters"
+                )));
             }
             (Some(_), _) => {}
             (_, "automation") if has("automation") => {}
             (_, "workspace-task") if has("taskId") => {}
             _ => {
                 let kinds = "a turn, an automation with its `automation`, or a workspace-task with its `taskId`";
-                return Err(bad(format!("a target is {kinds}")));
+                return Err(bad(format!("the target must be {kinds}")));
             }
         }
         let fresh = || {
@@ -92,7 +95,7 @@ impl LocalQueue {
         if self.find(&intent.id)?.is_some() {
             return Err(taken());
         }
-        // The order goes first: after a crash, an intent without one would wait for ever.
+        // Schedule it first: after a crash, an intent that is not scheduled would wait for ever.
         if turn.is_some() {
             self.schedule.put(&self.scheduled(&intent, due, create.limits))?;
         }
@@ -107,7 +110,7 @@ impl LocalQueue {
         })
     }
 
-    /// An intent that comes back `running` has been told to stop.
+    /// Cancels an intent. If it is returned as `running`, its runner has been told to stop.
     pub(super) fn cancel(&self, id: &str) -> Result<Intent, Fault> {
         let name = ScheduledRun::name_for(&self.get_for_cancel(id)?);
         let _lock = self.schedule.lock()?;
@@ -151,10 +154,11 @@ impl LocalQueue {
         self.release(id, &ours).and(canceled)
     }
 
-    /// Makes an order for each intent that is due and has none. The waiter does the rest.
+    /// Schedules each due intent that is not scheduled yet, and lets the timer retry those that
+    /// are.
     pub(super) fn schedule_due(&self, params: &RunDueParams) -> Result<RunDueReply, Fault> {
         let IntentBatch { intents, mut unreadable, .. } = self.scan()?;
-        // The waiter is about to try these again, and reports anew whatever still holds them back.
+        // The timer is about to retry these intents, and will report any refusal again.
         unreadable.retain(|fault| !is_account_failure(fault.code));
         let mut reply = RunDueReply { mode: self.mode, unreadable, ..RunDueReply::default() };
         let now = Timestamp::now();
@@ -164,7 +168,7 @@ impl LocalQueue {
             if params.limit.is_some_and(|limit| reply.started.len() >= limit.get()) {
                 break;
             }
-            // The waiter may have been at it since the scan, which has told of any damage.
+            // Read it again, since the timer may have changed it. The scan has reported any damage.
             let Ok(Some(mut intent)) = self.find(&listed.id) else { continue };
             let Ok(scheduled) = self.schedule.get(&ScheduledRun::name_for(&intent)) else {
                 continue;
@@ -184,7 +188,7 @@ impl LocalQueue {
             let reason = match (intent.status, due) {
                 (IntentStatus::Pending, Some(due)) if due > now => continue,
                 (IntentStatus::Pending, None) => {
-                    Some(format!("its runAt is no date: {}", intent.run_at))
+                    Some(format!("its runAt is not a date: {}", intent.run_at))
                 }
                 (IntentStatus::Pending, Some(_)) => self.reason_not_to_run(&intent, params),
                 _ if !self.is_abandoned(&intent, now) => continue,
@@ -204,12 +208,13 @@ impl LocalQueue {
         Ok(reply)
     }
 
-    /// A damaged order must not keep its intent from being canceled.
+    /// Like `get`, but a damaged scheduled run must not prevent its intent from being canceled.
     fn get_for_cancel(&self, id: &str) -> Result<Intent, Fault> {
         self.get(id).or_else(|fault| self.find(id)?.ok_or(fault))
     }
 
-    /// For an intent without an order: whether it reads as running, though nothing runs it.
+    /// For an intent that is not scheduled: whether its status is `running` although nothing runs
+    /// it.
     fn is_abandoned(&self, intent: &Intent, now: Timestamp) -> bool {
         let is_dead = |attempt: &str| {
             let outcome =
@@ -222,7 +227,7 @@ impl LocalQueue {
             }) && intent.status == IntentStatus::Running
     }
 
-    /// Why an intent that we have only found is not run.
+    /// Why an intent that this toybox did not create must not run, if there is a reason.
     fn reason_not_to_run(&self, intent: &Intent, params: &RunDueParams) -> Option<String> {
         match turn_target(&intent.target) {
             Err(fault) => Some(fault.message),
@@ -236,7 +241,7 @@ impl LocalQueue {
         }
     }
 
-    /// What would let the turn write outside the workspace.
+    /// Names the option, if any, that would let the turn write outside the workspace.
     fn access_outside_workspace(&self, turn: &TurnTarget) -> Option<&'static str> {
         let workspace = Path::new(self.config.workspace());
         // A turn that starts in `.git` can write a hook, which runs outside any sandbox.

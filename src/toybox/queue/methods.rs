@@ -1,4 +1,5 @@
-//! The `deferred.*` methods.
+//! The entry points of the `deferred.*` methods. Each chooses a queue, does the file work on
+//! another thread, and wakes the timer if needed.
 
 use std::fs::File;
 use std::num::NonZeroUsize;
@@ -26,11 +27,11 @@ use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
 const POLL: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// How long a collect keeps others from its cursor, if its controller neither acknowledges nor leaves.
+/// How long a cursor stays locked if its client neither acknowledges nor disconnects.
 const CURSOR_LOCK_LIMIT: Duration = Duration::from_secs(120);
 
-/// How long a collect waits for another on its cursor. It is short, since that one may in turn be
-/// waiting for this one on another host.
+/// How long a collect waits for a locked cursor. It is short, because the lock's holder may be
+/// waiting for this collect on another host.
 const CURSOR_WAIT: Duration = Duration::from_secs(1);
 
 /// What a session remembers between calls.
@@ -138,8 +139,8 @@ impl ToyboxServer {
         handle.reply(move |queue| queue.collect(&collect)).await
     }
 
-    /// False if another session is delivering this cursor's results. The hold only spares
-    /// duplicates, so a collect goes on where none can be had.
+    /// Locks the cursor, or returns false if another session is delivering its results. The lock
+    /// only prevents duplicates, so the collect goes on if the lock file cannot be created.
     async fn lock_cursor(&self, handle: &QueueHandle, cursor: &str) -> bool {
         let cursor_lock = self.queue.cursor_lock.clone();
         cursor_lock.lock().expect("no holder panics").take();
@@ -187,7 +188,7 @@ impl ToyboxServer {
         Ok(reply)
     }
 
-    /// The first order of a session brings a new waiter, which has this session's environment.
+    /// The session's first scheduled run starts a new timer, so that turns get its environment.
     fn start_timer(&self, handle: &QueueHandle) -> Result<(), Fault> {
         match self.queue.has_started_timer.swap(true, Ordering::Relaxed) {
             false => timer::spawn(&handle.config),
@@ -208,7 +209,7 @@ impl ToyboxServer {
 }
 
 impl QueueHandle {
-    /// Work on the queue, done where it holds up no other request.
+    /// Runs `work` on another thread, and then cleans up after any turns whose results it recorded.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
@@ -232,7 +233,7 @@ impl QueueHandle {
         self.with(|queue| work(queue).map(raw)).await
     }
 
-    /// The intent once it has ended, or as it stands after `limit`.
+    /// Returns the intent once it has ended, or in its current status after `limit`.
     async fn wait_for(&self, id: &str, limit: Duration) -> Result<Intent, Fault> {
         let deadline = Instant::now() + limit;
         let mut pause = POLL;
@@ -263,7 +264,7 @@ impl LocalQueue {
         Ok(IntentBatch { unreadable, ..page.batch })
     }
 
-    /// Those that have been pruned meanwhile are left out.
+    /// Leaves out intents that have been pruned meanwhile.
     fn read_many(&self, many: ReadManyParams) -> IntentBatch<Raw> {
         let mut page = ReplyPage::new(many.page_bytes);
         for id in many.ids {

@@ -1,5 +1,8 @@
-//! The deferred queue, on the workspace files of codex-toys 0.139. All of it but `methods` and the
-//! waiter's loop waits for the disk.
+//! The built-in toybox's deferred queue, stored in the workspace in the format of codex-toys 0.139.
+//!
+//! The workspace holds the intents and their results. The account's state holds this machine's
+//! schedule, from which a timer process starts a runner for each due intent. Everything here blocks
+//! on the disk, except `methods` and the timer's loop.
 
 mod attempt;
 mod backup;
@@ -29,16 +32,16 @@ use crate::protocol::deferred::{Intent, IntentBatch, IntentStatus, QueueMode, Ru
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
 
-/// A reply ends with the record that takes it past this many bytes, or fewer if the client asks.
+/// A reply ends with the record that takes it past this many bytes. The client may ask for fewer.
 const PAGE_BYTES: usize = 16 << 20;
 
-/// One queue, for one piece of work.
+/// One queue, opened for one operation.
 struct LocalQueue {
     config: ToyboxConfig,
     mode: QueueMode,
     files: QueueFiles,
     schedule: RunSchedule,
-    /// The orders whose results were recorded on the way, which are to be cleared up after.
+    /// The runs whose results this operation has recorded. The caller cleans up after them.
     ended: RefCell<Vec<(ScheduledRun, Option<Code>)>>,
 }
 
@@ -87,7 +90,7 @@ impl LocalQueue {
         self.files.replace(RecordKind::Intents, &file_stem(&intent.id), intent)
     }
 
-    /// The intent as it truly stands.
+    /// Reads an intent, after restoring it and recording its result if either is needed.
     fn get(&self, id: &str) -> Result<Intent, Fault> {
         let unknown = || Fault::new(Code::NotFound, format!("Unknown deferred run: {id}"));
         if self.find(id)?.is_none() {
@@ -98,7 +101,7 @@ impl LocalQueue {
         Ok(intent)
     }
 
-    /// Every intent as it truly stands, earliest first.
+    /// As [`Self::get`] for every intent, earliest first.
     fn scan(&self) -> Result<IntentBatch<Intent>, Fault> {
         let restored = self.restore();
         let mut batch = self.read_intents()?;
@@ -126,7 +129,7 @@ impl LocalQueue {
         Ok(batch)
     }
 
-    /// As [`Self::restore`], but without a look at every order while the queue is plainly there.
+    /// As [`Self::restore`], but skips reading the whole schedule if the queue still has intents.
     fn restore_if_deleted(&self) -> Result<(), Fault> {
         if self.files.names(RecordKind::Intents)?.is_empty() {
             self.restore()
@@ -154,8 +157,8 @@ impl LocalQueue {
         backups
     }
 
-    /// Records the result of a turn that has ended, in case the waiter has not, or says why the
-    /// intent cannot go on.
+    /// Records the result of an ended turn, in case the timer has not. For a pending intent, fails
+    /// with the reason why the timer could not start it.
     fn refresh(&self, intent: &mut Intent) -> Result<(), Fault> {
         if intent.status == IntentStatus::Pending {
             let scheduled = self.schedule.get(&ScheduledRun::name_for(intent))?;
@@ -175,6 +178,7 @@ impl LocalQueue {
         Ok(())
     }
 
+    /// Adds the intent's attempts and, if asked, their outputs.
     fn run(&self, intent: Intent, detail: RunDetail) -> Run {
         let attempt = |id: &String| self.files.read(RecordKind::Attempts, &file_stem(id)).ok()?;
         let attempts: Vec<Value> = intent.attempt_ids.iter().filter_map(attempt).collect();
@@ -205,7 +209,7 @@ impl ReplyPage {
         Self { batch: IntentBatch::default(), bytes: 0, limit }
     }
 
-    /// If it has none, the id goes among those that are left for `deferred.readMany`.
+    /// If the page is full, adds `id` to those that the client must fetch with `deferred.readMany`.
     fn has_room_for(&mut self, id: &str) -> bool {
         let is_full = self.bytes >= self.limit;
         self.batch.more.extend(is_full.then(|| id.to_owned()));
@@ -219,7 +223,8 @@ impl ReplyPage {
     }
 }
 
-/// An attempt's output is looked for on our own shelf, wherever its path says that it is.
+/// The name of an attempt's output. The folder in its stored path is ignored, since it is
+/// untrusted.
 fn output_name(attempt: &Value) -> Option<&str> {
     let name = attempt["outputPath"].as_str()?.rsplit('/').next()?;
     Some(name.strip_suffix(".json").unwrap_or(name))

@@ -1,7 +1,8 @@
 //! Finds the folder in which this machine keeps its own state for a workspace's queue.
 //!
-//! The folder is `queues/HOSTNAME/WORKSPACE`, both as digests, since machines can share a home. After
-//! a change of hostname the new path becomes a link to the old folder, which a waiter may be using.
+//! The folder is `queues/HOSTNAME/WORKSPACE`, both as digests, since machines can share a home.
+//! After a change of hostname, the new path becomes a link to the old folder, which a timer may be
+//! using.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
@@ -17,7 +18,7 @@ use crate::toybox::Home;
 
 const FILE: &str = "owner.json";
 
-/// Whose a folder is. Release 0.1.0 did not write this.
+/// The machine and workspace that own a folder. Release 0.1.0 did not write this.
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct QueueOwner {
@@ -103,7 +104,7 @@ fn is_from_earlier_hostname(folder: &Path) -> bool {
         && owner.as_ref().is_none_or(has_same_workspace)
 }
 
-/// A number alone is used again, so the time of creation goes with it where there is one.
+/// Inode numbers are reused, so the time of creation is added where the file system has one.
 fn inode(path: &Path) -> Option<(u64, Option<SystemTime>)> {
     path.metadata().ok().map(|about| (about.ino(), about.created().ok()))
 }

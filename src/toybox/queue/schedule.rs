@@ -1,6 +1,6 @@
-//! What this machine has undertaken to run. An order is our own copy of an intent, in the account's
-//! state, where no sandboxed turn can write one or change it. Nothing runs without an order, and
-//! what runs is the copy.
+//! The intents that this machine will run. Each scheduled run is a copy of an intent in the
+//! account's state, where no sandboxed turn can create or change one. Only these copies are ever
+//! run.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,13 +16,13 @@ use crate::protocol::deferred::{Intent, RunLimits};
 use crate::protocol::{Fault, Launch, digest};
 use crate::toybox::Home;
 
-/// It lasts until the intent's result is in the queue.
+/// An intent to run. It stays in the schedule until its result is in the queue.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ScheduledRun {
     pub intent: Intent,
     pub due: Timestamp,
-    /// When the user last asked for it, with `create` or `run-due`.
+    /// When the user last asked for the run, with `create` or `run-due`.
     #[serde(default)]
     pub requested_at: Timestamp,
     pub launch: Launch,
@@ -30,14 +30,14 @@ pub(super) struct ScheduledRun {
     /// Whether its folder must lie in the workspace, wherever links lead by the time it starts.
     #[serde(default)]
     pub is_confined: bool,
-    /// Why the waiter could not start it when it last tried.
+    /// Why the timer's last try to start the run failed.
     #[serde(rename = "trouble")]
     pub start_failure: Option<Fault>,
     #[serde(flatten)]
     pub limits: RunLimits,
 }
 
-/// The orders of one workspace on this machine, and the locks that go with them.
+/// The scheduled runs of one workspace on this machine, and their lock files.
 #[derive(Clone)]
 pub(super) struct RunSchedule(PathBuf);
 
@@ -64,8 +64,8 @@ impl ScheduledRun {
         self.intent.lease.as_ref().map(|lease| lease.attempt_id.as_str())
     }
 
-    /// The id of the attempt and of its runner. It follows from the intent, so an intent whose file
-    /// is put back to `pending` finds the turn that it has had.
+    /// The id of the attempt and of its runner. It derives from the intent, so an intent whose file
+    /// is reset to `pending` finds its earlier turn and does not run twice.
     pub fn attempt(&self) -> String {
         let replaces = self.replaces().unwrap_or_default();
         format!("deferred-{}", digest(&[&self.executor, self.workspace(), &self.name(), replaces]))
@@ -77,7 +77,7 @@ impl RunSchedule {
         Self(owner::folder_for(home, workspace))
     }
 
-    /// Those of every workspace.
+    /// This machine's schedules for all workspaces.
     pub fn all(home: &Home) -> Result<Vec<Self>, Fault> {
         Ok(owner::all_folders(home)?.into_iter().map(Self).collect())
     }
@@ -102,13 +102,13 @@ impl RunSchedule {
         self.stored().remove(name)
     }
 
-    /// Stores whose these are, so that they are found after a change of hostname. If that fails,
-    /// they are found as those of release 0.1.0 are.
+    /// Stores which machine and workspace own the schedule, so that it is found after a change of
+    /// hostname. If that fails, it is found by the weaker rule for the folders of release 0.1.0.
     pub fn record_owner(&self, workspace: &str) {
         if self.0.exists()
             && let Err(error) = QueueOwner::record(&self.0, workspace.as_ref())
         {
-            tracing::warn!(%error, "cannot store whose the queue's state is");
+            tracing::warn!(%error, "cannot store the owner of the queue's state");
         }
     }
 
@@ -118,14 +118,14 @@ impl RunSchedule {
             .map_or_else(|| hostname().to_owned(), |owner| owner.first_hostname)
     }
 
-    /// Keeps this machine's other writers of the queue waiting until the result is dropped. Other
-    /// machines, and codex-toys, are kept off an intent by its claim.
+    /// Locks out this machine's other writers of the queue, until the file is dropped. Other
+    /// machines and codex-toys are kept away from an intent by its claim.
     pub fn lock(&self) -> Result<File, Fault> {
         let file = self.file("lock")?;
         file.lock().map(|()| file).map_err(|error| Fault::storage(&self.0.join("lock"), error))
     }
 
-    /// A file beside the orders, made if need be.
+    /// Opens or creates a file in this workspace's state folder.
     pub fn file(&self, name: &str) -> Result<File, Fault> {
         let path = self.0.join(name);
         let open = || {
@@ -135,7 +135,7 @@ impl RunSchedule {
         open().map_err(|error| Fault::storage(&path, error))
     }
 
-    /// A folder beside the orders.
+    /// A subfolder of this workspace's state folder.
     pub fn sibling(&self, name: &str) -> StateFolder {
         StateFolder(self.0.join(name))
     }

@@ -11,7 +11,7 @@ use super::owner::entries;
 use crate::protocol::{Fault, rpc};
 use crate::toybox::workspace_files::none_if_missing;
 
-/// It is made when the first file is put there.
+/// The folder is created when its first file is written.
 pub(super) struct StateFolder(pub PathBuf);
 
 impl StateFolder {

@@ -1,5 +1,5 @@
-//! The one process that waits for a workspace's orders: it starts each when it falls due, records
-//! its result, and exits when none is left.
+//! The timer: one process for each workspace, `toybox wait`, that reads the schedule. It starts
+//! each run when it is due, records the result, and exits when the schedule is empty.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,19 +18,19 @@ use crate::toybox::ToyboxConfig;
 use crate::turn;
 use crate::workspace::{self, Removal, TaskAddress};
 
-/// The clock is read this often, as a timer would not notice a suspend or a change of time.
+/// How often the clock is read. One long sleep would not notice a suspend or a change of time.
 const TICK: Duration = Duration::from_millis(200);
 
-/// How often orders that are not due are checked against the queue, which others can change.
+/// How often runs that are not due are checked against the queue, which others can change.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How long an order rests that could not be moved on, as on a full disk.
+/// How long to wait before retrying a run that could not advance, as on a full disk.
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// The waiter holds this file's lock. In it is the id of the process that last asked for the post.
+/// The active timer holds this file's lock. The file contains the pid of the newest timer.
 const LOCK_FILE: &str = "waiter";
 
-/// All that is kept in memory of an order.
+/// What the timer keeps in memory about one scheduled run.
 struct TimerEntry {
     due: Timestamp,
     slots: usize,
@@ -44,10 +44,10 @@ struct QueueTimer {
     entries: HashMap<String, TimerEntry>,
 }
 
-/// Serves the orders of the workspace in `config`. A waiter that is there already gives way, so
-/// that turns get the environment and the program of the newest.
+/// Runs the timer for the workspace in `config`. An older timer exits in its favor, so that turns
+/// get the newest environment and program.
 pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
-    // It fails only if we lead a process group already, and then we are detached enough.
+    // This fails only if we already lead a process group, which is detached enough.
     let _ = rustix::process::setsid();
     let schedule = RunSchedule::new(&config.home, config.workspace());
     let lock_file = schedule.file(LOCK_FILE)?;
@@ -58,7 +58,8 @@ pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
         has_asked && lock_file.read_exact_at(&mut newest, 0).is_ok() && newest != own
     };
     let mut timer = QueueTimer { config, schedule, entries: HashMap::new() };
-    // Whoever adds an order while we hold the post counts on us, so we look again after we let go.
+    // A process that schedules a run while we hold the lock starts no timer, so the schedule is
+    // checked again after each unlock.
     while !is_replaced() && !timer.schedule.names()?.is_empty() {
         if lock_file.try_lock().is_err() {
             tokio::time::sleep(TICK / 8).await;
@@ -85,7 +86,7 @@ pub fn waiting_intents(config: &ToyboxConfig) -> Result<usize, Fault> {
     Ok(count)
 }
 
-/// Starts a waiter if there are orders and no waiter.
+/// Starts a timer if there are scheduled runs and no timer.
 pub fn wake(config: &ToyboxConfig) -> Result<(), Fault> {
     let schedule = RunSchedule::new(&config.home, config.workspace());
     if !schedule.folder().exists()
@@ -114,7 +115,8 @@ impl QueueTimer {
             let changed =
                 self.schedule.folder().metadata().and_then(|metadata| metadata.modified()).ok();
             if is_recheck || listed.is_none() || changed != listed {
-                // A second change within one tick of the file system's clock would not show.
+                // Trust only an old mtime: a second change within one clock tick would not alter
+                // it.
                 listed = changed
                     .filter(|at: &SystemTime| at.elapsed().is_ok_and(|age| age > RETRY_DELAY));
                 self.list(is_recheck).await?;
@@ -142,7 +144,8 @@ impl QueueTimer {
         Ok(())
     }
 
-    /// Only as many start as have a slot, so that the rest cost no process and outlast a reboot.
+    /// Checks the running turns, and starts due ones up to the number of slots. The others stay
+    /// pending, so they cost no process and survive a reboot.
     async fn advance(&mut self) {
         let now = Timestamp::now();
         let clock = Instant::now();
@@ -161,6 +164,8 @@ impl QueueTimer {
         }
     }
 
+    /// Records the run's result if it has ended, or starts it if `may_start`, and updates its
+    /// entry.
     async fn step(&mut self, name: String, may_start: bool) {
         let mut entry = TimerEntry {
             due: Timestamp::MAX,

@@ -1,4 +1,4 @@
-//! The built-in toybox's waiter, and its distrust of the workspace.
+//! The built-in toybox's timer, and its defenses against changes to the queue's files.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -20,9 +20,9 @@ fn kill(fleet: &Fleet, words: &str) {
     });
 }
 
-testbed::matrix!(builtin: an_intent_runs_when_due_with_nobody_there);
+testbed::matrix!(builtin: an_intent_runs_when_due_without_a_controller);
 
-fn an_intent_runs_when_due_with_nobody_there(setup: Setup) {
+fn an_intent_runs_when_due_without_a_controller(setup: Setup) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, &fleet.hosts[0].name);
     queue.write_pending("found", json!({}));
@@ -36,7 +36,7 @@ fn an_intent_runs_when_due_with_nobody_there(setup: Setup) {
 }
 
 #[test]
-fn one_waiter_serves_all_and_any_contact_brings_it_back() {
+fn one_timer_serves_the_queue_and_any_command_restarts_it() {
     let (fleet, queue) = start();
     fleet.configure("[defaults]\nslots = 1");
     deferred(&fleet, &["create", "gate: g", "--id", "cut"]).ok();
@@ -45,7 +45,7 @@ fn one_waiter_serves_all_and_any_contact_brings_it_back() {
     fleet.model.wait_at("g", 1);
     eventually("one waiter", || processes(&fleet, "toybox wait").len() == 1);
     assert_eq!(queue.read("claims/cut")["leaseExpiresAt"], "9999-01-01T00:00:00.000Z");
-    // A reboot.
+    // Simulate a reboot.
     kill(&fleet, "toybox wait");
     kill(&fleet, "");
 
@@ -63,7 +63,7 @@ fn one_waiter_serves_all_and_any_contact_brings_it_back() {
 }
 
 #[test]
-fn a_result_reaches_the_queue_though_the_waiter_or_the_queue_is_gone() {
+fn a_result_is_stored_even_if_the_timer_or_the_queue_is_gone() {
     let (fleet, queue) = start();
     deferred(&fleet, &["create", "gate: g", "--id", "x"]).ok();
     fleet.model.wait_at("g", 1);
@@ -87,7 +87,7 @@ fn a_result_reaches_the_queue_though_the_waiter_or_the_queue_is_gone() {
 }
 
 #[test]
-fn a_turn_is_declined_timed_out_canceled_or_left_and_says_so() {
+fn declined_timed_out_canceled_and_abandoned_turns_get_their_own_status() {
     let (fleet, queue) = start();
     deferred(&fleet, &["create", "escalate: touch made", "--id", "asks"]).ok();
     deferred(&fleet, &["create", "gate: slow", "--id", "slow", "--timeout", "1s"]).ok();
@@ -117,7 +117,7 @@ fn a_turn_is_declined_timed_out_canceled_or_left_and_says_so() {
 }
 
 #[test]
-fn what_runs_is_what_was_asked_for_whatever_the_workspace_says() {
+fn editing_the_queues_files_does_not_change_what_runs() {
     let (fleet, queue) = start();
     fleet.configure("[defaults]\nslots = 1");
     deferred(&fleet, &["create", "gate: g", "--id", "first"]).ok();
@@ -307,7 +307,7 @@ fn a_renamed_host_goes_on_with_its_queue() {
         deferred(&fleet, &["list"]).ok();
         queue.wait_for("behind", "completed");
         assert_eq!(queue.read("intents/cut")["status"], "failed");
-        // This time its waiter lives on.
+        // This time the timer survives the change of name.
         machine.rename("third");
         fleet.run(["uninstall"]).exits(1).warns("1 pending intent");
         deferred(&fleet, &["cancel", "far"]).ok();

@@ -1,4 +1,4 @@
-//! No result is lost on its way to the user, and few come twice.
+//! `deferred collect` loses no result, and repeats one only after an interrupted delivery.
 
 use std::process::Stdio;
 
@@ -8,14 +8,14 @@ use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
 
 with_every_queue!(
-    each_host_and_cursor_keeps_its_own_place,
-    a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over,
+    each_host_and_cursor_keeps_its_own_position,
+    a_shared_queue_is_read_once_and_a_copied_queue_separately,
     a_damaged_file_is_named_and_harms_no_other,
     a_long_queue_is_listed_and_collected_whole,
     each_collect_over_a_link_that_gives_out_makes_progress,
 );
 
-fn each_host_and_cursor_keeps_its_own_place(setup: Setup) {
+fn each_host_and_cursor_keeps_its_own_position(setup: Setup) {
     let fleet = setup.hosts(2).relays().start();
     let [first, second] = ["host1", "host2"].map(|host| QueueFolder::of(&fleet, host));
     first.write_finished("a", &day(5), "");
@@ -40,7 +40,7 @@ fn each_host_and_cursor_keeps_its_own_place(setup: Setup) {
     assert_eq!(collect(&fleet, &["-H", "host1"]), ["a"]);
 }
 
-fn a_shared_queue_is_visited_once_and_a_copied_one_is_not_passed_over(setup: Setup) {
+fn a_shared_queue_is_read_once_and_a_copied_queue_separately(setup: Setup) {
     let fleet = setup.hosts(3).start();
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
     let created = deferred(&fleet, &["create", "hi", "--id", "x", "-H", "host1,host2"]).ok();
@@ -150,7 +150,7 @@ fn results_past_the_size_of_one_reply_all_come() {
 }
 
 #[test]
-fn what_was_not_printed_or_saved_comes_again_even_from_a_dead_host() {
+fn an_undelivered_result_is_repeated_even_if_its_host_is_down() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_finished("a", &day(1), "first \x1b[2J answer");
@@ -177,11 +177,11 @@ fn what_was_not_printed_or_saved_comes_again_even_from_a_dead_host() {
 }
 
 #[test]
-fn of_two_controllers_one_gets_a_result_and_the_other_does_if_that_one_dies() {
+fn a_second_controller_gets_a_result_only_if_the_first_dies() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     QueueFolder::of(&fleet, "host1").write_finished("a", &day(1), &"x".repeat(1 << 20));
     let laptop = fleet.another_controller();
-    // Its stdout is a pipe that fills, so it stays between printing and acknowledging.
+    // Nobody reads this collect's stdout, so it blocks after fetching and before acknowledging.
     let mut command = fleet.command_on(&laptop[0]);
     let mut stuck =
         command.args(["deferred", "collect", "--json"]).stdout(Stdio::piped()).spawn().unwrap();
@@ -194,7 +194,7 @@ fn of_two_controllers_one_gets_a_result_and_the_other_does_if_that_one_dies() {
 }
 
 #[test]
-fn a_host_cannot_speak_for_another_by_naming_it() {
+fn a_host_cannot_claim_to_share_another_hosts_queue() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
     fleet.host("host1").script(
         "bin/readlink",

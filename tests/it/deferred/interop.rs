@@ -115,7 +115,7 @@ fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
 }
 
 #[test]
-fn a_reply_that_codex_toys_lost_under_another_name_is_made_up_for_once() {
+fn a_collect_lost_under_another_host_name_is_recovered_once() {
     let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
     fleet.configure("[hosts.twin]\nssh = 'host1'");
     let queue = QueueFolder::of(&fleet, "host1");

@@ -1,4 +1,4 @@
-//! The deferred queue.
+//! Tests of the deferred queue, and helpers that read and write a host's queue files.
 
 mod builtin;
 mod collect;
@@ -40,7 +40,7 @@ fn ids(run: &Run, host: &str) -> Vec<String> {
     all.into_iter().flatten().map(id).collect()
 }
 
-/// What the first host's collect brings.
+/// Runs `deferred collect`, and returns the ids of the first host's results.
 #[track_caller]
 fn collect(fleet: &Fleet, more: &[&str]) -> Vec<String> {
     ids(&deferred(fleet, &[&["collect"], more].concat()).ok(), "host1")
@@ -78,7 +78,7 @@ impl QueueFolder {
         self.write(name, &record);
     }
 
-    /// A pending turn that is long due, with `changes`.
+    /// Writes a pending turn that is long overdue, with the members of `changes` replaced.
     fn write_pending(&self, id: &str, changes: Value) {
         let mut intent = json!({
             "id": id,
@@ -94,7 +94,7 @@ impl QueueFolder {
         self.write(&format!("intents/{id}"), &intent);
     }
 
-    /// A turn that was due and completed at `time`.
+    /// Writes a turn that was due and completed at `time`.
     fn write_finished(&self, id: &str, time: &str, answer: &str) {
         let output = format!("outputs/{id}");
         self.write(&output, &json!({"turn": {"status": "completed", "outputText": answer}}));
@@ -114,7 +114,7 @@ impl QueueFolder {
         self.write_pending(id, ended);
     }
 
-    /// A turn whose executor died long ago.
+    /// Writes a running turn whose lease expired long ago.
     fn write_lapsed(&self, id: &str) {
         let lease = json!({"attemptId": "a", "claimedAt": LONG_AGO, "expiresAt": LONG_AGO, "executorId": "1"});
         self.write_pending(id, json!({"status": "running", "lease": lease}));

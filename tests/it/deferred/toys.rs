@@ -1,4 +1,4 @@
-//! The traps of codex-toys' own queue.
+//! How codex-fleet works around the faults of codex-toys' own queue.
 
 use serde_json::json;
 use testbed::{Race, Setup, Signal, eventually};

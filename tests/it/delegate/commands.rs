@@ -64,13 +64,14 @@ fn mixed(setup: impl FnOnce(Setup) -> Setup) -> Fleet {
     fleet
 }
 
-/// A turn's processes are found by its id, on the whole machine, so no two tests may share one.
+/// A request id that no other test uses, since a turn's processes are found by id across the
+/// machine.
 fn request_id(fleet: &Fleet) -> &str {
     fleet.hosts.folder().to_str().unwrap()
 }
 
 #[test]
-fn a_sandbox_that_is_writable_by_default_trusts_nothing_either() {
+fn a_default_writable_sandbox_does_not_mark_the_repository_trusted() {
     for codex in [testbed::CODEX, OLD_CODEX] {
         let fleet = mixed(|setup| setup.codex(codex));
         for host in fleet.hosts.iter() {
@@ -86,7 +87,7 @@ fn a_sandbox_that_is_writable_by_default_trusts_nothing_either() {
 }
 
 #[test]
-fn a_target_leaves_the_workspace_only_when_it_says_so_and_is_allowed_to() {
+fn only_an_allowed_absolute_target_leaves_the_workspace() {
     let fleet = mixed(|setup| setup);
     for host in fleet.hosts.iter() {
         host.sh("mkdir repo-next && ln -s ../repo-next repo/out && ln -s repos/api repo/in");
@@ -114,7 +115,7 @@ fn a_target_leaves_the_workspace_only_when_it_says_so_and_is_allowed_to() {
 }
 
 #[test]
-fn without_wait_it_outlives_the_command_where_it_can() {
+fn without_wait_a_delegation_runs_only_on_the_builtin_toybox() {
     let fleet = mixed(|setup| setup);
     let run = fleet.run(delegate("gate: g\nescalate: true\nsay: done", &[])).exits(1);
     let hint = run.host("host2")["error"]["hint"].take();
@@ -181,7 +182,7 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
 }
 
 #[test]
-fn one_id_serves_the_fleet_from_any_machine_in_the_first_sandbox() {
+fn the_job_id_works_from_any_machine_and_send_keeps_the_sandbox() {
     let fleet = mixed(|setup| setup.hosts(4));
     fleet.host("host3").install(Toybox::Builtin);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");

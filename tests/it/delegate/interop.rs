@@ -1,5 +1,5 @@
-//! codex-toys and codex-fleet, each taking up the other's delegations. With `CODEX_TOYS` set, these
-//! and all other tests of codex-toys hosts run against real releases.
+//! codex-toys and codex-fleet continue each other's delegations. With `CODEX_TOYS` set, these and
+//! all other tests of codex-toys hosts run against real releases.
 
 use serde_json::json;
 use testbed::{Dialect, Run, Setup, Toybox, Transport, codex_fleet, eventually};

@@ -20,7 +20,7 @@ fn start(setup: Setup) -> Fleet {
     fleet
 }
 
-/// The words of a `delegate start` in `@/repos/api`.
+/// The arguments of a `delegate start` in `@/repos/api`.
 fn delegate<'a>(prompt: &'a str, more: &[&'a str]) -> Vec<&'a str> {
     [&["delegate", "start", "--target-cwd", "@/repos/api", "--json", "--prompt", prompt], more]
         .concat()

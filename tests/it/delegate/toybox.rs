@@ -44,7 +44,7 @@ fn every_method_is_served_and_a_turn_outlives_its_connection() {
     let resumed = rpc.call("delegation.resume", json!({"threadId": thread, "title": "Renamed"}));
     assert_eq!(resumed["delegation"]["status"], "active");
     fleet.model.release("g");
-    // The runner writes the end down with nobody asking.
+    // The runner stores the turn's end without being asked.
     eventually("the file has the answer", || host.read(FILE).contains(r#""lastFinal": "one""#));
 
     let sent = rpc.call("delegation.send", json!({"threadId": thread, "prompt": "fail: 429"}));
@@ -107,7 +107,7 @@ fn toyboxes_at_once_lose_no_record_and_start_one_turn_in_a_thread() {
 }
 
 #[test]
-fn what_we_do_not_know_is_kept_and_a_damaged_file_is_named_and_left() {
+fn unknown_fields_are_kept_and_a_damaged_file_is_reported_untouched() {
     let fleet = fleet();
     let host = &fleet.hosts[0];
     let record = json!({"id": "d", "status": "reported", "reportedAt": "then", "later": [1]});

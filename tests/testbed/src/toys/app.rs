@@ -1,4 +1,5 @@
-//! The `codex app-server` behind a toybox, and the race in reading a turn that has just started.
+//! Runs the `codex app-server` behind the double, and simulates codex-toys reading a turn too
+//! early.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, BufReader, Write};
@@ -30,7 +31,7 @@ pub enum Race {
 const RACE_FILE: &str = ".testbed-race";
 
 impl Host {
-    /// From now on codex-toys loses this race at its first read of each turn, or never.
+    /// Makes codex-toys' first read of each turn fail in this way. `None` makes every read succeed.
     pub fn set_race(&self, race: Option<Race>) {
         self.write(RACE_FILE, json!(race).to_string());
     }
@@ -58,7 +59,7 @@ impl Race {
     }
 }
 
-/// What the app-server does by itself. It is heard on another thread, even during a call.
+/// A message or exit that no call asked for. It is reported on another thread, even during a call.
 pub(super) enum AppServerEvent {
     Message(Value),
     Exit(ExitStatus),
@@ -91,7 +92,8 @@ enum ReaderEvent {
 }
 
 impl AppServer {
-    /// The process starts with the first message, and again with the first after it has died.
+    /// The process starts with the first message, and restarts with the first message after its
+    /// death.
     pub fn new(mut command: Command, timeout: Duration, on_event: fn(AppServerEvent)) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let (started, unread, ended) = Default::default();
@@ -104,7 +106,7 @@ impl AppServer {
             Some(process) => process,
             dead => dead.insert(AppServerProcess::start(&mut self.command, self.on_event)?),
         };
-        // If it has just died, its exit is the better report.
+        // If the process has just died, its exit status is the better error.
         let _ = process.stdin.write_all(format!("{message}\n").as_bytes());
         Ok(())
     }
@@ -136,7 +138,7 @@ impl AppServer {
         Ok(reply["result"].take())
     }
 
-    /// A thread with its turns. It loses the race if the test says so, and otherwise never.
+    /// Reads a thread with its turns. The read comes too early only if the test has asked for that.
     pub fn read_thread(&mut self, thread: &str) -> Reply {
         if let Some(race) = self.unread.take(thread).and_then(|_| Race::chosen()) {
             return race.answer(thread);
@@ -151,7 +153,7 @@ impl AppServer {
         }
     }
 
-    /// False if the time ran out before the turn or the app-server ended.
+    /// Returns false if the deadline passed before the turn or the app-server ended.
     pub fn wait_for_end(&mut self, turn: &Value, deadline: Instant) -> bool {
         while !self.ended.contains(turn) && self.process.is_some() {
             if self.next(deadline).is_none() {
@@ -175,7 +177,7 @@ impl AppServer {
         }
     }
 
-    /// Whether a read disagrees with what we have heard of the thread's last turn.
+    /// Whether a read disagrees with the notifications about the thread's last turn.
     fn lags(&self, thread: &str, read: &Reply) -> bool {
         let Some(id) = self.started.get(thread) else { return false };
         let turns = read.as_ref().map_or(&[][..], |read| items(&read["thread"]["turns"]));
@@ -228,7 +230,7 @@ fn listen(mut child: Child, events: &Sender<ReaderEvent>, on_event: fn(AppServer
         }
     }
     let status = child.wait().unwrap();
-    // In this order, so that a client that has heard of the exit gets a new process.
+    // Send this first, so that a client that reacts to the exit gets a new process.
     let _ = events.send(ReaderEvent::Exit(status));
     on_event(AppServerEvent::Exit(status));
 }

@@ -1,4 +1,5 @@
-//! `delegation.*`: threads in the toybox's own app-server, noted in one file without a lock.
+//! The double's `delegation.*` methods. Threads run in its own app-server, and the records are in
+//! one file that has no lock.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -57,7 +58,7 @@ impl DelegationRecords<'_> {
         Ok(without_nulls(json!({"delegation": record, "turnId": turn})))
     }
 
-    /// What the call leaves out is reset, not kept.
+    /// As in codex-toys, labels that the call leaves out are reset.
     fn resume(&mut self, params: &Value) -> Reply {
         let thread = required(params, "threadId")?;
         let cwd = text(params, "cwd").map(|cwd| self.resolve(cwd, params)).transpose()?;
@@ -90,7 +91,7 @@ impl DelegationRecords<'_> {
         Ok(json!({"delegation": record, "turnId": turn}))
     }
 
-    /// Nothing else brings a record's status up to date. The answer may be an earlier turn's.
+    /// Only this call updates a record's status. The answer may be an earlier turn's.
     fn read(&mut self, index: usize) -> Reply {
         let record = &mut self.records[index];
         let read = self.toybox.app.read_thread(required(record, "codexThreadId")?)?;
@@ -138,7 +139,7 @@ impl DelegationRecords<'_> {
         Ok(json!({"delegations": chosen.into_iter().map(change).collect::<Value>()}))
     }
 
-    /// It only lists them, and will again.
+    /// Lists the ended delegations and changes nothing, so the next call lists them again.
     fn flush(&self, params: &Value) -> Reply {
         let named = ["groupId", "id", "threadId"].iter().any(|key| text(params, key).is_some());
         let chosen = if named { self.choose(params)? } else { (0..self.records.len()).collect() };
@@ -187,7 +188,7 @@ impl DelegationRecords<'_> {
         names.filter(|name| seen.insert(*name)).map(describe).collect()
     }
 
-    /// Records a thread as idle, over any record that it has.
+    /// Stores a thread as an idle delegation, overwriting any record that it has.
     fn note(
         &mut self,
         thread: &str,
@@ -231,13 +232,13 @@ impl DelegationRecords<'_> {
         found.ok_or_else(|| self.toybox.dialect.name("Unknown workspace delegation."))
     }
 
-    /// A group, or else one delegation.
+    /// The indexes of the named group's delegations, or else of the named delegation.
     fn choose(&self, params: &Value) -> Reply<Vec<usize>> {
         let Some(group) = text(params, "groupId") else { return Ok(vec![self.find(params)?]) };
         Ok((0..self.records.len()).filter(|at| self.records[*at]["groupId"] == group).collect())
     }
 
-    /// It goes by the text of the path, so a link can lead out of the workspace.
+    /// Checks only the text of the path, so a link can lead out of the workspace.
     fn resolve(&self, asked: &str, params: &Value) -> Reply<PathBuf> {
         let path = Path::new(if asked == "@" { "" } else { asked.trim_start_matches("@/") });
         let mut cwd = self.toybox.workspace.clone();
@@ -271,7 +272,7 @@ impl DelegationRecords<'_> {
     }
 }
 
-/// A delegated turn takes no `effort` and no `outputSchema`, and does not say so.
+/// codex-toys silently ignores `effort` and `outputSchema` in a delegated turn.
 fn options(params: &Value, cwd: Value) -> Value {
     pick(params, "prompt model serviceTier sandbox approvalPolicy permissions", json!({"cwd": cwd}))
 }

@@ -1,4 +1,4 @@
-//! What differs between releases: mostly names.
+//! The releases of codex-toys, and the method names, keys and folders that each one uses.
 
 use std::path::{Path, PathBuf};
 

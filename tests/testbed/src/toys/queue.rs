@@ -1,4 +1,4 @@
-//! `deferred.*`, later `dispatch.*`: intents in files, which run only when asked.
+//! The double's `deferred.*` methods, called `dispatch.*` from 0.140. Intents run only on `runDue`.
 
 use std::path::Path;
 
@@ -179,7 +179,7 @@ impl ToysQueue<'_> {
         }
     }
 
-    /// Only now does the intent learn of its attempt.
+    /// Stores the result. The intent's `attemptIds` gets the attempt only at this point.
     fn finish(&self, mut intent: Value, mut attempt: Value, outcome: Reply) -> Reply {
         let (status, output, error) = match outcome {
             Ok(output) => ("completed", output, None),
@@ -206,7 +206,7 @@ impl ToysQueue<'_> {
         Ok(json!({"intent": intent, "attempt": attempt, "output": output}))
     }
 
-    /// It does not ask whether they have been collected.
+    /// Removes old results, whether or not they have been collected.
     fn prune(&self, params: &Value) -> Reply {
         let days = params["olderThanDays"].as_i64().filter(|days| (1..1_000_000).contains(days));
         let days = days.ok_or("olderThanDays is not a whole number above 0")?;

@@ -1,4 +1,4 @@
-//! A real codex-toys in the double's place.
+//! Installs a real codex-toys, named by `CODEX_TOYS`, in place of the double.
 
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
@@ -37,7 +37,7 @@ impl Dialect {
         PROGRAMS.iter().find(|(dialect, _)| *dialect == self).map(|(_, program)| program.as_path())
     }
 
-    /// No release prints its version.
+    /// Infers the release from its help text, since no release prints its version.
     fn of(program: &Path) -> Self {
         let help = process::stdout(Command::new(program).arg("--help"));
         let signs = [
@@ -51,7 +51,7 @@ impl Dialect {
 }
 
 pub(super) fn install(host: &Host, program: &Path) {
-    // As npm installs it, it looks for `node`, and the host's own is only a version number.
+    // The npm package's script looks for `node`, and the host's own `node` is a stub.
     if let Some(node) = which(Path::new("node")) {
         host.script(".node/node", &format!(r#"exec {} "$@""#, quote(node)));
     }

@@ -1,5 +1,5 @@
-//! `functions.*` and `automation.*`, later `workflow.*`. A real release runs the JavaScript that is
-//! written here, and the double knows by its name what each piece does.
+//! The double's `functions.*` and `automation.*` methods (`workflow.*` from 0.140). A real release
+//! runs the JavaScript in this file; the double imitates each script by its name.
 
 use std::path::Path;
 use std::time::Duration;
@@ -73,7 +73,7 @@ pub(super) fn functions(toybox: &ToysDouble, verb: &str, params: &Value) -> Repl
 }
 
 pub(super) fn automations(toybox: &mut ToysDouble, verb: &str, params: &Value) -> Reply {
-    // A `cwd` for the turn also moves the search.
+    // The turn's `cwd` is also where automations are looked for.
     let root = text(params, "cwd").map_or(toybox.workspace.clone(), Into::into);
     if verb == "list" {
         return Ok(json!({toybox.dialect.name("automations"): list(toybox.dialect, &root)?}));

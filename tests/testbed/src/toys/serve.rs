@@ -16,7 +16,7 @@ use super::{Dialect, delegation, queue, scripts};
 /// The version of Node that hosts claim.
 pub(super) const NODE: &str = "v24.16.0";
 
-/// Set while there is a client. What Codex says outside that time is lost.
+/// Set while there is a client. Codex's messages at other times are dropped.
 static CONNECTED: AtomicBool = AtomicBool::new(false);
 
 /// What every method works with.
@@ -33,7 +33,7 @@ pub fn double(dialect: Dialect, args: &[String]) -> Result<(), String> {
     let client = json!({"name": toybox.name(), "version": "0.1.0"});
     let hello = json!({"clientInfo": client, "capabilities": {"experimentalApi": true}});
     if let Err(error) = toybox.app.call("initialize", hello) {
-        // It says so at once, but leaves only when Codex does.
+        // codex-toys prints the error at once, but exits only when Codex does.
         eprintln!("{error}");
         toybox.app.wait_for_exit();
         std::process::exit(1);
@@ -51,7 +51,7 @@ pub fn double(dialect: Dialect, args: &[String]) -> Result<(), String> {
     Ok(())
 }
 
-/// Writes a line of JSON. Like codex-toys, the process dies of a reader that has gone.
+/// Writes a line of JSON. Like codex-toys, the process exits if the reader has gone.
 pub(super) fn print(message: &Value) {
     if std::io::stdout().write_all(format!("{message}\n").as_bytes()).is_err() {
         std::process::exit(1);

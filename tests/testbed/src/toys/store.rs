@@ -21,7 +21,7 @@ impl QueueStore {
     }
 }
 
-/// Different ids can share one.
+/// The file name for an id. Different ids can have the same name.
 pub(super) fn file_name(id: &str) -> String {
     let id = id.to_lowercase();
     let parts = id.split(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c));

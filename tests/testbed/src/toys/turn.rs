@@ -43,7 +43,7 @@ pub(super) fn start(app: &mut AppServer, thread: &str, options: &Value) -> Reply
     Ok(app.call("turn/start", pick(options, keys, params))?["turn"]["id"].take())
 }
 
-/// One turn to its end, as the queue records it.
+/// Runs one turn to its end, and returns it as the queue stores it.
 pub(super) fn run(toybox: &mut ToysDouble, options: &Value, limit: Duration) -> Reply {
     let ToysDouble { dialect, app, .. } = toybox;
     let mut options = options.clone();

@@ -22,7 +22,7 @@ pub(super) fn one_of<'a>(object: &'a Value, key: &str, choices: &str) -> Reply<O
     choice.map(Some).ok_or_else(|| format!("{key} is not one of: {choices}"))
 }
 
-/// No items, unless it is an array.
+/// The items of an array, or none for any other value.
 pub(super) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

@@ -10,7 +10,7 @@ use testbed::{Dialect, Fleet, Host, Race, Rpc, Run, Running, Setup, Signal, Toyb
 
 testbed::matrix!(
     toys: a_bad_start_exits_with_its_reason,
-    a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex,
+    a_timeout_past_31_bits_fires_at_once_and_the_toybox_exits_with_codex,
     a_dead_codex_is_announced_and_comes_back_uninitialized,
     a_lost_race_fails_an_intent_whose_prompt_has_gone_out,
     nothing_is_answered_while_the_queue_runs,
@@ -106,7 +106,7 @@ fn a_bad_start_exits_with_its_reason(setup: Setup) {
     assert_eq!(run.exits(1).stderr, format!("Unknown command: {other}\n"));
 }
 
-fn a_limit_past_31_bits_ends_at_once_and_the_toybox_stays_as_long_as_codex(setup: Setup) {
+fn a_timeout_past_31_bits_fires_at_once_and_the_toybox_exits_with_codex(setup: Setup) {
     let toys = ToysHost::start(setup);
     toys.host().sh("mkfifo hold");
     toys.host().script("bin/silent", "read -r line <~/hold");
