@@ -98,7 +98,8 @@ impl ToysQueue<'_> {
         }
         let file = self.store.file("collect-cursors", cursor);
         let previous = store::read(&file)?.unwrap_or_default();
-        let place = |it: &Value, keys: [&str; 2]| keys.map(|key| text(it, key).map(String::from));
+        let place =
+            |record: &Value, keys: [&str; 2]| keys.map(|key| text(record, key).map(String::from));
         let order = |intent: &Value| place(intent, ["updatedAt", "id"]);
         let passed = place(&previous, ["lastUpdatedAt", "lastIntentId"]);
         let mut fresh = self.earliest(None, SCAN_LIMIT);
@@ -247,12 +248,11 @@ impl ToysQueue<'_> {
     fn earliest(&self, status: Option<&str>, count: usize) -> Vec<Value> {
         let files = store::entries(&self.store.0.join("intents"));
         let files =
-            files.iter().filter(|file| file.extension().is_some_and(|attempt| attempt == "json"));
+            files.iter().filter(|file| file.extension().is_some_and(|suffix| suffix == "json"));
         let mut intents: Vec<_> = files.filter_map(|file| self.load(file).ok()?).collect();
         intents.retain(|intent| status.is_none_or(|status| intent["status"] == status));
-        intents.sort_by_cached_key(|extension| {
-            ["runAt", "createdAt"].map(|key| extension[key].to_string())
-        });
+        intents
+            .sort_by_cached_key(|intent| ["runAt", "createdAt"].map(|key| intent[key].to_string()));
         intents.truncate(count);
         intents
     }

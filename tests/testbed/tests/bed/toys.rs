@@ -29,7 +29,7 @@ pub struct ToysHost {
 
 impl ToysHost {
     pub fn start(setup: Setup) -> Self {
-        let Toybox::ToysHost(dialect) = setup.toybox else { panic!("not codex-toys") };
+        let Toybox::Toys(dialect) = setup.toybox else { panic!("not codex-toys") };
         Self { dialect, fleet: Setup::new(Transport::Connect, setup.toybox).start() }
     }
 
@@ -267,7 +267,7 @@ fn times_are_compared_as_text(setup: Setup) {
 #[test]
 fn a_delegation_dies_with_its_connection_and_is_not_found_until_resumed() {
     for dialect in [Dialect::V139, Dialect::V140_13] {
-        let toys = ToysHost::start(Setup::new(Transport::Connect, Toybox::ToysHost(dialect)));
+        let toys = ToysHost::start(Setup::new(Transport::Connect, Toybox::Toys(dialect)));
         let mut rpc = toys.connect();
         let start = json!({"cwd": "@", "prompt": "gate: g", "groupId": "group"});
         let thread = rpc.call("delegation.start", start)["delegation"]["codexThreadId"].take();
