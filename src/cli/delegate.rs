@@ -4,7 +4,7 @@ use super::input::{Options, Prompt};
 use super::job::{self, words};
 use super::output::table::{self, Cell};
 use super::output::{self, Format, Show, Shown};
-use super::{Context, Error, Exit, global, turn};
+use super::{Context, Error, Exit, environment, turn};
 use crate::fleet::job::{FoundDelegation, Jobs, Order, Sought, Until};
 use crate::fleet::{Entry, Report, Subject};
 use crate::inventory::HostName;
@@ -123,7 +123,7 @@ impl DelegatedTurnArgs {
 
 impl DelegateStartArgs {
     async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let allowed = global::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
+        let allowed = environment::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
         let (order, until) = self.turn.order(context)?;
         let order = order.delegated(delegation::Start {
             cwd: self.target_cwd,

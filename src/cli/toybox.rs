@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use super::{Context, Error, Exit, global, output};
+use super::{Context, Error, Exit, environment, output};
 use crate::protocol::{Fault, Launch, PROTOCOL};
 use crate::toybox::{self, Home, ToyboxConfig};
 
@@ -45,14 +45,9 @@ impl Command {
             Self::Wait => toybox::wait(config(context, home)?).await?,
             Self::About => output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION"))),
             Self::Live => {
-                let config = ToyboxConfig {
-                    launch: Launch::default(),
-                    home,
-                    program: context.own_program()?,
-                    agent: None,
-                };
-                // Count the waiting turns first, or one that starts between the two counts is
-                // missed.
+                let program = context.own_program()?;
+                let config = ToyboxConfig { launch: Launch::default(), home, program, agent: None };
+                // Count waiting turns first, or one that starts between the counts is missed.
                 let waiting = toybox::waiting_intents(&config)?;
                 output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
             }
@@ -63,16 +58,14 @@ impl Command {
 
 fn config(context: &Context, home: Home) -> Result<ToyboxConfig, Error> {
     let flags = context.global.flags();
-    let environment = global::local_environment()?;
+    let environment = environment::local_environment()?;
     let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
     let workspace = std::fs::canonicalize(&cwd)
         .map_err(|error| Error::usage(format!("cannot enter {cwd}: {error}")))?;
+    let codex_command = flags.codex_command.or(environment.codex_command);
     let launch = Launch {
         cwd: Some(workspace.to_string_lossy().into_owned()),
-        codex_command: flags
-            .codex_command
-            .or(environment.codex_command)
-            .or_else(|| Some("codex".to_owned())),
+        codex_command: Some(codex_command.unwrap_or_else(|| "codex".to_owned())),
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..Launch::default()
     };
@@ -82,5 +75,7 @@ fn config(context: &Context, home: Home) -> Result<ToyboxConfig, Error> {
 /// The forwarded agent's socket. Outside an SSH session, the agent is this machine's own, and a
 /// turn needs no link to it.
 fn agent_of_connection() -> Option<PathBuf> {
-    global::variable("SSH_CONNECTION").and(global::variable("SSH_AUTH_SOCK")).map(PathBuf::from)
+    environment::variable("SSH_CONNECTION")
+        .and(environment::variable("SSH_AUTH_SOCK"))
+        .map(PathBuf::from)
 }

@@ -27,8 +27,7 @@ impl AgentLink {
         Self { path: format!("/tmp/codex-fleet-{uid}/agent-{name}").into() }
     }
 
-    /// Creates the link and returns its path. `None` means that the turn must use `socket`
-    /// directly.
+    /// Creates the link and returns its path, or `None` if the turn must use `socket` directly.
     pub fn create(&self, socket: &Path) -> Option<String> {
         let _ = DirBuilder::new().mode(0o700).create(self.folder());
         self.point_at(socket)
@@ -37,10 +36,9 @@ impl AgentLink {
         self.path.to_str().map(str::to_owned)
     }
 
-    /// Points the link at this connection's agent, if the turn was started with an agent. A client
-    /// that follows the turn always takes over, since the old socket's connection may have frozen.
-    /// A client that only reads the status will soon disconnect, so it replaces only a socket that
-    /// is gone.
+    /// Points the link, if the turn has one, at this connection's agent. A client that follows the
+    /// turn always takes over, since the old socket's connection may have frozen. A client that
+    /// only reads the status will soon disconnect, so it replaces only a socket that is gone.
     pub fn offer(&self, socket: &Path, is_following: bool) {
         let Ok(current) = self.path.read_link() else { return };
         if current != socket && (is_following || !current.exists()) {

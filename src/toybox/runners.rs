@@ -1,5 +1,4 @@
-//! The `runner.*` methods. They start detached runners, and read and control them through their
-//! records.
+//! The `runner.*` methods, which start detached runners and control them through their records.
 
 use std::fs::File;
 use std::process::Stdio;

@@ -1,5 +1,4 @@
-//! The toybox's main loop. It reads calls from the client and writes replies, and serves any number
-//! of calls at once.
+//! The toybox's main loop: reads the client's calls, serves them concurrently, and writes replies.
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;

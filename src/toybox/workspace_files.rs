@@ -122,8 +122,7 @@ impl NoFollowFolder {
         };
         let written = write();
         let _ = self.remove(&draft);
-        // Ignore a failure: the file is in place, and some network file systems cannot sync a
-        // folder.
+        // The file is in place, and some network file systems cannot sync a folder.
         let _ = rustix::fs::fsync(&self.0);
         written
     }
@@ -137,13 +136,8 @@ impl NoFollowFolder {
     }
 
     fn make_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(openat(
-            &self.0,
-            name,
-            flags | OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC,
-            0o666.into(),
-        )?
-        .into())
+        let flags = flags | OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        Ok(openat(&self.0, name, flags, 0o666.into())?.into())
     }
 }
 

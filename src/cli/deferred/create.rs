@@ -1,5 +1,4 @@
-//! `deferred create`: builds one intent from a prompt or from JSON params, and queues it on every
-//! host.
+//! `deferred create`: builds an intent from a prompt or JSON params, and queues it on every host.
 
 use std::path::{Path, PathBuf};
 

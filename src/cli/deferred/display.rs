@@ -102,15 +102,13 @@ pub fn collected() -> QueueShow<IntentBatch<Run>> {
 pub fn executed() -> QueueShow<RunDueReply> {
     each(|outcome, RunDueReply { executions, started, held, .. }| {
         let is_idle = executions.is_empty() && started.is_empty() && held.is_empty();
-        let goes_on = started.iter().filter(|_| outcome.status == Status::RunDueProgress);
+        let goes_on = started.iter().filter(|_| outcome.status == Status::Running);
         let notes = (held.iter().map(|held| format!("{} was not run: {}", held.id, held.reason)))
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
         let note = notes.collect::<Vec<_>>().join("\n");
-        Shown {
-            body: describe_runs(&Vec::from_iter(executions.iter().cloned().map(Run::from))),
-            note,
-        }
+        let runs = Vec::from_iter(executions.iter().cloned().map(Run::from));
+        Shown { body: describe_runs(&runs), note }
     })
 }
 
@@ -170,8 +168,6 @@ fn describe_result(run: &Run) -> String {
 
 fn local_time(time: &str) -> String {
     let zone = TimeZone::system();
-    parse_time(time, &zone).map_or_else(
-        || time.to_owned(),
-        |time| time.to_zoned_datetime(zone.clone()).strftime("%Y-%m-%d %H:%M %Z").to_string(),
-    )
+    let Some(parsed) = parse_time(time, &zone) else { return time.to_owned() };
+    parsed.to_zoned_datetime(zone).strftime("%Y-%m-%d %H:%M %Z").to_string()
 }

@@ -1,5 +1,4 @@
-//! The `deferred` commands: parses their arguments, calls the fleet's queues, and prints the
-//! results.
+//! The `deferred` commands: parses the arguments, calls the fleet's queues and prints the results.
 
 mod create;
 mod display;
@@ -12,7 +11,6 @@ use super::{Context, Error, Exit};
 use crate::fleet::deferred::Queues;
 use crate::fleet::{Report, Subject};
 use crate::inventory::Host;
-
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
     DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, Run, RunDueParams, check_cursor,

@@ -19,8 +19,7 @@ use crate::text::{count, duration};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
-/// Results that the user has not been shown yet. Unless it is confirmed, the next collect returns
-/// them again.
+/// Results not yet shown to the user. The next collect repeats them unless this is confirmed.
 #[must_use]
 pub struct Delivery {
     journal: Journal,
@@ -85,22 +84,17 @@ impl Queues {
 }
 
 impl Delivery {
-    /// Limits the delivery to the first `given` results of each host. The next collect has the
-    /// rest.
+    /// Delivers only the first `given` results of each host. The next collect has the rest.
     pub fn limit(&mut self, given: impl Fn(&HostName) -> usize) {
-        for delivery in self
-            .deliveries
-            .iter_mut()
-            .filter(|delivery| given(&delivery.host) < delivery.rows.len())
-        {
-            delivery.rows.truncate(given(&delivery.host));
-            delivery.acknowledgement = None;
+        for delivery in &mut self.deliveries {
+            let given = given(&delivery.host);
+            delivery.acknowledgement.take_if(|_| given < delivery.rows.len());
+            delivery.rows.truncate(given);
         }
     }
 
-    /// Marks the results as delivered and moves the hosts' cursors. Returns the hosts where that
-    /// failed. This journal will not repeat their results, and its next collect moves their
-    /// cursors.
+    /// Marks the results as delivered and moves the cursors. Returns the hosts whose cursor did not
+    /// move; the next collect from this journal moves it, without repeating the results.
     pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {
         let rows: Vec<_> =
             self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();

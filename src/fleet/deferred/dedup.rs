@@ -75,8 +75,7 @@ impl QueueDedup {
         let queue = QueueClient::open(site, self.mode).await?;
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
-        // codex-toys creates the folder when it collects, but the journal needs the queue's id
-        // first.
+        // codex-toys creates the folder as it collects, but the journal needs its id first.
         let creates_folder = self.purpose == QueuePurpose::Create
             || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
         let QueueIdentity { id, first } = match (self.purpose, self.token.as_deref()) {
@@ -128,8 +127,7 @@ fn ticket(secret: &str, host: &Host) -> String {
     digest(&[secret, host.name.as_str()])
 }
 
-/// Identifies a host in the journal. The name is not enough: `local` is a different workspace in
-/// each folder.
+/// Identifies a host in the journal. The name is not enough: `local` differs in each folder.
 pub(super) fn host_key(host: &Host, mode: QueueMode) -> String {
     digest(&[&json!([host.name, host.launch.cwd, mode]).to_string()])
 }

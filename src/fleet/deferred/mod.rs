@@ -1,6 +1,5 @@
-//! Runs a queue command on many hosts, and returns a report with one result for each host. If
-//! several hosts share a queue, the command runs through one of them, and the others' results name
-//! that host.
+//! Runs a queue command on many hosts, and returns one result for each host. If several hosts share
+//! a queue, the command runs through one of them, and the others' results name that host.
 
 mod collect;
 mod dedup;
@@ -100,8 +99,7 @@ impl Queues {
         self.each(hosts, QueuePurpose::Read, cancel).await
     }
 
-    /// Cancels every intent that codex-fleet created. Each result is the number of canceled
-    /// intents.
+    /// Cancels every intent that codex-fleet created, and counts them for each host.
     pub async fn cancel_ours(&self, hosts: &[Host]) -> Report<usize> {
         let cancel = async |visit: Visit| {
             let mut canceled = 0;

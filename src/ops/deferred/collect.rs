@@ -1,8 +1,7 @@
 //! Fetches one queue's new results, page by page, and stores them in the journal.
 //!
-//! The built-in toybox moves its cursor only when the results are acknowledged. codex-toys moves
-//! its cursor before it replies, so the journal's history is used to find results whose reply was
-//! lost.
+//! The built-in toybox moves its cursor only when the results are acknowledged. codex-toys moves it
+//! before it replies, so the journal's history is used to find results whose reply was lost.
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{replace, take};
@@ -190,17 +189,16 @@ impl QueueClient {
         listing: QueueListing,
         history: &History,
     ) -> Result<(IntentBatch<Run>, Haul), Fault> {
-        let mut batch: IntentBatch<Run> = self
-            .call(ToyboxMethod::DeferredCollect, json!({"cursor": cursor}))
-            .await
-            .map_err(|fault| match fault.code {
-                Code::CallFailed => fault.hint(format!(
-                    "the cursor is .codex/{}/collect-cursors/{cursor}.json in the workspace",
-                    self.folder()
-                )),
-                _ => fault
-                    .hint("nothing is lost: the next collect from here finds what this one missed"),
-            })?;
+        let reply = self.call(ToyboxMethod::DeferredCollect, json!({"cursor": cursor})).await;
+        let mut batch: IntentBatch<Run> = reply.map_err(|fault| match fault.code {
+            Code::CallFailed => fault.hint(format!(
+                "the cursor is .codex/{}/collect-cursors/{cursor}.json in the workspace",
+                self.folder()
+            )),
+            _ => {
+                fault.hint("nothing is lost: the next collect from here finds what this one missed")
+            }
+        })?;
         let time_of = |key| Some(batch.rest.get(key)?["lastUpdatedAt"].as_str()?.to_owned());
         let previous = time_of("previousCursor");
         let mut collected = Haul { position: time_of("cursorState"), ..Haul::default() };
@@ -232,10 +230,9 @@ impl QueueClient {
     }
 }
 
-/// Whether another client has collected a result of codex-toys that we have not had. That is so if
-/// the cursor, now at `position`, passed the result since our last collect, and the result's
-/// `index` is one that codex-toys can see. In doubt the answer is no: a duplicate is better than a
-/// loss.
+/// Whether another client has collected this result of codex-toys: the cursor, now at `position`,
+/// passed it since our last collect, and codex-toys can see as far as its `index`. In doubt the
+/// answer is no, since a duplicate is better than a loss.
 pub(super) fn was_collected_by_another(
     history: &History,
     position: Option<&str>,

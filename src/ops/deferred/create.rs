@@ -1,5 +1,4 @@
-//! Checks the params of a new intent, adapts them to one host, and creates the intent there at most
-//! once.
+//! Checks the params of a new intent, adapts them to one host, and creates it there at most once.
 
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
@@ -59,8 +58,7 @@ impl IntentDraft {
         }
     }
 
-    /// Makes the intent due when this machine's clock reaches `runAt`, whatever a host's clock
-    /// says.
+    /// Makes the intent due when this machine's clock reaches `runAt`, whatever a host's says.
     #[must_use]
     pub fn by_our_clock(self) -> Self {
         Self { is_by_our_clock: true, ..self }

@@ -79,11 +79,7 @@ impl QueueClient {
                 Ok(run) => all.intents.push(run),
                 Err(fault) if fault.code == Code::NotFound => {}
                 Err(fault) if matches!(fault.code, Code::CallFailed | Code::BadReply) => {
-                    all.unreadable.push(self.damaged_file(
-                        "intents",
-                        &file_stem(&id),
-                        &fault.message,
-                    ));
+                    all.unreadable.push(self.damaged_file("intents", &id, &fault.message));
                 }
                 Err(fault) => return Err(fault),
             }
@@ -91,9 +87,8 @@ impl QueueClient {
         Ok(all)
     }
 
-    /// codex-toys silently leaves damaged files, and intents beyond its limit, out of its list.
-    /// This finds them in the folder and reads each one, since `read` accepts a file's name as an
-    /// id.
+    /// codex-toys silently omits damaged files, and intents beyond its limit, from its list. This
+    /// finds them in the folder and reads each one, since `read` accepts a file's name as an id.
     pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
         let output = self.site.run(self.script(&["op_names"])).await?;
         let output = output.checked(Code::Storage, "cannot list the queue's folder")?;

@@ -14,7 +14,6 @@ use serde_json::{Value, json};
 
 pub use self::collect::{CollectProgress, CursorAcknowledgement};
 pub use self::create::{CreatedIntent, IntentDraft, is_ours};
-
 pub use self::run_due::RunDueProgress;
 use crate::protocol::deferred::{Intent, IntentStatus, QueueMode, ReadParams, Run, file_stem};
 use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint};
@@ -59,8 +58,7 @@ impl QueueClient {
     }
 
     /// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another
-    /// ticket is there. Nothing else tells a shared workspace from a copy, such as on a cloned
-    /// disk.
+    /// is there. Nothing else tells a shared workspace from a copy, such as on a cloned disk.
     pub async fn identify(
         &self,
         creates_folder: bool,
@@ -82,11 +80,8 @@ impl QueueClient {
     }
 
     async fn read_stored(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
-        self.call(
-            ToyboxMethod::DeferredRead,
-            ReadParams { id: id.to_owned(), include_output, wait_ms: None },
-        )
-        .await
+        let params = ReadParams { id: id.to_owned(), include_output, wait_ms: None };
+        self.call(ToyboxMethod::DeferredRead, params).await
     }
 
     /// Succeeds for an intent that is already canceled, so that the command can be repeated.
@@ -106,7 +101,7 @@ impl QueueClient {
         let mut intents = self.list(None).await?.intents;
         intents.retain(|intent| is_ours(intent) && !intent.status.is_final());
         // Cancel the pending intents first, or they would start in the slots that become free.
-        intents.sort_by_key(|intent| intent.status == IntentStatus::RunDueProgress);
+        intents.sort_by_key(|intent| intent.status == IntentStatus::Running);
         let mut canceled = 0;
         let mut first_fault = None;
         for intent in intents {
@@ -119,13 +114,15 @@ impl QueueClient {
         first_fault.map_or(Ok(canceled), Err)
     }
 
-    /// One fault for each file of the run that could not be read. codex-toys silently skips an
-    /// unreadable attempt.
+    /// A fault for each unreadable file of the run. codex-toys silently skips a damaged attempt.
     pub fn unreadable_files(&self, run: &Run) -> Vec<Fault> {
         let is_lost = |id: &&String| !run.attempts.iter().any(|attempt| attempt["id"] == **id);
-        let attempts = run.intent.attempt_ids.iter().filter(is_lost).map(|id| {
-            self.damaged_file("attempts", &file_stem(id), "the file is missing or damaged")
-        });
+        let attempts = run
+            .intent
+            .attempt_ids
+            .iter()
+            .filter(is_lost)
+            .map(|id| self.damaged_file("attempts", id, "the file is missing or damaged"));
         let outputs = run.outputs.iter().flatten().filter_map(|output| output["error"].as_str());
         attempts.chain(outputs.map(|error| Fault::new(Code::Storage, error))).collect()
     }
@@ -152,7 +149,8 @@ impl QueueClient {
         self.session.queue_folder(self.mode)
     }
 
-    fn damaged_file(&self, kind: &str, name: &str, cause: &str) -> Fault {
+    fn damaged_file(&self, kind: &str, id: &str, cause: &str) -> Fault {
+        let name = file_stem(id);
         let path =
             format!("{}/.codex/{}/{kind}/{name}.json", self.session.facts().cwd, self.folder());
         Fault::storage(path.as_ref(), cause)

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-
 use serde_json::json;
 
 use super::collect::was_collected_by_another;
@@ -29,9 +28,8 @@ impl QueueClient {
         Ok(outcome(reply.unreadable.clone(), reply))
     }
 
-    /// codex-toys prunes only by age, in whole days, so it is given enough days to spare the oldest
-    /// result that must stay. It looks at 500 intents at a time, so it is called until it has
-    /// finished.
+    /// codex-toys prunes only by whole days, so it is given enough days to spare the oldest result
+    /// that must stay. It looks at 500 intents at a time, so it is called until it has finished.
     async fn prune_toys(
         &self,
         params: &PruneParams,
@@ -39,35 +37,29 @@ impl QueueClient {
         inbox: Inbox,
     ) -> Result<PruneReply, Fault> {
         let ask = |days: i64, dry_run: bool| {
-            self.call::<PruneReply>(
-                ToyboxMethod::DeferredPrune,
-                json!({"olderThanDays": days, "dryRun": dry_run}),
-            )
+            let params = json!({"olderThanDays": days, "dryRun": dry_run});
+            self.call::<PruneReply>(ToyboxMethod::DeferredPrune, params)
         };
         let mut days = i64::from(params.older_than_days.get());
         let cutoff = ask(days, true).await?.cutoff;
         let listing = self.list_toys_queue().await?;
-        let is_old = |intent: &Intent| intent.status.is_final() && intent.updated_at < cutoff;
+        let is_old = |intent: &&Intent| intent.status.is_final() && intent.updated_at < cutoff;
         let uncollected = match params.force {
             true => Vec::new(),
             false => self.uncollected(&listing.intents, params, journal, inbox).await?,
         };
-        let oldest = uncollected
-            .iter()
-            .filter(|intent| is_old(intent))
-            .map(|intent| intent.updated_at.as_str())
-            .min();
+        let oldest = uncollected.into_iter().filter(is_old).map(|intent| &intent.updated_at).min();
         if let Some(oldest) = oldest {
             let second = |text: &str| text.parse().map_or(0, Timestamp::as_second);
             // The extra hour allows for the time that passes during the prune.
             days += (second(&cutoff) - second(oldest) + 3600) / 86_400 + 1;
         }
-        let nearer = ask(days, true).await?.cutoff;
+        let safe_cutoff = ask(days, true).await?.cutoff;
         let (removable, spared): (Vec<_>, Vec<_>) = listing
             .intents
             .iter()
-            .filter(|intent| is_old(intent))
-            .partition(|intent| intent.updated_at < nearer);
+            .filter(is_old)
+            .partition(|intent| intent.updated_at < safe_cutoff);
 
         let mut reply = PruneReply {
             mode: self.mode,
@@ -104,8 +96,7 @@ impl QueueClient {
         Ok(reply)
     }
 
-    /// The intents that some cursor has not collected. If the queue has no cursor, that is all of
-    /// them.
+    /// The intents that some cursor has not collected, or all of them if there is no cursor.
     async fn uncollected<'a>(
         &self,
         intents: &'a [Intent],
@@ -123,14 +114,11 @@ impl QueueClient {
             if params.cursor.as_ref().is_some_and(|only| file_stem(only) != name) {
                 continue;
             }
-            let cursor: CursorPosition = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-                .map_err(|why| {
-                    self.damaged_file(
-                        "collect-cursors",
-                        name,
-                        &format!("the file is damaged: {why}"),
-                    )
-                })?;
+            let damaged = |why| {
+                self.damaged_file("collect-cursors", name, &format!("the file is damaged: {why}"))
+            };
+            let cursor: CursorPosition =
+                serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(damaged)?;
             let history = journal
                 .earlier_collects(&Inbox { cursor: name.to_owned(), ..inbox.clone() })
                 .await?;
@@ -142,10 +130,7 @@ impl QueueClient {
             indexes.extend((0..intents.len()).filter(|index| !is_collected(*index)));
             has_cursor = true;
         }
-        let ranked = intents.iter().enumerate();
-        Ok(ranked
-            .filter(|(index, _)| !has_cursor || indexes.contains(index))
-            .map(|(_, intent)| intent)
-            .collect())
+        let uncollected = (0..intents.len()).filter(|index| !has_cursor || indexes.contains(index));
+        Ok(uncollected.map(|index| &intents[index]).collect())
     }
 }

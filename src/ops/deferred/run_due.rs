@@ -26,8 +26,7 @@ use crate::text::count;
 /// A lease that ends within this time may end before codex-toys looks at it.
 const LEASE_MARGIN: SignedDuration = SignedDuration::from_mins(2);
 
-/// The state of `run-due` on one host. It shows how far the work got, even if the future is
-/// dropped.
+/// The state of `run-due` on one host, which shows how far it got if its future is dropped.
 pub struct RunDueProgress {
     pub params: RunDueParams,
     pub so_far: RunDueReply,
@@ -37,14 +36,11 @@ impl RunDueProgress {
     /// Gives the host's outcome. `ending` is `None` if the user interrupted the command.
     pub fn conclude(self, ending: Option<Result<(), Fault>>) -> Outcome<RunDueReply> {
         let reply = self.so_far;
-        let failed: Vec<_> = reply
-            .executions
-            .iter()
-            .filter(|run| run.intent.status == IntentStatus::Failed)
-            .collect();
+        let mut failed: Vec<_> = reply.executions.iter().collect();
+        failed.retain(|run| run.intent.status == IntentStatus::Failed);
         let fault = match ending {
             None if !reply.started.is_empty() => {
-                return Outcome::from(Status::RunDueProgress).with_result(reply);
+                return Outcome::from(Status::Running).with_result(reply);
             }
             None => Some(Fault::new(Code::Canceled, "interrupted")),
             Some(Err(fault)) if reply.started.is_empty() => Some(fault),
@@ -203,8 +199,7 @@ impl QueueClient {
         }
     }
 
-    /// If `fault` is a lost link or a dead toybox, reopens the queue, trying for four connect
-    /// timeouts.
+    /// If `fault` is a lost link or a dead toybox, reopens the queue, for up to 4 connect timeouts.
     async fn reconnect(&mut self, fault: Fault) -> Result<(), Fault> {
         let is_transient = |fault: &Fault| {
             use Code::*;
@@ -285,8 +280,7 @@ impl<'a> ToysPlan<'a> {
     }
 }
 
-/// A claim on the intent until `until`, as a line for `op_replace`. It keeps the intent's attempt
-/// id.
+/// A line for `op_replace` that claims the intent until `until`, under its current attempt id.
 fn claim(intent: &Intent, until: &str) -> String {
     let claim = json!({
         "intentId": intent.id,

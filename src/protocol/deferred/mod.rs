@@ -46,8 +46,7 @@ pub enum IntentStatus {
     Canceled,
 }
 
-/// A prompt or script that is queued to run later. Its times are text, because codex-toys compares
-/// them as text.
+/// A prompt or script queued to run later. Its times are text, as codex-toys compares them so.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -108,8 +107,7 @@ impl IntentStatus {
 }
 
 impl Intent {
-    /// Identifies this result of this intent. The id is not enough, since a recreated queue can
-    /// reuse it.
+    /// Identifies this result of this intent. A recreated queue can reuse the id alone.
     pub fn key(&self) -> String {
         digest(&[&self.id, &self.created_at, &self.updated_at])
     }
@@ -178,8 +176,7 @@ pub fn format_time(time: Timestamp) -> String {
     format!("{time:.3}")
 }
 
-/// Parses a time as JavaScript does: a bare date is in UTC, and a time without an offset is in
-/// `zone`.
+/// Parses a time as JavaScript does: a bare date is in UTC, a time with no offset in `zone`.
 pub fn parse_time(text: &str, zone: &TimeZone) -> Option<Timestamp> {
     text.parse().ok().or_else(|| {
         let zone = if text.contains(':') { zone } else { &TimeZone::UTC };

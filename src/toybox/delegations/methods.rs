@@ -74,8 +74,7 @@ impl ToyboxServer {
         Ok(reply)
     }
 
-    /// Stores an existing thread as a delegation. The thread is loaded later, by each turn's
-    /// runner.
+    /// Stores an existing thread as a delegation. Each turn's runner loads the thread later.
     pub async fn resume_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
         let thread = params.thread_id.clone().ok_or_else(|| missing("threadId"))?;
         let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
@@ -188,8 +187,7 @@ impl DelegationParams {
         self.delegation_id.as_deref().or(self.id.as_deref()).or(self.thread_id.as_deref())
     }
 
-    /// The indexes of the named group's delegations, or else of the named delegation. `None` if the
-    /// call names neither.
+    /// The indexes of the named group or else the named delegation. `None` if neither is named.
     fn choose(&self, all: &[Delegation]) -> Option<Result<Vec<usize>, Fault>> {
         match &self.start.group_id {
             None => Some(position(all, self.name()?, None).map(|index| vec![index])),

@@ -125,8 +125,7 @@ pub(super) async fn run(
     };
     let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {
-        // Resolve the folder again: the record or a link may have changed during the wait for a
-        // slot.
+        // Resolve the folder again: the record or a link may have changed while we waited.
         Step::Start(start) => {
             let Place { workspace, cwd } = delegated::locate(site, start).await?;
             start.record(&spec, &workspace, &cwd)

@@ -17,8 +17,7 @@ use crate::turn::{Record, Records};
 
 const FILE: &str = "delegations.json";
 
-/// The most bytes of answers and messages that the file keeps. JSON escaping can make them six
-/// times as long.
+/// The most bytes of answers and messages kept. JSON escaping can make them six times as long.
 const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 
 #[derive(Clone)]
@@ -87,12 +86,11 @@ impl DelegationStore {
     }
 
     fn load(&self) -> Result<DelegationFile, Fault> {
-        let read = none_if_missing(
-            &self.path(),
-            self.open(IfMissing::Fail).and_then(|folder| folder.read(FILE)),
-        );
+        let read = self.open(IfMissing::Fail).and_then(|folder| folder.read(FILE));
         let hint = "repair the file or move it away; Codex still has the threads";
-        Ok(read.map_err(|fault| fault.hint(hint))?.unwrap_or_default())
+        Ok(none_if_missing(&self.path(), read)
+            .map_err(|fault| fault.hint(hint))?
+            .unwrap_or_default())
     }
 
     fn open(&self, missing: IfMissing) -> std::io::Result<NoFollowFolder> {
@@ -140,8 +138,7 @@ impl DelegationStore {
     }
 }
 
-/// Keeps the file under its size limit, since records are never removed. The threads keep all
-/// answers.
+/// Keeps the file under its size limit, since no record is removed. The threads keep all answers.
 fn drop_old_answers(all: &mut [Delegation]) {
     let mut room = ANSWER_BYTES;
     for record in all.iter_mut().rev() {

@@ -27,8 +27,7 @@ pub(super) enum RunStage {
     Running,
     /// The result is in the queue, and the run has left the schedule.
     Ended(Option<Code>),
-    /// The intent was canceled, replaced or run by another executor, and the run has left the
-    /// schedule.
+    /// The run has left the schedule, since its intent was canceled, replaced or run elsewhere.
     Dropped,
 }
 
@@ -57,23 +56,13 @@ impl LocalQueue {
 
     /// Claims the intent of a waiting run, and starts a runner for its turn.
     pub(super) fn start(&self, scheduled: &ScheduledRun) -> Result<RunStage, Fault> {
+        let id = &scheduled.intent.id;
         if !self.is_admitted(scheduled)?
-            || !self.claim(
-                &scheduled.intent.id,
-                &scheduled.attempt(),
-                NEVER_EXPIRES,
-                scheduled.replaces(),
-            )?
+            || !self.claim(id, &scheduled.attempt(), NEVER_EXPIRES, scheduled.replaces())?
         {
-            tracing::debug!(
-                id = scheduled.intent.id,
-                "the intent waits for a pause or another's claim"
-            );
+            tracing::debug!(id, "the intent waits for a back-off or another executor's claim");
             return Ok(RunStage::Waiting);
-        } else if !self
-            .find(&scheduled.intent.id)?
-            .is_some_and(|intent| is_wanted(scheduled, &intent))
-        {
+        } else if !self.find(id)?.is_some_and(|intent| is_wanted(scheduled, &intent)) {
             return self.record_if_ended(scheduled);
         }
         self.mark_running(scheduled)?;
@@ -104,17 +93,13 @@ impl LocalQueue {
         let mut intent = scheduled.intent.clone();
         intent.status = IntentStatus::Running;
         intent.updated_at.clone_from(&now);
-        self.files.replace(
-            RecordKind::Attempts,
-            &attempt,
-            &attempt_record(scheduled, &intent.id, &now),
-        )?;
-        let executor_id = scheduled.executor.clone();
+        let record = attempt_record(scheduled, &intent.id, &now);
+        self.files.replace(RecordKind::Attempts, &attempt, &record)?;
         intent.lease = Some(IntentLease {
             attempt_id: attempt,
             claimed_at: now,
             expires_at: NEVER_EXPIRES.into(),
-            executor_id,
+            executor_id: scheduled.executor.clone(),
         });
         self.save(&intent)
     }
@@ -201,7 +186,7 @@ impl LocalQueue {
             current.and_then(|stored| stored.lease).map_or(now.clone(), |lease| lease.claimed_at);
         let mut attempt = attempt_record(scheduled, &intent.id, &started_at);
         attempt["status"] =
-            json!(if status == IntentStatus::Completed { status } else { IntentStatus::Failed });
+            json!(if outcome.status == Status::Ok { "completed" } else { "failed" });
         attempt["finishedAt"] = json!(now);
         attempt["outputPath"] = json!(self.files.path(RecordKind::Outputs, &attempt_id));
         intent.error = outcome.error.as_ref().map(|fault| fault.message.clone());
@@ -296,7 +281,7 @@ fn output(mut outcome: Outcome) -> Value {
         "via": "workspace",
         "threadId": result.thread_id,
         "turnId": result.turn_id,
-        "status": if outcome.status == Status::Ok { IntentStatus::Completed } else { IntentStatus::Failed },
+        "status": if outcome.status == Status::Ok { "completed" } else { "failed" },
         "outputText": answer,
         "error": outcome.error,
     }});

@@ -43,16 +43,9 @@ impl QueueFiles {
     }
 
     pub fn names(&self, kind: RecordKind) -> Result<Vec<String>, Fault> {
-        let files = none_if_missing(
-            &self.folder(kind),
-            self.open(kind, IfMissing::Fail).and_then(NoFollowFolder::names),
-        )?;
-        Ok(files
-            .iter()
-            .flatten()
-            .filter_map(|file| file.strip_suffix(".json"))
-            .map(str::to_owned)
-            .collect())
+        let files = self.open(kind, IfMissing::Fail).and_then(NoFollowFolder::names);
+        let files = none_if_missing(&self.folder(kind), files)?.unwrap_or_default();
+        Ok(files.iter().filter_map(|file| file.strip_suffix(".json")).map(str::to_owned).collect())
     }
 
     pub fn read<T: DeserializeOwned>(

@@ -154,8 +154,7 @@ impl LocalQueue {
         self.release(id, &ours).and(canceled)
     }
 
-    /// Schedules each due intent that is not scheduled yet, and lets the timer retry those that
-    /// are.
+    /// Schedules each due intent, or lets the timer retry it if it is already scheduled.
     pub(super) fn schedule_due(&self, params: &RunDueParams) -> Result<RunDueReply, Fault> {
         let IntentBatch { intents, mut unreadable, .. } = self.scan()?;
         // The timer is about to retry these intents, and will report any refusal again.
@@ -213,8 +212,7 @@ impl LocalQueue {
         self.get(id).or_else(|fault| self.find(id)?.ok_or(fault))
     }
 
-    /// For an intent that is not scheduled: whether its status is `running` although nothing runs
-    /// it.
+    /// Whether an unscheduled intent has the status `running` although nothing runs it.
     fn is_abandoned(&self, intent: &Intent, now: Timestamp) -> bool {
         let is_dead = |attempt: &str| {
             let outcome =

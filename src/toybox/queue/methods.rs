@@ -21,7 +21,6 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::rpc::{Raw, raw};
 use crate::protocol::{Code, Fault};
-
 use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
 
 const POLL: Duration = Duration::from_millis(50);

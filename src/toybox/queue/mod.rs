@@ -66,10 +66,8 @@ impl LocalQueue {
     }
 
     fn of_scheduled_run(config: &ToyboxConfig, scheduled: &ScheduledRun) -> Self {
-        Self::new(
-            ToyboxConfig { launch: scheduled.launch.clone(), ..config.clone() },
-            scheduled.intent.mode,
-        )
+        let config = ToyboxConfig { launch: scheduled.launch.clone(), ..config.clone() };
+        Self::new(config, scheduled.intent.mode)
     }
 
     fn find(&self, id: &str) -> Result<Option<Intent>, Fault> {
@@ -187,11 +185,8 @@ impl LocalQueue {
             let path = self.files.path(RecordKind::Outputs, name);
             let mut entry = json!({"attemptId": attempt["id"], "outputPath": path});
             let missing = || Fault::storage(&path, "the file is missing");
-            match self
-                .files
-                .read(RecordKind::Outputs, name)
-                .and_then(|output| output.ok_or_else(missing))
-            {
+            let read = self.files.read(RecordKind::Outputs, name);
+            match read.and_then(|output| output.ok_or_else(missing)) {
                 Ok(output) => entry["output"] = output,
                 Err(fault) => entry["error"] = fault.message.into(),
             }
@@ -223,8 +218,7 @@ impl ReplyPage {
     }
 }
 
-/// The name of an attempt's output. The folder in its stored path is ignored, since it is
-/// untrusted.
+/// The name of an attempt's output. The rest of its stored path is untrusted, and ignored.
 fn output_name(attempt: &Value) -> Option<&str> {
     let name = attempt["outputPath"].as_str()?.rsplit('/').next()?;
     Some(name.strip_suffix(".json").unwrap_or(name))

@@ -1,6 +1,5 @@
-//! The intents that this machine will run. Each scheduled run is a copy of an intent in the
-//! account's state, where no sandboxed turn can create or change one. Only these copies are ever
-//! run.
+//! The intents that this machine will run. A scheduled run is a copy of an intent in the account's
+//! state, where no sandboxed turn can create or change it. Only these copies are ever run.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;

@@ -115,8 +115,7 @@ impl QueueTimer {
             let changed =
                 self.schedule.folder().metadata().and_then(|metadata| metadata.modified()).ok();
             if is_recheck || listed.is_none() || changed != listed {
-                // Trust only an old mtime: a second change within one clock tick would not alter
-                // it.
+                // Trust only an old mtime: a second change in the same tick would not alter it.
                 listed = changed
                     .filter(|at: &SystemTime| at.elapsed().is_ok_and(|age| age > RETRY_DELAY));
                 self.list(is_recheck).await?;
@@ -164,8 +163,7 @@ impl QueueTimer {
         }
     }
 
-    /// Records the run's result if it has ended, or starts it if `may_start`, and updates its
-    /// entry.
+    /// Records the run's result or, if `may_start`, starts the run. Then updates its entry.
     async fn step(&mut self, name: String, may_start: bool) {
         let mut entry = TimerEntry {
             due: Timestamp::MAX,
@@ -182,10 +180,9 @@ impl QueueTimer {
             let stage = match queue.record_if_ended(&scheduled)? {
                 RunStage::Waiting if may_start => queue.start(&scheduled).inspect_err(|fault| {
                     if scheduled.start_failure.as_ref() != Some(fault) {
-                        let _ = self.schedule.put(&ScheduledRun {
-                            start_failure: Some(fault.clone()),
-                            ..scheduled.clone()
-                        });
+                        let start_failure = Some(fault.clone());
+                        let _ =
+                            self.schedule.put(&ScheduledRun { start_failure, ..scheduled.clone() });
                     }
                 })?,
                 stage => stage,
@@ -198,11 +195,7 @@ impl QueueTimer {
                 return;
             }
             Ok(Some((scheduled, RunStage::Ended(code)))) => {
-                tracing::debug!(
-                    id = scheduled.intent.id,
-                    ?code,
-                    "recorded the result of an intent"
-                );
+                tracing::debug!(id = scheduled.intent.id, ?code, "the intent has ended");
                 self.entries.remove(&name);
                 return clean_up(&scheduled, code).await;
             }

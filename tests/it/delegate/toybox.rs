@@ -160,3 +160,18 @@ fn a_link_among_the_files_is_not_written_through() {
         assert_eq!([host.sh("ls -A other"), host.read("other/file")], ["file", "{}"]);
     }
 }
+
+#[test]
+fn every_advertised_method_is_dispatched_and_scripts_are_not() {
+    let fleet = fleet();
+    let mut rpc = serve(&fleet.hosts[0], codex_fleet());
+    let advertised = rpc.call("toybox.initialize", json!({}))["capabilities"].take();
+    let mut is_served = |method: &str| {
+        rpc.try_call(method, json!({})).err().is_none_or(|error| error["code"] != -32601)
+    };
+    for method in advertised["toyboxMethodMetadata"].as_array().unwrap() {
+        assert!(is_served(method["name"].as_str().unwrap()), "{method}");
+        assert!(method["description"].as_str().unwrap().ends_with('.'), "{method}");
+    }
+    assert!(is_served("dispatch.list") && !is_served("functions.list"));
+}
