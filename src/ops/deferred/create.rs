@@ -130,7 +130,7 @@ impl QueueClient {
         }
 
         let id = draft.id();
-        let reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
+        let mut reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
             Err(fault) if fault.code == Code::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
@@ -150,7 +150,8 @@ impl QueueClient {
             }
             reply => reply?,
         };
-        Ok(Outcome::ok(CreatedIntent { notes, ..reply }))
+        reply.notes.extend(notes);
+        Ok(Outcome::ok(reply))
     }
 
     /// An upper bound on how far the host's clock is ahead of ours, so that nothing runs early.
