@@ -14,6 +14,7 @@ op_visit() {
   hide_from_git
   ln -sn "=$2" id
   # The inode is part of the id, because a copy of the folder has the same link.
+  # shellcheck disable=SC2012
   printf '%s%s\n' "$(readlink id)" "$(ls -di id | tr -d ' ')"
   [ -n "$3" ] || exit 0
   find . -name 'visit-*' -type l -mmin +30 -exec rm -f {} +

@@ -43,7 +43,7 @@ fn one_timer_serves_the_queue_and_any_command_restarts_it() {
     deferred(&fleet, &["create", "behind", "--id", "behind"]).ok();
     deferred(&fleet, &["create", "far", "--id", "far", "--at", "2h"]).ok();
     fleet.model.wait_at("g", 1);
-    eventually("one waiter", || processes(&fleet, "toybox wait").len() == 1);
+    eventually("one timer", || processes(&fleet, "toybox wait").len() == 1);
     assert_eq!(queue.read("claims/cut")["leaseExpiresAt"], "9999-01-01T00:00:00.000Z");
     // Simulate a reboot.
     kill(&fleet, "toybox wait");
