@@ -2,7 +2,7 @@
 //! that runs in that shell is written once, above this module.
 
 mod child;
-mod remarks;
+mod notices;
 pub mod ssh;
 
 use std::pin::Pin;
@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use self::remarks::{Announcer, NoticeSink, Remarks};
+pub use self::notices::{Announcer, NoticeSink, Remarks};
 use crate::protocol::Fault;
 
 /// The way to a host.

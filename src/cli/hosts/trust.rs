@@ -1,7 +1,6 @@
 //! `hosts trust`.
 
 use indexmap::IndexMap;
-use rustix::termios::{QueueSelector, tcflush};
 
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{self, Show};
@@ -41,7 +40,7 @@ async fn ask(context: &Context, keys: &[Proposal]) -> bool {
     output::err(rows(keys).trim_end());
     let question = format!("Trust {}? [y/N] ", count(keys.len(), "new key"));
     // A yes that was typed before the fingerprints were shown must not count.
-    let _ = tcflush(std::io::stdin(), QueueSelector::IFlush);
+    context.screen.discard_typed();
     let screen = context.screen.clone();
     let answer = tokio::task::spawn_blocking(move || screen.ask(&question, Echo::Shown)).await;
     answer.ok().flatten().is_some_and(|it| ["y", "yes"].contains(&&*it.trim().to_lowercase()))

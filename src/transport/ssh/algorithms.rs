@@ -3,7 +3,6 @@
 use russh::keys::{Algorithm, HashAlg};
 use russh::{AlgorithmKind, Preferred, cipher, compression, kex, mac};
 
-use super::failure::Failure;
 use super::pattern;
 
 /// The defaults where no `ssh` gives its own.
@@ -93,14 +92,14 @@ impl List {
         self.0.split(',')
     }
 
-    fn usable<T: for<'a> TryFrom<&'a str>>(&self, option: &str) -> Result<Vec<T>, Failure> {
+    fn usable<T: for<'a> TryFrom<&'a str>>(&self, option: &str) -> Result<Vec<T>, String> {
         let usable: Vec<_> = self.names().filter_map(|name| name.try_into().ok()).collect();
         if usable.is_empty() { Err(nothing_usable(option)) } else { Ok(usable) }
     }
 }
 
-fn nothing_usable(option: &str) -> Failure {
-    Failure::unsupported(format!("the native client has none of ssh_config's {option}"))
+fn nothing_usable(option: &str) -> String {
+    format!("the native client has none of ssh_config's {option}")
 }
 
 /// Whether the native client can sign and verify with keys of this type.
@@ -150,7 +149,7 @@ impl Algorithms {
     }
 
     /// `on_file` has the types of the keys that known_hosts lists for the host.
-    pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, Failure> {
+    pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, String> {
         let mut plain = Vec::new();
         let mut certified = Vec::new();
         // russh asks for all certificates before any key, so one that follows a key is left out.
@@ -162,8 +161,7 @@ impl Algorithms {
             } else if plain.is_empty() {
                 certified.push(algorithm);
             } else if has_authority && !plain.contains(&algorithm) {
-                let reason = "HostKeyAlgorithms puts a certificate after a plain key";
-                return Err(Failure::unsupported(reason.to_owned()));
+                return Err("HostKeyAlgorithms puts a certificate after a plain key".to_owned());
             }
         }
         if plain.is_empty() && certified.is_empty() {

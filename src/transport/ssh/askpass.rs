@@ -13,10 +13,10 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::auth::Prompts;
-use super::clock::Clock;
 use super::config::Options;
-use super::failure::cannot_connect;
+use super::faults::cannot_connect;
+use super::questions::Prompts;
+use super::timer::Clock;
 use super::{Echo, Env, Prompter};
 use crate::protocol::{Code, Fault};
 use crate::text::one_line;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 
-use super::clock::Clock;
 use super::connection::Connection;
 use super::connector::Connector;
 use super::failure::Failure;
+use super::timer::Clock;
 use super::{NewKey, Settings, Target};
 use crate::protocol::Fault;
 use crate::transport::Announcer;

@@ -1,88 +1,16 @@
 //! A finished login, by either client, and the processes that run over it.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::sync::Mutex;
 
-use super::channel;
-use super::clock::Clock;
-use super::config::Options;
 use super::connector::Connector;
-use super::failure::cannot_connect;
-use super::jump::excuse_stalls;
-use super::system::{Master, THROUGH_SSH};
-use super::wire::Wire;
+use super::faults::cannot_connect;
+use super::hop::Hop;
 use crate::protocol::Fault;
 use crate::transport::Process;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ClientKind {
-    Native,
-    SystemSsh,
-}
-
-/// A login on one machine: the target, or a jump host on the way to it.
-#[derive(Clone)]
-pub enum Hop {
-    Native(Arc<Wire>),
-    System(Arc<Master>),
-}
-
-impl Hop {
-    pub fn options(&self) -> &Arc<Options> {
-        match self {
-            Self::Native(wire) => &wire.options,
-            Self::System(master) => master.options(),
-        }
-    }
-
-    pub fn native(&self) -> Option<Arc<Wire>> {
-        match self {
-            Self::Native(wire) => Some(wire.clone()),
-            Self::System(_) => None,
-        }
-    }
-
-    pub fn is_closed(&self) -> bool {
-        match self {
-            Self::Native(wire) => wire.handle.is_closed(),
-            Self::System(master) => master.is_closed(),
-        }
-    }
-
-    /// Says why, if this login or one that carries it is held by the system's `ssh`.
-    pub fn fallback(&self) -> Option<String> {
-        match self {
-            Self::System(master) => Some(format!("{THROUGH_SSH}{}", master.reason())),
-            Self::Native(wire) => {
-                let jump = wire.through.as_ref()?;
-                Some(format!("jump host {} {}", jump.options().target.host, jump.fallback()?))
-            }
-        }
-    }
-
-    /// `None` if the host allows no more sessions on this login.
-    async fn exec(&self, command: &str, clock: &Clock) -> Result<Option<Process>, Fault> {
-        clock.doing("opening a session");
-        let wire = match self {
-            Self::Native(wire) => wire,
-            Self::System(master) => return master.exec(command).await,
-        };
-        let jump = wire.through.as_ref().and_then(Self::native);
-        let opened = tokio::select! {
-            opened = wire.handle.channel_open_session() => opened,
-            never = excuse_stalls(jump, clock, |_| pending()) => never,
-        };
-        match opened {
-            Ok(channel) => Ok(Some(channel::start(wire.clone(), channel, command))),
-            Err(russh::Error::ChannelOpenFailure(_)) => Ok(None),
-            Err(_) => Err(cannot_connect(wire.end.reason().await)),
-        }
-    }
-}
 
 /// A login on a host. Clones share it, and it ends with the last clone and the last process.
 #[derive(Clone)]

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::clock::Clock;
 use super::config::Options;
 use super::failure::Failure;
-use super::watched::Stamp;
+use super::file_cache::Stamp;
+use super::timer::Clock;
 
 /// How long a success or a refusal stands. It is as long as sshd's penalty for any refusal, so
 /// that a caller who keeps trying cannot make the penalty grow.

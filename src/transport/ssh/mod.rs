@@ -9,28 +9,27 @@
 mod algorithms;
 mod askpass;
 mod auth;
-mod channel;
 mod client;
-mod clock;
 mod config;
 mod connection;
 mod connector;
 mod failure;
+mod faults;
+mod file_cache;
 mod gate;
-mod jump;
+mod hop;
 mod known_hosts;
-mod memory;
-mod native;
+mod new_key;
 mod pattern;
 mod penalties;
 mod proxy_command;
+mod questions;
 mod retry;
-mod stream;
+mod state_store;
 mod system;
 mod target;
+mod timer;
 mod trust;
-mod watched;
-mod wire;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -39,9 +38,9 @@ use std::sync::Arc;
 pub use client::Client;
 pub use config::tree;
 pub use connection::Connection;
+pub use new_key::NewKey;
 pub use system::THROUGH_SSH;
 pub use target::{ConfigFile, Target, is_ipv6};
-pub use trust::NewKey;
 
 use super::NoticeSink;
 

@@ -19,11 +19,10 @@ use russh::keys::ssh_key::public::KeyData;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use super::clock::Clock;
 use super::config::Options;
-use super::connection::ClientKind;
-use super::memory::{Remembered, ServerMemory};
-use super::wire::Wire;
+use super::hop::Wire;
+use super::state_store::{Remembered, ServerMemory};
+use super::timer::Clock;
 use crate::protocol::{Code, Fault};
 
 /// The price of a connection that tries no key or password.
@@ -38,6 +37,12 @@ const FAILURES_IN_A_ROW: usize = 3;
 /// How long the result of a login is a guide to the next.
 const RESULT_STANDS: Duration = Duration::from_secs(30);
 const FIRST_RELEASE: (u32, u32) = (9, 8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ClientKind {
+    Native,
+    SystemSsh,
+}
 
 pub struct Servers {
     memory: Arc<ServerMemory>,

@@ -10,9 +10,9 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use dashmap::DashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::clock::Clock;
 use super::config::{Options, Proxy};
 use super::failure::Failure;
+use super::timer::Clock;
 
 /// Under the 10 unfinished logins at which a default sshd starts dropping connections.
 const HANDSHAKES_AN_ENDPOINT: usize = 8;

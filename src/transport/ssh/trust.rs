@@ -11,62 +11,11 @@ use russh::keys::{Certificate, HashAlg, PublicKeyOrCertificate};
 
 use super::config::{NewKeys, Options};
 use super::failure::Failure;
+use super::file_cache::Watched;
 use super::known_hosts::{self, Entry, KnownHosts, Marker};
-use super::pattern;
-use super::watched::Watched;
+use super::{NewKey, pattern};
 use crate::protocol::{Code, Fault, hint};
 use crate::text::quote;
-
-/// A key that a host has shown it holds, when known_hosts has none for it.
-#[derive(Clone, Debug)]
-pub struct NewKey {
-    /// What known_hosts will list it under.
-    pub name: String,
-    /// Set when the key is that of a jump host, which must be trusted before we can look past it.
-    pub jump_host: Option<String>,
-    /// Why the certificate that came with the key does not vouch for it.
-    pub bad_certificate: Option<String>,
-    key: KeyData,
-    options: Arc<Options>,
-}
-
-impl NewKey {
-    pub(super) fn new(key: KeyData, options: Arc<Options>) -> Self {
-        let name = options.known_hosts_name();
-        Self { name, jump_host: None, bad_certificate: None, key, options }
-    }
-
-    pub fn algorithm(&self) -> String {
-        self.key.algorithm().to_string()
-    }
-
-    pub fn fingerprint(&self) -> String {
-        self.key.fingerprint(HashAlg::Sha256).to_string()
-    }
-
-    /// Where it would be recorded; `None` under `UserKnownHostsFile none`.
-    pub fn file(&self) -> Option<&PathBuf> {
-        self.options.user_known_hosts.first()
-    }
-
-    pub fn fault(&self) -> Fault {
-        let whose = match &self.jump_host {
-            Some(name) => format!("the key of the jump host {name}"),
-            None => "the host's key".into(),
-        };
-        let fault = Fault::new(Code::HostKeyUnknown, format!("{whose} is not in known_hosts"));
-        match &self.bad_certificate {
-            Some(why) => Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
-                .hint(hint![
-                    "have the certificate issued again, or check the key itself with ",
-                    HostsTrust
-                ]),
-            None => {
-                fault.hint(hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"])
-            }
-        }
-    }
-}
 
 /// Every known_hosts file that a client has read.
 #[derive(Default)]
@@ -218,7 +167,8 @@ impl Listing<'_> {
         }
         let unrevoked = first_keys.into_iter().filter(|key| own.refuse_revoked(key).is_ok());
         let on_file: Vec<_> = unrevoked.map(KeyData::algorithm).collect();
-        self.options.algorithms.offer(&on_file, own.marked(Marker::Authority).next().is_some())
+        let has_authority = own.marked(Marker::Authority).next().is_some();
+        self.options.algorithms.offer(&on_file, has_authority).map_err(Failure::unsupported)
     }
 
     /// Like [`check`](Self::check), but records a new key where ssh_config says to.
@@ -396,8 +346,8 @@ mod tests {
     use russh::keys::ssh_key::private::Ed25519Keypair;
 
     use super::*;
-    use crate::transport::ssh::clock::Clock;
     use crate::transport::ssh::config::Resolver;
+    use crate::transport::ssh::timer::Clock;
     use crate::transport::ssh::{ConfigFile, Target};
 
     fn key(seed: u8) -> PrivateKey {

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
-use crate::transport::ssh::clock::Clock;
+use crate::transport::ssh::timer::Clock;
 
 /// Agents answer in turn, and their listen queues are short.
 const REQUESTS_AT_ONCE: usize = 4;

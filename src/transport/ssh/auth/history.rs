@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::transport::ssh::memory::Remembered;
+use crate::transport::ssh::state_store::Remembered;
 
 /// More than any agent holds, so only keys that are long gone are forgotten.
 const REFUSED_LIMIT: usize = 256;

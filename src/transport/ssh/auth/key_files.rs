@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use russh::keys::agent::AgentIdentity as Identity;
+use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Certificate, PrivateKey, PublicKey, decode_secret_key};
 use tokio::sync::OnceCell;
 
-use super::keys::{Holder, key_of, on_a_token};
 use super::{Credentials, Login, Obstacle};
 use crate::text::quote;
-use crate::transport::ssh::clock::Clock;
 use crate::transport::ssh::config::Options;
-use crate::transport::ssh::watched::Watched;
+use crate::transport::ssh::file_cache::Watched;
+use crate::transport::ssh::timer::Clock;
 use crate::transport::ssh::{Echo, algorithms};
 
 #[derive(Default)]
@@ -28,6 +28,12 @@ pub(super) struct KeyFile {
     locked: bool,
     /// Empty until a passphrase has been asked for; `None` if there is no private key to be had.
     pub private: OnceCell<Option<Arc<PrivateKey>>>,
+}
+
+#[derive(Clone)]
+pub(super) enum Holder {
+    Agent(Box<Identity>),
+    File(PathBuf, Arc<KeyFile>),
 }
 
 impl KeyFile {
@@ -179,6 +185,14 @@ pub(super) fn certificate_paths(options: &Options) -> Vec<PathBuf> {
     }
     let beside = |key: &PathBuf| format!("{}-cert.pub", key.display()).into();
     options.identity_files.iter().map(beside).collect()
+}
+
+pub(super) fn key_of(identity: &Identity) -> KeyData {
+    identity.public_key().key_data().clone()
+}
+
+pub(super) fn on_a_token(identity: &Identity) -> bool {
+    identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
 pub(super) fn add_to_agent(path: &Path) -> String {

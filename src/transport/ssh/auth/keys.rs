@@ -1,8 +1,5 @@
 //! The keys and certificates to offer a host, in OpenSSH's order, and signing with them.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
 use russh::client::AuthResult;
 use russh::keys::agent::AgentIdentity as Identity;
 use russh::keys::signature::Signer as _;
@@ -12,10 +9,10 @@ use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, HashAlg, PrivateKeyWithHashAlg};
 
 use super::agent::Agent;
-use super::key_files::{KeyFile, add_to_agent, certificate_paths};
+use super::key_files::{Holder, add_to_agent, certificate_paths, key_of, on_a_token};
 use super::{Login, Obstacle};
 use crate::transport::ssh::algorithms::RSA_HASHES;
-use crate::transport::ssh::wire::Wire;
+use crate::transport::ssh::hop::Wire;
 
 const CHECK_AGENT: &str = "check the agent with `ssh-add -l`";
 
@@ -28,12 +25,6 @@ pub struct Offer {
     /// `None` for an old-style locked key with no `.pub` beside it.
     shown: Option<Identity>,
     holder: Holder,
-}
-
-#[derive(Clone)]
-pub(super) enum Holder {
-    Agent(Box<Identity>),
-    File(PathBuf, Arc<KeyFile>),
 }
 
 impl Offer {
@@ -239,14 +230,6 @@ impl From<russh::SendError> for Obstacle {
     fn from(_: russh::SendError) -> Self {
         Self::new("the connection closed", "try again")
     }
-}
-
-pub(super) fn key_of(identity: &Identity) -> KeyData {
-    identity.public_key().key_data().clone()
-}
-
-pub(super) fn on_a_token(identity: &Identity) -> bool {
-    identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
 fn same(a: &Identity, b: &Identity) -> bool {

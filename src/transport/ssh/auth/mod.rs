@@ -2,10 +2,9 @@
 
 mod agent;
 mod history;
+mod interactive;
 mod key_files;
 mod keys;
-mod prompts;
-mod typed;
 
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
@@ -19,13 +18,14 @@ use self::agent::Agents;
 use self::history::KeyHistory;
 use self::key_files::KeyFiles;
 use self::keys::Offer;
-pub use self::prompts::Prompts;
-use super::clock::Clock;
 use super::config::Options;
-use super::failure::{Failure, cannot_connect};
-use super::memory::ServerMemory;
+use super::failure::Failure;
+use super::faults::cannot_connect;
+use super::hop::Wire;
 use super::penalties::{self, Server};
-use super::wire::Wire;
+use super::questions::Prompts;
+use super::state_store::ServerMemory;
+use super::timer::Clock;
 use super::{Env, Prompter, askpass};
 use crate::protocol::{Code, Fault};
 use crate::text::count;

@@ -1,9 +1,9 @@
 //! Without an `ssh` to check the files, a mistyped `ProxyJump` must still not pass in silence.
 
-use super::answer::Line;
+use super::resolved::Line;
 use crate::protocol::Fault;
 use crate::text::nearest;
-use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::pattern;
 
 const KEYWORDS: &str = "addkeystoagent addressfamily batchmode bindaddress bindinterface

@@ -2,11 +2,13 @@
 //! `Match` wrong. It costs more than the rest of a connection, so hosts that must get the same
 //! answer share one.
 
-mod answer;
-mod files;
+mod account;
 mod keywords;
 mod openssh;
 mod options;
+mod parsed;
+mod release;
+mod resolved;
 mod tokens;
 pub mod tree;
 
@@ -18,14 +20,15 @@ use dashmap::DashMap;
 use futures::future::BoxFuture;
 use tokio::sync::{OnceCell, Semaphore};
 
-use self::answer::{Answer, Line};
-use self::files::Files;
+use self::account::Account;
 use self::openssh::OpenSsh;
-pub use self::openssh::{Release, release};
 pub use self::options::{Family, HopRole, NewKeys, Options, Proxy};
-use self::tokens::{Account, expand_path};
-use super::clock::Clock;
-use super::failure::bad_config;
+use self::parsed::Files;
+pub use self::release::{Release, release};
+use self::resolved::{Answer, Line};
+use self::tokens::expand_path;
+use super::faults::bad_config;
+use super::timer::Clock;
 use super::{ConfigFile, Env, Target};
 use crate::protocol::{Code, Fault};
 

@@ -5,19 +5,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use super::answer::{Answer, Line};
+use super::account::Account;
 use super::options::HopRole;
-use super::tokens::Account;
+use super::release::release;
+use super::resolved::{Answer, Line};
 use crate::protocol::{Code, Fault};
-use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::{ConfigFile, Env, Target};
 
 const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
 /// We use no forwarding, so the paths of one can carry back the account's name and home.
 const ACCOUNT_FORWARD: [&str; 3] = ["-oClearAllForwardings=no", "-L", "/%u:/%d"];
-
-/// The major and minor version of OpenSSH.
-pub type Release = (u32, u32);
 
 pub struct OpenSsh {
     pub program: PathBuf,
@@ -120,11 +118,4 @@ fn line(text: &str) -> Option<Line> {
 fn account(forward: &str) -> Option<Account> {
     let (user, home) = forward.strip_prefix('/')?.split_once(" //")?;
     Some(Account { user: user.into(), home: format!("/{home}") })
-}
-
-/// The release that a version string or a log names, if it is OpenSSH's.
-pub fn release(text: &str) -> Option<Release> {
-    let version = text.split_once("OpenSSH_")?.1.trim_start_matches("for_Windows_");
-    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }

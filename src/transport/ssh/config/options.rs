@@ -11,9 +11,9 @@ use super::tokens::Tokens;
 use super::{Answer, Line};
 use crate::protocol::Fault;
 use crate::transport::ssh::algorithms::{self, Algorithms, List};
-use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::faults::bad_config;
+use crate::transport::ssh::file_cache::Stamp;
 use crate::transport::ssh::target::with_port;
-use crate::transport::ssh::watched::Stamp;
 use crate::transport::ssh::{Env, Target, known_hosts, pattern};
 
 /// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.

@@ -5,39 +5,10 @@ use std::path::PathBuf;
 use sha1::{Digest, Sha1};
 
 use super::Answer;
+use super::account::Account;
 use crate::protocol::Fault;
-use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::{Env, Target};
-
-/// The local account.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Account {
-    pub user: String,
-    pub home: String,
-}
-
-impl Account {
-    /// OpenSSH goes by the user database and not by `HOME`, so its word is taken when it gives one.
-    pub fn guess(env: &Env) -> Self {
-        let uid = rustix::process::getuid().as_raw().to_string();
-        let listed = |field: usize| {
-            let passwd = std::fs::read_to_string("/etc/passwd").ok()?;
-            let line = passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid))?;
-            line.split(':').nth(field).map(str::to_owned)
-        };
-        let find =
-            |name, field| env.get(name).cloned().or_else(|| listed(field)).unwrap_or_default();
-        Self { user: find("USER", 0), home: find("HOME", 5) }
-    }
-
-    pub fn tilde(&self, path: &str) -> String {
-        let own = path.strip_prefix('~').map(|rest| rest.strip_prefix(&self.user).unwrap_or(rest));
-        match own.filter(|rest| rest.is_empty() || rest.starts_with('/')) {
-            Some(rest) => format!("{}{rest}", self.home),
-            None => path.to_owned(),
-        }
-    }
-}
 
 pub struct Tokens<'a> {
     alias: &'a str,

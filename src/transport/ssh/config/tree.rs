@@ -5,12 +5,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-pub use super::answer::Line;
-use super::tokens::Account;
+use super::account::Account;
+pub use super::resolved::Line;
 use crate::protocol::Fault;
 use crate::transport::ssh::ConfigFile;
-use crate::transport::ssh::failure::bad_config;
-use crate::transport::ssh::watched::{self, Stamp};
+use crate::transport::ssh::faults::bad_config;
+use crate::transport::ssh::file_cache::{self, Stamp};
 
 const SYSTEM: &str = "/etc/ssh";
 /// OpenSSH's limit, and ours on the included files of all levels together.
@@ -98,7 +98,7 @@ impl Tree {
     }
 
     fn load(&mut self, path: PathBuf, scope: Scope) -> Result<File, Fault> {
-        let text = watched::read(&path).map_err(|error| unreadable(&path, &error))?;
+        let text = file_cache::read(&path).map_err(|error| unreadable(&path, &error))?;
         self.has_mark |= text.starts_with('\u{feff}');
         self.paths.insert(path.clone());
         self.parse(path, text.trim_start_matches('\u{feff}'), scope)

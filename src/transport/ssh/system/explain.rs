@@ -4,7 +4,8 @@
 use super::{SshInvocation, THROUGH_SSH};
 use crate::protocol::{Code, Fault, hint};
 use crate::text::quote;
-use crate::transport::ssh::failure::{Failure, cannot_connect, dropped};
+use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::faults::{cannot_connect, dropped};
 
 /// How many of the last lines are quoted.
 const QUOTED_LINES: usize = 8;

@@ -11,7 +11,7 @@ use crate::protocol::Fault;
 use crate::text::quote_all;
 use crate::transport::ssh::Env;
 use crate::transport::ssh::config::{HopRole, NewKeys, Options, Proxy};
-use crate::transport::ssh::failure::cannot_connect;
+use crate::transport::ssh::faults::cannot_connect;
 use crate::transport::ssh::proxy_command::without_quiet;
 
 /// Leaves out what the native client leaves out, as `scp` does.

@@ -20,17 +20,19 @@ use tokio::process::{Child, ChildStdin, Command};
 
 pub use self::explain::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 pub use self::invocation::SshInvocation;
+use super::NewKey;
 use super::askpass::{QuestionRelay, no_private_folder, private_folder};
-use super::auth::Prompts;
-use super::clock::Clock;
 use super::config::Options;
-use super::failure::{Failure, cannot_connect};
+use super::failure::Failure;
+use super::faults::cannot_connect;
+use super::known_hosts;
 use super::known_hosts::Marker;
-use super::stream::StderrReader;
+use super::questions::Prompts;
+use super::timer::Clock;
 use super::trust::Trust;
-use super::{NewKey, known_hosts};
 use crate::protocol::{Code, Fault};
 use crate::transport::Process;
+use crate::transport::notices::StderrReader;
 
 /// The words that lead the reason for which the native client is not used.
 pub const THROUGH_SSH: &str = "through the system's ssh, because ";
@@ -99,7 +101,7 @@ impl Master {
         // From here on, the script removes the folder.
         let _ = folder.keep();
         let stdin = child.stdin.take();
-        let stderr = StderrReader::start(&mut child, clock);
+        let stderr = StderrReader::start(&mut child, &clock.remarks);
         let listening = async {
             while !is_listening(&socket) {
                 tokio::time::sleep(SOCKET_POLL).await;
@@ -175,7 +177,7 @@ pub async fn scan(invocation: &SshInvocation, clock: &Clock) -> Result<(), Failu
     let mut command = invocation.command(invocation.scan(&new_keys));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| invocation.cannot_run(&error))?;
-    let stderr = StderrReader::start(&mut child, clock);
+    let stderr = StderrReader::start(&mut child, &clock.remarks);
     let code = child.wait().await.ok().and_then(|status| status.code());
     if let Some(line) = std::fs::read_to_string(&new_keys).unwrap_or_default().lines().next() {
         let key = known_hosts::key_of_line(line).ok_or_else(|| {

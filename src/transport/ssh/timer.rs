@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::failure::is_drop_notice;
+use super::faults::is_drop_notice;
 use crate::protocol::{Code, Fault};
 use crate::transport::Remarks;
 

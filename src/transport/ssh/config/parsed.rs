@@ -4,8 +4,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::answer::Line;
-use super::tokens::Account;
+use super::account::Account;
+use super::resolved::Line;
 use super::tree::{File, Statement, Tree};
 use crate::protocol::Fault;
 use crate::transport::ssh::{ConfigFile, Target};

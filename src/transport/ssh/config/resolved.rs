@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use super::openssh::Release;
-use super::tokens::Account;
+use super::account::Account;
+use super::release::Release;
 use crate::protocol::Fault;
-use crate::transport::ssh::failure::bad_config;
+use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::pattern;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

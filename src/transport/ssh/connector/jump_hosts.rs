@@ -8,14 +8,14 @@ use dashmap::DashMap;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::clock::Clock;
-use super::config::Options;
-use super::connection::{ClientKind, Hop};
-use super::connector::Connector;
-use super::failure::Failure;
-use super::system::Master;
-use super::wire::Wire;
+use super::Connector;
 use crate::protocol::Code;
+use crate::transport::ssh::config::Options;
+use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::hop::{Hop, Wire};
+use crate::transport::ssh::penalties::ClientKind;
+use crate::transport::ssh::system::Master;
+use crate::transport::ssh::timer::Clock;
 
 /// Each tunnel takes a descriptor in one process on the jump host, which often may have 1,024.
 const TUNNELS_A_CONNECTION: usize = 500;
@@ -23,8 +23,6 @@ const TUNNELS_A_CONNECTION: usize = 500;
 const TUNNELS_A_MASTER: usize = 64;
 /// For so long after a jump host timed out, the hosts behind it fail without waiting for it again.
 const JUMP_TIMEOUT_STANDS: Duration = Duration::from_secs(5);
-/// How often a jump host is asked for a sign of life while a host behind it is on the clock.
-const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// A jump host that is silent for so long is worth another login.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -146,23 +144,5 @@ fn has_room(hop: &Hop) -> bool {
     match hop {
         Hop::Native(wire) => Arc::strong_count(wire) <= TUNNELS_A_CONNECTION,
         Hop::System(master) => Arc::strong_count(master) <= TUNNELS_A_MASTER,
-    }
-}
-
-/// sshd serves none of a connection's tunnels while it looks up the name for one of them. That time is
-/// not this host's, so its clock stands whenever the jump host owes us an answer. Ends only if
-/// `meanwhile` does before that answer comes.
-pub async fn excuse_stalls<F: Future>(
-    jump: Option<Arc<Wire>>,
-    clock: &Clock,
-    meanwhile: impl Fn(Arc<Wire>) -> F,
-) -> F::Output {
-    let Some(jump) = jump else { return pending().await };
-    loop {
-        tokio::time::sleep(PING_INTERVAL).await;
-        tokio::select! {
-            _ = clock.paused(jump.handle.send_ping()) => {}
-            done = meanwhile(jump.clone()) => return done,
-        }
     }
 }

@@ -11,22 +11,19 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use russh::ChannelOpenFailure;
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::process::{Child, Command};
-use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::clock::Clock;
-use super::config::{Family, Options};
-use super::connection::Hop;
-use super::failure::{Failure, bad_config, cannot_connect};
-use super::system::Master;
-use super::wire::Wire;
 use crate::protocol::Fault;
 use crate::transport::Remarks;
+use crate::transport::notices::StderrReader;
+use crate::transport::ssh::config::{Family, Options};
+use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::faults::{bad_config, cannot_connect};
+use crate::transport::ssh::timer::Clock;
 
 /// How long one address has before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -37,8 +34,6 @@ const GREETING_LINE_LIMIT: usize = 2048;
 pub struct Stream {
     /// The far end, when there is no proxy.
     pub address: Option<IpAddr>,
-    /// The jump host that carries it.
-    pub through: Option<Hop>,
     pub sever: CancellationToken,
     /// The name and the stderr of the command that carries it.
     pub proxy: Option<(&'static str, StderrReader)>,
@@ -50,28 +45,8 @@ pub struct Stream {
     _command: Option<HangUp>,
 }
 
-trait Io: AsyncRead + AsyncWrite + Send {}
+pub(super) trait Io: AsyncRead + AsyncWrite + Send {}
 impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
-
-/// Passes a child's stderr on to the remarks of a connection attempt.
-pub struct StderrReader {
-    remarks: Remarks,
-    task: JoinHandle<()>,
-}
-
-impl StderrReader {
-    pub fn start(child: &mut Child, clock: &Clock) -> Self {
-        let stderr = child.stderr.take().expect("stderr is piped");
-        let remarks = clock.remarks.clone();
-        Self { task: tokio::spawn(remarks.clone().hear_all(stderr)), remarks }
-    }
-
-    /// Gives a command that is ending a moment to finish its words.
-    pub async fn finish(self) -> String {
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.task).await;
-        self.remarks.text()
-    }
-}
 
 /// Reads along with russh up to the server's version, since russh tells us neither that version
 /// nor the lines before it when the handshake fails.
@@ -140,20 +115,10 @@ impl Stream {
         let stdin = child.stdin.take().expect("stdin is piped");
         let stdout = child.stdout.take().expect("stdout is piped");
         Ok(Self {
-            proxy: Some((name, StderrReader::start(&mut child, clock))),
+            proxy: Some((name, StderrReader::start(&mut child, &clock.remarks))),
             _command: Some(HangUp(child)),
             ..Self::new(tokio::io::join(stdout, stdin), options, CancellationToken::new())
         })
-    }
-
-    pub fn tunnel_by_ssh(
-        jump: Arc<Master>,
-        options: &Options,
-        clock: &Clock,
-    ) -> Result<Self, Fault> {
-        let name = "the tunnel through the jump host";
-        let stream = Self::command(jump.tunnel(options), name, options, clock)?;
-        Ok(Self { through: Some(Hop::System(jump)), ..stream })
     }
 
     /// Gives the cell that will hold the server's version. Lines before it go to `remarks`.
@@ -162,34 +127,9 @@ impl Stream {
         self.greeting.insert(greeting).version.clone()
     }
 
-    pub async fn tunnel(jump: Arc<Wire>, options: &Options) -> Result<Self, Failure> {
-        let (host, port) = (&options.hostname, options.port);
-        match jump.handle.channel_open_direct_tcpip(host, port.into(), "127.0.0.1", 65535).await {
-            Ok(channel) => {
-                let stream =
-                    Self::new(channel.into_stream(), options, jump.end.token.child_token());
-                Ok(Self { through: Some(Hop::Native(jump)), ..stream })
-            }
-            Err(russh::Error::ChannelOpenFailure(
-                ChannelOpenFailure::AdministrativelyProhibited,
-            )) => Err(cannot_connect("the jump host does not allow forwarding to the host")
-                .hint("see AllowTcpForwarding and PermitOpen in `sshd -T` on the jump host")
-                .into()),
-            Err(russh::Error::ChannelOpenFailure(_)) => {
-                Err(cannot_connect(format!("the jump host cannot reach the host's port {port}"))
-                    .into())
-            }
-            Err(_) => {
-                let why = jump.end.reason().await;
-                Err(Failure::Dropped(cannot_connect(format!("lost the jump host: {why}"))))
-            }
-        }
-    }
-
-    fn new(io: impl Io + 'static, options: &Options, sever: CancellationToken) -> Self {
+    pub(super) fn new(io: impl Io + 'static, options: &Options, sever: CancellationToken) -> Self {
         Self {
             address: None,
-            through: None,
             proxy: None,
             greeting: None,
             io: Box::pin(io),

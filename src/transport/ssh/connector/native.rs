@@ -8,18 +8,16 @@ use std::time::Duration;
 use russh::Preferred;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 
-use super::askpass::QuestionRelay;
-use super::auth::{Login, LoginStep};
-use super::clock::Clock;
-use super::config::{Options, Proxy};
-use super::connection::{ClientKind, Hop};
-use super::connector::Connector;
-use super::failure::Failure;
-use super::gate::AttemptKind;
-use super::jump::excuse_stalls;
-use super::proxy_command;
-use super::stream::Stream;
-use super::wire::Wire;
+use super::Connector;
+use crate::transport::ssh::askpass::QuestionRelay;
+use crate::transport::ssh::auth::{Login, LoginStep};
+use crate::transport::ssh::config::{Options, Proxy};
+use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::gate::AttemptKind;
+use crate::transport::ssh::hop::{Hop, Stream, Wire, excuse_stalls};
+use crate::transport::ssh::penalties::ClientKind;
+use crate::transport::ssh::proxy_command;
+use crate::transport::ssh::timer::Clock;
 
 /// How long hosts wait to learn whether the bastion in their ProxyCommand lets the first one in.
 /// That one may be slow only because its own host is down.
@@ -139,16 +137,19 @@ impl Connector {
         let offer = self.offer(options)?;
         clock.remarks.clear();
         clock.doing("connecting");
-        let stream = match (jump, &options.proxy) {
-            (Some(Hop::Native(jump)), _) => Stream::tunnel(jump, options).await?,
-            (Some(Hop::System(master)), _) => Stream::tunnel_by_ssh(master, options, clock)?,
+        let stream = match (&jump, &options.proxy) {
+            (Some(Hop::Native(jump)), _) => jump.open_tunnel(options).await?,
+            (Some(Hop::System(master)), _) => {
+                let name = "the tunnel through the jump host";
+                Stream::command(master.tunnel(options), name, options, clock)?
+            }
             (None, Some(Proxy::Command(command))) => {
                 let handshake = Box::pin(self.handshake_by_command(command, options, offer, clock));
                 return self.share_proxy_refusal(handshake, options, clock).await;
             }
             (None, _) => Stream::socket(options).await?,
         };
-        Wire::handshake(stream, options.clone(), offer, clock).await
+        Wire::handshake(stream, jump, options.clone(), offer, clock).await
     }
 
     /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
@@ -188,7 +189,7 @@ impl Connector {
         };
         let stream = Stream::command(command, "ProxyCommand", options, clock)?;
         tokio::select! {
-            wire = Wire::handshake(stream, options.clone(), offer, clock) => wire,
+            wire = Wire::handshake(stream, None, options.clone(), offer, clock) => wire,
             fault = questions => Err(Failure::ProxyRefused(fault)),
         }
     }

@@ -3,11 +3,11 @@
 use russh::MethodKind;
 use russh::client::{AuthResult, KeyboardInteractiveAuthResponse as Step, Prompt};
 
-use super::prompts::Password;
 use super::{Login, Obstacle, ROUNDS, accepted, gone, hung_up, refusal};
 use crate::text::head;
 use crate::transport::ssh::Echo;
-use crate::transport::ssh::wire::Wire;
+use crate::transport::ssh::hop::Wire;
+use crate::transport::ssh::questions::Password;
 
 /// What was given in one try.
 #[derive(Default)]

@@ -8,20 +8,22 @@ use russh::client::{self, ChannelOpenHandle, DisconnectReason, Handle, Msg, Sess
 use russh::keys::PublicKeyOrCertificate;
 use russh::keys::agent::AgentSessionBinding;
 use russh::keys::agent::client::AgentClient;
-use russh::{Channel, Error, Preferred, SshId};
+use russh::{Channel, ChannelOpenFailure, Error, Preferred, SshId};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::clock::Clock;
-use super::config::{Options, Release, release};
-use super::connection::Hop;
-use super::failure::{Failure, cannot_connect, dropped, is_drop_notice};
-use super::stream::{StderrReader, Stream};
-use super::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
+use super::{Hop, Stream};
 use crate::protocol::{Code, Fault};
 use crate::text::one_line;
 use crate::transport::Remarks;
+use crate::transport::notices::StderrReader;
+use crate::transport::ssh::config::release;
+use crate::transport::ssh::config::{Options, Release};
+use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::faults::{cannot_connect, dropped, is_drop_notice};
+use crate::transport::ssh::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
+use crate::transport::ssh::timer::Clock;
 
 /// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
 const WINDOW: u32 = 256 * 1024;
@@ -75,6 +77,7 @@ impl Wire {
     /// the caller must judge before it sends anything.
     pub async fn handshake(
         mut stream: Stream,
+        through: Option<Hop>,
         options: Arc<Options>,
         preferred: Preferred,
         clock: &Clock,
@@ -89,13 +92,14 @@ impl Wire {
         config.channel_buffer_size = BACKLOG;
         config.keepalive_interval = Some(options.alive_interval);
         config.keepalive_max = options.alive_count as usize;
-        let (end, shared) = (Arc::<End>::default(), Arc::<Shared>::default());
+        let end = Arc::<End>::default();
+        let shared = Arc::<Shared>::default();
         let agents = Arc::new(Semaphore::new(FORWARDED_AGENTS));
         let remarks = clock.remarks.clone();
         let version = stream.watch_greeting(remarks.clone());
         let handler = Handler { end: end.clone(), shared: shared.clone(), agents, remarks };
         let unfinished = Some(stream.sever.clone().drop_guard());
-        let (address, through) = (stream.address, stream.through.take());
+        let address = stream.address;
         let proxy = stream.proxy.take();
         match client::connect_stream(Arc::new(config), stream, handler).await {
             Ok(handle) => Ok(Self {
@@ -118,6 +122,35 @@ impl Wire {
 
     pub fn host_key(&self) -> &PublicKeyOrCertificate {
         self.shared.host_key.get().expect("the key exchange showed a key")
+    }
+
+    /// Opens a stream through this jump host to the host of `options`.
+    pub async fn open_tunnel(&self, options: &Options) -> Result<Stream, Failure> {
+        let port = options.port;
+        let tunnel = self.handle.channel_open_direct_tcpip(
+            &options.hostname,
+            port.into(),
+            "127.0.0.1",
+            65535,
+        );
+        match tunnel.await {
+            Ok(channel) => {
+                Ok(Stream::new(channel.into_stream(), options, self.end.token.child_token()))
+            }
+            Err(Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
+                Err(cannot_connect("the jump host does not allow forwarding to the host")
+                    .hint("see AllowTcpForwarding and PermitOpen in `sshd -T` on the jump host")
+                    .into())
+            }
+            Err(Error::ChannelOpenFailure(_)) => {
+                Err(cannot_connect(format!("the jump host cannot reach the host's port {port}"))
+                    .into())
+            }
+            Err(_) => {
+                let why = self.end.reason().await;
+                Err(Failure::Dropped(cannot_connect(format!("lost the jump host: {why}"))))
+            }
+        }
     }
 
     /// From here the connection ends in good order, after its last channel.

@@ -1,7 +1,10 @@
 //! Chooses how one hop is reached: over the user's live ControlMaster, by the native client, or by
 //! the system's `ssh` when the native client cannot do what the configuration or the server needs.
 
-use std::path::PathBuf;
+mod fallback;
+mod jump_hosts;
+mod native;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,19 +13,18 @@ use jiff::Timestamp;
 use russh::keys::HashAlg;
 use serde::{Deserialize, Serialize};
 
+use self::jump_hosts::JumpHosts;
 use super::auth::Credentials;
-use super::clock::Clock;
 use super::config::{Options, Proxy, Resolver};
-use super::connection::{ClientKind, Hop};
 use super::failure::Failure;
 use super::gate::{AttemptGate, AttemptKind, on_delay};
-use super::jump::JumpHosts;
-use super::memory::{Remembered, ServerMemory};
-use super::penalties::{self, Servers};
+use super::hop::{Hop, Wire};
+use super::penalties::Servers;
 use super::retry::Handshakes;
-use super::system::{self, Master, SshInvocation, THROUGH_SSH};
+use super::state_store::{Remembered, ServerMemory};
+use super::system;
+use super::timer::Clock;
 use super::trust::Trust;
-use super::wire::Wire;
 use super::{Env, Settings, Target};
 use crate::protocol::Code;
 use crate::transport::Announcer;
@@ -36,15 +38,15 @@ const LOGIN_TURN: Duration = Duration::from_secs(3);
 
 /// The state that all connections of one client share.
 pub struct Connector {
-    pub(super) env: Arc<Env>,
+    env: Arc<Env>,
     pub(super) resolver: Resolver,
     pub(super) trust: Trust,
-    pub(super) credentials: Credentials,
+    credentials: Credentials,
     pub(super) announcer: Announcer,
-    pub(super) gate: AttemptGate,
-    pub(super) handshakes: Handshakes,
-    pub(super) jump_hosts: JumpHosts,
-    pub(super) servers: Servers,
+    gate: AttemptGate,
+    handshakes: Handshakes,
+    jump_hosts: JumpHosts,
+    servers: Servers,
     memory: Arc<ServerMemory>,
 }
 
@@ -150,20 +152,6 @@ impl Connector {
         verdict
     }
 
-    async fn users_master(&self, options: &Arc<Options>, clock: &Clock) -> Option<Master> {
-        let socket = options.control_path.as_ref()?;
-        let invocation = SshInvocation {
-            program: self.resolver.program()?,
-            env: self.env.clone(),
-            options: options.clone(),
-            jump: None,
-            reason: "a ControlMaster is logged in already".to_owned(),
-        };
-        let master = Master::of_user(invocation, socket, clock).await?;
-        tracing::info!(host = %options, "going {THROUGH_SSH}{}", master.reason());
-        Some(master)
-    }
-
     async fn log_in_by_either(
         &self,
         options: &Arc<Options>,
@@ -182,32 +170,6 @@ impl Connector {
         };
         let master = self.handshakes.retry_dropped(options, clock, attempt).await?;
         Ok(Hop::System(Arc::new(master)))
-    }
-
-    /// `ssh` tells us neither the server's key nor its release. So the sshd is known by the key on
-    /// file, and is taken to have penalties.
-    async fn log_in_by_ssh(
-        &self,
-        invocation: SshInvocation,
-        clock: &Clock,
-    ) -> Result<Master, Failure> {
-        let options = invocation.options.clone();
-        let login = Master::log_in(invocation, &self.credentials.prompts, clock);
-        let login = Box::pin(self.share_proxy_refusal(login, &options, clock));
-        let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
-        let server = self.servers.with_key(&key, &options, true);
-        let mut pending = server
-            .begin_login(ClientKind::SystemSsh, &options, clock)
-            .await
-            .map_err(Failure::Refused)?;
-        pending.price = Duration::ZERO;
-        let master = on_delay(LOGIN_TURN, login, || pending.give_up_turn()).await;
-        match &master {
-            Ok(_) => pending.succeeded(),
-            Err(Failure::Refused(fault)) => pending.price = penalties::price_of(fault.code),
-            Err(_) => {}
-        }
-        master
     }
 
     /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.
@@ -260,39 +222,5 @@ impl Connector {
         let wire = pass.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
         pass.report(Ok(()));
         wire
-    }
-
-    /// The `ssh` to go through after `failure`, and why; or else the failure itself.
-    fn fallback_for(&self, failure: Failure) -> Result<(PathBuf, String), Failure> {
-        match (failure, self.resolver.program()) {
-            (Failure::NeedsSsh { reason, .. }, Some(program)) => Ok((program, reason)),
-            (Failure::NeedsSsh { otherwise, .. }, None) if otherwise.code == Code::AuthFailed => {
-                Err(Failure::Refused(otherwise))
-            }
-            (failure, _) => Err(failure),
-        }
-    }
-
-    async fn invocation(
-        &self,
-        program: &std::path::Path,
-        options: &Arc<Options>,
-        reason: &str,
-        clock: &Clock,
-    ) -> Result<SshInvocation, Failure> {
-        tracing::info!(host = %options, "going {THROUGH_SSH}{reason}");
-        self.trust.listing(options).require_visible_to_ssh()?;
-        clock.remarks.clear();
-        let jump = match &options.proxy {
-            Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),
-            _ => None,
-        };
-        Ok(SshInvocation {
-            program: program.to_owned(),
-            env: self.env.clone(),
-            options: options.clone(),
-            jump,
-            reason: reason.to_owned(),
-        })
     }
 }

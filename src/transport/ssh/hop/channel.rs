@@ -9,7 +9,7 @@ use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
-use super::wire::Wire;
+use super::Wire;
 use crate::transport::{Exit, Process};
 
 /// Small, since a pipe keeps its largest size and a fleet has thousands.

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Child;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 
 use crate::text::{mask_secrets, one_line, printable};
 
@@ -170,6 +172,25 @@ impl Remarks {
 
     fn label(&self) -> String {
         one_line(&mask_secrets(&self.speaker), 60)
+    }
+}
+
+/// Passes a child's stderr on to the remarks of a connection attempt.
+pub struct StderrReader {
+    remarks: Remarks,
+    task: JoinHandle<()>,
+}
+
+impl StderrReader {
+    pub fn start(child: &mut Child, remarks: &Remarks) -> Self {
+        let stderr = child.stderr.take().expect("stderr is piped");
+        Self { task: tokio::spawn(remarks.clone().hear_all(stderr)), remarks: remarks.clone() }
+    }
+
+    /// Gives a command that is ending a moment to finish its words.
+    pub async fn finish(self) -> String {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.task).await;
+        self.remarks.text()
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+use super::config::{Options, Proxy};
+use super::timer::Clock;
+use super::{Echo, Prompter};
 use crate::text::{head, one_line, printable};
-use crate::transport::ssh::clock::Clock;
-use crate::transport::ssh::config::{Options, Proxy};
-use crate::transport::ssh::{Echo, Prompter};
 
 pub struct Prompts {
     prompter: Option<Arc<dyn Prompter>>,
