@@ -11,21 +11,13 @@ use crate::protocol::{Code, Fault};
 pub(super) fn spawn(prefix: &[String]) -> Result<Process, Fault> {
     let mut words = prefix.iter().map(String::as_str).chain(["sh"]);
     let program = words.next().expect("the words end with sh");
-    start(Command::new(program).args(words)).map_err(|error| {
+    let mut command = Command::new(program);
+    command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // Ctrl-C must reach only us, or the child would die before we could stop its turn.
+    let mut child = command.process_group(0).kill_on_drop(true).spawn().map_err(|error| {
         Fault::new(Code::ConnectFailed, format!("cannot run {program}: {error}"))
             .hint("the first word of `connect` must be a program on this machine")
-    })
-}
-
-fn start(command: &mut Command) -> std::io::Result<Process> {
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        // Ctrl-C must reach only us, or the child would die before we could stop its turn.
-        .process_group(0)
-        .kill_on_drop(true)
-        .spawn()?;
+    })?;
     Ok(Process {
         stdin: Box::pin(child.stdin.take().expect("stdin is piped")),
         stdout: Box::pin(child.stdout.take().expect("stdout is piped")),

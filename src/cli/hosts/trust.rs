@@ -43,7 +43,10 @@ async fn ask(context: &Context, keys: &[Proposal]) -> bool {
     context.screen.discard_typed();
     let screen = context.screen.clone();
     let answer = tokio::task::spawn_blocking(move || screen.ask(&question, Echo::Shown)).await;
-    answer.ok().flatten().is_some_and(|it| ["y", "yes"].contains(&&*it.trim().to_lowercase()))
+    answer
+        .ok()
+        .flatten()
+        .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
 }
 
 fn rows(keys: &[Proposal]) -> String {
@@ -75,7 +78,7 @@ fn keys(report: &Report<HostTrust>) -> Vec<Proposal> {
 
 fn outcome(report: &Report<HostTrust>) -> Vec<String> {
     let keys = keys(report);
-    if keys.is_empty() && report.entries.iter().all(|it| it.outcome.status == Status::Ok) {
+    if keys.is_empty() && report.entries.iter().all(|entry| entry.outcome.status == Status::Ok) {
         return vec!["No new keys.".to_owned()];
     }
     let mut added = IndexMap::<_, std::collections::HashSet<_>>::new();

@@ -72,7 +72,7 @@ impl List {
             .clone()
             .zip(self.names())
             .next()
-            .is_some_and(|(it, name)| pattern::matches(it, name));
+            .is_some_and(|(wanted, name)| pattern::matches(wanted, name));
         leads
             && (setting.starts_with('^')
                 || self.names().all(|name| pattern::list_matches(patterns.clone(), name)))
@@ -123,7 +123,8 @@ impl Algorithms {
     /// The host key algorithms in the order that `ssh` asks for them. A host shows only one of its
     /// keys, so the order decides which key is judged.
     fn host_key_order(&self, on_file: &[Algorithm], has_authority: bool) -> Vec<HostKeyOffer> {
-        let place = |name: &str| self.host_keys.names().position(|it| pattern::matches(it, name));
+        let place =
+            |name: &str| self.host_keys.names().position(|listed| pattern::matches(listed, name));
         let mut offers = Vec::new();
         for algorithm in Preferred::DEFAULT.key.iter() {
             let is_on_file = on_file.iter().any(|listed| match algorithm {

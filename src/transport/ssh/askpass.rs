@@ -68,8 +68,8 @@ pub struct QuestionRelay {
 impl QuestionRelay {
     /// Sets the variables that send `command`'s questions here.
     pub async fn attach(command: &mut Command) -> Result<Self, Fault> {
+        let folder = private_folder()?;
         let attach = async {
-            let folder = private_folder()?;
             let script = folder.path().join("askpass");
             let mut file =
                 File::options().write(true).create_new(true).mode(0o700).open(&script)?;
@@ -111,17 +111,17 @@ impl QuestionRelay {
 }
 
 /// A folder that only this account can enter, whose path suits a socket and ssh's options.
-pub fn private_folder() -> io::Result<TempDir> {
+pub fn private_folder() -> Result<TempDir, Fault> {
     let usual = std::env::temp_dir();
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
     let fits = usual.to_str().is_some_and(|path| path.len() <= 60 && path.bytes().all(is_plain));
     let mut builder = tempfile::Builder::new();
     builder.prefix("codex-fleet").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
     let in_usual = fits.then(|| builder.tempdir_in(&usual).ok()).flatten();
-    in_usual.map_or_else(|| builder.tempdir_in("/tmp"), Ok)
+    in_usual.map_or_else(|| builder.tempdir_in("/tmp"), Ok).map_err(no_private_folder)
 }
 
-pub fn no_private_folder(error: io::Error) -> Fault {
+fn no_private_folder(error: io::Error) -> Fault {
     cannot_connect(format!("cannot make a temporary folder for `ssh`: {error}"))
         .hint("set TMPDIR to a folder that you can write")
 }

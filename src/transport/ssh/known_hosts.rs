@@ -88,9 +88,8 @@ impl Line {
         let hosts = match hosts.strip_prefix('|') {
             Some(hashed) => {
                 let (salt, digest) = hashed.strip_prefix("1|")?.split_once('|')?;
-                let [salt, digest] = [salt, digest].map(decode_base64);
-                let salt = salt.filter(|salt| salt.len() == SALT_BYTES)?;
-                Hosts::Hashed { salted: Box::new(salted(&salt)), digest: digest? }
+                let salt = decode_base64(salt).filter(|salt| salt.len() == SALT_BYTES)?;
+                Hosts::Hashed { salted: Box::new(salted(&salt)), digest: decode_base64(digest)? }
             }
             // A byte that is not UTF-8 must stay one byte, since a pattern's length counts.
             None => Hosts::Patterns(hosts.to_ascii_lowercase().replace('\u{fffd}', "\x01")),
@@ -112,7 +111,8 @@ impl Line {
     }
 
     fn entry(&self) -> Entry {
-        let has_native_type = self.key_type.parse().is_ok_and(|it| algorithms::is_native(&it));
+        let has_native_type =
+            self.key_type.parse().is_ok_and(|key_type| algorithms::is_native(&key_type));
         let Self { number: line, marker, is_hidden, .. } = *self;
         Entry { line, marker, key: self.key(), has_native_type, is_hidden }
     }
@@ -225,7 +225,8 @@ mod tests {
             host in "[abé]{1,2}(\\.a)?",
             port in prop::sample::select(&[22, 2][..]),
         ) {
-            let (text, name) = (lines.concat(), name(&host, port));
+            let text = lines.concat();
+            let name = name(&host, port);
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, &text).unwrap();
             let mut keygen = std::process::Command::new("ssh-keygen");

@@ -47,15 +47,15 @@ impl NewKey {
             None => "the host's key".into(),
         };
         let fault = Fault::new(Code::HostKeyUnknown, format!("{whose} is not in known_hosts"));
-        match &self.bad_certificate {
-            Some(why) => Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
-                .hint(hint![
-                    "have the certificate issued again, or check the key itself with ",
-                    HostsTrust
-                ]),
-            None => {
-                fault.hint(hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"])
-            }
-        }
+        let Some(why) = &self.bad_certificate else {
+            return fault.hint(hint![
+                "run ",
+                HostsTrust,
+                " on these hosts, and check the fingerprints"
+            ]);
+        };
+        let advice = "have the certificate issued again, or check the key itself with ";
+        Fault::new(fault.code, format!("{fault}, and its certificate {why}"))
+            .hint(hint![advice, HostsTrust])
     }
 }

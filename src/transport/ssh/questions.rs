@@ -85,8 +85,8 @@ impl Prompts {
             Some(Proxy::Jump(jump)) => Some(jump.clone()),
             _ => None,
         };
-        let (fleet, host) =
-            (Scope::Fleet(options.user.clone(), jump), Scope::Host(options.to_string()));
+        let fleet = Scope::Fleet(options.user.clone(), jump);
+        let host = Scope::Host(options.to_string());
         let mut passwords = clock.paused(self.passwords.clone().lock_owned()).await;
         match passwords.get(&host).or(passwords.get(&fleet)) {
             Some(None) => return None,

@@ -254,14 +254,16 @@ impl Listing<'_> {
 
     /// An error if the host is listed only with other keys, whatever their type.
     fn lists(&self, key: &KeyData) -> Result<bool, Fault> {
-        if self.marked(Marker::Plain).any(|listed| listed.key == key) {
+        if let Some(listed) = self.marked(Marker::Plain).find(|listed| listed.key == key) {
+            tracing::debug!(file = ?listed.file, listed.line, "known_hosts lists the host's key");
             return Ok(true);
         }
         let visible = self.marked(Marker::Plain).next();
         let is_visible = visible.is_some();
         let hidden = || self.marked(Marker::Hidden).find(|listed| listed.key != key);
         if let Some(ListedKey { file, line, .. }) = visible.or_else(hidden) {
-            let (name, file) = (quote(&self.name), file.to_string_lossy());
+            let name = quote(&self.name);
+            let file = file.to_string_lossy();
             let message = format!(
                 "the host's key is now {} {}, not the one at {file}:{line}; someone may be intercepting the connection",
                 key.algorithm(),
@@ -294,9 +296,11 @@ impl Listing<'_> {
     /// The error completes "its certificate …". The library's own check passes a certificate that
     /// was issued to another host, or to a user.
     fn vouches(&self, certificate: &Certificate) -> Result<(), String> {
-        let (options, signer) = (self.options, certificate.signature_key());
+        let options = self.options;
+        let signer = certificate.signature_key();
         let now = u64::try_from(jiff::Timestamp::now().as_second()).unwrap_or_default();
-        let (name, principals) = (options.key_name(), certificate.valid_principals());
+        let name = options.key_name();
+        let principals = certificate.valid_principals();
         let names_host = if options.wildcard_principals {
             principals.iter().any(|principal| pattern::matches(principal, name))
         } else {
@@ -361,7 +365,8 @@ mod tests {
         shown: &PublicKeyOrCertificate,
     ) -> Option<Code> {
         let folder = tempfile::tempdir().unwrap();
-        let (config, file) = (folder.path().join("config"), folder.path().join("known"));
+        let config = folder.path().join("config");
+        let file = folder.path().join("known");
         for (hosts, seed) in known {
             known_hosts::append(&file, hosts, key(*seed).public_key().key_data()).unwrap();
         }
@@ -378,7 +383,8 @@ mod tests {
 
     #[tokio::test]
     async fn check_host_ip_refuses_another_key_at_the_address() {
-        let (known, shown) = ([("box", 1), ("192.0.2.1", 2)], key(1).public_key().clone().into());
+        let known = [("box", 1), ("192.0.2.1", 2)];
+        let shown = key(1).public_key().clone().into();
         assert_eq!(refusal("CheckHostIP yes", &known, &shown).await, Some(Code::HostKeyChanged));
         assert_eq!(refusal("CheckHostIP yes", &known[..1], &shown).await, None);
         assert_eq!(refusal("CheckHostIP no", &known, &shown).await, None);
@@ -393,8 +399,10 @@ mod tests {
             builder.cert_type(kind).unwrap().valid_principal("box").unwrap();
             builder.sign(&key(2)).unwrap().into()
         };
-        let (hosts, users) = (certificate(CertType::Host), certificate(CertType::User));
-        let (authority, plain) = ([("@cert-authority *", 2)], [("box", 1)]);
+        let hosts = certificate(CertType::Host);
+        let users = certificate(CertType::User);
+        let authority = [("@cert-authority *", 2)];
+        let plain = [("box", 1)];
         assert_eq!(refusal("", &authority, &hosts).await, None);
         assert_eq!(refusal("", &authority, &users).await, Some(Code::HostKeyUnknown));
         assert_eq!(refusal("", &plain, &users).await, None);

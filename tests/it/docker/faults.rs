@@ -107,7 +107,8 @@ fn wait(fleet: &Compose) -> Run {
 
 /// Until the command is trying `devbox2` again, and has given up on `devbox4`.
 fn wait_until_both_are_missed(turn: &mut Running) {
-    let (mut retrying, mut given_up) = (false, false);
+    let mut retrying = false;
+    let mut given_up = false;
     turn.event(|event: &Value| {
         retrying |= event["host"] == "devbox2" && event["phase"] == "reconnecting";
         given_up |= event["host"] == "devbox4" && event["type"] == "result";

@@ -53,7 +53,8 @@ impl Compose {
     pub fn prompted(&self, prompt: &str) -> Vec<String> {
         let turns = Run::of(&mut self.model("turns")).ok().json();
         let turns = turns.as_array().unwrap().iter().filter(|turn| turn["prompt"] == prompt);
-        let mut hosts: Vec<String> = turns.map(|it| it["host"].as_str().unwrap().into()).collect();
+        let mut hosts: Vec<String> =
+            turns.map(|turn| turn["host"].as_str().unwrap().into()).collect();
         hosts.sort();
         hosts
     }
@@ -64,7 +65,8 @@ impl Compose {
     }
 
     pub fn heal(&self, devbox: &str) {
-        let (network, container) = (self.network("private"), self.container(devbox));
+        let network = self.network("private");
+        let container = self.container(devbox);
         engine(["network", "connect", "--alias", devbox, &network, &container]);
     }
 
@@ -105,7 +107,7 @@ impl Compose {
     }
 
     fn each(&self, action: &str, services: &[&str]) {
-        Run::of(docker([action]).args(services.iter().map(|it| self.container(it)))).ok();
+        Run::of(docker([action]).args(services.iter().map(|service| self.container(service)))).ok();
     }
 
     fn model(&self, path: &str) -> Command {

@@ -34,13 +34,13 @@ fn no_network_has_a_way_out(fleet: &Compose) {
         let names = engine(["inspect", networks, &fleet.container(service)]);
         let inspect = ["network", "inspect", "--format={{.Internal}}"];
         let internal = engine(inspect.into_iter().chain(names.split_whitespace()));
-        assert!(internal.lines().all(|it| it == "true"), "{service} is on {names}");
+        assert!(internal.lines().all(|line| line == "true"), "{service} is on {names}");
     }
 }
 
 fn preflight_and_a_fan_out_pass_the_bastion(fleet: &Compose) {
     let results = fleet.run("all", &["preflight"]).ok().results();
-    let toyboxes: Vec<_> = results.iter().map(|it| it["result"]["toybox"].clone()).collect();
+    let toyboxes: Vec<_> = results.iter().map(|entry| entry["result"]["toybox"].clone()).collect();
     assert_eq!(toyboxes, ["builtin", "builtin", "none", "none"]);
 
     let prompt = "run: uname -n >name.txt\nsay: {host}";
@@ -62,14 +62,14 @@ fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &Compose) {
     fleet.release("queue");
     eventually("both intents have run", || {
         let read = fleet.run("devbox[1-2]", &["deferred", "read", "nightly"]).ok();
-        read.results().iter().all(|it| it["result"]["intent"]["status"] == "completed")
+        read.results().iter().all(|entry| entry["result"]["intent"]["status"] == "completed")
     });
 
     let collect = || fleet.run("devbox[1-2]", &["deferred", "collect"]);
     let answers = |run: &Run| -> Vec<Value> {
         let intents = |entry: Value| entry["result"]["intents"].as_array().cloned();
         let intents = run.results().into_iter().filter_map(intents).flatten();
-        intents.map(|it| it["outputs"][0]["output"]["turn"]["outputText"].clone()).collect()
+        intents.map(|intent| intent["outputs"][0]["output"]["turn"]["outputText"].clone()).collect()
     };
     fleet.stop(&["devbox2"]);
     let first = collect().exits(3);

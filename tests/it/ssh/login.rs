@@ -22,8 +22,9 @@ async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) ->
 #[tokio::test]
 async fn an_agent_with_more_keys_than_the_host_will_try() {
     let sshd = old_server().hosts(2).config("MaxAuthTries 3").start();
-    let keys: Vec<_> =
-        (0..8).map(|n| keygen(sshd.folder().join(format!("key{n}")), "ed25519")).collect();
+    let keys: Vec<_> = (0..8)
+        .map(|number| keygen(sshd.folder().join(format!("key{number}")), "ed25519"))
+        .collect();
     std::fs::write(&sshd.authorized_keys, public(&keys[7])).unwrap();
     let agent = Agent::holding(&keys).await;
     let mut settings = settings();
@@ -75,7 +76,8 @@ async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
     connect(&sshd, &format!("IdentityAgent {}", slow.display())).await.unwrap();
 
     std::fs::remove_file(&sshd.client_key).unwrap();
-    let (listener, limit) = (UnixListener::bind(&slow).unwrap(), Duration::from_secs(5));
+    let listener = UnixListener::bind(&slow).unwrap();
+    let limit = Duration::from_secs(5);
     tokio::spawn(async move {
         let mut client = listener.accept().await.unwrap().0;
         let mut agent = UnixStream::connect(&agent.socket).await.unwrap();
@@ -221,8 +223,8 @@ async fn a_one_time_code_is_asked_for_each_login_in_the_hosts_name() {
     let mut server = russh::server::Config::default();
     server.keys.push(russh::keys::load_secret_key(&sshd.host_keys[0], None).unwrap());
     server.auth_rejection_time = Duration::ZERO;
-    let (server, listener) =
-        (Arc::new(server), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let server = Arc::new(server);
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let lines =
         format!("HostName 127.0.0.1\nPort {}\nUser ann", listener.local_addr().unwrap().port());
     std::fs::write(&sshd.known_hosts, format!("* {}", public(&sshd.host_keys[0]))).unwrap();

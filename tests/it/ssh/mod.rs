@@ -138,7 +138,8 @@ fn known_as(name: &str, bastion: &Sshd, port: u16) -> String {
 }
 
 async fn reach_all(sshd: &Sshd, lines: &str) {
-    let (client, config) = (client(), config(sshd, lines));
+    let client = client();
+    let config = config(sshd, lines);
     let reach = async |host: &testbed::Host| {
         let connection = client.connect(&target(&host.name, &config), PATIENCE).await.unwrap();
         assert_eq!(run(&connection, "pwd").await, host.home.to_str().unwrap());
@@ -150,10 +151,11 @@ async fn reach_all(sshd: &Sshd, lines: &str) {
 async fn finish(process: Process) -> (String, String, Exit) {
     let Process { stdin, mut stdout, mut stderr, exit } = process;
     drop(stdin);
-    let (mut out, mut err) = (String::new(), String::new());
-    let (a, b, exit) =
+    let mut out = String::new();
+    let mut err = String::new();
+    let (out_read, err_read, exit) =
         tokio::join!(stdout.read_to_string(&mut out), stderr.read_to_string(&mut err), exit);
-    a.and(b).unwrap();
+    out_read.and(err_read).unwrap();
     (out, err, exit)
 }
 

@@ -20,8 +20,9 @@ async fn a_process_has_three_streams_and_an_exit() {
     assert_eq!(killed.2, Exit::Signal("TERM".into()));
 
     let Process { mut stdin, mut stdout, exit, .. } = connection.exec("cat").await.unwrap();
-    let sent: Vec<u8> = (0..5_000_000).map(|n: u32| (n % 251) as u8).collect();
-    let (mut echoed, bytes) = (Vec::new(), sent.clone());
+    let sent: Vec<u8> = (0..5_000_000).map(|number: u32| (number % 251) as u8).collect();
+    let mut echoed = Vec::new();
+    let bytes = sent.clone();
     tokio::spawn(async move { stdin.write_all(&bytes).await.unwrap() });
     stdout.read_to_end(&mut echoed).await.unwrap();
     assert!(echoed == sent, "{} of {} bytes came back", echoed.len(), sent.len());
@@ -81,8 +82,8 @@ async fn an_abandoned_process_loses_its_pipes() {
 async fn a_cut_or_frozen_link_is_noticed() {
     let sshd = server().start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
-    let (port, alias) =
-        (relay.address.port(), format!("[{}]:{}", sshd.hosts[0].address, sshd.port));
+    let port = relay.address.port();
+    let alias = format!("[{}]:{}", sshd.hosts[0].address, sshd.port);
     let lines = format!("Port {port}\nHostKeyAlias {alias}\nHostName 127.0.0.1\n");
     for (fault, alive, reason) in [
         (Relay::cut as fn(&Relay), "", "the connection closed"),

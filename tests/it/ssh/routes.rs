@@ -34,7 +34,8 @@ async fn a_proxy_command_that_a_busy_bastion_drops_is_run_again() {
 async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
     let sshd = old_server().hosts(30).config("MaxStartups 10:30:100").start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
-    let (client, config) = (client(), config(&sshd, &known_as("*", &sshd, relay.address.port())));
+    let client = client();
+    let config = config(&sshd, &known_as("*", &sshd, relay.address.port()));
     let connect =
         async |host: &testbed::Host| client.connect(&target(&host.name, &config), PATIENCE).await;
     // The first login goes alone.
@@ -55,7 +56,8 @@ async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
 
 #[tokio::test]
 async fn a_jump_host_is_shared_only_along_the_same_route() {
-    let (bastion, sshd) = (server().start(), server().hosts(5).start());
+    let bastion = server().start();
+    let sshd = server().hosts(5).start();
     let routes = "Host host1 host2\nProxyJump host4,bastion\nHost host3\nProxyJump host5,bastion";
     let lines = known_as("bastion", &bastion, bastion.port) + routes;
     reach_all(&sshd, &lines).await;
@@ -70,9 +72,11 @@ async fn a_jump_host_is_shared_only_along_the_same_route() {
 
 #[tokio::test]
 async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
-    let (bastion, sshd) = (server().start(), server().start());
+    let bastion = server().start();
+    let sshd = server().start();
     let lines = known_as("bastion", &bastion, bastion.port) + "Host host1\nProxyJump bastion";
-    let (client, target) = (client(), target("host1", &config(&sshd, &lines)));
+    let client = client();
+    let target = target("host1", &config(&sshd, &lines));
     let mut process =
         client.connect(&target, PATIENCE).await.unwrap().exec("echo; cat").await.unwrap();
     process.stdout.read_u8().await.unwrap();
@@ -97,8 +101,10 @@ fn behind_a_relay(sshd: &Sshd, bastion: &Sshd) -> (Relay, PathBuf) {
 
 #[tokio::test]
 async fn hosts_go_round_a_stalled_jump_host() {
-    let (bastion, sshd) = (server().start(), server().hosts(4).start());
-    let (client, (relay, config)) = (client(), behind_a_relay(&sshd, &bastion));
+    let bastion = server().start();
+    let sshd = server().hosts(4).start();
+    let client = client();
+    let (relay, config) = behind_a_relay(&sshd, &bastion);
     let reach = async |host| {
         let target = target(host, &config);
         let connection = tokio::time::timeout(PATIENCE, client.connect(&target, PATIENCE));
@@ -130,8 +136,8 @@ async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
         let sshd = server().hosts(2).start();
         let (relay, config) = behind_a_relay(&sshd, &bastion);
         let client = Client::new(Settings { prompter: Some(Arc::new(Typist)), ..settings() });
-        let (limit, [host1, host2]) =
-            (Duration::from_secs(5), ["host1", "host2"].map(|host| target(host, &config)));
+        let limit = Duration::from_secs(5);
+        let [host1, host2] = ["host1", "host2"].map(|host| target(host, &config));
         let before = client.connect(&host1, limit).await.unwrap();
 
         relay.freeze_those_open();

@@ -12,7 +12,8 @@ async fn scanned_keys_are_written_as_ssh_reads_them() {
     for hash in ["yes", "no"] {
         std::fs::write(&sshd.known_hosts, &unfinished).unwrap();
         let config = config(&sshd, &format!("HashKnownHosts {hash}\nHost host1\nProxyJump host2"));
-        let (client, target) = (client(), target("host1", &config));
+        let client = client();
+        let target = target("host1", &config);
         for jump_host in [Some("host2"), None] {
             assert_eq!(
                 client.connect(&target, PATIENCE).await.err().unwrap().code,
@@ -44,7 +45,8 @@ async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
         let lines = format!(
             "StrictHostKeyChecking {setting}\nHashKnownHosts no\nUserKnownHostsFile {known:?}"
         );
-        let (client, target) = (client(), target("host1", &config(&sshd, &lines)));
+        let client = client();
+        let target = target("host1", &config(&sshd, &lines));
         let scanned = client.scan(&target, PATIENCE).await.unwrap().unwrap();
         assert!(!known.exists());
         futures::future::try_join_all((0..4).map(|_| client.connect(&target, PATIENCE)))
@@ -72,7 +74,8 @@ async fn accept_new_records_a_key_once_and_no_setting_accepts_a_changed_one() {
 async fn a_long_lived_client_sees_changed_files() {
     let sshd = server().hosts(2).start();
     let config = config(&sshd, "Host host1\nProxyJump host2");
-    let (client, target) = (client(), target("host1", &config));
+    let client = client();
+    let target = target("host1", &config);
     client.connect(&target, PATIENCE).await.unwrap();
 
     // The jump host's connection is still open.
@@ -142,7 +145,8 @@ async fn a_line_after_a_byte_order_mark_can_refuse_a_key_but_not_trust_one() {
 async fn a_line_that_ssh_cannot_see_is_kept_and_added_again() {
     let sshd = server().start();
     let line = read(&sshd.known_hosts).replace('\n', "\r");
-    let (client, target) = (client(), target("host1", &sshd.ssh_config));
+    let client = client();
+    let target = target("host1", &sshd.ssh_config);
     let saved = [b"# caf\xe9\r", line.as_bytes()].concat();
     std::fs::write(&sshd.known_hosts, &saved).unwrap();
     client.trust(&client.scan(&target, PATIENCE).await.unwrap().unwrap()).unwrap();

@@ -42,7 +42,10 @@ impl Relay {
 
     /// Closes every connection, and each new one, until [`restore`](Self::restore).
     pub fn cut(&self) {
-        self.state.send_modify(|state| (state.down, state.cuts) = (true, state.cuts + 1));
+        self.state.send_modify(|state| {
+            state.down = true;
+            state.cuts += 1;
+        });
     }
 
     /// Passes nothing on and closes nothing, until [`restore`](Self::restore).
@@ -56,7 +59,10 @@ impl Relay {
     }
 
     pub fn restore(&self) {
-        self.state.send_modify(|state| (state.down, state.frozen) = (false, 0));
+        self.state.send_modify(|state| {
+            state.down = false;
+            state.frozen = 0;
+        });
     }
 
     /// How many connections have been made so far.
@@ -77,7 +83,8 @@ async fn carry(
         let mut server = TcpStream::connect(server).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        let (client, server) = (client.split(), server.split());
+        let client = client.split();
+        let server = server.split();
         tokio::try_join!(
             copy(client.0, server.1, number, state.clone()),
             copy(server.0, client.1, number, state)

@@ -251,9 +251,12 @@ impl Sshd {
     /// Writes `ssh_config` and `known_hosts`, given the port for each host's index.
     pub(crate) fn write_client_config(&self, port: impl Fn(usize) -> u16) {
         let keys: Vec<_> = self.host_keys.iter().map(|key| public(key)).collect();
-        let (mut config, mut known) = (String::new(), String::new());
+        let mut config = String::new();
+        let mut known = String::new();
         for (index, host) in self.hosts.iter().enumerate() {
-            let (name, address, port) = (&host.name, host.address, port(index));
+            let name = &host.name;
+            let address = host.address;
+            let port = port(index);
             writeln!(config, "Host {name}\n  HostName {address}\n  Port {port}").unwrap();
             known.extend(keys.iter().map(|key| format!("[{address}]:{port} {key}")));
         }
@@ -280,7 +283,8 @@ impl Sshd {
     /// at every connection, and would still start in the account's own home.
     fn write_server_config(&self, extra: &str) {
         let folder = self.folder();
-        let (login, first) = (folder.join("login.sh"), folder.join("sshd_config.first"));
+        let login = folder.join("login.sh");
+        let first = folder.join("sshd_config.first");
         let enter = quote(self.hosts.folder().join("enter"));
         let script = format!(
             r#"set -- $SSH_CONNECTION
@@ -331,7 +335,8 @@ ForceCommand exec /bin/sh {login}
         if !self.password {
             return Command::new(program);
         }
-        let (shadow, pam) = (self.folder().join("shadow"), self.folder().join("pam.d"));
+        let shadow = self.folder().join("shadow");
+        let pam = self.folder().join("pam.d");
         paths::write(&shadow, format!("{}:{PASSWORD_HASH}:20000::::::\n", self.user));
         let rules = "auth required pam_unix.so nodelay\naccount required pam_permit.so\nsession required pam_permit.so\n";
         paths::write(&pam.join("sshd"), rules);

@@ -31,7 +31,7 @@ pub struct HeldKeys {
 pub struct Agents(Semaphore);
 
 /// One host's connection to the agent.
-pub struct Agent(AgentClient<UnixStream>);
+pub type Agent = AgentClient<UnixStream>;
 
 impl Default for Agents {
     fn default() -> Self {
@@ -57,7 +57,7 @@ impl Agents {
                 }
             }
             let held = request_keys(&mut stream).await?;
-            Ok((Agent(AgentClient::connect(stream)), held))
+            Ok((AgentClient::connect(stream), held))
         };
         self.in_turn(request, clock).await
     }
@@ -71,7 +71,7 @@ impl Agents {
         data: Vec<u8>,
         clock: &Clock,
     ) -> Result<Vec<u8>, String> {
-        self.in_turn(agent.0.sign_request(identity, hash, data), clock).await
+        self.in_turn(agent.sign_request(identity, hash, data), clock).await
     }
 
     async fn in_turn<T>(

@@ -70,7 +70,8 @@ impl KeyFile {
             for _ in 0..options.password_prompts {
                 let question = format!("Passphrase for {}: ", path.display());
                 let answer = credentials.prompts.ask(question, Echo::Hidden, clock).await;
-                let (passphrase, file) = (answer.filter(|it| !it.is_empty())?, self.clone());
+                let passphrase = answer.filter(|text| !text.is_empty())?;
+                let file = self.clone();
                 let decrypt = move || decode_secret_key(&file.text, Some(&passphrase));
                 if let Ok(Ok(key)) = tokio::task::spawn_blocking(decrypt).await {
                     return Some(Arc::new(key));
@@ -144,7 +145,8 @@ impl Credentials {
             return None;
         }
         let mut certificates = certificate_paths(options).into_iter();
-        if let Some(path) = certificates.find(|it| it.is_file() && self.files.public(it).is_none())
+        if let Some(path) =
+            certificates.find(|path| path.is_file() && self.files.public(path).is_none())
         {
             return Some(format!("the native client cannot read {}", path.display()));
         }
@@ -170,7 +172,11 @@ impl Credentials {
             {
                 held = self.agents.list(socket, None, clock).await.ok().map(|(_, held)| held);
             }
-            if !held.iter().flat_map(|held| &held.identities).any(|it| key_of(it) == key) {
+            if !held
+                .iter()
+                .flat_map(|held| &held.identities)
+                .any(|identity| key_of(identity) == key)
+            {
                 return Some(reason);
             }
         }

@@ -31,7 +31,8 @@ impl Offer {
     /// Configured keys that the agent holds, then the agent's others, then the files.
     pub async fn gather(login: &mut Login<'_>, wire: &Wire) -> Offers {
         let Login { credentials, options, clock, .. } = *login;
-        let (mut agent, mut held) = (None, Vec::new());
+        let mut agent = None;
+        let mut held = Vec::new();
         if let Some(socket) = &options.agent {
             match credentials.agents.list(socket, wire.handle.agent_session_binding(), clock).await
             {
@@ -50,8 +51,9 @@ impl Offer {
             }
         }
         let in_agent = |wanted: &Identity| {
-            let found = held.iter().find(|it| same(it, wanted));
-            let found = found.or_else(|| held.iter().find(|it| key_of(it) == key_of(wanted)));
+            let found = held.iter().find(|identity| is_same_identity(identity, wanted));
+            let found =
+                found.or_else(|| held.iter().find(|identity| key_of(identity) == key_of(wanted)));
             found.map(|identity| Holder::Agent(Box::new(identity.clone())))
         };
 
@@ -73,8 +75,10 @@ impl Offer {
         let (mut list, files): (Vec<_>, _) =
             configured.into_iter().partition(|offer| matches!(offer.holder, Holder::Agent(_)));
         if !options.identities_only {
-            let offer =
-                |it: Identity| Offer { shown: Some(it.clone()), holder: Holder::Agent(it.into()) };
+            let offer = |identity: Identity| Offer {
+                shown: Some(identity.clone()),
+                holder: Holder::Agent(identity.into()),
+            };
             list.extend(held.into_iter().map(offer));
         }
         list.extend(files);
@@ -122,7 +126,8 @@ impl Offer {
         mut signer: Signer<'_>,
         wire: &mut Wire,
     ) -> Result<Option<AuthResult>, Obstacle> {
-        let (options, handle) = (signer.login.options, &mut wire.handle);
+        let options = signer.login.options;
+        let handle = &mut wire.handle;
         let shown = match (&self.shown, &self.holder) {
             (None, Holder::File(path, file)) => {
                 file.unlock(path, signer.login).await?.public_key().clone().into()
@@ -232,13 +237,10 @@ impl From<russh::SendError> for Obstacle {
     }
 }
 
-fn same(a: &Identity, b: &Identity) -> bool {
-    match (a, b) {
-        (
-            Identity::Certificate { certificate: a, .. },
-            Identity::Certificate { certificate: b, .. },
-        ) => a.signature() == b.signature(),
-        (Identity::PublicKey { .. }, Identity::PublicKey { .. }) => key_of(a) == key_of(b),
-        _ => false,
-    }
+fn is_same_identity(first: &Identity, second: &Identity) -> bool {
+    let signature = |identity: &Identity| match identity {
+        Identity::Certificate { certificate, .. } => Some(certificate.signature().clone()),
+        Identity::PublicKey { .. } => None,
+    };
+    key_of(first) == key_of(second) && signature(first) == signature(second)
 }

@@ -203,10 +203,12 @@ impl<'a> Login<'a> {
                     if is_too_many && self.spent.len() > spent_before {
                         self.met_max_auth_tries = true;
                         if self.is_worth_reconnecting(server, &offered) {
+                            tracing::debug!("reconnecting after the host's MaxAuthTries");
                             return Ok(LoginStep::Reconnect);
                         }
                     }
                     if said.is_none() && started.elapsed() > LONG_WAIT && self.connections == 1 {
+                        tracing::debug!("reconnecting after the host's LoginGraceTime");
                         *price = penalties::REFUSED_CONNECTION;
                         return Ok(LoginStep::Reconnect);
                     }
@@ -223,7 +225,8 @@ impl<'a> Login<'a> {
             }
             *price = penalties::FAILED_LOGIN;
             while answer.is_none() {
-                let usable = |it: &&MethodKind| offered.contains(it) && !exhausted.contains(*it);
+                let usable =
+                    |method: &&MethodKind| offered.contains(method) && !exhausted.contains(*method);
                 let Some(&method) = self.options.methods().iter().find(usable) else {
                     return Err(self.refused(&offered, ""));
                 };
@@ -293,7 +296,11 @@ impl<'a> Login<'a> {
     fn is_worth_reconnecting(&mut self, server: &Server, offered: &[MethodKind]) -> bool {
         let is_typed = |method: &MethodKind| *method != MethodKind::PublicKey;
         let can_type = self.credentials.prompts.can_ask(self.options)
-            && self.options.methods().iter().any(|it| is_typed(it) && offered.contains(it));
+            && self
+                .options
+                .methods()
+                .iter()
+                .any(|method| is_typed(method) && offered.contains(method));
         if !server.has_penalties {
             return can_type || !self.untried.is_empty();
         }
@@ -316,6 +323,7 @@ impl<'a> Login<'a> {
 
     fn obstacle(&mut self, obstacle: Obstacle) {
         if !self.obstacles.contains(&obstacle) {
+            tracing::debug!(host = %self.options, "skipped a way to log in: {}", obstacle.what);
             self.obstacles.push(obstacle);
         }
     }

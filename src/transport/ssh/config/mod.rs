@@ -72,8 +72,14 @@ enum Class {
 
 impl Resolver {
     pub fn new(env: Arc<Env>) -> Self {
-        let (account, ssh, configs) = Default::default();
-        Self { env, account, ssh, configs, processes: Semaphore::new(PROCESSES_AT_ONCE) }
+        let processes = Semaphore::new(PROCESSES_AT_ONCE);
+        Self {
+            env,
+            account: OnceLock::new(),
+            ssh: OnceLock::new(),
+            configs: DashMap::new(),
+            processes,
+        }
     }
 
     /// The system's `ssh`, if there is one.
@@ -147,7 +153,8 @@ impl Resolver {
             return Ok(self.ask(ssh, target, role, Some(files), clock).await?.0);
         }
 
-        let lines = Some(files).filter(|it| it.beyond_us.is_none()).map(|it| it.apply(target));
+        let lines =
+            Some(files).filter(|files| files.beyond_us.is_none()).map(|files| files.apply(target));
         let control_path = lines.iter().flatten().find(|line| line.key == "controlpath");
         let control_path = control_path.map(|line| line.value().to_owned());
         let control_path = control_path.filter(|path| !path.eq_ignore_ascii_case("none"));
@@ -155,7 +162,7 @@ impl Resolver {
         let (personal, class) = match lines.filter(|lines| is_plain(lines)) {
             Some(lines) => {
                 let (personal, common) =
-                    lines.into_iter().partition(|it| PERSONAL.contains(&&*it.key));
+                    lines.into_iter().partition(|line| PERSONAL.contains(&&*line.key));
                 (Some(personal), Class::Lines(common, role))
             }
             None => (None::<Vec<_>>, Class::Alone(target.clone(), role)),
@@ -186,7 +193,10 @@ impl Resolver {
         let cell = config.answers.entry(class).or_default().clone();
         match (cell.get_or_init(first).await, own) {
             (_, Some(own)) => Ok(own?.0),
-            (Some(shared), _) => Ok(for_target(shared)),
+            (Some(shared), _) => {
+                tracing::debug!(%target, "sharing the `ssh -G` output of a host with the same lines");
+                Ok(for_target(shared))
+            }
             (None, _) => Ok(self.ask(ssh, target, role, Some(files), clock).await?.0),
         }
     }
@@ -242,13 +252,15 @@ fn unaided(files: &Files, target: &Target, account: &Account) -> Result<Answer, 
 
 /// Whether `ssh -G` would print the personal lines as they stand, and the rest whatever they are.
 fn is_plain(lines: &[Line]) -> bool {
-    let simple =
-        |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-@".contains(&it));
+    let simple = |name: &str| {
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte))
+    };
     lines.iter().all(|line| match (&*line.key, line.value()) {
         // OpenSSH rewrites what it can read as an address: `127.1`, `0x7f000001`.
         ("hostname", name) => {
-            let numeric = name.bytes().all(|it| it.is_ascii_hexdigit() || b".x".contains(&it))
-                && name.starts_with(|c: char| c.is_ascii_digit());
+            let numeric =
+                name.bytes().all(|byte| byte.is_ascii_hexdigit() || b".x".contains(&byte))
+                    && name.starts_with(|c: char| c.is_ascii_digit());
             simple(name) && (!numeric || name.parse::<Ipv4Addr>().is_ok())
         }
         ("port", port) => port.parse::<u16>().is_ok_and(|number| number.to_string() == port),

@@ -28,8 +28,11 @@ impl OpenSsh {
     pub fn find(env: &Env) -> Result<Option<Self>, Fault> {
         let chosen = env.get(COMMAND_VARIABLE).filter(|name| !name.is_empty());
         let name = chosen.map_or("ssh", |name| name);
-        let folders =
-            if name.contains('/') { "." } else { env.get("PATH").map_or("/usr/bin:/bin", |it| it) };
+        let folders = if name.contains('/') {
+            "."
+        } else {
+            env.get("PATH").map_or("/usr/bin:/bin", String::as_str)
+        };
         let runs = |path: &PathBuf| {
             path.metadata()
                 .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
@@ -71,8 +74,8 @@ impl OpenSsh {
             |error| bad_config(format!("cannot run {}: {error}", self.program.display()));
         let output = command.output().await.map_err(cannot_run)?;
 
-        let [stdout, stderr] =
-            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        let stderr = String::from_utf8_lossy(&output.stderr);
         let mut answer = Answer {
             lines: stdout.lines().filter_map(line).collect(),
             account: Account::default(),
@@ -80,8 +83,9 @@ impl OpenSsh {
             expanded: true,
         };
         if !output.status.success() || answer.get("hostname").is_none() {
-            let words =
-                stderr.lines().filter(|it| !it.starts_with("debug") && !it.starts_with("OpenSSH_"));
+            let words = stderr
+                .lines()
+                .filter(|line| !line.starts_with("debug") && !line.starts_with("OpenSSH_"));
             return Err(
                 bad_config("`ssh -G` failed").quoting(&words.collect::<Vec<_>>().join("\n"))
             );
@@ -90,8 +94,9 @@ impl OpenSsh {
             Some(account) => account,
             None => Account::guess(env),
         };
-        let read =
-            stderr.lines().filter_map(|it| it.strip_prefix("debug1: Reading configuration data "));
+        let read = stderr
+            .lines()
+            .filter_map(|line| line.strip_prefix("debug1: Reading configuration data "));
         Ok((answer, read.map(PathBuf::from).collect()))
     }
 }

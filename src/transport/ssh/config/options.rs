@@ -125,17 +125,18 @@ impl Options {
         let flag = |key, default| answer.flag(key).map(|flag| flag.unwrap_or(default));
         let list = |key, defaults| List::new(answer.get(key), defaults);
 
-        let proxy = answer.lines.iter().find(|it| matches!(&*it.key, "proxyjump" | "proxycommand"));
+        let proxy =
+            answer.lines.iter().find(|line| matches!(&*line.key, "proxyjump" | "proxycommand"));
         let proxy =
             proxy.filter(|line| jump.is_none() && !line.value().eq_ignore_ascii_case("none"));
         let proxy = |key| proxy.filter(|line| line.key == key).map(|line| line.value());
         let own_jump = proxy("proxyjump");
         let tokens = Tokens::new(alias, answer, jump.or(own_jump).unwrap_or_default(), env)?;
-        let command = proxy("proxycommand").map(|it| tokens.command(it)).transpose()?;
+        let command = proxy("proxycommand").map(|text| tokens.command(text)).transpose()?;
         if command.as_deref() == Some("-") {
             return Err(bad_config("`ProxyCommand -` would take the stdin that our commands need"));
         }
-        let own_jump = own_jump.map(|it| tokens.command(it)).transpose()?;
+        let own_jump = own_jump.map(|text| tokens.command(text)).transpose()?;
 
         // `ssh -G` expands some paths and leaves others.
         let expanded =
@@ -144,16 +145,22 @@ impl Options {
             |key| answer.all(key).filter(|path| *path != "none").map(|path| tokens.path(path));
         let known_hosts = |key, defaults: [&str; 2]| -> Result<Vec<_>, Fault> {
             match answer.line(key) {
-                Some(line) => {
-                    line.args.iter().filter(|path| *path != "none").map(|it| expanded(it)).collect()
-                }
+                Some(line) => line
+                    .args
+                    .iter()
+                    .filter(|path| *path != "none")
+                    .map(|path| expanded(path))
+                    .collect(),
                 None => Ok(defaults.map(|path| tokens.tilde(path)).into()),
             }
         };
-        let socket = |value: &str| match value.strip_prefix('$').filter(|it| !it.starts_with('{')) {
-            Some(variable) => Ok(env.get(variable).filter(|it| !it.is_empty()).map(PathBuf::from)),
-            None => expanded(value).map(Some),
-        };
+        let socket =
+            |value: &str| match value.strip_prefix('$').filter(|name| !name.starts_with('{')) {
+                Some(variable) => {
+                    Ok(env.get(variable).filter(|path| !path.is_empty()).map(PathBuf::from))
+                }
+                None => expanded(value).map(Some),
+            };
         let agent = match answer.get("identityagent") {
             Some("none") => None,
             None | Some("SSH_AUTH_SOCK") => socket("$SSH_AUTH_SOCK")?,
@@ -170,7 +177,8 @@ impl Options {
                 ["rsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk"].map(usual).into();
         }
         let batch_mode = flag("batchmode", false)?;
-        let is_chosen = |it: &u32| *it > 0 && !(batch_mode && *it == DEBIAN_BATCH_SECONDS);
+        let is_chosen =
+            |seconds: &u32| *seconds > 0 && !(batch_mode && *seconds == DEBIAN_BATCH_SECONDS);
         let alive_interval = answer.parse("serveraliveinterval")?.filter(is_chosen);
         let user_keys =
             answer.get("pubkeyacceptedalgorithms").or(answer.get("pubkeyacceptedkeytypes"));
@@ -197,7 +205,7 @@ impl Options {
                 least_rsa_bits: answer.parse("requiredrsasize")?.unwrap_or(1024),
             },
             alive_interval: alive_interval
-                .map_or(ALIVE_INTERVAL, |it| Duration::from_secs(it.into())),
+                .map_or(ALIVE_INTERVAL, |seconds| Duration::from_secs(seconds.into())),
             // To russh, zero means no limit.
             alive_count: answer.parse("serveralivecountmax")?.unwrap_or(3).max(1),
             user_known_hosts: known_hosts(
@@ -222,15 +230,16 @@ impl Options {
             identities_only: flag("identitiesonly", false)?,
             agent,
             agent_is_forwarded: env.contains_key("SSH_CONNECTION"),
-            foreign_login: [
-                set("pkcs11provider").map(|_| "PKCS11Provider"),
-                flag("hostbasedauthentication", false)?.then_some("HostbasedAuthentication"),
-            ]
-            .into_iter()
-            .flatten()
-            .next(),
+            foreign_login: match set("pkcs11provider") {
+                Some(_) => Some("PKCS11Provider"),
+                None => {
+                    flag("hostbasedauthentication", false)?.then_some("HostbasedAuthentication")
+                }
+            },
             allows_kerberos: flag("gssapiauthentication", false)?
-                && answer.get("preferredauthentications").is_none_or(|it| it.contains("gssapi")),
+                && answer
+                    .get("preferredauthentications")
+                    .is_none_or(|order| order.contains("gssapi")),
             uses_keychain: false,
             batch_mode,
             password_prompts: answer.parse("numberofpasswordprompts")?.unwrap_or(3),
@@ -306,7 +315,9 @@ impl Options {
             format!("{hostname}:{port}"),
             format!("{hostname} {port}"),
         ];
-        let rest = destinations.iter().fold(command.clone(), |rest, it| rest.replace(it, ""));
+        let rest = destinations
+            .iter()
+            .fold(command.clone(), |rest, destination| rest.replace(destination, ""));
         let words: Vec<_> = rest.split_whitespace().map(str::to_owned).collect();
         words.iter().any(|word| word == "ssh" || word.ends_with("/ssh")).then_some(words)
     }
@@ -381,11 +392,15 @@ fn variables(answer: &Answer, env: &Env) -> Vec<(String, String)> {
     let mut sent = Vec::new();
     for word in answer.all("sendenv") {
         match word.strip_prefix('-') {
-            Some(taken_back) => sent.retain(|it: &&str| !pattern::matches(taken_back, it)),
+            Some(taken_back) => {
+                sent.retain(|name_pattern: &&str| !pattern::matches(taken_back, name_pattern))
+            }
             None => sent.push(word),
         }
     }
-    let sent = env.iter().filter(|(name, _)| sent.iter().any(|it| pattern::matches(it, name)));
+    let sent = env
+        .iter()
+        .filter(|(name, _)| sent.iter().any(|name_pattern| pattern::matches(name_pattern, name)));
     let set = answer.all("setenv").filter_map(|pair| pair.split_once('='));
     let all = sent.map(|(name, value)| (&**name, &**value)).chain(set);
     all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()

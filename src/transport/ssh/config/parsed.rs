@@ -27,7 +27,8 @@ pub struct Files {
 
 impl Files {
     pub fn read(config: &ConfigFile, account: &Account) -> Result<Self, Fault> {
-        let (tree, mut files) = (Tree::read(config, account)?, Self::default());
+        let tree = Tree::read(config, account)?;
+        let mut files = Self::default();
         tree.roots.iter().for_each(|file| files.examine(file));
         Ok(Self { tree, ..files })
     }
@@ -37,7 +38,9 @@ impl Files {
         let mut lines = Vec::new();
         lines.extend(target.user.iter().map(|user| Line::new("user", user)));
         lines.extend(target.port.iter().map(|port| Line::new("port", port)));
-        lines.extend(target.identity_file.iter().map(|it| Line::new("identityfile", it.display())));
+        lines.extend(
+            target.identity_file.iter().map(|path| Line::new("identityfile", path.display())),
+        );
         self.tree.roots.iter().for_each(|file| file.apply(&target.host, Pass::First, &mut lines));
         let hostname = match lines.iter().find(|line| line.key == "hostname") {
             Some(line) => {

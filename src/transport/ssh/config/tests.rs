@@ -35,17 +35,19 @@ proptest! {
         destinations in prop::collection::vec("(ann@)?[abB]{1,2}(:2)?", 6),
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let (top, part) = (folder.path().join("config"), folder.path().join("part"));
+        let top = folder.path().join("config");
+        let part = folder.path().join("part");
         std::fs::write(&part, included.join("\n")).unwrap();
         std::fs::write(&top, [before, vec![format!("Include {part:?}")], after].concat().join("\n")).unwrap();
-        let (resolver, clock) = (resolver(), Clock::new(Duration::ZERO));
+        let resolver = resolver();
+        let clock = Clock::new(Duration::ZERO);
         let ssh = OpenSsh::find(&resolver.env).unwrap().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         for destination in destinations {
             let target = target(&destination, &top);
             let ours = runtime.block_on(resolver.answer(&target, HopRole::Target, &clock)).unwrap();
             let theirs = runtime.block_on(ssh.ask(&target, HopRole::Target, &target.config, &resolver.env)).unwrap().0;
-            let [ours, theirs] = [ours, theirs].map(|it| Options::new(&target, HopRole::Target, &it, None, &resolver.env));
+            let [ours, theirs] = [ours, theirs].map(|answer| Options::new(&target, HopRole::Target, &answer, None, &resolver.env));
             prop_assert_eq!(ours, theirs, "{}", destination);
         }
     }
@@ -54,21 +56,23 @@ proptest! {
 #[tokio::test]
 async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let blocks =
-        (1..=50).map(|n| format!("Host box{n}\nHostName 10.0.0.{n}\nPort 22{n}\nUser u{n}\n"));
+    let blocks = (1..=50).map(|number| {
+        format!("Host box{number}\nHostName 10.0.0.{number}\nPort 22{number}\nUser u{number}\n")
+    });
     std::fs::write(
         &file,
         blocks.collect::<String>() + "Match final all\nIdentityFile ~/%h\nControlPath ~/%C",
     )
     .unwrap();
-    let (resolver, clock) = (resolver(), Clock::new(Duration::ZERO));
+    let resolver = resolver();
+    let clock = Clock::new(Duration::ZERO);
     for n in 1..=50 {
         let options =
             resolver.resolve(&target(&format!("box{n}"), file.path()), &clock).await.unwrap();
         assert_eq!(options.to_string(), format!("u{n}@10.0.0.{n}:22{n}"));
     }
     let config = resolver.configs.iter().next().unwrap().clone();
-    let shared: Vec<_> = config.answers.iter().map(|it| it.get().unwrap().is_some()).collect();
+    let shared: Vec<_> = config.answers.iter().map(|cell| cell.get().unwrap().is_some()).collect();
     assert_eq!(shared, [true]);
 }
 
@@ -81,7 +85,8 @@ async fn batch_mode_does_not_slow_the_keepalives() {
     ] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, lines).unwrap();
-        let (target, clock) = (target("box", file.path()), Clock::new(Duration::ZERO));
+        let target = target("box", file.path());
+        let clock = Clock::new(Duration::ZERO);
         let options = resolver().resolve(&target, &clock).await.unwrap();
         assert_eq!(options.alive_interval.as_secs(), seconds, "{lines}");
     }

@@ -71,7 +71,8 @@ impl<'a> Tokens<'a> {
 
     fn expand(&self, text: &str, purpose: Use) -> Result<String, Fault> {
         let bad = |why: String| bad_config(format!("in ssh_config, {text:?} {why}"));
-        let (mut expanded, mut chars) = (String::new(), text.chars());
+        let mut expanded = String::new();
+        let mut chars = text.chars();
         while let Some(c) = chars.next() {
             if c == '%' {
                 let value = chars.next().and_then(|token| self.token(token));
@@ -85,7 +86,7 @@ impl<'a> Tokens<'a> {
             } else if c == '$'
                 && purpose == Use::Path
                 && let Some((name, rest)) =
-                    chars.as_str().strip_prefix('{').and_then(|it| it.split_once('}'))
+                    chars.as_str().strip_prefix('{').and_then(|rest| rest.split_once('}'))
             {
                 expanded += self
                     .env

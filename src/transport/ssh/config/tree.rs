@@ -80,7 +80,8 @@ impl Tree {
     /// A user's file that has been read already. `path` only names it.
     pub fn of_text(path: &Path, text: &str, home: &Path) -> Result<Self, Fault> {
         let account = &Account { home: home.to_string_lossy().into_owned(), ..Account::default() };
-        let (folder, mut tree) = (&account.tilde("~/.ssh"), Self::default());
+        let folder = &account.tilde("~/.ssh");
+        let mut tree = Self::default();
         tree.roots =
             vec![tree.parse(path.to_owned(), text, Scope { account, folder, depth: 0 })?];
         Ok(tree)
@@ -171,7 +172,9 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
     if key.ends_with("command") {
         return Ok(Some(Line::new(&key, rest)));
     }
-    let (mut args, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut args = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
     let mut chars = rest.chars().peekable();
     while let Some(c) = chars.next() {
         let escapes =
@@ -180,7 +183,10 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
             '#' if word.is_none() => break,
             '\\' => word.get_or_insert_default().push(chars.next_if(escapes).unwrap_or(c)),
             ' ' | '\t' if quote.is_none() => args.extend(word.take()),
-            '"' | '\'' if quote.is_none() => (quote, _) = (Some(c), word.get_or_insert_default()),
+            '"' | '\'' if quote.is_none() => {
+                quote = Some(c);
+                word.get_or_insert_default();
+            }
             _ if quote == Some(c) => quote = None,
             _ => word.get_or_insert_default().push(c),
         }

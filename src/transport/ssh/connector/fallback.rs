@@ -1,8 +1,9 @@
 //! fallback
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+use futures::TryFutureExt;
 
 use super::Connector;
 use super::LOGIN_TURN;
@@ -10,6 +11,7 @@ use crate::protocol::Code;
 use crate::transport::ssh::config::{Options, Proxy};
 use crate::transport::ssh::failure::Failure;
 use crate::transport::ssh::gate::on_delay;
+use crate::transport::ssh::hop::Hop;
 use crate::transport::ssh::penalties::{self, ClientKind};
 use crate::transport::ssh::system::{Master, SshInvocation, THROUGH_SSH};
 use crate::transport::ssh::timer::Clock;
@@ -39,10 +41,11 @@ impl Connector {
         &self,
         invocation: SshInvocation,
         clock: &Clock,
-    ) -> Result<Master, Failure> {
+    ) -> Result<Hop, Failure> {
         let options = invocation.options.clone();
         let login = Master::log_in(invocation, &self.credentials.prompts, clock);
         let login = Box::pin(self.share_proxy_refusal(login, &options, clock));
+        let login = login.map_ok(|master| Hop::System(Arc::new(master)));
         let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
         let server = self.servers.with_key(&key, &options, true);
         let mut pending = server
@@ -59,37 +62,40 @@ impl Connector {
         master
     }
 
-    /// The `ssh` to go through after `failure`, and why; or else the failure itself.
-    pub(super) fn fallback_for(&self, failure: Failure) -> Result<(PathBuf, String), Failure> {
-        match (failure, self.resolver.program()) {
-            (Failure::NeedsSsh { reason, .. }, Some(program)) => Ok((program, reason)),
-            (Failure::NeedsSsh { otherwise, .. }, None) if otherwise.code == Code::AuthFailed => {
-                Err(Failure::Refused(otherwise))
-            }
-            (failure, _) => Err(failure),
-        }
-    }
-
-    pub(super) async fn invocation(
+    /// Runs `attempt` with the system's `ssh` if `failure` says that it may succeed. Otherwise
+    /// returns `failure`.
+    pub(super) async fn fall_back<T, F: Future<Output = Result<T, Failure>>>(
         &self,
-        program: &std::path::Path,
+        failure: Failure,
         options: &Arc<Options>,
-        reason: &str,
         clock: &Clock,
-    ) -> Result<SshInvocation, Failure> {
+        attempt: impl Fn(SshInvocation) -> F,
+    ) -> Result<T, Failure> {
+        let (program, reason) = match (failure, self.resolver.program()) {
+            (Failure::NeedsSsh { reason, .. }, Some(program)) => (program, reason),
+            (Failure::NeedsSsh { otherwise, .. }, None) if otherwise.code == Code::AuthFailed => {
+                return Err(Failure::Refused(otherwise));
+            }
+            (failure, _) => return Err(failure),
+        };
         tracing::info!(host = %options, "going {THROUGH_SSH}{reason}");
         self.trust.listing(options).require_visible_to_ssh()?;
-        clock.remarks.clear();
-        let jump = match &options.proxy {
-            Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),
-            _ => None,
+        let attempt = async || {
+            clock.remarks.clear();
+            let jump = match &options.proxy {
+                Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),
+                _ => None,
+            };
+            let _slot = self.handshakes.slot(options, clock).await;
+            attempt(SshInvocation {
+                program: program.clone(),
+                env: self.env.clone(),
+                options: options.clone(),
+                jump,
+                reason: reason.clone(),
+            })
+            .await
         };
-        Ok(SshInvocation {
-            program: program.to_owned(),
-            env: self.env.clone(),
-            options: options.clone(),
-            jump,
-            reason: reason.to_owned(),
-        })
+        Box::pin(self.handshakes.retry_dropped(options, clock, attempt)).await
     }
 }

@@ -112,7 +112,11 @@ impl Connector {
     ) -> Result<Hop, Failure> {
         let kind = AttemptKind::Login(options.without_alias());
         let mut pass = self.gate.enter(kind, options, clock).await?;
-        let hop = self.log_in_by_either(options, clock, reason_for_ssh).await;
+        let by_ssh = |invocation| self.log_in_by_ssh(invocation, clock);
+        let hop = match self.try_native_login(options, clock, reason_for_ssh).await {
+            Ok(wire) => Ok(Hop::Native(wire)),
+            Err(failure) => self.fall_back(failure, options, clock, by_ssh).await,
+        };
         pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
         if hop.is_ok() {
             clock.remarks.clear();
@@ -125,24 +129,18 @@ impl Connector {
         let kind = AttemptKind::Scan(options.without_alias());
         let mut pass = self.gate.enter(kind, options, clock).await?;
         if pass.follows_success {
+            tracing::debug!(host = %options, "an equal scan has just found the key on file");
             return Ok(());
         }
-        let scan = async {
-            let failure = match Box::pin(self.scan_natively(options, clock)).await {
-                Ok(()) => return Ok(()),
-                Err(failure) => failure,
-            };
-            let (program, reason) = self.fallback_for(failure)?;
-            let attempt = async || {
-                let invocation = self.invocation(&program, options, &reason, clock).await?;
-                let _slot = self.handshakes.slot(options, clock).await;
-                self.share_proxy_refusal(system::scan(&invocation, clock), options, clock).await
-            };
-            Box::pin(self.handshakes.retry_dropped(options, clock, attempt)).await
+        let scan_by_ssh =
+            |invocation| self.share_proxy_refusal(system::scan(invocation, clock), options, clock);
+        let mut verdict = match Box::pin(self.scan_natively(options, clock)).await {
+            Ok(()) => Ok(()),
+            Err(failure) => self.fall_back(failure, options, clock, scan_by_ssh).await,
         };
-        let mut verdict = scan.await;
         // When `ssh` refuses the unknown key of a jump host, it does not tell us that key.
-        if let (Err(Failure::Final(fault)), Some(Proxy::Jump(jump))) = (&verdict, &options.proxy)
+        if let Err(Failure::Final(fault)) = &verdict
+            && let Some(Proxy::Jump(jump)) = &options.proxy
             && fault.code == Code::HostKeyUnknown
             && let Err(failure) = Box::pin(self.scan(jump, clock)).await
         {
@@ -150,26 +148,6 @@ impl Connector {
         }
         pass.report(verdict.clone());
         verdict
-    }
-
-    async fn log_in_by_either(
-        &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-        reason_for_ssh: Option<&str>,
-    ) -> Result<Hop, Failure> {
-        let failure = match self.try_native_login(options, clock, reason_for_ssh).await {
-            Ok(wire) => return Ok(Hop::Native(wire)),
-            Err(failure) => failure,
-        };
-        let (program, reason) = self.fallback_for(failure)?;
-        let attempt = async || {
-            let invocation = self.invocation(&program, options, &reason, clock).await?;
-            let _slot = self.handshakes.slot(options, clock).await;
-            self.log_in_by_ssh(invocation, clock).await
-        };
-        let master = self.handshakes.retry_dropped(options, clock, attempt).await?;
-        Ok(Hop::System(Arc::new(master)))
     }
 
     /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.

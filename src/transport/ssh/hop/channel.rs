@@ -16,7 +16,9 @@ use crate::transport::{Exit, Process};
 const PIPE: usize = 8 * 1024;
 
 pub fn start(wire: Arc<Wire>, channel: Channel<Msg>, command: &str) -> Process {
-    let [(stdin, input), (stdout, output), (stderr, errors)] = [PIPE; 3].map(duplex);
+    let (stdin, input) = duplex(PIPE);
+    let (stdout, output) = duplex(PIPE);
+    let (stderr, errors) = duplex(PIPE);
     let (mut ended, exit) = oneshot::channel();
     let command = command.to_owned();
     tokio::spawn(async move {
@@ -70,7 +72,8 @@ async fn receive(
     mut output: DuplexStream,
     mut errors: DuplexStream,
 ) -> Exit {
-    let (mut exit, mut all_read) = (None, false);
+    let mut exit = None;
+    let mut all_read = false;
     // A write fails when its reader was dropped, and then the bytes are not wanted.
     while let Some(message) = reader.wait().await {
         match message {

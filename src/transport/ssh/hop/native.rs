@@ -194,8 +194,9 @@ impl client::Handler for Handler {
     type Error = Error;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Error> {
-        let shown =
-            key.certificate().map_or_else(|| key.public_key().into(), |it| it.clone().into());
+        let shown = key
+            .certificate()
+            .map_or_else(|| key.public_key().into(), |certificate| certificate.clone().into());
         Ok(self.shared.host_key.set(shown).is_ok())
     }
 

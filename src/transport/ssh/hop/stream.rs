@@ -85,7 +85,8 @@ impl Stream {
             Family::V4 => address.is_ipv4(),
             Family::V6 => address.is_ipv6(),
         });
-        let (mut attempts, mut last_error) = (FuturesUnordered::new(), None);
+        let mut attempts = FuturesUnordered::new();
+        let mut last_error = None;
         let socket = loop {
             attempts.extend(addresses.next().map(|address| connect(address, options.bind_address)));
             match tokio::time::timeout(HEAD_START, attempts.next()).await {

@@ -2,7 +2,7 @@
 //! would report. A banner can imitate these words, but changes only which failure is reported.
 
 use super::{SshInvocation, THROUGH_SSH};
-use crate::protocol::{Code, Fault, hint};
+use crate::protocol::{Code, Fault, Hint, hint};
 use crate::text::quote;
 use crate::transport::ssh::failure::Failure;
 use crate::transport::ssh::faults::{cannot_connect, dropped};
@@ -38,7 +38,7 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         let route = format!("we went {THROUGH_SSH}{}", invocation.reason);
         fault.quoting(&route).quoting(&last_lines)
     };
-    let refused = |code, message: &str, hint: crate::protocol::Hint| {
+    let refused = |code, message: &str, hint: Hint| {
         Failure::Refused(detailed(Fault::new(code, message).hint(hint)))
     };
     let is_of_closing = |line: &&str| {
@@ -61,14 +61,9 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
     } else if words.contains("IDENTIFICATION HAS CHANGED") {
         let message = "the host's key has changed; someone may be intercepting the connection";
-        let hint = hint![
-            format!(
-                "if you know why it changed, run `ssh-keygen -R {}`, then ",
-                quote(&invocation.options.known_hosts_name())
-            ),
-            HostsTrust
-        ];
-        refused(Code::HostKeyChanged, message, hint)
+        let name = quote(&invocation.options.known_hosts_name()).to_string();
+        let advice = format!("if you know why it changed, run `ssh-keygen -R {name}`, then ");
+        refused(Code::HostKeyChanged, message, hint![advice, HostsTrust])
     } else if words.contains("Error checking host key") {
         let hint = hint!["make sure that the RevokedHostKeys file exists and can be read"];
         refused(Code::SshConfig, "the host's key could not be checked", hint)
@@ -77,11 +72,8 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         refused(Code::HostKeyUnknown, "the host's key is not in known_hosts", hint)
     } else if is_refused_login(words) {
         let message = format!("the host did not let {} in", invocation.options.user);
-        refused(
-            Code::AuthFailed,
-            &message,
-            hint!["`ssh -v HOST true` shows which logins were tried"],
-        )
+        let hint = hint!["`ssh -v HOST true` shows which logins were tried"];
+        refused(Code::AuthFailed, &message, hint)
     } else if code.is_some_and(|code| code != 255) {
         let fault = cannot_connect("the account's shell ended as soon as we had logged in")
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");

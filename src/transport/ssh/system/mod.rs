@@ -21,7 +21,7 @@ use tokio::process::{Child, ChildStdin, Command};
 pub use self::explain::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 pub use self::invocation::SshInvocation;
 use super::NewKey;
-use super::askpass::{QuestionRelay, no_private_folder, private_folder};
+use super::askpass::{QuestionRelay, private_folder};
 use super::config::Options;
 use super::failure::Failure;
 use super::faults::cannot_connect;
@@ -90,7 +90,7 @@ impl Master {
     ) -> Result<Self, Failure> {
         clock.doing("waiting for the system's ssh to log in");
         let (watched, lifeline) = std::io::pipe().map_err(|error| invocation.cannot_run(&error))?;
-        let folder = private_folder().map_err(no_private_folder)?;
+        let folder = private_folder()?;
         let socket = folder.path().join("master");
         let script = ["/bin/sh", "-c", include_str!("master.sh"), "sh"].map(Into::into);
         let words = script.into_iter().chain([folder.path().into()]);
@@ -170,9 +170,9 @@ impl Master {
 }
 
 /// Has `ssh` judge the host's key. It writes an unknown key to a file of ours, and tries no login.
-pub async fn scan(invocation: &SshInvocation, clock: &Clock) -> Result<(), Failure> {
+pub async fn scan(invocation: SshInvocation, clock: &Clock) -> Result<(), Failure> {
     clock.doing("waiting for the system's ssh to check the host's key");
-    let folder = private_folder().map_err(no_private_folder)?;
+    let folder = private_folder()?;
     let new_keys = folder.path().join("known_hosts");
     let mut command = invocation.command(invocation.scan(&new_keys));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
@@ -186,7 +186,7 @@ pub async fn scan(invocation: &SshInvocation, clock: &Clock) -> Result<(), Failu
         })?;
         return Err(Failure::Unknown(NewKey::new(key, invocation.options.clone()).into()));
     }
-    match explain::failure(invocation, code, &stderr.finish().await) {
+    match explain::failure(&invocation, code, &stderr.finish().await) {
         Failure::Refused(fault) if fault.code == Code::AuthFailed => Ok(()),
         _ if code == Some(0) => Ok(()),
         failure => Err(failure),

@@ -151,8 +151,8 @@ async fn host_certificates() {
             ),
             ("HostName localhost\nHostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com", trusted, IN),
         ];
-        let (accepted, refused) =
-            ([(alias, trusted, IN)], [(alias, trusted, Some(HostKeyUnknown))]);
+        let accepted = [(alias, trusted, IN)];
+        let refused = [(alias, trusted, Some(HostKeyUnknown))];
         let servers = [
             ("ed25519", "-h -n box.example,localhost", &good[..]),
             ("rsa", "-h -n box.example", &accepted),
@@ -198,8 +198,9 @@ async fn user_keys_and_certificates() {
             .release(server)
             .config(format!("TrustedUserCAKeys {}.pub", authority.display()))
             .start();
-        let (rsa, ecdsa, exposed) =
-            (key("rsa", "rsa"), key("ecdsa", "ecdsa"), key("exposed", "ed25519"));
+        let rsa = key("rsa", "rsa");
+        let ecdsa = key("ecdsa", "ecdsa");
+        let exposed = key("exposed", "ed25519");
         let listed = [&rsa, &ecdsa, &exposed, &sshd.client_key].map(|key| public(key)).join("\n");
         std::fs::write(&sshd.authorized_keys, listed).unwrap();
         std::fs::set_permissions(&exposed, std::os::unix::fs::PermissionsExt::from_mode(0o644))
