@@ -16,12 +16,12 @@ use crate::transport::ssh::NewKey;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostTrust {
     /// The keys on the way to it that were not on file, those of jump hosts first.
-    pub keys: Vec<Key>,
+    pub keys: Vec<ScannedKey>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Key {
+pub struct ScannedKey {
     /// What known_hosts lists it under.
     pub name: String,
     pub algorithm: String,
@@ -35,7 +35,7 @@ pub struct Key {
 }
 
 /// A key, and the hosts that it was met on the way to.
-pub type Proposal = (Key, Vec<HostName>);
+pub type KeyProposal = (ScannedKey, Vec<HostName>);
 
 impl super::HostResult for HostTrust {}
 
@@ -45,16 +45,16 @@ impl Fleet {
     pub async fn trust(
         &self,
         hosts: &[Host],
-        confirm: impl AsyncFn(&[Proposal]) -> bool,
+        confirm: impl AsyncFn(&[KeyProposal]) -> bool,
     ) -> Report<HostTrust> {
         let mut results = vec![HostTrust::default(); hosts.len()];
         let mut entries = vec![None; hosts.len()];
         let mut pending: Vec<_> = (0..hosts.len()).collect();
         while !pending.is_empty() {
-            let round: Vec<_> = pending.iter().map(|index| hosts[*index].clone()).collect();
-            let (report, found) = self.gather(&round, None, scan).await;
+            let batch: Vec<_> = pending.iter().map(|index| hosts[*index].clone()).collect();
+            let (report, found) = self.gather(&batch, None, scan).await;
             let found: Vec<_> = found.into_iter().map(Option::flatten).collect();
-            let proposals = propose(&round, &found);
+            let proposals = propose(&batch, &found);
             let is_confirmed = !proposals.is_empty()
                 && !self.cancel.is_cancelled()
                 && self.cancel.run_until_cancelled(confirm(&proposals)).await == Some(true);
@@ -68,7 +68,9 @@ impl Fleet {
                     } else {
                         Err(unconfirmed(&new))
                     };
-                    results[index].keys.push(Key { added: recorded.is_ok(), ..Key::from(&new) });
+                    results[index]
+                        .keys
+                        .push(ScannedKey { added: recorded.is_ok(), ..ScannedKey::from(&new) });
                     match recorded {
                         Ok(()) => pending.extend(new.jump_host.map(|_| index)),
                         Err(fault) => entry.outcome = fault.into(),
@@ -85,7 +87,7 @@ impl Fleet {
     }
 }
 
-impl From<&NewKey> for Key {
+impl From<&NewKey> for ScannedKey {
     fn from(new: &NewKey) -> Self {
         Self {
             name: new.name.clone(),
@@ -99,16 +101,16 @@ impl From<&NewKey> for Key {
     }
 }
 
-async fn scan(visit: Visit) -> Result<Option<NewKey>, Fault> {
-    let Route::Ssh(target) = &visit.host.route else { return Ok(None) };
-    let dialer = visit.site.dialer();
+async fn scan(context: Visit) -> Result<Option<NewKey>, Fault> {
+    let Route::Ssh(target) = &context.host.route else { return Ok(None) };
+    let dialer = context.site.dialer();
     dialer.ssh.scan(target, dialer.connect_timeout).await
 }
 
-fn propose(hosts: &[Host], found: &[Option<NewKey>]) -> Vec<Proposal> {
-    let mut proposals = IndexMap::<_, Proposal>::new();
+fn propose(hosts: &[Host], found: &[Option<NewKey>]) -> Vec<KeyProposal> {
+    let mut proposals = IndexMap::<_, KeyProposal>::new();
     for (host, new) in hosts.iter().zip(found) {
-        let Some(key) = new.as_ref().map(Key::from) else { continue };
+        let Some(key) = new.as_ref().map(ScannedKey::from) else { continue };
         let proposal = proposals.entry((key.name.clone(), key.fingerprint.clone()));
         proposal.or_insert((key, Vec::new())).1.push(host.name.clone());
     }

@@ -26,16 +26,16 @@ const ROUTE_LIMIT: usize = 16;
 /// Shows printable lines to the user. A call may block.
 pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Makes the [`Remarks`] of each wait, and keeps the latest for each speaker.
+/// Makes the [`Remarks`] of each wait, and keeps the latest for each source.
 pub struct Announcer {
     output: Option<Arc<NoticeOutput>>,
-    latest: Arc<LatestWords>,
-    /// For a speaker behind a jump host, that jump host.
+    latest: Arc<LatestNotices>,
+    /// For a source behind a jump host, that jump host.
     jump_hosts: DashMap<String, String>,
 }
 
-/// For each speaker, the wait in which it last spoke. Many may wait for one speaker at once.
-type LatestWords = DashMap<String, watch::Sender<HeardBytes>>;
+/// For each source, the wait in which it last spoke. Many may wait for one source at once.
+type LatestNotices = DashMap<String, watch::Sender<ReceivedBytes>>;
 
 struct NoticeOutput {
     sink: NoticeSink,
@@ -45,14 +45,14 @@ struct NoticeOutput {
 /// What was said during one wait. Clones share it. The default is shown to nobody.
 #[derive(Clone, Default)]
 pub struct Remarks {
-    speaker: Arc<str>,
+    source: Arc<str>,
     output: Option<Arc<NoticeOutput>>,
-    heard: watch::Sender<HeardBytes>,
-    latest: Arc<LatestWords>,
+    received: watch::Sender<ReceivedBytes>,
+    latest: Arc<LatestNotices>,
 }
 
 #[derive(Default)]
-struct HeardBytes {
+struct ReceivedBytes {
     bytes: Vec<u8>,
     /// How many bytes at the end have not been shown.
     unshown: usize,
@@ -65,27 +65,26 @@ impl Announcer {
         Self { output, latest: Arc::default(), jump_hosts: DashMap::new() }
     }
 
-    /// Starts a new wait for `speaker`.
-    pub fn listen_to(&self, speaker: &str) -> Remarks {
+    /// Starts a new wait for `source`.
+    pub fn listen_to(&self, source: &str) -> Remarks {
         Remarks {
-            speaker: speaker.into(),
+            source: source.into(),
             output: self.output.clone(),
-            heard: watch::Sender::default(),
+            received: watch::Sender::default(),
             latest: self.latest.clone(),
         }
     }
 
-    pub fn set_jump_host(&self, speaker: String, jump_host: String) {
-        self.jump_hosts.insert(speaker, jump_host);
+    pub fn set_jump_host(&self, source: String, jump_host: String) {
+        self.jump_hosts.insert(source, jump_host);
     }
 
-    /// What `speaker` said last, or else the nearest of its jump hosts that spoke.
-    pub fn last_words(&self, speaker: &str) -> String {
-        let jump_host = |speaker: &String| Some(self.jump_hosts.get(speaker)?.clone());
+    /// What `source` said last, or else the nearest of its jump hosts that spoke.
+    pub fn last_words(&self, source: &str) -> String {
+        let jump_host = |source: &String| Some(self.jump_hosts.get(source)?.clone());
         // Two ssh_config files can each put one host behind the other.
-        let route = std::iter::successors(Some(speaker.to_owned()), jump_host).take(ROUTE_LIMIT);
-        let mut words =
-            route.filter_map(|speaker| Some(self.latest.get(&speaker)?.borrow().text()));
+        let route = std::iter::successors(Some(source.to_owned()), jump_host).take(ROUTE_LIMIT);
+        let mut words = route.filter_map(|source| Some(self.latest.get(&source)?.borrow().text()));
         words.find(|words| !words.is_empty()).unwrap_or_default()
     }
 }
@@ -99,50 +98,54 @@ impl Remarks {
         if bytes.is_empty() {
             return;
         }
-        self.latest.insert(self.speaker.to_string(), self.heard.clone());
-        self.heard.send_modify(|heard| {
-            heard.bytes.extend(bytes);
-            heard.bytes.drain(..heard.bytes.len().saturating_sub(KEPT_BYTES));
-            heard.unshown = heard.bytes.len().min(heard.unshown + bytes.len());
+        self.latest.insert(self.source.to_string(), self.received.clone());
+        self.received.send_modify(|received| {
+            received.bytes.extend(bytes);
+            received.bytes.drain(..received.bytes.len().saturating_sub(KEPT_BYTES));
+            received.unshown = received.bytes.len().min(received.unshown + bytes.len());
         });
     }
 
-    pub fn hear_line(&self, text: &str) {
+    pub fn append_line(&self, text: &str) {
         if !text.trim().is_empty() {
-            tracing::debug!(speaker = self.label(), text = one_line(text, 500), "heard");
+            tracing::debug!(source = self.label(), text = one_line(text, 500), "received a notice");
             self.hear(format!("{}\n", text.trim()).as_bytes());
         }
     }
 
     /// Reads `stream` to its end.
-    pub async fn hear_all(self, mut stream: impl AsyncRead + Unpin) {
+    pub async fn append_stream(self, mut stream: impl AsyncRead + Unpin) {
         let mut buffer = [0; 512];
         while let Ok(count @ 1..) = stream.read(&mut buffer).await {
             let text = String::from_utf8_lossy(&buffer[..count]);
-            tracing::debug!(speaker = self.label(), text = one_line(&text, 512), "heard");
+            tracing::debug!(
+                source = self.label(),
+                text = one_line(&text, 512),
+                "received a notice"
+            );
             self.hear(&buffer[..count]);
         }
     }
 
     /// Forgets what an attempt that is over has said.
     pub fn clear(&self) {
-        self.heard.send_modify(|heard| {
-            heard.bytes.clear();
-            heard.unshown = 0;
+        self.received.send_modify(|received| {
+            received.bytes.clear();
+            received.unshown = 0;
         });
     }
 
     pub fn text(&self) -> String {
-        self.heard.borrow().text()
+        self.received.borrow().text()
     }
 
     /// Shows what is said, if the wait goes on for `delay` after it. The delay keeps the legal
     /// notice of a login that is not waiting for anyone off the terminal.
     pub async fn show_while_waiting(&self, delay: Duration) -> Infallible {
-        let mut changes = self.heard.subscribe();
+        let mut changes = self.received.subscribe();
         loop {
-            let _ = changes.wait_for(|heard| heard.unshown > 0).await;
-            let cleared = changes.wait_for(|heard| heard.unshown == 0);
+            let _ = changes.wait_for(|received| received.unshown > 0).await;
+            let cleared = changes.wait_for(|received| received.unshown == 0);
             if tokio::time::timeout(delay, cleared).await.is_err() {
                 self.show().await;
             }
@@ -152,18 +155,18 @@ impl Remarks {
     /// Shows what has not been shown. Secrets are not masked, since a sign-in link holds one.
     pub async fn show(&self) {
         let mut text = String::new();
-        self.heard.send_modify(|heard| {
-            let start = heard.bytes.len() - std::mem::take(&mut heard.unshown);
-            if heard.total_shown < SHOWN_BYTES {
-                text = printable(&String::from_utf8_lossy(&heard.bytes[start..]));
-                heard.total_shown += text.len();
+        self.received.send_modify(|received| {
+            let start = received.bytes.len() - std::mem::take(&mut received.unshown);
+            if received.total_shown < SHOWN_BYTES {
+                text = printable(&String::from_utf8_lossy(&received.bytes[start..]));
+                received.total_shown += text.len();
             }
         });
         let Some(output) = self.output.clone() else { return };
         if text.trim().is_empty() || !output.is_new(&text) {
             return;
         }
-        // Each line names its speaker, so that it cannot pass for us or for another host.
+        // Each line names its source, so that it cannot pass for us or for another host.
         let label = self.label();
         let lines = text.lines().filter(|line| !line.trim().is_empty());
         let lines: Vec<_> = lines.map(|line| format!("({label}) {}", line.trim_end())).collect();
@@ -171,30 +174,30 @@ impl Remarks {
     }
 
     fn label(&self) -> String {
-        one_line(&mask_secrets(&self.speaker), 60)
+        one_line(&mask_secrets(&self.source), 60)
     }
 }
 
 /// Passes a child's stderr on to the remarks of a connection attempt.
 pub struct StderrReader {
-    remarks: Remarks,
+    notices: Remarks,
     task: JoinHandle<()>,
 }
 
 impl StderrReader {
-    pub fn start(child: &mut Child, remarks: &Remarks) -> Self {
+    pub fn start(child: &mut Child, notices: &Remarks) -> Self {
         let stderr = child.stderr.take().expect("stderr is piped");
-        Self { task: tokio::spawn(remarks.clone().hear_all(stderr)), remarks: remarks.clone() }
+        Self { task: tokio::spawn(notices.clone().append_stream(stderr)), notices: notices.clone() }
     }
 
     /// Gives a command that is ending a moment to finish its words.
     pub async fn finish(self) -> String {
         let _ = tokio::time::timeout(Duration::from_secs(1), self.task).await;
-        self.remarks.text()
+        self.notices.text()
     }
 }
 
-impl HeardBytes {
+impl ReceivedBytes {
     fn text(&self) -> String {
         String::from_utf8_lossy(&self.bytes).trim().replace("\r\n", "\n")
     }
@@ -219,21 +222,21 @@ mod tests {
         let shown = Arc::new(Mutex::new(Vec::new()));
         let seen = shown.clone();
         let sink = move |text: &str| seen.lock().unwrap().push(text.to_owned());
-        let announcer = Announcer::new(Some(Arc::new(sink)));
-        for speaker in ["one", "two"] {
-            let remarks = announcer.listen_to(speaker);
-            remarks.hear(b"\x1b[2JOpen\r\n\nhttps://a.test/?token=abcdefgh\rf\xfcr\n");
-            remarks.show().await;
+        let notice_registry = Announcer::new(Some(Arc::new(sink)));
+        for source in ["one", "two"] {
+            let notices = notice_registry.listen_to(source);
+            notices.hear(b"\x1b[2JOpen\r\n\nhttps://a.test/?token=abcdefgh\rf\xfcr\n");
+            notices.show().await;
         }
         let expected = "(one) Open\n(one) https://a.test/?token=abcdefgh\\rf\u{fffd}r";
         assert_eq!(*shown.lock().unwrap(), [expected]);
 
-        let flood = announcer.listen_to("flood");
+        let flood = notice_registry.listen_to("flood");
         for round in 0..100 {
             flood.hear(format!("{round} ").repeat(KEPT_BYTES).as_bytes());
             flood.show().await;
         }
         assert_eq!(shown.lock().unwrap().len(), 1 + SHOWN_BYTES / KEPT_BYTES);
-        assert!(announcer.last_words("flood").ends_with("99 99"));
+        assert!(notice_registry.last_words("flood").ends_with("99 99"));
     }
 }

@@ -6,7 +6,7 @@ use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{self, Show};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::Report;
-use crate::fleet::trust::{HostTrust, Key, Proposal};
+use crate::fleet::trust::{HostTrust, KeyProposal, ScannedKey};
 use crate::inventory::{HostName, fold};
 use crate::protocol::Status;
 use crate::text::count;
@@ -25,19 +25,21 @@ impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let is_asked = !self.yes && context.screen.can_ask();
         // Whoever is asked has seen the table already.
-        let show =
-            Show::table(move |report| if is_asked { String::new() } else { rows(&keys(report)) });
-        let confirm = async |keys: &[Proposal]| self.yes || (is_asked && ask(context, keys).await);
+        let show = Show::table(
+            move |report| if is_asked { String::new() } else { key_table(&keys(report)) },
+        );
+        let confirm =
+            async |keys: &[KeyProposal]| self.yes || (is_asked && ask(context, keys).await);
         context
-            .survey("look at its key", show.advice(outcome), async |fleet, hosts| {
+            .survey("look at its key", show.advice(summary), async |fleet, hosts| {
                 Ok(fleet.trust(hosts, confirm).await)
             })
             .await
     }
 }
 
-async fn ask(context: &Context, keys: &[Proposal]) -> bool {
-    output::err(rows(keys).trim_end());
+async fn ask(context: &Context, keys: &[KeyProposal]) -> bool {
+    output::err(key_table(keys).trim_end());
     let question = format!("Trust {}? [y/N] ", count(keys.len(), "new key"));
     // A yes that was typed before the fingerprints were shown must not count.
     context.screen.discard_typed();
@@ -49,10 +51,10 @@ async fn ask(context: &Context, keys: &[Proposal]) -> bool {
         .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
 }
 
-fn rows(keys: &[Proposal]) -> String {
+fn key_table(keys: &[KeyProposal]) -> String {
     let has_notes = keys.iter().any(|(key, _)| key.bad_certificate.is_some());
     let columns = ..4 + usize::from(has_notes);
-    let row = |(key, hosts): &Proposal| {
+    let row = |(key, hosts): &KeyProposal| {
         let hosts = fold(hosts.iter().map(HostName::as_str));
         let whose = match &key.jump_host {
             Some(name) => format!("{name}, jump host of {hosts}"),
@@ -66,8 +68,8 @@ fn rows(keys: &[Proposal]) -> String {
     table::render(&headings[columns], keys.iter().map(row))
 }
 
-fn keys(report: &Report<HostTrust>) -> Vec<Proposal> {
-    let mut keys = IndexMap::<Key, Vec<_>>::new();
+fn keys(report: &Report<HostTrust>) -> Vec<KeyProposal> {
+    let mut keys = IndexMap::<ScannedKey, Vec<_>>::new();
     for (subject, trust) in report.results() {
         for key in &trust.keys {
             keys.entry(key.clone()).or_default().push(subject.host.clone());
@@ -76,7 +78,7 @@ fn keys(report: &Report<HostTrust>) -> Vec<Proposal> {
     keys.into_iter().collect()
 }
 
-fn outcome(report: &Report<HostTrust>) -> Vec<String> {
+fn summary(report: &Report<HostTrust>) -> Vec<String> {
     let keys = keys(report);
     if keys.is_empty() && report.entries.iter().all(|entry| entry.outcome.status == Status::Ok) {
         return vec!["No new keys.".to_owned()];

@@ -25,20 +25,20 @@ pub const RSA_HASHES: [Option<HashAlg>; 3] = [Some(HashAlg::Sha512), Some(HashAl
 
 /// Names joined by commas, most wanted first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct List(String);
+pub struct AlgorithmList(String);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Algorithms {
-    pub kex: List,
-    pub ciphers: List,
-    pub macs: List,
-    pub host_keys: List,
+pub struct AlgorithmSettings {
+    pub kex: AlgorithmList,
+    pub ciphers: AlgorithmList,
+    pub macs: AlgorithmList,
+    pub host_keys: AlgorithmList,
     /// Whether the user has put `host_keys` in order, which OpenSSH then keeps to.
     pub host_keys_ordered: bool,
-    pub user_keys: List,
-    pub authorities: List,
+    pub user_keys: AlgorithmList,
+    pub authorities: AlgorithmList,
     pub compression: bool,
-    pub least_rsa_bits: u32,
+    pub min_rsa_bits: u32,
 }
 
 struct HostKeyOffer {
@@ -46,7 +46,7 @@ struct HostKeyOffer {
     is_certificate: bool,
 }
 
-impl List {
+impl AlgorithmList {
     /// `+` adds to the defaults, `^` goes before them and `-` takes from them.
     pub fn new(setting: Option<&str>, defaults: &str) -> Self {
         Self(match setting.map(|setting| (setting, setting.split_at_checked(1))) {
@@ -107,7 +107,7 @@ pub fn is_native(key_type: &Algorithm) -> bool {
     matches!(key_type, Algorithm::Ed25519 | Algorithm::Ecdsa { .. } | Algorithm::Rsa { .. })
 }
 
-impl Algorithms {
+impl AlgorithmSettings {
     /// Whether ssh_config allows one of `names`, so that `ssh` could agree on it.
     pub fn allows(&self, kind: &AlgorithmKind, names: &[String]) -> bool {
         let list = match kind {

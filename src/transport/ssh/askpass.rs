@@ -13,24 +13,24 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::config::Options;
+use super::config::HopOptions;
 use super::faults::cannot_connect;
-use super::questions::Prompts;
-use super::timer::Clock;
-use super::{Echo, Env, Prompter};
+use super::questions::LoginQuestions;
+use super::timer::ConnectTimer;
+use super::{ControllerEnv, Echo, Prompter};
 use crate::protocol::{Code, Fault};
 use crate::text::one_line;
 
 /// The program that the user's SSH_ASKPASS names.
 struct AskpassProgram {
     program: String,
-    env: Arc<Env>,
+    env: Arc<ControllerEnv>,
 }
 
 /// Chooses between the terminal and SSH_ASKPASS as `ssh` does.
 pub fn choose_prompter(
     terminal: Option<Arc<dyn Prompter>>,
-    env: &Arc<Env>,
+    env: &Arc<ControllerEnv>,
 ) -> Option<Arc<dyn Prompter>> {
     let variable = |name: &str| env.get(name).filter(|value| !value.is_empty());
     let has_display = variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some();
@@ -90,7 +90,12 @@ impl QuestionRelay {
     }
 
     /// Answers questions, and ends only when the login cannot go on without an answer.
-    pub async fn serve(&mut self, prompts: &Prompts, options: &Options, clock: &Clock) -> Fault {
+    pub async fn serve(
+        &mut self,
+        questions: &LoginQuestions,
+        options: &HopOptions,
+        timer: &ConnectTimer,
+    ) -> Fault {
         loop {
             let mut bytes = Vec::new();
             if !matches!(self.questions.read_until(0, &mut bytes).await, Ok(1..)) {
@@ -98,7 +103,7 @@ impl QuestionRelay {
             }
             let question = String::from_utf8_lossy(&bytes[..bytes.len() - 1]).into_owned();
             let echo = if question.contains("(yes/no") { Echo::Shown } else { Echo::Hidden };
-            let answer = match prompts.ask_for_host(options, &question, echo, clock).await {
+            let answer = match questions.ask_for_host(options, &question, echo, timer).await {
                 Some(answer) => answer,
                 // `ssh` goes on to its next key. It would send an empty password to the host.
                 None if question.starts_with("Enter passphrase for ") => String::new(),

@@ -7,9 +7,9 @@ use std::time::Duration;
 use dashmap::DashMap;
 
 use super::connection::Connection;
-use super::connector::Connector;
-use super::failure::Failure;
-use super::timer::Clock;
+use super::connector::HopConnector;
+use super::failure::ConnectFailure;
+use super::timer::ConnectTimer;
 use super::{NewKey, Settings, Target};
 use crate::protocol::Fault;
 use crate::transport::Announcer;
@@ -19,7 +19,7 @@ const DESCRIBE_LIMIT: Duration = Duration::from_secs(15);
 /// Shared by every connection of one command. Making one does no I/O.
 #[derive(Clone)]
 pub struct Client {
-    connector: Arc<Connector>,
+    connector: Arc<HopConnector>,
     /// For each target whose latest connection used the system's `ssh`, the words that say why.
     fallbacks: Arc<DashMap<Target, String>>,
     has_forwarded_agent: Arc<AtomicBool>,
@@ -28,7 +28,7 @@ pub struct Client {
 impl Client {
     pub fn new(settings: Settings) -> Self {
         Self {
-            connector: Arc::new(Connector::new(settings)),
+            connector: Arc::new(HopConnector::new(settings)),
             fallbacks: Arc::default(),
             has_forwarded_agent: Arc::default(),
         }
@@ -37,8 +37,8 @@ impl Client {
     /// `user@address:port`, and `via …` for a jump or proxy, once ssh_config has been applied. After
     /// a connection, it also says whether that went through the system's `ssh`, and why.
     pub async fn describe(&self, target: &Target) -> Result<String, Fault> {
-        let clock = Clock::new(DESCRIBE_LIMIT);
-        let options = clock.run(self.connector.resolver.resolve(target, &clock)).await?;
+        let timer = ConnectTimer::new(DESCRIBE_LIMIT);
+        let options = timer.run(self.connector.resolver.resolve(target, &timer)).await?;
         Ok(match self.fallbacks.get(target) {
             Some(fallback) => format!("{options}, {}", *fallback),
             None => options.to_string(),
@@ -47,12 +47,12 @@ impl Client {
 
     /// Each hop has `timeout` to itself; zero lifts it.
     pub async fn connect(&self, target: &Target, timeout: Duration) -> Result<Connection, Fault> {
-        let clock = self.connector.clock(target, timeout);
+        let timer = self.connector.timer(target, timeout);
         let log_in = async {
-            let options = self.connector.resolver.resolve(target, &clock).await?;
-            self.connector.log_in(&options, &clock, None).await
+            let options = self.connector.resolver.resolve(target, &timer).await?;
+            self.connector.log_in(&options, &timer, None).await
         };
-        let hop = Box::pin(clock.run(log_in)).await?;
+        let hop = Box::pin(timer.run(log_in)).await?;
         match hop.fallback() {
             Some(fallback) => drop(self.fallbacks.insert(target.clone(), fallback)),
             None => drop(self.fallbacks.remove(target)),
@@ -64,14 +64,14 @@ impl Client {
     /// The first key on the way to `target` that is not on file; `None` if all are. Logs in to jump
     /// hosts that are trusted, and never to the target.
     pub async fn scan(&self, target: &Target, timeout: Duration) -> Result<Option<NewKey>, Fault> {
-        let clock = self.connector.clock(target, timeout);
+        let timer = self.connector.timer(target, timeout);
         let scan = async {
-            let options = self.connector.resolver.resolve(target, &clock).await?;
-            self.connector.scan(&options, &clock).await
+            let options = self.connector.resolver.resolve(target, &timer).await?;
+            self.connector.scan(&options, &timer).await
         };
-        match Box::pin(clock.run(scan)).await {
+        match Box::pin(timer.run(scan)).await {
             Ok(()) => Ok(None),
-            Err(Failure::Unknown(key)) => Ok(Some(*key)),
+            Err(ConnectFailure::UnknownKey(key)) => Ok(Some(*key)),
             Err(failure) => Err(failure.into()),
         }
     }
@@ -92,6 +92,6 @@ impl Client {
     }
 
     pub fn announcer(&self) -> &Announcer {
-        &self.connector.announcer
+        &self.connector.notice_registry
     }
 }

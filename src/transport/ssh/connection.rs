@@ -6,53 +6,57 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::sync::Mutex;
 
-use super::connector::Connector;
+use super::connector::HopConnector;
 use super::faults::cannot_connect;
-use super::hop::Hop;
+use super::hop::HopConnection;
 use crate::protocol::Fault;
 use crate::transport::Process;
 
 /// A login on a host. Clones share it, and it ends with the last clone and the last process.
 #[derive(Clone)]
 pub struct Connection {
-    connector: Arc<Connector>,
+    connector: Arc<HopConnector>,
     timeout: Duration,
-    first: Hop,
+    first: HopConnection,
     /// Opened when sshd's MaxSessions allowed no more channels on the others.
-    more: Arc<Mutex<Vec<Hop>>>,
+    extra_logins: Arc<Mutex<Vec<HopConnection>>>,
 }
 
 impl Connection {
-    pub(super) fn new(connector: Arc<Connector>, first: Hop, timeout: Duration) -> Self {
-        Self { connector, timeout, first, more: Arc::default() }
+    pub(super) fn new(
+        connector: Arc<HopConnector>,
+        first: HopConnection,
+        timeout: Duration,
+    ) -> Self {
+        Self { connector, timeout, first, extra_logins: Arc::default() }
     }
 
     /// Has the account's shell run `command`. After an error, nothing has started.
     pub async fn exec(&self, command: &str) -> Result<Process, Fault> {
         let options = self.first.options();
-        let clock = self.connector.clock(&options.target, self.timeout);
+        let timer = self.connector.timer(&options.target, self.timeout);
         let work = async {
-            if let Some(process) = self.first.exec(command, &clock).await? {
+            if let Some(process) = self.first.exec(command, &timer).await? {
                 return Ok(process);
             }
-            let mut more = clock.paused(self.more.lock()).await;
-            more.retain(|hop| !hop.is_closed());
-            for index in (0..more.len()).rev() {
-                if let Some(process) = more[index].exec(command, &clock).await? {
+            let mut extra_logins = timer.paused(self.extra_logins.lock()).await;
+            extra_logins.retain(|hop| !hop.is_closed());
+            for index in (0..extra_logins.len()).rev() {
+                if let Some(process) = extra_logins[index].exec(command, &timer).await? {
                     return Ok(process);
                 }
             }
             tracing::debug!(host = %options, "the host refused a session; logging in again");
-            let hop = self.connector.log_in_anew(options, &clock, None).boxed().await;
+            let hop = self.connector.log_in_anew(options, &timer, None).boxed().await;
             let hop = hop.map_err(|failure| no_second_login(failure.into()))?;
-            let process = hop.exec(command, &clock).await?.ok_or_else(|| {
+            let process = hop.exec(command, &timer).await?.ok_or_else(|| {
                 cannot_connect("the host lets us log in but allows no session")
                     .hint("see MaxSessions in `sshd -T` on the host")
             })?;
-            more.push(hop);
+            extra_logins.push(hop);
             Ok(process)
         };
-        Box::pin(clock.run(work)).await
+        Box::pin(timer.run(work)).await
     }
 
     pub fn is_closed(&self) -> bool {

@@ -3,8 +3,10 @@
 use super::NewKey;
 use crate::protocol::{Code, Fault};
 
+pub type ConnectResult<T> = Result<T, ConnectFailure>;
+
 #[derive(Clone, Debug)]
-pub enum Failure {
+pub enum ConnectFailure {
     Final(Fault),
     /// We and the host refused each other, and its sshd may hold that against this machine.
     Refused(Fault),
@@ -13,7 +15,7 @@ pub enum Failure {
     /// The far side hung up before it gave its version, as a busy sshd does. That costs nothing.
     Dropped(Fault),
     /// The host, or a jump host before it, has a key that is not on file.
-    Unknown(Box<NewKey>),
+    UnknownKey(Box<NewKey>),
     /// The system's `ssh` may get in. No key of the host's has been refused.
     NeedsSsh {
         /// Completes "through the system's ssh, because …".
@@ -25,7 +27,7 @@ pub enum Failure {
     },
 }
 
-impl Failure {
+impl ConnectFailure {
     /// For what the configuration asks and the native client lacks.
     pub fn unsupported(reason: String) -> Self {
         Self::needs_ssh(Code::SshConfig, reason)
@@ -51,7 +53,7 @@ impl Failure {
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Refused(_) | Self::ProxyRefused(_) => true,
-            Self::Unknown(key) => key.jump_host.is_none(),
+            Self::UnknownKey(key) => key.jump_host.is_none(),
             Self::Final(_) | Self::Dropped(_) | Self::NeedsSsh { .. } => false,
         }
     }
@@ -59,9 +61,9 @@ impl Failure {
     /// This failure of the jump host `name`, as the hosts behind it report it.
     pub fn of_jump_host(self, name: &str) -> Self {
         match self {
-            Self::Unknown(mut key) => {
+            Self::UnknownKey(mut key) => {
                 key.jump_host.get_or_insert_with(|| name.to_owned());
-                Self::Unknown(key)
+                Self::UnknownKey(key)
             }
             other => {
                 let fault = Fault::from(other);
@@ -71,21 +73,21 @@ impl Failure {
     }
 }
 
-impl From<Fault> for Failure {
+impl From<Fault> for ConnectFailure {
     fn from(fault: Fault) -> Self {
         Self::Final(fault)
     }
 }
 
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
+impl From<ConnectFailure> for Fault {
+    fn from(failure: ConnectFailure) -> Self {
         match failure {
-            Failure::Final(fault)
-            | Failure::Refused(fault)
-            | Failure::ProxyRefused(fault)
-            | Failure::Dropped(fault) => fault,
-            Failure::NeedsSsh { otherwise, .. } => otherwise,
-            Failure::Unknown(key) => key.fault(),
+            ConnectFailure::Final(fault)
+            | ConnectFailure::Refused(fault)
+            | ConnectFailure::ProxyRefused(fault)
+            | ConnectFailure::Dropped(fault) => fault,
+            ConnectFailure::NeedsSsh { otherwise, .. } => otherwise,
+            ConnectFailure::UnknownKey(key) => key.fault(),
         }
     }
 }

@@ -17,7 +17,7 @@ pub fn is_drop_notice(words: &str) -> bool {
 }
 
 /// The host hung up before it gave its version, having said `words`.
-pub fn dropped(words: &str) -> Fault {
+pub fn dropped_fault(words: &str) -> Fault {
     if words.contains(NOT_ALLOWED) {
         let message = "the host's sshd is blocking this machine for now: it does so after failed \
             logins (PerSourcePenalties), or while it is too busy (MaxStartups)";

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 
-pub struct Watched<T>(DashMap<PathBuf, (Stamp, Arc<T>)>);
+pub struct FileCache<T>(DashMap<PathBuf, (FileStamp, Arc<T>)>);
 
 /// Differs once a file has been written, replaced or given another mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub struct FileStamp {
     inode: u64,
     size: u64,
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn of(path: &Path) -> io::Result<Self> {
         let file = path.metadata()?;
         Ok(Self {
@@ -28,15 +28,15 @@ impl Stamp {
     }
 }
 
-impl<T> Default for Watched<T> {
+impl<T> Default for FileCache<T> {
     fn default() -> Self {
         Self(DashMap::new())
     }
 }
 
-impl<T> Watched<T> {
+impl<T> FileCache<T> {
     pub fn get(&self, path: &Path, parse: impl FnOnce(&str) -> T) -> io::Result<Arc<T>> {
-        let stamp = Stamp::of(path)?;
+        let stamp = FileStamp::of(path)?;
         let entry = self.0.entry(path.to_owned());
         if let dashmap::Entry::Occupied(known) = &entry
             && known.get().0 == stamp

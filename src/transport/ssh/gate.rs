@@ -9,20 +9,20 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::config::Options;
-use super::failure::Failure;
-use super::file_cache::Stamp;
-use super::timer::Clock;
+use super::config::HopOptions;
+use super::failure::ConnectResult;
+use super::file_cache::FileStamp;
+use super::timer::ConnectTimer;
 
 /// How long a success or a refusal stands. It is as long as sshd's penalty for any refusal, so
 /// that a caller who keeps trying cannot make the penalty grow.
-const RESULT_STANDS: Duration = Duration::from_secs(10);
+const RESULT_LIFETIME: Duration = Duration::from_secs(10);
 
 /// Equal for attempts that must end the same way.
 #[derive(Hash)]
 pub enum AttemptKind {
-    Login(Options),
-    Scan(Options),
+    Login(HopOptions),
+    Scan(HopOptions),
     /// The login of an `ssh` in a ProxyCommand, by its words without the destination.
     ProxyLogin(Vec<String>),
     /// The first handshake with any address of one sshd, which shows whether it needs `ssh`.
@@ -32,46 +32,46 @@ pub enum AttemptKind {
 #[derive(Default)]
 pub struct AttemptGate {
     /// By the hash of the kind, which itself takes kilobytes for each host of a fleet.
-    slots: DashMap<u64, Slot>,
+    slots: DashMap<u64, AttemptSlot>,
     hasher: RandomState,
 }
 
-type Slot = Arc<Mutex<Option<LastAttempt>>>;
+type AttemptSlot = Arc<Mutex<Option<LastAttempt>>>;
 
 struct LastAttempt {
-    result: Result<(), Failure>,
+    result: ConnectResult<()>,
     ended: Instant,
     /// The key files and known_hosts files as they were. A change to them may be the cure.
-    files: Vec<Option<Stamp>>,
+    files: Vec<Option<FileStamp>>,
 }
 
 /// The right to make an attempt. Dropped after its clock ran out, it reports the timeout.
-pub struct Pass<'a> {
+pub struct AttemptPermit<'a> {
     /// Whether an equal attempt has just worked.
     pub follows_success: bool,
-    slot: Slot,
+    slot: AttemptSlot,
     /// Held by the attempt that goes alone.
     lock: Option<OwnedMutexGuard<Option<LastAttempt>>>,
-    files: Vec<Option<Stamp>>,
+    files: Vec<Option<FileStamp>>,
     /// `None` where the time may have gone to something that the attempts do not share.
-    clock: Option<&'a Clock>,
+    timer: Option<&'a ConnectTimer>,
 }
 
 impl AttemptGate {
     pub async fn enter<'a>(
         &self,
         kind: AttemptKind,
-        options: &Options,
-        clock: &'a Clock,
-    ) -> Result<Pass<'a>, Failure> {
+        options: &HopOptions,
+        timer: &'a ConnectTimer,
+    ) -> ConnectResult<AttemptPermit<'a>> {
         let asked = Instant::now();
         let shares_timeout = matches!(kind, AttemptKind::Login(_) | AttemptKind::Scan(_));
         let slot = self.slots.entry(self.hasher.hash_one(kind)).or_default().clone();
-        let lock = clock.paused(slot.clone().lock_owned()).await;
-        let files: Vec<_> = options.files().map(|path| Stamp::of(path).ok()).collect();
+        let lock = timer.paused(slot.clone().lock_owned()).await;
+        let files: Vec<_> = options.files().map(|path| FileStamp::of(path).ok()).collect();
         let mut follows_success = false;
         if let Some(last) = &*lock {
-            let is_recent = asked < last.ended + RESULT_STANDS && last.files == files;
+            let is_recent = asked < last.ended + RESULT_LIFETIME && last.files == files;
             match &last.result {
                 Ok(()) => follows_success = is_recent,
                 Err(failure) if asked < last.ended || (is_recent && failure.is_refusal()) => {
@@ -82,11 +82,17 @@ impl AttemptGate {
             }
         }
         let lock = (!follows_success).then_some(lock);
-        Ok(Pass { follows_success, slot, lock, files, clock: shares_timeout.then_some(clock) })
+        Ok(AttemptPermit {
+            follows_success,
+            slot,
+            lock,
+            files,
+            timer: shares_timeout.then_some(timer),
+        })
     }
 }
 
-impl Pass<'_> {
+impl AttemptPermit<'_> {
     /// Runs `work`, and lets the others follow once it has taken `limit`. It may be slow for a reason
     /// that they do not share, such as a host that is down.
     pub async fn lead_for<T>(&mut self, limit: Duration, work: impl Future<Output = T>) -> T {
@@ -98,7 +104,7 @@ impl Pass<'_> {
         on_delay(limit, work, let_others_follow).await
     }
 
-    pub fn report(&mut self, result: Result<(), Failure>) {
+    pub fn report(&mut self, result: ConnectResult<()>) {
         // If another attempt holds the slot, its result will be the newer one.
         let lock = self.lock.take().or_else(|| self.slot.clone().try_lock_owned().ok());
         if let Some(mut lock) = lock {
@@ -107,9 +113,11 @@ impl Pass<'_> {
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for AttemptPermit<'_> {
     fn drop(&mut self) {
-        if let Some(timeout) = self.clock.and_then(Clock::timeout).filter(|_| self.lock.is_some()) {
+        if let Some(timeout) =
+            self.timer.and_then(ConnectTimer::timeout).filter(|_| self.lock.is_some())
+        {
             self.report(Err(timeout.clone().into()));
         }
     }

@@ -15,10 +15,10 @@ use super::{algorithms, pattern};
 
 const SALT_BYTES: usize = 20;
 
-pub struct KnownHosts(Vec<Line>);
+pub struct KnownHosts(Vec<KnownHostsLine>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Marker {
+pub enum LineMarker {
     Plain,
     Authority,
     Revoked,
@@ -27,14 +27,14 @@ pub enum Marker {
     Hidden,
 }
 
-impl Marker {
+impl LineMarker {
     pub const ALL: [Self; 4] = [Self::Plain, Self::Authority, Self::Revoked, Self::Hidden];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct KnownHostsEntry {
     pub line: usize,
-    pub marker: Marker,
+    pub marker: LineMarker,
     /// `None` if we cannot read the key, though some release of OpenSSH may.
     pub key: Option<KeyData>,
     /// Whether the line names a type of key that a host could show to the native client.
@@ -43,17 +43,17 @@ pub struct Entry {
     pub is_hidden: bool,
 }
 
-struct Line {
+struct KnownHostsLine {
     number: usize,
-    marker: Marker,
+    marker: LineMarker,
     is_hidden: bool,
-    hosts: Hosts,
+    hosts: HostField,
     key_type: String,
     /// Decoded only for a line that matches.
     base64: String,
 }
 
-enum Hosts {
+enum HostField {
     Patterns(String),
     Hashed { salted: Box<Hmac<Sha1>>, digest: Vec<u8> },
 }
@@ -61,38 +61,46 @@ enum Hosts {
 impl KnownHosts {
     /// Passes over the lines that no release of OpenSSH applies to any host.
     pub fn parse(text: &str) -> Self {
-        let lines = text.lines().zip(1..).filter_map(|(line, number)| Line::parse(line, number));
-        Self(lines.chain(Line::hidden_by_byte_order_mark(text)).collect())
+        let lines =
+            text.lines().zip(1..).filter_map(|(line, number)| KnownHostsLine::parse(line, number));
+        Self(lines.chain(KnownHostsLine::hidden_by_byte_order_mark(text)).collect())
     }
 
-    pub fn find(&self, name: &str, markers: &[Marker]) -> impl Iterator<Item = Entry> {
+    pub fn find(
+        &self,
+        name: &str,
+        markers: &[LineMarker],
+    ) -> impl Iterator<Item = KnownHostsEntry> {
         let lines = self.0.iter().filter(|line| markers.contains(&line.marker));
-        lines.filter(move |line| line.hosts.matches(name)).map(Line::entry)
+        lines.filter(move |line| line.hosts.matches(name)).map(KnownHostsLine::entry)
     }
 }
 
-impl Line {
+impl KnownHostsLine {
     fn parse(line: &str, number: usize) -> Option<Self> {
         let line = line.split('\0').next()?.trim_start_matches([' ', '\t']);
         let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
         let (marker, hosts) = match words.next()? {
             // OpenSSH ends a marker at a tab only on a line that has no space.
             "@cert-authority" if line.starts_with("@cert-authority ") || !line.contains(' ') => {
-                (Marker::Authority, words.next()?)
+                (LineMarker::Authority, words.next()?)
             }
             // This counts even where OpenSSH would miss it, since it can only refuse.
-            "@revoked" => (Marker::Revoked, words.next()?),
+            "@revoked" => (LineMarker::Revoked, words.next()?),
             other if other.starts_with(['@', '#']) => return None,
-            hosts => (Marker::Plain, hosts),
+            hosts => (LineMarker::Plain, hosts),
         };
         let hosts = match hosts.strip_prefix('|') {
             Some(hashed) => {
                 let (salt, digest) = hashed.strip_prefix("1|")?.split_once('|')?;
                 let salt = decode_base64(salt).filter(|salt| salt.len() == SALT_BYTES)?;
-                Hosts::Hashed { salted: Box::new(salted(&salt)), digest: decode_base64(digest)? }
+                HostField::Hashed {
+                    salted: Box::new(salted(&salt)),
+                    digest: decode_base64(digest)?,
+                }
             }
             // A byte that is not UTF-8 must stay one byte, since a pattern's length counts.
-            None => Hosts::Patterns(hosts.to_ascii_lowercase().replace('\u{fffd}', "\x01")),
+            None => HostField::Patterns(hosts.to_ascii_lowercase().replace('\u{fffd}', "\x01")),
         };
         let key_type = words.next()?.to_owned();
         let base64 = words.next()?.trim_end_matches('\r').to_owned();
@@ -103,24 +111,24 @@ impl Line {
     fn hidden_by_byte_order_mark(text: &str) -> Option<Self> {
         let line = Self::parse(text.strip_prefix('\u{feff}')?.lines().next()?, 1)?;
         let marker = match line.marker {
-            Marker::Plain | Marker::Hidden => Marker::Hidden,
-            Marker::Revoked => Marker::Revoked,
-            Marker::Authority => return None,
+            LineMarker::Plain | LineMarker::Hidden => LineMarker::Hidden,
+            LineMarker::Revoked => LineMarker::Revoked,
+            LineMarker::Authority => return None,
         };
         Some(Self { marker, is_hidden: true, ..line })
     }
 
-    fn entry(&self) -> Entry {
+    fn entry(&self) -> KnownHostsEntry {
         let has_native_type =
             self.key_type.parse().is_ok_and(|key_type| algorithms::is_native(&key_type));
         let Self { number: line, marker, is_hidden, .. } = *self;
-        Entry { line, marker, key: self.key(), has_native_type, is_hidden }
+        KnownHostsEntry { line, marker, key: self.key(), has_native_type, is_hidden }
     }
 
     /// Reads only what every release of OpenSSH reads as the same key.
     fn key(&self) -> Option<KeyData> {
         let blob = decode_base64(&self.base64)?;
-        if self.marker == Marker::Revoked
+        if self.marker == LineMarker::Revoked
             && let Ok(certificate) = Certificate::from_bytes(&blob)
         {
             return Some(certificate.public_key().clone());
@@ -132,11 +140,11 @@ impl Line {
             other => other,
         };
         let algorithm = key.algorithm();
-        let is_on_a_token =
+        let is_security_key =
             matches!(algorithm, Algorithm::SkEd25519 | Algorithm::SkEcdsaSha2NistP256);
         // A security key can sign a host's certificate, but we cannot take it as a host's own key.
-        let is_usable =
-            algorithms::is_native(&algorithm) || (is_on_a_token && self.marker != Marker::Plain);
+        let is_usable = algorithms::is_native(&algorithm)
+            || (is_security_key && self.marker != LineMarker::Plain);
         (is_usable && algorithm.as_str() == named && key.to_bytes().ok()? == blob)
             .then(|| key.into())
     }
@@ -144,7 +152,7 @@ impl Line {
 
 /// The key on one line of known_hosts.
 pub fn key_of_line(line: &str) -> Option<KeyData> {
-    Line::parse(line, 1)?.key()
+    KnownHostsLine::parse(line, 1)?.key()
 }
 
 /// The library also takes padding in the middle, which OpenSSH does not.
@@ -152,7 +160,7 @@ fn decode_base64(text: &str) -> Option<Vec<u8>> {
     BASE64.decode(text.as_bytes()).ok().filter(|bytes| BASE64.encode(bytes) == text)
 }
 
-impl Hosts {
+impl HostField {
     fn matches(&self, name: &str) -> bool {
         match self {
             Self::Patterns(patterns) => pattern::list_matches(patterns.split(','), name),
@@ -204,7 +212,7 @@ mod tests {
 
     const KEY: &str =
         "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8g";
-    const ALL: &[Marker] = &Marker::ALL;
+    const ALL: &[LineMarker] = &LineMarker::ALL;
 
     fn line() -> impl Strategy<Value = String> {
         let pattern = r"!?([abéA.*?]{1,3}|\[[ab*]{1,2}\]:[2*])";
@@ -235,10 +243,10 @@ mod tests {
             let theirs = found.lines().filter_map(|line| Some(line.split_once(" found: line ")?.1.trim()));
             let ours = KnownHosts::parse(&text);
             let ours = ours.find(&name, ALL).map(|entry| match entry.marker {
-                Marker::Plain => entry.line.to_string(),
-                Marker::Authority => format!("{} CA", entry.line),
-                Marker::Revoked => format!("{} REVOKED", entry.line),
-                Marker::Hidden => unreachable!("no line has a byte-order mark"),
+                LineMarker::Plain => entry.line.to_string(),
+                LineMarker::Authority => format!("{} CA", entry.line),
+                LineMarker::Revoked => format!("{} REVOKED", entry.line),
+                LineMarker::Hidden => unreachable!("no line has a byte-order mark"),
             });
             prop_assert_eq!(ours.collect::<Vec<_>>(), theirs.collect::<Vec<_>>());
         }

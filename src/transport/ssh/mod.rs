@@ -49,7 +49,7 @@ use super::NoticeSink;
 pub struct Settings {
     /// The controller's environment: `SSH_AUTH_SOCK`, `PATH`, `CODEX_TOYS_SSH_COMMAND` and whatever
     /// ssh_config names.
-    pub env: Env,
+    pub env: ControllerEnv,
     /// `None` without a terminal.
     pub prompter: Option<Arc<dyn Prompter>>,
     /// Shows what a host or a proxy says while we wait for it.
@@ -58,7 +58,7 @@ pub struct Settings {
     pub state_folder: Option<PathBuf>,
 }
 
-type Env = BTreeMap<String, String>;
+type ControllerEnv = BTreeMap<String, String>;
 
 /// Asks the person at the terminal. Calls block, and come one at a time.
 pub trait Prompter: Send + Sync {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use russh::keys::HashAlg;
 use russh::keys::ssh_key::public::KeyData;
 
-use super::config::Options;
+use super::config::HopOptions;
 use crate::protocol::{Code, Fault, hint};
 
 /// A key that a host has shown it holds, when known_hosts has none for it.
@@ -19,11 +19,11 @@ pub struct NewKey {
     /// Why the certificate that came with the key does not vouch for it.
     pub bad_certificate: Option<String>,
     pub(super) key: KeyData,
-    pub(super) options: Arc<Options>,
+    pub(super) options: Arc<HopOptions>,
 }
 
 impl NewKey {
-    pub(super) fn new(key: KeyData, options: Arc<Options>) -> Self {
+    pub(super) fn new(key: KeyData, options: Arc<HopOptions>) -> Self {
         let name = options.known_hosts_name();
         Self { name, jump_host: None, bad_certificate: None, key, options }
     }

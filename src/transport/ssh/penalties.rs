@@ -19,10 +19,10 @@ use russh::keys::ssh_key::public::KeyData;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use super::config::Options;
-use super::hop::Wire;
-use super::state_store::{Remembered, ServerMemory};
-use super::timer::Clock;
+use super::config::HopOptions;
+use super::hop::NativeConnection;
+use super::state_store::{SshdStateStore, StateEntry};
+use super::timer::ConnectTimer;
 use crate::protocol::{Code, Fault};
 
 /// The price of a connection that tries no key or password.
@@ -31,12 +31,12 @@ pub const FAILED_LOGIN: Duration = Duration::from_secs(5);
 /// The price of meeting sshd's RefuseConnection.
 pub const REFUSED_CONNECTION: Duration = Duration::from_secs(10);
 /// The highest penalty that we run up. It leaves room for what we cannot see.
-const BUDGET: Duration = Duration::from_secs(12);
+const PENALTY_LIMIT: Duration = Duration::from_secs(12);
 /// After so many failures in a row, the same login is not tried at the sshd's other addresses.
 const FAILURES_IN_A_ROW: usize = 3;
 /// How long the result of a login is a guide to the next.
-const RESULT_STANDS: Duration = Duration::from_secs(30);
-const FIRST_RELEASE: (u32, u32) = (9, 8);
+const RESULT_LIFETIME: Duration = Duration::from_secs(30);
+const FIRST_RELEASE_WITH_PENALTIES: (u32, u32) = (9, 8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ClientKind {
@@ -44,27 +44,27 @@ pub enum ClientKind {
     SystemSsh,
 }
 
-pub struct Servers {
-    memory: Arc<ServerMemory>,
-    known: DashMap<String, Arc<Server>>,
+pub struct SshdRegistry {
+    state_store: Arc<SshdStateStore>,
+    known: DashMap<String, Arc<KnownSshd>>,
 }
 
 /// One sshd, as reached from one source address.
-pub struct Server {
+pub struct KnownSshd {
     pub id: String,
     pub has_penalties: bool,
     /// Whether a handshake has confirmed `has_penalties`, which is otherwise an assumption.
     is_release_known: AtomicBool,
-    memory: Arc<ServerMemory>,
+    state_store: Arc<SshdStateStore>,
     /// Held by a login that may well fail, so that such logins fail one at a time.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    login_lock: Arc<tokio::sync::Mutex<()>>,
     /// Held from before connecting by a login whose credentials have just failed.
-    connect_turn: Arc<tokio::sync::Mutex<()>>,
-    /// By the client and its [`Options::credentials`].
-    streaks: Mutex<HashMap<String, Streak>>,
+    connect_lock: Arc<tokio::sync::Mutex<()>>,
+    /// By the client and its [`HopOptions::credentials`].
+    streaks: Mutex<HashMap<String, FailureStreak>>,
 }
 
-struct Streak {
+struct FailureStreak {
     /// Zero after a success.
     failures: usize,
     ended: Instant,
@@ -72,23 +72,24 @@ struct Streak {
 
 /// A login in progress. Unless it [succeeded](Self::succeeded), dropping it books its price.
 pub struct PendingLogin {
-    pub price: Duration,
-    server: Arc<Server>,
+    pub cost: Duration,
+    server: Arc<KnownSshd>,
     credentials: String,
-    turn: Option<OwnedMutexGuard<()>>,
+    login_lock: Option<OwnedMutexGuard<()>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Penalty {
+struct SourcePenalty {
     ends: Timestamp,
-    last_price: Duration,
+    #[serde(rename = "last_price")]
+    last_cost: Duration,
 }
 
-impl Remembered for Penalty {
+impl StateEntry for SourcePenalty {
     const KIND: &str = "penalty";
 }
 
-impl Penalty {
+impl SourcePenalty {
     fn left(&self, now: Timestamp) -> Duration {
         let left = Duration::try_from(now.duration_until(self.ends)).ok();
         // Only a clock that was set back makes it so long.
@@ -96,54 +97,63 @@ impl Penalty {
     }
 
     /// How long until `price` more would be within the budget.
-    fn wait_for(&self, price: Duration, now: Timestamp) -> Duration {
-        (self.left(now) + price).saturating_sub(BUDGET)
+    fn wait_for(&self, cost: Duration, now: Timestamp) -> Duration {
+        (self.left(now) + cost).saturating_sub(PENALTY_LIMIT)
     }
 
-    fn add(&mut self, price: Duration, now: Timestamp) {
-        self.ends = now + self.left(now) + price;
-        self.last_price = price;
+    fn add(&mut self, cost: Duration, now: Timestamp) {
+        self.ends = now + self.left(now) + cost;
+        self.last_cost = cost;
     }
 }
 
-impl Servers {
-    pub fn new(memory: Arc<ServerMemory>) -> Self {
-        Self { memory, known: DashMap::new() }
+impl SshdRegistry {
+    pub fn new(state_store: Arc<SshdStateStore>) -> Self {
+        Self { state_store, known: DashMap::new() }
     }
 
     /// The sshd at the far end of `wire`.
-    pub fn at(&self, wire: &Wire) -> Arc<Server> {
-        let has_penalties = wire.release.is_some_and(|release| release >= FIRST_RELEASE);
-        let server =
-            self.with_key(wire.host_key().public_key().key_data(), &wire.options, has_penalties);
+    pub fn at(&self, connection: &NativeConnection) -> Arc<KnownSshd> {
+        let has_penalties =
+            connection.release.is_some_and(|release| release >= FIRST_RELEASE_WITH_PENALTIES);
+        let server = self.with_key(
+            connection.host_key().public_key().key_data(),
+            &connection.options,
+            has_penalties,
+        );
         server.is_release_known.store(true, Ordering::Relaxed);
         server
     }
 
-    pub fn with_key(&self, key: &KeyData, options: &Options, has_penalties: bool) -> Arc<Server> {
+    pub fn with_key(
+        &self,
+        key: &KeyData,
+        options: &HopOptions,
+        has_penalties: bool,
+    ) -> Arc<KnownSshd> {
         let key = key.fingerprint(HashAlg::Sha256);
         let id = format!("{key} {} {} {has_penalties}", options.port, options.source());
-        let new = || Server {
+        let new = || KnownSshd {
             id: id.clone(),
             has_penalties,
             is_release_known: AtomicBool::new(false),
-            memory: self.memory.clone(),
-            turn: Arc::default(),
-            connect_turn: Arc::default(),
+            state_store: self.state_store.clone(),
+            login_lock: Arc::default(),
+            connect_lock: Arc::default(),
             streaks: Mutex::default(),
         };
         self.known.entry(id.clone()).or_insert_with(|| Arc::new(new())).clone()
     }
 }
 
-impl Server {
+impl KnownSshd {
     /// Waits until a connection that has tried no login can be closed, and books its price. sshd
     /// adds the penalty only when the connection ends.
-    pub async fn pay_for_no_login(&self, clock: &Clock) {
+    pub async fn record_no_login(&self, timer: &ConnectTimer) {
         if !self.has_penalties {
             return;
         }
-        let book = |penalty: &mut Penalty| {
+        let record = |penalty: &mut SourcePenalty| {
             let now = Timestamp::now();
             let wait = penalty.wait_for(NO_LOGIN, now);
             if wait.is_zero() {
@@ -152,9 +162,9 @@ impl Server {
             wait
         };
         loop {
-            match self.memory.update(&self.id, book) {
+            match self.state_store.update(&self.id, record) {
                 Duration::ZERO => break,
-                wait => pause(wait, clock).await,
+                wait => pause(wait, timer).await,
             }
         }
     }
@@ -164,16 +174,16 @@ impl Server {
     /// credentials are failing, it returns a guard that keeps other hosts from connecting.
     pub async fn wait_to_connect(
         self: &Arc<Self>,
-        options: &Options,
-        clock: &Clock,
+        options: &HopOptions,
+        timer: &ConnectTimer,
     ) -> Result<Option<OwnedMutexGuard<()>>, Fault> {
         let failures = || self.failures(&credentials_id(ClientKind::Native, options));
         if !self.is_release_known.load(Ordering::Relaxed) || failures() == Some(0) {
             return Ok(None);
         }
-        let turn = clock.paused(self.connect_turn.clone().lock_owned()).await;
-        self.begin_login(ClientKind::Native, options, clock).await?.price = Duration::ZERO;
-        Ok(matches!(failures(), Some(1..)).then_some(turn))
+        let guard = timer.paused(self.connect_lock.clone().lock_owned()).await;
+        self.begin_login(ClientKind::Native, options, timer).await?.cost = Duration::ZERO;
+        Ok(matches!(failures(), Some(1..)).then_some(guard))
     }
 
     /// Waits until this login could fail without harm, unless the same one has just worked. That it
@@ -181,61 +191,61 @@ impl Server {
     pub async fn begin_login(
         self: &Arc<Self>,
         client: ClientKind,
-        options: &Options,
-        clock: &Clock,
+        options: &HopOptions,
+        timer: &ConnectTimer,
     ) -> Result<PendingLogin, Fault> {
         let credentials = credentials_id(client, options);
-        let mut turn = None;
+        let mut login_lock = None;
         if self.has_penalties && self.failures(&credentials) != Some(0) {
-            turn = Some(clock.paused(self.turn.clone().lock_owned()).await);
+            login_lock = Some(timer.paused(self.login_lock.clone().lock_owned()).await);
             match self.failures(&credentials) {
-                Some(0) => turn = None,
+                Some(0) => login_lock = None,
                 Some(FAILURES_IN_A_ROW..) => return Err(not_tried(&options.user)),
                 _ => {
-                    let penalty: Penalty = self.memory.read(&self.id);
-                    let price = penalty.last_price.clamp(FAILED_LOGIN, REFUSED_CONNECTION);
-                    pause(penalty.wait_for(price, Timestamp::now()), clock).await;
+                    let penalty: SourcePenalty = self.state_store.read(&self.id);
+                    let cost = penalty.last_cost.clamp(FAILED_LOGIN, REFUSED_CONNECTION);
+                    pause(penalty.wait_for(cost, Timestamp::now()), timer).await;
                 }
             }
         }
-        Ok(PendingLogin { price: FAILED_LOGIN, server: self.clone(), credentials, turn })
+        Ok(PendingLogin { cost: FAILED_LOGIN, server: self.clone(), credentials, login_lock })
     }
 
     /// `None` if these credentials have not been tried lately.
     fn failures(&self, credentials: &str) -> Option<usize> {
         let streaks = self.streaks.lock().expect("no holder panics");
         let streak = streaks.get(credentials)?;
-        (streak.ended.elapsed() < RESULT_STANDS).then_some(streak.failures)
+        (streak.ended.elapsed() < RESULT_LIFETIME).then_some(streak.failures)
     }
 
     fn set_failures(&self, credentials: &str, failures: usize) {
-        let streak = Streak { failures, ended: Instant::now() };
+        let streak = FailureStreak { failures, ended: Instant::now() };
         self.streaks.lock().expect("no holder panics").insert(credentials.to_owned(), streak);
     }
 }
 
 impl PendingLogin {
     /// Lets the next login begin, since this one may be at an address that is down.
-    pub fn give_up_turn(&mut self) {
-        self.turn = None;
+    pub fn release_lock(&mut self) {
+        self.login_lock = None;
     }
 
     pub fn succeeded(mut self) {
-        self.price = Duration::ZERO;
+        self.cost = Duration::ZERO;
         self.server.set_failures(&self.credentials, 0);
     }
 }
 
 impl Drop for PendingLogin {
     fn drop(&mut self) {
-        let Self { server, price, credentials, .. } = self;
-        if !server.has_penalties || price.is_zero() {
+        let Self { server, cost, credentials, .. } = self;
+        if !server.has_penalties || cost.is_zero() {
             return;
         }
-        let book = |penalty: &mut Penalty| penalty.add(*price, Timestamp::now());
-        server.memory.update(&server.id, book);
+        let record = |penalty: &mut SourcePenalty| penalty.add(*cost, Timestamp::now());
+        server.state_store.update(&server.id, record);
         match server.failures(credentials) {
-            failures if *price >= FAILED_LOGIN => {
+            failures if *cost >= FAILED_LOGIN => {
                 server.set_failures(credentials, failures.unwrap_or(0) + 1)
             }
             // It was not refused, but it has not just worked either.
@@ -246,7 +256,7 @@ impl Drop for PendingLogin {
 }
 
 /// The likely price of a connection that the system's `ssh` ended with `code`.
-pub fn price_of(code: Code) -> Duration {
+pub fn likely_cost(code: Code) -> Duration {
     match code {
         Code::AuthFailed => FAILED_LOGIN,
         Code::ConnectFailed => REFUSED_CONNECTION,
@@ -254,14 +264,14 @@ pub fn price_of(code: Code) -> Duration {
     }
 }
 
-fn credentials_id(client: ClientKind, options: &Options) -> String {
+fn credentials_id(client: ClientKind, options: &HopOptions) -> String {
     format!("{client:?} {}", options.credentials())
 }
 
-async fn pause(wait: Duration, clock: &Clock) {
+async fn pause(wait: Duration, timer: &ConnectTimer) {
     if !wait.is_zero() {
         tracing::info!(?wait, "waiting, so that sshd's PerSourcePenalties does not block us");
-        clock.paused(tokio::time::sleep(wait)).await;
+        timer.paused(tokio::time::sleep(wait)).await;
     }
 }
 
@@ -292,14 +302,14 @@ mod tests {
             ),
         ) {
             let mut now = Timestamp::from_second(1_800_000_000).unwrap();
-            let mut penalty = Penalty::default();
-            for (price, idle_ms) in steps {
+            let mut penalty = SourcePenalty::default();
+            for (cost, idle_ms) in steps {
                 now += Duration::from_millis(idle_ms);
-                let wait = penalty.wait_for(price, now);
+                let wait = penalty.wait_for(cost, now);
                 now += wait;
-                penalty.add(price, now);
-                prop_assert!(penalty.left(now) <= BUDGET && penalty.left(now) >= price);
-                prop_assert!(wait.is_zero() || penalty.left(now) == BUDGET);
+                penalty.add(cost, now);
+                prop_assert!(penalty.left(now) <= PENALTY_LIMIT && penalty.left(now) >= cost);
+                prop_assert!(wait.is_zero() || penalty.left(now) == PENALTY_LIMIT);
             }
         }
     }

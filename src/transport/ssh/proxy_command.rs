@@ -2,10 +2,10 @@
 
 use tokio::process::Command;
 
-use super::Env;
+use super::ControllerEnv;
 
 /// Runs a ProxyCommand in the user's shell, as `ssh` does.
-pub fn in_shell(command_line: &str, env: &Env) -> Command {
+pub fn in_shell(command_line: &str, env: &ControllerEnv) -> Command {
     let shell = env.get("SHELL").filter(|shell| !shell.is_empty());
     let mut command = Command::new(shell.map_or("/bin/sh", String::as_str));
     let unquieted = without_quiet(command_line);

@@ -5,64 +5,64 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::config::{Options, Proxy};
-use super::timer::Clock;
+use super::config::{HopOptions, HopProxy};
+use super::timer::ConnectTimer;
 use super::{Echo, Prompter};
 use crate::text::{head, one_line, printable};
 
-pub struct Prompts {
+pub struct LoginQuestions {
     prompter: Option<Arc<dyn Prompter>>,
     terminal: Arc<Mutex<()>>,
-    passwords: Arc<Mutex<Passwords>>,
+    passwords: Arc<Mutex<AcceptedPasswords>>,
 }
 
 /// Only passwords that a host has accepted, so that a slip of the finger is not sent to a whole
 /// fleet and locks no account. `None` where the user declined to give one.
-type Passwords = HashMap<Scope, Option<String>>;
+type AcceptedPasswords = HashMap<PasswordScope, Option<String>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Scope {
+enum PasswordScope {
     /// A user's password for every host behind one jump host, or behind none.
-    Fleet(String, Option<Arc<Options>>),
+    Fleet(String, Option<Arc<HopOptions>>),
     /// For a host that refused that one.
     Host(String),
 }
 
-pub struct Password {
+pub struct PasswordAttempt {
     text: String,
     /// Held for one that was just typed: other hosts wait to learn whether it works.
-    typed: Option<(OwnedMutexGuard<Passwords>, Scope)>,
+    typed: Option<(OwnedMutexGuard<AcceptedPasswords>, PasswordScope)>,
 }
 
-impl Prompts {
+impl LoginQuestions {
     pub fn new(prompter: Option<Arc<dyn Prompter>>) -> Self {
         Self { prompter, terminal: Arc::default(), passwords: Arc::default() }
     }
 
-    pub fn can_ask(&self, options: &Options) -> bool {
+    pub fn can_ask(&self, options: &HopOptions) -> bool {
         self.prompter.is_some() && !options.batch_mode
     }
 
-    pub async fn ask(&self, question: String, echo: Echo, clock: &Clock) -> Option<String> {
+    pub async fn ask(&self, question: String, echo: Echo, timer: &ConnectTimer) -> Option<String> {
         let prompter = self.prompter.clone()?;
         let asking = async {
             // A banner may say how to come by the answer.
-            clock.remarks.show().await;
+            timer.notices.show().await;
             // The thread keeps the terminal even if this host is canceled meanwhile.
             let terminal = self.terminal.clone().lock_owned().await;
             let ask = move || (prompter.ask(&printable(&question), echo), drop(terminal)).0;
             tokio::task::spawn_blocking(ask).await.ok().flatten()
         };
-        clock.paused(asking).await
+        timer.paused(asking).await
     }
 
     /// Puts a question that a host, or an `ssh` on the way to it, has worded.
     pub async fn ask_for_host(
         &self,
-        options: &Options,
+        options: &HopOptions,
         question: &str,
         echo: Echo,
-        clock: &Clock,
+        timer: &ConnectTimer,
     ) -> Option<String> {
         if !self.can_ask(options) {
             return None;
@@ -71,27 +71,27 @@ impl Prompts {
         let who = format!("{}@{}", options.user, options.target.host);
         let lines = head(question, 4096).lines().map(|line| one_line(line, 2048));
         let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
-        self.ask(format!("({who}) {} ", lines.join(&format!("\n({who}) "))), echo, clock).await
+        self.ask(format!("({who}) {} ", lines.join(&format!("\n({who}) "))), echo, timer).await
     }
 
     /// The next password to try on a host that has refused those in `wrong`.
     pub async fn password(
         &self,
-        options: &Options,
+        options: &HopOptions,
         wrong: &[String],
-        clock: &Clock,
-    ) -> Option<Password> {
+        timer: &ConnectTimer,
+    ) -> Option<PasswordAttempt> {
         let jump = match &options.proxy {
-            Some(Proxy::Jump(jump)) => Some(jump.clone()),
+            Some(HopProxy::Jump(jump)) => Some(jump.clone()),
             _ => None,
         };
-        let fleet = Scope::Fleet(options.user.clone(), jump);
-        let host = Scope::Host(options.to_string());
-        let mut passwords = clock.paused(self.passwords.clone().lock_owned()).await;
+        let fleet = PasswordScope::Fleet(options.user.clone(), jump);
+        let host = PasswordScope::Host(options.to_string());
+        let mut passwords = timer.paused(self.passwords.clone().lock_owned()).await;
         match passwords.get(&host).or(passwords.get(&fleet)) {
             Some(None) => return None,
             Some(Some(text)) if !wrong.contains(text) => {
-                return Some(Password { text: text.clone(), typed: None });
+                return Some(PasswordAttempt { text: text.clone(), typed: None });
             }
             _ => {}
         }
@@ -101,15 +101,15 @@ impl Prompts {
         } else {
             (fleet, format!("Password for {who}, and for the other hosts that ask: "))
         };
-        let Some(text) = self.ask(question, Echo::Hidden, clock).await else {
+        let Some(text) = self.ask(question, Echo::Hidden, timer).await else {
             passwords.insert(scope, None);
             return None;
         };
-        Some(Password { text, typed: Some((passwords, scope)) })
+        Some(PasswordAttempt { text, typed: Some((passwords, scope)) })
     }
 }
 
-impl Password {
+impl PasswordAttempt {
     pub fn text(&self) -> &str {
         &self.text
     }

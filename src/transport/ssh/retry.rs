@@ -10,72 +10,72 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use dashmap::DashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::config::{Options, Proxy};
-use super::failure::Failure;
-use super::timer::Clock;
+use super::config::{HopOptions, HopProxy};
+use super::failure::{ConnectFailure, ConnectResult};
+use super::timer::ConnectTimer;
 
 /// Under the 10 unfinished logins at which a default sshd starts dropping connections.
-const HANDSHAKES_AN_ENDPOINT: usize = 8;
+const HANDSHAKES_PER_ENDPOINT: usize = 8;
 /// Many addresses can lead to one sshd, so all that were dropped go again in one narrow lane.
 const RETRIES_AT_ONCE: usize = 3;
 /// A host that is slower than this no longer keeps others out of that lane.
-const LANE_LEASE: Duration = Duration::from_secs(2);
+const RETRY_PERMIT_LIFETIME: Duration = Duration::from_secs(2);
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(25))
     .with_max_delay(Duration::from_millis(500))
     .with_max_times(6)
     .with_jitter();
 
-type Endpoint = (Option<Proxy>, String, u16);
+type SshEndpoint = (Option<HopProxy>, String, u16);
 
-pub struct Handshakes {
-    endpoints: DashMap<Endpoint, Arc<Semaphore>>,
-    retry_lane: Semaphore,
+pub struct HandshakeLimiter {
+    endpoints: DashMap<SshEndpoint, Arc<Semaphore>>,
+    retry_permits: Semaphore,
     /// How many hosts have finished connecting without being dropped.
     finished: AtomicUsize,
 }
 
-impl Default for Handshakes {
+impl Default for HandshakeLimiter {
     fn default() -> Self {
         Self {
             endpoints: DashMap::new(),
-            retry_lane: Semaphore::new(RETRIES_AT_ONCE),
+            retry_permits: Semaphore::new(RETRIES_AT_ONCE),
             finished: AtomicUsize::new(0),
         }
     }
 }
 
-impl Handshakes {
+impl HandshakeLimiter {
     /// The right to have one unfinished login at the host's address and port.
-    pub async fn slot(&self, options: &Options, clock: &Clock) -> OwnedSemaphorePermit {
+    pub async fn slot(&self, options: &HopOptions, timer: &ConnectTimer) -> OwnedSemaphorePermit {
         let endpoint = (options.proxy.clone(), options.hostname.clone(), options.port);
-        let new = || Arc::new(Semaphore::new(HANDSHAKES_AN_ENDPOINT));
+        let new = || Arc::new(Semaphore::new(HANDSHAKES_PER_ENDPOINT));
         let slots = self.endpoints.entry(endpoint).or_insert_with(new).clone();
-        clock.paused(slots.acquire_owned()).await.expect("it is never closed")
+        timer.paused(slots.acquire_owned()).await.expect("it is never closed")
     }
 
-    /// Repeats `attempt` while it ends in [`Failure::Dropped`].
-    pub async fn retry_dropped<T, F: Future<Output = Result<T, Failure>>>(
+    /// Repeats `attempt` while it ends in [`ConnectFailure::Dropped`].
+    pub async fn retry_dropped<T, F: Future<Output = ConnectResult<T>>>(
         &self,
-        options: &Options,
-        clock: &Clock,
+        options: &HopOptions,
+        timer: &ConnectTimer,
         attempt: impl Fn() -> F,
-    ) -> Result<T, Failure> {
+    ) -> ConnectResult<T> {
         let mut delays = BACKOFF.build();
         let mut finished = self.finished.load(Ordering::Relaxed);
-        let mut lane = None;
+        let mut retry_permit = None;
         loop {
-            let lease = async {
-                tokio::time::sleep(LANE_LEASE).await;
-                drop(lane);
+            let release_permit = async {
+                tokio::time::sleep(RETRY_PERMIT_LIFETIME).await;
+                drop(retry_permit);
                 pending().await
             };
             let result = tokio::select! {
                 result = attempt() => result,
-                never = lease => never,
+                never = release_permit => never,
             };
-            let Err(Failure::Dropped(fault)) = result else {
-                if !matches!(result, Err(Failure::Final(_))) {
+            let Err(ConnectFailure::Dropped(fault)) = result else {
+                if !matches!(result, Err(ConnectFailure::Final(_))) {
                     self.finished.fetch_add(1, Ordering::Relaxed);
                 }
                 return result;
@@ -87,10 +87,10 @@ impl Handshakes {
             }
             let Some(delay) = delays.next() else { return Err(fault.into()) };
             tracing::debug!(host = %options, ?delay, "trying again: {fault}");
-            clock.remarks.clear();
-            clock.doing_after("trying again", fault);
+            timer.notices.clear();
+            timer.set_step_after("trying again", fault);
             tokio::time::sleep(delay).await;
-            lane = Some(clock.paused(self.retry_lane.acquire()).await);
+            retry_permit = Some(timer.paused(self.retry_permits.acquire()).await);
         }
     }
 }

@@ -19,24 +19,24 @@ use sha2::{Digest, Sha256};
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 60 * 60);
 
 /// A kind of entry.
-pub trait Remembered: Default + Serialize + DeserializeOwned {
+pub trait StateEntry: Default + Serialize + DeserializeOwned {
     /// Starts the name of the file.
     const KIND: &str;
 }
 
-pub struct ServerMemory {
+pub struct SshdStateStore {
     folder: Option<PathBuf>,
     /// The entries that have no file, by the name that it would have.
     unsaved: DashMap<String, String>,
     pruning: Once,
 }
 
-impl ServerMemory {
+impl SshdStateStore {
     pub fn new(folder: Option<PathBuf>) -> Self {
         Self { folder, unsaved: DashMap::new(), pruning: Once::new() }
     }
 
-    pub fn read<T: Remembered>(&self, id: &str) -> T {
+    pub fn read<T: StateEntry>(&self, id: &str) -> T {
         let name = file_name::<T>(id);
         let from_file = || {
             let file = File::open(self.folder.as_ref()?.join(&name)).ok()?;
@@ -48,7 +48,7 @@ impl ServerMemory {
     }
 
     /// Changes an entry under a lock that other commands respect.
-    pub fn update<T: Remembered, R>(&self, id: &str, change: impl FnOnce(&mut T) -> R) -> R {
+    pub fn update<T: StateEntry, R>(&self, id: &str, change: impl FnOnce(&mut T) -> R) -> R {
         let unsaved = self.unsaved.entry(file_name::<T>(id));
         let mut text = String::new();
         let file = match &unsaved {
@@ -82,11 +82,11 @@ impl ServerMemory {
     }
 }
 
-fn file_name<T: Remembered>(id: &str) -> String {
+fn file_name<T: StateEntry>(id: &str) -> String {
     format!("{}-{}.json", T::KIND, data_encoding::HEXLOWER.encode(&Sha256::digest(id)[..16]))
 }
 
-fn parse<T: Remembered>(text: &str) -> T {
+fn parse<T: StateEntry>(text: &str) -> T {
     serde_json::from_str(text).unwrap_or_default()
 }
 
@@ -103,24 +103,25 @@ fn prune(folder: &Path) {
 mod tests {
     use super::*;
 
-    impl Remembered for u32 {
+    impl StateEntry for u32 {
         const KIND: &str = "count";
     }
 
     #[test]
     fn commands_share_entries_and_a_damaged_or_unwritable_one_is_no_error() {
         let folder = tempfile::tempdir().unwrap();
-        let memory = || ServerMemory::new(Some(folder.path().into()));
-        let add_one = |memory: &ServerMemory| memory.update("a", |count: &mut u32| *count += 1);
+        let state_store = || SshdStateStore::new(Some(folder.path().into()));
+        let add_one =
+            |state_store: &SshdStateStore| state_store.update("a", |count: &mut u32| *count += 1);
         std::fs::write(folder.path().join(file_name::<u32>("a")), b"\xff{").unwrap();
         std::thread::scope(|scope| {
             for _ in 0..4 {
-                scope.spawn(|| (0..25).for_each(|_| add_one(&memory())));
+                scope.spawn(|| (0..25).for_each(|_| add_one(&state_store())));
             }
         });
-        assert_eq!([memory().read::<u32>("a"), memory().read("b")], [100, 0]);
+        assert_eq!([state_store().read::<u32>("a"), state_store().read("b")], [100, 0]);
 
-        let unwritable = ServerMemory::new(Some("/dev/null/state".into()));
+        let unwritable = SshdStateStore::new(Some("/dev/null/state".into()));
         add_one(&unwritable);
         add_one(&unwritable);
         assert_eq!(unwritable.read::<u32>("a"), 2);

@@ -45,20 +45,23 @@ impl Target {
     pub(super) fn check(&self) -> Result<(), String> {
         let names =
             [("host", Some(&self.host), "._-+:%/=~^"), ("user", self.user.as_ref(), "._-+:%/=@\\")];
-        for (what, name, marks) in names {
+        for (problem, name, punctuation) in names {
             let Some(name) = name else { continue };
             if name.is_empty() {
-                return Err(format!("the {what} name is empty"));
+                return Err(format!("the {problem} name is empty"));
             }
             if name.starts_with('-') {
-                return Err(format!("a {what} name cannot start with \"-\""));
+                return Err(format!("a {problem} name cannot start with \"-\""));
             }
-            let is_odd = |c: &char| c.is_ascii() && !c.is_alphanumeric() && !marks.contains(*c);
-            if let Some(c) = name.chars().find(is_odd) {
-                return Err(format!("a {what} name cannot hold {c:?}"));
+            let is_forbidden =
+                |c: &char| c.is_ascii() && !c.is_alphanumeric() && !punctuation.contains(*c);
+            if let Some(c) = name.chars().find(is_forbidden) {
+                return Err(format!("a {problem} name cannot hold {c:?}"));
             }
             if !name.is_ascii() && !crate::text::is_visible(name) {
-                return Err(format!("a {what} name cannot hold a character that does not print"));
+                return Err(format!(
+                    "a {problem} name cannot hold a character that does not print"
+                ));
             }
         }
         Ok(())

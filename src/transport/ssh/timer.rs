@@ -11,35 +11,35 @@ use crate::protocol::{Code, Fault};
 use crate::transport::Remarks;
 
 /// A login that is still going on so long after the host spoke may be waiting for the user.
-const REMARK_DELAY: Duration = Duration::from_millis(500);
+const NOTICE_DELAY: Duration = Duration::from_millis(500);
 
-pub struct Clock {
+pub struct ConnectTimer {
     /// Zero for none.
     pub limit: Duration,
     pauses: watch::Sender<usize>,
-    doing: Mutex<&'static str>,
+    step: Mutex<&'static str>,
     /// What the other side has said during this time.
-    pub remarks: Remarks,
+    pub notices: Remarks,
     /// Why the latest attempt failed, if we are trying again.
-    setback: Mutex<Option<Fault>>,
+    last_failure: Mutex<Option<Fault>>,
     timeout: OnceLock<Fault>,
 }
 
-impl Clock {
+impl ConnectTimer {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
             pauses: watch::Sender::new(0),
-            doing: Mutex::new("connecting"),
-            remarks: Remarks::default(),
-            setback: Mutex::default(),
+            step: Mutex::new("connecting"),
+            notices: Remarks::default(),
+            last_failure: Mutex::default(),
             timeout: OnceLock::new(),
         }
     }
 
     #[must_use]
-    pub fn hearing(self, remarks: Remarks) -> Self {
-        Self { remarks, ..self }
+    pub fn with_notices(self, notices: Remarks) -> Self {
+        Self { notices, ..self }
     }
 
     /// Set once the time has run out, before the work is dropped.
@@ -47,15 +47,15 @@ impl Clock {
         self.timeout.get()
     }
 
-    /// As [`doing`](Self::doing). A timeout then also names `setback`.
-    pub fn doing_after(&self, step: &'static str, setback: Fault) {
-        self.doing(step);
-        *self.setback.lock().expect("no holder panics") = Some(setback);
+    /// As [`set_step`](Self::set_step). A timeout then also names `setback`.
+    pub fn set_step_after(&self, step: &'static str, last_failure: Fault) {
+        self.set_step(step);
+        *self.last_failure.lock().expect("no holder panics") = Some(last_failure);
     }
 
     /// Names the step that a timeout would interrupt.
-    pub fn doing(&self, step: &'static str) {
-        *self.doing.lock().expect("no holder panics") = step;
+    pub fn set_step(&self, step: &'static str) {
+        *self.step.lock().expect("no holder panics") = step;
     }
 
     /// Stops the clock while `work` runs.
@@ -79,7 +79,7 @@ impl Clock {
             biased;
             done = work => done,
             fault = self.expired(), if !self.limit.is_zero() => Err(fault.into()),
-            never = self.remarks.show_while_waiting(REMARK_DELAY) => match never {},
+            never = self.notices.show_while_waiting(NOTICE_DELAY) => match never {},
         }
     }
 
@@ -98,13 +98,13 @@ impl Clock {
     }
 
     fn explain_timeout(&self) -> Fault {
-        let step = *self.doing.lock().expect("no holder panics");
+        let step = *self.step.lock().expect("no holder panics");
         let fault =
             Fault::new(Code::ConnectTimeout, format!("timed out after {:?} {step}", self.limit));
-        let words = self.remarks.text();
-        match self.setback.lock().expect("no holder panics").take() {
-            Some(setback) if words.is_empty() || is_drop_notice(&words) => {
-                Fault { hint: setback.hint, ..fault.quoting(&setback.message) }
+        let words = self.notices.text();
+        match self.last_failure.lock().expect("no holder panics").take() {
+            Some(last_failure) if words.is_empty() || is_drop_notice(&words) => {
+                Fault { hint: last_failure.hint, ..fault.quoting(&last_failure.message) }
             }
             None if words.is_empty() => fault.hint(
                 "check that the host is up and on your network, or raise `--connect-timeout`",

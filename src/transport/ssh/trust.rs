@@ -9,30 +9,30 @@ use russh::keys::ssh_key::certificate::CertType;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Certificate, HashAlg, PublicKeyOrCertificate};
 
-use super::config::{NewKeys, Options};
-use super::failure::Failure;
-use super::file_cache::Watched;
-use super::known_hosts::{self, Entry, KnownHosts, Marker};
+use super::config::{HopOptions, NewKeyPolicy};
+use super::failure::{ConnectFailure, ConnectResult};
+use super::file_cache::FileCache;
+use super::known_hosts::{self, KnownHosts, KnownHostsEntry, LineMarker};
 use super::{NewKey, pattern};
 use crate::protocol::{Code, Fault, hint};
 use crate::text::quote;
 
 /// Every known_hosts file that a client has read.
 #[derive(Default)]
-pub struct Trust {
-    files: Watched<KnownHosts>,
+pub struct HostKeyStore {
+    files: FileCache<KnownHosts>,
     writing: Mutex<()>,
 }
 
 /// What the files say of one host.
-pub struct Listing<'a> {
-    trust: &'a Trust,
-    options: &'a Arc<Options>,
+pub struct HostKeyListing<'a> {
+    trust: &'a HostKeyStore,
+    options: &'a Arc<HopOptions>,
     name: String,
     /// The name without the port, when it has one: OpenSSH falls back on it.
     bare_name: Option<String>,
     /// The lines for `name`, then the authorities and revocations for `bare_name`.
-    entries: Vec<(&'a PathBuf, Entry)>,
+    entries: Vec<(&'a PathBuf, KnownHostsEntry)>,
     /// How many of them are for `name`.
     own_entries: usize,
 }
@@ -43,17 +43,17 @@ struct ListedKey<'a> {
     key: &'a KeyData,
 }
 
-impl Trust {
-    pub fn listing<'a>(&'a self, options: &'a Arc<Options>) -> Listing<'a> {
+impl HostKeyStore {
+    pub fn listing<'a>(&'a self, options: &'a Arc<HopOptions>) -> HostKeyListing<'a> {
         let bare = options.key_name().to_ascii_lowercase();
         let name = options.known_hosts_name();
         let bare_name = (bare != name).then_some(bare);
-        let mut entries = self.find(options, &name, &Marker::ALL);
+        let mut entries = self.find(options, &name, &LineMarker::ALL);
         let own_entries = entries.len();
         if let Some(bare) = &bare_name {
-            entries.extend(self.find(options, bare, &[Marker::Authority, Marker::Revoked]));
+            entries.extend(self.find(options, bare, &[LineMarker::Authority, LineMarker::Revoked]));
         }
-        Listing { trust: self, options, name, bare_name, entries, own_entries }
+        HostKeyListing { trust: self, options, name, bare_name, entries, own_entries }
     }
 
     /// Looks again first: another key may have been recorded for the name since `new` was seen.
@@ -61,7 +61,7 @@ impl Trust {
         let _writing = self.writing.lock().expect("no holder panics");
         let listing = self.listing(&new.options);
         listing.refuse_revoked(&new.key)?;
-        if listing.lists(&new.key)? {
+        if listing.lists_key(&new.key)? {
             return Ok(());
         }
         let unrecorded = |why: String| {
@@ -76,7 +76,7 @@ impl Trust {
         let hashed = new.options.hash_known_hosts.then(|| known_hosts::hashed(&new.name));
         known_hosts::append(file, hashed.as_ref().unwrap_or(&new.name), &new.key)
             .map_err(|error| unrecorded(format!("{}: {error}", file.display())))?;
-        match self.listing(&new.options).lists(&new.key)? {
+        match self.listing(&new.options).lists_key(&new.key)? {
             true => Ok(()),
             false => Err(unrecorded(format!("{} does not keep what is written", file.display()))),
         }
@@ -84,10 +84,10 @@ impl Trust {
 
     fn find<'a>(
         &self,
-        options: &'a Options,
+        options: &'a HopOptions,
         name: &str,
-        markers: &[Marker],
-    ) -> Vec<(&'a PathBuf, Entry)> {
+        markers: &[LineMarker],
+    ) -> Vec<(&'a PathBuf, KnownHostsEntry)> {
         let mut found = Vec::new();
         for path in options.user_known_hosts.iter().chain(&options.global_known_hosts) {
             // To OpenSSH too, a file that cannot be read lists nothing.
@@ -99,25 +99,26 @@ impl Trust {
     }
 }
 
-impl Listing<'_> {
+impl HostKeyListing<'_> {
     /// Leaves the verdict to `ssh` where a line that we cannot read could make it refuse a key that
     /// we would take. Beside a plain line that we can read, only a revocation could.
-    pub fn require_readable(&self) -> Result<(), Failure> {
-        let has_plain_key = self.marked(Marker::Plain).next().is_some();
-        self.find_unreadable(|entry| entry.marker == Marker::Revoked || !has_plain_key)
+    pub fn require_readable(&self) -> ConnectResult<()> {
+        let has_plain_key = self.marked(LineMarker::Plain).next().is_some();
+        self.find_unreadable(|entry| entry.marker == LineMarker::Revoked || !has_plain_key)
     }
 
     /// Leaves the verdict to `ssh` where such a line could make it take a key that we would refuse.
-    pub fn prefer_readable(&self) -> Result<(), Failure> {
-        self.find_unreadable(|entry| entry.marker == Marker::Authority || entry.has_native_type)
+    pub fn prefer_readable(&self) -> ConnectResult<()> {
+        self.find_unreadable(|entry| entry.marker == LineMarker::Authority || entry.has_native_type)
     }
 
     /// Fails if a line that `ssh` cannot see might refuse the host's key. When `ssh` connects, we
     /// never see that key, so we cannot apply the line ourselves.
     pub fn require_visible_to_ssh(&self) -> Result<(), Fault> {
-        let has_plain_key = self.marked(Marker::Plain).next().is_some();
-        let matters =
-            |entry: &Entry| entry.is_hidden && (entry.marker == Marker::Revoked || !has_plain_key);
+        let has_plain_key = self.marked(LineMarker::Plain).next().is_some();
+        let matters = |entry: &KnownHostsEntry| {
+            entry.is_hidden && (entry.marker == LineMarker::Revoked || !has_plain_key)
+        };
         let Some((file, _)) = self.entries.iter().find(|(_, entry)| matters(entry)) else {
             return Ok(());
         };
@@ -128,38 +129,38 @@ impl Listing<'_> {
         Err(Fault::new(Code::SshConfig, message).hint("save that file without a byte-order mark"))
     }
 
-    fn find_unreadable(&self, matters: impl Fn(&Entry) -> bool) -> Result<(), Failure> {
+    fn find_unreadable(&self, matters: impl Fn(&KnownHostsEntry) -> bool) -> ConnectResult<()> {
         let mut entries = self.entries.iter();
         match entries.find(|(_, entry)| entry.key.is_none() && matters(entry)) {
-            Some((file, Entry { line, .. })) => Err(Failure::unsupported(format!(
-                "the native client cannot read the key at {}:{line}",
-                file.display()
-            ))),
+            Some((file, KnownHostsEntry { line, .. })) => Err(ConnectFailure::unsupported(
+                format!("the native client cannot read the key at {}:{line}", file.display()),
+            )),
             None => Ok(()),
         }
     }
 
     /// The key on file that the host is most likely to show. It tells us, without a connection,
     /// which other hosts share this sshd.
-    pub fn first_key(&self) -> Option<KeyData> {
-        let keys = self.marked(Marker::Plain).map(|listed| listed.key);
+    pub fn likely_key(&self) -> Option<KeyData> {
+        let keys = self.marked(LineMarker::Plain).map(|listed| listed.key);
         keys.min_by_key(|key| (!key.is_ed25519(), !key.is_ecdsa())).cloned()
     }
 
     /// What the lines say, without where they stand.
-    pub fn keys(&self) -> Vec<(Marker, Option<KeyData>)> {
+    pub fn keys(&self) -> Vec<(LineMarker, Option<KeyData>)> {
         self.entries.iter().map(|(_, entry)| (entry.marker, entry.key.clone())).collect()
     }
 
     /// As for `ssh`, only the lines for the host's own port choose the type of key, and of those
     /// only the first of each type.
-    pub fn offer(&self) -> Result<Preferred, Failure> {
+    pub fn offer(&self) -> ConnectResult<Preferred> {
         let entries = self.entries[..self.own_entries].to_vec();
-        let own = Listing { name: self.name.clone(), bare_name: None, entries, ..*self };
+        let own = HostKeyListing { name: self.name.clone(), bare_name: None, entries, ..*self };
         let mut first_keys: Vec<&KeyData> = Vec::new();
         // A hidden line must not steer the host away from a key that `ssh` would refuse.
-        let is_all_hidden = self.entries.iter().all(|(_, entry)| entry.marker == Marker::Hidden);
-        let marker = if is_all_hidden { Marker::Hidden } else { Marker::Plain };
+        let is_all_hidden =
+            self.entries.iter().all(|(_, entry)| entry.marker == LineMarker::Hidden);
+        let marker = if is_all_hidden { LineMarker::Hidden } else { LineMarker::Plain };
         for ListedKey { key, .. } in own.marked(marker) {
             if first_keys.iter().all(|first| first.algorithm() != key.algorithm()) {
                 first_keys.push(key);
@@ -167,19 +168,19 @@ impl Listing<'_> {
         }
         let unrevoked = first_keys.into_iter().filter(|key| own.refuse_revoked(key).is_ok());
         let on_file: Vec<_> = unrevoked.map(KeyData::algorithm).collect();
-        let has_authority = own.marked(Marker::Authority).next().is_some();
-        self.options.algorithms.offer(&on_file, has_authority).map_err(Failure::unsupported)
+        let has_authority = own.marked(LineMarker::Authority).next().is_some();
+        self.options.algorithms.offer(&on_file, has_authority).map_err(ConnectFailure::unsupported)
     }
 
     /// Like [`check`](Self::check), but records a new key where ssh_config says to.
-    pub fn admit(
+    pub fn check_or_record(
         &self,
-        shown: &PublicKeyOrCertificate,
+        host_key: &PublicKeyOrCertificate,
         address: Option<IpAddr>,
-    ) -> Result<(), Failure> {
-        match self.check(shown, address) {
-            Err(Failure::Unknown(new))
-                if self.options.new_keys == NewKeys::Accept && new.file().is_some() =>
+    ) -> ConnectResult<()> {
+        match self.check(host_key, address) {
+            Err(ConnectFailure::UnknownKey(new))
+                if self.options.new_keys == NewKeyPolicy::Accept && new.file().is_some() =>
             {
                 match self.trust.record(&new) {
                     // A file that cannot be written does not stop OpenSSH either.
@@ -187,7 +188,7 @@ impl Listing<'_> {
                         tracing::warn!(host = new.name, "{fault}");
                         Ok(())
                     }
-                    recorded => recorded.map_err(Failure::Refused),
+                    recorded => recorded.map_err(ConnectFailure::Refused),
                 }
             }
             verdict => verdict,
@@ -197,28 +198,32 @@ impl Listing<'_> {
     /// `address` is the one connected to, when there is no proxy.
     pub fn check(
         &self,
-        shown: &PublicKeyOrCertificate,
+        host_key: &PublicKeyOrCertificate,
         address: Option<IpAddr>,
-    ) -> Result<(), Failure> {
+    ) -> ConnectResult<()> {
         // The files may have changed since the connection was begun.
-        let judged = self.require_readable().map_err(Fault::from);
-        match judged.and_then(|()| self.judge(shown, address)).map_err(Failure::Refused)? {
-            Some(new) => Err(Failure::Unknown(new.into())),
+        let readable = self.require_readable().map_err(Fault::from);
+        match readable
+            .and_then(|()| self.verify(host_key, address))
+            .map_err(ConnectFailure::Refused)?
+        {
+            Some(new) => Err(ConnectFailure::UnknownKey(new.into())),
             None => Ok(()),
         }
     }
 
     /// The key if it is new, and `None` if it is trusted.
-    fn judge(
+    fn verify(
         &self,
-        shown: &PublicKeyOrCertificate,
+        host_key: &PublicKeyOrCertificate,
         address: Option<IpAddr>,
     ) -> Result<Option<NewKey>, Fault> {
         let options = self.options;
-        let key = KeyData::from(shown.public_key());
-        let least = options.algorithms.least_rsa_bits;
-        if let Some(bits) = key.rsa().map(|rsa| rsa.key_size()).filter(|bits| *bits < least) {
-            let message = format!("the host's RSA key has {bits} bits; RequiredRSASize is {least}");
+        let key = KeyData::from(host_key.public_key());
+        let min_bits = options.algorithms.min_rsa_bits;
+        if let Some(bits) = key.rsa().map(|rsa| rsa.key_size()).filter(|bits| *bits < min_bits) {
+            let message =
+                format!("the host's RSA key has {bits} bits; RequiredRSASize is {min_bits}");
             let hint = "give the host a longer key with `ssh-keygen -t ed25519`";
             return Err(Fault::new(Code::ConnectFailed, message).hint(hint));
         }
@@ -228,9 +233,9 @@ impl Listing<'_> {
         }
         self.refuse_revoked(&key)?;
         let mut bad_certificate = None;
-        if let Some(certificate) = shown.certificate() {
+        if let Some(certificate) = host_key.certificate() {
             self.refuse_revoked(certificate.signature_key())?;
-            let Err(why) = self.vouches(certificate) else { return Ok(None) };
+            let Err(why) = self.check_certificate(certificate) else { return Ok(None) };
             if !options.algorithms.host_keys.has_key_type(&key.algorithm()) {
                 let message = format!("the host's certificate {why}");
                 let hint = "HostKeyAlgorithms allows only certificates: have a good one issued";
@@ -240,27 +245,28 @@ impl Listing<'_> {
         }
         if let Some(address) = address.filter(|_| options.check_host_ip && !local) {
             let name = known_hosts::name(&address.to_string(), options.port);
-            let entries = self.trust.find(options, &name, &[Marker::Plain, Marker::Hidden]);
+            let entries = self.trust.find(options, &name, &[LineMarker::Plain, LineMarker::Hidden]);
             let own_entries = entries.len();
-            let at_address = Listing { name, bare_name: None, entries, own_entries, ..*self };
+            let at_address =
+                HostKeyListing { name, bare_name: None, entries, own_entries, ..*self };
             at_address.require_readable()?;
-            at_address.lists(&key)?;
+            at_address.lists_key(&key)?;
         }
-        if self.lists(&key)? {
+        if self.lists_key(&key)? {
             return Ok(None);
         }
         Ok(Some(NewKey { bad_certificate, ..NewKey::new(key, options.clone()) }))
     }
 
     /// An error if the host is listed only with other keys, whatever their type.
-    fn lists(&self, key: &KeyData) -> Result<bool, Fault> {
-        if let Some(listed) = self.marked(Marker::Plain).find(|listed| listed.key == key) {
+    fn lists_key(&self, key: &KeyData) -> Result<bool, Fault> {
+        if let Some(listed) = self.marked(LineMarker::Plain).find(|listed| listed.key == key) {
             tracing::debug!(file = ?listed.file, listed.line, "known_hosts lists the host's key");
             return Ok(true);
         }
-        let visible = self.marked(Marker::Plain).next();
+        let visible = self.marked(LineMarker::Plain).next();
         let is_visible = visible.is_some();
-        let hidden = || self.marked(Marker::Hidden).find(|listed| listed.key != key);
+        let hidden = || self.marked(LineMarker::Hidden).find(|listed| listed.key != key);
         if let Some(ListedKey { file, line, .. }) = visible.or_else(hidden) {
             let name = quote(&self.name);
             let file = file.to_string_lossy();
@@ -278,12 +284,12 @@ impl Listing<'_> {
         }
         let bare = self.bare_name.iter();
         let mut entries =
-            bare.flat_map(|name| self.trust.find(self.options, name, &[Marker::Plain]));
+            bare.flat_map(|name| self.trust.find(self.options, name, &[LineMarker::Plain]));
         Ok(entries.any(|(_, entry)| entry.key.as_ref() == Some(key)))
     }
 
     fn refuse_revoked(&self, key: &KeyData) -> Result<(), Fault> {
-        let mut revoked = self.marked(Marker::Revoked);
+        let mut revoked = self.marked(LineMarker::Revoked);
         let Some(ListedKey { file, line, .. }) = revoked.find(|listed| listed.key == key) else {
             return Ok(());
         };
@@ -295,7 +301,7 @@ impl Listing<'_> {
 
     /// The error completes "its certificate …". The library's own check passes a certificate that
     /// was issued to another host, or to a user.
-    fn vouches(&self, certificate: &Certificate) -> Result<(), String> {
+    fn check_certificate(&self, certificate: &Certificate) -> Result<(), String> {
         let options = self.options;
         let signer = certificate.signature_key();
         let now = u64::try_from(jiff::Timestamp::now().as_second()).unwrap_or_default();
@@ -307,7 +313,7 @@ impl Listing<'_> {
             principals.is_empty() || principals.iter().any(|principal| principal == name)
         };
         let algorithm = certificate.signature().algorithm();
-        Err(if !self.marked(Marker::Authority).any(|listed| listed.key == signer) {
+        Err(if !self.marked(LineMarker::Authority).any(|listed| listed.key == signer) {
             "is from an authority that known_hosts does not list for it".into()
         } else if certificate
             .validate_at(certificate.valid_after(), [&signer.fingerprint(HashAlg::Sha256)])
@@ -332,7 +338,7 @@ impl Listing<'_> {
     }
 
     /// The keys that we can read on the lines with this marker.
-    fn marked(&self, marker: Marker) -> impl Iterator<Item = ListedKey<'_>> {
+    fn marked(&self, marker: LineMarker) -> impl Iterator<Item = ListedKey<'_>> {
         let entries = self.entries.iter().filter(move |(_, entry)| entry.marker == marker);
         entries.filter_map(|(file, entry)| {
             Some(ListedKey { file, line: entry.line, key: entry.key.as_ref()? })
@@ -350,8 +356,8 @@ mod tests {
     use russh::keys::ssh_key::private::Ed25519Keypair;
 
     use super::*;
-    use crate::transport::ssh::config::Resolver;
-    use crate::transport::ssh::timer::Clock;
+    use crate::transport::ssh::config::ConfigResolver;
+    use crate::transport::ssh::timer::ConnectTimer;
     use crate::transport::ssh::{ConfigFile, Target};
 
     fn key(seed: u8) -> PrivateKey {
@@ -362,7 +368,7 @@ mod tests {
     async fn refusal(
         setting: &str,
         known: &[(&str, u8)],
-        shown: &PublicKeyOrCertificate,
+        host_key: &PublicKeyOrCertificate,
     ) -> Option<Code> {
         let folder = tempfile::tempdir().unwrap();
         let config = folder.path().join("config");
@@ -373,23 +379,24 @@ mod tests {
         let text = format!("{setting}\nUserKnownHostsFile {file:?}\nGlobalKnownHostsFile none");
         std::fs::write(&config, text).unwrap();
         let target = Target { config: ConfigFile::Path(config), .."box".parse().unwrap() };
-        let options = Resolver::new(Arc::default())
-            .resolve(&target, &Clock::new(Duration::ZERO))
+        let options = ConfigResolver::new(Arc::default())
+            .resolve(&target, &ConnectTimer::new(Duration::ZERO))
             .await
             .unwrap();
-        let verdict = Trust::default().listing(&options).check(shown, Some([192, 0, 2, 1].into()));
+        let verdict =
+            HostKeyStore::default().listing(&options).check(host_key, Some([192, 0, 2, 1].into()));
         verdict.err().map(|failure| Fault::from(failure).code)
     }
 
     #[tokio::test]
     async fn check_host_ip_refuses_another_key_at_the_address() {
         let known = [("box", 1), ("192.0.2.1", 2)];
-        let shown = key(1).public_key().clone().into();
-        assert_eq!(refusal("CheckHostIP yes", &known, &shown).await, Some(Code::HostKeyChanged));
-        assert_eq!(refusal("CheckHostIP yes", &known[..1], &shown).await, None);
-        assert_eq!(refusal("CheckHostIP no", &known, &shown).await, None);
+        let host_key = key(1).public_key().clone().into();
+        assert_eq!(refusal("CheckHostIP yes", &known, &host_key).await, Some(Code::HostKeyChanged));
+        assert_eq!(refusal("CheckHostIP yes", &known[..1], &host_key).await, None);
+        assert_eq!(refusal("CheckHostIP no", &known, &host_key).await, None);
         let local_only = "NoHostAuthenticationForLocalhost yes";
-        assert_eq!(refusal(local_only, &[], &shown).await, Some(Code::HostKeyUnknown));
+        assert_eq!(refusal(local_only, &[], &host_key).await, Some(Code::HostKeyUnknown));
     }
 
     #[tokio::test]

@@ -5,10 +5,10 @@ use std::process::Command;
 
 use testbed::{CODEX, Hosts, Run};
 
-use super::{docker, engine, unique_name};
+use super::{docker, docker_stdout, unique_name};
 
 /// A running container of an image that has only a static BusyBox and Codex: no C library.
-struct Bare(String);
+struct BareContainer(String);
 
 #[test]
 #[ignore = "needs Docker and a release build: make dist-test"]
@@ -30,7 +30,7 @@ fn the_archive_is_whole_and_its_program_runs_on_a_bare_container() {
         assert!(laptop.read(file).contains(text), "no {text:?} in {file}");
     }
 
-    let bare = Bare::start(hosts.folder());
+    let bare = BareContainer::start(hosts.folder());
     let connect = ["docker", "exec", "-i", &bare.0];
     let inventory = laptop.write("fleet.toml", format!("[hosts.bare]\nconnect = {connect:?}"));
     let run = |args: &[&str]| {
@@ -45,7 +45,7 @@ fn the_archive_is_whole_and_its_program_runs_on_a_bare_container() {
     assert_eq!(run(&["uninstall"])["action"], "removed");
 }
 
-impl Bare {
+impl BareContainer {
     fn start(folder: &Path) -> Self {
         let bare = Self(unique_name());
         let import = r#"mkdir -p root/bin root/root && mkdir -m 1777 root/tmp && cd root
@@ -56,12 +56,12 @@ impl Bare {
         Run::of(Command::new("sh").args(["-ec", import, "sh", &bare.0]).current_dir(folder)).ok();
         let codex = format!("--volume={}:/bin/codex:ro", testbed::codex(CODEX).display());
         let options = ["--detach", "--network=none", "--env=HOME=/root", &codex, "--name", &bare.0];
-        engine(["run"].into_iter().chain(options).chain([&bare.0, "sleep", "600"]));
+        docker_stdout(["run"].into_iter().chain(options).chain([&bare.0, "sleep", "600"]));
         bare
     }
 }
 
-impl Drop for Bare {
+impl Drop for BareContainer {
     fn drop(&mut self) {
         let _ = docker(["rm", "--force", &self.0]).output();
         let _ = docker(["rmi", &self.0]).output();

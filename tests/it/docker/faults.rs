@@ -4,7 +4,7 @@
 use serde_json::Value;
 use testbed::{Run, Running, eventually};
 
-use super::fleet::{Compose, DEVBOXES, endings, held};
+use super::fleet::{ComposeFleet, DEVBOXES, endings, held};
 
 const ALL_OK: [&str; 4] = ["ok devbox1", "ok devbox2", "ok devbox3", "ok devbox4"];
 const UNKNOWN: &str = "unknown link_lost";
@@ -13,7 +13,7 @@ const UNREACHABLE: &str = "unreachable connect_failed";
 #[test]
 #[ignore = "needs Docker: make docker-test"]
 fn a_partition_loses_no_result() {
-    let fleet = Compose::up();
+    let fleet = ComposeFleet::up();
     // A silent link is otherwise given up after a minute.
     let impatient = "echo 'ServerAliveInterval 3' >>~/.ssh/config";
     Run::of(&mut fleet.exec("laptop", &["sh", "-c", impatient])).ok();
@@ -38,14 +38,14 @@ fn a_partition_loses_no_result() {
 #[test]
 #[ignore = "needs Docker: make docker-test"]
 fn stops_and_restarts_leave_every_status_true() {
-    let fleet = Compose::up();
+    let fleet = ComposeFleet::up();
     hosts_lose_power(&fleet);
     stopped_hosts_get_the_prompt_on_a_retry(&fleet);
     the_bastion_restarts(&fleet);
     the_laptop_dies(&fleet);
 }
 
-fn hosts_lose_power(fleet: &Compose) {
+fn hosts_lose_power(fleet: &ComposeFleet) {
     let mut turn = fleet.hold_turns("power");
     fleet.stop(&["devbox2", "devbox4"]);
     fleet.release("power");
@@ -60,7 +60,7 @@ fn hosts_lose_power(fleet: &Compose) {
     assert_eq!(fleet.prompted(&held("power")), DEVBOXES);
 }
 
-fn stopped_hosts_get_the_prompt_on_a_retry(fleet: &Compose) {
+fn stopped_hosts_get_the_prompt_on_a_retry(fleet: &ComposeFleet) {
     fleet.stop(&["devbox2", "devbox4"]);
     let prompt = "say: {host}";
     let run = fleet.run("all", &["turn", "run", prompt, "--wait"]).exits(3);
@@ -74,7 +74,7 @@ fn stopped_hosts_get_the_prompt_on_a_retry(fleet: &Compose) {
     assert_eq!(fleet.prompted(prompt), DEVBOXES);
 }
 
-fn the_bastion_restarts(fleet: &Compose) {
+fn the_bastion_restarts(fleet: &ComposeFleet) {
     let mut turn = fleet.hold_turns("bastion");
     fleet.stop(&["bastion"]);
     wait_until_both_are_missed(&mut turn);
@@ -89,7 +89,7 @@ fn the_bastion_restarts(fleet: &Compose) {
     assert_eq!(fleet.prompted(&held("bastion")), DEVBOXES);
 }
 
-fn the_laptop_dies(fleet: &Compose) {
+fn the_laptop_dies(fleet: &ComposeFleet) {
     let _turn = fleet.hold_turns("laptop");
     fleet.stop(&["laptop"]);
     wait_until_bare_turns_die(fleet);
@@ -101,7 +101,7 @@ fn the_laptop_dies(fleet: &Compose) {
     assert_eq!(fleet.prompted(&held("laptop")), DEVBOXES);
 }
 
-fn wait(fleet: &Compose) -> Run {
+fn wait(fleet: &ComposeFleet) -> Run {
     fleet.run("all", &["job", "wait", "last"])
 }
 
@@ -117,7 +117,7 @@ fn wait_until_both_are_missed(turn: &mut Running) {
 }
 
 /// Without a toybox, Codex ends a moment after its connection.
-fn wait_until_bare_turns_die(fleet: &Compose) {
+fn wait_until_bare_turns_die(fleet: &ComposeFleet) {
     for name in ["devbox3", "devbox4"] {
         let mut programs = fleet.exec(name, &["sh", "-c", "cat /proc/[0-9]*/comm"]);
         eventually("Codex ends", || {

@@ -5,16 +5,16 @@ use std::process::Command;
 use serde_json::Value;
 use testbed::{Run, Running, eventually};
 
-use super::{docker, engine, unique_name};
+use super::{docker, docker_stdout, unique_name};
 
 pub const DEVBOXES: [&str; 4] = ["devbox1", "devbox2", "devbox3", "devbox4"];
 
 /// Dropping it removes its containers, networks and volumes.
-pub struct Compose {
+pub struct ComposeFleet {
     project: String,
 }
 
-impl Compose {
+impl ComposeFleet {
     /// `devbox1` and `devbox2` have the built-in toybox, and the other two only Codex.
     pub fn up() -> Self {
         let fleet = Self { project: unique_name() };
@@ -61,13 +61,13 @@ impl Compose {
 
     /// Cuts a devbox off from the bastion, with no word to either end. It still has the model.
     pub fn partition(&self, devbox: &str) {
-        engine(["network", "disconnect", &self.network("private"), &self.container(devbox)]);
+        docker_stdout(["network", "disconnect", &self.network("private"), &self.container(devbox)]);
     }
 
     pub fn heal(&self, devbox: &str) {
         let network = self.network("private");
         let container = self.container(devbox);
-        engine(["network", "connect", "--alias", devbox, &network, &container]);
+        docker_stdout(["network", "connect", "--alias", devbox, &network, &container]);
     }
 
     /// As when the power goes: no process is warned, and the disk stays.
@@ -99,7 +99,7 @@ impl Compose {
     pub fn container(&self, service: &str) -> String {
         let labels = [("project", self.project.as_str()), ("service", service)]
             .map(|(key, value)| format!("--filter=label=com.docker.compose.{key}={value}"));
-        engine(["ps", "--all", "--quiet", &labels[0], &labels[1]]).trim().to_owned()
+        docker_stdout(["ps", "--all", "--quiet", &labels[0], &labels[1]]).trim().to_owned()
     }
 
     pub fn network(&self, name: &str) -> String {
@@ -122,7 +122,7 @@ impl Compose {
     }
 }
 
-impl Drop for Compose {
+impl Drop for ComposeFleet {
     fn drop(&mut self) {
         if std::thread::panicking()
             && let Ok(logs) = self.compose().args(["logs", "--no-color", "--tail=10"]).output()

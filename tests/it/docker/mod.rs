@@ -19,7 +19,7 @@ fn docker<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
 
 /// Runs a command of Docker's that must succeed, and gives its stdout.
 #[track_caller]
-fn engine<'a>(args: impl IntoIterator<Item = &'a str>) -> String {
+fn docker_stdout<'a>(args: impl IntoIterator<Item = &'a str>) -> String {
     Run::of(&mut docker(args)).ok().stdout
 }
 

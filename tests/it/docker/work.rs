@@ -3,8 +3,8 @@
 use serde_json::Value;
 use testbed::{Hosts, Run, eventually};
 
-use super::fleet::{Compose, DEVBOXES, endings, held};
-use super::{docker, engine};
+use super::fleet::{ComposeFleet, DEVBOXES, endings, held};
+use super::{docker, docker_stdout};
 
 #[test]
 #[ignore = "needs Docker: make docker-test"]
@@ -21,24 +21,24 @@ fn the_image_has_no_key_and_no_login_and_is_not_root() {
 #[test]
 #[ignore = "needs Docker: make docker-test"]
 fn a_closed_fleet_does_its_work() {
-    let fleet = Compose::up();
+    let fleet = ComposeFleet::up();
     no_network_has_a_way_out(&fleet);
     preflight_and_a_fan_out_pass_the_bastion(&fleet);
     a_collect_keeps_the_place_of_a_stopped_host(&fleet);
     docker_exec_reaches_the_same_hosts(&fleet);
 }
 
-fn no_network_has_a_way_out(fleet: &Compose) {
+fn no_network_has_a_way_out(fleet: &ComposeFleet) {
     let networks = "--format={{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}";
     for service in ["laptop", "bastion", "model"].into_iter().chain(DEVBOXES) {
-        let names = engine(["inspect", networks, &fleet.container(service)]);
+        let names = docker_stdout(["inspect", networks, &fleet.container(service)]);
         let inspect = ["network", "inspect", "--format={{.Internal}}"];
-        let internal = engine(inspect.into_iter().chain(names.split_whitespace()));
+        let internal = docker_stdout(inspect.into_iter().chain(names.split_whitespace()));
         assert!(internal.lines().all(|line| line == "true"), "{service} is on {names}");
     }
 }
 
-fn preflight_and_a_fan_out_pass_the_bastion(fleet: &Compose) {
+fn preflight_and_a_fan_out_pass_the_bastion(fleet: &ComposeFleet) {
     let results = fleet.run("all", &["preflight"]).ok().results();
     let toyboxes: Vec<_> = results.iter().map(|entry| entry["result"]["toybox"].clone()).collect();
     assert_eq!(toyboxes, ["builtin", "builtin", "none", "none"]);
@@ -54,7 +54,7 @@ fn preflight_and_a_fan_out_pass_the_bastion(fleet: &Compose) {
     }
 }
 
-fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &Compose) {
+fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &ComposeFleet) {
     let prompt = held("queue");
     let created = fleet.run("all", &["deferred", "create", &prompt, "--id", "nightly"]).exits(1);
     assert_eq!(endings(&created), ["ok", "ok", "failed unsupported", "failed unsupported"]);
@@ -82,7 +82,7 @@ fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &Compose) {
     assert_eq!(fleet.prompted(&prompt), ["devbox1", "devbox2"]);
 }
 
-fn docker_exec_reaches_the_same_hosts(fleet: &Compose) {
+fn docker_exec_reaches_the_same_hosts(fleet: &ComposeFleet) {
     let entry = |name| {
         let connect = ["docker", "exec", "-i", &fleet.container(name)];
         format!("[hosts.{name}]\nconnect = {connect:?}\n")

@@ -6,7 +6,7 @@ use std::process::Command;
 use testbed::{Fleet, Run, Toybox};
 
 /// No key is on file, and `lines` lead ssh_config.
-fn strangers(hosts: usize, lines: &str) -> Fleet {
+fn untrusted_fleet(hosts: usize, lines: &str) -> Fleet {
     let fleet = Fleet::start(hosts, Toybox::None);
     let sshd = fleet.sshd();
     fs::write(&sshd.known_hosts, "").unwrap();
@@ -15,7 +15,7 @@ fn strangers(hosts: usize, lines: &str) -> Fleet {
     fleet
 }
 
-fn known(fleet: &Fleet) -> String {
+fn known_hosts(fleet: &Fleet) -> String {
     fs::read_to_string(&fleet.sshd().known_hosts).unwrap()
 }
 
@@ -30,7 +30,7 @@ fn ssh_accepts(fleet: &Fleet, host: &str) -> bool {
 
 #[test]
 fn a_script_must_say_yes() {
-    let fleet = strangers(2, "HashKnownHosts yes");
+    let fleet = untrusted_fleet(2, "HashKnownHosts yes");
     let config = &fleet.sshd().ssh_config;
     fleet.configure(&format!(
         "hosts.twin.ssh = 'host1'\nhosts.pod.connect = ['false']\ndefaults.ssh_config = {config:?}"
@@ -38,10 +38,10 @@ fn a_script_must_say_yes() {
     fleet.run(["hosts", "trust", "--yes", "--dry-run"]).ok();
     let run = fleet.run(["hosts", "trust"]).exits(3).prints("host1,twin").warns("--yes");
     assert_eq!(run.stdout.matches(&fingerprint(&fleet)).count(), 2);
-    assert!(known(&fleet).is_empty() && !ssh_accepts(&fleet, "host1"));
+    assert!(known_hosts(&fleet).is_empty() && !ssh_accepts(&fleet, "host1"));
 
     fleet.run(["hosts", "trust", "--yes"]).ok().warns("Added 2 keys to ");
-    assert_eq!(known(&fleet).lines().filter(|line| line.starts_with("|1|")).count(), 2);
+    assert_eq!(known_hosts(&fleet).lines().filter(|line| line.starts_with("|1|")).count(), 2);
     assert!(!fleet.sshd().log().contains("Accepted "));
     assert!(ssh_accepts(&fleet, "host1") && ssh_accepts(&fleet, "host2"));
     fleet.run(["hosts", "trust"]).ok().warns("No new keys.");
@@ -49,20 +49,20 @@ fn a_script_must_say_yes() {
 
 #[test]
 fn a_person_confirms_the_jump_host_and_then_all_behind_it() {
-    let fleet = strangers(3, "Host host1 host2\nProxyJump host3");
+    let fleet = untrusted_fleet(3, "Host host1 host2\nProxyJump host3");
     let trust = || fleet.terminal(["hosts", "trust", "-H", "host[1-2]"]);
     for (answer, status) in [("\n", 3), ("\x03", 130)] {
         let mut terminal = trust();
         terminal.expect("Trust 1 new key? [y/N] ");
         terminal.send(answer).finish().exits(status);
-        assert_eq!(known(&fleet), "");
+        assert_eq!(known_hosts(&fleet), "");
     }
 
     let mut terminal = trust();
     assert!(terminal.expect("Trust 1 new key?").contains("host3, jump host of host[1-2]"));
     let shown = terminal.send("y\n").expect("Trust 2 new keys?");
     assert_eq!(shown.matches(&fingerprint(&fleet)).count(), 2);
-    assert_eq!(known(&fleet).lines().count(), 1);
+    assert_eq!(known_hosts(&fleet).lines().count(), 1);
     terminal.send("yes\n").finish().ok().prints("Added 3 keys");
     assert!(ssh_accepts(&fleet, "host1") && ssh_accepts(&fleet, "host2"));
 }
@@ -70,7 +70,7 @@ fn a_person_confirms_the_jump_host_and_then_all_behind_it() {
 #[test]
 fn a_changed_key_is_refused_and_so_is_a_file_that_keeps_nothing() {
     let fleet =
-        strangers(4, "Host host3\nProxyJump host4\nHost host4\nUserKnownHostsFile /dev/null");
+        untrusted_fleet(4, "Host host3\nProxyJump host4\nHost host4\nUserKnownHostsFile /dev/null");
     let sshd = fleet.sshd();
     let other = fs::read_to_string(sshd.client_key.with_added_extension("pub")).unwrap();
     let old = format!("[127.0.0.1]:{} {other}", sshd.port);
@@ -80,6 +80,6 @@ fn a_changed_key_is_refused_and_so_is_a_file_that_keeps_nothing() {
     assert_eq!(run.host("host1")["error"]["code"], "host_key_changed");
     assert_eq!(run.host("host2")["result"]["keys"][0]["added"], true);
     run.prints("/dev/null does not keep what is written");
-    assert_eq!(known(&fleet).strip_prefix(&old).unwrap().lines().count(), 1);
+    assert_eq!(known_hosts(&fleet).strip_prefix(&old).unwrap().lines().count(), 1);
     assert!(!ssh_accepts(&fleet, "host1") && ssh_accepts(&fleet, "host2"));
 }

@@ -10,13 +10,13 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use super::*;
 
 /// A real ssh-agent.
-pub struct Agent {
+pub struct TestAgent {
     pub socket: PathBuf,
     _process: tokio::process::Child,
     _folder: tempfile::TempDir,
 }
 
-impl Agent {
+impl TestAgent {
     pub async fn holding(keys: &[PathBuf]) -> Self {
         // A socket's path must be short.
         let folder = tempfile::tempdir().unwrap();
@@ -36,17 +36,17 @@ impl Agent {
 
 /// Someone at a terminal, who takes `delay` over each answer.
 #[derive(Default)]
-pub struct Person {
+pub struct ScriptedUser {
     answers: Mutex<VecDeque<&'static str>>,
     asked: Mutex<Vec<String>>,
     delay: Duration,
 }
 
-impl Person {
-    pub fn saying(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
+impl ScriptedUser {
+    pub fn answering(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
         let answers = Mutex::new(answers.iter().copied().collect());
-        let person = Arc::new(Self { answers, delay, ..Self::default() });
-        (person.clone(), Client::new(Settings { prompter: Some(person), ..settings() }))
+        let user = Arc::new(Self { answers, delay, ..Self::default() });
+        (user.clone(), Client::new(Settings { prompter: Some(user), ..settings() }))
     }
 
     pub fn asked(&self) -> Vec<String> {
@@ -54,7 +54,7 @@ impl Person {
     }
 }
 
-impl Prompter for Person {
+impl Prompter for ScriptedUser {
     fn ask(&self, question: &str, echo: Echo) -> Option<String> {
         let mut answers = self.answers.try_lock().expect("one question at a time");
         assert_eq!(echo, Echo::Hidden);

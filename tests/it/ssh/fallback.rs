@@ -177,10 +177,10 @@ async fn keys_that_only_ssh_can_use() {
     encrypt.args(["ec", "-aes256", "-passout", "pass:secret", "-in"]).arg(&old_format);
     std::fs::write(&old_format, encrypt.output().unwrap().stdout).unwrap();
     std::fs::write(&sshd.authorized_keys, public(&old_format) + "\n" + &public(&key)).unwrap();
-    let (person, client) = Person::saying(&["secret"], Duration::ZERO);
+    let (user, client) = ScriptedUser::answering(&["secret"], Duration::ZERO);
     let lines = format!("IdentityFile {}", old_format.display());
     assert_fell_back(&route_taken(&client, &config(&sshd, &lines)).await, "/old is not a key");
-    assert!(person.asked()[0].contains("Enter passphrase for key"));
+    assert!(user.asked()[0].contains("Enter passphrase for key"));
 
     // This stands for Apple's ssh, which takes the passphrase from the keychain.
     ssh_keygen(&["-p", "-a", "1", "-N", "secret", "-f"], &key);
@@ -203,7 +203,7 @@ async fn a_comment_that_is_not_utf8_hides_no_key() {
     comment.args(["-qc", "-C"]).arg(std::ffi::OsStr::from_bytes(b"Jos\xe9")).arg("-f");
     assert!(comment.arg(&sshd.client_key).output().unwrap().status.success());
     route_taken(&client_without_ssh(), &sshd.ssh_config).await;
-    let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
+    let agent = TestAgent::holding(std::slice::from_ref(&sshd.client_key)).await;
     std::fs::remove_file(&sshd.client_key).unwrap();
     let lines = format!("IdentityAgent {}", agent.socket.display());
     route_taken(&client_without_ssh(), &config(&sshd, &lines)).await;
@@ -211,7 +211,7 @@ async fn a_comment_that_is_not_utf8_hides_no_key() {
 
 #[tokio::test]
 async fn kerberos_is_left_to_ssh_only_when_there_is_a_ticket() {
-    let sshd = old_server().config("GSSAPIAuthentication yes").start();
+    let sshd = system_server().config("GSSAPIAuthentication yes").start();
     let config = config(&sshd, "GSSAPIAuthentication yes");
     let path = format!("{}/bin:/usr/bin:/bin", sshd.folder().display());
     script(&sshd, "klist", "exit 1");
@@ -222,17 +222,17 @@ async fn kerberos_is_left_to_ssh_only_when_there_is_a_ticket() {
 
 #[tokio::test]
 async fn ssh_puts_its_questions_to_us_and_sends_no_empty_password() {
-    let sshd = old_server().hosts(2).password().config("PubkeyAuthentication no").start();
+    let sshd = system_server().hosts(2).password().config("PubkeyAuthentication no").start();
     let by_fallback = "RevokedHostKeys /dev/null".to_owned();
     let by_proxy = format!("Host host1\nProxyCommand ssh -F {:?} -W %h:%p host2", sshd.ssh_config);
     for (lines, questions) in [(&by_fallback, 1), (&by_proxy, 2)] {
-        let (person, client) = Person::saying(&[Sshd::PASSWORD; 2], Duration::ZERO);
+        let (user, client) = ScriptedUser::answering(&[Sshd::PASSWORD; 2], Duration::ZERO);
         let connection = client.connect(&target("host1", &config(&sshd, lines)), PATIENCE).await;
         for _ in 0..2 {
             assert_eq!(run(connection.as_ref().unwrap(), "echo in").await, "in");
         }
-        assert_eq!(person.asked().len(), questions);
-        assert!(person.asked()[0].starts_with(&format!("({}@host1) ", sshd.user)));
+        assert_eq!(user.asked().len(), questions);
+        assert!(user.asked()[0].starts_with(&format!("({}@host1) ", sshd.user)));
     }
     assert_eq!(connect(&sshd, &by_fallback).await.err().unwrap().code, Code::AuthFailed);
     assert!(!sshd.log().contains("Failed password"));

@@ -16,7 +16,7 @@ async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of(
     fleet.model.release("none");
     fleet.run(["job", "wait", "last"]).ok();
 
-    let agent = Agent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
+    let agent = TestAgent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
     prepend(&fleet, &format!("ForwardAgent yes\nIdentityAgent {}", agent.socket.display()));
     // Each step waits until the agent answers, which it can only through a new connection.
     let step = "run: until ssh-add -l; do sleep 0.1; done; echo $SSH_AUTH_SOCK";
@@ -44,7 +44,7 @@ async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of(
 #[tokio::test]
 async fn leaving_is_warned_of_when_a_connect_command_forwards_the_agent() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).start();
-    let agent = Agent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
+    let agent = TestAgent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
     prepend(&fleet, &format!("IdentityAgent {}", agent.socket.display()));
     let config = &fleet.sshd().ssh_config;
     let workspace = fleet.host("host1").workspace();

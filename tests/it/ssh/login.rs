@@ -21,12 +21,12 @@ async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) ->
 
 #[tokio::test]
 async fn an_agent_with_more_keys_than_the_host_will_try() {
-    let sshd = old_server().hosts(2).config("MaxAuthTries 3").start();
+    let sshd = system_server().hosts(2).config("MaxAuthTries 3").start();
     let keys: Vec<_> = (0..8)
         .map(|number| keygen(sshd.folder().join(format!("key{number}")), "ed25519"))
         .collect();
     std::fs::write(&sshd.authorized_keys, public(&keys[7])).unwrap();
-    let agent = Agent::holding(&keys).await;
+    let agent = TestAgent::holding(&keys).await;
     let mut settings = settings();
     settings.env.insert("SSH_AUTH_SOCK".into(), agent.socket.display().to_string());
     let client = Client::new(settings);
@@ -54,13 +54,13 @@ async fn an_agent_signs_for_rsa_keys_and_certificates() {
     let sshd = server().config(format!("TrustedUserCAKeys {}.pub", authority.display())).start();
     std::fs::write(&sshd.authorized_keys, "").unwrap();
     let key = keygen(folder.path().join("key"), "rsa");
-    let key_only = Agent::holding(std::slice::from_ref(&key)).await;
+    let key_only = TestAgent::holding(std::slice::from_ref(&key)).await;
     let certificate = certify(&key, &authority, &format!("-n {}", sshd.user));
-    let both = Agent::holding(std::slice::from_ref(&key)).await;
+    let both = TestAgent::holding(std::slice::from_ref(&key)).await;
     std::fs::remove_file(key).unwrap();
 
     let with =
-        |agent: &Agent, more: &str| format!("IdentityAgent {}\n{more}", agent.socket.display());
+        |agent: &TestAgent, more: &str| format!("IdentityAgent {}\n{more}", agent.socket.display());
     connect(&sshd, &with(&both, "IdentitiesOnly no")).await.unwrap();
     connect(&sshd, &with(&key_only, &format!("CertificateFile {}", certificate.display())))
         .await
@@ -71,7 +71,7 @@ async fn an_agent_signs_for_rsa_keys_and_certificates() {
 #[tokio::test]
 async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
     let sshd = server().start();
-    let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
+    let agent = TestAgent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let slow = agent.socket.with_file_name("slow");
     connect(&sshd, &format!("IdentityAgent {}", slow.display())).await.unwrap();
 
@@ -103,8 +103,8 @@ async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
 #[tokio::test]
 async fn the_agent_and_variables_reach_the_host_only_when_configured() {
     // OpenSSH 10 would put the forwarded agent's socket in the account's own ~/.ssh.
-    let sshd = old_server().config("AcceptEnv TEAM HOME_*").start();
-    let agent = Agent::holding(std::slice::from_ref(&sshd.client_key)).await;
+    let sshd = system_server().config("AcceptEnv TEAM HOME_*").start();
+    let agent = TestAgent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let mut settings = settings();
     settings.env.extend([("HOME_TOWN".into(), "Oslo".into()), ("TEAM".into(), "unsent".into())]);
     let seen = async |more: String| {
@@ -122,7 +122,7 @@ async fn the_agent_and_variables_reach_the_host_only_when_configured() {
 
 #[tokio::test]
 async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
-    let sshd = old_server().hosts(6).start();
+    let sshd = system_server().hosts(6).start();
     let unwanted = keygen(sshd.folder().join("unwanted"), "ed25519");
     for key in [&sshd.client_key, &unwanted] {
         ssh_keygen(&["-p", "-a", "1", "-N", "right", "-f"], key);
@@ -131,15 +131,15 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
     let question = format!("Passphrase for {}: ", sshd.client_key.display());
 
     // The person's time is not counted against the hosts.
-    let (person, patient) = Person::saying(&["wrong", "right"], Duration::from_millis(2500));
+    let (user, patient) = ScriptedUser::answering(&["wrong", "right"], Duration::from_millis(2500));
     assert_eq!(failures(&patient, &sshd, &lines, Duration::from_secs(5)).await, []);
-    assert_eq!(person.asked(), [&*question; 2]);
+    assert_eq!(user.asked(), [&*question; 2]);
 
-    let (person, declined) = Person::saying(&[], Duration::ZERO);
+    let (user, declined) = ScriptedUser::answering(&[], Duration::ZERO);
     assert_eq!(failures(&declined, &sshd, "BatchMode yes", PATIENCE).await, [Code::AuthFailed; 6]);
-    assert!(person.asked().is_empty());
+    assert!(user.asked().is_empty());
     assert_eq!(failures(&declined, &sshd, "", PATIENCE).await, [Code::AuthFailed; 6]);
-    assert_eq!(person.asked(), [question]);
+    assert_eq!(user.asked(), [question]);
 
     let no_terminal = connect(&sshd, "").await.err().unwrap();
     assert!(no_terminal.message.ends_with("client_key needs its passphrase"), "{no_terminal}");
@@ -149,12 +149,12 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
 #[tokio::test]
 async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
     for method in ["password", "keyboard-interactive"] {
-        let sshd = old_server().hosts(6).password().start();
+        let sshd = system_server().hosts(6).password().start();
         let lines = format!("PreferredAuthentications {method}");
-        let (person, client) = Person::saying(&["slip", Sshd::PASSWORD], Duration::ZERO);
+        let (user, client) = ScriptedUser::answering(&["slip", Sshd::PASSWORD], Duration::ZERO);
         assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
-        assert_eq!(person.asked().len(), 2);
-        assert!(person.asked()[0].ends_with(", and for the other hosts that ask: "));
+        assert_eq!(user.asked().len(), 2);
+        assert!(user.asked()[0].ends_with(", and for the other hosts that ask: "));
         testbed::eventually("sshd has logged the logins", || logins(&sshd) == 6);
         let log = sshd.log();
         assert_eq!(
@@ -164,9 +164,9 @@ async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
             "{log}"
         );
 
-        let (person, client) = Person::saying(&[], Duration::ZERO);
+        let (user, client) = ScriptedUser::answering(&[], Duration::ZERO);
         assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, [Code::AuthFailed; 6]);
-        assert_eq!(person.asked().len(), 1);
+        assert_eq!(user.asked().len(), 1);
 
         let no_terminal = connect(&sshd, &lines).await.err().unwrap();
         assert!(no_terminal.message.ends_with("only on a terminal"), "{no_terminal}");
@@ -175,10 +175,11 @@ async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
 
 #[tokio::test]
 async fn a_host_may_want_a_key_and_then_a_password() {
-    let sshd = old_server().password().config("AuthenticationMethods publickey,password").start();
-    let (person, client) = Person::saying(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
+    let sshd =
+        system_server().password().config("AuthenticationMethods publickey,password").start();
+    let (user, client) = ScriptedUser::answering(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
     assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
-    assert_eq!(person.asked().len(), 3);
+    assert_eq!(user.asked().len(), 3);
     // The same login again would be given the same refusal for a while.
     assert_eq!(failures(&client, &sshd, "NumberOfPasswordPrompts 1", PATIENCE).await, []);
 }
@@ -236,10 +237,10 @@ async fn a_one_time_code_is_asked_for_each_login_in_the_hosts_name() {
             );
         }
     });
-    let (person, client) = Person::saying(&["111", "222"], Duration::ZERO);
+    let (user, client) = ScriptedUser::answering(&["111", "222"], Duration::ZERO);
     for _ in 0..2 {
         let lines = format!("{lines}\nPubkeyAuthentication no");
         assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
     }
-    assert_eq!(person.asked(), ["(ann@host1) Two factors\n(ann@host1) One-time password: "; 2]);
+    assert_eq!(user.asked(), ["(ann@host1) Two factors\n(ann@host1) One-time password: "; 2]);
 }

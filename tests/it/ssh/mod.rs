@@ -22,7 +22,7 @@ use futures::future::join_all;
 use testbed::{Fleet, OpenSsh, PATIENCE, Sshd, SshdBuilder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use self::actors::{Agent, Person};
+use self::actors::{ScriptedUser, TestAgent};
 
 /// OpenSSH 10, with its penalties on. The test fails if it leaves `ssh` locked out.
 fn server() -> SshdBuilder {
@@ -30,7 +30,7 @@ fn server() -> SshdBuilder {
 }
 
 /// For a test that needs PAM, Kerberos, over 16 hosts, or a server without penalties.
-fn old_server() -> SshdBuilder {
+fn system_server() -> SshdBuilder {
     Sshd::builder().release(OpenSsh::System)
 }
 

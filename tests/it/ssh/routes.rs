@@ -12,7 +12,7 @@ use super::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn a_hundred_hosts_behind_a_bastion_with_max_startups_3() {
     let bastion = server().config("MaxStartups 3").start();
-    let sshd = old_server().hosts(100).config("MaxStartups 3").start();
+    let sshd = system_server().hosts(100).config("MaxStartups 3").start();
     reach_all(
         &sshd,
         &(known_as("bastion", &bastion, bastion.port) + "Host host*\nProxyJump bastion"),
@@ -32,7 +32,7 @@ async fn a_proxy_command_that_a_busy_bastion_drops_is_run_again() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
-    let sshd = old_server().hosts(30).config("MaxStartups 10:30:100").start();
+    let sshd = system_server().hosts(30).config("MaxStartups 10:30:100").start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let client = client();
     let config = config(&sshd, &known_as("*", &sshd, relay.address.port()));
@@ -126,8 +126,8 @@ async fn hosts_go_round_a_stalled_jump_host() {
 
 #[tokio::test]
 async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
-    struct Typist;
-    impl Prompter for Typist {
+    struct PasswordTyper;
+    impl Prompter for PasswordTyper {
         fn ask(&self, _: &str, _: Echo) -> Option<String> {
             Some(Sshd::PASSWORD.into())
         }
@@ -135,7 +135,8 @@ async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
     let check = async |bastion: Sshd, detours: usize| {
         let sshd = server().hosts(2).start();
         let (relay, config) = behind_a_relay(&sshd, &bastion);
-        let client = Client::new(Settings { prompter: Some(Arc::new(Typist)), ..settings() });
+        let client =
+            Client::new(Settings { prompter: Some(Arc::new(PasswordTyper)), ..settings() });
         let limit = Duration::from_secs(5);
         let [host1, host2] = ["host1", "host2"].map(|host| target(host, &config));
         let before = client.connect(&host1, limit).await.unwrap();
@@ -151,7 +152,7 @@ async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
         assert_eq!((session.err(), login.err()), (None, None));
         assert_eq!(relay.connections(), 1 + detours);
     };
-    let wants_a_person = old_server().password().config("PubkeyAuthentication no").start();
+    let wants_a_person = system_server().password().config("PubkeyAuthentication no").start();
     let refuses_a_second_login = server().start();
     tokio::join!(check(wants_a_person, 0), check(refuses_a_second_login, 1));
 }

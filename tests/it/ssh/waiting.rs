@@ -12,7 +12,7 @@ fn a_sign_in_link_is_shown_while_we_wait_and_in_any_timeout() {
     let banner = folder.path().join("banner");
     std::fs::write(&banner, format!("To sign in, open {LINK}/banner\n")).unwrap();
     // The check of the key never ends, as when it waits for a browser.
-    let sshd = old_server().config(format!(
+    let sshd = system_server().config(format!(
         "Banner {banner:?}\nAuthorizedKeysFile none\nAuthorizedKeysCommandUser %u\n\
          AuthorizedKeysCommand /usr/bin/tail -f /dev/null"
     ));

@@ -12,12 +12,12 @@ use crate::wait::Service;
 pub struct Relay {
     /// The server's address, with another port.
     pub address: SocketAddr,
-    state: watch::Sender<State>,
+    state: watch::Sender<RelayState>,
     _service: Service,
 }
 
 #[derive(Clone, Copy, Default)]
-struct State {
+struct RelayState {
     down: bool,
     /// How many connections are frozen, from the first.
     frozen: usize,
@@ -28,13 +28,13 @@ struct State {
 
 impl Relay {
     pub fn start(server: SocketAddr) -> Self {
-        let state = watch::Sender::<State>::default();
+        let state = watch::Sender::<RelayState>::default();
         let shared = state.clone();
         let (address, _service) = Service::start((server.ip(), 0).into(), async move |listener| {
             while let Ok((client, _)) = listener.accept().await {
                 shared.send_modify(|state| state.connections += 1);
                 let number = shared.borrow().connections;
-                tokio::spawn(carry(client, number, server, shared.subscribe()));
+                tokio::spawn(relay_connection(client, number, server, shared.subscribe()));
             }
         });
         Self { address, state, _service }
@@ -71,11 +71,11 @@ impl Relay {
     }
 }
 
-async fn carry(
+async fn relay_connection(
     mut client: TcpStream,
     number: usize,
     server: SocketAddr,
-    state: watch::Receiver<State>,
+    state: watch::Receiver<RelayState>,
 ) {
     let cuts = state.borrow().cuts;
     let mut changes = state.clone();
@@ -101,7 +101,7 @@ async fn copy(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     number: usize,
-    mut state: watch::Receiver<State>,
+    mut state: watch::Receiver<RelayState>,
 ) -> std::io::Result<()> {
     let mut buffer = vec![0; 1 << 15];
     loop {

@@ -52,7 +52,7 @@ pub struct Sshd {
     password: bool,
     release: Option<OpenSsh>,
     has_default_config: bool,
-    daemon: Mutex<Option<Daemon>>,
+    daemon: Mutex<Option<SshdProcess>>,
 }
 
 #[derive(Default)]
@@ -150,7 +150,7 @@ impl SshdBuilder {
         // Another process may take a port between our finding it free and sshd binding it.
         let daemon = loop {
             sshd.port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-            if let Some(daemon) = Daemon::start(&sshd) {
+            if let Some(daemon) = SshdProcess::start(&sshd) {
                 break daemon;
             }
         };
@@ -243,7 +243,7 @@ impl Sshd {
         self.stop();
         crate::eventually("sshd's port is free", || {
             let mut daemon = self.daemon.lock().unwrap();
-            *daemon = Daemon::start(self);
+            *daemon = SshdProcess::start(self);
             daemon.is_some()
         });
     }
@@ -364,14 +364,14 @@ impl Drop for Sshd {
     }
 }
 
-struct Daemon {
+struct SshdProcess {
     child: Child,
     log: Capture,
     /// Our own end of the pipe that sshd logs to.
     log_pipe: PipeWriter,
 }
 
-impl Daemon {
+impl SshdProcess {
     /// `None` if the port is taken.
     fn start(sshd: &Sshd) -> Option<Self> {
         if rustix::process::geteuid().is_root() {
@@ -414,7 +414,7 @@ impl Daemon {
     }
 }
 
-impl Drop for Daemon {
+impl Drop for SshdProcess {
     fn drop(&mut self) {
         // Stopped first, so that it forks no connection after we have looked.
         process::send(self.child.id(), Signal::STOP);

@@ -11,11 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::timer::ConnectTimer;
 
 /// Agents answer in turn, and their listen queues are short.
 const REQUESTS_AT_ONCE: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(120);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 const REQUEST_IDENTITIES: u8 = 11;
 const IDENTITIES_ANSWER: u8 = 12;
 /// OpenSSH's limit on a message of the agent's.
@@ -28,24 +28,24 @@ pub struct HeldKeys {
     pub has_unreadable: bool,
 }
 
-pub struct Agents(Semaphore);
+pub struct AgentQueue(Semaphore);
 
 /// One host's connection to the agent.
-pub type Agent = AgentClient<UnixStream>;
+pub type AgentConnection = AgentClient<UnixStream>;
 
-impl Default for Agents {
+impl Default for AgentQueue {
     fn default() -> Self {
         Self(Semaphore::new(REQUESTS_AT_ONCE))
     }
 }
 
-impl Agents {
+impl AgentQueue {
     pub async fn list(
         &self,
         socket: &Path,
         binding: Option<&AgentSessionBinding>,
-        clock: &Clock,
-    ) -> Result<(Agent, HeldKeys), String> {
+        timer: &ConnectTimer,
+    ) -> Result<(AgentConnection, HeldKeys), String> {
         let request = async {
             let mut stream = UnixStream::connect(socket).await?;
             if let Some(binding) = binding {
@@ -59,33 +59,33 @@ impl Agents {
             let held = request_keys(&mut stream).await?;
             Ok((AgentClient::connect(stream), held))
         };
-        self.in_turn(request, clock).await
+        self.run_queued(request, timer).await
     }
 
     /// `data` with its signature appended.
     pub async fn sign(
         &self,
-        agent: &mut Agent,
+        agent: &mut AgentConnection,
         identity: &AgentIdentity,
         hash: Option<HashAlg>,
         data: Vec<u8>,
-        clock: &Clock,
+        timer: &ConnectTimer,
     ) -> Result<Vec<u8>, String> {
-        self.in_turn(agent.sign_request(identity, hash, data), clock).await
+        self.run_queued(agent.sign_request(identity, hash, data), timer).await
     }
 
-    async fn in_turn<T>(
+    async fn run_queued<T>(
         &self,
         request: impl Future<Output = Result<T, Error>>,
-        clock: &Clock,
+        timer: &ConnectTimer,
     ) -> Result<T, String> {
         let request = async {
-            let _turn = self.0.acquire().await;
-            tokio::time::timeout(PATIENCE, request).await
+            let _permit = self.0.acquire().await;
+            tokio::time::timeout(AGENT_TIMEOUT, request).await
         };
-        match clock.paused(request).await {
+        match timer.paused(request).await {
             Ok(answer) => answer.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("no answer in {PATIENCE:?}")),
+            Err(_) => Err(format!("no answer in {AGENT_TIMEOUT:?}")),
         }
     }
 }

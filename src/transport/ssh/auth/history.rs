@@ -3,12 +3,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::transport::ssh::state_store::Remembered;
+use crate::transport::ssh::state_store::StateEntry;
 
 /// More than any agent holds, so only keys that are long gone are forgotten.
 const REFUSED_LIMIT: usize = 256;
 
-/// A key is named by its [`Offer::id`](super::keys::Offer::id).
+/// A key is named by its [`KeyOffer::id`](super::keys::KeyOffer::id).
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyHistory {
     worked: Vec<String>,
@@ -16,7 +16,7 @@ pub struct KeyHistory {
     refused: Vec<String>,
 }
 
-impl Remembered for KeyHistory {
+impl StateEntry for KeyHistory {
     const KIND: &str = "keys";
 }
 

@@ -6,33 +6,33 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use russh::keys::agent::AgentIdentity as Identity;
+use russh::keys::agent::AgentIdentity;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Certificate, PrivateKey, PublicKey, decode_secret_key};
 use tokio::sync::OnceCell;
 
-use super::{Credentials, Login, Obstacle};
+use super::{LoginObstacle, NativeLogin, UserCredentials};
 use crate::text::quote;
-use crate::transport::ssh::config::Options;
-use crate::transport::ssh::file_cache::Watched;
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::config::HopOptions;
+use crate::transport::ssh::file_cache::FileCache;
+use crate::transport::ssh::timer::ConnectTimer;
 use crate::transport::ssh::{Echo, algorithms};
 
 #[derive(Default)]
-pub struct KeyFiles(Watched<KeyFile>);
+pub struct KeyFiles(FileCache<KeyFile>);
 
 /// A private key, a public key or a certificate: an IdentityFile may be any of them.
 pub(super) struct KeyFile {
     text: String,
-    public: Option<Identity>,
+    public: Option<AgentIdentity>,
     locked: bool,
     /// Empty until a passphrase has been asked for; `None` if there is no private key to be had.
     pub private: OnceCell<Option<Arc<PrivateKey>>>,
 }
 
 #[derive(Clone)]
-pub(super) enum Holder {
-    Agent(Box<Identity>),
+pub(super) enum KeyHolder {
+    Agent(Box<AgentIdentity>),
     File(PathBuf, Arc<KeyFile>),
 }
 
@@ -54,7 +54,8 @@ impl KeyFile {
     }
 
     fn can_sign(&self) -> bool {
-        let is_native = |public: &Identity| algorithms::is_native(&public.public_key().algorithm());
+        let is_native =
+            |public: &AgentIdentity| algorithms::is_native(&public.public_key().algorithm());
         (self.locked || matches!(self.private.get(), Some(Some(_))))
             && self.public.as_ref().is_none_or(is_native)
     }
@@ -63,13 +64,13 @@ impl KeyFile {
     pub async fn unlock(
         self: &Arc<Self>,
         path: &Path,
-        login: &Login<'_>,
-    ) -> Result<Arc<PrivateKey>, Obstacle> {
-        let Login { credentials, options, clock, .. } = login;
+        login: &NativeLogin<'_>,
+    ) -> Result<Arc<PrivateKey>, LoginObstacle> {
+        let NativeLogin { credentials, options, timer, .. } = login;
         let ask = async || {
             for _ in 0..options.password_prompts {
                 let question = format!("Passphrase for {}: ", path.display());
-                let answer = credentials.prompts.ask(question, Echo::Hidden, clock).await;
+                let answer = credentials.questions.ask(question, Echo::Hidden, timer).await;
                 let passphrase = answer.filter(|text| !text.is_empty())?;
                 let file = self.clone();
                 let decrypt = move || decode_secret_key(&file.text, Some(&passphrase));
@@ -79,17 +80,20 @@ impl KeyFile {
             }
             None
         };
-        if credentials.prompts.can_ask(options) {
-            clock.paused(self.private.get_or_init(ask)).await;
+        if credentials.questions.can_ask(options) {
+            timer.paused(self.private.get_or_init(ask)).await;
         }
         self.private.get().cloned().flatten().ok_or_else(|| {
-            Obstacle::new(format!("{} needs its passphrase", path.display()), add_to_agent(path))
+            LoginObstacle::new(
+                format!("{} needs its passphrase", path.display()),
+                add_to_agent(path),
+            )
         })
     }
 }
 
 impl KeyFiles {
-    pub(super) fn public(&self, path: &Path) -> Option<Identity> {
+    pub(super) fn public(&self, path: &Path) -> Option<AgentIdentity> {
         self.0.get(path, KeyFile::parse).ok()?.public.clone()
     }
 
@@ -97,7 +101,7 @@ impl KeyFiles {
     pub(super) fn identity(
         &self,
         path: &Path,
-    ) -> (Option<Identity>, Result<Option<Holder>, Obstacle>) {
+    ) -> (Option<AgentIdentity>, Result<Option<KeyHolder>, LoginObstacle>) {
         let file = self.0.get(path, KeyFile::parse);
         let public = file.as_ref().ok().and_then(|file| file.public.clone());
         let public = public.or_else(|| self.public(&path.with_added_extension("pub")));
@@ -108,7 +112,7 @@ impl KeyFiles {
         let holder = match file {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => {
-                Err(Obstacle::new(format!("cannot read {name}: {error}"), add_to_agent(path)))
+                Err(LoginObstacle::new(format!("cannot read {name}: {error}"), add_to_agent(path)))
             }
             Ok(file)
                 if file.public.is_some()
@@ -117,28 +121,32 @@ impl KeyFiles {
             {
                 Ok(None)
             }
-            Ok(_) if path.metadata().is_ok_and(exposed) => Err(Obstacle::new(
+            Ok(_) if path.metadata().is_ok_and(exposed) => Err(LoginObstacle::new(
                 format!("{name} was not used, since other accounts can read it"),
                 format!("run `chmod 600 {}`", quote(&path.to_string_lossy())),
             )),
-            Ok(_) if public.as_ref().is_some_and(on_a_token) => {
-                Err(Obstacle::new(format!("{name} is on a security key"), add_to_agent(path))
+            Ok(_) if public.as_ref().is_some_and(is_security_key) => {
+                Err(LoginObstacle::new(format!("{name} is on a security key"), add_to_agent(path))
                     .for_ssh())
             }
             Ok(file) if !file.can_sign() => {
-                let what = format!("{name} is not a key that the native client can read");
-                Err(Obstacle::new(what, add_to_agent(path)).for_ssh())
+                let problem = format!("{name} is not a key that the native client can read");
+                Err(LoginObstacle::new(problem, add_to_agent(path)).for_ssh())
             }
-            Ok(file) => Ok(Some(Holder::File(path.to_owned(), file))),
+            Ok(file) => Ok(Some(KeyHolder::File(path.to_owned(), file))),
         };
         (public, holder)
     }
 }
 
-impl Credentials {
+impl UserCredentials {
     /// Why the system's `ssh` has a way of logging in to this host that we lack.
-    pub async fn reason_for_ssh(&self, options: &Options, clock: &Clock) -> Option<String> {
-        if let Some(option) = options.foreign_login {
+    pub async fn reason_for_ssh(
+        &self,
+        options: &HopOptions,
+        timer: &ConnectTimer,
+    ) -> Option<String> {
+        if let Some(option) = options.ssh_only_login {
             return Some(format!("ssh_config sets {option}"));
         }
         if !options.methods().contains(&russh::MethodKind::PublicKey) {
@@ -157,8 +165,8 @@ impl Credentials {
                 _ if path.to_string_lossy().starts_with('~') => {
                     format!("{} is in another account's home", path.display())
                 }
-                Err(obstacle) if obstacle.ssh_may_pass => obstacle.what,
-                Ok(Some(Holder::File(_, file))) if file.locked && options.uses_keychain => {
+                Err(obstacle) if obstacle.ssh_may_succeed => obstacle.problem,
+                Ok(Some(KeyHolder::File(_, file))) if file.locked && options.uses_keychain => {
                     format!("UseKeychain may hold the passphrase of {}", path.display())
                 }
                 _ => continue,
@@ -170,7 +178,7 @@ impl Credentials {
             if held.is_none()
                 && let Some(socket) = &options.agent
             {
-                held = self.agents.list(socket, None, clock).await.ok().map(|(_, held)| held);
+                held = self.agents.list(socket, None, timer).await.ok().map(|(_, held)| held);
             }
             if !held
                 .iter()
@@ -185,7 +193,7 @@ impl Credentials {
 }
 
 /// Without a CertificateFile, `ssh` looks beside each key.
-pub(super) fn certificate_paths(options: &Options) -> Vec<PathBuf> {
+pub(super) fn certificate_paths(options: &HopOptions) -> Vec<PathBuf> {
     if !options.certificate_files.is_empty() {
         return options.certificate_files.clone();
     }
@@ -193,11 +201,11 @@ pub(super) fn certificate_paths(options: &Options) -> Vec<PathBuf> {
     options.identity_files.iter().map(beside).collect()
 }
 
-pub(super) fn key_of(identity: &Identity) -> KeyData {
+pub(super) fn key_of(identity: &AgentIdentity) -> KeyData {
     identity.public_key().key_data().clone()
 }
 
-pub(super) fn on_a_token(identity: &Identity) -> bool {
+pub(super) fn is_security_key(identity: &AgentIdentity) -> bool {
     identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 

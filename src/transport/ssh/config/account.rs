@@ -1,16 +1,16 @@
 //! account
 
-use crate::transport::ssh::Env;
+use crate::transport::ssh::ControllerEnv;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Account {
+pub struct LocalAccount {
     pub user: String,
     pub home: String,
 }
 
-impl Account {
+impl LocalAccount {
     /// OpenSSH goes by the user database and not by `HOME`, so its word is taken when it gives one.
-    pub fn guess(env: &Env) -> Self {
+    pub fn guess(env: &ControllerEnv) -> Self {
         let uid = rustix::process::getuid().as_raw().to_string();
         let listed = |field: usize| {
             let passwd = std::fs::read_to_string("/etc/passwd").ok()?;

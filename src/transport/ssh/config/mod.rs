@@ -20,24 +20,24 @@ use dashmap::DashMap;
 use futures::future::BoxFuture;
 use tokio::sync::{OnceCell, Semaphore};
 
-use self::account::Account;
-use self::openssh::OpenSsh;
-pub use self::options::{Family, HopRole, NewKeys, Options, Proxy};
-use self::parsed::Files;
-pub use self::release::{Release, release};
-use self::resolved::{Answer, Line};
+use self::account::LocalAccount;
+use self::openssh::SshProgram;
+pub use self::options::{AddressFamily, HopOptions, HopProxy, HopRole, NewKeyPolicy};
+use self::parsed::ParsedConfig;
+pub use self::release::{OpenSshRelease, release};
+use self::resolved::{Line, ResolvedConfig};
 use self::tokens::expand_path;
 use super::faults::bad_config;
-use super::timer::Clock;
-use super::{ConfigFile, Env, Target};
+use super::timer::ConnectTimer;
+use super::{ConfigFile, ControllerEnv, Target};
 use crate::protocol::{Code, Fault};
 
 const JUMP_LIMIT: usize = 8;
 const PROCESSES_AT_ONCE: usize = 32;
 /// Where hosts may differ and still share an answer: `ssh -G` only repeats these.
-const PERSONAL: [&str; 3] = ["hostname", "port", "user"];
+const PER_HOST_KEYWORDS: [&str; 3] = ["hostname", "port", "user"];
 /// Tokens here are expanded by us, or never used. Anywhere else they make an answer one host's own.
-const UNEXPANDED: [&str; 7] = [
+const UNEXPANDED_KEYWORDS: [&str; 7] = [
     "identityfile",
     "certificatefile",
     "proxycommand",
@@ -47,31 +47,31 @@ const UNEXPANDED: [&str; 7] = [
     "remotecommand",
 ];
 
-pub struct Resolver {
-    env: Arc<Env>,
-    account: OnceLock<Account>,
-    ssh: OnceLock<Result<Option<OpenSsh>, Fault>>,
-    configs: DashMap<ConfigFile, Arc<Config>>,
+pub struct ConfigResolver {
+    env: Arc<ControllerEnv>,
+    account: OnceLock<LocalAccount>,
+    ssh: OnceLock<Result<Option<SshProgram>, Fault>>,
+    configs: DashMap<ConfigFile, Arc<ConfigCache>>,
     processes: Semaphore,
 }
 
 /// One state of the files, and the answers that hold while it lasts.
-struct Config {
-    files: Files,
+struct ConfigCache {
+    files: ParsedConfig,
     /// `None` where `ssh` failed, or showed that we had misread the files.
-    answers: DashMap<Class, Arc<OnceCell<Option<Answer>>>>,
+    resolved: DashMap<SharingKey, Arc<OnceCell<Option<ResolvedConfig>>>>,
 }
 
 /// Equal for targets that get the same answer.
 #[derive(PartialEq, Eq, Hash)]
-enum Class {
+enum SharingKey {
     /// The lines that apply, without the personal ones.
     Lines(Vec<Line>, HopRole),
     Alone(Target, HopRole),
 }
 
-impl Resolver {
-    pub fn new(env: Arc<Env>) -> Self {
+impl ConfigResolver {
+    pub fn new(env: Arc<ControllerEnv>) -> Self {
         let processes = Semaphore::new(PROCESSES_AT_ONCE);
         Self {
             env,
@@ -87,20 +87,24 @@ impl Resolver {
         Some(self.openssh().ok()??.program.clone())
     }
 
-    fn openssh(&self) -> Result<Option<&OpenSsh>, Fault> {
-        let found = self.ssh.get_or_init(|| OpenSsh::find(&self.env));
+    fn openssh(&self) -> Result<Option<&SshProgram>, Fault> {
+        let found = self.ssh.get_or_init(|| SshProgram::find(&self.env));
         found.as_ref().map(Option::as_ref).map_err(Fault::clone)
     }
 
-    pub async fn resolve(&self, target: &Target, clock: &Clock) -> Result<Arc<Options>, Fault> {
-        clock.doing("waiting for `ssh -G`");
+    pub async fn resolve(
+        &self,
+        target: &Target,
+        timer: &ConnectTimer,
+    ) -> Result<Arc<HopOptions>, Fault> {
+        timer.set_step("waiting for `ssh -G`");
         if let Some(path) = &target.identity_file {
             path.metadata().map_err(|error| {
                 Fault::new(Code::SshConfig, format!("cannot read {}: {error}", path.display()))
                     .hint("set `identity_file` to a private key; `ssh-keygen` makes one")
             })?;
         }
-        self.hop(target, None, 0, clock).await
+        self.hop(target, None, 0, timer).await
     }
 
     fn hop<'a>(
@@ -108,13 +112,13 @@ impl Resolver {
         target: &'a Target,
         jump: Option<&'a str>,
         depth: usize,
-        clock: &'a Clock,
-    ) -> BoxFuture<'a, Result<Arc<Options>, Fault>> {
+        timer: &'a ConnectTimer,
+    ) -> BoxFuture<'a, Result<Arc<HopOptions>, Fault>> {
         Box::pin(async move {
             target.check().map_err(bad_config)?;
             let role = if depth == 0 { HopRole::Target } else { HopRole::Jump };
-            let answer = self.answer(target, role, clock).await?;
-            let (mut options, jumps) = Options::new(target, role, &answer, jump, &self.env)?;
+            let resolved = self.resolved(target, role, timer).await?;
+            let (mut options, jumps) = HopOptions::new(target, role, &resolved, jump, &self.env)?;
             if let Some(config) = self.configs.get(&target.config) {
                 let mut settings = config.files.host_key_settings.iter();
                 options.algorithms.host_keys_ordered =
@@ -134,109 +138,123 @@ impl Resolver {
                 let last: Target =
                     last.parse().map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
                 let last = Target { config: target.config.clone(), ..last };
-                options.proxy = Some(Proxy::Jump(self.hop(&last, before, depth + 1, clock).await?));
+                options.proxy =
+                    Some(HopProxy::Jump(self.hop(&last, before, depth + 1, timer).await?));
             }
             Ok(Arc::new(options))
         })
     }
 
-    async fn answer(&self, target: &Target, role: HopRole, clock: &Clock) -> Result<Answer, Fault> {
-        let account = self.account.get_or_init(|| Account::guess(&self.env));
+    async fn resolved(
+        &self,
+        target: &Target,
+        role: HopRole,
+        timer: &ConnectTimer,
+    ) -> Result<ResolvedConfig, Fault> {
+        let account = self.account.get_or_init(|| LocalAccount::guess(&self.env));
         let config = self.config(&target.config, account);
-        let Some(ssh) = self.openssh()? else { return unaided(&config?.files, target, account) };
+        let Some(ssh) = self.openssh()? else {
+            return resolve_without_ssh(&config?.files, target, account);
+        };
         // What we cannot read, `ssh` may; if not, its words are the ones that the user knows.
         let Ok(config) = config else {
-            return Ok(self.ask(ssh, target, role, None, clock).await?.0);
+            return Ok(self.ask(ssh, target, role, None, timer).await?.0);
         };
         let files = &config.files;
-        if ssh.is_wrapper || files.volatile {
-            return Ok(self.ask(ssh, target, role, Some(files), clock).await?.0);
+        if ssh.is_wrapper || files.is_volatile {
+            return Ok(self.ask(ssh, target, role, Some(files), timer).await?.0);
         }
 
-        let lines =
-            Some(files).filter(|files| files.beyond_us.is_none()).map(|files| files.apply(target));
+        let lines = Some(files)
+            .filter(|files| files.unsupported_line.is_none())
+            .map(|files| files.apply(target));
         let control_path = lines.iter().flatten().find(|line| line.key == "controlpath");
         let control_path = control_path.map(|line| line.value().to_owned());
         let control_path = control_path.filter(|path| !path.eq_ignore_ascii_case("none"));
-        let is_own = |key: &str| PERSONAL.contains(&key) || key == "controlpath";
-        let (personal, class) = match lines.filter(|lines| is_plain(lines)) {
+        let is_own = |key: &str| PER_HOST_KEYWORDS.contains(&key) || key == "controlpath";
+        let (per_host, class) = match lines.filter(|lines| is_plain(lines)) {
             Some(lines) => {
-                let (personal, common) =
-                    lines.into_iter().partition(|line| PERSONAL.contains(&&*line.key));
-                (Some(personal), Class::Lines(common, role))
+                let (per_host, common) =
+                    lines.into_iter().partition(|line| PER_HOST_KEYWORDS.contains(&&*line.key));
+                (Some(per_host), SharingKey::Lines(common, role))
             }
-            None => (None::<Vec<_>>, Class::Alone(target.clone(), role)),
+            None => (None::<Vec<_>>, SharingKey::Alone(target.clone(), role)),
         };
-        let for_target = |shared: &Answer| {
-            let Some(personal) = &personal else { return shared.clone() };
+        let for_target = |shared: &ResolvedConfig| {
+            let Some(per_host) = &per_host else { return shared.clone() };
             let common = shared.lines.iter().filter(|line| !is_own(&line.key));
             let defaults = [Line::new("port", 22), Line::new("user", &shared.account.user)];
-            let lines = personal.iter().chain(&defaults).chain(common).cloned().collect();
-            let mut answer = Answer { lines, account: shared.account.clone(), ..*shared };
-            let expand = |path: &String| expand_path(target, &answer, path, &self.env).ok();
+            let lines = per_host.iter().chain(&defaults).chain(common).cloned().collect();
+            let mut resolved = ResolvedConfig { lines, account: shared.account.clone(), ..*shared };
+            let expand = |path: &String| expand_path(target, &resolved, path, &self.env).ok();
             if let Some(path) = control_path.as_ref().and_then(expand) {
-                answer.lines.push(Line::new("controlpath", path.display()));
+                resolved.lines.push(Line::new("controlpath", path.display()));
             }
-            answer
+            resolved
         };
         let mut own = None;
         let first = async || {
-            let (answer, same_files) =
-                own.insert(self.ask(ssh, target, role, Some(files), clock).await).as_ref().ok()?;
-            let foreseen = for_target(answer);
-            let agrees = PERSONAL
+            let (resolved, same_files) =
+                own.insert(self.ask(ssh, target, role, Some(files), timer).await).as_ref().ok()?;
+            let predicted = for_target(resolved);
+            let agrees = PER_HOST_KEYWORDS
                 .iter()
                 .chain(&["controlpath"])
-                .all(|key| foreseen.get(key) == answer.get(key));
-            (*same_files && agrees).then(|| answer.clone())
+                .all(|key| predicted.get(key) == resolved.get(key));
+            (*same_files && agrees).then(|| resolved.clone())
         };
-        let cell = config.answers.entry(class).or_default().clone();
+        let cell = config.resolved.entry(class).or_default().clone();
         match (cell.get_or_init(first).await, own) {
             (_, Some(own)) => Ok(own?.0),
             (Some(shared), _) => {
                 tracing::debug!(%target, "sharing the `ssh -G` output of a host with the same lines");
                 Ok(for_target(shared))
             }
-            (None, _) => Ok(self.ask(ssh, target, role, Some(files), clock).await?.0),
+            (None, _) => Ok(self.ask(ssh, target, role, Some(files), timer).await?.0),
         }
     }
 
     /// Also says whether `ssh` read just the files that we did.
     async fn ask(
         &self,
-        ssh: &OpenSsh,
+        ssh: &SshProgram,
         target: &Target,
         role: HopRole,
-        files: Option<&Files>,
-        clock: &Clock,
-    ) -> Result<(Answer, bool), Fault> {
-        let _turn = clock.paused(self.processes.acquire()).await;
-        if let Some(files) = files.filter(|files| files.tree.has_mark) {
+        files: Option<&ParsedConfig>,
+        timer: &ConnectTimer,
+    ) -> Result<(ResolvedConfig, bool), Fault> {
+        let _permit = timer.paused(self.processes.acquire()).await;
+        if let Some(files) = files.filter(|files| files.tree.has_byte_order_mark) {
             let no_copy =
                 |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
             let folder = tempfile::tempdir().map_err(no_copy)?;
             let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
             return Ok((ssh.ask(target, role, &copy, &self.env).await?.0, true));
         }
-        let (answer, read) = ssh.ask(target, role, &target.config, &self.env).await?;
-        Ok((answer, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
+        let (resolved, read) = ssh.ask(target, role, &target.config, &self.env).await?;
+        Ok((resolved, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
     }
 
-    fn config(&self, file: &ConfigFile, account: &Account) -> Result<Arc<Config>, Fault> {
+    fn config(&self, file: &ConfigFile, account: &LocalAccount) -> Result<Arc<ConfigCache>, Fault> {
         let entry = self.configs.entry(file.clone());
         if let dashmap::Entry::Occupied(known) = &entry
             && known.get().files.tree.is_current()
         {
             return Ok(known.get().clone());
         }
-        let config = Config { files: Files::read(file, account)?, answers: DashMap::new() };
+        let config =
+            ConfigCache { files: ParsedConfig::read(file, account)?, resolved: DashMap::new() };
         Ok(entry.insert(Arc::new(config)).clone())
     }
 }
 
 /// The answer on a machine with no `ssh`.
-fn unaided(files: &Files, target: &Target, account: &Account) -> Result<Answer, Fault> {
-    if let Some(line) = &files.beyond_us {
+fn resolve_without_ssh(
+    files: &ParsedConfig,
+    target: &Target,
+    account: &LocalAccount,
+) -> Result<ResolvedConfig, Fault> {
+    if let Some(line) = &files.unsupported_line {
         return Err(Fault::new(
             Code::SshConfig,
             format!("{line} needs `ssh`, which is not on PATH"),
@@ -247,7 +265,7 @@ fn unaided(files: &Files, target: &Target, account: &Account) -> Result<Answer, 
     }
     let lines = files.apply(target);
     keywords::check(&lines)?;
-    Ok(Answer { lines, account: account.clone(), release: None, expanded: false })
+    Ok(ResolvedConfig { lines, account: account.clone(), release: None, expanded: false })
 }
 
 /// Whether `ssh -G` would print the personal lines as they stand, and the rest whatever they are.
@@ -265,7 +283,9 @@ fn is_plain(lines: &[Line]) -> bool {
         }
         ("port", port) => port.parse::<u16>().is_ok_and(|number| number.to_string() == port),
         ("user", name) => simple(name),
-        (key, _) => UNEXPANDED.contains(&key) || !line.args.iter().any(|word| word.contains('%')),
+        (key, _) => {
+            UNEXPANDED_KEYWORDS.contains(&key) || !line.args.iter().any(|word| word.contains('%'))
+        }
     })
 }
 

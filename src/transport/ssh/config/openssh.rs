@@ -5,27 +5,27 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use super::account::Account;
+use super::account::LocalAccount;
 use super::options::HopRole;
 use super::release::release;
-use super::resolved::{Answer, Line};
+use super::resolved::{Line, ResolvedConfig};
 use crate::protocol::{Code, Fault};
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::{ConfigFile, Env, Target};
+use crate::transport::ssh::{ConfigFile, ControllerEnv, Target};
 
 const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
 /// We use no forwarding, so the paths of one can carry back the account's name and home.
 const ACCOUNT_FORWARD: [&str; 3] = ["-oClearAllForwardings=no", "-L", "/%u:/%d"];
 
-pub struct OpenSsh {
+pub struct SshProgram {
     pub program: PathBuf,
     /// A wrapper can answer for each host as it likes.
     pub is_wrapper: bool,
 }
 
-impl OpenSsh {
+impl SshProgram {
     /// `None` if there is no `ssh`.
-    pub fn find(env: &Env) -> Result<Option<Self>, Fault> {
+    pub fn find(env: &ControllerEnv) -> Result<Option<Self>, Fault> {
         let chosen = env.get(COMMAND_VARIABLE).filter(|name| !name.is_empty());
         let name = chosen.map_or("ssh", |name| name);
         let folders = if name.contains('/') {
@@ -59,8 +59,8 @@ impl OpenSsh {
         target: &Target,
         role: HopRole,
         config: &ConfigFile,
-        env: &Env,
-    ) -> Result<(Answer, Vec<PathBuf>), Fault> {
+        env: &ControllerEnv,
+    ) -> Result<(ResolvedConfig, Vec<PathBuf>), Fault> {
         let mut command = tokio::process::Command::new(&self.program);
         command.args(["-G", "-v", "-T", "-oRemoteCommand=none"]).args(ACCOUNT_FORWARD);
         // `Match sessiontype` and `Match command` must see what the connection is for.
@@ -76,13 +76,13 @@ impl OpenSsh {
 
         let stdout = String::from_utf8_lossy(&output.stdout);
         let stderr = String::from_utf8_lossy(&output.stderr);
-        let mut answer = Answer {
+        let mut resolved = ResolvedConfig {
             lines: stdout.lines().filter_map(line).collect(),
-            account: Account::default(),
+            account: LocalAccount::default(),
             release: release(&stderr),
             expanded: true,
         };
-        if !output.status.success() || answer.get("hostname").is_none() {
+        if !output.status.success() || resolved.get("hostname").is_none() {
             let words = stderr
                 .lines()
                 .filter(|line| !line.starts_with("debug") && !line.starts_with("OpenSSH_"));
@@ -90,14 +90,14 @@ impl OpenSsh {
                 bad_config("`ssh -G` failed").quoting(&words.collect::<Vec<_>>().join("\n"))
             );
         }
-        answer.account = match answer.get("localforward").and_then(account) {
+        resolved.account = match resolved.get("localforward").and_then(account) {
             Some(account) => account,
-            None => Account::guess(env),
+            None => LocalAccount::guess(env),
         };
         let read = stderr
             .lines()
             .filter_map(|line| line.strip_prefix("debug1: Reading configuration data "));
-        Ok((answer, read.map(PathBuf::from).collect()))
+        Ok((resolved, read.map(PathBuf::from).collect()))
     }
 }
 
@@ -120,7 +120,7 @@ fn line(text: &str) -> Option<Line> {
 }
 
 /// Reads [`ACCOUNT_FORWARD`] back. Releases before 8.4 leave its tokens as they are.
-fn account(forward: &str) -> Option<Account> {
+fn account(forward: &str) -> Option<LocalAccount> {
     let (user, home) = forward.strip_prefix('/')?.split_once(" //")?;
-    Some(Account { user: user.into(), home: format!("/{home}") })
+    Some(LocalAccount { user: user.into(), home: format!("/{home}") })
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use russh::MethodKind;
 
-use super::tokens::Tokens;
-use super::{Answer, Line};
+use super::tokens::TokenValues;
+use super::{Line, ResolvedConfig};
 use crate::protocol::Fault;
-use crate::transport::ssh::algorithms::{self, Algorithms, List};
+use crate::transport::ssh::algorithms::{self, AlgorithmList, AlgorithmSettings};
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::file_cache::Stamp;
+use crate::transport::ssh::file_cache::FileStamp;
 use crate::transport::ssh::target::with_port;
-use crate::transport::ssh::{Env, Target, known_hosts, pattern};
+use crate::transport::ssh::{ControllerEnv, Target, known_hosts, pattern};
 
 /// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.
 const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
@@ -23,7 +23,7 @@ const DEBIAN_BATCH_SECONDS: u32 = 300;
 
 /// Options that bear on trust or routing and that only `ssh` can honour, each with the values that
 /// leave it off.
-const FOREIGN_OPTIONS: [(&str, &[&str]); 7] = [
+const SSH_ONLY_OPTIONS: [(&str, &[&str]); 7] = [
     ("KnownHostsCommand", &["none"]),
     ("RevokedHostKeys", &["none"]),
     // `ask` only adds a line to OpenSSH's question.
@@ -35,24 +35,24 @@ const FOREIGN_OPTIONS: [(&str, &[&str]); 7] = [
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Options {
+pub struct HopOptions {
     /// The destination as the user gave it.
     pub target: Target,
     pub role: HopRole,
     pub user: String,
     pub hostname: String,
     pub port: u16,
-    pub proxy: Option<Proxy>,
-    pub family: Family,
+    pub proxy: Option<HopProxy>,
+    pub family: AddressFamily,
     pub bind_address: Option<IpAddr>,
-    pub algorithms: Algorithms,
+    pub algorithms: AlgorithmSettings,
     pub alive_interval: Duration,
     pub alive_count: u32,
 
     pub host_key_alias: Option<String>,
     pub user_known_hosts: Vec<PathBuf>,
     pub global_known_hosts: Vec<PathBuf>,
-    pub new_keys: NewKeys,
+    pub new_keys: NewKeyPolicy,
     pub hash_known_hosts: bool,
     pub check_host_ip: bool,
     pub trust_localhost: bool,
@@ -67,7 +67,7 @@ pub struct Options {
     /// Whether the agent is one that was itself forwarded to this machine.
     pub agent_is_forwarded: bool,
     /// An option that turns on a way of logging in that only `ssh` has.
-    pub foreign_login: Option<&'static str>,
+    pub ssh_only_login: Option<&'static str>,
     pub allows_kerberos: bool,
     pub uses_keychain: bool,
     pub batch_mode: bool,
@@ -79,7 +79,7 @@ pub struct Options {
     /// Where `ssh` would look for a master.
     pub control_path: Option<PathBuf>,
     /// The settings for which this host must go through `ssh`.
-    pub foreign_settings: Vec<Line>,
+    pub ssh_only_settings: Vec<Line>,
     /// Settings that the system's `ssh` must be given to serve us, where its release knows them.
     pub ssh_overrides: Vec<&'static str>,
 }
@@ -92,46 +92,46 @@ pub enum HopRole {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Proxy {
-    Jump(Arc<Options>),
+pub enum HopProxy {
+    Jump(Arc<HopOptions>),
     Command(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
+pub enum AddressFamily {
     Any,
     V4,
     V6,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum NewKeys {
+pub enum NewKeyPolicy {
     Refuse,
     Accept,
 }
 
-impl Options {
+impl HopOptions {
     /// Also gives the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
     /// host's own proxy, as `ssh -J` does.
     pub(super) fn new(
         target: &Target,
         role: HopRole,
-        answer: &Answer,
+        resolved: &ResolvedConfig,
         jump: Option<&str>,
-        env: &Env,
+        env: &ControllerEnv,
     ) -> Result<(Self, Option<String>), Fault> {
         let alias = target.host.as_str();
-        let set = |key| answer.get(key).filter(|value| !value.eq_ignore_ascii_case("none"));
-        let flag = |key, default| answer.flag(key).map(|flag| flag.unwrap_or(default));
-        let list = |key, defaults| List::new(answer.get(key), defaults);
+        let set = |key| resolved.get(key).filter(|value| !value.eq_ignore_ascii_case("none"));
+        let flag = |key, default| resolved.flag(key).map(|flag| flag.unwrap_or(default));
+        let list = |key, defaults| AlgorithmList::new(resolved.get(key), defaults);
 
         let proxy =
-            answer.lines.iter().find(|line| matches!(&*line.key, "proxyjump" | "proxycommand"));
+            resolved.lines.iter().find(|line| matches!(&*line.key, "proxyjump" | "proxycommand"));
         let proxy =
             proxy.filter(|line| jump.is_none() && !line.value().eq_ignore_ascii_case("none"));
         let proxy = |key| proxy.filter(|line| line.key == key).map(|line| line.value());
         let own_jump = proxy("proxyjump");
-        let tokens = Tokens::new(alias, answer, jump.or(own_jump).unwrap_or_default(), env)?;
+        let tokens = TokenValues::new(alias, resolved, jump.or(own_jump).unwrap_or_default(), env)?;
         let command = proxy("proxycommand").map(|text| tokens.command(text)).transpose()?;
         if command.as_deref() == Some("-") {
             return Err(bad_config("`ProxyCommand -` would take the stdin that our commands need"));
@@ -140,11 +140,11 @@ impl Options {
 
         // `ssh -G` expands some paths and leaves others.
         let expanded =
-            |path: &str| if answer.expanded { Ok(tokens.tilde(path)) } else { tokens.path(path) };
+            |path: &str| if resolved.expanded { Ok(tokens.tilde(path)) } else { tokens.path(path) };
         let key_files =
-            |key| answer.all(key).filter(|path| *path != "none").map(|path| tokens.path(path));
+            |key| resolved.all(key).filter(|path| *path != "none").map(|path| tokens.path(path));
         let known_hosts = |key, defaults: [&str; 2]| -> Result<Vec<_>, Fault> {
-            match answer.line(key) {
+            match resolved.line(key) {
                 Some(line) => line
                     .args
                     .iter()
@@ -161,17 +161,17 @@ impl Options {
                 }
                 None => expanded(value).map(Some),
             };
-        let agent = match answer.get("identityagent") {
+        let agent = match resolved.get("identityagent") {
             Some("none") => None,
             None | Some("SSH_AUTH_SOCK") => socket("$SSH_AUTH_SOCK")?,
             Some(other) => socket(other)?,
         };
-        let forward_agent = match answer.flag("forwardagent") {
+        let forward_agent = match resolved.flag("forwardagent") {
             Ok(forward) => agent.clone().filter(|_| forward == Some(true)),
-            Err(_a_path) => socket(answer.get("forwardagent").unwrap_or_default())?,
+            Err(_a_path) => socket(resolved.get("forwardagent").unwrap_or_default())?,
         };
         let mut identity_files = key_files("identityfile").collect::<Result<Vec<_>, _>>()?;
-        if answer.line("identityfile").is_none() {
+        if resolved.line("identityfile").is_none() {
             let usual = |kind| tokens.tilde(&format!("~/.ssh/id_{kind}"));
             identity_files =
                 ["rsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk"].map(usual).into();
@@ -179,35 +179,35 @@ impl Options {
         let batch_mode = flag("batchmode", false)?;
         let is_chosen =
             |seconds: &u32| *seconds > 0 && !(batch_mode && *seconds == DEBIAN_BATCH_SECONDS);
-        let alive_interval = answer.parse("serveraliveinterval")?.filter(is_chosen);
+        let alive_interval = resolved.parse("serveraliveinterval")?.filter(is_chosen);
         let user_keys =
-            answer.get("pubkeyacceptedalgorithms").or(answer.get("pubkeyacceptedkeytypes"));
+            resolved.get("pubkeyacceptedalgorithms").or(resolved.get("pubkeyacceptedkeytypes"));
 
         let options = Self {
             target: target.clone(),
             role,
-            proxy: command.map(Proxy::Command),
-            family: match answer.get("addressfamily") {
-                Some("inet") => Family::V4,
-                Some("inet6") => Family::V6,
-                _ => Family::Any,
+            proxy: command.map(HopProxy::Command),
+            family: match resolved.get("addressfamily") {
+                Some("inet") => AddressFamily::V4,
+                Some("inet6") => AddressFamily::V6,
+                _ => AddressFamily::Any,
             },
-            bind_address: answer.parse("bindaddress").ok().flatten(),
-            algorithms: Algorithms {
+            bind_address: resolved.parse("bindaddress").ok().flatten(),
+            algorithms: AlgorithmSettings {
                 kex: list("kexalgorithms", algorithms::KEX),
                 ciphers: list("ciphers", algorithms::CIPHERS),
                 macs: list("macs", algorithms::MACS),
                 host_keys: list("hostkeyalgorithms", algorithms::KEYS),
                 host_keys_ordered: false,
-                user_keys: List::new(user_keys, algorithms::KEYS),
+                user_keys: AlgorithmList::new(user_keys, algorithms::KEYS),
                 authorities: list("casignaturealgorithms", algorithms::KEYS),
                 compression: flag("compression", false)?,
-                least_rsa_bits: answer.parse("requiredrsasize")?.unwrap_or(1024),
+                min_rsa_bits: resolved.parse("requiredrsasize")?.unwrap_or(1024),
             },
             alive_interval: alive_interval
                 .map_or(ALIVE_INTERVAL, |seconds| Duration::from_secs(seconds.into())),
             // To russh, zero means no limit.
-            alive_count: answer.parse("serveralivecountmax")?.unwrap_or(3).max(1),
+            alive_count: resolved.parse("serveralivecountmax")?.unwrap_or(3).max(1),
             user_known_hosts: known_hosts(
                 "userknownhostsfile",
                 ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
@@ -216,38 +216,39 @@ impl Options {
                 "globalknownhostsfile",
                 ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"],
             )?,
-            new_keys: match answer.get("stricthostkeychecking").map(str::to_lowercase).as_deref() {
-                Some("accept-new" | "no" | "false" | "off") => NewKeys::Accept,
-                _ => NewKeys::Refuse,
+            new_keys: match resolved.get("stricthostkeychecking").map(str::to_lowercase).as_deref()
+            {
+                Some("accept-new" | "no" | "false" | "off") => NewKeyPolicy::Accept,
+                _ => NewKeyPolicy::Refuse,
             },
             hash_known_hosts: flag("hashknownhosts", false)?,
             check_host_ip: flag("checkhostip", false)?,
             trust_localhost: flag("nohostauthenticationforlocalhost", false)?,
-            wildcard_principals: answer.release.is_none_or(|release| release >= (10, 3)),
-            methods: methods(answer),
+            wildcard_principals: resolved.release.is_none_or(|release| release >= (10, 3)),
+            methods: methods(resolved),
             identity_files,
             certificate_files: key_files("certificatefile").collect::<Result<_, _>>()?,
             identities_only: flag("identitiesonly", false)?,
             agent,
             agent_is_forwarded: env.contains_key("SSH_CONNECTION"),
-            foreign_login: match set("pkcs11provider") {
+            ssh_only_login: match set("pkcs11provider") {
                 Some(_) => Some("PKCS11Provider"),
                 None => {
                     flag("hostbasedauthentication", false)?.then_some("HostbasedAuthentication")
                 }
             },
             allows_kerberos: flag("gssapiauthentication", false)?
-                && answer
+                && resolved
                     .get("preferredauthentications")
                     .is_none_or(|order| order.contains("gssapi")),
             uses_keychain: false,
             batch_mode,
-            password_prompts: answer.parse("numberofpasswordprompts")?.unwrap_or(3),
+            password_prompts: resolved.parse("numberofpasswordprompts")?.unwrap_or(3),
             forward_agent,
-            env: variables(answer, env),
-            control_path: control_path(answer),
-            foreign_settings: foreign_settings(answer),
-            ssh_overrides: ssh_overrides(answer, role),
+            env: variables(resolved, env),
+            control_path: control_path(resolved),
+            ssh_only_settings: ssh_only_settings(resolved),
+            ssh_overrides: ssh_overrides(resolved, role),
             user: tokens.user.to_owned(),
             hostname: tokens.hostname.to_owned(),
             port: tokens.port,
@@ -288,14 +289,14 @@ impl Options {
     pub fn credentials(&self) -> String {
         let Self { user, methods, identity_files, certificate_files, agent, .. } = self;
         let keys = (identity_files, certificate_files, agent, self.identities_only);
-        let stamps: Vec<_> = identity_files.iter().map(|path| Stamp::of(path).ok()).collect();
+        let stamps: Vec<_> = identity_files.iter().map(|path| FileStamp::of(path).ok()).collect();
         format!("{user} {methods} {keys:?} {stamps:?}")
     }
 
     /// Equal for connections that the host sees coming from one address.
     pub fn source(&self) -> String {
         match &self.proxy {
-            Some(Proxy::Jump(jump)) => jump.hostname.clone(),
+            Some(HopProxy::Jump(jump)) => jump.hostname.clone(),
             _ => self.bind_address.map(|address| address.to_string()).unwrap_or_default(),
         }
     }
@@ -308,7 +309,7 @@ impl Options {
 
     /// If ProxyCommand is an `ssh`, its words without this host's address and port.
     pub fn proxy_login(&self) -> Option<Vec<String>> {
-        let Some(Proxy::Command(command)) = &self.proxy else { return None };
+        let Some(HopProxy::Command(command)) = &self.proxy else { return None };
         let Self { hostname, port, .. } = self;
         let destinations = [
             format!("[{hostname}]:{port}"),
@@ -328,12 +329,12 @@ impl Options {
     }
 }
 
-impl std::fmt::Display for Options {
+impl std::fmt::Display for HopOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}@{}", self.user, with_port(&self.hostname, self.port))?;
         match &self.proxy {
-            Some(Proxy::Jump(jump)) => write!(f, " via {jump}"),
-            Some(Proxy::Command(command)) => {
+            Some(HopProxy::Jump(jump)) => write!(f, " via {jump}"),
+            Some(HopProxy::Command(command)) => {
                 write!(f, " via `{}`", crate::text::mask_secrets(command))
             }
             None => Ok(()),
@@ -341,22 +342,22 @@ impl std::fmt::Display for Options {
     }
 }
 
-fn foreign_settings(answer: &Answer) -> Vec<Line> {
+fn ssh_only_settings(resolved: &ResolvedConfig) -> Vec<Line> {
     let mut settings = Vec::new();
-    for (option, off) in FOREIGN_OPTIONS {
-        let value = answer.get(&option.to_lowercase());
+    for (option, off) in SSH_ONLY_OPTIONS {
+        let value = resolved.get(&option.to_lowercase());
         let value = value.filter(|value| !off.contains(&&*value.to_lowercase()));
         settings.extend(value.map(|value| Line::new(option, value)));
     }
-    let by_name = answer.get("bindaddress").filter(|value| value.parse::<IpAddr>().is_err());
+    let by_name = resolved.get("bindaddress").filter(|value| value.parse::<IpAddr>().is_err());
     settings.extend(by_name.map(|name| Line::new("BindAddress to a name", name)));
     settings
 }
 
-fn ssh_overrides(answer: &Answer, role: HopRole) -> Vec<&'static str> {
-    let is_set = |key, value| answer.get(key) == Some(value);
+fn ssh_overrides(resolved: &ResolvedConfig, role: HopRole) -> Vec<&'static str> {
+    let is_set = |key, value| resolved.get(key) == Some(value);
     // Before 8.4, `ssh` cannot be made to put its questions to us, and would stop at the terminal.
-    let cannot_relay = answer.release.is_some_and(|release| release < (8, 4));
+    let cannot_relay = resolved.release.is_some_and(|release| release < (8, 4));
     let overrides = [
         (role == HopRole::Target && is_set("sessiontype", "none"), "SessionType=default"),
         (is_set("stdinnull", "yes"), "StdinNull=no"),
@@ -367,13 +368,13 @@ fn ssh_overrides(answer: &Answer, role: HopRole) -> Vec<&'static str> {
 }
 
 /// Under `ControlMaster yes` or `ask`, `ssh` uses no master but its own.
-fn control_path(answer: &Answer) -> Option<PathBuf> {
-    let uses_master = !matches!(answer.get("controlmaster"), Some("true" | "yes" | "ask"));
-    answer.get("controlpath").filter(|_| answer.expanded && uses_master).map(PathBuf::from)
+fn control_path(resolved: &ResolvedConfig) -> Option<PathBuf> {
+    let uses_master = !matches!(resolved.get("controlmaster"), Some("true" | "yes" | "ask"));
+    resolved.get("controlpath").filter(|_| resolved.expanded && uses_master).map(PathBuf::from)
 }
 
-fn methods(answer: &Answer) -> String {
-    let order = answer.get("preferredauthentications");
+fn methods(resolved: &ResolvedConfig) -> String {
+    let order = resolved.get("preferredauthentications");
     let enabled = |method: &&str| {
         let key = match *method {
             "publickey" => "pubkeyauthentication",
@@ -381,16 +382,16 @@ fn methods(answer: &Answer) -> String {
             "password" => "passwordauthentication",
             _ => return false,
         };
-        answer.flag(key) != Ok(Some(false))
+        resolved.flag(key) != Ok(Some(false))
     };
     let order = order.unwrap_or("publickey,keyboard-interactive,password").split(',');
     order.filter(enabled).collect::<Vec<_>>().join(",")
 }
 
 /// SendEnv and SetEnv.
-fn variables(answer: &Answer, env: &Env) -> Vec<(String, String)> {
+fn variables(resolved: &ResolvedConfig, env: &ControllerEnv) -> Vec<(String, String)> {
     let mut sent = Vec::new();
-    for word in answer.all("sendenv") {
+    for word in resolved.all("sendenv") {
         match word.strip_prefix('-') {
             Some(taken_back) => {
                 sent.retain(|name_pattern: &&str| !pattern::matches(taken_back, name_pattern))
@@ -401,7 +402,7 @@ fn variables(answer: &Answer, env: &Env) -> Vec<(String, String)> {
     let sent = env
         .iter()
         .filter(|(name, _)| sent.iter().any(|name_pattern| pattern::matches(name_pattern, name)));
-    let set = answer.all("setenv").filter_map(|pair| pair.split_once('='));
+    let set = resolved.all("setenv").filter_map(|pair| pair.split_once('='));
     let all = sent.map(|(name, value)| (&**name, &**value)).chain(set);
     all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }

@@ -4,19 +4,19 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::account::Account;
+use super::account::LocalAccount;
 use super::resolved::Line;
 use super::tree::{File, Statement, Tree};
 use crate::protocol::Fault;
 use crate::transport::ssh::{ConfigFile, Target};
 
 #[derive(Default)]
-pub struct Files {
+pub struct ParsedConfig {
     pub tree: Tree,
     /// The first line that only `ssh` can apply, and where it is.
-    pub beyond_us: Option<String>,
+    pub unsupported_line: Option<String>,
     /// Whether one host's answer can change while the files do not.
-    pub volatile: bool,
+    pub is_volatile: bool,
     /// Every HostKeyAlgorithms, since `ssh -G` does not say whether its list is the default.
     pub host_key_settings: Vec<String>,
     /// Whether any line turns on UseKeychain, which `ssh -G` does not print.
@@ -25,8 +25,8 @@ pub struct Files {
     has_final: bool,
 }
 
-impl Files {
-    pub fn read(config: &ConfigFile, account: &Account) -> Result<Self, Fault> {
+impl ParsedConfig {
+    pub fn read(config: &ConfigFile, account: &LocalAccount) -> Result<Self, Fault> {
         let tree = Tree::read(config, account)?;
         let mut files = Self::default();
         tree.roots.iter().for_each(|file| files.examine(file));
@@ -41,7 +41,10 @@ impl Files {
         lines.extend(
             target.identity_file.iter().map(|path| Line::new("identityfile", path.display())),
         );
-        self.tree.roots.iter().for_each(|file| file.apply(&target.host, Pass::First, &mut lines));
+        self.tree
+            .roots
+            .iter()
+            .for_each(|file| file.apply(&target.host, ConfigPass::First, &mut lines));
         let hostname = match lines.iter().find(|line| line.key == "hostname") {
             Some(line) => {
                 let parts = line.value().split("%%").map(|part| part.replace("%h", &target.host));
@@ -53,7 +56,10 @@ impl Files {
         let hostname =
             if hostname.contains(':') { hostname } else { hostname.to_ascii_lowercase() };
         if self.has_final {
-            self.tree.roots.iter().for_each(|file| file.apply(&hostname, Pass::Final, &mut lines));
+            self.tree
+                .roots
+                .iter()
+                .for_each(|file| file.apply(&hostname, ConfigPass::Final, &mut lines));
         }
         lines.retain(|line| line.key != "hostname");
         lines.insert(0, Line::new("hostname", hostname));
@@ -75,8 +81,8 @@ impl Files {
             }
             self.uses_keychain |= line.key == "usekeychain"
                 && ["yes", "true"].contains(&&*line.value().to_lowercase());
-            if !self.understands(line) && self.beyond_us.is_none() {
-                self.beyond_us =
+            if !self.understands(line) && self.unsupported_line.is_none() {
+                self.unsupported_line =
                     Some(format!("`{}` at {}:{number}", text.trim(), file.path.display()));
             }
             included.iter().for_each(|file| self.examine(file));
@@ -85,7 +91,7 @@ impl Files {
 
     fn understands(&mut self, line: &Line) -> bool {
         let words: Vec<_> = line.args.iter().map(|word| word.to_lowercase()).collect();
-        let volatile = match &*line.key {
+        let is_volatile = match &*line.key {
             "match" if words == ["all"] => return true,
             "match" if words == ["final", "all"] => {
                 self.has_final = true;
@@ -98,24 +104,24 @@ impl Files {
             "include" if words.iter().any(|word| word.contains(['%', '$'])) => true,
             _ => return true,
         };
-        self.volatile |= volatile;
+        self.is_volatile |= is_volatile;
         false
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Pass {
+enum ConfigPass {
     First,
     Final,
 }
 
 impl File {
-    fn apply(&self, name: &str, pass: Pass, lines: &mut Vec<Line>) {
+    fn apply(&self, name: &str, pass: ConfigPass, lines: &mut Vec<Line>) {
         let mut active = true;
         for Statement { line, included, .. } in &self.statements {
             match &*line.key {
                 "host" => active = line.matches(name),
-                "match" => active = line.args.len() == 1 || pass == Pass::Final,
+                "match" => active = line.args.len() == 1 || pass == ConfigPass::Final,
                 "include" if active => {
                     included.iter().for_each(|file| file.apply(name, pass, lines))
                 }

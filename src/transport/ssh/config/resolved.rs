@@ -2,19 +2,19 @@
 
 use std::str::FromStr;
 
-use super::account::Account;
-use super::release::Release;
+use super::account::LocalAccount;
+use super::release::OpenSshRelease;
 use crate::protocol::Fault;
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::pattern;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct ResolvedConfig {
     /// Where a keyword takes one value, its first line wins.
     pub lines: Vec<Line>,
-    pub account: Account,
+    pub account: LocalAccount,
     /// That of the OpenSSH that answered.
-    pub release: Option<Release>,
+    pub release: Option<OpenSshRelease>,
     /// Whether tokens in the paths of sockets and known_hosts files have been replaced.
     pub expanded: bool,
 }
@@ -41,7 +41,7 @@ impl Line {
     }
 }
 
-impl Answer {
+impl ResolvedConfig {
     pub fn line(&self, key: &str) -> Option<&Line> {
         self.lines.iter().find(|line| line.key == key)
     }

@@ -7,8 +7,8 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn resolver() -> Resolver {
-    Resolver::new(Arc::new(Env::from([("HOME".into(), "/nonexistent".into())])))
+fn resolver() -> ConfigResolver {
+    ConfigResolver::new(Arc::new(ControllerEnv::from([("HOME".into(), "/nonexistent".into())])))
 }
 
 fn target(destination: &str, config: &Path) -> Target {
@@ -40,14 +40,14 @@ proptest! {
         std::fs::write(&part, included.join("\n")).unwrap();
         std::fs::write(&top, [before, vec![format!("Include {part:?}")], after].concat().join("\n")).unwrap();
         let resolver = resolver();
-        let clock = Clock::new(Duration::ZERO);
-        let ssh = OpenSsh::find(&resolver.env).unwrap().unwrap();
+        let timer = ConnectTimer::new(Duration::ZERO);
+        let ssh = SshProgram::find(&resolver.env).unwrap().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         for destination in destinations {
             let target = target(&destination, &top);
-            let ours = runtime.block_on(resolver.answer(&target, HopRole::Target, &clock)).unwrap();
+            let ours = runtime.block_on(resolver.resolved(&target, HopRole::Target, &timer)).unwrap();
             let theirs = runtime.block_on(ssh.ask(&target, HopRole::Target, &target.config, &resolver.env)).unwrap().0;
-            let [ours, theirs] = [ours, theirs].map(|answer| Options::new(&target, HopRole::Target, &answer, None, &resolver.env));
+            let [ours, theirs] = [ours, theirs].map(|resolved| HopOptions::new(&target, HopRole::Target, &resolved, None, &resolver.env));
             prop_assert_eq!(ours, theirs, "{}", destination);
         }
     }
@@ -65,14 +65,14 @@ async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
     )
     .unwrap();
     let resolver = resolver();
-    let clock = Clock::new(Duration::ZERO);
+    let timer = ConnectTimer::new(Duration::ZERO);
     for n in 1..=50 {
         let options =
-            resolver.resolve(&target(&format!("box{n}"), file.path()), &clock).await.unwrap();
+            resolver.resolve(&target(&format!("box{n}"), file.path()), &timer).await.unwrap();
         assert_eq!(options.to_string(), format!("u{n}@10.0.0.{n}:22{n}"));
     }
     let config = resolver.configs.iter().next().unwrap().clone();
-    let shared: Vec<_> = config.answers.iter().map(|cell| cell.get().unwrap().is_some()).collect();
+    let shared: Vec<_> = config.resolved.iter().map(|cell| cell.get().unwrap().is_some()).collect();
     assert_eq!(shared, [true]);
 }
 
@@ -86,8 +86,8 @@ async fn batch_mode_does_not_slow_the_keepalives() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, lines).unwrap();
         let target = target("box", file.path());
-        let clock = Clock::new(Duration::ZERO);
-        let options = resolver().resolve(&target, &clock).await.unwrap();
+        let timer = ConnectTimer::new(Duration::ZERO);
+        let options = resolver().resolve(&target, &timer).await.unwrap();
         assert_eq!(options.alive_interval.as_secs(), seconds, "{lines}");
     }
 }

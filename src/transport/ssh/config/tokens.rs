@@ -4,25 +4,25 @@ use std::path::PathBuf;
 
 use sha1::{Digest, Sha1};
 
-use super::Answer;
-use super::account::Account;
+use super::ResolvedConfig;
+use super::account::LocalAccount;
 use crate::protocol::Fault;
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::{Env, Target};
+use crate::transport::ssh::{ControllerEnv, Target};
 
-pub struct Tokens<'a> {
+pub struct TokenValues<'a> {
     alias: &'a str,
     pub hostname: &'a str,
     pub user: &'a str,
     pub port: u16,
     pub key_alias: Option<String>,
     jump: &'a str,
-    account: &'a Account,
-    env: &'a Env,
+    account: &'a LocalAccount,
+    env: &'a ControllerEnv,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
+enum ExpansionKind {
     Path,
     Command,
 }
@@ -30,29 +30,29 @@ enum Use {
 /// Expands a path as `ssh -G` would have for `target`.
 pub fn expand_path(
     target: &Target,
-    answer: &Answer,
+    resolved: &ResolvedConfig,
     path: &str,
-    env: &Env,
+    env: &ControllerEnv,
 ) -> Result<PathBuf, Fault> {
-    let jump = answer.get("proxyjump").unwrap_or_default();
-    Tokens::new(&target.host, answer, jump, env)?.path(path)
+    let jump = resolved.get("proxyjump").unwrap_or_default();
+    TokenValues::new(&target.host, resolved, jump, env)?.path(path)
 }
 
-impl<'a> Tokens<'a> {
+impl<'a> TokenValues<'a> {
     pub fn new(
         alias: &'a str,
-        answer: &'a Answer,
+        resolved: &'a ResolvedConfig,
         jump: &'a str,
-        env: &'a Env,
+        env: &'a ControllerEnv,
     ) -> Result<Self, Fault> {
         Ok(Self {
             alias,
-            hostname: answer.get("hostname").unwrap_or(alias),
-            user: answer.get("user").unwrap_or(&answer.account.user),
-            port: answer.parse("port")?.unwrap_or(22),
-            key_alias: answer.get("hostkeyalias").map(str::to_ascii_lowercase),
+            hostname: resolved.get("hostname").unwrap_or(alias),
+            user: resolved.get("user").unwrap_or(&resolved.account.user),
+            port: resolved.parse("port")?.unwrap_or(22),
+            key_alias: resolved.get("hostkeyalias").map(str::to_ascii_lowercase),
             jump,
-            account: &answer.account,
+            account: &resolved.account,
             env,
         })
     }
@@ -62,14 +62,14 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn path(&self, path: &str) -> Result<PathBuf, Fault> {
-        Ok(self.tilde(&self.expand(path, Use::Path)?))
+        Ok(self.tilde(&self.expand(path, ExpansionKind::Path)?))
     }
 
     pub fn command(&self, command: &str) -> Result<String, Fault> {
-        self.expand(command, Use::Command)
+        self.expand(command, ExpansionKind::Command)
     }
 
-    fn expand(&self, text: &str, purpose: Use) -> Result<String, Fault> {
+    fn expand(&self, text: &str, purpose: ExpansionKind) -> Result<String, Fault> {
         let bad = |why: String| bad_config(format!("in ssh_config, {text:?} {why}"));
         let mut expanded = String::new();
         let mut chars = text.chars();
@@ -77,14 +77,14 @@ impl<'a> Tokens<'a> {
             if c == '%' {
                 let value = chars.next().and_then(|token| self.token(token));
                 let value = value.ok_or_else(|| bad("has an unknown % token".into()))?;
-                let inert =
+                let is_shell_safe =
                     |c: char| !c.is_ascii() || c.is_alphanumeric() || "._-+:%/=@,^~\\".contains(c);
-                if purpose == Use::Command && !value.chars().all(inert) {
+                if purpose == ExpansionKind::Command && !value.chars().all(is_shell_safe) {
                     return Err(bad(format!("would hand {value:?} to a shell")));
                 }
                 expanded += &value;
             } else if c == '$'
-                && purpose == Use::Path
+                && purpose == ExpansionKind::Path
                 && let Some((name, rest)) =
                     chars.as_str().strip_prefix('{').and_then(|rest| rest.split_once('}'))
             {

@@ -5,12 +5,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::account::Account;
+use super::account::LocalAccount;
 pub use super::resolved::Line;
 use crate::protocol::Fault;
 use crate::transport::ssh::ConfigFile;
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::file_cache::{self, Stamp};
+use crate::transport::ssh::file_cache::{self, FileStamp};
 
 const SYSTEM: &str = "/etc/ssh";
 /// OpenSSH's limit, and ours on the included files of all levels together.
@@ -24,9 +24,9 @@ pub struct Tree {
     /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
     /// Whether a file starts with a byte-order mark, which stops `ssh`.
-    pub has_mark: bool,
+    pub has_byte_order_mark: bool,
     /// Each glob that was followed, and what it found.
-    searches: Vec<(String, Vec<(PathBuf, Stamp)>)>,
+    searches: Vec<(String, Vec<(PathBuf, FileStamp)>)>,
     included_files: usize,
     included_bytes: u64,
 }
@@ -45,14 +45,14 @@ pub struct Statement {
 
 /// Where the paths after `Include` start from.
 #[derive(Clone, Copy)]
-struct Scope<'a> {
-    account: &'a Account,
+struct IncludeScope<'a> {
+    account: &'a LocalAccount,
     folder: &'a str,
     depth: usize,
 }
 
 impl Tree {
-    pub(super) fn read(config: &ConfigFile, account: &Account) -> Result<Self, Fault> {
+    pub(super) fn read(config: &ConfigFile, account: &LocalAccount) -> Result<Self, Fault> {
         let own = account.tilde("~/.ssh");
         let roots = match config {
             ConfigFile::None => vec![],
@@ -70,7 +70,7 @@ impl Tree {
                 if *config == ConfigFile::Usual && folder != SYSTEM {
                     refuse_if_anyone_can_write(&path)?;
                 }
-                let file = tree.load(path, Scope { account, folder, depth: 0 })?;
+                let file = tree.load(path, IncludeScope { account, folder, depth: 0 })?;
                 tree.roots.push(file);
             }
         }
@@ -79,11 +79,12 @@ impl Tree {
 
     /// A user's file that has been read already. `path` only names it.
     pub fn of_text(path: &Path, text: &str, home: &Path) -> Result<Self, Fault> {
-        let account = &Account { home: home.to_string_lossy().into_owned(), ..Account::default() };
+        let account =
+            &LocalAccount { home: home.to_string_lossy().into_owned(), ..LocalAccount::default() };
         let folder = &account.tilde("~/.ssh");
         let mut tree = Self::default();
         tree.roots =
-            vec![tree.parse(path.to_owned(), text, Scope { account, folder, depth: 0 })?];
+            vec![tree.parse(path.to_owned(), text, IncludeScope { account, folder, depth: 0 })?];
         Ok(tree)
     }
 
@@ -98,30 +99,32 @@ impl Tree {
         paths
     }
 
-    fn load(&mut self, path: PathBuf, scope: Scope) -> Result<File, Fault> {
+    fn load(&mut self, path: PathBuf, scope: IncludeScope) -> Result<File, Fault> {
         let text = file_cache::read(&path).map_err(|error| unreadable(&path, &error))?;
-        self.has_mark |= text.starts_with('\u{feff}');
+        self.has_byte_order_mark |= text.starts_with('\u{feff}');
         self.paths.insert(path.clone());
         self.parse(path, text.trim_start_matches('\u{feff}'), scope)
     }
 
-    fn parse(&mut self, path: PathBuf, text: &str, scope: Scope) -> Result<File, Fault> {
+    fn parse(&mut self, path: PathBuf, text: &str, scope: IncludeScope) -> Result<File, Fault> {
         let mut statements = Vec::new();
         for (text, number) in text.lines().zip(1..) {
             let bad = |why| bad_config(format!("{}:{number}: {why}", path.display()));
             let Some(line) = split(text).map_err(bad)? else { continue };
             let mut included = Vec::new();
             for pattern in line.args.iter().filter(|_| line.key == "include") {
-                included.extend(self.include(pattern, Scope { depth: scope.depth + 1, ..scope })?);
+                included.extend(
+                    self.include(pattern, IncludeScope { depth: scope.depth + 1, ..scope })?,
+                );
             }
             statements.push(Statement { text: text.to_owned(), number, line, included });
         }
         Ok(File { path, statements })
     }
 
-    fn include(&mut self, pattern: &str, scope: Scope) -> Result<Vec<File>, Fault> {
+    fn include(&mut self, pattern: &str, scope: IncludeScope) -> Result<Vec<File>, Fault> {
         let escape = glob::Pattern::escape;
-        let account = Account { home: escape(&scope.account.home), ..scope.account.clone() };
+        let account = LocalAccount { home: escape(&scope.account.home), ..scope.account.clone() };
         let pattern = Path::new(&escape(scope.folder)).join(account.tilde(pattern));
         let mut files = Vec::new();
         // To OpenSSH, `**` is only `*`.
@@ -146,13 +149,13 @@ impl Tree {
     }
 }
 
-fn search(pattern: &str) -> Vec<(PathBuf, Stamp)> {
+fn search(pattern: &str) -> Vec<(PathBuf, FileStamp)> {
     let options =
         glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let paths = glob::glob_with(pattern, options).into_iter().flatten().flatten();
     paths
         .filter(|path| !path.is_dir())
-        .filter_map(|path| Some((path.clone(), Stamp::of(&path).ok()?)))
+        .filter_map(|path| Some((path.clone(), FileStamp::of(&path).ok()?)))
         .collect()
 }
 

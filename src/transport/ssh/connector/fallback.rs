@@ -5,23 +5,23 @@ use std::time::Duration;
 
 use futures::TryFutureExt;
 
-use super::Connector;
-use super::LOGIN_TURN;
+use super::HopConnector;
+use super::LOGIN_LOCK_LIMIT;
 use crate::protocol::Code;
-use crate::transport::ssh::config::{Options, Proxy};
-use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::config::{HopOptions, HopProxy};
+use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::gate::on_delay;
-use crate::transport::ssh::hop::Hop;
+use crate::transport::ssh::hop::HopConnection;
 use crate::transport::ssh::penalties::{self, ClientKind};
-use crate::transport::ssh::system::{Master, SshInvocation, THROUGH_SSH};
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::system::{ControlMaster, SshInvocation, THROUGH_SSH};
+use crate::transport::ssh::timer::ConnectTimer;
 
-impl Connector {
+impl HopConnector {
     pub(super) async fn users_master(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-    ) -> Option<Master> {
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> Option<ControlMaster> {
         let socket = options.control_path.as_ref()?;
         let invocation = SshInvocation {
             program: self.resolver.program()?,
@@ -30,7 +30,7 @@ impl Connector {
             jump: None,
             reason: "a ControlMaster is logged in already".to_owned(),
         };
-        let master = Master::of_user(invocation, socket, clock).await?;
+        let master = ControlMaster::of_user(invocation, socket, timer).await?;
         tracing::info!(host = %options, "going {THROUGH_SSH}{}", master.reason());
         Some(master)
     }
@@ -40,23 +40,25 @@ impl Connector {
     pub(super) async fn log_in_by_ssh(
         &self,
         invocation: SshInvocation,
-        clock: &Clock,
-    ) -> Result<Hop, Failure> {
+        timer: &ConnectTimer,
+    ) -> ConnectResult<HopConnection> {
         let options = invocation.options.clone();
-        let login = Master::log_in(invocation, &self.credentials.prompts, clock);
-        let login = Box::pin(self.share_proxy_refusal(login, &options, clock));
-        let login = login.map_ok(|master| Hop::System(Arc::new(master)));
-        let Some(key) = self.trust.listing(&options).first_key() else { return login.await };
+        let login = ControlMaster::log_in(invocation, &self.credentials.questions, timer);
+        let login = Box::pin(self.share_proxy_refusal(login, &options, timer));
+        let login = login.map_ok(|master| HopConnection::System(Arc::new(master)));
+        let Some(key) = self.trust.listing(&options).likely_key() else { return login.await };
         let server = self.servers.with_key(&key, &options, true);
         let mut pending = server
-            .begin_login(ClientKind::SystemSsh, &options, clock)
+            .begin_login(ClientKind::SystemSsh, &options, timer)
             .await
-            .map_err(Failure::Refused)?;
-        pending.price = Duration::ZERO;
-        let master = on_delay(LOGIN_TURN, login, || pending.give_up_turn()).await;
+            .map_err(ConnectFailure::Refused)?;
+        pending.cost = Duration::ZERO;
+        let master = on_delay(LOGIN_LOCK_LIMIT, login, || pending.release_lock()).await;
         match &master {
             Ok(_) => pending.succeeded(),
-            Err(Failure::Refused(fault)) => pending.price = penalties::price_of(fault.code),
+            Err(ConnectFailure::Refused(fault)) => {
+                pending.cost = penalties::likely_cost(fault.code)
+            }
             Err(_) => {}
         }
         master
@@ -64,29 +66,31 @@ impl Connector {
 
     /// Runs `attempt` with the system's `ssh` if `failure` says that it may succeed. Otherwise
     /// returns `failure`.
-    pub(super) async fn fall_back<T, F: Future<Output = Result<T, Failure>>>(
+    pub(super) async fn fall_back<T, F: Future<Output = ConnectResult<T>>>(
         &self,
-        failure: Failure,
-        options: &Arc<Options>,
-        clock: &Clock,
+        failure: ConnectFailure,
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
         attempt: impl Fn(SshInvocation) -> F,
-    ) -> Result<T, Failure> {
+    ) -> ConnectResult<T> {
         let (program, reason) = match (failure, self.resolver.program()) {
-            (Failure::NeedsSsh { reason, .. }, Some(program)) => (program, reason),
-            (Failure::NeedsSsh { otherwise, .. }, None) if otherwise.code == Code::AuthFailed => {
-                return Err(Failure::Refused(otherwise));
+            (ConnectFailure::NeedsSsh { reason, .. }, Some(program)) => (program, reason),
+            (ConnectFailure::NeedsSsh { otherwise, .. }, None)
+                if otherwise.code == Code::AuthFailed =>
+            {
+                return Err(ConnectFailure::Refused(otherwise));
             }
             (failure, _) => return Err(failure),
         };
         tracing::info!(host = %options, "going {THROUGH_SSH}{reason}");
         self.trust.listing(options).require_visible_to_ssh()?;
         let attempt = async || {
-            clock.remarks.clear();
+            timer.notices.clear();
             let jump = match &options.proxy {
-                Some(Proxy::Jump(jump)) => Some(self.jump_master(jump, clock).await?),
+                Some(HopProxy::Jump(jump)) => Some(self.jump_master(jump, timer).await?),
                 _ => None,
             };
-            let _slot = self.handshakes.slot(options, clock).await;
+            let _slot = self.handshakes.slot(options, timer).await;
             attempt(SshInvocation {
                 program: program.clone(),
                 env: self.env.clone(),
@@ -96,6 +100,6 @@ impl Connector {
             })
             .await
         };
-        Box::pin(self.handshakes.retry_dropped(options, clock, attempt)).await
+        Box::pin(self.handshakes.retry_dropped(options, timer, attempt)).await
     }
 }

@@ -8,62 +8,68 @@ use dashmap::DashMap;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::Connector;
+use super::HopConnector;
 use crate::protocol::Code;
-use crate::transport::ssh::config::Options;
-use crate::transport::ssh::failure::Failure;
-use crate::transport::ssh::hop::{Hop, Wire};
+use crate::transport::ssh::config::HopOptions;
+use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
+use crate::transport::ssh::hop::{HopConnection, NativeConnection};
 use crate::transport::ssh::penalties::ClientKind;
-use crate::transport::ssh::system::Master;
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::system::ControlMaster;
+use crate::transport::ssh::timer::ConnectTimer;
 
 /// Each tunnel takes a descriptor in one process on the jump host, which often may have 1,024.
-const TUNNELS_A_CONNECTION: usize = 500;
+const TUNNELS_PER_CONNECTION: usize = 500;
 /// The system's `ssh` needs three descriptors for a tunnel, and may have only 256 on macOS.
-const TUNNELS_A_MASTER: usize = 64;
+const TUNNELS_PER_MASTER: usize = 64;
 /// For so long after a jump host timed out, the hosts behind it fail without waiting for it again.
-const JUMP_TIMEOUT_STANDS: Duration = Duration::from_secs(5);
+const JUMP_TIMEOUT_LIFETIME: Duration = Duration::from_secs(5);
 /// A jump host that is silent for so long is worth another login.
-const STALL: Duration = Duration::from_secs(1);
+const STALL_DELAY: Duration = Duration::from_secs(1);
 
 /// The options hold the jump host's own proxy, and so its whole route. The client is the one that
 /// goes on from there, since the system's `ssh` cannot use a native login.
 #[derive(Default)]
-pub struct JumpHosts(DashMap<(Arc<Options>, ClientKind), JumpSlot>);
+pub struct JumpHosts(DashMap<(Arc<HopOptions>, ClientKind), JumpSlot>);
 
 type JumpSlot = Arc<Mutex<Option<JumpState>>>;
 
 enum JumpState {
-    Open(Hop),
+    Open(HopConnection),
     /// Also the answer for all who asked before the instant.
-    Failed(Failure, Instant),
+    Failed(ConnectFailure, Instant),
 }
 
-impl Connector {
+impl HopConnector {
     /// The shared login on a jump host, for the native client to go on from.
-    pub(super) async fn jump(&self, options: &Arc<Options>, clock: &Clock) -> Result<Hop, Failure> {
-        clock.paused(self.shared_login(options, ClientKind::Native, clock.limit)).await
+    pub(super) async fn jump(
+        &self,
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<HopConnection> {
+        timer.paused(self.shared_login(options, ClientKind::Native, timer.limit)).await
     }
 
     /// The shared login on a jump host, for the system's `ssh` to go on from.
     pub(super) async fn jump_master(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-    ) -> Result<Arc<Master>, Failure> {
-        match clock.paused(self.shared_login(options, ClientKind::SystemSsh, clock.limit)).await? {
-            Hop::System(master) => Ok(master),
-            Hop::Native(_) => unreachable!("the login was given a reason to use the system's ssh"),
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<Arc<ControlMaster>> {
+        match timer.paused(self.shared_login(options, ClientKind::SystemSsh, timer.limit)).await? {
+            HopConnection::System(master) => Ok(master),
+            HopConnection::Native(_) => {
+                unreachable!("the login was given a reason to use the system's ssh")
+            }
         }
     }
 
     /// One caller logs in while the others wait.
     async fn shared_login(
         &self,
-        options: &Arc<Options>,
+        options: &Arc<HopOptions>,
         next_client: ClientKind,
         limit: Duration,
-    ) -> Result<Hop, Failure> {
+    ) -> ConnectResult<HopConnection> {
         let asked = Instant::now();
         let slot = self.jump_hosts.0.entry((options.clone(), next_client)).or_default().clone();
         let mut slot = slot.lock().await;
@@ -78,26 +84,26 @@ impl Connector {
             }
             _ => {}
         }
-        let clock = self.clock(&options.target, limit);
+        let timer = self.timer(&options.target, limit);
         let reason =
             (next_client == ClientKind::SystemSsh).then_some("a host behind it needs that");
-        match clock.run(self.log_in(options, &clock, reason)).await {
+        match timer.run(self.log_in(options, &timer, reason)).await {
             Ok(hop) => {
-                if let Hop::System(master) = &hop {
+                if let HopConnection::System(master) = &hop {
                     master.note_listed_keys(&self.trust);
                 }
                 *slot = Some(JumpState::Open(hop.clone()));
                 Ok(hop)
             }
             Err(failure) => {
-                let stands = match &failure {
-                    Failure::Final(fault) if fault.code == Code::ConnectTimeout => {
-                        JUMP_TIMEOUT_STANDS
+                let lifetime = match &failure {
+                    ConnectFailure::Final(fault) if fault.code == Code::ConnectTimeout => {
+                        JUMP_TIMEOUT_LIFETIME
                     }
                     _ => Duration::ZERO,
                 };
                 let failure = failure.of_jump_host(&options.target.host);
-                *slot = Some(JumpState::Failed(failure.clone(), Instant::now() + stands));
+                *slot = Some(JumpState::Failed(failure.clone(), Instant::now() + lifetime));
                 Err(failure)
             }
         }
@@ -105,12 +111,16 @@ impl Connector {
 
     /// A way round a stalled connection, for one host alone: any of those caught in the stall may be
     /// its cause. Never comes where a login would trouble the user or fails, so the host waits on.
-    pub(super) async fn detour(&self, stalled: Arc<Wire>, limit: Duration) -> Hop {
-        if !stalled.took_a_person {
-            tokio::time::sleep(STALL).await;
+    pub(super) async fn extra_login(
+        &self,
+        stalled: Arc<NativeConnection>,
+        limit: Duration,
+    ) -> HopConnection {
+        if !stalled.needed_user {
+            tokio::time::sleep(STALL_DELAY).await;
             tracing::debug!(host = %stalled.options, "the jump host is silent; going round");
-            let clock = self.clock(&stalled.options.target, limit);
-            if let Ok(hop) = clock.run(self.log_in(&stalled.options, &clock, None)).await {
+            let timer = self.timer(&stalled.options.target, limit);
+            if let Ok(hop) = timer.run(self.log_in(&stalled.options, &timer, None)).await {
                 return hop;
             }
         }
@@ -118,31 +128,34 @@ impl Connector {
     }
 
     /// Sends later hosts through a detour that has worked. A busy slot is left to the next one.
-    pub(super) fn share(&self, detour: Hop) {
-        if let Some(slot) = self.jump_hosts.0.get(&(detour.options().clone(), ClientKind::Native))
+    pub(super) fn share_login(&self, extra_login: HopConnection) {
+        if let Some(slot) =
+            self.jump_hosts.0.get(&(extra_login.options().clone(), ClientKind::Native))
             && let Ok(mut slot) = slot.try_lock()
         {
-            *slot = Some(JumpState::Open(detour));
+            *slot = Some(JumpState::Open(extra_login));
         }
     }
 
     /// known_hosts can change while a jump host's connection, or one that carries it, stays open.
-    fn still_trusts(&self, hop: &Hop) -> bool {
+    fn still_trusts(&self, hop: &HopConnection) -> bool {
         match hop {
-            Hop::Native(wire) => {
-                let listing = self.trust.listing(&wire.options);
+            HopConnection::Native(connection) => {
+                let listing = self.trust.listing(&connection.options);
                 listing.require_readable().is_ok()
-                    && listing.admit(wire.host_key(), wire.address).is_ok()
-                    && wire.through.as_ref().is_none_or(|jump| self.still_trusts(jump))
+                    && listing.check_or_record(connection.host_key(), connection.address).is_ok()
+                    && connection.jump_host.as_ref().is_none_or(|jump| self.still_trusts(jump))
             }
-            Hop::System(master) => master.is_still_listed(&self.trust),
+            HopConnection::System(master) => master.is_still_listed(&self.trust),
         }
     }
 }
 
-fn has_room(hop: &Hop) -> bool {
+fn has_room(hop: &HopConnection) -> bool {
     match hop {
-        Hop::Native(wire) => Arc::strong_count(wire) <= TUNNELS_A_CONNECTION,
-        Hop::System(master) => Arc::strong_count(master) <= TUNNELS_A_MASTER,
+        HopConnection::Native(connection) => {
+            Arc::strong_count(connection) <= TUNNELS_PER_CONNECTION
+        }
+        HopConnection::System(master) => Arc::strong_count(master) <= TUNNELS_PER_MASTER,
     }
 }

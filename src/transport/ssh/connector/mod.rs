@@ -14,40 +14,40 @@ use russh::keys::HashAlg;
 use serde::{Deserialize, Serialize};
 
 use self::jump_hosts::JumpHosts;
-use super::auth::Credentials;
-use super::config::{Options, Proxy, Resolver};
-use super::failure::Failure;
+use super::auth::UserCredentials;
+use super::config::{ConfigResolver, HopOptions, HopProxy};
+use super::failure::{ConnectFailure, ConnectResult};
 use super::gate::{AttemptGate, AttemptKind, on_delay};
-use super::hop::{Hop, Wire};
-use super::penalties::Servers;
-use super::retry::Handshakes;
-use super::state_store::{Remembered, ServerMemory};
+use super::hop::{HopConnection, NativeConnection};
+use super::penalties::SshdRegistry;
+use super::retry::HandshakeLimiter;
+use super::state_store::{SshdStateStore, StateEntry};
 use super::system;
-use super::timer::Clock;
-use super::trust::Trust;
-use super::{Env, Settings, Target};
+use super::timer::ConnectTimer;
+use super::trust::HostKeyStore;
+use super::{ControllerEnv, Settings, Target};
 use crate::protocol::Code;
 use crate::transport::Announcer;
 
 /// Finding out that a server needs `ssh` costs a failed connection, so the finding is kept so long.
-const FALLBACK_STANDS: Duration = Duration::from_secs(60 * 60);
+const FALLBACK_LIFETIME: Duration = Duration::from_secs(60 * 60);
 /// How long the other addresses of one sshd wait for the first, which may be down.
 const FIRST_HANDSHAKE_WAIT: Duration = Duration::from_secs(1);
 /// How long a login that may fail keeps the other addresses of its sshd waiting.
-const LOGIN_TURN: Duration = Duration::from_secs(3);
+const LOGIN_LOCK_LIMIT: Duration = Duration::from_secs(3);
 
 /// The state that all connections of one client share.
-pub struct Connector {
-    env: Arc<Env>,
-    pub(super) resolver: Resolver,
-    pub(super) trust: Trust,
-    credentials: Credentials,
-    pub(super) announcer: Announcer,
+pub struct HopConnector {
+    env: Arc<ControllerEnv>,
+    pub(super) resolver: ConfigResolver,
+    pub(super) trust: HostKeyStore,
+    credentials: UserCredentials,
+    pub(super) notice_registry: Announcer,
     gate: AttemptGate,
-    handshakes: Handshakes,
+    handshakes: HandshakeLimiter,
     jump_hosts: JumpHosts,
-    servers: Servers,
-    memory: Arc<ServerMemory>,
+    servers: SshdRegistry,
+    state_store: Arc<SshdStateStore>,
 }
 
 /// A server on which the native client has failed.
@@ -57,148 +57,152 @@ struct KnownFallback {
     until: Timestamp,
 }
 
-impl Remembered for KnownFallback {
+impl StateEntry for KnownFallback {
     const KIND: &str = "fallback";
 }
 
-impl Connector {
+impl HopConnector {
     pub fn new(settings: Settings) -> Self {
         let env = Arc::new(settings.env);
-        let memory = Arc::new(ServerMemory::new(settings.state_folder));
+        let state_store = Arc::new(SshdStateStore::new(settings.state_folder));
         Self {
-            resolver: Resolver::new(env.clone()),
-            trust: Trust::default(),
-            credentials: Credentials::new(settings.prompter, env.clone(), memory.clone()),
-            announcer: Announcer::new(settings.notices),
+            resolver: ConfigResolver::new(env.clone()),
+            trust: HostKeyStore::default(),
+            credentials: UserCredentials::new(settings.prompter, env.clone(), state_store.clone()),
+            notice_registry: Announcer::new(settings.notices),
             gate: AttemptGate::default(),
-            handshakes: Handshakes::default(),
+            handshakes: HandshakeLimiter::default(),
             jump_hosts: JumpHosts::default(),
-            servers: Servers::new(memory.clone()),
-            memory,
+            servers: SshdRegistry::new(state_store.clone()),
+            state_store,
             env,
         }
     }
 
     /// The time limit for one hop, which also shows what the hop says meanwhile.
-    pub fn clock(&self, target: &Target, limit: Duration) -> Clock {
-        Clock::new(limit).hearing(self.announcer.listen_to(&target.to_string()))
+    pub fn timer(&self, target: &Target, limit: Duration) -> ConnectTimer {
+        ConnectTimer::new(limit).with_notices(self.notice_registry.listen_to(&target.to_string()))
     }
 
     /// With `reason_for_ssh`, the native client is not tried. Boxed because it recurses through
     /// jump hosts, and so that a caller's future stays small.
     pub fn log_in<'a>(
         &'a self,
-        options: &'a Arc<Options>,
-        clock: &'a Clock,
+        options: &'a Arc<HopOptions>,
+        timer: &'a ConnectTimer,
         reason_for_ssh: Option<&'a str>,
-    ) -> BoxFuture<'a, Result<Hop, Failure>> {
+    ) -> BoxFuture<'a, ConnectResult<HopConnection>> {
         Box::pin(async move {
-            if let Some(Proxy::Jump(jump)) = &options.proxy {
-                self.announcer.set_jump_host(options.target.to_string(), jump.target.to_string());
+            if let Some(HopProxy::Jump(jump)) = &options.proxy {
+                self.notice_registry
+                    .set_jump_host(options.target.to_string(), jump.target.to_string());
             }
-            if let Some(master) = self.users_master(options, clock).await {
-                return Ok(Hop::System(Arc::new(master)));
+            if let Some(master) = self.users_master(options, timer).await {
+                return Ok(HopConnection::System(Arc::new(master)));
             }
-            self.log_in_anew(options, clock, reason_for_ssh).await
+            self.log_in_anew(options, timer, reason_for_ssh).await
         })
     }
 
     /// Like [`log_in`](Self::log_in), but does not use the user's ControlMaster.
     pub async fn log_in_anew(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
         reason_for_ssh: Option<&str>,
-    ) -> Result<Hop, Failure> {
+    ) -> ConnectResult<HopConnection> {
         let kind = AttemptKind::Login(options.without_alias());
-        let mut pass = self.gate.enter(kind, options, clock).await?;
-        let by_ssh = |invocation| self.log_in_by_ssh(invocation, clock);
-        let hop = match self.try_native_login(options, clock, reason_for_ssh).await {
-            Ok(wire) => Ok(Hop::Native(wire)),
-            Err(failure) => self.fall_back(failure, options, clock, by_ssh).await,
+        let mut permit = self.gate.enter(kind, options, timer).await?;
+        let by_ssh = |invocation| self.log_in_by_ssh(invocation, timer);
+        let hop = match self.try_native_login(options, timer, reason_for_ssh).await {
+            Ok(connection) => Ok(HopConnection::Native(connection)),
+            Err(failure) => self.fall_back(failure, options, timer, by_ssh).await,
         };
-        pass.report(hop.as_ref().map(drop).map_err(Failure::clone));
+        permit.report(hop.as_ref().map(drop).map_err(ConnectFailure::clone));
         if hop.is_ok() {
-            clock.remarks.clear();
+            timer.notices.clear();
         }
         hop
     }
 
-    /// Fails with [`Failure::Unknown`] if a key on the way is not on file.
-    pub async fn scan(&self, options: &Arc<Options>, clock: &Clock) -> Result<(), Failure> {
+    /// Fails with [`ConnectFailure::UnknownKey`] if a key on the way is not on file.
+    pub async fn scan(&self, options: &Arc<HopOptions>, timer: &ConnectTimer) -> ConnectResult<()> {
         let kind = AttemptKind::Scan(options.without_alias());
-        let mut pass = self.gate.enter(kind, options, clock).await?;
-        if pass.follows_success {
+        let mut permit = self.gate.enter(kind, options, timer).await?;
+        if permit.follows_success {
             tracing::debug!(host = %options, "an equal scan has just found the key on file");
             return Ok(());
         }
         let scan_by_ssh =
-            |invocation| self.share_proxy_refusal(system::scan(invocation, clock), options, clock);
-        let mut verdict = match Box::pin(self.scan_natively(options, clock)).await {
+            |invocation| self.share_proxy_refusal(system::scan(invocation, timer), options, timer);
+        let mut verdict = match Box::pin(self.scan_natively(options, timer)).await {
             Ok(()) => Ok(()),
-            Err(failure) => self.fall_back(failure, options, clock, scan_by_ssh).await,
+            Err(failure) => self.fall_back(failure, options, timer, scan_by_ssh).await,
         };
         // When `ssh` refuses the unknown key of a jump host, it does not tell us that key.
-        if let Err(Failure::Final(fault)) = &verdict
-            && let Some(Proxy::Jump(jump)) = &options.proxy
+        if let Err(ConnectFailure::Final(fault)) = &verdict
+            && let Some(HopProxy::Jump(jump)) = &options.proxy
             && fault.code == Code::HostKeyUnknown
-            && let Err(failure) = Box::pin(self.scan(jump, clock)).await
+            && let Err(failure) = Box::pin(self.scan(jump, timer)).await
         {
             verdict = Err(failure.of_jump_host(&jump.target.host));
         }
-        pass.report(verdict.clone());
+        permit.report(verdict.clone());
         verdict
     }
 
     /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.
     async fn try_native_login(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
         reason_for_ssh: Option<&str>,
-    ) -> Result<Arc<Wire>, Failure> {
+    ) -> ConnectResult<Arc<NativeConnection>> {
         self.offer(options)?;
         if let Some(reason) = reason_for_ssh {
-            return Err(Failure::unsupported(reason.to_owned()));
+            return Err(ConnectFailure::unsupported(reason.to_owned()));
         }
         if self.resolver.program().is_none() {
-            return self.log_in_natively(options, clock).await;
+            return self.log_in_natively(options, timer).await;
         }
-        if let Some(reason) = self.credentials.reason_for_ssh(options, clock).await {
-            return Err(Failure::unsupported(reason));
+        if let Some(reason) = self.credentials.reason_for_ssh(options, timer).await {
+            return Err(ConnectFailure::unsupported(reason));
         }
         // Any change to the host's settings gives the native client another try.
         let host_id = format!("{:?}", options.without_alias());
-        let listed_key = self.trust.listing(options).first_key();
+        let listed_key = self.trust.listing(options).likely_key();
         let sshd_id = listed_key.as_ref().map(|key| {
-            let any_address = Options { hostname: String::new(), ..options.without_alias() };
+            let any_address = HopOptions { hostname: String::new(), ..options.without_alias() };
             format!("{any_address:?} {}", key.fingerprint(HashAlg::Sha256))
         });
         let mut first_handshake = None;
         if let Some(id) = sshd_id.clone() {
             let kind = AttemptKind::FirstHandshake(id);
-            first_handshake = Some(self.gate.enter(kind, options, clock).await?);
+            first_handshake = Some(self.gate.enter(kind, options, timer).await?);
         }
-        let mut known = sshd_id.iter().chain([&host_id]).map(|id| self.memory.read(id));
+        let mut known = sshd_id.iter().chain([&host_id]).map(|id| self.state_store.read(id));
         if let Some(known) = known.find(|known: &KnownFallback| Timestamp::now() < known.until) {
-            return Err(Failure::unsupported(known.reason));
+            return Err(ConnectFailure::unsupported(known.reason));
         }
         let login = async {
-            let wire = Box::pin(self.log_in_natively(options, clock)).await;
-            if let Err(Failure::NeedsSsh { reason, at_any_address, .. }) = &wire {
+            let connection = Box::pin(self.log_in_natively(options, timer)).await;
+            if let Err(ConnectFailure::NeedsSsh { reason, at_any_address, .. }) = &connection {
                 let id = sshd_id.as_ref().filter(|_| *at_any_address).unwrap_or(&host_id);
-                let until = Timestamp::now() + FALLBACK_STANDS;
+                let until = Timestamp::now() + FALLBACK_LIFETIME;
                 let found = KnownFallback { reason: reason.clone(), until };
-                self.memory.update(id, |known| *known = found);
+                self.state_store.update(id, |known| *known = found);
             }
-            wire
+            connection
         };
-        let (Some(key), Some(mut pass)) = (listed_key, first_handshake) else { return login.await };
+        let (Some(key), Some(mut permit)) = (listed_key, first_handshake) else {
+            return login.await;
+        };
         let server = self.servers.with_key(&key, options, true);
-        let turn = server.wait_to_connect(options, clock).await.map_err(Failure::Refused)?;
-        let login = on_delay(LOGIN_TURN, login, || drop(turn));
-        let wire = pass.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
-        pass.report(Ok(()));
-        wire
+        let guard =
+            server.wait_to_connect(options, timer).await.map_err(ConnectFailure::Refused)?;
+        let login = on_delay(LOGIN_LOCK_LIMIT, login, || drop(guard));
+        let connection = permit.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
+        permit.report(Ok(()));
+        connection
     }
 }

@@ -8,26 +8,26 @@ use std::time::Duration;
 use russh::Preferred;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 
-use super::Connector;
+use super::HopConnector;
 use crate::transport::ssh::askpass::QuestionRelay;
-use crate::transport::ssh::auth::{Login, LoginStep};
-use crate::transport::ssh::config::{Options, Proxy};
-use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::auth::{LoginStep, NativeLogin};
+use crate::transport::ssh::config::{HopOptions, HopProxy};
+use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::gate::AttemptKind;
-use crate::transport::ssh::hop::{Hop, Stream, Wire, excuse_stalls};
+use crate::transport::ssh::hop::{HopConnection, NativeConnection, SshStream, pause_during_stalls};
 use crate::transport::ssh::penalties::ClientKind;
 use crate::transport::ssh::proxy_command;
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::timer::ConnectTimer;
 
 /// How long hosts wait to learn whether the bastion in their ProxyCommand lets the first one in.
 /// That one may be slow only because its own host is down.
 const PROXY_LOGIN_WAIT: Duration = Duration::from_secs(3);
 
-impl Connector {
+impl HopConnector {
     /// The algorithms to offer, if the native client can honour the route and the trust settings.
-    pub(super) fn offer(&self, options: &Arc<Options>) -> Result<Preferred, Failure> {
-        if let Some(setting) = options.foreign_settings.first() {
-            return Err(Failure::unsupported(format!("ssh_config sets {}", setting.key)));
+    pub(super) fn offer(&self, options: &Arc<HopOptions>) -> ConnectResult<Preferred> {
+        if let Some(setting) = options.ssh_only_settings.first() {
+            return Err(ConnectFailure::unsupported(format!("ssh_config sets {}", setting.key)));
         }
         let listing = self.trust.listing(options);
         listing.require_readable()?;
@@ -39,68 +39,74 @@ impl Connector {
 
     pub(super) async fn scan_natively(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-    ) -> Result<(), Failure> {
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<()> {
         self.offer(options)?;
         let attempt = async || {
-            let (wire, _slot) = self.open(options, clock).await?;
-            let verdict = self.trust.listing(options).check(wire.host_key(), wire.address);
-            self.servers.at(&wire).pay_for_no_login(clock).await;
+            let (connection, _slot) = self.open(options, timer).await?;
+            let verdict =
+                self.trust.listing(options).check(connection.host_key(), connection.address);
+            self.servers.at(&connection).record_no_login(timer).await;
             verdict
         };
-        self.handshakes.retry_dropped(options, clock, attempt).await
+        self.handshakes.retry_dropped(options, timer, attempt).await
     }
 
     pub(super) async fn log_in_natively(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-    ) -> Result<Arc<Wire>, Failure> {
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<Arc<NativeConnection>> {
         let has_ssh = self.resolver.program().is_some();
-        let login = Mutex::new(Login::new(&self.credentials, options, clock, has_ssh));
+        let login = Mutex::new(NativeLogin::new(&self.credentials, options, timer, has_ssh));
         let attempt = async || {
             loop {
-                let (wire, _slot) = self.open(options, clock).await?;
-                let jump = wire.through.as_ref().and_then(Hop::native);
+                let (connection, _slot) = self.open(options, timer).await?;
+                let jump = connection.jump_host.as_ref().and_then(HopConnection::native);
                 let mut login = login.lock().await;
                 let logged_in = tokio::select! {
-                    logged_in = self.authenticate(wire, &mut login, clock) => logged_in?,
-                    never = excuse_stalls(jump, clock, |_| pending()) => never,
+                    logged_in = self.authenticate(connection, &mut login, timer) => logged_in?,
+                    never = pause_during_stalls(jump, timer, |_| pending()) => never,
                 };
-                if let Some(wire) = logged_in {
-                    return Ok(wire);
+                if let Some(connection) = logged_in {
+                    return Ok(connection);
                 }
             }
         };
-        self.handshakes.retry_dropped(options, clock, attempt).await
+        self.handshakes.retry_dropped(options, timer, attempt).await
     }
 
     /// `None` when the login can go on only over a new connection.
     async fn authenticate(
         &self,
-        mut wire: Wire,
-        login: &mut Login<'_>,
-        clock: &Clock,
-    ) -> Result<Option<Arc<Wire>>, Failure> {
-        let options = wire.options.clone();
-        let server = self.servers.at(&wire);
+        mut connection: NativeConnection,
+        login: &mut NativeLogin<'_>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<Option<Arc<NativeConnection>>> {
+        let options = connection.options.clone();
+        let server = self.servers.at(&connection);
         let permission = async {
-            self.trust.listing(&options).admit(wire.host_key(), wire.address)?;
-            server.begin_login(ClientKind::Native, &options, clock).await.map_err(Failure::Refused)
+            self.trust
+                .listing(&options)
+                .check_or_record(connection.host_key(), connection.address)?;
+            server
+                .begin_login(ClientKind::Native, &options, timer)
+                .await
+                .map_err(ConnectFailure::Refused)
         };
         let mut pending_login = match permission.await {
             Ok(pending_login) => pending_login,
             Err(failure) => {
-                server.pay_for_no_login(clock).await;
+                server.record_no_login(timer).await;
                 return Err(failure);
             }
         };
-        clock.doing("logging in");
-        match login.run(&mut wire, &server, &mut pending_login.price).await? {
+        timer.set_step("logging in");
+        match login.run(&mut connection, &server, &mut pending_login.cost).await? {
             LoginStep::LoggedIn => {
                 pending_login.succeeded();
-                Ok(Some(wire.logged_in()))
+                Ok(Some(connection.logged_in()))
             }
             LoginStep::Reconnect => Ok(None),
         }
@@ -109,88 +115,88 @@ impl Connector {
     /// A connection whose keys have been exchanged, and its place among the unfinished logins.
     async fn open(
         &self,
-        options: &Arc<Options>,
-        clock: &Clock,
-    ) -> Result<(Wire, OwnedSemaphorePermit), Failure> {
+        options: &Arc<HopOptions>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<(NativeConnection, OwnedSemaphorePermit)> {
         let shared = match &options.proxy {
-            Some(Proxy::Jump(jump)) => Some(self.jump(jump, clock).await?),
+            Some(HopProxy::Jump(jump)) => Some(self.jump(jump, timer).await?),
             _ => None,
         };
-        let slot = self.handshakes.slot(options, clock).await;
-        let stallable = shared.as_ref().and_then(Hop::native);
-        let detour = tokio::select! {
-            wire = self.handshake(options, shared, clock) => return Ok((wire?, slot)),
-            hop = excuse_stalls(stallable, clock, |jump| self.detour(jump, clock.limit)) => hop,
+        let slot = self.handshakes.slot(options, timer).await;
+        let stallable = shared.as_ref().and_then(HopConnection::native);
+        let extra_login = tokio::select! {
+            connection = self.handshake(options, shared, timer) => return Ok((connection?, slot)),
+            hop = pause_during_stalls(stallable, timer, |jump| self.extra_login(jump, timer.limit)) => hop,
         };
-        let wire = self.handshake(options, Some(detour.clone()), clock).await?;
-        self.share(detour);
-        Ok((wire, slot))
+        let connection = self.handshake(options, Some(extra_login.clone()), timer).await?;
+        self.share_login(extra_login);
+        Ok((connection, slot))
     }
 
     async fn handshake(
         &self,
-        options: &Arc<Options>,
-        jump: Option<Hop>,
-        clock: &Clock,
-    ) -> Result<Wire, Failure> {
+        options: &Arc<HopOptions>,
+        jump: Option<HopConnection>,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<NativeConnection> {
         tracing::debug!(host = %options, "connecting");
         let offer = self.offer(options)?;
-        clock.remarks.clear();
-        clock.doing("connecting");
+        timer.notices.clear();
+        timer.set_step("connecting");
         let stream = match (&jump, &options.proxy) {
-            (Some(Hop::Native(jump)), _) => jump.open_tunnel(options).await?,
-            (Some(Hop::System(master)), _) => {
+            (Some(HopConnection::Native(jump)), _) => jump.open_tunnel(options).await?,
+            (Some(HopConnection::System(master)), _) => {
                 let name = "the tunnel through the jump host";
-                Stream::command(master.tunnel(options), name, options, clock)?
+                SshStream::command(master.tunnel(options), name, options, timer)?
             }
-            (None, Some(Proxy::Command(command))) => {
-                let handshake = Box::pin(self.handshake_by_command(command, options, offer, clock));
-                return self.share_proxy_refusal(handshake, options, clock).await;
+            (None, Some(HopProxy::Command(command))) => {
+                let handshake = Box::pin(self.handshake_by_command(command, options, offer, timer));
+                return self.share_proxy_refusal(handshake, options, timer).await;
             }
-            (None, _) => Stream::socket(options).await?,
+            (None, _) => SshStream::socket(options).await?,
         };
-        Wire::handshake(stream, jump, options.clone(), offer, clock).await
+        NativeConnection::handshake(stream, jump, options.clone(), offer, timer).await
     }
 
     /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
     pub(super) async fn share_proxy_refusal<T>(
         &self,
-        handshake: impl Future<Output = Result<T, Failure>>,
-        options: &Options,
-        clock: &Clock,
-    ) -> Result<T, Failure> {
+        handshake: impl Future<Output = ConnectResult<T>>,
+        options: &HopOptions,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<T> {
         let Some(words) = options.proxy_login() else { return handshake.await };
-        let mut pass = self.gate.enter(AttemptKind::ProxyLogin(words), options, clock).await?;
-        let wire = pass.lead_for(PROXY_LOGIN_WAIT, handshake).await;
-        pass.report(match &wire {
-            Err(refusal @ Failure::ProxyRefused(_)) => Err(refusal.clone()),
+        let mut permit = self.gate.enter(AttemptKind::ProxyLogin(words), options, timer).await?;
+        let connection = permit.lead_for(PROXY_LOGIN_WAIT, handshake).await;
+        permit.report(match &connection {
+            Err(refusal @ ConnectFailure::ProxyRefused(_)) => Err(refusal.clone()),
             _ => Ok(()),
         });
-        wire
+        connection
     }
 
     /// The questions of an `ssh` in the command come to us.
     async fn handshake_by_command(
         &self,
         command_line: &str,
-        options: &Arc<Options>,
+        options: &Arc<HopOptions>,
         offer: Preferred,
-        clock: &Clock,
-    ) -> Result<Wire, Failure> {
-        let prompts = &self.credentials.prompts;
+        timer: &ConnectTimer,
+    ) -> ConnectResult<NativeConnection> {
+        let questions = &self.credentials.questions;
         let mut command = proxy_command::in_shell(command_line, &self.env);
         let mut relay = None;
-        if prompts.can_ask(options) {
+        if questions.can_ask(options) {
             relay = Some(QuestionRelay::attach(&mut command).await?);
         }
         let questions = async {
             let Some(relay) = &mut relay else { return pending().await };
-            relay.serve(prompts, options, clock).await
+            relay.serve(questions, options, timer).await
         };
-        let stream = Stream::command(command, "ProxyCommand", options, clock)?;
+        let stream = SshStream::command(command, "ProxyCommand", options, timer)?;
         tokio::select! {
-            wire = Wire::handshake(stream, None, options.clone(), offer, clock) => wire,
-            fault = questions => Err(Failure::ProxyRefused(fault)),
+            connection = NativeConnection::handshake(stream, None, options.clone(), offer, timer) => connection,
+            fault = questions => Err(ConnectFailure::ProxyRefused(fault)),
         }
     }
 }

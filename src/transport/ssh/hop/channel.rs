@@ -9,27 +9,31 @@ use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
-use super::Wire;
+use super::NativeConnection;
 use crate::transport::{Exit, Process};
 
 /// Small, since a pipe keeps its largest size and a fleet has thousands.
-const PIPE: usize = 8 * 1024;
+const PIPE_BYTES: usize = 8 * 1024;
 
-pub fn start(wire: Arc<Wire>, channel: Channel<Msg>, command: &str) -> Process {
-    let (stdin, input) = duplex(PIPE);
-    let (stdout, output) = duplex(PIPE);
-    let (stderr, errors) = duplex(PIPE);
+pub fn start(connection: Arc<NativeConnection>, channel: Channel<Msg>, command: &str) -> Process {
+    let (stdin, input) = duplex(PIPE_BYTES);
+    let (stdout, output) = duplex(PIPE_BYTES);
+    let (stderr, errors) = duplex(PIPE_BYTES);
     let (mut ended, exit) = oneshot::channel();
     let command = command.to_owned();
     tokio::spawn(async move {
         let (reader, writer) = channel.split();
         // A write that waits for the window does not wake when the channel or the link closes.
         let sending = async {
-            wire.end.token.run_until_cancelled(send(&wire, &writer, command, input)).await;
+            connection
+                .end
+                .token
+                .run_until_cancelled(send(&connection, &writer, command, input))
+                .await;
             std::future::pending().await
         };
         let exit = tokio::select! {
-            exit = receive(&wire, reader, output, errors) => Some(exit),
+            exit = receive(&connection, reader, output, errors) => Some(exit),
             () = ended.closed() => None,
             () = sending => None,
         };
@@ -47,19 +51,19 @@ pub fn start(wire: Arc<Wire>, channel: Channel<Msg>, command: &str) -> Process {
 
 /// Waits for no reply, so the command and its first input cross in one round trip.
 async fn send(
-    wire: &Wire,
+    connection: &NativeConnection,
     writer: &ChannelWriteHalf<Msg>,
     command: String,
     input: DuplexStream,
 ) -> Result<(), russh::Error> {
-    if wire.forward_agent() {
+    if connection.forward_agent() {
         writer.agent_forward(false).await?;
     }
-    for (name, value) in &wire.options.env {
+    for (name, value) in &connection.options.env {
         writer.set_env(false, name, value).await?;
     }
     writer.exec(true, command).await?;
-    let mut input = ReaderStream::with_capacity(input, PIPE);
+    let mut input = ReaderStream::with_capacity(input, PIPE_BYTES);
     while let Some(bytes) = input.next().await {
         writer.data_bytes(bytes?).await?;
     }
@@ -67,7 +71,7 @@ async fn send(
 }
 
 async fn receive(
-    wire: &Wire,
+    connection: &NativeConnection,
     mut reader: ChannelReadHalf,
     mut output: DuplexStream,
     mut errors: DuplexStream,
@@ -103,6 +107,6 @@ async fn receive(
     // A status can overtake the last output, so alone it does not show that we have it all.
     match exit {
         Some(exit) if all_read => exit,
-        _ => Exit::Lost(wire.end.reason().await),
+        _ => Exit::Lost(connection.end.reason().await),
     }
 }

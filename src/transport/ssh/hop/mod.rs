@@ -8,12 +8,12 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::native::Wire;
-pub use self::stream::Stream;
-use super::config::Options;
+pub use self::native::NativeConnection;
+pub use self::stream::SshStream;
+use super::config::HopOptions;
 use super::faults::cannot_connect;
-use super::system::{Master, THROUGH_SSH};
-use super::timer::Clock;
+use super::system::{ControlMaster, THROUGH_SSH};
+use super::timer::ConnectTimer;
 use crate::protocol::Fault;
 use crate::transport::Process;
 
@@ -22,29 +22,29 @@ const PING_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A login on one machine: the target, or a jump host on the way to it.
 #[derive(Clone)]
-pub enum Hop {
-    Native(Arc<Wire>),
-    System(Arc<Master>),
+pub enum HopConnection {
+    Native(Arc<NativeConnection>),
+    System(Arc<ControlMaster>),
 }
 
-impl Hop {
-    pub fn options(&self) -> &Arc<Options> {
+impl HopConnection {
+    pub fn options(&self) -> &Arc<HopOptions> {
         match self {
-            Self::Native(wire) => &wire.options,
+            Self::Native(connection) => &connection.options,
             Self::System(master) => master.options(),
         }
     }
 
-    pub fn native(&self) -> Option<Arc<Wire>> {
+    pub fn native(&self) -> Option<Arc<NativeConnection>> {
         match self {
-            Self::Native(wire) => Some(wire.clone()),
+            Self::Native(connection) => Some(connection.clone()),
             Self::System(_) => None,
         }
     }
 
     pub fn is_closed(&self) -> bool {
         match self {
-            Self::Native(wire) => wire.handle.is_closed(),
+            Self::Native(connection) => connection.handle.is_closed(),
             Self::System(master) => master.is_closed(),
         }
     }
@@ -53,29 +53,33 @@ impl Hop {
     pub fn fallback(&self) -> Option<String> {
         match self {
             Self::System(master) => Some(format!("{THROUGH_SSH}{}", master.reason())),
-            Self::Native(wire) => {
-                let jump = wire.through.as_ref()?;
+            Self::Native(connection) => {
+                let jump = connection.jump_host.as_ref()?;
                 Some(format!("jump host {} {}", jump.options().target.host, jump.fallback()?))
             }
         }
     }
 
     /// `None` if the host allows no more sessions on this login.
-    pub async fn exec(&self, command: &str, clock: &Clock) -> Result<Option<Process>, Fault> {
-        clock.doing("opening a session");
-        let wire = match self {
-            Self::Native(wire) => wire,
+    pub async fn exec(
+        &self,
+        command: &str,
+        timer: &ConnectTimer,
+    ) -> Result<Option<Process>, Fault> {
+        timer.set_step("opening a session");
+        let connection = match self {
+            Self::Native(connection) => connection,
             Self::System(master) => return master.exec(command).await,
         };
-        let jump = wire.through.as_ref().and_then(Self::native);
+        let jump = connection.jump_host.as_ref().and_then(Self::native);
         let opened = tokio::select! {
-            opened = wire.handle.channel_open_session() => opened,
-            never = excuse_stalls(jump, clock, |_| pending()) => never,
+            opened = connection.handle.channel_open_session() => opened,
+            never = pause_during_stalls(jump, timer, |_| pending()) => never,
         };
         match opened {
-            Ok(channel) => Ok(Some(channel::start(wire.clone(), channel, command))),
+            Ok(channel) => Ok(Some(channel::start(connection.clone(), channel, command))),
             Err(russh::Error::ChannelOpenFailure(_)) => Ok(None),
-            Err(_) => Err(cannot_connect(wire.end.reason().await)),
+            Err(_) => Err(cannot_connect(connection.end.reason().await)),
         }
     }
 }
@@ -83,16 +87,16 @@ impl Hop {
 /// sshd serves none of a connection's tunnels while it looks up the name for one of them. That time is
 /// not this host's, so its clock stands whenever the jump host owes us an answer. Ends only if
 /// `meanwhile` does before that answer comes.
-pub async fn excuse_stalls<F: Future>(
-    jump: Option<Arc<Wire>>,
-    clock: &Clock,
-    meanwhile: impl Fn(Arc<Wire>) -> F,
+pub async fn pause_during_stalls<F: Future>(
+    jump: Option<Arc<NativeConnection>>,
+    timer: &ConnectTimer,
+    meanwhile: impl Fn(Arc<NativeConnection>) -> F,
 ) -> F::Output {
     let Some(jump) = jump else { return pending().await };
     loop {
         tokio::time::sleep(PING_INTERVAL).await;
         tokio::select! {
-            _ = clock.paused(jump.handle.send_ping()) => {}
+            _ = timer.paused(jump.handle.send_ping()) => {}
             done = meanwhile(jump.clone()) => return done,
         }
     }

@@ -13,92 +13,92 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Hop, Stream};
+use super::{HopConnection, SshStream};
 use crate::protocol::{Code, Fault};
 use crate::text::one_line;
 use crate::transport::Remarks;
 use crate::transport::notices::StderrReader;
 use crate::transport::ssh::config::release;
-use crate::transport::ssh::config::{Options, Release};
-use crate::transport::ssh::failure::Failure;
-use crate::transport::ssh::faults::{cannot_connect, dropped, is_drop_notice};
+use crate::transport::ssh::config::{HopOptions, OpenSshRelease};
+use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
+use crate::transport::ssh::faults::{cannot_connect, dropped_fault, is_drop_notice};
 use crate::transport::ssh::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::timer::ConnectTimer;
 
 /// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
-const WINDOW: u32 = 256 * 1024;
+const WINDOW_BYTES: u32 = 256 * 1024;
 /// Each connection keeps buffers the size of the largest packet that it has had.
-const PACKET: u32 = 16 * 1024;
+const PACKET_BYTES: u32 = 16 * 1024;
 /// Messages other than data that a channel may have waiting before the whole connection stalls.
-const BACKLOG: usize = 4096;
+const CHANNEL_BACKLOG: usize = 4096;
 const FORWARDED_AGENTS: usize = 32;
 
-pub struct Wire {
-    pub handle: Handle<Handler>,
-    pub options: Arc<Options>,
+pub struct NativeConnection {
+    pub handle: Handle<RusshHandler>,
+    pub options: Arc<HopOptions>,
     pub address: Option<IpAddr>,
-    pub through: Option<Hop>,
+    pub jump_host: Option<HopConnection>,
     /// Set if the server says that it is OpenSSH.
-    pub release: Option<Release>,
-    pub end: Arc<End>,
+    pub release: Option<OpenSshRelease>,
+    pub end: Arc<ConnectionEnd>,
     /// Whether the login had more to it than keys that sign by themselves.
-    pub took_a_person: bool,
-    shared: Arc<Shared>,
+    pub needed_user: bool,
+    shared: Arc<HandlerState>,
     /// Until the login is done, dropping the wire cuts it, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
 }
 
 #[derive(Default)]
-pub struct End {
+pub struct ConnectionEnd {
     pub token: CancellationToken,
     /// Set when the host ended it on purpose.
-    said: OnceLock<String>,
+    host_reason: OnceLock<String>,
     error: OnceLock<String>,
     /// Set when russh ended it over a message that it could not read.
     unreadable: OnceLock<String>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct HandlerState {
     host_key: OnceLock<PublicKeyOrCertificate>,
     /// Set only once the host is trusted and we have logged in.
     agent: OnceLock<(PathBuf, Option<AgentSessionBinding>)>,
 }
 
-pub struct Handler {
-    end: Arc<End>,
-    shared: Arc<Shared>,
+pub struct RusshHandler {
+    end: Arc<ConnectionEnd>,
+    shared: Arc<HandlerState>,
     agents: Arc<Semaphore>,
-    remarks: Remarks,
+    notices: Remarks,
 }
 
-impl Wire {
+impl NativeConnection {
     /// Exchanges keys. The host has then proved that it holds [`host_key`](Self::host_key), which
     /// the caller must judge before it sends anything.
     pub async fn handshake(
-        mut stream: Stream,
-        through: Option<Hop>,
-        options: Arc<Options>,
+        mut stream: SshStream,
+        jump_host: Option<HopConnection>,
+        options: Arc<HopOptions>,
         preferred: Preferred,
-        clock: &Clock,
-    ) -> Result<Self, Failure> {
-        clock.doing("waiting for the SSH handshake");
+        timer: &ConnectTimer,
+    ) -> ConnectResult<Self> {
+        timer.set_step("waiting for the SSH handshake");
         let mut config = client::Config::default();
         config.client_id =
             SshId::Standard(concat!("SSH-2.0-codexfleet_", env!("CARGO_PKG_VERSION")).into());
         config.preferred = preferred;
-        config.window_size = WINDOW;
-        config.maximum_packet_size = PACKET;
-        config.channel_buffer_size = BACKLOG;
+        config.window_size = WINDOW_BYTES;
+        config.maximum_packet_size = PACKET_BYTES;
+        config.channel_buffer_size = CHANNEL_BACKLOG;
         config.keepalive_interval = Some(options.alive_interval);
         config.keepalive_max = options.alive_count as usize;
-        let end = Arc::<End>::default();
-        let shared = Arc::<Shared>::default();
+        let end = Arc::<ConnectionEnd>::default();
+        let shared = Arc::<HandlerState>::default();
         let agents = Arc::new(Semaphore::new(FORWARDED_AGENTS));
-        let remarks = clock.remarks.clone();
-        let version = stream.watch_greeting(remarks.clone());
-        let handler = Handler { end: end.clone(), shared: shared.clone(), agents, remarks };
-        let unfinished = Some(stream.sever.clone().drop_guard());
+        let notices = timer.notices.clone();
+        let version = stream.watch_greeting(notices.clone());
+        let handler = RusshHandler { end: end.clone(), shared: shared.clone(), agents, notices };
+        let unfinished = Some(stream.cancel.clone().drop_guard());
         let address = stream.address;
         let proxy = stream.proxy.take();
         match client::connect_stream(Arc::new(config), stream, handler).await {
@@ -106,15 +106,15 @@ impl Wire {
                 handle,
                 options,
                 address,
-                through,
+                jump_host,
                 release: version.get().and_then(|version| release(version)),
                 end,
-                took_a_person: false,
+                needed_user: false,
                 shared,
                 unfinished,
             }),
             Err(Error::Disconnect | Error::HUP | Error::IO(_)) if version.get().is_none() => {
-                Err(explain_early_close(&options, proxy, clock).await)
+                Err(explain_early_close(&options, proxy, timer).await)
             }
             Err(error) => Err(explain(error, &options, &end).await.in_handshake()),
         }
@@ -125,7 +125,7 @@ impl Wire {
     }
 
     /// Opens a stream through this jump host to the host of `options`.
-    pub async fn open_tunnel(&self, options: &Options) -> Result<Stream, Failure> {
+    pub async fn open_tunnel(&self, options: &HopOptions) -> ConnectResult<SshStream> {
         let port = options.port;
         let tunnel = self.handle.channel_open_direct_tcpip(
             &options.hostname,
@@ -135,7 +135,7 @@ impl Wire {
         );
         match tunnel.await {
             Ok(channel) => {
-                Ok(Stream::new(channel.into_stream(), options, self.end.token.child_token()))
+                Ok(SshStream::new(channel.into_stream(), options, self.end.token.child_token()))
             }
             Err(Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
                 Err(cannot_connect("the jump host does not allow forwarding to the host")
@@ -148,7 +148,7 @@ impl Wire {
             }
             Err(_) => {
                 let why = self.end.reason().await;
-                Err(Failure::Dropped(cannot_connect(format!("lost the jump host: {why}"))))
+                Err(ConnectFailure::Dropped(cannot_connect(format!("lost the jump host: {why}"))))
             }
         }
     }
@@ -169,19 +169,19 @@ impl Wire {
     }
 }
 
-impl End {
+impl ConnectionEnd {
     /// Waits for the end.
     pub async fn reason(&self) -> String {
         self.token.cancelled().await;
-        match (self.said.get(), self.error.get()) {
-            (Some(said), _) => format!("the host disconnected: {said}"),
+        match (self.host_reason.get(), self.error.get()) {
+            (Some(host_reason), _) => format!("the host disconnected: {host_reason}"),
             (_, Some(error)) => error.clone(),
             _ => "the connection closed".into(),
         }
     }
 
-    pub fn said(&self) -> Option<&str> {
-        self.said.get().map(String::as_str)
+    pub fn host_reason(&self) -> Option<&str> {
+        self.host_reason.get().map(String::as_str)
     }
 
     /// What russh said of a message that it could not read.
@@ -190,7 +190,7 @@ impl End {
     }
 }
 
-impl client::Handler for Handler {
+impl client::Handler for RusshHandler {
     type Error = Error;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Error> {
@@ -202,7 +202,7 @@ impl client::Handler for Handler {
 
     /// Tailscale's and others' login links come this way.
     async fn auth_banner(&mut self, banner: &str, _: &mut Session) -> Result<(), Error> {
-        self.remarks.hear_line(banner);
+        self.notices.append_line(banner);
         Ok(())
     }
 
@@ -232,29 +232,29 @@ impl client::Handler for Handler {
     async fn disconnected(&mut self, reason: DisconnectReason<Error>) -> Result<(), Error> {
         let _ = match reason {
             DisconnectReason::ReceivedDisconnect(info) => {
-                self.end.said.set(one_line(&info.message, 300))
+                self.end.host_reason.set(one_line(&info.message, 300))
             }
             DisconnectReason::Error(Error::NoAuthMethod) => {
-                self.end.said.set("it offers no login method that we have".into())
+                self.end.host_reason.set("it offers no login method that we have".into())
             }
             DisconnectReason::Error(error) => {
                 if is_unreadable(&error) {
                     let _ = self.end.unreadable.set(one_line(&error.to_string(), 200));
                 }
-                self.end.error.set(in_words(&error))
+                self.end.error.set(describe_error(&error))
             }
         };
         Ok(())
     }
 }
 
-impl Drop for Handler {
+impl Drop for RusshHandler {
     fn drop(&mut self) {
         self.end.token.cancel();
     }
 }
 
-fn in_words(error: &Error) -> String {
+fn describe_error(error: &Error) -> String {
     use std::io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
     match error {
         Error::KeepaliveTimeout => "the host stopped answering".into(),
@@ -285,18 +285,18 @@ fn is_unreadable(error: &Error) -> bool {
 
 /// The stream ended before the server had given its version.
 async fn explain_early_close(
-    options: &Options,
+    options: &HopOptions,
     proxy: Option<(&str, StderrReader)>,
-    clock: &Clock,
-) -> Failure {
+    timer: &ConnectTimer,
+) -> ConnectFailure {
     let Some((name, stderr)) = proxy else {
-        let words = clock.remarks.text();
+        let words = timer.notices.text();
         let quoted = if is_drop_notice(&words) { "" } else { &words };
-        return Failure::Dropped(dropped(&words).quoting(quoted));
+        return ConnectFailure::Dropped(dropped_fault(&words).quoting(quoted));
     };
     let words = stderr.finish().await;
     if is_drop_notice(&words) {
-        return Failure::Dropped(dropped(&words));
+        return ConnectFailure::Dropped(dropped_fault(&words));
     }
     if words.contains(TUNNEL_REFUSED) {
         return no_tunnel(options.port).into();
@@ -304,20 +304,22 @@ async fn explain_early_close(
     let fault =
         cannot_connect(format!("{name} ended before the SSH handshake did")).quoting(&words);
     if words.contains("_exchange_identification") {
-        Failure::Dropped(Fault { hint: dropped(&words).hint, ..fault })
+        ConnectFailure::Dropped(Fault { hint: dropped_fault(&words).hint, ..fault })
     } else if is_refusal_by_ssh(&words) {
-        Failure::ProxyRefused(fault.hint("mend the login that the `ssh` in ProxyCommand makes"))
+        ConnectFailure::ProxyRefused(
+            fault.hint("mend the login that the `ssh` in ProxyCommand makes"),
+        )
     } else if words.is_empty() && options.proxy_login().is_none() {
-        Failure::Dropped(fault)
+        ConnectFailure::Dropped(fault)
     } else {
         // A command that fails with a reason of its own, such as a lapsed login, is run once. So is
         // a silent `ssh`, whose login may have been refused.
-        Failure::Final(fault)
+        ConnectFailure::Final(fault)
     }
 }
 
-async fn explain(error: Error, options: &Options, end: &End) -> Failure {
-    let needs_ssh = |reason| Failure::needs_ssh(Code::ConnectFailed, reason);
+async fn explain(error: Error, options: &HopOptions, end: &ConnectionEnd) -> ConnectFailure {
+    let needs_ssh = |reason| ConnectFailure::needs_ssh(Code::ConnectFailed, reason);
     match error {
         Error::NoCommonAlgo { kind, theirs, .. } if options.algorithms.allows(&kind, &theirs) => {
             needs_ssh(format!("the native client has no {kind:?} algorithm that the host offers"))
@@ -325,15 +327,15 @@ async fn explain(error: Error, options: &Options, end: &End) -> Failure {
         Error::NoCommonAlgo { kind, theirs, .. } => {
             let theirs = one_line(&theirs.join(","), 500);
             let message = format!("no {kind:?} algorithm in common; the host offers {theirs}");
-            Failure::Refused(cannot_connect(message).hint("allow one of them in ssh_config"))
+            ConnectFailure::Refused(cannot_connect(message).hint("allow one of them in ssh_config"))
         }
-        Error::Version => Failure::NeedsSsh {
+        Error::Version => ConnectFailure::NeedsSsh {
             reason: "the native client cannot read the host's greeting".to_owned(),
             otherwise: cannot_connect("what answers on the port is not an SSH server"),
             at_any_address: true,
         },
-        Error::Disconnect | Error::HUP | Error::IO(_) if end.said().is_some() => {
-            Failure::Refused(cannot_connect(end.reason().await))
+        Error::Disconnect | Error::HUP | Error::IO(_) if end.host_reason().is_some() => {
+            ConnectFailure::Refused(cannot_connect(end.reason().await))
         }
         Error::Disconnect | Error::HUP | Error::IO(_) => {
             cannot_connect("the host closed the connection during the SSH handshake").into()
@@ -342,6 +344,8 @@ async fn explain(error: Error, options: &Options, end: &End) -> Failure {
             let error = one_line(&error.to_string(), 200);
             needs_ssh(format!("the native client cannot read the host's handshake ({error})"))
         }
-        error => Failure::Refused(cannot_connect(format!("the SSH handshake failed: {error}"))),
+        error => {
+            ConnectFailure::Refused(cannot_connect(format!("the SSH handshake failed: {error}")))
+        }
     }
 }

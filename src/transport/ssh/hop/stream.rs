@@ -20,10 +20,10 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use crate::protocol::Fault;
 use crate::transport::Remarks;
 use crate::transport::notices::StderrReader;
-use crate::transport::ssh::config::{Family, Options};
-use crate::transport::ssh::failure::Failure;
+use crate::transport::ssh::config::{AddressFamily, HopOptions};
+use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::faults::{bad_config, cannot_connect};
-use crate::transport::ssh::timer::Clock;
+use crate::transport::ssh::timer::ConnectTimer;
 
 /// How long one address has before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -31,28 +31,28 @@ const GREETING_LINE_LIMIT: usize = 2048;
 
 /// russh's task cannot be stopped from outside, and sends no keepalive while a write is blocked. So
 /// the stream itself fails when it is severed, or when a write has been stuck for too long.
-pub struct Stream {
+pub struct SshStream {
     /// The far end, when there is no proxy.
     pub address: Option<IpAddr>,
-    pub sever: CancellationToken,
+    pub cancel: CancellationToken,
     /// The name and the stderr of the command that carries it.
     pub proxy: Option<(&'static str, StderrReader)>,
     greeting: Option<GreetingReader>,
-    io: Pin<Box<dyn Io>>,
-    severed: Pin<Box<WaitForCancellationFutureOwned>>,
-    patience: Duration,
+    io: Pin<Box<dyn DuplexIo>>,
+    canceled: Pin<Box<WaitForCancellationFutureOwned>>,
+    write_timeout: Duration,
     stuck: Option<BoxFuture<'static, ()>>,
-    _command: Option<HangUp>,
+    _command: Option<HangUpOnDrop>,
 }
 
-pub(super) trait Io: AsyncRead + AsyncWrite + Send {}
-impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
+pub(super) trait DuplexIo: AsyncRead + AsyncWrite + Send {}
+impl<T: AsyncRead + AsyncWrite + Send> DuplexIo for T {}
 
 /// Reads along with russh up to the server's version, since russh tells us neither that version
 /// nor the lines before it when the handshake fails.
 struct GreetingReader {
     line: Vec<u8>,
-    remarks: Remarks,
+    notices: Remarks,
     version: Arc<OnceLock<String>>,
 }
 
@@ -68,22 +68,22 @@ impl GreetingReader {
                 if line.starts_with("SSH-") {
                     let _ = self.version.set(line);
                 } else {
-                    self.remarks.hear_line(&line);
+                    self.notices.append_line(&line);
                 }
             }
         }
     }
 }
 
-impl Stream {
-    pub async fn socket(options: &Options) -> Result<Self, Failure> {
+impl SshStream {
+    pub async fn socket(options: &HopOptions) -> ConnectResult<Self> {
         let found = tokio::net::lookup_host((&*options.hostname, options.port)).await;
         let found =
             found.map_err(|error| cannot_connect(format!("cannot resolve the name: {error}")))?;
         let mut addresses = found.filter(|address| match options.family {
-            Family::Any => true,
-            Family::V4 => address.is_ipv4(),
-            Family::V6 => address.is_ipv6(),
+            AddressFamily::Any => true,
+            AddressFamily::V4 => address.is_ipv4(),
+            AddressFamily::V6 => address.is_ipv6(),
         });
         let mut attempts = FuturesUnordered::new();
         let mut last_error = None;
@@ -92,7 +92,7 @@ impl Stream {
             match tokio::time::timeout(HEAD_START, attempts.next()).await {
                 Ok(Some(Ok(socket))) => break socket,
                 Ok(Some(Err(error))) => last_error = Some(error),
-                Ok(None) => return Err(unconnected(last_error, options.port)),
+                Ok(None) => return Err(connect_failure(last_error, options.port)),
                 Err(_still_trying) => {}
             }
         };
@@ -104,8 +104,8 @@ impl Stream {
     pub fn command(
         mut command: Command,
         name: &'static str,
-        options: &Options,
-        clock: &Clock,
+        options: &HopOptions,
+        timer: &ConnectTimer,
     ) -> Result<Self, Fault> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // Ctrl-C must reach only us, or the link would go before we could stop its turn.
@@ -116,41 +116,47 @@ impl Stream {
         let stdin = child.stdin.take().expect("stdin is piped");
         let stdout = child.stdout.take().expect("stdout is piped");
         Ok(Self {
-            proxy: Some((name, StderrReader::start(&mut child, &clock.remarks))),
-            _command: Some(HangUp(child)),
+            proxy: Some((name, StderrReader::start(&mut child, &timer.notices))),
+            _command: Some(HangUpOnDrop(child)),
             ..Self::new(tokio::io::join(stdout, stdin), options, CancellationToken::new())
         })
     }
 
     /// Gives the cell that will hold the server's version. Lines before it go to `remarks`.
-    pub fn watch_greeting(&mut self, remarks: Remarks) -> Arc<OnceLock<String>> {
-        let greeting = GreetingReader { line: Vec::new(), remarks, version: Arc::default() };
+    pub fn watch_greeting(&mut self, notices: Remarks) -> Arc<OnceLock<String>> {
+        let greeting = GreetingReader { line: Vec::new(), notices, version: Arc::default() };
         self.greeting.insert(greeting).version.clone()
     }
 
-    pub(super) fn new(io: impl Io + 'static, options: &Options, sever: CancellationToken) -> Self {
+    pub(super) fn new(
+        io: impl DuplexIo + 'static,
+        options: &HopOptions,
+        cancel: CancellationToken,
+    ) -> Self {
         Self {
             address: None,
             proxy: None,
             greeting: None,
             io: Box::pin(io),
-            severed: Box::pin(sever.clone().cancelled_owned()),
-            sever,
-            patience: options.alive_interval.saturating_mul(options.alive_count.saturating_add(1)),
+            canceled: Box::pin(cancel.clone().cancelled_owned()),
+            cancel,
+            write_timeout: options
+                .alive_interval
+                .saturating_mul(options.alive_count.saturating_add(1)),
             stuck: None,
             _command: None,
         }
     }
 
     fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        match self.severed.as_mut().poll(cx) {
+        match self.canceled.as_mut().poll(cx) {
             Poll::Ready(()) => Err(io::Error::other("the connection to the jump host was lost")),
             Poll::Pending => Ok(()),
         }
     }
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for SshStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -169,7 +175,7 @@ impl AsyncRead for Stream {
     }
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for SshStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -180,8 +186,8 @@ impl AsyncWrite for Stream {
             return written;
         }
         self.check(cx)?;
-        let patience = self.patience;
-        let stuck = self.stuck.get_or_insert_with(|| Box::pin(crate::clock::sleep(patience)));
+        let write_timeout = self.write_timeout;
+        let stuck = self.stuck.get_or_insert_with(|| Box::pin(crate::clock::sleep(write_timeout)));
         stuck.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 
@@ -196,9 +202,9 @@ impl AsyncWrite for Stream {
 }
 
 /// Some proxies do not end when their pipes close, so OpenSSH hangs up on them too.
-struct HangUp(Child);
+struct HangUpOnDrop(Child);
 
-impl Drop for HangUp {
+impl Drop for HangUpOnDrop {
     fn drop(&mut self) {
         if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = rustix::process::kill_process_group(group, Signal::HUP);
@@ -215,13 +221,13 @@ async fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<TcpStr
     socket.connect(address).await
 }
 
-fn unconnected(error: Option<io::Error>, port: u16) -> Failure {
+fn connect_failure(error: Option<io::Error>, port: u16) -> ConnectFailure {
     let Some(error) = error else {
         return cannot_connect("the name has no address of the AddressFamily asked for").into();
     };
     let fault = cannot_connect(format!("cannot connect to port {port}: {error}"));
     if error.kind() == io::ErrorKind::ConnectionReset {
-        Failure::Dropped(fault)
+        ConnectFailure::Dropped(fault)
     } else if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) {
         fault.hint("lower `--parallel`, or raise the limit with `ulimit -n`").into()
     } else {

@@ -4,8 +4,8 @@
 use super::{SshInvocation, THROUGH_SSH};
 use crate::protocol::{Code, Fault, Hint, hint};
 use crate::text::quote;
-use crate::transport::ssh::failure::Failure;
-use crate::transport::ssh::faults::{cannot_connect, dropped};
+use crate::transport::ssh::failure::ConnectFailure;
+use crate::transport::ssh::faults::{cannot_connect, dropped_fault};
 
 /// How many of the last lines are quoted.
 const QUOTED_LINES: usize = 8;
@@ -27,7 +27,11 @@ fn is_refused_login(words: &str) -> bool {
     words.contains("Permission denied (") || words.contains("Too many authentication failures")
 }
 
-pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str) -> Failure {
+pub(super) fn failure(
+    invocation: &SshInvocation,
+    code: Option<i32>,
+    words: &str,
+) -> ConnectFailure {
     let lines: Vec<_> = words.lines().filter(|line| !line.starts_with('@')).collect();
     let last_lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
     // Equal failures of several hosts must fold.
@@ -39,7 +43,7 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
         fault.quoting(&route).quoting(&last_lines)
     };
     let refused = |code, message: &str, hint: Hint| {
-        Failure::Refused(detailed(Fault::new(code, message).hint(hint)))
+        ConnectFailure::Refused(detailed(Fault::new(code, message).hint(hint)))
     };
     let is_of_closing = |line: &&str| {
         ["_exchange_identification", "Connection closed by", "Connection reset by"]
@@ -50,12 +54,16 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
     let ended_early = words.contains("_exchange_identification: Connection ")
         || words.contains("_exchange_identification: read: ");
     if ended_early && lines.iter().all(is_of_closing) {
-        Failure::Dropped(detailed(dropped(words)))
+        ConnectFailure::Dropped(detailed(dropped_fault(words)))
     } else if ended_early && words.contains(TUNNEL_REFUSED) {
-        Failure::Final(detailed(no_tunnel(invocation.options.port)))
+        ConnectFailure::Final(detailed(no_tunnel(invocation.options.port)))
     } else if ended_early {
         let fault = detailed(cannot_connect("ProxyCommand ended before the SSH handshake did"));
-        if is_refusal_by_ssh(words) { Failure::ProxyRefused(fault) } else { Failure::Final(fault) }
+        if is_refusal_by_ssh(words) {
+            ConnectFailure::ProxyRefused(fault)
+        } else {
+            ConnectFailure::Final(fault)
+        }
     } else if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
         let hint = hint!["give the host a new key, then run ", HostsTrust];
         refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
@@ -77,10 +85,12 @@ pub(super) fn failure(invocation: &SshInvocation, code: Option<i32>, words: &str
     } else if code.is_some_and(|code| code != 255) {
         let fault = cannot_connect("the account's shell ended as soon as we had logged in")
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");
-        Failure::Final(detailed(fault))
+        ConnectFailure::Final(detailed(fault))
     } else if words.contains("Connection closed by ") {
-        Failure::Refused(detailed(cannot_connect("the host closed the connection before a login")))
+        ConnectFailure::Refused(detailed(cannot_connect(
+            "the host closed the connection before a login",
+        )))
     } else {
-        Failure::Final(detailed(cannot_connect("`ssh` could not connect")))
+        ConnectFailure::Final(detailed(cannot_connect("`ssh` could not connect")))
     }
 }

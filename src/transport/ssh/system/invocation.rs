@@ -6,37 +6,37 @@ use std::sync::Arc;
 
 use tokio::process::Command;
 
-use super::Master;
+use super::ControlMaster;
 use crate::protocol::Fault;
 use crate::text::quote_all;
-use crate::transport::ssh::Env;
-use crate::transport::ssh::config::{HopRole, NewKeys, Options, Proxy};
+use crate::transport::ssh::ControllerEnv;
+use crate::transport::ssh::config::{HopOptions, HopProxy, HopRole, NewKeyPolicy};
 use crate::transport::ssh::faults::cannot_connect;
 use crate::transport::ssh::proxy_command::without_quiet;
 
 /// Leaves out what the native client leaves out, as `scp` does.
-const ALWAYS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
+const COMMON_FLAGS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
     -oRemoteCommand=none -oControlPersist=no -oUpdateHostKeys=no -oConnectTimeout=0 \
     -oVisualHostKey=no";
 /// Stops `ssh` from making a connection of its own when the master refuses or is gone.
-const ONLY_THE_MASTER: &str =
+const MASTER_ONLY_FLAGS: &str =
     "-oControlMaster=no -oBatchMode=yes -oProxyCommand=false -oProxyUseFdpass=no -oLogLevel=ERROR";
 
-type Words = Vec<OsString>;
+type CommandWords = Vec<OsString>;
 
 /// How to run `ssh` for one host.
 pub struct SshInvocation {
     pub program: PathBuf,
-    pub env: Arc<Env>,
-    pub options: Arc<Options>,
+    pub env: Arc<ControllerEnv>,
+    pub options: Arc<HopOptions>,
     /// Our login on the host's jump host, which `ssh` then uses in place of its own.
-    pub jump: Option<Arc<Master>>,
+    pub jump: Option<Arc<ControlMaster>>,
     /// Why the native client is not used.
     pub reason: String,
 }
 
 impl SshInvocation {
-    pub(super) fn command(&self, words: Words) -> Command {
+    pub(super) fn command(&self, words: CommandWords) -> Command {
         let mut command = Command::new(&words[0]);
         // Ctrl-C must reach only us, or the link would go before we could stop its turn.
         command.args(&words[1..]).env_clear().envs(&*self.env).process_group(0);
@@ -49,7 +49,7 @@ impl SshInvocation {
 
     /// A master. On a target it runs an idle `sh`, so that the same `Match` blocks apply to it as
     /// to our commands. Only the verbose log tells a dropped connection from a refused one.
-    pub(super) fn login(&self, socket: &Path) -> Words {
+    pub(super) fn login(&self, socket: &Path) -> CommandWords {
         let flags = "-oControlMaster=yes -oLogLevel=VERBOSE";
         match self.options.role {
             HopRole::Target => self.words(flags, [control_path(socket)], Some("sh")),
@@ -57,12 +57,12 @@ impl SshInvocation {
         }
     }
 
-    pub(super) fn tunnel(&self, socket: &Path, destination: &Options) -> Words {
+    pub(super) fn tunnel(&self, socket: &Path, destination: &HopOptions) -> CommandWords {
         let forward = format!("-W[{}]:{}", destination.hostname, destination.port);
-        self.words(ONLY_THE_MASTER, [control_path(socket), forward], None)
+        self.words(MASTER_ONLY_FLAGS, [control_path(socket), forward], None)
     }
 
-    pub(super) fn scan(&self, new_keys: &Path) -> Words {
+    pub(super) fn scan(&self, new_keys: &Path) -> CommandWords {
         let files = self.options.user_known_hosts.iter().map(PathBuf::as_path);
         let files: Vec<_> = [new_keys].into_iter().chain(files).map(quoted_path).collect();
         let flags = "-a -oControlPath=none -oBatchMode=yes -oPreferredAuthentications=none \
@@ -76,12 +76,12 @@ impl SshInvocation {
         flags: &str,
         more: impl IntoIterator<Item = String>,
         command: Option<&str>,
-    ) -> Words {
+    ) -> CommandWords {
         let options = &self.options;
         // `ssh` must never ask about a new key, nor go on after a changed one as under `no`.
         let strictness = match options.new_keys {
-            NewKeys::Accept => "accept-new",
-            NewKeys::Refuse => "yes",
+            NewKeyPolicy::Accept => "accept-new",
+            NewKeyPolicy::Refuse => "yes",
         };
         let mut settings = vec![
             format!("-oStrictHostKeyChecking={strictness}"),
@@ -89,18 +89,18 @@ impl SshInvocation {
             format!("-oServerAliveCountMax={}", options.alive_count),
         ];
         settings.extend(options.ssh_overrides.iter().map(|setting| format!("-o{setting}")));
-        if let Some(jump) = self.jump.as_ref().filter(|_| flags != ONLY_THE_MASTER) {
+        if let Some(jump) = self.jump.as_ref().filter(|_| flags != MASTER_ONLY_FLAGS) {
             let tunnel = jump.invocation.tunnel(&jump.socket, options);
             let tunnel = quote_all(tunnel.iter().map(|word| word.to_string_lossy()));
             settings.push(format!("-oProxyCommand={}", tunnel.replace('%', "%%")));
             settings.push("-oProxyUseFdpass=no".to_owned());
-        } else if let Some(Proxy::Command(command)) = &options.proxy
+        } else if let Some(HopProxy::Command(command)) = &options.proxy
             && let Some(command) = without_quiet(command)
         {
             settings.push(format!("-oProxyCommand={}", command.replace('%', "%%")));
         }
-        let mut words: Words = vec![self.program.clone().into()];
-        words.extend(flags.split(' ').chain(ALWAYS.split(' ')).map(Into::into));
+        let mut words: CommandWords = vec![self.program.clone().into()];
+        words.extend(flags.split(' ').chain(COMMON_FLAGS.split(' ')).map(Into::into));
         words.extend(more.into_iter().chain(settings).map(Into::into));
         words.extend(options.target.ssh_arguments(&options.target.config));
         words.extend(command.map(Into::into));

@@ -22,14 +22,14 @@ pub use self::explain::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 pub use self::invocation::SshInvocation;
 use super::NewKey;
 use super::askpass::{QuestionRelay, private_folder};
-use super::config::Options;
-use super::failure::Failure;
+use super::config::HopOptions;
+use super::failure::{ConnectFailure, ConnectResult};
 use super::faults::cannot_connect;
 use super::known_hosts;
-use super::known_hosts::Marker;
-use super::questions::Prompts;
-use super::timer::Clock;
-use super::trust::Trust;
+use super::known_hosts::LineMarker;
+use super::questions::LoginQuestions;
+use super::timer::ConnectTimer;
+use super::trust::HostKeyStore;
 use crate::protocol::{Code, Fault};
 use crate::transport::Process;
 use crate::transport::notices::StderrReader;
@@ -43,39 +43,43 @@ const SOCKET_POLL: Duration = Duration::from_millis(10);
 const PROBE_LIMIT: Duration = Duration::from_secs(10);
 
 /// A login that an `ssh` process holds.
-pub struct Master {
+pub struct ControlMaster {
     invocation: SshInvocation,
     socket: PathBuf,
-    listed_keys: OnceLock<Vec<(Marker, Option<KeyData>)>>,
+    listed_keys: OnceLock<Vec<(LineMarker, Option<KeyData>)>>,
     /// `None` for the user's own.
     _process: Option<MasterProcess>,
 }
 
 /// Closing either pipe ends the process.
 struct MasterProcess {
-    _lifeline: PipeWriter,
+    _held_pipe: PipeWriter,
     _stdin: Option<ChildStdin>,
     _child: Child,
 }
 
-impl Master {
+impl ControlMaster {
     /// The user's master at `socket`, if it is alive.
-    pub async fn of_user(invocation: SshInvocation, socket: &Path, clock: &Clock) -> Option<Self> {
+    pub async fn of_user(
+        invocation: SshInvocation,
+        socket: &Path,
+        timer: &ConnectTimer,
+    ) -> Option<Self> {
         let master = Self::new(invocation, socket.to_owned(), None);
         if master.is_closed() {
             return None;
         }
         // A refusal also shows that the host answers.
         let probe = async {
-            let options = Options { forward_agent: None, ..Options::clone(master.options()) };
+            let options = HopOptions { forward_agent: None, ..HopOptions::clone(master.options()) };
             if let Some(process) = mux::open_session(socket, "sh", &options).await? {
                 drop((process.stdin, process.stdout, process.stderr));
                 process.exit.await;
             }
             std::io::Result::Ok(())
         };
-        let limit = Some(clock.limit).filter(|limit| !limit.is_zero()).unwrap_or(PROBE_LIMIT);
-        let ended = clock.paused(crate::clock::timeout(limit.min(PROBE_LIMIT), probe));
+        let limit = Some(timer.limit).filter(|limit| !limit.is_zero()).unwrap_or(PROBE_LIMIT);
+        let ended = timer.paused(crate::clock::timeout(limit.min(PROBE_LIMIT), probe));
         if matches!(ended.await, Ok(Ok(()))) && !master.is_closed() {
             return Some(master);
         }
@@ -85,11 +89,12 @@ impl Master {
 
     pub async fn log_in(
         invocation: SshInvocation,
-        prompts: &Prompts,
-        clock: &Clock,
-    ) -> Result<Self, Failure> {
-        clock.doing("waiting for the system's ssh to log in");
-        let (watched, lifeline) = std::io::pipe().map_err(|error| invocation.cannot_run(&error))?;
+        questions: &LoginQuestions,
+        timer: &ConnectTimer,
+    ) -> ConnectResult<Self> {
+        timer.set_step("waiting for the system's ssh to log in");
+        let (watched, held_pipe) =
+            std::io::pipe().map_err(|error| invocation.cannot_run(&error))?;
         let folder = private_folder()?;
         let socket = folder.path().join("master");
         let script = ["/bin/sh", "-c", include_str!("master.sh"), "sh"].map(Into::into);
@@ -101,7 +106,7 @@ impl Master {
         // From here on, the script removes the folder.
         let _ = folder.keep();
         let stdin = child.stdin.take();
-        let stderr = StderrReader::start(&mut child, &clock.remarks);
+        let stderr = StderrReader::start(&mut child, &timer.notices);
         let listening = async {
             while !is_listening(&socket) {
                 tokio::time::sleep(SOCKET_POLL).await;
@@ -109,15 +114,15 @@ impl Master {
         };
         tokio::select! {
             () = listening => {}
-            fault = relay.serve(prompts, &invocation.options, clock) => {
-                return Err(Failure::Refused(fault));
+            fault = relay.serve(questions, &invocation.options, timer) => {
+                return Err(ConnectFailure::Refused(fault));
             }
             status = child.wait() => {
                 let code = status.ok().and_then(|status| status.code());
                 return Err(explain::failure(&invocation, code, &stderr.finish().await));
             }
         }
-        let process = MasterProcess { _lifeline: lifeline, _stdin: stdin, _child: child };
+        let process = MasterProcess { _held_pipe: held_pipe, _stdin: stdin, _child: child };
         Ok(Self::new(invocation, socket, Some(process)))
     }
 
@@ -125,18 +130,18 @@ impl Master {
         Self { invocation, socket, listed_keys: OnceLock::new(), _process: process }
     }
 
-    pub fn note_listed_keys(&self, trust: &Trust) {
+    pub fn note_listed_keys(&self, trust: &HostKeyStore) {
         let _ = self.listed_keys.set(trust.listing(self.options()).keys());
     }
 
     /// Whether known_hosts says of this jump host, and of those that carry it, what it said when that
     /// was noted. We never saw their keys, so after any change `ssh` must judge them again.
-    pub fn is_still_listed(&self, trust: &Trust) -> bool {
+    pub fn is_still_listed(&self, trust: &HostKeyStore) -> bool {
         self.listed_keys.get() == Some(&trust.listing(self.options()).keys())
             && self.invocation.jump.as_ref().is_none_or(|jump| jump.is_still_listed(trust))
     }
 
-    pub fn options(&self) -> &Arc<Options> {
+    pub fn options(&self) -> &Arc<HopOptions> {
         &self.invocation.options
     }
 
@@ -164,30 +169,32 @@ impl Master {
     }
 
     /// A command whose stdin and stdout lead through this jump host to `destination`.
-    pub fn tunnel(&self, destination: &Options) -> Command {
+    pub fn tunnel(&self, destination: &HopOptions) -> Command {
         self.invocation.command(self.invocation.tunnel(&self.socket, destination))
     }
 }
 
 /// Has `ssh` judge the host's key. It writes an unknown key to a file of ours, and tries no login.
-pub async fn scan(invocation: SshInvocation, clock: &Clock) -> Result<(), Failure> {
-    clock.doing("waiting for the system's ssh to check the host's key");
+pub async fn scan(invocation: SshInvocation, timer: &ConnectTimer) -> ConnectResult<()> {
+    timer.set_step("waiting for the system's ssh to check the host's key");
     let folder = private_folder()?;
     let new_keys = folder.path().join("known_hosts");
     let mut command = invocation.command(invocation.scan(&new_keys));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| invocation.cannot_run(&error))?;
-    let stderr = StderrReader::start(&mut child, &clock.remarks);
+    let stderr = StderrReader::start(&mut child, &timer.notices);
     let code = child.wait().await.ok().and_then(|status| status.code());
     if let Some(line) = std::fs::read_to_string(&new_keys).unwrap_or_default().lines().next() {
         let key = known_hosts::key_of_line(line).ok_or_else(|| {
             Fault::new(Code::HostKeyUnknown, "the host's key is new, and of a type that we lack")
                 .hint("confirm it with `ssh HOST true`")
         })?;
-        return Err(Failure::Unknown(NewKey::new(key, invocation.options.clone()).into()));
+        return Err(ConnectFailure::UnknownKey(
+            NewKey::new(key, invocation.options.clone()).into(),
+        ));
     }
     match explain::failure(&invocation, code, &stderr.finish().await) {
-        Failure::Refused(fault) if fault.code == Code::AuthFailed => Ok(()),
+        ConnectFailure::Refused(fault) if fault.code == Code::AuthFailed => Ok(()),
         _ if code == Some(0) => Ok(()),
         failure => Err(failure),
     }

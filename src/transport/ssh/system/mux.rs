@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
-use crate::transport::ssh::config::Options;
+use crate::transport::ssh::config::HopOptions;
 use crate::transport::{Exit, Process};
 
 const HELLO: u32 = 1;
@@ -30,7 +30,7 @@ const MESSAGE_LIMIT: u32 = 256 * 1024;
 pub async fn open_session(
     socket: &Path,
     command: &str,
-    options: &Options,
+    options: &HopOptions,
 ) -> io::Result<Option<Process>> {
     let mut master = UnixStream::connect(socket).await?;
     send(&mut master, &[HELLO, PROTOCOL_VERSION].map(u32::to_be_bytes).concat()).await?;
@@ -63,7 +63,7 @@ pub async fn open_session(
     }))
 }
 
-fn new_session_message(command: &str, options: &Options) -> Vec<u8> {
+fn new_session_message(command: &str, options: &HopOptions) -> Vec<u8> {
     let wants_agent = options.forward_agent.is_some().into();
     // The type, a call id, an empty reserved string, then: tty, X11, agent, subsystem, escape.
     let numbers = [NEW_SESSION, 0, 0, 0, 0, wants_agent, 0, NO_ESCAPE_CHARACTER];

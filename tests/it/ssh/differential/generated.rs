@@ -93,7 +93,7 @@ fn hashed(name: &str, salt: &[u8]) -> String {
     format!("|1|{}|{}", BASE64.encode(salt), BASE64.encode(&digest.into_bytes()))
 }
 
-impl Comparison {
+impl SshComparison {
     fn draw_known_hosts(&self, rng: &mut Rng) -> String {
         let mut text = String::new();
         for _ in 0..rng.usize(1..5) {
@@ -129,7 +129,7 @@ async fn compare(client: OpenSsh, server: OpenSsh, seed: u64) {
         ("hashed", hashed(&host, &[7; 20])),
         ("short salt", hashed(&host, &[7; 16])),
     ];
-    let comparison = Comparison::new(sshd, client, &words);
+    let comparison = SshComparison::new(sshd, client, &words);
 
     let cases = std::env::var("PROPTEST_CASES").map_or(CASES, |cases| cases.parse().unwrap());
     let mut disagreements = Vec::new();

@@ -11,7 +11,7 @@ const IN: Option<Code> = None;
 const PAIRS: [(OpenSsh, OpenSsh); 2] =
     [(OpenSsh::System, OpenSsh::Ten), (OpenSsh::Ten, OpenSsh::System)];
 
-impl Comparison {
+impl SshComparison {
     /// Each case is ssh_config lines, a known_hosts file, and why `host1` is refused if it is.
     async fn check(&self, cases: &[(&str, &str, Option<Code>)]) {
         let mut disagreements = Vec::new();
@@ -53,7 +53,7 @@ async fn known_hosts_files() {
             ("split other", public(&sshd.client_key).replace("AAAAC3", "AAAA\x0bC3")),
         ];
         #[rustfmt::skip]
-        Comparison::new(sshd, client, &words).check(&[
+        SshComparison::new(sshd, client, &words).check(&[
             ("", "<host> <key>\n", IN),
             ("", "", Some(HostKeyUnknown)),
             ("", "<host> <other>", Some(HostKeyChanged)),
@@ -165,7 +165,9 @@ async fn host_certificates() {
             let certificate =
                 format!("HostCertificate {}", certify(&key, &authority, options).display());
             let sshd = Sshd::builder().release(server).host_key(key).config(certificate).start();
-            Comparison::new(sshd, client, &[("authority", public(&authority))]).check(cases).await;
+            SshComparison::new(sshd, client, &[("authority", public(&authority))])
+                .check(cases)
+                .await;
         }
     }
 }
@@ -181,7 +183,7 @@ async fn certificates_for_any_host() {
             let certificate =
                 format!("HostCertificate {}", certify(&key, &authority, options).display());
             let sshd = Sshd::builder().release(server).host_key(key).config(certificate).start();
-            let comparison = Comparison::new(sshd, client, &[("authority", public(&authority))]);
+            let comparison = SshComparison::new(sshd, client, &[("authority", public(&authority))]);
             let verdicts = comparison.judge("", "@cert-authority * <authority>").await;
             assert_eq!(verdicts.ours.is_none(), verdicts.ssh_got_in, "{}", verdicts.report);
         }
@@ -224,7 +226,7 @@ async fn user_keys_and_certificates() {
 
         let known = "<host> <key>";
         #[rustfmt::skip]
-        Comparison::new(sshd, client, &[("keys", folder.path().display().to_string())]).check(&[
+        SshComparison::new(sshd, client, &[("keys", folder.path().display().to_string())]).check(&[
             ("IdentityFile <keys>/rsa", known, IN),
             ("IdentityFile <keys>/rsa.pem", known, IN),
             ("IdentityFile <keys>/rsa.p8", known, IN),
@@ -257,7 +259,7 @@ async fn configurations() {
         let any = "* <key>";
         let words = [("jump", format!("/usr/bin/ssh -F {}", sshd.ssh_config.display()))];
         #[rustfmt::skip]
-        Comparison::new(sshd, client, &words).check(&[
+        SshComparison::new(sshd, client, &words).check(&[
             ("Include <folder>/*.conf", "included <key>", IN),
             ("Host other\nInclude <folder>/*.conf", "included <key>", Some(HostKeyUnknown)),
             ("Host host? !host1\nUser no-such-user", any, IN),
@@ -294,7 +296,7 @@ async fn blocks_for_a_kind_of_session() {
     let sshd = server().hosts(2).start();
     let any = "* <key>";
     #[rustfmt::skip]
-    Comparison::new(sshd, OpenSsh::Ten, &[]).check(&[
+    SshComparison::new(sshd, OpenSsh::Ten, &[]).check(&[
         ("Match sessiontype exec\nStrictHostKeyChecking yes\nHost *\nStrictHostKeyChecking accept-new", "", Some(HostKeyUnknown)),
         ("Match sessiontype shell\nUser no-such-user", any, IN),
         ("Match command sh\nUser no-such-user", any, Some(AuthFailed)),

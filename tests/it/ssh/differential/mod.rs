@@ -9,7 +9,7 @@ use codex_fleet::protocol::Code;
 use super::*;
 
 /// A server, and the release of `ssh` that judges the cases and that we ask and fall back on.
-struct Comparison {
+struct SshComparison {
     sshd: Sshd,
     client: OpenSsh,
     /// What `<name>` stands for in a case.
@@ -26,7 +26,7 @@ struct Verdicts {
     report: String,
 }
 
-impl Comparison {
+impl SshComparison {
     fn new(sshd: Sshd, client: OpenSsh, words: &[(&'static str, String)]) -> Self {
         let address = sshd.hosts[0].address.to_string();
         let usual = [
@@ -49,7 +49,7 @@ impl Comparison {
 
     /// An ssh_config with a known_hosts file and a source address of its own. sshd counts penalties
     /// by that address, so no contender is blocked for the failures of another.
-    fn contender(&self, lines: &str, known_hosts: &str) -> (PathBuf, String) {
+    fn client_config(&self, lines: &str, known_hosts: &str) -> (PathBuf, String) {
         let source = new_source_address();
         let known = file(&self.sshd, self.fill(known_hosts));
         let bind =
@@ -66,31 +66,35 @@ impl Comparison {
 
     async fn judge(&self, lines: &str, known_hosts: &str) -> Verdicts {
         let by_ssh = async {
-            let (config, source) = self.contender(lines, known_hosts);
+            let (config, source) = self.client_config(lines, known_hosts);
             let mut ssh = tokio::process::Command::new(self.client.program("ssh"));
             ssh.env_clear().envs(settings().env).arg("-F").arg(config).stdin(Stdio::null());
             let output = ssh.args(["-oBatchMode=yes", "host1", "sh"]).output().await.unwrap();
             (output, self.sshd.failed_connections(&source))
         };
         let by_us = async |client: Client| {
-            let (config, source) = self.contender(lines, known_hosts);
+            let (config, source) = self.client_config(lines, known_hosts);
             let target = target("host1", &config);
             let connection = client.connect(&target, PATIENCE).await;
             if let Ok(connection) = &connection {
                 assert_eq!(run(connection, "echo in").await, "in");
             }
-            let story = match &connection {
+            let description = match &connection {
                 Ok(_) => client.describe(&target).await.unwrap(),
                 Err(fault) => {
                     format!("{fault}\nhint: {}", fault.hint.as_ref().expect(&fault.message))
                 }
             };
-            (connection.err().map(|fault| fault.code), story, self.sshd.failed_connections(&source))
+            (
+                connection.err().map(|fault| fault.code),
+                description,
+                self.sshd.failed_connections(&source),
+            )
         };
         let client = Client::new(settings_with(self.client));
-        let ((output, their_failures), (ours, story, our_failures), (without_ssh, alone, _)) =
+        let ((output, their_failures), (ours, description, our_failures), (without_ssh, alone, _)) =
             tokio::join!(by_ssh, by_us(client), by_us(client_without_ssh()));
-        let discoveries = usize::from(story.contains("algorithm that the host offers"));
+        let discoveries = usize::from(description.contains("algorithm that the host offers"));
         Verdicts {
             ssh_got_in: output.status.success(),
             ours,
@@ -98,7 +102,7 @@ impl Comparison {
             cost_more: our_failures > their_failures + discoveries,
             report: format!(
                 "{lines}\n-- known_hosts:\n{}\n-- {:?} ssh, {their_failures} failed: {} {}\n\
-                 -- we, {our_failures} failed: {ours:?} {story}\n-- without ssh: {without_ssh:?} {alone}",
+                 -- we, {our_failures} failed: {ours:?} {description}\n-- without ssh: {without_ssh:?} {alone}",
                 known_hosts.replace('\r', "\\r"),
                 self.client,
                 output.status,
