@@ -1,4 +1,5 @@
-//! Learns the keys of new hosts, and records those that the person confirms.
+//! Scans the keys of the given hosts, passes the new ones to a confirmation callback, and adds the
+//! confirmed keys to known_hosts. Returns one [`HostTrust`] for each host.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,36 +13,35 @@ use crate::protocol::{Code, Fault};
 use crate::transport::Route;
 use crate::transport::ssh::NewKey;
 
-/// A host's result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostTrust {
-    /// The keys on the way to it that were not on file, those of jump hosts first.
+    /// The keys on the route to the host that known_hosts lacked, with those of jump hosts first.
     pub keys: Vec<ScannedKey>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ScannedKey {
-    /// What known_hosts lists it under.
+    /// The name under which known_hosts lists the key.
     pub name: String,
     pub algorithm: String,
     pub fingerprint: String,
     pub file: Option<PathBuf>,
     /// Set when the key is that of a jump host.
     pub jump_host: Option<String>,
-    /// Why the certificate that came with the key does not vouch for it.
+    /// Why the certificate that came with the key is not valid for the host.
     pub bad_certificate: Option<String>,
     pub added: bool,
 }
 
-/// A key, and the hosts that it was met on the way to.
+/// A new key, and the hosts whose routes need it.
 pub type KeyProposal = (ScannedKey, Vec<HostName>);
 
 impl super::HostResult for HostTrust {}
 
 impl Fleet {
-    /// `confirm` is asked once for all new keys, and again for those behind each layer of new jump
-    /// hosts.
+    /// Calls `confirm` once for all new keys. A host behind a new jump host can be scanned only
+    /// after that jump host is trusted, so each layer of jump hosts needs another call.
     pub async fn trust(
         &self,
         hosts: &[Host],

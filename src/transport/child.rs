@@ -1,4 +1,4 @@
-//! The transport for `local` and `connect` hosts: a child process.
+//! Starts `sh` as a child process, for `local` hosts, or under a host's `connect` command.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;

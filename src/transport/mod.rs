@@ -1,5 +1,5 @@
-//! Starts `sh` on a host and gives its stdin, stdout, stderr and exit status. Nothing more: all
-//! that runs in that shell is written once, above this module.
+//! Takes the route to a host, starts `sh` there, and returns its stdin, stdout, stderr and exit
+//! status. The modules above this one decide what runs in that shell, whatever the route.
 
 mod child;
 mod notices;
@@ -15,12 +15,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use self::notices::{Announcer, NoticeSink, Remarks};
 use crate::protocol::Fault;
 
-/// The way to a host.
+/// How a host is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
     Local,
-    /// A command that runs its arguments elsewhere.
+    /// A `connect` command, which runs its arguments on the host.
     Command(Vec<String>),
     Ssh(ssh::Target),
 }
@@ -35,7 +35,7 @@ impl Route {
         })
     }
 
-    /// The name under which the [`Announcer`] knows what is said on this route.
+    /// The name under which [`NoticeRegistry`] keeps the notices of this route.
     pub fn speaker(&self) -> String {
         match self {
             Self::Local => "local".to_owned(),
@@ -45,7 +45,7 @@ impl Route {
     }
 }
 
-/// An open way to a host. Clones share it.
+/// A route that is ready to start processes. Clones share its connection.
 #[derive(Clone)]
 pub enum Link {
     /// A child process: these words, then `sh`.
@@ -83,7 +83,7 @@ pub struct Process {
 pub enum Exit {
     Code(i32),
     Signal(String),
-    /// The link went, for this reason, before the process was seen to end.
+    /// The link was lost, for this reason, before we saw the process end.
     Lost(String),
 }
 

@@ -1,6 +1,6 @@
-//! What the other side says while we wait to connect: a banner, or the stderr of a command on the
-//! way. It receives raw bytes, and sends printable lines to the user, since they may hold a sign-in
-//! link that the connection is waiting for.
+//! Collects notices: an SSH banner or a command's stderr that arrives while we wait to connect. It
+//! receives raw bytes and shows printable lines to the user, because they may hold a sign-in link
+//! that the connection is waiting for. A notice's source is a host or a `connect` command.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -17,7 +17,7 @@ use crate::text::{mask_secrets, one_line, printable};
 
 /// How many of the latest bytes are kept.
 const KEPT_BYTES: usize = 4096;
-/// The most that one wait may put on the user's terminal.
+/// The most bytes that one wait may print on the user's terminal.
 const SHOWN_BYTES: usize = 4 * KEPT_BYTES;
 /// How many shown texts are remembered, so that a banner which all hosts share is shown once.
 const REMEMBERED_TEXTS: usize = 1000;
@@ -26,15 +26,15 @@ const ROUTE_LIMIT: usize = 16;
 /// Shows printable lines to the user. A call may block.
 pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Makes the [`Remarks`] of each wait, and keeps the latest for each source.
+/// Creates the [`ConnectNotices`] of each wait, and keeps the latest notices of each source.
 pub struct Announcer {
     output: Option<Arc<NoticeOutput>>,
     latest: Arc<LatestNotices>,
-    /// For a source behind a jump host, that jump host.
+    /// The jump host of each source that has one.
     jump_hosts: DashMap<String, String>,
 }
 
-/// For each source, the wait in which it last spoke. Many may wait for one source at once.
+/// The wait in which each source last sent a notice. One source can have many waits at once.
 type LatestNotices = DashMap<String, watch::Sender<ReceivedBytes>>;
 
 struct NoticeOutput {
@@ -42,7 +42,7 @@ struct NoticeOutput {
     shown: Mutex<HashSet<String>>,
 }
 
-/// What was said during one wait. Clones share it. The default is shown to nobody.
+/// The notices of one wait. Clones share them. The default value shows nothing to the user.
 #[derive(Clone, Default)]
 pub struct Remarks {
     source: Arc<str>,
@@ -65,7 +65,6 @@ impl Announcer {
         Self { output, latest: Arc::default(), jump_hosts: DashMap::new() }
     }
 
-    /// Starts a new wait for `source`.
     pub fn listen_to(&self, source: &str) -> Remarks {
         Remarks {
             source: source.into(),
@@ -79,10 +78,10 @@ impl Announcer {
         self.jump_hosts.insert(source, jump_host);
     }
 
-    /// What `source` said last, or else the nearest of its jump hosts that spoke.
+    /// The latest notices of `source`, or else those of its nearest jump host that sent any.
     pub fn last_words(&self, source: &str) -> String {
         let jump_host = |source: &String| Some(self.jump_hosts.get(source)?.clone());
-        // Two ssh_config files can each put one host behind the other.
+        // The route can loop, since two ssh_config files can each put one host behind the other.
         let route = std::iter::successors(Some(source.to_owned()), jump_host).take(ROUTE_LIMIT);
         let mut words = route.filter_map(|source| Some(self.latest.get(&source)?.borrow().text()));
         words.find(|words| !words.is_empty()).unwrap_or_default()
@@ -90,7 +89,7 @@ impl Announcer {
 }
 
 impl Remarks {
-    /// For a timeout that quotes what was said.
+    /// The hint for a timeout that quotes notices.
     pub const TIMEOUT_HINT: &str = "if those words ask you to do something, such as to sign in, \
         do it while we wait; `--connect-timeout` gives you longer";
 
@@ -113,7 +112,6 @@ impl Remarks {
         }
     }
 
-    /// Reads `stream` to its end.
     pub async fn append_stream(self, mut stream: impl AsyncRead + Unpin) {
         let mut buffer = [0; 512];
         while let Ok(count @ 1..) = stream.read(&mut buffer).await {
@@ -127,7 +125,7 @@ impl Remarks {
         }
     }
 
-    /// Forgets what an attempt that is over has said.
+    /// Discards the notices of an attempt that has ended.
     pub fn clear(&self) {
         self.received.send_modify(|received| {
             received.bytes.clear();
@@ -139,8 +137,8 @@ impl Remarks {
         self.received.borrow().text()
     }
 
-    /// Shows what is said, if the wait goes on for `delay` after it. The delay keeps the legal
-    /// notice of a login that is not waiting for anyone off the terminal.
+    /// Shows each notice if we are still waiting `delay` after it came. The delay keeps an ordinary
+    /// legal banner, which asks nothing of the user, off the terminal.
     pub async fn show_while_waiting(&self, delay: Duration) -> Infallible {
         let mut changes = self.received.subscribe();
         loop {
@@ -152,7 +150,7 @@ impl Remarks {
         }
     }
 
-    /// Shows what has not been shown. Secrets are not masked, since a sign-in link holds one.
+    /// Shows the notices not yet shown. Secrets are not masked, since a sign-in link holds one.
     pub async fn show(&self) {
         let mut text = String::new();
         self.received.send_modify(|received| {
@@ -166,7 +164,7 @@ impl Remarks {
         if text.trim().is_empty() || !output.is_new(&text) {
             return;
         }
-        // Each line names its source, so that it cannot pass for us or for another host.
+        // Each line names its source, so that a host cannot imitate us or another host.
         let label = self.label();
         let lines = text.lines().filter(|line| !line.trim().is_empty());
         let lines: Vec<_> = lines.map(|line| format!("({label}) {}", line.trim_end())).collect();
@@ -178,7 +176,7 @@ impl Remarks {
     }
 }
 
-/// Passes a child's stderr on to the remarks of a connection attempt.
+/// Copies a child's stderr into the notices of a connection attempt.
 pub struct StderrReader {
     notices: Remarks,
     task: JoinHandle<()>,
@@ -190,7 +188,7 @@ impl StderrReader {
         Self { task: tokio::spawn(notices.clone().append_stream(stderr)), notices: notices.clone() }
     }
 
-    /// Gives a command that is ending a moment to finish its words.
+    /// Waits up to a second for the rest of stderr, and returns all the notices.
     pub async fn finish(self) -> String {
         let _ = tokio::time::timeout(Duration::from_secs(1), self.task).await;
         self.notices.text()

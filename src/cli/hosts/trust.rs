@@ -1,4 +1,5 @@
-//! `hosts trust`.
+//! `hosts trust`: shows the keys of new hosts, asks the user to confirm them, and reports what was
+//! added to known_hosts.
 
 use indexmap::IndexMap;
 
@@ -24,7 +25,7 @@ pub struct Args {
 impl Args {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let is_asked = !self.yes && context.screen.can_ask();
-        // Whoever is asked has seen the table already.
+        // When we ask, the table is printed with the question, so the report leaves it out.
         let show = Show::table(
             move |report| if is_asked { String::new() } else { key_table(&keys(report)) },
         );

@@ -1,11 +1,12 @@
-//! ssh_config's algorithm lists, cut down to what russh has. We never offer what they leave out.
+//! Turns ssh_config's algorithm lists into the offer that russh makes to a host. The offer holds
+//! only algorithms that russh has and that the lists allow.
 
 use russh::keys::{Algorithm, HashAlg};
 use russh::{AlgorithmKind, Preferred, cipher, compression, kex, mac};
 
 use super::pattern;
 
-/// The defaults where no `ssh` gives its own.
+/// This and the next three lists are the defaults on a machine without `ssh`.
 pub const KEX: &str = "mlkem768x25519-sha256,sntrup761x25519-sha512,\
     sntrup761x25519-sha512@openssh.com,curve25519-sha256,curve25519-sha256@libssh.org,\
     ecdh-sha2-nistp256,ecdh-sha2-nistp384,ecdh-sha2-nistp521,diffie-hellman-group-exchange-sha256,\
@@ -23,7 +24,7 @@ pub const KEYS: &str = "ssh-ed25519-cert-v01@openssh.com,ecdsa-sha2-nistp256-cer
 
 pub const RSA_HASHES: [Option<HashAlg>; 3] = [Some(HashAlg::Sha512), Some(HashAlg::Sha256), None];
 
-/// Names joined by commas, most wanted first.
+/// Algorithm names joined by commas, in order of preference.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AlgorithmList(String);
 
@@ -33,7 +34,7 @@ pub struct AlgorithmSettings {
     pub ciphers: AlgorithmList,
     pub macs: AlgorithmList,
     pub host_keys: AlgorithmList,
-    /// Whether the user has put `host_keys` in order, which OpenSSH then keeps to.
+    /// Whether the user chose the order of `host_keys`. OpenSSH then does not reorder the list.
     pub host_keys_ordered: bool,
     pub user_keys: AlgorithmList,
     pub authorities: AlgorithmList,
@@ -47,7 +48,7 @@ struct HostKeyOffer {
 }
 
 impl AlgorithmList {
-    /// `+` adds to the defaults, `^` goes before them and `-` takes from them.
+    /// A setting that starts with `+` appends to the defaults, `^` prepends, and `-` removes.
     pub fn new(setting: Option<&str>, defaults: &str) -> Self {
         Self(match setting.map(|setting| (setting, setting.split_at_checked(1))) {
             None => defaults.to_owned(),
@@ -78,7 +79,7 @@ impl AlgorithmList {
                 || self.names().all(|name| pattern::list_matches(patterns.clone(), name)))
     }
 
-    /// Whether a key of this type could sign in some way that the list allows.
+    /// Whether the list allows a signature algorithm for keys of this type.
     pub fn has_key_type(&self, key_type: &Algorithm) -> bool {
         match key_type {
             Algorithm::Rsa { .. } => {
@@ -121,7 +122,7 @@ impl AlgorithmSettings {
     }
 
     /// The host key algorithms in the order that `ssh` asks for them. A host shows only one of its
-    /// keys, so the order decides which key is judged.
+    /// keys, so the order decides which key is checked.
     fn host_key_order(&self, on_file: &[Algorithm], has_authority: bool) -> Vec<HostKeyOffer> {
         let place =
             |name: &str| self.host_keys.names().position(|listed| pattern::matches(listed, name));
@@ -139,7 +140,7 @@ impl AlgorithmSettings {
                 offers.extend(place(&name).map(|place| (is_wanted, place, offer)));
             }
         }
-        // `ssh` keeps to the list if the user ordered it, or if its best type of key is on file.
+        // `ssh` keeps the order if the user chose it, or if known_hosts has the first key type.
         offers.sort_by_key(|(_, place, _)| *place);
         let is_best_on_file =
             offers.first().is_some_and(|(_, _, best)| on_file.contains(&best.algorithm));
@@ -149,7 +150,8 @@ impl AlgorithmSettings {
         offers.into_iter().map(|(_, _, offer)| offer).collect()
     }
 
-    /// `on_file` has the types of the keys that known_hosts lists for the host.
+    /// `on_file` has the types of the host's keys in known_hosts. An error says why `ssh` is
+    /// needed.
     pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, String> {
         let mut plain = Vec::new();
         let mut certified = Vec::new();
@@ -174,7 +176,7 @@ impl AlgorithmSettings {
         // russh knows these names; OpenSSH would refuse them in ssh_config.
         ciphers.retain(|name| ![cipher::NONE, cipher::CLEAR].contains(name));
         kex.retain(|name| *name != kex::NONE);
-        // The usual ciphers need no MAC, so a list that we cannot use is not yet a fault.
+        // The usual ciphers need no MAC, so an unusable list of MACs is not an error yet.
         let macs: Vec<mac::Name> = self.macs.usable("MACs").unwrap_or_default();
         let mut compression = vec![compression::NONE, compression::ZLIB_LEGACY];
         if self.compression {

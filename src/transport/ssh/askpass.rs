@@ -1,6 +1,6 @@
-//! OpenSSH's SSH_ASKPASS convention, in both directions: we ask the user's program when `ssh`
-//! would, and an `ssh` that we start asks us. That `ssh` cannot use the terminal itself, since it
-//! runs outside the foreground process group, and many may run at once.
+//! Implements SSH_ASKPASS in both directions. We run the user's askpass program when `ssh` would,
+//! and an `ssh` that we start sends its questions to us. Such an `ssh` cannot use the terminal,
+//! because it runs outside the foreground process group, and many may run at once.
 
 use std::fs::File;
 use std::io;
@@ -75,7 +75,7 @@ impl QuestionRelay {
                 File::options().write(true).create_new(true).mode(0o700).open(&script)?;
             io::Write::write_all(&mut file, include_bytes!("askpass.sh"))?;
             drop(file);
-            // The system call has no safe wrapper on macOS.
+            // The mkfifo system call has no safe wrapper on macOS.
             let mut mkfifo = Command::new("/bin/sh");
             mkfifo.args(["-c", "command -p mkfifo question answer"]).current_dir(&folder);
             mkfifo.stdin(Stdio::null()).output().await?;
@@ -89,7 +89,7 @@ impl QuestionRelay {
         attach.await.map_err(no_private_folder)
     }
 
-    /// Answers questions, and ends only when the login cannot go on without an answer.
+    /// Relays questions to the user. Returns only when a required answer is not given.
     pub async fn serve(
         &mut self,
         questions: &LoginQuestions,
@@ -105,7 +105,8 @@ impl QuestionRelay {
             let echo = if question.contains("(yes/no") { Echo::Shown } else { Echo::Hidden };
             let answer = match questions.ask_for_host(options, &question, echo, timer).await {
                 Some(answer) => answer,
-                // `ssh` goes on to its next key. It would send an empty password to the host.
+                // An empty passphrase makes `ssh` try its next key. An empty password would be
+                // sent.
                 None if question.starts_with("Enter passphrase for ") => String::new(),
                 None => return unanswered(&question),
             };
@@ -115,7 +116,8 @@ impl QuestionRelay {
     }
 }
 
-/// A folder that only this account can enter, whose path suits a socket and ssh's options.
+/// A folder that only this account can enter. Its path is short enough for a socket, and needs no
+/// quoting in ssh's options.
 pub fn private_folder() -> Result<TempDir, Fault> {
     let usual = std::env::temp_dir();
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);

@@ -2,7 +2,7 @@
 # SSH_ASKPASS for an `ssh` that we start. It passes the question to codex-fleet through one named
 # pipe beside it, and prints the answer that comes through the other.
 
-# This is a notice, such as "Confirm user presence", and has no answer.
+# A notice, such as "Confirm user presence", needs no answer.
 if [ "${SSH_ASKPASS_PROMPT-}" = none ]; then
   printf '%s\n' "$1" >&2
   exit

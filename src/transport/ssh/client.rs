@@ -1,4 +1,4 @@
-//! The SSH client as its callers see it: it describes a target, connects to it, or scans its key.
+//! The public entry point of the SSH client: describes a target, connects to it, or scans its key.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,11 +16,11 @@ use crate::transport::Announcer;
 
 const DESCRIBE_LIMIT: Duration = Duration::from_secs(15);
 
-/// Shared by every connection of one command. Making one does no I/O.
+/// All connections of one command share one client. Creating it does no I/O.
 #[derive(Clone)]
 pub struct Client {
     connector: Arc<HopConnector>,
-    /// For each target whose latest connection used the system's `ssh`, the words that say why.
+    /// For each target whose latest connection used the system's `ssh`, the text that says why.
     fallbacks: Arc<DashMap<Target, String>>,
     has_forwarded_agent: Arc<AtomicBool>,
 }
@@ -45,7 +45,7 @@ impl Client {
         })
     }
 
-    /// Each hop has `timeout` to itself; zero lifts it.
+    /// `timeout` applies to each hop separately. Zero means no limit.
     pub async fn connect(&self, target: &Target, timeout: Duration) -> Result<Connection, Fault> {
         let timer = self.connector.timer(target, timeout);
         let log_in = async {
@@ -61,8 +61,8 @@ impl Client {
         Ok(Connection::new(self.connector.clone(), hop, timeout))
     }
 
-    /// The first key on the way to `target` that is not on file; `None` if all are. Logs in to jump
-    /// hosts that are trusted, and never to the target.
+    /// Returns the first key on the route to `target` that known_hosts lacks, if there is one. It
+    /// logs in to trusted jump hosts, but never to the target.
     pub async fn scan(&self, target: &Target, timeout: Duration) -> Result<Option<NewKey>, Fault> {
         let timer = self.connector.timer(target, timeout);
         let scan = async {

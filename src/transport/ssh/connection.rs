@@ -1,4 +1,4 @@
-//! A finished login, by either client, and the processes that run over it.
+//! Starts processes on a host that we are logged in to, and logs in again when sessions run out.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +12,13 @@ use super::hop::HopConnection;
 use crate::protocol::Fault;
 use crate::transport::Process;
 
-/// A login on a host. Clones share it, and it ends with the last clone and the last process.
+/// A login on a host. Clones share it, and it ends when all clones and processes are gone.
 #[derive(Clone)]
 pub struct Connection {
     connector: Arc<HopConnector>,
     timeout: Duration,
     first: HopConnection,
-    /// Opened when sshd's MaxSessions allowed no more channels on the others.
+    /// Opened when sshd's MaxSessions allowed no more sessions on the earlier logins.
     extra_logins: Arc<Mutex<Vec<HopConnection>>>,
 }
 
@@ -31,7 +31,7 @@ impl Connection {
         Self { connector, timeout, first, extra_logins: Arc::default() }
     }
 
-    /// Has the account's shell run `command`. After an error, nothing has started.
+    /// Runs `command` in the account's shell. After an error, nothing has started.
     pub async fn exec(&self, command: &str) -> Result<Process, Fault> {
         let options = self.first.options();
         let timer = self.connector.timer(&options.target, self.timeout);

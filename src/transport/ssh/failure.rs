@@ -1,4 +1,4 @@
-//! Why one attempt at a connection failed, and so whether another is worth making.
+//! Classifies a failed connection attempt, which decides whether we retry, share or fall back.
 
 use super::NewKey;
 use crate::protocol::{Code, Fault};
@@ -8,15 +8,15 @@ pub type ConnectResult<T> = Result<T, ConnectFailure>;
 #[derive(Clone, Debug)]
 pub enum ConnectFailure {
     Final(Fault),
-    /// We and the host refused each other, and its sshd may hold that against this machine.
+    /// The host refused us, or we refused its key. Its sshd may penalise this machine for that.
     Refused(Fault),
-    /// The `ssh` in a ProxyCommand and its bastion refused each other.
+    /// The `ssh` in a ProxyCommand was refused by its bastion, or refused the bastion's key.
     ProxyRefused(Fault),
-    /// The far side hung up before it gave its version, as a busy sshd does. That costs nothing.
+    /// The server hung up before it sent its version, as a busy sshd does. There is no penalty.
     Dropped(Fault),
-    /// The host, or a jump host before it, has a key that is not on file.
+    /// The host, or one of its jump hosts, has a key that known_hosts lacks.
     UnknownKey(Box<NewKey>),
-    /// The system's `ssh` may get in. No key of the host's has been refused.
+    /// The system's `ssh` may succeed. We have not refused any key of the host.
     NeedsSsh {
         /// Completes "through the system's ssh, because …".
         reason: String,
@@ -28,7 +28,7 @@ pub enum ConnectFailure {
 }
 
 impl ConnectFailure {
-    /// For what the configuration asks and the native client lacks.
+    /// The failure for a setting that the native client does not support.
     pub fn unsupported(reason: String) -> Self {
         Self::needs_ssh(Code::SshConfig, reason)
     }
@@ -49,7 +49,7 @@ impl ConnectFailure {
         self
     }
 
-    /// Whether the same attempt would fail again, at a price.
+    /// Whether the same attempt would fail again and be penalised.
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Refused(_) | Self::ProxyRefused(_) => true,
@@ -58,7 +58,7 @@ impl ConnectFailure {
         }
     }
 
-    /// This failure of the jump host `name`, as the hosts behind it report it.
+    /// Converts a failure of the jump host `name` into the failure of a host behind it.
     pub fn of_jump_host(self, name: &str) -> Self {
         match self {
             Self::UnknownKey(mut key) => {

@@ -1,22 +1,22 @@
-//! faults
+//! Builds the faults that several parts of the SSH client report. Their messages leave out the
+//! host's name and address, so that the output can group hosts that failed in the same way.
 
 use crate::protocol::{Code, Fault, hint};
 
-/// What sshd says, since 9.8, in place of its version to a connection that it drops.
+/// Since 9.8, sshd sends this in place of its version when it drops a connection.
 const NOT_ALLOWED: &str = "Not allowed at this time";
 
-/// Messages and hints leave out the host's name and address, so that equal failures fold.
 pub fn cannot_connect(message: impl Into<String>) -> Fault {
     Fault::new(Code::ConnectFailed, message)
         .hint(hint![HostsList, " shows where the host leads; `ssh -v HOST true` shows each step"])
 }
 
-/// Whether `words` are what an sshd says when it drops a connection that it has just accepted.
+/// Whether `words` are what sshd sends when it drops a new connection.
 pub fn is_drop_notice(words: &str) -> bool {
     words.contains(NOT_ALLOWED) || words.contains("Exceeded MaxStartups")
 }
 
-/// The host hung up before it gave its version, having said `words`.
+/// The fault for a host that sent `words` and hung up before it sent its version.
 pub fn dropped_fault(words: &str) -> Fault {
     if words.contains(NOT_ALLOWED) {
         let message = "the host's sshd is blocking this machine for now: it does so after failed \
@@ -34,5 +34,5 @@ pub fn dropped_fault(words: &str) -> Fault {
 
 pub fn bad_config(message: impl Into<String>) -> Fault {
     Fault::new(Code::SshConfig, message)
-        .hint("mend ssh_config; `ssh -G HOST` shows how OpenSSH reads it")
+        .hint("fix ssh_config; `ssh -G HOST` shows how OpenSSH reads it")
 }

@@ -1,4 +1,4 @@
-//! Files that are parsed once for a whole fleet, and again when they change.
+//! Caches a parsed file for all hosts of a fleet, and parses it again when it changes.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -49,8 +49,8 @@ impl<T> FileCache<T> {
     }
 }
 
-/// A comment in any encoding does no harm, since OpenSSH reads bytes. A CR alone ends no line: to
-/// `ssh`, what follows it may still be a comment.
+/// Accepts any encoding, since OpenSSH reads bytes. It does not turn a lone CR into a line end,
+/// because `ssh` would read what follows as part of the same line, perhaps a comment.
 pub fn read(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
 }

@@ -1,6 +1,6 @@
-//! Lets one attempt stand for all that must end the same way, such as the logins of many workspaces
-//! on one sshd. The first goes alone. If it works, the others follow together; if it fails, they
-//! get its failure and make no connection.
+//! Shares one result among connection attempts that must end the same way, such as the logins of
+//! many workspaces on one sshd. The first attempt runs alone. If it succeeds, the others then run
+//! together. If it fails, they get its failure without connecting.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use super::failure::ConnectResult;
 use super::file_cache::FileStamp;
 use super::timer::ConnectTimer;
 
-/// How long a success or a refusal stands. It is as long as sshd's penalty for any refusal, so
-/// that a caller who keeps trying cannot make the penalty grow.
+/// How long a success or a refusal is reused. It equals sshd's highest penalty for a refusal, so a
+/// caller that keeps trying cannot make the penalty grow.
 const RESULT_LIFETIME: Duration = Duration::from_secs(10);
 
 /// Equal for attempts that must end the same way.
@@ -23,7 +23,7 @@ const RESULT_LIFETIME: Duration = Duration::from_secs(10);
 pub enum AttemptKind {
     Login(HopOptions),
     Scan(HopOptions),
-    /// The login of an `ssh` in a ProxyCommand, by its words without the destination.
+    /// The login of an `ssh` in a ProxyCommand, identified by its words without the destination.
     ProxyLogin(Vec<String>),
     /// The first handshake with any address of one sshd, which shows whether it needs `ssh`.
     FirstHandshake(String),
@@ -31,7 +31,7 @@ pub enum AttemptKind {
 
 #[derive(Default)]
 pub struct AttemptGate {
-    /// By the hash of the kind, which itself takes kilobytes for each host of a fleet.
+    /// Keyed by the hash of the kind, because a kind takes kilobytes for each host.
     slots: DashMap<u64, AttemptSlot>,
     hasher: RandomState,
 }
@@ -41,19 +41,19 @@ type AttemptSlot = Arc<Mutex<Option<LastAttempt>>>;
 struct LastAttempt {
     result: ConnectResult<()>,
     ended: Instant,
-    /// The key files and known_hosts files as they were. A change to them may be the cure.
+    /// The state of the key files and known_hosts files. If they change, we try again at once.
     files: Vec<Option<FileStamp>>,
 }
 
-/// The right to make an attempt. Dropped after its clock ran out, it reports the timeout.
+/// Permission to make an attempt. If it is dropped after its timer ran out, it reports the timeout.
 pub struct AttemptPermit<'a> {
     /// Whether an equal attempt has just worked.
     pub follows_success: bool,
     slot: AttemptSlot,
-    /// Held by the attempt that goes alone.
+    /// Held only by the first attempt, which runs alone.
     lock: Option<OwnedMutexGuard<Option<LastAttempt>>>,
     files: Vec<Option<FileStamp>>,
-    /// `None` where the time may have gone to something that the attempts do not share.
+    /// `None` if a timeout of this attempt says nothing about the other attempts.
     timer: Option<&'a ConnectTimer>,
 }
 
@@ -93,8 +93,8 @@ impl AttemptGate {
 }
 
 impl AttemptPermit<'_> {
-    /// Runs `work`, and lets the others follow once it has taken `limit`. It may be slow for a reason
-    /// that they do not share, such as a host that is down.
+    /// Runs `work`, and lets the other attempts start if it takes longer than `limit`. It may be
+    /// slow for a reason of its own, such as a host that is down.
     pub async fn lead_for<T>(&mut self, limit: Duration, work: impl Future<Output = T>) -> T {
         let let_others_follow = || {
             if self.lock.is_some() {

@@ -1,4 +1,5 @@
-//! The known_hosts format. russh's own reader accepts revoked keys and negated hosts.
+//! Parses known_hosts, finds the lines for a host, and appends new keys. We do not use russh's
+//! reader, which accepts revoked keys and negated hosts.
 
 use std::fs::{DirBuilder, OpenOptions};
 use std::io::{self, Write};
@@ -59,7 +60,7 @@ enum HostField {
 }
 
 impl KnownHosts {
-    /// Passes over the lines that no release of OpenSSH applies to any host.
+    /// Skips the lines that no release of OpenSSH applies to any host.
     pub fn parse(text: &str) -> Self {
         let lines =
             text.lines().zip(1..).filter_map(|(line, number)| KnownHostsLine::parse(line, number));
@@ -85,7 +86,7 @@ impl KnownHostsLine {
             "@cert-authority" if line.starts_with("@cert-authority ") || !line.contains(' ') => {
                 (LineMarker::Authority, words.next()?)
             }
-            // This counts even where OpenSSH would miss it, since it can only refuse.
+            // We accept this marker even where OpenSSH would miss it, since it can only refuse.
             "@revoked" => (LineMarker::Revoked, words.next()?),
             other if other.starts_with(['@', '#']) => return None,
             hosts => (LineMarker::Plain, hosts),
@@ -125,7 +126,7 @@ impl KnownHostsLine {
         KnownHostsEntry { line, marker, key: self.key(), has_native_type, is_hidden }
     }
 
-    /// Reads only what every release of OpenSSH reads as the same key.
+    /// Returns the key only if every release of OpenSSH reads the line as that same key.
     fn key(&self) -> Option<KeyData> {
         let blob = decode_base64(&self.base64)?;
         if self.marker == LineMarker::Revoked
@@ -150,12 +151,11 @@ impl KnownHostsLine {
     }
 }
 
-/// The key on one line of known_hosts.
 pub fn key_of_line(line: &str) -> Option<KeyData> {
     KnownHostsLine::parse(line, 1)?.key()
 }
 
-/// The library also takes padding in the middle, which OpenSSH does not.
+/// Rejects padding in the middle, which the library accepts and OpenSSH does not.
 fn decode_base64(text: &str) -> Option<Vec<u8>> {
     BASE64.decode(text.as_bytes()).ok().filter(|bytes| BASE64.encode(bytes) == text)
 }

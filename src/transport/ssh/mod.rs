@@ -1,10 +1,9 @@
 //! The SSH client. It reaches the hosts that the user's `ssh` reaches, and trusts no others.
 //!
-//! `config` says what ssh_config means for a target, and `connector` chooses a client for each hop.
-//! The `native` one opens a `stream`, runs the handshake of a `wire` over it, has `trust` judge the
-//! host's key and `auth` log in; `channel` turns a session on that wire into a process. What it
-//! cannot do is left to the `system`'s `ssh`. `gate`, `penalties` and `retry` limit what failed
-//! attempts cost.
+//! `config` applies ssh_config to a target, and `connector` logs in to each `hop` on its route.
+//! With the native client, `trust` checks the host's key and `auth` sends the user's credentials.
+//! `system` runs the system's `ssh` when the native client cannot log in. `gate`, `penalties` and
+//! `retry` keep failed attempts from getting this machine blocked.
 
 mod algorithms;
 mod askpass;
@@ -54,15 +53,15 @@ pub struct Settings {
     pub prompter: Option<Arc<dyn Prompter>>,
     /// Shows what a host or a proxy says while we wait for it.
     pub notices: Option<NoticeSink>,
-    /// Where to keep, for later commands, what failed connections have taught us.
+    /// Where to save what failed connections showed about each sshd, for later commands.
     pub state_folder: Option<PathBuf>,
 }
 
 type ControllerEnv = BTreeMap<String, String>;
 
-/// Asks the person at the terminal. Calls block, and come one at a time.
+/// Asks the user a question on the terminal. Calls block, and come one at a time.
 pub trait Prompter: Send + Sync {
-    /// `question` is safe to print, and ends where the answer is typed. `None` when they decline.
+    /// `question` is safe to print, and has no final newline. Returns `None` if the user declines.
     fn ask(&self, question: &str, echo: Echo) -> Option<String>;
 }
 

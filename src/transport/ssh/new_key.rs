@@ -1,4 +1,4 @@
-//! new key
+//! A key that a host has proved it holds, when known_hosts lists no key for that host.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,14 +9,13 @@ use russh::keys::ssh_key::public::KeyData;
 use super::config::HopOptions;
 use crate::protocol::{Code, Fault, hint};
 
-/// A key that a host has shown it holds, when known_hosts has none for it.
 #[derive(Clone, Debug)]
 pub struct NewKey {
-    /// What known_hosts will list it under.
+    /// The name under which known_hosts will list the key.
     pub name: String,
-    /// Set when the key is that of a jump host, which must be trusted before we can look past it.
+    /// Set when the key is that of a jump host, which must be trusted before we can scan past it.
     pub jump_host: Option<String>,
-    /// Why the certificate that came with the key does not vouch for it.
+    /// Why the certificate that came with the key is not valid for the host.
     pub bad_certificate: Option<String>,
     pub(super) key: KeyData,
     pub(super) options: Arc<HopOptions>,
@@ -36,7 +35,7 @@ impl NewKey {
         self.key.fingerprint(HashAlg::Sha256).to_string()
     }
 
-    /// Where it would be recorded; `None` under `UserKnownHostsFile none`.
+    /// The file that the key would be added to. `None` under `UserKnownHostsFile none`.
     pub fn file(&self) -> Option<&PathBuf> {
         self.options.user_known_hosts.first()
     }

@@ -1,8 +1,8 @@
-//! OpenSSH's patterns: `*`, `?`, and in a list `!`.
+//! Matches names against OpenSSH's patterns, which have `*` and `?`, and `!` in a list.
 
 use wildmatch::WildMatch;
 
-/// OpenSSH gives up on a list that has a pattern of this length.
+/// In OpenSSH, a list that has a pattern of this length matches nothing.
 const TOO_LONG: usize = 1023;
 
 pub fn matches(pattern: &str, name: &str) -> bool {

@@ -2,10 +2,10 @@
 //!
 //! Since OpenSSH 9.8, each connection that ends without a login adds seconds to a penalty for the
 //! client's address, and the penalty runs down in real time. Once it passes 15 s, sshd drops every
-//! connection from that address, those of the user's own `ssh` too. We keep the same count, with
-//! sshd's default prices, and wait before any step whose failure would take it too high.
+//! connection from that address, including the user's own `ssh`. We keep the same count, with
+//! sshd's default costs, and wait before any step whose failure would take the count too high.
 //!
-//! An sshd is known by its host key and port, since it may have many names and addresses.
+//! An sshd is identified by its host key and port, since it may have many names and addresses.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,16 +25,16 @@ use super::state_store::{SshdStateStore, StateEntry};
 use super::timer::ConnectTimer;
 use crate::protocol::{Code, Fault};
 
-/// The price of a connection that tries no key or password.
+/// The cost of a connection that tries no key or password.
 pub const NO_LOGIN: Duration = Duration::from_secs(1);
 pub const FAILED_LOGIN: Duration = Duration::from_secs(5);
-/// The price of meeting sshd's RefuseConnection.
+/// The cost of a connection that sshd's RefuseConnection ends.
 pub const REFUSED_CONNECTION: Duration = Duration::from_secs(10);
-/// The highest penalty that we run up. It leaves room for what we cannot see.
+/// The highest penalty that we allow. It leaves room for the failures of other programs.
 const PENALTY_LIMIT: Duration = Duration::from_secs(12);
-/// After so many failures in a row, the same login is not tried at the sshd's other addresses.
+/// After this many failures in a row, the same login is not tried at the sshd's other addresses.
 const FAILURES_IN_A_ROW: usize = 3;
-/// How long the result of a login is a guide to the next.
+/// How long the result of a login is used to predict the next one.
 const RESULT_LIFETIME: Duration = Duration::from_secs(30);
 const FIRST_RELEASE_WITH_PENALTIES: (u32, u32) = (9, 8);
 
@@ -56,11 +56,11 @@ pub struct KnownSshd {
     /// Whether a handshake has confirmed `has_penalties`, which is otherwise an assumption.
     is_release_known: AtomicBool,
     state_store: Arc<SshdStateStore>,
-    /// Held by a login that may well fail, so that such logins fail one at a time.
+    /// Held by a login that may fail, so that such logins fail one at a time.
     login_lock: Arc<tokio::sync::Mutex<()>>,
     /// Held from before connecting by a login whose credentials have just failed.
     connect_lock: Arc<tokio::sync::Mutex<()>>,
-    /// By the client and its [`HopOptions::credentials`].
+    /// Keyed by [`credentials_id`].
     streaks: Mutex<HashMap<String, FailureStreak>>,
 }
 
@@ -70,7 +70,7 @@ struct FailureStreak {
     ended: Instant,
 }
 
-/// A login in progress. Unless it [succeeded](Self::succeeded), dropping it books its price.
+/// A login in progress. Unless it [succeeded](Self::succeeded), dropping it records its cost.
 pub struct PendingLogin {
     pub cost: Duration,
     server: Arc<KnownSshd>,
@@ -92,11 +92,11 @@ impl StateEntry for SourcePenalty {
 impl SourcePenalty {
     fn left(&self, now: Timestamp) -> Duration {
         let left = Duration::try_from(now.duration_until(self.ends)).ok();
-        // Only a clock that was set back makes it so long.
+        // A longer penalty means that the system clock was set back.
         left.filter(|left| *left <= Duration::from_secs(60)).unwrap_or_default()
     }
 
-    /// How long until `price` more would be within the budget.
+    /// How long to wait until adding `cost` would stay within [`PENALTY_LIMIT`].
     fn wait_for(&self, cost: Duration, now: Timestamp) -> Duration {
         (self.left(now) + cost).saturating_sub(PENALTY_LIMIT)
     }
@@ -112,7 +112,6 @@ impl SshdRegistry {
         Self { state_store, known: DashMap::new() }
     }
 
-    /// The sshd at the far end of `wire`.
     pub fn at(&self, connection: &NativeConnection) -> Arc<KnownSshd> {
         let has_penalties =
             connection.release.is_some_and(|release| release >= FIRST_RELEASE_WITH_PENALTIES);
@@ -147,8 +146,8 @@ impl SshdRegistry {
 }
 
 impl KnownSshd {
-    /// Waits until a connection that has tried no login can be closed, and books its price. sshd
-    /// adds the penalty only when the connection ends.
+    /// Waits until a connection that tried no login can be closed within the limit, and records its
+    /// cost. sshd adds the penalty only when the connection ends.
     pub async fn record_no_login(&self, timer: &ConnectTimer) {
         if !self.has_penalties {
             return;
@@ -170,8 +169,8 @@ impl KnownSshd {
     }
 
     /// Makes the decision of [`begin_login`](Self::begin_login) before the native client connects,
-    /// since a connection for a login that we then do not try has a price too. While these
-    /// credentials are failing, it returns a guard that keeps other hosts from connecting.
+    /// since a connection that tries no login is penalised too. While these credentials are
+    /// failing, it returns a guard that keeps other hosts from connecting.
     pub async fn wait_to_connect(
         self: &Arc<Self>,
         options: &HopOptions,
@@ -186,8 +185,8 @@ impl KnownSshd {
         Ok(matches!(failures(), Some(1..)).then_some(guard))
     }
 
-    /// Waits until this login could fail without harm, unless the same one has just worked. That it
-    /// worked for one `client` says nothing about the other.
+    /// Waits until a failure of this login would stay within the limit, unless the same login has
+    /// just worked. A success with one `client` does not count for the other.
     pub async fn begin_login(
         self: &Arc<Self>,
         client: ClientKind,
@@ -211,7 +210,7 @@ impl KnownSshd {
         Ok(PendingLogin { cost: FAILED_LOGIN, server: self.clone(), credentials, login_lock })
     }
 
-    /// `None` if these credentials have not been tried lately.
+    /// The number of failures in a row, or `None` if these credentials have not been tried lately.
     fn failures(&self, credentials: &str) -> Option<usize> {
         let streaks = self.streaks.lock().expect("no holder panics");
         let streak = streaks.get(credentials)?;
@@ -248,14 +247,14 @@ impl Drop for PendingLogin {
             failures if *cost >= FAILED_LOGIN => {
                 server.set_failures(credentials, failures.unwrap_or(0) + 1)
             }
-            // It was not refused, but it has not just worked either.
+            // The login was not refused, but we can no longer expect the next one to work.
             Some(0) => drop(server.streaks.lock().expect("no holder panics").remove(credentials)),
             _ => {}
         }
     }
 }
 
-/// The likely price of a connection that the system's `ssh` ended with `code`.
+/// The likely cost of a connection that the system's `ssh` ended with `code`.
 pub fn likely_cost(code: Code) -> Duration {
     match code {
         Code::AuthFailed => FAILED_LOGIN,
@@ -282,7 +281,7 @@ fn not_tried(user: &str) -> Fault {
          (PerSourcePenalties)"
     );
     Fault::new(Code::AuthFailed, message)
-        .hint("mend the login on the hosts that failed, or leave them out with -H")
+        .hint("fix the login on the hosts that failed, or leave them out with -H")
 }
 
 #[cfg(test)]
@@ -295,7 +294,7 @@ mod tests {
         #![proptest_config(crate::seeded(128))]
 
         #[test]
-        fn waiting_as_told_keeps_the_penalty_within_the_budget_and_no_lower(
+        fn the_wait_is_the_shortest_that_keeps_the_penalty_within_the_limit(
             steps in prop::collection::vec(
                 (prop::sample::select(&[NO_LOGIN, FAILED_LOGIN, REFUSED_CONNECTION][..]), 0..8000_u64),
                 1..40,

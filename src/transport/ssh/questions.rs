@@ -1,4 +1,4 @@
-//! Questions for the person at the terminal: one at a time, and each only once.
+//! Asks the user the questions of all logins, one at a time, and shares passwords between hosts.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,21 +16,21 @@ pub struct LoginQuestions {
     passwords: Arc<Mutex<AcceptedPasswords>>,
 }
 
-/// Only passwords that a host has accepted, so that a slip of the finger is not sent to a whole
-/// fleet and locks no account. `None` where the user declined to give one.
+/// We share only passwords that a host has accepted, so that a typo is not sent to a whole fleet,
+/// where it could lock the account. `None` means that the user declined to give one.
 type AcceptedPasswords = HashMap<PasswordScope, Option<String>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum PasswordScope {
     /// A user's password for every host behind one jump host, or behind none.
     Fleet(String, Option<Arc<HopOptions>>),
-    /// For a host that refused that one.
+    /// The password for one host that refused the shared password.
     Host(String),
 }
 
 pub struct PasswordAttempt {
     text: String,
-    /// Held for one that was just typed: other hosts wait to learn whether it works.
+    /// Held for a newly typed password, so that other hosts wait to learn whether it works.
     typed: Option<(OwnedMutexGuard<AcceptedPasswords>, PasswordScope)>,
 }
 
@@ -46,7 +46,7 @@ impl LoginQuestions {
     pub async fn ask(&self, question: String, echo: Echo, timer: &ConnectTimer) -> Option<String> {
         let prompter = self.prompter.clone()?;
         let asking = async {
-            // A banner may say how to come by the answer.
+            // A banner may say how to get the answer.
             timer.notices.show().await;
             // The thread keeps the terminal even if this host is canceled meanwhile.
             let terminal = self.terminal.clone().lock_owned().await;
@@ -56,7 +56,7 @@ impl LoginQuestions {
         timer.paused(asking).await
     }
 
-    /// Puts a question that a host, or an `ssh` on the way to it, has worded.
+    /// Asks a question whose text comes from the host, or from an `ssh` on the route to it.
     pub async fn ask_for_host(
         &self,
         options: &HopOptions,
@@ -67,7 +67,7 @@ impl LoginQuestions {
         if !self.can_ask(options) {
             return None;
         }
-        // Each line names the host, so that it cannot pass for us or for another host.
+        // Each line names the host, so that it cannot imitate us or another host.
         let who = format!("{}@{}", options.user, options.target.host);
         let lines = head(question, 4096).lines().map(|line| one_line(line, 2048));
         let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();

@@ -1,5 +1,5 @@
-//! Keeps under sshd's MaxStartups: limits the handshakes in progress, and tries again when a server
-//! drops a connection before it has given its version.
+//! Handles sshd's MaxStartups: limits the handshakes in progress, and retries when a server drops a
+//! connection before it has sent its version.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use super::timer::ConnectTimer;
 
 /// Under the 10 unfinished logins at which a default sshd starts dropping connections.
 const HANDSHAKES_PER_ENDPOINT: usize = 8;
-/// Many addresses can lead to one sshd, so all that were dropped go again in one narrow lane.
+/// Many addresses can lead to one sshd, so the retries of all hosts share this one limit.
 const RETRIES_AT_ONCE: usize = 3;
-/// A host that is slower than this no longer keeps others out of that lane.
+/// A retry that takes longer than this stops counting toward that limit.
 const RETRY_PERMIT_LIFETIME: Duration = Duration::from_secs(2);
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(25))
@@ -46,7 +46,7 @@ impl Default for HandshakeLimiter {
 }
 
 impl HandshakeLimiter {
-    /// The right to have one unfinished login at the host's address and port.
+    /// Waits for a permit to have one unfinished login at the host's address and port.
     pub async fn slot(&self, options: &HopOptions, timer: &ConnectTimer) -> OwnedSemaphorePermit {
         let endpoint = (options.proxy.clone(), options.hostname.clone(), options.port);
         let new = || Arc::new(Semaphore::new(HANDSHAKES_PER_ENDPOINT));
@@ -80,7 +80,7 @@ impl HandshakeLimiter {
                 }
                 return result;
             };
-            // While others get through, the server may well be busy and not broken.
+            // If other hosts are connecting, the server is probably only busy, so start over.
             let finished_now = self.finished.load(Ordering::Relaxed);
             if std::mem::replace(&mut finished, finished_now) != finished_now {
                 delays = BACKOFF.build();

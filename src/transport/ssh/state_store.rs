@@ -1,8 +1,8 @@
-//! What one command learns about an sshd and the next must know: the penalty that this machine
-//! owes, the key that worked, and whether the native client can serve it.
+//! Saves what one command learns about an sshd for later commands: the current penalty, the key
+//! that worked, and whether the sshd needs the system's `ssh`.
 //!
-//! Each entry is a small JSON file. None bears on trust, and losing one costs at most a failed
-//! connection, so an entry that cannot be read or written is no error.
+//! Each entry is a small JSON file. No entry affects trust, and losing one costs at most a failed
+//! connection, so an entry that cannot be read or written is not an error.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
@@ -18,15 +18,14 @@ use sha2::{Digest, Sha256};
 
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 60 * 60);
 
-/// A kind of entry.
 pub trait StateEntry: Default + Serialize + DeserializeOwned {
-    /// Starts the name of the file.
+    /// The prefix of the entry's file name.
     const KIND: &str;
 }
 
 pub struct SshdStateStore {
     folder: Option<PathBuf>,
-    /// The entries that have no file, by the name that it would have.
+    /// The entries that could not be written to a file, keyed by file name.
     unsaved: DashMap<String, String>,
     pruning: Once,
 }

@@ -1,4 +1,4 @@
-//! A destination as the user wrote it, before ssh_config applies.
+//! Parses and validates an SSH destination as the user wrote it, before ssh_config applies.
 
 use std::ffi::OsString;
 use std::net::Ipv6Addr;
@@ -41,7 +41,7 @@ impl Target {
         words
     }
 
-    /// Refuses names that `ssh`, or a shell that ssh_config starts, could take for more than names.
+    /// Rejects names that `ssh` could read as an option, or a ProxyCommand's shell as syntax.
     pub(super) fn check(&self) -> Result<(), String> {
         let names =
             [("host", Some(&self.host), "._-+:%/=~^"), ("user", self.user.as_ref(), "._-+:%/=@\\")];
@@ -115,7 +115,7 @@ impl std::fmt::Display for Target {
     }
 }
 
-/// With or without a zone.
+/// Also accepts an address with a zone, such as `fe80::1%eth0`.
 pub fn is_ipv6(text: &str) -> bool {
     text.split_once('%').map_or(text, |(address, _zone)| address).parse::<Ipv6Addr>().is_ok()
 }

@@ -1,5 +1,5 @@
-//! The time limit on connecting. It counts the host's time, and not time spent in our own queues or
-//! waiting for a person.
+//! Enforces the time limit on connecting to one hop, and explains a timeout. The timer pauses while
+//! we wait in our own queues or for the user.
 
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -10,15 +10,14 @@ use super::faults::is_drop_notice;
 use crate::protocol::{Code, Fault};
 use crate::transport::Remarks;
 
-/// A login that is still going on so long after the host spoke may be waiting for the user.
+/// A login that continues this long after a notice may be waiting for the user.
 const NOTICE_DELAY: Duration = Duration::from_millis(500);
 
 pub struct ConnectTimer {
-    /// Zero for none.
+    /// Zero means no limit.
     pub limit: Duration,
     pauses: watch::Sender<usize>,
     step: Mutex<&'static str>,
-    /// What the other side has said during this time.
     pub notices: Remarks,
     /// Why the latest attempt failed, if we are trying again.
     last_failure: Mutex<Option<Fault>>,
@@ -47,7 +46,7 @@ impl ConnectTimer {
         self.timeout.get()
     }
 
-    /// As [`set_step`](Self::set_step). A timeout then also names `setback`.
+    /// Like [`set_step`](Self::set_step), but a timeout then also quotes `last_failure`.
     pub fn set_step_after(&self, step: &'static str, last_failure: Fault) {
         self.set_step(step);
         *self.last_failure.lock().expect("no holder panics") = Some(last_failure);
@@ -58,7 +57,7 @@ impl ConnectTimer {
         *self.step.lock().expect("no holder panics") = step;
     }
 
-    /// Stops the clock while `work` runs.
+    /// Stops the timer while `work` runs.
     pub async fn paused<T>(&self, work: impl Future<Output = T>) -> T {
         struct Resume<'a>(&'a watch::Sender<usize>);
         impl Drop for Resume<'_> {

@@ -1,4 +1,4 @@
-//! Decides whether a host's key is the one that the user trusts, and records new ones.
+//! Checks the key that a host shows against the user's known_hosts files, and records new keys.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -24,16 +24,16 @@ pub struct HostKeyStore {
     writing: Mutex<()>,
 }
 
-/// What the files say of one host.
+/// The lines of those files that apply to one host.
 pub struct HostKeyListing<'a> {
     trust: &'a HostKeyStore,
     options: &'a Arc<HopOptions>,
     name: String,
-    /// The name without the port, when it has one: OpenSSH falls back on it.
+    /// The name without the port, if the port is not 22. OpenSSH also looks up this name.
     bare_name: Option<String>,
     /// The lines for `name`, then the authorities and revocations for `bare_name`.
     entries: Vec<(&'a PathBuf, KnownHostsEntry)>,
-    /// How many of them are for `name`.
+    /// How many of `entries` are for `name`.
     own_entries: usize,
 }
 
@@ -56,7 +56,7 @@ impl HostKeyStore {
         HostKeyListing { trust: self, options, name, bare_name, entries, own_entries }
     }
 
-    /// Looks again first: another key may have been recorded for the name since `new` was seen.
+    /// Reads the files again first, since another key may have been added after `new` was scanned.
     pub fn record(&self, new: &NewKey) -> Result<(), Fault> {
         let _writing = self.writing.lock().expect("no holder panics");
         let listing = self.listing(&new.options);
@@ -100,14 +100,15 @@ impl HostKeyStore {
 }
 
 impl HostKeyListing<'_> {
-    /// Leaves the verdict to `ssh` where a line that we cannot read could make it refuse a key that
-    /// we would take. Beside a plain line that we can read, only a revocation could.
+    /// Requires the system's `ssh` if a line that we cannot read could make `ssh` refuse a key that
+    /// we would accept. If the host has a readable plain line, only a revocation could do that.
     pub fn require_readable(&self) -> ConnectResult<()> {
         let has_plain_key = self.marked(LineMarker::Plain).next().is_some();
         self.find_unreadable(|entry| entry.marker == LineMarker::Revoked || !has_plain_key)
     }
 
-    /// Leaves the verdict to `ssh` where such a line could make it take a key that we would refuse.
+    /// Requires the system's `ssh` if such a line could make `ssh` accept a key that we would
+    /// refuse.
     pub fn prefer_readable(&self) -> ConnectResult<()> {
         self.find_unreadable(|entry| entry.marker == LineMarker::Authority || entry.has_native_type)
     }
@@ -139,25 +140,25 @@ impl HostKeyListing<'_> {
         }
     }
 
-    /// The key on file that the host is most likely to show. It tells us, without a connection,
+    /// The listed key that the host is most likely to show. It tells us, without a connection,
     /// which other hosts share this sshd.
     pub fn likely_key(&self) -> Option<KeyData> {
         let keys = self.marked(LineMarker::Plain).map(|listed| listed.key);
         keys.min_by_key(|key| (!key.is_ed25519(), !key.is_ecdsa())).cloned()
     }
 
-    /// What the lines say, without where they stand.
+    /// The marker and key of each line, without its file and line number.
     pub fn keys(&self) -> Vec<(LineMarker, Option<KeyData>)> {
         self.entries.iter().map(|(_, entry)| (entry.marker, entry.key.clone())).collect()
     }
 
-    /// As for `ssh`, only the lines for the host's own port choose the type of key, and of those
-    /// only the first of each type.
+    /// The algorithms to offer. As in `ssh`, only the lines for the host's own port choose the key
+    /// type, and of those only the first line of each type.
     pub fn offer(&self) -> ConnectResult<Preferred> {
         let entries = self.entries[..self.own_entries].to_vec();
         let own = HostKeyListing { name: self.name.clone(), bare_name: None, entries, ..*self };
         let mut first_keys: Vec<&KeyData> = Vec::new();
-        // A hidden line must not steer the host away from a key that `ssh` would refuse.
+        // A hidden line must not make us ask for another key than the one that `ssh` would refuse.
         let is_all_hidden =
             self.entries.iter().all(|(_, entry)| entry.marker == LineMarker::Hidden);
         let marker = if is_all_hidden { LineMarker::Hidden } else { LineMarker::Plain };
@@ -195,7 +196,7 @@ impl HostKeyListing<'_> {
         }
     }
 
-    /// `address` is the one connected to, when there is no proxy.
+    /// `address` is the server's address, when there is no proxy.
     pub fn check(
         &self,
         host_key: &PublicKeyOrCertificate,
@@ -212,7 +213,7 @@ impl HostKeyListing<'_> {
         }
     }
 
-    /// The key if it is new, and `None` if it is trusted.
+    /// Returns the key if it is new, and `None` if it is trusted.
     fn verify(
         &self,
         host_key: &PublicKeyOrCertificate,
@@ -258,7 +259,7 @@ impl HostKeyListing<'_> {
         Ok(Some(NewKey { bad_certificate, ..NewKey::new(key, options.clone()) }))
     }
 
-    /// An error if the host is listed only with other keys, whatever their type.
+    /// Fails if the host is listed only with other keys, whatever their type.
     fn lists_key(&self, key: &KeyData) -> Result<bool, Fault> {
         if let Some(listed) = self.marked(LineMarker::Plain).find(|listed| listed.key == key) {
             tracing::debug!(file = ?listed.file, listed.line, "known_hosts lists the host's key");
@@ -346,7 +347,7 @@ impl HostKeyListing<'_> {
     }
 }
 
-/// Rules that a server on loopback, or the `ssh` at hand, cannot show.
+/// Tests the rules that a loopback server, or the installed `ssh`, cannot exercise.
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
@@ -364,7 +365,8 @@ mod tests {
         Ed25519Keypair::from_seed(&[seed; 32]).into()
     }
 
-    /// The verdict on `box`, met at 192.0.2.1, given known_hosts lines as hosts and a key's seed.
+    /// The verdict on the host `box` at 192.0.2.1. Each known_hosts line is a pattern and a key
+    /// seed.
     async fn refusal(
         setting: &str,
         known: &[(&str, u8)],
@@ -400,7 +402,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_a_host_certificate_vouches_for_a_host() {
+    async fn a_user_certificate_is_not_valid_for_a_host() {
         let certificate = |kind| {
             let mut builder = Builder::new([0; 16], key(1).public_key(), 0, u64::MAX).unwrap();
             builder.cert_type(kind).unwrap().valid_principal("box").unwrap();

@@ -1,4 +1,4 @@
-//! The archive from `make dist`, which `CODEX_FLEET_ARCHIVE` names.
+//! Tests the archive from `make dist`, which `CODEX_FLEET_ARCHIVE` names.
 
 use std::path::Path;
 use std::process::Command;
@@ -12,7 +12,7 @@ struct BareContainer(String);
 
 #[test]
 #[ignore = "needs Docker and a release build: make dist-test"]
-fn the_archive_is_whole_and_its_program_runs_on_a_bare_container() {
+fn the_archive_is_complete_and_its_program_runs_on_a_bare_container() {
     let archive = std::env::var("CODEX_FLEET_ARCHIVE").expect("run `make dist-test`");
     let hosts = Hosts::new(1);
     let laptop = &hosts[0];

@@ -1,5 +1,5 @@
-//! Faults in the middle of a turn. Each hits `devbox2`, which has the built-in toybox, and
-//! `devbox4`, which has not; the other two show that it costs them nothing.
+//! Tests faults in the middle of a turn. Each hits `devbox2`, which has the built-in toybox, and
+//! `devbox4`, which has none. The other two hosts must be unaffected.
 
 use serde_json::Value;
 use testbed::{Run, Running, eventually};
@@ -22,14 +22,14 @@ fn a_partition_loses_no_result() {
     fleet.partition("devbox2");
     fleet.partition("devbox4");
     fleet.release("cut");
-    wait_until_both_are_missed(&mut turn);
+    wait_until_both_links_are_lost(&mut turn);
     let preflight = fleet.run("all", &["preflight"]).exits(3);
     assert_eq!(preflight.statuses(), ["ok", "unreachable", "ok", "unreachable"]);
 
     fleet.heal("devbox2");
     assert_eq!(endings(&turn.finish().exits(1)), [ALL_OK[0], ALL_OK[1], ALL_OK[2], UNKNOWN]);
     assert_eq!(endings(&wait(&fleet).exits(1)), [ALL_OK[0], ALL_OK[1], ALL_OK[2], UNKNOWN]);
-    // Its sshd never heard of the cut, so Codex finished the turn and wrote it down.
+    // Its sshd never noticed the partition, so Codex finished the turn and saved it.
     fleet.heal("devbox4");
     assert_eq!(endings(&wait(&fleet).ok()), ALL_OK);
     assert_eq!(fleet.prompted(&held("cut")), DEVBOXES);
@@ -49,7 +49,7 @@ fn hosts_lose_power(fleet: &ComposeFleet) {
     let mut turn = fleet.hold_turns("power");
     fleet.stop(&["devbox2", "devbox4"]);
     fleet.release("power");
-    wait_until_both_are_missed(&mut turn);
+    wait_until_both_links_are_lost(&mut turn);
     fleet.start(&["devbox2", "devbox4"]);
     let lost = "failed runner_lost";
     assert_eq!(endings(&turn.finish().exits(1)), [ALL_OK[0], lost, ALL_OK[2], UNKNOWN]);
@@ -77,7 +77,7 @@ fn stopped_hosts_get_the_prompt_on_a_retry(fleet: &ComposeFleet) {
 fn the_bastion_restarts(fleet: &ComposeFleet) {
     let mut turn = fleet.hold_turns("bastion");
     fleet.stop(&["bastion"]);
-    wait_until_both_are_missed(&mut turn);
+    wait_until_both_links_are_lost(&mut turn);
     assert_eq!(endings(&fleet.run("all", &["preflight"]).exits(3)), [UNREACHABLE; 4]);
     wait_until_bare_turns_die(fleet);
     fleet.start(&["bastion"]);
@@ -105,8 +105,8 @@ fn wait(fleet: &ComposeFleet) -> Run {
     fleet.run("all", &["job", "wait", "last"])
 }
 
-/// Until the command is trying `devbox2` again, and has given up on `devbox4`.
-fn wait_until_both_are_missed(turn: &mut Running) {
+/// Waits until the command is reconnecting to `devbox2` and has given up on `devbox4`.
+fn wait_until_both_links_are_lost(turn: &mut Running) {
     let mut retrying = false;
     let mut given_up = false;
     turn.event(|event: &Value| {

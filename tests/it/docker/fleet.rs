@@ -1,4 +1,4 @@
-//! The fleet of docker/compose.yaml, up for one test.
+//! Starts the containers of docker/compose.yaml for one test, and runs commands in them.
 
 use std::process::Command;
 
@@ -49,7 +49,7 @@ impl ComposeFleet {
         Run::of(self.model(&format!("gates/{gate}")).args(["-X", "POST"])).ok();
     }
 
-    /// The hosts from which the model has had this prompt, sorted, once for each time.
+    /// The sorted names of the hosts that sent this prompt to the model, once for each sending.
     pub fn prompted(&self, prompt: &str) -> Vec<String> {
         let turns = Run::of(&mut self.model("turns")).ok().json();
         let turns = turns.as_array().unwrap().iter().filter(|turn| turn["prompt"] == prompt);
@@ -59,7 +59,8 @@ impl ComposeFleet {
         hosts
     }
 
-    /// Cuts a devbox off from the bastion, with no word to either end. It still has the model.
+    /// Disconnects a devbox from the bastion without notifying either. It can still reach the
+    /// model.
     pub fn partition(&self, devbox: &str) {
         docker_stdout(["network", "disconnect", &self.network("private"), &self.container(devbox)]);
     }
@@ -70,7 +71,7 @@ impl ComposeFleet {
         docker_stdout(["network", "connect", "--alias", devbox, &network, &container]);
     }
 
-    /// As when the power goes: no process is warned, and the disk stays.
+    /// Simulates a power cut: no process is warned, and the disk is kept.
     pub fn stop(&self, services: &[&str]) {
         self.each("kill", services);
         self.each("wait", services);

@@ -23,7 +23,7 @@ fn docker_stdout<'a>(args: impl IntoIterator<Item = &'a str>) -> String {
     Run::of(&mut docker(args)).ok().stdout
 }
 
-/// For containers, networks and images, so that runs side by side do not meet.
+/// A name for containers, networks and images that parallel test runs do not share.
 fn unique_name() -> String {
     format!("codex-fleet-test-{:08x}", fastrand::u32(..))
 }

@@ -1,4 +1,4 @@
-//! The usual work, through the bastion and through `docker exec`.
+//! Tests ordinary commands on containers, through the bastion and through `docker exec`.
 
 use serde_json::Value;
 use testbed::{Hosts, Run, eventually};
@@ -20,11 +20,11 @@ fn the_image_has_no_key_and_no_login_and_is_not_root() {
 
 #[test]
 #[ignore = "needs Docker: make docker-test"]
-fn a_closed_fleet_does_its_work() {
+fn commands_work_on_a_fleet_without_internet_access() {
     let fleet = ComposeFleet::up();
     no_network_has_a_way_out(&fleet);
     preflight_and_a_fan_out_pass_the_bastion(&fleet);
-    a_collect_keeps_the_place_of_a_stopped_host(&fleet);
+    a_stopped_hosts_results_are_collected_later(&fleet);
     docker_exec_reaches_the_same_hosts(&fleet);
 }
 
@@ -54,7 +54,7 @@ fn preflight_and_a_fan_out_pass_the_bastion(fleet: &ComposeFleet) {
     }
 }
 
-fn a_collect_keeps_the_place_of_a_stopped_host(fleet: &ComposeFleet) {
+fn a_stopped_hosts_results_are_collected_later(fleet: &ComposeFleet) {
     let prompt = held("queue");
     let created = fleet.run("all", &["deferred", "create", &prompt, "--id", "nightly"]).exits(1);
     assert_eq!(endings(&created), ["ok", "ok", "failed unsupported", "failed unsupported"]);

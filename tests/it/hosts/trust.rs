@@ -1,11 +1,11 @@
-//! `hosts trust`, with the real `ssh` as the judge of what it wrote.
+//! Tests `hosts trust`, and checks with the real `ssh` what it wrote.
 
 use std::fs;
 use std::process::Command;
 
 use testbed::{Fleet, Run, Toybox};
 
-/// No key is on file, and `lines` lead ssh_config.
+/// A fleet whose known_hosts is empty, and whose ssh_config starts with `lines`.
 fn untrusted_fleet(hosts: usize, lines: &str) -> Fleet {
     let fleet = Fleet::start(hosts, Toybox::None);
     let sshd = fleet.sshd();
@@ -29,7 +29,7 @@ fn ssh_accepts(fleet: &Fleet, host: &str) -> bool {
 }
 
 #[test]
-fn a_script_must_say_yes() {
+fn without_a_terminal_keys_are_added_only_with_yes() {
     let fleet = untrusted_fleet(2, "HashKnownHosts yes");
     let config = &fleet.sshd().ssh_config;
     fleet.configure(&format!(
@@ -68,7 +68,7 @@ fn a_person_confirms_the_jump_host_and_then_all_behind_it() {
 }
 
 #[test]
-fn a_changed_key_is_refused_and_so_is_a_file_that_keeps_nothing() {
+fn a_changed_key_and_a_known_hosts_of_dev_null_are_errors() {
     let fleet =
         untrusted_fleet(4, "Host host3\nProxyJump host4\nHost host4\nUserKnownHostsFile /dev/null");
     let sshd = fleet.sshd();

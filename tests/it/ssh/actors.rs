@@ -1,4 +1,4 @@
-//! The agent and the person that a login may need.
+//! A real ssh-agent and a scripted user, for tests of logging in.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,6 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::*;
 
-/// A real ssh-agent.
 pub struct TestAgent {
     pub socket: PathBuf,
     _process: tokio::process::Child,
@@ -34,7 +33,7 @@ impl TestAgent {
     }
 }
 
-/// Someone at a terminal, who takes `delay` over each answer.
+/// A user at a terminal, who takes `delay` to give each answer.
 #[derive(Default)]
 pub struct ScriptedUser {
     answers: Mutex<VecDeque<&'static str>>,

@@ -1,4 +1,4 @@
-//! Going through the system's `ssh` where the native client cannot get in.
+//! Tests the fallback to the system's `ssh`, and the use of the user's ControlMaster.
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +9,7 @@ use testbed::{Relay, keygen};
 
 use super::*;
 
-/// Connects to `host1`, runs a command there, and gives what the client then says of the route.
+/// Connects to `host1`, runs a command there, and returns the client's description of the route.
 async fn route_taken(client: &Client, config: &Path) -> String {
     let target = target("host1", config);
     assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo in").await, "in");
@@ -83,7 +83,7 @@ async fn an_option_that_only_ssh_has_costs_no_failed_connection() {
 }
 
 #[tokio::test]
-async fn a_server_that_needs_ssh_is_found_out_once_for_all_commands() {
+async fn a_servers_need_for_ssh_is_remembered_across_commands() {
     let folder = testbed::scratch();
     let banner = folder.path().join("banner");
     std::fs::write(&banner, b"Zugang nur f\xfcr Befugte\n").unwrap();
@@ -109,7 +109,7 @@ async fn a_server_that_needs_ssh_is_found_out_once_for_all_commands() {
 }
 
 #[tokio::test]
-async fn a_long_greeting_is_left_to_ssh() {
+async fn a_long_greeting_falls_back_to_ssh() {
     let sshd = server().start();
     let tunnel = format!("ssh -F {} -W %h:%p host1", sshd.ssh_config.display());
     let config = config(&sshd, &format!("ProxyCommand sh -c 'seq 100; exec {tunnel}'"));
@@ -182,7 +182,7 @@ async fn keys_that_only_ssh_can_use() {
     assert_fell_back(&route_taken(&client, &config(&sshd, &lines)).await, "/old is not a key");
     assert!(user.asked()[0].contains("Enter passphrase for key"));
 
-    // This stands for Apple's ssh, which takes the passphrase from the keychain.
+    // This script imitates Apple's ssh, which takes the passphrase from the keychain.
     ssh_keygen(&["-p", "-a", "1", "-N", "secret", "-f"], &key);
     let keychain = script(&sshd, "keychain", "echo secret");
     let apples =
@@ -210,7 +210,7 @@ async fn a_comment_that_is_not_utf8_hides_no_key() {
 }
 
 #[tokio::test]
-async fn kerberos_is_left_to_ssh_only_when_there_is_a_ticket() {
+async fn kerberos_falls_back_to_ssh_only_when_there_is_a_ticket() {
     let sshd = system_server().config("GSSAPIAuthentication yes").start();
     let config = config(&sshd, "GSSAPIAuthentication yes");
     let path = format!("{}/bin:/usr/bin:/bin", sshd.folder().display());
@@ -221,7 +221,7 @@ async fn kerberos_is_left_to_ssh_only_when_there_is_a_ticket() {
 }
 
 #[tokio::test]
-async fn ssh_puts_its_questions_to_us_and_sends_no_empty_password() {
+async fn ssh_relays_its_questions_and_sends_no_empty_password() {
     let sshd = system_server().hosts(2).password().config("PubkeyAuthentication no").start();
     let by_fallback = "RevokedHostKeys /dev/null".to_owned();
     let by_proxy = format!("Host host1\nProxyCommand ssh -F {:?} -W %h:%p host2", sshd.ssh_config);
@@ -245,7 +245,7 @@ async fn a_live_control_master_is_used_and_left_running() {
     let config = config(&sshd, &master.lines);
     let own_master = super::config(&sshd, &format!("ControlMaster yes\n{}", master.lines));
     let client = client();
-    // The first answer of `ssh -G` is shared, and is that of another host.
+    // Connect to another host first, so that `host1` gets a shared run of `ssh -G`.
     run(&client.connect(&target("host2", &config), PATIENCE).await.unwrap(), "true").await;
     assert_fell_back(&route_taken(&client, &config).await, "ControlMaster");
     assert_eq!(logins(&sshd), 2);
@@ -285,7 +285,7 @@ async fn a_jump_hosts_control_master_carries_the_native_client() {
 }
 
 #[tokio::test]
-async fn a_control_master_whose_link_is_frozen_is_passed_over() {
+async fn a_control_master_with_a_frozen_link_is_skipped() {
     let sshd = server().start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let lines = known_as("host1", &sshd, relay.address.port());
@@ -324,7 +324,7 @@ async fn a_route_that_fails_for_ssh_names_the_cause_and_is_tried_once() {
 }
 
 #[tokio::test]
-async fn a_process_through_ssh_has_its_streams_and_a_cut_link_is_no_exit_status() {
+async fn a_process_through_ssh_tells_exit_255_from_a_lost_link() {
     let sshd = server().config("MaxSessions 2").start();
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let lines = known_as("host1", &sshd, relay.address.port()) + "RevokedHostKeys /dev/null";

@@ -1,11 +1,11 @@
-//! The agent of a turn that outlives the connection which started it.
+//! Tests the forwarded agent of a turn that outlives the connection which started it.
 
 use testbed::{Setup, Toybox, Transport};
 
 use super::*;
 
 #[tokio::test]
-async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of() {
+async fn a_runner_uses_the_agent_of_the_command_that_follows_it() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
     let leaving = "SSH agent";
     let start =
@@ -42,7 +42,7 @@ async fn a_runner_gets_the_agent_of_whoever_follows_it_and_leaving_is_warned_of(
 }
 
 #[tokio::test]
-async fn leaving_is_warned_of_when_a_connect_command_forwards_the_agent() {
+async fn a_connect_command_that_forwards_the_agent_gets_the_disconnect_warning() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).start();
     let agent = TestAgent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
     prepend(&fleet, &format!("IdentityAgent {}", agent.socket.display()));

@@ -1,4 +1,4 @@
-//! Agents, passphrases and passwords.
+//! Tests logins with agents, passphrases and passwords.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,7 +69,7 @@ async fn an_agent_signs_for_rsa_keys_and_certificates() {
 }
 
 #[tokio::test]
-async fn a_slow_agent_is_waited_for_and_a_dead_one_passed_over() {
+async fn a_slow_agent_is_waited_for_and_a_dead_one_is_skipped() {
     let sshd = server().start();
     let agent = TestAgent::holding(std::slice::from_ref(&sshd.client_key)).await;
     let slow = agent.socket.with_file_name("slow");
@@ -130,7 +130,7 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
     let lines = format!("IdentityFile {}", unwanted.display());
     let question = format!("Passphrase for {}: ", sshd.client_key.display());
 
-    // The person's time is not counted against the hosts.
+    // The time that the user takes does not count toward the connect timeout.
     let (user, patient) = ScriptedUser::answering(&["wrong", "right"], Duration::from_millis(2500));
     assert_eq!(failures(&patient, &sshd, &lines, Duration::from_secs(5)).await, []);
     assert_eq!(user.asked(), [&*question; 2]);
@@ -180,7 +180,7 @@ async fn a_host_may_want_a_key_and_then_a_password() {
     let (user, client) = ScriptedUser::answering(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
     assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
     assert_eq!(user.asked().len(), 3);
-    // The same login again would be given the same refusal for a while.
+    // Change a setting, since an identical login would share the refusal above.
     assert_eq!(failures(&client, &sshd, "NumberOfPasswordPrompts 1", PATIENCE).await, []);
 }
 

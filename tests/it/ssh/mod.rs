@@ -1,4 +1,4 @@
-//! The SSH client, against real sshd and beside the real `ssh`.
+//! Tests the SSH client against real sshd, and beside the real `ssh`.
 
 mod actors;
 mod differential;
@@ -34,7 +34,7 @@ fn system_server() -> SshdBuilder {
     Sshd::builder().release(OpenSsh::System)
 }
 
-/// Reads nothing of the account's own.
+/// Settings that use none of the account's own files.
 fn settings() -> Settings {
     settings_with(OpenSsh::System)
 }
@@ -61,7 +61,7 @@ fn client_without_ssh() -> Client {
     client_with(&[("PATH", "/nonexistent")])
 }
 
-/// The client of one more command on the same machine.
+/// A client that shares its saved state with earlier ones, as a later command would.
 fn remembering_client(sshd: &Sshd) -> Client {
     Client::new(Settings { state_folder: Some(sshd.folder().join("state")), ..settings() })
 }
@@ -85,7 +85,7 @@ fn file(sshd: &Sshd, contents: impl AsRef<[u8]>) -> PathBuf {
     path
 }
 
-/// An ssh_config in which `lines` beat the server's usual one.
+/// An ssh_config in which `lines` override the server's usual one.
 fn config(sshd: &Sshd, lines: &str) -> PathBuf {
     file(sshd, format!("{lines}\nHost *\n{}", read(&sshd.ssh_config)))
 }
@@ -100,7 +100,7 @@ fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap()
 }
 
-/// Type and base64 of the private key at `path`.
+/// The type and base64 of the public key for the private key at `path`.
 fn public(path: &Path) -> String {
     read(path.with_added_extension("pub")).split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

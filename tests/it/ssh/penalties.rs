@@ -1,5 +1,5 @@
-//! What failed connections cost on OpenSSH 10. Each server also checks, when it is dropped, that it
-//! has blocked nobody.
+//! Tests what failed connections cost on OpenSSH 10. Each server also checks, when it is dropped,
+//! that it has blocked no address.
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ async fn workspaces_on_one_sshd_share_one_refusal() {
 }
 
 #[tokio::test]
-async fn a_bastions_refusal_is_met_once() {
+async fn hosts_behind_a_bastion_share_one_refused_login() {
     for route in [
         "ProxyJump no-such-user@host1",
         "ProxyJump no-such-user@host1\nRevokedHostKeys /dev/null",
@@ -71,7 +71,7 @@ async fn a_bastions_refusal_is_met_once() {
 }
 
 #[tokio::test]
-async fn a_mended_key_file_is_tried_at_once() {
+async fn a_corrected_key_file_is_tried_at_once() {
     let sshd = server().start();
     let right = read(&sshd.client_key);
     std::fs::copy(keygen(sshd.folder().join("wrong"), "ed25519"), &sshd.client_key).unwrap();
@@ -83,7 +83,7 @@ async fn a_mended_key_file_is_tried_at_once() {
 }
 
 #[tokio::test]
-async fn scans_of_one_sshd_share_a_connection_or_wait_their_turn() {
+async fn scans_of_one_sshd_share_a_connection_or_are_paced() {
     let sshd = server().hosts(16).start();
     std::fs::write(&sshd.known_hosts, "").unwrap();
     let client = client();
@@ -92,7 +92,7 @@ async fn scans_of_one_sshd_share_a_connection_or_wait_their_turn() {
     };
     join_all((0..20).map(|_| scan("host1"))).await;
     assert_eq!(sshd.failed_connections(HERE), 1);
-    // So many at once would pass sshd's 15 s. Only its key shows that they lead to one sshd.
+    // These scans together would pass sshd's 15 s. Only the host key shows that they share an sshd.
     let names = sshd.hosts.iter().map(|host| format!("ann@{}", host.name));
     join_all(names.collect::<Vec<_>>().iter().map(|name| scan(name))).await;
 }
@@ -129,7 +129,7 @@ async fn a_need_for_ssh_that_the_handshake_shows_holds_at_every_address() {
 }
 
 #[tokio::test]
-async fn a_login_by_ssh_does_not_release_native_ones_that_must_fail() {
+async fn a_successful_login_by_ssh_does_not_end_the_pacing_of_native_logins() {
     let folder = testbed::scratch();
     let banner = folder.path().join("banner");
     std::fs::write(&banner, b"\xfc\n").unwrap();
@@ -137,7 +137,7 @@ async fn a_login_by_ssh_does_not_release_native_ones_that_must_fail() {
     let client = client();
     let connect =
         async |name: String| client.connect(&target(&name, &sshd.ssh_config), PATIENCE).await;
-    // After this failure, a second for each address at once would pass sshd's 15 s.
+    // After this failure, a 1 s penalty for each address would pass sshd's 15 s.
     assert_eq!(connect("no-such-user@host1".into()).await.err().unwrap().code, Code::AuthFailed);
     for connection in join_all(sshd.hosts.iter().map(|host| connect(host.name.clone()))).await {
         connection.unwrap();
@@ -171,7 +171,7 @@ async fn a_command_makes_two_connections_at_most_and_the_next_tries_other_keys()
 async fn commands_in_a_loop_wait_for_the_penalty_to_run_down() {
     let sshd = server().start();
     let target = target("no-such-user@host1", &sshd.ssh_config);
-    // Four at once would pass sshd's 15 s. The wait is not the host's, so it is no timeout.
+    // Four failures without a wait would pass sshd's 15 s. The wait must not cause a timeout.
     for _ in 0..4 {
         let refused = remembering_client(&sshd).connect(&target, Duration::from_secs(4)).await;
         assert_eq!(refused.err().unwrap().code, Code::AuthFailed);
@@ -179,7 +179,7 @@ async fn commands_in_a_loop_wait_for_the_penalty_to_run_down() {
 }
 
 #[tokio::test]
-async fn a_block_is_called_a_block() {
+async fn the_error_says_when_sshd_blocks_this_machine() {
     let sshd = server().config("PerSourcePenalties authfail:300 min:1").start();
     sshd.ssh("no-such-user@host1").output().unwrap();
     sshd.ssh("host1").arg("-oIdentityFile=none").output().unwrap();

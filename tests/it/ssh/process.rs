@@ -1,4 +1,4 @@
-//! What `Process` promises, over SSH.
+//! Tests the streams and the exit status of a process over SSH.
 
 use std::time::Duration;
 
@@ -40,13 +40,13 @@ async fn a_blocked_write_fails_when_the_process_ends() {
 }
 
 #[tokio::test]
-async fn a_flood_that_nobody_reads_stops_itself_and_nothing_else() {
+async fn unread_output_blocks_only_its_own_process() {
     let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
     let flood = "while head -c 100000 /dev/zero; do echo >> sent; done";
     let mut flood = connection.exec(flood).await.unwrap();
     flood.stdout.read_u8().await.unwrap();
-    // Far more passes beside it, over the same connection, than it is let send.
+    // Another process on the same connection can still send far more than the flood has.
     assert_eq!(run(&connection, "yes | head -c 10000001").await.len(), 10_000_001);
     let chunks: usize = run(&connection, "touch sent; wc -l < sent").await.parse().unwrap();
     assert!(chunks <= 10, "{chunks} chunks of 100 kB left the process");

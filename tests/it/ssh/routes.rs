@@ -1,4 +1,4 @@
-//! Jump hosts, proxies and busy servers.
+//! Tests jump hosts, proxies and busy servers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,14 +38,14 @@ async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
     let config = config(&sshd, &known_as("*", &sshd, relay.address.port()));
     let connect =
         async |host: &testbed::Host| client.connect(&target(&host.name, &config), PATIENCE).await;
-    // The first login goes alone.
+    // The first login to an sshd always runs alone, so make it before counting.
     connect(&sshd.hosts[0]).await.unwrap();
     relay.freeze();
     let (connections, waiting) = tokio::join!(join_all(sshd.hosts.iter().map(connect)), async {
         while relay.connections() < 1 + 8 {
             tokio::task::yield_now().await;
         }
-        // Long enough for any others to have arrived.
+        // A whole login takes long enough for any further connections to arrive.
         super::connect(&sshd, "").await.unwrap();
         let waiting = relay.connections() - 1;
         relay.restore();
@@ -71,7 +71,7 @@ async fn a_jump_host_is_shared_only_along_the_same_route() {
 }
 
 #[tokio::test]
-async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
+async fn a_lost_jump_host_ends_its_hosts_links_and_is_reconnected() {
     let bastion = server().start();
     let sshd = server().start();
     let lines = known_as("bastion", &bastion, bastion.port) + "Host host1\nProxyJump bastion";
@@ -90,8 +90,8 @@ async fn a_jump_host_that_goes_takes_its_hosts_and_is_reached_again() {
     assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo back").await, "back");
 }
 
-/// `sshd`'s hosts behind `bastion`. To us, a frozen connection is like one whose sshd is looking up
-/// a name. No keepalive comes to end it.
+/// Puts `sshd`'s hosts behind `bastion`, and that behind a relay. To the client, a frozen relay
+/// looks like an sshd that is looking up a name. Keepalives are too rare to end the connection.
 fn behind_a_relay(sshd: &Sshd, bastion: &Sshd) -> (Relay, PathBuf) {
     let relay = Relay::start(([127, 0, 0, 1], bastion.port).into());
     let lines = known_as("bastion", bastion, relay.address.port());
@@ -100,7 +100,7 @@ fn behind_a_relay(sshd: &Sshd, bastion: &Sshd) -> (Relay, PathBuf) {
 }
 
 #[tokio::test]
-async fn hosts_go_round_a_stalled_jump_host() {
+async fn hosts_log_in_again_to_a_stalled_jump_host() {
     let bastion = server().start();
     let sshd = server().hosts(4).start();
     let client = client();
@@ -125,7 +125,7 @@ async fn hosts_go_round_a_stalled_jump_host() {
 }
 
 #[tokio::test]
-async fn a_stall_with_no_way_round_is_not_counted_against_the_hosts() {
+async fn a_stall_without_a_second_login_causes_no_timeout() {
     struct PasswordTyper;
     impl Prompter for PasswordTyper {
         fn ask(&self, _: &str, _: Echo) -> Option<String> {

@@ -1,4 +1,4 @@
-//! Recording new keys, and files that change or were saved elsewhere.
+//! Tests the recording of new keys, and files that change or have unusual encodings.
 
 use codex_fleet::protocol::Code;
 

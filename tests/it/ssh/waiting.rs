@@ -1,4 +1,4 @@
-//! What the user is told while a connection waits or fails, by the real program.
+//! Tests what the real program tells the user while a connection waits or fails.
 
 use testbed::{Setup, Toybox, Transport};
 
@@ -73,7 +73,7 @@ fn the_hint_for_a_connect_command_follows_from_how_it_failed() {
 }
 
 #[test]
-fn a_turn_runs_through_the_systems_ssh_which_is_named_and_leaves_nothing() {
+fn the_fallback_to_ssh_is_reported_and_leaves_no_process_or_folder() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(2).sshd(server()).start();
     prepend(&fleet, "Host host1\nKnownHostsCommand /bin/true");
     let temporary = tempfile::tempdir().unwrap();

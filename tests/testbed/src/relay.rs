@@ -1,4 +1,4 @@
-//! A TCP relay that stands for a network that can fail.
+//! A TCP relay that simulates a network which can be cut or frozen.
 
 use std::net::SocketAddr;
 
@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::wait::Service;
 
 pub struct Relay {
-    /// The server's address, with another port.
+    /// The address to connect to: the server's IP address with the relay's port.
     pub address: SocketAddr,
     state: watch::Sender<RelayState>,
     _service: Service,
@@ -19,9 +19,9 @@ pub struct Relay {
 #[derive(Clone, Copy, Default)]
 struct RelayState {
     down: bool,
-    /// How many connections are frozen, from the first.
+    /// Connections whose number is at most this are frozen.
     frozen: usize,
-    /// Counted, so that a cut ends its connections even if it is mended at once.
+    /// Counted, so that a cut ends its connections even if it is restored at once.
     cuts: usize,
     connections: usize,
 }

@@ -107,7 +107,7 @@ impl SshdBuilder {
         self
     }
 
-    /// Adds sshd_config lines, which beat ours. `Match` blocks are allowed.
+    /// Adds sshd_config lines, which override ours. `Match` blocks are allowed.
     pub fn config(mut self, lines: impl AsRef<str>) -> Self {
         writeln!(self.config, "{}", lines.as_ref()).unwrap();
         self
@@ -211,7 +211,7 @@ impl Sshd {
         daemon.log.text()
     }
 
-    /// It logs in with a new key, since the test may have changed every file of the client's.
+    /// Logs in with a new key, since the test may have changed any of the client's files.
     fn assert_ssh_gets_in(&self) {
         if self.has_default_config {
             let key = keygen(self.folder().join("last_key"), "ed25519");
@@ -279,8 +279,8 @@ impl Sshd {
         paths::write(known_hosts, known);
     }
 
-    /// The host is chosen by a forced command, since sshd would read a `Match` block for each host
-    /// at every connection, and would still start in the account's own home.
+    /// A forced command chooses the host. With a `Match` block for each host, sshd would read all
+    /// the blocks at every connection, and would still start in the account's own home.
     fn write_server_config(&self, extra: &str) {
         let folder = self.folder();
         let login = folder.join("login.sh");
@@ -416,7 +416,7 @@ impl SshdProcess {
 
 impl Drop for SshdProcess {
     fn drop(&mut self) {
-        // Stopped first, so that it forks no connection after we have looked.
+        // Stop sshd first, so that it forks no new connection after we have listed its children.
         process::send(self.child.id(), Signal::STOP);
         for pid in process::forks(self.child.id()) {
             process::send(pid, Signal::KILL);

@@ -1,4 +1,5 @@
-//! The user's SSH agent. It may wait for a touch or a click, so its time is not the host's.
+//! Lists the keys of the user's SSH agent, and has it sign. The agent may wait for a touch or a
+//! click, so the connect timer is paused during each call.
 
 use std::io;
 use std::path::Path;
@@ -13,12 +14,12 @@ use tokio::sync::Semaphore;
 
 use crate::transport::ssh::timer::ConnectTimer;
 
-/// Agents answer in turn, and their listen queues are short.
+/// An agent answers one call at a time, and its listen queue is short.
 const REQUESTS_AT_ONCE: usize = 4;
 const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
 const REQUEST_IDENTITIES: u8 = 11;
 const IDENTITIES_ANSWER: u8 = 12;
-/// OpenSSH's limit on a message of the agent's.
+/// OpenSSH's limit on the size of an agent message.
 const MESSAGE_LIMIT: u32 = 256 * 1024;
 
 #[derive(Default)]
@@ -49,7 +50,8 @@ impl AgentQueue {
         let request = async {
             let mut stream = UnixStream::connect(socket).await?;
             if let Some(binding) = binding {
-                // Keys added with `ssh-add -h` need it. Other agents refuse, and a few hang up.
+                // Keys from `ssh-add -h` need the binding. Some agents refuse it, and a few hang
+                // up.
                 if let Err(Error::IO(_)) =
                     AgentClient::connect(&mut stream).bind_session(binding, false).await
                 {
@@ -62,7 +64,7 @@ impl AgentQueue {
         self.run_queued(request, timer).await
     }
 
-    /// `data` with its signature appended.
+    /// Returns `data` with its signature appended.
     pub async fn sign(
         &self,
         agent: &mut AgentConnection,
@@ -90,8 +92,7 @@ impl AgentQueue {
     }
 }
 
-/// russh's own request fails as a whole over one key that it cannot read, or one comment that is
-/// not UTF-8.
+/// Replaces russh's call, which fails entirely over one unreadable key or non-UTF-8 comment.
 async fn request_keys(agent: &mut UnixStream) -> io::Result<HeldKeys> {
     agent.write_all(&[0, 0, 0, 1, REQUEST_IDENTITIES]).await?;
     let message = read_string(agent).await?;

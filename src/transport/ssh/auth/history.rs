@@ -1,11 +1,11 @@
-//! Which keys an sshd has taken and refused. It is kept only for a server that has hung up on too
-//! many keys, so that the next command gets in with one connection, or goes on to other keys.
+//! Remembers which keys an sshd has accepted and refused. We keep this only for an sshd that hung
+//! up at MaxAuthTries, so that the next command starts with the right key, or with untried ones.
 
 use serde::{Deserialize, Serialize};
 
 use crate::transport::ssh::state_store::StateEntry;
 
-/// More than any agent holds, so only keys that are long gone are forgotten.
+/// More keys than any agent holds, so we forget only keys that are no longer in use.
 const REFUSED_LIMIT: usize = 256;
 
 /// A key is named by its [`KeyOffer::id`](super::keys::KeyOffer::id).
@@ -29,7 +29,8 @@ impl KeyHistory {
         self.refused.contains(key)
     }
 
-    /// Sorts first the keys that worked here, then those that `worked_elsewhere`, then the untried.
+    /// A sort key: keys that worked here, then those that `worked_elsewhere`, then untried keys,
+    /// then refused ones.
     pub fn rank(&self, key: &String, worked_elsewhere: &[String]) -> impl Ord + use<> {
         let refused_at = self.refused.iter().position(|refused| refused == key);
         (!self.worked.contains(key), refused_at, !worked_elsewhere.contains(key))

@@ -1,4 +1,4 @@
-//! Logging in with what a person types: a password, or answers to the host's own questions.
+//! Logs in with what the user types: a password, or answers to keyboard-interactive questions.
 
 use russh::MethodKind;
 use russh::client::{AuthResult, KeyboardInteractiveAuthResponse as InteractiveStep, Prompt};
@@ -11,7 +11,7 @@ use crate::transport::ssh::Echo;
 use crate::transport::ssh::hop::NativeConnection;
 use crate::transport::ssh::questions::PasswordAttempt;
 
-/// What was given in one try.
+/// What the user answered in one try.
 #[derive(Default)]
 struct TypedAnswers {
     password: Option<PasswordAttempt>,
@@ -19,14 +19,15 @@ struct TypedAnswers {
 }
 
 impl NativeLogin<'_> {
-    /// The first answer that is not a plain refusal; `None` when the tries run out.
+    /// Returns the host's first reply that is not a plain refusal, or `None` when the tries run
+    /// out.
     pub(super) async fn try_interactive(
         &mut self,
         connection: &mut NativeConnection,
         method: MethodKind,
     ) -> Option<AuthResult> {
         let can_ask = self.credentials.questions.can_ask(self.options);
-        // A conversation may have no questions, as when it waits for a tap on a phone.
+        // Keyboard-interactive may ask nothing, as when it waits for a tap on a phone.
         if !can_ask && (method == MethodKind::Password || self.options.batch_mode) {
             self.obstacle(no_terminal());
             return None;
@@ -69,7 +70,7 @@ impl NativeLogin<'_> {
         None
     }
 
-    /// Keyboard-interactive. `None` if a question goes unanswered.
+    /// Returns `None` if a question goes unanswered.
     async fn keyboard_interactive(
         &self,
         connection: &mut NativeConnection,
@@ -107,7 +108,7 @@ impl NativeLogin<'_> {
         question: &Prompt,
         given: &mut TypedAnswers,
     ) -> Option<String> {
-        // Only PAM's plain question has an answer that is good twice. A code is asked each time.
+        // Only the answer to PAM's password question can be reused. A code is asked each time.
         let words = question.prompt.trim().to_lowercase();
         let is_password = words == "password:" || words.starts_with("password for ");
         if is_password && !question.echo && given.password.is_none() {

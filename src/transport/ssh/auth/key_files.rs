@@ -1,5 +1,5 @@
-//! The user's key and certificate files: reading them, unlocking them, and finding those that only
-//! the system's `ssh` can use.
+//! Reads and unlocks the user's key and certificate files, and finds those that only the system's
+//! `ssh` can use.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -26,7 +26,7 @@ pub(super) struct KeyFile {
     text: String,
     public: Option<AgentIdentity>,
     locked: bool,
-    /// Empty until a passphrase has been asked for; `None` if there is no private key to be had.
+    /// Unset until we have asked for the passphrase. Holds `None` if no private key is available.
     pub private: OnceCell<Option<Arc<PrivateKey>>>,
 }
 
@@ -43,7 +43,7 @@ impl KeyFile {
         let private = decode_secret_key(&text, None);
         let locked = matches!(private, Err(russh::keys::Error::KeyIsEncrypted))
             || (private.is_err() && text.contains("ENCRYPTED"));
-        // Of the ciphers of the old PEM format, the library has only this one.
+        // russh can decrypt the old PEM format only with this cipher.
         let locked = locked && (!text.contains("DEK-Info: ") || text.contains("AES-128-CBC,"));
         let private = private.ok().map(Arc::new);
         let public = (private.as_ref().map(|key| key.public_key().clone().into()))
@@ -60,7 +60,7 @@ impl KeyFile {
             && self.public.as_ref().is_none_or(is_native)
     }
 
-    /// Asks once for all hosts. Decrypting is slow by design, so it is kept off the runtime.
+    /// Asks for the passphrase once for all hosts. Decrypting is slow, so it gets its own thread.
     pub async fn unlock(
         self: &Arc<Self>,
         path: &Path,
@@ -97,7 +97,7 @@ impl KeyFiles {
         self.0.get(path, KeyFile::parse).ok()?.public.clone()
     }
 
-    /// The file's public half, and the file if we can sign with it. A missing file is no obstacle.
+    /// Returns the public key, and the file if we can sign with it. A missing file is no obstacle.
     pub(super) fn identity(
         &self,
         path: &Path,
@@ -140,7 +140,7 @@ impl KeyFiles {
 }
 
 impl UserCredentials {
-    /// Why the system's `ssh` has a way of logging in to this host that we lack.
+    /// If the system's `ssh` has a way to log in to this host that we lack, says what it is.
     pub async fn reason_for_ssh(
         &self,
         options: &HopOptions,

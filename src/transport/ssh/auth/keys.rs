@@ -1,4 +1,4 @@
-//! The keys and certificates to offer a host, in OpenSSH's order, and signing with them.
+//! Gathers the keys and certificates to offer a host, in OpenSSH's order, and sends each offer.
 
 use russh::client::AuthResult;
 use russh::keys::agent::AgentIdentity;
@@ -22,13 +22,13 @@ pub struct KeyOffers {
 }
 
 pub struct KeyOffer {
-    /// `None` for an old-style locked key with no `.pub` beside it.
+    /// `None` for an encrypted PEM key with no `.pub` file beside it.
     identity: Option<AgentIdentity>,
     holder: KeyHolder,
 }
 
 impl KeyOffer {
-    /// Configured keys that the agent holds, then the agent's others, then the files.
+    /// The order is: configured keys that the agent holds, the agent's other keys, then key files.
     pub async fn gather(login: &mut NativeLogin<'_>, connection: &NativeConnection) -> KeyOffers {
         let NativeLogin { credentials, options, timer, .. } = *login;
         let mut agent = None;
@@ -109,7 +109,7 @@ impl KeyOffer {
         }
     }
 
-    /// The host's answer; `None` if the offer could not be made.
+    /// Returns the host's reply, or `None` if the offer could not be made.
     pub async fn make(
         &self,
         login: &mut NativeLogin<'_>,
@@ -177,7 +177,7 @@ impl KeyOffer {
         }))
     }
 
-    /// A key that signs for less than the round trip of asking whether the host wants it.
+    /// The private key, if signing is faster than first asking whether the host would accept it.
     fn fast_signing_key(&self) -> Option<PrivateKeyWithHashAlg> {
         let KeyHolder::File(_, file) = &self.holder else { return None };
         let key = file.private.get()?.clone().filter(|key| !key.algorithm().is_rsa())?;
@@ -185,7 +185,7 @@ impl KeyOffer {
     }
 }
 
-/// Called only once the host has said that it would take the key.
+/// russh calls this only after the host has said that it would accept the key.
 struct KeySigner<'a> {
     holder: &'a KeyHolder,
     login: &'a NativeLogin<'a>,

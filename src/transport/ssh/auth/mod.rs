@@ -1,4 +1,5 @@
-//! Logging in, with the methods that the host offers in the order that ssh_config prefers.
+//! Logs in over a native connection whose host key is trusted. It tries the methods that the host
+//! offers, in the order that ssh_config prefers, and returns success, a failure or "reconnect".
 
 mod agent;
 mod history;
@@ -30,21 +31,21 @@ use super::{ControllerEnv, Prompter, askpass};
 use crate::protocol::{Code, Fault};
 use crate::text::count;
 
-/// A login that was cut after waiting this long has probably outlasted sshd's LoginGraceTime.
+/// A login that the host closes after this long has probably passed sshd's LoginGraceTime.
 const LONG_WAIT: Duration = Duration::from_secs(10);
-/// Bounds what a host can ask by answering "partial success", or with more questions, for ever.
+/// Stops a host that answers "partial success", or asks more questions, without end.
 const STEP_LIMIT: usize = 10;
 /// The most connections that one login makes to an sshd that penalises each failed one.
 const PENALISED_CONNECTIONS: usize = 2;
 
-/// All that one client has learned of the user's keys and passwords.
+/// The user's keys, agents and passwords, shared by all logins of one client.
 pub struct UserCredentials {
     pub questions: LoginQuestions,
     files: KeyFiles,
     agents: AgentQueue,
     env: Arc<ControllerEnv>,
     state_store: Arc<SshdStateStore>,
-    /// Keys that worked only after a host had hung up on too many others. They go first on all hosts.
+    /// Keys that worked only after a host hung up at MaxAuthTries. All hosts get these first.
     preferred_keys: Mutex<Vec<String>>,
 }
 
@@ -95,7 +96,7 @@ impl LoginObstacle {
 
 pub enum LoginStep {
     LoggedIn,
-    /// The host hung up while there was more to try: run again with a new wire.
+    /// The host hung up while there was more to try. Call `run` again with a new connection.
     Reconnect,
 }
 
@@ -109,11 +110,9 @@ pub struct NativeLogin<'a> {
     failed_keys: Vec<String>,
     /// Offers that the current connection has accepted, perhaps as one step of several.
     accepted: Vec<String>,
-    /// Offers that the current connection did not get to.
+    /// Offers that the current connection has not sent yet.
     untried: Vec<String>,
-    /// What earlier logins on this server have shown.
     history: KeyHistory,
-    /// Whether the host has hung up on too many keys.
     met_max_auth_tries: bool,
     obstacles: Vec<LoginObstacle>,
     wrong_passwords: Vec<String>,
@@ -143,7 +142,7 @@ impl<'a> NativeLogin<'a> {
         }
     }
 
-    /// Keeps `price` at what the connection would cost if it ended now.
+    /// Keeps `cost` equal to the penalty that sshd would add if the connection ended now.
     pub async fn run(
         &mut self,
         connection: &mut NativeConnection,
@@ -179,7 +178,7 @@ impl<'a> NativeLogin<'a> {
         for _ in 0..STEP_LIMIT {
             match answer.take() {
                 Some(AuthResult::Success) => return Ok(LoginStep::LoggedIn),
-                // A question of the host's went unanswered.
+                // The user left one of the host's questions unanswered.
                 Some(AuthResult::Failure { remaining_methods, .. })
                     if remaining_methods[..] == [MethodKind::None] =>
                 {
@@ -255,7 +254,7 @@ impl<'a> NativeLogin<'a> {
             && self.credentials.has_kerberos_ticket().await
     }
 
-    /// The first answer that is not a plain refusal; `None` when the keys run out.
+    /// Returns the host's first reply that is not a plain refusal, or `None` when the keys run out.
     async fn offer_keys(
         &mut self,
         connection: &mut NativeConnection,
@@ -266,7 +265,7 @@ impl<'a> NativeLogin<'a> {
         let preferred = preferred_keys.lock().expect("no holder panics").clone();
         offers.list.sort_by_cached_key(|offer| self.history.rank(&offer.id(), &preferred));
         self.untried = offers.list.iter().map(KeyOffer::id).collect();
-        // A second penalised connection is not spent on a key that has been refused before.
+        // A key that was refused before is not worth the penalty for a second connection.
         let skips_refused = server.has_penalties && self.met_max_auth_tries;
         self.untried.retain(|id| !(self.failed_keys.contains(id) || self.accepted.contains(id)));
         self.untried.retain(|id| !(skips_refused && self.history.has_refused(id)));
@@ -291,7 +290,7 @@ impl<'a> NativeLogin<'a> {
             if has_ended {
                 connection.end.token.cancelled().await;
             }
-            // Without a word from the host, it may never have seen this key.
+            // If the host hung up without giving a reason, it may never have seen this key.
             if !has_ended || connection.end.host_reason().is_some() {
                 self.failed_keys.push(id);
             }
@@ -302,7 +301,7 @@ impl<'a> NativeLogin<'a> {
         None
     }
 
-    /// Decides whether to go on after the host has hung up on too many keys.
+    /// Decides whether to reconnect after the host has hung up at MaxAuthTries.
     fn is_worth_reconnecting(&mut self, server: &KnownSshd, offered: &[MethodKind]) -> bool {
         let is_typed = |method: &MethodKind| *method != MethodKind::PublicKey;
         let can_type = self.credentials.questions.can_ask(self.options)
@@ -338,7 +337,7 @@ impl<'a> NativeLogin<'a> {
         }
     }
 
-    /// The host hung up, without a word, as soon as it had heard the user's name.
+    /// The failure when the host hangs up, with no reason, right after it receives the user name.
     fn closed_after_user_name(&self, server: &KnownSshd, why: &str) -> ConnectFailure {
         let message = format!("{why} as soon as we asked to log in as {}", self.options.user);
         let fault = cannot_connect(message).quoting(&self.timer.notices.text());
@@ -386,7 +385,7 @@ fn accepted(answer: &AuthResult) -> bool {
     matches!(answer, AuthResult::Success | AuthResult::Failure { partial_success: true, .. })
 }
 
-/// How russh reports a connection that ended in the middle of a request.
+/// russh reports a connection that ends during a login step as a failure with no methods left.
 fn is_hung_up(answer: &AuthResult) -> bool {
     matches!(answer, AuthResult::Failure { remaining_methods, .. } if remaining_methods.is_empty())
 }

@@ -1,4 +1,4 @@
-//! account
+//! The name and home of the local account, for `~`, `%u` and `%d` in ssh_config.
 
 use crate::transport::ssh::ControllerEnv;
 
@@ -9,7 +9,7 @@ pub struct LocalAccount {
 }
 
 impl LocalAccount {
-    /// OpenSSH goes by the user database and not by `HOME`, so its word is taken when it gives one.
+    /// For when `ssh -G` does not report the account. OpenSSH itself ignores `HOME`.
     pub fn guess(env: &ControllerEnv) -> Self {
         let uid = rustix::process::getuid().as_raw().to_string();
         let listed = |field: usize| {

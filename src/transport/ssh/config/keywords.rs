@@ -1,4 +1,4 @@
-//! Without an `ssh` to check the files, a mistyped `ProxyJump` must still not pass in silence.
+//! Checks ssh_config's keywords on a machine without `ssh`, so that a mistyped one is an error.
 
 use super::resolved::Line;
 use crate::protocol::Fault;

@@ -1,6 +1,6 @@
-//! Applies ssh_config to a target. The user's `ssh -G` is the authority, since the libraries get
-//! `Match` wrong. It costs more than the rest of a connection, so hosts that must get the same
-//! answer share one.
+//! Applies ssh_config to a target, and returns the [`HopOptions`] of each hop. We ask the user's
+//! `ssh -G`, because the libraries get `Match` wrong. That costs more than the rest of a
+//! connection, so hosts that must get the same output share one run.
 
 mod account;
 mod keywords;
@@ -34,9 +34,9 @@ use crate::protocol::{Code, Fault};
 
 const JUMP_LIMIT: usize = 8;
 const PROCESSES_AT_ONCE: usize = 32;
-/// Where hosts may differ and still share an answer: `ssh -G` only repeats these.
+/// Hosts may differ in these and still share a run, since `ssh -G` only repeats their values.
 const PER_HOST_KEYWORDS: [&str; 3] = ["hostname", "port", "user"];
-/// Tokens here are expanded by us, or never used. Anywhere else they make an answer one host's own.
+/// `%` tokens under these keywords do not prevent sharing: we expand them, or never use them.
 const UNEXPANDED_KEYWORDS: [&str; 7] = [
     "identityfile",
     "certificatefile",
@@ -55,17 +55,17 @@ pub struct ConfigResolver {
     processes: Semaphore,
 }
 
-/// One state of the files, and the answers that hold while it lasts.
+/// One version of the ssh_config files, and the `ssh -G` output that is valid for that version.
 struct ConfigCache {
     files: ParsedConfig,
     /// `None` where `ssh` failed, or showed that we had misread the files.
     resolved: DashMap<SharingKey, Arc<OnceCell<Option<ResolvedConfig>>>>,
 }
 
-/// Equal for targets that get the same answer.
+/// Equal for targets that get the same output from `ssh -G`.
 #[derive(PartialEq, Eq, Hash)]
 enum SharingKey {
-    /// The lines that apply, without the personal ones.
+    /// The lines that apply, without those of [`PER_HOST_KEYWORDS`].
     Lines(Vec<Line>, HopRole),
     Alone(Target, HopRole),
 }
@@ -156,7 +156,7 @@ impl ConfigResolver {
         let Some(ssh) = self.openssh()? else {
             return resolve_without_ssh(&config?.files, target, account);
         };
-        // What we cannot read, `ssh` may; if not, its words are the ones that the user knows.
+        // `ssh` may read files that we cannot. If it fails too, the user knows its message.
         let Ok(config) = config else {
             return Ok(self.ask(ssh, target, role, None, timer).await?.0);
         };
@@ -214,7 +214,7 @@ impl ConfigResolver {
         }
     }
 
-    /// Also says whether `ssh` read just the files that we did.
+    /// Runs `ssh -G`. Also returns whether `ssh` read exactly the files that we did.
     async fn ask(
         &self,
         ssh: &SshProgram,
@@ -248,7 +248,6 @@ impl ConfigResolver {
     }
 }
 
-/// The answer on a machine with no `ssh`.
 fn resolve_without_ssh(
     files: &ParsedConfig,
     target: &Target,
@@ -268,7 +267,7 @@ fn resolve_without_ssh(
     Ok(ResolvedConfig { lines, account: account.clone(), release: None, expanded: false })
 }
 
-/// Whether `ssh -G` would print the personal lines as they stand, and the rest whatever they are.
+/// Whether `ssh -G` would print the per-host lines unchanged, and no other line depends on them.
 fn is_plain(lines: &[Line]) -> bool {
     let simple = |name: &str| {
         name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte))

@@ -1,4 +1,4 @@
-//! Asks the user's own `ssh` what its configuration means.
+//! Finds the user's `ssh`, runs `ssh -G` for a target, and parses its output.
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -14,12 +14,12 @@ use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::{ConfigFile, ControllerEnv, Target};
 
 const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
-/// We use no forwarding, so the paths of one can carry back the account's name and home.
+/// A dummy forwarding. `ssh -G` expands its tokens, which tells us the account's name and home.
 const ACCOUNT_FORWARD: [&str; 3] = ["-oClearAllForwardings=no", "-L", "/%u:/%d"];
 
 pub struct SshProgram {
     pub program: PathBuf,
-    /// A wrapper can answer for each host as it likes.
+    /// A wrapper script can treat each host differently, so its output is never shared.
     pub is_wrapper: bool,
 }
 
@@ -53,7 +53,7 @@ impl SshProgram {
         }
     }
 
-    /// Also gives the files that it read.
+    /// Also returns the paths of the files that `ssh` read.
     pub async fn ask(
         &self,
         target: &Target,
@@ -106,7 +106,7 @@ fn line(text: &str) -> Option<Line> {
     if !key.ends_with("knownhostsfile") {
         return Some(Line::new(key, value));
     }
-    // These paths are printed with spaces between them, and with any that they hold.
+    // `ssh -G` separates these paths with spaces, and does not quote spaces within a path.
     let mut args: Vec<String> = Vec::new();
     for word in value.split(' ') {
         match args.last_mut() {
@@ -119,7 +119,7 @@ fn line(text: &str) -> Option<Line> {
     Some(Line { key: key.to_owned(), args })
 }
 
-/// Reads [`ACCOUNT_FORWARD`] back. Releases before 8.4 leave its tokens as they are.
+/// Parses the expanded [`ACCOUNT_FORWARD`]. Releases before 8.4 do not expand its tokens.
 fn account(forward: &str) -> Option<LocalAccount> {
     let (user, home) = forward.strip_prefix('/')?.split_once(" //")?;
     Some(LocalAccount { user: user.into(), home: format!("/{home}") })

@@ -1,4 +1,4 @@
-//! What ssh_config means for one host.
+//! Converts the resolved lines of ssh_config for one host into typed [`HopOptions`].
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -21,8 +21,7 @@ const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
 /// Debian's `ssh -G` gives this interval under BatchMode, as if the user had chosen it.
 const DEBIAN_BATCH_SECONDS: u32 = 300;
 
-/// Options that bear on trust or routing and that only `ssh` can honour, each with the values that
-/// leave it off.
+/// Options of trust or routing that only `ssh` supports, each with the values that turn it off.
 const SSH_ONLY_OPTIONS: [(&str, &[&str]); 7] = [
     ("KnownHostsCommand", &["none"]),
     ("RevokedHostKeys", &["none"]),
@@ -56,7 +55,8 @@ pub struct HopOptions {
     pub hash_known_hosts: bool,
     pub check_host_ip: bool,
     pub trust_localhost: bool,
-    /// Since OpenSSH 10.3 a certificate's principals are patterns, and none no longer means all.
+    /// Since OpenSSH 10.3 a certificate's principals are patterns, and an empty list matches no
+    /// host.
     pub wildcard_principals: bool,
 
     pub methods: String,
@@ -76,15 +76,15 @@ pub struct HopOptions {
     pub forward_agent: Option<PathBuf>,
     pub env: Vec<(String, String)>,
 
-    /// Where `ssh` would look for a master.
+    /// The socket at which `ssh` would look for a ControlMaster.
     pub control_path: Option<PathBuf>,
     /// The settings for which this host must go through `ssh`.
     pub ssh_only_settings: Vec<Line>,
-    /// Settings that the system's `ssh` must be given to serve us, where its release knows them.
+    /// Settings that we must pass to the system's `ssh` to override this host's ssh_config.
     pub ssh_overrides: Vec<&'static str>,
 }
 
-/// What a connection is for. `Match sessiontype` can give each its own settings.
+/// What a connection is for. `Match sessiontype` can give each role its own settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HopRole {
     Target,
@@ -111,7 +111,7 @@ pub enum NewKeyPolicy {
 }
 
 impl HopOptions {
-    /// Also gives the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
+    /// Also returns the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
     /// host's own proxy, as `ssh -J` does.
     pub(super) fn new(
         target: &Target,
@@ -260,7 +260,7 @@ impl HopOptions {
         Ok((options, jump.map(str::to_owned).or(own_jump)))
     }
 
-    /// The name that known_hosts and certificates know the host by.
+    /// The host's name, without a port, in known_hosts and certificates.
     pub fn key_name(&self) -> &str {
         self.host_key_alias.as_ref().unwrap_or(&self.hostname)
     }
@@ -273,7 +273,7 @@ impl HopOptions {
         }
     }
 
-    /// These options without all that cannot change how a login ends.
+    /// A copy without the alias and the other fields that cannot affect whether a login works.
     pub fn without_alias(&self) -> Self {
         Self {
             target: Target::default(),
@@ -307,7 +307,7 @@ impl HopOptions {
         known_hosts.chain(&self.identity_files).chain(&self.certificate_files)
     }
 
-    /// If ProxyCommand is an `ssh`, its words without this host's address and port.
+    /// If ProxyCommand is an `ssh`, returns its words without this host's address and port.
     pub fn proxy_login(&self) -> Option<Vec<String>> {
         let Some(HopProxy::Command(command)) = &self.proxy else { return None };
         let Self { hostname, port, .. } = self;
@@ -356,7 +356,7 @@ fn ssh_only_settings(resolved: &ResolvedConfig) -> Vec<Line> {
 
 fn ssh_overrides(resolved: &ResolvedConfig, role: HopRole) -> Vec<&'static str> {
     let is_set = |key, value| resolved.get(key) == Some(value);
-    // Before 8.4, `ssh` cannot be made to put its questions to us, and would stop at the terminal.
+    // Before 8.4, `ssh` cannot be made to send us its questions, and would wait for the terminal.
     let cannot_relay = resolved.release.is_some_and(|release| release < (8, 4));
     let overrides = [
         (role == HopRole::Target && is_set("sessiontype", "none"), "SessionType=default"),
@@ -388,7 +388,7 @@ fn methods(resolved: &ResolvedConfig) -> String {
     order.filter(enabled).collect::<Vec<_>>().join(",")
 }
 
-/// SendEnv and SetEnv.
+/// The environment variables that SendEnv and SetEnv send to the host.
 fn variables(resolved: &ResolvedConfig, env: &ControllerEnv) -> Vec<(String, String)> {
     let mut sent = Vec::new();
     for word in resolved.all("sendenv") {

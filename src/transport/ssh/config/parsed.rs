@@ -1,5 +1,5 @@
-//! Our own reading of ssh_config, as far as `Host` and `Include` go. It shows which hosts must get
-//! the same answer from `ssh -G`, and stands in where there is no `ssh`.
+//! Applies the `Host` and `Include` lines of ssh_config without running `ssh`. The result shows
+//! which hosts can share one run of `ssh -G`, and replaces `ssh -G` on a machine without it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ pub struct ParsedConfig {
     pub tree: Tree,
     /// The first line that only `ssh` can apply, and where it is.
     pub unsupported_line: Option<String>,
-    /// Whether one host's answer can change while the files do not.
+    /// Whether a host's settings can change while the files do not, as under `Match exec`.
     pub is_volatile: bool,
     /// Every HostKeyAlgorithms, since `ssh -G` does not say whether its list is the default.
     pub host_key_settings: Vec<String>,
@@ -33,7 +33,8 @@ impl ParsedConfig {
         Ok(Self { tree, ..files })
     }
 
-    /// The lines that apply to `target`, led by its `hostname`. Right only if nothing is `beyond_us`.
+    /// The lines that apply to `target`, with `hostname` first. Wrong if there is an
+    /// `unsupported_line`.
     pub fn apply(&self, target: &Target) -> Vec<Line> {
         let mut lines = Vec::new();
         lines.extend(target.user.iter().map(|user| Line::new("user", user)));
@@ -66,7 +67,7 @@ impl ParsedConfig {
         lines
     }
 
-    /// Copies the files, without byte-order marks, into `folder`, and gives the one to pass with `-F`.
+    /// Copies the files into `folder` without byte-order marks. Returns the path to pass with `-F`.
     pub fn copy_clean(&self, folder: &Path) -> io::Result<PathBuf> {
         let mut copies = 0;
         let top = folder.join("ssh_config");
@@ -132,14 +133,14 @@ impl File {
     }
 }
 
-/// Writes a copy of each file, and gives the lines that include them.
+/// Writes a copy of each file, and returns the `Include` lines for the copies.
 fn include_copies(files: &[File], folder: &Path, copies: &mut usize) -> io::Result<String> {
     let mut includes = String::new();
     for File { statements, .. } in files {
         let mut text = String::new();
         let mut lines = 0;
         for statement @ Statement { line, number, .. } in statements {
-            // What `ssh` says of the copy names the user's own line.
+            // Keep the line numbers, so that an error from `ssh` points to the user's own line.
             text += &"\n".repeat(number - std::mem::replace(&mut lines, *number) - 1);
             if line.key == "include" && !line.value().contains(['%', '$']) {
                 text += &include_copies(&statement.included, folder, copies)?;

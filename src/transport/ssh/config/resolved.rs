@@ -1,4 +1,4 @@
-//! The settings that apply to one host, as words: from `ssh -G`, or from the files themselves.
+//! The lines of ssh_config that apply to one host, as text, from `ssh -G` or from our own parser.
 
 use std::str::FromStr;
 
@@ -13,7 +13,7 @@ pub struct ResolvedConfig {
     /// Where a keyword takes one value, its first line wins.
     pub lines: Vec<Line>,
     pub account: LocalAccount,
-    /// That of the OpenSSH that answered.
+    /// The release of the `ssh` that printed the lines.
     pub release: Option<OpenSshRelease>,
     /// Whether tokens in the paths of sockets and known_hosts files have been replaced.
     pub expanded: bool,
@@ -50,7 +50,7 @@ impl ResolvedConfig {
         self.line(key).map(Line::value)
     }
 
-    /// For keywords that add up.
+    /// All values of a keyword whose lines accumulate, such as IdentityFile.
     pub fn all(&self, key: &str) -> impl Iterator<Item = &str> {
         let lines = self.lines.iter().filter(move |line| line.key == key);
         lines.flat_map(|line| &line.args).map(String::as_str)

@@ -1,4 +1,4 @@
-//! A shared answer must be the one that `ssh -G` would have given.
+//! Checks that a shared run of `ssh -G` gives each host what its own run would have given.
 
 use std::path::Path;
 use std::time::Duration;
@@ -30,7 +30,7 @@ proptest! {
     #![proptest_config(crate::seeded(32))]
 
     #[test]
-    fn sharing_never_changes_an_answer(
+    fn sharing_never_changes_a_hosts_options(
         [before, included, after] in prop::array::uniform3(prop::collection::vec(line(), 0..5)),
         destinations in prop::collection::vec("(ann@)?[abB]{1,2}(:2)?", 6),
     ) {
@@ -54,7 +54,7 @@ proptest! {
 }
 
 #[tokio::test]
-async fn hosts_that_differ_only_in_address_port_and_user_share_one_answer() {
+async fn hosts_that_differ_only_in_address_port_and_user_share_one_run() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let blocks = (1..=50).map(|number| {
         format!("Host box{number}\nHostName 10.0.0.{number}\nPort 22{number}\nUser u{number}\n")

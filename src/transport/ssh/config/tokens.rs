@@ -1,4 +1,4 @@
-//! `~`, `%h` and `${NAME}` in ssh_config values, which `ssh -G` mostly leaves as they are.
+//! Expands `~`, `%h` and `${NAME}` in ssh_config values, which `ssh -G` mostly leaves unexpanded.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! An ssh_config with all that it includes, split into words as OpenSSH splits it.
+//! Reads an ssh_config and the files that it includes, and splits each line as OpenSSH does.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,7 +13,7 @@ use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::file_cache::{self, FileStamp};
 
 const SYSTEM: &str = "/etc/ssh";
-/// OpenSSH's limit, and ours on the included files of all levels together.
+/// The depth limit is OpenSSH's. The next two are ours, and count all included files together.
 const DEPTH_LIMIT: usize = 16;
 const FILE_LIMIT: usize = 10_000;
 const MIB_LIMIT: u64 = 8;
@@ -23,7 +23,7 @@ pub struct Tree {
     pub roots: Vec<File>,
     /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
-    /// Whether a file starts with a byte-order mark, which stops `ssh`.
+    /// Whether a file starts with a byte-order mark, which makes `ssh` fail.
     pub has_byte_order_mark: bool,
     /// Each glob that was followed, and what it found.
     searches: Vec<(String, Vec<(PathBuf, FileStamp)>)>,
@@ -43,7 +43,7 @@ pub struct Statement {
     pub included: Vec<File>,
 }
 
-/// Where the paths after `Include` start from.
+/// The context in which the paths after `Include` are resolved.
 #[derive(Clone, Copy)]
 struct IncludeScope<'a> {
     account: &'a LocalAccount,
@@ -77,7 +77,7 @@ impl Tree {
         Ok(tree)
     }
 
-    /// A user's file that has been read already. `path` only names it.
+    /// Parses a user's file that the caller has read. `path` is used only to name it.
     pub fn of_text(path: &Path, text: &str, home: &Path) -> Result<Self, Fault> {
         let account =
             &LocalAccount { home: home.to_string_lossy().into_owned(), ..LocalAccount::default() };
@@ -198,7 +198,7 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
     if quote.is_some() { Err("a quote is not closed") } else { Ok(Some(Line { key, args })) }
 }
 
-/// Such a file could name any command for us to run.
+/// Another account could put any command in such a file, and we would run it.
 fn refuse_if_anyone_can_write(path: &Path) -> Result<(), Fault> {
     let file = path.metadata().map_err(|error| unreadable(path, &error))?;
     let owners = [0, rustix::process::getuid().as_raw()];

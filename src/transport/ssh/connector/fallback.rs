@@ -1,4 +1,4 @@
-//! fallback
+//! Reaches one hop through the system's `ssh`: over the user's ControlMaster, or by a new login.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,8 +35,8 @@ impl HopConnector {
         Some(master)
     }
 
-    /// `ssh` tells us neither the server's key nor its release. So the sshd is known by the key on
-    /// file, and is taken to have penalties.
+    /// `ssh` tells us neither the server's key nor its release. So we identify the sshd by its key
+    /// in known_hosts, and assume that it has penalties.
     pub(super) async fn log_in_by_ssh(
         &self,
         invocation: SshInvocation,
@@ -64,8 +64,8 @@ impl HopConnector {
         master
     }
 
-    /// Runs `attempt` with the system's `ssh` if `failure` says that it may succeed. Otherwise
-    /// returns `failure`.
+    /// Runs `attempt` if `failure` says that the system's `ssh` may succeed, or else returns
+    /// `failure`.
     pub(super) async fn fall_back<T, F: Future<Output = ConnectResult<T>>>(
         &self,
         failure: ConnectFailure,

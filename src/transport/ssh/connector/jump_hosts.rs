@@ -1,4 +1,4 @@
-//! Shares one login on a jump host among all the hosts behind it, and goes round one that stalls.
+//! Shares one login on a jump host among the hosts behind it, and logs in again if that one stalls.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -17,17 +17,17 @@ use crate::transport::ssh::penalties::ClientKind;
 use crate::transport::ssh::system::ControlMaster;
 use crate::transport::ssh::timer::ConnectTimer;
 
-/// Each tunnel takes a descriptor in one process on the jump host, which often may have 1,024.
+/// Each tunnel takes a descriptor in one sshd process, whose limit is often 1,024.
 const TUNNELS_PER_CONNECTION: usize = 500;
 /// The system's `ssh` needs three descriptors for a tunnel, and may have only 256 on macOS.
 const TUNNELS_PER_MASTER: usize = 64;
-/// For so long after a jump host timed out, the hosts behind it fail without waiting for it again.
+/// For this long after a jump host timed out, the hosts behind it fail without waiting for it.
 const JUMP_TIMEOUT_LIFETIME: Duration = Duration::from_secs(5);
-/// A jump host that is silent for so long is worth another login.
+/// We log in again to a jump host that has been silent for this long.
 const STALL_DELAY: Duration = Duration::from_secs(1);
 
-/// The options hold the jump host's own proxy, and so its whole route. The client is the one that
-/// goes on from there, since the system's `ssh` cannot use a native login.
+/// The key is the jump host's options, which include its whole route, and the client for the next
+/// hop, since the system's `ssh` cannot use a native login.
 #[derive(Default)]
 pub struct JumpHosts(DashMap<(Arc<HopOptions>, ClientKind), JumpSlot>);
 
@@ -35,12 +35,12 @@ type JumpSlot = Arc<Mutex<Option<JumpState>>>;
 
 enum JumpState {
     Open(HopConnection),
-    /// Also the answer for all who asked before the instant.
+    /// Callers that arrived before the instant get the same failure.
     Failed(ConnectFailure, Instant),
 }
 
 impl HopConnector {
-    /// The shared login on a jump host, for the native client to go on from.
+    /// The shared login on a jump host, for a next hop by the native client.
     pub(super) async fn jump(
         &self,
         options: &Arc<HopOptions>,
@@ -49,7 +49,7 @@ impl HopConnector {
         timer.paused(self.shared_login(options, ClientKind::Native, timer.limit)).await
     }
 
-    /// The shared login on a jump host, for the system's `ssh` to go on from.
+    /// The shared login on a jump host, for a next hop by the system's `ssh`.
     pub(super) async fn jump_master(
         &self,
         options: &Arc<HopOptions>,
@@ -109,8 +109,9 @@ impl HopConnector {
         }
     }
 
-    /// A way round a stalled connection, for one host alone: any of those caught in the stall may be
-    /// its cause. Never comes where a login would trouble the user or fails, so the host waits on.
+    /// Logs in again to a stalled jump host, for one host alone, since any waiting host may be the
+    /// cause of the stall. Never returns if that login needs the user or fails, so that the host
+    /// keeps waiting on the stalled connection.
     pub(super) async fn extra_login(
         &self,
         stalled: Arc<NativeConnection>,
@@ -127,7 +128,7 @@ impl HopConnector {
         pending().await
     }
 
-    /// Sends later hosts through a detour that has worked. A busy slot is left to the next one.
+    /// Gives later hosts an extra login that has worked. Does nothing if the slot is locked.
     pub(super) fn share_login(&self, extra_login: HopConnection) {
         if let Some(slot) =
             self.jump_hosts.0.get(&(extra_login.options().clone(), ClientKind::Native))
@@ -137,7 +138,7 @@ impl HopConnector {
         }
     }
 
-    /// known_hosts can change while a jump host's connection, or one that carries it, stays open.
+    /// Checks each key on the route again, since known_hosts can change while a connection is open.
     fn still_trusts(&self, hop: &HopConnection) -> bool {
         match hop {
             HopConnection::Native(connection) => {

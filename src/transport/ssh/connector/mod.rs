@@ -1,5 +1,6 @@
-//! Chooses how one hop is reached: over the user's live ControlMaster, by the native client, or by
-//! the system's `ssh` when the native client cannot do what the configuration or the server needs.
+//! Takes the options of one hop, and returns a login on it or the result of a key scan. It uses the
+//! user's live ControlMaster if there is one, and otherwise the native client. It falls back to the
+//! system's `ssh` when the native client lacks what ssh_config or the server needs.
 
 mod fallback;
 mod jump_hosts;
@@ -29,7 +30,7 @@ use super::{ControllerEnv, Settings, Target};
 use crate::protocol::Code;
 use crate::transport::Announcer;
 
-/// Finding out that a server needs `ssh` costs a failed connection, so the finding is kept so long.
+/// How long we remember that a server needs `ssh`. Finding that out costs a failed connection.
 const FALLBACK_LIFETIME: Duration = Duration::from_secs(60 * 60);
 /// How long the other addresses of one sshd wait for the first, which may be down.
 const FIRST_HANDSHAKE_WAIT: Duration = Duration::from_secs(1);
@@ -79,7 +80,7 @@ impl HopConnector {
         }
     }
 
-    /// The time limit for one hop, which also shows what the hop says meanwhile.
+    /// The time limit for one hop. It also shows the hop's notices while we wait.
     pub fn timer(&self, target: &Target, limit: Duration) -> ConnectTimer {
         ConnectTimer::new(limit).with_notices(self.notice_registry.listen_to(&target.to_string()))
     }
@@ -151,7 +152,7 @@ impl HopConnector {
         verdict
     }
 
-    /// Finds the need for `ssh` without a connection where it can, since a failed one has a price.
+    /// Checks before connecting whether `ssh` is needed, since sshd penalises a failed connection.
     async fn try_native_login(
         &self,
         options: &Arc<HopOptions>,

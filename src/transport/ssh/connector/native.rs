@@ -1,5 +1,5 @@
-//! One hop by the native client: it opens a stream, exchanges keys, judges the host's key and logs
-//! in, and books the price of each connection that ends without a login.
+//! Connects to one hop with the native client: opens a stream, exchanges keys, checks the host's
+//! key and logs in. It records the penalty for each connection that ends without a login.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::transport::ssh::penalties::ClientKind;
 use crate::transport::ssh::proxy_command;
 use crate::transport::ssh::timer::ConnectTimer;
 
-/// How long hosts wait to learn whether the bastion in their ProxyCommand lets the first one in.
-/// That one may be slow only because its own host is down.
+/// How long hosts wait to learn whether the bastion in their ProxyCommand accepts the first host's
+/// login. The wait is limited because that first host may be down.
 const PROXY_LOGIN_WAIT: Duration = Duration::from_secs(3);
 
 impl HopConnector {
-    /// The algorithms to offer, if the native client can honour the route and the trust settings.
+    /// The algorithms to offer. Fails if the route or the trust settings need the system's `ssh`.
     pub(super) fn offer(&self, options: &Arc<HopOptions>) -> ConnectResult<Preferred> {
         if let Some(setting) = options.ssh_only_settings.first() {
             return Err(ConnectFailure::unsupported(format!("ssh_config sets {}", setting.key)));
@@ -77,7 +77,7 @@ impl HopConnector {
         self.handshakes.retry_dropped(options, timer, attempt).await
     }
 
-    /// `None` when the login can go on only over a new connection.
+    /// Returns `None` when the login must continue on a new connection.
     async fn authenticate(
         &self,
         mut connection: NativeConnection,
@@ -112,7 +112,7 @@ impl HopConnector {
         }
     }
 
-    /// A connection whose keys have been exchanged, and its place among the unfinished logins.
+    /// Connects and exchanges keys. The permit counts toward the endpoint's limit on handshakes.
     async fn open(
         &self,
         options: &Arc<HopOptions>,
@@ -158,7 +158,7 @@ impl HopConnector {
         NativeConnection::handshake(stream, jump, options.clone(), offer, timer).await
     }
 
-    /// Where the command is an `ssh` to a bastion, the hosts behind that bastion share its refusal.
+    /// If ProxyCommand is an `ssh`, all hosts behind its bastion share one refusal by that bastion.
     pub(super) async fn share_proxy_refusal<T>(
         &self,
         handshake: impl Future<Output = ConnectResult<T>>,
@@ -175,7 +175,7 @@ impl HopConnector {
         connection
     }
 
-    /// The questions of an `ssh` in the command come to us.
+    /// Runs the handshake over a ProxyCommand, and relays the questions of any `ssh` in it.
     async fn handshake_by_command(
         &self,
         command_line: &str,

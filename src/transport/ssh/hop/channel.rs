@@ -1,4 +1,5 @@
-//! A session channel as a process. russh's own stream drops stderr and the exit status.
+//! Runs a command on a native session channel, and returns it as a [`HostProcess`]. We do not use
+//! russh's own stream, which drops stderr and the exit status.
 
 use std::sync::Arc;
 
@@ -38,7 +39,7 @@ pub fn start(connection: Arc<NativeConnection>, channel: Channel<Msg>, command: 
             () = sending => None,
         };
         exit.map(|exit| ended.send(exit));
-        // Dropping a channel does not close it, and sshd allows only so many.
+        // Dropping a channel does not close it, and sshd limits the open ones.
         let _ = writer.close().await;
     });
     Process {
@@ -104,7 +105,7 @@ async fn receive(
             _ => {}
         }
     }
-    // A status can overtake the last output, so alone it does not show that we have it all.
+    // The exit status can arrive before the last output, so it counts only after EOF.
     match exit {
         Some(exit) if all_read => exit,
         _ => Exit::Lost(connection.end.reason().await),

@@ -1,4 +1,4 @@
-//! hop
+//! A finished login on one hop, held by the native client or by the system's `ssh`.
 
 mod channel;
 mod native;
@@ -17,10 +17,10 @@ use super::timer::ConnectTimer;
 use crate::protocol::Fault;
 use crate::transport::Process;
 
-/// How often a jump host is asked for a sign of life while a host behind it is on the clock.
+/// How often we ping a jump host while the timer of a host behind it is running.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A login on one machine: the target, or a jump host on the way to it.
+/// A hop is the target, or a jump host on the route to it.
 #[derive(Clone)]
 pub enum HopConnection {
     Native(Arc<NativeConnection>),
@@ -49,7 +49,7 @@ impl HopConnection {
         }
     }
 
-    /// Says why, if this login or one that carries it is held by the system's `ssh`.
+    /// If this hop or one of its jump hosts uses the system's `ssh`, says why.
     pub fn fallback(&self) -> Option<String> {
         match self {
             Self::System(master) => Some(format!("{THROUGH_SSH}{}", master.reason())),
@@ -60,7 +60,7 @@ impl HopConnection {
         }
     }
 
-    /// `None` if the host allows no more sessions on this login.
+    /// Returns `None` if the host allows no more sessions on this login.
     pub async fn exec(
         &self,
         command: &str,
@@ -84,9 +84,9 @@ impl HopConnection {
     }
 }
 
-/// sshd serves none of a connection's tunnels while it looks up the name for one of them. That time is
-/// not this host's, so its clock stands whenever the jump host owes us an answer. Ends only if
-/// `meanwhile` does before that answer comes.
+/// Pauses `timer` whenever the jump host has not answered a ping. While sshd looks up the name for
+/// one tunnel it serves no others, and that delay is not this host's fault. Returns only if
+/// `meanwhile` finishes before the ping is answered.
 pub async fn pause_during_stalls<F: Future>(
     jump: Option<Arc<NativeConnection>>,
     timer: &ConnectTimer,

@@ -1,4 +1,5 @@
-//! One encrypted connection: its key exchange, its keepalives and how it ended.
+//! One russh connection. It takes a byte stream, exchanges keys, serves the forwarded agent, and
+//! records why the connection ended.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -25,7 +26,7 @@ use crate::transport::ssh::faults::{cannot_connect, dropped_fault, is_drop_notic
 use crate::transport::ssh::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 use crate::transport::ssh::timer::ConnectTimer;
 
-/// What a host may send on a channel ahead of its reader. This, twice over, bounds a flood.
+/// How much a host may send on a channel before we read it. We buffer at most twice this.
 const WINDOW_BYTES: u32 = 256 * 1024;
 /// Each connection keeps buffers the size of the largest packet that it has had.
 const PACKET_BYTES: u32 = 16 * 1024;
@@ -41,20 +42,20 @@ pub struct NativeConnection {
     /// Set if the server says that it is OpenSSH.
     pub release: Option<OpenSshRelease>,
     pub end: Arc<ConnectionEnd>,
-    /// Whether the login had more to it than keys that sign by themselves.
+    /// Whether the login needed the user: a password, a code or a touch on a security key.
     pub needed_user: bool,
     shared: Arc<HandlerState>,
-    /// Until the login is done, dropping the wire cuts it, whatever russh is waiting for.
+    /// Until the login is done, dropping this closes the stream, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
 }
 
 #[derive(Default)]
 pub struct ConnectionEnd {
     pub token: CancellationToken,
-    /// Set when the host ended it on purpose.
+    /// Set when the host sent a disconnect message.
     host_reason: OnceLock<String>,
     error: OnceLock<String>,
-    /// Set when russh ended it over a message that it could not read.
+    /// Set when russh ended the connection over a message that it could not read.
     unreadable: OnceLock<String>,
 }
 
@@ -73,8 +74,8 @@ pub struct RusshHandler {
 }
 
 impl NativeConnection {
-    /// Exchanges keys. The host has then proved that it holds [`host_key`](Self::host_key), which
-    /// the caller must judge before it sends anything.
+    /// Exchanges keys. The host has then proved that it holds [`host_key`](Self::host_key). The
+    /// caller must check that key before it sends anything.
     pub async fn handshake(
         mut stream: SshStream,
         jump_host: Option<HopConnection>,
@@ -153,13 +154,13 @@ impl NativeConnection {
         }
     }
 
-    /// From here the connection ends in good order, after its last channel.
+    /// After this, the connection closes cleanly once its last channel is gone.
     pub fn logged_in(mut self) -> Arc<Self> {
         self.unfinished.take().map(DropGuard::disarm);
         Arc::new(self)
     }
 
-    /// Lets the host use our agent, if ssh_config says so. A jump host never gets this far.
+    /// Lets the host use our agent, if ssh_config says so. This is never called for a jump host.
     pub fn forward_agent(&self) -> bool {
         let Some(socket) = &self.options.forward_agent else { return false };
         self.shared
@@ -170,7 +171,7 @@ impl NativeConnection {
 }
 
 impl ConnectionEnd {
-    /// Waits for the end.
+    /// Waits for the connection to end.
     pub async fn reason(&self) -> String {
         self.token.cancelled().await;
         match (self.host_reason.get(), self.error.get()) {
@@ -184,7 +185,6 @@ impl ConnectionEnd {
         self.host_reason.get().map(String::as_str)
     }
 
-    /// What russh said of a message that it could not read.
     pub fn unreadable(&self) -> Option<&str> {
         self.unreadable.get().map(String::as_str)
     }
@@ -200,7 +200,7 @@ impl client::Handler for RusshHandler {
         Ok(self.shared.host_key.set(shown).is_ok())
     }
 
-    /// Tailscale's and others' login links come this way.
+    /// Tailscale and others send their sign-in links in a banner.
     async fn auth_banner(&mut self, banner: &str, _: &mut Session) -> Result<(), Error> {
         self.notices.append_line(banner);
         Ok(())
@@ -283,7 +283,7 @@ fn is_unreadable(error: &Error) -> bool {
     }
 }
 
-/// The stream ended before the server had given its version.
+/// Explains a stream that ended before the server sent its version.
 async fn explain_early_close(
     options: &HopOptions,
     proxy: Option<(&str, StderrReader)>,
@@ -307,13 +307,13 @@ async fn explain_early_close(
         ConnectFailure::Dropped(Fault { hint: dropped_fault(&words).hint, ..fault })
     } else if is_refusal_by_ssh(&words) {
         ConnectFailure::ProxyRefused(
-            fault.hint("mend the login that the `ssh` in ProxyCommand makes"),
+            fault.hint("fix the login that the `ssh` in ProxyCommand makes"),
         )
     } else if words.is_empty() && options.proxy_login().is_none() {
         ConnectFailure::Dropped(fault)
     } else {
-        // A command that fails with a reason of its own, such as a lapsed login, is run once. So is
-        // a silent `ssh`, whose login may have been refused.
+        // Do not retry a command that gave its own reason, such as an expired login. Nor a silent
+        // `ssh`, whose login may have been refused.
         ConnectFailure::Final(fault)
     }
 }

@@ -30,12 +30,12 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const GREETING_LINE_LIMIT: usize = 2048;
 
 /// russh's task cannot be stopped from outside, and sends no keepalive while a write is blocked. So
-/// the stream itself fails when it is severed, or when a write has been stuck for too long.
+/// the stream itself fails when it is canceled, or when a write has been blocked for too long.
 pub struct SshStream {
-    /// The far end, when there is no proxy.
+    /// The server's address, when there is no proxy.
     pub address: Option<IpAddr>,
     pub cancel: CancellationToken,
-    /// The name and the stderr of the command that carries it.
+    /// The name and the stderr of the command that carries the stream.
     pub proxy: Option<(&'static str, StderrReader)>,
     greeting: Option<GreetingReader>,
     io: Pin<Box<dyn DuplexIo>>,
@@ -48,8 +48,8 @@ pub struct SshStream {
 pub(super) trait DuplexIo: AsyncRead + AsyncWrite + Send {}
 impl<T: AsyncRead + AsyncWrite + Send> DuplexIo for T {}
 
-/// Reads along with russh up to the server's version, since russh tells us neither that version
-/// nor the lines before it when the handshake fails.
+/// Watches the incoming bytes up to the server's version. When the handshake fails, russh tells us
+/// neither that version nor the lines before it.
 struct GreetingReader {
     line: Vec<u8>,
     notices: Remarks,
@@ -100,7 +100,7 @@ impl SshStream {
         Ok(Self { address, ..Self::new(socket, options, CancellationToken::new()) })
     }
 
-    /// `name` is what a failure calls the command.
+    /// `name` is what error messages call the command.
     pub fn command(
         mut command: Command,
         name: &'static str,
@@ -108,7 +108,7 @@ impl SshStream {
         timer: &ConnectTimer,
     ) -> Result<Self, Fault> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // Ctrl-C must reach only us, or the link would go before we could stop its turn.
+        // Ctrl-C must reach only us, or the link would close before we could stop its turn.
         let mut child = command.process_group(0).spawn().map_err(|error| {
             let program = command.as_std().get_program().display();
             bad_config(format!("cannot run {name} with {program}: {error}"))
@@ -122,7 +122,7 @@ impl SshStream {
         })
     }
 
-    /// Gives the cell that will hold the server's version. Lines before it go to `remarks`.
+    /// Returns the cell that will hold the server's version. Lines before it go to `notices`.
     pub fn watch_greeting(&mut self, notices: Remarks) -> Arc<OnceLock<String>> {
         let greeting = GreetingReader { line: Vec::new(), notices, version: Arc::default() };
         self.greeting.insert(greeting).version.clone()
@@ -162,7 +162,7 @@ impl AsyncRead for SshStream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // What arrived before a jump host went is still delivered.
+        // Bytes that arrived before the jump host was lost are still delivered.
         let filled_before = buffer.filled().len();
         let read = self.io.as_mut().poll_read(cx, buffer);
         if let Some(greeting) = &mut self.greeting {
@@ -201,7 +201,7 @@ impl AsyncWrite for SshStream {
     }
 }
 
-/// Some proxies do not end when their pipes close, so OpenSSH hangs up on them too.
+/// Sends SIGHUP to a proxy, as OpenSSH does, since some do not exit when their pipes close.
 struct HangUpOnDrop(Child);
 
 impl Drop for HangUpOnDrop {

@@ -1,5 +1,5 @@
-//! Turns what the system's `ssh` printed before it gave up into the failure that the native client
-//! would report. A banner can imitate these words, but changes only which failure is reported.
+//! Turns the stderr of a failed `ssh` into the failure that the native client would report. A
+//! banner can imitate the words that we look for, but that changes only which failure is reported.
 
 use super::{SshInvocation, THROUGH_SSH};
 use crate::protocol::{Code, Fault, Hint, hint};
@@ -7,10 +7,9 @@ use crate::text::quote;
 use crate::transport::ssh::failure::ConnectFailure;
 use crate::transport::ssh::faults::{cannot_connect, dropped_fault};
 
-/// How many of the last lines are quoted.
 const QUOTED_LINES: usize = 8;
 
-/// What an `ssh` says when the jump host that its master is logged in to opens no tunnel.
+/// What `ssh -W` prints when the jump host does not open the tunnel.
 pub const TUNNEL_REFUSED: &str = "Stdio forwarding request failed";
 
 pub fn no_tunnel(port: u16) -> Fault {
@@ -34,7 +33,7 @@ pub(super) fn failure(
 ) -> ConnectFailure {
     let lines: Vec<_> = words.lines().filter(|line| !line.starts_with('@')).collect();
     let last_lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
-    // Equal failures of several hosts must fold.
+    // Remove the host's name, so that the output can group hosts that failed in the same way.
     let host = &invocation.options.hostname;
     let last_lines = last_lines.replace(&format!("@{host}: "), "@HOST: ");
     let last_lines = last_lines.replace(&format!(" {host} port "), " HOST port ");
@@ -50,7 +49,7 @@ pub(super) fn failure(
             .iter()
             .any(|words| line.contains(words))
     };
-    // It never saw the host's version, so any other words are those of a proxy.
+    // `ssh` never saw the host's version, so any other text comes from a proxy.
     let ended_early = words.contains("_exchange_identification: Connection ")
         || words.contains("_exchange_identification: read: ");
     if ended_early && lines.iter().all(is_of_closing) {

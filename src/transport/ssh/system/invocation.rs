@@ -1,4 +1,4 @@
-//! The command lines for the system's `ssh`. An option given here beats ssh_config.
+//! Builds the command lines for the system's `ssh`. Their options override ssh_config.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::transport::ssh::config::{HopOptions, HopProxy, HopRole, NewKeyPolicy}
 use crate::transport::ssh::faults::cannot_connect;
 use crate::transport::ssh::proxy_command::without_quiet;
 
-/// Leaves out what the native client leaves out, as `scp` does.
+/// Turns off the features that the native client lacks, as `scp` does.
 const COMMON_FLAGS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
     -oRemoteCommand=none -oControlPersist=no -oUpdateHostKeys=no -oConnectTimeout=0 \
     -oVisualHostKey=no";
@@ -29,7 +29,7 @@ pub struct SshInvocation {
     pub program: PathBuf,
     pub env: Arc<ControllerEnv>,
     pub options: Arc<HopOptions>,
-    /// Our login on the host's jump host, which `ssh` then uses in place of its own.
+    /// Our login on the jump host, which `ssh` uses in place of logging in there itself.
     pub jump: Option<Arc<ControlMaster>>,
     /// Why the native client is not used.
     pub reason: String,
@@ -38,7 +38,7 @@ pub struct SshInvocation {
 impl SshInvocation {
     pub(super) fn command(&self, words: CommandWords) -> Command {
         let mut command = Command::new(&words[0]);
-        // Ctrl-C must reach only us, or the link would go before we could stop its turn.
+        // Ctrl-C must reach only us, or the link would close before we could stop its turn.
         command.args(&words[1..]).env_clear().envs(&*self.env).process_group(0);
         command
     }
@@ -47,7 +47,7 @@ impl SshInvocation {
         cannot_connect(format!("cannot run {}: {error}", self.program.display()))
     }
 
-    /// A master. On a target it runs an idle `sh`, so that the same `Match` blocks apply to it as
+    /// Starts a master. On a target it runs an idle `sh`, so that the same `Match` blocks apply as
     /// to our commands. Only the verbose log tells a dropped connection from a refused one.
     pub(super) fn login(&self, socket: &Path) -> CommandWords {
         let flags = "-oControlMaster=yes -oLogLevel=VERBOSE";
@@ -70,7 +70,7 @@ impl SshInvocation {
         self.words(flags, [format!("-oUserKnownHostsFile={}", files.join(" "))], Some("sh"))
     }
 
-    /// Of two values for one option, `ssh` takes the first.
+    /// `flags` and `more` come first, because `ssh` takes the first value of each option.
     fn words(
         &self,
         flags: &str,
@@ -78,7 +78,7 @@ impl SshInvocation {
         command: Option<&str>,
     ) -> CommandWords {
         let options = &self.options;
-        // `ssh` must never ask about a new key, nor go on after a changed one as under `no`.
+        // `ssh` must never ask about a new key, nor continue after a changed one as under `no`.
         let strictness = match options.new_keys {
             NewKeyPolicy::Accept => "accept-new",
             NewKeyPolicy::Refuse => "yes",
@@ -112,7 +112,7 @@ fn control_path(socket: &Path) -> String {
     format!("-oControlPath={}", quoted_path(socket))
 }
 
-/// `path` as one word of ssh_config, with no token in it.
+/// Quotes `path` as one word of ssh_config, and escapes `%`.
 fn quoted_path(path: &Path) -> String {
     let path = path.to_string_lossy().replace('\\', r"\\").replace('"', r#"\""#);
     format!("\"{}\"", path.replace('%', "%%"))

@@ -1,6 +1,7 @@
 # shellcheck shell=sh
-# Becomes the `ssh` in the arguments after $1, and ends it when codex-fleet ends, however that
-# happens. Its stdout arrives as the read end of a pipe that codex-fleet holds open and never writes.
+# Usage: master.sh FOLDER SSH...
+# Runs `ssh`. When codex-fleet ends, even by SIGKILL, it removes FOLDER and kills that `ssh`. Stdout
+# is the read end of a pipe that codex-fleet holds open and never writes, so `read` returns only then.
 folder=$1
 shift
 exec 3<&1 >/dev/null

@@ -34,20 +34,19 @@ use crate::protocol::{Code, Fault};
 use crate::transport::Process;
 use crate::transport::notices::StderrReader;
 
-/// The words that lead the reason for which the native client is not used.
+/// Precedes the reason why the native client is not used.
 pub const THROUGH_SSH: &str = "through the system's ssh, because ";
-/// `ssh` says nothing when its login has worked, so we look for its socket this often.
+/// `ssh` prints nothing when its login has worked, so we look for its socket this often.
 const SOCKET_POLL: Duration = Duration::from_millis(10);
 /// A master whose link has frozen, as after a laptop's sleep, still accepts requests. It counts as
 /// alive only if the host ends a session within this time.
 const PROBE_LIMIT: Duration = Duration::from_secs(10);
 
-/// A login that an `ssh` process holds.
 pub struct ControlMaster {
     invocation: SshInvocation,
     socket: PathBuf,
     listed_keys: OnceLock<Vec<(LineMarker, Option<KeyData>)>>,
-    /// `None` for the user's own.
+    /// `None` for a master that the user started.
     _process: Option<MasterProcess>,
 }
 
@@ -134,8 +133,8 @@ impl ControlMaster {
         let _ = self.listed_keys.set(trust.listing(self.options()).keys());
     }
 
-    /// Whether known_hosts says of this jump host, and of those that carry it, what it said when that
-    /// was noted. We never saw their keys, so after any change `ssh` must judge them again.
+    /// Whether the known_hosts lines for this jump host and its own jump hosts are unchanged since
+    /// `note_listed_keys`. We never saw their keys, so after a change `ssh` must check them again.
     pub fn is_still_listed(&self, trust: &HostKeyStore) -> bool {
         self.listed_keys.get() == Some(&trust.listing(self.options()).keys())
             && self.invocation.jump.as_ref().is_none_or(|jump| jump.is_still_listed(trust))
@@ -154,7 +153,7 @@ impl ControlMaster {
         !is_listening(&self.socket)
     }
 
-    /// `None` if the host allows no more sessions on this login.
+    /// Returns `None` if the host allows no more sessions on this login.
     pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<Process>, Fault> {
         let process = mux::open_session(&self.socket, command, self.options()).await;
         let process = process.map_err(|error| {
@@ -174,7 +173,8 @@ impl ControlMaster {
     }
 }
 
-/// Has `ssh` judge the host's key. It writes an unknown key to a file of ours, and tries no login.
+/// Has `ssh` check the host's key. It writes an unknown key to a temporary file, and tries no
+/// login.
 pub async fn scan(invocation: SshInvocation, timer: &ConnectTimer) -> ConnectResult<()> {
     timer.set_step("waiting for the system's ssh to check the host's key");
     let folder = private_folder()?;

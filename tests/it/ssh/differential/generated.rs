@@ -1,4 +1,4 @@
-//! Cases drawn from a seed. `PROPTEST_CASES` asks for more of them.
+//! Generates known_hosts and ssh_config cases from a seed. `PROPTEST_CASES` sets how many.
 
 use data_encoding::BASE64;
 use fastrand::Rng;
@@ -65,8 +65,7 @@ fn pick<'a>(rng: &mut Rng, choices: &[&'a str]) -> &'a str {
     choices[rng.usize(..choices.len())]
 }
 
-/// The key as people and tools write it: mostly right, and sometimes in a way that only some
-/// readers take.
+/// Writes the key correctly in most cases, and sometimes in a form that only some readers accept.
 fn spell(rng: &mut Rng, key: &str) -> String {
     let (name, base64) = key.split_once(' ').unwrap();
     let blob = BASE64.decode(base64.as_bytes()).unwrap();
@@ -140,8 +139,8 @@ async fn compare(client: OpenSsh, server: OpenSsh, seed: u64) {
         let verdicts = comparison.judge(&comparison.draw_config(rng), &known_hosts).await;
         let is_more_trusting =
             !verdicts.ssh_got_in && (verdicts.ours.is_none() || verdicts.without_ssh.is_none());
-        // As docs/ssh.md says, a line for the address alone can revoke the key at any port, and
-        // cannot make up for a changed one.
+        // As docs/ssh.md says, a line without a port revokes the key at every port, and does not
+        // excuse a changed key at one port.
         let is_for_address = |line: &&str| line.contains("<address>") || line.contains("*,!");
         let may_be_stricter = known_hosts.lines().filter(is_for_address).any(|line| {
             let is_revocation = line.starts_with("@revoked");

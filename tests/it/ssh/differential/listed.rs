@@ -172,7 +172,7 @@ async fn host_certificates() {
     }
 }
 
-/// OpenSSH 10.3 turned both of these round, so the verdict is that of the `ssh` installed.
+/// OpenSSH 10.3 reversed the verdict on both certificates, so we must follow the installed `ssh`.
 #[tokio::test]
 async fn certificates_for_any_host() {
     for (client, server) in PAIRS {

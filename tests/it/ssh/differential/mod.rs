@@ -1,5 +1,6 @@
-//! For each configuration, the real `ssh` and we reach the same verdict, at no higher a price, and
-//! with no `ssh` we are never more trusting. Both releases take part, as client and as server.
+//! Compares our client with the real `ssh`. For each configuration we must reach the same verdict
+//! with no more failed connections, and without an `ssh` we must never trust more. OpenSSH 9.2 and
+//! 10 both take part, as client and as server.
 
 mod generated;
 mod listed;
@@ -8,7 +9,7 @@ use codex_fleet::protocol::Code;
 
 use super::*;
 
-/// A server, and the release of `ssh` that judges the cases and that we ask and fall back on.
+/// A server, and the release of `ssh` that we compare with, ask for `-G` and fall back on.
 struct SshComparison {
     sshd: Sshd,
     client: OpenSsh,
@@ -20,7 +21,7 @@ struct Verdicts {
     ssh_got_in: bool,
     ours: Option<Code>,
     without_ssh: Option<Code>,
-    /// Whether we made more failed connections than `ssh`. One that finds the need for it is allowed.
+    /// Whether we made more failed connections than `ssh`, beyond one to find that `ssh` is needed.
     cost_more: bool,
     /// All that is needed to repeat and understand the case.
     report: String,
@@ -47,8 +48,8 @@ impl SshComparison {
         self.words.iter().fold(text.to_owned(), replace)
     }
 
-    /// An ssh_config with a known_hosts file and a source address of its own. sshd counts penalties
-    /// by that address, so no contender is blocked for the failures of another.
+    /// An ssh_config with its own known_hosts file and source address. sshd counts penalties by
+    /// that address, so no client is blocked for the failures of another.
     fn client_config(&self, lines: &str, known_hosts: &str) -> (PathBuf, String) {
         let source = new_source_address();
         let known = file(&self.sshd, self.fill(known_hosts));
@@ -57,7 +58,7 @@ impl SshComparison {
         let lines = self.fill(&format!("{lines}\nHost *\nUserKnownHostsFile <known>\n{bind}"));
         let lines = lines.replace("<known>", known.to_str().unwrap());
         let usual = read(&self.sshd.ssh_config);
-        // IdentityFile lines add up, so a case that names a key must be rid of the usual one.
+        // IdentityFile lines accumulate, so a case that names a key must drop the usual one.
         let is_kept =
             |line: &&str| !(line.contains("IdentityFile") && lines.contains("IdentityFile"));
         let usual: Vec<_> = usual.lines().filter(is_kept).collect();
