@@ -1,6 +1,6 @@
 //! The command line: parses the arguments, runs one command, and exits. Only this module prints,
 //! prompts, reads the environment or picks an exit status. Each command has a module with its
-//! arguments, whose doc comments are its help, and a `run` method that takes the [`Context`].
+//! arguments, whose doc comments are its help, and a `run` method taking a [`CommandContext`].
 
 mod arguments;
 mod call;

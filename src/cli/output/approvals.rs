@@ -14,41 +14,41 @@ use crate::text::spelled_out;
 
 #[derive(Default)]
 pub(super) struct ApprovalQueue {
-    waiting: VecDeque<PendingApproval>,
+    waiting: VecDeque<QueuedApproval>,
     /// Held while the first approval is on the screen.
     lock: Option<ScreenLock>,
 }
 
-pub(super) struct PendingApproval {
+pub(super) struct QueuedApproval {
     pub subject: Subject,
     pub request: Request,
     pub reply: oneshot::Sender<Answer>,
 }
 
 impl ApprovalQueue {
-    pub fn push(&mut self, pending: PendingApproval) {
-        self.waiting.push_back(pending);
+    pub fn push(&mut self, queued: QueuedApproval) {
+        self.waiting.push_back(queued);
     }
 
     /// Prints the next approval or reads an answer. It never blocks, so other hosts' events go on.
     pub fn tick(&mut self, screen: &Screen) {
-        while let Some(pending) = self.waiting.front() {
-            if pending.reply.is_closed() {
+        while let Some(queued) = self.waiting.front() {
+            if queued.reply.is_closed() {
                 if self.lock.take().is_some() {
                     super::err("(no longer asked)");
                 }
                 self.waiting.pop_front();
             } else if self.lock.is_none() {
                 self.lock = screen.try_lock();
-                return self.lock.as_ref().map_or((), |_| pending.print(screen));
+                return self.lock.as_ref().map_or((), |_| queued.print(screen));
             } else if let Some(line) = screen.typed_line() {
-                let answer = pending.answer(line.trim());
+                let answer = queued.answer(line.trim());
                 self.lock = None;
-                match pending.request.check(&answer) {
+                match queued.request.check(&answer) {
                     // The approval stays first in the queue, so it is asked again.
                     Err(invalid) => super::err(spelled_out(&invalid.message)),
                     Ok(()) => {
-                        drop(self.waiting.pop_front().map(|pending| pending.reply.send(answer)))
+                        drop(self.waiting.pop_front().map(|queued| queued.reply.send(answer)))
                     }
                 }
             } else {
@@ -66,7 +66,7 @@ impl ApprovalQueue {
     }
 }
 
-impl PendingApproval {
+impl QueuedApproval {
     fn print(&self, screen: &Screen) {
         screen.clear();
         screen.discard_typed();

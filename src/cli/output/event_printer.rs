@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
-use super::approvals::{ApprovalQueue, PendingApproval};
+use super::approvals::{ApprovalQueue, QueuedApproval};
 use super::exec_output::ExecOutput;
 use super::grouped_results::GroupedResults;
 use super::progress::ProgressDisplay;
@@ -188,7 +188,7 @@ impl<T: HostResult> EventPrinter<T> {
                 }
             }
             Event::Ask { subject, request, reply } => {
-                self.approvals.push(PendingApproval { subject, request, reply })
+                self.approvals.push(QueuedApproval { subject, request, reply })
             }
             Event::Warning { host, fault } => {
                 self.pending_warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })

@@ -1,8 +1,8 @@
 //! Everything that a command prints. Results go to stdout, and everything else to stderr. Text that
 //! came from a host is made printable first, so that it cannot control the terminal.
 //!
-//! A command describes its output with a [`Show`], and an [`EventPrinter`] applies that to the
-//! fleet's events. This file has the functions that write.
+//! A command describes its output with a [`ResultPresentation`], and an [`EventPrinter`] applies
+//! that to the fleet's events. This file has the functions that write.
 
 mod approvals;
 mod event_printer;
