@@ -1,4 +1,4 @@
-//! `turn run`.
+//! `turn run`: builds a `JobSpec` from the command line, and starts the job.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -9,20 +9,18 @@ use super::input::{self, Options, Prompt, PromptSyntax};
 use super::job::{self, words};
 use super::{Context, Error, Exit, output};
 use crate::fleet::job::{
-    Order, Prompts, TASK_FILE_LIMIT, TaskList, Until, check_prompt, parse_tasks, spec_for,
+    JobPrompts, Order, TASK_FILE_LIMIT, TaskList, Until, check_prompt, parse_tasks, spec_for,
 };
 use crate::fleet::{Subject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::Step;
-use crate::protocol::{
-    Checks, Handling, TurnLimits, TurnSpec, WorkspaceSpec, Worktree, WorktreeWhen,
-};
+use crate::protocol::{Checks, Handling, TurnLimits, TurnSpec, WorkspaceSpec};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet turn run \"Summarize the last commit\" --wait")]
 pub enum Command {
-    Run(Run),
+    Run(TurnRunArgs),
 }
 
 /// Send a prompt to every host, or spread a list of tasks over them
@@ -31,7 +29,7 @@ pub enum Command {
   codex-fleet -i fleet.toml turn run \"Summarize the last commit\" --wait
   codex-fleet -i fleet.toml turn run \"Upgrade to serde 2\" --sandbox workspace-write --worktree --verify 'cargo test'
   codex-fleet -i fleet.toml turn run --tasks backlog.jsonl --wait")]
-pub struct Run {
+pub struct TurnRunArgs {
     #[command(flatten)]
     prompt: Prompt,
     /// Stay for the results; without it, return once the hosts have taken the work
@@ -84,32 +82,26 @@ impl Command {
         let Self::Run(run) = self;
         let until = job::until(context, run.wait)?;
         let hosts = context.hosts()?;
-        submit(context, &run.order(context, until)?, &hosts, until).await
+        submit(context, &run.into_job_spec(context, until)?, &hosts, until).await
     }
 }
 
-impl Run {
-    fn order(self, context: &Context, until: Until) -> Result<Order, Error> {
-        // The schema is read first, since it may be what is on stdin.
-        let output_schema = self.output_schema.as_deref().map(schema).transpose()?;
+impl TurnRunArgs {
+    fn into_job_spec(self, context: &Context, until: Until) -> Result<Order, Error> {
+        // The schema is read first, since it may come from stdin.
+        let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
         let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
                 return Err(Error::usage("give a prompt or --tasks, not both"));
             }
             Some(path) => task_prompts(context, path, syntax)?,
-            None => Prompts::One(self.prompt.read_as(context, syntax)?),
+            None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
         };
-        let wants_worktree = self.worktree || self.base.is_some();
         let spec = TurnSpec {
             options: self.options.into(),
             thread: self.thread_id.into(),
-            workspace: WorkspaceSpec {
-                worktree: wants_worktree
-                    .then_some(Worktree { when: WorktreeWhen::Always, base: self.base }),
-                setup: self.setup,
-                ..WorkspaceSpec::default()
-            },
+            workspace: WorkspaceSpec { setup: self.setup, ..WorkspaceSpec::default() },
             checks: Checks {
                 verify: self.verify,
                 require_changes: self.require_changes,
@@ -117,19 +109,22 @@ impl Run {
             },
             ..TurnSpec::default()
         };
-        let (template, attempts) = (self.template, self.attempts.get());
-        Ok(Order {
+        let mut job_spec = Order {
             prompts,
-            template,
-            attempts,
+            is_template: self.template,
+            attempts: self.attempts.get(),
             request_id: self.request_id,
             ..order(context, spec, until)?
-        })
+        };
+        if self.worktree || self.base.is_some() {
+            job_spec.require_worktree(self.base);
+        }
+        Ok(job_spec)
     }
 }
 
 /// The tasks in the file at `path`, each followed by whatever is piped in.
-fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<Prompts, Error> {
+fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<JobPrompts, Error> {
     let file = input::name_of(path);
     let TaskList { mut tasks, ignored_columns } =
         parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?;
@@ -140,64 +135,68 @@ fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<
     let appendix = input::piped_appendix(context, syntax)?;
     if (appendix.len() * tasks.len()) as u64 > TASK_FILE_LIMIT {
         let limit = TASK_FILE_LIMIT >> 20;
-        return Err(Error::usage(format!(
-            "stdin would add over {limit} MiB to the tasks' prompts"
-        ))
-        .hint("put it in a file on the hosts and name that file; -n leaves stdin unread"));
+        let message = format!("stdin would add over {limit} MiB to the tasks' prompts");
+        return Err(Error::usage(message)
+            .hint("put it in a file on the hosts and name that file; -n leaves stdin unread"));
     }
     for task in tasks.iter_mut().filter(|_| !appendix.is_empty()) {
         task.prompt = format!("{}{appendix}", task.prompt).into();
         check_prompt(&task.prompt)?;
     }
-    Ok(Prompts::Tasks { file, tasks })
+    Ok(JobPrompts::Tasks { file, tasks })
 }
 
-/// An order for `spec`, with what the command line as a whole decides: who answers, and how long
-/// a turn may take.
+/// A job for `spec`, with the settings that come from the global options: who answers approvals, and
+/// how long a turn may take.
 pub(super) fn order(context: &Context, spec: TurnSpec, until: Until) -> Result<Order, Error> {
     let handling = if until == Until::Input { Handling::Decline } else { Handling::Hold };
     let timeout_ms =
         context.global.limits().timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
-    let order = Order::of(spec.prompt.clone());
+    let job_spec = Order::of(spec.prompt.clone());
     let spec = TurnSpec { limits: TurnLimits { handling, timeout_ms, ..spec.limits }, ..spec };
-    Ok(Order { spec, waited: until != Until::Now, inventory: context.inventory_path()?, ..order })
+    Ok(Order {
+        spec,
+        waited: until != Until::Now,
+        inventory: context.inventory_path()?,
+        ..job_spec
+    })
 }
 
 pub(super) async fn submit(
     context: &Context,
-    order: &Order,
+    job_spec: &Order,
     hosts: &[Host],
     until: Until,
 ) -> Result<Exit, Error> {
     if context.global.dry_run {
-        return context.dry_run(preview(order, hosts)?.into_iter()).await;
+        return context.dry_run(preview(job_spec, hosts)?.into_iter()).await;
     }
-    let show = words::started(context, until, order.spec.checks.output_schema.is_some());
+    let show = words::started(context, until, job_spec.spec.checks.output_schema.is_some());
     context
         .show(show, async |fleet| {
             let jobs = context.jobs(fleet)?;
-            Ok(jobs.run(jobs.submit(order, hosts).await?, until).await)
+            Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)
         })
         .await
 }
 
-fn preview(order: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Error> {
+fn preview(job_spec: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Error> {
     let hosts_by_name: std::collections::HashMap<_, _> =
         hosts.iter().map(|host| (&host.name, host)).collect();
     let describe = |plan: crate::journal::Plan| {
         let spec = spec_for(&plan, hosts_by_name[&plan.host])?;
-        let place = if spec.workspace.worktree.is_some() { ", in a worktree" } else { "" };
         let place = match spec.thread.delegate().map(|delegate| &delegate.step) {
             Some(Step::Start(start)) => format!(", as a delegation in {}", start.cwd),
-            _ => place.to_owned(),
+            _ if spec.workspace.worktree.is_some() => ", in a worktree".to_owned(),
+            _ => String::new(),
         };
         let would = format!("send{place}: {}", crate::text::one_line(&spec.prompt, 400));
         Ok((Subject { host: plan.host, task: plan.task }, would))
     };
-    order.plan(hosts)?.into_iter().map(describe).collect()
+    job_spec.plan(hosts)?.into_iter().map(describe).collect()
 }
 
-fn schema(path: &Path) -> Result<Value, Error> {
+fn read_schema(path: &Path) -> Result<Value, Error> {
     let schema = input::read_json(path)?;
     match crate::protocol::compile_schema(&schema).err() {
         None => Ok(schema),

@@ -1,4 +1,5 @@
-//! Results of the deferred queue on their way to the user, and what we know of codex-toys' cursors.
+//! Keeps each result collected from a deferred queue until the user has had it, and stores where our
+//! collects have left the cursors of codex-toys.
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
@@ -6,7 +7,7 @@ use std::time::Duration;
 
 use rusqlite::params;
 
-use super::{Journal, Outlives, from_json, to_json};
+use super::{Journal, SyncLevel, from_json, to_json};
 use crate::protocol::Fault;
 use crate::protocol::deferred::Run;
 
@@ -19,18 +20,18 @@ pub struct Inbox {
     pub host: String,
 }
 
-/// What earlier collects have left.
+/// What the journal knows from earlier collects.
 #[derive(Debug, Default)]
 pub struct History {
-    /// The keys of results that we have had, and whether each has been delivered.
+    /// The keys of results that were collected, and whether each has been delivered.
     pub known: HashMap<String, bool>,
     /// Where our last collect from codex-toys left the cursor.
     pub position: Option<String>,
-    /// codex-toys was asked to collect, and its reply never reached the journal.
+    /// Whether codex-toys was asked to collect, and its reply never reached the journal.
     pub is_broken: bool,
 }
 
-/// What one collect has brought.
+/// What one collect has fetched and learned.
 #[derive(Debug, Default)]
 pub struct Haul {
     pub runs: Vec<Run>,
@@ -41,7 +42,7 @@ pub struct Haul {
     /// The keys of delivered results that the queue no longer has.
     pub gone: Vec<String>,
     pub position: Option<String>,
-    /// Something may still be missing, so the attempt stays open.
+    /// Whether results may still be missing, in which case the collect stays open.
     pub is_partial: bool,
 }
 
@@ -53,7 +54,7 @@ impl History {
 }
 
 impl Journal {
-    /// Waits until no other command of this journal collects on the cursor, and keeps them waiting.
+    /// Waits for the lock that lets one command at a time collect on the cursor.
     pub async fn lock_cursor(&self, cursor: &str) -> Result<File, Fault> {
         let path = self.folder().join(format!("cursor-{cursor}.lock"));
         let file = File::create(&path).map_err(|error| Fault::storage(&path, error))?;
@@ -68,8 +69,8 @@ impl Journal {
         }
     }
 
-    pub async fn earlier_collects(&self, inbox: &Inbox) -> Result<History, Fault> {
-        let Inbox { queue, cursor, host } = inbox;
+    pub async fn earlier_collects(&self, queue_cursor: &Inbox) -> Result<History, Fault> {
+        let Inbox { queue, cursor, host } = queue_cursor;
         self.read(|db| {
             let known = db
                 .prepare("SELECT key, run IS NULL FROM collected WHERE queue = ? AND cursor = ?")?
@@ -86,56 +87,62 @@ impl Journal {
         .await
     }
 
-    /// Comes before a call that moves the host's cursor.
-    pub async fn open_collect(&self, inbox: &Inbox) -> Result<(), Fault> {
+    /// Stores that a collect has begun. Call it before any call that moves the host's cursor.
+    pub async fn open_collect(&self, queue_cursor: &Inbox) -> Result<(), Fault> {
         let insert = "INSERT INTO collects (queue, cursor, host, is_open) VALUES (?, ?, ?, 1)
                       ON CONFLICT DO UPDATE SET is_open = 1, queue = ?1,
                           position = iif(queue = ?1, position, NULL)";
-        self.write(|db| db.execute(insert, [&inbox.queue, &inbox.cursor, &inbox.host]).map(drop))
-            .await
+        self.write(|db| {
+            db.execute(insert, [&queue_cursor.queue, &queue_cursor.cursor, &queue_cursor.host])
+                .map(drop)
+        })
+        .await
     }
 
-    /// Keeps the results that are new, and gives them back, each with its row.
-    pub async fn close_collect(&self, inbox: &Inbox, haul: Haul) -> Result<Vec<(i64, Run)>, Fault> {
-        let Inbox { queue, cursor, host } = inbox;
+    /// Stores the results that are new, and returns each with its row number.
+    pub async fn close_collect(
+        &self,
+        queue_cursor: &Inbox,
+        batch: Haul,
+    ) -> Result<Vec<(i64, Run)>, Fault> {
+        let Inbox { queue, cursor, host } = queue_cursor;
         self.write(|db| {
             let mut insert = db.prepare(
                 "INSERT OR IGNORE INTO collected (queue, cursor, host, key, run) VALUES (?, ?, ?, ?, ?)",
             )?;
-            let mut new = Vec::with_capacity(haul.runs.len());
-            for run in haul.runs {
+            let mut new = Vec::with_capacity(batch.runs.len());
+            for run in batch.runs {
                 if insert.execute([queue, cursor, host, &run.intent.key(), &to_json(&run)])? > 0 {
                     new.push((db.last_insert_rowid(), run));
                 }
             }
-            for key in &haul.passed {
+            for key in &batch.passed {
                 insert.execute(params![queue, cursor, host, key, None::<&str>])?;
             }
             let mut delete = db.prepare(
                 "DELETE FROM collected
                  WHERE queue = ? AND cursor = ? AND key = ? AND host = ? AND run IS NULL",
             )?;
-            for key in &haul.gone {
+            for key in &batch.gone {
                 delete.execute([queue, cursor, key, host])?;
             }
-            // By key, since the queues on the copies of a disk have one id and other results.
+            // Results are matched by key, because queues on cloned disks share an id but not their results.
             let mut inherit = db.prepare(
                 "UPDATE collected SET host = ? WHERE queue = ? AND cursor = ? AND key = ?",
             )?;
-            for key in &haul.inherited {
+            for key in &batch.inherited {
                 inherit.execute([host, queue, cursor, key])?;
             }
             db.execute(
                 "UPDATE collects SET position = ?, is_open = ? WHERE cursor = ? AND host = ?",
-                params![haul.position, haul.is_partial, cursor, host],
+                params![batch.position, batch.is_partial, cursor, host],
             )?;
             Ok(new)
         })
         .await
     }
 
-    /// The host's results that the user has not had, each with its row, oldest first, up to but not
-    /// including the row `before`.
+    /// The host's undelivered results with row numbers below `before`, oldest first.
     pub async fn undelivered(
         &self,
         host: &str,
@@ -162,13 +169,18 @@ impl Journal {
     }
 
     /// Drops the keys of delivered results, once the host's own cursor has them.
-    pub async fn forget_collected(&self, inbox: &Inbox, keys: &[String]) -> Result<(), Fault> {
+    pub async fn forget_collected(
+        &self,
+        queue_cursor: &Inbox,
+        keys: &[String],
+    ) -> Result<(), Fault> {
         let delete =
             "DELETE FROM collected WHERE queue = ? AND cursor = ? AND key = ? AND run IS NULL";
-        self.write_to_outlive(Outlives::Process, |db| {
+        self.write_with_sync(SyncLevel::Normal, |db| {
             let mut delete = db.prepare(delete)?;
-            keys.iter()
-                .try_for_each(|key| delete.execute([&inbox.queue, &inbox.cursor, key]).map(drop))
+            keys.iter().try_for_each(|key| {
+                delete.execute([&queue_cursor.queue, &queue_cursor.cursor, key]).map(drop)
+            })
         })
         .await
     }

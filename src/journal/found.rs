@@ -1,27 +1,31 @@
-//! Turns that were started from another journal, and have been found on their hosts.
+//! Stores turns that were started from another journal and have been found on their hosts.
 
 use std::collections::{HashMap, HashSet};
 
 use super::jobs::insert_host;
 use super::turns::{CURRENT, insert_turns, select, select_on};
 use super::{Job, Journal, Turn};
-use crate::inventory::Host;
+use crate::inventory::{Host, HostName};
 use crate::protocol::Fault;
 
 impl Journal {
-    /// Adds the turns found on `host` that are news. Each goes to the end of its task; or, in a job
-    /// that was itself found on its hosts, may begin a task.
-    pub async fn adopt(&self, job: &Job, host: &Host, turns: &mut [Turn]) -> Result<(), Fault> {
+    /// Appends each turn that the journal lacks to its task, unless the journal has a later try. A turn
+    /// of an unknown task is added only if the whole job was found on its hosts.
+    pub async fn add_found_turns(
+        &self,
+        job: &Job,
+        host: &Host,
+        turns: &mut [Turn],
+    ) -> Result<(), Fault> {
         self.write(|db| {
             let known = select_on(db, &job.id, &host.name)?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
-            let task = |turn: &Turn| (turn.plan.host.clone(), turn.plan.task.clone());
             let tries: HashMap<_, _> = known
                 .iter()
-                .map(|turn| ((task(turn), turn.plan.round.clone()), turn.plan.retry))
+                .map(|turn| ((task_key(turn), turn.plan.round.clone()), turn.plan.try_number))
                 .collect();
             let mut positions: HashMap<_, _> =
-                known.iter().map(|turn| (task(turn), turn.position)).collect();
+                known.iter().map(|turn| (task_key(turn), turn.position)).collect();
             let mut next = db.query_row(
                 "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?",
                 [&job.id],
@@ -29,11 +33,11 @@ impl Journal {
             )?;
             for turn in turns {
                 let is_old = tries
-                    .get(&(task(turn), turn.plan.round.clone()))
-                    .is_some_and(|retry| *retry > turn.plan.retry);
-                let has_task = job.was_found() || positions.contains_key(&task(turn));
+                    .get(&(task_key(turn), turn.plan.round.clone()))
+                    .is_some_and(|latest| *latest > turn.plan.try_number);
+                let has_task = job.was_found() || positions.contains_key(&task_key(turn));
                 if has_task && !is_old && !ids.contains(&turn.plan.spec.id) {
-                    turn.position = *positions.entry(task(turn)).or_insert(next);
+                    turn.position = *positions.entry(task_key(turn)).or_insert(next);
                     next = next.max(turn.position + 1);
                     insert_host(db, &job.id, host)?;
                     insert_turns(db, &job.id, std::slice::from_mut(turn))?;
@@ -45,7 +49,7 @@ impl Journal {
     }
 
     /// Adds the hosts and the tasks that a job which was found on its hosts does not have yet.
-    pub async fn complete(
+    pub async fn add_missing_tasks(
         &self,
         job: &str,
         hosts: &[Host],
@@ -55,17 +59,19 @@ impl Journal {
             hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
             let known = select(db, job, CURRENT)?;
             let mut position = known.last().map_or(0, |turn| turn.position + 1);
-            let known: HashSet<_> =
-                known.into_iter().map(|turn| (turn.plan.host, turn.plan.task)).collect();
-            for turn in turns
-                .iter_mut()
-                .filter(|turn| !known.contains(&(turn.plan.host.clone(), turn.plan.task.clone())))
-            {
-                (turn.position, position) = (position, position + 1);
+            let known: HashSet<_> = known.iter().map(task_key).collect();
+            for turn in turns.iter_mut().filter(|turn| !known.contains(&task_key(turn))) {
+                turn.position = position;
+                position += 1;
                 insert_turns(db, job, std::slice::from_mut(turn))?;
             }
             Ok(())
         })
         .await
     }
+}
+
+/// Identifies a task across journals, in which its position can differ.
+fn task_key(turn: &Turn) -> (HostName, Option<String>) {
+    (turn.plan.host.clone(), turn.plan.task.clone())
 }

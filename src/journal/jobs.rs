@@ -1,4 +1,4 @@
-//! Jobs and their hosts.
+//! Stores jobs and their hosts, and finds a job by the name that a user gives.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -19,18 +19,19 @@ pub struct Job {
     pub request_id: String,
     /// Whether the user chose the request id, so that another machine may repeat the request.
     pub repeatable: bool,
-    /// Of all that was asked, in a repeatable job that was started here.
+    /// A digest of all that was asked. Only a repeatable job that was started from this journal has one.
     pub fingerprint: Option<String>,
     pub title: String,
     pub created_at: Timestamp,
+    /// Whether the job was started with `--wait`.
     pub waited: bool,
-    /// Where the hosts' `env` is read from again.
+    /// The file from which later commands read the hosts' `env` and `disabled`.
     pub inventory: Option<PathBuf>,
 }
 
 pub struct JobHost {
     pub host: Host,
-    /// It had `env` values, which are not stored.
+    /// Whether the host had `env` values, which are not stored.
     pub has_env: bool,
 }
 
@@ -41,24 +42,24 @@ pub struct JobSummary {
     pub hosts: Vec<String>,
     /// How many tasks were last seen with each status.
     pub statuses: BTreeMap<Status, usize>,
-    /// Whether every turn has ended, and its ending has been shown.
+    /// Whether every turn has ended, and its result has been shown.
     pub shown: bool,
 }
 
 impl Job {
-    /// It was found on its hosts, and not started from this journal.
+    /// Whether the job was found on its hosts, and not started from this journal.
     pub fn was_found(&self) -> bool {
         self.repeatable && self.fingerprint.is_none()
     }
 
-    /// Every machine gives a request the same id, unless it has another job of that name.
+    /// Every machine derives the same job id, unless its journal has another job with that id.
     pub fn id_for(request_id: &str) -> String {
         digest(&[request_id])[..6].to_owned()
     }
 }
 
 impl Journal {
-    /// Stores the job, or if one has its request id, stores nothing and gives that one.
+    /// Stores the job and returns it. If a stored job has the same request id, returns that one instead.
     pub async fn add_job(
         &self,
         mut job: Job,
@@ -127,7 +128,7 @@ impl Journal {
         }
     }
 
-    /// Newest first.
+    /// The newest jobs, newest first.
     pub async fn jobs(&self, limit: usize) -> Result<Vec<JobSummary>, Fault> {
         self.read(|db| {
             let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC LIMIT ?")?;
@@ -152,7 +153,7 @@ impl Journal {
         .await
     }
 
-    /// In inventory order.
+    /// The job's hosts, in inventory order.
     pub async fn hosts(&self, job: &str) -> Result<Vec<JobHost>, Fault> {
         self.read(|db| {
             let mut query =
@@ -173,8 +174,8 @@ impl Journal {
     }
 }
 
-// Clocks can be wrong, so `last` goes by a job's rowid. That of a job which was only found on its
-// hosts is negative.
+// Clocks can be wrong, so `last` means the job with the highest rowid. A job that was only found on
+// its hosts gets a negative rowid.
 const ABOVE_ALL: &str = "max(max(rowid), 0) + 1";
 const BELOW_ALL: &str = "min(min(rowid), 0) - 1";
 

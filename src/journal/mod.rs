@@ -1,5 +1,7 @@
-//! The controller's record of jobs, results and cursors. Several commands may use it at once. What
-//! cannot be learned again from the hosts is on disk before the call returns.
+//! The controller's SQLite database of jobs, turns and collected results.
+//!
+//! Several commands may use it at once. Whatever cannot be learned again from the hosts is synced to
+//! disk before the call that stores it returns.
 
 mod collected;
 mod found;
@@ -7,6 +9,7 @@ mod jobs;
 mod owner;
 mod plan;
 mod replies;
+mod state;
 mod turns;
 
 use std::fs::{DirBuilder, File};
@@ -25,8 +28,9 @@ use tokio::sync::Mutex;
 pub use self::collected::{Haul, History, Inbox};
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::Owner;
-pub use self::plan::{Placement, Plan, Stage, Turn};
-pub use self::replies::Reply;
+pub use self::plan::{Placement, Plan};
+pub use self::replies::ReplyRecord;
+pub use self::state::{ExecutorKind, TaskEvent, TaskState, Turn};
 pub use self::turns::Reach;
 use crate::protocol::{Code, Fault, hint};
 
@@ -40,40 +44,41 @@ const FILE: &str = "journal.sqlite";
 pub struct Journal {
     folder: Arc<PathBuf>,
     writer: Arc<Mutex<Connection>>,
-    /// So that no read waits behind a thousand writes.
+    /// A second connection, so that a read does not wait behind a queue of writes.
     reader: Arc<Mutex<Connection>>,
-    /// Why every write fails, if the journal is only a copy in memory.
+    /// The fault that every write gets, if the disk is full and this is only a copy in memory.
     unwritable: Option<Fault>,
 }
 
-/// Differs from an earlier one if any command has written since.
+/// Two revisions differ if any command has written to the journal between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Revision(i64);
 
-/// What a change must outlive.
-#[derive(Clone, Copy, PartialEq)]
-enum Outlives {
-    PowerCut,
-    /// Enough for what can be learned again.
-    Process,
+/// SQLite's `synchronous` setting for one write.
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+enum SyncLevel {
+    /// The write survives a power cut.
+    Full,
+    /// The write survives only the end of the process, which suffices for what can be learned again.
+    Normal,
 }
 
 impl Journal {
-    /// Opens the journal in `folder`, making both if need be, private to the user.
+    /// Opens the journal in `folder`, and creates both, private to the user, if needed.
     pub fn open(folder: &Path) -> Result<Self, Fault> {
         let path = folder.join(FILE);
         let make = || {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            // SQLite gives its other files the mode of this one. Closing a file that it has open
-            // would drop its locks, so one that exists is left alone.
+            // SQLite gives its other files the mode of this one. An existing file is not opened here,
+            // because closing it would drop the locks that SQLite holds on it.
             if !path.exists() {
                 File::options().append(true).create(true).mode(0o600).open(&path)?;
             }
-            // Changing to WAL does not wait for others, so those who open it take turns.
-            let turn = File::create(folder.join("journal.lock"))?;
-            turn.lock().map(|()| turn)
+            // The switch to WAL mode ignores the busy timeout, so commands open the journal one by one.
+            let lock = File::create(folder.join("journal.lock"))?;
+            lock.lock().map(|()| lock)
         };
-        let _turn = make().map_err(|error| Fault::storage(&path, error))?;
+        let _lock = make().map_err(|error| Fault::storage(&path, error))?;
         let failed = |error| explain(&path, &error);
 
         let connect = || {
@@ -136,22 +141,18 @@ impl Journal {
         &self,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
-        self.write_to_outlive(Outlives::PowerCut, work).await
+        self.write_with_sync(SyncLevel::Full, work).await
     }
 
-    async fn write_to_outlive<T>(
+    async fn write_with_sync<T>(
         &self,
-        outlives: Outlives,
+        sync: SyncLevel,
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
         self.unwritable.clone().map_or(Ok(()), Err)?;
         let mut writer = self.writer.lock().await;
         self.transact(|| {
-            writer.pragma_update(
-                None,
-                "synchronous",
-                if outlives == Outlives::PowerCut { "FULL" } else { "NORMAL" },
-            )?;
+            writer.pragma_update(None, "synchronous", <&str>::from(sync))?;
             finish(writer.transaction_with_behavior(TransactionBehavior::Immediate)?, work)
         })
     }
@@ -171,8 +172,8 @@ fn may_be_full_disk(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(DiskFull | SystemIoFailure))
 }
 
-/// Even to read, SQLite needs room for an index file, unless it locks all others out. So it does
-/// that only while it copies, and jobs can be followed and canceled on a full disk.
+/// Lets jobs be followed and canceled on a full disk. Even a read needs room for an index file unless
+/// it holds an exclusive lock, so we hold that lock just long enough to copy the database.
 fn copy_to_memory(connection: Connection) -> rusqlite::Result<Connection> {
     connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
     let mut copy = Connection::open_in_memory()?;

@@ -1,4 +1,4 @@
-//! Tells whether the command that planned a turn is still there to start it, and forbids it to.
+//! Tells whether the command that planned a turn is still running, and can forbid it to send the turn.
 
 use std::fs::{File, TryLockError};
 use std::path::PathBuf;
@@ -8,13 +8,18 @@ use tempfile::NamedTempFile;
 use super::{Journal, Turn};
 use crate::protocol::{Code, Fault};
 
-/// A locked file, which goes when this is dropped and is unlocked if the process dies.
+/// Identifies a command that has planned turns. It is a locked file, which is removed when this is
+/// dropped and unlocked when the process dies.
 #[derive(Debug)]
 pub struct Owner(NamedTempFile);
 
 impl Owner {
     pub fn name(&self) -> String {
         self.0.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn is_to_send(&self, turn: &Turn) -> bool {
+        turn.is_planned() && turn.plan.owner == Some(self.name())
     }
 }
 
@@ -30,15 +35,15 @@ impl Journal {
         make().map_err(|error| Fault::storage(self.folder(), error))
     }
 
-    /// Keeps the turn's owner from sending it, for when the journal cannot be written. An empty
-    /// file can still be made on a full disk. A send that came first is in the journal on return.
+    /// Keeps the owner from sending the turn, by means of an empty file, which even a full disk can
+    /// take. If the owner has sent the turn first, the journal shows that when this returns.
     pub async fn forbid_sending(&self, turn: &Turn) -> Result<(), Fault> {
         if !self.has_live_owner(turn) {
             return Ok(());
         }
         let path = self.veto_path(turn);
         File::create(&path).map_err(|error| Fault::storage(&path, error))?;
-        // This waits for a send that has looked for the file already.
+        // An empty write waits for any transaction that checked for the file before it existed.
         let _ = self.write(|_| Ok(())).await;
         Ok(())
     }
@@ -56,7 +61,7 @@ impl Journal {
         self.folder().join(format!("{owner}-canceled-{}", turn.seq))
     }
 
-    /// Whether the command that was to start the turn still runs.
+    /// Whether the command that was to send the turn is still running.
     pub fn has_live_owner(&self, turn: &Turn) -> bool {
         let Some(owner) = &turn.plan.owner else { return false };
         let path = self.folder().join(owner);

@@ -1,4 +1,4 @@
-//! Each `job reply`, so that the same one again does nothing twice.
+//! Stores what each `job reply` did, so that a repeat with the same request id does nothing twice.
 
 use std::collections::HashMap;
 
@@ -10,16 +10,20 @@ use crate::protocol::Fault;
 
 /// What one `job reply` did for one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Reply {
+pub struct ReplyRecord {
+    /// The digest of the prompt.
     pub fingerprint: String,
-    /// The turn's id and the number of the question that it answered, if it began no turn.
+    /// The turn's id and the approval number, if the reply answered a question and began no turn.
     pub answered: Option<(String, u64)>,
 }
 
 impl Journal {
-    /// What the reply `request_id` has done so far, by position.
-    pub async fn replies(&self, job: &str, request_id: &str) -> Result<HashMap<u32, Reply>, Fault> {
+    /// What the reply `request_id` has done so far, by the task's position.
+    pub async fn replies(
+        &self,
+        job: &str,
+        request_id: &str,
+    ) -> Result<HashMap<u32, ReplyRecord>, Fault> {
         self.read(|db| {
             let mut query =
                 db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
@@ -35,7 +39,7 @@ impl Journal {
         job: &str,
         request_id: &str,
         position: u32,
-        reply: &Reply,
+        reply: &ReplyRecord,
     ) -> Result<(), Fault> {
         self.write(|db| insert_reply(db, job, request_id, position, reply)).await
     }
@@ -46,7 +50,7 @@ pub(super) fn insert_reply(
     job: &str,
     request_id: &str,
     position: u32,
-    reply: &Reply,
+    reply: &ReplyRecord,
 ) -> rusqlite::Result<()> {
     let row = params![job, request_id, position, to_json(reply)];
     db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)

@@ -5,7 +5,7 @@ CREATE TABLE jobs (
     job         TEXT NOT NULL           -- JSON
 ) STRICT;
 
--- The hosts as they were when the job started, less the values of their `env`.
+-- The hosts as they were when the job started, without the values of their `env`.
 CREATE TABLE hosts (
     job       TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
     name      TEXT NOT NULL,
@@ -33,12 +33,12 @@ CREATE TABLE turns (
     prompt       TEXT NOT NULL,         -- its digest
     plan         TEXT NOT NULL,         -- JSON
     outcome      TEXT NOT NULL,         -- JSON
-    shown        INTEGER NOT NULL       -- whether its ending has been put before anyone
+    shown        INTEGER NOT NULL       -- whether its result has been shown to anyone
 ) STRICT;
 CREATE INDEX turns_of_task ON turns (job, position, seq, status);
 CREATE INDEX turns_on_host ON turns (job, plan ->> 'host');
 
--- Each `job reply`, so that the same one again does nothing twice.
+-- Each `job reply`, so that a repeat with the same request id does nothing twice.
 CREATE TABLE replies (
     job         TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
     request_id  TEXT NOT NULL,

@@ -1,18 +1,20 @@
-//! The turns of a job. Every step towards sending a prompt is a compare and swap, so that of two
-//! commands only one takes it.
+//! Reads and writes the rows of turns. Every step towards sending a prompt is a compare and swap, so
+//! only one of two competing commands takes it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Row, Transaction, params};
+use serde::{Deserialize, Serialize};
 
 use super::replies::insert_reply;
-use super::{Journal, Outlives, Plan, Reply, Stage, Turn, from_json, to_json};
+use super::state::SendStage;
+use super::{Journal, Plan, ReplyRecord, SyncLevel, Turn, from_json, to_json};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Code, Fault, TurnResult, TurnSpec, digest};
 
-/// A reply that ended before its prompt was sent, in the job `?1`.
+/// Matches a reply of the job `?1` that ended before its prompt was sent.
 macro_rules! unsent_reply {
     () => {
         "(status NOT IN ('ok', 'queued', 'running', 'needs_input', 'unknown')
@@ -22,8 +24,8 @@ macro_rules! unsent_reply {
     };
 }
 
-/// The turn by which each task of the job `?1` stands: its last. A reply that never started has left the
-/// task as it was, so it counts only until its failure has been shown.
+/// Matches the current turn of each task of the job `?1`, which is its last. A reply that never started
+/// has not changed its task, so such a reply is current only until its failure has been shown.
 pub(super) const CURRENT: &str = concat!(
     "seq IN (SELECT coalesce(max(seq) FILTER (WHERE NOT (shown AND ",
     unsent_reply!(),
@@ -31,12 +33,18 @@ pub(super) const CURRENT: &str = concat!(
              FROM turns WHERE job = ?1 GROUP BY position)"
 );
 
-/// The last turn of each task of the job `?1`, even if it is a reply that never started.
-const LATEST: &str = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
-
-/// The statuses that are not endings.
+/// The statuses of a turn that has not been seen to end.
 const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
 
+/// The JSON in the `plan` column. The prompt is left out, since it has a table of its own.
+#[derive(Serialize, Deserialize)]
+struct StoredPlan {
+    #[serde(flatten)]
+    plan: Plan,
+    stage: SendStage,
+}
+
+/// Which turns of a task are meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
     Current,
@@ -49,25 +57,27 @@ impl Journal {
         self.read(|db| select(db, job, CURRENT)).await
     }
 
-    /// As [`Self::turns`], with the replies that never started in place of the turns before them.
+    /// The last turn of each task, even if that is a reply that never started.
     pub async fn latest_turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
-        self.read(|db| select(db, job, LATEST)).await
+        let latest = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
+        self.read(|db| select(db, job, latest)).await
     }
 
     /// The last turn of the task that `turn` belongs to.
     pub async fn latest_turn(&self, job: &str, turn: &Turn) -> Result<Turn, Fault> {
         let condition =
             "seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = CAST(?2 AS INTEGER))";
-        let mut found =
-            self.read(|db| select_with(db, condition, &[job, &turn.position.to_string()])).await?;
-        found.pop().ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))
+        let position = turn.position.to_string();
+        self.read(|db| select_with(db, condition, &[job, &position]))
+            .await?
+            .pop()
+            .ok_or_else(pruned)
     }
 
     /// The first turn that the journal has of the job.
     pub async fn first_turn(&self, job: &str) -> Result<Turn, Fault> {
         let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
-        let mut found = self.read(|db| select(db, job, condition)).await?;
-        found.pop().ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))
+        self.read(|db| select(db, job, condition)).await?.pop().ok_or_else(pruned)
     }
 
     /// The latest reset of a plan's limit that a turn of the job has met on the host.
@@ -93,7 +103,7 @@ impl Journal {
         self.read(|db| select_on(db, job, host)).await
     }
 
-    /// Notes that the endings of these tasks have been shown: of every turn, or of the current one.
+    /// Stores that the results of these tasks have been shown, so that `job prune` may remove them.
     pub async fn mark_shown(
         &self,
         job: &str,
@@ -116,22 +126,19 @@ impl Journal {
     /// Brings `turn` up to date with what other commands have written.
     pub async fn reload(&self, turn: &mut Turn) -> Result<(), Fault> {
         let prompt = turn.plan.spec.prompt.clone();
-        let query = "SELECT * FROM turns WHERE seq = ?";
-        let found = self
-            .read(|db| db.prepare_cached(query)?.query_row([turn.seq], read_turn).optional())
-            .await?;
-        *turn = found.ok_or_else(|| Fault::new(Code::Pruned, "the job has been pruned"))?;
+        *turn = self.read(|db| stored_copy(db, turn)).await?.ok_or_else(pruned)?;
         turn.plan.spec.prompt = prompt;
         Ok(())
     }
 
-    /// Stores each changed turn, unless another command has changed it since it was read; says which.
-    pub async fn swap(&self, turns: &mut [Turn]) -> Result<Vec<bool>, Fault> {
+    /// Stores each turn unless another command has changed it since it was read, and says which.
+    pub async fn compare_and_swap(&self, turns: &mut [Turn]) -> Result<Vec<bool>, Fault> {
         self.write(|db| turns.iter_mut().map(|turn| swap(db, turn)).collect()).await
     }
 
-    /// As [`Self::swap`], and from now on the job means this by its host.
-    pub async fn send(&self, job: &str, turn: &mut Turn, host: &Host) -> Result<bool, Fault> {
+    /// Stores a turn that is about to be sent, by compare and swap. It also stores `host`, whose
+    /// workspace and toybox are resolved by now, so that later commands use the same ones.
+    pub async fn mark_sent(&self, job: &str, turn: &mut Turn, host: &Host) -> Result<bool, Fault> {
         self.write(|db| {
             if let Err(canceled) = self.check_may_send(turn) {
                 return Ok(Err(canceled));
@@ -143,66 +150,68 @@ impl Journal {
         .await?
     }
 
-    /// Stores how a turn that has been sent stands. An ending is never overwritten.
-    pub async fn note(&self, turn: &Turn) -> Result<(), Fault> {
-        // Only the journal has the ids by which a supervised turn is found again.
-        let has_ids = turn.plan.stage == Stage::Supervised && turn.result().turn_id.is_some();
-        let outlives = if turn.outcome.status.is_live() && !has_ids {
-            Outlives::Process
-        } else {
-            Outlives::PowerCut
-        };
-        self.write_to_outlive(outlives, |db| note(db, turn)).await
+    /// Stores how a sent turn stands. A stored ending is never overwritten.
+    pub async fn save_outcome(&self, turn: &Turn) -> Result<(), Fault> {
+        // Only the journal has the ids with which a supervised turn can be found again.
+        let has_ids = turn.is_supervised() && turn.result().turn_id.is_some();
+        let can_be_lost = turn.outcome.status.is_live() && !has_ids;
+        let sync = if can_be_lost { SyncLevel::Normal } else { SyncLevel::Full };
+        self.write_with_sync(sync, |db| save_outcome(db, turn)).await
     }
 
-    /// As [`Self::note`], for news that no person is looking at. A request is stored as `unshown`,
-    /// unless it has been shown already.
-    pub async fn note_unshown(&self, turn: &Turn) -> Result<(), Fault> {
+    /// As [`Self::save_outcome`], when no person sees the outcome. Its approval is stored as
+    /// `unshown`, unless an earlier command has shown it.
+    pub async fn save_unshown_outcome(&self, turn: &Turn) -> Result<(), Fault> {
         let mut result = turn.result();
-        let Some(request) = result.request.take() else { return self.note(turn).await };
+        let Some(approval) = result.request.take() else { return self.save_outcome(turn).await };
         self.write(|db| {
-            let query = "SELECT * FROM turns WHERE seq = ?";
-            let stored = db.prepare_cached(query)?.query_row([turn.seq], read_turn).optional()?;
-            let is_shown = stored.is_some_and(|it| it.result().request.as_ref() == Some(&request));
+            let shown = stored_copy(db, turn)?.and_then(|stored| stored.result().request);
             let mut turn = turn.clone();
-            if !is_shown {
-                turn.outcome.result = Some(TurnResult { unshown: Some(request), ..result });
+            if shown.as_ref() != Some(&approval) {
+                turn.outcome.result = Some(TurnResult { unshown: Some(approval), ..result });
             }
-            note(db, &turn)
+            save_outcome(db, &turn)
         })
         .await
     }
 
-    /// Makes each `next` the current turn of its task, if `last` still is; says which. A reply is
-    /// stored with its turn.
-    pub async fn follow_up(
+    /// For each pair, adds the second turn to the task if the first is still the task's last turn,
+    /// and says which were added. `reply` is stored with each added turn.
+    pub async fn append_turns(
         &self,
         job: &str,
         pairs: &mut [(&Turn, Turn)],
-        reply: Option<&Reply>,
+        reply: Option<&ReplyRecord>,
     ) -> Result<Vec<bool>, Fault> {
+        let is_last = concat!(
+            "SELECT max(seq) IS ?3 FROM turns WHERE job = ?1 AND position = ?2 AND (seq = ?3 OR NOT ",
+            unsent_reply!(),
+            ")"
+        );
+        // A user who continues from a result does not need to be shown it.
+        let mark_shown =
+            format!("UPDATE turns SET shown = 1 WHERE seq = ? AND status NOT IN {OPEN}");
         self.write(|db| {
-            let mut is_last = db.prepare(concat!(
-                "SELECT max(seq) IS ?3 FROM turns WHERE job = ?1 AND position = ?2 AND (seq = ?3 OR NOT ", unsent_reply!(), ")"
-            ))?;
-            let mut follow = |(last, next): &mut (&Turn, Turn)| {
-                if !is_last.query_row(params![job, last.position, last.seq], |row| row.get::<_, bool>(0))? {
+            let append = |(last, next): &mut (&Turn, Turn)| {
+                let key = params![job, last.position, last.seq];
+                if !db.prepare_cached(is_last)?.query_row(key, |row| row.get::<_, bool>(0))? {
                     return Ok(false);
                 }
-                // Whoever goes on from an ending has no more use for it.
-                let passed =
-                    format!("UPDATE turns SET shown = 1 WHERE seq = ? AND status NOT IN {OPEN}");
-                db.prepare_cached(&passed)?.execute([last.seq])?;
+                db.prepare_cached(&mark_shown)?.execute([last.seq])?;
                 insert_turns(db, job, std::slice::from_mut(next))?;
-                reply
-                    .map(|reply| insert_reply(db, job, &next.plan.round, next.position, reply))
-                    .transpose()?;
+                if let Some(reply) = reply {
+                    insert_reply(db, job, &next.plan.round, next.position, reply)?;
+                }
                 Ok(true)
             };
-            pairs.iter_mut().map(&mut follow).collect()
+            pairs.iter_mut().map(append).collect()
         })
         .await
     }
+}
+
+fn pruned() -> Fault {
+    Fault::new(Code::Pruned, "the job has been pruned")
 }
 
 pub(super) fn insert_turns(
@@ -210,30 +219,29 @@ pub(super) fn insert_turns(
     job: &str,
     turns: &mut [Turn],
 ) -> rusqlite::Result<()> {
-    let mut last: Option<(Arc<str>, String)> = None;
-    for turn in turns {
-        let prompt = &turn.plan.spec.prompt;
-        let (_, name) = match last.take().filter(|(last, _)| Arc::ptr_eq(last, prompt)) {
-            Some(same) => last.insert(same),
-            None => {
-                let name = digest(&[prompt]);
-                db.prepare_cached("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)")?
-                    .execute([job, &name, prompt])?;
-                last.insert((prompt.clone(), name))
-            }
-        };
-        let (status, outcome) = (turn.outcome.status.to_string(), to_json(&turn.outcome));
-        turn.seq = db
-            .prepare_cached("INSERT INTO turns VALUES (NULL, ?, ?, 0, ?, NULL, ?, ?, ?, 0)")?
-            .insert(params![job, turn.position, status, *name, plan_json(turn), outcome])?;
-        turn.version = 0;
+    // Turns in a row often share one large prompt, which is hashed and stored once.
+    for same_prompt in
+        turns.chunk_by_mut(|a, b| Arc::ptr_eq(&a.plan.spec.prompt, &b.plan.spec.prompt))
+    {
+        let prompt = &same_prompt[0].plan.spec.prompt;
+        let key = digest(&[prompt]);
+        db.prepare_cached("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)")?
+            .execute([job, &key, prompt])?;
+        for turn in same_prompt {
+            let status = turn.outcome.status.to_string();
+            let outcome = to_json(&turn.outcome);
+            turn.seq = db
+                .prepare_cached("INSERT INTO turns VALUES (NULL, ?, ?, 0, ?, NULL, ?, ?, ?, 0)")?
+                .insert(params![job, turn.position, status, key, plan_json(turn), outcome])?;
+            turn.version = 0;
+        }
     }
     Ok(())
 }
 
 const UPDATE: &str = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?";
 
-fn note(db: &Transaction, turn: &Turn) -> rusqlite::Result<()> {
+fn save_outcome(db: &Transaction, turn: &Turn) -> rusqlite::Result<()> {
     let query = format!("{UPDATE} WHERE seq = ? AND version = ? AND status IN {OPEN}");
     update(db, &query, turn).map(drop)
 }
@@ -246,7 +254,8 @@ fn swap(db: &Transaction, turn: &mut Turn) -> rusqlite::Result<bool> {
 }
 
 fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> {
-    let (status, outcome) = (turn.outcome.status.to_string(), to_json(&turn.outcome));
+    let status = turn.outcome.status.to_string();
+    let outcome = to_json(&turn.outcome);
     let duration = turn.duration_ms.map(u64::cast_signed);
     let row = params![status, duration, plan_json(turn), outcome, turn.seq, turn.version];
     Ok(db.prepare_cached(query)?.execute(row)? == 1)
@@ -254,7 +263,7 @@ fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> 
 
 fn plan_json(turn: &Turn) -> String {
     let spec = TurnSpec { prompt: Arc::default(), ..turn.plan.spec.clone() };
-    to_json(&Plan { spec, ..turn.plan.clone() })
+    to_json(&StoredPlan { plan: Plan { spec, ..turn.plan.clone() }, stage: turn.stage })
 }
 
 pub(super) fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
@@ -266,25 +275,23 @@ pub(super) fn select_on(
     job: &str,
     host: &HostName,
 ) -> rusqlite::Result<Vec<Turn>> {
-    select_with(
-        db,
-        "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)",
-        &[job, host.as_str()],
-    )
+    let on_host = "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";
+    select_with(db, on_host, &[job, host.as_str()])
 }
 
-/// The first of `values` is the job.
+/// The turns that match `condition`, with their prompts. The first of `values` must be the job's id.
 fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::Result<Vec<Turn>> {
     let mut prompts = HashMap::<String, Arc<str>>::new();
     let mut lookup =
         db.prepare_cached("SELECT prompt FROM prompts WHERE job = ? AND digest = ?")?;
     let with_prompt = |row: &Row| {
-        let (mut turn, name) = (read_turn(row)?, row.get::<_, String>("prompt")?);
-        turn.plan.spec.prompt = match prompts.get(&name) {
+        let mut turn = read_turn(row)?;
+        let key: String = row.get("prompt")?;
+        turn.plan.spec.prompt = match prompts.get(&key) {
             Some(prompt) => prompt.clone(),
             None => {
-                let prompt = lookup.query_row([values[0], &name], |row| row.get(0))?;
-                prompts.entry(name).or_insert(prompt).clone()
+                let prompt = lookup.query_row([values[0], &key], |row| row.get(0))?;
+                prompts.entry(key).or_insert(prompt).clone()
             }
         };
         Ok(turn)
@@ -294,12 +301,21 @@ fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::
     query.query_map(rusqlite::params_from_iter(values), with_prompt)?.collect()
 }
 
+/// The turn as it is stored at this moment, without its prompt.
+fn stored_copy(db: &Transaction, turn: &Turn) -> rusqlite::Result<Option<Turn>> {
+    db.prepare_cached("SELECT * FROM turns WHERE seq = ?")?
+        .query_row([turn.seq], read_turn)
+        .optional()
+}
+
 fn read_turn(row: &Row) -> rusqlite::Result<Turn> {
+    let StoredPlan { plan, stage } = from_json(row, "plan")?;
     Ok(Turn {
         seq: row.get("seq")?,
         version: row.get("version")?,
         position: row.get("position")?,
-        plan: from_json(row, "plan")?,
+        stage,
+        plan,
         outcome: from_json(row, "outcome")?,
         duration_ms: row.get::<_, Option<i64>>("duration_ms")?.map(i64::cast_unsigned),
     })

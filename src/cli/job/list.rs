@@ -1,4 +1,4 @@
-//! `job list`.
+//! `job list`: prints the journal's jobs, after asking the selected hosts for jobs that it lacks.
 
 use jiff::Timestamp;
 
@@ -6,6 +6,8 @@ use super::StatusFilter;
 use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{self, Format};
 use crate::cli::{Context, Error, Exit};
+use crate::fleet::Entry;
+use crate::fleet::job::AdoptedJobs;
 use crate::inventory::fold;
 use crate::journal::JobSummary;
 use crate::protocol::{Fault, Status};
@@ -17,7 +19,7 @@ use crate::text::one_line;
     after_help = "Examples:\n  codex-fleet job list\n  codex-fleet -i fleet.toml -H all job list"
 )]
 #[command(mut_arg("status", |status| status.help("Only the jobs that have a task with this status")))]
-pub struct List {
+pub struct JobListArgs {
     /// The most jobs to list, newest first; 0 lists all
     #[arg(long, value_name = "N", default_value = "50")]
     limit: usize,
@@ -25,7 +27,14 @@ pub struct List {
     status: StatusFilter,
 }
 
-impl List {
+#[derive(serde::Serialize)]
+struct JobListDocument<'a> {
+    ok: bool,
+    jobs: &'a [JobSummary],
+    results: &'a [std::sync::Arc<Entry<AdoptedJobs>>],
+}
+
+impl JobListArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let jobs = context.jobs(context.fleet())?;
         let mut asked = Vec::new();
@@ -36,10 +45,8 @@ impl List {
             asked.iter().map(|entry| entry.subject.host.as_str()).collect();
         let limit = Some(self.limit).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
         let is_narrowed = !hosts.is_empty() || self.status.is_given();
-        let mut listed = jobs
-            .journal
-            .jobs(if is_narrowed { usize::MAX } else { limit.saturating_add(1) })
-            .await?;
+        let fetch_limit = if is_narrowed { usize::MAX } else { limit.saturating_add(1) };
+        let mut listed = jobs.journal.jobs(fetch_limit).await?;
         if self.status.is_given() {
             listed.retain(|job| job.statuses.keys().any(|status| self.status.takes(*status)));
         }
@@ -51,7 +58,7 @@ impl List {
 
         match context.global.format() {
             Format::Json => {
-                output::json(&serde_json::json!({"ok": true, "jobs": listed, "results": asked}))
+                output::json(&JobListDocument { ok: true, jobs: &listed, results: &asked })
             }
             Format::Jsonl => listed.iter().for_each(output::json_line),
             Format::Text => output::out(table::render(
@@ -62,10 +69,8 @@ impl List {
         for entry in &asked {
             let unreadable = entry.result().into_iter().flat_map(|found| &found.unreadable);
             for fault in entry.outcome.error.iter().chain(unreadable) {
-                output::warn(
-                    &Fault { message: format!("{}: {fault}", entry.subject), ..fault.clone() },
-                    &context.aim(),
-                );
+                let message = format!("{}: {fault}", entry.subject);
+                output::warn(&Fault { message, ..fault.clone() }, &context.aim());
             }
         }
         if context.global.format() == Format::Text && listed.is_empty() {

@@ -1,10 +1,11 @@
-//! `job`: what is done with a job once it has been started.
+//! The `job` commands. Each selects tasks of a job that has been started, calls the library, and prints
+//! the report.
 
 mod changes;
+mod control;
 mod list;
 mod prune;
 mod status;
-mod steer;
 mod wait;
 pub(super) mod words;
 
@@ -22,23 +23,23 @@ use crate::protocol::HintContext;
 #[derive(clap::Subcommand)]
 #[command(after_help = "Examples:\n  codex-fleet job list\n  codex-fleet job wait last")]
 pub enum Command {
-    List(list::List),
-    Show(wait::ShowJob),
-    Wait(wait::Wait),
-    Watch(wait::Watch),
-    Reply(steer::Reply),
-    Steer(steer::Steer),
-    Cancel(steer::Cancel),
-    Retry(steer::Retry),
-    Approve(steer::Approve),
-    Deny(steer::Deny),
+    List(list::JobListArgs),
+    Show(wait::JobShowArgs),
+    Wait(wait::JobWaitArgs),
+    Watch(wait::JobWatchArgs),
+    Reply(control::JobReplyArgs),
+    Steer(control::JobSteerArgs),
+    Cancel(control::JobCancelArgs),
+    Retry(control::JobRetryArgs),
+    Approve(control::JobApproveArgs),
+    Deny(control::JobDenyArgs),
     Diff(changes::Diff),
     Apply(changes::Apply),
     Commit(changes::Commit),
     Prune(prune::Prune),
 }
 
-/// A job, or with -H, --task and --status a part of it.
+/// The arguments that select a job, or with -H, --task and --status a part of it.
 #[derive(clap::Args)]
 pub struct Choice {
     /// The job's id, a unique start of it, or `last`
@@ -78,49 +79,49 @@ impl Choice {
 
     pub async fn open(&self, context: &Context) -> Result<(Jobs, View), Error> {
         let jobs = context.jobs(context.fleet())?;
-        let mut view = jobs.open(&self.id).await?;
+        let mut selection = jobs.open(&self.id).await?;
         let global = &context.global;
         let names: Vec<_> = global.pattern.iter().chain(&global.ssh).map(String::as_str).collect();
-        view.narrow((!names.is_empty()).then(|| names.join(",")).as_deref(), &self.task)?;
-        let names = fold(view.hosts.iter().map(|host| host.name.as_str()));
-        let listed =
+        selection.narrow((!names.is_empty()).then(|| names.join(",")).as_deref(), &self.task)?;
+        let names = fold(selection.hosts.iter().map(|host| host.name.as_str()));
+        let host_args =
             |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
-        let hosts = view.job.inventory.as_ref().map(listed).unwrap_or_default();
-        context.job_aim.get_or_init(|| HintContext { hosts, job: Some(view.job.id.clone()) });
-        self.status.require_some(context, &jobs, &mut view).await?;
-        Ok((jobs, view))
+        let hosts = selection.job.inventory.as_ref().map(host_args).unwrap_or_default();
+        context.job_aim.get_or_init(|| HintContext { hosts, job: Some(selection.job.id.clone()) });
+        self.status.require_some(context, &jobs, &mut selection).await?;
+        Ok((jobs, selection))
     }
 
-    /// Does `work` on the chosen tasks. `what` says what that is, for `--dry-run`.
+    /// Does `work` on the selected tasks. `--dry-run` prints `description` for each task instead.
     pub async fn act<T: HostResult>(
         &self,
         context: &Context,
-        what: &str,
+        description: &str,
         show: Show<T>,
         work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
     ) -> Result<Exit, Error> {
-        let (jobs, view) = self.open(context).await?;
-        act(context, jobs, view, what, show, work).await
+        let (jobs, selection) = self.open(context).await?;
+        act(context, jobs, selection, description, show, work).await
     }
 }
 
 pub(super) async fn act<T: HostResult>(
     context: &Context,
     jobs: Jobs,
-    view: View,
-    what: &str,
+    selection: View,
+    description: &str,
     show: Show<T>,
     work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
 ) -> Result<Exit, Error> {
     if context.global.dry_run {
         return context
-            .dry_run(view.turns.iter().map(|turn| (Subject::of(turn), what.to_owned())))
+            .dry_run(selection.turns.iter().map(|turn| (Subject::of(turn), description.to_owned())))
             .await;
     }
-    context.show(show, async |fleet| work(Jobs { fleet, ..jobs }, view).await).await
+    context.show(show, async |fleet| work(Jobs { fleet, ..jobs }, selection).await).await
 }
 
-/// How long a command that starts turns stays with them.
+/// How long a command that starts turns follows them.
 pub(super) fn until(context: &Context, wait: bool) -> Result<Until, Error> {
     match wait {
         true if context.screen.can_ask() => Ok(Until::EndAsking),

@@ -1,4 +1,4 @@
-//! `--status`, which narrows a job to the tasks that stand in a certain way.
+//! `--status`, which narrows a job to the tasks that have certain statuses.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::journal::Turn;
 use crate::protocol::Status;
 use crate::text::{count, one_line};
 
-const WORDS: [&str; 12] = [
+const STATUS_NAMES: [&str; 12] = [
     "ok",
     "failed",
     "blocked",
@@ -30,7 +30,7 @@ const WORDS: [&str; 12] = [
 pub struct StatusFilter {
     /// Only the tasks that have this status now; repeatable, or joined by commas
     #[arg(long, value_name = "STATUS", value_delimiter = ',')]
-    #[arg(value_parser = PossibleValuesParser::new(WORDS).map(WantedStatus::named))]
+    #[arg(value_parser = PossibleValuesParser::new(STATUS_NAMES).map(WantedStatus::named))]
     status: Vec<WantedStatus>,
 }
 
@@ -59,18 +59,18 @@ impl StatusFilter {
         self.takes_all() || self.status.contains(&WantedStatus::Only(status))
     }
 
-    /// Keeps the tasks that have a wanted status, and gives the others. Except in a dry run, the
+    /// Keeps the tasks that have a wanted status, and returns the others. Except in a dry run, the
     /// hosts are first asked about the tasks that the journal has not seen end.
     pub async fn narrow(
         &self,
         context: &Context,
         jobs: &Jobs,
-        view: &mut View,
+        selection: &mut View,
     ) -> Result<Vec<Turn>, Error> {
         if !self.takes_all() && !context.global.dry_run {
-            jobs.refresh(view).await?;
+            jobs.refresh(selection).await?;
         }
-        Ok(view.turns.extract_if(.., |turn| !self.takes(turn.outcome.status)).collect())
+        Ok(selection.turns.extract_if(.., |turn| !self.takes(turn.outcome.status)).collect())
     }
 
     /// As [`Self::narrow`], but it is an error if no task is left.
@@ -78,22 +78,20 @@ impl StatusFilter {
         &self,
         context: &Context,
         jobs: &Jobs,
-        view: &mut View,
+        selection: &mut View,
     ) -> Result<Vec<Turn>, Error> {
-        let left_out = self.narrow(context, jobs, view).await?;
-        if !view.turns.is_empty() {
+        let left_out = self.narrow(context, jobs, selection).await?;
+        if !selection.turns.is_empty() {
             return Ok(left_out);
         }
-        let wanted: Vec<_> = WORDS
+        let wanted: Vec<_> = STATUS_NAMES
             .into_iter()
             .filter(|word| self.status.contains(&WantedStatus::named((*word).to_owned())))
             .collect();
-        Err(Error::usage(format!(
-            "job {} has no task that is {}; it has {}",
-            view.job.id,
-            wanted.join(" or "),
-            by_status(&left_out)
-        )))
+        let job = &selection.job.id;
+        let wanted = wanted.join(" or ");
+        let found = by_status(&left_out);
+        Err(Error::usage(format!("job {job} has no task that is {wanted}; it has {found}")))
     }
 
     fn takes_all(&self) -> bool {
@@ -101,7 +99,7 @@ impl StatusFilter {
     }
 }
 
-/// `1 failed task (gpu02/lint), 2 running tasks (gpu[03-04]/docs)`.
+/// For example, `1 failed task (gpu02/lint), 2 running tasks (gpu[03-04]/docs)`.
 pub fn by_status(turns: &[Turn]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for turn in turns {

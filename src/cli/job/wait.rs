@@ -1,15 +1,17 @@
 //! `job show`, `job wait` and `job watch`. None of them starts or stops anything.
 
+use super::list::ago;
 use super::{Choice, act, words};
 use crate::cli::output::{self, Format, Show};
 use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::{Until, View};
+use crate::fleet::job::Until;
+use crate::journal::Job;
 use crate::text::printable;
 
 /// Show how a job stands, asking the hosts about what had not ended
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job show last")]
-pub struct ShowJob {
+pub struct JobShowArgs {
     #[command(flatten)]
     choice: Choice,
     /// Show each task's earlier turns too
@@ -20,7 +22,7 @@ pub struct ShowJob {
 /// Wait until each task has ended or needs input, and show the results; Ctrl-C only leaves
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job wait last")]
-pub struct Wait {
+pub struct JobWaitArgs {
     #[command(flatten)]
     choice: Choice,
 }
@@ -28,65 +30,59 @@ pub struct Wait {
 /// Print what a job's turns say and do, until they end; Ctrl-C only leaves
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job watch last")]
-pub struct Watch {
+pub struct JobWatchArgs {
     #[command(flatten)]
     choice: Choice,
 }
 
-impl ShowJob {
+impl JobShowArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (jobs, view) = self.choice.open(context).await?;
+        let (jobs, selection) = self.choice.open(context).await?;
         if context.global.format() == Format::Text {
-            output::err(printable(&format!(
-                "job {}, started {}: {}",
-                view.job.id,
-                super::list::ago(view.job.created_at),
-                view.job.title
-            )));
+            let Job { id, title, created_at, .. } = &selection.job;
+            output::err(printable(&format!("job {id}, started {}: {title}", ago(*created_at))));
         }
-        let show = results(&view, Until::Now).listing();
-        act(context, jobs, view, "ask how it stands", show, async |jobs, view| match self.history {
-            true => Ok(jobs.history(view).await?),
-            false => Ok(jobs.run(view, Until::Now).await),
+        let show = words::turns(Until::Now, selection.is_structured()).listing();
+        act(context, jobs, selection, "ask how it stands", show, async |jobs, selection| match self
+            .history
+        {
+            true => Ok(jobs.history(selection).await?),
+            false => Ok(jobs.run(selection, Until::Now).await),
         })
         .await
     }
 }
 
-impl Wait {
+impl JobWaitArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        stay(context, &self.choice, Until::Input, |show| show).await
+        follow(context, &self.choice, Until::Input, |show| show).await
     }
 }
 
-impl Watch {
+impl JobWatchArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        stay(context, &self.choice, Until::End, Show::live).await
+        follow(context, &self.choice, Until::End, Show::live).await
     }
 }
 
-/// `--timeout` is how long we stay, and stops nothing.
-async fn stay(
+/// Follows the turns. Here `--timeout` limits how long the command waits, and stops no turn.
+async fn follow(
     context: &Context,
     choice: &Choice,
     until: Until,
-    dress: fn(Show) -> Show,
+    adjust_output: fn(Show) -> Show,
 ) -> Result<Exit, Error> {
-    let (jobs, view) = choice.open(context).await?;
-    let show = dress(results(&view, until)).onlooker();
-    act(context, jobs, view, "wait for it", show, async |jobs, view| {
+    let (jobs, selection) = choice.open(context).await?;
+    let show = adjust_output(words::turns(until, selection.is_structured())).onlooker();
+    act(context, jobs, selection, "wait for it", show, async |jobs, selection| {
         if let Some(limit) = jobs.fleet.limits.timeout_or(None) {
-            let leave = jobs.fleet.cancel.clone();
+            let cancel = jobs.fleet.cancel.clone();
             tokio::spawn(async move {
                 crate::clock::sleep(limit).await;
-                leave.cancel();
+                cancel.cancel();
             });
         }
-        Ok(jobs.run(view, until).await)
+        Ok(jobs.run(selection, until).await)
     })
     .await
-}
-
-fn results(view: &View, until: Until) -> Show {
-    words::turns(until, view.is_structured())
 }

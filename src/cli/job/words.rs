@@ -1,4 +1,4 @@
-//! Words for the result of a turn, and for what to do next.
+//! Renders the result of a turn as text, and advises which command to run next.
 
 use indexmap::IndexSet;
 use serde_json::Value;
@@ -8,63 +8,49 @@ use crate::cli::output::table::{self, Cell};
 use crate::cli::output::{Goal, Show, Shown};
 use crate::fleet::job::Until;
 use crate::fleet::{Entry, Report};
-use crate::protocol::{Changes, MessageKind, RequestKind, Status};
+use crate::protocol::{Changes, RequestKind, Status};
 use crate::text::{count, one_line, spelled_out};
 
-/// Answers as they come; or, where they fit a schema, as one table at the end.
+/// Shows each answer as it comes. Answers that must fit a schema are shown as one table at the end.
 pub fn turns(until: Until, is_structured: bool) -> Show {
     let goal = if until == Until::Now { Goal::Started } else { Goal::Done };
-    let show = Show::each(move |entry| turn(entry, is_structured)).advice(advice).goal(goal);
-    if is_structured { show.and_table(answers) } else { show }
+    let show =
+        Show::each(move |entry| describe_turn(entry, is_structured)).advice(advice).goal(goal);
+    if is_structured { show.and_table(answer_table) } else { show }
 }
 
 pub fn changed(files: usize, added: u64, removed: u64) -> String {
     format!("{} changed, +{added} -{removed}", count(files, "file"))
 }
 
-fn turn(entry: &Entry, is_structured: bool) -> Shown {
+fn describe_turn(entry: &Entry, is_structured: bool) -> Shown {
     let result = entry.result().cloned().unwrap_or_default();
+    let status = entry.outcome.status;
     let facts = [
+        result.sandbox.as_ref().filter(|_| !status.is_live()).map(|name| format!("sandbox {name}")),
+        result.changes.as_ref().filter(|_| status.is_final()).and_then(describe_changes),
         result
-            .sandbox
-            .filter(|_| !entry.outcome.status.is_live())
-            .map(|sandbox| format!("sandbox {sandbox}")),
-        result.changes.filter(|_| entry.outcome.status.is_final()).and_then(|it| changes(&it)),
-        result.verify.filter(|verify| verify.exit_code == 0).map(|_| "verified".to_owned()),
+            .verify
+            .as_ref()
+            .filter(|verify| verify.exit_code == 0)
+            .map(|_| "verified".to_owned()),
     ];
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
-    let warnings = result.warnings.iter().map(|warning| format!("warning: {warning}"));
-    let said = result.messages.iter().filter_map(|message| match message.kind {
-        MessageKind::Question if message.answered => Some(format!("Codex asked: {}", message.text)),
-        MessageKind::Question => Some(format!("Codex asks: {}", message.text)),
-        MessageKind::Alert => Some(format!("Codex alerts you: {}", message.text)),
-        MessageKind::Answer | MessageKind::Commentary => None,
-    });
-    let note = said.chain(warnings).chain([facts]).filter(|line| !line.is_empty());
+    let note = result.remarks().chain([facts]).filter(|line| !line.is_empty());
     let note = note.collect::<Vec<_>>().join("\n");
-    let body = match (result.request, result.answered) {
-        (Some(request), _) => {
-            let reason = request.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
-            spelled_out(&format!("{request}{}", reason.unwrap_or_default()))
+    let body = match (&result.request, &result.answered) {
+        (Some(approval), _) => {
+            let reason = approval.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
+            spelled_out(&format!("{approval}{}", reason.unwrap_or_default()))
         }
-        (_, Some(request)) => format!("answered; {}", spelled_out(&request.to_string())),
+        (_, Some(approval)) => format!("answered; {}", spelled_out(&approval.to_string())),
         _ if is_structured && result.output.is_some() => {
             let has_more_to_say = !result.warnings.is_empty()
                 || result.messages.iter().any(|message| message.kind.is_urgent());
-            return Shown {
-                body: String::new(),
-                note: if has_more_to_say { note } else { String::new() },
-            };
+            let note = if has_more_to_say { note } else { String::new() };
+            return Shown { body: String::new(), note };
         }
-        _ => {
-            let earlier =
-                result.messages.into_iter().filter(|message| message.kind == MessageKind::Answer);
-            earlier
-                .map(|message| message.text)
-                .chain(result.final_message)
-                .collect::<Vec<_>>()
-                .join("\n\n")
-        }
+        _ => result.whole_answer(result.final_message.as_deref()),
     };
     match &result.prompt {
         Some(prompt) => Shown { body: format!("> {}\n{body}", one_line(prompt, 100)), note },
@@ -72,17 +58,12 @@ fn turn(entry: &Entry, is_structured: bool) -> Shown {
     }
 }
 
-fn changes(changes: &Changes) -> Option<String> {
+fn describe_changes(changes: &Changes) -> Option<String> {
     if changes.is_unseen() {
         return Some("changes unknown".to_owned());
     }
-    let (added, removed) =
-        changes.files.iter().fold((0, 0), |(added, removed): (u64, u64), file| {
-            (
-                added.saturating_add(file.added.unwrap_or(0)),
-                removed.saturating_add(file.removed.unwrap_or(0)),
-            )
-        });
+    let added = changes.files.iter().filter_map(|file| file.added).fold(0, u64::saturating_add);
+    let removed = changes.files.iter().filter_map(|file| file.removed).fold(0, u64::saturating_add);
     let files = changes.files.len().saturating_add(changes.more_files);
     let left_out =
         changes.left_out.kinds().map(|(kind, paths)| format!("{kind}: {}", paths.join(", ")));
@@ -91,7 +72,7 @@ fn changes(changes: &Changes) -> Option<String> {
 }
 
 /// A column for each key of the answers.
-fn answers(report: &Report) -> String {
+fn answer_table(report: &Report) -> String {
     let output = |entry: &Entry| match entry.result()?.output.as_ref()? {
         Value::Object(fields) => Some(fields.clone()),
         other => Some([("answer".to_owned(), other.clone())].into_iter().collect()),
@@ -100,7 +81,7 @@ fn answers(report: &Report) -> String {
         .entries
         .iter()
         .filter_map(|entry| output(entry))
-        .flat_map(|it| it.into_iter().map(|(key, _)| key))
+        .flat_map(|fields| fields.into_iter().map(|(key, _)| key))
         .collect();
     table::by_host(report, &keys.iter().map(String::as_str).collect::<Vec<_>>(), |entry| {
         let fields = output(entry)?;
@@ -116,12 +97,15 @@ fn advice(report: &Report) -> Vec<String> {
     let Some(job) = &report.job else { return Vec::new() };
     let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
     let waits_on = |is: fn(RequestKind) -> bool| {
-        let waiting = report.entries.iter().filter(|it| it.outcome.status == Status::NeedsInput);
-        waiting.filter_map(|it| it.result()?.request.as_ref()).any(|it| is(it.kind))
+        let waiting =
+            report.entries.iter().filter(|entry| entry.outcome.status == Status::NeedsInput);
+        waiting
+            .filter_map(|entry| entry.result()?.request.as_ref())
+            .any(|approval| is(approval.kind))
     };
     let lines = [
         (
-            any(|it| matches!(it, Status::Queued | Status::Running)),
+            any(|status| matches!(status, Status::Queued | Status::Running)),
             format!("`codex-fleet job wait {job}` gets the results"),
         ),
         (

@@ -1,4 +1,5 @@
-//! Decides what runs where and when. No I/O: it is told what has happened, and says what to do.
+//! The scheduler: decides which work item runs on which host, and when. It does no I/O. It is told when
+//! a host has connected or an item has ended, and returns the actions to take next.
 
 #[cfg(test)]
 mod tests;
@@ -10,35 +11,36 @@ use jiff::{SignedDuration, Timestamp};
 use super::Limits;
 use crate::journal::Placement;
 use crate::protocol::{Code, Fault, Outcome, Status, hint};
-use crate::turn::{HostBackoff, LONGEST_PAUSE};
+use crate::turn::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 
-/// How long the pool waits for hosts that are still connecting, so that the quickest does not take all.
+/// How long the pool waits for hosts that are still connecting, so that the fastest one does not take
+/// every item.
 const HEAD_START: SignedDuration = SignedDuration::from_secs(1);
 
-/// A host on which so many turns in a row failed before the model answered is suspect. It gets only its
-/// own pinned tasks for a while, which doubles with each further failure.
+/// A host is suspect once this many turns in a row have failed on it before the model answered. It then
+/// gets only its pinned tasks, for a time that doubles with each further failure.
 const SUSPECT_AFTER: u32 = 2;
 const FIRST_SUSPICION: SignedDuration = SignedDuration::from_mins(1);
 
-/// On how many hosts a task may fail before its prompt is sent. The fault may be the task's own.
+/// The most hosts that try a task which fails before its prompt is sent, since the task may be at fault.
 const HOSTS_TO_TRY: usize = 3;
 
 #[derive(Clone, Debug)]
 pub(super) struct Item {
     pub host: usize,
     pub task: Option<String>,
-    /// `None` for work that is on its host already. It needs no slot, and is never barred.
+    /// `None` for work that is on its host already, which needs no slot and is never refused.
     pub placement: Option<Placement>,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
-    /// Reach the host, and tell [`Board::opened`].
+    /// Connect to the host, and call [`Board::opened`]. `first` is the first item that waits for it.
     Open {
         host: usize,
         first: Option<usize>,
     },
-    /// Tell [`Board::ended`]. A barred item must not start: it is run only to end with that fault.
+    /// Run the item, and call [`Board::ended`]. An item with a refusal must only end with that fault.
     Run {
         item: usize,
         host: usize,
@@ -47,55 +49,64 @@ pub(super) enum Step {
     Close(usize),
 }
 
+#[derive(Default)]
 pub(super) struct Board {
     items: Vec<Item>,
-    seats: Vec<Seat>,
+    hosts: Vec<HostState>,
+    /// The items that wait for a slot on any host.
     pool: VecDeque<usize>,
     has_pool: bool,
     /// When each item that holds a slot took it.
-    seated: HashMap<usize, Timestamp>,
+    start_times: HashMap<usize, Timestamp>,
+    /// The hosts that are connected or connecting.
     open: Vec<usize>,
-    /// Closed seats: those with a queue, and all that are not unfit.
-    wanting: BTreeSet<usize>,
+    /// The closed hosts that have items in their queue.
+    awaiting_connection: BTreeSet<usize>,
+    /// The closed hosts that are usable.
     spare: BTreeSet<usize>,
-    fit: BTreeSet<usize>,
-    /// Until when each suspect host is passed over. Some fit host is always not among them.
+    usable: BTreeSet<usize>,
+    /// Until when each suspect host is passed over. At least one usable host is not suspect.
     suspects: BTreeMap<usize, Timestamp>,
-    /// When each host whose plan's limit is used up becomes fit again.
+    /// When each host whose plan's limit is used up becomes usable again.
     limited: BTreeMap<usize, Timestamp>,
     /// The hosts on which each item has failed before its prompt was sent.
     tried: HashMap<usize, Vec<usize>>,
     last_moved_to: usize,
     parallel: usize,
-    rollout: Rollout,
+    rollout: RolloutProgress,
+    /// Why nothing more may start.
     halt: Option<Fault>,
-    began: Timestamp,
-    steps: Vec<Step>,
+    created_at: Timestamp,
+    actions: Vec<Step>,
 }
 
-struct Seat {
-    state: State,
+#[derive(Default)]
+struct HostState {
+    phase: HostPhase,
     slots: usize,
     running: usize,
     queue: VecDeque<usize>,
     backoff: HostBackoff,
 }
 
-#[derive(PartialEq)]
-enum State {
+#[derive(Default, PartialEq)]
+enum HostPhase {
+    #[default]
     Closed,
     Opening,
     Ready,
-    Unfit(Fault),
+    Unusable(Fault),
 }
 
-struct Rollout {
+#[derive(Default)]
+struct RolloutProgress {
     batches: VecDeque<usize>,
+    /// How many items belong to the batches that have begun.
     released: usize,
     ended: usize,
     failures: usize,
     tolerated: usize,
-    /// The size of a first batch that must be spotless.
+    /// The size of a first batch in which no failure is tolerated.
     canaries: usize,
 }
 
@@ -116,46 +127,26 @@ impl Board {
         limits: &Limits,
         now: Timestamp,
     ) -> Self {
-        let seat = |slots: usize| Seat {
-            state: State::Closed,
-            slots: slots.max(1),
-            running: 0,
-            queue: VecDeque::new(),
-            backoff: HostBackoff::default(),
-        };
-        let seats: Vec<_> = slots.map(seat).collect();
+        let new_host = |slots: usize| HostState { slots: slots.max(1), ..HostState::default() };
+        let hosts: Vec<_> = slots.map(new_host).collect();
         let batches = VecDeque::from(limits.batches(items.len()));
-        let rollout = Rollout {
+        let tolerated_by_default = if limits.batch.is_empty() { usize::MAX } else { 0 };
+        let rollout = RolloutProgress {
             canaries: batches.front().filter(|_| limits.batch.len() > 1).map_or(0, |size| *size),
-            tolerated: limits.max_failures.unwrap_or(if limits.batch.is_empty() {
-                usize::MAX
-            } else {
-                0
-            }),
+            tolerated: limits.max_failures.unwrap_or(tolerated_by_default),
             batches,
-            released: 0,
-            ended: 0,
-            failures: 0,
+            ..RolloutProgress::default()
         };
         Self {
             has_pool: items.iter().any(|item| item.placement == Some(Placement::Pooled)),
-            spare: (0..seats.len()).collect(),
-            fit: (0..seats.len()).collect(),
+            spare: (0..hosts.len()).collect(),
+            usable: (0..hosts.len()).collect(),
             items,
-            seats,
-            pool: VecDeque::new(),
-            seated: HashMap::new(),
-            open: Vec::new(),
-            wanting: BTreeSet::new(),
-            suspects: BTreeMap::new(),
-            limited: BTreeMap::new(),
-            tried: HashMap::new(),
-            last_moved_to: 0,
+            hosts,
             parallel: limits.parallel.max(1),
             rollout,
-            halt: None,
-            began: now,
-            steps: Vec::new(),
+            created_at: now,
+            ..Self::default()
         }
     }
 
@@ -169,31 +160,31 @@ impl Board {
             let Some(size) = self.rollout.batches.pop_front() else { break };
             let first = self.rollout.released;
             self.rollout.released += size;
-            (first..first + size).for_each(|item| self.place(item));
+            (first..first + size).for_each(|item| self.enqueue(item));
         }
-        let returns = self.take_back_hosts(now);
-        let wake = self.deal(now).into_iter().chain(returns).min();
-        self.close_idle_seats();
-        self.open_seats();
-        (std::mem::take(&mut self.steps), wake)
+        let expiry = self.expire_pauses(now);
+        let wake = self.dispatch(now).into_iter().chain(expiry).min();
+        self.close_idle_hosts();
+        self.open_hosts();
+        (std::mem::take(&mut self.actions), wake)
     }
 
     pub fn opened(&mut self, host: usize, result: Result<(), Fault>) {
         match result {
-            Ok(()) => self.seats[host].state = State::Ready,
-            Err(fault) => self.condemn(host, fault),
+            Ok(()) => self.hosts[host].phase = HostPhase::Ready,
+            Err(fault) => self.mark_unusable(host, fault),
         }
     }
 
-    /// Says whether this is the item's end. If not, it will be run again on another host.
+    /// Returns `false` if the item is not finished after all, and will be run again.
     pub fn ended(&mut self, item: usize, outcome: &Outcome, now: Timestamp) -> bool {
         let Item { host, placement, .. } = self.items[item];
-        if let Some(started_at) = self.seated.remove(&item) {
-            self.seats[host].running -= 1;
-            self.judge_host(host, outcome, started_at, now);
+        if let Some(started_at) = self.start_times.remove(&item) {
+            self.hosts[host].running -= 1;
+            self.learn_from_outcome(host, outcome, started_at, now);
             if outcome.status == Status::Skipped && has_met_plan_limit(outcome) {
                 // The limit was known from an earlier command, and the item is still planned.
-                self.place(item);
+                self.enqueue(item);
                 return false;
             }
             if placement != Some(Placement::Pinned) && self.move_unsent(item, outcome) {
@@ -214,88 +205,85 @@ impl Board {
         true
     }
 
-    /// Nothing more starts.
+    /// Refuses every item that has not started.
     pub fn halt(&mut self, why: &str) {
         if self.halt.is_none() {
             self.halt = Some(Fault::new(Code::NotStarted, format!("not started: {why}")));
-            self.wanting.clear();
-            let queued = self.seats.iter_mut().flat_map(|seat| seat.queue.drain(..));
+            self.awaiting_connection.clear();
+            let queued = self.hosts.iter_mut().flat_map(|state| state.queue.drain(..));
             let waiting: BTreeSet<_> = queued.chain(self.pool.drain(..)).collect();
-            waiting.into_iter().for_each(|item| self.place(item));
+            waiting.into_iter().for_each(|item| self.enqueue(item));
         }
     }
 
     /// The hosts that took no more work, and why.
     pub fn unfit(&self) -> impl Iterator<Item = (usize, &Fault)> {
-        self.seats.iter().enumerate().filter_map(|(host, seat)| match &seat.state {
-            State::Unfit(fault) => Some((host, fault)),
+        self.hosts.iter().enumerate().filter_map(|(host, state)| match &state.phase {
+            HostPhase::Unusable(fault) => Some((host, fault)),
             _ => None,
         })
     }
 
-    fn judge_host(
+    fn learn_from_outcome(
         &mut self,
         host: usize,
         outcome: &Outcome,
         started_at: Timestamp,
         now: Timestamp,
     ) {
-        let backoff = &mut self.seats[host].backoff;
+        let backoff = &mut self.hosts[host].backoff;
         let earlier_failures = backoff.unanswered_turns();
         backoff.learn(outcome, started_at, now);
         let failures = backoff.unanswered_turns();
-        let unfit = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
-        if let Some(fault) = unfit.or_else(|| backoff.refusal()) {
+        let host_fault = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
+        if let Some(fault) = host_fault.or_else(|| backoff.refusal()) {
             self.limited.remove(&host);
-            self.condemn(host, fault);
+            self.mark_unusable(host, fault);
         } else if let Some((reset, reason)) = backoff.limit_beyond(now + LONGEST_PAUSE) {
             let fault = Fault::new(Code::NotStarted, format!("not started: {reason}"));
-            if self.fit.contains(&host) {
+            if self.usable.contains(&host) {
                 self.limited.insert(host, reset);
             }
-            self.condemn(
-                host,
-                fault.hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]),
-            );
+            let hint = hint![JobRetry, " starts it after that; with --rerun it tries at once"];
+            self.mark_unusable(host, fault.hint(hint));
         } else if failures > earlier_failures
             && failures >= SUSPECT_AFTER
-            && self.fit.contains(&host)
+            && self.usable.contains(&host)
         {
-            let doublings = (failures - SUSPECT_AFTER).min(8);
-            self.suspect(host, now + (FIRST_SUSPICION * (1 << doublings)).min(LONGEST_PAUSE));
+            let pause = doubling_pause(FIRST_SUSPICION, failures - SUSPECT_AFTER);
+            self.mark_suspect(host, now + pause);
         } else if failures == 0 {
             self.suspects.remove(&host);
         }
     }
 
-    /// Gives another host an item whose prompt was never sent, and says whether it has.
+    /// Moves an item whose prompt was never sent to another host. Returns whether it was moved.
     fn move_unsent(&mut self, item: usize, outcome: &Outcome) -> bool {
+        let host = self.items[item].host;
         let is_host_at_fault = outcome.code().is_some_and(Code::is_unfit_host)
-            || (outcome.is_unsent()
-                && has_met_plan_limit(outcome)
-                && !self.fit.contains(&self.items[item].host));
-        if is_host_at_fault && !self.fit.is_empty() {
-            self.place(item);
+            || (outcome.is_unsent() && has_met_plan_limit(outcome) && !self.usable.contains(&host));
+        if is_host_at_fault && !self.usable.is_empty() {
+            self.enqueue(item);
             return true;
         }
         if outcome.status != Status::Failed || !outcome.is_unsent() || self.halt.is_some() {
             return false;
         }
         let tried = self.tried.entry(item).or_default();
-        tried.push(self.items[item].host);
+        tried.push(host);
         if tried.len() >= HOSTS_TO_TRY || !self.move_to_next_host(item) {
             return false;
         }
-        // The pool could give it back to a host that has failed it.
-        self.items[item].placement = Some(Placement::Dealt);
-        self.place(item);
+        // It leaves the pool, which could give it back to a host that has failed it.
+        self.items[item].placement = Some(Placement::Assigned);
+        self.enqueue(item);
         true
     }
 
-    /// Points the item at the next host in turn that is fit, is not suspect and has not failed it.
+    /// Assigns the item to the next host in rotation that is usable, is not suspect and has not failed it.
     fn move_to_next_host(&mut self, item: usize) -> bool {
         let tried = self.tried.get(&item).map_or(&[][..], Vec::as_slice);
-        let mut hosts = self.fit.range(self.last_moved_to + 1..).chain(&self.fit);
+        let mut hosts = self.usable.range(self.last_moved_to + 1..).chain(&self.usable);
         let next = hosts.find(|host| !self.suspects.contains_key(host) && !tried.contains(host));
         let Some(&next) = next else { return false };
         tracing::debug!(item, from = self.items[item].host, to = next, "the task moves");
@@ -304,158 +292,162 @@ impl Board {
         true
     }
 
-    fn suspect(&mut self, host: usize, until: Timestamp) {
+    fn mark_suspect(&mut self, host: usize, until: Timestamp) {
         self.suspects.insert(host, until);
-        self.acquit_if_all_are_suspect();
+        self.clear_suspects_if_all_fail();
         if self.suspects.contains_key(&host) {
             tracing::info!(host, %until, "turns fail on this host before the model answers, so others get its tasks");
-            for item in std::mem::take(&mut self.seats[host].queue) {
+            for item in std::mem::take(&mut self.hosts[host].queue) {
                 if self.items[item].placement != Some(Placement::Pinned) {
                     self.move_to_next_host(item);
                 }
-                self.place(item);
+                self.enqueue(item);
             }
         }
     }
 
-    /// Where every host fails, the fault lies with the tasks.
-    fn acquit_if_all_are_suspect(&mut self) {
-        if self.suspects.len() == self.fit.len() {
+    /// If every host fails, the tasks are at fault and not the hosts.
+    fn clear_suspects_if_all_fail(&mut self) {
+        if self.suspects.len() == self.usable.len() {
             for host in std::mem::take(&mut self.suspects).into_keys() {
-                self.seats[host].backoff.forget_unanswered_turns();
+                self.hosts[host].backoff.forget_unanswered_turns();
             }
         }
     }
 
-    /// Ends the suspicions and the limits whose time is up, and says when the next one is.
-    fn take_back_hosts(&mut self, now: Timestamp) -> Option<Timestamp> {
+    /// Ends the suspicions and plan limits that have expired, and returns when the next one expires.
+    fn expire_pauses(&mut self, now: Timestamp) -> Option<Timestamp> {
         self.suspects.retain(|_, until| *until > now);
         for (host, _) in self.limited.extract_if(.., |_, reset| *reset <= now) {
-            self.seats[host].state = State::Closed;
-            self.fit.insert(host);
+            self.hosts[host].phase = HostPhase::Closed;
+            self.usable.insert(host);
             self.spare.insert(host);
         }
         self.suspects.values().chain(self.limited.values()).min().copied()
     }
 
-    fn place(&mut self, item: usize) {
+    /// Puts the item in a queue, or has it end at once if it may not start.
+    fn enqueue(&mut self, item: usize) {
         let Item { host, placement, .. } = self.items[item];
-        let barred = match (placement, &self.halt, &self.seats[host].state) {
+        let refusal = match (placement, &self.halt, &self.hosts[host].phase) {
             (None, ..) => None,
             (_, Some(halt), _) => Some(halt.clone()),
-            (Some(Placement::Pinned), _, State::Unfit(fault)) => Some(fault.clone()),
-            (_, _, State::Unfit(fault)) if self.fit.is_empty() => Some(match fault.code.status() {
-                status if status.is_unstarted() => fault.clone(),
-                _ => Fault {
-                    code: Code::NotStarted,
-                    message: format!("no host could take it: {fault}"),
-                    hint: fault.hint.clone(),
-                },
-            }),
-            (Some(Placement::Pooled), ..) => return self.pool.push_back(item),
-            (_, _, State::Unfit(_)) => {
-                if !self.move_to_next_host(item) {
-                    // Only hosts that have failed it are left, and it must end on one of them.
-                    self.items[item].host = *self.fit.first().expect("some host is fit");
-                }
-                return self.place(item);
+            (Some(Placement::Pinned), _, HostPhase::Unusable(fault)) => Some(fault.clone()),
+            (_, _, HostPhase::Unusable(fault)) if self.usable.is_empty() => {
+                let message = format!("no host could take it: {fault}");
+                Some(match fault.code.status().is_unstarted() {
+                    true => fault.clone(),
+                    false => Fault { code: Code::NotStarted, message, ..fault.clone() },
+                })
             }
-            (_, _, state) => {
-                if *state == State::Closed {
-                    self.wanting.insert(host);
+            (Some(Placement::Pooled), ..) => return self.pool.push_back(item),
+            (_, _, HostPhase::Unusable(_)) => {
+                if !self.move_to_next_host(item) {
+                    // Every usable host is suspect or has failed the item, and the item must end on one.
+                    self.items[item].host = *self.usable.first().expect("some host is usable");
                 }
-                return self.seats[host].queue.push_back(item);
+                return self.enqueue(item);
+            }
+            (_, _, phase) => {
+                if *phase == HostPhase::Closed {
+                    self.awaiting_connection.insert(host);
+                }
+                return self.hosts[host].queue.push_back(item);
             }
         };
-        self.steps.push(Step::Run { item, host, barred });
+        self.actions.push(Step::Run { item, host, barred: refusal });
     }
 
-    fn condemn(&mut self, host: usize, fault: Fault) {
-        if !self.fit.remove(&host) {
+    fn mark_unusable(&mut self, host: usize, fault: Fault) {
+        if !self.usable.remove(&host) {
             return;
         }
         tracing::info!(host, %fault, "the host takes no more tasks");
         self.suspects.remove(&host);
-        self.acquit_if_all_are_suspect();
-        self.seats[host].state = State::Unfit(fault);
+        self.clear_suspects_if_all_fail();
+        self.hosts[host].phase = HostPhase::Unusable(fault);
         self.open.retain(|open| *open != host);
-        self.steps.push(Step::Close(host));
-        let mut waiting = std::mem::take(&mut self.seats[host].queue);
-        if self.fit.is_empty() {
+        self.actions.push(Step::Close(host));
+        let mut waiting = std::mem::take(&mut self.hosts[host].queue);
+        if self.usable.is_empty() {
             waiting.append(&mut self.pool);
         }
-        waiting.into_iter().for_each(|item| self.place(item));
+        waiting.into_iter().for_each(|item| self.enqueue(item));
     }
 
     /// Fills free slots: from each host's own queue, then from the pool, the least busy host first.
-    fn deal(&mut self, now: Timestamp) -> Option<Timestamp> {
+    /// Returns when to call it again.
+    fn dispatch(&mut self, now: Timestamp) -> Option<Timestamp> {
         let mut wakes = Vec::new();
-        let has_room = |seat: &Seat| seat.state == State::Ready && seat.running < seat.slots;
+        let has_room =
+            |state: &HostState| state.phase == HostPhase::Ready && state.running < state.slots;
         let mut free: Vec<_> =
-            self.open.iter().copied().filter(|host| has_room(&self.seats[*host])).collect();
-        let is_early = now < self.began + HEAD_START
+            self.open.iter().copied().filter(|host| has_room(&self.hosts[*host])).collect();
+        let is_early = now < self.created_at + HEAD_START
             && self.has_pool
-            && self.open.iter().any(|host| self.seats[*host].state == State::Opening);
-        wakes.extend(is_early.then(|| self.began + HEAD_START));
+            && self.open.iter().any(|host| self.hosts[*host].phase == HostPhase::Opening);
+        wakes.extend(is_early.then(|| self.created_at + HEAD_START));
         while !free.is_empty() {
-            free.sort_by_key(|host| self.seats[*host].running);
+            free.sort_by_key(|host| self.hosts[*host].running);
             free.retain(|&host| {
-                let seat = &mut self.seats[host];
+                let state = &mut self.hosts[host];
                 // After a failure, one task at a time shows whether the host or that task was at fault.
-                let is_on_trial =
-                    seat.backoff.unanswered_turns() > 0 && seat.running > 0 && self.fit.len() > 1;
+                let is_being_tested = state.backoff.unanswered_turns() > 0
+                    && state.running > 0
+                    && self.usable.len() > 1;
                 let draws_from_pool =
-                    !is_early && !is_on_trial && !self.suspects.contains_key(&host);
-                if seat.queue.is_empty() && (!draws_from_pool || self.pool.is_empty()) {
+                    !is_early && !is_being_tested && !self.suspects.contains_key(&host);
+                if state.queue.is_empty() && (!draws_from_pool || self.pool.is_empty()) {
                     return false;
                 }
-                if let Err(until) = seat.backoff.admit(now) {
+                if let Err(until) = state.backoff.admit(now) {
                     wakes.push(until);
                     return false;
                 }
                 let item =
-                    seat.queue.pop_front().or_else(|| self.pool.pop_front()).expect("one waits");
-                seat.running += 1;
+                    state.queue.pop_front().or_else(|| self.pool.pop_front()).expect("one waits");
+                state.running += 1;
                 self.items[item].host = host;
-                self.seated.insert(item, now);
-                self.steps.push(Step::Run { item, host, barred: None });
-                has_room(seat)
+                self.start_times.insert(item, now);
+                self.actions.push(Step::Run { item, host, barred: None });
+                has_room(state)
             });
         }
         wakes.into_iter().min()
     }
 
-    fn close_idle_seats(&mut self) {
-        // More can come to the pool, so its hosts stay unless another needs the room.
-        let is_needed = !self.pool.is_empty() || (self.has_pool && self.wanting.is_empty());
+    fn close_idle_hosts(&mut self) {
+        // Items can return to the pool, so idle hosts stay open unless another host waits to connect.
+        let is_needed =
+            !self.pool.is_empty() || (self.has_pool && self.awaiting_connection.is_empty());
         if is_needed && self.suspects.is_empty() {
             return;
         }
         self.open.retain(|&host| {
-            let seat = &mut self.seats[host];
-            let is_idle = seat.state == State::Ready
-                && seat.running == 0
-                && seat.queue.is_empty()
+            let state = &mut self.hosts[host];
+            let is_idle = state.phase == HostPhase::Ready
+                && state.running == 0
+                && state.queue.is_empty()
                 && (!is_needed || self.suspects.contains_key(&host));
             if is_idle {
-                seat.state = State::Closed;
+                state.phase = HostPhase::Closed;
                 self.spare.insert(host);
-                self.steps.push(Step::Close(host));
+                self.actions.push(Step::Close(host));
             }
             !is_idle
         });
     }
 
-    fn open_seats(&mut self) {
+    fn open_hosts(&mut self) {
         while self.open.len() < self.parallel {
             let for_pool =
                 self.spare.iter().copied().find(|host| !self.suspects.contains_key(host));
             let for_pool = for_pool.filter(|_| !self.pool.is_empty());
-            let Some(host) = self.wanting.pop_first().or(for_pool) else { return };
+            let Some(host) = self.awaiting_connection.pop_first().or(for_pool) else { return };
             self.spare.remove(&host);
             self.open.push(host);
-            self.seats[host].state = State::Opening;
-            self.steps.push(Step::Open { host, first: self.seats[host].queue.front().copied() });
+            self.hosts[host].phase = HostPhase::Opening;
+            self.actions.push(Step::Open { host, first: self.hosts[host].queue.front().copied() });
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Takes up the jobs that hosts hold and this journal has never seen.
+//! Lists the runners on each host, and adds to the journal the jobs and turns that it has never seen.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde_json::json;
@@ -9,9 +10,9 @@ use serde_json::json;
 use super::Jobs;
 use crate::fleet::{CALL_TIMEOUT, Report, Visit};
 use crate::inventory::Host;
-use crate::journal::{Job, Journal, Placement, Plan, Stage, Turn};
+use crate::journal::{ExecutorKind, Job, Journal, Placement, Plan, TaskEvent, Turn};
 use crate::protocol::runner::{Events, Listing, Poll, Summary};
-use crate::protocol::{Fault, Outcome, Status};
+use crate::protocol::{Fault, Outcome, Status, ToyboxMethod};
 use crate::text::one_line;
 
 /// The jobs that were found on one host.
@@ -27,19 +28,20 @@ impl crate::fleet::HostResult for AdoptedJobs {}
 impl Jobs {
     /// Journals the turns that the hosts' runners have, and brings the known ones up to date.
     pub async fn adopt(&self, hosts: &[Host], inventory: Option<PathBuf>) -> Report<AdoptedJobs> {
-        let names: std::sync::Arc<HashSet<_>> =
-            std::sync::Arc::new(hosts.iter().map(|host| host.name.to_string()).collect());
-        let work = |visit: Visit| {
-            let (journal, inventory, names) =
-                (self.journal.clone(), inventory.clone(), names.clone());
+        let names =
+            Arc::new(HashSet::<_>::from_iter(hosts.iter().map(|host| host.name.to_string())));
+        let work = |context: Visit| {
+            let journal = self.journal.clone();
+            let inventory = inventory.clone();
+            let names = names.clone();
             async move {
-                let mut listing: Listing = match visit.site.builtin().await? {
-                    Some(session) => session.call("runner.list", json!({})).await?,
+                let mut listing: Listing = match context.site.builtin().await? {
+                    Some(session) => session.call(ToyboxMethod::RunnerList, json!({})).await?,
                     None => Listing::default(),
                 };
-                // Two names for one workspace both see its turns. Each goes to the name that started it.
-                listing.turns.retain(|it| {
-                    it.origin.host == visit.host.name.as_str() || !names.contains(&it.origin.host)
+                // Two hosts that share a workspace list the same turns. Each goes to the host that started it.
+                listing.turns.retain(|Summary { origin, .. }| {
+                    origin.host == context.host.name.as_str() || !names.contains(&origin.host)
                 });
                 let mut by_job = IndexMap::<_, Vec<_>>::new();
                 let now = jiff::Timestamp::now();
@@ -49,11 +51,12 @@ impl Jobs {
                     summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
                     by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
                 }
-                let host = Host { launch: visit.site.settled_launch(), ..Host::clone(&visit.host) };
+                let host =
+                    Host { launch: context.site.settled_launch(), ..Host::clone(&context.host) };
                 let mut jobs = Vec::new();
                 for summaries in by_job.into_values() {
                     let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;
-                    catch_up(&journal, &visit, &job).await?;
+                    refresh_runners(&journal, &context, &job).await?;
                     jobs.push(job);
                 }
                 Ok(Outcome::ok(AdoptedJobs { jobs, unreadable: listing.unreadable }))
@@ -87,32 +90,31 @@ async fn adopt_job(
             host: host.name.clone(),
             placement: Placement::Pinned,
             round: origin.round,
-            retry: origin.retry,
+            try_number: origin.retry,
             spec,
-            template: false,
-            stage: Stage::Taken,
+            is_template: false,
             owner: None,
         };
-        // Its result is fetched like that of any turn whose end we have not seen.
         let mut turn = Turn::new(0, plan);
-        turn.outcome = Status::Unknown.into();
+        turn.apply(TaskEvent::Sent(ExecutorKind::Runner));
+        turn.apply(TaskEvent::Reported { outcome: Status::Unknown.into(), duration_ms: None });
         turn
     };
-    journal.adopt(&job, host, &mut summaries.into_iter().map(turn).collect::<Vec<_>>()).await?;
+    let mut turns: Vec<_> = summaries.into_iter().map(turn).collect();
+    journal.add_found_turns(&job, host, &mut turns).await?;
     Ok(job.id)
 }
 
 /// Journals how the job's runners on this host stand, over the session that is open.
-async fn catch_up(journal: &Journal, visit: &Visit, job: &str) -> Result<(), Fault> {
-    let is_behind =
-        |turn: &Turn| turn.plan.stage == Stage::Taken && !turn.outcome.status.is_final();
-    for mut turn in journal.history_on(job, &visit.host.name).await?.into_iter().filter(is_behind) {
+async fn refresh_runners(journal: &Journal, context: &Visit, job: &str) -> Result<(), Fault> {
+    let is_open = |turn: &Turn| turn.has_runner() && !turn.has_ended();
+    for mut turn in journal.history_on(job, &context.host.name).await?.into_iter().filter(is_open) {
         let poll = Poll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
         if let Ok(Events { outcome, duration_ms, .. }) =
-            visit.site.session().await?.call("runner.events", poll).await
+            context.site.session().await?.call(ToyboxMethod::RunnerEvents, poll).await
         {
-            (turn.outcome, turn.duration_ms) = (outcome, duration_ms);
-            journal.note_unshown(&turn).await?;
+            turn.apply(TaskEvent::Reported { outcome, duration_ms });
+            journal.save_unshown_outcome(&turn).await?;
         }
     }
     Ok(())

@@ -1,10 +1,11 @@
-//! Delegations across a fleet. Starting one is a job, and the job's id names it on every host.
+//! Lists, reads and continues delegations across hosts. A delegation is started as a job, and the
+//! job's id names it on every host.
 
 use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::{Jobs, Order, Prompts, Until, View};
+use super::{JobPrompts, Jobs, Order, Until, View};
 use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, HostResult, Report, Visit};
 use crate::inventory::{Host, HostName};
 use crate::ops::delegate as op;
@@ -14,13 +15,13 @@ use crate::protocol::{Code, Fault, Outcome, Status, TurnOptions};
 /// A delegation that the user has named, and where to look for it.
 pub struct Sought {
     pub hosts: Vec<Host>,
-    /// As the hosts know it.
+    /// The name by which the hosts know the delegation.
     name: String,
     /// Its job, if this journal has it on any of these hosts.
-    view: Option<View>,
+    selection: Option<View>,
 }
 
-/// What came of [`Jobs::send_to_delegation`].
+/// The result of [`Jobs::send_to_delegation`].
 pub struct Sent {
     pub report: Report,
     /// The hosts that were left out, since they have no such delegation of their own.
@@ -43,7 +44,7 @@ impl HostResult for Listing {}
 impl HostResult for Delegation {}
 
 impl Order {
-    /// The same order, as the start of a delegation on each host.
+    /// The same job, as the start of a delegation on each host.
     pub fn delegated(mut self, start: Start) -> Result<Self, Fault> {
         Target::parse(&start.cwd)?;
         self.spec.thread = Step::Start(start.into()).into();
@@ -53,9 +54,9 @@ impl Order {
 
 impl Fleet {
     pub async fn list_delegations(&self, hosts: &[Host], group: Option<&str>) -> Report<Listing> {
-        let list = |visit: Visit| {
+        let list = |context: Visit| {
             let group = group.map(str::to_owned);
-            async move { op::list(&visit.site, group.as_deref()).await.map(Outcome::ok) }
+            async move { op::list(&context.site, group.as_deref()).await.map(Outcome::ok) }
         };
         self.each(hosts, CALL_TIMEOUT, list).await
     }
@@ -63,53 +64,49 @@ impl Fleet {
 
 impl Jobs {
     /// `name` is a job as [`Jobs::open`] takes it, a delegation's own id, or its thread's. Unless the
-    /// user has chosen the `hosts`, a job's own take their place.
+    /// user has chosen the `hosts`, the job's own hosts are used.
     pub async fn seek_delegation(
         &self,
         name: &str,
         hosts: Vec<Host>,
         are_chosen: bool,
     ) -> Result<Sought, Fault> {
-        let mut view = match self.open(name).await {
+        let mut selection = match self.open(name).await {
             Err(fault) if fault.code == Code::NotFound && name != "last" => {
-                return Ok(Sought { hosts, name: name.to_owned(), view: None });
+                return Ok(Sought { hosts, name: name.to_owned(), selection: None });
             }
-            view => view?,
+            selection => selection?,
         };
-        let job = view.job.id.clone();
-        let history = self.journal.history(&job).await?;
-        let name = match history.first().and_then(|turn| turn.plan.spec.thread.delegate()) {
+        let job = selection.job.id.clone();
+        let first = self.journal.first_turn(&job).await?;
+        let name = match first.plan.spec.thread.delegate().map(|delegate| &delegate.step) {
+            Some(Step::Start(_)) => job,
+            Some(Step::Send { name, .. }) => name.clone(),
             None => {
                 return Err(Fault::new(Code::BadRequest, format!("job {job} is not a delegation"))
                     .hint(format!("see `codex-fleet job show {job}` and `job reply {job}`")));
             }
-            Some(delegate) => match &delegate.step {
-                Step::Start(_) => job,
-                Step::Send { name, .. } => name.clone(),
-            },
         };
         if !are_chosen {
-            return Ok(Sought { hosts: view.hosts.clone(), name, view: Some(view) });
+            return Ok(Sought { hosts: selection.hosts.clone(), name, selection: Some(selection) });
         }
-        view.keep_hosts(&hosts.iter().map(|host| host.name.clone()).collect());
-        Ok(Sought { view: Some(view).filter(|view| !view.turns.is_empty()), hosts, name })
+        selection.keep_hosts(&hosts.iter().map(|host| host.name.clone()).collect());
+        let selection = Some(selection).filter(|selection| !selection.turns.is_empty());
+        Ok(Sought { hosts, name, selection })
     }
 
-    /// As long as one host has the delegation, a host without it is `ok`.
-    pub async fn read_delegation(
-        &self,
-        Sought { hosts, name, .. }: Sought,
-    ) -> Report<FoundDelegation> {
-        let read = |visit: Visit| {
-            let name = name.clone();
+    /// A host without the delegation is `ok`, provided that some host has it.
+    pub async fn read_delegation(&self, lookup: Sought) -> Report<FoundDelegation> {
+        let read = |context: Visit| {
+            let name = lookup.name.clone();
             async move {
-                let reading = op::read(&visit.site, &name, visit.host.name.as_str()).await?;
+                let reading = op::read(&context.site, &name, context.host.name.as_str()).await?;
                 Ok(Outcome::ok(FoundDelegation::Here(reading.into())))
             }
         };
-        let mut report = self.fleet.aside().each(&hosts, CALL_TIMEOUT, read).await;
+        let mut report = self.fleet.aside().each(&lookup.hosts, CALL_TIMEOUT, read).await;
         if report.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
-            for entry in report.entries.iter_mut().filter(|entry| lacks_it(entry)) {
+            for entry in report.entries.iter_mut().filter(|entry| lacks_delegation(entry)) {
                 std::sync::Arc::make_mut(entry).outcome =
                     Outcome::ok(FoundDelegation::Elsewhere { delegation: () });
             }
@@ -117,43 +114,44 @@ impl Jobs {
         self.fleet.replay(report).await
     }
 
-    /// Sends the order's one prompt: as a reply in the delegation's job, or as a job of its own if
-    /// this journal lacks that one or the order has options.
+    /// Sends one prompt as a reply in the delegation's job. If this journal lacks that job, or the
+    /// prompt has options of its own, it is sent as a new job.
     pub async fn send_to_delegation(
         &self,
-        Sought { hosts, name, view }: Sought,
-        mut order: Order,
+        Sought { hosts, name, selection }: Sought,
+        mut job_spec: Order,
         until: Until,
     ) -> Result<Sent, Fault> {
-        let others = |kept: &HashSet<HostName>| {
-            hosts.iter().map(|host| host.name.clone()).filter(|it| !kept.contains(it)).collect()
+        let left_out = |kept: &HashSet<HostName>| {
+            hosts.iter().map(|host| host.name.clone()).filter(|name| !kept.contains(name)).collect()
         };
-        let options = std::mem::take(&mut order.spec.options);
-        if let Some(view) = &view {
-            order.spec.limits.timeout_ms = self.reply_timeout_ms(&view.job.id, until).await?;
+        let options = std::mem::take(&mut job_spec.spec.options);
+        if let Some(selection) = &selection {
+            job_spec.spec.limits.timeout_ms =
+                self.reply_timeout_ms(&selection.job.id, until).await?;
         }
-        if let (Some(mut view), Prompts::One(prompt)) = (view, &order.prompts)
+        if let (Some(mut selection), JobPrompts::One(prompt)) = (selection, &job_spec.prompts)
             && options == TurnOptions::default()
         {
-            // Where the start failed before it had a thread, there is nothing to go on with.
-            let has_it = view.turns.iter().filter(|turn| {
-                let goes_on = turn.plan.spec.thread.may_have_earlier_turns();
-                goes_on || !turn.outcome.status.is_final() || turn.result().thread_id.is_some()
+            // A start that failed before it had a thread has left nothing to continue.
+            let with_thread = selection.turns.iter().filter(|turn| {
+                let is_continuation = turn.plan.spec.thread.may_have_earlier_turns();
+                is_continuation || !turn.has_ended() || turn.result().thread_id.is_some()
             });
-            let kept: HashSet<_> = has_it.map(|turn| turn.plan.host.clone()).collect();
+            let kept: HashSet<_> = with_thread.map(|turn| turn.plan.host.clone()).collect();
             if !kept.is_empty() {
-                view.keep_hosts(&kept);
-                let follow_up = self.reply(view, prompt.clone(), order.request_id, until).await?;
-                return Ok(Sent {
-                    report: self.run_reply(follow_up).await,
-                    without: others(&kept),
-                });
+                selection.keep_hosts(&kept);
+                let reply =
+                    self.reply(selection, prompt.clone(), job_spec.request_id, until).await?;
+                return Ok(Sent { report: self.run_reply(reply).await, without: left_out(&kept) });
             }
         }
 
-        let find = |visit: Visit| {
+        let find = |context: Visit| {
             let name = name.clone();
-            async move { op::find(&visit.site, &name, visit.host.name.as_str()).await.map(Outcome::ok) }
+            async move {
+                op::find(&context.site, &name, context.host.name.as_str()).await.map(Outcome::ok)
+            }
         };
         let found = self.fleet.aside().each(&hosts, CALL_TIMEOUT, find).await;
         if !found.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
@@ -162,32 +160,34 @@ impl Jobs {
         }
         let kept = recipients(&found);
         let recipients: Vec<_> =
-            hosts.iter().filter(|it| kept.contains(&it.name)).cloned().collect();
-        order.spec.thread = Step::Send { name, options }.into();
-        let report = self.run(self.submit(&order, &recipients).await?, until).await;
-        Ok(Sent { report, without: others(&kept) })
+            hosts.iter().filter(|host| kept.contains(&host.name)).cloned().collect();
+        job_spec.spec.thread = Step::Send { name, options }.into();
+        let report = self.run(self.submit(&job_spec, &recipients).await?, until).await;
+        Ok(Sent { report, without: left_out(&kept) })
     }
 }
 
-/// The hosts that have the delegation or could not say. Of those that see one record in a workspace
-/// that they share, only one: the one that started it, if it is among them.
+/// The hosts that have the delegation or could not say. Hosts that share a workspace see the same
+/// record, so only one of them is chosen, preferably the one that started the delegation.
 fn recipients(found: &Report<Delegation>) -> HashSet<HostName> {
-    let (mut unsure, mut holders) = (Vec::new(), HashMap::new());
-    for entry in found.entries.iter().filter(|entry| !lacks_it(entry)) {
+    let mut unsure = Vec::new();
+    let mut holders = HashMap::new();
+    for entry in found.entries.iter().filter(|entry| !lacks_delegation(entry)) {
         let host = entry.subject.host.clone();
         let Some(record) = entry.result().cloned() else {
             unsure.push(host);
             continue;
         };
-        let began_it = record.metadata.ours.sender.is_some_and(|it| it.host == host.as_str());
+        let is_sender =
+            record.metadata.ours.sender.is_some_and(|sender| sender.host == host.as_str());
         let holder = holders.entry((record.id, record.created_at)).or_insert(host.clone());
-        if began_it {
+        if is_sender {
             *holder = host;
         }
     }
     holders.into_values().chain(unsure).collect()
 }
 
-fn lacks_it<T>(entry: &Entry<T>) -> bool {
+fn lacks_delegation<T>(entry: &Entry<T>) -> bool {
     matches!(entry.outcome.code(), Some(Code::NotFound | Code::Unsupported))
 }

@@ -1,5 +1,4 @@
 //! Keeps a command from sending tasks into a plan's limit that an earlier turn of the job has met.
-//!
 //! It receives a host, and returns the time until which that host must get no task.
 
 use std::collections::HashMap;
@@ -15,7 +14,6 @@ use crate::protocol::{Code, Fault, Outcome, TurnResult, UsageLimit, hint};
 use crate::text::utc_minute;
 
 /// When each host's limit resets. A command looks that up once, before its first task for the host.
-#[derive(Default)]
 pub(super) struct KnownPlanLimits(HashMap<HostName, OnceCell<Option<Timestamp>>>);
 
 impl KnownPlanLimits {
@@ -28,15 +26,16 @@ impl KnownPlanLimits {
         &self,
         journal: &Journal,
         job: &str,
-        visit: &Visit,
+        context: &Visit,
     ) -> Option<Timestamp> {
         let look_up = || async {
-            let reset = journal.plan_limit_reset(job, &visit.host.name).await.ok()??;
-            let is_in_force = reset > Timestamp::now() && !Box::pin(account_has_room(visit)).await;
+            let reset = journal.plan_limit_reset(job, &context.host.name).await.ok()??;
+            let is_in_force =
+                reset > Timestamp::now() && !Box::pin(account_has_room(context)).await;
             tracing::debug!(%reset, is_in_force, "an earlier turn of the job met the plan's limit");
             is_in_force.then_some(reset)
         };
-        let reset = *self.0.get(&visit.host.name)?.get_or_init(look_up).await;
+        let reset = *self.0.get(&context.host.name)?.get_or_init(look_up).await;
         reset.filter(|reset| *reset > Timestamp::now())
     }
 }
@@ -54,10 +53,10 @@ pub(super) fn held_back(reset: Timestamp) -> Outcome {
 }
 
 /// Whether the account says that it can run turns again, as after a purchase of credits.
-async fn account_has_room(visit: &Visit) -> bool {
+async fn account_has_room(context: &Visit) -> bool {
     let ask = async {
-        let session = visit.site.session().await.ok()?;
-        Readiness::read(&visit.site, &session, &visit.host.turn).await.ok()?.usage_limit().await
+        let session = context.site.session().await.ok()?;
+        Readiness::read(&context.site, &session, &context.host.turn).await.ok()?.usage_limit().await
     };
     match crate::clock::timeout(CALL_TIMEOUT.unwrap_or_default(), ask).await {
         Ok(Some(Finding::Fine(_))) => true,

@@ -1,75 +1,76 @@
-//! `job reply`: an answer to the question that a turn waits on, or the next turn of each thread.
+//! `job reply`: sends a prompt to each selected task, as the answer to the question that its turn waits
+//! on, or else as the next turn of its thread.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use clap::ValueEnum;
 
-use super::start::no_runners;
-use super::task::Task;
-use super::{Jobs, Until, View, check_prompt, new_request_id};
+use super::task::{Task, deliver_answer, needs_runner, refresh_status, start_or_follow};
+use super::{Jobs, RetryMode, Until, View, check_prompt, new_request_id};
 use crate::fleet::Report;
 use crate::fleet::run::Done;
 use crate::inventory::Host;
-use crate::journal::{Placement, Plan, Reply, Stage, Turn};
+use crate::journal::{Placement, Plan, ReplyRecord, Turn};
 use crate::protocol::delegation::{Delegate, Step};
 use crate::protocol::{
     Answer, Checks, Code, Fault, Handling, Outcome, RequestKind, Sandbox, Status, ThreadSpec,
     ToyboxChoice, ToyboxKind, TurnLimits, TurnSpec, WorkspaceSpec, digest,
 };
 
-/// A reply whose turns are journaled as far as they can be. [`Jobs::run_reply`] sends it.
+/// A reply whose turns are journaled for the tasks that have ended. [`Jobs::run_reply`] sends it.
 pub struct FollowUp {
     pub view: View,
-    words: Arc<Words>,
+    spec: Arc<ReplySpec>,
 }
 
-struct Words {
+struct ReplySpec {
     prompt: Arc<str>,
     request_id: String,
     owner: String,
     timeout_ms: Option<u64>,
     until: Until,
-    /// What an earlier call with this request id did, by position.
-    earlier: std::collections::HashMap<u32, Reply>,
+    /// What an earlier call with this request id did, by the task's position.
+    earlier: HashMap<u32, ReplyRecord>,
 }
 
 impl Jobs {
     pub async fn reply(
         &self,
-        mut view: View,
+        mut selection: View,
         prompt: Arc<str>,
         request_id: Option<String>,
         until: Until,
     ) -> Result<FollowUp, Fault> {
         check_prompt(&prompt)?;
         let request_id = request_id.unwrap_or_else(new_request_id);
-        let earlier = self.journal.replies(&view.job.id, &request_id).await?;
-        if request_id == view.job.request_id
-            || earlier.values().any(|it| it.fingerprint != digest(&[&prompt]))
+        let earlier = self.journal.replies(&selection.job.id, &request_id).await?;
+        if request_id == selection.job.request_id
+            || earlier.values().any(|record| record.fingerprint != digest(&[&prompt]))
         {
             return Err(Fault::request_conflict());
         }
-        // A repeated reply takes up whatever of its own never started.
-        let mut own = view.clone();
+        // A repeat of a reply tries again those of its turns that never started.
+        let mut own = selection.clone();
         self.load_latest(&mut own).await?;
         own.turns.retain(|turn| turn.plan.round == request_id);
-        self.replan(&mut own, super::Rerun::No).await?;
-        view.owner = own.owner;
+        self.replan(&mut own, RetryMode::Unsent).await?;
+        selection.owner = own.owner;
 
-        let owner = view.owner.as_ref().expect("a plan has an owner").name();
-        let timeout_ms = self.reply_timeout_ms(&view.job.id, until).await?;
-        let words = Words { prompt, request_id, owner, timeout_ms, until, earlier };
-        let hosts: std::collections::HashMap<_, _> =
-            view.hosts.iter().map(|host| (&host.name, host)).collect();
-        let ready = view.turns.iter().filter(|turn| {
-            turn.outcome.status.is_final() && !words.earlier.contains_key(&turn.position)
-        });
-        let mut pairs: Vec<_> = ready
-            .filter_map(|turn| Some((turn, words.after(turn, hosts[&turn.plan.host]).ok()?)))
-            .collect();
-        self.journal.follow_up(&view.job.id, &mut pairs, Some(&words.record(None))).await?;
-        self.reload(&mut view).await?;
-        Ok(FollowUp { view, words: Arc::new(words) })
+        let owner = selection.owner.as_ref().expect("replan sets the owner").name();
+        let timeout_ms = self.reply_timeout_ms(&selection.job.id, until).await?;
+        let spec = ReplySpec { prompt, request_id, owner, timeout_ms, until, earlier };
+        let hosts: HashMap<_, _> = selection.hosts.iter().map(|host| (&host.name, host)).collect();
+        let mut pairs = Vec::new();
+        for turn in &selection.turns {
+            if turn.has_ended() && !spec.earlier.contains_key(&turn.position) {
+                pairs
+                    .extend(spec.turn_after(turn, hosts[&turn.plan.host]).map(|next| (turn, next)));
+            }
+        }
+        self.journal.append_turns(&selection.job.id, &mut pairs, Some(&spec.record(None))).await?;
+        self.reload(&mut selection).await?;
+        Ok(FollowUp { view: selection, spec: Arc::new(spec) })
     }
 
     /// A reply has the `--timeout` of its job's start, unless its own command gives one. A server,
@@ -86,114 +87,101 @@ impl Jobs {
         Ok(self.journal.first_turn(job).await?.plan.spec.limits.timeout_ms)
     }
 
-    /// An entry is the new turn's, or says why the task took no reply.
-    pub async fn run_reply(&self, FollowUp { view, words }: FollowUp) -> Report {
+    /// Each entry is the result of the new turn, or says why the task took no reply.
+    pub async fn run_reply(&self, FollowUp { view: selection, spec }: FollowUp) -> Report {
         let work = |mut task: Task| {
-            let words = words.clone();
-            async move { task.reply(&words).await.unwrap_or_else(|fault| Outcome::from(fault).into()) }
+            let spec = spec.clone();
+            async move { spec.send(&mut task).await.unwrap_or_else(|fault| Outcome::from(fault).into()) }
         };
-        self.show_each_task(view, words.until, work).await
+        self.show_each_task(selection, spec.until, work).await
     }
 }
 
-impl Task {
-    async fn reply(&mut self, words: &Words) -> Result<Done, Fault> {
-        let earlier = words.earlier.get(&self.turn.position);
-        if self.turn.plan.round == words.request_id
-            || earlier.is_some_and(|it| it.answered.is_none())
-        {
-            return Ok(self.start_or_follow().await);
+impl ReplySpec {
+    /// Answers the task's question, or sends its next turn, or says why the task takes no reply.
+    async fn send(&self, task: &mut Task) -> Result<Done, Fault> {
+        let earlier = self.earlier.get(&task.turn.position);
+        let answered_before = earlier.and_then(|record| record.answered.as_ref());
+        let has_begun_turn = earlier.is_some() && answered_before.is_none();
+        if has_begun_turn || task.turn.plan.round == self.request_id {
+            // The journal has this reply's turn already.
+            return Ok(start_or_follow(task).await);
         }
-        self.look().await;
-        let pending = self
-            .turn
-            .result()
-            .request
-            .map(|request| (request.kind, (self.id().to_owned(), request.id)));
-        let (journal, job) = (self.shared.journal.clone(), self.shared.job.id.clone());
-        match (pending, earlier.and_then(|it| it.answered.as_ref()), self.turn.outcome.status) {
-            (Some((RequestKind::Question, question)), answered, _)
-                if answered.is_none_or(|it| *it == question) =>
+        refresh_status(task).await;
+        let journal = task.command.journal.clone();
+        let job = &task.command.job.id.clone();
+        let approval = task.turn.result().request;
+        let pending = approval.map(|approval| (approval.kind, (task.id().to_owned(), approval.id)));
+        match (pending, task.turn.outcome.status) {
+            (Some((RequestKind::Question, question)), _)
+                if answered_before.is_none_or(|before| *before == question) =>
             {
                 let number = question.1;
-                journal
-                    .add_reply(
-                        &job,
-                        &words.request_id,
-                        self.turn.position,
-                        &words.record(Some(question)),
-                    )
-                    .await?;
-                let done = self.deliver(number, Answer::Text(words.prompt.to_string())).await;
-                if words.until == Until::Now || done.outcome.status != Status::Running {
-                    return Ok(done);
+                let record = self.record(Some(question));
+                journal.add_reply(job, &self.request_id, task.turn.position, &record).await?;
+                let delivered =
+                    deliver_answer(task, number, Answer::Text(self.prompt.to_string())).await;
+                if self.until == Until::Now || delivered.outcome.status != Status::Running {
+                    return Ok(delivered);
                 }
             }
-            (_, Some(_), _) => {}
-            (Some(_), ..) => {
-                return Err(Fault::new(
-                    Code::BadRequest,
-                    "the turn waits for permission, which a reply never grants",
-                )
-                .hint(format!("`codex-fleet job approve {job}` or `codex-fleet job deny {job}`")));
+            _ if answered_before.is_some() => {}
+            (Some(_), _) => {
+                let hint =
+                    format!("`codex-fleet job approve {job}` or `codex-fleet job deny {job}`");
+                let message = "the turn waits for permission, which a reply never grants";
+                return Err(Fault::new(Code::BadRequest, message).hint(hint));
             }
-            (None, _, Status::Unknown) => return Ok(self.done()),
-            (None, _, status) if status.is_live() => {
-                return Err(Fault::new(
-                    Code::BadRequest,
-                    "the reply was not sent: the turn is still running",
-                )
-                .hint(format!(
+            (None, Status::Unknown) => return Ok(task.finish()),
+            (None, status) if status.is_live() => {
+                let message = "the reply was not sent: the turn is still running";
+                let hint = format!(
                     "`codex-fleet job wait {job}` first, or `codex-fleet job cancel {job}`"
-                )));
+                );
+                return Err(Fault::new(Code::BadRequest, message).hint(hint));
             }
-            (None, ..) => {
-                let mut pair = [(&self.turn, words.after(&self.turn, &self.visit.host)?)];
-                if journal.follow_up(&job, &mut pair, Some(&words.record(None))).await? == [false] {
-                    return Err(Fault::new(
-                        Code::BadRequest,
-                        "the reply was not sent: another has just been",
-                    ));
+            (None, _) => {
+                let mut pair = [(&task.turn, self.turn_after(&task.turn, &task.visit.host)?)];
+                let record = self.record(None);
+                if journal.append_turns(job, &mut pair, Some(&record)).await? == [false] {
+                    let message = "the reply was not sent: another has just been";
+                    return Err(Fault::new(Code::BadRequest, message));
                 }
                 let [(_, next)] = pair;
-                self.turn = next;
+                task.turn = next;
             }
         }
-        Ok(self.start_or_follow().await)
+        Ok(start_or_follow(task).await)
     }
-}
 
-impl Words {
-    /// The next turn in the same thread, folder and sandbox. What checked the last one checks this.
-    fn after(&self, last: &Turn, host: &Host) -> Result<Turn, Fault> {
-        let (result, asked) = (last.result(), &last.plan.spec);
+    /// Plans the next turn, in the same thread, folder and sandbox, and with the same `--verify`.
+    fn turn_after(&self, last: &Turn, host: &Host) -> Result<Turn, Fault> {
+        let result = last.result();
+        let asked = &last.plan.spec;
         let Some(thread_id) = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned))
         else {
             return Err(Fault::new(Code::NotStarted, "the task has no thread to reply in"));
         };
         if self.until == Until::Now
             && host.launch.toybox != ToyboxChoice::Only(ToyboxKind::Builtin)
-            && last.plan.stage == Stage::Supervised
+            && last.is_supervised()
         {
-            return Err(no_runners());
+            return Err(needs_runner());
         }
         let mut options = asked.options.clone().or(&host.turn);
-        // A sandbox in place of the host's profile would drop the rules that deny reading.
+        // Keep the host's permission profile: a plain sandbox would lose its rules that deny reading.
         if options.sandbox.is_none() {
             options.permissions = options.permissions.or(result.permissions);
         }
         if options.permissions.is_none() {
-            options.sandbox = options
-                .sandbox
-                .or_else(|| Sandbox::from_str(result.sandbox.as_deref()?, false).ok());
+            let in_force = result.sandbox.and_then(|name| Sandbox::from_str(&name, false).ok());
+            options.sandbox = options.sandbox.or(in_force);
         }
         let thread = match asked.thread {
             ThreadSpec::Delegated { .. } => {
                 let step = Step::Send { name: thread_id.clone(), options: options.clone() };
-                ThreadSpec::Delegated {
-                    delegate: Delegate { step, sender: None },
-                    id: Some(thread_id),
-                }
+                let delegate = Delegate { step, sender: None };
+                ThreadSpec::Delegated { delegate, id: Some(thread_id) }
             }
             _ => ThreadSpec::Resume { id: thread_id },
         };
@@ -214,27 +202,22 @@ impl Words {
             prompt: self.prompt.clone(),
             options,
             // A reply may be a question, so it need not change files or answer in the first format.
-            checks: Checks {
-                verify: asked.checks.verify.clone(),
-                require_changes: false,
-                output_schema: None,
-            },
+            checks: Checks { require_changes: false, output_schema: None, ..asked.checks.clone() },
             limits,
         };
         let plan = Plan {
             placement: Placement::Pinned,
             round: self.request_id.clone(),
-            retry: 0,
+            try_number: 0,
             spec,
-            template: false,
-            stage: Stage::Planned,
+            is_template: false,
             owner: Some(self.owner.clone()),
             ..last.plan.clone()
         };
         Ok(Turn::new(last.position, plan))
     }
 
-    fn record(&self, answered: Option<(String, u64)>) -> Reply {
-        Reply { fingerprint: digest(&[&self.prompt]), answered }
+    fn record(&self, answered: Option<(String, u64)>) -> ReplyRecord {
+        ReplyRecord { fingerprint: digest(&[&self.prompt]), answered }
     }
 }

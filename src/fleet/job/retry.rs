@@ -1,104 +1,96 @@
-//! Plans a job's tasks again: those that never started, and on request those that did not end well.
+//! Plans a new try of a job's tasks: of those that never started, or of all that did not end well.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Jobs, View};
 use crate::inventory::HostName;
-use crate::journal::{Placement, Stage, Turn};
+use crate::journal::{Placement, TaskEvent, Turn};
 use crate::protocol::{Fault, Outcome, Status};
 
-/// Whether prompts that may have reached the model are sent again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rerun {
-    No,
-    Yes,
+pub enum RetryMode {
+    /// Only the tasks whose prompt was never sent.
+    Unsent,
+    /// Also the tasks that did not end well, though their prompt may have reached the model.
+    Rerun,
 }
 
-impl Rerun {
-    /// Whether a task that stands so is tried again.
+impl RetryMode {
+    /// Whether a task with this outcome gets a new try.
     pub fn takes(self, outcome: &Outcome) -> bool {
         outcome.never_started()
-            || (self == Self::Yes && outcome.status != Status::Ok && !outcome.status.is_live())
+            || (self == Self::Rerun && outcome.status != Status::Ok && !outcome.status.is_live())
     }
 }
 
 impl Jobs {
-    /// Plans the tasks that never started anew, or with `rerun` all that did not end well, and
-    /// narrows the view to them. [`Jobs::run`] starts them. Gives how many that did not end well are left out.
-    pub async fn retry(&self, view: &mut View, rerun: Rerun) -> Result<usize, Fault> {
-        self.load_latest(view).await?;
-        self.refresh(view).await?;
-        self.replan(view, rerun).await?;
-        let ours = view.clone();
-        view.turns.retain(|turn| ours.is_ours_to_start(turn));
-        Ok(ours.turns.iter().filter(|turn| Rerun::Yes.takes(&turn.outcome)).count())
+    /// Plans the new tries and narrows the selection to them; [`Jobs::run`] then starts them. Returns
+    /// how many tasks were left out that only a rerun would take.
+    pub async fn retry(&self, selection: &mut View, mode: RetryMode) -> Result<usize, Fault> {
+        self.load_latest(selection).await?;
+        self.refresh(selection).await?;
+        self.replan(selection, mode).await?;
+        let all = selection.clone();
+        selection.turns.retain(|turn| all.is_ours_to_start(turn));
+        Ok(all.turns.iter().filter(|turn| RetryMode::Rerun.takes(&turn.outcome)).count())
     }
 
-    pub(super) async fn replan(&self, view: &mut View, rerun: Rerun) -> Result<(), Fault> {
+    pub(super) async fn replan(&self, selection: &mut View, mode: RetryMode) -> Result<(), Fault> {
         let owner = self.journal.new_owner()?;
-        let troubled = troubled_hosts(view);
-        let mut others = view.hosts.iter().filter(|host| !troubled.contains(&host.name)).cycle();
+        let failing = failing_hosts(selection);
+        let mut other_hosts =
+            selection.hosts.iter().filter(|host| !failing.contains(&host.name)).cycle();
         let mut replaced = Vec::new();
-        let mut followed = Vec::new();
-        for turn in &view.turns {
+        let mut appended = Vec::new();
+        for turn in &selection.turns {
             let is_orphan = turn.is_planned() && !self.journal.has_live_owner(turn);
-            if !is_orphan && !rerun.takes(&turn.outcome) {
+            if !is_orphan && !mode.takes(&turn.outcome) {
                 continue;
             }
             let never_started = is_orphan || turn.outcome.never_started();
-            // A turn that its host has had keeps its row, so that `job prune` finds what it left there.
-            let has_left_nothing = turn.plan.stage == Stage::Planned
-                || (turn.outcome.status.is_unstarted() && turn.plan.stage != Stage::Taken);
             let mut next = turn.clone();
-            next.outcome = Status::Queued.into();
-            next.duration_ms = None;
-            next.plan.stage = Stage::Planned;
-            next.plan.owner = Some(owner.name());
-            // A claim or a runner has spent the turn's id.
-            next.plan.retry += u32::from(turn.plan.stage == Stage::Supervised || !has_left_nothing);
-            if turn.plan.round != view.job.request_id {
+            next.apply(TaskEvent::Replanned { owner: Some(owner.name()) });
+            // A reply must stay on the host that has its thread.
+            if turn.plan.round != selection.job.request_id {
                 next.plan.placement = Placement::Pinned;
             }
             if !never_started && shares_its_checkout(turn) {
-                // Its edits stay in that checkout, so the checkout's id must outlast the turn's.
+                // The edits stay in the checkout. With no turn id, the new try keeps the checkout id.
                 next.plan.spec.id.clear();
             } else if never_started
-                && next.plan.placement == Placement::Dealt
-                && troubled.contains(&turn.plan.host)
-                && let Some(other) = others.next()
+                && next.plan.placement == Placement::Assigned
+                && failing.contains(&turn.plan.host)
+                && let Some(other) = other_hosts.next()
             {
+                tracing::debug!(from = %turn.plan.host, to = %other.name, "the new try moves");
                 next.plan.host = other.name.clone();
             }
-            if has_left_nothing { replaced.push(next) } else { followed.push((turn, next)) }
+            // The old turn keeps its row if `job prune` may have to remove its files from the host.
+            if turn.may_have_left_files() {
+                appended.push((turn, next))
+            } else {
+                replaced.push(next)
+            }
         }
-        self.journal.swap(&mut replaced).await?;
-        self.journal.follow_up(&view.job.id, &mut followed, None).await?;
-        view.rerun = rerun;
-        view.owner = Some(Arc::new(owner));
-        self.reload(view).await
+        self.journal.compare_and_swap(&mut replaced).await?;
+        self.journal.append_turns(&selection.job.id, &mut appended, None).await?;
+        selection.is_rerun = mode == RetryMode::Rerun;
+        selection.owner = Some(Arc::new(owner));
+        self.reload(selection).await
     }
 
-    /// Brings the view's tasks up to date with the journal.
-    pub async fn reload(&self, view: &mut View) -> Result<(), Fault> {
-        view.replace_turns(self.journal.turns(&view.job.id).await?);
-        Ok(())
-    }
-
-    /// As [`Self::reload`], with each reply that never started in place of the turn before it.
-    pub(super) async fn load_latest(&self, view: &mut View) -> Result<(), Fault> {
-        view.replace_turns(self.journal.latest_turns(&view.job.id).await?);
+    /// As [`Self::reload`], but a reply that never started counts as its task's current turn.
+    pub(super) async fn load_latest(&self, selection: &mut View) -> Result<(), Fault> {
+        selection.replace_turns(self.journal.latest_turns(&selection.job.id).await?);
         Ok(())
     }
 }
 
 /// The hosts that took a task of the job and then could not send its prompt.
-fn troubled_hosts(view: &View) -> HashSet<&HostName> {
-    let failed = view
-        .turns
-        .iter()
-        .filter(|turn| turn.plan.stage == Stage::Taken && turn.outcome.never_started());
-    failed.map(|turn| &turn.plan.host).collect()
+fn failing_hosts(selection: &View) -> HashSet<&HostName> {
+    let has_failed = |turn: &&Turn| turn.has_runner() && turn.outcome.never_started();
+    selection.turns.iter().filter(has_failed).map(|turn| &turn.plan.host).collect()
 }
 
 fn shares_its_checkout(turn: &Turn) -> bool {

@@ -1,5 +1,5 @@
-//! A task list: JSON Lines of `{id, prompt, cwd?, host?}`, a spreadsheet's table with those
-//! columns, or a prompt on each line.
+//! Parses the text of a task list: JSON Lines of `{id, prompt, cwd?, host?}`, a spreadsheet's table
+//! with those columns, or one prompt on each line.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,10 +7,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::order::{TASK_LIMIT, check_prompt};
+use super::prompt::check_prompt;
 use crate::protocol::{Code, Fault};
 use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow, is_sheet_name};
 use crate::text::{one_line, printable};
+
+/// The most tasks in one job.
+pub(super) const TASK_LIMIT: usize = 100_000;
 
 /// The largest task file, in bytes.
 pub const TASK_FILE_LIMIT: u64 = 64 << 20;
@@ -18,7 +21,7 @@ pub const TASK_FILE_LIMIT: u64 = 64 << 20;
 #[derive(Debug)]
 pub struct TaskList {
     pub tasks: Vec<TaskLine>,
-    /// The headings of a table's columns that say nothing to us.
+    /// The headings of the table's columns that we do not use.
     pub ignored_columns: Vec<String>,
 }
 
@@ -33,7 +36,7 @@ pub struct TaskLine {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct TaskFields {
     #[serde(default)]
     id: Value,
     prompt: String,
@@ -48,11 +51,12 @@ const COLUMNS: [Headings; 4] = [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["h
 const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
     for a plain list with one prompt a line, name the file .txt, and start it with a sentence";
 
-/// A task without an id is named by its place among the tasks.
+/// A task without an id is named by its number in the list, from 1.
 pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
     let lines = || (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
     let is_json_name = [".jsonl", ".ndjson", ".json"].iter().any(|end| file.ends_with(end));
-    // One such line is enough, so that a slip in the first does not send the rest as prompts.
+    // Any line that starts like an object makes the file JSON, so that a typing error in the first
+    // line does not turn the other lines into prompts.
     let is_object = |line: &str| {
         let rest = line.trim_start_matches('[').strip_prefix('{').map(str::trim_start);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('"'))
@@ -71,13 +75,14 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
         Err(Fault::new(Code::BadRequest, message).hint(HEADER_HINT))
     } else if is_json_name || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line)) {
         let hint = r#"each line is one task: {"id": "a", "prompt": "…"}"#;
-        let fields = |(line, text)| match object(text) {
+        let fields = |(line, text)| match parse_object(text) {
             Ok(fields) => Ok((line, fields)),
             Err(why) => Err(bad_line(file, line, why).hint(hint)),
         };
         checked_tasks(file, lines().map(fields))
     } else {
-        let fields = |prompt: &str| Fields { prompt: prompt.to_owned(), ..Fields::default() };
+        let fields =
+            |prompt: &str| TaskFields { prompt: prompt.to_owned(), ..TaskFields::default() };
         checked_tasks(file, lines().map(|(line, text)| Ok((line, fields(text)))))
     }
 }
@@ -109,22 +114,22 @@ fn tasks_of_sheet(file: &str, sheet: &Sheet<4>) -> Result<TaskList, Fault> {
         return Err(bad_line(file, sheet.header_line, why).hint(HEADER_HINT));
     }
     let fields = |SheetRow { line, cells: [id, prompt, cwd, host] }| {
-        (line, Fields { id: Value::from(id), prompt: prompt.unwrap_or_default(), cwd, host })
+        (line, TaskFields { id: Value::from(id), prompt: prompt.unwrap_or_default(), cwd, host })
     };
     let list = checked_tasks(file, rows.map(|row| row.map(fields).map_err(located)))?;
     let ignored_columns = sheet.other_headings().into_iter().map(str::to_owned).collect();
     Ok(TaskList { ignored_columns, ..list })
 }
 
-/// Each of `rows` has the line on which it starts.
+/// Checks the rows, each of which comes with the number of its first line.
 fn checked_tasks(
     file: &str,
-    rows: impl Iterator<Item = Result<(usize, Fields), Fault>>,
+    rows: impl Iterator<Item = Result<(usize, TaskFields), Fault>>,
 ) -> Result<TaskList, Fault> {
     let mut tasks = Vec::new();
     let mut lines_by_id = HashMap::new();
     for row in rows {
-        let (line, Fields { id, prompt, cwd, host }) = row?;
+        let (line, TaskFields { id, prompt, cwd, host }) = row?;
         let bad = |why: String| bad_line(file, line, why);
         if tasks.len() == TASK_LIMIT {
             return Err(bad(format!("a job has at most {TASK_LIMIT} tasks")));
@@ -134,9 +139,8 @@ fn checked_tasks(
             Value::Number(number) => number.to_string(),
             Value::String(id) if is_name(&id) => id,
             _ => {
-                return Err(bad(
-                    "an id is a number, or up to 100 printable characters on one line".to_owned(),
-                ));
+                let rule = "an id is a number, or up to 100 printable characters on one line";
+                return Err(bad(rule.to_owned()));
             }
         };
         if let Some(first) = lines_by_id.insert(id.clone(), line) {
@@ -155,7 +159,7 @@ fn bad_line(file: &str, line: usize, why: impl std::fmt::Display) -> Fault {
     Fault::new(Code::BadRequest, format!("{file}:{line}: {why}"))
 }
 
-fn object(line: &str) -> Result<Fields, String> {
+fn parse_object(line: &str) -> Result<TaskFields, String> {
     if !line.starts_with('{') {
         return Err("the line is not a JSON object".to_owned());
     }

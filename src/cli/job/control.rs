@@ -1,18 +1,18 @@
-//! `job reply`, `steer`, `cancel`, `retry`, `approve` and `deny`.
+//! The commands that change description a job does: `job reply`, `steer`, `cancel`, `retry`, `approve` and `deny`.
 
 use super::{Choice, act, until, words};
 use crate::cli::input::Prompt;
 use crate::cli::output::{self, Goal, Show};
 use crate::cli::{Context, Error, Exit};
 use crate::fleet::Report;
-use crate::fleet::job::{Rerun, Until};
+use crate::fleet::job::{Jobs, RetryMode, Until};
 use crate::protocol::Answer;
 use crate::text::{count, one_line};
 
 /// Answer a task's question, or go on in its thread, folder and sandbox
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job reply last \"Now add a test for it\" --wait")]
-pub struct Reply {
+pub struct JobReplyArgs {
     #[command(flatten)]
     choice: Choice,
     #[command(flatten)]
@@ -28,7 +28,7 @@ pub struct Reply {
 /// Add to what a running turn has been told, or answer a question that it did not wait for
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job steer last \"Leave the vendor folder alone\"")]
-pub struct Steer {
+pub struct JobSteerArgs {
     #[command(flatten)]
     choice: Choice,
     #[command(flatten)]
@@ -38,7 +38,7 @@ pub struct Steer {
 /// Stop a job's turns; the edits that they have finished stay
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job cancel last")]
-pub struct Cancel {
+pub struct JobCancelArgs {
     #[command(flatten)]
     choice: Choice,
 }
@@ -48,7 +48,7 @@ pub struct Cancel {
 #[command(
     after_help = "Examples:\n  codex-fleet job retry last\n  codex-fleet job retry last --rerun -H gpu03"
 )]
-pub struct Retry {
+pub struct JobRetryArgs {
     #[command(flatten)]
     choice: Choice,
     /// Also send again the prompts that did not end well, though they may have reached the model
@@ -62,7 +62,7 @@ pub struct Retry {
 /// Allow, this once, the requests that `job wait`, `show` or `watch` has shown
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job approve last -H gpu01")]
-pub struct Approve {
+pub struct JobApproveArgs {
     #[command(flatten)]
     choice: Choice,
 }
@@ -70,83 +70,74 @@ pub struct Approve {
 /// Decline the requests that a job's turns wait on; the turns go on
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job deny last")]
-pub struct Deny {
+pub struct JobDenyArgs {
     #[command(flatten)]
     choice: Choice,
 }
 
-impl Reply {
+impl JobReplyArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (prompt, until) = (self.prompt.read(context)?, until(context, self.wait)?);
-        let what = format!("reply: {}", one_line(&prompt, 400));
-        self.choice
-            .act(context, &what, words::started(context, until, false), async |jobs, view| {
-                Ok(jobs.run_reply(jobs.reply(view, prompt, self.request_id, until).await?).await)
-            })
-            .await
+        let prompt = self.prompt.read(context)?;
+        let until = until(context, self.wait)?;
+        let description = format!("reply: {}", one_line(&prompt, 400));
+        let show = words::started(context, until, false);
+        let reply = async |jobs: Jobs, selection| {
+            let prepared = jobs.reply(selection, prompt, self.request_id, until).await?;
+            Ok(jobs.run_reply(prepared).await)
+        };
+        self.choice.act(context, &description, show, reply).await
     }
 }
 
-impl Steer {
+impl JobSteerArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let text = self.prompt.read(context)?;
-        let what = format!("steer it, if it is alive: {}", one_line(&text, 400));
+        let description = format!("steer it, if it is alive: {}", one_line(&text, 400));
         let advice = |report: &Report| {
             let is_steered = report.entries.iter().any(|entry| entry.outcome.status.is_live());
-            Vec::from_iter(
-                is_steered.then(|| "The agent reads it before its next step.".to_owned()),
-            )
+            let note = "The agent reads it before its next step.";
+            Vec::from_iter(is_steered.then(|| note.to_owned()))
         };
         let show = Show::nothing().goal(Goal::Started).advice(advice);
-        self.choice
-            .act(context, &what, show, async |jobs, view| Ok(jobs.steer(view, text).await?))
-            .await
+        let steer = async |jobs: Jobs, selection| Ok(jobs.steer(selection, text).await?);
+        self.choice.act(context, &description, show, steer).await
     }
 }
 
-impl Cancel {
+impl JobCancelArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         let show =
             Show::nothing().goal(Goal::Stopped).advice(|_| vec!["Finished edits stay.".to_owned()]);
-        self.choice
-            .act(context, "cancel it, if it is alive", show, async |jobs, view| {
-                Ok(jobs.cancel(view).await)
-            })
-            .await
+        let cancel = async |jobs: Jobs, selection| Ok(jobs.cancel(selection).await);
+        self.choice.act(context, "cancel it, if it is alive", show, cancel).await
     }
 }
 
-impl Retry {
+impl JobRetryArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let (jobs, mut view) = self.choice.open(context).await?;
-        let until = until(context, self.wait || view.job.waited)?;
-        let rerun = if self.rerun { Rerun::Yes } else { Rerun::No };
+        let (jobs, mut selection) = self.choice.open(context).await?;
+        let until = until(context, self.wait || selection.job.waited)?;
+        let mode = if self.rerun { RetryMode::Rerun } else { RetryMode::Unsent };
         if context.global.dry_run {
-            view.turns.retain(|turn| rerun.takes(&turn.outcome));
-            if view.turns.is_empty() {
-                output::err(match rerun {
-                    Rerun::No => {
-                        "Nothing would be retried; --rerun also takes the tasks that failed after their prompt was sent."
-                    }
-                    Rerun::Yes => {
-                        "Nothing would be retried: every task has succeeded or is still alive."
-                    }
-                });
+            selection.turns.retain(|turn| mode.takes(&turn.outcome));
+            if selection.turns.is_empty() {
+                let more = if self.rerun { "" } else { " without --rerun" };
+                output::err(format_args!("Nothing would be retried{more}."));
             }
         }
-        let show = words::started(context, until, view.is_structured());
-        act(context, jobs, view, "start it again", show, async |jobs, mut view| {
-            let failures = jobs.retry(&mut view, rerun).await?;
-            match (view.turns.is_empty(), failures) {
-                (false, 0) => Ok(jobs.run(view, until).await),
+        let show = words::started(context, until, selection.is_structured());
+        act(context, jobs, selection, "start it again", show, async |jobs, mut selection| {
+            let left_out = jobs.retry(&mut selection, mode).await?;
+            match (selection.turns.is_empty(), left_out) {
+                (false, 0) => Ok(jobs.run(selection, until).await),
                 (false, left) => {
                     let left = count(left, "task");
                     output::err(format_args!("Passing over {left} that only --rerun takes."));
-                    Ok(jobs.run(view, until).await)
+                    Ok(jobs.run(selection, until).await)
                 }
                 (true, 0) => {
                     output::err("Nothing to retry: every task has succeeded or is still alive.");
-                    Ok(Report { job: Some(view.job.id), entries: Vec::new() })
+                    Ok(Report { job: Some(selection.job.id), entries: Vec::new() })
                 }
                 (true, _) => Err(Error::usage(
                     "nothing was retried: every task has been sent, or was stopped",
@@ -158,13 +149,13 @@ impl Retry {
     }
 }
 
-impl Approve {
+impl JobApproveArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         answer(context, &self.choice, Answer::Approve, "approve its request").await
     }
 }
 
-impl Deny {
+impl JobDenyArgs {
     pub async fn run(self, context: &Context) -> Result<Exit, Error> {
         answer(context, &self.choice, Answer::Deny, "deny its request").await
     }
@@ -174,8 +165,9 @@ async fn answer(
     context: &Context,
     choice: &Choice,
     answer: Answer,
-    what: &str,
+    description: &str,
 ) -> Result<Exit, Error> {
     let show = words::turns(Until::Now, false).goal(Goal::Answered);
-    choice.act(context, what, show, async |jobs, view| Ok(jobs.answer(view, answer).await?)).await
+    let deliver = async |jobs: Jobs, selection| Ok(jobs.answer(selection, answer).await?);
+    choice.act(context, description, show, deliver).await
 }

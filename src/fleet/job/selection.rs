@@ -1,9 +1,11 @@
-//! A job, and the current turn of each task that a command is about.
+//! The part of a job that a command acts on: some of its hosts, and the current turn of each task.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::{Rerun, Served};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
 use crate::fleet::board::Item;
 use crate::fleet::run::Roster;
 use crate::inventory::{self, Host, HostName};
@@ -18,36 +20,50 @@ pub struct View {
     /// Hosts on which nothing new may start, and why.
     pub(super) unusable: HashMap<HostName, Fault>,
     /// A rerun is sent even into a plan's limit that the journal knows of.
-    pub(super) rerun: Rerun,
-    /// The turns that name this owner are ours to start.
+    pub(super) is_rerun: bool,
+    /// This command sends the planned turns that name this owner.
     pub(super) owner: Option<Arc<Owner>>,
     pub(in crate::fleet) served: Option<Arc<Served>>,
 }
 
+/// Set by the MCP server and the dashboard. Their turns run within the hosts' settings, whatever was
+/// asked, and hold their approvals for a person.
+pub(in crate::fleet) struct Served {
+    /// Each token is canceled with the fleet, or alone when the server drops its host.
+    pub leases: HashMap<HostName, CancellationToken>,
+    /// Gets the index of a task each time that its status has been read.
+    pub heard: mpsc::UnboundedSender<usize>,
+}
+
 impl View {
+    pub(super) fn new(job: Job, hosts: Vec<Host>, turns: Vec<Turn>) -> Self {
+        let unusable = HashMap::new();
+        Self { job, hosts, turns, unusable, is_rerun: false, owner: None, served: None }
+    }
+
     /// Keeps the tasks that are on these hosts and, if any are named, have one of these names.
     pub fn narrow(&mut self, pattern: Option<&str>, tasks: &[String]) -> Result<(), Fault> {
-        let usage = |message: String| Fault::new(Code::BadRequest, message);
+        let job = self.job.id.clone();
         if let Some(pattern) = pattern {
+            let in_job = |fault: Fault| Fault { message: format!("job {job}: {fault}"), ..fault };
             let names = inventory::narrow(pattern, &self.hosts).map_err(Fault::from);
-            let names = names
-                .map_err(|it| Fault { message: format!("job {}: {it}", self.job.id), ..it })?;
-            self.keep_hosts(&names.into_iter().collect());
+            self.keep_hosts(&names.map_err(in_job)?.into_iter().collect());
         }
         let known: HashSet<_> =
             self.turns.iter().filter_map(|turn| turn.plan.task.as_deref()).collect();
         if let Some(unknown) = tasks.iter().find(|task| !known.contains(task.as_str())) {
-            return Err(usage(format!(
-                "job {} has no task {unknown:?} on these hosts",
-                self.job.id
-            ))
-            .hint(format!("`codex-fleet job show {}` lists its tasks", self.job.id)));
+            let message = format!("job {job} has no task {unknown:?} on these hosts");
+            return Err(Fault::new(Code::BadRequest, message)
+                .hint(format!("`codex-fleet job show {job}` lists its tasks")));
         }
         self.turns.retain(|turn| {
-            tasks.is_empty() || turn.plan.task.as_ref().is_some_and(|it| tasks.contains(it))
+            tasks.is_empty() || turn.plan.task.as_ref().is_some_and(|name| tasks.contains(name))
         });
         if self.turns.is_empty() {
-            return Err(usage(format!("job {} has no task on these hosts", self.job.id)));
+            return Err(Fault::new(
+                Code::BadRequest,
+                format!("job {job} has no task on these hosts"),
+            ));
         }
         Ok(())
     }
@@ -57,7 +73,7 @@ impl View {
         self.turns.retain(|turn| names.contains(&turn.plan.host));
     }
 
-    /// Takes those of `turns` that belong to the view's tasks and hosts.
+    /// Replaces the turns with those of `turns` that belong to the selected tasks and hosts.
     pub(super) fn replace_turns(&mut self, mut turns: Vec<Turn>) {
         let positions: HashSet<_> = self.turns.iter().map(|turn| turn.position).collect();
         let hosts: HashSet<_> = self.hosts.iter().map(|host| &host.name).collect();
@@ -65,21 +81,21 @@ impl View {
         self.turns = turns;
     }
 
-    /// Whether its answers must fit a schema.
+    /// Whether the answers must fit a schema.
     pub fn is_structured(&self) -> bool {
         self.turns.iter().any(|turn| turn.plan.spec.checks.output_schema.is_some())
     }
 
     pub(in crate::fleet) fn is_ours_to_start(&self, turn: &Turn) -> bool {
-        turn.awaits(self.owner.as_deref())
+        self.owner.as_ref().is_some_and(|owner| owner.is_to_send(turn))
     }
 
     pub(super) fn roster(&self) -> Roster {
-        let places: HashMap<_, _> =
-            self.hosts.iter().enumerate().map(|(n, host)| (&host.name, n)).collect();
+        let indexes: HashMap<_, _> =
+            self.hosts.iter().enumerate().map(|(index, host)| (&host.name, index)).collect();
         let item = |turn: &Turn| Item {
             task: turn.plan.task.clone(),
-            ..Item::pinned(places[&turn.plan.host])
+            ..Item::pinned(indexes[&turn.plan.host])
         };
         let hosts = self.hosts.iter().cloned().map(Arc::new).collect();
         Roster {

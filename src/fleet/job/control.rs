@@ -1,0 +1,132 @@
+//! Controls a job's live turns: cancels them, answers their approvals, and steers them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::listed::Listed;
+use super::task::{RecordClient, Task, deliver_answer, follow, stop};
+use super::{Jobs, Until, View};
+use crate::fleet::Report;
+use crate::fleet::deferred::Queues;
+use crate::inventory::Host;
+use crate::journal::Placement;
+use crate::protocol::{Answer, Code, Fault, Outcome, Status};
+
+/// How many turns were stopped on a revoked host, and how many intents were canceled.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct ClearedHost {
+    pub stopped: usize,
+    pub canceled: usize,
+}
+
+impl crate::fleet::HostResult for ClearedHost {}
+
+impl Jobs {
+    /// Stops every task that is still alive. Each entry is how the task stands afterwards.
+    pub async fn cancel(&self, mut selection: View) -> Report {
+        // If the journal cannot be read, the current turns can still be stopped.
+        let _ = self.add_superseded(&mut selection).await;
+        self.show_each_task(selection, Until::End, async |mut task| {
+            let cancel = task.visit.fleet.cancel.clone();
+            cancel.run_until_cancelled(Box::pin(stop(&mut task))).await;
+            task.finish()
+        })
+        .await
+    }
+
+    /// Stops every turn on the host that this journal or the host's runners know of, and cancels
+    /// the intents that we have queued there.
+    pub async fn clear_host(
+        &self,
+        host: Host,
+        inventory: Option<PathBuf>,
+    ) -> Result<Report<ClearedHost>, Fault> {
+        let quiet = self.without_reporting();
+        if let Some(inventory) = &inventory {
+            Listed::new(inventory, &self.home, &self.journal).remember_revocation(&host);
+        }
+        let queued = Queues::new(self.fleet.aside()).cancel_ours(std::slice::from_ref(&host)).await;
+        let queued = &queued.entries[0].outcome;
+        let found = quiet.adopt(std::slice::from_ref(&host), inventory).await;
+        let mut selections = Vec::new();
+        for summary in self.journal.jobs(usize::MAX).await? {
+            if summary.hosts.iter().any(|name| name == host.name.as_str())
+                && summary.statuses.keys().any(|status| !status.is_final())
+            {
+                let mut selection = self.open(&summary.job.id).await?;
+                // A task that still waits in the pool can go to another host.
+                selection.turns.retain(|turn| {
+                    let is_pooled = turn.is_planned() && turn.plan.placement == Placement::Pooled;
+                    turn.plan.host == host.name && !turn.has_ended() && !is_pooled
+                });
+                selections.push(selection);
+            }
+        }
+        let reports = futures::future::join_all(
+            selections.into_iter().map(|selection| quiet.cancel(selection)),
+        )
+        .await;
+        let turns =
+            || reports.iter().flat_map(|report| &report.entries).map(|entry| &entry.outcome);
+        let stopped = turns().filter(|turn| turn.status == Status::Canceled).count();
+        let cleared = Some(ClearedHost { stopped, canceled: queued.result.unwrap_or(0) });
+        let report = found.map(|listed| match turns().find(|turn| !turn.status.is_final()) {
+            Some(unstopped) => unstopped.replace_result(cleared),
+            None if listed.error.is_some() => listed.replace_result(cleared),
+            None => queued.replace_result(cleared),
+        });
+        Ok(self.fleet.replay(report).await)
+    }
+
+    /// Answers the approval of each task that has one. Only an approval that a person has been shown
+    /// is granted. A newer one is reported as `needs_input`, so that the user reads it first.
+    pub async fn answer(&self, mut selection: View, answer: Answer) -> Result<Report, Fault> {
+        selection.turns.retain(|turn| !turn.has_ended());
+        if selection.turns.is_empty() {
+            let message = format!("job {} has ended, and waits for nothing", selection.job.id);
+            return Err(Fault::new(Code::BadRequest, message));
+        }
+        let work = |mut task: Task| {
+            let answer = answer.clone();
+            async move {
+                let shown = task.turn.result().request;
+                follow(&mut task, Until::Now).await;
+                let may_answer = |approval: &_| match &shown {
+                    Some(shown) => shown == approval,
+                    None => answer == Answer::Deny,
+                };
+                match task.turn.result().request.filter(may_answer) {
+                    Some(approval) => deliver_answer(&mut task, approval.id, answer).await,
+                    None => task.finish(),
+                }
+            }
+        };
+        Ok(self.each_task(selection, Until::Now, work).await)
+    }
+
+    /// Sends the text to each live turn. Each entry has the turn's status at that time.
+    pub async fn steer(&self, mut selection: View, text: Arc<str>) -> Result<Report, Fault> {
+        self.refresh(&mut selection).await?;
+        selection.turns.retain(|turn| !turn.has_ended());
+        if selection.turns.is_empty() {
+            let job = &selection.job.id;
+            return Err(Fault::new(Code::BadRequest, format!("job {job} has ended"))
+                .hint(format!("`codex-fleet job reply {job} TEXT` goes on in its threads")));
+        }
+        let work = |task: Task| {
+            let text = text.to_string();
+            async move { Outcome::from(steer_task(&task, text).await).into() }
+        };
+        Ok(self.each_task(selection, Until::Now, work).await)
+    }
+}
+
+async fn steer_task(task: &Task, text: String) -> Result<Outcome, Fault> {
+    if task.turn.is_planned() {
+        return Err(Fault::new(Code::NotStarted, "not steered: the task has not been sent yet"));
+    }
+    RecordClient::of(task)?.steer(task, text).await?;
+    // A turn that was `unknown` a moment ago has just taken the text, so it is running.
+    let status = task.turn.outcome.status;
+    Ok(if status.is_live() { status } else { Status::Running }.into())
+}

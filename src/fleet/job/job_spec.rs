@@ -1,0 +1,313 @@
+//! Plans a job: receives what the user asked for and the hosts, and journals one turn for each task.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use super::prompt::{check_prompt, render_template};
+use super::task_list::{TASK_LIMIT, TaskLine};
+use super::{Jobs, RetryMode, View, new_request_id};
+use crate::inventory::Host;
+use crate::journal::{Job, Placement, Plan, Turn};
+use crate::protocol::{Code, Fault, Sandbox, TurnSpec, Worktree, WorktreeWhen, digest};
+use crate::text::{count, nearest, one_line};
+
+/// The most tasks that one job may leave on a host, where each waits as a process.
+const QUEUE_LIMIT: usize = 1000;
+
+pub struct Order {
+    pub prompts: JobPrompts,
+    /// Everything but the prompt. A task's own `cwd` replaces the one here.
+    pub spec: TurnSpec,
+    pub is_template: bool,
+    pub attempts: usize,
+    pub request_id: Option<String>,
+    pub waited: bool,
+    /// The inventory that the hosts came from, as an absolute path.
+    pub inventory: Option<PathBuf>,
+}
+
+pub enum JobPrompts {
+    /// Every host gets this prompt.
+    One(Arc<str>),
+    /// Each task goes to one host.
+    Tasks { file: String, tasks: Vec<TaskLine> },
+}
+
+impl Order {
+    /// A job of one prompt, with default options.
+    pub fn of(prompt: impl Into<Arc<str>>) -> Self {
+        Self {
+            prompts: JobPrompts::One(prompt.into()),
+            spec: TurnSpec::default(),
+            is_template: false,
+            attempts: 1,
+            request_id: None,
+            waited: false,
+            inventory: None,
+        }
+    }
+
+    /// Gives every task a worktree that starts from `base`, or else from HEAD. A task outside a git
+    /// repository then fails.
+    pub fn require_worktree(&mut self, base: Option<String>) {
+        self.spec.workspace.worktree = Some(Worktree { when: WorktreeWhen::Always, base });
+    }
+
+    /// Gives a worktree to every task that is in a git repository, unless the caller has said no.
+    pub fn prefer_worktree(&mut self, choice: Option<bool>) {
+        let worktree = Worktree { when: WorktreeWhen::InRepository, base: None };
+        self.spec.workspace.worktree = choice.unwrap_or(true).then_some(worktree);
+    }
+
+    /// Checks the prompts, and gives each task a host. No I/O.
+    pub fn plan(&self, hosts: &[Host]) -> Result<Vec<Plan>, Fault> {
+        let lines = match &self.prompts {
+            JobPrompts::One(_) => hosts.len(),
+            JobPrompts::Tasks { tasks, .. } => tasks.len(),
+        };
+        if lines.saturating_mul(self.attempts) > TASK_LIMIT {
+            let message = format!("a job has at most {TASK_LIMIT} tasks");
+            return Err(Fault::new(Code::TooLarge, message));
+        }
+        let mut plans = match &self.prompts {
+            JobPrompts::One(prompt) => self.for_every_host(prompt, hosts)?,
+            JobPrompts::Tasks { file, tasks } => self.for_any_host(file, tasks, hosts)?,
+        };
+        let mut loads = HashMap::new();
+        plans.iter().for_each(|plan| *loads.entry(&plan.host).or_insert(0) += 1);
+        if !self.waited && loads.values().any(|load| *load > QUEUE_LIMIT) {
+            let message =
+                format!("without --wait, a job has at most {QUEUE_LIMIT} tasks for each host");
+            return Err(
+                Fault::new(Code::TooLarge, message).hint("add --wait, or select more hosts")
+            );
+        }
+        self.add_worktrees(&mut plans, hosts);
+        Ok(plans)
+    }
+
+    fn for_every_host(&self, prompt: &Arc<str>, hosts: &[Host]) -> Result<Vec<Plan>, Fault> {
+        check_prompt(prompt)?;
+        let mut plans = Vec::new();
+        for host in hosts {
+            if self.is_template {
+                render_template(prompt, host, None)?;
+            }
+            let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
+            plans.extend(
+                self.attempt_names(None)
+                    .map(|task| self.plan_task(task, host, Placement::Pinned, &spec)),
+            );
+        }
+        Ok(plans)
+    }
+
+    fn for_any_host(
+        &self,
+        file: &str,
+        tasks: &[TaskLine],
+        hosts: &[Host],
+    ) -> Result<Vec<Plan>, Fault> {
+        let by_name: HashMap<_, _> = hosts.iter().map(|host| (host.name.as_str(), host)).collect();
+        // A template needs checking for only one of the hosts that have the same variable names.
+        let samples: HashMap<Vec<_>, _> =
+            hosts.iter().rev().map(|host| (host.vars.keys().collect(), host)).collect();
+        let mut rotation = self.host_rotation(hosts);
+        let placement = match (&self.request_id, self.waited) {
+            (Some(_), _) => Placement::Pinned,
+            (None, true) => Placement::Pooled,
+            (None, false) => Placement::Assigned,
+        };
+        let mut plans = Vec::new();
+        for line in tasks {
+            let at_line =
+                |fault: Fault| Fault { message: format!("{file}:{}: {fault}", line.line), ..fault };
+            let find_host =
+                |name| by_name.get(name).copied().ok_or_else(|| not_selected(name, hosts));
+            let named = line.host.as_deref().map(find_host).transpose().map_err(at_line)?;
+            if self.is_template {
+                for host in
+                    named.map_or_else(|| samples.values().copied().collect(), |host| vec![host])
+                {
+                    render_template(&line.prompt, host, Some(&line.id)).map_err(at_line)?;
+                }
+            }
+            let mut spec = TurnSpec { prompt: line.prompt.clone(), ..self.spec.clone() };
+            spec.workspace.cwd = line.cwd.clone().or(spec.workspace.cwd);
+            let placement = if named.is_some() { Placement::Pinned } else { placement };
+            for task in self.attempt_names(Some(&line.id)) {
+                let host = named.or_else(|| rotation.next()).expect("some host has a slot");
+                plans.push(self.plan_task(task, host, placement, &spec));
+            }
+        }
+        Ok(plans)
+    }
+
+    /// The endless order in which hosts get tasks, in proportion to their slots. A repeatable request
+    /// must come out the same from any inventory, so its hosts get equal shares, in order of name.
+    fn host_rotation<'a>(&self, hosts: &'a [Host]) -> impl Iterator<Item = &'a Host> + use<'a> {
+        let mut rotation: Vec<_> = hosts.iter().collect();
+        if self.request_id.is_some() {
+            rotation.sort_by_key(|host| &host.name);
+        } else {
+            for slot in 1..hosts.iter().map(|host| host.slots).max().unwrap_or(1) {
+                rotation.extend(hosts.iter().filter(|host| host.slots > slot));
+            }
+        }
+        rotation.into_iter().cycle()
+    }
+
+    /// The names of the attempts at one prompt.
+    fn attempt_names(&self, id: Option<&str>) -> impl Iterator<Item = Option<String>> {
+        (1..=self.attempts).map(move |attempt| match (id, self.attempts) {
+            (id, 1) => id.map(str::to_owned),
+            (None, _) => Some(attempt.to_string()),
+            (Some(id), _) => Some(format!("{id}.{attempt}")),
+        })
+    }
+
+    fn plan_task(
+        &self,
+        task: Option<String>,
+        host: &Host,
+        placement: Placement,
+        spec: &TurnSpec,
+    ) -> Plan {
+        Plan {
+            task,
+            host: host.name.clone(),
+            placement,
+            round: String::new(),
+            try_number: 0,
+            spec: spec.clone(),
+            is_template: self.is_template,
+            owner: None,
+        }
+    }
+
+    /// Gives worktrees to the tasks that could write to one checkout at the same time.
+    fn add_worktrees(&self, plans: &mut [Plan], hosts: &[Host]) {
+        let can_write = |host: &&Host| {
+            self.spec.options.clone().or(&host.turn).sandbox != Some(Sandbox::ReadOnly)
+        };
+        // Attempts must not see each other's work, even if they run one after another.
+        let can_overlap = |host: &&Host| host.slots > 1 || self.attempts > 1;
+        let risky: HashSet<_> =
+            hosts.iter().filter(can_write).filter(can_overlap).map(|host| &host.name).collect();
+
+        let folder = |plan: &Plan| -> PathBuf {
+            let path = Path::new(plan.spec.workspace.cwd.as_deref().unwrap_or_default());
+            path.components().filter(|part| *part != Component::CurDir).collect()
+        };
+        // Pinned tasks are counted by host and folder, and movable ones by folder. `None` counts all.
+        let mut pinned = HashMap::<_, usize>::new();
+        let mut movable = HashMap::<_, usize>::new();
+        for plan in plans.iter() {
+            for folder in [Some(folder(plan)), None] {
+                if plan.placement == Placement::Pinned {
+                    *pinned.entry((Some(plan.host.clone()), folder.clone())).or_default() += 1;
+                    *pinned.entry((None, folder)).or_default() += 1;
+                } else {
+                    *movable.entry(folder).or_default() += 1;
+                }
+            }
+        }
+        for plan in plans.iter_mut().filter(|plan| plan.spec.workspace.worktree.is_none()) {
+            let host = (plan.placement == Placement::Pinned).then(|| plan.host.clone());
+            let is_shared = |folder: Option<PathBuf>| {
+                movable.get(&folder).unwrap_or(&0)
+                    + pinned.get(&(host.clone(), folder)).unwrap_or(&0)
+                    > 1
+            };
+            let when = match host.as_ref().map_or(!risky.is_empty(), |host| risky.contains(host)) {
+                true if is_shared(Some(folder(plan))) => WorktreeWhen::InRepository,
+                true if is_shared(None) => WorktreeWhen::InSubfolder,
+                _ => continue,
+            };
+            tracing::debug!(task = ?plan.task, %when, "the task could share a checkout, so it gets a worktree");
+            plan.spec.workspace.worktree = Some(Worktree { when, base: None });
+        }
+    }
+
+    fn title(&self) -> String {
+        match &self.prompts {
+            JobPrompts::One(prompt) => one_line(prompt, 100),
+            JobPrompts::Tasks { file, tasks } => {
+                format!("{} from {}", count(tasks.len(), "task"), one_line(file, 80))
+            }
+        }
+    }
+}
+
+impl Jobs {
+    /// Journals the job, which [`Jobs::run`] then starts. A repeated request id gives the same job,
+    /// in which the tasks that never started are planned again.
+    pub async fn submit(&self, job_spec: &Order, hosts: &[Host]) -> Result<View, Fault> {
+        let mut plans = job_spec.plan(hosts)?;
+        let mut hosts = Cow::Borrowed(hosts);
+        if let (Some(request_id), JobPrompts::Tasks { tasks, .. }) =
+            (&job_spec.request_id, &job_spec.prompts)
+            && tasks.iter().any(|task| task.host.is_none())
+        {
+            hosts = self.first_hosts(request_id, &hosts).await?.into();
+            plans = job_spec.plan(&hosts)?;
+        }
+        let hosts = &*hosts;
+        let request_id = job_spec.request_id.clone().unwrap_or_else(new_request_id);
+        let job = Job {
+            id: Job::id_for(&request_id),
+            repeatable: job_spec.request_id.is_some(),
+            fingerprint: job_spec.request_id.is_some().then(|| fingerprint(&plans, hosts)),
+            title: job_spec.title(),
+            created_at: jiff::Timestamp::now(),
+            waited: job_spec.waited,
+            inventory: job_spec.inventory.clone(),
+            request_id,
+        };
+        let owner = self.journal.new_owner()?;
+        let new_turn = |(position, plan)| {
+            let owner = Some(owner.name());
+            Turn::new(position, Plan { round: job.request_id.clone(), owner, ..plan })
+        };
+        let mut turns: Vec<_> = (0..).zip(plans).map(new_turn).collect();
+        let stored = self.journal.add_job(job.clone(), hosts, &mut turns).await?;
+        if stored.created_at == job.created_at {
+            let owner = Some(Arc::new(owner));
+            return Ok(View { owner, ..View::new(stored, hosts.to_vec(), turns) });
+        }
+        tracing::debug!(job = %stored.id, "the journal has this request id, so the command attaches");
+        match stored.fingerprint {
+            Some(_) if stored.fingerprint != job.fingerprint => {
+                return Err(Fault::request_conflict());
+            }
+            Some(_) => {}
+            // The job was found on its hosts. They know what was asked, and refuse another request.
+            None => self.journal.add_missing_tasks(&stored.id, hosts, &mut turns).await?,
+        }
+        self.journal.make_last(&stored.id).await?;
+        let mut selection = self.select_all(stored).await?;
+        self.replan(&mut selection, RetryMode::Unsent).await?;
+        Ok(selection)
+    }
+}
+
+fn fingerprint(plans: &[Plan], hosts: &[Host]) -> String {
+    let workspaces =
+        hosts.iter().map(|host| serde_json::json!([host.name, host.launch.cwd]).to_string());
+    let tasks = plans.iter().map(|plan| {
+        serde_json::json!([plan.task, plan.is_template, plan.spec.fingerprint()]).to_string()
+    });
+    let parts: Vec<_> = workspaces.chain(tasks).collect();
+    digest(&parts.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+fn not_selected(name: &str, hosts: &[Host]) -> Fault {
+    let fault =
+        Fault::new(Code::BadRequest, format!("the host {name:?} is not among those selected"));
+    match nearest(name, hosts.iter().map(|host| host.name.as_str())) {
+        Some(near) => fault.hint(format!("did you mean {near:?}?")),
+        None => fault,
+    }
+}

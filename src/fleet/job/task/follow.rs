@@ -1,0 +1,261 @@
+//! Follows one turn: polls its record, journals its status, and passes its events and approvals to
+//! the front end.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+
+use super::record_client::{PollResult, RecordClient};
+use super::runner::{HEARTBEAT, ReconnectWindow};
+use super::{Task, supervised};
+use crate::fleet::job::Until;
+use crate::fleet::run::Done;
+use crate::fleet::{Audience, Event};
+use crate::journal::TaskEvent;
+use crate::protocol::runner::{Events, Poll};
+use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
+
+/// How long past its timeout a turn is waited for. A turn needs less than this to stop and clean up.
+const GRACE_PERIOD: Duration = Duration::from_secs(12 * 60);
+
+/// Follows the turn from whatever state it is in. If that fails, the turn becomes `unknown`.
+pub(in crate::fleet::job) async fn follow(task: &mut Task, until: Until) {
+    if let Err(fault) = try_follow(task, until).await {
+        task.update(TaskEvent::ContactLost(fault)).await;
+    }
+}
+
+/// Asks once how the turn stands. Nothing that is found counts as shown to the user.
+pub(in crate::fleet::job) async fn refresh_status(task: &mut Task) {
+    let audience = std::mem::replace(&mut task.visit.fleet.audience, Audience::Nobody);
+    follow(task, Until::Now).await;
+    task.visit.fleet.audience = audience;
+}
+
+/// Answers one of the turn's approvals. The result names the approval that was answered.
+pub(in crate::fleet::job) async fn deliver_answer(
+    task: &mut Task,
+    approval_number: u64,
+    answer: Answer,
+) -> Done {
+    let delivered = async { RecordClient::of(task)?.answer(task, approval_number, answer).await };
+    if let Err(fault) = delivered.await {
+        return Outcome::from(fault).into();
+    }
+    task.answered_approval = Some(approval_number);
+    let mut result = task.turn.result();
+    let answered = result.request.take();
+    task.update(TaskEvent::Inferred(Outcome::from(Status::Running).with_result(result.clone())))
+        .await;
+    Outcome::from(Status::Running).with_result(TurnResult { answered, ..result }).into()
+}
+
+pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Fault> {
+    let mut reconnect =
+        if task.was_started_here() { ReconnectWindow::Long } else { ReconnectWindow::None };
+    let mut wait = Duration::ZERO;
+    let mut deadline = FollowDeadline::new(task.turn.plan.spec.limits.timeout_ms);
+    let mut asked = None;
+    while !task.turn.has_ended() {
+        let client = RecordClient::of(task)?;
+        let from = (until != Until::Now).then_some(task.next_event);
+        let poll = Poll { id: task.id().to_owned(), from, wait_ms: wait.as_millis() as u64 };
+        let polled = match task.turn.is_planned() {
+            true => PollResult::Missing(Fault::new(Code::NotFound, "it has not been sent")),
+            false => tokio::select! {
+                polled = client.poll(task, poll, reconnect) => polled?,
+                (number, answer) = next_answer(&mut asked) => {
+                    task.answered_approval = Some(number);
+                    match client.answer(task, number, answer).await {
+                        Err(fault) if fault.code != Code::NotFound => return Err(fault),
+                        _ => continue,
+                    }
+                }
+            },
+        };
+        match polled {
+            PollResult::Events(events) => take_events(task, *events).await,
+            PollResult::Missing(fault) => {
+                if !Box::pin(resolve_missing(task, &client, fault)).await? {
+                    return Ok(());
+                }
+                if until != Until::Now {
+                    // Every task of a large job may be polling the journal like this.
+                    let pause_ms = 250.max(task.command.task_count as u64);
+                    tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+                }
+            }
+            PollResult::Abandoned(last) => {
+                // A record also reads as abandoned while it is removed, after the journal has its result.
+                task.reload().await?;
+                if !task.turn.has_ended() {
+                    Box::pin(supervised::recover(task, last.outcome.result)).await?;
+                }
+                return Ok(());
+            }
+        }
+        deadline.check(task.turn.outcome.status, Instant::now())?;
+        if let Some(server) = task.command.server.as_ref().filter(|_| until != Until::Now) {
+            let _ = server.heard.send(task.visit.index);
+        }
+        if should_leave(task, until) {
+            break;
+        }
+        if until == Until::EndAsking {
+            asked = ask_front_end(task, asked).await;
+        }
+        reconnect = ReconnectWindow::Long;
+        wait = HEARTBEAT;
+    }
+    Ok(())
+}
+
+async fn take_events(task: &mut Task, Events { events, next, mut outcome, duration_ms }: Events) {
+    if let (Status::NeedsInput, Some(result)) = (outcome.status, &mut outcome.result)
+        && result.request.as_ref().map(|approval| approval.id) == task.answered_approval
+    {
+        result.request = None;
+        outcome.status = Status::Running;
+    }
+    let has_turn_id =
+        |outcome: &Outcome| outcome.result.as_ref().is_some_and(|result| result.turn_id.is_some());
+    let is_turn_id_new = has_turn_id(&outcome) && !has_turn_id(&task.turn.outcome);
+    task.update(TaskEvent::Reported { outcome, duration_ms }).await;
+    if is_turn_id_new {
+        supervised::add_thread_to_claim(task).await;
+    }
+    task.next_event = next;
+    for event in events {
+        task.visit.progress(event).await;
+    }
+}
+
+/// Handles a turn that has no record, though its owner may be about to make one. Returns whether to
+/// poll again.
+async fn resolve_missing(
+    task: &mut Task,
+    client: &RecordClient,
+    fault: Fault,
+) -> Result<bool, Fault> {
+    // Check the owner before reloading: if the owner is gone, the journal then has all that it did.
+    let has_live_owner = task.command.journal.has_live_owner(&task.turn);
+    let before = task.turn.clone();
+    task.reload().await?;
+    if task.turn.plan.host != task.visit.host.name {
+        return follow_in_journal(task).await.map(|()| false);
+    }
+    if task.turn.has_ended() || !task.turn.has_same_plan_and_stage(&before) {
+        return Ok(true);
+    }
+    if !task.turn.is_planned() {
+        return client.resolve_missing(task, fault, has_live_owner).await;
+    }
+    if !has_live_owner {
+        let message = "the command ended before it started this";
+        task.drop_unsent(Fault::new(Code::NotStarted, message)).await?;
+    }
+    Ok(true)
+}
+
+/// Follows a turn that its owner has moved to a host to which this task has no connection.
+async fn follow_in_journal(task: &mut Task) -> Result<(), Fault> {
+    while task.command.until != Until::Now
+        && task.turn.outcome.status.is_live()
+        && task.command.journal.has_live_owner(&task.turn)
+    {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        task.reload().await?;
+    }
+    task.reload().await
+}
+
+fn should_leave(task: &Task, until: Until) -> bool {
+    let mut blocked_slots = task.command.blocked_slots.lock().expect("no holder panics");
+    let blocked = blocked_slots.entry(task.visit.host.name.clone()).or_default();
+    match (until, task.turn.outcome.status) {
+        (Until::Input, Status::NeedsInput) => {
+            *blocked += 1;
+            true
+        }
+        // A queued turn cannot start while every slot is held by a turn that needs input.
+        (Until::Input, Status::Queued) => *blocked >= task.visit.host.slots,
+        (_, status) => until == Until::Now || !status.is_live(),
+    }
+}
+
+/// An approval that the front end has been given and has not answered. Dropping this withdraws it.
+struct AskedApproval {
+    number: u64,
+    answer: oneshot::Receiver<Answer>,
+}
+
+/// Gives the front end the approval that the turn waits on, unless that is the one already `asked`.
+async fn ask_front_end(task: &Task, asked: Option<AskedApproval>) -> Option<AskedApproval> {
+    let approval = task.turn.result().request?;
+    let number = approval.id;
+    if let Some(asked) = asked.filter(|asked| asked.number == number) {
+        return Some(asked);
+    }
+    let (reply, answer) = oneshot::channel();
+    let subject = task.visit.subject.clone();
+    task.visit.fleet.emit(Event::Ask { subject, request: approval, reply }).await;
+    Some(AskedApproval { number, answer })
+}
+
+/// Waits for the front end's answer. If the front end has gone, the answer is a denial.
+async fn next_answer(asked: &mut Option<AskedApproval>) -> (u64, Answer) {
+    let Some(AskedApproval { number, answer }) = asked else { return std::future::pending().await };
+    let answered = (*number, answer.await.unwrap_or(Answer::Deny));
+    *asked = None;
+    answered
+}
+
+/// Ends the wait for a host that keeps saying that its turn is running.
+struct FollowDeadline {
+    limit: Duration,
+    /// When the turn was first seen to have a slot.
+    since: Option<Instant>,
+}
+
+impl FollowDeadline {
+    fn new(timeout_ms: Option<u64>) -> Self {
+        let timeout = timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+        Self { limit: timeout.saturating_add(GRACE_PERIOD), since: None }
+    }
+
+    fn check(&mut self, status: Status, now: Instant) -> Result<(), Fault> {
+        let has_slot = matches!(status, Status::Running | Status::NeedsInput);
+        if has_slot && now - *self.since.get_or_insert(now) > self.limit {
+            let message = "the turn is long past its timeout, and has not stopped";
+            return Err(Fault::new(Code::StopUnconfirmed, message));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_counts_from_the_slot_and_adds_a_grace_period() {
+        let start = Instant::now();
+        let check = |deadline: &mut FollowDeadline, status, minutes: u64| {
+            deadline
+                .check(status, start + Duration::from_secs(minutes * 60))
+                .map_err(|fault| fault.code)
+        };
+        let mut minute = FollowDeadline::new(Some(60_000));
+        let mut none = FollowDeadline::new(None);
+        for (status, minutes, verdict) in [
+            (Status::Queued, 0, Ok(())),
+            (Status::Running, 100, Ok(())),
+            (Status::NeedsInput, 113, Ok(())),
+            (Status::Running, 114, Err(Code::StopUnconfirmed)),
+            (Status::Ok, 114, Ok(())),
+        ] {
+            assert_eq!(check(&mut minute, status, minutes), verdict, "{status} at {minutes}");
+            assert_eq!(check(&mut none, status, minutes), Ok(()));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! One task of a job while a command works on it.
+//!
+//! `start`, `follow` and `stop` reach the turn through a `RecordClient`, which hides whether it has a
+//! runner or is supervised. They turn what they learn into a [`TaskEvent`], and the methods here apply
+//! that event to the turn's state and store the result in the journal.
+
+mod follow;
+mod record_client;
+mod runner;
+mod start;
+mod stop;
+mod supervised;
+
+use std::sync::Arc;
+
+pub(super) use self::follow::{deliver_answer, follow, refresh_status};
+pub(super) use self::record_client::{RecordClient, needs_runner};
+pub(super) use self::start::start_or_follow;
+pub(super) use self::stop::stop;
+use super::Shared;
+use super::prompt::spec_for;
+use crate::fleet::run::{Done, Timing};
+use crate::fleet::{Audience, TURN_TIMEOUT, Visit};
+use crate::journal::{TaskEvent, Turn};
+use crate::protocol::delegation::{Sender, Step};
+use crate::protocol::{Fault, Handling, Status, ThreadSpec, TurnSpec};
+use crate::turn::Record;
+
+pub(super) struct Task {
+    pub command: Arc<Shared>,
+    pub turn: Turn,
+    pub visit: Visit,
+    role: CommandRole,
+    /// The number of the approval that this command has answered. The turn may still report it.
+    answered_approval: Option<u64>,
+    next_event: u64,
+    /// How many ids this command has found to have tombstones.
+    spent_ids: u32,
+}
+
+/// What this command has to do with the turn.
+enum CommandRole {
+    Observer,
+    /// It may have started the turn's runner, so an interruption stops the turn.
+    Starter,
+    /// It runs the turn itself. This handle on the record is woken as soon as the turn writes.
+    Supervisor(Record),
+}
+
+impl Task {
+    pub fn new(command: Arc<Shared>, turn: Turn, context: Visit) -> Self {
+        let role = CommandRole::Observer;
+        Self {
+            command,
+            turn,
+            visit: context,
+            role,
+            answered_approval: None,
+            next_event: 0,
+            spent_ids: 0,
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.turn.plan.spec.id
+    }
+
+    /// How the turn stands, for the command's report.
+    pub fn finish(&self) -> Done {
+        Done { outcome: self.turn.outcome.clone(), timing: Timing::Known(self.turn.duration_ms) }
+    }
+
+    /// Asks the host how the turn stands, for work that needs the host and so must fail without it.
+    pub async fn reach_and_look(&mut self) -> Result<(), Fault> {
+        if self.turn.was_sent() {
+            self.visit.site.connect().await?;
+        }
+        refresh_status(self).await;
+        Ok(())
+    }
+
+    /// The spec as it is sent to the host. A server keeps it within the host's settings.
+    fn spec(&self) -> Result<TurnSpec, Fault> {
+        let mut spec = spec_for(&self.turn.plan, &self.visit.host)?;
+        let is_server = self.command.server.is_some();
+        if is_server {
+            spec.options = spec.options.within(&self.visit.host.turn);
+            spec.limits.handling = Handling::Hold;
+            spec.limits.caps_delegation = spec.thread.may_have_earlier_turns();
+            let server_limit = self.visit.fleet.limits.timeout_or(TURN_TIMEOUT);
+            let server_ms = server_limit.map(|limit| limit.as_millis() as u64);
+            spec.limits.timeout_ms = spec.limits.timeout_ms.into_iter().chain(server_ms).min();
+        }
+        if let ThreadSpec::Delegated { delegate, .. } = &mut spec.thread {
+            let host = self.turn.plan.host.to_string();
+            delegate.sender = Some(Sender { job: self.command.job.id.clone(), host });
+            if is_server && let Step::Send { options, .. } = &mut delegate.step {
+                *options = options.clone().within(&self.visit.host.turn);
+                spec.limits.confined = true;
+            }
+        }
+        Ok(spec)
+    }
+
+    fn is_ours_to_send(&self) -> bool {
+        self.command.owner.as_ref().is_some_and(|owner| owner.is_to_send(&self.turn))
+    }
+
+    fn was_started_here(&self) -> bool {
+        !matches!(self.role, CommandRole::Observer)
+    }
+
+    async fn reload(&mut self) -> Result<(), Fault> {
+        self.command.journal.reload(&mut self.turn).await
+    }
+
+    /// Applies news of the turn, and stores the new state if the turn has been sent.
+    async fn update(&mut self, event: TaskEvent) {
+        let has_changed = self.turn.apply(event);
+        let status = self.turn.outcome.status;
+        // A server shows what the journal has, where another command may have overwritten the approval.
+        let must_restore = self.command.server.is_some() && status == Status::NeedsInput;
+        if !self.turn.was_sent() || !(has_changed || must_restore) {
+            return;
+        }
+        let journal = &self.command.journal;
+        let saved = match self.visit.fleet.audience {
+            Audience::Person => journal.save_outcome(&self.turn).await,
+            Audience::Agent | Audience::Nobody => journal.save_unshown_outcome(&self.turn).await,
+        };
+        match saved {
+            // Nothing is lost: this command has the result, and the turn's record is kept.
+            Err(fault) => self.visit.warn(fault).await,
+            Ok(()) if status.is_live() => {}
+            Ok(()) => RecordClient::release(self),
+        }
+    }
+
+    /// Ends a turn that has not been sent, unless another command has changed it first.
+    async fn drop_unsent(&mut self, fault: Fault) -> Result<(), Fault> {
+        let journal = &self.command.journal;
+        if self.turn.apply(TaskEvent::Dropped(fault))
+            && journal.compare_and_swap(std::slice::from_mut(&mut self.turn)).await? == [false]
+        {
+            self.reload().await?;
+        }
+        Ok(())
+    }
+}

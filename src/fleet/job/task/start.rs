@@ -1,0 +1,183 @@
+//! Sends a planned turn to its host, and then follows it for as long as the command stays.
+
+use std::sync::atomic::Ordering;
+
+use jiff::Timestamp;
+
+use super::Task;
+use super::follow::follow;
+use super::record_client::RecordClient;
+use super::stop::stop;
+use crate::fleet::job::{Until, plan_limit};
+use crate::fleet::run::Done;
+use crate::inventory::Host;
+use crate::journal::{ExecutorKind, Placement, TaskEvent, TaskState};
+use crate::protocol::runner::{Id, Start};
+use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, digest};
+use crate::turn::LONGEST_PAUSE;
+
+/// Sends the turn if this command has planned it, and otherwise only follows it.
+pub(in crate::fleet::job) async fn start_or_follow(task: &mut Task) -> Done {
+    let command = task.command.clone();
+    let host_cancel =
+        command.server.as_ref().and_then(|server| server.leases.get(&task.visit.host.name));
+    let cancel = host_cancel.unwrap_or(&task.visit.fleet.cancel).clone();
+    let waits = command.until != Until::Now;
+    let is_to_send = task.is_ours_to_send();
+    if is_to_send {
+        if let Some(refusal) = refusal(task) {
+            fail_unsent(task, refusal).await;
+            return task.finish();
+        }
+        let reset = command.plan_limits.reset_time(&command.journal, &command.job.id, &task.visit);
+        if let Some(Some(reset)) = cancel.run_until_cancelled(reset).await {
+            let outcome = plan_limit::held_back(reset);
+            // The scheduler would wait for a reset that is near, so only a command that waits may tell it.
+            if waits || reset > Timestamp::now() + LONGEST_PAUSE {
+                return outcome.into();
+            }
+            fail_unsent(task, outcome.error.expect("a task that is held back has a fault")).await;
+            return task.finish();
+        }
+    }
+    let work = async {
+        if is_to_send {
+            start(task).await;
+        }
+        let is_worth_following = match task.turn.state() {
+            // Another controller has claimed the turn, and Codex can say how it ended.
+            TaskState::Unknown(ExecutorKind::Supervised) => true,
+            _ => !is_to_send || (waits && task.turn.outcome.status.is_live()),
+        };
+        if is_worth_following {
+            follow(task, command.until).await;
+        }
+    };
+    if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
+        handle_interruption(task, is_to_send).await;
+    }
+    task.finish()
+}
+
+/// An interrupted command stops only a turn that it started and was waiting for.
+async fn handle_interruption(task: &mut Task, was_to_send: bool) {
+    let fleet = &task.visit.fleet;
+    // A process that is shutting down stops only the turns that cannot go on without it.
+    let is_shutting_down = fleet.cancel.is_cancelled()
+        && (task.command.server.is_some() || fleet.is_shutting_down.load(Ordering::Relaxed));
+    let must_stop = task.was_started_here()
+        && task.command.until != Until::Now
+        && (!is_shutting_down || task.turn.is_supervised());
+    match task.turn.state() {
+        TaskState::Planned if was_to_send => {
+            fail_unsent(task, Fault::new(Code::NotStarted, "not started: interrupted")).await;
+        }
+        _ if must_stop => Box::pin(stop(task)).await,
+        TaskState::Starting if was_to_send => {
+            let fault = Fault::new(Code::LinkLost, "interrupted before the host had answered");
+            task.update(TaskEvent::ContactLost(fault)).await;
+        }
+        _ => {}
+    }
+}
+
+/// Why nothing new may start on the host, if there is a reason.
+fn refusal(task: &mut Task) -> Option<Fault> {
+    let host = &task.visit.host;
+    (task.visit.barred.take())
+        .or_else(|| task.command.unusable.get(&host.name).cloned())
+        .or_else(|| task.command.inventory.as_ref()?.revocation(host))
+}
+
+async fn start(task: &mut Task) {
+    let Err(fault) = try_start(task).await else { return };
+    let event = match fault.code {
+        _ if !task.turn.was_sent() => return fail_unsent(task, fault).await,
+        Code::LinkLost => TaskEvent::ContactLost(fault),
+        code if code.is_unfit_host() => TaskEvent::Inferred(Outcome::unsent(fault)),
+        _ => TaskEvent::Inferred(fault.into()),
+    };
+    task.update(event).await;
+}
+
+async fn try_start(task: &mut Task) -> Result<(), Fault> {
+    move_to_this_host(task).await?;
+    task.visit.site.launch().check_codex_args()?;
+    let executor = RecordClient::choose_executor(task).await?;
+    if task.turn.plan.spec.prompt.is_empty() {
+        // The turn was found on its host, and only the host has its prompt.
+        let session = task.visit.site.session().await?;
+        let id = Id { id: task.id().to_owned() };
+        task.turn.plan.spec.prompt =
+            session.call::<Start>(ToyboxMethod::RunnerRead, id).await?.spec.prompt;
+    }
+    // This repeats only if the turn's id turns out to be spent.
+    while task.is_ours_to_send() && mark_sent(task, executor).await? {
+        RecordClient::start(task, executor).await?;
+    }
+    Ok(())
+}
+
+/// Ends the turn as unsent. If the journal cannot store that, this command still reports it.
+async fn fail_unsent(task: &mut Task, fault: Fault) {
+    let stored = async {
+        move_to_this_host(task).await?;
+        task.drop_unsent(fault.clone()).await
+    };
+    if stored.await.is_err() {
+        task.turn.apply(TaskEvent::Dropped(fault));
+    }
+}
+
+/// Plans the turn for the host that the scheduler has chosen. If another host has failed the task
+/// before its prompt was sent, the task gets a new try.
+async fn move_to_this_host(task: &mut Task) -> Result<(), Fault> {
+    let journal = &task.command.journal;
+    let job = &task.command.job.id;
+    let host = &task.visit.host.name;
+    if task.turn.plan.placement != Placement::Pinned {
+        let owner = task.turn.plan.owner.clone();
+        let latest = journal.latest_turn(job, &task.turn).await?;
+        task.turn = latest.clone();
+        if latest.plan.owner == owner && latest.outcome.never_started() {
+            task.turn.apply(TaskEvent::Replanned { owner });
+            task.turn.plan.host = host.clone();
+            if latest.was_sent() {
+                // The failed try keeps its row, so that `job prune` finds what it left on its host.
+                journal.append_turns(job, &mut [(&latest, task.turn.clone())], None).await?;
+                task.turn = journal.latest_turn(job, &latest).await?;
+            }
+        }
+    }
+    if task.turn.is_planned() {
+        task.turn.plan.host = host.clone();
+    }
+    Ok(())
+}
+
+/// Gives the turn its id and journals that it may start. Returns `false` if another command has
+/// changed the turn first.
+async fn mark_sent(task: &mut Task, executor: ExecutorKind) -> Result<bool, Fault> {
+    // A template that cannot be filled in must fail while the turn still counts as unsent.
+    task.spec()?;
+    let job = &task.command.job;
+    let mut turn = task.turn.clone();
+    let plan = &mut turn.plan;
+    // A reply, and a rerun in a shared checkout, keep the checkout id of an earlier turn.
+    let checkout_id = &plan.spec.workspace.checkout_id;
+    let has_own_checkout = checkout_id.is_empty() || *checkout_id == plan.spec.id;
+    let name = plan.task.as_deref().unwrap_or_default();
+    let try_number = plan.try_number.to_string();
+    plan.spec.id = digest(&[&job.request_id, &plan.round, plan.host.as_str(), name, &try_number]);
+    if has_own_checkout {
+        plan.spec.workspace.checkout_id = plan.spec.id.clone();
+    }
+    turn.apply(TaskEvent::Sent(executor));
+    let host = Host { launch: task.visit.site.settled_launch(), ..Host::clone(&task.visit.host) };
+    let is_marked = task.command.journal.mark_sent(&job.id, &mut turn, &host).await?;
+    match is_marked {
+        true => task.turn = turn,
+        false => task.reload().await?,
+    }
+    Ok(is_marked)
+}

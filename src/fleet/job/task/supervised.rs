@@ -1,0 +1,124 @@
+//! Supervised turns: on a host without runners, the command runs the turn over its own connection
+//! and keeps the record on this machine.
+//!
+//! If the user chose the request id, a claim file on the host keeps two controllers from both sending
+//! the turn. Its first line is the turn's fingerprint. A second line, added later, names the thread.
+
+use tracing::Instrument;
+
+use super::{CommandRole, Task};
+use crate::fleet::CALL_TIMEOUT;
+use crate::fleet::job::Until;
+use crate::journal::TaskEvent;
+use crate::protocol::{
+    Code, Fault, Handling, Launch, Outcome, STATE_PATH, Status, TurnResult, TurnSpec,
+};
+use crate::session::{Folder, Script, minify};
+use crate::text::quote_all;
+use crate::turn::{self, Durability, Marker, Record, RecordWriter, Records};
+
+pub(super) fn record(task: &Task) -> Result<Record, Fault> {
+    let folder = task.command.journal.folder().join("supervised");
+    Records::new(folder, Durability::Cached).get(task.id())
+}
+
+pub(super) fn is_running(record: &Record) -> bool {
+    record.outcome().is_ok_and(|outcome| outcome.status.is_live())
+}
+
+/// Runs the turn in the background, unless another controller has claimed it.
+pub(super) async fn start(task: &mut Task) -> Result<(), Fault> {
+    let mut spec = task.spec()?;
+    let claimed = if task.command.job.repeatable { claim(task, &spec).await } else { Ok(None) };
+    if claimed.as_ref().is_err_and(|fault| fault.code == Code::StateUnwritable) {
+        // No claim was made, so the next try must use the same id, as another controller would.
+        task.turn.apply(TaskEvent::Withdrawn { is_id_spent: false });
+    }
+    if let Some(known) = claimed? {
+        let fault = Fault::new(Code::LinkLost, "another controller has started this turn");
+        task.update(TaskEvent::Inferred(Outcome::failed(fault, known))).await;
+        return Ok(());
+    }
+    // This command would exit at an approval, and the turn cannot outlive it.
+    if task.command.until == Until::Input {
+        spec.limits.handling = Handling::Decline;
+    }
+    let record = record(task)?;
+    record.remove()?;
+    let is_locked = || Fault::new(Code::Internal, "two commands hold one turn");
+    let lock = record.create(Marker::new(None, Launch::default()))?.ok_or_else(is_locked)?;
+    let mut writer = RecordWriter::new(record, lock);
+    task.role = CommandRole::Supervisor(writer.record().clone());
+    let connection = task.visit.site.clone();
+    let running = async move {
+        let outcome = turn::run(&connection, &spec, &mut writer).await;
+        writer.finish(outcome);
+    };
+    tokio::spawn(running.in_current_span());
+    Ok(())
+}
+
+/// Cancels the turn through its record, or ends its processes if no command runs it any more.
+pub(super) async fn cancel(task: &Task, record: &Record) -> Result<bool, Fault> {
+    if is_running(record) {
+        record.cancel().map(|()| true)
+    } else if task.turn.outcome.status == Status::Unknown {
+        turn::sweep(&task.visit.site, task.id()).await.map(|_| true)
+    } else {
+        Ok(false)
+    }
+}
+
+/// Asks Codex what became of a turn that no command runs. `recorded` is what its record last had.
+pub(super) async fn recover(task: &mut Task, recorded: Option<TurnResult>) -> Result<(), Fault> {
+    tracing::debug!("no command supervises the turn, so Codex is asked how it ended");
+    let known =
+        recorded.filter(|known| known.thread_id.is_some()).unwrap_or_else(|| task.turn.result());
+    let spec = task.spec()?;
+    let recovering = Box::pin(turn::recover(&task.visit.site, &spec, known));
+    let outcome = crate::clock::timeout(CALL_TIMEOUT.unwrap_or_default(), recovering)
+        .await
+        .map_err(|_| Fault::new(Code::LinkLost, "the host did not say how the turn ended"))?;
+    task.update(TaskEvent::Inferred(outcome)).await;
+    Ok(())
+}
+
+/// Claims the turn. If another controller has claimed it, returns what the claim says of the turn.
+async fn claim(task: &Task, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault> {
+    let fingerprint = spec.fingerprint();
+    let text = run_claim_function(task, "take_claim", &fingerprint).await?;
+    let mut lines = text.lines();
+    match (lines.next(), lines.next()) {
+        (None, _) => Ok(None),
+        (Some("runner"), _) => Err(Fault::other_toybox()),
+        (_, Some(theirs)) if theirs != fingerprint => Err(Fault::request_conflict()),
+        _ => {
+            let known = lines.next().and_then(|line| serde_json::from_str(line).ok());
+            let message =
+                "another controller has claimed this turn, and has left no thread to read";
+            let hint = "ask the machine that started it, with `job wait` there";
+            known.map(Some).ok_or_else(|| Fault::new(Code::RequestConflict, message).hint(hint))
+        }
+    }
+}
+
+/// Adds the thread to this command's claim, so that other controllers can read the answer. If that
+/// fails, the claim still keeps them from sending the prompt.
+pub(super) async fn add_thread_to_claim(task: &Task) {
+    if matches!(task.role, CommandRole::Supervisor(_)) && task.command.job.repeatable {
+        let result = task.turn.result();
+        let ids =
+            TurnResult { final_message: None, output: None, request: None, verify: None, ..result };
+        let line = serde_json::to_string(&ids).expect("a result has only text keys");
+        let _ = run_claim_function(task, "append_to_claim", &line).await;
+    }
+}
+
+async fn run_claim_function(task: &Task, function: &str, argument: &str) -> Result<String, Fault> {
+    let functions = minify(include_str!("claim.sh"));
+    let call = quote_all([function, argument]);
+    let script = format!("set -- {}\n{functions}{call}", quote_all([STATE_PATH, task.id()]));
+    let output = task.visit.site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?;
+    let output = output.checked(Code::StateUnwritable, "cannot claim the request on the host")?;
+    Ok(output.text().into_owned())
+}
