@@ -1,4 +1,4 @@
-//! One host that cannot work, or whose account cannot, must not use up a list of tasks.
+//! A host that is broken, or whose account is refused, must not use up a list of tasks.
 
 use testbed::{Fleet, Machine, OLD_CODEX, Run, Setup, Toybox, Transport, eventually};
 
@@ -35,7 +35,7 @@ fn each_refusal_of_the_provider_has_its_own_code() {
     assert_eq!(codes(&run), ["rate_limited", "no_quota", "model_not_found", "model_at_capacity"]);
     assert_eq!(each(&run, "/result/usageLimit/resetsAt")[0], "2038-01-01T00:00:00Z");
 
-    // The older Codex says nothing of a quota: it reports the status alone.
+    // The older Codex reports only the HTTP status, so an empty quota reads as a rate limit.
     let older = Setup::new(Transport::Ssh, Toybox::None).codex(OLD_CODEX).hosts(4).start();
     let run = turn(&older, &prompt, &[]).prints(RESET);
     assert_eq!(
@@ -83,7 +83,7 @@ fn a_retry_asks_the_account_whether_a_known_limit_has_been_lifted() {
 }
 
 #[test]
-fn tasks_that_were_left_to_a_host_wait_for_its_limit_and_say_so() {
+fn detached_tasks_wait_for_the_reset_and_say_so() {
     let fleet = with_one_slot(1, Toybox::Builtin);
     backlog(&fleet, 3, USED_UP, &[]).ok();
     eventually("two tasks wait for the reset", || {
@@ -158,7 +158,7 @@ fn a_provider_that_refuses_one_host_costs_two_tasks() {
 }
 
 #[test]
-fn a_plain_retry_gives_what_a_bad_host_never_sent_to_another() {
+fn a_plain_retry_moves_the_unsent_tasks_of_a_bad_host() {
     let fleet = with_one_slot(3, Toybox::Builtin);
     fleet.host("host1").write("unprepared", "");
     backlog(&fleet, 15, "@host2 fail: 400", &["--setup", "[ ! -e ~/unprepared ]"]).ok();
@@ -181,12 +181,14 @@ fn turns_that_start_together_spend_the_refresh_token_once() {
     fleet.hosts.iter().for_each(|host| fleet.model.log_in(host, -60));
     let mut running = spawn_turn(&fleet, "hi", &["--attempts", "3", "--sandbox", "read-only"]);
     fleet.model.wait_at("refresh", 2);
-    let has_come = |host: &testbed::Host| {
+    let has_three_starting = |host: &testbed::Host| {
         let is_starting =
             |command: &str| command.starts_with("sleep 0.1") || command.contains("app-server");
         host.processes().iter().filter(|process| is_starting(&process.command)).count() >= 3
     };
-    eventually("every turn has come to the start of Codex", || fleet.hosts.iter().all(has_come));
+    eventually("every turn has come to the start of Codex", || {
+        fleet.hosts.iter().all(has_three_starting)
+    });
     fleet.model.release("refresh");
     running.finish().ok();
     let mut refreshes = fleet.model.refreshes();

@@ -27,7 +27,7 @@ fn installing_disturbs_no_turn_and_uninstalling_waits_for_it() {
 }
 
 #[test]
-fn a_build_that_will_not_do_replaces_nothing() {
+fn a_build_that_is_broken_or_incompatible_replaces_nothing() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let inode =
         || fleet.hosts[0].sh(&format!("ls -i {INSTALLED}; ls -A .local/share/codex-fleet/bin"));
@@ -51,7 +51,7 @@ fn the_build_is_chosen_by_the_hosts_uname() {
     fleet.hosts[0].script("bin/uname", "echo Darwin arm64");
     fleet.run(["install"]).exits(1).warns("codex-fleet-aarch64-apple-darwin").warns("--binary");
 
-    // A header that says macOS, and then lines that the host's sh will run in its place.
+    // The file has a macOS header. The host cannot execute it, so its sh reads it as a script.
     let program = fleet.controller.home.join("bin/codex-fleet");
     std::fs::hard_link(codex_fleet(), &program).unwrap();
     let build =
@@ -63,7 +63,7 @@ fn the_build_is_chosen_by_the_hosts_uname() {
 }
 
 #[test]
-fn another_protocol_is_named_with_its_cure() {
+fn a_toybox_with_another_protocol_is_refused_with_a_hint_to_install() {
     let fleet = Fleet::start(1, Toybox::None);
     let greeting = r#"{"id":1,"result":{"serverInfo":{"name":"codex-fleet","version":"9.0.0","protocol":99},"capabilities":{"toyboxMethods":[]}}}"#;
     fleet.hosts[0].script(INSTALLED, &format!("read -r _; echo '{greeting}'; cat >/dev/null"));

@@ -1,4 +1,4 @@
-//! Something dies in the middle of a turn. `soak` does this at random; here each case has its name.
+//! A link, runner, Codex or controller dies during a turn. `soak` does the same at random points.
 
 use testbed::{Dialect, Fleet, Setup, Signal, Toybox, Transport, eventually};
 
@@ -41,7 +41,7 @@ fn a_waited_turn_reattaches_with_no_event_missed_or_repeated() {
 }
 
 #[test]
-fn a_host_that_stays_away_is_unknown_until_it_is_back() {
+fn a_turn_is_unknown_while_its_host_is_out_of_reach() {
     let fleet = relayed(Toybox::Builtin);
     fleet.run(["turn", "run", "gate: end\nsay: kept"]).ok();
     fleet.link("host1").cut();
@@ -102,7 +102,7 @@ fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
 }
 
 #[test]
-fn a_runner_reaps_even_a_process_that_has_shed_its_environment() {
+fn a_runner_reaps_even_a_process_that_has_cleared_its_environment() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let prompt = format!("run: env -i TESTBED_HOME=$TESTBED_HOME {DETACH}\ngate: look");
     let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
@@ -137,7 +137,7 @@ fn a_supervised_turn_that_ends_unseen_is_recovered_whole() {
     let fleet = relayed(Toybox::None);
     let mut running = spawn_turn(&fleet, "gate: end\nsay: found again", &[]);
     fleet.model.wait_at("end", 1);
-    // The controller stands still, so the host's connection stays open, as when a lid is closed.
+    // A stopped controller keeps its connection open, like a laptop that is asleep.
     running.signal(Signal::STOP);
     fleet.model.release("end");
     let is_recorded = "grep -rq task_complete .codex/sessions && echo yes || true";
@@ -162,7 +162,7 @@ fn what_a_killed_controller_had_not_sent_is_skipped() {
 }
 
 #[test]
-fn a_second_interrupt_leaves_at_once() {
+fn a_second_interrupt_exits_at_once() {
     let fleet = relayed(Toybox::Builtin);
     let mut terminal =
         fleet.terminal(["turn", "run", "gate: never", "--wait", "--connect-timeout", "1h"]);

@@ -27,7 +27,7 @@ fn a_renamed_host_still_knows_its_turns() {
 }
 
 #[test]
-fn a_free_lock_is_not_believed_for_another_machine_on_a_network_home() {
+fn a_free_lock_on_a_network_home_does_not_prove_that_another_machines_runner_died() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     let machine = Machine::of(&fleet.hosts[0]);
     fleet.run(["turn", "run", "gate: g"]).ok();
@@ -72,7 +72,7 @@ fn time_in_which_the_controller_is_stopped_does_not_count() {
         fleet.hosts.iter().all(|host| host.workspace().join("began").exists())
     });
     running.signal(Signal::STOP);
-    // Not a wait for anything: the stop has to be longer than the limit.
+    // This sleep is the test itself: the controller must stay stopped for longer than the timeout.
     std::thread::sleep(Duration::from_secs(5));
     running.signal(Signal::CONT);
     fleet.hosts.iter().for_each(|host| drop(host.write("repo/go", "")));
@@ -126,7 +126,7 @@ fn a_job_is_canceled_though_the_controllers_disk_is_full() {
 }
 
 #[test]
-fn a_status_narrows_a_job_by_how_its_tasks_stand_now() {
+fn a_status_narrows_a_job_by_the_current_status_of_its_tasks() {
     let fleet = Fleet::start(3, Toybox::Builtin);
     fleet.run(["turn", "run", "@host1 fail: 400\n@host2 gate: g\nsay: hi"]).ok();
     fleet.model.wait_at("g", 1);

@@ -1,4 +1,4 @@
-//! Work that outlives the command that started it.
+//! Jobs: starting, following, answering, canceling, retrying and pruning them from later commands.
 
 mod backlog;
 mod install;
@@ -49,7 +49,7 @@ fn a_job_goes_on_with_nobody_connected(setup: Setup) {
 fn a_reply_goes_on_in_each_thread_and_sandbox(setup: Setup) {
     let fleet = setup.hosts(2).start();
     let first = turn(&fleet, "write: a one", &WRITE).ok();
-    // The job keeps what it started with.
+    // The job keeps the folder and sandbox that it started with.
     fleet.configure("[defaults]\ncwd = '/nowhere'\nsandbox = 'read-only'");
     let reply = ["write: b two", "--wait", "--request-id", "again"];
     let second = job(&fleet, "reply", &reply).ok();
@@ -74,14 +74,14 @@ fn a_host_without_runners_refuses_before_anything_starts() {
 }
 
 #[test]
-fn a_request_is_held_until_a_person_answers_it() {
+fn an_approval_is_held_until_a_person_answers_it() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.run(["turn", "run", "gate: go\nescalate: touch made\nask: Which?\noutput:"]).ok();
     fleet.model.release("go");
     assert_eq!(job(&fleet, "wait", &["-H", "host1"]).exits(4).statuses(), ["needs_input"]);
     assert_eq!(codes(&job(&fleet, "reply", &["yes", "-H", "host1"]).exits(1)), ["bad_request"]);
 
-    // Nobody has been shown host2's request, whether or not it has come yet.
+    // Nobody has been shown host2's approval, whether or not it has come yet.
     job(&fleet, "diff", &[]).ok();
     job(&fleet, "reply", &["yes", "-H", "host2"]).exits(1);
     job(&fleet, "approve", &[]);
@@ -122,7 +122,7 @@ fn cancel_reaches_running_queued_and_supervised_turns() {
 }
 
 #[test]
-fn retry_takes_what_never_started_and_the_rest_only_when_told() {
+fn retry_takes_what_never_started_and_the_rest_only_with_rerun() {
     let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
     fleet.link("host2").cut();
     let run = turn(&fleet, "@host3 fail: 400 1\nsay: hi", &["--connect-timeout", "3s"]).exits(1);
@@ -165,7 +165,7 @@ fn a_job_is_named_by_a_prefix_and_pruned_only_once_it_has_ended() {
 }
 
 #[test]
-fn a_revoked_host_is_stopped_and_takes_no_more() {
+fn a_revoked_host_is_stopped_and_gets_no_reply() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     fleet.run(["turn", "run", "gate: end"]).ok();
     fleet.model.wait_at("end", 2);

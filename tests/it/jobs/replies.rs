@@ -1,4 +1,4 @@
-//! More words for a task: while its turn runs, and after.
+//! `job steer` while a turn runs, and `job reply` after it.
 
 use serde_json::{Value, json};
 use testbed::{Fleet, Rpc, Setup, Toybox};
@@ -16,7 +16,7 @@ fn a_running_turn_is_steered_and_its_question_answered() {
     });
     assert_eq!(job(&fleet, "steer", &["say: teal it is"]).ok().statuses(), ["running"; 2]);
     let is_answered = |entry: &Value| entry["result"]["messages"][0]["answered"] == true;
-    testbed::eventually("both turns have taken the words", || {
+    testbed::eventually("both turns have been steered", || {
         job(&fleet, "show", &[]).results().iter().all(is_answered)
     });
     fleet.model.release("thinking");

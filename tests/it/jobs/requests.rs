@@ -1,4 +1,4 @@
-//! One request, from several commands and several machines.
+//! A request id that is repeated from several commands and machines runs each prompt once.
 
 use testbed::{Fleet, Run, Running, Setup, Signal, Toybox};
 
@@ -37,7 +37,7 @@ fn the_same_request_again_attaches(setup: Setup) {
 }
 
 #[test]
-fn the_end_of_a_turn_spares_its_namesake_in_another_home() {
+fn ending_a_turn_spares_one_with_the_same_id_in_another_home() {
     let fleets = [(); 2].map(|()| Fleet::start(1, Toybox::None));
     let mut first = spawn_turn(&fleets[0], "gate: end", &["--request-id", "twin"]);
     fleets[0].model.wait_at("end", 1);
@@ -71,7 +71,7 @@ fn controllers_that_race_send_each_prompt_once() {
         .map(|controller| Running::start(fleet.command_on(controller).arg("-n").args(args)));
     fleet.model.wait_at("end", 3);
 
-    // One that has only attached does not cancel the work when it is interrupted.
+    // A command that has only attached does not cancel the work when it is interrupted.
     let third = fleet.another_controller();
     let mut late = Running::start(fleet.command_on(&third[0]).args(&args[..4]).args([
         "-n",
@@ -93,22 +93,22 @@ fn controllers_that_race_send_each_prompt_once() {
 }
 
 #[test]
-fn another_machine_finds_a_job_and_takes_it_up() {
+fn another_machine_finds_a_job_and_continues_it() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     let id =
         fleet.run(["turn", "run", "@host2 fail: 400 1\nsay: {host}", "--json"]).ok().json()["job"]
             .clone();
     fleet.wait_until_idle();
     let laptop = fleet.another_controller();
-    let there = |args: &[&str]| Run::of(fleet.command_on(&laptop[0]).arg("--json").args(args));
+    let on_laptop = |args: &[&str]| Run::of(fleet.command_on(&laptop[0]).arg("--json").args(args));
 
     for _ in 0..2 {
-        let jobs = there(&["job", "list", "-H", "all"]).ok().json()["jobs"].clone();
+        let jobs = on_laptop(&["job", "list", "-H", "all"]).ok().json()["jobs"].clone();
         assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["id"]), (1, &id));
         assert_eq!(jobs[0]["statuses"], serde_json::json!({"ok": 1, "failed": 1}));
     }
-    assert_eq!(answers(&there(&["job", "retry", "last", "--rerun", "--wait"]).ok()), ["host2"]);
-    there(&["job", "reply", "last", "say: from afar", "--wait"]).ok();
+    assert_eq!(answers(&on_laptop(&["job", "retry", "last", "--rerun", "--wait"]).ok()), ["host2"]);
+    on_laptop(&["job", "reply", "last", "say: from afar", "--wait"]).ok();
 
     fleet.run(["job", "list", "-H", "all"]).ok();
     assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["from afar"; 2]);
@@ -155,7 +155,7 @@ fn a_task_list_runs_once_though_the_selection_changes() {
 }
 
 #[test]
-fn a_task_list_that_the_journal_has_found_is_not_dealt_to_other_hosts() {
+fn a_task_list_that_the_journal_has_found_is_not_sent_to_other_hosts() {
     let fleet = Fleet::start(2, Toybox::Builtin);
     let tasks = fleet.controller.write("tasks.txt", "say: a\n");
     let start = ["turn", "run", "--wait", "--request-id", "r", "--tasks", tasks.to_str().unwrap()];

@@ -59,9 +59,9 @@ fn a_result_waits_for_room_on_a_full_disk() {
     assert_eq!(answers(&job(&fleet, "wait", &[]).ok())[0].len(), 300_000);
 }
 
-/// No input is known to make a runner panic, so the test prints in its place.
+/// No input is known to make a runner panic, so the test writes to the runner's stderr itself.
 #[test]
-fn a_runner_that_crashes_leaves_its_last_words() {
+fn a_runner_that_crashes_leaves_its_stderr_in_the_error() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.run(["turn", "run", "gate: never"]).ok();
     fleet.model.wait_at("never", 1);
@@ -76,9 +76,9 @@ fn a_runner_that_crashes_leaves_its_last_words() {
     fleet.wait_until_idle();
 }
 
-/// The toybox is ours, less what it advertises, as the first release would be.
+/// The test hides the features that the current toybox advertises, so that it looks like release 0.1.0.
 #[test]
-fn a_toybox_that_lacks_a_feature_is_refused_that_turn_and_still_gives_results() {
+fn a_toybox_that_lacks_a_feature_refuses_turns_that_need_it_and_still_gives_results() {
     let fleet = Fleet::start(1, Toybox::Builtin);
     fleet.run(["turn", "run", "gate: upgrade\nsay: from before"]).ok();
     fleet.model.wait_at("upgrade", 1);

@@ -1,5 +1,7 @@
-//! Faults at random points of starting, waiting and collecting, with the promises counted at the
-//! model and in the journal. `SOAK_FAULTS` and `SOAK_SEED` make it long or another; `make soak` does.
+//! Injects faults at random points of starting, waiting and collecting. It then checks, at the model and
+//! on the hosts, that no prompt was sent twice, no result was lost and no status was false.
+//!
+//! `SOAK_FAULTS` sets the number of faults and `SOAK_SEED` the seed. `make soak` runs it at length.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use testbed::{Fleet, Host, Machine, Running, Setup, Signal, Toybox, Transport, e
 use crate::common::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Blow {
+enum InjectedFault {
     KillController,
     CutLink,
     FreezeLink,
@@ -24,9 +26,9 @@ enum Blow {
     Rename,
 }
 
-use Blow::*;
+use InjectedFault::*;
 
-const BLOWS: [Blow; 11] = [
+const FAULTS: [InjectedFault; 11] = [
     KillController,
     CutLink,
     FreezeLink,
@@ -42,21 +44,21 @@ const BLOWS: [Blow; 11] = [
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-struct Soak {
+struct SoakRun {
     fleet: Fleet,
     /// One for each host.
     machines: Vec<Machine>,
     laptop: Machine,
     random: fastrand::Rng,
-    /// How long an undisturbed round takes here, which is the span that faults are spread over.
-    span: Duration,
-    /// Only those that found their victim alive.
-    landed: BTreeMap<(&'static str, Blow), usize>,
+    /// How long a round takes without faults. Faults are spread over this time.
+    round_time: Duration,
+    /// How many faults of each kind hit a live target, in each step.
+    injected: BTreeMap<(&'static str, InjectedFault), usize>,
     endings: BTreeMap<String, usize>,
 }
 
-fn setting(name: &str, usual: u64) -> u64 {
-    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 #[test]
@@ -68,45 +70,46 @@ fn no_fault_breaks_a_promise() {
     let began = Instant::now();
     turn(&fleet, "stream: 5 20", &[]).ok();
     let random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
-    let mut soak = Soak {
+    let mut soak = SoakRun {
         fleet,
         machines,
         laptop,
         random,
-        span: began.elapsed(),
-        landed: BTreeMap::new(),
+        round_time: began.elapsed(),
+        injected: BTreeMap::new(),
         endings: BTreeMap::new(),
     };
 
     let mut round = 0;
-    while soak.landed.values().sum::<usize>() < setting("SOAK_FAULTS", 20) as usize || round < 3 {
+    while soak.injected.values().sum::<usize>() < setting("SOAK_FAULTS", 20) as usize || round < 3 {
         round += 1;
         if round % 3 == 0 { soak.queue(round) } else { soak.job(round) }
     }
     println!("{round} rounds");
-    for ((step, blow), count) in &soak.landed {
-        println!("{blow:?} during {step}: {count}");
+    for ((step, fault), count) in &soak.injected {
+        println!("{fault:?} during {step}: {count}");
     }
     println!("endings: {:#?}", soak.endings);
 }
 
-impl Soak {
+impl SoakRun {
     fn job(&mut self, round: usize) {
-        let (id, prompt) = (format!("round-{round}"), format!("stream: 5 20\nsay: round {round}"));
+        let id = format!("round-{round}");
+        let prompt = format!("stream: 5 20\nsay: round {round}");
         let mut start = vec!["turn", "run", &prompt, "--request-id", &id];
         start.extend(if self.random.bool() { &["--wait"][..] } else { &["-H", "host[1-2]"] });
-        let mut seen = self.disturb("start", &start);
-        seen.extend(self.disturb("wait", &["job", "wait", &id]));
-        // The user's way on after any trouble: the same command again.
-        seen.extend(self.disturb("start", &start));
-        seen.extend(self.disturb("wait", &["job", "wait", &id]));
+        let mut seen = self.run_with_faults("start", &start);
+        seen.extend(self.run_with_faults("wait", &["job", "wait", &id]));
+        // After any trouble, a user runs the same command again.
+        seen.extend(self.run_with_faults("start", &start));
+        seen.extend(self.run_with_faults("wait", &["job", "wait", &id]));
         self.fleet.run(&start);
 
         self.fleet.wait_until_idle();
         let last = self.fleet.run(["job", "wait", &id, "--json"]);
         for entry in last.results() {
             let host = self.fleet.host(entry["host"].as_str().unwrap());
-            self.judge(host, &prompt, &entry, &seen);
+            self.check_promises(host, &prompt, &entry, &seen);
             let ending = format!("{} {}", entry["status"], entry["error"]["code"]);
             *self.endings.entry(ending).or_default() += 1;
         }
@@ -114,26 +117,28 @@ impl Soak {
     }
 
     fn queue(&mut self, round: usize) {
-        let (id, prompt) = (format!("round-{round}"), format!("stream: 5 20\nsay: round {round}"));
+        let id = format!("round-{round}");
+        let prompt = format!("stream: 5 20\nsay: round {round}");
         let create = ["-H", "host[1-2]", "deferred", "create", &prompt, "--id", &id];
         let collect = ["-H", "host[1-2]", "deferred", "collect"];
-        self.disturb("start", &create);
+        self.run_with_faults("start", &create);
         self.fleet.run(create).ok();
-        let mut seen = self.disturb("collect", &collect);
+        let mut seen = self.run_with_faults("collect", &collect);
         let read = ["-H", "host[1-2]", "deferred", "read", &id, "--json"];
         let has_ended = |status: &String| status == "completed" || status == "failed";
         eventually("the intents have ended", || {
             each(&self.fleet.run(read), "/result/intent/status").iter().all(has_ended)
         });
-        seen.extend(self.disturb("collect", &collect));
-        seen.extend(self.disturb("collect", &collect));
+        seen.extend(self.run_with_faults("collect", &collect));
+        seen.extend(self.run_with_faults("collect", &collect));
         self.fleet.wait_until_idle();
         seen.extend(self.fleet.run([&collect[..], &["--json"]].concat()).ok().results());
 
         for last in self.fleet.run(read).ok().results() {
-            let (host, status) =
-                (last["host"].as_str().unwrap(), &last["result"]["intent"]["status"]);
-            let sent = self.fleet.model.prompts(host).iter().filter(|it| **it == prompt).count();
+            let host = last["host"].as_str().unwrap();
+            let status = &last["result"]["intent"]["status"];
+            let sent =
+                self.fleet.model.prompts(host).iter().filter(|sent| **sent == prompt).count();
             assert!(
                 sent == 1 || (sent == 0 && status == "failed"),
                 "{id} was sent {sent} times: {last}"
@@ -153,9 +158,10 @@ impl Soak {
         }
     }
 
-    fn judge(&self, host: &Host, prompt: &str, last: &Value, seen: &[Value]) {
+    fn check_promises(&self, host: &Host, prompt: &str, last: &Value, seen: &[Value]) {
         let context = format!("{prompt:?} ended as {last}, after {seen:#?}");
-        let sent = self.fleet.model.prompts(&host.name).iter().filter(|it| *it == prompt).count();
+        let sent =
+            self.fleet.model.prompts(&host.name).iter().filter(|sent| *sent == prompt).count();
         assert!(sent <= 1, "a prompt was sent twice: {context}");
         let answer = prompt.rsplit("say: ").next().unwrap();
         match last["status"].as_str().unwrap() {
@@ -179,22 +185,20 @@ impl Soak {
         }
     }
 
-    /// Runs a command and strikes while it does. Gives the entries that it printed.
-    fn disturb(&mut self, step: &'static str, args: &[&str]) -> Vec<Value> {
+    /// Runs a command and injects faults while it runs. Returns the entries that it printed.
+    fn run_with_faults(&mut self, step: &'static str, args: &[&str]) -> Vec<Value> {
         let turns_before = self.fleet.model.turns();
         let limit = CONNECT_TIMEOUT.as_secs().to_string();
         let mut running =
             self.fleet.spawn([args, &["--jsonl", "--connect-timeout", &limit]].concat());
         for _ in 0..2 {
-            // Not a wait for anything: this is the random point.
-            std::thread::sleep(self.span.mul_f64(self.random.f64().powi(2) / 2.0));
+            // This sleep chooses the random point of the fault.
+            std::thread::sleep(self.round_time.mul_f64(self.random.f64().powi(2) / 2.0));
             for _ in 0..3 {
-                let (blow, host) = (
-                    BLOWS[self.random.usize(..BLOWS.len())],
-                    self.random.usize(..self.fleet.hosts.len()),
-                );
-                if self.strike(blow, host, &running) {
-                    *self.landed.entry((step, blow)).or_default() += 1;
+                let fault = FAULTS[self.random.usize(..FAULTS.len())];
+                let host = self.random.usize(..self.fleet.hosts.len());
+                if self.inject(fault, host, &running) {
+                    *self.injected.entry((step, fault)).or_default() += 1;
                     break;
                 }
             }
@@ -203,7 +207,7 @@ impl Soak {
         assert!(!run.stderr.contains("panicked"), "{run:?}");
         let events = run.stdout.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let entries: Vec<_> = events.filter(|event| event["type"] == "result").collect();
-        // The queue runs by itself, so there a new turn says nothing of this command.
+        // The deferred queue starts turns by itself, so they cannot be blamed on this command.
         let turns = if args.contains(&"deferred") {
             turns_before.clone()
         } else {
@@ -219,19 +223,22 @@ impl Soak {
         entries
     }
 
-    fn strike(&mut self, blow: Blow, host: usize, controller: &Running) -> bool {
+    fn inject(&mut self, fault: InjectedFault, host: usize, controller: &Running) -> bool {
         let machine = &mut self.machines[host];
         let host = &self.fleet.hosts[host];
         let link = self.fleet.link(&host.name);
         let is_running =
             self.fleet.controller.processes().iter().any(|process| process.pid == controller.pid());
         let kill = |words: &str| {
-            let victims: Vec<_> =
-                host.processes().into_iter().filter(|it| it.command.contains(words)).collect();
+            let victims: Vec<_> = host
+                .processes()
+                .into_iter()
+                .filter(|process| process.command.contains(words))
+                .collect();
             victims.iter().for_each(|victim| victim.signal(Signal::KILL));
             !victims.is_empty()
         };
-        match blow {
+        match fault {
             KillToybox => return kill("toybox serve") | kill("toybox wait"),
             KillRunner => return kill("toybox run"),
             KillCodex => return kill("app-server"),
@@ -243,10 +250,10 @@ impl Soak {
                 }
                 machine.rename(&format!("renamed-{}", self.random.u32(..)));
             }
-            FillHostDisk => fill_for_a_while(machine, self.span.mul_f64(self.random.f64())),
+            FillHostDisk => fill_for_a_while(machine, self.round_time.mul_f64(self.random.f64())),
             _ if !is_running => return false,
             FillControllerDisk => {
-                fill_for_a_while(&mut self.laptop, self.span.mul_f64(self.random.f64()))
+                fill_for_a_while(&mut self.laptop, self.round_time.mul_f64(self.random.f64()))
             }
             StopController => {
                 controller.signal(Signal::STOP);
@@ -258,8 +265,8 @@ impl Soak {
             CutLink => link.cut(),
             FreezeLink => {
                 link.freeze();
-                std::thread::sleep(self.span.mul_f64(self.random.f64()));
-                // Half the time it thaws, and half the time what was held up is lost.
+                std::thread::sleep(self.round_time.mul_f64(self.random.f64()));
+                // Half the time the link resumes, and half the time the delayed data is lost.
                 if self.random.bool() {
                     link.cut();
                 }

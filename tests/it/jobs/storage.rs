@@ -1,4 +1,4 @@
-//! State files that are damaged, too new, from a release, or on a full disk.
+//! State files that are damaged, too new, from an earlier release, or on a full disk.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -13,7 +13,7 @@ fn journal(fleet: &Fleet) -> rusqlite::Connection {
     rusqlite::Connection::open(fleet.controller.home.join(STATE).join("journal.sqlite")).unwrap()
 }
 
-/// The record of the runner whose prompt has `words`, from the host's home.
+/// The record of the runner whose prompt contains `words`, as a path from the host's home.
 fn record(host: &Host, words: &str) -> String {
     host.sh(&format!("dirname $(grep -l '{words}' {STATE}/runners/*/prompt.json)"))
 }
@@ -43,8 +43,8 @@ fn a_damaged_or_newer_record_is_named_and_harms_no_other() {
         fleet.run(["turn", "run", &format!("say: {name}"), "--request-id", name]).ok();
     }
     fleet.wait_until_idle();
-    let (result, marker) =
-        (record(host, "damaged") + "/result.json", record(host, "newer") + "/marker.json");
+    let result = record(host, "damaged") + "/result.json";
+    let marker = record(host, "newer") + "/marker.json";
     host.write(&result, &host.read(&result)[..20]);
     let newer = host.read(&marker).replace("\"format\":1", "\"format\":2");
     host.write(&marker, &newer);
@@ -84,10 +84,10 @@ fn a_damaged_or_newer_journal_is_refused_and_left_alone() {
 /// The fixture has a job that was seen to end, with a reply; one whose runner ended unseen; and one
 /// whose runner died. Its host is this machine.
 #[test]
-fn what_format_1_stored_opens_whole() {
+fn a_journal_and_records_of_format_1_can_be_read() {
     let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
-    let (host, fixture) =
-        (&fleet.controller, Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    let host = &fleet.controller;
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
     host.sh(&format!("mkdir -p {STATE}; cp -R '{}/runners' {STATE}; sed -i s/MACHINE/$(uname -n)/ {STATE}/runners/*/marker.json", fixture.display()));
     let dump = std::fs::read_to_string(fixture.join("journal.sql")).unwrap();
     journal(&fleet).execute_batch(&dump.replace("/home/dev", host.home.to_str().unwrap())).unwrap();
@@ -122,7 +122,7 @@ fn on_a_small_disk(fleet: &Fleet, folder: &Path, script: &str) -> Run {
 }
 
 #[test]
-fn a_full_disk_on_a_host_is_named() {
+fn a_full_disk_on_a_host_is_reported() {
     let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
     let disk = fleet.hosts[0].home.join(STATE).join("runners");
     let script = r#"fleet turn run 'say: before' --wait --request-id before
