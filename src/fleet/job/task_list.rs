@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::prompt::check_prompt;
 use crate::protocol::{Code, Fault};
-use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow, is_sheet_name};
+use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow, is_sheet_name, is_tab_separated};
 use crate::text::{one_line, printable};
 
 /// The most tasks in one job.
@@ -44,12 +44,12 @@ struct TaskFields {
     host: Option<String>,
 }
 
-const PROMPT_COLUMN: Headings = &["prompt"];
+const PROMPT_COLUMN: Headings = &["prompt", "prompts"];
 
 const COLUMNS: [Headings; 4] = [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
 
 const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
-    for a plain list with one prompt a line, name the file .txt, and start it with a sentence";
+    a plain list is a .txt file with one sentence a line; JSON Lines can hold any prompt";
 
 /// A task without an id is named by its number in the list, from 1.
 pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
@@ -69,7 +69,9 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
     {
         tasks_of_sheet(file, &sheet)
     } else if (is_sheet_name(file) && lines().next().is_some())
-        || (!is_json_name && starts_with_headings(text))
+        || (!is_json_name
+            && !starts_as_json
+            && (is_tab_separated(text) || starts_with_headings(text)))
     {
         let message = format!("{file} has no header with a `prompt` column");
         Err(Fault::new(Code::BadRequest, message).hint(HEADER_HINT))
@@ -202,6 +204,7 @@ mod tests {
         for (file, text) in [
             ("t.csv", "Task\nFix it"),
             ("t.txt", "Task\tOwner\r\nFix it\tme\r\n"),
+            ("t.txt", "What is to be done?\tWho\nFix it\tme\n"),
             ("stdin", "Title,Long description\nFix it,now\n"),
         ] {
             let fault = parse_tasks(file, text).unwrap_err();
