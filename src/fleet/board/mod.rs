@@ -366,8 +366,10 @@ impl Board {
         self.suspects.remove(&host);
         self.clear_suspects_if_all_fail();
         self.hosts[host].phase = HostPhase::Unusable(fault);
-        self.open.retain(|open| *open != host);
-        self.actions.push(Step::Close(host));
+        // A host whose limit has reset is closed, and may still have had a turn running.
+        self.spare.remove(&host);
+        self.awaiting_connection.remove(&host);
+        self.actions.extend(self.open.extract_if(.., |open| *open == host).map(Step::Close));
         let mut waiting = std::mem::take(&mut self.hosts[host].queue);
         if self.usable.is_empty() {
             waiting.append(&mut self.pool);

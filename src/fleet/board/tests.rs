@@ -228,3 +228,17 @@ fn a_host_takes_tasks_again_once_its_limit_has_reset() {
     assert_eq!(scheduler.advance(at(1)), (vec![Step::Close(0)], Some(at(1000))));
     assert_eq!(scheduler.advance(at(1000)).0, [Step::Open { host: 0, first: None }]);
 }
+
+#[test]
+fn a_turn_that_outlasts_its_hosts_limit_does_not_close_the_host_twice() {
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let items = items(2, 1, Placement::Pinned);
+    let mut scheduler = Board::new(items, [2].into_iter(), &Limits::default(), at(0));
+    scheduler.advance(at(0));
+    scheduler.opened(0, Ok(()));
+    scheduler.advance(at(0));
+    scheduler.ended(0, &plan_limit(Code::RateLimited, 1000, false), at(1));
+    assert_eq!(scheduler.advance(at(1000)).0, [Step::Close(0)]);
+    scheduler.ended(1, &plan_limit(Code::RateLimited, 9000, false), at(1001));
+    assert_eq!(scheduler.advance(at(1001)).0, []);
+}

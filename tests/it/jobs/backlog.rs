@@ -195,3 +195,14 @@ fn turns_that_start_together_spend_the_refresh_token_once() {
     refreshes.sort();
     assert_eq!(refreshes, ["first of host1", "first of host2"]);
 }
+
+#[test]
+fn a_first_wave_that_finds_the_limit_used_up_moves_to_another_host() {
+    let fleet = Fleet::start(2, Toybox::Builtin);
+    fleet.configure("[hosts.host1]\nslots = 4\n[hosts.host2]\nslots = 1");
+    fleet.model.log_in(fleet.host("host1"), 86_400);
+    fleet.model.set_limit(100, 2_145_916_800);
+    let run = backlog(&fleet, 5, "say: hi", &["--wait", "--sandbox", "read-only"]).ok();
+    assert_eq!(each(&run, "/host"), ["host2"; 5]);
+    assert_eq!(fleet.model.turns().len(), 5);
+}
