@@ -1,5 +1,6 @@
 //! Sends a planned turn to its host, and then follows it for as long as the command stays.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
@@ -11,7 +12,7 @@ use super::stop::stop;
 use crate::fleet::job::{Until, plan_limit};
 use crate::fleet::run::Done;
 use crate::inventory::Host;
-use crate::journal::{ExecutorKind, Placement, TaskEvent, TaskState};
+use crate::journal::{ExecutorKind, Placement, TaskEvent, TaskState, Turn};
 use crate::protocol::runner::{Id, Start};
 use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, digest};
 use crate::turn::LONGEST_PAUSE;
@@ -105,17 +106,25 @@ async fn try_start(task: &mut Task) -> Result<(), Fault> {
     task.visit.site.launch().check_codex_args()?;
     let executor = RecordClient::choose_executor(task).await?;
     if task.turn.plan.spec.prompt.is_empty() {
-        // The turn was found on its host, and only the host has its prompt.
-        let session = task.visit.site.session().await?;
-        let id = Id { id: task.id().to_owned() };
-        task.turn.plan.spec.prompt =
-            session.call::<Start>(ToyboxMethod::RunnerRead, id).await?.spec.prompt;
+        task.turn.plan.spec.prompt = fetch_prompt(task).await?;
     }
     // This repeats only if the turn's id turns out to be spent.
     while task.is_ours_to_send() && mark_sent(task, executor).await? {
         RecordClient::start(task, executor).await?;
     }
     Ok(())
+}
+
+/// Reads the prompt of a task that was found on its host, from the runner of an earlier try.
+async fn fetch_prompt(task: &Task) -> Result<Arc<str>, Fault> {
+    let Turn { position, plan, .. } = &task.turn;
+    let turns = task.command.journal.history_on(&task.command.job.id, &plan.host).await?;
+    let earlier = turns.into_iter().rfind(|turn| {
+        turn.position == *position && turn.plan.round == plan.round && turn.has_runner()
+    });
+    let id = Id { id: earlier.ok_or_else(Fault::pruned)?.plan.spec.id };
+    let session = task.visit.site.session().await?;
+    Ok(session.call::<Start>(ToyboxMethod::RunnerRead, id).await?.spec.prompt)
 }
 
 /// Ends the turn as unsent. If the journal cannot store that, this command still reports it.
