@@ -47,10 +47,6 @@ impl Session {
         &self.0.greeting
     }
 
-    pub fn methods(&self) -> &[String] {
-        &self.0.dialect.0
-    }
-
     /// The toybox's version, for display. For codex-toys it is a range of releases.
     pub fn toybox_version(&self) -> Option<&str> {
         match self.kind() {
