@@ -1,7 +1,7 @@
 //! Starts processes on a host and talks to them, in the same way over every transport and toybox.
 //!
-//! A [`Site`] receives a host's route and launch settings. It runs a [`Script`], keeps a
-//! [`CommandShell`] open, or opens a [`Session`] for typed calls to a toybox or Codex. Only this
+//! A `HostConnection` receives a host's route and launch settings. It runs a `ShellScript`, keeps a
+//! `CommandShell` open, or opens an `RpcSession` for typed calls to a toybox or Codex. Only this
 //! module knows how the releases of codex-toys differ.
 
 mod command_shell;
