@@ -108,7 +108,7 @@ impl Fleet {
         report
     }
 
-    /// Like [`each`](Self::each), but returns the hosts' values for combining, and sends no events.
+    /// Like `each_host`, but returns the hosts' values for combining, and sends no events.
     async fn gather<T: Send + 'static, F>(
         &self,
         hosts: &[Host],
