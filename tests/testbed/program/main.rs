@@ -20,9 +20,9 @@ enum TestbedCommand {
     /// Run a preflight and a fan-out over a few hosts
     Demo,
     /// Bring up hosts and print their inventory; remove them at Ctrl-C
-    UpArgs(up::UpArgs),
+    Up(up::UpArgs),
     /// Measure codex-fleet beside its peers, and print the figures and goals in Markdown
-    BenchArgs(bench::BenchArgs),
+    Bench(bench::BenchArgs),
     /// Serve the scripted model and print a config.toml for Codex, until Ctrl-C
     ///
     /// Codex calls /HOST/v1. GET /turns and /tokens give the record, POST /gates/NAME opens a
@@ -47,8 +47,8 @@ enum TestbedCommand {
 fn main() -> ExitCode {
     let result = match TestbedCommand::parse() {
         TestbedCommand::Demo => return demo::run(),
-        TestbedCommand::UpArgs(up) => return up.run(),
-        TestbedCommand::BenchArgs(bench) => {
+        TestbedCommand::Up(up) => return up.run(),
+        TestbedCommand::Bench(bench) => {
             let interrupt = StopSignals::catch();
             std::thread::spawn(move || {
                 interrupt.wait();

@@ -36,7 +36,7 @@
 //! | `say: TEXT` | sends a message; the last is the answer |
 //! | `unphased: TEXT` | the same, without marking it as commentary or the final answer |
 //! | `partial: TEXT` | sends the first part of an answer |
-//! | `question: TEXT`, `alert: TEXT` | asks or tells the user, and goes on; only the default model can |
+//! | `question: TEXT`, `alert: TEXT` | asks or tells the user, and goes on; only the default model can. Each line of a question is asked separately |
 //! | `output:` | says what the last tool call gave |
 //! | `stream: N [MS]` | says `1 2 … N ` in N deltas, MS apart |
 //! | `huge: N` | says N times `x` |
@@ -52,6 +52,7 @@
 //! | `sleep: MS` | waits; for benchmarks, never for tests |
 //! | `fail: STATUS [N]` | fails with an HTTP status, or only the first N times for this host and prompt |
 //! | `fail: quota`, `model`, `capacity`, `plan=TIME` | refuses as the provider does; a plan's limit resets at TIME, in seconds since 1970 |
+//! | `fail: plan-in-body=TIME` | as `plan=TIME`, with the reset time in the body and in no header |
 //!
 //! Hosts use Codex's default model, which calls its tools from JavaScript, unless a test asks for
 //! [`FleetBuilder::direct_tools`]. The prompts that Codex writes itself, for a goal's next turn and for its automatic
