@@ -8,8 +8,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueHint};
 use clap_complete::ArgValueCompleter;
 
-use super::environment::{self, default_inventory};
-pub(super) use super::environment::{local_environment, variable};
+use super::environment::{self, default_inventory, local_environment, variable};
 use super::output::Format;
 use super::{Error, completions};
 use crate::fleet::{BatchSize, Limits};
