@@ -107,7 +107,7 @@ impl Remarks {
 
     pub fn append_line(&self, text: &str) {
         if !text.trim().is_empty() {
-            tracing::debug!(source = self.label(), text = one_line(text, 500), "received a notice");
+            tracing::debug!(source = self.label(), text = one_line(text, 500), "notice");
             self.hear(format!("{}\n", text.trim()).as_bytes());
         }
     }
@@ -116,11 +116,7 @@ impl Remarks {
         let mut buffer = [0; 512];
         while let Ok(count @ 1..) = stream.read(&mut buffer).await {
             let text = String::from_utf8_lossy(&buffer[..count]);
-            tracing::debug!(
-                source = self.label(),
-                text = one_line(&text, 512),
-                "received a notice"
-            );
+            tracing::debug!(source = self.label(), text = one_line(&text, 512), "notice");
             self.hear(&buffer[..count]);
         }
     }

@@ -197,10 +197,8 @@ impl<'a> NativeLogin<'a> {
                         );
                         return Err(ConnectFailure::needs_ssh(Code::ConnectFailed, reason));
                     }
-                    let host_reason = connection.end.host_reason().map(str::to_lowercase);
-                    let is_too_many = host_reason
-                        .as_ref()
-                        .is_some_and(|host_reason| host_reason.contains("too many"));
+                    let reason = connection.end.host_reason().map(str::to_lowercase);
+                    let is_too_many = reason.as_ref().is_some_and(|text| text.contains("too many"));
                     if is_too_many && self.failed_keys.len() > failed_before {
                         self.met_max_auth_tries = true;
                         if self.is_worth_reconnecting(server, &offered) {
@@ -208,15 +206,12 @@ impl<'a> NativeLogin<'a> {
                             return Ok(LoginStep::Reconnect);
                         }
                     }
-                    if host_reason.is_none()
-                        && started.elapsed() > LONG_WAIT
-                        && self.connections == 1
-                    {
+                    if reason.is_none() && started.elapsed() > LONG_WAIT && self.connections == 1 {
                         tracing::debug!("reconnecting after the host's LoginGraceTime");
                         *cost = penalties::REFUSED_CONNECTION;
                         return Ok(LoginStep::Reconnect);
                     }
-                    if host_reason.is_none() && offered.is_empty() {
+                    if reason.is_none() && offered.is_empty() {
                         *cost = penalties::REFUSED_CONNECTION;
                         return Err(self.closed_after_user_name(server, &why));
                     }
@@ -303,13 +298,9 @@ impl<'a> NativeLogin<'a> {
 
     /// Decides whether to reconnect after the host has hung up at MaxAuthTries.
     fn is_worth_reconnecting(&mut self, server: &KnownSshd, offered: &[MethodKind]) -> bool {
-        let is_typed = |method: &MethodKind| *method != MethodKind::PublicKey;
+        let mut typed_methods = offered.iter().filter(|method| **method != MethodKind::PublicKey);
         let can_type = self.credentials.questions.can_ask(self.options)
-            && self
-                .options
-                .methods()
-                .iter()
-                .any(|method| is_typed(method) && offered.contains(method));
+            && typed_methods.any(|method| self.options.methods().contains(method));
         if !server.has_penalties {
             return can_type || !self.untried.is_empty();
         }

@@ -126,7 +126,7 @@ impl HopConnector {
         hop
     }
 
-    /// Fails with [`ConnectFailure::UnknownKey`] if a key on the way is not on file.
+    /// Fails with [`ConnectFailure::UnknownKey`] if known_hosts lacks a key on the route.
     pub async fn scan(&self, options: &Arc<HopOptions>, timer: &ConnectTimer) -> ConnectResult<()> {
         let kind = AttemptKind::Scan(options.without_alias());
         let mut permit = self.gate.enter(kind, options, timer).await?;
@@ -153,6 +153,7 @@ impl HopConnector {
     }
 
     /// Checks before connecting whether `ssh` is needed, since sshd penalises a failed connection.
+    /// Hosts with the same listed key share an sshd, so they wait for the first one's handshake.
     async fn try_native_login(
         &self,
         options: &Arc<HopOptions>,
