@@ -3,7 +3,7 @@
 //! `docs/architecture.md` maps the modules. The library serves the `codex-fleet` binary and makes
 //! no promise of a stable API.
 
-// An unoptimised build copies a future at each level of `await`, until a worker's stack overflows.
+// An unoptimised build copies a future at each level of `await`, so a large one can overflow a stack.
 #![warn(clippy::large_futures)]
 
 pub mod atomic;

@@ -15,6 +15,7 @@ mod mcp;
 mod output;
 mod overlap;
 mod ssh;
+mod structure;
 mod turns;
 mod usage;
 mod web;

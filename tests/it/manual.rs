@@ -1,4 +1,4 @@
-//! The manual is true: its commands run, its references match the code, and its links lead somewhere.
+//! Checks the manual: its commands run, its references match the code, and its links have targets.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,14 +24,14 @@ fn root() -> &'static Path {
 
 fn pages() -> Vec<PathBuf> {
     let docs = root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    docs.filter(|path| path.extension().is_some_and(|it| it == "md"))
+    docs.filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .chain([root().join("README.md")])
         .collect()
 }
 
 /// The fleet of the examples: `gpu01` to `gpu03`, each with a project and a remote, and a laptop that
 /// has Codex and a clone.
-fn stage(toybox: Toybox) -> Fleet {
+fn example_fleet(toybox: Toybox) -> Fleet {
     let fleet = Fleet::start(3, toybox);
     let laptop = &fleet.controller;
     let mut aliases = String::new();
@@ -53,7 +53,7 @@ fn stage(toybox: Toybox) -> Fleet {
     }
     let inventory = blocks(&std::fs::read_to_string(root().join("README.md")).unwrap())
         .into_iter()
-        .find(|it| it.language == "toml");
+        .find(|block| block.language == "toml");
     for path in [".config/codex-fleet/fleet.toml", "repo/fleet.toml"] {
         laptop.write(path, &inventory.as_ref().unwrap().text);
     }
@@ -61,14 +61,14 @@ fn stage(toybox: Toybox) -> Fleet {
     fleet
 }
 
-struct Block {
+struct CodeBlock {
     language: String,
     text: String,
-    /// The file that the paragraph before it begins by naming.
+    /// Where the reader is told to save the block: the paragraph before it starts with this name.
     file: Option<String>,
 }
 
-fn blocks(page: &str) -> Vec<Block> {
+fn blocks(page: &str) -> Vec<CodeBlock> {
     let parts: Vec<_> = page.split("\n```").collect();
     let block = |pair: &[&str]| {
         let (language, text) = pair[1].split_once('\n').unwrap();
@@ -76,17 +76,17 @@ fn blocks(page: &str) -> Vec<Block> {
             .trim_end()
             .rsplit("\n\n")
             .next()
-            .and_then(|it| it.strip_prefix('`')?.split('`').next());
+            .and_then(|paragraph| paragraph.strip_prefix('`')?.split('`').next());
         let file = named
             .filter(|name| name.contains('.') && !name.contains([' ', '/']))
             .map(str::to_owned);
-        Block { language: language.to_owned(), text: format!("{text}\n"), file }
+        CodeBlock { language: language.to_owned(), text: format!("{text}\n"), file }
     };
     parts.chunks_exact(2).map(block).collect()
 }
 
-/// Runs each command of a page, in order, and gives each with how it went.
-fn follow(fleet: &Fleet, page: &str) -> Vec<(String, Run)> {
+/// Runs each command of a page, in order, and returns each command with its result.
+fn run_page(fleet: &Fleet, page: &str) -> Vec<(String, Run)> {
     let mut runs = Vec::new();
     for block in blocks(&std::fs::read_to_string(root().join(page)).unwrap()) {
         if let Some(file) = block.file.filter(|_| block.language != "sh") {
@@ -122,8 +122,8 @@ fn serve_briefly(command: &mut Command) -> Run {
 }
 
 fn check(page: &str, toybox: Toybox) -> Fleet {
-    let fleet = stage(toybox);
-    for (line, run) in follow(&fleet, page) {
+    let fleet = example_fleet(toybox);
+    for (line, run) in run_page(&fleet, page) {
         run.exits(
             line.split_once("# exits ").map_or(0, |(_, status)| status[..1].parse().unwrap()),
         );
@@ -132,7 +132,7 @@ fn check(page: &str, toybox: Toybox) -> Fleet {
 }
 
 /// The pages that have a test of their own.
-const APART: [&str; 3] = ["README.md", "changes.md", "commands.md"];
+const TESTED_SEPARATELY: [&str; 3] = ["README.md", "changes.md", "commands.md"];
 
 #[test]
 fn the_readme_works_on_bare_hosts() {
@@ -141,7 +141,7 @@ fn the_readme_works_on_bare_hosts() {
 }
 
 #[test]
-fn the_three_stories_end_in_real_changes() {
+fn the_guide_to_changes_makes_real_changes() {
     let fleet = check("docs/changes.md", Toybox::None);
     for host in fleet.hosts.iter() {
         assert_eq!(
@@ -164,17 +164,19 @@ fn the_three_stories_end_in_real_changes() {
 
 #[test]
 fn the_commands_of_every_other_page_work() {
-    for page in pages().iter().filter(|page| !APART.iter().any(|name| page.ends_with(name))) {
+    for page in
+        pages().iter().filter(|page| !TESTED_SEPARATELY.iter().any(|name| page.ends_with(name)))
+    {
         if std::fs::read_to_string(page).unwrap().contains("```sh") {
             check(page.to_str().unwrap(), Toybox::Builtin);
         }
     }
 }
 
-/// They stand alone, so many have nothing to act on; but none may be a slip of usage.
+/// Many examples fail because they have no job to act on, but none may fail as a usage error.
 #[test]
 fn the_examples_in_the_help_are_understood() {
-    for (line, run) in follow(&stage(Toybox::Builtin), "docs/commands.md") {
+    for (line, run) in run_page(&example_fleet(Toybox::Builtin), "docs/commands.md") {
         assert!(
             run.code.is_some_and(|code| code <= 4) && !run.stderr.contains("try '--help'"),
             "{line}\n{run:?}"
@@ -240,57 +242,6 @@ fn every_link_leads_somewhere() {
                 "{}: {link}",
                 page.display()
             );
-        }
-    }
-}
-
-#[test]
-fn imports_point_down_and_only_the_command_line_prints() {
-    const LAYERS: [&[&str]; 11] = [
-        &["text", "atomic", "clock"],
-        &["protocol"],
-        &["transport", "machine"],
-        &["session", "inventory"],
-        &["codex", "workspace"],
-        &["turn", "journal"],
-        &["ops", "toybox"],
-        &["fleet"],
-        &["mcp", "web"],
-        &["cli"],
-        &["lib", "main"],
-    ];
-    let layer = |module: &str| LAYERS.iter().position(|layer| layer.contains(&module));
-    let mut paths = vec![root().join("src")];
-    while let Some(path) = paths.pop() {
-        if path.is_dir() {
-            paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
-        } else if path.extension().is_some_and(|it| it == "rs") && !path.ends_with("tests.rs") {
-            let module = path
-                .strip_prefix(root().join("src"))
-                .unwrap()
-                .iter()
-                .next()
-                .unwrap()
-                .to_str()
-                .unwrap()
-                .trim_end_matches(".rs");
-            let source = std::fs::read_to_string(&path).unwrap();
-            let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
-            for used in code
-                .split("crate::")
-                .skip(1)
-                .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric()).next())
-            {
-                assert!(
-                    used == module || layer(used) < Some(layer(module).unwrap()),
-                    "{} uses {used}",
-                    path.display()
-                );
-            }
-            let is_silent = ["println!", "print!", "env::var", "process::exit"]
-                .iter()
-                .all(|it| !code.contains(it));
-            assert!(is_silent || layer(module) >= layer("cli"), "{} is not silent", path.display());
         }
     }
 }
