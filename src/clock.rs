@@ -14,7 +14,7 @@ const MAX_RUNNING_GAP: Duration = Duration::from_millis(600);
 
 /// The time limit passed before the work ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Elapsed;
+pub struct TimeLimitPassed;
 
 struct RunningClock {
     last_reading: Instant,
@@ -64,14 +64,14 @@ pub async fn sleep(duration: Duration) {
 pub fn timeout<T>(
     limit: Duration,
     work: impl Future<Output = T>,
-) -> impl Future<Output = Result<T, Elapsed>> {
+) -> impl Future<Output = Result<T, TimeLimitPassed>> {
     // An `async fn` would hold the work twice, and nested limits would then overflow the stack.
     let work = Box::pin(work);
     async move {
         tokio::select! {
             biased;
             output = work => Ok(output),
-            () = sleep(limit) => Err(Elapsed),
+            () = sleep(limit) => Err(TimeLimitPassed),
         }
     }
 }
@@ -95,6 +95,6 @@ mod tests {
         assert_eq!(timeout(Duration::ZERO, async { 7 }).await, Ok(7));
         assert_eq!(timeout(Duration::MAX, tokio::task::yield_now()).await, Ok(()));
         let endless = std::future::pending::<()>();
-        assert_eq!(timeout(Duration::from_millis(1), endless).await, Err(Elapsed));
+        assert_eq!(timeout(Duration::from_millis(1), endless).await, Err(TimeLimitPassed));
     }
 }

@@ -30,7 +30,7 @@ pub fn hostname() -> &'static str {
 
 impl MachineIdentity {
     /// The identity of this machine, for state that is stored in `folder`. The folder need not exist yet.
-    pub fn here(folder: &Path) -> Self {
+    pub fn current(folder: &Path) -> Self {
         static ID: LazyLock<Option<String>> = LazyLock::new(|| {
             let id = std::fs::read_to_string("/etc/machine-id").ok()?;
             // An image that has never booted has an empty file, or the word `uninitialized`.

@@ -6,14 +6,14 @@ use std::ffi::{OsStr, OsString};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 
-use super::{Cli, Global};
+use super::{CommandLine, GlobalOptions};
 
-pub(super) fn parse() -> Cli {
-    let mut command = Cli::command();
+pub(super) fn parse() -> CommandLine {
+    let mut command = CommandLine::command();
     let args = move_subcommands_first(&command, std::env::args_os().collect());
     let matches = command.try_get_matches_from_mut(args).unwrap_or_else(|error| error.exit());
     match empty_option(&command, &matches) {
-        None => Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+        None => CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
         Some(name) => {
             let message = format!("--{name} is empty; is a variable unset?");
             command.error(ErrorKind::InvalidValue, message).exit()
@@ -25,7 +25,7 @@ pub(super) fn parse() -> Cli {
 /// With all options after the names, clap combines repeated options or refuses them.
 fn move_subcommands_first(mut command: &Command, mut args: Vec<OsString>) -> Vec<OsString> {
     let options = Command::new("").no_binary_name(true).allow_external_subcommands(true);
-    let mut options = Global::augment_args(options);
+    let mut options = GlobalOptions::augment_args(options);
     let mut options_start = 1;
     while command.has_subcommands()
         && let Ok(matches) = options.try_get_matches_from_mut(args.iter().skip(options_start))

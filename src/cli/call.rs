@@ -8,10 +8,10 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::input::{self, Options, Params};
-use super::output::{Show, Shown};
-use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, TURN_TIMEOUT, Visit};
+use super::input::{self, ParamsArgs, TurnOptionArgs};
+use super::output::{EntryText, ResultPresentation};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::{CALL_TIMEOUT, TURN_TIMEOUT, WorkContext};
 use crate::protocol::{Outcome, ToyboxMethod, TurnOptions};
 
 /// Call a method of Codex's app-server on each host
@@ -41,7 +41,7 @@ struct CallArgs {
     /// The method's name
     method: Option<String>,
     #[command(flatten)]
-    params: Params,
+    params: ParamsArgs,
 }
 
 #[derive(Subcommand)]
@@ -56,9 +56,9 @@ enum WorkspaceCommand {
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml workspace methods")]
     Methods,
     #[command(hide = true)]
-    Delegate(Box<super::delegate::Args>),
+    Delegate(Box<super::delegate::DelegateArgs>),
     #[command(hide = true, alias = "defer")]
-    Deferred(Box<super::deferred::Args>),
+    Deferred(Box<super::deferred::DeferredArgs>),
     #[command(hide = true)]
     Call(CallArgs),
     #[command(hide = true)]
@@ -86,7 +86,7 @@ pub enum FunctionsCommand {
         /// The function's name
         name: String,
         #[command(flatten)]
-        params: Params,
+        params: ParamsArgs,
     },
 }
 
@@ -112,7 +112,7 @@ pub enum AutomationCommand {
         #[arg(long, value_parser = ["workspace", "app"])]
         via: Option<String>,
         #[command(flatten)]
-        options: Options,
+        options: TurnOptionArgs,
     },
 }
 
@@ -140,14 +140,14 @@ enum CallTarget {
 }
 
 impl AppArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let call = self.command.map_or(self.call, |AppCommand::Call(call)| call);
         call.make(context, CallTarget::Codex).await
     }
 }
 
 impl WorkspaceArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self.command {
             None => self.call.make(context, CallTarget::Toybox).await,
             Some(WorkspaceCommand::Call(call)) => call.make(context, CallTarget::Toybox).await,
@@ -160,15 +160,20 @@ impl WorkspaceArgs {
 }
 
 impl CallArgs {
-    async fn make(self, context: &Context, target: CallTarget) -> Result<Exit, Error> {
-        let method =
-            self.method.ok_or_else(|| Error::usage("no method").hint("--help has an example"))?;
+    async fn make(
+        self,
+        context: &CommandContext,
+        target: CallTarget,
+    ) -> Result<CommandExit, CommandError> {
+        let method = self
+            .method
+            .ok_or_else(|| CommandError::usage("no method").hint("--help has an example"))?;
         call(context, target, &method, self.params.read(context)?).await
     }
 }
 
 impl FunctionsCommand {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let (method, params) = match self {
             Self::List => (ToyboxMethod::FunctionsList, json!({})),
             Self::Describe { name } => (ToyboxMethod::FunctionsDescribe, json!({"name": name})),
@@ -182,7 +187,7 @@ impl FunctionsCommand {
 }
 
 impl AutomationCommand {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let Self::Run { name, event, prompt, via, options } = self else {
             return call(context, CallTarget::Toybox, ToyboxMethod::AutomationList, json!({}))
                 .await;
@@ -199,47 +204,47 @@ impl AutomationCommand {
             via,
             timeout_ms: timeout_ms.min(NODE_TIMER_LIMIT_MS),
         };
-        let run = |work_context: Visit| {
+        let run = |work_context: WorkContext| {
             let mut params = params.clone();
             params.options = params.options.or(&work_context.host.turn);
             async move {
-                let session = work_context.site.session().await?;
+                let session = work_context.connection.shared_session().await?;
                 Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::AutomationRun, params).await?))
             }
         };
-        context.run_on_each_host(&action, TURN_TIMEOUT, Show::replies(), run).await
+        context.run_on_each_host(&action, TURN_TIMEOUT, ResultPresentation::replies(), run).await
     }
 }
 
 async fn call(
-    context: &Context,
+    context: &CommandContext,
     target: CallTarget,
     method: impl AsRef<str>,
     params: Value,
-) -> Result<Exit, Error> {
+) -> Result<CommandExit, CommandError> {
     let action = format!("call {}", method.as_ref());
     let call = Arc::new((method.as_ref().to_owned(), params));
-    let send = |work_context: Visit| {
+    let send = |work_context: WorkContext| {
         let call = call.clone();
         async move {
             let (method, params) = &*call;
-            let session = work_context.site.session().await?;
+            let session = work_context.connection.shared_session().await?;
             Ok(Outcome::ok(match target {
-                CallTarget::Codex => session.app(method, params.clone()).await?,
+                CallTarget::Codex => session.call_app(method, params.clone()).await?,
                 CallTarget::Toybox => session.call(method, params).await?,
             }))
         }
     };
-    context.run_on_each_host(&action, CALL_TIMEOUT, Show::replies(), send).await
+    context.run_on_each_host(&action, CALL_TIMEOUT, ResultPresentation::replies(), send).await
 }
 
-async fn list_methods(context: &Context) -> Result<Exit, Error> {
-    let presentation = Show::each_result(|reply: &Value| {
+async fn list_methods(context: &CommandContext) -> Result<CommandExit, CommandError> {
+    let presentation = ResultPresentation::each_result(|reply: &Value| {
         let methods = reply["capabilities"]["toyboxMethods"].as_array().into_iter().flatten();
-        Shown::body(methods.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
+        EntryText::stdout(methods.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))
     });
-    let list = async |work_context: Visit| {
-        let session = work_context.site.session().await?;
+    let list = async |work_context: WorkContext| {
+        let session = work_context.connection.shared_session().await?;
         Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::ToyboxInitialize, json!({})).await?))
     };
     context.run_on_each_host("list the toybox's methods", CALL_TIMEOUT, presentation, list).await

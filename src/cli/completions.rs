@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use clap_complete::CompletionCandidate;
 use clap_complete::env::Shells;
 
-use super::{Error, Exit, environment, output};
+use super::{CommandError, CommandExit, environment, output};
 use crate::inventory::Inventory;
 
 /// The shell sets this variable when it runs us to get completions.
@@ -25,15 +25,15 @@ pub struct CompletionsArgs {
 }
 
 impl CompletionsArgs {
-    pub fn run(self) -> Result<Exit, Error> {
+    pub fn run(self) -> Result<CommandExit, CommandError> {
         let shells = Shells::builtins();
         let mut script = Vec::new();
         let shell = shells.completer(&self.shell).expect("clap has checked the name");
         shell
             .write_registration(VARIABLE, "codex-fleet", "codex-fleet", "codex-fleet", &mut script)
             .expect("a Vec takes any bytes");
-        output::out(script);
-        Ok(Exit::Ok)
+        output::write_stdout(script);
+        Ok(CommandExit::Ok)
     }
 }
 

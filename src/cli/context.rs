@@ -9,30 +9,30 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::global::Global;
-use super::output::{self, EventPrinter, Screen, Show, Shown};
+use super::global::GlobalOptions;
+use super::output::{self, EntryText, EventPrinter, ResultPresentation, TerminalScreen};
 use super::signals::{self, ShutdownSignal};
-use super::{Error, Exit, environment};
-use crate::fleet::job::Jobs;
-use crate::fleet::{Entry, Fleet, HostResult, Report, Subject, Visit};
-use crate::inventory::{Host, Selection};
+use super::{CommandError, CommandExit, environment};
+use crate::fleet::job::JobManager;
+use crate::fleet::{Fleet, FleetReport, HostResult, ReportEntry, ReportSubject, WorkContext};
+use crate::inventory::{Host, HostSelection};
 use crate::journal::Journal;
 use crate::protocol::{Fault, HintContext, Outcome, Status};
-use crate::session::Dialer;
+use crate::session::ConnectOptions;
 use crate::transport::ssh;
 
-pub struct Context {
-    pub global: Global,
-    pub screen: Arc<Screen>,
+pub struct CommandContext {
+    pub global: GlobalOptions,
+    pub screen: Arc<TerminalScreen>,
     pub home: PathBuf,
     /// Canceled by a signal. Ctrl-C is caught only after the first call of [`Self::fleet`].
     pub interrupt: CancellationToken,
     pub shutdown: ShutdownSignal,
     process_setup: Once,
     local_only_notice: Once,
-    ssh: OnceLock<ssh::Client>,
+    ssh: OnceLock<ssh::SshClient>,
     /// Set by a command on a job, so that hints name that job and its hosts.
-    pub job_aim: OnceLock<HintContext>,
+    pub job_hint_context: OnceLock<HintContext>,
 }
 
 /// The result of `--dry-run` for one host or task.
@@ -44,11 +44,11 @@ struct PlannedWork {
 
 impl HostResult for PlannedWork {}
 
-impl Context {
-    pub fn new(global: Global, is_server: bool) -> Self {
+impl CommandContext {
+    pub fn new(global: GlobalOptions, is_server: bool) -> Self {
         Self {
             // Progress is redrawn in place, which would erase log lines.
-            screen: Arc::new(Screen::new(global.verbose == 0, is_server)),
+            screen: Arc::new(TerminalScreen::new(global.verbose == 0, is_server)),
             global,
             home: std::env::home_dir().unwrap_or_else(|| "/".into()),
             interrupt: CancellationToken::new(),
@@ -56,26 +56,26 @@ impl Context {
             process_setup: Once::new(),
             local_only_notice: Once::new(),
             ssh: OnceLock::new(),
-            job_aim: OnceLock::new(),
+            job_hint_context: OnceLock::new(),
         }
     }
 
-    pub fn aim(&self) -> HintContext {
+    pub fn hint_context(&self) -> HintContext {
         let chosen = || HintContext { hosts: self.global.host_args(), job: None };
-        self.job_aim.get().cloned().unwrap_or_else(chosen)
+        self.job_hint_context.get().cloned().unwrap_or_else(chosen)
     }
 
-    pub fn selection(&self) -> Result<Selection, Error> {
+    pub fn selection(&self) -> Result<HostSelection, CommandError> {
         self.global.selection(&self.home)
     }
 
     /// The selected hosts. If an inventory exists and no host was chosen, this tells the user that
     /// the command acts on this machine.
-    pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+    pub fn hosts(&self) -> Result<Vec<Host>, CommandError> {
         if let Some(inventory) = self.global.unused_inventory(&self.home) {
             self.local_only_notice.call_once(|| {
                 let inventory = inventory.display();
-                output::err(format_args!(
+                output::write_stderr(format_args!(
                     "Acting on this machine only; -H all chooses the hosts in {inventory}."
                 ));
             });
@@ -84,27 +84,27 @@ impl Context {
     }
 
     /// As [`Self::hosts`], for a command that may find its hosts in the journal instead.
-    pub fn hosts_without_notice(&self) -> Result<Vec<Host>, Error> {
+    pub fn hosts_without_notice(&self) -> Result<Vec<Host>, CommandError> {
         let selection = self.selection()?;
-        tracing::debug!(inventory = ?selection.file(), pattern = selection.pattern, "choosing hosts");
-        Ok(selection.hosts()?.into_iter().map(Host::anchored).collect())
+        tracing::debug!(inventory = ?selection.inventory_path(), pattern = selection.pattern, "choosing hosts");
+        Ok(selection.hosts()?.into_iter().map(Host::with_absolute_cwd).collect())
     }
 
     /// Refuses a forgotten `-H`, for a command that could do harm on this machine.
-    pub fn require_chosen_hosts(&self) -> Result<(), Error> {
+    pub fn require_chosen_hosts(&self) -> Result<(), CommandError> {
         let Some(inventory) = self.global.unused_inventory(&self.home) else { return Ok(()) };
-        Err(Error::usage("no host is chosen").hint(format!(
+        Err(CommandError::usage("no host is chosen").hint(format!(
             "-H all chooses the hosts in {}, and -H local chooses this machine",
             inventory.display()
         )))
     }
 
     /// The absolute path of the inventory in use, which the journal stores with a job.
-    pub fn inventory_path(&self) -> Result<Option<PathBuf>, Error> {
-        Ok(self.selection()?.file().and_then(|path| std::path::absolute(path).ok()))
+    pub fn inventory_path(&self) -> Result<Option<PathBuf>, CommandError> {
+        Ok(self.selection()?.inventory_path().and_then(|path| std::path::absolute(path).ok()))
     }
 
-    pub fn own_program(&self) -> Result<PathBuf, Error> {
+    pub fn own_program(&self) -> Result<PathBuf, CommandError> {
         std::env::current_exe()
             .map_err(|error| Fault::storage("this program".as_ref(), error).into())
     }
@@ -115,7 +115,7 @@ impl Context {
             signals::cancel_on_interrupt(self.interrupt.clone(), self.screen.clone());
             raise_file_limit();
         });
-        let dialer = Dialer {
+        let dialer = ConnectOptions {
             ssh: self.ssh().clone(),
             connect_timeout: self.global.connect_timeout(),
             own_program: self.own_program().ok(),
@@ -128,38 +128,39 @@ impl Context {
         }
     }
 
-    pub fn ssh(&self) -> &ssh::Client {
+    pub fn ssh(&self) -> &ssh::SshClient {
         self.ssh.get_or_init(|| {
             let env = std::env::vars_os()
                 .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-            let terminal = || self.screen.clone() as Arc<dyn ssh::Prompter>;
+            let terminal = || self.screen.clone() as Arc<dyn ssh::QuestionAsker>;
             let screen = self.screen.clone();
-            ssh::Client::new(ssh::Settings {
+            ssh::SshClient::new(ssh::SshClientSettings {
                 env: env.collect(),
                 prompter: self.screen.can_ask().then(terminal),
-                notices: Some(Arc::new(move |lines| screen.tell(lines))),
+                notices: Some(Arc::new(move |lines| screen.print_notice(lines))),
                 state_folder: Some(environment::state_folder(&self.home).join("ssh")),
             })
         })
     }
 
-    pub fn jobs(&self, fleet: Fleet) -> Result<Jobs, Error> {
+    pub fn jobs(&self, fleet: Fleet) -> Result<JobManager, CommandError> {
         let journal = Journal::open(&environment::state_folder(&self.home))?;
-        Ok(Jobs { fleet, journal, home: self.home.clone() })
+        Ok(JobManager { fleet, journal, home: self.home.clone() })
     }
 
     /// Runs `work` on a fleet, prints its events as they come, and then prints its report.
-    pub async fn show<T: HostResult>(
+    pub async fn run_and_print<T: HostResult>(
         &self,
-        presentation: Show<T>,
-        work: impl AsyncFnOnce(Fleet) -> Result<Report<T>, Error>,
-    ) -> Result<Exit, Error> {
+        presentation: ResultPresentation<T>,
+        work: impl AsyncFnOnce(Fleet) -> Result<FleetReport<T>, CommandError>,
+    ) -> Result<CommandExit, CommandError> {
         self.shutdown.listen(&self.interrupt, &self.screen);
         let (sender, events) = mpsc::channel(64);
         let format = self.global.format();
         let streaming = !presentation.needs_results(format);
         let fleet = Fleet { events: Some(sender), streaming, ..self.fleet() };
-        let printer = EventPrinter::new(presentation, self.aim(), format, self.screen.clone());
+        let printer =
+            EventPrinter::new(presentation, self.hint_context(), format, self.screen.clone());
         let work_ended = CancellationToken::new();
         let printing = printer.print_events(events, work_ended.clone(), fleet.cancel.clone());
         // A write can block, so printing has its own thread and cannot delay the work or Ctrl-C.
@@ -177,53 +178,54 @@ impl Context {
         &self,
         action: &str,
         default_timeout: Option<Duration>,
-        presentation: Show<T>,
-        operation: impl Fn(Visit) -> F,
-    ) -> Result<Exit, Error>
+        presentation: ResultPresentation<T>,
+        operation: impl Fn(WorkContext) -> F,
+    ) -> Result<CommandExit, CommandError>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        self.survey(action, presentation, async |fleet, hosts| {
-            Ok(fleet.each(hosts, default_timeout, operation).await)
+        self.run_on_hosts(action, presentation, async |fleet, hosts| {
+            Ok(fleet.each_host(hosts, default_timeout, operation).await)
         })
         .await
     }
 
     /// As [`Self::run_on_each_host`], for work that takes all the selected hosts together.
-    pub async fn survey<T: HostResult>(
+    pub async fn run_on_hosts<T: HostResult>(
         &self,
         action: &str,
-        presentation: Show<T>,
-        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<Report<T>, Error>,
-    ) -> Result<Exit, Error> {
+        presentation: ResultPresentation<T>,
+        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<FleetReport<T>, CommandError>,
+    ) -> Result<CommandExit, CommandError> {
         let hosts = self.hosts()?;
         if self.global.dry_run {
-            let subjects = hosts.into_iter().map(|host| Subject { host: host.name, task: None });
+            let subjects =
+                hosts.into_iter().map(|host| ReportSubject { host: host.name, task: None });
             return self.dry_run(subjects.map(|subject| (subject, action.to_owned()))).await;
         }
-        self.show(presentation, async |fleet| work(fleet, &hosts).await).await
+        self.run_and_print(presentation, async |fleet| work(fleet, &hosts).await).await
     }
 
     /// Prints the action that would be taken for each subject, and in which batch.
     pub async fn dry_run(
         &self,
-        plan: impl ExactSizeIterator<Item = (Subject, String)>,
-    ) -> Result<Exit, Error> {
+        plan: impl ExactSizeIterator<Item = (ReportSubject, String)>,
+    ) -> Result<CommandExit, CommandError> {
         let sizes = self.global.limits().batches(plan.len());
         let batches = (1..).zip(&sizes).flat_map(|(batch, size)| std::iter::repeat_n(batch, *size));
         let entries = plan.zip(batches).map(|((subject, would), batch)| {
             let outcome = Outcome::from(Status::Skipped).with_result(PlannedWork { would, batch });
-            Arc::new(Entry { subject, outcome, duration_ms: None })
+            Arc::new(ReportEntry { subject, outcome, duration_ms: None })
         });
-        let report = Report { job: None, entries: entries.collect() };
+        let report = FleetReport { job: None, entries: entries.collect() };
         let is_rollout = sizes.len() > 1;
         let presentation =
-            Show::each_result(move |PlannedWork { would, batch }| match is_rollout {
-                true => Shown::body(format!("in batch {batch}, would {would}")),
-                false => Shown::body(format!("would {would}")),
+            ResultPresentation::each_result(move |PlannedWork { would, batch }| match is_rollout {
+                true => EntryText::stdout(format!("in batch {batch}, would {would}")),
+                false => EntryText::stdout(format!("would {would}")),
             });
-        let presentation = presentation.listing().unsummed();
-        self.show(presentation, async |fleet| Ok(fleet.replay(report).await)).await
+        let presentation = presentation.listing().without_summary();
+        self.run_and_print(presentation, async |fleet| Ok(fleet.replay(report).await)).await
     }
 }
 

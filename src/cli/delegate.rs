@@ -1,14 +1,14 @@
 //! The `delegate` commands. `start` and `send` run as jobs; `list` and `read` ask the hosts.
 
-use super::input::{Options, Prompt};
-use super::job::{self, words};
-use super::output::table::{self, Cell};
-use super::output::{self, Format, Show, Shown};
-use super::{Context, Error, Exit, environment, turn};
-use crate::fleet::job::{FoundDelegation, Jobs, Order, Sought, Until};
-use crate::fleet::{Entry, Report, Subject};
+use super::input::{PromptArgs, TurnOptionArgs};
+use super::job::{self, turn_text};
+use super::output::table::{self, TableCell};
+use super::output::{self, EntryText, OutputFormat, ResultPresentation};
+use super::{CommandContext, CommandError, CommandExit, environment, turn};
+use crate::fleet::job::{DelegationLookup, FollowUntil, FoundDelegation, JobManager, JobSpec};
+use crate::fleet::{FleetReport, ReportEntry, ReportSubject};
 use crate::inventory::HostName;
-use crate::protocol::delegation::{self, Listing, ReturnMode, State};
+use crate::protocol::delegation::{self, DelegationListing, DelegationStatus, ReturnMode};
 use crate::protocol::{Status, TurnSpec};
 use crate::text::one_line;
 
@@ -20,7 +20,7 @@ use crate::text::one_line;
   codex-fleet -i fleet.toml delegate start --target-cwd @/repos/api --prompt \"Review the open branch\"
   codex-fleet delegate read last"
 )]
-pub struct Args {
+pub struct DelegateArgs {
     #[command(subcommand)]
     command: Option<DelegateCommand>,
 }
@@ -90,7 +90,7 @@ struct DelegateSendArgs {
 #[derive(clap::Args)]
 struct DelegatedTurnArgs {
     #[command(flatten)]
-    prompt: Prompt,
+    prompt: PromptArgs,
     /// Wait for the results; required on hosts with codex-toys
     #[arg(long)]
     wait: bool,
@@ -98,11 +98,11 @@ struct DelegatedTurnArgs {
     #[arg(long, value_name = "ID")]
     request_id: Option<String>,
     #[command(flatten)]
-    options: Options,
+    options: TurnOptionArgs,
 }
 
-impl Args {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl DelegateArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self.command.unwrap_or(DelegateCommand::List(DelegateListArgs::default())) {
             DelegateCommand::Start(args) => args.run(context).await,
             DelegateCommand::List(args) => args.run(context).await,
@@ -113,19 +113,22 @@ impl Args {
 }
 
 impl DelegatedTurnArgs {
-    fn order(self, context: &Context) -> Result<(Order, Until), Error> {
+    fn order(self, context: &CommandContext) -> Result<(JobSpec, FollowUntil), CommandError> {
         let prompt = self.prompt.read(context)?;
         let until = job::until(context, self.wait)?;
         let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
-        Ok((Order { request_id: self.request_id, ..turn::order(context, spec, until)? }, until))
+        Ok((
+            JobSpec { request_id: self.request_id, ..turn::job_spec_for(context, spec, until)? },
+            until,
+        ))
     }
 }
 
 impl DelegateStartArgs {
-    async fn run(self, context: &Context) -> Result<Exit, Error> {
+    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let allowed = environment::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
         let (order, until) = self.turn.order(context)?;
-        let order = order.delegated(delegation::Start {
+        let order = order.delegated(delegation::DelegationStart {
             cwd: self.target_cwd,
             allow_absolute_cwd: self.allow_absolute_cwd
                 || allowed.is_some_and(|value| delegation::is_yes(&value)),
@@ -139,7 +142,7 @@ impl DelegateStartArgs {
 }
 
 impl DelegateListArgs {
-    async fn run(self, context: &Context) -> Result<Exit, Error> {
+    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let hosts = context.hosts()?;
         if context.global.dry_run {
             let plan =
@@ -149,23 +152,25 @@ impl DelegateListArgs {
         let group = self.group_id.as_deref();
         let list =
             async |fleet: crate::fleet::Fleet| Ok(fleet.list_delegations(&hosts, group).await);
-        context.show(Show::table(listing_table).advice(say_if_empty), list).await
+        context
+            .run_and_print(ResultPresentation::table(listing_table).advice(say_if_empty), list)
+            .await
     }
 }
 
 impl DelegateReadArgs {
-    async fn run(self, context: &Context) -> Result<Exit, Error> {
+    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let (jobs, selection) = select_hosts(context, &self.id).await?;
         if context.global.dry_run {
             return dry_run(context, &selection, format!("read the delegation {}", self.id)).await;
         }
-        let read = async |fleet| Ok(Jobs { fleet, ..jobs }.read_delegation(selection).await);
-        context.show(Show::each(describe_reading), read).await
+        let read = async |fleet| Ok(JobManager { fleet, ..jobs }.read_delegation(selection).await);
+        context.run_and_print(ResultPresentation::each(describe_reading), read).await
     }
 }
 
 impl DelegateSendArgs {
-    async fn run(self, context: &Context) -> Result<Exit, Error> {
+    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let (order, until) = self.turn.order(context)?;
         let (jobs, selection) = select_hosts(context, &self.id).await?;
         if context.global.dry_run {
@@ -175,49 +180,60 @@ impl DelegateSendArgs {
         }
         let mut without = Vec::new();
         let send = async |fleet| {
-            let sent = Jobs { fleet, ..jobs }.send_to_delegation(selection, order, until).await?;
+            let sent =
+                JobManager { fleet, ..jobs }.send_to_delegation(selection, order, until).await?;
             without.extend(sent.without.iter().map(subject));
             Ok(sent.report)
         };
-        let exit = context.show(words::started(context, until, false), send).await?;
-        if !without.is_empty() && context.global.format() == Format::Text {
-            output::err(format_args!("No such delegation on {}.", output::names(&without)));
+        let exit = context.run_and_print(turn_text::started(context, until, false), send).await?;
+        if !without.is_empty() && context.global.format() == OutputFormat::Text {
+            output::write_stderr(format_args!(
+                "No such delegation on {}.",
+                output::subject_names(&without)
+            ));
         }
         Ok(exit)
     }
 }
 
-fn say_if_empty(report: &Report<Listing>) -> Vec<String> {
-    let is_empty = |listing: &Listing| listing.delegations.is_empty();
+fn say_if_empty(report: &FleetReport<DelegationListing>) -> Vec<String> {
+    let is_empty = |listing: &DelegationListing| listing.delegations.is_empty();
     let has_none = report.entries.iter().all(|entry| entry.result().is_some_and(is_empty));
     Vec::from_iter(has_none.then(|| "No delegations.".to_owned()))
 }
 
-async fn select_hosts(context: &Context, id: &str) -> Result<(Jobs, Sought), Error> {
+async fn select_hosts(
+    context: &CommandContext,
+    id: &str,
+) -> Result<(JobManager, DelegationLookup), CommandError> {
     let jobs = context.jobs(context.fleet())?;
     let hosts = context.hosts_without_notice()?;
-    let selection = jobs.seek_delegation(id, hosts, context.global.names_hosts()).await?;
+    let selection = jobs.look_up_delegation(id, hosts, context.global.chooses_hosts()).await?;
     Ok((jobs, selection))
 }
 
-async fn dry_run(context: &Context, selection: &Sought, what: String) -> Result<Exit, Error> {
+async fn dry_run(
+    context: &CommandContext,
+    selection: &DelegationLookup,
+    what: String,
+) -> Result<CommandExit, CommandError> {
     context.dry_run(selection.hosts.iter().map(|host| (subject(&host.name), what.clone()))).await
 }
 
-fn subject(host: &HostName) -> Subject {
-    Subject { host: host.clone(), task: None }
+fn subject(host: &HostName) -> ReportSubject {
+    ReportSubject { host: host.clone(), task: None }
 }
 
 /// One row for each delegation, oldest first. Hosts whose rows would be equal share one.
-fn listing_table(report: &Report<Listing>) -> String {
+fn listing_table(report: &FleetReport<DelegationListing>) -> String {
     let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
     for entry in &report.entries {
         for record in entry.result().cloned().unwrap_or_default().delegations {
             let asked = record.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
             let folder = record.workspace_key.as_deref().or(asked).or(record.cwd.as_deref());
             let cells = vec![
-                Cell::from(record.metadata.ours.sender.map_or(record.id, |sender| sender.job)),
-                Cell::painted(color_status(record.status), &record.status.to_string()),
+                TableCell::from(record.metadata.ours.sender.map_or(record.id, |sender| sender.job)),
+                TableCell::painted(color_status(record.status), &record.status.to_string()),
                 folder.unwrap_or_default().into(),
                 record.group_id.unwrap_or_default().into(),
                 record.title.into(),
@@ -230,25 +246,25 @@ fn listing_table(report: &Report<Listing>) -> String {
     }
     rows.sort_by(|_, (left, _), _, (right, _)| left.cmp(right));
     let rows = rows.into_iter().map(|(mut cells, (_, hosts))| {
-        cells.insert(1, output::names(hosts).into());
+        cells.insert(1, output::subject_names(hosts).into());
         cells
     });
     table::render(&["id", "host", "status", "folder", "group", "title"], rows)
 }
 
-fn color_status(state: State) -> Status {
+fn color_status(state: DelegationStatus) -> Status {
     match state {
-        State::Active => Status::Running,
-        State::Idle => Status::Queued,
-        State::Failed => Status::Failed,
-        State::Complete | State::Reported => Status::Ok,
+        DelegationStatus::Active => Status::Running,
+        DelegationStatus::Idle => Status::Queued,
+        DelegationStatus::Failed => Status::Failed,
+        DelegationStatus::Complete | DelegationStatus::Reported => Status::Ok,
     }
 }
 
-fn describe_reading(entry: &Entry<FoundDelegation>) -> Shown {
+fn describe_reading(entry: &ReportEntry<FoundDelegation>) -> EntryText {
     let Some(FoundDelegation::Here(reading)) = entry.result() else {
         let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
-        return Shown { body: String::new(), note: note.to_owned() };
+        return EntryText { stdout: String::new(), stderr: note.to_owned() };
     };
     let record = reading.delegation.clone();
     let body = record.answer().unwrap_or_default();
@@ -257,5 +273,5 @@ fn describe_reading(entry: &Entry<FoundDelegation>) -> Shown {
     let why = why.or(record.last_status.filter(|status| status == "interrupted"));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     notes.push(format!("{}{why}", record.status));
-    Shown { body, note: notes.join("\n") }
+    EntryText { stdout: body, stderr: notes.join("\n") }
 }

@@ -3,28 +3,28 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Error;
-use crate::inventory::Settings;
+use super::CommandError;
+use crate::inventory::HostSettings;
 
 /// The settings that codex-toys' variables give to SSH hosts.
-pub fn remote_settings() -> Result<Settings, Error> {
-    Ok(Settings {
+pub fn remote_settings() -> Result<HostSettings, CommandError> {
+    Ok(HostSettings {
         cwd: variable("CODEX_TOYS_REMOTE_CWD"),
         path_prepend: variable("CODEX_TOYS_REMOTE_PATH_PREPEND")
             .map(|list| list.split(':').map(str::to_owned).collect()),
         toybox_command: variable("CODEX_TOYS_TOYBOX_COMMAND"),
         codex_command: variable("CODEX_TOYS_REMOTE_CODEX_COMMAND"),
         codex_args: list_variable("CODEX_TOYS_REMOTE_CODEX_ARGS")?,
-        ..Settings::default()
+        ..HostSettings::default()
     })
 }
 
 /// The settings that codex-toys' variables give to this machine.
-pub fn local_environment() -> Result<Settings, Error> {
-    Ok(Settings {
+pub fn local_settings() -> Result<HostSettings, CommandError> {
+    Ok(HostSettings {
         codex_command: variable("CODEX_TOYS_CODEX_COMMAND"),
         codex_args: list_variable("CODEX_TOYS_CODEX_ARGS")?,
-        ..Settings::default()
+        ..HostSettings::default()
     })
 }
 
@@ -46,7 +46,9 @@ fn xdg_folder(name: &str, home: &Path, default: &str) -> PathBuf {
     base.unwrap_or_else(|| home.join(default)).join("codex-fleet")
 }
 
-fn list_variable(name: &str) -> Result<Option<Vec<String>>, Error> {
+fn list_variable(name: &str) -> Result<Option<Vec<String>>, CommandError> {
     let list = variable(name).map(|text| serde_json::from_str(&text)).transpose();
-    list.map_err(|error| Error::usage(format!("{name} is not a JSON array of strings: {error}")))
+    list.map_err(|error| {
+        CommandError::usage(format!("{name} is not a JSON array of strings: {error}"))
+    })
 }

@@ -2,17 +2,17 @@
 
 use serde_json::json;
 
-use super::Exit;
-use super::output::{self, Format};
+use super::CommandExit;
+use super::output::{self, OutputFormat};
 use crate::inventory;
-use crate::protocol::{Code, Fault, Hint, HintContext};
+use crate::protocol::{Fault, FaultCode, Hint, HintContext};
 
 #[derive(Debug)]
-pub struct Error(Fault);
+pub struct CommandError(Fault);
 
-impl Error {
+impl CommandError {
     pub fn usage(message: impl Into<String>) -> Self {
-        Self(Fault::new(Code::BadRequest, message))
+        Self(Fault::new(FaultCode::BadRequest, message))
     }
 
     #[must_use]
@@ -21,32 +21,35 @@ impl Error {
     }
 
     /// Prints the error on stderr, and on stdout too if the format is JSON.
-    pub(super) fn report(self, format: Format, hint_context: &HintContext) -> Exit {
-        output::complain(&self.0, hint_context);
+    pub(super) fn report(self, format: OutputFormat, hint_context: &HintContext) -> CommandExit {
+        output::print_error(&self.0, hint_context);
         match format {
-            Format::Text => {}
-            Format::Json => output::json(&json!({"ok": false, "error": self.0, "results": []})),
-            Format::Jsonl => {
-                output::json_line(&json!({"type": "end", "ok": false, "error": self.0}))
+            OutputFormat::Text => {}
+            OutputFormat::Json => {
+                output::print_json(&json!({"ok": false, "error": self.0, "results": []}))
+            }
+            OutputFormat::Jsonl => {
+                output::print_json_line(&json!({"type": "end", "ok": false, "error": self.0}))
             }
         }
         match self.0.code {
-            Code::BadRequest | Code::NotFound | Code::TooLarge | Code::RequestConflict => {
-                Exit::Usage
-            }
-            _ => Exit::Failed,
+            FaultCode::BadRequest
+            | FaultCode::NotFound
+            | FaultCode::TooLarge
+            | FaultCode::RequestConflict => CommandExit::Usage,
+            _ => CommandExit::Failed,
         }
     }
 }
 
-impl From<Fault> for Error {
+impl From<Fault> for CommandError {
     fn from(fault: Fault) -> Self {
         Self(fault)
     }
 }
 
-impl From<inventory::Error> for Error {
-    fn from(error: inventory::Error) -> Self {
+impl From<inventory::InventoryError> for CommandError {
+    fn from(error: inventory::InventoryError) -> Self {
         Self(error.into())
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::job::{self, Choice, StatusFilter};
-use super::output::{self, Format, Screen, Show, Shown};
-use super::{Context, Error, Exit, stdin};
-use crate::fleet::{Fleet, SharedInput, Visit};
+use super::job::{self, JobSelectionArgs, StatusFilter};
+use super::output::{self, EntryText, OutputFormat, ResultPresentation, TerminalScreen};
+use super::{CommandContext, CommandError, CommandExit, stdin};
+use crate::fleet::{Fleet, SharedInput, WorkContext};
 use crate::ops::exec::{ChunkUse, ExecResult, ExecSpec, exec};
 use crate::protocol::{Fault, Outcome, Status};
-use crate::session::Folder;
+use crate::session::LaunchFolder;
 
 /// Run a shell command in each host's workspace, or in each task's folder
 #[derive(clap::Args)]
@@ -36,19 +36,19 @@ struct SharedCommand {
     shell_text: String,
     job: Option<String>,
     input: Option<Arc<SharedInput>>,
-    format: Format,
-    screen: Arc<Screen>,
+    format: OutputFormat,
+    screen: Arc<TerminalScreen>,
 }
 
 impl ExecArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let shell_text = self.command.join(" ");
         let action = format!("run {shell_text}");
         // The output comes as events, so the results add no text.
-        let presentation = Show::each(|_| Shown::default());
+        let presentation = ResultPresentation::each(|_| EntryText::default());
         let command = |job: Option<String>, readers: usize| {
             let input = stdin::piped(context).map(|stdin| SharedInput::new(stdin, readers));
-            Ok::<_, Error>(Arc::new(SharedCommand {
+            Ok::<_, CommandError>(Arc::new(SharedCommand {
                 shell_text,
                 job,
                 input: input.transpose()?,
@@ -61,12 +61,12 @@ impl ExecArgs {
             context.require_chosen_hosts()?;
             let on_hosts = async |fleet: Fleet, hosts: &[_]| {
                 let command = command(None, hosts.len())?;
-                let run = |work_context| command.clone().run(work_context, Folder::Workspace);
-                Ok(fleet.each(hosts, None, run).await)
+                let run = |work_context| command.clone().run(work_context, LaunchFolder::Workspace);
+                Ok(fleet.each_host(hosts, None, run).await)
             };
-            return context.survey(&action, presentation, on_hosts).await;
+            return context.run_on_hosts(&action, presentation, on_hosts).await;
         };
-        let (jobs, mut selection) = Choice::new(id, self.task).open(context).await?;
+        let (jobs, mut selection) = JobSelectionArgs::new(id, self.task).open(context).await?;
         if self.status.is_given() {
             self.status.require_some(context, &jobs, &mut selection).await?;
         } else {
@@ -75,7 +75,10 @@ impl ExecArgs {
             let left_out = only_ok.require_some(context, &jobs, &mut selection).await;
             let left_out = left_out.map_err(|error| error.hint(hint))?;
             if !left_out.is_empty() {
-                output::err(format_args!("Skipping {}; {hint}.", job::by_status(&left_out)));
+                output::write_stderr(format_args!(
+                    "Skipping {}; {hint}.",
+                    job::by_status(&left_out)
+                ));
             }
         }
         job::act(context, jobs, selection, &action, presentation, async |jobs, selection| {
@@ -93,8 +96,8 @@ impl ExecArgs {
 impl SharedCommand {
     async fn run(
         self: Arc<Self>,
-        work_context: Visit,
-        folder: Folder,
+        work_context: WorkContext,
+        folder: LaunchFolder,
     ) -> Result<Outcome<ExecResult>, Fault> {
         let mut variables = vec![("CODEX_FLEET_HOST", work_context.host.name.to_string())];
         if let Some(job) = &self.job {
@@ -108,9 +111,9 @@ impl SharedCommand {
         let offer = async |chunk| {
             work_context.output(chunk).await;
             // With stdout closed, output counts towards the size limit, so an endless command stops.
-            let is_shown = self.format == Format::Text && output::is_whole();
+            let is_shown = self.format == OutputFormat::Text && output::is_stdout_open();
             if is_shown { ChunkUse::Shown } else { ChunkUse::Keep }
         };
-        Box::pin(exec(&work_context.site, spec, &offer)).await
+        Box::pin(exec(&work_context.connection, spec, &offer)).await
     }
 }

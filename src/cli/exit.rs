@@ -1,7 +1,7 @@
 //! The exit statuses of a command. `docs/json.md` lists them for users.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
+pub enum CommandExit {
     Ok = 0,
     Failed = 1,
     /// The arguments or the inventory are wrong, and nothing ran.

@@ -1,9 +1,9 @@
 //! `fetch`: prints a table of facts about each host.
 
-use super::output::Show;
-use super::output::table::{self, Cell};
-use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry, Visit};
+use super::output::ResultPresentation;
+use super::output::table::{self, TableCell};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::{CALL_TIMEOUT, ReportEntry, WorkContext};
 use crate::ops::facts::{HostFacts, fetch};
 
 /// Show each host's system, versions and checkout
@@ -12,15 +12,16 @@ use crate::ops::facts::{HostFacts, fetch};
 pub struct FetchArgs {}
 
 impl FetchArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let headings = ["system", "cpus", "codex", "toybox", "node", "git", "branch", "commit"];
-        let presentation = Show::table(move |report| table::by_host(report, &headings, row));
-        let gather = async |work_context: Visit| fetch(&work_context.site).await;
+        let presentation =
+            ResultPresentation::table(move |report| table::by_host(report, &headings, row));
+        let gather = async |work_context: WorkContext| fetch(&work_context.connection).await;
         context.run_on_each_host("gather facts", CALL_TIMEOUT, presentation, gather).await
     }
 }
 
-fn row(entry: &Entry<HostFacts>) -> Option<Vec<Cell>> {
+fn row(entry: &ReportEntry<HostFacts>) -> Option<Vec<TableCell>> {
     let facts = entry.result()?.clone();
     let toybox =
         facts.toybox.map(|kind| format!("{kind} {}", facts.toybox_version.unwrap_or_default()));

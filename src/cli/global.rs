@@ -8,15 +8,15 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueHint};
 use clap_complete::ArgValueCompleter;
 
-use super::environment::{self, default_inventory, local_environment, variable};
-use super::output::Format;
-use super::{Error, completions};
-use crate::fleet::{BatchSize, Limits};
-use crate::inventory::{Selection, Settings};
+use super::environment::{self, default_inventory, local_settings, variable};
+use super::output::OutputFormat;
+use super::{CommandError, completions};
+use crate::fleet::{BatchSize, FleetLimits};
+use crate::inventory::{HostSelection, HostSettings};
 use crate::protocol::ToyboxChoice;
 
 #[derive(Args, Clone)]
-pub struct Global {
+pub struct GlobalOptions {
     /// The inventory file; without -H, all its hosts are selected [default: $CODEX_FLEET_INVENTORY, or ~/.config/codex-fleet/fleet.toml]
     #[arg(short, long, global = true, value_name = "FILE", help_heading = HOSTS, value_hint = ValueHint::FilePath)]
     pub inventory: Option<PathBuf>,
@@ -96,17 +96,17 @@ const OUTPUT: &str = "Input and output";
 /// Stands for "no limit". Unlike `Duration::MAX`, it can be multiplied without overflow.
 const NO_LIMIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
-impl Global {
-    pub fn format(&self) -> Format {
+impl GlobalOptions {
+    pub fn format(&self) -> OutputFormat {
         match (self.json, self.jsonl) {
-            (true, _) => Format::Json,
-            (_, true) => Format::Jsonl,
-            _ => Format::Text,
+            (true, _) => OutputFormat::Json,
+            (_, true) => OutputFormat::Jsonl,
+            _ => OutputFormat::Text,
         }
     }
 
-    pub fn limits(&self) -> Limits {
-        Limits {
+    pub fn limits(&self) -> FleetLimits {
+        FleetLimits {
             parallel: self.parallel.get(),
             timeout: self.timeout.or(self.timeout_ms.map(Duration::from_millis)),
             batch: self.batch.clone(),
@@ -119,26 +119,26 @@ impl Global {
     }
 
     /// Whether the command line chooses hosts. The environment is not considered.
-    pub fn names_hosts(&self) -> bool {
+    pub fn chooses_hosts(&self) -> bool {
         self.inventory.is_some() || self.pattern.is_some() || !self.ssh.is_empty()
     }
 
     /// The default inventory, if it exists and neither an option nor a variable chooses hosts.
     pub fn unused_inventory(&self, home: &Path) -> Option<PathBuf> {
-        let is_chosen = self.names_hosts() || variable(SSH_TARGET_VARIABLE).is_some();
+        let is_chosen = self.chooses_hosts() || variable(SSH_TARGET_VARIABLE).is_some();
         Some(default_inventory(home)).filter(|path| !is_chosen && path.exists())
     }
 
     /// The host settings that the options give. They override those of the inventory.
-    pub fn flags(&self) -> Settings {
-        Settings {
+    pub fn host_settings(&self) -> HostSettings {
+        HostSettings {
             cwd: self.cwd.clone(),
             toybox: self.toybox,
             toybox_command: self.toybox_command.clone(),
             codex_command: self.codex_command.clone(),
             codex_args: self.codex_arg.clone(),
             path_prepend: self.remote_path_prepend.clone(),
-            ..Settings::default()
+            ..HostSettings::default()
         }
     }
 
@@ -154,10 +154,10 @@ impl Global {
 
     /// The options that choose hosts and limit the work on them, as arguments to store for a later
     /// command. Options that have their default value are left out.
-    pub fn lasting_args(&self) -> Vec<String> {
+    pub fn args_to_store(&self) -> Vec<String> {
         let timeout = self.limits().timeout.map(|limit| limit.as_millis().to_string());
         let parallel =
-            Some(self.parallel.get()).filter(|hosts| *hosts != Limits::default().parallel);
+            Some(self.parallel.get()).filter(|hosts| *hosts != FleetLimits::default().parallel);
         let connect = Some(self.connect_timeout)
             .filter(|limit| parse_duration(CONNECT_TIMEOUT) != Ok(*limit));
         let options = [
@@ -178,16 +178,16 @@ impl Global {
         options.into_iter().filter_map(as_argument).chain(ssh).chain(codex).collect()
     }
 
-    pub fn selection(&self, home: &Path) -> Result<Selection, Error> {
-        let target = variable(SSH_TARGET_VARIABLE).filter(|_| !self.names_hosts());
-        Ok(Selection {
+    pub fn selection(&self, home: &Path) -> Result<HostSelection, CommandError> {
+        let target = variable(SSH_TARGET_VARIABLE).filter(|_| !self.chooses_hosts());
+        Ok(HostSelection {
             inventory: self.inventory.clone(),
             default_inventory: Some(default_inventory(home)),
             pattern: self.pattern.clone(),
             ssh: self.ssh.iter().cloned().chain(target).collect(),
-            flags: self.flags(),
+            flags: self.host_settings(),
             environment: environment::remote_settings()?,
-            local_environment: local_environment()?,
+            local_environment: local_settings()?,
             home: home.to_owned(),
         })
     }

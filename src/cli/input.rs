@@ -8,16 +8,16 @@ use std::sync::Arc;
 use clap::{Args, ValueHint};
 use serde_json::Value;
 
-use super::{Context, Error, output, stdin};
+use super::{CommandContext, CommandError, output, stdin};
 use crate::fleet::job::{check_prompt, literal_template};
-use crate::protocol::{ApprovalPolicy, PROMPT_BYTES, Sandbox, TurnOptions};
+use crate::protocol::{ApprovalPolicy, PROMPT_BYTES, SandboxMode, TurnOptions};
 use crate::text;
 
 /// The largest file of params or schema, in bytes.
 const JSON_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
-pub struct Prompt {
+pub struct PromptArgs {
     /// The prompt, or - to read it from stdin; text that is piped in is appended
     #[arg(value_name = "PROMPT")]
     positional: Option<String>,
@@ -39,7 +39,7 @@ pub enum PromptSyntax {
 
 /// An option that is not given comes from the inventory, or else the host's Codex configuration.
 #[derive(Args)]
-pub struct Options {
+pub struct TurnOptionArgs {
     /// The model to use
     #[arg(long)]
     model: Option<String>,
@@ -48,7 +48,7 @@ pub struct Options {
     effort: Option<String>,
     /// What the turn's commands may read and write
     #[arg(long, value_name = "MODE")]
-    sandbox: Option<Sandbox>,
+    sandbox: Option<SandboxMode>,
     /// When Codex asks for approval before it acts
     #[arg(long, value_name = "POLICY")]
     approval_policy: Option<ApprovalPolicy>,
@@ -58,7 +58,7 @@ pub struct Options {
 }
 
 #[derive(Args)]
-pub struct Params {
+pub struct ParamsArgs {
     /// The params as JSON [default: what is piped in, or {}]
     #[arg(value_name = "JSON")]
     text: Option<String>,
@@ -70,17 +70,21 @@ pub struct Params {
     params_file: Option<PathBuf>,
 }
 
-impl Prompt {
+impl PromptArgs {
     pub fn is_given(&self) -> bool {
         self.positional.is_some() || self.prompt.is_some() || self.prompt_file.is_some()
     }
 
     /// The prompt, followed by whatever is piped in.
-    pub fn read(&self, context: &Context) -> Result<Arc<str>, Error> {
+    pub fn read(&self, context: &CommandContext) -> Result<Arc<str>, CommandError> {
         self.read_as(context, PromptSyntax::Text)
     }
 
-    pub fn read_as(&self, context: &Context, syntax: PromptSyntax) -> Result<Arc<str>, Error> {
+    pub fn read_as(
+        &self,
+        context: &CommandContext,
+        syntax: PromptSyntax,
+    ) -> Result<Arc<str>, CommandError> {
         let read = |path: &Path| read_text(path, PROMPT_BYTES as u64);
         let argument = self.positional.as_deref().or(self.prompt.as_deref());
         let given = match (argument, &self.prompt_file) {
@@ -94,7 +98,7 @@ impl Prompt {
                 given + &piped_appendix(context, syntax)?
             }
             None => piped_prompt(context)?.ok_or_else(|| {
-                Error::usage("no prompt")
+                CommandError::usage("no prompt")
                     .hint("give it as an argument, with --prompt-file, or on stdin")
             })?,
         };
@@ -104,7 +108,10 @@ impl Prompt {
 }
 
 /// The piped text between `<stdin>` tags, as `codex exec` appends it. Empty if nothing is piped in.
-pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String, Error> {
+pub fn piped_appendix(
+    context: &CommandContext,
+    syntax: PromptSyntax,
+) -> Result<String, CommandError> {
     let Some(piped) = piped_prompt(context)? else { return Ok(String::new()) };
     let appendix = format!("\n\n<stdin>\n{piped}\n</stdin>");
     Ok(match syntax {
@@ -113,16 +120,16 @@ pub fn piped_appendix(context: &Context, syntax: PromptSyntax) -> Result<String,
     })
 }
 
-fn piped_prompt(context: &Context) -> Result<Option<String>, Error> {
+fn piped_prompt(context: &CommandContext) -> Result<Option<String>, CommandError> {
     Ok(piped_text(context, PROMPT_BYTES as u64)?.map(take_into_prompt))
 }
 
 /// Trims text from stdin, and says on stderr how much there was.
 fn take_into_prompt(piped: String) -> String {
-    let bytes = text::count(piped.len(), "byte");
+    let bytes = text::pluralize(piped.len(), "byte");
     let piped = trimmed(&piped);
-    let lines = text::count(piped.lines().count(), "line");
-    output::err(format_args!("Took {bytes} ({lines}) from stdin into the prompt."));
+    let lines = text::pluralize(piped.lines().count(), "line");
+    output::write_stderr(format_args!("Took {bytes} ({lines}) from stdin into the prompt."));
     piped
 }
 
@@ -130,15 +137,17 @@ fn trimmed(prompt: &str) -> String {
     prompt.trim_end().trim_start_matches('\n').to_owned()
 }
 
-impl From<Options> for TurnOptions {
-    fn from(Options { model, effort, sandbox, approval_policy, permissions }: Options) -> Self {
+impl From<TurnOptionArgs> for TurnOptions {
+    fn from(
+        TurnOptionArgs { model, effort, sandbox, approval_policy, permissions }: TurnOptionArgs,
+    ) -> Self {
         Self { model, effort, sandbox, approval_policy, permissions }
     }
 }
 
-impl Params {
+impl ParamsArgs {
     /// The params, or an empty object if none are given or piped in.
-    pub fn read(&self, context: &Context) -> Result<Value, Error> {
+    pub fn read(&self, context: &CommandContext) -> Result<Value, CommandError> {
         match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file) {
             (Some("-"), _) => read_json(Path::new("-")),
             (Some(text), _) => parse_json("the params", text),
@@ -153,7 +162,7 @@ impl Params {
 }
 
 /// The text that is piped in, of at most `limit` bytes. `None` if there is none, or it is blank.
-fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
+fn piped_text(context: &CommandContext, limit: u64) -> Result<Option<String>, CommandError> {
     let Some(piped) = stdin::piped(context) else { return Ok(None) };
     let notice = "Waiting for stdin to end, since it is a pipe; -n leaves it unread.";
     let text = stdin::with_notice_if_slow(notice, || read_text_from(piped, "stdin", limit))
@@ -162,8 +171,8 @@ fn piped_text(context: &Context, limit: u64) -> Result<Option<String>, Error> {
 }
 
 /// Reads a text file of at most `limit` bytes. The path `-` means stdin.
-pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
-    let name = name_of(path);
+pub fn read_text(path: &Path, limit: u64) -> Result<String, CommandError> {
+    let name = display_name(path);
     stdin::mark_read(path);
     if path == "-" {
         return stdin::read_for_dash(|stdin| read_text_from(stdin, &name, limit));
@@ -172,28 +181,33 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
     read_text_from(file, &name, limit)
 }
 
-fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, Error> {
+fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, CommandError> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(name, &error))?;
     if bytes.len() as u64 > limit {
-        return Err(Error::usage(format!("{name} is too large: the limit is {} MiB", limit >> 20)));
+        return Err(CommandError::usage(format!(
+            "{name} is too large: the limit is {} MiB",
+            limit >> 20
+        )));
     }
-    text::decode(&bytes)
-        .map_err(|why| Error::usage(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8"))
+    text::decode(&bytes).map_err(|why| {
+        CommandError::usage(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8")
+    })
 }
 
-fn unreadable(name: &str, error: &std::io::Error) -> Error {
-    Error::usage(format!("cannot read {name}: {error}"))
+fn unreadable(name: &str, error: &std::io::Error) -> CommandError {
+    CommandError::usage(format!("cannot read {name}: {error}"))
 }
 
-pub fn read_json(path: &Path) -> Result<Value, Error> {
-    parse_json(&name_of(path), &read_text(path, JSON_LIMIT)?)
+pub fn read_json(path: &Path) -> Result<Value, CommandError> {
+    parse_json(&display_name(path), &read_text(path, JSON_LIMIT)?)
 }
 
-pub fn parse_json(name: &str, text: &str) -> Result<Value, Error> {
-    serde_json::from_str(text).map_err(|error| Error::usage(format!("{name}: not JSON: {error}")))
+pub fn parse_json(name: &str, text: &str) -> Result<Value, CommandError> {
+    serde_json::from_str(text)
+        .map_err(|error| CommandError::usage(format!("{name}: not JSON: {error}")))
 }
 
-pub fn name_of(path: &Path) -> String {
+pub fn display_name(path: &Path) -> String {
     if path == "-" { "stdin".to_owned() } else { path.display().to_string() }
 }

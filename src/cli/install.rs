@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::output::{Show, Shown};
-use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Visit};
-use crate::ops::install::{Action, Binary, InstallResult, install, uninstall};
+use super::output::{EntryText, ResultPresentation};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::{CALL_TIMEOUT, WorkContext};
+use crate::ops::install::{InstallAction, InstallResult, ProgramBuild, install, uninstall};
 
 /// Long, because all hosts download through the controller's one uplink.
 const INSTALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(30 * 60));
@@ -27,34 +27,48 @@ pub struct InstallArgs {
 pub struct UninstallArgs {}
 
 impl InstallArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         context.require_chosen_hosts()?;
-        let candidates = Binary::candidates(self.binary.as_deref(), &context.own_program()?);
-        let candidates = Arc::new(candidates.map_err(|fault| Error::usage(fault.message))?);
-        let copy = |work_context: Visit| {
+        let candidates = ProgramBuild::candidates(self.binary.as_deref(), &context.own_program()?);
+        let candidates = Arc::new(candidates.map_err(|fault| CommandError::usage(fault.message))?);
+        let copy = |work_context: WorkContext| {
             let candidates = candidates.clone();
-            async move { install(&work_context.site, &candidates).await }
+            async move { install(&work_context.connection, &candidates).await }
         };
         let action = "install the built-in toybox";
-        context.run_on_each_host(action, INSTALL_TIMEOUT, Show::each_result(describe), copy).await
+        context
+            .run_on_each_host(
+                action,
+                INSTALL_TIMEOUT,
+                ResultPresentation::each_result(describe),
+                copy,
+            )
+            .await
     }
 }
 
 impl UninstallArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         context.require_chosen_hosts()?;
-        let remove = async |work_context: Visit| uninstall(&work_context.site).await;
+        let remove = async |work_context: WorkContext| uninstall(&work_context.connection).await;
         let action = "uninstall the built-in toybox";
-        context.run_on_each_host(action, CALL_TIMEOUT, Show::each_result(describe), remove).await
+        context
+            .run_on_each_host(
+                action,
+                CALL_TIMEOUT,
+                ResultPresentation::each_result(describe),
+                remove,
+            )
+            .await
     }
 }
 
-fn describe(InstallResult { action, path, .. }: &InstallResult) -> Shown {
-    Shown::body(match action {
-        Action::Installed => format!("installed {path}"),
-        Action::Updated => format!("updated {path}"),
-        Action::Current => "current already".to_owned(),
-        Action::Removed => format!("removed {path}"),
-        Action::Absent => "not installed".to_owned(),
+fn describe(InstallResult { action, path, .. }: &InstallResult) -> EntryText {
+    EntryText::stdout(match action {
+        InstallAction::Installed => format!("installed {path}"),
+        InstallAction::Updated => format!("updated {path}"),
+        InstallAction::Current => "current already".to_owned(),
+        InstallAction::Removed => format!("removed {path}"),
+        InstallAction::Absent => "not installed".to_owned(),
     })
 }

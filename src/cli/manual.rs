@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use clap::{Arg, Command, CommandFactory, Subcommand};
 
-use super::{Cli, Error, Exit, output};
-use crate::protocol::{Code, Fault};
+use super::{CommandError, CommandExit, CommandLine, output};
+use crate::protocol::{Fault, FaultCode};
 
 #[derive(clap::Args)]
 pub struct ManualArgs {
@@ -28,21 +28,22 @@ enum ManualPage {
 const NOTICE: &str = "<!-- Made from the code by `make docs`. -->";
 
 impl ManualArgs {
-    pub fn run(self) -> Result<Exit, Error> {
+    pub fn run(self) -> Result<CommandExit, CommandError> {
         match self.page {
-            ManualPage::Commands => output::out(commands_page()),
-            ManualPage::Errors => output::out(errors_page()),
-            ManualPage::Man { folder } => {
-                clap_mangen::generate_to(Cli::command().disable_help_subcommand(true), &folder)
-                    .map_err(|error| Fault::storage(&folder, error))?
-            }
+            ManualPage::Commands => output::write_stdout(commands_page()),
+            ManualPage::Errors => output::write_stdout(errors_page()),
+            ManualPage::Man { folder } => clap_mangen::generate_to(
+                CommandLine::command().disable_help_subcommand(true),
+                &folder,
+            )
+            .map_err(|error| Fault::storage(&folder, error))?,
         }
-        Ok(Exit::Ok)
+        Ok(CommandExit::Ok)
     }
 }
 
 fn commands_page() -> String {
-    let mut root = Cli::command();
+    let mut root = CommandLine::command();
     root.build();
     let mut page = format!(
         "# Commands\n\n{NOTICE}\n\nEvery command takes these options, before or after its name.\n\n"
@@ -91,7 +92,7 @@ fn write_options<'a>(page: &mut String, args: impl Iterator<Item = &'a Arg>) {
 }
 
 fn errors_page() -> String {
-    let rows: String = Code::ALL
+    let rows: String = FaultCode::ALL
         .iter()
         .map(|(code, meaning)| format!("| `{code}` | `{}` | {meaning} |\n", code.status()))
         .collect();

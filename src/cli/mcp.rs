@@ -6,22 +6,22 @@ use clap::Parser;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::environment::{local_environment, variable};
-use super::output::{self, Format};
-use super::{Cli, Context, Error, Exit};
+use super::environment::{local_settings, variable};
+use super::output::{self, OutputFormat};
+use super::{CommandContext, CommandError, CommandExit, CommandLine};
 use crate::fleet::service::FleetService;
-use crate::fleet::{Audience, Fleet, Subject};
-use crate::inventory::fold;
+use crate::fleet::{Fleet, ReportSubject, ResultAudience};
+use crate::inventory::fold_names;
 use crate::mcp::config::{CodexConfigFile, ServerLaunch, TableHealth};
 use crate::protocol::Fault;
 use crate::text::printable;
-use crate::transport::Route;
+use crate::transport::HostRoute;
 use crate::{atomic, mcp};
 
 /// Let an agent use the fleet, over the Model Context Protocol
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp install")]
-pub enum Command {
+pub enum McpCommand {
     /// Serve tools for the selected hosts, and no others, on stdin and stdout
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp serve")]
     Serve,
@@ -53,8 +53,8 @@ const VARIABLES_IN_USE: [&str; 13] = [
     "XDG_CONFIG_HOME",
 ];
 
-impl Command {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl McpCommand {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self {
             Self::Serve => serve(context).await,
             Self::Install => install(context),
@@ -63,15 +63,15 @@ impl Command {
     }
 }
 
-async fn serve(context: &Context) -> Result<Exit, Error> {
+async fn serve(context: &CommandContext) -> Result<CommandExit, CommandError> {
     if context.global.dry_run {
         let subjects =
-            context.hosts()?.into_iter().map(|host| Subject { host: host.name, task: None });
+            context.hosts()?.into_iter().map(|host| ReportSubject { host: host.name, task: None });
         return context
             .dry_run(subjects.map(|subject| (subject, "offer it to an agent".to_owned())))
             .await;
     }
-    let jobs = context.jobs(Fleet { audience: Audience::Agent, ..context.fleet() })?;
+    let jobs = context.jobs(Fleet { audience: ResultAudience::Agent, ..context.fleet() })?;
     let service = FleetService::new(jobs, &context.selection()?, None)?;
     let [mut terminate, mut hangup] = [SignalKind::terminate(), SignalKind::hangup()]
         .map(|kind| signal(kind).expect("these signals can be caught"));
@@ -83,16 +83,16 @@ async fn serve(context: &Context) -> Result<Exit, Error> {
     };
     service.monitor.shutdown().await;
     served?;
-    Ok(if context.interrupt.is_cancelled() { Exit::Interrupted } else { Exit::Ok })
+    Ok(if context.interrupt.is_cancelled() { CommandExit::Interrupted } else { CommandExit::Ok })
 }
 
-fn install(context: &Context) -> Result<Exit, Error> {
+fn install(context: &CommandContext) -> Result<CommandExit, CommandError> {
     let path = config_path(context);
     let launch = server_launch(context)?;
     launch.check()?;
     if !has_codex(&path) {
         let message = "Codex is not installed, so nothing was changed.";
-        return Ok(print_state(context, Exit::Ok, "no_codex", &path, message));
+        return Ok(print_state(context, CommandExit::Ok, "no_codex", &path, message));
     }
     let unwritable = |error| Fault::storage(&path, error);
     let is_dry_run = context.global.dry_run;
@@ -111,11 +111,11 @@ fn install(context: &Context) -> Result<Exit, Error> {
         (_, false) => ("rewritten", "Rewrote"),
         (_, true) => ("would_rewrite", "Would rewrite"),
     };
-    let hosts = fold(context.hosts()?.iter().map(|host| host.name.as_str()));
+    let hosts = fold_names(context.hosts()?.iter().map(|host| host.name.as_str()));
     let message = format!("{verb} the server for {hosts} in {}.", path.display());
-    let exit = print_state(context, Exit::Ok, state, &path, &message);
+    let exit = print_state(context, CommandExit::Ok, state, &path, &message);
     if let (TableHealth::RawSecret(keys), false) = (health, is_dry_run) {
-        output::hint(&format!(
+        output::print_hint(&format!(
             "the secret in {} is no longer in the file; a variable is now passed by its name, so \
              set it where Codex starts",
             keys.join(", ")
@@ -124,11 +124,11 @@ fn install(context: &Context) -> Result<Exit, Error> {
     Ok(exit)
 }
 
-fn doctor(context: &Context) -> Result<Exit, Error> {
+fn doctor(context: &CommandContext) -> Result<CommandExit, CommandError> {
     let path = config_path(context);
     let config = CodexConfigFile::read(&path)?;
     // If this command selects no hosts, accept whichever hosts the table selects.
-    let (launch, start_error) = match config.args().filter(|_| !context.global.names_hosts()) {
+    let (launch, start_error) = match config.args().filter(|_| !context.global.chooses_hosts()) {
         Some(args) => {
             let start_error = start_error_of(&args, &context.home);
             (
@@ -150,24 +150,30 @@ fn doctor(context: &Context) -> Result<Exit, Error> {
         (TableHealth::Good, None) => ("good", "has the server, and it is up to date".to_owned()),
     };
     let message = format!("{}: {} {message}", state.replace('_', " "), path.display());
-    let exit = if state == "good" { Exit::Ok } else { Exit::Failed };
+    let exit = if state == "good" { CommandExit::Ok } else { CommandExit::Failed };
     print_state(context, exit, state, &path, &message);
-    if exit != Exit::Ok {
-        output::hint("run `codex-fleet mcp install`, with the hosts that Codex may use");
+    if exit != CommandExit::Ok {
+        output::print_hint("run `codex-fleet mcp install`, with the hosts that Codex may use");
     }
     Ok(exit)
 }
 
-fn print_state(context: &Context, exit: Exit, state: &str, path: &Path, message: &str) -> Exit {
+fn print_state(
+    context: &CommandContext,
+    exit: CommandExit,
+    state: &str,
+    path: &Path,
+    message: &str,
+) -> CommandExit {
     let path = path.to_string_lossy();
     let mut document =
-        json!({"ok": exit == Exit::Ok, "state": state, "config": path, "detail": message});
+        json!({"ok": exit == CommandExit::Ok, "state": state, "config": path, "detail": message});
     match context.global.format() {
-        Format::Text => output::out(printable(message) + "\n"),
-        Format::Json => output::json(&document),
-        Format::Jsonl => {
+        OutputFormat::Text => output::write_stdout(printable(message) + "\n"),
+        OutputFormat::Json => output::print_json(&document),
+        OutputFormat::Jsonl => {
             document["type"] = "end".into();
-            output::json_line(&document)
+            output::print_json_line(&document)
         }
     }
     exit
@@ -175,8 +181,10 @@ fn print_state(context: &Context, exit: Exit, state: &str, path: &Path, message:
 
 /// The reason that the server would fail to start with these arguments, if it would.
 fn start_error_of(args: &[String], home: &Path) -> Option<String> {
-    match Cli::try_parse_from(["codex-fleet"].into_iter().chain(args.iter().map(String::as_str))) {
-        Ok(Cli { command: super::Command::Mcp(Command::Serve), global }) => {
+    match CommandLine::try_parse_from(
+        ["codex-fleet"].into_iter().chain(args.iter().map(String::as_str)),
+    ) {
+        Ok(CommandLine { command: super::TopLevelCommand::Mcp(McpCommand::Serve), global }) => {
             global.selection(home).ok()?.hosts().err().map(|error| error.to_string())
         }
         _ => Some("its arguments are not those of `mcp serve`".to_owned()),
@@ -184,18 +192,20 @@ fn start_error_of(args: &[String], home: &Path) -> Option<String> {
 }
 
 /// A command line that serves the selected hosts, whatever folder Codex starts it in.
-fn server_launch(context: &Context) -> Result<ServerLaunch, Error> {
+fn server_launch(context: &CommandContext) -> Result<ServerLaunch, CommandError> {
     let selection = context.selection()?;
     let hosts = context.hosts()?;
     let cwd = match &hosts[..] {
-        [only] if only.route == Route::Local => selection.flags.cwd.and(only.launch.cwd.clone()),
+        [only] if only.route == HostRoute::Local => {
+            selection.flags.cwd.and(only.launch.cwd.clone())
+        }
         _ => selection.flags.cwd,
     };
     let mut global = context.global.clone();
     global.inventory = context.inventory_path()?;
     global.ssh = selection.ssh;
     global.cwd = cwd;
-    let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.lasting_args());
+    let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.args_to_store());
     Ok(ServerLaunch {
         command: own_command(context)?,
         args: args.collect(),
@@ -210,20 +220,20 @@ fn variables(with_those_in_use: bool) -> Vec<String> {
 }
 
 /// The path of this program. A link to it on PATH is preferred, because that survives an upgrade.
-fn own_command(context: &Context) -> Result<String, Error> {
+fn own_command(context: &CommandContext) -> Result<String, CommandError> {
     let own = context.own_program()?;
     let is_us = |path: &PathBuf| path.canonicalize().ok() == own.canonicalize().ok();
     Ok(on_path("codex-fleet").find(is_us).as_ref().unwrap_or(&own).to_string_lossy().into_owned())
 }
 
-fn config_path(context: &Context) -> PathBuf {
+fn config_path(context: &CommandContext) -> PathBuf {
     let home = variable("CODEX_HOME").map_or_else(|| context.home.join(".codex"), PathBuf::from);
     home.join("config.toml")
 }
 
 /// Codex's app and editor extensions put nothing on PATH, but leave their files in its home.
 fn has_codex(config: &Path) -> bool {
-    let chosen = local_environment().ok().and_then(|settings| settings.codex_command);
+    let chosen = local_settings().ok().and_then(|settings| settings.codex_command);
     on_path(chosen.as_deref().unwrap_or("codex")).next().is_some()
         || config.exists()
         || config.with_file_name("auth.json").exists()

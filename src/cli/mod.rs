@@ -32,10 +32,10 @@ mod usage;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::context::Context;
-use self::error::Error;
-use self::exit::Exit;
-use self::global::Global;
+use self::context::CommandContext;
+use self::error::CommandError;
+use self::exit::CommandExit;
+use self::global::GlobalOptions;
 
 /// Run OpenAI's Codex on many hosts over SSH, and get every result back
 #[derive(Parser)]
@@ -44,15 +44,15 @@ use self::global::Global;
   codex-fleet turn run \"Summarize the last commit\" --wait
   codex-fleet --ssh 'devbox[1-3]' --cwd '~/repo' preflight
   codex-fleet -i fleet.toml -H 'gpu,!gpu03' turn run \"Fix the failing test\" --worktree")]
-struct Cli {
+struct CommandLine {
     #[command(subcommand)]
-    command: Command,
+    command: TopLevelCommand,
     #[command(flatten)]
-    global: Global,
+    global: GlobalOptions,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum TopLevelCommand {
     Hosts(hosts::HostsArgs),
     Preflight(preflight::PreflightArgs),
     #[command(subcommand, hide = true)]
@@ -62,11 +62,11 @@ enum Command {
     Uninstall(install::UninstallArgs),
     Exec(exec::ExecArgs),
     #[command(subcommand)]
-    Turn(turn::Command),
+    Turn(turn::TurnCommand),
     #[command(subcommand)]
-    Job(job::Command),
-    Delegate(delegate::Args),
-    Deferred(deferred::Args),
+    Job(job::JobCommand),
+    Delegate(delegate::DelegateArgs),
+    Deferred(deferred::DeferredArgs),
     App(call::AppArgs),
     Workspace(call::WorkspaceArgs),
     #[command(subcommand)]
@@ -76,42 +76,45 @@ enum Command {
     Overlap(overlap::OverlapArgs),
     Usage(usage::UsageArgs),
     #[command(subcommand, alias = "runtime")]
-    Toybox(toybox::Command),
+    Toybox(toybox::ToyboxCommand),
     #[command(subcommand)]
-    Mcp(mcp::Command),
+    Mcp(mcp::McpCommand),
     #[command(subcommand)]
-    Proxy(proxy::Command),
+    Proxy(proxy::ProxyCommand),
     Completions(completions::CompletionsArgs),
     #[command(hide = true)]
     Manual(manual::ManualArgs),
 }
 
 pub fn main() -> ! {
-    clap_complete::CompleteEnv::with_factory(Cli::command).var(completions::VARIABLE).complete();
-    let Cli { command, global } = arguments::parse();
+    clap_complete::CompleteEnv::with_factory(CommandLine::command)
+        .var(completions::VARIABLE)
+        .complete();
+    let CommandLine { command, global } = arguments::parse();
     // Toyboxes and runners stay alive on the hosts, so they get one thread to save memory.
     let mut runtime = match command {
-        Command::Toybox(_) => tokio::runtime::Builder::new_current_thread(),
+        TopLevelCommand::Toybox(_) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = runtime.enable_all().build().expect("the system lets us start threads");
     output::configure(global.no_color, global.verbose);
-    let is_server = matches!(command, Command::Mcp(_) | Command::Toybox(_));
-    let mut context = Context::new(global, is_server);
-    if matches!(&command, Command::Hosts(hosts) if hosts.takes_whole_inventory())
+    let is_server = matches!(command, TopLevelCommand::Mcp(_) | TopLevelCommand::Toybox(_));
+    let mut context = CommandContext::new(global, is_server);
+    if matches!(&command, TopLevelCommand::Hosts(hosts) if hosts.takes_whole_inventory())
         && context.global.unused_inventory(&context.home).is_some()
     {
         context.global.pattern = Some("all".to_owned());
     }
     let ending = runtime.block_on(command.run(&context));
-    let exit = ending.unwrap_or_else(|error| error.report(context.global.format(), &context.aim()));
+    let exit = ending
+        .unwrap_or_else(|error| error.report(context.global.format(), &context.hint_context()));
     let exit = output::final_exit(exit);
     // Returning would wait for threads that are reading stdin or waiting on a lock.
-    context.screen.leave(context.shutdown.exit.get().copied().unwrap_or(exit))
+    context.screen.exit(context.shutdown.exit.get().copied().unwrap_or(exit))
 }
 
-impl Command {
-    async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl TopLevelCommand {
+    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self {
             Self::Hosts(args) => args.run(context).await,
             Self::Preflight(args) | Self::Remote(preflight::RemoteCommand::Preflight(args)) => {

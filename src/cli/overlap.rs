@@ -2,14 +2,14 @@
 
 use indexmap::IndexMap;
 
-use super::output::Show;
-use super::output::table::{self, Cell};
-use super::{Context, Error, Exit};
-use crate::fleet::overlap::{HostOverlap, files};
-use crate::fleet::{Fleet, Report};
-use crate::inventory::fold;
+use super::output::ResultPresentation;
+use super::output::table::{self, TableCell};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::overlap::{HostOverlap, files_in_report};
+use crate::fleet::{Fleet, FleetReport};
+use crate::inventory::fold_names;
 use crate::protocol::Status;
-use crate::text::count;
+use crate::text::pluralize;
 
 /// Show the files that are being changed in more than one place, or who is changing the given files
 #[derive(clap::Args)]
@@ -23,23 +23,23 @@ pub struct OverlapArgs {
 }
 
 impl OverlapArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let qualifier = if self.files.is_empty() { " in more than one place" } else { "" };
-        let presentation = Show::table(rows).advice(move |report| {
+        let presentation = ResultPresentation::table(rows).advice(move |report| {
             let answered = report.entries.iter().filter(|entry| entry.outcome.status == Status::Ok);
             let hosts = answered.count();
-            let files = count(files(report).len(), "file");
-            let line = format!("{files} being changed{qualifier} on {}.", count(hosts, "host"));
+            let files = pluralize(files_in_report(report).len(), "file");
+            let line = format!("{files} being changed{qualifier} on {}.", pluralize(hosts, "host"));
             Vec::from_iter((hosts > 0).then_some(line))
         });
         let compare =
             async |fleet: Fleet, hosts: &[_]| Ok(fleet.overlap(hosts, &self.files).await?);
-        context.survey("list the files being changed", presentation, compare).await
+        context.run_on_hosts("list the files being changed", presentation, compare).await
     }
 }
 
-fn rows(report: &Report<HostOverlap>) -> String {
-    let files = files(report);
+fn rows(report: &FleetReport<HostOverlap>) -> String {
+    let files = files_in_report(report);
     let has_worktrees =
         files.iter().flat_map(|file| &file.places).any(|copy| copy.worktree.is_some());
     let is_one_repository = files.iter().all(|file| file.repository == files[0].repository);
@@ -55,8 +55,9 @@ fn rows(report: &Report<HostOverlap>) -> String {
                 .extend(copy.hosts.iter().map(|host| host.as_str()));
         }
         for ((state, worktree), hosts) in hosts_by_state {
-            let cells = [&*file.repository, &file.path, &fold(hosts), &state.to_string(), worktree];
-            rows.push(cells[columns.clone()].iter().map(Cell::from).collect());
+            let cells =
+                [&*file.repository, &file.path, &fold_names(hosts), &state.to_string(), worktree];
+            rows.push(cells[columns.clone()].iter().map(TableCell::from).collect());
         }
     }
     table::render(&["repository", "file", "host", "state", "worktree"][columns], rows)

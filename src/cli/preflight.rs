@@ -5,11 +5,11 @@ use std::fmt::Write;
 use console::style;
 use indexmap::IndexMap;
 
-use super::output::table::{self, Cell};
-use super::output::{Show, names};
-use super::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry, Report, Visit};
-use crate::ops::preflight::{CHECKS, Check, Preflight, Verdict, preflight};
+use super::output::table::{self, TableCell};
+use super::output::{ResultPresentation, subject_names};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, WorkContext};
+use crate::ops::preflight::{CHECK_NAMES, CheckStatus, PreflightCheck, PreflightResult, preflight};
 use crate::protocol::Status;
 use crate::text::printable;
 use crate::transport::ssh::THROUGH_SSH;
@@ -26,22 +26,30 @@ pub enum RemoteCommand {
 }
 
 impl PreflightArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let tables = |report: &_| grid(report) + &ssh_fallbacks(report) + &other_findings(report);
-        let check =
-            async |work_context: Visit| Ok(preflight(&work_context.site, &work_context.host).await);
-        context.run_on_each_host("run preflight", CALL_TIMEOUT, Show::table(tables), check).await
+        let check = async |work_context: WorkContext| {
+            Ok(preflight(&work_context.connection, &work_context.host).await)
+        };
+        context
+            .run_on_each_host(
+                "run preflight",
+                CALL_TIMEOUT,
+                ResultPresentation::table(tables),
+                check,
+            )
+            .await
     }
 }
 
-fn checks(entry: &Entry<Preflight>) -> &[Check] {
+fn checks(entry: &ReportEntry<PreflightResult>) -> &[PreflightCheck] {
     entry.result().map_or(&[], |preflight| &preflight.checks)
 }
 
 /// For one host, a row for each check. For several, a row for each host and a column for each check.
-fn grid(report: &Report<Preflight>) -> String {
+fn grid(report: &FleetReport<PreflightResult>) -> String {
     if let [entry] = &report.entries[..] {
-        let row = |check: &Check| {
+        let row = |check: &PreflightCheck| {
             let detail = check.detail.lines().next().unwrap_or_default();
             vec![check.name.as_str().into(), status_cell(check, "ok"), detail.into()]
         };
@@ -49,11 +57,11 @@ fn grid(report: &Report<Preflight>) -> String {
     }
     let all_checks = || report.entries.iter().flat_map(|entry| checks(entry));
     let was_run = |name: &&str| all_checks().any(|check| check.name == *name);
-    let columns: Vec<_> = CHECKS.into_iter().filter(was_run).collect();
+    let columns: Vec<_> = CHECK_NAMES.into_iter().filter(was_run).collect();
     table::by_host(report, &columns, |entry| {
         let cell = |name: &&str| {
             let Some(check) = checks(entry).iter().find(|check| check.name == *name) else {
-                return Cell::from("");
+                return TableCell::from("");
             };
             let is_versioned = ["node", "codex", "toybox"].contains(name);
             let version = check.detail.split_once(" at ").or(check.detail.split_once(';'));
@@ -63,35 +71,37 @@ fn grid(report: &Report<Preflight>) -> String {
     })
 }
 
-fn status_cell(check: &Check, text_if_ok: &str) -> Cell {
+fn status_cell(check: &PreflightCheck, text_if_ok: &str) -> TableCell {
     match check.status {
-        Verdict::Ok => Cell::painted(Status::Ok, text_if_ok),
-        Verdict::Warning => Cell::painted(Status::Unknown, "warning"),
-        Verdict::Failed => Cell::painted(Status::Failed, "FAILED"),
+        CheckStatus::Ok => TableCell::painted(Status::Ok, text_if_ok),
+        CheckStatus::Warning => TableCell::painted(Status::Unknown, "warning"),
+        CheckStatus::Failed => TableCell::painted(Status::Failed, "FAILED"),
     }
 }
 
 /// Says which hosts go through the system's `ssh`, and why. The grid of several has no room for it.
-fn ssh_fallbacks(report: &Report<Preflight>) -> String {
+fn ssh_fallbacks(report: &FleetReport<PreflightResult>) -> String {
     let mut hosts_by_reason = IndexMap::<_, Vec<_>>::new();
     for entry in report.entries.iter().filter(|_| report.entries.len() > 1) {
-        for check in checks(entry).iter().filter(|check| check.status == Verdict::Ok) {
+        for check in checks(entry).iter().filter(|check| check.status == CheckStatus::Ok) {
             if let Some((_, reason)) = check.detail.split_once(THROUGH_SSH) {
                 hosts_by_reason.entry(printable(reason)).or_default().push(&entry.subject);
             }
         }
     }
-    let line = |(reason, hosts)| format!("{}: {THROUGH_SSH}{reason}\n", style(names(hosts)).bold());
+    let line = |(reason, hosts)| {
+        format!("{}: {THROUGH_SSH}{reason}\n", style(subject_names(hosts)).bold())
+    };
     hosts_by_reason.into_iter().map(line).collect()
 }
 
 /// The warnings and failures, except each host's first failure, which is printed as its error.
-fn other_findings(report: &Report<Preflight>) -> String {
+fn other_findings(report: &FleetReport<PreflightResult>) -> String {
     let mut hosts_by_finding = IndexMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
-        for Check { name, status, detail, hint } in checks(entry) {
-            if *status != Verdict::Ok && Some(detail) != error {
+        for PreflightCheck { name, status, detail, hint } in checks(entry) {
+            if *status != CheckStatus::Ok && Some(detail) != error {
                 hosts_by_finding.entry((name, detail, hint)).or_default().push(&entry.subject);
             }
         }
@@ -100,7 +110,7 @@ fn other_findings(report: &Report<Preflight>) -> String {
     for ((name, detail, hint), hosts) in hosts_by_finding {
         let detail = printable(detail).replace('\n', "\n  ");
         let hint = printable(&hint.clone().unwrap_or_default().to_string());
-        let _ = writeln!(text, "{}: {name}: {detail}", style(names(hosts)).bold());
+        let _ = writeln!(text, "{}: {name}: {detail}", style(subject_names(hosts)).bold());
         let _ = writeln!(text, "{} {hint}", style("hint:").cyan().bold());
     }
     text

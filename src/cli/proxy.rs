@@ -7,16 +7,16 @@ use clap::Subcommand;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::output::{self, Format};
-use super::{Context, Error, Exit};
-use crate::fleet::Subject;
-use crate::inventory::fold;
+use super::output::{self, OutputFormat};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::ReportSubject;
+use crate::inventory::fold_names;
 use crate::web::{WebOptions, WebServer};
 
 /// Reach the fleet from a browser
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml proxy serve")]
-pub enum Command {
+pub enum ProxyCommand {
     /// Serve the dashboard and the HTTP API on loopback, for the selected hosts
     #[command(after_help = "Examples:
   codex-fleet -i fleet.toml proxy serve
@@ -34,13 +34,14 @@ pub enum Command {
     },
 }
 
-impl Command {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl ProxyCommand {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let Self::Serve { port, static_folder, allow_rpc } = self;
         let hosts = context.hosts()?;
         if context.global.dry_run {
             let would = format!("be served on port {port}");
-            let subjects = hosts.into_iter().map(|host| Subject { host: host.name, task: None });
+            let subjects =
+                hosts.into_iter().map(|host| ReportSubject { host: host.name, task: None });
             return context.dry_run(subjects.map(|subject| (subject, would.clone()))).await;
         }
         let jobs = context.jobs(context.fleet())?;
@@ -55,16 +56,18 @@ impl Command {
         let server = WebServer::bind(jobs, &context.selection()?, options).await?;
         let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
         match context.global.format() {
-            Format::Json => output::json(&json!({"ok": true, "url": server.url(), "hosts": names})),
-            Format::Jsonl => output::json_line(
+            OutputFormat::Json => {
+                output::print_json(&json!({"ok": true, "url": server.url(), "hosts": names}))
+            }
+            OutputFormat::Jsonl => output::print_json_line(
                 &json!({"type": "listening", "url": server.url(), "hosts": names}),
             ),
-            Format::Text => {
-                output::out(format!("{}\n", server.url()));
-                output::err(format_args!("serving {} until Ctrl-C", fold(names)));
+            OutputFormat::Text => {
+                output::write_stdout(format!("{}\n", server.url()));
+                output::write_stderr(format_args!("serving {} until Ctrl-C", fold_names(names)));
             }
         }
         server.run().await;
-        Ok(Exit::Ok)
+        Ok(CommandExit::Ok)
     }
 }

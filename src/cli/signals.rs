@@ -11,8 +11,8 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::Exit;
-use super::output::Screen;
+use super::CommandExit;
+use super::output::TerminalScreen;
 
 /// After SIGTERM or SIGHUP, the process exits in this time even if a host or a reader is stuck.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
@@ -22,14 +22,14 @@ pub struct ShutdownSignal {
     /// Set by SIGTERM or SIGHUP, before the work is canceled.
     pub has_come: Arc<AtomicBool>,
     /// The exit status for that signal.
-    pub exit: Arc<OnceLock<Exit>>,
+    pub exit: Arc<OnceLock<CommandExit>>,
 }
 
 impl ShutdownSignal {
     /// From this call on, SIGTERM and SIGHUP cancel the work instead of killing the process.
-    pub fn listen(&self, cancel: &CancellationToken, screen: &Arc<Screen>) {
-        let terminate = (SignalKind::terminate(), Exit::Terminated);
-        let hangup = (!is_hangup_ignored()).then_some((SignalKind::hangup(), Exit::HungUp));
+    pub fn listen(&self, cancel: &CancellationToken, screen: &Arc<TerminalScreen>) {
+        let terminate = (SignalKind::terminate(), CommandExit::Terminated);
+        let hangup = (!is_hangup_ignored()).then_some((SignalKind::hangup(), CommandExit::HungUp));
         for (kind, exit) in hangup.into_iter().chain([terminate]) {
             let Ok(mut signals) = signal(kind) else { continue };
             let shutdown = self.clone();
@@ -42,20 +42,20 @@ impl ShutdownSignal {
                 shutdown.has_come.store(true, Ordering::SeqCst);
                 cancel.cancel();
                 tokio::time::sleep(SHUTDOWN_LIMIT).await;
-                screen.leave(exit)
+                screen.exit(exit)
             });
         }
     }
 }
 
 /// The first Ctrl-C cancels the work, and the second exits at once.
-pub fn cancel_on_interrupt(cancel: CancellationToken, screen: Arc<Screen>) {
+pub fn cancel_on_interrupt(cancel: CancellationToken, screen: Arc<TerminalScreen>) {
     let Ok(mut interrupts) = signal(SignalKind::interrupt()) else { return };
     tokio::spawn(async move {
         interrupts.recv().await;
         cancel.cancel();
         interrupts.recv().await;
-        screen.leave(Exit::Interrupted)
+        screen.exit(CommandExit::Interrupted)
     });
 }
 

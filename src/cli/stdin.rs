@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use super::Context;
-use super::output::{self, Screen};
+use super::CommandContext;
+use super::output::{self, TerminalScreen};
 use crate::session::InputStream;
 
 /// How long a read of stdin may block before we say that we are waiting for it.
@@ -29,7 +29,7 @@ pub fn mark_read(path: &Path) {
 }
 
 /// Stdin, unless it is a terminal or `/dev/null`, an option has read it, or `-n` was given.
-pub fn piped(context: &Context) -> Option<File> {
+pub fn piped(context: &CommandContext) -> Option<File> {
     let is_inventory = context.global.inventory.as_deref().is_some_and(is_stdin);
     if context.global.no_stdin || is_inventory || IS_TAKEN.load(Ordering::Relaxed) {
         tracing::debug!("leaving stdin unread: -n was given, or an option has read it");
@@ -55,14 +55,14 @@ pub fn read_for_dash<T>(read: impl FnOnce(io::Stdin) -> T) -> T {
 
 /// Passes `input` through. If a command has run for [`SILENT_WAIT`] and `input` has neither given a
 /// byte nor ended, says so on stderr, once for all hosts.
-pub fn with_notice_if_silent(mut input: InputStream, screen: Arc<Screen>) -> InputStream {
+pub fn with_notice_if_silent(mut input: InputStream, screen: Arc<TerminalScreen>) -> InputStream {
     static HAS_TOLD: AtomicBool = AtomicBool::new(false);
     let notice = "Waiting for input on stdin, which is a pipe; the command is running. \
                   -n leaves stdin unread.";
     let whole_input = async move {
         let first = tokio::time::timeout(SILENT_WAIT, input.next()).await;
         if first.is_err() && !HAS_TOLD.swap(true, Ordering::Relaxed) {
-            tokio::task::spawn_blocking(move || screen.tell(notice));
+            tokio::task::spawn_blocking(move || screen.print_notice(notice));
         }
         match first {
             Ok(None) => futures::stream::empty().boxed(),
@@ -78,7 +78,7 @@ pub fn with_notice_if_slow<T>(notice: &'static str, read: impl FnOnce() -> T) ->
     let (_reading, done) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if done.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
-            output::err(notice);
+            output::write_stderr(notice);
         }
     });
     read()

@@ -3,14 +3,14 @@
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use super::{Context, Error, Exit, environment, output};
-use crate::protocol::{Fault, Launch, PROTOCOL};
-use crate::toybox::{self, Home, ToyboxConfig};
+use super::{CommandContext, CommandError, CommandExit, environment, output};
+use crate::protocol::{Fault, LaunchSettings, PROTOCOL};
+use crate::toybox::{self, AccountHome, ToyboxConfig};
 
 /// The built-in toybox, as it runs on a host
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
-pub enum Command {
+pub enum ToyboxCommand {
     /// Serve codex-toys' toybox protocol on stdin and stdout
     #[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
     Serve,
@@ -28,9 +28,9 @@ pub enum Command {
     Live,
 }
 
-impl Command {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let home = Home(context.home.clone());
+impl ToyboxCommand {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+        let home = AccountHome(context.home.clone());
         match self {
             Self::Serve => {
                 toybox::serve(config(context, home)?, tokio::io::stdin(), tokio::io::stdout())
@@ -43,31 +43,34 @@ impl Command {
                     .await?;
             }
             Self::Wait => toybox::wait(config(context, home)?).await?,
-            Self::About => output::out(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION"))),
+            Self::About => {
+                output::write_stdout(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))
+            }
             Self::Live => {
                 let program = context.own_program()?;
-                let config = ToyboxConfig { launch: Launch::default(), home, program, agent: None };
+                let config =
+                    ToyboxConfig { launch: LaunchSettings::default(), home, program, agent: None };
                 // Count waiting turns first, or one that starts between the counts is missed.
                 let waiting = toybox::waiting_intents(&config)?;
-                output::out(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
+                output::write_stdout(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
             }
         }
-        Ok(Exit::Ok)
+        Ok(CommandExit::Ok)
     }
 }
 
-fn config(context: &Context, home: Home) -> Result<ToyboxConfig, Error> {
-    let flags = context.global.flags();
-    let environment = environment::local_environment()?;
+fn config(context: &CommandContext, home: AccountHome) -> Result<ToyboxConfig, CommandError> {
+    let flags = context.global.host_settings();
+    let environment = environment::local_settings()?;
     let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
     let workspace = std::fs::canonicalize(&cwd)
-        .map_err(|error| Error::usage(format!("cannot enter {cwd}: {error}")))?;
+        .map_err(|error| CommandError::usage(format!("cannot enter {cwd}: {error}")))?;
     let codex_command = flags.codex_command.or(environment.codex_command);
-    let launch = Launch {
+    let launch = LaunchSettings {
         cwd: Some(workspace.to_string_lossy().into_owned()),
         codex_command: Some(codex_command.unwrap_or_else(|| "codex".to_owned())),
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
-        ..Launch::default()
+        ..LaunchSettings::default()
     };
     Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: agent_of_connection() })
 }

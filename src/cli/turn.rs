@@ -5,21 +5,22 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::input::{self, Options, Prompt, PromptSyntax};
-use super::job::{self, words};
-use super::{Context, Error, Exit, output};
+use super::input::{self, PromptArgs, PromptSyntax, TurnOptionArgs};
+use super::job::{self, turn_text};
+use super::{CommandContext, CommandError, CommandExit, output};
 use crate::fleet::job::{
-    JobPrompts, Order, TASK_FILE_LIMIT, TaskList, Until, check_prompt, parse_tasks, spec_for,
+    FollowUntil, JobPrompts, JobSpec, TASK_FILE_LIMIT, TaskList, check_prompt, parse_tasks,
+    spec_for,
 };
-use crate::fleet::{Subject, TURN_TIMEOUT};
+use crate::fleet::{ReportSubject, TURN_TIMEOUT};
 use crate::inventory::Host;
-use crate::protocol::delegation::Step;
-use crate::protocol::{Checks, Handling, TurnLimits, TurnSpec, WorkspaceSpec};
+use crate::protocol::delegation::DelegationStep;
+use crate::protocol::{ApprovalHandling, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet turn run \"Summarize the last commit\" --wait")]
-pub enum Command {
+pub enum TurnCommand {
     Run(TurnRunArgs),
 }
 
@@ -31,7 +32,7 @@ pub enum Command {
   codex-fleet -i fleet.toml turn run --tasks backlog.jsonl --wait")]
 pub struct TurnRunArgs {
     #[command(flatten)]
-    prompt: Prompt,
+    prompt: PromptArgs,
     /// Stay for the results; without it, return once the hosts have taken the work
     #[arg(long)]
     wait: bool,
@@ -42,7 +43,7 @@ pub struct TurnRunArgs {
     #[arg(long, value_name = "ID")]
     request_id: Option<String>,
     #[command(flatten)]
-    options: Options,
+    options: TurnOptionArgs,
 
     /// Work in a git worktree of the task's own, leaving the checkout untouched
     #[arg(long, help_heading = CHANGES)]
@@ -77,8 +78,8 @@ pub struct TurnRunArgs {
 const CHANGES: &str = "Changes";
 const MANY: &str = "Many prompts and answers";
 
-impl Command {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl TurnCommand {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let Self::Run(run) = self;
         let until = job::until(context, run.wait)?;
         let hosts = context.hosts()?;
@@ -87,13 +88,17 @@ impl Command {
 }
 
 impl TurnRunArgs {
-    fn into_job_spec(self, context: &Context, until: Until) -> Result<Order, Error> {
+    fn into_job_spec(
+        self,
+        context: &CommandContext,
+        until: FollowUntil,
+    ) -> Result<JobSpec, CommandError> {
         // The schema is read first, since it may come from stdin.
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
         let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
-                return Err(Error::usage("give a prompt or --tasks, not both"));
+                return Err(CommandError::usage("give a prompt or --tasks, not both"));
             }
             Some(path) => task_prompts(context, path, syntax)?,
             None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
@@ -102,19 +107,19 @@ impl TurnRunArgs {
             options: self.options.into(),
             thread: self.thread_id.into(),
             workspace: WorkspaceSpec { setup: self.setup, ..WorkspaceSpec::default() },
-            checks: Checks {
+            checks: TurnChecks {
                 verify: self.verify,
                 require_changes: self.require_changes,
                 output_schema,
             },
             ..TurnSpec::default()
         };
-        let mut job_spec = Order {
+        let mut job_spec = JobSpec {
             prompts,
             is_template: self.template,
             attempts: self.attempts.get(),
             request_id: self.request_id,
-            ..order(context, spec, until)?
+            ..job_spec_for(context, spec, until)?
         };
         if self.worktree || self.base.is_some() {
             job_spec.require_worktree(self.base);
@@ -124,19 +129,23 @@ impl TurnRunArgs {
 }
 
 /// The tasks in the file at `path`, each followed by whatever is piped in.
-fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<JobPrompts, Error> {
-    let file = input::name_of(path);
+fn task_prompts(
+    context: &CommandContext,
+    path: &Path,
+    syntax: PromptSyntax,
+) -> Result<JobPrompts, CommandError> {
+    let file = input::display_name(path);
     let TaskList { mut tasks, ignored_columns } =
         parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?;
     if !ignored_columns.is_empty() {
         let columns = crate::text::one_line(&ignored_columns.join(", "), 200);
-        output::err(format_args!("Ignoring these columns of {file}: {columns}."));
+        output::write_stderr(format_args!("Ignoring these columns of {file}: {columns}."));
     }
     let appendix = input::piped_appendix(context, syntax)?;
     if (appendix.len() * tasks.len()) as u64 > TASK_FILE_LIMIT {
         let limit = TASK_FILE_LIMIT >> 20;
         let message = format!("stdin would add over {limit} MiB to the tasks' prompts");
-        return Err(Error::usage(message)
+        return Err(CommandError::usage(message)
             .hint("put it in a file on the hosts and name that file; -n leaves stdin unread"));
     }
     for task in tasks.iter_mut().filter(|_| !appendix.is_empty()) {
@@ -148,60 +157,75 @@ fn task_prompts(context: &Context, path: &Path, syntax: PromptSyntax) -> Result<
 
 /// A job for `spec`, with the settings that come from the global options: who answers approvals, and
 /// how long a turn may take.
-pub(super) fn order(context: &Context, spec: TurnSpec, until: Until) -> Result<Order, Error> {
-    let handling = if until == Until::Input { Handling::Decline } else { Handling::Hold };
+pub(super) fn job_spec_for(
+    context: &CommandContext,
+    spec: TurnSpec,
+    until: FollowUntil,
+) -> Result<JobSpec, CommandError> {
+    let handling = if until == FollowUntil::Input {
+        ApprovalHandling::Decline
+    } else {
+        ApprovalHandling::Hold
+    };
     let timeout_ms =
         context.global.limits().timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
-    let job_spec = Order::of(spec.prompt.clone());
-    let spec = TurnSpec { limits: TurnLimits { handling, timeout_ms, ..spec.limits }, ..spec };
-    Ok(Order {
+    let job_spec = JobSpec::of(spec.prompt.clone());
+    let spec = TurnSpec {
+        limits: TurnLimits { approval_handling: handling, timeout_ms, ..spec.limits },
+        ..spec
+    };
+    Ok(JobSpec {
         spec,
-        waited: until != Until::Now,
+        waited: until != FollowUntil::FirstStatus,
         inventory: context.inventory_path()?,
         ..job_spec
     })
 }
 
 pub(super) async fn submit(
-    context: &Context,
-    job_spec: &Order,
+    context: &CommandContext,
+    job_spec: &JobSpec,
     hosts: &[Host],
-    until: Until,
-) -> Result<Exit, Error> {
+    until: FollowUntil,
+) -> Result<CommandExit, CommandError> {
     if context.global.dry_run {
         return context.dry_run(preview(job_spec, hosts)?.into_iter()).await;
     }
-    let show = words::started(context, until, job_spec.spec.checks.output_schema.is_some());
+    let show = turn_text::started(context, until, job_spec.spec.checks.output_schema.is_some());
     context
-        .show(show, async |fleet| {
+        .run_and_print(show, async |fleet| {
             let jobs = context.jobs(fleet)?;
             Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)
         })
         .await
 }
 
-fn preview(job_spec: &Order, hosts: &[Host]) -> Result<Vec<(Subject, String)>, Error> {
+fn preview(
+    job_spec: &JobSpec,
+    hosts: &[Host],
+) -> Result<Vec<(ReportSubject, String)>, CommandError> {
     let hosts_by_name: std::collections::HashMap<_, _> =
         hosts.iter().map(|host| (&host.name, host)).collect();
-    let describe = |plan: crate::journal::Plan| {
+    let describe = |plan: crate::journal::TurnPlan| {
         let spec = spec_for(&plan, hosts_by_name[&plan.host])?;
         let place = match spec.thread.delegate().map(|delegate| &delegate.step) {
-            Some(Step::Start(start)) => format!(", as a delegation in {}", start.cwd),
+            Some(DelegationStep::Start(start)) => format!(", as a delegation in {}", start.cwd),
             _ if spec.workspace.worktree.is_some() => ", in a worktree".to_owned(),
             _ => String::new(),
         };
         let would = format!("send{place}: {}", crate::text::one_line(&spec.prompt, 400));
-        Ok((Subject { host: plan.host, task: plan.task }, would))
+        Ok((ReportSubject { host: plan.host, task: plan.task }, would))
     };
     job_spec.plan(hosts)?.into_iter().map(describe).collect()
 }
 
-fn read_schema(path: &Path) -> Result<Value, Error> {
+fn read_schema(path: &Path) -> Result<Value, CommandError> {
     let schema = input::read_json(path)?;
     match crate::protocol::compile_schema(&schema).err() {
         None => Ok(schema),
-        Some(why) => {
-            Err(Error::usage(format!("{} is not a JSON Schema: {why}", input::name_of(path))))
-        }
+        Some(why) => Err(CommandError::usage(format!(
+            "{} is not a JSON Schema: {why}",
+            input::display_name(path)
+        ))),
     }
 }

@@ -3,13 +3,13 @@
 use indexmap::IndexMap;
 use indicatif::HumanCount;
 
-use super::output::table::{self, Cell};
-use super::output::{Show, names};
-use super::{Context, Error, Exit};
+use super::output::table::{self, TableCell};
+use super::output::{ResultPresentation, subject_names};
+use super::{CommandContext, CommandError, CommandExit};
 use crate::fleet::usage::{self, HostUsage};
-use crate::fleet::{Fleet, Report};
-use crate::inventory::{HostName, fold};
-use crate::protocol::Usage;
+use crate::fleet::{Fleet, FleetReport};
+use crate::inventory::{HostName, fold_names};
+use crate::protocol::TokenUsage;
 
 /// Count the tokens that Codex has spent in each workspace, by model and day
 #[derive(clap::Args)]
@@ -21,18 +21,20 @@ pub struct UsageArgs {
 }
 
 impl UsageArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let now = jiff::ZonedDateTime::now();
-        let since = self.since.map(|text| usage::since(&text, &now)).transpose()?;
+        let since = self.since.map(|text| usage::parse_since(&text, &now)).transpose()?;
         let count =
             async |fleet: Fleet, hosts: &[_]| Ok(fleet.usage(hosts, since, now.time_zone()).await);
-        context.survey("count tokens", Show::table(rows).advice(notes), count).await
+        context
+            .run_on_hosts("count tokens", ResultPresentation::table(rows).advice(notes), count)
+            .await
     }
 }
 
-fn rows(report: &Report<HostUsage>) -> String {
+fn rows(report: &FleetReport<HostUsage>) -> String {
     let mut rows = Vec::new();
-    let mut total = Usage::default();
+    let mut total = TokenUsage::default();
     for (subject, HostUsage { usage, days, .. }) in report.results() {
         total = total.plus(*usage);
         let host = subject.host.as_str();
@@ -47,7 +49,7 @@ fn rows(report: &Report<HostUsage>) -> String {
     table::render(&headings, rows)
 }
 
-fn row(labels: [&str; 3], usage: Usage) -> Vec<Cell> {
+fn row(labels: [&str; 3], usage: TokenUsage) -> Vec<TableCell> {
     let counts = [
         usage.input_tokens,
         usage.cached_input_tokens,
@@ -56,14 +58,14 @@ fn row(labels: [&str; 3], usage: Usage) -> Vec<Cell> {
         usage.total_tokens,
     ];
     let counts = counts.map(|count| HumanCount(count).to_string().into());
-    labels.map(Cell::from).into_iter().chain(counts).collect()
+    labels.map(TableCell::from).into_iter().chain(counts).collect()
 }
 
 /// Explains why a host has no rows, or fewer than expected.
-fn notes(report: &Report<HostUsage>) -> Vec<String> {
+fn notes(report: &FleetReport<HostUsage>) -> Vec<String> {
     let mut notes = IndexMap::<_, Vec<_>>::new();
     for (subject, usage) in report.results() {
-        let others = fold(usage.counted_under.iter().map(HostName::as_str));
+        let others = fold_names(usage.counted_under.iter().map(HostName::as_str));
         let note = match (others.is_empty(), usage.days.is_empty()) {
             (false, _) => format!("sessions shared with {others} are counted there"),
             (true, true) => "no tokens spent".to_owned(),
@@ -71,5 +73,5 @@ fn notes(report: &Report<HostUsage>) -> Vec<String> {
         };
         notes.entry(note).or_default().push(subject);
     }
-    notes.into_iter().map(|(note, hosts)| format!("{}: {note}", names(hosts))).collect()
+    notes.into_iter().map(|(note, hosts)| format!("{}: {note}", subject_names(hosts))).collect()
 }

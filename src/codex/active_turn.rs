@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::approvals::PendingApproval;
+use super::approvals::CodexApproval;
 use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
-use super::messages::{self, GoalStatus, Notification, ServerRequest};
+use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
 use super::opening::{self, OpenThread};
 use super::tracker::{CodexEvent, TurnTracker, WorkState};
 use super::turn_files::TurnFiles;
-use crate::protocol::rpc::Message;
-use crate::protocol::{Answer, Code, Fault, Handling, TurnSpec};
-use crate::session::{Folder, Listener, Session, Site};
+use crate::protocol::rpc::RpcMessage;
+use crate::protocol::{ApprovalAnswer, ApprovalHandling, Fault, FaultCode, TurnSpec};
+use crate::session::{CodexListener, HostConnection, LaunchFolder, RpcSession};
 
 /// The most JSON-RPC requests from Codex in a turn, and waiting at once. Only a hostile host sends
 /// more, and it must not be able to fill our memory.
@@ -29,13 +29,13 @@ const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every method is safe to cancel.
 pub struct ActiveTurn {
-    session: Session,
-    listener: Listener,
+    session: RpcSession,
+    listener: CodexListener,
     pub tracker: TurnTracker,
     events: VecDeque<CodexEvent>,
     /// The approvals that wait for an answer, oldest first.
-    pub approvals: VecDeque<PendingApproval>,
-    handling: Handling,
+    pub approvals: VecDeque<CodexApproval>,
+    handling: ApprovalHandling,
     request_count: u64,
     rollout: Option<String>,
     /// The folder in which the thread works.
@@ -45,7 +45,7 @@ pub struct ActiveTurn {
 }
 
 impl ActiveTurn {
-    pub fn new(session: Session, handling: Handling) -> Self {
+    pub fn new(session: RpcSession, handling: ApprovalHandling) -> Self {
         Self {
             listener: session.listen(),
             session,
@@ -60,7 +60,7 @@ impl ActiveTurn {
         }
     }
 
-    pub fn session(&self) -> &Session {
+    pub fn session(&self) -> &RpcSession {
         &self.session
     }
 
@@ -147,7 +147,7 @@ impl ActiveTurn {
     }
 
     /// Answers the oldest approval.
-    pub fn answer(&mut self, answer: &Answer) {
+    pub fn answer(&mut self, answer: &ApprovalAnswer) {
         if let Some(pending) = self.approvals.pop_front() {
             self.session.respond(pending.rpc_id.clone(), Ok(pending.response(answer)));
         }
@@ -205,12 +205,15 @@ impl ActiveTurn {
     }
 
     /// Finds when the plan's limit resets, if the turn ran into it and no notification gave the time.
-    pub async fn find_limit_reset(&mut self, connection: &Site) -> Result<(), Fault> {
+    pub async fn find_limit_reset(&mut self, connection: &HostConnection) -> Result<(), Fault> {
         TurnFiles { connection, rollout: None, log: "" }.find_limit_reset(&mut self.tracker).await
     }
 
     /// Counts the automatic reviewer's tokens. Call it once Codex has exited.
-    pub async fn count_reviewer_tokens(&mut self, connection: &Site) -> Result<(), Fault> {
+    pub async fn count_reviewer_tokens(
+        &mut self,
+        connection: &HostConnection,
+    ) -> Result<(), Fault> {
         let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
         files.count_reviewer_tokens(&mut self.tracker).await
     }
@@ -218,16 +221,16 @@ impl ActiveTurn {
     /// Finds the edits that failed without a notification. Call it once Codex has exited.
     pub async fn find_failed_edits(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
-        let folder = Folder::from_workspace(self.cwd.as_deref());
+        let folder = LaunchFolder::from_workspace(self.cwd.as_deref());
         let log = &self.session.stderr();
         let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log };
         files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
 
-    fn receive(&mut self, message: Message) -> Result<(), Fault> {
+    fn receive(&mut self, message: RpcMessage) -> Result<(), Fault> {
         let method = message.method.unwrap_or_default();
         match message.id {
             Some(rpc_id) => self.receive_request(rpc_id, &method, message.params),
@@ -242,7 +245,7 @@ impl ActiveTurn {
         } else {
             return Ok(());
         };
-        Err(Fault::new(Code::BadReply, format!("Codex sent over {flood}")))
+        Err(Fault::new(FaultCode::BadReply, format!("Codex sent over {flood}")))
     }
 
     fn push_status_change(&mut self) {
@@ -254,7 +257,7 @@ impl ActiveTurn {
     fn receive_notification(&mut self, method: &str, params: serde_json::Value) {
         match messages::parse(method, params) {
             Ok(None) => {}
-            Ok(Some(Notification::RequestResolved { request_id })) => {
+            Ok(Some(CodexNotification::RequestResolved { request_id })) => {
                 self.approvals.retain(|pending| pending.rpc_id != request_id);
                 self.push_status_change();
             }
@@ -282,13 +285,15 @@ impl ActiveTurn {
                     cwd.take_if(|cwd| Some(&*cwd) == self.cwd.as_ref());
                 }
                 let pending =
-                    PendingApproval::new(id, rpc_id, request, &self.tracker.edits.unfinished);
+                    CodexApproval::new(id, rpc_id, request, &self.tracker.edits.unfinished);
                 tracing::debug!(id, kind = ?pending.approval.kind, ?self.handling, "Codex asks for approval");
-                if self.handling == Handling::Hold && pending.is_answerable {
+                if self.handling == ApprovalHandling::Hold && pending.is_answerable {
                     self.approvals.push_back(pending);
                 } else {
-                    self.session
-                        .respond(pending.rpc_id.clone(), Ok(pending.response(&Answer::Deny)));
+                    self.session.respond(
+                        pending.rpc_id.clone(),
+                        Ok(pending.response(&ApprovalAnswer::Deny)),
+                    );
                     self.tracker.add_declined(pending.approval);
                 }
                 return self.push_status_change();
@@ -297,6 +302,6 @@ impl ActiveTurn {
             Err(error) => format!("Codex's request {method} was not understood: {error}"),
         };
         self.tracker.warn(&refusal);
-        self.session.respond(rpc_id, Err(Fault::new(Code::Unsupported, refusal).into()));
+        self.session.respond(rpc_id, Err(Fault::new(FaultCode::Unsupported, refusal).into()));
     }
 }

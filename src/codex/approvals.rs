@@ -6,18 +6,18 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 
 use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
-use crate::protocol::{Answer, Request, RequestKind};
+use crate::protocol::{Approval, ApprovalAnswer, ApprovalKind};
 
-pub struct PendingApproval {
+pub struct CodexApproval {
     /// What a person is shown. It names everything that approving would grant.
-    pub approval: Request,
+    pub approval: Approval,
     /// Whether we can relay a person's answer. If not, the approval can only be declined.
     pub(super) is_answerable: bool,
     pub(super) rpc_id: Value,
     original: ServerRequest,
 }
 
-impl PendingApproval {
+impl CodexApproval {
     /// `id` is the approval number. `patches` has the files of each unfinished patch, by thread and
     /// item.
     pub(super) fn new(
@@ -41,22 +41,22 @@ impl PendingApproval {
                     in_brackets("reaching", network_approval_context),
                     in_brackets("with", additional_permissions),
                 ];
-                (Request::new(RequestKind::Command, subject.concat()), reason.clone())
+                (Approval::new(ApprovalKind::Command, subject.concat()), reason.clone())
             }
             ServerRequest::Edit { thread_id, item_id, reason, grant_root } => {
                 let files = patches.get(&(thread_id.clone(), item_id.clone()));
                 let files = files.filter(|files| !files.is_empty()).map(|files| files.join(", "));
                 let subject = files.unwrap_or_else(|| "files that it has not named".to_owned())
                     + &in_brackets("and all under", grant_root);
-                (Request::new(RequestKind::Edit, subject), reason.clone())
+                (Approval::new(ApprovalKind::Edit, subject), reason.clone())
             }
             ServerRequest::Permissions { permissions, cwd, reason } => {
                 let subject = format!("{permissions}{}", in_brackets("in", cwd));
-                (Request::new(RequestKind::Permissions, subject), reason.clone())
+                (Approval::new(ApprovalKind::Permissions, subject), reason.clone())
             }
             ServerRequest::Questions { questions } => {
                 let lines: Vec<_> = questions.iter().map(describe_question).collect();
-                (Request::new(RequestKind::Question, lines.join("\n")), None)
+                (Approval::new(ApprovalKind::Question, lines.join("\n")), None)
             }
             ServerRequest::Elicitation {
                 server_name,
@@ -70,31 +70,36 @@ impl PendingApproval {
                 let subject = format!("{server_name}: {}", message.as_deref().unwrap_or(mode));
                 let arguments = meta.as_ref().and_then(|meta| meta.get("tool_params"));
                 let form = requested_schema.as_ref().filter(|_| arguments.is_none());
-                match form.and_then(|schema| Request::form(&subject, schema)) {
+                match form.and_then(|schema| Approval::form(&subject, schema)) {
                     Some(approval) => (approval, None),
                     None => {
                         let subject =
                             subject + &in_brackets("at", url) + &in_brackets("with", &arguments);
-                        (Request::new(RequestKind::Tool, subject), None)
+                        (Approval::new(ApprovalKind::Tool, subject), None)
                     }
                 }
             }
         };
-        Self { approval: Request { id, reason, ..approval }, is_answerable, rpc_id, original }
+        Self {
+            approval: Approval { number: id, reason, ..approval },
+            is_answerable,
+            rpc_id,
+            original,
+        }
     }
 
     /// An approval is granted once, never for the whole session.
-    pub(super) fn response(&self, answer: &Answer) -> Value {
-        let is_approved = *answer == Answer::Approve;
+    pub(super) fn response(&self, answer: &ApprovalAnswer) -> Value {
+        let is_approved = *answer == ApprovalAnswer::Approve;
         match (&self.original, answer) {
             (ServerRequest::Command { .. } | ServerRequest::Edit { .. }, _) => {
                 json!({"decision": if is_approved { "accept" } else { "decline" }})
             }
-            (ServerRequest::Permissions { permissions, .. }, Answer::Approve) => {
+            (ServerRequest::Permissions { permissions, .. }, ApprovalAnswer::Approve) => {
                 json!({"permissions": permissions, "scope": "turn"})
             }
             (ServerRequest::Permissions { .. }, _) => json!({"permissions": {}}),
-            (ServerRequest::Questions { questions }, Answer::Text(words)) => {
+            (ServerRequest::Questions { questions }, ApprovalAnswer::Text(words)) => {
                 let answers = questions
                     .iter()
                     .map(|question| (question.id.clone(), json!({"answers": [words]})));
@@ -103,9 +108,9 @@ impl PendingApproval {
             (ServerRequest::Questions { .. }, _) => json!({"answers": {}}),
             (ServerRequest::Elicitation { .. }, answer) => {
                 let content = match answer {
-                    Answer::Approve => Some(json!({})),
-                    Answer::Text(words) => self.approval.fill_in(words).ok(),
-                    Answer::Deny => None,
+                    ApprovalAnswer::Approve => Some(json!({})),
+                    ApprovalAnswer::Text(words) => self.approval.fill_in(words).ok(),
+                    ApprovalAnswer::Deny => None,
                 };
                 json!({"action": if content.is_some() { "accept" } else { "decline" }, "content": content})
             }
@@ -114,26 +119,26 @@ impl PendingApproval {
 }
 
 /// What Codex's automatic reviewer was asked to allow.
-pub(super) fn describe_action(action: ReviewedAction) -> Request {
+pub(super) fn describe_action(action: ReviewedAction) -> Approval {
     let command = |line: String, cwd: String| {
-        Request::new(RequestKind::Command, line + &in_brackets("in", &Some(cwd)))
+        Approval::new(ApprovalKind::Command, line + &in_brackets("in", &Some(cwd)))
     };
     match action {
         ReviewedAction::Command { command: line, cwd }
         | ReviewedAction::WriteStdin { stdin: line, cwd } => command(line, cwd),
         ReviewedAction::Execve { argv, cwd } => command(crate::text::quote_all(argv), cwd),
-        ReviewedAction::ApplyPatch { files } => Request::new(RequestKind::Edit, files.join(", ")),
+        ReviewedAction::ApplyPatch { files } => Approval::new(ApprovalKind::Edit, files.join(", ")),
         ReviewedAction::NetworkAccess { target } => {
-            Request::new(RequestKind::Permissions, format!("to reach {target}"))
+            Approval::new(ApprovalKind::Permissions, format!("to reach {target}"))
         }
         ReviewedAction::McpToolCall { server, tool_name } => {
-            Request::new(RequestKind::Tool, format!("{server}: {tool_name}"))
+            Approval::new(ApprovalKind::Tool, format!("{server}: {tool_name}"))
         }
         ReviewedAction::RequestPermissions { permissions } => {
-            Request::new(RequestKind::Permissions, permissions.to_string())
+            Approval::new(ApprovalKind::Permissions, permissions.to_string())
         }
         ReviewedAction::Unknown => {
-            Request::new(RequestKind::Permissions, "for an action of an unknown kind".to_owned())
+            Approval::new(ApprovalKind::Permissions, "for an action of an unknown kind".to_owned())
         }
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal};
-use crate::protocol::{Fault, Sandbox};
-use crate::session::{Session, typed};
+use crate::protocol::{Fault, SandboxMode};
+use crate::session::{RpcSession, parse_reply};
 
 pub(super) trait AppServerCall: Serialize {
     const METHOD: &str;
@@ -17,18 +17,18 @@ pub(super) trait AppServerCall: Serialize {
 
 /// The call is sent at once, whether or not the reply is awaited.
 pub(super) fn call<C: AppServerCall>(
-    session: &Session,
+    session: &RpcSession,
     params: C,
 ) -> impl Future<Output = Result<C::Reply, Fault>> + use<C> {
     // The returned future must not borrow from the session.
-    reply::<C::Reply, _>(C::METHOD, session.app(C::METHOD, serde_json::json!(params)))
+    reply::<C::Reply, _>(C::METHOD, session.call_app(C::METHOD, serde_json::json!(params)))
 }
 
 async fn reply<T: DeserializeOwned, F>(method: &str, reply: F) -> Result<T, Fault>
 where
     F: Future<Output = Result<Value, Fault>>,
 {
-    typed(method, reply.await?)
+    parse_reply(method, reply.await?)
 }
 
 /// Declares each method once: its name, its params and the type of its reply.
@@ -106,7 +106,7 @@ impl AppServerCall for ReadRateLimits {
 #[serde(rename_all = "camelCase")]
 pub(super) struct ThreadSettings {
     pub model: Option<String>,
-    pub sandbox: Option<Sandbox>,
+    pub sandbox: Option<SandboxMode>,
     pub permissions: Option<String>,
     /// A name, or the object of a granular policy.
     pub approval_policy: Option<Value>,

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::messages::TurnError;
 use super::quoted;
-use crate::protocol::{Code, Fault, hint};
+use crate::protocol::{Fault, FaultCode, hint};
 
 /// The kinds of `codexErrorInfo` that we tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -70,36 +70,38 @@ pub fn classify(error: &TurnError) -> Fault {
             "model not supported",
         ]);
     let code = match error.kind() {
-        _ if error.is_plan_limit() => Code::RateLimited,
-        ErrorKind::UsageLimitExceeded | ErrorKind::SpendLimitExceeded => Code::NoQuota,
-        ErrorKind::RateLimitExceeded => Code::RateLimited,
-        ErrorKind::ServerOverloaded => Code::ModelAtCapacity,
-        ErrorKind::ModelNotFound => Code::ModelNotFound,
-        ErrorKind::Unauthorized => Code::LoginRequired,
-        ErrorKind::SandboxError => Code::SandboxFailed,
-        ErrorKind::TooManyDenials => Code::Declined,
-        ErrorKind::Unclassified if error.has_status(429) => Code::RateLimited,
-        ErrorKind::Unclassified if error.has_status(401) => Code::LoginRequired,
-        ErrorKind::Unclassified if says(&["missing environment variable"]) => Code::LoginRequired,
-        ErrorKind::Unclassified if error.has_status(503) || says(&["at capacity"]) => {
-            Code::ModelAtCapacity
+        _ if error.is_plan_limit() => FaultCode::RateLimited,
+        ErrorKind::UsageLimitExceeded | ErrorKind::SpendLimitExceeded => FaultCode::NoQuota,
+        ErrorKind::RateLimitExceeded => FaultCode::RateLimited,
+        ErrorKind::ServerOverloaded => FaultCode::ModelAtCapacity,
+        ErrorKind::ModelNotFound => FaultCode::ModelNotFound,
+        ErrorKind::Unauthorized => FaultCode::LoginRequired,
+        ErrorKind::SandboxError => FaultCode::SandboxFailed,
+        ErrorKind::TooManyDenials => FaultCode::Declined,
+        ErrorKind::Unclassified if error.has_status(429) => FaultCode::RateLimited,
+        ErrorKind::Unclassified if error.has_status(401) => FaultCode::LoginRequired,
+        ErrorKind::Unclassified if says(&["missing environment variable"]) => {
+            FaultCode::LoginRequired
         }
-        ErrorKind::Unclassified if lacks_model => Code::ModelNotFound,
-        ErrorKind::Unclassified => Code::TurnFailed,
+        ErrorKind::Unclassified if error.has_status(503) || says(&["at capacity"]) => {
+            FaultCode::ModelAtCapacity
+        }
+        ErrorKind::Unclassified if lacks_model => FaultCode::ModelNotFound,
+        ErrorKind::Unclassified => FaultCode::TurnFailed,
     };
     let hint = match code {
-        Code::NoQuota => {
+        FaultCode::NoQuota => {
             hint!["waiting will not help: add credit to the host's account, or change its plan"]
         }
-        Code::ModelNotFound => {
+        FaultCode::ModelNotFound => {
             hint![
                 "choose another with --model; `codex-fleet app model/list` shows the models of each host"
             ]
         }
-        Code::ModelAtCapacity => {
+        FaultCode::ModelAtCapacity => {
             hint!["try again later with ", JobRerun, ", or choose another --model"]
         }
-        Code::LoginRequired => {
+        FaultCode::LoginRequired => {
             hint![Preflight, " on these hosts says which login or key is wanted"]
         }
         _ => return Fault::new(code, message),
@@ -108,7 +110,7 @@ pub fn classify(error: &TurnError) -> Fault {
 }
 
 pub(super) fn incomplete_codex() -> Fault {
-    Fault::new(Code::CodexIncomplete, "this Codex lacks a program that ships beside it, so its model can run no tool")
+    Fault::new(FaultCode::CodexIncomplete, "this Codex lacks a program that ships beside it, so its model can run no tool")
         .hint("install Codex's whole package on the host, and link to its `codex`; a copy of that one file is not enough")
 }
 
@@ -122,17 +124,17 @@ mod tests {
     fn an_error_is_classed_by_its_kind_then_its_status_then_its_words() {
         let http = |status: u16| json!({"httpConnectionFailed": {"httpStatusCode": status}});
         for (info, message, code) in [
-            (json!("usageLimitExceeded"), "You've hit your usage limit.", Code::RateLimited),
-            (json!("usageLimitExceeded"), "Quota exceeded.", Code::NoQuota),
-            (json!("projectSpendLimitExceeded"), "", Code::NoQuota),
-            (json!("contextWindowExceeded"), "the model's window is full", Code::TurnFailed),
-            (http(429), "", Code::RateLimited),
-            (http(503), "", Code::ModelAtCapacity),
-            (http(404), "unexpected status 404 Not Found: no such page", Code::TurnFailed),
-            (json!("other"), "unexpected status 401 Unauthorized: x", Code::LoginRequired),
-            (json!("other"), "The model `x` does not exist", Code::ModelNotFound),
-            (json!("other"), "The parameter is not supported by this model", Code::TurnFailed),
-            (json!(null), "", Code::TurnFailed),
+            (json!("usageLimitExceeded"), "You've hit your usage limit.", FaultCode::RateLimited),
+            (json!("usageLimitExceeded"), "Quota exceeded.", FaultCode::NoQuota),
+            (json!("projectSpendLimitExceeded"), "", FaultCode::NoQuota),
+            (json!("contextWindowExceeded"), "the model's window is full", FaultCode::TurnFailed),
+            (http(429), "", FaultCode::RateLimited),
+            (http(503), "", FaultCode::ModelAtCapacity),
+            (http(404), "unexpected status 404 Not Found: no such page", FaultCode::TurnFailed),
+            (json!("other"), "unexpected status 401 Unauthorized: x", FaultCode::LoginRequired),
+            (json!("other"), "The model `x` does not exist", FaultCode::ModelNotFound),
+            (json!("other"), "The parameter is not supported by this model", FaultCode::TurnFailed),
+            (json!(null), "", FaultCode::TurnFailed),
         ] {
             let error = TurnError {
                 message: message.into(),

@@ -6,11 +6,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::protocol::Usage;
+use crate::protocol::TokenUsage;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all_fields = "camelCase")]
-pub enum Notification {
+pub enum CodexNotification {
     #[serde(rename = "turn/started")]
     TurnStarted { thread_id: String, turn: CodexTurn },
     #[serde(rename = "turn/completed")]
@@ -219,9 +219,9 @@ pub struct FileUpdateKind {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ThreadUsage {
     /// All that the thread has ever spent.
-    pub total: Usage,
+    pub total: TokenUsage,
     /// What the thread's last response cost.
-    pub last: Usage,
+    pub last: TokenUsage,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

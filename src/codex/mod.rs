@@ -29,6 +29,6 @@ const QUOTE_LIMIT: usize = 2000;
 
 /// The start of a text from Codex, with secrets masked.
 fn quoted(words: &str) -> String {
-    use crate::text::{head, mask_secrets};
-    head(&mask_secrets(head(words, 4 * QUOTE_LIMIT)), QUOTE_LIMIT).to_owned()
+    use crate::text::{mask_secrets, truncate};
+    truncate(&mask_secrets(truncate(words, 4 * QUOTE_LIMIT)), QUOTE_LIMIT).to_owned()
 }

@@ -14,10 +14,10 @@ use super::messages::GoalStatus;
 use super::sandbox::ThreadSandbox;
 use crate::clock::timeout;
 use crate::protocol::{
-    ApprovalPolicy, Code, Fault, Sandbox, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
+    ApprovalPolicy, Fault, FaultCode, SandboxMode, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
 };
-use crate::session::{Folder, Session, Site, codex_args};
-use crate::text::{quote, utc_minute};
+use crate::session::{HostConnection, LaunchFolder, RpcSession, app_server_args};
+use crate::text::{format_utc, quote};
 
 /// How long a prompt waits for the account to say whether its limit is used up.
 const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -55,20 +55,23 @@ impl OpenThread {
         result.usage_limit = Some(UsageLimit { resets_at: Some(reset) });
         let message = format!(
             "the prompt was not sent: the host's account has used up its limit, which resets at {}",
-            utc_minute(reset)
+            format_utc(reset)
         );
-        Err(Fault::new(Code::RateLimited, message))
+        Err(Fault::new(FaultCode::RateLimited, message))
     }
 }
 
 /// Refuses an option that the host's Codex would reject or ignore. Codex is started only for the
 /// policy `on-failure`, which some releases accept.
-pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(), Fault> {
+pub async fn check_options(
+    connection: &HostConnection,
+    options: &TurnOptions,
+) -> Result<(), Fault> {
     connection.launch().check_codex_args()?;
     let sets_on_failure =
         |arg: &String| arg.starts_with("approval_policy") && arg.contains("on-failure");
     if options.approval_policy != Some(ApprovalPolicy::OnFailure)
-        && !codex_args(&connection.launch().codex_args).iter().any(sets_on_failure)
+        && !app_server_args(&connection.launch().codex_args).iter().any(sets_on_failure)
     {
         return Ok(());
     }
@@ -76,11 +79,13 @@ pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(
         approval_policy: Some(json!(ApprovalPolicy::OnFailure)),
         ..ThreadSettings::default()
     };
-    let session = connection.open(&Folder::Workspace).await?;
+    let session = connection.open_session(&LaunchFolder::Workspace).await?;
     match call(&session, StartThread { settings, ephemeral: true }).await {
-        Err(fault) if fault.code == Code::CallFailed && fault.message.contains("on-failure") => {
+        Err(fault)
+            if fault.code == FaultCode::CallFailed && fault.message.contains("on-failure") =>
+        {
             Err(Fault::new(
-                Code::OptionRefused,
+                FaultCode::OptionRefused,
                 "this Codex no longer has the approval policy on-failure",
             )
             .hint("choose on-request to be asked, or never"))
@@ -91,13 +96,13 @@ pub async fn check_options(connection: &Site, options: &TurnOptions) -> Result<(
 
 /// The caller must keep reading the session's notifications, or no reply can arrive.
 pub(super) async fn open(
-    session: &Session,
+    session: &RpcSession,
     thread: &ThreadSpec,
     options: &TurnOptions,
     sets_effort: bool,
 ) -> Result<OpenThread, Fault> {
     // The probe and the configuration's query run while the thread opens, so they cost no round trip.
-    let early_probe = (options.sandbox != Some(Sandbox::DangerFullAccess))
+    let early_probe = (options.sandbox != Some(SandboxMode::DangerFullAccess))
         .then(|| ThreadSandbox::read_only().probe(session));
     let config = call(session, ReadConfig {});
     let effort = options.effort.clone().filter(|_| sets_effort);
@@ -139,7 +144,7 @@ pub(super) async fn open(
     let has_reviewer = reply.approvals_reviewer.is_some_and(|reviewer| reviewer != "user");
     Ok(OpenThread {
         id: reply.thread.id,
-        can_write: has_reviewer || sandbox.mode() != Some(Sandbox::ReadOnly),
+        can_write: has_reviewer || sandbox.mode() != Some(SandboxMode::ReadOnly),
         sandbox,
         limit_reset,
         rollout: reply.thread.path,
@@ -156,7 +161,7 @@ fn uses_login(thread: &ThreadReply, config: &CodexConfig) -> bool {
 }
 
 /// When the plan's limit resets, if the account is certain to refuse every model until then.
-async fn certain_limit_reset(session: &Session) -> Option<Timestamp> {
+async fn certain_limit_reset(session: &RpcSession) -> Option<Timestamp> {
     let limits = timeout(LIMIT_READ_TIMEOUT, call(session, ReadRateLimits)).await.ok()?.ok()?;
     let by_model = limits.rate_limits_by_limit_id.unwrap_or_default().into_values();
     let allowances = by_model.chain([limits.rate_limits]);
@@ -166,7 +171,7 @@ async fn certain_limit_reset(session: &Session) -> Option<Timestamp> {
 }
 
 async fn resume(
-    session: &Session,
+    session: &RpcSession,
     id: &str,
     settings: ThreadSettings,
     warnings: &mut Vec<String>,
@@ -198,7 +203,7 @@ async fn resume(
 /// Fills in the host's configured sandbox and approval policy. A resumed thread would otherwise keep
 /// its last sandbox, which may have been widened for that turn alone.
 async fn with_configured_defaults(
-    session: &Session,
+    session: &RpcSession,
     mut settings: ThreadSettings,
 ) -> Result<ThreadSettings, Fault> {
     let has_sandbox = settings.sandbox.is_some() || settings.permissions.is_some();
@@ -210,19 +215,19 @@ async fn with_configured_defaults(
         let sandbox = ThreadSandbox::of(&configured);
         settings.permissions = sandbox.profile().map(str::to_owned);
         settings.sandbox =
-            settings.permissions.is_none().then(|| sandbox.mode().unwrap_or(Sandbox::ReadOnly));
+            settings.permissions.is_none().then(|| sandbox.mode().unwrap_or(SandboxMode::ReadOnly));
     }
     settings.approval_policy = settings.approval_policy.or(configured.approval_policy);
     Ok(settings)
 }
 
 /// Starts a thread that is never stored, to learn which settings the host's configuration gives.
-pub(super) async fn configured_thread(session: &Session) -> Result<ThreadReply, Fault> {
+pub(super) async fn configured_thread(session: &RpcSession) -> Result<ThreadReply, Fault> {
     call(session, StartThread { settings: ThreadSettings::default(), ephemeral: true }).await
 }
 
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
-    let says = |words: &str| fault.code == Code::CallFailed && fault.message.contains(words);
+    let says = |words: &str| fault.code == FaultCode::CallFailed && fault.message.contains(words);
     let unarchive = format!("run `codex unarchive {}` on the host, and try again", quote(id));
     let (state, advice) = if says("active writer") {
         let advice = "close it there and try again; Codex's terminal UI holds a thread for up to a \
@@ -238,6 +243,9 @@ fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
     } else {
         return fault;
     };
-    Fault::new(Code::ThreadUnavailable, format!("the prompt was not sent: thread {id} {state}"))
-        .hint(advice.to_owned())
+    Fault::new(
+        FaultCode::ThreadUnavailable,
+        format!("the prompt was not sent: thread {id} {state}"),
+    )
+    .hint(advice.to_owned())
 }

@@ -11,9 +11,9 @@ use super::calls::{CodexConfig, ListFeatures, ReadAccount, ReadConfig, ReadRateL
 use super::failure::incomplete_codex;
 use super::messages::LimitWindow;
 use super::sandbox::ThreadSandbox;
-use crate::protocol::{Code, Fault, Sandbox, TurnOptions};
-use crate::session::{Script, Session, Site, codex_args, minify};
-use crate::text::{duration, quote, quote_all, quote_path, utc_minute};
+use crate::protocol::{Fault, FaultCode, SandboxMode, TurnOptions};
+use crate::session::{HostConnection, RpcSession, ShellScript, app_server_args, minify_shell};
+use crate::text::{format_duration, format_utc, quote, quote_all, quote_path};
 
 /// The file systems on which SQLite's write-ahead log is not safe, by the start of their names.
 #[rustfmt::skip]
@@ -22,7 +22,7 @@ const NETWORK_FILE_SYSTEMS: [&str; 14] = [
     "fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs",
 ];
 
-pub enum Finding {
+pub enum CheckFinding {
     Fine(String),
     /// Turns will run, but the user should know of this.
     Warning(Fault),
@@ -30,9 +30,9 @@ pub enum Finding {
 }
 
 /// A host's app-server, with its configuration.
-pub struct Readiness<'a> {
-    connection: &'a Site,
-    session: &'a Session,
+pub struct ReadinessChecks<'a> {
+    connection: &'a HostConnection,
+    session: &'a RpcSession,
     config: CodexConfig,
     /// What the inventory chooses for the host's turns.
     options: &'a TurnOptions,
@@ -52,16 +52,16 @@ struct DoctorCheck {
     details: serde_json::Map<String, Value>,
 }
 
-impl From<Result<String, Fault>> for Finding {
+impl From<Result<String, Fault>> for CheckFinding {
     fn from(result: Result<String, Fault>) -> Self {
         result.map_or_else(Self::Failure, Self::Fine)
     }
 }
 
-impl<'a> Readiness<'a> {
+impl<'a> ReadinessChecks<'a> {
     pub async fn read(
-        connection: &'a Site,
-        session: &'a Session,
+        connection: &'a HostConnection,
+        session: &'a RpcSession,
         options: &'a TurnOptions,
     ) -> Result<Self, Fault> {
         let config = call(session, ReadConfig {}).await?.config;
@@ -69,8 +69,8 @@ impl<'a> Readiness<'a> {
     }
 
     /// `None` if no program that ships beside Codex is missing.
-    pub async fn missing_programs(&self) -> Option<Finding> {
-        let script = ["sh", "-c", &minify(include_str!("code_mode_host.sh"))];
+    pub async fn missing_programs(&self) -> Option<CheckFinding> {
+        let script = ["sh", "-c", &minify_shell(include_str!("code_mode_host.sh"))];
         let features = call(self.session, ListFeatures { limit: 1000 });
         let mut output = ThreadSandbox::read_only().exec(self.session, &script).await;
         if !output.as_ref().is_ok_and(|output| output.exit_code == 0) {
@@ -93,9 +93,9 @@ impl<'a> Readiness<'a> {
         let model = self.options.model.as_ref().or(self.config.model.as_ref());
         Some(match model {
             Some(model) if model == "gpt-5.5" || !model.starts_with("gpt-") => {
-                Finding::Warning(fault)
+                CheckFinding::Warning(fault)
             }
-            _ => Finding::Failure(fault),
+            _ => CheckFinding::Failure(fault),
         })
     }
 
@@ -104,7 +104,8 @@ impl<'a> Readiness<'a> {
         let settings =
             self.config.model_providers.as_ref().and_then(|providers| providers.get(provider));
         if let Some(variable) = settings.and_then(|settings| settings.env_key.as_ref()) {
-            let script = Script::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
+            let script =
+                ShellScript::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
             if self.connection.run(script).await?.code == 0 {
                 return Ok(format!("{variable} is set, for {provider}"));
             }
@@ -112,7 +113,7 @@ impl<'a> Readiness<'a> {
             let hint = format!(
                 "if the account's shell sets it, add `inherit_env = [\"{variable}\"]` to the host"
             );
-            return Err(Fault::new(Code::LoginRequired, message).hint(hint));
+            return Err(Fault::new(FaultCode::LoginRequired, message).hint(hint));
         }
         let reply = call(self.session, ReadAccount {}).await.map_err(|fault| {
             fault
@@ -123,7 +124,7 @@ impl<'a> Readiness<'a> {
             None if reply.requires_openai_auth => {
                 let hint = "run `codex login --device-auth` on the host; never copy auth.json, whose \
                             token works once";
-                Err(Fault::new(Code::LoginRequired, "Codex is not logged in").hint(hint))
+                Err(Fault::new(FaultCode::LoginRequired, "Codex is not logged in").hint(hint))
             }
             None => Ok(format!("the provider {provider} needs none")),
         }
@@ -131,14 +132,14 @@ impl<'a> Readiness<'a> {
 
     /// Asks `codex doctor`, which reaches the provider as a turn would: with its proxy and certificates.
     /// `None` for a Codex that cannot check its network alone.
-    pub async fn provider(&self) -> Option<Finding> {
+    pub async fn provider(&self) -> Option<CheckFinding> {
         let launch = self.connection.launch();
         let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
         let command = format!(
             "{codex} {} doctor --network-only --json",
-            quote_all(codex_args(&launch.codex_args))
+            quote_all(app_server_args(&launch.codex_args))
         );
-        let output = self.connection.run(Script::raw_shell(command)).await.ok()?;
+        let output = self.connection.run(ShellScript::raw_shell(command)).await.ok()?;
         let mut report: DoctorReport = serde_json::from_slice(&output.stdout).ok()?;
         let check = report.checks.remove("network.provider_reachability")?;
         let endpoints = check
@@ -150,7 +151,7 @@ impl<'a> Readiness<'a> {
         let url =
             endpoints.split([' ', '<']).find(|word| word.contains("://")).unwrap_or("the provider");
         let fault = |message: &str| {
-            Fault::new(Code::ProviderUnreachable, format!("{message}: {endpoints}"))
+            Fault::new(FaultCode::ProviderUnreachable, format!("{message}: {endpoints}"))
                 .hint("check the provider's `base_url`, and the host's proxy, firewall and DNS; a proxy that only the account's shell sets needs `inherit_env`")
         };
         Some(match check.status.as_str() {
@@ -158,63 +159,66 @@ impl<'a> Readiness<'a> {
                 .iter()
                 .any(|code| endpoints.contains(&format!("(HTTP {code}"))) =>
             {
-                Finding::Warning(fault("a gateway answers, and cannot reach the model provider"))
+                CheckFinding::Warning(fault(
+                    "a gateway answers, and cannot reach the model provider",
+                ))
             }
             // A gateway that serves only turns rejects the probe, but it has been reached.
             status if status == "ok" || endpoints.contains("reachable (HTTP ") => {
-                Finding::Fine(format!("reached {url}"))
+                CheckFinding::Fine(format!("reached {url}"))
             }
-            "fail" => Finding::Failure(fault("Codex cannot reach its model provider")),
-            _ => Finding::Warning(fault(&super::quoted(&check.summary))),
+            "fail" => CheckFinding::Failure(fault("Codex cannot reach its model provider")),
+            _ => CheckFinding::Warning(fault(&super::quoted(&check.summary))),
         })
     }
 
     /// `None` where the login has no plan with limits.
-    pub async fn usage_limit(&self) -> Option<Finding> {
+    pub async fn usage_limit(&self) -> Option<CheckFinding> {
         let limits = match call(self.session, ReadRateLimits).await {
             Ok(reply) => reply.rate_limits,
             Err(fault) if fault.message.contains("authentication required") => return None,
             Err(fault) => {
                 let unread = Fault::new(fault.code, "the plan's limit cannot be read")
                     .quoting(&fault.message);
-                return Some(Finding::Warning(unread));
+                return Some(CheckFinding::Warning(unread));
             }
         };
         let mut windows: Vec<_> = limits.windows().collect();
         windows.sort_by(|one, other| other.used_percent.total_cmp(&one.used_percent));
         let is_used_up = limits.rate_limit_reached_type.is_some() || windows.first()?.is_used_up();
         let detail = windows.into_iter().map(describe_window).collect::<Vec<_>>().join("; ");
-        let fault = Fault::new(Code::RateLimited, format!("the plan's limit is used up: {detail}"));
+        let fault =
+            Fault::new(FaultCode::RateLimited, format!("the plan's limit is used up: {detail}"));
         Some(match limits.has_credits() {
-            _ if !is_used_up => Finding::Fine(detail),
-            true => Finding::Warning(fault.hint("turns will spend the account's credits")),
+            _ if !is_used_up => CheckFinding::Fine(detail),
+            true => CheckFinding::Warning(fault.hint("turns will spend the account's credits")),
             false => {
-                Finding::Failure(fault.hint(
+                CheckFinding::Failure(fault.hint(
                     "leave the host out until the limit resets, or add credits to its account",
                 ))
             }
         })
     }
 
-    pub async fn sandbox(&self) -> Finding {
+    pub async fn sandbox(&self) -> CheckFinding {
         let is_configured_without =
             self.config.sandbox_mode.as_deref() == Some("danger-full-access");
         let goes_without = self
             .options
             .sandbox
-            .map_or(is_configured_without, |sandbox| sandbox == Sandbox::DangerFullAccess);
+            .map_or(is_configured_without, |sandbox| sandbox == SandboxMode::DangerFullAccess);
         match ThreadSandbox::read_only().probe(self.session).await {
-            Ok(()) => Finding::Fine("starts".to_owned()),
-            Err(fault) if goes_without => Finding::Warning(fault),
-            Err(fault) => Finding::Failure(fault),
+            Ok(()) => CheckFinding::Fine("starts".to_owned()),
+            Err(fault) if goes_without => CheckFinding::Warning(fault),
+            Err(fault) => CheckFinding::Failure(fault),
         }
     }
 
     /// `None` unless Codex's SQLite databases keep a write-ahead log on a network file system.
-    pub async fn database(&self) -> Option<Finding> {
+    pub async fn database(&self) -> Option<CheckFinding> {
         let configured = quote(self.config.sqlite_home.as_deref().unwrap_or_default());
-        let script = format!("set -- {configured}\n{}", minify(include_str!("database.sh")));
-        let output = self.connection.run(Script::raw_shell(script)).await.ok()?;
+        let script = format!("set -- {configured}\n{}", minify_shell(include_str!("database.sh")));
+        let output = self.connection.run(ShellScript::raw_shell(script)).await.ok()?;
         let text = output.text();
         let (file_system, folder) = text.trim_end().split_once('\n')?;
         NETWORK_FILE_SYSTEMS.iter().find(|name| file_system.starts_with(*name))?;
@@ -222,13 +226,13 @@ impl<'a> Readiness<'a> {
             "Codex keeps SQLite databases in {folder}, on {file_system}, where they can be corrupted"
         );
         let hint = "give the host a folder on local disk: `env = { CODEX_SQLITE_HOME = \"/var/tmp/NAME\" }`";
-        Some(Finding::Warning(Fault::new(Code::NotReady, message).hint(hint)))
+        Some(CheckFinding::Warning(Fault::new(FaultCode::NotReady, message).hint(hint)))
     }
 }
 
 /// Whether the host's approval policy is `on-request` or `never`. With either, a turn that runs under
 /// `never` gains no right that it would lack if all its approvals were declined.
-pub async fn asks_only_on_request(session: &Session) -> Result<bool, Fault> {
+pub async fn asks_only_on_request(session: &RpcSession) -> Result<bool, Fault> {
     let policy = super::opening::configured_thread(session).await?.approval_policy;
     Ok(policy.is_some_and(|policy| policy == "on-request" || policy == "never"))
 }
@@ -238,8 +242,9 @@ fn describe_window(window: &LimitWindow) -> String {
     let left = (100.0 - window.used_percent).clamp(0.0, 100.0);
     let length =
         window.window_duration_mins.map(|minutes| Duration::from_secs(minutes.saturating_mul(60)));
-    let length = length.map(|length| format!(" of {}", duration(length))).unwrap_or_default();
+    let length =
+        length.map(|length| format!(" of {}", format_duration(length))).unwrap_or_default();
     let reset =
-        window.reset().map(|time| format!(", resets at {}", utc_minute(time))).unwrap_or_default();
+        window.reset().map(|time| format!(", resets at {}", format_utc(time))).unwrap_or_default();
     format!("{left:.0}% left{length}{reset}")
 }

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::calls::{ExecCommand, ExecReply, ThreadReply, call};
-use crate::protocol::{Code, Fault, Sandbox};
-use crate::session::Session;
+use crate::protocol::{Fault, FaultCode, SandboxMode};
+use crate::session::RpcSession;
 
 #[derive(Clone, Debug)]
 pub struct ThreadSandbox {
@@ -35,11 +35,11 @@ impl ThreadSandbox {
     }
 
     /// `None` for a kind that we do not know, such as a sandbox that Codex leaves to another program.
-    pub fn mode(&self) -> Option<Sandbox> {
+    pub fn mode(&self) -> Option<SandboxMode> {
         match self.policy["type"].as_str()? {
-            "readOnly" => Some(Sandbox::ReadOnly),
-            "workspaceWrite" => Some(Sandbox::WorkspaceWrite),
-            "dangerFullAccess" => Some(Sandbox::DangerFullAccess),
+            "readOnly" => Some(SandboxMode::ReadOnly),
+            "workspaceWrite" => Some(SandboxMode::WorkspaceWrite),
+            "dangerFullAccess" => Some(SandboxMode::DangerFullAccess),
             _ => None,
         }
     }
@@ -52,13 +52,13 @@ impl ThreadSandbox {
 
     /// Whether commands go through a sandbox that Codex must start.
     pub(super) fn is_enforced(&self) -> bool {
-        matches!(self.mode(), Some(Sandbox::ReadOnly | Sandbox::WorkspaceWrite))
+        matches!(self.mode(), Some(SandboxMode::ReadOnly | SandboxMode::WorkspaceWrite))
     }
 
     /// Runs a command with no time limit. The call is sent at once.
     pub fn exec(
         &self,
-        session: &Session,
+        session: &RpcSession,
         command: &[&str],
     ) -> impl Future<Output = Result<ExecReply, Fault>> + use<> {
         let params = ExecCommand {
@@ -74,17 +74,17 @@ impl ThreadSandbox {
     /// Fails unless a command can run in the sandbox. During a turn, Codex would tell only the model.
     pub(super) fn probe(
         &self,
-        session: &Session,
+        session: &RpcSession,
     ) -> impl Future<Output = Result<(), Fault>> + use<> {
         let reply = self.exec(session, &["true"]);
         async move {
             let cause = match reply.await {
                 Ok(output) if output.exit_code == 0 => return Ok(()),
                 Ok(output) => output.stderr,
-                Err(fault) if fault.code == Code::CallFailed => fault.message,
+                Err(fault) if fault.code == FaultCode::CallFailed => fault.message,
                 Err(fault) => return Err(fault),
             };
-            Err(Fault::new(Code::SandboxFailed, "Codex's sandbox does not start")
+            Err(Fault::new(FaultCode::SandboxFailed, "Codex's sandbox does not start")
                 .quoting(&super::quoted(&cause))
                 .hint(
                     "install bubblewrap and allow user namespaces (Ubuntu: `sysctl \

@@ -7,13 +7,13 @@ use super::calls::{
     AppServerCall, CodexThread, NameThread, ReadThread, ResumeThread, StartThread, ThreadSettings,
     call,
 };
-use super::messages::{self, CodexTurn, Notification, ThreadItem, TurnStatus};
+use super::messages::{self, CodexNotification, CodexTurn, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
 use super::turn_files::TurnFiles;
-use crate::protocol::delegation::{Delegation, State, Turn};
-use crate::protocol::rpc::Message;
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult, TurnSpec};
-use crate::session::{Folder, Session, Site};
+use crate::protocol::delegation::{Delegation, DelegationStatus, TurnSummary};
+use crate::protocol::rpc::RpcMessage;
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult, TurnSpec};
+use crate::session::{HostConnection, LaunchFolder, RpcSession};
 
 /// The notifications that [`StoredTurn::rebuild`] needs, since a stored thread lacks what they say.
 pub const UNSTORED_NOTIFICATIONS: [&str; 3] = ["error", "warning", "account/rateLimits/updated"];
@@ -31,12 +31,12 @@ pub struct StoredTurn {
 impl StoredTurn {
     /// Rebuilds a turn that another client ran, from its copy of the thread and the notifications
     /// that it received. Either may be missing. `None` if they do not show how the turn ended.
-    pub fn rebuild(thread: &Value, turn_id: &str, notifications: Vec<Message>) -> Option<Self> {
+    pub fn rebuild(thread: &Value, turn_id: &str, notifications: Vec<RpcMessage>) -> Option<Self> {
         let thread = CodexThread::deserialize(thread).unwrap_or_default();
-        let parse = |message: Message| messages::parse(&message.method?, message.params).ok()?;
+        let parse = |message: RpcMessage| messages::parse(&message.method?, message.params).ok()?;
         let notifications: Vec<_> = notifications.into_iter().filter_map(parse).collect();
         let failure = notifications.iter().rev().find_map(|notification| match notification {
-            Notification::Error { error, will_retry: false } => Some(CodexTurn {
+            CodexNotification::Error { error, will_retry: false } => Some(CodexTurn {
                 status: TurnStatus::Failed,
                 error: Some(error.clone()),
                 ..CodexTurn::default()
@@ -51,7 +51,7 @@ impl StoredTurn {
     }
 
     /// The turn's outcome, as far as it can be told without a snapshot of the files.
-    pub async fn judge(mut self, host: &Site) -> Result<Outcome, Fault> {
+    pub async fn judge(mut self, host: &HostConnection) -> Result<Outcome, Fault> {
         self.find_failed_edits(host, None).await?;
         let mut result = TurnResult::default();
         self.tracker.report(&mut result);
@@ -62,10 +62,10 @@ impl StoredTurn {
     /// Finds the edits that failed without a stored item.
     pub async fn find_failed_edits(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
-        let folder = Folder::from_workspace(self.cwd.as_deref());
+        let folder = LaunchFolder::from_workspace(self.cwd.as_deref());
         let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
         files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
@@ -74,13 +74,13 @@ impl StoredTurn {
 /// Creates a thread in `folder` that any app-server can resume, and returns its id. The processes are
 /// marked as those of the turn `turn_id`.
 pub async fn create(
-    connection: &Site,
+    connection: &HostConnection,
     turn_id: &str,
-    folder: &Folder,
+    folder: &LaunchFolder,
     name: &str,
 ) -> Result<String, Fault> {
     let connection = connection.for_turn(turn_id);
-    let session = connection.open(folder).await?;
+    let session = connection.open_session(folder).await?;
     let started =
         call(&session, StartThread { settings: ThreadSettings::default(), ephemeral: false })
             .await?;
@@ -88,12 +88,12 @@ pub async fn create(
     call(&session, NameThread { thread_id: started.thread.id.clone(), name: name.to_owned() })
         .await?;
     session.close();
-    connection.settle().await;
+    connection.wait_for_exits().await;
     Ok(started.thread.id)
 }
 
 /// The folder in which a stored thread works. It fails if Codex has no such thread.
-pub async fn folder_of(session: &Session, id: &str) -> Result<Option<String>, Fault> {
+pub async fn folder_of(session: &RpcSession, id: &str) -> Result<Option<String>, Fault> {
     let params = ReadThread { thread_id: id.to_owned(), include_turns: false };
     Ok(call(session, params).await?.thread.cwd)
 }
@@ -101,7 +101,7 @@ pub async fn folder_of(session: &Session, id: &str) -> Result<Option<String>, Fa
 /// Finds the turn that `spec` started. `known` has the thread's id, and perhaps the turn's. Returns
 /// `None` if the thread never got the prompt.
 pub async fn find_turn(
-    session: &Session,
+    session: &RpcSession,
     spec: &TurnSpec,
     known: &TurnResult,
 ) -> Result<Option<StoredTurn>, Fault> {
@@ -119,7 +119,7 @@ pub async fn find_turn(
         None if !turns.any(|turn| has_prompt(&turn)) => None,
         None => {
             let message = "the thread has this prompt, but we cannot tell whether from this turn or an earlier one";
-            return Err(Fault::new(Code::LinkLost, message));
+            return Err(Fault::new(FaultCode::LinkLost, message));
         }
     };
     Ok(turn.map(|turn| StoredTurn {
@@ -133,10 +133,10 @@ pub async fn find_turn(
 /// A delegation's turns, each with its last message. Codex reports another process's live turn as
 /// interrupted, and this function corrects that to `inProgress`.
 pub async fn turns(
-    connection: &Site,
-    session: &Session,
+    connection: &HostConnection,
+    session: &RpcSession,
     delegation: &Delegation,
-) -> Result<Vec<Turn>, Fault> {
+) -> Result<Vec<TurnSummary>, Fault> {
     let Some(id) = delegation.thread() else { return Ok(Vec::new()) };
     let thread = read(session, id).await?;
     let (mut turns, is_unfinished) = list(&thread.turns, delegation);
@@ -160,7 +160,7 @@ pub fn resume_call(id: &str) -> serde_json::Value {
 }
 
 /// Reads a thread with its turns. A thread that Codex has not stored yet has no turns.
-async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
+async fn read(session: &RpcSession, id: &str) -> Result<CodexThread, Fault> {
     let is_unwritten = |fault: &Fault| {
         ["not loaded", "no rollout", "is empty"].iter().any(|words| fault.message.contains(words))
     };
@@ -172,11 +172,12 @@ async fn read(session: &Session, id: &str) -> Result<CodexThread, Fault> {
 
 /// Returns the turns, and whether the last has no stored end. The last can be a turn that Codex has
 /// accepted and not stored yet.
-fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<Turn>, bool) {
+fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<TurnSummary>, bool) {
     let mut turns: Vec<_> = stored.iter().map(summarize).collect();
-    let awaited = delegation.last_turn_id.clone().filter(|_| delegation.status == State::Active);
+    let awaited =
+        delegation.last_turn_id.clone().filter(|_| delegation.status == DelegationStatus::Active);
     if awaited.is_some() && turns.iter().all(|turn| turn.id != awaited) {
-        turns.push(Turn { id: awaited, ..Turn::unbegun() });
+        turns.push(TurnSummary { id: awaited, ..TurnSummary::never_started() });
         return (turns, true);
     }
     let is_unfinished =
@@ -184,11 +185,11 @@ fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<Turn>, bool) {
     (turns, stored.last().is_some_and(is_unfinished))
 }
 
-fn summarize(turn: &CodexTurn) -> Turn {
+fn summarize(turn: &CodexTurn) -> TurnSummary {
     let mut result = TurnResult::default();
     TurnTracker::replay(turn.clone()).report(&mut result);
     let status = serde_json::json!(turn.status).as_str().unwrap_or_default().to_owned();
-    Turn { id: result.turn_id, status, answer: result.final_message }
+    TurnSummary { id: result.turn_id, status, answer: result.final_message }
 }
 
 #[cfg(test)]
@@ -200,9 +201,9 @@ mod tests {
         let stored =
             [CodexTurn { id: "old".into(), status: TurnStatus::Completed, ..CodexTurn::default() }];
         for (last, status, latest) in [
-            ("new", State::Active, ("new", true)),
-            ("old", State::Active, ("old", false)),
-            ("new", State::Failed, ("old", false)),
+            ("new", DelegationStatus::Active, ("new", true)),
+            ("old", DelegationStatus::Active, ("old", false)),
+            ("new", DelegationStatus::Failed, ("old", false)),
         ] {
             let delegation =
                 Delegation { last_turn_id: Some(last.into()), status, ..Default::default() };

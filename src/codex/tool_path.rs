@@ -3,12 +3,12 @@
 
 use super::calls::{ReadConfig, call};
 use super::sandbox::ThreadSandbox;
-use crate::session::{Session, minify};
+use crate::session::{RpcSession, minify_shell};
 
 /// The folder of the tools that ship with Codex, then `shell_environment_policy.set.PATH`. An entry
 /// that cannot be read is left out, since most commands need neither.
-pub async fn agent_path_entries(session: &Session) -> Vec<String> {
-    let script = minify(include_str!("bundled_tools.sh"));
+pub async fn agent_path_entries(session: &RpcSession) -> Vec<String> {
+    let script = minify_shell(include_str!("bundled_tools.sh"));
     let bundled = ThreadSandbox::none().exec(session, &["/bin/sh", "-c", &script]);
     let config = call(session, ReadConfig {}).await;
     let configured =

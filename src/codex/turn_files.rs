@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::tracker::TurnTracker;
-use crate::protocol::{Code, Fault, Usage};
-use crate::session::{Folder, Script, Site, minify};
+use crate::protocol::{Fault, FaultCode, TokenUsage};
+use crate::session::{HostConnection, LaunchFolder, ShellScript, minify_shell};
 use crate::text::quote_all;
 
 /// How Codex begins a tool's error when it refuses an edit, and when a patch does not fit.
@@ -18,7 +18,7 @@ const EDIT_ERRORS: [&str; 2] = ["patch rejected: ", "apply_patch verification fa
 const BROKEN_PROGRAM_ERROR: &str = "gRPC code-mode session opening failed";
 
 pub struct TurnFiles<'a> {
-    pub(super) connection: &'a Site,
+    pub(super) connection: &'a HostConnection,
     /// The file in which Codex stores the thread.
     pub(super) rollout: Option<&'a str>,
     /// Codex's stderr, which also has the errors of sub-agents and those that a script caught.
@@ -31,7 +31,7 @@ impl TurnFiles<'_> {
     pub(super) async fn find_failed_edits(
         &self,
         tracker: &mut TurnTracker,
-        folder: Folder,
+        folder: LaunchFolder,
         has_changed: Option<bool>,
     ) -> Result<(), Fault> {
         if !tracker.ran_tools || tracker.edits.has_applied_patch {
@@ -51,7 +51,9 @@ impl TurnFiles<'_> {
         // Every patch failed, and the agent may have done the same work with commands.
         let since = start_time(tracker).unwrap_or_default().to_string();
         let listing = match self.run(folder, &["changed_since", &since]).await {
-            Err(fault) if matches!(fault.code, Code::FolderMissing | Code::TooLarge) => None,
+            Err(fault) if matches!(fault.code, FaultCode::FolderMissing | FaultCode::TooLarge) => {
+                None
+            }
             listing => listing?,
         };
         let is_unchanged = listing.is_some_and(|listing| {
@@ -81,12 +83,12 @@ impl TurnFiles<'_> {
             return Ok(());
         };
         let call = ["reviewer_token_counts", rollout, &start.as_second().to_string(), &threads];
-        let listing = self.run(Folder::Any, &call).await?.unwrap_or_default();
+        let listing = self.run(LaunchFolder::Any, &call).await?.unwrap_or_default();
         let mut counts: Vec<_> = listing.lines().map(|line| token_count(line, start)).collect();
         // Codex repeats a count. The empty line before each reviewer keeps their counts apart.
         counts.dedup();
         let spent = counts.into_iter().flatten().map(|(_total, last)| last);
-        tracker.tokens.spent_by_reviewer = spent.reduce(Usage::plus);
+        tracker.tokens.spent_by_reviewer = spent.reduce(TokenUsage::plus);
         Ok(())
     }
 
@@ -99,7 +101,7 @@ impl TurnFiles<'_> {
             return Ok(());
         };
         let local = format!("{} {time}", date.map(|date| date.to_string()).unwrap_or_default());
-        let printed = self.run(Folder::Any, &["local_date", local.trim()]).await?;
+        let printed = self.run(LaunchFolder::Any, &["local_date", local.trim()]).await?;
         let reset = printed.and_then(|printed| {
             let (today, offset) = printed.trim().split_once(' ')?;
             let date = date.or_else(|| today.parse().ok())?;
@@ -114,7 +116,10 @@ impl TurnFiles<'_> {
 
     /// Whether any process on the host has the rollout file open.
     pub(super) async fn is_rollout_open(&self) -> Result<bool, Fault> {
-        Ok(self.run(Folder::Any, &["is_open", self.rollout.unwrap_or_default()]).await?.is_some())
+        Ok(self
+            .run(LaunchFolder::Any, &["is_open", self.rollout.unwrap_or_default()])
+            .await?
+            .is_some())
     }
 
     async fn last_tool_error(&self, tracker: &TurnTracker) -> Result<Option<String>, Fault> {
@@ -126,16 +131,19 @@ impl TurnFiles<'_> {
         match (logged.find_map(error_in), self.rollout, &tracker.activity.turn_id) {
             (None, Some(rollout), Some(turn_id)) => {
                 let call = ["last_tool_error", rollout, turn_id, &starts.join("|")];
-                Ok(self.run(Folder::Any, &call).await?.and_then(|line| error_in(line.trim_end())))
+                Ok(self
+                    .run(LaunchFolder::Any, &call)
+                    .await?
+                    .and_then(|line| error_in(line.trim_end())))
             }
             (error, ..) => Ok(error),
         }
     }
 
     /// Calls a function of `turn_files.sh`, and returns what it printed if it succeeded.
-    async fn run(&self, folder: Folder, call: &[&str]) -> Result<Option<String>, Fault> {
-        let script = minify(include_str!("turn_files.sh")) + &quote_all(call);
-        let output = self.connection.run(Script::raw_shell(script).in_folder(folder)).await?;
+    async fn run(&self, folder: LaunchFolder, call: &[&str]) -> Result<Option<String>, Fault> {
+        let script = minify_shell(include_str!("turn_files.sh")) + &quote_all(call);
+        let output = self.connection.run(ShellScript::raw_shell(script).in_folder(folder)).await?;
         Ok((output.code == 0).then(|| output.text().to_string()))
     }
 }
@@ -160,11 +168,11 @@ fn has_only_by_products(listing: &str, may_have_deleted: bool) -> bool {
 
 /// The running total and the last response's tokens in a line of a rollout file, unless the line is
 /// older than `start`.
-fn token_count(line: &str, start: Timestamp) -> Option<(Value, Usage)> {
+fn token_count(line: &str, start: Timestamp) -> Option<(Value, TokenUsage)> {
     let line: Value = serde_json::from_str(line).ok()?;
     let info = &line["payload"]["info"];
     let count = |name: &str| info["last_token_usage"][name].as_u64();
-    let last = Usage {
+    let last = TokenUsage {
         input_tokens: count("input_tokens")?,
         cached_input_tokens: count("cached_input_tokens")?,
         output_tokens: count("output_tokens")?,

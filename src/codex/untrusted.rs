@@ -2,7 +2,7 @@
 //! folder in such a project, even one with no settings, and the queue and delegations create one.
 
 use super::calls::{ReadDirectory, call};
-use crate::session::Session;
+use crate::session::RpcSession;
 
 /// How the warning begins. A numbered line follows for each folder.
 pub(super) const WARNING: &str = "Project-local config, hooks, and exec policies are disabled";
@@ -11,7 +11,7 @@ pub(super) const WARNING: &str = "Project-local config, hooks, and exec policies
 const SETTINGS: [&str; 3] = ["config.toml", "hooks.json", "rules"];
 
 /// Whether every folder that `warning` names is known to hold no settings.
-pub(super) async fn names_no_settings(session: &Session, warning: &str) -> bool {
+pub(super) async fn names_no_settings(session: &RpcSession, warning: &str) -> bool {
     let folders = warning.lines().filter_map(|line| {
         let (number, path) = line.trim_start().split_once(". ")?;
         number.parse::<u32>().is_ok().then(|| path.to_owned())

@@ -7,38 +7,38 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use crate::inventory::HostName;
-use crate::journal::Turn;
-use crate::protocol::{Answer, Fault, Outcome, Request, TurnEvent, TurnResult};
+use crate::journal::JournalTurn;
+use crate::protocol::{Approval, ApprovalAnswer, Fault, Outcome, TurnEvent, TurnResult};
 use crate::session::OutputChunk;
 
 #[derive(Debug)]
-pub enum Event {
+pub enum FleetEvent {
     /// Sent first. Later events refer to these subjects by index.
     Planned {
         job: Option<String>,
-        subjects: Vec<Subject>,
+        subjects: Vec<ReportSubject>,
     },
     /// Sent twice for a task whose first host turns out to be unusable.
     Started {
         index: usize,
-        subject: Subject,
+        subject: ReportSubject,
     },
     Progress {
         index: usize,
-        subject: Subject,
+        subject: ReportSubject,
         event: TurnEvent,
     },
     /// A piece of what a shell command has printed.
     Output {
         index: usize,
-        subject: Subject,
+        subject: ReportSubject,
         chunk: OutputChunk,
     },
     /// A turn waits for an approval. `reply` is closed if the turn stops waiting.
-    Ask {
-        subject: Subject,
-        request: Request,
-        reply: oneshot::Sender<Answer>,
+    ApprovalNeeded {
+        subject: ReportSubject,
+        request: Approval,
+        reply: oneshot::Sender<ApprovalAnswer>,
     },
     /// A fault that belongs to no entry, such as that of a host whose tasks moved to other hosts.
     Warning {
@@ -54,7 +54,7 @@ pub enum Event {
 
 /// A host, or a task on it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Subject {
+pub struct ReportSubject {
     pub host: HostName,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<String>,
@@ -79,16 +79,16 @@ impl HostResult for () {}
 impl HostResult for serde_json::Value {}
 impl HostResult for crate::ops::exec::ExecResult {}
 impl HostResult for crate::ops::facts::HostFacts {}
-impl HostResult for crate::ops::folders::Page {}
+impl HostResult for crate::ops::folders::FolderPage {}
 impl HostResult for crate::ops::install::InstallResult {}
-impl HostResult for crate::ops::preflight::Preflight {}
+impl HostResult for crate::ops::preflight::PreflightResult {}
 
 /// How one host or task ended, or where it stands.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Entry<T = TurnResult> {
+pub struct ReportEntry<T = TurnResult> {
     #[serde(flatten)]
-    pub subject: Subject,
+    pub subject: ReportSubject,
     #[serde(flatten)]
     pub outcome: Outcome<T>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,64 +101,64 @@ pub struct Entry<T = TurnResult> {
 pub struct AnyEntry(Arc<dyn Any + Send + Sync>);
 
 impl AnyEntry {
-    pub(super) fn new<T: HostResult>(entry: Arc<Entry<T>>) -> Self {
+    pub(super) fn new<T: HostResult>(entry: Arc<ReportEntry<T>>) -> Self {
         Self(entry)
     }
 
     /// Panics if the work that sent the event returns a report of another type.
-    pub fn typed<T: HostResult>(&self) -> Arc<Entry<T>> {
+    pub fn typed<T: HostResult>(&self) -> Arc<ReportEntry<T>> {
         self.0.clone().downcast().expect("the events of a command have the type of its report")
     }
 }
 
 /// An entry for each subject, in their order.
 #[derive(Clone, Debug)]
-pub struct Report<T = TurnResult> {
+pub struct FleetReport<T = TurnResult> {
     pub job: Option<String>,
-    pub entries: Vec<Arc<Entry<T>>>,
+    pub entries: Vec<Arc<ReportEntry<T>>>,
 }
 
-impl<T> Report<T> {
+impl<T> FleetReport<T> {
     /// The subjects that have a result, each with that result.
-    pub fn results(&self) -> impl Iterator<Item = (&Subject, &T)> {
+    pub fn results(&self) -> impl Iterator<Item = (&ReportSubject, &T)> {
         self.entries.iter().filter_map(|entry| Some((&entry.subject, entry.result()?)))
     }
 
     /// The same report, with each entry's outcome replaced.
-    pub fn map<U>(&self, mut outcome: impl FnMut(&Outcome<T>) -> Outcome<U>) -> Report<U> {
+    pub fn map<U>(&self, mut outcome: impl FnMut(&Outcome<T>) -> Outcome<U>) -> FleetReport<U> {
         let entries = self.entries.iter().map(|entry| entry.with_outcome(outcome(&entry.outcome)));
-        Report { job: self.job.clone(), entries: entries.map(Arc::new).collect() }
+        FleetReport { job: self.job.clone(), entries: entries.map(Arc::new).collect() }
     }
 }
 
-impl<T> Entry<T> {
+impl<T> ReportEntry<T> {
     pub fn result(&self) -> Option<&T> {
         self.outcome.result.as_ref()
     }
 
-    pub fn with_outcome<U>(&self, outcome: Outcome<U>) -> Entry<U> {
-        Entry { subject: self.subject.clone(), outcome, duration_ms: self.duration_ms }
+    pub fn with_outcome<U>(&self, outcome: Outcome<U>) -> ReportEntry<U> {
+        ReportEntry { subject: self.subject.clone(), outcome, duration_ms: self.duration_ms }
     }
 }
 
-impl Entry {
+impl ReportEntry {
     /// The entry for a turn that was read from the journal.
-    pub fn of(turn: &Turn) -> Self {
+    pub fn of(turn: &JournalTurn) -> Self {
         Self {
-            subject: Subject::of(turn),
+            subject: ReportSubject::of(turn),
             outcome: turn.outcome.clone(),
             duration_ms: turn.duration_ms,
         }
     }
 }
 
-impl Subject {
-    pub fn of(turn: &Turn) -> Self {
+impl ReportSubject {
+    pub fn of(turn: &JournalTurn) -> Self {
         Self { host: turn.plan.host.clone(), task: turn.plan.task.clone() }
     }
 }
 
-impl std::fmt::Display for Subject {
+impl std::fmt::Display for ReportSubject {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.task {
             Some(task) => write!(f, "{}/{task}", self.host),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct FleetLimits {
     /// The most hosts that are worked on at once.
     pub parallel: usize,
     /// Replaces the work's default time limit. Zero means no limit.
@@ -20,13 +20,13 @@ pub enum BatchSize {
     Percent(usize),
 }
 
-impl Default for Limits {
+impl Default for FleetLimits {
     fn default() -> Self {
         Self { parallel: 32, timeout: None, batch: Vec::new(), max_failures: None }
     }
 }
 
-impl Limits {
+impl FleetLimits {
     pub fn timeout_or(&self, default_timeout: Option<Duration>) -> Option<Duration> {
         self.timeout.or(default_timeout).filter(|limit| !limit.is_zero())
     }
@@ -75,9 +75,9 @@ mod tests {
             [("1,25%", 10, &[1, 3, 3, 3][..]), ("4", 6, &[4, 2]), ("9,1%", 3, &[3])]
         {
             let batch = batch.split(',').map(|size| size.parse().unwrap()).collect();
-            assert_eq!(Limits { batch, ..Limits::default() }.batches(total), sizes);
+            assert_eq!(FleetLimits { batch, ..FleetLimits::default() }.batches(total), sizes);
         }
-        assert_eq!(Limits::default().batches(7), [7]);
+        assert_eq!(FleetLimits::default().batches(7), [7]);
         assert!(["0", "0%", "101%", "x", ""].iter().all(|size| size.parse::<BatchSize>().is_err()));
     }
 }

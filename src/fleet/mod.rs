@@ -1,7 +1,6 @@
 //! Runs work on many hosts at once. It receives hosts and the work for one host, applies limits and
 //! cancellation, sends one ordered stream of events, and returns a report with an entry for each.
 
-mod board;
 pub mod deferred;
 mod event;
 pub mod job;
@@ -9,6 +8,7 @@ mod limits;
 pub mod overlap;
 mod pool;
 mod run;
+mod scheduler;
 pub mod service;
 mod shared_input;
 pub mod trust;
@@ -21,16 +21,16 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use self::board::Item;
-pub use self::event::{AnyEntry, Entry, Event, HostResult, Report, Subject};
-pub use self::limits::{BatchSize, Limits};
-pub use self::run::Visit;
-use self::run::{Done, Roster};
+pub use self::event::{AnyEntry, FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
+pub use self::limits::{BatchSize, FleetLimits};
+pub use self::run::WorkContext;
+use self::run::{FinishedWork, WorkList};
+use self::scheduler::WorkItem;
 pub use self::shared_input::SharedInput;
 use crate::clock;
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::session::{Dialer, Site};
+use crate::protocol::{Fault, FaultCode, Outcome, Status};
+use crate::session::{ConnectOptions, HostConnection};
 
 /// The default time limit of one call to one host.
 pub const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(90));
@@ -41,69 +41,75 @@ pub const TURN_TIMEOUT: Option<Duration> = Some(Duration::from_secs(2 * 60 * 60)
 /// The settings and channels with which a front end runs work. Clones share the channels.
 #[derive(Clone)]
 pub struct Fleet {
-    pub dialer: Dialer,
-    pub limits: Limits,
+    pub connect_options: ConnectOptions,
+    pub limits: FleetLimits,
     /// Once canceled, nothing new starts, and what this fleet started and waits for is stopped.
     pub cancel: CancellationToken,
     /// Set before `cancel` when the process gets SIGTERM or SIGHUP. Turns with runners then continue.
     pub is_shutting_down: Arc<AtomicBool>,
     /// Workers wait while this channel is full, which bounds memory. Turns continue meanwhile.
-    pub events: Option<mpsc::Sender<Event>>,
+    pub events: Option<mpsc::Sender<FleetEvent>>,
     /// Leaves results out of the report, for a front end that has taken them from the events.
     pub streaming: bool,
-    pub audience: Audience,
+    pub audience: ResultAudience,
 }
 
 /// Who sees the results. `job approve` grants only an approval that a person has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Audience {
+pub enum ResultAudience {
     Person,
     Agent,
     Nobody,
 }
 
 impl Fleet {
-    pub fn new(dialer: Dialer) -> Self {
+    pub fn new(dialer: ConnectOptions) -> Self {
         Self {
-            dialer,
-            limits: Limits::default(),
+            connect_options: dialer,
+            limits: FleetLimits::default(),
             cancel: CancellationToken::new(),
             is_shutting_down: Arc::default(),
             events: None,
             streaming: false,
-            audience: Audience::Person,
+            audience: ResultAudience::Person,
         }
     }
 
     /// The same fleet for a preparatory step. It sends no events and ignores rollout limits.
     #[must_use]
-    pub fn aside(&self) -> Self {
-        let limits = Limits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
-        Self { limits, events: None, streaming: false, audience: Audience::Nobody, ..self.clone() }
+    pub fn without_reporting(&self) -> Self {
+        let limits = FleetLimits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
+        Self {
+            limits,
+            events: None,
+            streaming: false,
+            audience: ResultAudience::Nobody,
+            ..self.clone()
+        }
     }
 
     /// Runs the work once for each host. At the time limit, or on cancellation, the work's future
     /// is dropped, which stops the processes that it started.
-    pub async fn each<T: HostResult, F>(
+    pub async fn each_host<T: HostResult, F>(
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
-        start_work: impl Fn(Visit) -> F,
-    ) -> Report<T>
+        start_work: impl Fn(WorkContext) -> F,
+    ) -> FleetReport<T>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        let items = (0..hosts.len()).map(Item::pinned).collect();
+        let items = (0..hosts.len()).map(WorkItem::pinned).collect();
         let hosts = hosts.iter().cloned().map(Arc::new).collect();
-        self.each_item(Roster::new(hosts, items), default_timeout, start_work).await
+        self.each_item(WorkList::new(hosts, items), default_timeout, start_work).await
     }
 
     /// Sends the events for a report that was made without any.
-    pub async fn replay<T: HostResult>(&self, report: Report<T>) -> Report<T> {
+    pub async fn replay<T: HostResult>(&self, report: FleetReport<T>) -> FleetReport<T> {
         let subjects = report.entries.iter().map(|entry| entry.subject.clone()).collect();
-        self.emit(Event::Planned { job: report.job.clone(), subjects }).await;
+        self.emit(FleetEvent::Planned { job: report.job.clone(), subjects }).await;
         for (index, entry) in report.entries.iter().cloned().map(AnyEntry::new).enumerate() {
-            self.emit(Event::Finished { index, entry }).await;
+            self.emit(FleetEvent::Finished { index, entry }).await;
         }
         report
     }
@@ -113,14 +119,14 @@ impl Fleet {
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
-        start_work: impl Fn(Visit) -> F,
-    ) -> (Report<()>, Vec<Option<T>>)
+        start_work: impl Fn(WorkContext) -> F,
+    ) -> (FleetReport<()>, Vec<Option<T>>)
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
         let (sender, mut received) = mpsc::unbounded_channel();
         let quiet = Self { events: None, streaming: false, ..self.clone() };
-        let report = quiet.each(hosts, default_timeout, |context| {
+        let report = quiet.each_host(hosts, default_timeout, |context| {
             let sender = sender.clone();
             let index = context.index;
             let work = start_work(context);
@@ -138,7 +144,11 @@ impl Fleet {
     }
 
     /// Adds the combined results to the report of [`gather`](Self::gather), and sends its events.
-    async fn conclude<T: HostResult>(&self, report: Report<()>, results: Vec<T>) -> Report<T> {
+    async fn report_combined<T: HostResult>(
+        &self,
+        report: FleetReport<()>,
+        results: Vec<T>,
+    ) -> FleetReport<T> {
         let mut results = results.into_iter();
         let with_results = report.map(|outcome| {
             outcome.replace_result(results.next().filter(|_| outcome.status == Status::Ok))
@@ -148,24 +158,24 @@ impl Fleet {
 
     async fn each_item<T: HostResult, F>(
         &self,
-        roster: Roster,
+        roster: WorkList,
         default_timeout: Option<Duration>,
-        start_work: impl Fn(Visit) -> F,
-    ) -> Report<T>
+        start_work: impl Fn(WorkContext) -> F,
+    ) -> FleetReport<T>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let limit = self.limits.timeout_or(default_timeout).unwrap_or(Duration::MAX);
         self.run(roster, |mut context| {
-            let connection = context.site.clone();
+            let connection = context.connection.clone();
             let cancel = self.cancel.clone();
-            let work = context.barred.take().map_or_else(|| Ok(start_work(context)), Err);
+            let work = context.refusal.take().map_or_else(|| Ok(start_work(context)), Err);
             async move {
                 let work = match work {
                     Ok(work) => cancel.run_until_cancelled(clock::timeout(limit, work)),
-                    Err(barred) => return Done::from(Outcome::from(barred)),
+                    Err(barred) => return FinishedWork::from(Outcome::from(barred)),
                 };
-                Done::from(match work.await {
+                FinishedWork::from(match work.await {
                     Some(Ok(outcome)) => outcome.into(),
                     Some(Err(_)) => Outcome::from(stop_fault(&connection, Some(limit)).await),
                     None => stop_fault(&connection, None).await.into(),
@@ -175,7 +185,7 @@ impl Fleet {
         .await
     }
 
-    async fn emit(&self, event: Event) {
+    async fn emit(&self, event: FleetEvent) {
         if let Some(events) = &self.events {
             // A closed channel does not stop the work. A front end that wants that cancels it.
             let _ = events.send(event).await;
@@ -184,20 +194,25 @@ impl Fleet {
 }
 
 /// The fault for work that was dropped, at its time limit or, with no `limit`, by cancellation.
-async fn stop_fault(connection: &Site, limit: Option<Duration>) -> Fault {
-    let when = limit.map(|limit| format!("after {}", crate::text::duration(limit)));
+async fn stop_fault(connection: &HostConnection, limit: Option<Duration>) -> Fault {
+    let when = limit.map(|limit| format!("after {}", crate::text::format_duration(limit)));
     match (connection.has_started(), when) {
-        (false, None) => Fault::new(Code::NotStarted, "interrupted before it started"),
+        (false, None) => Fault::new(FaultCode::NotStarted, "interrupted before it started"),
         (false, Some(when)) if !connection.is_connected() => {
-            let last_output =
-                connection.dialer().ssh.announcer().last_words(&connection.route().speaker());
-            Fault::new(Code::ConnectTimeout, format!("not connected {when}")).quoting(&last_output)
+            let last_output = connection
+                .options()
+                .ssh
+                .notice_registry()
+                .latest_text(&connection.route().notice_source());
+            Fault::new(FaultCode::ConnectTimeout, format!("not connected {when}"))
+                .quoting(&last_output)
         }
-        (true, _) if !connection.settle().await => {
-            Fault::new(Code::StopUnconfirmed, "we told it to stop, and the host did not confirm it")
-        }
-        (_, Some(when)) => Fault::new(Code::TimedOut, format!("stopped {when}"))
+        (true, _) if !connection.wait_for_exits().await => Fault::new(
+            FaultCode::StopUnconfirmed,
+            "we told it to stop, and the host did not confirm it",
+        ),
+        (_, Some(when)) => Fault::new(FaultCode::TimedOut, format!("stopped {when}"))
             .hint("--timeout sets the limit; 0 lifts it"),
-        (_, None) => Fault::new(Code::Canceled, "interrupted"),
+        (_, None) => Fault::new(FaultCode::Canceled, "interrupted"),
     }
 }

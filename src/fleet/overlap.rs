@@ -6,25 +6,25 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{CALL_TIMEOUT, Fleet, Report};
+use super::{CALL_TIMEOUT, Fleet, FleetReport};
 use crate::inventory::{Host, HostName};
-use crate::ops::overlap::{Checkout, Commit, checkouts};
-use crate::protocol::{Code, Fault};
+use crate::ops::overlap::{CheckoutChanges, CommitPrefix, list_changes};
+use crate::protocol::{Fault, FaultCode};
 
 /// One host's changes to the files that are reported.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostOverlap {
-    pub changes: Vec<Change>,
+    pub changes: Vec<OverlapChange>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Change {
+pub struct OverlapChange {
     pub repository: String,
     /// From the top of the repository.
     pub path: String,
     /// Numbers one file's distinct changes from 1. Hosts with the same change share a number.
     pub place: usize,
-    pub state: State,
+    pub state: OverlapState,
     /// The path of a job's worktree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worktree: Option<String>,
@@ -33,24 +33,24 @@ pub struct Change {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum State {
+pub enum OverlapState {
     Uncommitted,
     Unpushed,
 }
 
 /// One file, with every distinct change to it.
 #[derive(Clone, Debug, Serialize)]
-pub struct File {
+pub struct OverlapFile {
     pub repository: String,
     pub path: String,
-    pub places: Vec<Place>,
+    pub places: Vec<OverlapPlace>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Place {
+pub struct OverlapPlace {
     /// More than one if the hosts share the checkout or have the same commit.
     pub hosts: Vec<HostName>,
-    pub state: State,
+    pub state: OverlapState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worktree: Option<String>,
 }
@@ -64,10 +64,12 @@ impl Fleet {
         &self,
         hosts: &[Host],
         named: &[String],
-    ) -> Result<Report<HostOverlap>, Fault> {
+    ) -> Result<FleetReport<HostOverlap>, Fault> {
         let named = named.iter().map(|path| normalize_path(path)).collect::<Result<Vec<_>, _>>()?;
         let (report, found) = self
-            .gather(hosts, CALL_TIMEOUT, |context| async move { checkouts(&context.site).await })
+            .gather(hosts, CALL_TIMEOUT, |context| async move {
+                list_changes(&context.connection).await
+            })
             .await;
         let by_host = found.iter().enumerate();
         let all: Vec<_> = by_host
@@ -77,24 +79,25 @@ impl Fleet {
         for (repository, members) in repositories(&all) {
             add_changes(&repository, &members, &named, &mut results);
         }
-        Ok(self.conclude(report, results).await)
+        Ok(self.report_combined(report, results).await)
     }
 }
 
 /// Regroups a report of [`Fleet::overlap`] by repository and path.
-pub fn files(report: &Report<HostOverlap>) -> Vec<File> {
-    let mut files = BTreeMap::<_, BTreeMap<usize, Place>>::new();
+pub fn files_in_report(report: &FleetReport<HostOverlap>) -> Vec<OverlapFile> {
+    let mut files = BTreeMap::<_, BTreeMap<usize, OverlapPlace>>::new();
     for entry in &report.entries {
         let HostOverlap { changes } = entry.result().cloned().unwrap_or_default();
-        for Change { repository, path, place, state, worktree } in changes {
+        for OverlapChange { repository, path, place, state, worktree } in changes {
             let place = files.entry((repository, path)).or_default().entry(place);
-            let hosts = &mut place.or_insert(Place { hosts: Vec::new(), state, worktree }).hosts;
+            let hosts =
+                &mut place.or_insert(OverlapPlace { hosts: Vec::new(), state, worktree }).hosts;
             if hosts.last() != Some(&entry.subject.host) {
                 hosts.push(entry.subject.host.clone());
             }
         }
     }
-    let file = |((repository, path), places): (_, BTreeMap<_, _>)| File {
+    let file = |((repository, path), places): (_, BTreeMap<_, _>)| OverlapFile {
         repository,
         path,
         places: places.into_values().collect(),
@@ -103,13 +106,13 @@ pub fn files(report: &Report<HostOverlap>) -> Vec<File> {
 }
 
 /// A checkout, and the index of its host.
-type HostCheckout<'a> = (usize, &'a Checkout);
+type HostCheckout<'a> = (usize, &'a CheckoutChanges);
 
 /// Identifies a change, so that two hosts which see the same one count it once.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum EditIdentity<'a> {
     Uncommitted { inode: &'a str, stamp: &'a str },
-    Unpushed(Commit),
+    Unpushed(CommitPrefix),
 }
 
 /// Groups checkouts by repository, with union-find. Two belong together if they have the same
@@ -177,13 +180,13 @@ fn add_changes(
         }
         for ((edit, members), place) in places.into_iter().zip(1..) {
             for (host, checkout) in members {
-                results[host].changes.push(Change {
+                results[host].changes.push(OverlapChange {
                     repository: repository.to_owned(),
                     path: path.to_owned(),
                     place,
                     state: match edit {
-                        EditIdentity::Uncommitted { .. } => State::Uncommitted,
-                        EditIdentity::Unpushed(_) => State::Unpushed,
+                        EditIdentity::Uncommitted { .. } => OverlapState::Uncommitted,
+                        EditIdentity::Unpushed(_) => OverlapState::Unpushed,
                     },
                     worktree: checkout.is_worktree.then(|| checkout.top.clone()),
                 });
@@ -194,13 +197,13 @@ fn add_changes(
 
 /// The latest edit of each file.
 fn latest_edits<'a>(
-    checkout: &'a Checkout,
+    checkout: &'a CheckoutChanges,
     members: &[HostCheckout],
 ) -> HashMap<&'a str, EditIdentity<'a>> {
     let mut unpushed = &checkout.unpushed[..];
     // Without a remote, a commit counts as pushed once another clone has it.
     if !checkout.has_remote && !checkout.is_worktree {
-        let is_other = |other: &&Checkout| {
+        let is_other = |other: &&CheckoutChanges| {
             !other.is_worktree && (&other.inode, other.head) != (&checkout.inode, checkout.head)
         };
         let others: Vec<_> = members.iter().map(|(_, other)| *other).filter(is_other).collect();
@@ -237,7 +240,7 @@ fn is_under_any(path: &str, wanted: &HashSet<String>) -> bool {
 fn normalize_path(path: &str) -> Result<String, Fault> {
     if path.is_empty() || path.starts_with('/') || path.split('/').any(|part| part == "..") {
         return Err(Fault::new(
-            Code::BadRequest,
+            FaultCode::BadRequest,
             format!("{path:?} is not a path in a repository"),
         )
         .hint("write it from the top of the repository or from the workspace, as in src/main.rs"));

@@ -10,31 +10,35 @@ use std::sync::Arc;
 use tokio::task::JoinSet;
 
 use crate::inventory::Host;
-use crate::session::{Dialer, Site};
+use crate::session::{ConnectOptions, HostConnection};
 
 pub(super) struct ConnectionPool<Key> {
-    options: Dialer,
+    options: ConnectOptions,
     open: HashMap<Key, SharedConnection>,
     closing: JoinSet<bool>,
 }
 
 struct SharedConnection {
     host: Arc<Host>,
-    connection: Site,
+    connection: HostConnection,
     users: usize,
 }
 
 impl<Key: Eq + Hash> ConnectionPool<Key> {
-    pub fn new(options: Dialer) -> Self {
+    pub fn new(options: ConnectOptions) -> Self {
         Self { options, open: HashMap::new(), closing: JoinSet::new() }
     }
 
     /// The connection under `key`. It is replaced if it was made with other settings than `host`'s.
-    pub fn acquire(&mut self, key: Key, host: &Arc<Host>) -> Site {
+    pub fn acquire(&mut self, key: Key, host: &Arc<Host>) -> HostConnection {
         let current = self.open.remove(&key).filter(|shared| shared.host == *host);
         let shared = self.open.entry(key).or_insert(current.unwrap_or_else(|| SharedConnection {
             host: host.clone(),
-            connection: Site::new(host.route.clone(), host.launch.clone(), self.options.clone()),
+            connection: HostConnection::new(
+                host.route.clone(),
+                host.launch.clone(),
+                self.options.clone(),
+            ),
             users: 0,
         }));
         shared.users += 1;
@@ -48,7 +52,7 @@ impl<Key: Eq + Hash> ConnectionPool<Key> {
         if shared.users == 0 {
             let connection = shared.connection.clone();
             self.open.remove(key);
-            self.closing.spawn(async move { connection.settle().await });
+            self.closing.spawn(async move { connection.wait_for_exits().await });
         }
     }
 
@@ -60,7 +64,7 @@ impl<Key: Eq + Hash> ConnectionPool<Key> {
     /// Closes every connection, and waits for their processes to exit.
     pub async fn close(mut self) {
         for SharedConnection { connection, .. } in self.open.into_values() {
-            self.closing.spawn(async move { connection.settle().await });
+            self.closing.spawn(async move { connection.wait_for_exits().await });
         }
         self.closing.join_all().await;
     }

@@ -12,7 +12,7 @@ use futures::StreamExt;
 use tokio::sync::Mutex;
 use tokio_util::io::ReaderStream;
 
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 use crate::session::InputStream;
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -103,10 +103,13 @@ impl SharedInput {
 }
 
 fn unreadable(error: io::Error) -> Fault {
-    Fault::new(Code::Storage, format!("cannot read stdin: {error}"))
+    Fault::new(FaultCode::Storage, format!("cannot read stdin: {error}"))
 }
 
 fn cannot_spool(error: io::Error) -> Fault {
-    Fault::new(Code::Storage, format!("cannot keep a copy of stdin in a temporary file: {error}"))
-        .hint("TMPDIR chooses the folder; -n leaves stdin unread")
+    Fault::new(
+        FaultCode::Storage,
+        format!("cannot keep a copy of stdin in a temporary file: {error}"),
+    )
+    .hint("TMPDIR chooses the folder; -n leaves stdin unread")
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Fleet, Report, Visit};
+use super::{Fleet, FleetReport, ReportEntry, WorkContext};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Code, Fault};
-use crate::transport::Route;
-use crate::transport::ssh::NewKey;
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::HostRoute;
+use crate::transport::ssh::NewHostKey;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostTrust {
@@ -46,7 +46,7 @@ impl Fleet {
         &self,
         hosts: &[Host],
         confirm: impl AsyncFn(&[KeyProposal]) -> bool,
-    ) -> Report<HostTrust> {
+    ) -> FleetReport<HostTrust> {
         let mut results = vec![HostTrust::default(); hosts.len()];
         let mut entries = vec![None; hosts.len()];
         let mut pending: Vec<_> = (0..hosts.len()).collect();
@@ -64,7 +64,7 @@ impl Fleet {
                 let mut entry = Arc::unwrap_or_clone(entry);
                 if let Some(new) = new {
                     let recorded = if is_confirmed {
-                        self.dialer.ssh.trust(&new)
+                        self.connect_options.ssh.trust(&new)
                     } else {
                         Err(unconfirmed(&new))
                     };
@@ -79,16 +79,16 @@ impl Fleet {
                 entries[index] = Some(entry);
             }
         }
-        let finish = |(entry, result): (Entry<()>, HostTrust)| {
+        let finish = |(entry, result): (ReportEntry<()>, HostTrust)| {
             Arc::new(entry.with_outcome(entry.outcome.replace_result(Some(result))))
         };
         let entries = entries.into_iter().flatten().zip(results).map(finish).collect();
-        self.replay(Report { job: None, entries }).await
+        self.replay(FleetReport { job: None, entries }).await
     }
 }
 
-impl From<&NewKey> for ScannedKey {
-    fn from(new: &NewKey) -> Self {
+impl From<&NewHostKey> for ScannedKey {
+    fn from(new: &NewHostKey) -> Self {
         Self {
             name: new.name.clone(),
             algorithm: new.algorithm(),
@@ -101,13 +101,13 @@ impl From<&NewKey> for ScannedKey {
     }
 }
 
-async fn scan(context: Visit) -> Result<Option<NewKey>, Fault> {
-    let Route::Ssh(target) = &context.host.route else { return Ok(None) };
-    let dialer = context.site.dialer();
+async fn scan(context: WorkContext) -> Result<Option<NewHostKey>, Fault> {
+    let HostRoute::Ssh(target) = &context.host.route else { return Ok(None) };
+    let dialer = context.connection.options();
     dialer.ssh.scan(target, dialer.connect_timeout).await
 }
 
-fn propose(hosts: &[Host], found: &[Option<NewKey>]) -> Vec<KeyProposal> {
+fn propose(hosts: &[Host], found: &[Option<NewHostKey>]) -> Vec<KeyProposal> {
     let mut proposals = IndexMap::<_, KeyProposal>::new();
     for (host, new) in hosts.iter().zip(found) {
         let Some(key) = new.as_ref().map(ScannedKey::from) else { continue };
@@ -117,7 +117,7 @@ fn propose(hosts: &[Host], found: &[Option<NewKey>]) -> Vec<KeyProposal> {
     proposals.into_values().collect()
 }
 
-fn unconfirmed(new: &NewKey) -> Fault {
-    Fault::new(Code::HostKeyUnknown, new.fault().message)
+fn unconfirmed(new: &NewHostKey) -> Fault {
+    Fault::new(FaultCode::HostKeyUnknown, new.fault().message)
         .hint("nothing was written for it; check the fingerprint, then confirm on a terminal or with --yes")
 }

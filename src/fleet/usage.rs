@@ -9,16 +9,16 @@ use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
 
-use super::{CALL_TIMEOUT, Fleet, Report};
+use super::{CALL_TIMEOUT, Fleet, FleetReport};
 use crate::inventory::{Host, HostName};
-use crate::ops::usage::{Spending, read};
-use crate::protocol::{Code, Fault, Usage};
+use crate::ops::usage::{SessionUsage, read_usage};
+use crate::protocol::{Fault, FaultCode, TokenUsage};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HostUsage {
     /// The sum of `days`.
-    pub usage: Usage,
+    pub usage: TokenUsage,
     /// By day, then model.
     pub days: Vec<DayUsage>,
     /// The other hosts under which some of the sessions that this host can see are counted.
@@ -30,7 +30,7 @@ pub struct DayUsage {
     pub day: Date,
     pub model: String,
     #[serde(flatten)]
-    pub usage: Usage,
+    pub usage: TokenUsage,
 }
 
 impl super::HostResult for HostUsage {}
@@ -42,18 +42,20 @@ impl Fleet {
         hosts: &[Host],
         since: Option<Timestamp>,
         zone: &TimeZone,
-    ) -> Report<HostUsage> {
+    ) -> FleetReport<HostUsage> {
         let (report, found) = self
-            .gather(hosts, CALL_TIMEOUT, |context| async move { read(&context.site, since).await })
+            .gather(hosts, CALL_TIMEOUT, |context| async move {
+                read_usage(&context.connection, since).await
+            })
             .await;
         let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
-        self.conclude(report, attribute_to_hosts(hosts, &found, zone)).await
+        self.report_combined(report, attribute_to_hosts(hosts, &found, zone)).await
     }
 }
 
 /// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. A time without an offset
 /// is in `now`'s zone.
-pub fn since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
+pub fn parse_since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
     let zoned = || match text {
         "today" => now.start_of_day().ok(),
         "yesterday" => now.yesterday().ok()?.start_of_day().ok(),
@@ -65,15 +67,19 @@ pub fn since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
         },
     };
     text.parse().ok().or_else(|| Some(zoned()?.timestamp())).ok_or_else(|| {
-        Fault::new(Code::BadRequest, format!("{text:?} is not a time"))
+        Fault::new(FaultCode::BadRequest, format!("{text:?} is not a time"))
             .hint("write 7d, 12h, today, yesterday, 2026-03-01 or 2026-03-01T09:00")
     })
 }
 
 /// Counts each record for the host whose workspace is nearest to the session's folder. The first
 /// host wins a tie.
-fn attribute_to_hosts(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) -> Vec<HostUsage> {
-    fn key(spending: &Spending) -> (&str, Timestamp, &str) {
+fn attribute_to_hosts(
+    hosts: &[Host],
+    found: &[Vec<SessionUsage>],
+    zone: &TimeZone,
+) -> Vec<HostUsage> {
+    fn key(spending: &SessionUsage) -> (&str, Timestamp, &str) {
         (&spending.source, spending.time, &spending.model)
     }
     let all = || {
@@ -89,7 +95,7 @@ fn attribute_to_hosts(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) 
         *usage = std::cmp::max_by_key(*usage, spending.usage, |usage| usage.total_tokens);
     }
 
-    let mut days = vec![BTreeMap::<_, Usage>::new(); hosts.len()];
+    let mut days = vec![BTreeMap::<_, TokenUsage>::new(); hosts.len()];
     for (&(_, time, model), &((_, Reverse(host)), usage)) in &owners {
         if usage.total_tokens > 0 {
             let sum = days[host].entry((zone.to_datetime(time).date(), model)).or_default();
@@ -101,14 +107,15 @@ fn attribute_to_hosts(hosts: &[Host], found: &[Vec<Spending>], zone: &TimeZone) 
         let ((_, Reverse(owner)), _) = owners[&key(spending)];
         others[host].extend((owner != host).then_some(owner));
     }
-    let result = |(days, others): (BTreeMap<(Date, &str), Usage>, BTreeSet<usize>)| HostUsage {
-        usage: days.values().copied().fold(Usage::default(), Usage::plus),
-        days: days
-            .into_iter()
-            .map(|((day, model), usage)| DayUsage { day, model: model.to_owned(), usage })
-            .collect(),
-        counted_under: others.into_iter().map(|other| hosts[other].name.clone()).collect(),
-    };
+    let result =
+        |(days, others): (BTreeMap<(Date, &str), TokenUsage>, BTreeSet<usize>)| HostUsage {
+            usage: days.values().copied().fold(TokenUsage::default(), TokenUsage::plus),
+            days: days
+                .into_iter()
+                .map(|((day, model), usage)| DayUsage { day, model: model.to_owned(), usage })
+                .collect(),
+            counted_under: others.into_iter().map(|other| hosts[other].name.clone()).collect(),
+        };
     days.into_iter().zip(others).map(result).collect()
 }
 
@@ -128,10 +135,10 @@ mod tests {
             ("2026-03-01 09:00", "2026-03-01T03:30:00Z"),
             ("2026-03-01T09:00-01:00", "2026-03-01T10:00:00Z"),
         ] {
-            assert_eq!(since(text, &now).unwrap().to_string(), wanted, "{text}");
+            assert_eq!(parse_since(text, &now).unwrap().to_string(), wanted, "{text}");
         }
         for text in ["", "7", "soon", "2026-02-30", "19000y"] {
-            assert!(since(text, &now).is_err(), "{text}");
+            assert!(parse_since(text, &now).is_err(), "{text}");
         }
     }
 }

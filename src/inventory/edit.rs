@@ -8,13 +8,13 @@ use toml::de::DeTable;
 
 use super::error::quoted;
 use super::source::{MAX_MIB, SourceFile, line_around, open, read_bytes, read_up_to};
-use super::{Error, Host, HostName, Inventory};
+use super::{Host, HostName, Inventory, InventoryError};
 use crate::atomic;
 
 /// Marks the host `disabled` in the file at `path`. Returns false if it was disabled already.
 ///
 /// A host that only a range names gets a table of its own, which overrides the range.
-pub fn disable(path: &Path, name: &HostName) -> Result<bool, Error> {
+pub fn disable_host(path: &Path, name: &HostName) -> Result<bool, InventoryError> {
     // Fail on a missing file before taking the lock, which would create its folders.
     open(path)?;
     // The home only affects paths in the settings, which this edit does not read.
@@ -35,13 +35,13 @@ pub(super) struct InventoryDraft<'a> {
 }
 
 impl<'a> InventoryDraft<'a> {
-    pub fn open(path: &'a Path, home: &'a Path) -> Result<Self, Error> {
+    pub fn open(path: &'a Path, home: &'a Path) -> Result<Self, InventoryError> {
         let lock = atomic::lock(path).map_err(|error| unwritable(path, &error))?;
         Ok(Self { _lock: Some(lock), ..Self::preview(path, home)? })
     }
 
     /// Reads the file without locking it or creating its folders. A missing file reads as empty.
-    pub fn preview(path: &'a Path, home: &'a Path) -> Result<Self, Error> {
+    pub fn preview(path: &'a Path, home: &'a Path) -> Result<Self, InventoryError> {
         let missing = matches!(path.try_exists(), Ok(false));
         let bytes = if missing { Vec::new() } else { read_bytes(path)? };
         SourceFile::decode(path, &bytes)?;
@@ -49,7 +49,7 @@ impl<'a> InventoryDraft<'a> {
         Ok(Self { path, home, text: String::from_utf8(bytes).map_err(not_utf8)?, _lock: None })
     }
 
-    pub fn parse(&self) -> Result<Inventory, Error> {
+    pub fn parse(&self) -> Result<Inventory, InventoryError> {
         let bytes = read_up_to(MAX_MIB, self.text.as_bytes(), self.path)?;
         Inventory::parse(&SourceFile::decode(self.path, &bytes)?, self.home)
     }
@@ -60,16 +60,16 @@ impl<'a> InventoryDraft<'a> {
         self.text += &more.replace('\n', self.newline());
     }
 
-    pub fn save(self) -> Result<(), Error> {
+    pub fn save(self) -> Result<(), InventoryError> {
         atomic::replace(self.path, self.text.as_bytes())
             .map_err(|error| unwritable(self.path, &error))
     }
 
-    fn disable(&mut self, name: &HostName) -> Result<bool, Error> {
+    fn disable(&mut self, name: &HostName) -> Result<bool, InventoryError> {
         let before = self.parse()?;
         let path = self.path.display();
         let host = before.host(name.as_str()).ok_or_else(|| {
-            Error::new(format!("no host {} in {path}", quoted(name.as_str())))
+            InventoryError::new(format!("no host {} in {path}", quoted(name.as_str())))
                 .suggest(name.as_str(), before.host_names().map(HostName::as_str))
         })?;
         if host.disabled {
@@ -86,7 +86,7 @@ impl<'a> InventoryDraft<'a> {
                 return Ok(true);
             }
         }
-        Err(Error::new(format!("cannot mark {name} disabled in {path}"))
+        Err(InventoryError::new(format!("cannot mark {name} disabled in {path}"))
             .with_hint(format!("add `{DISABLED_FLAG}` to its settings by hand")))
     }
 
@@ -166,8 +166,8 @@ const DISABLED_FLAG: &str = "disabled = true";
 
 const BOM: char = '\u{feff}';
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
-    Error::new(format!("cannot write {}: {error}", path.display()))
+fn unwritable(path: &Path, error: &io::Error) -> InventoryError {
+    InventoryError::new(format!("cannot write {}: {error}", path.display()))
 }
 
 #[cfg(test)]

@@ -1,18 +1,18 @@
 //! The error for a bad inventory, import or host selection.
 
 use super::MAX_NAME_BYTES;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 use crate::text;
 
 /// A message, which may have several lines, and a hint. Both are safe to print on a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Error {
+pub struct InventoryError {
     message: String,
     hint: Option<String>,
 }
 
-impl Error {
+impl InventoryError {
     pub fn hint(&self) -> Option<&str> {
         self.hint.as_deref()
     }
@@ -31,7 +31,10 @@ impl Error {
         name: &str,
         candidates: impl IntoIterator<Item = &'a str>,
     ) -> Self {
-        match (name.len() <= MAX_NAME_BYTES).then(|| text::nearest(name, candidates)).flatten() {
+        match (name.len() <= MAX_NAME_BYTES)
+            .then(|| text::closest_match(name, candidates))
+            .flatten()
+        {
             Some(near) => self.with_hint(format!("did you mean {near:?}?")),
             None => self,
         }
@@ -42,13 +45,13 @@ impl Error {
     }
 }
 
-impl From<Error> for Fault {
-    fn from(Error { message, hint }: Error) -> Self {
-        Self { code: Code::BadRequest, message, hint: hint.map(Into::into) }
+impl From<InventoryError> for Fault {
+    fn from(InventoryError { message, hint }: InventoryError) -> Self {
+        Self { code: FaultCode::BadRequest, message, hint: hint.map(Into::into) }
     }
 }
 
-impl From<String> for Error {
+impl From<String> for InventoryError {
     fn from(message: String) -> Self {
         Self::new(message)
     }
@@ -56,6 +59,6 @@ impl From<String> for Error {
 
 /// A user's text in quotes, cut to 80 bytes.
 pub(super) fn quoted(word: &str) -> String {
-    let start = text::head(word, 80);
+    let start = text::truncate(word, 80);
     format!("{start:?}{}", if start.len() < word.len() { "…" } else { "" })
 }

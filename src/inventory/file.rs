@@ -15,9 +15,9 @@ use super::pattern::PatternScope;
 use super::settings::SettingsStack;
 use super::source::SourceFile;
 use super::table::{InventoryTable, RouteTemplate, TableKind, TomlField, unquoted_name_error};
-use super::{ALL, Error, Host, HostName, LOCAL, MAX_HOSTS, Settings, range};
+use super::{ALL, Host, HostName, HostSettings, InventoryError, LOCAL, MAX_HOSTS, range};
 use crate::text;
-use crate::transport::Route;
+use crate::transport::HostRoute;
 
 /// A parsed inventory. Loading checks the whole file, so the queries on it cannot fail.
 #[derive(Default)]
@@ -34,11 +34,11 @@ pub struct Inventory {
 
 impl Inventory {
     /// `home` replaces `~` in paths on the controller.
-    pub fn load(path: &Path, home: &Path) -> Result<Self, Error> {
+    pub fn load(path: &Path, home: &Path) -> Result<Self, InventoryError> {
         if matches!(path.try_exists(), Ok(false)) {
             let message = format!("there is no inventory at {}", path.display());
             let hint = "`codex-fleet hosts import ~/.ssh/config` makes one; or use --ssh HOST";
-            return Err(Error::new(message).with_hint(hint));
+            return Err(InventoryError::new(message).with_hint(hint));
         }
         Self::parse(&SourceFile::read(path)?, home)
     }
@@ -46,7 +46,7 @@ impl Inventory {
     /// The host with the file's settings only, and no flags or environment. It may be disabled.
     pub fn host(&self, name: &str) -> Option<Host> {
         let (name, host) = self.hosts.get_key_value(name)?;
-        Some(self.resolve(name, host, &Settings::default(), &Settings::default()))
+        Some(self.resolve(name, host, &HostSettings::default(), &HostSettings::default()))
     }
 
     pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
@@ -58,7 +58,7 @@ impl Inventory {
         names.into_iter().map(String::as_str)
     }
 
-    pub(super) fn defaults(&self) -> &Settings {
+    pub(super) fn defaults(&self) -> &HostSettings {
         &self.defaults.settings
     }
 
@@ -72,8 +72,8 @@ impl Inventory {
     pub(super) fn resolve_picked<'a>(
         &self,
         is_picked: impl Fn(usize) -> bool,
-        flags: &Settings,
-        environment: impl Fn(&Route) -> &'a Settings,
+        flags: &HostSettings,
+        environment: impl Fn(&HostRoute) -> &'a HostSettings,
     ) -> Vec<Host> {
         let resolve = |(_, (name, host)): (_, (_, &DeclaredHost))| {
             self.resolve(name, host, flags, environment(host.route()))
@@ -81,13 +81,13 @@ impl Inventory {
         self.hosts.iter().enumerate().filter(|(index, _)| is_picked(*index)).map(resolve).collect()
     }
 
-    pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, Error> {
+    pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, InventoryError> {
         let document = parse_toml(source)?;
         let folder = source.path.parent().unwrap_or(Path::new(""));
         let read = |field, kind| {
             let mut table = InventoryTable::read(field, kind)?;
             table.settings = table.settings.with_absolute_paths(folder, home);
-            Ok::<_, Error>(table)
+            Ok::<_, InventoryError>(table)
         };
 
         let mut inventory = Self::default();
@@ -129,7 +129,7 @@ impl Inventory {
         &self,
         source: &SourceFile,
         fields: &[TomlField],
-    ) -> Result<IndexMap<HostName, DeclaredHost>, Error> {
+    ) -> Result<IndexMap<HostName, DeclaredHost>, InventoryError> {
         let mut hosts: IndexMap<HostName, DeclaredHost> = IndexMap::with_capacity(fields.len());
         let mut count = 0;
         let mut bytes = 0_usize;
@@ -181,11 +181,12 @@ impl Inventory {
 
     /// Refuses a group name that looks like a typo. A group needs no table, so a misspelled one would
     /// be valid, and its host would silently miss the settings of the intended group.
-    fn check_groups(&self, source: &SourceFile) -> Result<(), Error> {
+    fn check_groups(&self, source: &SourceFile) -> Result<(), InventoryError> {
         let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
         let mentions = self.group_mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
         let typo = |name: &str, span, other: &str| {
-            let error = Error::new(format!("the group {name:?} looks like a typo of {other:?}"));
+            let error =
+                InventoryError::new(format!("the group {name:?} looks like a typo of {other:?}"));
             let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
             Err(source.locate(span, error.with_hint(hint)))
         };
@@ -194,7 +195,7 @@ impl Inventory {
         let mut without_table = IndexMap::new();
         for (name, span) in tables.chain(mentions) {
             if self.hosts.contains_key(name) {
-                let error = Error::new(format!("{name:?} names both a host and a group"));
+                let error = InventoryError::new(format!("{name:?} names both a host and a group"));
                 return Err(source.locate(span, error.with_hint("rename one of them")));
             }
             let first = *spellings.entry(name.to_lowercase().replace('_', "-")).or_insert(name);
@@ -209,7 +210,7 @@ impl Inventory {
         let unused = self.groups.keys().filter(|name| !self.group_mentions.contains_key(*name));
         let without_digits = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
         for unused in unused.take(MAX_UNUSED_GROUPS_CHECKED) {
-            let near = text::nearest(unused, without_table.keys().copied());
+            let near = text::closest_match(unused, without_table.keys().copied());
             if let Some(near) = near.filter(|near| without_digits(near) != without_digits(unused)) {
                 return typo(near, without_table[near].clone(), unused);
             }
@@ -226,8 +227,8 @@ impl Inventory {
         &self,
         name: &HostName,
         host: &DeclaredHost,
-        flags: &Settings,
-        environment: &Settings,
+        flags: &HostSettings,
+        environment: &HostSettings,
     ) -> Host {
         let own = host.table_indexes().map(|index| &self.host_tables[index]);
         let named = || self.groups_of(host);
@@ -240,11 +241,11 @@ impl Inventory {
     }
 }
 
-fn parse_toml(source: &SourceFile) -> Result<Spanned<DeTable<'_>>, Error> {
+fn parse_toml(source: &SourceFile) -> Result<Spanned<DeTable<'_>>, InventoryError> {
     DeTable::parse(&source.text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         let cause = unquoted_name_error(source.line_at(span.start));
-        source.locate(span, cause.unwrap_or_else(|| Error::new(error.message())))
+        source.locate(span, cause.unwrap_or_else(|| InventoryError::new(error.message())))
     })
 }
 
@@ -261,7 +262,7 @@ const MAX_UNUSED_GROUPS_CHECKED: usize = 32;
 #[derive(Default)]
 struct DeclaredHost {
     /// `None` for this machine.
-    route: Option<Route>,
+    route: Option<HostRoute>,
     /// Indexes into `Inventory::host_tables`, as is `own_table`.
     range_tables: Vec<usize>,
     own_table: Option<usize>,
@@ -269,7 +270,7 @@ struct DeclaredHost {
 }
 
 impl DeclaredHost {
-    fn add(&mut self, table: usize, is_own: bool, route: Option<Route>) {
+    fn add(&mut self, table: usize, is_own: bool, route: Option<HostRoute>) {
         if route.is_some() && !self.has_own_route {
             self.route = route;
             self.has_own_route = is_own;
@@ -282,28 +283,31 @@ impl DeclaredHost {
         self.range_tables.iter().copied().chain(self.own_table)
     }
 
-    fn route(&self) -> &Route {
-        self.route.as_ref().unwrap_or(&Route::Local)
+    fn route(&self) -> &HostRoute {
+        self.route.as_ref().unwrap_or(&HostRoute::Local)
     }
 }
 
-fn check_group_table(table: TomlField) -> Result<(), Error> {
+fn check_group_table(table: TomlField) -> Result<(), InventoryError> {
     check_name("group", table.name()).map_err(|why| {
-        let error = Error::new(why);
+        let error = InventoryError::new(why);
         table.at_key(if table.name() == ALL { error.with_hint("use [defaults]") } else { error })
     })
 }
 
 /// Returns a route for each host of a table. `range` is the number of hosts if the table's name is a
 /// range. A range in `route` must then have as many values, which are paired with the hosts in order.
-fn expand_routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Route>, Error> {
+fn expand_routes(
+    route: &RouteTemplate,
+    range: Option<usize>,
+) -> Result<Vec<HostRoute>, InventoryError> {
     let count = range.unwrap_or(1);
     let check_count = |word: &str, words: Vec<String>| match words.len() {
         n if n == 1 || n == count => Ok(words),
-        n => Err(Error::new(format!(
+        n => Err(InventoryError::new(format!(
             "{} stands for {n} names, but the table is for {}",
             quoted(word),
-            text::count(count, "host"),
+            text::pluralize(count, "host"),
         ))),
     };
     match route {
@@ -321,7 +325,7 @@ fn expand_routes(route: &RouteTemplate, range: Option<usize>) -> Result<Vec<Rout
             let columns = command.iter().map(column).collect::<Result<Vec<_>, _>>()?;
             let row =
                 |n: usize| columns.iter().map(|words| words[n % words.len()].clone()).collect();
-            Ok((0..count).map(row).map(Route::Command).collect())
+            Ok((0..count).map(row).map(HostRoute::Command).collect())
         }
     }
 }
@@ -343,9 +347,9 @@ connect = ["x", '''y''']
 env.A = "\u001b"
 "#;
 
-    fn parse(text: &str) -> Result<Vec<Host>, Error> {
+    fn parse(text: &str) -> Result<Vec<Host>, InventoryError> {
         let source = SourceFile::decode(Path::new("/f"), text.as_bytes())?;
-        let unset = Settings::default();
+        let unset = HostSettings::default();
         Ok(Inventory::parse(&source, Path::new("/"))?.resolve_picked(|_| true, &unset, |_| &unset))
     }
 

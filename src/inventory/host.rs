@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_with::DeserializeFromStr;
 
 use super::error::quoted;
-use super::{Error, MAX_NAME_BYTES};
-use crate::protocol::{Launch, TurnOptions};
-use crate::transport::Route;
+use super::{InventoryError, MAX_NAME_BYTES};
+use crate::protocol::{LaunchSettings, TurnOptions};
+use crate::transport::HostRoute;
 use crate::transport::ssh::is_ipv6;
 
 /// How to reach a host and how to run turns there, with every layer of settings applied.
@@ -16,8 +16,8 @@ use crate::transport::ssh::is_ipv6;
 #[serde(rename_all = "camelCase")]
 pub struct Host {
     pub name: HostName,
-    pub route: Route,
-    pub launch: Launch,
+    pub route: HostRoute,
+    pub launch: LaunchSettings,
     pub turn: TurnOptions,
     /// How many turns may run on the host at once.
     pub slots: usize,
@@ -31,7 +31,7 @@ impl Host {
     /// Whether both hosts have the same destination. The identity file is not compared.
     pub fn is_same_machine(&self, other: &Self) -> bool {
         match (&self.route, &other.route) {
-            (Route::Ssh(a), Route::Ssh(b)) => {
+            (HostRoute::Ssh(a), HostRoute::Ssh(b)) => {
                 (&a.user, &a.host, a.port, &a.config) == (&b.user, &b.host, b.port, &b.config)
             }
             (a, b) => a == b,
@@ -41,8 +41,8 @@ impl Host {
     /// Makes a local host's `cwd` absolute, so that a job finds the same folder when a later command
     /// runs from another one.
     #[must_use]
-    pub fn anchored(mut self) -> Self {
-        if self.route == Route::Local {
+    pub fn with_absolute_cwd(mut self) -> Self {
+        if self.route == HostRoute::Local {
             let cwd = self.launch.cwd.get_or_insert_with(|| ".".to_owned());
             if !cwd.starts_with('~')
                 && let Ok(absolute) = std::path::absolute(&*cwd)
@@ -84,9 +84,10 @@ impl std::fmt::Display for HostName {
     }
 }
 
-pub(super) fn ssh_route(destination: &str) -> Result<Route, Error> {
-    let bad = |why| Error::new(format!("bad SSH destination {}: {why}", quoted(destination)));
-    destination.parse().map(Route::Ssh).map_err(bad)
+pub(super) fn ssh_route(destination: &str) -> Result<HostRoute, InventoryError> {
+    let bad =
+        |why| InventoryError::new(format!("bad SSH destination {}: {why}", quoted(destination)));
+    destination.parse().map(HostRoute::Ssh).map_err(bad)
 }
 
 /// Hosts and groups follow one rule, because a pattern may name either.

@@ -14,14 +14,14 @@ mod settings;
 mod source;
 mod table;
 
-pub use edit::disable;
-pub use error::Error;
+pub use edit::disable_host;
+pub use error::InventoryError;
 pub use file::Inventory;
 pub use host::{Host, HostName};
-pub use pattern::narrow;
-pub use range::fold;
-pub use selection::Selection;
-pub use settings::Settings;
+pub use pattern::select_by_pattern;
+pub use range::fold_names;
+pub use selection::HostSelection;
+pub use settings::HostSettings;
 
 /// The most hosts that one range, one inventory or all `--ssh` flags together may name.
 const MAX_HOSTS: usize = 100_000;

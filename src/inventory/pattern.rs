@@ -7,11 +7,11 @@ use indexmap::{IndexMap, IndexSet};
 use wildmatch::WildMatch;
 
 use super::error::quoted;
-use super::{ALL, Error, Host, HostName, MAX_HOSTS, fold, range};
+use super::{ALL, Host, HostName, InventoryError, MAX_HOSTS, fold_names, range};
 
 /// The names of the hosts that `pattern` selects, in the order of `hosts`.
-pub fn narrow(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, Error> {
-    let names = fold(hosts.iter().map(|host| host.name.as_str()));
+pub fn select_by_pattern(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>, InventoryError> {
+    let names = fold_names(hosts.iter().map(|host| host.name.as_str()));
     let members =
         hosts.iter().map(|host| (host.name.as_str(), host.groups.iter().map(String::as_str)));
     let scope = PatternScope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
@@ -87,11 +87,11 @@ impl<'a> PatternScope<'a> {
         }
     }
 
-    fn unknown_words_error(&self, words: &[&str]) -> Error {
+    fn unknown_words_error(&self, words: &[&str]) -> InventoryError {
         let word = words[0];
         let location = &self.location;
-        let shown = quoted(&fold(words.iter().copied()));
-        let error = Error::new(if is_glob(word) {
+        let shown = quoted(&fold_names(words.iter().copied()));
+        let error = InventoryError::new(if is_glob(word) {
             format!("no host matches {shown} {location}")
         } else {
             format!("no host or group {shown} {location}")
@@ -115,7 +115,7 @@ impl<'a> PatternScope<'a> {
 
 impl HostPattern {
     /// For each host of `scope`, whether it is picked. Picking none is an error.
-    pub fn pick(&self, scope: &PatternScope) -> Result<Vec<bool>, Error> {
+    pub fn pick(&self, scope: &PatternScope) -> Result<Vec<bool>, InventoryError> {
         let terms = |operator| self.terms.iter().filter(move |term| term.operator == operator);
         let mut picked = vec![false; scope.hosts.len()];
         if terms(SetOperator::Union).next().is_none() {
@@ -153,9 +153,9 @@ impl HostPattern {
 }
 
 impl std::str::FromStr for HostPattern {
-    type Err = Error;
+    type Err = InventoryError;
 
-    fn from_str(pattern: &str) -> Result<Self, Error> {
+    fn from_str(pattern: &str) -> Result<Self, InventoryError> {
         let mut terms = IndexSet::new();
         let mut names = 0;
         let mut globs = 0;
@@ -168,7 +168,9 @@ impl std::str::FromStr for HostPattern {
             // An empty term is usually an unset shell variable, and `,!x` would select nearly every host.
             if word.is_empty() {
                 let message = format!("the pattern {} has an empty term", quoted(pattern));
-                return Err(Error::new(message).with_hint("name a host, a group or \"all\""));
+                return Err(
+                    InventoryError::new(message).with_hint("name a host, a group or \"all\"")
+                );
             }
             let words = range::expand(word)?;
             names += words.len();
@@ -205,7 +207,7 @@ enum SetOperator {
 impl PatternTerm {
     /// A word that matches nothing is an error. In an exclusion, a typo would otherwise select a host
     /// that the user meant to leave out.
-    fn find(&self, scope: &PatternScope) -> Result<IndexSet<usize>, Error> {
+    fn find(&self, scope: &PatternScope) -> Result<IndexSet<usize>, InventoryError> {
         let mut found = IndexSet::new();
         let mut unknown = Vec::new();
         for word in self.words.iter().collect::<IndexSet<_>>() {
@@ -238,7 +240,7 @@ mod tests {
 
     use super::*;
     use crate::inventory::settings::SettingsStack;
-    use crate::transport::Route;
+    use crate::transport::HostRoute;
 
     /// `n01` to `n12`, in the groups `odd` and `even`.
     fn hosts() -> Vec<Host> {
@@ -246,7 +248,7 @@ mod tests {
             let groups = vec![["even", "odd"][n % 2].to_owned()];
             SettingsStack(Vec::new()).host(
                 format!("n{n:02}").parse().unwrap(),
-                Route::Local,
+                HostRoute::Local,
                 groups,
             )
         };
@@ -260,7 +262,7 @@ mod tests {
         let folded = |set: u16| {
             let hosts = hosts();
             let picked = hosts.iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1);
-            (fold(picked.map(|(_, host)| host.name.as_str())), set)
+            (fold_names(picked.map(|(_, host)| host.name.as_str())), set)
         };
         prop_oneof![
             prop::sample::select(fixed.to_vec()).prop_map(|(word, set)| (word.to_owned(), set)),
@@ -279,7 +281,7 @@ mod tests {
             let wanted = sets("&").chain(sets("!").map(|set| !set)).fold(union, |all, set| all & set);
 
             let pattern: Vec<_> = terms.iter().map(|(sign, (word, _))| format!("{sign}{word}")).collect();
-            let picked = narrow(&pattern.join(","), &hosts());
+            let picked = select_by_pattern(&pattern.join(","), &hosts());
             let bit = |name: &HostName| 1 << (name.as_str()[1..].parse::<u16>().unwrap() - 1);
             let picked = picked.ok().map(|names| names.iter().map(bit).sum());
             prop_assert_eq!(picked, Some(wanted).filter(|set| *set != 0));
@@ -289,7 +291,7 @@ mod tests {
         fn any_text_picks_hosts_in_order_or_is_refused(
             pattern in "(n0|n1|odd|all|[0-2,&!*?é \x1b\\[\\]-]|\\[1-2\\]){0,6}",
         ) {
-            match narrow(&pattern, &hosts()) {
+            match select_by_pattern(&pattern, &hosts()) {
                 Ok(names) => prop_assert!(!names.is_empty() && names.is_sorted_by(|a, b| a < b)),
                 Err(error) => prop_assert!(!error.to_string().contains(char::is_control)),
             }

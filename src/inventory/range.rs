@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 use indexmap::{IndexMap, IndexSet};
 
 use super::error::quoted;
-use super::{Error, MAX_HOSTS, MAX_NAME_BYTES};
+use super::{InventoryError, MAX_HOSTS, MAX_NAME_BYTES};
 use crate::transport::ssh::is_ipv6;
 
 /// Returns a short pattern that selects exactly `names`, such as `gpu[01-14],web1`.
-pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub fn fold_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let names: IndexSet<&str> = names.into_iter().collect();
     let mut affix_counts: HashMap<(&str, &str), usize> = HashMap::new();
     for (affixes, _) in names.iter().flat_map(|name| numbers_in(name)) {
@@ -39,11 +39,13 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 }
 
 /// Expands the ranges in `text`. Several ranges give every combination, with the last varying fastest.
-pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
+pub(super) fn expand(text: &str) -> Result<Vec<String>, InventoryError> {
     if !text.contains(['[', ']']) {
         return Ok(vec![text.to_owned()]);
     }
-    let bad = |error: Error| error.map_message(|why| format!("bad range {}: {why}", quoted(text)));
+    let bad = |error: InventoryError| {
+        error.map_message(|why| format!("bad range {}: {why}", quoted(text)))
+    };
     let parts = parse(text).map_err(bad)?;
 
     let count = parts.iter().map(RangePart::count).fold(1, u64::saturating_mul);
@@ -62,7 +64,7 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, Error> {
 }
 
 /// Like [`expand`], but drops an `ssh://` prefix: the results become host names, which cannot contain `/`.
-pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, Error> {
+pub(super) fn expand_destination(text: &str) -> Result<Vec<String>, InventoryError> {
     expand(text.strip_prefix("ssh://").unwrap_or(text))
 }
 
@@ -117,11 +119,12 @@ impl RangePart<'_> {
     }
 }
 
-fn parse(mut text: &str) -> Result<Vec<RangePart<'_>>, Error> {
+fn parse(mut text: &str) -> Result<Vec<RangePart<'_>>, InventoryError> {
     let mut parts = Vec::new();
     while let Some(open) = text.find(['[', ']']) {
         let inside = text[open..].strip_prefix('[').and_then(|rest| rest.split_once(']'));
-        let (inside, rest) = inside.ok_or_else(|| Error::new("its brackets do not pair"))?;
+        let (inside, rest) =
+            inside.ok_or_else(|| InventoryError::new("its brackets do not pair"))?;
         if is_ipv6(inside) {
             parts.push(RangePart::Text(&text[..text.len() - rest.len()]));
         } else {
@@ -134,12 +137,15 @@ fn parse(mut text: &str) -> Result<Vec<RangePart<'_>>, Error> {
     Ok(parts)
 }
 
-fn parse_span(span: &str) -> Result<NumberSpan, Error> {
+fn parse_span(span: &str) -> Result<NumberSpan, InventoryError> {
     let (first, last) = span.split_once('-').unwrap_or((span, span));
     let [first, last] = [first, last].map(str::trim);
     let (Some(low), Some(high)) = (number(first), number(last)) else {
-        return Err(Error::new(format!("{} is not a number or a span of numbers", quoted(span)))
-            .with_hint("a range looks like gpu[01-16] or gpu[1,3,8-12]"));
+        return Err(InventoryError::new(format!(
+            "{} is not a number or a span of numbers",
+            quoted(span)
+        ))
+        .with_hint("a range looks like gpu[01-16] or gpu[1,3,8-12]"));
     };
     if low > high {
         return Err(format!("{first}-{last} runs backwards").into());
@@ -248,7 +254,7 @@ mod tests {
             ("r1n1 r1n2 r2n1 r2n2", "r1n[1-2],r2n[1-2]"),
             ("[::1]:22 [::2]:22 [::2]:23", "[::1]:22,[::2]:[22-23]"),
         ] {
-            assert_eq!(fold(names.split_whitespace()), folded);
+            assert_eq!(fold_names(names.split_whitespace()), folded);
         }
     }
 
@@ -262,7 +268,7 @@ mod tests {
                 1..40,
             ),
         ) {
-            let folded = fold(names.iter().map(String::as_str));
+            let folded = fold_names(names.iter().map(String::as_str));
             let mut back: Vec<_> = split_terms(&folded).flat_map(|term| expand(term).unwrap()).collect();
             back.sort();
             prop_assert_eq!(back, Vec::from_iter(names), "{}", folded);
@@ -273,7 +279,7 @@ mod tests {
             let text = format!("n[{}-{}].lab", pad(low, width), pad(low + more, width));
             let names = expand(&text).unwrap();
             prop_assert_eq!(names.len() as u64, more + 1);
-            prop_assert_eq!(fold(names.iter().map(String::as_str)), text);
+            prop_assert_eq!(fold_names(names.iter().map(String::as_str)), text);
         }
 
         #[test]

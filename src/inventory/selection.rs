@@ -8,12 +8,14 @@ use indexmap::IndexSet;
 use super::host::ssh_route;
 use super::pattern::HostPattern;
 use super::settings::SettingsStack;
-use super::{ALL, Error, Host, Inventory, LOCAL, MAX_HOSTS, Settings, fold, range};
-use crate::transport::Route;
+use super::{
+    ALL, Host, HostSettings, Inventory, InventoryError, LOCAL, MAX_HOSTS, fold_names, range,
+};
+use crate::transport::HostRoute;
 
 /// A user's choice of hosts. Each use reads the inventory afresh.
 #[derive(Clone, Debug, Default)]
-pub struct Selection {
+pub struct HostSelection {
     /// `-i`. Without a pattern, it selects all its hosts.
     pub inventory: Option<PathBuf>,
     /// Read only when there is a pattern and no `inventory`.
@@ -22,18 +24,18 @@ pub struct Selection {
     /// Destinations outside any inventory; ranges allowed.
     pub ssh: Vec<String>,
     /// These override the inventory's settings.
-    pub flags: Settings,
+    pub flags: HostSettings,
     /// The inventory's settings override these.
-    pub environment: Settings,
+    pub environment: HostSettings,
     /// Replaces `environment` for this machine.
-    pub local_environment: Settings,
+    pub local_environment: HostSettings,
     /// Replaces `~` in paths on the controller.
     pub home: PathBuf,
 }
 
-impl Selection {
+impl HostSelection {
     /// The enabled hosts in inventory order, then those of `--ssh`. Never empty.
-    pub fn hosts(&self) -> Result<Vec<Host>, Error> {
+    pub fn hosts(&self) -> Result<Vec<Host>, InventoryError> {
         let mut enabled = self.all_hosts()?;
         let disabled: Vec<_> = enabled.extract_if(.., |host| host.disabled).collect();
         let pattern: HostPattern = self.pattern.as_deref().unwrap_or(ALL).parse()?;
@@ -45,35 +47,40 @@ impl Selection {
             return Ok(enabled);
         }
         let verb = if refused.len() == 1 { "is" } else { "are" };
-        Err(Error::new(format!("{} {verb} disabled {}", fold(refused), self.location()))
-            .with_hint("to use a host again, remove `disabled = true` from its settings"))
+        Err(InventoryError::new(format!(
+            "{} {verb} disabled {}",
+            fold_names(refused),
+            self.location()
+        ))
+        .with_hint("to use a host again, remove `disabled = true` from its settings"))
     }
 
     /// Like [`Self::hosts`], with the disabled ones too.
-    pub fn all_hosts(&self) -> Result<Vec<Host>, Error> {
-        let make_absolute =
-            |settings: &Settings| settings.clone().with_absolute_paths(Path::new(""), &self.home);
+    pub fn all_hosts(&self) -> Result<Vec<Host>, InventoryError> {
+        let make_absolute = |settings: &HostSettings| {
+            settings.clone().with_absolute_paths(Path::new(""), &self.home)
+        };
         let selection = Self {
             flags: make_absolute(&self.flags),
             environment: make_absolute(&self.environment),
             ..self.clone()
         };
-        let mut hosts = match (self.file(), self.pattern.as_deref()) {
+        let mut hosts = match (self.inventory_path(), self.pattern.as_deref()) {
             (Some(path), pattern) => selection.inventory_hosts(path, pattern.unwrap_or(ALL))?,
             (None, None) if !self.ssh.is_empty() => Vec::new(),
-            (None, None | Some(LOCAL)) => vec![selection.unlisted_host(LOCAL, Route::Local)?],
+            (None, None | Some(LOCAL)) => vec![selection.unlisted_host(LOCAL, HostRoute::Local)?],
             (None, Some(_)) => {
-                return Err(Error::new("a pattern needs an inventory")
+                return Err(InventoryError::new("a pattern needs an inventory")
                     .with_hint("name one with -i, or name a host with --ssh"));
             }
         };
         hosts.extend(selection.ssh_hosts(&hosts)?);
-        tracing::debug!(inventory = ?self.file(), pattern = ?self.pattern, hosts = hosts.len(), "selected hosts");
+        tracing::debug!(inventory = ?self.inventory_path(), pattern = ?self.pattern, hosts = hosts.len(), "selected hosts");
         Ok(hosts)
     }
 
     /// The inventory in effect, if one is used.
-    pub fn file(&self) -> Option<&Path> {
+    pub fn inventory_path(&self) -> Option<&Path> {
         let needed = |path: &&Path| match self.pattern.as_deref() {
             Some(LOCAL) => path.exists(),
             pattern => pattern.is_some(),
@@ -81,14 +88,15 @@ impl Selection {
         self.inventory.as_deref().or_else(|| self.default_inventory.as_deref().filter(needed))
     }
 
-    fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, Error> {
+    fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, InventoryError> {
         let parsed: HostPattern = pattern.parse()?;
         let inventory = Inventory::load(path, &self.home)?;
         let host_count = inventory.host_names().count();
         if host_count == 0 && pattern != LOCAL {
-            return Err(Error::new(format!("there are no hosts {}", self.location())).with_hint(
-                "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
-            ));
+            return Err(InventoryError::new(format!("there are no hosts {}", self.location()))
+                .with_hint(
+                    "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
+                ));
         }
         let picked = parsed.pick(&inventory.scope(self.location()).with_unlisted(LOCAL))?;
         let mut hosts = inventory.resolve_picked(
@@ -97,12 +105,12 @@ impl Selection {
             |route| self.environment(route),
         );
         if picked.get(host_count) == Some(&true) {
-            hosts.push(self.unlisted_host(LOCAL, Route::Local)?);
+            hosts.push(self.unlisted_host(LOCAL, HostRoute::Local)?);
         }
         Ok(hosts)
     }
 
-    fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, Error> {
+    fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, InventoryError> {
         let mut destinations = IndexSet::new();
         for ssh in &self.ssh {
             destinations.extend(range::expand_destination(ssh)?);
@@ -113,23 +121,25 @@ impl Selection {
         if let Some(Host { name, .. }) =
             others.iter().find(|host| destinations.contains(host.name.as_str()))
         {
-            return Err(Error::new(format!("--ssh {name} has the name of another selected host"))
-                .with_hint("leave out one of the two"));
+            return Err(InventoryError::new(format!(
+                "--ssh {name} has the name of another selected host"
+            ))
+            .with_hint("leave out one of the two"));
         }
         destinations.iter().map(|name| self.unlisted_host(name, ssh_route(name)?)).collect()
     }
 
     /// A host that no inventory describes.
-    fn unlisted_host(&self, name: &str, route: Route) -> Result<Host, Error> {
+    fn unlisted_host(&self, name: &str, route: HostRoute) -> Result<Host, InventoryError> {
         let layers = SettingsStack(vec![self.environment(&route), &self.flags]);
         Ok(layers.host(name.parse()?, route, Vec::new()))
     }
 
-    fn environment(&self, route: &Route) -> &Settings {
-        if *route == Route::Local { &self.local_environment } else { &self.environment }
+    fn environment(&self, route: &HostRoute) -> &HostSettings {
+        if *route == HostRoute::Local { &self.local_environment } else { &self.environment }
     }
 
     fn location(&self) -> String {
-        self.file().map_or_else(String::new, |path| format!("in {}", path.display()))
+        self.inventory_path().map_or_else(String::new, |path| format!("in {}", path.display()))
     }
 }

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{Host, HostName};
-use crate::protocol::{ApprovalPolicy, Launch, Sandbox, ToyboxChoice, TurnOptions};
-use crate::transport::Route;
-use crate::transport::ssh::ConfigFile;
+use crate::protocol::{ApprovalPolicy, LaunchSettings, SandboxMode, ToyboxChoice, TurnOptions};
+use crate::transport::HostRoute;
+use crate::transport::ssh::SshConfigSource;
 
 /// One layer of settings. The fields have the names of the inventory's keys.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
-    pub ssh_config: Option<ConfigFile>,
+pub struct HostSettings {
+    pub ssh_config: Option<SshConfigSource>,
     pub identity_file: Option<PathBuf>,
     pub cwd: Option<String>,
     pub toybox: Option<ToyboxChoice>,
@@ -24,7 +24,7 @@ pub struct Settings {
     pub inherit_env: Option<Vec<String>>,
     pub model: Option<String>,
     pub effort: Option<String>,
-    pub sandbox: Option<Sandbox>,
+    pub sandbox: Option<SandboxMode>,
     pub approval_policy: Option<ApprovalPolicy>,
     pub permissions: Option<String>,
     pub slots: Option<usize>,
@@ -32,11 +32,11 @@ pub struct Settings {
     pub disabled: Option<bool>,
 }
 
-impl Settings {
+impl HostSettings {
     /// Makes the paths on the controller absolute: `~` is `home`, and a relative path starts at `folder`.
     pub(super) fn with_absolute_paths(mut self, folder: &Path, home: &Path) -> Self {
         let config = match &mut self.ssh_config {
-            Some(ConfigFile::Path(path)) => Some(path),
+            Some(SshConfigSource::Path(path)) => Some(path),
             _ => None,
         };
         for path in config.into_iter().chain(&mut self.identity_file) {
@@ -59,11 +59,11 @@ impl Settings {
 }
 
 /// Layers of settings. A later layer overrides an earlier one.
-pub(super) struct SettingsStack<'a>(pub Vec<&'a Settings>);
+pub(super) struct SettingsStack<'a>(pub Vec<&'a HostSettings>);
 
 impl SettingsStack<'_> {
-    pub fn host(&self, name: HostName, mut route: Route, groups: Vec<String>) -> Host {
-        if let Route::Ssh(target) = &mut route {
+    pub fn host(&self, name: HostName, mut route: HostRoute, groups: Vec<String>) -> Host {
+        if let HostRoute::Ssh(target) = &mut route {
             target.config = self.strongest(|layer| &layer.ssh_config).unwrap_or_default();
             target.identity_file = self.strongest(|layer| &layer.identity_file);
         }
@@ -75,7 +75,7 @@ impl SettingsStack<'_> {
             vars.extend(layer.vars.clone());
             turn = layer.turn_options().or(&turn);
         }
-        let launch = Launch {
+        let launch = LaunchSettings {
             cwd: self.strongest(|layer| &layer.cwd),
             written_cwd: None,
             toybox: self.strongest(|layer| &layer.toybox).unwrap_or_default(),
@@ -98,7 +98,7 @@ impl SettingsStack<'_> {
         }
     }
 
-    fn strongest<T: Clone>(&self, field: impl Fn(&Settings) -> &Option<T>) -> Option<T> {
+    fn strongest<T: Clone>(&self, field: impl Fn(&HostSettings) -> &Option<T>) -> Option<T> {
         self.0.iter().rev().find_map(|layer| field(layer).clone())
     }
 }

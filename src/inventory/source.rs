@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
-use super::Error;
+use super::InventoryError;
 use crate::text;
 
 /// The largest inventory, host list or ssh_config.
@@ -19,13 +19,13 @@ pub struct SourceFile {
 }
 
 impl SourceFile {
-    pub fn read(path: &Path) -> Result<Self, Error> {
+    pub fn read(path: &Path) -> Result<Self, InventoryError> {
         Self::decode(path, &read_bytes(path)?)
     }
 
-    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, InventoryError> {
         let text = text::decode(bytes).map_err(|error| {
-            Error::new(format!("{}:{}: {error}", path.display(), error.line))
+            InventoryError::new(format!("{}:{}: {error}", path.display(), error.line))
                 .with_hint("save the file as UTF-8")
         })?;
         Ok(Self { path: path.to_owned(), text })
@@ -36,7 +36,7 @@ impl SourceFile {
     }
 
     /// Prefixes `error` with the file and line number, and appends that line with `span` underlined.
-    pub fn locate(&self, span: Range<usize>, error: Error) -> Error {
+    pub fn locate(&self, span: Range<usize>, error: InventoryError) -> InventoryError {
         let start = self.text.floor_char_boundary(span.start);
         let line = line_around(&self.text, start);
         let end = self.text.floor_char_boundary(span.end.clamp(start, line.end));
@@ -87,15 +87,15 @@ impl SourceFile {
     }
 }
 
-pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, InventoryError> {
     read_up_to(MAX_MIB, open(path)?, path)
 }
 
-pub fn open(path: &Path) -> Result<File, Error> {
+pub fn open(path: &Path) -> Result<File, InventoryError> {
     File::open(path).map_err(|error| unreadable(path, &error))
 }
 
-pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Error> {
+pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, InventoryError> {
     let mut bytes = Vec::new();
     input
         .take((mib << 20) + 1)
@@ -107,8 +107,8 @@ pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, Er
     Ok(bytes)
 }
 
-pub fn too_large(path: &Path, mib: u64) -> Error {
-    Error::new(format!("{} is larger than the limit of {mib} MiB", path.display()))
+pub fn too_large(path: &Path, mib: u64) -> InventoryError {
+    InventoryError::new(format!("{} is larger than the limit of {mib} MiB", path.display()))
 }
 
 /// The line of `text` that holds the byte at `offset`, without its `\n`.
@@ -120,6 +120,6 @@ pub fn line_around(text: &str, offset: usize) -> Range<usize> {
 
 const SHOWN_COLUMNS: usize = 120;
 
-fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::new(format!("cannot read {}: {error}", path.display()))
+fn unreadable(path: &Path, error: &io::Error) -> InventoryError {
+    InventoryError::new(format!("cannot read {}: {error}", path.display()))
 }

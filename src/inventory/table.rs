@@ -13,12 +13,12 @@ use toml::de::{DeString, DeTable, DeValue};
 use super::error::quoted;
 use super::host::check_name;
 use super::source::SourceFile;
-use super::{Error, Settings};
-use crate::transport::ssh::ConfigFile;
+use super::{HostSettings, InventoryError};
+use crate::transport::ssh::SshConfigSource;
 
 #[derive(Default)]
 pub struct InventoryTable {
-    pub settings: Settings,
+    pub settings: HostSettings,
     pub route: Option<Spanned<RouteTemplate>>,
     pub groups: Vec<Spanned<String>>,
     /// An estimate of the memory that one host's copy of these settings takes.
@@ -47,7 +47,7 @@ pub struct TomlField<'a> {
 }
 
 impl InventoryTable {
-    pub fn read(table: TomlField, kind: TableKind) -> Result<Self, Error> {
+    pub fn read(table: TomlField, kind: TableKind) -> Result<Self, InventoryError> {
         let mut parsed =
             Self { size_bytes: estimate_bytes(table.value.get_ref()), ..Self::default() };
         for field in table.fields().map_err(|_| table.not_a_table())? {
@@ -56,21 +56,23 @@ impl InventoryTable {
         Ok(parsed)
     }
 
-    fn set(&mut self, field: TomlField, kind: TableKind) -> Result<(), Error> {
+    fn set(&mut self, field: TomlField, kind: TableKind) -> Result<(), InventoryError> {
         let settings = &mut self.settings;
         let with_span = |route| Some(Spanned::new(field.value.span(), route));
         match field.name() {
             key if HOST_KEYS.contains(&key) && kind != TableKind::Host => {
-                let error = Error::new(format!("{key:?} belongs in a [hosts.NAME] table"));
+                let error = InventoryError::new(format!("{key:?} belongs in a [hosts.NAME] table"));
                 return Err(field.at_key(error));
             }
             "ssh" | "connect" if self.route.is_some() => {
-                return Err(field.at_key(Error::new("a host has \"ssh\" or \"connect\", not both")));
+                return Err(field
+                    .at_key(InventoryError::new("a host has \"ssh\" or \"connect\", not both")));
             }
             "sandbox" | "permissions"
                 if settings.sandbox.is_some() || settings.permissions.is_some() =>
             {
-                let error = Error::new("a table has \"sandbox\" or \"permissions\", not both");
+                let error =
+                    InventoryError::new("a table has \"sandbox\" or \"permissions\", not both");
                 return Err(field.at_key(error));
             }
             "ssh" => self.route = with_span(RouteTemplate::Ssh(field.non_empty_text()?)),
@@ -78,8 +80,8 @@ impl InventoryTable {
             "groups" => self.groups = field.list(TomlField::group)?,
             "ssh_config" => {
                 settings.ssh_config = Some(match field.non_empty_text()? {
-                    none if none == "none" => ConfigFile::None,
-                    path => ConfigFile::Path(path.into()),
+                    none if none == "none" => SshConfigSource::None,
+                    path => SshConfigSource::Path(path.into()),
                 });
             }
             "identity_file" => settings.identity_file = Some(field.non_empty_text()?.into()),
@@ -120,16 +122,16 @@ impl<'a> TomlField<'a> {
         self.key.span()
     }
 
-    pub fn fields(self) -> Result<impl Iterator<Item = Self>, Error> {
+    pub fn fields(self) -> Result<impl Iterator<Item = Self>, InventoryError> {
         let table = self.value.get_ref().as_table().ok_or_else(|| self.must_be("a table"))?;
         Ok(Self::all(self.source, table))
     }
 
-    pub fn at_key(self, error: Error) -> Error {
+    pub fn at_key(self, error: InventoryError) -> InventoryError {
         self.source.locate(self.key.span(), error)
     }
 
-    pub fn unknown_section(self) -> Error {
+    pub fn unknown_section(self) -> InventoryError {
         let name = self.name();
         let hint = if SHARED_KEYS.split(' ').any(|key| key == name) {
             "put it under [defaults]"
@@ -139,15 +141,16 @@ impl<'a> TomlField<'a> {
         self.at_key(self.unknown().with_hint(hint).suggest(name, ["defaults", "groups", "hosts"]))
     }
 
-    fn unknown(self) -> Error {
-        Error::new(format!("unknown key {}", quoted(self.name())))
+    fn unknown(self) -> InventoryError {
+        InventoryError::new(format!("unknown key {}", quoted(self.name())))
     }
 
-    fn unknown_setting(self) -> Error {
+    fn unknown_setting(self) -> InventoryError {
         let name = self.name();
         let keys = || HOST_KEYS.into_iter().chain(SHARED_KEYS.split(' '));
         let start = self.key.span().start;
-        if self.value.get_ref().is_table() && crate::text::nearest(name, ["env", "vars"]).is_none()
+        if self.value.get_ref().is_table()
+            && crate::text::closest_match(name, ["env", "vars"]).is_none()
         {
             if let Some(error) = unquoted_name_error(self.source.line_at(start)) {
                 return self.at_key(error);
@@ -170,20 +173,20 @@ impl<'a> TomlField<'a> {
         })
     }
 
-    fn not_a_table(self) -> Error {
+    fn not_a_table(self) -> InventoryError {
         self.must_be("a table")
             .with_hint("settings go under [defaults], [groups.NAME] or [hosts.NAME]")
     }
 
-    fn at_value(self, error: Error) -> Error {
+    fn at_value(self, error: InventoryError) -> InventoryError {
         self.source.locate(self.value.span(), error)
     }
 
-    fn must_be(self, what: &str) -> Error {
+    fn must_be(self, what: &str) -> InventoryError {
         self.at_value(format!("{} must be {what}", quoted(self.name())).into())
     }
 
-    fn text(self) -> Result<String, Error> {
+    fn text(self) -> Result<String, InventoryError> {
         match self.value.get_ref().as_str() {
             Some(text) if text.contains('\0') => Err(self.must_be("free of NUL characters")),
             Some(text) => Ok(text.to_owned()),
@@ -191,16 +194,16 @@ impl<'a> TomlField<'a> {
         }
     }
 
-    fn non_empty_text(self) -> Result<String, Error> {
+    fn non_empty_text(self) -> Result<String, InventoryError> {
         let text = self.text()?;
         if text.is_empty() { Err(self.must_be("text that is not empty")) } else { Ok(text) }
     }
 
-    fn flag(self) -> Result<bool, Error> {
+    fn flag(self) -> Result<bool, InventoryError> {
         self.value.get_ref().as_bool().ok_or_else(|| self.must_be("true or false"))
     }
 
-    fn slots(self) -> Result<usize, Error> {
+    fn slots(self) -> Result<usize, InventoryError> {
         let slots = self.integer().and_then(|slots| usize::try_from(slots).ok());
         let slots = slots.filter(|slots| (1..=MAX_SLOTS).contains(slots));
         slots.ok_or_else(|| self.must_be(&format!("a whole number from 1 to {MAX_SLOTS}")))
@@ -211,13 +214,16 @@ impl<'a> TomlField<'a> {
         i64::from_str_radix(integer.as_str(), integer.radix()).ok()
     }
 
-    fn list<T>(self, item: impl Fn(Self) -> Result<T, Error>) -> Result<Vec<T>, Error> {
+    fn list<T>(
+        self,
+        item: impl Fn(Self) -> Result<T, InventoryError>,
+    ) -> Result<Vec<T>, InventoryError> {
         let items = self.value.get_ref().as_array();
         let items = items.ok_or_else(|| self.must_be("a list, such as [\"a\", \"b\"]"))?;
         items.iter().map(|value| item(Self { value, ..self })).collect()
     }
 
-    fn command(self) -> Result<Vec<String>, Error> {
+    fn command(self) -> Result<Vec<String>, InventoryError> {
         let words = self.list(Self::text)?;
         if words.first().is_none_or(String::is_empty) {
             return Err(self.must_be("a program and its arguments"));
@@ -225,29 +231,29 @@ impl<'a> TomlField<'a> {
         Ok(words)
     }
 
-    fn group(self) -> Result<Spanned<String>, Error> {
+    fn group(self) -> Result<Spanned<String>, InventoryError> {
         let name = self.text()?;
         check_name("group", &name).map_err(|why| self.at_value(why.into()))?;
         Ok(Spanned::new(self.value.span(), name))
     }
 
-    fn variable(self) -> Result<(String, String), Error> {
+    fn variable(self) -> Result<(String, String), InventoryError> {
         check_variable(self.name()).map_err(|error| self.at_key(error))?;
         Ok((self.name().to_owned(), self.text()?))
     }
 
-    fn variable_name(self) -> Result<String, Error> {
+    fn variable_name(self) -> Result<String, InventoryError> {
         let name = self.text()?;
         check_variable(&name).map_err(|error| self.at_value(error))?;
         Ok(name)
     }
 
-    fn variant<T: ValueEnum + Deserialize<'a>>(self) -> Result<T, Error> {
+    fn variant<T: ValueEnum + Deserialize<'a>>(self) -> Result<T, InventoryError> {
         let values: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
         self.choice(&values.iter().map(|value| value.get_name()).collect::<Vec<_>>())
     }
 
-    fn choice<T: Deserialize<'a>>(self, choices: &[&str]) -> Result<T, Error> {
+    fn choice<T: Deserialize<'a>>(self, choices: &[&str]) -> Result<T, InventoryError> {
         let text = self.text()?;
         T::deserialize(text.as_str().into_deserializer()).map_err(|_: serde::de::value::Error| {
             let one_of = format!("one of {}", choices.join(", "));
@@ -255,11 +261,11 @@ impl<'a> TomlField<'a> {
         })
     }
 
-    fn object(self) -> Result<serde_json::Map<String, Json>, Error> {
+    fn object(self) -> Result<serde_json::Map<String, Json>, InventoryError> {
         self.fields()?.map(|field| Ok((field.name().to_owned(), field.json()?))).collect()
     }
 
-    fn json(self) -> Result<Json, Error> {
+    fn json(self) -> Result<Json, InventoryError> {
         let number = |n: Option<serde_json::Number>| {
             n.map(Json::Number).ok_or_else(|| self.must_be("a finite number of 64 bits"))
         };
@@ -279,15 +285,17 @@ impl<'a> TomlField<'a> {
 
 /// Explains a header that lacks quotes, such as `[hosts.dev.example.com]` or `[hosts.gpu[1-4]]`. TOML
 /// reports those as a nested table or a syntax error.
-pub fn unquoted_name_error(line: &str) -> Option<Error> {
+pub fn unquoted_name_error(line: &str) -> Option<InventoryError> {
     let header = line.split('#').next()?.trim().strip_prefix('[')?.strip_suffix(']')?;
     let (section, name) = header.trim().split_once('.')?;
     let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let special = name.chars().find(|c| !is_bare(*c))?;
     (["hosts", "groups"].contains(&section) && !name.contains(['"', '\''])).then(|| {
         let name = quoted(name);
-        Error::new(format!("the name {name} needs quotes, because it contains {special:?}"))
-            .with_hint(format!("write [{section}.{name}]"))
+        InventoryError::new(format!(
+            "the name {name} needs quotes, because it contains {special:?}"
+        ))
+        .with_hint(format!("write [{section}.{name}]"))
     })
 }
 
@@ -301,12 +309,12 @@ const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 
 const MAX_SLOTS: usize = 1024;
 
-fn check_variable(name: &str) -> Result<(), Error> {
+fn check_variable(name: &str) -> Result<(), InventoryError> {
     let has_valid_start = name.starts_with(|c: char| !c.is_ascii_digit());
     if has_valid_start && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
         return Ok(());
     }
-    Err(Error::new(format!("{} cannot name an environment variable", quoted(name)))
+    Err(InventoryError::new(format!("{} cannot name an environment variable", quoted(name)))
         .with_hint("use letters, digits and _, and do not start with a digit"))
 }
 

@@ -9,11 +9,11 @@ use rusqlite::params;
 
 use super::{Journal, SyncLevel, from_json, to_json};
 use crate::protocol::Fault;
-use crate::protocol::deferred::Run;
+use crate::protocol::deferred::DeferredRun;
 
 /// One cursor of one queue, as one host reaches it.
 #[derive(Clone, Debug)]
-pub struct Inbox {
+pub struct QueueCursor {
     /// The same for all hosts that share the queue, and new when the queue is made anew.
     pub queue: String,
     pub cursor: String,
@@ -22,19 +22,19 @@ pub struct Inbox {
 
 /// What the journal knows from earlier collects.
 #[derive(Debug, Default)]
-pub struct History {
+pub struct CollectHistory {
     /// The keys of results that were collected, and whether each has been delivered.
     pub known: HashMap<String, bool>,
     /// Where our last collect from codex-toys left the cursor.
     pub position: Option<String>,
     /// Whether codex-toys was asked to collect, and its reply never reached the journal.
-    pub is_broken: bool,
+    pub has_lost_reply: bool,
 }
 
 /// What one collect has fetched and learned.
 #[derive(Debug, Default)]
-pub struct Haul {
-    pub runs: Vec<Run>,
+pub struct CollectBatch {
+    pub runs: Vec<DeferredRun>,
     /// The keys of results that are in the journal undelivered, and that this host's queue has.
     pub inherited: Vec<String>,
     /// The keys of results that somebody else has collected.
@@ -46,7 +46,7 @@ pub struct Haul {
     pub is_partial: bool,
 }
 
-impl History {
+impl CollectHistory {
     /// Those of `keys` whose results the journal has, and the user has not had.
     pub fn undelivered<'a>(&self, keys: impl IntoIterator<Item = &'a String>) -> Vec<String> {
         keys.into_iter().filter(|key| self.known.get(*key) == Some(&false)).cloned().collect()
@@ -69,8 +69,11 @@ impl Journal {
         }
     }
 
-    pub async fn earlier_collects(&self, queue_cursor: &Inbox) -> Result<History, Fault> {
-        let Inbox { queue, cursor, host } = queue_cursor;
+    pub async fn earlier_collects(
+        &self,
+        queue_cursor: &QueueCursor,
+    ) -> Result<CollectHistory, Fault> {
+        let QueueCursor { queue, cursor, host } = queue_cursor;
         self.read(|db| {
             let known = db
                 .prepare("SELECT key, run IS NULL FROM collected WHERE queue = ? AND cursor = ?")?
@@ -82,13 +85,13 @@ impl Journal {
                 [host, queue, cursor],
                 |row| Ok((row.get(0)?, row.get(1)?)),
             )?;
-            Ok(History { known, position, is_broken })
+            Ok(CollectHistory { known, position, has_lost_reply: is_broken })
         })
         .await
     }
 
     /// Stores that a collect has begun. Call it before any call that moves the host's cursor.
-    pub async fn open_collect(&self, queue_cursor: &Inbox) -> Result<(), Fault> {
+    pub async fn open_collect(&self, queue_cursor: &QueueCursor) -> Result<(), Fault> {
         let insert = "INSERT INTO collects (queue, cursor, host, is_open) VALUES (?, ?, ?, 1)
                       ON CONFLICT DO UPDATE SET is_open = 1, queue = ?1,
                           position = iif(queue = ?1, position, NULL)";
@@ -102,10 +105,10 @@ impl Journal {
     /// Stores the results that are new, and returns each with its row number.
     pub async fn close_collect(
         &self,
-        queue_cursor: &Inbox,
-        batch: Haul,
-    ) -> Result<Vec<(i64, Run)>, Fault> {
-        let Inbox { queue, cursor, host } = queue_cursor;
+        queue_cursor: &QueueCursor,
+        batch: CollectBatch,
+    ) -> Result<Vec<(i64, DeferredRun)>, Fault> {
+        let QueueCursor { queue, cursor, host } = queue_cursor;
         self.write(|db| {
             let mut insert = db.prepare(
                 "INSERT OR IGNORE INTO collected (queue, cursor, host, key, run) VALUES (?, ?, ?, ?, ?)",
@@ -148,7 +151,7 @@ impl Journal {
         host: &str,
         cursor: &str,
         before: Option<i64>,
-    ) -> Result<Vec<(i64, Run)>, Fault> {
+    ) -> Result<Vec<(i64, DeferredRun)>, Fault> {
         let select = "SELECT seq, run FROM collected
                       WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq";
         let params = (host, cursor, before.unwrap_or(i64::MAX));
@@ -171,7 +174,7 @@ impl Journal {
     /// Drops the keys of delivered results, once the host's own cursor has them.
     pub async fn forget_collected(
         &self,
-        queue_cursor: &Inbox,
+        queue_cursor: &QueueCursor,
         keys: &[String],
     ) -> Result<(), Fault> {
         let delete =

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::jobs::insert_host;
 use super::turns::{CURRENT, insert_turns, select, select_on};
-use super::{Job, Journal, Turn};
+use super::{Job, Journal, JournalTurn};
 use crate::inventory::{Host, HostName};
 use crate::protocol::Fault;
 
@@ -15,14 +15,14 @@ impl Journal {
         &self,
         job: &Job,
         host: &Host,
-        turns: &mut [Turn],
+        turns: &mut [JournalTurn],
     ) -> Result<(), Fault> {
         self.write(|db| {
             let known = select_on(db, &job.id, &host.name)?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
             let tries: HashMap<_, _> = known
                 .iter()
-                .map(|turn| ((task_key(turn), turn.plan.round.clone()), turn.plan.try_number))
+                .map(|turn| ((task_key(turn), turn.plan.request_id.clone()), turn.plan.try_number))
                 .collect();
             let mut positions: HashMap<_, _> =
                 known.iter().map(|turn| (task_key(turn), turn.position)).collect();
@@ -33,7 +33,7 @@ impl Journal {
             )?;
             for turn in turns {
                 let is_old = tries
-                    .get(&(task_key(turn), turn.plan.round.clone()))
+                    .get(&(task_key(turn), turn.plan.request_id.clone()))
                     .is_some_and(|latest| *latest > turn.plan.try_number);
                 let has_task = job.was_found() || positions.contains_key(&task_key(turn));
                 if has_task && !is_old && !ids.contains(&turn.plan.spec.id) {
@@ -53,7 +53,7 @@ impl Journal {
         &self,
         job: &str,
         hosts: &[Host],
-        turns: &mut [Turn],
+        turns: &mut [JournalTurn],
     ) -> Result<(), Fault> {
         self.write(|db| {
             hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
@@ -72,6 +72,6 @@ impl Journal {
 }
 
 /// Identifies a task across journals, in which its position can differ.
-fn task_key(turn: &Turn) -> (HostName, Option<String>) {
+fn task_key(turn: &JournalTurn) -> (HostName, Option<String>) {
     (turn.plan.host.clone(), turn.plan.task.clone())
 }

@@ -8,9 +8,9 @@ use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::turns::{CURRENT, insert_turns};
-use super::{Journal, Turn, from_json, to_json};
+use super::{Journal, JournalTurn, from_json, to_json};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Status, digest, hint};
+use crate::protocol::{Fault, FaultCode, Status, digest, hint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -64,7 +64,7 @@ impl Journal {
         &self,
         mut job: Job,
         hosts: &[Host],
-        turns: &mut [Turn],
+        turns: &mut [JournalTurn],
     ) -> Result<Job, Fault> {
         self.write(|db| {
             if let Some(known) = job_where(db, "request_id", &job.request_id)? {
@@ -118,12 +118,17 @@ impl Journal {
             .await?;
         match found.len() {
             1 => Ok(found.remove(0)),
-            0 => Err(Fault::new(Code::NotFound, format!("no job {name:?} in this journal")).hint(
-                hint![JobList, " shows the jobs; with -H it also finds those begun elsewhere"],
-            )),
+            0 => Err(Fault::new(FaultCode::NotFound, format!("no job {name:?} in this journal"))
+                .hint(hint![
+                    JobList,
+                    " shows the jobs; with -H it also finds those begun elsewhere"
+                ])),
             _ => {
                 let ids: Vec<_> = found.iter().map(|job| job.id.as_str()).collect();
-                Err(Fault::new(Code::BadRequest, format!("{name:?} could be {}", ids.join(" or "))))
+                Err(Fault::new(
+                    FaultCode::BadRequest,
+                    format!("{name:?} could be {}", ids.join(" or ")),
+                ))
             }
         }
     }

@@ -25,14 +25,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
-pub use self::collected::{Haul, History, Inbox};
+pub use self::collected::{CollectBatch, CollectHistory, QueueCursor};
 pub use self::jobs::{Job, JobHost, JobSummary};
-pub use self::owner::Owner;
-pub use self::plan::{Placement, Plan};
+pub use self::owner::TurnOwner;
+pub use self::plan::{TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
-pub use self::state::{ExecutorKind, TaskEvent, TaskState, Turn};
-pub use self::turns::Reach;
-use crate::protocol::{Code, Fault, hint};
+pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
+pub use self::turns::TurnScope;
+use crate::protocol::{Fault, FaultCode, hint};
 
 /// The schema's version, which SQLite keeps as `user_version`.
 const FORMAT: i64 = 1;
@@ -52,7 +52,7 @@ pub struct Journal {
 
 /// Two revisions differ if any command has written to the journal between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Revision(i64);
+pub struct JournalRevision(i64);
 
 /// SQLite's `synchronous` setting for one write.
 #[derive(Clone, Copy, strum::IntoStaticStr)]
@@ -100,9 +100,8 @@ impl Journal {
         let format = format.map_err(failed)?;
         if format > FORMAT {
             let message = format!("{} has format {format}; we read {FORMAT}", path.display());
-            return Err(
-                Fault::new(Code::NewerFormat, message).hint("use the later release that wrote it")
-            );
+            return Err(Fault::new(FaultCode::NewerFormat, message)
+                .hint("use the later release that wrote it"));
         }
         let settings =
             "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
@@ -124,9 +123,11 @@ impl Journal {
         &self.folder
     }
 
-    pub async fn revision(&self) -> Result<Revision, Fault> {
-        self.read(|db| db.pragma_query_value(None, "data_version", |row| row.get(0)).map(Revision))
-            .await
+    pub async fn revision(&self) -> Result<JournalRevision, Fault> {
+        self.read(|db| {
+            db.pragma_query_value(None, "data_version", |row| row.get(0)).map(JournalRevision)
+        })
+        .await
     }
 
     async fn read<T>(

@@ -5,39 +5,39 @@ use std::path::PathBuf;
 
 use tempfile::NamedTempFile;
 
-use super::{Journal, Turn};
-use crate::protocol::{Code, Fault};
+use super::{Journal, JournalTurn};
+use crate::protocol::{Fault, FaultCode};
 
 /// Identifies a command that has planned turns. It is a locked file, which is removed when this is
 /// dropped and unlocked when the process dies.
 #[derive(Debug)]
-pub struct Owner(NamedTempFile);
+pub struct TurnOwner(NamedTempFile);
 
-impl Owner {
+impl TurnOwner {
     pub fn name(&self) -> String {
         self.0.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    pub fn is_to_send(&self, turn: &Turn) -> bool {
+    pub fn is_to_send(&self, turn: &JournalTurn) -> bool {
         turn.is_planned() && turn.plan.owner == Some(self.name())
     }
 }
 
 impl Journal {
-    pub fn new_owner(&self) -> Result<Owner, Fault> {
+    pub fn new_owner(&self) -> Result<TurnOwner, Fault> {
         let make = || {
             let file = tempfile::Builder::new()
                 .prefix("owner-")
                 .rand_bytes(12)
                 .tempfile_in(self.folder())?;
-            file.as_file().lock().map(|()| Owner(file))
+            file.as_file().lock().map(|()| TurnOwner(file))
         };
         make().map_err(|error| Fault::storage(self.folder(), error))
     }
 
     /// Keeps the owner from sending the turn, by means of an empty file, which even a full disk can
     /// take. If the owner has sent the turn first, the journal shows that when this returns.
-    pub async fn forbid_sending(&self, turn: &Turn) -> Result<(), Fault> {
+    pub async fn forbid_sending(&self, turn: &JournalTurn) -> Result<(), Fault> {
         if !self.has_live_owner(turn) {
             return Ok(());
         }
@@ -49,20 +49,20 @@ impl Journal {
     }
 
     /// Fails if the turn must not be sent. Call it inside the transaction that marks it as sent.
-    pub(super) fn check_may_send(&self, turn: &Turn) -> Result<(), Fault> {
+    pub(super) fn check_may_send(&self, turn: &JournalTurn) -> Result<(), Fault> {
         match std::fs::remove_file(self.veto_path(turn)) {
-            Ok(()) => Err(Fault::new(Code::Canceled, "canceled before it started")),
+            Ok(()) => Err(Fault::new(FaultCode::Canceled, "canceled before it started")),
             Err(_) => Ok(()),
         }
     }
 
-    fn veto_path(&self, turn: &Turn) -> PathBuf {
+    fn veto_path(&self, turn: &JournalTurn) -> PathBuf {
         let owner = turn.plan.owner.as_deref().unwrap_or_default();
         self.folder().join(format!("{owner}-canceled-{}", turn.seq))
     }
 
     /// Whether the command that was to send the turn is still running.
-    pub fn has_live_owner(&self, turn: &Turn) -> bool {
+    pub fn has_live_owner(&self, turn: &JournalTurn) -> bool {
         let Some(owner) = &turn.plan.owner else { return false };
         let path = self.folder().join(owner);
         let Ok(file) = File::open(&path) else { return false };

@@ -6,14 +6,14 @@ use crate::inventory::HostName;
 use crate::protocol::TurnSpec;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct TurnPlan {
     /// The task's name, if it comes from a task list or is one of several attempts.
     pub task: Option<String>,
     pub host: HostName,
-    pub placement: Placement,
+    pub placement: TaskPlacement,
     /// The request id of the job or of the reply that this turn belongs to.
     #[serde(rename = "round")]
-    pub round: String,
+    pub request_id: String,
     /// Counts the tries under that request id from 0. It is part of the turn's id.
     #[serde(rename = "retry")]
     pub try_number: u32,
@@ -29,7 +29,7 @@ pub struct Plan {
 /// Which hosts may run a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Placement {
+pub enum TaskPlacement {
     /// Its own host and no other.
     Pinned,
     /// Its own host, or another if that one turns out to be unusable.

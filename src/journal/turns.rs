@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::replies::insert_reply;
 use super::state::SendStage;
-use super::{Journal, Plan, ReplyRecord, SyncLevel, Turn, from_json, to_json};
+use super::{Journal, JournalTurn, ReplyRecord, SyncLevel, TurnPlan, from_json, to_json};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Code, Fault, TurnResult, TurnSpec, digest};
+use crate::protocol::{Fault, FaultCode, TurnResult, TurnSpec, digest};
 
 /// Matches a reply of the job `?1` that ended before its prompt was sent.
 macro_rules! unsent_reply {
@@ -40,31 +40,31 @@ const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
 #[derive(Serialize, Deserialize)]
 struct StoredPlan {
     #[serde(flatten)]
-    plan: Plan,
+    plan: TurnPlan,
     stage: SendStage,
 }
 
 /// Which turns of a task are meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum TurnScope {
     Current,
-    Every,
+    All,
 }
 
 impl Journal {
     /// The current turn of each task, in order.
-    pub async fn turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+    pub async fn turns(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select(db, job, CURRENT)).await
     }
 
     /// The last turn of each task, even if that is a reply that never started.
-    pub async fn latest_turns(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+    pub async fn latest_turns(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
         let latest = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
         self.read(|db| select(db, job, latest)).await
     }
 
     /// The last turn of the task that `turn` belongs to.
-    pub async fn latest_turn(&self, job: &str, turn: &Turn) -> Result<Turn, Fault> {
+    pub async fn latest_turn(&self, job: &str, turn: &JournalTurn) -> Result<JournalTurn, Fault> {
         let condition =
             "seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = CAST(?2 AS INTEGER))";
         let position = turn.position.to_string();
@@ -75,7 +75,7 @@ impl Journal {
     }
 
     /// The first turn that the journal has of the job.
-    pub async fn first_turn(&self, job: &str) -> Result<Turn, Fault> {
+    pub async fn first_turn(&self, job: &str) -> Result<JournalTurn, Fault> {
         let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
         self.read(|db| select(db, job, condition)).await?.pop().ok_or_else(pruned)
     }
@@ -94,12 +94,12 @@ impl Journal {
     }
 
     /// Every turn of every task, in order.
-    pub async fn history(&self, job: &str) -> Result<Vec<Turn>, Fault> {
+    pub async fn history(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select(db, job, "job = ?1")).await
     }
 
     /// Every turn that the job has had on one host, in order.
-    pub async fn history_on(&self, job: &str, host: &HostName) -> Result<Vec<Turn>, Fault> {
+    pub async fn history_on(&self, job: &str, host: &HostName) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select_on(db, job, host)).await
     }
 
@@ -108,7 +108,7 @@ impl Journal {
         &self,
         job: &str,
         positions: &[u32],
-        turns: Reach,
+        turns: TurnScope,
     ) -> Result<(), Fault> {
         let query = format!(
             "UPDATE turns SET shown = 1 WHERE job = ?1 AND position = ?2 AND NOT shown AND status NOT IN {OPEN}
@@ -117,14 +117,14 @@ impl Journal {
         self.write(|db| {
             let mut query = db.prepare(&query)?;
             positions.iter().try_for_each(|position| {
-                query.execute(params![job, position, turns == Reach::Every]).map(drop)
+                query.execute(params![job, position, turns == TurnScope::All]).map(drop)
             })
         })
         .await
     }
 
     /// Brings `turn` up to date with what other commands have written.
-    pub async fn reload(&self, turn: &mut Turn) -> Result<(), Fault> {
+    pub async fn reload(&self, turn: &mut JournalTurn) -> Result<(), Fault> {
         let prompt = turn.plan.spec.prompt.clone();
         *turn = self.read(|db| stored_copy(db, turn)).await?.ok_or_else(pruned)?;
         turn.plan.spec.prompt = prompt;
@@ -132,13 +132,18 @@ impl Journal {
     }
 
     /// Stores each turn unless another command has changed it since it was read, and says which.
-    pub async fn compare_and_swap(&self, turns: &mut [Turn]) -> Result<Vec<bool>, Fault> {
+    pub async fn compare_and_swap(&self, turns: &mut [JournalTurn]) -> Result<Vec<bool>, Fault> {
         self.write(|db| turns.iter_mut().map(|turn| swap(db, turn)).collect()).await
     }
 
     /// Stores a turn that is about to be sent, by compare and swap. It also stores `host`, whose
     /// workspace and toybox are resolved by now, so that later commands use the same ones.
-    pub async fn mark_sent(&self, job: &str, turn: &mut Turn, host: &Host) -> Result<bool, Fault> {
+    pub async fn mark_sent(
+        &self,
+        job: &str,
+        turn: &mut JournalTurn,
+        host: &Host,
+    ) -> Result<bool, Fault> {
         self.write(|db| {
             if let Err(canceled) = self.check_may_send(turn) {
                 return Ok(Err(canceled));
@@ -151,7 +156,7 @@ impl Journal {
     }
 
     /// Stores how a sent turn stands. A stored ending is never overwritten.
-    pub async fn save_outcome(&self, turn: &Turn) -> Result<(), Fault> {
+    pub async fn save_outcome(&self, turn: &JournalTurn) -> Result<(), Fault> {
         // Only the journal has the ids with which a supervised turn can be found again.
         let has_ids = turn.is_supervised() && turn.result().turn_id.is_some();
         let can_be_lost = turn.outcome.status.is_live() && !has_ids;
@@ -161,14 +166,15 @@ impl Journal {
 
     /// As [`Self::save_outcome`], when no person sees the outcome. Its approval is stored as
     /// `unshown`, unless an earlier command has shown it.
-    pub async fn save_unshown_outcome(&self, turn: &Turn) -> Result<(), Fault> {
+    pub async fn save_unshown_outcome(&self, turn: &JournalTurn) -> Result<(), Fault> {
         let mut result = turn.result();
-        let Some(approval) = result.request.take() else { return self.save_outcome(turn).await };
+        let Some(approval) = result.approval.take() else { return self.save_outcome(turn).await };
         self.write(|db| {
-            let shown = stored_copy(db, turn)?.and_then(|stored| stored.result().request);
+            let shown = stored_copy(db, turn)?.and_then(|stored| stored.result().approval);
             let mut turn = turn.clone();
             if shown.as_ref() != Some(&approval) {
-                turn.outcome.result = Some(TurnResult { unshown: Some(approval), ..result });
+                turn.outcome.result =
+                    Some(TurnResult { unshown_approval: Some(approval), ..result });
             }
             save_outcome(db, &turn)
         })
@@ -180,7 +186,7 @@ impl Journal {
     pub async fn append_turns(
         &self,
         job: &str,
-        pairs: &mut [(&Turn, Turn)],
+        pairs: &mut [(&JournalTurn, JournalTurn)],
         reply: Option<&ReplyRecord>,
     ) -> Result<Vec<bool>, Fault> {
         let is_last = concat!(
@@ -192,7 +198,7 @@ impl Journal {
         let mark_shown =
             format!("UPDATE turns SET shown = 1 WHERE seq = ? AND status NOT IN {OPEN}");
         self.write(|db| {
-            let append = |(last, next): &mut (&Turn, Turn)| {
+            let append = |(last, next): &mut (&JournalTurn, JournalTurn)| {
                 let key = params![job, last.position, last.seq];
                 if !db.prepare_cached(is_last)?.query_row(key, |row| row.get::<_, bool>(0))? {
                     return Ok(false);
@@ -200,7 +206,7 @@ impl Journal {
                 db.prepare_cached(&mark_shown)?.execute([last.seq])?;
                 insert_turns(db, job, std::slice::from_mut(next))?;
                 if let Some(reply) = reply {
-                    insert_reply(db, job, &next.plan.round, next.position, reply)?;
+                    insert_reply(db, job, &next.plan.request_id, next.position, reply)?;
                 }
                 Ok(true)
             };
@@ -211,13 +217,13 @@ impl Journal {
 }
 
 fn pruned() -> Fault {
-    Fault::new(Code::Pruned, "the job has been pruned")
+    Fault::new(FaultCode::Pruned, "the job has been pruned")
 }
 
 pub(super) fn insert_turns(
     db: &Transaction,
     job: &str,
-    turns: &mut [Turn],
+    turns: &mut [JournalTurn],
 ) -> rusqlite::Result<()> {
     // Turns in a row often share one large prompt, which is hashed and stored once.
     for same_prompt in
@@ -241,19 +247,19 @@ pub(super) fn insert_turns(
 
 const UPDATE: &str = "UPDATE turns SET status = ?, duration_ms = ?, plan = ?, outcome = ?";
 
-fn save_outcome(db: &Transaction, turn: &Turn) -> rusqlite::Result<()> {
+fn save_outcome(db: &Transaction, turn: &JournalTurn) -> rusqlite::Result<()> {
     let query = format!("{UPDATE} WHERE seq = ? AND version = ? AND status IN {OPEN}");
     update(db, &query, turn).map(drop)
 }
 
-fn swap(db: &Transaction, turn: &mut Turn) -> rusqlite::Result<bool> {
+fn swap(db: &Transaction, turn: &mut JournalTurn) -> rusqlite::Result<bool> {
     let query = format!("{UPDATE}, version = version + 1, shown = 0 WHERE seq = ? AND version = ?");
     let swapped = update(db, &query, turn)?;
     turn.version += i64::from(swapped);
     Ok(swapped)
 }
 
-fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> {
+fn update(db: &Transaction, query: &str, turn: &JournalTurn) -> rusqlite::Result<bool> {
     let status = turn.outcome.status.to_string();
     let outcome = to_json(&turn.outcome);
     let duration = turn.duration_ms.map(u64::cast_signed);
@@ -261,12 +267,16 @@ fn update(db: &Transaction, query: &str, turn: &Turn) -> rusqlite::Result<bool> 
     Ok(db.prepare_cached(query)?.execute(row)? == 1)
 }
 
-fn plan_json(turn: &Turn) -> String {
+fn plan_json(turn: &JournalTurn) -> String {
     let spec = TurnSpec { prompt: Arc::default(), ..turn.plan.spec.clone() };
-    to_json(&StoredPlan { plan: Plan { spec, ..turn.plan.clone() }, stage: turn.stage })
+    to_json(&StoredPlan { plan: TurnPlan { spec, ..turn.plan.clone() }, stage: turn.stage })
 }
 
-pub(super) fn select(db: &Transaction, job: &str, condition: &str) -> rusqlite::Result<Vec<Turn>> {
+pub(super) fn select(
+    db: &Transaction,
+    job: &str,
+    condition: &str,
+) -> rusqlite::Result<Vec<JournalTurn>> {
     select_with(db, condition, &[job])
 }
 
@@ -274,13 +284,17 @@ pub(super) fn select_on(
     db: &Transaction,
     job: &str,
     host: &HostName,
-) -> rusqlite::Result<Vec<Turn>> {
+) -> rusqlite::Result<Vec<JournalTurn>> {
     let on_host = "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";
     select_with(db, on_host, &[job, host.as_str()])
 }
 
 /// The turns that match `condition`, with their prompts. The first of `values` must be the job's id.
-fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::Result<Vec<Turn>> {
+fn select_with(
+    db: &Transaction,
+    condition: &str,
+    values: &[&str],
+) -> rusqlite::Result<Vec<JournalTurn>> {
     let mut prompts = HashMap::<String, Arc<str>>::new();
     let mut lookup =
         db.prepare_cached("SELECT prompt FROM prompts WHERE job = ? AND digest = ?")?;
@@ -302,15 +316,15 @@ fn select_with(db: &Transaction, condition: &str, values: &[&str]) -> rusqlite::
 }
 
 /// The turn as it is stored at this moment, without its prompt.
-fn stored_copy(db: &Transaction, turn: &Turn) -> rusqlite::Result<Option<Turn>> {
+fn stored_copy(db: &Transaction, turn: &JournalTurn) -> rusqlite::Result<Option<JournalTurn>> {
     db.prepare_cached("SELECT * FROM turns WHERE seq = ?")?
         .query_row([turn.seq], read_turn)
         .optional()
 }
 
-fn read_turn(row: &Row) -> rusqlite::Result<Turn> {
+fn read_turn(row: &Row) -> rusqlite::Result<JournalTurn> {
     let StoredPlan { plan, stage } = from_json(row, "plan")?;
-    Ok(Turn {
+    Ok(JournalTurn {
         seq: row.get("seq")?,
         version: row.get("version")?,
         position: row.get("position")?,

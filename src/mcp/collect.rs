@@ -13,8 +13,8 @@ use super::result::{
     NextCall, RESULT_BYTES, ToolError, ToolResult, clip, is_routine, without_nulls,
 };
 use super::transport::DeliverySlot;
-use crate::fleet::deferred::Queues;
-use crate::protocol::deferred::Run;
+use crate::fleet::deferred::FleetQueues;
+use crate::protocol::deferred::DeferredRun;
 use crate::text::one_line;
 
 /// The command line uses the cursor `default`, so neither takes results from the other.
@@ -41,7 +41,7 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let jobs = &self.service.jobs;
-        let queues = Queues::new(jobs.fleet.clone());
+        let queues = FleetQueues::new(jobs.fleet.clone());
         let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
 
         let mut bytes_left = RUN_BYTES;
@@ -95,7 +95,7 @@ impl McpServer {
     }
 }
 
-fn summarize_run(run: &Run) -> Value {
+fn summarize_run(run: &DeferredRun) -> Value {
     json!({
         "id": run.intent.id,
         "status": run.intent.status,

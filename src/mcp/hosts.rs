@@ -10,11 +10,11 @@ use serde_json::json;
 
 use super::McpServer;
 use super::result::{NextCall, ToolError, ToolResult};
-use crate::fleet::{CALL_TIMEOUT, Entry, Report, Subject, Visit};
+use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, ReportSubject, WorkContext};
 use crate::inventory::Host;
-use crate::ops::folders::{self, Page, Subfolder};
-use crate::ops::preflight::{Preflight, Verdict, preflight};
-use crate::protocol::{Code, Fault, Outcome};
+use crate::ops::folders::{self, FolderPage, SubfolderPath};
+use crate::ops::preflight::{CheckStatus, PreflightResult, preflight};
+use crate::protocol::{Fault, FaultCode, Outcome};
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "`hosts` is a pattern such as \"all\", or a list of names")]
@@ -80,11 +80,11 @@ impl McpServer {
             json!(host.turn).as_object().into_iter().flatten().for_each(|(key, value)| {
                 result[key] = value.clone();
             });
-            let subject = Subject { host: host.name, task: None };
-            Arc::new(Entry { subject, outcome: Outcome::ok(result), duration_ms: None })
+            let subject = ReportSubject { host: host.name, task: None };
+            Arc::new(ReportEntry { subject, outcome: Outcome::ok(result), duration_ms: None })
         };
         let entries = self.hosts(params.hosts.as_ref())?.into_iter().map(entry).collect();
-        let answer = ToolResult::whole(&Report { job: None, entries });
+        let answer = ToolResult::whole(&FleetReport { job: None, entries });
         Ok(Json(answer.note("No host was contacted: `ok` means only that you may use it.")))
     }
 
@@ -98,12 +98,12 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let report = self
-            .each(&hosts, async |context| Ok(preflight(&context.site, &context.host).await))
+            .each(&hosts, async |context| Ok(preflight(&context.connection, &context.host).await))
             .await;
         Ok(Json(ToolResult::of(&report, |entry| {
-            let Preflight { toybox, mut checks } = entry.result()?.clone();
+            let PreflightResult { toybox, mut checks } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
-            checks.retain(|check| check.status != Verdict::Ok && Some(&check.detail) != error);
+            checks.retain(|check| check.status != CheckStatus::Ok && Some(&check.detail) != error);
             Some(
                 json!({"toybox": toybox, "checks": Some(checks).filter(|checks| !checks.is_empty())}),
             )
@@ -120,15 +120,17 @@ impl McpServer {
     ) -> Result<Json<FoldersResult>, ToolError> {
         let host = self.one_host(params.host.clone())?;
         let folder = subfolder(params.path.as_deref().unwrap_or_default())?;
-        let list = |context: Visit| {
+        let list = |context: WorkContext| {
             let folder = folder.clone();
             let after = params.cursor.clone();
-            async move { folders::list(&context.site, &folder, after.as_deref()).await.map(Outcome::ok) }
+            async move {
+                folders::list(&context.connection, &folder, after.as_deref()).await.map(Outcome::ok)
+            }
         };
         let report = self.each(std::slice::from_ref(&host), list).await;
         let outcome = &report.entries[0].outcome;
         outcome.error.clone().map_or(Ok(()), Err)?;
-        let Page { names, next } =
+        let FolderPage { names, next } =
             outcome.result.clone().expect("a listing without an error has a page");
         let call = |cursor| {
             NextCall::new("codex_folders", FoldersParams { cursor: Some(cursor), ..params })
@@ -156,7 +158,7 @@ impl McpServer {
     pub(super) fn one_host(&self, name: Option<String>) -> Result<Host, Fault> {
         let hosts = <[Host; 1]>::try_from(self.hosts(name.map(HostsArgument::Pattern).as_ref())?);
         hosts.map(|[host]| host).map_err(|hosts| {
-            Fault::new(Code::BadRequest, format!("this is for one host, not {}", hosts.len()))
+            Fault::new(FaultCode::BadRequest, format!("this is for one host, not {}", hosts.len()))
                 .hint("give `host` one name from fleet_hosts")
         })
     }
@@ -164,16 +166,16 @@ impl McpServer {
     pub(super) async fn each<T: crate::fleet::HostResult, F>(
         &self,
         hosts: &[Host],
-        op: impl Fn(Visit) -> F,
-    ) -> Report<T>
+        op: impl Fn(WorkContext) -> F,
+    ) -> FleetReport<T>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        self.service.jobs.fleet.each(hosts, CALL_TIMEOUT, op).await
+        self.service.jobs.fleet.each_host(hosts, CALL_TIMEOUT, op).await
     }
 }
 
-pub fn subfolder(path: &str) -> Result<Subfolder, Fault> {
+pub fn subfolder(path: &str) -> Result<SubfolderPath, Fault> {
     path.parse().map_err(|fault: Fault| {
         fault.hint("give a path such as \"services/api\"; codex_folders lists the folders")
     })

@@ -12,10 +12,10 @@ use super::McpServer;
 use super::hosts::HostsArgument;
 use super::result::{NextCall, ToolResult, host_pattern, is_routine};
 use crate::fleet::service::JobState;
-use crate::fleet::{Entry, Report};
+use crate::fleet::{FleetReport, ReportEntry};
 use crate::inventory::HostName;
-use crate::journal::Reach;
-use crate::protocol::{MessageKind, RequestKind, Status, TurnResult};
+use crate::journal::TurnScope;
+use crate::protocol::{ApprovalKind, MessageKind, Status, TurnResult};
 
 /// With more results than this, ids and paths are left out to make room for the answers.
 const DETAILED_RESULT_LIMIT: usize = 10;
@@ -51,7 +51,7 @@ impl McpServer {
         let withholds_answers = timing == AnswerTiming::AtTheEnd
             && statuses.any(|status| matches!(status, Status::Queued | Status::Running));
         if !withholds_answers {
-            self.service.monitor.mark_shown(&state.selection, Reach::Current).await;
+            self.service.monitor.mark_shown(&state.selection, TurnScope::Current).await;
         }
         let without_runner = state.hosts_without_runner().into_iter().collect();
         Json(render(&state.report, params, state.is_done(), withholds_answers, &without_runner))
@@ -59,13 +59,13 @@ impl McpServer {
 }
 
 /// The result of a cancel, whose report has every turn's latest state.
-pub fn cancel_result(report: &Report, params: JobParams) -> ToolResult {
+pub fn cancel_result(report: &FleetReport, params: JobParams) -> ToolResult {
     let is_done = report.entries.iter().all(|entry| entry.outcome.status.is_final());
     render(report, params, is_done, false, &HashSet::new())
 }
 
 fn render(
-    report: &Report,
+    report: &FleetReport,
     params: JobParams,
     is_done: bool,
     withholds_answers: bool,
@@ -84,22 +84,22 @@ fn render(
     ToolResult { done: Some(is_done), next, ..result }
 }
 
-fn advice(report: &Report, job: &str, without_runner: &HashSet<&HostName>) -> Vec<String> {
+fn advice(report: &FleetReport, job: &str, without_runner: &HashSet<&HostName>) -> Vec<String> {
     let mut notes = Vec::new();
-    let mut note = |applies: &dyn Fn(&Entry) -> bool, text: &str| {
+    let mut note = |applies: &dyn Fn(&ReportEntry) -> bool, text: &str| {
         let entries = report.entries.iter().filter(|entry| applies(entry));
         let hosts: IndexSet<_> = entries.map(|entry| entry.subject.host.as_str()).collect();
         if !hosts.is_empty() {
             notes.push(format!("{}: {text}", host_pattern(hosts)));
         }
     };
-    let approval_kind = |entry: &Entry| Some(entry.result()?.request.as_ref()?.kind);
+    let approval_kind = |entry: &ReportEntry| Some(entry.result()?.approval.as_ref()?.kind);
     note(
-        &|entry| approval_kind(entry) == Some(RequestKind::Question),
+        &|entry| approval_kind(entry) == Some(ApprovalKind::Question),
         "Codex has asked a question. Answer it with codex_job_reply, giving that host as `hosts`.",
     );
     note(
-        &|entry| approval_kind(entry).is_some_and(|kind| kind != RequestKind::Question),
+        &|entry| approval_kind(entry).is_some_and(|kind| kind != ApprovalKind::Question),
         &format!(
             "Codex waits for permission, which only a person may give. Ask the user to read the \
              request with `codex-fleet job show {job}`, and to run `codex-fleet job approve {job}` \
@@ -125,14 +125,14 @@ fn advice(report: &Report, job: &str, without_runner: &HashSet<&HostName>) -> Ve
 
 /// The parts of a turn's result that an agent needs, in a job with `task_count` results.
 fn summarize_turn(result: &TurnResult, task_count: usize) -> Value {
-    let changes = result.changes.as_ref().filter(|changes| !changes.is_unseen());
+    let changes = result.changes.as_ref().filter(|changes| !changes.is_unmeasured());
     let messages: Vec<_> =
         result.messages.iter().filter(|message| message.kind != MessageKind::Commentary).collect();
     let mut summary = json!({
         "finalMessage": result.final_message,
         "messages": Some(messages).filter(|messages| !messages.is_empty()),
         "warnings": Some(&result.warnings).filter(|warnings| !warnings.is_empty()),
-        "request": result.request,
+        "request": result.approval,
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),
         "leftOut": changes.map(|changes| &changes.left_out).filter(|left_out| !left_out.is_empty()),

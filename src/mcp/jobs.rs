@@ -12,8 +12,8 @@ use super::McpServer;
 use super::hosts::{HostsArgument, subfolder};
 use super::job_result::{AnswerTiming, JobParams, cancel_result};
 use super::result::{ToolError, ToolResult};
-use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
-use crate::protocol::{Code, Fault};
+use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
+use crate::protocol::{Fault, FaultCode};
 
 /// The tool promises to return within 8 s, and building the result takes some of that.
 const WAIT_LIMIT: Duration = Duration::from_millis(7500);
@@ -71,7 +71,7 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
-        let mut job = Order { request_id: Some(start.request_id), ..Order::of(start.prompt) };
+        let mut job = JobSpec { request_id: Some(start.request_id), ..JobSpec::of(start.prompt) };
         job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
         job.spec.limits.confined = job.spec.workspace.cwd.is_some();
         job.prefer_worktree(start.worktree);
@@ -135,11 +135,12 @@ impl McpServer {
         Parameters(params): Parameters<JobChangesParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let selection = self.open(&params.job_params).await?;
-        let report = self.service.jobs.diff(&selection, Patches::ForDisplay(DISPLAY_LIMIT)).await?;
+        let report =
+            self.service.jobs.diff(&selection, PatchDetail::ForDisplay(DISPLAY_LIMIT)).await?;
         let mut answer = ToolResult::of(&report, |entry| {
             let mut diff = entry.result()?.clone();
             if let Some(file) = &params.file {
-                let parts = diff.by_file().filter(|(name, _)| *name == file);
+                let parts = diff.patches_by_file().filter(|(name, _)| *name == file);
                 diff.patch = parts.map(|(_, patch)| patch).collect::<Option<_>>().or(diff.patch);
             }
             Some(json!(diff))
@@ -177,10 +178,10 @@ impl McpServer {
 }
 
 impl McpServer {
-    async fn open(&self, job_params: &JobParams) -> Result<View, Fault> {
+    async fn open(&self, job_params: &JobParams) -> Result<JobSelection, Fault> {
         let mut selection =
             self.service.monitor.open(&job_params.job).await.map_err(|fault| match fault.code {
-                Code::NotFound => {
+                FaultCode::NotFound => {
                     fault.hint("give the `job` or the `requestId` of codex_job_start")
                 }
                 _ => fault,

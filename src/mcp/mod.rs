@@ -20,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::transport::StdioTransport;
 use crate::fleet::service::FleetService;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 const INSTRUCTIONS: &str = "\
 Runs Codex on the user's other machines, called hosts, and brings the results back.
@@ -53,11 +53,13 @@ pub async fn serve(
     };
     match server.serve(StdioTransport::new(input, output)).await {
         Ok(running) => running.waiting().await.map(drop).map_err(|error| {
-            Fault::new(Code::Internal, format!("the MCP server stopped: {error}"))
+            Fault::new(FaultCode::Internal, format!("the MCP server stopped: {error}"))
         }),
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
-        Err(error) => Err(Fault::new(Code::BadRequest, format!("no MCP session began: {error}"))
-            .hint("this command is for an MCP client to start; see `codex-fleet mcp install`")),
+        Err(error) => {
+            Err(Fault::new(FaultCode::BadRequest, format!("no MCP session began: {error}"))
+                .hint("this command is for an MCP client to start; see `codex-fleet mcp install`"))
+        }
     }
 }
 

@@ -9,10 +9,10 @@ use rmcp::schemars::{self, JsonSchema};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::fleet::{Entry, Report};
-use crate::inventory::fold;
+use crate::fleet::{FleetReport, ReportEntry};
+use crate::inventory::fold_names;
 use crate::protocol::{Fault, Status};
-use crate::text::head;
+use crate::text::truncate;
 
 /// The most bytes in the rows of one result. Codex cuts the middle out of a result of about 40 KB.
 pub const RESULT_BYTES: usize = 30_000;
@@ -67,7 +67,10 @@ pub struct ToolError(Fault);
 
 impl ToolResult {
     /// `result` picks the parts of each entry that an agent needs.
-    pub fn of<T>(report: &Report<T>, result: impl Fn(&Entry<T>) -> Option<Value>) -> Self {
+    pub fn of<T>(
+        report: &FleetReport<T>,
+        result: impl Fn(&ReportEntry<T>) -> Option<Value>,
+    ) -> Self {
         let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
         if entries.len() > ROW_LIMIT {
             entries.sort_by_key(|entry| is_routine(entry.outcome.status));
@@ -77,10 +80,10 @@ impl ToolResult {
 
     /// Makes rows for the first of `entries`, as many as fit in `budget` bytes.
     pub fn of_first<T>(
-        report: &Report<T>,
-        entries: Vec<&Entry<T>>,
+        report: &FleetReport<T>,
+        entries: Vec<&ReportEntry<T>>,
         budget: usize,
-        result: impl Fn(&Entry<T>) -> Option<Value>,
+        result: impl Fn(&ReportEntry<T>) -> Option<Value>,
     ) -> Self {
         let mut hosts = BTreeMap::<_, IndexSet<_>>::new();
         for entry in &report.entries {
@@ -89,7 +92,7 @@ impl ToolResult {
         let statuses =
             hosts.into_iter().map(|(status, hosts)| (status.to_string(), host_pattern(hosts)));
 
-        let row = |entry: &Entry<T>| ResultRow {
+        let row = |entry: &ReportEntry<T>| ResultRow {
             host: entry.subject.host.to_string(),
             task: entry.subject.task.clone(),
             status: entry.outcome.status,
@@ -119,7 +122,7 @@ impl ToolResult {
     }
 
     /// Includes each host's whole result.
-    pub fn whole(report: &Report<Value>) -> Self {
+    pub fn whole(report: &FleetReport<Value>) -> Self {
         Self::of(report, |entry| entry.outcome.result.clone())
     }
 
@@ -152,8 +155,8 @@ impl IntoContents for ToolError {
 
 /// Host names as a pattern, of bounded length.
 pub fn host_pattern<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
-    let pattern = fold(hosts);
-    match head(&pattern, 1000) {
+    let pattern = fold_names(hosts);
+    match truncate(&pattern, 1000) {
         start if start.len() < pattern.len() => format!("{start}…"),
         _ => pattern,
     }
@@ -211,7 +214,7 @@ pub fn clip(value: &Value, limit: usize, clipped: &mut bool) -> Value {
     match value {
         Value::String(text) if text.len() > limit => {
             *clipped = true;
-            format!("{}…", head(text, limit)).into()
+            format!("{}…", truncate(text, limit)).into()
         }
         Value::Array(items) => {
             let most = limit / 32;
@@ -232,15 +235,18 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::fleet::Subject;
-    use crate::protocol::{Code, Outcome};
+    use crate::fleet::ReportSubject;
+    use crate::protocol::{FaultCode, Outcome};
 
     fn answer(outcomes: impl IntoIterator<Item = Outcome<Value>>) -> ToolResult {
         let entry = |(n, outcome)| {
-            let subject = Subject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
-            Arc::new(Entry { subject, outcome, duration_ms: None })
+            let subject = ReportSubject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
+            Arc::new(ReportEntry { subject, outcome, duration_ms: None })
         };
-        ToolResult::whole(&Report { job: None, entries: (1..).zip(outcomes).map(entry).collect() })
+        ToolResult::whole(&FleetReport {
+            job: None,
+            entries: (1..).zip(outcomes).map(entry).collect(),
+        })
     }
 
     fn final_message(text: String) -> Outcome<Value> {
@@ -258,7 +264,7 @@ mod tests {
     #[test]
     fn with_over_a_hundred_hosts_failures_come_first() {
         let fine = std::iter::repeat_n(final_message("hi".to_owned()), 499);
-        let answer = answer(fine.chain([Fault::new(Code::TurnFailed, "no").into()]));
+        let answer = answer(fine.chain([Fault::new(FaultCode::TurnFailed, "no").into()]));
         assert_eq!((answer.results.len(), answer.results[0].host.as_str()), (ROW_LIMIT, "gpu500"));
         assert_eq!(json!(answer.statuses), json!({"failed": "gpu500", "ok": "gpu[001-499]"}));
         assert!(answer.notes[0].starts_with("400 more"));

@@ -16,7 +16,7 @@ use rmcp::transport::Transport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::fleet::deferred::Delivery;
+use crate::fleet::deferred::PendingDelivery;
 
 pub struct StdioTransport<R: AsyncRead, W: AsyncWrite> {
     inner: AsyncRwTransport<RoleServer, R, W>,
@@ -25,11 +25,11 @@ pub struct StdioTransport<R: AsyncRead, W: AsyncWrite> {
 
 /// Attached to every call, for a tool to put its collected results in.
 #[derive(Clone, Default)]
-pub struct DeliverySlot(Arc<Mutex<Option<Delivery>>>);
+pub struct DeliverySlot(Arc<Mutex<Option<PendingDelivery>>>);
 
 impl DeliverySlot {
     /// The delivery is confirmed once the response has been written, and is otherwise dropped.
-    pub fn put(&self, delivery: Delivery) {
+    pub fn put(&self, delivery: PendingDelivery) {
         *self.0.lock().unwrap() = Some(delivery);
     }
 }

@@ -11,7 +11,7 @@ use super::hosts::{HostsArgument, subfolder};
 use super::job_result::{AnswerTiming, JobParams};
 use super::result::{ToolError, ToolResult};
 use crate::fleet::job::FoundDelegation;
-use crate::fleet::job::Order;
+use crate::fleet::job::JobSpec;
 use crate::protocol::delegation::{self, Delegation};
 
 #[derive(Deserialize, JsonSchema)]
@@ -77,13 +77,13 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let folder = subfolder(&start.cwd)?;
-        let mut job = Order { request_id: start.request_id, ..Order::of(start.prompt) };
+        let mut job = JobSpec { request_id: start.request_id, ..JobSpec::of(start.prompt) };
         job.spec.limits.confined = true;
-        let job = job.delegated(delegation::Start {
+        let job = job.delegated(delegation::DelegationStart {
             cwd: format!("@/{}", folder.as_str()).trim_end_matches('/').to_owned(),
             title: start.title.filter(|title| !title.is_empty()),
             group_id: start.group_id.filter(|group| !group.is_empty()),
-            ..delegation::Start::default()
+            ..delegation::DelegationStart::default()
         })?;
         let state = self.service.start(job, &hosts).await?;
         Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
@@ -123,7 +123,8 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(read.hosts.as_ref())?;
         let jobs = &self.service.jobs;
-        let report = jobs.read_delegation(jobs.seek_delegation(&read.id, hosts, true).await?).await;
+        let report =
+            jobs.read_delegation(jobs.look_up_delegation(&read.id, hosts, true).await?).await;
         Ok(Json(ToolResult::of(&report, |entry| {
             let FoundDelegation::Here(reading) = entry.result()? else { return None };
             let delegation = &reading.delegation;

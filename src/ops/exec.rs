@@ -4,9 +4,10 @@
 use serde::Serialize;
 use tokio::sync::mpsc;
 
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::{Fault, FaultCode, Outcome};
 use crate::session::{
-    Folder, InputStream, OUTPUT_LIMIT, OutputChunk, OutputStream, Script, Site, output_too_large,
+    HostConnection, InputStream, LaunchFolder, OUTPUT_LIMIT, OutputChunk, OutputStream,
+    ShellScript, output_too_large,
 };
 use crate::text::{mask_secrets, quote};
 
@@ -23,7 +24,7 @@ pub struct ExecResult {
 
 pub struct ExecSpec {
     pub shell_text: String,
-    pub folder: Folder,
+    pub folder: LaunchFolder,
     /// Exported to the command.
     pub variables: Vec<(&'static str, String)>,
     pub input: Option<InputStream>,
@@ -40,14 +41,14 @@ pub enum ChunkUse {
 
 /// Runs the command, and gives each piece of its output to `offer` as it comes.
 pub async fn exec<F: Future<Output = ChunkUse>>(
-    connection: &Site,
+    connection: &HostConnection,
     spec: ExecSpec,
     offer: impl Fn(OutputChunk) -> F,
 ) -> Result<Outcome<ExecResult>, Fault> {
     let exports =
         spec.variables.iter().map(|(name, value)| format!("export {name}={}; ", quote(value)));
     let (sink, mut chunks) = mpsc::channel(1);
-    let mut script = Script::raw_shell(exports.collect::<String>() + &spec.shell_text)
+    let mut script = ShellScript::raw_shell(exports.collect::<String>() + &spec.shell_text)
         .in_folder(spec.folder)
         .output_to(sink);
     if let Some(input) = spec.input {
@@ -82,6 +83,7 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
     if result.exit_code == 0 {
         return Ok(Outcome::ok(result));
     }
-    let fault = Fault::new(Code::CommandFailed, format!("exited with status {}", result.exit_code));
+    let fault =
+        Fault::new(FaultCode::CommandFailed, format!("exited with status {}", result.exit_code));
     Ok(Outcome::from(fault).with_result(result))
 }

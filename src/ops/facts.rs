@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Code, Fault, Outcome, ToyboxKind};
-use crate::session::{Script, Site, minify};
-use crate::text::{head, quote_path};
+use crate::protocol::{Fault, FaultCode, Outcome, ToyboxKind};
+use crate::session::{HostConnection, ShellScript, minify_shell};
+use crate::text::{quote_path, truncate};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -44,11 +44,11 @@ pub enum FactScope {
 }
 
 /// Gathers the facts without starting a toybox, so `toybox_version` is `None`.
-pub async fn gather(connection: &Site, scope: FactScope) -> Result<HostFacts, Fault> {
+pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<HostFacts, Fault> {
     let codex = quote_path(connection.launch().codex_command.as_deref().unwrap_or("codex"));
     let scope = if scope == FactScope::All { "all" } else { "some" };
-    let script = format!("set -- {codex} {scope}\n{}", minify(include_str!("facts.sh")));
-    let output = connection.run(Script::raw_shell(script)).await?;
+    let script = format!("set -- {codex} {scope}\n{}", minify_shell(include_str!("facts.sh")));
+    let output = connection.run(ShellScript::raw_shell(script)).await?;
     let text = output.text();
     let pairs =
         text.lines().filter_map(|line| line.split_once(' ')).filter(|(_, value)| !value.is_empty());
@@ -59,11 +59,11 @@ pub async fn gather(connection: &Site, scope: FactScope) -> Result<HostFacts, Fa
         } else {
             value
         };
-        (key.to_owned(), head(value, 500).into())
+        (key.to_owned(), truncate(value, 500).into())
     });
     let facts =
         HostFacts::deserialize(serde_json::Value::Object(fields.collect())).map_err(|error| {
-            Fault::new(Code::BadReply, format!("the host's facts are not understood: {error}"))
+            Fault::new(FaultCode::BadReply, format!("the host's facts are not understood: {error}"))
         })?;
     let launch = output.facts;
     Ok(HostFacts { cwd: launch.cwd, toybox: launch.kind, toybox_path: launch.toybox, ..facts })
@@ -71,10 +71,10 @@ pub async fn gather(connection: &Site, scope: FactScope) -> Result<HostFacts, Fa
 
 /// `fetch`: all facts, with the toybox's version. A toybox that fails to start is no error here, since
 /// `preflight` reports that.
-pub async fn fetch(connection: &Site) -> Result<Outcome<HostFacts>, Fault> {
+pub async fn fetch(connection: &HostConnection) -> Result<Outcome<HostFacts>, Fault> {
     let mut facts = gather(connection, FactScope::All).await?;
     if facts.toybox != Some(ToyboxKind::None)
-        && let Ok(session) = connection.session().await
+        && let Ok(session) = connection.shared_session().await
     {
         facts.toybox = Some(session.kind());
         facts.toybox_version = session.toybox_version().map(str::to_owned);

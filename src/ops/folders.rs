@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::protocol::{Code, Fault};
-use crate::session::{Folder, Script, Site};
+use crate::protocol::{Fault, FaultCode};
+use crate::session::{HostConnection, LaunchFolder, ShellScript};
 
 /// The most names on one page.
 const PAGE_SIZE: usize = 100;
@@ -19,23 +19,23 @@ const LIST_SCRIPT: &str =
 /// A path relative to the workspace whose text neither leaves it nor enters a private folder. Only the
 /// host can tell where its symlinks lead: see [`LaunchFolder::Within`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Subfolder(String);
+pub struct SubfolderPath(String);
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Page {
+pub struct FolderPage {
     pub names: Vec<String>,
     /// The value of `after` for the next page, if there is one.
     pub next: Option<String>,
 }
 
-impl Subfolder {
+impl SubfolderPath {
     /// Empty for the workspace itself.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 }
 
-impl std::str::FromStr for Subfolder {
+impl std::str::FromStr for SubfolderPath {
     type Err = Fault;
 
     /// `@` is the workspace, as in codex-toys.
@@ -52,26 +52,32 @@ impl std::str::FromStr for Subfolder {
         } else {
             return Ok(Self(parts.join("/")));
         };
-        Err(Fault::new(Code::BadRequest, format!("{:?} {why}", crate::text::head(path, 200))))
+        Err(Fault::new(
+            FaultCode::BadRequest,
+            format!("{:?} {why}", crate::text::truncate(path, 200)),
+        ))
     }
 }
 
 /// The first names that sort after `after`. Links and private folders are left out.
 pub async fn list(
-    connection: &Site,
-    folder: &Subfolder,
+    connection: &HostConnection,
+    folder: &SubfolderPath,
     after: Option<&str>,
-) -> Result<Page, Fault> {
-    let script = Script::raw_shell(LIST_SCRIPT).in_folder(Folder::Within(folder.0.clone()));
-    let output =
-        connection.run(script).await?.checked(Code::CommandFailed, "cannot list the folder")?;
+) -> Result<FolderPage, Fault> {
+    let script =
+        ShellScript::raw_shell(LIST_SCRIPT).in_folder(LaunchFolder::Within(folder.0.clone()));
+    let output = connection
+        .run(script)
+        .await?
+        .checked(FaultCode::CommandFailed, "cannot list the folder")?;
     let text = output.text();
     let is_wanted = |name: &&str| !is_private(name) && Some(*name) > after;
     let mut names: Vec<_> = text.split_terminator('\0').filter(is_wanted).collect();
     names.sort_unstable();
     let next = (names.len() > PAGE_SIZE).then(|| names[PAGE_SIZE - 1].to_owned());
-    let truncated = |name| crate::text::head(name, 255).to_owned();
-    Ok(Page { names: names.into_iter().take(PAGE_SIZE).map(truncated).collect(), next })
+    let truncated = |name| crate::text::truncate(name, 255).to_owned();
+    Ok(FolderPage { names: names.into_iter().take(PAGE_SIZE).map(truncated).collect(), next })
 }
 
 fn is_private(name: &str) -> bool {
@@ -86,11 +92,11 @@ mod tests {
     fn a_path_is_normalized_or_refused() {
         for (path, clean) in [("", ""), (".", ""), ("@", ""), ("@/a/", "a"), ("./a//b c", "a/b c")]
         {
-            assert_eq!(path.parse::<Subfolder>().unwrap().as_str(), clean);
+            assert_eq!(path.parse::<SubfolderPath>().unwrap().as_str(), clean);
         }
         for path in ["/etc", "~", "./~/x", "..", "a/../../b", "@/..", ".git", "a/.ssh/b", "Secrets"]
         {
-            assert!(path.parse::<Subfolder>().is_err(), "{path}");
+            assert!(path.parse::<SubfolderPath>().is_err(), "{path}");
         }
     }
 }

@@ -11,10 +11,11 @@ use sha2::Digest;
 
 use super::facts::{self, FactScope, HostFacts};
 use crate::protocol::{
-    Code, Fault, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind, hint,
+    Fault, FaultCode, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind,
+    hint,
 };
-use crate::session::{Folder, Script, Site, minify};
-use crate::text::{count, quote_all};
+use crate::session::{HostConnection, LaunchFolder, ShellScript, minify_shell};
+use crate::text::{pluralize, quote_all};
 
 /// The exit statuses of `install.sh` that have a meaning.
 const DOES_NOT_RUN: i32 = 3;
@@ -23,7 +24,7 @@ const OTHER_PROTOCOL: i32 = 4;
 const MAX_BINARY_BYTES: u64 = 256 << 20;
 
 /// A build of this program.
-pub struct Binary {
+pub struct ProgramBuild {
     path: PathBuf,
     bytes: Bytes,
     sha256: String,
@@ -40,14 +41,14 @@ struct BuildPlatform {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize)]
 pub struct InstallResult {
-    pub action: Action,
+    pub action: InstallAction,
     pub path: String,
     pub sha256: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Action {
+pub enum InstallAction {
     Installed,
     Updated,
     Current,
@@ -55,7 +56,7 @@ pub enum Action {
     Absent,
 }
 
-impl Binary {
+impl ProgramBuild {
     /// The builds that may be installed, in order of preference: `given` (from `--binary`), this
     /// program, and the `codex-fleet-<target>` files beside it.
     pub fn candidates(given: Option<&Path>, own: &Path) -> Result<Vec<Self>, Fault> {
@@ -123,11 +124,11 @@ impl BuildPlatform {
 }
 
 pub async fn install(
-    connection: &Site,
-    candidates: &[Binary],
+    connection: &HostConnection,
+    candidates: &[ProgramBuild],
 ) -> Result<Outcome<InstallResult>, Fault> {
     let output = connection.run(script(&["op_inspect"])).await?;
-    let output = output.checked(Code::CommandFailed, "cannot inspect the host")?;
+    let output = output.checked(FaultCode::CommandFailed, "cannot inspect the host")?;
     let text = output.text();
     let uname = text.lines().next().unwrap_or_default();
     let installed_sha256 = text.lines().nth(1);
@@ -139,7 +140,7 @@ pub async fn install(
     if let Some(current) =
         matching.iter().find(|binary| Some(binary.sha256.as_str()) == installed_sha256)
     {
-        return Ok(outcome(Action::Current, Some(current)));
+        return Ok(outcome(InstallAction::Current, Some(current)));
     }
     if installed_sha256.is_none() {
         refuse_to_hide_toys_queue(connection).await?;
@@ -153,9 +154,11 @@ pub async fn install(
         None => "run `cargo build --release` on such a host, and name the result with --binary"
             .to_owned(),
     };
-    let mut fault =
-        Fault::new(Code::Unsupported, format!("no build of codex-fleet for {uname} was found"))
-            .hint(hint.as_str());
+    let mut fault = Fault::new(
+        FaultCode::Unsupported,
+        format!("no build of codex-fleet for {uname} was found"),
+    )
+    .hint(hint.as_str());
     for binary in matching {
         let upload = script(&["op_install", &binary.sha256, &PROTOCOL.to_string()])
             .input(binary.bytes.clone());
@@ -165,7 +168,7 @@ pub async fn install(
         fault = match output.code {
             DOES_NOT_RUN => {
                 let message = format!("{path} does not run on {uname}");
-                let fault = output.checked(Code::StartFailed, &message).err();
+                let fault = output.checked(FaultCode::StartFailed, &message).err();
                 fault.expect("its status is not 0").hint(hint.as_str())
             }
             OTHER_PROTOCOL => {
@@ -175,8 +178,9 @@ pub async fn install(
                     .hint("use a build of this same release")
             }
             _ => {
-                output.checked(Code::Storage, &format!("cannot write ~/{INSTALL_PATH}"))?;
-                let action = installed_sha256.map_or(Action::Installed, |_| Action::Updated);
+                output.checked(FaultCode::Storage, &format!("cannot write ~/{INSTALL_PATH}"))?;
+                let action =
+                    installed_sha256.map_or(InstallAction::Installed, |_| InstallAction::Updated);
                 return Ok(outcome(action, Some(binary)));
             }
         };
@@ -185,26 +189,26 @@ pub async fn install(
 }
 
 /// Keeps the records of finished turns, so that they can be read after a later `install`.
-pub async fn uninstall(connection: &Site) -> Result<Outcome<InstallResult>, Fault> {
+pub async fn uninstall(connection: &HostConnection) -> Result<Outcome<InstallResult>, Fault> {
     let output = connection
         .run(script(&["op_remove"]))
         .await?
-        .checked(Code::CommandFailed, "cannot uninstall")?;
+        .checked(FaultCode::CommandFailed, "cannot uninstall")?;
     let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
     let (users, list_command) = match counts[..] {
-        [] => return Ok(outcome(Action::Absent, None)),
-        [0] | [0, 0] => return Ok(outcome(Action::Removed, None)),
-        [0, waiting, ..] => (count(waiting, "pending intent"), SuggestedCommand::DeferredList),
-        [live, ..] => (count(live, "live turn"), SuggestedCommand::JobList),
+        [] => return Ok(outcome(InstallAction::Absent, None)),
+        [0] | [0, 0] => return Ok(outcome(InstallAction::Removed, None)),
+        [0, waiting, ..] => (pluralize(waiting, "pending intent"), SuggestedCommand::DeferredList),
+        [live, ..] => (pluralize(live, "live turn"), SuggestedCommand::JobList),
     };
     let message = format!("not removed: it is still needed by {users}");
     let hint = hint!["wait for them, or cancel them; ", list_command, " on these hosts shows them"];
-    Err(Fault::new(Code::BadRequest, message).hint(hint))
+    Err(Fault::new(FaultCode::BadRequest, message).hint(hint))
 }
 
 /// Fails if the host has a codex-toys queue that the built-in toybox cannot read. With `toybox =
 /// "auto"` the built-in one would be chosen after the install, and that queue would go unseen.
-async fn refuse_to_hide_toys_queue(connection: &Site) -> Result<(), Fault> {
+async fn refuse_to_hide_toys_queue(connection: &HostConnection) -> Result<(), Fault> {
     if connection.launch().toybox != ToyboxChoice::Auto {
         return Ok(());
     }
@@ -216,22 +220,25 @@ async fn refuse_to_hide_toys_queue(connection: &Site) -> Result<(), Fault> {
                 "passed over: codex-toys has queue files that the built-in toybox does not read, \
                  such as {file}"
             );
-            Err(Fault::new(Code::NotStarted, message).hint(
+            Err(Fault::new(FaultCode::NotStarted, message).hint(
                 "collect them first; then set `toybox = \"builtin\"` for the host, and install again",
             ))
         }
-        Err(fault) if fault.code != Code::CwdMissing => Err(fault),
+        Err(fault) if fault.code != FaultCode::CwdMissing => Err(fault),
         _ => Ok(()),
     }
 }
 
-fn script(call: &[&str]) -> Script {
-    let functions = minify(include_str!("install.sh"));
-    Script::raw_shell(format!("program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}", quote_all(call)))
-        .in_folder(Folder::Any)
+fn script(call: &[&str]) -> ShellScript {
+    let functions = minify_shell(include_str!("install.sh"));
+    ShellScript::raw_shell(format!(
+        "program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}",
+        quote_all(call)
+    ))
+    .in_folder(LaunchFolder::Any)
 }
 
-fn outcome(action: Action, binary: Option<&Binary>) -> Outcome<InstallResult> {
+fn outcome(action: InstallAction, binary: Option<&ProgramBuild>) -> Outcome<InstallResult> {
     let sha256 = binary.map(|binary| binary.sha256.clone());
     Outcome::ok(InstallResult { action, path: format!("~/{INSTALL_PATH}"), sha256 })
 }

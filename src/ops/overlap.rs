@@ -3,33 +3,33 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::protocol::{Code, Fault};
-use crate::session::{Script, Site, minify};
+use crate::protocol::{Fault, FaultCode};
+use crate::session::{HostConnection, ShellScript, minify_shell};
 use crate::workspace::{git_functions, worktrees_folder};
 
 /// The first 64 bits of a commit's hash.
-pub type Commit = u64;
+pub type CommitPrefix = u64;
 
-pub struct Checkout {
+pub struct CheckoutChanges {
     pub is_worktree: bool,
     pub top: String,
     /// The workspace's path inside the checkout: empty, or with a leading `/`.
     pub prefix: String,
     /// The inode of its `.git`. Machines that were started from one image have the same one.
     pub inode: String,
-    pub head: Option<Commit>,
+    pub head: Option<CommitPrefix>,
     /// The first commit; in a shallow clone, the earliest that it has.
-    pub root: Option<Commit>,
+    pub root: Option<CommitPrefix>,
     /// `host/path`, however the URL is spelled.
     pub origin: Option<String>,
     /// Whether it has a remote-tracking ref, without which no commit is known to be pushed.
     pub has_remote: bool,
     /// The latest commits.
-    pub history: HashSet<Commit>,
+    pub history: HashSet<CommitPrefix>,
     /// Each path, with a stamp that differs from that of any other copy of the file.
     pub uncommitted: Vec<(String, String)>,
     /// Each unpushed commit and the paths that it changes, the latest first.
-    pub unpushed: Vec<(Commit, Vec<String>)>,
+    pub unpushed: Vec<(CommitPrefix, Vec<String>)>,
 }
 
 /// How many commits of each checkout's history are examined.
@@ -37,27 +37,28 @@ const MAX_COMMITS: usize = 1000;
 const OUTPUT_LIMIT: usize = 64 << 20;
 const NO_CHECKOUT: i32 = 3;
 
-pub async fn checkouts(connection: &Site) -> Result<Vec<Checkout>, Fault> {
-    let script = minify(include_str!("overlap.sh"));
+pub async fn list_changes(connection: &HostConnection) -> Result<Vec<CheckoutChanges>, Fault> {
+    let script = minify_shell(include_str!("overlap.sh"));
     let script = format!("{}{}set -- {MAX_COMMITS}\n{script}", worktrees_folder(), git_functions());
-    let output = connection.run(Script::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
+    let output = connection.run(ShellScript::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
     let output = if output.code == NO_CHECKOUT {
         let message = format!("{} is not in a git repository", output.facts.cwd);
-        output.checked(Code::NotARepository, &message)?
+        output.checked(FaultCode::NotARepository, &message)?
     } else {
-        output.checked(Code::GitFailed, "cannot tell what is being changed")?
+        output.checked(FaultCode::GitFailed, "cannot tell what is being changed")?
     };
     let text = output.text();
     let mut fields = text.split_terminator('\0').peekable();
     let mut checkouts = Vec::new();
-    let bad_reply = || Fault::new(Code::BadReply, "the host's list of changes is not understood");
+    let bad_reply =
+        || Fault::new(FaultCode::BadReply, "the host's list of changes is not understood");
     while fields.peek().is_some() {
         checkouts.push(parse_checkout(&mut fields).ok_or_else(bad_reply)?);
     }
     Ok(checkouts)
 }
 
-fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Checkout> {
+fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<CheckoutChanges> {
     let header: Vec<_> = fields.take(9).collect();
     let [kind, top, prefix, inode, root, url, remote, history, stamps] = header[..] else {
         return None;
@@ -70,7 +71,7 @@ fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Chec
         let stamp = stamps.get(path).copied().unwrap_or_default();
         uncommitted.push((path.to_owned(), stamp.to_owned()));
     }
-    let mut unpushed = Vec::<(Commit, Vec<String>)>::new();
+    let mut unpushed = Vec::<(CommitPrefix, Vec<String>)>::new();
     loop {
         match fields.next()? {
             "" => break,
@@ -78,7 +79,7 @@ fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Chec
             hash => unpushed.push((commit(hash)?, Vec::new())),
         }
     }
-    Some(Checkout {
+    Some(CheckoutChanges {
         is_worktree: kind == "worktree",
         top: top.to_owned(),
         prefix: prefix.to_owned(),
@@ -93,8 +94,8 @@ fn parse_checkout<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<Chec
     })
 }
 
-fn commit(hash: &str) -> Option<Commit> {
-    Commit::from_str_radix(hash.get(..16)?, 16).ok()
+fn commit(hash: &str) -> Option<CommitPrefix> {
+    CommitPrefix::from_str_radix(hash.get(..16)?, 16).ok()
 }
 
 /// Normalizes a remote's URL to `host/path`. A local path gives `None`, since it names a different

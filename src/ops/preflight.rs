@@ -5,17 +5,17 @@ use serde::Serialize;
 
 use super::facts::{self, FactScope, HostFacts};
 use crate::codex::check_options;
-use crate::codex::readiness::{Finding, Readiness};
+use crate::codex::readiness::{CheckFinding, ReadinessChecks};
 use crate::inventory::Host;
-use crate::protocol::{Code, Fault, Hint, Outcome, Status, ToyboxKind, ToyboxMethod, hint};
-use crate::session::{Session, Site};
-use crate::transport::Route;
+use crate::protocol::{Fault, FaultCode, Hint, Outcome, Status, ToyboxKind, ToyboxMethod, hint};
+use crate::session::{HostConnection, RpcSession};
+use crate::transport::HostRoute;
 use crate::workspace;
 
 /// The names of the checks, in the order in which they are shown. `node` applies only to codex-toys,
 /// `detach` to the built-in toybox, and `limit` to a login with a plan. `queue` and `database` appear
 /// only with a warning.
-pub const CHECKS: [&str; 14] = [
+pub const CHECK_NAMES: [&str; 14] = [
     "ssh",
     "cwd",
     "git",
@@ -33,23 +33,23 @@ pub const CHECKS: [&str; 14] = [
 ];
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Preflight {
+pub struct PreflightResult {
     pub toybox: Option<ToyboxKind>,
-    pub checks: Vec<Check>,
+    pub checks: Vec<PreflightCheck>,
 }
 
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize)]
-pub struct Check {
+pub struct PreflightCheck {
     pub name: String,
-    pub status: Verdict,
+    pub status: CheckStatus,
     pub detail: String,
     pub hint: Option<Hint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum CheckStatus {
     Ok,
     /// Turns will run, but the user should know of a risk.
     Warning,
@@ -58,35 +58,37 @@ pub enum Verdict {
 
 #[derive(Default)]
 struct PreflightRun {
-    preflight: Preflight,
+    preflight: PreflightResult,
     first_fault: Option<Fault>,
 }
 
-pub async fn preflight(connection: &Site, host: &Host) -> Outcome<Preflight> {
+pub async fn preflight(connection: &HostConnection, host: &Host) -> Outcome<PreflightResult> {
     let mut run = PreflightRun::default();
     run.run_checks(connection, host).await;
     let PreflightRun { mut preflight, first_fault } = run;
-    preflight.checks.sort_by_key(|check| CHECKS.iter().position(|name| *name == check.name));
+    preflight.checks.sort_by_key(|check| CHECK_NAMES.iter().position(|name| *name == check.name));
     first_fault.map_or(Status::Ok.into(), Outcome::from).with_result(preflight)
 }
 
 impl PreflightRun {
     /// Returns early after a failure that would make the later checks fail too.
-    async fn run_checks(&mut self, connection: &Site, host: &Host) -> Option<()> {
+    async fn run_checks(&mut self, connection: &HostConnection, host: &Host) -> Option<()> {
         let (facts, session, git) = tokio::join!(
             facts::gather(connection, FactScope::Readiness),
-            connection.session(),
-            workspace::check(connection)
+            connection.shared_session(),
+            workspace::describe_repository(connection)
         );
         let facts = match facts {
-            Err(fault) if fault.code != Code::CwdMissing => return self.check("ssh", Err(fault)),
+            Err(fault) if fault.code != FaultCode::CwdMissing => {
+                return self.check("ssh", Err(fault));
+            }
             facts => facts,
         };
         let route = match &host.route {
-            Route::Local => "this machine".to_owned(),
-            Route::Command(words) => format!("by {}", words.first()?),
-            Route::Ssh(target) => {
-                let described = connection.dialer().ssh.describe(target).await;
+            HostRoute::Local => "this machine".to_owned(),
+            HostRoute::Command(words) => format!("by {}", words.first()?),
+            HostRoute::Ssh(target) => {
+                let described = connection.options().ssh.describe(target).await;
                 described.unwrap_or_else(|_| target.to_string())
             }
         };
@@ -95,9 +97,9 @@ impl PreflightRun {
         let facts = facts.ok()?;
         // Only a warning: where git refuses the checkout a turn still runs, and reports its changes as
         // unknown.
-        self.record("git", git.map_or_else(Finding::Warning, Finding::Fine));
+        self.record("git", git.map_or_else(CheckFinding::Warning, CheckFinding::Fine));
 
-        self.preflight.toybox = session.as_ref().map(Session::kind).ok().or(facts.toybox);
+        self.preflight.toybox = session.as_ref().map(RpcSession::kind).ok().or(facts.toybox);
         if self.preflight.toybox == Some(ToyboxKind::CodexToys) {
             self.check_node(&facts, session.is_ok());
         }
@@ -105,7 +107,7 @@ impl PreflightRun {
             return self.check("codex", Err(fault));
         }
         let session = match session {
-            Err(fault) if fault.code == Code::CodexMissing => {
+            Err(fault) if fault.code == FaultCode::CodexMissing => {
                 return self.check("codex", Err(fault));
             }
             session => session,
@@ -127,7 +129,7 @@ impl PreflightRun {
             }
             Err(fault) => self.check("toybox", Err(fault.clone())),
         }?;
-        if self.preflight.toybox == Some(ToyboxKind::Builtin) && host.route != Route::Local {
+        if self.preflight.toybox == Some(ToyboxKind::Builtin) && host.route != HostRoute::Local {
             self.check_detach(&facts);
         }
         self.check_queue(&facts, session.as_ref().ok());
@@ -136,7 +138,7 @@ impl PreflightRun {
             Ok(session) => session,
             Err(fault) => return self.check("app-server", Err(fault)),
         };
-        let codex = match Readiness::read(connection, &session, &host.turn).await {
+        let codex = match ReadinessChecks::read(connection, &session, &host.turn).await {
             Ok(codex) => codex,
             Err(fault) => return self.check("app-server", Err(with_manual_check_hint(fault))),
         };
@@ -151,7 +153,7 @@ impl PreflightRun {
             codex.database(),
         );
         let findings = [
-            ("codex", options.err().map(Finding::Failure).or(programs)),
+            ("codex", options.err().map(CheckFinding::Failure).or(programs)),
             ("login", Some(login.into())),
             ("provider", provider),
             ("limit", limit),
@@ -176,8 +178,10 @@ impl PreflightRun {
             None if toybox_started => Ok("codex-toys starts without one on PATH".to_owned()),
             found => {
                 let found = found.as_deref().unwrap_or("none");
-                let fault =
-                    Fault::new(Code::NotReady, format!("codex-toys needs Node 24; found {found}"));
+                let fault = Fault::new(
+                    FaultCode::NotReady,
+                    format!("codex-toys needs Node 24; found {found}"),
+                );
                 let hint = hint![
                     "put Node 24 on `path_prepend`, or run ",
                     Install,
@@ -194,11 +198,13 @@ impl PreflightRun {
         let warning = |why: &str| {
             let message = format!("a turn may die when we disconnect: {why}");
             let hint = "have the account added to KillExcludeUsers in /etc/systemd/logind.conf";
-            Finding::Warning(Fault::new(Code::NotReady, message).hint(hint))
+            CheckFinding::Warning(Fault::new(FaultCode::NotReady, message).hint(hint))
         };
         let finding = match facts.logout_kills.as_deref() {
-            Some("none") => Finding::Fine("no logind ends processes at logout".to_owned()),
-            Some("false") => Finding::Fine("logind leaves processes running at logout".to_owned()),
+            Some("none") => CheckFinding::Fine("no logind ends processes at logout".to_owned()),
+            Some("false") => {
+                CheckFinding::Fine("logind leaves processes running at logout".to_owned())
+            }
             Some(_) => warning("logind ends the account's processes at logout"),
             None => warning("logind did not say whether it ends processes at logout"),
         };
@@ -206,9 +212,9 @@ impl PreflightRun {
     }
 
     /// Warns of queue files that the toybox in use does not read.
-    fn check_queue(&mut self, facts: &HostFacts, session: Option<&Session>) {
+    fn check_queue(&mut self, facts: &HostFacts, session: Option<&RpcSession>) {
         let with_queue = session.filter(|session| session.offers(ToyboxMethod::DeferredList));
-        let read_folder = with_queue.map(Session::state_folder);
+        let read_folder = with_queue.map(RpcSession::state_folder);
         let (file, hint) = match (&facts.workspace_file, &facts.workbench_file) {
             (Some(file), _) if read_folder != Some("workspace") => {
                 (file, hint!["run ", Install, "; the built-in toybox reads them"])
@@ -221,7 +227,10 @@ impl PreflightRun {
         };
         let message =
             format!("the workspace has queue files that this toybox does not read, such as {file}");
-        self.record("queue", Finding::Warning(Fault::new(Code::NotReady, message).hint(hint)));
+        self.record(
+            "queue",
+            CheckFinding::Warning(Fault::new(FaultCode::NotReady, message).hint(hint)),
+        );
     }
 
     /// Records a pass or a failure. Returns `None` for a failure, so that `?` skips the later checks.
@@ -232,24 +241,24 @@ impl PreflightRun {
     }
 
     /// A later finding replaces an earlier one of the same name.
-    fn record(&mut self, name: &str, finding: Finding) {
+    fn record(&mut self, name: &str, finding: CheckFinding) {
         let (status, detail, hint) = match finding {
-            Finding::Fine(detail) => (Verdict::Ok, detail, None),
-            Finding::Warning(fault) => (Verdict::Warning, fault.message, fault.hint),
-            Finding::Failure(fault) => {
+            CheckFinding::Fine(detail) => (CheckStatus::Ok, detail, None),
+            CheckFinding::Warning(fault) => (CheckStatus::Warning, fault.message, fault.hint),
+            CheckFinding::Failure(fault) => {
                 self.first_fault.get_or_insert_with(|| fault.clone());
-                (Verdict::Failed, fault.message, fault.hint)
+                (CheckStatus::Failed, fault.message, fault.hint)
             }
         };
         self.preflight.checks.retain(|check| check.name != name);
-        self.preflight.checks.push(Check { name: name.to_owned(), status, detail, hint });
+        self.preflight.checks.push(PreflightCheck { name: name.to_owned(), status, detail, hint });
     }
 }
 
 /// Replaces the usual hint for a failed start, which is to run preflight.
 fn with_manual_check_hint(fault: Fault) -> Fault {
     match fault.code {
-        Code::StartFailed | Code::CallFailed | Code::ProcessEnded => fault.hint(
+        FaultCode::StartFailed | FaultCode::CallFailed | FaultCode::ProcessEnded => fault.hint(
             "fix the error that it printed: `codex app-server </dev/null` in the workspace must exit 0; check \
              `codex_args` and the host's ~/.codex/config.toml",
         ),

@@ -3,14 +3,14 @@
 
 use jiff::Timestamp;
 
-use crate::protocol::{Code, Fault, Usage};
-use crate::session::{Script, Site, minify};
-use crate::text::{head, quote};
+use crate::protocol::{Fault, FaultCode, TokenUsage};
+use crate::session::{HostConnection, ShellScript, minify_shell};
+use crate::text::{quote, truncate};
 use crate::workspace::{git_functions, worktrees_folder};
 
 /// The tokens of one session in one folder, on one model, in one quarter of an hour. Days begin on a
 /// quarter in every time zone, so the controller can group these by its own days.
-pub struct Spending {
+pub struct SessionUsage {
     /// Identifies the session and folder. Hosts that see the same session file give the same `source`,
     /// `time` and `model`, so that shared files are counted once.
     pub source: String,
@@ -18,39 +18,46 @@ pub struct Spending {
     pub closeness: u32,
     pub time: Timestamp,
     pub model: String,
-    pub usage: Usage,
+    pub usage: TokenUsage,
 }
 
 const OUTPUT_LIMIT: usize = 64 << 20;
 const NO_ZSTD: i32 = 3;
 
-pub async fn read(connection: &Site, since: Option<Timestamp>) -> Result<Vec<Spending>, Fault> {
+pub async fn read_usage(
+    connection: &HostConnection,
+    since: Option<Timestamp>,
+) -> Result<Vec<SessionUsage>, Fault> {
     let since = since.unwrap_or_default().max(Timestamp::UNIX_EPOCH);
     let script = format!(
         "{}{}export SINCE={since:.3}\nset -- {} {}\n{}",
         worktrees_folder(),
         git_functions(),
-        quote(&minify(include_str!("usage.awk"))),
+        quote(&minify_shell(include_str!("usage.awk"))),
         since.as_second(),
-        minify(include_str!("usage.sh")),
+        minify_shell(include_str!("usage.sh")),
     );
-    let output = connection.run(Script::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
+    let output = connection.run(ShellScript::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
     if output.code == NO_ZSTD {
-        return Err(Fault::new(Code::NotReady, "Codex has compressed some of its session files")
-            .hint("install zstd on the host"));
+        return Err(Fault::new(
+            FaultCode::NotReady,
+            "Codex has compressed some of its session files",
+        )
+        .hint("install zstd on the host"));
     }
-    let output = output.checked(Code::Storage, "cannot read Codex's session files")?;
-    let bad_reply = || Fault::new(Code::BadReply, "the host's token counts are not understood");
+    let output = output.checked(FaultCode::Storage, "cannot read Codex's session files")?;
+    let bad_reply =
+        || Fault::new(FaultCode::BadReply, "the host's token counts are not understood");
     output.text().lines().map(|line| parse(line).ok_or_else(bad_reply)).collect()
 }
 
-fn parse(line: &str) -> Option<Spending> {
+fn parse(line: &str) -> Option<SessionUsage> {
     let mut fields = line.splitn(8, ' ');
     let source = fields.next()?.to_owned();
     let closeness = fields.next()?.parse().ok()?;
     let time = fields.next()?.parse().ok()?;
     let mut count = || fields.next()?.parse::<u64>().ok();
-    let mut usage = Usage {
+    let mut usage = TokenUsage {
         input_tokens: count()?,
         cached_input_tokens: count()?,
         output_tokens: count()?,
@@ -59,5 +66,5 @@ fn parse(line: &str) -> Option<Spending> {
     };
     usage.total_tokens = usage.input_tokens.saturating_add(usage.output_tokens);
     let model = fields.next().filter(|model| !model.is_empty()).unwrap_or("unknown");
-    Some(Spending { source, closeness, time, model: head(model, 200).to_owned(), usage })
+    Some(SessionUsage { source, closeness, time, model: truncate(model, 200).to_owned(), usage })
 }

@@ -3,16 +3,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Code, Fault, compile_schema, hint};
+use super::{Fault, FaultCode, compile_schema, hint};
 
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Request {
+pub struct Approval {
     /// The approval number, which counts from 0 within the turn.
     #[serde(rename = "id")]
-    pub id: u64,
-    pub kind: RequestKind,
+    pub number: u64,
+    pub kind: ApprovalKind,
     /// The command, the files, the permissions or the question.
     pub subject: String,
     pub reason: Option<String>,
@@ -22,7 +22,7 @@ pub struct Request {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RequestKind {
+pub enum ApprovalKind {
     Command,
     Edit,
     Permissions,
@@ -32,9 +32,9 @@ pub enum RequestKind {
     Tool,
 }
 
-impl Request {
-    pub fn new(kind: RequestKind, subject: String) -> Self {
-        Self { id: 0, kind, subject, reason: None, form: None }
+impl Approval {
+    pub fn new(kind: ApprovalKind, subject: String) -> Self {
+        Self { number: 0, kind, subject, reason: None, form: None }
     }
 
     /// A question that lists the form's fields. `None` for a form with no fields, which only wants consent.
@@ -52,17 +52,21 @@ impl Request {
         }
         Some(Self {
             form: Some(schema.clone()),
-            ..Self::new(RequestKind::Question, lines.join("\n"))
+            ..Self::new(ApprovalKind::Question, lines.join("\n"))
         })
     }
 
     /// Fails unless the answer suits the approval: text for a question, which must fit its form if it
     /// has one, and `Approve` for anything else. `Deny` suits all.
-    pub fn check(&self, answer: &Answer) -> Result<(), Fault> {
-        match (answer, self.kind == RequestKind::Question) {
-            (Answer::Text(words), true) if self.form.is_some() => self.fill_in(words).map(drop),
-            (Answer::Deny, _) | (Answer::Approve, false) | (Answer::Text(_), true) => Ok(()),
-            _ => Err(Fault::new(Code::BadRequest, format!("that is no answer; {self}"))
+    pub fn check(&self, answer: &ApprovalAnswer) -> Result<(), Fault> {
+        match (answer, self.kind == ApprovalKind::Question) {
+            (ApprovalAnswer::Text(words), true) if self.form.is_some() => {
+                self.fill_in(words).map(drop)
+            }
+            (ApprovalAnswer::Deny, _)
+            | (ApprovalAnswer::Approve, false)
+            | (ApprovalAnswer::Text(_), true) => Ok(()),
+            _ => Err(Fault::new(FaultCode::BadRequest, format!("that is no answer; {self}"))
                 .hint("`job reply` answers a question; `job approve` and `job deny`, the rest")),
         }
     }
@@ -71,7 +75,7 @@ impl Request {
     pub fn fill_in(&self, words: &str) -> Result<Value, Fault> {
         let schema = self.form.as_ref().unwrap_or(&Value::Null);
         let misfit = |why: String| {
-            Fault::new(Code::BadRequest, format!("the answer does not fit the form: {why}"))
+            Fault::new(FaultCode::BadRequest, format!("the answer does not fit the form: {why}"))
                 .hint(hint!["answer again, or decline it with ", JobDeny])
         };
         let parsed = serde_json::from_str::<Value>(words);
@@ -108,14 +112,14 @@ fn describe_field(name: &str, field: &Value, is_required: bool) -> String {
     format!("  {name} ({kind}{}){about}", if is_required { ", required" } else { "" })
 }
 
-impl std::fmt::Display for Request {
+impl std::fmt::Display for Approval {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let action = match self.kind {
-            RequestKind::Command => "wants to run",
-            RequestKind::Edit => "wants to edit",
-            RequestKind::Permissions => "wants permissions",
-            RequestKind::Tool => "wants to use a tool",
-            RequestKind::Question => "asks",
+            ApprovalKind::Command => "wants to run",
+            ApprovalKind::Edit => "wants to edit",
+            ApprovalKind::Permissions => "wants permissions",
+            ApprovalKind::Tool => "wants to use a tool",
+            ApprovalKind::Question => "asks",
         };
         write!(f, "Codex {action}: {}", self.subject)
     }
@@ -123,7 +127,7 @@ impl std::fmt::Display for Request {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Answer {
+pub enum ApprovalAnswer {
     Approve,
     Deny,
     Text(String),
@@ -132,7 +136,7 @@ pub enum Answer {
 /// What a turn does with an approval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Handling {
+pub enum ApprovalHandling {
     /// Nobody can answer: decline, and end `blocked`.
     #[default]
     Decline,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The difference between two snapshots of a checkout.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Changes {
+pub struct TaskChanges {
     /// HEAD when the task began; `None` before a repository's first commit.
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
@@ -13,13 +13,13 @@ pub struct Changes {
     #[serde(skip_serializing_if = "super::is_zero")]
     pub more_files: usize,
     #[serde(flatten)]
-    pub left_out: LeftOut,
+    pub left_out: LeftOutPaths,
 }
 
 /// The paths where a task has work, or may have, that is not among its changed files.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct LeftOut {
+pub struct LeftOutPaths {
     /// Untracked files and folders that were too large to snapshot; `.` if none could be taken.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unwatched: Vec<String>,
@@ -31,19 +31,19 @@ pub struct LeftOut {
     pub ignored: Vec<String>,
 }
 
-impl Changes {
+impl TaskChanges {
     /// The changes of a checkout that has not been measured since the turn began.
-    pub fn unseen(base_commit: Option<String>) -> Self {
-        let left_out = LeftOut { unwatched: vec![".".to_owned()], ..LeftOut::default() };
+    pub fn unmeasured(base_commit: Option<String>) -> Self {
+        let left_out = LeftOutPaths { unwatched: vec![".".to_owned()], ..LeftOutPaths::default() };
         Self { base_commit, left_out, ..Self::default() }
     }
 
-    pub fn is_unseen(&self) -> bool {
+    pub fn is_unmeasured(&self) -> bool {
         self.left_out.unwatched == ["."]
     }
 }
 
-impl LeftOut {
+impl LeftOutPaths {
     pub fn is_empty(&self) -> bool {
         self.kinds().next().is_none()
     }

@@ -8,20 +8,20 @@ use super::{Hint, Status, hint};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
-    pub code: Code,
+    pub code: FaultCode,
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hint: Option<Hint>,
 }
 
 impl Fault {
-    pub fn new(code: Code, message: impl Into<String>) -> Self {
+    pub fn new(code: FaultCode, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), hint: None }
     }
 
     /// A file of ours that could not be read or written.
     pub fn storage(path: &std::path::Path, cause: impl std::fmt::Display) -> Self {
-        Self::new(Code::Storage, format!("{}: {cause}", path.display()))
+        Self::new(FaultCode::Storage, format!("{}: {cause}", path.display()))
     }
 
     /// `other` begins the message, as in "the host has".
@@ -29,12 +29,12 @@ impl Fault {
         let ours = format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), super::PROTOCOL);
         let message =
             format!("{other} codex-fleet {version} (protocol {protocol}), and this is {ours}");
-        Self::new(Code::ProtocolMismatch, message)
+        Self::new(FaultCode::ProtocolMismatch, message)
     }
 
     pub fn other_toybox() -> Self {
         Self::new(
-            Code::RequestConflict,
+            FaultCode::RequestConflict,
             "the request has been sent to this host before, when it had another kind of toybox",
         )
         .hint(hint![
@@ -45,11 +45,11 @@ impl Fault {
     }
 
     pub fn pruned() -> Self {
-        Self::new(Code::Pruned, "the turn ran before, and its record was pruned")
+        Self::new(FaultCode::Pruned, "the turn ran before, and its record was pruned")
     }
 
     pub fn request_conflict() -> Self {
-        Self::new(Code::RequestConflict, "the request id was used before, for another request")
+        Self::new(FaultCode::RequestConflict, "the request id was used before, for another request")
             .hint("repeat the first request exactly to attach to it, or choose a new id")
     }
 
@@ -75,21 +75,21 @@ macro_rules! codes {
     ($($status:ident { $($name:ident = $meaning:literal,)* })*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
-        pub enum Code {
+        pub enum FaultCode {
             $($(#[doc = $meaning] $name,)*)*
             /// Sent by a later release.
             #[serde(other)]
             Other,
         }
 
-        impl Code {
-            pub const ALL: &[(Code, &str)] = &[$($((Code::$name, $meaning),)*)*];
+        impl FaultCode {
+            pub const ALL: &[(FaultCode, &str)] = &[$($((FaultCode::$name, $meaning),)*)*];
 
             /// The status of a host that ends with this code.
             pub fn status(self) -> Status {
                 match self {
-                    $($(Code::$name => Status::$status,)*)*
-                    Code::Other => Status::Failed,
+                    $($(FaultCode::$name => Status::$status,)*)*
+                    FaultCode::Other => Status::Failed,
                 }
             }
         }
@@ -171,10 +171,10 @@ codes! {
     }
 }
 
-impl Code {
+impl FaultCode {
     /// Whether the host can run no task at all. Such a code also means that no prompt was sent.
     pub fn is_unfit_host(self) -> bool {
-        use Code::*;
+        use FaultCode::*;
         self.status() == Status::Unreachable
             || matches!(self, LaunchFailed | CwdMissing | CodexMissing | ToyboxMissing)
             || matches!(self, StartFailed | ProtocolMismatch | Unsupported | HostDisabled)
@@ -182,7 +182,7 @@ impl Code {
     }
 }
 
-impl std::fmt::Display for Code {
+impl std::fmt::Display for FaultCode {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(f)
     }

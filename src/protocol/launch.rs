@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Fault};
+use super::{Fault, FaultCode};
 
 /// Flags of `codex` that its app-server rejects or ignores, each with what to do instead.
 const REFUSED_FLAGS: [(&[&str], &str); 9] = [
@@ -34,7 +34,7 @@ const REFUSED_FLAGS: [(&[&str], &str); 9] = [
 /// Paths are the host's; a leading `~` is the home of the account there.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Launch {
+pub struct LaunchSettings {
     /// The workspace. `None` is wherever the shell starts.
     pub cwd: Option<String>,
     /// `cwd` as the user wrote it. It is set when `cwd` is replaced by the resolved path.
@@ -54,7 +54,7 @@ pub struct Launch {
     pub inherit_env: Vec<String>,
 }
 
-impl Launch {
+impl LaunchSettings {
     /// Refuses an argument that would stop `codex app-server` from starting, or have no effect on it.
     pub fn check_codex_args(&self) -> Result<(), Fault> {
         // Another program that wraps Codex may give a short flag a meaning of its own.
@@ -71,7 +71,7 @@ impl Launch {
             {
                 let message =
                     format!("`codex_args` has {flag}, which `codex app-server` does not honour");
-                return Err(Fault::new(Code::OptionRefused, message)
+                return Err(Fault::new(FaultCode::OptionRefused, message)
                     .hint(format!("remove it, and {advice}")));
             }
         }

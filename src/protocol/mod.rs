@@ -19,21 +19,22 @@ mod turn;
 
 pub(crate) use self::hint::hint;
 pub use self::hint::{Hint, HintContext, SuggestedCommand};
-pub use approval::{Answer, Handling, Request, RequestKind};
-pub use changes::{Changes, FileChange, LeftOut};
-pub use fault::{Code, Fault};
-pub use launch::{Launch, ToyboxChoice, ToyboxKind};
+pub use approval::{Approval, ApprovalAnswer, ApprovalHandling, ApprovalKind};
+pub use changes::{FileChange, LeftOutPaths, TaskChanges};
+pub use fault::{Fault, FaultCode};
+pub use launch::{LaunchSettings, ToyboxChoice, ToyboxKind};
 pub use methods::ToyboxMethod;
-pub use options::{ApprovalPolicy, Sandbox, TurnOptions};
+pub use options::{ApprovalPolicy, SandboxMode, TurnOptions};
 pub use outcome::Outcome;
 pub use schema::compile_schema;
 pub use spec::{
-    Checks, PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnLimits, TurnSpec, WorkspaceSpec, Worktree,
-    WorktreeWhen,
+    PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec,
+    WorktreeCondition, WorktreeSpec,
 };
 pub use status::Status;
 pub use turn::{
-    AgentMessage, MessageKind, Phase, TurnEvent, TurnResult, Usage, UsageLimit, Verify,
+    AgentMessage, MessageKind, TokenUsage, TurnEvent, TurnPhase, TurnResult, UsageLimit,
+    VerifyResult,
 };
 
 /// The version of the built-in toybox's own methods, which both ends must share. A release that adds

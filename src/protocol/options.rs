@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct TurnOptions {
     pub model: Option<String>,
     pub effort: Option<String>,
-    pub sandbox: Option<Sandbox>,
+    pub sandbox: Option<SandboxMode>,
     pub approval_policy: Option<ApprovalPolicy>,
     /// A permission profile of the host's configuration, in place of `sandbox`.
     pub permissions: Option<String>,
@@ -38,7 +38,7 @@ impl TurnOptions {
     #[must_use]
     pub fn within(self, limit: &Self) -> Self {
         let is_narrower =
-            |sandbox: &Sandbox| *sandbox <= limit.sandbox.unwrap_or(Sandbox::ReadOnly);
+            |sandbox: &SandboxMode| *sandbox <= limit.sandbox.unwrap_or(SandboxMode::ReadOnly);
         let strictest = self.approval_policy.filter(|policy| *policy == ApprovalPolicy::Untrusted);
         let sandbox = self.sandbox.filter(is_narrower);
         Self { sandbox, permissions: None, approval_policy: strictest, ..self }.or(limit)
@@ -61,7 +61,7 @@ impl TurnOptions {
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Sandbox {
+pub enum SandboxMode {
     ReadOnly,
     WorkspaceWrite,
     DangerFullAccess,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Fault, Status, TurnResult};
+use super::{Fault, FaultCode, Status, TurnResult};
 
 /// A status, with the result and the error that go with it. Failed work can have a result too.
 ///
@@ -35,7 +35,7 @@ impl<T> Outcome<T> {
         Outcome { status: self.status, result, error: self.error.clone() }
     }
 
-    pub fn code(&self) -> Option<Code> {
+    pub fn code(&self) -> Option<FaultCode> {
         self.error.as_ref().map(|fault| fault.code)
     }
 }
@@ -49,7 +49,7 @@ impl Outcome {
     /// Whether the turn is known to have ended before its prompt was sent to Codex.
     pub fn is_unsent(&self) -> bool {
         self.status.is_unstarted()
-            || self.code().is_some_and(Code::is_unfit_host)
+            || self.code().is_some_and(FaultCode::is_unfit_host)
             || self.result.as_ref().is_some_and(|result| result.unsent)
     }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Code, Fault};
+use super::{Fault, FaultCode};
 
 /// The longest line that either side reads.
 pub const LINE_LIMIT: usize = 64 << 20;
@@ -12,25 +12,25 @@ pub const METHOD_NOT_FOUND: i64 = -32601;
 pub const INTERNAL_ERROR: i64 = -32603;
 
 /// Unparsed JSON. A result can be many megabytes, and ten times that as a `Value`.
-pub type Raw = Box<serde_json::value::RawValue>;
+pub type RawJson = Box<serde_json::value::RawValue>;
 
 /// A call has a method and an id, a notification only a method, and a reply only an id.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Message {
+pub struct RpcMessage {
     pub id: Option<Value>,
     pub method: Option<String>,
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub params: Value,
     #[serde(default, skip_serializing)]
-    pub result: Option<Raw>,
+    pub result: Option<RawJson>,
     #[serde(default, skip_serializing)]
-    pub error: Option<Error>,
+    pub error: Option<RpcError>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Error {
+pub struct RpcError {
     pub code: i64,
     pub message: String,
     /// The built-in toybox puts the whole [`Fault`] here.
@@ -38,18 +38,19 @@ pub struct Error {
     pub data: Value,
 }
 
-impl From<Fault> for Error {
+impl From<Fault> for RpcError {
     fn from(fault: Fault) -> Self {
-        let code = if fault.code == Code::Unsupported { METHOD_NOT_FOUND } else { INTERNAL_ERROR };
+        let code =
+            if fault.code == FaultCode::Unsupported { METHOD_NOT_FOUND } else { INTERNAL_ERROR };
         Self { code, data: json!(fault), message: fault.message }
     }
 }
 
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
+impl From<RpcError> for Fault {
+    fn from(error: RpcError) -> Self {
         Fault::deserialize(&error.data).unwrap_or_else(|_| {
             let known = error.code != METHOD_NOT_FOUND;
-            let code = if known { Code::CallFailed } else { Code::Unsupported };
+            let code = if known { FaultCode::CallFailed } else { FaultCode::Unsupported };
             Fault::new(code, crate::text::mask_secrets(&error.message))
         })
     }
@@ -67,7 +68,7 @@ pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
     line(&message)
 }
 
-pub fn reply(id: Value, answer: Result<impl Serialize, Error>) -> Vec<u8> {
+pub fn reply(id: Value, answer: Result<impl Serialize, RpcError>) -> Vec<u8> {
     #[derive(Serialize)]
     struct RpcReply<T> {
         jsonrpc: &'static str,
@@ -75,14 +76,14 @@ pub fn reply(id: Value, answer: Result<impl Serialize, Error>) -> Vec<u8> {
         #[serde(skip_serializing_if = "Option::is_none")]
         result: Option<T>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        error: Option<Error>,
+        error: Option<RpcError>,
     }
     let (result, error) =
         answer.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
     line(&RpcReply { jsonrpc: "2.0", id, result, error })
 }
 
-pub fn raw(value: impl Serialize) -> Raw {
+pub fn raw(value: impl Serialize) -> RawJson {
     serde_json::value::to_raw_value(&value).expect("our types have only text keys")
 }
 

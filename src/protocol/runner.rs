@@ -3,12 +3,12 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Fault, Outcome, TurnEvent, TurnSpec};
+use super::{ApprovalAnswer, Fault, Outcome, TurnEvent, TurnSpec};
 
 /// An ability that the first release's toybox lacks. A toybox lists its own in `toybox.initialize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Feature {
+pub enum ToyboxFeature {
     /// It judges a turn whose model calls tools from scripts, has sub-agents or sets a goal.
     ScriptedTools,
     /// It runs `--verify` with exactly the agent's rights, once nothing else can edit.
@@ -17,7 +17,7 @@ pub enum Feature {
     ConfinedReply,
 }
 
-impl Feature {
+impl ToyboxFeature {
     pub const ALL: [Self; 3] = [Self::ScriptedTools, Self::ConfinedVerify, Self::ConfinedReply];
 
     /// The features without which a toybox would not do what `spec` asks, each with the option that needs it.
@@ -33,19 +33,19 @@ impl Feature {
 /// `runner.start`, which replies with a [`Started`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Start {
+pub struct RunnerStart {
     #[serde(rename = "request")]
     pub spec: TurnSpec,
     /// The most turns that run at once in the workspace.
     pub slots: usize,
     /// `None` for a turn that no job asked for, such as a deferred one.
-    pub origin: Option<Origin>,
+    pub origin: Option<TurnOrigin>,
 }
 
 /// The job that a turn belongs to, in enough detail for another controller to take the job over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Origin {
+pub struct TurnOrigin {
     pub job: String,
     pub request_id: String,
     pub title: String,
@@ -54,7 +54,7 @@ pub struct Origin {
     pub task: Option<String>,
     /// The request id of the job or of the reply that this turn belongs to.
     #[serde(rename = "round")]
-    pub round: String,
+    pub turn_request_id: String,
     /// How many times the turn had been tried before.
     pub retry: u32,
     /// Identifies the turns that one command has left on the host, which share a back-off. `None`
@@ -65,7 +65,7 @@ pub struct Origin {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Started {
+pub struct RunnerStartReply {
     /// The id was taken, so this call started nothing.
     pub existed: bool,
     pub outcome: Outcome,
@@ -74,7 +74,7 @@ pub struct Started {
 /// `runner.events`, which replies with [`Events`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Poll {
+pub struct RunnerPoll {
     pub id: String,
     /// The number of the first event wanted; `None` for no events, only the outcome.
     pub from: Option<u64>,
@@ -84,7 +84,7 @@ pub struct Poll {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Events {
+pub struct RunnerEvents {
     pub events: Vec<TurnEvent>,
     /// Where to ask from next. An event's number is its offset in the log.
     pub next: u64,
@@ -97,17 +97,17 @@ pub struct Events {
 /// `runner.answer`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Reply {
+pub struct RunnerAnswer {
     pub id: String,
     #[serde(rename = "requestId")]
-    pub request_id: u64,
-    pub answer: Answer,
+    pub approval_number: u64,
+    pub answer: ApprovalAnswer,
 }
 
 /// `runner.steer`. A repeated `message_id` is delivered only once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Steer {
+pub struct RunnerSteer {
     pub id: String,
     pub message_id: u64,
     pub text: String,
@@ -116,14 +116,14 @@ pub struct Steer {
 /// `runner.cancel`, `runner.seal` and `runner.prune`. Each leaves a tombstone where there is no
 /// runner, so that a start which is still on its way does nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Id {
+pub struct RunnerTarget {
     pub id: String,
 }
 
 /// The reply to `runner.list`, oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Listing {
-    pub turns: Vec<Summary>,
+pub struct RunnerListing {
+    pub turns: Vec<RunnerSummary>,
     pub unreadable: Vec<Fault>,
     /// The host's time, by which its turns are dated. Release 0.1.0 does not send it.
     #[serde(default)]
@@ -133,8 +133,8 @@ pub struct Listing {
 /// One turn in a listing. Its spec has no prompt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Summary {
-    pub origin: Origin,
+pub struct RunnerSummary {
+    pub origin: TurnOrigin,
     #[serde(rename = "request")]
     pub spec: TurnSpec,
     pub created_at: Timestamp,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::delegation::Delegate;
-use super::{Handling, TurnOptions};
+use super::delegation::DelegatedTurn;
+use super::{ApprovalHandling, TurnOptions};
 
 /// Codex's limit, in characters.
 pub const PROMPT_LIMIT: usize = 1 << 20;
@@ -23,7 +23,7 @@ pub struct TurnSpec {
     pub thread: ThreadSpec,
     pub prompt: Arc<str>,
     pub options: TurnOptions,
-    pub checks: Checks,
+    pub checks: TurnChecks,
     pub limits: TurnLimits,
 }
 
@@ -34,7 +34,7 @@ pub struct WorkspaceSpec {
     pub checkout_id: String,
     /// The folder, relative to the host's workspace.
     pub cwd: Option<String>,
-    pub worktree: Option<Worktree>,
+    pub worktree: Option<WorktreeSpec>,
     /// A shell command that runs in the folder before Codex starts.
     pub setup: Option<String>,
 }
@@ -51,14 +51,14 @@ pub enum ThreadSpec {
     },
     /// The delegation's record decides the thread and the folder, unless `id` names the thread.
     Delegated {
-        delegate: Delegate,
+        delegate: DelegatedTurn,
         id: Option<String>,
     },
 }
 
 /// What must hold once Codex has answered, for the turn to be `ok`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Checks {
+pub struct TurnChecks {
     /// A shell command that must pass, with the agent's rights.
     pub verify: Option<String>,
     pub require_changes: bool,
@@ -70,7 +70,7 @@ pub struct Checks {
 pub struct TurnLimits {
     pub timeout_ms: Option<u64>,
     /// What happens when Codex asks for approval or for an answer.
-    pub handling: Handling,
+    pub approval_handling: ApprovalHandling,
     /// Whether the turn's folder must lie in the workspace, wherever links lead.
     pub confined: bool,
     /// Whether a delegation's original options are narrowed to what this turn's options allow.
@@ -86,7 +86,7 @@ impl TurnSpec {
     /// A hash of the work that is asked for. It ignores the timeout and the handling of approvals.
     pub fn fingerprint(&self) -> String {
         let mut work = self.clone();
-        work.limits.handling = Handling::Decline;
+        work.limits.approval_handling = ApprovalHandling::Decline;
         work.limits.timeout_ms = None;
         super::digest(&[&serde_json::json!(work).to_string()])
     }
@@ -105,9 +105,9 @@ impl From<Option<String>> for ThreadSpec {
     }
 }
 
-impl From<super::delegation::Step> for ThreadSpec {
-    fn from(step: super::delegation::Step) -> Self {
-        Self::Delegated { delegate: Delegate { step, sender: None }, id: None }
+impl From<super::delegation::DelegationStep> for ThreadSpec {
+    fn from(step: super::delegation::DelegationStep) -> Self {
+        Self::Delegated { delegate: DelegatedTurn { step, sender: None }, id: None }
     }
 }
 
@@ -120,7 +120,7 @@ impl ThreadSpec {
         }
     }
 
-    pub fn delegate(&self) -> Option<&Delegate> {
+    pub fn delegate(&self) -> Option<&DelegatedTurn> {
         match self {
             Self::Delegated { delegate, .. } => Some(delegate),
             Self::New { .. } | Self::Resume { .. } => None,
@@ -134,8 +134,8 @@ impl ThreadSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Worktree {
-    pub when: WorktreeWhen,
+pub struct WorktreeSpec {
+    pub when: WorktreeCondition,
     /// HEAD, if `None`.
     pub base: Option<String>,
 }
@@ -143,7 +143,7 @@ pub struct Worktree {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum WorktreeWhen {
+pub enum WorktreeCondition {
     /// Fail outside a repository.
     Always,
     InRepository,
@@ -166,16 +166,16 @@ struct StoredSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     thread_name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    delegation: Option<Delegate>,
+    delegation: Option<DelegatedTurn>,
     cwd: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     confined: bool,
-    worktree: Option<Worktree>,
+    worktree: Option<WorktreeSpec>,
     setup: Option<String>,
     verify: Option<String>,
     require_changes: bool,
     output_schema: Option<Value>,
-    handling: Handling,
+    handling: ApprovalHandling,
     timeout_ms: Option<u64>,
 }
 
@@ -197,14 +197,14 @@ impl From<StoredSpec> for TurnSpec {
             thread,
             prompt: stored.prompt,
             options: stored.options,
-            checks: Checks {
+            checks: TurnChecks {
                 verify: stored.verify,
                 require_changes: stored.require_changes,
                 output_schema: stored.output_schema,
             },
             limits: TurnLimits {
                 timeout_ms: stored.timeout_ms,
-                handling: stored.handling,
+                approval_handling: stored.handling,
                 confined: stored.confined,
                 caps_delegation: stored.resets,
             },
@@ -217,8 +217,9 @@ impl From<TurnSpec> for StoredSpec {
     fn from(spec: TurnSpec) -> Self {
         let TurnSpec { id, workspace, thread, prompt, options, checks, limits } = spec;
         let WorkspaceSpec { checkout_id, cwd, worktree, setup } = workspace;
-        let Checks { verify, require_changes, output_schema } = checks;
-        let TurnLimits { timeout_ms, handling, confined, caps_delegation } = limits;
+        let TurnChecks { verify, require_changes, output_schema } = checks;
+        let TurnLimits { timeout_ms, approval_handling: handling, confined, caps_delegation } =
+            limits;
         let (thread_id, thread_name, delegation) = match thread {
             ThreadSpec::New { name } => (None, name, None),
             ThreadSpec::Resume { id } => (Some(id), None, None),

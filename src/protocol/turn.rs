@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Changes, Request};
+use super::{Approval, TaskChanges};
 
 /// The most warnings that a result holds.
 const WARNING_LIMIT: usize = 100;
@@ -12,7 +12,7 @@ const WARNING_LIMIT: usize = 100;
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum TurnEvent {
     Phase {
-        phase: Phase,
+        phase: TurnPhase,
     },
     /// The next piece of the message that Codex is writing.
     Delta {
@@ -35,11 +35,11 @@ pub enum TurnEvent {
     },
     Asked {
         #[serde(rename = "request")]
-        request: Request,
+        approval: Approval,
     },
     Answered {
         #[serde(rename = "requestId")]
-        request_id: u64,
+        approval_number: u64,
     },
     /// From a later release.
     #[serde(other)]
@@ -49,7 +49,7 @@ pub enum TurnEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Phase {
+pub enum TurnPhase {
     Connecting,
     Reconnecting,
     /// Waiting for a free slot on the host.
@@ -87,7 +87,7 @@ pub struct TurnResult {
     /// The final message as JSON, once it fits the output schema.
     pub output: Option<Value>,
     /// The tokens of the thread and of its sub-agents.
-    pub usage: Option<Usage>,
+    pub usage: Option<TokenUsage>,
     /// Set if the turn ran into the limit of the account's plan.
     pub usage_limit: Option<UsageLimit>,
     /// How many sub-agents worked on the turn.
@@ -95,23 +95,23 @@ pub struct TurnResult {
     pub sub_agents: usize,
     /// The goal that the agent set itself, on which Codex kept working after the first answer.
     pub goal: Option<String>,
-    pub changes: Option<Changes>,
-    pub verify: Option<Verify>,
+    pub changes: Option<TaskChanges>,
+    pub verify: Option<VerifyResult>,
     /// The approval that the turn waits for in `needs_input`.
     #[serde(rename = "request")]
-    pub request: Option<Request>,
+    pub approval: Option<Approval>,
     /// The journal keeps the pending approval here, and not in the field above, until a person has
     /// seen it.
     #[serde(rename = "unshown")]
-    pub unshown: Option<Request>,
+    pub unshown_approval: Option<Approval>,
     /// The approval that this command has just answered.
-    pub answered: Option<Request>,
+    pub answered: Option<Approval>,
     /// The approvals that were declined because nobody could answer, or by Codex's automatic
     /// reviewer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub declined: Vec<Request>,
+    pub declined: Vec<Approval>,
     /// The approval that the turn was waiting for when it was stopped.
-    pub unanswered: Option<Request>,
+    pub unanswered: Option<Approval>,
     /// The turn ended before its prompt was sent to Codex.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unsent: bool,
@@ -203,7 +203,7 @@ pub struct UsageLimit {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Usage {
+pub struct TokenUsage {
     pub input_tokens: u64,
     pub cached_input_tokens: u64,
     pub output_tokens: u64,
@@ -211,7 +211,7 @@ pub struct Usage {
     pub total_tokens: u64,
 }
 
-impl Usage {
+impl TokenUsage {
     #[must_use]
     pub fn plus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_add)
@@ -238,7 +238,7 @@ impl Usage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Verify {
+pub struct VerifyResult {
     pub exit_code: i32,
     /// The end of the command's stdout and stderr.
     pub output: String,

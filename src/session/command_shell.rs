@@ -9,8 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::process::{EXIT_GRACE, ExitObserver, masked_tail, output_too_large, read_more};
 use super::startup::LaunchedShell;
 use crate::clock;
-use crate::protocol::{Code, Fault};
-use crate::transport::Process;
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::HostProcess;
 
 /// The script that the launch script hands over to.
 pub(super) const SCRIPT: &str = "LC_ALL=C; export LC_ALL; exec sh";
@@ -25,11 +25,11 @@ pub struct CommandShell {
     cwd: String,
 }
 
-pub struct CommandOutput {
+pub struct ShellCommandOutput {
     pub code: i32,
     pub stdout: Bytes,
     /// The end of stderr, with secrets masked.
-    pub complaint: String,
+    pub stderr_tail: String,
 }
 
 struct ShellInput {
@@ -39,7 +39,7 @@ struct ShellInput {
 
 struct PendingReply {
     limit: usize,
-    sender: oneshot::Sender<Result<CommandOutput, Fault>>,
+    sender: oneshot::Sender<Result<ShellCommandOutput, Fault>>,
 }
 
 impl CommandShell {
@@ -80,7 +80,7 @@ impl CommandShell {
         &self,
         command: &[u8],
         limit: usize,
-    ) -> impl Future<Output = Result<CommandOutput, Fault>> + use<> {
+    ) -> impl Future<Output = Result<ShellCommandOutput, Fault>> + use<> {
         // The braces keep the shell from running a command that a lost link has cut short.
         let ending = format!(
             "\n) 2>&1 >&3 3>&- </dev/null); }} 3>&1; printf '%s %s %s\\0' {} $? \"$cf_complaint\"\n",
@@ -89,7 +89,9 @@ impl CommandShell {
         let text = [b"{ cf_complaint=$( (set -e\n", command, ending.as_bytes()].concat();
         let (sender, reply) = oneshot::channel();
         let _ = self.inputs.send(ShellInput { text, reply: Some(PendingReply { limit, sender }) });
-        async { reply.await.unwrap_or_else(|_| Err(Fault::new(Code::LinkLost, "the shell ended"))) }
+        async {
+            reply.await.unwrap_or_else(|_| Err(Fault::new(FaultCode::LinkLost, "the shell ended")))
+        }
     }
 
     /// Waits a few seconds at most for the shell to exit.
@@ -100,12 +102,12 @@ impl CommandShell {
 }
 
 async fn drive(
-    process: Process,
+    process: HostProcess,
     mut inputs: mpsc::UnboundedReceiver<ShellInput>,
     marker: &str,
     mut exit_observer: ExitObserver,
 ) {
-    let Process { mut stdin, mut stdout, mut stderr, exit } = process;
+    let HostProcess { mut stdin, mut stdout, mut stderr, exit } = process;
     let (expect, mut expected) = mpsc::unbounded_channel::<PendingReply>();
     let mut stderr_end = BytesMut::new();
 
@@ -132,7 +134,10 @@ async fn drive(
         let mut buffer = BytesMut::new();
         while !buffer.is_empty() || read_more(&mut stdout, &mut buffer).await {
             let Ok(reply) = expected.try_recv() else {
-                return Err(Fault::new(Code::BadReply, "the shell printed more than its replies"));
+                return Err(Fault::new(
+                    FaultCode::BadReply,
+                    "the shell printed more than its replies",
+                ));
             };
             let limit = current.insert(reply).limit;
             let Some(output) = read_reply(&mut stdout, &mut buffer, marker, limit).await? else {
@@ -150,7 +155,7 @@ async fn drive(
 
     let fault = match ending {
         Ok(exit) => {
-            Fault::new(Code::LinkLost, format!("the shell {}", exit_observer.observe(exit)))
+            Fault::new(FaultCode::LinkLost, format!("the shell {}", exit_observer.observe(exit)))
                 .quoting(&masked_tail(&stderr_end))
         }
         Err(fault) => fault,
@@ -167,7 +172,7 @@ async fn read_reply(
     buffer: &mut BytesMut,
     marker: &str,
     limit: usize,
-) -> Result<Option<CommandOutput>, Fault> {
+) -> Result<Option<ShellCommandOutput>, Fault> {
     let mut searched = 0;
     loop {
         match memmem::find(&buffer[searched..], marker.as_bytes()) {
@@ -180,12 +185,13 @@ async fn read_reply(
                     let mut words = ending[..length].splitn(3, |byte| *byte == b' ').skip(1);
                     let code =
                         words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
-                    let no_status = || Fault::new(Code::BadReply, "the shell gave no exit status");
+                    let no_status =
+                        || Fault::new(FaultCode::BadReply, "the shell gave no exit status");
                     let complaint = masked_tail(words.next().unwrap_or_default());
-                    return Ok(Some(CommandOutput {
+                    return Ok(Some(ShellCommandOutput {
                         code: code.ok_or_else(no_status)?,
                         stdout,
-                        complaint,
+                        stderr_tail: complaint,
                     }));
                 }
             }
@@ -202,12 +208,15 @@ async fn read_reply(
 
 #[cfg(test)]
 mod tests {
-    use crate::protocol::{Code, Launch};
-    use crate::session::{Folder, Site};
+    use crate::protocol::{FaultCode, LaunchSettings};
+    use crate::session::{HostConnection, LaunchFolder};
 
     #[tokio::test]
     async fn each_command_gets_its_own_output_until_the_shell_ends() {
-        let shell = Site::here(Launch::default()).command_shell(&Folder::Any).await.unwrap();
+        let shell = HostConnection::on_this_machine(LaunchSettings::default())
+            .command_shell(&LaunchFolder::Any)
+            .await
+            .unwrap();
         shell.define("word=kept");
         let failed = shell.run(b"word=lost; printf 'a\\0\xff'; echo why >&2; false; echo no", 1000);
         let large = shell.run(b"cat; echo $word; seq 100000", 1 << 20);
@@ -217,16 +226,19 @@ mod tests {
         assert!(large.starts_with(b"kept\n1\n") && large.ends_with(b"\n100000\n"));
         let failed = failed.await.unwrap();
         assert_eq!(
-            (failed.code, &failed.stdout[..], &*failed.complaint),
+            (failed.code, &failed.stdout[..], &*failed.stderr_tail),
             (1, &b"a\0\xff"[..], "why")
         );
-        assert_eq!(killed.await.err().unwrap().code, Code::LinkLost);
+        assert_eq!(killed.await.err().unwrap().code, FaultCode::LinkLost);
         assert!(shell.is_ended());
     }
 
     #[tokio::test]
     async fn endless_output_is_refused() {
-        let shell = Site::here(Launch::default()).command_shell(&Folder::Any).await.unwrap();
-        assert_eq!(shell.run(b"yes", 1 << 20).await.err().unwrap().code, Code::TooLarge);
+        let shell = HostConnection::on_this_machine(LaunchSettings::default())
+            .command_shell(&LaunchFolder::Any)
+            .await
+            .unwrap();
+        assert_eq!(shell.run(b"yes", 1 << 20).await.err().unwrap().code, FaultCode::TooLarge);
     }
 }

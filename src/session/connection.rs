@@ -14,20 +14,20 @@ use tracing::Instrument;
 
 use super::command_shell::{self, CommandShell};
 use super::dialect;
-use super::launch::{Folder, LaunchAction, LaunchPlan, PathSource, WantedToybox};
+use super::launch::{LaunchAction, LaunchFolder, LaunchPlan, PathSource, WantedToybox};
 use super::peer::RpcPeer;
 use super::process::{EXIT_GRACE, ExitObserver, ProcessSet};
-use super::rpc_session::Session;
-use super::script::{self, Output, Script};
+use super::rpc_session::RpcSession;
+use super::script::{self, ScriptOutput, ShellScript};
 use super::startup::{self, LaunchedShell};
 use crate::clock;
-use crate::protocol::{Code, Fault, Launch, ToyboxChoice, ToyboxKind, hint};
-use crate::transport::{Link, Route, ssh};
+use crate::protocol::{Fault, FaultCode, LaunchSettings, ToyboxChoice, ToyboxKind, hint};
+use crate::transport::{HostLink, HostRoute, ssh};
 
 /// The settings for connecting that all hosts share.
 #[derive(Clone)]
-pub struct Dialer {
-    pub ssh: ssh::Client,
+pub struct ConnectOptions {
+    pub ssh: ssh::SshClient,
     pub connect_timeout: Duration,
     /// This program, which is the toybox of `local`.
     pub own_program: Option<PathBuf>,
@@ -35,18 +35,18 @@ pub struct Dialer {
 
 /// Clones share the connection and the set of started processes.
 #[derive(Clone)]
-pub struct Site {
+pub struct HostConnection {
     state: Arc<ConnectionState>,
     processes: Arc<ProcessSet>,
     turn: Option<Arc<str>>,
 }
 
 struct ConnectionState {
-    route: Route,
-    launch: Launch,
-    dialer: Dialer,
-    link: SharedOnce<Link>,
-    session: SharedOnce<Session>,
+    route: HostRoute,
+    launch: LaunchSettings,
+    options: ConnectOptions,
+    link: SharedOnce<HostLink>,
+    session: SharedOnce<RpcSession>,
     /// These three are set by the first launch or handshake that reveals them.
     path: OnceLock<String>,
     workspace: OnceLock<String>,
@@ -55,13 +55,13 @@ struct ConnectionState {
     has_runtime_subcommand: AtomicBool,
 }
 
-impl Site {
+impl HostConnection {
     /// Does no I/O.
-    pub fn new(route: Route, launch: Launch, dialer: Dialer) -> Self {
+    pub fn new(route: HostRoute, launch: LaunchSettings, dialer: ConnectOptions) -> Self {
         let state = ConnectionState {
             route,
             launch,
-            dialer,
+            options: dialer,
             link: SharedOnce(Mutex::default()),
             session: SharedOnce(Mutex::default()),
             path: OnceLock::new(),
@@ -73,11 +73,12 @@ impl Site {
     }
 
     /// This machine, for use by a toybox or a runner. Its sessions go straight to Codex.
-    pub fn here(launch: Launch) -> Self {
-        let launch = Launch { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
-        let ssh = ssh::Client::new(ssh::Settings::default());
-        let dialer = Dialer { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
-        Self::new(Route::Local, launch, dialer)
+    pub fn on_this_machine(launch: LaunchSettings) -> Self {
+        let launch = LaunchSettings { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
+        let ssh = ssh::SshClient::new(ssh::SshClientSettings::default());
+        let dialer =
+            ConnectOptions { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
+        Self::new(HostRoute::Local, launch, dialer)
     }
 
     /// Shares the connection. Its processes carry the turn's mark, and are waited for separately.
@@ -95,32 +96,35 @@ impl Site {
         }
     }
 
-    pub fn route(&self) -> &Route {
+    pub fn route(&self) -> &HostRoute {
         &self.state.route
     }
 
-    pub fn launch(&self) -> &Launch {
+    pub fn launch(&self) -> &LaunchSettings {
         &self.state.launch
     }
 
-    pub fn dialer(&self) -> &Dialer {
-        &self.state.dialer
+    pub fn options(&self) -> &ConnectOptions {
+        &self.state.options
     }
 
-    pub async fn connect(&self) -> Result<Link, Fault> {
-        let ConnectionState { route, dialer, link, .. } = &*self.state;
+    pub async fn connect(&self) -> Result<HostLink, Fault> {
+        let ConnectionState { route, options: dialer, link, .. } = &*self.state;
         // Boxed, because the future of an SSH login is large and would enlarge every caller's.
         let connect = async { Box::pin(route.connect(&dialer.ssh, dialer.connect_timeout)).await };
-        link.get(Link::is_closed, connect).await
+        link.get(HostLink::is_closed, connect).await
     }
 
     /// The session in the workspace, which all callers share.
-    pub async fn session(&self) -> Result<Session, Fault> {
-        self.state.session.get(Session::is_ended, self.open(&Folder::Workspace)).await
+    pub async fn shared_session(&self) -> Result<RpcSession, Fault> {
+        self.state
+            .session
+            .get(RpcSession::is_ended, self.open_session(&LaunchFolder::Workspace))
+            .await
     }
 
     /// The shared session, if the host has the built-in toybox. No other kind of toybox is started.
-    pub async fn builtin(&self) -> Result<Option<Session>, Fault> {
+    pub async fn builtin_session(&self) -> Result<Option<RpcSession>, Fault> {
         let ConnectionState { launch, kind, session, .. } = &*self.state;
         if let (ToyboxChoice::Only(chosen @ (ToyboxKind::None | ToyboxKind::CodexToys)), None) =
             (launch.toybox, &launch.toybox_command)
@@ -130,24 +134,24 @@ impl Site {
         if kind.get().is_some_and(|kind| *kind != ToyboxKind::Builtin) {
             return self.connect().await.map(|_| None);
         }
-        let open = self.open_if(&Folder::Workspace, WantedToybox::Builtin);
-        match session.get(Session::is_ended, open).await {
-            Err(fault) if fault.code == Code::Unsupported => Ok(None),
+        let open = self.open_if(&LaunchFolder::Workspace, WantedToybox::Builtin);
+        match session.get(RpcSession::is_ended, open).await {
+            Err(fault) if fault.code == FaultCode::Unsupported => Ok(None),
             opened => Ok(Some(opened?).filter(|session| session.kind() == ToyboxKind::Builtin)),
         }
     }
 
     /// The host's launch settings, with the workspace and the toybox as the host resolved them.
-    pub fn settled_launch(&self) -> Launch {
+    pub fn resolved_launch(&self) -> LaunchSettings {
         let ConnectionState { launch, workspace, kind, .. } = &*self.state;
         let toybox = kind.get().map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
         let cwd = workspace.get().or(launch.cwd.as_ref()).cloned();
         let written_cwd = Some(launch.cwd_as_written().to_owned());
-        Launch { toybox, cwd, written_cwd, ..launch.clone() }
+        LaunchSettings { toybox, cwd, written_cwd, ..launch.clone() }
     }
 
     /// Closes a session that has stopped answering, and makes the next use connect again.
-    pub fn hang_up(&self, session: &Session) {
+    pub fn abandon_session(&self, session: &RpcSession) {
         if !session.is_ended() {
             tracing::debug!("dropping the connection, because its session stopped answering");
             session.close();
@@ -156,16 +160,20 @@ impl Site {
     }
 
     /// Opens a session that is not shared, with Codex started in `folder`.
-    pub async fn open(&self, folder: &Folder) -> Result<Session, Fault> {
+    pub async fn open_session(&self, folder: &LaunchFolder) -> Result<RpcSession, Fault> {
         self.open_if(folder, WantedToybox::Any).await
     }
 
-    async fn open_if(&self, folder: &Folder, wanted: WantedToybox) -> Result<Session, Fault> {
+    async fn open_if(
+        &self,
+        folder: &LaunchFolder,
+        wanted: WantedToybox,
+    ) -> Result<RpcSession, Fault> {
         let mut tries = 0;
         loop {
             tries += 1;
             let fault = match Box::pin(self.try_open(folder, wanted)).await {
-                Err(fault) if fault.code == Code::ProcessEnded => fault,
+                Err(fault) if fault.code == FaultCode::ProcessEnded => fault,
                 Err(fault) => return Err(as_start_failure(fault)),
                 Ok(session) => return Ok(session),
             };
@@ -182,7 +190,7 @@ impl Site {
     }
 
     /// Dropping the future stops the script, and all of its process group.
-    pub async fn run(&self, script: Script) -> Result<Output, Fault> {
+    pub async fn run(&self, script: ShellScript) -> Result<ScriptOutput, Fault> {
         let shell = Box::pin(self.start(&script.folder, script.action())).await?;
         let (done, output) = oneshot::channel();
         self.processes.has_started.store(true, Ordering::Relaxed);
@@ -190,15 +198,17 @@ impl Site {
         let kill = move |script| connection.run_kill_script(script);
         let driving = script::drive(shell, script, self.exit_observer(), done, kill);
         self.processes.tracker.spawn(driving.in_current_span());
-        output.await.unwrap_or_else(|_| Err(Fault::new(Code::Internal, "a script's task panicked")))
+        output
+            .await
+            .unwrap_or_else(|_| Err(Fault::new(FaultCode::Internal, "a script's task panicked")))
     }
 
     /// Runs a script that kills another. The box keeps the type of [`Self::run`] from being recursive.
-    fn run_kill_script(self, script: Script) -> BoxFuture<'static, ()> {
+    fn run_kill_script(self, script: ShellScript) -> BoxFuture<'static, ()> {
         async move { drop(self.run(script).await) }.boxed()
     }
 
-    pub async fn command_shell(&self, folder: &Folder) -> Result<CommandShell, Fault> {
+    pub async fn command_shell(&self, folder: &LaunchFolder) -> Result<CommandShell, Fault> {
         let shell = Box::pin(self.start(folder, LaunchAction::Feed(command_shell::SCRIPT))).await?;
         self.processes.has_started.store(true, Ordering::Relaxed);
         let (shell, driving) = CommandShell::new(shell, self.exit_observer());
@@ -218,16 +228,20 @@ impl Site {
 
     /// Waits up to 10 s for the scripts and sessions that were dropped to exit. Returns whether
     /// every exit was seen.
-    pub async fn settle(&self) -> bool {
+    pub async fn wait_for_exits(&self) -> bool {
         if self.turn.is_none() {
-            self.state.session.take().inspect(Session::close);
+            self.state.session.take().inspect(RpcSession::close);
         }
         self.processes.tracker.close();
         let waited = clock::timeout(2 * EXIT_GRACE, self.processes.tracker.wait()).await;
         waited.is_ok() && !self.processes.has_unseen_exit.load(Ordering::Relaxed)
     }
 
-    async fn try_open(&self, folder: &Folder, wanted: WantedToybox) -> Result<Session, Fault> {
+    async fn try_open(
+        &self,
+        folder: &LaunchFolder,
+        wanted: WantedToybox,
+    ) -> Result<RpcSession, Fault> {
         let subcommand =
             dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
         let LaunchedShell { process, facts } =
@@ -237,7 +251,7 @@ impl Site {
             .filter(|kind| wanted == WantedToybox::Builtin && *kind != ToyboxKind::Builtin)
         {
             self.state.kind.get_or_init(|| kind);
-            return Err(Fault::new(Code::Unsupported, "the host has no built-in toybox"));
+            return Err(Fault::new(FaultCode::Unsupported, "the host has no built-in toybox"));
         }
         let name = match facts.kind {
             Some(ToyboxKind::None) => "codex app-server".to_owned(),
@@ -251,9 +265,10 @@ impl Site {
             Some(_) => &["item/commandExecution/outputDelta", "turn/diff/updated"],
             None => &[],
         };
-        let limit = 4 * self.state.dialer.connect_timeout;
-        let ready = clock::timeout(limit, Session::initialize(peer, facts, muted)).await;
-        let silent = || Fault::new(Code::StartFailed, format!("{name} was silent for {limit:?}"));
+        let limit = 4 * self.state.options.connect_timeout;
+        let ready = clock::timeout(limit, RpcSession::initialize(peer, facts, muted)).await;
+        let silent =
+            || Fault::new(FaultCode::StartFailed, format!("{name} was silent for {limit:?}"));
         let session = ready.map_err(|_| silent())??;
         self.state.kind.get_or_init(|| session.kind());
         self.processes.has_started.store(true, Ordering::Relaxed);
@@ -262,14 +277,14 @@ impl Site {
 
     async fn start(
         &self,
-        folder: &Folder,
+        folder: &LaunchFolder,
         action: LaunchAction<'_>,
     ) -> Result<LaunchedShell, Fault> {
-        let ConnectionState { route, launch, dialer, path, .. } = &*self.state;
+        let ConnectionState { route, launch, options: dialer, path, .. } = &*self.state;
         let link = self.connect().await?;
         let marker = format!("codex-fleet-{:016x}", fastrand::u64(..));
         let (path_source, own_program) = match (route, path.get()) {
-            (Route::Local, _) => (PathSource::Inherited, dialer.own_program.as_deref()),
+            (HostRoute::Local, _) => (PathSource::Inherited, dialer.own_program.as_deref()),
             (_, Some(path)) => (PathSource::Known(path), None),
             (_, None) => (PathSource::AskShell, None),
         };
@@ -281,23 +296,26 @@ impl Site {
         let limit = dialer.connect_timeout;
         let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
             self.state.link.take();
-            Fault::new(Code::ConnectTimeout, format!("the host opened no session in {limit:?}"))
+            Fault::new(
+                FaultCode::ConnectTimeout,
+                format!("the host opened no session in {limit:?}"),
+            )
         })??;
-        let remarks = dialer.ssh.announcer().listen_to(&route.speaker());
+        let remarks = dialer.ssh.notice_registry().start_wait(&route.notice_source());
         let shell = startup::start(process, route, &script, &marker, limit, remarks).await?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
-        if matches!(route, Route::Command(_)) && shell.facts.has_forwarded_agent {
+        if matches!(route, HostRoute::Command(_)) && shell.facts.has_forwarded_agent {
             dialer.ssh.note_forwarded_agent();
         }
         path.get_or_init(|| shell.facts.path.clone());
-        if *folder == Folder::Workspace {
+        if *folder == LaunchFolder::Workspace {
             self.state.workspace.get_or_init(|| shell.facts.cwd.clone());
         }
         Ok(shell)
     }
 
     fn exit_observer(&self) -> ExitObserver {
-        let uses_connect_command = matches!(self.state.route, Route::Command(_));
+        let uses_connect_command = matches!(self.state.route, HostRoute::Command(_));
         ExitObserver {
             processes: self.processes.clone(),
             uses_connect_command,
@@ -309,11 +327,12 @@ impl Site {
 /// Gives a failure to open a session a code which says that no work was sent to the host.
 fn as_start_failure(fault: Fault) -> Fault {
     match fault.code {
-        Code::LinkLost => Fault { code: Code::ConnectFailed, ..fault },
-        Code::ProcessEnded | Code::BadReply | Code::TooLarge | Code::CallFailed => {
-            Fault { code: Code::StartFailed, ..fault }
-                .hint(hint![Preflight, " on these hosts checks each step of the start"])
-        }
+        FaultCode::LinkLost => Fault { code: FaultCode::ConnectFailed, ..fault },
+        FaultCode::ProcessEnded
+        | FaultCode::BadReply
+        | FaultCode::TooLarge
+        | FaultCode::CallFailed => Fault { code: FaultCode::StartFailed, ..fault }
+            .hint(hint![Preflight, " on these hosts checks each step of the start"]),
         _ => fault,
     }
 }

@@ -1,7 +1,7 @@
 //! How the releases of codex-toys differ. Callers use the method names of 0.139, which the built-in
 //! toybox shares. codex-toys reports no version, so its release is inferred from its methods.
 
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 /// Prefixes of method names, before and after codex-toys renamed them.
 const RENAMED: [(&str, &str); 3] =
@@ -51,7 +51,8 @@ pub(super) fn subcommand(has_runtime_subcommand: bool) -> &'static str {
 /// Whether the fault is how any release of codex-toys says that it has no such deferred run.
 pub fn is_unknown_run(fault: &Fault) -> bool {
     let phrases = ["Unknown deferred run", "Unknown dispatch run"];
-    fault.code == Code::CallFailed && phrases.iter().any(|phrase| fault.message.starts_with(phrase))
+    fault.code == FaultCode::CallFailed
+        && phrases.iter().any(|phrase| fault.message.starts_with(phrase))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::protocol::{INSTALL_PATH, Launch, STATE_PATH, ToyboxChoice};
+use crate::protocol::{INSTALL_PATH, LaunchSettings, STATE_PATH, ToyboxChoice};
 use crate::text::{quote, quote_all, quote_path};
 
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
@@ -18,13 +18,13 @@ pub fn turn_mark(id: &str) -> String {
 
 /// Shell text that defines the functions of `mark.sh`.
 pub fn mark_functions() -> &'static str {
-    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("mark.sh")));
+    static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify_shell(include_str!("mark.sh")));
     &FUNCTIONS
 }
 
 /// Removes any turn's mark from this process, so that its later children outlive that turn. They
 /// must also be started without [`TURN_VARIABLE`].
-pub fn leave_turn() {
+pub fn clear_turn_mark() {
     #[cfg(target_os = "linux")]
     {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -35,12 +35,12 @@ pub fn leave_turn() {
 }
 
 pub(super) struct LaunchPlan<'a> {
-    pub launch: &'a Launch,
+    pub launch: &'a LaunchSettings,
     pub marker: &'a str,
     pub path_source: PathSource<'a>,
     /// The codex-fleet to use when none is installed.
     pub own_program: Option<&'a Path>,
-    pub folder: &'a Folder,
+    pub folder: &'a LaunchFolder,
     pub turn: Option<&'a str>,
     pub action: LaunchAction<'a>,
 }
@@ -56,7 +56,7 @@ pub(super) enum PathSource<'a> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Folder {
+pub enum LaunchFolder {
     #[default]
     Workspace,
     /// Absolute, under `~`, or relative to the workspace.
@@ -68,7 +68,7 @@ pub enum Folder {
     Any,
 }
 
-impl Folder {
+impl LaunchFolder {
     pub fn from_workspace(path: Option<&str>) -> Self {
         path.map_or(Self::Workspace, |path| Self::Path(path.to_owned()))
     }
@@ -94,8 +94,9 @@ impl LaunchPlan<'_> {
     /// The script starts with blank lines, in case a `read` in an rc file consumes some. The braces
     /// make the shell read the whole script before it runs any, which leaves stdin to the program.
     pub fn script(&self) -> String {
-        static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify(include_str!("launch.sh")));
-        static LOGIN: LazyLock<String> = LazyLock::new(|| minify(include_str!("login.sh")));
+        static FUNCTIONS: LazyLock<String> =
+            LazyLock::new(|| minify_shell(include_str!("launch.sh")));
+        static LOGIN: LazyLock<String> = LazyLock::new(|| minify_shell(include_str!("login.sh")));
         let launch = self.launch;
         let mut script = format!("{}{{\n{}", "\n".repeat(8), *FUNCTIONS);
         let mut line = |text: String| writeln!(script, "{text}").expect("a String takes any text");
@@ -118,14 +119,14 @@ impl LaunchPlan<'_> {
             line(format!("{}cf_mark_processes {}", mark_functions(), turn_mark(turn)));
         }
 
-        if *self.folder != Folder::Any {
+        if *self.folder != LaunchFolder::Any {
             line(format!("cf_enter cwd {}", quote_path(launch.cwd.as_deref().unwrap_or("."))));
         }
         line("cf_workspace=$PWD".to_owned());
         match self.folder {
-            Folder::Path(path) => line(format!("cf_enter folder {}", quote_path(path))),
-            Folder::Within(path) => line(format!("cf_enter_within {}", quote(path))),
-            Folder::Workspace | Folder::Any => {}
+            LaunchFolder::Path(path) => line(format!("cf_enter folder {}", quote_path(path))),
+            LaunchFolder::Within(path) => line(format!("cf_enter_within {}", quote(path))),
+            LaunchFolder::Workspace | LaunchFolder::Any => {}
         }
 
         let choice = match launch.toybox {
@@ -140,7 +141,7 @@ impl LaunchPlan<'_> {
                 format!(
                     "{}cf_state=\"$HOME/{STATE_PATH}\"\ncf_serve {wanted} {subcommand} {}",
                     *LOGIN,
-                    quote_all(codex_args(&launch.codex_args))
+                    quote_all(app_server_args(&launch.codex_args))
                 )
             }
             LaunchAction::Run(text) => format!("cf_run {}", quote(text)),
@@ -160,14 +161,14 @@ impl LaunchPlan<'_> {
 }
 
 /// Strips comment lines and indentation from shell source, so that less is sent to each host.
-pub fn minify(source: &str) -> String {
+pub fn minify_shell(source: &str) -> String {
     let lines = source.lines().map(str::trim_start);
     let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
     code.flat_map(|line| [line, "\n"]).collect()
 }
 
 /// Rewrites the flags that `codex app-server` silently ignores as the `-c` settings that it obeys.
-pub fn codex_args(args: &[String]) -> Vec<String> {
+pub fn app_server_args(args: &[String]) -> Vec<String> {
     const SETTINGS: [(&str, &str, &str); 3] = [
         ("-s", "--sandbox", "sandbox_mode"),
         ("-a", "--ask-for-approval", "approval_policy"),
@@ -208,7 +209,7 @@ mod tests {
             ("--search -c a=1 --sandboxed -s", "--search -c a=1 --sandboxed -s"),
         ] {
             let given: Vec<_> = given.split(' ').map(str::to_owned).collect();
-            assert_eq!(codex_args(&given).join(" "), sent);
+            assert_eq!(app_server_args(&given).join(" "), sent);
         }
     }
 }

@@ -15,14 +15,17 @@ mod rpc_session;
 mod script;
 mod startup;
 
-pub use self::command_shell::{CommandOutput, CommandShell};
-pub use self::connection::{Dialer, Site};
+pub use self::command_shell::{CommandShell, ShellCommandOutput};
+pub use self::connection::{ConnectOptions, HostConnection};
 pub use self::dialect::is_unknown_run;
 pub use self::launch::{
-    Folder, TURN_VARIABLE, codex_args, leave_turn, mark_functions, minify, turn_mark,
+    LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
+    turn_mark,
 };
-pub use self::peer::{read_result, typed};
+pub use self::peer::{parse_raw_reply, parse_reply};
 pub use self::process::output_too_large;
-pub use self::report::Facts;
-pub use self::rpc_session::{Listener, Session};
-pub use self::script::{InputStream, OUTPUT_LIMIT, Output, OutputChunk, OutputStream, Script};
+pub use self::report::LaunchFacts;
+pub use self::rpc_session::{CodexListener, RpcSession};
+pub use self::script::{
+    InputStream, OUTPUT_LIMIT, OutputChunk, OutputStream, ScriptOutput, ShellScript,
+};

@@ -14,9 +14,9 @@ use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 use tokio_util::sync::CancellationToken;
 
 use super::process::{EXIT_GRACE, ExitObserver, NOISE_LIMIT, masked_tail, read_more};
-use crate::protocol::rpc::{self, LINE_LIMIT, Message, Raw};
-use crate::protocol::{Code, Fault};
-use crate::transport::{Exit, Process};
+use crate::protocol::rpc::{self, LINE_LIMIT, RawJson, RpcMessage};
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::{HostProcess, ProcessExit};
 
 /// How much of a process's stderr is kept, in bytes.
 const STDERR_LIMIT: usize = 64 << 10;
@@ -35,9 +35,9 @@ pub(super) struct RpcPeer {
 #[derive(Default)]
 struct PeerState {
     last_id: u64,
-    waiting: HashMap<u64, oneshot::Sender<Result<Option<Raw>, Fault>>>,
-    listener: Option<mpsc::Sender<Message>>,
-    early_messages: Vec<Message>,
+    waiting: HashMap<u64, oneshot::Sender<Result<Option<RawJson>, Fault>>>,
+    listener: Option<mpsc::Sender<RpcMessage>>,
+    early_messages: Vec<RpcMessage>,
     early_bytes: usize,
     end_fault: Option<Fault>,
     /// The end of what the process has written to stderr.
@@ -46,7 +46,11 @@ struct PeerState {
 
 impl PeerState {
     /// Returns the message with its listener, or keeps the message if there is no listener yet.
-    fn route(&mut self, message: Message, size: usize) -> Option<(mpsc::Sender<Message>, Message)> {
+    fn route(
+        &mut self,
+        message: RpcMessage,
+        size: usize,
+    ) -> Option<(mpsc::Sender<RpcMessage>, RpcMessage)> {
         if let Some(listener) = &self.listener {
             return Some((listener.clone(), message));
         }
@@ -61,7 +65,7 @@ impl PeerState {
 impl RpcPeer {
     /// The peer, and the future that serves it until the process has ended.
     pub fn new(
-        process: Process,
+        process: HostProcess,
         name: String,
         exit_observer: ExitObserver,
     ) -> (Self, impl Future<Output = ()>) {
@@ -91,7 +95,7 @@ impl RpcPeer {
             self.send(rpc::request(Some(id), method, params));
         }
         let method = method.to_owned();
-        async move { read_result(&method, replied.await.unwrap_or_else(|_| Err(closed_fault()))?) }
+        async move { parse_raw_reply(&method, replied.await.unwrap_or_else(|_| Err(closed_fault()))?) }
     }
 
     pub fn send(&self, line: Vec<u8>) {
@@ -101,7 +105,7 @@ impl RpcPeer {
 
     /// Yields notifications and requests, the early ones included. While the channel is full, no
     /// reply is read.
-    pub fn listen(&self) -> mpsc::Receiver<Message> {
+    pub fn listen(&self) -> mpsc::Receiver<RpcMessage> {
         let mut state = self.state.lock().unwrap();
         let (listener, messages) = mpsc::channel(state.early_messages.len().max(8));
         for message in state.early_messages.drain(..) {
@@ -137,14 +141,14 @@ impl Drop for RpcPeer {
 }
 
 async fn serve(
-    process: Process,
+    process: HostProcess,
     name: String,
     mut exit_observer: ExitObserver,
     mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
     state: Arc<Mutex<PeerState>>,
     closing: CancellationToken,
 ) {
-    let Process { mut stdin, mut stdout, mut stderr, exit } = process;
+    let HostProcess { mut stdin, mut stdout, mut stderr, exit } = process;
     let mut noise = BytesMut::new();
     let mut read_fault = None;
 
@@ -182,10 +186,14 @@ async fn serve(
     };
     let exit = tokio::select! {
         exit = read => exit_observer.observe(exit),
-        () = write => Exit::Lost("it stopped answering".to_owned()),
+        () = write => ProcessExit::Lost("it stopped answering".to_owned()),
     };
 
-    let code = if matches!(exit, Exit::Lost(_)) { Code::LinkLost } else { Code::ProcessEnded };
+    let code = if matches!(exit, ProcessExit::Lost(_)) {
+        FaultCode::LinkLost
+    } else {
+        FaultCode::ProcessEnded
+    };
     let fault = read_fault.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
     let fault =
         fault.quoting(&masked_tail(&noise)).quoting(&masked_tail(&state.lock().unwrap().stderr));
@@ -213,17 +221,17 @@ async fn read_messages(
             Err(AnyDelimiterCodecError::Io(_)) => break,
             Err(AnyDelimiterCodecError::MaxChunkLengthExceeded) => {
                 let message = format!("the host sent a line of over {} MiB", LINE_LIMIT >> 20);
-                return Err(Fault::new(Code::TooLarge, message));
+                return Err(Fault::new(FaultCode::TooLarge, message));
             }
         };
-        match serde_json::from_slice::<Message>(&line) {
+        match serde_json::from_slice::<RpcMessage>(&line) {
             Ok(message) if message.method.is_some() => {
                 let delivery = state.lock().unwrap().route(message, line.len());
                 if let Some((listener, message)) = delivery {
                     closing.run_until_cancelled(listener.send(message)).await;
                 }
             }
-            Ok(Message { id: Some(id), result, error, .. }) => {
+            Ok(RpcMessage { id: Some(id), result, error, .. }) => {
                 let reply = id.as_u64().and_then(|id| state.lock().unwrap().waiting.remove(&id));
                 if let Some(reply) = reply {
                     let _ = reply.send(error.map_or(Ok(result), |error| Err(error.into())));
@@ -235,7 +243,12 @@ async fn read_messages(
                 noise.extend_from_slice(b"\n");
                 continue;
             }
-            _ => return Err(Fault::new(Code::BadReply, "the host sent over 1 MiB of other text")),
+            _ => {
+                return Err(Fault::new(
+                    FaultCode::BadReply,
+                    "the host sent over 1 MiB of other text",
+                ));
+            }
         }
         noise.clear();
     }
@@ -243,23 +256,23 @@ async fn read_messages(
 }
 
 fn closed_fault() -> Fault {
-    Fault::new(Code::LinkLost, "the session was closed")
+    Fault::new(FaultCode::LinkLost, "the session was closed")
 }
 
 /// Parses the reply to `method`.
-pub fn typed<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
+pub fn parse_reply<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
     serde_json::from_value(reply).map_err(|error| not_understood(method, &error))
 }
 
 /// As [`typed`], from the `result` of a message.
-pub fn read_result<T: DeserializeOwned>(
+pub fn parse_raw_reply<T: DeserializeOwned>(
     method: &str,
-    result: Option<rpc::Raw>,
+    result: Option<rpc::RawJson>,
 ) -> Result<T, Fault> {
     serde_json::from_str(result.as_ref().map_or("null", |raw| raw.get()))
         .map_err(|error| not_understood(method, &error))
 }
 
 fn not_understood(method: &str, error: &serde_json::Error) -> Fault {
-    Fault::new(Code::BadReply, format!("the reply to {method} is not understood: {error}"))
+    Fault::new(FaultCode::BadReply, format!("the reply to {method} is not understood: {error}"))
 }

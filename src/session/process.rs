@@ -8,8 +8,8 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::task::TaskTracker;
 
-use crate::protocol::{Code, Fault};
-use crate::transport::Exit;
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::ProcessExit;
 
 /// The most bytes that a login may print before the marker, or a toybox between two messages.
 pub(super) const NOISE_LIMIT: usize = 1 << 20;
@@ -35,14 +35,14 @@ pub(super) struct ExitObserver {
 impl ExitObserver {
     /// Returns the exit of the remote process. That is `Lost` if a `connect` command was killed, or
     /// exited 255 as `ssh` does when its link fails, since the remote process may still be running.
-    pub fn observe(&mut self, exit: Exit) -> Exit {
+    pub fn observe(&mut self, exit: ProcessExit) -> ProcessExit {
         let exit = match exit {
-            Exit::Code(255) | Exit::Signal(_) if self.uses_connect_command => {
-                Exit::Lost(format!("the `connect` command {exit}"))
+            ProcessExit::Code(255) | ProcessExit::Signal(_) if self.uses_connect_command => {
+                ProcessExit::Lost(format!("the `connect` command {exit}"))
             }
             exit => exit,
         };
-        self.has_seen_exit = !matches!(exit, Exit::Lost(_));
+        self.has_seen_exit = !matches!(exit, ProcessExit::Lost(_));
         exit
     }
 }
@@ -69,5 +69,5 @@ pub(super) fn masked_tail(bytes: &[u8]) -> String {
 
 /// The fault of a script that was stopped because its output passed `limit` bytes.
 pub fn output_too_large(limit: usize) -> Fault {
-    Fault::new(Code::TooLarge, format!("stopped after it printed over {} MiB", limit >> 20))
+    Fault::new(FaultCode::TooLarge, format!("stopped after it printed over {} MiB", limit >> 20))
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{Code, Fault, ToyboxKind, hint};
+use crate::protocol::{Fault, FaultCode, ToyboxKind, hint};
 
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct LaunchFacts {
     /// The folder that the launch script entered, with links resolved.
     pub cwd: String,
     /// PATH, before the host's settings were applied.
@@ -22,7 +22,7 @@ pub struct Facts {
 ///
 /// A report is the marker, then keys and values, then an empty key, each ended by a NUL. The script
 /// holds no NUL, so a host that echoes the script cannot produce a false report.
-pub(super) fn find(bytes: &[u8], marker: &str) -> Option<(Result<Facts, Fault>, usize)> {
+pub(super) fn find(bytes: &[u8], marker: &str) -> Option<(Result<LaunchFacts, Fault>, usize)> {
     let mut end = marker_end(bytes, marker)?;
     let mut field = || {
         let length = memchr::memchr(0, &bytes[end..])?;
@@ -46,13 +46,13 @@ pub(super) fn marker_end(bytes: &[u8], marker: &str) -> Option<usize> {
     Some(memchr::memmem::find(bytes, &needle)? + needle.len())
 }
 
-fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
+fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault> {
     let mut take = |key: &str| fields.remove(key).unwrap_or_default();
     let subject = take("subject");
     let path = take("path");
     Err(match take("failure").as_str() {
         "" => {
-            return Ok(Facts {
+            return Ok(LaunchFacts {
                 cwd: take("cwd"),
                 path,
                 kind: serde_json::from_value(take("kind").into()).ok(),
@@ -61,22 +61,22 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<Facts, Fault> {
  has_forwarded_agent: take("agent") == "yes",
             });
         }
-        "cwd" => Fault::new(Code::CwdMissing, format!("cannot enter the workspace {subject}"))
+        "cwd" => Fault::new(FaultCode::CwdMissing, format!("cannot enter the workspace {subject}"))
             .hint(
                 "create the folder on the host, or start a new job with another `cwd`; in --cwd, quote \
                  a ~ that is meant for the host",
             ),
-        "folder" => Fault::new(Code::FolderMissing, format!("cannot enter the folder {subject}")),
+        "folder" => Fault::new(FaultCode::FolderMissing, format!("cannot enter the folder {subject}")),
         "within" => {
-            Fault::new(Code::FolderMissing, format!("the workspace has no folder {subject}"))
+            Fault::new(FaultCode::FolderMissing, format!("the workspace has no folder {subject}"))
                 .hint("a link to outside the workspace, or into a hidden folder, does not count")
         }
-        "codex" => Fault::new(Code::CodexMissing, format!("{subject}: not found (PATH is {path})"))
+        "codex" => Fault::new(FaultCode::CodexMissing, format!("{subject}: not found (PATH is {path})"))
             .hint(
                 "install Codex there with `npm install -g @openai/codex`, or say where it is \
                  with `path_prepend` or `codex_command`",
             ),
-        _ => Fault::new(Code::ToyboxMissing, format!("{subject}: not found (PATH is {path})"))
+        _ => Fault::new(FaultCode::ToyboxMissing, format!("{subject}: not found (PATH is {path})"))
             .hint(if subject.ends_with("codex-fleet") {
                 hint!["run ", Install, " on these hosts"]
             } else {

@@ -10,47 +10,47 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::dialect::{self, ToyboxDialect};
-use super::launch::codex_args;
-use super::peer::{RpcPeer, typed};
-use super::report::Facts;
+use super::launch::app_server_args;
+use super::peer::{RpcPeer, parse_reply};
+use super::report::LaunchFacts;
 use crate::protocol::ToyboxMethod::{
     self, AppCall, AppNotify, AppRespond, AppRespondError, ToyboxInitialize,
 };
-use crate::protocol::rpc::{self, Message};
-use crate::protocol::runner::Feature;
-use crate::protocol::{Code, Fault, Launch, PROTOCOL, ToyboxKind, TurnSpec, hint};
+use crate::protocol::rpc::{self, RpcMessage};
+use crate::protocol::runner::ToyboxFeature;
+use crate::protocol::{Fault, FaultCode, LaunchSettings, PROTOCOL, ToyboxKind, TurnSpec, hint};
 use crate::text::{quote_all, quote_path};
 
 /// An initialized toybox or bare app-server. The process ends when the last clone is dropped.
 #[derive(Clone)]
-pub struct Session(Arc<SessionState>);
+pub struct RpcSession(Arc<SessionState>);
 
 struct SessionState {
     peer: RpcPeer,
-    facts: Facts,
+    facts: LaunchFacts,
     kind: ToyboxKind,
     dialect: ToyboxDialect,
-    greeting: Value,
+    initialize_reply: Value,
 }
 
-impl Session {
+impl RpcSession {
     pub fn kind(&self) -> ToyboxKind {
         self.0.kind
     }
 
-    pub fn facts(&self) -> &Facts {
+    pub fn facts(&self) -> &LaunchFacts {
         &self.0.facts
     }
 
     /// The reply to `toybox.initialize`, or without a toybox to Codex's `initialize`.
-    pub fn greeting(&self) -> &Value {
-        &self.0.greeting
+    pub fn initialize_reply(&self) -> &Value {
+        &self.0.initialize_reply
     }
 
     /// The toybox's version, for display. For codex-toys it is a range of releases.
     pub fn toybox_version(&self) -> Option<&str> {
         match self.kind() {
-            ToyboxKind::Builtin => self.greeting()["serverInfo"]["version"].as_str(),
+            ToyboxKind::Builtin => self.initialize_reply()["serverInfo"]["version"].as_str(),
             ToyboxKind::CodexToys => Some(self.0.dialect.release()),
             ToyboxKind::None => None,
         }
@@ -83,28 +83,28 @@ impl Session {
     }
 
     /// The shell command that starts another toybox like this one.
-    pub fn serve_command(&self, launch: &Launch) -> String {
-        let Facts { toybox, cwd, .. } = self.facts();
+    pub fn serve_command(&self, launch: &LaunchSettings) -> String {
+        let LaunchFacts { toybox, cwd, .. } = self.facts();
         let subcommand = dialect::subcommand(self.0.dialect.has_runtime_subcommand());
         let words = [toybox, subcommand, "serve", "--cwd", cwd, "--timeout-ms", "2147483647"];
         let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
-        let args = codex_args(&launch.codex_args).into_iter();
+        let args = app_server_args(&launch.codex_args).into_iter();
         let args = quote_all(args.map(|arg| format!("--codex-arg={arg}")));
         format!("{} --codex-command {codex} {args}", quote_all(words))
     }
 
     /// Whether this is a built-in toybox that advertises the feature.
-    pub fn has_feature(&self, feature: Feature) -> bool {
-        let features = self.greeting()["capabilities"]["features"].as_array();
+    pub fn has_feature(&self, feature: ToyboxFeature) -> bool {
+        let features = self.initialize_reply()["capabilities"]["features"].as_array();
         features.is_some_and(|features| features.contains(&json!(feature)))
     }
 
     /// Fails, with a hint to upgrade, if the turn needs a feature that this built-in toybox lacks.
     pub fn require_features(&self, spec: &TurnSpec) -> Result<(), Fault> {
-        match Feature::required_by(spec).find(|(feature, _)| !self.has_feature(*feature)) {
+        match ToyboxFeature::required_by(spec).find(|(feature, _)| !self.has_feature(*feature)) {
             None => Ok(()),
             Some((_, need)) => Err(Fault::new(
-                Code::Unsupported,
+                FaultCode::Unsupported,
                 format!("the host's toybox is too old for {need}"),
             )
             .hint(hint![
@@ -133,7 +133,7 @@ impl Session {
         } else {
             hint!["run ", Install, " on these hosts for the built-in toybox"]
         };
-        Err(Fault::new(Code::Unsupported, message).hint(hint))
+        Err(Fault::new(FaultCode::Unsupported, message).hint(hint))
     }
 
     /// Calls the toybox. `method` may be any name that codex-toys has had for it.
@@ -152,7 +152,7 @@ impl Session {
     }
 
     /// Calls Codex. The call is sent at once, even if the future is never awaited.
-    pub fn app(
+    pub fn call_app(
         &self,
         method: &str,
         params: Value,
@@ -171,11 +171,11 @@ impl Session {
     }
 
     /// Answers a call from Codex.
-    pub fn respond(&self, id: Value, answer: Result<Value, rpc::Error>) {
+    pub fn respond(&self, id: Value, answer: Result<Value, rpc::RpcError>) {
         match (self.kind(), answer) {
             (ToyboxKind::None, answer) => self.0.peer.send(rpc::reply(id, answer)),
             (_, Ok(result)) => self.send_to_toybox(AppRespond, json!({"id": id, "result": result})),
-            (_, Err(rpc::Error { code, message, .. })) => {
+            (_, Err(rpc::RpcError { code, message, .. })) => {
                 let params = json!({"id": id, "code": code, "message": message});
                 self.send_to_toybox(AppRespondError, params);
             }
@@ -188,8 +188,8 @@ impl Session {
 
     /// Subscribes to Codex's notifications and requests. The caller must keep reading them, because
     /// replies to calls are queued behind them.
-    pub fn listen(&self) -> Listener {
-        Listener { messages: self.0.peer.listen(), session: self.clone() }
+    pub fn listen(&self) -> CodexListener {
+        CodexListener { messages: self.0.peer.listen(), session: self.clone() }
     }
 
     /// The last 64 KiB of the process's stderr. More can arrive until the process has ended.
@@ -209,7 +209,7 @@ impl Session {
     /// Does the handshake. A bare app-server is asked not to send the `muted` notifications.
     pub(super) async fn initialize(
         peer: RpcPeer,
-        facts: Facts,
+        facts: LaunchFacts,
         muted: &[&str],
     ) -> Result<Self, Fault> {
         let client = json!({"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION")});
@@ -219,13 +219,21 @@ impl Session {
             let greeting = peer.call("initialize", params).await?;
             peer.send(rpc::request(None, "initialized", Value::Null));
             let dialect = ToyboxDialect::default();
-            let state = SessionState { peer, facts, kind: ToyboxKind::None, dialect, greeting };
+            let state = SessionState {
+                peer,
+                facts,
+                kind: ToyboxKind::None,
+                dialect,
+                initialize_reply: greeting,
+            };
             return Ok(Self(Arc::new(state)));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
         let greeting: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
-        let methods =
-            typed(ToyboxInitialize.as_ref(), greeting["capabilities"]["toyboxMethods"].clone())?;
+        let methods = parse_reply(
+            ToyboxInitialize.as_ref(),
+            greeting["capabilities"]["toyboxMethods"].clone(),
+        )?;
         let server = &greeting["serverInfo"];
         let builtin = server["name"] == "codex-fleet";
         if builtin && server["protocol"] != PROTOCOL {
@@ -239,38 +247,38 @@ impl Session {
             facts,
             kind,
             dialect: ToyboxDialect(methods),
-            greeting,
+            initialize_reply: greeting,
         })))
     }
 }
 
 /// Yields Codex's notifications and requests, without the wrapping that a toybox adds.
-pub struct Listener {
-    messages: mpsc::Receiver<Message>,
-    session: Session,
+pub struct CodexListener {
+    messages: mpsc::Receiver<RpcMessage>,
+    session: RpcSession,
 }
 
-impl Listener {
+impl CodexListener {
     /// Fails once Codex or the session has ended. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Message, Fault> {
+    pub async fn next(&mut self) -> Result<RpcMessage, Fault> {
         while let Some(mut message) = self.messages.recv().await {
             match (self.session.kind(), message.method.as_deref()) {
                 (ToyboxKind::None, _) => return Ok(message),
                 (_, Some("app.notification" | "app.request")) => {
                     let inner = message.params.get_mut("message").map(Value::take);
-                    if let Some(Ok(inner)) = inner.map(Message::deserialize) {
+                    if let Some(Ok(inner)) = inner.map(RpcMessage::deserialize) {
                         return Ok(inner);
                     }
                 }
                 (_, Some("toybox.event" | "runtime.event"))
                     if message.params["event"]["type"] == "appServer.closed" =>
                 {
-                    return Err(Fault::new(Code::ProcessEnded, "codex app-server ended"));
+                    return Err(Fault::new(FaultCode::ProcessEnded, "codex app-server ended"));
                 }
                 _ => {}
             }
         }
-        let replaced = || Fault::new(Code::Internal, "a second listener replaced this one");
+        let replaced = || Fault::new(FaultCode::Internal, "a second listener replaced this one");
         Err(self.session.0.peer.end_fault().unwrap_or_else(replaced))
     }
 }

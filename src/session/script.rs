@@ -11,14 +11,14 @@ use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 
-use super::launch::{Folder, LaunchAction};
+use super::launch::{LaunchAction, LaunchFolder};
 use super::process::{EXIT_GRACE, ExitObserver, masked_tail, output_too_large, read_more};
-use super::report::Facts;
+use super::report::LaunchFacts;
 use super::startup::LaunchedShell;
 use crate::clock;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 use crate::text::quote;
-use crate::transport::{Exit, Process};
+use crate::transport::{HostProcess, ProcessExit};
 
 /// The default limit on a script's stdout and stderr together, in bytes.
 pub const OUTPUT_LIMIT: usize = 16 << 20;
@@ -26,9 +26,9 @@ pub const OUTPUT_LIMIT: usize = 16 << 20;
 /// A script's stdin. An error in the stream stops the script before it sees the end of its input.
 pub type InputStream = BoxStream<'static, Result<Bytes, Fault>>;
 
-pub struct Script {
+pub struct ShellScript {
     text: String,
-    pub(super) folder: Folder,
+    pub(super) folder: LaunchFolder,
     input: ScriptInput,
     limit: usize,
     sink: Option<mpsc::Sender<OutputChunk>>,
@@ -54,13 +54,13 @@ pub struct OutputChunk {
     pub bytes: Bytes,
 }
 
-impl Script {
+impl ShellScript {
     /// `sh` runs `text` as it is, so quote every value in it. `$CODEX_FLEET_WORKSPACE` holds the
     /// path of the workspace.
     pub fn raw_shell(text: impl Into<String>) -> Self {
         Self {
             text: text.into(),
-            folder: Folder::Workspace,
+            folder: LaunchFolder::Workspace,
             input: ScriptInput::None,
             limit: OUTPUT_LIMIT,
             sink: None,
@@ -68,7 +68,7 @@ impl Script {
     }
 
     #[must_use]
-    pub fn in_folder(self, folder: Folder) -> Self {
+    pub fn in_folder(self, folder: LaunchFolder) -> Self {
         Self { folder, ..self }
     }
 
@@ -104,17 +104,17 @@ impl Script {
     }
 }
 
-pub struct Output {
+pub struct ScriptOutput {
     /// The exit status. As in a shell, a signal gives 128 or more.
     pub code: i32,
     pub stdout: Bytes,
     pub stderr: Bytes,
-    pub facts: Facts,
+    pub facts: LaunchFacts,
 }
 
-impl Output {
+impl ScriptOutput {
     /// Fails on a nonzero exit, with `what` as the message and the end of stderr quoted.
-    pub fn checked(self, code: Code, what: &str) -> Result<Self, Fault> {
+    pub fn checked(self, code: FaultCode, what: &str) -> Result<Self, Fault> {
         match self.code {
             0 => Ok(self),
             _ => Err(Fault::new(code, what).quoting(&masked_tail(&self.stderr))),
@@ -131,13 +131,13 @@ type StdinPipe = Pin<Box<dyn AsyncWrite + Send>>;
 /// Feeds the script and collects its output until it exits. Stops it if `done` is closed first.
 pub(super) async fn drive(
     shell: LaunchedShell,
-    script: Script,
+    script: ShellScript,
     mut exit_observer: ExitObserver,
-    mut done: oneshot::Sender<Result<Output, Fault>>,
-    run_on_same_host: impl FnOnce(Script) -> BoxFuture<'static, ()>,
+    mut done: oneshot::Sender<Result<ScriptOutput, Fault>>,
+    run_on_same_host: impl FnOnce(ShellScript) -> BoxFuture<'static, ()>,
 ) {
-    let Process { stdin, mut stdout, mut stderr, exit } = shell.process;
-    let Script { mut input, limit, sink, .. } = script;
+    let HostProcess { stdin, mut stdout, mut stderr, exit } = shell.process;
+    let ShellScript { mut input, limit, sink, .. } = script;
     let is_streamed = matches!(input, ScriptInput::Stream(_));
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
@@ -196,19 +196,21 @@ pub(super) async fn drive(
     };
     let exit = tokio::select! {
         exit = receive => exit_observer.observe(exit),
-        () = send => Exit::Lost("it did not stop when told to".to_owned()),
+        () = send => ProcessExit::Lost("it did not stop when told to".to_owned()),
     };
 
     let _ = done.send(match (exit, input_fault) {
         _ if overflow.is_none() => Err(output_too_large(limit)),
-        (Exit::Code(_), Some(fault)) => Err(fault),
-        (Exit::Code(code), None) => {
-            Ok(Output { code, stdout: out.freeze(), stderr: err.freeze(), facts: shell.facts })
-        }
+        (ProcessExit::Code(_), Some(fault)) => Err(fault),
+        (ProcessExit::Code(code), None) => Ok(ScriptOutput {
+            code,
+            stdout: out.freeze(),
+            stderr: err.freeze(),
+            facts: shell.facts,
+        }),
         // A signal hit the launch script, so it is not known how the command ended.
-        (exit, _) => {
-            Err(Fault::new(Code::LinkLost, format!("the shell {exit}")).quoting(&masked_tail(&err)))
-        }
+        (exit, _) => Err(Fault::new(FaultCode::LinkLost, format!("the shell {exit}"))
+            .quoting(&masked_tail(&err))),
     });
 }
 
@@ -270,13 +272,13 @@ impl ProcessGroup {
         Some(Self { id: id.parse().ok().filter(|id| *id > 1)?, hostname: hostname.to_owned() })
     }
 
-    fn kill_script(&self) -> Script {
+    fn kill_script(&self) -> ShellScript {
         let Self { id, hostname } = self;
         let hostname = quote(hostname);
         let text = format!(
             r#"[ "$(uname -n 2>/dev/null)" = {hostname} ] && kill -TERM -{id} || exit
             (sleep 1; kill -KILL -{id}) >/dev/null 2>&1 &"#
         );
-        Script::raw_shell(text).in_folder(Folder::Any)
+        ShellScript::raw_shell(text).in_folder(LaunchFolder::Any)
     }
 }

@@ -7,37 +7,37 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::process::{NOISE_LIMIT, masked_tail, read_more};
-use super::report::{self, Facts};
-use crate::protocol::{Code, Fault};
-use crate::transport::{Exit, Process, Remarks, Route};
+use super::report::{self, LaunchFacts};
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::{ConnectNotices, HostProcess, HostRoute, ProcessExit};
 
 /// A login that prints something and then stalls this long may be waiting for the user.
 const REMARK_DELAY: Duration = Duration::from_secs(1);
 
 /// A process whose launch script has reported. Its streams start after the login's output.
 pub(super) struct LaunchedShell {
-    pub process: Process,
-    pub facts: Facts,
+    pub process: HostProcess,
+    pub facts: LaunchFacts,
 }
 
 enum StartupFailure {
     Silent,
     Noisy,
-    Ended(Exit),
+    Ended(ProcessExit),
 }
 
 pub(super) async fn start(
-    mut process: Process,
-    route: &Route,
+    mut process: HostProcess,
+    route: &HostRoute,
     script: &str,
     marker: &str,
     limit: Duration,
-    remarks: Remarks,
+    remarks: ConnectNotices,
 ) -> Result<LaunchedShell, Fault> {
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
     let stderr_marker = format!("{marker}-stderr");
-    let Process { stdin, stdout, stderr, exit } = &mut process;
+    let HostProcess { stdin, stdout, stderr, exit } = &mut process;
     let send = async {
         // A write fails only if the shell has ended, and then its output explains more.
         let _ = stdin.write_all(script.as_bytes()).await;
@@ -55,7 +55,7 @@ pub(super) async fn start(
             }
             // Show only stderr: a terminal would echo our script and its `env` on stdout.
             if report::marker_end(&err, &stderr_marker).is_none() {
-                remarks.hear(&err[already_shown..]);
+                remarks.append(&err[already_shown..]);
             }
             // The stderr marker is printed first, but can arrive later, or merged into stdout.
             let has_stderr_marker =
@@ -90,8 +90,8 @@ pub(super) async fn start(
         Err(failure) => {
             let errors = masked_tail(&err);
             let fault = match route {
-                Route::Command(_) => explain_command(failure, limit, &errors),
-                Route::Local | Route::Ssh(_) => explain_login(failure, limit),
+                HostRoute::Command(_) => explain_command(failure, limit, &errors),
+                HostRoute::Local | HostRoute::Ssh(_) => explain_login(failure, limit),
             };
             Err(fault.quoting(&masked_tail(&out)).quoting(&errors))
         }
@@ -100,14 +100,17 @@ pub(super) async fn start(
 
 fn explain_login(failure: StartupFailure, limit: Duration) -> Fault {
     let message = match failure {
-        StartupFailure::Ended(Exit::Lost(reason)) => {
-            return Fault::new(Code::ConnectFailed, format!("the connection was lost: {reason}"));
+        StartupFailure::Ended(ProcessExit::Lost(reason)) => {
+            return Fault::new(
+                FaultCode::ConnectFailed,
+                format!("the connection was lost: {reason}"),
+            );
         }
         StartupFailure::Noisy => "the login printed over 1 MiB before it ran anything".to_owned(),
         StartupFailure::Silent => format!("the shell did not run our script within {limit:?}"),
         StartupFailure::Ended(exit) => format!("the shell {exit} before it ran our script"),
     };
-    Fault::new(Code::LaunchFailed, message).hint(
+    Fault::new(FaultCode::LaunchFailed, message).hint(
         "`echo 'echo ok' | ssh HOST sh` must print ok; look at the account's login shell, its rc \
          files and any forced command",
     )
@@ -122,21 +125,21 @@ fn explain_command(failure: StartupFailure, limit: Duration, errors: &str) -> Fa
     let has_printed = !errors.trim().is_empty();
     let wants_terminal = errors.contains(" TTY");
     match failure {
-        StartupFailure::Noisy | StartupFailure::Ended(Exit::Lost(_)) => {
+        StartupFailure::Noisy | StartupFailure::Ended(ProcessExit::Lost(_)) => {
             explain_login(failure, limit)
         }
         StartupFailure::Silent => {
             let message = format!("the `connect` command gave no shell in {limit:?}");
-            Fault::new(Code::ConnectTimeout, message).hint(if has_printed {
-                Remarks::TIMEOUT_HINT.to_owned()
+            Fault::new(FaultCode::ConnectTimeout, message).hint(if has_printed {
+                ConnectNotices::TIMEOUT_HINT.to_owned()
             } else {
                 format!("raise `--connect-timeout` if it is only slow; {TRY_IT}")
             })
         }
         // 126 and 127 come from the host, so it was reached but cannot run `sh`.
-        StartupFailure::Ended(exit @ Exit::Code(code @ (0 | 126 | 127))) => {
+        StartupFailure::Ended(exit @ ProcessExit::Code(code @ (0 | 126 | 127))) => {
             let message = format!("the `connect` command {exit} and ran nothing");
-            Fault::new(Code::LaunchFailed, message).hint(match code {
+            Fault::new(FaultCode::LaunchFailed, message).hint(match code {
                 0 => NEEDS_STDIN.to_owned(),
                 _ => {
                     format!("a program that it runs is missing, perhaps the host's `sh`; {TRY_IT}")
@@ -144,7 +147,8 @@ fn explain_command(failure: StartupFailure, limit: Duration, errors: &str) -> Fa
             })
         }
         StartupFailure::Ended(exit) => {
-            let fault = Fault::new(Code::ConnectFailed, format!("the `connect` command {exit}"));
+            let fault =
+                Fault::new(FaultCode::ConnectFailed, format!("the `connect` command {exit}"));
             fault.hint(match (wants_terminal, has_printed) {
                 (true, _) => NEEDS_STDIN.to_owned(),
                 (false, true) => format!("fix what the command reports above; then {TRY_IT}"),

@@ -8,29 +8,32 @@ mod terminal;
 
 pub use secrets::{ends_in_private_key, mask_secrets};
 pub use shell::{quote, quote_all, quote_path};
-pub use terminal::{drives_terminal, is_visible, one_line, printable, spelled_out};
+pub use terminal::{escape_controls, is_terminal_control, is_visible, one_line, printable};
 
 #[derive(Debug, thiserror::Error)]
 #[error("this is not UTF-8 text{}", if *.has_nul { ": it has a NUL" } else { "" })]
-pub struct NotText {
+pub struct DecodeError {
     pub line: usize,
     has_nul: bool,
 }
 
 /// Decodes a user's text file: UTF-8, or UTF-16 with a byte-order mark. The result has no such mark,
 /// and its line ends are `\n`.
-pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
+pub fn decode(bytes: &[u8]) -> Result<String, DecodeError> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     match text.match_indices(|c| c == '\0' || (is_malformed && c == '\u{fffd}')).next() {
         Some((offset, bad)) => {
-            Err(NotText { line: text[..offset].split('\n').count(), has_nul: bad == "\0" })
+            Err(DecodeError { line: text[..offset].split('\n').count(), has_nul: bad == "\0" })
         }
         None => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")),
     }
 }
 
 /// The candidate that `name` is most likely a typo of, if any is close.
-pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(
+    name: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let name = name.to_lowercase();
     let allowed = (name.chars().count() / 3).max(1);
     candidates
@@ -43,12 +46,12 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 }
 
 /// Formats `1 host` or `2 hosts`.
-pub fn count(n: usize, noun: &str) -> String {
+pub fn pluralize(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
 /// Formats a duration as `850ms`, `8.1s`, `2m 5s` or `2h`.
-pub fn duration(duration: std::time::Duration) -> String {
+pub fn format_duration(duration: std::time::Duration) -> String {
     match duration.as_millis() {
         millis @ ..1000 => format!("{millis}ms"),
         millis @ ..10_000 => format!("{}s", (millis / 100) as f64 / 10.0),
@@ -57,11 +60,11 @@ pub fn duration(duration: std::time::Duration) -> String {
 }
 
 /// Formats `2027-01-04 07:22 UTC`, for a message that may be read in any time zone.
-pub fn utc_minute(time: jiff::Timestamp) -> String {
+pub fn format_utc(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()
 }
 
 /// The first `limit` bytes, or fewer so as to end on a character.
-pub fn head(text: &str, limit: usize) -> &str {
+pub fn truncate(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]
 }

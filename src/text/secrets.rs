@@ -81,7 +81,7 @@ fn mask_assigned_values(text: &str) -> String {
             continue;
         }
         let rest = &text[start..];
-        let line = super::head(rest, EXAMINED_VALUE_BYTES).lines().next().unwrap_or_default();
+        let line = super::truncate(rest, EXAMINED_VALUE_BYTES).lines().next().unwrap_or_default();
         let passphrase = PASSPHRASE.find(line).filter(|_| !quote.is_empty());
         let passphrase_end = passphrase.map(|found| found.end() - 1);
         let is_short =

@@ -12,13 +12,13 @@ const MAX_TITLE_LINES: usize = 20;
 
 /// The headings that one column may have, in lower case and without spaces or punctuation. The
 /// first is the column's own name.
-pub type Headings = &'static [&'static str];
+pub type ColumnHeadings = &'static [&'static str];
 
 /// A table of which `N` columns are wanted.
-pub struct Sheet<'a, const N: usize> {
+pub struct SheetTable<'a, const N: usize> {
     /// The line of the header, counted from 1.
     pub header_line: usize,
-    columns: [Headings; N],
+    columns: [ColumnHeadings; N],
     header: StringRecord,
     delimiter: char,
     /// The text below the header.
@@ -54,10 +54,10 @@ pub fn is_tab_separated(text: &str) -> bool {
     has_two_headings && widths.len() > 1 && widths.iter().all(|width| *width == widths[0])
 }
 
-impl<'a, const N: usize> Sheet<'a, N> {
+impl<'a, const N: usize> SheetTable<'a, N> {
     /// Finds the table in `text` by its header. Unless `file` has a table's extension, a line that
     /// could also be an item of a plain list is not taken as the header.
-    pub fn find(file: &str, text: &'a str, columns: [Headings; N]) -> Option<Self> {
+    pub fn find(file: &str, text: &'a str, columns: [ColumnHeadings; N]) -> Option<Self> {
         let mut candidates = Vec::new();
         let mut offset = 0;
         for (header_line, line) in (1..=MAX_TITLE_LINES + 1).zip(text.split_inclusive('\n')) {
@@ -84,7 +84,7 @@ impl<'a, const N: usize> Sheet<'a, N> {
         self.columns.iter().filter(|column| self.positions(column).next().is_some()).count()
     }
 
-    pub fn has_column(&self, column: Headings) -> bool {
+    pub fn has_column(&self, column: ColumnHeadings) -> bool {
         self.positions(column).next().is_some()
     }
 
@@ -132,7 +132,7 @@ impl<'a, const N: usize> Sheet<'a, N> {
         Ok(records(self.body, self.delimiter).filter(is_data).map(row))
     }
 
-    fn positions(&self, column: Headings) -> impl Iterator<Item = usize> {
+    fn positions(&self, column: ColumnHeadings) -> impl Iterator<Item = usize> {
         let headings = self.header.iter().map(normalized).enumerate();
         headings.filter(move |(_, heading)| column.contains(&heading.as_str())).map(|(at, _)| at)
     }
@@ -152,7 +152,7 @@ impl<'a, const N: usize> Sheet<'a, N> {
     /// Whether the header line looks like prose: it has spaces after its commas, and its first word is
     /// no heading.
     fn reads_as_sentence(&self) -> bool {
-        let is_first = |column: &Headings| self.positions(column).next() == Some(0);
+        let is_first = |column: &ColumnHeadings| self.positions(column).next() == Some(0);
         self.header.iter().any(|heading| heading.starts_with(' '))
             && !self.columns.iter().any(is_first)
     }
@@ -169,8 +169,8 @@ impl<'a, const N: usize> Sheet<'a, N> {
         let missing: Vec<_> =
             missing.map(|column| column[0]).filter(|name| name.len() > 3).collect();
         for heading in self.other_headings() {
-            if let Some(name) = super::nearest(heading, missing.iter().copied())
-                && name.starts_with(super::head(&heading.to_ascii_lowercase(), 1))
+            if let Some(name) = super::closest_match(heading, missing.iter().copied())
+                && name.starts_with(super::truncate(&heading.to_ascii_lowercase(), 1))
             {
                 return error(format!("there is a column {heading:?}; did you mean {name:?}?"));
             }
@@ -213,11 +213,11 @@ mod tests {
 
     use super::*;
 
-    const COLUMNS: [Headings; 2] = [&["prompt"], &["host", "hostname"]];
+    const COLUMNS: [ColumnHeadings; 2] = [&["prompt"], &["host", "hostname"]];
 
     /// Each row as `LINE:PROMPT@HOST`, or the error; `None` if the text is no table.
     fn read(file: &str, text: &str) -> Option<String> {
-        let sheet = Sheet::find(file, text, COLUMNS)?;
+        let sheet = SheetTable::find(file, text, COLUMNS)?;
         let describe = |SheetRow { line, cells }| {
             let [prompt, host] = cells.map(Option::unwrap_or_default);
             format!("{line}:{prompt}@{host}")
@@ -289,7 +289,7 @@ mod tests {
             writer.write_record(["prompt", "host"]).unwrap();
             rows.iter().for_each(|row| writer.write_record(row).unwrap());
             let text = String::from_utf8(writer.into_inner().unwrap()).unwrap();
-            let sheet = Sheet::find("stdin", &text, COLUMNS).unwrap();
+            let sheet = SheetTable::find("stdin", &text, COLUMNS).unwrap();
             let read = sheet.rows().unwrap().map(|row| row.unwrap().cells.map(Option::unwrap));
             prop_assert_eq!(read.collect::<Vec<_>>(), rows);
         }

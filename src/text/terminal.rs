@@ -3,15 +3,15 @@
 /// Removes escape sequences, and escapes every other character that could move the cursor or reorder
 /// the line. Newlines and tabs stay.
 pub fn printable(text: &str) -> String {
-    spelled_out(&console::strip_ansi_codes(text).replace("\r\n", "\n"))
+    escape_controls(&console::strip_ansi_codes(text).replace("\r\n", "\n"))
 }
 
 /// Like [`printable`], but escapes everything and removes nothing. Use it for text that a person must
 /// approve.
-pub fn spelled_out(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if drives_terminal(c) {
+        if is_terminal_control(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
@@ -22,7 +22,7 @@ pub fn spelled_out(text: &str) -> String {
 
 /// `text` as one printable line of at most `width` columns.
 pub fn one_line(text: &str, width: usize) -> String {
-    let start = printable(super::head(text.trim_start(), width.saturating_mul(16)));
+    let start = printable(super::truncate(text.trim_start(), width.saturating_mul(16)));
     let line = start.split_whitespace().collect::<Vec<_>>().join(" ");
     console::truncate_str(&line, width, "…").into_owned()
 }
@@ -34,7 +34,7 @@ pub fn is_visible(name: &str) -> bool {
     name.escape_debug().filter(is_kept).eq(name.chars().filter(is_kept))
 }
 
-pub fn drives_terminal(c: char) -> bool {
+pub fn is_terminal_control(c: char) -> bool {
     let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     reorders || (c.is_control() && c != '\n' && c != '\t')
 }
@@ -56,7 +56,7 @@ mod tests {
 
         #[test]
         fn no_control_character_survives(text in "[\x00-\u{9f}\u{202e}\u{2066}語\\[\\]\x1b]{0,40}") {
-            prop_assert!(!printable(&text).chars().any(drives_terminal));
+            prop_assert!(!printable(&text).chars().any(is_terminal_control));
             let line = one_line(&text, 20);
             prop_assert!(!line.chars().any(char::is_control));
             prop_assert!(console::measure_text_width(&line) <= 20);

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::Home;
+use super::AccountHome;
 
 pub struct AgentLink {
     path: PathBuf,
@@ -20,7 +20,7 @@ pub struct AgentLink {
 impl AgentLink {
     /// The link is under `/tmp`, since a path in the home may be too long for a socket, and other
     /// machines may share the home.
-    pub fn of_turn(home: &Home, id: &str) -> Self {
+    pub fn of_turn(home: &AccountHome, id: &str) -> Self {
         let digest = Sha256::new().chain_update(home.0.as_os_str().as_bytes()).chain_update([0]);
         let name = data_encoding::HEXLOWER.encode(&digest.chain_update(id).finalize()[..12]);
         let uid = rustix::process::getuid().as_raw();

@@ -9,15 +9,15 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::outbox::ClientOutbox;
-use crate::protocol::{Code, Fault, Launch, rpc};
-use crate::session::{Folder, Listener, Session, Site};
+use crate::protocol::{Fault, FaultCode, LaunchSettings, rpc};
+use crate::session::{CodexListener, HostConnection, LaunchFolder, RpcSession};
 
 /// How long a call may go on after the client has closed our stdin.
 const CLOSING_GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct AppPassThrough {
-    site: Site,
-    session: Mutex<Option<Session>>,
+    site: HostConnection,
+    session: Mutex<Option<RpcSession>>,
     outbox: ClientOutbox,
 }
 
@@ -34,15 +34,15 @@ pub(super) struct AppResponseParams {
     #[serde(default)]
     result: Value,
     #[serde(flatten)]
-    error: rpc::Error,
+    error: rpc::RpcError,
 }
 
 impl AppPassThrough {
-    pub fn new(launch: Launch, outbox: ClientOutbox) -> Self {
-        Self { site: Site::here(launch), session: Mutex::default(), outbox }
+    pub fn new(launch: LaunchSettings, outbox: ClientOutbox) -> Self {
+        Self { site: HostConnection::on_this_machine(launch), session: Mutex::default(), outbox }
     }
 
-    pub fn site(&self) -> &Site {
+    pub fn site(&self) -> &HostConnection {
         &self.site
     }
 
@@ -51,14 +51,14 @@ impl AppPassThrough {
         call: AppCallParams,
         closing: &CancellationToken,
     ) -> Result<Value, Fault> {
-        let reply = self.session().await?.app(&call.method, call.params);
+        let reply = self.session().await?.call_app(&call.method, call.params);
         let abandoned = async {
             closing.cancelled().await;
             tokio::time::sleep(CLOSING_GRACE).await;
         };
         tokio::select! {
             reply = reply => reply,
-            () = abandoned => Err(Fault::new(Code::Canceled, "the toybox is closing")),
+            () = abandoned => Err(Fault::new(FaultCode::Canceled, "the toybox is closing")),
         }
     }
 
@@ -78,23 +78,23 @@ impl AppPassThrough {
     }
 
     pub async fn close(&self) {
-        self.session.lock().await.take().inspect(Session::close);
-        self.site.settle().await;
+        self.session.lock().await.take().inspect(RpcSession::close);
+        self.site.wait_for_exits().await;
     }
 
     /// The running app-server, started if need be. The lock is fair, so messages keep their order.
-    pub async fn session(&self) -> Result<Session, Fault> {
+    pub async fn session(&self) -> Result<RpcSession, Fault> {
         let mut slot = self.session.lock().await;
         if let Some(session) = slot.as_ref().filter(|session| !session.is_ended()) {
             return Ok(session.clone());
         }
-        let session = self.site.open(&Folder::Workspace).await?;
+        let session = self.site.open_session(&LaunchFolder::Workspace).await?;
         tokio::spawn(relay(session.listen(), self.outbox.clone()));
         Ok(slot.insert(session).clone())
     }
 }
 
-async fn relay(mut listener: Listener, outbox: ClientOutbox) {
+async fn relay(mut listener: CodexListener, outbox: ClientOutbox) {
     while let Ok(message) = listener.next().await {
         let wrapper = if message.id.is_some() { "app.request" } else { "app.notification" };
         outbox.notify(wrapper, json!({"message": message})).await;

@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use strum::{EnumMessage, EnumProperty, IntoEnumIterator};
 
 use super::ToyboxServer;
-use crate::protocol::rpc::{Raw, raw};
-use crate::protocol::runner::{Feature, Id};
-use crate::protocol::{Code, Fault, PROTOCOL, ToyboxMethod};
+use crate::protocol::rpc::{RawJson, raw};
+use crate::protocol::runner::{RunnerTarget, ToyboxFeature};
+use crate::protocol::{Fault, FaultCode, PROTOCOL, ToyboxMethod};
 
 impl ToyboxServer {
-    pub(super) async fn call(&self, name: &str, params: Value) -> Result<Raw, Fault> {
+    pub(super) async fn call(&self, name: &str, params: Value) -> Result<RawJson, Fault> {
         use ToyboxMethod::*;
-        let unknown = || Fault::new(Code::Unsupported, format!("Unknown toybox method: {name}"));
+        let unknown =
+            || Fault::new(FaultCode::Unsupported, format!("Unknown toybox method: {name}"));
         let params = UnparsedParams(params);
         // The clients of codex-toys 0.140 call the queue `dispatch`.
         match name.replacen("dispatch.", "deferred.", 1).parse().map_err(|_| unknown())? {
@@ -46,7 +47,7 @@ impl ToyboxServer {
             RunnerEvents => reply(self.poll_turn(params.read()?).await),
             RunnerList => reply(self.list_turns()),
             RunnerPrune => done(self.prune_turn(params.read()?).await),
-            RunnerRead => reply(self.record(&params.read::<Id>()?.id)?.start()),
+            RunnerRead => reply(self.record(&params.read::<RunnerTarget>()?.id)?.start()),
             RunnerSeal => reply(self.seal_turn(params.read()?).await),
             RunnerStart => reply(self.start_turn(params.read()?).await),
             RunnerSteer => done(self.steer_turn(params.read()?)),
@@ -76,7 +77,7 @@ impl UnparsedParams {
     fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
         let params = if self.0.is_null() { json!({}) } else { self.0 };
         serde_json::from_value(params)
-            .map_err(|error| Fault::new(Code::BadRequest, format!("invalid params: {error}")))
+            .map_err(|error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}")))
     }
 }
 
@@ -95,17 +96,17 @@ fn greeting() -> Value {
         "serverInfo": {"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION"), "protocol": PROTOCOL},
         "capabilities": {
             "appPassThrough": true,
-            "features": Feature::ALL,
+            "features": ToyboxFeature::ALL,
             "toyboxMethods": advertised().map(|method| method.to_string()).collect::<Vec<_>>(),
             "toyboxMethodMetadata": advertised().map(describe).collect::<Vec<_>>(),
         },
     })
 }
 
-fn reply(result: Result<impl Serialize, Fault>) -> Result<Raw, Fault> {
+fn reply(result: Result<impl Serialize, Fault>) -> Result<RawJson, Fault> {
     result.map(raw)
 }
 
-fn done(result: Result<(), Fault>) -> Result<Raw, Fault> {
+fn done(result: Result<(), Fault>) -> Result<RawJson, Fault> {
     result.map(|()| raw(json!({"ok": true})))
 }

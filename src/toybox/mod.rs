@@ -22,15 +22,15 @@ use tokio_util::sync::CancellationToken;
 pub use self::queue::{wait, waiting_intents};
 pub use self::runners::live_turns;
 pub use self::server::serve;
-use crate::protocol::{Code, Fault, Launch, STATE_PATH};
-use crate::turn::{Durability, Records};
+use crate::protocol::{Fault, FaultCode, LaunchSettings, STATE_PATH};
+use crate::turn::{RecordDurability, RecordStore};
 
 /// What a toybox is started with.
 #[derive(Clone, Debug)]
 pub struct ToyboxConfig {
     /// How Codex is started. Its `cwd` is the workspace, as an absolute path.
-    pub launch: Launch,
-    pub home: Home,
+    pub launch: LaunchSettings,
+    pub home: AccountHome,
     /// This program, for starting runners.
     pub program: PathBuf,
     /// The socket of the SSH agent that came with our connection.
@@ -39,7 +39,7 @@ pub struct ToyboxConfig {
 
 /// The account's home, under which runners keep their state.
 #[derive(Clone, Debug)]
-pub struct Home(pub PathBuf);
+pub struct AccountHome(pub PathBuf);
 
 struct ToyboxServer {
     config: ToyboxConfig,
@@ -55,13 +55,13 @@ impl ToyboxConfig {
     }
 }
 
-impl Home {
+impl AccountHome {
     fn state(&self, name: &str) -> PathBuf {
         self.0.join(STATE_PATH).join(name)
     }
 
-    fn runners(&self) -> Records {
-        Records::new(self.state("runners"), Durability::Synced)
+    fn runners(&self) -> RecordStore {
+        RecordStore::new(self.state("runners"), RecordDurability::Synced)
     }
 }
 
@@ -70,5 +70,5 @@ async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
 ) -> Result<T, Fault> {
     let done = tokio::task::spawn_blocking(work).await;
-    done.unwrap_or_else(|panic| Err(Fault::new(Code::Internal, panic.to_string())))
+    done.unwrap_or_else(|panic| Err(Fault::new(FaultCode::Internal, panic.to_string())))
 }

@@ -9,16 +9,21 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::agent_link::AgentLink;
-use super::slots::Slots;
-use super::{Home, delegations, reaper};
-use crate::protocol::{Code, Fault, Outcome, Phase, Status, TurnEvent, TurnResult};
-use crate::session::Site;
+use super::slots::WorkspaceSlots;
+use super::{AccountHome, delegations, reaper};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnEvent, TurnPhase, TurnResult};
+use crate::session::HostConnection;
 use crate::turn::RecordWriter;
 
 /// Runs the turn of the record `id`, whose `lock` the toybox has handed over. The process must do
 /// nothing else, since all its children are killed at the end. `agent` is the socket of the SSH agent
 /// that was forwarded by the connection which started the runner.
-pub async fn run(home: &Home, id: &str, lock: File, agent: Option<&Path>) -> Result<(), Fault> {
+pub async fn run(
+    home: &AccountHome,
+    id: &str,
+    lock: File,
+    agent: Option<&Path>,
+) -> Result<(), Fault> {
     // This fails only if the process leads a process group already, which detaches it well enough.
     let _ = rustix::process::setsid();
     let mut writer = RecordWriter::new(home.runners().get(id)?, lock);
@@ -49,7 +54,7 @@ fn log_to(file: File) {
 
 /// Returns an error only if the turn has not begun.
 async fn wait_and_run(
-    home: &Home,
+    home: &AccountHome,
     writer: &mut RecordWriter,
     agent: Option<String>,
 ) -> Result<Outcome, Fault> {
@@ -57,8 +62,8 @@ async fn wait_and_run(
     let start = writer.record().start()?;
     let job = start.origin.as_ref().map(|origin| origin.job.as_str());
     tracing::debug!(job, start.slots, "waiting for a slot");
-    let slots = Slots::new(home, &marker, &start);
-    writer.event(&TurnEvent::Phase { phase: Phase::Queued });
+    let slots = WorkspaceSlots::new(home, &marker, &start);
+    writer.event(&TurnEvent::Phase { phase: TurnPhase::Queued });
     let canceled = writer.inbox().canceled();
     let explain = |reason: &str| {
         let result = TurnResult {
@@ -71,15 +76,17 @@ async fn wait_and_run(
     let _slot = tokio::select! {
         biased;
         () = canceled => {
-            return Err(Fault::new(Code::Canceled, "canceled while it waited for a slot"));
+            return Err(Fault::new(FaultCode::Canceled, "canceled while it waited for a slot"));
         }
         slot = slots.take(explain) => slot?,
     };
     let started_at = Timestamp::now();
     let mut launch = marker.launch;
     launch.env.extend(agent.map(|path| ("SSH_AUTH_SOCK".to_owned(), path)));
-    let outcome = delegations::run(home, &Site::here(launch), start.spec, writer).await?;
+    let outcome =
+        delegations::run(home, &HostConnection::on_this_machine(launch), start.spec, writer)
+            .await?;
     reaper::kill_descendants();
-    slots.learn(&outcome, started_at);
+    slots.record_outcome(&outcome, started_at);
     Ok(outcome)
 }

@@ -5,31 +5,35 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use super::agent_link::AgentLink;
-use super::slots::Slots;
-use super::{Home, ToyboxConfig, ToyboxServer, on_disk};
-use crate::protocol::runner::{Events, Id, Listing, Poll, Reply, Start, Started, Steer, Summary};
-use crate::protocol::{Code, Fault, Outcome, Status};
-use crate::session::{TURN_VARIABLE, leave_turn};
-use crate::turn::{self, Control, Marker, Record, RecordWriter};
+use super::slots::WorkspaceSlots;
+use super::{AccountHome, ToyboxConfig, ToyboxServer, on_disk};
+use crate::protocol::runner::{
+    RunnerAnswer, RunnerEvents, RunnerListing, RunnerPoll, RunnerStart, RunnerStartReply,
+    RunnerSteer, RunnerSummary, RunnerTarget,
+};
+use crate::protocol::{Fault, FaultCode, Outcome, Status};
+use crate::session::{TURN_VARIABLE, clear_turn_mark};
+use crate::turn::{self, RecordMarker, RecordWriter, TurnControl, TurnRecord};
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 
 /// How many runners of this account are alive, in any workspace.
-pub fn live_turns(home: &Home) -> Result<usize, Fault> {
-    let is_live = |record: &&Record| record.outcome().is_ok_and(|outcome| outcome.status.is_live());
+pub fn live_turns(home: &AccountHome) -> Result<usize, Fault> {
+    let is_live =
+        |record: &&TurnRecord| record.outcome().is_ok_and(|outcome| outcome.status.is_live());
     Ok(home.runners().all()?.iter().filter(is_live).count())
 }
 
 impl ToyboxServer {
-    pub(super) async fn start_turn(&self, start: Start) -> Result<Started, Fault> {
+    pub(super) async fn start_turn(&self, start: RunnerStart) -> Result<RunnerStartReply, Fault> {
         let record = self.record(&start.spec.id)?;
         let spec = start.spec.clone();
-        let marker = Marker::new(Some(start), self.config.launch.clone());
+        let marker = RecordMarker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         let new_record = record.clone();
         let created = on_disk(move || new_record.create(marker)).await;
         if let Some(lock) =
-            created.map_err(|fault| Fault { code: Code::StateUnwritable, ..fault })?
+            created.map_err(|fault| Fault { code: FaultCode::StateUnwritable, ..fault })?
         {
             // A controller claims a turn here before it supervises it.
             let is_claimed = self.config.home.state("claims").join(record.id()).exists();
@@ -38,10 +42,10 @@ impl ToyboxServer {
             if let Err(refusal) = admitted {
                 let outcome = Outcome::unsent(refusal);
                 RecordWriter::new(record, lock).finish(outcome.clone());
-                return Ok(Started { existed: false, outcome });
+                return Ok(RunnerStartReply { existed: false, outcome });
             }
             self.config.detach(&record, lock)?;
-            return Ok(Started { existed: false, outcome: Status::Queued.into() });
+            return Ok(RunnerStartReply { existed: false, outcome: Status::Queued.into() });
         }
         tracing::debug!(id = %record.id(), "the turn exists, so it is not started again");
         let first = record.marker()?;
@@ -51,10 +55,10 @@ impl ToyboxServer {
             return Err(Fault::request_conflict());
         }
         let outcome = if first.is_pruned() { Fault::pruned().into() } else { record.outcome()? };
-        Ok(Started { existed: true, outcome })
+        Ok(RunnerStartReply { existed: true, outcome })
     }
 
-    pub(super) async fn poll_turn(&self, poll: Poll) -> Result<Events, Fault> {
+    pub(super) async fn poll_turn(&self, poll: RunnerPoll) -> Result<RunnerEvents, Fault> {
         let record = self.record(&poll.id)?;
         let agent_link = AgentLink::of_turn(&self.config.home, &poll.id);
         if let Some(socket) = &self.config.agent {
@@ -65,56 +69,71 @@ impl ToyboxServer {
             Some(events) => events?,
             None => record.poll(poll.from, Duration::ZERO).await?,
         };
-        if events.outcome.code() == Some(Code::RunnerLost) {
+        if events.outcome.code() == Some(FaultCode::RunnerLost) {
             agent_link.remove();
-            let _ = turn::sweep(self.app.site(), &poll.id).await;
+            let _ = turn::kill_processes(self.app.site(), &poll.id).await;
         }
         Ok(events)
     }
 
-    pub(super) fn answer_turn(&self, Reply { id, request_id, answer }: Reply) -> Result<(), Fault> {
-        self.record(&id)?.send(&Control::Answer { request_id, answer })
+    pub(super) fn answer_turn(
+        &self,
+        RunnerAnswer { id, approval_number: request_id, answer }: RunnerAnswer,
+    ) -> Result<(), Fault> {
+        self.record(&id)?.send(&TurnControl::Answer { approval_number: request_id, answer })
     }
 
-    pub(super) fn steer_turn(&self, Steer { id, message_id, text }: Steer) -> Result<(), Fault> {
-        self.record(&id)?.send(&Control::Steer { id: message_id, text })
+    pub(super) fn steer_turn(
+        &self,
+        RunnerSteer { id, message_id, text }: RunnerSteer,
+    ) -> Result<(), Fault> {
+        self.record(&id)?.send(&TurnControl::Steer { id: message_id, text })
     }
 
-    pub(super) async fn seal_turn(&self, Id { id }: Id) -> Result<Outcome, Fault> {
-        seal(self.record(&id)?, Fault::new(Code::NotStarted, "the prompt never reached the host"))
-            .await
+    pub(super) async fn seal_turn(
+        &self,
+        RunnerTarget { id }: RunnerTarget,
+    ) -> Result<Outcome, Fault> {
+        seal(
+            self.record(&id)?,
+            Fault::new(FaultCode::NotStarted, "the prompt never reached the host"),
+        )
+        .await
     }
 
-    pub(super) async fn cancel_turn(&self, Id { id }: Id) -> Result<(), Fault> {
+    pub(super) async fn cancel_turn(&self, RunnerTarget { id }: RunnerTarget) -> Result<(), Fault> {
         let record = self.record(&id)?;
         let outcome =
-            seal(record.clone(), Fault::new(Code::Canceled, "canceled before it started")).await?;
+            seal(record.clone(), Fault::new(FaultCode::Canceled, "canceled before it started"))
+                .await?;
         if outcome.status.is_live() { record.cancel() } else { Ok(()) }
     }
 
-    pub(super) async fn prune_turn(&self, id: Id) -> Result<(), Fault> {
+    pub(super) async fn prune_turn(&self, id: RunnerTarget) -> Result<(), Fault> {
         let record = self.record(&id.id)?;
         self.seal_turn(id).await?;
         let marker = record.marker()?;
         on_disk(move || record.prune()).await?;
         if let Some(start) = &marker.start {
-            Slots::new(&self.config.home, &marker, start).forget_job();
+            WorkspaceSlots::new(&self.config.home, &marker, start).forget_job();
         }
         Ok(())
     }
 
-    pub(super) fn list_turns(&self) -> Result<Listing, Fault> {
-        let summarize = |record: &Record| {
+    pub(super) fn list_turns(&self) -> Result<RunnerListing, Fault> {
+        let summarize = |record: &TurnRecord| {
             let marker = record.marker()?;
             let ours = record.is_of_this_machine(&marker)
                 && marker.launch.cwd.as_deref() == Some(self.config.workspace());
-            let Some(Start { spec, origin: Some(origin), .. }) = marker.start.filter(|_| ours)
+            let Some(RunnerStart { spec, origin: Some(origin), .. }) =
+                marker.start.filter(|_| ours)
             else {
                 return Ok(None);
             };
-            Ok(Some(Summary { origin, spec, created_at: marker.created_at }))
+            Ok(Some(RunnerSummary { origin, spec, created_at: marker.created_at }))
         };
-        let mut listing = Listing { now: Some(jiff::Timestamp::now()), ..Listing::default() };
+        let mut listing =
+            RunnerListing { now: Some(jiff::Timestamp::now()), ..RunnerListing::default() };
         for record in self.config.home.runners().all()? {
             match summarize(&record) {
                 Ok(summary) => listing.turns.extend(summary),
@@ -125,14 +144,14 @@ impl ToyboxServer {
         Ok(listing)
     }
 
-    pub(super) fn record(&self, id: &str) -> Result<Record, Fault> {
+    pub(super) fn record(&self, id: &str) -> Result<TurnRecord, Fault> {
         self.config.home.runners().get(id)
     }
 }
 
 impl ToyboxConfig {
     /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
-    pub(super) fn detach(&self, record: &Record, lock: File) -> Result<(), Fault> {
+    pub(super) fn detach(&self, record: &TurnRecord, lock: File) -> Result<(), Fault> {
         let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));
         // Without this file the turn still runs, and a crash leaves no reason.
         let stderr = record.create_stderr().map_or_else(|_| Stdio::null(), Stdio::from);
@@ -149,7 +168,7 @@ impl ToyboxConfig {
     }
 
     fn spawn_with_stderr(&self, args: &[&str], stdin: Stdio, stderr: Stdio) -> Result<(), Fault> {
-        leave_turn();
+        clear_turn_mark();
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
             .args(args)
@@ -161,12 +180,15 @@ impl ToyboxConfig {
             .stderr(stderr)
             .spawn();
         child.map(drop).map_err(|error| {
-            Fault::new(Code::StartFailed, format!("cannot run {}: {error}", self.program.display()))
+            Fault::new(
+                FaultCode::StartFailed,
+                format!("cannot run {}: {error}", self.program.display()),
+            )
         })
     }
 }
 
 /// Writes a tombstone with `ending` if there is no such turn, and returns the turn's outcome.
-async fn seal(record: Record, ending: Fault) -> Result<Outcome, Fault> {
-    on_disk(move || record.seal(ending.into()).and_then(|()| record.outcome())).await
+async fn seal(record: TurnRecord, ending: Fault) -> Result<Outcome, Fault> {
+    on_disk(move || record.write_tombstone(ending.into()).and_then(|()| record.outcome())).await
 }

@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use super::app::AppPassThrough;
 use super::outbox::ClientOutbox;
 use super::{ToyboxConfig, ToyboxServer};
-use crate::protocol::rpc::{self, LINE_LIMIT, Message};
-use crate::protocol::{Code, Fault};
+use crate::protocol::rpc::{self, LINE_LIMIT, RpcMessage};
+use crate::protocol::{Fault, FaultCode};
 
 const PARSE_ERROR: i64 = -32700;
 
@@ -59,7 +59,7 @@ async fn answer_all(
                 Some(Err(error)) => {
                     let mib = LINE_LIMIT >> 20;
                     let message = format!("cannot read a line of at most {mib} MiB: {error}");
-                    break Err(Fault::new(Code::TooLarge, message));
+                    break Err(Fault::new(FaultCode::TooLarge, message));
                 }
                 None => break Ok(()),
             },
@@ -73,18 +73,18 @@ async fn answer_all(
 
 async fn answer(
     toybox: &ToyboxServer,
-    message: serde_json::Result<Message>,
+    message: serde_json::Result<RpcMessage>,
     outbox: &ClientOutbox,
 ) {
     let reply = match message {
-        Ok(Message { id, method: Some(method), params, .. }) => {
+        Ok(RpcMessage { id, method: Some(method), params, .. }) => {
             let answer = Box::pin(toybox.call(&method, params)).await;
-            id.map(|id| rpc::reply(id, answer.map_err(rpc::Error::from)))
+            id.map(|id| rpc::reply(id, answer.map_err(rpc::RpcError::from)))
         }
         Ok(_) => None,
         Err(error) => {
             let error =
-                rpc::Error { code: PARSE_ERROR, message: error.to_string(), data: Value::Null };
+                rpc::RpcError { code: PARSE_ERROR, message: error.to_string(), data: Value::Null };
             Some(rpc::reply(Value::Null, Err::<(), _>(error)))
         }
     };

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Home;
+use super::AccountHome;
 use crate::protocol::Fault;
 use crate::protocol::deferred::QueueMode;
 
@@ -143,7 +143,7 @@ impl NoFollowFolder {
 
 /// This toybox's executor id in these files. It has both the hostname and the home, since machines
 /// can share a home, accounts can share a workspace, and each can see only its own runners.
-pub(super) fn executor(hostname: &str, home: &Home) -> String {
+pub(super) fn executor(hostname: &str, home: &AccountHome) -> String {
     format!("codex-fleet@{hostname}:{}", home.0.display())
 }
 

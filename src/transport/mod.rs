@@ -12,31 +12,35 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use self::notices::{Announcer, NoticeSink, Remarks};
+pub use self::notices::{ConnectNotices, NoticeRegistry, NoticeSink};
 use crate::protocol::Fault;
 
 /// How a host is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Route {
+pub enum HostRoute {
     Local,
     /// A `connect` command, which runs its arguments on the host.
     Command(Vec<String>),
-    Ssh(ssh::Target),
+    Ssh(ssh::SshTarget),
 }
 
-impl Route {
+impl HostRoute {
     /// Fails only with a code whose status is `unreachable`.
-    pub async fn connect(&self, client: &ssh::Client, timeout: Duration) -> Result<Link, Fault> {
+    pub async fn connect(
+        &self,
+        client: &ssh::SshClient,
+        timeout: Duration,
+    ) -> Result<HostLink, Fault> {
         Ok(match self {
-            Self::Local => Link::Child(Vec::new()),
-            Self::Command(words) => Link::Child(words.clone()),
-            Self::Ssh(target) => Link::Ssh(client.connect(target, timeout).await?),
+            Self::Local => HostLink::Child(Vec::new()),
+            Self::Command(words) => HostLink::Child(words.clone()),
+            Self::Ssh(target) => HostLink::Ssh(client.connect(target, timeout).await?),
         })
     }
 
     /// The name under which [`NoticeRegistry`] keeps the notices of this route.
-    pub fn speaker(&self) -> String {
+    pub fn notice_source(&self) -> String {
         match self {
             Self::Local => "local".to_owned(),
             Self::Command(words) => crate::text::quote_all(words),
@@ -47,15 +51,15 @@ impl Route {
 
 /// A route that is ready to start processes. Clones share its connection.
 #[derive(Clone)]
-pub enum Link {
+pub enum HostLink {
     /// A child process: these words, then `sh`.
     Child(Vec<String>),
-    Ssh(ssh::Connection),
+    Ssh(ssh::SshConnection),
 }
 
-impl Link {
+impl HostLink {
     /// Starts `sh`, reading its script from stdin.
-    pub async fn shell(&self) -> Result<Process, Fault> {
+    pub async fn shell(&self) -> Result<HostProcess, Fault> {
         match self {
             Self::Child(prefix) => child::spawn(prefix),
             Self::Ssh(connection) => connection.exec("sh").await,
@@ -72,22 +76,22 @@ impl Link {
 /// Output is bounded: a reader that stops reading stops the process, so read both streams. Dropping
 /// `stdin` closes it, and a write fails once the process or the link is gone. Both streams end when
 /// the link does. Dropping `exit` abandons the process: the channel is closed, or the child killed.
-pub struct Process {
+pub struct HostProcess {
     pub stdin: Pin<Box<dyn AsyncWrite + Send>>,
     pub stdout: Pin<Box<dyn AsyncRead + Send>>,
     pub stderr: Pin<Box<dyn AsyncRead + Send>>,
-    pub exit: BoxFuture<'static, Exit>,
+    pub exit: BoxFuture<'static, ProcessExit>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Exit {
+pub enum ProcessExit {
     Code(i32),
     Signal(String),
     /// The link was lost, for this reason, before we saw the process end.
     Lost(String),
 }
 
-impl std::fmt::Display for Exit {
+impl std::fmt::Display for ProcessExit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Code(code) => write!(f, "exited with status {code}"),

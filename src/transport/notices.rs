@@ -27,7 +27,7 @@ const ROUTE_LIMIT: usize = 16;
 pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// Creates the [`ConnectNotices`] of each wait, and keeps the latest notices of each source.
-pub struct Announcer {
+pub struct NoticeRegistry {
     output: Option<Arc<NoticeOutput>>,
     latest: Arc<LatestNotices>,
     /// The jump host of each source that has one.
@@ -44,7 +44,7 @@ struct NoticeOutput {
 
 /// The notices of one wait. Clones share them. The default value shows nothing to the user.
 #[derive(Clone, Default)]
-pub struct Remarks {
+pub struct ConnectNotices {
     source: Arc<str>,
     output: Option<Arc<NoticeOutput>>,
     received: watch::Sender<ReceivedBytes>,
@@ -59,14 +59,14 @@ struct ReceivedBytes {
     total_shown: usize,
 }
 
-impl Announcer {
+impl NoticeRegistry {
     pub fn new(sink: Option<NoticeSink>) -> Self {
         let output = sink.map(|sink| Arc::new(NoticeOutput { sink, shown: Mutex::default() }));
         Self { output, latest: Arc::default(), jump_hosts: DashMap::new() }
     }
 
-    pub fn listen_to(&self, source: &str) -> Remarks {
-        Remarks {
+    pub fn start_wait(&self, source: &str) -> ConnectNotices {
+        ConnectNotices {
             source: source.into(),
             output: self.output.clone(),
             received: watch::Sender::default(),
@@ -79,7 +79,7 @@ impl Announcer {
     }
 
     /// The latest notices of `source`, or else those of its nearest jump host that sent any.
-    pub fn last_words(&self, source: &str) -> String {
+    pub fn latest_text(&self, source: &str) -> String {
         let jump_host = |source: &String| Some(self.jump_hosts.get(source)?.clone());
         // The route can loop, since two ssh_config files can each put one host behind the other.
         let route = std::iter::successors(Some(source.to_owned()), jump_host).take(ROUTE_LIMIT);
@@ -88,12 +88,12 @@ impl Announcer {
     }
 }
 
-impl Remarks {
+impl ConnectNotices {
     /// The hint for a timeout that quotes notices.
     pub const TIMEOUT_HINT: &str = "if those words ask you to do something, such as to sign in, \
         do it while we wait; `--connect-timeout` gives you longer";
 
-    pub fn hear(&self, bytes: &[u8]) {
+    pub fn append(&self, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
         }
@@ -108,7 +108,7 @@ impl Remarks {
     pub fn append_line(&self, text: &str) {
         if !text.trim().is_empty() {
             tracing::debug!(source = self.label(), text = one_line(text, 500), "notice");
-            self.hear(format!("{}\n", text.trim()).as_bytes());
+            self.append(format!("{}\n", text.trim()).as_bytes());
         }
     }
 
@@ -117,7 +117,7 @@ impl Remarks {
         while let Ok(count @ 1..) = stream.read(&mut buffer).await {
             let text = String::from_utf8_lossy(&buffer[..count]);
             tracing::debug!(source = self.label(), text = one_line(&text, 512), "notice");
-            self.hear(&buffer[..count]);
+            self.append(&buffer[..count]);
         }
     }
 
@@ -174,12 +174,12 @@ impl Remarks {
 
 /// Copies a child's stderr into the notices of a connection attempt.
 pub struct StderrReader {
-    notices: Remarks,
+    notices: ConnectNotices,
     task: JoinHandle<()>,
 }
 
 impl StderrReader {
-    pub fn start(child: &mut Child, notices: &Remarks) -> Self {
+    pub fn start(child: &mut Child, notices: &ConnectNotices) -> Self {
         let stderr = child.stderr.take().expect("stderr is piped");
         Self { task: tokio::spawn(notices.clone().append_stream(stderr)), notices: notices.clone() }
     }
@@ -216,21 +216,21 @@ mod tests {
         let shown = Arc::new(Mutex::new(Vec::new()));
         let seen = shown.clone();
         let sink = move |text: &str| seen.lock().unwrap().push(text.to_owned());
-        let notice_registry = Announcer::new(Some(Arc::new(sink)));
+        let notice_registry = NoticeRegistry::new(Some(Arc::new(sink)));
         for source in ["one", "two"] {
-            let notices = notice_registry.listen_to(source);
-            notices.hear(b"\x1b[2JOpen\r\n\nhttps://a.test/?token=abcdefgh\rf\xfcr\n");
+            let notices = notice_registry.start_wait(source);
+            notices.append(b"\x1b[2JOpen\r\n\nhttps://a.test/?token=abcdefgh\rf\xfcr\n");
             notices.show().await;
         }
         let expected = "(one) Open\n(one) https://a.test/?token=abcdefgh\\rf\u{fffd}r";
         assert_eq!(*shown.lock().unwrap(), [expected]);
 
-        let flood = notice_registry.listen_to("flood");
+        let flood = notice_registry.start_wait("flood");
         for round in 0..100 {
-            flood.hear(format!("{round} ").repeat(KEPT_BYTES).as_bytes());
+            flood.append(format!("{round} ").repeat(KEPT_BYTES).as_bytes());
             flood.show().await;
         }
         assert_eq!(shown.lock().unwrap().len(), 1 + SHOWN_BYTES / KEPT_BYTES);
-        assert!(notice_registry.last_words("flood").ends_with("99 99"));
+        assert!(notice_registry.latest_text("flood").ends_with("99 99"));
     }
 }

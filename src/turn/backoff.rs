@@ -5,8 +5,8 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Code, Fault, Outcome, Status, UsageLimit, hint};
-use crate::text::utc_minute;
+use crate::protocol::{Fault, FaultCode, Outcome, Status, UsageLimit, hint};
+use crate::text::format_utc;
 
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 
@@ -51,13 +51,14 @@ impl HostBackoff {
         let retry = hint![JobRetry, " starts it again"];
         let hint =
             cause.hint.clone().map(|advice| advice.then("; then ")).unwrap_or_default().then(retry);
-        Some(Fault::new(Code::NotStarted, message).hint(hint))
+        Some(Fault::new(FaultCode::NotStarted, message).hint(hint))
     }
 
     /// The account's failure that waiting will not advice, if a turn has met one since `time`.
     pub fn account_failure_since(&self, time: Timestamp) -> Option<Fault> {
-        let is_of_account =
-            |code| matches!(code, Code::RateLimited | Code::NoQuota | Code::LoginRequired);
+        let is_of_account = |code| {
+            matches!(code, FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired)
+        };
         self.lasting_failure
             .clone()
             .filter(|fault| is_of_account(fault.code) && self.refused_at >= time)
@@ -67,7 +68,7 @@ impl HostBackoff {
     pub fn limit_beyond(&self, time: Timestamp) -> Option<(Timestamp, String)> {
         let reset = self.limit_resets_at;
         let message = "the host's account has used up its limit, which resets at";
-        (reset > time).then(|| (reset, format!("{message} {}", utc_minute(reset))))
+        (reset > time).then(|| (reset, format!("{message} {}", format_utc(reset))))
     }
 
     pub fn unanswered_turns(&self) -> u32 {
@@ -85,7 +86,7 @@ impl HostBackoff {
         }
     }
 
-    pub fn learn(&mut self, outcome: &Outcome, started_at: Timestamp, now: Timestamp) {
+    pub fn record_outcome(&mut self, outcome: &Outcome, started_at: Timestamp, now: Timestamp) {
         let Some(fault) = &outcome.error else {
             if outcome.status == Status::Ok {
                 self.unanswered_turns = 0;
@@ -102,11 +103,14 @@ impl HostBackoff {
         }
         match (fault.code, result.usage_limit) {
             (_, Some(UsageLimit { resets_at: Some(reset) })) => self.limit_resets_at = reset,
-            (Code::RateLimited, None) | (Code::ModelAtCapacity, _) => {}
-            (Code::RateLimited | Code::NoQuota | Code::LoginRequired, _) => {
+            (FaultCode::RateLimited, None) | (FaultCode::ModelAtCapacity, _) => {}
+            (FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired, _) => {
                 self.lasting_failure = Some(fault.clone())
             }
-            (Code::ModelNotFound | Code::CodexIncomplete | Code::SandboxFailed, _) => {
+            (
+                FaultCode::ModelNotFound | FaultCode::CodexIncomplete | FaultCode::SandboxFailed,
+                _,
+            ) => {
                 // These do not come from the account, so turns with other options need not pause.
                 self.lasting_failure = Some(fault.clone());
                 return;
@@ -115,7 +119,10 @@ impl HostBackoff {
                 // Codex tries an unreachable provider for ever, so such a turn ends by its timeout.
                 let can_be_hosts_fault = matches!(
                     code,
-                    Code::TurnFailed | Code::TimedOut | Code::ProcessEnded | Code::BadReply
+                    FaultCode::TurnFailed
+                        | FaultCode::TimedOut
+                        | FaultCode::ProcessEnded
+                        | FaultCode::BadReply
                 );
                 let is_unanswered = match outcome.is_unsent() {
                     true => outcome.status == Status::Failed,
@@ -159,19 +166,19 @@ mod tests {
 
     #[test]
     fn pauses_double_until_a_turn_succeeds() {
-        for code in [Code::RateLimited, Code::ModelAtCapacity] {
+        for code in [FaultCode::RateLimited, FaultCode::ModelAtCapacity] {
             let refused = Outcome::from(Fault::new(code, ""));
             let mut backoff = HostBackoff::default();
-            backoff.learn(&refused, at(0), at(1));
-            backoff.learn(&refused, at(0), at(2));
+            backoff.record_outcome(&refused, at(0), at(1));
+            backoff.record_outcome(&refused, at(0), at(2));
             assert_eq!(backoff.admit(at(2)), Err(at(3)));
             assert_eq!((backoff.admit(at(3)), backoff.admit(at(3))), (Ok(()), Err(at(5))));
 
-            backoff.learn(&refused, at(3), at(4));
-            backoff.learn(&Status::Ok.into(), at(0), at(5));
+            backoff.record_outcome(&refused, at(3), at(4));
+            backoff.record_outcome(&Status::Ok.into(), at(0), at(5));
             assert_eq!(backoff.admit(at(5)), Err(at(8)));
 
-            backoff.learn(&Status::Ok.into(), at(8), at(9));
+            backoff.record_outcome(&Status::Ok.into(), at(8), at(9));
             assert_eq!((backoff.admit(at(9)), backoff.admit(at(9))), (Ok(()), Ok(())));
             assert_eq!(backoff.refusal(), None);
         }
@@ -179,7 +186,8 @@ mod tests {
 
     #[test]
     fn a_timeout_counts_against_the_host_only_if_the_model_never_responded() {
-        let timed_out = |result| Outcome::from(Fault::new(Code::TimedOut, "")).with_result(result);
+        let timed_out =
+            |result| Outcome::from(Fault::new(FaultCode::TimedOut, "")).with_result(result);
         let mut backoff = HostBackoff::default();
         for (result, count) in [
             (TurnResult::default(), 1),
@@ -187,7 +195,7 @@ mod tests {
             (TurnResult::default(), 2),
             (TurnResult { final_message: Some("half".into()), ..TurnResult::default() }, 0),
         ] {
-            backoff.learn(&timed_out(result), at(0), at(1));
+            backoff.record_outcome(&timed_out(result), at(0), at(1));
             assert_eq!(backoff.unanswered_turns(), count);
         }
     }
@@ -198,17 +206,17 @@ mod tests {
             let result =
                 TurnResult { usage_limit: Some(UsageLimit { resets_at }), ..TurnResult::default() };
             let mut backoff = HostBackoff::default();
-            backoff.learn(
-                &Outcome::from(Fault::new(Code::RateLimited, "")).with_result(result),
+            backoff.record_outcome(
+                &Outcome::from(Fault::new(FaultCode::RateLimited, "")).with_result(result),
                 at(0),
                 at(1),
             );
             backoff
         };
         let mut backoff = limited(Some(at(900_000)));
-        backoff.learn(&Status::Ok.into(), at(1), at(2));
+        backoff.record_outcome(&Status::Ok.into(), at(1), at(2));
         assert_eq!((backoff.admit(at(899_999)), backoff.refusal()), (Err(at(900_000)), None));
         assert_eq!(backoff.admit(at(900_000)), Ok(()));
-        assert_eq!(limited(None).refusal().unwrap().code, Code::NotStarted);
+        assert_eq!(limited(None).refusal().unwrap().code, FaultCode::NotStarted);
     }
 }

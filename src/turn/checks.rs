@@ -2,8 +2,8 @@
 //! finds.
 
 use crate::codex::{ThreadSandbox, agent_path_entries};
-use crate::protocol::{Code, Fault, Verify};
-use crate::session::{Folder, Script, Session, Site, minify};
+use crate::protocol::{Fault, FaultCode, VerifyResult};
+use crate::session::{HostConnection, LaunchFolder, RpcSession, ShellScript, minify_shell};
 use crate::text::{mask_secrets, quote, quote_path};
 
 /// The exit status of a shell that has not found a command.
@@ -11,34 +11,39 @@ const NOT_FOUND: i32 = 127;
 
 /// `--setup` is not sandboxed, so it can reach the network. That is safe because it is the user's own
 /// command, and runs before the agent has written anything.
-pub(super) async fn setup(connection: &Site, folder: &Folder, command: &str) -> Result<(), Fault> {
+pub(super) async fn setup(
+    connection: &HostConnection,
+    folder: &LaunchFolder,
+    command: &str,
+) -> Result<(), Fault> {
     // The command may be what makes Codex start, so it runs even if Codex cannot be asked.
-    let agent_path = match connection.open(folder).await {
+    let agent_path = match connection.open_session(folder).await {
         Ok(session) => agent_path_entries(&session).await,
         Err(_) => Vec::new(),
     };
     let script =
-        Script::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
+        ShellScript::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
     let output = connection.run(script.in_folder(folder.clone())).await?;
     let exit_code = output.code;
     let what = format!("--setup exited with status {exit_code}");
     output
-        .checked(Code::SetupFailed, &what)
+        .checked(FaultCode::SetupFailed, &what)
         .map(drop)
         .map_err(|fault| add_path_hint(fault, exit_code))
 }
 
 /// Runs the command through Codex, with exactly the rights that the agent had.
 pub(super) async fn verify(
-    connection: &Site,
-    session: &Session,
+    connection: &HostConnection,
+    session: &RpcSession,
     sandbox: &ThreadSandbox,
     command: &str,
-) -> Result<Verify, Fault> {
+) -> Result<VerifyResult, Fault> {
     let mark = new_mark();
     let agent_path = agent_path_entries(session).await;
-    let failed =
-        |words: &str| Fault::new(Code::VerifyFailed, "--verify could not be run").quoting(words);
+    let failed = |words: &str| {
+        Fault::new(FaultCode::VerifyFailed, "--verify could not be run").quoting(words)
+    };
     let reply = match sandbox
         .exec(
             session,
@@ -46,12 +51,12 @@ pub(super) async fn verify(
         )
         .await
     {
-        Err(fault) if fault.code != Code::LinkLost => return Err(failed(&fault.message)),
+        Err(fault) if fault.code != FaultCode::LinkLost => return Err(failed(&fault.message)),
         reply => reply?,
     };
     let (output, status) = reply.stdout.rsplit_once(&mark).ok_or_else(|| failed(&reply.stderr))?;
     let exit_code = status.trim().parse().map_err(|_| failed(&reply.stderr))?;
-    Ok(Verify { exit_code, output: mask_secrets(output.trim_end()) })
+    Ok(VerifyResult { exit_code, output: mask_secrets(output.trim_end()) })
 }
 
 pub(super) fn add_path_hint(fault: Fault, exit_code: i32) -> Fault {
@@ -65,7 +70,7 @@ pub(super) fn add_path_hint(fault: Fault, exit_code: i32) -> Fault {
 }
 
 fn script(
-    connection: &Site,
+    connection: &HostConnection,
     agent_path: &[String],
     function: &str,
     command: &str,
@@ -74,7 +79,7 @@ fn script(
     let from_inventory = connection.launch().path_prepend.iter().map(|folder| quote_path(folder));
     let from_codex = agent_path.iter().map(|entry| quote(entry).to_string());
     let prepend: String = from_codex.chain(from_inventory).map(|entry| entry + ":").collect();
-    let functions = minify(include_str!("checks.sh"));
+    let functions = minify_shell(include_str!("checks.sh"));
     format!("{functions}cf_mark={mark} cf_prepend={prepend}\n{function} {}", quote(command))
 }
 

@@ -1,12 +1,12 @@
 //! The part of the pipeline that runs while the agent works. It writes Codex's events and approvals
 //! to the record, and passes the controls in the record's inbox to Codex.
 
-use super::record::Control;
+use super::record::TurnControl;
 use super::workspace_steps::CheckoutAccess;
 use super::{INTERRUPT_TIMEOUT, TurnPipeline};
 use crate::clock::timeout;
 use crate::codex::CodexEvent;
-use crate::protocol::{Answer, Code, Fault, TurnEvent};
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, TurnEvent};
 use crate::text::one_line;
 
 impl TurnPipeline<'_> {
@@ -19,7 +19,7 @@ impl TurnPipeline<'_> {
                 // record lacks.
                 is_status_stale = self.publish_status().is_err();
             }
-            let awaited = self.result.request.as_ref().map(|approval| approval.id);
+            let awaited = self.result.approval.as_ref().map(|approval| approval.number);
             let codex = self.codex();
             let takes_steering = codex.can_steer();
             tokio::select! {
@@ -40,7 +40,7 @@ impl TurnPipeline<'_> {
 
     /// Interrupts whatever Codex is still running, and tells Codex to exit.
     pub(super) async fn stop_agent(&mut self) {
-        self.result.request = None;
+        self.result.approval = None;
         for text in self.writer.inbox().undelivered_steering() {
             self.warn_of_undelivered(&text, "the turn had ended");
         }
@@ -58,11 +58,13 @@ impl TurnPipeline<'_> {
         self.report();
     }
 
-    async fn apply_control(&mut self, control: Control) -> Result<(), Fault> {
+    async fn apply_control(&mut self, control: TurnControl) -> Result<(), Fault> {
         match control {
-            Control::Cancel => return Err(Fault::new(Code::Canceled, "the turn was canceled")),
-            Control::Answer { request_id, answer } => {
-                if answer == Answer::Approve && self.access == CheckoutAccess::ReadOnly {
+            TurnControl::Cancel => {
+                return Err(Fault::new(FaultCode::Canceled, "the turn was canceled"));
+            }
+            TurnControl::Answer { approval_number: request_id, answer } => {
+                if answer == ApprovalAnswer::Approve && self.access == CheckoutAccess::ReadOnly {
                     self.workspace
                         .begin(&self.connection, None, self.folder(), CheckoutAccess::Write)
                         .await?;
@@ -70,13 +72,16 @@ impl TurnPipeline<'_> {
                     self.workspace.record_beginning(&mut self.result)?;
                 }
                 let codex = self.codex();
-                if codex.approvals.front().is_some_and(|pending| pending.approval.id == request_id)
+                if codex
+                    .approvals
+                    .front()
+                    .is_some_and(|pending| pending.approval.number == request_id)
                 {
                     codex.answer(&answer);
                 }
             }
-            Control::Steer { text, .. } => match self.codex().steer(&text).await {
-                Err(fault) if fault.code == Code::CallFailed => {
+            TurnControl::Steer { text, .. } => match self.codex().steer(&text).await {
+                Err(fault) if fault.code == FaultCode::CallFailed => {
                     self.warn_of_undelivered(&text, &fault.message)
                 }
                 steered => steered?,
@@ -88,14 +93,14 @@ impl TurnPipeline<'_> {
     /// Only the oldest approval is written to the record, so that an answer is never ambiguous.
     fn publish_status(&mut self) -> Result<(), Fault> {
         let next = self.codex().approvals.front().map(|pending| pending.approval.clone());
-        let earlier = std::mem::replace(&mut self.result.request, next);
+        let earlier = std::mem::replace(&mut self.result.approval, next);
         let written = self.write_status();
-        if earlier != self.result.request {
+        if earlier != self.result.approval {
             if let Some(earlier) = earlier {
-                self.writer.event(&TurnEvent::Answered { request_id: earlier.id });
+                self.writer.event(&TurnEvent::Answered { approval_number: earlier.number });
             }
-            if let Some(request) = self.result.request.clone() {
-                self.writer.event(&TurnEvent::Asked { request });
+            if let Some(request) = self.result.approval.clone() {
+                self.writer.event(&TurnEvent::Asked { approval: request });
             }
         }
         written

@@ -12,88 +12,101 @@ use serde_json::{Value, json};
 
 use crate::codex::{ActiveTurn, OpenThread, threads};
 use crate::protocol::delegation::{
-    self, ALLOW_ABSOLUTE_VARIABLE, Delegate, Listing, Start, Step, Target,
+    self, ALLOW_ABSOLUTE_VARIABLE, DelegatedTurn, DelegationListing, DelegationStart,
+    DelegationStep, TargetFolder,
 };
-use crate::protocol::{Code, Fault, ToyboxMethod, TurnSpec};
-use crate::session::{Folder, Script, Session, Site, minify};
+use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnSpec};
+use crate::session::{HostConnection, LaunchFolder, RpcSession, ShellScript, minify_shell};
 
 /// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
 pub const STATE_FUNCTIONS: &str = include_str!("state.sh");
 
 /// A delegation's folder and its workspace, with all links resolved.
-pub struct Place {
+pub struct DelegationFolders {
     pub workspace: String,
     pub cwd: String,
 }
 
 /// Finds the folder on the host. Refuses one outside the workspace, unless the user has allowed that.
-pub async fn locate(connection: &Site, start: &Start) -> Result<Place, Fault> {
-    let target = Target::parse(&start.cwd)?;
+pub async fn locate(
+    connection: &HostConnection,
+    start: &DelegationStart,
+) -> Result<DelegationFolders, Fault> {
+    let target = TargetFolder::parse(&start.cwd)?;
     let path = match target {
-        Target::Inside(path) => format!("./{path}"),
-        Target::Absolute(path) => path.to_owned(),
+        TargetFolder::Inside(path) => format!("./{path}"),
+        TargetFolder::Absolute(path) => path.to_owned(),
     };
     let script = format!(r#"printf '%s\0' "$CODEX_FLEET_WORKSPACE" "${ALLOW_ABSOLUTE_VARIABLE}""#);
-    let output = connection.run(Script::raw_shell(script).in_folder(Folder::Path(path))).await;
+    let output =
+        connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Path(path))).await;
     let output = output.map_err(|fault| match fault.code {
-        Code::FolderMissing => Fault::new(fault.code, format!("{} is not a folder", start.cwd)),
+        FaultCode::FolderMissing => {
+            Fault::new(fault.code, format!("{} is not a folder", start.cwd))
+        }
         _ => fault,
     })?;
     let text = output.text();
     let mut words = text.split('\0');
     let (Some(workspace), Some(allowed)) = (words.next(), words.next()) else {
-        return Err(Fault::new(Code::BadReply, "the host did not name its workspace"));
+        return Err(Fault::new(FaultCode::BadReply, "the host did not name its workspace"));
     };
     let cwd = output.facts.cwd.clone();
     match target {
-        Target::Inside(_) if !Path::new(&cwd).starts_with(workspace) => {
-            Err(delegation::outside(&start.cwd))
+        TargetFolder::Inside(_) if !Path::new(&cwd).starts_with(workspace) => {
+            Err(delegation::outside_workspace(&start.cwd))
         }
-        Target::Absolute(path) if !start.allow_absolute_cwd && !delegation::is_yes(allowed) => {
-            Err(Fault::new(Code::BadRequest, format!("{path} is an absolute path"))
+        TargetFolder::Absolute(path)
+            if !start.allow_absolute_cwd && !delegation::is_yes(allowed) =>
+        {
+            Err(Fault::new(FaultCode::BadRequest, format!("{path} is an absolute path"))
                 .hint("write it as @/PATH, from the workspace, or add --allow-absolute-cwd"))
         }
-        _ => Ok(Place { workspace: workspace.to_owned(), cwd }),
+        _ => Ok(DelegationFolders { workspace: workspace.to_owned(), cwd }),
     }
 }
 
 /// Opens the delegation's thread. `codex` must have a session with codex-toys in the workspace.
 pub(super) async fn open(
-    connection: &Site,
+    connection: &HostConnection,
     codex: &mut ActiveTurn,
     spec: &TurnSpec,
-    delegate: &Delegate,
+    delegate: &DelegatedTurn,
 ) -> Result<OpenThread, Fault> {
     let session = codex.session().clone();
     session.require(ToyboxMethod::DelegationStart)?;
     let record = match &delegate.step {
-        Step::Start(start) => {
-            let Place { workspace, cwd } = locate(connection, start).await?;
+        DelegationStep::Start(start) => {
+            let DelegationFolders { workspace, cwd } = locate(connection, start).await?;
             let mut record = start.record(spec, &workspace, &cwd);
-            let folder = if spec.limits.confined { Folder::Within(cwd) } else { Folder::Path(cwd) };
+            let folder = if spec.limits.confined {
+                LaunchFolder::Within(cwd)
+            } else {
+                LaunchFolder::Path(cwd)
+            };
             let name = record.thread_name();
             record.codex_thread_id = threads::create(connection, &spec.id, &folder, &name).await?;
             record
         }
-        Step::Send { name, .. } => {
-            let Listing { mut delegations, .. } = codex
+        DelegationStep::Send { name, .. } => {
+            let DelegationListing { mut delegations, .. } = codex
                 .listen_during(
                     session.call(ToyboxMethod::DelegationList, json!({"includeTargets": false})),
                 )
                 .await?;
             let sender = delegate.sender.as_ref().map(|sender| sender.host.as_str());
             let mut record =
-                delegations.swap_remove(delegation::position(&delegations, name, sender)?);
+                delegations.swap_remove(delegation::find_index(&delegations, name, sender)?);
             let last =
                 codex.listen_during(threads::turns(connection, &session, &record)).await?.pop();
-            record.take(last.unwrap_or_else(delegation::Turn::unbegun));
+            record.update_from_turn(last.unwrap_or_else(delegation::TurnSummary::never_started));
             record.refuse_if_active()?;
             record
         }
     };
     hide_state(connection, &session).await?;
     let mut directed = spec.clone();
-    record.direct(&mut directed);
+    record.apply_to_spec(&mut directed);
     // `delegation.send` takes no effort, so the thread gets it.
     let thread = codex.open_thread(&directed, true).await?;
     if !delegate.step.is_send() {
@@ -137,9 +150,14 @@ pub(super) async fn refresh_delegation(thread_id: String, codex: &mut ActiveTurn
 }
 
 /// Makes git ignore codex-toys' state, which would otherwise be among the turn's changes.
-async fn hide_state(connection: &Site, session: &Session) -> Result<(), Fault> {
+async fn hide_state(connection: &HostConnection, session: &RpcSession) -> Result<(), Fault> {
     let name = session.state_folder();
-    let script = format!("{}enter make {name}/local && hide_from_git", minify(STATE_FUNCTIONS));
+    let script =
+        format!("{}enter make {name}/local && hide_from_git", minify_shell(STATE_FUNCTIONS));
     let failure = format!(".codex/{name}/local cannot be written to, or its path has a link");
-    connection.run(Script::raw_shell(script)).await?.checked(Code::Storage, &failure).map(drop)
+    connection
+        .run(ShellScript::raw_shell(script))
+        .await?
+        .checked(FaultCode::Storage, &failure)
+        .map(drop)
 }

@@ -4,8 +4,11 @@
 use super::verdict;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::threads::{self, StoredTurn};
-use crate::protocol::{Code, Fault, Outcome, TurnResult, TurnSpec, hint};
-use crate::session::{Folder, Script, Site, TURN_VARIABLE, mark_functions, minify, turn_mark};
+use crate::protocol::{Fault, FaultCode, Outcome, TurnResult, TurnSpec, hint};
+use crate::session::{
+    HostConnection, LaunchFolder, ShellScript, TURN_VARIABLE, mark_functions, minify_shell,
+    turn_mark,
+};
 
 /// The mark that sets the processes of Codex and the agent apart from the other ones of the turn
 /// `id`.
@@ -14,16 +17,16 @@ pub(super) fn agent_mark(id: &str) -> String {
 }
 
 /// Kills every process that a turn left, and returns whether it is certain that none remains.
-pub async fn sweep(connection: &Site, id: &str) -> Result<bool, Fault> {
+pub async fn kill_processes(connection: &HostConnection, id: &str) -> Result<bool, Fault> {
     let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
-    let body = minify(include_str!("kill_processes.sh"));
+    let body = minify_shell(include_str!("kill_processes.sh"));
     let script = format!("set -- {marks}\n{}{body}", mark_functions());
-    Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+    Ok(connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any)).await?.code == 0)
 }
 
 /// Rebuilds the outcome of a turn whose connection was lost, from the thread that Codex stored.
-pub async fn recover(connection: &Site, spec: &TurnSpec, known: TurnResult) -> Outcome {
-    let mut result = TurnResult { request: None, ..known };
+pub async fn recover(connection: &HostConnection, spec: &TurnSpec, known: TurnResult) -> Outcome {
+    let mut result = TurnResult { approval: None, ..known };
     let mut workspace = TurnWorkspace::resume(spec, &result);
     let (turn, ending) = match read_stored_turn(connection, spec, &mut result, &mut workspace).await
     {
@@ -39,13 +42,14 @@ pub async fn recover(connection: &Site, spec: &TurnSpec, known: TurnResult) -> O
 
 /// Gives `fault` a code with the status `unknown`, and a hint on how to learn the turn's end.
 pub(super) fn as_unknown_end(fault: Fault) -> Fault {
-    let code = if fault.code == Code::StopUnconfirmed { fault.code } else { Code::LinkLost };
+    let code =
+        if fault.code == FaultCode::StopUnconfirmed { fault.code } else { FaultCode::LinkLost };
     Fault { code, ..fault }.hint(hint![JobWait, " asks the host what became of the turn"])
 }
 
 /// The turn as Codex has stored it, once it is known to be over. `None` if Codex never got it.
 async fn read_stored_turn(
-    connection: &Site,
+    connection: &HostConnection,
     spec: &TurnSpec,
     result: &mut TurnResult,
     workspace: &mut TurnWorkspace<'_>,
@@ -56,14 +60,14 @@ async fn read_stored_turn(
         None => false,
     };
     let mut turn = match result.thread_id {
-        Some(_) => threads::find_turn(&connection.session().await?, spec, result).await?,
+        Some(_) => threads::find_turn(&connection.shared_session().await?, spec, result).await?,
         None => None,
     };
     tracing::debug!(is_alive, is_stored = turn.is_some(), "looked for a lost turn");
     if is_alive && !turn.as_ref().is_some_and(|turn| turn.has_ended) {
-        return Err(Fault::new(Code::LinkLost, "the turn is still running, out of our reach"));
+        return Err(Fault::new(FaultCode::LinkLost, "the turn is still running, out of our reach"));
     }
-    sweep(connection, &spec.id).await?;
+    kill_processes(connection, &spec.id).await?;
     result.pid = None;
     workspace.finish(connection, result).await?;
     if let Some(turn) = &mut turn {
@@ -90,13 +94,13 @@ fn verdict_of_stored(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(
             "Codex answered, but the link was lost before its sub-agents or its goal were seen to end"
         }
     };
-    Err(Fault::new(Code::TurnLost, message).hint(hint))
+    Err(Fault::new(FaultCode::TurnLost, message).hint(hint))
 }
 
-async fn is_alive(connection: &Site, pid: u32, id: &str) -> Result<bool, Fault> {
+async fn is_alive(connection: &HostConnection, pid: u32, id: &str) -> Result<bool, Fault> {
     let script = format!(
         "if [ -r /proc/self/environ ]; then grep -qsF {TURN_VARIABLE}={} /proc/{pid}/environ; else kill -0 {pid}; fi",
         turn_mark(id)
     );
-    Ok(connection.run(Script::raw_shell(script).in_folder(Folder::Any)).await?.code == 0)
+    Ok(connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any)).await?.code == 0)
 }

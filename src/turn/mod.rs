@@ -20,16 +20,18 @@ use std::time::Duration;
 
 pub use self::backoff::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 use self::lost::agent_mark;
-pub use self::lost::{recover, sweep};
-pub use self::record::{Control, Durability, Marker, Record, RecordWriter, Records};
+pub use self::lost::{kill_processes, recover};
+pub use self::record::{
+    RecordDurability, RecordMarker, RecordStore, RecordWriter, TurnControl, TurnRecord,
+};
 use self::workspace_steps::{CheckoutAccess, TurnWorkspace};
 use crate::clock::timeout;
 use crate::codex::{self, ActiveTurn, OpenThread};
 use crate::protocol::{
-    Code, Fault, Outcome, Phase, Sandbox, Status, ThreadSpec, ToyboxKind, TurnEvent, TurnResult,
-    TurnSpec,
+    Fault, FaultCode, Outcome, SandboxMode, Status, ThreadSpec, ToyboxKind, TurnEvent, TurnPhase,
+    TurnResult, TurnSpec,
 };
-use crate::session::{Folder, Script, Site};
+use crate::session::{HostConnection, LaunchFolder, ShellScript};
 
 /// How long Codex gets to confirm an interruption.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -42,7 +44,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
-pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
+pub async fn run(host: &HostConnection, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
     let canceled = writer.inbox().canceled();
     let limit = spec.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
     let mut pipeline = TurnPipeline {
@@ -59,10 +61,10 @@ pub async fn run(host: &Site, spec: &TurnSpec, writer: &mut RecordWriter) -> Out
     };
     let ending = tokio::select! {
         biased;
-        () = canceled => Err(Fault::new(Code::Canceled, "the turn was canceled")),
+        () = canceled => Err(Fault::new(FaultCode::Canceled, "the turn was canceled")),
         ending = timeout(limit, pipeline.run_steps()) => ending.unwrap_or_else(|_| {
-            let limit = crate::text::duration(limit);
-            Err(Fault::new(Code::TimedOut, format!("the turn was stopped after {limit}")))
+            let limit = crate::text::format_duration(limit);
+            Err(Fault::new(FaultCode::TimedOut, format!("the turn was stopped after {limit}")))
         }),
     };
     let ending = pipeline.collect(ending).await;
@@ -87,13 +89,13 @@ enum PipelineStep {
 }
 
 struct TurnPipeline<'a> {
-    host: &'a Site,
+    host: &'a HostConnection,
     /// A connection that marks its processes as the turn's, so that they are killed when the turn
     /// ends.
-    connection: Site,
+    connection: HostConnection,
     /// A connection that marks the processes of Codex and the agent. Those are killed before
     /// `--verify`, while a server that `--setup` started keeps running.
-    agent_connection: Site,
+    agent_connection: HostConnection,
     spec: &'a TurnSpec,
     writer: &'a mut RecordWriter,
     result: TurnResult,
@@ -115,16 +117,18 @@ impl TurnPipeline<'_> {
         Ok(())
     }
 
-    async fn prepare(&mut self) -> Result<Folder, Fault> {
-        self.enter(PipelineStep::Prepare, Phase::Starting)?;
+    async fn prepare(&mut self) -> Result<LaunchFolder, Fault> {
+        self.enter(PipelineStep::Prepare, TurnPhase::Starting)?;
         codex::check_options(&self.agent_connection, &self.spec.options).await?;
         let folder =
             match self.workspace.prepare(&self.connection, self.writer, &mut self.result).await? {
-                Folder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
+                LaunchFolder::Within(path) if self.spec.is_reply() => {
+                    self.confirm_folder(path).await?
+                }
                 folder => folder,
             };
         if let Some(command) = &self.spec.workspace.setup {
-            self.enter(PipelineStep::Setup, Phase::Setup)?;
+            self.enter(PipelineStep::Setup, TurnPhase::Setup)?;
             Box::pin(checks::setup(&self.connection, &folder, command)).await?;
         }
         Ok(folder)
@@ -132,30 +136,30 @@ impl TurnPipeline<'_> {
 
     /// Checks the folder of a reply to a confined task, which may be a worktree outside the
     /// workspace. Its path had no link in the first turn, and must still have none.
-    async fn confirm_folder(&self, path: String) -> Result<Folder, Fault> {
-        let enter = Script::raw_shell(":").in_folder(Folder::Path(path.clone()));
+    async fn confirm_folder(&self, path: String) -> Result<LaunchFolder, Fault> {
+        let enter = ShellScript::raw_shell(":").in_folder(LaunchFolder::Path(path.clone()));
         let entered = self.connection.run(enter).await?;
         if entered.facts.cwd != path {
             let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
-            return Err(Fault::new(Code::FolderMissing, message)
+            return Err(Fault::new(FaultCode::FolderMissing, message)
                 .hint("a confined task follows no link; put the folder back"));
         }
-        Ok(Folder::Path(path))
+        Ok(LaunchFolder::Path(path))
     }
 
     /// Starts Codex and opens the thread, and takes the snapshot from before the prompt.
-    async fn open_thread(&mut self, folder: Folder) -> Result<OpenThread, Fault> {
+    async fn open_thread(&mut self, folder: LaunchFolder) -> Result<OpenThread, Fault> {
         self.step = PipelineStep::OpenThread;
         let Self { agent_connection, spec, codex, result, .. } = self;
         let open = async {
             let delegate = spec.thread.delegate();
             // codex-toys keeps its delegations in the folder where it is started.
             let session = agent_connection
-                .open(if delegate.is_some() { &Folder::Workspace } else { &folder })
+                .open_session(if delegate.is_some() { &LaunchFolder::Workspace } else { &folder })
                 .await?;
             result.pid = session.facts().pid;
             result.cwd = Some(session.facts().cwd.clone());
-            let codex = codex.insert(ActiveTurn::new(session, spec.limits.handling));
+            let codex = codex.insert(ActiveTurn::new(session, spec.limits.approval_handling));
             let thread = match delegate {
                 None => codex.open_thread(spec, false).await?,
                 Some(delegate) => {
@@ -168,7 +172,7 @@ impl TurnPipeline<'_> {
         };
         // To save time, the snapshot is taken while Codex starts, if the folder is known and the turn
         // is certain to be able to write.
-        let is_known_to_write = spec.options.sandbox > Some(Sandbox::ReadOnly);
+        let is_known_to_write = spec.options.sandbox > Some(SandboxMode::ReadOnly);
         let early_access = CheckoutAccess::from(is_known_to_write);
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
@@ -199,7 +203,7 @@ impl TurnPipeline<'_> {
         // The record must have the thread's id first, since a lost turn is found by that id.
         self.write_status()?;
         self.writer.mark_prompt_sent()?;
-        self.enter(PipelineStep::Prompt, Phase::Working)?;
+        self.enter(PipelineStep::Prompt, TurnPhase::Working)?;
         let spec = self.spec;
         let is_delegated = spec.thread.delegate().is_some();
         match is_delegated {
@@ -222,21 +226,21 @@ impl TurnPipeline<'_> {
     /// Runs `--verify` after the agent's processes have ended, so that nothing edits the files under
     /// test.
     async fn verify(&mut self, thread: &OpenThread, command: &str) -> Result<(), Fault> {
-        self.enter(PipelineStep::Check, Phase::Verifying)?;
+        self.enter(PipelineStep::Check, TurnPhase::Verifying)?;
         self.codex().close();
-        self.agent_connection.settle().await;
+        self.agent_connection.wait_for_exits().await;
         if self.codex().tracker.ran_tools {
-            sweep(self.host, &agent_mark(&self.spec.id)).await?;
+            kill_processes(self.host, &agent_mark(&self.spec.id)).await?;
         }
         let folder = self.folder();
         let (taken, session) = tokio::join!(
             self.workspace.before_verify(self.host, &mut self.result),
-            self.connection.open(&folder)
+            self.connection.open_session(&folder)
         );
         taken?;
         self.writer.save_answer(&self.result);
         let session = session.map_err(|fault| match fault.code.status() {
-            Status::Unreachable => Fault { code: Code::LinkLost, ..fault },
+            Status::Unreachable => Fault { code: FaultCode::LinkLost, ..fault },
             _ => fault,
         })?;
         let verified = checks::verify(&self.connection, &session, &thread.sandbox, command).await?;
@@ -250,9 +254,9 @@ impl TurnPipeline<'_> {
     /// status `unknown` if the turn may still be running.
     async fn collect(&mut self, mut ending: Result<(), Fault>) -> Result<(), Fault> {
         let code = ending.as_ref().err().map(|fault| fault.code);
-        let was_stopped = matches!(code, Some(Code::Canceled | Code::TimedOut));
+        let was_stopped = matches!(code, Some(FaultCode::Canceled | FaultCode::TimedOut));
         if was_stopped {
-            let _ = self.enter(self.step, Phase::Stopping);
+            let _ = self.enter(self.step, TurnPhase::Stopping);
             ending = ending.map_err(|fault| self.explain_stop(fault));
         }
         self.stop_agent().await;
@@ -260,14 +264,14 @@ impl TurnPipeline<'_> {
         let has_toybox =
             self.codex.as_ref().is_some_and(|codex| codex.session().kind() != ToyboxKind::None);
         match code {
-            Some(Code::LinkLost) if was_prompted || self.step == PipelineStep::Setup => {
+            Some(FaultCode::LinkLost) if was_prompted || self.step == PipelineStep::Setup => {
                 return ending.map_err(lost::as_unknown_end);
             }
-            Some(Code::LinkLost) => {
-                return ending.map_err(|fault| Fault { code: Code::ConnectFailed, ..fault });
+            Some(FaultCode::LinkLost) => {
+                return ending.map_err(|fault| Fault { code: FaultCode::ConnectFailed, ..fault });
             }
             // Codex can outlive a toybox for a moment, and finish the turn in it.
-            Some(Code::ProcessEnded | Code::TooLarge | Code::BadReply)
+            Some(FaultCode::ProcessEnded | FaultCode::TooLarge | FaultCode::BadReply)
                 if was_prompted && has_toybox =>
             {
                 return ending.map_err(lost::as_unknown_end);
@@ -281,7 +285,7 @@ impl TurnPipeline<'_> {
         tracing::debug!(?code, have_ended, has_stopped, "ended the turn's processes");
         if was_stopped && was_prompted && !have_ended && !has_stopped {
             let message = "we told the turn to stop, and the host did not confirm it";
-            return Err(lost::as_unknown_end(Fault::new(Code::StopUnconfirmed, message)));
+            return Err(lost::as_unknown_end(Fault::new(FaultCode::StopUnconfirmed, message)));
         }
         self.result.pid = None;
         let has_changed = has_changed(&self.workspace, self.access);
@@ -302,7 +306,7 @@ impl TurnPipeline<'_> {
         // A code that means "unfit host" also means that no prompt was sent, so it must not be used
         // here.
         ending.map_err(|fault| match was_prompted && fault.code.is_unfit_host() {
-            true => Fault { code: Code::TurnFailed, ..fault },
+            true => Fault { code: FaultCode::TurnFailed, ..fault },
             false => fault,
         })
     }
@@ -315,13 +319,15 @@ impl TurnPipeline<'_> {
             || spec.checks.verify.is_some()
             || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
         let end_processes = async {
-            let (has_setup_exited, has_agent_exited) =
-                tokio::join!(self.connection.settle(), self.agent_connection.settle());
+            let (has_setup_exited, has_agent_exited) = tokio::join!(
+                self.connection.wait_for_exits(),
+                self.agent_connection.wait_for_exits()
+            );
             let have_exited = has_setup_exited && has_agent_exited;
             if have_exited && !may_have_children {
                 return true;
             }
-            let killed = timeout(KILL_TIMEOUT, sweep(self.host, &spec.id)).await;
+            let killed = timeout(KILL_TIMEOUT, kill_processes(self.host, &spec.id)).await;
             killed.is_ok_and(|killed| killed.is_ok_and(|is_sure| is_sure || have_exited))
         };
         let take_changes =
@@ -340,7 +346,7 @@ impl TurnPipeline<'_> {
 
     /// Adds to `fault` what the turn was waiting for, since that is the likely cause of a timeout.
     fn explain_stop(&mut self, fault: Fault) -> Fault {
-        self.result.unanswered = self.result.request.take();
+        self.result.unanswered = self.result.approval.take();
         let last_error = self.codex.as_ref().map_or("", |codex| &codex.tracker.last_error);
         match &self.result.unanswered {
             Some(request) => {
@@ -353,7 +359,7 @@ impl TurnPipeline<'_> {
 
     /// Records the start of a step. After the prompt is sent, a failure to write does not stop the
     /// turn.
-    fn enter(&mut self, step: PipelineStep, phase: Phase) -> Result<(), Fault> {
+    fn enter(&mut self, step: PipelineStep, phase: TurnPhase) -> Result<(), Fault> {
         tracing::debug!(?step, %phase, "the turn enters a step");
         self.step = step;
         let written = self.write_status();
@@ -363,7 +369,7 @@ impl TurnPipeline<'_> {
 
     fn write_status(&mut self) -> Result<(), Fault> {
         let status =
-            if self.result.request.is_some() { Status::NeedsInput } else { Status::Running };
+            if self.result.approval.is_some() { Status::NeedsInput } else { Status::Running };
         // The status is read at every poll, so the messages, which can be large, are left out.
         let final_message = self.result.final_message.take();
         let messages = std::mem::take(&mut self.result.messages);
@@ -379,8 +385,8 @@ impl TurnPipeline<'_> {
     }
 
     /// The folder in which the thread works. A stored thread has one of its own.
-    fn folder(&self) -> Folder {
-        Folder::from_workspace(self.result.cwd.as_deref())
+    fn folder(&self) -> LaunchFolder {
+        LaunchFolder::from_workspace(self.result.cwd.as_deref())
     }
 
     fn thread_id(&self) -> String {
@@ -400,14 +406,14 @@ fn has_changed(workspace: &TurnWorkspace, access: CheckoutAccess) -> Option<bool
 fn warn_of_failure(
     result: &mut TurnResult,
     consequence: &str,
-    ending: Result<Result<(), Fault>, crate::clock::Elapsed>,
+    ending: Result<Result<(), Fault>, crate::clock::TimeLimitPassed>,
 ) {
     match ending {
         Ok(Ok(())) => {}
         Ok(Err(fault)) => result.warn(&format!("{consequence}: {fault}")),
         Err(_) => result.warn(&format!(
             "{consequence}: the host took over {}",
-            crate::text::duration(COLLECT_TIMEOUT)
+            crate::text::format_duration(COLLECT_TIMEOUT)
         )),
     }
 }

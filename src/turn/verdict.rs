@@ -4,7 +4,7 @@ use super::checks::add_path_hint;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::TurnTracker;
 use crate::protocol::{
-    Code, Fault, Outcome, Status, TurnResult, TurnSpec, Verify, compile_schema, hint,
+    Fault, FaultCode, Outcome, Status, TurnResult, TurnSpec, VerifyResult, compile_schema, hint,
 };
 
 /// `ending` is how the steps ended. `has_changed` is whether the checkout changed, if that is known.
@@ -38,12 +38,12 @@ pub(super) fn conclude(
 fn check_declined(result: &TurnResult, is_declined_by_us: bool) -> Result<(), Fault> {
     let Some(approval) = result.declined.first() else { return Ok(()) };
     Err(if is_declined_by_us {
-        Fault::new(Code::Declined, format!("declined, with nobody to ask. {approval}")).hint(
+        Fault::new(FaultCode::Declined, format!("declined, with nobody to ask. {approval}")).hint(
             "run it on a terminal to be asked, or without --wait to answer with `job approve`",
         )
     } else {
         Fault::new(
-            Code::Declined,
+            FaultCode::Declined,
             format!("Codex's automatic reviewer denied a request. {approval}"),
         )
         .quoting(approval.reason.as_deref().unwrap_or_default())
@@ -66,7 +66,7 @@ fn check_changes(
         edits => edits,
     };
     checked.map_err(|fault| match (fault.code, result.sandbox.as_deref()) {
-        (Code::EditsFailed | Code::NoChanges, Some("read-only")) => {
+        (FaultCode::EditsFailed | FaultCode::NoChanges, Some("read-only")) => {
             fault.hint("the sandbox was read-only; add --sandbox workspace-write")
         }
         _ => fault,
@@ -75,7 +75,7 @@ fn check_changes(
 
 fn check_output(spec: &TurnSpec, result: &mut TurnResult) -> Result<(), Fault> {
     let Some(schema) = &spec.checks.output_schema else { return Ok(()) };
-    let invalid = |why: String| Fault::new(Code::InvalidOutput, why);
+    let invalid = |why: String| Fault::new(FaultCode::InvalidOutput, why);
     let answer = serde_json::from_str(result.final_message.as_deref().unwrap_or_default())
         .map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
     compile_schema(schema).map_err(invalid)?(&answer)
@@ -86,13 +86,16 @@ fn check_output(spec: &TurnSpec, result: &mut TurnResult) -> Result<(), Fault> {
 
 fn check_verify(spec: &TurnSpec, result: &TurnResult) -> Result<(), Fault> {
     match &result.verify {
-        Some(Verify { exit_code: 0, .. }) => Ok(()),
-        Some(Verify { exit_code, output }) => {
+        Some(VerifyResult { exit_code: 0, .. }) => Ok(()),
+        Some(VerifyResult { exit_code, output }) => {
             let message = format!("--verify exited with status {exit_code}");
-            Err(add_path_hint(Fault::new(Code::VerifyFailed, message).quoting(output), *exit_code))
+            Err(add_path_hint(
+                Fault::new(FaultCode::VerifyFailed, message).quoting(output),
+                *exit_code,
+            ))
         }
         None if spec.checks.verify.is_some() => Err(Fault::new(
-            Code::TurnLost,
+            FaultCode::TurnLost,
             "Codex finished, but the link was lost before --verify had a result",
         )),
         None => Ok(()),

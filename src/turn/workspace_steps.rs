@@ -3,9 +3,10 @@
 
 use super::RecordWriter;
 use crate::protocol::{
-    Changes, Code, Fault, Phase, Status, ThreadSpec, TurnEvent, TurnResult, TurnSpec, hint,
+    Fault, FaultCode, Status, TaskChanges, ThreadSpec, TurnEvent, TurnPhase, TurnResult, TurnSpec,
+    hint,
 };
-use crate::session::{Folder, Site};
+use crate::session::{HostConnection, LaunchFolder};
 use crate::workspace::{self, CheckoutWatch, TaskAddress};
 
 /// Whether a turn can change its checkout.
@@ -37,7 +38,7 @@ enum WatchStage {
     NotBegun,
     NoRepository,
     /// The turn cannot write, so these changes of the task stay as they are.
-    Reading(Changes),
+    Reading(TaskChanges),
     Writing,
     /// The turn can write, but this fault prevented the snapshot before it.
     Unwatched(Fault),
@@ -57,7 +58,7 @@ impl<'a> TurnWorkspace<'a> {
 
     /// The workspace of a turn that was lost before its changes were taken.
     pub fn resume(spec: &'a TurnSpec, known: &TurnResult) -> Self {
-        let is_unseen = known.changes.as_ref().is_some_and(Changes::is_unseen);
+        let is_unseen = known.changes.as_ref().is_some_and(TaskChanges::is_unmeasured);
         Self {
             stage: if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun },
             ..Self::new(spec)
@@ -68,13 +69,13 @@ impl<'a> TurnWorkspace<'a> {
     /// `--setup` can write too, so a turn that has one waits here for the checkout's lock.
     pub async fn prepare(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         writer: &mut RecordWriter,
         result: &mut TurnResult,
-    ) -> Result<Folder, Fault> {
+    ) -> Result<LaunchFolder, Fault> {
         let spec = &self.spec.workspace;
-        let mut folder = match Folder::from_workspace(spec.cwd.as_deref()) {
-            Folder::Path(path) if self.spec.limits.confined => Folder::Within(path),
+        let mut folder = match LaunchFolder::from_workspace(spec.cwd.as_deref()) {
+            LaunchFolder::Path(path) if self.spec.limits.confined => LaunchFolder::Within(path),
             folder => folder,
         };
         if let Some(worktree_spec) = &spec.worktree
@@ -83,7 +84,7 @@ impl<'a> TurnWorkspace<'a> {
                     .await?
         {
             result.worktree = Some(added.top);
-            folder = Folder::Path(added.folder);
+            folder = LaunchFolder::Path(added.folder);
         }
         if spec.setup.is_some() {
             self.open(connection, &folder).await?;
@@ -102,9 +103,9 @@ impl<'a> TurnWorkspace<'a> {
     /// With a `writer`, a wait for the checkout shows in the record as [`Phase::Queued`].
     pub async fn begin(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         writer: Option<&mut RecordWriter>,
-        folder: Folder,
+        folder: LaunchFolder,
         access: CheckoutAccess,
     ) -> Result<(), Fault> {
         match self.stage {
@@ -128,16 +129,18 @@ impl<'a> TurnWorkspace<'a> {
             return Ok(());
         };
         let needs_changes = self.spec.checks.require_changes || watch.worktree().is_some();
-        if let Some(refusal) = watch.refusal().filter(|_| needs_changes) {
+        if let Some(refusal) = watch.git_refusal().filter(|_| needs_changes) {
             return Err(refusal);
         }
         self.stage = match access {
-            CheckoutAccess::ReadOnly => WatchStage::Reading(Box::pin(watch.unchanged()).await?),
+            CheckoutAccess::ReadOnly => {
+                WatchStage::Reading(Box::pin(watch.changes_for_read_only_turn()).await?)
+            }
             CheckoutAccess::Write => match Box::pin(watch.start()).await {
                 Ok(()) => WatchStage::Writing,
-                Err(reason) if reason.code == Code::GitFailed && !needs_changes => {
+                Err(reason) if reason.code == FaultCode::GitFailed && !needs_changes => {
                     tracing::warn!(%reason, "the turn runs unwatched");
-                    watch.go_unwatched(&reason).await?;
+                    watch.record_missing_snapshot(&reason).await?;
                     WatchStage::Unwatched(reason)
                 }
                 Err(fault) => return Err(fault),
@@ -151,14 +154,14 @@ impl<'a> TurnWorkspace<'a> {
         let Some(watch) = &self.watch else {
             return match self.stage {
                 WatchStage::NoRepository if self.spec.checks.require_changes => Err(Fault::new(
-                    Code::NotARepository,
+                    FaultCode::NotARepository,
                     "--require-changes needs a git repository, and the folder is not in one",
                 )),
                 _ => Ok(()),
             };
         };
         result.worktree = watch.worktree().map(str::to_owned).or(result.worktree.take());
-        result.changes = Some(watch.unseen());
+        result.changes = Some(watch.unknown_changes());
         match &self.stage {
             WatchStage::Reading(changes) => {
                 result.changes = Some(changes.clone());
@@ -175,7 +178,7 @@ impl<'a> TurnWorkspace<'a> {
     /// Measures the agent's changes, so that what `--verify` writes is not counted among them.
     pub async fn before_verify(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         result: &mut TurnResult,
     ) -> Result<(), Fault> {
         if matches!(self.stage, WatchStage::Writing) {
@@ -190,7 +193,7 @@ impl<'a> TurnWorkspace<'a> {
     /// once none of the turn's processes can write. It fails only if the host cannot be reached.
     pub async fn finish(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         result: &mut TurnResult,
     ) -> Result<(), Fault> {
         if matches!(self.stage, WatchStage::Writing) {
@@ -207,7 +210,7 @@ impl<'a> TurnWorkspace<'a> {
         let has_verify_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
         if result.worktree.is_some() && (has_setup_failed || has_verify_failed) {
             let listed =
-                workspace::list_lacking(connection, &self.spec.workspace.checkout_id).await;
+                workspace::list_missing_ignored(connection, &self.spec.workspace.checkout_id).await;
             self.absent_ignored_files =
                 listed.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
         }
@@ -223,8 +226,8 @@ impl<'a> TurnWorkspace<'a> {
     pub fn require_changes(&self, result: &TurnResult) -> Result<(), Fault> {
         let changes = result.changes.clone().unwrap_or_default();
         let unknown =
-            |what: String| Fault::new(Code::GitFailed, format!("--require-changes: {what}"));
-        if changes.is_unseen() {
+            |what: String| Fault::new(FaultCode::GitFailed, format!("--require-changes: {what}"));
+        if changes.is_unmeasured() {
             Err(unknown("cannot tell what the turn changed".to_owned())
                 .hint(hint![JobDiff, " looks again"]))
         } else if !changes.files.is_empty() || !changes.left_out.nested.is_empty() {
@@ -235,14 +238,16 @@ impl<'a> TurnWorkspace<'a> {
                 "no file was seen to change, and these are too large to watch: {unwatched}"
             )))
         } else {
-            Err(Fault::new(Code::NoChanges, "the turn changed no file"))
+            Err(Fault::new(FaultCode::NoChanges, "the turn changed no file"))
         }
     }
 
     /// Adds to the turn's fault what the workspace knows about its cause.
     pub fn explain(&self, fault: Fault) -> Fault {
         match fault.code {
-            Code::SetupFailed | Code::VerifyFailed if !self.absent_ignored_files.is_empty() => {
+            FaultCode::SetupFailed | FaultCode::VerifyFailed
+                if !self.absent_ignored_files.is_empty() =>
+            {
                 let files = self.absent_ignored_files.join(", ");
                 let message = format!(
                     "{fault}\nThe worktree lacks these ignored files of the checkout: {files}"
@@ -250,7 +255,7 @@ impl<'a> TurnWorkspace<'a> {
                 Fault { message, ..fault }
                     .hint("to have any of them copied, name it in .worktreeinclude")
             }
-            Code::TimedOut | Code::Canceled if self.is_waiting_for_lock => {
+            FaultCode::TimedOut | FaultCode::Canceled if self.is_waiting_for_lock => {
                 let message = format!(
                     "{fault}, while it waited for another turn that writes to the checkout"
                 );
@@ -260,7 +265,11 @@ impl<'a> TurnWorkspace<'a> {
         }
     }
 
-    async fn open(&mut self, connection: &Site, folder: &Folder) -> Result<(), Fault> {
+    async fn open(
+        &mut self,
+        connection: &HostConnection,
+        folder: &LaunchFolder,
+    ) -> Result<(), Fault> {
         let checkout_id = &self.spec.workspace.checkout_id;
         self.watch = CheckoutWatch::open(connection, checkout_id, &self.spec.id, folder).await?;
         Ok(())
@@ -274,9 +283,9 @@ impl<'a> TurnWorkspace<'a> {
         {
             tracing::info!("waiting for another turn that writes to the checkout");
             self.is_waiting_for_lock = true;
-            show(Phase::Queued);
+            show(TurnPhase::Queued);
             watch.lock().await?;
-            show(Phase::Starting);
+            show(TurnPhase::Starting);
             self.is_waiting_for_lock = false;
         }
         Ok(())
@@ -284,9 +293,9 @@ impl<'a> TurnWorkspace<'a> {
 
     async fn take_changes(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         result: &TurnResult,
-    ) -> Result<Changes, Fault> {
+    ) -> Result<TaskChanges, Fault> {
         let watch = self.reconnect(connection, result).await?;
         let changes = Box::pin(watch.finish()).await?;
         self.has_changed = watch.has_changed().or(self.has_changed);
@@ -296,7 +305,7 @@ impl<'a> TurnWorkspace<'a> {
     /// Returns the watch, which is started again if its shell has ended.
     async fn reconnect(
         &mut self,
-        connection: &Site,
+        connection: &HostConnection,
         result: &TurnResult,
     ) -> Result<&mut CheckoutWatch, Fault> {
         let watch = match self.watch.take().filter(|watch| !watch.is_disconnected()) {
@@ -304,7 +313,7 @@ impl<'a> TurnWorkspace<'a> {
             None => {
                 let checkout_id = &self.spec.workspace.checkout_id;
                 let address =
-                    TaskAddress { site: connection, checkout_id, folder: result.cwd.as_deref() };
+                    TaskAddress { connection, checkout_id, folder: result.cwd.as_deref() };
                 CheckoutWatch::resume(address, &self.spec.id).await?
             }
         };
@@ -319,7 +328,7 @@ impl<'a> TurnWorkspace<'a> {
 }
 
 fn warn_of_unknown_changes(result: &mut TurnResult, reason: &Fault) {
-    match result.changes.as_ref().is_some_and(Changes::is_unseen) {
+    match result.changes.as_ref().is_some_and(TaskChanges::is_unmeasured) {
         true => result.warn(&format!("the turn's changes are not known: {reason}")),
         false => result.warn(&reason.message),
     }

@@ -11,9 +11,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::fleet::service::entry_with_approval;
-use crate::fleet::{Entry, Report};
-use crate::journal::Turn;
-use crate::protocol::{Code, Fault};
+use crate::fleet::{FleetReport, ReportEntry};
+use crate::journal::JournalTurn;
+use crate::protocol::{Fault, FaultCode};
 
 /// Large enough for the longest prompt, even if every character is escaped.
 pub const BODY_LIMIT: usize = 16 << 20;
@@ -30,14 +30,14 @@ pub struct JsonBody<T>(pub T);
 #[derive(Serialize)]
 pub struct TurnEntry {
     #[serde(flatten)]
-    pub entry: Entry,
+    pub entry: ReportEntry,
     id: String,
     position: u32,
     supervised: bool,
 }
 
 impl TurnEntry {
-    pub fn of(turn: &Turn) -> Self {
+    pub fn of(turn: &JournalTurn) -> Self {
         let id = turn.plan.spec.id.to_string();
         let supervised = turn.is_supervised();
         Self { entry: entry_with_approval(turn), id, position: turn.position, supervised }
@@ -47,9 +47,9 @@ impl TurnEntry {
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let code = match status {
-            StatusCode::NOT_FOUND => Code::NotFound,
-            StatusCode::PAYLOAD_TOO_LARGE => Code::TooLarge,
-            _ => Code::BadRequest,
+            StatusCode::NOT_FOUND => FaultCode::NotFound,
+            StatusCode::PAYLOAD_TOO_LARGE => FaultCode::TooLarge,
+            _ => FaultCode::BadRequest,
         };
         Self(status, Fault::new(code, message))
     }
@@ -63,13 +63,15 @@ impl ApiError {
 impl From<Fault> for ApiError {
     fn from(fault: Fault) -> Self {
         let status = match fault.code {
-            Code::BadRequest => StatusCode::BAD_REQUEST,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::RequestConflict => StatusCode::CONFLICT,
-            Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Code::Unsupported => StatusCode::NOT_IMPLEMENTED,
-            Code::TimedOut => StatusCode::GATEWAY_TIMEOUT,
-            Code::Storage | Code::NewerFormat | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            FaultCode::BadRequest => StatusCode::BAD_REQUEST,
+            FaultCode::NotFound => StatusCode::NOT_FOUND,
+            FaultCode::RequestConflict => StatusCode::CONFLICT,
+            FaultCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            FaultCode::Unsupported => StatusCode::NOT_IMPLEMENTED,
+            FaultCode::TimedOut => StatusCode::GATEWAY_TIMEOUT,
+            FaultCode::Storage | FaultCode::NewerFormat | FaultCode::Internal => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
             _ => StatusCode::BAD_GATEWAY,
         };
         Self(status, fault)
@@ -104,7 +106,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
 }
 
 /// A report in the shape that `--json` prints.
-pub fn results<T: Serialize>(report: &Report<T>) -> Json<Value> {
+pub fn results<T: Serialize>(report: &FleetReport<T>) -> Json<Value> {
     Json(json!({"job": report.job, "results": report.entries}))
 }
 
@@ -128,7 +130,7 @@ pub async fn finish_if_client_leaves(request: Request, next: Next) -> Response {
         return next.run(request).await;
     }
     tokio::spawn(next.run(request)).await.unwrap_or_else(|_| {
-        let fault = Fault::new(Code::Internal, "codex-fleet panicked; please report it");
+        let fault = Fault::new(FaultCode::Internal, "codex-fleet panicked; please report it");
         ApiError::from(fault).into_response()
     })
 }

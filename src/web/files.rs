@@ -10,7 +10,7 @@ use axum::routing::get;
 use tower_http::services::ServeFile;
 
 use super::api::ApiError;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 macro_rules! assets {
     ($($content_type:literal: $($name:literal)*;)*) => {
@@ -33,7 +33,7 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
 pub fn routes(folder: Option<&Path>) -> Result<Router, Fault> {
     let Some(folder) = folder else { return Ok(dashboard("").fallback(async || not_found())) };
     let root = folder.read_dir().and_then(|_| folder.canonicalize()).map_err(|error| {
-        Fault::new(Code::BadRequest, format!("cannot serve {}: {error}", folder.display()))
+        Fault::new(FaultCode::BadRequest, format!("cannot serve {}: {error}", folder.display()))
     })?;
     let files = Router::new().route("/", get(file)).route("/{*path}", get(file));
     Ok(dashboard("/fleet").merge(files.with_state(root)))

@@ -11,10 +11,10 @@ use tokio::sync::mpsc;
 
 use super::api::{ApiResult, JsonBody, results};
 use super::state::{HostOverview, WebState};
-use crate::fleet::deferred::Queues;
-use crate::fleet::{CALL_TIMEOUT, Event, Fleet, Visit};
+use crate::fleet::deferred::FleetQueues;
+use crate::fleet::{CALL_TIMEOUT, Fleet, FleetEvent, WorkContext};
 use crate::ops::preflight::preflight;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 /// Names or patterns. Without `hosts`, all of the server's hosts are checked.
 #[derive(Deserialize)]
@@ -55,12 +55,13 @@ async fn check(
     let (events, mut stream) = mpsc::channel(64);
     let fleet = Fleet { events: Some(events), ..state.service.jobs.fleet.clone() };
     let checking = async move {
-        let work = async |context: Visit| Ok(preflight(&context.site, &context.host).await);
-        fleet.each(&hosts, CALL_TIMEOUT, work).await
+        let work =
+            async |context: WorkContext| Ok(preflight(&context.connection, &context.host).await);
+        fleet.each_host(&hosts, CALL_TIMEOUT, work).await
     };
     let saving = async {
         while let Some(event) = stream.recv().await {
-            if let Event::Finished { entry, .. } = event {
+            if let FleetEvent::Finished { entry, .. } = event {
                 state.save_preflight(entry.typed());
             }
         }
@@ -70,14 +71,15 @@ async fn check(
 
 async fn usage(State(state): State<Arc<WebState>>, Query(query): Query<UsageQuery>) -> ApiResult {
     let now = jiff::ZonedDateTime::now();
-    let since = query.since.map(|text| crate::fleet::usage::since(&text, &now)).transpose()?;
+    let since =
+        query.since.map(|text| crate::fleet::usage::parse_since(&text, &now)).transpose()?;
     let hosts = state.service.scope.hosts()?;
     Ok(results(&state.service.jobs.fleet.usage(&hosts, since, now.time_zone()).await))
 }
 
 /// This route and the next only read the queue, so they move no collect cursor.
 async fn deferred(State(state): State<Arc<WebState>>) -> ApiResult {
-    let queues = Queues::new(state.service.jobs.fleet.clone());
+    let queues = FleetQueues::new(state.service.jobs.fleet.clone());
     Ok(results(&queues.list(&state.service.scope.hosts()?, None).await))
 }
 
@@ -85,11 +87,11 @@ async fn deferred_run(
     State(state): State<Arc<WebState>>,
     Path((host, id)): Path<(String, String)>,
 ) -> ApiResult {
-    let queues = Queues::new(state.service.jobs.fleet.clone());
+    let queues = FleetQueues::new(state.service.jobs.fleet.clone());
     let report = queues.read(&[state.host(Some(&host))?], &id, true).await;
     let outcome = &report.entries[0].outcome;
     let Some(run) = outcome.result.as_ref().and_then(|result| result.reply.as_ref()) else {
-        let unread = || Fault::new(Code::BadReply, "the host's reply is not understood");
+        let unread = || Fault::new(FaultCode::BadReply, "the host's reply is not understood");
         return Err(outcome.error.clone().unwrap_or_else(unread).into());
     };
     let failure =

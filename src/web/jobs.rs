@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, results};
 use super::state::WebState;
-use crate::fleet::job::{DISPLAY_LIMIT, Order, Patches, View};
+use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
 use crate::fleet::service::{JobState, entry_with_approval};
-use crate::journal::Reach;
-use crate::protocol::Answer;
+use crate::journal::TurnScope;
+use crate::protocol::ApprovalAnswer;
 
 /// The most bytes of patches in one reply. The tasks get equal shares.
 const DIFFS_LIMIT: usize = 64 << 20;
@@ -47,7 +47,7 @@ struct CancelBody {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct AnswerBody {
-    answer: Answer,
+    answer: ApprovalAnswer,
     requests: HashSet<ShownApproval>,
 }
 
@@ -77,7 +77,7 @@ async fn start(
     State(state): State<Arc<WebState>>,
     JsonBody(start): JsonBody<StartBody>,
 ) -> ApiResult {
-    let mut job = Order { request_id: start.request_id, ..Order::of(start.prompt) };
+    let mut job = JobSpec { request_id: start.request_id, ..JobSpec::of(start.prompt) };
     job.prefer_worktree(start.worktree);
     Ok(job_response(&state.service.start(job, &state.select_hosts(&start.hosts)?).await?))
 }
@@ -85,14 +85,14 @@ async fn start(
 async fn show(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
     let mut selection = state.service.monitor.open(&job).await?;
     state.service.monitor.follow(&mut selection).await?;
-    state.service.monitor.mark_shown(&selection, Reach::Current).await;
+    state.service.monitor.mark_shown(&selection, TurnScope::Current).await;
     let turns = selection.turns.iter().map(TurnEntry::of);
     Ok(Json(json!({"job": selection.job.id, "results": turns.collect::<Vec<_>>()})))
 }
 
 async fn diff(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
     let selection = state.service.monitor.open(&job).await?;
-    let patches = Patches::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / selection.turns.len()));
+    let patches = PatchDetail::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / selection.turns.len()));
     Ok(results(&state.service.jobs.diff(&selection, patches).await?))
 }
 
@@ -116,7 +116,7 @@ async fn answer(
         // A client that names an approval has seen it, so count the approval as shown.
         turn.outcome = entry_with_approval(turn).outcome;
         let shown = |id| ShownApproval { turn: turn.plan.spec.id.clone(), id };
-        turn.result().request.is_some_and(|approval| requests.contains(&shown(approval.id)))
+        turn.result().approval.is_some_and(|approval| requests.contains(&shown(approval.number)))
     });
     if selection.turns.is_empty() {
         return Err(ApiError::new(
@@ -140,7 +140,7 @@ async fn open_tasks(
     state: &WebState,
     job: &str,
     positions: Option<HashSet<u32>>,
-) -> Result<View, ApiError> {
+) -> Result<JobSelection, ApiError> {
     let mut selection = state.service.monitor.open(job).await?;
     selection.turns.retain(|turn| {
         positions.as_ref().is_none_or(|positions| positions.contains(&turn.position))

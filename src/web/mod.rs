@@ -24,9 +24,9 @@ use tokio::net::TcpListener;
 use self::api::{ApiError, BODY_LIMIT};
 use self::guard::AccessGuard;
 use self::state::WebState;
-use crate::fleet::job::Jobs;
-use crate::inventory::Selection;
-use crate::protocol::{Code, Fault};
+use crate::fleet::job::JobManager;
+use crate::inventory::HostSelection;
+use crate::protocol::{Fault, FaultCode};
 
 pub struct WebOptions {
     /// Zero takes any free port.
@@ -47,14 +47,15 @@ pub struct WebServer {
 
 impl WebServer {
     pub async fn bind(
-        jobs: Jobs,
-        selection: &Selection,
+        jobs: JobManager,
+        selection: &HostSelection,
         options: WebOptions,
     ) -> Result<Self, Fault> {
         let files = files::routes(options.static_folder.as_deref())?;
         let cannot_listen = |error| {
             let message = format!("cannot listen on port {}: {error}", options.port);
-            Fault::new(Code::BadRequest, message).hint("`--port 0` takes any port that is free")
+            Fault::new(FaultCode::BadRequest, message)
+                .hint("`--port 0` takes any port that is free")
         };
         let listener =
             TcpListener::bind((Ipv4Addr::LOCALHOST, options.port)).await.map_err(cannot_listen)?;

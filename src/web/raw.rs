@@ -15,8 +15,8 @@ use super::api::{ApiError, ApiResult, JsonBody};
 use super::state::WebState;
 use crate::fleet::CALL_TIMEOUT;
 use crate::protocol::ToyboxMethod::{AppCall, ToyboxInitialize, ToyboxStatus};
-use crate::protocol::{Code, Fault, ToyboxKind};
-use crate::session::{Session, typed};
+use crate::protocol::{Fault, FaultCode, ToyboxKind};
+use crate::session::{RpcSession, parse_reply};
 
 #[derive(Deserialize)]
 struct RawPath {
@@ -53,7 +53,7 @@ pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
 async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
     with_session(&state, &path, async |session| {
         let toybox = session.call::<Value>(ToyboxStatus, json!({})).await.ok();
-        let greeting = session.greeting();
+        let greeting = session.initialize_reply();
         let capabilities = match session.kind() {
             ToyboxKind::None => &json!({"appPassThrough": true, "toyboxMethods": []}),
             _ => &greeting["capabilities"],
@@ -76,8 +76,8 @@ async fn rpc(
     with_session(&state, &path, async |session| match (session.kind(), call.method.as_str()) {
         // codex-toys' browser client reaches Codex this way too.
         (ToyboxKind::None, method) if method == AppCall.as_ref() => {
-            let inner: RawCall = typed(method, call.params)?;
-            session.app(&inner.method, inner.params).await
+            let inner: RawCall = parse_reply(method, call.params)?;
+            session.call_app(&inner.method, inner.params).await
         }
         _ => session.call(&call.method, call.params).await,
     })
@@ -89,7 +89,7 @@ async fn app(
     Path(path): Path<RawPath>,
     JsonBody(params): JsonBody<Value>,
 ) -> ApiResult {
-    with_session(&state, &path, async |session| session.app(&path.method, params).await).await
+    with_session(&state, &path, async |session| session.call_app(&path.method, params).await).await
 }
 
 async fn workspace(
@@ -104,16 +104,17 @@ async fn workspace(
 async fn with_session(
     state: &WebState,
     path: &RawPath,
-    work: impl AsyncFnOnce(Session) -> Result<Value, Fault>,
+    work: impl AsyncFnOnce(RpcSession) -> Result<Value, Fault>,
 ) -> ApiResult {
     let connection = state.service.connection(state.host(path.host.as_deref())?);
     let limit = state.service.jobs.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX);
     let reply =
-        crate::clock::timeout(limit, async { work(connection.session().await?).await }).await;
+        crate::clock::timeout(limit, async { work(connection.shared_session().await?).await })
+            .await;
     let timed_out = |_| {
         let message =
-            format!("no reply after {}; the call may go on", crate::text::duration(limit));
-        Fault::new(Code::TimedOut, message).hint("--timeout sets the limit; 0 lifts it")
+            format!("no reply after {}; the call may go on", crate::text::format_duration(limit));
+        Fault::new(FaultCode::TimedOut, message).hint("--timeout sets the limit; 0 lifts it")
     };
     Ok(Json(reply.map_err(timed_out)??))
 }

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::transcript::TranscriptStore;
-use crate::fleet::job::Jobs;
+use crate::fleet::job::JobManager;
 use crate::fleet::service::{EventSink, FleetService};
-use crate::fleet::{Entry, Subject};
-use crate::inventory::{Host, HostName, Selection};
-use crate::ops::preflight::Preflight;
-use crate::protocol::{Code, Fault, Outcome, Status};
+use crate::fleet::{ReportEntry, ReportSubject};
+use crate::inventory::{Host, HostName, HostSelection};
+use crate::ops::preflight::PreflightResult;
+use crate::protocol::{Fault, FaultCode, Outcome, Status};
 
 pub struct WebState {
     pub service: FleetService,
@@ -32,13 +32,13 @@ pub struct HostOverview {
 #[serde(rename_all = "camelCase")]
 pub struct LatestPreflight {
     #[serde(flatten)]
-    entry: Arc<Entry<Preflight>>,
+    entry: Arc<ReportEntry<PreflightResult>>,
     checked_at: Timestamp,
 }
 
 impl WebState {
     /// Starts to follow every live job on the selected hosts, whichever process started it.
-    pub async fn start(jobs: Jobs, selection: &Selection) -> Result<Arc<Self>, Fault> {
+    pub async fn start(jobs: JobManager, selection: &HostSelection) -> Result<Arc<Self>, Fault> {
         let transcripts = Arc::<Mutex<TranscriptStore>>::default();
         let store = transcripts.clone();
         let sink: EventSink = Box::new(move |key, event| store.lock().unwrap().record(key, event));
@@ -52,7 +52,7 @@ impl WebState {
     /// The hosts that match any of these names or patterns.
     pub fn select_hosts(&self, patterns: &[String]) -> Result<Vec<Host>, Fault> {
         if patterns.is_empty() {
-            return Err(Fault::new(Code::BadRequest, "`hosts` names no host"));
+            return Err(Fault::new(FaultCode::BadRequest, "`hosts` names no host"));
         }
         self.service.scope.select(&patterns.join(","))
     }
@@ -63,12 +63,14 @@ impl WebState {
         hosts.retain(|host| name.is_none_or(|name| host.name.as_str() == name));
         match (hosts.pop(), name) {
             (Some(host), _) if hosts.is_empty() => Ok(host),
-            (Some(host), _) => Err(Fault::new(Code::BadRequest, "this server has several hosts")
-                .hint(format!("name one, as in /api/hosts/{}/status", host.name))),
-            (None, Some(name)) => {
-                Err(Fault::new(Code::NotFound, format!("this server has no host {name:?}")))
+            (Some(host), _) => {
+                Err(Fault::new(FaultCode::BadRequest, "this server has several hosts")
+                    .hint(format!("name one, as in /api/hosts/{}/status", host.name)))
             }
-            (None, None) => Err(Fault::new(Code::NotFound, "this server has no host left")),
+            (None, Some(name)) => {
+                Err(Fault::new(FaultCode::NotFound, format!("this server has no host {name:?}")))
+            }
+            (None, None) => Err(Fault::new(FaultCode::NotFound, "this server has no host left")),
         }
     }
 
@@ -77,12 +79,12 @@ impl WebState {
             let previous = self.preflights.lock().unwrap().get(name).cloned();
             let result = previous.and_then(|previous| previous.entry.result().cloned());
             let outcome = Outcome { status: Status::Running, result, error: None };
-            let subject = Subject { host: name.clone(), task: None };
-            self.save_preflight(Arc::new(Entry { subject, outcome, duration_ms: None }));
+            let subject = ReportSubject { host: name.clone(), task: None };
+            self.save_preflight(Arc::new(ReportEntry { subject, outcome, duration_ms: None }));
         }
     }
 
-    pub fn save_preflight(&self, entry: Arc<Entry<Preflight>>) {
+    pub fn save_preflight(&self, entry: Arc<ReportEntry<PreflightResult>>) {
         let name = entry.subject.host.clone();
         let latest = LatestPreflight { entry, checked_at: Timestamp::now() };
         self.preflights.lock().unwrap().insert(name, Arc::new(latest));

@@ -20,9 +20,9 @@ use super::state::{HostOverview, LatestPreflight, WebState};
 use super::transcript::{KEPT_BYTES, TranscriptUpdate};
 use crate::fleet::service::{JobOverview, TurnKey, pause_between_polls};
 use crate::inventory::{Host, HostName};
-use crate::journal::{Reach, Revision, Turn};
+use crate::journal::{JournalRevision, JournalTurn, TurnScope};
 use crate::protocol::{Fault, Status};
-use crate::text::head;
+use crate::text::truncate;
 
 /// The least time between two updates.
 const UPDATE_PERIOD: Duration = Duration::from_millis(80);
@@ -69,10 +69,10 @@ struct SentState {
     hosts: Option<Arc<Vec<Host>>>,
     jobs: Option<Arc<Vec<JobOverview>>>,
     preflights: HashMap<HostName, Arc<LatestPreflight>>,
-    revision: Option<Option<Revision>>,
+    revision: Option<Option<JournalRevision>>,
     error: Option<Fault>,
     /// By the task's position and the turn's number.
-    turns: HashMap<(u32, usize), Turn>,
+    turns: HashMap<(u32, usize), JournalTurn>,
     /// Each turn's id, and the offset in its transcript up to which events have been sent.
     offsets: HashMap<TurnKey, (String, Option<usize>)>,
     job_read_at: Option<Instant>,
@@ -166,7 +166,7 @@ impl SentState {
         });
         let job_prompt = history.first().map_or("", |turn| &turn.plan.spec.prompt);
         if self.turns.is_empty() {
-            let prompt = head(job_prompt, KEPT_BYTES);
+            let prompt = truncate(job_prompt, KEPT_BYTES);
             update.job = Some(
                 json!({"id": job.id, "title": job.title, "createdAt": job.created_at, "prompt": prompt}),
             );
@@ -181,7 +181,9 @@ impl SentState {
                 }
                 let id = &turn.plan.spec.id;
                 // All tries of a prompt share one transcript, which holds the last try's events.
-                if turns[number + 1..].iter().all(|later| later.plan.round != turn.plan.round)
+                if turns[number + 1..]
+                    .iter()
+                    .all(|later| later.plan.request_id != turn.plan.request_id)
                     && sent.is_none_or(|sent| sent.plan.spec.id != *id)
                     && !id.is_empty()
                 {
@@ -192,7 +194,7 @@ impl SentState {
             }
         }
         if !changed.is_empty() {
-            monitor.mark_shown(&selection, Reach::Every).await;
+            monitor.mark_shown(&selection, TurnScope::All).await;
         }
         update.turns = non_empty(changed);
 
@@ -207,9 +209,10 @@ impl SentState {
 
 impl StreamedTurn {
     /// Leaves out the structured output, and cuts a long prompt or answer.
-    fn new(turn: &Turn, number: usize, job_prompt: &str) -> Self {
+    fn new(turn: &JournalTurn, number: usize, job_prompt: &str) -> Self {
         let prompt = &*turn.plan.spec.prompt;
-        let prompt = (number > 0 || prompt != job_prompt).then(|| head(prompt, 2000).to_owned());
+        let prompt =
+            (number > 0 || prompt != job_prompt).then(|| truncate(prompt, 2000).to_owned());
         let mut streamed = Self { turn: TurnEntry::of(turn), number, prompt, clipped: false };
         if let Some(result) = &mut streamed.turn.entry.outcome.result {
             result.output = None;
@@ -223,7 +226,7 @@ impl StreamedTurn {
 }
 
 /// The parts of a turn that a page shows and that can change.
-fn visible_state(turn: &Turn) -> impl PartialEq {
+fn visible_state(turn: &JournalTurn) -> impl PartialEq {
     (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.is_supervised())
 }
 

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::fleet::Event;
+use crate::fleet::FleetEvent;
 use crate::fleet::service::TurnKey;
 use crate::protocol::TurnEvent;
 
@@ -41,10 +41,10 @@ pub struct TranscriptUpdate {
 }
 
 impl TranscriptStore {
-    pub fn record(&mut self, key: &TurnKey, event: Event) {
+    pub fn record(&mut self, key: &TurnKey, event: FleetEvent) {
         match event {
-            Event::Started { .. } => self.restart(key),
-            Event::Progress { event, .. } => self.add(key, event),
+            FleetEvent::Started { .. } => self.restart(key),
+            FleetEvent::Progress { event, .. } => self.add(key, event),
             _ => {}
         }
     }

@@ -19,8 +19,8 @@ use super::package::{ChangePackage, too_large};
 use super::path::{self, PathSet, RepoPath};
 use super::task::lock_checkout;
 use super::{checkout, parse};
-use crate::protocol::{Code, Fault, digest, hint};
-use crate::session::{Folder, Site};
+use crate::protocol::{Fault, FaultCode, digest, hint};
+use crate::session::{HostConnection, LaunchFolder};
 
 /// The task whose changes are applied.
 #[derive(Clone, Copy)]
@@ -52,15 +52,15 @@ struct ApplyPlan {
 /// Either no file changes, or all of the changes are applied, with markers around conflicts. `local`
 /// must be this machine, with its workspace in the checkout.
 pub async fn apply(
-    local: &Site,
+    local: &HostConnection,
     origin: ChangeOrigin<'_>,
     package: &ChangePackage,
 ) -> Result<(), Fault> {
-    let shell = GitShell::start(local, &Folder::Workspace).await?;
+    let shell = GitShell::start(local, &LaunchFolder::Workspace).await?;
     let applied = lock_and_apply(&shell, origin, package).await;
     shell.close().await;
     let plan = applied.map_err(|fault| match fault.code {
-        Code::NotARepository | Code::Conflict => fault,
+        FaultCode::NotARepository | FaultCode::Conflict => fault,
         _ => Fault { message: format!("not applied, and nothing was changed: {fault}"), ..fault },
     })?;
     let mut report = Vec::new();
@@ -74,16 +74,19 @@ pub async fn apply(
     if report.is_empty() {
         return Ok(());
     }
-    Err(Fault::new(Code::Conflict, format!("applied, {}", report.join("\n"))).hint(
+    Err(Fault::new(FaultCode::Conflict, format!("applied, {}", report.join("\n"))).hint(
         hint!["a conflict has both versions between markers. A binary file is not merged, and a submodule \
          moves only if it is filled here and can get the commit; ", JobDiff, " shows the task's version"],
     ))
 }
 
 /// Removes the receipts that [`apply`] has saved for these jobs.
-pub async fn forget_applied(local: &Site, jobs: impl Iterator<Item = &str>) -> Result<(), Fault> {
+pub async fn forget_applied(
+    local: &HostConnection,
+    jobs: impl Iterator<Item = &str>,
+) -> Result<(), Fault> {
     let step = GitStep::new("forget_applied").input(jobs.map(|job| digest(&[job])));
-    let shell = GitShell::start(local, &Folder::Any).await?;
+    let shell = GitShell::start(local, &LaunchFolder::Any).await?;
     shell.load(include_str!("sh/apply.sh"));
     shell.run(step).await.map(drop)
 }
@@ -98,7 +101,7 @@ async fn lock_and_apply(
     let name = digest(&[origin.checkout_id, top]);
     let locked = lock_checkout(shell, &location, &name, LockWriter::Command).await?;
     if let LockOutcome::HeldByTurn(_) = locked {
-        return Err(Fault::new(Code::NotStarted, "a turn is writing to this checkout")
+        return Err(Fault::new(FaultCode::NotStarted, "a turn is writing to this checkout")
             .hint(hint!["wait for it with ", JobWait, ", or stop it with ", JobCancel]));
     }
     shell.load(include_str!("sh/apply.sh"));
@@ -157,7 +160,7 @@ async fn apply_locked(
         for (path, previous) in switched {
             let restored = shell.run(GitStep::new("switch_submodule").arg(path).arg(previous));
             let message = format!("only the submodule {path} was changed: {fault}");
-            restored.await.map_err(|_| Fault::new(Code::Conflict, message))?;
+            restored.await.map_err(|_| Fault::new(FaultCode::Conflict, message))?;
         }
         return Err(fault);
     }

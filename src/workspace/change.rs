@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
 use super::path::RepoPath;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 /// The id of a git object. It is hexadecimal, so it can never be taken for an option.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -90,9 +90,9 @@ impl TryFrom<String> for ObjectId {
     fn try_from(text: String) -> Result<Self, Fault> {
         let is_id =
             matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-        is_id
-            .then_some(Self(text))
-            .ok_or_else(|| Fault::new(Code::BadReply, "the host gave an invalid git object id"))
+        is_id.then_some(Self(text)).ok_or_else(|| {
+            Fault::new(FaultCode::BadReply, "the host gave an invalid git object id")
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep, git_fault};
 use super::parse;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 pub(super) struct GitCheckout {
     pub top: String,
@@ -28,11 +28,11 @@ impl FolderKind {
             Self::Found(checkout) => Ok(checkout),
             Self::Refused(fault) => Err(fault.clone()),
             Self::NoRepository => Err(Fault::new(
-                Code::NotARepository,
+                FaultCode::NotARepository,
                 format!("{folder} is not in a git repository"),
             )),
             Self::MissingFolder => {
-                Err(Fault::new(Code::FolderMissing, format!("the folder {folder} is gone")))
+                Err(Fault::new(FaultCode::FolderMissing, format!("the folder {folder} is gone")))
             }
         }
     }

@@ -13,7 +13,7 @@ use super::record::TaskWork;
 use super::stored_task::TaskCommit;
 use super::task::{OpenTask, TaskAddress};
 use super::{history, parse, path};
-use crate::protocol::{Fault, LeftOut, hint};
+use crate::protocol::{Fault, LeftOutPaths, hint};
 
 /// Whether the checkout is switched to the branch after the commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct CommitSpec<'a> {
 pub struct CommitOutcome {
     /// `None` if the task has no changes.
     pub commit: Option<String>,
-    pub left_out: LeftOut,
+    pub left_out: LeftOutPaths,
 }
 
 struct BranchFacts {

@@ -9,8 +9,8 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::path::{AMBIGUOUS_CACHE_NAMES, CACHE_NAMES};
-use crate::protocol::{Code, Fault, STATE_PATH};
-use crate::session::{CommandShell, Folder, Site, minify};
+use crate::protocol::{Fault, FaultCode, STATE_PATH};
+use crate::session::{CommandShell, HostConnection, LaunchFolder, minify_shell};
 
 /// The most bytes that one step may print, unless [`GitStep::allow`] raises it.
 const REPLY_LIMIT: usize = 64 << 20;
@@ -72,9 +72,9 @@ impl From<&'static str> for GitStep {
 }
 
 impl GitShell {
-    pub async fn start(connection: &Site, folder: &Folder) -> Result<Self, Fault> {
+    pub async fn start(connection: &HostConnection, folder: &LaunchFolder) -> Result<Self, Fault> {
         static FUNCTIONS: LazyLock<String> = LazyLock::new(|| {
-            let scripts = minify(concat!(
+            let scripts = minify_shell(concat!(
                 include_str!("sh/git.sh"),
                 include_str!("sh/task.sh"),
                 include_str!("sh/lock.sh"),
@@ -104,7 +104,7 @@ impl GitShell {
 
     /// Runs a script in the shell itself, to define its functions or variables.
     pub fn load(&self, script: &str) {
-        self.shell.define(minify(script));
+        self.shell.define(minify_shell(script));
     }
 
     pub fn set(&self, variable: &str, value: impl AsRef<[u8]>) {
@@ -125,7 +125,7 @@ impl GitShell {
             futures::future::try_join_all(earlier).await?;
             let output = output.await?;
             tracing::trace!(function, output.code, bytes = output.stdout.len(), "ran a step");
-            match (output.code, output.complaint.trim()) {
+            match (output.code, output.stderr_tail.trim()) {
                 (0, _) => Ok(output.stdout),
                 (code, "") => Err(git_fault(format!("{function} exited with status {code}"))),
                 (_, stderr) => Err(git_fault(stderr)),
@@ -152,13 +152,13 @@ impl GitShell {
 }
 
 pub(super) fn git_fault(message: impl Into<String>) -> Fault {
-    Fault::new(Code::GitFailed, message)
+    Fault::new(FaultCode::GitFailed, message)
 }
 
 /// Prefixes `what` to the message of a git fault. Other faults pass unchanged.
 pub(super) fn with_context(what: &str) -> impl Fn(Fault) -> Fault {
     move |fault| match fault.code {
-        Code::GitFailed => Fault { message: format!("{what}: {fault}"), ..fault },
+        FaultCode::GitFailed => Fault { message: format!("{what}: {fault}"), ..fault },
         _ => fault,
     }
 }

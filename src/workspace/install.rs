@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use super::change::{ChangeSet, FileMode, PathChange};
 use super::path::{PathSet, RepoPath};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 pub(super) struct FileInstaller {
     top: PathBuf,
@@ -184,7 +184,7 @@ impl FileInstaller {
             return cause;
         };
         let message = format!("applied in part, after {cause}. These could not be put back:");
-        Fault::new(Code::Conflict, message)
+        Fault::new(FaultCode::Conflict, message)
             .quoting(&failures.join("\n"))
             .hint(format!("your versions are in {}", staging.keep().display()))
     }

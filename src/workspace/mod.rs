@@ -48,18 +48,18 @@ pub use self::commit::{BranchSwitch, CommitOutcome, CommitSpec, commit};
 pub use self::diff::{PatchForm, diff};
 use self::git_shell::GitShell;
 pub use self::package::{ChangePackage, too_large};
-pub use self::prune::{PrunePermit, Removal, check_prune};
+pub use self::prune::{PruneMode, PrunePermit, check_prune};
 pub use self::summary::TaskDiff;
 pub use self::task::TaskAddress;
 pub use self::watch::CheckoutWatch;
-pub use self::worktree::{NewWorktree, add_worktree, list_lacking};
+pub use self::worktree::{NewWorktree, add_worktree, list_missing_ignored};
 use crate::protocol::{Fault, STATE_PATH};
-use crate::session::{Folder, Site, minify};
+use crate::session::{HostConnection, LaunchFolder, minify_shell};
 
 /// Describes the workspace's repository for preflight. It fails with git's reason if git refuses the
 /// repository.
-pub async fn check(connection: &Site) -> Result<String, Fault> {
-    let shell = GitShell::start(connection, &Folder::Workspace).await?;
+pub async fn describe_repository(connection: &HostConnection) -> Result<String, Fault> {
+    let shell = GitShell::start(connection, &LaunchFolder::Workspace).await?;
     let location = checkout::enter(&shell, ".").await?;
     if matches!(location, FolderKind::NoRepository) {
         return Ok("the workspace is not in a repository, so changes are not tracked".to_owned());
@@ -81,5 +81,5 @@ pub fn worktrees_folder() -> String {
 
 /// Shell text that defines `enter`, which finds the checkout, and a `git` that runs no hook.
 pub fn git_functions() -> String {
-    minify(include_str!("sh/git.sh"))
+    minify_shell(include_str!("sh/git.sh"))
 }

@@ -9,7 +9,7 @@ use super::git_shell::{GitShell, GitStep, with_context};
 use super::path::RepoPath;
 use super::summary::{self, TaskDiff};
 use super::task::{OpenTask, TaskAddress};
-use crate::protocol::{Code, Fault, hint};
+use crate::protocol::{Fault, FaultCode, hint};
 
 #[derive(Default)]
 pub struct ChangePackage {
@@ -50,7 +50,7 @@ impl ChangePackage {
 }
 
 pub fn too_large(limit: usize) -> Fault {
-    Fault::new(Code::TooLarge, format!("the changes are over {} MiB", limit >> 20))
+    Fault::new(FaultCode::TooLarge, format!("the changes are over {} MiB", limit >> 20))
         .hint(hint![JobCommit, " puts them on a branch, which git can fetch"])
 }
 

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::change::{ChangeSet, FileVersion, ObjectId, PathChange, VersionMap};
 use super::path::{PathSet, RepoPath};
-use crate::protocol::{Code, Fault, FileChange};
+use crate::protocol::{Fault, FaultCode, FileChange};
 
 /// Each file's size in bytes, or `None` if it cannot be read.
 pub(super) type SizeMap = BTreeMap<RepoPath, Option<u64>>;
 
 pub(super) fn bad_reply() -> Fault {
-    Fault::new(Code::BadReply, "cannot parse the output of git on the host")
+    Fault::new(FaultCode::BadReply, "cannot parse the output of git on the host")
 }
 
 pub(super) fn text(bytes: &[u8]) -> String {

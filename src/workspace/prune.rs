@@ -9,12 +9,12 @@ use super::record::TaskWork;
 use super::stored_task::task_name;
 use super::task::{OpenTask, TaskAddress};
 use super::{parse, path, snapshot};
-use crate::protocol::{Code, Fault};
-use crate::session::{Folder, Site};
+use crate::protocol::{Fault, FaultCode};
+use crate::session::{HostConnection, LaunchFolder};
 use crate::text::one_line;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Removal {
+pub enum PruneMode {
     UnlessUnsaved,
     /// Removes unsaved work too. Only a running turn prevents the removal.
     Forced,
@@ -23,20 +23,23 @@ pub enum Removal {
 /// Permission to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
 pub struct PrunePermit {
     task: Option<OpenTask>,
-    connection: Site,
+    connection: HostConnection,
     name: String,
 }
 
 /// Fails, with the reason, if the task must be kept.
-pub async fn check_prune(address: TaskAddress<'_>, removal: Removal) -> Result<PrunePermit, Fault> {
+pub async fn check_prune(
+    address: TaskAddress<'_>,
+    removal: PruneMode,
+) -> Result<PrunePermit, Fault> {
     let mut permit = PrunePermit {
         task: None,
-        connection: address.site.clone(),
+        connection: address.connection.clone(),
         name: task_name(address.checkout_id),
     };
     let task = match OpenTask::open(address).await {
         Ok(task) => permit.task.insert(task),
-        Err(fault) if removal == Removal::Forced && fault.code == Code::Storage => {
+        Err(fault) if removal == PruneMode::Forced && fault.code == FaultCode::Storage => {
             return Ok(permit);
         }
         Err(fault) => return Err(fault),
@@ -59,7 +62,7 @@ impl PrunePermit {
                 task.close_after(step).await
             }
             None => {
-                let shell = GitShell::start(&self.connection, &Folder::Any).await?;
+                let shell = GitShell::start(&self.connection, &LaunchFolder::Any).await?;
                 shell.load(include_str!("sh/prune.sh"));
                 shell.use_task(&self.name);
                 shell.run(step).await
@@ -76,18 +79,18 @@ impl PrunePermit {
     }
 }
 
-async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
+async fn check(task: &mut OpenTask, removal: PruneMode) -> Result<(), Fault> {
     if !task.stored.has_begun && !task.is_worktree() {
         return Ok(());
     }
     if matches!(task.location, FolderKind::Found(_) | FolderKind::Refused(_)) {
         match task.lock_for_command().await {
             // On a full disk the lock cannot be written, and pruning is how the user frees space.
-            Err(fault) if removal == Removal::Forced && fault.code == Code::GitFailed => {}
+            Err(fault) if removal == PruneMode::Forced && fault.code == FaultCode::GitFailed => {}
             locked => drop(locked?),
         }
     }
-    if removal == Removal::Forced {
+    if removal == PruneMode::Forced {
         return Ok(());
     }
     task.shell.load(include_str!("sh/prune.sh"));
@@ -100,7 +103,7 @@ async fn check(task: &mut OpenTask, removal: Removal) -> Result<(), Fault> {
         return Ok(());
     }
     let message = format!("{holder} has work that is nowhere else:");
-    Err(Fault::new(Code::UnsavedChanges, message).quoting(&unsaved.join("\n")))
+    Err(Fault::new(FaultCode::UnsavedChanges, message).quoting(&unsaved.join("\n")))
 }
 
 /// Describes each kind of work that only the worktree has.
@@ -109,8 +112,11 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     if matches!(task.location, FolderKind::MissingFolder) || !task.stored.has_begun {
         return Ok(Vec::new());
     }
-    let head =
-        task.checkout().map_err(|fault| Fault { code: Code::GitFailed, ..fault })?.head.clone();
+    let head = task
+        .checkout()
+        .map_err(|fault| Fault { code: FaultCode::GitFailed, ..fault })?
+        .head
+        .clone();
     let work = task.complete_work().await?;
     let shell = &task.shell;
     let base = ObjectId::or_empty(task.stored.record.base_commit.as_ref());
@@ -143,8 +149,11 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     if stored.record.work.changes.is_empty() && !has_legacy_changes {
         return Ok(Vec::new());
     }
-    let head =
-        task.checkout().map_err(|fault| Fault { code: Code::GitFailed, ..fault })?.head.clone();
+    let head = task
+        .checkout()
+        .map_err(|fault| Fault { code: FaultCode::GitFailed, ..fault })?
+        .head
+        .clone();
     let work = snapshot::measure(&task.shell, &mut task.stored).await?;
     let shell = &task.shell;
     let mut changes = find_uncommitted(task, &work, head).await?;

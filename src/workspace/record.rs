@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::change::{ChangeSet, ObjectId};
 use super::history::OwnCommits;
 use super::path::{self, PathSet};
-use crate::protocol::{Changes, Code, Fault, LeftOut};
+use crate::protocol::{Fault, FaultCode, LeftOutPaths, TaskChanges};
 
 /// The version of `record.json`. Release 0.1.0, which had no such file, counts as 1.
 const FORMAT: u64 = 2;
@@ -24,7 +24,7 @@ pub(super) struct TaskRecord {
     /// A worktree, where nobody else works, has one between turns as well.
     pub start: Option<StartSnapshot>,
     /// The changes as the last turn reported them.
-    pub summary: Option<Changes>,
+    pub summary: Option<TaskChanges>,
     /// Set if a writing turn ran without a snapshot. The task's changes can then never be known.
     #[serde(rename = "gap")]
     pub unwatched_reason: Option<String>,
@@ -85,17 +85,20 @@ impl TaskRecord {
 
     pub fn parse(json: &[u8]) -> Result<Self, Fault> {
         #[derive(Deserialize)]
-        struct Header {
+        struct RecordHeader {
             format: u64,
         }
-        if let Ok(Header { format }) = serde_json::from_slice(json)
+        if let Ok(RecordHeader { format }) = serde_json::from_slice(json)
             && format > FORMAT
         {
             let message = format!("the task's record has format {format}; we read {FORMAT}");
-            return Err(Fault::new(Code::NewerFormat, message));
+            return Err(Fault::new(FaultCode::NewerFormat, message));
         }
         serde_json::from_slice(json).map_err(|error| {
-            Fault::new(Code::Storage, format!("the host's record of the task is damaged: {error}"))
+            Fault::new(
+                FaultCode::Storage,
+                format!("the host's record of the task is damaged: {error}"),
+            )
         })
     }
 
@@ -103,16 +106,16 @@ impl TaskRecord {
     pub fn require_complete(&self) -> Result<(), Fault> {
         let Some(unwatched_reason) = &self.unwatched_reason else { return Ok(()) };
         let message = "one of the task's turns was not watched, so its changes are not known";
-        Err(Fault::new(Code::GitFailed, message)
+        Err(Fault::new(FaultCode::GitFailed, message)
             .quoting(unwatched_reason)
             .hint("they are still in the checkout: `codex-fleet exec --job JOB -- git status`"))
     }
 }
 
 impl TaskWork {
-    pub fn left_out(&self) -> LeftOut {
+    pub fn left_out(&self) -> LeftOutPaths {
         let ignored = self.ignored.made.iter().chain(&self.ignored.written);
-        LeftOut {
+        LeftOutPaths {
             unwatched: path::summarize(self.too_large.iter().chain(&self.unrecorded)),
             nested: path::summarize(&self.nested),
             ignored: path::summarize(ignored.filter(|path| !path.is_cache())),

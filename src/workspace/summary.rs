@@ -6,7 +6,7 @@ use super::change::{ChangeSet, FileVersion, PathChange};
 use super::git_shell::{GitShell, GitStep};
 use super::parse;
 use super::record::{TaskRecord, TaskWork};
-use crate::protocol::{Changes, Fault, FileChange, LeftOut, digest};
+use crate::protocol::{Fault, FileChange, LeftOutPaths, TaskChanges, digest};
 
 /// How many files a turn's result lists.
 const FILE_LIMIT: usize = 1000;
@@ -15,7 +15,7 @@ const FILE_LIMIT: usize = 1000;
 pub struct TaskDiff {
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
-    pub left_out: LeftOut,
+    pub left_out: LeftOutPaths,
     /// Equal for two tasks that have made the same changes.
     pub fingerprint: String,
     /// The size of the patch in bytes.
@@ -29,11 +29,11 @@ pub(super) async fn summarize(
     shell: &GitShell,
     record: &TaskRecord,
     work: &TaskWork,
-) -> Result<Changes, Fault> {
+) -> Result<TaskChanges, Fault> {
     let TaskDiff { base_commit, mut files, left_out, .. } = describe(shell, record, work).await?;
     let more_files = files.len().saturating_sub(FILE_LIMIT);
     files.truncate(FILE_LIMIT);
-    Ok(Changes { base_commit, files, more_files, left_out })
+    Ok(TaskChanges { base_commit, files, more_files, left_out })
 }
 
 /// The diff without its patch. It sets both sides in the shell, so `print_patch` can follow.

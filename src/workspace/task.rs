@@ -9,13 +9,13 @@ use super::lock::{self, LockClaim, LockOutcome, LockWriter};
 use super::record::TaskWork;
 use super::stored_task::{StoredTask, task_name};
 use super::{snapshot, summary};
-use crate::protocol::{Code, Fault, hint};
-use crate::session::{Folder, Site};
+use crate::protocol::{Fault, FaultCode, hint};
+use crate::session::{HostConnection, LaunchFolder};
 
 /// Where to find a task whose turn has run.
 #[derive(Clone, Copy)]
 pub struct TaskAddress<'a> {
-    pub site: &'a Site,
+    pub connection: &'a HostConnection,
     pub checkout_id: &'a str,
     /// The task's working folder, for a host that has not recorded the task's checkout.
     pub folder: Option<&'a str>,
@@ -33,7 +33,7 @@ pub(super) struct OpenTask {
 
 impl OpenTask {
     pub async fn open(address: TaskAddress<'_>) -> Result<Self, Fault> {
-        let shell = GitShell::start(address.site, &Folder::Any).await?;
+        let shell = GitShell::start(address.connection, &LaunchFolder::Any).await?;
         let name = task_name(address.checkout_id);
         shell.use_task(&name);
         // The working folder is nearly always in the recorded checkout: ask for both at once.
@@ -55,9 +55,9 @@ impl OpenTask {
 
     /// Opens the task in the checkout of `folder`, which need not be the one on record.
     pub async fn open_in(
-        connection: &Site,
+        connection: &HostConnection,
         checkout_id: &str,
-        folder: &Folder,
+        folder: &LaunchFolder,
     ) -> Result<Self, Fault> {
         let shell = GitShell::start(connection, folder).await?;
         let name = task_name(checkout_id);
@@ -86,7 +86,10 @@ impl OpenTask {
     pub async fn complete_work(&mut self) -> Result<TaskWork, Fault> {
         self.checkout()?;
         if !self.stored.has_begun {
-            return Err(Fault::new(Code::NotFound, "the host has no record of the task's changes"));
+            return Err(Fault::new(
+                FaultCode::NotFound,
+                "the host has no record of the task's changes",
+            ));
         }
         let work = snapshot::measure(&self.shell, &mut self.stored).await?;
         self.stored.record.require_complete()?;
@@ -115,7 +118,7 @@ impl OpenTask {
         match self.try_lock(LockWriter::Command).await? {
             Some(holder) if holder.task == self.name => {
                 let hint = hint!["another machine may have sent it; ", JobList, " finds it"];
-                Err(Fault::new(Code::NotStarted, "a turn of the task is running").hint(hint))
+                Err(Fault::new(FaultCode::NotStarted, "a turn of the task is running").hint(hint))
             }
             holder => Ok(holder.is_none()),
         }

@@ -7,8 +7,8 @@ use super::lock::{self, LockWriter};
 use super::record::TaskWork;
 use super::task::{OpenTask, TaskAddress, end_snapshot};
 use super::{merge, snapshot, summary};
-use crate::protocol::{Changes, Code, Fault};
-use crate::session::{Folder, Site};
+use crate::protocol::{Fault, FaultCode, TaskChanges};
+use crate::session::{HostConnection, LaunchFolder};
 
 const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
 
@@ -28,10 +28,10 @@ impl CheckoutWatch {
     /// Finds the checkout of `folder`, and reads what the task has done so far. It writes nothing.
     /// `None` outside a repository.
     pub async fn open(
-        connection: &Site,
+        connection: &HostConnection,
         checkout_id: &str,
         turn_id: &str,
-        folder: &Folder,
+        folder: &LaunchFolder,
     ) -> Result<Option<Self>, Fault> {
         // The shell outlives the turn's processes, to hold the lock until the changes are measured.
         let task = OpenTask::open_in(&connection.outside_turn(), checkout_id, folder).await?;
@@ -43,8 +43,8 @@ impl CheckoutWatch {
 
     /// Reopens the watch of a turn whose shell was lost.
     pub async fn resume(address: TaskAddress<'_>, turn_id: &str) -> Result<Self, Fault> {
-        let connection = address.site.outside_turn();
-        let mut task = OpenTask::open(TaskAddress { site: &connection, ..address }).await?;
+        let connection = address.connection.outside_turn();
+        let mut task = OpenTask::open(TaskAddress { connection: &connection, ..address }).await?;
         task.checkout()?;
         let work_at_start = task.stored.record.start.is_some() && !task.is_worktree();
         let work_at_start = work_at_start.then(|| task.stored.record.work.clone());
@@ -62,7 +62,7 @@ impl CheckoutWatch {
     }
 
     /// git's reason, if it will not open the checkout.
-    pub fn refusal(&self) -> Option<Fault> {
+    pub fn git_refusal(&self) -> Option<Fault> {
         self.task.checkout().err()
     }
 
@@ -76,31 +76,34 @@ impl CheckoutWatch {
     }
 
     /// The value for "changes unknown", which a result has while the turn may still write.
-    pub fn unseen(&self) -> Changes {
-        Changes::unseen(self.base_commit())
+    pub fn unknown_changes(&self) -> TaskChanges {
+        TaskChanges::unmeasured(self.base_commit())
     }
 
     /// For a turn that cannot write: the changes that the task's last turn reported.
-    pub async fn unchanged(&mut self) -> Result<Changes, Fault> {
+    pub async fn changes_for_read_only_turn(&mut self) -> Result<TaskChanges, Fault> {
         if self.task.is_worktree() {
             // The lock tells `job prune` that the worktree is in use; the snapshot shows later edits.
             self.lock().await?;
             if !self.task.stored.has_begun {
                 self.start().await?;
-                return Ok(Changes { base_commit: self.base_commit(), ..Changes::default() });
+                return Ok(TaskChanges {
+                    base_commit: self.base_commit(),
+                    ..TaskChanges::default()
+                });
             }
         }
         let stored = &self.task.stored;
         match &stored.record.summary {
-            _ if stored.record.unwatched_reason.is_some() => Ok(self.unseen()),
+            _ if stored.record.unwatched_reason.is_some() => Ok(self.unknown_changes()),
             _ if !stored.has_begun => {
-                Ok(Changes { base_commit: self.base_commit(), ..Changes::default() })
+                Ok(TaskChanges { base_commit: self.base_commit(), ..TaskChanges::default() })
             }
             Some(summary) => Ok(summary.clone()),
             None => Ok(self
                 .measure_unsaved()
                 .await
-                .map_or_else(|_| self.unseen(), |(changes, _)| changes)),
+                .map_or_else(|_| self.unknown_changes(), |(changes, _)| changes)),
         }
     }
 
@@ -131,20 +134,20 @@ impl CheckoutWatch {
     }
 
     /// Records on the host that a turn is about to write without a snapshot.
-    pub async fn go_unwatched(&mut self, reason: &Fault) -> Result<(), Fault> {
+    pub async fn record_missing_snapshot(&mut self, reason: &Fault) -> Result<(), Fault> {
         let top = self.task.checkout().ok().map(|checkout| checkout.top.clone());
         let OpenTask { shell, stored, .. } = &mut self.task;
         stored.record.top = stored.record.top.take().or(top);
         stored.record.unwatched_reason = Some(reason.message.clone());
         stored.record.start = None;
         stored.save(shell).await.map_err(|fault| match fault.code {
-            Code::GitFailed => Fault { code: Code::StateUnwritable, ..reason.clone() },
+            FaultCode::GitFailed => Fault { code: FaultCode::StateUnwritable, ..reason.clone() },
             _ => fault,
         })
     }
 
     /// Records the task's changes. Edits from now until [`Self::finish`] do not count as the task's.
-    pub async fn pause(&mut self) -> Result<Changes, Fault> {
+    pub async fn pause(&mut self) -> Result<TaskChanges, Fault> {
         let OpenTask { shell, stored, .. } = &mut self.task;
         if stored.record.start.is_some() || stored.record.summary.is_none() {
             end_snapshot(shell, stored).await.map_err(with_context(CANNOT_MEASURE))?;
@@ -157,7 +160,7 @@ impl CheckoutWatch {
     }
 
     /// Records and returns the task's changes at the end of the turn.
-    pub async fn finish(&mut self) -> Result<Changes, Fault> {
+    pub async fn finish(&mut self) -> Result<TaskChanges, Fault> {
         self.task.stored.record.require_complete()?;
         if !self.try_lock().await? {
             return Ok(self.measure_unsaved().await?.0);
@@ -237,7 +240,7 @@ impl CheckoutWatch {
         Ok(work)
     }
 
-    async fn measure_unsaved(&mut self) -> Result<(Changes, TaskWork), Fault> {
+    async fn measure_unsaved(&mut self) -> Result<(TaskChanges, TaskWork), Fault> {
         let measured = async {
             let work = self.task.complete_work().await?;
             let changes =

@@ -7,8 +7,8 @@ use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::path::{self, PathSet, RepoPath};
 use super::stored_task::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
-use crate::protocol::{Fault, Worktree, WorktreeWhen};
-use crate::session::{Folder, Site};
+use crate::protocol::{Fault, WorktreeCondition, WorktreeSpec};
+use crate::session::{HostConnection, LaunchFolder};
 
 /// The files and folders from which Codex takes its instructions, settings and skills.
 const CODEX_NAMES: [&[u8]; 4] = [b"AGENTS.override.md", b"AGENTS.md", b".codex", b".agents"];
@@ -24,18 +24,21 @@ pub struct NewWorktree {
 
 /// `None` if `options.when` rules out a worktree for this folder.
 pub async fn add_worktree(
-    connection: &Site,
+    connection: &HostConnection,
     checkout_id: &str,
-    folder: &Folder,
-    options: &Worktree,
+    folder: &LaunchFolder,
+    options: &WorktreeSpec,
 ) -> Result<Option<NewWorktree>, Fault> {
     let shell = start_shell(connection, checkout_id, folder).await?;
     let location = checkout::enter(&shell, ".").await?;
     let added = match (&location, options.when) {
-        (FolderKind::NoRepository, WorktreeWhen::InRepository | WorktreeWhen::InSubfolder) => {
-            Ok(None)
-        }
-        (FolderKind::Found(checkout), WorktreeWhen::InSubfolder) if checkout.prefix.is_empty() => {
+        (
+            FolderKind::NoRepository,
+            WorktreeCondition::InRepository | WorktreeCondition::InSubfolder,
+        ) => Ok(None),
+        (FolderKind::Found(checkout), WorktreeCondition::InSubfolder)
+            if checkout.prefix.is_empty() =>
+        {
             Ok(None)
         }
         _ => match location.require(shell.cwd()) {
@@ -48,8 +51,11 @@ pub async fn add_worktree(
 }
 
 /// The checkout's ignored files and folders that the task's worktree does not have.
-pub async fn list_lacking(connection: &Site, checkout_id: &str) -> Result<Vec<String>, Fault> {
-    let shell = start_shell(connection, checkout_id, &Folder::Any).await?;
+pub async fn list_missing_ignored(
+    connection: &HostConnection,
+    checkout_id: &str,
+) -> Result<Vec<String>, Fault> {
+    let shell = start_shell(connection, checkout_id, &LaunchFolder::Any).await?;
     let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
         StoredTask::read(&shell).await?
     else {
@@ -65,9 +71,9 @@ pub async fn list_lacking(connection: &Site, checkout_id: &str) -> Result<Vec<St
 }
 
 async fn start_shell(
-    connection: &Site,
+    connection: &HostConnection,
     checkout_id: &str,
-    folder: &Folder,
+    folder: &LaunchFolder,
 ) -> Result<GitShell, Fault> {
     let shell = GitShell::start(connection, folder).await?;
     shell.load(include_str!("sh/worktree.sh"));

@@ -1,37 +1,37 @@
 //! What tests of several areas do.
 
 use serde_json::Value;
-use testbed::{Fleet, Process, Run, Running};
+use testbed::{FinishedCommand, LiveProcess, RunningCommand, TestFleet};
 
 pub const WRITE: [&str; 2] = ["--sandbox", "workspace-write"];
 
 /// `turn run PROMPT --wait --json`, with more arguments.
 #[track_caller]
-pub fn turn(fleet: &Fleet, prompt: &str, more: &[&str]) -> Run {
+pub fn turn(fleet: &TestFleet, prompt: &str, more: &[&str]) -> FinishedCommand {
     fleet.run([&["turn", "run", prompt, "--wait", "--json"], more].concat())
 }
 
 /// As [`turn`], without waiting for the command.
 #[track_caller]
-pub fn spawn_turn(fleet: &Fleet, prompt: &str, more: &[&str]) -> Running {
+pub fn spawn_turn(fleet: &TestFleet, prompt: &str, more: &[&str]) -> RunningCommand {
     fleet.spawn([&["turn", "run", prompt, "--wait", "--json"], more].concat())
 }
 
 /// `job VERB last --json`, with more arguments.
 #[track_caller]
-pub fn job(fleet: &Fleet, verb: &str, more: &[&str]) -> Run {
-    Run::of(fleet.bare_command().args(["job", verb, "last", "--json"]).args(more))
+pub fn job(fleet: &TestFleet, verb: &str, more: &[&str]) -> FinishedCommand {
+    FinishedCommand::of(fleet.bare_command().args(["job", verb, "last", "--json"]).args(more))
 }
 
 /// The `result` of the first entry.
 #[track_caller]
-pub fn result(run: &Run) -> Value {
+pub fn result(run: &FinishedCommand) -> Value {
     run.results()[0]["result"].clone()
 }
 
 /// The text at a JSON pointer in each entry, or nothing.
 #[track_caller]
-pub fn each(run: &Run, pointer: &str) -> Vec<String> {
+pub fn each(run: &FinishedCommand, pointer: &str) -> Vec<String> {
     let text = |entry: &Value| {
         entry.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
     };
@@ -39,17 +39,17 @@ pub fn each(run: &Run, pointer: &str) -> Vec<String> {
 }
 
 #[track_caller]
-pub fn codes(run: &Run) -> Vec<String> {
+pub fn codes(run: &FinishedCommand) -> Vec<String> {
     each(run, "/error/code")
 }
 
 #[track_caller]
-pub fn answers(run: &Run) -> Vec<String> {
+pub fn answers(run: &FinishedCommand) -> Vec<String> {
     each(run, "/result/finalMessage")
 }
 
 /// The processes on the hosts whose command line has `words`.
-pub fn processes(fleet: &Fleet, words: &str) -> Vec<Process> {
+pub fn processes(fleet: &TestFleet, words: &str) -> Vec<LiveProcess> {
     fleet.processes().into_iter().filter(|process| process.command.contains(words)).collect()
 }
 
@@ -58,7 +58,7 @@ pub fn processes(fleet: &Fleet, words: &str) -> Vec<Process> {
 pub const DETACH: &str = r#"sh -c ': "$(setsid sh -c "exec sleep 9876 >/dev/null 2>&1" &)"'"#;
 
 /// Adds top-level keys and tables to a host's Codex configuration.
-pub fn configure_codex(host: &testbed::Host, keys: &str, tables: &str) {
+pub fn configure_codex(host: &testbed::TestHost, keys: &str, tables: &str) {
     let config = host.read(".codex/config.toml");
     host.write(".codex/config.toml", format!("{keys}\n{config}\n{tables}\n"));
 }

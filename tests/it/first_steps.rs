@@ -1,23 +1,25 @@
 //! Each error that a new user meets suggests a command, and that command works as it is printed.
 
-use testbed::{Fleet, Run, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, TestFleet};
 
 /// Finds the first line of stderr that suggests a command, and runs that line's last command with
 /// the arguments `more` added.
 #[track_caller]
-fn follow(fleet: &Fleet, run: Run, more: &str) -> Run {
+fn follow(fleet: &TestFleet, run: FinishedCommand, more: &str) -> FinishedCommand {
     let hinted = run.stderr.lines().find_map(|line| line.rsplit_once("`codex-fleet "));
     let (_, hinted) = hinted.unwrap_or_else(|| panic!("{run:?}"));
     let line = format!(r#"exec "$0" {} {more}"#, hinted.split('`').next().unwrap());
-    Run::of(fleet.controller.command("sh").args(["-c", &line]).arg(testbed::codex_fleet()))
+    FinishedCommand::of(
+        fleet.controller.command("sh").args(["-c", &line]).arg(testbed::codex_fleet()),
+    )
 }
 
 #[test]
 fn following_the_hints_leads_from_no_inventory_to_a_finished_turn() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     std::fs::write(&fleet.sshd().known_hosts, "").unwrap();
     let send = |verb: &[&str]| {
-        Run::of(
+        FinishedCommand::of(
             fleet.bare_command().args(["-H", "all", "--cwd", "~/repo"]).args(verb).arg("say: hi"),
         )
     };

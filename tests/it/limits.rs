@@ -1,13 +1,13 @@
 //! Input far past a limit is refused by name, before it can fill a small memory.
 
-use testbed::{Hosts, Run, codex_fleet};
+use testbed::{FinishedCommand, HostSet, codex_fleet};
 
 /// In KiB. Every input below would need far more, or has no end.
 const MEMORY: u32 = 1 << 20;
 
 #[test]
 fn past_a_limit_input_is_refused_under_a_memory_cap() {
-    let hosts = Hosts::new(1);
+    let hosts = HostSet::new(1);
     let laptop = &hosts[0];
     laptop.write("ranges.toml", "[hosts.'r[1-99999]n[1-99999]']");
     laptop.write("heavy.toml", format!("[hosts.'n[1-99999]']\ncwd = '{}'", "x".repeat(1 << 20)));
@@ -36,6 +36,6 @@ fn past_a_limit_input_is_refused_under_a_memory_cap() {
         let mut command = laptop.command("sh");
         command.args(["-c", &format!(r#"ulimit -d {MEMORY} && exec "$@""#), "sh"]);
         command.arg(codex_fleet()).arg("--dry-run").args(line.split(' '));
-        Run::of(&mut command).exits(2).warns(limit);
+        FinishedCommand::of(&mut command).exits(2).warns(limit);
     }
 }

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use testbed::{CODEX, Fleet, Run, Running, Signal, Toybox, codex_fleet};
+use testbed::{
+    CODEX, FinishedCommand, InstalledToybox, RunningCommand, Signal, TestFleet, codex_fleet,
+};
 
 /// What the model does for the prompts that the pages use. It echoes any other.
 const SCRIPTS: &[(&str, &str)] = &[
@@ -31,8 +33,8 @@ fn pages() -> Vec<PathBuf> {
 
 /// The fleet of the examples: `gpu01` to `gpu03`, each with a project and a remote, and a laptop that
 /// has Codex and a clone.
-fn example_fleet(toybox: Toybox) -> Fleet {
-    let fleet = Fleet::start(3, toybox);
+fn example_fleet(toybox: InstalledToybox) -> TestFleet {
+    let fleet = TestFleet::start(3, toybox);
     let laptop = &fleet.controller;
     let mut aliases = String::new();
     for (number, host) in (1..).zip(fleet.hosts.iter()) {
@@ -86,7 +88,7 @@ fn blocks(page: &str) -> Vec<CodeBlock> {
 }
 
 /// Runs each command of a page, in order, and returns each command with its result.
-fn run_page(fleet: &Fleet, page: &str) -> Vec<(String, Run)> {
+fn run_page(fleet: &TestFleet, page: &str) -> Vec<(String, FinishedCommand)> {
     let mut runs = Vec::new();
     for block in blocks(&std::fs::read_to_string(root().join(page)).unwrap()) {
         if let Some(file) = block.file.filter(|_| block.language != "sh") {
@@ -102,15 +104,19 @@ fn run_page(fleet: &Fleet, page: &str) -> Vec<(String, Run)> {
                 .args(["-c", &format!("{}{line}", if is_server { "exec " } else { "" })]);
             runs.push((
                 line.to_owned(),
-                if is_server { serve_briefly(&mut command) } else { Run::of(&mut command) },
+                if is_server {
+                    serve_briefly(&mut command)
+                } else {
+                    FinishedCommand::of(&mut command)
+                },
             ));
         }
     }
     runs
 }
 
-fn serve_briefly(command: &mut Command) -> Run {
-    let mut server = Running::start(command);
+fn serve_briefly(command: &mut Command) -> FinishedCommand {
+    let mut server = RunningCommand::start(command);
     testbed::eventually("the server has said something", || {
         server.so_far().stdout.contains('\n') || server.so_far().stderr.contains('\n')
     });
@@ -121,7 +127,7 @@ fn serve_briefly(command: &mut Command) -> Run {
     stopped
 }
 
-fn check(page: &str, toybox: Toybox) -> Fleet {
+fn check(page: &str, toybox: InstalledToybox) -> TestFleet {
     let fleet = example_fleet(toybox);
     for (line, run) in run_page(&fleet, page) {
         run.exits(
@@ -136,13 +142,13 @@ const TESTED_SEPARATELY: [&str; 3] = ["README.md", "changes.md", "commands.md"];
 
 #[test]
 fn the_readme_works_on_bare_hosts() {
-    let fleet = check("README.md", Toybox::None);
+    let fleet = check("README.md", InstalledToybox::None);
     assert_eq!(fleet.host("host2").sh("git -C repo show serde-2:Cargo.toml"), "serde = \"2\"");
 }
 
 #[test]
 fn the_guide_to_changes_makes_real_changes() {
-    let fleet = check("docs/changes.md", Toybox::None);
+    let fleet = check("docs/changes.md", InstalledToybox::None);
     for host in fleet.hosts.iter() {
         assert_eq!(
             host.sh("git -C origin show --format= --name-only serde-2"),
@@ -168,7 +174,7 @@ fn the_commands_of_every_other_page_work() {
         pages().iter().filter(|page| !TESTED_SEPARATELY.iter().any(|name| page.ends_with(name)))
     {
         if std::fs::read_to_string(page).unwrap().contains("```sh") {
-            check(page.to_str().unwrap(), Toybox::Builtin);
+            check(page.to_str().unwrap(), InstalledToybox::Builtin);
         }
     }
 }
@@ -176,7 +182,7 @@ fn the_commands_of_every_other_page_work() {
 /// Many examples fail because they have no job to act on, but none may fail as a usage error.
 #[test]
 fn the_examples_in_the_help_are_understood() {
-    for (line, run) in run_page(&example_fleet(Toybox::Builtin), "docs/commands.md") {
+    for (line, run) in run_page(&example_fleet(InstalledToybox::Builtin), "docs/commands.md") {
         assert!(
             run.code.is_some_and(|code| code <= 4) && !run.stderr.contains("try '--help'"),
             "{line}\n{run:?}"
@@ -188,7 +194,7 @@ fn the_examples_in_the_help_are_understood() {
 fn every_help_has_an_example() {
     let mut commands = vec![Vec::<String>::new()];
     while let Some(words) = commands.pop() {
-        let help = Run::of(Command::new(codex_fleet()).args(&words).arg("-h"))
+        let help = FinishedCommand::of(Command::new(codex_fleet()).args(&words).arg("-h"))
             .ok()
             .prints("Example")
             .stdout;
@@ -208,7 +214,8 @@ fn every_help_has_an_example() {
 #[test]
 fn the_generated_references_are_current() {
     for page in ["commands", "errors"] {
-        let made = Run::of(Command::new(codex_fleet()).args(["manual", page])).ok().stdout;
+        let made =
+            FinishedCommand::of(Command::new(codex_fleet()).args(["manual", page])).ok().stdout;
         assert!(
             made == std::fs::read_to_string(root().join(format!("docs/{page}.md"))).unwrap(),
             "run `make docs`"

@@ -1,18 +1,18 @@
 //! `overlap`, over real clones.
 
-use testbed::{Fleet, Run, Setup, Toybox, Transport};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
-fn start(hosts: usize) -> Fleet {
-    Setup::new(Transport::Connect, Toybox::None).hosts(hosts).start()
+fn start(hosts: usize) -> TestFleet {
+    FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).hosts(hosts).start()
 }
 
-fn sh(fleet: &Fleet, host: &str, script: &str) -> String {
+fn sh(fleet: &TestFleet, host: &str, script: &str) -> String {
     let commit = r#"commit() { echo "$HOME" >>"$1"; git add "$1"; git commit -qm "$HOME"; }"#;
     fleet.host(host).sh(&format!("{commit}\ncd repo\n{script}"))
 }
 
 /// The table's rows, with single spaces.
-fn rows(run: Run) -> Vec<String> {
+fn rows(run: FinishedCommand) -> Vec<String> {
     let row = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     run.stdout.lines().skip(1).map(row).collect()
 }
@@ -96,7 +96,7 @@ fn hosts_that_share_a_checkout_are_one_place() {
 
 #[test]
 fn worktrees_count_and_the_checkout_is_only_read() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     sh(&fleet, "host1", "git update-ref refs/remotes/origin/main HEAD; commit before");
     let prompt = "run: touch both; echo more >>before";
     let turn =

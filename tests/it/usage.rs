@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use testbed::{CODEX, Fleet, Host, OLD_CODEX, Rpc, Run, Setup, Tokens, Toybox, Transport};
+use testbed::{
+    CODEX, FinishedCommand, FleetBuilder, InstalledToybox, OLD_CODEX, RpcClient, TestFleet,
+    TestHost, Tokens, TransportKind,
+};
 
 /// The tokens that `usage --json` reports, by host and model.
-fn counted(run: &Run) -> BTreeMap<(String, String), Tokens> {
+fn counted(run: &FinishedCommand) -> BTreeMap<(String, String), Tokens> {
     let mut sums = BTreeMap::<_, Tokens>::new();
     for entry in run.results() {
         for day in entry["result"]["days"].as_array().unwrap() {
@@ -25,7 +28,7 @@ fn counted(run: &Run) -> BTreeMap<(String, String), Tokens> {
 }
 
 /// Makes the host's `sh`, `awk` and other tools those of busybox.
-pub fn use_busybox(host: &Host) {
+pub fn use_busybox(host: &TestHost) {
     host.sh("for tool in sh awk grep cut sed find xargs tr stat date mktemp cksum cat; do
         ln -sf $(command -v busybox) bin/$tool
     done");
@@ -34,26 +37,26 @@ pub fn use_busybox(host: &Host) {
 #[test]
 fn usage_equals_the_models_totals_on_the_latest_codex() {
     assert_usage_equals_the_models_totals(
-        Setup::new(Transport::Ssh, Toybox::Builtin).codex(CODEX).start(),
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).codex(CODEX).start(),
     );
 }
 
 #[test]
 fn usage_equals_the_models_totals_on_the_oldest_codex() {
     assert_usage_equals_the_models_totals(
-        Setup::new(Transport::Connect, Toybox::None).codex(OLD_CODEX).start(),
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).codex(OLD_CODEX).start(),
     );
 }
 
-fn assert_usage_equals_the_models_totals(fleet: Fleet) {
+fn assert_usage_equals_the_models_totals(fleet: TestFleet) {
     let host = fleet.host("host1");
     fleet.run(["turn", "run", "run: true", "--wait", "--worktree"]).ok();
     fleet.run(["job", "reply", "last", "say: again", "--wait"]).ok();
     fleet.run(["job", "prune", "last", "--force"]).ok();
 
     // The remaining turns go straight to Codex, as a user's own work would.
-    let start = |folder| Rpc::app_server(host, folder);
-    let work = |codex: &mut Rpc, method, params| {
+    let start = |folder| RpcClient::app_server(host, folder);
+    let work = |codex: &mut RpcClient, method, params| {
         codex.call(method, params);
         codex.next("turn/completed");
     };
@@ -130,14 +133,14 @@ impl SessionFile {
     }
 }
 
-fn totals(run: &Run) -> Vec<u64> {
+fn totals(run: &FinishedCommand) -> Vec<u64> {
     let total = |entry: &Value| entry["result"]["usage"]["totalTokens"].as_u64().unwrap();
     run.results().iter().map(total).collect()
 }
 
 #[test]
 fn unusual_session_files_are_summed_alike_by_every_awk() {
-    let fleet = Setup::new(Transport::Connect, Toybox::None).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).start();
     let host = fleet.host("host1");
     let name = "it's \"東京\" \\n $(x)";
     let workspace = host.home.join(name);
@@ -196,7 +199,7 @@ all    -           -        5,000,004,321  0       0       0          5,000,004,
 
 #[test]
 fn what_hosts_share_is_counted_once() {
-    let fleet = Setup::new(Transport::Connect, Toybox::None).hosts(5).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).hosts(5).start();
     let home = &fleet.host("host1").home;
     for (name, folder, input) in [("a", "repo", 1), ("b", "other", 20)] {
         let session = SessionFile::simple(&home.join(folder), input);

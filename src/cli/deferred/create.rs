@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{QueueCommandContext, display, due_time};
-use crate::cli::input::{self, Options, Prompt};
-use crate::cli::{Context, Error, Exit};
+use crate::cli::input::{self, PromptArgs, TurnOptionArgs};
+use crate::cli::{CommandContext, CommandError, CommandExit};
 use crate::ops::deferred::IntentDraft;
 use crate::protocol::TurnOptions;
 use crate::protocol::deferred::{QueueMode, format_time};
@@ -21,7 +21,7 @@ use crate::text::{one_line, quote};
   codex-fleet -i fleet.toml deferred create --params-json '{\"target\": {\"kind\": \"automation\", \"automation\": \"audit\"}}'")]
 pub struct DeferredCreateArgs {
     #[command(flatten)]
-    prompt: Prompt,
+    prompt: PromptArgs,
     /// When to run it: 2h, 09:00, or a date with or without an offset [default: now]
     #[arg(long, value_name = "WHEN")]
     at: Option<String>,
@@ -29,7 +29,7 @@ pub struct DeferredCreateArgs {
     #[arg(long)]
     id: Option<String>,
     #[command(flatten)]
-    options: Options,
+    options: TurnOptionArgs,
     /// The params of deferred.create, or - to read them from stdin, in place of a prompt
     #[arg(long, value_name = "JSON")]
     params_json: Option<String>,
@@ -39,12 +39,17 @@ pub struct DeferredCreateArgs {
 }
 
 impl DeferredCreateArgs {
-    pub async fn run(self, context: &Context, mode: Option<QueueMode>) -> Result<Exit, Error> {
+    pub async fn run(
+        self,
+        context: &CommandContext,
+        mode: Option<QueueMode>,
+    ) -> Result<CommandExit, CommandError> {
         let now = ZonedDateTime::now();
         let has_at = self.at.is_some();
         let params = self.params(context, &now)?;
         let named = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
-        let named = named.transpose().map_err(|error| Error::usage(format!("mode: {error}")))?;
+        let named =
+            named.transpose().map_err(|error| CommandError::usage(format!("mode: {error}")))?;
         let title = params["target"]["prompt"].as_str().map(str::to_owned);
         let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
         let draft = IntentDraft::new(params, now.time_zone())?;
@@ -53,7 +58,7 @@ impl DeferredCreateArgs {
         let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
         let what = format!("queue, due {due}: {title}");
         let id = quote(draft.id()).to_string();
-        let pull = context.aim().on_hosts(&format!("deferred pull {id}"));
+        let pull = context.hint_context().on_hosts(&format!("deferred pull {id}"));
         let show = display::created(due).advice(move |report| {
             let made = report.entries.iter().filter(|entry| entry.outcome.error.is_none()).count();
             let lines = [
@@ -69,7 +74,7 @@ impl DeferredCreateArgs {
             .await
     }
 
-    fn params(self, context: &Context, now: &ZonedDateTime) -> Result<Value, Error> {
+    fn params(self, context: &CommandContext, now: &ZonedDateTime) -> Result<Value, CommandError> {
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
@@ -77,17 +82,18 @@ impl DeferredCreateArgs {
         };
         let mut params = match given {
             Some(_) if self.prompt.is_given() => {
-                return Err(Error::usage("give a prompt or the params, not both"));
+                return Err(CommandError::usage("give a prompt or the params, not both"));
             }
             Some(params) if params["target"].is_object() => params,
-            Some(_) => return Err(Error::usage("the params need a `target` object")),
+            Some(_) => return Err(CommandError::usage("the params need a `target` object")),
             None => json!({"target": {"kind": "turn", "prompt": self.prompt.read(context)?}}),
         };
         if let Value::Object(options) = json!(TurnOptions::from(self.options)) {
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
         }
         if let Some(at) = &self.at {
-            params["runAt"] = format_time(due_time::parse(at, now).map_err(Error::usage)?).into();
+            params["runAt"] =
+                format_time(due_time::parse(at, now).map_err(CommandError::usage)?).into();
         }
         if let Some(id) = self.id {
             params["id"] = id.into();

@@ -3,17 +3,17 @@
 use indexmap::IndexMap;
 use jiff::tz::TimeZone;
 
-use crate::cli::output::table::{self, Cell};
-use crate::cli::output::{Show, Shown};
+use crate::cli::output::table::{self, TableCell};
+use crate::cli::output::{EntryText, ResultPresentation};
 use crate::fleet::deferred::{QueueReport, QueueResult};
 use crate::ops::deferred::{CanceledIntent, CreatedIntent};
 use crate::protocol::deferred::{
-    Intent, IntentBatch, IntentStatus, PruneReply, Run, RunDueReply, parse_time,
+    DeferredRun, Intent, IntentBatch, IntentStatus, PruneReply, RunDueReply, parse_time,
 };
 use crate::protocol::{Outcome, Status};
-use crate::text::{count, one_line};
+use crate::text::{one_line, pluralize};
 
-pub type QueueShow<T> = Show<QueueResult<T>>;
+pub type QueueShow<T> = ResultPresentation<QueueResult<T>>;
 
 /// `due` is the time that the user asked for. An intent that already existed shows its own.
 pub fn created(due: String) -> QueueShow<CreatedIntent> {
@@ -24,12 +24,15 @@ pub fn created(due: String) -> QueueShow<CreatedIntent> {
             false => format!("created {id}"),
         };
         let due = if *existed { local_time(run_at) } else { due.clone() };
-        Shown { body, note: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note) }
+        EntryText {
+            stdout: body,
+            stderr: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note),
+        }
     })
 }
 
 pub fn canceled() -> QueueShow<CanceledIntent> {
-    each(|_, CanceledIntent { intent }| Shown::body(format!("canceled {}", intent.id)))
+    each(|_, CanceledIntent { intent }| EntryText::stdout(format!("canceled {}", intent.id)))
 }
 
 /// One row for each intent and status, with the hosts that share them.
@@ -44,7 +47,7 @@ pub fn list() -> QueueShow<IntentBatch<Intent>> {
         }
         rows.sort_by(|_, (left, _), _, (right, _)| left.cmp(right));
         let rows = rows.into_iter().map(|((id, status, title), (due, hosts))| {
-            let hosts = Cell::hosts(hosts);
+            let hosts = TableCell::hosts(hosts);
             vec![
                 id.into(),
                 hosts,
@@ -61,42 +64,44 @@ pub fn list() -> QueueShow<IntentBatch<Intent>> {
     .and_table(table)
 }
 
-pub fn read() -> QueueShow<Run> {
-    each(|_, run: &Run| {
+pub fn read() -> QueueShow<DeferredRun> {
+    each(|_, run: &DeferredRun| {
         let intent = &run.intent;
         let due = format!("\ndue: {}", local_time(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
         let body = [head, describe_result(run)].join("\n").trim_end().to_owned();
-        Shown { body, note: run.remarks().join("\n") }
+        EntryText { stdout: body, stderr: run.remarks().join("\n") }
     })
 }
 
 /// The body has no host-specific text, so that equal answers are printed once.
-pub fn pull() -> QueueShow<Run> {
-    each(|_, run: &Run| {
+pub fn pull() -> QueueShow<DeferredRun> {
+    each(|_, run: &DeferredRun| {
         let body = match run.intent.status {
             IntentStatus::Completed => describe_result(run),
             IntentStatus::Pending => format!("pending, due {}", local_time(&run.intent.run_at)),
             status => format!("{status}\n{}", describe_result(run)),
         };
-        Shown { body, note: run.remarks().join("\n") }
+        EntryText { stdout: body, stderr: run.remarks().join("\n") }
     })
 }
 
 /// A host that shares its queue can still have results that an earlier collect did not deliver.
-pub fn collected() -> QueueShow<IntentBatch<Run>> {
-    Show::each_result(|QueueResult::<IntentBatch<Run>> { shared_with, reply }| {
-        let Some(batch) = reply else { return Shown::default() };
-        let without_runs = match shared_with {
-            Some(first) => shared_note(first),
-            None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
-                note("another collect is delivering this cursor's results")
-            }
-            None => note(if batch.intents.is_empty() { "nothing new" } else { "" }),
-        };
-        Shown { body: describe_runs(&batch.intents), ..without_runs }
-    })
+pub fn collected() -> QueueShow<IntentBatch<DeferredRun>> {
+    ResultPresentation::each_result(
+        |QueueResult::<IntentBatch<DeferredRun>> { shared_with, reply }| {
+            let Some(batch) = reply else { return EntryText::default() };
+            let without_runs = match shared_with {
+                Some(first) => shared_note(first),
+                None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
+                    note("another collect is delivering this cursor's results")
+                }
+                None => note(if batch.intents.is_empty() { "nothing new" } else { "" }),
+            };
+            EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
+        },
+    )
 }
 
 pub fn executed() -> QueueShow<RunDueReply> {
@@ -107,8 +112,8 @@ pub fn executed() -> QueueShow<RunDueReply> {
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
         let note = notes.collect::<Vec<_>>().join("\n");
-        let runs = Vec::from_iter(executions.iter().cloned().map(Run::from));
-        Shown { body: describe_runs(&runs), note }
+        let runs = Vec::from_iter(executions.iter().cloned().map(DeferredRun::from));
+        EntryText { stdout: describe_runs(&runs), stderr: note }
     })
 }
 
@@ -119,32 +124,32 @@ pub fn pruned() -> QueueShow<PruneReply> {
             0 => String::new(),
             number => format!(
                 "spared {} for a cursor that has yet to collect; see --cursor and --force",
-                count(number, "result")
+                pluralize(number, "result")
             ),
         };
-        Shown { body: format!("{verb} {}", count(*pruned, "result")), note }
+        EntryText { stdout: format!("{verb} {}", pluralize(*pruned, "result")), stderr: note }
     })
 }
 
 fn each<T>(
-    describe: impl Fn(&Outcome<QueueResult<T>>, &T) -> Shown + Send + 'static,
+    describe: impl Fn(&Outcome<QueueResult<T>>, &T) -> EntryText + Send + 'static,
 ) -> QueueShow<T> {
-    Show::each(move |entry| match entry.result() {
+    ResultPresentation::each(move |entry| match entry.result() {
         Some(QueueResult { shared_with: Some(first), .. }) => shared_note(first),
         Some(QueueResult { reply: Some(reply), .. }) => describe(&entry.outcome, reply),
-        _ => Shown::default(),
+        _ => EntryText::default(),
     })
 }
 
-fn shared_note(first: &crate::inventory::HostName) -> Shown {
+fn shared_note(first: &crate::inventory::HostName) -> EntryText {
     note(&format!("shares its queue with {first}"))
 }
 
-fn note(note: &str) -> Shown {
-    Shown { body: String::new(), note: note.to_owned() }
+fn note(note: &str) -> EntryText {
+    EntryText { stdout: String::new(), stderr: note.to_owned() }
 }
 
-fn describe_runs(runs: &[Run]) -> String {
+fn describe_runs(runs: &[DeferredRun]) -> String {
     let mut text = String::new();
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
@@ -156,7 +161,7 @@ fn describe_runs(runs: &[Run]) -> String {
     text
 }
 
-fn describe_result(run: &Run) -> String {
+fn describe_result(run: &DeferredRun) -> String {
     let other = run.output().filter(|output| !output.is_null() && run.intent.error.is_none());
     let parts = [
         run.answer().or_else(|| other.map(|output| format!("{output:#}"))),

@@ -30,7 +30,7 @@ pub fn parse(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
 pub fn describe(time: Timestamp, now: &ZonedDateTime) -> String {
     let local = time.to_zoned_datetime(now.time_zone().clone());
     let distance = match std::time::Duration::try_from(time.duration_since(now.timestamp())) {
-        Ok(wait) if !wait.is_zero() => format!("in {}", crate::text::duration(wait)),
+        Ok(wait) if !wait.is_zero() => format!("in {}", crate::text::format_duration(wait)),
         _ => "which has passed, so at once".to_owned(),
     };
     format!("{} ({time:.0}), {distance}", local.strftime("%a %Y-%m-%d %H:%M:%S %Z"))

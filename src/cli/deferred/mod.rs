@@ -6,14 +6,14 @@ mod due_time;
 
 use std::path::{Path, PathBuf};
 
-use super::output::{self, Show};
-use super::{Context, Error, Exit};
-use crate::fleet::deferred::Queues;
-use crate::fleet::{Report, Subject};
+use super::output::{self, ResultPresentation};
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::deferred::FleetQueues;
+use crate::fleet::{FleetReport, ReportSubject};
 use crate::inventory::Host;
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, Run, RunDueParams, check_cursor,
+    DEFAULT_CURSOR, DeferredRun, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor,
 };
 
 /// Queue prompts on the hosts for later, and collect their results
@@ -21,7 +21,7 @@ use crate::protocol::deferred::{
 #[command(after_help = "Examples:
   codex-fleet -i fleet.toml deferred create \"Summarize last night's CI\" --at 09:00
   codex-fleet -i fleet.toml deferred collect")]
-pub struct Args {
+pub struct DeferredArgs {
     #[command(subcommand)]
     command: Option<DeferredCommand>,
     /// Which of a workspace's two queues; git sees only the files of `actions` [default: local]
@@ -107,18 +107,19 @@ enum DeferredCommand {
 
 #[derive(Clone, Copy)]
 struct QueueCommandContext<'a> {
-    context: &'a Context,
+    context: &'a CommandContext,
     mode: QueueMode,
 }
 
-impl Args {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl DeferredArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let scope = QueueCommandContext { context, mode: self.mode.unwrap_or_default() };
         match self.command.unwrap_or(DeferredCommand::List { status: None }) {
             DeferredCommand::Create(create) => create.run(context, self.mode).await,
             DeferredCommand::List { status } => {
-                let list =
-                    async |queues: Queues, hosts: &[Host]| Ok(queues.list(hosts, status).await);
+                let list = async |queues: FleetQueues, hosts: &[Host]| {
+                    Ok(queues.list(hosts, status).await)
+                };
                 scope.run("list the queue", display::list(), list).await
             }
             DeferredCommand::Read { id, include_output } => {
@@ -130,13 +131,14 @@ impl Args {
             }
             DeferredCommand::Cancel { id } => {
                 let cancel =
-                    async |queues: Queues, hosts: &[Host]| Ok(queues.cancel(hosts, &id).await);
+                    async |queues: FleetQueues, hosts: &[Host]| Ok(queues.cancel(hosts, &id).await);
                 scope.run(&format!("cancel {id}"), display::canceled(), cancel).await
             }
             DeferredCommand::RunDue { rerun, trust_found } => {
                 let params = RunDueParams { rerun, trust_found, ..RunDueParams::default() };
-                let run =
-                    async |queues: Queues, hosts: &[Host]| Ok(queues.run_due(hosts, params).await);
+                let run = async |queues: FleetQueues, hosts: &[Host]| {
+                    Ok(queues.run_due(hosts, params).await)
+                };
                 scope.run("run the intents that are due", display::executed(), run).await
             }
             DeferredCommand::Prune { older_than_days, cursor, force } => {
@@ -154,18 +156,19 @@ impl QueueCommandContext<'_> {
         self,
         id: &str,
         include_output: bool,
-        show: display::QueueShow<Run>,
-    ) -> Result<Exit, Error> {
-        let read =
-            async |queues: Queues, hosts: &[Host]| Ok(queues.read(hosts, id, include_output).await);
+        show: display::QueueShow<DeferredRun>,
+    ) -> Result<CommandExit, CommandError> {
+        let read = async |queues: FleetQueues, hosts: &[Host]| {
+            Ok(queues.read(hosts, id, include_output).await)
+        };
         self.run(&format!("read {id}"), show, read).await
     }
 
-    async fn collect(self, cursor: &str, out: Option<&Path>) -> Result<Exit, Error> {
+    async fn collect(self, cursor: &str, out: Option<&Path>) -> Result<CommandExit, CommandError> {
         check_cursor(cursor)?;
         let mut delivery = None;
-        let collect = async |queues: Queues, hosts: &[Host]| {
-            let journal = self.context.jobs(queues.fleet.aside())?.journal;
+        let collect = async |queues: FleetQueues, hosts: &[Host]| {
+            let journal = self.context.jobs(queues.fleet.without_reporting())?.journal;
             let (report, undelivered) = queues.collect(&journal, hosts, cursor, out).await?;
             delivery = Some(undelivered);
             Ok(report)
@@ -174,32 +177,35 @@ impl QueueCommandContext<'_> {
             .run(&format!("collect on the cursor {cursor}"), display::collected(), collect)
             .await?;
         // If a closed pipe or a full disk cut the output short, the next collect must repeat it.
-        let Some(delivery) = delivery.filter(|_| output::is_whole()) else { return Ok(exit) };
+        let Some(delivery) = delivery.filter(|_| output::is_stdout_open()) else { return Ok(exit) };
         match delivery.confirm().await {
             Ok(unmoved) => {
                 for (host, fault) in unmoved {
                     let message =
                         format!("{host}: the cursor will move at the next collect: {fault}");
-                    output::warn(&Fault::new(fault.code, message), &self.context.aim());
+                    output::print_warning(
+                        &Fault::new(fault.code, message),
+                        &self.context.hint_context(),
+                    );
                 }
                 Ok(exit)
             }
             Err(fault) => {
                 let fault = fault.hint("the next collect gives these results again");
-                output::complain(&fault, &self.context.aim());
-                Ok(Exit::Failed)
+                output::print_error(&fault, &self.context.hint_context());
+                Ok(CommandExit::Failed)
             }
         }
     }
 
     /// Unlike the other dry runs, this one asks the hosts, since only they know what is old enough.
-    async fn prune(self, params: PruneParams) -> Result<Exit, Error> {
+    async fn prune(self, params: PruneParams) -> Result<CommandExit, CommandError> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;
         context
-            .show(display::pruned(), async |fleet| {
-                let journal = context.jobs(fleet.aside())?.journal;
-                Ok(Queues { fleet, mode }.prune(&journal, &hosts, params).await)
+            .run_and_print(display::pruned(), async |fleet| {
+                let journal = context.jobs(fleet.without_reporting())?.journal;
+                Ok(FleetQueues { fleet, mode }.prune(&journal, &hosts, params).await)
             })
             .await
     }
@@ -208,16 +214,19 @@ impl QueueCommandContext<'_> {
     async fn run<T: crate::fleet::HostResult>(
         self,
         what: &str,
-        show: Show<T>,
-        work: impl AsyncFnOnce(Queues, &[Host]) -> Result<Report<T>, Error>,
-    ) -> Result<Exit, Error> {
+        show: ResultPresentation<T>,
+        work: impl AsyncFnOnce(FleetQueues, &[Host]) -> Result<FleetReport<T>, CommandError>,
+    ) -> Result<CommandExit, CommandError> {
         let Self { context, mode } = self;
         let hosts = context.hosts()?;
         if context.global.dry_run {
-            let plan =
-                |host: &Host| (Subject { host: host.name.clone(), task: None }, what.to_owned());
+            let plan = |host: &Host| {
+                (ReportSubject { host: host.name.clone(), task: None }, what.to_owned())
+            };
             return context.dry_run(hosts.iter().map(plan)).await;
         }
-        context.show(show, async |fleet| work(Queues { fleet, mode }, &hosts).await).await
+        context
+            .run_and_print(show, async |fleet| work(FleetQueues { fleet, mode }, &hosts).await)
+            .await
     }
 }

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use crate::cli::output::{self, Format};
-use crate::cli::{Context, Error, Exit, stdin};
-use crate::inventory::import::Import;
-use crate::inventory::{HostName, fold};
-use crate::text::{count, printable};
+use crate::cli::output::{self, OutputFormat};
+use crate::cli::{CommandContext, CommandError, CommandExit, stdin};
+use crate::inventory::import::HostImport;
+use crate::inventory::{HostName, fold_names};
+use crate::text::{pluralize, printable};
 
 /// Make or extend an inventory from ssh_config, a list or table of hosts, or `ansible-inventory --list`
 #[derive(clap::Args)]
@@ -22,15 +22,15 @@ pub struct HostsImportArgs {
 }
 
 impl HostsImportArgs {
-    pub fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let home = &context.home;
         let file = super::inventory_file(context);
         let mut import = match self.source.to_str() {
-            Some("-") => stdin::read_for_dash(|stdin| Import::from_stdin(stdin, home))?,
-            _ => Import::from_file(&self.source, home)?,
+            Some("-") => stdin::read_for_dash(|stdin| HostImport::from_stdin(stdin, home))?,
+            _ => HostImport::from_file(&self.source, home)?,
         };
         if let Some(pattern) = &context.global.pattern {
-            import = import.only(pattern)?;
+            import = import.matching(pattern)?;
         }
         if let Some(group) = &self.group {
             import = import.in_group(group)?;
@@ -39,18 +39,18 @@ impl HostsImportArgs {
         let report =
             if is_dry { import.preview(&file, home)? } else { import.write(&file, home)? };
 
-        let names = |hosts: &[HostName]| fold(hosts.iter().map(HostName::as_str));
+        let names = |hosts: &[HostName]| fold_names(hosts.iter().map(HostName::as_str));
         let document = serde_json::json!({"ok": true, "inventory": file, "result": report});
         match context.global.format() {
-            Format::Json => output::json(&document),
-            Format::Jsonl => output::json_line(&document),
-            Format::Text if is_dry => output::out(printable(&report.toml)),
-            Format::Text if report.added.is_empty() => {
-                output::out(format!("added no hosts to {}\n", file.display()))
+            OutputFormat::Json => output::print_json(&document),
+            OutputFormat::Jsonl => output::print_json_line(&document),
+            OutputFormat::Text if is_dry => output::write_stdout(printable(&report.toml)),
+            OutputFormat::Text if report.added.is_empty() => {
+                output::write_stdout(format!("added no hosts to {}\n", file.display()))
             }
-            Format::Text => {
-                let hosts = count(report.added.len(), "host");
-                output::out(format!(
+            OutputFormat::Text => {
+                let hosts = pluralize(report.added.len(), "host");
+                output::write_stdout(format!(
                     "added {hosts} to {}: {}\n",
                     file.display(),
                     names(&report.added)
@@ -58,9 +58,9 @@ impl HostsImportArgs {
             }
         }
         if !report.kept.is_empty() {
-            output::err(format_args!("left as they were: {}", names(&report.kept)));
+            output::write_stderr(format_args!("left as they were: {}", names(&report.kept)));
         }
-        report.notes.iter().for_each(|note| output::err(format_args!("note: {note}")));
-        Ok(Exit::Ok)
+        report.notes.iter().for_each(|note| output::write_stderr(format_args!("note: {note}")));
+        Ok(CommandExit::Ok)
     }
 }

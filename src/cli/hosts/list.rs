@@ -3,14 +3,14 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::cli::output::Show;
-use crate::cli::output::table::{self, Cell};
-use crate::cli::{Context, Error, Exit};
-use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, HostResult, Visit};
+use crate::cli::output::ResultPresentation;
+use crate::cli::output::table::{self, TableCell};
+use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::fleet::{CALL_TIMEOUT, Fleet, HostResult, ReportEntry, WorkContext};
 use crate::inventory::Host;
-use crate::protocol::{Fault, Launch, Outcome, TurnOptions};
+use crate::protocol::{Fault, LaunchSettings, Outcome, TurnOptions};
 use crate::text::quote_all;
-use crate::transport::Route;
+use crate::transport::HostRoute;
 
 /// Show what each host resolves to, without contacting it
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ pub struct HostsListArgs {}
 struct HostDescription {
     destination: String,
     #[serde(flatten)]
-    launch: Launch,
+    launch: LaunchSettings,
     #[serde(flatten)]
     turn: TurnOptions,
     /// Only the variables' names, since their values may be secrets.
@@ -35,22 +35,23 @@ struct HostDescription {
 impl HostResult for HostDescription {}
 
 impl HostsListArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let hosts = context.selection()?.all_hosts()?;
         let headings = ["destination", "cwd", "toybox", "sandbox", "groups"];
-        let presentation = Show::table(move |report| table::by_host(report, &headings, row));
-        let list = async |fleet: Fleet| Ok(fleet.each(&hosts, CALL_TIMEOUT, describe).await);
-        context.show(presentation.listing().unsummed(), list).await
+        let presentation =
+            ResultPresentation::table(move |report| table::by_host(report, &headings, row));
+        let list = async |fleet: Fleet| Ok(fleet.each_host(&hosts, CALL_TIMEOUT, describe).await);
+        context.run_and_print(presentation.listing().without_summary(), list).await
     }
 }
 
-async fn describe(work_context: Visit) -> Result<Outcome<HostDescription>, Fault> {
+async fn describe(work_context: WorkContext) -> Result<Outcome<HostDescription>, Fault> {
     let Host { route, launch, turn, slots, groups, vars, disabled, .. } =
         (*work_context.host).clone();
     let destination = match &route {
-        Route::Local => "this machine".to_owned(),
-        Route::Command(words) => quote_all(words),
-        Route::Ssh(target) => work_context.site.dialer().ssh.describe(target).await?,
+        HostRoute::Local => "this machine".to_owned(),
+        HostRoute::Command(words) => quote_all(words),
+        HostRoute::Ssh(target) => work_context.connection.options().ssh.describe(target).await?,
     };
     let env = launch.env.keys().cloned().collect();
     Ok(Outcome::ok(HostDescription {
@@ -65,7 +66,7 @@ async fn describe(work_context: Visit) -> Result<Outcome<HostDescription>, Fault
     }))
 }
 
-fn row(entry: &Entry<HostDescription>) -> Option<Vec<Cell>> {
+fn row(entry: &ReportEntry<HostDescription>) -> Option<Vec<TableCell>> {
     let host = entry.result()?;
     Some(vec![
         format!("{}{}", host.destination, if host.disabled { " (disabled)" } else { "" }).into(),

@@ -5,7 +5,7 @@ mod list;
 mod revoke;
 mod trust;
 
-use super::{Context, Error, Exit, environment};
+use super::{CommandContext, CommandError, CommandExit, environment};
 
 /// List, import, trust and revoke hosts
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct HostsArgs {
 enum HostsCommand {
     List(list::HostsListArgs),
     Import(import::HostsImportArgs),
-    Trust(trust::Args),
+    Trust(trust::HostsTrustArgs),
     Revoke(revoke::HostsRevokeArgs),
 }
 
@@ -30,7 +30,7 @@ impl HostsArgs {
         matches!(self.command, None | Some(HostsCommand::List(_) | HostsCommand::Trust(_)))
     }
 
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self.command.unwrap_or(HostsCommand::List(list::HostsListArgs {})) {
             HostsCommand::List(args) => args.run(context).await,
             HostsCommand::Import(args) => args.run(context),
@@ -41,7 +41,7 @@ impl HostsArgs {
 }
 
 /// The inventory file that `import` and `revoke` edit.
-fn inventory_file(context: &Context) -> std::path::PathBuf {
+fn inventory_file(context: &CommandContext) -> std::path::PathBuf {
     let chosen = context.global.inventory.clone();
     chosen.unwrap_or_else(|| environment::default_inventory(&context.home))
 }

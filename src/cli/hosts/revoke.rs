@@ -1,11 +1,11 @@
 //! `hosts revoke`: disables one host in the inventory, and then stops its turns and deferred runs.
 
-use crate::cli::output::{Show, Shown};
-use crate::cli::{Context, Error, Exit};
+use crate::cli::output::{EntryText, ResultPresentation};
+use crate::cli::{CommandContext, CommandError, CommandExit};
 use crate::fleet::job::ClearedHost;
-use crate::fleet::{Fleet, Subject};
-use crate::inventory::{self, HostName, Selection};
-use crate::text::count;
+use crate::fleet::{Fleet, ReportSubject};
+use crate::inventory::{self, HostName, HostSelection};
+use crate::text::pluralize;
 
 /// Mark a host disabled in the inventory, and stop the work that codex-fleet runs on it
 #[derive(clap::Args)]
@@ -17,9 +17,9 @@ pub struct HostsRevokeArgs {
 }
 
 impl HostsRevokeArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let file = super::inventory_file(context);
-        let selection = Selection {
+        let selection = HostSelection {
             inventory: Some(file.clone()),
             pattern: Some(self.name.to_string()),
             ssh: Vec::new(),
@@ -27,26 +27,30 @@ impl HostsRevokeArgs {
         };
         let host = selection.all_hosts()?.into_iter().find(|host| host.name == self.name);
         let host = host.ok_or_else(|| {
-            Error::usage(format!("{} is a group; revoke takes one host", self.name))
+            CommandError::usage(format!("{} is a group; revoke takes one host", self.name))
         })?;
         if context.global.dry_run {
             let action = format!("disable it in {}, and stop our work on it", file.display());
-            let subject = Subject { host: host.name, task: None };
+            let subject = ReportSubject { host: host.name, task: None };
             return context.dry_run(std::iter::once((subject, action))).await;
         }
         // Disable first, so that nothing new starts, even if the host turns out to be unreachable.
-        inventory::disable(&file, &self.name)?;
+        inventory::disable_host(&file, &self.name)?;
         let inventory = std::path::absolute(&file).ok();
-        let presentation = Show::each_result(move |&ClearedHost { stopped, canceled }| {
-            let mut text =
-                format!("disabled in {}; stopped {}", file.display(), count(stopped, "turn"));
-            text.extend(
-                (canceled > 0).then(|| format!("; canceled {}", count(canceled, "intent"))),
-            );
-            Shown::body(text)
-        });
+        let presentation =
+            ResultPresentation::each_result(move |&ClearedHost { stopped, canceled }| {
+                let mut text = format!(
+                    "disabled in {}; stopped {}",
+                    file.display(),
+                    pluralize(stopped, "turn")
+                );
+                text.extend(
+                    (canceled > 0).then(|| format!("; canceled {}", pluralize(canceled, "intent"))),
+                );
+                EntryText::stdout(text)
+            });
         let clear =
             async |fleet: Fleet| Ok(context.jobs(fleet)?.clear_host(host, inventory).await?);
-        context.show(presentation, clear).await
+        context.run_and_print(presentation, clear).await
     }
 }

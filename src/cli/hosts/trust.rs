@@ -3,49 +3,50 @@
 
 use indexmap::IndexMap;
 
-use crate::cli::output::table::{self, Cell};
-use crate::cli::output::{self, Show};
-use crate::cli::{Context, Error, Exit};
-use crate::fleet::Report;
+use crate::cli::output::table::{self, TableCell};
+use crate::cli::output::{self, ResultPresentation};
+use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::fleet::FleetReport;
 use crate::fleet::trust::{HostTrust, KeyProposal, ScannedKey};
-use crate::inventory::{HostName, fold};
+use crate::inventory::{HostName, fold_names};
 use crate::protocol::Status;
-use crate::text::count;
-use crate::transport::ssh::{Echo, Prompter};
+use crate::text::pluralize;
+use crate::transport::ssh::{AnswerEcho, QuestionAsker};
 
 /// Show the fingerprints of new hosts, and add their keys to known_hosts
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml hosts trust")]
-pub struct Args {
+pub struct HostsTrustArgs {
     /// Add new keys without asking; a changed key is still refused
     #[arg(short, long)]
     yes: bool,
 }
 
-impl Args {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl HostsTrustArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let is_asked = !self.yes && context.screen.can_ask();
         // When we ask, the table is printed with the question, so the report leaves it out.
-        let show = Show::table(
-            move |report| if is_asked { String::new() } else { key_table(&keys(report)) },
-        );
+        let show = ResultPresentation::table(move |report| {
+            if is_asked { String::new() } else { key_table(&keys(report)) }
+        });
         let confirm =
             async |keys: &[KeyProposal]| self.yes || (is_asked && ask(context, keys).await);
         context
-            .survey("look at its key", show.advice(summary), async |fleet, hosts| {
+            .run_on_hosts("look at its key", show.advice(summary), async |fleet, hosts| {
                 Ok(fleet.trust(hosts, confirm).await)
             })
             .await
     }
 }
 
-async fn ask(context: &Context, keys: &[KeyProposal]) -> bool {
-    output::err(key_table(keys).trim_end());
-    let question = format!("Trust {}? [y/N] ", count(keys.len(), "new key"));
+async fn ask(context: &CommandContext, keys: &[KeyProposal]) -> bool {
+    output::write_stderr(key_table(keys).trim_end());
+    let question = format!("Trust {}? [y/N] ", pluralize(keys.len(), "new key"));
     // A yes that was typed before the fingerprints were shown must not count.
     context.screen.discard_typed();
     let screen = context.screen.clone();
-    let answer = tokio::task::spawn_blocking(move || screen.ask(&question, Echo::Shown)).await;
+    let answer =
+        tokio::task::spawn_blocking(move || screen.ask(&question, AnswerEcho::Shown)).await;
     answer
         .ok()
         .flatten()
@@ -56,20 +57,20 @@ fn key_table(keys: &[KeyProposal]) -> String {
     let has_notes = keys.iter().any(|(key, _)| key.bad_certificate.is_some());
     let columns = ..4 + usize::from(has_notes);
     let row = |(key, hosts): &KeyProposal| {
-        let hosts = fold(hosts.iter().map(HostName::as_str));
+        let hosts = fold_names(hosts.iter().map(HostName::as_str));
         let whose = match &key.jump_host {
             Some(name) => format!("{name}, jump host of {hosts}"),
             None => hosts,
         };
         let note = key.bad_certificate.as_deref().unwrap_or_default();
         let cells = [&*whose, &key.name, &key.algorithm, &key.fingerprint, note];
-        cells[columns].iter().map(Cell::from).collect()
+        cells[columns].iter().map(TableCell::from).collect()
     };
     let headings = ["host", "known as", "type", "fingerprint", "certificate"];
     table::render(&headings[columns], keys.iter().map(row))
 }
 
-fn keys(report: &Report<HostTrust>) -> Vec<KeyProposal> {
+fn keys(report: &FleetReport<HostTrust>) -> Vec<KeyProposal> {
     let mut keys = IndexMap::<ScannedKey, Vec<_>>::new();
     for (subject, trust) in report.results() {
         for key in &trust.keys {
@@ -79,7 +80,7 @@ fn keys(report: &Report<HostTrust>) -> Vec<KeyProposal> {
     keys.into_iter().collect()
 }
 
-fn summary(report: &Report<HostTrust>) -> Vec<String> {
+fn summary(report: &FleetReport<HostTrust>) -> Vec<String> {
     let keys = keys(report);
     if keys.is_empty() && report.entries.iter().all(|entry| entry.outcome.status == Status::Ok) {
         return vec!["No new keys.".to_owned()];
@@ -90,6 +91,8 @@ fn summary(report: &Report<HostTrust>) -> Vec<String> {
     }
     let added = added.iter();
     added
-        .map(|(file, names)| format!("Added {} to {}.", count(names.len(), "key"), file.display()))
+        .map(|(file, names)| {
+            format!("Added {} to {}.", pluralize(names.len(), "key"), file.display())
+        })
         .collect()
 }

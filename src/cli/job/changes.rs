@@ -3,12 +3,14 @@
 use std::fmt::Write;
 use std::io::IsTerminal;
 
-use super::{Choice, words};
-use crate::cli::output::{self, Format, Show, Shown, names};
-use crate::cli::{Context, Error, Exit};
-use crate::fleet::Report;
-use crate::fleet::job::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, Jobs, Patches};
-use crate::protocol::{LeftOut, Status};
+use super::{JobSelectionArgs, turn_text};
+use crate::cli::output::{self, EntryText, OutputFormat, ResultPresentation, subject_names};
+use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::fleet::FleetReport;
+use crate::fleet::job::{
+    CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, JobManager, PatchDetail,
+};
+use crate::protocol::{LeftOutPaths, Status};
 use crate::text::printable;
 
 /// Show what a job's tasks have changed, with equal patches folded and secrets masked
@@ -16,9 +18,9 @@ use crate::text::printable;
 #[command(
     after_help = "Examples:\n  codex-fleet job diff last\n  codex-fleet job diff last -H gpu01 --raw"
 )]
-pub struct Diff {
+pub struct JobDiffArgs {
     #[command(flatten)]
-    choice: Choice,
+    choice: JobSelectionArgs,
     /// Only the files, without the patches
     #[arg(long)]
     stat: bool,
@@ -30,9 +32,9 @@ pub struct Diff {
 /// Merge one task's changes into the checkout here, three-way; your index and edits stay
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  codex-fleet job apply last -H gpu01")]
-pub struct Apply {
+pub struct JobApplyArgs {
     #[command(flatten)]
-    choice: Choice,
+    choice: JobSelectionArgs,
 }
 
 /// Commit each task's changes, and nothing else, to a new branch on its host
@@ -40,9 +42,9 @@ pub struct Apply {
 #[command(
     after_help = "Example:\n  codex-fleet job commit last --branch serde-2 -m \"Upgrade to serde 2\""
 )]
-pub struct Commit {
+pub struct JobCommitArgs {
     #[command(flatten)]
-    choice: Choice,
+    choice: JobSelectionArgs,
     /// The branch; where a host has several of the job's tasks, each one's name is added to it
     #[arg(long, value_name = "NAME")]
     branch: String,
@@ -54,69 +56,70 @@ pub struct Commit {
     force: bool,
 }
 
-impl Diff {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        if self.raw && context.global.format() == Format::Text && !context.global.dry_run {
+impl JobDiffArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+        if self.raw && context.global.format() == OutputFormat::Text && !context.global.dry_run {
             let (jobs, selection) = self.choice.open(context).await?;
             let diff = jobs.single_patch(selection).await?;
-            describe_left_out(&diff.left_out).lines().map(printable).for_each(output::err);
+            describe_left_out(&diff.left_out).lines().map(printable).for_each(output::write_stderr);
             let bytes = diff.bytes().unwrap_or_default();
             match std::io::stdout().is_terminal() {
-                true => output::out(printable(&String::from_utf8_lossy(&bytes))),
-                false => output::out(bytes),
+                true => output::write_stdout(printable(&String::from_utf8_lossy(&bytes))),
+                false => output::write_stdout(bytes),
             }
-            return Ok(Exit::Ok);
+            return Ok(CommandExit::Ok);
         }
-        let detail = if self.raw { Patches::Exact } else { Patches::ForDisplay(DISPLAY_LIMIT) };
+        let detail =
+            if self.raw { PatchDetail::Exact } else { PatchDetail::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
-        let show = Show::each_result(move |diff| Shown {
-            body: describe(diff, is_stat),
-            note: diff_note(diff),
+        let show = ResultPresentation::each_result(move |diff| EntryText {
+            stdout: describe(diff, is_stat),
+            stderr: diff_note(diff),
         })
-        .patches()
+        .colour_patches()
         .and_table(|_| String::new())
         .advice(overlaps);
-        let diff = async |jobs: Jobs, selection| Ok(jobs.diff(&selection, detail).await?);
+        let diff = async |jobs: JobManager, selection| Ok(jobs.diff(&selection, detail).await?);
         self.choice.act(context, "read its changes", show, diff).await
     }
 }
 
-impl Apply {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show = Show::<DiffResult>::each(|entry| {
-            let Some(diff) = entry.result() else { return Shown::default() };
+impl JobApplyArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+        let show = ResultPresentation::<DiffResult>::each(|entry| {
+            let Some(diff) = entry.result() else { return EntryText::default() };
             let note = describe_left_out(&diff.left_out);
             if entry.outcome.status != Status::Ok {
-                Shown { note, ..Shown::default() }
+                EntryText { stderr: note, ..EntryText::default() }
             } else if diff.files.is_empty() {
-                Shown {
-                    body: "nothing to apply: the task changed no file that a patch can hold"
+                EntryText {
+                    stdout: "nothing to apply: the task changed no file that a patch can hold"
                         .to_owned(),
-                    note,
+                    stderr: note,
                 }
             } else {
-                let changed = words::changed(diff.files.len(), diff.added, diff.removed);
-                Shown { body: format!("applied: {changed}"), note: diff_note(diff) }
+                let changed = turn_text::changed(diff.files.len(), diff.added, diff.removed);
+                EntryText { stdout: format!("applied: {changed}"), stderr: diff_note(diff) }
             }
         });
-        let apply = async |jobs: Jobs, selection| Ok(jobs.apply(selection).await?);
-        self.choice.act(context, "apply its changes here", show.unsummed(), apply).await
+        let apply = async |jobs: JobManager, selection| Ok(jobs.apply(selection).await?);
+        self.choice.act(context, "apply its changes here", show.without_summary(), apply).await
     }
 }
 
-impl Commit {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
-        let show = Show::each_result(|result: &CommitResult| {
+impl JobCommitArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+        let show = ResultPresentation::each_result(|result: &CommitResult| {
             let CommitResult { branch, unwatched, nested, ignored, .. } = result.clone();
-            Shown {
-                body: branch
+            EntryText {
+                stdout: branch
                     .map_or("nothing to commit".to_owned(), |name| format!("committed to {name}")),
-                note: describe_left_out(&LeftOut { unwatched, nested, ignored }),
+                stderr: describe_left_out(&LeftOutPaths { unwatched, nested, ignored }),
             }
         });
-        let policy = if self.force { Endings::Any } else { Endings::Ok };
+        let policy = if self.force { CommitPolicy::AnyEnded } else { CommitPolicy::OnlyOk };
         let action = format!("commit its changes to {}", self.branch);
-        let commit = async |jobs: Jobs, selection| {
+        let commit = async |jobs: JobManager, selection| {
             Ok(jobs.commit(&selection, &self.branch, &self.message, policy).await?)
         };
         self.choice.act(context, &action, show, commit).await
@@ -128,7 +131,7 @@ fn diff_note(diff: &DiffResult) -> String {
     status.unwrap_or_default() + &describe_left_out(&diff.left_out)
 }
 
-fn describe_left_out(left_out: &LeftOut) -> String {
+fn describe_left_out(left_out: &LeftOutPaths) -> String {
     let line =
         |(kind, paths): (&str, &[String])| format!("left out, {kind}: {}\n", paths.join(", "));
     left_out.kinds().map(line).collect()
@@ -140,7 +143,7 @@ fn describe(diff: &DiffResult, is_stat: bool) -> String {
         return if has_other_work { "no changes that a patch can hold" } else { "no changes" }
             .to_owned();
     }
-    let mut text = words::changed(diff.files.len(), diff.added, diff.removed) + "\n";
+    let mut text = turn_text::changed(diff.files.len(), diff.added, diff.removed) + "\n";
     match diff.patch.as_ref().filter(|_| !is_stat) {
         Some(patch) => text += &without_binary_data(patch),
         None => {
@@ -168,12 +171,12 @@ fn without_binary_data(patch: &str) -> String {
     lines.collect()
 }
 
-fn overlaps(report: &Report<DiffResult>) -> Vec<String> {
+fn overlaps(report: &FleetReport<DiffResult>) -> Vec<String> {
     let line = |(file, indexes): (String, Vec<usize>)| {
         format!(
             "overlap: {} is changed differently by {}",
             file.escape_debug(),
-            names(indexes.iter().map(|index| &report.entries[*index].subject))
+            subject_names(indexes.iter().map(|index| &report.entries[*index].subject))
         )
     };
     report.overlaps().into_iter().map(line).collect()

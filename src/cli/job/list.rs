@@ -3,12 +3,12 @@
 use jiff::Timestamp;
 
 use super::StatusFilter;
-use crate::cli::output::table::{self, Cell};
-use crate::cli::output::{self, Format};
-use crate::cli::{Context, Error, Exit};
-use crate::fleet::Entry;
+use crate::cli::output::table::{self, TableCell};
+use crate::cli::output::{self, OutputFormat};
+use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::fleet::ReportEntry;
 use crate::fleet::job::AdoptedJobs;
-use crate::inventory::fold;
+use crate::inventory::fold_names;
 use crate::journal::JobSummary;
 use crate::protocol::{Fault, Status};
 use crate::text::one_line;
@@ -31,14 +31,14 @@ pub struct JobListArgs {
 struct JobListDocument<'a> {
     ok: bool,
     jobs: &'a [JobSummary],
-    results: &'a [std::sync::Arc<Entry<AdoptedJobs>>],
+    results: &'a [std::sync::Arc<ReportEntry<AdoptedJobs>>],
 }
 
 impl JobListArgs {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let jobs = context.jobs(context.fleet())?;
         let mut asked = Vec::new();
-        if context.global.names_hosts() && !context.global.dry_run {
+        if context.global.chooses_hosts() && !context.global.dry_run {
             asked = jobs.adopt(&context.hosts()?, context.inventory_path()?).await.entries;
         }
         let hosts: std::collections::HashSet<_> =
@@ -57,11 +57,11 @@ impl JobListArgs {
         listed.truncate(limit);
 
         match context.global.format() {
-            Format::Json => {
-                output::json(&JobListDocument { ok: true, jobs: &listed, results: &asked })
+            OutputFormat::Json => {
+                output::print_json(&JobListDocument { ok: true, jobs: &listed, results: &asked })
             }
-            Format::Jsonl => listed.iter().for_each(output::json_line),
-            Format::Text => output::out(table::render(
+            OutputFormat::Jsonl => listed.iter().for_each(output::print_json_line),
+            OutputFormat::Text => output::write_stdout(table::render(
                 &["job", "started", "last seen", "hosts", "prompt"],
                 listed.iter().map(row),
             )),
@@ -70,31 +70,31 @@ impl JobListArgs {
             let unreadable = entry.result().into_iter().flat_map(|found| &found.unreadable);
             for fault in entry.outcome.error.iter().chain(unreadable) {
                 let message = format!("{}: {fault}", entry.subject);
-                output::warn(&Fault { message, ..fault.clone() }, &context.aim());
+                output::print_warning(&Fault { message, ..fault.clone() }, &context.hint_context());
             }
         }
-        if context.global.format() == Format::Text && listed.is_empty() {
-            output::err(match self.status.is_given() {
+        if context.global.format() == OutputFormat::Text && listed.is_empty() {
+            output::write_stderr(match self.status.is_given() {
                 true => "No job was last seen with a task of that status.",
                 false => "No jobs yet; `codex-fleet turn run` starts one.",
             });
         } else if has_more {
-            output::hint("there are older jobs; --limit 0 lists them all");
+            output::print_hint("there are older jobs; --limit 0 lists them all");
         }
-        Ok(Exit::Ok)
+        Ok(CommandExit::Ok)
     }
 }
 
-fn row(summary: &JobSummary) -> Vec<Cell> {
+fn row(summary: &JobSummary) -> Vec<TableCell> {
     let counts: Vec<_> =
         summary.statuses.iter().map(|(status, count)| format!("{count} {status}")).collect();
     let worst = summary.statuses.keys().last().copied().unwrap_or(Status::Ok);
-    let hosts = one_line(&fold(summary.hosts.iter().map(String::as_str)), 30);
+    let hosts = one_line(&fold_names(summary.hosts.iter().map(String::as_str)), 30);
     let job = &summary.job;
     vec![
         job.id.as_str().into(),
         ago(job.created_at).into(),
-        Cell::painted(worst, &counts.join(", ")),
+        TableCell::painted(worst, &counts.join(", ")),
         hosts.into(),
         one_line(&job.title, 50).into(),
     ]

@@ -6,23 +6,23 @@ mod control;
 mod list;
 mod prune;
 mod status;
+pub(super) mod turn_text;
 mod wait;
-pub(super) mod words;
 
 use std::path::PathBuf;
 
 pub(super) use self::status::{StatusFilter, by_status};
-use super::output::Show;
-use super::{Context, Error, Exit};
-use crate::fleet::job::{Jobs, Until, View};
-use crate::fleet::{HostResult, Report, Subject};
-use crate::inventory::fold;
+use super::output::ResultPresentation;
+use super::{CommandContext, CommandError, CommandExit};
+use crate::fleet::job::{FollowUntil, JobManager, JobSelection};
+use crate::fleet::{FleetReport, HostResult, ReportSubject};
+use crate::inventory::fold_names;
 use crate::protocol::HintContext;
 
 /// Follow, steer and review the jobs that `turn run` has started
 #[derive(clap::Subcommand)]
 #[command(after_help = "Examples:\n  codex-fleet job list\n  codex-fleet job wait last")]
-pub enum Command {
+pub enum JobCommand {
     List(list::JobListArgs),
     Show(wait::JobShowArgs),
     Wait(wait::JobWaitArgs),
@@ -33,15 +33,15 @@ pub enum Command {
     Retry(control::JobRetryArgs),
     Approve(control::JobApproveArgs),
     Deny(control::JobDenyArgs),
-    Diff(changes::Diff),
-    Apply(changes::Apply),
-    Commit(changes::Commit),
-    Prune(prune::Prune),
+    Diff(changes::JobDiffArgs),
+    Apply(changes::JobApplyArgs),
+    Commit(changes::JobCommitArgs),
+    Prune(prune::JobPruneArgs),
 }
 
 /// The arguments that select a job, or with -H, --task and --status a part of it.
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct JobSelectionArgs {
     /// The job's id, a unique start of it, or `last`
     pub id: String,
     /// Only this task; repeatable. -H narrows the job by host
@@ -51,8 +51,8 @@ pub struct Choice {
     status: StatusFilter,
 }
 
-impl Command {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl JobCommand {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         match self {
             Self::List(args) => args.run(context).await,
             Self::Show(args) => args.run(context).await,
@@ -72,22 +72,27 @@ impl Command {
     }
 }
 
-impl Choice {
+impl JobSelectionArgs {
     pub fn new(id: String, task: Vec<String>) -> Self {
         Self { id, task, status: StatusFilter::default() }
     }
 
-    pub async fn open(&self, context: &Context) -> Result<(Jobs, View), Error> {
+    pub async fn open(
+        &self,
+        context: &CommandContext,
+    ) -> Result<(JobManager, JobSelection), CommandError> {
         let jobs = context.jobs(context.fleet())?;
         let mut selection = jobs.open(&self.id).await?;
         let global = &context.global;
         let names: Vec<_> = global.pattern.iter().chain(&global.ssh).map(String::as_str).collect();
         selection.narrow((!names.is_empty()).then(|| names.join(",")).as_deref(), &self.task)?;
-        let names = fold(selection.hosts.iter().map(|host| host.name.as_str()));
+        let names = fold_names(selection.hosts.iter().map(|host| host.name.as_str()));
         let host_args =
             |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
         let hosts = selection.job.inventory.as_ref().map(host_args).unwrap_or_default();
-        context.job_aim.get_or_init(|| HintContext { hosts, job: Some(selection.job.id.clone()) });
+        context
+            .job_hint_context
+            .get_or_init(|| HintContext { hosts, job: Some(selection.job.id.clone()) });
         self.status.require_some(context, &jobs, &mut selection).await?;
         Ok((jobs, selection))
     }
@@ -95,40 +100,47 @@ impl Choice {
     /// Does `work` on the selected tasks. `--dry-run` prints `description` for each task instead.
     pub async fn act<T: HostResult>(
         &self,
-        context: &Context,
+        context: &CommandContext,
         description: &str,
-        show: Show<T>,
-        work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
-    ) -> Result<Exit, Error> {
+        show: ResultPresentation<T>,
+        work: impl AsyncFnOnce(JobManager, JobSelection) -> Result<FleetReport<T>, CommandError>,
+    ) -> Result<CommandExit, CommandError> {
         let (jobs, selection) = self.open(context).await?;
         act(context, jobs, selection, description, show, work).await
     }
 }
 
 pub(super) async fn act<T: HostResult>(
-    context: &Context,
-    jobs: Jobs,
-    selection: View,
+    context: &CommandContext,
+    jobs: JobManager,
+    selection: JobSelection,
     description: &str,
-    show: Show<T>,
-    work: impl AsyncFnOnce(Jobs, View) -> Result<Report<T>, Error>,
-) -> Result<Exit, Error> {
+    show: ResultPresentation<T>,
+    work: impl AsyncFnOnce(JobManager, JobSelection) -> Result<FleetReport<T>, CommandError>,
+) -> Result<CommandExit, CommandError> {
     if context.global.dry_run {
         return context
-            .dry_run(selection.turns.iter().map(|turn| (Subject::of(turn), description.to_owned())))
+            .dry_run(
+                selection
+                    .turns
+                    .iter()
+                    .map(|turn| (ReportSubject::of(turn), description.to_owned())),
+            )
             .await;
     }
-    context.show(show, async |fleet| work(Jobs { fleet, ..jobs }, selection).await).await
+    context
+        .run_and_print(show, async |fleet| work(JobManager { fleet, ..jobs }, selection).await)
+        .await
 }
 
 /// How long a command that starts turns follows them.
-pub(super) fn until(context: &Context, wait: bool) -> Result<Until, Error> {
+pub(super) fn until(context: &CommandContext, wait: bool) -> Result<FollowUntil, CommandError> {
     match wait {
-        true if context.screen.can_ask() => Ok(Until::EndAsking),
-        true => Ok(Until::Input),
-        false if context.global.limits().is_rollout() => Err(Error::usage(
+        true if context.screen.can_ask() => Ok(FollowUntil::EndAsking),
+        true => Ok(FollowUntil::Input),
+        false if context.global.limits().is_rollout() => Err(CommandError::usage(
             "--batch and --max-failures need --wait: only an ending shows whether a turn has failed",
         )),
-        false => Ok(Until::Now),
+        false => Ok(FollowUntil::FirstStatus),
     }
 }

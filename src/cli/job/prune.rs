@@ -1,11 +1,11 @@
 //! The arguments of `job prune`, the jobs that they select, and the text that shows the result.
 
-use super::{Choice, StatusFilter};
-use crate::cli::output::{Show, Shown};
-use crate::cli::{Context, Error, Exit};
-use crate::fleet::job::{PrunedTask, View};
-use crate::text::count;
-use crate::workspace::Removal;
+use super::{JobSelectionArgs, StatusFilter};
+use crate::cli::output::{EntryText, ResultPresentation};
+use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::fleet::job::{JobSelection, PrunedTask};
+use crate::text::pluralize;
+use crate::workspace::PruneMode;
 
 /// Remove finished jobs from the journal and the hosts, with their worktrees
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ use crate::workspace::Removal;
 #[command(
     after_help = "Examples:\n  codex-fleet job prune --older-than-days 30\n  codex-fleet job prune last --force\n  codex-fleet job prune --dry-run"
 )]
-pub struct Prune {
+pub struct JobPruneArgs {
     /// One job [default: all whose results have been shown]
     id: Option<String>,
     /// Only this task of the job; repeatable
@@ -29,39 +29,43 @@ pub struct Prune {
     force: bool,
 }
 
-impl Prune {
-    pub async fn run(self, context: &Context) -> Result<Exit, Error> {
+impl JobPruneArgs {
+    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let (selections, unshown) = self.selections(context).await?;
         let is_dry_run = context.global.dry_run;
         let verb = if is_dry_run { "would prune" } else { "pruned" };
-        let removal = if self.force { Removal::Forced } else { Removal::UnlessUnsaved };
-        let show =
-            Show::each_result(move |task: &PrunedTask| Shown::body(format!("{verb} {}", task.job)));
-        let mut summary = format!("Looked at {}.", count(selections.len(), "job"));
+        let removal = if self.force { PruneMode::Forced } else { PruneMode::UnlessUnsaved };
+        let show = ResultPresentation::each_result(move |task: &PrunedTask| {
+            EntryText::stdout(format!("{verb} {}", task.job))
+        });
+        let mut summary = format!("Looked at {}.", pluralize(selections.len(), "job"));
         if unshown > 0 {
             summary += &format!(
                 " Kept {} with results that have not been shown; `job wait` shows them.",
-                count(unshown, "job")
+                pluralize(unshown, "job")
             );
         }
-        let show = show.unsummed().advice(move |_| vec![summary.clone()]);
+        let show = show.without_summary().advice(move |_| vec![summary.clone()]);
         context
-            .show(show, async |fleet| {
+            .run_and_print(show, async |fleet| {
                 Ok(context.jobs(fleet)?.prune(selections, removal, is_dry_run).await?)
             })
             .await
     }
 
     /// The jobs to prune, and how many more are kept because their results have not been shown.
-    async fn selections(&self, context: &Context) -> Result<(Vec<View>, usize), Error> {
+    async fn selections(
+        &self,
+        context: &CommandContext,
+    ) -> Result<(Vec<JobSelection>, usize), CommandError> {
         if let Some(id) = &self.id {
-            let choice = Choice::new(id.clone(), self.task.clone());
+            let choice = JobSelectionArgs::new(id.clone(), self.task.clone());
             let (jobs, mut selection) = choice.open(context).await?;
             self.status.require_some(context, &jobs, &mut selection).await?;
             return Ok((vec![selection], 0));
         }
         let jobs = context.jobs(context.fleet())?;
-        let hosts = context.global.names_hosts().then(|| context.hosts()).transpose()?;
+        let hosts = context.global.chooses_hosts().then(|| context.hosts()).transpose()?;
         let names = hosts.map(|hosts| hosts.into_iter().map(|host| host.name).collect());
         let days = i64::from(self.older_than_days.unwrap_or(0));
         let cutoff = jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days);

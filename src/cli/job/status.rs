@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::cli::{Context, Error, output};
-use crate::fleet::Subject;
-use crate::fleet::job::{Jobs, View};
-use crate::journal::Turn;
+use crate::cli::{CommandContext, CommandError, output};
+use crate::fleet::ReportSubject;
+use crate::fleet::job::{JobManager, JobSelection};
+use crate::journal::JournalTurn;
 use crate::protocol::Status;
-use crate::text::{count, one_line};
+use crate::text::{one_line, pluralize};
 
 const STATUS_NAMES: [&str; 12] = [
     "ok",
@@ -63,10 +63,10 @@ impl StatusFilter {
     /// hosts are first asked about the tasks that the journal has not seen end.
     pub async fn narrow(
         &self,
-        context: &Context,
-        jobs: &Jobs,
-        selection: &mut View,
-    ) -> Result<Vec<Turn>, Error> {
+        context: &CommandContext,
+        jobs: &JobManager,
+        selection: &mut JobSelection,
+    ) -> Result<Vec<JournalTurn>, CommandError> {
         if !self.takes_all() && !context.global.dry_run {
             jobs.refresh(selection).await?;
         }
@@ -76,10 +76,10 @@ impl StatusFilter {
     /// As [`Self::narrow`], but it is an error if no task is left.
     pub async fn require_some(
         &self,
-        context: &Context,
-        jobs: &Jobs,
-        selection: &mut View,
-    ) -> Result<Vec<Turn>, Error> {
+        context: &CommandContext,
+        jobs: &JobManager,
+        selection: &mut JobSelection,
+    ) -> Result<Vec<JournalTurn>, CommandError> {
         let left_out = self.narrow(context, jobs, selection).await?;
         if !selection.turns.is_empty() {
             return Ok(left_out);
@@ -91,7 +91,7 @@ impl StatusFilter {
         let job = &selection.job.id;
         let wanted = wanted.join(" or ");
         let found = by_status(&left_out);
-        Err(Error::usage(format!("job {job} has no task that is {wanted}; it has {found}")))
+        Err(CommandError::usage(format!("job {job} has no task that is {wanted}; it has {found}")))
     }
 
     fn takes_all(&self) -> bool {
@@ -100,14 +100,14 @@ impl StatusFilter {
 }
 
 /// For example, `1 failed task (gpu02/lint), 2 running tasks (gpu[03-04]/docs)`.
-pub fn by_status(turns: &[Turn]) -> String {
+pub fn by_status(turns: &[JournalTurn]) -> String {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for turn in turns {
-        groups.entry(turn.outcome.status).or_default().push(Subject::of(turn));
+        groups.entry(turn.outcome.status).or_default().push(ReportSubject::of(turn));
     }
-    let describe = |(status, subjects): (Status, Vec<Subject>)| {
-        let names = one_line(&output::names(&subjects), 60);
-        format!("{} ({names})", count(subjects.len(), &format!("{status} task")))
+    let describe = |(status, subjects): (Status, Vec<ReportSubject>)| {
+        let names = one_line(&output::subject_names(&subjects), 60);
+        format!("{} ({names})", pluralize(subjects.len(), &format!("{status} task")))
     };
     groups.into_iter().map(describe).collect::<Vec<_>>().join(", ")
 }

@@ -7,10 +7,10 @@ use std::io::Write;
 use console::style;
 use tokio::sync::oneshot;
 
-use super::screen::{Screen, ScreenLock};
-use crate::fleet::Subject;
-use crate::protocol::{Answer, Request, RequestKind};
-use crate::text::spelled_out;
+use super::screen::{ScreenLock, TerminalScreen};
+use crate::fleet::ReportSubject;
+use crate::protocol::{Approval, ApprovalAnswer, ApprovalKind};
+use crate::text::escape_controls;
 
 #[derive(Default)]
 pub(super) struct ApprovalQueue {
@@ -20,9 +20,9 @@ pub(super) struct ApprovalQueue {
 }
 
 pub(super) struct QueuedApproval {
-    pub subject: Subject,
-    pub request: Request,
-    pub reply: oneshot::Sender<Answer>,
+    pub subject: ReportSubject,
+    pub request: Approval,
+    pub reply: oneshot::Sender<ApprovalAnswer>,
 }
 
 impl ApprovalQueue {
@@ -31,11 +31,11 @@ impl ApprovalQueue {
     }
 
     /// Prints the next approval or reads an answer. It never blocks, so other hosts' events go on.
-    pub fn tick(&mut self, screen: &Screen) {
+    pub fn tick(&mut self, screen: &TerminalScreen) {
         while let Some(queued) = self.waiting.front() {
             if queued.reply.is_closed() {
                 if self.lock.take().is_some() {
-                    super::err("(no longer asked)");
+                    super::write_stderr("(no longer asked)");
                 }
                 self.waiting.pop_front();
             } else if self.lock.is_none() {
@@ -46,7 +46,7 @@ impl ApprovalQueue {
                 self.lock = None;
                 match queued.request.check(&answer) {
                     // The approval stays first in the queue, so it is asked again.
-                    Err(invalid) => super::err(spelled_out(&invalid.message)),
+                    Err(invalid) => super::write_stderr(escape_controls(&invalid.message)),
                     Ok(()) => {
                         drop(self.waiting.pop_front().map(|queued| queued.reply.send(answer)))
                     }
@@ -61,29 +61,29 @@ impl ApprovalQueue {
     pub fn close(&mut self) {
         self.waiting.clear();
         if self.lock.take().is_some() {
-            super::err("");
+            super::write_stderr("");
         }
     }
 }
 
 impl QueuedApproval {
-    fn print(&self, screen: &Screen) {
+    fn print(&self, screen: &TerminalScreen) {
         screen.clear();
         screen.discard_typed();
-        let subject = style(spelled_out(&self.subject.to_string())).for_stderr().bold();
-        let approval = spelled_out(&self.request.to_string());
-        let reason = self.request.reason.as_deref().map(spelled_out);
+        let subject = style(escape_controls(&self.subject.to_string())).for_stderr().bold();
+        let approval = escape_controls(&self.request.to_string());
+        let reason = self.request.reason.as_deref().map(escape_controls);
         let reason = reason.map(|reason| format!("\n  because: {reason}")).unwrap_or_default();
-        let is_question = self.request.kind == RequestKind::Question;
+        let is_question = self.request.kind == ApprovalKind::Question;
         let cue = if is_question { "Your answer:" } else { "Allow? [y/N]" };
         let _ = write!(std::io::stderr(), "{subject}: {approval}{reason}\n{cue} ");
     }
 
-    fn answer(&self, line: &str) -> Answer {
+    fn answer(&self, line: &str) -> ApprovalAnswer {
         match self.request.kind {
-            RequestKind::Question if !line.is_empty() => Answer::Text(line.to_owned()),
-            _ if ["y", "yes"].contains(&line.to_lowercase().as_str()) => Answer::Approve,
-            _ => Answer::Deny,
+            ApprovalKind::Question if !line.is_empty() => ApprovalAnswer::Text(line.to_owned()),
+            _ if ["y", "yes"].contains(&line.to_lowercase().as_str()) => ApprovalAnswer::Approve,
+            _ => ApprovalAnswer::Deny,
         }
     }
 }

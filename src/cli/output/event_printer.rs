@@ -17,10 +17,10 @@ use super::grouped_results::GroupedResults;
 use super::progress::ProgressDisplay;
 use super::summary::{ResultTotals, summary};
 use super::transcript::TranscriptLines;
-use super::{Format, Screen, Show, Shown};
-use crate::cli::Exit;
-use crate::fleet::{Entry, Event, HostResult, Report, Subject};
-use crate::protocol::{Fault, HintContext, Phase, TurnEvent};
+use super::{EntryText, OutputFormat, ResultPresentation, TerminalScreen};
+use crate::cli::CommandExit;
+use crate::fleet::{FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
+use crate::protocol::{Fault, HintContext, TurnEvent, TurnPhase};
 
 /// Work that ends sooner than this shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(150);
@@ -29,10 +29,10 @@ const PROGRESS_DELAY: Duration = Duration::from_millis(150);
 const PENDING_BYTES: usize = 1 << 16;
 
 pub struct EventPrinter<T> {
-    presentation: Show<T>,
+    presentation: ResultPresentation<T>,
     hints: HintContext,
-    format: Format,
-    screen: Arc<Screen>,
+    format: OutputFormat,
+    screen: Arc<TerminalScreen>,
     progress: ProgressDisplay,
     results: GroupedResults,
     transcript: TranscriptLines,
@@ -58,7 +58,7 @@ struct TurnEventLine<'a> {
     #[serde(flatten)]
     event: &'a TurnEvent,
     #[serde(flatten)]
-    subject: &'a Subject,
+    subject: &'a ReportSubject,
 }
 
 #[serde_with::skip_serializing_none]
@@ -66,15 +66,15 @@ struct TurnEventLine<'a> {
 struct JsonReport<'a, T> {
     ok: bool,
     job: Option<&'a str>,
-    results: &'a [Arc<Entry<T>>],
+    results: &'a [Arc<ReportEntry<T>>],
 }
 
 impl<T: HostResult> EventPrinter<T> {
     pub fn new(
-        presentation: Show<T>,
+        presentation: ResultPresentation<T>,
         hints: HintContext,
-        format: Format,
-        screen: Arc<Screen>,
+        format: OutputFormat,
+        screen: Arc<TerminalScreen>,
     ) -> Self {
         let mut results = GroupedResults::default();
         results.is_patch = presentation.is_patch;
@@ -97,7 +97,7 @@ impl<T: HostResult> EventPrinter<T> {
     /// Prints events until the work has ended and none is left. `cancel` is the fleet's token.
     pub async fn print_events(
         mut self,
-        mut events: mpsc::Receiver<Event>,
+        mut events: mpsc::Receiver<FleetEvent>,
         work_ended: CancellationToken,
         cancel: CancellationToken,
     ) -> Self {
@@ -113,7 +113,7 @@ impl<T: HostResult> EventPrinter<T> {
             if self.results.is_full() || self.pending_lines.len() > PENDING_BYTES {
                 self.tick(cancel.is_cancelled());
             }
-            if self.presentation.stops_when_unread && !super::is_whole() {
+            if self.presentation.stops_when_unread && !super::is_stdout_open() {
                 cancel.cancel();
             }
         }
@@ -127,84 +127,86 @@ impl<T: HostResult> EventPrinter<T> {
     }
 
     /// Prints the remaining results and the summary, and returns the exit status.
-    pub fn finish(mut self, report: &Report<T>, is_interrupted: bool) -> Exit {
-        let Show { criterion, table, advice, omits_summary, .. } = self.presentation;
-        let exit = if is_interrupted { Exit::Interrupted } else { criterion.exit(report) };
-        let ok = exit == Exit::Ok;
+    pub fn finish(mut self, report: &FleetReport<T>, is_interrupted: bool) -> CommandExit {
+        let ResultPresentation { criterion, table, advice, omits_summary, .. } = self.presentation;
+        let exit = if is_interrupted { CommandExit::Interrupted } else { criterion.exit(report) };
+        let ok = exit == CommandExit::Ok;
         let job = report.job.as_deref();
         match self.format {
-            Format::Json => super::json(&JsonReport { ok, job, results: &report.entries }),
-            Format::Jsonl => print_line("end", json!({"ok": ok, "job": job})),
-            Format::Text => {
-                table.iter().for_each(|table| super::out(table(report)));
+            OutputFormat::Json => {
+                super::print_json(&JsonReport { ok, job, results: &report.entries })
+            }
+            OutputFormat::Jsonl => print_line("end", json!({"ok": ok, "job": job})),
+            OutputFormat::Text => {
+                table.iter().for_each(|table| super::write_stdout(table(report)));
                 self.results.print_all(&self.hints);
             }
         }
-        if self.format != Format::Text || !super::is_whole() {
+        if self.format != OutputFormat::Text || !super::is_stdout_open() {
             return exit;
         }
         let fewest_to_summarize = if job.is_some() { 1 } else { 2 };
         if !omits_summary && report.entries.len() >= fewest_to_summarize {
-            super::err(summary(report, self.progress.elapsed(), &self.totals));
-            job.and_then(|job| self.totals.advice(job)).into_iter().for_each(super::err);
+            super::write_stderr(summary(report, self.progress.elapsed(), &self.totals));
+            job.and_then(|job| self.totals.advice(job)).into_iter().for_each(super::write_stderr);
         }
         for line in advice.iter().flat_map(|advice| advice(report)) {
-            super::err(crate::text::printable(&line));
+            super::write_stderr(crate::text::printable(&line));
         }
         exit
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: FleetEvent) {
         // The last lines of an `exec` must be printed before its result.
         let held_output = match &event {
-            Event::Finished { index, .. } => self.exec_output.finish(*index, &self.screen),
-            _ => Shown::default(),
+            FleetEvent::Finished { index, .. } => self.exec_output.finish(*index, &self.screen),
+            _ => EntryText::default(),
         };
-        if self.format == Format::Jsonl {
+        if self.format == OutputFormat::Jsonl {
             print_as_json::<T>(&event);
         }
         match event {
-            Event::Planned { job, subjects } => {
+            FleetEvent::Planned { job, subjects } => {
                 self.hints.job.clone_from(&job);
                 self.progress.job = job;
                 self.progress.total = subjects.len();
                 self.results.is_single = subjects.len() == 1;
                 self.exec_output.is_single = subjects.len() == 1;
             }
-            Event::Started { index, subject } => self.progress.start(index, subject),
-            Event::Progress { index, subject, event } => {
-                if event == (TurnEvent::Phase { phase: Phase::Connecting }) {
+            FleetEvent::Started { index, subject } => self.progress.start(index, subject),
+            FleetEvent::Progress { index, subject, event } => {
+                if event == (TurnEvent::Phase { phase: TurnPhase::Connecting }) {
                     self.progress.start(index, subject.clone());
                 }
                 self.progress.update(index, &event);
-                if self.presentation.shows_transcript && self.format == Format::Text {
+                if self.presentation.shows_transcript && self.format == OutputFormat::Text {
                     self.pending_lines += &self.transcript.lines(index, &subject, &event);
                 }
             }
-            Event::Output { index, subject, chunk } => {
+            FleetEvent::Output { index, subject, chunk } => {
                 self.exec_output.add(index, subject, &chunk, &self.screen);
                 if self.exec_output.is_full(index) {
                     self.exec_output.print_due(&self.screen);
                 }
             }
-            Event::Ask { subject, request, reply } => {
+            FleetEvent::ApprovalNeeded { subject, request, reply } => {
                 self.approvals.push(QueuedApproval { subject, request, reply })
             }
-            Event::Warning { host, fault } => {
+            FleetEvent::Warning { host, fault } => {
                 self.pending_warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })
             }
-            Event::Finished { index, entry } => {
+            FleetEvent::Finished { index, entry } => {
                 let entry = entry.typed::<T>();
                 self.progress.finish(index, entry.outcome.status);
                 self.totals.add(&entry);
-                if self.format == Format::Text {
+                if self.format == OutputFormat::Text {
                     let text = self.presentation.each.as_ref().map(|describe| describe(&entry));
                     let mut text = text.unwrap_or_default();
                     if self.transcript.has_printed_messages(index) {
-                        text.body.clear();
+                        text.stdout.clear();
                     }
-                    text.body += &held_output.body;
-                    text.note += &held_output.note;
+                    text.stdout += &held_output.stdout;
+                    text.stderr += &held_output.stderr;
                     self.results.add(index, &entry, text);
                 }
             }
@@ -230,7 +232,7 @@ impl<T: HostResult> EventPrinter<T> {
             }
         }
         let shares_terminal = super::has_written_to_pipe()
-            || (self.format == Format::Jsonl && std::io::stdout().is_terminal());
+            || (self.format == OutputFormat::Jsonl && std::io::stdout().is_terminal());
         let is_slow = self.progress.total > 0 && self.progress.elapsed() > PROGRESS_DELAY;
         if self.screen.shows_progress() && is_slow && !shares_terminal {
             let (rows, columns) = console::Term::stderr().size();
@@ -239,29 +241,29 @@ impl<T: HostResult> EventPrinter<T> {
     }
 
     fn print_pending(&mut self) {
-        super::out(std::mem::take(&mut self.pending_lines));
-        self.pending_warnings.drain(..).for_each(|fault| super::warn(&fault, &self.hints));
+        super::write_stdout(std::mem::take(&mut self.pending_lines));
+        self.pending_warnings.drain(..).for_each(|fault| super::print_warning(&fault, &self.hints));
     }
 }
 
-fn print_as_json<T: HostResult>(event: &Event) {
+fn print_as_json<T: HostResult>(event: &FleetEvent) {
     match event {
-        Event::Planned { job, subjects } => {
+        FleetEvent::Planned { job, subjects } => {
             print_line("begin", json!({"job": job, "subjects": subjects}))
         }
-        Event::Started { subject, .. } => print_line("started", subject),
-        Event::Progress { subject, event, .. } => {
-            super::json_line(&TurnEventLine { event, subject })
+        FleetEvent::Started { subject, .. } => print_line("started", subject),
+        FleetEvent::Progress { subject, event, .. } => {
+            super::print_json_line(&TurnEventLine { event, subject })
         }
         // `ExecOutput` prints output in whole lines, and the turn reports an approval as progress.
-        Event::Output { .. } | Event::Ask { .. } => {}
-        Event::Warning { host, fault } => {
+        FleetEvent::Output { .. } | FleetEvent::ApprovalNeeded { .. } => {}
+        FleetEvent::Warning { host, fault } => {
             print_line("warning", json!({"host": host, "error": fault}))
         }
-        Event::Finished { entry, .. } => print_line("result", entry.typed::<T>()),
+        FleetEvent::Finished { entry, .. } => print_line("result", entry.typed::<T>()),
     }
 }
 
 fn print_line(r#type: &str, fields: impl Serialize) {
-    super::json_line(&EventLine { r#type, fields })
+    super::print_json_line(&EventLine { r#type, fields })
 }

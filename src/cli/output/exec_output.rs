@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use console::style;
 use serde_json::json;
 
-use super::{Format, Screen, Shown};
-use crate::fleet::Subject;
+use super::{EntryText, OutputFormat, TerminalScreen};
+use crate::fleet::ReportSubject;
 use crate::session::{OUTPUT_LIMIT, OutputChunk, OutputStream};
 use crate::text::{ends_in_private_key, mask_secrets, printable};
 
@@ -26,7 +26,7 @@ const HOLD_BYTES: usize = 1 << 20;
 const KEY_BYTES: usize = 16 << 10;
 
 pub(super) struct ExecOutput {
-    format: Format,
+    format: OutputFormat,
     /// Whether the command has one host or task, whose lines then need no name.
     pub is_single: bool,
     outputs: BTreeMap<usize, SubjectOutput>,
@@ -34,7 +34,7 @@ pub(super) struct ExecOutput {
 
 /// The output of one host or task that has not been printed.
 struct SubjectOutput {
-    subject: Subject,
+    subject: ReportSubject,
     /// `None` once the hold has ended, and lines are printed as they come.
     held_since: Option<Instant>,
     stdout: StreamBuffer,
@@ -50,20 +50,26 @@ struct StreamBuffer {
 }
 
 impl ExecOutput {
-    pub fn new(format: Format) -> Self {
+    pub fn new(format: OutputFormat) -> Self {
         Self { format, is_single: false, outputs: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, index: usize, subject: Subject, chunk: &OutputChunk, screen: &Screen) {
-        let is_text = self.format == Format::Text;
+    pub fn add(
+        &mut self,
+        index: usize,
+        subject: ReportSubject,
+        chunk: &OutputChunk,
+        screen: &TerminalScreen,
+    ) {
+        let is_text = self.format == OutputFormat::Text;
         let is_stdout = chunk.stream == OutputStream::Stdout;
-        if self.format == Format::Json {
+        if self.format == OutputFormat::Json {
             return;
         } else if is_text && self.is_single && is_stdout && !io::stdout().is_terminal() {
             if super::HAS_WRITTEN_TO_PIPE.get().is_none() {
                 screen.clear();
             }
-            return super::out(&chunk.bytes);
+            return super::write_stdout(&chunk.bytes);
         }
         let output = self.outputs.entry(index).or_insert_with(|| SubjectOutput {
             subject,
@@ -80,7 +86,7 @@ impl ExecOutput {
     }
 
     /// Prints the lines that are ready.
-    pub fn print_due(&mut self, screen: &Screen) {
+    pub fn print_due(&mut self, screen: &TerminalScreen) {
         for output in self.outputs.values_mut() {
             let is_full = output.is_full();
             output.held_since =
@@ -99,12 +105,12 @@ impl ExecOutput {
     }
 
     /// Ends the output of one host. What was still held is returned, to be printed with its result.
-    pub fn finish(&mut self, index: usize, screen: &Screen) -> Shown {
-        let Some(output) = self.outputs.remove(&index) else { return Shown::default() };
+    pub fn finish(&mut self, index: usize, screen: &TerminalScreen) -> EntryText {
+        let Some(output) = self.outputs.remove(&index) else { return EntryText::default() };
         let SubjectOutput { subject, held_since, stdout, stderr } = output;
         let [body, note] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
         if held_since.is_some() {
-            return Shown { body, note };
+            return EntryText { stdout: body, stderr: note };
         }
         for (stream, text) in [(OutputStream::Stdout, body), (OutputStream::Stderr, note)] {
             if !text.is_empty() {
@@ -112,7 +118,7 @@ impl ExecOutput {
                 print(self.format, self.is_single, &subject, stream, &text);
             }
         }
-        Shown::default()
+        EntryText::default()
     }
 }
 
@@ -137,12 +143,13 @@ impl StreamBuffer {
 
     /// How many bytes to print now.
     /// An unfinished line is printed only if a person is waiting for it, or if it is past the limit.
-    fn due_bytes(&self, format: Format) -> usize {
+    fn due_bytes(&self, format: OutputFormat) -> usize {
         let is_terminal = match self.stream {
             OutputStream::Stdout => io::stdout().is_terminal(),
             OutputStream::Stderr => io::stderr().is_terminal(),
         };
-        let has_paused = format == Format::Text && is_terminal && self.last_write.elapsed() > HOLD;
+        let has_paused =
+            format == OutputFormat::Text && is_terminal && self.last_write.elapsed() > HOLD;
         let may_end_in_key = self.stream == OutputStream::Stderr && self.bytes.len() < KEY_BYTES;
         if may_end_in_key && ends_in_private_key(&String::from_utf8_lossy(&self.bytes)) {
             0
@@ -163,21 +170,28 @@ impl StreamBuffer {
     }
 }
 
-fn print(format: Format, is_single: bool, subject: &Subject, stream: OutputStream, text: &str) {
-    if format == Format::Jsonl {
+fn print(
+    format: OutputFormat,
+    is_single: bool,
+    subject: &ReportSubject,
+    stream: OutputStream,
+    text: &str,
+) {
+    if format == OutputFormat::Jsonl {
         let mut event = json!({"type": "output", "host": subject.host});
         subject.task.iter().for_each(|task| event["task"] = json!(task));
         event["stream"] = json!(stream);
         event["text"] = json!(text);
-        return super::json_line(&event);
+        return super::print_json_line(&event);
     }
-    let name = if is_single { String::new() } else { format!("{}: ", super::names([subject])) };
+    let name =
+        if is_single { String::new() } else { format!("{}: ", super::subject_names([subject])) };
     let mut lines = String::new();
     printable(text).lines().for_each(|line| lines.extend([&name, line, "\n"]));
     match stream {
-        OutputStream::Stdout => super::out(lines),
-        OutputStream::Stderr => {
-            super::err(style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim())
-        }
+        OutputStream::Stdout => super::write_stdout(lines),
+        OutputStream::Stderr => super::write_stderr(
+            style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim(),
+        ),
     }
 }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use console::style;
 use indexmap::IndexMap;
 
-use super::Shown;
-use super::labels::{names, paint};
-use crate::fleet::{Entry, Subject};
+use super::EntryText;
+use super::labels::{paint, subject_names};
+use crate::fleet::{ReportEntry, ReportSubject};
 use crate::protocol::{Fault, HintContext, Status};
-use crate::text::{duration, printable};
+use crate::text::{format_duration, printable};
 
 /// A group is printed when it has not grown for this long, or has been held ten times as long.
 const HOLD: Duration = Duration::from_millis(1500);
@@ -32,13 +32,13 @@ pub(super) struct GroupedResults {
 #[derive(PartialEq, Eq, Hash)]
 struct GroupKey {
     status: Status,
-    text: Shown,
+    text: EntryText,
     /// The error, with `HOST` in place of the host's name.
     error: Option<Fault>,
 }
 
 struct ResultGroup {
-    members: Vec<(usize, Subject)>,
+    members: Vec<(usize, ReportSubject)>,
     first_error: Option<Fault>,
     longest_ms: Option<u64>,
     first_added: Instant,
@@ -46,9 +46,9 @@ struct ResultGroup {
 }
 
 impl GroupedResults {
-    pub fn add<T>(&mut self, index: usize, entry: &Entry<T>, text: Shown) {
+    pub fn add<T>(&mut self, index: usize, entry: &ReportEntry<T>, text: EntryText) {
         let error = &entry.outcome.error;
-        if text == Shown::default() && error.is_none() {
+        if text == EntryText::default() && error.is_none() {
             return;
         }
         let generic = |text: &str| with_host_placeholder(text, entry.subject.host.as_str());
@@ -57,7 +57,7 @@ impl GroupedResults {
             message: generic(&fault.message),
             hint: fault.hint.as_ref().map(|hint| hint.map_text(generic)),
         });
-        let size = text.body.len() + text.note.len();
+        let size = text.stdout.len() + text.stderr.len();
         let key = GroupKey { status: entry.outcome.status, text, error: generic_error };
         let group = self.groups.entry(key).or_insert_with(|| {
             self.bytes += size;
@@ -96,7 +96,7 @@ impl GroupedResults {
         chosen.iter_mut().for_each(|(_, group)| group.members.sort_by_key(|(index, _)| *index));
         chosen.sort_by_key(|(key, group)| (key.error.is_some(), group.members[0].0));
         for (key, group) in chosen {
-            self.bytes -= key.text.body.len() + key.text.note.len();
+            self.bytes -= key.text.stdout.len() + key.text.stderr.len();
             self.print_group(hints, key, group);
         }
     }
@@ -108,9 +108,9 @@ impl GroupedResults {
         group: ResultGroup,
     ) {
         let count = group.members.len();
-        let names = names(group.members.iter().map(|(_, subject)| subject));
+        let names = subject_names(group.members.iter().map(|(_, subject)| subject));
         let label = if count > 1 { format!("{names} ({count})") } else { names.clone() };
-        let [stdout, stderr] = [&text.body, &text.note].map(|text| printable(text));
+        let [stdout, stderr] = [&text.stdout, &text.stderr].map(|text| printable(text));
         let has_heading = !self.is_single
             && io::stdout().is_terminal()
             && !(stdout.is_empty() && stderr.is_empty());
@@ -119,7 +119,7 @@ impl GroupedResults {
 
         let mut lines = String::new();
         if has_heading {
-            let time = group.longest_ms.map(Duration::from_millis).map(duration);
+            let time = group.longest_ms.map(Duration::from_millis).map(format_duration);
             let time = style(time.unwrap_or_default()).dim();
             let _ = writeln!(lines, "{} {} {time}", paint(status, "●"), style(&label).bold());
         }
@@ -127,15 +127,18 @@ impl GroupedResults {
             let line = if self.is_patch { paint_patch(line) } else { style(line) };
             let _ = writeln!(lines, "{prefix}{line}");
         }
-        super::out(lines);
+        super::write_stdout(lines);
         for line in stderr.lines() {
-            super::err(style(format_args!("{prefix}{line}")).for_stderr().dim());
+            super::write_stderr(style(format_args!("{prefix}{line}")).for_stderr().dim());
         }
         if let Some(fault) = if count > 1 { error } else { group.first_error } {
             let message = printable(&fault.message).replace('\n', "\n  ");
             let label = style(label).for_stderr().bold();
-            super::err(format_args!("{label}: {}: {message}", paint(status, status).for_stderr()));
-            fault.hint.inspect(|hint| super::hint(&hint.completed(hints)));
+            super::write_stderr(format_args!(
+                "{label}: {}: {message}",
+                paint(status, status).for_stderr()
+            ));
+            fault.hint.inspect(|hint| super::print_hint(&hint.completed(hints)));
         }
     }
 }

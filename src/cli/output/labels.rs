@@ -3,15 +3,15 @@
 use console::{StyledObject, style};
 use indexmap::IndexMap;
 
-use crate::fleet::Subject;
-use crate::inventory::fold;
+use crate::fleet::ReportSubject;
+use crate::inventory::fold_names;
 use crate::protocol::Status;
 use crate::text::printable;
 
 /// Folds names into ranges: `gpu[01-14]`, and with tasks `gpu[01-14]/lint` or `gpu01/[1-3]`.
-pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
+pub fn subject_names<'a>(subjects: impl IntoIterator<Item = &'a ReportSubject>) -> String {
     let mut tasks_by_host = IndexMap::<_, Vec<_>>::new();
-    for Subject { host, task } in subjects {
+    for ReportSubject { host, task } in subjects {
         tasks_by_host.entry(host.as_str()).or_default().extend(task.as_deref());
     }
     let mut hosts_by_tasks = IndexMap::<_, Vec<_>>::new();
@@ -22,8 +22,8 @@ pub fn names<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> String {
         if names.contains(',') && !names.ends_with(']') { format!("{{{names}}}") } else { names }
     };
     let groups = hosts_by_tasks.into_iter().map(|(tasks, hosts)| match tasks.is_empty() {
-        true => fold(hosts),
-        false => format!("{}/{}", braced(fold(hosts)), braced(printable(&fold(tasks)))),
+        true => fold_names(hosts),
+        false => format!("{}/{}", braced(fold_names(hosts)), braced(printable(&fold_names(tasks)))),
     });
     groups.collect::<Vec<_>>().join(",")
 }

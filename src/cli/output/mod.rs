@@ -27,15 +27,15 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 pub use self::event_printer::EventPrinter;
-pub use self::labels::names;
-pub use self::presentation::{Goal, Show, Shown};
-pub use self::screen::Screen;
-use crate::cli::Exit;
+pub use self::labels::subject_names;
+pub use self::presentation::{EntryText, ResultPresentation, SuccessCriterion};
+pub use self::screen::TerminalScreen;
+use crate::cli::CommandExit;
 use crate::protocol::{Fault, HintContext};
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum OutputFormat {
     Text,
     Json,
     Jsonl,
@@ -72,16 +72,16 @@ fn has_written_to_pipe() -> bool {
 }
 
 /// Whether every write to stdout has succeeded.
-pub fn is_whole() -> bool {
+pub fn is_stdout_open() -> bool {
     STDOUT_ERROR.get().is_none()
 }
 
 /// Turns `exit` into a failure if stdout could not be written. A closed pipe is not a failure.
-pub fn final_exit(exit: Exit) -> Exit {
+pub fn final_exit(exit: CommandExit) -> CommandExit {
     match STDOUT_ERROR.get() {
         Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            complain(&Fault::storage("stdout".as_ref(), error), &HintContext::default());
-            Exit::Failed
+            print_error(&Fault::storage("stdout".as_ref(), error), &HintContext::default());
+            CommandExit::Failed
         }
         _ => exit,
     }
@@ -89,7 +89,7 @@ pub fn final_exit(exit: Exit) -> Exit {
 
 /// Writes the bytes to stdout unchanged. An error is kept for [`final_exit`] and the work goes on,
 /// because stopping halfway would do more harm than losing output.
-pub fn out(bytes: impl AsRef<[u8]>) {
+pub fn write_stdout(bytes: impl AsRef<[u8]>) {
     let mut stdout = io::stdout().lock();
     if !bytes.as_ref().is_empty() {
         HAS_WRITTEN_TO_PIPE.get_or_init(|| {
@@ -103,38 +103,42 @@ pub fn out(bytes: impl AsRef<[u8]>) {
 }
 
 /// Writes a line to stderr unchanged.
-pub fn err(line: impl std::fmt::Display) {
+pub fn write_stderr(line: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-pub fn json(value: &impl Serialize) {
-    out(escaped_json(serde_json::to_string_pretty(value).expect("our types have only text keys")));
+pub fn print_json(value: &impl Serialize) {
+    write_stdout(escaped_json(
+        serde_json::to_string_pretty(value).expect("our types have only text keys"),
+    ));
 }
 
-pub fn json_line(value: &impl Serialize) {
-    out(escaped_json(serde_json::to_string(value).expect("our types have only text keys")));
+pub fn print_json_line(value: &impl Serialize) {
+    write_stdout(escaped_json(
+        serde_json::to_string(value).expect("our types have only text keys"),
+    ));
 }
 
-pub fn complain(fault: &Fault, context: &HintContext) {
+pub fn print_error(fault: &Fault, context: &HintContext) {
     print_labelled(style("error:").red(), fault, context);
 }
 
-pub fn warn(fault: &Fault, context: &HintContext) {
+pub fn print_warning(fault: &Fault, context: &HintContext) {
     print_labelled(style("warning:").yellow(), fault, context);
 }
 
 fn print_labelled(label: console::StyledObject<&str>, fault: &Fault, context: &HintContext) {
-    err(format_args!("{} {}", label.for_stderr().bold(), printable(&fault.message)));
-    fault.hint.as_ref().inspect(|advice| hint(&advice.completed(context)));
+    write_stderr(format_args!("{} {}", label.for_stderr().bold(), printable(&fault.message)));
+    fault.hint.as_ref().inspect(|advice| print_hint(&advice.completed(context)));
 }
 
-pub fn hint(hint: &str) {
-    err(format_args!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
+pub fn print_hint(hint: &str) {
+    write_stderr(format_args!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
 }
 
 /// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys. Adds a newline.
 fn escaped_json(json: String) -> String {
-    let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::drives_terminal(c);
+    let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::is_terminal_control(c);
     let mut text = match (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
         true => json
             .chars()

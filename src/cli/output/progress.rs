@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use console::{Alignment, StyledObject, measure_text_width, pad_str, style, truncate_str};
 
-use super::labels::names;
-use crate::fleet::Subject;
-use crate::protocol::{Phase, Status, TurnEvent};
-use crate::text::{duration, one_line};
+use super::labels::subject_names;
+use crate::fleet::ReportSubject;
+use crate::protocol::{Status, TurnEvent, TurnPhase};
+use crate::text::{format_duration, one_line};
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
 
@@ -24,7 +24,7 @@ pub(super) struct ProgressDisplay {
 }
 
 struct SubjectActivity {
-    subject: Subject,
+    subject: ReportSubject,
     since: Instant,
     doing: String,
     detail: String,
@@ -40,7 +40,7 @@ impl ProgressDisplay {
         self.began.elapsed()
     }
 
-    pub fn start(&mut self, index: usize, subject: Subject) {
+    pub fn start(&mut self, index: usize, subject: ReportSubject) {
         let doing = if self.job.is_some() { "connecting" } else { "running" }.to_owned();
         let activity =
             SubjectActivity { subject, since: Instant::now(), doing, detail: String::new() };
@@ -57,18 +57,20 @@ impl ProgressDisplay {
                 let start = message.len().saturating_sub(MESSAGE_TAIL_BYTES);
                 ("writing".to_owned(), message[message.ceil_char_boundary(start)..].to_owned())
             }
-            TurnEvent::Phase { phase: Phase::Queued } => {
+            TurnEvent::Phase { phase: TurnPhase::Queued } => {
                 ("queued".to_owned(), "for a free slot".to_owned())
             }
             TurnEvent::Phase { phase } => (phase.to_string(), String::new()),
             TurnEvent::MessageEnd | TurnEvent::Answered { .. } => {
-                (Phase::Working.to_string(), String::new())
+                (TurnPhase::Working.to_string(), String::new())
             }
             TurnEvent::Command { command } => ("running".to_owned(), command.clone()),
             TurnEvent::Edit { paths } => ("editing".to_owned(), paths.join(", ")),
             TurnEvent::Tool { name } => ("calling".to_owned(), name.clone()),
             TurnEvent::Retrying { message } => ("retrying".to_owned(), message.clone()),
-            TurnEvent::Asked { request } => ("needs input".to_owned(), request.subject.clone()),
+            TurnEvent::Asked { approval: request } => {
+                ("needs input".to_owned(), request.subject.clone())
+            }
             TurnEvent::Other => return,
         };
         (activity.doing, activity.detail) = (doing, detail);
@@ -117,7 +119,7 @@ impl ProgressDisplay {
         }
         let lines = groups.into_iter().take(most_lines).map(|((_, doing), subjects)| {
             let count = subjects.len();
-            format!("  {count:>5} {doing:<12} {}", dim(one_line(&names(subjects), columns)))
+            format!("  {count:>5} {doing:<12} {}", dim(one_line(&subject_names(subjects), columns)))
         });
         lines.collect()
     }
@@ -144,7 +146,7 @@ fn dim(text: String) -> StyledObject<String> {
 }
 
 fn seconds(time: Duration) -> String {
-    duration(Duration::from_secs(time.as_secs())).replace("0ms", "0s")
+    format_duration(Duration::from_secs(time.as_secs())).replace("0ms", "0s")
 }
 
 /// The last `width` columns of the text, on one line.
@@ -164,7 +166,7 @@ mod tests {
         for index in 0..hosts {
             let host = format!("gpu{index:03}").parse().unwrap();
             let text = "日本語\n\x1b[2J".repeat(50) + "the end";
-            progress.start(index, Subject { host, task: None });
+            progress.start(index, ReportSubject { host, task: None });
             progress.update(index, &TurnEvent::Delta { text });
         }
         progress.update(0, &TurnEvent::Command { command: "cargo test".into() });

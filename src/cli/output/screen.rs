@@ -13,11 +13,11 @@ use rustix::fs::{Mode, OFlags};
 use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::cli::Exit;
+use crate::cli::CommandExit;
 use crate::text::printable;
-use crate::transport::ssh::{Echo, Prompter};
+use crate::transport::ssh::{AnswerEcho, QuestionAsker};
 
-pub struct Screen {
+pub struct TerminalScreen {
     bars: MultiProgress,
     bar: ProgressBar,
     lock: std::sync::Arc<Mutex<()>>,
@@ -29,7 +29,7 @@ pub struct Screen {
 
 pub(super) type ScreenLock = OwnedMutexGuard<()>;
 
-impl Screen {
+impl TerminalScreen {
     /// `is_server` says that another program speaks a protocol on stdin, and owns any terminal.
     pub fn new(shows_progress: bool, is_server: bool) -> Self {
         let target =
@@ -67,14 +67,14 @@ impl Screen {
     }
 
     /// Writes printable lines to stderr, blocking until any open question is answered.
-    pub fn tell(&self, lines: &str) {
+    pub fn print_notice(&self, lines: &str) {
         let _lock = self.lock.blocking_lock();
         self.clear();
-        super::err(lines);
+        super::write_stderr(lines);
     }
 
     /// Restores the terminal's settings and exits.
-    pub fn leave(&self, exit: Exit) -> ! {
+    pub fn exit(&self, exit: CommandExit) -> ! {
         if let Some((keyboard, modes)) = self.keyboard.as_ref().zip(self.modes.as_ref())
             && self.try_lock().is_none()
             && termios::tcgetattr(keyboard).is_ok_and(|now| now.local_modes != modes.local_modes)
@@ -103,15 +103,15 @@ impl Screen {
     }
 }
 
-impl Prompter for Screen {
-    fn ask(&self, question: &str, echo: Echo) -> Option<String> {
+impl QuestionAsker for TerminalScreen {
+    fn ask(&self, question: &str, echo: AnswerEcho) -> Option<String> {
         let _lock = self.lock.blocking_lock();
         self.clear();
         let terminal = Term::stderr();
         terminal.write_str(&printable(question)).ok()?;
         match echo {
-            Echo::Hidden => terminal.read_secure_line().ok(),
-            Echo::Shown => BufReader::new(self.keyboard.as_ref()?).lines().next()?.ok(),
+            AnswerEcho::Hidden => terminal.read_secure_line().ok(),
+            AnswerEcho::Shown => BufReader::new(self.keyboard.as_ref()?).lines().next()?.ok(),
         }
     }
 }

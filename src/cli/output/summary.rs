@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::labels::{names, paint};
-use crate::fleet::{Entry, HostResult, Report, Subject};
+use super::labels::{paint, subject_names};
+use crate::fleet::{FleetReport, HostResult, ReportEntry, ReportSubject};
 use crate::protocol::Status;
-use crate::text::{count, duration, one_line};
+use crate::text::{format_duration, one_line, pluralize};
 
 /// Sums over the results. They are taken from the events, since a streamed report has no results.
 #[derive(Default)]
@@ -14,12 +14,12 @@ pub(super) struct ResultTotals {
     tokens: u64,
     open_questions: usize,
     /// The tasks that asked those questions.
-    askers: Vec<Subject>,
+    askers: Vec<ReportSubject>,
     is_asker_running: bool,
 }
 
 impl ResultTotals {
-    pub fn add<T: HostResult>(&mut self, entry: &Entry<T>) {
+    pub fn add<T: HostResult>(&mut self, entry: &ReportEntry<T>) {
         let Some(result) = entry.result().and_then(T::as_turn) else { return };
         self.tokens =
             self.tokens.saturating_add(result.usage.map_or(0, |usage| usage.total_tokens));
@@ -39,7 +39,11 @@ impl ResultTotals {
 }
 
 /// For example, `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
-pub(super) fn summary<T>(report: &Report<T>, elapsed: Duration, totals: &ResultTotals) -> String {
+pub(super) fn summary<T>(
+    report: &FleetReport<T>,
+    elapsed: Duration,
+    totals: &ResultTotals,
+) -> String {
     let mut by_status = BTreeMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         by_status.entry(entry.outcome.status).or_default().push(&entry.subject);
@@ -48,15 +52,15 @@ pub(super) fn summary<T>(report: &Report<T>, elapsed: Duration, totals: &ResultT
         let count = paint(status, format!("{} {status}", subjects.len())).for_stderr();
         match status == Status::Ok || subjects.len() == report.entries.len() {
             true => count.to_string(),
-            false => format!("{count} ({})", one_line(&names(subjects), 60)),
+            false => format!("{count} ({})", one_line(&subject_names(subjects), 60)),
         }
     });
     let parts = [
-        Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), duration(elapsed))),
+        Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), format_duration(elapsed))),
         (totals.open_questions > 0).then(|| {
-            let askers = one_line(&names(&totals.askers), 60);
+            let askers = one_line(&subject_names(&totals.askers), 60);
             let text =
-                format!("{} unanswered ({askers})", count(totals.open_questions, "question"));
+                format!("{} unanswered ({askers})", pluralize(totals.open_questions, "question"));
             paint(Status::NeedsInput, text).for_stderr().to_string()
         }),
         (totals.tokens > 0).then(|| format!("{} tokens", indicatif::HumanCount(totals.tokens))),

@@ -5,8 +5,8 @@ use std::io::Write;
 use console::style;
 use indexmap::IndexMap;
 
-use super::labels::{names, paint};
-use crate::fleet::{Entry, Report, Subject};
+use super::labels::{paint, subject_names};
+use crate::fleet::{FleetReport, ReportEntry, ReportSubject};
 use crate::protocol::Status;
 use crate::text::one_line;
 
@@ -15,11 +15,11 @@ const CELL_WIDTH: usize = 120;
 
 /// One line of printable text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Cell(String);
+pub struct TableCell(String);
 
-impl Cell {
-    pub fn hosts<'a>(subjects: impl IntoIterator<Item = &'a Subject>) -> Self {
-        Self(names(subjects))
+impl TableCell {
+    pub fn hosts<'a>(subjects: impl IntoIterator<Item = &'a ReportSubject>) -> Self {
+        Self(subject_names(subjects))
     }
 
     /// `text` in the colour of `status`.
@@ -28,7 +28,7 @@ impl Cell {
     }
 }
 
-impl<T: AsRef<str>> From<T> for Cell {
+impl<T: AsRef<str>> From<T> for TableCell {
     fn from(text: T) -> Self {
         let line = one_line(text.as_ref(), CELL_WIDTH);
         Self(if line.is_empty() { "-".to_owned() } else { line })
@@ -36,14 +36,14 @@ impl<T: AsRef<str>> From<T> for Cell {
 }
 
 /// The result is empty, without headings, if there are no rows.
-pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> String {
+pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<TableCell>>) -> String {
     let mut rows = rows.into_iter().peekable();
     if rows.peek().is_none() {
         return String::new();
     }
-    let headings = headings
-        .iter()
-        .map(|heading| Cell(style(Cell::from(heading.to_uppercase()).0).bold().to_string()));
+    let headings = headings.iter().map(|heading| {
+        TableCell(style(TableCell::from(heading.to_uppercase()).0).bold().to_string())
+    });
     let mut table = tabwriter::TabWriter::new(Vec::new()).ansi(true);
     for row in std::iter::once(headings.collect()).chain(rows) {
         let cells: Vec<_> = row.into_iter().map(|cell| cell.0).collect();
@@ -55,9 +55,9 @@ pub fn render(headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> S
 /// A table with the host in its first column. Hosts whose cells are equal share a row, and an entry
 /// for which `cells` gives `None` has no row.
 pub fn by_host<T>(
-    report: &Report<T>,
+    report: &FleetReport<T>,
     headings: &[&str],
-    cells: impl Fn(&Entry<T>) -> Option<Vec<Cell>>,
+    cells: impl Fn(&ReportEntry<T>) -> Option<Vec<TableCell>>,
 ) -> String {
     let mut rows = IndexMap::<_, Vec<_>>::new();
     for entry in &report.entries {
@@ -65,7 +65,8 @@ pub fn by_host<T>(
             rows.entry(cells).or_default().push(&entry.subject);
         }
     }
-    let rows =
-        rows.into_iter().map(|(cells, subjects)| [vec![Cell::hosts(subjects)], cells].concat());
+    let rows = rows
+        .into_iter()
+        .map(|(cells, subjects)| [vec![TableCell::hosts(subjects)], cells].concat());
     render(&[&["host"], headings].concat(), rows)
 }

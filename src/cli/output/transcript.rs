@@ -5,9 +5,9 @@ use std::collections::HashMap;
 
 use console::style;
 
-use crate::fleet::Subject;
+use crate::fleet::ReportSubject;
 use crate::protocol::TurnEvent;
-use crate::text::{one_line, printable, spelled_out};
+use crate::text::{escape_controls, one_line, printable};
 
 /// An unfinished line is printed anyway once it has this many bytes.
 const LONGEST_LINE: usize = 4096;
@@ -24,7 +24,7 @@ impl TranscriptLines {
     }
 
     /// The whole lines that this event adds.
-    pub fn lines(&mut self, index: usize, subject: &Subject, event: &TurnEvent) -> String {
+    pub fn lines(&mut self, index: usize, subject: &ReportSubject, event: &TurnEvent) -> String {
         let dimmed = |text: String| style(one_line(&text, 400)).dim().to_string();
         let text = match event {
             TurnEvent::Delta { text } => {
@@ -41,8 +41,8 @@ impl TranscriptLines {
             TurnEvent::Edit { paths } => dimmed(format!("editing {}", paths.join(", "))),
             TurnEvent::Tool { name } => dimmed(format!("calling {name}")),
             TurnEvent::Retrying { message } => dimmed(format!("retrying: {message}")),
-            TurnEvent::Asked { request } => {
-                style(spelled_out(&request.to_string())).yellow().to_string()
+            TurnEvent::Asked { approval: request } => {
+                style(escape_controls(&request.to_string())).yellow().to_string()
             }
             TurnEvent::Phase { .. } | TurnEvent::Answered { .. } | TurnEvent::Other => {
                 String::new()

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::codex::messages::{CommandAction, ItemStatus};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 /// A command with one of these words may delete a file.
 const DELETING_WORDS: [&str; 7] = ["rm", "rmdir", "rmtree", "unlink", "delete", "remove", "clean"];
@@ -45,7 +45,7 @@ impl EditHistory {
         match &self.patch_error {
             Some(cause) if !self.has_applied_patch && !may_have_written => {
                 let message = "Codex tried to edit files, and every edit failed";
-                Err(Fault::new(Code::EditsFailed, message).quoting(cause))
+                Err(Fault::new(FaultCode::EditsFailed, message).quoting(cause))
             }
             _ => Ok(()),
         }

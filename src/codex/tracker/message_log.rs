@@ -2,7 +2,7 @@
 
 use crate::codex::QUOTE_LIMIT;
 use crate::protocol::{AgentMessage, MessageKind, TurnResult, rpc};
-use crate::text::head;
+use crate::text::truncate;
 
 /// Of the messages before the last: how many are kept, and how many bytes of each.
 const COUNT_LIMIT: usize = 1000;
@@ -65,7 +65,7 @@ impl MessageLog {
             false => &mut self.other_bytes,
         };
         let limit = if *kept_bytes > TOTAL_BYTES { QUOTE_LIMIT } else { MESSAGE_BYTES };
-        let kept = head(&message.text, limit);
+        let kept = truncate(&message.text, limit);
         if kept.len() < message.text.len() {
             message.text = format!("{kept}\n[cut: the thread has the whole message]");
         }

@@ -17,14 +17,14 @@ use self::message_log::MessageLog;
 use self::tokens::TokenCounter;
 use super::failure::{classify, incomplete_codex};
 use super::messages::{
-    CodexTurn, GoalStatus, HookRun, MessagePhase, Notification, RateLimits, ThreadItem, TurnError,
-    TurnStatus,
+    CodexNotification, CodexTurn, GoalStatus, HookRun, MessagePhase, RateLimits, ThreadItem,
+    TurnError, TurnStatus,
 };
 use super::{approvals, quoted, untrusted};
 use crate::protocol::{
-    AgentMessage, Code, Fault, MessageKind, Request, TurnEvent, TurnResult, UsageLimit,
+    AgentMessage, Approval, Fault, FaultCode, MessageKind, TurnEvent, TurnResult, UsageLimit,
 };
-use crate::text::utc_minute;
+use crate::text::format_utc;
 
 /// The most warnings, and the most refused approvals of each kind, that are kept. A host must not be
 /// able to fill our memory.
@@ -52,9 +52,9 @@ pub struct TurnTracker {
     /// The latest error, which may explain why a running turn makes no progress.
     pub last_error: String,
     /// The approvals that Codex's automatic reviewer denied.
-    pub denials: Vec<Request>,
+    pub denials: Vec<Approval>,
     /// The approvals that we declined because nobody could answer.
-    declined: Vec<Request>,
+    declined: Vec<Approval>,
     warnings: Vec<String>,
     /// A warning about an untrusted project, which is held back until it is known to matter.
     pub(super) untrusted_warning: Option<String>,
@@ -90,13 +90,13 @@ impl TurnTracker {
             (Some(TurnStatus::Completed), None) => Ok(()),
             (Some(TurnStatus::Completed | TurnStatus::Failed), Some(error)) => {
                 let reset = self.usage_limit().and_then(|limit| limit.resets_at);
-                let reset = reset.map(|time| format!("The limit resets at {}.", utc_minute(time)));
+                let reset = reset.map(|time| format!("The limit resets at {}.", format_utc(time)));
                 Err(classify(error).quoting(&reset.unwrap_or_default()))
             }
             (Some(TurnStatus::Interrupted), _) => {
-                Err(Fault::new(Code::TurnFailed, "Codex interrupted the turn"))
+                Err(Fault::new(FaultCode::TurnFailed, "Codex interrupted the turn"))
             }
-            _ => Err(Fault::new(Code::TurnFailed, "Codex ended the turn without saying how")),
+            _ => Err(Fault::new(FaultCode::TurnFailed, "Codex ended the turn without saying how")),
         }
     }
 
@@ -153,7 +153,7 @@ impl TurnTracker {
         self.error()?.is_plan_limit().then_some(UsageLimit { resets_at })
     }
 
-    pub(super) fn add_declined(&mut self, approval: Request) {
+    pub(super) fn add_declined(&mut self, approval: Approval) {
         if self.declined.len() < LIST_LIMIT {
             self.declined.push(approval);
         }
@@ -173,41 +173,43 @@ impl TurnTracker {
     }
 
     /// Updates the state, and returns the events for those who watch the turn.
-    pub(super) fn receive(&mut self, notification: Notification) -> Vec<CodexEvent> {
+    pub(super) fn receive(&mut self, notification: CodexNotification) -> Vec<CodexEvent> {
         match notification {
-            Notification::ItemCompleted { thread_id, item } => {
+            CodexNotification::ItemCompleted { thread_id, item } => {
                 self.item_completed(&thread_id, item)
             }
             other => self.receive_other(other).into_iter().collect(),
         }
     }
 
-    fn receive_other(&mut self, notification: Notification) -> Option<CodexEvent> {
+    fn receive_other(&mut self, notification: CodexNotification) -> Option<CodexEvent> {
         let activity = &mut self.activity;
         match notification {
-            Notification::MessageDelta { thread_id, delta } if thread_id == activity.thread_id => {
+            CodexNotification::MessageDelta { thread_id, delta }
+                if thread_id == activity.thread_id =>
+            {
                 self.messages.add_delta(&delta);
                 return Some(CodexEvent::Progress(TurnEvent::Delta { text: delta }));
             }
-            Notification::ItemStarted { thread_id, item } => {
+            CodexNotification::ItemStarted { thread_id, item } => {
                 return self.item_started(thread_id, item).map(CodexEvent::Progress);
             }
-            Notification::Error { error, will_retry } => {
+            CodexNotification::Error { error, will_retry } => {
                 self.last_error = error.describe();
                 let retrying = TurnEvent::Retrying { message: self.last_error.clone() };
                 return will_retry.then_some(CodexEvent::Progress(retrying));
             }
-            Notification::TurnStarted { thread_id, turn } => {
+            CodexNotification::TurnStarted { thread_id, turn } => {
                 self.sub_agent_refusals.remove(&thread_id);
                 activity.turn_started(thread_id, turn.id);
             }
-            Notification::TurnCompleted { thread_id, turn } => {
+            CodexNotification::TurnCompleted { thread_id, turn } => {
                 let error = turn.error.clone().filter(|_| thread_id != activity.thread_id);
                 activity.turn_completed(&thread_id, turn);
                 return self.sub_agent_failed(thread_id, error?);
             }
-            Notification::ThreadClosed { thread_id } => activity.thread_closed(&thread_id),
-            Notification::GoalUpdated { thread_id, goal }
+            CodexNotification::ThreadClosed { thread_id } => activity.thread_closed(&thread_id),
+            CodexNotification::GoalUpdated { thread_id, goal }
                 if thread_id == activity.thread_id && activity.turn_id.is_some() =>
             {
                 // A goal that an earlier turn left unfinished does not belong to this turn.
@@ -216,10 +218,10 @@ impl TurnTracker {
                 }
                 return Some(CodexEvent::StatusChanged);
             }
-            Notification::GoalCleared { thread_id } if thread_id == activity.thread_id => {
+            CodexNotification::GoalCleared { thread_id } if thread_id == activity.thread_id => {
                 activity.goal = None
             }
-            Notification::TokenUsage { thread_id, turn_id, token_usage } => {
+            CodexNotification::TokenUsage { thread_id, turn_id, token_usage } => {
                 match activity.started_turns.contains(&turn_id) {
                     // A second response follows only a tool's output, and some tools raise no item.
                     true => self.ran_tools |= self.tokens.count_response(thread_id, &token_usage),
@@ -227,21 +229,23 @@ impl TurnTracker {
                 }
             }
             // A response without the limit's headers gives an update with no windows.
-            Notification::RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
+            CodexNotification::RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
                 self.rate_limits = rate_limits
             }
-            Notification::ReviewCompleted { thread_id, action, review } => {
+            CodexNotification::ReviewCompleted { thread_id, action, review } => {
                 self.tokens.reviewed_threads.insert(thread_id);
                 let is_denied = ["denied", "timedOut"].contains(&review.status.as_str());
                 if is_denied && self.denials.len() < LIST_LIMIT {
                     let reason = review.rationale.as_deref().map(quoted);
-                    self.denials.push(Request { reason, ..approvals::describe_action(action) });
+                    self.denials.push(Approval { reason, ..approvals::describe_action(action) });
                 }
             }
-            Notification::Warning { message } if message.starts_with(MISSING_PROGRAM_WARNING) => {
+            CodexNotification::Warning { message }
+                if message.starts_with(MISSING_PROGRAM_WARNING) =>
+            {
                 self.missing_program = Some(quoted(&message))
             }
-            Notification::ConfigWarning { summary, .. }
+            CodexNotification::ConfigWarning { summary, .. }
                 if summary.starts_with(untrusted::WARNING) =>
             {
                 self.untrusted_warning = Some(summary)
@@ -254,7 +258,7 @@ impl TurnTracker {
     fn sub_agent_failed(&mut self, thread_id: String, error: TurnError) -> Option<CodexEvent> {
         let event = self.warn(&format!("a sub-agent failed: {}", error.describe()));
         if error.is_plan_limit()
-            || matches!(classify(&error).code, Code::NoQuota | Code::LoginRequired)
+            || matches!(classify(&error).code, FaultCode::NoQuota | FaultCode::LoginRequired)
         {
             self.sub_agent_refusals.insert(thread_id, error);
         }
@@ -337,32 +341,32 @@ impl TurnTracker {
 }
 
 /// The text to show the user, if the notification is a warning that concerns them.
-fn warning_in(notification: Notification) -> Option<String> {
+fn warning_in(notification: CodexNotification) -> Option<String> {
     match notification {
         // Codex repeats each review's result as a warning, even when the action was allowed.
-        Notification::ReviewerWarning { message }
+        CodexNotification::ReviewerWarning { message }
             if message.starts_with("Automatic approval review") =>
         {
             None
         }
         // This is about how we and codex-toys call `thread/read`, which the user cannot change.
-        Notification::Deprecation { summary, .. }
+        CodexNotification::Deprecation { summary, .. }
             if summary.starts_with("Full-history hydration") =>
         {
             None
         }
-        Notification::Warning { message } | Notification::ReviewerWarning { message } => {
+        CodexNotification::Warning { message } | CodexNotification::ReviewerWarning { message } => {
             Some(message)
         }
-        Notification::McpServerStatus { error } => error,
-        Notification::ConfigWarning { summary, details }
-        | Notification::Deprecation { summary, details } => {
+        CodexNotification::McpServerStatus { error } => error,
+        CodexNotification::ConfigWarning { summary, details }
+        | CodexNotification::Deprecation { summary, details } => {
             Some(details.iter().fold(summary, |summary, details| format!("{summary} {details}")))
         }
-        Notification::ModelRerouted { from_model, to_model } => {
+        CodexNotification::ModelRerouted { from_model, to_model } => {
             Some(format!("{to_model} answered in place of {from_model}"))
         }
-        Notification::HookCompleted { run: HookRun { event_name, status, entries } } => {
+        CodexNotification::HookCompleted { run: HookRun { event_name, status, entries } } => {
             let is_for_user =
                 |kind: &str| status == "blocked" || ["warning", "error", "stop"].contains(&kind);
             let entries = entries.into_iter().filter(|entry| is_for_user(&entry.kind));

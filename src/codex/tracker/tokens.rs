@@ -3,29 +3,29 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::codex::messages::ThreadUsage;
-use crate::protocol::Usage;
+use crate::protocol::TokenUsage;
 
 #[derive(Default)]
 pub struct TokenCounter {
     by_thread: HashMap<String, ThreadTokens>,
     /// The threads for which the automatic reviewer has judged an action.
     pub reviewed_threads: HashSet<String>,
-    pub spent_by_reviewer: Option<Usage>,
+    pub spent_by_reviewer: Option<TokenUsage>,
 }
 
 #[derive(Default)]
 struct ThreadTokens {
     /// What the thread had spent before this turn.
-    before: Usage,
+    before: TokenUsage,
     /// `None` until the thread spends something in this turn.
-    total: Option<Usage>,
+    total: Option<TokenUsage>,
 }
 
 impl TokenCounter {
-    pub fn spent(&self) -> Option<Usage> {
+    pub fn spent(&self) -> Option<TokenUsage> {
         let threads = self.by_thread.values();
         let spent = threads.filter_map(|tokens| Some(tokens.total?.minus(tokens.before)));
-        spent.chain(self.spent_by_reviewer).reduce(Usage::plus)
+        spent.chain(self.spent_by_reviewer).reduce(TokenUsage::plus)
     }
 
     /// Notes the total of a thread's earlier turns, which Codex repeats when the thread is resumed.

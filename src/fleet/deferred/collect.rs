@@ -7,27 +7,27 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::dedup::{OpenQueue, QueueDedup, QueuePurpose, host_key};
-use super::{QueueReport, QueueResult, Queues, save};
+use super::{FleetQueues, QueueReport, QueueResult, save};
 use crate::clock;
-use crate::fleet::{CALL_TIMEOUT, Visit};
+use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
-use crate::protocol::deferred::{IntentBatch, QueueMode, Run, check_cursor, file_stem};
-use crate::protocol::{Code, Fault, Outcome};
-use crate::text::{count, duration};
+use crate::protocol::deferred::{DeferredRun, IntentBatch, QueueMode, check_cursor, file_stem};
+use crate::protocol::{Fault, FaultCode, Outcome};
+use crate::text::{format_duration, pluralize};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 
 /// Results not yet shown to the user. The next collect repeats them unless this is confirmed.
 #[must_use]
-pub struct Delivery {
+pub struct PendingDelivery {
     journal: Journal,
     deliveries: Vec<HostDelivery>,
     _cursor: File,
 }
 
-type CollectOutcome = Outcome<QueueResult<IntentBatch<Run>>>;
+type CollectOutcome = Outcome<QueueResult<IntentBatch<DeferredRun>>>;
 
 struct HostDelivery {
     host: HostName,
@@ -48,7 +48,7 @@ struct ResultCollector {
     deliveries: Mutex<Vec<HostDelivery>>,
 }
 
-impl Queues {
+impl FleetQueues {
     /// Fetches the new results. A host that fails can still return some. With `out`, each result is
     /// also written to a file in that folder. Confirm the delivery once the user has the report.
     pub async fn collect(
@@ -57,7 +57,7 @@ impl Queues {
         hosts: &[Host],
         cursor: &str,
         out: Option<&Path>,
-    ) -> Result<(QueueReport<IntentBatch<Run>>, Delivery), Fault> {
+    ) -> Result<(QueueReport<IntentBatch<DeferredRun>>, PendingDelivery), Fault> {
         check_cursor(cursor)?;
         if let Some(folder) = out {
             std::fs::create_dir_all(folder).map_err(|error| Fault::storage(folder, error))?;
@@ -65,7 +65,7 @@ impl Queues {
         let cursor = file_stem(cursor);
         let lock = self.fleet.cancel.run_until_cancelled(journal.lock_cursor(&cursor)).await;
         let interrupted = "interrupted while another collect had the cursor";
-        let lock = lock.ok_or_else(|| Fault::new(Code::Canceled, interrupted))??;
+        let lock = lock.ok_or_else(|| Fault::new(FaultCode::Canceled, interrupted))??;
         let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
             dedup: QueueDedup::new(self.mode, hosts, QueuePurpose::Collect),
@@ -76,14 +76,14 @@ impl Queues {
             deliveries: Mutex::default(),
         });
         let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
-        let report = unlimited.each(hosts, None, |visit| collector.clone().visit(visit)).await;
+        let report = unlimited.each_host(hosts, None, |visit| collector.clone().visit(visit)).await;
         let deliveries =
             std::mem::take(&mut *collector.deliveries.lock().expect("no holder panics"));
-        Ok((report, Delivery { journal: journal.clone(), deliveries, _cursor: lock }))
+        Ok((report, PendingDelivery { journal: journal.clone(), deliveries, _cursor: lock }))
     }
 }
 
-impl Delivery {
+impl PendingDelivery {
     /// Delivers only the first `given` results of each host. The next collect has the rest.
     pub fn limit(&mut self, given: impl Fn(&HostName) -> usize) {
         for delivery in &mut self.deliveries {
@@ -102,7 +102,7 @@ impl Delivery {
         let journal = &self.journal;
         let send = |HostDelivery { host, acknowledgement, .. }| async move {
             let sent = clock::timeout(ACKNOWLEDGE_LIMIT, acknowledgement?.send(journal)).await;
-            let silent = |_| Err(Fault::new(Code::LinkLost, "the host did not answer"));
+            let silent = |_| Err(Fault::new(FaultCode::LinkLost, "the host did not answer"));
             sent.unwrap_or_else(silent).err().map(|fault| (host, fault))
         };
         let faults = futures::future::join_all(self.deliveries.into_iter().map(send)).await;
@@ -111,7 +111,7 @@ impl Delivery {
 }
 
 impl ResultCollector {
-    async fn visit(self: Arc<Self>, visit: Visit) -> Result<CollectOutcome, Fault> {
+    async fn visit(self: Arc<Self>, visit: WorkContext) -> Result<CollectOutcome, Fault> {
         let mut progress = CollectProgress::default();
         let mut outcome = Outcome::from(self.fetch(&visit, &mut progress).await);
 
@@ -139,32 +139,37 @@ impl ResultCollector {
     /// Adds the host's new results to `progress`, until all have arrived or the time is up.
     async fn fetch(
         &self,
-        visit: &Visit,
+        visit: &WorkContext,
         progress: &mut CollectProgress,
     ) -> Result<CollectOutcome, Fault> {
         // The session must outlive this host's work, since it sends the acknowledgement later.
-        let site = visit.site.for_turn(&unique_name("collect"));
+        let site = visit.connection.for_turn(&unique_name("collect"));
         let so_far = &mut *progress;
         let collect = |open: OpenQueue| async move {
             open.queue.collect(&self.journal, open.inbox(&self.cursor), so_far).await?;
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
-            let batch = IntentBatch::<Run> { rest, unreadable, ..IntentBatch::default() };
+            let batch = IntentBatch::<DeferredRun> { rest, unreadable, ..IntentBatch::default() };
             Ok(outcome(batch.unreadable.clone(), batch))
         };
         let fetching = async { self.dedup.open_queue(visit, site).await?.run_once(collect).await };
         if let Ok(fetched) = clock::timeout(self.limit, fetching).await {
             return fetched;
         }
-        let limit = duration(self.limit);
-        if !visit.site.is_connected() {
-            return Err(Fault::new(Code::ConnectTimeout, format!("not connected after {limit}")));
+        let limit = format_duration(self.limit);
+        if !visit.connection.is_connected() {
+            return Err(Fault::new(
+                FaultCode::ConnectTimeout,
+                format!("not connected after {limit}"),
+            ));
         }
         let message = match progress.remaining {
             0 => format!("stopped after {limit}"),
-            left => format!("stopped after {limit}, with {} still to come", count(left, "result")),
+            left => {
+                format!("stopped after {limit}, with {} still to come", pluralize(left, "result"))
+            }
         };
-        Err(Fault::new(Code::TimedOut, message)
+        Err(Fault::new(FaultCode::TimedOut, message)
             .hint("the next collect goes on from here; --timeout sets the limit, and 0 lifts it"))
     }
 }

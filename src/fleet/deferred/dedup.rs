@@ -10,13 +10,13 @@ use serde_json::json;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::QueueResult;
-use crate::fleet::Visit;
+use crate::fleet::WorkContext;
 use crate::inventory::{Host, HostName};
-use crate::journal::Inbox;
+use crate::journal::QueueCursor;
 use crate::ops::deferred::{QueueClient, QueueIdentity, unique_name};
 use crate::protocol::deferred::QueueMode;
 use crate::protocol::{Fault, Outcome, Status, digest};
-use crate::session::Site;
+use crate::session::HostConnection;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum QueuePurpose {
@@ -66,7 +66,11 @@ impl QueueDedup {
     }
 
     /// Opens the host's queue. If another host opened the same queue first, waits for that host.
-    pub async fn open_queue(&self, visit: &Visit, site: Site) -> Result<QueueGuard, Fault> {
+    pub async fn open_queue(
+        &self,
+        visit: &WorkContext,
+        site: HostConnection,
+    ) -> Result<QueueGuard, Fault> {
         if self.purpose == QueuePurpose::Create {
             // With a bad argument, codex-toys fails to start, and its error does not name the cure.
             site.launch().check_codex_args()?;
@@ -115,10 +119,10 @@ impl QueueGuard {
 }
 
 impl OpenQueue {
-    pub fn inbox(&self, cursor: &str) -> Inbox {
+    pub fn inbox(&self, cursor: &str) -> QueueCursor {
         let host = host_key(&self.host, self.mode);
         let queue = self.id.as_ref().map_or_else(|| host.clone(), |id| digest(&[id]));
-        Inbox { queue, cursor: cursor.to_owned(), host }
+        QueueCursor { queue, cursor: cursor.to_owned(), host }
     }
 }
 

@@ -11,22 +11,22 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-pub use self::collect::Delivery;
+pub use self::collect::PendingDelivery;
 use self::dedup::{OpenQueue, QueueDedup, QueuePurpose};
-use super::{CALL_TIMEOUT, Fleet, HostResult, Limits, Report, TURN_TIMEOUT, Visit};
+use super::{CALL_TIMEOUT, Fleet, FleetLimits, FleetReport, HostResult, TURN_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{
     CanceledIntent, CreatedIntent, IntentDraft, QueueClient, RunDueProgress, outcome,
 };
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, Intent, IntentBatch, IntentStatus, PruneParams, PruneReply, QueueMode, Run,
-    RunDueParams, RunDueReply, RunLimits,
+    DEFAULT_CURSOR, DeferredRun, Intent, IntentBatch, IntentStatus, PruneParams, PruneReply,
+    QueueMode, RunDueParams, RunDueReply, RunLimits,
 };
-use crate::protocol::{Code, Fault, Outcome};
+use crate::protocol::{Fault, FaultCode, Outcome};
 
 #[derive(Clone)]
-pub struct Queues {
+pub struct FleetQueues {
     pub fleet: Fleet,
     pub mode: QueueMode,
 }
@@ -42,14 +42,14 @@ pub struct QueueResult<T> {
     pub reply: Option<T>,
 }
 
-pub type QueueReport<T> = Report<QueueResult<T>>;
+pub type QueueReport<T> = FleetReport<QueueResult<T>>;
 
 impl<T: Clone + Serialize + Send + Sync + 'static> HostResult for QueueResult<T> {}
 
 /// A number of intents or turns.
 impl HostResult for usize {}
 
-impl Queues {
+impl FleetQueues {
     pub fn new(fleet: Fleet) -> Self {
         Self { fleet, mode: QueueMode::Local }
     }
@@ -78,7 +78,12 @@ impl Queues {
     }
 
     /// Reads one intent on each host, without moving any cursor.
-    pub async fn read(&self, hosts: &[Host], id: &str, include_output: bool) -> QueueReport<Run> {
+    pub async fn read(
+        &self,
+        hosts: &[Host],
+        id: &str,
+        include_output: bool,
+    ) -> QueueReport<DeferredRun> {
         let id = Arc::<str>::from(id);
         let read = move |OpenQueue { queue, .. }| {
             let id = id.clone();
@@ -100,18 +105,18 @@ impl Queues {
     }
 
     /// Cancels every intent that codex-fleet created, and counts them for each host.
-    pub async fn cancel_ours(&self, hosts: &[Host]) -> Report<usize> {
-        let cancel = async |visit: Visit| {
+    pub async fn cancel_ours(&self, hosts: &[Host]) -> FleetReport<usize> {
+        let cancel = async |visit: WorkContext| {
             let mut canceled = 0;
             for mode in [QueueMode::Local, QueueMode::Actions] {
-                match QueueClient::open(visit.site.clone(), mode).await {
-                    Err(fault) if fault.code == Code::Unsupported => break,
+                match QueueClient::open(visit.connection.clone(), mode).await {
+                    Err(fault) if fault.code == FaultCode::Unsupported => break,
                     queue => canceled += queue?.cancel_ours().await?,
                 }
             }
             Ok(Outcome::ok(canceled))
         };
-        self.fleet.each(hosts, CALL_TIMEOUT, cancel).await
+        self.fleet.each_host(hosts, CALL_TIMEOUT, cancel).await
     }
 
     pub async fn prune(
@@ -135,15 +140,16 @@ impl Queues {
         let cancel = &self.fleet.cancel;
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
         let dedup = QueueDedup::new(self.mode, hosts, QueuePurpose::Read);
-        let op = |visit: Visit| {
+        let op = |visit: WorkContext| {
             let dedup = dedup.clone();
             let cancel = cancel.clone();
             async move {
                 let params =
                     RunDueParams { limits: RunLimits::new(visit.host.slots, limit), ..params };
                 let mut progress = RunDueProgress { params, so_far: RunDueReply::default() };
-                let interrupted = || Fault::new(Code::NotStarted, "interrupted before it started");
-                let guard = dedup.open_queue(&visit, visit.site.clone());
+                let interrupted =
+                    || Fault::new(FaultCode::NotStarted, "interrupted before it started");
+                let guard = dedup.open_queue(&visit, visit.connection.clone());
                 let guard = cancel.run_until_cancelled(guard).await.ok_or_else(interrupted)??;
                 let run = |mut open: OpenQueue| async move {
                     let ending =
@@ -154,7 +160,7 @@ impl Queues {
             }
         };
         let patient = self.with_timeout(Some(Duration::ZERO)).fleet;
-        Fleet { cancel: CancellationToken::new(), ..patient }.each(hosts, None, op).await
+        Fleet { cancel: CancellationToken::new(), ..patient }.each_host(hosts, None, op).await
     }
 
     async fn each<T, F>(
@@ -169,16 +175,16 @@ impl Queues {
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let dedup = QueueDedup::new(self.mode, hosts, purpose);
-        let op = |visit: Visit| {
+        let op = |visit: WorkContext| {
             let dedup = dedup.clone();
             let op = op.clone();
-            async move { dedup.open_queue(&visit, visit.site.clone()).await?.run_once(op).await }
+            async move { dedup.open_queue(&visit, visit.connection.clone()).await?.run_once(op).await }
         };
-        self.fleet.each(hosts, CALL_TIMEOUT, op).await
+        self.fleet.each_host(hosts, CALL_TIMEOUT, op).await
     }
 
     fn with_timeout(&self, timeout: Option<Duration>) -> Self {
-        let limits = Limits { timeout, ..self.fleet.limits.clone() };
+        let limits = FleetLimits { timeout, ..self.fleet.limits.clone() };
         Self { fleet: Fleet { limits, ..self.fleet.clone() }, mode: self.mode }
     }
 }

@@ -7,11 +7,11 @@ use std::path::Path;
 
 use crate::inventory::HostName;
 use crate::protocol::Fault;
-use crate::protocol::deferred::{Run, file_stem};
+use crate::protocol::deferred::{DeferredRun, file_stem};
 use crate::text::{one_line, printable};
 
 /// Never replaces a file: if `ID.md` has different text, the result goes to `ID~2.md`, and so on.
-pub(super) fn save(out: &Path, host: &HostName, runs: &[Run]) -> Result<(), Fault> {
+pub(super) fn save(out: &Path, host: &HostName, runs: &[DeferredRun]) -> Result<(), Fault> {
     if runs.is_empty() {
         return Ok(());
     }
@@ -56,7 +56,7 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
     folder.sync_all()
 }
 
-fn markdown(host: &HostName, run: &Run) -> String {
+fn markdown(host: &HostName, run: &DeferredRun) -> String {
     let intent = &run.intent;
     let mut page =
         format!("# {} on {host}\n\n- status: {}\n", one_line(&intent.id, 200), intent.status);

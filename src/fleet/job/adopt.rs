@@ -7,11 +7,11 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::Jobs;
-use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use super::JobManager;
+use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::Host;
-use crate::journal::{ExecutorKind, Job, Journal, Placement, Plan, TaskEvent, Turn};
-use crate::protocol::runner::{Events, Listing, Poll, Summary};
+use crate::journal::{ExecutorKind, Job, Journal, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
+use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary};
 use crate::protocol::{Fault, Outcome, Status, ToyboxMethod};
 use crate::text::one_line;
 
@@ -25,22 +25,26 @@ pub struct AdoptedJobs {
 
 impl crate::fleet::HostResult for AdoptedJobs {}
 
-impl Jobs {
+impl JobManager {
     /// Journals the turns that the hosts' runners have, and brings the known ones up to date.
-    pub async fn adopt(&self, hosts: &[Host], inventory: Option<PathBuf>) -> Report<AdoptedJobs> {
+    pub async fn adopt(
+        &self,
+        hosts: &[Host],
+        inventory: Option<PathBuf>,
+    ) -> FleetReport<AdoptedJobs> {
         let names =
             Arc::new(HashSet::<_>::from_iter(hosts.iter().map(|host| host.name.to_string())));
-        let work = |context: Visit| {
+        let work = |context: WorkContext| {
             let journal = self.journal.clone();
             let inventory = inventory.clone();
             let names = names.clone();
             async move {
-                let mut listing: Listing = match context.site.builtin().await? {
+                let mut listing: RunnerListing = match context.connection.builtin_session().await? {
                     Some(session) => session.call(ToyboxMethod::RunnerList, json!({})).await?,
-                    None => Listing::default(),
+                    None => RunnerListing::default(),
                 };
                 // Two hosts that share a workspace list the same turns. Each goes to the host that started it.
-                listing.turns.retain(|Summary { origin, .. }| {
+                listing.turns.retain(|RunnerSummary { origin, .. }| {
                     origin.host == context.host.name.as_str() || !names.contains(&origin.host)
                 });
                 let mut by_job = IndexMap::<_, Vec<_>>::new();
@@ -51,8 +55,10 @@ impl Jobs {
                     summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
                     by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
                 }
-                let host =
-                    Host { launch: context.site.settled_launch(), ..Host::clone(&context.host) };
+                let host = Host {
+                    launch: context.connection.resolved_launch(),
+                    ..Host::clone(&context.host)
+                };
                 let mut jobs = Vec::new();
                 for summaries in by_job.into_values() {
                     let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;
@@ -62,7 +68,7 @@ impl Jobs {
                 Ok(Outcome::ok(AdoptedJobs { jobs, unreadable: listing.unreadable }))
             }
         };
-        self.fleet.each(hosts, CALL_TIMEOUT, work).await
+        self.fleet.each_host(hosts, CALL_TIMEOUT, work).await
     }
 }
 
@@ -70,7 +76,7 @@ async fn adopt_job(
     journal: &Journal,
     host: &Host,
     inventory: Option<PathBuf>,
-    summaries: Vec<Summary>,
+    summaries: Vec<RunnerSummary>,
 ) -> Result<String, Fault> {
     let first = &summaries[0];
     let job = Job {
@@ -84,18 +90,18 @@ async fn adopt_job(
         inventory,
     };
     let job = journal.add_job(job, &[], &mut []).await?;
-    let turn = |Summary { origin, spec, .. }: Summary| {
-        let plan = Plan {
+    let turn = |RunnerSummary { origin, spec, .. }: RunnerSummary| {
+        let plan = TurnPlan {
             task: origin.task.map(|task| one_line(&task, 200)),
             host: host.name.clone(),
-            placement: Placement::Pinned,
-            round: origin.round,
+            placement: TaskPlacement::Pinned,
+            request_id: origin.turn_request_id,
             try_number: origin.retry,
             spec,
             is_template: false,
             owner: None,
         };
-        let mut turn = Turn::new(0, plan);
+        let mut turn = JournalTurn::new(0, plan);
         turn.apply(TaskEvent::Sent(ExecutorKind::Runner));
         turn.apply(TaskEvent::Reported { outcome: Status::Unknown.into(), duration_ms: None });
         turn
@@ -106,12 +112,12 @@ async fn adopt_job(
 }
 
 /// Journals how the job's runners on this host stand, over the session that is open.
-async fn refresh_runners(journal: &Journal, context: &Visit, job: &str) -> Result<(), Fault> {
-    let is_open = |turn: &Turn| turn.has_runner() && !turn.has_ended();
+async fn refresh_runners(journal: &Journal, context: &WorkContext, job: &str) -> Result<(), Fault> {
+    let is_open = |turn: &JournalTurn| turn.has_runner() && !turn.has_ended();
     for mut turn in journal.history_on(job, &context.host.name).await?.into_iter().filter(is_open) {
-        let poll = Poll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
-        if let Ok(Events { outcome, duration_ms, .. }) =
-            context.site.session().await?.call(ToyboxMethod::RunnerEvents, poll).await
+        let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
+        if let Ok(RunnerEvents { outcome, duration_ms, .. }) =
+            context.connection.shared_session().await?.call(ToyboxMethod::RunnerEvents, poll).await
         {
             turn.apply(TaskEvent::Reported { outcome, duration_ms });
             journal.save_unshown_outcome(&turn).await?;

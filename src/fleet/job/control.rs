@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::listed::Listed;
-use super::task::{RecordClient, Task, deliver_answer, follow, stop};
-use super::{Jobs, Until, View};
-use crate::fleet::Report;
-use crate::fleet::deferred::Queues;
+use super::current_inventory::CurrentInventory;
+use super::task::{ActiveTask, RecordClient, deliver_answer, follow, stop};
+use super::{FollowUntil, JobManager, JobSelection};
+use crate::fleet::FleetReport;
+use crate::fleet::deferred::FleetQueues;
 use crate::inventory::Host;
-use crate::journal::Placement;
-use crate::protocol::{Answer, Code, Fault, Outcome, Status};
+use crate::journal::TaskPlacement;
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, Outcome, Status};
 
 /// How many turns were stopped on a revoked host, and how many intents were canceled.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -21,13 +21,13 @@ pub struct ClearedHost {
 
 impl crate::fleet::HostResult for ClearedHost {}
 
-impl Jobs {
+impl JobManager {
     /// Stops every task that is still alive. Each entry is how the task stands afterwards.
-    pub async fn cancel(&self, mut selection: View) -> Report {
+    pub async fn cancel(&self, mut selection: JobSelection) -> FleetReport {
         // If the journal cannot be read, the current turns can still be stopped.
         let _ = self.add_superseded(&mut selection).await;
-        self.show_each_task(selection, Until::End, async |mut task| {
-            let cancel = task.visit.fleet.cancel.clone();
+        self.show_each_task(selection, FollowUntil::End, async |mut task| {
+            let cancel = task.context.fleet.cancel.clone();
             cancel.run_until_cancelled(Box::pin(stop(&mut task))).await;
             task.finish()
         })
@@ -40,12 +40,14 @@ impl Jobs {
         &self,
         host: Host,
         inventory: Option<PathBuf>,
-    ) -> Result<Report<ClearedHost>, Fault> {
+    ) -> Result<FleetReport<ClearedHost>, Fault> {
         let quiet = self.without_reporting();
         if let Some(inventory) = &inventory {
-            Listed::new(inventory, &self.home, &self.journal).remember_revocation(&host);
+            CurrentInventory::new(inventory, &self.home, &self.journal).remember_revocation(&host);
         }
-        let queued = Queues::new(self.fleet.aside()).cancel_ours(std::slice::from_ref(&host)).await;
+        let queued = FleetQueues::new(self.fleet.without_reporting())
+            .cancel_ours(std::slice::from_ref(&host))
+            .await;
         let queued = &queued.entries[0].outcome;
         let found = quiet.adopt(std::slice::from_ref(&host), inventory).await;
         let mut selections = Vec::new();
@@ -56,7 +58,8 @@ impl Jobs {
                 let mut selection = self.open(&summary.job.id).await?;
                 // A task that still waits in the pool can go to another host.
                 selection.turns.retain(|turn| {
-                    let is_pooled = turn.is_planned() && turn.plan.placement == Placement::Pooled;
+                    let is_pooled =
+                        turn.is_planned() && turn.plan.placement == TaskPlacement::Pooled;
                     turn.plan.host == host.name && !turn.has_ended() && !is_pooled
                 });
                 selections.push(selection);
@@ -80,50 +83,61 @@ impl Jobs {
 
     /// Answers the approval of each task that has one. Only an approval that a person has been shown
     /// is granted. A newer one is reported as `needs_input`, so that the user reads it first.
-    pub async fn answer(&self, mut selection: View, answer: Answer) -> Result<Report, Fault> {
+    pub async fn answer(
+        &self,
+        mut selection: JobSelection,
+        answer: ApprovalAnswer,
+    ) -> Result<FleetReport, Fault> {
         selection.turns.retain(|turn| !turn.has_ended());
         if selection.turns.is_empty() {
             let message = format!("job {} has ended, and waits for nothing", selection.job.id);
-            return Err(Fault::new(Code::BadRequest, message));
+            return Err(Fault::new(FaultCode::BadRequest, message));
         }
-        let work = |mut task: Task| {
+        let work = |mut task: ActiveTask| {
             let answer = answer.clone();
             async move {
-                let shown = task.turn.result().request;
-                follow(&mut task, Until::Now).await;
+                let shown = task.turn.result().approval;
+                follow(&mut task, FollowUntil::FirstStatus).await;
                 let may_answer = |approval: &_| match &shown {
                     Some(shown) => shown == approval,
-                    None => answer == Answer::Deny,
+                    None => answer == ApprovalAnswer::Deny,
                 };
-                match task.turn.result().request.filter(may_answer) {
-                    Some(approval) => deliver_answer(&mut task, approval.id, answer).await,
+                match task.turn.result().approval.filter(may_answer) {
+                    Some(approval) => deliver_answer(&mut task, approval.number, answer).await,
                     None => task.finish(),
                 }
             }
         };
-        Ok(self.each_task(selection, Until::Now, work).await)
+        Ok(self.each_task(selection, FollowUntil::FirstStatus, work).await)
     }
 
     /// Sends the text to each live turn. Each entry has the turn's status at that time.
-    pub async fn steer(&self, mut selection: View, text: Arc<str>) -> Result<Report, Fault> {
+    pub async fn steer(
+        &self,
+        mut selection: JobSelection,
+        text: Arc<str>,
+    ) -> Result<FleetReport, Fault> {
         self.refresh(&mut selection).await?;
         selection.turns.retain(|turn| !turn.has_ended());
         if selection.turns.is_empty() {
             let job = &selection.job.id;
-            return Err(Fault::new(Code::BadRequest, format!("job {job} has ended"))
+            return Err(Fault::new(FaultCode::BadRequest, format!("job {job} has ended"))
                 .hint(format!("`codex-fleet job reply {job} TEXT` goes on in its threads")));
         }
-        let work = |task: Task| {
+        let work = |task: ActiveTask| {
             let text = text.to_string();
             async move { Outcome::from(steer_task(&task, text).await).into() }
         };
-        Ok(self.each_task(selection, Until::Now, work).await)
+        Ok(self.each_task(selection, FollowUntil::FirstStatus, work).await)
     }
 }
 
-async fn steer_task(task: &Task, text: String) -> Result<Outcome, Fault> {
+async fn steer_task(task: &ActiveTask, text: String) -> Result<Outcome, Fault> {
     if task.turn.is_planned() {
-        return Err(Fault::new(Code::NotStarted, "not steered: the task has not been sent yet"));
+        return Err(Fault::new(
+            FaultCode::NotStarted,
+            "not steered: the task has not been sent yet",
+        ));
     }
     RecordClient::of(task)?.steer(task, text).await?;
     // A turn that was `unknown` a moment ago has just taken the text, so it is running.

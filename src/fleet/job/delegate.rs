@@ -5,25 +5,27 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::{JobPrompts, Jobs, Order, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Entry, Fleet, HostResult, Report, Visit};
+use super::{FollowUntil, JobManager, JobPrompts, JobSelection, JobSpec};
+use crate::fleet::{CALL_TIMEOUT, Fleet, FleetReport, HostResult, ReportEntry, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::ops::delegate as op;
-use crate::protocol::delegation::{Delegation, Listing, Reading, Start, Step, Target};
-use crate::protocol::{Code, Fault, Outcome, Status, TurnOptions};
+use crate::protocol::delegation::{
+    Delegation, DelegationListing, DelegationReading, DelegationStart, DelegationStep, TargetFolder,
+};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnOptions};
 
 /// A delegation that the user has named, and where to look for it.
-pub struct Sought {
+pub struct DelegationLookup {
     pub hosts: Vec<Host>,
     /// The name by which the hosts know the delegation.
     name: String,
     /// Its job, if this journal has it on any of these hosts.
-    selection: Option<View>,
+    selection: Option<JobSelection>,
 }
 
 /// The result of [`Jobs::send_to_delegation`].
-pub struct Sent {
-    pub report: Report,
+pub struct DelegationSendReport {
+    pub report: FleetReport,
     /// The hosts that were left out, since they have no such delegation of their own.
     pub without: Vec<HostName>,
 }
@@ -32,7 +34,7 @@ pub struct Sent {
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub enum FoundDelegation {
-    Here(Box<Reading>),
+    Here(Box<DelegationReading>),
     /// Only other hosts have it. Its JSON is `{"delegation": null}`.
     Elsewhere {
         delegation: (),
@@ -40,71 +42,84 @@ pub enum FoundDelegation {
 }
 
 impl HostResult for FoundDelegation {}
-impl HostResult for Listing {}
+impl HostResult for DelegationListing {}
 impl HostResult for Delegation {}
 
-impl Order {
+impl JobSpec {
     /// The same job, as the start of a delegation on each host.
-    pub fn delegated(mut self, start: Start) -> Result<Self, Fault> {
-        Target::parse(&start.cwd)?;
-        self.spec.thread = Step::Start(start.into()).into();
+    pub fn delegated(mut self, start: DelegationStart) -> Result<Self, Fault> {
+        TargetFolder::parse(&start.cwd)?;
+        self.spec.thread = DelegationStep::Start(start.into()).into();
         Ok(self)
     }
 }
 
 impl Fleet {
-    pub async fn list_delegations(&self, hosts: &[Host], group: Option<&str>) -> Report<Listing> {
-        let list = |context: Visit| {
+    pub async fn list_delegations(
+        &self,
+        hosts: &[Host],
+        group: Option<&str>,
+    ) -> FleetReport<DelegationListing> {
+        let list = |context: WorkContext| {
             let group = group.map(str::to_owned);
-            async move { op::list(&context.site, group.as_deref()).await.map(Outcome::ok) }
+            async move { op::list(&context.connection, group.as_deref()).await.map(Outcome::ok) }
         };
-        self.each(hosts, CALL_TIMEOUT, list).await
+        self.each_host(hosts, CALL_TIMEOUT, list).await
     }
 }
 
-impl Jobs {
+impl JobManager {
     /// `name` is a job as [`Jobs::open`] takes it, a delegation's own id, or its thread's. Unless the
     /// user has chosen the `hosts`, the job's own hosts are used.
-    pub async fn seek_delegation(
+    pub async fn look_up_delegation(
         &self,
         name: &str,
         hosts: Vec<Host>,
         are_chosen: bool,
-    ) -> Result<Sought, Fault> {
+    ) -> Result<DelegationLookup, Fault> {
         let mut selection = match self.open(name).await {
-            Err(fault) if fault.code == Code::NotFound && name != "last" => {
-                return Ok(Sought { hosts, name: name.to_owned(), selection: None });
+            Err(fault) if fault.code == FaultCode::NotFound && name != "last" => {
+                return Ok(DelegationLookup { hosts, name: name.to_owned(), selection: None });
             }
             selection => selection?,
         };
         let job = selection.job.id.clone();
         let first = self.journal.first_turn(&job).await?;
         let name = match first.plan.spec.thread.delegate().map(|delegate| &delegate.step) {
-            Some(Step::Start(_)) => job,
-            Some(Step::Send { name, .. }) => name.clone(),
+            Some(DelegationStep::Start(_)) => job,
+            Some(DelegationStep::Send { name, .. }) => name.clone(),
             None => {
-                return Err(Fault::new(Code::BadRequest, format!("job {job} is not a delegation"))
-                    .hint(format!("see `codex-fleet job show {job}` and `job reply {job}`")));
+                return Err(Fault::new(
+                    FaultCode::BadRequest,
+                    format!("job {job} is not a delegation"),
+                )
+                .hint(format!("see `codex-fleet job show {job}` and `job reply {job}`")));
             }
         };
         if !are_chosen {
-            return Ok(Sought { hosts: selection.hosts.clone(), name, selection: Some(selection) });
+            return Ok(DelegationLookup {
+                hosts: selection.hosts.clone(),
+                name,
+                selection: Some(selection),
+            });
         }
         selection.keep_hosts(&hosts.iter().map(|host| host.name.clone()).collect());
         let selection = Some(selection).filter(|selection| !selection.turns.is_empty());
-        Ok(Sought { hosts, name, selection })
+        Ok(DelegationLookup { hosts, name, selection })
     }
 
     /// A host without the delegation is `ok`, provided that some host has it.
-    pub async fn read_delegation(&self, lookup: Sought) -> Report<FoundDelegation> {
-        let read = |context: Visit| {
+    pub async fn read_delegation(&self, lookup: DelegationLookup) -> FleetReport<FoundDelegation> {
+        let read = |context: WorkContext| {
             let name = lookup.name.clone();
             async move {
-                let reading = op::read(&context.site, &name, context.host.name.as_str()).await?;
+                let reading =
+                    op::read(&context.connection, &name, context.host.name.as_str()).await?;
                 Ok(Outcome::ok(FoundDelegation::Here(reading.into())))
             }
         };
-        let mut report = self.fleet.aside().each(&lookup.hosts, CALL_TIMEOUT, read).await;
+        let mut report =
+            self.fleet.without_reporting().each_host(&lookup.hosts, CALL_TIMEOUT, read).await;
         if report.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
             for entry in report.entries.iter_mut().filter(|entry| lacks_delegation(entry)) {
                 std::sync::Arc::make_mut(entry).outcome =
@@ -118,10 +133,10 @@ impl Jobs {
     /// prompt has options of its own, it is sent as a new job.
     pub async fn send_to_delegation(
         &self,
-        Sought { hosts, name, selection }: Sought,
-        mut job_spec: Order,
-        until: Until,
-    ) -> Result<Sent, Fault> {
+        DelegationLookup { hosts, name, selection }: DelegationLookup,
+        mut job_spec: JobSpec,
+        until: FollowUntil,
+    ) -> Result<DelegationSendReport, Fault> {
         let left_out = |kept: &HashSet<HostName>| {
             hosts.iter().map(|host| host.name.clone()).filter(|name| !kept.contains(name)).collect()
         };
@@ -143,33 +158,41 @@ impl Jobs {
                 selection.keep_hosts(&kept);
                 let reply =
                     self.reply(selection, prompt.clone(), job_spec.request_id, until).await?;
-                return Ok(Sent { report: self.run_reply(reply).await, without: left_out(&kept) });
+                return Ok(DelegationSendReport {
+                    report: self.run_reply(reply).await,
+                    without: left_out(&kept),
+                });
             }
         }
 
-        let find = |context: Visit| {
+        let find = |context: WorkContext| {
             let name = name.clone();
             async move {
-                op::find(&context.site, &name, context.host.name.as_str()).await.map(Outcome::ok)
+                op::find(&context.connection, &name, context.host.name.as_str())
+                    .await
+                    .map(Outcome::ok)
             }
         };
-        let found = self.fleet.aside().each(&hosts, CALL_TIMEOUT, find).await;
+        let found = self.fleet.without_reporting().each_host(&hosts, CALL_TIMEOUT, find).await;
         if !found.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
             let failures = found.map(|outcome| outcome.replace_result(None));
-            return Ok(Sent { report: self.fleet.replay(failures).await, without: Vec::new() });
+            return Ok(DelegationSendReport {
+                report: self.fleet.replay(failures).await,
+                without: Vec::new(),
+            });
         }
         let kept = recipients(&found);
         let recipients: Vec<_> =
             hosts.iter().filter(|host| kept.contains(&host.name)).cloned().collect();
-        job_spec.spec.thread = Step::Send { name, options }.into();
+        job_spec.spec.thread = DelegationStep::Send { name, options }.into();
         let report = self.run(self.submit(&job_spec, &recipients).await?, until).await;
-        Ok(Sent { report, without: left_out(&kept) })
+        Ok(DelegationSendReport { report, without: left_out(&kept) })
     }
 }
 
 /// The hosts that have the delegation or could not say. Hosts that share a workspace see the same
 /// record, so only one of them is chosen, preferably the one that started the delegation.
-fn recipients(found: &Report<Delegation>) -> HashSet<HostName> {
+fn recipients(found: &FleetReport<Delegation>) -> HashSet<HostName> {
     let mut unsure = Vec::new();
     let mut holders = HashMap::new();
     for entry in found.entries.iter().filter(|entry| !lacks_delegation(entry)) {
@@ -188,6 +211,6 @@ fn recipients(found: &Report<Delegation>) -> HashSet<HostName> {
     holders.into_values().chain(unsure).collect()
 }
 
-fn lacks_delegation<T>(entry: &Entry<T>) -> bool {
-    matches!(entry.outcome.code(), Some(Code::NotFound | Code::Unsupported))
+fn lacks_delegation<T>(entry: &ReportEntry<T>) -> bool {
+    matches!(entry.outcome.code(), Some(FaultCode::NotFound | FaultCode::Unsupported))
 }

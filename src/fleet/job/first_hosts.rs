@@ -6,11 +6,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::Jobs;
-use crate::fleet::{CALL_TIMEOUT, Report, Visit};
-use crate::inventory::{Host, fold};
-use crate::protocol::{Code, Fault, STATE_PATH, digest};
-use crate::session::{Folder, Script, minify};
+use super::JobManager;
+use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
+use crate::inventory::{Host, fold_names};
+use crate::protocol::{Fault, FaultCode, STATE_PATH, digest};
+use crate::session::{LaunchFolder, ShellScript, minify_shell};
 use crate::text::{one_line, quote_all};
 
 type HostNames = BTreeSet<String>;
@@ -18,7 +18,7 @@ type HostNames = BTreeSet<String>;
 /// For each host that answered, the list that it has stored.
 type StoredHostLists = HashMap<String, Option<HostNames>>;
 
-impl Jobs {
+impl JobManager {
     /// The request's first hosts. For a new request, those are all of `selected`.
     pub(super) async fn first_hosts(
         &self,
@@ -66,18 +66,18 @@ impl Jobs {
         request_id: &str,
         hosts: &[Host],
         proposed: Option<&HostNames>,
-    ) -> (Report<()>, StoredHostLists) {
-        let exchange = |context: Visit| {
+    ) -> (FleetReport<()>, StoredHostLists) {
+        let exchange = |context: WorkContext| {
             let script = list_script(&digest(&[request_id, context.host.name.as_str()]), proposed);
             async move {
-                let output = context.site.run(script).await?;
+                let output = context.connection.run(script).await?;
                 let output =
-                    output.checked(Code::Storage, "cannot read the request's first hosts")?;
+                    output.checked(FaultCode::Storage, "cannot read the request's first hosts")?;
                 let names: HostNames = output.text().lines().map(str::to_owned).collect();
                 Ok((context.host.name.to_string(), Some(names).filter(|names| !names.is_empty())))
             }
         };
-        let mut fleet = self.fleet.aside();
+        let mut fleet = self.fleet.without_reporting();
         // `--timeout` applies to the turns, and not to this call.
         fleet.limits.timeout = None;
         let (report, lists) = fleet.gather(hosts, CALL_TIMEOUT, exchange).await;
@@ -85,11 +85,11 @@ impl Jobs {
     }
 }
 
-fn list_script(file_name: &str, proposed: Option<&HostNames>) -> Script {
+fn list_script(file_name: &str, proposed: Option<&HostNames>) -> ShellScript {
     let path = format!("{STATE_PATH}/deals/{file_name}");
     let arguments = quote_all([path.as_str(), if proposed.is_some() { "store" } else { "read" }]);
-    let text = format!("set -- {arguments}\n{}", minify(include_str!("first_hosts.sh")));
-    let script = Script::raw_shell(text).in_folder(Folder::Any);
+    let text = format!("set -- {arguments}\n{}", minify_shell(include_str!("first_hosts.sh")));
+    let script = ShellScript::raw_shell(text).in_folder(LaunchFolder::Any);
     let Some(names) = proposed else { return script };
     script.input(names.iter().flat_map(|name| [name, "\n"]).collect::<String>().into())
 }
@@ -107,18 +107,18 @@ fn agreed_list(stored: &StoredHostLists) -> Result<Option<&HostNames>, Fault> {
         _ => {
             let lists = lists.into_iter().map(folded).collect::<Vec<_>>().join(" and ");
             let message = format!("the request id was used with different hosts: {lists}");
-            Err(Fault::new(Code::RequestConflict, message).hint("choose a new id"))
+            Err(Fault::new(FaultCode::RequestConflict, message).hint("choose a new id"))
         }
     }
 }
 
 fn lacks_first_hosts(first: &HostNames) -> Fault {
     let message = format!("the request id was first used with the hosts {}", folded(first));
-    Fault::new(Code::RequestConflict, message)
+    Fault::new(FaultCode::RequestConflict, message)
         .hint("select all of those to attach to it, or choose a new id")
 }
 
-fn cannot_ask(report: &Report<()>) -> Fault {
+fn cannot_ask(report: &FleetReport<()>) -> Fault {
     let mut silent = report.entries.iter().filter(|entry| entry.outcome.error.is_some());
     let names = silent.clone().map(|entry| entry.subject.host.to_string()).collect();
     let cause = silent.find_map(|entry| entry.outcome.error.clone());
@@ -132,5 +132,5 @@ fn cannot_ask(report: &Report<()>) -> Fault {
 }
 
 fn folded(names: &HostNames) -> String {
-    one_line(&fold(names.iter().map(String::as_str)), 200)
+    one_line(&fold_names(names.iter().map(String::as_str)), 200)
 }

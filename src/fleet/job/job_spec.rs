@@ -7,16 +7,18 @@ use std::sync::Arc;
 
 use super::prompt::{check_prompt, render_template};
 use super::task_list::{TASK_LIMIT, TaskLine};
-use super::{Jobs, RetryMode, View, new_request_id};
+use super::{JobManager, JobSelection, RetryMode, new_request_id};
 use crate::inventory::Host;
-use crate::journal::{Job, Placement, Plan, Turn};
-use crate::protocol::{Code, Fault, Sandbox, TurnSpec, Worktree, WorktreeWhen, digest};
-use crate::text::{count, nearest, one_line};
+use crate::journal::{Job, JournalTurn, TaskPlacement, TurnPlan};
+use crate::protocol::{
+    Fault, FaultCode, SandboxMode, TurnSpec, WorktreeCondition, WorktreeSpec, digest,
+};
+use crate::text::{closest_match, one_line, pluralize};
 
 /// The most tasks that one job may leave on a host, where each waits as a process.
 const QUEUE_LIMIT: usize = 1000;
 
-pub struct Order {
+pub struct JobSpec {
     pub prompts: JobPrompts,
     /// Everything but the prompt. A task's own `cwd` replaces the one here.
     pub spec: TurnSpec,
@@ -35,7 +37,7 @@ pub enum JobPrompts {
     Tasks { file: String, tasks: Vec<TaskLine> },
 }
 
-impl Order {
+impl JobSpec {
     /// A job of one prompt, with default options.
     pub fn of(prompt: impl Into<Arc<str>>) -> Self {
         Self {
@@ -52,24 +54,24 @@ impl Order {
     /// Gives every task a worktree that starts from `base`, or else from HEAD. A task outside a git
     /// repository then fails.
     pub fn require_worktree(&mut self, base: Option<String>) {
-        self.spec.workspace.worktree = Some(Worktree { when: WorktreeWhen::Always, base });
+        self.spec.workspace.worktree = Some(WorktreeSpec { when: WorktreeCondition::Always, base });
     }
 
     /// Gives a worktree to every task that is in a git repository, unless the caller has said no.
     pub fn prefer_worktree(&mut self, choice: Option<bool>) {
-        let worktree = Worktree { when: WorktreeWhen::InRepository, base: None };
+        let worktree = WorktreeSpec { when: WorktreeCondition::InRepository, base: None };
         self.spec.workspace.worktree = choice.unwrap_or(true).then_some(worktree);
     }
 
     /// Checks the prompts, and gives each task a host. No I/O.
-    pub fn plan(&self, hosts: &[Host]) -> Result<Vec<Plan>, Fault> {
+    pub fn plan(&self, hosts: &[Host]) -> Result<Vec<TurnPlan>, Fault> {
         let lines = match &self.prompts {
             JobPrompts::One(_) => hosts.len(),
             JobPrompts::Tasks { tasks, .. } => tasks.len(),
         };
         if lines.saturating_mul(self.attempts) > TASK_LIMIT {
             let message = format!("a job has at most {TASK_LIMIT} tasks");
-            return Err(Fault::new(Code::TooLarge, message));
+            return Err(Fault::new(FaultCode::TooLarge, message));
         }
         let mut plans = match &self.prompts {
             JobPrompts::One(prompt) => self.for_every_host(prompt, hosts)?,
@@ -81,14 +83,14 @@ impl Order {
             let message =
                 format!("without --wait, a job has at most {QUEUE_LIMIT} tasks for each host");
             return Err(
-                Fault::new(Code::TooLarge, message).hint("add --wait, or select more hosts")
+                Fault::new(FaultCode::TooLarge, message).hint("add --wait, or select more hosts")
             );
         }
         self.add_worktrees(&mut plans, hosts);
         Ok(plans)
     }
 
-    fn for_every_host(&self, prompt: &Arc<str>, hosts: &[Host]) -> Result<Vec<Plan>, Fault> {
+    fn for_every_host(&self, prompt: &Arc<str>, hosts: &[Host]) -> Result<Vec<TurnPlan>, Fault> {
         check_prompt(prompt)?;
         let mut plans = Vec::new();
         for host in hosts {
@@ -98,7 +100,7 @@ impl Order {
             let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
             plans.extend(
                 self.attempt_names(None)
-                    .map(|task| self.plan_task(task, host, Placement::Pinned, &spec)),
+                    .map(|task| self.plan_task(task, host, TaskPlacement::Pinned, &spec)),
             );
         }
         Ok(plans)
@@ -109,16 +111,16 @@ impl Order {
         file: &str,
         tasks: &[TaskLine],
         hosts: &[Host],
-    ) -> Result<Vec<Plan>, Fault> {
+    ) -> Result<Vec<TurnPlan>, Fault> {
         let by_name: HashMap<_, _> = hosts.iter().map(|host| (host.name.as_str(), host)).collect();
         // A template needs checking for only one of the hosts that have the same variable names.
         let samples: HashMap<Vec<_>, _> =
             hosts.iter().rev().map(|host| (host.vars.keys().collect(), host)).collect();
         let mut rotation = self.host_rotation(hosts);
         let placement = match (&self.request_id, self.waited) {
-            (Some(_), _) => Placement::Pinned,
-            (None, true) => Placement::Pooled,
-            (None, false) => Placement::Assigned,
+            (Some(_), _) => TaskPlacement::Pinned,
+            (None, true) => TaskPlacement::Pooled,
+            (None, false) => TaskPlacement::Assigned,
         };
         let mut plans = Vec::new();
         for line in tasks {
@@ -136,7 +138,7 @@ impl Order {
             }
             let mut spec = TurnSpec { prompt: line.prompt.clone(), ..self.spec.clone() };
             spec.workspace.cwd = line.cwd.clone().or(spec.workspace.cwd);
-            let placement = if named.is_some() { Placement::Pinned } else { placement };
+            let placement = if named.is_some() { TaskPlacement::Pinned } else { placement };
             for task in self.attempt_names(Some(&line.id)) {
                 let host = named.or_else(|| rotation.next()).expect("some host has a slot");
                 plans.push(self.plan_task(task, host, placement, &spec));
@@ -172,14 +174,14 @@ impl Order {
         &self,
         task: Option<String>,
         host: &Host,
-        placement: Placement,
+        placement: TaskPlacement,
         spec: &TurnSpec,
-    ) -> Plan {
-        Plan {
+    ) -> TurnPlan {
+        TurnPlan {
             task,
             host: host.name.clone(),
             placement,
-            round: String::new(),
+            request_id: String::new(),
             try_number: 0,
             spec: spec.clone(),
             is_template: self.is_template,
@@ -188,16 +190,16 @@ impl Order {
     }
 
     /// Gives worktrees to the tasks that could write to one checkout at the same time.
-    fn add_worktrees(&self, plans: &mut [Plan], hosts: &[Host]) {
+    fn add_worktrees(&self, plans: &mut [TurnPlan], hosts: &[Host]) {
         let can_write = |host: &&Host| {
-            self.spec.options.clone().or(&host.turn).sandbox != Some(Sandbox::ReadOnly)
+            self.spec.options.clone().or(&host.turn).sandbox != Some(SandboxMode::ReadOnly)
         };
         // Attempts must not see each other's work, even if they run one after another.
         let can_overlap = |host: &&Host| host.slots > 1 || self.attempts > 1;
         let risky: HashSet<_> =
             hosts.iter().filter(can_write).filter(can_overlap).map(|host| &host.name).collect();
 
-        let folder = |plan: &Plan| -> PathBuf {
+        let folder = |plan: &TurnPlan| -> PathBuf {
             let path = Path::new(plan.spec.workspace.cwd.as_deref().unwrap_or_default());
             path.components().filter(|part| *part != Component::CurDir).collect()
         };
@@ -206,7 +208,7 @@ impl Order {
         let mut movable = HashMap::<_, usize>::new();
         for plan in plans.iter() {
             for folder in [Some(folder(plan)), None] {
-                if plan.placement == Placement::Pinned {
+                if plan.placement == TaskPlacement::Pinned {
                     *pinned.entry((Some(plan.host.clone()), folder.clone())).or_default() += 1;
                     *pinned.entry((None, folder)).or_default() += 1;
                 } else {
@@ -215,19 +217,19 @@ impl Order {
             }
         }
         for plan in plans.iter_mut().filter(|plan| plan.spec.workspace.worktree.is_none()) {
-            let host = (plan.placement == Placement::Pinned).then(|| plan.host.clone());
+            let host = (plan.placement == TaskPlacement::Pinned).then(|| plan.host.clone());
             let is_shared = |folder: Option<PathBuf>| {
                 movable.get(&folder).unwrap_or(&0)
                     + pinned.get(&(host.clone(), folder)).unwrap_or(&0)
                     > 1
             };
             let when = match host.as_ref().map_or(!risky.is_empty(), |host| risky.contains(host)) {
-                true if is_shared(Some(folder(plan))) => WorktreeWhen::InRepository,
-                true if is_shared(None) => WorktreeWhen::InSubfolder,
+                true if is_shared(Some(folder(plan))) => WorktreeCondition::InRepository,
+                true if is_shared(None) => WorktreeCondition::InSubfolder,
                 _ => continue,
             };
             tracing::debug!(task = ?plan.task, %when, "the task could share a checkout, so it gets a worktree");
-            plan.spec.workspace.worktree = Some(Worktree { when, base: None });
+            plan.spec.workspace.worktree = Some(WorktreeSpec { when, base: None });
         }
     }
 
@@ -235,16 +237,16 @@ impl Order {
         match &self.prompts {
             JobPrompts::One(prompt) => one_line(prompt, 100),
             JobPrompts::Tasks { file, tasks } => {
-                format!("{} from {}", count(tasks.len(), "task"), one_line(file, 80))
+                format!("{} from {}", pluralize(tasks.len(), "task"), one_line(file, 80))
             }
         }
     }
 }
 
-impl Jobs {
+impl JobManager {
     /// Journals the job, which [`Jobs::run`] then starts. A repeated request id gives the same job,
     /// in which the tasks that never started are planned again.
-    pub async fn submit(&self, job_spec: &Order, hosts: &[Host]) -> Result<View, Fault> {
+    pub async fn submit(&self, job_spec: &JobSpec, hosts: &[Host]) -> Result<JobSelection, Fault> {
         let mut plans = job_spec.plan(hosts)?;
         let mut hosts = Cow::Borrowed(hosts);
         if let (Some(request_id), JobPrompts::Tasks { tasks, .. }) =
@@ -269,13 +271,16 @@ impl Jobs {
         let owner = self.journal.new_owner()?;
         let new_turn = |(position, plan)| {
             let owner = Some(owner.name());
-            Turn::new(position, Plan { round: job.request_id.clone(), owner, ..plan })
+            JournalTurn::new(
+                position,
+                TurnPlan { request_id: job.request_id.clone(), owner, ..plan },
+            )
         };
         let mut turns: Vec<_> = (0..).zip(plans).map(new_turn).collect();
         let stored = self.journal.add_job(job.clone(), hosts, &mut turns).await?;
         if stored.created_at == job.created_at {
             let owner = Some(Arc::new(owner));
-            return Ok(View { owner, ..View::new(stored, hosts.to_vec(), turns) });
+            return Ok(JobSelection { owner, ..JobSelection::new(stored, hosts.to_vec(), turns) });
         }
         tracing::debug!(job = %stored.id, "the journal has this request id, so the command attaches");
         match stored.fingerprint {
@@ -293,7 +298,7 @@ impl Jobs {
     }
 }
 
-fn fingerprint(plans: &[Plan], hosts: &[Host]) -> String {
+fn fingerprint(plans: &[TurnPlan], hosts: &[Host]) -> String {
     let workspaces =
         hosts.iter().map(|host| serde_json::json!([host.name, host.launch.cwd]).to_string());
     let tasks = plans.iter().map(|plan| {
@@ -305,8 +310,8 @@ fn fingerprint(plans: &[Plan], hosts: &[Host]) -> String {
 
 fn not_selected(name: &str, hosts: &[Host]) -> Fault {
     let fault =
-        Fault::new(Code::BadRequest, format!("the host {name:?} is not among those selected"));
-    match nearest(name, hosts.iter().map(|host| host.name.as_str())) {
+        Fault::new(FaultCode::BadRequest, format!("the host {name:?} is not among those selected"));
+    match closest_match(name, hosts.iter().map(|host| host.name.as_str())) {
         Some(near) => fault.hint(format!("did you mean {near:?}?")),
         None => fault,
     }

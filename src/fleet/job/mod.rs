@@ -5,10 +5,10 @@
 
 mod adopt;
 mod control;
+mod current_inventory;
 mod delegate;
 mod first_hosts;
 mod job_spec;
-mod listed;
 mod plan_limit;
 mod prompt;
 mod prune;
@@ -26,29 +26,33 @@ use std::sync::{Arc, Mutex};
 
 pub use self::adopt::AdoptedJobs;
 pub use self::control::ClearedHost;
-pub use self::delegate::{FoundDelegation, Sent, Sought};
-pub use self::job_spec::{JobPrompts, Order};
-use self::listed::Listed;
+use self::current_inventory::CurrentInventory;
+pub use self::delegate::{DelegationLookup, DelegationSendReport, FoundDelegation};
+pub use self::job_spec::{JobPrompts, JobSpec};
 use self::plan_limit::KnownPlanLimits;
 pub use self::prompt::{check_prompt, literal_template, spec_for};
 pub use self::prune::PrunedTask;
-pub use self::reply::FollowUp;
+pub use self::reply::PreparedReply;
 pub use self::retry::RetryMode;
-pub use self::review::{CommitResult, DISPLAY_LIMIT, DiffResult, Endings, PATCH_LIMIT, Patches};
-pub(super) use self::selection::Served;
-pub use self::selection::View;
-use self::task::Task;
+pub use self::review::{
+    CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, PatchDetail,
+};
+pub use self::selection::JobSelection;
+pub(super) use self::selection::ServerPolicy;
+use self::task::ActiveTask;
 pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
-use super::run::Done;
-use super::{Audience, Entry, Fleet, Report, Visit};
+use super::run::FinishedWork;
+use super::{Fleet, FleetReport, ReportEntry, ResultAudience, WorkContext};
 use crate::inventory::HostName;
-use crate::journal::{Job, JobHost, Journal, Owner, Plan, Reach, TaskEvent, Turn};
+use crate::journal::{
+    Job, JobHost, Journal, JournalTurn, TaskEvent, TurnOwner, TurnPlan, TurnScope,
+};
 use crate::protocol::{Fault, Outcome};
-use crate::text::head;
+use crate::text::truncate;
 
 /// A fleet with a journal, which together carry out the job commands.
 #[derive(Clone)]
-pub struct Jobs {
+pub struct JobManager {
     pub fleet: Fleet,
     pub journal: Journal,
     /// What `~` means in an inventory's own paths.
@@ -57,9 +61,9 @@ pub struct Jobs {
 
 /// How long a command follows each turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Until {
+pub enum FollowUntil {
     /// Until the host has taken the turn, or has said once how it stands.
-    Now,
+    FirstStatus,
     /// Until the turn ends or needs input.
     Input,
     /// Until the turn ends. Another command answers its approvals.
@@ -69,29 +73,29 @@ pub enum Until {
 }
 
 /// What the tasks of one command share.
-struct Shared {
+struct CommandState {
     journal: Journal,
     job: Job,
     task_count: usize,
-    until: Until,
-    inventory: Option<Listed>,
+    until: FollowUntil,
+    inventory: Option<CurrentInventory>,
     unusable: HashMap<HostName, Fault>,
     plan_limits: KnownPlanLimits,
-    owner: Option<Arc<Owner>>,
-    server: Option<Arc<Served>>,
+    owner: Option<Arc<TurnOwner>>,
+    server: Option<Arc<ServerPolicy>>,
     /// For each host, how many slots are held by turns that this command has left in `needs_input`.
     blocked_slots: Mutex<HashMap<HostName, usize>>,
     has_warned_of_old_toybox: AtomicBool,
 }
 
-impl Jobs {
+impl JobManager {
     /// Selects all of a job, by its id, a unique prefix of its id, its request id, or `last`.
-    pub async fn open(&self, name: &str) -> Result<View, Fault> {
+    pub async fn open(&self, name: &str) -> Result<JobSelection, Fault> {
         self.select_all(self.journal.find_job(name).await?).await
     }
 
     /// Sends the turns that this command has planned, and follows all of the selection's turns.
-    pub async fn run(&self, selection: View, until: Until) -> Report {
+    pub async fn run(&self, selection: JobSelection, until: FollowUntil) -> FleetReport {
         self.show_each_task(selection, until, async |mut task| {
             task::start_or_follow(&mut task).await
         })
@@ -99,8 +103,9 @@ impl Jobs {
     }
 
     /// Asks the hosts how the selection's turns stand, and updates the selection.
-    pub async fn refresh(&self, selection: &mut View) -> Result<(), Fault> {
-        let report = self.without_reporting().run(selection.clone(), Until::Now).await;
+    pub async fn refresh(&self, selection: &mut JobSelection) -> Result<(), Fault> {
+        let report =
+            self.without_reporting().run(selection.clone(), FollowUntil::FirstStatus).await;
         for (turn, entry) in selection.turns.iter_mut().zip(&report.entries) {
             if !turn.has_ended() {
                 self.journal.reload(turn).await?;
@@ -120,41 +125,41 @@ impl Jobs {
     }
 
     /// Updates the selection's turns from the journal.
-    pub async fn reload(&self, selection: &mut View) -> Result<(), Fault> {
+    pub async fn reload(&self, selection: &mut JobSelection) -> Result<(), Fault> {
         selection.replace_turns(self.journal.turns(&selection.job.id).await?);
         Ok(())
     }
 
     /// Reports every turn that the selection's tasks have had, oldest first.
-    pub async fn history(&self, mut selection: View) -> Result<Report, Fault> {
+    pub async fn history(&self, mut selection: JobSelection) -> Result<FleetReport, Fault> {
         self.add_superseded(&mut selection).await?;
         self.refresh(&mut selection).await?;
         let job = selection.job.id;
         let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
         let mut turns = self.journal.history(&job).await?;
         turns.retain(|turn| positions.contains(&turn.position));
-        self.journal.mark_shown(&job, &Vec::from_iter(positions), Reach::Every).await?;
-        let entry = |turn: &Turn| {
-            let mut entry = Entry::of(turn);
-            let prompt = head(&turn.plan.spec.prompt, 2000);
+        self.journal.mark_shown(&job, &Vec::from_iter(positions), TurnScope::All).await?;
+        let entry = |turn: &JournalTurn| {
+            let mut entry = ReportEntry::of(turn);
+            let prompt = truncate(&turn.plan.spec.prompt, 2000);
             if let Some(result) = &mut entry.outcome.result {
                 result.prompt = (!prompt.is_empty()).then(|| prompt.to_owned());
             }
             Arc::new(entry)
         };
         let entries = turns.iter().map(entry).collect();
-        Ok(self.fleet.replay(Report { job: Some(job), entries }).await)
+        Ok(self.fleet.replay(FleetReport { job: Some(job), entries }).await)
     }
 
     /// Adds the turns that a rerun has replaced, and that have not been seen to end.
-    async fn add_superseded(&self, selection: &mut View) -> Result<(), Fault> {
+    async fn add_superseded(&self, selection: &mut JobSelection) -> Result<(), Fault> {
         let current: HashMap<_, _> =
             selection.turns.iter().map(|turn| (turn.position, &turn.plan)).collect();
         let hosts: HashSet<_> = selection.hosts.iter().map(|host| &host.name).collect();
         let mut earlier = self.journal.history(&selection.job.id).await?;
         earlier.retain(|turn| {
-            let replaces_it = |plan: &&Plan| {
-                plan.round != turn.plan.round || plan.try_number > turn.plan.try_number
+            let replaces_it = |plan: &&TurnPlan| {
+                plan.request_id != turn.plan.request_id || plan.try_number > turn.plan.try_number
             };
             current.get(&turn.position).is_some_and(replaces_it)
                 && !turn.has_ended()
@@ -165,10 +170,10 @@ impl Jobs {
         Ok(())
     }
 
-    async fn select_all(&self, job: Job) -> Result<View, Fault> {
+    async fn select_all(&self, job: Job) -> Result<JobSelection, Fault> {
         let inventory = self.current_inventory(&job);
         let turns = self.journal.turns(&job.id).await?;
-        let mut selection = View::new(job, Vec::new(), turns);
+        let mut selection = JobSelection::new(job, Vec::new(), turns);
         for JobHost { mut host, has_env } in self.journal.hosts(&selection.job.id).await? {
             if let Some(inventory) = inventory.as_ref().filter(|_| has_env)
                 && let Err(fault) = inventory.restore_env(&mut host)
@@ -180,27 +185,32 @@ impl Jobs {
         Ok(selection)
     }
 
-    fn current_inventory(&self, job: &Job) -> Option<Listed> {
-        job.inventory.as_ref().map(|path| Listed::new(path, &self.home, &self.journal))
+    fn current_inventory(&self, job: &Job) -> Option<CurrentInventory> {
+        job.inventory.as_ref().map(|path| CurrentInventory::new(path, &self.home, &self.journal))
     }
 
     /// The same journal, with a fleet that sends no events to the front end.
     fn without_reporting(&self) -> Self {
-        Self { fleet: self.fleet.aside(), ..self.clone() }
+        Self { fleet: self.fleet.without_reporting(), ..self.clone() }
     }
 
-    async fn each_task<F>(&self, selection: View, until: Until, work: impl Fn(Task) -> F) -> Report
+    async fn each_task<F>(
+        &self,
+        selection: JobSelection,
+        until: FollowUntil,
+        work: impl Fn(ActiveTask) -> F,
+    ) -> FleetReport
     where
-        F: Future<Output = Done> + Send + 'static,
+        F: Future<Output = FinishedWork> + Send + 'static,
     {
-        let mut work_list = selection.roster();
-        work_list.turns = true;
+        let mut work_list = selection.work_list();
+        work_list.items_are_turns = true;
         for (item, turn) in work_list.items.iter_mut().zip(&selection.turns) {
-            item.placement = selection.is_ours_to_start(turn).then_some(turn.plan.placement);
+            item.placement = selection.is_ours_to_send(turn).then_some(turn.plan.placement);
         }
-        let command = self.shared(&selection, until);
-        let task = |context: Visit| {
-            Task::new(command.clone(), selection.turns[context.index].clone(), context)
+        let command = self.command_state(&selection, until);
+        let task = |context: WorkContext| {
+            ActiveTask::new(command.clone(), selection.turns[context.index].clone(), context)
         };
         self.fleet.run(work_list, |context| work(task(context))).await
     }
@@ -208,28 +218,28 @@ impl Jobs {
     /// As [`Self::each_task`], for work that reports the turns' results, which then count as shown.
     async fn show_each_task<F>(
         &self,
-        selection: View,
-        until: Until,
-        work: impl Fn(Task) -> F,
-    ) -> Report
+        selection: JobSelection,
+        until: FollowUntil,
+        work: impl Fn(ActiveTask) -> F,
+    ) -> FleetReport
     where
-        F: Future<Output = Done> + Send + 'static,
+        F: Future<Output = FinishedWork> + Send + 'static,
     {
         let job = selection.job.id.clone();
         let mut positions: Vec<_> = selection.turns.iter().map(|turn| turn.position).collect();
         let report = self.each_task(selection, until, work).await;
         let mut entries = report.entries.iter();
         positions.retain(|_| entries.next().is_some_and(|entry| entry.outcome.status.is_final()));
-        if self.fleet.audience != Audience::Nobody && !positions.is_empty() {
+        if self.fleet.audience != ResultAudience::Nobody && !positions.is_empty() {
             // If this fails, `job prune` only keeps the job for longer.
-            let _ = self.journal.mark_shown(&job, &positions, Reach::Current).await;
+            let _ = self.journal.mark_shown(&job, &positions, TurnScope::Current).await;
         }
         report
     }
 
-    fn shared(&self, selection: &View, until: Until) -> Arc<Shared> {
+    fn command_state(&self, selection: &JobSelection, until: FollowUntil) -> Arc<CommandState> {
         let limited_hosts = if selection.is_rerun { &[][..] } else { &selection.hosts };
-        Arc::new(Shared {
+        Arc::new(CommandState {
             journal: self.journal.clone(),
             job: selection.job.clone(),
             task_count: selection.turns.len(),
@@ -238,7 +248,7 @@ impl Jobs {
             unusable: selection.unusable.clone(),
             plan_limits: KnownPlanLimits::for_hosts(limited_hosts),
             owner: selection.owner.clone(),
-            server: selection.served.clone(),
+            server: selection.server_policy.clone(),
             blocked_slots: Mutex::default(),
             has_warned_of_old_toybox: AtomicBool::new(false),
         })

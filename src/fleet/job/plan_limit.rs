@@ -6,12 +6,12 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use crate::codex::readiness::{Finding, Readiness};
-use crate::fleet::{CALL_TIMEOUT, Visit};
+use crate::codex::readiness::{CheckFinding, ReadinessChecks};
+use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::protocol::{Code, Fault, Outcome, TurnResult, UsageLimit, hint};
-use crate::text::utc_minute;
+use crate::protocol::{Fault, FaultCode, Outcome, TurnResult, UsageLimit, hint};
+use crate::text::format_utc;
 
 /// When each host's limit resets. A command looks that up once, before its first task for the host.
 pub(super) struct KnownPlanLimits(HashMap<HostName, OnceCell<Option<Timestamp>>>);
@@ -26,7 +26,7 @@ impl KnownPlanLimits {
         &self,
         journal: &Journal,
         job: &str,
-        context: &Visit,
+        context: &WorkContext,
     ) -> Option<Timestamp> {
         let look_up = || async {
             let reset = journal.plan_limit_reset(job, &context.host.name).await.ok()??;
@@ -44,24 +44,28 @@ impl KnownPlanLimits {
 pub(super) fn held_back(reset: Timestamp) -> Outcome {
     let message = format!(
         "not started: the host's account has used up its limit, which resets at {}",
-        utc_minute(reset)
+        format_utc(reset)
     );
-    let fault = Fault::new(Code::NotStarted, message)
+    let fault = Fault::new(FaultCode::NotStarted, message)
         .hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]);
     let usage_limit = Some(UsageLimit { resets_at: Some(reset) });
     Outcome::failed(fault, TurnResult { usage_limit, ..TurnResult::default() })
 }
 
 /// Whether the account says that it can run turns again, as after a purchase of credits.
-async fn account_has_room(context: &Visit) -> bool {
+async fn account_has_room(context: &WorkContext) -> bool {
     let ask = async {
-        let session = context.site.session().await.ok()?;
-        Readiness::read(&context.site, &session, &context.host.turn).await.ok()?.usage_limit().await
+        let session = context.connection.shared_session().await.ok()?;
+        ReadinessChecks::read(&context.connection, &session, &context.host.turn)
+            .await
+            .ok()?
+            .usage_limit()
+            .await
     };
     match crate::clock::timeout(CALL_TIMEOUT.unwrap_or_default(), ask).await {
-        Ok(Some(Finding::Fine(_))) => true,
+        Ok(Some(CheckFinding::Fine(_))) => true,
         // The limit is used up, and the account has credits.
-        Ok(Some(Finding::Warning(fault))) => fault.code == Code::RateLimited,
+        Ok(Some(CheckFinding::Warning(fault))) => fault.code == FaultCode::RateLimited,
         _ => false,
     }
 }

@@ -5,26 +5,26 @@ use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::json;
 
 use crate::inventory::Host;
-use crate::journal::Plan;
-use crate::protocol::{Code, Fault, PROMPT_BYTES, PROMPT_LIMIT, TurnSpec};
+use crate::journal::TurnPlan;
+use crate::protocol::{Fault, FaultCode, PROMPT_BYTES, PROMPT_LIMIT, TurnSpec};
 
 const MAX_STEPS: u64 = 1_000_000;
 
 pub fn check_prompt(prompt: &str) -> Result<(), Fault> {
     if prompt.trim().is_empty() {
-        return Err(Fault::new(Code::BadRequest, "the prompt is empty"));
+        return Err(Fault::new(FaultCode::BadRequest, "the prompt is empty"));
     }
     let length = prompt.chars().count();
     if length > PROMPT_LIMIT {
         let message = format!("the prompt has {length} characters, and Codex takes {PROMPT_LIMIT}");
-        return Err(Fault::new(Code::TooLarge, message)
+        return Err(Fault::new(FaultCode::TooLarge, message)
             .hint("put the long part in a file on the hosts, and name the file in the prompt"));
     }
     Ok(())
 }
 
 /// The plan's spec, with the host's default options and its template filled in.
-pub fn spec_for(plan: &Plan, host: &Host) -> Result<TurnSpec, Fault> {
+pub fn spec_for(plan: &TurnPlan, host: &Host) -> Result<TurnSpec, Fault> {
     let mut spec = plan.spec.clone();
     spec.options = spec.options.or(&host.turn);
     if plan.is_template {
@@ -76,6 +76,6 @@ fn explain(error: &minijinja::Error, template: &str, host: &Host) -> Fault {
         kind => format!("{kind}: {}", error.detail().unwrap_or(part)),
     };
     let line = error.line().unwrap_or(1);
-    Fault::new(Code::BadRequest, format!("line {line} of the template: {what}"))
+    Fault::new(FaultCode::BadRequest, format!("line {line} of the template: {what}"))
         .hint("a template has {{ host }}, {{ groups }}, {{ task }} and {{ vars.NAME }}")
 }

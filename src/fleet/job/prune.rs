@@ -8,25 +8,25 @@ use indexmap::IndexMap;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::task::Task;
-use super::{Jobs, Shared, Until, View};
-use crate::fleet::board::Item;
-use crate::fleet::run::Roster;
-use crate::fleet::{CALL_TIMEOUT, Report, Visit};
+use super::task::ActiveTask;
+use super::{CommandState, FollowUntil, JobManager, JobSelection};
+use crate::fleet::run::WorkList;
+use crate::fleet::scheduler::WorkItem;
+use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::Host;
-use crate::journal::{Placement, Turn};
-use crate::protocol::runner::{Events, Id, Listing, Poll};
-use crate::protocol::{Code, Fault, Launch, Outcome, Status, hint};
-use crate::session::{Session, Site};
-use crate::workspace::{self, Removal, TaskAddress};
+use crate::journal::{JournalTurn, TaskPlacement};
+use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerTarget};
+use crate::protocol::{Fault, FaultCode, LaunchSettings, Outcome, Status, hint};
+use crate::session::{HostConnection, RpcSession};
+use crate::workspace::{self, PruneMode, TaskAddress};
 
 /// A task's turns on one host.
 #[derive(Clone)]
 struct HostTask {
-    shared: Arc<Shared>,
-    turns: Vec<Turn>,
+    shared: Arc<CommandState>,
+    turns: Vec<JournalTurn>,
     /// The host's list of runner turns. It is fetched once, and shared by all of the host's tasks.
-    listing: Arc<OnceCell<Listing>>,
+    listing: Arc<OnceCell<RunnerListing>>,
 }
 
 #[derive(Clone, Debug, serde::Serialize)]
@@ -39,20 +39,20 @@ pub struct PrunedTask {
 
 impl crate::fleet::HostResult for PrunedTask {}
 
-impl Jobs {
+impl JobManager {
     /// Removes the worktrees, snapshots and runner records of each task that has ended. A job leaves
     /// the journal once none of its tasks is left. When forced, tasks with an unknown end or an
     /// unreachable host do not keep it there. A dry run reaches the same verdicts, and removes
     /// nothing.
     pub async fn prune(
         &self,
-        selections: Vec<View>,
-        removal: Removal,
+        selections: Vec<JobSelection>,
+        removal: PruneMode,
         is_dry_run: bool,
-    ) -> Result<Report<PrunedTask>, Fault> {
+    ) -> Result<FleetReport<PrunedTask>, Fault> {
         // One work list for all the jobs, so that a dead host is waited for only once.
         let mut hosts = IndexMap::new();
-        let mut listings = HashMap::<_, Arc<OnceCell<Listing>>>::new();
+        let mut listings = HashMap::<_, Arc<OnceCell<RunnerListing>>>::new();
         let mut items = Vec::new();
         let mut host_tasks = Vec::new();
         let mut removable = HashSet::new();
@@ -61,7 +61,7 @@ impl Jobs {
             let by_name: HashMap<_, _> =
                 selection.hosts.iter().map(|host| (&host.name, host)).collect();
             let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
-            let is_chosen = |turn: &Turn| {
+            let is_chosen = |turn: &JournalTurn| {
                 positions.contains(&turn.position) && by_name.contains_key(&turn.plan.host)
             };
             removable.extend(history.iter().all(is_chosen).then(|| selection.job.id.clone()));
@@ -71,24 +71,24 @@ impl Jobs {
             for turn in history.into_iter().filter(is_chosen) {
                 tasks.entry((turn.position, turn.plan.host.clone())).or_default().push(turn);
             }
-            let shared = self.shared(&selection, Until::Now);
+            let shared = self.command_state(&selection, FollowUntil::FirstStatus);
             for ((_, name), turns) in tasks {
                 let host = by_name[&name];
                 let entry = hosts.entry(json!([host.name, host.route, host.launch]).to_string());
                 let index = entry.index();
                 entry.or_insert_with(|| Arc::new(Host::clone(host)));
-                let was_sent = turns.iter().any(Turn::was_sent);
-                items.push(Item {
+                let was_sent = turns.iter().any(JournalTurn::was_sent);
+                items.push(WorkItem {
                     host: index,
                     task: turns[0].plan.task.clone(),
-                    placement: was_sent.then_some(Placement::Pinned),
+                    placement: was_sent.then_some(TaskPlacement::Pinned),
                 });
                 let listing = listings.entry(index).or_default().clone();
                 host_tasks.push(HostTask { shared: shared.clone(), turns, listing });
             }
         }
 
-        let work = |context: Visit| {
+        let work = |context: WorkContext| {
             let task = host_tasks[context.index].clone();
             async move {
                 let job = task.shared.job.id.clone();
@@ -99,7 +99,7 @@ impl Jobs {
                 }
             }
         };
-        let work_list = Roster::new(hosts.into_values().collect(), items);
+        let work_list = WorkList::new(hosts.into_values().collect(), items);
         let report = self.fleet.each_item(work_list, CALL_TIMEOUT, work).await;
 
         if is_dry_run {
@@ -107,14 +107,14 @@ impl Jobs {
         }
         for (entry, HostTask { shared, .. }) in report.entries.iter().zip(&host_tasks) {
             let is_abandoned =
-                removal == Removal::Forced && entry.outcome.status == Status::Unreachable;
+                removal == PruneMode::Forced && entry.outcome.status == Status::Unreachable;
             if entry.outcome.status != Status::Ok && !is_abandoned {
                 removable.remove(&shared.job.id);
             }
         }
         self.journal.remove_jobs(&removable).await?;
         if !removable.is_empty() {
-            let local = Site::here(Launch::default());
+            let local = HostConnection::on_this_machine(LaunchSettings::default());
             workspace::forget_applied(&local, removable.iter().map(String::as_str)).await?;
         }
         Ok(report)
@@ -124,12 +124,12 @@ impl Jobs {
 fn explain_why_kept(job: &str, fault: Fault) -> Fault {
     let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
     match fault.code {
-        Code::UnsavedChanges => fault.hint(format!(
+        FaultCode::UnsavedChanges => fault.hint(format!(
             "`codex-fleet job commit {job} --branch NAME -m TEXT` keeps changes, and \
              `codex-fleet exec --job {job}` reaches other files; or drop them all with \
              `codex-fleet job prune {job} --force`"
         )),
-        Code::GitFailed => fault
+        FaultCode::GitFailed => fault
             .hint(format!("`codex-fleet job prune {job} --force` removes it without this check")),
         _ => fault,
     }
@@ -138,18 +138,18 @@ fn explain_why_kept(job: &str, fault: Fault) -> Fault {
 impl HostTask {
     async fn prune(
         self,
-        mut context: Visit,
-        removal: Removal,
+        mut context: WorkContext,
+        removal: PruneMode,
         is_dry_run: bool,
     ) -> Result<(), Fault> {
         let mut sent = Vec::new();
         let mut folders = BTreeMap::<_, Option<String>>::new();
         for turn in self.turns {
-            let mut task = Task::new(self.shared.clone(), turn, context);
-            Box::pin(task.reach_and_look()).await?;
+            let mut task = ActiveTask::new(self.shared.clone(), turn, context);
+            Box::pin(task.connect_and_refresh()).await?;
             let status = task.turn.outcome.status;
-            if status.is_live() || (status == Status::Unknown && removal != Removal::Forced) {
-                return Err(Fault::new(Code::NotStarted, format!("kept: a turn is {status}")));
+            if status.is_live() || (status == Status::Unknown && removal != PruneMode::Forced) {
+                return Err(Fault::new(FaultCode::NotStarted, format!("kept: a turn is {status}")));
             }
             if task.turn.was_sent() {
                 let checkout_id = task.turn.plan.spec.workspace.checkout_id.clone();
@@ -157,12 +157,12 @@ impl HostTask {
                 *folder = folder.take().or(task.turn.result().cwd);
                 sent.push(task.turn);
             }
-            context = task.visit;
+            context = task.context;
         }
 
         let with_runners: Vec<_> = sent.iter().filter(|turn| !turn.is_supervised()).collect();
         let session =
-            if with_runners.is_empty() { None } else { open_toybox(&context.site).await? };
+            if with_runners.is_empty() { None } else { open_toybox(&context.connection).await? };
         if let Some(session) = &session {
             let listing = self.listing.get_or_try_init(|| session.call("runner.list", json!({})));
             let foreign_turns =
@@ -176,8 +176,11 @@ impl HostTask {
         }
 
         for (checkout_id, folder) in &folders {
-            let address =
-                TaskAddress { site: &context.site, checkout_id, folder: folder.as_deref() };
+            let address = TaskAddress {
+                connection: &context.connection,
+                checkout_id,
+                folder: folder.as_deref(),
+            };
             let permit = Box::pin(workspace::check_prune(address, removal)).await?;
             match is_dry_run {
                 true => permit.release().await,
@@ -186,7 +189,9 @@ impl HostTask {
         }
         if let Some(session) = session.filter(|_| !is_dry_run) {
             for turn in with_runners {
-                session.call::<Value>("runner.prune", Id { id: turn.plan.spec.id.clone() }).await?;
+                session
+                    .call::<Value>("runner.prune", RunnerTarget { id: turn.plan.spec.id.clone() })
+                    .await?;
             }
         }
         Ok(())
@@ -194,22 +199,22 @@ impl HostTask {
 }
 
 /// `None` if the host's toybox has been uninstalled.
-async fn open_toybox(connection: &Site) -> Result<Option<Session>, Fault> {
-    match connection.session().await {
-        Err(fault) if fault.code == Code::ToyboxMissing => Ok(None),
+async fn open_toybox(connection: &HostConnection) -> Result<Option<RpcSession>, Fault> {
+    match connection.shared_session().await {
+        Err(fault) if fault.code == FaultCode::ToyboxMissing => Ok(None),
         session => session.map(Some),
     }
 }
 
 /// Fails if a reply that another machine sent is still live. The checkout's lock does not show such a
 /// turn while it waits for a slot.
-async fn refuse_if_live(session: &Session, id: &str) -> Result<(), Fault> {
-    let poll = Poll { id: id.to_owned(), from: None, wait_ms: 0 };
-    let Events { outcome, .. } = session.call("runner.events", poll).await?;
+async fn refuse_if_live(session: &RpcSession, id: &str) -> Result<(), Fault> {
+    let poll = RunnerPoll { id: id.to_owned(), from: None, wait_ms: 0 };
+    let RunnerEvents { outcome, .. } = session.call("runner.events", poll).await?;
     if outcome.status.is_live() {
         let message = format!("kept: a turn that another machine has sent is {}", outcome.status);
         let hint = hint![JobList, " on these hosts finds it"];
-        return Err(Fault::new(Code::NotStarted, message).hint(hint));
+        return Err(Fault::new(FaultCode::NotStarted, message).hint(hint));
     }
     Ok(())
 }

@@ -6,21 +6,21 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 
-use super::task::{Task, deliver_answer, needs_runner, refresh_status, start_or_follow};
-use super::{Jobs, RetryMode, Until, View, check_prompt, new_request_id};
-use crate::fleet::Report;
-use crate::fleet::run::Done;
+use super::task::{ActiveTask, deliver_answer, needs_runner, refresh_status, start_or_follow};
+use super::{FollowUntil, JobManager, JobSelection, RetryMode, check_prompt, new_request_id};
+use crate::fleet::FleetReport;
+use crate::fleet::run::FinishedWork;
 use crate::inventory::Host;
-use crate::journal::{Placement, Plan, ReplyRecord, Turn};
-use crate::protocol::delegation::{Delegate, Step};
+use crate::journal::{JournalTurn, ReplyRecord, TaskPlacement, TurnPlan};
+use crate::protocol::delegation::{DelegatedTurn, DelegationStep};
 use crate::protocol::{
-    Answer, Checks, Code, Fault, Handling, Outcome, RequestKind, Sandbox, Status, ThreadSpec,
-    ToyboxChoice, ToyboxKind, TurnLimits, TurnSpec, WorkspaceSpec, digest,
+    ApprovalAnswer, ApprovalHandling, ApprovalKind, Fault, FaultCode, Outcome, SandboxMode, Status,
+    ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec, digest,
 };
 
 /// A reply whose turns are journaled for the tasks that have ended. [`Jobs::run_reply`] sends it.
-pub struct FollowUp {
-    pub view: View,
+pub struct PreparedReply {
+    pub selection: JobSelection,
     spec: Arc<ReplySpec>,
 }
 
@@ -29,19 +29,19 @@ struct ReplySpec {
     request_id: String,
     owner: String,
     timeout_ms: Option<u64>,
-    until: Until,
+    until: FollowUntil,
     /// What an earlier call with this request id did, by the task's position.
     earlier: HashMap<u32, ReplyRecord>,
 }
 
-impl Jobs {
+impl JobManager {
     pub async fn reply(
         &self,
-        mut selection: View,
+        mut selection: JobSelection,
         prompt: Arc<str>,
         request_id: Option<String>,
-        until: Until,
-    ) -> Result<FollowUp, Fault> {
+        until: FollowUntil,
+    ) -> Result<PreparedReply, Fault> {
         check_prompt(&prompt)?;
         let request_id = request_id.unwrap_or_else(new_request_id);
         let earlier = self.journal.replies(&selection.job.id, &request_id).await?;
@@ -53,7 +53,7 @@ impl Jobs {
         // A repeat of a reply tries again those of its turns that never started.
         let mut own = selection.clone();
         self.load_latest(&mut own).await?;
-        own.turns.retain(|turn| turn.plan.round == request_id);
+        own.turns.retain(|turn| turn.plan.request_id == request_id);
         self.replan(&mut own, RetryMode::Unsent).await?;
         selection.owner = own.owner;
 
@@ -70,7 +70,7 @@ impl Jobs {
         }
         self.journal.append_turns(&selection.job.id, &mut pairs, Some(&spec.record(None))).await?;
         self.reload(&mut selection).await?;
-        Ok(FollowUp { view: selection, spec: Arc::new(spec) })
+        Ok(PreparedReply { selection, spec: Arc::new(spec) })
     }
 
     /// A reply has the `--timeout` of its job's start, unless its own command gives one. A server,
@@ -78,18 +78,18 @@ impl Jobs {
     pub(super) async fn reply_timeout_ms(
         &self,
         job: &str,
-        until: Until,
+        until: FollowUntil,
     ) -> Result<Option<u64>, Fault> {
         let limits = &self.fleet.limits;
-        if limits.timeout.is_some() && until != Until::End {
+        if limits.timeout.is_some() && until != FollowUntil::End {
             return Ok(limits.timeout_or(None).map(|limit| limit.as_millis() as u64));
         }
         Ok(self.journal.first_turn(job).await?.plan.spec.limits.timeout_ms)
     }
 
     /// Each entry is the result of the new turn, or says why the task took no reply.
-    pub async fn run_reply(&self, FollowUp { view: selection, spec }: FollowUp) -> Report {
-        let work = |mut task: Task| {
+    pub async fn run_reply(&self, PreparedReply { selection, spec }: PreparedReply) -> FleetReport {
+        let work = |mut task: ActiveTask| {
             let spec = spec.clone();
             async move { spec.send(&mut task).await.unwrap_or_else(|fault| Outcome::from(fault).into()) }
         };
@@ -99,29 +99,33 @@ impl Jobs {
 
 impl ReplySpec {
     /// Answers the task's question, or sends its next turn, or says why the task takes no reply.
-    async fn send(&self, task: &mut Task) -> Result<Done, Fault> {
+    async fn send(&self, task: &mut ActiveTask) -> Result<FinishedWork, Fault> {
         let earlier = self.earlier.get(&task.turn.position);
         let answered_before = earlier.and_then(|record| record.answered.as_ref());
         let has_begun_turn = earlier.is_some() && answered_before.is_none();
-        if has_begun_turn || task.turn.plan.round == self.request_id {
+        if has_begun_turn || task.turn.plan.request_id == self.request_id {
             // The journal has this reply's turn already.
             return Ok(start_or_follow(task).await);
         }
         refresh_status(task).await;
         let journal = task.command.journal.clone();
         let job = &task.command.job.id.clone();
-        let approval = task.turn.result().request;
-        let pending = approval.map(|approval| (approval.kind, (task.id().to_owned(), approval.id)));
+        let approval = task.turn.result().approval;
+        let pending =
+            approval.map(|approval| (approval.kind, (task.id().to_owned(), approval.number)));
         match (pending, task.turn.outcome.status) {
-            (Some((RequestKind::Question, question)), _)
+            (Some((ApprovalKind::Question, question)), _)
                 if answered_before.is_none_or(|before| *before == question) =>
             {
                 let number = question.1;
                 let record = self.record(Some(question));
                 journal.add_reply(job, &self.request_id, task.turn.position, &record).await?;
                 let delivered =
-                    deliver_answer(task, number, Answer::Text(self.prompt.to_string())).await;
-                if self.until == Until::Now || delivered.outcome.status != Status::Running {
+                    deliver_answer(task, number, ApprovalAnswer::Text(self.prompt.to_string()))
+                        .await;
+                if self.until == FollowUntil::FirstStatus
+                    || delivered.outcome.status != Status::Running
+                {
                     return Ok(delivered);
                 }
             }
@@ -130,7 +134,7 @@ impl ReplySpec {
                 let hint =
                     format!("`codex-fleet job approve {job}` or `codex-fleet job deny {job}`");
                 let message = "the turn waits for permission, which a reply never grants";
-                return Err(Fault::new(Code::BadRequest, message).hint(hint));
+                return Err(Fault::new(FaultCode::BadRequest, message).hint(hint));
             }
             (None, Status::Unknown) => return Ok(task.finish()),
             (None, status) if status.is_live() => {
@@ -138,14 +142,14 @@ impl ReplySpec {
                 let hint = format!(
                     "`codex-fleet job wait {job}` first, or `codex-fleet job cancel {job}`"
                 );
-                return Err(Fault::new(Code::BadRequest, message).hint(hint));
+                return Err(Fault::new(FaultCode::BadRequest, message).hint(hint));
             }
             (None, _) => {
-                let mut pair = [(&task.turn, self.turn_after(&task.turn, &task.visit.host)?)];
+                let mut pair = [(&task.turn, self.turn_after(&task.turn, &task.context.host)?)];
                 let record = self.record(None);
                 if journal.append_turns(job, &mut pair, Some(&record)).await? == [false] {
                     let message = "the reply was not sent: another has just been";
-                    return Err(Fault::new(Code::BadRequest, message));
+                    return Err(Fault::new(FaultCode::BadRequest, message));
                 }
                 let [(_, next)] = pair;
                 task.turn = next;
@@ -155,14 +159,14 @@ impl ReplySpec {
     }
 
     /// Plans the next turn, in the same thread, folder and sandbox, and with the same `--verify`.
-    fn turn_after(&self, last: &Turn, host: &Host) -> Result<Turn, Fault> {
+    fn turn_after(&self, last: &JournalTurn, host: &Host) -> Result<JournalTurn, Fault> {
         let result = last.result();
         let asked = &last.plan.spec;
         let Some(thread_id) = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned))
         else {
-            return Err(Fault::new(Code::NotStarted, "the task has no thread to reply in"));
+            return Err(Fault::new(FaultCode::NotStarted, "the task has no thread to reply in"));
         };
-        if self.until == Until::Now
+        if self.until == FollowUntil::FirstStatus
             && host.launch.toybox != ToyboxChoice::Only(ToyboxKind::Builtin)
             && last.is_supervised()
         {
@@ -174,20 +178,21 @@ impl ReplySpec {
             options.permissions = options.permissions.or(result.permissions);
         }
         if options.permissions.is_none() {
-            let in_force = result.sandbox.and_then(|name| Sandbox::from_str(&name, false).ok());
+            let in_force = result.sandbox.and_then(|name| SandboxMode::from_str(&name, false).ok());
             options.sandbox = options.sandbox.or(in_force);
         }
         let thread = match asked.thread {
             ThreadSpec::Delegated { .. } => {
-                let step = Step::Send { name: thread_id.clone(), options: options.clone() };
-                let delegate = Delegate { step, sender: None };
+                let step =
+                    DelegationStep::Send { name: thread_id.clone(), options: options.clone() };
+                let delegate = DelegatedTurn { step, sender: None };
                 ThreadSpec::Delegated { delegate, id: Some(thread_id) }
             }
             _ => ThreadSpec::Resume { id: thread_id },
         };
         let mut limits = TurnLimits { timeout_ms: self.timeout_ms, ..asked.limits.clone() };
-        if self.until == Until::EndAsking {
-            limits.handling = Handling::Hold;
+        if self.until == FollowUntil::EndAsking {
+            limits.approval_handling = ApprovalHandling::Hold;
         }
         let spec = TurnSpec {
             id: String::new(),
@@ -202,19 +207,23 @@ impl ReplySpec {
             prompt: self.prompt.clone(),
             options,
             // A reply may be a question, so it need not change files or answer in the first format.
-            checks: Checks { require_changes: false, output_schema: None, ..asked.checks.clone() },
+            checks: TurnChecks {
+                require_changes: false,
+                output_schema: None,
+                ..asked.checks.clone()
+            },
             limits,
         };
-        let plan = Plan {
-            placement: Placement::Pinned,
-            round: self.request_id.clone(),
+        let plan = TurnPlan {
+            placement: TaskPlacement::Pinned,
+            request_id: self.request_id.clone(),
             try_number: 0,
             spec,
             is_template: false,
             owner: Some(self.owner.clone()),
             ..last.plan.clone()
         };
-        Ok(Turn::new(last.position, plan))
+        Ok(JournalTurn::new(last.position, plan))
     }
 
     fn record(&self, answered: Option<(String, u64)>) -> ReplyRecord {

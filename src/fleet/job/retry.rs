@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Jobs, View};
+use super::{JobManager, JobSelection};
 use crate::inventory::HostName;
-use crate::journal::{Placement, TaskEvent, Turn};
+use crate::journal::{JournalTurn, TaskEvent, TaskPlacement};
 use crate::protocol::{Fault, Outcome, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,19 +24,27 @@ impl RetryMode {
     }
 }
 
-impl Jobs {
+impl JobManager {
     /// Plans the new tries and narrows the selection to them; [`Jobs::run`] then starts them. Returns
     /// how many tasks were left out that only a rerun would take.
-    pub async fn retry(&self, selection: &mut View, mode: RetryMode) -> Result<usize, Fault> {
+    pub async fn retry(
+        &self,
+        selection: &mut JobSelection,
+        mode: RetryMode,
+    ) -> Result<usize, Fault> {
         self.load_latest(selection).await?;
         self.refresh(selection).await?;
         self.replan(selection, mode).await?;
         let all = selection.clone();
-        selection.turns.retain(|turn| all.is_ours_to_start(turn));
+        selection.turns.retain(|turn| all.is_ours_to_send(turn));
         Ok(all.turns.iter().filter(|turn| RetryMode::Rerun.takes(&turn.outcome)).count())
     }
 
-    pub(super) async fn replan(&self, selection: &mut View, mode: RetryMode) -> Result<(), Fault> {
+    pub(super) async fn replan(
+        &self,
+        selection: &mut JobSelection,
+        mode: RetryMode,
+    ) -> Result<(), Fault> {
         let owner = self.journal.new_owner()?;
         let failing = failing_hosts(selection);
         let mut other_hosts =
@@ -52,14 +60,14 @@ impl Jobs {
             let mut next = turn.clone();
             next.apply(TaskEvent::Replanned { owner: Some(owner.name()) });
             // A reply must stay on the host that has its thread.
-            if turn.plan.round != selection.job.request_id {
-                next.plan.placement = Placement::Pinned;
+            if turn.plan.request_id != selection.job.request_id {
+                next.plan.placement = TaskPlacement::Pinned;
             }
             if !never_started && shares_its_checkout(turn) {
                 // The edits stay in the checkout. With no turn id, the new try keeps the checkout id.
                 next.plan.spec.id.clear();
             } else if never_started
-                && next.plan.placement == Placement::Assigned
+                && next.plan.placement == TaskPlacement::Assigned
                 && failing.contains(&turn.plan.host)
                 && let Some(other) = other_hosts.next()
             {
@@ -81,19 +89,19 @@ impl Jobs {
     }
 
     /// As [`Self::reload`], but a reply that never started counts as its task's current turn.
-    pub(super) async fn load_latest(&self, selection: &mut View) -> Result<(), Fault> {
+    pub(super) async fn load_latest(&self, selection: &mut JobSelection) -> Result<(), Fault> {
         selection.replace_turns(self.journal.latest_turns(&selection.job.id).await?);
         Ok(())
     }
 }
 
 /// The hosts that took a task of the job and then could not send its prompt.
-fn failing_hosts(selection: &View) -> HashSet<&HostName> {
-    let has_failed = |turn: &&Turn| turn.has_runner() && turn.outcome.never_started();
+fn failing_hosts(selection: &JobSelection) -> HashSet<&HostName> {
+    let has_failed = |turn: &&JournalTurn| turn.has_runner() && turn.outcome.never_started();
     selection.turns.iter().filter(has_failed).map(|turn| &turn.plan.host).collect()
 }
 
-fn shares_its_checkout(turn: &Turn) -> bool {
+fn shares_its_checkout(turn: &JournalTurn) -> bool {
     let result = turn.result();
     turn.plan.spec.workspace.worktree.is_none()
         || (result.changes.is_some() && result.worktree.is_none())

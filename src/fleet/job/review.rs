@@ -7,13 +7,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::task::Task;
-use super::{Jobs, Until, View};
-use crate::fleet::{CALL_TIMEOUT, Entry, HostResult, Report, Subject, Visit};
-use crate::inventory::{HostName, fold};
-use crate::journal::Turn;
-use crate::protocol::{Code, Fault, Launch, LeftOut, Outcome, Status, TurnResult, hint};
-use crate::session::{Folder, Site};
+use super::task::ActiveTask;
+use super::{FollowUntil, JobManager, JobSelection};
+use crate::fleet::{
+    CALL_TIMEOUT, FleetReport, HostResult, ReportEntry, ReportSubject, WorkContext,
+};
+use crate::inventory::{HostName, fold_names};
+use crate::journal::JournalTurn;
+use crate::protocol::{
+    Fault, FaultCode, LaunchSettings, LeftOutPaths, Outcome, Status, TurnResult, hint,
+};
+use crate::session::{HostConnection, LaunchFolder};
 use crate::text::mask_secrets;
 use crate::workspace::{
     self, BranchSwitch, ChangeOrigin, ChangePackage, CommitSpec, PatchForm, TaskAddress, TaskDiff,
@@ -24,7 +28,7 @@ pub const DISPLAY_LIMIT: usize = 1 << 20;
 pub const PATCH_LIMIT: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patches {
+pub enum PatchDetail {
     /// Only the files.
     None,
     /// With secrets masked, and only those up to this many bytes.
@@ -34,9 +38,9 @@ pub enum Patches {
 
 /// Which tasks `job commit` takes: only those that ended `ok`, or all that have ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endings {
-    Ok,
-    Any,
+pub enum CommitPolicy {
+    OnlyOk,
+    AnyEnded,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,7 +52,7 @@ pub struct DiffResult {
     pub base_commit: Option<String>,
     pub files: Vec<String>,
     #[serde(flatten)]
-    pub left_out: LeftOut,
+    pub left_out: LeftOutPaths,
     /// Equal for two tasks that have made the same changes.
     pub fingerprint: String,
     pub added: u64,
@@ -87,7 +91,7 @@ impl DiffResult {
 
     /// Each file, with its part of the patch if the patch is present. Parts are matched to files by
     /// order, since git quotes some names.
-    pub fn by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
+    pub fn patches_by_file(&self) -> impl Iterator<Item = (&String, Option<&str>)> {
         let patch = self.patch.as_deref().unwrap_or_default();
         let starts = patch.match_indices("\ndiff --git ").map(|(newline, _)| newline + 1);
         let bounds: Vec<_> = [0].into_iter().chain(starts).chain([patch.len()]).collect();
@@ -112,16 +116,16 @@ impl HostResult for DiffResult {}
 
 /// Where a task works on its host.
 pub struct TaskFolder {
-    pub folder: Folder,
+    pub folder: LaunchFolder,
     checkout_id: String,
     result: TurnResult,
     status: Status,
 }
 
 impl TaskFolder {
-    fn address<'a>(&'a self, context: &'a Visit) -> TaskAddress<'a> {
+    fn address<'a>(&'a self, context: &'a WorkContext) -> TaskAddress<'a> {
         TaskAddress {
-            site: &context.site,
+            connection: &context.connection,
             checkout_id: &self.checkout_id,
             folder: self.result.cwd.as_deref(),
         }
@@ -134,20 +138,20 @@ impl TaskFolder {
         let is_unchanged =
             changes.is_some_and(|changes| changes.files.is_empty() && changes.left_out.is_empty());
         match found {
-            Err(fault) if fault.code == Code::NotFound && is_unchanged => Ok(T::default()),
+            Err(fault) if fault.code == FaultCode::NotFound && is_unchanged => Ok(T::default()),
             found => found,
         }
     }
 }
 
-impl Jobs {
+impl JobManager {
     /// Runs `operation` in each task's worktree or folder. A task that has none yet is skipped.
     pub async fn in_each_folder<T: HostResult, F>(
         &self,
-        selection: &View,
+        selection: &JobSelection,
         default_timeout: Option<Duration>,
-        operation: impl Fn(Visit, TaskFolder) -> F + Send + Sync + 'static,
-    ) -> Result<Report<T>, Fault>
+        operation: impl Fn(WorkContext, TaskFolder) -> F + Send + Sync + 'static,
+    ) -> Result<FleetReport<T>, Fault>
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
@@ -159,18 +163,18 @@ impl Jobs {
                 result.cwd.is_some().then_some((turn.plan.spec.workspace.checkout_id, result)),
             );
         }
-        let shared = self.shared(selection, Until::Now);
+        let shared = self.command_state(selection, FollowUntil::FirstStatus);
         let operation = Arc::new(operation);
-        let work = |context: Visit| {
+        let work = |context: WorkContext| {
             let turn = selection.turns[context.index].clone();
             let operation = operation.clone();
             let earlier = earlier
                 .get(&turn.plan.spec.workspace.checkout_id)
-                .filter(|_| turn.plan.round != selection.job.request_id)
+                .filter(|_| turn.plan.request_id != selection.job.request_id)
                 .cloned();
-            let mut task = Task::new(shared.clone(), turn, context);
+            let mut task = ActiveTask::new(shared.clone(), turn, context);
             async move {
-                Box::pin(task.reach_and_look()).await?;
+                Box::pin(task.connect_and_refresh()).await?;
                 let status = task.turn.outcome.status;
                 let result = Some(task.turn.result())
                     .filter(|result| result.cwd.is_some())
@@ -178,25 +182,26 @@ impl Jobs {
                     .unwrap_or_default();
                 let Some(cwd) = result.cwd.clone() else {
                     let message = format!("the task has no working folder yet ({status})");
-                    return Err(Fault::new(Code::NotStarted, message));
+                    return Err(Fault::new(FaultCode::NotStarted, message));
                 };
                 let checkout_id = task.turn.plan.spec.workspace.checkout_id;
-                let folder = TaskFolder { folder: Folder::Path(cwd), checkout_id, result, status };
-                operation(task.visit, folder).await
+                let folder =
+                    TaskFolder { folder: LaunchFolder::Path(cwd), checkout_id, result, status };
+                operation(task.context, folder).await
             }
         };
-        Ok(self.fleet.each_item(selection.roster(), default_timeout, work).await)
+        Ok(self.fleet.each_item(selection.work_list(), default_timeout, work).await)
     }
 
     pub async fn diff(
         &self,
-        selection: &View,
-        detail: Patches,
-    ) -> Result<Report<DiffResult>, Fault> {
+        selection: &JobSelection,
+        detail: PatchDetail,
+    ) -> Result<FleetReport<DiffResult>, Fault> {
         let form = match detail {
-            Patches::None => PatchForm::None,
-            Patches::ForDisplay(limit) => PatchForm::Stored(limit),
-            Patches::Exact => PatchForm::Complete(PATCH_LIMIT),
+            PatchDetail::None => PatchForm::None,
+            PatchDetail::ForDisplay(limit) => PatchForm::Stored(limit),
+            PatchDetail::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
             let diff = folder
@@ -204,12 +209,12 @@ impl Jobs {
             let mut result = DiffResult::of(&diff, folder.status);
             result.base_commit = result.base_commit.or_else(|| folder.result.changes?.base_commit);
             match (diff.patch.or(diff.files.is_empty().then(Default::default)), detail) {
-                (_, Patches::None) | (None, Patches::ForDisplay(_)) => {}
-                (None, Patches::Exact) => return Err(workspace::too_large(PATCH_LIMIT)),
-                (Some(patch), Patches::ForDisplay(_)) => {
+                (_, PatchDetail::None) | (None, PatchDetail::ForDisplay(_)) => {}
+                (None, PatchDetail::Exact) => return Err(workspace::too_large(PATCH_LIMIT)),
+                (Some(patch), PatchDetail::ForDisplay(_)) => {
                     result.patch = Some(mask_secrets(&String::from_utf8_lossy(&patch)));
                 }
-                (Some(patch), Patches::Exact) => {
+                (Some(patch), PatchDetail::Exact) => {
                     result.patch = Some(String::from_utf8_lossy(&patch).into_owned());
                     result.patch_base64 = str::from_utf8(&patch)
                         .is_err()
@@ -222,28 +227,29 @@ impl Jobs {
     }
 
     /// The exact patch of the selected tasks. It fails unless all of them made the same changes.
-    pub async fn single_patch(&self, selection: View) -> Result<DiffResult, Fault> {
+    pub async fn single_patch(&self, selection: JobSelection) -> Result<DiffResult, Fault> {
         let selection = self.narrow_to_one_task(selection).await?;
-        Ok(self.read_diffs(&selection, Patches::Exact).await?.swap_remove(0))
+        Ok(self.read_diffs(&selection, PatchDetail::Exact).await?.swap_remove(0))
     }
 
     /// Keeps only the first task. It fails unless all of the tasks made the same changes.
-    async fn narrow_to_one_task(&self, mut selection: View) -> Result<View, Fault> {
+    async fn narrow_to_one_task(&self, mut selection: JobSelection) -> Result<JobSelection, Fault> {
         if selection.turns.len() <= 1 {
             return Ok(selection);
         }
         let choose_one = |fault: Fault| {
             fault.hint(hint!["choose one with -H or --task; ", JobDiff, " shows them all"])
         };
-        let diffs = self.read_diffs(&selection, Patches::None).await.map_err(choose_one)?;
+        let diffs = self.read_diffs(&selection, PatchDetail::None).await.map_err(choose_one)?;
         // A task that could not write has no fingerprint, and equals any other without changes.
         let fingerprints = diffs.iter().map(|diff| diff.files.first().map(|_| &diff.fingerprint));
         if fingerprints.collect::<HashSet<_>>().len() > 1 {
-            let names =
-                Vec::from_iter(selection.turns.iter().map(|turn| Subject::of(turn).to_string()));
+            let names = Vec::from_iter(
+                selection.turns.iter().map(|turn| ReportSubject::of(turn).to_string()),
+            );
             let message =
-                format!("the changes of {} differ", fold(names.iter().map(String::as_str)));
-            return Err(choose_one(Fault::new(Code::BadRequest, message)));
+                format!("the changes of {} differ", fold_names(names.iter().map(String::as_str)));
+            return Err(choose_one(Fault::new(FaultCode::BadRequest, message)));
         }
         selection.turns.truncate(1);
         Ok(selection)
@@ -252,10 +258,10 @@ impl Jobs {
     /// Each task's diff, with no events for the front end. It fails if any of them cannot be read.
     async fn read_diffs(
         &self,
-        selection: &View,
-        detail: Patches,
+        selection: &JobSelection,
+        detail: PatchDetail,
     ) -> Result<Vec<DiffResult>, Fault> {
-        let silent = Self { fleet: self.fleet.aside(), ..self.clone() };
+        let silent = Self { fleet: self.fleet.without_reporting(), ..self.clone() };
         let report = silent.diff(selection, detail).await?;
         let diffs = report.entries.iter().map(|entry| match entry.outcome.error.clone() {
             None => Ok(entry.result().cloned().unwrap_or_default()),
@@ -266,12 +272,12 @@ impl Jobs {
 
     /// Merges the changes of the selected tasks into the checkout that this process is in. It fails
     /// unless all of them made the same changes.
-    pub async fn apply(&self, selection: View) -> Result<Report<DiffResult>, Fault> {
+    pub async fn apply(&self, selection: JobSelection) -> Result<FleetReport<DiffResult>, Fault> {
         let selection = &self.narrow_to_one_task(selection).await?;
         let fetched = Arc::new(Mutex::new(None));
         let slot = fetched.clone();
-        let silent = Self { fleet: self.fleet.aside(), ..self.clone() };
-        let fetch = move |context: Visit, folder: TaskFolder| {
+        let silent = Self { fleet: self.fleet.without_reporting(), ..self.clone() };
+        let fetch = move |context: WorkContext, folder: TaskFolder| {
             let slot = slot.clone();
             async move {
                 let package =
@@ -290,10 +296,10 @@ impl Jobs {
             && entry.outcome.status == Status::Ok
         {
             let origin = ChangeOrigin { job: &selection.job.id, checkout_id: &checkout_id };
-            let local = Site::here(Launch::default());
+            let local = HostConnection::on_this_machine(LaunchSettings::default());
             if let Err(fault) = Box::pin(workspace::apply(&local, origin, &package)).await {
                 let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
-                *entry = Arc::new(Entry { outcome, ..Entry::clone(entry) });
+                *entry = Arc::new(ReportEntry { outcome, ..ReportEntry::clone(entry) });
             }
         }
         Ok(self.fleet.replay(report).await)
@@ -303,11 +309,11 @@ impl Jobs {
     /// several of the job's tasks, each branch ends in its task's name.
     pub async fn commit(
         &self,
-        selection: &View,
+        selection: &JobSelection,
         branch: &str,
         message: &str,
-        policy: Endings,
-    ) -> Result<Report<CommitResult>, Fault> {
+        policy: CommitPolicy,
+    ) -> Result<FleetReport<CommitResult>, Fault> {
         let multi_task_hosts = find_multi_task_hosts(&self.journal.turns(&selection.job.id).await?);
         let branch = branch.to_owned();
         let message = Arc::<str>::from(message);
@@ -329,43 +335,43 @@ impl Jobs {
 }
 
 async fn commit(
-    context: Visit,
+    context: WorkContext,
     folder: TaskFolder,
     branch: String,
     message: Arc<str>,
     branching: BranchSwitch,
-    policy: Endings,
+    policy: CommitPolicy,
 ) -> Result<Outcome<CommitResult>, Fault> {
     let status = folder.status;
     if !status.is_final() {
         let message = "not committed: the turn is not known to have ended";
-        return Err(Fault::new(Code::NotStarted, message));
+        return Err(Fault::new(FaultCode::NotStarted, message));
     }
-    if status != Status::Ok && policy == Endings::Ok {
+    if status != Status::Ok && policy == CommitPolicy::OnlyOk {
         let message = format!("not committed: the turn ended as {status}");
-        return Err(Fault::new(Code::NotStarted, message).hint("--force commits it anyway"));
+        return Err(Fault::new(FaultCode::NotStarted, message).hint("--force commits it anyway"));
     }
     let spec = CommitSpec { branch: &branch, message: &message, branching };
     let committed =
         folder.or_unchanged(Box::pin(workspace::commit(folder.address(&context), spec)).await)?;
-    let LeftOut { unwatched, nested, ignored } = committed.left_out;
+    let LeftOutPaths { unwatched, nested, ignored } = committed.left_out;
     let branch = committed.commit.is_some().then_some(branch);
     Ok(Outcome::ok(CommitResult { branch, commit: committed.commit, unwatched, nested, ignored }))
 }
 
-fn find_multi_task_hosts(turns: &[Turn]) -> HashSet<HostName> {
+fn find_multi_task_hosts(turns: &[JournalTurn]) -> HashSet<HostName> {
     let mut seen = HashSet::new();
     turns.iter().map(|turn| &turn.plan.host).filter(|host| !seen.insert(*host)).cloned().collect()
 }
 
-impl Report<DiffResult> {
+impl FleetReport<DiffResult> {
     /// Each file that several tasks changed differently from the same commit, with the indexes of
     /// their entries.
     pub fn overlaps(&self) -> Vec<(String, Vec<usize>)> {
         let mut touched = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
         for (index, entry) in self.entries.iter().enumerate() {
             let Some(diff) = entry.result() else { continue };
-            for (file, part) in diff.by_file() {
+            for (file, part) in diff.patches_by_file() {
                 let tasks = touched.entry((file, &diff.base_commit)).or_default();
                 tasks.entry(index).or_default().push(part);
             }

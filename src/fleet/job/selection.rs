@@ -6,39 +6,39 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::fleet::board::Item;
-use crate::fleet::run::Roster;
+use crate::fleet::run::WorkList;
+use crate::fleet::scheduler::WorkItem;
 use crate::inventory::{self, Host, HostName};
-use crate::journal::{Job, Owner, Turn};
-use crate::protocol::{Code, Fault};
+use crate::journal::{Job, JournalTurn, TurnOwner};
+use crate::protocol::{Fault, FaultCode};
 
 #[derive(Clone)]
-pub struct View {
+pub struct JobSelection {
     pub job: Job,
     pub hosts: Vec<Host>,
-    pub turns: Vec<Turn>,
+    pub turns: Vec<JournalTurn>,
     /// Hosts on which nothing new may start, and why.
     pub(super) unusable: HashMap<HostName, Fault>,
     /// A rerun is sent even into a plan's limit that the journal knows of.
     pub(super) is_rerun: bool,
     /// This command sends the planned turns that name this owner.
-    pub(super) owner: Option<Arc<Owner>>,
-    pub(in crate::fleet) served: Option<Arc<Served>>,
+    pub(super) owner: Option<Arc<TurnOwner>>,
+    pub(in crate::fleet) server_policy: Option<Arc<ServerPolicy>>,
 }
 
 /// Set by the MCP server and the dashboard. Their turns run within the hosts' settings, whatever was
 /// asked, and hold their approvals for a person.
-pub(in crate::fleet) struct Served {
+pub(in crate::fleet) struct ServerPolicy {
     /// Each token is canceled with the fleet, or alone when the server drops its host.
-    pub leases: HashMap<HostName, CancellationToken>,
+    pub host_cancellations: HashMap<HostName, CancellationToken>,
     /// Gets the index of a task each time that its status has been read.
-    pub heard: mpsc::UnboundedSender<usize>,
+    pub status_reads: mpsc::UnboundedSender<usize>,
 }
 
-impl View {
-    pub(super) fn new(job: Job, hosts: Vec<Host>, turns: Vec<Turn>) -> Self {
+impl JobSelection {
+    pub(super) fn new(job: Job, hosts: Vec<Host>, turns: Vec<JournalTurn>) -> Self {
         let unusable = HashMap::new();
-        Self { job, hosts, turns, unusable, is_rerun: false, owner: None, served: None }
+        Self { job, hosts, turns, unusable, is_rerun: false, owner: None, server_policy: None }
     }
 
     /// Keeps the tasks that are on these hosts and, if any are named, have one of these names.
@@ -46,14 +46,14 @@ impl View {
         let job = self.job.id.clone();
         if let Some(pattern) = pattern {
             let in_job = |fault: Fault| Fault { message: format!("job {job}: {fault}"), ..fault };
-            let names = inventory::narrow(pattern, &self.hosts).map_err(Fault::from);
+            let names = inventory::select_by_pattern(pattern, &self.hosts).map_err(Fault::from);
             self.keep_hosts(&names.map_err(in_job)?.into_iter().collect());
         }
         let known: HashSet<_> =
             self.turns.iter().filter_map(|turn| turn.plan.task.as_deref()).collect();
         if let Some(unknown) = tasks.iter().find(|task| !known.contains(task.as_str())) {
             let message = format!("job {job} has no task {unknown:?} on these hosts");
-            return Err(Fault::new(Code::BadRequest, message)
+            return Err(Fault::new(FaultCode::BadRequest, message)
                 .hint(format!("`codex-fleet job show {job}` lists its tasks")));
         }
         self.turns.retain(|turn| {
@@ -61,7 +61,7 @@ impl View {
         });
         if self.turns.is_empty() {
             return Err(Fault::new(
-                Code::BadRequest,
+                FaultCode::BadRequest,
                 format!("job {job} has no task on these hosts"),
             ));
         }
@@ -74,7 +74,7 @@ impl View {
     }
 
     /// Replaces the turns with those of `turns` that belong to the selected tasks and hosts.
-    pub(super) fn replace_turns(&mut self, mut turns: Vec<Turn>) {
+    pub(super) fn replace_turns(&mut self, mut turns: Vec<JournalTurn>) {
         let positions: HashSet<_> = self.turns.iter().map(|turn| turn.position).collect();
         let hosts: HashSet<_> = self.hosts.iter().map(|host| &host.name).collect();
         turns.retain(|turn| positions.contains(&turn.position) && hosts.contains(&turn.plan.host));
@@ -86,21 +86,21 @@ impl View {
         self.turns.iter().any(|turn| turn.plan.spec.checks.output_schema.is_some())
     }
 
-    pub(in crate::fleet) fn is_ours_to_start(&self, turn: &Turn) -> bool {
+    pub(in crate::fleet) fn is_ours_to_send(&self, turn: &JournalTurn) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.is_to_send(turn))
     }
 
-    pub(super) fn roster(&self) -> Roster {
+    pub(super) fn work_list(&self) -> WorkList {
         let indexes: HashMap<_, _> =
             self.hosts.iter().enumerate().map(|(index, host)| (&host.name, index)).collect();
-        let item = |turn: &Turn| Item {
+        let item = |turn: &JournalTurn| WorkItem {
             task: turn.plan.task.clone(),
-            ..Item::pinned(indexes[&turn.plan.host])
+            ..WorkItem::pinned(indexes[&turn.plan.host])
         };
         let hosts = self.hosts.iter().cloned().map(Arc::new).collect();
-        Roster {
+        WorkList {
             job: Some(self.job.id.clone()),
-            ..Roster::new(hosts, self.turns.iter().map(item).collect())
+            ..WorkList::new(hosts, self.turns.iter().map(item).collect())
         }
     }
 }

@@ -8,8 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::prompt::check_prompt;
-use crate::protocol::{Code, Fault};
-use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow, is_sheet_name, is_tab_separated};
+use crate::protocol::{Fault, FaultCode};
+use crate::text::sheet::{
+    ColumnHeadings, SheetError, SheetRow, SheetTable, is_sheet_name, is_tab_separated,
+};
 use crate::text::{one_line, printable};
 
 /// The most tasks in one job.
@@ -44,9 +46,10 @@ struct TaskFields {
     host: Option<String>,
 }
 
-const PROMPT_COLUMN: Headings = &["prompt", "prompts"];
+const PROMPT_COLUMN: ColumnHeadings = &["prompt", "prompts"];
 
-const COLUMNS: [Headings; 4] = [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
+const COLUMNS: [ColumnHeadings; 4] =
+    [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
 
 const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
     a plain list is a .txt file with one sentence a line; JSON Lines can hold any prompt";
@@ -65,7 +68,7 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
 
     if !is_json_name
         && !starts_as_json
-        && let Some(sheet) = Sheet::find(file, text, COLUMNS)
+        && let Some(sheet) = SheetTable::find(file, text, COLUMNS)
     {
         tasks_of_sheet(file, &sheet)
     } else if (is_sheet_name(file) && lines().next().is_some())
@@ -74,7 +77,7 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
             && (is_tab_separated(text) || starts_with_headings(text)))
     {
         let message = format!("{file} has no header with a `prompt` column");
-        Err(Fault::new(Code::BadRequest, message).hint(HEADER_HINT))
+        Err(Fault::new(FaultCode::BadRequest, message).hint(HEADER_HINT))
     } else if is_json_name || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line)) {
         let hint = r#"each line is one task: {"id": "a", "prompt": "…"}"#;
         let fields = |(line, text)| match parse_object(text) {
@@ -107,7 +110,7 @@ fn starts_with_headings(text: &str) -> bool {
     })
 }
 
-fn tasks_of_sheet(file: &str, sheet: &Sheet<4>) -> Result<TaskList, Fault> {
+fn tasks_of_sheet(file: &str, sheet: &SheetTable<4>) -> Result<TaskList, Fault> {
     let located = |error: SheetError| bad_line(file, error.line, error);
     let rows = sheet.rows().map_err(located)?;
     if !sheet.has_column(PROMPT_COLUMN) {
@@ -152,13 +155,13 @@ fn checked_tasks(
         tasks.push(TaskLine { line, id, prompt: prompt.into(), cwd, host });
     }
     if tasks.is_empty() {
-        return Err(Fault::new(Code::BadRequest, format!("{file} has no tasks")));
+        return Err(Fault::new(FaultCode::BadRequest, format!("{file} has no tasks")));
     }
     Ok(TaskList { tasks, ignored_columns: Vec::new() })
 }
 
 fn bad_line(file: &str, line: usize, why: impl std::fmt::Display) -> Fault {
-    Fault::new(Code::BadRequest, format!("{file}:{line}: {why}"))
+    Fault::new(FaultCode::BadRequest, format!("{file}:{line}: {why}"))
 }
 
 fn parse_object(line: &str) -> Result<TaskFields, String> {

@@ -15,33 +15,40 @@ pub use self::monitor::{
     EventSink, JobMonitor, JobOverview, JobState, TurnKey, entry_with_approval, pause_between_polls,
 };
 pub use self::scope::HostScope;
-use super::job::{Jobs, Order, Until, View};
+use super::job::{FollowUntil, JobManager, JobSelection, JobSpec};
 use super::pool::ConnectionPool;
 use super::{Fleet, TURN_TIMEOUT};
-use crate::inventory::{Host, HostName, Selection};
-use crate::journal::Turn;
-use crate::ops::folders::Subfolder;
-use crate::protocol::{Code, Fault, Handling, TurnOptions};
-use crate::session::Site;
+use crate::inventory::{Host, HostName, HostSelection};
+use crate::journal::JournalTurn;
+use crate::ops::folders::SubfolderPath;
+use crate::protocol::{ApprovalHandling, Fault, FaultCode, TurnOptions};
+use crate::session::HostConnection;
 
 #[derive(Clone)]
 pub struct FleetService {
     /// For work that ends within one call. Pass it only hosts from `scope` and jobs from `monitor`.
-    pub jobs: Jobs,
+    pub jobs: JobManager,
     pub scope: Arc<HostScope>,
     pub monitor: Arc<JobMonitor>,
     pool: Arc<Mutex<ConnectionPool<HostName>>>,
 }
 
 impl FleetService {
-    pub fn new(jobs: Jobs, selection: &Selection, sink: Option<EventSink>) -> Result<Self, Fault> {
+    pub fn new(
+        jobs: JobManager,
+        selection: &HostSelection,
+        sink: Option<EventSink>,
+    ) -> Result<Self, Fault> {
         let cancel = jobs.fleet.cancel.child_token();
-        let fleet =
-            Fleet { cancel: cancel.clone(), audience: jobs.fleet.audience, ..jobs.fleet.aside() };
-        let jobs = Jobs { fleet, ..jobs };
+        let fleet = Fleet {
+            cancel: cancel.clone(),
+            audience: jobs.fleet.audience,
+            ..jobs.fleet.without_reporting()
+        };
+        let jobs = JobManager { fleet, ..jobs };
         let scope = Arc::new(HostScope::new(selection)?);
         let monitor = Arc::new(JobMonitor::new(jobs.clone(), scope.clone(), sink));
-        let pool = Arc::new(Mutex::new(ConnectionPool::new(jobs.fleet.dialer.clone())));
+        let pool = Arc::new(Mutex::new(ConnectionPool::new(jobs.fleet.connect_options.clone())));
         let service = Self { jobs, scope, monitor, pool };
 
         let Self { scope, pool, .. } = service.clone();
@@ -52,16 +59,16 @@ impl FleetService {
     }
 
     /// A connection that stays open until the host's settings change or the host leaves the scope.
-    pub fn connection(&self, host: Host) -> Site {
+    pub fn connection(&self, host: Host) -> HostConnection {
         self.pool.lock().unwrap().acquire(host.name.clone(), &Arc::new(host))
     }
 
     /// Journals the job and starts it. Its turns take their options only from the hosts' settings.
-    pub async fn start(&self, mut job: Order, hosts: &[Host]) -> Result<JobState, Fault> {
+    pub async fn start(&self, mut job: JobSpec, hosts: &[Host]) -> Result<JobState, Fault> {
         check_request_id(job.request_id.as_deref())?;
         let timeout = self.jobs.fleet.limits.timeout_or(TURN_TIMEOUT);
         job.spec.options = TurnOptions::default();
-        job.spec.limits.handling = Handling::Hold;
+        job.spec.limits.approval_handling = ApprovalHandling::Hold;
         job.spec.limits.timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         job.waited = false;
         job.inventory = self.scope.inventory_file().map(Path::to_owned);
@@ -74,25 +81,25 @@ impl FleetService {
     /// permissions of its host's settings, even if the job was started with wider ones.
     pub async fn reply(
         &self,
-        mut selection: View,
+        mut selection: JobSelection,
         prompt: Arc<str>,
         request_id: Option<String>,
     ) -> Result<JobState, Fault> {
         check_request_id(request_id.as_deref())?;
         self.check_workspace(&mut selection).await?;
         self.monitor.follow(&mut selection).await?;
-        let ids = selection.turns.iter().map(|turn| (turn.position, turn.plan.round.clone()));
+        let ids = selection.turns.iter().map(|turn| (turn.position, turn.plan.request_id.clone()));
         let earlier_ids: HashMap<_, _> =
             ids.filter(|(_, id)| Some(id) != request_id.as_ref()).collect();
-        let reply = self.jobs.reply(selection, prompt, request_id, Until::End).await?;
+        let reply = self.jobs.reply(selection, prompt, request_id, FollowUntil::End).await?;
         let (mut state, unheard) = self.monitor.run(FollowerWork::Reply(reply)).await?;
         // A task that is still on its earlier turn, and whose host is silent, may yet refuse the
         // reply. Without an error, that turn's answer would be taken for the answer to the reply.
         for (turn, entry) in state.selection.turns.iter().zip(&mut state.report.entries) {
             if unheard.contains(&turn.position)
-                && earlier_ids.get(&turn.position) == Some(&turn.plan.round)
+                && earlier_ids.get(&turn.position) == Some(&turn.plan.request_id)
             {
-                let fault = Fault::new(Code::LinkLost, "the host has not taken the reply yet")
+                let fault = Fault::new(FaultCode::LinkLost, "the host has not taken the reply yet")
                     .hint("repeat the call with the same `requestId`, which sends nothing twice");
                 Arc::make_mut(entry).outcome.error = Some(fault);
             }
@@ -101,32 +108,33 @@ impl FleetService {
     }
 
     /// Refuses a job that has another workspace than the server's, or a task in a forbidden folder.
-    async fn check_workspace(&self, selection: &mut View) -> Result<(), Fault> {
+    async fn check_workspace(&self, selection: &mut JobSelection) -> Result<(), Fault> {
         let current = self.scope.confine(selection)?;
         let job = &selection.job;
         let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
         let history = self.jobs.journal.history(&job.id).await?;
         // Check first turns only: a reply's `cwd` is the absolute path that the first resolved to.
-        let in_forbidden_folder = history.iter().filter(|Turn { position, plan, .. }| {
-            let cwd = plan.spec.workspace.cwd.as_ref();
-            positions.contains(position)
-                && plan.round == job.request_id
-                && cwd.is_some_and(|cwd| cwd.parse::<Subfolder>().is_err())
-        });
+        let in_forbidden_folder =
+            history.iter().filter(|JournalTurn { position, plan, .. }| {
+                let cwd = plan.spec.workspace.cwd.as_ref();
+                positions.contains(position)
+                    && plan.request_id == job.request_id
+                    && cwd.is_some_and(|cwd| cwd.parse::<SubfolderPath>().is_err())
+            });
         let has_moved = |host: &&Host| !host.launch.has_workspace_of(&current[&host.name].launch);
         let moved = selection.hosts.iter().filter(has_moved).map(|host| &host.name);
         let Some(name) = moved.chain(in_forbidden_folder.map(|turn| &turn.plan.host)).next() else {
             return Ok(());
         };
         let message = format!("job {} works outside this server's workspace on {name}", job.id);
-        Err(Fault::new(Code::BadRequest, message)
+        Err(Fault::new(FaultCode::BadRequest, message)
             .hint(format!("a person can reply with `codex-fleet job reply {}`", job.id)))
     }
 }
 
 fn check_request_id(id: Option<&str>) -> Result<(), Fault> {
     if id.is_some_and(|id| id.trim().is_empty() || id.len() > 200) {
-        return Err(Fault::new(Code::BadRequest, "`requestId` must have 1 to 200 bytes")
+        return Err(Fault::new(FaultCode::BadRequest, "`requestId` must have 1 to 200 bytes")
             .hint("give a new, unique name, such as a UUID"));
     }
     Ok(())

@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::fleet::job::View;
-use crate::inventory::{self, Host, HostName, Inventory, Selection};
-use crate::protocol::{Code, Fault};
+use crate::fleet::job::JobSelection;
+use crate::inventory::{self, Host, HostName, HostSelection, Inventory};
+use crate::protocol::{Fault, FaultCode};
 
 const INVENTORY_POLL_PERIOD: Duration = Duration::from_millis(250);
 
 pub struct HostScope {
     /// Selects the whole inventory, since the server's own pattern may name a host that is gone.
-    whole_inventory: Option<Selection>,
+    whole_inventory: Option<HostSelection>,
     members: Vec<ScopeMember>,
     last_seen: Mutex<Arc<Vec<Host>>>,
     leases: Mutex<HashMap<HostName, CancellationToken>>,
@@ -30,22 +30,24 @@ struct ScopeMember {
 }
 
 impl HostScope {
-    pub(super) fn new(selection: &Selection) -> Result<Self, Fault> {
+    pub(super) fn new(selection: &HostSelection) -> Result<Self, Fault> {
         let hosts = selection.hosts()?;
-        let whole_inventory = selection.file().map(|file| Selection {
+        let whole_inventory = selection.inventory_path().map(|file| HostSelection {
             inventory: Some(std::path::absolute(file).unwrap_or_else(|_| file.to_owned())),
             pattern: None,
             ssh: Vec::new(),
             ..selection.clone()
         });
-        let listed = by_name(whole_inventory.iter().flat_map(Selection::all_hosts).flatten());
+        let listed = by_name(whole_inventory.iter().flat_map(HostSelection::all_hosts).flatten());
         let is_listed = |host: &Host| listed.get(&host.name) == Some(host);
         let members =
             hosts.iter().map(|host| ScopeMember { host: host.clone(), is_listed: is_listed(host) });
         Ok(Self {
             whole_inventory,
             members: members.collect(),
-            last_seen: Mutex::new(Arc::new(hosts.into_iter().map(Host::anchored).collect())),
+            last_seen: Mutex::new(Arc::new(
+                hosts.into_iter().map(Host::with_absolute_cwd).collect(),
+            )),
             leases: Mutex::default(),
         })
     }
@@ -62,7 +64,7 @@ impl HostScope {
             false => Some(host.clone()),
         };
         let hosts = self.members.iter().filter_map(current);
-        Ok(hosts.filter(|host| !host.disabled).map(Host::anchored).collect())
+        Ok(hosts.filter(|host| !host.disabled).map(Host::with_absolute_cwd).collect())
     }
 
     /// Those of [`Self::hosts`] that the pattern selects. Fails if there are none.
@@ -73,13 +75,13 @@ impl HostScope {
         let original = self.members.iter().map(|member| &member.host);
         let dropped = original.filter(|host| !usable.contains(&host.name));
         let known: Vec<_> = hosts.iter().chain(dropped).cloned().collect();
-        let selected = inventory::narrow(pattern, &known)?;
+        let selected = inventory::select_by_pattern(pattern, &known)?;
         let names: HashSet<_> = selected.iter().collect();
         hosts.retain(|host| names.contains(&host.name));
         if hosts.is_empty() {
-            let names = inventory::fold(selected.iter().map(HostName::as_str));
+            let names = inventory::fold_names(selected.iter().map(HostName::as_str));
             let message = format!("{names}: disabled, removed or moved since this server started");
-            return Err(Fault::new(Code::BadRequest, message));
+            return Err(Fault::new(FaultCode::BadRequest, message));
         }
         Ok(hosts)
     }
@@ -90,7 +92,7 @@ impl HostScope {
     }
 
     pub(super) fn inventory_file(&self) -> Option<&Path> {
-        self.whole_inventory.as_ref()?.file()
+        self.whole_inventory.as_ref()?.inventory_path()
     }
 
     /// A token that is canceled with `parent`, or when the host leaves the scope.
@@ -101,7 +103,10 @@ impl HostScope {
 
     /// Narrows a job to the server's hosts, and applies their current settings for Codex. The job
     /// keeps its own workspace and toybox. Returns the server's hosts.
-    pub(super) fn confine(&self, selection: &mut View) -> Result<HashMap<HostName, Host>, Fault> {
+    pub(super) fn confine(
+        &self,
+        selection: &mut JobSelection,
+    ) -> Result<HashMap<HostName, Host>, Fault> {
         let current = by_name(self.hosts()?);
         let ours = selection.hosts.iter().filter(|host| {
             current.get(&host.name).is_some_and(|current| current.is_same_machine(host))
@@ -110,7 +115,7 @@ impl HostScope {
         if selection.turns.is_empty() {
             let job = &selection.job.id;
             let message = format!("job {job} has no task on the hosts of this server");
-            return Err(Fault::new(Code::NotFound, message)
+            return Err(Fault::new(FaultCode::NotFound, message)
                 .hint(format!("a person can see it with `codex-fleet job show {job}`")));
         }
         for host in &mut selection.hosts {
@@ -167,13 +172,13 @@ fn by_name(hosts: impl IntoIterator<Item = Host>) -> HashMap<HostName, Host> {
 }
 
 /// An empty inventory is an error for a command. For a server it means that every host was removed.
-fn all_hosts(selection: &Selection) -> Result<Vec<Host>, Fault> {
+fn all_hosts(selection: &HostSelection) -> Result<Vec<Host>, Fault> {
     let is_empty = |file| {
         let inventory = Inventory::load(file, &selection.home);
         inventory.is_ok_and(|inventory| inventory.host_names().next().is_none())
     };
     match selection.all_hosts() {
-        Err(_) if selection.file().is_some_and(is_empty) => Ok(Vec::new()),
+        Err(_) if selection.inventory_path().is_some_and(is_empty) => Ok(Vec::new()),
         hosts => Ok(hosts?),
     }
 }

@@ -6,13 +6,13 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Import, ImportedHost};
+use super::{HostImport, ImportedHost};
 use crate::inventory::source::SourceFile;
-use crate::inventory::{ALL, Error, MAX_HOSTS};
+use crate::inventory::{ALL, InventoryError, MAX_HOSTS};
 
-pub fn read(source: &SourceFile, import: &mut Import) -> Result<(), Error> {
+pub fn read(source: &SourceFile, import: &mut HostImport) -> Result<(), InventoryError> {
     let bad = |why: String| {
-        Error::new(format!("{}: {why}", source.path.display()))
+        InventoryError::new(format!("{}: {why}", source.path.display()))
             .with_hint("give the output of `ansible-inventory --list`, without --export")
     };
     let listing: AnsibleListing =
@@ -107,7 +107,7 @@ impl AnsibleGroup {
 
 impl AnsibleListing {
     /// Each host's groups, a parent before its children so that a child's settings win.
-    fn memberships(&self) -> Result<IndexMap<&str, Vec<String>>, Error> {
+    fn memberships(&self) -> Result<IndexMap<&str, Vec<String>>, InventoryError> {
         let mut steps = 0;
         let mut count_steps = |more: usize| {
             steps += more;

@@ -1,11 +1,11 @@
 //! Imports a plain list. Each line has a destination or a range of them, and may end in a `#` comment.
 
-use super::{FORMATS_HINT, Import, ImportedHost};
+use super::{FORMATS_HINT, HostImport, ImportedHost};
 use crate::inventory::host::ssh_route;
 use crate::inventory::source::SourceFile;
-use crate::inventory::{Error, HostName, MAX_HOSTS, range};
+use crate::inventory::{HostName, InventoryError, MAX_HOSTS, range};
 
-pub fn read(source: &SourceFile, import: &mut Import) -> Result<(), Error> {
+pub fn read(source: &SourceFile, import: &mut HostImport) -> Result<(), InventoryError> {
     let mut offset = 0;
     let mut count = 0;
     for line in source.text.split_inclusive('\n') {
@@ -32,7 +32,7 @@ const ANSIBLE_INI_HINT: &str = "if this is an Ansible inventory, let Ansible rea
     `ansible-inventory -i FILE --list | codex-fleet hosts import -`";
 
 /// A bad line is an error and not a note, because it usually means that the file has another format.
-fn destinations(word: &str) -> Result<Vec<String>, Error> {
+fn destinations(word: &str) -> Result<Vec<String>, InventoryError> {
     let names = range::expand_destination(word)?;
     for name in &names {
         name.parse::<HostName>()?;

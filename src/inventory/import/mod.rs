@@ -16,15 +16,17 @@ use super::edit::InventoryDraft;
 use super::host::{check_name, ssh_route};
 use super::settings::SettingsStack;
 use super::source::{MAX_MIB, SourceFile, open, read_up_to, too_large};
-use super::{Error, Host, HostName, Inventory, LOCAL, MAX_HOSTS, fold, narrow};
+use super::{
+    Host, HostName, Inventory, InventoryError, LOCAL, MAX_HOSTS, fold_names, select_by_pattern,
+};
 use crate::text;
-use crate::transport::Route;
-use crate::transport::ssh::Target;
+use crate::transport::HostRoute;
+use crate::transport::ssh::SshTarget;
 
 /// The hosts of an ssh_config, a list with a host a line, a spreadsheet's table, or
 /// `ansible-inventory --list` JSON.
 #[derive(Default)]
-pub struct Import {
+pub struct HostImport {
     hosts: IndexMap<HostName, ImportedHost>,
     /// Maps each note to the hosts, groups or columns that it is about.
     notes: IndexMap<String, IndexSet<String>>,
@@ -36,7 +38,7 @@ pub struct Import {
 
 /// What an import did, or would do.
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct ImportReport {
     pub added: Vec<HostName>,
     /// In the inventory already, and left as they were.
     pub kept: Vec<HostName>,
@@ -46,22 +48,22 @@ pub struct Report {
     pub toml: String,
 }
 
-impl Import {
-    pub fn from_file(path: &Path, home: &Path) -> Result<Self, Error> {
+impl HostImport {
+    pub fn from_file(path: &Path, home: &Path) -> Result<Self, InventoryError> {
         Self::read(open(path)?, Some(path), home)
     }
 
-    pub fn from_stdin(input: impl Read, home: &Path) -> Result<Self, Error> {
+    pub fn from_stdin(input: impl Read, home: &Path) -> Result<Self, InventoryError> {
         Self::read(input, None, home)
     }
 
     /// Keeps only the hosts that `pattern` selects.
-    pub fn only(mut self, pattern: &str) -> Result<Self, Error> {
+    pub fn matching(mut self, pattern: &str) -> Result<Self, InventoryError> {
         let host = |(name, table): (&HostName, &ImportedHost)| {
-            SettingsStack(Vec::new()).host(name.clone(), Route::Local, table.groups.clone())
+            SettingsStack(Vec::new()).host(name.clone(), HostRoute::Local, table.groups.clone())
         };
         let hosts: Vec<_> = self.hosts.iter().map(host).collect();
-        let picked: IndexSet<_> = narrow(pattern, &hosts)?.into_iter().collect();
+        let picked: IndexSet<_> = select_by_pattern(pattern, &hosts)?.into_iter().collect();
         for names in self.notes.values_mut() {
             names.retain(|name| picked.contains(&**name) || !self.hosts.contains_key(&**name));
         }
@@ -71,7 +73,7 @@ impl Import {
     }
 
     /// Puts every new host in `group` too.
-    pub fn in_group(mut self, group: &str) -> Result<Self, Error> {
+    pub fn in_group(mut self, group: &str) -> Result<Self, InventoryError> {
         check_name("group", group)?;
         for table in self.hosts.values_mut() {
             table.groups.retain(|other| other != group);
@@ -81,7 +83,7 @@ impl Import {
     }
 
     /// Adds the new hosts at the end of the inventory at `path`, which need not exist.
-    pub fn write(self, path: &Path, home: &Path) -> Result<Report, Error> {
+    pub fn write(self, path: &Path, home: &Path) -> Result<ImportReport, InventoryError> {
         let mut draft = InventoryDraft::open(path, home)?;
         let report = self.append_to(&mut draft)?;
         if !report.added.is_empty() {
@@ -91,11 +93,11 @@ impl Import {
     }
 
     /// Reports what [`Self::write`] would do, and writes nothing.
-    pub fn preview(self, path: &Path, home: &Path) -> Result<Report, Error> {
+    pub fn preview(self, path: &Path, home: &Path) -> Result<ImportReport, InventoryError> {
         self.append_to(&mut InventoryDraft::preview(path, home)?)
     }
 
-    fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, Error> {
+    fn read(input: impl Read, path: Option<&Path>, home: &Path) -> Result<Self, InventoryError> {
         let name = path.unwrap_or(Path::new("stdin"));
         let source = SourceFile::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
@@ -116,13 +118,13 @@ impl Import {
         if import.hosts.is_empty() {
             let lines = [format!("found no host to import in {}", name.display())];
             let lines: Vec<_> = lines.into_iter().chain(import.formatted_notes()).collect();
-            return Err(Error::new(lines.join("\n  ")).with_hint(FORMATS_HINT));
+            return Err(InventoryError::new(lines.join("\n  ")).with_hint(FORMATS_HINT));
         }
         Ok(import)
     }
 
     /// A host with an invalid name or destination is left out with a note, so that the others are imported.
-    fn add(&mut self, name: &str, mut table: ImportedHost) -> Result<(), Error> {
+    fn add(&mut self, name: &str, mut table: ImportedHost) -> Result<(), InventoryError> {
         let destination = table.ssh.take().unwrap_or_else(|| name.to_owned());
         match (name.parse(), ssh_route(&destination)) {
             (Ok(host), Ok(_)) => {
@@ -160,12 +162,12 @@ impl Import {
 
     fn formatted_notes(&self) -> impl Iterator<Item = String> {
         self.notes.iter().map(|(note, names)| {
-            let names = text::one_line(&fold(names.iter().map(String::as_str)), 200);
+            let names = text::one_line(&fold_names(names.iter().map(String::as_str)), 200);
             text::printable(&format!("{names}: {note}"))
         })
     }
 
-    fn append_to(mut self, draft: &mut InventoryDraft) -> Result<Report, Error> {
+    fn append_to(mut self, draft: &mut InventoryDraft) -> Result<ImportReport, InventoryError> {
         self.drop_duplicate_aliases();
         let inventory = draft.parse()?;
         let old_groups: IndexSet<_> = inventory.group_names().collect();
@@ -199,7 +201,7 @@ impl Import {
             })?;
         }
         let added = new.hosts.into_keys().collect();
-        Ok(Report { added, kept, notes: self.formatted_notes().collect(), toml })
+        Ok(ImportReport { added, kept, notes: self.formatted_notes().collect(), toml })
     }
 
     fn drop_invalid_groups(&mut self, inventory: &Inventory) {
@@ -239,7 +241,7 @@ struct ImportedHost {
 impl ImportedHost {
     fn agrees_with(&self, host: &Host) -> bool {
         let destination = self.ssh.as_deref().unwrap_or(host.name.as_str());
-        let (Route::Ssh(old), Ok(new)) = (&host.route, destination.parse::<Target>()) else {
+        let (HostRoute::Ssh(old), Ok(new)) = (&host.route, destination.parse::<SshTarget>()) else {
             return false;
         };
         let groups: IndexSet<_> = host.groups.iter().collect();

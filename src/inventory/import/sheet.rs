@@ -1,13 +1,13 @@
 //! Imports a spreadsheet's table, which has a host or a range of hosts in each row.
 
-use super::{Import, ImportedHost, ssh_config};
+use super::{HostImport, ImportedHost, ssh_config};
 use crate::inventory::error::quoted;
 use crate::inventory::host::ssh_route;
 use crate::inventory::source::SourceFile;
-use crate::inventory::{Error, HostName, MAX_HOSTS, range};
-use crate::text::sheet::{Headings, Sheet, SheetError, SheetRow};
+use crate::inventory::{HostName, InventoryError, MAX_HOSTS, range};
+use crate::text::sheet::{ColumnHeadings, SheetError, SheetRow, SheetTable};
 
-const COLUMNS: [Headings; 8] = [
+const COLUMNS: [ColumnHeadings; 8] = [
     &["name", "alias"],
     &["host", "hosts", "server", "servers", "servername", "machine", "node", "instance"],
     &["hostname", "hostnames", "fqdn"],
@@ -21,10 +21,10 @@ const COLUMNS: [Headings; 8] = [
 /// What people write in an address column when the cell is no address.
 const PLACEHOLDERS: [&str; 8] = ["yes", "no", "true", "false", "tbd", "none", "unknown", "dhcp"];
 
-type HostSheet<'a> = Sheet<'a, { COLUMNS.len() }>;
+type HostSheet<'a> = SheetTable<'a, { COLUMNS.len() }>;
 
 pub fn find(source: &SourceFile) -> Option<HostSheet<'_>> {
-    let sheet = Sheet::find(&source.path.to_string_lossy(), &source.text, COLUMNS)?;
+    let sheet = SheetTable::find(&source.path.to_string_lossy(), &source.text, COLUMNS)?;
     // In an ssh_config, `Host<tab>devbox` reads as a header with one known column, and an indented
     // `HostName<tab>server` as a header with two.
     let mut lines = source.text.lines();
@@ -37,8 +37,12 @@ pub fn find(source: &SourceFile) -> Option<HostSheet<'_>> {
     (!is_ssh_config).then_some(sheet)
 }
 
-pub fn read(source: &SourceFile, sheet: &HostSheet, import: &mut Import) -> Result<(), Error> {
-    let at_line = |line: usize, error: Error| {
+pub fn read(
+    source: &SourceFile,
+    sheet: &HostSheet,
+    import: &mut HostImport,
+) -> Result<(), InventoryError> {
+    let at_line = |line: usize, error: InventoryError| {
         error.map_message(|message| format!("{}:{line}: {message}", source.path.display()))
     };
     let located = |error: SheetError| at_line(error.line, error.to_string().into());
@@ -64,11 +68,11 @@ pub fn read(source: &SourceFile, sheet: &HostSheet, import: &mut Import) -> Resu
 /// gives the address.
 fn hosts_of_row(
     cells: [Option<String>; COLUMNS.len()],
-) -> Result<Vec<(String, ImportedHost)>, Error> {
+) -> Result<Vec<(String, ImportedHost)>, InventoryError> {
     let [name, host, hostname, address, user, port, groups, cwd] = cells;
     let identifiers: Vec<_> = [name, host, hostname, address].into_iter().flatten().collect();
     let (Some(name), Some(address)) = (identifiers.first(), identifiers.last()) else {
-        return Err(Error::new("the row has no host").with_hint(
+        return Err(InventoryError::new("the row has no host").with_hint(
             "each row needs a cell in one of the columns `name`, `host`, `hostname` and `address`",
         ));
     };
@@ -85,7 +89,7 @@ fn hosts_of_row(
         name.parse::<HostName>()?;
         if address.parse::<HostName>().is_err() || PLACEHOLDERS.contains(&&*address.to_lowercase())
         {
-            return Err(Error::new(format!("{} is not an address", quoted(&address)))
+            return Err(InventoryError::new(format!("{} is not an address", quoted(&address)))
                 .with_hint("leave the cell empty to reach the host by its name"));
         }
         let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
@@ -108,7 +112,7 @@ fn hosts_of_row(
 }
 
 /// Merges the rows of one host, since a table may have a row for each of the host's groups.
-fn add(import: &mut Import, name: &str, table: ImportedHost) -> Result<(), Error> {
+fn add(import: &mut HostImport, name: &str, table: ImportedHost) -> Result<(), InventoryError> {
     let Some(earlier) = import.hosts.get_mut(name) else { return import.add(name, table) };
     if table.ssh.as_deref() != earlier.ssh.as_deref().or(Some(name)) || table.cwd != earlier.cwd {
         return Err(format!("an earlier row gives {name} another address or cwd").into());

@@ -5,13 +5,15 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::{Import, ImportedHost};
-use crate::inventory::Error;
+use super::{HostImport, ImportedHost};
+use crate::inventory::InventoryError;
 use crate::inventory::source::SourceFile;
-use crate::transport::ssh::tree::{File, Line, Statement, Tree, split};
+use crate::transport::ssh::tree::{
+    SshConfigFile, SshConfigLine, SshConfigStatement, SshConfigTree, parse_line,
+};
 
 pub fn is_ssh_config(text: &str) -> bool {
-    let mut lines = text.lines().filter_map(|line| split(line).ok()?);
+    let mut lines = text.lines().filter_map(|line| parse_line(line).ok()?);
     lines.any(|line| ["host", "match", "include"].contains(&&*line.key) && !line.args.is_empty())
 }
 
@@ -20,8 +22,8 @@ pub fn read(
     source: &SourceFile,
     path: Option<&Path>,
     home: &Path,
-    import: &mut Import,
-) -> Result<(), Error> {
+    import: &mut HostImport,
+) -> Result<(), InventoryError> {
     // An alias from a file that `~/.ssh/config` includes may depend on the rest of that configuration,
     // so only an alias from another file gets an `ssh_config` of its own.
     let default_path = home.join(".ssh/config");
@@ -82,8 +84,8 @@ struct AliasIndex<'a> {
 
 /// A `Host` or `Match` line, and the lines that follow it.
 struct HostBlock<'a> {
-    header: &'a Line,
-    lines: Vec<&'a Line>,
+    header: &'a SshConfigLine,
+    lines: Vec<&'a SshConfigLine>,
 }
 
 /// The options that decide where an alias connects, by keyword. Two aliases of one machine have equal ones.
@@ -91,10 +93,10 @@ type DestinationOptions<'a> = BTreeMap<&'a str, Vec<String>>;
 
 impl<'a> AliasIndex<'a> {
     /// `including_blocks` are the blocks whose `Include` lines led to `file`, the outermost first.
-    fn read(&mut self, file: &'a File, including_blocks: &[(usize, &'a Line)]) {
+    fn read(&mut self, file: &'a SshConfigFile, including_blocks: &[(usize, &'a SshConfigLine)]) {
         // The first lines of an included file belong to the block that includes it.
         let mut current = including_blocks.last().map(|(index, _)| *index);
-        for Statement { line, included, .. } in &file.statements {
+        for SshConfigStatement { line, included, .. } in &file.statements {
             match &*line.key {
                 "host" | "match" => current = Some(self.open_block(line, including_blocks)),
                 "include" => {
@@ -107,7 +109,11 @@ impl<'a> AliasIndex<'a> {
         }
     }
 
-    fn open_block(&mut self, header: &'a Line, including_blocks: &[(usize, &Line)]) -> usize {
+    fn open_block(
+        &mut self,
+        header: &'a SshConfigLine,
+        including_blocks: &[(usize, &SshConfigLine)],
+    ) -> usize {
         let index = self.blocks.len();
         let is_name = |word: &&String| header.key == "host" && !word.contains(['*', '?', '!']);
         for alias in header.args.iter().filter(is_name) {
@@ -173,7 +179,7 @@ impl HostBlock<'_> {
     fn may_apply_to(&self, alias: &str) -> bool {
         let fits = |word: &String| {
             let patterns = word.split(',').map(str::to_owned).collect();
-            Line { key: String::new(), args: patterns }.matches(alias)
+            SshConfigLine { key: String::new(), args: patterns }.matches(alias)
         };
         match &*self.header.key {
             "host" => self.header.matches(alias),
@@ -182,9 +188,9 @@ impl HostBlock<'_> {
     }
 }
 
-fn tree(source: &SourceFile, home: &Path) -> Result<Tree, Error> {
-    Tree::of_text(&source.path, &source.text, home).map_err(|fault| match fault.hint {
-        Some(hint) => Error::new(fault.message).with_hint(hint.to_string()),
-        None => Error::new(fault.message),
+fn tree(source: &SourceFile, home: &Path) -> Result<SshConfigTree, InventoryError> {
+    SshConfigTree::of_text(&source.path, &source.text, home).map_err(|fault| match fault.hint {
+        Some(hint) => InventoryError::new(fault.message).with_hint(hint.to_string()),
+        None => InventoryError::new(fault.message),
     })
 }

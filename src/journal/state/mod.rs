@@ -8,18 +8,18 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
-use super::plan::Plan;
-use crate::protocol::{Code, Fault, Outcome, Status, TurnResult};
+use super::plan::TurnPlan;
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult};
 
 /// One row of the journal: a turn's plan, and how far the turn has got.
 #[derive(Clone, Debug)]
-pub struct Turn {
+pub struct JournalTurn {
     pub(super) seq: i64,
     pub(super) version: i64,
     pub(super) stage: SendStage,
     /// The task's index in its job.
     pub position: u32,
-    pub plan: Plan,
+    pub plan: TurnPlan,
     pub outcome: Outcome,
     pub duration_ms: Option<u64>,
 }
@@ -81,8 +81,8 @@ pub(super) enum SendStage {
     Supervised,
 }
 
-impl Turn {
-    pub fn new(position: u32, plan: Plan) -> Self {
+impl JournalTurn {
+    pub fn new(position: u32, plan: TurnPlan) -> Self {
         let outcome = Status::Queued.into();
         let stage = SendStage::Planned;
         Self { seq: 0, version: 0, stage, position, plan, outcome, duration_ms: None }
@@ -134,7 +134,8 @@ impl Turn {
             (Starting | Live(_) | Unknown(_), TaskEvent::Inferred(outcome)) => outcome,
             (Planned | Starting | Live(_) | Unknown(_), TaskEvent::ContactLost(fault)) => {
                 // What is known of the turn stays, but it may have stopped waiting for an approval.
-                let without_approval = |known| TurnResult { request: None, unshown: None, ..known };
+                let without_approval =
+                    |known| TurnResult { approval: None, unshown_approval: None, ..known };
                 let result = self.outcome.result.clone().map(without_approval);
                 Outcome { status: Status::Unknown, result, error: Some(fault) }
             }
@@ -207,7 +208,7 @@ impl Turn {
 fn unsent_outcome(fault: Fault) -> Outcome {
     match fault.code.status() {
         Status::Failed if !fault.code.is_unfit_host() => Outcome::unsent(fault),
-        Status::Unknown => Fault { code: Code::ConnectFailed, ..fault }.into(),
+        Status::Unknown => Fault { code: FaultCode::ConnectFailed, ..fault }.into(),
         _ => fault.into(),
     }
 }

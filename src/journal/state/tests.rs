@@ -3,27 +3,27 @@ use TaskEvent::*;
 use TaskState::*;
 
 use super::*;
-use crate::journal::Placement;
+use crate::journal::TaskPlacement;
 
-fn turn_after(events: &[&TaskEvent]) -> Turn {
-    let plan = Plan {
+fn turn_after(events: &[&TaskEvent]) -> JournalTurn {
+    let plan = TurnPlan {
         task: None,
         host: serde_json::from_value("host".into()).unwrap(),
-        placement: Placement::Pinned,
-        round: String::new(),
+        placement: TaskPlacement::Pinned,
+        request_id: String::new(),
         try_number: 0,
         spec: Default::default(),
         is_template: false,
         owner: None,
     };
-    let mut turn = Turn::new(0, plan);
+    let mut turn = JournalTurn::new(0, plan);
     events.iter().for_each(|event| assert!(turn.apply((*event).clone())));
     turn
 }
 
 #[test]
 fn every_state_takes_only_its_own_events() {
-    let fault = Fault::new(Code::LinkLost, "");
+    let fault = Fault::new(FaultCode::LinkLost, "");
     let to_runner = Sent(Runner);
     let supervise = Sent(Supervised);
     let running = Reported { outcome: Status::Running.into(), duration_ms: None };
@@ -60,9 +60,9 @@ fn every_state_takes_only_its_own_events() {
 
 #[test]
 fn a_new_try_gets_a_new_id_only_if_the_host_may_know_the_old_one() {
-    let refusal = Fault::new(Code::NotStarted, "");
+    let refusal = Fault::new(FaultCode::NotStarted, "");
     let skipped = Inferred(refusal.clone().into());
-    let lost = ContactLost(Fault::new(Code::LinkLost, ""));
+    let lost = ContactLost(Fault::new(FaultCode::LinkLost, ""));
     let taken = Reported { outcome: Status::Running.into(), duration_ms: None };
     for (history, try_number) in [
         (&[&Dropped(refusal)][..], 0),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 use crate::text::mask_secrets;
 
 /// The server's name, to clients and among Codex's `mcp_servers`.
@@ -54,7 +54,7 @@ impl ServerLaunch {
         match self.args.iter().find(|word| is_secret(word)) {
             None => Ok(()),
             Some(word) => Err(Fault::new(
-                Code::BadRequest,
+                FaultCode::BadRequest,
                 format!("{} looks like a secret, and none is written", mask_secrets(word)),
             )
             .hint("put it in the host's `env` in the inventory")),
@@ -150,10 +150,13 @@ impl CodexConfigFile {
     fn parse(path: &Path, text: String) -> Result<Self, Fault> {
         // The parser's full message quotes the line, which may hold a secret.
         let document = text.parse().map_err(|error: toml::de::Error| {
-            let before = crate::text::head(&text, error.span().map_or(0, |span| span.start));
+            let before = crate::text::truncate(&text, error.span().map_or(0, |span| span.start));
             let line = before.split('\n').count();
-            Fault::new(Code::BadRequest, format!("{}:{line}: {}", path.display(), error.message()))
-                .hint("Codex cannot read the file either; fix it, and run this again")
+            Fault::new(
+                FaultCode::BadRequest,
+                format!("{}:{line}: {}", path.display(), error.message()),
+            )
+            .hint("Codex cannot read the file either; fix it, and run this again")
         })?;
         Ok(Self { path: path.to_owned(), text, document })
     }

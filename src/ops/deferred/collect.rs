@@ -12,15 +12,17 @@ use serde_json::{Map, Value, json};
 
 use super::list::{QueueListing, TOYS_SCAN_LIMIT};
 use super::{QueueClient, with_hint};
-use crate::journal::{Haul, History, Inbox, Journal};
-use crate::protocol::deferred::{AcknowledgeParams, CollectParams, Intent, IntentBatch, Run};
-use crate::protocol::{Code, Fault, ToyboxMethod};
+use crate::journal::{CollectBatch, CollectHistory, Journal, QueueCursor};
+use crate::protocol::deferred::{
+    AcknowledgeParams, CollectParams, DeferredRun, Intent, IntentBatch,
+};
+use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 
 /// What a collect has fetched so far.
 #[derive(Default)]
 pub struct CollectProgress {
     /// The results that are new to the journal, each with its row there.
-    pub runs: Vec<(i64, Run)>,
+    pub runs: Vec<(i64, DeferredRun)>,
     /// The other members of the toybox's reply.
     pub rest: Map<String, Value>,
     pub unreadable: Vec<Fault>,
@@ -33,7 +35,7 @@ pub struct CollectProgress {
 /// locked, until it is sent.
 pub struct CursorAcknowledgement {
     queue: QueueClient,
-    inbox: Inbox,
+    inbox: QueueCursor,
     params: AcknowledgeParams,
     /// Whether the journal must keep these keys, because the next collect may ask for all results.
     keeps_keys: bool,
@@ -81,7 +83,7 @@ impl QueueClient {
     pub async fn collect(
         &self,
         journal: &Journal,
-        inbox: Inbox,
+        inbox: QueueCursor,
         progress: &mut CollectProgress,
     ) -> Result<(), Fault> {
         let history = journal.earlier_collects(&inbox).await?;
@@ -118,10 +120,11 @@ impl QueueClient {
             }
             // codex-toys' cursor is already past the remaining results, so the journal must count
             // them as lost until they arrive.
-            let is_cursor_ahead = history.is_broken || !self.is_builtin();
-            collected.is_partial =
-                (history.is_broken && may_lack_some) || (is_cursor_ahead && !remaining.is_empty());
-            let next = Haul { position: collected.position.clone(), ..Haul::default() };
+            let is_cursor_ahead = history.has_lost_reply || !self.is_builtin();
+            collected.is_partial = (history.has_lost_reply && may_lack_some)
+                || (is_cursor_ahead && !remaining.is_empty());
+            let next =
+                CollectBatch { position: collected.position.clone(), ..CollectBatch::default() };
             progress
                 .runs
                 .extend(journal.close_collect(&inbox, replace(&mut collected, next)).await?);
@@ -131,7 +134,7 @@ impl QueueClient {
             }
             page = self.next_page(&mut remaining, &mut size).await?;
         }
-        let keeps_keys = history.is_broken;
+        let keeps_keys = history.has_lost_reply;
         progress.acknowledgement = last.map(|last| {
             let params = AcknowledgeParams {
                 cursor: inbox.cursor.clone(),
@@ -149,7 +152,7 @@ impl QueueClient {
         &self,
         remaining: &mut VecDeque<String>,
         size: &mut PageSize,
-    ) -> Result<IntentBatch<Run>, Fault> {
+    ) -> Result<IntentBatch<DeferredRun>, Fault> {
         let count = size.ids(self.is_builtin()).min(remaining.len());
         let ids: Vec<_> = remaining.drain(..count).collect();
         let asked_at = Instant::now();
@@ -167,17 +170,18 @@ impl QueueClient {
         &self,
         cursor: &str,
         size: &PageSize,
-        history: &History,
-    ) -> Result<(IntentBatch<Run>, Haul), Fault> {
+        history: &CollectHistory,
+    ) -> Result<(IntentBatch<DeferredRun>, CollectBatch), Fault> {
         let params = CollectParams {
             cursor: Some(cursor.to_owned()),
             acknowledge: true,
             // codex-toys may have had the queue before, and moved the cursor past a lost reply.
-            all: history.is_broken,
+            all: history.has_lost_reply,
             known: history.known.keys().cloned().collect(),
             page_bytes: NonZeroUsize::new(size.bytes()),
         };
-        let collected = Haul { position: history.position.clone(), ..Haul::default() };
+        let collected =
+            CollectBatch { position: history.position.clone(), ..CollectBatch::default() };
         Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, collected))
     }
 
@@ -187,11 +191,11 @@ impl QueueClient {
         &self,
         cursor: &str,
         listing: QueueListing,
-        history: &History,
-    ) -> Result<(IntentBatch<Run>, Haul), Fault> {
+        history: &CollectHistory,
+    ) -> Result<(IntentBatch<DeferredRun>, CollectBatch), Fault> {
         let reply = self.call(ToyboxMethod::DeferredCollect, json!({"cursor": cursor})).await;
-        let mut batch: IntentBatch<Run> = reply.map_err(|fault| match fault.code {
-            Code::CallFailed => fault.hint(format!(
+        let mut batch: IntentBatch<DeferredRun> = reply.map_err(|fault| match fault.code {
+            FaultCode::CallFailed => fault.hint(format!(
                 "the cursor is .codex/{}/collect-cursors/{cursor}.json in the workspace",
                 self.folder()
             )),
@@ -201,7 +205,8 @@ impl QueueClient {
         })?;
         let time_of = |key| Some(batch.rest.get(key)?["lastUpdatedAt"].as_str()?.to_owned());
         let previous = time_of("previousCursor");
-        let mut collected = Haul { position: time_of("cursorState"), ..Haul::default() };
+        let mut collected =
+            CollectBatch { position: time_of("cursorState"), ..CollectBatch::default() };
 
         let given: HashSet<_> = batch.intents.iter().map(|run| run.intent.key()).collect();
         let mut present = given.clone();
@@ -234,13 +239,13 @@ impl QueueClient {
 /// passed it since our last collect, and codex-toys can see as far as its `index`. In doubt the
 /// answer is no, since a duplicate is better than a loss.
 pub(super) fn was_collected_by_another(
-    history: &History,
+    history: &CollectHistory,
     position: Option<&str>,
     index: usize,
     intent: &Intent,
 ) -> bool {
     let time = Some(intent.updated_at.as_str());
-    !history.is_broken
+    !history.has_lost_reply
         && index < TOYS_SCAN_LIMIT
         && history.position.as_deref() < time
         && time <= position

@@ -9,8 +9,8 @@ use super::{QueueClient, install_hint};
 use crate::protocol::deferred::{
     Intent, RunLimits, file_stem, format_time, parse_time, turn_target,
 };
-use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, TurnOptions};
-use crate::session::Script;
+use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, TurnOptions};
+use crate::session::ShellScript;
 
 /// The key in an intent's `source` that marks the intent as created by codex-fleet.
 const CREATOR_KEY: &str = "codexFleet";
@@ -29,7 +29,7 @@ const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
 impl IntentDraft {
     /// A `runAt` without an offset is in `zone`.
     pub fn new(params: Value, zone: &TimeZone) -> Result<Self, Fault> {
-        let bad = |message: String| Fault::new(Code::BadRequest, message);
+        let bad = |message: String| Fault::new(FaultCode::BadRequest, message);
         let Value::Object(mut params) = params else {
             return Err(bad("the params must be a JSON object".to_owned()));
         };
@@ -106,7 +106,7 @@ impl QueueClient {
         {
             params["runAt"] = format_time(due.checked_add(lead).unwrap_or(due)).into();
             let side = if lead.is_negative() { "behind" } else { "ahead of" };
-            let lead = crate::text::duration(lead.unsigned_abs());
+            let lead = crate::text::format_duration(lead.unsigned_abs());
             notes.push(format!(
                 "the host's clock is {lead} {side} yours, so `runAt` was moved to match"
             ));
@@ -131,18 +131,18 @@ impl QueueClient {
 
         let id = draft.id();
         let mut reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
-            Err(fault) if fault.code == Code::RequestConflict => {
+            Err(fault) if fault.code == FaultCode::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
                 if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
                     let message = format!("the queue has another intent in {}.json", file_stem(id));
                     return Err(
-                        Fault::new(Code::RequestConflict, message).hint("choose another --id")
+                        Fault::new(FaultCode::RequestConflict, message).hint("choose another --id")
                     );
                 }
                 CreatedIntent { intent, existed: true, notes: Vec::new() }
             }
-            Err(fault) if fault.code == Code::LinkLost => {
+            Err(fault) if fault.code == FaultCode::LinkLost => {
                 let hint = format!(
                     "the same command with `--id {id}` creates it only where it is missing"
                 );
@@ -158,7 +158,7 @@ impl QueueClient {
     /// `None` if the clocks agree within the tolerance.
     async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
         let before = Timestamp::now();
-        let output = self.site.run(Script::raw_shell("date +%s")).await?;
+        let output = self.site.run(ShellScript::raw_shell("date +%s")).await?;
         let after = Timestamp::now();
         let host_time = host_time(output.text().lines().next())?;
         let least = host_time.duration_since(after);
@@ -175,7 +175,7 @@ impl QueueClient {
     async fn adapt_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
         if target.get("effort").is_some() && !self.session.keeps_deferred_effort() {
             let message = "this codex-toys would drop the effort of a deferred turn";
-            return Err(Fault::new(Code::Unsupported, message).hint(install_hint()));
+            return Err(Fault::new(FaultCode::Unsupported, message).hint(install_hint()));
         }
         if target.get("approvalPolicy").is_none()
             && crate::codex::readiness::asks_only_on_request(&self.session).await?

@@ -9,9 +9,9 @@ use serde_json::json;
 
 use super::{QueueClient, install_hint};
 use crate::protocol::deferred::{
-    Intent, IntentBatch, IntentStatus, ReadManyParams, Run, file_stem,
+    DeferredRun, Intent, IntentBatch, IntentStatus, ReadManyParams, file_stem,
 };
-use crate::protocol::{Code, Fault, ToyboxMethod};
+use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 
 /// How many of the earliest intents codex-toys looks at when it collects, runs or prunes.
 pub(super) const TOYS_SCAN_LIMIT: usize = 500;
@@ -50,11 +50,12 @@ impl QueueClient {
         ids: &[String],
         include_output: bool,
         page_bytes: Option<NonZeroUsize>,
-    ) -> Result<IntentBatch<Run>, Fault> {
+    ) -> Result<IntentBatch<DeferredRun>, Fault> {
         let params = ReadManyParams { ids: ids.to_vec(), include_output, page_bytes };
-        let page: IntentBatch<Run> = self.call(ToyboxMethod::DeferredReadMany, params).await?;
+        let page: IntentBatch<DeferredRun> =
+            self.call(ToyboxMethod::DeferredReadMany, params).await?;
         if page.more.len() >= ids.len() {
-            return Err(Fault::new(Code::BadReply, "deferred.readMany returned no intent"));
+            return Err(Fault::new(FaultCode::BadReply, "deferred.readMany returned no intent"));
         }
         Ok(page)
     }
@@ -64,7 +65,7 @@ impl QueueClient {
         &self,
         mut ids: Vec<String>,
         include_output: bool,
-    ) -> Result<IntentBatch<Run>, Fault> {
+    ) -> Result<IntentBatch<DeferredRun>, Fault> {
         let mut all = IntentBatch::default();
         while self.is_builtin() && !ids.is_empty() {
             let page = self.read_page(&ids, include_output, None).await?;
@@ -77,8 +78,8 @@ impl QueueClient {
         while let Some((reply, id)) = replies.next().await {
             match reply {
                 Ok(run) => all.intents.push(run),
-                Err(fault) if fault.code == Code::NotFound => {}
-                Err(fault) if matches!(fault.code, Code::CallFailed | Code::BadReply) => {
+                Err(fault) if fault.code == FaultCode::NotFound => {}
+                Err(fault) if matches!(fault.code, FaultCode::CallFailed | FaultCode::BadReply) => {
                     all.unreadable.push(self.damaged_file("intents", &id, &fault.message));
                 }
                 Err(fault) => return Err(fault),
@@ -91,7 +92,7 @@ impl QueueClient {
     /// finds them in the folder and reads each one, since `read` accepts a file's name as an id.
     pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
         let output = self.site.run(self.script(&["op_names"])).await?;
-        let output = output.checked(Code::Storage, "cannot list the queue's folder")?;
+        let output = output.checked(FaultCode::Storage, "cannot list the queue's folder")?;
         let text = output.text();
         let mut lines = text.lines();
         let now = host_time(lines.next())?;
@@ -110,7 +111,7 @@ impl QueueClient {
                  are not in .codex/{}",
                 self.folder()
             );
-            unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
+            unreadable.push(Fault::new(FaultCode::TooLarge, message).hint(install_hint()));
         }
         let mut rest: Vec<_> = rest.intents.into_iter().map(|run| run.intent).collect();
         rest.retain(|intent| !known.contains(&file_stem(&intent.id)));
@@ -124,5 +125,5 @@ impl QueueClient {
 pub(super) fn host_time(line: Option<&str>) -> Result<Timestamp, Fault> {
     let seconds = line.and_then(|line| line.parse::<u32>().ok());
     let time = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());
-    time.ok_or_else(|| Fault::new(Code::BadReply, "the host did not give its time"))
+    time.ok_or_else(|| Fault::new(FaultCode::BadReply, "the host did not give its time"))
 }

@@ -15,10 +15,16 @@ use serde_json::{Value, json};
 pub use self::collect::{CollectProgress, CursorAcknowledgement};
 pub use self::create::{CreatedIntent, IntentDraft, is_ours};
 pub use self::run_due::RunDueProgress;
-use crate::protocol::deferred::{Intent, IntentStatus, QueueMode, ReadParams, Run, file_stem};
-use crate::protocol::{Code, Fault, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint};
-use crate::session::{Folder, Script, Session, Site, is_unknown_run, minify};
-use crate::text::{count, quote, quote_all};
+use crate::protocol::deferred::{
+    DeferredRun, Intent, IntentStatus, QueueMode, ReadParams, file_stem,
+};
+use crate::protocol::{
+    Fault, FaultCode, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint,
+};
+use crate::session::{
+    HostConnection, LaunchFolder, RpcSession, ShellScript, is_unknown_run, minify_shell,
+};
+use crate::text::{pluralize, quote, quote_all};
 use crate::turn::delegated::STATE_FUNCTIONS;
 
 fn install_hint() -> Hint {
@@ -27,8 +33,8 @@ fn install_hint() -> Hint {
 
 #[derive(Clone)]
 pub struct QueueClient {
-    site: Site,
-    session: Session,
+    site: HostConnection,
+    session: RpcSession,
     mode: QueueMode,
 }
 
@@ -47,8 +53,8 @@ pub struct CanceledIntent {
 
 impl QueueClient {
     /// Opens a new session to the host's toybox, which lasts as long as any clone of the client.
-    pub async fn open(site: Site, mode: QueueMode) -> Result<Self, Fault> {
-        let session = site.open(&Folder::Workspace).await?;
+    pub async fn open(site: HostConnection, mode: QueueMode) -> Result<Self, Fault> {
+        let session = site.open_session(&LaunchFolder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
         Ok(Self { site, session, mode })
     }
@@ -73,13 +79,13 @@ impl QueueClient {
         Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
     }
 
-    pub async fn read(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
+    pub async fn read(&self, id: &str, include_output: bool) -> Result<DeferredRun, Fault> {
         let mut run = self.read_stored(id, include_output).await?;
         self.judge(&mut run, Vec::new()).await?;
         Ok(with_hint(run))
     }
 
-    async fn read_stored(&self, id: &str, include_output: bool) -> Result<Run, Fault> {
+    async fn read_stored(&self, id: &str, include_output: bool) -> Result<DeferredRun, Fault> {
         let params = ReadParams { id: id.to_owned(), include_output, wait_ms: None };
         self.call(ToyboxMethod::DeferredRead, params).await
     }
@@ -88,7 +94,9 @@ impl QueueClient {
     pub async fn cancel(&self, id: &str) -> Result<CanceledIntent, Fault> {
         match self.call::<CanceledIntent>(ToyboxMethod::DeferredCancel, json!({"id": id})).await {
             Ok(reply) => Ok(reply),
-            Err(fault) if !matches!(fault.code, Code::BadRequest | Code::CallFailed) => Err(fault),
+            Err(fault) if !matches!(fault.code, FaultCode::BadRequest | FaultCode::CallFailed) => {
+                Err(fault)
+            }
             Err(fault) => match self.read(id, false).await?.intent {
                 intent if intent.status == IntentStatus::Canceled => Ok(CanceledIntent { intent }),
                 _ => Err(fault),
@@ -115,7 +123,7 @@ impl QueueClient {
     }
 
     /// A fault for each unreadable file of the run. codex-toys silently skips a damaged attempt.
-    pub fn unreadable_files(&self, run: &Run) -> Vec<Fault> {
+    pub fn unreadable_files(&self, run: &DeferredRun) -> Vec<Fault> {
         let is_lost = |id: &&String| !run.attempts.iter().any(|attempt| attempt["id"] == **id);
         let attempts = run
             .intent
@@ -124,7 +132,7 @@ impl QueueClient {
             .filter(is_lost)
             .map(|id| self.damaged_file("attempts", id, "the file is missing or damaged"));
         let outputs = run.outputs.iter().flatten().filter_map(|output| output["error"].as_str());
-        attempts.chain(outputs.map(|error| Fault::new(Code::Storage, error))).collect()
+        attempts.chain(outputs.map(|error| Fault::new(FaultCode::Storage, error))).collect()
     }
 
     async fn call<T: DeserializeOwned>(
@@ -136,9 +144,9 @@ impl QueueClient {
         params["mode"] = json!(self.mode);
         params.as_object_mut().expect("params are an object").retain(|_, value| !value.is_null());
         self.session.call(method, params).await.map_err(|fault| match fault.code {
-            _ if is_unknown_run(&fault) => Fault { code: Code::NotFound, ..fault },
-            Code::CallFailed if fault.message.starts_with("EEXIST") => {
-                Fault { code: Code::RequestConflict, ..fault }
+            _ if is_unknown_run(&fault) => Fault { code: FaultCode::NotFound, ..fault },
+            FaultCode::CallFailed if fault.message.starts_with("EEXIST") => {
+                Fault { code: FaultCode::RequestConflict, ..fault }
             }
             _ => fault,
         })
@@ -160,16 +168,16 @@ impl QueueClient {
     async fn replace_records(&self, folder: &str, lines: String) -> Result<(), Fault> {
         let script = self.script(&["op_replace", folder]).input(lines.into());
         let failure = format!("cannot write the queue's {folder}");
-        self.site.run(script).await?.checked(Code::Storage, &failure).map(drop)
+        self.site.run(script).await?.checked(FaultCode::Storage, &failure).map(drop)
     }
 
-    fn script(&self, call: &[&str]) -> Script {
-        Script::raw_shell(self.script_text(call))
+    fn script(&self, call: &[&str]) -> ShellScript {
+        ShellScript::raw_shell(self.script_text(call))
     }
 
     fn script_text(&self, call: &[&str]) -> String {
         let folder = self.folder();
-        let functions = minify(STATE_FUNCTIONS) + &minify(include_str!("queue.sh"));
+        let functions = minify_shell(STATE_FUNCTIONS) + &minify_shell(include_str!("queue.sh"));
         format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(&folder), quote_all(call))
     }
 }
@@ -179,7 +187,7 @@ pub fn outcome<T>(faults: Vec<Fault>, reply: T) -> Outcome<T> {
     let others = faults.len().saturating_sub(1);
     let Some(mut fault) = faults.into_iter().next() else { return Outcome::ok(reply) };
     if others > 0 {
-        fault.message += &format!("\nand {}; --json lists all", count(others, "other"));
+        fault.message += &format!("\nand {}; --json lists all", pluralize(others, "other"));
     }
     Outcome::failed(fault, reply)
 }
@@ -189,7 +197,7 @@ pub fn unique_name(purpose: &str) -> String {
 }
 
 /// Sets the run's hint, if its failure has a known cause or cure.
-pub fn with_hint(mut run: Run) -> Run {
+pub fn with_hint(mut run: DeferredRun) -> DeferredRun {
     let error = run.intent.error.as_deref().unwrap_or_default();
     let is_race = (error.contains("rollout") && error.contains("is empty"))
         || ["thread/read did not return turn", "list_turns is not supported", "not materialized"]

@@ -8,10 +8,10 @@ use serde_json::json;
 use super::collect::was_collected_by_another;
 use super::list::TOYS_SCAN_LIMIT;
 use super::{QueueClient, install_hint, outcome};
-use crate::journal::{Inbox, Journal};
+use crate::journal::{Journal, QueueCursor};
 use crate::protocol::deferred::{CursorPosition, Intent, PruneParams, PruneReply, file_stem};
-use crate::protocol::{Code, Fault, Outcome, ToyboxMethod};
-use crate::text::count;
+use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod};
+use crate::text::pluralize;
 
 impl QueueClient {
     /// `inbox` identifies the queue in the journal; its cursor is ignored.
@@ -19,7 +19,7 @@ impl QueueClient {
         &self,
         params: &PruneParams,
         journal: &Journal,
-        inbox: Inbox,
+        inbox: QueueCursor,
     ) -> Result<Outcome<PruneReply>, Fault> {
         let reply: PruneReply = match self.is_builtin() {
             true => self.call(ToyboxMethod::DeferredPrune, params).await?,
@@ -34,7 +34,7 @@ impl QueueClient {
         &self,
         params: &PruneParams,
         journal: &Journal,
-        inbox: Inbox,
+        inbox: QueueCursor,
     ) -> Result<PruneReply, Fault> {
         let ask = |days: i64, dry_run: bool| {
             let params = json!({"olderThanDays": days, "dryRun": dry_run});
@@ -87,11 +87,11 @@ impl QueueClient {
         reply.pruned = reply.intents.len();
         let left = removable.len().saturating_sub(reply.pruned);
         if left > 0 && listing.intents.len() - reply.pruned > TOYS_SCAN_LIMIT {
-            let left = count(left, "old result");
+            let left = pluralize(left, "old result");
             let message = format!(
                 "codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents, so {left} stayed"
             );
-            reply.unreadable.push(Fault::new(Code::TooLarge, message).hint(install_hint()));
+            reply.unreadable.push(Fault::new(FaultCode::TooLarge, message).hint(install_hint()));
         }
         Ok(reply)
     }
@@ -102,10 +102,10 @@ impl QueueClient {
         intents: &'a [Intent],
         params: &PruneParams,
         journal: &Journal,
-        inbox: Inbox,
+        inbox: QueueCursor,
     ) -> Result<Vec<&'a Intent>, Fault> {
         let output = self.site.run(self.script(&["op_cursors"])).await?;
-        let output = output.checked(Code::Storage, "cannot read the queue's cursors")?;
+        let output = output.checked(FaultCode::Storage, "cannot read the queue's cursors")?;
         let text = output.text();
         let mut fields = text.split('\0');
         let mut indexes = HashSet::new();
@@ -120,7 +120,7 @@ impl QueueClient {
             let cursor: CursorPosition =
                 serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(damaged)?;
             let history = journal
-                .earlier_collects(&Inbox { cursor: name.to_owned(), ..inbox.clone() })
+                .earlier_collects(&QueueCursor { cursor: name.to_owned(), ..inbox.clone() })
                 .await?;
             let position = cursor.last_updated_at.as_deref();
             let is_collected = |index: usize| match history.known.get(&intents[index].key()) {

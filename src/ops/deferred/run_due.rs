@@ -15,13 +15,13 @@ use super::{QueueClient, install_hint, outcome, unique_name, with_hint};
 use crate::clock;
 use crate::codex::threads::UNSTORED_NOTIFICATIONS;
 use crate::protocol::deferred::{
-    HeldIntent, Intent, IntentStatus, NEVER_EXPIRES, ReadParams, Run, RunDueParams, RunDueReply,
-    file_stem, format_time, is_account_failure, parse_time,
+    DeferredRun, HeldIntent, Intent, IntentStatus, NEVER_EXPIRES, ReadParams, RunDueParams,
+    RunDueReply, file_stem, format_time, is_account_failure, parse_time,
 };
-use crate::protocol::rpc::{self, LINE_LIMIT, Message};
-use crate::protocol::{Code, Fault, Outcome, Status, ToyboxMethod, hint};
-use crate::session::{Script, read_result};
-use crate::text::count;
+use crate::protocol::rpc::{self, LINE_LIMIT, RpcMessage};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, ToyboxMethod, hint};
+use crate::session::{ShellScript, parse_raw_reply};
+use crate::text::pluralize;
 
 /// A lease that ends within this time may end before codex-toys looks at it.
 const LEASE_MARGIN: SignedDuration = SignedDuration::from_mins(2);
@@ -42,18 +42,18 @@ impl RunDueProgress {
             None if !reply.started.is_empty() => {
                 return Outcome::from(Status::Running).with_result(reply);
             }
-            None => Some(Fault::new(Code::Canceled, "interrupted")),
+            None => Some(Fault::new(FaultCode::Canceled, "interrupted")),
             Some(Err(fault)) if reply.started.is_empty() => Some(fault),
             Some(Err(fault)) if fault.code.status() == Status::Failed => Some(fault),
-            Some(Err(fault)) => Some(Fault { code: Code::LinkLost, ..fault }.hint(hint![
+            Some(Err(fault)) => Some(Fault { code: FaultCode::LinkLost, ..fault }.hint(hint![
                 "the host goes on with it; ",
                 DeferredCollect,
                 " brings the result"
             ])),
             Some(Ok(())) => failed.first().map(|first| Fault {
-                code: Code::TurnFailed,
-                message: format!("{} failed", count(failed.len(), "intent")),
-                hint: with_hint(Run::from((*first).clone())).hint,
+                code: FaultCode::TurnFailed,
+                message: format!("{} failed", pluralize(failed.len(), "intent")),
+                hint: with_hint(DeferredRun::from((*first).clone())).hint,
             }),
         };
         outcome([fault.as_slice(), &reply.unreadable].concat(), reply)
@@ -70,7 +70,7 @@ impl QueueClient {
         progress.so_far = self.call(ToyboxMethod::DeferredRunDue, params).await?;
         while let Some(id) = progress.so_far.started.first() {
             let params = ReadParams { id: id.clone(), include_output: true, wait_ms: Some(30_000) };
-            match self.call::<Run>(ToyboxMethod::DeferredRead, params).await {
+            match self.call::<DeferredRun>(ToyboxMethod::DeferredRead, params).await {
                 Ok(run) if run.intent.status.is_final() => {
                     progress.so_far.started.remove(0);
                     progress.so_far.executions.push(run.into());
@@ -101,7 +101,7 @@ impl QueueClient {
                     "{} is due, but codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents",
                     intent.id
                 );
-                return Err(Fault::new(Code::TooLarge, message).hint(hint![
+                return Err(Fault::new(FaultCode::TooLarge, message).hint(hint![
                     DeferredPrune,
                     " makes room; or ",
                     install_hint()
@@ -132,11 +132,11 @@ impl QueueClient {
                 notifications.clear();
             }
             for execution in done.executions {
-                let mut run = Run::from(execution);
+                let mut run = DeferredRun::from(execution);
                 self.judge(&mut run, std::mem::take(&mut notifications)).await?;
                 let error = run.outcome().and_then(|outcome| outcome.error);
                 refusal = refusal.or(error.filter(|fault| {
-                    is_account_failure(fault.code) || fault.code == Code::ModelAtCapacity
+                    is_account_failure(fault.code) || fault.code == FaultCode::ModelAtCapacity
                 }));
                 reply.executions.push(run.into());
             }
@@ -149,7 +149,7 @@ impl QueueClient {
         &mut self,
         intent: &Intent,
         limit: usize,
-    ) -> Result<(RunDueReply, Vec<Message>), Fault> {
+    ) -> Result<(RunDueReply, Vec<RpcMessage>), Fault> {
         let id = unique_name("run-due");
         let method = self.session.wire_name(ToyboxMethod::DeferredRunDue);
         let mut requests =
@@ -168,9 +168,9 @@ impl QueueClient {
         let start = self.script_text(&["op_detach", &id, &pattern])
             + " "
             + &self.session.serve_command(self.site.launch());
-        let started = self.site.run(Script::raw_shell(start).input(requests.into()));
+        let started = self.site.run(ShellScript::raw_shell(start).input(requests.into()));
         match started.await {
-            Ok(output) => drop(output.checked(Code::StartFailed, "cannot start codex-toys")?),
+            Ok(output) => drop(output.checked(FaultCode::StartFailed, "cannot start codex-toys")?),
             Err(fault) => self.reconnect(fault).await?,
         }
         let output = loop {
@@ -181,16 +181,17 @@ impl QueueClient {
         };
         let _ = self.site.run(self.script(&["op_forget", &id])).await;
         let text = output.text();
-        let messages: Vec<Message> =
+        let messages: Vec<RpcMessage> =
             text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        let unwrap = |message: &Message| Message::deserialize(message.params.get("message")?).ok();
+        let unwrap =
+            |message: &RpcMessage| RpcMessage::deserialize(message.params.get("message")?).ok();
         let notifications = messages.iter().filter_map(unwrap).collect();
         match messages.into_iter().find(|message| message.id == Some(Value::from(id.as_str()))) {
-            Some(Message { error: Some(error), .. }) => Err(error.into()),
-            Some(message) => Ok((read_result(&method, message.result)?, notifications)),
+            Some(RpcMessage { error: Some(error), .. }) => Err(error.into()),
+            Some(message) => Ok((parse_raw_reply(&method, message.result)?, notifications)),
             None => {
                 let message = format!("codex-toys ended before it had a result for {}", intent.id);
-                Err(Fault::new(Code::ProcessEnded, message)
+                Err(Fault::new(FaultCode::ProcessEnded, message)
                     .quoting(&String::from_utf8_lossy(&output.stderr))
                     .hint(
                         "if it reads as running, only `deferred run-due --rerun` starts it again",
@@ -202,13 +203,13 @@ impl QueueClient {
     /// If `fault` is a lost link or a dead toybox, reopens the queue, for up to 4 connect timeouts.
     async fn reconnect(&mut self, fault: Fault) -> Result<(), Fault> {
         let is_transient = |fault: &Fault| {
-            use Code::*;
+            use FaultCode::*;
             matches!(fault.code, LinkLost | ProcessEnded | ConnectFailed | ConnectTimeout)
         };
         if !is_transient(&fault) {
             return Err(fault);
         }
-        let deadline = clock::now() + 4 * self.site.dialer().connect_timeout;
+        let deadline = clock::now() + 4 * self.site.options().connect_timeout;
         tracing::debug!(%fault, "reconnecting to the queue");
         let pauses = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
@@ -224,7 +225,7 @@ impl QueueClient {
                 Err(_) => break,
             }
         }
-        Err(Fault { code: Code::LinkLost, ..fault })
+        Err(Fault { code: FaultCode::LinkLost, ..fault })
     }
 }
 

@@ -7,25 +7,27 @@
 use serde_json::{Value, json};
 
 use super::QueueClient;
-use crate::codex::readiness::{Finding, Readiness};
+use crate::codex::readiness::{CheckFinding, ReadinessChecks};
 use crate::codex::threads::StoredTurn;
-use crate::protocol::deferred::{Intent, IntentStatus, OUTCOME_KEY, Run, file_stem, turn_target};
-use crate::protocol::rpc::Message;
+use crate::protocol::deferred::{
+    DeferredRun, Intent, IntentStatus, OUTCOME_KEY, file_stem, turn_target,
+};
+use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{Fault, MessageKind, TurnResult};
 
 impl QueueClient {
     /// Fails if Codex could run no tool in the intent's turn, which would still be marked completed.
     pub(super) async fn check_codex(&self, intent: &Intent) -> Result<(), Fault> {
         let Ok(Some(turn)) = turn_target(&intent.target) else { return Ok(()) };
-        let readiness = Readiness::read(&self.site, &self.session, &turn.options).await?;
+        let readiness = ReadinessChecks::read(&self.site, &self.session, &turn.options).await?;
         let mut findings = Vec::from_iter(readiness.missing_programs().await);
         // A permission profile may need no sandbox.
         if turn.options.permissions.is_none() {
             findings.push(readiness.sandbox().await);
         }
         findings.into_iter().try_for_each(|finding| match finding {
-            Finding::Failure(fault) => Err(fault),
-            Finding::Fine(_) | Finding::Warning(_) => Ok(()),
+            CheckFinding::Failure(fault) => Err(fault),
+            CheckFinding::Fine(_) | CheckFinding::Warning(_) => Ok(()),
         })
     }
 
@@ -34,8 +36,8 @@ impl QueueClient {
     /// Codex sent during the turn, if we have them.
     pub(super) async fn judge(
         &self,
-        run: &mut Run,
-        notifications: Vec<Message>,
+        run: &mut DeferredRun,
+        notifications: Vec<RpcMessage>,
     ) -> Result<(), Fault> {
         if self.is_builtin() || run.intent.kind() != "turn" || run.outcome().is_some() {
             return Ok(());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Intent, QueueMode, Run};
+use super::{DeferredRun, Intent, QueueMode};
 use crate::protocol::Fault;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -161,15 +161,15 @@ pub struct PruneReply {
     pub unreadable: Vec<Fault>,
 }
 
-impl From<Run> for IntentExecution {
-    fn from(mut run: Run) -> Self {
+impl From<DeferredRun> for IntentExecution {
+    fn from(mut run: DeferredRun) -> Self {
         let output = run.output().cloned().unwrap_or_default();
         Self { attempt: run.attempts.pop().unwrap_or_default(), output, intent: run.intent }
     }
 }
 
 /// As `json!` gives it, without a copy of the large parts.
-impl From<IntentExecution> for Run {
+impl From<IntentExecution> for DeferredRun {
     fn from(IntentExecution { intent, attempt, output }: IntentExecution) -> Self {
         let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);
         Self { intent, attempts: vec![attempt], outputs, hint: None }

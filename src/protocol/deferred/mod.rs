@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use strum::Display;
 
 pub use self::calls::*;
-use super::{Code, Fault, Outcome, TurnOptions, TurnResult, digest};
+use super::{Fault, FaultCode, Outcome, TurnOptions, TurnResult, digest};
 
 pub const DEFAULT_CURSOR: &str = "default";
 
@@ -91,7 +91,7 @@ pub struct TurnTarget {
 /// An intent with its attempts and their outputs: the reply to `deferred.read`.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Run {
+pub struct DeferredRun {
     pub intent: Intent,
     #[serde(default)]
     pub attempts: Vec<Value>,
@@ -142,7 +142,7 @@ impl Intent {
     }
 }
 
-impl Run {
+impl DeferredRun {
     /// The output of the last attempt.
     pub fn output(&self) -> Option<&Value> {
         self.outputs.as_ref()?.last()?.get("output")
@@ -190,15 +190,15 @@ pub fn file_stem(id: &str) -> String {
     let lower = id.to_lowercase();
     let joined =
         lower.split(is_other).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-");
-    match crate::text::head(joined.trim_matches('-'), 120) {
+    match crate::text::truncate(joined.trim_matches('-'), 120) {
         "" => "deferred-run".to_owned(),
         name => name.to_owned(),
     }
 }
 
 /// Whether the provider refused the host's account, and so would refuse the next intent too.
-pub fn is_account_failure(code: Code) -> bool {
-    matches!(code, Code::RateLimited | Code::NoQuota | Code::LoginRequired)
+pub fn is_account_failure(code: FaultCode) -> bool {
+    matches!(code, FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired)
 }
 
 pub fn check_cursor(name: &str) -> Result<(), Fault> {
@@ -206,14 +206,15 @@ pub fn check_cursor(name: &str) -> Result<(), Fault> {
     if is_plain && name.starts_with(char::is_alphanumeric) && name.len() <= 120 {
         return Ok(());
     }
-    Err(Fault::new(Code::BadRequest, format!("{name:?} cannot name a cursor")).hint(
+    Err(Fault::new(FaultCode::BadRequest, format!("{name:?} cannot name a cursor")).hint(
         "use up to 120 letters, digits, dots, dashes and underscores, the first a letter or digit",
     ))
 }
 
 /// Checks and parses a target of the kind `turn`. `None` if the target is of another kind.
 pub fn turn_target(target: &Value) -> Result<Option<TurnTarget>, Fault> {
-    let bad = |why: &dyn std::fmt::Display| Fault::new(Code::BadRequest, format!("target: {why}"));
+    let bad =
+        |why: &dyn std::fmt::Display| Fault::new(FaultCode::BadRequest, format!("target: {why}"));
     match target["kind"].as_str() {
         None => return Err(bad(&"it needs a `kind`, such as \"turn\"")),
         Some("turn") => {}

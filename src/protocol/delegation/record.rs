@@ -5,15 +5,16 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::step::{ReturnMode, Sender, Start, Step};
+use super::step::{DelegationSender, DelegationStart, DelegationStep, ReturnMode};
 use crate::protocol::{
-    Code, Fault, MessageKind, Sandbox, ThreadSpec, TurnOptions, TurnResult, TurnSpec, digest, hint,
+    Fault, FaultCode, MessageKind, SandboxMode, ThreadSpec, TurnOptions, TurnResult, TurnSpec,
+    digest, hint,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum State {
+pub enum DelegationStatus {
     Active,
     #[default]
     Idle,
@@ -30,12 +31,12 @@ pub struct Delegation {
     /// Empty while its first turn waits for a slot.
     pub codex_thread_id: String,
     pub title: String,
-    pub status: State,
+    pub status: DelegationStatus,
     pub cwd: Option<String>,
     pub workspace_key: Option<String>,
     pub group_id: Option<String>,
     pub return_mode: Option<ReturnMode>,
-    pub metadata: Metadata,
+    pub metadata: DelegationMetadata,
     pub created_at: String,
     pub updated_at: String,
     pub last_turn_id: Option<String>,
@@ -48,9 +49,9 @@ pub struct Delegation {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Metadata {
-    #[serde(rename = "codexFleet", default, skip_serializing_if = "Notes::is_empty")]
-    pub ours: Notes,
+pub struct DelegationMetadata {
+    #[serde(rename = "codexFleet", default, skip_serializing_if = "FleetMetadata::is_empty")]
+    pub ours: FleetMetadata,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
 }
@@ -59,8 +60,8 @@ pub struct Metadata {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Notes {
-    pub sender: Option<Sender>,
+pub struct FleetMetadata {
+    pub sender: Option<DelegationSender>,
     /// The options of the first turn.
     pub options: TurnOptions,
     /// The id of the last turn's runner, until the turn's end is stored here.
@@ -75,7 +76,7 @@ pub struct Notes {
 
 /// The reply to `delegation.list`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Listing {
+pub struct DelegationListing {
     pub delegations: Vec<Delegation>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub targets: Option<Vec<Value>>,
@@ -85,31 +86,31 @@ pub struct Listing {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Reading {
+pub struct DelegationReading {
     pub delegation: Delegation,
     pub latest_turn_id: Option<String>,
     pub latest_status: Option<String>,
     /// The latest turn's final message. codex-toys may give an earlier turn's.
-    pub last_final: Option<Final>,
+    pub last_final: Option<FinalMessage>,
     pub terminal_turn_ids: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Final {
+pub struct FinalMessage {
     pub turn_id: String,
     pub text: String,
 }
 
 /// What a delegation stores about one turn.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Turn {
+pub struct TurnSummary {
     pub id: Option<String>,
     pub status: String,
     pub answer: Option<String>,
 }
 
-impl Start {
+impl DelegationStart {
     /// A new record for `spec`, without a thread. `workspace` and `cwd` must contain no links.
     pub fn record(&self, spec: &TurnSpec, workspace: &str, cwd: &str) -> Delegation {
         let opening = crate::text::one_line(spec.prompt.trim().lines().next().unwrap_or(""), 100);
@@ -118,7 +119,8 @@ impl Start {
         let usual =
             if self.group_id.is_some() { ReturnMode::WakeOnGroup } else { ReturnMode::WakeOnDone };
         let sender = spec.thread.delegate().and_then(|delegate| delegate.sender.clone());
-        let ours = Notes { sender, options: spec.options.clone(), ..Notes::default() };
+        let ours =
+            FleetMetadata { sender, options: spec.options.clone(), ..FleetMetadata::default() };
         let mut rest = self.metadata.clone();
         rest.remove("codexFleet");
         rest.insert("workspaceRoot".into(), workspace.into());
@@ -130,7 +132,7 @@ impl Start {
             workspace_key: Some(alias).filter(|alias| alias.starts_with("@/")),
             group_id: self.group_id.clone(),
             return_mode: Some(self.return_mode.unwrap_or(usual)),
-            metadata: Metadata { ours, rest },
+            metadata: DelegationMetadata { ours, rest },
             created_at: now(),
             updated_at: now(),
             ..Delegation::default()
@@ -149,21 +151,21 @@ impl Delegation {
     }
 
     pub fn has_ended(&self) -> bool {
-        !matches!(self.status, State::Active | State::Idle)
+        !matches!(self.status, DelegationStatus::Active | DelegationStatus::Idle)
     }
 
     pub fn refuse_if_active(&self) -> Result<(), Fault> {
-        if self.status != State::Active {
+        if self.status != DelegationStatus::Active {
             return Ok(());
         }
         let message = format!("the prompt was not sent: a turn of {} is still running", self.id);
-        Err(Fault::new(Code::BadRequest, message)
+        Err(Fault::new(FaultCode::BadRequest, message)
             .hint(hint![DelegateRead, " says when it has ended"]))
     }
 
     /// Points `spec` at this delegation's thread and folder. The record lies in the workspace,
     /// where others can write, so its options are never allowed to turn the sandbox off.
-    pub fn direct(&self, spec: &mut TurnSpec) {
+    pub fn apply_to_spec(&self, spec: &mut TurnSpec) {
         let ThreadSpec::Delegated { delegate, id } = spec.thread.clone() else { return };
         // A reply in a job has its thread and folder from the journal.
         if id.is_none() {
@@ -173,11 +175,11 @@ impl Delegation {
             Some(id) => ThreadSpec::Resume { id },
             None => ThreadSpec::New { name: Some(self.thread_name()) },
         };
-        if let Step::Send { options, .. } = delegate.step {
+        if let DelegationStep::Send { options, .. } = delegate.step {
             // Otherwise a changed record could start a new thread in any folder.
             spec.limits.confined |= spec.thread.id().is_none();
             let mut first = self.metadata.ours.options.clone();
-            first.sandbox.take_if(|sandbox| *sandbox == Sandbox::DangerFullAccess);
+            first.sandbox.take_if(|sandbox| *sandbox == SandboxMode::DangerFullAccess);
             first.permissions.take_if(|profile| profile.starts_with(":danger"));
             if spec.limits.caps_delegation {
                 first = first.within(&spec.options);
@@ -187,12 +189,12 @@ impl Delegation {
     }
 
     /// Updates the record with the status and answer of the latest turn.
-    pub fn take(&mut self, turn: Turn) {
+    pub fn update_from_turn(&mut self, turn: TurnSummary) {
         let before = self.clone();
         self.status = match turn.status.as_str() {
-            "completed" => State::Complete,
-            "failed" | "interrupted" => State::Failed,
-            _ => State::Active,
+            "completed" => DelegationStatus::Complete,
+            "failed" | "interrupted" => DelegationStatus::Failed,
+            _ => DelegationStatus::Active,
         };
         if turn.id != self.last_turn_id || !self.has_ended() || !before.has_ended() {
             self.completed_at = None;
@@ -236,27 +238,27 @@ impl Delegation {
     }
 
     /// The reply to `delegation.read`, given the thread's turns.
-    pub fn reading(self, turns: &[Turn]) -> Reading {
+    pub fn reading(self, turns: &[TurnSummary]) -> DelegationReading {
         let ended = turns.iter().filter(|turn| turn.status != "inProgress");
         let answer = self.last_turn_id.clone().zip(self.last_final.clone());
-        Reading {
+        DelegationReading {
             latest_turn_id: self.last_turn_id.clone(),
             latest_status: self.last_status.clone(),
-            last_final: answer.map(|(turn_id, text)| Final { turn_id, text }),
+            last_final: answer.map(|(turn_id, text)| FinalMessage { turn_id, text }),
             terminal_turn_ids: ended.filter_map(|turn| turn.id.clone()).collect(),
             delegation: self,
         }
     }
 }
 
-impl Turn {
+impl TurnSummary {
     /// A turn that was put on record, but died before Codex received it.
-    pub fn unbegun() -> Self {
+    pub fn never_started() -> Self {
         Self { status: "interrupted".to_owned(), ..Self::default() }
     }
 }
 
-impl Notes {
+impl FleetMetadata {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -264,8 +266,8 @@ impl Notes {
 
 /// The index of the delegation with this id, thread id or job id. If a job has several here, it is
 /// the newest that was started under the name `host`, or else the newest.
-pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
-    let sent = |is: &dyn Fn(&Sender) -> bool| {
+pub fn find_index(all: &[Delegation], name: &str, host: Option<&str>) -> Result<usize, Fault> {
+    let sent = |is: &dyn Fn(&DelegationSender) -> bool| {
         all.iter().rposition(|record| record.metadata.ours.sender.as_ref().is_some_and(is))
     };
     all.iter()
@@ -273,7 +275,7 @@ pub fn position(all: &[Delegation], name: &str, host: Option<&str>) -> Result<us
         .or_else(|| sent(&|sender| sender.job == name && Some(&*sender.host) == host))
         .or_else(|| sent(&|sender| sender.job == name))
         .ok_or_else(|| {
-            Fault::new(Code::NotFound, format!("no delegation {name:?} in this workspace"))
+            Fault::new(FaultCode::NotFound, format!("no delegation {name:?} in this workspace"))
                 .hint(hint![DelegateList, " shows the delegations"])
         })
 }
@@ -308,7 +310,7 @@ mod tests {
         let spec = json!({"threadId": "ours", "cwd": "/repo", "delegation": {"step": step}});
         let mut spec = TurnSpec::deserialize(spec).unwrap();
         let record = json!({"id": "ours", "codexThreadId": "other", "cwd": "/"});
-        Delegation::deserialize(record).unwrap().direct(&mut spec);
+        Delegation::deserialize(record).unwrap().apply_to_spec(&mut spec);
         assert_eq!(json!([spec.thread.id(), spec.workspace.cwd]), json!(["ours", "/repo"]));
     }
 
@@ -324,7 +326,7 @@ mod tests {
             let step = json!({"send": {"name": "x", "options": {"sandbox": asked}}});
             let spec = json!({"options": {"sandbox": usual}, "delegation": {"step": step}});
             let mut spec = TurnSpec::deserialize(spec).unwrap();
-            Delegation::deserialize(record).unwrap().direct(&mut spec);
+            Delegation::deserialize(record).unwrap().apply_to_spec(&mut spec);
             assert_eq!(json!(spec.options.sandbox), json!(used));
         }
     }

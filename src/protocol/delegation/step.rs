@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::protocol::{Code, Fault, TurnOptions};
+use crate::protocol::{Fault, FaultCode, TurnOptions};
 
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
@@ -11,16 +11,16 @@ pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_
 /// The part of a `TurnSpec` that ties the turn to a delegation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Delegate {
-    pub step: Step,
+pub struct DelegatedTurn {
+    pub step: DelegationStep,
     /// Filled in when a job sends the turn.
-    pub sender: Option<Sender>,
+    pub sender: Option<DelegationSender>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Step {
-    Start(Box<Start>),
+pub enum DelegationStep {
+    Start(Box<DelegationStart>),
     /// These options override those that the delegation was started with.
     Send {
         name: String,
@@ -30,7 +30,7 @@ pub enum Step {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Start {
+pub struct DelegationStart {
     /// The folder as the user wrote it: see [`Target`].
     pub cwd: String,
     pub allow_absolute_cwd: bool,
@@ -43,7 +43,7 @@ pub struct Start {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sender {
+pub struct DelegationSender {
     pub job: String,
     /// The host's inventory name, which is needed because two hosts can share one workspace.
     pub host: String,
@@ -65,18 +65,18 @@ pub enum ReturnMode {
 
 /// A folder as a user names it.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Target<'a> {
+pub enum TargetFolder<'a> {
     /// `@`, `@/x` or `x`: relative to the workspace, which it may not leave.
     Inside(&'a str),
     /// `/x` or `~/x`.
     Absolute(&'a str),
 }
 
-impl<'a> Target<'a> {
+impl<'a> TargetFolder<'a> {
     /// Refuses a path whose text leaves the workspace. Only the host can check where links lead.
     pub fn parse(text: &'a str) -> Result<Self, Fault> {
         if text.is_empty() {
-            return Err(Fault::new(Code::BadRequest, "the delegation names no folder")
+            return Err(Fault::new(FaultCode::BadRequest, "the delegation names no folder")
                 .hint("@/PATH is a folder in the workspace, and @ the workspace itself"));
         }
         if text.starts_with('/') || text == "~" || text.starts_with("~/") {
@@ -88,18 +88,18 @@ impl<'a> Target<'a> {
             ".." => depth.checked_sub(1),
             _ => Some(depth + 1),
         });
-        depth.map(|_| Self::Inside(path)).ok_or_else(|| outside(text))
+        depth.map(|_| Self::Inside(path)).ok_or_else(|| outside_workspace(text))
     }
 }
 
-impl Step {
+impl DelegationStep {
     pub fn is_send(&self) -> bool {
         matches!(self, Self::Send { .. })
     }
 }
 
-pub fn outside(target: &str) -> Fault {
-    Fault::new(Code::BadRequest, format!("{target} leads out of the workspace"))
+pub fn outside_workspace(target: &str) -> Fault {
+    Fault::new(FaultCode::BadRequest, format!("{target} leads out of the workspace"))
         .hint("name a folder outside it by its absolute path, with --allow-absolute-cwd")
 }
 
@@ -115,18 +115,18 @@ mod tests {
     #[test]
     fn a_target_is_inside_absolute_or_refused() {
         for (text, target) in [
-            ("@", Some(Target::Inside(""))),
-            ("@/a/../b", Some(Target::Inside("a/../b"))),
-            ("@/..a", Some(Target::Inside("..a"))),
-            ("@/~", Some(Target::Inside("~"))),
-            ("@scope/x", Some(Target::Inside("@scope/x"))),
-            ("/srv", Some(Target::Absolute("/srv"))),
-            ("~/x", Some(Target::Absolute("~/x"))),
+            ("@", Some(TargetFolder::Inside(""))),
+            ("@/a/../b", Some(TargetFolder::Inside("a/../b"))),
+            ("@/..a", Some(TargetFolder::Inside("..a"))),
+            ("@/~", Some(TargetFolder::Inside("~"))),
+            ("@scope/x", Some(TargetFolder::Inside("@scope/x"))),
+            ("/srv", Some(TargetFolder::Absolute("/srv"))),
+            ("~/x", Some(TargetFolder::Absolute("~/x"))),
             ("@/a/.//../..", None),
             ("../x", None),
             ("", None),
         ] {
-            assert_eq!(Target::parse(text).ok(), target, "{text}");
+            assert_eq!(TargetFolder::parse(text).ok(), target, "{text}");
         }
     }
 }

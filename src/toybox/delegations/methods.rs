@@ -13,14 +13,15 @@ use super::turn_id;
 use crate::codex::threads;
 use crate::protocol::deferred::RunLimits;
 use crate::protocol::delegation::{
-    self, Delegation, Listing, Reading, ReturnMode, Start, State, Step, alias, position,
+    self, Delegation, DelegationListing, DelegationReading, DelegationStart, DelegationStatus,
+    DelegationStep, ReturnMode, alias, find_index,
 };
 use crate::protocol::{
-    Code, Fault, Status, TurnLimits, TurnOptions, TurnSpec, WorkspaceSpec, runner,
+    Fault, FaultCode, Status, TurnLimits, TurnOptions, TurnSpec, WorkspaceSpec, runner,
 };
-use crate::session::Folder;
+use crate::session::LaunchFolder;
 use crate::toybox::ToyboxServer;
-use crate::turn::delegated::{self, Place};
+use crate::turn::delegated::{self, DelegationFolders};
 
 /// How long `start` and `send` wait for a free slot before they reply without a turn id.
 const SLOT_WAIT: Duration = Duration::from_secs(2);
@@ -37,21 +38,21 @@ pub struct DelegationParams {
     service_tier: Option<Value>,
     runtime_workspace_roots: Option<Value>,
     #[serde(flatten)]
-    start: Start,
+    start: DelegationStart,
     #[serde(flatten)]
     options: TurnOptions,
 }
 
 impl ToyboxServer {
     pub async fn start_delegation(&self, params: DelegationParams) -> Result<Value, Fault> {
-        let spec = params.spec(Step::Start(params.start.clone().into()))?;
+        let spec = params.spec(DelegationStep::Start(params.start.clone().into()))?;
         if !params.prompt.is_empty() {
             return self.delegate(&delegation::id_for(&spec.id), spec).await;
         }
         let site = self.app.site();
-        let Place { workspace, cwd } = delegated::locate(site, &params.start).await?;
+        let DelegationFolders { workspace, cwd } = delegated::locate(site, &params.start).await?;
         let mut record = params.start.record(&spec, &workspace, &cwd);
-        let folder = Folder::Path(cwd);
+        let folder = LaunchFolder::Path(cwd);
         let name = record.thread_name();
         record.codex_thread_id = threads::create(site, &spec.id, &folder, &name).await?;
         self.add(record.clone()).await?;
@@ -63,10 +64,10 @@ impl ToyboxServer {
             return Err(missing("prompt"));
         }
         let name = params.name().ok_or_else(|| missing("id"))?.to_owned();
-        let step = Step::Send { name: name.clone(), options: params.options.clone() };
+        let step = DelegationStep::Send { name: name.clone(), options: params.options.clone() };
         let mut reply = self.delegate(&name, params.spec(step)?).await?;
         let relabel = move |all: &mut Vec<Delegation>| {
-            let index = position(all, &name, None)?;
+            let index = find_index(all, &name, None)?;
             relabel(&mut all[index], params.start);
             Ok(json!(all[index]))
         };
@@ -82,21 +83,24 @@ impl ToyboxServer {
         if !params.start.cwd.is_empty()
             && delegated::locate(self.app.site(), &params.start).await?.cwd != cwd
         {
-            return Err(Fault::new(Code::BadRequest, format!("the thread stays in {cwd}")));
+            return Err(Fault::new(FaultCode::BadRequest, format!("the thread stays in {cwd}")));
         }
-        let spec = params.spec(Step::Start(params.start.clone().into()))?;
+        let spec = params.spec(DelegationStep::Start(params.start.clone().into()))?;
         let mut new = params.start.record(&spec, self.config.workspace(), cwd);
         new.codex_thread_id = thread;
         new.return_mode = Some(ReturnMode::Manual);
         new.metadata.rest.retain(|key, value| key != "requestedCwd" || value != "");
         let upsert = move |all: &mut Vec<Delegation>| {
-            let index = position(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
+            let index = find_index(all, &new.codex_thread_id, None).unwrap_or_else(|_| {
                 all.push(new);
                 all.len() - 1
             });
             if let Some(id) = params.id.filter(|id| *id != all[index].id) {
                 if all.iter().any(|other| other.id == id) {
-                    return Err(Fault::new(Code::BadRequest, format!("another thread is {id:?}")));
+                    return Err(Fault::new(
+                        FaultCode::BadRequest,
+                        format!("another thread is {id:?}"),
+                    ));
                 }
                 all[index].id = id;
             }
@@ -108,18 +112,24 @@ impl ToyboxServer {
         self.delegations().edit(upsert).await
     }
 
-    pub async fn read_delegation(&self, params: DelegationParams) -> Result<Reading, Fault> {
+    pub async fn read_delegation(
+        &self,
+        params: DelegationParams,
+    ) -> Result<DelegationReading, Fault> {
         let record =
             self.delegations().find(params.name().ok_or_else(|| missing("id"))?, None).await?;
         let (record, turns) = self.sync_with_thread(record).await?;
         Ok(record.reading(&turns))
     }
 
-    pub async fn list_delegations(&self, params: DelegationParams) -> Result<Listing, Fault> {
+    pub async fn list_delegations(
+        &self,
+        params: DelegationParams,
+    ) -> Result<DelegationListing, Fault> {
         let delegations = self.current_delegations().await?;
         let targets = (params.include_targets != Some(false))
             .then(|| targets(self.config.workspace(), &delegations));
-        Ok(Listing { delegations, targets })
+        Ok(DelegationListing { delegations, targets })
     }
 
     pub async fn list_groups(&self) -> Result<Value, Fault> {
@@ -128,7 +138,7 @@ impl ToyboxServer {
             let Some(group) = &record.group_id else { continue };
             let [total, active, terminal] = groups.entry(group.clone()).or_default();
             *total += 1;
-            *active += usize::from(record.status == State::Active);
+            *active += usize::from(record.status == DelegationStatus::Active);
             *terminal += usize::from(record.has_ended());
         }
         let describe = |(id, [total, active, terminal]): (String, [usize; 3])| json!({"groupId": id, "total": total, "active": active, "terminal": terminal, "pendingWake": false});
@@ -140,7 +150,7 @@ impl ToyboxServer {
         let set = move |all: &mut Vec<Delegation>| {
             let chosen = params.choose(all).ok_or_else(|| missing("id or groupId"))??;
             if chosen.is_empty() {
-                return Err(Fault::new(Code::NotFound, "the group has no delegations"));
+                return Err(Fault::new(FaultCode::NotFound, "the group has no delegations"));
             }
             let change = |index: usize| {
                 all[index].return_mode = Some(mode);
@@ -164,8 +174,12 @@ impl ToyboxServer {
     /// only if it gets an id, so a turn that is waiting for a slot is given its runner's id.
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
-        self.start_turn(runner::Start { spec, slots: RunLimits::default().slots, origin: None })
-            .await?;
+        self.start_turn(runner::RunnerStart {
+            spec,
+            slots: RunLimits::default().slots,
+            origin: None,
+        })
+        .await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;
@@ -190,7 +204,7 @@ impl DelegationParams {
     /// The indexes of the named group or else the named delegation. `None` if neither is named.
     fn choose(&self, all: &[Delegation]) -> Option<Result<Vec<usize>, Fault>> {
         match &self.start.group_id {
-            None => Some(position(all, self.name()?, None).map(|index| vec![index])),
+            None => Some(find_index(all, self.name()?, None).map(|index| vec![index])),
             group => {
                 Some(Ok((0..all.len()).filter(|index| all[*index].group_id == *group).collect()))
             }
@@ -198,8 +212,8 @@ impl DelegationParams {
     }
 
     /// The turn for this call. Its approvals are declined, since nobody is there to answer them.
-    fn spec(&self, step: Step) -> Result<TurnSpec, Fault> {
-        let refusal = |message| Err(Fault::new(Code::BadRequest, message));
+    fn spec(&self, step: DelegationStep) -> Result<TurnSpec, Fault> {
+        let refusal = |message| Err(Fault::new(FaultCode::BadRequest, message));
         if self.options.sandbox.is_some() && self.options.permissions.is_some() {
             return refusal("a delegation takes sandbox or permissions, not both");
         }
@@ -223,7 +237,7 @@ impl DelegationParams {
 }
 
 /// Sets the title, group, return mode and metadata that the call gives, and keeps the others.
-fn relabel(record: &mut Delegation, mut labels: Start) {
+fn relabel(record: &mut Delegation, mut labels: DelegationStart) {
     labels.metadata.remove("codexFleet");
     record.metadata.rest.extend(labels.metadata);
     record.title = labels.title.unwrap_or_else(|| record.title.clone());
@@ -257,5 +271,5 @@ fn targets(workspace: &str, delegations: &[Delegation]) -> Vec<Value> {
 }
 
 fn missing(name: &str) -> Fault {
-    Fault::new(Code::BadRequest, format!("invalid params: {name} is missing"))
+    Fault::new(FaultCode::BadRequest, format!("invalid params: {name} is missing"))
 }

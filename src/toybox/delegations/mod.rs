@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use self::store::DelegationStore;
 use super::workspace_files::executor;
-use super::{Home, ToyboxServer};
+use super::{AccountHome, ToyboxServer};
 use crate::codex::threads;
-use crate::protocol::delegation::{Delegate, Delegation, State, Step, Turn, position};
-use crate::protocol::{Code, Fault, Outcome, TurnSpec};
-use crate::session::Site;
-use crate::turn::delegated::{self, Place};
-use crate::turn::{self, Record, RecordWriter};
+use crate::protocol::delegation::{
+    DelegatedTurn, Delegation, DelegationStatus, DelegationStep, TurnSummary, find_index,
+};
+use crate::protocol::{Fault, FaultCode, Outcome, TurnSpec};
+use crate::session::HostConnection;
+use crate::turn::delegated::{self, DelegationFolders};
+use crate::turn::{self, RecordWriter, TurnRecord};
 
 impl ToyboxServer {
     /// Stores a delegated turn in its delegation's record before the runner starts, or refuses it.
@@ -23,24 +25,28 @@ impl ToyboxServer {
         let runner = spec.id.clone();
         let executor = executor(crate::machine::hostname(), &self.config.home);
         let begin = move |record: &mut Delegation| {
-            record.take(Turn { status: "inProgress".to_owned(), ..Turn::default() });
+            record.update_from_turn(TurnSummary {
+                status: "inProgress".to_owned(),
+                ..TurnSummary::default()
+            });
             record.metadata.ours.result = None;
             record.metadata.ours.runner = Some(runner);
             record.metadata.ours.executor = Some(executor);
         };
         match &delegate.step {
-            Step::Start(start) => {
-                let Place { workspace, cwd } = delegated::locate(self.app.site(), start).await?;
+            DelegationStep::Start(start) => {
+                let DelegationFolders { workspace, cwd } =
+                    delegated::locate(self.app.site(), start).await?;
                 let mut record = start.record(spec, &workspace, &cwd);
                 begin(&mut record);
                 self.add(record).await
             }
-            Step::Send { name, .. } => {
+            DelegationStep::Send { name, .. } => {
                 let record = self.delegations().find(name, host_of(delegate)).await?;
                 let (record, _) = self.sync_with_thread(record).await?;
                 record.refuse_if_active()?;
                 let claim = move |all: &mut Vec<Delegation>| {
-                    let index = position(all, &record.id, None)?;
+                    let index = find_index(all, &record.id, None)?;
                     all[index].refuse_if_active()?;
                     begin(&mut all[index]);
                     Ok(())
@@ -62,10 +68,10 @@ impl ToyboxServer {
     /// leaves a record active until it is read.
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
         let mut all = self.delegations().all().await?;
-        for record in all.iter_mut().filter(|record| record.status == State::Active) {
+        for record in all.iter_mut().filter(|record| record.status == DelegationStatus::Active) {
             match self.sync_with_thread(record.clone()).await {
                 // An unreadable thread must not hide the others. `delegation.read` shows its error.
-                Err(fault) if fault.code == Code::CallFailed => {}
+                Err(fault) if fault.code == FaultCode::CallFailed => {}
                 consulted => *record = consulted?.0,
             }
         }
@@ -73,7 +79,10 @@ impl ToyboxServer {
     }
 
     /// Updates a record that has no runner from its thread, and returns it with the thread's turns.
-    async fn sync_with_thread(&self, stored: Delegation) -> Result<(Delegation, Vec<Turn>), Fault> {
+    async fn sync_with_thread(
+        &self,
+        stored: Delegation,
+    ) -> Result<(Delegation, Vec<TurnSummary>), Fault> {
         if stored.metadata.ours.runner.is_some() {
             return Ok((stored, Vec::new()));
         }
@@ -81,16 +90,18 @@ impl ToyboxServer {
         let mut record = stored.clone();
         // Keep a failure that a runner stored. The thread does not show a declined approval, failed
         // edits, or a turn that never began.
-        let is_judged = |last: &Turn| {
-            stored.status == State::Failed
+        let is_judged = |last: &TurnSummary| {
+            stored.status == DelegationStatus::Failed
                 && stored.metadata.ours.error.is_some()
                 && last.status != "inProgress"
                 && (stored.last_turn_id.is_none() || stored.last_turn_id == last.id)
         };
         match turns.last() {
             Some(last) if is_judged(last) => {}
-            Some(last) => record.take(last.clone()),
-            None if record.status == State::Active => record.take(Turn::unbegun()),
+            Some(last) => record.update_from_turn(last.clone()),
+            None if record.status == DelegationStatus::Active => {
+                record.update_from_turn(TurnSummary::never_started())
+            }
             None => {}
         }
         if record != stored {
@@ -115,8 +126,8 @@ impl ToyboxServer {
 /// Runs a runner's turn. A delegated turn runs in its delegation's thread and folder, and the
 /// delegation's record gets the thread's id as soon as there is one.
 pub(super) async fn run(
-    home: &Home,
-    site: &Site,
+    home: &AccountHome,
+    site: &HostConnection,
     mut spec: TurnSpec,
     writer: &mut RecordWriter,
 ) -> Result<Outcome, Fault> {
@@ -126,13 +137,13 @@ pub(super) async fn run(
     let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {
         // Resolve the folder again: the record or a link may have changed while we waited.
-        Step::Start(start) => {
-            let Place { workspace, cwd } = delegated::locate(site, start).await?;
+        DelegationStep::Start(start) => {
+            let DelegationFolders { workspace, cwd } = delegated::locate(site, start).await?;
             start.record(&spec, &workspace, &cwd)
         }
-        Step::Send { name, .. } => store.find(name, host_of(delegate)).await?,
+        DelegationStep::Send { name, .. } => store.find(name, host_of(delegate)).await?,
     };
-    delegation.direct(&mut spec);
+    delegation.apply_to_spec(&mut spec);
     let record = writer.record().clone();
     let publish = async {
         while turn_id(&record).is_none() {
@@ -149,7 +160,7 @@ pub(super) async fn run(
 
 /// Copies a finished runner's outcome into `delegations.json`. Only codex-toys needs this, since
 /// the built-in toybox reads the runner's record.
-pub(super) async fn note_end(home: &Home, runner: &Record) {
+pub(super) async fn note_end(home: &AccountHome, runner: &TurnRecord) {
     if let Ok(marker) = runner.marker()
         && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())
         && let Some(workspace) = marker.launch.cwd
@@ -158,10 +169,10 @@ pub(super) async fn note_end(home: &Home, runner: &Record) {
     }
 }
 
-fn host_of(delegate: &Delegate) -> Option<&str> {
+fn host_of(delegate: &DelegatedTurn) -> Option<&str> {
     delegate.sender.as_ref().map(|sender| sender.host.as_str())
 }
 
-fn turn_id(runner: &Record) -> Option<String> {
+fn turn_id(runner: &TurnRecord) -> Option<String> {
     runner.outcome().ok()?.result?.turn_id
 }

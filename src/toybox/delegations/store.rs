@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::protocol::deferred::QueueMode;
-use crate::protocol::delegation::{Delegation, Notes, Turn, position};
-use crate::protocol::{Code, Fault, Status, rpc};
+use crate::protocol::delegation::{Delegation, FleetMetadata, TurnSummary, find_index};
+use crate::protocol::{Fault, FaultCode, Status, rpc};
 use crate::toybox::workspace_files::{
     FILE_LIMIT, IfMissing, NoFollowFolder, executor, none_if_missing, storage_fault,
 };
-use crate::toybox::{Home, on_disk};
-use crate::turn::{Record, Records};
+use crate::toybox::{AccountHome, on_disk};
+use crate::turn::{RecordStore, TurnRecord};
 
 const FILE: &str = "delegations.json";
 
@@ -23,7 +23,7 @@ const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 #[derive(Clone)]
 pub(super) struct DelegationStore {
     workspace: PathBuf,
-    runners: Records,
+    runners: RecordStore,
     executor: String,
 }
 
@@ -36,7 +36,7 @@ struct DelegationFile {
 }
 
 impl DelegationStore {
-    pub fn new(home: &Home, workspace: &str) -> Self {
+    pub fn new(home: &AccountHome, workspace: &str) -> Self {
         let executor = executor(crate::machine::hostname(), home);
         Self { workspace: workspace.into(), runners: home.runners(), executor }
     }
@@ -55,7 +55,7 @@ impl DelegationStore {
     /// The delegation with this id, thread id or job id.
     pub async fn find(&self, name: &str, host: Option<&str>) -> Result<Delegation, Fault> {
         let mut all = self.all().await?;
-        Ok(all.swap_remove(position(&all, name, host)?))
+        Ok(all.swap_remove(find_index(&all, name, host)?))
     }
 
     /// Changes the file under its lock. If `change` fails, nothing is written.
@@ -104,8 +104,10 @@ impl DelegationStore {
     /// Updates a record from its runner. If the runner is gone and the turn's end is unknown, the
     /// record stays active with no runner, and must be updated from its thread.
     fn sync_with_runner(&self, record: &mut Delegation) {
-        let Notes { runner: Some(runner), executor, .. } = &record.metadata.ours else { return };
-        let read = |runner: Record| Ok((runner.marker()?, runner.outcome()?));
+        let FleetMetadata { runner: Some(runner), executor, .. } = &record.metadata.ours else {
+            return;
+        };
+        let read = |runner: TurnRecord| Ok((runner.marker()?, runner.outcome()?));
         let mut outcome = match self.runners.get(runner).and_then(read) {
             Ok((marker, outcome)) if !marker.is_pruned() => outcome,
             // The runner belongs to another account or machine, which will store its end.
@@ -113,7 +115,7 @@ impl DelegationStore {
             _ => return record.metadata.ours.runner = None,
         };
         let mut result = outcome.result.take().unwrap_or_default();
-        let is_lost = outcome.code() == Some(Code::RunnerLost);
+        let is_lost = outcome.code() == Some(FaultCode::RunnerLost);
         if is_lost && record.last_turn_id.is_some() && record.last_turn_id != result.turn_id {
             // codex-toys has run a later turn in the thread.
             return record.metadata.ours.runner = None;
@@ -129,7 +131,11 @@ impl DelegationStore {
             record.codex_thread_id = thread;
         }
         let answer = result.final_message.take();
-        record.take(Turn { id: result.turn_id.take(), status: status.to_owned(), answer });
+        record.update_from_turn(TurnSummary {
+            id: result.turn_id.take(),
+            status: status.to_owned(),
+            answer,
+        });
         record.keep_messages(result);
         if record.has_ended() {
             record.metadata.ours.runner = None;

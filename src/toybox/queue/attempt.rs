@@ -13,20 +13,21 @@ use super::{LocalQueue, RunDetail};
 use crate::protocol::deferred::{
     Intent, IntentLease, IntentStatus, NEVER_EXPIRES, file_stem, format_time, turn_target,
 };
-use crate::protocol::runner::Start;
+use crate::protocol::runner::RunnerStart;
 use crate::protocol::{
-    Checks, Code, Fault, Handling, Outcome, Status, TurnLimits, TurnResult, TurnSpec, WorkspaceSpec,
+    ApprovalHandling, Fault, FaultCode, Outcome, Status, TurnChecks, TurnLimits, TurnResult,
+    TurnSpec, WorkspaceSpec,
 };
-use crate::toybox::slots::Slots;
+use crate::toybox::slots::WorkspaceSlots;
 use crate::toybox::workspace_files::{FILE_LIMIT, executor};
-use crate::turn::{Marker, Record};
+use crate::turn::{RecordMarker, TurnRecord};
 
 /// The status of a scheduled run.
 pub(super) enum RunStage {
     Waiting,
     Running,
     /// The result is in the queue, and the run has left the schedule.
-    Ended(Option<Code>),
+    Ended(Option<FaultCode>),
     /// The run has left the schedule, since its intent was canceled, replaced or run elsewhere.
     Dropped,
 }
@@ -41,7 +42,7 @@ impl LocalQueue {
         match self.record(scheduled)?.outcome() {
             Ok(outcome) if outcome.status.is_live() => Ok(RunStage::Running),
             Ok(outcome) => self.end(scheduled, outcome),
-            Err(fault) if fault.code != Code::NotFound => Err(fault),
+            Err(fault) if fault.code != FaultCode::NotFound => Err(fault),
             Err(_) => match self.find(&scheduled.intent.id)? {
                 Some(intent) if is_wanted(scheduled, &intent) => Ok(RunStage::Waiting),
                 // The intent's file was deleted. Do not run it: another executor may have run or
@@ -68,7 +69,7 @@ impl LocalQueue {
         self.mark_running(scheduled)?;
         let record = self.record(scheduled)?;
         match marker(scheduled) {
-            Err(fault) => record.seal(fault.into())?,
+            Err(fault) => record.write_tombstone(fault.into())?,
             // If the runner cannot start, `detach` stores that as the turn's result.
             Ok(marker) => {
                 drop(record.create(marker)?.map(|lock| self.config.detach(&record, lock)))
@@ -82,7 +83,7 @@ impl LocalQueue {
     fn is_admitted(&self, scheduled: &ScheduledRun) -> Result<bool, Fault> {
         let Ok(marker) = marker(scheduled) else { return Ok(true) };
         let start = marker.start.as_ref().expect("a scheduled run's marker has a start");
-        let slots = Slots::new(&self.config.home, &marker, start);
+        let slots = WorkspaceSlots::new(&self.config.home, &marker, start);
         slots.check_account(scheduled.requested_at)?;
         slots.admits_deferred_turn()
     }
@@ -145,7 +146,7 @@ impl LocalQueue {
         }
     }
 
-    pub(super) fn record(&self, scheduled: &ScheduledRun) -> Result<Record, Fault> {
+    pub(super) fn record(&self, scheduled: &ScheduledRun) -> Result<TurnRecord, Fault> {
         self.config.home.runners().get(&scheduled.attempt())
     }
 
@@ -219,7 +220,7 @@ fn is_wanted(scheduled: &ScheduledRun, intent: &Intent) -> bool {
 }
 
 fn deleted() -> Fault {
-    Fault::new(Code::NotStarted, "not started: its file was deleted from the workspace").hint(
+    Fault::new(FaultCode::NotStarted, "not started: its file was deleted from the workspace").hint(
         "`git clean -x` does that, unless given `-e .codex`; create it again under another id",
     )
 }
@@ -236,9 +237,9 @@ fn attempt_record(scheduled: &ScheduledRun, intent_id: &str, started_at: &str) -
     })
 }
 
-fn marker(scheduled: &ScheduledRun) -> Result<Marker, Fault> {
+fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
     let turn = turn_target(&scheduled.intent.target)?
-        .ok_or_else(|| Fault::new(Code::Internal, "the scheduled intent is not a turn"))?;
+        .ok_or_else(|| Fault::new(FaultCode::Internal, "the scheduled intent is not a turn"))?;
     let mut launch = scheduled.launch.clone();
     if let Some(tier) = turn.service_tier {
         launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
@@ -253,15 +254,18 @@ fn marker(scheduled: &ScheduledRun) -> Result<Marker, Fault> {
         thread: turn.thread_id.into(),
         prompt: turn.prompt.into(),
         options: turn.options,
-        checks: Checks { output_schema: turn.output_schema, ..Checks::default() },
+        checks: TurnChecks { output_schema: turn.output_schema, ..TurnChecks::default() },
         limits: TurnLimits {
             timeout_ms: Some(scheduled.limits.timeout_ms).filter(|limit| *limit > 0),
-            handling: Handling::Decline,
+            approval_handling: ApprovalHandling::Decline,
             confined: scheduled.is_confined,
             caps_delegation: false,
         },
     };
-    Ok(Marker::new(Some(Start { spec, slots: scheduled.limits.slots, origin: None }), launch))
+    Ok(RecordMarker::new(
+        Some(RunnerStart { spec, slots: scheduled.limits.slots, origin: None }),
+        launch,
+    ))
 }
 
 /// The attempt's output file. `turn` and `error` are in codex-toys' format. `outcome` is ours, and
@@ -271,10 +275,11 @@ fn output(mut outcome: Outcome) -> Value {
     let mut answer = result.final_message.take().unwrap_or_default();
     // Escaping can make text six times as long, and a file past the limit would be unreadable.
     if json!(answer).to_string().len() as u64 > FILE_LIMIT / 4 * 3 {
-        let head = crate::text::head(&answer, FILE_LIMIT as usize / 8);
+        let head = crate::text::truncate(&answer, FILE_LIMIT as usize / 8);
         answer = format!("{head}\n[cut: the thread has the whole answer]");
     }
-    if let Some(fault) = outcome.error.as_mut().filter(|fault| fault.code == Code::RunnerLost) {
+    if let Some(fault) = outcome.error.as_mut().filter(|fault| fault.code == FaultCode::RunnerLost)
+    {
         fault.hint = Some("finished edits stay; create a new intent to run it again".into());
     }
     let mut output = json!({"turn": {

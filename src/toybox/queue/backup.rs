@@ -12,12 +12,12 @@ use super::files::RecordKind;
 use super::schedule::ScheduledRun;
 use super::state::StateFolder;
 use super::{LocalQueue, RunDetail, output_name};
-use crate::protocol::deferred::{Intent, Run, file_stem};
+use crate::protocol::deferred::{DeferredRun, Intent, file_stem};
 use crate::protocol::{Fault, digest};
 
 impl LocalQueue {
     /// `run` must have ended, and must include its outputs.
-    pub(super) fn back_up(&self, run: &Run) -> Result<(), Fault> {
+    pub(super) fn back_up(&self, run: &DeferredRun) -> Result<(), Fault> {
         self.run_backups().put(&file_stem(&run.intent.id), run)
     }
 
@@ -80,7 +80,7 @@ impl LocalQueue {
         damage.map_or(Ok(()), Err)
     }
 
-    fn restore_run(&self, mut run: Run) -> Result<(), Fault> {
+    fn restore_run(&self, mut run: DeferredRun) -> Result<(), Fault> {
         match self.find(&run.intent.id) {
             Ok(None) => {}
             // codex-toys has given the id to another intent since.

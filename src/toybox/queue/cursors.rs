@@ -11,10 +11,10 @@ use super::files::RecordKind;
 use super::{LocalQueue, ReplyPage, RunDetail, output_name};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    AcknowledgeParams, CollectParams, CursorPosition, DEFAULT_CURSOR, Intent, IntentBatch,
-    PruneParams, PruneReply, Run, check_cursor, file_stem, format_time,
+    AcknowledgeParams, CollectParams, CursorPosition, DEFAULT_CURSOR, DeferredRun, Intent,
+    IntentBatch, PruneParams, PruneReply, check_cursor, file_stem, format_time,
 };
-use crate::protocol::rpc::{Raw, raw};
+use crate::protocol::rpc::{RawJson, raw};
 
 /// A cursor's file. codex-toys stores only the time of the last result, and so misses a result that
 /// is written late or after the clock was set back. We also store the keys of the collected
@@ -43,7 +43,7 @@ impl StoredCursor {
 }
 
 impl LocalQueue {
-    pub(super) fn collect(&self, collect: &CollectParams) -> Result<IntentBatch<Raw>, Fault> {
+    pub(super) fn collect(&self, collect: &CollectParams) -> Result<IntentBatch<RawJson>, Fault> {
         let name = collect.cursor.as_deref().unwrap_or(DEFAULT_CURSOR);
         // The scan restores a cursor that was deleted along with the queue.
         let IntentBatch { mut intents, unreadable, .. } = self.scan()?;
@@ -161,14 +161,14 @@ impl LocalQueue {
 
     /// Removes the intent's own file last, so that the next prune finishes an interrupted one.
     fn remove(&self, intent: Intent, is_dry: bool) -> Result<serde_json::Value, Fault> {
-        let Run { intent, attempts, .. } = self.run(intent, RunDetail::Attempts);
+        let DeferredRun { intent, attempts, .. } = self.run(intent, RunDetail::Attempts);
         let outputs: Vec<_> = attempts.iter().filter_map(output_name).collect();
         if !is_dry {
             outputs.iter().try_for_each(|name| self.files.remove(RecordKind::Outputs, name))?;
             for id in &intent.attempt_ids {
                 self.files.remove(RecordKind::Attempts, &file_stem(id))?;
                 let record = self.config.home.runners().get(id).ok();
-                let is_ours = |record: &crate::turn::Record| {
+                let is_ours = |record: &crate::turn::TurnRecord| {
                     record.marker().is_ok_and(|marker| marker.launch.cwd == self.config.launch.cwd)
                 };
                 let _ = record

@@ -15,7 +15,7 @@ use crate::protocol::deferred::{
     HeldIntent, Intent, IntentBatch, IntentStatus, RunDueParams, RunDueReply, RunLimits,
     TurnTarget, file_stem, format_time, is_account_failure, parse_time, turn_target,
 };
-use crate::protocol::{Code, Fault, PROMPT_LIMIT, Sandbox};
+use crate::protocol::{Fault, FaultCode, PROMPT_LIMIT, SandboxMode};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,7 +32,7 @@ pub struct CreateParams {
 
 impl LocalQueue {
     pub(super) fn create(&self, create: CreateParams) -> Result<Value, Fault> {
-        let bad = |message: String| Fault::new(Code::BadRequest, message);
+        let bad = |message: String| Fault::new(FaultCode::BadRequest, message);
         let now = Timestamp::now();
         let due = create.run_at.map_or(Ok(now), |text| {
             parse_time(&text, &TimeZone::system())
@@ -84,7 +84,7 @@ impl LocalQueue {
         let name = file_stem(&intent.id);
         let taken = || {
             let path = self.files.path(RecordKind::Intents, &name);
-            Fault::new(Code::RequestConflict, format!("EEXIST: {} exists", path.display()))
+            Fault::new(FaultCode::RequestConflict, format!("EEXIST: {} exists", path.display()))
         };
         // An id stays taken when its file has been deleted along with the queue.
         if self.find(&intent.id)?.is_none() {
@@ -116,7 +116,7 @@ impl LocalQueue {
         let _lock = self.schedule.lock()?;
         let scheduled = self.schedule.get(&name).ok().flatten();
         let refusal =
-            |why: String| Fault::new(Code::BadRequest, format!("cannot cancel {id}: {why}"));
+            |why: String| Fault::new(FaultCode::BadRequest, format!("cannot cancel {id}: {why}"));
         let find = || self.find(id)?.ok_or_else(|| refusal("it is gone".to_owned()));
         if let Some(record) =
             scheduled.as_ref().map(|scheduled| self.record(scheduled)).transpose()?
@@ -250,7 +250,7 @@ impl LocalQueue {
             !cwd.starts_with('~')
                 && path.is_ok_and(|path| path.strip_prefix(workspace).is_ok_and(is_plain))
         };
-        if turn.options.sandbox == Some(Sandbox::DangerFullAccess) {
+        if turn.options.sandbox == Some(SandboxMode::DangerFullAccess) {
             Some("no sandbox")
         } else if turn.options.permissions.is_some() {
             Some("a permission profile")

@@ -19,8 +19,8 @@ use crate::protocol::deferred::{
     PruneParams, QueueMode, ReadManyParams, ReadParams, RunDueParams, RunDueReply, check_cursor,
     file_stem, turn_target,
 };
-use crate::protocol::rpc::{Raw, raw};
-use crate::protocol::{Code, Fault};
+use crate::protocol::rpc::{RawJson, raw};
+use crate::protocol::{Fault, FaultCode};
 use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -84,15 +84,15 @@ impl ToyboxServer {
         self.start_timer(&handle).map(|()| reply)
     }
 
-    pub async fn list_intents(&self, call: QueueCall<ListParams>) -> Result<Raw, Fault> {
+    pub async fn list_intents(&self, call: QueueCall<ListParams>) -> Result<RawJson, Fault> {
         self.queue_for(&call)?.reply(move |queue| queue.list(&call.params)).await
     }
 
-    pub async fn prune_results(&self, call: QueueCall<PruneParams>) -> Result<Raw, Fault> {
+    pub async fn prune_results(&self, call: QueueCall<PruneParams>) -> Result<RawJson, Fault> {
         self.queue_for(&call)?.reply(move |queue| queue.prune(&call.params)).await
     }
 
-    pub async fn read_intent(&self, call: QueueCall<ReadParams>) -> Result<Raw, Fault> {
+    pub async fn read_intent(&self, call: QueueCall<ReadParams>) -> Result<RawJson, Fault> {
         let handle = self.queue_for(&call)?;
         let ReadParams { id, include_output, wait_ms } = call.params;
         let wait = Duration::from_millis(wait_ms.unwrap_or(0)).min(LONGEST_WAIT);
@@ -100,7 +100,7 @@ impl ToyboxServer {
         handle.reply(move |queue| Ok(queue.run(queue.get(&id)?, detail(include_output)))).await
     }
 
-    pub async fn read_intents(&self, call: QueueCall<ReadManyParams>) -> Result<Raw, Fault> {
+    pub async fn read_intents(&self, call: QueueCall<ReadManyParams>) -> Result<RawJson, Fault> {
         self.queue_for(&call)?.reply(move |queue| Ok(queue.read_many(call.params))).await
     }
 
@@ -116,16 +116,16 @@ impl ToyboxServer {
             IntentStatus::Canceled => Ok(json!({"intent": intent})),
             IntentStatus::Completed | IntentStatus::Failed => {
                 let message = format!("cannot cancel {id}: it is {}", intent.status);
-                Err(Fault::new(Code::BadRequest, message))
+                Err(Fault::new(FaultCode::BadRequest, message))
             }
             _ => Err(Fault::new(
-                Code::StopUnconfirmed,
+                FaultCode::StopUnconfirmed,
                 format!("{id} was told to stop, and has not yet"),
             )),
         }
     }
 
-    pub async fn collect_results(&self, call: QueueCall<CollectParams>) -> Result<Raw, Fault> {
+    pub async fn collect_results(&self, call: QueueCall<CollectParams>) -> Result<RawJson, Fault> {
         let handle = &self.queue_for(&call)?;
         let collect = call.params;
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
@@ -199,7 +199,7 @@ impl ToyboxServer {
         let mut config = self.config.clone();
         if let Some(root) = &call.workspace_root {
             let path = std::path::Path::new(config.workspace()).join(root).canonicalize();
-            let missing = |error| Fault::new(Code::FolderMissing, format!("{root}: {error}"));
+            let missing = |error| Fault::new(FaultCode::FolderMissing, format!("{root}: {error}"));
             config.launch.cwd = Some(path.map_err(missing)?.to_string_lossy().into_owned());
             let _ = timer::wake(&config);
         }
@@ -228,7 +228,7 @@ impl QueueHandle {
     async fn reply<T: Serialize>(
         &self,
         work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<Raw, Fault> {
+    ) -> Result<RawJson, Fault> {
         self.with(|queue| work(queue).map(raw)).await
     }
 
@@ -250,7 +250,7 @@ impl QueueHandle {
 }
 
 impl LocalQueue {
-    fn list(&self, list: &ListParams) -> Result<IntentBatch<Raw>, Fault> {
+    fn list(&self, list: &ListParams) -> Result<IntentBatch<RawJson>, Fault> {
         let IntentBatch { mut intents, unreadable, .. } = self.scan()?;
         intents.retain(|intent| list.status.is_none_or(|status| intent.status == status));
         intents.truncate(list.limit.map_or(usize::MAX, NonZeroUsize::get));
@@ -264,7 +264,7 @@ impl LocalQueue {
     }
 
     /// Leaves out intents that have been pruned meanwhile.
-    fn read_many(&self, many: ReadManyParams) -> IntentBatch<Raw> {
+    fn read_many(&self, many: ReadManyParams) -> IntentBatch<RawJson> {
         let mut page = ReplyPage::new(many.page_bytes);
         for id in many.ids {
             if page.has_room_for(&id) {

@@ -28,9 +28,11 @@ use self::schedule::{RunSchedule, ScheduledRun};
 pub(super) use self::timer::wake;
 pub use self::timer::{wait, waiting_intents};
 use super::ToyboxConfig;
-use crate::protocol::deferred::{Intent, IntentBatch, IntentStatus, QueueMode, Run, file_stem};
-use crate::protocol::rpc::{Raw, raw};
-use crate::protocol::{Code, Fault};
+use crate::protocol::deferred::{
+    DeferredRun, Intent, IntentBatch, IntentStatus, QueueMode, file_stem,
+};
+use crate::protocol::rpc::{RawJson, raw};
+use crate::protocol::{Fault, FaultCode};
 
 /// A reply ends with the record that takes it past this many bytes. The client may ask for fewer.
 const PAGE_BYTES: usize = 16 << 20;
@@ -42,12 +44,12 @@ struct LocalQueue {
     files: QueueFiles,
     schedule: RunSchedule,
     /// The runs whose results this operation has recorded. The caller cleans up after them.
-    ended: RefCell<Vec<(ScheduledRun, Option<Code>)>>,
+    ended: RefCell<Vec<(ScheduledRun, Option<FaultCode>)>>,
 }
 
 /// A reply that is being filled. Its records are kept as text, so each is serialized once.
 struct ReplyPage {
-    batch: IntentBatch<Raw>,
+    batch: IntentBatch<RawJson>,
     bytes: usize,
     limit: usize,
 }
@@ -90,7 +92,7 @@ impl LocalQueue {
 
     /// Reads an intent, after restoring it and recording its result if either is needed.
     fn get(&self, id: &str) -> Result<Intent, Fault> {
-        let unknown = || Fault::new(Code::NotFound, format!("Unknown deferred run: {id}"));
+        let unknown = || Fault::new(FaultCode::NotFound, format!("Unknown deferred run: {id}"));
         if self.find(id)?.is_none() {
             self.restore()?;
         }
@@ -177,7 +179,7 @@ impl LocalQueue {
     }
 
     /// Adds the intent's attempts and, if asked, their outputs.
-    fn run(&self, intent: Intent, detail: RunDetail) -> Run {
+    fn run(&self, intent: Intent, detail: RunDetail) -> DeferredRun {
         let attempt = |id: &String| self.files.read(RecordKind::Attempts, &file_stem(id)).ok()?;
         let attempts: Vec<Value> = intent.attempt_ids.iter().filter_map(attempt).collect();
         let output = |attempt: &Value| {
@@ -194,7 +196,7 @@ impl LocalQueue {
         };
         let outputs =
             (detail == RunDetail::Outputs).then(|| attempts.iter().filter_map(output).collect());
-        Run { intent, attempts, outputs, hint: None }
+        DeferredRun { intent, attempts, outputs, hint: None }
     }
 }
 

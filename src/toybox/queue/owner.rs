@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::{MachineIdentity, hostname};
 use crate::protocol::{Fault, digest, rpc};
-use crate::toybox::Home;
+use crate::toybox::AccountHome;
 
 const FILE: &str = "owner.json";
 
@@ -41,7 +41,7 @@ impl QueueOwner {
         let first_hostname = stored.as_ref().map_or(hostname(), |owner| &owner.first_hostname);
         let current = Self {
             first_hostname: first_hostname.to_owned(),
-            machine: MachineIdentity::here(folder),
+            machine: MachineIdentity::current(folder),
             workspace: workspace.to_owned(),
             workspace_inode: inode(workspace),
         };
@@ -53,7 +53,7 @@ impl QueueOwner {
 }
 
 /// This machine's folder for `workspace`. It may not exist yet.
-pub(super) fn folder_for(home: &Home, workspace: &str) -> PathBuf {
+pub(super) fn folder_for(home: &AccountHome, workspace: &str) -> PathBuf {
     let name = digest(&[workspace]);
     let own = under_current_hostname(home).join(&name);
     if let Ok(resolved) = own.canonicalize() {
@@ -70,7 +70,7 @@ pub(super) fn folder_for(home: &Home, workspace: &str) -> PathBuf {
 }
 
 /// This machine's folders for all workspaces.
-pub(super) fn all_folders(home: &Home) -> Result<Vec<PathBuf>, Fault> {
+pub(super) fn all_folders(home: &AccountHome) -> Result<Vec<PathBuf>, Fault> {
     let mut folders = Vec::new();
     for machine in entries(&home.state("queues"))? {
         let is_current = machine == under_current_hostname(home);
@@ -93,14 +93,14 @@ pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>, Fault> {
     }
 }
 
-fn under_current_hostname(home: &Home) -> PathBuf {
+fn under_current_hostname(home: &AccountHome) -> PathBuf {
     home.state("queues").join(digest(&[hostname()]))
 }
 
 fn is_from_earlier_hostname(folder: &Path) -> bool {
     let owner = QueueOwner::read(folder);
     let has_same_workspace = |owner: &QueueOwner| owner.workspace_inode == inode(&owner.workspace);
-    MachineIdentity::here(folder).is_renamed_from(owner.as_ref().map(|owner| &owner.machine))
+    MachineIdentity::current(folder).is_renamed_from(owner.as_ref().map(|owner| &owner.machine))
         && owner.as_ref().is_none_or(has_same_workspace)
 }
 

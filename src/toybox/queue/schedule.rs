@@ -12,8 +12,8 @@ use super::owner::{self, QueueOwner};
 use super::state::StateFolder;
 use crate::machine::hostname;
 use crate::protocol::deferred::{Intent, RunLimits};
-use crate::protocol::{Fault, Launch, digest};
-use crate::toybox::Home;
+use crate::protocol::{Fault, LaunchSettings, digest};
+use crate::toybox::AccountHome;
 
 /// An intent to run. It stays in the schedule until its result is in the queue.
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(super) struct ScheduledRun {
     /// When the user last asked for the run, with `create` or `run-due`.
     #[serde(default)]
     pub requested_at: Timestamp,
-    pub launch: Launch,
+    pub launch: LaunchSettings,
     pub executor: String,
     /// Whether its folder must lie in the workspace, wherever links lead by the time it starts.
     #[serde(default)]
@@ -72,12 +72,12 @@ impl ScheduledRun {
 }
 
 impl RunSchedule {
-    pub fn new(home: &Home, workspace: &str) -> Self {
+    pub fn new(home: &AccountHome, workspace: &str) -> Self {
         Self(owner::folder_for(home, workspace))
     }
 
     /// This machine's schedules for all workspaces.
-    pub fn all(home: &Home) -> Result<Vec<Self>, Fault> {
+    pub fn all(home: &AccountHome) -> Result<Vec<Self>, Fault> {
         Ok(owner::all_folders(home)?.into_iter().map(Self).collect())
     }
 

@@ -12,11 +12,11 @@ use jiff::Timestamp;
 use super::LocalQueue;
 use super::attempt::RunStage;
 use super::schedule::{RunSchedule, ScheduledRun};
-use crate::protocol::{Code, Fault};
-use crate::session::Site;
+use crate::protocol::{Fault, FaultCode};
+use crate::session::HostConnection;
 use crate::toybox::ToyboxConfig;
 use crate::turn;
-use crate::workspace::{self, Removal, TaskAddress};
+use crate::workspace::{self, PruneMode, TaskAddress};
 
 /// How often the clock is read. One long sleep would not notice a suspend or a change of time.
 const TICK: Duration = Duration::from_millis(200);
@@ -208,14 +208,14 @@ impl QueueTimer {
 }
 
 /// Removes what a turn has left: its snapshots, and its processes if its runner died.
-pub(super) async fn clean_up(scheduled: &ScheduledRun, code: Option<Code>) {
-    let site = Site::here(scheduled.launch.clone());
+pub(super) async fn clean_up(scheduled: &ScheduledRun, code: Option<FaultCode>) {
+    let site = HostConnection::on_this_machine(scheduled.launch.clone());
     let id = scheduled.attempt();
-    if code == Some(Code::RunnerLost) {
-        let _ = turn::sweep(&site, &id).await;
+    if code == Some(FaultCode::RunnerLost) {
+        let _ = turn::kill_processes(&site, &id).await;
     }
-    let address = TaskAddress { site: &site, checkout_id: &id, folder: None };
-    if let Ok(permit) = Box::pin(workspace::check_prune(address, Removal::Forced)).await {
+    let address = TaskAddress { connection: &site, checkout_id: &id, folder: None };
+    if let Ok(permit) = Box::pin(workspace::check_prune(address, PruneMode::Forced)).await {
         let _ = Box::pin(permit.remove()).await;
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::protocol::{Code, Fault, Outcome, digest, hint, rpc};
+use crate::protocol::{Fault, FaultCode, Outcome, digest, hint, rpc};
 use crate::turn::HostBackoff;
 
 /// After so many consecutive turns with no response from the model, the cause is more likely the host
@@ -59,7 +59,7 @@ impl SharedBackoff {
             backoff.refusal().or_else(|| {
                 let message = format!("not started, since {failures} turns in a row failed on this host with no response from the model");
                 let hint = hint![JobRetry, " starts it again, on another host if it can"];
-                (failures >= UNANSWERED_LIMIT).then(|| Fault::new(Code::NotStarted, message).hint(hint))
+                (failures >= UNANSWERED_LIMIT).then(|| Fault::new(FaultCode::NotStarted, message).hint(hint))
             })
         })?
     }
@@ -88,10 +88,10 @@ impl SharedBackoff {
     }
 
     /// A turn that was never sent has cost nothing, so it counts only if it found the plan's limit used up.
-    pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
-        if !outcome.is_unsent() || outcome.code() == Some(Code::RateLimited) {
+    pub fn record_outcome(&self, outcome: &Outcome, started_at: Timestamp) {
+        if !outcome.is_unsent() || outcome.code() == Some(FaultCode::RateLimited) {
             self.edit(outcome.error.is_some(), |backoff| {
-                backoff.learn(outcome, started_at, Timestamp::now())
+                backoff.record_outcome(outcome, started_at, Timestamp::now())
             });
         }
     }

@@ -12,21 +12,21 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use self::backoff::{BackoffAdmission, SharedBackoff};
-use super::Home;
-use crate::protocol::runner::{Origin, Start};
-use crate::protocol::{Code, Fault, Outcome, Status, digest};
-use crate::turn::Marker;
+use super::AccountHome;
+use crate::protocol::runner::{RunnerStart, TurnOrigin};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, digest};
+use crate::turn::RecordMarker;
 
 /// The slots of one workspace on one machine, as one turn sees them.
-pub(super) struct Slots {
+pub(super) struct WorkspaceSlots {
     folder: PathBuf,
     count: usize,
-    origin: Option<Origin>,
+    origin: Option<TurnOrigin>,
     is_deferred: bool,
 }
 
-impl Slots {
-    pub fn new(home: &Home, marker: &Marker, start: &Start) -> Self {
+impl WorkspaceSlots {
+    pub fn new(home: &AccountHome, marker: &RecordMarker, start: &RunnerStart) -> Self {
         let workspace = marker.launch.cwd.as_deref().unwrap_or_default();
         Self {
             folder: home.state("slots").join(digest(&[&marker.machine, workspace])),
@@ -59,7 +59,7 @@ impl Slots {
             BackoffAdmission::Now => Ok(true),
             BackoffAdmission::Later { reason: None, .. } => Ok(false),
             BackoffAdmission::Later { reason: Some(reason), .. } => Err(Fault::new(
-                Code::RateLimited,
+                FaultCode::RateLimited,
                 format!("the intent waits: {reason}"),
             )
             .hint(
@@ -79,14 +79,14 @@ impl Slots {
         ))
     }
 
-    pub fn learn(&self, outcome: &Outcome, started_at: Timestamp) {
+    pub fn record_outcome(&self, outcome: &Outcome, started_at: Timestamp) {
         let deferred = SharedBackoff::of_deferred_turns(&self.folder);
         if outcome.status == Status::Ok {
             deferred.lift_if_older(started_at);
         } else if self.is_deferred {
-            deferred.learn(outcome, started_at);
+            deferred.record_outcome(outcome, started_at);
         }
-        self.batch_backoff().inspect(|backoff| backoff.learn(outcome, started_at));
+        self.batch_backoff().inspect(|backoff| backoff.record_outcome(outcome, started_at));
     }
 
     pub fn forget_job(&self) {

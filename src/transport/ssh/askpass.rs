@@ -17,8 +17,8 @@ use super::config::HopOptions;
 use super::faults::cannot_connect;
 use super::questions::LoginQuestions;
 use super::timer::ConnectTimer;
-use super::{ControllerEnv, Echo, Prompter};
-use crate::protocol::{Code, Fault};
+use super::{AnswerEcho, ControllerEnv, QuestionAsker};
+use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
 
 /// The program that the user's SSH_ASKPASS names.
@@ -29,9 +29,9 @@ struct AskpassProgram {
 
 /// Chooses between the terminal and SSH_ASKPASS as `ssh` does.
 pub fn choose_prompter(
-    terminal: Option<Arc<dyn Prompter>>,
+    terminal: Option<Arc<dyn QuestionAsker>>,
     env: &Arc<ControllerEnv>,
-) -> Option<Arc<dyn Prompter>> {
+) -> Option<Arc<dyn QuestionAsker>> {
     let variable = |name: &str| env.get(name).filter(|value| !value.is_empty());
     let has_display = variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some();
     let requirement = variable("SSH_ASKPASS_REQUIRE").map(|value| value.to_lowercase());
@@ -49,8 +49,8 @@ pub fn choose_prompter(
     }
 }
 
-impl Prompter for AskpassProgram {
-    fn ask(&self, question: &str, _: Echo) -> Option<String> {
+impl QuestionAsker for AskpassProgram {
+    fn ask(&self, question: &str, _: AnswerEcho) -> Option<String> {
         let mut command = std::process::Command::new(&self.program);
         command.arg(question).env_clear().envs(&*self.env).stdin(Stdio::null());
         let output = command.output().ok().filter(|output| output.status.success())?;
@@ -102,7 +102,8 @@ impl QuestionRelay {
                 return std::future::pending().await;
             }
             let question = String::from_utf8_lossy(&bytes[..bytes.len() - 1]).into_owned();
-            let echo = if question.contains("(yes/no") { Echo::Shown } else { Echo::Hidden };
+            let echo =
+                if question.contains("(yes/no") { AnswerEcho::Shown } else { AnswerEcho::Hidden };
             let answer = match questions.ask_for_host(options, &question, echo, timer).await {
                 Some(answer) => answer,
                 // An empty passphrase makes `ssh` try its next key. An empty password would be
@@ -135,6 +136,6 @@ fn no_private_folder(error: io::Error) -> Fault {
 
 fn unanswered(question: &str) -> Fault {
     let message = format!("`ssh` asked a question that got no answer: {}", one_line(question, 300));
-    Fault::new(Code::AuthFailed, message)
+    Fault::new(FaultCode::AuthFailed, message)
         .hint("run this on a terminal, or install a key with `ssh-copy-id HOST`")
 }

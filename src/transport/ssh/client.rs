@@ -6,27 +6,27 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 
-use super::connection::Connection;
+use super::connection::SshConnection;
 use super::connector::HopConnector;
 use super::failure::ConnectFailure;
 use super::timer::ConnectTimer;
-use super::{NewKey, Settings, Target};
+use super::{NewHostKey, SshClientSettings, SshTarget};
 use crate::protocol::Fault;
-use crate::transport::Announcer;
+use crate::transport::NoticeRegistry;
 
 const DESCRIBE_LIMIT: Duration = Duration::from_secs(15);
 
 /// All connections of one command share one client. Creating it does no I/O.
 #[derive(Clone)]
-pub struct Client {
+pub struct SshClient {
     connector: Arc<HopConnector>,
     /// For each target whose latest connection used the system's `ssh`, the text that says why.
-    fallbacks: Arc<DashMap<Target, String>>,
+    fallbacks: Arc<DashMap<SshTarget, String>>,
     has_forwarded_agent: Arc<AtomicBool>,
 }
 
-impl Client {
-    pub fn new(settings: Settings) -> Self {
+impl SshClient {
+    pub fn new(settings: SshClientSettings) -> Self {
         Self {
             connector: Arc::new(HopConnector::new(settings)),
             fallbacks: Arc::default(),
@@ -36,7 +36,7 @@ impl Client {
 
     /// `user@address:port`, and `via …` for a jump or proxy, once ssh_config has been applied. After
     /// a connection, it also says whether that went through the system's `ssh`, and why.
-    pub async fn describe(&self, target: &Target) -> Result<String, Fault> {
+    pub async fn describe(&self, target: &SshTarget) -> Result<String, Fault> {
         let timer = ConnectTimer::new(DESCRIBE_LIMIT);
         let options = timer.run(self.connector.resolver.resolve(target, &timer)).await?;
         Ok(match self.fallbacks.get(target) {
@@ -46,7 +46,11 @@ impl Client {
     }
 
     /// `timeout` applies to each hop separately. Zero means no limit.
-    pub async fn connect(&self, target: &Target, timeout: Duration) -> Result<Connection, Fault> {
+    pub async fn connect(
+        &self,
+        target: &SshTarget,
+        timeout: Duration,
+    ) -> Result<SshConnection, Fault> {
         let timer = self.connector.timer(target, timeout);
         let log_in = async {
             let options = self.connector.resolver.resolve(target, &timer).await?;
@@ -58,12 +62,16 @@ impl Client {
             None => drop(self.fallbacks.remove(target)),
         }
         self.has_forwarded_agent.fetch_or(hop.options().forward_agent.is_some(), Ordering::Relaxed);
-        Ok(Connection::new(self.connector.clone(), hop, timeout))
+        Ok(SshConnection::new(self.connector.clone(), hop, timeout))
     }
 
     /// Returns the first key on the route to `target` that known_hosts lacks, if there is one. It
     /// logs in to trusted jump hosts, but never to the target.
-    pub async fn scan(&self, target: &Target, timeout: Duration) -> Result<Option<NewKey>, Fault> {
+    pub async fn scan(
+        &self,
+        target: &SshTarget,
+        timeout: Duration,
+    ) -> Result<Option<NewHostKey>, Fault> {
         let timer = self.connector.timer(target, timeout);
         let scan = async {
             let options = self.connector.resolver.resolve(target, &timer).await?;
@@ -77,7 +85,7 @@ impl Client {
     }
 
     /// Adds a scanned key to known_hosts, unless another has been listed for the host since.
-    pub fn trust(&self, key: &NewKey) -> Result<(), Fault> {
+    pub fn trust(&self, key: &NewHostKey) -> Result<(), Fault> {
         self.connector.trust.record(key)
     }
 
@@ -91,7 +99,7 @@ impl Client {
         self.has_forwarded_agent.store(true, Ordering::Relaxed);
     }
 
-    pub fn announcer(&self) -> &Announcer {
+    pub fn notice_registry(&self) -> &NoticeRegistry {
         &self.connector.notice_registry
     }
 }

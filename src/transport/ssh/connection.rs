@@ -10,11 +10,11 @@ use super::connector::HopConnector;
 use super::faults::cannot_connect;
 use super::hop::HopConnection;
 use crate::protocol::Fault;
-use crate::transport::Process;
+use crate::transport::HostProcess;
 
 /// A login on a host. Clones share it, and it ends when all clones and processes are gone.
 #[derive(Clone)]
-pub struct Connection {
+pub struct SshConnection {
     connector: Arc<HopConnector>,
     timeout: Duration,
     first: HopConnection,
@@ -22,7 +22,7 @@ pub struct Connection {
     extra_logins: Arc<Mutex<Vec<HopConnection>>>,
 }
 
-impl Connection {
+impl SshConnection {
     pub(super) fn new(
         connector: Arc<HopConnector>,
         first: HopConnection,
@@ -32,7 +32,7 @@ impl Connection {
     }
 
     /// Runs `command` in the account's shell. After an error, nothing has started.
-    pub async fn exec(&self, command: &str) -> Result<Process, Fault> {
+    pub async fn exec(&self, command: &str) -> Result<HostProcess, Fault> {
         let options = self.first.options();
         let timer = self.connector.timer(&options.target, self.timeout);
         let work = async {

@@ -1,7 +1,7 @@
 //! Classifies a failed connection attempt, which decides whether we retry, share or fall back.
 
-use super::NewKey;
-use crate::protocol::{Code, Fault};
+use super::NewHostKey;
+use crate::protocol::{Fault, FaultCode};
 
 pub type ConnectResult<T> = Result<T, ConnectFailure>;
 
@@ -15,7 +15,7 @@ pub enum ConnectFailure {
     /// The server hung up before it sent its version, as a busy sshd does. There is no penalty.
     Dropped(Fault),
     /// The host, or one of its jump hosts, has a key that known_hosts lacks.
-    UnknownKey(Box<NewKey>),
+    UnknownKey(Box<NewHostKey>),
     /// The system's `ssh` may succeed. We have not refused any key of the host.
     NeedsSsh {
         /// Completes "through the system's ssh, because …".
@@ -30,11 +30,11 @@ pub enum ConnectFailure {
 impl ConnectFailure {
     /// The failure for a setting that the native client does not support.
     pub fn unsupported(reason: String) -> Self {
-        Self::needs_ssh(Code::SshConfig, reason)
+        Self::needs_ssh(FaultCode::SshConfig, reason)
     }
 
     /// `code` is that of the fault on a machine that has no `ssh`.
-    pub fn needs_ssh(code: Code, reason: String) -> Self {
+    pub fn needs_ssh(code: FaultCode, reason: String) -> Self {
         let otherwise = Fault::new(code, format!("{reason}, and `ssh` is not on PATH"))
             .hint("install OpenSSH's client; codex-fleet then goes through it by itself");
         Self::NeedsSsh { reason, otherwise, at_any_address: false }

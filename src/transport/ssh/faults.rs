@@ -1,13 +1,13 @@
 //! Builds the faults that several parts of the SSH client report. Their messages leave out the
 //! host's name and address, so that the output can group hosts that failed in the same way.
 
-use crate::protocol::{Code, Fault, hint};
+use crate::protocol::{Fault, FaultCode, hint};
 
 /// Since 9.8, sshd sends this in place of its version when it drops a connection.
 const NOT_ALLOWED: &str = "Not allowed at this time";
 
 pub fn cannot_connect(message: impl Into<String>) -> Fault {
-    Fault::new(Code::ConnectFailed, message)
+    Fault::new(FaultCode::ConnectFailed, message)
         .hint(hint![HostsList, " shows where the host leads; `ssh -v HOST true` shows each step"])
 }
 
@@ -33,6 +33,6 @@ pub fn dropped_fault(words: &str) -> Fault {
 }
 
 pub fn bad_config(message: impl Into<String>) -> Fault {
-    Fault::new(Code::SshConfig, message)
+    Fault::new(FaultCode::SshConfig, message)
         .hint("fix ssh_config; `ssh -G HOST` shows how OpenSSH reads it")
 }

@@ -34,23 +34,23 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use client::Client;
+pub use client::SshClient;
 pub use config::tree;
-pub use connection::Connection;
-pub use new_key::NewKey;
+pub use connection::SshConnection;
+pub use new_key::NewHostKey;
 pub use system::THROUGH_SSH;
-pub use target::{ConfigFile, Target, is_ipv6};
+pub use target::{SshConfigSource, SshTarget, is_ipv6};
 
 use super::NoticeSink;
 
 /// What the client needs from the process that it runs in.
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct SshClientSettings {
     /// The controller's environment: `SSH_AUTH_SOCK`, `PATH`, `CODEX_TOYS_SSH_COMMAND` and whatever
     /// ssh_config names.
     pub env: ControllerEnv,
     /// `None` without a terminal.
-    pub prompter: Option<Arc<dyn Prompter>>,
+    pub prompter: Option<Arc<dyn QuestionAsker>>,
     /// Shows what a host or a proxy says while we wait for it.
     pub notices: Option<NoticeSink>,
     /// Where to save what failed connections showed about each sshd, for later commands.
@@ -60,13 +60,13 @@ pub struct Settings {
 type ControllerEnv = BTreeMap<String, String>;
 
 /// Asks the user a question on the terminal. Calls block, and come one at a time.
-pub trait Prompter: Send + Sync {
+pub trait QuestionAsker: Send + Sync {
     /// `question` is safe to print, and has no final newline. Returns `None` if the user declines.
-    fn ask(&self, question: &str, echo: Echo) -> Option<String>;
+    fn ask(&self, question: &str, echo: AnswerEcho) -> Option<String>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Echo {
+pub enum AnswerEcho {
     Shown,
     Hidden,
 }

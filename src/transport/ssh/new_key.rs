@@ -7,10 +7,10 @@ use russh::keys::HashAlg;
 use russh::keys::ssh_key::public::KeyData;
 
 use super::config::HopOptions;
-use crate::protocol::{Code, Fault, hint};
+use crate::protocol::{Fault, FaultCode, hint};
 
 #[derive(Clone, Debug)]
-pub struct NewKey {
+pub struct NewHostKey {
     /// The name under which known_hosts will list the key.
     pub name: String,
     /// Set when the key is that of a jump host, which must be trusted before we can scan past it.
@@ -21,7 +21,7 @@ pub struct NewKey {
     pub(super) options: Arc<HopOptions>,
 }
 
-impl NewKey {
+impl NewHostKey {
     pub(super) fn new(key: KeyData, options: Arc<HopOptions>) -> Self {
         let name = options.known_hosts_name();
         Self { name, jump_host: None, bad_certificate: None, key, options }
@@ -45,7 +45,7 @@ impl NewKey {
             Some(name) => format!("the key of the jump host {name}"),
             None => "the host's key".into(),
         };
-        let fault = Fault::new(Code::HostKeyUnknown, format!("{whose} is not in known_hosts"));
+        let fault = Fault::new(FaultCode::HostKeyUnknown, format!("{whose} is not in known_hosts"));
         let Some(why) = &self.bad_certificate else {
             return fault.hint(hint![
                 "run ",

@@ -23,7 +23,7 @@ use super::config::HopOptions;
 use super::hop::NativeConnection;
 use super::state_store::{SshdStateStore, StateEntry};
 use super::timer::ConnectTimer;
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 
 /// The cost of a connection that tries no key or password.
 pub const NO_LOGIN: Duration = Duration::from_secs(1);
@@ -255,10 +255,10 @@ impl Drop for PendingLogin {
 }
 
 /// The likely cost of a connection that the system's `ssh` ended with `code`.
-pub fn likely_cost(code: Code) -> Duration {
+pub fn likely_cost(code: FaultCode) -> Duration {
     match code {
-        Code::AuthFailed => FAILED_LOGIN,
-        Code::ConnectFailed => REFUSED_CONNECTION,
+        FaultCode::AuthFailed => FAILED_LOGIN,
+        FaultCode::ConnectFailed => REFUSED_CONNECTION,
         _ => NO_LOGIN,
     }
 }
@@ -280,7 +280,7 @@ fn not_tried(user: &str) -> Fault {
          {FAILURES_IN_A_ROW} logins as {user}, and more would make it block this machine \
          (PerSourcePenalties)"
     );
-    Fault::new(Code::AuthFailed, message)
+    Fault::new(FaultCode::AuthFailed, message)
         .hint("fix the login on the hosts that failed, or leave them out with -H")
 }
 

@@ -7,11 +7,11 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::config::{HopOptions, HopProxy};
 use super::timer::ConnectTimer;
-use super::{Echo, Prompter};
-use crate::text::{head, one_line, printable};
+use super::{AnswerEcho, QuestionAsker};
+use crate::text::{one_line, printable, truncate};
 
 pub struct LoginQuestions {
-    prompter: Option<Arc<dyn Prompter>>,
+    prompter: Option<Arc<dyn QuestionAsker>>,
     terminal: Arc<Mutex<()>>,
     passwords: Arc<Mutex<AcceptedPasswords>>,
 }
@@ -35,7 +35,7 @@ pub struct PasswordAttempt {
 }
 
 impl LoginQuestions {
-    pub fn new(prompter: Option<Arc<dyn Prompter>>) -> Self {
+    pub fn new(prompter: Option<Arc<dyn QuestionAsker>>) -> Self {
         Self { prompter, terminal: Arc::default(), passwords: Arc::default() }
     }
 
@@ -43,7 +43,12 @@ impl LoginQuestions {
         self.prompter.is_some() && !options.batch_mode
     }
 
-    pub async fn ask(&self, question: String, echo: Echo, timer: &ConnectTimer) -> Option<String> {
+    pub async fn ask(
+        &self,
+        question: String,
+        echo: AnswerEcho,
+        timer: &ConnectTimer,
+    ) -> Option<String> {
         let prompter = self.prompter.clone()?;
         let asking = async {
             // A banner may say how to get the answer.
@@ -61,7 +66,7 @@ impl LoginQuestions {
         &self,
         options: &HopOptions,
         question: &str,
-        echo: Echo,
+        echo: AnswerEcho,
         timer: &ConnectTimer,
     ) -> Option<String> {
         if !self.can_ask(options) {
@@ -69,7 +74,7 @@ impl LoginQuestions {
         }
         // Each line names the host, so that it cannot imitate us or another host.
         let who = format!("{}@{}", options.user, options.target.host);
-        let lines = head(question, 4096).lines().map(|line| one_line(line, 2048));
+        let lines = truncate(question, 4096).lines().map(|line| one_line(line, 2048));
         let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
         self.ask(format!("({who}) {} ", lines.join(&format!("\n({who}) "))), echo, timer).await
     }
@@ -101,7 +106,7 @@ impl LoginQuestions {
         } else {
             (fleet, format!("Password for {who}, and for the other hosts that ask: "))
         };
-        let Some(text) = self.ask(question, Echo::Hidden, timer).await else {
+        let Some(text) = self.ask(question, AnswerEcho::Hidden, timer).await else {
             passwords.insert(scope, None);
             return None;
         };

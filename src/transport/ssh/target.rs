@@ -8,17 +8,17 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Target {
+pub struct SshTarget {
     pub user: Option<String>,
     pub host: String,
     pub port: Option<u16>,
-    pub config: ConfigFile,
+    pub config: SshConfigSource,
     pub identity_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ConfigFile {
+pub enum SshConfigSource {
     /// The files that `ssh` reads by itself.
     #[default]
     Usual,
@@ -26,13 +26,13 @@ pub enum ConfigFile {
     Path(PathBuf),
 }
 
-impl Target {
+impl SshTarget {
     /// The words that name this destination to `ssh`, with `config` for its ssh_config.
-    pub(super) fn ssh_arguments(&self, config: &ConfigFile) -> Vec<OsString> {
+    pub(super) fn ssh_arguments(&self, config: &SshConfigSource) -> Vec<OsString> {
         let mut words: Vec<OsString> = match config {
-            ConfigFile::Usual => Vec::new(),
-            ConfigFile::None => vec!["-F".into(), "none".into()],
-            ConfigFile::Path(path) => vec!["-F".into(), path.into()],
+            SshConfigSource::Usual => Vec::new(),
+            SshConfigSource::None => vec!["-F".into(), "none".into()],
+            SshConfigSource::Path(path) => vec!["-F".into(), path.into()],
         };
         words.extend(self.user.iter().flat_map(|user| ["-l".into(), user.into()]));
         words.extend(self.port.iter().map(|port| format!("-p{port}").into()));
@@ -68,7 +68,7 @@ impl Target {
     }
 }
 
-impl std::str::FromStr for Target {
+impl std::str::FromStr for SshTarget {
     type Err = String;
 
     /// `[ssh://][user@]host[:port]`. An IPv6 address needs brackets only before a port.
@@ -96,14 +96,14 @@ impl std::str::FromStr for Target {
             user: user.map(str::to_owned),
             host: host.to_owned(),
             port: port.map(number).transpose()?,
-            config: ConfigFile::Usual,
+            config: SshConfigSource::Usual,
             identity_file: None,
         };
         target.check().map(|()| target)
     }
 }
 
-impl std::fmt::Display for Target {
+impl std::fmt::Display for SshTarget {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         if let Some(user) = &self.user {
             write!(f, "{user}@")?;
@@ -141,7 +141,7 @@ mod tests {
             ("[::1]", None, "::1", None),
             ("ci@[2001:db8::1]:2222", Some("ci"), "2001:db8::1", Some(2222)),
         ] {
-            let target: Target = text.parse().unwrap();
+            let target: SshTarget = text.parse().unwrap();
             assert_eq!((target.user.as_deref(), &*target.host, target.port), (user, host, port));
             assert_eq!(target.to_string().parse(), Ok(target));
         }
@@ -164,7 +164,7 @@ mod tests {
             "a\u{a0}b",
             "$(a)@b",
         ] {
-            assert!(text.parse::<Target>().is_err(), "{text}");
+            assert!(text.parse::<SshTarget>().is_err(), "{text}");
         }
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::faults::is_drop_notice;
-use crate::protocol::{Code, Fault};
-use crate::transport::Remarks;
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::ConnectNotices;
 
 /// A login that continues this long after a notice may be waiting for the user.
 const NOTICE_DELAY: Duration = Duration::from_millis(500);
@@ -18,7 +18,7 @@ pub struct ConnectTimer {
     pub limit: Duration,
     pauses: watch::Sender<usize>,
     step: Mutex<&'static str>,
-    pub notices: Remarks,
+    pub notices: ConnectNotices,
     /// Why the latest attempt failed, if we are trying again.
     last_failure: Mutex<Option<Fault>>,
     timeout: OnceLock<Fault>,
@@ -30,14 +30,14 @@ impl ConnectTimer {
             limit,
             pauses: watch::Sender::new(0),
             step: Mutex::new("connecting"),
-            notices: Remarks::default(),
+            notices: ConnectNotices::default(),
             last_failure: Mutex::default(),
             timeout: OnceLock::new(),
         }
     }
 
     #[must_use]
-    pub fn with_notices(self, notices: Remarks) -> Self {
+    pub fn with_notices(self, notices: ConnectNotices) -> Self {
         Self { notices, ..self }
     }
 
@@ -59,14 +59,14 @@ impl ConnectTimer {
 
     /// Stops the timer while `work` runs.
     pub async fn paused<T>(&self, work: impl Future<Output = T>) -> T {
-        struct Resume<'a>(&'a watch::Sender<usize>);
-        impl Drop for Resume<'_> {
+        struct ResumeOnDrop<'a>(&'a watch::Sender<usize>);
+        impl Drop for ResumeOnDrop<'_> {
             fn drop(&mut self) {
                 self.0.send_modify(|pauses| *pauses -= 1);
             }
         }
         self.pauses.send_modify(|pauses| *pauses += 1);
-        let _resume = Resume(&self.pauses);
+        let _resume = ResumeOnDrop(&self.pauses);
         work.await
     }
 
@@ -98,8 +98,10 @@ impl ConnectTimer {
 
     fn explain_timeout(&self) -> Fault {
         let step = *self.step.lock().expect("no holder panics");
-        let fault =
-            Fault::new(Code::ConnectTimeout, format!("timed out after {:?} {step}", self.limit));
+        let fault = Fault::new(
+            FaultCode::ConnectTimeout,
+            format!("timed out after {:?} {step}", self.limit),
+        );
         let words = self.notices.text();
         match self.last_failure.lock().expect("no holder panics").take() {
             Some(last_failure) if words.is_empty() || is_drop_notice(&words) => {
@@ -108,7 +110,7 @@ impl ConnectTimer {
             None if words.is_empty() => fault.hint(
                 "check that the host is up and on your network, or raise `--connect-timeout`",
             ),
-            _ => fault.hint(Remarks::TIMEOUT_HINT),
+            _ => fault.hint(ConnectNotices::TIMEOUT_HINT),
         }
         .quoting(&words)
     }

@@ -13,8 +13,8 @@ use super::config::{HopOptions, NewKeyPolicy};
 use super::failure::{ConnectFailure, ConnectResult};
 use super::file_cache::FileCache;
 use super::known_hosts::{self, KnownHosts, KnownHostsEntry, LineMarker};
-use super::{NewKey, pattern};
-use crate::protocol::{Code, Fault, hint};
+use super::{NewHostKey, pattern};
+use crate::protocol::{Fault, FaultCode, hint};
 use crate::text::quote;
 
 /// Every known_hosts file that a client has read.
@@ -57,7 +57,7 @@ impl HostKeyStore {
     }
 
     /// Reads the files again first, since another key may have been added after `new` was scanned.
-    pub fn record(&self, new: &NewKey) -> Result<(), Fault> {
+    pub fn record(&self, new: &NewHostKey) -> Result<(), Fault> {
         let _writing = self.writing.lock().expect("no holder panics");
         let listing = self.listing(&new.options);
         listing.refuse_revoked(&new.key)?;
@@ -65,7 +65,7 @@ impl HostKeyStore {
             return Ok(());
         }
         let unrecorded = |why: String| {
-            Fault::new(Code::HostKeyUnknown, format!("cannot record the host's key: {why}"))
+            Fault::new(FaultCode::HostKeyUnknown, format!("cannot record the host's key: {why}"))
                 .hint("set UserKnownHostsFile in ssh_config to a file that you can write")
         };
         let file = new.file().ok_or_else(|| unrecorded("UserKnownHostsFile is none".into()))?;
@@ -127,7 +127,8 @@ impl HostKeyListing<'_> {
             "the host needs the system's ssh, which cannot see its line at {}:1",
             file.display()
         );
-        Err(Fault::new(Code::SshConfig, message).hint("save that file without a byte-order mark"))
+        Err(Fault::new(FaultCode::SshConfig, message)
+            .hint("save that file without a byte-order mark"))
     }
 
     fn find_unreadable(&self, matters: impl Fn(&KnownHostsEntry) -> bool) -> ConnectResult<()> {
@@ -185,7 +186,7 @@ impl HostKeyListing<'_> {
             {
                 match self.trust.record(&new) {
                     // A file that cannot be written does not stop OpenSSH either.
-                    Err(fault) if fault.code == Code::HostKeyUnknown => {
+                    Err(fault) if fault.code == FaultCode::HostKeyUnknown => {
                         tracing::warn!(host = new.name, "{fault}");
                         Ok(())
                     }
@@ -218,7 +219,7 @@ impl HostKeyListing<'_> {
         &self,
         host_key: &PublicKeyOrCertificate,
         address: Option<IpAddr>,
-    ) -> Result<Option<NewKey>, Fault> {
+    ) -> Result<Option<NewHostKey>, Fault> {
         let options = self.options;
         let key = KeyData::from(host_key.public_key());
         let min_bits = options.algorithms.min_rsa_bits;
@@ -226,7 +227,7 @@ impl HostKeyListing<'_> {
             let message =
                 format!("the host's RSA key has {bits} bits; RequiredRSASize is {min_bits}");
             let hint = "give the host a longer key with `ssh-keygen -t ed25519`";
-            return Err(Fault::new(Code::ConnectFailed, message).hint(hint));
+            return Err(Fault::new(FaultCode::ConnectFailed, message).hint(hint));
         }
         let local = address.is_some_and(|address| address.is_loopback());
         if local && options.trust_localhost && options.host_key_alias.is_none() {
@@ -240,7 +241,7 @@ impl HostKeyListing<'_> {
             if !options.algorithms.host_keys.has_key_type(&key.algorithm()) {
                 let message = format!("the host's certificate {why}");
                 let hint = "HostKeyAlgorithms allows only certificates: have a good one issued";
-                return Err(Fault::new(Code::HostKeyUnknown, message).hint(hint));
+                return Err(Fault::new(FaultCode::HostKeyUnknown, message).hint(hint));
             }
             bad_certificate = Some(why);
         }
@@ -256,7 +257,7 @@ impl HostKeyListing<'_> {
         if self.lists_key(&key)? {
             return Ok(None);
         }
-        Ok(Some(NewKey { bad_certificate, ..NewKey::new(key, options.clone()) }))
+        Ok(Some(NewHostKey { bad_certificate, ..NewHostKey::new(key, options.clone()) }))
     }
 
     /// Fails if the host is listed only with other keys, whatever their type.
@@ -281,7 +282,7 @@ impl HostKeyListing<'_> {
                 false => "delete that line, which a byte-order mark hides from `ssh`".to_owned(),
             };
             let hint = hint![format!("if you know why it changed, {removal}, then "), HostsTrust];
-            return Err(Fault::new(Code::HostKeyChanged, message).hint(hint));
+            return Err(Fault::new(FaultCode::HostKeyChanged, message).hint(hint));
         }
         let bare = self.bare_name.iter();
         let mut entries =
@@ -296,7 +297,7 @@ impl HostKeyListing<'_> {
         };
         let file = file.display();
         let message = format!("the host's key, or its signer's, is revoked at {file}:{line}");
-        Err(Fault::new(Code::HostKeyRevoked, message)
+        Err(Fault::new(FaultCode::HostKeyRevoked, message)
             .hint(hint!["give the host a new key, then run ", HostsTrust]))
     }
 
@@ -359,7 +360,7 @@ mod tests {
     use super::*;
     use crate::transport::ssh::config::ConfigResolver;
     use crate::transport::ssh::timer::ConnectTimer;
-    use crate::transport::ssh::{ConfigFile, Target};
+    use crate::transport::ssh::{SshConfigSource, SshTarget};
 
     fn key(seed: u8) -> PrivateKey {
         Ed25519Keypair::from_seed(&[seed; 32]).into()
@@ -371,7 +372,7 @@ mod tests {
         setting: &str,
         known: &[(&str, u8)],
         host_key: &PublicKeyOrCertificate,
-    ) -> Option<Code> {
+    ) -> Option<FaultCode> {
         let folder = tempfile::tempdir().unwrap();
         let config = folder.path().join("config");
         let file = folder.path().join("known");
@@ -380,7 +381,7 @@ mod tests {
         }
         let text = format!("{setting}\nUserKnownHostsFile {file:?}\nGlobalKnownHostsFile none");
         std::fs::write(&config, text).unwrap();
-        let target = Target { config: ConfigFile::Path(config), .."box".parse().unwrap() };
+        let target = SshTarget { config: SshConfigSource::Path(config), .."box".parse().unwrap() };
         let options = ConfigResolver::new(Arc::default())
             .resolve(&target, &ConnectTimer::new(Duration::ZERO))
             .await
@@ -394,11 +395,14 @@ mod tests {
     async fn check_host_ip_refuses_another_key_at_the_address() {
         let known = [("box", 1), ("192.0.2.1", 2)];
         let host_key = key(1).public_key().clone().into();
-        assert_eq!(refusal("CheckHostIP yes", &known, &host_key).await, Some(Code::HostKeyChanged));
+        assert_eq!(
+            refusal("CheckHostIP yes", &known, &host_key).await,
+            Some(FaultCode::HostKeyChanged)
+        );
         assert_eq!(refusal("CheckHostIP yes", &known[..1], &host_key).await, None);
         assert_eq!(refusal("CheckHostIP no", &known, &host_key).await, None);
         let local_only = "NoHostAuthenticationForLocalhost yes";
-        assert_eq!(refusal(local_only, &[], &host_key).await, Some(Code::HostKeyUnknown));
+        assert_eq!(refusal(local_only, &[], &host_key).await, Some(FaultCode::HostKeyUnknown));
     }
 
     #[tokio::test]
@@ -413,9 +417,12 @@ mod tests {
         let authority = [("@cert-authority *", 2)];
         let plain = [("box", 1)];
         assert_eq!(refusal("", &authority, &hosts).await, None);
-        assert_eq!(refusal("", &authority, &users).await, Some(Code::HostKeyUnknown));
+        assert_eq!(refusal("", &authority, &users).await, Some(FaultCode::HostKeyUnknown));
         assert_eq!(refusal("", &plain, &users).await, None);
         let only_certificates = "HostKeyAlgorithms ssh-ed25519-cert-v01@openssh.com";
-        assert_eq!(refusal(only_certificates, &plain, &users).await, Some(Code::HostKeyUnknown));
+        assert_eq!(
+            refusal(only_certificates, &plain, &users).await,
+            Some(FaultCode::HostKeyUnknown)
+        );
     }
 }

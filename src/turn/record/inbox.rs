@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Durability, Record};
-use crate::protocol::{Answer, Code, Fault, hint, rpc};
+use super::{RecordDurability, TurnRecord};
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, hint, rpc};
 
 /// This file is empty, so that it can be created on a full disk.
 const CANCEL: &str = "cancel";
@@ -22,12 +22,12 @@ const ANSWER_POLL: Duration = Duration::from_millis(50);
 const IDLE_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Control {
+pub enum TurnControl {
     Cancel,
     /// If an approval is answered twice, the first answer counts.
     Answer {
-        request_id: u64,
-        answer: Answer,
+        approval_number: u64,
+        answer: ApprovalAnswer,
     },
     /// More text for the running turn. Texts are delivered in the order of their ids, each id once.
     Steer {
@@ -38,40 +38,40 @@ pub enum Control {
 
 /// The inbox as the turn reads it.
 pub struct ControlInbox {
-    record: Record,
+    record: TurnRecord,
     last_read: Instant,
 }
 
-impl Record {
+impl TurnRecord {
     /// Puts a control in the turn's inbox, unless the turn cannot take it.
-    pub fn send(&self, control: &Control) -> Result<(), Fault> {
+    pub fn send(&self, control: &TurnControl) -> Result<(), Fault> {
         match control {
-            Control::Cancel => {
+            TurnControl::Cancel => {
                 let path = self.folder.join(CANCEL);
                 File::create(&path).map(drop).map_err(|error| Fault::storage(&path, error))
             }
-            Control::Answer { request_id, answer } => {
+            TurnControl::Answer { approval_number: request_id, answer } => {
                 let outcome = self.outcome()?;
                 let gone =
-                    || Fault::new(Code::NotFound, "the turn no longer waits on that request");
-                let pending = outcome.result.and_then(|result| result.request);
+                    || Fault::new(FaultCode::NotFound, "the turn no longer waits on that request");
+                let pending = outcome.result.and_then(|result| result.approval);
                 let pending = pending
-                    .filter(|approval| approval.id == *request_id && outcome.status.is_live());
+                    .filter(|approval| approval.number == *request_id && outcome.status.is_live());
                 pending.ok_or_else(gone)?.check(answer)?;
                 self.create_once(&answer_file(*request_id), answer)?.then_some(()).ok_or_else(gone)
             }
-            Control::Steer { id, text } => {
+            TurnControl::Steer { id, text } => {
                 if self.folder.join(steer_file(STEERED, *id)).exists() {
                     return Ok(());
                 }
                 if !self.outcome()?.status.is_live() {
-                    return Err(Fault::new(Code::BadRequest, "the turn has ended")
+                    return Err(Fault::new(FaultCode::BadRequest, "the turn has ended")
                         .hint(hint![JobReply, " goes on in its thread"]));
                 }
                 if !self.marker()?.reads_steering {
                     let message =
                         "the turn was started by an earlier release, which cannot be steered";
-                    return Err(Fault::new(Code::Unsupported, message)
+                    return Err(Fault::new(FaultCode::Unsupported, message)
                         .hint(hint![JobReply, " goes on in its thread once it has ended"]));
                 }
                 self.create_once(&steer_file(STEER, *id), text).map(drop)
@@ -80,13 +80,13 @@ impl Record {
     }
 
     pub fn cancel(&self) -> Result<(), Fault> {
-        self.send(&Control::Cancel)
+        self.send(&TurnControl::Cancel)
     }
 
     /// Returns `false` if the file exists.
     fn create_once(&self, name: &str, content: &impl serde::Serialize) -> Result<bool, Fault> {
         let path = self.folder.join(name);
-        let draft = self.draft(&rpc::line(content), Durability::Cached);
+        let draft = self.draft(&rpc::line(content), RecordDurability::Cached);
         match draft.and_then(|draft| Ok(draft.persist_noclobber(&path)?)) {
             Ok(_) => Ok(true),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
@@ -96,7 +96,7 @@ impl Record {
 }
 
 impl ControlInbox {
-    pub(super) fn new(record: Record) -> Self {
+    pub(super) fn new(record: TurnRecord) -> Self {
         Self { record, last_read: Instant::now() }
     }
 
@@ -109,23 +109,27 @@ impl ControlInbox {
 
     /// Waits until the inbox is due to be read, and returns the next control. `awaited` is the number
     /// of the approval in the record. Safe to cancel.
-    pub async fn poll(&mut self, awaited: Option<u64>, takes_steering: bool) -> Option<Control> {
+    pub async fn poll(
+        &mut self,
+        awaited: Option<u64>,
+        takes_steering: bool,
+    ) -> Option<TurnControl> {
         tokio::time::sleep_until(
             self.last_read + if awaited.is_some() { ANSWER_POLL } else { IDLE_POLL },
         )
         .await;
         self.last_read = Instant::now();
         if self.is_canceled() {
-            return Some(Control::Cancel);
+            return Some(TurnControl::Cancel);
         }
         let answer = awaited.and_then(|request_id| {
             let answer = self.record.read(&answer_file(request_id)).ok()??;
-            Some(Control::Answer { request_id, answer })
+            Some(TurnControl::Answer { approval_number: request_id, answer })
         });
         answer.or_else(|| {
             takes_steering
                 .then(|| self.take_steering())?
-                .map(|(id, text)| Control::Steer { id, text })
+                .map(|(id, text)| TurnControl::Steer { id, text })
         })
     }
 

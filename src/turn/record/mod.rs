@@ -30,11 +30,11 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::inbox::Control;
+pub use self::inbox::TurnControl;
 pub use self::writer::RecordWriter;
 use crate::machine::MachineIdentity;
-use crate::protocol::runner::{Events, Start};
-use crate::protocol::{Code, Fault, Launch, Outcome, Status, TurnResult, hint, rpc};
+use crate::protocol::runner::{RunnerEvents, RunnerStart};
+use crate::protocol::{Fault, FaultCode, LaunchSettings, Outcome, Status, TurnResult, hint, rpc};
 
 /// The version of these files.
 const FORMAT: u64 = 1;
@@ -53,13 +53,13 @@ const RESERVE: &str = "reserve";
 
 /// A folder of records.
 #[derive(Clone, Debug)]
-pub struct Records {
+pub struct RecordStore {
     folder: PathBuf,
-    durability: Durability,
+    durability: RecordDurability,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Durability {
+pub enum RecordDurability {
     /// The marker and the result survive a power cut.
     Synced,
     /// They survive only the death of a process. For records whose facts the journal also has.
@@ -68,7 +68,7 @@ pub enum Durability {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Marker {
+pub struct RecordMarker {
     format: u64,
     pub created_at: Timestamp,
     /// The hostname of the machine that made the record.
@@ -79,8 +79,8 @@ pub struct Marker {
     /// The spec's fingerprint. `None` in a tombstone, which matches any spec.
     pub fingerprint: Option<String>,
     /// What the runner is to do, without the prompt.
-    pub start: Option<Start>,
-    pub launch: Launch,
+    pub start: Option<RunnerStart>,
+    pub launch: LaunchSettings,
     /// False for a runner of release 0.1.0, which may still be running after an upgrade.
     #[serde(default)]
     reads_steering: bool,
@@ -94,20 +94,20 @@ struct RecordedEnd {
 }
 
 #[derive(Clone, Debug)]
-pub struct Record {
+pub struct TurnRecord {
     folder: PathBuf,
-    durability: Durability,
+    durability: RecordDurability,
     /// Signals each change of the record, in the process that runs the turn. Other processes poll.
     changes: Option<watch::Receiver<()>>,
 }
 
-impl Marker {
+impl RecordMarker {
     /// Whether the turn ran, and its record has since been pruned to a tombstone.
     pub fn is_pruned(&self) -> bool {
         self.start.is_none() && self.fingerprint.is_some()
     }
 
-    pub fn new(start: Option<Start>, launch: Launch) -> Self {
+    pub fn new(start: Option<RunnerStart>, launch: LaunchSettings) -> Self {
         let fingerprint = start.as_ref().map(|start| start.spec.fingerprint());
         Self {
             format: FORMAT,
@@ -122,35 +122,38 @@ impl Marker {
     }
 }
 
-impl Records {
-    pub fn new(folder: PathBuf, durability: Durability) -> Self {
+impl RecordStore {
+    pub fn new(folder: PathBuf, durability: RecordDurability) -> Self {
         Self { folder, durability }
     }
 
     /// The record of this name, whether or not it exists.
-    pub fn get(&self, id: &str) -> Result<Record, Fault> {
+    pub fn get(&self, id: &str) -> Result<TurnRecord, Fault> {
         let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
         if id.is_empty() || id.len() > 100 || !id.chars().all(is_allowed) {
-            return Err(Fault::new(Code::BadRequest, "a turn's id is letters, digits and dashes"));
+            return Err(Fault::new(
+                FaultCode::BadRequest,
+                "a turn's id is letters, digits and dashes",
+            ));
         }
-        Ok(Record { folder: self.folder.join(id), durability: self.durability, changes: None })
+        Ok(TurnRecord { folder: self.folder.join(id), durability: self.durability, changes: None })
     }
 
-    pub fn all(&self) -> Result<Vec<Record>, Fault> {
+    pub fn all(&self) -> Result<Vec<TurnRecord>, Fault> {
         let entries = absent_as_none(&self.folder, fs::read_dir(&self.folder))?;
         let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
         Ok(names.filter_map(|name| self.get(name.to_str()?).ok()).collect())
     }
 }
 
-impl Record {
+impl TurnRecord {
     pub fn id(&self) -> &str {
         self.folder.file_name().and_then(|name| name.to_str()).expect("an id is ASCII")
     }
 
     /// Creates the record and returns its lock, held. Returns `None` if the record exists.
-    pub fn create(&self, mut marker: Marker) -> Result<Option<File>, Fault> {
-        marker.identity = Some(MachineIdentity::here(&self.folder));
+    pub fn create(&self, mut marker: RecordMarker) -> Result<Option<File>, Fault> {
+        marker.identity = Some(MachineIdentity::current(&self.folder));
         let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
         let mut files = vec![(MARKER, rpc::line(&marker)), (RESERVE, vec![b' '; 16 << 10])];
         if let Some(prompt) = prompt {
@@ -161,23 +164,25 @@ impl Record {
 
     /// Unless the record exists, creates one that has ended with `outcome`, so that no turn can start
     /// under its id.
-    pub fn seal(&self, outcome: Outcome) -> Result<(), Fault> {
-        let marker = rpc::line(&Marker::new(None, Launch::default()));
+    pub fn write_tombstone(&self, outcome: Outcome) -> Result<(), Fault> {
+        let marker = rpc::line(&RecordMarker::new(None, LaunchSettings::default()));
         let ending = rpc::line(&RecordedEnd { outcome, duration_ms: None });
         self.create_folder(&[(MARKER, marker), (RESULT, ending)]).map(drop)
     }
 
-    pub fn marker(&self) -> Result<Marker, Fault> {
+    pub fn marker(&self) -> Result<RecordMarker, Fault> {
         let path = self.folder.join(MARKER);
         let Some(marker) = self.read::<Value>(MARKER)? else {
             return Err(match self.folder.exists() {
                 true => Fault::storage(&path, "the file is missing"),
-                false => Fault::new(Code::NotFound, format!("no turn {} is on record", self.id())),
+                false => {
+                    Fault::new(FaultCode::NotFound, format!("no turn {} is on record", self.id()))
+                }
             });
         };
         if let Some(format) = marker["format"].as_u64().filter(|format| *format > FORMAT) {
             let message = format!("{} has format {format}; we read {FORMAT}", path.display());
-            return Err(Fault::new(Code::NewerFormat, message).hint(hint![
+            return Err(Fault::new(FaultCode::NewerFormat, message).hint(hint![
                 "run ",
                 Install,
                 " from the later release"
@@ -188,13 +193,13 @@ impl Record {
 
     /// Machines that share a home may not see each other's locks, so a free lock means a dead
     /// runner only on the machine that made the record.
-    pub fn is_of_this_machine(&self, marker: &Marker) -> bool {
+    pub fn is_of_this_machine(&self, marker: &RecordMarker) -> bool {
         marker.machine == crate::machine::hostname()
-            || MachineIdentity::here(&self.folder).is_renamed_from(marker.identity.as_ref())
+            || MachineIdentity::current(&self.folder).is_renamed_from(marker.identity.as_ref())
     }
 
     /// What the runner is to do, with the prompt.
-    pub fn start(&self) -> Result<Start, Fault> {
+    pub fn start(&self) -> Result<RunnerStart, Fault> {
         let missing = || Fault::storage(&self.folder.join(PROMPT), "the file is missing");
         let mut start = self.marker()?.start.ok_or_else(missing)?;
         start.spec.prompt = self.read(PROMPT)?.ok_or_else(missing)?;
@@ -209,7 +214,7 @@ impl Record {
     }
 
     /// The events from number `from` on, waiting up to `wait` for one or for the end.
-    pub async fn poll(&self, from: Option<u64>, wait: Duration) -> Result<Events, Fault> {
+    pub async fn poll(&self, from: Option<u64>, wait: Duration) -> Result<RunnerEvents, Fault> {
         let marker = self.marker()?;
         let deadline = Instant::now() + wait;
         let mut pause = Duration::from_millis(5);
@@ -225,9 +230,9 @@ impl Record {
             let log::EventPage { events, next, more } =
                 page.flatten().unwrap_or_else(|| log::EventPage::empty(from.unwrap_or(0)));
             if let Some(RecordedEnd { outcome, duration_ms }) = ending.filter(|_| !more) {
-                return Ok(Events { events, next, outcome, duration_ms });
+                return Ok(RunnerEvents { events, next, outcome, duration_ms });
             } else if more || !events.is_empty() || Instant::now() >= deadline {
-                return Ok(Events {
+                return Ok(RunnerEvents {
                     events,
                     next,
                     outcome: self.current_status(),
@@ -257,7 +262,7 @@ impl Record {
     pub fn prune(&self) -> Result<(), Fault> {
         let marker = self.marker()?;
         if self.is_held()? {
-            return Err(Fault::new(Code::BadRequest, "the turn is still alive"));
+            return Err(Fault::new(FaultCode::BadRequest, "the turn is still alive"));
         }
         if marker.start.is_none() {
             return Ok(());
@@ -273,7 +278,7 @@ impl Record {
             _ => Fault::pruned().into(),
         };
         self.end(&RecordedEnd { outcome, duration_ms: None })?;
-        let marker = Marker { start: None, ..marker };
+        let marker = RecordMarker { start: None, ..marker };
         self.replace(MARKER, &rpc::line(&marker), self.durability)?;
         let entries =
             fs::read_dir(&self.folder).map_err(|error| Fault::storage(&self.folder, error))?;
@@ -291,7 +296,7 @@ impl Record {
         absent_as_none(&self.folder, fs::remove_dir_all(&self.folder)).map(drop)
     }
 
-    fn ending(&self, marker: &Marker) -> Result<Option<RecordedEnd>, Fault> {
+    fn ending(&self, marker: &RecordMarker) -> Result<Option<RecordedEnd>, Fault> {
         // A turn writes its result before it releases the lock, so the lock must be checked first.
         let held = self.is_held()?;
         let ending = self.read(RESULT)?;
@@ -302,16 +307,16 @@ impl Record {
     }
 
     /// The outcome of a turn whose lock is free, and that has no result.
-    fn lost_outcome(&self, marker: &Marker) -> Outcome {
+    fn lost_outcome(&self, marker: &RecordMarker) -> Outcome {
         let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
         let has_answered = answered.is_some();
         let known = answered.or_else(|| self.current_status().result).unwrap_or_default();
-        let mut result = TurnResult { request: None, ..known };
+        let mut result = TurnResult { approval: None, ..known };
         if !self.is_of_this_machine(marker) {
             let message =
                 format!("the turn was started on {}, which shares this home", marker.machine);
-            let fault =
-                Fault::new(Code::LinkLost, message).hint("ask that machine for the turn's status");
+            let fault = Fault::new(FaultCode::LinkLost, message)
+                .hint("ask that machine for the turn's status");
             return Outcome::from(fault).with_result(result);
         }
         result.unsent = self.folder.join(UNSENT).exists();
@@ -328,7 +333,7 @@ impl Record {
         };
         let stderr = fs::read(self.folder.join(STDERR)).unwrap_or_default();
         let stderr_end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(2000)..]);
-        let fault = Fault::new(Code::RunnerLost, format!("the turn's runner died {when}"));
+        let fault = Fault::new(FaultCode::RunnerLost, format!("the turn's runner died {when}"));
         Outcome::from(fault.quoting(&stderr_end).hint(hint)).with_result(result)
     }
 
@@ -379,7 +384,7 @@ impl Record {
         }
     }
 
-    fn replace(&self, name: &str, bytes: &[u8], durability: Durability) -> Result<(), Fault> {
+    fn replace(&self, name: &str, bytes: &[u8], durability: RecordDurability) -> Result<(), Fault> {
         let path = self.folder.join(name);
         let write = || {
             self.draft(bytes, durability)?.persist(&path)?;
@@ -391,7 +396,7 @@ impl Record {
     fn draft(
         &self,
         bytes: &[u8],
-        durability: Durability,
+        durability: RecordDurability,
     ) -> std::io::Result<tempfile::NamedTempFile> {
         let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
         draft.as_file_mut().write_all(bytes)?;
@@ -408,7 +413,7 @@ impl Record {
     }
 }
 
-impl Durability {
+impl RecordDurability {
     fn sync(self, file: &File) -> std::io::Result<()> {
         if self == Self::Synced { file.sync_all() } else { Ok(()) }
     }

@@ -7,7 +7,8 @@ use tokio::sync::watch;
 
 use super::inbox::ControlInbox;
 use super::{
-    ANSWER, Durability, EVENTS, RESERVE, Record, RecordedEnd, STATUS, UNSENT, absent_as_none, log,
+    ANSWER, EVENTS, RESERVE, RecordDurability, RecordedEnd, STATUS, TurnRecord, UNSENT,
+    absent_as_none, log,
 };
 use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
 
@@ -17,7 +18,7 @@ const SPACE_POLL: Duration = Duration::from_millis(500);
 
 /// Dropping it without [`RecordWriter::finish`] leaves a turn that reads as lost.
 pub struct RecordWriter {
-    record: Record,
+    record: TurnRecord,
     log: Option<log::EventLogWriter>,
     started_at: Option<Instant>,
     // The lock is dropped first, so that a reader whom the closing channel wakes finds it free.
@@ -27,15 +28,15 @@ pub struct RecordWriter {
 
 impl RecordWriter {
     /// `lock` is the one that [`Record::create`] returned.
-    pub fn new(record: Record, lock: File) -> Self {
+    pub fn new(record: TurnRecord, lock: File) -> Self {
         let (changes, listener) = watch::channel(());
         // Events are only displayed, so a turn can run without its log.
         let log = log::EventLogWriter::create(&record.folder.join(EVENTS)).ok();
-        let record = Record { changes: Some(listener), ..record };
+        let record = TurnRecord { changes: Some(listener), ..record };
         Self { record, log, started_at: None, _lock: lock, changes }
     }
 
-    pub fn record(&self) -> &Record {
+    pub fn record(&self) -> &TurnRecord {
         &self.record
     }
 
@@ -56,7 +57,7 @@ impl RecordWriter {
             self.started_at.get_or_insert_with(Instant::now);
         }
         let current = Outcome::from(status).with_result(result);
-        self.record.replace(STATUS, &rpc::line(&current), Durability::Cached)
+        self.record.replace(STATUS, &rpc::line(&current), RecordDurability::Cached)
     }
 
     /// Records that the prompt may have reached the model. Send the prompt only after this has

@@ -1,13 +1,13 @@
 //! `job apply` in real repositories, and when it fails half way.
 
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use super::{ADD_SUBMODULE, COMMIT, UNSANDBOXED, WORKTREE, clone};
 use crate::common::*;
 
 #[test]
 fn the_content_of_a_file_in_lfs_travels_and_is_committed_as_a_pointer() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     let laptop = &fleet.controller;
     host.sh("git lfs install --skip-repo; cd repo; git lfs track '*.bin'; echo old >a.bin; git add .; git commit -qm lfs");
@@ -36,7 +36,7 @@ fn the_content_of_a_file_in_lfs_travels_and_is_committed_as_a_pointer() {
 
 #[test]
 fn a_failure_half_way_puts_every_file_back() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let laptop = &fleet.controller;
     fleet.hosts[0].sh(
         "cd repo; mkdir old z; seq 9 >n; echo x >old/x; echo x >z/x; git add .; git commit -qm n",
@@ -71,7 +71,7 @@ fn a_failure_half_way_puts_every_file_back() {
 
 #[test]
 fn a_second_apply_brings_what_a_reply_has_changed_and_keeps_the_users_edits() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let laptop = &fleet.controller;
     let here = clone(&fleet);
     turn(&fleet, "run: seq 9 >new; echo x >dropped; echo first >README.md", &WORKTREE).ok();
@@ -93,7 +93,7 @@ fn a_second_apply_brings_what_a_reply_has_changed_and_keeps_the_users_edits() {
 
 #[test]
 fn a_submodule_is_moved_where_it_is_filled_and_named_where_it_is_not() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let laptop = &fleet.controller;
     fleet.hosts[0].sh(ADD_SUBMODULE);
     let here = clone(&fleet);
@@ -108,7 +108,7 @@ fn a_submodule_is_moved_where_it_is_filled_and_named_where_it_is_not() {
 
 #[test]
 fn a_deletion_outside_a_sparse_checkout_is_not_reported_as_applied() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let laptop = &fleet.controller;
     fleet.hosts[0].sh("cd repo; mkdir a b; touch a/x b/x; git add .; git commit -qm folders");
     let here = clone(&fleet);

@@ -1,14 +1,14 @@
 //! `job commit` when HEAD has moved, git is busy, or the user's own work is in the way.
 
 use serde_json::json;
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use super::{COMMIT, UNSANDBOXED, WORKTREE, diff_files};
 use crate::common::*;
 
 #[test]
 fn a_merge_a_rebase_and_a_held_lock_are_left_alone() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; git checkout -qb topic; echo topic >README.md; git commit -qam topic
         git checkout -q main; echo main >README.md; git commit -qam main");
@@ -33,7 +33,7 @@ fn a_merge_a_rebase_and_a_held_lock_are_left_alone() {
 
 #[test]
 fn the_agents_own_commits_count_as_changes_and_are_not_on_the_branch() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; echo .env >.gitignore; echo mine >mine; git add .; git commit -qm mine; echo secret >.env");
     let script = "run: echo key >key; echo 1 >a; : >.gitignore; git add .; git commit -q --amend -m wip; rm key; echo 2 >a";
@@ -51,7 +51,7 @@ fn the_agents_own_commits_count_as_changes_and_are_not_on_the_branch() {
 
 #[test]
 fn commits_that_a_moved_head_brings_are_not_the_tasks() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh(
         "cd repo; git checkout -qb feature; echo x >feature; git add .; git commit -qm feature",
@@ -73,7 +73,7 @@ fn commits_that_a_moved_head_brings_are_not_the_tasks() {
 
 #[test]
 fn what_the_user_has_staged_or_hidden_in_the_same_file_stays_so() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; seq 9 >staged; seq 9 >hidden; git add .; git commit -qm more; sed -i s/9/mine/ staged hidden
         git add staged; git update-index --skip-worktree hidden");
@@ -85,7 +85,7 @@ fn what_the_user_has_staged_or_hidden_in_the_same_file_stays_so() {
 
 #[test]
 fn a_task_has_the_same_branch_when_it_is_chosen_alone() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     turn(&fleet, "run: pwd >a", &[WORKTREE[0], WORKTREE[1], "--attempts", "2"]).ok();
     let alone = job(&fleet, "commit", &[&COMMIT[..], &["--task", "2"]].concat()).ok();
     let all = job(&fleet, "commit", &COMMIT).ok();
@@ -95,7 +95,7 @@ fn a_task_has_the_same_branch_when_it_is_chosen_alone() {
 
 #[test]
 fn a_rerun_includes_the_changes_of_the_first_try_that_remain() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let script = "run: if [ -e kept ]; then echo x >second; else echo x >kept; echo x >undone; fi";
     turn(&fleet, script, &[WRITE[0], WRITE[1], "--verify", "test -e second"]).exits(1);
     fleet.hosts[0].sh("rm repo/undone; echo x >repo/mine");
@@ -105,7 +105,7 @@ fn a_rerun_includes_the_changes_of_the_first_try_that_remain() {
 
 #[test]
 fn what_the_user_had_ignored_stays_out_when_the_agent_moves_it() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; printf '%s\\n' /app/.env /app/keys /deleted >.gitignore; mkdir -p app/keys
         echo x >app/code; echo x >tracked.env; git add .; git commit -qm app; touch app/.env app/keys/key deleted");
@@ -121,7 +121,7 @@ fn what_the_user_had_ignored_stays_out_when_the_agent_moves_it() {
 
 #[test]
 fn the_backup_that_an_editor_leaves_of_an_ignored_file_stays_out() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].sh("cd repo; echo .env >.git/info/exclude; echo key=secret >.env");
     let edited = turn(&fleet, "run: sed -i.bak s/key/token/ .env; echo x >new", &WRITE).ok();
     assert_eq!(result(&edited)["changes"]["ignored"], json!([".env", ".env.bak"]));
@@ -130,7 +130,7 @@ fn the_backup_that_an_editor_leaves_of_an_ignored_file_stays_out() {
 
 #[test]
 fn a_push_of_a_repositorys_first_lfs_file_sends_its_content() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("git lfs install --skip-repo; git init -q --bare origin; git -C repo remote add origin file://$HOME/origin");
     let script = "run: echo '*.bin filter=lfs -text' >.gitattributes; echo content >a.bin";

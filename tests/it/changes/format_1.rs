@@ -2,13 +2,13 @@
 //! older toybox still runs.
 
 use serde_json::json;
-use testbed::{Fleet, Host, Toybox};
+use testbed::{InstalledToybox, TestFleet, TestHost};
 
 use super::{COMMIT, WORKTREE, clone, diff_files};
 use crate::common::*;
 
 /// Runs shell text with the functions of that script, for the host's one task.
-fn as_old_release(host: &Host, folder: &str, script: &str) {
+fn as_old_release(host: &TestHost, folder: &str, script: &str) {
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/checkout");
     host.sh(&format!(
         "set +e; place=$(echo ~/.local/state/codex-fleet/tasks/*) large=$(cat '{fixture}/large.awk')
@@ -16,7 +16,7 @@ fn as_old_release(host: &Host, folder: &str, script: &str) {
     ));
 }
 
-fn old_turn(host: &Host, folder: &str, edits: &str) {
+fn old_turn(host: &TestHost, folder: &str, edits: &str) {
     as_old_release(host, folder, &format!("(op_begin) && ({edits}) && (op_changes end)"));
 }
 
@@ -31,7 +31,7 @@ fn an_old_task_in_a_worktree_can_be_continued() {
 }
 
 fn continue_old_task(options: &[&str]) {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     let laptop = &fleet.controller;
     host.sh("cd repo; seq 9 >n; seq 50 >old; git add .; git commit -qm n; echo wip >untracked; sed -i s/9/wip/ n");
@@ -75,7 +75,7 @@ fn continue_old_task(options: &[&str]) {
 
 #[test]
 fn a_worktree_is_pruned_only_once_its_work_is_committed() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     let first = result(&turn(&fleet, "say: hi", &WORKTREE).ok());
     let folder = first["cwd"].as_str().unwrap();

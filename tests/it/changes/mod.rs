@@ -12,7 +12,7 @@ mod worktrees;
 mod writers;
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Host, Run, Setup, Toybox};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TestHost};
 
 use crate::common::*;
 
@@ -32,15 +32,19 @@ const ADD_SUBMODULE: &str =
 
 /// Clones the first host's repository onto the controller. Returns a function that runs codex-fleet
 /// in the clone.
-fn clone(fleet: &Fleet) -> impl Fn(&[&str]) -> Run {
-    let laptop: &Host = &fleet.controller;
+fn clone(fleet: &TestFleet) -> impl Fn(&[&str]) -> FinishedCommand {
+    let laptop: &TestHost = &fleet.controller;
     laptop.sh(&format!("git clone -q '{}' repo", fleet.hosts[0].workspace().display()));
-    |args| Run::of(fleet.bare_command().current_dir(fleet.controller.workspace()).args(args))
+    |args| {
+        FinishedCommand::of(
+            fleet.bare_command().current_dir(fleet.controller.workspace()).args(args),
+        )
+    }
 }
 
 /// The files that `job diff` shows.
 #[track_caller]
-fn diff_files(fleet: &Fleet) -> Value {
+fn diff_files(fleet: &TestFleet) -> Value {
     result(&job(fleet, "diff", &[]).ok())["files"].clone()
 }
 
@@ -55,7 +59,7 @@ fn files(result: &Value) -> Vec<String> {
 
 testbed::matrix!(all: a_worktree_task_never_touches_the_users_checkout);
 
-fn a_worktree_task_never_touches_the_users_checkout(setup: Setup) {
+fn a_worktree_task_never_touches_the_users_checkout(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     host.sh("cd repo; git tag old; echo new >later; git add later; git commit -qm later; echo wip >>README.md; echo wip >untracked");
@@ -101,7 +105,7 @@ fn a_worktree_task_never_touches_the_users_checkout(setup: Setup) {
 
 #[test]
 fn changes_are_the_turns_own_and_cover_every_kind_of_file() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; seq 50 >old; echo x >gone; echo '*.log' >.gitignore; git add .; git commit -qm more
         echo wip >>README.md; echo staged >staged; git add staged; echo wip >untracked; truncate -s 0 big; fallocate -l 130M big");
@@ -140,7 +144,7 @@ fn changes_are_the_turns_own_and_cover_every_kind_of_file() {
 
 #[test]
 fn only_what_would_be_in_the_patch_counts_as_too_large() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].sh("cd repo; git config apply.whitespace error; echo target >.git/info/exclude; mkdir data; echo x >data/a; echo x >notes");
     let script = "mkdir -p app/target; echo 'x ' >app/main; fallocate -l 130M app/target/x; \
         fallocate -l 70M data/b; fallocate -l 70M data/c; echo notes >.gitignore";
@@ -155,7 +159,7 @@ fn only_what_would_be_in_the_patch_counts_as_too_large() {
 
 #[test]
 fn a_reply_keeps_earlier_changes_and_fails_if_its_own_edits_fail() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; seq 9 >n; git add n; git commit -qm n; echo wip >>n");
     turn(&fleet, "run: sed -i s/5/task/ n; echo x >new", &WRITE).ok();
@@ -175,7 +179,7 @@ fn a_reply_keeps_earlier_changes_and_fails_if_its_own_edits_fail() {
 
 #[test]
 fn prune_removes_a_committed_worktree_and_keeps_those_with_left_out_work() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     let prompt = "write: a x\n@host2 run: git init -q lib\n@host3 run: fallocate -l 130M big";
     let run =
         turn(&fleet, prompt, &[WRITE[0], WRITE[1], "--worktree", "--verify", "touch report"]).ok();
@@ -193,7 +197,7 @@ fn prune_removes_a_committed_worktree_and_keeps_those_with_left_out_work() {
 
 #[test]
 fn a_folder_that_is_no_repository_takes_plain_turns_only() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.host("host1").sh("rm -rf repo/.git");
     fleet.host("host2").sh("rm -rf repo/.git; git init -q repo");
     let run = turn(&fleet, "write: a x", &WRITE).ok();
@@ -210,8 +214,8 @@ fn a_folder_that_is_no_repository_takes_plain_turns_only() {
 
 #[test]
 fn setup_verify_and_required_changes_each_fail_the_task() {
-    let fleet = Fleet::start(4, Toybox::None);
-    fleet.host("host3").install(Toybox::Builtin);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
+    fleet.host("host3").install(InstalledToybox::Builtin);
     let setup = "[ ${HOME##*/} != host1 ] || { echo no network; exit 3; }";
     let verify = "sleep 9876 & seq 100000; case $HOME in *3) touch ~/escaped ;; esac";
     let options = ["--setup", setup, "--verify", verify, "--require-changes"];
@@ -231,7 +235,7 @@ fn setup_verify_and_required_changes_each_fail_the_task() {
 
 #[test]
 fn nothing_that_the_agent_wrote_runs_outside_its_sandbox() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; git config core.hooksPath hooks; git init -q sub; git -C sub commit -q --allow-empty -m x; git add sub 2>&1; git commit -qm sub");
     let trap = "mkdir hooks; for h in post-index-change reference-transaction pre-commit post-commit post-checkout; do printf '#!/bin/sh\\ntouch ~/ran\\n' >hooks/$h; chmod +x hooks/$h; done; \
@@ -246,7 +250,7 @@ fn nothing_that_the_agent_wrote_runs_outside_its_sandbox() {
 
 #[test]
 fn structured_answers_are_checked_and_make_one_table() {
-    let fleet = Fleet::start(5, Toybox::None);
+    let fleet = TestFleet::start(5, InstalledToybox::None);
     fleet.configure("[defaults]\nvars = { team = 'ml' }\n[hosts.host3]\nvars = { team = 'web' }");
     let schema = json!({"type": "object", "required": ["team", "n"], "properties": {"n": {"type": "integer"}}});
     let file =

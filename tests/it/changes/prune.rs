@@ -1,14 +1,14 @@
 //! What `job prune` keeps.
 
 use serde_json::json;
-use testbed::{Fleet, Run, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, TestFleet};
 
 use super::{COMMIT, UNSANDBOXED, WORKTREE};
 use crate::common::*;
 
 #[test]
 fn a_dry_run_gives_the_same_verdicts_as_the_real_prune() {
-    let fleet = Fleet::start(4, Toybox::None);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
     for host in fleet.hosts.iter() {
         host.sh("printf '%s\\n' out node_modules env '*.pyc' >repo/.git/info/exclude");
     }
@@ -48,7 +48,7 @@ fn a_dry_run_gives_the_same_verdicts_as_the_real_prune() {
 
 #[test]
 fn changes_that_have_left_a_shared_checkout_are_kept_unless_git_has_them() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     turn(&fleet, "write: README.md task", &WRITE).ok();
     fleet.host("host2").sh("git -C repo stash -q");
     fleet.host("host3").sh("git -C repo checkout -q .");
@@ -62,9 +62,9 @@ fn changes_that_have_left_a_shared_checkout_are_kept_unless_git_has_them() {
 
 #[test]
 fn prune_respects_turns_that_another_controller_sent() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let desktop = fleet.another_controller();
-    let there = |args: &[&str]| Run::of(fleet.command_on(&desktop[0]).args(args));
+    let there = |args: &[&str]| FinishedCommand::of(fleet.command_on(&desktop[0]).args(args));
     turn(&fleet, "say: hi", &WORKTREE).ok();
     there(&["job", "list"]).ok();
     there(&["job", "reply", "last", "gate: end\nwrite: a x"]).ok();
@@ -85,7 +85,7 @@ fn prune_respects_turns_that_another_controller_sent() {
 
 #[test]
 fn settings_sources_and_unreadable_folders_are_not_taken_for_caches() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; printf '%s\\n' .codex '*.local' /target >.gitignore; mkdir -p src/target
         touch src/target/code; git add .; git commit -qm sources");

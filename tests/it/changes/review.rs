@@ -1,13 +1,13 @@
 //! `job diff`, `job apply`, `job commit` and `exec --job`.
 
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use super::clone;
 use crate::common::*;
 
 #[test]
 fn a_task_that_failed_is_marked_and_is_committed_only_by_force() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let prompt = "write: same x\nwrite: own {host}\n@host1 write: proof y";
     turn(&fleet, prompt, &[WRITE[0], WRITE[1], "--worktree", "--verify", "test -f proof"]).exits(1);
     let diff = fleet.run(["job", "diff", "last"]).ok().warns("host2: its turn's status is failed");
@@ -26,7 +26,7 @@ fn a_task_that_failed_is_marked_and_is_committed_only_by_force() {
 
 #[test]
 fn equal_patches_fold_and_secrets_show_only_when_raw() {
-    let fleet = Fleet::start(3, Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::Builtin);
     let prompt = "write: key sk-abcdefghijklmnopqrstuvwxyz\n@host3 write: README.md other\n@host3 run: printf 'caf\\351\\n' >key";
     turn(&fleet, prompt, &WRITE).ok();
     let shown = fleet
@@ -50,7 +50,7 @@ fn equal_patches_fold_and_secrets_show_only_when_raw() {
 
 #[test]
 fn a_large_patch_is_not_shown_and_can_still_be_applied() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let here = clone(&fleet);
     turn(
         &fleet,
@@ -77,7 +77,7 @@ fn a_large_patch_is_not_shown_and_can_still_be_applied() {
 
 #[test]
 fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].sh("cd repo; seq 9 >n; git add n; git commit -qm n");
     let here = clone(&fleet);
     let laptop = &fleet.controller;
@@ -101,7 +101,7 @@ fn apply_merges_with_local_edits_and_a_conflict_loses_nothing() {
 
 #[test]
 fn a_patch_from_a_host_stays_inside_the_checkout() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let here = clone(&fleet);
     let laptop = &fleet.controller;
     turn(&fleet, "run: echo x >zz; ln -s .. up", &WRITE).ok();
@@ -121,7 +121,7 @@ fn a_patch_from_a_host_stays_inside_the_checkout() {
 
 #[test]
 fn a_commit_holds_the_tasks_changes_and_no_work_in_progress() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let host = &fleet.hosts[0];
     host.sh("cd repo; seq 20 >n; git add n; git commit -qm n; sed -i s/^20/wip/ n; echo staged >staged; git add staged");
     turn(&fleet, "@host1 run: sed -i s/^2$/task/ n; echo task >new", &WRITE).ok();
@@ -155,7 +155,7 @@ fn a_commit_holds_the_tasks_changes_and_no_work_in_progress() {
 
 #[test]
 fn tasks_that_share_a_checkout_get_a_branch_each() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.configure("[defaults]\nslots = 1\nsandbox = 'workspace-write'");
     let tasks = fleet.controller.write("tasks", "write: a 1\nwrite: b 2");
     fleet.run(["turn", "run", "--tasks", tasks.to_str().unwrap(), "--wait"]).ok();

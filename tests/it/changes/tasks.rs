@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use crate::common::*;
 
-fn list(fleet: &Fleet, lines: impl IntoIterator<Item = String>) -> String {
+fn list(fleet: &TestFleet, lines: impl IntoIterator<Item = String>) -> String {
     fleet
         .controller
         .write("tasks", lines.into_iter().collect::<Vec<_>>().join("\n"))
@@ -17,7 +17,7 @@ fn list(fleet: &Fleet, lines: impl IntoIterator<Item = String>) -> String {
 
 #[test]
 fn a_failed_canary_stops_the_rest_which_can_be_retried() {
-    let fleet = Fleet::start(4, Toybox::None);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
     let rollout = ["--batch", "1,50%", "--max-failures", "2", "--request-id", "r"];
     for _ in 0..2 {
         assert_eq!(
@@ -37,8 +37,8 @@ fn a_failed_canary_stops_the_rest_which_can_be_retried() {
 
 #[test]
 fn each_task_goes_to_the_next_free_slot_and_none_stays_on_a_dead_host() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet.host("host3").script("bin/codex", "exit 1");
     fleet.configure("[defaults]\nslots = 1\n[hosts.dead]\nssh = '127.0.0.1:1'");
     let tasks = list(
@@ -58,7 +58,7 @@ fn each_task_goes_to_the_next_free_slot_and_none_stays_on_a_dead_host() {
 
 #[test]
 fn a_host_that_is_revoked_midway_gets_no_more_of_the_backlog() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
     let tasks = list(&fleet, (0..5).map(|_| "gate: end".to_owned()));
     let mut running = fleet.spawn(["turn", "run", "--tasks", &tasks, "--wait", "--json"]);
@@ -73,7 +73,7 @@ fn a_host_that_is_revoked_midway_gets_no_more_of_the_backlog() {
 
 #[test]
 fn without_wait_tasks_are_assigned_at_once_and_queue_on_the_hosts() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.configure(
         "[defaults]\nslots = 2\nsandbox = 'workspace-write'\n[hosts.dead]\nssh = '127.0.0.1:1'",
     );
@@ -98,7 +98,7 @@ fn without_wait_tasks_are_assigned_at_once_and_queue_on_the_hosts() {
 
 #[test]
 fn only_tasks_that_could_share_a_checkout_get_worktrees() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     fleet
         .host("host1")
         .sh("cd repo; git clone -q . own; mkdir sub; touch sub/f; git add sub; git commit -qm sub");
@@ -121,7 +121,7 @@ fn only_tasks_that_could_share_a_checkout_get_worktrees() {
 
 #[test]
 fn a_failed_login_skips_the_hosts_remaining_tasks() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
     let tasks = list(
         &fleet,
@@ -143,7 +143,7 @@ fn a_failed_login_skips_the_hosts_remaining_tasks() {
 
 #[test]
 fn runners_share_their_rate_limits_when_no_controller_waits() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
     let tasks = list(&fleet, ["fail: 429".to_owned(), "fail: 429".to_owned()]);
     fleet.run(["turn", "run", "--tasks", &tasks]).ok();

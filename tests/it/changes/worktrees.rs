@@ -1,14 +1,14 @@
 //! What a new worktree holds.
 
 use serde_json::json;
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use super::{ADD_SUBMODULE, WORKTREE, files};
 use crate::common::*;
 
 #[test]
 fn a_worktree_gets_the_ignored_files_that_it_needs_and_names_those_that_it_lacks() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh("cd repo; printf '%s\\n' '*.env' AGENTS.override.md .codex data >.gitignore
         printf '%s\\n' app.env notes >.worktreeinclude; git add .; git commit -qm ignore
@@ -31,7 +31,7 @@ fn a_worktree_gets_the_ignored_files_that_it_needs_and_names_those_that_it_lacks
 
 #[test]
 fn submodules_are_filled_without_their_remote_and_work_in_them_is_named_and_kept() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh(ADD_SUBMODULE);
     host.sh("mv lib gone");
@@ -54,7 +54,7 @@ fn submodules_are_filled_without_their_remote_and_work_in_them_is_named_and_kept
 
 #[test]
 fn a_base_on_a_remote_is_fetched_first() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh(
         "git clone -q repo origin; git -C repo remote add origin ~/origin; git -C repo fetch -q
@@ -72,7 +72,7 @@ fn a_base_on_a_remote_is_fetched_first() {
 
 #[test]
 fn a_copied_file_stays_out_of_the_changes_where_the_base_commit_does_not_ignore_it() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].sh(
         "cd repo; echo '*.env' | tee .gitignore >.worktreeinclude; echo secret | tee a.env >b.env",
     );

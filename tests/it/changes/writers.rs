@@ -1,14 +1,14 @@
 //! Tests of the checkout's writer lock, of the snapshot's limits, and of checkouts that git refuses.
 
 use serde_json::json;
-use testbed::{Fleet, Run, Signal, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, Signal, TestFleet};
 
 use super::{WORKTREE, diff_files, files};
 use crate::common::*;
 
 #[test]
 fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let mut first = spawn_turn(&fleet, "write: first x\ngate: first", &WRITE);
     fleet.model.wait_at("first", 1);
 
@@ -17,7 +17,7 @@ fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
     command
         .args(["--ssh", "host1", "--cwd", "~/repo", "--toybox", "none", "--jsonl", "turn", "run"]);
     command.args(["write: second x", "-n", "--wait", "--setup", "touch setup"]).args(WRITE);
-    let mut second = testbed::Running::start(&mut command);
+    let mut second = testbed::RunningCommand::start(&mut command);
     second.event(|event| event["phase"] == "queued");
 
     // A turn that cannot write, and one with a checkout of its own, do not wait.
@@ -31,8 +31,9 @@ fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
     fleet.model.release("first");
     assert_eq!(files(&result(&first.finish().ok())), ["added first"]);
     second.finish().ok();
-    let diff =
-        Run::of(desktop[0].command(testbed::codex_fleet()).args(["job", "diff", "last", "--json"]));
+    let diff = FinishedCommand::of(
+        desktop[0].command(testbed::codex_fleet()).args(["job", "diff", "last", "--json"]),
+    );
     assert_eq!(result(&diff.ok())["files"], json!(["second"]));
     assert_eq!(fleet.hosts[0].sh("ls repo/.git | grep writer || :"), "");
     fleet.wait_until_idle();
@@ -40,7 +41,7 @@ fn a_checkout_has_one_writer_across_aliases_controllers_and_toyboxes() {
 
 #[test]
 fn a_writer_that_dies_frees_the_checkout_and_keeps_only_its_own_changes() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let start = ["turn", "run", "write: first x\ngate: never", "--request-id", "dies"];
     fleet.run([&start[..], &WRITE].concat()).ok();
     fleet.model.wait_at("never", 1);
@@ -63,7 +64,7 @@ fn a_writer_that_dies_frees_the_checkout_and_keeps_only_its_own_changes() {
 
 #[test]
 fn a_snapshot_copies_little_of_the_untracked_data_and_names_what_it_could_not_follow() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.sh(
         "cd repo; mkdir checkpoints images; touch checkpoints/.keep; git add .; git commit -qm keep
@@ -85,7 +86,7 @@ fn a_snapshot_copies_little_of_the_untracked_data_and_names_what_it_could_not_fo
 
 #[test]
 fn a_checkout_that_git_refuses_is_never_taken_for_a_plain_folder() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].set_env("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1");
     for option in ["--require-changes", "--worktree", "--attempts=2"] {
         turn(&fleet, "never", &[WRITE[0], WRITE[1], option]).exits(1).prints("safe.directory");

@@ -3,18 +3,20 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::json;
-use testbed::{Fleet, Machine, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    FleetBuilder, InstalledToybox, IsolatedHost, Signal, TestFleet, TransportKind, eventually,
+};
 
 use super::{QueueFolder, collect, day, deferred, ids};
 use crate::common::{codes, processes, result};
 
-fn start() -> (Fleet, QueueFolder) {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+fn start() -> (TestFleet, QueueFolder) {
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     let queue = QueueFolder::of(&fleet, "host1");
     (fleet, queue)
 }
 
-fn kill(fleet: &Fleet, words: &str) {
+fn kill(fleet: &TestFleet, words: &str) {
     eventually("they are dead", || {
         processes(fleet, words).iter().inspect(|process| process.signal(Signal::KILL)).count() == 0
     });
@@ -22,7 +24,7 @@ fn kill(fleet: &Fleet, words: &str) {
 
 testbed::matrix!(builtin: an_intent_runs_when_due_without_a_controller);
 
-fn an_intent_runs_when_due_without_a_controller(setup: Setup) {
+fn an_intent_runs_when_due_without_a_controller(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, &fleet.hosts[0].name);
     queue.write_pending("found", json!({}));
@@ -179,7 +181,8 @@ fn an_intent_that_cannot_be_started_names_the_file_in_its_way() {
 
 #[test]
 fn another_account_in_the_workspace_leaves_a_live_turn_alone() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(2).start();
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
     deferred(&fleet, &["create", "gate: g", "--id", "x", "-H", "host1"]).ok();
     fleet.model.wait_at("g", 1);
@@ -291,7 +294,7 @@ fn a_queue_that_release_0_1_0_left_becomes_private_and_is_backed_up() {
 fn a_renamed_host_goes_on_with_its_queue() {
     for was_made_by_0_1_0 in [false, true] {
         let (fleet, queue) = start();
-        let mut machine = Machine::of(&queue.host);
+        let mut machine = IsolatedHost::of(&queue.host);
         fleet.configure("[defaults]\nslots = 1");
         deferred(&fleet, &["create", "gate: g", "--id", "cut"]).ok();
         deferred(&fleet, &["create", "behind", "--id", "behind"]).ok();

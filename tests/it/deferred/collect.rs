@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use testbed::{Fleet, Run, Setup, Toybox, Transport};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
 use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
@@ -15,7 +15,7 @@ with_every_queue!(
     each_collect_over_a_link_that_gives_out_makes_progress,
 );
 
-fn each_host_and_cursor_keeps_its_own_position(setup: Setup) {
+fn each_host_and_cursor_keeps_its_own_position(setup: FleetBuilder) {
     let fleet = setup.hosts(2).relays().start();
     let [first, second] = ["host1", "host2"].map(|host| QueueFolder::of(&fleet, host));
     first.write_finished("a", &day(5), "");
@@ -32,7 +32,10 @@ fn each_host_and_cursor_keeps_its_own_position(setup: Setup) {
     first.write_finished("b", &day(6), "");
     let laptop = fleet.another_controller();
     let args = ["deferred", "collect", "--json", "-H", "host1"];
-    assert_eq!(ids(&Run::of(fleet.command_on(&laptop[0]).args(args)).ok(), "host1"), ["b"]);
+    assert_eq!(
+        ids(&FinishedCommand::of(fleet.command_on(&laptop[0]).args(args)).ok(), "host1"),
+        ["b"]
+    );
     assert!(collect(&fleet, &["-H", "host1"]).is_empty());
 
     std::fs::remove_dir_all(&first.folder).unwrap();
@@ -40,7 +43,7 @@ fn each_host_and_cursor_keeps_its_own_position(setup: Setup) {
     assert_eq!(collect(&fleet, &["-H", "host1"]), ["a"]);
 }
 
-fn a_shared_queue_is_read_once_and_a_copied_queue_separately(setup: Setup) {
+fn a_shared_queue_is_read_once_and_a_copied_queue_separately(setup: FleetBuilder) {
     let fleet = setup.hosts(3).start();
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
     let created = deferred(&fleet, &["create", "hi", "--id", "x", "-H", "host1,host2"]).ok();
@@ -60,7 +63,7 @@ fn a_shared_queue_is_read_once_and_a_copied_queue_separately(setup: Setup) {
     }
 }
 
-fn a_damaged_file_is_named_and_harms_no_other(setup: Setup) {
+fn a_damaged_file_is_named_and_harms_no_other(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     for (number, id) in (1..).zip(["torn", "mute", "whole"]) {
@@ -80,7 +83,7 @@ fn a_damaged_file_is_named_and_harms_no_other(setup: Setup) {
     fleet.run(["deferred", "collect"]).exits(1).warns("collect-cursors/default.json");
 }
 
-fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
+fn a_long_queue_is_listed_and_collected_whole(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     let all: Vec<_> = (0..1010).map(|number| format!("n{number:04}")).collect();
@@ -96,7 +99,7 @@ fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
     assert!(collect(&fleet, &[]).is_empty());
 
     queue.write_pending("new", serde_json::json!({"runAt": day(9)}));
-    if fleet.toybox != Toybox::Builtin {
+    if fleet.toybox != InstalledToybox::Builtin {
         fleet.run(["deferred", "run-due"]).exits(1).warns("500 earliest");
         let pruned = deferred(&fleet, &["prune", "--older-than-days", "1"]).ok();
         assert_eq!(result(&pruned)["pruned"], 1010);
@@ -104,7 +107,7 @@ fn a_long_queue_is_listed_and_collected_whole(setup: Setup) {
     assert_eq!(ids(&deferred(&fleet, &["run-due"]).ok(), "host1"), ["new"]);
 }
 
-fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
+fn each_collect_over_a_link_that_gives_out_makes_progress(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     let all = ["a", "b", "c", "d", "e", "f"];
@@ -123,7 +126,7 @@ fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
         std::fs::write(&fleet.inventory, inventory).unwrap();
     };
     let mut collected = Vec::new();
-    if fleet.toybox == Toybox::Builtin {
+    if fleet.toybox == InstalledToybox::Builtin {
         limit_link("cat >/dev/null");
         let run = deferred(&fleet, &["collect", "--timeout", "4s"]).exits(1);
         assert_eq!(codes(&run), ["timed_out"]);
@@ -141,7 +144,7 @@ fn each_collect_over_a_link_that_gives_out_makes_progress(setup: Setup) {
 
 #[test]
 fn results_past_the_size_of_one_reply_all_come() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     let queue = QueueFolder::of(&fleet, "host1");
     for (number, id) in (1..).zip(["a", "b", "c"]) {
         queue.write_finished(id, &day(number), &"x".repeat(9 << 20));
@@ -151,7 +154,7 @@ fn results_past_the_size_of_one_reply_all_come() {
 
 #[test]
 fn an_undelivered_result_is_repeated_even_if_its_host_is_down() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).relays().start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_finished("a", &day(1), "first \x1b[2J answer");
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
@@ -178,7 +181,7 @@ fn an_undelivered_result_is_repeated_even_if_its_host_is_down() {
 
 #[test]
 fn a_second_controller_gets_a_result_only_if_the_first_dies() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     QueueFolder::of(&fleet, "host1").write_finished("a", &day(1), &"x".repeat(1 << 20));
     let laptop = fleet.another_controller();
     // Nobody reads this collect's stdout, so it blocks after fetching and before acknowledging.
@@ -195,7 +198,8 @@ fn a_second_controller_gets_a_result_only_if_the_first_dies() {
 
 #[test]
 fn a_host_cannot_claim_to_share_another_hosts_queue() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(2).start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(2).start();
     fleet.host("host1").script(
         "bin/readlink",
         r#"case $1 in visit-*) touch ~/asked; echo =host2 ;; *) command -p readlink "$@" ;; esac"#,
@@ -207,7 +211,8 @@ fn a_host_cannot_claim_to_share_another_hosts_queue() {
 
 #[test]
 fn an_undelivered_result_goes_to_a_host_that_shares_its_queue_and_not_to_a_clone() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(3).start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(3).start();
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_finished("old", &day(1), "");

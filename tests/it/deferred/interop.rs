@@ -2,16 +2,16 @@
 //! real releases too, when `CODEX_TOYS` names them.
 
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Run, Signal, Toybox, eventually};
+use testbed::{Dialect, FinishedCommand, InstalledToybox, Signal, TestFleet, eventually};
 
 use super::{QueueFolder, collect, deferred, ids};
 use crate::common::result;
 
 #[test]
 fn either_takes_over_the_files_of_the_other() {
-    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
+    let fleet = TestFleet::start(1, InstalledToybox::Toys(Dialect::V139));
     let queue = QueueFolder::of(&fleet, "host1");
-    queue.host.install(Toybox::Builtin);
+    queue.host.install(InstalledToybox::Builtin);
     let switch = |toybox: &str| fleet.configure(&format!("[defaults]\ntoybox = {toybox:?}"));
     let answer = |id: &str| {
         let run = result(&deferred(&fleet, &["pull", id]).ok());
@@ -40,7 +40,10 @@ fn either_takes_over_the_files_of_the_other() {
     let laptop = fleet.another_controller();
     let collect = || {
         ids(
-            &Run::of(fleet.command_on(&laptop[0]).args(["deferred", "collect", "--json"])).ok(),
+            &FinishedCommand::of(
+                fleet.command_on(&laptop[0]).args(["deferred", "collect", "--json"]),
+            )
+            .ok(),
             "host1",
         )
     };
@@ -64,9 +67,9 @@ fn real_toys_client_works_against_the_builtin_queue() {
 }
 
 fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
-    let fleet = Fleet::start(1, Toybox::Toys(dialect));
+    let fleet = TestFleet::start(1, InstalledToybox::Toys(dialect));
     let host = fleet.host("host1");
-    host.install(Toybox::Builtin);
+    host.install(InstalledToybox::Builtin);
     let client = |args: &[&str]| -> Value {
         let mut command = fleet.controller.command(program);
         command
@@ -75,7 +78,7 @@ fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
             .arg(format!("--{}-command", dialect.subcommand()));
         command.arg(host.home.join(".local/share/codex-fleet/bin/codex-fleet"));
         command.args([dialect.name("workspace"), dialect.name("deferred")]);
-        Run::of(command.args(args).arg("--json")).ok().json()
+        FinishedCommand::of(command.args(args).arg("--json")).ok().json()
     };
     let create = |id: &str, at: &str| {
         let params =
@@ -105,7 +108,7 @@ fn use_queue_with_real_client(dialect: Dialect, program: &std::path::Path) {
 
 #[test]
 fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     QueueFolder::of(&fleet, "host1").write_finished("a", &super::day(1), "");
     let call = |method: &str| fleet.run(["workspace", method, "--json"]).ok();
     assert_eq!(ids(&call("deferred.collect"), "host1"), ["a"]);
@@ -116,7 +119,7 @@ fn a_client_that_sends_no_acknowledgement_moves_the_cursor_by_collecting() {
 
 #[test]
 fn a_collect_lost_under_another_host_name_is_recovered_once() {
-    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V139));
+    let fleet = TestFleet::start(1, InstalledToybox::Toys(Dialect::V139));
     fleet.configure("[hosts.twin]\nssh = 'host1'");
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_finished("a", &super::day(1), "");
@@ -127,7 +130,7 @@ fn a_collect_lost_under_another_host_name_is_recovered_once() {
     lost.finish();
     fleet.wait_until_idle();
 
-    queue.host.install(Toybox::Builtin);
+    queue.host.install(InstalledToybox::Builtin);
     assert_eq!(collect(&fleet, &["-H", "host1"]), ["a"]);
     assert!(collect(&fleet, &["-H", "host1"]).is_empty());
 }

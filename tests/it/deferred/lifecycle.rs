@@ -1,7 +1,7 @@
 //! What holds for every kind of queue, from `create` to `prune`.
 
 use serde_json::json;
-use testbed::{Fleet, Run, Setup, Toybox, Transport};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
 use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
@@ -13,12 +13,12 @@ with_every_queue!(
     prune_spares_what_a_cursor_has_not_collected,
 );
 
-fn an_intent_runs_once_on_each_host_and_is_collected_once(setup: Setup) {
+fn an_intent_runs_once_on_each_host_and_is_collected_once(setup: FleetBuilder) {
     let fleet = setup.hosts(2).start();
     let created = deferred(&fleet, &["create", "say: from {host}"]).ok();
     let id = &each(&created, "/result/intent/id")[0];
     assert_eq!(each(&created, "/result/intent/id"), [id.as_str(); 2]);
-    assert_eq!(created.stdout.contains("run-due"), fleet.toybox != Toybox::Builtin);
+    assert_eq!(created.stdout.contains("run-due"), fleet.toybox != InstalledToybox::Builtin);
     // As text, this sorts before now.
     let soon = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(1);
     let west = soon.display_with_offset(jiff::tz::offset(-8)).to_string();
@@ -39,7 +39,7 @@ fn an_intent_runs_once_on_each_host_and_is_collected_once(setup: Setup) {
     fleet.wait_until_idle();
 }
 
-fn a_run_outlives_its_link(setup: Setup) {
+fn a_run_outlives_its_link(setup: FleetBuilder) {
     let fleet = setup.relays().start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_pending("first", json!({"target": {"kind": "turn", "prompt": "gate: g"}}));
@@ -55,7 +55,7 @@ fn a_run_outlives_its_link(setup: Setup) {
     fleet.wait_until_idle();
 }
 
-fn a_lapsed_intent_runs_again_only_when_told(setup: Setup) {
+fn a_lapsed_intent_runs_again_only_when_told(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_lapsed("cut");
@@ -67,7 +67,7 @@ fn a_lapsed_intent_runs_again_only_when_told(setup: Setup) {
     assert_eq!(fleet.model.prompts("host1"), ["next", "cut"]);
 }
 
-fn prune_spares_what_a_cursor_has_not_collected(setup: Setup) {
+fn prune_spares_what_a_cursor_has_not_collected(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     let prune = |more: &[&str]| {
@@ -90,13 +90,13 @@ testbed::matrix!(toys: the_same_id_again_fills_in_only_what_is_missing);
 
 #[test]
 fn the_same_id_again_fills_in_only_what_is_missing_on_the_builtin_toybox() {
-    the_same_id_again_fills_in_only_what_is_missing(Setup::new(
-        Transport::Connect,
-        Toybox::Builtin,
+    the_same_id_again_fills_in_only_what_is_missing(FleetBuilder::new(
+        TransportKind::Connect,
+        InstalledToybox::Builtin,
     ));
 }
 
-fn the_same_id_again_fills_in_only_what_is_missing(setup: Setup) {
+fn the_same_id_again_fills_in_only_what_is_missing(setup: FleetBuilder) {
     let fleet = setup.hosts(2).start();
     let create = ["create", "hi", "--id", "x", "--at", "2h"];
     deferred(&fleet, &[&create[..], &["-H", "host1"]].concat()).ok();
@@ -117,9 +117,10 @@ fn the_same_id_again_fills_in_only_what_is_missing(setup: Setup) {
 
 #[test]
 fn create_says_what_it_understood_and_refuses_what_it_does_not() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Local, InstalledToybox::Builtin).start();
     let create = ["deferred", "create", "hi", "--id", "x", "--at", "2099-03-02 09:00"];
-    let run = Run::of(fleet.command().env("TZ", "EST5").args(create).arg("--dry-run")).ok();
+    let run =
+        FinishedCommand::of(fleet.command().env("TZ", "EST5").args(create).arg("--dry-run")).ok();
     run.prints("would queue, due Mon 2099-03-02");
     fleet.controller.set_env("TZ", "EST5");
     fleet.run(create).ok().warns("Mon 2099-03-02 09:00:00 EST (2099-03-02T14:00:00Z)");
@@ -140,7 +141,7 @@ fn create_says_what_it_understood_and_refuses_what_it_does_not() {
 
 #[test]
 fn a_host_without_a_toybox_is_told_how_to_get_a_queue() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.run(["deferred", "create", "hi"]).exits(1).warns("fleet.toml install`");
     assert!(!fleet.host("host1").workspace().join(".codex").exists());
 }

@@ -10,7 +10,7 @@ mod verdicts;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Host, Run, Toybox};
+use testbed::{Dialect, FinishedCommand, InstalledToybox, TestFleet, TestHost};
 
 const LONG_AGO: &str = "2020-01-01T00:00:00.000Z";
 
@@ -27,13 +27,13 @@ use with_every_queue;
 
 /// `deferred ARGS --json`.
 #[track_caller]
-fn deferred(fleet: &Fleet, args: &[&str]) -> Run {
+fn deferred(fleet: &TestFleet, args: &[&str]) -> FinishedCommand {
     fleet.run([&["deferred"], args, &["--json"]].concat())
 }
 
 /// The ids in a host's reply to `list`, `collect`, `prune` or `run-due`.
 #[track_caller]
-fn ids(run: &Run, host: &str) -> Vec<String> {
+fn ids(run: &FinishedCommand, host: &str) -> Vec<String> {
     let result = &run.host(host)["result"];
     let all = result.get("intents").or(result.get("executions")).and_then(Value::as_array);
     let id = |item: &Value| item.get("intent").unwrap_or(item)["id"].as_str().unwrap().to_owned();
@@ -42,20 +42,20 @@ fn ids(run: &Run, host: &str) -> Vec<String> {
 
 /// Runs `deferred collect`, and returns the ids of the first host's results.
 #[track_caller]
-fn collect(fleet: &Fleet, more: &[&str]) -> Vec<String> {
+fn collect(fleet: &TestFleet, more: &[&str]) -> Vec<String> {
     ids(&deferred(fleet, &[&["collect"], more].concat()).ok(), "host1")
 }
 
 /// A host's queue, as files.
 struct QueueFolder {
-    host: Host,
+    host: TestHost,
     folder: PathBuf,
 }
 
 impl QueueFolder {
-    fn of(fleet: &Fleet, host: &str) -> Self {
+    fn of(fleet: &TestFleet, host: &str) -> Self {
         let dialect =
-            if let Toybox::Toys(dialect) = fleet.toybox { dialect } else { Dialect::V139 };
+            if let InstalledToybox::Toys(dialect) = fleet.toybox { dialect } else { Dialect::V139 };
         let host = fleet.host(host).clone();
         Self { folder: dialect.queue(&host.workspace()), host }
     }

@@ -1,7 +1,7 @@
 //! How codex-fleet works around the faults of codex-toys' own queue.
 
 use serde_json::json;
-use testbed::{Race, Setup, Signal, eventually};
+use testbed::{FleetBuilder, Race, Signal, eventually};
 
 use super::{QueueFolder, collect, day, deferred, ids};
 use crate::common::{codes, result};
@@ -13,7 +13,7 @@ testbed::matrix!(toys:
     a_turn_outlives_the_controller,
 );
 
-fn results_in_a_lost_reply_are_found_again(setup: Setup) {
+fn results_in_a_lost_reply_are_found_again(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_finished("a", &day(1), "");
@@ -32,7 +32,7 @@ fn results_in_a_lost_reply_are_found_again(setup: Setup) {
     assert!(collect(&fleet, &[]).is_empty());
 }
 
-fn a_turn_lost_to_the_race_is_explained_and_not_retried(setup: Setup) {
+fn a_turn_lost_to_the_race_is_explained_and_not_retried(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.host.set_race(Some(Race::MissingTurn));
@@ -44,7 +44,7 @@ fn a_turn_lost_to_the_race_is_explained_and_not_retried(setup: Setup) {
     fleet.run(["deferred", "collect"]).ok().prints("x failed").prints("codex-fleet install");
 }
 
-fn no_turn_hangs_on_approval_runs_early_or_misses_its_thread(setup: Setup) {
+fn no_turn_hangs_on_approval_runs_early_or_misses_its_thread(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     let soon = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(1);
@@ -64,7 +64,7 @@ fn no_turn_hangs_on_approval_runs_early_or_misses_its_thread(setup: Setup) {
     assert_eq!(queue.read("intents/early")["status"], "pending");
 }
 
-fn a_turn_outlives_the_controller(setup: Setup) {
+fn a_turn_outlives_the_controller(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
     queue.write_pending("first", json!({"target": {"kind": "turn", "prompt": "gate: g"}}));

@@ -1,7 +1,7 @@
 //! Every kind of queue reports what a turn really did, and a limit does not use up its intents.
 
 use serde_json::json;
-use testbed::{Dialect, Fleet, Setup, Signal, Toybox, Transport};
+use testbed::{Dialect, FleetBuilder, InstalledToybox, Signal, TestFleet, TransportKind};
 
 use super::{QueueFolder, deferred, ids, with_every_queue};
 use crate::common::{codes, result};
@@ -16,14 +16,14 @@ with_every_queue!(
 
 testbed::matrix!(toys: a_turn_that_nobody_watched_is_judged_when_it_is_collected);
 
-fn statuses(fleet: &Fleet) -> Vec<String> {
+fn statuses(fleet: &TestFleet) -> Vec<String> {
     let intents = result(&deferred(fleet, &["list"]))["intents"].take();
     let status = |intent: &serde_json::Value| intent["status"].as_str().unwrap().to_owned();
     intents.as_array().unwrap().iter().map(status).collect()
 }
 
 /// A host with one slot and an intent for each prompt, none of which starts before `run-due`.
-fn with_due_intents(setup: Setup, prompts: &[&str]) -> Fleet {
+fn with_due_intents(setup: FleetBuilder, prompts: &[&str]) -> TestFleet {
     let fleet = setup.start();
     fleet.configure("[defaults]\nslots = 1");
     for (number, prompt) in (1..).zip(prompts) {
@@ -34,7 +34,7 @@ fn with_due_intents(setup: Setup, prompts: &[&str]) -> Fleet {
     fleet
 }
 
-fn questions_and_alerts_are_shown_with_the_answer(setup: Setup) {
+fn questions_and_alerts_are_shown_with_the_answer(setup: FleetBuilder) {
     let prompt = "question: Which branch?\nalert: The disk is full\npartial: first\nsay: second";
     let fleet = with_due_intents(setup, &[prompt]);
     for command in [&["run-due"][..], &["pull", "1"], &["collect", "--out", "out"]] {
@@ -50,22 +50,22 @@ fn questions_and_alerts_are_shown_with_the_answer(setup: Setup) {
 
 #[test]
 fn warnings_are_shown_with_the_answer() {
-    for toybox in [Toybox::Builtin, Toybox::Toys(Dialect::V139)] {
-        let fleet = Setup::new(Transport::Connect, toybox).start();
+    for toybox in [InstalledToybox::Builtin, InstalledToybox::Toys(Dialect::V139)] {
+        let fleet = FleetBuilder::new(TransportKind::Connect, toybox).start();
         deferred(&fleet, &["create", "hi", "--id", "x", "--model", "no-such-model"]).ok();
         deferred(&fleet, &["run-due"]).ok();
         fleet.run(["deferred", "pull", "x"]).ok().warns("warning: Model metadata for");
     }
 }
 
-fn a_turn_whose_edits_all_failed_is_failed(setup: Setup) {
+fn a_turn_whose_edits_all_failed_is_failed(setup: FleetBuilder) {
     let fleet = with_due_intents(setup, &["write: a.txt one", "run: cat README.md"]);
     fleet.run(["deferred", "run-due"]).exits(1).prints("1 failed").prints("read-only sandbox");
     assert_eq!(statuses(&fleet), ["failed", "completed"]);
     fleet.run(["deferred", "pull", "1"]).ok().prints("every edit failed");
 }
 
-fn a_turn_that_nobody_watched_is_judged_when_it_is_collected(setup: Setup) {
+fn a_turn_that_nobody_watched_is_judged_when_it_is_collected(setup: FleetBuilder) {
     let fleet = with_due_intents(setup, &["gate: g\nwrite: a.txt one"]);
     let mut running = fleet.spawn(["deferred", "run-due"]);
     fleet.model.wait_at("g", 1);
@@ -78,14 +78,14 @@ fn a_turn_that_nobody_watched_is_judged_when_it_is_collected(setup: Setup) {
     assert!(ids(&deferred(&fleet, &["collect"]).ok(), "host1").is_empty());
 }
 
-fn a_used_up_plan_costs_one_intent(setup: Setup) {
+fn a_used_up_plan_costs_one_intent(setup: FleetBuilder) {
     let fleet = with_due_intents(setup, &["fail: plan=2145916800"; 3]);
     let run = fleet.run(["deferred", "run-due"]).exits(1).warns("2038-01-01 00:00 UTC");
     assert!(!run.prints("usage limit").stdout.contains("codexErrorInfo"));
     assert_eq!(statuses(&fleet), ["failed", "pending", "pending"]);
 }
 
-fn an_account_without_quota_costs_one_intent_for_each_run_due(setup: Setup) {
+fn an_account_without_quota_costs_one_intent_for_each_run_due(setup: FleetBuilder) {
     let fleet = with_due_intents(setup, &["fail: quota", "second", "third"]);
     assert_eq!(codes(&deferred(&fleet, &["run-due"]).exits(1)), ["no_quota"]);
     assert_eq!(statuses(&fleet), ["failed", "pending", "pending"]);
@@ -94,17 +94,20 @@ fn an_account_without_quota_costs_one_intent_for_each_run_due(setup: Setup) {
 
 #[test]
 fn codex_toys_runs_no_intent_on_a_codex_that_lacks_its_companion_programs() {
-    let fleet = with_due_intents(Setup::new(Transport::Connect, Toybox::None), &["run: true"]);
+    let fleet = with_due_intents(
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::None),
+        &["run: true"],
+    );
     let host = fleet.host("host1");
     // Through a symbolic link, Codex would find its package.
     let program = testbed::codex(testbed::CODEX);
     host.sh(&format!("rm bin/codex; ln {program:?} bin/codex || cp {program:?} bin/codex"));
-    host.install(Toybox::Toys(Dialect::V139));
+    host.install(InstalledToybox::Toys(Dialect::V139));
     assert_eq!(codes(&deferred(&fleet, &["run-due"]).exits(1)), ["codex_incomplete"]);
     assert_eq!(statuses(&fleet), ["pending"]);
 }
 
-fn an_option_that_codex_would_reject_is_refused_before_it_is_queued(setup: Setup) {
+fn an_option_that_codex_would_reject_is_refused_before_it_is_queued(setup: FleetBuilder) {
     let fleet = setup.start();
     let create = |options: &[&str]| fleet.run([&["deferred", "create", "hi"], options].concat());
     create(&["--approval-policy", "on-failure"]).exits(1).warns("choose on-request");

@@ -1,21 +1,24 @@
 //! `delegate start`, `list`, `read` and `send`.
 
 use serde_json::json;
-use testbed::{Dialect, Fleet, OLD_CODEX, Run, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    Dialect, FinishedCommand, FleetBuilder, InstalledToybox, OLD_CODEX, Signal, TestFleet,
+    TransportKind, eventually,
+};
 
 use super::{FILE, assert_untrusted, delegate, job_of, list, read, start};
 use crate::common::{codes, each, result};
 
 testbed::matrix!(all: a_delegation_is_started_read_and_continued);
 
-fn a_delegation_is_started_read_and_continued(setup: Setup) {
+fn a_delegation_is_started_read_and_continued(setup: FleetBuilder) {
     let fleet = start(setup);
     let host = &fleet.hosts[0];
     let labels = ["--title", "Review", "--group-id", "g", "--request-id", request_id(&fleet)];
     let options = ["--sandbox", "workspace-write", "--effort", "high", "--wait"];
     let words = delegate("run: echo 1 >one\nunphased: first", &[&labels[..], &options].concat());
     let run = fleet.run(&words);
-    if matches!(fleet.toybox, Toybox::None | Toybox::Toys(Dialect::V140_15)) {
+    if matches!(fleet.toybox, InstalledToybox::None | InstalledToybox::Toys(Dialect::V140_15)) {
         for run in [run, fleet.run(delegate("hi", &[])), fleet.run(["delegate", "list", "--json"])]
         {
             let error = run.exits(1).results()[0]["error"].take();
@@ -57,16 +60,16 @@ fn a_delegation_is_started_read_and_continued(setup: Setup) {
 }
 
 /// One host with the built-in toybox and one with codex-toys.
-fn mixed(setup: impl FnOnce(Setup) -> Setup) -> Fleet {
-    let fleet = start(setup(Setup::new(Transport::Ssh, Toybox::None).hosts(2)));
-    fleet.hosts[0].install(Toybox::Builtin);
-    fleet.hosts[1].install(Toybox::Toys(Dialect::V139));
+fn mixed(setup: impl FnOnce(FleetBuilder) -> FleetBuilder) -> TestFleet {
+    let fleet = start(setup(FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).hosts(2)));
+    fleet.hosts[0].install(InstalledToybox::Builtin);
+    fleet.hosts[1].install(InstalledToybox::Toys(Dialect::V139));
     fleet
 }
 
 /// A request id that no other test uses, since a turn's processes are found by id across the
 /// machine.
-fn request_id(fleet: &Fleet) -> &str {
+fn request_id(fleet: &TestFleet) -> &str {
     fleet.hosts.folder().to_str().unwrap()
 }
 
@@ -109,7 +112,7 @@ fn only_an_allowed_absolute_target_leaves_the_workspace() {
     fleet.run(words("@/in")).ok().prints("/repo/repos/api\"");
     fleet.run(allowed("~/repo-next")).ok().prints("/repo-next\"");
     let variable = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
-    Run::of(fleet.command().env(variable, "1").args(words("~/repo-next"))).ok();
+    FinishedCommand::of(fleet.command().env(variable, "1").args(words("~/repo-next"))).ok();
     fleet.hosts[1].set_env(variable, "yes");
     assert_eq!(fleet.run(words("~/repo-next")).statuses(), ["failed", "ok"]);
 }
@@ -148,7 +151,8 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
     for codex in [testbed::CODEX, OLD_CODEX] {
         let fleet = mixed(|setup| setup.codex(codex));
         let laptop = fleet.another_controller();
-        let elsewhere = |words: &[&str]| Run::of(fleet.command_on(&laptop[0]).args(words));
+        let elsewhere =
+            |words: &[&str]| FinishedCommand::of(fleet.command_on(&laptop[0]).args(words));
         let states = || {
             let hosts = elsewhere(&["delegate", "list", "--json"]).ok().results();
             json!([0, 1].map(|host| &hosts[host]["result"]["delegations"][0]["status"]))
@@ -184,12 +188,12 @@ fn a_live_turn_is_active_and_a_dead_one_is_failed_and_can_go_on() {
 #[test]
 fn the_job_id_works_from_any_machine_and_send_keeps_the_sandbox() {
     let fleet = mixed(|setup| setup.hosts(4));
-    fleet.host("host3").install(Toybox::Builtin);
+    fleet.host("host3").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");
     let first = ["--wait", "-H", "host[1-2]", "--sandbox", "read-only", "--title", "Look\x1b[2J"];
     let job = job_of(&fleet.run(delegate("hi", &first)).ok());
     let laptop = fleet.another_controller();
-    let elsewhere = |words: &[&str]| Run::of(fleet.command_on(&laptop[0]).args(words));
+    let elsewhere = |words: &[&str]| FinishedCommand::of(fleet.command_on(&laptop[0]).args(words));
 
     let table = elsewhere(&["delegate", "list", "-H", "!host4"]).ok().stdout;
     let row: Vec<_> = table.lines().skip(1).flat_map(str::split_whitespace).take(5).collect();
@@ -201,7 +205,7 @@ fn the_job_id_works_from_any_machine_and_send_keeps_the_sandbox() {
     elsewhere(&["delegate", "read", "nothing"]).exits(1).warns("no delegation \"nothing\"");
     elsewhere(&["delegate", "send", "nothing", "hi"]).exits(1).warns("no delegation \"nothing\"");
 
-    let sandboxes = |run: Run| -> Vec<_> {
+    let sandboxes = |run: FinishedCommand| -> Vec<_> {
         run.ok().results().iter().map(|entry| entry["result"]["sandbox"].clone()).collect()
     };
     let send =
@@ -212,18 +216,20 @@ fn the_job_id_works_from_any_machine_and_send_keeps_the_sandbox() {
     let wider = ["delegate", "send", &job, "go", "--wait", "--json", "--sandbox=workspace-write"];
     assert_eq!(sandboxes(fleet.run(wider)), ["workspace-write"; 2]);
     // The job knows its hosts.
-    Run::of(fleet.bare_command().args(["delegate", "read", &job])).ok().prints("echo: go");
+    FinishedCommand::of(fleet.bare_command().args(["delegate", "read", &job]))
+        .ok()
+        .prints("echo: go");
     fleet.hosts.iter().for_each(assert_untrusted);
 }
 
 #[test]
 fn two_names_for_one_workspace_send_each_prompt_once() {
-    let fleet = start(Setup::new(Transport::Ssh, Toybox::Builtin));
+    let fleet = start(FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin));
     fleet.configure("[hosts.twin]\nssh = 'host1'");
     let laptop = fleet.another_controller();
     let send = |job: &str, prompt: &str| {
         let words = ["delegate", "send", job, prompt, "--wait", "--json"];
-        Run::of(fleet.command_on(&laptop[0]).args(words)).ok().results()
+        FinishedCommand::of(fleet.command_on(&laptop[0]).args(words)).ok().results()
     };
     let one = job_of(&fleet.run(delegate("hi", &["--wait", "-H", "twin"])).ok());
     assert_eq!(send(&one, "once")[0]["host"], "twin");
@@ -239,7 +245,8 @@ fn two_names_for_one_workspace_send_each_prompt_once() {
 
 #[test]
 fn the_folder_of_codex_toys_is_not_written_through_a_link() {
-    let fleet = start(Setup::new(Transport::Connect, Toybox::Toys(Dialect::V139)));
+    let fleet =
+        start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Toys(Dialect::V139)));
     let host = &fleet.hosts[0];
     host.sh("mkdir -p other repo/.codex/workspace && ln -s ~/other repo/.codex/workspace/local");
     fleet.run(delegate("hi", &["--wait"])).exits(1).prints("has a link");
@@ -248,7 +255,7 @@ fn the_folder_of_codex_toys_is_not_written_through_a_link() {
 
 #[test]
 fn a_record_that_was_changed_takes_no_turn_out_of_the_workspace() {
-    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin));
+    let fleet = start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin));
     let host = &fleet.hosts[0];
     fleet.configure("[defaults]\nslots = 1");
     host.sh("mkdir away");
@@ -278,7 +285,7 @@ fn a_record_that_was_changed_takes_no_turn_out_of_the_workspace() {
 
 #[test]
 fn another_account_in_the_workspace_leaves_a_waiting_turn_its_record() {
-    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin).hosts(2));
+    let fleet = start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(2));
     let workspace = fleet.host("host1").workspace();
     fleet.configure(&format!("[defaults]\nslots = 1\n[hosts.host2]\ncwd = {workspace:?}"));
     fleet.run(["turn", "run", "gate: g", "-H", "host1"]).ok();
@@ -294,7 +301,7 @@ fn another_account_in_the_workspace_leaves_a_waiting_turn_its_record() {
 
 #[test]
 fn old_answers_leave_the_file_before_it_is_too_large_and_can_still_be_read() {
-    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin));
+    let fleet = start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin));
     let host = &fleet.hosts[0];
     let old = job_of(&fleet.run(delegate("say: the old answer", &["--wait"])).ok());
     fleet.wait_until_idle();
@@ -311,7 +318,8 @@ fn old_answers_leave_the_file_before_it_is_too_large_and_can_still_be_read() {
 #[test]
 fn a_thread_keeps_its_folder_whatever_its_record_says() {
     for codex in [testbed::CODEX, OLD_CODEX] {
-        let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin).codex(codex));
+        let fleet =
+            start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).codex(codex));
         let host = &fleet.hosts[0];
         host.sh("mkdir away");
         let job = job_of(&fleet.run(delegate("hi", &["--wait"])).ok());

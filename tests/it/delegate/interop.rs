@@ -2,16 +2,18 @@
 //! all other tests of codex-toys hosts run against real releases.
 
 use serde_json::json;
-use testbed::{Dialect, Run, Setup, Toybox, Transport, codex_fleet, eventually};
+use testbed::{
+    Dialect, FinishedCommand, FleetBuilder, InstalledToybox, TransportKind, codex_fleet, eventually,
+};
 
 use super::toybox::ending;
 use super::{assert_untrusted, delegate, list, read, serve, start};
 
 #[test]
 fn either_toybox_takes_over_the_others_file() {
-    let fleet = start(Setup::new(Transport::Connect, Toybox::Builtin));
+    let fleet = start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin));
     let host = &fleet.hosts[0];
-    host.install(Toybox::Toys(Dialect::V139));
+    host.install(InstalledToybox::Toys(Dialect::V139));
     let mut toys = serve(host, "codex-toys");
     let params = json!({"cwd": "@/repos/api", "prompt": "gate: g\nunphased: theirs"});
     let theirs = toys.call("delegation.start", params)["delegation"]["id"].take();
@@ -47,14 +49,15 @@ fn real_toys_client_delegates_to_the_builtin_toybox() {
     let dialects: Vec<_> = releases.filter(|dialect| *dialect != Dialect::V140_15).collect();
     assert!(!dialects.is_empty(), "CODEX_TOYS names no release that can delegate");
     for dialect in dialects {
-        let fleet = start(Setup::new(Transport::Ssh, Toybox::Builtin));
+        let fleet = start(FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin));
         let host = &fleet.hosts[0];
-        fleet.controller.install(Toybox::Toys(dialect));
+        fleet.controller.install(InstalledToybox::Toys(dialect));
         let client = |words: &[&str]| {
             let mut command = fleet.controller.command("codex-toys");
             command.env_clear().args(["--ssh", "host1", "--cwd"]).arg(host.workspace());
             command.arg("--toybox-command").arg(codex_fleet());
-            Run::of(command.args([&dialect.name("workspace"), "delegate"]).args(words)).ok()
+            FinishedCommand::of(command.args([&dialect.name("workspace"), "delegate"]).args(words))
+                .ok()
         };
         let start = ["start", "--target-cwd", "@/repos/api", "--sandbox", "workspace-write"];
         let waited =

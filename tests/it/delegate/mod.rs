@@ -5,14 +5,14 @@ mod interop;
 mod toybox;
 
 use serde_json::Value;
-use testbed::{Fleet, Host, Rpc, Run, Setup};
+use testbed::{FinishedCommand, FleetBuilder, RpcClient, TestFleet, TestHost};
 
 use crate::common::result;
 
 const FILE: &str = "repo/.codex/workspace/local/delegations.json";
 
 /// A fleet whose workspaces have a folder `repos/api`.
-fn start(setup: Setup) -> Fleet {
+fn start(setup: FleetBuilder) -> TestFleet {
     let fleet = setup.start();
     for host in fleet.hosts.iter() {
         std::fs::create_dir_all(host.workspace().join("repos/api")).unwrap();
@@ -27,31 +27,31 @@ fn delegate<'a>(prompt: &'a str, more: &[&'a str]) -> Vec<&'a str> {
 }
 
 #[track_caller]
-fn job_of(run: &Run) -> String {
+fn job_of(run: &FinishedCommand) -> String {
     run.json()["job"].as_str().unwrap().to_owned()
 }
 
 #[track_caller]
-fn read(fleet: &Fleet, id: &str) -> Value {
+fn read(fleet: &TestFleet, id: &str) -> Value {
     result(&fleet.run(["delegate", "read", id, "--json"]).ok())
 }
 
 #[track_caller]
-fn list(fleet: &Fleet) -> Value {
+fn list(fleet: &TestFleet) -> Value {
     result(&fleet.run(["delegate", "list", "--json"]).ok())["delegations"].take()
 }
 
 #[track_caller]
-fn assert_untrusted(host: &Host) {
+fn assert_untrusted(host: &TestHost) {
     let config = host.read(".codex/config.toml");
     assert!(!config.contains("trust_level"), "{config}");
 }
 
 /// A session with this toybox in the host's workspace.
-fn serve(host: &Host, program: impl AsRef<std::ffi::OsStr>) -> Rpc {
+fn serve(host: &TestHost, program: impl AsRef<std::ffi::OsStr>) -> RpcClient {
     let mut command = host.command(program);
     command.args(["toybox", "serve", "--codex-command", "codex", "--cwd"]).arg(host.workspace());
-    let mut rpc = Rpc::start(&mut command);
+    let mut rpc = RpcClient::start(&mut command);
     rpc.call("toybox.initialize", serde_json::json!({}));
     rpc
 }

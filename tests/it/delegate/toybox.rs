@@ -1,15 +1,17 @@
 //! The built-in toybox's `delegation.*`, called as codex-toys' client calls them.
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Rpc, Setup, Toybox, Transport, codex_fleet, eventually};
+use testbed::{
+    FleetBuilder, InstalledToybox, RpcClient, TestFleet, TransportKind, codex_fleet, eventually,
+};
 
 use super::{FILE, assert_untrusted, serve, start};
 
-fn fleet() -> Fleet {
-    start(Setup::new(Transport::Connect, Toybox::Builtin))
+fn fleet() -> TestFleet {
+    start(FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin))
 }
 
-pub(super) fn ending(rpc: &mut Rpc, id: &Value) -> Value {
+pub(super) fn ending(rpc: &mut RpcClient, id: &Value) -> Value {
     let mut reading = Value::Null;
     eventually("the turn ends", || {
         reading = rpc.call("delegation.read", json!({"delegationId": id}));

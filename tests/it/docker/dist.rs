@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use testbed::{CODEX, Hosts, Run};
+use testbed::{CODEX, FinishedCommand, HostSet};
 
 use super::{docker, docker_stdout, unique_name};
 
@@ -14,9 +14,10 @@ struct BareContainer(String);
 #[ignore = "needs Docker and a release build: make dist-test"]
 fn the_archive_is_complete_and_its_program_runs_on_a_bare_container() {
     let archive = std::env::var("CODEX_FLEET_ARCHIVE").expect("run `make dist-test`");
-    let hosts = Hosts::new(1);
+    let hosts = HostSet::new(1);
     let laptop = &hosts[0];
-    Run::of(laptop.command("tar").args(["-xzf", &archive, "--strip-components=1"])).ok();
+    FinishedCommand::of(laptop.command("tar").args(["-xzf", &archive, "--strip-components=1"]))
+        .ok();
     for (file, text) in [
         ("README.md", "codex-fleet"),
         ("CHANGELOG.md", env!("CARGO_PKG_VERSION")),
@@ -36,7 +37,7 @@ fn the_archive_is_complete_and_its_program_runs_on_a_bare_container() {
     let run = |args: &[&str]| {
         let mut command = Command::new(laptop.home.join("codex-fleet"));
         command.env("XDG_STATE_HOME", &laptop.home).arg("--json").arg("-i").arg(&inventory);
-        Run::of(command.args(args)).ok().host("bare")["result"].take()
+        FinishedCommand::of(command.args(args)).ok().host("bare")["result"].take()
     };
     assert_eq!(run(&["install"])["action"], "installed");
     assert_eq!(run(&["workspace", "toybox.status"])["version"], env!("CARGO_PKG_VERSION"));
@@ -53,7 +54,10 @@ impl BareContainer {
                 [ -e "bin/$name" ] || ln -s busybox "bin/$name"
             done
             tar -c . | docker import - "$1""#;
-        Run::of(Command::new("sh").args(["-ec", import, "sh", &bare.0]).current_dir(folder)).ok();
+        FinishedCommand::of(
+            Command::new("sh").args(["-ec", import, "sh", &bare.0]).current_dir(folder),
+        )
+        .ok();
         let codex = format!("--volume={}:/bin/codex:ro", testbed::codex(CODEX).display());
         let options = ["--detach", "--network=none", "--env=HOME=/root", &codex, "--name", &bare.0];
         docker_stdout(["run"].into_iter().chain(options).chain([&bare.0, "sleep", "600"]));

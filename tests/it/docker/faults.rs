@@ -2,7 +2,7 @@
 //! `devbox4`, which has none. The other two hosts must be unaffected.
 
 use serde_json::Value;
-use testbed::{Run, Running, eventually};
+use testbed::{FinishedCommand, RunningCommand, eventually};
 
 use super::fleet::{ComposeFleet, DEVBOXES, endings, held};
 
@@ -16,7 +16,7 @@ fn a_partition_loses_no_result() {
     let fleet = ComposeFleet::up();
     // A silent link is otherwise given up after a minute.
     let impatient = "echo 'ServerAliveInterval 3' >>~/.ssh/config";
-    Run::of(&mut fleet.exec("laptop", &["sh", "-c", impatient])).ok();
+    FinishedCommand::of(&mut fleet.exec("laptop", &["sh", "-c", impatient])).ok();
 
     let mut turn = fleet.hold_turns("cut");
     fleet.partition("devbox2");
@@ -101,12 +101,12 @@ fn the_laptop_dies(fleet: &ComposeFleet) {
     assert_eq!(fleet.prompted(&held("laptop")), DEVBOXES);
 }
 
-fn wait(fleet: &ComposeFleet) -> Run {
+fn wait(fleet: &ComposeFleet) -> FinishedCommand {
     fleet.run("all", &["job", "wait", "last"])
 }
 
 /// Waits until the command is reconnecting to `devbox2` and has given up on `devbox4`.
-fn wait_until_both_links_are_lost(turn: &mut Running) {
+fn wait_until_both_links_are_lost(turn: &mut RunningCommand) {
     let mut retrying = false;
     let mut given_up = false;
     turn.event(|event: &Value| {
@@ -121,7 +121,7 @@ fn wait_until_bare_turns_die(fleet: &ComposeFleet) {
     for name in ["devbox3", "devbox4"] {
         let mut programs = fleet.exec(name, &["sh", "-c", "cat /proc/[0-9]*/comm"]);
         eventually("Codex ends", || {
-            !Run::of(&mut programs).prints("sshd").stdout.contains("codex")
+            !FinishedCommand::of(&mut programs).prints("sshd").stdout.contains("codex")
         });
     }
 }

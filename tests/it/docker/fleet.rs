@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::Value;
-use testbed::{Run, Running, eventually};
+use testbed::{FinishedCommand, RunningCommand, eventually};
 
 use super::{docker, docker_stdout, unique_name};
 
@@ -18,40 +18,42 @@ impl ComposeFleet {
     /// `devbox1` and `devbox2` have the built-in toybox, and the other two only Codex.
     pub fn up() -> Self {
         let fleet = Self { project: unique_name() };
-        Run::of(fleet.compose().args(["up", "-d"])).ok();
+        FinishedCommand::of(fleet.compose().args(["up", "-d"])).ok();
         fleet.wait_until_reachable();
-        eventually("the model listens", || Run::of(&mut fleet.model("turns")).code == Some(0));
+        eventually("the model listens", || {
+            FinishedCommand::of(&mut fleet.model("turns")).code == Some(0)
+        });
         fleet.run("devbox[1-2]", &["install"]).ok();
         fleet
     }
 
     /// Runs `codex-fleet --json` on the laptop.
     #[track_caller]
-    pub fn run(&self, hosts: &str, args: &[&str]) -> Run {
-        Run::of(self.exec("laptop", &["codex-fleet", "--json", "-H", hosts]).args(args))
+    pub fn run(&self, hosts: &str, args: &[&str]) -> FinishedCommand {
+        FinishedCommand::of(self.exec("laptop", &["codex-fleet", "--json", "-H", hosts]).args(args))
     }
 
     /// Starts `codex-fleet --jsonl` on the laptop, with a waited turn on every devbox, and returns
     /// when all four are held at the model's gate.
-    pub fn hold_turns(&self, gate: &str) -> Running {
+    pub fn hold_turns(&self, gate: &str) -> RunningCommand {
         let args =
             ["codex-fleet", "-n", "--jsonl", "-H", "all", "turn", "run", "--wait", &held(gate)];
-        let running = Running::start(&mut self.exec("laptop", &args));
+        let running = RunningCommand::start(&mut self.exec("laptop", &args));
         self.wait_at(gate, DEVBOXES.len());
         running
     }
 
     pub fn wait_at(&self, gate: &str, count: usize) {
-        Run::of(&mut self.model(&format!("gates/{gate}/{count}"))).ok();
+        FinishedCommand::of(&mut self.model(&format!("gates/{gate}/{count}"))).ok();
     }
 
     pub fn release(&self, gate: &str) {
-        Run::of(self.model(&format!("gates/{gate}")).args(["-X", "POST"])).ok();
+        FinishedCommand::of(self.model(&format!("gates/{gate}")).args(["-X", "POST"])).ok();
     }
 
     /// The sorted names of the hosts that sent this prompt to the model, once for each sending.
     pub fn prompted(&self, prompt: &str) -> Vec<String> {
-        let turns = Run::of(&mut self.model("turns")).ok().json();
+        let turns = FinishedCommand::of(&mut self.model("turns")).ok().json();
         let turns = turns.as_array().unwrap().iter().filter(|turn| turn["prompt"] == prompt);
         let mut hosts: Vec<String> =
             turns.map(|turn| turn["host"].as_str().unwrap().into()).collect();
@@ -108,7 +110,10 @@ impl ComposeFleet {
     }
 
     fn each(&self, action: &str, services: &[&str]) {
-        Run::of(docker([action]).args(services.iter().map(|service| self.container(service)))).ok();
+        FinishedCommand::of(
+            docker([action]).args(services.iter().map(|service| self.container(service))),
+        )
+        .ok();
     }
 
     fn model(&self, path: &str) -> Command {
@@ -140,7 +145,7 @@ pub fn held(gate: &str) -> String {
 }
 
 /// Each entry of `--json` or `--jsonl`, by host: its status, then its error code or its answer.
-pub fn endings(run: &Run) -> Vec<String> {
+pub fn endings(run: &FinishedCommand) -> Vec<String> {
     let mut entries = match serde_json::from_str::<Value>(&run.stdout) {
         Ok(_) => run.results(),
         Err(_) => run.jsonl().into_iter().filter(|event| event["type"] == "result").collect(),

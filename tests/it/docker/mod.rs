@@ -9,7 +9,7 @@ mod work;
 
 use std::process::Command;
 
-use testbed::Run;
+use testbed::FinishedCommand;
 
 fn docker<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new("docker");
@@ -20,7 +20,7 @@ fn docker<'a>(args: impl IntoIterator<Item = &'a str>) -> Command {
 /// Runs a command of Docker's that must succeed, and gives its stdout.
 #[track_caller]
 fn docker_stdout<'a>(args: impl IntoIterator<Item = &'a str>) -> String {
-    Run::of(&mut docker(args)).ok().stdout
+    FinishedCommand::of(&mut docker(args)).ok().stdout
 }
 
 /// A name for containers, networks and images that parallel test runs do not share.

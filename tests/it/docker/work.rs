@@ -1,7 +1,7 @@
 //! Tests ordinary commands on containers, through the bastion and through `docker exec`.
 
 use serde_json::Value;
-use testbed::{Hosts, Run, eventually};
+use testbed::{FinishedCommand, HostSet, eventually};
 
 use super::fleet::{ComposeFleet, DEVBOXES, endings, held};
 use super::{docker, docker_stdout};
@@ -14,8 +14,11 @@ fn the_image_has_no_key_and_no_login_and_is_not_root() {
                   grep -rl 'PRIVATE KEY' /etc /home /root /srv /opt/devbox; [ $? = 1 ]";
     let run = ["run", "--rm", "--network=none"];
     let as_root = ["--user=root", "codex-fleet-devbox", "sh", "-c", search];
-    assert_eq!(Run::of(docker(run).args(as_root)).ok().stdout, "");
-    assert_eq!(Run::of(docker(run).args(["codex-fleet-devbox", "id", "-un"])).ok().stdout, "dev\n");
+    assert_eq!(FinishedCommand::of(docker(run).args(as_root)).ok().stdout, "");
+    assert_eq!(
+        FinishedCommand::of(docker(run).args(["codex-fleet-devbox", "id", "-un"])).ok().stdout,
+        "dev\n"
+    );
 }
 
 #[test]
@@ -66,7 +69,7 @@ fn a_stopped_hosts_results_are_collected_later(fleet: &ComposeFleet) {
     });
 
     let collect = || fleet.run("devbox[1-2]", &["deferred", "collect"]);
-    let answers = |run: &Run| -> Vec<Value> {
+    let answers = |run: &FinishedCommand| -> Vec<Value> {
         let intents = |entry: Value| entry["result"]["intents"].as_array().cloned();
         let intents = run.results().into_iter().filter_map(intents).flatten();
         intents.map(|intent| intent["outputs"][0]["output"]["turn"]["outputText"].clone()).collect()
@@ -88,7 +91,7 @@ fn docker_exec_reaches_the_same_hosts(fleet: &ComposeFleet) {
         format!("[hosts.{name}]\nconnect = {connect:?}\n")
     };
     let defaults = "[defaults]\ncwd = '~/repo'\nsandbox = 'danger-full-access'\n";
-    let controller = Hosts::new(1);
+    let controller = HostSet::new(1);
     let home = &controller[0].home;
     let inventory = defaults.to_owned() + &DEVBOXES.map(entry).concat();
     let inventory = controller[0].write("fleet.toml", inventory);
@@ -96,7 +99,7 @@ fn docker_exec_reaches_the_same_hosts(fleet: &ComposeFleet) {
         // It keeps our environment, which is how `docker` finds its engine.
         let mut command = std::process::Command::new(testbed::codex_fleet());
         command.env("XDG_STATE_HOME", home).arg("--json").arg("-i").arg(&inventory);
-        Run::of(command.args(args))
+        FinishedCommand::of(command.args(args))
     };
 
     run(&["preflight"]).ok();

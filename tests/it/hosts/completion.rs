@@ -1,6 +1,6 @@
 //! The completion of host names, tried in real shells.
 
-use testbed::{Run, Running};
+use testbed::{FinishedCommand, RunningCommand};
 
 use super::{DEFAULT_INVENTORY, INVENTORY, Laptop};
 
@@ -30,7 +30,8 @@ fn fish_completes_host_names() {
     {
         let script =
             format!("codex-fleet completions fish | source; complete -C 'codex-fleet {typed}'");
-        let run = Run::of(laptop.command("fish").args(["--no-config", "-c", &script])).ok();
+        let run =
+            FinishedCommand::of(laptop.command("fish").args(["--no-config", "-c", &script])).ok();
         let mut offered: Vec<_> =
             run.stdout.lines().filter_map(|line| line.split('\t').next()).collect();
         offered.sort();
@@ -47,7 +48,7 @@ fn bash_completes_host_names() {
         PS1='ready: '"#;
     laptop.write("rc", rc);
     let shell = ["-qefc", "bash --rcfile rc", "/dev/null"];
-    let mut bash = Running::start(laptop.command("script").args(shell));
+    let mut bash = RunningCommand::start(laptop.command("script").args(shell));
     for (typed, wanted) in CASES {
         bash.expect("ready: ");
         bash.send(format!("codex-fleet {typed}\t\x14")).expect("<");

@@ -3,16 +3,16 @@
 mod completion;
 mod trust;
 
-use testbed::{Hosts, Run, Running};
+use testbed::{FinishedCommand, HostSet, RunningCommand};
 
 /// A controller that has `codex-fleet` on its PATH, and no running hosts.
-struct Laptop(Hosts);
+struct Laptop(HostSet);
 
 const DEFAULT_INVENTORY: &str = ".config/codex-fleet/fleet.toml";
 
 impl Laptop {
     fn new() -> Self {
-        let hosts = Hosts::new(1);
+        let hosts = HostSet::new(1);
         std::os::unix::fs::symlink(testbed::codex_fleet(), hosts[0].home.join("bin/codex-fleet"))
             .unwrap();
         // OpenSSH finds ~/.ssh from the account, whatever HOME is.
@@ -20,13 +20,13 @@ impl Laptop {
         Self(hosts)
     }
 
-    fn run(&self, line: &str) -> Run {
-        Run::of(self.command("codex-fleet").args(line.split(' ')))
+    fn run(&self, line: &str) -> FinishedCommand {
+        FinishedCommand::of(self.command("codex-fleet").args(line.split(' ')))
     }
 }
 
 impl std::ops::Deref for Laptop {
-    type Target = testbed::Host;
+    type Target = testbed::TestHost;
 
     fn deref(&self) -> &Self::Target {
         &self.0[0]
@@ -91,8 +91,9 @@ fn importing_makes_the_default_inventory_and_then_extends_it() {
     laptop.run(import).ok().prints("added 2 hosts to ").prints("fleet.toml: dev[1-2]\n");
     laptop.run(import).ok().prints("added no hosts").warns("left as they were: dev[1-2]");
 
-    let mut piped =
-        Running::start(laptop.command("codex-fleet").args(["hosts", "import", "-", "--json"]));
+    let mut piped = RunningCommand::start(
+        laptop.command("codex-fleet").args(["hosts", "import", "-", "--json"]),
+    );
     let run = piped.send("dev2\ncafe\u{301}\n").close_stdin().finish().ok();
     assert_eq!(run.json()["result"]["added"], serde_json::json!(["cafe\u{301}"]));
     assert_eq!(laptop.run("hosts --json").ok().statuses(), ["ok"; 3]);
@@ -108,5 +109,5 @@ fn importing_makes_the_default_inventory_and_then_extends_it() {
 fn a_command_runs_when_its_process_group_is_outside_its_pid_namespace() {
     let laptop = Laptop::new();
     let in_namespace = ["--map-root-user", "--pid", "--fork", "codex-fleet", "hosts"];
-    Run::of(laptop.command("unshare").args(in_namespace)).ok().prints("this machine");
+    FinishedCommand::of(laptop.command("unshare").args(in_namespace)).ok().prints("this machine");
 }

@@ -3,11 +3,11 @@
 use std::fs;
 use std::process::Command;
 
-use testbed::{Fleet, Run, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, TestFleet};
 
 /// A fleet whose known_hosts is empty, and whose ssh_config starts with `lines`.
-fn untrusted_fleet(hosts: usize, lines: &str) -> Fleet {
-    let fleet = Fleet::start(hosts, Toybox::None);
+fn untrusted_fleet(hosts: usize, lines: &str) -> TestFleet {
+    let fleet = TestFleet::start(hosts, InstalledToybox::None);
     let sshd = fleet.sshd();
     fs::write(&sshd.known_hosts, "").unwrap();
     let usual = fs::read_to_string(&sshd.ssh_config).unwrap();
@@ -15,17 +15,19 @@ fn untrusted_fleet(hosts: usize, lines: &str) -> Fleet {
     fleet
 }
 
-fn known_hosts(fleet: &Fleet) -> String {
+fn known_hosts(fleet: &TestFleet) -> String {
     fs::read_to_string(&fleet.sshd().known_hosts).unwrap()
 }
 
-fn fingerprint(fleet: &Fleet) -> String {
-    let run = Run::of(Command::new("ssh-keygen").arg("-lf").arg(&fleet.sshd().host_keys[0])).ok();
+fn fingerprint(fleet: &TestFleet) -> String {
+    let run =
+        FinishedCommand::of(Command::new("ssh-keygen").arg("-lf").arg(&fleet.sshd().host_keys[0]))
+            .ok();
     run.stdout.split(' ').nth(1).unwrap().to_owned()
 }
 
-fn ssh_accepts(fleet: &Fleet, host: &str) -> bool {
-    Run::of(fleet.sshd().ssh(host).arg("true")).code == Some(0)
+fn ssh_accepts(fleet: &TestFleet, host: &str) -> bool {
+    FinishedCommand::of(fleet.sshd().ssh(host).arg("true")).code == Some(0)
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Marking one host `disabled`, with every other byte kept.
 
-use codex_fleet::inventory::{Error, disable};
+use codex_fleet::inventory::{InventoryError, disable_host};
 
 use super::UserHome;
 
-fn run(home: &UserHome, name: &str) -> Result<bool, Error> {
-    disable(&home.path("fleet.toml"), &name.parse().unwrap())
+fn run(home: &UserHome, name: &str) -> Result<bool, InventoryError> {
+    disable_host(&home.path("fleet.toml"), &name.parse().unwrap())
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_refused_edit_leaves_the_file_unchanged() {
         assert_eq!(home.text(), inventory);
     }
     let home = UserHome::empty();
-    assert!(disable(&home.path("new/fleet.toml"), &"a".parse().unwrap()).is_err());
+    assert!(disable_host(&home.path("new/fleet.toml"), &"a".parse().unwrap()).is_err());
     assert!(!home.path("new").exists());
 }
 

@@ -2,30 +2,32 @@
 
 use std::process::Command;
 
-use codex_fleet::inventory::Error;
-use codex_fleet::inventory::import::{Import, Report};
-use codex_fleet::transport::Route;
-use codex_fleet::transport::ssh::{ConfigFile, Target};
-use testbed::Run;
+use codex_fleet::inventory::InventoryError;
+use codex_fleet::inventory::import::{HostImport, ImportReport};
+use codex_fleet::transport::HostRoute;
+use codex_fleet::transport::ssh::{SshConfigSource, SshTarget};
+use testbed::FinishedCommand;
 
 use super::{UserHome, saved_variants, summary};
 
 impl UserHome {
-    fn read(&self, name: &str) -> Result<Import, Error> {
-        Import::from_file(&self.path(name), &self.path(""))
+    fn read(&self, name: &str) -> Result<HostImport, InventoryError> {
+        HostImport::from_file(&self.path(name), &self.path(""))
     }
 
-    fn add(&self, import: Import) -> Result<Report, Error> {
+    fn add(&self, import: HostImport) -> Result<ImportReport, InventoryError> {
         import.write(&self.path("fleet.toml"), &self.path(""))
     }
 
-    fn import(&self, name: &str, text: &str) -> Result<Report, Error> {
+    fn import(&self, name: &str, text: &str) -> Result<ImportReport, InventoryError> {
         self.write(name, text);
         self.add(self.read(name)?)
     }
 
-    fn target(&self, index: usize) -> Target {
-        let Route::Ssh(target) = self.hosts().remove(index).route else { panic!("not over SSH") };
+    fn target(&self, index: usize) -> SshTarget {
+        let HostRoute::Ssh(target) = self.hosts().remove(index).route else {
+            panic!("not over SSH")
+        };
         target
     }
 
@@ -34,9 +36,11 @@ impl UserHome {
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         command.env("HOME", self.path("")).env("ANSIBLE_HOME", self.path(".ansible"));
         command.env("LC_ALL", "C.UTF-8").current_dir(self.path(""));
-        Run::of(command.arg("-i").arg(self.write(name, inventory)).arg("--list").args(flags))
-            .ok()
-            .stdout
+        FinishedCommand::of(
+            command.arg("-i").arg(self.write(name, inventory)).arg("--list").args(flags),
+        )
+        .ok()
+        .stdout
     }
 }
 
@@ -146,7 +150,7 @@ fn an_import_only_appends_to_the_inventory() {
 fn a_pattern_picks_the_hosts_and_a_group_is_added_to_them() {
     let home = UserHome::empty();
     home.write("list", "dev[1-3]\nprod1");
-    let import = home.read("list").unwrap().only("dev*,!dev2").unwrap();
+    let import = home.read("list").unwrap().matching("dev*,!dev2").unwrap();
     home.add(import.in_group("lab").unwrap()).unwrap();
     assert_eq!(summary(&home.hosts()), ["dev1 dev1 lab", "dev3 dev3 lab"]);
 }
@@ -219,7 +223,7 @@ fn aliases_that_differ_only_in_their_tunnels_are_one_host() {
 
     let home = UserHome::empty();
     home.write(".ssh/config", format!("{dev}{tunnel}"));
-    home.add(home.read(".ssh/config").unwrap().only("*-db").unwrap()).unwrap();
+    home.add(home.read(".ssh/config").unwrap().matching("*-db").unwrap()).unwrap();
     assert_eq!(home.selected_or_error(&home.selection()), "dev-db");
 }
 
@@ -240,7 +244,7 @@ fn the_aliases_of_an_ssh_config_are_imported() {
         ];
         assert_eq!(home.import(".ssh/config", &saved).unwrap().notes, notes);
         assert_eq!(home.selected_or_error(&home.selection()), "work,dev,one,two,left,right,inside");
-        assert_eq!(home.target(0).config, ConfigFile::Usual);
+        assert_eq!(home.target(0).config, SshConfigSource::Usual);
     }
 }
 
@@ -254,7 +258,8 @@ fn an_alias_from_another_ssh_config_is_tied_to_that_file() {
         let home = UserHome::with(inventory);
         home.write(".ssh/config", "Include included\n");
         home.import(source, "Host a\n").unwrap();
-        let wanted = wanted.map_or(ConfigFile::Usual, |name| ConfigFile::Path(home.path(name)));
+        let wanted =
+            wanted.map_or(SshConfigSource::Usual, |name| SshConfigSource::Path(home.path(name)));
         assert_eq!(home.target(0).config, wanted);
     }
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use codex_fleet::inventory::{Selection, Settings};
-use codex_fleet::protocol::Sandbox;
-use codex_fleet::transport::Route;
-use codex_fleet::transport::ssh::ConfigFile;
+use codex_fleet::inventory::{HostSelection, HostSettings};
+use codex_fleet::protocol::SandboxMode;
+use codex_fleet::transport::HostRoute;
+use codex_fleet::transport::ssh::SshConfigSource;
 use serde_json::json;
 
 use super::{UserHome, saved_variants, summary};
@@ -46,7 +46,8 @@ fn the_reference_shows_valid_inventories_and_every_key() {
 #[test]
 fn each_layer_overrides_those_below_it() {
     let layers = ["defaults", "groups.early", "groups.late", "hosts.'n[1-2]'", "hosts.n1"];
-    let model = |name: &str| Settings { model: Some(name.to_owned()), ..Settings::default() };
+    let model =
+        |name: &str| HostSettings { model: Some(name.to_owned()), ..HostSettings::default() };
     for count in 0..=layers.len() {
         // Written strongest first, so that the order in the file cannot be what decides.
         let table = |(index, layer): (usize, &&str)| {
@@ -55,11 +56,11 @@ fn each_layer_overrides_those_below_it() {
             format!("[{layer}]\n{model}\n{groups}\n")
         };
         let home = UserHome::with(layers.iter().enumerate().rev().map(table).collect::<String>());
-        let chosen = |selection: &Selection| selection.hosts().unwrap()[0].turn.model.clone();
+        let chosen = |selection: &HostSelection| selection.hosts().unwrap()[0].turn.model.clone();
 
-        let selection = Selection { environment: model("environment"), ..home.selection() };
+        let selection = HostSelection { environment: model("environment"), ..home.selection() };
         assert_eq!(chosen(&selection).unwrap(), *layers[..count].last().unwrap_or(&"environment"));
-        assert_eq!(chosen(&Selection { flags: model("flag"), ..selection }).unwrap(), "flag");
+        assert_eq!(chosen(&HostSelection { flags: model("flag"), ..selection }).unwrap(), "flag");
     }
 }
 
@@ -83,7 +84,7 @@ fn tables_merge_and_lists_are_replaced() {
     assert_eq!(json!(a.vars), json!({"team": "ml", "shard": [1, 2.5]}));
     assert_eq!((a.launch.codex_args.len(), b.launch.codex_args.len()), (0, 2));
     assert_eq!((a.turn.sandbox, a.turn.permissions.as_deref()), (None, Some("locked")));
-    assert_eq!((b.turn.sandbox, b.slots), (Some(Sandbox::DangerFullAccess), 4));
+    assert_eq!((b.turn.sandbox, b.slots), (Some(SandboxMode::DangerFullAccess), 4));
 }
 
 #[test]
@@ -131,9 +132,9 @@ fn the_controllers_paths_start_at_the_file_or_the_home() {
     let home = UserHome::empty();
     let inventory = "[hosts.a]\nssh_config = 'config'\nidentity_file = '~/key'\ncwd = '~/repo'";
     let inventory = Some(home.write("team/fleet.toml", inventory));
-    let host = Selection { inventory, ..home.selection() }.hosts().unwrap().remove(0);
-    let Route::Ssh(target) = host.route else { panic!() };
-    assert_eq!(target.config, ConfigFile::Path(home.path("team/config")));
+    let host = HostSelection { inventory, ..home.selection() }.hosts().unwrap().remove(0);
+    let HostRoute::Ssh(target) = host.route else { panic!() };
+    assert_eq!(target.config, SshConfigSource::Path(home.path("team/config")));
     assert_eq!(target.identity_file, Some(home.path("key")));
     assert_eq!(host.launch.cwd.unwrap(), "~/repo");
 }
@@ -221,7 +222,7 @@ fn a_name_is_never_an_option_a_path_or_shell_text() {
         "a\u{202e}",
     ] {
         let home = UserHome::with(format!("[hosts.{}]", json!(name)));
-        let by_flag = Selection { ssh: vec![name.to_owned()], ..Selection::default() };
+        let by_flag = HostSelection { ssh: vec![name.to_owned()], ..HostSelection::default() };
         for error in [home.selection().hosts().unwrap_err(), by_flag.hosts().unwrap_err()] {
             let error = error.to_string();
             assert!(

@@ -8,8 +8,8 @@ mod select;
 use std::fs;
 use std::path::PathBuf;
 
-use codex_fleet::inventory::{Error, Host, Selection, fold};
-use codex_fleet::transport::Route;
+use codex_fleet::inventory::{Host, HostSelection, InventoryError, fold_names};
+use codex_fleet::transport::HostRoute;
 
 /// A user's home, which holds `fleet.toml`.
 struct UserHome(tempfile::TempDir);
@@ -40,9 +40,9 @@ impl UserHome {
         fs::read_to_string(self.path("fleet.toml")).unwrap()
     }
 
-    fn selection(&self) -> Selection {
+    fn selection(&self) -> HostSelection {
         let inventory = Some(self.path("fleet.toml"));
-        Selection { inventory, home: self.0.path().to_owned(), ..Selection::default() }
+        HostSelection { inventory, home: self.0.path().to_owned(), ..HostSelection::default() }
     }
 
     fn hosts(&self) -> Vec<Host> {
@@ -50,15 +50,15 @@ impl UserHome {
     }
 
     /// The message and the hint, with paths relative to this home.
-    fn error_text(&self, error: &Error) -> String {
+    fn error_text(&self, error: &InventoryError) -> String {
         let hint = error.hint().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
         format!("{error}{hint}").replace(self.path("").to_str().unwrap(), "")
     }
 
     /// The selected hosts, folded, or the error.
-    fn selected_or_error(&self, selection: &Selection) -> String {
+    fn selected_or_error(&self, selection: &HostSelection) -> String {
         match selection.hosts() {
-            Ok(hosts) => fold(hosts.iter().map(|host| host.name.as_str())),
+            Ok(hosts) => fold_names(hosts.iter().map(|host| host.name.as_str())),
             Err(error) => self.error_text(&error),
         }
     }
@@ -68,9 +68,9 @@ impl UserHome {
 fn summary(hosts: &[Host]) -> Vec<String> {
     let line = |host: &Host| {
         let route = match &host.route {
-            Route::Local => "here".to_owned(),
-            Route::Command(words) => words.join(" "),
-            Route::Ssh(to) => {
+            HostRoute::Local => "here".to_owned(),
+            HostRoute::Command(words) => words.join(" "),
+            HostRoute::Ssh(to) => {
                 let user = to.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
                 let port = to.port.map(|port| format!(":{port}")).unwrap_or_default();
                 format!("{user}{}{port}", to.host)

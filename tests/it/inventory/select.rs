@@ -1,6 +1,6 @@
 //! What `-i`, `-H` and `--ssh` select.
 
-use codex_fleet::inventory::Selection;
+use codex_fleet::inventory::HostSelection;
 
 use super::UserHome;
 
@@ -36,7 +36,7 @@ fn patterns_select_hosts_in_inventory_order() {
         ("gpu,&web1", "the pattern leaves no host in fleet.toml"),
         ("spare", "the pattern leaves no host in fleet.toml"),
     ] {
-        let selection = Selection { pattern: Some(pattern.to_owned()), ..home.selection() };
+        let selection = HostSelection { pattern: Some(pattern.to_owned()), ..home.selection() };
         assert_eq!(home.selected_or_error(&selection), wanted, "{pattern}");
     }
 }
@@ -55,8 +55,10 @@ fn a_bad_pattern_gets_a_short_error() {
         ("*[1-1001]", "more than 200000 names or 1000 globs"),
         (&"1a".repeat(100_000), "no host or group"),
     ] {
-        let error = home
-            .selected_or_error(&Selection { pattern: Some(pattern.into()), ..home.selection() });
+        let error = home.selected_or_error(&HostSelection {
+            pattern: Some(pattern.into()),
+            ..home.selection()
+        });
         assert!(error.contains(expected) && error.len() < 300, "{pattern:.80}: {error:.300}");
     }
 }
@@ -73,11 +75,11 @@ fn the_default_inventory_is_read_only_for_a_pattern() {
         (&bare, Some("local"), &[], "local"),
         (&bare, Some("web1"), &[], "there is no inventory at fleet.toml"),
     ] {
-        let selection = Selection {
+        let selection = HostSelection {
             default_inventory: Some(home.path("fleet.toml")),
             pattern: pattern.map(str::to_owned),
             ssh: ssh.iter().map(|to| to.to_string()).collect(),
-            ..Selection::default()
+            ..HostSelection::default()
         };
         assert_eq!(home.selected_or_error(&selection).lines().next(), Some(wanted));
     }

@@ -1,6 +1,9 @@
 //! A host that is broken, or whose account is refused, must not use up a list of tasks.
 
-use testbed::{Fleet, Machine, OLD_CODEX, Run, Setup, Toybox, Transport, eventually};
+use testbed::{
+    FinishedCommand, FleetBuilder, InstalledToybox, IsolatedHost, OLD_CODEX, TestFleet,
+    TransportKind, eventually,
+};
 
 use crate::common::*;
 
@@ -9,7 +12,7 @@ const USED_UP: &str = "fail: plan=2145916800";
 const RESET: &str = "2038-01-01 00:00 UTC";
 
 /// Runs `count` tasks that each play `script`.
-fn backlog(fleet: &Fleet, count: usize, script: &str, more: &[&str]) -> Run {
+fn backlog(fleet: &TestFleet, count: usize, script: &str, more: &[&str]) -> FinishedCommand {
     let line = |number| {
         serde_json::json!({"prompt": format!("{script}\ntask {number}")}).to_string() + "\n"
     };
@@ -17,13 +20,13 @@ fn backlog(fleet: &Fleet, count: usize, script: &str, more: &[&str]) -> Run {
     fleet.run([&["turn", "run", "--json", "--tasks", file.to_str().unwrap()], more].concat())
 }
 
-fn with_one_slot(hosts: usize, toybox: Toybox) -> Fleet {
-    let fleet = Fleet::start(hosts, toybox);
+fn with_one_slot(hosts: usize, toybox: InstalledToybox) -> TestFleet {
+    let fleet = TestFleet::start(hosts, toybox);
     fleet.configure("[defaults]\nslots = 1");
     fleet
 }
 
-fn count_of(run: &Run, status: &str) -> usize {
+fn count_of(run: &FinishedCommand, status: &str) -> usize {
     run.statuses().iter().filter(|found| *found == status).count()
 }
 
@@ -31,12 +34,15 @@ fn count_of(run: &Run, status: &str) -> usize {
 fn each_refusal_of_the_provider_has_its_own_code() {
     let prompt =
         format!("@host1 {USED_UP}\n@host2 fail: quota\n@host3 fail: model\n@host4 fail: capacity");
-    let run = turn(&Fleet::start(4, Toybox::None), &prompt, &[]).prints(RESET);
+    let run = turn(&TestFleet::start(4, InstalledToybox::None), &prompt, &[]).prints(RESET);
     assert_eq!(codes(&run), ["rate_limited", "no_quota", "model_not_found", "model_at_capacity"]);
     assert_eq!(each(&run, "/result/usageLimit/resetsAt")[0], "2038-01-01T00:00:00Z");
 
     // The older Codex reports only the HTTP status, so an empty quota reads as a rate limit.
-    let older = Setup::new(Transport::Ssh, Toybox::None).codex(OLD_CODEX).hosts(4).start();
+    let older = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None)
+        .codex(OLD_CODEX)
+        .hosts(4)
+        .start();
     let run = turn(&older, &prompt, &[]).prints(RESET);
     assert_eq!(
         codes(&run),
@@ -46,8 +52,8 @@ fn each_refusal_of_the_provider_has_its_own_code() {
 
 #[test]
 fn an_account_that_cannot_work_costs_one_task_and_the_rest_go_elsewhere() {
-    let fleet = with_one_slot(4, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = with_one_slot(4, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
     let script = format!("@host1 {USED_UP}\n@host2 fail: quota\n@host3 fail: model");
     let run = backlog(&fleet, 8, &script, &["--wait"]).exits(1);
     assert_eq!((count_of(&run, "failed"), count_of(&run, "ok")), (3, 5), "{run:?}");
@@ -55,7 +61,7 @@ fn an_account_that_cannot_work_costs_one_task_and_the_rest_go_elsewhere() {
 
 #[test]
 fn with_no_other_host_the_unsent_tasks_are_kept_for_a_retry() {
-    let fleet = with_one_slot(1, Toybox::Builtin);
+    let fleet = with_one_slot(1, InstalledToybox::Builtin);
     let run = backlog(&fleet, 3, &format!("{USED_UP} 1"), &["--wait"]).exits(1);
     assert_eq!(run.statuses(), ["failed", "skipped", "skipped"]);
     assert!(each(&run, "/error/message").iter().all(|message| message.contains(RESET)), "{run:?}");
@@ -70,7 +76,7 @@ fn with_no_other_host_the_unsent_tasks_are_kept_for_a_retry() {
 
 #[test]
 fn a_retry_asks_the_account_whether_a_known_limit_has_been_lifted() {
-    let fleet = with_one_slot(1, Toybox::Builtin);
+    let fleet = with_one_slot(1, InstalledToybox::Builtin);
     fleet.model.log_in(&fleet.hosts[0], 86_400);
     fleet.controller.write("tasks", format!("{USED_UP}\nsay: second\n"));
     let run = fleet.run(["turn", "run", "--json", "--wait", "--tasks", "tasks"]);
@@ -84,7 +90,7 @@ fn a_retry_asks_the_account_whether_a_known_limit_has_been_lifted() {
 
 #[test]
 fn detached_tasks_wait_for_the_reset_and_say_so() {
-    let fleet = with_one_slot(1, Toybox::Builtin);
+    let fleet = with_one_slot(1, InstalledToybox::Builtin);
     backlog(&fleet, 3, USED_UP, &[]).ok();
     eventually("two tasks wait for the reset", || {
         let warnings = each(&job(&fleet, "show", &[]), "/result/warnings/0");
@@ -97,7 +103,7 @@ fn detached_tasks_wait_for_the_reset_and_say_so() {
 
 #[test]
 fn deferred_turns_stay_pending_until_the_account_works_again() {
-    let fleet = with_one_slot(1, Toybox::Builtin);
+    let fleet = with_one_slot(1, InstalledToybox::Builtin);
     fleet.run(["deferred", "create", USED_UP, "--id", "first"]).ok();
     eventually("the first intent has failed", || {
         fleet.run(["deferred", "list"]).stdout.contains("failed")
@@ -113,8 +119,8 @@ fn deferred_turns_stay_pending_until_the_account_works_again() {
 
 #[test]
 fn tasks_that_a_host_fails_before_their_prompt_move_to_another() {
-    let fleet = with_one_slot(4, Toybox::Builtin);
-    let mut full = Machine::of(fleet.host("host1"));
+    let fleet = with_one_slot(4, InstalledToybox::Builtin);
+    let mut full = IsolatedHost::of(fleet.host("host1"));
     full.fill_disk();
     fleet.host("host2").write("unprepared", "");
     for host in ["host1", "host2", "host4"] {
@@ -141,7 +147,7 @@ fn tasks_that_a_host_fails_before_their_prompt_move_to_another() {
 
 #[test]
 fn a_provider_that_refuses_one_host_costs_two_tasks() {
-    let fleet = with_one_slot(2, Toybox::None);
+    let fleet = with_one_slot(2, InstalledToybox::None);
     let lines: String = (0..8).map(|number| format!("task {number}\n")).collect();
     (0..8).for_each(|number| {
         fleet.model.script(&format!("task {number}"), "@host1 fail: 400\n@host2 gate: slow")
@@ -159,7 +165,7 @@ fn a_provider_that_refuses_one_host_costs_two_tasks() {
 
 #[test]
 fn a_plain_retry_moves_the_unsent_tasks_of_a_bad_host() {
-    let fleet = with_one_slot(3, Toybox::Builtin);
+    let fleet = with_one_slot(3, InstalledToybox::Builtin);
     fleet.host("host1").write("unprepared", "");
     backlog(&fleet, 15, "@host2 fail: 400", &["--setup", "[ ! -e ~/unprepared ]"]).ok();
     let first = job(&fleet, "wait", &[]);
@@ -176,12 +182,12 @@ fn a_plain_retry_moves_the_unsent_tasks_of_a_bad_host() {
 
 #[test]
 fn turns_that_start_together_spend_the_refresh_token_once() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet.hosts.iter().for_each(|host| fleet.model.log_in(host, -60));
     let mut running = spawn_turn(&fleet, "hi", &["--attempts", "3", "--sandbox", "read-only"]);
     fleet.model.wait_at("refresh", 2);
-    let has_three_starting = |host: &testbed::Host| {
+    let has_three_starting = |host: &testbed::TestHost| {
         let is_starting =
             |command: &str| command.starts_with("sleep 0.1") || command.contains("app-server");
         host.processes().iter().filter(|process| is_starting(&process.command)).count() >= 3
@@ -198,7 +204,7 @@ fn turns_that_start_together_spend_the_refresh_token_once() {
 
 #[test]
 fn a_first_wave_that_finds_the_limit_used_up_moves_to_another_host() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.configure("[hosts.host1]\nslots = 4\n[hosts.host2]\nslots = 1");
     fleet.model.log_in(fleet.host("host1"), 86_400);
     fleet.model.set_limit(100, 2_145_916_800);

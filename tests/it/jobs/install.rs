@@ -1,6 +1,6 @@
 //! `install` and `uninstall`.
 
-use testbed::{Fleet, Run, Toybox, codex_fleet};
+use testbed::{FinishedCommand, InstalledToybox, TestFleet, codex_fleet};
 
 use crate::common::*;
 
@@ -8,7 +8,7 @@ const INSTALLED: &str = ".local/share/codex-fleet/bin/codex-fleet";
 
 #[test]
 fn installing_disturbs_no_turn_and_uninstalling_waits_for_it() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let action =
         |args: &[&str]| each(&fleet.run([args, &["--json"]].concat()).ok(), "/result/action");
     assert_eq!(action(&["install"]), ["installed"]);
@@ -28,7 +28,7 @@ fn installing_disturbs_no_turn_and_uninstalling_waits_for_it() {
 
 #[test]
 fn a_build_that_is_broken_or_incompatible_replaces_nothing() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let inode =
         || fleet.hosts[0].sh(&format!("ls -i {INSTALLED}; ls -A .local/share/codex-fleet/bin"));
     let before = inode();
@@ -47,7 +47,7 @@ fn a_build_that_is_broken_or_incompatible_replaces_nothing() {
 
 #[test]
 fn the_build_is_chosen_by_the_hosts_uname() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.hosts[0].script("bin/uname", "echo Darwin arm64");
     fleet.run(["install"]).exits(1).warns("codex-fleet-aarch64-apple-darwin").warns("--binary");
 
@@ -57,14 +57,15 @@ fn the_build_is_chosen_by_the_hosts_uname() {
     let build =
         [&[0xcf, 0xfa, 0xed, 0xfe, 12, 0, 0, 1][..], b" is not a program on this machine"].concat();
     fleet.controller.write("bin/codex-fleet-aarch64-apple-darwin", build);
-    let run =
-        Run::of(fleet.controller.command(&program).arg("-i").arg(&fleet.inventory).arg("install"));
+    let run = FinishedCommand::of(
+        fleet.controller.command(&program).arg("-i").arg(&fleet.inventory).arg("install"),
+    );
     run.exits(1).warns("codex-fleet-aarch64-apple-darwin does not run on Darwin arm64");
 }
 
 #[test]
 fn a_toybox_with_another_protocol_is_refused_with_a_hint_to_install() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let greeting = r#"{"id":1,"result":{"serverInfo":{"name":"codex-fleet","version":"9.0.0","protocol":99},"capabilities":{"toyboxMethods":[]}}}"#;
     fleet.hosts[0].script(INSTALLED, &format!("read -r _; echo '{greeting}'; cat >/dev/null"));
     let run = turn(&fleet, "hi", &[])

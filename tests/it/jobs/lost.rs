@@ -1,16 +1,18 @@
 //! A link, runner, Codex or controller dies during a turn. `soak` does the same at random points.
 
-use testbed::{Dialect, Fleet, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    Dialect, FleetBuilder, InstalledToybox, Signal, TestFleet, TransportKind, eventually,
+};
 
 use crate::common::*;
 
-fn relayed(toybox: Toybox) -> Fleet {
-    Setup::new(Transport::Ssh, toybox).relays().start()
+fn relayed(toybox: InstalledToybox) -> TestFleet {
+    FleetBuilder::new(TransportKind::Ssh, toybox).relays().start()
 }
 
 #[test]
 fn a_waited_turn_reattaches_with_no_event_missed_or_repeated() {
-    let fleet = relayed(Toybox::Builtin);
+    let fleet = relayed(InstalledToybox::Builtin);
     let link = fleet.link("host1");
     let prompt =
         "stream: 20\ngate: cut\nstream: 21\ngate: frozen\nstream: 22\ngate: killed\nstream: 23";
@@ -42,7 +44,7 @@ fn a_waited_turn_reattaches_with_no_event_missed_or_repeated() {
 
 #[test]
 fn a_turn_is_unknown_while_its_host_is_out_of_reach() {
-    let fleet = relayed(Toybox::Builtin);
+    let fleet = relayed(InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: end\nsay: kept"]).ok();
     fleet.link("host1").cut();
     for verb in ["wait", "cancel"] {
@@ -62,7 +64,7 @@ fn a_turn_is_unknown_while_its_host_is_out_of_reach() {
 
 #[test]
 fn a_turn_that_a_rerun_has_replaced_is_not_forgotten() {
-    let fleet = relayed(Toybox::Builtin);
+    let fleet = relayed(InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: never"]).ok();
     fleet.model.wait_at("never", 1);
     fleet.link("host1").cut();
@@ -76,7 +78,7 @@ fn a_turn_that_a_rerun_has_replaced_is_not_forgotten() {
 
 #[test]
 fn a_link_lost_during_setup_leaves_it_unknown_until_it_is_stopped() {
-    let fleet = relayed(Toybox::None);
+    let fleet = relayed(InstalledToybox::None);
     let mut running = spawn_turn(&fleet, "hi", &["--setup", "touch began; sleep 9876"]);
     eventually("it runs", || fleet.hosts[0].workspace().join("began").exists());
     fleet.link("host1").cut();
@@ -88,7 +90,7 @@ fn a_link_lost_during_setup_leaves_it_unknown_until_it_is_stopped() {
 
 #[test]
 fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     for (victim, code) in [("toybox run", "runner_lost"), ("app-server", "process_ended")] {
         let prompt = format!("run: {DETACH}\ngate: {code}");
         fleet.run(["turn", "run", &prompt, "--sandbox", "danger-full-access"]).ok();
@@ -103,7 +105,7 @@ fn a_dead_runner_or_codex_fails_the_turn_and_leaves_nothing() {
 
 #[test]
 fn a_runner_reaps_even_a_process_that_has_cleared_its_environment() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let prompt = format!("run: env -i TESTBED_HOME=$TESTBED_HOME {DETACH}\ngate: look");
     let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
     eventually("it has detached", || {
@@ -116,7 +118,7 @@ fn a_runner_reaps_even_a_process_that_has_cleared_its_environment() {
 
 #[test]
 fn a_supervised_turn_that_loses_its_link_is_unknown_and_then_read_from_its_thread() {
-    for toybox in [Toybox::None, Toybox::Toys(Dialect::V139)] {
+    for toybox in [InstalledToybox::None, InstalledToybox::Toys(Dialect::V139)] {
         let fleet = relayed(toybox);
         let mut running = spawn_turn(&fleet, "write: a.txt kept\ngate: never", &WRITE);
         fleet.model.wait_at("never", 1);
@@ -134,7 +136,7 @@ fn a_supervised_turn_that_loses_its_link_is_unknown_and_then_read_from_its_threa
 
 #[test]
 fn a_supervised_turn_that_ends_unseen_is_recovered_whole() {
-    let fleet = relayed(Toybox::None);
+    let fleet = relayed(InstalledToybox::None);
     let mut running = spawn_turn(&fleet, "gate: end\nsay: found again", &[]);
     fleet.model.wait_at("end", 1);
     // A stopped controller keeps its connection open, like a laptop that is asleep.
@@ -150,7 +152,7 @@ fn a_supervised_turn_that_ends_unseen_is_recovered_whole() {
 
 #[test]
 fn what_a_killed_controller_had_not_sent_is_skipped() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let mut running = spawn_turn(&fleet, "gate: end", &["--parallel", "1"]);
     fleet.model.wait_at("end", 1);
     running.signal(Signal::KILL);
@@ -163,7 +165,7 @@ fn what_a_killed_controller_had_not_sent_is_skipped() {
 
 #[test]
 fn a_second_interrupt_exits_at_once() {
-    let fleet = relayed(Toybox::Builtin);
+    let fleet = relayed(InstalledToybox::Builtin);
     let mut terminal =
         fleet.terminal(["turn", "run", "gate: never", "--wait", "--connect-timeout", "1h"]);
     fleet.model.wait_at("never", 1);

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use testbed::{Fleet, Machine, Run, Signal, Toybox, eventually};
+use testbed::{FinishedCommand, InstalledToybox, IsolatedHost, Signal, TestFleet, eventually};
 
 use crate::common::*;
 
@@ -11,8 +11,8 @@ const RUNNERS: &str = ".local/state/codex-fleet/runners";
 
 #[test]
 fn a_renamed_host_still_knows_its_turns() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut machine = Machine::of(&fleet.hosts[0]);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let mut machine = IsolatedHost::of(&fleet.hosts[0]);
     turn(&fleet, "say: as 0.1.0 left it", &[]).ok();
     fleet.hosts[0].sh(&format!(r#"sed -i 's/"identity":{{[^}}]*}},//' {RUNNERS}/*/marker.json"#));
     fleet.run(["turn", "run", "gate: g"]).ok();
@@ -22,14 +22,14 @@ fn a_renamed_host_still_knows_its_turns() {
 
     assert_eq!(codes(&job(&fleet, "wait", &[]).exits(1)), ["runner_lost"]);
     let laptop = fleet.another_controller();
-    let found = Run::of(fleet.command_on(&laptop[0]).args(["job", "list"])).ok();
+    let found = FinishedCommand::of(fleet.command_on(&laptop[0]).args(["job", "list"])).ok();
     found.prints("gate: g").prints("as 0.1.0 left it");
 }
 
 #[test]
 fn a_free_lock_on_a_network_home_does_not_prove_that_another_machines_runner_died() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let machine = Machine::of(&fleet.hosts[0]);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let machine = IsolatedHost::of(&fleet.hosts[0]);
     fleet.run(["turn", "run", "gate: g"]).ok();
     fleet.model.wait_at("g", 1);
     machine.reboot();
@@ -41,7 +41,7 @@ fn a_free_lock_on_a_network_home_does_not_prove_that_another_machines_runner_die
 
 #[test]
 fn last_is_the_job_last_started_or_attached_to_whatever_the_clocks_say() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let last = || answers(&job(&fleet, "wait", &[]).ok()).concat();
     turn(&fleet, "say: first", &["--request-id", "first"]).ok();
     // The controller's clock has been set back since.
@@ -52,7 +52,13 @@ fn last_is_the_job_last_started_or_attached_to_whatever_the_clocks_say() {
     assert_eq!(last(), "second");
 
     let laptop = fleet.another_controller();
-    Run::of(fleet.command_on(&laptop[0]).args(["turn", "run", "say: theirs", "--wait"])).ok();
+    FinishedCommand::of(fleet.command_on(&laptop[0]).args([
+        "turn",
+        "run",
+        "say: theirs",
+        "--wait",
+    ]))
+    .ok();
     let ahead = r#"s/"createdAt":"20/"createdAt":"29/"#;
     fleet.hosts[0].sh(&format!("sed -i '{ahead}' {RUNNERS}/*/marker.json"));
     let listed = fleet.run(["job", "list", "--json"]).ok().prints("theirs");
@@ -65,7 +71,7 @@ fn last_is_the_job_last_started_or_attached_to_whatever_the_clocks_say() {
 
 #[test]
 fn time_in_which_the_controller_is_stopped_does_not_count() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     let script = "touch began; until [ -e go ]; do sleep 0.1; done";
     let mut running = fleet.spawn(["exec", "--json", "--timeout", "5s", "--", script]);
     eventually("all run", || {
@@ -81,7 +87,7 @@ fn time_in_which_the_controller_is_stopped_does_not_count() {
 
 #[test]
 fn only_an_inventory_that_enables_a_host_lifts_its_revocation() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     turn(&fleet, "hi", &[]).ok();
     let enabled = std::fs::read_to_string(&fleet.inventory).unwrap();
     fleet.run(["hosts", "revoke", "host1"]).ok();
@@ -102,9 +108,9 @@ fn only_an_inventory_that_enables_a_host_lifts_its_revocation() {
 
 #[test]
 fn a_job_is_canceled_though_the_controllers_disk_is_full() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.configure("[hosts.host2]\ntoybox = 'none'");
-    let mut laptop = Machine::of(&fleet.controller);
+    let mut laptop = IsolatedHost::of(&fleet.controller);
     fleet.run(["turn", "run", "gate: detached", "-H", "host1"]).ok();
     fleet.model.wait_at("detached", 1);
     laptop.fill_disk();
@@ -127,7 +133,7 @@ fn a_job_is_canceled_though_the_controllers_disk_is_full() {
 
 #[test]
 fn a_status_narrows_a_job_by_the_current_status_of_its_tasks() {
-    let fleet = Fleet::start(3, Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "@host1 fail: 400\n@host2 gate: g\nsay: hi"]).ok();
     fleet.model.wait_at("g", 1);
     let hosts = |verb, status| each(&job(&fleet, verb, &["--status", status]), "/host");

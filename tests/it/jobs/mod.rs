@@ -11,14 +11,14 @@ mod soak;
 mod storage;
 
 use serde_json::json;
-use testbed::{Fleet, Run, Setup, Signal, Toybox, Transport};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, Signal, TestFleet, TransportKind};
 
 use crate::common::*;
 
 testbed::matrix!(builtin: a_job_goes_on_with_nobody_connected);
 testbed::matrix!(ssh: a_reply_goes_on_in_each_thread_and_sandbox);
 
-fn a_job_goes_on_with_nobody_connected(setup: Setup) {
+fn a_job_goes_on_with_nobody_connected(setup: FleetBuilder) {
     let fleet = setup.hosts(2).start();
     let count = fleet.hosts.len();
     fleet
@@ -42,11 +42,12 @@ fn a_job_goes_on_with_nobody_connected(setup: Setup) {
     let names: Vec<_> = fleet.hosts.iter().map(|host| format!("from {}", host.name)).collect();
     assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), names);
     assert_eq!(fleet.model.turns().len(), count);
-    let listed = Run::of(fleet.bare_command().args(["job", "list", "--json"])).ok().json();
+    let listed =
+        FinishedCommand::of(fleet.bare_command().args(["job", "list", "--json"])).ok().json();
     assert_eq!(listed["jobs"][0]["statuses"], json!({"ok": count}));
 }
 
-fn a_reply_goes_on_in_each_thread_and_sandbox(setup: Setup) {
+fn a_reply_goes_on_in_each_thread_and_sandbox(setup: FleetBuilder) {
     let fleet = setup.hosts(2).start();
     let first = turn(&fleet, "write: a one", &WRITE).ok();
     // The job keeps the folder and sandbox that it started with.
@@ -64,8 +65,8 @@ fn a_reply_goes_on_in_each_thread_and_sandbox(setup: Setup) {
 
 #[test]
 fn a_host_without_runners_refuses_before_anything_starts() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Toys(testbed::Dialect::V139));
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Toys(testbed::Dialect::V139));
     assert_eq!(
         codes(&fleet.run(["turn", "run", "hi", "--json"]).exits(1).prints("codex-fleet install")),
         ["unsupported"; 2]
@@ -75,7 +76,7 @@ fn a_host_without_runners_refuses_before_anything_starts() {
 
 #[test]
 fn an_approval_is_held_until_a_person_answers_it() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: go\nescalate: touch made\nask: Which?\noutput:"]).ok();
     fleet.model.release("go");
     assert_eq!(job(&fleet, "wait", &["-H", "host1"]).exits(4).statuses(), ["needs_input"]);
@@ -102,8 +103,8 @@ fn an_approval_is_held_until_a_person_answers_it() {
 
 #[test]
 fn cancel_reaches_running_queued_and_supervised_turns() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nslots = 1");
     fleet.run(["-H", "host1", "turn", "run", "gate: never", "--attempts", "2"]).ok();
     fleet.model.wait_at("never", 1);
@@ -123,7 +124,8 @@ fn cancel_reaches_running_queued_and_supervised_turns() {
 
 #[test]
 fn retry_takes_what_never_started_and_the_rest_only_with_rerun() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).hosts(3).relays().start();
     fleet.link("host2").cut();
     let run = turn(&fleet, "@host3 fail: 400 1\nsay: hi", &["--connect-timeout", "3s"]).exits(1);
     assert_eq!(run.statuses(), ["ok", "unreachable", "failed"]);
@@ -140,7 +142,7 @@ fn retry_takes_what_never_started_and_the_rest_only_with_rerun() {
 
 #[test]
 fn a_job_is_named_by_a_prefix_and_pruned_only_once_it_has_ended() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let start = ["turn", "run", "gate: end\nsay: private words", "--request-id", "mine", "--json"];
     let id = fleet.run(start).ok().json()["job"].as_str().unwrap().to_owned();
     fleet.run(["job", "prune", &id[..2]]).exits(1).warns("kept");
@@ -166,7 +168,7 @@ fn a_job_is_named_by_a_prefix_and_pruned_only_once_it_has_ended() {
 
 #[test]
 fn a_revoked_host_is_stopped_and_gets_no_reply() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: end"]).ok();
     fleet.model.wait_at("end", 2);
     fleet.run(["hosts", "revoke", "host2"]).ok().prints("stopped 1 turn");

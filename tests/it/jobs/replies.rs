@@ -1,14 +1,14 @@
 //! `job steer` while a turn runs, and `job reply` after it.
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Rpc, Setup, Toybox};
+use testbed::{FleetBuilder, InstalledToybox, RpcClient, TestFleet};
 
 use crate::common::*;
 
 #[test]
 fn a_running_turn_is_steered_and_its_question_answered() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     let mut running = spawn_turn(&fleet, "question: Which colour?\ngate: thinking\nrun: true", &[]);
     fleet.model.wait_at("thinking", 2);
     testbed::eventually("both questions are on record", || {
@@ -27,12 +27,12 @@ fn a_running_turn_is_steered_and_its_question_answered() {
 
 testbed::matrix!(ssh: a_reply_that_never_started_leaves_its_task_ok);
 
-fn a_reply_that_never_started_leaves_its_task_ok(setup: Setup) {
+fn a_reply_that_never_started_leaves_its_task_ok(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     let thread =
         result(&turn(&fleet, "write: a.txt one\nsay: first", &WRITE).ok())["threadId"].clone();
-    let mut other_codex = Rpc::app_server(host, host.workspace());
+    let mut other_codex = RpcClient::app_server(host, host.workspace());
     other_codex.call("thread/resume", json!({"threadId": thread}));
     let refused =
         job(&fleet, "reply", &["say: second", "--wait"]).exits(1).prints("close it there");
@@ -43,7 +43,8 @@ fn a_reply_that_never_started_leaves_its_task_ok(setup: Setup) {
 
     assert_eq!(answers(&job(&fleet, "wait", &[]).ok()), ["first"]);
     assert_eq!(
-        testbed::Run::of(fleet.bare_command().args(["job", "list", "--json"])).json()["jobs"][0]["statuses"],
+        testbed::FinishedCommand::of(fleet.bare_command().args(["job", "list", "--json"])).json()["jobs"]
+            [0]["statuses"],
         json!({"ok": 1})
     );
     job(&fleet, "commit", &["--branch", "kept", "-m", "Keep it"]).ok();
@@ -55,7 +56,7 @@ fn a_reply_that_never_started_leaves_its_task_ok(setup: Setup) {
 
 #[test]
 fn a_reply_has_the_timeout_of_its_start_unless_it_gives_its_own() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     turn(&fleet, "hi", &["--timeout", "777s"]).ok();
     let timeouts = [
         ("first", &[][..], 777_000),

@@ -1,13 +1,13 @@
 //! What is left of a turn when its runner dies, or its disk fills, in each step.
 
-use testbed::{Fleet, Machine, Signal, Toybox, eventually};
+use testbed::{InstalledToybox, IsolatedHost, Signal, TestFleet, eventually};
 
 use crate::common::*;
 
 #[test]
 fn after_a_reboot_a_plain_retry_starts_what_was_never_sent() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let machine = Machine::of(&fleet.hosts[0]);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let machine = IsolatedHost::of(&fleet.hosts[0]);
     fleet.configure("[defaults]\nslots = 1");
     fleet.run(["turn", "run", "gate: reboot", "--attempts", "3"]).ok();
     fleet.model.wait_at("reboot", 1);
@@ -22,8 +22,8 @@ fn after_a_reboot_a_plain_retry_starts_what_was_never_sent() {
 
 #[test]
 fn a_reboot_during_verify_keeps_the_answer_and_the_changes() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let machine = Machine::of(&fleet.hosts[0]);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let machine = IsolatedHost::of(&fleet.hosts[0]);
     fleet
         .run([
             "turn",
@@ -46,8 +46,8 @@ fn a_reboot_during_verify_keeps_the_answer_and_the_changes() {
 
 #[test]
 fn a_result_waits_for_room_on_a_full_disk() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
-    let mut machine = Machine::of(&fleet.hosts[0]);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let mut machine = IsolatedHost::of(&fleet.hosts[0]);
     fleet.run(["turn", "run", "gate: full\nhuge: 300000"]).ok();
     fleet.model.wait_at("full", 1);
     machine.fill_disk();
@@ -62,7 +62,7 @@ fn a_result_waits_for_room_on_a_full_disk() {
 /// No input is known to make a runner panic, so the test writes to the runner's stderr itself.
 #[test]
 fn a_runner_that_crashes_leaves_its_stderr_in_the_error() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: never"]).ok();
     fleet.model.wait_at("never", 1);
     let runner = processes(&fleet, "toybox run").remove(0);
@@ -79,7 +79,7 @@ fn a_runner_that_crashes_leaves_its_stderr_in_the_error() {
 /// The test hides the features that the current toybox advertises, so that it looks like release 0.1.0.
 #[test]
 fn a_toybox_that_lacks_a_feature_refuses_turns_that_need_it_and_still_gives_results() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "gate: upgrade\nsay: from before"]).ok();
     fleet.model.wait_at("upgrade", 1);
     fleet.hosts[0]

@@ -7,7 +7,10 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use testbed::{Fleet, Host, Machine, Running, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    FleetBuilder, InstalledToybox, IsolatedHost, RunningCommand, Signal, TestFleet, TestHost,
+    TransportKind, eventually,
+};
 
 use crate::common::*;
 
@@ -45,10 +48,10 @@ const FAULTS: [InjectedFault; 11] = [
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct SoakRun {
-    fleet: Fleet,
+    fleet: TestFleet,
     /// One for each host.
-    machines: Vec<Machine>,
-    laptop: Machine,
+    machines: Vec<IsolatedHost>,
+    laptop: IsolatedHost,
     random: fastrand::Rng,
     /// How long a round takes without faults. Faults are spread over this time.
     round_time: Duration,
@@ -63,10 +66,11 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(3).relays().start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).hosts(3).relays().start();
     fleet.configure("[hosts.host3]\ntoybox = 'none'");
-    let machines = fleet.hosts.iter().map(Machine::of).collect();
-    let laptop = Machine::of(&fleet.controller);
+    let machines = fleet.hosts.iter().map(IsolatedHost::of).collect();
+    let laptop = IsolatedHost::of(&fleet.controller);
     let began = Instant::now();
     turn(&fleet, "stream: 5 20", &[]).ok();
     let random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
@@ -158,7 +162,7 @@ impl SoakRun {
         }
     }
 
-    fn check_promises(&self, host: &Host, prompt: &str, last: &Value, seen: &[Value]) {
+    fn check_promises(&self, host: &TestHost, prompt: &str, last: &Value, seen: &[Value]) {
         let context = format!("{prompt:?} ended as {last}, after {seen:#?}");
         let sent =
             self.fleet.model.prompts(&host.name).iter().filter(|sent| *sent == prompt).count();
@@ -223,7 +227,7 @@ impl SoakRun {
         entries
     }
 
-    fn inject(&mut self, fault: InjectedFault, host: usize, controller: &Running) -> bool {
+    fn inject(&mut self, fault: InjectedFault, host: usize, controller: &RunningCommand) -> bool {
         let machine = &mut self.machines[host];
         let host = &self.fleet.hosts[host];
         let link = self.fleet.link(&host.name);
@@ -286,7 +290,7 @@ fn is_unsent(entry: &Value) -> bool {
         || could_not_be_recorded
 }
 
-fn fill_for_a_while(machine: &mut Machine, time: Duration) {
+fn fill_for_a_while(machine: &mut IsolatedHost, time: Duration) {
     machine.fill_disk();
     std::thread::sleep(time);
     machine.free_disk();

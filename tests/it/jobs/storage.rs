@@ -3,26 +3,26 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use testbed::{Fleet, Host, Run, Setup, Toybox, Transport};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TestHost, TransportKind};
 
 use crate::common::*;
 
 const STATE: &str = ".local/state/codex-fleet";
 
-fn journal(fleet: &Fleet) -> rusqlite::Connection {
+fn journal(fleet: &TestFleet) -> rusqlite::Connection {
     rusqlite::Connection::open(fleet.controller.home.join(STATE).join("journal.sqlite")).unwrap()
 }
 
 /// The record of the runner whose prompt contains `words`, as a path from the host's home.
-fn record(host: &Host, words: &str) -> String {
+fn record(host: &TestHost, words: &str) -> String {
     host.sh(&format!("dirname $(grep -l '{words}' {STATE}/runners/*/prompt.json)"))
 }
 
 #[test]
 fn state_is_private_on_both_sides() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     turn(&fleet, "hi", &["--worktree"]).ok();
-    let mode = |host: &Host, path: &str| {
+    let mode = |host: &TestHost, path: &str| {
         host.home.join(STATE).join(path).metadata().unwrap().permissions().mode() & 0o777
     };
     assert_eq!(
@@ -37,7 +37,7 @@ fn state_is_private_on_both_sides() {
 
 #[test]
 fn a_damaged_or_newer_record_is_named_and_harms_no_other() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let host = &fleet.hosts[0];
     for name in ["damaged", "newer", "whole"] {
         fleet.run(["turn", "run", &format!("say: {name}"), "--request-id", name]).ok();
@@ -63,7 +63,7 @@ fn a_damaged_or_newer_record_is_named_and_harms_no_other() {
 
 #[test]
 fn a_damaged_or_newer_journal_is_refused_and_left_alone() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     turn(&fleet, "say: on the host", &[]).ok();
     let path = fleet.controller.home.join(STATE).join("journal.sqlite");
     journal(&fleet).pragma_update(None, "user_version", 2).unwrap();
@@ -85,7 +85,7 @@ fn a_damaged_or_newer_journal_is_refused_and_left_alone() {
 /// whose runner died. Its host is this machine.
 #[test]
 fn a_journal_and_records_of_format_1_can_be_read() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Local, InstalledToybox::Builtin).start();
     let host = &fleet.controller;
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
     host.sh(&format!("mkdir -p {STATE}; cp -R '{}/runners' {STATE}; sed -i s/MACHINE/$(uname -n)/ {STATE}/runners/*/marker.json", fixture.display()));
@@ -110,7 +110,7 @@ fn a_journal_and_records_of_format_1_can_be_read() {
 
 /// Runs `script` in a mount namespace where `folder` is a disk of 1 MiB. There, `fill` fills it and
 /// `fleet` runs this program on the whole fleet.
-fn on_a_small_disk(fleet: &Fleet, folder: &Path, script: &str) -> Run {
+fn on_a_small_disk(fleet: &TestFleet, folder: &Path, script: &str) -> FinishedCommand {
     std::fs::create_dir_all(folder).unwrap();
     let prelude = r#"disk=$1 program=$2 inventory=$3; mount -t tmpfs -o size=1m none "$disk" || exit
         fill() { cat /dev/zero >"$disk/filler" 2>/dev/null; }
@@ -118,12 +118,12 @@ fn on_a_small_disk(fleet: &Fleet, folder: &Path, script: &str) -> Run {
     "#;
     let mut command = fleet.controller.command("unshare");
     command.args(["--map-root-user", "--mount", "sh", "-c", &format!("{prelude}{script}"), "sh"]);
-    Run::of(command.args([folder, &testbed::codex_fleet(), &fleet.inventory]))
+    FinishedCommand::of(command.args([folder, &testbed::codex_fleet(), &fleet.inventory]))
 }
 
 #[test]
 fn a_full_disk_on_a_host_is_reported() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     let disk = fleet.hosts[0].home.join(STATE).join("runners");
     let script = r#"fleet turn run 'say: before' --wait --request-id before
         fleet turn run 'huge: 2000000' --wait
@@ -137,7 +137,7 @@ fn a_full_disk_on_a_host_is_reported() {
 
 #[test]
 fn a_full_disk_under_the_journal_loses_no_result() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     let script = r#"fleet job list; fill; fleet turn run 'say: never' --wait
         rm "$disk/filler"; fleet turn run 'huge: 1500000' --wait | wc -c
         fleet job wait last | wc -c"#;

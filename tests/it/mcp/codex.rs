@@ -1,11 +1,13 @@
 //! Real Codex as the client, using the table that `mcp install` wrote.
 
 use serde_json::json;
-use testbed::{CODEX, Fleet, OLD_CODEX, Run, Setup, Toybox, Transport};
+use testbed::{
+    CODEX, FinishedCommand, FleetBuilder, InstalledToybox, OLD_CODEX, TestFleet, TransportKind,
+};
 
 #[test]
 fn a_local_turn_outlives_the_codex_that_started_it() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Local, InstalledToybox::Builtin).start();
     let laptop = &fleet.controller;
     fleet.run(["mcp", "install"]).ok().prints("for local");
     let consent = "\n[mcp_servers.codex-fleet.tools.codex_job_start]\napproval_mode = 'approve'\n";
@@ -18,7 +20,9 @@ fn a_local_turn_outlives_the_codex_that_started_it() {
     let mut codex = laptop.command(testbed::codex(CODEX));
     codex.current_dir(laptop.home.join("other"));
     let required = "mcp_servers.codex-fleet.required=true";
-    Run::of(codex.args(["exec", "-c", required, &script])).ok().prints(r#""host":"local""#);
+    FinishedCommand::of(codex.args(["exec", "-c", required, &script]))
+        .ok()
+        .prints(r#""host":"local""#);
     fleet.model.release("go");
     fleet.run(["job", "wait", "1"]).ok().prints(&format!("{}/other", laptop.home.display()));
     fleet.wait_until_idle();
@@ -26,7 +30,7 @@ fn a_local_turn_outlives_the_codex_that_started_it() {
 
 #[test]
 fn codex_runs_a_job_through_the_installed_server() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let laptop = &fleet.controller;
     laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));
     fleet.run(["-H", "host2", "mcp", "install"]).ok();
@@ -40,7 +44,14 @@ fn codex_runs_a_job_through_the_installed_server() {
             let script = format!("call: mcp__codex_fleet/{tool} {arguments}\noutput:");
             let mut command = laptop.command(testbed::codex(release));
             let required = "mcp_servers.codex-fleet.required=true";
-            Run::of(command.args(["exec", "--skip-git-repo-check", "-c", required, &script])).ok()
+            FinishedCommand::of(command.args([
+                "exec",
+                "--skip-git-repo-check",
+                "-c",
+                required,
+                &script,
+            ]))
+            .ok()
         };
         let start = json!({"hosts": "all", "prompt": "say: from afar", "requestId": release});
         codex("codex_job_start", start).prints(r#""host":"host2""#);

@@ -1,13 +1,13 @@
 //! The server is confined to its hosts, their workspaces and their sandboxes.
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use super::{SdkClient, column, needs_input};
 
 #[test]
 fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let elsewhere = fleet.run(["-H", "host2", "turn", "run", "hi", "--wait", "--json"]).ok().json();
     let mut agent = SdkClient::start(&fleet, &["-H", "host1"]);
 
@@ -48,8 +48,8 @@ fn the_tools_are_those_documented_and_reach_only_the_selected_hosts() {
 
 #[test]
 fn a_revoked_host_is_dropped_and_its_turn_is_stopped() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     let mut agent = SdkClient::start(&fleet, &[]);
     let started = agent.start_job("gate: go");
     fleet.model.wait_at("go", 3);
@@ -72,7 +72,7 @@ fn a_revoked_host_is_dropped_and_its_turn_is_stopped() {
 
 #[test]
 fn removing_the_last_host_stops_its_turn() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let mut agent = SdkClient::start(&fleet, &[]);
     agent.start_job("gate: never");
     fleet.model.wait_at("never", 1);
@@ -83,7 +83,7 @@ fn removing_the_last_host_stops_its_turn() {
 
 #[test]
 fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
-    let fleet = Fleet::start(3, Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::Builtin);
     fleet.configure("[hosts.host2]\nsandbox = 'read-only'");
     let config = format!("sandbox_mode = 'workspace-write'\n{}", fleet.model.codex_config("host3"));
     fleet.host("host3").write(".codex/config.toml", config);
@@ -115,7 +115,7 @@ fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
 
 #[test]
 fn folders_and_cwd_stay_in_the_workspace() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.host("host1").sh("mkdir -p repo-other/private && cd repo
         mkdir -p app/src many .ssh .codex secrets '$(touch x) *' && touch app/src/main file
         git add app && git commit -qm app
@@ -155,7 +155,7 @@ fn folders_and_cwd_stay_in_the_workspace() {
 
 #[test]
 fn a_reply_does_not_follow_a_link_that_has_replaced_its_folder() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.host("host1").sh("mkdir repo/app elsewhere && touch repo/app/main
         cd repo && git add app && git commit -qm app");
     let mut agent = SdkClient::start(&fleet, &[]);

@@ -2,22 +2,22 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use testbed::{Host, Hosts, Run};
+use testbed::{FinishedCommand, HostSet, TestHost};
 
 const CONFIG: &str = ".codex/config.toml";
 
-fn laptop() -> Hosts {
-    let hosts = Hosts::new(1);
+fn laptop() -> HostSet {
+    let hosts = HostSet::new(1);
     hosts[0].write("fleet.toml", "[hosts.a]\n[hosts.b]\n");
     hosts
 }
 
-fn run(laptop: &Host, args: &str) -> Run {
-    Run::of(laptop.command(testbed::codex_fleet()).args(args.split(' ')))
+fn run(laptop: &TestHost, args: &str) -> FinishedCommand {
+    FinishedCommand::of(laptop.command(testbed::codex_fleet()).args(args.split(' ')))
 }
 
 #[track_caller]
-fn doctor(laptop: &Host, args: &str) -> String {
+fn doctor(laptop: &TestHost, args: &str) -> String {
     let run = run(laptop, &format!("mcp doctor --json{args}"));
     let state = run.json()["state"].as_str().unwrap().to_owned();
     run.exits((state != "good").into());

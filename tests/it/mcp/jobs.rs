@@ -1,14 +1,16 @@
 //! Jobs through the tools, and the same jobs on the command line.
 
 use serde_json::json;
-use testbed::{Fleet, Run, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    FinishedCommand, FleetBuilder, InstalledToybox, Signal, TestFleet, TransportKind, eventually,
+};
 
 use super::{SdkClient, column, has_note, make_connect_blockable, needs_input, raw_client};
 
 /// `host1` has runners, and `host2` has none.
-fn mixed_fleet() -> Fleet {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
+fn mixed_fleet() -> TestFleet {
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");
     fleet
 }
@@ -64,7 +66,7 @@ fn a_job_is_started_once_followed_reviewed_and_replied_to() {
 
 testbed::matrix!(all: the_tools_work_on_every_kind_of_host);
 
-fn the_tools_work_on_every_kind_of_host(setup: Setup) {
+fn the_tools_work_on_every_kind_of_host(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     let config = fleet.model.codex_config(&host.name);
@@ -86,7 +88,7 @@ fn the_tools_work_on_every_kind_of_host(setup: Setup) {
 
 #[test]
 fn prune_keeps_a_job_until_the_agent_has_seen_its_answer() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let mut agent = SdkClient::start(&fleet, &[]);
     let started = agent.start_job("gate: go");
     fleet.model.release("go");
@@ -96,7 +98,8 @@ fn prune_keeps_a_job_until_the_agent_has_seen_its_answer() {
     };
     // With no hosts selected, `job list` contacts none, so only the server can journal the end.
     eventually("the end is journaled", || {
-        let listed = Run::of(fleet.bare_command().args(["job", "list", "--json"])).json();
+        let listed =
+            FinishedCommand::of(fleet.bare_command().args(["job", "list", "--json"])).json();
         listed["jobs"][0]["statuses"]["ok"] == 1
     });
     fleet.wait_until_idle();
@@ -107,7 +110,7 @@ fn prune_keeps_a_job_until_the_agent_has_seen_its_answer() {
 
 #[test]
 fn a_reply_that_a_slow_host_has_not_accepted_reports_link_lost() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     make_connect_blockable(&fleet);
     fleet.run(["turn", "run", "gate: never"]).ok();
     fleet.host("host1").write("blocked", "");
@@ -122,7 +125,7 @@ fn a_reply_that_a_slow_host_has_not_accepted_reports_link_lost() {
 
 #[test]
 fn a_job_from_the_command_line_can_be_answered_and_canceled() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let prompt = "write: kept.txt yes\nask: Which?\ngate: never";
     let started = fleet.run(["turn", "run", prompt, "--sandbox", "workspace-write", "--json"]).ok();
     let job = started.json()["job"].clone();
@@ -189,7 +192,7 @@ fn shutdown_stops_supervised_turns_and_leaves_runners() {
 
 #[test]
 fn all_hosts_start_despite_parallel_and_a_huge_answer_is_clipped() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let mut agent = SdkClient::start(&fleet, &["--parallel", "1"]);
     let started = agent.start_job("gate: both\n@host1 huge: 500000\n@host2 say: short");
     fleet.model.wait_at("both", 2);

@@ -9,22 +9,22 @@ mod workspace;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testbed::{Fleet, Rpc, Running};
+use testbed::{RpcClient, RunningCommand, TestFleet};
 
 /// The official Python client, connected to an `mcp serve` that it has started.
 struct SdkClient {
-    client: Running,
+    client: RunningCommand,
     tools: Vec<Value>,
 }
 
 impl SdkClient {
     /// `args` go before `mcp serve`, and can select hosts.
-    fn start(fleet: &Fleet, args: &[&str]) -> Self {
+    fn start(fleet: &TestFleet, args: &[&str]) -> Self {
         Self::start_with_mode("auto", fleet, args)
     }
 
     /// `mode` is how the SDK negotiates the protocol version.
-    fn start_with_mode(mode: &str, fleet: &Fleet, args: &[&str]) -> Self {
+    fn start_with_mode(mode: &str, fleet: &TestFleet, args: &[&str]) -> Self {
         let mut server = fleet.command();
         server.args(args).args(["mcp", "serve"]);
         let mut python = Command::new("python3");
@@ -36,7 +36,7 @@ impl SdkClient {
             .args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp-client/client.py"), mode])
             .arg(server.get_program())
             .args(server.get_args());
-        let mut client = Running::start(&mut python);
+        let mut client = RunningCommand::start(&mut python);
         let tools = client.event(|_| true)["tools"].as_array().unwrap().clone();
         Self { client, tools }
     }
@@ -70,7 +70,7 @@ impl SdkClient {
 
     #[track_caller]
     fn follow(&mut self, mut answer: Value, is_finished: impl Fn(&Value) -> bool) -> Value {
-        let deadline = std::time::Instant::now() + testbed::PATIENCE;
+        let deadline = std::time::Instant::now() + testbed::WAIT_LIMIT;
         while !is_finished(&answer) {
             let next = answer["next"].clone();
             assert!(!next.is_null() && std::time::Instant::now() < deadline, "{answer}");
@@ -87,8 +87,8 @@ impl SdkClient {
 }
 
 /// A server after the handshake, whose client sends only the messages that the test gives it.
-fn raw_client(fleet: &Fleet) -> Rpc {
-    let mut server = Rpc::start(fleet.command().args(["mcp", "serve"]));
+fn raw_client(fleet: &TestFleet) -> RpcClient {
+    let mut server = RpcClient::start(fleet.command().args(["mcp", "serve"]));
     let client = json!({"name": "test", "version": "0"});
     let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
     server.call("initialize", hello);
@@ -97,7 +97,7 @@ fn raw_client(fleet: &Fleet) -> Rpc {
 }
 
 /// Gives `host1` a `connect` command that creates `~/waiting` and stalls while `~/blocked` exists.
-fn make_connect_blockable(fleet: &Fleet) {
+fn make_connect_blockable(fleet: &TestFleet) {
     let host = fleet.host("host1");
     let wait = r#"cd "${0%/*}"; while [ -e blocked ]; do : >waiting; sleep 0.05; done; exec "$@""#;
     let wrapper = host.script("wrapper", wait).display().to_string();

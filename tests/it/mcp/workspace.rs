@@ -1,14 +1,14 @@
 //! Delegations, the queue and overlap, through the tools.
 
 use serde_json::json;
-use testbed::{Dialect, Fleet, Setup, Toybox, Transport, eventually};
+use testbed::{Dialect, FleetBuilder, InstalledToybox, TestFleet, TransportKind, eventually};
 
 use super::{SdkClient, column, make_connect_blockable, raw_client};
 
 #[test]
 fn delegations_are_started_listed_and_read_on_either_toybox() {
-    let fleet = Fleet::start(2, Toybox::Toys(Dialect::V139));
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Toys(Dialect::V139));
+    fleet.host("host1").install(InstalledToybox::Builtin);
     fleet.hosts.iter().for_each(|host| drop(host.sh("mkdir repo/api")));
     let mut agent = SdkClient::start(&fleet, &[]);
     let prompt = "alert: The disk is full\nsay: {host}";
@@ -28,8 +28,8 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
 
 #[test]
 fn collect_pages_large_results_and_leaves_the_users_cursor_alone() {
-    let fleet = Fleet::start(2, Toybox::Toys(Dialect::V139));
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Toys(Dialect::V139));
+    fleet.host("host1").install(InstalledToybox::Builtin);
     for (id, prompt) in [("a", "huge: 8000"), ("b", "huge: 50000"), ("c", "say: short")] {
         fleet.run(["deferred", "create", prompt, "--id", id]).ok();
     }
@@ -71,7 +71,7 @@ fn collect_pages_large_results_and_leaves_the_users_cursor_alone() {
 
 #[test]
 fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
     let host = fleet.host("host1");
     make_connect_blockable(&fleet);
     fleet.run(["deferred", "create", "alert: The disk is full\nhuge: 9000"]).ok();
@@ -103,7 +103,7 @@ fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
 
 #[test]
 fn overlap_names_who_is_changing_a_file() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     fleet.host("host2").write("repo/README.md", "changed");
     let mut agent = SdkClient::start(&fleet, &[]);
     let named = agent.call("fleet_overlap", json!({"files": ["README.md"]}));

@@ -8,16 +8,16 @@ mod signals;
 
 use std::fmt::Write;
 
-use testbed::{CODEX, Fleet, Run, Setup, Toybox, Transport};
+use testbed::{CODEX, FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
 /// Runs commands with the fleet as the default inventory, and records them as a terminal shows them.
 struct CommandLog<'a> {
-    fleet: &'a Fleet,
+    fleet: &'a TestFleet,
     text: String,
 }
 
 impl<'a> CommandLog<'a> {
-    fn new(fleet: &'a Fleet) -> Self {
+    fn new(fleet: &'a TestFleet) -> Self {
         let inventory = std::fs::read(&fleet.inventory).unwrap();
         fleet.controller.write(".config/codex-fleet/fleet.toml", inventory);
         Self { fleet, text: String::new() }
@@ -27,7 +27,7 @@ impl<'a> CommandLog<'a> {
     fn run(&mut self, arguments: &str) -> &mut Self {
         let mut shell = self.fleet.controller.command("sh");
         shell.args(["-c", &format!(r#"exec "$0" {arguments}"#)]).arg(testbed::codex_fleet());
-        let Run { code, stdout, stderr, .. } = Run::of(&mut shell);
+        let FinishedCommand { code, stdout, stderr, .. } = FinishedCommand::of(&mut shell);
         let stderr: String = stderr.lines().map(|line| format!("! {line}\n")).collect();
         let code = code.unwrap();
         writeln!(self.text, "$ codex-fleet {arguments}\n{stdout}{stderr}[exit {code}]\n").unwrap();
@@ -39,7 +39,8 @@ impl<'a> CommandLog<'a> {
     fn assert_snapshot(&mut self, name: &str) {
         let mut text = std::mem::take(&mut self.text).replace(CODEX, "VERSION");
         text = text.replace(concat!('"', env!("CARGO_PKG_VERSION"), '"'), r#""VERSION""#);
-        let jobs = Run::of(self.fleet.bare_command().args(["job", "list", "--json"])).json();
+        let jobs =
+            FinishedCommand::of(self.fleet.bare_command().args(["job", "list", "--json"])).json();
         for job in jobs["jobs"].as_array().unwrap() {
             text = text.replace(job["id"].as_str().unwrap(), "JOB-ID");
         }
@@ -62,13 +63,13 @@ impl<'a> CommandLog<'a> {
 }
 
 /// `connect` commands keep ports and keys out of the output.
-fn start_fleet(hosts: usize, toybox: Toybox) -> Fleet {
-    Setup::new(Transport::Connect, toybox).hosts(hosts).start()
+fn start_fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
+    FleetBuilder::new(TransportKind::Connect, toybox).hosts(hosts).start()
 }
 
 #[test]
 fn exec() {
-    let fleet = start_fleet(2, Toybox::None);
+    let fleet = start_fleet(2, InstalledToybox::None);
     fleet.configure("[hosts.dead]\nconnect = ['false']");
     CommandLog::new(&fleet)
         .run("-H host1 exec -- cat README.md")
@@ -83,7 +84,7 @@ fn exec() {
 
 #[test]
 fn preflight() {
-    let fleet = start_fleet(2, Toybox::None);
+    let fleet = start_fleet(2, InstalledToybox::None);
     CommandLog::new(&fleet)
         .run("-H all preflight")
         .run("-H all --cwd /missing preflight")
@@ -93,7 +94,7 @@ fn preflight() {
 
 #[test]
 fn turns_and_jobs() {
-    let fleet = start_fleet(2, Toybox::None);
+    let fleet = start_fleet(2, InstalledToybox::None);
     fleet.configure("[hosts.'dead[1-2]']\nconnect = ['false']");
     let mut log = CommandLog::new(&fleet);
     log.run("job list")
@@ -115,7 +116,7 @@ fn turns_and_jobs() {
 
 #[test]
 fn deferred() {
-    let fleet = start_fleet(1, Toybox::Builtin);
+    let fleet = start_fleet(1, InstalledToybox::Builtin);
     CommandLog::new(&fleet)
         .run("-H all deferred list")
         .run("-H all deferred create hi --id later --at 2099-01-01T00:00:00Z")
@@ -127,7 +128,7 @@ fn deferred() {
 
 #[test]
 fn hosts_and_bad_inventories() {
-    let fleet = start_fleet(1, Toybox::None);
+    let fleet = start_fleet(1, InstalledToybox::None);
     let inventory = crate::hosts::INVENTORY;
     fleet.controller.write("good.toml", inventory);
     fleet.controller.write("bad.toml", inventory.replace("sandbox", "sandbx"));

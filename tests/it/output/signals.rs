@@ -1,12 +1,12 @@
 //! What SIGTERM and SIGHUP do to a command and to its work.
 
-use testbed::{Fleet, Running, Signal, Toybox};
+use testbed::{InstalledToybox, RunningCommand, Signal, TestFleet};
 
 use crate::common::*;
 
 #[test]
 fn a_terminated_command_stops_its_supervised_turns() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     for (signal, status) in [(Signal::TERM, 143), (Signal::HUP, 129)] {
         let prompt = format!("run: {DETACH}\ngate: {status}");
         let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
@@ -19,7 +19,7 @@ fn a_terminated_command_stops_its_supervised_turns() {
 
 #[test]
 fn a_terminated_command_leaves_its_runners_running() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let mut running = spawn_turn(&fleet, "gate: held\nsay: finished", &[]);
     fleet.model.wait_at("held", 1);
     running.signal(Signal::TERM);
@@ -30,10 +30,10 @@ fn a_terminated_command_leaves_its_runners_running() {
 
 #[test]
 fn a_command_under_nohup_outlives_a_hangup() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let mut nohup = fleet.controller.command("nohup");
     nohup.arg(testbed::codex_fleet()).arg("-i").arg(&fleet.inventory);
-    let mut running = Running::start(nohup.args(["exec", "cat"]));
+    let mut running = RunningCommand::start(nohup.args(["exec", "cat"]));
     assert_eq!(running.send("before\n").line(), "before");
     running.signal(Signal::HUP);
     running.send("after\n").close_stdin().finish().ok().prints("after");

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use codex_fleet::transport::ssh::{Echo, Prompter};
+use codex_fleet::transport::ssh::{AnswerEcho, QuestionAsker};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::*;
@@ -42,10 +42,10 @@ pub struct ScriptedUser {
 }
 
 impl ScriptedUser {
-    pub fn answering(answers: &[&'static str], delay: Duration) -> (Arc<Self>, Client) {
+    pub fn answering(answers: &[&'static str], delay: Duration) -> (Arc<Self>, SshClient) {
         let answers = Mutex::new(answers.iter().copied().collect());
         let user = Arc::new(Self { answers, delay, ..Self::default() });
-        (user.clone(), Client::new(Settings { prompter: Some(user), ..settings() }))
+        (user.clone(), SshClient::new(SshClientSettings { prompter: Some(user), ..settings() }))
     }
 
     pub fn asked(&self) -> Vec<String> {
@@ -53,10 +53,10 @@ impl ScriptedUser {
     }
 }
 
-impl Prompter for ScriptedUser {
-    fn ask(&self, question: &str, echo: Echo) -> Option<String> {
+impl QuestionAsker for ScriptedUser {
+    fn ask(&self, question: &str, echo: AnswerEcho) -> Option<String> {
         let mut answers = self.answers.try_lock().expect("one question at a time");
-        assert_eq!(echo, Echo::Hidden);
+        assert_eq!(echo, AnswerEcho::Hidden);
         self.asked.lock().unwrap().push(question.into());
         std::thread::sleep(self.delay);
         answers.pop_front().map(Into::into)

@@ -4,15 +4,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use codex_fleet::protocol::Code;
+use codex_fleet::protocol::FaultCode;
 use testbed::{Relay, keygen};
 
 use super::*;
 
 /// Connects to `host1`, runs a command there, and returns the client's description of the route.
-async fn route_taken(client: &Client, config: &Path) -> String {
+async fn route_taken(client: &SshClient, config: &Path) -> String {
     let target = target("host1", config);
-    assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo in").await, "in");
+    assert_eq!(run(&client.connect(&target, WAIT_LIMIT).await.unwrap(), "echo in").await, "in");
     client.describe(&target).await.unwrap()
 }
 
@@ -74,9 +74,12 @@ async fn an_option_that_only_ssh_has_costs_no_failed_connection() {
         let option = line.lines().last().unwrap().split(' ').next().unwrap();
         assert_fell_back(&route_taken(&client(), &config).await, option);
         if !line.starts_with("MACs") {
-            let fault = client_without_ssh().connect(&target("host1", &config), PATIENCE).await;
+            let fault = client_without_ssh().connect(&target("host1", &config), WAIT_LIMIT).await;
             let fault = fault.err().unwrap();
-            assert!(fault.code == Code::SshConfig && fault.message.contains(option), "{fault}");
+            assert!(
+                fault.code == FaultCode::SshConfig && fault.message.contains(option),
+                "{fault}"
+            );
         }
     }
     assert_eq!(sshd.failed_connections("127.0.0.1"), 0);
@@ -127,9 +130,9 @@ async fn a_refused_host_key_is_final_for_both_clients() {
     let revoked = format!("{listed}@revoked * {}", public(&sshd.host_keys[0]));
     // Under `no`, `ssh` by itself would go on after a changed or a revoked key.
     for (strictness, known_hosts, code) in [
-        ("no", &*changed, Code::HostKeyChanged),
-        ("no", &*revoked, Code::HostKeyRevoked),
-        ("ask", "", Code::HostKeyUnknown),
+        ("no", &*changed, FaultCode::HostKeyChanged),
+        ("no", &*revoked, FaultCode::HostKeyRevoked),
+        ("ask", "", FaultCode::HostKeyUnknown),
     ] {
         std::fs::write(&sshd.known_hosts, known_hosts).unwrap();
         for option in ["", "RevokedHostKeys /dev/null"] {
@@ -153,16 +156,16 @@ async fn ssh_scans_the_key_of_a_host_that_needs_it() {
     let client = client();
     let target = target("host1", &config);
     let fingerprint = ssh_keygen(&["-l", "-f"], &sshd.host_keys[0]);
-    let fault = client.connect(&target, PATIENCE).await.err().unwrap();
-    assert_eq!(fault.code, Code::HostKeyUnknown);
+    let fault = client.connect(&target, WAIT_LIMIT).await.err().unwrap();
+    assert_eq!(fault.code, FaultCode::HostKeyUnknown);
     for jump_host in [Some("host2"), None] {
-        let key = client.scan(&target, PATIENCE).await.unwrap().unwrap();
+        let key = client.scan(&target, WAIT_LIMIT).await.unwrap().unwrap();
         assert!(key.jump_host.as_deref() == jump_host && fingerprint.contains(&key.fingerprint()));
         assert_eq!(read(&known).lines().count(), 1 + usize::from(jump_host.is_none()));
         client.trust(&key).unwrap();
     }
     let by_ssh = super::config(&sshd, &format!("RevokedHostKeys /dev/null\n{lines}"));
-    assert!(client.scan(&super::target("host1", &by_ssh), PATIENCE).await.unwrap().is_none());
+    assert!(client.scan(&super::target("host1", &by_ssh), WAIT_LIMIT).await.unwrap().is_none());
     assert!(!sshd.log().contains("Starting session"));
     assert_fell_back(&route_taken(&client, &config).await, "cannot read the key at");
 }
@@ -227,14 +230,14 @@ async fn ssh_relays_its_questions_and_sends_no_empty_password() {
     let by_proxy = format!("Host host1\nProxyCommand ssh -F {:?} -W %h:%p host2", sshd.ssh_config);
     for (lines, questions) in [(&by_fallback, 1), (&by_proxy, 2)] {
         let (user, client) = ScriptedUser::answering(&[Sshd::PASSWORD; 2], Duration::ZERO);
-        let connection = client.connect(&target("host1", &config(&sshd, lines)), PATIENCE).await;
+        let connection = client.connect(&target("host1", &config(&sshd, lines)), WAIT_LIMIT).await;
         for _ in 0..2 {
             assert_eq!(run(connection.as_ref().unwrap(), "echo in").await, "in");
         }
         assert_eq!(user.asked().len(), questions);
         assert!(user.asked()[0].starts_with(&format!("({}@host1) ", sshd.user)));
     }
-    assert_eq!(connect(&sshd, &by_fallback).await.err().unwrap().code, Code::AuthFailed);
+    assert_eq!(connect(&sshd, &by_fallback).await.err().unwrap().code, FaultCode::AuthFailed);
     assert!(!sshd.log().contains("Failed password"));
 }
 
@@ -246,7 +249,7 @@ async fn a_live_control_master_is_used_and_left_running() {
     let own_master = super::config(&sshd, &format!("ControlMaster yes\n{}", master.lines));
     let client = client();
     // Connect to another host first, so that `host1` gets a shared run of `ssh -G`.
-    run(&client.connect(&target("host2", &config), PATIENCE).await.unwrap(), "true").await;
+    run(&client.connect(&target("host2", &config), WAIT_LIMIT).await.unwrap(), "true").await;
     assert_fell_back(&route_taken(&client, &config).await, "ControlMaster");
     assert_eq!(logins(&sshd), 2);
     assert!(!route_taken(&client, &own_master).await.contains("system's ssh"));
@@ -265,7 +268,7 @@ async fn hosts_past_a_control_masters_max_sessions_share_one_failed_login() {
     let target = target("host1", &config(&sshd, &master.lines));
     let mut sessions = Vec::new();
     for _ in 0..8 {
-        sessions.push(client.connect(&target, PATIENCE).await.unwrap().exec("cat").await);
+        sessions.push(client.connect(&target, WAIT_LIMIT).await.unwrap().exec("cat").await);
     }
     let faults: Vec<_> = sessions.iter().filter_map(|session| session.as_ref().err()).collect();
     assert_eq!((faults.len(), sshd.failed_connections("127.0.0.1")), (6, 1));
@@ -318,7 +321,7 @@ async fn a_route_that_fails_for_ssh_names_the_cause_and_is_tried_once() {
     ] {
         let lines = format!("{lines}\nHost *\nRevokedHostKeys /dev/null");
         let fault = connect(&sshd, &lines).await.err().unwrap();
-        assert!(fault.code == Code::ConnectFailed && fault.message.contains(words), "{fault}");
+        assert!(fault.code == FaultCode::ConnectFailed && fault.message.contains(words), "{fault}");
     }
     assert_eq!(read(runs), "\n");
 }
@@ -330,14 +333,14 @@ async fn a_process_through_ssh_tells_exit_255_from_a_lost_link() {
     let lines = known_as("host1", &sshd, relay.address.port()) + "RevokedHostKeys /dev/null";
     let connection = connect(&sshd, &lines).await.unwrap();
     let ended = finish(connection.exec("echo out; echo err >&2; exit 255").await.unwrap()).await;
-    assert_eq!(ended, ("out\n".into(), "err\n".into(), Exit::Code(255)));
+    assert_eq!(ended, ("out\n".into(), "err\n".into(), ProcessExit::Code(255)));
 
     let _second_session = connection.exec("cat").await.unwrap();
     let mut process = connection.exec("echo; cat").await.unwrap();
     process.stdout.read_u8().await.unwrap();
     assert_eq!(run(&connection, "echo past MaxSessions").await, "past MaxSessions");
     relay.cut();
-    assert!(matches!(process.exit.await, Exit::Lost(_)));
+    assert!(matches!(process.exit.await, ProcessExit::Lost(_)));
     testbed::eventually("the master has ended", || connection.is_closed());
-    assert_eq!(connection.exec("true").await.err().unwrap().code, Code::ConnectFailed);
+    assert_eq!(connection.exec("true").await.err().unwrap().code, FaultCode::ConnectFailed);
 }

@@ -1,12 +1,12 @@
 //! Tests the forwarded agent of a turn that outlives the connection which started it.
 
-use testbed::{Setup, Toybox, Transport};
+use testbed::{FleetBuilder, InstalledToybox, TransportKind};
 
 use super::*;
 
 #[tokio::test]
 async fn a_runner_uses_the_agent_of_the_command_that_follows_it() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).relays().start();
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).relays().start();
     let leaving = "SSH agent";
     let start =
         |prompt: &str| fleet.run(["turn", "run", prompt, "--sandbox", "danger-full-access"]);
@@ -43,7 +43,7 @@ async fn a_runner_uses_the_agent_of_the_command_that_follows_it() {
 
 #[tokio::test]
 async fn a_connect_command_that_forwards_the_agent_gets_the_disconnect_warning() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).start();
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).start();
     let agent = TestAgent::holding(std::slice::from_ref(&fleet.sshd().client_key)).await;
     prepend(&fleet, &format!("IdentityAgent {}", agent.socket.display()));
     let config = &fleet.sshd().ssh_config;

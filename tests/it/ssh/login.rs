@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use codex_fleet::protocol::Code;
+use codex_fleet::protocol::FaultCode;
 use russh::server::{Auth, Response};
 use testbed::keygen;
 use tokio::net::{UnixListener, UnixStream};
@@ -11,10 +11,10 @@ use tokio::net::{UnixListener, UnixStream};
 use super::*;
 
 /// Logs in to every host at once, and gives the codes of the failures.
-async fn failures(client: &Client, sshd: &Sshd, lines: &str, limit: Duration) -> Vec<Code> {
+async fn failures(client: &SshClient, sshd: &Sshd, lines: &str, limit: Duration) -> Vec<FaultCode> {
     let config = config(sshd, lines);
     let login =
-        async |host: &testbed::Host| client.connect(&target(&host.name, &config), limit).await;
+        async |host: &testbed::TestHost| client.connect(&target(&host.name, &config), limit).await;
     let logins = join_all(sshd.hosts.iter().map(login)).await;
     logins.into_iter().filter_map(|login| Some(login.err()?.code)).collect()
 }
@@ -29,13 +29,13 @@ async fn an_agent_with_more_keys_than_the_host_will_try() {
     let agent = TestAgent::holding(&keys).await;
     let mut settings = settings();
     settings.env.insert("SSH_AUTH_SOCK".into(), agent.socket.display().to_string());
-    let client = Client::new(settings);
+    let client = SshClient::new(settings);
     let login = async |host, lines: &str| {
         let config = config(&sshd, &format!("IdentityAgent SSH_AUTH_SOCK\n{lines}"));
-        client.connect(&target(host, &config), PATIENCE).await.err().map(|fault| fault.code)
+        client.connect(&target(host, &config), WAIT_LIMIT).await.err().map(|fault| fault.code)
     };
 
-    assert_eq!(login("host1", "IdentitiesOnly yes").await, Some(Code::AuthFailed));
+    assert_eq!(login("host1", "IdentitiesOnly yes").await, Some(FaultCode::AuthFailed));
     assert_eq!(login("host1", &format!("IdentityFile {}.pub", keys[7].display())).await, None);
     assert_eq!(login("host1", "IdentitiesOnly no").await, None);
     // The next host is offered that key first.
@@ -44,7 +44,7 @@ async fn an_agent_with_more_keys_than_the_host_will_try() {
     assert_eq!(sshd.log().matches("maximum authentication attempts exceeded").count(), 2);
 
     std::fs::write(&sshd.authorized_keys, "").unwrap();
-    assert_eq!(login("host1", "IdentitiesOnly no").await, Some(Code::AuthFailed));
+    assert_eq!(login("host1", "IdentitiesOnly no").await, Some(FaultCode::AuthFailed));
 }
 
 #[tokio::test]
@@ -110,7 +110,7 @@ async fn the_agent_and_variables_reach_the_host_only_when_configured() {
     let seen = async |more: String| {
         let config = config(&sshd, &format!("IdentityAgent {}\n{more}", agent.socket.display()));
         let connection =
-            Client::new(settings.clone()).connect(&target("host1", &config), PATIENCE).await;
+            SshClient::new(settings.clone()).connect(&target("host1", &config), WAIT_LIMIT).await;
         run(&connection.unwrap(), r#"ssh-add -L; echo "$TEAM/$HOME_TOWN""#).await
     };
     for client_choice in ["", "RevokedHostKeys /dev/null\n"] {
@@ -136,9 +136,12 @@ async fn a_passphrase_is_asked_once_for_all_hosts_and_only_if_needed() {
     assert_eq!(user.asked(), [&*question; 2]);
 
     let (user, declined) = ScriptedUser::answering(&[], Duration::ZERO);
-    assert_eq!(failures(&declined, &sshd, "BatchMode yes", PATIENCE).await, [Code::AuthFailed; 6]);
+    assert_eq!(
+        failures(&declined, &sshd, "BatchMode yes", WAIT_LIMIT).await,
+        [FaultCode::AuthFailed; 6]
+    );
     assert!(user.asked().is_empty());
-    assert_eq!(failures(&declined, &sshd, "", PATIENCE).await, [Code::AuthFailed; 6]);
+    assert_eq!(failures(&declined, &sshd, "", WAIT_LIMIT).await, [FaultCode::AuthFailed; 6]);
     assert_eq!(user.asked(), [question]);
 
     let no_terminal = connect(&sshd, "").await.err().unwrap();
@@ -152,7 +155,7 @@ async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
         let sshd = system_server().hosts(6).password().start();
         let lines = format!("PreferredAuthentications {method}");
         let (user, client) = ScriptedUser::answering(&["slip", Sshd::PASSWORD], Duration::ZERO);
-        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
+        assert_eq!(failures(&client, &sshd, &lines, WAIT_LIMIT).await, []);
         assert_eq!(user.asked().len(), 2);
         assert!(user.asked()[0].ends_with(", and for the other hosts that ask: "));
         testbed::eventually("sshd has logged the logins", || logins(&sshd) == 6);
@@ -165,7 +168,7 @@ async fn a_password_goes_to_other_hosts_only_once_it_has_worked() {
         );
 
         let (user, client) = ScriptedUser::answering(&[], Duration::ZERO);
-        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, [Code::AuthFailed; 6]);
+        assert_eq!(failures(&client, &sshd, &lines, WAIT_LIMIT).await, [FaultCode::AuthFailed; 6]);
         assert_eq!(user.asked().len(), 1);
 
         let no_terminal = connect(&sshd, &lines).await.err().unwrap();
@@ -178,10 +181,10 @@ async fn a_host_may_want_a_key_and_then_a_password() {
     let sshd =
         system_server().password().config("AuthenticationMethods publickey,password").start();
     let (user, client) = ScriptedUser::answering(&["a", "b", "c", Sshd::PASSWORD], Duration::ZERO);
-    assert_eq!(failures(&client, &sshd, "", PATIENCE).await, [Code::AuthFailed]);
+    assert_eq!(failures(&client, &sshd, "", WAIT_LIMIT).await, [FaultCode::AuthFailed]);
     assert_eq!(user.asked().len(), 3);
     // Change a setting, since an identical login would share the refusal above.
-    assert_eq!(failures(&client, &sshd, "NumberOfPasswordPrompts 1", PATIENCE).await, []);
+    assert_eq!(failures(&client, &sshd, "NumberOfPasswordPrompts 1", WAIT_LIMIT).await, []);
 }
 
 #[tokio::test]
@@ -190,7 +193,7 @@ async fn a_host_with_no_method_of_ours_is_tried_once() {
     let relay = testbed::Relay::start(([127, 0, 0, 1], sshd.port).into());
     std::fs::write(&sshd.known_hosts, format!("* {}", public(&sshd.host_keys[0]))).unwrap();
     let lines = format!("HostName 127.0.0.1\nPort {}", relay.address.port());
-    assert_eq!(connect(&sshd, &lines).await.err().unwrap().code, Code::AuthFailed);
+    assert_eq!(connect(&sshd, &lines).await.err().unwrap().code, FaultCode::AuthFailed);
     assert_eq!(relay.connections(), 1);
 }
 
@@ -240,7 +243,7 @@ async fn a_one_time_code_is_asked_for_each_login_in_the_hosts_name() {
     let (user, client) = ScriptedUser::answering(&["111", "222"], Duration::ZERO);
     for _ in 0..2 {
         let lines = format!("{lines}\nPubkeyAuthentication no");
-        assert_eq!(failures(&client, &sshd, &lines, PATIENCE).await, []);
+        assert_eq!(failures(&client, &sshd, &lines, WAIT_LIMIT).await, []);
     }
     assert_eq!(user.asked(), ["(ann@host1) Two factors\n(ann@host1) One-time password: "; 2]);
 }

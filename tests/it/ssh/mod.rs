@@ -16,10 +16,12 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use codex_fleet::protocol::Fault;
-use codex_fleet::transport::ssh::{Client, ConfigFile, Connection, Settings, Target};
-use codex_fleet::transport::{Exit, Process};
+use codex_fleet::transport::ssh::{
+    SshClient, SshClientSettings, SshConfigSource, SshConnection, SshTarget,
+};
+use codex_fleet::transport::{HostProcess, ProcessExit};
 use futures::future::join_all;
-use testbed::{Fleet, OpenSsh, PATIENCE, Sshd, SshdBuilder};
+use testbed::{OpenSsh, Sshd, SshdBuilder, TestFleet, WAIT_LIMIT};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::actors::{ScriptedUser, TestAgent};
@@ -35,35 +37,38 @@ fn system_server() -> SshdBuilder {
 }
 
 /// Settings that use none of the account's own files.
-fn settings() -> Settings {
+fn settings() -> SshClientSettings {
     settings_with(OpenSsh::System)
 }
 
-fn settings_with(release: OpenSsh) -> Settings {
+fn settings_with(release: OpenSsh) -> SshClientSettings {
     let path = format!("{}:/usr/bin:/bin", release.program("ssh").parent().unwrap().display());
     let env = [("PATH".into(), path), ("HOME".into(), "/nonexistent".into())];
-    Settings { env: env.into(), ..Settings::default() }
+    SshClientSettings { env: env.into(), ..SshClientSettings::default() }
 }
 
-fn client() -> Client {
-    Client::new(settings())
+fn client() -> SshClient {
+    SshClient::new(settings())
 }
 
-fn client_with(variables: &[(&str, &str)]) -> Client {
+fn client_with(variables: &[(&str, &str)]) -> SshClient {
     let mut settings = settings();
     settings
         .env
         .extend(variables.iter().map(|(name, value)| (name.to_string(), value.to_string())));
-    Client::new(settings)
+    SshClient::new(settings)
 }
 
-fn client_without_ssh() -> Client {
+fn client_without_ssh() -> SshClient {
     client_with(&[("PATH", "/nonexistent")])
 }
 
 /// A client that shares its saved state with earlier ones, as a later command would.
-fn remembering_client(sshd: &Sshd) -> Client {
-    Client::new(Settings { state_folder: Some(sshd.folder().join("state")), ..settings() })
+fn remembering_client(sshd: &Sshd) -> SshClient {
+    SshClient::new(SshClientSettings {
+        state_folder: Some(sshd.folder().join("state")),
+        ..settings()
+    })
 }
 
 /// A loopback address that no other connection of this process comes from.
@@ -73,8 +78,8 @@ fn new_source_address() -> String {
     format!("127.{}.{}.{}", 100 + number / 62_500, number / 250 % 250, 1 + number % 250)
 }
 
-fn target(destination: &str, config: &Path) -> Target {
-    Target { config: ConfigFile::Path(config.into()), ..destination.parse().unwrap() }
+fn target(destination: &str, config: &Path) -> SshTarget {
+    SshTarget { config: SshConfigSource::Path(config.into()), ..destination.parse().unwrap() }
 }
 
 /// A new file in the server's folder.
@@ -91,7 +96,7 @@ fn config(sshd: &Sshd, lines: &str) -> PathBuf {
 }
 
 /// Puts `lines` at the top of the fleet's ssh_config.
-fn prepend(fleet: &Fleet, lines: &str) {
+fn prepend(fleet: &TestFleet, lines: &str) {
     let path = &fleet.sshd().ssh_config;
     std::fs::write(path, format!("{lines}\nHost *\n{}", read(path))).unwrap();
 }
@@ -124,8 +129,8 @@ fn logins(sshd: &Sshd) -> usize {
     sshd.log().lines().filter(is_login).count()
 }
 
-async fn connect(sshd: &Sshd, lines: &str) -> Result<Connection, Fault> {
-    client().connect(&target("host1", &config(sshd, lines)), PATIENCE).await
+async fn connect(sshd: &Sshd, lines: &str) -> Result<SshConnection, Fault> {
+    client().connect(&target("host1", &config(sshd, lines)), WAIT_LIMIT).await
 }
 
 /// Lines that reach `bastion`'s host as `name`, on `port`.
@@ -140,16 +145,16 @@ fn known_as(name: &str, bastion: &Sshd, port: u16) -> String {
 async fn reach_all(sshd: &Sshd, lines: &str) {
     let client = client();
     let config = config(sshd, lines);
-    let reach = async |host: &testbed::Host| {
-        let connection = client.connect(&target(&host.name, &config), PATIENCE).await.unwrap();
+    let reach = async |host: &testbed::TestHost| {
+        let connection = client.connect(&target(&host.name, &config), WAIT_LIMIT).await.unwrap();
         assert_eq!(run(&connection, "pwd").await, host.home.to_str().unwrap());
     };
     join_all(sshd.hosts.iter().map(reach)).await;
 }
 
 /// Closes stdin, and gives stdout, stderr and the exit.
-async fn finish(process: Process) -> (String, String, Exit) {
-    let Process { stdin, mut stdout, mut stderr, exit } = process;
+async fn finish(process: HostProcess) -> (String, String, ProcessExit) {
+    let HostProcess { stdin, mut stdout, mut stderr, exit } = process;
     drop(stdin);
     let mut out = String::new();
     let mut err = String::new();
@@ -160,8 +165,8 @@ async fn finish(process: Process) -> (String, String, Exit) {
 }
 
 /// The stdout of a command that must succeed.
-async fn run(connection: &Connection, command: &str) -> String {
+async fn run(connection: &SshConnection, command: &str) -> String {
     let (out, err, exit) = finish(connection.exec(command).await.unwrap()).await;
-    assert_eq!(exit, Exit::Code(0), "{err}");
+    assert_eq!(exit, ProcessExit::Code(0), "{err}");
     out.trim_end().to_owned()
 }

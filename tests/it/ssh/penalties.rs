@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use codex_fleet::protocol::Code;
+use codex_fleet::protocol::FaultCode;
 use testbed::keygen;
 
 use super::*;
@@ -16,7 +16,7 @@ async fn faults_of_aliases(sshd: &Sshd, lines: &str, count: usize) -> Vec<Fault>
     let client = client();
     let connect = async |number| {
         let target = target(&format!("alias{number}"), &config);
-        client.connect(&target, PATIENCE).await.err().unwrap()
+        client.connect(&target, WAIT_LIMIT).await.err().unwrap()
     };
     let mut faults = join_all((0..count).map(connect)).await;
     for number in 0..count {
@@ -35,10 +35,10 @@ fn wrong_keys(sshd: &Sshd, count: usize) -> String {
 #[tokio::test]
 async fn workspaces_on_one_sshd_share_one_refusal() {
     for (server_lines, lines, code) in [
-        ("", "User no-such-user", Code::AuthFailed),
-        ("", "User no-such-user\nRevokedHostKeys /dev/null", Code::AuthFailed),
-        ("", "UserKnownHostsFile /dev/null", Code::HostKeyUnknown),
-        ("Match User nobody\nRefuseConnection yes", "User nobody", Code::ConnectFailed),
+        ("", "User no-such-user", FaultCode::AuthFailed),
+        ("", "User no-such-user\nRevokedHostKeys /dev/null", FaultCode::AuthFailed),
+        ("", "UserKnownHostsFile /dev/null", FaultCode::HostKeyUnknown),
+        ("Match User nobody\nRefuseConnection yes", "User nobody", FaultCode::ConnectFailed),
     ] {
         let builder =
             if server_lines.is_empty() { server() } else { server().config(server_lines) };
@@ -77,9 +77,12 @@ async fn a_corrected_key_file_is_tried_at_once() {
     std::fs::copy(keygen(sshd.folder().join("wrong"), "ed25519"), &sshd.client_key).unwrap();
     let client = client();
     let target = target("host1", &sshd.ssh_config);
-    assert_eq!(client.connect(&target, PATIENCE).await.err().unwrap().code, Code::AuthFailed);
+    assert_eq!(
+        client.connect(&target, WAIT_LIMIT).await.err().unwrap().code,
+        FaultCode::AuthFailed
+    );
     std::fs::write(&sshd.client_key, right).unwrap();
-    client.connect(&target, PATIENCE).await.unwrap();
+    client.connect(&target, WAIT_LIMIT).await.unwrap();
 }
 
 #[tokio::test]
@@ -88,7 +91,7 @@ async fn scans_of_one_sshd_share_a_connection_or_are_paced() {
     std::fs::write(&sshd.known_hosts, "").unwrap();
     let client = client();
     let scan = async |name: &str| {
-        client.scan(&target(name, &sshd.ssh_config), PATIENCE).await.unwrap().unwrap()
+        client.scan(&target(name, &sshd.ssh_config), WAIT_LIMIT).await.unwrap().unwrap()
     };
     join_all((0..20).map(|_| scan("host1"))).await;
     assert_eq!(sshd.failed_connections(HERE), 1);
@@ -104,11 +107,11 @@ async fn a_wrong_key_is_not_tried_at_every_address_of_one_sshd() {
         std::fs::write(&sshd.authorized_keys, "").unwrap();
         let config = config(&sshd, lines);
         let client = client();
-        let connect = async |host: &testbed::Host| {
-            client.connect(&target(&host.name, &config), PATIENCE).await.err().unwrap()
+        let connect = async |host: &testbed::TestHost| {
+            client.connect(&target(&host.name, &config), WAIT_LIMIT).await.err().unwrap()
         };
         let faults = join_all(sshd.hosts.iter().map(connect)).await;
-        assert!(faults.iter().all(|fault| fault.code == Code::AuthFailed));
+        assert!(faults.iter().all(|fault| fault.code == FaultCode::AuthFailed));
         let untried = faults.iter().filter(|fault| fault.message.contains("PerSourcePenalties"));
         assert_eq!((untried.count(), sshd.log().matches("Failed publickey").count()), (13, 3));
         // No connection is made for a login that is not tried.
@@ -122,7 +125,7 @@ async fn a_need_for_ssh_that_the_handshake_shows_holds_at_every_address() {
     let sshd = server().hosts(3).config("Ciphers aes128-ctr\nMACs umac-128@openssh.com").start();
     let client = client();
     for host in sshd.hosts.iter() {
-        let connection = client.connect(&target(&host.name, &sshd.ssh_config), PATIENCE).await;
+        let connection = client.connect(&target(&host.name, &sshd.ssh_config), WAIT_LIMIT).await;
         run(&connection.unwrap(), "true").await;
     }
     assert_eq!(sshd.failed_connections(HERE), 1);
@@ -136,9 +139,12 @@ async fn a_successful_login_by_ssh_does_not_end_the_pacing_of_native_logins() {
     let sshd = server().hosts(16).config(format!("Banner {banner:?}")).start();
     let client = client();
     let connect =
-        async |name: String| client.connect(&target(&name, &sshd.ssh_config), PATIENCE).await;
+        async |name: String| client.connect(&target(&name, &sshd.ssh_config), WAIT_LIMIT).await;
     // After this failure, a 1 s penalty for each address would pass sshd's 15 s.
-    assert_eq!(connect("no-such-user@host1".into()).await.err().unwrap().code, Code::AuthFailed);
+    assert_eq!(
+        connect("no-such-user@host1".into()).await.err().unwrap().code,
+        FaultCode::AuthFailed
+    );
     for connection in join_all(sshd.hosts.iter().map(|host| connect(host.name.clone()))).await {
         connection.unwrap();
     }
@@ -150,7 +156,7 @@ async fn the_key_that_worked_past_max_auth_tries_goes_first_in_later_commands() 
     let config = config(&sshd, &wrong_keys(&sshd, 7));
     for _ in 0..4 {
         let connection =
-            remembering_client(&sshd).connect(&target("host1", &config), PATIENCE).await;
+            remembering_client(&sshd).connect(&target("host1", &config), WAIT_LIMIT).await;
         run(&connection.unwrap(), "true").await;
     }
     assert_eq!(sshd.failed_connections(HERE), 1);
@@ -161,9 +167,9 @@ async fn the_key_that_worked_past_max_auth_tries_goes_first_in_later_commands() 
 async fn a_command_makes_two_connections_at_most_and_the_next_tries_other_keys() {
     let sshd = server().start();
     let target = target("host1", &config(&sshd, &wrong_keys(&sshd, 14)));
-    let fault = remembering_client(&sshd).connect(&target, PATIENCE).await.err().unwrap();
+    let fault = remembering_client(&sshd).connect(&target, WAIT_LIMIT).await.err().unwrap();
     assert!(fault.message.contains("we left 3 keys untried"), "{fault}");
-    run(&remembering_client(&sshd).connect(&target, PATIENCE).await.unwrap(), "true").await;
+    run(&remembering_client(&sshd).connect(&target, WAIT_LIMIT).await.unwrap(), "true").await;
     assert_eq!(sshd.failed_connections(HERE), 2);
 }
 
@@ -174,7 +180,7 @@ async fn commands_in_a_loop_wait_for_the_penalty_to_run_down() {
     // Four failures without a wait would pass sshd's 15 s. The wait must not cause a timeout.
     for _ in 0..4 {
         let refused = remembering_client(&sshd).connect(&target, Duration::from_secs(4)).await;
-        assert_eq!(refused.err().unwrap().code, Code::AuthFailed);
+        assert_eq!(refused.err().unwrap().code, FaultCode::AuthFailed);
     }
 }
 
@@ -196,7 +202,7 @@ async fn the_error_says_when_sshd_blocks_this_machine() {
 async fn a_server_that_hangs_up_after_its_version_is_tried_once() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let target = Target { config: ConfigFile::None, ..address.parse().unwrap() };
+    let target = SshTarget { config: SshConfigSource::None, ..address.parse().unwrap() };
     let client = client_without_ssh();
     let mut connections = 0;
     let serve = async {
@@ -209,7 +215,7 @@ async fn a_server_that_hangs_up_after_its_version_is_tried_once() {
         }
     };
     let fault = tokio::select! {
-        connection = client.connect(&target, PATIENCE) => connection.err().unwrap(),
+        connection = client.connect(&target, WAIT_LIMIT) => connection.err().unwrap(),
         () = serve => unreachable!(),
     };
     assert_eq!(fault.message, "the host closed the connection during the SSH handshake");

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use codex_fleet::protocol::Code;
+use codex_fleet::protocol::FaultCode;
 use testbed::Relay;
 
 use super::*;
@@ -14,19 +14,19 @@ async fn a_process_has_three_streams_and_an_exit() {
 
     let mut process = connection.exec("sh").await.unwrap();
     process.stdin.write_all(b"echo out; echo err >&2; exit 3").await.unwrap();
-    assert_eq!(finish(process).await, ("out\n".into(), "err\n".into(), Exit::Code(3)));
+    assert_eq!(finish(process).await, ("out\n".into(), "err\n".into(), ProcessExit::Code(3)));
 
     let killed = finish(connection.exec("kill -TERM $$").await.unwrap()).await;
-    assert_eq!(killed.2, Exit::Signal("TERM".into()));
+    assert_eq!(killed.2, ProcessExit::Signal("TERM".into()));
 
-    let Process { mut stdin, mut stdout, exit, .. } = connection.exec("cat").await.unwrap();
+    let HostProcess { mut stdin, mut stdout, exit, .. } = connection.exec("cat").await.unwrap();
     let sent: Vec<u8> = (0..5_000_000).map(|number: u32| (number % 251) as u8).collect();
     let mut echoed = Vec::new();
     let bytes = sent.clone();
     tokio::spawn(async move { stdin.write_all(&bytes).await.unwrap() });
     stdout.read_to_end(&mut echoed).await.unwrap();
     assert!(echoed == sent, "{} of {} bytes came back", echoed.len(), sent.len());
-    assert_eq!(exit.await, Exit::Code(0));
+    assert_eq!(exit.await, ProcessExit::Code(0));
 }
 
 #[tokio::test]
@@ -36,7 +36,7 @@ async fn a_blocked_write_fails_when_the_process_ends() {
     let mut process = connection.exec("head -c 1 >/dev/null").await.unwrap();
     drop(connection);
     assert!(tokio::io::copy(&mut tokio::io::repeat(0), &mut process.stdin).await.is_err());
-    assert_eq!(process.exit.await, Exit::Code(0));
+    assert_eq!(process.exit.await, ProcessExit::Code(0));
 }
 
 #[tokio::test]
@@ -71,7 +71,7 @@ async fn sessions_past_max_sessions_get_another_connection() {
 async fn an_abandoned_process_loses_its_pipes() {
     let sshd = server().start();
     let connection = connect(&sshd, "").await.unwrap();
-    let Process { stdin: _open, mut stdout, exit, .. } =
+    let HostProcess { stdin: _open, mut stdout, exit, .. } =
         connection.exec("mkfifo gone; echo; cat; echo closed > gone").await.unwrap();
     stdout.read_u8().await.unwrap();
     drop(exit);
@@ -99,9 +99,9 @@ async fn a_cut_or_frozen_link_is_noticed() {
         process.stdout.read_u8().await.unwrap();
         fault(&relay);
         assert!(tokio::io::copy(&mut tokio::io::repeat(0), &mut process.stdin).await.is_err());
-        assert_eq!(finish(process).await.2, Exit::Lost(reason.into()));
+        assert_eq!(finish(process).await.2, ProcessExit::Lost(reason.into()));
         assert!(connection.is_closed());
-        assert_eq!(connection.exec("true").await.err().unwrap().code, Code::ConnectFailed);
+        assert_eq!(connection.exec("true").await.err().unwrap().code, FaultCode::ConnectFailed);
     }
 }
 
@@ -109,7 +109,8 @@ async fn a_cut_or_frozen_link_is_noticed() {
 async fn what_is_not_an_ssh_server_fails_with_the_cause() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
-    let target = Target { config: ConfigFile::None, ..address.to_string().parse().unwrap() };
+    let target =
+        SshTarget { config: SshConfigSource::None, ..address.to_string().parse().unwrap() };
     let client = client_without_ssh();
     let fault = async |limit| client.connect(&target, limit).await.err().unwrap();
 
@@ -121,11 +122,11 @@ async fn what_is_not_an_ssh_server_fails_with_the_cause() {
             let _ = socket.read_to_end(&mut Vec::new()).await;
         };
         let (fault, ()) = tokio::join!(fault(Duration::from_millis(500)), serve);
-        assert_eq!(fault.code, Code::ConnectTimeout);
+        assert_eq!(fault.code, FaultCode::ConnectTimeout);
         assert_eq!(fault.message, "timed out after 500ms waiting for the SSH handshake");
     }
 
-    let (garbage, _socket) = tokio::join!(fault(PATIENCE), async {
+    let (garbage, _socket) = tokio::join!(fault(WAIT_LIMIT), async {
         let mut socket = listener.accept().await.unwrap().0;
         socket.write_all(&[b'x'; 20_000]).await.unwrap();
         socket
@@ -134,14 +135,14 @@ async fn what_is_not_an_ssh_server_fails_with_the_cause() {
 
     let mut attempts = 0;
     let hung_up = tokio::select! {
-        fault = fault(PATIENCE) => fault,
+        fault = fault(WAIT_LIMIT) => fault,
         () = async { while listener.accept().await.is_ok() { attempts += 1 } } => unreachable!(),
     };
     assert_eq!(hung_up.message, "the host closed the connection before the SSH handshake ended");
     assert_eq!(attempts, 7);
 
     drop(listener);
-    let refused = fault(PATIENCE).await;
-    assert_eq!(refused.code, Code::ConnectFailed);
+    let refused = fault(WAIT_LIMIT).await;
+    assert_eq!(refused.code, FaultCode::ConnectFailed);
     assert!(refused.message.contains("Connection refused"), "{refused}");
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use codex_fleet::protocol::Code;
-use codex_fleet::transport::ssh::{Echo, Prompter};
+use codex_fleet::protocol::FaultCode;
+use codex_fleet::transport::ssh::{AnswerEcho, QuestionAsker};
 use testbed::Relay;
 
 use super::*;
@@ -36,8 +36,9 @@ async fn handshakes_with_one_endpoint_stay_under_the_default_max_startups() {
     let relay = Relay::start(([127, 0, 0, 1], sshd.port).into());
     let client = client();
     let config = config(&sshd, &known_as("*", &sshd, relay.address.port()));
-    let connect =
-        async |host: &testbed::Host| client.connect(&target(&host.name, &config), PATIENCE).await;
+    let connect = async |host: &testbed::TestHost| {
+        client.connect(&target(&host.name, &config), WAIT_LIMIT).await
+    };
     // The first login to an sshd always runs alone, so make it before counting.
     connect(&sshd.hosts[0]).await.unwrap();
     relay.freeze();
@@ -78,16 +79,16 @@ async fn a_lost_jump_host_ends_its_hosts_links_and_is_reconnected() {
     let client = client();
     let target = target("host1", &config(&sshd, &lines));
     let mut process =
-        client.connect(&target, PATIENCE).await.unwrap().exec("echo; cat").await.unwrap();
+        client.connect(&target, WAIT_LIMIT).await.unwrap().exec("echo; cat").await.unwrap();
     process.stdout.read_u8().await.unwrap();
 
     bastion.stop();
-    assert!(matches!(process.exit.await, Exit::Lost(_)));
-    let fault = client.connect(&target, PATIENCE).await.err().unwrap();
+    assert!(matches!(process.exit.await, ProcessExit::Lost(_)));
+    let fault = client.connect(&target, WAIT_LIMIT).await.err().unwrap();
     assert!(fault.message.starts_with("jump host bastion: cannot connect"), "{fault}");
 
     bastion.restart();
-    assert_eq!(run(&client.connect(&target, PATIENCE).await.unwrap(), "echo back").await, "back");
+    assert_eq!(run(&client.connect(&target, WAIT_LIMIT).await.unwrap(), "echo back").await, "back");
 }
 
 /// Puts `sshd`'s hosts behind `bastion`, and that behind a relay. To the client, a frozen relay
@@ -107,7 +108,7 @@ async fn hosts_log_in_again_to_a_stalled_jump_host() {
     let (relay, config) = behind_a_relay(&sshd, &bastion);
     let reach = async |host| {
         let target = target(host, &config);
-        let connection = tokio::time::timeout(PATIENCE, client.connect(&target, PATIENCE));
+        let connection = tokio::time::timeout(WAIT_LIMIT, client.connect(&target, WAIT_LIMIT));
         connection.await.expect("the stall holds the host up").unwrap()
     };
     let before = reach("host1").await;
@@ -127,16 +128,18 @@ async fn hosts_log_in_again_to_a_stalled_jump_host() {
 #[tokio::test]
 async fn a_stall_without_a_second_login_causes_no_timeout() {
     struct PasswordTyper;
-    impl Prompter for PasswordTyper {
-        fn ask(&self, _: &str, _: Echo) -> Option<String> {
+    impl QuestionAsker for PasswordTyper {
+        fn ask(&self, _: &str, _: AnswerEcho) -> Option<String> {
             Some(Sshd::PASSWORD.into())
         }
     }
     let check = async |bastion: Sshd, detours: usize| {
         let sshd = server().hosts(2).start();
         let (relay, config) = behind_a_relay(&sshd, &bastion);
-        let client =
-            Client::new(Settings { prompter: Some(Arc::new(PasswordTyper)), ..settings() });
+        let client = SshClient::new(SshClientSettings {
+            prompter: Some(Arc::new(PasswordTyper)),
+            ..settings()
+        });
         let limit = Duration::from_secs(5);
         let [host1, host2] = ["host1", "host2"].map(|host| target(host, &config));
         let before = client.connect(&host1, limit).await.unwrap();
@@ -163,16 +166,16 @@ async fn a_route_that_fails_says_why() {
     let runs = sshd.folder().join("runs");
     let lapsed = format!("ProxyCommand sh -c 'echo >> {runs:?}; echo login for %n has lapsed >&2'");
     for (lines, code, words) in [
-        (&*lapsed, Code::ConnectFailed, "\nlogin for host1 has lapsed"),
-        ("Host host1\nProxyJump host2", Code::ConnectFailed, "does not allow forwarding"),
+        (&*lapsed, FaultCode::ConnectFailed, "\nlogin for host1 has lapsed"),
+        ("Host host1\nProxyJump host2", FaultCode::ConnectFailed, "does not allow forwarding"),
         (
             "Host host1\nProxyJump host2\nHost host2\nProxyJump host1",
-            Code::SshConfig,
+            FaultCode::SshConfig,
             "ProxyJump loops",
         ),
-        ("User a;b\nProxyCommand echo %r", Code::SshConfig, "to a shell"),
-        ("IdentityFile ${UNSET}/key", Code::SshConfig, "needs UNSET"),
-        ("Colour blue", Code::SshConfig, "line 1: Bad configuration option: colour"),
+        ("User a;b\nProxyCommand echo %r", FaultCode::SshConfig, "to a shell"),
+        ("IdentityFile ${UNSET}/key", FaultCode::SshConfig, "needs UNSET"),
+        ("Colour blue", FaultCode::SshConfig, "line 1: Bad configuration option: colour"),
     ] {
         let fault = connect(&sshd, lines).await.err().unwrap();
         assert!(fault.code == code && fault.message.contains(words), "{lines}: {fault:?}");

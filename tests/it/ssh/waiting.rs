@@ -1,6 +1,6 @@
 //! Tests what the real program tells the user while a connection waits or fails.
 
-use testbed::{Setup, Toybox, Transport};
+use testbed::{FleetBuilder, InstalledToybox, TransportKind};
 
 use super::*;
 
@@ -16,7 +16,8 @@ fn a_sign_in_link_is_shown_while_we_wait_and_in_any_timeout() {
         "Banner {banner:?}\nAuthorizedKeysFile none\nAuthorizedKeysCommandUser %u\n\
          AuthorizedKeysCommand /usr/bin/tail -f /dev/null"
     ));
-    let fleet = Setup::new(Transport::Ssh, Toybox::None).hosts(6).sshd(sshd).start();
+    let fleet =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).hosts(6).sshd(sshd).start();
     let waits = |name: &str| format!("echo Open {LINK}/{name} >&2; exec cat 3>&1 >/dev/null");
     let by_ssh = "RevokedHostKeys /dev/null";
     prepend(
@@ -54,7 +55,7 @@ fn a_sign_in_link_is_shown_while_we_wait_and_in_any_timeout() {
 
 #[test]
 fn the_hint_for_a_connect_command_follows_from_how_it_failed() {
-    let fleet = Setup::new(Transport::Connect, Toybox::None).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).start();
     for (script, hint) in [
         (
             r#"echo "Error from server (NotFound): pods not found" >&2; exit 1"#,
@@ -74,7 +75,10 @@ fn the_hint_for_a_connect_command_follows_from_how_it_failed() {
 
 #[test]
 fn the_fallback_to_ssh_is_reported_and_leaves_no_process_or_folder() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).hosts(2).sshd(server()).start();
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin)
+        .hosts(2)
+        .sshd(server())
+        .start();
     prepend(&fleet, "Host host1\nKnownHostsCommand /bin/true");
     let temporary = tempfile::tempdir().unwrap();
     fleet.controller.set_env("TMPDIR", temporary.path());

@@ -1,7 +1,9 @@
 //! Tests of what a turn reports about the agent's edits, messages, sub-agents and goal.
 
 use serde_json::{Value, json};
-use testbed::{CODEX, Fleet, OLD_CODEX, Setup, Toybox, Transport, eventually};
+use testbed::{
+    CODEX, FleetBuilder, InstalledToybox, OLD_CODEX, TestFleet, TransportKind, eventually,
+};
 
 use crate::common::*;
 
@@ -15,7 +17,7 @@ testbed::matrix!(codex:
     a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it,
 );
 
-fn a_turn_whose_edits_all_failed_is_not_ok(setup: Setup) {
+fn a_turn_whose_edits_all_failed_is_not_ok(setup: FleetBuilder) {
     let fleet = setup.start();
     let refused = turn(&fleet, "write: a.txt one", &["--approval-policy", "never"]).exits(1);
     assert_eq!(codes(&refused), ["edits_failed"]);
@@ -35,9 +37,9 @@ fn a_turn_whose_edits_all_failed_is_not_ok(setup: Setup) {
 
 #[test]
 fn a_failed_edit_is_found_wherever_its_error_went() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     fleet.host("host2").sh("rm -rf repo/.git");
-    fleet.host("host3").install(Toybox::Toys(testbed::Dialect::V139));
+    fleet.host("host3").install(InstalledToybox::Toys(testbed::Dialect::V139));
     let patch = json!(format!("*** Begin Patch\n{MISFIT}\n*** End Patch"));
     let uncaught = format!("run: cat README.md\npatch: {}", json!(MISFIT));
     assert_eq!(codes(&turn(&fleet, &uncaught, &WRITE)), ["edits_failed"; 3]);
@@ -53,7 +55,7 @@ fn a_failed_edit_is_found_wherever_its_error_went() {
 
 #[test]
 fn a_command_excuses_failed_edits_only_if_it_wrote_more_than_caches() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     fleet.host("host2").sh("rm -rf repo/.git");
     let after_misfit = |command: &str| {
         codes(&turn(&fleet, &format!("patch: {}\nrun: {command}", json!(MISFIT)), &WRITE))
@@ -66,8 +68,8 @@ fn a_command_excuses_failed_edits_only_if_it_wrote_more_than_caches() {
 
 #[test]
 fn rust_log_on_the_host_hides_no_failed_edit_and_reaches_the_agent() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nenv = { RUST_LOG = 'my_app=debug' }");
     let patch = json!(format!("*** Begin Patch\n{MISFIT}\n*** End Patch"));
     let caught = format!("javascript: try {{ await tools.apply_patch({patch}) }} catch {{}}");
@@ -78,7 +80,7 @@ fn rust_log_on_the_host_hides_no_failed_edit_and_reaches_the_agent() {
 
 #[test]
 fn the_text_of_a_stopped_turn_and_long_commentary_are_kept() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let prompt = "huge: 5000\nstream: 2 600000";
     let mut running = fleet.spawn(["turn", "run", prompt, "--wait", "--jsonl"]);
     running.event(|event| event["text"] == "1 ");
@@ -91,7 +93,7 @@ fn the_text_of_a_stopped_turn_and_long_commentary_are_kept() {
     assert_eq!(commentary["messages"], json!([{"kind": "commentary", "text": "x".repeat(5000)}]));
 }
 
-fn a_sandbox_that_does_not_start_fails_before_the_prompt(setup: Setup) {
+fn a_sandbox_that_does_not_start_fails_before_the_prompt(setup: FleetBuilder) {
     let fleet = setup.start();
     let bwrap = r#"case $1 in --help|--version) exec /usr/bin/bwrap "$@" ;; esac
         echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1"#;
@@ -108,7 +110,7 @@ fn a_sandbox_that_does_not_start_fails_before_the_prompt(setup: Setup) {
     turn(&fleet, "run: true", &["--sandbox", "danger-full-access"]).ok();
 }
 
-fn a_denial_by_the_automatic_reviewer_blocks_the_turn(setup: Setup) {
+fn a_denial_by_the_automatic_reviewer_blocks_the_turn(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     configure_codex(host, "approvals_reviewer = 'auto_review'", "");
@@ -124,7 +126,7 @@ fn a_denial_by_the_automatic_reviewer_blocks_the_turn(setup: Setup) {
     assert_eq!(allowed["usage"]["totalTokens"], 330, "two responses and one review");
 }
 
-fn a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens(setup: Setup) {
+fn a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens(setup: FleetBuilder) {
     let fleet = setup.start();
     let prompt = format!(
         "spawn: {}\nsay: the parent's answer",
@@ -153,7 +155,7 @@ fn a_turn_lasts_as_long_as_its_sub_agents_and_counts_their_tokens(setup: Setup) 
     fleet.run(["usage"]).ok().prints("440");
 }
 
-fn a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it(setup: Setup) {
+fn a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it(setup: FleetBuilder) {
     let fleet = setup.start();
     let set_goal = "call: create_goal {\"objective\": \"finish it\"}\nsay: begun";
     fleet.model.script(
@@ -181,7 +183,7 @@ fn a_turn_lasts_as_long_as_its_goal_and_a_reply_does_not_revive_it(setup: Setup)
 
 #[test]
 fn a_stopped_turn_stops_its_sub_agents() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "spawn: run: sleep 9876"]).ok();
     eventually("the sub-agent's command runs", || !processes(&fleet, "sleep 9876").is_empty());
     assert_eq!(job(&fleet, "cancel", &[]).ok().statuses(), ["canceled"]);
@@ -190,8 +192,8 @@ fn a_stopped_turn_stops_its_sub_agents() {
 
 #[test]
 fn all_that_the_agent_says_reaches_the_user() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     let prompt = "say: looking\nquestion: \"Drop the table?\\nWhich one?\"\nalert: The backups are empty.\npartial: First half.\nrun: true\nsay: Second half.";
     let run = fleet
         .run(["turn", "run", prompt, "--wait"])
@@ -218,7 +220,8 @@ fn all_that_the_agent_says_reaches_the_user() {
 #[test]
 fn warnings_reach_the_user() {
     for codex in [CODEX, OLD_CODEX] {
-        let fleet = Setup::new(Transport::Ssh, Toybox::Builtin).codex(codex).start();
+        let fleet =
+            FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).codex(codex).start();
         configure_codex(&fleet.hosts[0], "", "[mcp_servers.broken]\ncommand = '/no/such/program'");
         let run = fleet.run(["turn", "run", "hi", "--wait", "--model", "unheard-of"]).ok();
         run.warns("warning: Model metadata for `unheard-of` not found")
@@ -229,7 +232,8 @@ fn warnings_reach_the_user() {
 #[test]
 fn an_untrusted_project_is_mentioned_only_if_it_has_settings() {
     for codex in [CODEX, OLD_CODEX] {
-        let fleet = Setup::new(Transport::Ssh, Toybox::None).codex(codex).start();
+        let fleet =
+            FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).codex(codex).start();
         fleet.hosts[0].sh("mkdir -p repo/.codex/workbench");
         assert_eq!(result(&turn(&fleet, "hi", &[]).ok())["warnings"], Value::Null);
         fleet.hosts[0].write("repo/.codex/config.toml", "model_verbosity = 'low'");
@@ -239,7 +243,7 @@ fn an_untrusted_project_is_mentioned_only_if_it_has_settings() {
 
 #[test]
 fn a_codex_without_the_programs_beside_it_fails_preflight_and_turns() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     fleet.host("host3").script("bin/codex-code-mode-host", "exit 1");
     for host in fleet.hosts.iter() {
         // Through a symbolic link Codex would find its package, and a copy would take seconds.
@@ -257,7 +261,7 @@ fn a_codex_without_the_programs_beside_it_fails_preflight_and_turns() {
 
 #[test]
 fn a_sandbox_narrowed_by_managed_requirements_gives_a_warning() {
-    let fleet = Setup::new(Transport::Connect, Toybox::None).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).start();
     let host = &fleet.hosts[0];
     host.write("managed/codex/requirements.toml", "allowed_sandbox_modes = ['read-only']");
     host.sh("cp /etc/passwd /etc/group managed");
@@ -282,8 +286,8 @@ fn a_sandbox_narrowed_by_managed_requirements_gives_a_warning() {
 
 #[test]
 fn an_option_that_codex_would_not_honour_is_refused_before_anything_starts() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     for (options, cure) in [
         (&["--approval-policy", "on-failure"][..], "on-request"),
         (&["--codex-arg=-a", "--codex-arg=on-failure"], "on-request"),
@@ -307,6 +311,7 @@ fn an_option_that_codex_would_not_honour_is_refused_before_anything_starts() {
         assert!(!host.home.join("set-up").exists());
     }
 
-    let older = Setup::new(Transport::Ssh, Toybox::None).codex(OLD_CODEX).start();
+    let older =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).codex(OLD_CODEX).start();
     turn(&older, "hi", &["--approval-policy", "on-failure"]).ok();
 }

@@ -1,13 +1,13 @@
 //! Tests of approvals during `turn run --wait`.
 
 use serde_json::json;
-use testbed::{Fleet, Setup, Toybox};
+use testbed::{FleetBuilder, InstalledToybox, TestFleet};
 
 use crate::common::*;
 
 testbed::matrix!(ssh: with_nobody_to_ask_an_approval_is_declined, on_a_terminal_each_approval_is_asked);
 
-fn with_nobody_to_ask_an_approval_is_declined(setup: Setup) {
+fn with_nobody_to_ask_an_approval_is_declined(setup: FleetBuilder) {
     let fleet = setup.start();
     let run = turn(&fleet, "escalate: touch made\nsay: went on", &[]).exits(1);
     assert_eq!((run.statuses(), answers(&run)), (vec!["blocked".into()], vec!["went on".into()]));
@@ -15,7 +15,7 @@ fn with_nobody_to_ask_an_approval_is_declined(setup: Setup) {
     assert!(!fleet.hosts[0].workspace().join("made").exists());
 }
 
-fn on_a_terminal_each_approval_is_asked(setup: Setup) {
+fn on_a_terminal_each_approval_is_asked(setup: FleetBuilder) {
     let fleet = setup.start();
     let prompt =
         "escalate: touch yes\nescalate: touch no\nwrite: edited x\nask: Which colour?\noutput:";
@@ -37,7 +37,7 @@ fn on_a_terminal_each_approval_is_asked(setup: Setup) {
 
 #[test]
 fn an_answer_goes_to_the_host_that_was_named() {
-    let fleet = Fleet::start(3, Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::Builtin);
     let mut terminal = fleet.terminal(["turn", "run", "escalate: touch {host}", "--wait"]);
     for _ in 0..3 {
         let question = terminal.expect("[y/N]");
@@ -45,13 +45,13 @@ fn an_answer_goes_to_the_host_that_was_named() {
         terminal.send(if is_second { "y\n" } else { "n\n" });
     }
     terminal.finish().ok();
-    let made = |host: &testbed::Host| host.workspace().join(&host.name).exists();
+    let made = |host: &testbed::TestHost| host.workspace().join(&host.name).exists();
     assert_eq!(fleet.hosts.iter().map(made).collect::<Vec<_>>(), [false, true, false]);
 }
 
 #[test]
 fn an_approval_cannot_hide_part_of_its_command() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let mut terminal =
         fleet.terminal(["turn", "run", r#"escalate: "rm x #\r\u001b[2Kls""#, "--wait"]);
     assert!(terminal.expect("[y/N]").contains(r"rm x #\r\u{1b}[2Kls"));
@@ -62,7 +62,7 @@ fn an_approval_cannot_hide_part_of_its_command() {
 
 testbed::matrix!(codex: an_approval_shows_all_that_it_grants, a_form_is_filled_in_or_declined);
 
-fn an_approval_shows_all_that_it_grants(setup: Setup) {
+fn an_approval_shows_all_that_it_grants(setup: FleetBuilder) {
     let fleet = setup.start();
     let elsewhere = fleet.hosts[0].home.join(".codex");
     let command = json!({"cmd": "git clean -fdx", "workdir": elsewhere, "sandbox_permissions": "require_escalated", "justification": "tidy"});
@@ -80,7 +80,7 @@ fn an_approval_shows_all_that_it_grants(setup: Setup) {
     assert!(subject.contains("README.md") && subject.contains("moved.md"), "{run:?}");
 }
 
-fn a_form_is_filled_in_or_declined(setup: Setup) {
+fn a_form_is_filled_in_or_declined(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     let server = host.script("bin/forms", include_str!("form_server.sh"));
@@ -111,7 +111,7 @@ fn a_form_is_filled_in_or_declined(setup: Setup) {
 
 #[test]
 fn a_turn_that_is_stopped_on_an_approval_shows_that_approval() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.run(["turn", "run", "escalate: touch made"]).ok();
     job(&fleet, "wait", &[]).exits(4);
     let stopped = job(&fleet, "cancel", &[]).ok();

@@ -2,17 +2,17 @@
 
 use std::net::TcpListener;
 
-use testbed::{Fleet, Toybox};
+use testbed::{InstalledToybox, TestFleet};
 
 use crate::common::*;
 
 #[test]
 fn any_login_shell_and_any_banner_works() {
-    let fleet = Fleet::start(6, Toybox::None);
+    let fleet = TestFleet::start(6, InstalledToybox::None);
     for (host, shell) in fleet.hosts.iter().zip(["fish", "tcsh", "dash"]) {
         host.set_shell(shell);
     }
-    fleet.host("host2").install(Toybox::Builtin);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet
         .host("host4")
         .write(".bashrc", r#"printf '\033[2J{"id":1}\377 welcome'; printf 'no newline' >&2"#);
@@ -32,7 +32,7 @@ fn any_login_shell_and_any_banner_works() {
 
 #[test]
 fn codex_is_found_on_the_interactive_path() {
-    let fleet = Fleet::start(3, Toybox::None);
+    let fleet = TestFleet::start(3, InstalledToybox::None);
     fleet.hosts.iter().for_each(|host| drop(host.sh("mkdir nvm && mv bin/codex nvm")));
     let nvm = "case $- in *i*) ;; *) return ;; esac\nsleep 60 &\nPATH=$HOME/nvm:$PATH; export KEY=from-rc";
     fleet.host("host1").write(".bashrc", nvm);
@@ -56,7 +56,7 @@ fn codex_is_found_on_the_interactive_path() {
 
 #[test]
 fn each_bad_host_gets_its_own_status_and_message() {
-    let fleet = Fleet::start(8, Toybox::None);
+    let fleet = TestFleet::start(8, InstalledToybox::None);
     fleet.host("host2").write(".bashrc", "echo 'This account is closed.'; exit 0");
     fleet.host("host3").sh("rm bin/codex");
     fleet.host("host4").script(
@@ -98,7 +98,7 @@ fn each_bad_host_gets_its_own_status_and_message() {
 
 #[test]
 fn a_silent_host_delays_no_other() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     fleet.host("host2").write(".bashrc", "exec cat >/dev/null");
     fleet.configure(&format!("[hosts.a-mute]\nssh = '{}'", mute.local_addr().unwrap()));
@@ -118,14 +118,14 @@ fn a_silent_host_delays_no_other() {
 
 #[test]
 fn a_host_that_floods_a_command_is_stopped() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     assert_eq!(codes(&fleet.run(["--json", "exec", "--", "yes"]).exits(1)), ["too_large"]);
     fleet.wait_until_idle();
 }
 
 #[test]
 fn a_host_that_floods_a_turn_with_requests_is_stopped() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let codex = r#"
         read -r initialize || exit
         echo "$initialize" | sed 's/.*\("id":[0-9]*\).*/{\1,"result":{}}/'

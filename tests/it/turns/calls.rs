@@ -1,21 +1,21 @@
 //! `exec`, `app`, `workspace`, `functions` and `automation`.
 
 use serde_json::json;
-use testbed::{Fleet, Run, Setup, Signal, Toybox, eventually};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, Signal, TestFleet, eventually};
 
 use crate::common::*;
 
 testbed::matrix!(all: calls_reach_codex_and_the_toybox);
 testbed::matrix!(toys: workspace_scripts_run_under_either_name);
 
-fn calls_reach_codex_and_the_toybox(setup: Setup) {
+fn calls_reach_codex_and_the_toybox(setup: FleetBuilder) {
     let fleet = setup.start();
     let reply = result(&fleet.run(["--json", "app", "config/read", "{}"]).ok());
     assert_eq!(reply["config"]["model_provider"], "scripted");
     assert_eq!(codes(&fleet.run(["--json", "app", "call", "no/such"]).exits(1)), ["call_failed"]);
 
     let status = fleet.run(["--json", "workspace", "toybox.status"]);
-    if fleet.toybox == Toybox::None {
+    if fleet.toybox == InstalledToybox::None {
         assert_eq!(codes(&status.prints("codex-fleet install")), ["unsupported"]);
     } else {
         assert_eq!(result(&status.ok())["cwd"], json!(fleet.hosts[0].workspace()));
@@ -24,7 +24,7 @@ fn calls_reach_codex_and_the_toybox(setup: Setup) {
     fleet.wait_until_idle();
 }
 
-fn workspace_scripts_run_under_either_name(setup: Setup) {
+fn workspace_scripts_run_under_either_name(setup: FleetBuilder) {
     let fleet = setup.start();
     fleet.hosts[0].add_toys_scripts();
     fleet.run(["functions", "list"]).ok().prints("\"echo\"");
@@ -47,7 +47,7 @@ fn workspace_scripts_run_under_either_name(setup: Setup) {
 
 #[test]
 fn exec_joins_its_words_and_keeps_the_streams_apart() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let run = fleet
         .run([
             "--json",
@@ -72,7 +72,7 @@ fn exec_joins_its_words_and_keeps_the_streams_apart() {
 
 #[test]
 fn a_stopped_command_leaves_no_child_process() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let mut running =
         fleet.spawn(["--json", "--parallel", "1", "exec", "--", "trap '' TERM; sleep 9876 & wait"]);
     eventually("it runs", || {
@@ -85,7 +85,8 @@ fn a_stopped_command_leaves_no_child_process() {
 
 #[test]
 fn a_command_whose_link_is_cut_is_unknown() {
-    let fleet = Setup::new(testbed::Transport::Ssh, Toybox::None).relays().start();
+    let fleet =
+        FleetBuilder::new(testbed::TransportKind::Ssh, InstalledToybox::None).relays().start();
     let mut running = fleet.spawn(["--json", "exec", "--", "touch began; sleep 9876"]);
     eventually("it runs", || fleet.hosts[0].workspace().join("began").exists());
     fleet.link("host1").cut();
@@ -94,7 +95,7 @@ fn a_command_whose_link_is_cut_is_unknown() {
 
 #[test]
 fn codex_toys_variables_and_flags_choose_the_host() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     fleet.host("host2").sh("mkdir tools && mv bin/codex tools/other");
     let mut command = fleet.bare_command();
     for (name, value) in [
@@ -106,7 +107,7 @@ fn codex_toys_variables_and_flags_choose_the_host() {
     ] {
         command.env(format!("CODEX_TOYS_REMOTE_{name}"), value);
     }
-    let run = Run::of(command.args([
+    let run = FinishedCommand::of(command.args([
         "--cwd",
         "~/repo",
         "--timeout-ms",

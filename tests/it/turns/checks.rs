@@ -1,12 +1,12 @@
 //! `--setup` and `--verify`: their rights, their tools, and what they leave behind.
 
-use testbed::{Dialect, Fleet, Setup, Signal, Toybox, eventually};
+use testbed::{Dialect, FleetBuilder, InstalledToybox, Signal, TestFleet, eventually};
 
 use crate::common::*;
 
 testbed::matrix!(codex: verify_has_the_rights_of_the_agent_in_a_reply_too, nothing_of_the_agent_runs_during_verify);
 
-fn verify_has_the_rights_of_the_agent_in_a_reply_too(setup: Setup) {
+fn verify_has_the_rights_of_the_agent_in_a_reply_too(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     let private = host.write("private", "DENIED");
@@ -23,7 +23,7 @@ fn verify_has_the_rights_of_the_agent_in_a_reply_too(setup: Setup) {
     }
 }
 
-fn nothing_of_the_agent_runs_during_verify(setup: Setup) {
+fn nothing_of_the_agent_runs_during_verify(setup: FleetBuilder) {
     let fleet = setup.start();
     let prompt = format!(
         "run: {DETACH}\njavascript: await tools.exec_command({{cmd: 'sleep 9875', yield_time_ms: 250}})"
@@ -47,8 +47,8 @@ fn nothing_of_the_agent_runs_during_verify(setup: Setup) {
 
 #[test]
 fn setup_and_verify_find_the_tools_that_the_agent_finds() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet.host("host2").set_shell("fish");
     for host in fleet.hosts.iter() {
         host.script("from-profile/one", "echo \"one $GREETING in $PWD\"");
@@ -75,7 +75,7 @@ fn setup_and_verify_find_the_tools_that_the_agent_finds() {
 
 #[test]
 fn setup_and_verify_find_bundled_tools_the_configured_path_and_shell_functions() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.script("configured/one", "echo one");
     host.script("managed/two", "echo \"two in $PWD\"");
@@ -92,7 +92,7 @@ fn setup_and_verify_find_bundled_tools_the_configured_path_and_shell_functions()
 
 #[test]
 fn the_interpreter_of_a_launcher_is_found_on_the_interactive_path() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     host.script(
         "manager/interpreter",
@@ -105,9 +105,9 @@ fn the_interpreter_of_a_launcher_is_found_on_the_interactive_path() {
 
 #[test]
 fn a_turn_that_is_stopped_in_any_step_leaves_no_process() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
-    fleet.host("host3").install(Toybox::Toys(Dialect::V139));
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
+    fleet.host("host3").install(InstalledToybox::Toys(Dialect::V139));
     let hang = format!("{DETACH}; sleep 9875");
     let is_hanging = |command: &str| {
         fleet.processes().iter().filter(|process| process.command.starts_with(command)).count() == 3

@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::process::Stdio;
 
-use testbed::{Fleet, Run, Running, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    FinishedCommand, FleetBuilder, InstalledToybox, RunningCommand, Signal, TestFleet,
+    TransportKind, eventually,
+};
 
 use crate::common::*;
 
@@ -16,13 +19,13 @@ fn binary_data() -> Vec<u8> {
 #[test]
 fn stdin_reaches_every_host_and_one_hosts_bytes_come_back_exactly() {
     let data = binary_data();
-    for transport in [Transport::Ssh, Transport::Connect] {
-        let fleet = Setup::new(transport, Toybox::None).hosts(3).start();
+    for transport in [TransportKind::Ssh, TransportKind::Connect] {
+        let fleet = FleetBuilder::new(transport, InstalledToybox::None).hosts(3).start();
         let copies = || fleet.hosts.iter().map(|host| std::fs::read(host.workspace().join("copy")));
 
         // The third host starts only after the pipe has ended.
         let args = ["--parallel", "2", "exec", "--", "cat > copy"];
-        Running::start(fleet.command().args(args)).send(&data).close_stdin().finish().ok();
+        RunningCommand::start(fleet.command().args(args)).send(&data).close_stdin().finish().ok();
         assert!(copies().all(|copy| copy.unwrap() == data));
 
         // The file on stdin is the one that the first host overwrites.
@@ -38,9 +41,10 @@ fn stdin_reaches_every_host_and_one_hosts_bytes_come_back_exactly() {
 
 #[test]
 fn output_comes_while_the_command_runs() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let script = "echo password=hunter22 >&2; while read -r line; do echo \"got $line\"; done";
-    let start = |args: &[&str]| Running::start(fleet.command().args(args).args(["exec", script]));
+    let start =
+        |args: &[&str]| RunningCommand::start(fleet.command().args(args).args(["exec", script]));
 
     let mut one = start(&["-H", "host1"]);
     assert_eq!(one.send("a\n").line(), "got a");
@@ -66,9 +70,9 @@ fn output_comes_while_the_command_runs() {
 
 #[test]
 fn a_stopped_command_does_not_see_its_input_end() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let script = "trap '' TERM; sleep 9876 & cat > part; mv part whole";
-    let mut running = Running::start(fleet.command().args(["--json", "exec", "--", script]));
+    let mut running = RunningCommand::start(fleet.command().args(["--json", "exec", "--", script]));
     running.send("half");
     let workspace = fleet.hosts[0].workspace();
     eventually("it reads", || std::fs::read(workspace.join("part")).is_ok_and(|it| it == b"half"));
@@ -80,18 +84,18 @@ fn a_stopped_command_does_not_see_its_input_end() {
 
 #[test]
 fn an_endless_input_or_output_stops_when_its_reader_exits() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let script =
         r#"yes | "$0" -i "$1" exec -- head -n 1; "$0" -i "$1" -H host1 exec yes | head -n 1"#;
     let mut shell = fleet.controller.command("sh");
     shell.args(["-c", script]).args([&testbed::codex_fleet(), &fleet.inventory]);
-    assert!(Run::of(&mut shell).ok().stdout.ends_with(": y\ny\n"));
+    assert!(FinishedCommand::of(&mut shell).ok().stdout.ends_with(": y\ny\n"));
     fleet.wait_until_idle();
 }
 
 #[test]
 fn exec_in_a_job_takes_only_the_ok_tasks_by_default() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let tasks = fleet.controller.write("t.csv", "id,prompt\nit's good,hi\nbad,fail: 400\n");
     let id = fleet.run(["turn", "run", "--tasks", tasks.to_str().unwrap(), "--json"]).ok().json();
     let id = id["job"].as_str().unwrap();
@@ -100,7 +104,9 @@ fn exec_in_a_job_takes_only_the_ok_tasks_by_default() {
 
     let echo = r#"echo "$CODEX_FLEET_JOB $CODEX_FLEET_HOST $CODEX_FLEET_TASK""#;
     let exec = |more: &[&str]| {
-        Run::of(fleet.bare_command().args(["exec", "--job", "last"]).args(more).args(["--", echo]))
+        FinishedCommand::of(
+            fleet.bare_command().args(["exec", "--job", "last"]).args(more).args(["--", echo]),
+        )
     };
     let run = exec(&[]).ok().warns("Skipping 1 failed task (host1/bad)");
     assert_eq!(run.stdout, format!("{id} host1 it's good\n"));

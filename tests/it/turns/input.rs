@@ -1,12 +1,12 @@
 //! Prompts and params from arguments, files and stdin, and the refusal of bad usage.
 
-use testbed::{Fleet, Run, Running, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, RunningCommand, TestFleet};
 
 use crate::common::*;
 
 #[test]
 fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let saved = "\u{feff}\r\n  première\r\n\rligne\r\n\r\n";
     let file = fleet.controller.write("prompt.txt", saved);
     fleet.run(["turn", "run", "  première\n\nligne", "--wait"]).ok();
@@ -22,7 +22,9 @@ fn a_prompt_is_the_same_from_an_argument_a_file_and_stdin() {
 
 #[test]
 fn bad_usage_is_refused_before_any_host_is_contacted() {
-    let fleet = testbed::Setup::new(testbed::Transport::Ssh, Toybox::None).relays().start();
+    let fleet = testbed::FleetBuilder::new(testbed::TransportKind::Ssh, InstalledToybox::None)
+        .relays()
+        .start();
     let file =
         |name: &str, bytes: &[u8]| fleet.controller.write(name, bytes).to_str().unwrap().to_owned();
     let long = file("long", "語".repeat((1 << 20) + 1).as_bytes());
@@ -70,7 +72,7 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
     }
     // Values that equal the names of subcommands must not be taken for them.
     let spread = "--ssh turn turn --ssh run run hi --ssh hi --dry-run".split(' ');
-    Run::of(fleet.bare_command().args(spread)).ok().prints("turn,run,hi");
+    FinishedCommand::of(fleet.bare_command().args(spread)).ok().prints("turn,run,hi");
     fleet
         .run(["turn", "run", "say: {{ host }}", "--template", "--dry-run"])
         .ok()
@@ -82,11 +84,12 @@ fn bad_usage_is_refused_before_any_host_is_contacted() {
 
 #[test]
 fn piped_text_joins_the_prompt_and_gives_the_params() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let piped = |args: &[&str], text: &str| {
-        Running::start(fleet.command().args(args)).send(text).close_stdin().finish()
+        RunningCommand::start(fleet.command().args(args)).send(text).close_stdin().finish()
     };
-    let mut waiting = Running::start(fleet.command().args(["turn", "run", "explain", "--wait"]));
+    let mut waiting =
+        RunningCommand::start(fleet.command().args(["turn", "run", "explain", "--wait"]));
     waiting.expect_stderr("Waiting for stdin to end");
     waiting.send("boom\n").close_stdin().finish().ok().warns("Took 5 bytes (1 line) from stdin");
     piped(&["turn", "run", "--wait"], "only this\n").ok();
@@ -117,8 +120,8 @@ fn piped_text_joins_the_prompt_and_gives_the_params() {
 
 #[test]
 fn a_forgotten_choice_of_hosts_is_refused_or_pointed_out() {
-    let fleet = Fleet::start(1, Toybox::None);
-    let bare = |args: &[&str]| Run::of(fleet.bare_command().args(args));
+    let fleet = TestFleet::start(1, InstalledToybox::None);
+    let bare = |args: &[&str]| FinishedCommand::of(fleet.bare_command().args(args));
     bare(&["exec", "--", "touch before"]).ok();
     let inventory = std::fs::read(&fleet.inventory).unwrap();
     fleet.controller.write(".config/codex-fleet/fleet.toml", inventory);

@@ -14,13 +14,15 @@ mod schema;
 mod toybox;
 
 use serde_json::json;
-use testbed::{Fleet, OLD_CODEX, Setup, Signal, Toybox, Transport, eventually};
+use testbed::{
+    FleetBuilder, InstalledToybox, OLD_CODEX, Signal, TestFleet, TransportKind, eventually,
+};
 
 use crate::common::*;
 
 testbed::matrix!(all: a_thread_is_started_and_resumed, a_stopped_turn_is_seen_to_stop);
 
-fn a_thread_is_started_and_resumed(setup: Setup) {
+fn a_thread_is_started_and_resumed(setup: FleetBuilder) {
     let fleet = setup.start();
     let host = &fleet.hosts[0];
     let config = host.read(".codex/config.toml");
@@ -55,7 +57,7 @@ fn a_thread_is_started_and_resumed(setup: Setup) {
     fleet.wait_until_idle();
 }
 
-fn a_stopped_turn_is_seen_to_stop(setup: Setup) {
+fn a_stopped_turn_is_seen_to_stop(setup: FleetBuilder) {
     let fleet = setup.start();
     let prompt = format!("run: touch early; {DETACH}\ngate: never");
     let mut running = spawn_turn(&fleet, &prompt, &["--sandbox", "danger-full-access"]);
@@ -71,7 +73,7 @@ fn a_stopped_turn_is_seen_to_stop(setup: Setup) {
 
 testbed::matrix!(ssh: a_turn_times_out);
 
-fn a_turn_times_out(setup: Setup) {
+fn a_turn_times_out(setup: FleetBuilder) {
     let fleet = setup.start();
     assert_eq!(
         turn(&fleet, "gate: never", &["--timeout", "1s"]).exits(1).statuses(),
@@ -82,8 +84,8 @@ fn a_turn_times_out(setup: Setup) {
 
 #[test]
 fn the_older_codex_gives_the_same_results() {
-    for toybox in [Toybox::None, Toybox::Builtin] {
-        let fleet = Setup::new(Transport::Ssh, toybox).codex(OLD_CODEX).start();
+    for toybox in [InstalledToybox::None, InstalledToybox::Builtin] {
+        let fleet = FleetBuilder::new(TransportKind::Ssh, toybox).codex(OLD_CODEX).start();
         fleet.run(["preflight"]).ok().prints(OLD_CODEX);
         let first = result(
             &turn(
@@ -111,9 +113,9 @@ fn the_older_codex_gives_the_same_results() {
 
 #[test]
 fn flags_among_the_codex_arguments_take_effect() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
-    fleet.host("host3").install(Toybox::Toys(testbed::Dialect::V139));
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
+    fleet.host("host3").install(InstalledToybox::Toys(testbed::Dialect::V139));
     assert_eq!(each(&turn(&fleet, "hi", &[]).ok(), "/result/sandbox"), ["read-only"; 3]);
     fleet.configure("[defaults]\ncodex_args = ['-s', 'workspace-write', '-a', 'never']");
     // Under `never` Codex refuses to escalate by itself, and asks nobody.
@@ -125,7 +127,7 @@ fn flags_among_the_codex_arguments_take_effect() {
 
 #[test]
 fn a_sandbox_that_was_widened_for_one_turn_does_not_stay_with_the_thread() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let wide = result(&turn(&fleet, "hi", &["--sandbox", "danger-full-access"]).ok());
     let later = turn(&fleet, "again", &["--thread-id", wide["threadId"].as_str().unwrap()]).ok();
     assert_eq!(result(&later)["sandbox"], "read-only");
@@ -133,7 +135,7 @@ fn a_sandbox_that_was_widened_for_one_turn_does_not_stay_with_the_thread() {
 
 #[test]
 fn a_permission_profile_takes_the_place_of_the_sandbox() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let run =
         turn(&fleet, "run: touch a", &["--permissions", ":workspace", "--verify", "touch b"]).ok();
     assert_eq!(result(&run)["changes"]["files"][0]["path"], "a");
@@ -141,7 +143,7 @@ fn a_permission_profile_takes_the_place_of_the_sandbox() {
 
 #[test]
 fn each_failure_has_its_own_code() {
-    let fleet = Fleet::start(5, Toybox::None);
+    let fleet = TestFleet::start(5, InstalledToybox::None);
     let prompt =
         "@host1 fail: 429\n@host2 fail: 401\n@host3 fail: 400\n@host4 write: a.txt no\nsay: fine";
     let run = turn(&fleet, prompt, &["--approval-policy", "never"]).exits(1);
@@ -155,8 +157,8 @@ fn each_failure_has_its_own_code() {
 
 #[test]
 fn a_ten_megabyte_answer_arrives_whole() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host2").install(InstalledToybox::Builtin);
     let lengths: Vec<_> =
         answers(&turn(&fleet, "huge: 10000000", &[]).ok()).iter().map(String::len).collect();
     assert_eq!(lengths, [10_000_000; 2]);
@@ -164,8 +166,9 @@ fn a_ten_megabyte_answer_arrives_whole() {
 
 #[test]
 fn a_host_gets_one_connection_and_no_secret_on_a_command_line() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::None).hosts(2).relays().start();
-    fleet.host("host2").install(Toybox::Builtin);
+    let fleet =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).hosts(2).relays().start();
+    fleet.host("host2").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nenv = { GREETING = \"hush it's $x\" }");
     let mut running = spawn_turn(&fleet, "gate: look\nrun: printenv GREETING\noutput:", &[]);
     fleet.model.wait_at("look", 2);
@@ -184,7 +187,7 @@ fn a_host_gets_one_connection_and_no_secret_on_a_command_line() {
 
 #[test]
 fn a_runner_logs_its_steps_and_its_verdict_but_not_the_prompt() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let run = turn(&fleet, "private words", &["--verify", "exit 3"]).exits(1);
     let log = fleet.hosts[0].sh("cat .local/state/codex-fleet/runners/*/runner.log");
     for expected in [run.json()["job"].as_str().unwrap(), "step=Prompt", "VerifyFailed"] {

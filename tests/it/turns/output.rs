@@ -2,21 +2,21 @@
 
 use std::process::Stdio;
 
-use testbed::{Fleet, Run, Running, Toybox};
+use testbed::{FinishedCommand, InstalledToybox, RunningCommand, TestFleet};
 
 /// Runs a shell line on a terminal. In it, `fleet` is this program with the whole fleet selected.
-fn shell_on_terminal(fleet: &Fleet, line: &str) -> Running {
+fn shell_on_terminal(fleet: &TestFleet, line: &str) -> RunningCommand {
     let program = testbed::codex_fleet();
     let function = format!("fleet() {{ {program:?} -i {:?} \"$@\"; }}", fleet.inventory);
     let script = format!("stty rows 24 cols 100; {function}; {line}");
     let mut terminal = fleet.controller.command("env");
     terminal.args(["TERM=xterm-256color", "SHELL=/bin/sh", "script", "-qefc"]);
-    Running::start(terminal.args([&script, "/dev/null"]))
+    RunningCommand::start(terminal.args([&script, "/dev/null"]))
 }
 
 #[test]
 fn a_hosts_escape_sequences_reach_only_json() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     fleet.host("host1").write("repo/words", "one\ntwo\n");
     fleet.host("host2").write("repo/words", "other \x1b[31mred\u{202e}\n");
     let run = fleet.run(["exec", "cat", "words"]).ok();
@@ -27,7 +27,7 @@ fn a_hosts_escape_sequences_reach_only_json() {
 
 #[test]
 fn a_terminal_shows_what_each_host_is_doing_and_results_as_they_finish() {
-    let fleet = Fleet::start(3, Toybox::Builtin);
+    let fleet = TestFleet::start(3, InstalledToybox::Builtin);
     let prompt =
         "@host2 run: until [ -e ../go ]; do sleep 0.1; done\n@host3 gate: slow\nsay: from {host}";
     let mut terminal = fleet.terminal(["turn", "run", prompt, "--wait"]);
@@ -47,7 +47,7 @@ fn a_terminal_shows_what_each_host_is_doing_and_results_as_they_finish() {
 
 #[test]
 fn progress_does_not_erase_what_the_reader_of_a_pipe_prints() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     // Each line starts a process, so that the lines span several redraws.
     let script = "until [ -e go ]; do sleep 0.1; done; seq 300 | xargs -n 1 printf \"line%s\\n\"";
     let mut terminal = shell_on_terminal(&fleet, &format!("fleet exec -- '{script}' | cat"));
@@ -60,7 +60,7 @@ fn progress_does_not_erase_what_the_reader_of_a_pipe_prints() {
 
 #[test]
 fn an_approval_is_asked_on_the_terminal_when_stdin_is_a_pipe() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let line = "echo 'escalate: touch allowed' | fleet turn run --wait";
     let mut terminal = shell_on_terminal(&fleet, line);
     terminal.expect("Allow? [y/N] ");
@@ -73,7 +73,7 @@ fn an_approval_is_asked_on_the_terminal_when_stdin_is_a_pipe() {
 
 #[test]
 fn events_stream_in_order() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let events =
         fleet.run(["turn", "run", "run: true\nstream: 50", "--wait", "--jsonl"]).ok().jsonl();
     let mut types: Vec<_> = events.iter().map(|event| event["type"].as_str().unwrap()).collect();
@@ -88,7 +88,7 @@ fn events_stream_in_order() {
 
 #[test]
 fn a_closed_pipe_is_not_an_error_and_a_full_disk_is() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     for args in [
         &["exec", "--", "seq 100000; touch ran"][..],
         &["--json", "hosts"],
@@ -117,10 +117,15 @@ fn a_closed_pipe_is_not_an_error_and_a_full_disk_is() {
 
 #[test]
 fn verbose_logs_name_the_host_and_keep_the_prompt_out() {
-    let fleet = Fleet::start(1, Toybox::None);
-    let run =
-        Run::of(fleet.command().args(["-vv", "turn", "run", "secret plan\nsay: hi", "--wait"]))
-            .ok();
+    let fleet = TestFleet::start(1, InstalledToybox::None);
+    let run = FinishedCommand::of(fleet.command().args([
+        "-vv",
+        "turn",
+        "run",
+        "secret plan\nsay: hi",
+        "--wait",
+    ]))
+    .ok();
     assert_eq!(run.stdout, "hi\n");
     assert!(!run.warns("host1").warns("turn/start").stderr.contains("secret plan"));
 }

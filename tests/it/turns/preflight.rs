@@ -1,20 +1,20 @@
 //! `preflight` and `fetch`.
 
 use serde_json::Value;
-use testbed::{CODEX, Dialect, Fleet, Setup, Toybox, Transport};
+use testbed::{CODEX, Dialect, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
 use crate::common::*;
 
 testbed::matrix!(all: a_ready_host_passes_and_nothing_changes);
 
-fn a_ready_host_passes_and_nothing_changes(setup: Setup) {
+fn a_ready_host_passes_and_nothing_changes(setup: FleetBuilder) {
     let fleet = setup.start();
     let config = fleet.hosts[0].read(".codex/config.toml");
     let found = result(&fleet.run(["remote", "preflight", "--json"]).ok());
     let kind = match fleet.toybox {
-        Toybox::None => "none",
-        Toybox::Builtin => "builtin",
-        Toybox::Toys(_) => "codex-toys",
+        InstalledToybox::None => "none",
+        InstalledToybox::Builtin => "builtin",
+        InstalledToybox::Toys(_) => "codex-toys",
     };
     assert_eq!(found["toybox"], kind);
     for name in ["ssh", "cwd", "codex", "toybox", "app-server", "login", "provider", "sandbox"] {
@@ -46,7 +46,7 @@ fn check(result: &Value, name: &str) -> Value {
 
 #[test]
 fn each_failure_names_its_check_and_has_a_hint() {
-    let fleet = Fleet::start(8, Toybox::None);
+    let fleet = TestFleet::start(8, InstalledToybox::None);
     let config = |host: &str, more: &str| {
         fleet.host(host).write(".codex/config.toml", fleet.model.codex_config(host) + more);
     };
@@ -120,7 +120,9 @@ fn a_logind_that_would_end_the_runners_is_warned_of() {
         ("b false", ME, OTHER, "warning"),
         ("", "", "", "warning"),
     ];
-    let fleet = Setup::new(Transport::Connect, Toybox::Builtin).hosts(cases.len()).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin)
+        .hosts(cases.len())
+        .start();
     let systemd = "bwrap --dev-bind / / --tmpfs /run --dir /run/systemd/system";
     for (host, (kills, only, spared, _)) in fleet.hosts.iter().zip(cases) {
         let answers = format!(
@@ -138,7 +140,7 @@ fn a_logind_that_would_end_the_runners_is_warned_of() {
 
 #[test]
 fn a_queue_that_the_toybox_does_not_read_is_warned_of() {
-    let fleet = Fleet::start(1, Toybox::Toys(Dialect::V140_13));
+    let fleet = TestFleet::start(1, InstalledToybox::Toys(Dialect::V140_13));
     let params = r#"{"target": {"kind": "turn", "prompt": "later"}}"#;
     fleet.run(["workspace", "deferred.create", params]).ok();
     assert_eq!(check(&result(&fleet.run(["preflight", "--json"]).ok()), "queue"), Value::Null);
@@ -154,7 +156,7 @@ fn a_queue_that_the_toybox_does_not_read_is_warned_of() {
 
 #[test]
 fn a_provider_that_cannot_be_reached_fails_preflight() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let host = &fleet.hosts[0];
     let config = host.read(".codex/config.toml");
     host.write(
@@ -168,7 +170,8 @@ fn a_provider_that_cannot_be_reached_fails_preflight() {
 #[test]
 fn the_remaining_share_of_a_plan_is_shown_and_a_limit_that_is_used_up_fails() {
     for codex in [CODEX, testbed::OLD_CODEX] {
-        let fleet = Setup::new(Transport::Ssh, Toybox::None).codex(codex).start();
+        let fleet =
+            FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).codex(codex).start();
         fleet.model.log_in(&fleet.hosts[0], 86_400);
         for (used, status, left) in [(63, "ok", "37% left"), (100, "failed", "0% left")] {
             fleet.model.set_limit(used, 2_145_916_800);
@@ -183,7 +186,7 @@ fn the_remaining_share_of_a_plan_is_shown_and_a_limit_that_is_used_up_fails() {
 /// A script stands in for `mount`, since a test cannot mount a network file system.
 #[test]
 fn sqlite_on_a_network_file_system_is_warned_of() {
-    let fleet = Fleet::start(4, Toybox::None);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
     let lines = ["type nfs4 (rw,vers=4.2)", "(smbfs, nodev, nosuid)", "type ext4 (rw)"];
     for (host, line) in fleet.hosts.iter().zip(lines) {
         host.script("bin/mount", &format!("echo \"server:/home on $(stat -c %m ~) {line}\""));

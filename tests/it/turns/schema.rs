@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use codex_fleet::codex::ErrorKind;
-use codex_fleet::codex::messages::{self, Notification, ServerRequest, ThreadItem, TurnError};
+use codex_fleet::codex::messages::{self, CodexNotification, ServerRequest, ThreadItem, TurnError};
 use serde_json::{Map, Value, json};
-use testbed::{CODEX, Hosts, OLD_CODEX, Setup, Toybox, Transport};
+use testbed::{CODEX, FleetBuilder, HostSet, InstalledToybox, OLD_CODEX, TransportKind};
 
 use crate::common::*;
 
@@ -62,7 +62,7 @@ enum FieldChoice {
 
 impl CodexSchema {
     fn of(release: &str) -> Self {
-        let hosts = Hosts::new(1);
+        let hosts = HostSet::new(1);
         let generate = "app-server generate-json-schema --experimental --out schema";
         hosts[0].sh(&format!("mkdir .codex; {:?} {generate}", testbed::codex(release)));
         Self(
@@ -218,13 +218,13 @@ fn every_message_that_fits_a_schema_is_read_and_we_read_no_field_that_none_has()
             for message in schema.examples(schema.definition(list), fields, 0) {
                 let method = message["method"].as_str().unwrap();
                 let params = message["params"].clone();
-                let parsed =
-                    match list {
-                        "ServerRequest" => messages::parse::<ServerRequest>(method, params)
-                            .map(|parsed| json!(parsed)),
-                        _ => messages::parse::<Notification>(method, params)
-                            .map(|parsed| json!(parsed)),
-                    };
+                let parsed = match list {
+                    "ServerRequest" => {
+                        messages::parse::<ServerRequest>(method, params).map(|parsed| json!(parsed))
+                    }
+                    _ => messages::parse::<CodexNotification>(method, params)
+                        .map(|parsed| json!(parsed)),
+                };
                 paths("", &parsed.unwrap_or_else(|error| panic!("{message}: {error}")), &mut read);
                 paths("", &json!({method: message["params"]}), &mut offered);
             }
@@ -238,7 +238,8 @@ fn every_message_that_fits_a_schema_is_read_and_we_read_no_field_that_none_has()
 #[test]
 fn every_field_that_we_send_is_in_the_schema() {
     for release in [CODEX, OLD_CODEX] {
-        let fleet = Setup::new(Transport::Ssh, Toybox::None).codex(release).start();
+        let fleet =
+            FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).codex(release).start();
         let host = &fleet.hosts[0];
         let codex = testbed::codex(release);
         let log_calls = format!(

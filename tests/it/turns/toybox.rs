@@ -1,11 +1,14 @@
 //! `toybox serve`, as any client of codex-toys' protocol sees it.
 
 use serde_json::json;
-use testbed::{Fleet, Rpc, Running, Setup, Signal, Toybox, Transport, codex_fleet};
+use testbed::{
+    FleetBuilder, InstalledToybox, RpcClient, RunningCommand, Signal, TestFleet, TransportKind,
+    codex_fleet,
+};
 
 use crate::common::processes;
 
-fn serve(fleet: &Fleet) -> std::process::Command {
+fn serve(fleet: &TestFleet) -> std::process::Command {
     let mut command = fleet.hosts[0].command(codex_fleet());
     command.args([
         "toybox",
@@ -26,8 +29,8 @@ fn serve(fleet: &Fleet) -> std::process::Command {
 
 #[test]
 fn the_whole_pass_through_works_while_another_call_waits() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
-    let mut rpc = Rpc::start(&mut serve(&fleet));
+    let fleet = FleetBuilder::new(TransportKind::Local, InstalledToybox::Builtin).start();
+    let mut rpc = RpcClient::start(&mut serve(&fleet));
     let app = |method: &str, params| json!({"method": method, "params": params});
     assert_eq!(rpc.call("toybox.initialize", json!({}))["capabilities"]["appPassThrough"], true);
     let wait = json!({"command": ["sh", "-c", "until [ -e made ]; do sleep 0.1; done"], "disableTimeout": true});
@@ -52,8 +55,8 @@ fn the_whole_pass_through_works_while_another_call_waits() {
 
 #[test]
 fn bad_lines_and_a_dead_codex_do_not_end_the_toybox() {
-    let fleet = Setup::new(Transport::Local, Toybox::Builtin).start();
-    let mut toybox = Running::start(&mut serve(&fleet));
+    let fleet = FleetBuilder::new(TransportKind::Local, InstalledToybox::Builtin).start();
+    let mut toybox = RunningCommand::start(&mut serve(&fleet));
     assert_eq!(toybox.event(|_| true)["method"], "toybox.event");
     toybox.send(b"\n\xff{\r\n");
     assert_eq!(toybox.event(|_| true)["error"]["code"], -32700);

@@ -1,7 +1,7 @@
 //! The dashboard, as a person uses it.
 
 use serde_json::json;
-use testbed::{Browser, Fleet, Relay, Signal, Toybox, eventually};
+use testbed::{Browser, InstalledToybox, Relay, Signal, TestFleet, eventually};
 
 use super::ProxyProcess;
 
@@ -14,8 +14,8 @@ fn card(host: &str) -> String {
 
 #[test]
 fn a_job_goes_from_prompt_to_diff_by_keyboard() {
-    let fleet = Fleet::start(4, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'\n[hosts.host4]\ncwd = '~/gone'");
     fleet.model.script(
         "Fix it",
@@ -87,7 +87,7 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
 
 #[test]
 fn a_job_keeps_streaming_after_a_reload_a_lost_link_and_a_server_restart() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let mut server = ProxyProcess::start(fleet.command(), &[]);
     let link = Relay::start(server.origin["http://".len()..].parse().unwrap());
     let page = Browser::start();
@@ -136,7 +136,7 @@ fn a_job_keeps_streaming_after_a_reload_a_lost_link_and_a_server_restart() {
 
 #[test]
 fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
     let send = String::from_iter(SEND);
@@ -163,7 +163,7 @@ fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
 #[test]
 fn markup_from_hosts_is_shown_as_text() {
     let markup = "<img src=x onerror=alert(1)><script>alert(2)</script>";
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     fleet.configure("[defaults]\nsandbox = 'workspace-write'");
     let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
@@ -195,7 +195,7 @@ fn markup_from_hosts_is_shown_as_text() {
 
 #[test]
 fn looking_at_deferred_results_moves_no_cursor() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
     page.press("2");

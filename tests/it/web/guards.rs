@@ -4,16 +4,16 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::json;
-use testbed::{Hosts, Run, codex_fleet};
+use testbed::{FinishedCommand, HostSet, codex_fleet};
 
 use super::ProxyProcess;
 
-fn program(laptop: &Hosts) -> Command {
+fn program(laptop: &HostSet) -> Command {
     laptop[0].command(codex_fleet())
 }
 
-fn serve(args: &[&str]) -> (ProxyProcess, Hosts) {
-    let laptop = Hosts::new(1);
+fn serve(args: &[&str]) -> (ProxyProcess, HostSet) {
+    let laptop = HostSet::new(1);
     (ProxyProcess::start(program(&laptop), args), laptop)
 }
 
@@ -155,7 +155,7 @@ fn the_dashboard_has_a_strict_policy() {
 
 #[test]
 fn static_files_stay_in_their_folder() {
-    let laptop = Hosts::new(1);
+    let laptop = HostSet::new(1);
     let secret = laptop[0].write("site-secret/index.html", "secret");
     let site = laptop[0].write("site/index.html", "home").parent().unwrap().to_owned();
     laptop[0].write("site/my app/é.js", "script");
@@ -190,7 +190,8 @@ fn static_files_stay_in_their_folder() {
 #[test]
 fn a_server_that_cannot_start_says_why() {
     let (server, laptop) = serve(&[]);
-    let run = |args: &[&str]| Run::of(program(&laptop).args(["proxy", "serve"]).args(args));
+    let run =
+        |args: &[&str]| FinishedCommand::of(program(&laptop).args(["proxy", "serve"]).args(args));
     run(&["--port", server.port()]).exits(2).warns("in use").warns("--port 0");
     run(&["--port", "0", "--static", "nowhere"]).exits(2).warns("cannot serve nowhere");
     run(&["--port", server.port(), "--dry-run"]).ok().prints("would be served");

@@ -8,10 +8,10 @@ mod scale;
 use std::process::Command;
 
 use serde_json::Value;
-use testbed::{Browser, Response, Running, eventually, http};
+use testbed::{Browser, HttpResponse, RunningCommand, eventually, http};
 
 struct ProxyProcess {
-    process: Running,
+    process: RunningCommand,
     origin: String,
     token: String,
 }
@@ -24,7 +24,7 @@ impl ProxyProcess {
         if !args.contains(&"--port") {
             program.args(["--port", "0"]);
         }
-        let mut process = Running::start(&mut program);
+        let mut process = RunningCommand::start(&mut program);
         let url = process.line();
         let (origin, token) = url.split_once("/?token=").unwrap();
         Self { process, origin: origin.into(), token: token.into() }
@@ -46,17 +46,17 @@ impl ProxyProcess {
 
     /// Sends a request with only these headers, and so without the token.
     #[track_caller]
-    fn request(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Response {
+    fn request(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> HttpResponse {
         http(method, &format!("{}{path}", self.origin), headers, "")
     }
 
     #[track_caller]
-    fn get(&self, path: &str) -> Response {
+    fn get(&self, path: &str) -> HttpResponse {
         self.request("GET", path, &[("authorization", &self.bearer())])
     }
 
     #[track_caller]
-    fn post(&self, path: &str, body: impl ToString) -> Response {
+    fn post(&self, path: &str, body: impl ToString) -> HttpResponse {
         let url = format!("{}{path}", self.origin);
         http("POST", &url, &[("authorization", &self.bearer())], &body.to_string())
     }

@@ -1,15 +1,15 @@
 //! The routes, against real hosts.
 
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Signal, Toybox, eventually};
+use testbed::{Dialect, InstalledToybox, Signal, TestFleet, eventually};
 
 use super::ProxyProcess;
 
 #[test]
 fn codex_toys_routes_reach_every_kind_of_host() {
-    let fleet = Fleet::start(3, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
-    fleet.host("host2").install(Toybox::Toys(Dialect::V139));
+    let fleet = TestFleet::start(3, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
+    fleet.host("host2").install(InstalledToybox::Toys(Dialect::V139));
     let server = ProxyProcess::start(fleet.command(), &["--allow-rpc"]);
     server.get("/api/status").is(400).says("several hosts");
     server.get("/api/hosts/host*/status").is(404);
@@ -58,7 +58,7 @@ fn codex_toys_routes_reach_every_kind_of_host() {
 
 #[test]
 fn an_answer_goes_only_to_the_approval_that_it_names() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let server = ProxyProcess::start(fleet.command(), &[]);
     let prompt = "escalate: touch ~/first\nescalate: touch ~/second";
     let start = json!({"prompt": prompt, "hosts": ["all"], "requestId": "once"});
@@ -89,7 +89,7 @@ fn an_answer_goes_only_to_the_approval_that_it_names() {
 
 #[test]
 fn following_a_job_with_no_page_open_does_not_count_as_showing_it() {
-    let fleet = Fleet::start(1, Toybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let server = ProxyProcess::start(fleet.command(), &[]);
     let reaches = |status: &str| {
         eventually(status, || server.get("/api/jobs").json()["jobs"][0]["statuses"][status] == 1)
@@ -111,7 +111,7 @@ fn following_a_job_with_no_page_open_does_not_count_as_showing_it() {
 
 #[test]
 fn a_server_under_nohup_outlives_a_hangup() {
-    let fleet = Fleet::start(1, Toybox::None);
+    let fleet = TestFleet::start(1, InstalledToybox::None);
     let mut program = fleet.controller.command("nohup");
     program.arg(testbed::codex_fleet()).arg("-i").arg(&fleet.inventory);
     let server = ProxyProcess::start(program, &[]);
@@ -121,7 +121,7 @@ fn a_server_under_nohup_outlives_a_hangup() {
 
 #[test]
 fn a_server_is_confined_to_its_hosts_and_drops_a_revoked_one() {
-    let fleet = Fleet::start(2, Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
     let job = |hosts| {
         let run = fleet.run(["-H", hosts, "turn", "run", "say: I am {host}", "--wait", "--json"]);
         run.ok().json()["job"].as_str().unwrap().to_owned()
@@ -150,8 +150,8 @@ fn a_server_is_confined_to_its_hosts_and_drops_a_revoked_one() {
 
 #[test]
 fn stopping_the_server_ends_only_the_turns_that_it_supervises() {
-    let fleet = Fleet::start(2, Toybox::None);
-    fleet.host("host1").install(Toybox::Builtin);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    fleet.host("host1").install(InstalledToybox::Builtin);
     let mut server = ProxyProcess::start(fleet.command(), &[]);
     let started = server.post("/api/jobs", json!({"prompt": "gate: g", "hosts": ["all"]})).is(200);
     assert!(started.json()["endsWithServer"].as_array().unwrap().contains(&json!("host2")));

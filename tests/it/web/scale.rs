@@ -2,7 +2,7 @@
 //! and prints the page's CPU time.
 
 use serde_json::json;
-use testbed::{Browser, Hosts, codex_fleet};
+use testbed::{Browser, HostSet, codex_fleet};
 
 use super::ProxyProcess;
 
@@ -10,7 +10,7 @@ use super::ProxyProcess;
 fn many_hosts_stream_side_by_side() {
     let asked = std::env::var("DASHBOARD_HOSTS").ok().map(|count| count.parse::<usize>().unwrap());
     let count = asked.unwrap_or(50);
-    let machines = Hosts::new(2);
+    let machines = HostSet::new(2);
     let [laptop, host] = &machines[..] else { unreachable!() };
     host.write("talker.sh", include_str!("talker.sh"));
     host.script("bin/codex", "exec bash ~/talker.sh");

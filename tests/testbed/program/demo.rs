@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use testbed::{CODEX, Fleet, Toybox};
+use testbed::{CODEX, InstalledToybox, TestFleet};
 
 use crate::interrupt::StopSignals;
 
@@ -11,7 +11,7 @@ const SCRIPT: &str = "run: git log -1 --format='The last commit is %h, \"%s\".'\
 
 pub fn run() -> ExitCode {
     let mut interrupt = StopSignals::catch();
-    let fleet = Fleet::start(4, Toybox::None);
+    let fleet = TestFleet::start(4, InstalledToybox::None);
     fleet.model.script(PROMPT, SCRIPT);
     // One host is ahead of the others, so that there are two answers to tell apart.
     fleet

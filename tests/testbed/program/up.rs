@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
 use clap::ValueEnum;
-use testbed::{Dialect, Host, Setup, Toybox, Transport};
+use testbed::{Dialect, FleetBuilder, InstalledToybox, TestHost, TransportKind};
 
 use crate::interrupt::StopSignals;
 
@@ -15,7 +15,7 @@ pub struct UpArgs {
     hosts: u16,
     /// What they have beside Codex: none, builtin, or codex-toys 0.139, 0.140.13 or 0.140.15
     #[arg(long, default_value = "none", value_parser = toybox)]
-    toybox: Toybox,
+    toybox: InstalledToybox,
     /// Reach them with a `connect` command, and start no sshd
     #[arg(long)]
     connect: bool,
@@ -27,10 +27,10 @@ pub struct UpArgs {
 impl UpArgs {
     pub fn run(self) -> ExitCode {
         let mut interrupt = StopSignals::catch();
-        let transport = if self.connect { Transport::Connect } else { Transport::Ssh };
-        let fleet = Setup::new(transport, self.toybox).hosts(self.hosts.into()).start();
-        if let Toybox::Toys(_) = self.toybox {
-            fleet.hosts.iter().for_each(Host::add_toys_scripts);
+        let transport = if self.connect { TransportKind::Connect } else { TransportKind::Ssh };
+        let fleet = FleetBuilder::new(transport, self.toybox).hosts(self.hosts.into()).start();
+        if let InstalledToybox::Toys(_) = self.toybox {
+            fleet.hosts.iter().for_each(TestHost::add_toys_scripts);
         }
         if let [program, args @ ..] = &self.command[..] {
             let mut command = Command::new(program);
@@ -52,12 +52,12 @@ impl UpArgs {
     }
 }
 
-fn toybox(name: &str) -> Result<Toybox, &'static str> {
+fn toybox(name: &str) -> Result<InstalledToybox, &'static str> {
     match name {
-        "none" => Ok(Toybox::None),
-        "builtin" => Ok(Toybox::Builtin),
+        "none" => Ok(InstalledToybox::None),
+        "builtin" => Ok(InstalledToybox::Builtin),
         release => Dialect::from_str(release, false)
-            .map(Toybox::Toys)
+            .map(InstalledToybox::Toys)
             .or(Err("expected none, builtin, 0.139, 0.140.13 or 0.140.15")),
     }
 }

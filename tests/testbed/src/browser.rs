@@ -4,8 +4,8 @@ use std::cell::RefCell;
 
 use serde_json::{Value, json};
 
-use crate::host::Hosts;
-use crate::run::Running;
+use crate::host::HostSet;
+use crate::run::RunningCommand;
 use crate::{http, paths, wait};
 
 /// Chromium drops its requests, on loopback too, whenever a container adds a network interface.
@@ -15,8 +15,8 @@ const NETWORK_CHANGED: &str = "ERR_NETWORK_CHANGED";
 pub struct Browser {
     session: String,
     errors: RefCell<Vec<String>>,
-    _driver: Running,
-    _home: Hosts,
+    _driver: RunningCommand,
+    _home: HostSet,
 }
 
 impl Browser {
@@ -28,9 +28,9 @@ impl Browser {
     pub const DOWN: char = '\u{e015}';
 
     pub fn start() -> Self {
-        let home = Hosts::named(["browser".into()]);
+        let home = HostSet::named(["browser".into()]);
         let mut driver =
-            Running::start(home[0].command(paths::system("chromedriver")).arg("--port=0"));
+            RunningCommand::start(home[0].command(paths::system("chromedriver")).arg("--port=0"));
         driver.expect("started successfully on port ");
         let url = format!("http://127.0.0.1:{}/session", driver.line().trim_end_matches('.'));
         let profile = format!("--user-data-dir={}", home[0].home.join("profile").display());
@@ -48,7 +48,7 @@ impl Browser {
         args.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         let capabilities = json!({"capabilities": {"alwaysMatch": {
             "goog:chromeOptions": {"binary": paths::system("chromium"), "args": args},
-            "timeouts": {"script": crate::PATIENCE.as_millis()},
+            "timeouts": {"script": crate::WAIT_LIMIT.as_millis()},
             "goog:loggingPrefs": {"browser": "SEVERE"},
         }}});
         let reply = http::http("POST", &url, &[], &capabilities.to_string()).is(200).json();

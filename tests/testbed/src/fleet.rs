@@ -6,17 +6,17 @@ use std::process::Command;
 
 use toml::{Table, Value};
 
-use crate::host::{Host, Hosts};
+use crate::host::{HostSet, TestHost};
 use crate::model::Model;
 use crate::paths::{self, quote};
-use crate::process::Process;
+use crate::process::LiveProcess;
 use crate::relay::Relay;
-use crate::run::{Run, Running};
+use crate::run::{FinishedCommand, RunningCommand};
 use crate::sshd::Sshd;
 use crate::toys::Dialect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Transport {
+pub enum TransportKind {
     Ssh,
     /// A `connect` command.
     Connect,
@@ -26,7 +26,7 @@ pub enum Transport {
 
 /// What the hosts have installed. The inventory leaves `toybox` at `auto`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Toybox {
+pub enum InstalledToybox {
     None,
     Builtin,
     Toys(Dialect),
@@ -34,38 +34,38 @@ pub enum Toybox {
 
 /// Hosts with real Codex and a git repository in `~/repo`, the model that they call, and a
 /// controller. Dropping it ends every process on all of them.
-pub struct Fleet {
-    pub transport: Transport,
-    pub toybox: Toybox,
+pub struct TestFleet {
+    pub transport: TransportKind,
+    pub toybox: InstalledToybox,
     pub inventory: PathBuf,
     /// Where `codex-fleet` runs. Its journal is under `.local/state` in this home.
-    pub controller: Host,
+    pub controller: TestHost,
     // Fields drop in this order, so that the relays and sshd cannot start a process after the hosts are
     // cleared.
     pub(crate) relays: Vec<Relay>,
     pub(crate) sshd: Option<Sshd>,
-    pub(crate) _controller_set: Hosts,
-    pub hosts: Hosts,
+    pub(crate) _controller_set: HostSet,
+    pub hosts: HostSet,
     pub model: Model,
 }
 
-impl Fleet {
+impl TestFleet {
     /// Runs `codex-fleet` on the whole fleet, unless `args` narrow it with `-H`.
     #[track_caller]
-    pub fn run(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Run {
-        Run::of(self.command().args(args))
+    pub fn run(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> FinishedCommand {
+        FinishedCommand::of(self.command().args(args))
     }
 
     /// As [`run`](Self::run), without waiting. Its stdin stays open, so it is given `-n`.
     #[track_caller]
-    pub fn spawn(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
-        Running::start(self.command().arg("-n").args(args))
+    pub fn spawn(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> RunningCommand {
+        RunningCommand::start(self.command().arg("-n").args(args))
     }
 
     /// As [`spawn`](Self::spawn), on a terminal of 24 rows and 100 columns. All that the terminal
     /// is sent comes as stdout.
     #[track_caller]
-    pub fn terminal(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
+    pub fn terminal(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> RunningCommand {
         let mut command = self.command();
         let words: Vec<_> = command.args(args).get_args().map(quote).collect();
         let script = format!("stty rows 24 cols 100 && exec /bin/sh {}", words.join(" "));
@@ -78,7 +78,7 @@ impl Fleet {
             &script,
             "/dev/null",
         ]);
-        Running::start(terminal.current_dir(command.get_current_dir().unwrap()))
+        RunningCommand::start(terminal.current_dir(command.get_current_dir().unwrap()))
     }
 
     /// `codex-fleet` with the whole fleet selected, for [`FinishedCommand::of`] or [`RunningCommand::start`].
@@ -87,11 +87,11 @@ impl Fleet {
     }
 
     /// As [`command`](Self::command), from [another controller](Self::another_controller).
-    pub fn command_on(&self, controller: &Host) -> Command {
+    pub fn command_on(&self, controller: &TestHost) -> Command {
         let mut command = controller.command(paths::codex_fleet());
         match self.transport {
-            Transport::Local => command.current_dir(controller.workspace()),
-            Transport::Ssh | Transport::Connect => command.arg("-i").arg(&self.inventory),
+            TransportKind::Local => command.current_dir(controller.workspace()),
+            TransportKind::Ssh | TransportKind::Connect => command.arg("-i").arg(&self.inventory),
         };
         command
     }
@@ -103,8 +103,8 @@ impl Fleet {
     }
 
     /// A second controller that can reach the fleet, with its own journal.
-    pub fn another_controller(&self) -> Hosts {
-        let laptop = Hosts::named(["laptop".into()]);
+    pub fn another_controller(&self) -> HostSet {
+        let laptop = HostSet::named(["laptop".into()]);
         self.configure_controller(&laptop[0]);
         laptop
     }
@@ -119,7 +119,7 @@ impl Fleet {
     }
 
     #[track_caller]
-    pub fn host(&self, name: &str) -> &Host {
+    pub fn host(&self, name: &str) -> &TestHost {
         &self.hosts[self.index(name)]
     }
 
@@ -135,7 +135,7 @@ impl Fleet {
     }
 
     /// What is running on the hosts, detached or not.
-    pub fn processes(&self) -> Vec<Process> {
+    pub fn processes(&self) -> Vec<LiveProcess> {
         self.hosts.processes()
     }
 
@@ -146,7 +146,7 @@ impl Fleet {
         assert!(idle, "processes were left: {:#?}", self.processes());
     }
 
-    pub(crate) fn configure_controller(&self, controller: &Host) {
+    pub(crate) fn configure_controller(&self, controller: &TestHost) {
         controller.set_env("XDG_CONFIG_HOME", controller.home.join(".config"));
         controller.set_env("XDG_STATE_HOME", controller.home.join(".local/state"));
         let include = self.sshd.as_ref().map(|sshd| format!("Include {:?}\n", sshd.ssh_config));

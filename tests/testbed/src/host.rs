@@ -9,21 +9,21 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use crate::paths::{self, quote};
-use crate::process::{self, MARKER, Process};
+use crate::process::{self, LiveProcess, MARKER};
 
 /// `host1`, `host2` and so on, as a slice. Dropping the last clone ends every process on them,
 /// detached ones too, and removes their files.
 #[derive(Clone)]
-pub struct Hosts(Arc<HostFolder>);
+pub struct HostSet(Arc<HostFolder>);
 
 struct HostFolder {
-    hosts: Vec<Host>,
+    hosts: Vec<TestHost>,
     folder: TempDir,
 }
 
 /// Changes to a host take effect for the next command or connection.
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct TestHost {
     pub name: String,
     /// 127.0.0.1 for the first host, and so on.
     pub address: Ipv4Addr,
@@ -33,14 +33,14 @@ pub struct Host {
     entry_script: PathBuf,
 }
 
-impl Hosts {
+impl HostSet {
     pub fn new(count: usize) -> Self {
         Self::named((1..=count).map(|number| format!("host{number}")))
     }
 
     pub(crate) fn named(names: impl IntoIterator<Item = String>) -> Self {
         let folder = paths::scratch();
-        let create = |(index, name)| Host::create(folder.path(), index, name);
+        let create = |(index, name)| TestHost::create(folder.path(), index, name);
         Self(Arc::new(HostFolder {
             hosts: names.into_iter().enumerate().map(create).collect(),
             folder,
@@ -53,15 +53,15 @@ impl Hosts {
     }
 
     /// What is running on any of the hosts.
-    pub fn processes(&self) -> Vec<Process> {
+    pub fn processes(&self) -> Vec<LiveProcess> {
         process::marked(self.folder())
     }
 }
 
-impl std::ops::Deref for Hosts {
-    type Target = [Host];
+impl std::ops::Deref for HostSet {
+    type Target = [TestHost];
 
-    fn deref(&self) -> &[Host] {
+    fn deref(&self) -> &[TestHost] {
         &self.0.hosts
     }
 }
@@ -72,7 +72,7 @@ impl Drop for HostFolder {
     }
 }
 
-impl Host {
+impl TestHost {
     /// `~/repo`, which in a [`TestFleet`](crate::TestFleet) is a git repository with one commit.
     pub fn workspace(&self) -> PathBuf {
         self.home.join("repo")
@@ -141,7 +141,7 @@ impl Host {
     }
 
     /// What is running here, detached or not.
-    pub fn processes(&self) -> Vec<Process> {
+    pub fn processes(&self) -> Vec<LiveProcess> {
         process::marked(&self.home)
     }
 

@@ -5,7 +5,7 @@ use ureq::http::{HeaderMap, Request};
 
 /// A whole response, of any status.
 #[derive(Debug)]
-pub struct Response {
+pub struct HttpResponse {
     pub status: u16,
     pub headers: HeaderMap,
     pub body: String,
@@ -13,7 +13,7 @@ pub struct Response {
 
 /// Sends the path as it is, follows no redirect and uses no proxy.
 #[track_caller]
-pub fn http(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Response {
+pub fn http(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> HttpResponse {
     send(method, url, headers, body).unwrap_or_else(|error| panic!("{method} {url}: {error}"))
 }
 
@@ -22,10 +22,10 @@ pub(crate) fn send(
     url: &str,
     headers: &[(&str, &str)],
     body: &str,
-) -> Result<Response, ureq::Error> {
+) -> Result<HttpResponse, ureq::Error> {
     assert!(url.starts_with("http://127.0.0.1:"), "{url} is not on loopback");
     let config = ureq::Agent::config_builder().proxy(None).max_redirects(0);
-    let config = config.http_status_as_error(false).timeout_global(Some(crate::PATIENCE));
+    let config = config.http_status_as_error(false).timeout_global(Some(crate::WAIT_LIMIT));
     let agent = ureq::Agent::from(config.build());
     let request = Request::builder().method(method).uri(url);
     let request =
@@ -35,14 +35,14 @@ pub(crate) fn send(
         _ => agent.run(request.body(())?),
     }?
     .into_parts();
-    Ok(Response {
+    Ok(HttpResponse {
         status: head.status.as_u16(),
         headers: head.headers,
         body: body.read_to_string()?,
     })
 }
 
-impl Response {
+impl HttpResponse {
     /// Asserts the status.
     #[track_caller]
     pub fn is(self, status: u16) -> Self {

@@ -3,29 +3,29 @@
 
 use std::process::Command;
 
-use crate::host::Host;
+use crate::host::TestHost;
 use crate::paths::quote;
 use crate::process::Signal;
-use crate::run::Running;
+use crate::run::RunningCommand;
 
 /// Where codex-fleet keeps its state, on a host and on a controller.
 const STATE: &str = ".local/state";
 
 /// Every later command of the host runs in the namespaces. Its state folder starts empty, and a test
 /// can read it only through [`TestHost::sh`].
-pub struct Machine {
-    host: Host,
+pub struct IsolatedHost {
+    host: TestHost,
     /// Keeps the namespaces alive, and has the capabilities to change them.
-    namespace_shell: Running,
+    namespace_shell: RunningCommand,
 }
 
-impl Machine {
+impl IsolatedHost {
     #[track_caller]
-    pub fn of(host: &Host) -> Self {
+    pub fn of(host: &TestHost) -> Self {
         std::fs::create_dir_all(host.home.join(STATE)).unwrap();
         let mut unshare = Command::new("unshare");
         unshare.args(["--map-current-user", "--keep-caps", "--mount", "--uts", "sh"]);
-        let namespace_shell = Running::start(unshare.current_dir(&host.home));
+        let namespace_shell = RunningCommand::start(unshare.current_dir(&host.home));
         let mut machine = Self { host: host.clone(), namespace_shell };
         machine.run(&format!("mount -t tmpfs -o size=48m none {STATE}"));
         // Make the host's entry script run itself again inside the namespaces.

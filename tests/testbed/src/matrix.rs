@@ -50,20 +50,20 @@ macro_rules! matrix {
         $crate::matrix!(@case $test default_model_none Ssh None);
         #[test]
         fn direct_tools_toys_139() {
-            let toybox = $crate::Toybox::Toys($crate::Dialect::V139);
-            super::$test($crate::Setup::new($crate::Transport::Ssh, toybox).direct_tools());
+            let toybox = $crate::InstalledToybox::Toys($crate::Dialect::V139);
+            super::$test($crate::FleetBuilder::new($crate::TransportKind::Ssh, toybox).direct_tools());
         }
         #[test]
         fn old_codex_builtin() {
-            let setup = $crate::Setup::new($crate::Transport::Ssh, $crate::Toybox::Builtin);
+            let setup = $crate::FleetBuilder::new($crate::TransportKind::Ssh, $crate::InstalledToybox::Builtin);
             super::$test(setup.codex($crate::OLD_CODEX));
         }
     };
     (@case $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {
         #[test]
         fn $name() {
-            let toybox = $crate::Toybox::$toybox$(($crate::Dialect::$dialect))?;
-            super::$test($crate::Setup::new($crate::Transport::$transport, toybox));
+            let toybox = $crate::InstalledToybox::$toybox$(($crate::Dialect::$dialect))?;
+            super::$test($crate::FleetBuilder::new($crate::TransportKind::$transport, toybox));
         }
     };
 }

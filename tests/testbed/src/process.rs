@@ -12,13 +12,13 @@ pub(crate) const MARKER: &str = "TESTBED_HOME";
 
 /// A process that was alive when it was listed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Process {
+pub struct LiveProcess {
     pub pid: u32,
     /// Its arguments, joined by spaces.
     pub command: String,
 }
 
-impl Process {
+impl LiveProcess {
     /// Does nothing if the process has ended.
     pub fn signal(&self, signal: Signal) {
         send(self.pid, signal);
@@ -26,7 +26,7 @@ impl Process {
 }
 
 /// Live processes whose marker lies in `folder`.
-pub(crate) fn marked(folder: &Path) -> Vec<Process> {
+pub(crate) fn marked(folder: &Path) -> Vec<LiveProcess> {
     let prefix = format!("{MARKER}=");
     let is_marked = |pid: &u32| {
         read_proc_file(*pid, "environ")
@@ -36,14 +36,14 @@ pub(crate) fn marked(folder: &Path) -> Vec<Process> {
     };
     let describe = |pid| {
         let words = String::from_utf8_lossy(&read_proc_file(pid, "cmdline")).replace('\0', " ");
-        Process { pid, command: words.trim_end().to_owned() }
+        LiveProcess { pid, command: words.trim_end().to_owned() }
     };
     pids().filter(is_marked).map(describe).collect()
 }
 
 /// Kills the [`marked`] processes until none is left, since a process may fork before it dies.
 pub(crate) fn kill_marked(folder: &Path) {
-    let deadline = std::time::Instant::now() + crate::PATIENCE;
+    let deadline = std::time::Instant::now() + crate::WAIT_LIMIT;
     while let left @ [_, ..] = &marked(folder)[..]
         && std::time::Instant::now() < deadline
     {

@@ -7,13 +7,13 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::watch;
 
-use crate::wait::Service;
+use crate::wait::BackgroundServer;
 
 pub struct Relay {
     /// The address to connect to: the server's IP address with the relay's port.
     pub address: SocketAddr,
     state: watch::Sender<RelayState>,
-    _service: Service,
+    _service: BackgroundServer,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -30,13 +30,14 @@ impl Relay {
     pub fn start(server: SocketAddr) -> Self {
         let state = watch::Sender::<RelayState>::default();
         let shared = state.clone();
-        let (address, _service) = Service::start((server.ip(), 0).into(), async move |listener| {
-            while let Ok((client, _)) = listener.accept().await {
-                shared.send_modify(|state| state.connections += 1);
-                let number = shared.borrow().connections;
-                tokio::spawn(relay_connection(client, number, server, shared.subscribe()));
-            }
-        });
+        let (address, _service) =
+            BackgroundServer::start((server.ip(), 0).into(), async move |listener| {
+                while let Ok((client, _)) = listener.accept().await {
+                    shared.send_modify(|state| state.connections += 1);
+                    let number = shared.borrow().connections;
+                    tokio::spawn(relay_connection(client, number, server, shared.subscribe()));
+                }
+            });
         Self { address, state, _service }
     }
 

@@ -5,23 +5,23 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::Host;
-use crate::run::Running;
+use crate::TestHost;
+use crate::run::RunningCommand;
 
-pub struct Rpc {
-    pub process: Running,
+pub struct RpcClient {
+    pub process: RunningCommand,
     /// The messages that have been received but not yet returned to the test.
     pub unread: Vec<Value>,
     last_id: u64,
 }
 
-impl Rpc {
+impl RpcClient {
     pub fn start(command: &mut Command) -> Self {
-        Self { process: Running::start(command), unread: Vec::new(), last_id: 0 }
+        Self { process: RunningCommand::start(command), unread: Vec::new(), last_id: 0 }
     }
 
     /// The host's own Codex, started in `folder` and ready for calls.
-    pub fn app_server(host: &Host, folder: impl AsRef<Path>) -> Self {
+    pub fn app_server(host: &TestHost, folder: impl AsRef<Path>) -> Self {
         let mut codex = Self::start(host.command("codex").arg("app-server").current_dir(folder));
         codex.call("initialize", json!({"clientInfo": {"name": "test", "version": "0"}}));
         codex.send(json!({"method": "initialized"}));

@@ -6,11 +6,11 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 
 use crate::process::{self, Signal};
-use crate::wait::Capture;
+use crate::wait::StreamCapture;
 
 /// A program that has ended.
 #[derive(Clone)]
-pub struct Run {
+pub struct FinishedCommand {
     /// `None` if a signal ended it.
     pub code: Option<i32>,
     pub stdout: String,
@@ -19,20 +19,20 @@ pub struct Run {
 }
 
 /// A program that is running, with all three streams piped. Dropping it kills it.
-pub struct Running {
+pub struct RunningCommand {
     child: Child,
     command: String,
-    stdout: Capture,
-    stderr: Capture,
+    stdout: StreamCapture,
+    stderr: StreamCapture,
     /// How many bytes of stdout `expect` has consumed.
     position: usize,
 }
 
-impl Run {
+impl FinishedCommand {
     /// Runs a command with an empty stdin.
     #[track_caller]
     pub fn of(command: &mut Command) -> Self {
-        Running::start(command).close_stdin().finish()
+        RunningCommand::start(command).close_stdin().finish()
     }
 
     /// Asserts exit status 0.
@@ -106,7 +106,7 @@ impl Run {
     }
 }
 
-impl std::fmt::Debug for Run {
+impl std::fmt::Debug for FinishedCommand {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         writeln!(f, "$ {:.2000}\nexit status: {:?}", self.command, self.code)?;
         for (name, text) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {
@@ -118,7 +118,7 @@ impl std::fmt::Debug for Run {
     }
 }
 
-impl Running {
+impl RunningCommand {
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -126,8 +126,8 @@ impl Running {
         let words: Vec<_> = command.get_args().map(|word| format!("{word:?}")).collect();
         Self {
             command: format!("{} {}", command.get_program().display(), words.join(" ")),
-            stdout: Capture::start(child.stdout.take().unwrap()),
-            stderr: Capture::start(child.stderr.take().unwrap()),
+            stdout: StreamCapture::start(child.stdout.take().unwrap()),
+            stderr: StreamCapture::start(child.stderr.take().unwrap()),
             position: 0,
             child,
         }
@@ -189,22 +189,22 @@ impl Running {
     }
 
     /// The output until now.
-    pub fn so_far(&self) -> Run {
-        let [stdout, stderr] = [&self.stdout, &self.stderr].map(Capture::text);
-        Run { code: None, stdout, stderr, command: self.command.clone() }
+    pub fn so_far(&self) -> FinishedCommand {
+        let [stdout, stderr] = [&self.stdout, &self.stderr].map(StreamCapture::text);
+        FinishedCommand { code: None, stdout, stderr, command: self.command.clone() }
     }
 
     /// Waits for the program to exit, without closing its stdin. The result has all output, including
     /// what `expect` returned.
     #[track_caller]
-    pub fn finish(&mut self) -> Run {
+    pub fn finish(&mut self) -> FinishedCommand {
         let ended = self.stdout.wait_for_end() && self.stderr.wait_for_end();
         assert!(ended, "it did not end, or left a child with its output open\n{:?}", self.so_far());
-        Run { code: self.child.wait().unwrap().code(), ..self.so_far() }
+        FinishedCommand { code: self.child.wait().unwrap().code(), ..self.so_far() }
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningCommand {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

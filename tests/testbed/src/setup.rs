@@ -3,8 +3,8 @@
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use crate::fleet::{Fleet, Toybox, Transport};
-use crate::host::{Host, Hosts};
+use crate::fleet::{InstalledToybox, TestFleet, TransportKind};
+use crate::host::{HostSet, TestHost};
 use crate::model::Model;
 use crate::paths::{self, CODEX};
 use crate::relay::Relay;
@@ -12,9 +12,9 @@ use crate::sshd::{Sshd, SshdBuilder};
 use crate::toys;
 
 /// The settings of a fleet that has not started. It has one host by default.
-pub struct Setup {
-    pub transport: Transport,
-    pub toybox: Toybox,
+pub struct FleetBuilder {
+    pub transport: TransportKind,
+    pub toybox: InstalledToybox,
     count: usize,
     codex: &'static str,
     model: Option<&'static str>,
@@ -22,8 +22,8 @@ pub struct Setup {
     sshd: SshdBuilder,
 }
 
-impl Setup {
-    pub fn new(transport: Transport, toybox: Toybox) -> Self {
+impl FleetBuilder {
+    pub fn new(transport: TransportKind, toybox: InstalledToybox) -> Self {
         Self {
             transport,
             toybox,
@@ -60,10 +60,10 @@ impl Setup {
         Self { sshd, ..self }
     }
 
-    pub fn start(self) -> Fleet {
-        let local = self.transport == Transport::Local;
-        let hosts = if local { Hosts::named(["local".into()]) } else { Hosts::new(self.count) };
-        let laptop = if local { hosts.clone() } else { Hosts::named(["laptop".into()]) };
+    pub fn start(self) -> TestFleet {
+        let local = self.transport == TransportKind::Local;
+        let hosts = if local { HostSet::named(["local".into()]) } else { HostSet::new(self.count) };
+        let laptop = if local { hosts.clone() } else { HostSet::named(["laptop".into()]) };
         let model = Model::start();
         hosts[0].sh(MAKE_REPOSITORY);
         for host in &hosts[1..] {
@@ -76,14 +76,14 @@ impl Setup {
             symlink(paths::codex(self.codex), host.home.join("bin/codex")).unwrap();
             host.install(self.toybox);
         }
-        let sshd =
-            (self.transport == Transport::Ssh).then(|| self.sshd.serving(hosts.clone()).start());
+        let sshd = (self.transport == TransportKind::Ssh)
+            .then(|| self.sshd.serving(hosts.clone()).start());
         let mut relays = Vec::new();
         if let Some(sshd) = sshd.as_ref().filter(|_| self.relays) {
             relays.extend(hosts.iter().map(|host| Relay::start((host.address, sshd.port).into())));
             sshd.write_client_config(|index| relays[index].address.port());
         }
-        let fleet = Fleet {
+        let fleet = TestFleet {
             transport: self.transport,
             toybox: self.toybox,
             inventory: hosts.folder().join("fleet.toml"),
@@ -100,25 +100,25 @@ impl Setup {
     }
 }
 
-impl Fleet {
+impl TestFleet {
     /// Hosts over SSH. [`FleetBuilder`] has the other choices.
-    pub fn start(hosts: usize, toybox: Toybox) -> Self {
-        Setup::new(Transport::Ssh, toybox).hosts(hosts).start()
+    pub fn start(hosts: usize, toybox: InstalledToybox) -> Self {
+        FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts).start()
     }
 }
 
-impl Host {
+impl TestHost {
     /// Adds a toybox to those that the host has, as for a fleet of mixed kinds.
-    pub fn install(&self, toybox: Toybox) {
+    pub fn install(&self, toybox: InstalledToybox) {
         match toybox {
-            Toybox::None => {}
-            Toybox::Builtin => {
+            InstalledToybox::None => {}
+            InstalledToybox::Builtin => {
                 let folder = self.home.join(".local/share/codex-fleet/bin");
                 std::fs::create_dir_all(&folder).unwrap();
                 std::fs::hard_link(paths::codex_fleet(), folder.join("codex-fleet"))
                     .expect("codex-fleet is not built");
             }
-            Toybox::Toys(dialect) => toys::install(self, dialect),
+            InstalledToybox::Toys(dialect) => toys::install(self, dialect),
         }
     }
 }

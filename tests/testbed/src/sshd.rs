@@ -8,10 +8,10 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::host::Hosts;
+use crate::host::HostSet;
 use crate::paths::{self, quote};
 use crate::process::{self, Signal};
-use crate::wait::Capture;
+use crate::wait::StreamCapture;
 
 /// A release of OpenSSH, as a client or a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl OpenSsh {
 pub struct Sshd {
     pub port: u16,
     pub user: String,
-    pub hosts: Hosts,
+    pub hosts: HostSet,
     /// Has a `Host` block for each host's name. Pass it with `-F`.
     pub ssh_config: PathBuf,
     /// Lists every host key for every host's address.
@@ -57,7 +57,7 @@ pub struct Sshd {
 
 #[derive(Default)]
 pub struct SshdBuilder {
-    hosts: Option<Hosts>,
+    hosts: Option<HostSet>,
     host_keys: Vec<PathBuf>,
     key_types: Vec<String>,
     config: String,
@@ -79,7 +79,7 @@ pub fn keygen(path: impl Into<PathBuf>, key_type: &str) -> PathBuf {
 impl SshdBuilder {
     /// How many hosts to serve; one by default.
     pub fn hosts(self, count: usize) -> Self {
-        self.serving(Hosts::new(count))
+        self.serving(HostSet::new(count))
     }
 
     /// Chooses the server for a test of SSH itself. It then logs every connection, and when it is
@@ -90,7 +90,7 @@ impl SshdBuilder {
     }
 
     /// Serves hosts that exist already.
-    pub fn serving(mut self, hosts: Hosts) -> Self {
+    pub fn serving(mut self, hosts: HostSet) -> Self {
         self.hosts = Some(hosts);
         self
     }
@@ -122,7 +122,7 @@ impl SshdBuilder {
 
     /// Returns once sshd is listening.
     pub fn start(mut self) -> Sshd {
-        let hosts = self.hosts.unwrap_or_else(|| Hosts::new(1));
+        let hosts = self.hosts.unwrap_or_else(|| HostSet::new(1));
         let folder = tempfile::Builder::new().prefix("sshd").tempdir_in(hosts.folder());
         let folder = folder.unwrap().keep();
         if self.host_keys.is_empty() && self.key_types.is_empty() {
@@ -349,7 +349,7 @@ ForceCommand exec /bin/sh {login}
         command
     }
 
-    fn capture(&self) -> Capture {
+    fn capture(&self) -> StreamCapture {
         self.daemon.lock().unwrap().as_ref().expect("sshd is stopped").log.clone()
     }
 }
@@ -366,7 +366,7 @@ impl Drop for Sshd {
 
 struct SshdProcess {
     child: Child,
-    log: Capture,
+    log: StreamCapture,
     /// Our own end of the pipe that sshd logs to.
     log_pipe: PipeWriter,
 }
@@ -390,7 +390,7 @@ impl SshdProcess {
             .stderr(log_pipe.try_clone().unwrap())
             .spawn()
             .unwrap();
-        let log = Capture::start(reader);
+        let log = StreamCapture::start(reader);
         let addresses = sshd.listen_addresses().len();
         let is_listening = || {
             let log = log.text();

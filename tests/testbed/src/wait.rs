@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
 /// How long any wait lasts before the test fails.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// Polls a condition that has no event to wait on, such as the existence of a file or a process.
 #[track_caller]
@@ -20,7 +20,7 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
 }
 
 pub(crate) fn poll(mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     while !condition() {
         if Instant::now() > deadline {
             return false;
@@ -40,9 +40,9 @@ pub(crate) fn block_on<T: Send + 'static>(work: impl Future<Output = T> + Send +
 }
 
 /// A TCP server that listens until it is dropped.
-pub(crate) struct Service(JoinHandle<()>);
+pub(crate) struct BackgroundServer(JoinHandle<()>);
 
-impl Service {
+impl BackgroundServer {
     pub fn start<F>(address: SocketAddr, serve: impl FnOnce(TcpListener) -> F) -> (SocketAddr, Self)
     where
         F: Future<Output = ()> + Send + 'static,
@@ -54,7 +54,7 @@ impl Service {
     }
 }
 
-impl Drop for Service {
+impl Drop for BackgroundServer {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -62,7 +62,7 @@ impl Drop for Service {
 
 /// All that a stream has given so far. A thread keeps reading, so the writer never blocks.
 #[derive(Clone)]
-pub(crate) struct Capture(Arc<(Mutex<CapturedBytes>, Condvar)>);
+pub(crate) struct StreamCapture(Arc<(Mutex<CapturedBytes>, Condvar)>);
 
 #[derive(Default)]
 struct CapturedBytes {
@@ -70,7 +70,7 @@ struct CapturedBytes {
     ended: bool,
 }
 
-impl Capture {
+impl StreamCapture {
     pub fn start(mut stream: impl Read + Send + 'static) -> Self {
         let capture = Self(Arc::default());
         let shared = capture.0.clone();
@@ -120,6 +120,6 @@ impl Capture {
     fn wait(&self, mut is_done: impl FnMut(&CapturedBytes) -> bool) {
         let (captured, changed) = &*self.0;
         let needs_more = |captured: &mut CapturedBytes| !is_done(captured) && !captured.ended;
-        drop(changed.wait_timeout_while(captured.lock().unwrap(), PATIENCE, needs_more).unwrap());
+        drop(changed.wait_timeout_while(captured.lock().unwrap(), WAIT_LIMIT, needs_more).unwrap());
     }
 }

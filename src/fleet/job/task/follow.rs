@@ -7,50 +7,50 @@ use tokio::sync::oneshot;
 
 use super::record_client::{PollResult, RecordClient};
 use super::runner::{HEARTBEAT, ReconnectWindow};
-use super::{Task, supervised};
-use crate::fleet::job::Until;
-use crate::fleet::run::Done;
-use crate::fleet::{Audience, Event};
+use super::{ActiveTask, supervised};
+use crate::fleet::job::FollowUntil;
+use crate::fleet::run::FinishedWork;
+use crate::fleet::{FleetEvent, ResultAudience};
 use crate::journal::TaskEvent;
-use crate::protocol::runner::{Events, Poll};
-use crate::protocol::{Answer, Code, Fault, Outcome, Status, TurnResult};
+use crate::protocol::runner::{RunnerEvents, RunnerPoll};
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, Outcome, Status, TurnResult};
 
 /// How long past its timeout a turn is waited for. A turn needs less than this to stop and clean up.
 const GRACE_PERIOD: Duration = Duration::from_secs(12 * 60);
 
 /// Follows the turn from whatever state it is in. If that fails, the turn becomes `unknown`.
-pub(in crate::fleet::job) async fn follow(task: &mut Task, until: Until) {
+pub(in crate::fleet::job) async fn follow(task: &mut ActiveTask, until: FollowUntil) {
     if let Err(fault) = try_follow(task, until).await {
         task.update(TaskEvent::ContactLost(fault)).await;
     }
 }
 
 /// Asks once how the turn stands. Nothing that is found counts as shown to the user.
-pub(in crate::fleet::job) async fn refresh_status(task: &mut Task) {
-    let audience = std::mem::replace(&mut task.visit.fleet.audience, Audience::Nobody);
-    follow(task, Until::Now).await;
-    task.visit.fleet.audience = audience;
+pub(in crate::fleet::job) async fn refresh_status(task: &mut ActiveTask) {
+    let audience = std::mem::replace(&mut task.context.fleet.audience, ResultAudience::Nobody);
+    follow(task, FollowUntil::FirstStatus).await;
+    task.context.fleet.audience = audience;
 }
 
 /// Answers one of the turn's approvals. The result names the approval that was answered.
 pub(in crate::fleet::job) async fn deliver_answer(
-    task: &mut Task,
+    task: &mut ActiveTask,
     approval_number: u64,
-    answer: Answer,
-) -> Done {
+    answer: ApprovalAnswer,
+) -> FinishedWork {
     let delivered = async { RecordClient::of(task)?.answer(task, approval_number, answer).await };
     if let Err(fault) = delivered.await {
         return Outcome::from(fault).into();
     }
     task.answered_approval = Some(approval_number);
     let mut result = task.turn.result();
-    let answered = result.request.take();
+    let answered = result.approval.take();
     task.update(TaskEvent::Inferred(Outcome::from(Status::Running).with_result(result.clone())))
         .await;
     Outcome::from(Status::Running).with_result(TurnResult { answered, ..result }).into()
 }
 
-pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Fault> {
+pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Result<(), Fault> {
     let mut reconnect =
         if task.was_started_here() { ReconnectWindow::Long } else { ReconnectWindow::None };
     let mut wait = Duration::ZERO;
@@ -58,16 +58,16 @@ pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Faul
     let mut asked = None;
     while !task.turn.has_ended() {
         let client = RecordClient::of(task)?;
-        let from = (until != Until::Now).then_some(task.next_event);
-        let poll = Poll { id: task.id().to_owned(), from, wait_ms: wait.as_millis() as u64 };
+        let from = (until != FollowUntil::FirstStatus).then_some(task.next_event);
+        let poll = RunnerPoll { id: task.id().to_owned(), from, wait_ms: wait.as_millis() as u64 };
         let polled = match task.turn.is_planned() {
-            true => PollResult::Missing(Fault::new(Code::NotFound, "it has not been sent")),
+            true => PollResult::Missing(Fault::new(FaultCode::NotFound, "it has not been sent")),
             false => tokio::select! {
                 polled = client.poll(task, poll, reconnect) => polled?,
                 (number, answer) = next_answer(&mut asked) => {
                     task.answered_approval = Some(number);
                     match client.answer(task, number, answer).await {
-                        Err(fault) if fault.code != Code::NotFound => return Err(fault),
+                        Err(fault) if fault.code != FaultCode::NotFound => return Err(fault),
                         _ => continue,
                     }
                 }
@@ -79,7 +79,7 @@ pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Faul
                 if !Box::pin(resolve_missing(task, &client, fault)).await? {
                     return Ok(());
                 }
-                if until != Until::Now {
+                if until != FollowUntil::FirstStatus {
                     // Every task of a large job may be polling the journal like this.
                     let pause_ms = 250.max(task.command.task_count as u64);
                     tokio::time::sleep(Duration::from_millis(pause_ms)).await;
@@ -95,13 +95,15 @@ pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Faul
             }
         }
         deadline.check(task.turn.outcome.status, Instant::now())?;
-        if let Some(server) = task.command.server.as_ref().filter(|_| until != Until::Now) {
-            let _ = server.heard.send(task.visit.index);
+        if let Some(server) =
+            task.command.server.as_ref().filter(|_| until != FollowUntil::FirstStatus)
+        {
+            let _ = server.status_reads.send(task.context.index);
         }
         if should_leave(task, until) {
             break;
         }
-        if until == Until::EndAsking {
+        if until == FollowUntil::EndAsking {
             asked = ask_front_end(task, asked).await;
         }
         reconnect = ReconnectWindow::Long;
@@ -110,11 +112,14 @@ pub(super) async fn try_follow(task: &mut Task, until: Until) -> Result<(), Faul
     Ok(())
 }
 
-async fn take_events(task: &mut Task, Events { events, next, mut outcome, duration_ms }: Events) {
+async fn take_events(
+    task: &mut ActiveTask,
+    RunnerEvents { events, next, mut outcome, duration_ms }: RunnerEvents,
+) {
     if let (Status::NeedsInput, Some(result)) = (outcome.status, &mut outcome.result)
-        && result.request.as_ref().map(|approval| approval.id) == task.answered_approval
+        && result.approval.as_ref().map(|approval| approval.number) == task.answered_approval
     {
-        result.request = None;
+        result.approval = None;
         outcome.status = Status::Running;
     }
     let has_turn_id =
@@ -126,14 +131,14 @@ async fn take_events(task: &mut Task, Events { events, next, mut outcome, durati
     }
     task.next_event = next;
     for event in events {
-        task.visit.progress(event).await;
+        task.context.progress(event).await;
     }
 }
 
 /// Handles a turn that has no record, though its owner may be about to make one. Returns whether to
 /// poll again.
 async fn resolve_missing(
-    task: &mut Task,
+    task: &mut ActiveTask,
     client: &RecordClient,
     fault: Fault,
 ) -> Result<bool, Fault> {
@@ -141,7 +146,7 @@ async fn resolve_missing(
     let has_live_owner = task.command.journal.has_live_owner(&task.turn);
     let before = task.turn.clone();
     task.reload().await?;
-    if task.turn.plan.host != task.visit.host.name {
+    if task.turn.plan.host != task.context.host.name {
         return follow_in_journal(task).await.map(|()| false);
     }
     if task.turn.has_ended() || !task.turn.has_same_plan_and_stage(&before) {
@@ -152,14 +157,14 @@ async fn resolve_missing(
     }
     if !has_live_owner {
         let message = "the command ended before it started this";
-        task.drop_unsent(Fault::new(Code::NotStarted, message)).await?;
+        task.drop_unsent(Fault::new(FaultCode::NotStarted, message)).await?;
     }
     Ok(true)
 }
 
 /// Follows a turn that its owner has moved to a host to which this task has no connection.
-async fn follow_in_journal(task: &mut Task) -> Result<(), Fault> {
-    while task.command.until != Until::Now
+async fn follow_in_journal(task: &mut ActiveTask) -> Result<(), Fault> {
+    while task.command.until != FollowUntil::FirstStatus
         && task.turn.outcome.status.is_live()
         && task.command.journal.has_live_owner(&task.turn)
     {
@@ -169,43 +174,43 @@ async fn follow_in_journal(task: &mut Task) -> Result<(), Fault> {
     task.reload().await
 }
 
-fn should_leave(task: &Task, until: Until) -> bool {
+fn should_leave(task: &ActiveTask, until: FollowUntil) -> bool {
     let mut blocked_slots = task.command.blocked_slots.lock().expect("no holder panics");
-    let blocked = blocked_slots.entry(task.visit.host.name.clone()).or_default();
+    let blocked = blocked_slots.entry(task.context.host.name.clone()).or_default();
     match (until, task.turn.outcome.status) {
-        (Until::Input, Status::NeedsInput) => {
+        (FollowUntil::Input, Status::NeedsInput) => {
             *blocked += 1;
             true
         }
         // A queued turn cannot start while every slot is held by a turn that needs input.
-        (Until::Input, Status::Queued) => *blocked >= task.visit.host.slots,
-        (_, status) => until == Until::Now || !status.is_live(),
+        (FollowUntil::Input, Status::Queued) => *blocked >= task.context.host.slots,
+        (_, status) => until == FollowUntil::FirstStatus || !status.is_live(),
     }
 }
 
 /// An approval that the front end has been given and has not answered. Dropping this withdraws it.
 struct AskedApproval {
     number: u64,
-    answer: oneshot::Receiver<Answer>,
+    answer: oneshot::Receiver<ApprovalAnswer>,
 }
 
 /// Gives the front end the approval that the turn waits on, unless that is the one already `asked`.
-async fn ask_front_end(task: &Task, asked: Option<AskedApproval>) -> Option<AskedApproval> {
-    let approval = task.turn.result().request?;
-    let number = approval.id;
+async fn ask_front_end(task: &ActiveTask, asked: Option<AskedApproval>) -> Option<AskedApproval> {
+    let approval = task.turn.result().approval?;
+    let number = approval.number;
     if let Some(asked) = asked.filter(|asked| asked.number == number) {
         return Some(asked);
     }
     let (reply, answer) = oneshot::channel();
-    let subject = task.visit.subject.clone();
-    task.visit.fleet.emit(Event::Ask { subject, request: approval, reply }).await;
+    let subject = task.context.subject.clone();
+    task.context.fleet.emit(FleetEvent::ApprovalNeeded { subject, request: approval, reply }).await;
     Some(AskedApproval { number, answer })
 }
 
 /// Waits for the front end's answer. If the front end has gone, the answer is a denial.
-async fn next_answer(asked: &mut Option<AskedApproval>) -> (u64, Answer) {
+async fn next_answer(asked: &mut Option<AskedApproval>) -> (u64, ApprovalAnswer) {
     let Some(AskedApproval { number, answer }) = asked else { return std::future::pending().await };
-    let answered = (*number, answer.await.unwrap_or(Answer::Deny));
+    let answered = (*number, answer.await.unwrap_or(ApprovalAnswer::Deny));
     *asked = None;
     answered
 }
@@ -227,7 +232,7 @@ impl FollowDeadline {
         let has_slot = matches!(status, Status::Running | Status::NeedsInput);
         if has_slot && now - *self.since.get_or_insert(now) > self.limit {
             let message = "the turn is long past its timeout, and has not stopped";
-            return Err(Fault::new(Code::StopUnconfirmed, message));
+            return Err(Fault::new(FaultCode::StopUnconfirmed, message));
         }
         Ok(())
     }
@@ -251,7 +256,7 @@ mod tests {
             (Status::Queued, 0, Ok(())),
             (Status::Running, 100, Ok(())),
             (Status::NeedsInput, 113, Ok(())),
-            (Status::Running, 114, Err(Code::StopUnconfirmed)),
+            (Status::Running, 114, Err(FaultCode::StopUnconfirmed)),
             (Status::Ok, 114, Ok(())),
         ] {
             assert_eq!(check(&mut minute, status, minutes), verdict, "{status} at {minutes}");

@@ -17,19 +17,19 @@ pub(super) use self::follow::{deliver_answer, follow, refresh_status};
 pub(super) use self::record_client::{RecordClient, needs_runner};
 pub(super) use self::start::start_or_follow;
 pub(super) use self::stop::stop;
-use super::Shared;
+use super::CommandState;
 use super::prompt::spec_for;
-use crate::fleet::run::{Done, Timing};
-use crate::fleet::{Audience, TURN_TIMEOUT, Visit};
-use crate::journal::{TaskEvent, Turn};
-use crate::protocol::delegation::{Sender, Step};
-use crate::protocol::{Fault, Handling, Status, ThreadSpec, TurnSpec};
-use crate::turn::Record;
+use crate::fleet::run::{FinishedWork, WorkDuration};
+use crate::fleet::{ResultAudience, TURN_TIMEOUT, WorkContext};
+use crate::journal::{JournalTurn, TaskEvent};
+use crate::protocol::delegation::{DelegationSender, DelegationStep};
+use crate::protocol::{ApprovalHandling, Fault, Status, ThreadSpec, TurnSpec};
+use crate::turn::TurnRecord;
 
-pub(super) struct Task {
-    pub command: Arc<Shared>,
-    pub turn: Turn,
-    pub visit: Visit,
+pub(super) struct ActiveTask {
+    pub command: Arc<CommandState>,
+    pub turn: JournalTurn,
+    pub context: WorkContext,
     role: CommandRole,
     /// The number of the approval that this command has answered. The turn may still report it.
     answered_approval: Option<u64>,
@@ -44,21 +44,13 @@ enum CommandRole {
     /// It may have started the turn's runner, so an interruption stops the turn.
     Starter,
     /// It runs the turn itself. This handle on the record is woken as soon as the turn writes.
-    Supervisor(Record),
+    Supervisor(TurnRecord),
 }
 
-impl Task {
-    pub fn new(command: Arc<Shared>, turn: Turn, context: Visit) -> Self {
+impl ActiveTask {
+    pub fn new(command: Arc<CommandState>, turn: JournalTurn, context: WorkContext) -> Self {
         let role = CommandRole::Observer;
-        Self {
-            command,
-            turn,
-            visit: context,
-            role,
-            answered_approval: None,
-            next_event: 0,
-            spent_ids: 0,
-        }
+        Self { command, turn, context, role, answered_approval: None, next_event: 0, spent_ids: 0 }
     }
 
     pub fn id(&self) -> &str {
@@ -66,14 +58,17 @@ impl Task {
     }
 
     /// How the turn stands, for the command's report.
-    pub fn finish(&self) -> Done {
-        Done { outcome: self.turn.outcome.clone(), timing: Timing::Known(self.turn.duration_ms) }
+    pub fn finish(&self) -> FinishedWork {
+        FinishedWork {
+            outcome: self.turn.outcome.clone(),
+            timing: WorkDuration::Known(self.turn.duration_ms),
+        }
     }
 
     /// Asks the host how the turn stands, for work that needs the host and so must fail without it.
-    pub async fn reach_and_look(&mut self) -> Result<(), Fault> {
+    pub async fn connect_and_refresh(&mut self) -> Result<(), Fault> {
         if self.turn.was_sent() {
-            self.visit.site.connect().await?;
+            self.context.connection.connect().await?;
         }
         refresh_status(self).await;
         Ok(())
@@ -81,21 +76,21 @@ impl Task {
 
     /// The spec as it is sent to the host. A server keeps it within the host's settings.
     fn spec(&self) -> Result<TurnSpec, Fault> {
-        let mut spec = spec_for(&self.turn.plan, &self.visit.host)?;
+        let mut spec = spec_for(&self.turn.plan, &self.context.host)?;
         let is_server = self.command.server.is_some();
         if is_server {
-            spec.options = spec.options.within(&self.visit.host.turn);
-            spec.limits.handling = Handling::Hold;
+            spec.options = spec.options.within(&self.context.host.turn);
+            spec.limits.approval_handling = ApprovalHandling::Hold;
             spec.limits.caps_delegation = spec.thread.may_have_earlier_turns();
-            let server_limit = self.visit.fleet.limits.timeout_or(TURN_TIMEOUT);
+            let server_limit = self.context.fleet.limits.timeout_or(TURN_TIMEOUT);
             let server_ms = server_limit.map(|limit| limit.as_millis() as u64);
             spec.limits.timeout_ms = spec.limits.timeout_ms.into_iter().chain(server_ms).min();
         }
         if let ThreadSpec::Delegated { delegate, .. } = &mut spec.thread {
             let host = self.turn.plan.host.to_string();
-            delegate.sender = Some(Sender { job: self.command.job.id.clone(), host });
-            if is_server && let Step::Send { options, .. } = &mut delegate.step {
-                *options = options.clone().within(&self.visit.host.turn);
+            delegate.sender = Some(DelegationSender { job: self.command.job.id.clone(), host });
+            if is_server && let DelegationStep::Send { options, .. } = &mut delegate.step {
+                *options = options.clone().within(&self.context.host.turn);
                 spec.limits.confined = true;
             }
         }
@@ -124,13 +119,15 @@ impl Task {
             return;
         }
         let journal = &self.command.journal;
-        let saved = match self.visit.fleet.audience {
-            Audience::Person => journal.save_outcome(&self.turn).await,
-            Audience::Agent | Audience::Nobody => journal.save_unshown_outcome(&self.turn).await,
+        let saved = match self.context.fleet.audience {
+            ResultAudience::Person => journal.save_outcome(&self.turn).await,
+            ResultAudience::Agent | ResultAudience::Nobody => {
+                journal.save_unshown_outcome(&self.turn).await
+            }
         };
         match saved {
             // Nothing is lost: this command has the result, and the turn's record is kept.
-            Err(fault) => self.visit.warn(fault).await,
+            Err(fault) => self.context.warn(fault).await,
             Ok(()) if status.is_live() => {}
             Ok(()) => RecordClient::release(self),
         }

@@ -1,56 +1,56 @@
 //! The one interface to a turn, whether it has a runner or is supervised. It receives a task and an
 //! operation, and passes them to `runner` or to `supervised`.
 
-use super::{CommandRole, Task, runner, supervised};
-use crate::fleet::job::Until;
+use super::{ActiveTask, CommandRole, runner, supervised};
+use crate::fleet::job::FollowUntil;
 use crate::journal::ExecutorKind;
-use crate::protocol::runner::{Events, Id, Poll, Reply, Steer};
-use crate::protocol::{Answer, Code, Fault, ToyboxMethod, hint};
-use crate::turn::{Control, Record};
+use crate::protocol::runner::{RunnerAnswer, RunnerEvents, RunnerPoll, RunnerSteer, RunnerTarget};
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, ToyboxMethod, hint};
+use crate::turn::{TurnControl, TurnRecord};
 
 pub(in crate::fleet::job) enum RecordClient {
     /// The record is on the host, and is reached through the toybox.
     Runner,
     /// The record is on this machine.
-    Supervised(Record),
+    Supervised(TurnRecord),
 }
 
 pub(super) enum PollResult {
-    Events(Box<Events>),
+    Events(Box<RunnerEvents>),
     /// There is no record, as the fault says.
     Missing(Fault),
     /// The command that supervised the turn is gone. These are the record's last contents.
-    Abandoned(Box<Events>),
+    Abandoned(Box<RunnerEvents>),
 }
 
 impl RecordClient {
     /// Decides what will run a planned turn, and refuses a turn that cannot run on its host.
-    pub(super) async fn choose_executor(task: &Task) -> Result<ExecutorKind, Fault> {
-        let connection = &task.visit.site;
-        if let Some(toybox) = connection.builtin().await? {
+    pub(super) async fn choose_executor(task: &ActiveTask) -> Result<ExecutorKind, Fault> {
+        let connection = &task.context.connection;
+        if let Some(toybox) = connection.builtin_session().await? {
             Box::pin(runner::check_toybox(task, &toybox)).await?;
             return Ok(ExecutorKind::Runner);
         }
-        if task.command.until != Until::Now {
+        if task.command.until != FollowUntil::FirstStatus {
             tracing::debug!("the host has no built-in toybox, so this command supervises the turn");
             return Ok(ExecutorKind::Supervised);
         }
         if task.turn.plan.spec.thread.delegate().is_some() {
             // Do not suggest --wait on a host where it would not help.
-            connection.session().await?.require(ToyboxMethod::DelegationStart)?;
+            connection.shared_session().await?.require(ToyboxMethod::DelegationStart)?;
         }
         Err(needs_runner())
     }
 
     /// Starts a turn that the journal has as sent.
-    pub(super) async fn start(task: &mut Task, executor: ExecutorKind) -> Result<(), Fault> {
+    pub(super) async fn start(task: &mut ActiveTask, executor: ExecutorKind) -> Result<(), Fault> {
         match executor {
             ExecutorKind::Runner => runner::start(task).await,
             ExecutorKind::Supervised => supervised::start(task).await,
         }
     }
 
-    pub fn of(task: &Task) -> Result<Self, Fault> {
+    pub fn of(task: &ActiveTask) -> Result<Self, Fault> {
         Ok(match &task.role {
             CommandRole::Supervisor(record) => Self::Supervised(record.clone()),
             _ if task.turn.is_supervised() => Self::Supervised(supervised::record(task)?),
@@ -61,21 +61,23 @@ impl RecordClient {
     /// Reads the record. `reconnect` says for how long a lost link to a runner is made again.
     pub(super) async fn poll(
         &self,
-        task: &Task,
-        poll: Poll,
+        task: &ActiveTask,
+        poll: RunnerPoll,
         reconnect: runner::ReconnectWindow,
     ) -> Result<PollResult, Fault> {
         match self {
             Self::Runner => {
                 match runner::call(task, ToyboxMethod::RunnerEvents, &poll, reconnect).await {
-                    Err(fault) if fault.code == Code::NotFound => Ok(PollResult::Missing(fault)),
+                    Err(fault) if fault.code == FaultCode::NotFound => {
+                        Ok(PollResult::Missing(fault))
+                    }
                     events => events.map(PollResult::Events),
                 }
             }
             Self::Supervised(record) => {
                 let wait = std::time::Duration::from_millis(poll.wait_ms);
                 Ok(match record.poll(poll.from, wait).await.map(Box::new) {
-                    Ok(last) if last.outcome.code() == Some(Code::RunnerLost) => {
+                    Ok(last) if last.outcome.code() == Some(FaultCode::RunnerLost) => {
                         PollResult::Abandoned(last)
                     }
                     Ok(events) => PollResult::Events(events),
@@ -88,7 +90,7 @@ impl RecordClient {
     /// Finds out what became of a sent turn that has no record. Returns whether to poll again.
     pub(super) async fn resolve_missing(
         &self,
-        task: &mut Task,
+        task: &mut ActiveTask,
         fault: Fault,
         has_live_owner: bool,
     ) -> Result<bool, Fault> {
@@ -100,7 +102,7 @@ impl RecordClient {
     }
 
     /// Whether the turn's status must be read before [`Self::cancel`].
-    pub(super) fn must_poll_before_cancel(&self, task: &Task) -> bool {
+    pub(super) fn must_poll_before_cancel(&self, task: &ActiveTask) -> bool {
         match self {
             // Canceling a missing record would write a false "never started" tombstone.
             Self::Runner => task.turn.has_runner(),
@@ -109,10 +111,10 @@ impl RecordClient {
     }
 
     /// Tells the turn to stop. Returns `false` if there is nothing to tell yet.
-    pub(super) async fn cancel(&self, task: &Task) -> Result<bool, Fault> {
+    pub(super) async fn cancel(&self, task: &ActiveTask) -> Result<bool, Fault> {
         match self {
             Self::Runner => {
-                let id = Id { id: task.id().to_owned() };
+                let id = RunnerTarget { id: task.id().to_owned() };
                 runner::send(task, ToyboxMethod::RunnerCancel, &id).await.map(|()| true)
             }
             Self::Supervised(record) => supervised::cancel(task, record).await,
@@ -120,38 +122,43 @@ impl RecordClient {
     }
 
     /// Adds a message to a running turn. A repeat after a lost link is not delivered twice.
-    pub async fn steer(&self, task: &Task, text: String) -> Result<(), Fault> {
+    pub async fn steer(&self, task: &ActiveTask, text: String) -> Result<(), Fault> {
         let message_id = jiff::Timestamp::now().as_microsecond().cast_unsigned();
         match self {
             Self::Runner => {
-                task.visit.site.session().await?.require(ToyboxMethod::RunnerSteer)?;
-                let steer = Steer { id: task.id().to_owned(), message_id, text };
+                task.context
+                    .connection
+                    .shared_session()
+                    .await?
+                    .require(ToyboxMethod::RunnerSteer)?;
+                let steer = RunnerSteer { id: task.id().to_owned(), message_id, text };
                 runner::send(task, ToyboxMethod::RunnerSteer, &steer).await
             }
-            Self::Supervised(record) => record.send(&Control::Steer { id: message_id, text }),
+            Self::Supervised(record) => record.send(&TurnControl::Steer { id: message_id, text }),
         }
     }
 
     /// Answers the approval that has this number.
     pub(super) async fn answer(
         &self,
-        task: &Task,
+        task: &ActiveTask,
         number: u64,
-        answer: Answer,
+        answer: ApprovalAnswer,
     ) -> Result<(), Fault> {
         match self {
             Self::Runner => {
-                let reply = Reply { id: task.id().to_owned(), request_id: number, answer };
+                let reply =
+                    RunnerAnswer { id: task.id().to_owned(), approval_number: number, answer };
                 runner::send(task, ToyboxMethod::RunnerAnswer, &reply).await
             }
             Self::Supervised(record) => {
-                record.send(&Control::Answer { request_id: number, answer })
+                record.send(&TurnControl::Answer { approval_number: number, answer })
             }
         }
     }
 
     /// Removes a record on this machine once the journal has its contents. `job prune` removes a runner's.
-    pub(super) fn release(task: &Task) {
+    pub(super) fn release(task: &ActiveTask) {
         if let Ok(Self::Supervised(record)) = Self::of(task) {
             let _ = record.remove();
         }
@@ -162,5 +169,5 @@ impl RecordClient {
 pub(in crate::fleet::job) fn needs_runner() -> Fault {
     let message = "a turn here cannot outlive this command: the host has no built-in toybox";
     let hint = hint!["add --wait, or run ", Install, " on these hosts"];
-    Fault::new(Code::Unsupported, message).hint(hint)
+    Fault::new(FaultCode::Unsupported, message).hint(hint)
 }

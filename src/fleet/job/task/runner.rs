@@ -7,13 +7,15 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{CommandRole, Task};
+use super::{ActiveTask, CommandRole};
 use crate::clock;
-use crate::fleet::job::Until;
+use crate::fleet::job::FollowUntil;
 use crate::journal::TaskEvent;
-use crate::protocol::runner::{Feature, Id, Origin, Start, Started};
-use crate::protocol::{Code, Fault, Phase, ToyboxMethod, TurnEvent, hint};
-use crate::session::Session;
+use crate::protocol::runner::{
+    RunnerStart, RunnerStartReply, RunnerTarget, ToyboxFeature, TurnOrigin,
+};
+use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnEvent, TurnPhase, hint};
+use crate::session::RpcSession;
 
 /// How long a poll waits for news. Its reply shows that the link is alive.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -30,23 +32,23 @@ pub(super) enum ReconnectWindow {
 }
 
 /// Refuses a turn that the host would not run as asked, and warns of a toybox that could misjudge it.
-pub(super) async fn check_toybox(task: &Task, toybox: &Session) -> Result<(), Fault> {
+pub(super) async fn check_toybox(task: &ActiveTask, toybox: &RpcSession) -> Result<(), Fault> {
     toybox.require_features(&task.spec()?)?;
-    if !toybox.has_feature(Feature::ScriptedTools)
+    if !toybox.has_feature(ToyboxFeature::ScriptedTools)
         && !task.command.has_warned_of_old_toybox.swap(true, Ordering::Relaxed)
     {
         let message = "the host's toybox is from an earlier release, and can report a turn as ok though its edits failed";
         let hint = hint!["run ", Install, " on these hosts, since others may have it too"];
-        task.visit.warn(Fault::new(Code::NotReady, message).hint(hint)).await;
+        task.context.warn(Fault::new(FaultCode::NotReady, message).hint(hint)).await;
     }
     // The runner would find a refused option only after the command has returned.
-    crate::codex::check_options(&task.visit.site, &task.turn.plan.spec.options).await
+    crate::codex::check_options(&task.context.connection, &task.turn.plan.spec.options).await
 }
 
 /// Starts the runner, or attaches to the one that has the turn's id. If an earlier try has spent that
 /// id, the turn is planned again, and the caller sends it under the next id.
-pub(super) async fn start(task: &mut Task) -> Result<(), Fault> {
-    let Started { existed, outcome } = call_start(task).await?;
+pub(super) async fn start(task: &mut ActiveTask) -> Result<(), Fault> {
+    let RunnerStartReply { existed, outcome } = call_start(task).await?;
     let is_repeatable = task.command.job.repeatable;
     // Unless the request is repeatable, a record that has failed is this command's own, which a second
     // call has found after a lost link.
@@ -65,31 +67,32 @@ pub(super) async fn start(task: &mut Task) -> Result<(), Fault> {
     Ok(())
 }
 
-async fn call_start(task: &mut Task) -> Result<Started, Fault> {
+async fn call_start(task: &mut ActiveTask) -> Result<RunnerStartReply, Fault> {
     let job = &task.command.job;
     let plan = &task.turn.plan;
-    let waits = task.command.until != Until::Now;
-    let origin = Origin {
+    let waits = task.command.until != FollowUntil::FirstStatus;
+    let origin = TurnOrigin {
         job: job.id.clone(),
         request_id: job.request_id.clone(),
         title: job.title.clone(),
         host: plan.host.to_string(),
         task: plan.task.clone(),
-        round: plan.round.clone(),
+        turn_request_id: plan.request_id.clone(),
         retry: plan.try_number,
         batch: plan.owner.clone().filter(|_| !waits),
     };
-    let start = Start { spec: task.spec()?, slots: task.visit.host.slots, origin: Some(origin) };
+    let start =
+        RunnerStart { spec: task.spec()?, slots: task.context.host.slots, origin: Some(origin) };
     task.role = CommandRole::Starter;
     match call(task, ToyboxMethod::RunnerStart, &start, ReconnectWindow::None).await {
-        Err(fault) if fault.code == Code::LinkLost => {}
+        Err(fault) if fault.code == FaultCode::LinkLost => {}
         started => return started,
     }
     // The first call may still be on its way, so from here on a refusal does not prove that nothing starts.
     let reconnect = if waits { ReconnectWindow::Long } else { ReconnectWindow::Short };
     match call(task, ToyboxMethod::RunnerStart, &start, reconnect).await {
-        Err(fault) if fault.code == Code::StateUnwritable => {
-            Err(Fault { code: Code::LinkLost, ..fault })
+        Err(fault) if fault.code == FaultCode::StateUnwritable => {
+            Err(Fault { code: FaultCode::LinkLost, ..fault })
         }
         started => started,
     }
@@ -98,15 +101,18 @@ async fn call_start(task: &mut Task) -> Result<Started, Fault> {
 /// Handles a record that the host does not have. If the command that sent the turn is gone, a
 /// tombstone makes sure that a start which is still on its way does nothing. Returns whether to poll again.
 pub(super) async fn resolve_missing(
-    task: &mut Task,
+    task: &mut ActiveTask,
     fault: Fault,
     has_live_owner: bool,
 ) -> Result<bool, Fault> {
     if task.turn.has_runner() {
-        return Err(Fault::new(Code::NotFound, format!("the host took the turn, and now {fault}")));
+        return Err(Fault::new(
+            FaultCode::NotFound,
+            format!("the host took the turn, and now {fault}"),
+        ));
     }
     if !has_live_owner {
-        let id = Id { id: task.id().to_owned() };
+        let id = RunnerTarget { id: task.id().to_owned() };
         let outcome = call(task, ToyboxMethod::RunnerSeal, &id, ReconnectWindow::Short).await?;
         task.update(TaskEvent::Inferred(outcome)).await;
     }
@@ -115,7 +121,7 @@ pub(super) async fn resolve_missing(
 
 /// As [`call`], for a method whose reply says nothing.
 pub(super) async fn send(
-    task: &Task,
+    task: &ActiveTask,
     method: ToyboxMethod,
     params: &impl Serialize,
 ) -> Result<(), Fault> {
@@ -125,13 +131,13 @@ pub(super) async fn send(
 /// Calls a method that is safe to repeat, and reconnects as needed. If the host stays out of reach,
 /// the fault's code is `link_lost`.
 pub(super) async fn call<T: DeserializeOwned>(
-    task: &Task,
+    task: &ActiveTask,
     method: ToyboxMethod,
     params: &impl Serialize,
     reconnect: ReconnectWindow,
 ) -> Result<T, Fault> {
-    let connection = &task.visit.site;
-    let connect_timeout = connection.dialer().connect_timeout;
+    let connection = &task.context.connection;
+    let connect_timeout = connection.options().connect_timeout;
     let window = connect_timeout * reconnect as u32;
     let mut reply_limit = HEARTBEAT + connect_timeout;
     let mut pauses = ExponentialBuilder::new()
@@ -142,33 +148,35 @@ pub(super) async fn call<T: DeserializeOwned>(
         .build();
     let mut lost_at = None;
     loop {
-        let fault = match connection.session().await {
+        let fault = match connection.shared_session().await {
             Err(fault) => fault,
             Ok(session) => match clock::timeout(reply_limit, session.call(method, params)).await {
-                Ok(Err(fault)) if matches!(fault.code, Code::LinkLost | Code::ProcessEnded) => {
+                Ok(Err(fault))
+                    if matches!(fault.code, FaultCode::LinkLost | FaultCode::ProcessEnded) =>
+                {
                     fault
                 }
                 Ok(reply) => return reply,
                 Err(_) => {
-                    connection.hang_up(&session);
+                    connection.abandon_session(&session);
                     // The link may only be slow, and the reply large.
                     reply_limit *= 2;
-                    Fault::new(Code::LinkLost, "the host stopped answering")
+                    Fault::new(FaultCode::LinkLost, "the host stopped answering")
                 }
             },
         };
-        let is_transient = matches!(fault.code, Code::LinkLost | Code::ProcessEnded)
-            || matches!(fault.code, Code::ConnectFailed | Code::ConnectTimeout)
-            || matches!(fault.code, Code::StartFailed | Code::LaunchFailed);
+        let is_transient = matches!(fault.code, FaultCode::LinkLost | FaultCode::ProcessEnded)
+            || matches!(fault.code, FaultCode::ConnectFailed | FaultCode::ConnectTimeout)
+            || matches!(fault.code, FaultCode::StartFailed | FaultCode::LaunchFailed);
         let is_first_failure = lost_at.is_none();
         if !is_transient || clock::now() - *lost_at.get_or_insert_with(clock::now) >= window {
             let hint = hint!["the turn goes on if the host does; ", JobWait, " gets its result"];
-            return Err(Fault::new(Code::LinkLost, fault.message)
+            return Err(Fault::new(FaultCode::LinkLost, fault.message)
                 .hint(fault.hint.filter(|_| !is_transient).unwrap_or(hint)));
         }
         tracing::info!(why = fault.message, "reconnecting");
         if is_first_failure {
-            task.visit.progress(TurnEvent::Phase { phase: Phase::Reconnecting }).await;
+            task.context.progress(TurnEvent::Phase { phase: TurnPhase::Reconnecting }).await;
         }
         tokio::time::sleep(pauses.next().unwrap_or_default()).await;
     }

@@ -5,32 +5,35 @@ use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
 
-use super::Task;
+use super::ActiveTask;
 use super::follow::follow;
 use super::record_client::RecordClient;
 use super::stop::stop;
-use crate::fleet::job::{Until, plan_limit};
-use crate::fleet::run::Done;
+use crate::fleet::job::{FollowUntil, plan_limit};
+use crate::fleet::run::FinishedWork;
 use crate::inventory::Host;
-use crate::journal::{ExecutorKind, Placement, TaskEvent, TaskState, Turn};
-use crate::protocol::runner::{Id, Start};
-use crate::protocol::{Code, Fault, Outcome, ToyboxMethod, digest};
+use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskState};
+use crate::protocol::runner::{RunnerStart, RunnerTarget};
+use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, digest};
 use crate::turn::LONGEST_PAUSE;
 
 /// Sends the turn if this command has planned it, and otherwise only follows it.
-pub(in crate::fleet::job) async fn start_or_follow(task: &mut Task) -> Done {
+pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> FinishedWork {
     let command = task.command.clone();
-    let host_cancel =
-        command.server.as_ref().and_then(|server| server.leases.get(&task.visit.host.name));
-    let cancel = host_cancel.unwrap_or(&task.visit.fleet.cancel).clone();
-    let waits = command.until != Until::Now;
+    let host_cancel = command
+        .server
+        .as_ref()
+        .and_then(|server| server.host_cancellations.get(&task.context.host.name));
+    let cancel = host_cancel.unwrap_or(&task.context.fleet.cancel).clone();
+    let waits = command.until != FollowUntil::FirstStatus;
     let is_to_send = task.is_ours_to_send();
     if is_to_send {
         if let Some(refusal) = refusal(task) {
             fail_unsent(task, refusal).await;
             return task.finish();
         }
-        let reset = command.plan_limits.reset_time(&command.journal, &command.job.id, &task.visit);
+        let reset =
+            command.plan_limits.reset_time(&command.journal, &command.job.id, &task.context);
         if let Some(Some(reset)) = cancel.run_until_cancelled(reset).await {
             let outcome = plan_limit::held_back(reset);
             // The scheduler would wait for a reset that is near, so only a command that waits may tell it.
@@ -61,21 +64,21 @@ pub(in crate::fleet::job) async fn start_or_follow(task: &mut Task) -> Done {
 }
 
 /// An interrupted command stops only a turn that it started and was waiting for.
-async fn handle_interruption(task: &mut Task, was_to_send: bool) {
-    let fleet = &task.visit.fleet;
+async fn handle_interruption(task: &mut ActiveTask, was_to_send: bool) {
+    let fleet = &task.context.fleet;
     // A process that is shutting down stops only the turns that cannot go on without it.
     let is_shutting_down = fleet.cancel.is_cancelled()
         && (task.command.server.is_some() || fleet.is_shutting_down.load(Ordering::Relaxed));
     let must_stop = task.was_started_here()
-        && task.command.until != Until::Now
+        && task.command.until != FollowUntil::FirstStatus
         && (!is_shutting_down || task.turn.is_supervised());
     match task.turn.state() {
         TaskState::Planned if was_to_send => {
-            fail_unsent(task, Fault::new(Code::NotStarted, "not started: interrupted")).await;
+            fail_unsent(task, Fault::new(FaultCode::NotStarted, "not started: interrupted")).await;
         }
         _ if must_stop => Box::pin(stop(task)).await,
         TaskState::Starting if was_to_send => {
-            let fault = Fault::new(Code::LinkLost, "interrupted before the host had answered");
+            let fault = Fault::new(FaultCode::LinkLost, "interrupted before the host had answered");
             task.update(TaskEvent::ContactLost(fault)).await;
         }
         _ => {}
@@ -83,27 +86,27 @@ async fn handle_interruption(task: &mut Task, was_to_send: bool) {
 }
 
 /// Why nothing new may start on the host, if there is a reason.
-fn refusal(task: &mut Task) -> Option<Fault> {
-    let host = &task.visit.host;
-    (task.visit.barred.take())
+fn refusal(task: &mut ActiveTask) -> Option<Fault> {
+    let host = &task.context.host;
+    (task.context.refusal.take())
         .or_else(|| task.command.unusable.get(&host.name).cloned())
         .or_else(|| task.command.inventory.as_ref()?.revocation(host))
 }
 
-async fn start(task: &mut Task) {
+async fn start(task: &mut ActiveTask) {
     let Err(fault) = try_start(task).await else { return };
     let event = match fault.code {
         _ if !task.turn.was_sent() => return fail_unsent(task, fault).await,
-        Code::LinkLost => TaskEvent::ContactLost(fault),
+        FaultCode::LinkLost => TaskEvent::ContactLost(fault),
         code if code.is_unfit_host() => TaskEvent::Inferred(Outcome::unsent(fault)),
         _ => TaskEvent::Inferred(fault.into()),
     };
     task.update(event).await;
 }
 
-async fn try_start(task: &mut Task) -> Result<(), Fault> {
+async fn try_start(task: &mut ActiveTask) -> Result<(), Fault> {
     move_to_this_host(task).await?;
-    task.visit.site.launch().check_codex_args()?;
+    task.context.connection.launch().check_codex_args()?;
     let executor = RecordClient::choose_executor(task).await?;
     if task.turn.plan.spec.prompt.is_empty() {
         task.turn.plan.spec.prompt = fetch_prompt(task).await?;
@@ -116,19 +119,19 @@ async fn try_start(task: &mut Task) -> Result<(), Fault> {
 }
 
 /// Reads the prompt of a task that was found on its host, from the runner of an earlier try.
-async fn fetch_prompt(task: &Task) -> Result<Arc<str>, Fault> {
-    let Turn { position, plan, .. } = &task.turn;
+async fn fetch_prompt(task: &ActiveTask) -> Result<Arc<str>, Fault> {
+    let JournalTurn { position, plan, .. } = &task.turn;
     let turns = task.command.journal.history_on(&task.command.job.id, &plan.host).await?;
     let earlier = turns.into_iter().rfind(|turn| {
-        turn.position == *position && turn.plan.round == plan.round && turn.has_runner()
+        turn.position == *position && turn.plan.request_id == plan.request_id && turn.has_runner()
     });
-    let id = Id { id: earlier.ok_or_else(Fault::pruned)?.plan.spec.id };
-    let session = task.visit.site.session().await?;
-    Ok(session.call::<Start>(ToyboxMethod::RunnerRead, id).await?.spec.prompt)
+    let id = RunnerTarget { id: earlier.ok_or_else(Fault::pruned)?.plan.spec.id };
+    let session = task.context.connection.shared_session().await?;
+    Ok(session.call::<RunnerStart>(ToyboxMethod::RunnerRead, id).await?.spec.prompt)
 }
 
 /// Ends the turn as unsent. If the journal cannot store that, this command still reports it.
-async fn fail_unsent(task: &mut Task, fault: Fault) {
+async fn fail_unsent(task: &mut ActiveTask, fault: Fault) {
     let stored = async {
         move_to_this_host(task).await?;
         task.drop_unsent(fault.clone()).await
@@ -140,11 +143,11 @@ async fn fail_unsent(task: &mut Task, fault: Fault) {
 
 /// Plans the turn for the host that the scheduler has chosen. If another host has failed the task
 /// before its prompt was sent, the task gets a new try.
-async fn move_to_this_host(task: &mut Task) -> Result<(), Fault> {
+async fn move_to_this_host(task: &mut ActiveTask) -> Result<(), Fault> {
     let journal = &task.command.journal;
     let job = &task.command.job.id;
-    let host = &task.visit.host.name;
-    if task.turn.plan.placement != Placement::Pinned {
+    let host = &task.context.host.name;
+    if task.turn.plan.placement != TaskPlacement::Pinned {
         let owner = task.turn.plan.owner.clone();
         let latest = journal.latest_turn(job, &task.turn).await?;
         task.turn = latest.clone();
@@ -166,7 +169,7 @@ async fn move_to_this_host(task: &mut Task) -> Result<(), Fault> {
 
 /// Gives the turn its id and journals that it may start. Returns `false` if another command has
 /// changed the turn first.
-async fn mark_sent(task: &mut Task, executor: ExecutorKind) -> Result<bool, Fault> {
+async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool, Fault> {
     // A template that cannot be filled in must fail while the turn still counts as unsent.
     task.spec()?;
     let job = &task.command.job;
@@ -177,12 +180,16 @@ async fn mark_sent(task: &mut Task, executor: ExecutorKind) -> Result<bool, Faul
     let has_own_checkout = checkout_id.is_empty() || *checkout_id == plan.spec.id;
     let name = plan.task.as_deref().unwrap_or_default();
     let try_number = plan.try_number.to_string();
-    plan.spec.id = digest(&[&job.request_id, &plan.round, plan.host.as_str(), name, &try_number]);
+    plan.spec.id =
+        digest(&[&job.request_id, &plan.request_id, plan.host.as_str(), name, &try_number]);
     if has_own_checkout {
         plan.spec.workspace.checkout_id = plan.spec.id.clone();
     }
     turn.apply(TaskEvent::Sent(executor));
-    let host = Host { launch: task.visit.site.settled_launch(), ..Host::clone(&task.visit.host) };
+    let host = Host {
+        launch: task.context.connection.resolved_launch(),
+        ..Host::clone(&task.context.host)
+    };
     let is_marked = task.command.journal.mark_sent(&job.id, &mut turn, &host).await?;
     match is_marked {
         true => task.turn = turn,

@@ -6,50 +6,52 @@
 
 use tracing::Instrument;
 
-use super::{CommandRole, Task};
+use super::{ActiveTask, CommandRole};
 use crate::fleet::CALL_TIMEOUT;
-use crate::fleet::job::Until;
+use crate::fleet::job::FollowUntil;
 use crate::journal::TaskEvent;
 use crate::protocol::{
-    Code, Fault, Handling, Launch, Outcome, STATE_PATH, Status, TurnResult, TurnSpec,
+    ApprovalHandling, Fault, FaultCode, LaunchSettings, Outcome, STATE_PATH, Status, TurnResult,
+    TurnSpec,
 };
-use crate::session::{Folder, Script, minify};
+use crate::session::{LaunchFolder, ShellScript, minify_shell};
 use crate::text::quote_all;
-use crate::turn::{self, Durability, Marker, Record, RecordWriter, Records};
+use crate::turn::{self, RecordDurability, RecordMarker, RecordStore, RecordWriter, TurnRecord};
 
-pub(super) fn record(task: &Task) -> Result<Record, Fault> {
+pub(super) fn record(task: &ActiveTask) -> Result<TurnRecord, Fault> {
     let folder = task.command.journal.folder().join("supervised");
-    Records::new(folder, Durability::Cached).get(task.id())
+    RecordStore::new(folder, RecordDurability::Cached).get(task.id())
 }
 
-pub(super) fn is_running(record: &Record) -> bool {
+pub(super) fn is_running(record: &TurnRecord) -> bool {
     record.outcome().is_ok_and(|outcome| outcome.status.is_live())
 }
 
 /// Runs the turn in the background, unless another controller has claimed it.
-pub(super) async fn start(task: &mut Task) -> Result<(), Fault> {
+pub(super) async fn start(task: &mut ActiveTask) -> Result<(), Fault> {
     let mut spec = task.spec()?;
     let claimed = if task.command.job.repeatable { claim(task, &spec).await } else { Ok(None) };
-    if claimed.as_ref().is_err_and(|fault| fault.code == Code::StateUnwritable) {
+    if claimed.as_ref().is_err_and(|fault| fault.code == FaultCode::StateUnwritable) {
         // No claim was made, so the next try must use the same id, as another controller would.
         task.turn.apply(TaskEvent::Withdrawn { is_id_spent: false });
     }
     if let Some(known) = claimed? {
-        let fault = Fault::new(Code::LinkLost, "another controller has started this turn");
+        let fault = Fault::new(FaultCode::LinkLost, "another controller has started this turn");
         task.update(TaskEvent::Inferred(Outcome::failed(fault, known))).await;
         return Ok(());
     }
     // This command would exit at an approval, and the turn cannot outlive it.
-    if task.command.until == Until::Input {
-        spec.limits.handling = Handling::Decline;
+    if task.command.until == FollowUntil::Input {
+        spec.limits.approval_handling = ApprovalHandling::Decline;
     }
     let record = record(task)?;
     record.remove()?;
-    let is_locked = || Fault::new(Code::Internal, "two commands hold one turn");
-    let lock = record.create(Marker::new(None, Launch::default()))?.ok_or_else(is_locked)?;
+    let is_locked = || Fault::new(FaultCode::Internal, "two commands hold one turn");
+    let lock =
+        record.create(RecordMarker::new(None, LaunchSettings::default()))?.ok_or_else(is_locked)?;
     let mut writer = RecordWriter::new(record, lock);
     task.role = CommandRole::Supervisor(writer.record().clone());
-    let connection = task.visit.site.clone();
+    let connection = task.context.connection.clone();
     let running = async move {
         let outcome = turn::run(&connection, &spec, &mut writer).await;
         writer.finish(outcome);
@@ -59,32 +61,35 @@ pub(super) async fn start(task: &mut Task) -> Result<(), Fault> {
 }
 
 /// Cancels the turn through its record, or ends its processes if no command runs it any more.
-pub(super) async fn cancel(task: &Task, record: &Record) -> Result<bool, Fault> {
+pub(super) async fn cancel(task: &ActiveTask, record: &TurnRecord) -> Result<bool, Fault> {
     if is_running(record) {
         record.cancel().map(|()| true)
     } else if task.turn.outcome.status == Status::Unknown {
-        turn::sweep(&task.visit.site, task.id()).await.map(|_| true)
+        turn::kill_processes(&task.context.connection, task.id()).await.map(|_| true)
     } else {
         Ok(false)
     }
 }
 
 /// Asks Codex what became of a turn that no command runs. `recorded` is what its record last had.
-pub(super) async fn recover(task: &mut Task, recorded: Option<TurnResult>) -> Result<(), Fault> {
+pub(super) async fn recover(
+    task: &mut ActiveTask,
+    recorded: Option<TurnResult>,
+) -> Result<(), Fault> {
     tracing::debug!("no command supervises the turn, so Codex is asked how it ended");
     let known =
         recorded.filter(|known| known.thread_id.is_some()).unwrap_or_else(|| task.turn.result());
     let spec = task.spec()?;
-    let recovering = Box::pin(turn::recover(&task.visit.site, &spec, known));
+    let recovering = Box::pin(turn::recover(&task.context.connection, &spec, known));
     let outcome = crate::clock::timeout(CALL_TIMEOUT.unwrap_or_default(), recovering)
         .await
-        .map_err(|_| Fault::new(Code::LinkLost, "the host did not say how the turn ended"))?;
+        .map_err(|_| Fault::new(FaultCode::LinkLost, "the host did not say how the turn ended"))?;
     task.update(TaskEvent::Inferred(outcome)).await;
     Ok(())
 }
 
 /// Claims the turn. If another controller has claimed it, returns what the claim says of the turn.
-async fn claim(task: &Task, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault> {
+async fn claim(task: &ActiveTask, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault> {
     let fingerprint = spec.fingerprint();
     let text = run_claim_function(task, "take_claim", &fingerprint).await?;
     let mut lines = text.lines();
@@ -97,28 +102,44 @@ async fn claim(task: &Task, spec: &TurnSpec) -> Result<Option<TurnResult>, Fault
             let message =
                 "another controller has claimed this turn, and has left no thread to read";
             let hint = "ask the machine that started it, with `job wait` there";
-            known.map(Some).ok_or_else(|| Fault::new(Code::RequestConflict, message).hint(hint))
+            known
+                .map(Some)
+                .ok_or_else(|| Fault::new(FaultCode::RequestConflict, message).hint(hint))
         }
     }
 }
 
 /// Adds the thread to this command's claim, so that other controllers can read the answer. If that
 /// fails, the claim still keeps them from sending the prompt.
-pub(super) async fn add_thread_to_claim(task: &Task) {
+pub(super) async fn add_thread_to_claim(task: &ActiveTask) {
     if matches!(task.role, CommandRole::Supervisor(_)) && task.command.job.repeatable {
         let result = task.turn.result();
-        let ids =
-            TurnResult { final_message: None, output: None, request: None, verify: None, ..result };
+        let ids = TurnResult {
+            final_message: None,
+            output: None,
+            approval: None,
+            verify: None,
+            ..result
+        };
         let line = serde_json::to_string(&ids).expect("a result has only text keys");
         let _ = run_claim_function(task, "append_to_claim", &line).await;
     }
 }
 
-async fn run_claim_function(task: &Task, function: &str, argument: &str) -> Result<String, Fault> {
-    let functions = minify(include_str!("claim.sh"));
+async fn run_claim_function(
+    task: &ActiveTask,
+    function: &str,
+    argument: &str,
+) -> Result<String, Fault> {
+    let functions = minify_shell(include_str!("claim.sh"));
     let call = quote_all([function, argument]);
     let script = format!("set -- {}\n{functions}{call}", quote_all([STATE_PATH, task.id()]));
-    let output = task.visit.site.run(Script::raw_shell(script).in_folder(Folder::Any)).await?;
-    let output = output.checked(Code::StateUnwritable, "cannot claim the request on the host")?;
+    let output = task
+        .context
+        .connection
+        .run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any))
+        .await?;
+    let output =
+        output.checked(FaultCode::StateUnwritable, "cannot claim the request on the host")?;
     Ok(output.text().into_owned())
 }

@@ -8,15 +8,15 @@ use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 
 use super::{JobMonitor, TurnKey};
-use crate::fleet::job::{FollowUp, Jobs, Served, Until, View};
-use crate::fleet::{Audience, Entry, Event, Fleet, Limits};
+use crate::fleet::job::{FollowUntil, JobManager, JobSelection, PreparedReply, ServerPolicy};
+use crate::fleet::{Fleet, FleetEvent, FleetLimits, ReportEntry, ResultAudience};
 
 /// How long a call waits for the first status of its tasks.
 const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(in crate::fleet::service) enum FollowerWork {
-    Run(View),
-    Reply(FollowUp),
+    Run(JobSelection),
+    Reply(PreparedReply),
 }
 
 /// Dropping this handle does not stop the follower.
@@ -26,7 +26,7 @@ pub(super) struct JobFollower(watch::Receiver<TaskStatuses>);
 #[derive(Clone, Default)]
 pub(super) struct TaskStatuses {
     pub unheard: HashSet<u32>,
-    pub ended: HashMap<u32, Arc<Entry>>,
+    pub ended: HashMap<u32, Arc<ReportEntry>>,
 }
 
 struct FollowedTask {
@@ -36,8 +36,8 @@ struct FollowedTask {
 }
 
 impl FollowerWork {
-    pub(super) fn selection_mut(&mut self) -> &mut View {
-        let (Self::Run(view) | Self::Reply(FollowUp { view, .. })) = self;
+    pub(super) fn selection_mut(&mut self) -> &mut JobSelection {
+        let (Self::Run(view) | Self::Reply(PreparedReply { selection: view, .. })) = self;
         view
     }
 }
@@ -65,24 +65,27 @@ impl JobMonitor {
         let names = selection.hosts.iter().map(|host| &host.name);
         let leases = names.map(|name| (name.clone(), self.scope.lease(name, &fleet.cancel)));
         let (heard, heard_indexes) = mpsc::unbounded_channel();
-        selection.served = Some(Arc::new(Served { leases: leases.collect(), heard }));
+        selection.server_policy = Some(Arc::new(ServerPolicy {
+            host_cancellations: leases.collect(),
+            status_reads: heard,
+        }));
 
         let (event_sender, events) = mpsc::channel(64);
         let fleet = Fleet {
             // Start on every host at once, as `turn run` does without `--wait`.
-            limits: Limits { parallel: usize::MAX, ..fleet.limits.clone() },
+            limits: FleetLimits { parallel: usize::MAX, ..fleet.limits.clone() },
             // A follower runs while nobody is looking, so its results do not count as shown.
-            audience: Audience::Nobody,
+            audience: ResultAudience::Nobody,
             events: Some(event_sender),
             streaming: true,
             ..fleet.clone()
         };
-        let jobs = Jobs { fleet, ..self.jobs.clone() };
+        let jobs = JobManager { fleet, ..self.jobs.clone() };
         let job = selection.job.id.clone();
         self.tracker.spawn(self.clone().relay(job, tasks, events, heard_indexes, statuses));
         self.tracker.spawn(async move {
             match work {
-                FollowerWork::Run(selection) => jobs.run(selection, Until::End).await,
+                FollowerWork::Run(selection) => jobs.run(selection, FollowUntil::End).await,
                 FollowerWork::Reply(reply) => jobs.run_reply(reply).await,
             }
         });
@@ -98,7 +101,7 @@ impl JobMonitor {
         let mut tasks = Vec::new();
         for turn in std::mem::take(&mut selection.turns) {
             let followers = counts.entry((selection.job.id.clone(), turn.position)).or_default();
-            let is_new = selection.is_ours_to_start(&turn);
+            let is_new = selection.is_ours_to_send(&turn);
             if is_reply || is_new || *followers == 0 {
                 let feeds_sink = is_new || (*followers == 0 && !turn.outcome.status.is_final());
                 let sink_key = feeds_sink.then(|| TurnKey::of(&selection.job.id, &turn));
@@ -114,7 +117,7 @@ impl JobMonitor {
         self: Arc<Self>,
         job: String,
         tasks: Vec<FollowedTask>,
-        mut events: mpsc::Receiver<Event>,
+        mut events: mpsc::Receiver<FleetEvent>,
         mut heard_indexes: mpsc::UnboundedReceiver<usize>,
         statuses: watch::Sender<TaskStatuses>,
     ) {
@@ -128,7 +131,7 @@ impl JobMonitor {
             };
             match event {
                 None => return,
-                Some(Event::Finished { index, entry }) => {
+                Some(FleetEvent::Finished { index, entry }) => {
                     let position = tasks[index].position;
                     self.unregister_task((job.clone(), position));
                     statuses.send_modify(|known| {
@@ -136,7 +139,10 @@ impl JobMonitor {
                         known.ended.insert(position, entry.typed());
                     });
                 }
-                Some(event @ (Event::Started { index, .. } | Event::Progress { index, .. })) => {
+                Some(
+                    event
+                    @ (FleetEvent::Started { index, .. } | FleetEvent::Progress { index, .. }),
+                ) => {
                     if let Some((sink, key)) =
                         self.sink.as_ref().zip(tasks[index].sink_key.as_ref())
                     {

@@ -10,10 +10,10 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::JobMonitor;
-use crate::fleet::job::View;
-use crate::inventory::{Host, fold};
-use crate::journal::Revision;
-use crate::protocol::{Code, Fault, Status};
+use crate::fleet::job::JobSelection;
+use crate::inventory::{Host, fold_names};
+use crate::journal::JournalRevision;
+use crate::protocol::{Fault, FaultCode, Status};
 
 /// How many of the journal's jobs are read, newest first.
 const JOB_LIMIT: usize = 200;
@@ -29,7 +29,7 @@ type StatusCounts = BTreeMap<Status, usize>;
 pub struct JobList {
     /// The `Arc` is replaced only when the list changes.
     pub jobs: Arc<Vec<JobOverview>>,
-    pub revision: Option<Revision>,
+    pub revision: Option<JournalRevision>,
 }
 
 /// The part of a job that is on the server's hosts.
@@ -105,7 +105,7 @@ impl JobMonitor {
     /// Returns `None` if the job has no task on the server's hosts.
     async fn read_and_follow(self: &Arc<Self>, job: &str) -> Result<Option<JobOverview>, Fault> {
         let mut selection = match self.open(job).await {
-            Err(fault) if fault.code == Code::NotFound => return Ok(None),
+            Err(fault) if fault.code == FaultCode::NotFound => return Ok(None),
             selection => selection?,
         };
         let overview = JobOverview::of(&selection);
@@ -128,14 +128,14 @@ impl JobMonitor {
 }
 
 impl JobOverview {
-    fn of(View { job, hosts, turns, .. }: &View) -> Self {
+    fn of(JobSelection { job, hosts, turns, .. }: &JobSelection) -> Self {
         let mut statuses = StatusCounts::new();
         turns.iter().for_each(|turn| *statuses.entry(turn.outcome.status).or_default() += 1);
         Self {
             id: job.id.clone(),
             title: job.title.clone(),
             created_at: job.created_at,
-            hosts: fold(hosts.iter().map(|host| host.name.as_str())),
+            hosts: fold_names(hosts.iter().map(|host| host.name.as_str())),
             statuses,
         }
     }

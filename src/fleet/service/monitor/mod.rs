@@ -15,24 +15,24 @@ pub(super) use self::follower::FollowerWork;
 use self::job_list::{JobList, JobListCache};
 pub use self::job_list::{JobOverview, pause_between_polls};
 use super::scope::HostScope;
-use crate::fleet::job::{Jobs, View};
-use crate::fleet::{Entry, Event, Report};
+use crate::fleet::job::{JobManager, JobSelection};
+use crate::fleet::{FleetEvent, FleetReport, ReportEntry};
 use crate::inventory::HostName;
-use crate::journal::{Reach, Turn};
+use crate::journal::{JournalTurn, TurnScope};
 use crate::protocol::{Fault, Status};
 
 /// How often a wait reads the journal. It polls because other processes write the journal too.
 const WAIT_POLL_PERIOD: Duration = Duration::from_millis(100);
 
 /// Receives the `Started` and `Progress` events of every turn that is followed. It must not block.
-pub type EventSink = Box<dyn Fn(&TurnKey, Event) + Send + Sync>;
+pub type EventSink = Box<dyn Fn(&TurnKey, FleetEvent) + Send + Sync>;
 
 /// A job id, a task's position and a request id. All tries of one prompt have the same key.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct TurnKey(pub String, pub u32, pub String);
 
 pub struct JobMonitor {
-    jobs: Jobs,
+    jobs: JobManager,
     scope: Arc<HostScope>,
     sink: Option<EventSink>,
     tracker: TaskTracker,
@@ -45,18 +45,18 @@ pub struct JobMonitor {
 /// The state of a job at the end of a call.
 pub struct JobState {
     /// Each entry is the task's current turn, or the reason that the task refused a reply.
-    pub report: Report,
-    pub selection: View,
+    pub report: FleetReport,
+    pub selection: JobSelection,
 }
 
 impl JobMonitor {
-    pub(super) fn new(jobs: Jobs, scope: Arc<HostScope>, sink: Option<EventSink>) -> Self {
+    pub(super) fn new(jobs: JobManager, scope: Arc<HostScope>, sink: Option<EventSink>) -> Self {
         let (tracker, follower_counts, job_list, job_list_cache) = Default::default();
         Self { jobs, scope, sink, tracker, follower_counts, job_list, job_list_cache }
     }
 
     /// Reads from the journal the part of a job that is on the server's hosts.
-    pub async fn open(&self, job: &str) -> Result<View, Fault> {
+    pub async fn open(&self, job: &str) -> Result<JobSelection, Fault> {
         let mut selection = self.jobs.open(job).await?;
         self.scope.confine(&mut selection)?;
         Ok(selection)
@@ -64,7 +64,7 @@ impl JobMonitor {
 
     /// Updates the selection, and follows its unfinished turns from now on. Connects only for turns
     /// that have no follower yet.
-    pub async fn follow(self: &Arc<Self>, selection: &mut View) -> Result<(), Fault> {
+    pub async fn follow(self: &Arc<Self>, selection: &mut JobSelection) -> Result<(), Fault> {
         let mut unfinished = selection.clone();
         unfinished.turns.retain(|turn| !turn.outcome.status.is_final());
         self.start_follower(FollowerWork::Run(unfinished)).first_status().await;
@@ -72,19 +72,20 @@ impl JobMonitor {
     }
 
     /// Like [`Self::follow`], without waiting for any status.
-    pub fn follow_in_background(self: &Arc<Self>, selection: View) {
+    pub fn follow_in_background(self: &Arc<Self>, selection: JobSelection) {
         self.start_follower(FollowerWork::Run(selection));
     }
 
     /// Follows the turns, and waits until none is queued or running, or for `limit`.
     pub async fn wait(
         self: &Arc<Self>,
-        selection: &mut View,
+        selection: &mut JobSelection,
         limit: Duration,
     ) -> Result<(), Fault> {
         let deadline = Instant::now() + limit;
         tokio::time::timeout_at(deadline, self.follow(selection)).await.unwrap_or(Ok(()))?;
-        let is_busy = |turn: &Turn| matches!(turn.outcome.status, Status::Queued | Status::Running);
+        let is_busy =
+            |turn: &JournalTurn| matches!(turn.outcome.status, Status::Queued | Status::Running);
         loop {
             self.jobs.reload(selection).await?;
             if !selection.turns.iter().any(is_busy) || Instant::now() >= deadline {
@@ -95,7 +96,7 @@ impl JobMonitor {
     }
 
     /// Records that a front end has shown the finished turns. Until then, `job prune` keeps them.
-    pub async fn mark_shown(&self, selection: &View, reach: Reach) {
+    pub async fn mark_shown(&self, selection: &JobSelection, reach: TurnScope) {
         let ended = selection.turns.iter().filter(|turn| turn.outcome.status.is_final());
         let ended: Vec<_> = ended.map(|turn| turn.position).collect();
         if !ended.is_empty() {
@@ -130,10 +131,10 @@ impl JobMonitor {
     }
 }
 
-impl From<View> for JobState {
-    fn from(selection: View) -> Self {
+impl From<JobSelection> for JobState {
+    fn from(selection: JobSelection) -> Self {
         let entries = selection.turns.iter().map(entry_with_approval).map(Arc::new).collect();
-        Self { report: Report { job: Some(selection.job.id.clone()), entries }, selection }
+        Self { report: FleetReport { job: Some(selection.job.id.clone()), entries }, selection }
     }
 }
 
@@ -155,19 +156,19 @@ impl JobState {
 }
 
 impl TurnKey {
-    pub fn of(job: &str, turn: &Turn) -> Self {
-        Self(job.to_owned(), turn.position, turn.plan.round.clone())
+    pub fn of(job: &str, turn: &JournalTurn) -> Self {
+        Self(job.to_owned(), turn.position, turn.plan.request_id.clone())
     }
 }
 
 /// The turn's entry, including a waiting approval that no command has shown to a person yet.
-pub fn entry_with_approval(turn: &Turn) -> Entry {
-    let mut entry = Entry::of(turn);
+pub fn entry_with_approval(turn: &JournalTurn) -> ReportEntry {
+    let mut entry = ReportEntry::of(turn);
     if turn.outcome.status == Status::NeedsInput
         && let mut result = turn.result()
-        && let Some(approval) = result.unshown.take()
+        && let Some(approval) = result.unshown_approval.take()
     {
-        result.request = Some(approval);
+        result.approval = Some(approval);
         entry.outcome = entry.outcome.with_result(result);
     }
     entry

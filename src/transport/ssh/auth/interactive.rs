@@ -6,8 +6,8 @@ use russh::client::{AuthResult, KeyboardInteractiveAuthResponse as InteractiveSt
 use super::{
     LoginObstacle, NativeLogin, STEP_LIMIT, accepted, hung_up_result, is_hung_up, refusal,
 };
-use crate::text::head;
-use crate::transport::ssh::Echo;
+use crate::text::truncate;
+use crate::transport::ssh::AnswerEcho;
 use crate::transport::ssh::hop::NativeConnection;
 use crate::transport::ssh::questions::PasswordAttempt;
 
@@ -116,8 +116,8 @@ impl NativeLogin<'_> {
             return Some(given.password.insert(self.password().await?).text().to_owned());
         }
         given.other_answers += 1;
-        let text = format!("{}\n{}", head(preamble, 2048), question.prompt);
-        let echo = if question.echo { Echo::Shown } else { Echo::Hidden };
+        let text = format!("{}\n{}", truncate(preamble, 2048), question.prompt);
+        let echo = if question.echo { AnswerEcho::Shown } else { AnswerEcho::Hidden };
         self.credentials.questions.ask_for_host(self.options, &text, echo, self.timer).await
     }
 

@@ -16,7 +16,7 @@ use crate::text::quote;
 use crate::transport::ssh::config::HopOptions;
 use crate::transport::ssh::file_cache::FileCache;
 use crate::transport::ssh::timer::ConnectTimer;
-use crate::transport::ssh::{Echo, algorithms};
+use crate::transport::ssh::{AnswerEcho, algorithms};
 
 #[derive(Default)]
 pub struct KeyFiles(FileCache<KeyFile>);
@@ -70,7 +70,7 @@ impl KeyFile {
         let ask = async || {
             for _ in 0..options.password_prompts {
                 let question = format!("Passphrase for {}: ", path.display());
-                let answer = credentials.questions.ask(question, Echo::Hidden, timer).await;
+                let answer = credentials.questions.ask(question, AnswerEcho::Hidden, timer).await;
                 let passphrase = answer.filter(|text| !text.is_empty())?;
                 let file = self.clone();
                 let decrypt = move || decode_secret_key(&file.text, Some(&passphrase));

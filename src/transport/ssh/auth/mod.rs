@@ -27,9 +27,9 @@ use super::penalties::{self, KnownSshd};
 use super::questions::LoginQuestions;
 use super::state_store::SshdStateStore;
 use super::timer::ConnectTimer;
-use super::{ControllerEnv, Prompter, askpass};
-use crate::protocol::{Code, Fault};
-use crate::text::count;
+use super::{ControllerEnv, QuestionAsker, askpass};
+use crate::protocol::{Fault, FaultCode};
+use crate::text::pluralize;
 
 /// A login that the host closes after this long has probably passed sshd's LoginGraceTime.
 const LONG_WAIT: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ pub struct UserCredentials {
 
 impl UserCredentials {
     pub fn new(
-        terminal: Option<Arc<dyn Prompter>>,
+        terminal: Option<Arc<dyn QuestionAsker>>,
         env: Arc<ControllerEnv>,
         state_store: Arc<SshdStateStore>,
     ) -> Self {
@@ -195,7 +195,7 @@ impl<'a> NativeLogin<'a> {
                         let reason = format!(
                             "the native client cannot read the host's banner or question ({error})"
                         );
-                        return Err(ConnectFailure::needs_ssh(Code::ConnectFailed, reason));
+                        return Err(ConnectFailure::needs_ssh(FaultCode::ConnectFailed, reason));
                     }
                     let reason = connection.end.host_reason().map(str::to_lowercase);
                     let is_too_many = reason.as_ref().is_some_and(|text| text.contains("too many"));
@@ -220,7 +220,7 @@ impl<'a> NativeLogin<'a> {
             }
             if self.prefers_kerberos(&offered).await {
                 let reason = "the host takes your Kerberos ticket".to_owned();
-                return Err(ConnectFailure::needs_ssh(Code::AuthFailed, reason));
+                return Err(ConnectFailure::needs_ssh(FaultCode::AuthFailed, reason));
             }
             *cost = penalties::FAILED_LOGIN;
             while answer.is_none() {
@@ -312,7 +312,7 @@ impl<'a> NativeLogin<'a> {
             let problem = format!(
                 "we left {} untried, since more connections would make the host block this machine \
                  (PerSourcePenalties)",
-                count(self.untried.len(), "key"),
+                pluralize(self.untried.len(), "key"),
             );
             let hint = "name the host's key with IdentityFile and `IdentitiesOnly yes` in \
                 ssh_config; or run this again, which tries the next keys";
@@ -345,7 +345,7 @@ impl<'a> NativeLogin<'a> {
         let mut lines = vec![format!(
             "the host did not let {} in with {}{}",
             self.options.user,
-            count(self.failed_keys.len(), "key"),
+            pluralize(self.failed_keys.len(), "key"),
             if self.wrong_passwords.is_empty() { "" } else { " or the password" },
         )];
         if !names.is_empty() {
@@ -360,7 +360,8 @@ impl<'a> NativeLogin<'a> {
             }
             None => "load the key with `ssh-add`, or install one with `ssh-copy-id HOST`",
         };
-        let fault = Fault::new(Code::AuthFailed, lines.join("\n")).hint(hint).quoting(last_words);
+        let fault =
+            Fault::new(FaultCode::AuthFailed, lines.join("\n")).hint(hint).quoting(last_words);
         match self.obstacles.iter().find(|obstacle| obstacle.ssh_may_succeed) {
             Some(obstacle) => ConnectFailure::NeedsSsh {
                 reason: obstacle.problem.clone(),

@@ -1,8 +1,8 @@
 //! Checks ssh_config's keywords on a machine without `ssh`, so that a mistyped one is an error.
 
-use super::resolved::Line;
+use super::resolved::SshConfigLine;
 use crate::protocol::Fault;
-use crate::text::nearest;
+use crate::text::closest_match;
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::pattern;
 
@@ -28,16 +28,16 @@ const KEYWORDS: &str = "addkeystoagent addressfamily batchmode bindaddress bindi
     tcpkeepalive tunnel tunneldevice updatehostkeys usekeychain user userknownhostsfile useroaming
     verifyhostkeydns versionaddendum visualhostkey warnweakcrypto xauthlocation";
 
-pub fn check(lines: &[Line]) -> Result<(), Fault> {
+pub fn check(lines: &[SshConfigLine]) -> Result<(), Fault> {
     let ignored = lines.iter().find(|line| line.key == "ignoreunknown");
-    let ignored = ignored.map_or("", Line::value).to_lowercase();
-    for Line { key, args } in lines {
+    let ignored = ignored.map_or("", SshConfigLine::value).to_lowercase();
+    for SshConfigLine { key, args } in lines {
         if pattern::list_matches(ignored.split(','), key) {
             continue;
         }
         if !KEYWORDS.split_whitespace().any(|known| known == key) {
             let fault = bad_config(format!("ssh_config has an unknown option {key:?}"));
-            return Err(fault.hint(match nearest(key, KEYWORDS.split_whitespace()) {
+            return Err(fault.hint(match closest_match(key, KEYWORDS.split_whitespace()) {
                 Some(near) => format!("did you mean {near:?}?"),
                 None => "remove it, or name it in IgnoreUnknown".into(),
             }));

@@ -25,12 +25,12 @@ use self::openssh::SshProgram;
 pub use self::options::{AddressFamily, HopOptions, HopProxy, HopRole, NewKeyPolicy};
 use self::parsed::ParsedConfig;
 pub use self::release::{OpenSshRelease, release};
-use self::resolved::{Line, ResolvedConfig};
+use self::resolved::{ResolvedConfig, SshConfigLine};
 use self::tokens::expand_path;
 use super::faults::bad_config;
 use super::timer::ConnectTimer;
-use super::{ConfigFile, ControllerEnv, Target};
-use crate::protocol::{Code, Fault};
+use super::{ControllerEnv, SshConfigSource, SshTarget};
+use crate::protocol::{Fault, FaultCode};
 
 const JUMP_LIMIT: usize = 8;
 const PROCESSES_AT_ONCE: usize = 32;
@@ -51,7 +51,7 @@ pub struct ConfigResolver {
     env: Arc<ControllerEnv>,
     account: OnceLock<LocalAccount>,
     ssh: OnceLock<Result<Option<SshProgram>, Fault>>,
-    configs: DashMap<ConfigFile, Arc<ConfigCache>>,
+    configs: DashMap<SshConfigSource, Arc<ConfigCache>>,
     processes: Semaphore,
 }
 
@@ -66,8 +66,8 @@ struct ConfigCache {
 #[derive(PartialEq, Eq, Hash)]
 enum SharingKey {
     /// The lines that apply, without those of [`PER_HOST_KEYWORDS`].
-    Lines(Vec<Line>, HopRole),
-    Alone(Target, HopRole),
+    Lines(Vec<SshConfigLine>, HopRole),
+    Alone(SshTarget, HopRole),
 }
 
 impl ConfigResolver {
@@ -94,13 +94,13 @@ impl ConfigResolver {
 
     pub async fn resolve(
         &self,
-        target: &Target,
+        target: &SshTarget,
         timer: &ConnectTimer,
     ) -> Result<Arc<HopOptions>, Fault> {
         timer.set_step("waiting for `ssh -G`");
         if let Some(path) = &target.identity_file {
             path.metadata().map_err(|error| {
-                Fault::new(Code::SshConfig, format!("cannot read {}: {error}", path.display()))
+                Fault::new(FaultCode::SshConfig, format!("cannot read {}: {error}", path.display()))
                     .hint("set `identity_file` to a private key; `ssh-keygen` makes one")
             })?;
         }
@@ -109,7 +109,7 @@ impl ConfigResolver {
 
     fn hop<'a>(
         &'a self,
-        target: &'a Target,
+        target: &'a SshTarget,
         jump: Option<&'a str>,
         depth: usize,
         timer: &'a ConnectTimer,
@@ -135,9 +135,9 @@ impl ConfigResolver {
                 let (before, last) = jumps
                     .rsplit_once(',')
                     .map_or((None, &*jumps), |(before, last)| (Some(before), last));
-                let last: Target =
+                let last: SshTarget =
                     last.parse().map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
-                let last = Target { config: target.config.clone(), ..last };
+                let last = SshTarget { config: target.config.clone(), ..last };
                 options.proxy =
                     Some(HopProxy::Jump(self.hop(&last, before, depth + 1, timer).await?));
             }
@@ -147,7 +147,7 @@ impl ConfigResolver {
 
     async fn resolved(
         &self,
-        target: &Target,
+        target: &SshTarget,
         role: HopRole,
         timer: &ConnectTimer,
     ) -> Result<ResolvedConfig, Fault> {
@@ -183,12 +183,13 @@ impl ConfigResolver {
         let for_target = |shared: &ResolvedConfig| {
             let Some(per_host) = &per_host else { return shared.clone() };
             let common = shared.lines.iter().filter(|line| !is_own(&line.key));
-            let defaults = [Line::new("port", 22), Line::new("user", &shared.account.user)];
+            let defaults =
+                [SshConfigLine::new("port", 22), SshConfigLine::new("user", &shared.account.user)];
             let lines = per_host.iter().chain(&defaults).chain(common).cloned().collect();
             let mut resolved = ResolvedConfig { lines, account: shared.account.clone(), ..*shared };
             let expand = |path: &String| expand_path(target, &resolved, path, &self.env).ok();
             if let Some(path) = control_path.as_ref().and_then(expand) {
-                resolved.lines.push(Line::new("controlpath", path.display()));
+                resolved.lines.push(SshConfigLine::new("controlpath", path.display()));
             }
             resolved
         };
@@ -218,7 +219,7 @@ impl ConfigResolver {
     async fn ask(
         &self,
         ssh: &SshProgram,
-        target: &Target,
+        target: &SshTarget,
         role: HopRole,
         files: Option<&ParsedConfig>,
         timer: &ConnectTimer,
@@ -228,14 +229,18 @@ impl ConfigResolver {
             let no_copy =
                 |error| bad_config(format!("cannot write a clean copy of ssh_config: {error}"));
             let folder = tempfile::tempdir().map_err(no_copy)?;
-            let copy = ConfigFile::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
+            let copy = SshConfigSource::Path(files.copy_clean(folder.path()).map_err(no_copy)?);
             return Ok((ssh.ask(target, role, &copy, &self.env).await?.0, true));
         }
         let (resolved, read) = ssh.ask(target, role, &target.config, &self.env).await?;
         Ok((resolved, files.is_some_and(|files| files.tree.paths == read.into_iter().collect())))
     }
 
-    fn config(&self, file: &ConfigFile, account: &LocalAccount) -> Result<Arc<ConfigCache>, Fault> {
+    fn config(
+        &self,
+        file: &SshConfigSource,
+        account: &LocalAccount,
+    ) -> Result<Arc<ConfigCache>, Fault> {
         let entry = self.configs.entry(file.clone());
         if let dashmap::Entry::Occupied(known) = &entry
             && known.get().files.tree.is_current()
@@ -250,12 +255,12 @@ impl ConfigResolver {
 
 fn resolve_without_ssh(
     files: &ParsedConfig,
-    target: &Target,
+    target: &SshTarget,
     account: &LocalAccount,
 ) -> Result<ResolvedConfig, Fault> {
     if let Some(line) = &files.unsupported_line {
         return Err(Fault::new(
-            Code::SshConfig,
+            FaultCode::SshConfig,
             format!("{line} needs `ssh`, which is not on PATH"),
         )
         .hint(
@@ -268,7 +273,7 @@ fn resolve_without_ssh(
 }
 
 /// Whether `ssh -G` would print the per-host lines unchanged, and no other line depends on them.
-fn is_plain(lines: &[Line]) -> bool {
+fn is_plain(lines: &[SshConfigLine]) -> bool {
     let simple = |name: &str| {
         name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte))
     };

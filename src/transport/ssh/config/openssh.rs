@@ -8,10 +8,10 @@ use std::process::Stdio;
 use super::account::LocalAccount;
 use super::options::HopRole;
 use super::release::release;
-use super::resolved::{Line, ResolvedConfig};
-use crate::protocol::{Code, Fault};
+use super::resolved::{ResolvedConfig, SshConfigLine};
+use crate::protocol::{Fault, FaultCode};
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::{ConfigFile, ControllerEnv, Target};
+use crate::transport::ssh::{ControllerEnv, SshConfigSource, SshTarget};
 
 const COMMAND_VARIABLE: &str = "CODEX_TOYS_SSH_COMMAND";
 /// A dummy forwarding. `ssh -G` expands its tokens, which tells us the account's name and home.
@@ -46,7 +46,7 @@ impl SshProgram {
             }
             None if chosen.is_none() => Ok(None),
             None => Err(Fault::new(
-                Code::SshConfig,
+                FaultCode::SshConfig,
                 format!("{COMMAND_VARIABLE} names no program: {name}"),
             )
             .hint(format!("point it at `ssh`, or run `unset {COMMAND_VARIABLE}`"))),
@@ -56,9 +56,9 @@ impl SshProgram {
     /// Also returns the paths of the files that `ssh` read.
     pub async fn ask(
         &self,
-        target: &Target,
+        target: &SshTarget,
         role: HopRole,
-        config: &ConfigFile,
+        config: &SshConfigSource,
         env: &ControllerEnv,
     ) -> Result<(ResolvedConfig, Vec<PathBuf>), Fault> {
         let mut command = tokio::process::Command::new(&self.program);
@@ -101,10 +101,10 @@ impl SshProgram {
     }
 }
 
-fn line(text: &str) -> Option<Line> {
+fn line(text: &str) -> Option<SshConfigLine> {
     let (key, value) = text.split_once(' ')?;
     if !key.ends_with("knownhostsfile") {
-        return Some(Line::new(key, value));
+        return Some(SshConfigLine::new(key, value));
     }
     // `ssh -G` separates these paths with spaces, and does not quote spaces within a path.
     let mut args: Vec<String> = Vec::new();
@@ -116,7 +116,7 @@ fn line(text: &str) -> Option<Line> {
             _ => args.push(word.to_owned()),
         }
     }
-    Some(Line { key: key.to_owned(), args })
+    Some(SshConfigLine { key: key.to_owned(), args })
 }
 
 /// Parses the expanded [`ACCOUNT_FORWARD`]. Releases before 8.4 do not expand its tokens.

@@ -8,13 +8,13 @@ use std::time::Duration;
 use russh::MethodKind;
 
 use super::tokens::TokenValues;
-use super::{Line, ResolvedConfig};
+use super::{ResolvedConfig, SshConfigLine};
 use crate::protocol::Fault;
 use crate::transport::ssh::algorithms::{self, AlgorithmList, AlgorithmSettings};
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::file_cache::FileStamp;
 use crate::transport::ssh::target::with_port;
-use crate::transport::ssh::{ControllerEnv, Target, known_hosts, pattern};
+use crate::transport::ssh::{ControllerEnv, SshTarget, known_hosts, pattern};
 
 /// OpenSSH sends no keepalives unless told to, and would wait on a frozen link for hours.
 const ALIVE_INTERVAL: Duration = Duration::from_secs(15);
@@ -36,7 +36,7 @@ const SSH_ONLY_OPTIONS: [(&str, &[&str]); 7] = [
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HopOptions {
     /// The destination as the user gave it.
-    pub target: Target,
+    pub target: SshTarget,
     pub role: HopRole,
     pub user: String,
     pub hostname: String,
@@ -79,7 +79,7 @@ pub struct HopOptions {
     /// The socket at which `ssh` would look for a ControlMaster.
     pub control_path: Option<PathBuf>,
     /// The settings for which this host must go through `ssh`.
-    pub ssh_only_settings: Vec<Line>,
+    pub ssh_only_settings: Vec<SshConfigLine>,
     /// Settings that we must pass to the system's `ssh` to override this host's ssh_config.
     pub ssh_overrides: Vec<&'static str>,
 }
@@ -114,7 +114,7 @@ impl HopOptions {
     /// Also returns the ProxyJump, which the caller resolves into `proxy`. `jump` overrides the
     /// host's own proxy, as `ssh -J` does.
     pub(super) fn new(
-        target: &Target,
+        target: &SshTarget,
         role: HopRole,
         resolved: &ResolvedConfig,
         jump: Option<&str>,
@@ -276,7 +276,7 @@ impl HopOptions {
     /// A copy without the alias and the other fields that cannot affect whether a login works.
     pub fn without_alias(&self) -> Self {
         Self {
-            target: Target::default(),
+            target: SshTarget::default(),
             role: HopRole::Target,
             forward_agent: None,
             env: Vec::new(),
@@ -342,15 +342,15 @@ impl std::fmt::Display for HopOptions {
     }
 }
 
-fn ssh_only_settings(resolved: &ResolvedConfig) -> Vec<Line> {
+fn ssh_only_settings(resolved: &ResolvedConfig) -> Vec<SshConfigLine> {
     let mut settings = Vec::new();
     for (option, off) in SSH_ONLY_OPTIONS {
         let value = resolved.get(&option.to_lowercase());
         let value = value.filter(|value| !off.contains(&&*value.to_lowercase()));
-        settings.extend(value.map(|value| Line::new(option, value)));
+        settings.extend(value.map(|value| SshConfigLine::new(option, value)));
     }
     let by_name = resolved.get("bindaddress").filter(|value| value.parse::<IpAddr>().is_err());
-    settings.extend(by_name.map(|name| Line::new("BindAddress to a name", name)));
+    settings.extend(by_name.map(|name| SshConfigLine::new("BindAddress to a name", name)));
     settings
 }
 

@@ -5,14 +5,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::account::LocalAccount;
-use super::resolved::Line;
-use super::tree::{File, Statement, Tree};
+use super::resolved::SshConfigLine;
+use super::tree::{SshConfigFile, SshConfigStatement, SshConfigTree};
 use crate::protocol::Fault;
-use crate::transport::ssh::{ConfigFile, Target};
+use crate::transport::ssh::{SshConfigSource, SshTarget};
 
 #[derive(Default)]
 pub struct ParsedConfig {
-    pub tree: Tree,
+    pub tree: SshConfigTree,
     /// The first line that only `ssh` can apply, and where it is.
     pub unsupported_line: Option<String>,
     /// Whether a host's settings can change while the files do not, as under `Match exec`.
@@ -26,8 +26,8 @@ pub struct ParsedConfig {
 }
 
 impl ParsedConfig {
-    pub fn read(config: &ConfigFile, account: &LocalAccount) -> Result<Self, Fault> {
-        let tree = Tree::read(config, account)?;
+    pub fn read(config: &SshConfigSource, account: &LocalAccount) -> Result<Self, Fault> {
+        let tree = SshConfigTree::read(config, account)?;
         let mut files = Self::default();
         tree.roots.iter().for_each(|file| files.examine(file));
         Ok(Self { tree, ..files })
@@ -35,12 +35,15 @@ impl ParsedConfig {
 
     /// The lines that apply to `target`, with `hostname` first. Wrong if there is an
     /// `unsupported_line`.
-    pub fn apply(&self, target: &Target) -> Vec<Line> {
+    pub fn apply(&self, target: &SshTarget) -> Vec<SshConfigLine> {
         let mut lines = Vec::new();
-        lines.extend(target.user.iter().map(|user| Line::new("user", user)));
-        lines.extend(target.port.iter().map(|port| Line::new("port", port)));
+        lines.extend(target.user.iter().map(|user| SshConfigLine::new("user", user)));
+        lines.extend(target.port.iter().map(|port| SshConfigLine::new("port", port)));
         lines.extend(
-            target.identity_file.iter().map(|path| Line::new("identityfile", path.display())),
+            target
+                .identity_file
+                .iter()
+                .map(|path| SshConfigLine::new("identityfile", path.display())),
         );
         self.tree
             .roots
@@ -63,7 +66,7 @@ impl ParsedConfig {
                 .for_each(|file| file.apply(&hostname, ConfigPass::Final, &mut lines));
         }
         lines.retain(|line| line.key != "hostname");
-        lines.insert(0, Line::new("hostname", hostname));
+        lines.insert(0, SshConfigLine::new("hostname", hostname));
         lines
     }
 
@@ -75,8 +78,8 @@ impl ParsedConfig {
         Ok(top)
     }
 
-    fn examine(&mut self, file: &File) {
-        for Statement { text, number, line, included } in &file.statements {
+    fn examine(&mut self, file: &SshConfigFile) {
+        for SshConfigStatement { text, number, line, included } in &file.statements {
             if line.key == "hostkeyalgorithms" {
                 self.host_key_settings.push(line.value().to_owned());
             }
@@ -90,7 +93,7 @@ impl ParsedConfig {
         }
     }
 
-    fn understands(&mut self, line: &Line) -> bool {
+    fn understands(&mut self, line: &SshConfigLine) -> bool {
         let words: Vec<_> = line.args.iter().map(|word| word.to_lowercase()).collect();
         let is_volatile = match &*line.key {
             "match" if words == ["all"] => return true,
@@ -116,10 +119,10 @@ enum ConfigPass {
     Final,
 }
 
-impl File {
-    fn apply(&self, name: &str, pass: ConfigPass, lines: &mut Vec<Line>) {
+impl SshConfigFile {
+    fn apply(&self, name: &str, pass: ConfigPass, lines: &mut Vec<SshConfigLine>) {
         let mut active = true;
-        for Statement { line, included, .. } in &self.statements {
+        for SshConfigStatement { line, included, .. } in &self.statements {
             match &*line.key {
                 "host" => active = line.matches(name),
                 "match" => active = line.args.len() == 1 || pass == ConfigPass::Final,
@@ -134,12 +137,16 @@ impl File {
 }
 
 /// Writes a copy of each file, and returns the `Include` lines for the copies.
-fn include_copies(files: &[File], folder: &Path, copies: &mut usize) -> io::Result<String> {
+fn include_copies(
+    files: &[SshConfigFile],
+    folder: &Path,
+    copies: &mut usize,
+) -> io::Result<String> {
     let mut includes = String::new();
-    for File { statements, .. } in files {
+    for SshConfigFile { statements, .. } in files {
         let mut text = String::new();
         let mut lines = 0;
-        for statement @ Statement { line, number, .. } in statements {
+        for statement @ SshConfigStatement { line, number, .. } in statements {
             // Keep the line numbers, so that an error from `ssh` points to the user's own line.
             text += &"\n".repeat(number - std::mem::replace(&mut lines, *number) - 1);
             if line.key == "include" && !line.value().contains(['%', '$']) {

@@ -11,7 +11,7 @@ use crate::transport::ssh::pattern;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResolvedConfig {
     /// Where a keyword takes one value, its first line wins.
-    pub lines: Vec<Line>,
+    pub lines: Vec<SshConfigLine>,
     pub account: LocalAccount,
     /// The release of the `ssh` that printed the lines.
     pub release: Option<OpenSshRelease>,
@@ -20,13 +20,13 @@ pub struct ResolvedConfig {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Line {
+pub struct SshConfigLine {
     /// In lower case.
     pub key: String,
     pub args: Vec<String>,
 }
 
-impl Line {
+impl SshConfigLine {
     pub fn new(key: &str, value: impl ToString) -> Self {
         Self { key: key.to_owned(), args: vec![value.to_string()] }
     }
@@ -42,12 +42,12 @@ impl Line {
 }
 
 impl ResolvedConfig {
-    pub fn line(&self, key: &str) -> Option<&Line> {
+    pub fn line(&self, key: &str) -> Option<&SshConfigLine> {
         self.lines.iter().find(|line| line.key == key)
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.line(key).map(Line::value)
+        self.line(key).map(SshConfigLine::value)
     }
 
     /// All values of a keyword whose lines accumulate, such as IdentityFile.

@@ -11,8 +11,8 @@ fn resolver() -> ConfigResolver {
     ConfigResolver::new(Arc::new(ControllerEnv::from([("HOME".into(), "/nonexistent".into())])))
 }
 
-fn target(destination: &str, config: &Path) -> Target {
-    Target { config: ConfigFile::Path(config.into()), ..destination.parse().unwrap() }
+fn target(destination: &str, config: &Path) -> SshTarget {
+    SshTarget { config: SshConfigSource::Path(config.into()), ..destination.parse().unwrap() }
 }
 
 fn line() -> impl Strategy<Value = String> {

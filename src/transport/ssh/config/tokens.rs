@@ -8,7 +8,7 @@ use super::ResolvedConfig;
 use super::account::LocalAccount;
 use crate::protocol::Fault;
 use crate::transport::ssh::faults::bad_config;
-use crate::transport::ssh::{ControllerEnv, Target};
+use crate::transport::ssh::{ControllerEnv, SshTarget};
 
 pub struct TokenValues<'a> {
     alias: &'a str,
@@ -29,7 +29,7 @@ enum ExpansionKind {
 
 /// Expands a path as `ssh -G` would have for `target`.
 pub fn expand_path(
-    target: &Target,
+    target: &SshTarget,
     resolved: &ResolvedConfig,
     path: &str,
     env: &ControllerEnv,
@@ -103,7 +103,7 @@ impl<'a> TokenValues<'a> {
     fn token(&self, token: char) -> Option<String> {
         let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let last_jump = || {
-            let hop = self.jump.rsplit(',').next()?.parse::<Target>();
+            let hop = self.jump.rsplit(',').next()?.parse::<SshTarget>();
             hop.ok().map(|hop| hop.host)
         };
         Some(match token {

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::account::LocalAccount;
-pub use super::resolved::Line;
+pub use super::resolved::SshConfigLine;
 use crate::protocol::Fault;
-use crate::transport::ssh::ConfigFile;
+use crate::transport::ssh::SshConfigSource;
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::file_cache::{self, FileStamp};
 
@@ -19,8 +19,8 @@ const FILE_LIMIT: usize = 10_000;
 const MIB_LIMIT: u64 = 8;
 
 #[derive(Default)]
-pub struct Tree {
-    pub roots: Vec<File>,
+pub struct SshConfigTree {
+    pub roots: Vec<SshConfigFile>,
     /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
     /// Whether a file starts with a byte-order mark, which makes `ssh` fail.
@@ -31,16 +31,16 @@ pub struct Tree {
     included_bytes: u64,
 }
 
-pub struct File {
+pub struct SshConfigFile {
     pub path: PathBuf,
-    pub statements: Vec<Statement>,
+    pub statements: Vec<SshConfigStatement>,
 }
 
-pub struct Statement {
+pub struct SshConfigStatement {
     pub text: String,
     pub number: usize,
-    pub line: Line,
-    pub included: Vec<File>,
+    pub line: SshConfigLine,
+    pub included: Vec<SshConfigFile>,
 }
 
 /// The context in which the paths after `Include` are resolved.
@@ -51,15 +51,15 @@ struct IncludeScope<'a> {
     depth: usize,
 }
 
-impl Tree {
-    pub(super) fn read(config: &ConfigFile, account: &LocalAccount) -> Result<Self, Fault> {
+impl SshConfigTree {
+    pub(super) fn read(config: &SshConfigSource, account: &LocalAccount) -> Result<Self, Fault> {
         let own = account.tilde("~/.ssh");
         let roots = match config {
-            ConfigFile::None => vec![],
-            ConfigFile::Usual => {
+            SshConfigSource::None => vec![],
+            SshConfigSource::Usual => {
                 vec![(format!("{own}/config"), &*own), (format!("{SYSTEM}/ssh_config"), SYSTEM)]
             }
-            ConfigFile::Path(path) => {
+            SshConfigSource::Path(path) => {
                 path.metadata().map_err(|error| unreadable(path, &error))?;
                 vec![(path.to_string_lossy().into_owned(), &*own)]
             }
@@ -67,7 +67,7 @@ impl Tree {
         let mut tree = Self::default();
         for (path, folder) in roots {
             for path in tree.find(glob::Pattern::escape(&path)) {
-                if *config == ConfigFile::Usual && folder != SYSTEM {
+                if *config == SshConfigSource::Usual && folder != SYSTEM {
                     refuse_if_anyone_can_write(&path)?;
                 }
                 let file = tree.load(path, IncludeScope { account, folder, depth: 0 })?;
@@ -99,30 +99,35 @@ impl Tree {
         paths
     }
 
-    fn load(&mut self, path: PathBuf, scope: IncludeScope) -> Result<File, Fault> {
+    fn load(&mut self, path: PathBuf, scope: IncludeScope) -> Result<SshConfigFile, Fault> {
         let text = file_cache::read(&path).map_err(|error| unreadable(&path, &error))?;
         self.has_byte_order_mark |= text.starts_with('\u{feff}');
         self.paths.insert(path.clone());
         self.parse(path, text.trim_start_matches('\u{feff}'), scope)
     }
 
-    fn parse(&mut self, path: PathBuf, text: &str, scope: IncludeScope) -> Result<File, Fault> {
+    fn parse(
+        &mut self,
+        path: PathBuf,
+        text: &str,
+        scope: IncludeScope,
+    ) -> Result<SshConfigFile, Fault> {
         let mut statements = Vec::new();
         for (text, number) in text.lines().zip(1..) {
             let bad = |why| bad_config(format!("{}:{number}: {why}", path.display()));
-            let Some(line) = split(text).map_err(bad)? else { continue };
+            let Some(line) = parse_line(text).map_err(bad)? else { continue };
             let mut included = Vec::new();
             for pattern in line.args.iter().filter(|_| line.key == "include") {
                 included.extend(
                     self.include(pattern, IncludeScope { depth: scope.depth + 1, ..scope })?,
                 );
             }
-            statements.push(Statement { text: text.to_owned(), number, line, included });
+            statements.push(SshConfigStatement { text: text.to_owned(), number, line, included });
         }
-        Ok(File { path, statements })
+        Ok(SshConfigFile { path, statements })
     }
 
-    fn include(&mut self, pattern: &str, scope: IncludeScope) -> Result<Vec<File>, Fault> {
+    fn include(&mut self, pattern: &str, scope: IncludeScope) -> Result<Vec<SshConfigFile>, Fault> {
         let escape = glob::Pattern::escape;
         let account = LocalAccount { home: escape(&scope.account.home), ..scope.account.clone() };
         let pattern = Path::new(&escape(scope.folder)).join(account.tilde(pattern));
@@ -160,7 +165,7 @@ fn search(pattern: &str) -> Vec<(PathBuf, FileStamp)> {
 }
 
 /// `None` for a blank line or a comment.
-pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
+pub fn parse_line(text: &str) -> Result<Option<SshConfigLine>, &'static str> {
     let text = text.trim_ascii();
     if text.contains('\0') {
         return Err("not UTF-8 text; save the file as UTF-8");
@@ -173,7 +178,7 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
     let rest = rest.trim_ascii_start();
     let rest = rest.strip_prefix('=').unwrap_or(rest).trim_ascii_start();
     if key.ends_with("command") {
-        return Ok(Some(Line::new(&key, rest)));
+        return Ok(Some(SshConfigLine::new(&key, rest)));
     }
     let mut args = Vec::new();
     let mut word = None::<String>;
@@ -195,7 +200,11 @@ pub fn split(text: &str) -> Result<Option<Line>, &'static str> {
         }
     }
     args.extend(word);
-    if quote.is_some() { Err("a quote is not closed") } else { Ok(Some(Line { key, args })) }
+    if quote.is_some() {
+        Err("a quote is not closed")
+    } else {
+        Ok(Some(SshConfigLine { key, args }))
+    }
 }
 
 /// Another account could put any command in such a file, and we would run it.

@@ -7,7 +7,7 @@ use futures::TryFutureExt;
 
 use super::HopConnector;
 use super::LOGIN_LOCK_LIMIT;
-use crate::protocol::Code;
+use crate::protocol::FaultCode;
 use crate::transport::ssh::config::{HopOptions, HopProxy};
 use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::gate::on_delay;
@@ -76,7 +76,7 @@ impl HopConnector {
         let (program, reason) = match (failure, self.resolver.program()) {
             (ConnectFailure::NeedsSsh { reason, .. }, Some(program)) => (program, reason),
             (ConnectFailure::NeedsSsh { otherwise, .. }, None)
-                if otherwise.code == Code::AuthFailed =>
+                if otherwise.code == FaultCode::AuthFailed =>
             {
                 return Err(ConnectFailure::Refused(otherwise));
             }

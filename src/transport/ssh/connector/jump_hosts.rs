@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::HopConnector;
-use crate::protocol::Code;
+use crate::protocol::FaultCode;
 use crate::transport::ssh::config::HopOptions;
 use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::hop::{HopConnection, NativeConnection};
@@ -97,7 +97,7 @@ impl HopConnector {
             }
             Err(failure) => {
                 let lifetime = match &failure {
-                    ConnectFailure::Final(fault) if fault.code == Code::ConnectTimeout => {
+                    ConnectFailure::Final(fault) if fault.code == FaultCode::ConnectTimeout => {
                         JUMP_TIMEOUT_LIFETIME
                     }
                     _ => Duration::ZERO,

@@ -26,9 +26,9 @@ use super::state_store::{SshdStateStore, StateEntry};
 use super::system;
 use super::timer::ConnectTimer;
 use super::trust::HostKeyStore;
-use super::{ControllerEnv, Settings, Target};
-use crate::protocol::Code;
-use crate::transport::Announcer;
+use super::{ControllerEnv, SshClientSettings, SshTarget};
+use crate::protocol::FaultCode;
+use crate::transport::NoticeRegistry;
 
 /// How long we remember that a server needs `ssh`. Finding that out costs a failed connection.
 const FALLBACK_LIFETIME: Duration = Duration::from_secs(60 * 60);
@@ -43,7 +43,7 @@ pub struct HopConnector {
     pub(super) resolver: ConfigResolver,
     pub(super) trust: HostKeyStore,
     credentials: UserCredentials,
-    pub(super) notice_registry: Announcer,
+    pub(super) notice_registry: NoticeRegistry,
     gate: AttemptGate,
     handshakes: HandshakeLimiter,
     jump_hosts: JumpHosts,
@@ -63,14 +63,14 @@ impl StateEntry for KnownFallback {
 }
 
 impl HopConnector {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: SshClientSettings) -> Self {
         let env = Arc::new(settings.env);
         let state_store = Arc::new(SshdStateStore::new(settings.state_folder));
         Self {
             resolver: ConfigResolver::new(env.clone()),
             trust: HostKeyStore::default(),
             credentials: UserCredentials::new(settings.prompter, env.clone(), state_store.clone()),
-            notice_registry: Announcer::new(settings.notices),
+            notice_registry: NoticeRegistry::new(settings.notices),
             gate: AttemptGate::default(),
             handshakes: HandshakeLimiter::default(),
             jump_hosts: JumpHosts::default(),
@@ -81,8 +81,8 @@ impl HopConnector {
     }
 
     /// The time limit for one hop. It also shows the hop's notices while we wait.
-    pub fn timer(&self, target: &Target, limit: Duration) -> ConnectTimer {
-        ConnectTimer::new(limit).with_notices(self.notice_registry.listen_to(&target.to_string()))
+    pub fn timer(&self, target: &SshTarget, limit: Duration) -> ConnectTimer {
+        ConnectTimer::new(limit).with_notices(self.notice_registry.start_wait(&target.to_string()))
     }
 
     /// With `reason_for_ssh`, the native client is not tried. Boxed because it recurses through
@@ -143,7 +143,7 @@ impl HopConnector {
         // When `ssh` refuses the unknown key of a jump host, it does not tell us that key.
         if let Err(ConnectFailure::Final(fault)) = &verdict
             && let Some(HopProxy::Jump(jump)) = &options.proxy
-            && fault.code == Code::HostKeyUnknown
+            && fault.code == FaultCode::HostKeyUnknown
             && let Err(failure) = Box::pin(self.scan(jump, timer)).await
         {
             verdict = Err(failure.of_jump_host(&jump.target.host));

@@ -11,12 +11,16 @@ use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
 use super::NativeConnection;
-use crate::transport::{Exit, Process};
+use crate::transport::{HostProcess, ProcessExit};
 
 /// Small, since a pipe keeps its largest size and a fleet has thousands.
 const PIPE_BYTES: usize = 8 * 1024;
 
-pub fn start(connection: Arc<NativeConnection>, channel: Channel<Msg>, command: &str) -> Process {
+pub fn start(
+    connection: Arc<NativeConnection>,
+    channel: Channel<Msg>,
+    command: &str,
+) -> HostProcess {
     let (stdin, input) = duplex(PIPE_BYTES);
     let (stdout, output) = duplex(PIPE_BYTES);
     let (stderr, errors) = duplex(PIPE_BYTES);
@@ -42,11 +46,13 @@ pub fn start(connection: Arc<NativeConnection>, channel: Channel<Msg>, command: 
         // Dropping a channel does not close it, and sshd limits the open ones.
         let _ = writer.close().await;
     });
-    Process {
+    HostProcess {
         stdin: Box::pin(stdin),
         stdout: Box::pin(stdout),
         stderr: Box::pin(stderr),
-        exit: Box::pin(async { exit.await.unwrap_or(Exit::Lost("the client stopped".into())) }),
+        exit: Box::pin(async {
+            exit.await.unwrap_or(ProcessExit::Lost("the client stopped".into()))
+        }),
     }
 }
 
@@ -76,7 +82,7 @@ async fn receive(
     mut reader: ChannelReadHalf,
     mut output: DuplexStream,
     mut errors: DuplexStream,
-) -> Exit {
+) -> ProcessExit {
     let mut exit = None;
     let mut all_read = false;
     // A write fails when its reader was dropped, and then the bytes are not wanted.
@@ -88,19 +94,21 @@ async fn receive(
                 all_read = true;
                 let _ = output.shutdown().await;
             }
-            ChannelMsg::ExitStatus { exit_status } => exit = Some(Exit::Code(exit_status as i32)),
+            ChannelMsg::ExitStatus { exit_status } => {
+                exit = Some(ProcessExit::Code(exit_status as i32))
+            }
             ChannelMsg::ExitSignal { signal_name, .. } => {
-                exit = Some(Exit::Signal(match signal_name {
+                exit = Some(ProcessExit::Signal(match signal_name {
                     Sig::Custom(name) => crate::text::one_line(&name, 40),
                     known => format!("{known:?}"),
                 }));
             }
             ChannelMsg::Failure => {
                 let _ = errors.write_all(b"the SSH server refused to run a command\n").await;
-                return Exit::Code(255);
+                return ProcessExit::Code(255);
             }
             ChannelMsg::Close => {
-                return exit.unwrap_or(Exit::Lost("the host gave no exit status".into()));
+                return exit.unwrap_or(ProcessExit::Lost("the host gave no exit status".into()));
             }
             _ => {}
         }
@@ -108,6 +116,6 @@ async fn receive(
     // The exit status can arrive before the last output, so it counts only after EOF.
     match exit {
         Some(exit) if all_read => exit,
-        _ => Exit::Lost(connection.end.reason().await),
+        _ => ProcessExit::Lost(connection.end.reason().await),
     }
 }

@@ -15,7 +15,7 @@ use super::faults::cannot_connect;
 use super::system::{ControlMaster, THROUGH_SSH};
 use super::timer::ConnectTimer;
 use crate::protocol::Fault;
-use crate::transport::Process;
+use crate::transport::HostProcess;
 
 /// How often we ping a jump host while the timer of a host behind it is running.
 const PING_INTERVAL: Duration = Duration::from_millis(500);
@@ -65,7 +65,7 @@ impl HopConnection {
         &self,
         command: &str,
         timer: &ConnectTimer,
-    ) -> Result<Option<Process>, Fault> {
+    ) -> Result<Option<HostProcess>, Fault> {
         timer.set_step("opening a session");
         let connection = match self {
             Self::Native(connection) => connection,

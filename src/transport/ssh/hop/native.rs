@@ -15,9 +15,9 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{HopConnection, SshStream};
-use crate::protocol::{Code, Fault};
+use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
-use crate::transport::Remarks;
+use crate::transport::ConnectNotices;
 use crate::transport::notices::StderrReader;
 use crate::transport::ssh::config::release;
 use crate::transport::ssh::config::{HopOptions, OpenSshRelease};
@@ -70,7 +70,7 @@ pub struct RusshHandler {
     end: Arc<ConnectionEnd>,
     shared: Arc<HandlerState>,
     agents: Arc<Semaphore>,
-    notices: Remarks,
+    notices: ConnectNotices,
 }
 
 impl NativeConnection {
@@ -319,7 +319,7 @@ async fn explain_early_close(
 }
 
 async fn explain(error: Error, options: &HopOptions, end: &ConnectionEnd) -> ConnectFailure {
-    let needs_ssh = |reason| ConnectFailure::needs_ssh(Code::ConnectFailed, reason);
+    let needs_ssh = |reason| ConnectFailure::needs_ssh(FaultCode::ConnectFailed, reason);
     match error {
         Error::NoCommonAlgo { kind, theirs, .. } if options.algorithms.allows(&kind, &theirs) => {
             needs_ssh(format!("the native client has no {kind:?} algorithm that the host offers"))

@@ -18,7 +18,7 @@ use tokio::process::{Child, Command};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::protocol::Fault;
-use crate::transport::Remarks;
+use crate::transport::ConnectNotices;
 use crate::transport::notices::StderrReader;
 use crate::transport::ssh::config::{AddressFamily, HopOptions};
 use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
@@ -52,7 +52,7 @@ impl<T: AsyncRead + AsyncWrite + Send> DuplexIo for T {}
 /// neither that version nor the lines before it.
 struct GreetingReader {
     line: Vec<u8>,
-    notices: Remarks,
+    notices: ConnectNotices,
     version: Arc<OnceLock<String>>,
 }
 
@@ -123,7 +123,7 @@ impl SshStream {
     }
 
     /// Returns the cell that will hold the server's version. Lines before it go to `notices`.
-    pub fn watch_greeting(&mut self, notices: Remarks) -> Arc<OnceLock<String>> {
+    pub fn watch_greeting(&mut self, notices: ConnectNotices) -> Arc<OnceLock<String>> {
         let greeting = GreetingReader { line: Vec::new(), notices, version: Arc::default() };
         self.greeting.insert(greeting).version.clone()
     }

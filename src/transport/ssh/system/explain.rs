@@ -2,7 +2,7 @@
 //! banner can imitate the words that we look for, but that changes only which failure is reported.
 
 use super::{SshInvocation, THROUGH_SSH};
-use crate::protocol::{Code, Fault, Hint, hint};
+use crate::protocol::{Fault, FaultCode, Hint, hint};
 use crate::text::quote;
 use crate::transport::ssh::failure::ConnectFailure;
 use crate::transport::ssh::faults::{cannot_connect, dropped_fault};
@@ -65,22 +65,22 @@ pub(super) fn failure(
         }
     } else if words.contains("REVOKED HOST KEY") || words.contains(" revoked by file ") {
         let hint = hint!["give the host a new key, then run ", HostsTrust];
-        refused(Code::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
+        refused(FaultCode::HostKeyRevoked, "the host's key, or its signer's, is revoked", hint)
     } else if words.contains("IDENTIFICATION HAS CHANGED") {
         let message = "the host's key has changed; someone may be intercepting the connection";
         let name = quote(&invocation.options.known_hosts_name()).to_string();
         let advice = format!("if you know why it changed, run `ssh-keygen -R {name}`, then ");
-        refused(Code::HostKeyChanged, message, hint![advice, HostsTrust])
+        refused(FaultCode::HostKeyChanged, message, hint![advice, HostsTrust])
     } else if words.contains("Error checking host key") {
         let hint = hint!["make sure that the RevokedHostKeys file exists and can be read"];
-        refused(Code::SshConfig, "the host's key could not be checked", hint)
+        refused(FaultCode::SshConfig, "the host's key could not be checked", hint)
     } else if words.contains("Host key verification failed") {
         let hint = hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"];
-        refused(Code::HostKeyUnknown, "the host's key is not in known_hosts", hint)
+        refused(FaultCode::HostKeyUnknown, "the host's key is not in known_hosts", hint)
     } else if is_refused_login(words) {
         let message = format!("the host did not let {} in", invocation.options.user);
         let hint = hint!["`ssh -v HOST true` shows which logins were tried"];
-        refused(Code::AuthFailed, &message, hint)
+        refused(FaultCode::AuthFailed, &message, hint)
     } else if code.is_some_and(|code| code != 255) {
         let fault = cannot_connect("the account's shell ended as soon as we had logged in")
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");

@@ -20,7 +20,7 @@ use tokio::process::{Child, ChildStdin, Command};
 
 pub use self::explain::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
 pub use self::invocation::SshInvocation;
-use super::NewKey;
+use super::NewHostKey;
 use super::askpass::{QuestionRelay, private_folder};
 use super::config::HopOptions;
 use super::failure::{ConnectFailure, ConnectResult};
@@ -30,8 +30,8 @@ use super::known_hosts::LineMarker;
 use super::questions::LoginQuestions;
 use super::timer::ConnectTimer;
 use super::trust::HostKeyStore;
-use crate::protocol::{Code, Fault};
-use crate::transport::Process;
+use crate::protocol::{Fault, FaultCode};
+use crate::transport::HostProcess;
 use crate::transport::notices::StderrReader;
 
 /// Precedes the reason why the native client is not used.
@@ -154,7 +154,7 @@ impl ControlMaster {
     }
 
     /// Returns `None` if the host allows no more sessions on this login.
-    pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<Process>, Fault> {
+    pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<HostProcess>, Fault> {
         let process = mux::open_session(&self.socket, command, self.options()).await;
         let process = process.map_err(|error| {
             cannot_connect(format!("the system's ssh opened no session: {error}"))
@@ -163,7 +163,7 @@ impl ControlMaster {
         let master = self.clone();
         Ok(process.map(|process| {
             let exit = process.exit.inspect(move |_| drop(master));
-            Process { exit: exit.boxed(), ..process }
+            HostProcess { exit: exit.boxed(), ..process }
         }))
     }
 
@@ -186,15 +186,18 @@ pub async fn scan(invocation: SshInvocation, timer: &ConnectTimer) -> ConnectRes
     let code = child.wait().await.ok().and_then(|status| status.code());
     if let Some(line) = std::fs::read_to_string(&new_keys).unwrap_or_default().lines().next() {
         let key = known_hosts::key_of_line(line).ok_or_else(|| {
-            Fault::new(Code::HostKeyUnknown, "the host's key is new, and of a type that we lack")
-                .hint("confirm it with `ssh HOST true`")
+            Fault::new(
+                FaultCode::HostKeyUnknown,
+                "the host's key is new, and of a type that we lack",
+            )
+            .hint("confirm it with `ssh HOST true`")
         })?;
         return Err(ConnectFailure::UnknownKey(
-            NewKey::new(key, invocation.options.clone()).into(),
+            NewHostKey::new(key, invocation.options.clone()).into(),
         ));
     }
     match explain::failure(&invocation, code, &stderr.finish().await) {
-        ConnectFailure::Refused(fault) if fault.code == Code::AuthFailed => Ok(()),
+        ConnectFailure::Refused(fault) if fault.code == FaultCode::AuthFailed => Ok(()),
         _ if code == Some(0) => Ok(()),
         failure => Err(failure),
     }

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
 use crate::transport::ssh::config::HopOptions;
-use crate::transport::{Exit, Process};
+use crate::transport::{HostProcess, ProcessExit};
 
 const HELLO: u32 = 1;
 const PROTOCOL_VERSION: u32 = 4;
@@ -31,7 +31,7 @@ pub async fn open_session(
     socket: &Path,
     command: &str,
     options: &HopOptions,
-) -> io::Result<Option<Process>> {
+) -> io::Result<Option<HostProcess>> {
     let mut master = UnixStream::connect(socket).await?;
     send(&mut master, &[HELLO, PROTOCOL_VERSION].map(u32::to_be_bytes).concat()).await?;
     receive(&mut master).await?;
@@ -47,15 +47,15 @@ pub async fn open_session(
     }
     // The master closes the socket when the session ends, and the session when we close the socket.
     let exit = async move {
-        let mut exit = Exit::Lost("the system's ssh gave no exit status".into());
+        let mut exit = ProcessExit::Lost("the system's ssh gave no exit status".into());
         while let Ok(message) = receive(&mut master).await {
             if let [EXIT_MESSAGE, _session, status] = message[..] {
-                exit = Exit::Code(status as i32);
+                exit = ProcessExit::Code(status as i32);
             }
         }
         exit
     };
-    Ok(Some(Process {
+    Ok(Some(HostProcess {
         stdin: Box::pin(stdin),
         stdout: Box::pin(stdout),
         stderr: Box::pin(stderr),

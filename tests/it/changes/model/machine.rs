@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use codex_fleet::protocol::{Fault, Launch};
-use codex_fleet::session::Site;
+use codex_fleet::protocol::{Fault, LaunchSettings};
+use codex_fleet::session::HostConnection;
 use fastrand::Rng;
-use testbed::{Host, Hosts};
+use testbed::{HostSet, TestHost};
 
 use super::folder::FolderContents;
 
@@ -31,7 +31,7 @@ pub enum FailureMode {
 }
 
 pub struct ModelMachine {
-    hosts: Hosts,
+    hosts: HostSet,
     pub rng: Rng,
     pub failures: FailureMode,
     /// How many failures have been injected.
@@ -43,7 +43,7 @@ pub struct ModelMachine {
 impl ModelMachine {
     pub fn new(seed: u64, failures: FailureMode) -> Self {
         let machine = Self {
-            hosts: Hosts::new(1),
+            hosts: HostSet::new(1),
             rng: Rng::with_seed(seed),
             failures,
             injected: 0,
@@ -61,7 +61,7 @@ impl ModelMachine {
     }
 
     /// The machine as the product reaches it, with its workspace in this folder of the home.
-    pub fn site(&self, workspace: &str) -> Site {
+    pub fn site(&self, workspace: &str) -> HostConnection {
         let text = |path: PathBuf| path.to_str().unwrap().to_owned();
         let home = text(self.host().home.clone());
         let env = [
@@ -69,11 +69,11 @@ impl ModelMachine {
             ("XDG_CONFIG_HOME", home.clone()),
             ("GIT_CEILING_DIRECTORIES", text(self.hosts.folder().to_owned())),
         ];
-        Site::here(Launch {
+        HostConnection::on_this_machine(LaunchSettings {
             cwd: Some(format!("{home}/{workspace}")),
             path_prepend: vec![format!("{home}/tools"), "/usr/bin".to_owned()],
             env: env.map(|(name, value)| (name.to_owned(), value)).into(),
-            ..Launch::default()
+            ..LaunchSettings::default()
         })
     }
 
@@ -144,7 +144,7 @@ impl ModelMachine {
         (result, has_failed)
     }
 
-    fn host(&self) -> &Host {
+    fn host(&self) -> &TestHost {
         &self.hosts[0]
     }
 }

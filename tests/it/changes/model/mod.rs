@@ -18,11 +18,13 @@ mod machine;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use codex_fleet::protocol::{Code, Fault, FileChange, LeftOut, Worktree, WorktreeWhen};
-use codex_fleet::session::{Folder, Site};
+use codex_fleet::protocol::{
+    Fault, FaultCode, FileChange, LeftOutPaths, WorktreeCondition, WorktreeSpec,
+};
+use codex_fleet::session::{HostConnection, LaunchFolder};
 use codex_fleet::workspace::{
-    self, BranchSwitch, ChangeOrigin, ChangePackage, CheckoutWatch, CommitSpec, PatchForm, Removal,
-    TaskAddress,
+    self, BranchSwitch, ChangeOrigin, ChangePackage, CheckoutWatch, CommitSpec, PatchForm,
+    PruneMode, TaskAddress,
 };
 
 use self::edits::{EditKind, RepoFeatures, SECRET};
@@ -82,13 +84,13 @@ enum CheckoutKind {
 
 struct ModelCase {
     machine: ModelMachine,
-    site: Site,
+    site: HostConnection,
     features: RepoFeatures,
     kind: CheckoutKind,
     /// Where the agent works.
     folder: String,
     /// What each result must name as left out.
-    left_out: LeftOut,
+    left_out: LeftOutPaths,
     has_agent_committed: bool,
     /// The plain `task` folder when it was last committed.
     committed: Option<FolderContents>,
@@ -157,9 +159,10 @@ impl ModelCase {
         let site = machine.site("repo");
         let mut folder = machine.path("repo").to_str().unwrap().to_owned();
         if kind == CheckoutKind::Worktree {
-            let options = Worktree { when: WorktreeWhen::Always, base: None };
-            let add =
-                async || workspace::add_worktree(&site, TASK, &Folder::Workspace, &options).await;
+            let options = WorktreeSpec { when: WorktreeCondition::Always, base: None };
+            let add = async || {
+                workspace::add_worktree(&site, TASK, &LaunchFolder::Workspace, &options).await
+            };
             let before = machine.files("repo");
             folder = machine
                 .run_with_failures("worktree", add, |_, _| {})
@@ -170,7 +173,7 @@ impl ModelCase {
             machine.files("repo").assert_equals(&before, "the checkout, after a worktree was made");
             assert_eq!(machine.path(&folder).join("lib/code").exists(), features.has_submodule);
         }
-        let left_out = LeftOut::default();
+        let left_out = LeftOutPaths::default();
         Self {
             machine,
             site,
@@ -192,7 +195,7 @@ impl ModelCase {
         {
             let call = self.machine.rng.u32(..8);
             let reason = self.machine.fail_at("start", call, watch.start()).await.0.unwrap_err();
-            watch.go_unwatched(&reason).await.unwrap();
+            watch.record_missing_snapshot(&reason).await.unwrap();
             self.let_agent_work();
             watch.close().await;
             let diff = workspace::diff(self.address(), PatchForm::None).await;
@@ -237,7 +240,7 @@ impl ModelCase {
     }
 
     async fn open(&self, task: &str, turn: &str) -> CheckoutWatch {
-        let folder = Folder::Path(self.folder.clone());
+        let folder = LaunchFolder::Path(self.folder.clone());
         CheckoutWatch::open(&self.site, task, turn, &folder).await.unwrap().unwrap()
     }
 
@@ -313,14 +316,14 @@ impl ModelCase {
     }
 
     #[track_caller]
-    fn check_report(&self, files: &[FileChange], left_out: &LeftOut) {
+    fn check_report(&self, files: &[FileChange], left_out: &LeftOutPaths) {
         let expected = self.machine.files("base").differing_paths(&self.machine.files("task"));
         assert_eq!((paths_of(files), left_out), (expected, &self.left_out));
     }
 
     async fn check_diff(&mut self) {
         let before = self.host_state();
-        let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
+        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
         let diff = async || workspace::diff(address, PatchForm::Complete(LIMIT)).await;
         let diff = self.machine.run_with_failures("diff", diff, |_, _| {}).await.unwrap();
         assert!(self.host_state() == before, "the diff has changed the checkout");
@@ -339,7 +342,7 @@ impl ModelCase {
     }
 
     async fn check_apply(&mut self) {
-        let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
+        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
         let laptop = self.machine.site("laptop");
         let apply = async || {
             let package = ChangePackage::fetch(address, LIMIT).await?;
@@ -349,7 +352,7 @@ impl ModelCase {
         let before = self.machine.files("laptop");
         let index = self.machine.output_of("laptop", "cksum .git/index");
         let is_untouched = |machine: &ModelMachine, fault: &Fault| {
-            assert_ne!(fault.code, Code::Conflict, "{fault}");
+            assert_ne!(fault.code, FaultCode::Conflict, "{fault}");
             machine.files("laptop").assert_equals(&before, "the laptop, after a failed apply");
         };
         self.machine.run_with_failures("apply", apply, is_untouched).await.unwrap();
@@ -358,7 +361,7 @@ impl ModelCase {
     }
 
     async fn check_commit(&mut self) {
-        let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
+        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
         let spec =
             CommitSpec { branch: "result", message: "Result", branching: BranchSwitch::Switch };
         let before = self.host_state();
@@ -392,7 +395,7 @@ impl ModelCase {
     }
 
     async fn check_prune(&mut self) {
-        let address = TaskAddress { site: &self.site, checkout_id: TASK, folder: None };
+        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
         let task = self.machine.files("task");
         let changed = task.differing_paths(&self.machine.files("base"));
         let is_committed = changed.is_empty()
@@ -401,8 +404,9 @@ impl ModelCase {
                 .as_ref()
                 .is_some_and(|files| files.differing_paths(&task).is_disjoint(&changed));
         let before = self.machine.files(&self.folder);
-        let prune =
-            async || workspace::check_prune(address, Removal::UnlessUnsaved).await?.remove().await;
+        let prune = async || {
+            workspace::check_prune(address, PruneMode::UnlessUnsaved).await?.remove().await
+        };
         let is_untouched = |machine: &ModelMachine, _: &Fault| {
             machine.files(&self.folder).assert_equals(&before, "kept")
         };
@@ -419,7 +423,7 @@ impl ModelCase {
         match pruned {
             Ok(()) => assert!(self.left_out.is_empty() && is_committed),
             Err(fault) => {
-                assert_eq!(fault.code, Code::UnsavedChanges, "{fault}");
+                assert_eq!(fault.code, FaultCode::UnsavedChanges, "{fault}");
                 let has_loose_commit = fault.message.contains("which is on no branch");
                 let is_all_saved = self.left_out.is_empty() && is_committed;
                 assert!(!is_all_saved || (has_loose_commit && self.committed.is_none()), "{fault}");
@@ -428,7 +432,7 @@ impl ModelCase {
     }
 
     fn address(&self) -> TaskAddress<'_> {
-        TaskAddress { site: &self.site, checkout_id: TASK, folder: None }
+        TaskAddress { connection: &self.site, checkout_id: TASK, folder: None }
     }
 
     fn host_state(&self) -> (FolderContents, String) {

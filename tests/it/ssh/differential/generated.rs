@@ -144,7 +144,8 @@ async fn compare(client: OpenSsh, server: OpenSsh, seed: u64) {
         let is_for_address = |line: &&str| line.contains("<address>") || line.contains("*,!");
         let may_be_stricter = known_hosts.lines().filter(is_for_address).any(|line| {
             let is_revocation = line.starts_with("@revoked");
-            let code = if is_revocation { Code::HostKeyRevoked } else { Code::HostKeyChanged };
+            let code =
+                if is_revocation { FaultCode::HostKeyRevoked } else { FaultCode::HostKeyChanged };
             verdicts.ours == Some(code)
         });
         let is_stricter = verdicts.ssh_got_in && verdicts.ours.is_some() && !may_be_stricter;

@@ -1,11 +1,11 @@
 //! Cases that are written out, each with the verdict that it must get.
 
-use codex_fleet::protocol::Code::*;
+use codex_fleet::protocol::FaultCode::*;
 use testbed::{keygen, scratch};
 
 use super::*;
 
-const IN: Option<Code> = None;
+const IN: Option<FaultCode> = None;
 
 /// Each release as the client, with the other as the server.
 const PAIRS: [(OpenSsh, OpenSsh); 2] =
@@ -13,7 +13,7 @@ const PAIRS: [(OpenSsh, OpenSsh); 2] =
 
 impl SshComparison {
     /// Each case is ssh_config lines, a known_hosts file, and why `host1` is refused if it is.
-    async fn check(&self, cases: &[(&str, &str, Option<Code>)]) {
+    async fn check(&self, cases: &[(&str, &str, Option<FaultCode>)]) {
         let mut disagreements = Vec::new();
         for (lines, known_hosts, expected) in cases {
             let verdicts = self.judge(lines, known_hosts).await;

@@ -5,7 +5,7 @@
 mod generated;
 mod listed;
 
-use codex_fleet::protocol::Code;
+use codex_fleet::protocol::FaultCode;
 
 use super::*;
 
@@ -19,8 +19,8 @@ struct SshComparison {
 
 struct Verdicts {
     ssh_got_in: bool,
-    ours: Option<Code>,
-    without_ssh: Option<Code>,
+    ours: Option<FaultCode>,
+    without_ssh: Option<FaultCode>,
     /// Whether we made more failed connections than `ssh`, beyond one to find that `ssh` is needed.
     cost_more: bool,
     /// All that is needed to repeat and understand the case.
@@ -73,10 +73,10 @@ impl SshComparison {
             let output = ssh.args(["-oBatchMode=yes", "host1", "sh"]).output().await.unwrap();
             (output, self.sshd.failed_connections(&source))
         };
-        let by_us = async |client: Client| {
+        let by_us = async |client: SshClient| {
             let (config, source) = self.client_config(lines, known_hosts);
             let target = target("host1", &config);
-            let connection = client.connect(&target, PATIENCE).await;
+            let connection = client.connect(&target, WAIT_LIMIT).await;
             if let Ok(connection) = &connection {
                 assert_eq!(run(connection, "echo in").await, "in");
             }
@@ -92,7 +92,7 @@ impl SshComparison {
                 self.sshd.failed_connections(&source),
             )
         };
-        let client = Client::new(settings_with(self.client));
+        let client = SshClient::new(settings_with(self.client));
         let ((output, their_failures), (ours, description, our_failures), (without_ssh, alone, _)) =
             tokio::join!(by_ssh, by_us(client), by_us(client_without_ssh()));
         let discoveries = usize::from(description.contains("algorithm that the host offers"));

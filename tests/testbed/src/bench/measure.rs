@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::BenchArgs;
-use crate::{Fleet, paths};
+use crate::{TestFleet, paths};
 
 /// A command on a fleet's controller.
 pub(super) struct TimedCommand<'a> {
     pub name: String,
-    fleet: &'a Fleet,
+    fleet: &'a TestFleet,
     words: Vec<OsString>,
     exit: i32,
     pause: Duration,
@@ -42,7 +42,7 @@ pub fn interrupt() {
 }
 
 impl<'a> TimedCommand<'a> {
-    pub fn new(name: &str, fleet: &'a Fleet, words: &[impl AsRef<OsStr>]) -> Self {
+    pub fn new(name: &str, fleet: &'a TestFleet, words: &[impl AsRef<OsStr>]) -> Self {
         Self {
             name: name.into(),
             fleet,
@@ -55,7 +55,7 @@ impl<'a> TimedCommand<'a> {
     }
 
     /// `codex-fleet` on the whole fleet.
-    pub fn ours(name: &str, fleet: &'a Fleet, args: &[&str]) -> Self {
+    pub fn ours(name: &str, fleet: &'a TestFleet, args: &[&str]) -> Self {
         let program = paths::codex_fleet();
         let start = [program.as_os_str(), "-i".as_ref(), fleet.inventory.as_os_str()];
         let words: Vec<_> = start.into_iter().chain(args.iter().map(OsStr::new)).collect();

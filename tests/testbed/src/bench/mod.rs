@@ -28,7 +28,7 @@ pub use light::fake_app_server;
 pub use measure::interrupt;
 
 use self::report::BenchReport;
-use crate::{Fleet, Setup, Sshd, Toybox, Transport};
+use crate::{FleetBuilder, InstalledToybox, Sshd, TestFleet, TransportKind};
 
 #[derive(clap::Args)]
 pub struct BenchArgs {
@@ -100,10 +100,10 @@ impl BenchArgs {
     }
 }
 
-fn fleet(hosts: usize, toybox: Toybox) -> Fleet {
+fn fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
     // One sshd plays all the hosts, so its limit on handshakes must not count them together.
     let sshd = Sshd::builder().config("MaxStartups 2000\nLoginGraceTime 0");
-    let fleet = Setup::new(Transport::Ssh, toybox).hosts(hosts).sshd(sshd).start();
+    let fleet = FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts).sshd(sshd).start();
     // Measured commands are given -F, so that none pays for the wrapper script around `ssh`.
     fleet.controller.sh("mkdir wrapped && mv bin/ssh wrapped");
     fleet

@@ -10,14 +10,14 @@ use super::measure::{TimedCommand, grows_by, results};
 use super::report::{BenchGoal, BenchReport};
 use super::{BenchArgs, fleet};
 use crate::paths::{self, quote};
-use crate::{CODEX, Dialect, Fleet, Toybox};
+use crate::{CODEX, Dialect, InstalledToybox, TestFleet};
 
 /// One turn on each host, which the model answers at once. The hosts have the built-in toybox, and
 /// `--toybox none` goes around it. Each run must bring every answer and prompt the model once a host.
 pub fn turn(bench: &BenchArgs, report: &mut BenchReport) {
     const PROMPT: &str = "say: ready";
     let hosts = bench.size(16, 2);
-    let fleet = fleet(hosts, Toybox::Builtin);
+    let fleet = fleet(hosts, InstalledToybox::Builtin);
     let prompts = Cell::new(0);
     let ours = |toybox| {
         let args = ["--json", "--toybox", toybox, "turn", "run", PROMPT, "--wait"];
@@ -44,7 +44,7 @@ pub fn turn(bench: &BenchArgs, report: &mut BenchReport) {
 pub fn preflight(bench: &BenchArgs, report: &mut BenchReport) {
     const GOALS: [(&str, f64); 3] = [("none", 0.25), ("builtin", 0.25), ("codex-toys", 0.5)];
     let hosts = bench.size(16, 2);
-    let fleet = fleet(hosts, Toybox::Builtin);
+    let fleet = fleet(hosts, InstalledToybox::Builtin);
     let real =
         Dialect::value_variants().iter().find_map(|dialect| Some((*dialect, dialect.real()?)));
     let ours = |(toybox, _): &(&str, f64)| {
@@ -66,7 +66,7 @@ pub fn preflight(bench: &BenchArgs, report: &mut BenchReport) {
     };
 
     for host in fleet.hosts.iter() {
-        host.install(Toybox::Toys(dialect));
+        host.install(InstalledToybox::Toys(dialect));
         // Tests have a proxy between codex-toys and Codex, which would slow the peer.
         host.sh(&format!("ln -sf {} bin/codex", quote(paths::codex(CODEX))));
     }
@@ -93,7 +93,7 @@ pub fn preflight(bench: &BenchArgs, report: &mut BenchReport) {
 /// exit 0, as each does only if all its hosts did, and sshd must log one login a host.
 pub fn exec(bench: &BenchArgs, report: &mut BenchReport) {
     let hosts = bench.size(200, 4);
-    let fleet = fleet(hosts, Toybox::None);
+    let fleet = fleet(hosts, InstalledToybox::None);
     let logins = Cell::new(0);
     let list = host_list(&fleet);
     let config = ssh_options(&fleet);
@@ -120,7 +120,7 @@ pub fn exec(bench: &BenchArgs, report: &mut BenchReport) {
     report.goal(&what("CPU"), times[0].cpu / best.cpu, BenchGoal::AtMost(0.5));
 }
 
-fn pdsh<'a>(name: &str, fleet: &'a Fleet, command: &str) -> TimedCommand<'a> {
+fn pdsh<'a>(name: &str, fleet: &'a TestFleet, command: &str) -> TimedCommand<'a> {
     let options = format!("PDSH_SSH_ARGS_APPEND={}", ssh_options(fleet));
     let list = format!("^{}", host_list(fleet));
     TimedCommand::new(
@@ -131,13 +131,13 @@ fn pdsh<'a>(name: &str, fleet: &'a Fleet, command: &str) -> TimedCommand<'a> {
 }
 
 /// The peers split these at spaces, so the file is named from the folder where they run.
-fn ssh_options(fleet: &Fleet) -> &'static str {
+fn ssh_options(fleet: &TestFleet) -> &'static str {
     fleet.controller.write("ssh_config", std::fs::read(&fleet.sshd().ssh_config).unwrap());
     "-F ssh_config"
 }
 
 /// A file on the controller with a name on each line.
-fn host_list(fleet: &Fleet) -> &'static str {
+fn host_list(fleet: &TestFleet) -> &'static str {
     let names: String = fleet.hosts.iter().map(|host| format!("{}\n", host.name)).collect();
     fleet.controller.write("hosts", names);
     "./hosts"

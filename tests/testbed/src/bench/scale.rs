@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::measure::{TimedCommand, results};
 use super::report::{BenchGoal, BenchReport};
 use super::{BenchArgs, fleet};
-use crate::{Fleet, Toybox, paths};
+use crate::{InstalledToybox, TestFleet, paths};
 
 const MEMORY: BenchGoal = BenchGoal::UnderMegabytes(250.0);
 
@@ -60,7 +60,7 @@ pub fn flood(bench: &BenchArgs, report: &mut BenchReport) {
 /// An inventory with a table for each host, which has a destination, two groups and a variable. The
 /// load is the whole command, from start to exit, with `--dry-run` on the last host.
 pub fn inventory(bench: &BenchArgs, report: &mut BenchReport) {
-    let fleet = fleet(1, Toybox::None);
+    let fleet = fleet(1, InstalledToybox::None);
     let hosts = bench.size(10_000, 100);
     let mut text = String::from("[defaults]\ncwd = \"~/repo\"\nssh_config = \"none\"\n");
     for n in 1..=hosts {
@@ -84,8 +84,8 @@ pub fn inventory(bench: &BenchArgs, report: &mut BenchReport) {
     report.goal(&format!("{work}: load"), times[0].wall, BenchGoal::UnderSeconds(0.1));
 }
 
-fn fake_codex_fleet(hosts: usize) -> Fleet {
-    let fleet = fleet(hosts, Toybox::None);
+fn fake_codex_fleet(hosts: usize) -> TestFleet {
+    let fleet = fleet(hosts, InstalledToybox::None);
     let program = paths::testbed();
     let gate = gate(&fleet);
     let codex = format!("codex_command = {program:?}\ncodex_args = ['light-codex', {gate:?}]");
@@ -93,7 +93,7 @@ fn fake_codex_fleet(hosts: usize) -> Fleet {
     fleet
 }
 
-fn streaming<'a>(name: &str, fleet: &'a Fleet, deltas: usize, size: usize) -> TimedCommand<'a> {
+fn streaming<'a>(name: &str, fleet: &'a TestFleet, deltas: usize, size: usize) -> TimedCommand<'a> {
     let hosts = fleet.hosts.len();
     let prompt = format!("{deltas} {size}");
     // All the hosts' handshakes wait for the same few cores.
@@ -110,12 +110,12 @@ fn events<'a>(stdout: &'a str, kind: &'a str) -> impl Iterator<Item = Value> + '
     events.filter(move |event| event["type"] == kind)
 }
 
-fn gate(fleet: &Fleet) -> PathBuf {
+fn gate(fleet: &TestFleet) -> PathBuf {
     fleet.hosts.folder().join("gate")
 }
 
 /// If some never come, the gate stays shut until the others have timed out.
-fn open_gate_when_all_are_live(fleet: &Fleet) {
+fn open_gate_when_all_are_live(fleet: &TestFleet) {
     let gate = File::create(gate(fleet)).unwrap();
     let hosts = fleet.hosts.len() as u64;
     gate.lock().unwrap();

@@ -5,15 +5,15 @@ use std::collections::BinaryHeap;
 use super::measure::{TimedCommand, megabytes, results};
 use super::report::{BenchGoal, BenchReport};
 use super::{BenchArgs, fleet};
-use crate::{Fleet, Process, Toybox, eventually, paths};
+use crate::{InstalledToybox, LiveProcess, TestFleet, eventually, paths};
 
 /// Ten fan-outs in a row over 20 hosts, half of which have the built-in toybox, each with a prompt of
 /// its own. A turn counts if its result is `ok` with its own answer, and the model had it just once.
 pub fn once(bench: &BenchArgs, report: &mut BenchReport) {
     let hosts = bench.size(20, 2);
     let rounds = bench.size(10, 2);
-    let fleet = fleet(hosts, Toybox::None);
-    fleet.hosts.iter().step_by(2).for_each(|host| host.install(Toybox::Builtin));
+    let fleet = fleet(hosts, InstalledToybox::None);
+    fleet.hosts.iter().step_by(2).for_each(|host| host.install(InstalledToybox::Builtin));
     let prompt = |round| format!("say: {{host}} {round}");
     let ask = |round| fleet.run(["--json", "turn", "run", &prompt(round), "--wait"]).results();
     let results: Vec<_> = (0..rounds).map(ask).collect();
@@ -68,7 +68,7 @@ pub fn collect(bench: &BenchArgs, report: &mut BenchReport) {
 pub fn resident(_: &BenchArgs, report: &mut BenchReport) {
     const GOAL: BenchGoal = BenchGoal::UnderMegabytes(15.0);
     const OWN: &str = "the same, less the program's own pages, which all of them share";
-    let fleet = fleet(1, Toybox::Builtin);
+    let fleet = fleet(1, InstalledToybox::Builtin);
     let alone = || {
         let mut ours = Vec::new();
         eventually("one process of ours is left", || {
@@ -110,7 +110,7 @@ pub fn schedule(bench: &BenchArgs, report: &mut BenchReport) {
     let prompts = lengths.iter().enumerate().map(|(n, ms)| format!("sleep: {ms}\nsay: task {n}"));
     let prompts: Vec<_> = prompts.collect();
 
-    let fleet = fleet(hosts, Toybox::Builtin);
+    let fleet = fleet(hosts, InstalledToybox::Builtin);
     fleet.configure(&format!("[defaults]\nslots = {SLOTS}"));
     let lines = prompts.iter().map(|prompt| format!("{}\n", serde_json::json!({"prompt": prompt})));
     fleet.controller.write("tasks.jsonl", lines.collect::<String>());
@@ -148,9 +148,9 @@ fn in_order(lengths: &[usize], slots: usize) -> usize {
 const SCHEDULE_GOAL: f64 = 1.15;
 const QUEUE: &str = "repo/.codex/workspace/local/deferred";
 
-fn finished_queue(intents: usize) -> Fleet {
+fn finished_queue(intents: usize) -> TestFleet {
     const FIRST: &str = "intent-00000";
-    let fleet = fleet(1, Toybox::Builtin);
+    let fleet = fleet(1, InstalledToybox::Builtin);
     fleet.run(["deferred", "create", "huge: 1000", "--id", FIRST]).ok();
     fleet.model.wait_for_turns(1);
     fleet.wait_until_idle();
@@ -174,7 +174,7 @@ fn finished_queue(intents: usize) -> Fleet {
     fleet
 }
 
-fn memory(process: &Process, field: &str) -> f64 {
+fn memory(process: &LiveProcess, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     megabytes(line.trim_end_matches("kB").trim().parse().unwrap())

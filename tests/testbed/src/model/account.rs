@@ -9,7 +9,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::{Model, SharedState, hold};
-use crate::host::Host;
+use crate::host::TestHost;
 
 #[derive(Default)]
 pub(super) struct PlanAccount {
@@ -26,7 +26,7 @@ pub(super) fn routes() -> Router<SharedState> {
 impl Model {
     /// Logs the host in to a plan, with an access token that expires in so many seconds. A refresh
     /// waits at the gate `refresh`.
-    pub fn log_in(&self, host: &Host, expires_in: i64) {
+    pub fn log_in(&self, host: &TestHost, expires_in: i64) {
         let address = self.address;
         let config = (self.codex_config(&host.name))
             .replace("[features]\n", "[features]\napps = false\n")

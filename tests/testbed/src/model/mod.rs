@@ -16,13 +16,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::wait::{PATIENCE, Service, block_on};
+use crate::wait::{BackgroundServer, WAIT_LIMIT, block_on};
 
 /// The crate's documentation describes the scripts that this model follows.
 pub struct Model {
     pub address: SocketAddr,
     shared: SharedState,
-    _service: Service,
+    _service: BackgroundServer,
 }
 
 /// A prompt that the model received. Codex's retries and later requests in the same turn add no
@@ -91,7 +91,7 @@ impl Model {
             .merge(account::routes())
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
-        let (address, _service) = Service::start(address, async |listener| {
+        let (address, _service) = BackgroundServer::start(address, async |listener| {
             use axum::serve::ListenerExt;
             let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
             axum::serve(listener, router).await.unwrap();
@@ -187,7 +187,7 @@ stream_max_retries = 0
     fn wait(&self, what: &str, holds: impl FnMut(&ModelState) -> bool + Send + 'static) {
         let mut changes = self.shared.subscribe();
         let held = block_on(async move {
-            tokio::time::timeout(PATIENCE, changes.wait_for(holds)).await.is_ok()
+            tokio::time::timeout(WAIT_LIMIT, changes.wait_for(holds)).await.is_ok()
         });
         assert!(held, "gave up waiting for {what}; the model has had {:#?}", self.turns());
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::value::{Reply, items, without_nulls};
-use crate::host::Host;
+use crate::host::TestHost;
 use crate::process::MARKER;
 
 /// What Codex answers when a turn is read before it has been written down. The turn goes on.
@@ -30,7 +30,7 @@ pub enum Race {
 
 const RACE_FILE: &str = ".testbed-race";
 
-impl Host {
+impl TestHost {
     /// Makes codex-toys' first read of each turn fail in this way. `None` makes every read succeed.
     pub fn set_race(&self, race: Option<Race>) {
         self.write(RACE_FILE, json!(race).to_string());

@@ -38,10 +38,10 @@ pub use dialect::Dialect;
 pub use real::steady;
 pub use serve::double;
 
-use crate::host::Host;
+use crate::host::TestHost;
 use crate::paths::{self, quote};
 
-pub(crate) fn install(host: &Host, dialect: Dialect) {
+pub(crate) fn install(host: &TestHost, dialect: Dialect) {
     host.script("bin/node", &format!("echo {}", serve::NODE));
     if let Some(program) = dialect.real() {
         return real::install(host, program);

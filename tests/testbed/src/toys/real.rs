@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Dialect;
 use super::app::{AppServer, AppServerEvent};
 use super::serve::print;
-use crate::host::Host;
+use crate::host::TestHost;
 use crate::paths::{self, quote};
 use crate::process;
 
@@ -50,7 +50,7 @@ impl Dialect {
     }
 }
 
-pub(super) fn install(host: &Host, program: &Path) {
+pub(super) fn install(host: &TestHost, program: &Path) {
     // The npm package's script looks for `node`, and the host's own `node` is a stub.
     if let Some(node) = which(Path::new("node")) {
         host.script(".node/node", &format!(r#"exec {} "$@""#, quote(node)));

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::serve::ToysDouble;
 use super::value::{Reply, now, pick, required, text, update, without_nulls};
 use super::{Dialect, store, turn};
-use crate::host::Host;
+use crate::host::TestHost;
 
 /// Each is a name, a description and a handler.
 const FUNCTIONS: [[&str; 3]; 2] = [
@@ -29,7 +29,7 @@ const AUTOMATIONS: [[&str; 3]; 3] = [
 
 const MODULE: &str = ".codex/functions.mjs";
 
-impl Host {
+impl TestHost {
     /// Adds functions and automations to `~/repo`, for every dialect.
     ///
     /// | name | as a function | as an automation |

@@ -1,21 +1,27 @@
 //! The fleet fixture: its hosts, relays and inventory.
 
-use testbed::{Fleet, Run, Running, Setup, Toybox, Transport};
+use testbed::{
+    FinishedCommand, FleetBuilder, InstalledToybox, RunningCommand, TestFleet, TransportKind,
+};
 
 #[test]
 fn real_codex_answers_over_ssh_as_its_own_host() {
-    let fleet = Fleet::start(2, Toybox::None);
+    let fleet = TestFleet::start(2, InstalledToybox::None);
     let script = "cd repo && git status --short && codex exec 'say: I am {host}'";
-    assert_eq!(Run::of(fleet.sshd().ssh("host2").arg(script)).ok().stdout, "I am host2\n");
+    assert_eq!(
+        FinishedCommand::of(fleet.sshd().ssh("host2").arg(script)).ok().stdout,
+        "I am host2\n"
+    );
     assert_eq!(fleet.model.prompts("host2"), ["say: I am {host}"]);
     fleet.wait_until_idle();
 }
 
 #[test]
 fn a_link_freezes_and_is_cut_and_comes_back() {
-    let fleet = Setup::new(Transport::Ssh, Toybox::None).hosts(2).relays().start();
-    let ssh = |host| Run::of(fleet.controller.command("ssh").args([host, "true"]));
-    let mut cat = Running::start(fleet.sshd().ssh("host1").arg("cat"));
+    let fleet =
+        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).hosts(2).relays().start();
+    let ssh = |host| FinishedCommand::of(fleet.controller.command("ssh").args([host, "true"]));
+    let mut cat = RunningCommand::start(fleet.sshd().ssh("host1").arg("cat"));
     assert_eq!(cat.send("one\n").line(), "one");
 
     fleet.link("host1").freeze();
@@ -35,12 +41,13 @@ fn a_link_freezes_and_is_cut_and_comes_back() {
 
 #[test]
 fn settings_merge_into_the_inventory() {
-    let fleet = Setup::new(Transport::Connect, Toybox::None).hosts(2).start();
+    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).hosts(2).start();
     fleet.configure("hosts.host2.groups = ['gpu']");
     let inventory: toml::Table =
         std::fs::read_to_string(&fleet.inventory).unwrap().parse().unwrap();
     assert_eq!(inventory["hosts"]["host2"]["groups"], vec!["gpu"].into());
     let connect: Vec<String> = inventory["hosts"]["host2"]["connect"].clone().try_into().unwrap();
-    let run = Run::of(fleet.controller.command(&connect[0]).args(&connect[1..]).arg("pwd"));
+    let run =
+        FinishedCommand::of(fleet.controller.command(&connect[0]).args(&connect[1..]).arg("pwd"));
     assert_eq!(run.stdout.trim_end(), fleet.host("host2").home.to_str().unwrap());
 }

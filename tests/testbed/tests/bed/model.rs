@@ -1,20 +1,23 @@
 //! The scripted model, driven by a real app-server.
 
 use serde_json::{Value, json};
-use testbed::{CODEX, Fleet, OLD_CODEX, Rpc, Setup, Tokens, Toybox, Transport};
+use testbed::{
+    CODEX, FleetBuilder, InstalledToybox, OLD_CODEX, RpcClient, TestFleet, Tokens, TransportKind,
+};
 
 /// A thread in a real app-server.
 struct CodexThread {
-    app: Rpc,
+    app: RpcClient,
     id: Value,
-    fleet: Fleet,
+    fleet: TestFleet,
 }
 
 impl CodexThread {
     fn start(codex: &'static str) -> Self {
-        let fleet = Setup::new(Transport::Connect, Toybox::None).codex(codex).start();
+        let fleet =
+            FleetBuilder::new(TransportKind::Connect, InstalledToybox::None).codex(codex).start();
         let host = &fleet.hosts[0];
-        let mut app = Rpc::app_server(host, host.workspace());
+        let mut app = RpcClient::app_server(host, host.workspace());
         let options = json!({"sandbox": "workspace-write", "approvalPolicy": "on-request"});
         let id = app.call("thread/start", options)["thread"]["id"].take();
         Self { app, id, fleet }

@@ -9,13 +9,13 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 use serde_json::{Value, json};
-use testbed::{Race, Setup};
+use testbed::{FleetBuilder, Race};
 
 use crate::toys::ToysHost;
 
 testbed::matrix!(toys: session, edges);
 
-fn session(setup: Setup) {
+fn session(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     if toys.dialect.real().is_none() {
         // Past the capture of a test's output, so that it shows when the test passes.
@@ -30,7 +30,7 @@ fn session(setup: Setup) {
     replay(&toys, "session");
 }
 
-fn edges(setup: Setup) {
+fn edges(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     toys.host().add_toys_scripts();
     replay(&toys, "edges");

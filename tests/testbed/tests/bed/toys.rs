@@ -6,7 +6,10 @@ use std::process::Command;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use testbed::{Dialect, Fleet, Host, Race, Rpc, Run, Running, Setup, Signal, Toybox, Transport};
+use testbed::{
+    Dialect, FinishedCommand, FleetBuilder, InstalledToybox, Race, RpcClient, RunningCommand,
+    Signal, TestFleet, TestHost, TransportKind,
+};
 
 testbed::matrix!(
     toys: a_bad_start_exits_with_its_reason,
@@ -24,21 +27,21 @@ testbed::matrix!(
 /// One host with codex-toys.
 pub struct ToysHost {
     pub dialect: Dialect,
-    pub fleet: Fleet,
+    pub fleet: TestFleet,
 }
 
 impl ToysHost {
-    pub fn start(setup: Setup) -> Self {
-        let Toybox::Toys(dialect) = setup.toybox else { panic!("not codex-toys") };
-        Self { dialect, fleet: Setup::new(Transport::Connect, setup.toybox).start() }
+    pub fn start(setup: FleetBuilder) -> Self {
+        let InstalledToybox::Toys(dialect) = setup.toybox else { panic!("not codex-toys") };
+        Self { dialect, fleet: FleetBuilder::new(TransportKind::Connect, setup.toybox).start() }
     }
 
-    pub fn host(&self) -> &Host {
+    pub fn host(&self) -> &TestHost {
         &self.fleet.hosts[0]
     }
 
-    pub fn connect(&self) -> Rpc {
-        Rpc::start(&mut self.serve())
+    pub fn connect(&self) -> RpcClient {
+        RpcClient::start(&mut self.serve())
     }
 
     fn serve(&self) -> Command {
@@ -52,17 +55,17 @@ impl ToysHost {
     }
 
     #[track_caller]
-    fn queue(&self, rpc: &mut Rpc, verb: &str, params: Value) -> Value {
+    fn queue(&self, rpc: &mut RpcClient, verb: &str, params: Value) -> Value {
         rpc.call(&self.method(verb), params)
     }
 
     #[track_caller]
-    fn defer(&self, rpc: &mut Rpc, id: &str, prompt: &str) {
+    fn defer(&self, rpc: &mut RpcClient, id: &str, prompt: &str) {
         self.queue(rpc, "create", json!({"id": id, "target": {"kind": "turn", "prompt": prompt}}));
     }
 
     #[track_caller]
-    fn run_due(&self, rpc: &mut Rpc) -> Vec<Value> {
+    fn run_due(&self, rpc: &mut RpcClient) -> Vec<Value> {
         let reply = self.queue(rpc, "runDue", json!({}));
         reply["executions"]
             .as_array()
@@ -89,7 +92,7 @@ impl ToysHost {
     }
 }
 
-fn a_bad_start_exits_with_its_reason(setup: Setup) {
+fn a_bad_start_exits_with_its_reason(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     toys.host().script("bin/dying", "read -r line; echo 'last words' >&2; exit 3");
     let cases = [
@@ -99,26 +102,29 @@ fn a_bad_start_exits_with_its_reason(setup: Setup) {
         ("--codex-command=dying --codex-arg -c", "codex app-server exited with 3"),
     ];
     for (args, reason) in cases {
-        assert_eq!(Run::of(toys.serve().args(args.split(' '))).exits(1).warns(reason).stdout, "");
+        assert_eq!(
+            FinishedCommand::of(toys.serve().args(args.split(' '))).exits(1).warns(reason).stdout,
+            ""
+        );
     }
     let other = if toys.dialect.subcommand() == "toybox" { "runtime" } else { "toybox" };
-    let run = Run::of(toys.host().command("codex-toys").args([other, "serve"]));
+    let run = FinishedCommand::of(toys.host().command("codex-toys").args([other, "serve"]));
     assert_eq!(run.exits(1).stderr, format!("Unknown command: {other}\n"));
 }
 
-fn a_timeout_past_31_bits_fires_at_once_and_the_toybox_exits_with_codex(setup: Setup) {
+fn a_timeout_past_31_bits_fires_at_once_and_the_toybox_exits_with_codex(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     toys.host().sh("mkfifo hold");
     toys.host().script("bin/silent", "read -r line <~/hold");
     let args = ["--codex-command", "silent", "--timeout-ms", "2147483648"];
-    let mut toybox = Running::start(toys.serve().args(args));
+    let mut toybox = RunningCommand::start(toys.serve().args(args));
     toybox.expect_stderr("JSON-RPC request timed out: initialize");
     assert!(toys.host().processes().iter().any(|process| process.pid == toybox.pid()));
     toys.host().sh("echo >hold");
     toybox.finish().exits(1);
 }
 
-fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: Setup) {
+fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     rpc.next("toybox.event");
@@ -130,7 +136,7 @@ fn a_dead_codex_is_announced_and_comes_back_uninitialized(setup: Setup) {
     assert_eq!(error, Err(json!({"code": -32603, "message": "Not initialized"})));
 }
 
-fn a_lost_race_fails_an_intent_whose_prompt_has_gone_out(setup: Setup) {
+fn a_lost_race_fails_an_intent_whose_prompt_has_gone_out(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     let cases = [
@@ -152,7 +158,7 @@ fn a_lost_race_fails_an_intent_whose_prompt_has_gone_out(setup: Setup) {
     }
 }
 
-fn nothing_is_answered_while_the_queue_runs(setup: Setup) {
+fn nothing_is_answered_while_the_queue_runs(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "a", "gate: g");
@@ -164,7 +170,7 @@ fn nothing_is_answered_while_the_queue_runs(setup: Setup) {
     assert!(rpc.unread.iter().any(|message| message["id"] == run));
 }
 
-fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: Setup) {
+fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "A b", "gate: g");
@@ -195,7 +201,7 @@ fn an_intent_that_was_cut_off_runs_again_when_its_lease_ends(setup: Setup) {
     assert!(!toys.path("claims/a-b.json").exists());
 }
 
-fn a_detached_queue_run_ends_by_itself(setup: Setup) {
+fn a_detached_queue_run_ends_by_itself(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     toys.defer(&mut toys.connect(), "a", "gate: g");
     toys.call_once("runDue", ">/dev/null 2>&1 &");
@@ -205,7 +211,7 @@ fn a_detached_queue_run_ends_by_itself(setup: Setup) {
     assert_eq!(toys.file("intents/a.json")["status"], "completed");
 }
 
-fn the_cursor_moves_though_the_reply_is_lost(setup: Setup) {
+fn the_cursor_moves_though_the_reply_is_lost(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     toys.defer(&mut rpc, "a", "never");
@@ -217,7 +223,7 @@ fn the_cursor_moves_though_the_reply_is_lost(setup: Setup) {
     assert_eq!(again["previousCursor"]["lastIntentId"], "a");
 }
 
-fn only_the_earliest_500_intents_are_seen(setup: Setup) {
+fn only_the_earliest_500_intents_are_seen(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     for number in 0..520 {
         let time = format!("2020-01-01T00:00:00.{number:03}Z");
@@ -251,7 +257,7 @@ fn only_the_earliest_500_intents_are_seen(setup: Setup) {
     }
 }
 
-fn times_are_compared_as_text(setup: Setup) {
+fn times_are_compared_as_text(setup: FleetBuilder) {
     let toys = ToysHost::start(setup);
     let mut rpc = toys.connect();
     let later = Timestamp::now() + SignedDuration::from_hours(1);
@@ -267,7 +273,10 @@ fn times_are_compared_as_text(setup: Setup) {
 #[test]
 fn a_delegation_dies_with_its_connection_and_is_not_found_until_resumed() {
     for dialect in [Dialect::V139, Dialect::V140_13] {
-        let toys = ToysHost::start(Setup::new(Transport::Connect, Toybox::Toys(dialect)));
+        let toys = ToysHost::start(FleetBuilder::new(
+            TransportKind::Connect,
+            InstalledToybox::Toys(dialect),
+        ));
         let mut rpc = toys.connect();
         let start = json!({"cwd": "@", "prompt": "gate: g", "groupId": "group"});
         let thread = rpc.call("delegation.start", start)["delegation"]["codexThreadId"].take();

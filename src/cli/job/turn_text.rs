@@ -3,27 +3,32 @@
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use crate::cli::Context;
-use crate::cli::output::table::{self, Cell};
-use crate::cli::output::{Goal, Show, Shown};
-use crate::fleet::job::Until;
-use crate::fleet::{Entry, Report};
-use crate::protocol::{Changes, RequestKind, Status};
-use crate::text::{count, one_line, spelled_out};
+use crate::cli::CommandContext;
+use crate::cli::output::table::{self, TableCell};
+use crate::cli::output::{EntryText, ResultPresentation, SuccessCriterion};
+use crate::fleet::job::FollowUntil;
+use crate::fleet::{FleetReport, ReportEntry};
+use crate::protocol::{ApprovalKind, Status, TaskChanges};
+use crate::text::{escape_controls, one_line, pluralize};
 
 /// Shows each answer as it comes. Answers that must fit a schema are shown as one table at the end.
-pub fn turns(until: Until, is_structured: bool) -> Show {
-    let goal = if until == Until::Now { Goal::Started } else { Goal::Done };
-    let show =
-        Show::each(move |entry| describe_turn(entry, is_structured)).advice(advice).goal(goal);
+pub fn turns(until: FollowUntil, is_structured: bool) -> ResultPresentation {
+    let goal = if until == FollowUntil::FirstStatus {
+        SuccessCriterion::Started
+    } else {
+        SuccessCriterion::Done
+    };
+    let show = ResultPresentation::each(move |entry| describe_turn(entry, is_structured))
+        .advice(advice)
+        .success_if(goal);
     if is_structured { show.and_table(answer_table) } else { show }
 }
 
 pub fn changed(files: usize, added: u64, removed: u64) -> String {
-    format!("{} changed, +{added} -{removed}", count(files, "file"))
+    format!("{} changed, +{added} -{removed}", pluralize(files, "file"))
 }
 
-fn describe_turn(entry: &Entry, is_structured: bool) -> Shown {
+fn describe_turn(entry: &ReportEntry, is_structured: bool) -> EntryText {
     let result = entry.result().cloned().unwrap_or_default();
     let status = entry.outcome.status;
     let facts = [
@@ -38,28 +43,30 @@ fn describe_turn(entry: &Entry, is_structured: bool) -> Shown {
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
     let note = result.remarks().chain([facts]).filter(|line| !line.is_empty());
     let note = note.collect::<Vec<_>>().join("\n");
-    let body = match (&result.request, &result.answered) {
+    let body = match (&result.approval, &result.answered) {
         (Some(approval), _) => {
             let reason = approval.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
-            spelled_out(&format!("{approval}{}", reason.unwrap_or_default()))
+            escape_controls(&format!("{approval}{}", reason.unwrap_or_default()))
         }
-        (_, Some(approval)) => format!("answered; {}", spelled_out(&approval.to_string())),
+        (_, Some(approval)) => format!("answered; {}", escape_controls(&approval.to_string())),
         _ if is_structured && result.output.is_some() => {
             let has_more_to_say = !result.warnings.is_empty()
                 || result.messages.iter().any(|message| message.kind.is_urgent());
             let note = if has_more_to_say { note } else { String::new() };
-            return Shown { body: String::new(), note };
+            return EntryText { stdout: String::new(), stderr: note };
         }
         _ => result.whole_answer(result.final_message.as_deref()),
     };
     match &result.prompt {
-        Some(prompt) => Shown { body: format!("> {}\n{body}", one_line(prompt, 100)), note },
-        None => Shown { body, note },
+        Some(prompt) => {
+            EntryText { stdout: format!("> {}\n{body}", one_line(prompt, 100)), stderr: note }
+        }
+        None => EntryText { stdout: body, stderr: note },
     }
 }
 
-fn describe_changes(changes: &Changes) -> Option<String> {
-    if changes.is_unseen() {
+fn describe_changes(changes: &TaskChanges) -> Option<String> {
+    if changes.is_unmeasured() {
         return Some("changes unknown".to_owned());
     }
     let added = changes.files.iter().filter_map(|file| file.added).fold(0, u64::saturating_add);
@@ -72,8 +79,8 @@ fn describe_changes(changes: &Changes) -> Option<String> {
 }
 
 /// A column for each key of the answers.
-fn answer_table(report: &Report) -> String {
-    let output = |entry: &Entry| match entry.result()?.output.as_ref()? {
+fn answer_table(report: &FleetReport) -> String {
+    let output = |entry: &ReportEntry| match entry.result()?.output.as_ref()? {
         Value::Object(fields) => Some(fields.clone()),
         other => Some([("answer".to_owned(), other.clone())].into_iter().collect()),
     };
@@ -86,21 +93,21 @@ fn answer_table(report: &Report) -> String {
     table::by_host(report, &keys.iter().map(String::as_str).collect::<Vec<_>>(), |entry| {
         let fields = output(entry)?;
         let cell = |key: &String| match fields.get(key) {
-            Some(Value::String(text)) => Cell::from(text),
+            Some(Value::String(text)) => TableCell::from(text),
             value => value.map(Value::to_string).unwrap_or_default().into(),
         };
         Some(keys.iter().map(cell).collect())
     })
 }
 
-fn advice(report: &Report) -> Vec<String> {
+fn advice(report: &FleetReport) -> Vec<String> {
     let Some(job) = &report.job else { return Vec::new() };
     let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
-    let waits_on = |is: fn(RequestKind) -> bool| {
+    let waits_on = |is: fn(ApprovalKind) -> bool| {
         let waiting =
             report.entries.iter().filter(|entry| entry.outcome.status == Status::NeedsInput);
         waiting
-            .filter_map(|entry| entry.result()?.request.as_ref())
+            .filter_map(|entry| entry.result()?.approval.as_ref())
             .any(|approval| is(approval.kind))
     };
     let lines = [
@@ -109,11 +116,11 @@ fn advice(report: &Report) -> Vec<String> {
             format!("`codex-fleet job wait {job}` gets the results"),
         ),
         (
-            waits_on(|kind| kind != RequestKind::Question),
+            waits_on(|kind| kind != ApprovalKind::Question),
             format!("answer with `codex-fleet job approve {job}` or `codex-fleet job deny {job}`"),
         ),
         (
-            waits_on(|kind| kind == RequestKind::Question),
+            waits_on(|kind| kind == ApprovalKind::Question),
             format!("answer with `codex-fleet job reply {job} TEXT`"),
         ),
         (
@@ -125,10 +132,14 @@ fn advice(report: &Report) -> Vec<String> {
 }
 
 /// As [`turns`], for a command that leaves new turns to the hosts' runners.
-pub fn started(context: &Context, until: Until, is_structured: bool) -> Show {
+pub fn started(
+    context: &CommandContext,
+    until: FollowUntil,
+    is_structured: bool,
+) -> ResultPresentation {
     let ssh = context.ssh().clone();
     turns(until, is_structured).advice(move |report| {
-        let is_left = until == Until::Now
+        let is_left = until == FollowUntil::FirstStatus
             && report.entries.iter().any(|entry| entry.outcome.status.is_live());
         let leaving = if ssh.has_forwarded_agent() {
             "The hosts have taken the work, but your forwarded SSH agent goes when you disconnect. \

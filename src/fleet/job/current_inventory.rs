@@ -9,9 +9,9 @@ use std::sync::Mutex;
 
 use crate::inventory::{Host, Inventory};
 use crate::journal::Journal;
-use crate::protocol::{Code, Fault, digest, hint};
+use crate::protocol::{Fault, FaultCode, digest, hint};
 
-pub(super) struct Listed {
+pub(super) struct CurrentInventory {
     path: PathBuf,
     home: PathBuf,
     /// Holds an empty file for each host that was disabled when its inventory last listed it.
@@ -25,7 +25,7 @@ struct CachedInventory {
     inventory: Result<Inventory, String>,
 }
 
-impl Listed {
+impl CurrentInventory {
     pub fn new(path: &Path, home: &Path, journal: &Journal) -> Self {
         Self {
             path: path.to_owned(),
@@ -100,7 +100,7 @@ impl Listed {
     fn unreadable(&self, why: &dyn std::fmt::Display) -> Fault {
         let message =
             format!("not started: the inventory may disable the host, and cannot be read\n{why}");
-        Fault::new(Code::HostDisabled, message).hint(hint![
+        Fault::new(FaultCode::HostDisabled, message).hint(hint![
             format!("fix {}; ", self.path.display()),
             JobRetry,
             " then starts it"
@@ -108,6 +108,6 @@ impl Listed {
     }
 
     fn not_started(&self, why: &str) -> Fault {
-        Fault::new(Code::HostDisabled, format!("not started: {why} {}", self.path.display()))
+        Fault::new(FaultCode::HostDisabled, format!("not started: {why} {}", self.path.display()))
     }
 }

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Limits;
-use crate::journal::Placement;
-use crate::protocol::{Code, Fault, Outcome, Status, hint};
+use super::FleetLimits;
+use crate::journal::TaskPlacement;
+use crate::protocol::{Fault, FaultCode, Outcome, Status, hint};
 use crate::turn::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 
 /// How long the pool waits for hosts that are still connecting, so that the fastest one does not take
@@ -26,15 +26,15 @@ const FIRST_SUSPICION: SignedDuration = SignedDuration::from_mins(1);
 const HOSTS_TO_TRY: usize = 3;
 
 #[derive(Clone, Debug)]
-pub(super) struct Item {
+pub(super) struct WorkItem {
     pub host: usize,
     pub task: Option<String>,
     /// `None` for work that is on its host already, which needs no slot and is never refused.
-    pub placement: Option<Placement>,
+    pub placement: Option<TaskPlacement>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum SchedulerAction {
     /// Connect to the host, and call [`Board::opened`]. `first` is the first item that waits for it.
     Open {
         host: usize,
@@ -44,14 +44,14 @@ pub(super) enum Step {
     Run {
         item: usize,
         host: usize,
-        barred: Option<Fault>,
+        refusal: Option<Fault>,
     },
     Close(usize),
 }
 
 #[derive(Default)]
-pub(super) struct Board {
-    items: Vec<Item>,
+pub(super) struct Scheduler {
+    items: Vec<WorkItem>,
     hosts: Vec<HostState>,
     /// The items that wait for a slot on any host.
     pool: VecDeque<usize>,
@@ -77,7 +77,7 @@ pub(super) struct Board {
     /// Why nothing more may start.
     halt: Option<Fault>,
     created_at: Timestamp,
-    actions: Vec<Step>,
+    actions: Vec<SchedulerAction>,
 }
 
 #[derive(Default)]
@@ -110,9 +110,9 @@ struct RolloutProgress {
     canaries: usize,
 }
 
-impl Item {
+impl WorkItem {
     pub fn pinned(host: usize) -> Self {
-        Self { host, task: None, placement: Some(Placement::Pinned) }
+        Self { host, task: None, placement: Some(TaskPlacement::Pinned) }
     }
 }
 
@@ -120,11 +120,11 @@ fn has_met_plan_limit(outcome: &Outcome) -> bool {
     outcome.result.as_ref().is_some_and(|result| result.usage_limit.is_some())
 }
 
-impl Board {
+impl Scheduler {
     pub fn new(
-        items: Vec<Item>,
+        items: Vec<WorkItem>,
         slots: impl Iterator<Item = usize>,
-        limits: &Limits,
+        limits: &FleetLimits,
         now: Timestamp,
     ) -> Self {
         let new_host = |slots: usize| HostState { slots: slots.max(1), ..HostState::default() };
@@ -138,7 +138,7 @@ impl Board {
             ..RolloutProgress::default()
         };
         Self {
-            has_pool: items.iter().any(|item| item.placement == Some(Placement::Pooled)),
+            has_pool: items.iter().any(|item| item.placement == Some(TaskPlacement::Pooled)),
             spare: (0..hosts.len()).collect(),
             usable: (0..hosts.len()).collect(),
             items,
@@ -155,7 +155,7 @@ impl Board {
     }
 
     /// What to do now, and when to ask again if nothing happens before.
-    pub fn advance(&mut self, now: Timestamp) -> (Vec<Step>, Option<Timestamp>) {
+    pub fn advance(&mut self, now: Timestamp) -> (Vec<SchedulerAction>, Option<Timestamp>) {
         while self.rollout.ended == self.rollout.released || self.halt.is_some() {
             let Some(size) = self.rollout.batches.pop_front() else { break };
             let first = self.rollout.released;
@@ -169,7 +169,7 @@ impl Board {
         (std::mem::take(&mut self.actions), wake)
     }
 
-    pub fn opened(&mut self, host: usize, result: Result<(), Fault>) {
+    pub fn host_opened(&mut self, host: usize, result: Result<(), Fault>) {
         match result {
             Ok(()) => self.hosts[host].phase = HostPhase::Ready,
             Err(fault) => self.mark_unusable(host, fault),
@@ -177,8 +177,8 @@ impl Board {
     }
 
     /// Returns `false` if the item is not finished after all, and will be run again.
-    pub fn ended(&mut self, item: usize, outcome: &Outcome, now: Timestamp) -> bool {
-        let Item { host, placement, .. } = self.items[item];
+    pub fn item_ended(&mut self, item: usize, outcome: &Outcome, now: Timestamp) -> bool {
+        let WorkItem { host, placement, .. } = self.items[item];
         if let Some(started_at) = self.start_times.remove(&item) {
             self.hosts[host].running -= 1;
             self.learn_from_outcome(host, outcome, started_at, now);
@@ -187,7 +187,7 @@ impl Board {
                 self.enqueue(item);
                 return false;
             }
-            if placement != Some(Placement::Pinned) && self.move_unsent(item, outcome) {
+            if placement != Some(TaskPlacement::Pinned) && self.move_unsent(item, outcome) {
                 return false;
             }
         }
@@ -198,7 +198,7 @@ impl Board {
             if item < rollout.canaries {
                 self.halt("the canary failed");
             } else if rollout.failures > rollout.tolerated {
-                let failures = crate::text::count(rollout.failures, "failure");
+                let failures = crate::text::pluralize(rollout.failures, "failure");
                 self.halt(&format!("the rollout stopped after {failures}"));
             }
         }
@@ -208,7 +208,7 @@ impl Board {
     /// Refuses every item that has not started.
     pub fn halt(&mut self, why: &str) {
         if self.halt.is_none() {
-            self.halt = Some(Fault::new(Code::NotStarted, format!("not started: {why}")));
+            self.halt = Some(Fault::new(FaultCode::NotStarted, format!("not started: {why}")));
             self.awaiting_connection.clear();
             let queued = self.hosts.iter_mut().flat_map(|state| state.queue.drain(..));
             let waiting: BTreeSet<_> = queued.chain(self.pool.drain(..)).collect();
@@ -217,7 +217,7 @@ impl Board {
     }
 
     /// The hosts that took no more work, and why.
-    pub fn unfit(&self) -> impl Iterator<Item = (usize, &Fault)> {
+    pub fn unusable_hosts(&self) -> impl Iterator<Item = (usize, &Fault)> {
         self.hosts.iter().enumerate().filter_map(|(host, state)| match &state.phase {
             HostPhase::Unusable(fault) => Some((host, fault)),
             _ => None,
@@ -233,14 +233,14 @@ impl Board {
     ) {
         let backoff = &mut self.hosts[host].backoff;
         let earlier_failures = backoff.unanswered_turns();
-        backoff.learn(outcome, started_at, now);
+        backoff.record_outcome(outcome, started_at, now);
         let failures = backoff.unanswered_turns();
         let host_fault = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
         if let Some(fault) = host_fault.or_else(|| backoff.refusal()) {
             self.limited.remove(&host);
             self.mark_unusable(host, fault);
         } else if let Some((reset, reason)) = backoff.limit_beyond(now + LONGEST_PAUSE) {
-            let fault = Fault::new(Code::NotStarted, format!("not started: {reason}"));
+            let fault = Fault::new(FaultCode::NotStarted, format!("not started: {reason}"));
             if self.usable.contains(&host) {
                 self.limited.insert(host, reset);
             }
@@ -260,7 +260,7 @@ impl Board {
     /// Moves an item whose prompt was never sent to another host. Returns whether it was moved.
     fn move_unsent(&mut self, item: usize, outcome: &Outcome) -> bool {
         let host = self.items[item].host;
-        let is_host_at_fault = outcome.code().is_some_and(Code::is_unfit_host)
+        let is_host_at_fault = outcome.code().is_some_and(FaultCode::is_unfit_host)
             || (outcome.is_unsent() && has_met_plan_limit(outcome) && !self.usable.contains(&host));
         if is_host_at_fault && !self.usable.is_empty() {
             self.enqueue(item);
@@ -275,7 +275,7 @@ impl Board {
             return false;
         }
         // It leaves the pool, which could give it back to a host that has failed it.
-        self.items[item].placement = Some(Placement::Assigned);
+        self.items[item].placement = Some(TaskPlacement::Assigned);
         self.enqueue(item);
         true
     }
@@ -298,7 +298,7 @@ impl Board {
         if self.suspects.contains_key(&host) {
             tracing::info!(host, %until, "turns fail on this host before the model answers, so others get its tasks");
             for item in std::mem::take(&mut self.hosts[host].queue) {
-                if self.items[item].placement != Some(Placement::Pinned) {
+                if self.items[item].placement != Some(TaskPlacement::Pinned) {
                     self.move_to_next_host(item);
                 }
                 self.enqueue(item);
@@ -328,19 +328,19 @@ impl Board {
 
     /// Puts the item in a queue, or has it end at once if it may not start.
     fn enqueue(&mut self, item: usize) {
-        let Item { host, placement, .. } = self.items[item];
+        let WorkItem { host, placement, .. } = self.items[item];
         let refusal = match (placement, &self.halt, &self.hosts[host].phase) {
             (None, ..) => None,
             (_, Some(halt), _) => Some(halt.clone()),
-            (Some(Placement::Pinned), _, HostPhase::Unusable(fault)) => Some(fault.clone()),
+            (Some(TaskPlacement::Pinned), _, HostPhase::Unusable(fault)) => Some(fault.clone()),
             (_, _, HostPhase::Unusable(fault)) if self.usable.is_empty() => {
                 let message = format!("no host could take it: {fault}");
                 Some(match fault.code.status().is_unstarted() {
                     true => fault.clone(),
-                    false => Fault { code: Code::NotStarted, message, ..fault.clone() },
+                    false => Fault { code: FaultCode::NotStarted, message, ..fault.clone() },
                 })
             }
-            (Some(Placement::Pooled), ..) => return self.pool.push_back(item),
+            (Some(TaskPlacement::Pooled), ..) => return self.pool.push_back(item),
             (_, _, HostPhase::Unusable(_)) => {
                 if !self.move_to_next_host(item) {
                     // Every usable host is suspect or has failed the item, and the item must end on one.
@@ -355,7 +355,7 @@ impl Board {
                 return self.hosts[host].queue.push_back(item);
             }
         };
-        self.actions.push(Step::Run { item, host, barred: refusal });
+        self.actions.push(SchedulerAction::Run { item, host, refusal });
     }
 
     fn mark_unusable(&mut self, host: usize, fault: Fault) {
@@ -369,7 +369,8 @@ impl Board {
         // A host whose limit has reset is closed, and may still have had a turn running.
         self.spare.remove(&host);
         self.awaiting_connection.remove(&host);
-        self.actions.extend(self.open.extract_if(.., |open| *open == host).map(Step::Close));
+        self.actions
+            .extend(self.open.extract_if(.., |open| *open == host).map(SchedulerAction::Close));
         let mut waiting = std::mem::take(&mut self.hosts[host].queue);
         if self.usable.is_empty() {
             waiting.append(&mut self.pool);
@@ -411,7 +412,7 @@ impl Board {
                 state.running += 1;
                 self.items[item].host = host;
                 self.start_times.insert(item, now);
-                self.actions.push(Step::Run { item, host, barred: None });
+                self.actions.push(SchedulerAction::Run { item, host, refusal: None });
                 has_room(state)
             });
         }
@@ -434,7 +435,7 @@ impl Board {
             if is_idle {
                 state.phase = HostPhase::Closed;
                 self.spare.insert(host);
-                self.actions.push(Step::Close(host));
+                self.actions.push(SchedulerAction::Close(host));
             }
             !is_idle
         });
@@ -449,7 +450,10 @@ impl Board {
             self.spare.remove(&host);
             self.open.push(host);
             self.hosts[host].phase = HostPhase::Opening;
-            self.actions.push(Step::Open { host, first: self.hosts[host].queue.front().copied() });
+            self.actions.push(SchedulerAction::Open {
+                host,
+                first: self.hosts[host].queue.front().copied(),
+            });
         }
     }
 }

@@ -28,14 +28,15 @@ enum HostHealth {
 /// Simulates a whole run, and checks the limits at each step. Returns each item's outcome, and how many
 /// times its prompt was sent.
 fn simulate(
-    items: &[Item],
+    items: &[WorkItem],
     hosts: &[(HostHealth, usize)],
-    limits: &Limits,
+    limits: &FleetLimits,
     seed: u64,
 ) -> Vec<(Outcome, usize)> {
     let mut now = Timestamp::UNIX_EPOCH;
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut scheduler = Board::new(items.to_vec(), hosts.iter().map(|host| host.1), limits, now);
+    let mut scheduler =
+        Scheduler::new(items.to_vec(), hosts.iter().map(|host| host.1), limits, now);
     let mut results = vec![None; items.len()];
     let mut sent = vec![0; items.len()];
     let mut pending = Vec::new();
@@ -44,25 +45,27 @@ fn simulate(
         let (steps, wake) = scheduler.advance(now);
         for step in steps {
             match step {
-                Step::Close(host) => assert!(open.remove(&host)),
-                Step::Open { host, .. } => {
+                SchedulerAction::Close(host) => assert!(open.remove(&host)),
+                SchedulerAction::Open { host, .. } => {
                     assert!(open.insert(host) && open.len() <= limits.parallel)
                 }
-                Step::Run { item, host, barred: None } if items[item].placement.is_some() => {
-                    let holds_slot = |action: &&Step| match action {
-                        Step::Run { item, host: other, barred: None } => {
+                SchedulerAction::Run { item, host, refusal: None }
+                    if items[item].placement.is_some() =>
+                {
+                    let holds_slot = |action: &&SchedulerAction| match action {
+                        SchedulerAction::Run { item, host: other, refusal: None } => {
                             *other == host && items[*item].placement.is_some()
                         }
                         _ => false,
                     };
                     assert!(open.contains(&host));
                     assert!(pending.iter().filter(holds_slot).count() < hosts[host].1);
-                    let is_pinned = items[item].placement == Some(Placement::Pinned);
+                    let is_pinned = items[item].placement == Some(TaskPlacement::Pinned);
                     assert!(!is_pinned || items[item].host == host);
                 }
-                Step::Run { .. } => {}
+                SchedulerAction::Run { .. } => {}
             }
-            pending.extend(Some(step).filter(|step| !matches!(step, Step::Close(_))));
+            pending.extend(Some(step).filter(|step| !matches!(step, SchedulerAction::Close(_))));
         }
         if pending.is_empty() {
             now = wake.expect("the scheduler is stuck");
@@ -71,47 +74,49 @@ fn simulate(
         now += SignedDuration::from_millis(random.i64(1..400));
         let fault = |code| Fault::new(code, "");
         match pending.swap_remove(random.usize(..pending.len())) {
-            Step::Open { host, .. } if hosts[host].0 == Dead => {
-                scheduler.opened(host, Err(fault(Code::ConnectFailed)))
+            SchedulerAction::Open { host, .. } if hosts[host].0 == Dead => {
+                scheduler.host_opened(host, Err(fault(FaultCode::ConnectFailed)))
             }
-            Step::Open { host, .. } => scheduler.opened(host, Ok(())),
-            Step::Run { item, host, barred } => {
+            SchedulerAction::Open { host, .. } => scheduler.host_opened(host, Ok(())),
+            SchedulerAction::Run { item, host, refusal: barred } => {
                 let is_barred = barred.is_some();
                 let outcome = barred.map(Outcome::from).unwrap_or_else(|| match hosts[host].0 {
                     Good | Dead => Status::Ok.into(),
-                    Broken => fault(Code::StartFailed).into(),
-                    Limited => fault(Code::RateLimited).into(),
-                    LoggedOut => fault(Code::LoginRequired).into(),
+                    Broken => fault(FaultCode::StartFailed).into(),
+                    Limited => fault(FaultCode::RateLimited).into(),
+                    LoggedOut => fault(FaultCode::LoginRequired).into(),
                     UsedUp(reset) | UsedUpAndAsked(reset) | UsedUpAndKnown(reset)
                         if now.as_second() >= reset =>
                     {
                         Status::Ok.into()
                     }
-                    UsedUp(reset) => plan_limit(Code::RateLimited, reset, false),
-                    UsedUpAndAsked(reset) => plan_limit(Code::RateLimited, reset, true),
-                    UsedUpAndKnown(reset) => plan_limit(Code::NotStarted, reset, false),
-                    Unprepared => Outcome::unsent(fault(Code::SetupFailed)),
-                    Refusing => fault(Code::TurnFailed).into(),
+                    UsedUp(reset) => plan_limit(FaultCode::RateLimited, reset, false),
+                    UsedUpAndAsked(reset) => plan_limit(FaultCode::RateLimited, reset, true),
+                    UsedUpAndKnown(reset) => plan_limit(FaultCode::NotStarted, reset, false),
+                    Unprepared => Outcome::unsent(fault(FaultCode::SetupFailed)),
+                    Refusing => fault(FaultCode::TurnFailed).into(),
                 });
                 sent[item] += usize::from(!is_barred && !outcome.is_unsent());
-                if scheduler.ended(item, &outcome, now) {
+                if scheduler.item_ended(item, &outcome, now) {
                     assert_eq!(results[item].replace(outcome), None);
                 }
             }
-            Step::Close(_) => unreachable!(),
+            SchedulerAction::Close(_) => unreachable!(),
         }
     }
     results.into_iter().map(Option::unwrap).zip(sent).collect()
 }
 
-fn plan_limit(code: Code, reset: i64, unsent: bool) -> Outcome {
+fn plan_limit(code: FaultCode, reset: i64, unsent: bool) -> Outcome {
     let usage_limit = Some(UsageLimit { resets_at: Timestamp::from_second(reset).ok() });
     let result = TurnResult { usage_limit, unsent, ..TurnResult::default() };
     Outcome::from(Fault::new(code, "")).with_result(result)
 }
 
-fn items(count: usize, hosts: usize, placement: Placement) -> Vec<Item> {
-    (0..count).map(|n| Item { placement: Some(placement), ..Item::pinned(n % hosts) }).collect()
+fn items(count: usize, hosts: usize, placement: TaskPlacement) -> Vec<WorkItem> {
+    (0..count)
+        .map(|n| WorkItem { placement: Some(placement), ..WorkItem::pinned(n % hosts) })
+        .collect()
 }
 
 /// The first letter of each status.
@@ -130,7 +135,7 @@ proptest! {
         ), 1..6),
         items in prop::collection::vec((
             any::<prop::sample::Index>(),
-            prop::option::weighted(0.9, prop::sample::select(&[Placement::Pinned, Placement::Assigned, Placement::Pooled][..])),
+            prop::option::weighted(0.9, prop::sample::select(&[TaskPlacement::Pinned, TaskPlacement::Assigned, TaskPlacement::Pooled][..])),
         ), 0..24),
         parallel in 1..6usize,
         batch in prop::collection::vec((1..5usize).prop_map(BatchSize::Count), 0..3),
@@ -138,13 +143,13 @@ proptest! {
         seed: u64,
     ) {
         let items: Vec<_> =
-            items.iter().map(|(host, placement)| Item { placement: *placement, ..Item::pinned(host.index(hosts.len())) }).collect();
-        let limits = Limits { parallel, batch, max_failures, timeout: None };
+            items.iter().map(|(host, placement)| WorkItem { placement: *placement, ..WorkItem::pinned(host.index(hosts.len())) }).collect();
+        let limits = FleetLimits { parallel, batch, max_failures, timeout: None };
         let has_good_host = hosts.iter().any(|host| host.0 == Good)
             && hosts.iter().filter(|host| host.0 == Unprepared).count() < HOSTS_TO_TRY;
         for (item, (outcome, sent)) in items.iter().zip(simulate(&items, &hosts, &limits, seed)) {
             prop_assert!(sent <= usize::from(!outcome.is_unsent()));
-            let is_movable = matches!(item.placement, Some(Placement::Assigned | Placement::Pooled));
+            let is_movable = matches!(item.placement, Some(TaskPlacement::Assigned | TaskPlacement::Pooled));
             prop_assert!(!(is_movable && has_good_host && !limits.is_rollout()) || sent == 1);
         }
     }
@@ -154,17 +159,21 @@ proptest! {
 fn a_failed_canary_stops_the_rest_whatever_is_tolerated() {
     let hosts = [(Dead, 1), (Good, 1), (Good, 1)];
     let batch = vec![BatchSize::Count(1), BatchSize::Percent(100)];
-    let limits = Limits { batch, max_failures: Some(5), ..Limits::default() };
-    assert_eq!(statuses(&simulate(&items(3, 3, Placement::Pinned), &hosts, &limits, 1)), "uss");
+    let limits = FleetLimits { batch, max_failures: Some(5), ..FleetLimits::default() };
+    assert_eq!(statuses(&simulate(&items(3, 3, TaskPlacement::Pinned), &hosts, &limits, 1)), "uss");
 }
 
 #[test]
 fn a_rollout_tolerates_max_failures_and_no_more() {
     let hosts = [Good, Dead, Good, Broken, Good].map(|health| (health, 1));
     for (max_failures, expected) in [(None, "ousss"), (Some(1), "ouofs"), (Some(2), "ouofo")] {
-        let limits = Limits { batch: vec![BatchSize::Count(1)], max_failures, ..Limits::default() };
+        let limits = FleetLimits {
+            batch: vec![BatchSize::Count(1)],
+            max_failures,
+            ..FleetLimits::default()
+        };
         assert_eq!(
-            statuses(&simulate(&items(5, 5, Placement::Pinned), &hosts, &limits, 1)),
+            statuses(&simulate(&items(5, 5, TaskPlacement::Pinned), &hosts, &limits, 1)),
             expected
         );
     }
@@ -174,7 +183,8 @@ fn a_rollout_tolerates_max_failures_and_no_more() {
 fn a_bad_account_on_one_host_does_not_use_up_the_backlog() {
     for (health, most) in [(LoggedOut, 2), (Limited, 6), (UsedUp(900_000), 2), (Refusing, 3)] {
         let hosts = [(health, 2), (Good, 2)];
-        let results = simulate(&items(100, 2, Placement::Pooled), &hosts, &Limits::default(), 1);
+        let results =
+            simulate(&items(100, 2, TaskPlacement::Pooled), &hosts, &FleetLimits::default(), 1);
         assert!(
             (1..=most).contains(&statuses(&results).matches('f').count()),
             "{}",
@@ -186,8 +196,8 @@ fn a_bad_account_on_one_host_does_not_use_up_the_backlog() {
 #[test]
 fn tasks_that_a_host_fails_before_their_prompt_all_succeed_elsewhere() {
     let hosts = [(Unprepared, 4), (Good, 1)];
-    for placement in [Placement::Pooled, Placement::Assigned] {
-        let limits = Limits { parallel: 1, ..Limits::default() };
+    for placement in [TaskPlacement::Pooled, TaskPlacement::Assigned] {
+        let limits = FleetLimits { parallel: 1, ..FleetLimits::default() };
         assert_eq!(
             statuses(&simulate(&items(30, 2, placement), &hosts, &limits, 1)),
             "o".repeat(30)
@@ -198,8 +208,12 @@ fn tasks_that_a_host_fails_before_their_prompt_all_succeed_elsewhere() {
 #[test]
 fn with_no_other_host_tasks_wait_for_a_near_reset_and_are_skipped_for_a_far_one() {
     for (reset, expected) in [(600, "fooo"), (900_000, "fsss")] {
-        let results =
-            simulate(&items(4, 1, Placement::Pooled), &[(UsedUp(reset), 1)], &Limits::default(), 1);
+        let results = simulate(
+            &items(4, 1, TaskPlacement::Pooled),
+            &[(UsedUp(reset), 1)],
+            &FleetLimits::default(),
+            1,
+        );
         assert_eq!(statuses(&results), expected);
         assert!(
             results[3]
@@ -214,31 +228,34 @@ fn with_no_other_host_tasks_wait_for_a_near_reset_and_are_skipped_for_a_far_one(
 #[test]
 fn a_host_takes_tasks_again_once_its_limit_has_reset() {
     let hosts = [(UsedUp(1000), 1), (Good, 1)];
-    let mut scheduler = Board::new(
-        items(9, 2, Placement::Pooled),
+    let mut scheduler = Scheduler::new(
+        items(9, 2, TaskPlacement::Pooled),
         hosts.iter().map(|host| host.1),
-        &Limits::default(),
+        &FleetLimits::default(),
         Timestamp::UNIX_EPOCH,
     );
     let at = |second| Timestamp::from_second(second).unwrap();
     scheduler.advance(at(0));
-    (0..2).for_each(|host| scheduler.opened(host, Ok(())));
-    assert_eq!(scheduler.advance(at(0)).0[0], Step::Run { item: 0, host: 0, barred: None });
-    scheduler.ended(0, &plan_limit(Code::RateLimited, 1000, false), at(1));
-    assert_eq!(scheduler.advance(at(1)), (vec![Step::Close(0)], Some(at(1000))));
-    assert_eq!(scheduler.advance(at(1000)).0, [Step::Open { host: 0, first: None }]);
+    (0..2).for_each(|host| scheduler.host_opened(host, Ok(())));
+    assert_eq!(
+        scheduler.advance(at(0)).0[0],
+        SchedulerAction::Run { item: 0, host: 0, refusal: None }
+    );
+    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), at(1));
+    assert_eq!(scheduler.advance(at(1)), (vec![SchedulerAction::Close(0)], Some(at(1000))));
+    assert_eq!(scheduler.advance(at(1000)).0, [SchedulerAction::Open { host: 0, first: None }]);
 }
 
 #[test]
 fn a_turn_that_outlasts_its_hosts_limit_does_not_close_the_host_twice() {
     let at = |second| Timestamp::from_second(second).unwrap();
-    let items = items(2, 1, Placement::Pinned);
-    let mut scheduler = Board::new(items, [2].into_iter(), &Limits::default(), at(0));
+    let items = items(2, 1, TaskPlacement::Pinned);
+    let mut scheduler = Scheduler::new(items, [2].into_iter(), &FleetLimits::default(), at(0));
     scheduler.advance(at(0));
-    scheduler.opened(0, Ok(()));
+    scheduler.host_opened(0, Ok(()));
     scheduler.advance(at(0));
-    scheduler.ended(0, &plan_limit(Code::RateLimited, 1000, false), at(1));
-    assert_eq!(scheduler.advance(at(1000)).0, [Step::Close(0)]);
-    scheduler.ended(1, &plan_limit(Code::RateLimited, 9000, false), at(1001));
+    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), at(1));
+    assert_eq!(scheduler.advance(at(1000)).0, [SchedulerAction::Close(0)]);
+    scheduler.item_ended(1, &plan_limit(FaultCode::RateLimited, 9000, false), at(1001));
     assert_eq!(scheduler.advance(at(1001)).0, []);
 }
