@@ -1,7 +1,7 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
 .PHONY: test demo soak docs lint rustfmt shellcheck python actionlint eslint tsc clippy setup linters
-.PHONY: docker-image docker-test dist dist-test bench
+.PHONY: toys-test docker-image docker-test dist dist-test bench
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
 
@@ -12,6 +12,10 @@ export RUST_TEST_THREADS ?= 4
 # CODEX_TOYS=PROGRAM[:PROGRAM...] puts real releases of codex-toys in the place of their double.
 test: setup
 	cargo test --locked --no-fail-fast $(ARGS)
+
+# The tests that involve codex-toys, against the real releases that CODEX_TOYS names.
+toys-test: setup
+	cargo test --locked --no-fail-fast -- --include-ignored toys --skip docker::
 
 # A preflight and a fan-out over a few hosts on this machine. It needs no account.
 demo:

@@ -9,7 +9,7 @@ use crate::fleet::job::{DelegationLookup, FollowUntil, FoundDelegation, JobManag
 use crate::fleet::{FleetReport, ReportEntry, ReportSubject};
 use crate::inventory::HostName;
 use crate::protocol::delegation::{self, DelegationListing, DelegationStatus, ReturnMode};
-use crate::protocol::{Status, TurnSpec};
+use crate::protocol::{RequestId, Status, TurnSpec};
 use crate::text::one_line;
 
 /// Hand work to a named thread in a folder of each workspace
@@ -96,7 +96,7 @@ struct DelegatedTurnArgs {
     wait: bool,
     /// A request id: repeating the command with the same id attaches to the first run
     #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
+    request_id: Option<RequestId>,
     #[command(flatten)]
     options: TurnOptionArgs,
 }
@@ -232,7 +232,9 @@ fn listing_table(report: &FleetReport<DelegationListing>) -> String {
             let asked = record.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
             let folder = record.workspace_key.as_deref().or(asked).or(record.cwd.as_deref());
             let cells = vec![
-                TableCell::from(record.metadata.ours.sender.map_or(record.id, |sender| sender.job)),
+                TableCell::from(
+                    record.metadata.ours.sender.map_or(record.id, |sender| sender.job.to_string()),
+                ),
                 TableCell::painted(color_status(record.status), &record.status.to_string()),
                 folder.unwrap_or_default().into(),
                 record.group_id.unwrap_or_default().into(),
@@ -263,15 +265,15 @@ fn color_status(state: DelegationStatus) -> Status {
 
 fn describe_reading(entry: &ReportEntry<FoundDelegation>) -> EntryText {
     let Some(FoundDelegation::Here(reading)) = entry.result() else {
-        let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
-        return EntryText { stdout: String::new(), stderr: note.to_owned() };
+        let stderr = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
+        return EntryText { stdout: String::new(), stderr: stderr.to_owned() };
     };
     let record = reading.delegation.clone();
-    let body = record.answer().unwrap_or_default();
+    let stdout = record.answer().unwrap_or_default();
     let mut notes = record.remarks();
     let why = record.metadata.ours.error.map(|fault| fault.message);
     let why = why.or(record.last_status.filter(|status| status == "interrupted"));
     let why = why.map(|why| format!(": {why}")).unwrap_or_default();
     notes.push(format!("{}{why}", record.status));
-    EntryText { stdout: body, stderr: notes.join("\n") }
+    EntryText { stdout, stderr: notes.join("\n") }
 }

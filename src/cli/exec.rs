@@ -7,7 +7,7 @@ use super::output::{self, EntryText, OutputFormat, ResultPresentation, TerminalS
 use super::{CommandContext, CommandError, CommandExit, stdin};
 use crate::fleet::{Fleet, SharedInput, WorkContext};
 use crate::ops::exec::{ChunkUse, ExecResult, ExecSpec, exec};
-use crate::protocol::{Fault, Outcome, Status};
+use crate::protocol::{Fault, JobId, Outcome, Status};
 use crate::session::LaunchFolder;
 
 /// Run a shell command in each host's workspace, or in each task's folder
@@ -34,7 +34,7 @@ pub struct ExecArgs {
 /// The command and its input, which all hosts and tasks share.
 struct SharedCommand {
     shell_text: String,
-    job: Option<String>,
+    job: Option<JobId>,
     input: Option<Arc<SharedInput>>,
     format: OutputFormat,
     screen: Arc<TerminalScreen>,
@@ -46,7 +46,7 @@ impl ExecArgs {
         let action = format!("run {shell_text}");
         // The output comes as events, so the results add no text.
         let presentation = ResultPresentation::each(|_| EntryText::default());
-        let command = |job: Option<String>, readers: usize| {
+        let command = |job: Option<JobId>, readers: usize| {
             let input = stdin::piped(context).map(|stdin| SharedInput::new(stdin, readers));
             Ok::<_, CommandError>(Arc::new(SharedCommand {
                 shell_text,
@@ -101,7 +101,7 @@ impl SharedCommand {
     ) -> Result<Outcome<ExecResult>, Fault> {
         let mut variables = vec![("CODEX_FLEET_HOST", work_context.host.name.to_string())];
         if let Some(job) = &self.job {
-            variables.push(("CODEX_FLEET_JOB", job.clone()));
+            variables.push(("CODEX_FLEET_JOB", job.to_string()));
             variables
                 .push(("CODEX_FLEET_TASK", work_context.subject.task.clone().unwrap_or_default()));
         }

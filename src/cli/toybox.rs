@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use super::{CommandContext, CommandError, CommandExit, environment, output};
-use crate::protocol::{Fault, LaunchSettings, PROTOCOL};
+use crate::protocol::{Fault, LaunchSettings, PROTOCOL, RecordId};
 use crate::toybox::{self, AccountHome, ToyboxConfig};
 
 /// The built-in toybox, as it runs on a host
@@ -16,7 +16,7 @@ pub enum ToyboxCommand {
     Serve,
     /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
-    Run { id: String },
+    Run { id: RecordId },
     /// Start the workspace's deferred turns as they fall due
     #[command(hide = true)]
     Wait,

@@ -15,7 +15,9 @@ use crate::fleet::job::{
 use crate::fleet::{ReportSubject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::DelegationStep;
-use crate::protocol::{ApprovalHandling, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec};
+use crate::protocol::{
+    ApprovalHandling, RequestId, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec,
+};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
@@ -41,7 +43,7 @@ pub struct TurnRunArgs {
     thread_id: Option<String>,
     /// A name for this request: the same one again attaches to it, even from another machine
     #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
+    request_id: Option<RequestId>,
     #[command(flatten)]
     options: TurnOptionArgs,
 

@@ -8,14 +8,14 @@ use tokio::sync::oneshot;
 
 use crate::inventory::HostName;
 use crate::journal::JournalTurn;
-use crate::protocol::{Approval, ApprovalAnswer, Fault, Outcome, TurnEvent, TurnResult};
+use crate::protocol::{Approval, ApprovalAnswer, Fault, JobId, Outcome, TurnEvent, TurnResult};
 use crate::session::OutputChunk;
 
 #[derive(Debug)]
 pub enum FleetEvent {
     /// Sent first. Later events refer to these subjects by index.
     Planned {
-        job: Option<String>,
+        job: Option<JobId>,
         subjects: Vec<ReportSubject>,
     },
     /// Sent twice for a task whose first host turns out to be unusable.
@@ -95,7 +95,7 @@ pub struct ReportEntry<T = TurnResult> {
     pub duration_ms: Option<u64>,
 }
 
-/// An [`Entry`] on its way to a front end. One fleet does every kind of work, so its events cannot
+/// An [`ReportEntry`] on its way to a front end. One fleet does every kind of work, so its events cannot
 /// name the result's type; the front end knows it from the report that the same work returns.
 #[derive(Clone, Debug)]
 pub struct AnyEntry(Arc<dyn Any + Send + Sync>);
@@ -114,7 +114,7 @@ impl AnyEntry {
 /// An entry for each subject, in their order.
 #[derive(Clone, Debug)]
 pub struct FleetReport<T = TurnResult> {
-    pub job: Option<String>,
+    pub job: Option<JobId>,
     pub entries: Vec<Arc<ReportEntry<T>>>,
 }
 

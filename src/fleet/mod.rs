@@ -63,9 +63,9 @@ pub enum ResultAudience {
 }
 
 impl Fleet {
-    pub fn new(dialer: ConnectOptions) -> Self {
+    pub fn new(connect_options: ConnectOptions) -> Self {
         Self {
-            connect_options: dialer,
+            connect_options,
             limits: FleetLimits::default(),
             cancel: CancellationToken::new(),
             is_shutting_down: Arc::default(),

@@ -15,7 +15,7 @@ use super::pool::ConnectionPool;
 use super::scheduler::{Scheduler, SchedulerAction, WorkItem};
 use super::{AnyEntry, Fleet, FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
 use crate::inventory::Host;
-use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnEvent, TurnPhase, TurnResult};
+use crate::protocol::{Fault, FaultCode, JobId, Outcome, Status, TurnEvent, TurnPhase, TurnResult};
 use crate::session::{HostConnection, OutputChunk};
 
 /// What a worker gets for running one item on one host.
@@ -31,7 +31,7 @@ pub struct WorkContext {
 }
 
 pub(super) struct WorkList {
-    pub job: Option<String>,
+    pub job: Option<JobId>,
     pub hosts: Vec<Arc<Host>>,
     pub items: Vec<WorkItem>,
     /// Whether the items are turns. A host is then probed first, and runs as many as it has slots.
@@ -85,13 +85,13 @@ impl<T> From<Outcome<T>> for FinishedWork<T> {
 impl Fleet {
     pub(super) async fn run<T: HostResult, F>(
         &self,
-        roster: WorkList,
+        work_list: WorkList,
         work: impl Fn(WorkContext) -> F,
     ) -> FleetReport<T>
     where
         F: Future<Output = FinishedWork<T>> + Send + 'static,
     {
-        let WorkList { job, hosts, items, items_are_turns: turns } = roster;
+        let WorkList { job, hosts, items, items_are_turns } = work_list;
         let subject = |index: usize, host: usize| ReportSubject {
             host: hosts[host].name.clone(),
             task: items[index].task.clone(),
@@ -100,7 +100,7 @@ impl Fleet {
             items.iter().enumerate().map(|(index, item)| subject(index, item.host)).collect();
         self.emit(FleetEvent::Planned { job: job.clone(), subjects }).await;
 
-        let slots = hosts.iter().map(|host| if turns { host.slots } else { 1 });
+        let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
         let mut pool = ConnectionPool::new(self.connect_options.clone());
         let mut entries = vec![None; items.len()];
@@ -116,32 +116,35 @@ impl Fleet {
                 match step {
                     SchedulerAction::Close(host) => pool.release(&host),
                     SchedulerAction::Open { host, first } => {
-                        let site = pool.acquire(host, &hosts[host]);
-                        if let Some(index) = first.filter(|_| turns) {
+                        let connection = pool.acquire(host, &hosts[host]);
+                        if let Some(index) = first.filter(|_| items_are_turns) {
                             let event = TurnEvent::Phase { phase: TurnPhase::Connecting };
                             let subject = subject(index, host);
                             self.emit(FleetEvent::Progress { index, subject, event }).await;
                         }
                         let probe = async move {
-                            let usable =
-                                if turns { site.builtin_session().await.map(drop) } else { Ok(()) };
+                            let usable = if items_are_turns {
+                                connection.builtin_session().await.map(drop)
+                            } else {
+                                Ok(())
+                            };
                             WorkerReport::Opened(host, usable)
                         };
                         workers.spawn(probe.instrument(span(&hosts[host])));
                     }
-                    SchedulerAction::Run { item: index, host, refusal: barred } => {
+                    SchedulerAction::Run { item: index, host, refusal } => {
                         let subject = subject(index, host);
-                        if barred.is_none() {
+                        if refusal.is_none() {
                             self.emit(FleetEvent::Started { index, subject: subject.clone() })
                                 .await;
                         }
-                        let site = pool.acquire(host, &hosts[host]);
+                        let connection = pool.acquire(host, &hosts[host]);
                         let context = WorkContext {
                             host: hosts[host].clone(),
-                            connection: site,
+                            connection,
                             index,
                             subject: subject.clone(),
-                            refusal: barred,
+                            refusal,
                             fleet: self.clone(),
                         };
                         let ended = move |entry| WorkerReport::Ended { index, host, entry };

@@ -79,13 +79,13 @@ impl Journal {
                 .prepare("SELECT key, run IS NULL FROM collected WHERE queue = ? AND cursor = ?")?
                 .query_map([queue, cursor], |row| Ok((row.get(0)?, row.get(1)?)))?
                 .collect::<Result<_, _>>()?;
-            let (position, is_broken) = db.query_row(
+            let (position, has_lost_reply) = db.query_row(
                 "SELECT max(position) FILTER (WHERE host = ?1 AND queue = ?2), coalesce(max(is_open), 0)
                  FROM collects WHERE (host = ?1 OR queue = ?2) AND cursor = ?3",
                 [host, queue, cursor],
                 |row| Ok((row.get(0)?, row.get(1)?)),
             )?;
-            Ok(CollectHistory { known, position, has_lost_reply: is_broken })
+            Ok(CollectHistory { known, position, has_lost_reply })
         })
         .await
     }

@@ -6,7 +6,7 @@ use super::jobs::insert_host;
 use super::turns::{CURRENT, insert_turns, select, select_on};
 use super::{Job, Journal, JournalTurn};
 use crate::inventory::{Host, HostName};
-use crate::protocol::Fault;
+use crate::protocol::{Fault, JobId};
 
 impl Journal {
     /// Appends each turn that the journal lacks to its task, unless the journal has a later try. A turn
@@ -51,18 +51,18 @@ impl Journal {
     /// Adds the hosts and the tasks that a job which was found on its hosts does not have yet.
     pub async fn add_missing_tasks(
         &self,
-        job: &str,
+        job: &JobId,
         hosts: &[Host],
         turns: &mut [JournalTurn],
     ) -> Result<(), Fault> {
         self.write(|db| {
             hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
             let known = select(db, job, CURRENT)?;
-            let mut position = known.last().map_or(0, |turn| turn.position + 1);
+            let next = known.last().map_or(0, |turn| turn.position + 1);
             let known: HashSet<_> = known.iter().map(task_key).collect();
-            for turn in turns.iter_mut().filter(|turn| !known.contains(&task_key(turn))) {
+            let new = turns.iter_mut().filter(|turn| !known.contains(&task_key(turn)));
+            for (position, turn) in (next..).zip(new) {
                 turn.position = position;
-                position += 1;
                 insert_turns(db, job, std::slice::from_mut(turn))?;
             }
             Ok(())

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::turns::{CURRENT, insert_turns};
 use super::{Journal, JournalTurn, from_json, to_json};
 use crate::inventory::Host;
-use crate::protocol::{Fault, FaultCode, Status, digest, hint};
+use crate::protocol::{Fault, FaultCode, JobId, RequestId, Status, digest, hint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Job {
-    pub id: String,
-    pub request_id: String,
+    pub id: JobId,
+    pub request_id: RequestId,
     /// Whether the user chose the request id, so that another machine may repeat the request.
     pub repeatable: bool,
     /// A digest of all that was asked. Only a repeatable job that was started from this journal has one.
@@ -53,8 +53,8 @@ impl Job {
     }
 
     /// Every machine derives the same job id, unless its journal has another job with that id.
-    pub fn id_for(request_id: &str) -> String {
-        digest(&[request_id])[..6].to_owned()
+    pub fn id_for(request_id: &RequestId) -> JobId {
+        digest(&[request_id])[..6].into()
     }
 }
 
@@ -71,11 +71,11 @@ impl Journal {
                 return Ok(known);
             }
             if job_where(db, "id", &job.id)?.is_some() {
-                job.id = digest(&[&job.request_id]);
+                job.id = digest(&[&job.request_id]).into();
             }
             db.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?)",
-                params![job.id, job.request_id, job.created_at.as_millisecond(), to_json(&job)],
+                params![job.id, &*job.request_id, job.created_at.as_millisecond(), to_json(&job)],
             )?;
             let rank = if job.was_found() { BELOW_ALL } else { ABOVE_ALL };
             set_rank(db, &job.id, rank)?;
@@ -87,11 +87,11 @@ impl Journal {
     }
 
     /// Makes `last` mean this job.
-    pub async fn make_last(&self, id: &str) -> Result<(), Fault> {
+    pub async fn make_last(&self, id: &JobId) -> Result<(), Fault> {
         self.write(|db| set_rank(db, id, ABOVE_ALL)).await
     }
 
-    pub async fn job_of_request(&self, request_id: &str) -> Result<Option<Job>, Fault> {
+    pub async fn job_of_request(&self, request_id: &RequestId) -> Result<Option<Job>, Fault> {
         self.read(|db| job_where(db, "request_id", request_id)).await
     }
 
@@ -124,7 +124,7 @@ impl Journal {
                     " shows the jobs; with -H it also finds those begun elsewhere"
                 ])),
             _ => {
-                let ids: Vec<_> = found.iter().map(|job| job.id.as_str()).collect();
+                let ids: Vec<_> = found.iter().map(|job| &*job.id).collect();
                 Err(Fault::new(
                     FaultCode::BadRequest,
                     format!("{name:?} could be {}", ids.join(" or ")),
@@ -159,7 +159,7 @@ impl Journal {
     }
 
     /// The job's hosts, in inventory order.
-    pub async fn hosts(&self, job: &str) -> Result<Vec<JobHost>, Fault> {
+    pub async fn hosts(&self, job: &JobId) -> Result<Vec<JobHost>, Fault> {
         self.read(|db| {
             let mut query =
                 db.prepare("SELECT host, has_env FROM hosts WHERE job = ? ORDER BY rowid")?;
@@ -170,7 +170,7 @@ impl Journal {
         .await
     }
 
-    pub async fn remove_jobs(&self, jobs: &HashSet<String>) -> Result<(), Fault> {
+    pub async fn remove_jobs(&self, jobs: &HashSet<JobId>) -> Result<(), Fault> {
         self.write(|db| {
             jobs.iter()
                 .try_for_each(|job| db.execute("DELETE FROM jobs WHERE id = ?", [job]).map(drop))
@@ -184,12 +184,12 @@ impl Journal {
 const ABOVE_ALL: &str = "max(max(rowid), 0) + 1";
 const BELOW_ALL: &str = "min(min(rowid), 0) - 1";
 
-fn set_rank(db: &Transaction, id: &str, rank: &str) -> rusqlite::Result<()> {
+fn set_rank(db: &Transaction, id: &JobId, rank: &str) -> rusqlite::Result<()> {
     let update = format!("UPDATE jobs SET rowid = (SELECT {rank} FROM jobs) WHERE id = ?");
     db.execute(&update, [id]).map(drop)
 }
 
-pub(super) fn insert_host(db: &Transaction, job: &str, host: &Host) -> rusqlite::Result<()> {
+pub(super) fn insert_host(db: &Transaction, job: &JobId, host: &Host) -> rusqlite::Result<()> {
     let row = params![job, host.name.as_str(), !host.launch.env.is_empty(), to_json(host)];
     db.prepare_cached("INSERT OR IGNORE INTO hosts VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
 }

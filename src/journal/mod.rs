@@ -32,7 +32,7 @@ pub use self::plan::{TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
 pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
 pub use self::turns::TurnScope;
-use crate::protocol::{Fault, FaultCode, hint};
+use crate::protocol::{Fault, FaultCode, JobId, hint};
 
 /// The schema's version, which SQLite keeps as `user_version`.
 const FORMAT: i64 = 1;
@@ -205,6 +205,12 @@ fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
         _ => return fault,
     };
     fault.hint(hint)
+}
+
+impl rusqlite::ToSql for JobId {
+    fn to_sql(&self, assign: rusqlite::types::Assign) -> rusqlite::Result<()> {
+        (**self).to_sql(assign)
+    }
 }
 
 fn to_json(value: &impl Serialize) -> String {

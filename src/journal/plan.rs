@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::HostName;
-use crate::protocol::TurnSpec;
+use crate::protocol::{RequestId, TurnSpec};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TurnPlan {
@@ -13,7 +13,7 @@ pub struct TurnPlan {
     pub placement: TaskPlacement,
     /// The request id of the job or of the reply that this turn belongs to.
     #[serde(rename = "round")]
-    pub request_id: String,
+    pub request_id: RequestId,
     /// Counts the tries under that request id from 0. It is part of the turn's id.
     #[serde(rename = "retry")]
     pub try_number: u32,

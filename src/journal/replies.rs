@@ -6,7 +6,7 @@ use rusqlite::{Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Journal, from_json, to_json};
-use crate::protocol::Fault;
+use crate::protocol::{Fault, JobId, RecordId, RequestId};
 
 /// What one `job reply` did for one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,21 +14,21 @@ pub struct ReplyRecord {
     /// The digest of the prompt.
     pub fingerprint: String,
     /// The turn's id and the approval number, if the reply answered a question and began no turn.
-    pub answered: Option<(String, u64)>,
+    pub answered: Option<(RecordId, u64)>,
 }
 
 impl Journal {
     /// What the reply `request_id` has done so far, by the task's position.
     pub async fn replies(
         &self,
-        job: &str,
-        request_id: &str,
+        job: &JobId,
+        request_id: &RequestId,
     ) -> Result<HashMap<u32, ReplyRecord>, Fault> {
         self.read(|db| {
             let mut query =
                 db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
             query
-                .query_map([job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
+                .query_map([&**job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
                 .collect()
         })
         .await
@@ -36,8 +36,8 @@ impl Journal {
 
     pub async fn add_reply(
         &self,
-        job: &str,
-        request_id: &str,
+        job: &JobId,
+        request_id: &RequestId,
         position: u32,
         reply: &ReplyRecord,
     ) -> Result<(), Fault> {
@@ -47,11 +47,11 @@ impl Journal {
 
 pub(super) fn insert_reply(
     db: &Transaction,
-    job: &str,
-    request_id: &str,
+    job: &JobId,
+    request_id: &RequestId,
     position: u32,
     reply: &ReplyRecord,
 ) -> rusqlite::Result<()> {
-    let row = params![job, request_id, position, to_json(reply)];
+    let row = params![job, &**request_id, position, to_json(reply)];
     db.prepare_cached("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?)")?.execute(row).map(drop)
 }

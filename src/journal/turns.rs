@@ -12,7 +12,7 @@ use super::replies::insert_reply;
 use super::state::SendStage;
 use super::{Journal, JournalTurn, ReplyRecord, SyncLevel, TurnPlan, from_json, to_json};
 use crate::inventory::{Host, HostName};
-use crate::protocol::{Fault, FaultCode, TurnResult, TurnSpec, digest};
+use crate::protocol::{Fault, FaultCode, JobId, TurnResult, TurnSpec, digest};
 
 /// Matches a reply of the job `?1` that ended before its prompt was sent.
 macro_rules! unsent_reply {
@@ -53,18 +53,18 @@ pub enum TurnScope {
 
 impl Journal {
     /// The current turn of each task, in order.
-    pub async fn turns(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
+    pub async fn turns(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select(db, job, CURRENT)).await
     }
 
     /// The last turn of each task, even if that is a reply that never started.
-    pub async fn latest_turns(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
+    pub async fn latest_turns(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
         let latest = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
         self.read(|db| select(db, job, latest)).await
     }
 
     /// The last turn of the task that `turn` belongs to.
-    pub async fn latest_turn(&self, job: &str, turn: &JournalTurn) -> Result<JournalTurn, Fault> {
+    pub async fn latest_turn(&self, job: &JobId, turn: &JournalTurn) -> Result<JournalTurn, Fault> {
         let condition =
             "seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = CAST(?2 AS INTEGER))";
         let position = turn.position.to_string();
@@ -75,7 +75,7 @@ impl Journal {
     }
 
     /// The first turn that the journal has of the job.
-    pub async fn first_turn(&self, job: &str) -> Result<JournalTurn, Fault> {
+    pub async fn first_turn(&self, job: &JobId) -> Result<JournalTurn, Fault> {
         let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
         self.read(|db| select(db, job, condition)).await?.pop().ok_or_else(pruned)
     }
@@ -83,7 +83,7 @@ impl Journal {
     /// The latest reset of a plan's limit that a turn of the job has met on the host.
     pub async fn plan_limit_reset(
         &self,
-        job: &str,
+        job: &JobId,
         host: &HostName,
     ) -> Result<Option<Timestamp>, Fault> {
         let query = "SELECT max(outcome ->> '$.result.usageLimit.resetsAt') FROM turns
@@ -94,19 +94,23 @@ impl Journal {
     }
 
     /// Every turn of every task, in order.
-    pub async fn history(&self, job: &str) -> Result<Vec<JournalTurn>, Fault> {
+    pub async fn history(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select(db, job, "job = ?1")).await
     }
 
     /// Every turn that the job has had on one host, in order.
-    pub async fn history_on(&self, job: &str, host: &HostName) -> Result<Vec<JournalTurn>, Fault> {
+    pub async fn history_on(
+        &self,
+        job: &JobId,
+        host: &HostName,
+    ) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select_on(db, job, host)).await
     }
 
     /// Stores that the results of these tasks have been shown, so that `job prune` may remove them.
     pub async fn mark_shown(
         &self,
-        job: &str,
+        job: &JobId,
         positions: &[u32],
         turns: TurnScope,
     ) -> Result<(), Fault> {
@@ -140,7 +144,7 @@ impl Journal {
     /// workspace and toybox are resolved by now, so that later commands use the same ones.
     pub async fn mark_sent(
         &self,
-        job: &str,
+        job: &JobId,
         turn: &mut JournalTurn,
         host: &Host,
     ) -> Result<bool, Fault> {
@@ -185,7 +189,7 @@ impl Journal {
     /// and says which were added. `reply` is stored with each added turn.
     pub async fn append_turns(
         &self,
-        job: &str,
+        job: &JobId,
         pairs: &mut [(&JournalTurn, JournalTurn)],
         reply: Option<&ReplyRecord>,
     ) -> Result<Vec<bool>, Fault> {
@@ -222,7 +226,7 @@ fn pruned() -> Fault {
 
 pub(super) fn insert_turns(
     db: &Transaction,
-    job: &str,
+    job: &JobId,
     turns: &mut [JournalTurn],
 ) -> rusqlite::Result<()> {
     // Turns in a row often share one large prompt, which is hashed and stored once.
@@ -232,7 +236,7 @@ pub(super) fn insert_turns(
         let prompt = &same_prompt[0].plan.spec.prompt;
         let key = digest(&[prompt]);
         db.prepare_cached("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)")?
-            .execute([job, &key, prompt])?;
+            .execute([&**job, &key, prompt])?;
         for turn in same_prompt {
             let status = turn.outcome.status.to_string();
             let outcome = to_json(&turn.outcome);
@@ -274,7 +278,7 @@ fn plan_json(turn: &JournalTurn) -> String {
 
 pub(super) fn select(
     db: &Transaction,
-    job: &str,
+    job: &JobId,
     condition: &str,
 ) -> rusqlite::Result<Vec<JournalTurn>> {
     select_with(db, condition, &[job])
@@ -282,7 +286,7 @@ pub(super) fn select(
 
 pub(super) fn select_on(
     db: &Transaction,
-    job: &str,
+    job: &JobId,
     host: &HostName,
 ) -> rusqlite::Result<Vec<JournalTurn>> {
     let on_host = "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";

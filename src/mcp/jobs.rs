@@ -71,7 +71,8 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
-        let mut job = JobSpec { request_id: Some(start.request_id), ..JobSpec::of(start.prompt) };
+        let mut job =
+            JobSpec { request_id: Some(start.request_id.into()), ..JobSpec::of(start.prompt) };
         job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
         job.spec.limits.confined = job.spec.workspace.cwd.is_some();
         job.prefer_worktree(start.worktree);
@@ -121,8 +122,10 @@ impl McpServer {
         Parameters(reply): Parameters<JobReplyParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let selection = self.open(&reply.job_params).await?;
-        let state =
-            self.service.reply(selection, reply.prompt.into(), Some(reply.request_id)).await?;
+        let state = self
+            .service
+            .reply(selection, reply.prompt.into(), Some(reply.request_id.into()))
+            .await?;
         Ok(self.job_result(state, reply.job_params, AnswerTiming::AtTheEnd).await)
     }
 

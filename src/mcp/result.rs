@@ -113,7 +113,7 @@ impl ToolResult {
             });
         }
         Self {
-            job: report.job.clone(),
+            job: report.job.as_deref().map(str::to_owned),
             notes,
             statuses: statuses.collect(),
             results,

@@ -77,7 +77,8 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(Some(&start.hosts))?;
         let folder = subfolder(&start.cwd)?;
-        let mut job = JobSpec { request_id: start.request_id, ..JobSpec::of(start.prompt) };
+        let mut job =
+            JobSpec { request_id: start.request_id.map(Into::into), ..JobSpec::of(start.prompt) };
         job.spec.limits.confined = true;
         let job = job.delegated(delegation::DelegationStart {
             cwd: format!("@/{}", folder.as_str()).trim_end_matches('/').to_owned(),

@@ -64,7 +64,7 @@ pub enum SuggestedCommand {
 pub struct HintContext {
     /// The arguments that choose the hosts.
     pub hosts: Vec<String>,
-    pub job: Option<String>,
+    pub job: Option<super::JobId>,
 }
 
 impl HintContext {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ApprovalAnswer, Fault, Outcome, TurnEvent, TurnSpec};
+use super::{ApprovalAnswer, Fault, JobId, Outcome, RecordId, RequestId, TurnEvent, TurnSpec};
 
 /// An ability that the first release's toybox lacks. A toybox lists its own in `toybox.initialize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl ToyboxFeature {
     }
 }
 
-/// `runner.start`, which replies with a [`Started`].
+/// `runner.start`, which replies with a [`RunnerStartReply`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunnerStart {
@@ -46,15 +46,15 @@ pub struct RunnerStart {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TurnOrigin {
-    pub job: String,
-    pub request_id: String,
+    pub job: JobId,
+    pub request_id: RequestId,
     pub title: String,
     /// The host's name in the inventory that started the job.
     pub host: String,
     pub task: Option<String>,
     /// The request id of the job or of the reply that this turn belongs to.
     #[serde(rename = "round")]
-    pub turn_request_id: String,
+    pub turn_request_id: RequestId,
     /// How many times the turn had been tried before.
     pub retry: u32,
     /// Identifies the turns that one command has left on the host, which share a back-off. `None`
@@ -71,11 +71,11 @@ pub struct RunnerStartReply {
     pub outcome: Outcome,
 }
 
-/// `runner.events`, which replies with [`Events`].
+/// `runner.events`, which replies with [`RunnerEvents`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunnerPoll {
-    pub id: String,
+    pub id: RecordId,
     /// The number of the first event wanted; `None` for no events, only the outcome.
     pub from: Option<u64>,
     /// How long to wait while there is nothing new.
@@ -98,7 +98,7 @@ pub struct RunnerEvents {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunnerAnswer {
-    pub id: String,
+    pub id: RecordId,
     #[serde(rename = "requestId")]
     pub approval_number: u64,
     pub answer: ApprovalAnswer,
@@ -108,7 +108,7 @@ pub struct RunnerAnswer {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunnerSteer {
-    pub id: String,
+    pub id: RecordId,
     pub message_id: u64,
     pub text: String,
 }
@@ -117,7 +117,7 @@ pub struct RunnerSteer {
 /// runner, so that a start which is still on its way does nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunnerTarget {
-    pub id: String,
+    pub id: RecordId,
 }
 
 /// The reply to `runner.list`, oldest first.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::delegation::DelegatedTurn;
-use super::{ApprovalHandling, TurnOptions};
+use super::{ApprovalHandling, CheckoutId, RecordId, TurnOptions};
 
 /// Codex's limit, in characters.
 pub const PROMPT_LIMIT: usize = 1 << 20;
@@ -18,7 +18,7 @@ pub const PROMPT_BYTES: usize = 4 * PROMPT_LIMIT;
 #[serde(from = "StoredSpec", into = "StoredSpec")]
 pub struct TurnSpec {
     /// Names this turn on the host: its runner, and its processes.
-    pub id: String,
+    pub id: RecordId,
     pub workspace: WorkspaceSpec,
     pub thread: ThreadSpec,
     pub prompt: Arc<str>,
@@ -31,7 +31,7 @@ pub struct TurnSpec {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct WorkspaceSpec {
     /// Names the snapshots and the worktree on the host, which a task's turns share.
-    pub checkout_id: String,
+    pub checkout_id: CheckoutId,
     /// The folder, relative to the host's workspace.
     pub cwd: Option<String>,
     pub worktree: Option<WorktreeSpec>,
@@ -80,7 +80,7 @@ pub struct TurnLimits {
 impl TurnSpec {
     /// Whether the turn continues in the thread and the folder of an earlier turn of its task.
     pub fn is_reply(&self) -> bool {
-        self.thread.id().is_some() && self.workspace.checkout_id != self.id
+        self.thread.id().is_some() && *self.workspace.checkout_id != *self.id
     }
 
     /// A hash of the work that is asked for. It ignores the timeout and the handling of approvals.
@@ -156,8 +156,9 @@ pub enum WorktreeCondition {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct StoredSpec {
-    id: String,
-    place: String,
+    id: RecordId,
+    #[serde(rename = "place")]
+    checkout_id: CheckoutId,
     prompt: Arc<str>,
     options: TurnOptions,
     thread_id: Option<String>,
@@ -189,7 +190,7 @@ impl From<StoredSpec> for TurnSpec {
         Self {
             id: stored.id,
             workspace: WorkspaceSpec {
-                checkout_id: stored.place,
+                checkout_id: stored.checkout_id,
                 cwd: stored.cwd,
                 worktree: stored.worktree,
                 setup: stored.setup,
@@ -227,7 +228,7 @@ impl From<TurnSpec> for StoredSpec {
         };
         Self {
             id,
-            place: checkout_id,
+            checkout_id,
             prompt,
             options,
             thread_id,

@@ -187,11 +187,11 @@ async fn read_reply(
                         words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
                     let no_status =
                         || Fault::new(FaultCode::BadReply, "the shell gave no exit status");
-                    let complaint = masked_tail(words.next().unwrap_or_default());
+                    let stderr_tail = masked_tail(words.next().unwrap_or_default());
                     return Ok(Some(ShellCommandOutput {
                         code: code.ok_or_else(no_status)?,
                         stdout,
-                        stderr_tail: complaint,
+                        stderr_tail,
                     }));
                 }
             }

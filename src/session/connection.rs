@@ -57,11 +57,11 @@ struct ConnectionState {
 
 impl HostConnection {
     /// Does no I/O.
-    pub fn new(route: HostRoute, launch: LaunchSettings, dialer: ConnectOptions) -> Self {
+    pub fn new(route: HostRoute, launch: LaunchSettings, options: ConnectOptions) -> Self {
         let state = ConnectionState {
             route,
             launch,
-            options: dialer,
+            options,
             link: SharedOnce(Mutex::default()),
             session: SharedOnce(Mutex::default()),
             path: OnceLock::new(),
@@ -76,9 +76,9 @@ impl HostConnection {
     pub fn on_this_machine(launch: LaunchSettings) -> Self {
         let launch = LaunchSettings { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
         let ssh = ssh::SshClient::new(ssh::SshClientSettings::default());
-        let dialer =
+        let options =
             ConnectOptions { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
-        Self::new(HostRoute::Local, launch, dialer)
+        Self::new(HostRoute::Local, launch, options)
     }
 
     /// Shares the connection. Its processes carry the turn's mark, and are waited for separately.
@@ -109,9 +109,10 @@ impl HostConnection {
     }
 
     pub async fn connect(&self) -> Result<HostLink, Fault> {
-        let ConnectionState { route, options: dialer, link, .. } = &*self.state;
+        let ConnectionState { route, options, link, .. } = &*self.state;
         // Boxed, because the future of an SSH login is large and would enlarge every caller's.
-        let connect = async { Box::pin(route.connect(&dialer.ssh, dialer.connect_timeout)).await };
+        let connect =
+            async { Box::pin(route.connect(&options.ssh, options.connect_timeout)).await };
         link.get(HostLink::is_closed, connect).await
     }
 
@@ -280,11 +281,11 @@ impl HostConnection {
         folder: &LaunchFolder,
         action: LaunchAction<'_>,
     ) -> Result<LaunchedShell, Fault> {
-        let ConnectionState { route, launch, options: dialer, path, .. } = &*self.state;
+        let ConnectionState { route, launch, options, path, .. } = &*self.state;
         let link = self.connect().await?;
         let marker = format!("codex-fleet-{:016x}", fastrand::u64(..));
         let (path_source, own_program) = match (route, path.get()) {
-            (HostRoute::Local, _) => (PathSource::Inherited, dialer.own_program.as_deref()),
+            (HostRoute::Local, _) => (PathSource::Inherited, options.own_program.as_deref()),
             (_, Some(path)) => (PathSource::Known(path), None),
             (_, None) => (PathSource::AskShell, None),
         };
@@ -293,7 +294,7 @@ impl HostConnection {
             LaunchPlan { launch, marker: &marker, path_source, own_program, folder, turn, action }
                 .script();
 
-        let limit = dialer.connect_timeout;
+        let limit = options.connect_timeout;
         let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
             self.state.link.take();
             Fault::new(
@@ -301,11 +302,11 @@ impl HostConnection {
                 format!("the host opened no session in {limit:?}"),
             )
         })??;
-        let remarks = dialer.ssh.notice_registry().start_wait(&route.notice_source());
+        let remarks = options.ssh.notice_registry().start_wait(&route.notice_source());
         let shell = startup::start(process, route, &script, &marker, limit, remarks).await?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
         if matches!(route, HostRoute::Command(_)) && shell.facts.has_forwarded_agent {
-            dialer.ssh.note_forwarded_agent();
+            options.ssh.note_forwarded_agent();
         }
         path.get_or_init(|| shell.facts.path.clone());
         if *folder == LaunchFolder::Workspace {

@@ -216,25 +216,20 @@ impl RpcSession {
         if facts.kind == Some(ToyboxKind::None) {
             let capabilities = json!({"experimentalApi": true, "optOutNotificationMethods": muted});
             let params = json!({"clientInfo": client, "capabilities": capabilities});
-            let greeting = peer.call("initialize", params).await?;
+            let initialize_reply = peer.call("initialize", params).await?;
             peer.send(rpc::request(None, "initialized", Value::Null));
             let dialect = ToyboxDialect::default();
-            let state = SessionState {
-                peer,
-                facts,
-                kind: ToyboxKind::None,
-                dialect,
-                initialize_reply: greeting,
-            };
+            let state =
+                SessionState { peer, facts, kind: ToyboxKind::None, dialect, initialize_reply };
             return Ok(Self(Arc::new(state)));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
-        let greeting: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
+        let initialize_reply: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
         let methods = parse_reply(
             ToyboxInitialize.as_ref(),
-            greeting["capabilities"]["toyboxMethods"].clone(),
+            initialize_reply["capabilities"]["toyboxMethods"].clone(),
         )?;
-        let server = &greeting["serverInfo"];
+        let server = &initialize_reply["serverInfo"];
         let builtin = server["name"] == "codex-fleet";
         if builtin && server["protocol"] != PROTOCOL {
             let version = server["version"].as_str().unwrap_or("?");
@@ -247,7 +242,7 @@ impl RpcSession {
             facts,
             kind,
             dialect: ToyboxDialect(methods),
-            initialize_reply: greeting,
+            initialize_reply,
         })))
     }
 }

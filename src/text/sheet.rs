@@ -1,5 +1,5 @@
-//! Reads CSV or TSV as a spreadsheet saves it. [`Sheet::find`] receives the text and the wanted columns
-//! and locates the header; [`Sheet::rows`] returns the wanted cells of each row.
+//! Reads CSV or TSV as a spreadsheet saves it. [`SheetTable::find`] receives the text and the wanted columns
+//! and locates the header; [`SheetTable::rows`] returns the wanted cells of each row.
 
 use csv::{ReaderBuilder, StringRecord};
 use regex::Regex;

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::AccountHome;
+use crate::protocol::RecordId;
 
 pub struct AgentLink {
     path: PathBuf,
@@ -20,9 +21,9 @@ pub struct AgentLink {
 impl AgentLink {
     /// The link is under `/tmp`, since a path in the home may be too long for a socket, and other
     /// machines may share the home.
-    pub fn of_turn(home: &AccountHome, id: &str) -> Self {
+    pub fn of_turn(home: &AccountHome, id: &RecordId) -> Self {
         let digest = Sha256::new().chain_update(home.0.as_os_str().as_bytes()).chain_update([0]);
-        let name = data_encoding::HEXLOWER.encode(&digest.chain_update(id).finalize()[..12]);
+        let name = data_encoding::HEXLOWER.encode(&digest.chain_update(&**id).finalize()[..12]);
         let uid = rustix::process::getuid().as_raw();
         Self { path: format!("/tmp/codex-fleet-{uid}/agent-{name}").into() }
     }

@@ -11,7 +11,9 @@ use tracing_subscriber::prelude::*;
 use super::agent_link::AgentLink;
 use super::slots::WorkspaceSlots;
 use super::{AccountHome, delegations, reaper};
-use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnEvent, TurnPhase, TurnResult};
+use crate::protocol::{
+    Fault, FaultCode, Outcome, RecordId, Status, TurnEvent, TurnPhase, TurnResult,
+};
 use crate::session::HostConnection;
 use crate::turn::RecordWriter;
 
@@ -20,7 +22,7 @@ use crate::turn::RecordWriter;
 /// that was forwarded by the connection which started the runner.
 pub async fn run(
     home: &AccountHome,
-    id: &str,
+    id: &RecordId,
     lock: File,
     agent: Option<&Path>,
 ) -> Result<(), Fault> {
@@ -60,7 +62,7 @@ async fn wait_and_run(
 ) -> Result<Outcome, Fault> {
     let marker = writer.record().marker()?;
     let start = writer.record().start()?;
-    let job = start.origin.as_ref().map(|origin| origin.job.as_str());
+    let job = start.origin.as_ref().map(|origin| &*origin.job);
     tracing::debug!(job, start.slots, "waiting for a slot");
     let slots = WorkspaceSlots::new(home, &marker, &start);
     writer.event(&TurnEvent::Phase { phase: TurnPhase::Queued });

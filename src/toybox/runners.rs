@@ -11,7 +11,7 @@ use crate::protocol::runner::{
     RunnerAnswer, RunnerEvents, RunnerListing, RunnerPoll, RunnerStart, RunnerStartReply,
     RunnerSteer, RunnerSummary, RunnerTarget,
 };
-use crate::protocol::{Fault, FaultCode, Outcome, Status};
+use crate::protocol::{Fault, FaultCode, Outcome, RecordId, Status};
 use crate::session::{TURN_VARIABLE, clear_turn_mark};
 use crate::turn::{self, RecordMarker, RecordWriter, TurnControl, TurnRecord};
 
@@ -37,8 +37,11 @@ impl ToyboxServer {
         {
             // A controller claims a turn here before it supervises it.
             let is_claimed = self.config.home.state("claims").join(record.id()).exists();
-            let admitted =
-                if is_claimed { Err(Fault::other_toybox()) } else { self.admit(&spec).await };
+            let admitted = if is_claimed {
+                Err(Fault::other_toybox())
+            } else {
+                Box::pin(self.admit(&spec)).await
+            };
             if let Err(refusal) = admitted {
                 let outcome = Outcome::unsent(refusal);
                 RecordWriter::new(record, lock).finish(outcome.clone());
@@ -78,9 +81,9 @@ impl ToyboxServer {
 
     pub(super) fn answer_turn(
         &self,
-        RunnerAnswer { id, approval_number: request_id, answer }: RunnerAnswer,
+        RunnerAnswer { id, approval_number, answer }: RunnerAnswer,
     ) -> Result<(), Fault> {
-        self.record(&id)?.send(&TurnControl::Answer { approval_number: request_id, answer })
+        self.record(&id)?.send(&TurnControl::Answer { approval_number, answer })
     }
 
     pub(super) fn steer_turn(
@@ -144,7 +147,7 @@ impl ToyboxServer {
         Ok(listing)
     }
 
-    pub(super) fn record(&self, id: &str) -> Result<TurnRecord, Fault> {
+    pub(super) fn record(&self, id: &RecordId) -> Result<TurnRecord, Fault> {
         self.config.home.runners().get(id)
     }
 }

@@ -63,7 +63,7 @@ impl TurnPipeline<'_> {
             TurnControl::Cancel => {
                 return Err(Fault::new(FaultCode::Canceled, "the turn was canceled"));
             }
-            TurnControl::Answer { approval_number: request_id, answer } => {
+            TurnControl::Answer { approval_number, answer } => {
                 if answer == ApprovalAnswer::Approve && self.access == CheckoutAccess::ReadOnly {
                     self.workspace
                         .begin(&self.connection, None, self.folder(), CheckoutAccess::Write)
@@ -75,7 +75,7 @@ impl TurnPipeline<'_> {
                 if codex
                     .approvals
                     .front()
-                    .is_some_and(|pending| pending.approval.number == request_id)
+                    .is_some_and(|pending| pending.approval.number == approval_number)
                 {
                     codex.answer(&answer);
                 }
@@ -99,8 +99,8 @@ impl TurnPipeline<'_> {
             if let Some(earlier) = earlier {
                 self.writer.event(&TurnEvent::Answered { approval_number: earlier.number });
             }
-            if let Some(request) = self.result.approval.clone() {
-                self.writer.event(&TurnEvent::Asked { approval: request });
+            if let Some(approval) = self.result.approval.clone() {
+                self.writer.event(&TurnEvent::Asked { approval });
             }
         }
         written

@@ -4,7 +4,7 @@
 use super::verdict;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::threads::{self, StoredTurn};
-use crate::protocol::{Fault, FaultCode, Outcome, TurnResult, TurnSpec, hint};
+use crate::protocol::{Fault, FaultCode, Outcome, RecordId, TurnResult, TurnSpec, hint};
 use crate::session::{
     HostConnection, LaunchFolder, ShellScript, TURN_VARIABLE, mark_functions, minify_shell,
     turn_mark,
@@ -12,13 +12,13 @@ use crate::session::{
 
 /// The mark that sets the processes of Codex and the agent apart from the other ones of the turn
 /// `id`.
-pub(super) fn agent_mark(id: &str) -> String {
-    format!("{id}.agent")
+pub(super) fn agent_mark(id: &RecordId) -> RecordId {
+    format!("{id}.agent").into()
 }
 
 /// Kills every process that a turn left, and returns whether it is certain that none remains.
-pub async fn kill_processes(connection: &HostConnection, id: &str) -> Result<bool, Fault> {
-    let marks = [id, &agent_mark(id)].map(turn_mark).join(" ");
+pub async fn kill_processes(connection: &HostConnection, id: &RecordId) -> Result<bool, Fault> {
+    let marks = [id, &agent_mark(id)].map(|id| turn_mark(id)).join(" ");
     let body = minify_shell(include_str!("kill_processes.sh"));
     let script = format!("set -- {marks}\n{}{body}", mark_functions());
     Ok(connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any)).await?.code == 0)
@@ -97,7 +97,7 @@ fn verdict_of_stored(turn: Option<&StoredTurn>, result: &TurnResult) -> Result<(
     Err(Fault::new(FaultCode::TurnLost, message).hint(hint))
 }
 
-async fn is_alive(connection: &HostConnection, pid: u32, id: &str) -> Result<bool, Fault> {
+async fn is_alive(connection: &HostConnection, pid: u32, id: &RecordId) -> Result<bool, Fault> {
     let script = format!(
         "if [ -r /proc/self/environ ]; then grep -qsF {TURN_VARIABLE}={} /proc/{pid}/environ; else kill -0 {pid}; fi",
         turn_mark(id)

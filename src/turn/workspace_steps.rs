@@ -100,7 +100,7 @@ impl<'a> TurnWorkspace<'a> {
     /// After a call with read-only access, call it again with write access if the host's sandbox
     /// turns out to be writable, or before the first approval is granted.
     ///
-    /// With a `writer`, a wait for the checkout shows in the record as [`Phase::Queued`].
+    /// With a `writer`, a wait for the checkout shows in the record as [`TurnPhase::Queued`].
     pub async fn begin(
         &mut self,
         connection: &HostConnection,

@@ -15,7 +15,7 @@ use super::state::WebState;
 use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
 use crate::fleet::service::{JobState, entry_with_approval};
 use crate::journal::TurnScope;
-use crate::protocol::ApprovalAnswer;
+use crate::protocol::{ApprovalAnswer, RecordId, RequestId};
 
 /// The most bytes of patches in one reply. The tasks get equal shares.
 const DIFFS_LIMIT: usize = 64 << 20;
@@ -27,14 +27,14 @@ struct StartBody {
     prompt: Arc<str>,
     hosts: Vec<String>,
     worktree: Option<bool>,
-    request_id: Option<String>,
+    request_id: Option<RequestId>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct ReplyBody {
     prompt: Arc<str>,
-    request_id: Option<String>,
+    request_id: Option<RequestId>,
     positions: Option<HashSet<u32>>,
 }
 
@@ -54,7 +54,7 @@ struct AnswerBody {
 /// Names one approval that the client showed. A turn never uses an approval number twice.
 #[derive(PartialEq, Eq, Hash, Deserialize)]
 struct ShownApproval {
-    turn: String,
+    turn: RecordId,
     id: u64,
 }
 

@@ -19,14 +19,14 @@ use super::package::{ChangePackage, too_large};
 use super::path::{self, PathSet, RepoPath};
 use super::task::lock_checkout;
 use super::{checkout, parse};
-use crate::protocol::{Fault, FaultCode, digest, hint};
+use crate::protocol::{CheckoutId, Fault, FaultCode, JobId, digest, hint};
 use crate::session::{HostConnection, LaunchFolder};
 
 /// The task whose changes are applied.
 #[derive(Clone, Copy)]
 pub struct ChangeOrigin<'a> {
-    pub job: &'a str,
-    pub checkout_id: &'a str,
+    pub job: &'a JobId,
+    pub checkout_id: &'a CheckoutId,
 }
 
 /// What a checkout has received from a task, so that the next `job apply` brings only what is new.

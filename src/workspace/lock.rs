@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::git_shell::{GitShell, GitStep};
 use super::parse;
-use crate::protocol::{Fault, digest};
+use crate::protocol::{Fault, RecordId, digest};
 
 /// How often a holder touches its claim, and the age at which other machines treat a claim as dead.
 const HEARTBEAT_SECONDS: u32 = 5;
@@ -17,7 +17,7 @@ const COMMAND: &str = "command";
 
 #[derive(Clone, Copy)]
 pub(super) enum LockWriter<'a> {
-    Turn { id: &'a str },
+    Turn { id: &'a RecordId },
     Command,
 }
 

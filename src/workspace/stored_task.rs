@@ -7,7 +7,7 @@ use super::git_shell::{GitShell, GitStep};
 use super::legacy::LegacyTask;
 use super::parse;
 use super::record::TaskRecord;
-use crate::protocol::{Fault, digest};
+use crate::protocol::{CheckoutId, Fault, digest};
 
 /// A commit that `job commit` made.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub(super) struct StoredTask {
 }
 
 /// The name of a task's folder on its host.
-pub(super) fn task_name(checkout_id: &str) -> String {
+pub(super) fn task_name(checkout_id: &CheckoutId) -> String {
     digest(&[checkout_id])
 }
 

@@ -9,14 +9,14 @@ use super::lock::{self, LockClaim, LockOutcome, LockWriter};
 use super::record::TaskWork;
 use super::stored_task::{StoredTask, task_name};
 use super::{snapshot, summary};
-use crate::protocol::{Fault, FaultCode, hint};
+use crate::protocol::{CheckoutId, Fault, FaultCode, hint};
 use crate::session::{HostConnection, LaunchFolder};
 
 /// Where to find a task whose turn has run.
 #[derive(Clone, Copy)]
 pub struct TaskAddress<'a> {
     pub connection: &'a HostConnection,
-    pub checkout_id: &'a str,
+    pub checkout_id: &'a CheckoutId,
     /// The task's working folder, for a host that has not recorded the task's checkout.
     pub folder: Option<&'a str>,
 }
@@ -56,7 +56,7 @@ impl OpenTask {
     /// Opens the task in the checkout of `folder`, which need not be the one on record.
     pub async fn open_in(
         connection: &HostConnection,
-        checkout_id: &str,
+        checkout_id: &CheckoutId,
         folder: &LaunchFolder,
     ) -> Result<Self, Fault> {
         let shell = GitShell::start(connection, folder).await?;

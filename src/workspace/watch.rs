@@ -1,5 +1,5 @@
 //! The interface of this module for a running turn: lock the checkout, take a snapshot before the
-//! prompt, and return the task's [`Changes`] afterwards.
+//! prompt, and return the task's [`TaskChanges`] afterwards.
 
 use super::checkout::FolderKind;
 use super::git_shell::with_context;
@@ -7,7 +7,7 @@ use super::lock::{self, LockWriter};
 use super::record::TaskWork;
 use super::task::{OpenTask, TaskAddress, end_snapshot};
 use super::{merge, snapshot, summary};
-use crate::protocol::{Fault, FaultCode, TaskChanges};
+use crate::protocol::{CheckoutId, Fault, FaultCode, RecordId, TaskChanges};
 use crate::session::{HostConnection, LaunchFolder};
 
 const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
@@ -16,7 +16,7 @@ const CANNOT_MEASURE: &str = "cannot tell what the turn changed";
 /// records the turn's changes.
 pub struct CheckoutWatch {
     task: OpenTask,
-    turn_id: String,
+    record_id: RecordId,
     /// The task's work when this turn began to write, if that is known.
     work_at_start: Option<TaskWork>,
     has_changed: Option<bool>,
@@ -29,8 +29,8 @@ impl CheckoutWatch {
     /// `None` outside a repository.
     pub async fn open(
         connection: &HostConnection,
-        checkout_id: &str,
-        turn_id: &str,
+        checkout_id: &CheckoutId,
+        record_id: &RecordId,
         folder: &LaunchFolder,
     ) -> Result<Option<Self>, Fault> {
         // The shell outlives the turn's processes, to hold the lock until the changes are measured.
@@ -38,23 +38,23 @@ impl CheckoutWatch {
         if matches!(task.location, FolderKind::NoRepository | FolderKind::MissingFolder) {
             return Ok(None);
         }
-        Ok(Some(Self::new(task, turn_id)))
+        Ok(Some(Self::new(task, record_id)))
     }
 
     /// Reopens the watch of a turn whose shell was lost.
-    pub async fn resume(address: TaskAddress<'_>, turn_id: &str) -> Result<Self, Fault> {
+    pub async fn resume(address: TaskAddress<'_>, record_id: &RecordId) -> Result<Self, Fault> {
         let connection = address.connection.outside_turn();
         let mut task = OpenTask::open(TaskAddress { connection: &connection, ..address }).await?;
         task.checkout()?;
         let work_at_start = task.stored.record.start.is_some() && !task.is_worktree();
         let work_at_start = work_at_start.then(|| task.stored.record.work.clone());
-        task.try_lock(LockWriter::Turn { id: turn_id }).await?;
-        Ok(Self { work_at_start, ..Self::new(task, turn_id) })
+        task.try_lock(LockWriter::Turn { id: record_id }).await?;
+        Ok(Self { work_at_start, ..Self::new(task, record_id) })
     }
 
-    fn new(task: OpenTask, turn_id: &str) -> Self {
-        let turn_id = turn_id.to_owned();
-        Self { task, turn_id, work_at_start: None, has_changed: None, is_starting: false }
+    fn new(task: OpenTask, record_id: &RecordId) -> Self {
+        let record_id = record_id.to_owned();
+        Self { task, record_id, work_at_start: None, has_changed: None, is_starting: false }
     }
 
     pub fn worktree(&self) -> Option<&str> {
@@ -109,7 +109,7 @@ impl CheckoutWatch {
 
     /// Takes the checkout's lock if it is free, and says whether this turn has it.
     pub async fn try_lock(&mut self) -> Result<bool, Fault> {
-        let holder = self.task.try_lock(LockWriter::Turn { id: &self.turn_id }).await;
+        let holder = self.task.try_lock(LockWriter::Turn { id: &self.record_id }).await;
         Ok(holder.map_err(with_context("cannot lock the checkout"))?.is_none())
     }
 

@@ -7,7 +7,7 @@ use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::path::{self, PathSet, RepoPath};
 use super::stored_task::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
-use crate::protocol::{Fault, WorktreeCondition, WorktreeSpec};
+use crate::protocol::{CheckoutId, Fault, WorktreeCondition, WorktreeSpec};
 use crate::session::{HostConnection, LaunchFolder};
 
 /// The files and folders from which Codex takes its instructions, settings and skills.
@@ -25,7 +25,7 @@ pub struct NewWorktree {
 /// `None` if `options.when` rules out a worktree for this folder.
 pub async fn add_worktree(
     connection: &HostConnection,
-    checkout_id: &str,
+    checkout_id: &CheckoutId,
     folder: &LaunchFolder,
     options: &WorktreeSpec,
 ) -> Result<Option<NewWorktree>, Fault> {
@@ -53,7 +53,7 @@ pub async fn add_worktree(
 /// The checkout's ignored files and folders that the task's worktree does not have.
 pub async fn list_missing_ignored(
     connection: &HostConnection,
-    checkout_id: &str,
+    checkout_id: &CheckoutId,
 ) -> Result<Vec<String>, Fault> {
     let shell = start_shell(connection, checkout_id, &LaunchFolder::Any).await?;
     let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
@@ -72,7 +72,7 @@ pub async fn list_missing_ignored(
 
 async fn start_shell(
     connection: &HostConnection,
-    checkout_id: &str,
+    checkout_id: &CheckoutId,
     folder: &LaunchFolder,
 ) -> Result<GitShell, Fault> {
     let shell = GitShell::start(connection, folder).await?;

@@ -19,13 +19,13 @@ pub type QueueShow<T> = ResultPresentation<QueueResult<T>>;
 pub fn created(due: String) -> QueueShow<CreatedIntent> {
     each(move |_, CreatedIntent { intent, existed, notes }| {
         let Intent { id, status, run_at, .. } = intent;
-        let body = match existed {
+        let stdout = match existed {
             true => format!("{id} was there already, and is {status}"),
             false => format!("created {id}"),
         };
         let due = if *existed { local_time(run_at) } else { due.clone() };
         EntryText {
-            stdout: body,
+            stdout,
             stderr: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note),
         }
     })
@@ -70,20 +70,20 @@ pub fn read() -> QueueShow<DeferredRun> {
         let due = format!("\ndue: {}", local_time(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
-        let body = [head, describe_result(run)].join("\n").trim_end().to_owned();
-        EntryText { stdout: body, stderr: run.remarks().join("\n") }
+        let stdout = [head, describe_result(run)].join("\n").trim_end().to_owned();
+        EntryText { stdout, stderr: run.remarks().join("\n") }
     })
 }
 
 /// The body has no host-specific text, so that equal answers are printed once.
 pub fn pull() -> QueueShow<DeferredRun> {
     each(|_, run: &DeferredRun| {
-        let body = match run.intent.status {
+        let stdout = match run.intent.status {
             IntentStatus::Completed => describe_result(run),
             IntentStatus::Pending => format!("pending, due {}", local_time(&run.intent.run_at)),
             status => format!("{status}\n{}", describe_result(run)),
         };
-        EntryText { stdout: body, stderr: run.remarks().join("\n") }
+        EntryText { stdout, stderr: run.remarks().join("\n") }
     })
 }
 

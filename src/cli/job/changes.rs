@@ -88,14 +88,14 @@ impl JobApplyArgs {
     pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
         let show = ResultPresentation::<DiffResult>::each(|entry| {
             let Some(diff) = entry.result() else { return EntryText::default() };
-            let note = describe_left_out(&diff.left_out);
+            let stderr = describe_left_out(&diff.left_out);
             if entry.outcome.status != Status::Ok {
-                EntryText { stderr: note, ..EntryText::default() }
+                EntryText { stderr, ..EntryText::default() }
             } else if diff.files.is_empty() {
                 EntryText {
                     stdout: "nothing to apply: the task changed no file that a patch can hold"
                         .to_owned(),
-                    stderr: note,
+                    stderr,
                 }
             } else {
                 let changed = turn_text::changed(diff.files.len(), diff.added, diff.removed);

@@ -6,7 +6,7 @@ use crate::cli::output::{self, ResultPresentation, SuccessCriterion};
 use crate::cli::{CommandContext, CommandError, CommandExit};
 use crate::fleet::FleetReport;
 use crate::fleet::job::{FollowUntil, JobManager, RetryMode};
-use crate::protocol::ApprovalAnswer;
+use crate::protocol::{ApprovalAnswer, RequestId};
 use crate::text::{one_line, pluralize};
 
 /// Answer a task's question, or go on in its thread, folder and sandbox
@@ -22,7 +22,7 @@ pub struct JobReplyArgs {
     wait: bool,
     /// A name for this reply, so that the same one again is not sent twice
     #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
+    request_id: Option<RequestId>,
 }
 
 /// Add to what a running turn has been told, or answer a question that it did not wait for

@@ -92,7 +92,7 @@ fn row(summary: &JobSummary) -> Vec<TableCell> {
     let hosts = one_line(&fold_names(summary.hosts.iter().map(String::as_str)), 30);
     let job = &summary.job;
     vec![
-        job.id.as_str().into(),
+        TableCell::from(&*job.id),
         ago(job.created_at).into(),
         TableCell::painted(worst, &counts.join(", ")),
         hosts.into(),

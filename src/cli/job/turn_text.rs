@@ -41,9 +41,9 @@ fn describe_turn(entry: &ReportEntry, is_structured: bool) -> EntryText {
             .map(|_| "verified".to_owned()),
     ];
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
-    let note = result.remarks().chain([facts]).filter(|line| !line.is_empty());
-    let note = note.collect::<Vec<_>>().join("\n");
-    let body = match (&result.approval, &result.answered) {
+    let stderr = result.remarks().chain([facts]).filter(|line| !line.is_empty());
+    let stderr = stderr.collect::<Vec<_>>().join("\n");
+    let stdout = match (&result.approval, &result.answered) {
         (Some(approval), _) => {
             let reason = approval.reason.as_ref().map(|reason| format!("\nbecause: {reason}"));
             escape_controls(&format!("{approval}{}", reason.unwrap_or_default()))
@@ -52,16 +52,16 @@ fn describe_turn(entry: &ReportEntry, is_structured: bool) -> EntryText {
         _ if is_structured && result.output.is_some() => {
             let has_more_to_say = !result.warnings.is_empty()
                 || result.messages.iter().any(|message| message.kind.is_urgent());
-            let note = if has_more_to_say { note } else { String::new() };
-            return EntryText { stdout: String::new(), stderr: note };
+            let stderr = if has_more_to_say { stderr } else { String::new() };
+            return EntryText { stdout: String::new(), stderr };
         }
         _ => result.whole_answer(result.final_message.as_deref()),
     };
     match &result.prompt {
         Some(prompt) => {
-            EntryText { stdout: format!("> {}\n{body}", one_line(prompt, 100)), stderr: note }
+            EntryText { stdout: format!("> {}\n{stdout}", one_line(prompt, 100)), stderr }
         }
-        None => EntryText { stdout: body, stderr: note },
+        None => EntryText { stdout, stderr },
     }
 }
 

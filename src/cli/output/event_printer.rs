@@ -20,7 +20,7 @@ use super::transcript::TranscriptLines;
 use super::{EntryText, OutputFormat, ResultPresentation, TerminalScreen};
 use crate::cli::CommandExit;
 use crate::fleet::{FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
-use crate::protocol::{Fault, HintContext, TurnEvent, TurnPhase};
+use crate::protocol::{Fault, HintContext, JobId, TurnEvent, TurnPhase};
 
 /// Work that ends sooner than this shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(150);
@@ -65,7 +65,7 @@ struct TurnEventLine<'a> {
 #[derive(Serialize)]
 struct JsonReport<'a, T> {
     ok: bool,
-    job: Option<&'a str>,
+    job: Option<&'a JobId>,
     results: &'a [Arc<ReportEntry<T>>],
 }
 
@@ -131,7 +131,7 @@ impl<T: HostResult> EventPrinter<T> {
         let ResultPresentation { criterion, table, advice, omits_summary, .. } = self.presentation;
         let exit = if is_interrupted { CommandExit::Interrupted } else { criterion.exit(report) };
         let ok = exit == CommandExit::Ok;
-        let job = report.job.as_deref();
+        let job = report.job.as_ref();
         match self.format {
             OutputFormat::Json => {
                 super::print_json(&JsonReport { ok, job, results: &report.entries })

@@ -108,11 +108,11 @@ impl ExecOutput {
     pub fn finish(&mut self, index: usize, screen: &TerminalScreen) -> EntryText {
         let Some(output) = self.outputs.remove(&index) else { return EntryText::default() };
         let SubjectOutput { subject, held_since, stdout, stderr } = output;
-        let [body, note] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
+        let [stdout, stderr] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
         if held_since.is_some() {
-            return EntryText { stdout: body, stderr: note };
+            return EntryText { stdout, stderr };
         }
-        for (stream, text) in [(OutputStream::Stdout, body), (OutputStream::Stderr, note)] {
+        for (stream, text) in [(OutputStream::Stdout, stdout), (OutputStream::Stderr, stderr)] {
             if !text.is_empty() {
                 screen.clear();
                 print(self.format, self.is_single, &subject, stream, &text);

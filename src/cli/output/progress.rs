@@ -7,7 +7,7 @@ use console::{Alignment, StyledObject, measure_text_width, pad_str, style, trunc
 
 use super::labels::subject_names;
 use crate::fleet::ReportSubject;
-use crate::protocol::{Status, TurnEvent, TurnPhase};
+use crate::protocol::{JobId, Status, TurnEvent, TurnPhase};
 use crate::text::{format_duration, one_line};
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
@@ -16,7 +16,7 @@ const MESSAGE_TAIL_BYTES: usize = 240;
 
 pub(super) struct ProgressDisplay {
     began: Instant,
-    pub job: Option<String>,
+    pub job: Option<JobId>,
     pub total: usize,
     done: usize,
     failed: usize,
@@ -68,9 +68,7 @@ impl ProgressDisplay {
             TurnEvent::Edit { paths } => ("editing".to_owned(), paths.join(", ")),
             TurnEvent::Tool { name } => ("calling".to_owned(), name.clone()),
             TurnEvent::Retrying { message } => ("retrying".to_owned(), message.clone()),
-            TurnEvent::Asked { approval: request } => {
-                ("needs input".to_owned(), request.subject.clone())
-            }
+            TurnEvent::Asked { approval } => ("needs input".to_owned(), approval.subject.clone()),
             TurnEvent::Other => return,
         };
         (activity.doing, activity.detail) = (doing, detail);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::labels::{paint, subject_names};
 use crate::fleet::{FleetReport, HostResult, ReportEntry, ReportSubject};
-use crate::protocol::Status;
+use crate::protocol::{JobId, Status};
 use crate::text::{format_duration, one_line, pluralize};
 
 /// Sums over the results. They are taken from the events, since a streamed report has no results.
@@ -31,7 +31,7 @@ impl ResultTotals {
         }
     }
 
-    pub fn advice(&self, job: &str) -> Option<String> {
+    pub fn advice(&self, job: &JobId) -> Option<String> {
         let verb = if self.is_asker_running { "steer" } else { "reply" };
         (self.open_questions > 0)
             .then(|| format!("answer with `codex-fleet job {verb} {job} TEXT`"))

@@ -41,8 +41,8 @@ impl TranscriptLines {
             TurnEvent::Edit { paths } => dimmed(format!("editing {}", paths.join(", "))),
             TurnEvent::Tool { name } => dimmed(format!("calling {name}")),
             TurnEvent::Retrying { message } => dimmed(format!("retrying: {message}")),
-            TurnEvent::Asked { approval: request } => {
-                style(escape_controls(&request.to_string())).yellow().to_string()
+            TurnEvent::Asked { approval } => {
+                style(escape_controls(&approval.to_string())).yellow().to_string()
             }
             TurnEvent::Phase { .. } | TurnEvent::Answered { .. } | TurnEvent::Other => {
                 String::new()

@@ -12,13 +12,13 @@ use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::Host;
 use crate::journal::{ExecutorKind, Job, Journal, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
 use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary};
-use crate::protocol::{Fault, Outcome, Status, ToyboxMethod};
+use crate::protocol::{Fault, JobId, Outcome, Status, ToyboxMethod};
 use crate::text::one_line;
 
 /// The jobs that were found on one host.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct AdoptedJobs {
-    pub jobs: Vec<String>,
+    pub jobs: Vec<JobId>,
     /// One fault for each record on the host that could not be read.
     pub unreadable: Vec<Fault>,
 }
@@ -77,7 +77,7 @@ async fn adopt_job(
     host: &Host,
     inventory: Option<PathBuf>,
     summaries: Vec<RunnerSummary>,
-) -> Result<String, Fault> {
+) -> Result<JobId, Fault> {
     let first = &summaries[0];
     let job = Job {
         id: Job::id_for(&first.origin.request_id),
@@ -112,7 +112,11 @@ async fn adopt_job(
 }
 
 /// Journals how the job's runners on this host stand, over the session that is open.
-async fn refresh_runners(journal: &Journal, context: &WorkContext, job: &str) -> Result<(), Fault> {
+async fn refresh_runners(
+    journal: &Journal,
+    context: &WorkContext,
+    job: &JobId,
+) -> Result<(), Fault> {
     let is_open = |turn: &JournalTurn| turn.has_runner() && !turn.has_ended();
     for mut turn in journal.history_on(job, &context.host.name).await?.into_iter().filter(is_open) {
         let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };

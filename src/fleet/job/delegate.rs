@@ -23,7 +23,7 @@ pub struct DelegationLookup {
     selection: Option<JobSelection>,
 }
 
-/// The result of [`Jobs::send_to_delegation`].
+/// The result of [`JobManager::send_to_delegation`].
 pub struct DelegationSendReport {
     pub report: FleetReport,
     /// The hosts that were left out, since they have no such delegation of their own.
@@ -69,7 +69,7 @@ impl Fleet {
 }
 
 impl JobManager {
-    /// `name` is a job as [`Jobs::open`] takes it, a delegation's own id, or its thread's. Unless the
+    /// `name` is a job as [`JobManager::open`] takes it, a delegation's own id, or its thread's. Unless the
     /// user has chosen the `hosts`, the job's own hosts are used.
     pub async fn look_up_delegation(
         &self,
@@ -86,7 +86,7 @@ impl JobManager {
         let job = selection.job.id.clone();
         let first = self.journal.first_turn(&job).await?;
         let name = match first.plan.spec.thread.delegate().map(|delegate| &delegate.step) {
-            Some(DelegationStep::Start(_)) => job,
+            Some(DelegationStep::Start(_)) => job.to_string(),
             Some(DelegationStep::Send { name, .. }) => name.clone(),
             None => {
                 return Err(Fault::new(

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::JobManager;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::{Host, fold_names};
-use crate::protocol::{Fault, FaultCode, STATE_PATH, digest};
+use crate::protocol::{Fault, FaultCode, RequestId, STATE_PATH, digest};
 use crate::session::{LaunchFolder, ShellScript, minify_shell};
 use crate::text::{one_line, quote_all};
 
@@ -22,7 +22,7 @@ impl JobManager {
     /// The request's first hosts. For a new request, those are all of `selected`.
     pub(super) async fn first_hosts(
         &self,
-        request_id: &str,
+        request_id: &RequestId,
         selected: &[Host],
     ) -> Result<Vec<Host>, Fault> {
         let names: HostNames = selected.iter().map(|host| host.name.to_string()).collect();
@@ -63,7 +63,7 @@ impl JobManager {
     /// Reads each host's list, after storing `proposed` on those that have none.
     async fn exchange_lists(
         &self,
-        request_id: &str,
+        request_id: &RequestId,
         hosts: &[Host],
         proposed: Option<&HostNames>,
     ) -> (FleetReport<()>, StoredHostLists) {

@@ -11,7 +11,7 @@ use super::{JobManager, JobSelection, RetryMode, new_request_id};
 use crate::inventory::Host;
 use crate::journal::{Job, JournalTurn, TaskPlacement, TurnPlan};
 use crate::protocol::{
-    Fault, FaultCode, SandboxMode, TurnSpec, WorktreeCondition, WorktreeSpec, digest,
+    Fault, FaultCode, RequestId, SandboxMode, TurnSpec, WorktreeCondition, WorktreeSpec, digest,
 };
 use crate::text::{closest_match, one_line, pluralize};
 
@@ -24,7 +24,7 @@ pub struct JobSpec {
     pub spec: TurnSpec,
     pub is_template: bool,
     pub attempts: usize,
-    pub request_id: Option<String>,
+    pub request_id: Option<RequestId>,
     pub waited: bool,
     /// The inventory that the hosts came from, as an absolute path.
     pub inventory: Option<PathBuf>,
@@ -181,7 +181,7 @@ impl JobSpec {
             task,
             host: host.name.clone(),
             placement,
-            request_id: String::new(),
+            request_id: RequestId::default(),
             try_number: 0,
             spec: spec.clone(),
             is_template: self.is_template,
@@ -244,7 +244,7 @@ impl JobSpec {
 }
 
 impl JobManager {
-    /// Journals the job, which [`Jobs::run`] then starts. A repeated request id gives the same job,
+    /// Journals the job, which [`JobManager::run`] then starts. A repeated request id gives the same job,
     /// in which the tasks that never started are planned again.
     pub async fn submit(&self, job_spec: &JobSpec, hosts: &[Host]) -> Result<JobSelection, Fault> {
         let mut plans = job_spec.plan(hosts)?;

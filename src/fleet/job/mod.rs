@@ -47,7 +47,7 @@ use crate::inventory::HostName;
 use crate::journal::{
     Job, JobHost, Journal, JournalTurn, TaskEvent, TurnOwner, TurnPlan, TurnScope,
 };
-use crate::protocol::{Fault, Outcome};
+use crate::protocol::{Fault, Outcome, RequestId};
 use crate::text::truncate;
 
 /// A fleet with a journal, which together carry out the job commands.
@@ -255,6 +255,7 @@ impl JobManager {
     }
 }
 
-fn new_request_id() -> String {
-    format!("{:032x}", fastrand::u128(..) ^ jiff::Timestamp::now().as_nanosecond().cast_unsigned())
+fn new_request_id() -> RequestId {
+    let now = jiff::Timestamp::now().as_nanosecond().cast_unsigned();
+    format!("{:032x}", fastrand::u128(..) ^ now).into()
 }

@@ -10,7 +10,7 @@ use crate::codex::readiness::{CheckFinding, ReadinessChecks};
 use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
-use crate::protocol::{Fault, FaultCode, Outcome, TurnResult, UsageLimit, hint};
+use crate::protocol::{Fault, FaultCode, JobId, Outcome, TurnResult, UsageLimit, hint};
 use crate::text::format_utc;
 
 /// When each host's limit resets. A command looks that up once, before its first task for the host.
@@ -25,7 +25,7 @@ impl KnownPlanLimits {
     pub async fn reset_time(
         &self,
         journal: &Journal,
-        job: &str,
+        job: &JobId,
         context: &WorkContext,
     ) -> Option<Timestamp> {
         let look_up = || async {

@@ -16,7 +16,7 @@ use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::Host;
 use crate::journal::{JournalTurn, TaskPlacement};
 use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerTarget};
-use crate::protocol::{Fault, FaultCode, LaunchSettings, Outcome, Status, hint};
+use crate::protocol::{Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, hint};
 use crate::session::{HostConnection, RpcSession};
 use crate::workspace::{self, PruneMode, TaskAddress};
 
@@ -32,7 +32,7 @@ struct HostTask {
 #[derive(Clone, Debug, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PrunedTask {
-    pub job: String,
+    pub job: JobId,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     dry_run: bool,
 }
@@ -115,13 +115,13 @@ impl JobManager {
         self.journal.remove_jobs(&removable).await?;
         if !removable.is_empty() {
             let local = HostConnection::on_this_machine(LaunchSettings::default());
-            workspace::forget_applied(&local, removable.iter().map(String::as_str)).await?;
+            workspace::forget_applied(&local, removable.iter().map(|job| &**job)).await?;
         }
         Ok(report)
     }
 }
 
-fn explain_why_kept(job: &str, fault: Fault) -> Fault {
+fn explain_why_kept(job: &JobId, fault: Fault) -> Fault {
     let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
     match fault.code {
         FaultCode::UnsavedChanges => fault.hint(format!(
@@ -208,7 +208,7 @@ async fn open_toybox(connection: &HostConnection) -> Result<Option<RpcSession>, 
 
 /// Fails if a reply that another machine sent is still live. The checkout's lock does not show such a
 /// turn while it waits for a slot.
-async fn refuse_if_live(session: &RpcSession, id: &str) -> Result<(), Fault> {
+async fn refuse_if_live(session: &RpcSession, id: &RecordId) -> Result<(), Fault> {
     let poll = RunnerPoll { id: id.to_owned(), from: None, wait_ms: 0 };
     let RunnerEvents { outcome, .. } = session.call("runner.events", poll).await?;
     if outcome.status.is_live() {

@@ -14,11 +14,12 @@ use crate::inventory::Host;
 use crate::journal::{JournalTurn, ReplyRecord, TaskPlacement, TurnPlan};
 use crate::protocol::delegation::{DelegatedTurn, DelegationStep};
 use crate::protocol::{
-    ApprovalAnswer, ApprovalHandling, ApprovalKind, Fault, FaultCode, Outcome, SandboxMode, Status,
-    ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec, digest,
+    ApprovalAnswer, ApprovalHandling, ApprovalKind, Fault, FaultCode, JobId, Outcome, RecordId,
+    RequestId, SandboxMode, Status, ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits,
+    TurnSpec, WorkspaceSpec, digest,
 };
 
-/// A reply whose turns are journaled for the tasks that have ended. [`Jobs::run_reply`] sends it.
+/// A reply whose turns are journaled for the tasks that have ended. [`JobManager::run_reply`] sends it.
 pub struct PreparedReply {
     pub selection: JobSelection,
     spec: Arc<ReplySpec>,
@@ -26,7 +27,7 @@ pub struct PreparedReply {
 
 struct ReplySpec {
     prompt: Arc<str>,
-    request_id: String,
+    request_id: RequestId,
     owner: String,
     timeout_ms: Option<u64>,
     until: FollowUntil,
@@ -39,7 +40,7 @@ impl JobManager {
         &self,
         mut selection: JobSelection,
         prompt: Arc<str>,
-        request_id: Option<String>,
+        request_id: Option<RequestId>,
         until: FollowUntil,
     ) -> Result<PreparedReply, Fault> {
         check_prompt(&prompt)?;
@@ -74,10 +75,10 @@ impl JobManager {
     }
 
     /// A reply has the `--timeout` of its job's start, unless its own command gives one. A server,
-    /// which alone replies with [`Until::End`], can only shorten the start's.
+    /// which alone replies with [`FollowUntil::End`], can only shorten the start's.
     pub(super) async fn reply_timeout_ms(
         &self,
-        job: &str,
+        job: &JobId,
         until: FollowUntil,
     ) -> Result<Option<u64>, Fault> {
         let limits = &self.fleet.limits;
@@ -195,7 +196,7 @@ impl ReplySpec {
             limits.approval_handling = ApprovalHandling::Hold;
         }
         let spec = TurnSpec {
-            id: String::new(),
+            id: RecordId::default(),
             // The first turn has prepared the folder.
             workspace: WorkspaceSpec {
                 checkout_id: asked.workspace.checkout_id.clone(),
@@ -226,7 +227,7 @@ impl ReplySpec {
         Ok(JournalTurn::new(last.position, plan))
     }
 
-    fn record(&self, answered: Option<(String, u64)>) -> ReplyRecord {
+    fn record(&self, answered: Option<(RecordId, u64)>) -> ReplyRecord {
         ReplyRecord { fingerprint: digest(&[&self.prompt]), answered }
     }
 }

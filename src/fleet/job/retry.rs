@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{JobManager, JobSelection};
 use crate::inventory::HostName;
 use crate::journal::{JournalTurn, TaskEvent, TaskPlacement};
-use crate::protocol::{Fault, Outcome, Status};
+use crate::protocol::{Fault, Outcome, RecordId, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RetryMode {
@@ -25,7 +25,7 @@ impl RetryMode {
 }
 
 impl JobManager {
-    /// Plans the new tries and narrows the selection to them; [`Jobs::run`] then starts them. Returns
+    /// Plans the new tries and narrows the selection to them; [`JobManager::run`] then starts them. Returns
     /// how many tasks were left out that only a rerun would take.
     pub async fn retry(
         &self,
@@ -65,7 +65,7 @@ impl JobManager {
             }
             if !never_started && shares_its_checkout(turn) {
                 // The edits stay in the checkout. With no turn id, the new try keeps the checkout id.
-                next.plan.spec.id.clear();
+                next.plan.spec.id = RecordId::default();
             } else if never_started
                 && next.plan.placement == TaskPlacement::Assigned
                 && failing.contains(&turn.plan.host)

@@ -15,7 +15,7 @@ use crate::fleet::{
 use crate::inventory::{HostName, fold_names};
 use crate::journal::JournalTurn;
 use crate::protocol::{
-    Fault, FaultCode, LaunchSettings, LeftOutPaths, Outcome, Status, TurnResult, hint,
+    CheckoutId, Fault, FaultCode, LaunchSettings, LeftOutPaths, Outcome, Status, TurnResult, hint,
 };
 use crate::session::{HostConnection, LaunchFolder};
 use crate::text::mask_secrets;
@@ -117,7 +117,7 @@ impl HostResult for DiffResult {}
 /// Where a task works on its host.
 pub struct TaskFolder {
     pub folder: LaunchFolder,
-    checkout_id: String,
+    checkout_id: CheckoutId,
     result: TurnResult,
     status: Status,
 }

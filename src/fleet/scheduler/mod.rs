@@ -35,12 +35,12 @@ pub(super) struct WorkItem {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum SchedulerAction {
-    /// Connect to the host, and call [`Board::opened`]. `first` is the first item that waits for it.
+    /// Connect to the host, and call [`Scheduler::opened`]. `first` is the first item that waits for it.
     Open {
         host: usize,
         first: Option<usize>,
     },
-    /// Run the item, and call [`Board::ended`]. An item with a refusal must only end with that fault.
+    /// Run the item, and call [`Scheduler::ended`]. An item with a refusal must only end with that fault.
     Run {
         item: usize,
         host: usize,

@@ -78,9 +78,9 @@ fn simulate(
                 scheduler.host_opened(host, Err(fault(FaultCode::ConnectFailed)))
             }
             SchedulerAction::Open { host, .. } => scheduler.host_opened(host, Ok(())),
-            SchedulerAction::Run { item, host, refusal: barred } => {
-                let is_barred = barred.is_some();
-                let outcome = barred.map(Outcome::from).unwrap_or_else(|| match hosts[host].0 {
+            SchedulerAction::Run { item, host, refusal } => {
+                let is_barred = refusal.is_some();
+                let outcome = refusal.map(Outcome::from).unwrap_or_else(|| match hosts[host].0 {
                     Good | Dead => Status::Ok.into(),
                     Broken => fault(FaultCode::StartFailed).into(),
                     Limited => fault(FaultCode::RateLimited).into(),

@@ -21,7 +21,7 @@ use super::{Fleet, TURN_TIMEOUT};
 use crate::inventory::{Host, HostName, HostSelection};
 use crate::journal::JournalTurn;
 use crate::ops::folders::SubfolderPath;
-use crate::protocol::{ApprovalHandling, Fault, FaultCode, TurnOptions};
+use crate::protocol::{ApprovalHandling, Fault, FaultCode, RequestId, TurnOptions};
 use crate::session::HostConnection;
 
 #[derive(Clone)]
@@ -83,7 +83,7 @@ impl FleetService {
         &self,
         mut selection: JobSelection,
         prompt: Arc<str>,
-        request_id: Option<String>,
+        request_id: Option<RequestId>,
     ) -> Result<JobState, Fault> {
         check_request_id(request_id.as_deref())?;
         self.check_workspace(&mut selection).await?;

@@ -1,7 +1,7 @@
 //! The state machine of a task's turn. It receives a [`TaskEvent`] and changes the [`TaskState`]. It
 //! does no I/O; the caller stores the changed turn. `docs/architecture.md` has the diagram.
 //!
-//! The journal stores a state as a stage and an outcome. Only [`Turn::apply`] changes them.
+//! The journal stores a state as a stage and an outcome. Only [`JournalTurn::apply`] changes them.
 
 #[cfg(test)]
 mod tests;

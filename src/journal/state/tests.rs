@@ -10,7 +10,7 @@ fn turn_after(events: &[&TaskEvent]) -> JournalTurn {
         task: None,
         host: serde_json::from_value("host".into()).unwrap(),
         placement: TaskPlacement::Pinned,
-        request_id: String::new(),
+        request_id: "".into(),
         try_number: 0,
         spec: Default::default(),
         is_template: false,

@@ -90,7 +90,7 @@ pub struct RunLimits {
     pub timeout_ms: u64,
 }
 
-/// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`Run`]s.
+/// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`DeferredRun`]s.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IntentBatch<T> {
     #[serde(flatten)]

@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::step::{DelegationSender, DelegationStart, DelegationStep, ReturnMode};
 use crate::protocol::{
-    Fault, FaultCode, MessageKind, SandboxMode, ThreadSpec, TurnOptions, TurnResult, TurnSpec,
-    digest, hint,
+    Fault, FaultCode, MessageKind, RecordId, SandboxMode, ThreadSpec, TurnOptions, TurnResult,
+    TurnSpec, digest, hint,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -65,7 +65,7 @@ pub struct FleetMetadata {
     /// The options of the first turn.
     pub options: TurnOptions,
     /// The id of the last turn's runner, until the turn's end is stored here.
-    pub runner: Option<String>,
+    pub runner: Option<RecordId>,
     /// The machine and home in which that runner's record is.
     pub executor: Option<String>,
     /// Why the last turn failed.
@@ -272,8 +272,8 @@ pub fn find_index(all: &[Delegation], name: &str, host: Option<&str>) -> Result<
     };
     all.iter()
         .position(|record| record.id == name || record.thread() == Some(name))
-        .or_else(|| sent(&|sender| sender.job == name && Some(&*sender.host) == host))
-        .or_else(|| sent(&|sender| sender.job == name))
+        .or_else(|| sent(&|sender| *sender.job == *name && Some(&*sender.host) == host))
+        .or_else(|| sent(&|sender| *sender.job == *name))
         .ok_or_else(|| {
             Fault::new(FaultCode::NotFound, format!("no delegation {name:?} in this workspace"))
                 .hint(hint![DelegateList, " shows the delegations"])

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::protocol::{Fault, FaultCode, TurnOptions};
+use crate::protocol::{Fault, FaultCode, JobId, TurnOptions};
 
 /// Lets a delegation name a folder by its absolute path, on the controller or on a host.
 pub const ALLOW_ABSOLUTE_VARIABLE: &str = "CODEX_TOYS_DELEGATION_ALLOW_ABSOLUTE_CWD";
@@ -31,7 +31,7 @@ pub enum DelegationStep {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DelegationStart {
-    /// The folder as the user wrote it: see [`Target`].
+    /// The folder as the user wrote it: see [`TargetFolder`].
     pub cwd: String,
     pub allow_absolute_cwd: bool,
     /// Defaults to the start of the prompt.
@@ -44,7 +44,7 @@ pub struct DelegationStart {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DelegationSender {
-    pub job: String,
+    pub job: JobId,
     /// The host's inventory name, which is needed because two hosts can share one workspace.
     pub host: String,
 }

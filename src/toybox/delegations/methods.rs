@@ -222,8 +222,11 @@ impl DelegationParams {
         }
         let id = format!("{:032x}", fastrand::u128(..));
         Ok(TurnSpec {
-            workspace: WorkspaceSpec { checkout_id: id.clone(), ..WorkspaceSpec::default() },
-            id,
+            workspace: WorkspaceSpec {
+                checkout_id: id.as_str().into(),
+                ..WorkspaceSpec::default()
+            },
+            id: id.into(),
             prompt: self.prompt.as_str().into(),
             options: self.options.clone(),
             thread: step.into(),

@@ -147,7 +147,7 @@ impl LocalQueue {
     }
 
     pub(super) fn record(&self, scheduled: &ScheduledRun) -> Result<TurnRecord, Fault> {
-        self.config.home.runners().get(&scheduled.attempt())
+        self.config.home.runners().get(&scheduled.attempt().into())
     }
 
     fn end(&self, scheduled: &ScheduledRun, outcome: Outcome) -> Result<RunStage, Fault> {
@@ -245,9 +245,9 @@ fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
         launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
     }
     let spec = TurnSpec {
-        id: scheduled.attempt(),
+        id: scheduled.attempt().into(),
         workspace: WorkspaceSpec {
-            checkout_id: scheduled.attempt(),
+            checkout_id: scheduled.attempt().into(),
             cwd: turn.cwd,
             ..WorkspaceSpec::default()
         },

@@ -29,7 +29,11 @@ impl LocalQueue {
     pub(super) fn back_up_earlier_results(&self, intents: &[Intent]) -> Result<(), Fault> {
         let saved: HashSet<_> = self.run_backups().names()?.into_iter().collect();
         let has_runner = |attempt: &String| {
-            self.config.home.runners().get(attempt).is_ok_and(|record| record.marker().is_ok())
+            self.config
+                .home
+                .runners()
+                .get(&attempt.into())
+                .is_ok_and(|record| record.marker().is_ok())
         };
         let lacks_backup = |intent: &&Intent| {
             intent.status.is_final()

@@ -167,7 +167,7 @@ impl LocalQueue {
             outputs.iter().try_for_each(|name| self.files.remove(RecordKind::Outputs, name))?;
             for id in &intent.attempt_ids {
                 self.files.remove(RecordKind::Attempts, &file_stem(id))?;
-                let record = self.config.home.runners().get(id).ok();
+                let record = self.config.home.runners().get(&id.into()).ok();
                 let is_ours = |record: &crate::turn::TurnRecord| {
                     record.marker().is_ok_and(|marker| marker.launch.cwd == self.config.launch.cwd)
                 };

@@ -216,7 +216,7 @@ impl LocalQueue {
     fn is_abandoned(&self, intent: &Intent, now: Timestamp) -> bool {
         let is_dead = |attempt: &str| {
             let outcome =
-                self.config.home.runners().get(attempt).and_then(|record| record.outcome());
+                self.config.home.runners().get(&attempt.into()).and_then(|record| record.outcome());
             !outcome.is_ok_and(|outcome| outcome.status.is_live())
         };
         intent.has_lapsed(&format_time(now))

@@ -209,12 +209,12 @@ impl QueueTimer {
 
 /// Removes what a turn has left: its snapshots, and its processes if its runner died.
 pub(super) async fn clean_up(scheduled: &ScheduledRun, code: Option<FaultCode>) {
-    let site = HostConnection::on_this_machine(scheduled.launch.clone());
+    let connection = HostConnection::on_this_machine(scheduled.launch.clone());
     let id = scheduled.attempt();
     if code == Some(FaultCode::RunnerLost) {
-        let _ = turn::kill_processes(&site, &id).await;
+        let _ = turn::kill_processes(&connection, &id.as_str().into()).await;
     }
-    let address = TaskAddress { connection: &site, checkout_id: &id, folder: None };
+    let address = TaskAddress { connection: &connection, checkout_id: &id.into(), folder: None };
     if let Ok(permit) = Box::pin(workspace::check_prune(address, PruneMode::Forced)).await {
         let _ = Box::pin(permit.remove()).await;
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::protocol::{Fault, FaultCode, Outcome, digest, hint, rpc};
+use crate::protocol::{Fault, FaultCode, JobId, Outcome, digest, hint, rpc};
 use crate::turn::HostBackoff;
 
 /// After so many consecutive turns with no response from the model, the cause is more likely the host
@@ -34,7 +34,7 @@ pub(super) enum BackoffAdmission {
 impl SharedBackoff {
     /// The back-off of the turns that one command has left on a host. The next command gets a new
     /// one, since the user may have fixed the cause.
-    pub fn of_batch(folder: &Path, job: &str, batch: &str) -> Self {
+    pub fn of_batch(folder: &Path, job: &JobId, batch: &str) -> Self {
         Self { path: folder.join(format!("{}{}", job_prefix(job), digest(&[batch]))) }
     }
 
@@ -42,7 +42,7 @@ impl SharedBackoff {
         Self { path: folder.join("backoff-deferred") }
     }
 
-    pub fn forget_job(folder: &Path, job: &str) {
+    pub fn forget_job(folder: &Path, job: &JobId) {
         let prefix = job_prefix(job);
         let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
         for entry in
@@ -121,6 +121,6 @@ impl SharedBackoff {
     }
 }
 
-fn job_prefix(job: &str) -> String {
+fn job_prefix(job: &JobId) -> String {
     format!("backoff-{}-", digest(&[job]))
 }

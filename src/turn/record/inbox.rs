@@ -50,15 +50,18 @@ impl TurnRecord {
                 let path = self.folder.join(CANCEL);
                 File::create(&path).map(drop).map_err(|error| Fault::storage(&path, error))
             }
-            TurnControl::Answer { approval_number: request_id, answer } => {
+            TurnControl::Answer { approval_number, answer } => {
                 let outcome = self.outcome()?;
                 let gone =
                     || Fault::new(FaultCode::NotFound, "the turn no longer waits on that request");
                 let pending = outcome.result.and_then(|result| result.approval);
-                let pending = pending
-                    .filter(|approval| approval.number == *request_id && outcome.status.is_live());
+                let pending = pending.filter(|approval| {
+                    approval.number == *approval_number && outcome.status.is_live()
+                });
                 pending.ok_or_else(gone)?.check(answer)?;
-                self.create_once(&answer_file(*request_id), answer)?.then_some(()).ok_or_else(gone)
+                self.create_once(&answer_file(*approval_number), answer)?
+                    .then_some(())
+                    .ok_or_else(gone)
             }
             TurnControl::Steer { id, text } => {
                 if self.folder.join(steer_file(STEERED, *id)).exists() {
@@ -81,6 +84,10 @@ impl TurnRecord {
 
     pub fn cancel(&self) -> Result<(), Fault> {
         self.send(&TurnControl::Cancel)
+    }
+
+    pub(super) fn is_answered(&self, approval_number: u64) -> bool {
+        self.folder.join(answer_file(approval_number)).exists()
     }
 
     /// Returns `false` if the file exists.
@@ -122,9 +129,9 @@ impl ControlInbox {
         if self.is_canceled() {
             return Some(TurnControl::Cancel);
         }
-        let answer = awaited.and_then(|request_id| {
-            let answer = self.record.read(&answer_file(request_id)).ok()??;
-            Some(TurnControl::Answer { approval_number: request_id, answer })
+        let answer = awaited.and_then(|approval_number| {
+            let answer = self.record.read(&answer_file(approval_number)).ok()??;
+            Some(TurnControl::Answer { approval_number, answer })
         });
         answer.or_else(|| {
             takes_steering

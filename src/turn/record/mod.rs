@@ -34,7 +34,9 @@ pub use self::inbox::TurnControl;
 pub use self::writer::RecordWriter;
 use crate::machine::MachineIdentity;
 use crate::protocol::runner::{RunnerEvents, RunnerStart};
-use crate::protocol::{Fault, FaultCode, LaunchSettings, Outcome, Status, TurnResult, hint, rpc};
+use crate::protocol::{
+    Fault, FaultCode, LaunchSettings, Outcome, RecordId, Status, TurnResult, hint, rpc,
+};
 
 /// The version of these files.
 const FORMAT: u64 = 1;
@@ -128,7 +130,7 @@ impl RecordStore {
     }
 
     /// The record of this name, whether or not it exists.
-    pub fn get(&self, id: &str) -> Result<TurnRecord, Fault> {
+    pub fn get(&self, id: &RecordId) -> Result<TurnRecord, Fault> {
         let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
         if id.is_empty() || id.len() > 100 || !id.chars().all(is_allowed) {
             return Err(Fault::new(
@@ -136,13 +138,17 @@ impl RecordStore {
                 "a turn's id is letters, digits and dashes",
             ));
         }
-        Ok(TurnRecord { folder: self.folder.join(id), durability: self.durability, changes: None })
+        Ok(TurnRecord {
+            folder: self.folder.join(&**id),
+            durability: self.durability,
+            changes: None,
+        })
     }
 
     pub fn all(&self) -> Result<Vec<TurnRecord>, Fault> {
         let entries = absent_as_none(&self.folder, fs::read_dir(&self.folder))?;
         let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
-        Ok(names.filter_map(|name| self.get(name.to_str()?).ok()).collect())
+        Ok(names.filter_map(|name| self.get(&name.to_str()?.into()).ok()).collect())
     }
 }
 
@@ -339,7 +345,15 @@ impl TurnRecord {
 
     /// The status file is not synced. A power cut can damage it, but also ends the turn.
     fn current_status(&self) -> Outcome {
-        self.read(STATUS).ok().flatten().unwrap_or_else(|| Status::Queued.into())
+        let mut outcome: Outcome =
+            self.read(STATUS).ok().flatten().unwrap_or_else(|| Status::Queued.into());
+        // The turn rewrites its status only after it has read the answer and acted on it.
+        if let Some(result) = &mut outcome.result
+            && result.approval.take_if(|approval| self.is_answered(approval.number)).is_some()
+        {
+            outcome.status = Status::Running;
+        }
+        outcome
     }
 
     fn is_held(&self) -> Result<bool, Fault> {

@@ -27,7 +27,7 @@ pub struct RecordWriter {
 }
 
 impl RecordWriter {
-    /// `lock` is the one that [`Record::create`] returned.
+    /// `lock` is the one that [`TurnRecord::create`] returned.
     pub fn new(record: TurnRecord, lock: File) -> Self {
         let (changes, listener) = watch::channel(());
         // Events are only displayed, so a turn can run without its log.

@@ -23,7 +23,7 @@ use crate::fleet::run::{FinishedWork, WorkDuration};
 use crate::fleet::{ResultAudience, TURN_TIMEOUT, WorkContext};
 use crate::journal::{JournalTurn, TaskEvent};
 use crate::protocol::delegation::{DelegationSender, DelegationStep};
-use crate::protocol::{ApprovalHandling, Fault, Status, ThreadSpec, TurnSpec};
+use crate::protocol::{ApprovalHandling, Fault, RecordId, Status, ThreadSpec, TurnSpec};
 use crate::turn::TurnRecord;
 
 pub(super) struct ActiveTask {
@@ -53,7 +53,7 @@ impl ActiveTask {
         Self { command, turn, context, role, answered_approval: None, next_event: 0, spent_ids: 0 }
     }
 
-    pub fn id(&self) -> &str {
+    pub fn id(&self) -> &RecordId {
         &self.turn.plan.spec.id
     }
 

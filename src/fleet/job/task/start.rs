@@ -177,13 +177,13 @@ async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool
     let plan = &mut turn.plan;
     // A reply, and a rerun in a shared checkout, keep the checkout id of an earlier turn.
     let checkout_id = &plan.spec.workspace.checkout_id;
-    let has_own_checkout = checkout_id.is_empty() || *checkout_id == plan.spec.id;
+    let has_own_checkout = checkout_id.is_empty() || **checkout_id == *plan.spec.id;
     let name = plan.task.as_deref().unwrap_or_default();
     let try_number = plan.try_number.to_string();
     plan.spec.id =
-        digest(&[&job.request_id, &plan.request_id, plan.host.as_str(), name, &try_number]);
+        digest(&[&job.request_id, &plan.request_id, plan.host.as_str(), name, &try_number]).into();
     if has_own_checkout {
-        plan.spec.workspace.checkout_id = plan.spec.id.clone();
+        plan.spec.workspace.checkout_id = plan.spec.id.to_string().into();
     }
     turn.apply(TaskEvent::Sent(executor));
     let host = Host {

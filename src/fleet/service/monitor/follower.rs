@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, watch};
 use super::{JobMonitor, TurnKey};
 use crate::fleet::job::{FollowUntil, JobManager, JobSelection, PreparedReply, ServerPolicy};
 use crate::fleet::{Fleet, FleetEvent, FleetLimits, ReportEntry, ResultAudience};
+use crate::protocol::JobId;
 
 /// How long a call waits for the first status of its tasks.
 const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(4);
@@ -37,16 +38,17 @@ struct FollowedTask {
 
 impl FollowerWork {
     pub(super) fn selection_mut(&mut self) -> &mut JobSelection {
-        let (Self::Run(view) | Self::Reply(PreparedReply { selection: view, .. })) = self;
-        view
+        let (Self::Run(selection) | Self::Reply(PreparedReply { selection, .. })) = self;
+        selection
     }
 }
 
 impl JobFollower {
     /// Waits until every task has a status, or for [`FIRST_STATUS_TIMEOUT`].
     pub async fn first_status(mut self) -> TaskStatuses {
-        let heard = async { self.0.wait_for(|tasks| tasks.unheard.is_empty()).await.map(drop) };
-        let _ = tokio::time::timeout(FIRST_STATUS_TIMEOUT, heard).await;
+        let status_reads =
+            async { self.0.wait_for(|tasks| tasks.unheard.is_empty()).await.map(drop) };
+        let _ = tokio::time::timeout(FIRST_STATUS_TIMEOUT, status_reads).await;
         self.0.borrow().clone()
     }
 }
@@ -64,11 +66,9 @@ impl JobMonitor {
         let fleet = &self.jobs.fleet;
         let names = selection.hosts.iter().map(|host| &host.name);
         let leases = names.map(|name| (name.clone(), self.scope.lease(name, &fleet.cancel)));
-        let (heard, heard_indexes) = mpsc::unbounded_channel();
-        selection.server_policy = Some(Arc::new(ServerPolicy {
-            host_cancellations: leases.collect(),
-            status_reads: heard,
-        }));
+        let (status_reads, heard_indexes) = mpsc::unbounded_channel();
+        selection.server_policy =
+            Some(Arc::new(ServerPolicy { host_cancellations: leases.collect(), status_reads }));
 
         let (event_sender, events) = mpsc::channel(64);
         let fleet = Fleet {
@@ -115,7 +115,7 @@ impl JobMonitor {
 
     async fn relay(
         self: Arc<Self>,
-        job: String,
+        job: JobId,
         tasks: Vec<FollowedTask>,
         mut events: mpsc::Receiver<FleetEvent>,
         mut heard_indexes: mpsc::UnboundedReceiver<usize>,
@@ -154,7 +154,7 @@ impl JobMonitor {
         }
     }
 
-    fn unregister_task(&self, task: (String, u32)) {
+    fn unregister_task(&self, task: (JobId, u32)) {
         let mut counts = self.follower_counts.lock().unwrap();
         if let Some(followers) = counts.remove(&task).filter(|followers| *followers > 1) {
             counts.insert(task, followers - 1);

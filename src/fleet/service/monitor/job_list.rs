@@ -13,7 +13,7 @@ use super::JobMonitor;
 use crate::fleet::job::JobSelection;
 use crate::inventory::{Host, fold_names};
 use crate::journal::JournalRevision;
-use crate::protocol::{Fault, FaultCode, Status};
+use crate::protocol::{Fault, FaultCode, JobId, Status};
 
 /// How many of the journal's jobs are read, newest first.
 const JOB_LIMIT: usize = 200;
@@ -36,7 +36,7 @@ pub struct JobList {
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct JobOverview {
-    id: String,
+    id: JobId,
     title: String,
     created_at: Timestamp,
     hosts: String,
@@ -48,7 +48,7 @@ pub(super) struct JobListCache {
     /// The server's hosts at the time that `by_job` was filled.
     hosts: Arc<Vec<Host>>,
     /// The statuses of all of a job's tasks, and the overview that was made at that time.
-    by_job: HashMap<String, (StatusCounts, Option<JobOverview>)>,
+    by_job: HashMap<JobId, (StatusCounts, Option<JobOverview>)>,
 }
 
 impl JobMonitor {
@@ -103,7 +103,7 @@ impl JobMonitor {
     }
 
     /// Returns `None` if the job has no task on the server's hosts.
-    async fn read_and_follow(self: &Arc<Self>, job: &str) -> Result<Option<JobOverview>, Fault> {
+    async fn read_and_follow(self: &Arc<Self>, job: &JobId) -> Result<Option<JobOverview>, Fault> {
         let mut selection = match self.open(job).await {
             Err(fault) if fault.code == FaultCode::NotFound => return Ok(None),
             selection => selection?,

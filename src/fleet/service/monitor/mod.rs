@@ -19,7 +19,7 @@ use crate::fleet::job::{JobManager, JobSelection};
 use crate::fleet::{FleetEvent, FleetReport, ReportEntry};
 use crate::inventory::HostName;
 use crate::journal::{JournalTurn, TurnScope};
-use crate::protocol::{Fault, Status};
+use crate::protocol::{Fault, JobId, RequestId, Status};
 
 /// How often a wait reads the journal. It polls because other processes write the journal too.
 const WAIT_POLL_PERIOD: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ pub type EventSink = Box<dyn Fn(&TurnKey, FleetEvent) + Send + Sync>;
 
 /// A job id, a task's position and a request id. All tries of one prompt have the same key.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct TurnKey(pub String, pub u32, pub String);
+pub struct TurnKey(pub JobId, pub u32, pub RequestId);
 
 pub struct JobMonitor {
     jobs: JobManager,
@@ -37,7 +37,7 @@ pub struct JobMonitor {
     sink: Option<EventSink>,
     tracker: TaskTracker,
     /// The number of followers of each task, by job id and position.
-    follower_counts: Mutex<HashMap<(String, u32), usize>>,
+    follower_counts: Mutex<HashMap<(JobId, u32), usize>>,
     job_list: Mutex<JobList>,
     job_list_cache: tokio::sync::Mutex<JobListCache>,
 }
@@ -156,7 +156,7 @@ impl JobState {
 }
 
 impl TurnKey {
-    pub fn of(job: &str, turn: &JournalTurn) -> Self {
+    pub fn of(job: &JobId, turn: &JournalTurn) -> Self {
         Self(job.to_owned(), turn.position, turn.plan.request_id.clone())
     }
 }

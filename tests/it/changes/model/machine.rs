@@ -61,7 +61,7 @@ impl ModelMachine {
     }
 
     /// The machine as the product reaches it, with its workspace in this folder of the home.
-    pub fn site(&self, workspace: &str) -> HostConnection {
+    pub fn connection(&self, workspace: &str) -> HostConnection {
         let text = |path: PathBuf| path.to_str().unwrap().to_owned();
         let home = text(self.host().home.clone());
         let env = [

@@ -16,10 +16,11 @@ mod folder;
 mod machine;
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use codex_fleet::protocol::{
-    Fault, FaultCode, FileChange, LeftOutPaths, WorktreeCondition, WorktreeSpec,
+    CheckoutId, Fault, FaultCode, FileChange, LeftOutPaths, WorktreeCondition, WorktreeSpec,
 };
 use codex_fleet::session::{HostConnection, LaunchFolder};
 use codex_fleet::workspace::{
@@ -31,7 +32,7 @@ use self::edits::{EditKind, RepoFeatures, SECRET};
 use self::folder::FolderContents;
 use self::machine::{FailureMode, ModelMachine};
 
-const TASK: &str = "task";
+static TASK: LazyLock<CheckoutId> = LazyLock::new(|| "task".into());
 const LIMIT: usize = 1 << 20;
 
 #[test]
@@ -84,7 +85,7 @@ enum CheckoutKind {
 
 struct ModelCase {
     machine: ModelMachine,
-    site: HostConnection,
+    connection: HostConnection,
     features: RepoFeatures,
     kind: CheckoutKind,
     /// Where the agent works.
@@ -156,12 +157,13 @@ impl ModelCase {
         }
         machine.edit(&["."], "cp -a base task; cp -a laptop merged; rm -rf merged/.git");
 
-        let site = machine.site("repo");
+        let connection = machine.connection("repo");
         let mut folder = machine.path("repo").to_str().unwrap().to_owned();
         if kind == CheckoutKind::Worktree {
             let options = WorktreeSpec { when: WorktreeCondition::Always, base: None };
             let add = async || {
-                workspace::add_worktree(&site, TASK, &LaunchFolder::Workspace, &options).await
+                workspace::add_worktree(&connection, &TASK, &LaunchFolder::Workspace, &options)
+                    .await
             };
             let before = machine.files("repo");
             folder = machine
@@ -176,7 +178,7 @@ impl ModelCase {
         let left_out = LeftOutPaths::default();
         Self {
             machine,
-            site,
+            connection,
             features,
             kind,
             folder,
@@ -188,7 +190,7 @@ impl ModelCase {
 
     /// Returns whether the turn had a snapshot.
     async fn run_turn(&mut self, id: &str) -> bool {
-        let mut watch = self.open(TASK, id).await;
+        let mut watch = self.open(&TASK, id).await;
         if self.kind == CheckoutKind::Shared
             && self.machine.failures == FailureMode::Random
             && self.machine.rng.u8(..12) == 0
@@ -241,7 +243,10 @@ impl ModelCase {
 
     async fn open(&self, task: &str, turn: &str) -> CheckoutWatch {
         let folder = LaunchFolder::Path(self.folder.clone());
-        CheckoutWatch::open(&self.site, task, turn, &folder).await.unwrap().unwrap()
+        CheckoutWatch::open(&self.connection, &task.into(), &turn.into(), &folder)
+            .await
+            .unwrap()
+            .unwrap()
     }
 
     fn let_agent_work(&mut self) {
@@ -323,7 +328,8 @@ impl ModelCase {
 
     async fn check_diff(&mut self) {
         let before = self.host_state();
-        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
+        let address =
+            TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None };
         let diff = async || workspace::diff(address, PatchForm::Complete(LIMIT)).await;
         let diff = self.machine.run_with_failures("diff", diff, |_, _| {}).await.unwrap();
         assert!(self.host_state() == before, "the diff has changed the checkout");
@@ -342,12 +348,17 @@ impl ModelCase {
     }
 
     async fn check_apply(&mut self) {
-        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
-        let laptop = self.machine.site("laptop");
+        let address =
+            TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None };
+        let laptop = self.machine.connection("laptop");
         let apply = async || {
             let package = ChangePackage::fetch(address, LIMIT).await?;
-            workspace::apply(&laptop, ChangeOrigin { job: "job", checkout_id: TASK }, &package)
-                .await
+            workspace::apply(
+                &laptop,
+                ChangeOrigin { job: &"job".into(), checkout_id: &TASK },
+                &package,
+            )
+            .await
         };
         let before = self.machine.files("laptop");
         let index = self.machine.output_of("laptop", "cksum .git/index");
@@ -361,7 +372,8 @@ impl ModelCase {
     }
 
     async fn check_commit(&mut self) {
-        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
+        let address =
+            TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None };
         let spec =
             CommitSpec { branch: "result", message: "Result", branching: BranchSwitch::Switch };
         let before = self.host_state();
@@ -395,7 +407,8 @@ impl ModelCase {
     }
 
     async fn check_prune(&mut self) {
-        let address = TaskAddress { connection: &self.site, checkout_id: TASK, folder: None };
+        let address =
+            TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None };
         let task = self.machine.files("task");
         let changed = task.differing_paths(&self.machine.files("base"));
         let is_committed = changed.is_empty()
@@ -432,7 +445,7 @@ impl ModelCase {
     }
 
     fn address(&self) -> TaskAddress<'_> {
-        TaskAddress { connection: &self.site, checkout_id: TASK, folder: None }
+        TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None }
     }
 
     fn host_state(&self) -> (FolderContents, String) {

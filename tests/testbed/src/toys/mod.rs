@@ -11,10 +11,10 @@
 //! - `runAt` is compared as text.
 //! - A stored thread is "not found" until it is resumed.
 //! - It may fail a turn by reading it too early. Real releases do so at random; here it happens
-//!   only after [`Host::set_race`].
+//!   only after [`TestHost::set_race`].
 //!
 //! It runs no JavaScript, so its only functions and automations are those of
-//! [`Host::add_toys_scripts`]. It refuses workspace tasks, and the methods that came with 0.140.
+//! [`TestHost::add_toys_scripts`]. It refuses workspace tasks, and the methods that came with 0.140.
 //!
 //! # Real releases
 //!

@@ -67,7 +67,7 @@ pub(super) fn install(host: &TestHost, program: &Path) {
 }
 
 /// Runs an app-server on this process's stdio. All passes through, except that a thread's turns
-/// are read as the double reads them: too early only after [`Host::set_race`].
+/// are read as the double reads them: too early only after [`TestHost::set_race`].
 pub fn steady(codex: &Path, args: &[String]) -> Result<(), String> {
     let mut command = Command::new(codex);
     command.args(args).env_remove("TESTBED_STEADY");
