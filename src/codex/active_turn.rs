@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::approvals::CodexApproval;
@@ -11,10 +12,9 @@ use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput
 use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
 use super::opening::{self, OpenThread};
 use super::tracker::{CodexEvent, TurnTracker, WorkState};
-use super::turn_files::TurnFiles;
 use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{ApprovalAnswer, ApprovalHandling, Fault, FaultCode, TurnSpec};
-use crate::session::{CodexListener, HostConnection, LaunchFolder, RpcSession};
+use crate::session::{CodexListener, RpcSession};
 
 /// The most JSON-RPC requests from Codex in a turn, and waiting at once. Only a hostile host sends
 /// more, and it must not be able to fill our memory.
@@ -37,9 +37,6 @@ pub struct ActiveTurn {
     pub approvals: VecDeque<CodexApproval>,
     handling: ApprovalHandling,
     request_count: u64,
-    rollout: Option<String>,
-    /// The folder in which the thread works.
-    cwd: Option<String>,
     /// When to stop waiting for an announced turn.
     start_deadline: Option<Instant>,
 }
@@ -54,8 +51,6 @@ impl ActiveTurn {
             approvals: VecDeque::new(),
             handling,
             request_count: 0,
-            rollout: None,
-            cwd: None,
             start_deadline: None,
         }
     }
@@ -71,12 +66,11 @@ impl ActiveTurn {
         sets_effort: bool,
     ) -> Result<OpenThread, Fault> {
         let session = self.session.clone();
-        let thread = self
-            .listen_during(opening::open(&session, &spec.thread, &spec.options, sets_effort))
-            .await?;
+        let opening = opening::open(&session, &spec.thread, &spec.options, sets_effort);
+        let thread = self.listen_during(opening).await?;
         self.tracker.activity.thread_id.clone_from(&thread.id);
-        self.rollout.clone_from(&thread.rollout);
-        self.cwd.clone_from(&thread.cwd);
+        self.tracker.rollout.clone_from(&thread.rollout);
+        self.tracker.cwd.clone_from(&thread.cwd);
         Ok(thread)
     }
 
@@ -146,9 +140,9 @@ impl ActiveTurn {
         }
     }
 
-    /// Answers the oldest approval.
-    pub fn answer(&mut self, answer: &ApprovalAnswer) {
-        if let Some(pending) = self.approvals.pop_front() {
+    /// Answers the oldest approval, unless Codex has withdrawn the one with this number.
+    pub fn answer(&mut self, number: u64, answer: &ApprovalAnswer) {
+        if let Some(pending) = self.approvals.pop_front_if(|next| next.approval.number == number) {
             self.session.respond(pending.rpc_id.clone(), Ok(pending.response(answer)));
         }
     }
@@ -182,8 +176,7 @@ impl ActiveTurn {
         while !self.tracker.activity.running.is_empty() {
             for (thread_id, turn_id) in self.tracker.activity.running.clone() {
                 if interrupted.insert(turn_id.clone()) {
-                    // The reply is an error if the turn has just ended. `turn/completed` comes either
-                    // way.
+                    // If the turn has just ended, the call fails and `turn/completed` still comes.
                     drop(call(&self.session, InterruptTurn { thread_id, turn_id }));
                 }
             }
@@ -202,32 +195,6 @@ impl ActiveTurn {
     pub fn close(&mut self) {
         self.approvals.clear();
         self.session.close();
-    }
-
-    /// Finds when the plan's limit resets, if the turn ran into it and no notification gave the time.
-    pub async fn find_limit_reset(&mut self, connection: &HostConnection) -> Result<(), Fault> {
-        TurnFiles { connection, rollout: None, log: "" }.find_limit_reset(&mut self.tracker).await
-    }
-
-    /// Counts the automatic reviewer's tokens. Call it once Codex has exited.
-    pub async fn count_reviewer_tokens(
-        &mut self,
-        connection: &HostConnection,
-    ) -> Result<(), Fault> {
-        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
-        files.count_reviewer_tokens(&mut self.tracker).await
-    }
-
-    /// Finds the edits that failed without a notification. Call it once Codex has exited.
-    pub async fn find_failed_edits(
-        &mut self,
-        connection: &HostConnection,
-        has_changed: Option<bool>,
-    ) -> Result<(), Fault> {
-        let folder = LaunchFolder::from_workspace(self.cwd.as_deref());
-        let log = &self.session.stderr();
-        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log };
-        files.find_failed_edits(&mut self.tracker, folder, has_changed).await
     }
 
     fn receive(&mut self, message: RpcMessage) -> Result<(), Fault> {
@@ -254,7 +221,7 @@ impl ActiveTurn {
         }
     }
 
-    fn receive_notification(&mut self, method: &str, params: serde_json::Value) {
+    fn receive_notification(&mut self, method: &str, params: Value) {
         match messages::parse(method, params) {
             Ok(None) => {}
             Ok(Some(CodexNotification::RequestResolved { request_id })) => {
@@ -268,13 +235,8 @@ impl ActiveTurn {
         }
     }
 
-    fn receive_request(
-        &mut self,
-        rpc_id: serde_json::Value,
-        method: &str,
-        params: serde_json::Value,
-    ) {
-        let id = self.request_count;
+    fn receive_request(&mut self, rpc_id: Value, method: &str, params: Value) {
+        let number = self.request_count;
         self.request_count += 1;
         let refusal = match messages::parse::<ServerRequest>(method, params) {
             Ok(Some(mut request)) => {
@@ -282,18 +244,16 @@ impl ActiveTurn {
                 if let ServerRequest::Command { cwd, .. } | ServerRequest::Permissions { cwd, .. } =
                     &mut request
                 {
-                    cwd.take_if(|cwd| Some(&*cwd) == self.cwd.as_ref());
+                    cwd.take_if(|cwd| Some(&*cwd) == self.tracker.cwd.as_ref());
                 }
-                let pending =
-                    CodexApproval::new(id, rpc_id, request, &self.tracker.edits.unfinished);
-                tracing::debug!(id, kind = ?pending.approval.kind, ?self.handling, "Codex asks for approval");
+                let patches = &self.tracker.edits.unfinished;
+                let pending = CodexApproval::new(number, rpc_id, request, patches);
+                tracing::debug!(number, kind = ?pending.approval.kind, ?self.handling, "Codex asks for approval");
                 if self.handling == ApprovalHandling::Hold && pending.is_answerable {
                     self.approvals.push_back(pending);
                 } else {
-                    self.session.respond(
-                        pending.rpc_id.clone(),
-                        Ok(pending.response(&ApprovalAnswer::Deny)),
-                    );
+                    let denial = pending.response(&ApprovalAnswer::Deny);
+                    self.session.respond(pending.rpc_id, Ok(denial));
                     self.tracker.add_declined(pending.approval);
                 }
                 return self.push_status_change();

@@ -1,5 +1,4 @@
-//! Translates Codex's JSON-RPC requests into approvals, and a person's answers into responses. No
-//! I/O.
+//! Translates Codex's JSON-RPC requests into approvals, and answers into responses. No I/O.
 
 use std::collections::HashMap;
 
@@ -7,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::messages::{BlockingQuestion, ReviewedAction, ServerRequest};
 use crate::protocol::{Approval, ApprovalAnswer, ApprovalKind};
+use crate::text::quote_all;
 
 pub struct CodexApproval {
     /// What a person is shown. It names everything that approving would grant.
@@ -18,10 +18,9 @@ pub struct CodexApproval {
 }
 
 impl CodexApproval {
-    /// `id` is the approval number. `patches` has the files of each unfinished patch, by thread and
-    /// item.
+    /// `patches` has the files of each unfinished patch, by thread and item.
     pub(super) fn new(
-        id: u64,
+        number: u64,
         rpc_id: Value,
         original: ServerRequest,
         patches: &HashMap<(String, String), Vec<String>>,
@@ -70,22 +69,15 @@ impl CodexApproval {
                 let subject = format!("{server_name}: {}", message.as_deref().unwrap_or(mode));
                 let arguments = meta.as_ref().and_then(|meta| meta.get("tool_params"));
                 let form = requested_schema.as_ref().filter(|_| arguments.is_none());
-                match form.and_then(|schema| Approval::form(&subject, schema)) {
-                    Some(approval) => (approval, None),
-                    None => {
-                        let subject =
-                            subject + &in_brackets("at", url) + &in_brackets("with", &arguments);
-                        (Approval::new(ApprovalKind::Tool, subject), None)
-                    }
-                }
+                let consent = || {
+                    let details = in_brackets("at", url) + &in_brackets("with", &arguments);
+                    Approval::new(ApprovalKind::Tool, format!("{subject}{details}"))
+                };
+                let question = form.and_then(|schema| Approval::form(&subject, schema));
+                (question.unwrap_or_else(consent), None)
             }
         };
-        Self {
-            approval: Approval { number: id, reason, ..approval },
-            is_answerable,
-            rpc_id,
-            original,
-        }
+        Self { approval: Approval { number, reason, ..approval }, is_answerable, rpc_id, original }
     }
 
     /// An approval is granted once, never for the whole session.
@@ -100,10 +92,9 @@ impl CodexApproval {
             }
             (ServerRequest::Permissions { .. }, _) => json!({"permissions": {}}),
             (ServerRequest::Questions { questions }, ApprovalAnswer::Text(words)) => {
-                let answers = questions
-                    .iter()
-                    .map(|question| (question.id.clone(), json!({"answers": [words]})));
-                json!({"answers": answers.collect::<Map<_, _>>()})
+                let answer = json!({"answers": [words]});
+                let answers = questions.iter().map(|asked| (asked.id.clone(), answer.clone()));
+                json!({"answers": Map::from_iter(answers)})
             }
             (ServerRequest::Questions { .. }, _) => json!({"answers": {}}),
             (ServerRequest::Elicitation { .. }, answer) => {
@@ -120,27 +111,26 @@ impl CodexApproval {
 
 /// What Codex's automatic reviewer was asked to allow.
 pub(super) fn describe_action(action: ReviewedAction) -> Approval {
-    let command = |line: String, cwd: String| {
-        Approval::new(ApprovalKind::Command, line + &in_brackets("in", &Some(cwd)))
-    };
-    match action {
+    use ApprovalKind::{Command, Edit, Permissions, Tool};
+    let (kind, subject) = match action {
         ReviewedAction::Command { command: line, cwd }
-        | ReviewedAction::WriteStdin { stdin: line, cwd } => command(line, cwd),
-        ReviewedAction::Execve { argv, cwd } => command(crate::text::quote_all(argv), cwd),
-        ReviewedAction::ApplyPatch { files } => Approval::new(ApprovalKind::Edit, files.join(", ")),
-        ReviewedAction::NetworkAccess { target } => {
-            Approval::new(ApprovalKind::Permissions, format!("to reach {target}"))
+        | ReviewedAction::WriteStdin { stdin: line, cwd } => {
+            (Command, format!("{line} (in {cwd})"))
         }
+        ReviewedAction::Execve { argv, cwd } => {
+            (Command, format!("{} (in {cwd})", quote_all(argv)))
+        }
+        ReviewedAction::ApplyPatch { files } => (Edit, files.join(", ")),
+        ReviewedAction::NetworkAccess { target } => (Permissions, format!("to reach {target}")),
         ReviewedAction::McpToolCall { server, tool_name } => {
-            Approval::new(ApprovalKind::Tool, format!("{server}: {tool_name}"))
+            (Tool, format!("{server}: {tool_name}"))
         }
         ReviewedAction::RequestPermissions { permissions } => {
-            Approval::new(ApprovalKind::Permissions, permissions.to_string())
+            (Permissions, permissions.to_string())
         }
-        ReviewedAction::Unknown => {
-            Approval::new(ApprovalKind::Permissions, "for an action of an unknown kind".to_owned())
-        }
-    }
+        ReviewedAction::Unknown => (Permissions, "for an action of an unknown kind".to_owned()),
+    };
+    Approval::new(kind, subject)
 }
 
 fn in_brackets(label: &str, detail: &Option<impl std::fmt::Display>) -> String {

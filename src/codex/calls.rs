@@ -6,7 +6,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal};
+use super::messages::{CodexTurn, GoalStatus, RateLimits, ThreadGoal, wire_structs};
 use crate::protocol::{Fault, SandboxMode};
 use crate::session::{RpcSession, parse_reply};
 
@@ -20,20 +20,14 @@ pub(super) fn call<C: AppServerCall>(
     session: &RpcSession,
     params: C,
 ) -> impl Future<Output = Result<C::Reply, Fault>> + use<C> {
-    // The returned future must not borrow from the session.
-    reply::<C::Reply, _>(C::METHOD, session.call_app(C::METHOD, serde_json::json!(params)))
-}
-
-async fn reply<T: DeserializeOwned, F>(method: &str, reply: F) -> Result<T, Fault>
-where
-    F: Future<Output = Result<Value, Fault>>,
-{
-    parse_reply(method, reply.await?)
+    let reply = session.call_app(C::METHOD, serde_json::json!(params));
+    async { parse_reply(C::METHOD, reply.await?) }
 }
 
 /// Declares each method once: its name, its params and the type of its reply.
 macro_rules! calls {
-    ($($method:literal: $name:ident { $($fields:tt)* } -> $reply:ty;)*) => {$(
+    ($($(#[$attribute:meta])* $method:literal: $name:ident { $($fields:tt)* } -> $reply:ty;)*) => {$(
+        $(#[$attribute])*
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         pub(super) struct $name { $($fields)* }
@@ -74,13 +68,11 @@ calls! {
         pub input: [TextInput; 1],
     } -> IgnoredAny;
     "turn/interrupt": InterruptTurn { pub thread_id: String, pub turn_id: String } -> IgnoredAny;
+    #[serde_with::skip_serializing_none]
     "command/exec": ExecCommand {
         pub command: Vec<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         pub cwd: Option<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         pub permission_profile: Option<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         pub sandbox_policy: Option<Value>,
         pub disable_timeout: bool,
     } -> ExecReply;
@@ -127,17 +119,7 @@ impl TextInput {
     }
 }
 
-/// Declares the replies and their parts, whose fields are in camel case on the wire.
-macro_rules! replies {
-    ($($(#[$attribute:meta])* $name:ident { $($fields:tt)* })*) => {$(
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        $(#[$attribute])*
-        pub struct $name { $($fields)* }
-    )*};
-}
-
-replies! {
+wire_structs! {
     ThreadReply {
         pub thread: CodexThread,
         pub model: Option<String>,
@@ -180,7 +162,7 @@ replies! {
 }
 
 /// The part of config.toml that we read. Its keys are in snake case.
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CodexConfig {
     pub model: Option<String>,
     pub model_provider: Option<String>,
@@ -190,12 +172,12 @@ pub struct CodexConfig {
     pub shell_environment_policy: Option<EnvironmentPolicy>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EnvironmentPolicy {
     pub set: Option<HashMap<String, String>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProviderConfig {
     pub env_key: Option<String>,
     pub requires_openai_auth: Option<bool>,

@@ -6,6 +6,14 @@ use super::messages::TurnError;
 use super::quoted;
 use crate::protocol::{Fault, FaultCode, hint};
 
+const MISSING_MODEL_PHRASES: [&str; 5] = [
+    "does not exist",
+    "model not found",
+    "model_not_found",
+    "model is not supported",
+    "model not supported",
+];
+
 /// The kinds of `codexErrorInfo` that we tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -50,10 +58,10 @@ impl TurnError {
     /// Codex 0.136 gives most statuses only in the message.
     fn has_status(&self, status: u64) -> bool {
         let detail = self.codex_error_info.as_object().and_then(|info| info.values().next());
+        let is_said = |lead: &str| self.message.contains(&format!("{lead} {status} "));
         detail.is_some_and(|detail| detail["httpStatusCode"] == status)
-            || ["status", "status:"]
-                .iter()
-                .any(|lead| self.message.contains(&format!("{lead} {status} ")))
+            || is_said("status")
+            || is_said("status:")
     }
 }
 
@@ -61,14 +69,9 @@ pub fn classify(error: &TurnError) -> Fault {
     let message = error.describe();
     let words = message.to_lowercase();
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
-    let lacks_model = says(&["model"])
-        && says(&[
-            "does not exist",
-            "model not found",
-            "model_not_found",
-            "model is not supported",
-            "model not supported",
-        ]);
+    let lacks_login = error.has_status(401) || says(&["missing environment variable"]);
+    let lacks_capacity = error.has_status(503) || says(&["at capacity"]);
+    let lacks_model = says(&["model"]) && says(&MISSING_MODEL_PHRASES);
     let code = match error.kind() {
         _ if error.is_plan_limit() => FaultCode::RateLimited,
         ErrorKind::UsageLimitExceeded | ErrorKind::SpendLimitExceeded => FaultCode::NoQuota,
@@ -79,13 +82,8 @@ pub fn classify(error: &TurnError) -> Fault {
         ErrorKind::SandboxError => FaultCode::SandboxFailed,
         ErrorKind::TooManyDenials => FaultCode::Declined,
         ErrorKind::Unclassified if error.has_status(429) => FaultCode::RateLimited,
-        ErrorKind::Unclassified if error.has_status(401) => FaultCode::LoginRequired,
-        ErrorKind::Unclassified if says(&["missing environment variable"]) => {
-            FaultCode::LoginRequired
-        }
-        ErrorKind::Unclassified if error.has_status(503) || says(&["at capacity"]) => {
-            FaultCode::ModelAtCapacity
-        }
+        ErrorKind::Unclassified if lacks_login => FaultCode::LoginRequired,
+        ErrorKind::Unclassified if lacks_capacity => FaultCode::ModelAtCapacity,
         ErrorKind::Unclassified if lacks_model => FaultCode::ModelNotFound,
         ErrorKind::Unclassified => FaultCode::TurnFailed,
     };
@@ -94,9 +92,7 @@ pub fn classify(error: &TurnError) -> Fault {
             hint!["waiting will not help: add credit to the host's account, or change its plan"]
         }
         FaultCode::ModelNotFound => {
-            hint![
-                "choose another with --model; `codex-fleet app model/list` shows the models of each host"
-            ]
+            hint!["choose another with --model; ", AppModelList, " shows the models of each host"]
         }
         FaultCode::ModelAtCapacity => {
             hint!["try again later with ", JobRerun, ", or choose another --model"]
@@ -123,7 +119,7 @@ mod tests {
     #[test]
     fn an_error_is_classed_by_its_kind_then_its_status_then_its_words() {
         let http = |status: u16| json!({"httpConnectionFailed": {"httpStatusCode": status}});
-        for (info, message, code) in [
+        for (codex_error_info, message, code) in [
             (json!("usageLimitExceeded"), "You've hit your usage limit.", FaultCode::RateLimited),
             (json!("usageLimitExceeded"), "Quota exceeded.", FaultCode::NoQuota),
             (json!("projectSpendLimitExceeded"), "", FaultCode::NoQuota),
@@ -136,11 +132,8 @@ mod tests {
             (json!("other"), "The parameter is not supported by this model", FaultCode::TurnFailed),
             (json!(null), "", FaultCode::TurnFailed),
         ] {
-            let error = TurnError {
-                message: message.into(),
-                codex_error_info: info,
-                ..TurnError::default()
-            };
+            let message = message.into();
+            let error = TurnError { message, codex_error_info, additional_details: None };
             assert_eq!(classify(&error).code, code, "{error:?}");
         }
     }

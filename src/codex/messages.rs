@@ -8,6 +8,17 @@ use serde_json::Value;
 
 use crate::protocol::TokenUsage;
 
+/// Declares structs of the app-server, whose fields are in camel case on the wire.
+macro_rules! wire_structs {
+    ($($(#[$attribute:meta])* $name:ident { $($fields:tt)* })*) => {$(
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        $(#[$attribute])*
+        pub struct $name { $($fields)* }
+    )*};
+}
+pub(super) use wire_structs;
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all_fields = "camelCase")]
 pub enum CodexNotification {
@@ -85,23 +96,61 @@ pub enum ServerRequest {
 /// A notification or a request from its method and params. `None` if we do not handle the method.
 pub fn parse<T: DeserializeOwned>(method: &str, params: Value) -> serde_json::Result<Option<T>> {
     let tagged = Value::Object([(method.to_owned(), params)].into_iter().collect());
+    let is_unhandled = |error: String| error.starts_with(&format!("unknown variant `{method}`"));
     match serde_json::from_value(tagged) {
-        Err(error) if error.to_string().starts_with(&format!("unknown variant `{method}`")) => {
-            Ok(None)
-        }
+        Err(error) if is_unhandled(error.to_string()) => Ok(None),
         parsed => parsed.map(Some),
     }
 }
 
-/// A turn in Codex's sense. One of our turns can span several: a goal's and those of sub-agents.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct CodexTurn {
-    pub id: String,
-    pub status: TurnStatus,
-    pub error: Option<TurnError>,
-    pub completed_at: Option<i64>,
-    pub items: Vec<ThreadItem>,
+wire_structs! {
+    /// A turn in Codex's sense. One of our turns can span several: a goal's and those of sub-agents.
+    #[derive(Default)]
+    #[serde(default)]
+    CodexTurn {
+        pub id: String,
+        pub status: TurnStatus,
+        pub error: Option<TurnError>,
+        pub completed_at: Option<i64>,
+        pub items: Vec<ThreadItem>,
+    }
+    #[derive(Default)]
+    #[serde(default)]
+    TurnError {
+        pub message: String,
+        pub additional_details: Option<String>,
+        /// The kind's name, or an object whose one key is the name.
+        pub codex_error_info: Value,
+    }
+    UserInput { pub text: Option<String> }
+    FileUpdate { pub path: String, pub kind: FileUpdateKind }
+    ThreadUsage {
+        /// All that the thread has ever spent.
+        pub total: TokenUsage,
+        /// What the thread's last response cost.
+        pub last: TokenUsage,
+    }
+    ThreadGoal { pub objective: String, pub status: GoalStatus }
+    #[derive(Default)]
+    RateLimits {
+        pub primary: Option<LimitWindow>,
+        pub secondary: Option<LimitWindow>,
+        pub credits: Option<AccountCredits>,
+        /// Set when the account is refused, which can happen before any window is at 100%.
+        pub rate_limit_reached_type: Option<String>,
+    }
+    LimitWindow {
+        pub used_percent: f64,
+        pub window_duration_mins: Option<u64>,
+        /// In seconds since 1970.
+        pub resets_at: Option<i64>,
+    }
+    AccountCredits { pub has_credits: bool, pub unlimited: bool }
+    AutomaticReview { pub status: String, pub rationale: Option<String> }
+    HookRun { pub event_name: String, pub status: String, pub entries: Vec<HookOutput> }
+    HookOutput { pub kind: String, pub text: String }
+    BlockingQuestion { pub id: String, pub question: String, pub options: Option<Vec<QuestionOption>> }
+    QuestionOption { pub label: String }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -116,21 +165,11 @@ pub enum TurnStatus {
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct TurnError {
-    pub message: String,
-    pub additional_details: Option<String>,
-    /// The kind's name, or an object whose one key is the name.
-    pub codex_error_info: Value,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum ThreadItem {
-    UserMessage {
-        content: Vec<UserInput>,
-    },
+    /// The prompt, or the user's steering.
+    UserMessage { content: Vec<UserInput> },
     AgentMessage {
         text: String,
         phase: Option<MessagePhase>,
@@ -144,35 +183,20 @@ pub enum ThreadItem {
         command_actions: Vec<CommandAction>,
         status: ItemStatus,
     },
-    FileChange {
-        id: String,
-        changes: Vec<FileUpdate>,
-        status: ItemStatus,
-    },
-    McpToolCall {
-        tool: String,
-    },
-    DynamicToolCall {
-        tool: String,
-    },
+    /// A patch. Files that a command writes raise no such item.
+    FileChange { id: String, changes: Vec<FileUpdate>, status: ItemStatus },
+    /// A call of an MCP server's tool, which may write files.
+    McpToolCall { tool: String },
+    /// A call of a tool that the app-server's client provides.
+    DynamicToolCall { tool: String },
+    /// Only the fact of the search is shown.
     WebSearch {},
     /// How Codex 0.136 reports that it has started or addressed sub-agents.
-    CollabAgentToolCall {
-        tool: String,
-        receiver_thread_ids: Vec<String>,
-    },
-    SubAgentActivity {
-        kind: String,
-        agent_thread_id: String,
-        agent_path: String,
-    },
+    CollabAgentToolCall { tool: String, receiver_thread_ids: Vec<String> },
+    /// How later releases report the same.
+    SubAgentActivity { kind: String, agent_thread_id: String, agent_path: String },
     #[serde(other)]
     Ignored,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct UserInput {
-    pub text: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,29 +229,10 @@ pub enum CommandAction {
     Unknown,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FileUpdate {
-    pub path: String,
-    pub kind: FileUpdateKind,
-}
-
+/// Its field is in snake case, unlike all others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FileUpdateKind {
     pub move_path: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ThreadUsage {
-    /// All that the thread has ever spent.
-    pub total: TokenUsage,
-    /// What the thread's last response cost.
-    pub last: TokenUsage,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ThreadGoal {
-    pub objective: String,
-    pub status: GoalStatus,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -244,94 +249,25 @@ pub enum GoalStatus {
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RateLimits {
-    pub primary: Option<LimitWindow>,
-    pub secondary: Option<LimitWindow>,
-    pub credits: Option<AccountCredits>,
-    /// Set when the account is refused, which can happen before any window is at 100%.
-    pub rate_limit_reached_type: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct LimitWindow {
-    pub used_percent: f64,
-    pub window_duration_mins: Option<u64>,
-    /// In seconds since 1970.
-    pub resets_at: Option<i64>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AccountCredits {
-    pub has_credits: bool,
-    pub unlimited: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct AutomaticReview {
-    pub status: String,
-    pub rationale: Option<String>,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum ReviewedAction {
-    Command {
-        command: String,
-        cwd: String,
-    },
-    Execve {
-        argv: Vec<String>,
-        cwd: String,
-    },
-    WriteStdin {
-        stdin: String,
-        cwd: String,
-    },
-    ApplyPatch {
-        files: Vec<String>,
-    },
-    NetworkAccess {
-        target: String,
-    },
-    McpToolCall {
-        server: String,
-        tool_name: String,
-    },
-    RequestPermissions {
-        permissions: Value,
-    },
+    /// A shell's command line.
+    Command { command: String, cwd: String },
+    /// A program that is started without a shell.
+    Execve { argv: Vec<String>, cwd: String },
+    /// Input for a command that is running.
+    WriteStdin { stdin: String, cwd: String },
+    /// An edit of these files.
+    ApplyPatch { files: Vec<String> },
+    /// A connection out of the sandbox.
+    NetworkAccess { target: String },
+    /// A call of an MCP server's tool.
+    McpToolCall { server: String, tool_name: String },
+    /// More rights than the sandbox gives.
+    RequestPermissions { permissions: Value },
     #[serde(other)]
     Unknown,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct HookRun {
-    pub event_name: String,
-    pub status: String,
-    pub entries: Vec<HookOutput>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct HookOutput {
-    pub kind: String,
-    pub text: String,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct BlockingQuestion {
-    pub id: String,
-    pub question: String,
-    pub options: Option<Vec<QuestionOption>>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct QuestionOption {
-    pub label: String,
 }
 
 impl RateLimits {

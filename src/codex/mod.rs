@@ -1,6 +1,6 @@
 //! A typed client for Codex's app-server. No other module knows its messages.
 //!
-//! It receives a [`RpcSession`](crate::session::Session) and a turn's spec, and returns events,
+//! It receives a [`RpcSession`](crate::session::RpcSession) and a turn's spec, and returns events,
 //! approvals and faults in our own types. It knows nothing of records, jobs or git.
 
 mod active_turn;
@@ -14,7 +14,7 @@ mod sandbox;
 pub mod threads;
 mod tool_path;
 mod tracker;
-mod turn_files;
+pub mod turn_files;
 mod untrusted;
 
 pub use self::active_turn::ActiveTurn;

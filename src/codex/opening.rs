@@ -15,6 +15,7 @@ use super::sandbox::ThreadSandbox;
 use crate::clock::timeout;
 use crate::protocol::{
     ApprovalPolicy, Fault, FaultCode, SandboxMode, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
+    hint,
 };
 use crate::session::{HostConnection, LaunchFolder, RpcSession, app_server_args};
 use crate::text::{format_utc, quote};
@@ -42,8 +43,7 @@ impl OpenThread {
         result.model.clone_from(&self.model);
         result.cwd = self.cwd.clone().or(result.cwd.take());
         result.sandbox = self.sandbox.name();
-        // The names of Codex's built-in profiles start with a colon, and only repeat the sandbox
-        // mode.
+        // Codex's built-in profiles start with a colon, and only repeat the sandbox mode.
         result.permissions =
             self.sandbox.profile().filter(|id| !id.starts_with(':')).map(str::to_owned);
         self.warnings.iter().for_each(|warning| result.warn(warning));
@@ -53,10 +53,8 @@ impl OpenThread {
     pub fn check_usage_limit(&self, result: &mut TurnResult) -> Result<(), Fault> {
         let Some(reset) = self.limit_reset else { return Ok(()) };
         result.usage_limit = Some(UsageLimit { resets_at: Some(reset) });
-        let message = format!(
-            "the prompt was not sent: the host's account has used up its limit, which resets at {}",
-            format_utc(reset)
-        );
+        let reason = "the host's account has used up its limit, which resets at";
+        let message = format!("the prompt was not sent: {reason} {}", format_utc(reset));
         Err(Fault::new(FaultCode::RateLimited, message))
     }
 }
@@ -75,20 +73,14 @@ pub async fn check_options(
     {
         return Ok(());
     }
-    let settings = ThreadSettings {
-        approval_policy: Some(json!(ApprovalPolicy::OnFailure)),
-        ..ThreadSettings::default()
-    };
+    let approval_policy = Some(json!(ApprovalPolicy::OnFailure));
+    let settings = ThreadSettings { approval_policy, ..ThreadSettings::default() };
     let session = connection.open_session(&LaunchFolder::Workspace).await?;
     match call(&session, StartThread { settings, ephemeral: true }).await {
-        Err(fault)
-            if fault.code == FaultCode::CallFailed && fault.message.contains("on-failure") =>
-        {
-            Err(Fault::new(
-                FaultCode::OptionRefused,
-                "this Codex no longer has the approval policy on-failure",
-            )
-            .hint("choose on-request to be asked, or never"))
+        Err(fault) if codex_says(&fault, "on-failure") => {
+            let message = "this Codex no longer has the approval policy on-failure";
+            Err(Fault::new(FaultCode::OptionRefused, message)
+                .hint("choose on-request to be asked, or never"))
         }
         reply => reply.map(drop),
     }
@@ -187,10 +179,8 @@ async fn resume(
     let set_status = |status| call(session, SetGoalStatus { thread_id: id.to_owned(), status });
     if let Some(goal) = &active_goal {
         set_status(GoalStatus::Paused).await.map_err(|fault| explain_resume_failure(id, fault))?;
-        warnings.push(format!(
-            "the thread's unfinished goal was paused: {}",
-            super::quoted(&goal.objective)
-        ));
+        let objective = super::quoted(&goal.objective);
+        warnings.push(format!("the thread's unfinished goal was paused: {objective}"));
     }
     let resumed = call(session, ResumeThread { thread_id, settings, exclude_turns: true }).await;
     if resumed.is_err() && active_goal.is_some() {
@@ -226,26 +216,23 @@ pub(super) async fn configured_thread(session: &RpcSession) -> Result<ThreadRepl
     call(session, StartThread { settings: ThreadSettings::default(), ephemeral: true }).await
 }
 
+/// Whether Codex answered a call with an error that has these words.
+fn codex_says(fault: &Fault, words: &str) -> bool {
+    fault.code == FaultCode::CallFailed && fault.message.contains(words)
+}
+
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
-    let says = |words: &str| fault.code == FaultCode::CallFailed && fault.message.contains(words);
-    let unarchive = format!("run `codex unarchive {}` on the host, and try again", quote(id));
-    let (state, advice) = if says("active writer") {
+    let (state, hint) = if codex_says(&fault, "active writer") {
         let advice = "close it there and try again; Codex's terminal UI holds a thread for up to a \
                       minute after it closes";
-        ("is open in another Codex", advice)
-    } else if says("is archived") {
-        ("is archived", &*unarchive)
-    } else if says("no rollout found") {
-        (
-            "is not on this host",
-            "`codex-fleet app thread/list` shows the threads that each host has",
-        )
+        ("is open in another Codex", advice.into())
+    } else if codex_says(&fault, "is archived") {
+        ("is archived", hint!["run `codex unarchive ", quote(id), "` on the host, and try again"])
+    } else if codex_says(&fault, "no rollout found") {
+        ("is not on this host", hint![AppThreadList, " shows the threads that each host has"])
     } else {
         return fault;
     };
-    Fault::new(
-        FaultCode::ThreadUnavailable,
-        format!("the prompt was not sent: thread {id} {state}"),
-    )
-    .hint(advice.to_owned())
+    let message = format!("the prompt was not sent: thread {id} {state}");
+    Fault::new(FaultCode::ThreadUnavailable, message).hint(hint)
 }

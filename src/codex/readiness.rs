@@ -11,7 +11,7 @@ use super::calls::{CodexConfig, ListFeatures, ReadAccount, ReadConfig, ReadRateL
 use super::failure::incomplete_codex;
 use super::messages::LimitWindow;
 use super::sandbox::ThreadSandbox;
-use crate::protocol::{Fault, FaultCode, SandboxMode, TurnOptions};
+use crate::protocol::{Fault, FaultCode, TurnOptions};
 use crate::session::{HostConnection, RpcSession, ShellScript, app_server_args, minify_shell};
 use crate::text::{format_duration, format_utc, quote, quote_all, quote_path};
 
@@ -78,12 +78,9 @@ impl<'a> ReadinessChecks<'a> {
             output = ThreadSandbox::none().exec(self.session, &script).await;
         }
         let folder = output.ok()?.stdout;
-        let needs_it = features
-            .await
-            .ok()?
-            .data
-            .iter()
-            .any(|feature| feature.name == "code_mode_host" && feature.enabled);
+        let features = features.await.ok()?.data;
+        let needs_it =
+            features.iter().any(|feature| feature.name == "code_mode_host" && feature.enabled);
         if folder.is_empty() || !needs_it {
             return None;
         }
@@ -91,12 +88,9 @@ impl<'a> ReadinessChecks<'a> {
             .quoting(&format!("{} has no working codex-code-mode-host", folder.trim_end()));
         // Codex does not say which models need this program. Of OpenAI's, all but gpt-5.5 do.
         let model = self.options.model.as_ref().or(self.config.model.as_ref());
-        Some(match model {
-            Some(model) if model == "gpt-5.5" || !model.starts_with("gpt-") => {
-                CheckFinding::Warning(fault)
-            }
-            _ => CheckFinding::Failure(fault),
-        })
+        let is_optional =
+            model.is_some_and(|model| model == "gpt-5.5" || !model.starts_with("gpt-"));
+        Some(if is_optional { CheckFinding::Warning(fault) } else { CheckFinding::Failure(fault) })
     }
 
     pub async fn login(&self) -> Result<String, Fault> {
@@ -115,10 +109,8 @@ impl<'a> ReadinessChecks<'a> {
             );
             return Err(Fault::new(FaultCode::LoginRequired, message).hint(hint));
         }
-        let reply = call(self.session, ReadAccount {}).await.map_err(|fault| {
-            fault
-                .hint("Codex asks OpenAI about the login; check the host's proxy, firewall and DNS")
-        })?;
+        let hint = "Codex asks OpenAI about the login; check the host's proxy, firewall and DNS";
+        let reply = call(self.session, ReadAccount {}).await.map_err(|fault| fault.hint(hint))?;
         match reply.account {
             Some(account) => Ok(format!("logged in with {}", account.r#type)),
             None if reply.requires_openai_auth => {
@@ -135,34 +127,25 @@ impl<'a> ReadinessChecks<'a> {
     pub async fn provider(&self) -> Option<CheckFinding> {
         let launch = self.connection.launch();
         let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
-        let command = format!(
-            "{codex} {} doctor --network-only --json",
-            quote_all(app_server_args(&launch.codex_args))
-        );
+        let arguments = quote_all(app_server_args(&launch.codex_args));
+        let command = format!("{codex} {arguments} doctor --network-only --json");
         let output = self.connection.run(ShellScript::raw_shell(command)).await.ok()?;
         let mut report: DoctorReport = serde_json::from_slice(&output.stdout).ok()?;
         let check = report.checks.remove("network.provider_reachability")?;
-        let endpoints = check
-            .details
-            .values()
-            .filter_map(Value::as_str)
-            .filter(|detail| detail.contains("://"));
-        let endpoints = super::quoted(&endpoints.collect::<Vec<_>>().join("; "));
+        let details = check.details.values().filter_map(Value::as_str);
+        let endpoints: Vec<_> = details.filter(|detail| detail.contains("://")).collect();
+        let endpoints = super::quoted(&endpoints.join("; "));
         let url =
             endpoints.split([' ', '<']).find(|word| word.contains("://")).unwrap_or("the provider");
         let fault = |message: &str| {
             Fault::new(FaultCode::ProviderUnreachable, format!("{message}: {endpoints}"))
                 .hint("check the provider's `base_url`, and the host's proxy, firewall and DNS; a proxy that only the account's shell sets needs `inherit_env`")
         };
+        let has_status = |code: &u16| endpoints.contains(&format!("(HTTP {code}"));
         Some(match check.status.as_str() {
-            _ if ["502", "503", "504"]
-                .iter()
-                .any(|code| endpoints.contains(&format!("(HTTP {code}"))) =>
-            {
-                CheckFinding::Warning(fault(
-                    "a gateway answers, and cannot reach the model provider",
-                ))
-            }
+            _ if [502, 503, 504].iter().any(has_status) => CheckFinding::Warning(fault(
+                "a gateway answers, and cannot reach the model provider",
+            )),
             // A gateway that serves only turns rejects the probe, but it has been reached.
             status if status == "ok" || endpoints.contains("reachable (HTTP ") => {
                 CheckFinding::Fine(format!("reached {url}"))
@@ -189,27 +172,20 @@ impl<'a> ReadinessChecks<'a> {
         let detail = windows.into_iter().map(describe_window).collect::<Vec<_>>().join("; ");
         let fault =
             Fault::new(FaultCode::RateLimited, format!("the plan's limit is used up: {detail}"));
+        let remedy = "leave the host out until the limit resets, or add credits to its account";
         Some(match limits.has_credits() {
             _ if !is_used_up => CheckFinding::Fine(detail),
             true => CheckFinding::Warning(fault.hint("turns will spend the account's credits")),
-            false => {
-                CheckFinding::Failure(fault.hint(
-                    "leave the host out until the limit resets, or add credits to its account",
-                ))
-            }
+            false => CheckFinding::Failure(fault.hint(remedy)),
         })
     }
 
     pub async fn sandbox(&self) -> CheckFinding {
-        let is_configured_without =
-            self.config.sandbox_mode.as_deref() == Some("danger-full-access");
-        let goes_without = self
-            .options
-            .sandbox
-            .map_or(is_configured_without, |sandbox| sandbox == SandboxMode::DangerFullAccess);
+        let chosen = self.options.sandbox.map(|mode| mode.to_string());
+        let mode = chosen.as_deref().or(self.config.sandbox_mode.as_deref());
         match ThreadSandbox::read_only().probe(self.session).await {
             Ok(()) => CheckFinding::Fine("starts".to_owned()),
-            Err(fault) if goes_without => CheckFinding::Warning(fault),
+            Err(fault) if mode == Some("danger-full-access") => CheckFinding::Warning(fault),
             Err(fault) => CheckFinding::Failure(fault),
         }
     }
@@ -240,11 +216,9 @@ pub async fn asks_only_on_request(session: &RpcSession) -> Result<bool, Fault> {
 /// Returns a text such as `37% left of 5h, resets at 2027-01-04 07:22 UTC`.
 fn describe_window(window: &LimitWindow) -> String {
     let left = (100.0 - window.used_percent).clamp(0.0, 100.0);
+    let seconds = window.window_duration_mins.map(|minutes| minutes.saturating_mul(60));
     let length =
-        window.window_duration_mins.map(|minutes| Duration::from_secs(minutes.saturating_mul(60)));
-    let length =
-        length.map(|length| format!(" of {}", format_duration(length))).unwrap_or_default();
-    let reset =
-        window.reset().map(|time| format!(", resets at {}", format_utc(time))).unwrap_or_default();
-    format!("{left:.0}% left{length}{reset}")
+        seconds.map(|seconds| format!(" of {}", format_duration(Duration::from_secs(seconds))));
+    let reset = window.reset().map(|time| format!(", resets at {}", format_utc(time)));
+    format!("{left:.0}% left{}{}", length.unwrap_or_default(), reset.unwrap_or_default())
 }

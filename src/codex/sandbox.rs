@@ -84,13 +84,11 @@ impl ThreadSandbox {
                 Err(fault) if fault.code == FaultCode::CallFailed => fault.message,
                 Err(fault) => return Err(fault),
             };
-            Err(Fault::new(FaultCode::SandboxFailed, "Codex's sandbox does not start")
-                .quoting(&super::quoted(&cause))
-                .hint(
-                    "install bubblewrap and allow user namespaces (Ubuntu: `sysctl \
-                     kernel.apparmor_restrict_unprivileged_userns=0`); in a container that is itself \
-                     the sandbox, set `sandbox = \"danger-full-access\"`",
-                ))
+            let hint = "install bubblewrap and allow user namespaces (Ubuntu: `sysctl \
+                        kernel.apparmor_restrict_unprivileged_userns=0`); in a container that is \
+                        itself the sandbox, set `sandbox = \"danger-full-access\"`";
+            let fault = Fault::new(FaultCode::SandboxFailed, "Codex's sandbox does not start");
+            Err(fault.quoting(&super::quoted(&cause)).hint(hint))
         }
     }
 }

@@ -9,7 +9,7 @@ use super::calls::{
 };
 use super::messages::{self, CodexNotification, CodexTurn, ThreadItem, TurnStatus};
 use super::tracker::TurnTracker;
-use super::turn_files::TurnFiles;
+use super::turn_files;
 use crate::protocol::delegation::{Delegation, DelegationStatus, TurnSummary};
 use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult, TurnSpec};
@@ -21,14 +21,17 @@ pub const UNSTORED_NOTIFICATIONS: [&str; 3] = ["error", "warning", "account/rate
 /// A turn as Codex has stored it.
 pub struct StoredTurn {
     pub tracker: TurnTracker,
-    /// Whether the turn completed or failed. Codex reports another process's live turn as
-    /// interrupted.
+    /// Whether the turn completed or failed. An interrupted turn may not have ended, since Codex
+    /// gives that status to another process's live turn too.
     pub has_ended: bool,
-    rollout: Option<String>,
-    cwd: Option<String>,
 }
 
 impl StoredTurn {
+    fn new(turn: CodexTurn, rollout: Option<String>, cwd: Option<String>) -> Self {
+        let has_ended = matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed);
+        Self { tracker: TurnTracker::replay(turn, rollout, cwd), has_ended }
+    }
+
     /// Rebuilds a turn that another client ran, from its copy of the thread and the notifications
     /// that it received. Either may be missing. `None` if they do not show how the turn ended.
     pub fn rebuild(thread: &Value, turn_id: &str, notifications: Vec<RpcMessage>) -> Option<Self> {
@@ -44,52 +47,38 @@ impl StoredTurn {
             _ => None,
         });
         let turn = thread.turns.into_iter().find(|turn| turn.id == turn_id).or(failure)?;
-        let has_ended = matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed);
-        let mut tracker = TurnTracker::replay(turn);
-        notifications.into_iter().for_each(|notification| drop(tracker.receive(notification)));
-        has_ended.then_some(Self { tracker, has_ended, rollout: thread.path, cwd: thread.cwd })
+        let mut stored = Self::new(turn, thread.path, thread.cwd);
+        notifications.into_iter().for_each(|sent| drop(stored.tracker.receive(sent)));
+        stored.has_ended.then_some(stored)
     }
 
     /// The turn's outcome, as far as it can be told without a snapshot of the files.
     pub async fn judge(mut self, host: &HostConnection) -> Result<Outcome, Fault> {
-        self.find_failed_edits(host, None).await?;
+        turn_files::find_failed_edits(host, &mut self.tracker, None, None).await?;
         let mut result = TurnResult::default();
         self.tracker.report(&mut result);
         let fault = self.tracker.verdict().and(self.tracker.edits.check(None)).err();
         Ok(fault.map_or(Status::Ok.into(), Outcome::from).with_result(result))
     }
-
-    /// Finds the edits that failed without a stored item.
-    pub async fn find_failed_edits(
-        &mut self,
-        connection: &HostConnection,
-        has_changed: Option<bool>,
-    ) -> Result<(), Fault> {
-        let folder = LaunchFolder::from_workspace(self.cwd.as_deref());
-        let files = TurnFiles { connection, rollout: self.rollout.as_deref(), log: "" };
-        files.find_failed_edits(&mut self.tracker, folder, has_changed).await
-    }
 }
 
-/// Creates a thread in `folder` that any app-server can resume, and returns its id. The processes are
-/// marked as those of the turn `turn_id`.
+/// Creates a thread in `folder` that any app-server can resume, and returns its id. The Codex that
+/// this starts gets the mark of the record `record_id`, so that it is killed with that turn.
 pub async fn create(
     connection: &HostConnection,
-    turn_id: &str,
+    record_id: &str,
     folder: &LaunchFolder,
     name: &str,
 ) -> Result<String, Fault> {
-    let connection = connection.for_turn(turn_id);
+    let connection = connection.for_turn(record_id);
     let session = connection.open_session(folder).await?;
-    let started =
-        call(&session, StartThread { settings: ThreadSettings::default(), ephemeral: false })
-            .await?;
+    let start = StartThread { settings: ThreadSettings::default(), ephemeral: false };
+    let thread_id = call(&session, start).await?.thread.id;
     // Codex stores a thread only once it has a name or a prompt.
-    call(&session, NameThread { thread_id: started.thread.id.clone(), name: name.to_owned() })
-        .await?;
+    call(&session, NameThread { thread_id: thread_id.clone(), name: name.to_owned() }).await?;
     session.close();
     connection.wait_for_exits().await;
-    Ok(started.thread.id)
+    Ok(thread_id)
 }
 
 /// The folder in which a stored thread works. It fails if Codex has no such thread.
@@ -116,18 +105,14 @@ pub async fn find_turn(
     let turn = match &known.turn_id {
         Some(id) => turns.find(|turn| turn.id == *id),
         None if !spec.thread.may_have_earlier_turns() => turns.next(),
+        // The thread has earlier turns. If none has this prompt, then the prompt never arrived.
         None if !turns.any(|turn| has_prompt(&turn)) => None,
         None => {
             let message = "the thread has this prompt, but we cannot tell whether from this turn or an earlier one";
             return Err(Fault::new(FaultCode::LinkLost, message));
         }
     };
-    Ok(turn.map(|turn| StoredTurn {
-        has_ended: matches!(turn.status, TurnStatus::Completed | TurnStatus::Failed),
-        tracker: TurnTracker::replay(turn),
-        rollout: thread.path,
-        cwd: thread.cwd,
-    }))
+    Ok(turn.map(|turn| StoredTurn::new(turn, thread.path, thread.cwd)))
 }
 
 /// A delegation's turns, each with its last message. Codex reports another process's live turn as
@@ -141,8 +126,7 @@ pub async fn turns(
     let thread = read(session, id).await?;
     let (mut turns, is_unfinished) = list(&thread.turns, delegation);
     if let Some(path) = thread.path.filter(|_| is_unfinished) {
-        let files = TurnFiles { connection, rollout: Some(&path), log: "" };
-        if files.is_rollout_open().await? {
+        if turn_files::is_open(connection, &path).await? {
             turns.last_mut().expect("a turn is unfinished").status = "inProgress".to_owned();
         } else {
             // The turn may have completed since the thread was read.
@@ -177,6 +161,7 @@ fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<TurnSummary>, boo
     let awaited =
         delegation.last_turn_id.clone().filter(|_| delegation.status == DelegationStatus::Active);
     if awaited.is_some() && turns.iter().all(|turn| turn.id != awaited) {
+        // Until its Codex is found alive, it is listed as Codex would list it: as interrupted.
         turns.push(TurnSummary { id: awaited, ..TurnSummary::never_started() });
         return (turns, true);
     }
@@ -187,7 +172,7 @@ fn list(stored: &[CodexTurn], delegation: &Delegation) -> (Vec<TurnSummary>, boo
 
 fn summarize(turn: &CodexTurn) -> TurnSummary {
     let mut result = TurnResult::default();
-    TurnTracker::replay(turn.clone()).report(&mut result);
+    TurnTracker::replay(turn.clone(), None, None).report(&mut result);
     let status = serde_json::json!(turn.status).as_str().unwrap_or_default().to_owned();
     TurnSummary { id: result.turn_id, status, answer: result.final_message }
 }

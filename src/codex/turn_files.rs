@@ -17,135 +17,133 @@ const EDIT_ERRORS: [&str; 2] = ["patch rejected: ", "apply_patch verification fa
 /// How Codex begins a tool's error when `codex-code-mode-host` exists and does not run.
 const BROKEN_PROGRAM_ERROR: &str = "gRPC code-mode session opening failed";
 
-pub struct TurnFiles<'a> {
-    pub(super) connection: &'a HostConnection,
-    /// The file in which Codex stores the thread.
-    pub(super) rollout: Option<&'a str>,
-    /// Codex's stderr, which also has the errors of sub-agents and those that a script caught.
-    /// codex-toys does not pass it on.
-    pub(super) log: &'a str,
+/// Finds out whether every edit failed. Call it once Codex has exited.
+///
+/// `stderr` is that of Codex, if we have it. Unlike the rollout, it has the errors of sub-agents and
+/// those that a script caught. `has_changed` is whether the checkout changed, or `None` if unknown.
+pub async fn find_failed_edits(
+    connection: &HostConnection,
+    tracker: &mut TurnTracker,
+    stderr: Option<&str>,
+    has_changed: Option<bool>,
+) -> Result<(), Fault> {
+    if !tracker.ran_tools || tracker.edits.has_applied_patch {
+        return Ok(());
+    }
+    let error = last_tool_error(connection, tracker, stderr.unwrap_or_default()).await?;
+    match error.as_deref().map(super::quoted) {
+        Some(error) if error.starts_with(BROKEN_PROGRAM_ERROR) => {
+            tracker.missing_program = Some(error)
+        }
+        Some(error) => tracker.edits.patch_error = Some(error),
+        None => {}
+    }
+    let (Some(cause), Ok(())) = (&tracker.edits.patch_error, tracker.edits.check(has_changed))
+    else {
+        return Ok(());
+    };
+    // Every patch failed, and the agent may have done the same work with commands.
+    let since = start_time(tracker).unwrap_or_default().to_string();
+    let folder = LaunchFolder::from_workspace(tracker.cwd.as_deref());
+    let listing = match run(connection, folder, &["changed_since", &since]).await {
+        Err(fault) if matches!(fault.code, FaultCode::FolderMissing | FaultCode::TooLarge) => None,
+        listing => listing?,
+    };
+    let is_unchanged = listing.is_some_and(|listing| {
+        // If git saw a change and `find` saw none, the file server's clock differs from the host's.
+        let is_plausible = has_changed.is_none() || listing.contains("by-product ");
+        is_plausible && has_only_by_products(&listing, tracker.edits.may_have_deleted)
+    });
+    tracing::debug!(is_unchanged, "every patch failed; looked for files that commands wrote");
+    tracker.edits.wrote_only_by_products = is_unchanged;
+    if !is_unchanged {
+        let warning = format!("every patch failed, so any change comes from a command: {cause}");
+        tracker.warn(warning.trim_end_matches([':', ' ']));
+    }
+    Ok(())
 }
 
-impl TurnFiles<'_> {
-    /// Finds out whether every edit failed. `has_changed` is whether the checkout changed, if known.
-    pub(super) async fn find_failed_edits(
-        &self,
-        tracker: &mut TurnTracker,
-        folder: LaunchFolder,
-        has_changed: Option<bool>,
-    ) -> Result<(), Fault> {
-        if !tracker.ran_tools || tracker.edits.has_applied_patch {
-            return Ok(());
+/// The automatic reviewer works in a thread of its own, about which Codex sends nothing. Call this
+/// once Codex has exited.
+pub async fn count_reviewer_tokens(
+    connection: &HostConnection,
+    tracker: &mut TurnTracker,
+) -> Result<(), Fault> {
+    let threads = Vec::from_iter(tracker.tokens.reviewed_threads.iter().cloned()).join("|");
+    let (Some(rollout), Some(start), false) =
+        (&tracker.rollout, start_time(tracker), threads.is_empty())
+    else {
+        return Ok(());
+    };
+    let call = ["reviewer_token_counts", rollout, &start.as_second().to_string(), &threads];
+    let listing = run(connection, LaunchFolder::Any, &call).await?.unwrap_or_default();
+    let mut counts: Vec<_> = listing.lines().map(|line| token_count(line, start)).collect();
+    // Codex repeats a count. The empty line before each reviewer keeps their counts apart.
+    counts.dedup();
+    let spent = counts.into_iter().flatten().map(|(_total, last)| last);
+    tracker.tokens.spent_by_reviewer = spent.reduce(TokenUsage::plus);
+    Ok(())
+}
+
+/// A reset time that is only in the body of the provider's refusal reaches us only in Codex's
+/// message, in the host's time zone.
+pub async fn find_limit_reset(
+    connection: &HostConnection,
+    tracker: &mut TurnTracker,
+) -> Result<(), Fault> {
+    let lacks_reset = tracker.usage_limit().is_some_and(|limit| limit.resets_at.is_none());
+    let error = tracker.error().filter(|_| lacks_reset);
+    let Some((date, time)) = error.and_then(|error| parse_reset(&error.message)) else {
+        return Ok(());
+    };
+    let local = format!("{} {time}", date.map(|date| date.to_string()).unwrap_or_default());
+    let printed = run(connection, LaunchFolder::Any, &["local_date", local.trim()]).await?;
+    let reset = printed.and_then(|printed| {
+        let (today, offset) = printed.trim().split_once(' ')?;
+        let date = date.or_else(|| today.parse().ok())?;
+        let minute: Timestamp = format!("{date}T{time}{offset}").parse().ok()?;
+        // The message leaves out the seconds.
+        minute.checked_add(SignedDuration::from_mins(1)).ok()
+    });
+    tracing::debug!(?reset, "read the limit's reset time from Codex's message");
+    tracker.stated_reset = reset;
+    Ok(())
+}
+
+/// Whether any process on the host has the rollout file open.
+pub(super) async fn is_open(connection: &HostConnection, rollout: &str) -> Result<bool, Fault> {
+    Ok(run(connection, LaunchFolder::Any, &["is_open", rollout]).await?.is_some())
+}
+
+async fn last_tool_error(
+    connection: &HostConnection,
+    tracker: &TurnTracker,
+    stderr: &str,
+) -> Result<Option<String>, Fault> {
+    let starts = [&EDIT_ERRORS[..], &[BROKEN_PROGRAM_ERROR]].concat();
+    let error_in = |line: &str| {
+        starts.iter().find_map(|start| line.find(start)).map(|at| line[at..].to_owned())
+    };
+    let mut logged = stderr.lines().rev().filter(|line| line.contains("tools::router"));
+    match (logged.find_map(error_in), &tracker.rollout, &tracker.activity.turn_id) {
+        (None, Some(rollout), Some(turn_id)) => {
+            let call = ["last_tool_error", rollout, turn_id, &starts.join("|")];
+            let line = run(connection, LaunchFolder::Any, &call).await?;
+            Ok(line.and_then(|line| error_in(line.trim_end())))
         }
-        match self.last_tool_error(tracker).await?.as_deref().map(super::quoted) {
-            Some(error) if error.starts_with(BROKEN_PROGRAM_ERROR) => {
-                tracker.missing_program = Some(error)
-            }
-            Some(error) => tracker.edits.patch_error = Some(error),
-            None => {}
-        }
-        let (Some(cause), Ok(())) = (&tracker.edits.patch_error, tracker.edits.check(has_changed))
-        else {
-            return Ok(());
-        };
-        // Every patch failed, and the agent may have done the same work with commands.
-        let since = start_time(tracker).unwrap_or_default().to_string();
-        let listing = match self.run(folder, &["changed_since", &since]).await {
-            Err(fault) if matches!(fault.code, FaultCode::FolderMissing | FaultCode::TooLarge) => {
-                None
-            }
-            listing => listing?,
-        };
-        let is_unchanged = listing.is_some_and(|listing| {
-            // If git saw a change and `find` saw none, the file server's clock differs from the host's.
-            let is_plausible = has_changed.is_none() || listing.contains("by-product ");
-            is_plausible && has_only_by_products(&listing, tracker.edits.may_have_deleted)
-        });
-        tracing::debug!(is_unchanged, "every patch failed; looked for files that commands wrote");
-        tracker.edits.wrote_only_by_products = is_unchanged;
-        if !is_unchanged {
-            let warning =
-                format!("every patch failed, so any change comes from a command: {cause}");
-            tracker.warn(warning.trim_end_matches([':', ' ']));
-        }
-        Ok(())
+        (error, ..) => Ok(error),
     }
+}
 
-    /// The automatic reviewer works in a thread of its own, about which Codex sends nothing.
-    pub(super) async fn count_reviewer_tokens(
-        &self,
-        tracker: &mut TurnTracker,
-    ) -> Result<(), Fault> {
-        let threads = Vec::from_iter(tracker.tokens.reviewed_threads.iter().cloned()).join("|");
-        let (Some(rollout), Some(start), false) =
-            (self.rollout, start_time(tracker), threads.is_empty())
-        else {
-            return Ok(());
-        };
-        let call = ["reviewer_token_counts", rollout, &start.as_second().to_string(), &threads];
-        let listing = self.run(LaunchFolder::Any, &call).await?.unwrap_or_default();
-        let mut counts: Vec<_> = listing.lines().map(|line| token_count(line, start)).collect();
-        // Codex repeats a count. The empty line before each reviewer keeps their counts apart.
-        counts.dedup();
-        let spent = counts.into_iter().flatten().map(|(_total, last)| last);
-        tracker.tokens.spent_by_reviewer = spent.reduce(TokenUsage::plus);
-        Ok(())
-    }
-
-    /// A reset time that is only in the body of the provider's refusal reaches us only in Codex's
-    /// message, in the host's time zone.
-    pub(super) async fn find_limit_reset(&self, tracker: &mut TurnTracker) -> Result<(), Fault> {
-        let lacks_reset = tracker.usage_limit().is_some_and(|limit| limit.resets_at.is_none());
-        let error = tracker.error().filter(|_| lacks_reset);
-        let Some((date, time)) = error.and_then(|error| parse_reset(&error.message)) else {
-            return Ok(());
-        };
-        let local = format!("{} {time}", date.map(|date| date.to_string()).unwrap_or_default());
-        let printed = self.run(LaunchFolder::Any, &["local_date", local.trim()]).await?;
-        let reset = printed.and_then(|printed| {
-            let (today, offset) = printed.trim().split_once(' ')?;
-            let date = date.or_else(|| today.parse().ok())?;
-            let minute: Timestamp = format!("{date}T{time}{offset}").parse().ok()?;
-            // The message leaves out the seconds.
-            minute.checked_add(SignedDuration::from_mins(1)).ok()
-        });
-        tracing::debug!(?reset, "read the limit's reset time from Codex's message");
-        tracker.stated_reset = reset;
-        Ok(())
-    }
-
-    /// Whether any process on the host has the rollout file open.
-    pub(super) async fn is_rollout_open(&self) -> Result<bool, Fault> {
-        Ok(self
-            .run(LaunchFolder::Any, &["is_open", self.rollout.unwrap_or_default()])
-            .await?
-            .is_some())
-    }
-
-    async fn last_tool_error(&self, tracker: &TurnTracker) -> Result<Option<String>, Fault> {
-        let starts = [&EDIT_ERRORS[..], &[BROKEN_PROGRAM_ERROR]].concat();
-        let error_in = |line: &str| {
-            starts.iter().find_map(|start| line.find(start)).map(|at| line[at..].to_owned())
-        };
-        let mut logged = self.log.lines().rev().filter(|line| line.contains("tools::router"));
-        match (logged.find_map(error_in), self.rollout, &tracker.activity.turn_id) {
-            (None, Some(rollout), Some(turn_id)) => {
-                let call = ["last_tool_error", rollout, turn_id, &starts.join("|")];
-                Ok(self
-                    .run(LaunchFolder::Any, &call)
-                    .await?
-                    .and_then(|line| error_in(line.trim_end())))
-            }
-            (error, ..) => Ok(error),
-        }
-    }
-
-    /// Calls a function of `turn_files.sh`, and returns what it printed if it succeeded.
-    async fn run(&self, folder: LaunchFolder, call: &[&str]) -> Result<Option<String>, Fault> {
-        let script = minify_shell(include_str!("turn_files.sh")) + &quote_all(call);
-        let output = self.connection.run(ShellScript::raw_shell(script).in_folder(folder)).await?;
-        Ok((output.code == 0).then(|| output.text().to_string()))
-    }
+/// Calls a function of `turn_files.sh`, and returns what it printed if it succeeded.
+async fn run(
+    connection: &HostConnection,
+    folder: LaunchFolder,
+    call: &[&str],
+) -> Result<Option<String>, Fault> {
+    let script = minify_shell(include_str!("turn_files.sh")) + &quote_all(call);
+    let output = connection.run(ShellScript::raw_shell(script).in_folder(folder)).await?;
+    Ok((output.code == 0).then(|| output.text().to_string()))
 }
 
 /// When the turn began, by the host's clock. Its id is a UUID of version 7, which starts with that time.

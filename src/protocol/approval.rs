@@ -1,4 +1,5 @@
-//! Approvals, which are whatever Codex waits for a person to answer during a turn, and their answers.
+//! Approvals and their answers. An approval is anything that Codex waits for a person to answer
+//! during a turn, so a question is one too.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -44,16 +45,14 @@ impl Approval {
             schema["required"].as_array().is_some_and(|names| names.contains(&json!(name)))
         };
         let mut lines = vec![message.to_owned()];
-        lines.extend(
-            fields.iter().map(|(name, field)| describe_field(name, field, is_required(name))),
-        );
+        for (name, field) in fields {
+            lines.push(describe_field(name, field, is_required(name)));
+        }
         if fields.len() > 1 {
             lines.push("Answer with a JSON object of these fields.".to_owned());
         }
-        Some(Self {
-            form: Some(schema.clone()),
-            ..Self::new(ApprovalKind::Question, lines.join("\n"))
-        })
+        let question = Self::new(ApprovalKind::Question, lines.join("\n"));
+        Some(Self { form: Some(schema.clone()), ..question })
     }
 
     /// Fails unless the answer suits the approval: text for a question, which must fit its form if it
@@ -79,30 +78,28 @@ impl Approval {
                 .hint(hint!["answer again, or decline it with ", JobDeny])
         };
         let parsed = serde_json::from_str::<Value>(words);
-        let only_field = schema["properties"]
-            .as_object()
-            .filter(|fields| fields.len() == 1)
-            .and_then(|fields| fields.iter().next());
+        let fields = schema["properties"].as_object().filter(|fields| fields.len() == 1);
+        let only_field = fields.and_then(|fields| fields.iter().next());
         let content = match (parsed, only_field) {
             (Ok(object @ Value::Object(_)), _) => object,
             (Ok(value), Some((name, field))) if field["type"] != "string" => json!({name: value}),
             (_, Some((name, _))) => json!({name: words}),
             (_, None) => {
-                return Err(misfit(
-                    r#"it is not a JSON object, such as {"name": "value"}"#.to_owned(),
-                ));
+                let why = r#"it is not a JSON object, such as {"name": "value"}"#;
+                return Err(misfit(why.to_owned()));
             }
         };
-        compile_schema(schema).map_err(misfit)?(&content).map_err(misfit)?;
+        let validate = compile_schema(schema).map_err(misfit)?;
+        validate(&content).map_err(misfit)?;
         Ok(content)
     }
 }
 
 /// Returns a line such as `env (one of "dev", "prod", required): Where to deploy`.
 fn describe_field(name: &str, field: &Value, is_required: bool) -> String {
-    let listed = field["enum"].as_array().into_iter().flatten();
-    let titled = field["oneOf"].as_array().into_iter().flatten().map(|choice| &choice["const"]);
-    let choices: Vec<_> = listed.chain(titled).map(Value::to_string).collect();
+    let in_enum = field["enum"].as_array().into_iter().flatten();
+    let in_one_of = field["oneOf"].as_array().into_iter().flatten().map(|choice| &choice["const"]);
+    let choices: Vec<_> = in_enum.chain(in_one_of).map(Value::to_string).collect();
     let kind = match choices.is_empty() {
         true => field["type"].as_str().unwrap_or("any value").to_owned(),
         false => format!("one of {}", choices.join(", ")),

@@ -10,24 +10,22 @@ pub struct TaskChanges {
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
     /// Changed files beyond those listed.
-    #[serde(skip_serializing_if = "super::is_zero")]
+    #[serde(skip_serializing_if = "super::is_default")]
     pub more_files: usize,
     #[serde(flatten)]
     pub left_out: LeftOutPaths,
 }
 
 /// The paths where a task has work, or may have, that is not among its changed files.
+#[serde_with::apply(Vec => #[serde(skip_serializing_if = "Vec::is_empty")])]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct LeftOutPaths {
     /// Untracked files and folders that were too large to snapshot; `.` if none could be taken.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unwatched: Vec<String>,
     /// Submodules and other repositories with work inside.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nested: Vec<String>,
     /// Ignored files and folders that the task has written, other than dependencies and caches.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ignored: Vec<String>,
 }
 

@@ -10,7 +10,7 @@ use super::{Hint, Status, hint};
 pub struct Fault {
     pub code: FaultCode,
     pub message: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<Hint>,
 }
 
@@ -33,15 +33,10 @@ impl Fault {
     }
 
     pub fn other_toybox() -> Self {
-        Self::new(
-            FaultCode::RequestConflict,
-            "the request has been sent to this host before, when it had another kind of toybox",
-        )
-        .hint(hint![
-            "ask the machine that sent it, with ",
-            JobShow,
-            "; or choose a new id"
-        ])
+        let message =
+            "the request has been sent to this host before, when it had another kind of toybox";
+        let hint = hint!["ask the machine that sent it, with ", JobShow, "; or choose a new id"];
+        Self::new(FaultCode::RequestConflict, message).hint(hint)
     }
 
     pub fn pruned() -> Self {
@@ -73,8 +68,9 @@ impl Fault {
 /// Declares each code once: its name, the status it implies, and its line in `docs/errors.md`.
 macro_rules! codes {
     ($($status:ident { $($name:ident = $meaning:literal,)* })*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
         #[serde(rename_all = "snake_case")]
+        #[strum(serialize_all = "snake_case")]
         pub enum FaultCode {
             $($(#[doc = $meaning] $name,)*)*
             /// Sent by a later release.
@@ -179,11 +175,5 @@ impl FaultCode {
             || matches!(self, LaunchFailed | CwdMissing | CodexMissing | ToyboxMissing)
             || matches!(self, StartFailed | ProtocolMismatch | Unsupported | HostDisabled)
             || matches!(self, OptionRefused | StateUnwritable)
-    }
-}
-
-impl std::fmt::Display for FaultCode {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
     }
 }

@@ -33,9 +33,13 @@ enum HintPart {
 #[derive(Deserialize)]
 struct StoredHint(String);
 
-/// A command that needs the user's hosts or job before it can be run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumIter)]
+/// A command that needs the user's hosts or job before it can be run. A variant's name spells its
+/// command, apart from the cases that [`Self::completed`] lists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumIter, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum SuggestedCommand {
+    AppModelList,
+    AppThreadList,
     Preflight,
     Install,
     HostsList,
@@ -44,6 +48,7 @@ pub enum SuggestedCommand {
     DeferredList,
     DeferredCollect,
     DeferredPrune,
+    DeferredRunDue,
     DelegateList,
     DelegateRead,
     JobList,
@@ -84,28 +89,15 @@ impl HintContext {
 
 impl SuggestedCommand {
     pub fn completed(self, context: &HintContext) -> String {
-        match self {
-            Self::Preflight => context.on_hosts("preflight"),
-            Self::Install => context.on_hosts("install"),
-            Self::HostsList => context.on_hosts("hosts list"),
-            Self::HostsTrust => context.on_hosts("hosts trust"),
-            Self::WorkspaceMethods => context.on_hosts("workspace methods"),
-            Self::DeferredList => context.on_hosts("deferred list"),
-            Self::DeferredCollect => context.on_hosts("deferred collect"),
-            Self::DeferredPrune => context.on_hosts("deferred prune"),
-            Self::DelegateList => context.on_hosts("delegate list"),
-            Self::DelegateRead => context.on_hosts("delegate read"),
-            Self::JobList => context.on_hosts("job list"),
-            Self::JobShow => context.on_job("show", ""),
-            Self::JobWait => context.on_job("wait", ""),
-            Self::JobReply => context.on_job("reply", ""),
-            Self::JobDeny => context.on_job("deny", ""),
-            Self::JobCancel => context.on_job("cancel", ""),
-            Self::JobRetry => context.on_job("retry", ""),
-            Self::JobRerun => context.on_job("retry", " --rerun"),
-            Self::JobDiff => context.on_job("diff", ""),
-            Self::JobApply => context.on_job("apply", ""),
-            Self::JobCommit => context.on_job("commit", " --branch NAME -m TEXT"),
+        let words = self.as_ref().replace('-', " ");
+        match (self, words.strip_prefix("job ")) {
+            (Self::AppModelList, _) => context.on_hosts("app model/list"),
+            (Self::AppThreadList, _) => context.on_hosts("app thread/list"),
+            (Self::DeferredRunDue, _) => context.on_hosts("deferred run-due"),
+            (Self::JobRerun, _) => context.on_job("retry", " --rerun"),
+            (Self::JobCommit, _) => context.on_job("commit", " --branch NAME -m TEXT"),
+            (Self::JobList, _) | (_, None) => context.on_hosts(&words),
+            (_, Some(verb)) => context.on_job(verb, ""),
         }
     }
 }

@@ -58,14 +58,9 @@ impl LaunchSettings {
     /// Refuses an argument that would stop `codex app-server` from starting, or have no effect on it.
     pub fn check_codex_args(&self) -> Result<(), Fault> {
         // Another program that wraps Codex may give a short flag a meaning of its own.
-        let is_codex = self
-            .codex_command
-            .as_deref()
-            .is_none_or(|command| command.rsplit('/').next() == Some("codex"));
-        let flags = self
-            .codex_args
-            .iter()
-            .map(|arg| arg.split_once('=').map_or(arg.as_str(), |(flag, _)| flag));
+        let program = self.codex_command.as_deref().unwrap_or("codex");
+        let is_codex = program.rsplit('/').next() == Some("codex");
+        let flags = self.codex_args.iter().filter_map(|arg| arg.split('=').next());
         for flag in flags.filter(|flag| is_codex || flag.starts_with("--")) {
             if let Some((_, advice)) = REFUSED_FLAGS.iter().find(|(names, _)| names.contains(&flag))
             {

@@ -29,15 +29,9 @@ pub use methods::ToyboxMethod;
 pub use options::{ApprovalPolicy, SandboxMode, TurnOptions};
 pub use outcome::Outcome;
 pub use schema::compile_schema;
-pub use spec::{
-    PROMPT_BYTES, PROMPT_LIMIT, ThreadSpec, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec,
-    WorktreeCondition, WorktreeSpec,
-};
+pub use spec::*;
 pub use status::Status;
-pub use turn::{
-    AgentMessage, MessageKind, TokenUsage, TurnEvent, TurnPhase, TurnResult, UsageLimit,
-    VerifyResult,
-};
+pub use turn::*;
 
 /// The version of the built-in toybox's own methods, which both ends must share. A release that adds
 /// to them declares a [`runner::Feature`] and keeps this number, so that results can always be read.
@@ -60,6 +54,6 @@ pub fn digest(parts: &[&str]) -> String {
     data_encoding::BASE32_NOPAD.encode(&hash.finalize()[..10]).to_lowercase()
 }
 
-fn is_zero(count: &usize) -> bool {
-    *count == 0
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -46,20 +46,9 @@ impl TurnOptions {
 }
 
 /// Ordered from the narrowest to the widest.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    ValueEnum,
-    strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[derive(ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum SandboxMode {
     ReadOnly,

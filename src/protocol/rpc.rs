@@ -69,18 +69,16 @@ pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
 }
 
 pub fn reply(id: Value, answer: Result<impl Serialize, RpcError>) -> Vec<u8> {
+    #[serde_with::skip_serializing_none]
     #[derive(Serialize)]
-    struct RpcReply<T> {
+    struct RpcReply<'a, T> {
         jsonrpc: &'static str,
         id: Value,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        result: Option<T>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        error: Option<RpcError>,
+        result: Option<&'a T>,
+        error: Option<&'a RpcError>,
     }
-    let (result, error) =
-        answer.map_or_else(|error| (None, Some(error)), |result| (Some(result), None));
-    line(&RpcReply { jsonrpc: "2.0", id, result, error })
+    let result = answer.as_ref().ok();
+    line(&RpcReply { jsonrpc: "2.0", id, result, error: answer.as_ref().err() })
 }
 
 pub fn raw(value: impl Serialize) -> RawJson {

@@ -24,9 +24,9 @@ impl ToyboxFeature {
     pub fn required_by(spec: &TurnSpec) -> impl Iterator<Item = (Self, &'static str)> {
         let verify = spec.checks.verify.is_some().then_some((Self::ConfinedVerify, "--verify"));
         let is_confined_reply = spec.limits.confined && spec.is_reply();
-        verify
-            .into_iter()
-            .chain(is_confined_reply.then_some((Self::ConfinedReply, "a reply to a confined task")))
+        let reply =
+            is_confined_reply.then_some((Self::ConfinedReply, "a reply to a confined task"));
+        verify.into_iter().chain(reply)
     }
 }
 
@@ -126,7 +126,6 @@ pub struct RunnerListing {
     pub turns: Vec<RunnerSummary>,
     pub unreadable: Vec<Fault>,
     /// The host's time, by which its turns are dated. Release 0.1.0 does not send it.
-    #[serde(default)]
     pub now: Option<Timestamp>,
 }
 

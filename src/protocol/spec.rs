@@ -43,17 +43,11 @@ pub struct WorkspaceSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum ThreadSpec {
     /// `name` is the thread's name in Codex's own lists.
-    New {
-        name: Option<String>,
-    },
-    Resume {
-        id: String,
-    },
+    New { name: Option<String> },
+    /// A thread that Codex has stored.
+    Resume { id: String },
     /// The delegation's record decides the thread and the folder, unless `id` names the thread.
-    Delegated {
-        delegate: DelegatedTurn,
-        id: Option<String>,
-    },
+    Delegated { delegate: DelegatedTurn, id: Option<String> },
 }
 
 /// What must hold once Codex has answered, for the turn to be `ok`.

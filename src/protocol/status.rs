@@ -2,16 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
-)]
+/// The order of the variants matters: `job list` takes the last one among a job's tasks as the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[derive(strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Status {
     Ok,
     Failed,
-    /// The turn ended after an approval was declined, because nobody could answer or by Codex's
-    /// reviewer.
+    /// The turn ended after an approval was declined, by Codex's reviewer or with nobody to ask.
     Blocked,
     /// We stopped the work at its timeout, and saw it stop.
     TimedOut,

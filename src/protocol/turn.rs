@@ -11,28 +11,20 @@ const WARNING_LIMIT: usize = 100;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum TurnEvent {
-    Phase {
-        phase: TurnPhase,
-    },
+    /// The turn has entered this phase.
+    Phase { phase: TurnPhase },
     /// The next piece of the message that Codex is writing.
-    Delta {
-        text: String,
-    },
+    Delta { text: String },
     /// The message that the deltas have built is complete.
     MessageEnd,
-    Command {
-        command: String,
-    },
-    Edit {
-        paths: Vec<String>,
-    },
-    Tool {
-        name: String,
-    },
+    /// The agent has started a command.
+    Command { command: String },
+    /// The agent has started to patch these files.
+    Edit { paths: Vec<String> },
+    /// The agent has called any other tool, or a sub-agent.
+    Tool { name: String },
     /// The model could not be reached, and Codex is trying again.
-    Retrying {
-        message: String,
-    },
+    Retrying { message: String },
     Asked {
         #[serde(rename = "request")]
         approval: Approval,
@@ -63,6 +55,7 @@ pub enum TurnPhase {
 
 /// What is known of a turn so far.
 #[serde_with::skip_serializing_none]
+#[serde_with::apply(Vec => #[serde(skip_serializing_if = "Vec::is_empty")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TurnResult {
@@ -79,10 +72,8 @@ pub struct TurnResult {
     pub pid: Option<u32>,
     pub final_message: Option<String>,
     /// The agent's other messages to the user.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<AgentMessage>,
     /// Codex's warnings, and ours about this turn.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// The final message as JSON, once it fits the output schema.
     pub output: Option<Value>,
@@ -91,7 +82,7 @@ pub struct TurnResult {
     /// Set if the turn ran into the limit of the account's plan.
     pub usage_limit: Option<UsageLimit>,
     /// How many sub-agents worked on the turn.
-    #[serde(skip_serializing_if = "super::is_zero")]
+    #[serde(skip_serializing_if = "super::is_default")]
     pub sub_agents: usize,
     /// The goal that the agent set itself, on which Codex kept working after the first answer.
     pub goal: Option<String>,
@@ -106,9 +97,7 @@ pub struct TurnResult {
     pub unshown_approval: Option<Approval>,
     /// The approval that this command has just answered.
     pub answered: Option<Approval>,
-    /// The approvals that were declined because nobody could answer, or by Codex's automatic
-    /// reviewer.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// The approvals that were declined, by Codex's automatic reviewer or with nobody to ask.
     pub declined: Vec<Approval>,
     /// The approval that the turn was waiting for when it was stopped.
     pub unanswered: Option<Approval>,
@@ -122,21 +111,16 @@ pub struct TurnResult {
 impl TurnResult {
     /// Adds a warning, unless the result has it already.
     pub fn warn(&mut self, warning: &str) {
-        if self.warnings.len() < WARNING_LIMIT
-            && !self.warnings.iter().any(|known| known == warning)
-        {
+        let is_known = self.warnings.iter().any(|known| known == warning);
+        if !is_known && self.warnings.len() < WARNING_LIMIT {
             self.warnings.push(warning.to_owned());
         }
     }
 
     /// How many questions the agent asked without waiting that nobody has answered.
     pub fn open_question_count(&self) -> usize {
-        let questions =
-            self.messages.iter().filter(|message| message.kind == MessageKind::Question);
-        questions
-            .filter(|message| !message.answered)
-            .map(|message| message.question_count.max(1))
-            .sum()
+        let questions = self.messages.iter().filter(|said| said.kind == MessageKind::Question);
+        questions.filter(|asked| !asked.answered).map(|asked| asked.question_count.max(1)).sum()
     }
 
     /// A line for each question, alert and warning, to show beside the answer.
@@ -166,7 +150,7 @@ pub struct AgentMessage {
     pub kind: MessageKind,
     pub text: String,
     /// How many questions the text holds.
-    #[serde(default, rename = "questionCount", skip_serializing_if = "super::is_zero")]
+    #[serde(default, rename = "questionCount", skip_serializing_if = "super::is_default")]
     pub question_count: usize,
     /// For a question: the user has steered the turn since it was asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -223,15 +207,13 @@ impl TokenUsage {
     }
 
     fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        let combined = |count: fn(Self) -> u64| by(count(self), count(other));
         Self {
-            input_tokens: by(self.input_tokens, other.input_tokens),
-            cached_input_tokens: by(self.cached_input_tokens, other.cached_input_tokens),
-            output_tokens: by(self.output_tokens, other.output_tokens),
-            reasoning_output_tokens: by(
-                self.reasoning_output_tokens,
-                other.reasoning_output_tokens,
-            ),
-            total_tokens: by(self.total_tokens, other.total_tokens),
+            input_tokens: combined(|usage| usage.input_tokens),
+            cached_input_tokens: combined(|usage| usage.cached_input_tokens),
+            output_tokens: combined(|usage| usage.output_tokens),
+            reasoning_output_tokens: combined(|usage| usage.reasoning_output_tokens),
+            total_tokens: combined(|usage| usage.total_tokens),
         }
     }
 }

@@ -5,6 +5,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::deferred::is_account_failure;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, UsageLimit, hint};
 use crate::text::format_utc;
 
@@ -54,14 +55,10 @@ impl HostBackoff {
         Some(Fault::new(FaultCode::NotStarted, message).hint(hint))
     }
 
-    /// The account's failure that waiting will not advice, if a turn has met one since `time`.
+    /// The account's failure that waiting will not cure, if a turn has met one since `time`.
     pub fn account_failure_since(&self, time: Timestamp) -> Option<Fault> {
-        let is_of_account = |code| {
-            matches!(code, FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired)
-        };
-        self.lasting_failure
-            .clone()
-            .filter(|fault| is_of_account(fault.code) && self.refused_at >= time)
+        let fault = self.lasting_failure.clone()?;
+        (is_account_failure(fault.code) && self.refused_at >= time).then_some(fault)
     }
 
     /// The time at which the plan's limit resets and a message that says so, if that is after `time`.
@@ -87,6 +84,7 @@ impl HostBackoff {
     }
 
     pub fn record_outcome(&mut self, outcome: &Outcome, started_at: Timestamp, now: Timestamp) {
+        use FaultCode::*;
         let Some(fault) = &outcome.error else {
             if outcome.status == Status::Ok {
                 self.unanswered_turns = 0;
@@ -103,27 +101,17 @@ impl HostBackoff {
         }
         match (fault.code, result.usage_limit) {
             (_, Some(UsageLimit { resets_at: Some(reset) })) => self.limit_resets_at = reset,
-            (FaultCode::RateLimited, None) | (FaultCode::ModelAtCapacity, _) => {}
-            (FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired, _) => {
-                self.lasting_failure = Some(fault.clone())
-            }
-            (
-                FaultCode::ModelNotFound | FaultCode::CodexIncomplete | FaultCode::SandboxFailed,
-                _,
-            ) => {
+            (RateLimited, None) | (ModelAtCapacity, _) => {}
+            (code, _) if is_account_failure(code) => self.lasting_failure = Some(fault.clone()),
+            (ModelNotFound | CodexIncomplete | SandboxFailed, _) => {
                 // These do not come from the account, so turns with other options need not pause.
                 self.lasting_failure = Some(fault.clone());
                 return;
             }
             (code, _) => {
                 // Codex tries an unreachable provider for ever, so such a turn ends by its timeout.
-                let can_be_hosts_fault = matches!(
-                    code,
-                    FaultCode::TurnFailed
-                        | FaultCode::TimedOut
-                        | FaultCode::ProcessEnded
-                        | FaultCode::BadReply
-                );
+                let can_be_hosts_fault =
+                    matches!(code, TurnFailed | TimedOut | ProcessEnded | BadReply);
                 let is_unanswered = match outcome.is_unsent() {
                     true => outcome.status == Status::Failed,
                     false => can_be_hosts_fault && !has_response,
@@ -186,8 +174,7 @@ mod tests {
 
     #[test]
     fn a_timeout_counts_against_the_host_only_if_the_model_never_responded() {
-        let timed_out =
-            |result| Outcome::from(Fault::new(FaultCode::TimedOut, "")).with_result(result);
+        let timed_out = |result| Outcome::failed(Fault::new(FaultCode::TimedOut, ""), result);
         let mut backoff = HostBackoff::default();
         for (result, count) in [
             (TurnResult::default(), 1),
@@ -206,11 +193,8 @@ mod tests {
             let result =
                 TurnResult { usage_limit: Some(UsageLimit { resets_at }), ..TurnResult::default() };
             let mut backoff = HostBackoff::default();
-            backoff.record_outcome(
-                &Outcome::from(Fault::new(FaultCode::RateLimited, "")).with_result(result),
-                at(0),
-                at(1),
-            );
+            let refused = Outcome::failed(Fault::new(FaultCode::RateLimited, ""), result);
+            backoff.record_outcome(&refused, at(0), at(1));
             backoff
         };
         let mut backoff = limited(Some(at(900_000)));

@@ -1,5 +1,4 @@
-//! Runs the user's `--setup` and `--verify` commands on the host, with the tools that the agent
-//! finds.
+//! Runs the user's `--setup` and `--verify` commands on the host, with the agent's tools on PATH.
 
 use crate::codex::{ThreadSandbox, agent_path_entries};
 use crate::protocol::{Fault, FaultCode, VerifyResult};
@@ -21,15 +20,12 @@ pub(super) async fn setup(
         Ok(session) => agent_path_entries(&session).await,
         Err(_) => Vec::new(),
     };
-    let script =
-        ShellScript::raw_shell(script(connection, &agent_path, "run_setup", command, &new_mark()));
-    let output = connection.run(script.in_folder(folder.clone())).await?;
+    let script = script(connection, &agent_path, "run_setup", command, &new_mark());
+    let output = connection.run(ShellScript::raw_shell(script).in_folder(folder.clone())).await?;
     let exit_code = output.code;
     let what = format!("--setup exited with status {exit_code}");
-    output
-        .checked(FaultCode::SetupFailed, &what)
-        .map(drop)
-        .map_err(|fault| add_path_hint(fault, exit_code))
+    let checked = output.checked(FaultCode::SetupFailed, &what);
+    checked.map(drop).map_err(|fault| add_path_hint(fault, exit_code))
 }
 
 /// Runs the command through Codex, with exactly the rights that the agent had.
@@ -44,13 +40,8 @@ pub(super) async fn verify(
     let failed = |words: &str| {
         Fault::new(FaultCode::VerifyFailed, "--verify could not be run").quoting(words)
     };
-    let reply = match sandbox
-        .exec(
-            session,
-            &["sh", "-c", &script(connection, &agent_path, "run_verify", command, &mark)],
-        )
-        .await
-    {
+    let script = script(connection, &agent_path, "run_verify", command, &mark);
+    let reply = match sandbox.exec(session, &["sh", "-c", &script]).await {
         Err(fault) if fault.code != FaultCode::LinkLost => return Err(failed(&fault.message)),
         reply => reply?,
     };
@@ -77,7 +68,7 @@ fn script(
     mark: &str,
 ) -> String {
     let from_inventory = connection.launch().path_prepend.iter().map(|folder| quote_path(folder));
-    let from_codex = agent_path.iter().map(|entry| quote(entry).to_string());
+    let from_codex = agent_path.iter().map(|entry| quote(entry));
     let prepend: String = from_codex.chain(from_inventory).map(|entry| entry + ":").collect();
     let functions = minify_shell(include_str!("checks.sh"));
     format!("{functions}cf_mark={mark} cf_prepend={prepend}\n{function} {}", quote(command))

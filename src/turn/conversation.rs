@@ -21,14 +21,14 @@ impl TurnPipeline<'_> {
             }
             let awaited = self.result.approval.as_ref().map(|approval| approval.number);
             let codex = self.codex();
-            let takes_steering = codex.can_steer();
+            let can_steer = codex.can_steer();
             tokio::select! {
                 event = codex.next_event() => match event? {
                     CodexEvent::Progress(event) => self.writer.event(&event),
                     CodexEvent::StatusChanged => is_status_stale = true,
                     CodexEvent::Ended => return Ok(()),
                 },
-                control = inbox.poll(awaited, takes_steering) => {
+                control = inbox.poll(awaited, can_steer) => {
                     if let Some(control) = control {
                         self.apply_control(control).await?;
                         is_status_stale = true;
@@ -55,30 +55,22 @@ impl TurnPipeline<'_> {
             }
         }
         codex.close();
-        self.report();
+        self.update_result();
     }
 
     async fn apply_control(&mut self, control: TurnControl) -> Result<(), Fault> {
         match control {
-            TurnControl::Cancel => {
-                return Err(Fault::new(FaultCode::Canceled, "the turn was canceled"));
-            }
+            TurnControl::Cancel => return Err(super::canceled()),
             TurnControl::Answer { approval_number, answer } => {
+                // An approval lets even a read-only turn write, so the lock and the snapshot come
+                // first. They do no harm if Codex has withdrawn the approval meanwhile.
                 if answer == ApprovalAnswer::Approve && self.access == CheckoutAccess::ReadOnly {
-                    self.workspace
-                        .begin(&self.connection, None, self.folder(), CheckoutAccess::Write)
-                        .await?;
+                    let folder = self.folder();
+                    self.workspace.begin(None, folder, CheckoutAccess::Write).await?;
                     self.access = CheckoutAccess::Write;
                     self.workspace.record_beginning(&mut self.result)?;
                 }
-                let codex = self.codex();
-                if codex
-                    .approvals
-                    .front()
-                    .is_some_and(|pending| pending.approval.number == approval_number)
-                {
-                    codex.answer(&answer);
-                }
+                self.codex().answer(approval_number, &answer);
             }
             TurnControl::Steer { text, .. } => match self.codex().steer(&text).await {
                 Err(fault) if fault.code == FaultCode::CallFailed => {

@@ -38,9 +38,8 @@ pub async fn locate(
         TargetFolder::Absolute(path) => path.to_owned(),
     };
     let script = format!(r#"printf '%s\0' "$CODEX_FLEET_WORKSPACE" "${ALLOW_ABSOLUTE_VARIABLE}""#);
-    let output =
-        connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Path(path))).await;
-    let output = output.map_err(|fault| match fault.code {
+    let script = ShellScript::raw_shell(script).in_folder(LaunchFolder::Path(path));
+    let output = connection.run(script).await.map_err(|fault| match fault.code {
         FaultCode::FolderMissing => {
             Fault::new(fault.code, format!("{} is not a folder", start.cwd))
         }
@@ -52,13 +51,12 @@ pub async fn locate(
         return Err(Fault::new(FaultCode::BadReply, "the host did not name its workspace"));
     };
     let cwd = output.facts.cwd.clone();
+    let allows_absolute = start.allow_absolute_cwd || delegation::is_yes(allowed);
     match target {
         TargetFolder::Inside(_) if !Path::new(&cwd).starts_with(workspace) => {
             Err(delegation::outside_workspace(&start.cwd))
         }
-        TargetFolder::Absolute(path)
-            if !start.allow_absolute_cwd && !delegation::is_yes(allowed) =>
-        {
+        TargetFolder::Absolute(path) if !allows_absolute => {
             Err(Fault::new(FaultCode::BadRequest, format!("{path} is an absolute path"))
                 .hint("write it as @/PATH, from the workspace, or add --allow-absolute-cwd"))
         }
@@ -79,21 +77,17 @@ pub(super) async fn open(
         DelegationStep::Start(start) => {
             let DelegationFolders { workspace, cwd } = locate(connection, start).await?;
             let mut record = start.record(spec, &workspace, &cwd);
-            let folder = if spec.limits.confined {
-                LaunchFolder::Within(cwd)
-            } else {
-                LaunchFolder::Path(cwd)
+            let folder = match spec.limits.confined {
+                true => LaunchFolder::Within(cwd),
+                false => LaunchFolder::Path(cwd),
             };
             let name = record.thread_name();
             record.codex_thread_id = threads::create(connection, &spec.id, &folder, &name).await?;
             record
         }
         DelegationStep::Send { name, .. } => {
-            let DelegationListing { mut delegations, .. } = codex
-                .listen_during(
-                    session.call(ToyboxMethod::DelegationList, json!({"includeTargets": false})),
-                )
-                .await?;
+            let list = session.call(ToyboxMethod::DelegationList, json!({"includeTargets": false}));
+            let DelegationListing { mut delegations, .. } = codex.listen_during(list).await?;
             let sender = delegate.sender.as_ref().map(|sender| sender.host.as_str());
             let mut record =
                 delegations.swap_remove(delegation::find_index(&delegations, name, sender)?);
@@ -124,26 +118,21 @@ pub(super) async fn open(
 }
 
 /// Sends the prompt. The thread has its options already.
-pub(super) async fn send(
-    thread_id: String,
-    codex: &mut ActiveTurn,
-    spec: &TurnSpec,
-) -> Result<(), Fault> {
+pub(super) async fn send(codex: &mut ActiveTurn, spec: &TurnSpec) -> Result<(), Fault> {
     #[derive(serde::Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct SendReply {
         turn_id: String,
     }
     let session = codex.session().clone();
-    let sent = session.call::<SendReply>(
-        ToyboxMethod::DelegationSend,
-        json!({"threadId": thread_id, "prompt": spec.prompt}),
-    );
+    let params = json!({"threadId": codex.tracker.activity.thread_id, "prompt": spec.prompt});
+    let sent = session.call::<SendReply>(ToyboxMethod::DelegationSend, params);
     codex.follow_prompt(async { Ok(sent.await?.turn_id) }).await
 }
 
 /// codex-toys notices a turn's end only when the delegation is read or listed.
-pub(super) async fn refresh_delegation(thread_id: String, codex: &mut ActiveTurn) {
+pub(super) async fn refresh_delegation(codex: &mut ActiveTurn) {
+    let thread_id = codex.tracker.activity.thread_id.clone();
     let session = codex.session().clone();
     let read = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"threadId": thread_id}));
     let _ = crate::clock::timeout(Duration::from_secs(5), codex.listen_during(read)).await;
@@ -155,9 +144,6 @@ async fn hide_state(connection: &HostConnection, session: &RpcSession) -> Result
     let script =
         format!("{}enter make {name}/local && hide_from_git", minify_shell(STATE_FUNCTIONS));
     let failure = format!(".codex/{name}/local cannot be written to, or its path has a link");
-    connection
-        .run(ShellScript::raw_shell(script))
-        .await?
-        .checked(FaultCode::Storage, &failure)
-        .map(drop)
+    let output = connection.run(ShellScript::raw_shell(script)).await?;
+    output.checked(FaultCode::Storage, &failure).map(drop)
 }

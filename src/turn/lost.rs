@@ -4,14 +4,14 @@
 use super::verdict;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::threads::{self, StoredTurn};
+use crate::codex::turn_files::find_failed_edits;
 use crate::protocol::{Fault, FaultCode, Outcome, RecordId, TurnResult, TurnSpec, hint};
 use crate::session::{
     HostConnection, LaunchFolder, ShellScript, TURN_VARIABLE, mark_functions, minify_shell,
     turn_mark,
 };
 
-/// The mark that sets the processes of Codex and the agent apart from the other ones of the turn
-/// `id`.
+/// The mark that sets the processes of Codex and the agent apart from the turn's other ones.
 pub(super) fn agent_mark(id: &RecordId) -> RecordId {
     format!("{id}.agent").into()
 }
@@ -27,17 +27,14 @@ pub async fn kill_processes(connection: &HostConnection, id: &RecordId) -> Resul
 /// Rebuilds the outcome of a turn whose connection was lost, from the thread that Codex stored.
 pub async fn recover(connection: &HostConnection, spec: &TurnSpec, known: TurnResult) -> Outcome {
     let mut result = TurnResult { approval: None, ..known };
-    let mut workspace = TurnWorkspace::resume(spec, &result);
-    let (turn, ending) = match read_stored_turn(connection, spec, &mut result, &mut workspace).await
-    {
-        Ok(turn) => {
-            let ending = verdict_of_stored(turn.as_ref(), &result);
-            (turn, ending)
-        }
-        Err(fault) => (None, Err(as_unknown_end(fault))),
+    let mut workspace = TurnWorkspace::resume(connection, spec, &result);
+    let read = read_stored_turn(connection, spec, &mut result, &mut workspace).await;
+    let ending = match &read {
+        Ok(turn) => verdict_of_stored(turn.as_ref(), &result),
+        Err(fault) => Err(as_unknown_end(fault.clone())),
     };
-    let tracker = turn.as_ref().map(|turn| &turn.tracker);
-    verdict::conclude(spec, result, &workspace, tracker, workspace.has_changed(), ending)
+    let tracker = read.ok().flatten().map(|turn| turn.tracker);
+    verdict::conclude(spec, result, &workspace, tracker.as_ref(), workspace.has_changed(), ending)
 }
 
 /// Gives `fault` a code with the status `unknown`, and a hint on how to learn the turn's end.
@@ -69,9 +66,9 @@ async fn read_stored_turn(
     }
     kill_processes(connection, &spec.id).await?;
     result.pid = None;
-    workspace.finish(connection, result).await?;
+    workspace.finish(result).await?;
     if let Some(turn) = &mut turn {
-        turn.find_failed_edits(connection, workspace.has_changed()).await?;
+        find_failed_edits(connection, &mut turn.tracker, None, workspace.has_changed()).await?;
         turn.tracker.report(result);
     }
     Ok(turn)

@@ -26,12 +26,13 @@ pub use self::record::{
 };
 use self::workspace_steps::{CheckoutAccess, TurnWorkspace};
 use crate::clock::timeout;
-use crate::codex::{self, ActiveTurn, OpenThread};
+use crate::codex::{self, ActiveTurn, OpenThread, turn_files};
 use crate::protocol::{
     Fault, FaultCode, Outcome, SandboxMode, Status, ThreadSpec, ToyboxKind, TurnEvent, TurnPhase,
     TurnResult, TurnSpec,
 };
 use crate::session::{HostConnection, LaunchFolder, ShellScript};
+use crate::text::format_duration;
 
 /// How long Codex gets to confirm an interruption.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,31 +40,31 @@ const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the search for a turn's remaining processes may take.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The time limit of each action that collects results. These actions run after the turn's timeout
-/// too.
+/// The time limit of each action that collects results, which runs after the turn's timeout too.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
 pub async fn run(host: &HostConnection, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
-    let canceled = writer.inbox().canceled();
+    let cancellation = writer.inbox().canceled();
     let limit = spec.limits.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+    let connection = host.for_turn(&spec.id);
     let mut pipeline = TurnPipeline {
         host,
-        connection: host.for_turn(&spec.id),
+        workspace: TurnWorkspace::new(host, connection.clone(), spec),
+        connection,
         agent_connection: host.for_turn(&agent_mark(&spec.id)),
         spec,
         writer,
         result: TurnResult::default(),
-        workspace: TurnWorkspace::new(spec),
         access: CheckoutAccess::ReadOnly,
         codex: None,
         step: PipelineStep::Prepare,
     };
     let ending = tokio::select! {
         biased;
-        () = canceled => Err(Fault::new(FaultCode::Canceled, "the turn was canceled")),
+        () = cancellation => Err(canceled()),
         ending = timeout(limit, pipeline.run_steps()) => ending.unwrap_or_else(|_| {
-            let limit = crate::text::format_duration(limit);
+            let limit = format_duration(limit);
             Err(Fault::new(FaultCode::TimedOut, format!("the turn was stopped after {limit}")))
         }),
     };
@@ -90,8 +91,7 @@ enum PipelineStep {
 
 struct TurnPipeline<'a> {
     host: &'a HostConnection,
-    /// A connection that marks its processes as the turn's, so that they are killed when the turn
-    /// ends.
+    /// A connection that marks its processes as the turn's, so that they are killed at its end.
     connection: HostConnection,
     /// A connection that marks the processes of Codex and the agent. Those are killed before
     /// `--verify`, while a server that `--setup` started keeps running.
@@ -120,13 +120,10 @@ impl TurnPipeline<'_> {
     async fn prepare(&mut self) -> Result<LaunchFolder, Fault> {
         self.enter(PipelineStep::Prepare, TurnPhase::Starting)?;
         codex::check_options(&self.agent_connection, &self.spec.options).await?;
-        let folder =
-            match self.workspace.prepare(&self.connection, self.writer, &mut self.result).await? {
-                LaunchFolder::Within(path) if self.spec.is_reply() => {
-                    self.confirm_folder(path).await?
-                }
-                folder => folder,
-            };
+        let folder = match self.workspace.prepare(self.writer, &mut self.result).await? {
+            LaunchFolder::Within(path) if self.spec.is_reply() => self.confirm_folder(path).await?,
+            folder => folder,
+        };
         if let Some(command) = &self.spec.workspace.setup {
             self.enter(PipelineStep::Setup, TurnPhase::Setup)?;
             Box::pin(checks::setup(&self.connection, &folder, command)).await?;
@@ -154,9 +151,8 @@ impl TurnPipeline<'_> {
         let open = async {
             let delegate = spec.thread.delegate();
             // codex-toys keeps its delegations in the folder where it is started.
-            let session = agent_connection
-                .open_session(if delegate.is_some() { &LaunchFolder::Workspace } else { &folder })
-                .await?;
+            let folder = if delegate.is_some() { &LaunchFolder::Workspace } else { &folder };
+            let session = agent_connection.open_session(folder).await?;
             result.pid = session.facts().pid;
             result.cwd = Some(session.facts().cwd.clone());
             let codex = codex.insert(ActiveTurn::new(session, spec.limits.approval_handling));
@@ -176,12 +172,7 @@ impl TurnPipeline<'_> {
         let early_access = CheckoutAccess::from(is_known_to_write);
         let begins_early = matches!(spec.thread, ThreadSpec::New { .. });
         let thread = if begins_early {
-            let begin = self.workspace.begin(
-                &self.connection,
-                Some(self.writer),
-                folder.clone(),
-                early_access,
-            );
+            let begin = self.workspace.begin(Some(self.writer), folder.clone(), early_access);
             tokio::try_join!(open, begin)?.0
         } else {
             open.await?
@@ -189,7 +180,7 @@ impl TurnPipeline<'_> {
         let access = CheckoutAccess::from(thread.can_write || is_known_to_write);
         if !begins_early || access != early_access {
             let folder = self.folder();
-            self.workspace.begin(&self.connection, Some(self.writer), folder, access).await?;
+            self.workspace.begin(Some(self.writer), folder, access).await?;
         }
         self.access = CheckoutAccess::from(thread.can_write);
         tracing::debug!(thread.id, ?self.result.sandbox, ?self.access, "opened the thread");
@@ -197,8 +188,7 @@ impl TurnPipeline<'_> {
         Ok(thread)
     }
 
-    /// Sends the prompt, and follows the turn until the agent, its sub-agents and its goal have
-    /// stopped.
+    /// Sends the prompt, and follows the turn until the agent, its sub-agents and its goal stop.
     async fn prompt(&mut self) -> Result<(), Fault> {
         // The record must have the thread's id first, since a lost turn is found by that id.
         self.write_status()?;
@@ -207,24 +197,23 @@ impl TurnPipeline<'_> {
         let spec = self.spec;
         let is_delegated = spec.thread.delegate().is_some();
         match is_delegated {
-            true => delegated::send(self.thread_id(), self.codex(), spec).await?,
+            true => delegated::send(self.codex(), spec).await?,
             false => self.codex().send_prompt(spec).await?,
         }
         self.follow_agent().await?;
         if is_delegated {
-            delegated::refresh_delegation(self.thread_id(), self.codex()).await;
+            delegated::refresh_delegation(self.codex()).await;
         }
-        let host = self.host;
-        if let Err(fault) = Box::pin(self.codex().find_limit_reset(host)).await {
+        let reset = turn_files::find_limit_reset(self.host, &mut self.codex().tracker);
+        if let Err(fault) = Box::pin(reset).await {
             tracing::debug!(%fault, "the limit's reset time stays unknown");
         }
-        self.report();
+        self.update_result();
         self.writer.save_answer(&self.result);
         self.codex().tracker.verdict()
     }
 
-    /// Runs `--verify` after the agent's processes have ended, so that nothing edits the files under
-    /// test.
+    /// Runs `--verify` once the agent's processes have ended, so that none edits the files under test.
     async fn verify(&mut self, thread: &OpenThread, command: &str) -> Result<(), Fault> {
         self.enter(PipelineStep::Check, TurnPhase::Verifying)?;
         self.codex().close();
@@ -234,7 +223,7 @@ impl TurnPipeline<'_> {
         }
         let folder = self.folder();
         let (taken, session) = tokio::join!(
-            self.workspace.before_verify(self.host, &mut self.result),
+            self.workspace.before_verify(&mut self.result),
             self.connection.open_session(&folder)
         );
         taken?;
@@ -290,21 +279,21 @@ impl TurnPipeline<'_> {
         self.result.pid = None;
         let has_changed = has_changed(&self.workspace, self.access);
         if let Some(codex) = &mut self.codex {
-            let counted = timeout(COLLECT_TIMEOUT, codex.count_reviewer_tokens(self.host)).await;
+            let counted = turn_files::count_reviewer_tokens(self.host, &mut codex.tracker);
+            let counted = timeout(COLLECT_TIMEOUT, counted).await;
             warn_of_failure(&mut self.result, "the reviewer's tokens are not counted", counted);
             if ending.is_ok() {
-                let found = Box::pin(codex.find_failed_edits(self.host, has_changed));
+                let stderr = codex.session().stderr();
+                let tracker = &mut codex.tracker;
+                let found =
+                    turn_files::find_failed_edits(self.host, tracker, Some(&stderr), has_changed);
                 let found = timeout(COLLECT_TIMEOUT, found).await;
-                warn_of_failure(
-                    &mut self.result,
-                    "cannot tell whether Codex refused an edit",
-                    found,
-                );
+                let consequence = "cannot tell whether Codex refused an edit";
+                warn_of_failure(&mut self.result, consequence, found);
             }
         }
-        self.report();
-        // A code that means "unfit host" also means that no prompt was sent, so it must not be used
-        // here.
+        self.update_result();
+        // A code for an unfit host would wrongly say that no prompt was sent.
         ending.map_err(|fault| match was_prompted && fault.code.is_unfit_host() {
             true => Fault { code: FaultCode::TurnFailed, ..fault },
             false => fault,
@@ -319,19 +308,16 @@ impl TurnPipeline<'_> {
             || spec.checks.verify.is_some()
             || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
         let end_processes = async {
-            let (has_setup_exited, has_agent_exited) = tokio::join!(
-                self.connection.wait_for_exits(),
-                self.agent_connection.wait_for_exits()
-            );
-            let have_exited = has_setup_exited && has_agent_exited;
+            let exits =
+                [&self.connection, &self.agent_connection].map(HostConnection::wait_for_exits);
+            let have_exited = !futures::future::join_all(exits).await.contains(&false);
             if have_exited && !may_have_children {
                 return true;
             }
             let killed = timeout(KILL_TIMEOUT, kill_processes(self.host, &spec.id)).await;
             killed.is_ok_and(|killed| killed.is_ok_and(|is_sure| is_sure || have_exited))
         };
-        let take_changes =
-            timeout(COLLECT_TIMEOUT, self.workspace.finish(self.host, &mut self.result));
+        let take_changes = timeout(COLLECT_TIMEOUT, self.workspace.finish(&mut self.result));
         // Snapshot during shutdown only if the turn started no process that could still be writing.
         let (have_ended, taken) = if !may_have_children {
             tokio::join!(end_processes, take_changes)
@@ -349,16 +335,15 @@ impl TurnPipeline<'_> {
         self.result.unanswered = self.result.approval.take();
         let last_error = self.codex.as_ref().map_or("", |codex| &codex.tracker.last_error);
         match &self.result.unanswered {
-            Some(request) => {
+            Some(approval) => {
                 Fault { message: format!("{fault}, while it waited for an answer"), ..fault }
-                    .quoting(&request.to_string())
+                    .quoting(&approval.to_string())
             }
             None => fault.quoting(last_error),
         }
     }
 
-    /// Records the start of a step. After the prompt is sent, a failure to write does not stop the
-    /// turn.
+    /// Records the start of a step. Once the prompt is sent, a failed write does not stop the turn.
     fn enter(&mut self, step: PipelineStep, phase: TurnPhase) -> Result<(), Fault> {
         tracing::debug!(?step, %phase, "the turn enters a step");
         self.step = step;
@@ -380,7 +365,8 @@ impl TurnPipeline<'_> {
         written
     }
 
-    fn report(&mut self) {
+    /// Copies all that Codex has reported so far into the turn's result.
+    fn update_result(&mut self) {
         self.codex.as_ref().inspect(|codex| codex.tracker.report(&mut self.result));
     }
 
@@ -389,13 +375,13 @@ impl TurnPipeline<'_> {
         LaunchFolder::from_workspace(self.result.cwd.as_deref())
     }
 
-    fn thread_id(&self) -> String {
-        self.result.thread_id.clone().unwrap_or_default()
-    }
-
     fn codex(&mut self) -> &mut ActiveTurn {
         self.codex.as_mut().expect("the thread is opened before any later step")
     }
+}
+
+fn canceled() -> Fault {
+    Fault::new(FaultCode::Canceled, "the turn was canceled")
 }
 
 /// Whether the turn changed any file, where that is known.
@@ -408,12 +394,10 @@ fn warn_of_failure(
     consequence: &str,
     ending: Result<Result<(), Fault>, crate::clock::TimeLimitPassed>,
 ) {
-    match ending {
-        Ok(Ok(())) => {}
-        Ok(Err(fault)) => result.warn(&format!("{consequence}: {fault}")),
-        Err(_) => result.warn(&format!(
-            "{consequence}: the host took over {}",
-            crate::text::format_duration(COLLECT_TIMEOUT)
-        )),
-    }
+    let cause = match ending {
+        Ok(Ok(())) => return,
+        Ok(Err(fault)) => fault.message,
+        Err(_) => format!("the host took over {}", format_duration(COLLECT_TIMEOUT)),
+    };
+    result.warn(&format!("{consequence}: {cause}"));
 }

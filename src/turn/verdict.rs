@@ -4,7 +4,7 @@ use super::checks::add_path_hint;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::TurnTracker;
 use crate::protocol::{
-    Fault, FaultCode, Outcome, Status, TurnResult, TurnSpec, VerifyResult, compile_schema, hint,
+    Fault, FaultCode, Outcome, TurnResult, TurnSpec, VerifyResult, compile_schema, hint,
 };
 
 /// `ending` is how the steps ended. `has_changed` is whether the checkout changed, if that is known.
@@ -29,30 +29,25 @@ pub(super) fn conclude(
     let code = verdict.as_ref().err().map(|fault| fault.code);
     tracing::debug!(?code, ?has_changed, result.unsent, "reached the turn's verdict");
     match verdict.map_err(|fault| workspace.explain(fault)) {
-        Ok(()) => Outcome::from(Status::Ok).with_result(result),
+        Ok(()) => Outcome::ok(result),
         Err(fault) if result == TurnResult::default() => fault.into(),
-        Err(fault) => Outcome::from(fault).with_result(result),
+        Err(fault) => Outcome::failed(fault, result),
     }
 }
 
 fn check_declined(result: &TurnResult, is_declined_by_us: bool) -> Result<(), Fault> {
     let Some(approval) = result.declined.first() else { return Ok(()) };
-    Err(if is_declined_by_us {
-        Fault::new(FaultCode::Declined, format!("declined, with nobody to ask. {approval}")).hint(
-            "run it on a terminal to be asked, or without --wait to answer with `job approve`",
-        )
-    } else {
-        Fault::new(
-            FaultCode::Declined,
-            format!("Codex's automatic reviewer denied a request. {approval}"),
-        )
+    if is_declined_by_us {
+        let message = format!("declined, with nobody to ask. {approval}");
+        let hint =
+            "run it on a terminal to be asked, or without --wait to answer with `job approve`";
+        return Err(Fault::new(FaultCode::Declined, message).hint(hint));
+    }
+    let message = format!("Codex's automatic reviewer denied a request. {approval}");
+    let setting = "set `approvals_reviewer = \"user\"` in the host's Codex configuration";
+    Err(Fault::new(FaultCode::Declined, message)
         .quoting(approval.reason.as_deref().unwrap_or_default())
-        .hint(hint![
-            "allow it in a ",
-            JobReply,
-            ", or set `approvals_reviewer = \"user\"` in the host's Codex configuration"
-        ])
-    })
+        .hint(hint!["allow it in a ", JobReply, ", or ", setting]))
 }
 
 fn check_changes(
@@ -78,7 +73,8 @@ fn check_output(spec: &TurnSpec, result: &mut TurnResult) -> Result<(), Fault> {
     let invalid = |why: String| Fault::new(FaultCode::InvalidOutput, why);
     let answer = serde_json::from_str(result.final_message.as_deref().unwrap_or_default())
         .map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
-    compile_schema(schema).map_err(invalid)?(&answer)
+    let validate = compile_schema(schema).map_err(invalid)?;
+    validate(&answer)
         .map_err(|why| invalid(format!("the answer does not fit the schema: {why}")))?;
     result.output = Some(answer);
     Ok(())
@@ -89,10 +85,8 @@ fn check_verify(spec: &TurnSpec, result: &TurnResult) -> Result<(), Fault> {
         Some(VerifyResult { exit_code: 0, .. }) => Ok(()),
         Some(VerifyResult { exit_code, output }) => {
             let message = format!("--verify exited with status {exit_code}");
-            Err(add_path_hint(
-                Fault::new(FaultCode::VerifyFailed, message).quoting(output),
-                *exit_code,
-            ))
+            let fault = Fault::new(FaultCode::VerifyFailed, message).quoting(output);
+            Err(add_path_hint(fault, *exit_code))
         }
         None if spec.checks.verify.is_some() => Err(Fault::new(
             FaultCode::TurnLost,

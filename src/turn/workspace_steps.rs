@@ -7,7 +7,7 @@ use crate::protocol::{
     hint,
 };
 use crate::session::{HostConnection, LaunchFolder};
-use crate::workspace::{self, CheckoutWatch, TaskAddress};
+use crate::workspace::{CheckoutWatch, TaskAddress, add_worktree, list_missing_ignored};
 
 /// Whether a turn can change its checkout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,14 +23,17 @@ impl From<bool> for CheckoutAccess {
 }
 
 pub(super) struct TurnWorkspace<'a> {
+    /// For the steps after the prompt, which run once the turn's processes have been killed.
+    host: &'a HostConnection,
+    /// For the steps before the prompt. It marks its processes as the turn's.
+    connection: HostConnection,
     spec: &'a TurnSpec,
     /// `None` outside a repository, and once the turn has finished with the checkout.
     watch: Option<CheckoutWatch>,
     stage: WatchStage,
     has_changed: Option<bool>,
     is_waiting_for_lock: bool,
-    /// The checkout's ignored files that the worktree lacks. They are listed only after a command
-    /// failed.
+    /// The checkout's ignored files that the worktree lacks, listed only after a command failed.
     absent_ignored_files: Vec<String>,
 }
 
@@ -45,8 +48,10 @@ enum WatchStage {
 }
 
 impl<'a> TurnWorkspace<'a> {
-    pub fn new(spec: &'a TurnSpec) -> Self {
+    pub fn new(host: &'a HostConnection, connection: HostConnection, spec: &'a TurnSpec) -> Self {
         Self {
+            host,
+            connection,
             spec,
             watch: None,
             stage: WatchStage::NotBegun,
@@ -57,19 +62,16 @@ impl<'a> TurnWorkspace<'a> {
     }
 
     /// The workspace of a turn that was lost before its changes were taken.
-    pub fn resume(spec: &'a TurnSpec, known: &TurnResult) -> Self {
+    pub fn resume(host: &'a HostConnection, spec: &'a TurnSpec, known: &TurnResult) -> Self {
         let is_unseen = known.changes.as_ref().is_some_and(TaskChanges::is_unmeasured);
-        Self {
-            stage: if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun },
-            ..Self::new(spec)
-        }
+        let stage = if is_unseen { WatchStage::Writing } else { WatchStage::NotBegun };
+        Self { stage, ..Self::new(host, host.clone(), spec) }
     }
 
     /// Creates the worktree if one is wanted, and returns the folder in which the turn works.
     /// `--setup` can write too, so a turn that has one waits here for the checkout's lock.
     pub async fn prepare(
         &mut self,
-        connection: &HostConnection,
         writer: &mut RecordWriter,
         result: &mut TurnResult,
     ) -> Result<LaunchFolder, Fault> {
@@ -78,16 +80,15 @@ impl<'a> TurnWorkspace<'a> {
             LaunchFolder::Path(path) if self.spec.limits.confined => LaunchFolder::Within(path),
             folder => folder,
         };
-        if let Some(worktree_spec) = &spec.worktree
+        if let Some(worktree) = &spec.worktree
             && let Some(added) =
-                workspace::add_worktree(connection, &spec.checkout_id, &folder, worktree_spec)
-                    .await?
+                add_worktree(&self.connection, &spec.checkout_id, &folder, worktree).await?
         {
             result.worktree = Some(added.top);
             folder = LaunchFolder::Path(added.folder);
         }
         if spec.setup.is_some() {
-            self.open(connection, &folder).await?;
+            self.open(&folder).await?;
             self.lock_checkout(Some(writer)).await?;
         }
         Ok(folder)
@@ -103,23 +104,21 @@ impl<'a> TurnWorkspace<'a> {
     /// With a `writer`, a wait for the checkout shows in the record as [`TurnPhase::Queued`].
     pub async fn begin(
         &mut self,
-        connection: &HostConnection,
         writer: Option<&mut RecordWriter>,
         folder: LaunchFolder,
         access: CheckoutAccess,
     ) -> Result<(), Fault> {
+        let is_new_thread = matches!(self.spec.thread, ThreadSpec::New { .. });
         match self.stage {
             WatchStage::NoRepository | WatchStage::Writing | WatchStage::Unwatched(_) => {
                 return Ok(());
             }
             // A stored thread has a folder of its own, which need not be the one that was set up.
-            WatchStage::NotBegun if !matches!(self.spec.thread, ThreadSpec::New { .. }) => {
-                self.close().await
-            }
+            WatchStage::NotBegun if !is_new_thread => self.close().await,
             WatchStage::NotBegun | WatchStage::Reading(_) => {}
         }
         if self.watch.as_ref().is_none_or(CheckoutWatch::is_disconnected) {
-            self.open(connection, &folder).await?;
+            self.open(&folder).await?;
         }
         if access == CheckoutAccess::Write {
             self.lock_checkout(writer).await?;
@@ -151,15 +150,11 @@ impl<'a> TurnWorkspace<'a> {
 
     /// Adds the checkout to the result, and refuses `--require-changes` outside a repository.
     pub fn record_beginning(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
-        let Some(watch) = &self.watch else {
-            return match self.stage {
-                WatchStage::NoRepository if self.spec.checks.require_changes => Err(Fault::new(
-                    FaultCode::NotARepository,
-                    "--require-changes needs a git repository, and the folder is not in one",
-                )),
-                _ => Ok(()),
-            };
-        };
+        if matches!(self.stage, WatchStage::NoRepository) && self.spec.checks.require_changes {
+            let message = "--require-changes needs a git repository, and the folder is not in one";
+            return Err(Fault::new(FaultCode::NotARepository, message));
+        }
+        let Some(watch) = &self.watch else { return Ok(()) };
         result.worktree = watch.worktree().map(str::to_owned).or(result.worktree.take());
         result.changes = Some(watch.unknown_changes());
         match &self.stage {
@@ -176,13 +171,9 @@ impl<'a> TurnWorkspace<'a> {
     }
 
     /// Measures the agent's changes, so that what `--verify` writes is not counted among them.
-    pub async fn before_verify(
-        &mut self,
-        connection: &HostConnection,
-        result: &mut TurnResult,
-    ) -> Result<(), Fault> {
+    pub async fn before_verify(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
         if matches!(self.stage, WatchStage::Writing) {
-            let watch = self.reconnect(connection, result).await?;
+            let watch = self.reconnect(result).await?;
             result.changes = Some(watch.pause().await?);
             self.has_changed = watch.has_changed();
         }
@@ -191,13 +182,9 @@ impl<'a> TurnWorkspace<'a> {
 
     /// Measures the task's changes and releases the checkout's lock. Call it however the turn ended,
     /// once none of the turn's processes can write. It fails only if the host cannot be reached.
-    pub async fn finish(
-        &mut self,
-        connection: &HostConnection,
-        result: &mut TurnResult,
-    ) -> Result<(), Fault> {
+    pub async fn finish(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
         if matches!(self.stage, WatchStage::Writing) {
-            match self.take_changes(connection, result).await {
+            match self.take_changes(result).await {
                 Ok(changes) => result.changes = Some(changes),
                 Err(fault) if fault.code.status() != Status::Failed => return Err(fault),
                 Err(reason) => warn_of_unknown_changes(result, &reason),
@@ -209,8 +196,7 @@ impl<'a> TurnWorkspace<'a> {
             self.spec.workspace.setup.is_some() && matches!(self.stage, WatchStage::NotBegun);
         let has_verify_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
         if result.worktree.is_some() && (has_setup_failed || has_verify_failed) {
-            let listed =
-                workspace::list_missing_ignored(connection, &self.spec.workspace.checkout_id).await;
+            let listed = list_missing_ignored(self.host, &self.spec.workspace.checkout_id).await;
             self.absent_ignored_files =
                 listed.inspect_err(|fault| tracing::info!(%fault)).unwrap_or_default();
         }
@@ -226,17 +212,14 @@ impl<'a> TurnWorkspace<'a> {
     pub fn require_changes(&self, result: &TurnResult) -> Result<(), Fault> {
         let changes = result.changes.clone().unwrap_or_default();
         let unknown =
-            |what: String| Fault::new(FaultCode::GitFailed, format!("--require-changes: {what}"));
+            |what: &str| Fault::new(FaultCode::GitFailed, format!("--require-changes: {what}"));
         if changes.is_unmeasured() {
-            Err(unknown("cannot tell what the turn changed".to_owned())
-                .hint(hint![JobDiff, " looks again"]))
+            Err(unknown("cannot tell what the turn changed").hint(hint![JobDiff, " looks again"]))
         } else if !changes.files.is_empty() || !changes.left_out.nested.is_empty() {
             Ok(())
         } else if !changes.left_out.unwatched.is_empty() {
-            let unwatched = changes.left_out.unwatched.join(", ");
-            Err(unknown(format!(
-                "no file was seen to change, and these are too large to watch: {unwatched}"
-            )))
+            let what = "no file was seen to change, and these are too large to watch";
+            Err(unknown(&format!("{what}: {}", changes.left_out.unwatched.join(", "))))
         } else {
             Err(Fault::new(FaultCode::NoChanges, "the turn changed no file"))
         }
@@ -244,34 +227,25 @@ impl<'a> TurnWorkspace<'a> {
 
     /// Adds to the turn's fault what the workspace knows about its cause.
     pub fn explain(&self, fault: Fault) -> Fault {
-        match fault.code {
-            FaultCode::SetupFailed | FaultCode::VerifyFailed
-                if !self.absent_ignored_files.is_empty() =>
-            {
-                let files = self.absent_ignored_files.join(", ");
-                let message = format!(
-                    "{fault}\nThe worktree lacks these ignored files of the checkout: {files}"
-                );
-                Fault { message, ..fault }
-                    .hint("to have any of them copied, name it in .worktreeinclude")
-            }
-            FaultCode::TimedOut | FaultCode::Canceled if self.is_waiting_for_lock => {
-                let message = format!(
-                    "{fault}, while it waited for another turn that writes to the checkout"
-                );
-                Fault { message, ..fault }.hint("with --worktree, a turn has a checkout of its own")
-            }
-            _ => fault,
-        }
+        let absent = self.absent_ignored_files.join(", ");
+        let (cause, hint) = match fault.code {
+            FaultCode::SetupFailed | FaultCode::VerifyFailed if !absent.is_empty() => (
+                format!("\nThe worktree lacks these ignored files of the checkout: {absent}"),
+                "to have any of them copied, name it in .worktreeinclude",
+            ),
+            FaultCode::TimedOut | FaultCode::Canceled if self.is_waiting_for_lock => (
+                ", while it waited for another turn that writes to the checkout".to_owned(),
+                "with --worktree, a turn has a checkout of its own",
+            ),
+            _ => return fault,
+        };
+        Fault { message: format!("{fault}{cause}"), ..fault }.hint(hint)
     }
 
-    async fn open(
-        &mut self,
-        connection: &HostConnection,
-        folder: &LaunchFolder,
-    ) -> Result<(), Fault> {
+    async fn open(&mut self, folder: &LaunchFolder) -> Result<(), Fault> {
         let checkout_id = &self.spec.workspace.checkout_id;
-        self.watch = CheckoutWatch::open(connection, checkout_id, &self.spec.id, folder).await?;
+        self.watch =
+            CheckoutWatch::open(&self.connection, checkout_id, &self.spec.id, folder).await?;
         Ok(())
     }
 
@@ -291,29 +265,21 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
-    async fn take_changes(
-        &mut self,
-        connection: &HostConnection,
-        result: &TurnResult,
-    ) -> Result<TaskChanges, Fault> {
-        let watch = self.reconnect(connection, result).await?;
+    async fn take_changes(&mut self, result: &TurnResult) -> Result<TaskChanges, Fault> {
+        let watch = self.reconnect(result).await?;
         let changes = Box::pin(watch.finish()).await?;
         self.has_changed = watch.has_changed().or(self.has_changed);
         Ok(changes)
     }
 
     /// Returns the watch, which is started again if its shell has ended.
-    async fn reconnect(
-        &mut self,
-        connection: &HostConnection,
-        result: &TurnResult,
-    ) -> Result<&mut CheckoutWatch, Fault> {
+    async fn reconnect(&mut self, result: &TurnResult) -> Result<&mut CheckoutWatch, Fault> {
         let watch = match self.watch.take().filter(|watch| !watch.is_disconnected()) {
             Some(watch) => watch,
             None => {
                 let checkout_id = &self.spec.workspace.checkout_id;
-                let address =
-                    TaskAddress { connection, checkout_id, folder: result.cwd.as_deref() };
+                let folder = result.cwd.as_deref();
+                let address = TaskAddress { connection: self.host, checkout_id, folder };
                 CheckoutWatch::resume(address, &self.spec.id).await?
             }
         };

@@ -16,9 +16,10 @@ use self::edits::EditHistory;
 use self::message_log::MessageLog;
 use self::tokens::TokenCounter;
 use super::failure::{classify, incomplete_codex};
+use super::messages::CodexNotification::*;
 use super::messages::{
-    CodexNotification, CodexTurn, GoalStatus, HookRun, MessagePhase, RateLimits, ThreadItem,
-    TurnError, TurnStatus,
+    CodexNotification, CodexTurn, GoalStatus, HookRun, MessagePhase, ThreadItem, TurnError,
+    TurnStatus,
 };
 use super::{approvals, quoted, untrusted};
 use crate::protocol::{
@@ -43,6 +44,10 @@ pub enum CodexEvent {
 
 #[derive(Default)]
 pub struct TurnTracker {
+    /// The path of the rollout, which is the file on the host in which Codex stores the thread.
+    pub(super) rollout: Option<String>,
+    /// The folder in which the thread works.
+    pub(super) cwd: Option<String>,
     pub activity: ThreadActivity,
     pub edits: EditHistory,
     pub(super) messages: MessageLog,
@@ -60,7 +65,7 @@ pub struct TurnTracker {
     pub(super) untrusted_warning: Option<String>,
     /// Codex's report that `codex-code-mode-host` is missing or does not run.
     pub(super) missing_program: Option<String>,
-    rate_limits: RateLimits,
+    rate_limits: super::messages::RateLimits,
     /// When the plan's limit resets, according to the text of the error.
     pub(super) stated_reset: Option<jiff::Timestamp>,
     /// The error of each sub-agent whose latest turn the account refused, by thread.
@@ -69,8 +74,8 @@ pub struct TurnTracker {
 
 impl TurnTracker {
     /// Rebuilds the state of a turn that has ended, from what `thread/read` returns.
-    pub(super) fn replay(turn: CodexTurn) -> Self {
-        let mut tracker = Self { ran_tools: true, ..Self::default() };
+    pub(super) fn replay(turn: CodexTurn, rollout: Option<String>, cwd: Option<String>) -> Self {
+        let mut tracker = Self { rollout, cwd, ran_tools: true, ..Self::default() };
         for item in &turn.items {
             tracker.item_completed("", item.clone());
             // A sub-agent's edits are stored in its own thread, so any sub-agent may have written.
@@ -140,12 +145,8 @@ impl TurnTracker {
 
     /// The error that ended the main thread's turn, or else the account's refusal of a sub-agent.
     pub(super) fn error(&self) -> Option<&TurnError> {
-        self.activity
-            .ended_turn
-            .as_ref()?
-            .error
-            .as_ref()
-            .or(self.sub_agent_refusals.values().next())
+        let turn = self.activity.ended_turn.as_ref()?;
+        turn.error.as_ref().or(self.sub_agent_refusals.values().next())
     }
 
     pub(super) fn usage_limit(&self) -> Option<UsageLimit> {
@@ -175,9 +176,7 @@ impl TurnTracker {
     /// Updates the state, and returns the events for those who watch the turn.
     pub(super) fn receive(&mut self, notification: CodexNotification) -> Vec<CodexEvent> {
         match notification {
-            CodexNotification::ItemCompleted { thread_id, item } => {
-                self.item_completed(&thread_id, item)
-            }
+            ItemCompleted { thread_id, item } => self.item_completed(&thread_id, item),
             other => self.receive_other(other).into_iter().collect(),
         }
     }
@@ -185,31 +184,29 @@ impl TurnTracker {
     fn receive_other(&mut self, notification: CodexNotification) -> Option<CodexEvent> {
         let activity = &mut self.activity;
         match notification {
-            CodexNotification::MessageDelta { thread_id, delta }
-                if thread_id == activity.thread_id =>
-            {
+            MessageDelta { thread_id, delta } if thread_id == activity.thread_id => {
                 self.messages.add_delta(&delta);
                 return Some(CodexEvent::Progress(TurnEvent::Delta { text: delta }));
             }
-            CodexNotification::ItemStarted { thread_id, item } => {
+            ItemStarted { thread_id, item } => {
                 return self.item_started(thread_id, item).map(CodexEvent::Progress);
             }
-            CodexNotification::Error { error, will_retry } => {
+            Error { error, will_retry } => {
                 self.last_error = error.describe();
                 let retrying = TurnEvent::Retrying { message: self.last_error.clone() };
                 return will_retry.then_some(CodexEvent::Progress(retrying));
             }
-            CodexNotification::TurnStarted { thread_id, turn } => {
+            TurnStarted { thread_id, turn } => {
                 self.sub_agent_refusals.remove(&thread_id);
                 activity.turn_started(thread_id, turn.id);
             }
-            CodexNotification::TurnCompleted { thread_id, turn } => {
+            TurnCompleted { thread_id, turn } => {
                 let error = turn.error.clone().filter(|_| thread_id != activity.thread_id);
                 activity.turn_completed(&thread_id, turn);
                 return self.sub_agent_failed(thread_id, error?);
             }
-            CodexNotification::ThreadClosed { thread_id } => activity.thread_closed(&thread_id),
-            CodexNotification::GoalUpdated { thread_id, goal }
+            ThreadClosed { thread_id } => activity.thread_closed(&thread_id),
+            GoalUpdated { thread_id, goal }
                 if thread_id == activity.thread_id && activity.turn_id.is_some() =>
             {
                 // A goal that an earlier turn left unfinished does not belong to this turn.
@@ -218,10 +215,8 @@ impl TurnTracker {
                 }
                 return Some(CodexEvent::StatusChanged);
             }
-            CodexNotification::GoalCleared { thread_id } if thread_id == activity.thread_id => {
-                activity.goal = None
-            }
-            CodexNotification::TokenUsage { thread_id, turn_id, token_usage } => {
+            GoalCleared { thread_id } if thread_id == activity.thread_id => activity.goal = None,
+            TokenUsage { thread_id, turn_id, token_usage } => {
                 match activity.started_turns.contains(&turn_id) {
                     // A second response follows only a tool's output, and some tools raise no item.
                     true => self.ran_tools |= self.tokens.count_response(thread_id, &token_usage),
@@ -229,10 +224,10 @@ impl TurnTracker {
                 }
             }
             // A response without the limit's headers gives an update with no windows.
-            CodexNotification::RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
+            RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
                 self.rate_limits = rate_limits
             }
-            CodexNotification::ReviewCompleted { thread_id, action, review } => {
+            ReviewCompleted { thread_id, action, review } => {
                 self.tokens.reviewed_threads.insert(thread_id);
                 let is_denied = ["denied", "timedOut"].contains(&review.status.as_str());
                 if is_denied && self.denials.len() < LIST_LIMIT {
@@ -240,14 +235,10 @@ impl TurnTracker {
                     self.denials.push(Approval { reason, ..approvals::describe_action(action) });
                 }
             }
-            CodexNotification::Warning { message }
-                if message.starts_with(MISSING_PROGRAM_WARNING) =>
-            {
+            Warning { message } if message.starts_with(MISSING_PROGRAM_WARNING) => {
                 self.missing_program = Some(quoted(&message))
             }
-            CodexNotification::ConfigWarning { summary, .. }
-                if summary.starts_with(untrusted::WARNING) =>
-            {
+            ConfigWarning { summary, .. } if summary.starts_with(untrusted::WARNING) => {
                 self.untrusted_warning = Some(summary)
             }
             other => return self.warn(&warning_in(other)?),
@@ -290,7 +281,7 @@ impl TurnTracker {
             }
             ThreadItem::WebSearch {} => TurnEvent::Tool { name: "web search".to_owned() },
             ThreadItem::SubAgentActivity { kind, agent_thread_id, agent_path }
-                if ["started", "interacted"].contains(&kind.as_str()) =>
+                if kind == "started" || kind == "interacted" =>
             {
                 self.activity.expect_sub_agent(agent_thread_id, kind == "started");
                 TurnEvent::Tool { name: format!("sub-agent {}", quoted(&agent_path)) }
@@ -344,29 +335,18 @@ impl TurnTracker {
 fn warning_in(notification: CodexNotification) -> Option<String> {
     match notification {
         // Codex repeats each review's result as a warning, even when the action was allowed.
-        CodexNotification::ReviewerWarning { message }
-            if message.starts_with("Automatic approval review") =>
-        {
-            None
-        }
+        ReviewerWarning { message } if message.starts_with("Automatic approval review") => None,
         // This is about how we and codex-toys call `thread/read`, which the user cannot change.
-        CodexNotification::Deprecation { summary, .. }
-            if summary.starts_with("Full-history hydration") =>
-        {
-            None
-        }
-        CodexNotification::Warning { message } | CodexNotification::ReviewerWarning { message } => {
-            Some(message)
-        }
-        CodexNotification::McpServerStatus { error } => error,
-        CodexNotification::ConfigWarning { summary, details }
-        | CodexNotification::Deprecation { summary, details } => {
+        Deprecation { summary, .. } if summary.starts_with("Full-history hydration") => None,
+        Warning { message } | ReviewerWarning { message } => Some(message),
+        McpServerStatus { error } => error,
+        ConfigWarning { summary, details } | Deprecation { summary, details } => {
             Some(details.iter().fold(summary, |summary, details| format!("{summary} {details}")))
         }
-        CodexNotification::ModelRerouted { from_model, to_model } => {
+        ModelRerouted { from_model, to_model } => {
             Some(format!("{to_model} answered in place of {from_model}"))
         }
-        CodexNotification::HookCompleted { run: HookRun { event_name, status, entries } } => {
+        HookCompleted { run: HookRun { event_name, status, entries } } => {
             let is_for_user =
                 |kind: &str| status == "blocked" || ["warning", "error", "stop"].contains(&kind);
             let entries = entries.into_iter().filter(|entry| is_for_user(&entry.kind));

@@ -168,7 +168,6 @@ impl From<DeferredRun> for IntentExecution {
     }
 }
 
-/// As `json!` gives it, without a copy of the large parts.
 impl From<IntentExecution> for DeferredRun {
     fn from(IntentExecution { intent, attempt, output }: IntentExecution) -> Self {
         let outputs = Some(vec![json!({"attemptId": attempt["id"], "output": output})]);

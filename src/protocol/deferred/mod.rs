@@ -22,10 +22,9 @@ pub const NEVER_EXPIRES: &str = "9999-01-01T00:00:00.000Z";
 pub const OUTCOME_KEY: &str = "codexFleetOutcome";
 
 /// Chooses one of a workspace's two queues.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum, Display,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[derive(ValueEnum, Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum QueueMode {
     #[default]
@@ -213,18 +212,17 @@ pub fn check_cursor(name: &str) -> Result<(), Fault> {
 
 /// Checks and parses a target of the kind `turn`. `None` if the target is of another kind.
 pub fn turn_target(target: &Value) -> Result<Option<TurnTarget>, Fault> {
-    let bad =
-        |why: &dyn std::fmt::Display| Fault::new(FaultCode::BadRequest, format!("target: {why}"));
+    let bad = |why: &str| Fault::new(FaultCode::BadRequest, format!("target: {why}"));
     match target["kind"].as_str() {
-        None => return Err(bad(&"it needs a `kind`, such as \"turn\"")),
+        None => return Err(bad("it needs a `kind`, such as \"turn\"")),
         Some("turn") => {}
         Some(_) => return Ok(None),
     }
-    let turn = TurnTarget::deserialize(target).map_err(|error| bad(&error))?;
+    let turn = TurnTarget::deserialize(target).map_err(|error| bad(&error.to_string()))?;
     if turn.prompt.trim().is_empty() {
-        Err(bad(&"the prompt is empty"))
+        Err(bad("the prompt is empty"))
     } else if turn.options.sandbox.is_some() && turn.options.permissions.is_some() {
-        Err(bad(&"give `sandbox` or `permissions`, not both"))
+        Err(bad("give `sandbox` or `permissions`, not both"))
     } else {
         Ok(Some(turn))
     }

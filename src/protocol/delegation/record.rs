@@ -50,7 +50,7 @@ pub struct Delegation {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DelegationMetadata {
-    #[serde(rename = "codexFleet", default, skip_serializing_if = "FleetMetadata::is_empty")]
+    #[serde(rename = "codexFleet", default, skip_serializing_if = "crate::protocol::is_default")]
     pub ours: FleetMetadata,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
@@ -116,7 +116,7 @@ impl DelegationStart {
         let opening = crate::text::one_line(spec.prompt.trim().lines().next().unwrap_or(""), 100);
         let alias = alias(workspace, cwd);
         let untitled = if opening.is_empty() { format!("Delegated {alias}") } else { opening };
-        let usual =
+        let default_mode =
             if self.group_id.is_some() { ReturnMode::WakeOnGroup } else { ReturnMode::WakeOnDone };
         let sender = spec.thread.delegate().and_then(|delegate| delegate.sender.clone());
         let ours =
@@ -131,7 +131,7 @@ impl DelegationStart {
             cwd: Some(cwd.to_owned()),
             workspace_key: Some(alias).filter(|alias| alias.starts_with("@/")),
             group_id: self.group_id.clone(),
-            return_mode: Some(self.return_mode.unwrap_or(usual)),
+            return_mode: Some(self.return_mode.unwrap_or(default_mode)),
             metadata: DelegationMetadata { ours, rest },
             created_at: now(),
             updated_at: now(),
@@ -196,7 +196,8 @@ impl Delegation {
             "failed" | "interrupted" => DelegationStatus::Failed,
             _ => DelegationStatus::Active,
         };
-        if turn.id != self.last_turn_id || !self.has_ended() || !before.has_ended() {
+        let is_new_turn = turn.id != self.last_turn_id;
+        if is_new_turn || !self.has_ended() || !before.has_ended() {
             self.completed_at = None;
             self.metadata.ours.error = None;
             for key in ["injectedAt", "mirroredAt", "taskMirroredAt", "reportedAt"] {
@@ -204,7 +205,6 @@ impl Delegation {
             }
         }
         // A goal makes Codex go on in turns of its own, and one result covers them all.
-        let is_new_turn = turn.id != self.last_turn_id;
         self.metadata.ours.result.take_if(|result| is_new_turn && result.goal.is_none());
         self.last_final = turn.answer.filter(|_| self.has_ended());
         self.last_turn_id = turn.id;
@@ -255,12 +255,6 @@ impl TurnSummary {
     /// A turn that was put on record, but died before Codex received it.
     pub fn never_started() -> Self {
         Self { status: "interrupted".to_owned(), ..Self::default() }
-    }
-}
-
-impl FleetMetadata {
-    fn is_empty(&self) -> bool {
-        *self == Self::default()
     }
 }
 

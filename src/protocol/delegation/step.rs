@@ -20,12 +20,10 @@ pub struct DelegatedTurn {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum DelegationStep {
+    /// Creates the delegation, with its first turn.
     Start(Box<DelegationStart>),
     /// These options override those that the delegation was started with.
-    Send {
-        name: String,
-        options: TurnOptions,
-    },
+    Send { name: String, options: TurnOptions },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -23,23 +23,18 @@ const IDLE_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TurnControl {
+    /// Stops the turn at whatever step it has reached.
     Cancel,
     /// If an approval is answered twice, the first answer counts.
-    Answer {
-        approval_number: u64,
-        answer: ApprovalAnswer,
-    },
+    Answer { approval_number: u64, answer: ApprovalAnswer },
     /// More text for the running turn. Texts are delivered in the order of their ids, each id once.
-    Steer {
-        id: u64,
-        text: String,
-    },
+    Steer { id: u64, text: String },
 }
 
 /// The inbox as the turn reads it.
 pub struct ControlInbox {
-    record: TurnRecord,
-    last_read: Instant,
+    pub(super) record: TurnRecord,
+    pub(super) last_read: Instant,
 }
 
 impl TurnRecord {
@@ -55,16 +50,14 @@ impl TurnRecord {
                 let gone =
                     || Fault::new(FaultCode::NotFound, "the turn no longer waits on that request");
                 let pending = outcome.result.and_then(|result| result.approval);
-                let pending = pending.filter(|approval| {
-                    approval.number == *approval_number && outcome.status.is_live()
-                });
+                let pending = pending.filter(|_| outcome.status.is_live());
+                let pending = pending.filter(|approval| approval.number == *approval_number);
                 pending.ok_or_else(gone)?.check(answer)?;
-                self.create_once(&answer_file(*approval_number), answer)?
-                    .then_some(())
-                    .ok_or_else(gone)
+                let is_first = self.create_once(&answer_file(*approval_number), answer)?;
+                if is_first { Ok(()) } else { Err(gone()) }
             }
             TurnControl::Steer { id, text } => {
-                if self.folder.join(steer_file(STEERED, *id)).exists() {
+                if self.folder.join(format!("{STEERED}{id}")).exists() {
                     return Ok(());
                 }
                 if !self.outcome()?.status.is_live() {
@@ -77,7 +70,7 @@ impl TurnRecord {
                     return Err(Fault::new(FaultCode::Unsupported, message)
                         .hint(hint![JobReply, " goes on in its thread once it has ended"]));
                 }
-                self.create_once(&steer_file(STEER, *id), text).map(drop)
+                self.create_once(&format!("{STEER}{id}"), text).map(drop)
             }
         }
     }
@@ -103,10 +96,6 @@ impl TurnRecord {
 }
 
 impl ControlInbox {
-    pub(super) fn new(record: TurnRecord) -> Self {
-        Self { record, last_read: Instant::now() }
-    }
-
     /// Returns once the turn has been canceled. For the steps that take no other control.
     pub async fn canceled(self) {
         while !self.is_canceled() {
@@ -116,15 +105,9 @@ impl ControlInbox {
 
     /// Waits until the inbox is due to be read, and returns the next control. `awaited` is the number
     /// of the approval in the record. Safe to cancel.
-    pub async fn poll(
-        &mut self,
-        awaited: Option<u64>,
-        takes_steering: bool,
-    ) -> Option<TurnControl> {
-        tokio::time::sleep_until(
-            self.last_read + if awaited.is_some() { ANSWER_POLL } else { IDLE_POLL },
-        )
-        .await;
+    pub async fn poll(&mut self, awaited: Option<u64>, can_steer: bool) -> Option<TurnControl> {
+        let pause = if awaited.is_some() { ANSWER_POLL } else { IDLE_POLL };
+        tokio::time::sleep_until(self.last_read + pause).await;
         self.last_read = Instant::now();
         if self.is_canceled() {
             return Some(TurnControl::Cancel);
@@ -133,11 +116,10 @@ impl ControlInbox {
             let answer = self.record.read(&answer_file(approval_number)).ok()??;
             Some(TurnControl::Answer { approval_number, answer })
         });
-        answer.or_else(|| {
-            takes_steering
-                .then(|| self.take_steering())?
-                .map(|(id, text)| TurnControl::Steer { id, text })
-        })
+        if answer.is_some() || !can_steer {
+            return answer;
+        }
+        self.take_steering().map(|(id, text)| TurnControl::Steer { id, text })
     }
 
     /// Takes the steering that came too late.
@@ -152,13 +134,11 @@ impl ControlInbox {
     /// Takes the oldest steering. Its file is renamed first, so that it is never delivered twice.
     fn take_steering(&self) -> Option<(u64, String)> {
         let folder = &self.record.folder;
-        let names = fs::read_dir(folder)
-            .ok()?
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
+        let entries = fs::read_dir(folder).ok()?.flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         let id = names.filter_map(|name| name.strip_prefix(STEER)?.parse().ok()).min()?;
-        let taken = steer_file(STEERED, id);
-        fs::rename(folder.join(steer_file(STEER, id)), folder.join(&taken)).ok()?;
+        let taken = format!("{STEERED}{id}");
+        fs::rename(folder.join(format!("{STEER}{id}")), folder.join(&taken)).ok()?;
         Some((id, self.record.read(&taken).ok()??))
     }
 }
@@ -167,6 +147,34 @@ fn answer_file(approval_number: u64) -> String {
     format!("answer-{approval_number}")
 }
 
-fn steer_file(prefix: &str, id: u64) -> String {
-    format!("{prefix}{id}")
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Approval, ApprovalKind, LaunchSettings, Outcome, Status, TurnResult};
+    use crate::turn::{RecordMarker, RecordStore, RecordWriter};
+
+    #[test]
+    fn an_answered_approval_is_gone_before_the_turn_rewrites_its_status() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = RecordStore::new(folder.path().into(), RecordDurability::Cached);
+        let record = store.get(&"turn".into()).unwrap();
+        let lock = record.create(RecordMarker::new(None, LaunchSettings::default())).unwrap();
+        let mut writer = RecordWriter::new(record.clone(), lock.unwrap());
+
+        // The answer to the first approval must not hide the second.
+        for number in [0, 1] {
+            let asked = Approval { number, ..Approval::new(ApprovalKind::Command, "ls".into()) };
+            let waiting = TurnResult { approval: Some(asked), ..TurnResult::default() };
+            writer.write_status(Status::NeedsInput, &waiting).unwrap();
+            assert_eq!(
+                record.outcome(),
+                Ok(Outcome::from(Status::NeedsInput).with_result(waiting))
+            );
+
+            let answer = ApprovalAnswer::Approve;
+            record.send(&TurnControl::Answer { approval_number: number, answer }).unwrap();
+            let running = Outcome::from(Status::Running).with_result(TurnResult::default());
+            assert_eq!(record.outcome(), Ok(running));
+        }
+    }
 }

@@ -18,6 +18,7 @@ pub(super) struct EventLogWriter {
     length: u64,
 }
 
+#[derive(Default)]
 pub(super) struct EventPage {
     pub events: Vec<TurnEvent>,
     pub next: u64,
@@ -43,17 +44,11 @@ impl EventLogWriter {
     }
 }
 
-impl EventPage {
-    pub fn empty(at: u64) -> Self {
-        Self { events: Vec::new(), next: at, more: false }
-    }
-}
-
 /// A line that is still being written is left for the next call, and a damaged line is skipped.
 pub(super) fn read(path: &Path, from: u64) -> io::Result<EventPage> {
     let mut reader = BufReader::new(File::open(path)?);
     reader.seek(SeekFrom::Start(from))?;
-    let mut page = EventPage::empty(from);
+    let mut page = EventPage { next: from, ..EventPage::default() };
     let mut line = Vec::new();
     while !page.more && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         page.events.extend(serde_json::from_slice(&line).ok());

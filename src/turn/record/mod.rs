@@ -18,7 +18,7 @@ mod log;
 mod writer;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -27,10 +27,12 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tempfile::NamedTempFile;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::inbox::TurnControl;
+use self::log::EventPage;
 pub use self::writer::RecordWriter;
 use crate::machine::MachineIdentity;
 use crate::protocol::runner::{RunnerEvents, RunnerStart};
@@ -133,16 +135,11 @@ impl RecordStore {
     pub fn get(&self, id: &RecordId) -> Result<TurnRecord, Fault> {
         let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
         if id.is_empty() || id.len() > 100 || !id.chars().all(is_allowed) {
-            return Err(Fault::new(
-                FaultCode::BadRequest,
-                "a turn's id is letters, digits and dashes",
-            ));
+            let message = "a turn's id is letters, digits and dashes";
+            return Err(Fault::new(FaultCode::BadRequest, message));
         }
-        Ok(TurnRecord {
-            folder: self.folder.join(&**id),
-            durability: self.durability,
-            changes: None,
-        })
+        let folder = self.folder.join(&**id);
+        Ok(TurnRecord { folder, durability: self.durability, changes: None })
     }
 
     pub fn all(&self) -> Result<Vec<TurnRecord>, Fault> {
@@ -179,20 +176,14 @@ impl TurnRecord {
     pub fn marker(&self) -> Result<RecordMarker, Fault> {
         let path = self.folder.join(MARKER);
         let Some(marker) = self.read::<Value>(MARKER)? else {
-            return Err(match self.folder.exists() {
-                true => Fault::storage(&path, "the file is missing"),
-                false => {
-                    Fault::new(FaultCode::NotFound, format!("no turn {} is on record", self.id()))
-                }
-            });
+            let absent =
+                Fault::new(FaultCode::NotFound, format!("no turn {} is on record", self.id()));
+            return Err(if self.folder.exists() { missing(&path) } else { absent });
         };
         if let Some(format) = marker["format"].as_u64().filter(|format| *format > FORMAT) {
             let message = format!("{} has format {format}; we read {FORMAT}", path.display());
-            return Err(Fault::new(FaultCode::NewerFormat, message).hint(hint![
-                "run ",
-                Install,
-                " from the later release"
-            ]));
+            let hint = hint!["run ", Install, " from the later release"];
+            return Err(Fault::new(FaultCode::NewerFormat, message).hint(hint));
         }
         serde_json::from_value(marker).map_err(|error| damaged(&path, &error))
     }
@@ -206,17 +197,16 @@ impl TurnRecord {
 
     /// What the runner is to do, with the prompt.
     pub fn start(&self) -> Result<RunnerStart, Fault> {
-        let missing = || Fault::storage(&self.folder.join(PROMPT), "the file is missing");
-        let mut start = self.marker()?.start.ok_or_else(missing)?;
-        start.spec.prompt = self.read(PROMPT)?.ok_or_else(missing)?;
+        let path = self.folder.join(PROMPT);
+        let mut start = self.marker()?.start.ok_or_else(|| missing(&path))?;
+        start.spec.prompt = self.read(PROMPT)?.ok_or_else(|| missing(&path))?;
         Ok(start)
     }
 
     /// How the turn ended, or its current status.
     pub fn outcome(&self) -> Result<Outcome, Fault> {
-        Ok(self
-            .ending(&self.marker()?)?
-            .map_or_else(|| self.current_status(), |ending| ending.outcome))
+        let ending = self.ending(&self.marker()?)?;
+        Ok(ending.map_or_else(|| self.current_status(), |ending| ending.outcome))
     }
 
     /// The events from number `from` on, waiting up to `wait` for one or for the end.
@@ -233,17 +223,13 @@ impl TurnRecord {
             let path = self.folder.join(EVENTS);
             let page =
                 from.map(|from| absent_as_none(&path, log::read(&path, from))).transpose()?;
-            let log::EventPage { events, next, more } =
-                page.flatten().unwrap_or_else(|| log::EventPage::empty(from.unwrap_or(0)));
+            let empty = EventPage { next: from.unwrap_or(0), ..EventPage::default() };
+            let EventPage { events, next, more } = page.flatten().unwrap_or(empty);
             if let Some(RecordedEnd { outcome, duration_ms }) = ending.filter(|_| !more) {
                 return Ok(RunnerEvents { events, next, outcome, duration_ms });
             } else if more || !events.is_empty() || Instant::now() >= deadline {
-                return Ok(RunnerEvents {
-                    events,
-                    next,
-                    outcome: self.current_status(),
-                    duration_ms: None,
-                });
+                let outcome = self.current_status();
+                return Ok(RunnerEvents { events, next, outcome, duration_ms: None });
             }
             match &mut changes {
                 Some(changes) if changes.has_changed().is_ok() => {
@@ -256,11 +242,11 @@ impl TurnRecord {
     }
 
     /// The file that a runner gets as its stderr.
-    pub fn create_stderr(&self) -> std::io::Result<File> {
+    pub fn create_stderr(&self) -> io::Result<File> {
         File::create(self.folder.join(STDERR))
     }
 
-    pub fn create_runner_log(&self) -> std::io::Result<File> {
+    pub fn create_runner_log(&self) -> io::Result<File> {
         File::create(self.folder.join("runner.log"))
     }
 
@@ -288,11 +274,10 @@ impl TurnRecord {
         self.replace(MARKER, &rpc::line(&marker), self.durability)?;
         let entries =
             fs::read_dir(&self.folder).map_err(|error| Fault::storage(&self.folder, error))?;
-        for entry in entries
-            .flatten()
-            .filter(|entry| entry.file_name() != MARKER && entry.file_name() != RESULT)
+        let kept = [MARKER, RESULT].map(|name| self.folder.join(name));
+        for path in entries.flatten().map(|entry| entry.path()).filter(|path| !kept.contains(path))
         {
-            absent_as_none(&entry.path(), fs::remove_file(entry.path()))?;
+            absent_as_none(&path, fs::remove_file(&path))?;
         }
         Ok(())
     }
@@ -323,7 +308,7 @@ impl TurnRecord {
                 format!("the turn was started on {}, which shares this home", marker.machine);
             let fault = Fault::new(FaultCode::LinkLost, message)
                 .hint("ask that machine for the turn's status");
-            return Outcome::from(fault).with_result(result);
+            return Outcome::failed(fault, result);
         }
         result.unsent = self.folder.join(UNSENT).exists();
         let (when, hint) = match (result.unsent, has_answered) {
@@ -340,7 +325,7 @@ impl TurnRecord {
         let stderr = fs::read(self.folder.join(STDERR)).unwrap_or_default();
         let stderr_end = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(2000)..]);
         let fault = Fault::new(FaultCode::RunnerLost, format!("the turn's runner died {when}"));
-        Outcome::from(fault.quoting(&stderr_end).hint(hint)).with_result(result)
+        Outcome::failed(fault.quoting(&stderr_end).hint(hint), result)
     }
 
     /// The status file is not synced. A power cut can damage it, but also ends the turn.
@@ -389,7 +374,7 @@ impl TurnRecord {
             lock.try_lock()?;
             fs::rename(draft.path(), &self.folder)?;
             self.durability.sync(&File::open(parent)?)?;
-            Ok::<_, std::io::Error>(lock)
+            Ok::<_, io::Error>(lock)
         };
         match make() {
             Ok(lock) => Ok(Some(lock)),
@@ -407,12 +392,8 @@ impl TurnRecord {
         write().map_err(|error| Fault::storage(&path, error))
     }
 
-    fn draft(
-        &self,
-        bytes: &[u8],
-        durability: RecordDurability,
-    ) -> std::io::Result<tempfile::NamedTempFile> {
-        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+    fn draft(&self, bytes: &[u8], durability: RecordDurability) -> io::Result<NamedTempFile> {
+        let mut draft = NamedTempFile::new_in(&self.folder)?;
         draft.as_file_mut().write_all(bytes)?;
         durability.sync(draft.as_file())?;
         Ok(draft)
@@ -420,24 +401,26 @@ impl TurnRecord {
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
         let path = self.folder.join(name);
-        let bytes = absent_as_none(&path, fs::read(&path))?;
-        bytes
-            .map(|bytes| serde_json::from_slice(&bytes).map_err(|error| damaged(&path, &error)))
-            .transpose()
+        let Some(bytes) = absent_as_none(&path, fs::read(&path))? else { return Ok(None) };
+        serde_json::from_slice(&bytes).map(Some).map_err(|error| damaged(&path, &error))
     }
 }
 
 impl RecordDurability {
-    fn sync(self, file: &File) -> std::io::Result<()> {
+    fn sync(self, file: &File) -> io::Result<()> {
         if self == Self::Synced { file.sync_all() } else { Ok(()) }
     }
+}
+
+fn missing(path: &Path) -> Fault {
+    Fault::storage(path, "the file is missing")
 }
 
 fn damaged(path: &Path, error: &serde_json::Error) -> Fault {
     Fault::storage(path, format!("the file is damaged: {error}"))
 }
 
-fn absent_as_none<T>(path: &Path, result: std::io::Result<T>) -> Result<Option<T>, Fault> {
+fn absent_as_none<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Fault> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some).map_err(|error| Fault::storage(path, error)),

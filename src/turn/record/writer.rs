@@ -41,7 +41,7 @@ impl RecordWriter {
     }
 
     pub fn inbox(&self) -> ControlInbox {
-        ControlInbox::new(self.record.clone())
+        ControlInbox { record: self.record.clone(), last_read: tokio::time::Instant::now() }
     }
 
     pub fn event(&mut self, event: &TurnEvent) {
@@ -60,8 +60,7 @@ impl RecordWriter {
         self.record.replace(STATUS, &rpc::line(&current), RecordDurability::Cached)
     }
 
-    /// Records that the prompt may have reached the model. Send the prompt only after this has
-    /// succeeded.
+    /// Records that the prompt may have reached the model. It must succeed before the prompt is sent.
     pub fn mark_prompt_sent(&self) -> Result<(), Fault> {
         let folder = &self.record.folder;
         let path = folder.join(UNSENT);
@@ -95,17 +94,14 @@ impl RecordWriter {
         let began = Instant::now();
         let mut has_said_why = false;
         while let Err(fault) = self.try_end(&ending) {
-            if began.elapsed() > SPACE_TIMEOUT
-                || self.inbox().is_canceled()
-                || !self.could_fit(&ending)
-            {
+            let gives_up = began.elapsed() > SPACE_TIMEOUT || self.inbox().is_canceled();
+            if gives_up || !self.could_fit(&ending) {
                 return self.end_without_result(ending, fault);
             }
             if !has_said_why {
                 let mut result = TurnResult::default();
-                result.warn(&format!(
-                    "the turn has ended, and waits for room to record its result: {fault}"
-                ));
+                let why = "the turn has ended, and waits for room to record its result";
+                result.warn(&format!("{why}: {fault}"));
                 has_said_why = self.write_status(Status::Running, &result).is_ok();
             }
             tokio::time::sleep(SPACE_POLL).await;
@@ -113,10 +109,8 @@ impl RecordWriter {
     }
 
     fn ending(&self, outcome: Outcome) -> RecordedEnd {
-        RecordedEnd {
-            outcome,
-            duration_ms: self.started_at.map(|started_at| started_at.elapsed().as_millis() as u64),
-        }
+        let duration_ms = self.started_at.map(|start| start.elapsed().as_millis() as u64);
+        RecordedEnd { outcome, duration_ms }
     }
 
     fn try_end(&self, ending: &RecordedEnd) -> Result<(), Fault> {
@@ -138,7 +132,7 @@ impl RecordWriter {
             ending.outcome.result.unwrap_or_default();
         let message = format!("the turn ended as {}, but {fault}", ending.outcome.status);
         let result = TurnResult { thread_id, turn_id, unsent, ..TurnResult::default() };
-        let outcome = Outcome::from(Fault { message, ..fault }).with_result(result);
+        let outcome = Outcome::failed(Fault { message, ..fault }, result);
         if let Err(fault) = self.record.end(&RecordedEnd { outcome, ..ending }) {
             tracing::error!(%fault, "the turn's end could not be recorded");
         }
