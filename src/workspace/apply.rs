@@ -41,6 +41,7 @@ struct ApplyReceipt {
     marked: PathSet,
 }
 
+#[derive(Default)]
 struct ApplyPlan {
     /// What happens to each of the user's files.
     edits: ChangeSet,
@@ -119,7 +120,7 @@ async fn apply_locked(
     let receipt = receive(shell, package).await?;
     let paths = merge::delivery_paths(&package.changes, &receipt.changes);
     let mut installer = FileInstaller::inspect(top, Path::new(shell.cwd()), &paths)?;
-    refuse_if_outside_sparse_checkout(shell, &(&paths - &installer.existing())).await?;
+    check_sparse_checkout(shell, &(&paths - &installer.existing())).await?;
     let filter_of =
         |path: &RepoPath| package.changes.get(path).or(receipt.changes.get(path))?.filter;
     let filters: BTreeMap<_, _> =
@@ -184,9 +185,8 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
     let [scratch, receipt, _] = parse::split(&found);
     if change::blobs(&package.changes).next().is_some() {
         let pack = PathBuf::from(parse::text(scratch)).join("pack");
-        tokio::fs::write(&pack, &package.pack)
-            .await
-            .map_err(|error| Fault::storage(&pack, error))?;
+        let stored = tokio::fs::write(&pack, &package.pack).await;
+        stored.map_err(|error| Fault::storage(&pack, error))?;
         let written = package.changes.values().filter_map(|change| change.after.as_ref());
         let written = written.filter(|version| version.mode != FileMode::Submodule);
         let step = GitStep::new("receive_pack").input(written.map(|version| &version.id));
@@ -202,10 +202,7 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
 }
 
 /// A file that a sparse checkout leaves out exists only in the index, which `job apply` does not write.
-async fn refuse_if_outside_sparse_checkout(
-    shell: &GitShell,
-    absent: &PathSet,
-) -> Result<(), Fault> {
+async fn check_sparse_checkout(shell: &GitShell, absent: &PathSet) -> Result<(), Fault> {
     let listed = shell.run(GitStep::new("list_index").input(absent)).await?;
     let mut entries = parse::entries(parse::fields(&listed))?;
     entries.retain(|entry| matches!(entry.tag, Some(b'S' | b's')) && absent.contains(&entry.path));
@@ -225,9 +222,8 @@ async fn read_ours(
     package: &ChangePackage,
 ) -> Result<VersionMap, Fault> {
     let mut ours = shell.working_versions(paths).await?;
-    let filtered = ours
-        .iter_mut()
-        .filter(|(path, version)| version.mode.is_file() && filters.contains_key(path));
+    let files = ours.iter_mut().filter(|(_, version)| version.mode.is_file());
+    let filtered = files.filter(|(path, _)| filters.contains_key(path));
     try_join_all(filtered.map(|(path, version)| async move {
         let content =
             ObjectId::parse(&shell.run(GitStep::new("store_unfiltered").arg(path)).await?)?;
@@ -275,23 +271,20 @@ impl ApplyPlan {
         changes: &ChangeSet,
         receipt: &ApplyReceipt,
     ) -> Result<Self, Fault> {
-        let mut plan =
-            Self { edits: ChangeSet::new(), marked: PathSet::new(), kept: PathSet::new() };
+        let mut plan = Self::default();
         let mut incompatible = PathSet::new();
         for (path, merged) in merged {
             let ours = ours.get(&path).cloned();
             let written = receipt.written.get(&path).filter(|_| receipt.marked.contains(&path));
-            if written.is_some_and(|edit| edit.after == ours)
-                || matches!(merged, MergeResult::Marked(_))
-            {
+            let is_still_marked = written.is_some_and(|edit| edit.after == ours);
+            if is_still_marked || matches!(merged, MergeResult::Marked(_)) {
                 plan.marked.insert(path.clone());
             }
+            let is_of_submodule = changes.get(&path).is_some_and(PathChange::is_of_submodule);
             let edit = match merged {
                 MergeResult::Clean(version) => PathChange::new(ours, version),
                 MergeResult::Marked(version) => PathChange::new(ours, Some(version)),
-                MergeResult::Incompatible
-                    if !changes.get(&path).is_some_and(PathChange::is_of_submodule) =>
-                {
+                MergeResult::Incompatible if !is_of_submodule => {
                     incompatible.insert(path);
                     continue;
                 }
@@ -314,11 +307,9 @@ impl ApplyPlan {
         if !incompatible.is_empty() {
             let message =
                 "the task and this checkout have added, deleted or replaced the same files:";
-            return Err(git_fault(message).quoting(&path::list(&incompatible)).hint(hint![
-                "move your versions aside, or get the task's base commit; ",
-                JobDiff,
-                " shows the task's versions"
-            ]));
+            let advice = "move your versions aside, or get the task's base commit; ";
+            let hint = hint![advice, JobDiff, " shows the task's versions"];
+            return Err(git_fault(message).quoting(&path::list(&incompatible)).hint(hint));
         }
         Ok(plan)
     }
@@ -346,12 +337,8 @@ impl ApplyReceipt {
         }
         let mut written = self.written.clone();
         written.extend(plan.edits.clone());
-        Self {
-            fingerprint: package.diff.fingerprint.clone(),
-            changes,
-            written,
-            marked: plan.marked.clone(),
-        }
+        let fingerprint = package.diff.fingerprint.clone();
+        Self { fingerprint, changes, written, marked: plan.marked.clone() }
     }
 
     async fn save(&self, shell: &GitShell) -> Result<(), Fault> {

@@ -48,8 +48,8 @@ pub(super) struct PathChange {
     pub before: Option<FileVersion>,
     pub after: Option<FileVersion>,
     /// The versions that the task's earlier turns left. The user may have committed any of them.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier: Vec<FileVersion>,
+    #[serde(default, rename = "earlier", skip_serializing_if = "Vec::is_empty")]
+    pub intermediate: Vec<FileVersion>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filter: Option<GitFilter>,
 }
@@ -71,11 +71,8 @@ impl ObjectId {
 
     /// Reads ids that spaces or newlines separate.
     pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, Fault> {
-        bytes
-            .split(u8::is_ascii_whitespace)
-            .filter(|word| !word.is_empty())
-            .map(Self::parse)
-            .collect()
+        let words = bytes.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        words.map(Self::parse).collect()
     }
 
     /// The id as a step's argument, or the empty string for `None`.
@@ -90,9 +87,8 @@ impl TryFrom<String> for ObjectId {
     fn try_from(text: String) -> Result<Self, Fault> {
         let is_id =
             matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-        is_id.then_some(Self(text)).ok_or_else(|| {
-            Fault::new(FaultCode::BadReply, "the host gave an invalid git object id")
-        })
+        let invalid = || Fault::new(FaultCode::BadReply, "the host gave an invalid git object id");
+        is_id.then_some(Self(text)).ok_or_else(invalid)
     }
 }
 
@@ -118,10 +114,6 @@ impl FileVersion {
     /// A record for `git update-index --index-info` that sets the path to this version.
     pub fn index_entry(&self, path: &RepoPath) -> Vec<u8> {
         [format!("{} {}\t", self.mode, self.id).as_bytes(), path.as_ref()].concat()
-    }
-
-    pub fn with_id(&self, id: ObjectId) -> Self {
-        Self { mode: self.mode, id }
     }
 }
 
@@ -150,11 +142,10 @@ impl PathChange {
 /// Records for `git update-index --index-info` that make these changes. Removals come first, so that
 /// a file can take the place of a folder.
 pub(super) fn index_entries(changes: &ChangeSet) -> Vec<Vec<u8>> {
-    let removals =
-        changes.iter().filter(|(_, change)| change.after.is_none()).filter_map(|(path, change)| {
-            let entry = format!("0 {}\t", change.before.as_ref()?.id);
-            Some([entry.as_bytes(), path.as_ref()].concat())
-        });
+    let removed = changes.iter().filter(|(_, change)| change.after.is_none());
+    let removals = removed.filter_map(|(path, change)| {
+        Some([format!("0 {}\t", change.before.as_ref()?.id).as_bytes(), path.as_ref()].concat())
+    });
     let additions =
         changes.iter().filter_map(|(path, change)| Some(change.after.as_ref()?.index_entry(path)));
     removals.chain(additions).collect()

@@ -3,7 +3,8 @@
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep, git_fault};
 use super::parse;
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::Fault;
+use crate::protocol::FaultCode::{FolderMissing, NotARepository};
 
 pub(super) struct GitCheckout {
     pub top: String,
@@ -24,17 +25,13 @@ pub(super) enum FolderKind {
 impl FolderKind {
     /// The checkout, or a fault that says why `folder` has none.
     pub fn require(&self, folder: &str) -> Result<&GitCheckout, Fault> {
-        match self {
-            Self::Found(checkout) => Ok(checkout),
-            Self::Refused(fault) => Err(fault.clone()),
-            Self::NoRepository => Err(Fault::new(
-                FaultCode::NotARepository,
-                format!("{folder} is not in a git repository"),
-            )),
-            Self::MissingFolder => {
-                Err(Fault::new(FaultCode::FolderMissing, format!("the folder {folder} is gone")))
-            }
-        }
+        let (code, message) = match self {
+            Self::Found(checkout) => return Ok(checkout),
+            Self::Refused(fault) => return Err(fault.clone()),
+            Self::NoRepository => (NotARepository, format!("{folder} is not in a git repository")),
+            Self::MissingFolder => (FolderMissing, format!("the folder {folder} is gone")),
+        };
+        Err(Fault::new(code, message))
     }
 }
 

@@ -59,22 +59,21 @@ pub async fn commit(
     spec: CommitSpec<'_>,
 ) -> Result<CommitOutcome, Fault> {
     let mut task = OpenTask::open(address).await?;
-    let (commit, left_out) = match prepare(&mut task, spec).await {
+    match prepare(&mut task, spec).await {
         Ok((work, Some(BranchMove { from, to, switches }))) => {
-            let step =
-                GitStep::new("move_branch").arg(spec.branch).arg(ObjectId::or_empty(from.as_ref()));
-            let step = step.arg(&to).arg(if switches { "switch" } else { "stay" });
+            let from = ObjectId::or_empty(from.as_ref());
+            let step = GitStep::new("move_branch").arg(spec.branch).arg(from).arg(&to);
+            let step = step.arg(if switches { "switch" } else { "stay" });
             task.close_after(step).await.map_err(with_context("cannot commit"))?;
-            (Some(to.to_string()), work.left_out())
+            Ok(CommitOutcome { commit: Some(to.to_string()), left_out: work.left_out() })
         }
         prepared => {
             task.close().await;
             let (work, _) =
                 prepared.map_err(with_context("cannot commit, and nothing was changed"))?;
-            (None, work.left_out())
+            Ok(CommitOutcome { commit: None, left_out: work.left_out() })
         }
-    };
-    Ok(CommitOutcome { commit, left_out })
+    }
 }
 
 /// Makes the commit and plans the branch's move. It changes no branch, index or working file.
@@ -182,9 +181,8 @@ async fn join_bases(
         let (mut edits, conflicting) = merge::split_clean(results, &ours);
         let resolved = shell.versions_in(merged, &conflicting).await?;
         for path in conflicting {
-            let resolution =
-                PathChange::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
-            edits.insert(path, resolution);
+            let edit = PathChange::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
+            edits.insert(path, edit);
         }
         tree = shell.build_tree(Some(&tree), &edits).await?;
     }
@@ -224,9 +222,8 @@ async fn build_tree(
     if !conflicting.is_empty() {
         let message =
             "the task's changes rest on work that is not committed, or that has been rewritten:";
-        return Err(git_fault(message)
-            .quoting(&path::list(&conflicting))
-            .hint(hint!["commit that work first, or use ", JobApply]));
+        let hint = hint!["commit that work first, or use ", JobApply];
+        return Err(git_fault(message).quoting(&path::list(&conflicting)).hint(hint));
     }
     Ok(tree)
 }
@@ -260,7 +257,7 @@ async fn plan_index(shell: &GitShell, moved: &ChangeSet) -> Result<(), Fault> {
         &entries.iter().map(|entry| (entry.path.clone(), entry.version.clone())).collect();
     let edits = try_join_all(moved.iter().map(|(path, change)| async move {
         let merged = merge::merge(shell, staged.get(path), change).await?;
-        let version = merged.clean().unwrap_or_else(|| change.after.clone());
+        let version = merged.clean_or(&change.after);
         Ok::<_, Fault>((path.clone(), PathChange::new(staged.get(path).cloned(), version)))
     }));
     let edits: ChangeSet = edits.await?.into_iter().filter(|(_, edit)| !edit.is_empty()).collect();

@@ -41,12 +41,11 @@ async fn print_patch(
     changes: &ChangeSet,
     form: PatchForm,
 ) -> Result<(usize, Option<Bytes>), Fault> {
-    let (PatchForm::Stored(limit) | PatchForm::Complete(limit)) = form else {
-        return Ok((0, None));
+    let limit = match form {
+        PatchForm::None => return Ok((0, None)),
+        _ if changes.is_empty() => return Ok((0, Some(Bytes::new()))),
+        PatchForm::Stored(limit) | PatchForm::Complete(limit) => limit,
     };
-    if changes.is_empty() {
-        return Ok((0, Some(Bytes::new())));
-    }
     if form == PatchForm::Complete(limit) {
         set_lfs_content(shell, changes).await?;
     }

@@ -15,17 +15,9 @@ use crate::protocol::Fault;
 
 /// The task's commits, each with its parents.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct OwnCommits(BTreeMap<ObjectId, Vec<ObjectId>>);
+pub(super) struct OwnCommits(pub BTreeMap<ObjectId, Vec<ObjectId>>);
 
 impl OwnCommits {
-    pub fn insert(&mut self, commit: ObjectId, parents: Vec<ObjectId>) {
-        self.0.insert(commit, parents);
-    }
-
-    pub fn contains(&self, commit: &ObjectId) -> bool {
-        self.0.contains_key(commit)
-    }
-
     /// The latest commits of others among `tip` and its ancestors. None is an ancestor of another.
     pub async fn bases(
         &self,
@@ -73,7 +65,7 @@ pub(super) async fn follow_head(
 ) -> Result<Vec<ChangeSet>, Fault> {
     let Some(new) = new.filter(|new| Some(*new) != old) else { return Ok(Vec::new()) };
     let mut made = find_made_commits(shell, old, new).await?;
-    made.retain(|commit, _| !own.contains(commit));
+    made.retain(|commit, _| !own.0.contains_key(commit));
     own.0.extend(made.clone());
     let (old_bases, new_bases) =
         tokio::try_join!(own.bases(shell, old), own.bases(shell, Some(new)))?;
@@ -96,8 +88,8 @@ pub(super) async fn follow_head(
     if is_rewind && !made.is_empty() && !files_followed_head(shell, files, &moves[0]).await? {
         // The task amended or squashed commits of others. Keep those commits as its base.
         for (commit, parents) in made {
-            if !parents.iter().any(|parent| own.contains(parent)) {
-                own.insert(commit, old_bases.clone());
+            if !parents.iter().any(|parent| own.0.contains_key(parent)) {
+                own.0.insert(commit, old_bases.clone());
             }
         }
         return Ok(Vec::new());
@@ -154,14 +146,11 @@ fn commit_made_by(entry: &str) -> Option<ObjectId> {
     let (action, text) = words.nth(1)?.split_once(": ")?;
     let command = action.split(' ').next()?;
     let rewrites = ["(pick)", "(reword)", "(edit)", "(squash)", "(fixup)", "(continue)", "(merge)"];
-    let is_made = match command {
-        _ if text.eq_ignore_ascii_case("fast-forward") => false,
-        "commit" | "cherry-pick" | "revert" | "am" => true,
-        _ => {
-            text.starts_with("Merge made by") || rewrites.iter().any(|step| action.ends_with(step))
-        }
-    };
-    ObjectId::parse(commit.as_bytes()).ok().filter(|_| is_made)
+    let is_made = matches!(command, "commit" | "cherry-pick" | "revert" | "am")
+        || text.starts_with("Merge made by")
+        || rewrites.iter().any(|step| action.ends_with(step));
+    let is_fast_forward = text.eq_ignore_ascii_case("fast-forward");
+    ObjectId::parse(commit.as_bytes()).ok().filter(|_| is_made && !is_fast_forward)
 }
 
 #[cfg(test)]

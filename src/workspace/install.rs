@@ -168,15 +168,13 @@ impl FileInstaller {
     fn undo(&mut self, cause: Fault) -> Fault {
         let mut failures = Vec::new();
         for step in self.done.drain(..).rev() {
-            let (undone, path) = match &step {
-                UndoStep::Restore { backup, path } => (fs::rename(backup, path), path),
-                UndoStep::RemoveFile(path) => (fs::remove_file(path), path),
-                UndoStep::RemoveFolder(path) => (fs::remove_dir(path), path),
-                UndoStep::MakeFolder(path, permissions) => (
-                    fs::create_dir(path)
-                        .and_then(|()| fs::set_permissions(path, permissions.clone())),
-                    path,
-                ),
+            let (undone, path) = match step {
+                UndoStep::Restore { backup, path } => (fs::rename(backup, &path), path),
+                UndoStep::RemoveFile(path) => (fs::remove_file(&path), path),
+                UndoStep::RemoveFolder(path) => (fs::remove_dir(&path), path),
+                UndoStep::MakeFolder(path, mode) => {
+                    (fs::create_dir(&path).and_then(|()| fs::set_permissions(&path, mode)), path)
+                }
             };
             failures.extend(undone.err().map(|error| format!("{}: {error}", path.display())));
         }

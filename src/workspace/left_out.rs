@@ -31,9 +31,8 @@ pub(super) async fn find_nested_work(
         let condition = if known.contains(&repository) { "always" } else { "written" };
         // A commit in a worktree's submodule would be deleted with the worktree.
         let scope = if is_worktree { "commits" } else { "files" };
-        let work = shell
-            .run(GitStep::new("list_nested_work").arg(&repository).args([condition, scope]))
-            .await?;
+        let step = GitStep::new("list_nested_work").arg(&repository).args([condition, scope]);
+        let work = shell.run(step).await?;
         let is_cache =
             |(state, path): (&[u8], RepoPath)| matches!(state, b"??" | b"!!") && path.is_cache();
         let has_work = !parse::status(&work).all(is_cache);

@@ -17,7 +17,7 @@ const COMMAND: &str = "command";
 
 #[derive(Clone, Copy)]
 pub(super) enum LockWriter<'a> {
-    Turn { id: &'a RecordId },
+    Turn(&'a RecordId),
     Command,
 }
 
@@ -32,10 +32,8 @@ pub(super) struct LockClaim {
 
 pub(super) enum LockOutcome {
     /// We hold the lock. `abandoned` has the claims of writers that died while they held it.
-    Held {
-        abandoned: Vec<LockClaim>,
-        has_waited: bool,
-    },
+    Held { abandoned: Vec<LockClaim>, has_waited: bool },
+    /// The claim is that of the turn.
     HeldByTurn(LockClaim),
 }
 
@@ -46,7 +44,7 @@ pub(super) async fn try_lock(
     writer: LockWriter<'_>,
 ) -> Result<LockOutcome, Fault> {
     let holder = match writer {
-        LockWriter::Turn { id } => digest(&[id]),
+        LockWriter::Turn(id) => digest(&[id]),
         LockWriter::Command => COMMAND.to_owned(),
     };
     let own_turn = if holder == COMMAND { "" } else { &holder };

@@ -34,18 +34,10 @@ pub(super) enum ChangeState {
     Overwritten,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum OnConflict {
-    Marked,
-    TakeTheirs,
-}
-
 impl MergeResult {
-    pub fn clean(self) -> Option<Option<FileVersion>> {
-        match self {
-            Self::Clean(version) => Some(version),
-            Self::Marked(_) | Self::Binary | Self::Incompatible => None,
-        }
+    /// The merged version if the merge was clean, or else `fallback`.
+    pub fn clean_or(self, fallback: &Option<FileVersion>) -> Option<FileVersion> {
+        if let Clean(version) = self { version } else { fallback.clone() }
     }
 }
 
@@ -55,14 +47,15 @@ pub(super) async fn merge(
     ours: Option<&FileVersion>,
     change: &PathChange,
 ) -> Result<MergeResult, Fault> {
-    merge_with(shell, ours, change, OnConflict::Marked).await
+    merge_with(shell, ours, change, &[]).await
 }
 
+/// `options` are those of `git merge-file`.
 async fn merge_with(
     shell: &GitShell,
     ours: Option<&FileVersion>,
     change: &PathChange,
-    on_conflict: OnConflict,
+    options: &[&str],
 ) -> Result<MergeResult, Fault> {
     if let Some(version) = pick(change.before.as_ref(), ours, change.after.as_ref()) {
         return Ok(Clean(version.cloned()));
@@ -83,7 +76,6 @@ async fn merge_with(
     if change.filter == Some(GitFilter::Lfs) {
         return Ok(Binary);
     }
-    let options = (on_conflict == OnConflict::TakeTheirs).then_some("--theirs");
     let step = GitStep::new("merge_blobs").args([&base.id, &ours.id, &theirs.id]).args(options);
     match parse::split(&shell.run(step).await?) {
         [b"clean", id] => Ok(Clean(Some(FileVersion { mode, id: ObjectId::parse(id)? }))),
@@ -119,8 +111,8 @@ pub(super) async fn change_states(
     Ok(changes.keys().cloned().zip(try_join_all(states).await?).collect())
 }
 
-/// The part of the change that `version` contains, as a change that ends in `version`. `None` if it
-/// cannot be separated from other edits in the same lines.
+/// Undoes the change in `version`, and returns the change from that result back to `version`. It is
+/// empty if `version` lacks the change, and `None` if other edits in the same lines prevent the undo.
 async fn find_in(
     shell: &GitShell,
     version: Option<&FileVersion>,
@@ -129,9 +121,8 @@ async fn find_in(
     if version == change.after.as_ref() {
         return Ok(Some(change.clone()));
     }
-    let without = merge(shell, version, &change.reversed()).await?.clean();
-    let found = without.map(|without| PathChange::new(without, version.cloned()));
-    Ok(found.map(|found| PathChange { filter: change.filter, ..found }))
+    let Clean(without) = merge(shell, version, &change.reversed()).await? else { return Ok(None) };
+    Ok(Some(PathChange { filter: change.filter, ..PathChange::new(without, version.cloned()) }))
 }
 
 /// The changes that the `current` versions still contain, without those that others have undone.
@@ -167,15 +158,17 @@ pub(super) async fn append(
     Ok(())
 }
 
+/// One path's changes by two turns, as a single change.
 async fn join(
     shell: &GitShell,
     earlier: &PathChange,
     later: &PathChange,
 ) -> Result<PathChange, Fault> {
+    // The file as the later turn found it, with whatever others did to it since the earlier turn.
     let between = later.before.as_ref();
     if between == earlier.after.as_ref() {
         let mut joined = PathChange { after: later.after.clone(), ..earlier.clone() };
-        joined.earlier.extend(earlier.after.clone());
+        joined.intermediate.extend(earlier.after.clone());
         return Ok(joined);
     }
     if change_state(shell, between, earlier).await? == ChangeState::Present
@@ -183,24 +176,33 @@ async fn join(
     {
         return Ok(PathChange::new(found.before, later.after.clone()));
     }
-    // Others have edited lines that the task changed. Their edits become part of the task's change
-    // only where the later turn rewrote those lines again.
-    let merged = merge_with(shell, earlier.after.as_ref(), later, OnConflict::TakeTheirs).await?;
-    let after = merged.clean().unwrap_or_else(|| later.after.clone());
-    Ok(PathChange::new(earlier.before.clone(), after))
+    // Others have undone or edited lines that the earlier turn changed. Replay the later turn on the
+    // earlier turn's result, which leaves their edits out. In a conflict, the later turn's lines win.
+    let merged = merge_with(shell, earlier.after.as_ref(), later, &["--theirs"]).await?;
+    Ok(PathChange::new(earlier.before.clone(), merged.clean_or(&later.after)))
 }
 
-/// Removes from a change the part that came from `others`, such as a merged branch.
+/// Removes what `others`, such as a merged branch, brought into the files that this turn changed
+/// (`delta`).
 pub(super) async fn subtract(
     shell: &GitShell,
-    change: &PathChange,
-    others: &PathChange,
-) -> Result<PathChange, Fault> {
-    if change_state(shell, change.after.as_ref(), others).await? == ChangeState::Absent {
-        return Ok(change.clone());
-    }
-    let before = merge(shell, change.before.as_ref(), others).await?.clean();
-    Ok(PathChange::new(before.unwrap_or_else(|| others.after.clone()), change.after.clone()))
+    changes: &mut ChangeSet,
+    delta: &ChangeSet,
+    others: &ChangeSet,
+) -> Result<(), Fault> {
+    let touched = changes.iter_mut().filter(|(path, _)| delta.contains_key(path));
+    try_join_all(touched.map(|(path, change)| async move {
+        if let Some(others) = others.get(path)
+            && change_state(shell, change.after.as_ref(), others).await? != ChangeState::Absent
+        {
+            let before = merge(shell, change.before.as_ref(), others).await?;
+            *change = PathChange::new(before.clean_or(&others.after), change.after.clone());
+        }
+        Ok::<_, Fault>(())
+    }))
+    .await?;
+    changes.retain(|_, change| !change.is_empty());
+    Ok(())
 }
 
 /// The paths that [`deliver`] needs the versions of.
@@ -230,15 +232,20 @@ async fn deliver_file(
     delivered: Option<&PathChange>,
     ours: Option<&FileVersion>,
 ) -> Result<MergeResult, Fault> {
+    // A file that the task has since reverted has no change. Treat it as one from its original
+    // version to the same, so that the delivered change is undone below.
     let original = delivered.and_then(|delivered| delivered.before.clone());
     let mut change = change.cloned().unwrap_or_else(|| PathChange::new(original.clone(), original));
-    if ours.is_some_and(|ours| change.earlier.contains(ours)) {
+    // The file is exactly as an earlier turn left it, so it has no edits of others to keep.
+    if ours.is_some_and(|ours| change.intermediate.contains(ours)) {
         return Ok(Clean(change.after));
     }
+    // If `ours` still has the delivered change, add that to the merge's base. Only the task's work
+    // since then is merged, and does not conflict with what was delivered.
     if let Some(delivered) = delivered
         && ours != change.before.as_ref()
         && change_state(shell, ours, delivered).await? != ChangeState::Absent
-        && let Some(base) = merge(shell, change.before.as_ref(), delivered).await?.clean()
+        && let Clean(base) = merge(shell, change.before.as_ref(), delivered).await?
     {
         change.before = base;
     }
@@ -253,10 +260,11 @@ pub(super) fn split_clean(
     let mut edits = ChangeSet::new();
     let mut conflicting = PathSet::new();
     for (path, merged) in merged {
-        match merged.clean().map(|version| PathChange::new(ours.get(&path).cloned(), version)) {
-            Some(edit) if edit.is_empty() => {}
-            Some(edit) => drop(edits.insert(path, edit)),
-            None => drop(conflicting.insert(path)),
+        let before = ours.get(&path).cloned();
+        match merged {
+            Clean(after) if after == before => {}
+            Clean(after) => drop(edits.insert(path, PathChange::new(before, after))),
+            Marked(_) | Binary | Incompatible => drop(conflicting.insert(path)),
         }
     }
     (edits, conflicting)

@@ -113,6 +113,6 @@ impl GitShell {
         let function = if filter == GitFilter::Lfs { "smudge_lfs" } else { "smudge" };
         let smudged = self.run(GitStep::new(function).arg(&version.id).arg(path)).await;
         let what = format!("cannot get the content of {path}");
-        Ok(version.with_id(ObjectId::parse(&smudged.map_err(with_context(&what))?)?))
+        Ok(FileVersion { id: ObjectId::parse(&smudged.map_err(with_context(&what))?)?, ..*version })
     }
 }

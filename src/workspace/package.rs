@@ -61,7 +61,7 @@ async fn use_content(
     change: &mut PathChange,
 ) -> Result<(), Fault> {
     let Some(filter) = change.filter else { return Ok(()) };
-    change.earlier.clear();
+    change.intermediate.clear();
     if let Some(after) = &mut change.after {
         match shell.smudge(path, after, filter).await {
             Ok(content) => *after = content,

@@ -105,11 +105,8 @@ pub(super) fn versions<'a>(fields: impl Iterator<Item = &'a [u8]>) -> Result<Ver
 
 /// `None` for a folder, and for the mode of zeros that a missing path has.
 fn version(mode: &[u8], id: &[u8]) -> Result<Option<FileVersion>, Fault> {
-    text(mode)
-        .parse()
-        .ok()
-        .map(|mode| Ok(FileVersion { mode, id: ObjectId::parse(id)? }))
-        .transpose()
+    let Ok(mode) = text(mode).parse() else { return Ok(None) };
+    Ok(Some(FileVersion { mode, id: ObjectId::parse(id)? }))
 }
 
 /// The output of `git diff-tree -z -M --raw --numstat`.

@@ -28,23 +28,17 @@ pub struct PrunePermit {
 }
 
 /// Fails, with the reason, if the task must be kept.
-pub async fn check_prune(
-    address: TaskAddress<'_>,
-    removal: PruneMode,
-) -> Result<PrunePermit, Fault> {
-    let mut permit = PrunePermit {
-        task: None,
-        connection: address.connection.clone(),
-        name: task_name(address.checkout_id),
-    };
+pub async fn check_prune(address: TaskAddress<'_>, mode: PruneMode) -> Result<PrunePermit, Fault> {
+    let name = task_name(address.checkout_id);
+    let mut permit = PrunePermit { task: None, connection: address.connection.clone(), name };
     let task = match OpenTask::open(address).await {
         Ok(task) => permit.task.insert(task),
-        Err(fault) if removal == PruneMode::Forced && fault.code == FaultCode::Storage => {
+        Err(fault) if mode == PruneMode::Forced && fault.code == FaultCode::Storage => {
             return Ok(permit);
         }
         Err(fault) => return Err(fault),
     };
-    match check(task, removal).await {
+    match check(task, mode).await {
         Ok(()) => Ok(permit),
         Err(fault) => {
             permit.release().await;
@@ -79,18 +73,18 @@ impl PrunePermit {
     }
 }
 
-async fn check(task: &mut OpenTask, removal: PruneMode) -> Result<(), Fault> {
+async fn check(task: &mut OpenTask, mode: PruneMode) -> Result<(), Fault> {
     if !task.stored.has_begun && !task.is_worktree() {
         return Ok(());
     }
     if matches!(task.location, FolderKind::Found(_) | FolderKind::Refused(_)) {
         match task.lock_for_command().await {
             // On a full disk the lock cannot be written, and pruning is how the user frees space.
-            Err(fault) if removal == PruneMode::Forced && fault.code == FaultCode::GitFailed => {}
+            Err(fault) if mode == PruneMode::Forced && fault.code == FaultCode::GitFailed => {}
             locked => drop(locked?),
         }
     }
-    if removal == PruneMode::Forced {
+    if mode == PruneMode::Forced {
         return Ok(());
     }
     task.shell.load(include_str!("sh/prune.sh"));
@@ -112,11 +106,7 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     if matches!(task.location, FolderKind::MissingFolder) || !task.stored.has_begun {
         return Ok(Vec::new());
     }
-    let head = task
-        .checkout()
-        .map_err(|fault| Fault { code: FaultCode::GitFailed, ..fault })?
-        .head
-        .clone();
+    let head = head_of(task)?;
     let work = task.complete_work().await?;
     let shell = &task.shell;
     let base = ObjectId::or_empty(task.stored.record.base_commit.as_ref());
@@ -149,11 +139,7 @@ async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Faul
     if stored.record.work.changes.is_empty() && !has_legacy_changes {
         return Ok(Vec::new());
     }
-    let head = task
-        .checkout()
-        .map_err(|fault| Fault { code: FaultCode::GitFailed, ..fault })?
-        .head
-        .clone();
+    let head = head_of(task)?;
     let work = snapshot::measure(&task.shell, &mut task.stored).await?;
     let shell = &task.shell;
     let mut changes = find_uncommitted(task, &work, head).await?;
@@ -193,6 +179,12 @@ async fn find_uncommitted(
         changes.retain(|path, _| found[path] != ChangeState::Present);
     }
     Ok(changes)
+}
+
+fn head_of(task: &OpenTask) -> Result<Option<ObjectId>, Fault> {
+    let checkout =
+        task.checkout().map_err(|fault| Fault { code: FaultCode::GitFailed, ..fault })?;
+    Ok(checkout.head.clone())
 }
 
 fn describe(kind: &str, paths: &[String]) -> Option<String> {

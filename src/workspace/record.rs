@@ -95,10 +95,8 @@ impl TaskRecord {
             return Err(Fault::new(FaultCode::NewerFormat, message));
         }
         serde_json::from_slice(json).map_err(|error| {
-            Fault::new(
-                FaultCode::Storage,
-                format!("the host's record of the task is damaged: {error}"),
-            )
+            let message = format!("the host's record of the task is damaged: {error}");
+            Fault::new(FaultCode::Storage, message)
         })
     }
 

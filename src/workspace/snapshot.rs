@@ -1,9 +1,7 @@
 //! Takes the snapshot before a turn, and measures the task's work against it. It receives the stored
 //! task and returns a [`TaskWork`]; the caller saves the record.
 
-use futures::future::try_join_all;
-
-use super::change::{ChangeSet, ObjectId};
+use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep};
 use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
 use super::parse::SizeMap;
@@ -75,7 +73,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     let record = &task.record;
     let mut work = record.work.clone();
     for commit in &task.commits {
-        work.commits.insert(commit.id.clone(), commit.bases.clone());
+        work.commits.0.insert(commit.id.clone(), commit.bases.clone());
     }
     let Some(start) = &record.start else { return Ok(work) };
     let (scan, own, vanished, touched, nested, added, gone, displaced, unreadable) = tokio::try_join!(
@@ -137,12 +135,11 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     work.unrecorded.extend(unrecorded);
     merge::append(shell, &mut work.changes, &delta).await?;
     for moved in moves {
-        subtract(shell, &mut work.changes, &delta, &moved).await?;
+        merge::subtract(shell, &mut work.changes, &delta, &moved).await?;
     }
 
-    let visible = work.untracked.iter().chain(
-        work.changes.iter().filter_map(|(path, change)| change.after.as_ref().and(Some(path))),
-    );
+    let written = work.changes.iter().filter(|(_, change)| change.after.is_some());
+    let visible = work.untracked.iter().chain(written.map(|(path, _)| path));
     let search = IgnoredSearch {
         start,
         difference: &ignored,
@@ -184,24 +181,6 @@ async fn add_files(shell: &GitShell, tree: ObjectId, files: &PathSet) -> Result<
 fn storable(mut sizes: SizeMap, protected: &PathSet) -> SizeMap {
     sizes.retain(|path, _| !path.is_folder() && !path.is_within(protected));
     sizes
-}
-
-/// Removes what a move of HEAD brought in from the files that this turn changed (`delta`).
-async fn subtract(
-    shell: &GitShell,
-    changes: &mut ChangeSet,
-    delta: &ChangeSet,
-    others: &ChangeSet,
-) -> Result<(), Fault> {
-    let shared = changes.iter().filter(|(path, _)| delta.contains_key(path));
-    let shared = shared.filter_map(|(path, change)| Some((path, change, others.get(path)?)));
-    let reduced = try_join_all(shared.map(|(path, change, others)| async move {
-        Ok::<_, Fault>((path.clone(), merge::subtract(shell, change, others).await?))
-    }));
-    let reduced = reduced.await?;
-    changes.extend(reduced);
-    changes.retain(|_, change| !change.is_empty());
-    Ok(())
 }
 
 /// How the untracked files differ from those at the start.

@@ -86,10 +86,8 @@ impl OpenTask {
     pub async fn complete_work(&mut self) -> Result<TaskWork, Fault> {
         self.checkout()?;
         if !self.stored.has_begun {
-            return Err(Fault::new(
-                FaultCode::NotFound,
-                "the host has no record of the task's changes",
-            ));
+            let message = "the host has no record of the task's changes";
+            return Err(Fault::new(FaultCode::NotFound, message));
         }
         let work = snapshot::measure(&self.shell, &mut self.stored).await?;
         self.stored.record.require_complete()?;

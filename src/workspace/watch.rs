@@ -35,10 +35,9 @@ impl CheckoutWatch {
     ) -> Result<Option<Self>, Fault> {
         // The shell outlives the turn's processes, to hold the lock until the changes are measured.
         let task = OpenTask::open_in(&connection.outside_turn(), checkout_id, folder).await?;
-        if matches!(task.location, FolderKind::NoRepository | FolderKind::MissingFolder) {
-            return Ok(None);
-        }
-        Ok(Some(Self::new(task, record_id)))
+        let is_in_repository =
+            matches!(task.location, FolderKind::Found(_) | FolderKind::Refused(_));
+        Ok(is_in_repository.then(|| Self::new(task, record_id)))
     }
 
     /// Reopens the watch of a turn whose shell was lost.
@@ -48,7 +47,7 @@ impl CheckoutWatch {
         task.checkout()?;
         let work_at_start = task.stored.record.start.is_some() && !task.is_worktree();
         let work_at_start = work_at_start.then(|| task.stored.record.work.clone());
-        task.try_lock(LockWriter::Turn { id: record_id }).await?;
+        task.try_lock(LockWriter::Turn(record_id)).await?;
         Ok(Self { work_at_start, ..Self::new(task, record_id) })
     }
 
@@ -87,29 +86,24 @@ impl CheckoutWatch {
             self.lock().await?;
             if !self.task.stored.has_begun {
                 self.start().await?;
-                return Ok(TaskChanges {
-                    base_commit: self.base_commit(),
-                    ..TaskChanges::default()
-                });
+                return Ok(self.no_changes());
             }
         }
         let stored = &self.task.stored;
         match &stored.record.summary {
             _ if stored.record.unwatched_reason.is_some() => Ok(self.unknown_changes()),
-            _ if !stored.has_begun => {
-                Ok(TaskChanges { base_commit: self.base_commit(), ..TaskChanges::default() })
-            }
+            _ if !stored.has_begun => Ok(self.no_changes()),
             Some(summary) => Ok(summary.clone()),
-            None => Ok(self
-                .measure_unsaved()
-                .await
-                .map_or_else(|_| self.unknown_changes(), |(changes, _)| changes)),
+            None => match self.measure_unsaved().await {
+                Ok((changes, _)) => Ok(changes),
+                Err(_) => Ok(self.unknown_changes()),
+            },
         }
     }
 
     /// Takes the checkout's lock if it is free, and says whether this turn has it.
     pub async fn try_lock(&mut self) -> Result<bool, Fault> {
-        let holder = self.task.try_lock(LockWriter::Turn { id: &self.record_id }).await;
+        let holder = self.task.try_lock(LockWriter::Turn(&self.record_id)).await;
         Ok(holder.map_err(with_context("cannot lock the checkout"))?.is_none())
     }
 
@@ -175,9 +169,8 @@ impl CheckoutWatch {
                 snapshot::start(&self.task.shell, &mut stored).await?;
                 stored.save(&self.task.shell).await
             };
-            restarted
-                .await
-                .map_err(with_context("edits to the worktree are not seen until its next turn"))?;
+            let consequence = "edits to the worktree are not seen until its next turn";
+            restarted.await.map_err(with_context(consequence))?;
             return Ok(summary);
         }
         let (changes, work) = self.measure_unsaved().await?;
@@ -241,13 +234,9 @@ impl CheckoutWatch {
     }
 
     async fn measure_unsaved(&mut self) -> Result<(TaskChanges, TaskWork), Fault> {
-        let measured = async {
-            let work = self.task.complete_work().await?;
-            let changes =
-                summary::summarize(&self.task.shell, &self.task.stored.record, &work).await?;
-            Ok((changes, work))
-        };
-        measured.await.map_err(with_context(CANNOT_MEASURE))
+        let work = self.task.complete_work().await.map_err(with_context(CANNOT_MEASURE))?;
+        let changes = summary::summarize(&self.task.shell, &self.task.stored.record, &work).await;
+        Ok((changes.map_err(with_context(CANNOT_MEASURE))?, work))
     }
 
     fn compare(&mut self, work: &TaskWork) {
@@ -255,6 +244,10 @@ impl CheckoutWatch {
         let differs = before.changes != work.changes || before.left_out() != work.left_out();
         // If any path is left out, equal work proves nothing: a second write to it does not show.
         self.has_changed = (differs || work.left_out().is_empty()).then_some(differs);
+    }
+
+    fn no_changes(&self) -> TaskChanges {
+        TaskChanges { base_commit: self.base_commit(), ..TaskChanges::default() }
     }
 
     fn base_commit(&self) -> Option<String> {

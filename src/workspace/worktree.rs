@@ -31,20 +31,17 @@ pub async fn add_worktree(
 ) -> Result<Option<NewWorktree>, Fault> {
     let shell = start_shell(connection, checkout_id, folder).await?;
     let location = checkout::enter(&shell, ".").await?;
-    let added = match (&location, options.when) {
-        (
-            FolderKind::NoRepository,
-            WorktreeCondition::InRepository | WorktreeCondition::InSubfolder,
-        ) => Ok(None),
-        (FolderKind::Found(checkout), WorktreeCondition::InSubfolder)
-            if checkout.prefix.is_empty() =>
-        {
-            Ok(None)
+    let is_wanted = match &location {
+        FolderKind::NoRepository => options.when == WorktreeCondition::Always,
+        FolderKind::Found(checkout) if options.when == WorktreeCondition::InSubfolder => {
+            !checkout.prefix.is_empty()
         }
-        _ => match location.require(shell.cwd()) {
-            Ok(checkout) => add(&shell, checkout, options.base.as_deref()).await.map(Some),
-            Err(fault) => Err(fault),
-        },
+        _ => true,
+    };
+    let added = match location.require(shell.cwd()) {
+        _ if !is_wanted => Ok(None),
+        Ok(checkout) => add(&shell, checkout, options.base.as_deref()).await.map(Some),
+        Err(fault) => Err(fault),
     };
     shell.close().await;
     added.map_err(with_context("cannot make a worktree"))
@@ -56,9 +53,8 @@ pub async fn list_missing_ignored(
     checkout_id: &CheckoutId,
 ) -> Result<Vec<String>, Fault> {
     let shell = start_shell(connection, checkout_id, &LaunchFolder::Any).await?;
-    let StoredTask { worktree: Some(worktree), source: Some(source), .. } =
-        StoredTask::read(&shell).await?
-    else {
+    let task = StoredTask::read(&shell).await?;
+    let Some((worktree, source)) = task.worktree.zip(task.source) else {
         return Ok(Vec::new());
     };
     checkout::enter(&shell, &source).await?.require(&source)?;
@@ -111,9 +107,8 @@ async fn add(
         shell.start_step(GitStep::new("copy_into_worktree").arg(&top).input(&copies));
     }
     if shell.run(GitStep::new("check_folder").arg(&folder)).await?.is_empty() {
-        let message =
-            format!("commit {base} has no folder {}", checkout.prefix.trim_start_matches('/'));
-        return Err(git_fault(message));
+        let inner = checkout.prefix.trim_start_matches('/');
+        return Err(git_fault(format!("commit {base} has no folder {inner}")));
     }
     Ok(NewWorktree { top, folder })
 }
