@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::event::{AnyEntry, FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
 pub use self::limits::{BatchSize, FleetLimits};
+use self::pool::ConnectionPool;
 pub use self::run::WorkContext;
 use self::run::{FinishedWork, WorkList};
 use self::scheduler::WorkItem;
@@ -38,10 +39,10 @@ pub const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(90));
 /// The default time limit of one turn.
 pub const TURN_TIMEOUT: Option<Duration> = Some(Duration::from_secs(2 * 60 * 60));
 
-/// The settings and channels with which a front end runs work. Clones share the channels.
+/// The settings and channels with which a front end runs work. Clones share the channels and the pool.
 #[derive(Clone)]
 pub struct Fleet {
-    pub connect_options: ConnectOptions,
+    pub pool: Arc<ConnectionPool>,
     pub limits: FleetLimits,
     /// Once canceled, nothing new starts, and what this fleet started and waits for is stopped.
     pub cancel: CancellationToken,
@@ -65,7 +66,7 @@ pub enum ResultAudience {
 impl Fleet {
     pub fn new(connect_options: ConnectOptions) -> Self {
         Self {
-            connect_options,
+            pool: ConnectionPool::new(connect_options),
             limits: FleetLimits::default(),
             cancel: CancellationToken::new(),
             is_shutting_down: Arc::default(),

@@ -1,21 +1,36 @@
-//! The fleet's connections to hosts. Every connection that the controller uses is made here.
+//! The fleet's one pool of connections to hosts. Each run, and each server for its raw calls, gets
+//! its connections through a [`PoolClient`].
 //!
-//! Each run has its own pool, and a server has one more for raw calls. Runs do not share a
-//! connection, because a run that is stopped asks its connection which processes it had started.
+//! Two clients never share a connection: a run that is stopped closes its connection's session, and
+//! asks the connection whether anything had started, which must cover that run's work alone.
 
 use std::collections::HashMap;
-use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use tokio::task::JoinSet;
 
-use crate::inventory::Host;
+use crate::inventory::{Host, HostName};
 use crate::session::{ConnectOptions, HostConnection};
 
-pub(super) struct ConnectionPool<Key> {
-    options: ConnectOptions,
-    open: HashMap<Key, SharedConnection>,
+pub struct ConnectionPool {
+    pub(super) options: ConnectOptions,
+    next_client_id: AtomicU64,
+    by_client: Mutex<HashMap<u64, HashMap<ConnectionKey, SharedConnection>>>,
+}
+
+/// Dropping a client takes its connections out of the pool. Each closes when its last call has ended.
+pub(super) struct PoolClient {
+    pool: Arc<ConnectionPool>,
+    id: u64,
     closing: JoinSet<bool>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum ConnectionKey {
+    /// A host's index in a run, which can have one name several times with different settings.
+    Index(usize),
+    Name(HostName),
 }
 
 struct SharedConnection {
@@ -24,48 +39,66 @@ struct SharedConnection {
     users: usize,
 }
 
-impl<Key: Eq + Hash> ConnectionPool<Key> {
-    pub fn new(options: ConnectOptions) -> Self {
-        Self { options, open: HashMap::new(), closing: JoinSet::new() }
+impl ConnectionPool {
+    pub(super) fn new(options: ConnectOptions) -> Arc<Self> {
+        Arc::new(Self { options, next_client_id: AtomicU64::new(0), by_client: Mutex::default() })
     }
 
+    pub(super) fn new_client(self: &Arc<Self>) -> PoolClient {
+        let id = self.next_client_id.fetch_add(1, Ordering::Relaxed);
+        PoolClient { pool: self.clone(), id, closing: JoinSet::new() }
+    }
+}
+
+impl PoolClient {
     /// The connection under `key`. It is replaced if it was made with other settings than `host`'s.
-    pub fn acquire(&mut self, key: Key, host: &Arc<Host>) -> HostConnection {
-        let current = self.open.remove(&key).filter(|shared| shared.host == *host);
-        let shared = self.open.entry(key).or_insert(current.unwrap_or_else(|| SharedConnection {
-            host: host.clone(),
-            connection: HostConnection::new(
-                host.route.clone(),
-                host.launch.clone(),
-                self.options.clone(),
-            ),
-            users: 0,
+    pub fn acquire(&self, key: ConnectionKey, host: &Arc<Host>) -> HostConnection {
+        let mut by_client = self.pool.by_client.lock().unwrap();
+        let open = by_client.entry(self.id).or_default();
+        let current = open.remove(&key).filter(|shared| shared.host == *host);
+        let shared = open.entry(key).or_insert(current.unwrap_or_else(|| {
+            let options = self.pool.options.clone();
+            let connection = HostConnection::new(host.route.clone(), host.launch.clone(), options);
+            SharedConnection { host: host.clone(), connection, users: 0 }
         }));
         shared.users += 1;
         shared.connection.clone()
     }
 
     /// Undoes one [`Self::acquire`]. After the last, the connection closes in the background.
-    pub fn release(&mut self, key: &Key) {
-        let Some(shared) = self.open.get_mut(key) else { return };
-        shared.users -= 1;
-        if shared.users == 0 {
-            let connection = shared.connection.clone();
-            self.open.remove(key);
-            self.closing.spawn(async move { connection.wait_for_exits().await });
+    pub fn release(&mut self, key: ConnectionKey) {
+        let mut by_client = self.pool.by_client.lock().unwrap();
+        let open = by_client.entry(self.id).or_default();
+        let Some(shared) = open.remove(&key) else { return };
+        if shared.users > 1 {
+            open.insert(key, SharedConnection { users: shared.users - 1, ..shared });
+        } else {
+            self.closing.spawn(async move { shared.connection.wait_for_exits().await });
         }
     }
 
     /// Forgets the connections to all other hosts. Each closes when its last call has ended.
-    pub fn retain_hosts(&mut self, hosts: &[Host]) {
-        self.open.retain(|_, shared| hosts.iter().any(|host| host.name == shared.host.name));
+    pub fn retain_hosts(&self, hosts: &[Host]) {
+        if let Some(open) = self.pool.by_client.lock().unwrap().get_mut(&self.id) {
+            open.retain(|_, shared| hosts.iter().any(|host| host.name == shared.host.name));
+        }
     }
 
-    /// Closes every connection, and waits for their processes to exit.
+    /// Closes this client's connections, and waits for their processes to exit.
     pub async fn close(mut self) {
-        for SharedConnection { connection, .. } in self.open.into_values() {
+        for SharedConnection { connection, .. } in self.take_all().into_values() {
             self.closing.spawn(async move { connection.wait_for_exits().await });
         }
-        self.closing.join_all().await;
+        std::mem::take(&mut self.closing).join_all().await;
+    }
+
+    fn take_all(&self) -> HashMap<ConnectionKey, SharedConnection> {
+        self.pool.by_client.lock().unwrap().remove(&self.id).unwrap_or_default()
+    }
+}
+
+impl Drop for PoolClient {
+    fn drop(&mut self) {
+        self.take_all();
     }
 }

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::pool::ConnectionPool;
+use super::pool::ConnectionKey;
 use super::scheduler::{Scheduler, SchedulerAction, WorkItem};
 use super::{AnyEntry, Fleet, FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
 use crate::inventory::Host;
@@ -102,7 +102,7 @@ impl Fleet {
 
         let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
-        let mut pool = ConnectionPool::new(self.connect_options.clone());
+        let mut pool = self.pool.new_client();
         let mut entries = vec![None; items.len()];
         let mut workers = JoinSet::new();
         let mut is_canceled = false;
@@ -114,9 +114,9 @@ impl Fleet {
             let (steps, wake) = scheduler.advance(Timestamp::now());
             for step in steps {
                 match step {
-                    SchedulerAction::Close(host) => pool.release(&host),
+                    SchedulerAction::Close(host) => pool.release(ConnectionKey::Index(host)),
                     SchedulerAction::Open { host, first } => {
-                        let connection = pool.acquire(host, &hosts[host]);
+                        let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
                         if let Some(index) = first.filter(|_| items_are_turns) {
                             let event = TurnEvent::Phase { phase: TurnPhase::Connecting };
                             let subject = subject(index, host);
@@ -138,7 +138,7 @@ impl Fleet {
                             self.emit(FleetEvent::Started { index, subject: subject.clone() })
                                 .await;
                         }
-                        let connection = pool.acquire(host, &hosts[host]);
+                        let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
                         let context = WorkContext {
                             host: hosts[host].clone(),
                             connection,
@@ -163,7 +163,7 @@ impl Fleet {
             match report {
                 WorkerReport::Opened(host, usable) => scheduler.host_opened(host, usable),
                 WorkerReport::Ended { index, host, entry } => {
-                    pool.release(&host);
+                    pool.release(ConnectionKey::Index(host));
                     let turn = entry.result().and_then(T::as_turn).cloned();
                     if scheduler.item_ended(
                         index,

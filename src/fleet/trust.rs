@@ -64,7 +64,7 @@ impl Fleet {
                 let mut entry = Arc::unwrap_or_clone(entry);
                 if let Some(new) = new {
                     let recorded = if is_confirmed {
-                        self.connect_options.ssh.trust(&new)
+                        self.pool.options.ssh.trust(&new)
                     } else {
                         Err(unconfirmed(&new))
                     };

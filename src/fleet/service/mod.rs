@@ -8,7 +8,7 @@ mod scope;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use self::monitor::FollowerWork;
 pub use self::monitor::{
@@ -16,9 +16,9 @@ pub use self::monitor::{
 };
 pub use self::scope::HostScope;
 use super::job::{FollowUntil, JobManager, JobSelection, JobSpec};
-use super::pool::ConnectionPool;
+use super::pool::{ConnectionKey, PoolClient};
 use super::{Fleet, TURN_TIMEOUT};
-use crate::inventory::{Host, HostName, HostSelection};
+use crate::inventory::{Host, HostSelection};
 use crate::journal::JournalTurn;
 use crate::ops::folders::SubfolderPath;
 use crate::protocol::{ApprovalHandling, Fault, FaultCode, RequestId, TurnOptions};
@@ -30,7 +30,7 @@ pub struct FleetService {
     pub jobs: JobManager,
     pub scope: Arc<HostScope>,
     pub monitor: Arc<JobMonitor>,
-    pool: Arc<Mutex<ConnectionPool<HostName>>>,
+    pool: Arc<PoolClient>,
 }
 
 impl FleetService {
@@ -48,19 +48,19 @@ impl FleetService {
         let jobs = JobManager { fleet, ..jobs };
         let scope = Arc::new(HostScope::new(selection)?);
         let monitor = Arc::new(JobMonitor::new(jobs.clone(), scope.clone(), sink));
-        let pool = Arc::new(Mutex::new(ConnectionPool::new(jobs.fleet.connect_options.clone())));
+        let pool = Arc::new(jobs.fleet.pool.new_client());
         let service = Self { jobs, scope, monitor, pool };
 
         let Self { scope, pool, .. } = service.clone();
         tokio::spawn(cancel.run_until_cancelled_owned(async move {
-            scope.watch_inventory(|hosts| pool.lock().unwrap().retain_hosts(hosts)).await;
+            scope.watch_inventory(|hosts| pool.retain_hosts(hosts)).await;
         }));
         Ok(service)
     }
 
     /// A connection that stays open until the host's settings change or the host leaves the scope.
     pub fn connection(&self, host: Host) -> HostConnection {
-        self.pool.lock().unwrap().acquire(host.name.clone(), &Arc::new(host))
+        self.pool.acquire(ConnectionKey::Name(host.name.clone()), &Arc::new(host))
     }
 
     /// Journals the job and starts it. Its turns take their options only from the hosts' settings.
