@@ -24,17 +24,11 @@ export class ApiError extends Error {
  * @returns {Promise<any>}
  */
 export async function request(path, body) {
-  const post = {
-    method: "POST",
-    headers: { "content-type": "application/json" },
-    body: JSON.stringify(body),
-  };
+  const headers = { "content-type": "application/json" };
+  const post = { method: "POST", headers, body: JSON.stringify(body) };
   const response = await fetch(`/api/${path}`, body && post).catch(() => {
-    throw new ApiError(
-      0,
-      "The server does not answer.",
-      "Is `codex-fleet proxy serve` still running?",
-    );
+    const hint = "Is `codex-fleet proxy serve` still running?";
+    throw new ApiError(0, "The server does not answer.", hint);
   });
   const reply = await response.json();
   if (!response.ok) throw new ApiError(response.status, reply.error, reply.hint);

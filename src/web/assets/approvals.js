@@ -1,7 +1,7 @@
 // The approvals that wait for a person. Hosts that ask for exactly the same thing share a row.
 
 import { request } from "./api.js";
-import { arrange, button, fill, h } from "./dom.js";
+import { arrange, button, fill, h, labeled } from "./dom.js";
 import { escapeInvisible, groupBy, listNames, subject } from "./format.js";
 import { faultNotice, faultNotices } from "./widgets.js";
 
@@ -48,14 +48,14 @@ export function approvalList(job) {
       if (ids === shownIds) return;
       shownIds = ids;
       const groups = groupBy(waiting, (turn) => JSON.stringify({ ...turn.result?.request, id: 0 }));
-      rows = new Map(
-        [...groups].map(([key, same]) => {
-          const row =
-            rows.get(key) ?? approvalRow(/** @type {Approval} */ (same[0].result?.request), send);
-          row.setTurns(same);
-          return [key, row];
-        }),
-      );
+      const previous = rows;
+      rows = new Map();
+      for (const [key, same] of groups) {
+        const approval = /** @type {Approval} */ (same[0].result?.request);
+        const row = previous.get(key) ?? approvalRow(approval, send);
+        row.setTurns(same);
+        rows.set(key, row);
+      }
       arrange(list, [...rows.values()].map((row) => row.root));
     },
   };
@@ -70,38 +70,16 @@ function approvalRow(approval, send) {
   let turns = [];
   let timer = 0;
   const hostNames = h("b");
-  const answerInput = h("input", {
-    type: "text",
-    "aria-label": "Your answer",
-    placeholder: "Your answer",
-    required: true,
-  });
+  const answerInput = h("input", { type: "text", ...labeled("Your answer"), required: true });
   const isQuestion = approval.kind === "question";
   const accept = h("button", "primary", isQuestion ? "Answer" : "Approve");
-  const controls = h(
-    "fieldset",
-    "actions",
-    isQuestion && answerInput,
-    accept,
-    button("Deny", () => answer("deny")),
-  );
-  const root = h(
-    "form",
-    { class: "ask", tabindex: "-1", "data-key": "a" },
-    h(
-      "div",
-      {},
-      h(
-        "p",
-        {},
-        hostNames,
-        ` ${QUESTIONS[approval.kind]} `,
-        approval.reason && h("span", "dim", escapeInvisible(approval.reason)),
-      ),
-      h(isQuestion ? "p" : "pre", "wish", escapeInvisible(approval.subject)),
-    ),
-    controls,
-  );
+  const deny = button("Deny", () => answer("deny"));
+  const controls = h("fieldset", "actions", isQuestion && answerInput, accept, deny);
+  const reason = approval.reason && h("span", "dim", escapeInvisible(approval.reason));
+  const heading = h("p", {}, hostNames, ` ${QUESTIONS[approval.kind]} `, reason);
+  const asked = h(isQuestion ? "p" : "pre", "wish", escapeInvisible(approval.subject));
+  const text = h("div", {}, heading, asked);
+  const root = h("form", { class: "ask", tabindex: "-1", "data-key": "a" }, text, controls);
 
   /** @param {ApprovalAnswer} given */
   async function answer(given) {

@@ -35,10 +35,8 @@ export class TaskCard {
 
   /** @param {Turn} turn */
   set(turn) {
-    const known = this.turns[turn.number] ?? {
-      transcript: new Transcript(),
-      root: h("div", "turn"),
-    };
+    const newPart = () => ({ transcript: new Transcript(), root: h("div", "turn") });
+    const known = this.turns[turn.number] ?? newPart();
     this.turns[turn.number] = Object.assign(known, { turn });
     this.root.dataset.host = turn.host;
     this.root.dataset.status = this.turn.status;

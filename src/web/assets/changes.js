@@ -23,34 +23,22 @@ export function changes({ results }, job) {
     leftOut(entry.result ?? {}).map((line) => h("p", "dim", `${subject(entry)}: left out, ${line}`)),
   );
   let linesLeft = OPEN_LINES;
-  const sections = [...groupBy(changed, (entry) => entry.result?.patch ?? subject(entry)).values()].map(
-    (same) => {
-      const { files, added, removed, patch } = /** @type {Diff} */ (same[0].result);
-      const parts = patch?.split(/^(?=diff --git )/m).map((text) => {
-        const lines = text.replace(/\n$/, "").split("\n");
-        linesLeft -= lines.length;
-        return collapsible([h("code", {}, escapeInvisible(pathOf(lines)))], () => hunks(lines), linesLeft > 0);
-      });
-      const subjects = same.map(subject);
-      return h(
-        "article",
-        "diff",
-        h(
-          "header",
-          {},
-          h("h2", { title: subjects.join(", ") }, listNames(subjects)),
-          h("span", "dim", count(files.length, "file")),
-          lineCounts(added, removed),
-        ),
-        ...(parts ?? [
-          placeholder(
-            "Too large to show here",
-            `\`codex-fleet job apply ${job} -H ${same[0].host}\` brings it into a checkout.`,
-          ),
-        ]),
-      );
-    },
-  );
+  const groups = groupBy(changed, (entry) => entry.result?.patch ?? subject(entry));
+  const sections = [...groups.values()].map((same) => {
+    const { files, added, removed, patch } = /** @type {Diff} */ (same[0].result);
+    const parts = patch?.split(/^(?=diff --git )/m).map((text) => {
+      const lines = text.replace(/\n$/, "").split("\n");
+      linesLeft -= lines.length;
+      return collapsible([h("code", {}, escapeInvisible(pathOf(lines)))], () => hunks(lines), linesLeft > 0);
+    });
+    const subjects = same.map(subject);
+    const title = h("h2", { title: subjects.join(", ") }, listNames(subjects));
+    const fileCount = h("span", "dim", count(files.length, "file"));
+    const header = h("header", {}, title, fileCount, lineCounts(added, removed));
+    const advice = `\`codex-fleet job apply ${job} -H ${same[0].host}\` brings it into a checkout.`;
+    const body = parts ?? [placeholder("Too large to show here", advice)];
+    return h("article", "diff", header, ...body);
+  });
   return [
     ...sections,
     ...notes,
@@ -93,14 +81,10 @@ function hunks(lines) {
    * @param {number} [old]
    * @param {number} [now]
    */
-  const row = (kind, text, old, now) =>
-    table.append(
-      h(
-        "div",
-        { class: kind, "data-old": old?.toString(), "data-new": now?.toString() },
-        h("span", {}, escapeInvisible(text)),
-      ),
-    );
+  const row = (kind, text, old, now) => {
+    const attributes = { class: kind, "data-old": old?.toString(), "data-new": now?.toString() };
+    table.append(h("div", attributes, h("span", {}, escapeInvisible(text))));
+  };
   for (const line of lines.slice(1).map((raw) => raw.replace(/\r$/, ""))) {
     const range = /^@@ -(\d+)(?:,\d+)? \+(\d+)/.exec(line);
     if (range) {

@@ -1,6 +1,6 @@
 // A box for a prompt. Its draft survives a reload, and sending one draft twice starts one job.
 
-import { fill, h, setText } from "./dom.js";
+import { fill, h, labeled, setText } from "./dom.js";
 import { faultNotice } from "./widgets.js";
 
 /**
@@ -12,12 +12,7 @@ import { faultNotice } from "./widgets.js";
  * @param {(prompt: string, requestId: string) => Promise<void>} options.send
  */
 export function composer({ name, label, key, extras = [], send }) {
-  const text = h("textarea", {
-    placeholder: label,
-    "aria-label": label,
-    "data-key": key,
-    rows: "1",
-  });
+  const text = h("textarea", { ...labeled(label), "data-key": key, rows: "1" });
   const submit = h("button", { class: "primary", title: "Ctrl+Enter" });
   const errors = h("div", { role: "alert" });
   const root = h("form", "composer", text, h("div", "actions", ...extras, submit), errors);

@@ -54,13 +54,11 @@ export function deferredView() {
     arrange(list, shown.slice(0, ROW_LIMIT).map(element));
     list.hidden = !shown.length;
     filter.showCounts(STATES, groupBy(rows, (row) => row.intent.status));
+    const advice =
+      "`codex-fleet deferred create PROMPT --at 02:00` leaves work for the hosts to do while you are away.";
     fill(
       footer,
-      !rows.length &&
-        placeholder(
-          "Nothing is deferred",
-          "`codex-fleet deferred create PROMPT --at 02:00` leaves work for the hosts to do while you are away.",
-        ),
+      !rows.length && placeholder("Nothing is deferred", advice),
       rows.length > 0 && !shown.length && placeholder("Nothing matches"),
       shown.length > ROW_LIMIT &&
         placeholder(`These are the latest ${ROW_LIMIT}`, "Use the filter to find older ones."),
@@ -68,15 +66,8 @@ export function deferredView() {
   }
 
   load();
-  return {
-    root: h(
-      "section",
-      {},
-      h("header", {}, h("h1", {}, "Deferred"), button("Refresh", load)),
-      h("div", "toolbar", filter.chips, filter.input),
-      body,
-    ),
-  };
+  const header = h("header", {}, h("h1", {}, "Deferred"), button("Refresh", load));
+  return { root: h("section", {}, header, h("div", "toolbar", filter.chips, filter.input), body) };
 }
 
 /** @param {Row} row */
@@ -96,10 +87,9 @@ function element(row) {
 function outcome({ host, intent, title }) {
   const container = h("div", "outcome");
   loader(container, "Reading…", async () => {
+    const path = `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`;
     /** @type {{answer?: string, remarks: string[], output?: unknown, error?: Fault}} */
-    const { answer, remarks, output, error } = await request(
-      `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`,
-    );
+    const { answer, remarks, output, error } = await request(path);
     return [
       (title.length > 80 || title.includes("\n")) && h("p", "said", title),
       answer && h("div", "message", prose(answer)),

@@ -51,6 +51,9 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** @param {string} label A text field's placeholder, which is also its accessible name. */
+export const labeled = (label) => ({ placeholder: label, "aria-label": label });
+
 /** @param {string} id */
 export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));

@@ -33,18 +33,12 @@ export function fleetView() {
   const redraw = oncePerFrame(draw);
   const filter = filterBar("Filter by name or group", redraw);
   const worktree = h("input", { type: "checkbox", checked: true });
+  const worktreeHelp = "In a repository, leave the checkout as it is";
   const prompt = composer({
     name: "new",
     label: "What should Codex do?",
     key: "n",
-    extras: [
-      h(
-        "label",
-        { title: "In a repository, leave the checkout as it is" },
-        worktree,
-        "In a new worktree",
-      ),
-    ],
+    extras: [h("label", { title: worktreeHelp }, worktree, "In a new worktree")],
     async send(text, requestId) {
       const body = { prompt: text, hosts: targets(), worktree: worktree.checked, requestId };
       location.hash = `#/jobs/${(await request("jobs", body)).job}`;
@@ -55,15 +49,9 @@ export function fleetView() {
   const errors = h("div", { role: "alert" });
   const body = h("tbody");
   const nothing = h("div", {}, placeholder("Loading…"));
-  const headings = ["Host", "Groups", "Status", ...COLUMNS].map((name) =>
-    h("th", { scope: "col" }, name),
-  );
-  const table = h(
-    "table",
-    "hosts",
-    h("thead", {}, h("tr", {}, h("th", {}, all), ...headings)),
-    body,
-  );
+  const columns = ["Host", "Groups", "Status", ...COLUMNS];
+  const headings = [h("th", {}, all), ...columns.map((name) => h("th", { scope: "col" }, name))];
+  const table = h("table", "hosts", h("thead", {}, h("tr", {}, ...headings)), body);
 
   const targets = () => [...rows.keys()].filter((name) => chosen.has(name));
 
@@ -91,13 +79,9 @@ export function fleetView() {
    */
   function newRow(host) {
     const box = h("input", { type: "checkbox", id: `host-${host.name}`, tabindex: "-1" });
-    const root = h(
-      "tr",
-      { "data-host": host.name },
-      h("td", {}, box),
-      h("th", { scope: "row", title: host.name }, h("label", { for: box.id }, host.name)),
-      h("td", { class: "dim", title: host.groups.join(", ") }, host.groups.join(", ")),
-    );
+    const name = h("th", { scope: "row", title: host.name }, h("label", { for: box.id }, host.name));
+    const groups = h("td", { class: "dim", title: host.groups.join(", ") }, host.groups.join(", "));
+    const root = h("tr", { "data-host": host.name }, h("td", {}, box), name, groups);
     const row = { host, box, root };
     box.addEventListener("change", () => choose([row], box.checked));
     return row;
@@ -138,23 +122,17 @@ export function fleetView() {
   });
   prompt.setAction("Choose hosts below", false);
 
+  const header = h("header", {}, h("h1", {}, "Fleet"), checked, button("Check again", () => check()));
+  const toolbar = h("div", "toolbar", filter.chips, filter.input);
+  const list = h("div", { class: "scroll", tabindex: "-1" }, table, nothing);
   return {
-    root: h(
-      "section",
-      "fleet",
-      h("header", {}, h("h1", {}, "Fleet"), checked, button("Check again", () => check())),
-      prompt.root,
-      h("div", "toolbar", filter.chips, filter.input),
-      errors,
-      h("div", { class: "scroll", tabindex: "-1" }, table, nothing),
-    ),
+    root: h("section", "fleet", header, prompt.root, toolbar, errors, list),
     update(update) {
       for (const entry of update.preflight ?? []) preflight.set(entry.host, entry);
       if (update.hosts) {
         if (update.hosts.length === 1 && !rows.size) chosen.add(update.hosts[0].name);
-        rows = new Map(
-          update.hosts.map((host) => [host.name, rows.get(host.name) ?? newRow(host)]),
-        );
+        const rowOf = (/** @type {Host} */ host) => rows.get(host.name) ?? newRow(host);
+        rows = new Map(update.hosts.map((host) => [host.name, rowOf(host)]));
         const unchecked = [...rows.keys()].filter((name) => !preflight.has(name));
         if (unchecked.length) check(unchecked);
       }
@@ -183,20 +161,14 @@ function describe(row, entry) {
   const cells = COLUMNS.map((name) => {
     const check = checks.find((found) => found.name === name);
     if (!check) return h("td");
-    const label =
-      name === "toybox"
-        ? entry.result?.toybox
-        : name === "codex" && /\d[\w.-]*(?= at )/.exec(check.detail)?.[0];
-    const mark = h(
-      "span",
-      { class: `mark ${check.status}`, role: "img", "aria-label": check.status },
-      MARKS[check.status],
-    );
+    const codexVersion = name === "codex" && /\d[\w.-]*(?= at )/.exec(check.detail)?.[0];
+    const label = name === "toybox" ? entry.result?.toybox : codexVersion;
+    const attributes = { class: `mark ${check.status}`, role: "img", "aria-label": check.status };
+    const mark = h("span", attributes, MARKS[check.status]);
     return h("td", { title: check.detail }, mark, check.status === "ok" && label);
   });
-  const findings = checks
-    .filter((check) => check.status !== "ok")
-    .map((check) => faultNotice({ message: check.detail, hint: check.hint }, check.name));
+  const problems = checks.filter((check) => check.status !== "ok");
+  const findings = problems.map(({ name, detail, hint }) => faultNotice({ message: detail, hint }, name));
   if (entry.error && !findings.length) findings.push(faultNotice(entry.error));
   const kind = readiness(entry);
   while (row.root.childElementCount > 3) row.root.lastChild?.remove();

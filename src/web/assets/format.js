@@ -67,9 +67,8 @@ export const subject = ({ host, task }) => (task ? `${host}/${task}` : host);
 
 /** @param {string[]} all */
 export function listNames(all) {
-  return all.length <= 4
-    ? all.join(", ")
-    : `${all.slice(0, 3).join(", ")} and ${all.length - 3} more`;
+  if (all.length <= 4) return all.join(", ");
+  return `${all.slice(0, 3).join(", ")} and ${all.length - 3} more`;
 }
 
 /**
@@ -77,10 +76,8 @@ export function listNames(all) {
  * @param {string} text
  */
 export function escapeInvisible(text) {
-  return text.replace(
-    /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu,
-    (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`,
-  );
+  const invisible = /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+  return text.replace(invisible, (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`);
 }
 
 /**

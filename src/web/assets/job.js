@@ -36,11 +36,9 @@ export function jobView(id) {
   const title = h("h1", {}, "Loading…");
   const prompt = h("details", { class: "prompt", hidden: true });
   const facts = h("span", "dim");
-  const note = h(
-    "p",
-    { class: "note", hidden: true },
-    "Some of these hosts have no runners, so their turns end with the program that started them.",
-  );
+  const noRunners =
+    "Some of these hosts have no runners, so their turns end with the program that started them.";
+  const note = h("p", { class: "note", hidden: true }, noRunners);
   const errors = h("div", { role: "alert" });
   const cancel = button("Cancel", confirmCancel, "danger");
   const approvals = approvalList(id);
@@ -62,55 +60,30 @@ export function jobView(id) {
     label: "Reply in the same threads",
     key: "r",
     async send(text, requestId) {
+      const body = { prompt: text, requestId, positions: positions(canReply) };
       /** @type {FleetReport<unknown>} */
-      const { results } = await request(`jobs/${id}/reply`, {
-        prompt: text,
-        requestId,
-        positions: positions(canReply),
-      });
+      const { results } = await request(`jobs/${id}/reply`, body);
       // Show only refused replies here. A turn that started shows its error in its card.
       fill(errors, ...faultNotices(results.filter((entry) => entry.error?.code === "bad_request")));
     },
   });
-  const root = h(
-    "section",
-    "job",
-    h("header", {}, title, facts, cancel),
-    prompt,
-    note,
-    errors,
-    approvals.root,
-    h(
-      "div",
-      "toolbar",
-      h("nav", { class: "tabs", "aria-label": "Job" }, ...tabs),
-      filter.chips,
-      filter.input,
-      refresh,
-    ),
-    answers,
-    diffs,
-    reply.root,
-  );
+  const header = h("header", {}, title, facts, cancel);
+  const tabBar = h("nav", { class: "tabs", "aria-label": "Job" }, ...tabs);
+  const toolbar = h("div", "toolbar", tabBar, filter.chips, filter.input, refresh);
+  const notices = [note, errors, approvals.root];
+  const root = h("section", "job", header, prompt, ...notices, toolbar, answers, diffs, reply.root);
 
-  const watcher = new IntersectionObserver(
-    (entries) => {
-      for (const { target, isIntersecting } of entries)
-        visible[isIntersecting ? "add" : "delete"](target);
-      redraw();
-    },
-    { root: answers, rootMargin: "300px" },
-  );
+  const onScroll = (/** @type {IntersectionObserverEntry[]} */ entries) => {
+    for (const entry of entries) visible[entry.isIntersecting ? "add" : "delete"](entry.target);
+    redraw();
+  };
+  const watcher = new IntersectionObserver(onScroll, { root: answers, rootMargin: "300px" });
 
   /**
    * The positions of the tasks that pass `test` and the filter. Reply and Cancel act on these.
    * @param {(turn: Turn) => boolean} test
    */
-  const positions = (test) =>
-    shown
-      .map((card) => card.turn)
-      .filter(test)
-      .map((turn) => turn.position);
+  const positions = (test) => shown.filter(({ turn }) => test(turn)).map(({ turn }) => turn.position);
 
   function rearrange() {
     isRearranged = true;
@@ -121,11 +94,9 @@ export function jobView(id) {
     const chosen = positions(canCancel);
     if (!confirm(`Stop ${count(chosen.length, "task")}? Edits that are already made stay.`)) return;
     try {
+      /** @type {FleetReport<unknown>} */
       const { results } = await request(`jobs/${id}/cancel`, { positions: chosen });
-      fill(
-        errors,
-        ...faultNotices(results.filter((/** @type {Turn} */ entry) => entry.status === "unknown")),
-      );
+      fill(errors, ...faultNotices(results.filter((entry) => entry.status === "unknown")));
     } catch (fault) {
       fill(errors, faultNotice(/** @type {Error} */ (fault)));
     }
@@ -151,23 +122,15 @@ export function jobView(id) {
       limit += PAGE;
       rearrange();
     });
-    fill(
-      footer,
-      shown.length > limit && h("div", "empty", more),
-      all.length > 0 && !shown.length && placeholder("No task matches"),
-    );
+    const noMatch = all.length > 0 && !shown.length && placeholder("No task matches");
+    fill(footer, shown.length > limit && h("div", "empty", more), noMatch);
     filter.showCounts(STATUSES, groupBy(turns, (turn) => turn.status));
     approvals.show(turns);
 
-    const tokens = all
-      .flatMap((card) => card.turns)
-      .reduce((sum, part) => sum + (part.turn.result?.usage?.totalTokens ?? 0), 0);
-    setText(
-      facts,
-      [started, count(all.length, "task"), tokens && `${compact(tokens)} tokens`]
-        .filter(Boolean)
-        .join(" · "),
-    );
+    const history = all.flatMap((card) => card.turns);
+    const tokens = history.reduce((sum, { turn }) => sum + (turn.result?.usage?.totalTokens ?? 0), 0);
+    const parts = [started, count(all.length, "task"), tokens && `${compact(tokens)} tokens`];
+    setText(facts, parts.filter(Boolean).join(" · "));
     note.hidden = !turns.some((turn) => turn.supervised && isLive(turn.status));
     const open = positions(canCancel).length;
     const ready = positions(canReply).length;

@@ -42,10 +42,8 @@ export function listenForKeys(open) {
     const { target, key } = event;
     if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]"))
       return;
-    if (
-      target instanceof HTMLElement &&
-      target.matches("textarea, select, input:not([type=checkbox])")
-    ) {
+    const fields = "textarea, select, input:not([type=checkbox])";
+    if (target instanceof HTMLElement && target.matches(fields)) {
       if (key !== "Escape" || event.isComposing) return;
       // By default Escape clears a filter, which would widen what Reply and Cancel act on.
       event.preventDefault();

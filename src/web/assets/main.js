@@ -10,6 +10,8 @@ import { markCurrentLink, showJobs } from "./sidebar.js";
 import { tokensView } from "./tokens.js";
 import { faultNotice } from "./widgets.js";
 
+const VIEWS = new Map([["deferred", deferredView], ["tokens", tokensView]]);
+
 /** @type {{name: string, view: PageView, unsubscribe: () => void} | undefined} */
 let current;
 
@@ -24,24 +26,14 @@ function route() {
   current?.unsubscribe();
   current?.view.close?.();
   const id = page === "jobs" ? job : undefined;
-  const view = id
-    ? jobView(id)
-    : page === "deferred"
-      ? deferredView()
-      : page === "tokens"
-        ? tokensView()
-        : fleetView();
+  const view = id ? jobView(id) : (VIEWS.get(page) ?? fleetView)();
   fill(byId("view"), view.root);
-  const unsubscribe = subscribe(
-    id,
-    (update) => {
-      if (update.jobs) showJobs(update.jobs);
-      if (update.hosts) setText(byId("host-count"), String(update.hosts.length));
-      view.update?.(update);
-    },
-    showConnection,
-  );
-  current = { name, view, unsubscribe };
+  const onUpdate = (/** @type {StreamUpdate} */ update) => {
+    if (update.jobs) showJobs(update.jobs);
+    if (update.hosts) setText(byId("host-count"), String(update.hosts.length));
+    view.update?.(update);
+  };
+  current = { name, view, unsubscribe: subscribe(id, onUpdate, showConnection) };
 }
 
 /** @param {import("./api.js").ApiError} [error] */
@@ -68,13 +60,11 @@ function setTheme(theme) {
 const THEMES = ["auto", "dark", "light"];
 setTheme(localStorage.getItem("theme") ?? "auto");
 byId("theme").addEventListener("click", () => {
-  setTheme(
-    THEMES[(THEMES.indexOf(document.documentElement.dataset.theme ?? "") + 1) % THEMES.length],
-  );
+  const index = THEMES.indexOf(document.documentElement.dataset.theme ?? "");
+  setTheme(THEMES[(index + 1) % THEMES.length]);
 });
-byId("help").addEventListener("click", () =>
-  /** @type {HTMLDialogElement} */ (byId("keys")).showModal(),
-);
+const keysDialog = /** @type {HTMLDialogElement} */ (byId("keys"));
+byId("help").addEventListener("click", () => keysDialog.showModal());
 listenForKeys((hash) => {
   location.hash = hash;
   route();

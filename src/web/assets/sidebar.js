@@ -9,22 +9,17 @@ let rows = new Map();
 
 /** @param {JobOverview[]} jobs */
 export function showJobs(jobs) {
-  rows = new Map(
-    jobs.map((job) => {
-      const row = rows.get(job.id) ?? {
-        link: h("a", { href: `#/jobs/${encodeURIComponent(job.id)}` }),
-        shown: "",
-      };
-      const shown = JSON.stringify([job, formatTime(job.createdAt)]);
-      if (shown !== row.shown) describe(row.link, job);
-      return [job.id, { ...row, shown }];
-    }),
-  );
+  const previous = rows;
+  rows = new Map();
+  for (const job of jobs) {
+    const link = previous.get(job.id)?.link ?? h("a", { href: `#/jobs/${encodeURIComponent(job.id)}` });
+    const shown = JSON.stringify([job, formatTime(job.createdAt)]);
+    if (shown !== previous.get(job.id)?.shown) describe(link, job);
+    rows.set(job.id, { link, shown });
+  }
   const links = [...rows.values()].map((row) => row.link);
-  arrange(
-    byId("jobs"),
-    links.length ? links : [h("p", "dim", "None yet. Jobs from the command line show here too.")],
-  );
+  const none = h("p", "dim", "None yet. Jobs from the command line show here too.");
+  arrange(byId("jobs"), links.length ? links : [none]);
   markCurrentLink();
   const waiting = jobs.reduce((sum, job) => sum + (job.statuses.needs_input ?? 0), 0);
   document.title = waiting ? `(${waiting}) codex-fleet` : "codex-fleet";
@@ -43,17 +38,11 @@ export function markCurrentLink() {
  * @param {JobOverview} job
  */
 function describe(link, job) {
-  const statuses = /** @type {Status[]} */ (Object.keys(STATUSES)).filter(
-    (status) => job.statuses[status],
-  );
+  const statuses = /** @type {Status[]} */ (Object.keys(STATUSES));
   const total = Object.values(job.statuses).reduce((sum, n) => sum + n, 0);
-  const first = statuses[0] ?? "ok";
+  const first = statuses.find((status) => job.statuses[status]) ?? "ok";
   const share = job.statuses[first] === total ? "" : ` ${job.statuses[first]}/${total}`;
   link.title = `${job.title}\n${job.hosts}`;
-  fill(
-    link,
-    h("span", "title", job.title),
-    h("time", "dim", formatTime(job.createdAt)),
-    h("span", "line", badge(first, STATUSES[first] + share), h("span", "dim", job.hosts)),
-  );
+  const line = h("span", "line", badge(first, STATUSES[first] + share), h("span", "dim", job.hosts));
+  fill(link, h("span", "title", job.title), h("time", "dim", formatTime(job.createdAt)), line);
 }

@@ -17,11 +17,8 @@ const SERIES = [
 
 /** @returns {PageView} */
 export function tokensView() {
-  const period = h(
-    "select",
-    { "aria-label": "Period" },
-    ...[14, 30, 90].map((n) => h("option", { value: `${n}` }, `${n} days`)),
-  );
+  const options = [14, 30, 90].map((n) => h("option", { value: `${n}` }, `${n} days`));
+  const period = h("select", { "aria-label": "Period" }, ...options);
   const body = h("div", "scroll");
   const load = loader(body, "Reading the hosts' records…", async () => {
     const dates = lastDays(Number(period.value));
@@ -30,39 +27,23 @@ export function tokensView() {
     const spent = results.flatMap(({ host, result }) =>
       (result?.days ?? []).map((usage) => ({ ...usage, host })),
     );
-    const found = spent.length
-      ? [
-          totals(spent),
-          chart(dates, spent),
-          h("div", "shares", shares("host", spent), shares("model", spent)),
-        ]
-      : [
-          placeholder(
-            "No tokens in this period",
-            "Every Codex session in the workspaces counts, whoever started it.",
-          ),
-        ];
-    return [incompleteNotice(results), ...found];
+    const notice = incompleteNotice(results);
+    const advice = "Every Codex session in the workspaces counts, whoever started it.";
+    if (!spent.length) return [notice, placeholder("No tokens in this period", advice)];
+    const breakdown = h("div", "shares", shares("host", spent), shares("model", spent));
+    return [notice, totals(spent), chart(dates, spent), breakdown];
   });
   period.addEventListener("change", load);
   load();
-  return {
-    root: h(
-      "section",
-      {},
-      h("header", {}, h("h1", {}, "Tokens"), period, button("Refresh", load)),
-      body,
-    ),
-  };
+  const header = h("header", {}, h("h1", {}, "Tokens"), period, button("Refresh", load));
+  return { root: h("section", {}, header, body) };
 }
 
 /** @param {number} length */
 function lastDays(length) {
   const now = new Date();
-  return Array.from(
-    { length },
-    (_, n) => new Date(now.getFullYear(), now.getMonth(), now.getDate() - length + 1 + n),
-  );
+  const first = now.getDate() - length + 1;
+  return Array.from({ length }, (_, n) => new Date(now.getFullYear(), now.getMonth(), first + n));
 }
 
 /** @param {Date} date */
@@ -83,19 +64,12 @@ function totals(spent) {
    * @param {number} total
    * @param {string} [series]
    */
-  const figure = (label, total, series) =>
-    h(
-      "div",
-      {},
-      h("dt", { class: series }, label),
-      h("dd", { title: total.toLocaleString("en") }, compact(total)),
-    );
-  return h(
-    "dl",
-    "panel totals",
-    figure("Total", sum(spent)),
-    ...SERIES.map(([name, label, part]) => figure(label, sum(spent, part), `series-${name}`)),
-  );
+  const figure = (label, total, series) => {
+    const value = h("dd", { title: total.toLocaleString("en") }, compact(total));
+    return h("div", {}, h("dt", { class: series }, label), value);
+  };
+  const parts = SERIES.map(([name, label, part]) => figure(label, sum(spent, part), `series-${name}`));
+  return h("dl", "panel totals", figure("Total", sum(spent)), ...parts);
 }
 
 /**
@@ -105,19 +79,13 @@ function totals(spent) {
  * @param {"height" | "width"} side
  */
 function stack(name, spent, full, side) {
-  const label = [
-    name,
-    ...SERIES.map(([, words, part]) => `${words}: ${sum(spent, part).toLocaleString("en")}`),
-  ].join("\n");
-  return h(
-    "div",
-    { class: "stack", role: "img", title: label },
-    ...SERIES.map(([series, , part]) => {
-      const piece = h("div", `series-${series}`);
-      piece.style[side] = `${(100 * sum(spent, part)) / full}%`;
-      return piece;
-    }),
-  );
+  const lines = SERIES.map(([, words, part]) => `${words}: ${sum(spent, part).toLocaleString("en")}`);
+  const pieces = SERIES.map(([series, , part]) => {
+    const piece = h("div", `series-${series}`);
+    piece.style[side] = `${(100 * sum(spent, part)) / full}%`;
+    return piece;
+  });
+  return h("div", { class: "stack", role: "img", title: [name, ...lines].join("\n") }, ...pieces);
 }
 
 /**
@@ -130,20 +98,12 @@ function chart(dates, spent) {
   const unit = 10 ** Math.floor(Math.log10(quarter));
   const step = unit * ([1, 1.5, 2, 2.5, 3, 4, 5, 6, 8].find((multiple) => multiple * unit >= quarter) ?? 10);
   const labelled = Math.ceil(dates.length / 10);
-  const bars = dates.map((date, n) =>
-    h(
-      "div",
-      "day",
-      stack(day(date), byDay.get(isoDay(date)) ?? [], 4 * step, "height"),
-      h("time", {}, (dates.length - 1 - n) % labelled === 0 && day(date)),
-    ),
-  );
-  return h(
-    "div",
-    "panel chart",
-    h("div", "scale", ...[4, 3, 2, 1, 0].map((n) => h("span", {}, compact(n * step)))),
-    h("div", "days", ...bars),
-  );
+  const bars = dates.map((date, n) => {
+    const bar = stack(day(date), byDay.get(isoDay(date)) ?? [], 4 * step, "height");
+    return h("div", "day", bar, h("time", {}, (dates.length - 1 - n) % labelled === 0 && day(date)));
+  });
+  const scale = h("div", "scale", ...[4, 3, 2, 1, 0].map((n) => h("span", {}, compact(n * step))));
+  return h("div", "panel chart", scale, h("div", "days", ...bars));
 }
 
 /**
@@ -153,18 +113,9 @@ function chart(dates, spent) {
 function shares(key, spent) {
   const groups = [...groupBy(spent, (usage) => usage[key])].sort((a, b) => sum(b[1]) - sum(a[1]));
   const most = sum(groups[0][1]);
-  return h(
-    "div",
-    "panel",
-    h("h2", {}, `By ${key}`),
-    ...groups.map(([name, usages]) =>
-      h(
-        "div",
-        "share",
-        h("span", "title", name),
-        stack(name, usages, most, "width"),
-        h("span", "dim", compact(sum(usages))),
-      ),
-    ),
-  );
+  const rows = groups.map(([name, usages]) => {
+    const total = h("span", "dim", compact(sum(usages)));
+    return h("div", "share", h("span", "title", name), stack(name, usages, most, "width"), total);
+  });
+  return h("div", "panel", h("h2", {}, `By ${key}`), ...rows);
 }

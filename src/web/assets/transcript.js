@@ -41,7 +41,11 @@ export class Transcript {
     } else {
       this.openMessage?.replaceWith(prose(this.openMessage.data));
       this.openMessage = undefined;
-      this.addStep(...step(event));
+      if (event.type === "command") this.addStep("run", event.command);
+      else if (event.type === "edit") this.addStep("edit", event.paths.join(", "));
+      else if (event.type === "tool") this.addStep("tool", event.name);
+      else if (event.type === "retrying") this.addStep("retry", event.message);
+      else if (event.type === "asked") this.addStep("ask", event.request.subject);
     }
   }
 
@@ -50,7 +54,6 @@ export class Transcript {
    * @param {string} object
    */
   addStep(verb, object) {
-    if (!verb) return;
     const code = h("code", { title: escapeInvisible(object) });
     code.append(this.shorten(code.title));
     // Codex announces a command before it asks for approval, so drop that duplicate step.
@@ -89,26 +92,5 @@ export class Transcript {
     }
     this.openMessage?.deleteData(0, Math.max(0, this.openMessage.length - KEPT_CHARACTERS));
     this.size = this.root.textContent?.length ?? 0;
-  }
-}
-
-/**
- * @param {TurnEvent} event
- * @returns {[string, string]}
- */
-function step(event) {
-  switch (event.type) {
-    case "command":
-      return ["run", event.command];
-    case "edit":
-      return ["edit", event.paths.join(", ")];
-    case "tool":
-      return ["tool", event.name];
-    case "retrying":
-      return ["retry", event.message];
-    case "asked":
-      return ["ask", event.request.subject];
-    default:
-      return ["", ""];
   }
 }

@@ -1,6 +1,6 @@
 // Elements that several views use.
 
-import { arrange, button, fill, h, setText } from "./dom.js";
+import { arrange, button, fill, h, labeled, setText } from "./dom.js";
 import { groupBy, listNames, subject } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
@@ -27,12 +27,8 @@ export function prose(text) {
  * @param {string} [who]
  */
 export function faultNotice({ message, hint }, who) {
-  return h(
-    "div",
-    "problem",
-    h("p", {}, who && h("b", {}, `${who}: `), message),
-    hint && h("p", "dim", prose(hint)),
-  );
+  const summary = h("p", {}, who && h("b", {}, `${who}: `), message);
+  return h("div", "problem", summary, hint && h("p", "dim", prose(hint)));
 }
 
 /**
@@ -40,10 +36,8 @@ export function faultNotice({ message, hint }, who) {
  * @param {ReportEntry<unknown>[]} entries
  */
 export function faultNotices(entries) {
-  const groups = groupBy(
-    entries.filter((entry) => entry.error),
-    (entry) => entry.error?.message ?? "",
-  );
+  const failed = entries.filter((entry) => entry.error);
+  const groups = groupBy(failed, (entry) => entry.error?.message ?? "");
   return [...groups.values()].map((same) =>
     faultNotice(/** @type {Fault} */ (same[0].error), listNames(same.map(subject))),
   );
@@ -56,14 +50,8 @@ export function faultNotices(entries) {
 export function incompleteNotice(entries) {
   const failed = entries.filter((entry) => entry.error).map(subject);
   const summary = [badge("warning", "Incomplete"), h("span", "dim", `Trouble on ${listNames(failed)}`)];
-  return (
-    failed.length > 0 &&
-    h(
-      "div",
-      "panel gaps",
-      collapsible(summary, () => h("div", "outcome", ...faultNotices(entries))),
-    )
-  );
+  const details = () => h("div", "outcome", ...faultNotices(entries));
+  return failed.length > 0 && h("div", "panel gaps", collapsible(summary, details));
 }
 
 /**
@@ -94,12 +82,7 @@ export const lineCounts = (added, removed) =>
  * @param {() => void} onChange
  */
 export function filterBar(label, onChange) {
-  const input = h("input", {
-    type: "search",
-    placeholder: label,
-    "aria-label": label,
-    "data-key": "/",
-  });
+  const input = h("input", { type: "search", ...labeled(label), "data-key": "/" });
   const chips = h("div", { class: "chips", role: "group", "aria-label": "Show only" });
   /** @type {Map<string, HTMLButtonElement>} */
   const known = new Map();
@@ -129,16 +112,14 @@ export function filterBar(label, onChange) {
      */
     showCounts(labels, groups) {
       const kinds = Object.keys(labels).filter((kind) => groups.has(kind) || kind === only);
-      arrange(
-        chips,
-        kinds.map((kind) => {
-          const chip = known.get(kind) ?? button("", () => toggle(kind), `chip status ${kind}`);
-          known.set(kind, chip);
-          setText(chip, `${labels[kind]} ${groups.get(kind)?.length ?? 0}`);
-          chip.setAttribute("aria-pressed", String(kind === only));
-          return chip;
-        }),
-      );
+      const shown = kinds.map((kind) => {
+        const chip = known.get(kind) ?? button("", () => toggle(kind), `chip status ${kind}`);
+        known.set(kind, chip);
+        setText(chip, `${labels[kind]} ${groups.get(kind)?.length ?? 0}`);
+        chip.setAttribute("aria-pressed", String(kind === only));
+        return chip;
+      });
+      arrange(chips, shown);
     },
   };
 }
@@ -172,12 +153,8 @@ export function loader(container, loadingText, load) {
  * @param {boolean} [open]
  */
 export function collapsible(summary, content, open = false) {
-  const details = h(
-    "details",
-    { class: "fold", open },
-    h("summary", {}, ...summary),
-    open && content(),
-  );
+  const heading = h("summary", {}, ...summary);
+  const details = h("details", { class: "fold", open }, heading, open && content());
   details.addEventListener("toggle", () => {
     if (details.childElementCount === 1) details.append(content());
   });
