@@ -14,26 +14,13 @@ use crate::session::OutputChunk;
 #[derive(Debug)]
 pub enum FleetEvent {
     /// Sent first. Later events refer to these subjects by index.
-    Planned {
-        job: Option<JobId>,
-        subjects: Vec<ReportSubject>,
-    },
+    Planned { job: Option<JobId>, subjects: Vec<ReportSubject> },
     /// Sent twice for a task whose first host turns out to be unusable.
-    Started {
-        index: usize,
-        subject: ReportSubject,
-    },
-    Progress {
-        index: usize,
-        subject: ReportSubject,
-        event: TurnEvent,
-    },
+    Started { index: usize, subject: ReportSubject },
+    /// A turn has entered a phase, or Codex has said or done something in it.
+    Progress { index: usize, subject: ReportSubject, event: TurnEvent },
     /// A piece of what a shell command has printed.
-    Output {
-        index: usize,
-        subject: ReportSubject,
-        chunk: OutputChunk,
-    },
+    Output { index: usize, subject: ReportSubject, chunk: OutputChunk },
     /// A turn waits for an approval. `reply` is closed if the turn stops waiting.
     ApprovalNeeded {
         subject: ReportSubject,
@@ -41,15 +28,9 @@ pub enum FleetEvent {
         reply: oneshot::Sender<ApprovalAnswer>,
     },
     /// A fault that belongs to no entry, such as that of a host whose tasks moved to other hosts.
-    Warning {
-        host: HostName,
-        fault: Fault,
-    },
+    Warning { host: HostName, fault: Fault },
     /// Sent once for each subject, after its outcome is in the journal.
-    Finished {
-        index: usize,
-        entry: AnyEntry,
-    },
+    Finished { index: usize, entry: AnyEntry },
 }
 
 /// A host, or a task on it.
@@ -95,7 +76,7 @@ pub struct ReportEntry<T = TurnResult> {
     pub duration_ms: Option<u64>,
 }
 
-/// An [`ReportEntry`] on its way to a front end. One fleet does every kind of work, so its events cannot
+/// A [`ReportEntry`] on its way to a front end. One fleet does every kind of work, so its events cannot
 /// name the result's type; the front end knows it from the report that the same work returns.
 #[derive(Clone, Debug)]
 pub struct AnyEntry(Arc<dyn Any + Send + Sync>);
@@ -144,11 +125,8 @@ impl<T> ReportEntry<T> {
 impl ReportEntry {
     /// The entry for a turn that was read from the journal.
     pub fn of(turn: &JournalTurn) -> Self {
-        Self {
-            subject: ReportSubject::of(turn),
-            outcome: turn.outcome.clone(),
-            duration_ms: turn.duration_ms,
-        }
+        let subject = ReportSubject::of(turn);
+        Self { subject, outcome: turn.outcome.clone(), duration_ms: turn.duration_ms }
     }
 }
 

@@ -30,6 +30,7 @@ use self::scheduler::WorkItem;
 pub use self::shared_input::SharedInput;
 use crate::clock;
 use crate::inventory::Host;
+use crate::ops::preflight::{PreflightResult, preflight};
 use crate::protocol::{Fault, FaultCode, Outcome, Status};
 use crate::session::{ConnectOptions, HostConnection};
 
@@ -54,6 +55,10 @@ pub struct Fleet {
     pub streaming: bool,
     pub audience: ResultAudience,
 }
+
+/// The future of the work for one host or task.
+pub trait WorkFuture<T>: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static {}
+impl<T, F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static> WorkFuture<T> for F {}
 
 /// Who sees the results. `job approve` grants only an approval that a person has seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,29 +85,27 @@ impl Fleet {
     #[must_use]
     pub fn without_reporting(&self) -> Self {
         let limits = FleetLimits { batch: Vec::new(), max_failures: None, ..self.limits.clone() };
-        Self {
-            limits,
-            events: None,
-            streaming: false,
-            audience: ResultAudience::Nobody,
-            ..self.clone()
-        }
+        let audience = ResultAudience::Nobody;
+        Self { limits, events: None, streaming: false, audience, ..self.clone() }
     }
 
     /// Runs the work once for each host. At the time limit, or on cancellation, the work's future
     /// is dropped, which stops the processes that it started.
-    pub async fn each_host<T: HostResult, F>(
+    pub async fn each_host<T: HostResult, F: WorkFuture<T>>(
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
         start_work: impl Fn(WorkContext) -> F,
-    ) -> FleetReport<T>
-    where
-        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
-    {
+    ) -> FleetReport<T> {
         let items = (0..hosts.len()).map(WorkItem::pinned).collect();
         let hosts = hosts.iter().cloned().map(Arc::new).collect();
         self.each_item(WorkList::new(hosts, items), default_timeout, start_work).await
+    }
+
+    pub async fn preflight(&self, hosts: &[Host]) -> FleetReport<PreflightResult> {
+        let check =
+            async |context: WorkContext| Ok(preflight(&context.connection, &context.host).await);
+        self.each_host(hosts, CALL_TIMEOUT, check).await
     }
 
     /// Sends the events for a report that was made without any.
@@ -116,15 +119,12 @@ impl Fleet {
     }
 
     /// Like `each_host`, but returns the hosts' values for combining, and sends no events.
-    async fn gather<T: Send + 'static, F>(
+    async fn gather<T: Send + 'static, F: Future<Output = Result<T, Fault>> + Send + 'static>(
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
         start_work: impl Fn(WorkContext) -> F,
-    ) -> (FleetReport<()>, Vec<Option<T>>)
-    where
-        F: Future<Output = Result<T, Fault>> + Send + 'static,
-    {
+    ) -> (FleetReport<()>, Vec<Option<T>>) {
         let (sender, mut received) = mpsc::unbounded_channel();
         let quiet = Self { events: None, streaming: false, ..self.clone() };
         let report = quiet.each_host(hosts, default_timeout, |context| {
@@ -157,24 +157,21 @@ impl Fleet {
         self.replay(with_results).await
     }
 
-    async fn each_item<T: HostResult, F>(
+    async fn each_item<T: HostResult, F: WorkFuture<T>>(
         &self,
-        roster: WorkList,
+        work_list: WorkList,
         default_timeout: Option<Duration>,
         start_work: impl Fn(WorkContext) -> F,
-    ) -> FleetReport<T>
-    where
-        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
-    {
+    ) -> FleetReport<T> {
         let limit = self.limits.timeout_or(default_timeout).unwrap_or(Duration::MAX);
-        self.run(roster, |mut context| {
+        self.run(work_list, |mut context| {
             let connection = context.connection.clone();
             let cancel = self.cancel.clone();
             let work = context.refusal.take().map_or_else(|| Ok(start_work(context)), Err);
             async move {
                 let work = match work {
                     Ok(work) => cancel.run_until_cancelled(clock::timeout(limit, work)),
-                    Err(barred) => return FinishedWork::from(Outcome::from(barred)),
+                    Err(refusal) => return FinishedWork::from(Outcome::from(refusal)),
                 };
                 FinishedWork::from(match work.await {
                     Some(Ok(outcome)) => outcome.into(),
@@ -200,18 +197,15 @@ async fn stop_fault(connection: &HostConnection, limit: Option<Duration>) -> Fau
     match (connection.has_started(), when) {
         (false, None) => Fault::new(FaultCode::NotStarted, "interrupted before it started"),
         (false, Some(when)) if !connection.is_connected() => {
-            let last_output = connection
-                .options()
-                .ssh
-                .notice_registry()
-                .latest_text(&connection.route().notice_source());
-            Fault::new(FaultCode::ConnectTimeout, format!("not connected {when}"))
-                .quoting(&last_output)
+            let notices = connection.options().ssh.notice_registry();
+            let last_output = notices.latest_text(&connection.route().notice_source());
+            let message = format!("not connected {when}");
+            Fault::new(FaultCode::ConnectTimeout, message).quoting(&last_output)
         }
-        (true, _) if !connection.wait_for_exits().await => Fault::new(
-            FaultCode::StopUnconfirmed,
-            "we told it to stop, and the host did not confirm it",
-        ),
+        (true, _) if !connection.wait_for_exits().await => {
+            let message = "we told it to stop, and the host did not confirm it";
+            Fault::new(FaultCode::StopUnconfirmed, message)
+        }
         (_, Some(when)) => Fault::new(FaultCode::TimedOut, format!("stopped {when}"))
             .hint("--timeout sets the limit; 0 lifts it"),
         (_, None) => Fault::new(FaultCode::Canceled, "interrupted"),

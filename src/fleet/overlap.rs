@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{CALL_TIMEOUT, Fleet, FleetReport};
+use super::{CALL_TIMEOUT, Fleet, FleetReport, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::ops::overlap::{CheckoutChanges, CommitPrefix, list_changes};
 use crate::protocol::{Fault, FaultCode};
@@ -59,18 +59,15 @@ impl super::HostResult for HostOverlap {}
 
 impl Fleet {
     /// Reports the files that overlap or, if paths are `named`, every change under those paths.
-    /// [`files`] regroups the report by file.
+    /// [`files_in_report`] regroups the report by file.
     pub async fn overlap(
         &self,
         hosts: &[Host],
         named: &[String],
     ) -> Result<FleetReport<HostOverlap>, Fault> {
         let named = named.iter().map(|path| normalize_path(path)).collect::<Result<Vec<_>, _>>()?;
-        let (report, found) = self
-            .gather(hosts, CALL_TIMEOUT, |context| async move {
-                list_changes(&context.connection).await
-            })
-            .await;
+        let list = async |context: WorkContext| list_changes(&context.connection).await;
+        let (report, found) = self.gather(hosts, CALL_TIMEOUT, list).await;
         let by_host = found.iter().enumerate();
         let all: Vec<_> = by_host
             .flat_map(|(host, found)| found.iter().flatten().map(move |checkout| (host, checkout)))
@@ -179,17 +176,16 @@ fn add_changes(
             continue;
         }
         for ((edit, members), place) in places.into_iter().zip(1..) {
+            let state = match edit {
+                EditIdentity::Uncommitted { .. } => OverlapState::Uncommitted,
+                EditIdentity::Unpushed(_) => OverlapState::Unpushed,
+            };
             for (host, checkout) in members {
-                results[host].changes.push(OverlapChange {
-                    repository: repository.to_owned(),
-                    path: path.to_owned(),
-                    place,
-                    state: match edit {
-                        EditIdentity::Uncommitted { .. } => OverlapState::Uncommitted,
-                        EditIdentity::Unpushed(_) => OverlapState::Unpushed,
-                    },
-                    worktree: checkout.is_worktree.then(|| checkout.top.clone()),
-                });
+                let repository = repository.to_owned();
+                let worktree = checkout.is_worktree.then(|| checkout.top.clone());
+                let change =
+                    OverlapChange { repository, path: path.into(), place, state, worktree };
+                results[host].changes.push(change);
             }
         }
     }
@@ -239,15 +235,11 @@ fn is_under_any(path: &str, wanted: &HashSet<String>) -> bool {
 /// Turns `./a//b/` into `/a/b`.
 fn normalize_path(path: &str) -> Result<String, Fault> {
     if path.is_empty() || path.starts_with('/') || path.split('/').any(|part| part == "..") {
-        return Err(Fault::new(
-            FaultCode::BadRequest,
-            format!("{path:?} is not a path in a repository"),
-        )
-        .hint("write it from the top of the repository or from the workspace, as in src/main.rs"));
+        let message = format!("{path:?} is not a path in a repository");
+        let hint =
+            "write it from the top of the repository or from the workspace, as in src/main.rs";
+        return Err(Fault::new(FaultCode::BadRequest, message).hint(hint));
     }
-    Ok(path
-        .split('/')
-        .filter(|part| !["", "."].contains(part))
-        .flat_map(|part| ["/", part])
-        .collect())
+    let parts = path.split('/').filter(|part| !["", "."].contains(part));
+    Ok(parts.flat_map(|part| ["/", part]).collect())
 }

@@ -65,6 +65,11 @@ impl WorkContext {
         self.fleet.emit(FleetEvent::Output { index: self.index, subject, chunk }).await;
     }
 
+    /// The host, with the workspace and the toybox that its connection has resolved.
+    pub(super) fn resolved_host(&self) -> Host {
+        Host { launch: self.connection.resolved_launch(), ..Host::clone(&self.host) }
+    }
+
     pub async fn warn(&self, fault: Fault) {
         self.fleet.emit(FleetEvent::Warning { host: self.host.name.clone(), fault }).await;
     }
@@ -83,14 +88,11 @@ impl<T> From<Outcome<T>> for FinishedWork<T> {
 }
 
 impl Fleet {
-    pub(super) async fn run<T: HostResult, F>(
+    pub(super) async fn run<T: HostResult, F: Future<Output = FinishedWork<T>> + Send + 'static>(
         &self,
         work_list: WorkList,
         work: impl Fn(WorkContext) -> F,
-    ) -> FleetReport<T>
-    where
-        F: Future<Output = FinishedWork<T>> + Send + 'static,
-    {
+    ) -> FleetReport<T> {
         let WorkList { job, hosts, items, items_are_turns } = work_list;
         let subject = |index: usize, host: usize| ReportSubject {
             host: hosts[host].name.clone(),
@@ -111,9 +113,9 @@ impl Fleet {
             if self.cancel.is_cancelled() && !std::mem::replace(&mut is_canceled, true) {
                 scheduler.halt("interrupted");
             }
-            let (steps, wake) = scheduler.advance(Timestamp::now());
-            for step in steps {
-                match step {
+            let (actions, wake) = scheduler.advance(Timestamp::now());
+            for action in actions {
+                match action {
                     SchedulerAction::Close(host) => pool.release(ConnectionKey::Index(host)),
                     SchedulerAction::Open { host, first } => {
                         let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
@@ -123,10 +125,9 @@ impl Fleet {
                             self.emit(FleetEvent::Progress { index, subject, event }).await;
                         }
                         let probe = async move {
-                            let usable = if items_are_turns {
-                                connection.builtin_session().await.map(drop)
-                            } else {
-                                Ok(())
+                            let usable = match items_are_turns {
+                                true => connection.builtin_session().await.map(drop),
+                                false => Ok(()),
                             };
                             WorkerReport::Opened(host, usable)
                         };
@@ -165,20 +166,14 @@ impl Fleet {
                 WorkerReport::Ended { index, host, entry } => {
                     pool.release(ConnectionKey::Index(host));
                     let turn = entry.result().and_then(T::as_turn).cloned();
-                    if scheduler.item_ended(
-                        index,
-                        &entry.outcome.replace_result(turn),
-                        Timestamp::now(),
-                    ) {
-                        let entry = Arc::<ReportEntry<T>>::from(entry);
-                        entries[index] = Some(if self.streaming {
-                            Arc::new(without_result(&entry))
-                        } else {
-                            entry.clone()
-                        });
-                        self.emit(FleetEvent::Finished { index, entry: AnyEntry::new(entry) })
-                            .await;
+                    let outcome = entry.outcome.replace_result(turn);
+                    if !scheduler.item_ended(index, &outcome, Timestamp::now()) {
+                        continue;
                     }
+                    let entry = Arc::<ReportEntry<T>>::from(entry);
+                    let stripped = self.streaming.then(|| Arc::new(without_result(&entry)));
+                    entries[index] = Some(stripped.unwrap_or_else(|| entry.clone()));
+                    self.emit(FleetEvent::Finished { index, entry: AnyEntry::new(entry) }).await;
                 }
             }
         }
@@ -188,11 +183,10 @@ impl Fleet {
         let reported: HashSet<_> =
             entries.iter().map(|entry| (&entry.subject.host, entry.outcome.code())).collect();
         for (host, fault) in scheduler.unusable_hosts() {
-            if !reported.contains(&(&hosts[host].name, Some(fault.code)))
-                && fault.code != FaultCode::NotStarted
-            {
-                let host = hosts[host].name.clone();
-                self.emit(FleetEvent::Warning { host, fault: fault.clone() }).await;
+            let host = &hosts[host].name;
+            let is_reported = reported.contains(&(host, Some(fault.code)));
+            if !is_reported && fault.code != FaultCode::NotStarted {
+                self.emit(FleetEvent::Warning { host: host.clone(), fault: fault.clone() }).await;
             }
         }
         pool.close().await;
@@ -205,12 +199,10 @@ async fn timed_entry<T>(
     work: impl Future<Output = FinishedWork<T>>,
 ) -> Box<ReportEntry<T>> {
     let started = Instant::now();
-    let panicked = |_| {
-        Outcome::from(Fault::new(FaultCode::Internal, "codex-fleet panicked; please report it"))
-            .into()
-    };
+    let panicked = |_| Fault::new(FaultCode::Internal, "codex-fleet panicked; please report it");
+    let finished = AssertUnwindSafe(work).catch_unwind().await.map_err(panicked);
     let FinishedWork { outcome, timing } =
-        AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(panicked);
+        finished.unwrap_or_else(|fault| Outcome::from(fault).into());
     let duration_ms = match timing {
         WorkDuration::Measured if outcome.status.is_unstarted() => None,
         WorkDuration::Measured => Some(started.elapsed().as_millis() as u64),

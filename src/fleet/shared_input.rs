@@ -107,9 +107,7 @@ fn unreadable(error: io::Error) -> Fault {
 }
 
 fn cannot_spool(error: io::Error) -> Fault {
-    Fault::new(
-        FaultCode::Storage,
-        format!("cannot keep a copy of stdin in a temporary file: {error}"),
-    )
-    .hint("TMPDIR chooses the folder; -n leaves stdin unread")
+    let message = format!("cannot keep a copy of stdin in a temporary file: {error}");
+    Fault::new(FaultCode::Storage, message)
+        .hint("TMPDIR chooses the folder; -n leaves stdin unread")
 }

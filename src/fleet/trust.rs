@@ -63,14 +63,12 @@ impl Fleet {
             for ((index, entry), new) in scanned {
                 let mut entry = Arc::unwrap_or_clone(entry);
                 if let Some(new) = new {
-                    let recorded = if is_confirmed {
-                        self.pool.options.ssh.trust(&new)
-                    } else {
-                        Err(unconfirmed(&new))
+                    let recorded = match is_confirmed {
+                        true => self.pool.options.ssh.trust(&new),
+                        false => Err(unconfirmed(&new)),
                     };
-                    results[index]
-                        .keys
-                        .push(ScannedKey { added: recorded.is_ok(), ..ScannedKey::from(&new) });
+                    let key = ScannedKey { added: recorded.is_ok(), ..ScannedKey::from(&new) };
+                    results[index].keys.push(key);
                     match recorded {
                         Ok(()) => pending.extend(new.jump_host.map(|_| index)),
                         Err(fault) => entry.outcome = fault.into(),
@@ -103,8 +101,8 @@ impl From<&NewHostKey> for ScannedKey {
 
 async fn scan(context: WorkContext) -> Result<Option<NewHostKey>, Fault> {
     let HostRoute::Ssh(target) = &context.host.route else { return Ok(None) };
-    let dialer = context.connection.options();
-    dialer.ssh.scan(target, dialer.connect_timeout).await
+    let options = context.connection.options();
+    options.ssh.scan(target, options.connect_timeout).await
 }
 
 fn propose(hosts: &[Host], found: &[Option<NewHostKey>]) -> Vec<KeyProposal> {

@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
 
-use super::{CALL_TIMEOUT, Fleet, FleetReport};
+use super::{CALL_TIMEOUT, Fleet, FleetReport, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::ops::usage::{SessionUsage, read_usage};
 use crate::protocol::{Fault, FaultCode, TokenUsage};
@@ -43,11 +43,9 @@ impl Fleet {
         since: Option<Timestamp>,
         zone: &TimeZone,
     ) -> FleetReport<HostUsage> {
-        let (report, found) = self
-            .gather(hosts, CALL_TIMEOUT, |context| async move {
-                read_usage(&context.connection, since).await
-            })
-            .await;
+        let read =
+            move |context: WorkContext| async move { read_usage(&context.connection, since).await };
+        let (report, found) = self.gather(hosts, CALL_TIMEOUT, read).await;
         let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
         self.report_combined(report, attribute_to_hosts(hosts, &found, zone)).await
     }
@@ -56,15 +54,11 @@ impl Fleet {
 /// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. A time without an offset
 /// is in `now`'s zone.
 pub fn parse_since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
-    let zoned = || match text {
-        "today" => now.start_of_day().ok(),
-        "yesterday" => now.yesterday().ok()?.start_of_day().ok(),
-        _ => match text.parse::<Span>() {
-            Ok(span) => now.checked_sub(span.abs()).ok(),
-            Err(_) => {
-                text.parse::<DateTime>().ok()?.to_zoned_datetime(now.time_zone().clone()).ok()
-            }
-        },
+    let zoned = || match (text, text.parse::<Span>()) {
+        ("today", _) => now.start_of_day().ok(),
+        ("yesterday", _) => now.yesterday().ok()?.start_of_day().ok(),
+        (_, Ok(span)) => now.checked_sub(span.abs()).ok(),
+        _ => text.parse::<DateTime>().ok()?.to_zoned_datetime(now.time_zone().clone()).ok(),
     };
     text.parse().ok().or_else(|| Some(zoned()?.timestamp())).ok_or_else(|| {
         Fault::new(FaultCode::BadRequest, format!("{text:?} is not a time"))
@@ -95,28 +89,27 @@ fn attribute_to_hosts(
         *usage = std::cmp::max_by_key(*usage, spending.usage, |usage| usage.total_tokens);
     }
 
-    let mut days = vec![BTreeMap::<_, TokenUsage>::new(); hosts.len()];
+    let mut days = BTreeMap::<_, TokenUsage>::new();
     for (&(_, time, model), &((_, Reverse(host)), usage)) in &owners {
         if usage.total_tokens > 0 {
-            let sum = days[host].entry((zone.to_datetime(time).date(), model)).or_default();
+            let sum = days.entry((host, zone.to_datetime(time).date(), model)).or_default();
             *sum = sum.plus(usage);
         }
     }
-    let mut others = vec![BTreeSet::new(); hosts.len()];
+    let mut results = vec![HostUsage::default(); hosts.len()];
+    for ((host, day, model), usage) in days {
+        results[host].usage = results[host].usage.plus(usage);
+        results[host].days.push(DayUsage { day, model: model.to_owned(), usage });
+    }
+    let mut counted_elsewhere = BTreeSet::new();
     for (host, spending) in all() {
         let ((_, Reverse(owner)), _) = owners[&key(spending)];
-        others[host].extend((owner != host).then_some(owner));
+        counted_elsewhere.extend((owner != host).then_some((host, owner)));
     }
-    let result =
-        |(days, others): (BTreeMap<(Date, &str), TokenUsage>, BTreeSet<usize>)| HostUsage {
-            usage: days.values().copied().fold(TokenUsage::default(), TokenUsage::plus),
-            days: days
-                .into_iter()
-                .map(|((day, model), usage)| DayUsage { day, model: model.to_owned(), usage })
-                .collect(),
-            counted_under: others.into_iter().map(|other| hosts[other].name.clone()).collect(),
-        };
-    days.into_iter().zip(others).map(result).collect()
+    for (host, owner) in counted_elsewhere {
+        results[host].counted_under.push(hosts[owner].name.clone());
+    }
+    results
 }
 
 #[cfg(test)]

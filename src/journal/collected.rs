@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::time::Duration;
 
-use rusqlite::params;
+use rusqlite::{Row, params};
+use tokio::time::sleep;
 
 use super::{Journal, SyncLevel, from_json, to_json};
 use crate::protocol::Fault;
@@ -61,9 +62,7 @@ impl Journal {
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
-                Err(TryLockError::WouldBlock) => {
-                    tokio::time::sleep(Duration::from_millis(50)).await
-                }
+                Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(50)).await,
                 Err(TryLockError::Error(error)) => return Err(Fault::storage(&path, error)),
             }
         }
@@ -95,11 +94,8 @@ impl Journal {
         let insert = "INSERT INTO collects (queue, cursor, host, is_open) VALUES (?, ?, ?, 1)
                       ON CONFLICT DO UPDATE SET is_open = 1, queue = ?1,
                           position = iif(queue = ?1, position, NULL)";
-        self.write(|db| {
-            db.execute(insert, [&queue_cursor.queue, &queue_cursor.cursor, &queue_cursor.host])
-                .map(drop)
-        })
-        .await
+        let QueueCursor { queue, cursor, host } = queue_cursor;
+        self.write(|db| db.execute(insert, [queue, cursor, host]).map(drop)).await
     }
 
     /// Stores the results that are new, and returns each with its row number.
@@ -130,16 +126,13 @@ impl Journal {
                 delete.execute([queue, cursor, key, host])?;
             }
             // Results are matched by key, because queues on cloned disks share an id but not their results.
-            let mut inherit = db.prepare(
-                "UPDATE collected SET host = ? WHERE queue = ? AND cursor = ? AND key = ?",
-            )?;
+            let update = "UPDATE collected SET host = ? WHERE queue = ? AND cursor = ? AND key = ?";
+            let mut inherit = db.prepare(update)?;
             for key in &batch.inherited {
                 inherit.execute([host, queue, cursor, key])?;
             }
-            db.execute(
-                "UPDATE collects SET position = ?, is_open = ? WHERE cursor = ? AND host = ?",
-                params![batch.position, batch.is_partial, cursor, host],
-            )?;
+            let close = "UPDATE collects SET position = ?, is_open = ? WHERE cursor = ? AND host = ?";
+            db.execute(close, params![batch.position, batch.is_partial, cursor, host])?;
             Ok(new)
         })
         .await
@@ -155,12 +148,8 @@ impl Journal {
         let select = "SELECT seq, run FROM collected
                       WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq";
         let params = (host, cursor, before.unwrap_or(i64::MAX));
-        self.read(|db| {
-            db.prepare(select)?
-                .query_map(params, |row| Ok((row.get(0)?, from_json(row, "run")?)))?
-                .collect()
-        })
-        .await
+        let numbered_run = |row: &Row| Ok((row.get(0)?, from_json(row, "run")?));
+        self.read(|db| db.prepare(select)?.query_map(params, numbered_run)?.collect()).await
     }
 
     pub async fn mark_delivered(&self, rows: &[i64]) -> Result<(), Fault> {
@@ -177,13 +166,12 @@ impl Journal {
         queue_cursor: &QueueCursor,
         keys: &[String],
     ) -> Result<(), Fault> {
+        let QueueCursor { queue, cursor, .. } = queue_cursor;
         let delete =
             "DELETE FROM collected WHERE queue = ? AND cursor = ? AND key = ? AND run IS NULL";
         self.write_with_sync(SyncLevel::Normal, |db| {
             let mut delete = db.prepare(delete)?;
-            keys.iter().try_for_each(|key| {
-                delete.execute([&queue_cursor.queue, &queue_cursor.cursor, key]).map(drop)
-            })
+            keys.iter().try_for_each(|key| delete.execute([queue, cursor, key]).map(drop))
         })
         .await
     }

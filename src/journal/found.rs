@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::jobs::insert_host;
-use super::turns::{CURRENT, insert_turns, select, select_on};
+use super::turns::{CURRENT, ON_HOST, insert_turns, select};
 use super::{Job, Journal, JournalTurn};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Fault, JobId};
@@ -18,7 +18,7 @@ impl Journal {
         turns: &mut [JournalTurn],
     ) -> Result<(), Fault> {
         self.write(|db| {
-            let known = select_on(db, &job.id, &host.name)?;
+            let known = select(db, ON_HOST, &[&job.id, host.name.as_str()])?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
             let tries: HashMap<_, _> = known
                 .iter()
@@ -26,11 +26,8 @@ impl Journal {
                 .collect();
             let mut positions: HashMap<_, _> =
                 known.iter().map(|turn| (task_key(turn), turn.position)).collect();
-            let mut next = db.query_row(
-                "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?",
-                [&job.id],
-                |row| row.get(0),
-            )?;
+            let first_free = "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?";
+            let mut next = db.query_row(first_free, [&job.id], |row| row.get(0))?;
             for turn in turns {
                 let is_old = tries
                     .get(&(task_key(turn), turn.plan.request_id.clone()))
@@ -57,7 +54,7 @@ impl Journal {
     ) -> Result<(), Fault> {
         self.write(|db| {
             hosts.iter().try_for_each(|host| insert_host(db, job, host))?;
-            let known = select(db, job, CURRENT)?;
+            let known = select(db, CURRENT, &[job])?;
             let next = known.last().map_or(0, |turn| turn.position + 1);
             let known: HashSet<_> = known.iter().map(task_key).collect();
             let new = turns.iter_mut().filter(|turn| !known.contains(&task_key(turn)));

@@ -73,10 +73,9 @@ impl Journal {
             if job_where(db, "id", &job.id)?.is_some() {
                 job.id = digest(&[&job.request_id]).into();
             }
-            db.execute(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?)",
-                params![job.id, &*job.request_id, job.created_at.as_millisecond(), to_json(&job)],
-            )?;
+            let created_ms = job.created_at.as_millisecond();
+            let row = params![job.id, &*job.request_id, created_ms, to_json(&job)];
+            db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?)", row)?;
             let rank = if job.was_found() { BELOW_ALL } else { ABOVE_ALL };
             set_rank(db, &job.id, rank)?;
             hosts.iter().try_for_each(|host| insert_host(db, &job.id, host))?;
@@ -98,39 +97,26 @@ impl Journal {
     /// The job with this id, this request id, or an id that starts so. `last` is the job that was
     /// last started or attached to from this journal, or else the newest that was found on a host.
     pub async fn find_job(&self, name: &str) -> Result<Job, Fault> {
-        let mut found: Vec<Job> = self
-            .read(|db| {
-                let query = match name {
-                    "last" => {
-                        "SELECT job FROM jobs WHERE ?1 = ?1
-                         ORDER BY max(rowid, 0) DESC, created_ms DESC LIMIT 1"
-                    }
-                    _ if job_where(db, "id", name)?.is_some() => {
-                        "SELECT job FROM jobs WHERE id = ?1"
-                    }
-                    _ if job_where(db, "request_id", name)?.is_some() => {
-                        "SELECT job FROM jobs WHERE request_id = ?1"
-                    }
-                    _ => "SELECT job FROM jobs WHERE ?1 != '' AND instr(id, ?1) = 1 LIMIT 6",
-                };
-                db.prepare(query)?.query_map([name], |row| from_json(row, "job"))?.collect()
-            })
-            .await?;
-        match found.len() {
-            1 => Ok(found.remove(0)),
-            0 => Err(Fault::new(FaultCode::NotFound, format!("no job {name:?} in this journal"))
-                .hint(hint![
-                    JobList,
-                    " shows the jobs; with -H it also finds those begun elsewhere"
-                ])),
-            _ => {
-                let ids: Vec<_> = found.iter().map(|job| &*job.id).collect();
-                Err(Fault::new(
-                    FaultCode::BadRequest,
-                    format!("{name:?} could be {}", ids.join(" or ")),
-                ))
-            }
+        let search = |db: &Transaction| {
+            let condition = match name {
+                "last" => "?1 = ?1 ORDER BY max(rowid, 0) DESC, created_ms DESC LIMIT 1",
+                _ if job_where(db, "id", name)?.is_some() => "id = ?1",
+                _ if job_where(db, "request_id", name)?.is_some() => "request_id = ?1",
+                _ => "?1 != '' AND instr(id, ?1) = 1 LIMIT 6",
+            };
+            let query = format!("SELECT job FROM jobs WHERE {condition}");
+            db.prepare(&query)?.query_map([name], |row| from_json(row, "job"))?.collect()
+        };
+        let mut found: Vec<Job> = self.read(search).await?;
+        if found.len() > 1 {
+            let ids = found.iter().map(|job| &*job.id).collect::<Vec<_>>().join(" or ");
+            return Err(Fault::new(FaultCode::BadRequest, format!("{name:?} could be {ids}")));
         }
+        found.pop().ok_or_else(|| {
+            let hint =
+                hint![JobList, " shows the jobs; with -H it also finds those begun elsewhere"];
+            Fault::new(FaultCode::NotFound, format!("no job {name:?} in this journal")).hint(hint)
+        })
     }
 
     /// The newest jobs, newest first.
@@ -160,22 +146,14 @@ impl Journal {
 
     /// The job's hosts, in inventory order.
     pub async fn hosts(&self, job: &JobId) -> Result<Vec<JobHost>, Fault> {
-        self.read(|db| {
-            let mut query =
-                db.prepare("SELECT host, has_env FROM hosts WHERE job = ? ORDER BY rowid")?;
-            let host =
-                |row: &Row| Ok(JobHost { host: from_json(row, "host")?, has_env: row.get(1)? });
-            query.query_map([job], host)?.collect()
-        })
-        .await
+        let query = "SELECT host, has_env FROM hosts WHERE job = ? ORDER BY rowid";
+        let host = |row: &Row| Ok(JobHost { host: from_json(row, "host")?, has_env: row.get(1)? });
+        self.read(|db| db.prepare(query)?.query_map([job], host)?.collect()).await
     }
 
     pub async fn remove_jobs(&self, jobs: &HashSet<JobId>) -> Result<(), Fault> {
-        self.write(|db| {
-            jobs.iter()
-                .try_for_each(|job| db.execute("DELETE FROM jobs WHERE id = ?", [job]).map(drop))
-        })
-        .await
+        let delete = "DELETE FROM jobs WHERE id = ?";
+        self.write(|db| jobs.iter().try_for_each(|job| db.execute(delete, [job]).map(drop))).await
     }
 }
 

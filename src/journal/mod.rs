@@ -124,10 +124,8 @@ impl Journal {
     }
 
     pub async fn revision(&self) -> Result<JournalRevision, Fault> {
-        self.read(|db| {
-            db.pragma_query_value(None, "data_version", |row| row.get(0)).map(JournalRevision)
-        })
-        .await
+        let version = self.read(|db| db.pragma_query_value(None, "data_version", |row| row.get(0)));
+        version.await.map(JournalRevision)
     }
 
     async fn read<T>(
@@ -193,18 +191,17 @@ fn finish<T>(
 fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
     use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
     let fault = Fault::storage(path, error);
-    let hint = match error.sqlite_error_code() {
-        Some(DatabaseCorrupt | NotADatabase) => {
-            hint![
-                "move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold"
-            ]
-        }
-        _ if may_be_full_disk(error) => {
-            hint!["free some space; ", JobWait, " then gets the results that the hosts hold"]
-        }
-        _ => return fault,
-    };
-    fault.hint(hint)
+    if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) {
+        fault.hint("move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold")
+    } else if may_be_full_disk(error) {
+        fault.hint(hint![
+            "free some space; ",
+            JobWait,
+            " then gets the results that the hosts hold"
+        ])
+    } else {
+        fault
+    }
 }
 
 impl rusqlite::ToSql for JobId {

@@ -26,10 +26,8 @@ impl TurnOwner {
 impl Journal {
     pub fn new_owner(&self) -> Result<TurnOwner, Fault> {
         let make = || {
-            let file = tempfile::Builder::new()
-                .prefix("owner-")
-                .rand_bytes(12)
-                .tempfile_in(self.folder())?;
+            let mut builder = tempfile::Builder::new();
+            let file = builder.prefix("owner-").rand_bytes(12).tempfile_in(self.folder())?;
             file.as_file().lock().map(|()| TurnOwner(file))
         };
         make().map_err(|error| Fault::storage(self.folder(), error))

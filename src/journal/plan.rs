@@ -22,7 +22,7 @@ pub struct TurnPlan {
     pub spec: TurnSpec,
     #[serde(rename = "template")]
     pub is_template: bool,
-    /// The name of the [`TurnOwner`](super::Owner): the command that is to send the turn.
+    /// The name of the [`TurnOwner`](super::TurnOwner): the command that is to send the turn.
     pub owner: Option<String>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use rusqlite::{Transaction, params};
+use rusqlite::{Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Journal, from_json, to_json};
@@ -24,14 +24,9 @@ impl Journal {
         job: &JobId,
         request_id: &RequestId,
     ) -> Result<HashMap<u32, ReplyRecord>, Fault> {
-        self.read(|db| {
-            let mut query =
-                db.prepare("SELECT position, reply FROM replies WHERE job = ? AND request_id = ?")?;
-            query
-                .query_map([&**job, request_id], |row| Ok((row.get(0)?, from_json(row, "reply")?)))?
-                .collect()
-        })
-        .await
+        let query = "SELECT position, reply FROM replies WHERE job = ? AND request_id = ?";
+        let reply = |row: &Row| Ok((row.get(0)?, from_json(row, "reply")?));
+        self.read(|db| db.prepare(query)?.query_map([&**job, request_id], reply)?.collect()).await
     }
 
     pub async fn add_reply(

@@ -33,6 +33,10 @@ pub(super) const CURRENT: &str = concat!(
              FROM turns WHERE job = ?1 GROUP BY position)"
 );
 
+/// Matches the turns of the job `?1` on the host `?2`.
+pub(super) const ON_HOST: &str =
+    "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";
+
 /// The statuses of a turn that has not been seen to end.
 const OPEN: &str = "('queued', 'running', 'needs_input', 'unknown')";
 
@@ -54,13 +58,13 @@ pub enum TurnScope {
 impl Journal {
     /// The current turn of each task, in order.
     pub async fn turns(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
-        self.read(|db| select(db, job, CURRENT)).await
+        self.read(|db| select(db, CURRENT, &[job])).await
     }
 
     /// The last turn of each task, even if that is a reply that never started.
     pub async fn latest_turns(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
         let latest = "seq IN (SELECT max(seq) FROM turns WHERE job = ?1 GROUP BY position)";
-        self.read(|db| select(db, job, latest)).await
+        self.read(|db| select(db, latest, &[job])).await
     }
 
     /// The last turn of the task that `turn` belongs to.
@@ -68,16 +72,14 @@ impl Journal {
         let condition =
             "seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = CAST(?2 AS INTEGER))";
         let position = turn.position.to_string();
-        self.read(|db| select_with(db, condition, &[job, &position]))
-            .await?
-            .pop()
-            .ok_or_else(pruned)
+        let mut latest = self.read(|db| select(db, condition, &[job, &position])).await?;
+        latest.pop().ok_or_else(pruned)
     }
 
     /// The first turn that the journal has of the job.
     pub async fn first_turn(&self, job: &JobId) -> Result<JournalTurn, Fault> {
         let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
-        self.read(|db| select(db, job, condition)).await?.pop().ok_or_else(pruned)
+        self.read(|db| select(db, condition, &[job])).await?.pop().ok_or_else(pruned)
     }
 
     /// The latest reset of a plan's limit that a turn of the job has met on the host.
@@ -95,7 +97,7 @@ impl Journal {
 
     /// Every turn of every task, in order.
     pub async fn history(&self, job: &JobId) -> Result<Vec<JournalTurn>, Fault> {
-        self.read(|db| select(db, job, "job = ?1")).await
+        self.read(|db| select(db, "job = ?1", &[job])).await
     }
 
     /// Every turn that the job has had on one host, in order.
@@ -104,7 +106,7 @@ impl Journal {
         job: &JobId,
         host: &HostName,
     ) -> Result<Vec<JournalTurn>, Fault> {
-        self.read(|db| select_on(db, job, host)).await
+        self.read(|db| select(db, ON_HOST, &[job, host.as_str()])).await
     }
 
     /// Stores that the results of these tasks have been shown, so that `job prune` may remove them.
@@ -230,9 +232,8 @@ pub(super) fn insert_turns(
     turns: &mut [JournalTurn],
 ) -> rusqlite::Result<()> {
     // Turns in a row often share one large prompt, which is hashed and stored once.
-    for same_prompt in
-        turns.chunk_by_mut(|a, b| Arc::ptr_eq(&a.plan.spec.prompt, &b.plan.spec.prompt))
-    {
+    let groups = turns.chunk_by_mut(|a, b| Arc::ptr_eq(&a.plan.spec.prompt, &b.plan.spec.prompt));
+    for same_prompt in groups {
         let prompt = &same_prompt[0].plan.spec.prompt;
         let key = digest(&[prompt]);
         db.prepare_cached("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)")?
@@ -276,25 +277,8 @@ fn plan_json(turn: &JournalTurn) -> String {
     to_json(&StoredPlan { plan: TurnPlan { spec, ..turn.plan.clone() }, stage: turn.stage })
 }
 
-pub(super) fn select(
-    db: &Transaction,
-    job: &JobId,
-    condition: &str,
-) -> rusqlite::Result<Vec<JournalTurn>> {
-    select_with(db, condition, &[job])
-}
-
-pub(super) fn select_on(
-    db: &Transaction,
-    job: &JobId,
-    host: &HostName,
-) -> rusqlite::Result<Vec<JournalTurn>> {
-    let on_host = "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";
-    select_with(db, on_host, &[job, host.as_str()])
-}
-
 /// The turns that match `condition`, with their prompts. The first of `values` must be the job's id.
-fn select_with(
+pub(super) fn select(
     db: &Transaction,
     condition: &str,
     values: &[&str],
@@ -321,9 +305,8 @@ fn select_with(
 
 /// The turn as it is stored at this moment, without its prompt.
 fn stored_copy(db: &Transaction, turn: &JournalTurn) -> rusqlite::Result<Option<JournalTurn>> {
-    db.prepare_cached("SELECT * FROM turns WHERE seq = ?")?
-        .query_row([turn.seq], read_turn)
-        .optional()
+    let mut query = db.prepare_cached("SELECT * FROM turns WHERE seq = ?")?;
+    query.query_row([turn.seq], read_turn).optional()
 }
 
 fn read_turn(row: &Row) -> rusqlite::Result<JournalTurn> {

@@ -13,7 +13,7 @@ use super::result::{NextCall, ToolError, ToolResult};
 use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, ReportSubject, WorkContext};
 use crate::inventory::Host;
 use crate::ops::folders::{self, FolderPage, SubfolderPath};
-use crate::ops::preflight::{CheckStatus, PreflightResult, preflight};
+use crate::ops::preflight::{CheckStatus, PreflightResult};
 use crate::protocol::{Fault, FaultCode, Outcome};
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -77,9 +77,9 @@ impl McpServer {
                 "workspace": host.launch.cwd,
                 "groups": Some(host.groups).filter(|groups| !groups.is_empty()),
             });
-            json!(host.turn).as_object().into_iter().flatten().for_each(|(key, value)| {
+            for (key, value) in json!(host.turn).as_object().into_iter().flatten() {
                 result[key] = value.clone();
-            });
+            }
             let subject = ReportSubject { host: host.name, task: None };
             Arc::new(ReportEntry { subject, outcome: Outcome::ok(result), duration_ms: None })
         };
@@ -97,16 +97,13 @@ impl McpServer {
         Parameters(params): Parameters<HostsParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
-        let report = self
-            .each(&hosts, async |context| Ok(preflight(&context.connection, &context.host).await))
-            .await;
+        let report = self.service.jobs.fleet.preflight(&hosts).await;
         Ok(Json(ToolResult::of(&report, |entry| {
             let PreflightResult { toybox, mut checks } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
             checks.retain(|check| check.status != CheckStatus::Ok && Some(&check.detail) != error);
-            Some(
-                json!({"toybox": toybox, "checks": Some(checks).filter(|checks| !checks.is_empty())}),
-            )
+            let checks = Some(checks).filter(|checks| !checks.is_empty());
+            Some(json!({"toybox": toybox, "checks": checks}))
         })))
     }
 
@@ -127,7 +124,8 @@ impl McpServer {
                 folders::list(&context.connection, &folder, after.as_deref()).await.map(Outcome::ok)
             }
         };
-        let report = self.each(std::slice::from_ref(&host), list).await;
+        let fleet = &self.service.jobs.fleet;
+        let report = fleet.each_host(std::slice::from_ref(&host), CALL_TIMEOUT, list).await;
         let outcome = &report.entries[0].outcome;
         outcome.error.clone().map_or(Ok(()), Err)?;
         let FolderPage { names, next } =
@@ -161,17 +159,6 @@ impl McpServer {
             Fault::new(FaultCode::BadRequest, format!("this is for one host, not {}", hosts.len()))
                 .hint("give `host` one name from fleet_hosts")
         })
-    }
-
-    pub(super) async fn each<T: crate::fleet::HostResult, F>(
-        &self,
-        hosts: &[Host],
-        op: impl Fn(WorkContext) -> F,
-    ) -> FleetReport<T>
-    where
-        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
-    {
-        self.service.jobs.fleet.each_host(hosts, CALL_TIMEOUT, op).await
     }
 }
 

@@ -122,10 +122,8 @@ impl McpServer {
         Parameters(reply): Parameters<JobReplyParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let selection = self.open(&reply.job_params).await?;
-        let state = self
-            .service
-            .reply(selection, reply.prompt.into(), Some(reply.request_id.into()))
-            .await?;
+        let request_id = Some(reply.request_id.into());
+        let state = self.service.reply(selection, reply.prompt.into(), request_id).await?;
         Ok(self.job_result(state, reply.job_params, AnswerTiming::AtTheEnd).await)
     }
 
@@ -182,17 +180,15 @@ impl McpServer {
 
 impl McpServer {
     async fn open(&self, job_params: &JobParams) -> Result<JobSelection, Fault> {
-        let mut selection =
-            self.service.monitor.open(&job_params.job).await.map_err(|fault| match fault.code {
-                FaultCode::NotFound => {
-                    fault.hint("give the `job` or the `requestId` of codex_job_start")
-                }
-                _ => fault,
-            })?;
-        selection.narrow(
-            job_params.hosts.as_ref().map(HostsArgument::pattern).as_deref(),
-            job_params.task.as_slice(),
-        )?;
+        let explain = |fault: Fault| match fault.code {
+            FaultCode::NotFound => {
+                fault.hint("give the `job` or the `requestId` of codex_job_start")
+            }
+            _ => fault,
+        };
+        let mut selection = self.service.monitor.open(&job_params.job).await.map_err(explain)?;
+        let pattern = job_params.hosts.as_ref().map(HostsArgument::pattern);
+        selection.narrow(pattern.as_deref(), job_params.task.as_slice())?;
         Ok(selection)
     }
 }

@@ -44,13 +44,11 @@ pub async fn serve(
     input: impl AsyncRead + Send + Unpin + 'static,
     output: impl AsyncWrite + Send + Unpin + 'static,
 ) -> Result<(), Fault> {
-    let server = McpServer {
-        service,
-        tools: McpServer::host_tools()
-            + McpServer::job_tools()
-            + McpServer::workspace_tools()
-            + McpServer::collect_tools(),
-    };
+    let tools = McpServer::host_tools()
+        + McpServer::job_tools()
+        + McpServer::workspace_tools()
+        + McpServer::collect_tools();
+    let server = McpServer { service, tools };
     match server.serve(StdioTransport::new(input, output)).await {
         Ok(running) => running.waiting().await.map(drop).map_err(|error| {
             Fault::new(FaultCode::Internal, format!("the MCP server stopped: {error}"))

@@ -112,13 +112,8 @@ impl ToolResult {
                 _ => "Results marked `clipped` were cut to fit. Name one host for more.".to_owned(),
             });
         }
-        Self {
-            job: report.job.as_deref().map(str::to_owned),
-            notes,
-            statuses: statuses.collect(),
-            results,
-            ..Self::default()
-        }
+        let job = report.job.as_deref().map(str::to_owned);
+        Self { job, notes, statuses: statuses.collect(), results, ..Self::default() }
     }
 
     /// Includes each host's whole result.
@@ -156,10 +151,7 @@ impl IntoContents for ToolError {
 /// Host names as a pattern, of bounded length.
 pub fn host_pattern<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
     let pattern = fold_names(hosts);
-    match truncate(&pattern, 1000) {
-        start if start.len() < pattern.len() => format!("{start}…"),
-        _ => pattern,
-    }
+    if pattern.len() > 1000 { format!("{}…", truncate(&pattern, 1000)) } else { pattern }
 }
 
 /// Whether the status needs no action from the agent.
@@ -188,14 +180,8 @@ fn fit_rows(rows: Vec<ResultRow>, budget: usize) -> Vec<ResultRow> {
             let mut part = |value: &Option<Value>| Some(clip(value.as_ref()?, limit, &mut clipped));
             let result = part(&row.result);
             let error = part(&row.error);
-            ResultRow {
-                host: row.host.clone(),
-                task: row.task.clone(),
-                result,
-                error,
-                clipped,
-                ..*row
-            }
+            let host = row.host.clone();
+            ResultRow { host, task: row.task.clone(), result, error, clipped, ..*row }
         };
         let mut bytes_left = budget;
         let mut fits = |row: &ResultRow| {
@@ -243,10 +229,8 @@ mod tests {
             let subject = ReportSubject { host: format!("gpu{n:03}").parse().unwrap(), task: None };
             Arc::new(ReportEntry { subject, outcome, duration_ms: None })
         };
-        ToolResult::whole(&FleetReport {
-            job: None,
-            entries: (1..).zip(outcomes).map(entry).collect(),
-        })
+        let entries = (1..).zip(outcomes).map(entry).collect();
+        ToolResult::whole(&FleetReport { job: None, entries })
     }
 
     fn final_message(text: String) -> Outcome<Value> {

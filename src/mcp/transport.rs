@@ -34,11 +34,7 @@ impl DeliverySlot {
     }
 }
 
-impl<R, W> StdioTransport<R, W>
-where
-    R: AsyncRead + Send + Unpin,
-    W: AsyncWrite + Send + Unpin + 'static,
-{
+impl<R: AsyncRead + Send + Unpin, W: AsyncWrite + Send + Unpin + 'static> StdioTransport<R, W> {
     pub fn new(input: R, output: W) -> Self {
         Self { inner: AsyncRwTransport::new(input, output), unanswered: HashMap::new() }
     }

@@ -10,8 +10,7 @@ use super::McpServer;
 use super::hosts::{HostsArgument, subfolder};
 use super::job_result::{AnswerTiming, JobParams};
 use super::result::{ToolError, ToolResult};
-use crate::fleet::job::FoundDelegation;
-use crate::fleet::job::JobSpec;
+use crate::fleet::job::{FoundDelegation, JobSpec};
 use crate::protocol::delegation::{self, Delegation};
 
 #[derive(Deserialize, JsonSchema)]

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{FromRequest, Request};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
@@ -89,15 +90,13 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let bytes =
-            Bytes::from_request(request, state).await.map_err(|rejection| {
-                match rejection.status() {
-                    status @ StatusCode::PAYLOAD_TOO_LARGE => {
-                        ApiError::new(status, format!("the body is over {} MiB", BODY_LIMIT >> 20))
-                    }
-                    status => ApiError::new(status, rejection.body_text()),
-                }
-            })?;
+        let refused = |rejection: BytesRejection| match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => {
+                ApiError::new(status, format!("the body is over {} MiB", BODY_LIMIT >> 20))
+            }
+            status => ApiError::new(status, rejection.body_text()),
+        };
+        let bytes = Bytes::from_request(request, state).await.map_err(refused)?;
         let text = if bytes.trim_ascii().is_empty() { b"{}" } else { &bytes[..] };
         serde_json::from_slice(text).map(Self).map_err(|error| {
             ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not understood: {error}"))

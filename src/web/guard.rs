@@ -68,10 +68,8 @@ impl AccessGuard {
             .layer(from_fn(require_loopback));
         DEFAULT_HEADERS.into_iter().fold(router, |router, (name, value)| {
             let name = header::HeaderName::from_static(name);
-            router.layer(SetResponseHeaderLayer::if_not_present(
-                name,
-                HeaderValue::from_static(value),
-            ))
+            let value = HeaderValue::from_static(value);
+            router.layer(SetResponseHeaderLayer::if_not_present(name, value))
         })
     }
 
@@ -82,22 +80,18 @@ impl AccessGuard {
     }
 
     fn has_bearer(&self, headers: &HeaderMap) -> bool {
-        header_text(headers, "authorization").and_then(|value| value.split_once(' ')).is_some_and(
-            |(scheme, token)| {
-                scheme.eq_ignore_ascii_case("bearer") && equals_in_constant_time(token, &self.token)
-            },
-        )
+        let value = header_text(headers, "authorization").unwrap_or_default();
+        let Some((scheme, token)) = value.split_once(' ') else { return false };
+        scheme.eq_ignore_ascii_case("bearer") && equals_in_constant_time(token, &self.token)
     }
 
     fn has_cookie(&self, headers: &HeaderMap) -> bool {
         let lines = headers.get_all(header::COOKIE).iter();
-        lines
-            .flat_map(|line| Cookie::split_parse(String::from_utf8_lossy(line.as_bytes())))
-            .flatten()
-            .any(|cookie| {
-                cookie.name() == self.cookie.name()
-                    && equals_in_constant_time(cookie.value(), self.cookie.value())
-            })
+        let texts = lines.map(|line| String::from_utf8_lossy(line.as_bytes()));
+        texts.flat_map(Cookie::split_parse).flatten().any(|cookie| {
+            cookie.name() == self.cookie.name()
+                && equals_in_constant_time(cookie.value(), self.cookie.value())
+        })
     }
 }
 
@@ -115,11 +109,7 @@ async fn require_loopback(request: Request, next: Next) -> Result<Response, ApiE
     Ok(next.run(request).await)
 }
 
-async fn authenticate(
-    State(guard): State<Arc<AccessGuard>>,
-    request: Request,
-    next: Next,
-) -> Response {
+async fn authenticate(guard: State<Arc<AccessGuard>>, request: Request, next: Next) -> Response {
     if guard.is_login(&request) {
         return ([(header::SET_COOKIE, guard.cookie.to_string())], Redirect::to("/"))
             .into_response();
@@ -147,7 +137,7 @@ fn is_from_our_page(headers: &HeaderMap) -> bool {
     header_text(headers, "origin")
         .is_none_or(|origin| origin.strip_prefix("http://") == header_text(headers, "host"))
         && header_text(headers, "sec-fetch-site")
-            .is_none_or(|site| matches!(site, "same-origin" | "none"))
+            .is_none_or(|fetch_site| matches!(fetch_site, "same-origin" | "none"))
 }
 
 fn is_loopback(authority: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
@@ -10,10 +10,10 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::api::{ApiResult, JsonBody, results};
-use super::state::{HostOverview, WebState};
+use super::state::{HostOverview, SharedState, WebState};
 use crate::fleet::deferred::FleetQueues;
-use crate::fleet::{CALL_TIMEOUT, Fleet, FleetEvent, WorkContext};
-use crate::ops::preflight::preflight;
+use crate::fleet::usage::parse_since;
+use crate::fleet::{Fleet, FleetEvent};
 use crate::protocol::{Fault, FaultCode};
 
 /// Names or patterns. Without `hosts`, all of the server's hosts are checked.
@@ -37,16 +37,13 @@ pub fn routes() -> Router<Arc<WebState>> {
         .route("/hosts/{host}/deferred/{id}", get(deferred_run))
 }
 
-async fn list(State(state): State<Arc<WebState>>) -> ApiResult {
+async fn list(state: SharedState) -> ApiResult {
     let hosts: Vec<_> = state.service.scope.hosts()?.iter().map(HostOverview::of).collect();
     Ok(Json(json!({"hosts": hosts})))
 }
 
 /// Also saves each host's result as it arrives, for the event streams.
-async fn check(
-    State(state): State<Arc<WebState>>,
-    JsonBody(body): JsonBody<PreflightBody>,
-) -> ApiResult {
+async fn check(state: SharedState, JsonBody(body): JsonBody<PreflightBody>) -> ApiResult {
     let hosts = match body.hosts {
         Some(patterns) => state.select_hosts(&patterns)?,
         None => state.service.scope.hosts()?,
@@ -54,11 +51,7 @@ async fn check(
     state.mark_preflights_running(&hosts);
     let (events, mut stream) = mpsc::channel(64);
     let fleet = Fleet { events: Some(events), ..state.service.jobs.fleet.clone() };
-    let checking = async move {
-        let work =
-            async |context: WorkContext| Ok(preflight(&context.connection, &context.host).await);
-        fleet.each_host(&hosts, CALL_TIMEOUT, work).await
-    };
+    let checking = async move { fleet.preflight(&hosts).await };
     let saving = async {
         while let Some(event) = stream.recv().await {
             if let FleetEvent::Finished { entry, .. } = event {
@@ -69,24 +62,20 @@ async fn check(
     Ok(results(&tokio::join!(checking, saving).0))
 }
 
-async fn usage(State(state): State<Arc<WebState>>, Query(query): Query<UsageQuery>) -> ApiResult {
+async fn usage(state: SharedState, Query(query): Query<UsageQuery>) -> ApiResult {
     let now = jiff::ZonedDateTime::now();
-    let since =
-        query.since.map(|text| crate::fleet::usage::parse_since(&text, &now)).transpose()?;
+    let since = query.since.map(|text| parse_since(&text, &now)).transpose()?;
     let hosts = state.service.scope.hosts()?;
     Ok(results(&state.service.jobs.fleet.usage(&hosts, since, now.time_zone()).await))
 }
 
 /// This route and the next only read the queue, so they move no collect cursor.
-async fn deferred(State(state): State<Arc<WebState>>) -> ApiResult {
+async fn deferred(state: SharedState) -> ApiResult {
     let queues = FleetQueues::new(state.service.jobs.fleet.clone());
     Ok(results(&queues.list(&state.service.scope.hosts()?, None).await))
 }
 
-async fn deferred_run(
-    State(state): State<Arc<WebState>>,
-    Path((host, id)): Path<(String, String)>,
-) -> ApiResult {
+async fn deferred_run(state: SharedState, Path((host, id)): Path<(String, String)>) -> ApiResult {
     let queues = FleetQueues::new(state.service.jobs.fleet.clone());
     let report = queues.read(&[state.host(Some(&host))?], &id, true).await;
     let outcome = &report.entries[0].outcome;
@@ -97,8 +86,7 @@ async fn deferred_run(
     let failure =
         run.intent.error.as_ref().map(|message| json!({"message": message, "hint": run.hint}));
     let error = failure.unwrap_or_else(|| json!(outcome.error));
+    let answer = run.answer();
     let remarks = run.remarks();
-    Ok(Json(
-        json!({"answer": run.answer(), "remarks": remarks, "output": run.output(), "error": error}),
-    ))
+    Ok(Json(json!({"answer": answer, "remarks": remarks, "output": run.output(), "error": error})))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, results};
-use super::state::WebState;
+use super::state::{SharedState, WebState};
 use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
 use crate::fleet::service::{JobState, entry_with_approval};
 use crate::journal::TurnScope;
@@ -48,7 +48,8 @@ struct CancelBody {
 #[serde(deny_unknown_fields)]
 struct AnswerBody {
     answer: ApprovalAnswer,
-    requests: HashSet<ShownApproval>,
+    #[serde(rename = "requests")]
+    approvals: HashSet<ShownApproval>,
 }
 
 /// Names one approval that the client showed. A turn never uses an approval number twice.
@@ -68,21 +69,18 @@ pub fn routes() -> Router<Arc<WebState>> {
         .route("/jobs/{job}/cancel", post(cancel))
 }
 
-async fn list(State(state): State<Arc<WebState>>) -> ApiResult {
+async fn list(state: SharedState) -> ApiResult {
     state.service.monitor.refresh_job_list().await?;
     Ok(Json(json!({"jobs": state.service.monitor.job_list().jobs})))
 }
 
-async fn start(
-    State(state): State<Arc<WebState>>,
-    JsonBody(start): JsonBody<StartBody>,
-) -> ApiResult {
+async fn start(state: SharedState, JsonBody(start): JsonBody<StartBody>) -> ApiResult {
     let mut job = JobSpec { request_id: start.request_id, ..JobSpec::of(start.prompt) };
     job.prefer_worktree(start.worktree);
     Ok(job_response(&state.service.start(job, &state.select_hosts(&start.hosts)?).await?))
 }
 
-async fn show(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
+async fn show(state: SharedState, Path(job): Path<String>) -> ApiResult {
     let mut selection = state.service.monitor.open(&job).await?;
     state.service.monitor.follow(&mut selection).await?;
     state.service.monitor.mark_shown(&selection, TurnScope::Current).await;
@@ -90,49 +88,38 @@ async fn show(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> Ap
     Ok(Json(json!({"job": selection.job.id, "results": turns.collect::<Vec<_>>()})))
 }
 
-async fn diff(State(state): State<Arc<WebState>>, Path(job): Path<String>) -> ApiResult {
+async fn diff(state: SharedState, Path(job): Path<String>) -> ApiResult {
     let selection = state.service.monitor.open(&job).await?;
     let patches = PatchDetail::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / selection.turns.len()));
     Ok(results(&state.service.jobs.diff(&selection, patches).await?))
 }
 
-async fn reply(
-    State(state): State<Arc<WebState>>,
-    Path(job): Path<String>,
-    JsonBody(body): JsonBody<ReplyBody>,
-) -> ApiResult {
-    let selection = open_tasks(&state, &job, body.positions).await?;
-    Ok(job_response(&state.service.reply(selection, body.prompt, body.request_id).await?))
+async fn reply(state: SharedState, job: Path<String>, body: JsonBody<ReplyBody>) -> ApiResult {
+    let JsonBody(ReplyBody { prompt, request_id, positions }) = body;
+    let selection = open_tasks(&state, &job, positions).await?;
+    Ok(job_response(&state.service.reply(selection, prompt, request_id).await?))
 }
 
 /// Gives the answer only to the approvals that the body names and that still wait.
-async fn answer(
-    State(state): State<Arc<WebState>>,
-    Path(job): Path<String>,
-    JsonBody(AnswerBody { answer, requests }): JsonBody<AnswerBody>,
-) -> ApiResult {
+async fn answer(state: SharedState, job: Path<String>, body: JsonBody<AnswerBody>) -> ApiResult {
+    let JsonBody(AnswerBody { answer, approvals }) = body;
     let mut selection = state.service.monitor.open(&job).await?;
     selection.turns.retain_mut(|turn| {
         // A client that names an approval has seen it, so count the approval as shown.
         turn.outcome = entry_with_approval(turn).outcome;
         let shown = |id| ShownApproval { turn: turn.plan.spec.id.clone(), id };
-        turn.result().approval.is_some_and(|approval| requests.contains(&shown(approval.number)))
+        turn.result().approval.is_some_and(|approval| approvals.contains(&shown(approval.number)))
     });
     if selection.turns.is_empty() {
-        return Err(ApiError::new(
-            StatusCode::CONFLICT,
-            "that approval no longer waits for an answer",
-        ));
+        let message = "that approval no longer waits for an answer";
+        return Err(ApiError::new(StatusCode::CONFLICT, message));
     }
     Ok(results(&state.service.jobs.answer(selection, answer).await?))
 }
 
-async fn cancel(
-    State(state): State<Arc<WebState>>,
-    Path(job): Path<String>,
-    JsonBody(cancel): JsonBody<CancelBody>,
-) -> ApiResult {
-    let selection = open_tasks(&state, &job, cancel.positions).await?;
+async fn cancel(state: SharedState, job: Path<String>, body: JsonBody<CancelBody>) -> ApiResult {
+    let JsonBody(CancelBody { positions }) = body;
+    let selection = open_tasks(&state, &job, positions).await?;
     Ok(results(&state.service.jobs.cancel(selection).await))
 }
 
@@ -142,9 +129,9 @@ async fn open_tasks(
     positions: Option<HashSet<u32>>,
 ) -> Result<JobSelection, ApiError> {
     let mut selection = state.service.monitor.open(job).await?;
-    selection.turns.retain(|turn| {
-        positions.as_ref().is_none_or(|positions| positions.contains(&turn.position))
-    });
+    if let Some(positions) = positions {
+        selection.turns.retain(|turn| positions.contains(&turn.position));
+    }
     if selection.turns.is_empty() {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "the job has no task at these positions"));
     }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -12,11 +12,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::api::{ApiError, ApiResult, JsonBody};
-use super::state::WebState;
+use super::state::{SharedState, WebState};
 use crate::fleet::CALL_TIMEOUT;
 use crate::protocol::ToyboxMethod::{AppCall, ToyboxInitialize, ToyboxStatus};
 use crate::protocol::{Fault, FaultCode, ToyboxKind};
 use crate::session::{RpcSession, parse_reply};
+use crate::text::format_duration;
 
 #[derive(Deserialize)]
 struct RawPath {
@@ -34,11 +35,9 @@ struct RawCall {
 
 pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
     let closed = async || {
-        ApiError::new(
-            StatusCode::FORBIDDEN,
-            "this route is full access to a host, and needs --allow-rpc",
-        )
-        .hint("start the server with `codex-fleet proxy serve --allow-rpc`")
+        let message = "this route is full access to a host, and needs --allow-rpc";
+        let hint = "start the server with `codex-fleet proxy serve --allow-rpc`";
+        ApiError::new(StatusCode::FORBIDDEN, message).hint(hint)
     };
     let gated = |open| if allow_rpc { open } else { post(closed) };
     let routes = Router::new()
@@ -50,7 +49,7 @@ pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
     routes.clone().nest("/hosts/{host}", routes)
 }
 
-async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
+async fn status(state: SharedState, path: Path<RawPath>) -> ApiResult {
     with_session(&state, &path, async |session| {
         let toybox = session.call::<Value>(ToyboxStatus, json!({})).await.ok();
         let greeting = session.initialize_reply();
@@ -63,16 +62,13 @@ async fn status(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -
     .await
 }
 
-async fn schema(State(state): State<Arc<WebState>>, Path(path): Path<RawPath>) -> ApiResult {
+async fn schema(state: SharedState, path: Path<RawPath>) -> ApiResult {
     with_session(&state, &path, async |session| session.call(ToyboxInitialize, json!({})).await)
         .await
 }
 
-async fn rpc(
-    State(state): State<Arc<WebState>>,
-    Path(path): Path<RawPath>,
-    JsonBody(call): JsonBody<RawCall>,
-) -> ApiResult {
+async fn rpc(state: SharedState, path: Path<RawPath>, body: JsonBody<RawCall>) -> ApiResult {
+    let JsonBody(call) = body;
     with_session(&state, &path, async |session| match (session.kind(), call.method.as_str()) {
         // codex-toys' browser client reaches Codex this way too.
         (ToyboxKind::None, method) if method == AppCall.as_ref() => {
@@ -84,20 +80,12 @@ async fn rpc(
     .await
 }
 
-async fn app(
-    State(state): State<Arc<WebState>>,
-    Path(path): Path<RawPath>,
-    JsonBody(params): JsonBody<Value>,
-) -> ApiResult {
-    with_session(&state, &path, async |session| session.call_app(&path.method, params).await).await
+async fn app(state: SharedState, path: Path<RawPath>, body: JsonBody<Value>) -> ApiResult {
+    with_session(&state, &path, async |session| session.call_app(&path.method, body.0).await).await
 }
 
-async fn workspace(
-    State(state): State<Arc<WebState>>,
-    Path(path): Path<RawPath>,
-    JsonBody(params): JsonBody<Value>,
-) -> ApiResult {
-    with_session(&state, &path, async |session| session.call(&path.method, params).await).await
+async fn workspace(state: SharedState, path: Path<RawPath>, body: JsonBody<Value>) -> ApiResult {
+    with_session(&state, &path, async |session| session.call(&path.method, body.0).await).await
 }
 
 /// The session stays open between requests, because it holds the threads that Codex has loaded.
@@ -108,13 +96,10 @@ async fn with_session(
 ) -> ApiResult {
     let connection = state.service.connection(state.host(path.host.as_deref())?);
     let limit = state.service.jobs.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX);
-    let reply =
-        crate::clock::timeout(limit, async { work(connection.shared_session().await?).await })
-            .await;
+    let call = async { work(connection.shared_session().await?).await };
     let timed_out = |_| {
-        let message =
-            format!("no reply after {}; the call may go on", crate::text::format_duration(limit));
+        let message = format!("no reply after {}; the call may go on", format_duration(limit));
         Fault::new(FaultCode::TimedOut, message).hint("--timeout sets the limit; 0 lifts it")
     };
-    Ok(Json(reply.map_err(timed_out)??))
+    Ok(Json(crate::clock::timeout(limit, call).await.map_err(timed_out)??))
 }

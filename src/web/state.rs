@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use axum::extract::State;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -13,6 +14,9 @@ use crate::fleet::{ReportEntry, ReportSubject};
 use crate::inventory::{Host, HostName, HostSelection};
 use crate::ops::preflight::PreflightResult;
 use crate::protocol::{Fault, FaultCode, Outcome, Status};
+
+/// The extractor with which a handler receives the state.
+pub type SharedState = State<Arc<WebState>>;
 
 pub struct WebState {
     pub service: FleetService,
@@ -61,16 +65,15 @@ impl WebState {
     pub fn host(&self, name: Option<&str>) -> Result<Host, Fault> {
         let mut hosts = self.service.scope.hosts()?;
         hosts.retain(|host| name.is_none_or(|name| host.name.as_str() == name));
+        let not_found = |message| Err(Fault::new(FaultCode::NotFound, message));
         match (hosts.pop(), name) {
             (Some(host), _) if hosts.is_empty() => Ok(host),
             (Some(host), _) => {
-                Err(Fault::new(FaultCode::BadRequest, "this server has several hosts")
-                    .hint(format!("name one, as in /api/hosts/{}/status", host.name)))
+                let hint = format!("name one, as in /api/hosts/{}/status", host.name);
+                Err(Fault::new(FaultCode::BadRequest, "this server has several hosts").hint(hint))
             }
-            (None, Some(name)) => {
-                Err(Fault::new(FaultCode::NotFound, format!("this server has no host {name:?}")))
-            }
-            (None, None) => Err(Fault::new(FaultCode::NotFound, "this server has no host left")),
+            (None, Some(name)) => not_found(format!("this server has no host {name:?}")),
+            (None, None) => not_found("this server has no host left".to_owned()),
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Query, State};
+use axum::extract::Query;
 use axum::response::sse::{self, KeepAlive, Sse};
 use futures::{Stream, StreamExt};
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::api::TurnEntry;
-use super::state::{HostOverview, LatestPreflight, WebState};
+use super::state::{HostOverview, LatestPreflight, SharedState, WebState};
 use super::transcript::{KEPT_BYTES, TranscriptUpdate};
 use crate::fleet::service::{JobOverview, TurnKey, pause_between_polls};
 use crate::inventory::{Host, HostName};
@@ -80,12 +80,12 @@ struct SentState {
 }
 
 pub async fn events(
-    State(state): State<Arc<WebState>>,
+    state: SharedState,
     Query(query): Query<EventsQuery>,
 ) -> Sse<impl Stream<Item = Result<sse::Event, axum::Error>>> {
     let (sender, mut updates) = mpsc::channel(1);
     // Build updates in their own task, so that a stalled client never holds up the journal.
-    tokio::spawn(send_updates(state, query.job, sender));
+    tokio::spawn(send_updates(state.0, query.job, sender));
     let updates = futures::stream::poll_fn(move |context| updates.poll_recv(context));
     let events = updates.map(|update| sse::Event::default().json_data(update));
     Sse::new(events).keep_alive(KeepAlive::default())
@@ -181,11 +181,9 @@ impl SentState {
                 }
                 let id = &turn.plan.spec.id;
                 // All tries of a prompt share one transcript, which holds the last try's events.
-                if turns[number + 1..]
-                    .iter()
-                    .all(|later| later.plan.request_id != turn.plan.request_id)
-                    && sent.is_none_or(|sent| sent.plan.spec.id != *id)
-                    && !id.is_empty()
+                let mut later = turns[number + 1..].iter();
+                let is_last_try = later.all(|later| later.plan.request_id != turn.plan.request_id);
+                if is_last_try && !id.is_empty() && sent.is_none_or(|sent| sent.plan.spec.id != *id)
                 {
                     self.offsets.insert(TurnKey::of(&job.id, turn), (id.to_string(), None));
                 }

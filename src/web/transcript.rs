@@ -52,11 +52,8 @@ impl TranscriptStore {
     /// Clears a turn's transcript, because its events are about to be sent again from the first.
     fn restart(&mut self, key: &TurnKey) {
         if let Some(old) = self.0.get_mut(key) {
-            *old = TurnTranscript {
-                start: old.end + 1,
-                end: old.end + 1,
-                ..TurnTranscript::default()
-            };
+            let start = old.end + 1;
+            *old = TurnTranscript { start, end: start, ..TurnTranscript::default() };
         }
     }
 
@@ -74,10 +71,10 @@ impl TranscriptStore {
         turn_id: &str,
         offset: &mut Option<usize>,
     ) -> Option<TranscriptUpdate> {
-        let known = self
-            .0
-            .get(key)
-            .filter(|known| !known.events.is_empty() && *offset != Some(known.end))?;
+        let known = self.0.get(key)?;
+        if known.events.is_empty() || *offset == Some(known.end) {
+            return None;
+        }
         let from =
             offset.replace(known.end).filter(|offset| (known.start..known.end).contains(offset));
         let mut left = known.end - from.unwrap_or(known.start);
@@ -94,12 +91,8 @@ impl TranscriptStore {
             left = left.saturating_sub(offset_length(event));
         }
         events.reverse();
-        Some(TranscriptUpdate {
-            turn: turn_id.to_owned(),
-            restart: from.is_none(),
-            cut: known.is_cut,
-            events,
-        })
+        let turn = turn_id.to_owned();
+        Some(TranscriptUpdate { turn, restart: from.is_none(), cut: known.is_cut, events })
     }
 }
 
@@ -117,6 +110,7 @@ impl TurnTranscript {
     }
 
     fn trim(&mut self) {
+        let sizes = |event| (offset_length(&event), byte_size(&event));
         self.is_cut = true;
         while self.bytes > KEPT_BYTES {
             let excess = self.bytes - KEPT_BYTES;
@@ -126,10 +120,7 @@ impl TurnTranscript {
                     *text = text[cut..].to_owned();
                     (cut, cut)
                 }
-                _ => self
-                    .events
-                    .pop_front()
-                    .map_or((0, excess), |event| (offset_length(&event), byte_size(&event))),
+                _ => self.events.pop_front().map_or((0, excess), sizes),
             };
             self.start += offsets;
             self.bytes -= bytes;

@@ -32,8 +32,8 @@ impl JobManager {
         hosts: &[Host],
         inventory: Option<PathBuf>,
     ) -> FleetReport<AdoptedJobs> {
-        let names =
-            Arc::new(HashSet::<_>::from_iter(hosts.iter().map(|host| host.name.to_string())));
+        let names: Arc<HashSet<_>> =
+            Arc::new(hosts.iter().map(|host| host.name.to_string()).collect());
         let work = |context: WorkContext| {
             let journal = self.journal.clone();
             let inventory = inventory.clone();
@@ -55,10 +55,7 @@ impl JobManager {
                     summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
                     by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
                 }
-                let host = Host {
-                    launch: context.connection.resolved_launch(),
-                    ..Host::clone(&context.host)
-                };
+                let host = context.resolved_host();
                 let mut jobs = Vec::new();
                 for summaries in by_job.into_values() {
                     let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;

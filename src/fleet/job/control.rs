@@ -26,12 +26,12 @@ impl JobManager {
     pub async fn cancel(&self, mut selection: JobSelection) -> FleetReport {
         // If the journal cannot be read, the current turns can still be stopped.
         let _ = self.add_superseded(&mut selection).await;
-        self.show_each_task(selection, FollowUntil::End, async |mut task| {
+        let work = async |mut task: ActiveTask| {
             let cancel = task.context.fleet.cancel.clone();
             cancel.run_until_cancelled(Box::pin(stop(&mut task))).await;
             task.finish()
-        })
-        .await
+        };
+        self.show_each_task(selection, FollowUntil::End, work).await
     }
 
     /// Stops every turn on the host that this journal or the host's runners know of, and cancels
@@ -45,12 +45,11 @@ impl JobManager {
         if let Some(inventory) = &inventory {
             CurrentInventory::new(inventory, &self.home, &self.journal).remember_revocation(&host);
         }
-        let queued = FleetQueues::new(self.fleet.without_reporting())
-            .cancel_ours(std::slice::from_ref(&host))
-            .await;
+        let hosts = std::slice::from_ref(&host);
+        let queued = FleetQueues::new(quiet.fleet.clone()).cancel_ours(hosts).await;
         let queued = &queued.entries[0].outcome;
-        let found = quiet.adopt(std::slice::from_ref(&host), inventory).await;
-        let mut selections = Vec::new();
+        let found = quiet.adopt(hosts, inventory).await;
+        let mut cancels = Vec::new();
         for summary in self.journal.jobs(usize::MAX).await? {
             if summary.hosts.iter().any(|name| name == host.name.as_str())
                 && summary.statuses.keys().any(|status| !status.is_final())
@@ -62,13 +61,10 @@ impl JobManager {
                         turn.is_planned() && turn.plan.placement == TaskPlacement::Pooled;
                     turn.plan.host == host.name && !turn.has_ended() && !is_pooled
                 });
-                selections.push(selection);
+                cancels.push(quiet.cancel(selection));
             }
         }
-        let reports = futures::future::join_all(
-            selections.into_iter().map(|selection| quiet.cancel(selection)),
-        )
-        .await;
+        let reports = futures::future::join_all(cancels).await;
         let turns =
             || reports.iter().flat_map(|report| &report.entries).map(|entry| &entry.outcome);
         let stopped = turns().filter(|turn| turn.status == Status::Canceled).count();
@@ -134,10 +130,8 @@ impl JobManager {
 
 async fn steer_task(task: &ActiveTask, text: String) -> Result<Outcome, Fault> {
     if task.turn.is_planned() {
-        return Err(Fault::new(
-            FaultCode::NotStarted,
-            "not steered: the task has not been sent yet",
-        ));
+        let message = "not steered: the task has not been sent yet";
+        return Err(Fault::new(FaultCode::NotStarted, message));
     }
     RecordClient::of(task)?.steer(task, text).await?;
     // A turn that was `unknown` a moment ago has just taken the text, so it is running.

@@ -27,12 +27,8 @@ struct CachedInventory {
 
 impl CurrentInventory {
     pub fn new(path: &Path, home: &Path, journal: &Journal) -> Self {
-        Self {
-            path: path.to_owned(),
-            home: home.to_owned(),
-            revoked_folder: journal.folder().join("revoked"),
-            cache: Mutex::default(),
-        }
+        let revoked_folder = journal.folder().join("revoked");
+        Self { path: path.into(), home: home.into(), revoked_folder, cache: Mutex::default() }
     }
 
     /// Restores a stored host's `env`. Fails if its name is gone or points at another machine.
@@ -100,11 +96,8 @@ impl CurrentInventory {
     fn unreadable(&self, why: &dyn std::fmt::Display) -> Fault {
         let message =
             format!("not started: the inventory may disable the host, and cannot be read\n{why}");
-        Fault::new(FaultCode::HostDisabled, message).hint(hint![
-            format!("fix {}; ", self.path.display()),
-            JobRetry,
-            " then starts it"
-        ])
+        let hint = hint![format!("fix {}; ", self.path.display()), JobRetry, " then starts it"];
+        Fault::new(FaultCode::HostDisabled, message).hint(hint)
     }
 
     fn not_started(&self, why: &str) -> Fault {

@@ -23,7 +23,6 @@ pub struct DelegationLookup {
     selection: Option<JobSelection>,
 }
 
-/// The result of [`JobManager::send_to_delegation`].
 pub struct DelegationSendReport {
     pub report: FleetReport,
     /// The hosts that were left out, since they have no such delegation of their own.
@@ -34,11 +33,10 @@ pub struct DelegationSendReport {
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub enum FoundDelegation {
+    /// The host's own record, with the last answer.
     Here(Box<DelegationReading>),
     /// Only other hosts have it. Its JSON is `{"delegation": null}`.
-    Elsewhere {
-        delegation: (),
-    },
+    Elsewhere { delegation: () },
 }
 
 impl HostResult for FoundDelegation {}
@@ -89,19 +87,14 @@ impl JobManager {
             Some(DelegationStep::Start(_)) => job.to_string(),
             Some(DelegationStep::Send { name, .. }) => name.clone(),
             None => {
-                return Err(Fault::new(
-                    FaultCode::BadRequest,
-                    format!("job {job} is not a delegation"),
-                )
-                .hint(format!("see `codex-fleet job show {job}` and `job reply {job}`")));
+                let message = format!("job {job} is not a delegation");
+                let hint = format!("see `codex-fleet job show {job}` and `job reply {job}`");
+                return Err(Fault::new(FaultCode::BadRequest, message).hint(hint));
             }
         };
         if !are_chosen {
-            return Ok(DelegationLookup {
-                hosts: selection.hosts.clone(),
-                name,
-                selection: Some(selection),
-            });
+            let hosts = selection.hosts.clone();
+            return Ok(DelegationLookup { hosts, name, selection: Some(selection) });
         }
         selection.keep_hosts(&hosts.iter().map(|host| host.name.clone()).collect());
         let selection = Some(selection).filter(|selection| !selection.turns.is_empty());
@@ -156,30 +149,21 @@ impl JobManager {
             let kept: HashSet<_> = with_thread.map(|turn| turn.plan.host.clone()).collect();
             if !kept.is_empty() {
                 selection.keep_hosts(&kept);
-                let reply =
-                    self.reply(selection, prompt.clone(), job_spec.request_id, until).await?;
-                return Ok(DelegationSendReport {
-                    report: self.run_reply(reply).await,
-                    without: left_out(&kept),
-                });
+                let reply = self.reply(selection, prompt.clone(), job_spec.request_id, until);
+                let report = self.run_reply(reply.await?).await;
+                return Ok(DelegationSendReport { report, without: left_out(&kept) });
             }
         }
 
         let find = |context: WorkContext| {
             let name = name.clone();
-            async move {
-                op::find(&context.connection, &name, context.host.name.as_str())
-                    .await
-                    .map(Outcome::ok)
-            }
+            let host = context.host.name.clone();
+            async move { op::find(&context.connection, &name, host.as_str()).await.map(Outcome::ok) }
         };
         let found = self.fleet.without_reporting().each_host(&hosts, CALL_TIMEOUT, find).await;
         if !found.entries.iter().any(|entry| entry.outcome.status == Status::Ok) {
-            let failures = found.map(|outcome| outcome.replace_result(None));
-            return Ok(DelegationSendReport {
-                report: self.fleet.replay(failures).await,
-                without: Vec::new(),
-            });
+            let report = self.fleet.replay(found.map(|outcome| outcome.replace_result(None))).await;
+            return Ok(DelegationSendReport { report, without: Vec::new() });
         }
         let kept = recipients(&found);
         let recipients: Vec<_> =

@@ -26,16 +26,13 @@ impl JobManager {
         selected: &[Host],
     ) -> Result<Vec<Host>, Fault> {
         let names: HostNames = selected.iter().map(|host| host.name.to_string()).collect();
-        let mut found_on = HostNames::new();
-        match self.journal.job_of_request(request_id).await? {
+        let known = match self.journal.job_of_request(request_id).await? {
             // The job's fingerprint covers its hosts.
             Some(job) if !job.was_found() => return Ok(selected.to_vec()),
-            Some(job) => {
-                let hosts = self.journal.hosts(&job.id).await?;
-                found_on.extend(hosts.iter().map(|stored| stored.host.name.to_string()));
-            }
-            None => {}
-        }
+            Some(job) => self.journal.hosts(&job.id).await?,
+            None => Vec::new(),
+        };
+        let found_on: HostNames = known.iter().map(|stored| stored.host.name.to_string()).collect();
         if !found_on.is_subset(&names) {
             return Err(lacks_first_hosts(&found_on));
         }

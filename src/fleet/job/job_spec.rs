@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::json;
+
 use super::prompt::{check_prompt, render_template};
 use super::task_list::{TASK_LIMIT, TaskLine};
 use super::{JobManager, JobSelection, RetryMode, new_request_id};
@@ -82,9 +84,8 @@ impl JobSpec {
         if !self.waited && loads.values().any(|load| *load > QUEUE_LIMIT) {
             let message =
                 format!("without --wait, a job has at most {QUEUE_LIMIT} tasks for each host");
-            return Err(
-                Fault::new(FaultCode::TooLarge, message).hint("add --wait, or select more hosts")
-            );
+            let hint = "add --wait, or select more hosts";
+            return Err(Fault::new(FaultCode::TooLarge, message).hint(hint));
         }
         self.add_worktrees(&mut plans, hosts);
         Ok(plans)
@@ -98,10 +99,8 @@ impl JobSpec {
                 render_template(prompt, host, None)?;
             }
             let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
-            plans.extend(
-                self.attempt_names(None)
-                    .map(|task| self.plan_task(task, host, TaskPlacement::Pinned, &spec)),
-            );
+            let plan = |task| self.plan_task(task, host, TaskPlacement::Pinned, &spec);
+            plans.extend(self.attempt_names(None).map(plan));
         }
         Ok(plans)
     }
@@ -116,6 +115,7 @@ impl JobSpec {
         // A template needs checking for only one of the hosts that have the same variable names.
         let samples: HashMap<Vec<_>, _> =
             hosts.iter().rev().map(|host| (host.vars.keys().collect(), host)).collect();
+        let samples: Vec<_> = samples.into_values().collect();
         let mut rotation = self.host_rotation(hosts);
         let placement = match (&self.request_id, self.waited) {
             (Some(_), _) => TaskPlacement::Pinned,
@@ -130,9 +130,7 @@ impl JobSpec {
                 |name| by_name.get(name).copied().ok_or_else(|| not_selected(name, hosts));
             let named = line.host.as_deref().map(find_host).transpose().map_err(at_line)?;
             if self.is_template {
-                for host in
-                    named.map_or_else(|| samples.values().copied().collect(), |host| vec![host])
-                {
+                for host in named.as_ref().map_or(&samples[..], std::slice::from_ref) {
                     render_template(&line.prompt, host, Some(&line.id)).map_err(at_line)?;
                 }
             }
@@ -219,9 +217,8 @@ impl JobSpec {
         for plan in plans.iter_mut().filter(|plan| plan.spec.workspace.worktree.is_none()) {
             let host = (plan.placement == TaskPlacement::Pinned).then(|| plan.host.clone());
             let is_shared = |folder: Option<PathBuf>| {
-                movable.get(&folder).unwrap_or(&0)
-                    + pinned.get(&(host.clone(), folder)).unwrap_or(&0)
-                    > 1
+                let movable = movable.get(&folder).unwrap_or(&0);
+                movable + pinned.get(&(host.clone(), folder)).unwrap_or(&0) > 1
             };
             let when = match host.as_ref().map_or(!risky.is_empty(), |host| risky.contains(host)) {
                 true if is_shared(Some(folder(plan))) => WorktreeCondition::InRepository,
@@ -270,11 +267,8 @@ impl JobManager {
         };
         let owner = self.journal.new_owner()?;
         let new_turn = |(position, plan)| {
-            let owner = Some(owner.name());
-            JournalTurn::new(
-                position,
-                TurnPlan { request_id: job.request_id.clone(), owner, ..plan },
-            )
+            let request_id = job.request_id.clone();
+            JournalTurn::new(position, TurnPlan { request_id, owner: Some(owner.name()), ..plan })
         };
         let mut turns: Vec<_> = (0..).zip(plans).map(new_turn).collect();
         let stored = self.journal.add_job(job.clone(), hosts, &mut turns).await?;
@@ -283,13 +277,11 @@ impl JobManager {
             return Ok(JobSelection { owner, ..JobSelection::new(stored, hosts.to_vec(), turns) });
         }
         tracing::debug!(job = %stored.id, "the journal has this request id, so the command attaches");
-        match stored.fingerprint {
-            Some(_) if stored.fingerprint != job.fingerprint => {
-                return Err(Fault::request_conflict());
-            }
-            Some(_) => {}
+        if stored.fingerprint.is_none() {
             // The job was found on its hosts. They know what was asked, and refuse another request.
-            None => self.journal.add_missing_tasks(&stored.id, hosts, &mut turns).await?,
+            self.journal.add_missing_tasks(&stored.id, hosts, &mut turns).await?;
+        } else if stored.fingerprint != job.fingerprint {
+            return Err(Fault::request_conflict());
         }
         self.journal.make_last(&stored.id).await?;
         let mut selection = self.select_all(stored).await?;
@@ -299,12 +291,10 @@ impl JobManager {
 }
 
 fn fingerprint(plans: &[TurnPlan], hosts: &[Host]) -> String {
-    let workspaces =
-        hosts.iter().map(|host| serde_json::json!([host.name, host.launch.cwd]).to_string());
-    let tasks = plans.iter().map(|plan| {
-        serde_json::json!([plan.task, plan.is_template, plan.spec.fingerprint()]).to_string()
-    });
-    let parts: Vec<_> = workspaces.chain(tasks).collect();
+    let workspaces = hosts.iter().map(|host| json!([host.name, host.launch.cwd]));
+    let tasks =
+        plans.iter().map(|plan| json!([plan.task, plan.is_template, plan.spec.fingerprint()]));
+    let parts: Vec<_> = workspaces.chain(tasks).map(|part| part.to_string()).collect();
     digest(&parts.iter().map(String::as_str).collect::<Vec<_>>())
 }
 

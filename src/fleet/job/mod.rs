@@ -34,9 +34,7 @@ pub use self::prompt::{check_prompt, literal_template, spec_for};
 pub use self::prune::PrunedTask;
 pub use self::reply::PreparedReply;
 pub use self::retry::RetryMode;
-pub use self::review::{
-    CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, PATCH_LIMIT, PatchDetail,
-};
+pub use self::review::{CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, PatchDetail};
 pub use self::selection::JobSelection;
 pub(super) use self::selection::ServerPolicy;
 use self::task::ActiveTask;
@@ -96,10 +94,8 @@ impl JobManager {
 
     /// Sends the turns that this command has planned, and follows all of the selection's turns.
     pub async fn run(&self, selection: JobSelection, until: FollowUntil) -> FleetReport {
-        self.show_each_task(selection, until, async |mut task| {
-            task::start_or_follow(&mut task).await
-        })
-        .await
+        let work = async |mut task: ActiveTask| task::start_or_follow(&mut task).await;
+        self.show_each_task(selection, until, work).await
     }
 
     /// Asks the hosts how the selection's turns stand, and updates the selection.
@@ -194,15 +190,12 @@ impl JobManager {
         Self { fleet: self.fleet.without_reporting(), ..self.clone() }
     }
 
-    async fn each_task<F>(
+    async fn each_task<F: Future<Output = FinishedWork> + Send + 'static>(
         &self,
         selection: JobSelection,
         until: FollowUntil,
         work: impl Fn(ActiveTask) -> F,
-    ) -> FleetReport
-    where
-        F: Future<Output = FinishedWork> + Send + 'static,
-    {
+    ) -> FleetReport {
         let mut work_list = selection.work_list();
         work_list.items_are_turns = true;
         for (item, turn) in work_list.items.iter_mut().zip(&selection.turns) {
@@ -216,15 +209,12 @@ impl JobManager {
     }
 
     /// As [`Self::each_task`], for work that reports the turns' results, which then count as shown.
-    async fn show_each_task<F>(
+    async fn show_each_task<F: Future<Output = FinishedWork> + Send + 'static>(
         &self,
         selection: JobSelection,
         until: FollowUntil,
         work: impl Fn(ActiveTask) -> F,
-    ) -> FleetReport
-    where
-        F: Future<Output = FinishedWork> + Send + 'static,
-    {
+    ) -> FleetReport {
         let job = selection.job.id.clone();
         let mut positions: Vec<_> = selection.turns.iter().map(|turn| turn.position).collect();
         let report = self.each_task(selection, until, work).await;

@@ -42,10 +42,9 @@ impl KnownPlanLimits {
 
 /// The outcome of a task that is not sent because of a limit that lasts until `reset`.
 pub(super) fn held_back(reset: Timestamp) -> Outcome {
-    let message = format!(
-        "not started: the host's account has used up its limit, which resets at {}",
-        format_utc(reset)
-    );
+    let time = format_utc(reset);
+    let message =
+        format!("not started: the host's account has used up its limit, which resets at {time}");
     let fault = Fault::new(FaultCode::NotStarted, message)
         .hint(hint![JobRetry, " starts it after that; with --rerun it tries at once"]);
     let usage_limit = Some(UsageLimit { resets_at: Some(reset) });
@@ -56,11 +55,8 @@ pub(super) fn held_back(reset: Timestamp) -> Outcome {
 async fn account_has_room(context: &WorkContext) -> bool {
     let ask = async {
         let session = context.connection.shared_session().await.ok()?;
-        ReadinessChecks::read(&context.connection, &session, &context.host.turn)
-            .await
-            .ok()?
-            .usage_limit()
-            .await
+        let checks = ReadinessChecks::read(&context.connection, &session, &context.host.turn).await;
+        checks.ok()?.usage_limit().await
     };
     match crate::clock::timeout(CALL_TIMEOUT.unwrap_or_default(), ask).await {
         Ok(Some(CheckFinding::Fine(_))) => true,

@@ -52,10 +52,9 @@ pub(super) fn render_template(
     environment.set_fuel(Some(MAX_STEPS));
     let mut prompt = Vec::new().limit(PROMPT_BYTES).writer();
     let names = minijinja::value::Serde(&names);
-    let parsed = environment.template_from_str(template);
-    if let Err(error) = parsed.and_then(|parsed| parsed.render_captured_to(names, &mut prompt)) {
-        return Err(explain(&error, template, host));
-    }
+    let failed = |error| explain(&error, template, host);
+    let parsed = environment.template_from_str(template).map_err(failed)?;
+    parsed.render_captured_to(names, &mut prompt).map_err(failed)?;
     let prompt =
         String::from_utf8(prompt.into_inner().into_inner()).expect("a template renders text");
     check_prompt(&prompt).map(|()| prompt)

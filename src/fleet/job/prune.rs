@@ -15,15 +15,19 @@ use crate::fleet::scheduler::WorkItem;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::Host;
 use crate::journal::{JournalTurn, TaskPlacement};
-use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerTarget};
-use crate::protocol::{Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, hint};
+use crate::protocol::runner::{
+    RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary, RunnerTarget,
+};
+use crate::protocol::{
+    Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, ToyboxMethod, hint,
+};
 use crate::session::{HostConnection, RpcSession};
 use crate::workspace::{self, PruneMode, TaskAddress};
 
 /// A task's turns on one host.
 #[derive(Clone)]
 struct HostTask {
-    shared: Arc<CommandState>,
+    command: Arc<CommandState>,
     turns: Vec<JournalTurn>,
     /// The host's list of runner turns. It is fetched once, and shared by all of the host's tasks.
     listing: Arc<OnceCell<RunnerListing>>,
@@ -71,27 +75,24 @@ impl JobManager {
             for turn in history.into_iter().filter(is_chosen) {
                 tasks.entry((turn.position, turn.plan.host.clone())).or_default().push(turn);
             }
-            let shared = self.command_state(&selection, FollowUntil::FirstStatus);
+            let command = self.command_state(&selection, FollowUntil::FirstStatus);
             for ((_, name), turns) in tasks {
                 let host = by_name[&name];
                 let entry = hosts.entry(json!([host.name, host.route, host.launch]).to_string());
                 let index = entry.index();
                 entry.or_insert_with(|| Arc::new(Host::clone(host)));
                 let was_sent = turns.iter().any(JournalTurn::was_sent);
-                items.push(WorkItem {
-                    host: index,
-                    task: turns[0].plan.task.clone(),
-                    placement: was_sent.then_some(TaskPlacement::Pinned),
-                });
+                let placement = was_sent.then_some(TaskPlacement::Pinned);
+                items.push(WorkItem { host: index, task: turns[0].plan.task.clone(), placement });
                 let listing = listings.entry(index).or_default().clone();
-                host_tasks.push(HostTask { shared: shared.clone(), turns, listing });
+                host_tasks.push(HostTask { command: command.clone(), turns, listing });
             }
         }
 
         let work = |context: WorkContext| {
             let task = host_tasks[context.index].clone();
             async move {
-                let job = task.shared.job.id.clone();
+                let job = task.command.job.id.clone();
                 match Box::pin(task.prune(context, removal, is_dry_run)).await {
                     Ok(()) => Ok(Outcome::ok(PrunedTask { job, dry_run: is_dry_run })),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
@@ -105,11 +106,11 @@ impl JobManager {
         if is_dry_run {
             return Ok(report);
         }
-        for (entry, HostTask { shared, .. }) in report.entries.iter().zip(&host_tasks) {
+        for (entry, HostTask { command, .. }) in report.entries.iter().zip(&host_tasks) {
             let is_abandoned =
                 removal == PruneMode::Forced && entry.outcome.status == Status::Unreachable;
             if entry.outcome.status != Status::Ok && !is_abandoned {
-                removable.remove(&shared.job.id);
+                removable.remove(&command.job.id);
             }
         }
         self.journal.remove_jobs(&removable).await?;
@@ -145,7 +146,7 @@ impl HostTask {
         let mut sent = Vec::new();
         let mut folders = BTreeMap::<_, Option<String>>::new();
         for turn in self.turns {
-            let mut task = ActiveTask::new(self.shared.clone(), turn, context);
+            let mut task = ActiveTask::new(self.command.clone(), turn, context);
             Box::pin(task.connect_and_refresh()).await?;
             let status = task.turn.outcome.status;
             if status.is_live() || (status == Status::Unknown && removal != PruneMode::Forced) {
@@ -164,23 +165,21 @@ impl HostTask {
         let session =
             if with_runners.is_empty() { None } else { open_toybox(&context.connection).await? };
         if let Some(session) = &session {
-            let listing = self.listing.get_or_try_init(|| session.call("runner.list", json!({})));
+            let listing =
+                self.listing.get_or_try_init(|| session.call(ToyboxMethod::RunnerList, json!({})));
             let foreign_turns =
-                listing.await?.turns.iter().map(|summary| &summary.spec).filter(|spec| {
+                listing.await?.turns.iter().filter(|RunnerSummary { spec, .. }| {
                     folders.contains_key(&spec.workspace.checkout_id)
                         && !sent.iter().any(|turn| turn.plan.spec.id == spec.id)
                 });
-            for spec in foreign_turns {
+            for RunnerSummary { spec, .. } in foreign_turns {
                 refuse_if_live(session, &spec.id).await?;
             }
         }
 
         for (checkout_id, folder) in &folders {
-            let address = TaskAddress {
-                connection: &context.connection,
-                checkout_id,
-                folder: folder.as_deref(),
-            };
+            let connection = &context.connection;
+            let address = TaskAddress { connection, checkout_id, folder: folder.as_deref() };
             let permit = Box::pin(workspace::check_prune(address, removal)).await?;
             match is_dry_run {
                 true => permit.release().await,
@@ -189,9 +188,8 @@ impl HostTask {
         }
         if let Some(session) = session.filter(|_| !is_dry_run) {
             for turn in with_runners {
-                session
-                    .call::<Value>("runner.prune", RunnerTarget { id: turn.plan.spec.id.clone() })
-                    .await?;
+                let target = RunnerTarget { id: turn.plan.spec.id.clone() };
+                session.call::<Value>(ToyboxMethod::RunnerPrune, target).await?;
             }
         }
         Ok(())
@@ -210,7 +208,7 @@ async fn open_toybox(connection: &HostConnection) -> Result<Option<RpcSession>, 
 /// turn while it waits for a slot.
 async fn refuse_if_live(session: &RpcSession, id: &RecordId) -> Result<(), Fault> {
     let poll = RunnerPoll { id: id.to_owned(), from: None, wait_ms: 0 };
-    let RunnerEvents { outcome, .. } = session.call("runner.events", poll).await?;
+    let RunnerEvents { outcome, .. } = session.call(ToyboxMethod::RunnerEvents, poll).await?;
     if outcome.status.is_live() {
         let message = format!("kept: a turn that another machine has sent is {}", outcome.status);
         let hint = hint![JobList, " on these hosts finds it"];

@@ -65,8 +65,8 @@ impl JobManager {
         let mut pairs = Vec::new();
         for turn in &selection.turns {
             if turn.has_ended() && !spec.earlier.contains_key(&turn.position) {
-                pairs
-                    .extend(spec.turn_after(turn, hosts[&turn.plan.host]).map(|next| (turn, next)));
+                let next = spec.turn_after(turn, hosts[&turn.plan.host]);
+                pairs.extend(next.map(|next| (turn, next)));
             }
         }
         self.journal.append_turns(&selection.job.id, &mut pairs, Some(&spec.record(None))).await?;
@@ -121,12 +121,10 @@ impl ReplySpec {
                 let number = question.1;
                 let record = self.record(Some(question));
                 journal.add_reply(job, &self.request_id, task.turn.position, &record).await?;
-                let delivered =
-                    deliver_answer(task, number, ApprovalAnswer::Text(self.prompt.to_string()))
-                        .await;
-                if self.until == FollowUntil::FirstStatus
-                    || delivered.outcome.status != Status::Running
-                {
+                let answer = ApprovalAnswer::Text(self.prompt.to_string());
+                let delivered = deliver_answer(task, number, answer).await;
+                let is_running = delivered.outcome.status == Status::Running;
+                if self.until == FollowUntil::FirstStatus || !is_running {
                     return Ok(delivered);
                 }
             }
@@ -195,6 +193,9 @@ impl ReplySpec {
         if self.until == FollowUntil::EndAsking {
             limits.approval_handling = ApprovalHandling::Hold;
         }
+        // A reply may be a question, so it need not change files or answer in the first format.
+        let checks =
+            TurnChecks { require_changes: false, output_schema: None, ..asked.checks.clone() };
         let spec = TurnSpec {
             id: RecordId::default(),
             // The first turn has prepared the folder.
@@ -207,12 +208,7 @@ impl ReplySpec {
             thread,
             prompt: self.prompt.clone(),
             options,
-            // A reply may be a question, so it need not change files or answer in the first format.
-            checks: TurnChecks {
-                require_changes: false,
-                output_schema: None,
-                ..asked.checks.clone()
-            },
+            checks,
             limits,
         };
         let plan = TurnPlan {

@@ -5,13 +5,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::task::ActiveTask;
 use super::{FollowUntil, JobManager, JobSelection};
-use crate::fleet::{
-    CALL_TIMEOUT, FleetReport, HostResult, ReportEntry, ReportSubject, WorkContext,
-};
+use crate::fleet::{CALL_TIMEOUT, FleetReport, HostResult, ReportSubject, WorkContext, WorkFuture};
 use crate::inventory::{HostName, fold_names};
 use crate::journal::JournalTurn;
 use crate::protocol::{
@@ -25,7 +23,7 @@ use crate::workspace::{
 
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
 pub const DISPLAY_LIMIT: usize = 1 << 20;
-pub const PATCH_LIMIT: usize = 256 << 20;
+const PATCH_LIMIT: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchDetail {
@@ -43,8 +41,8 @@ pub enum CommitPolicy {
     AnyEnded,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct DiffResult {
     /// The turn's status, unless it is `ok`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -77,8 +75,7 @@ impl DiffResult {
             added: diff.files.iter().filter_map(|file| file.added).fold(0, u64::saturating_add),
             removed: diff.files.iter().filter_map(|file| file.removed).fold(0, u64::saturating_add),
             patch_bytes: diff.size,
-            patch: None,
-            patch_base64: None,
+            ..Self::default()
         }
     }
 
@@ -124,11 +121,8 @@ pub struct TaskFolder {
 
 impl TaskFolder {
     fn address<'a>(&'a self, context: &'a WorkContext) -> TaskAddress<'a> {
-        TaskAddress {
-            connection: &context.connection,
-            checkout_id: &self.checkout_id,
-            folder: self.result.cwd.as_deref(),
-        }
+        let folder = self.result.cwd.as_deref();
+        TaskAddress { connection: &context.connection, checkout_id: &self.checkout_id, folder }
     }
 
     /// A turn that cannot write leaves no record on its host, and its result says that it changed
@@ -146,40 +140,34 @@ impl TaskFolder {
 
 impl JobManager {
     /// Runs `operation` in each task's worktree or folder. A task that has none yet is skipped.
-    pub async fn in_each_folder<T: HostResult, F>(
+    pub async fn in_each_folder<T: HostResult, F: WorkFuture<T>>(
         &self,
         selection: &JobSelection,
         default_timeout: Option<Duration>,
         operation: impl Fn(WorkContext, TaskFolder) -> F + Send + Sync + 'static,
-    ) -> Result<FleetReport<T>, Fault>
-    where
-        F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
-    {
+    ) -> Result<FleetReport<T>, Fault> {
         // A reply that never started has no folder, so use the result of the turn before it.
         let mut earlier = HashMap::new();
         for turn in self.journal.history(&selection.job.id).await? {
             let result = TurnResult { final_message: None, output: None, ..turn.result() };
-            earlier.extend(
-                result.cwd.is_some().then_some((turn.plan.spec.workspace.checkout_id, result)),
-            );
+            if result.cwd.is_some() {
+                earlier.insert(turn.plan.spec.workspace.checkout_id, result);
+            }
         }
-        let shared = self.command_state(selection, FollowUntil::FirstStatus);
+        let command = self.command_state(selection, FollowUntil::FirstStatus);
         let operation = Arc::new(operation);
         let work = |context: WorkContext| {
             let turn = selection.turns[context.index].clone();
             let operation = operation.clone();
-            let earlier = earlier
-                .get(&turn.plan.spec.workspace.checkout_id)
-                .filter(|_| turn.plan.request_id != selection.job.request_id)
-                .cloned();
-            let mut task = ActiveTask::new(shared.clone(), turn, context);
+            let is_reply = turn.plan.request_id != selection.job.request_id;
+            let checkout_id = &turn.plan.spec.workspace.checkout_id;
+            let earlier = earlier.get(checkout_id).filter(|_| is_reply).cloned();
+            let mut task = ActiveTask::new(command.clone(), turn, context);
             async move {
                 Box::pin(task.connect_and_refresh()).await?;
                 let status = task.turn.outcome.status;
-                let result = Some(task.turn.result())
-                    .filter(|result| result.cwd.is_some())
-                    .or(earlier)
-                    .unwrap_or_default();
+                let own = Some(task.turn.result()).filter(|result| result.cwd.is_some());
+                let result = own.or(earlier).unwrap_or_default();
                 let Some(cwd) = result.cwd.clone() else {
                     let message = format!("the task has no working folder yet ({status})");
                     return Err(Fault::new(FaultCode::NotStarted, message));
@@ -204,8 +192,8 @@ impl JobManager {
             PatchDetail::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
-            let diff = folder
-                .or_unchanged(Box::pin(workspace::diff(folder.address(&context), form)).await)?;
+            let diff = Box::pin(workspace::diff(folder.address(&context), form)).await;
+            let diff = folder.or_unchanged(diff)?;
             let mut result = DiffResult::of(&diff, folder.status);
             result.base_commit = result.base_commit.or_else(|| folder.result.changes?.base_commit);
             match (diff.patch.or(diff.files.is_empty().then(Default::default)), detail) {
@@ -216,9 +204,8 @@ impl JobManager {
                 }
                 (Some(patch), PatchDetail::Exact) => {
                     result.patch = Some(String::from_utf8_lossy(&patch).into_owned());
-                    result.patch_base64 = str::from_utf8(&patch)
-                        .is_err()
-                        .then(|| data_encoding::BASE64.encode(&patch));
+                    let is_binary = str::from_utf8(&patch).is_err();
+                    result.patch_base64 = is_binary.then(|| data_encoding::BASE64.encode(&patch));
                 }
             }
             Ok(Outcome::ok(result))
@@ -244,11 +231,10 @@ impl JobManager {
         // A task that could not write has no fingerprint, and equals any other without changes.
         let fingerprints = diffs.iter().map(|diff| diff.files.first().map(|_| &diff.fingerprint));
         if fingerprints.collect::<HashSet<_>>().len() > 1 {
-            let names = Vec::from_iter(
-                selection.turns.iter().map(|turn| ReportSubject::of(turn).to_string()),
-            );
-            let message =
-                format!("the changes of {} differ", fold_names(names.iter().map(String::as_str)));
+            let subjects = selection.turns.iter().map(ReportSubject::of);
+            let names: Vec<_> = subjects.map(|subject| subject.to_string()).collect();
+            let names = fold_names(names.iter().map(String::as_str));
+            let message = format!("the changes of {names} differ");
             return Err(choose_one(Fault::new(FaultCode::BadRequest, message)));
         }
         selection.turns.truncate(1);
@@ -261,8 +247,7 @@ impl JobManager {
         selection: &JobSelection,
         detail: PatchDetail,
     ) -> Result<Vec<DiffResult>, Fault> {
-        let silent = Self { fleet: self.fleet.without_reporting(), ..self.clone() };
-        let report = silent.diff(selection, detail).await?;
+        let report = self.without_reporting().diff(selection, detail).await?;
         let diffs = report.entries.iter().map(|entry| match entry.outcome.error.clone() {
             None => Ok(entry.result().cloned().unwrap_or_default()),
             Some(fault) => Err(Fault { message: format!("{}: {fault}", entry.subject), ..fault }),
@@ -276,7 +261,6 @@ impl JobManager {
         let selection = &self.narrow_to_one_task(selection).await?;
         let fetched = Arc::new(Mutex::new(None));
         let slot = fetched.clone();
-        let silent = Self { fleet: self.fleet.without_reporting(), ..self.clone() };
         let fetch = move |context: WorkContext, folder: TaskFolder| {
             let slot = slot.clone();
             async move {
@@ -288,7 +272,8 @@ impl JobManager {
                 Ok(Outcome::ok(result))
             }
         };
-        let mut report = silent.in_each_folder(selection, CALL_TIMEOUT, fetch).await?;
+        let quiet = self.without_reporting();
+        let mut report = quiet.in_each_folder(selection, CALL_TIMEOUT, fetch).await?;
 
         // No time limit interrupts the write to the user's checkout.
         let fetched = fetched.lock().expect("no holder panics").take();
@@ -299,7 +284,7 @@ impl JobManager {
             let local = HostConnection::on_this_machine(LaunchSettings::default());
             if let Err(fault) = Box::pin(workspace::apply(&local, origin, &package)).await {
                 let outcome = Outcome { result: entry.outcome.result.clone(), ..fault.into() };
-                *entry = Arc::new(ReportEntry { outcome, ..ReportEntry::clone(entry) });
+                Arc::make_mut(entry).outcome = outcome;
             }
         }
         Ok(self.fleet.replay(report).await)
@@ -317,32 +302,34 @@ impl JobManager {
         let multi_task_hosts = find_multi_task_hosts(&self.journal.turns(&selection.job.id).await?);
         let branch = branch.to_owned();
         let message = Arc::<str>::from(message);
-        self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| {
+        let work = move |context: WorkContext, folder: TaskFolder| {
+            let has_other_tasks = multi_task_hosts.contains(&context.host.name);
+            let is_unsafe = |letter: char| !letter.is_alphanumeric() && letter != '_';
             let branch = match &context.subject.task {
-                Some(task) if multi_task_hosts.contains(&context.host.name) => {
-                    let is_unsafe = |letter: char| !letter.is_alphanumeric() && letter != '_';
+                Some(task) if has_other_tasks => {
                     format!("{branch}-{}", task.replace(is_unsafe, "-"))
                 }
                 _ => branch.clone(),
             };
-            let is_shared =
-                multi_task_hosts.contains(&context.host.name) && folder.result.worktree.is_none();
+            let is_shared = has_other_tasks && folder.result.worktree.is_none();
             let branching = if is_shared { BranchSwitch::Stay } else { BranchSwitch::Switch };
-            commit(context, folder, branch, message.clone(), branching, policy)
-        })
-        .await
+            let message = message.clone();
+            async move {
+                check_may_commit(folder.status, policy)?;
+                let spec = CommitSpec { branch: &branch, message: &message, branching };
+                let committed = Box::pin(workspace::commit(folder.address(&context), spec)).await;
+                let committed = folder.or_unchanged(committed)?;
+                let LeftOutPaths { unwatched, nested, ignored } = committed.left_out;
+                let commit = committed.commit;
+                let branch = commit.is_some().then_some(branch);
+                Ok(Outcome::ok(CommitResult { branch, commit, unwatched, nested, ignored }))
+            }
+        };
+        self.in_each_folder(selection, CALL_TIMEOUT, work).await
     }
 }
 
-async fn commit(
-    context: WorkContext,
-    folder: TaskFolder,
-    branch: String,
-    message: Arc<str>,
-    branching: BranchSwitch,
-    policy: CommitPolicy,
-) -> Result<Outcome<CommitResult>, Fault> {
-    let status = folder.status;
+fn check_may_commit(status: Status, policy: CommitPolicy) -> Result<(), Fault> {
     if !status.is_final() {
         let message = "not committed: the turn is not known to have ended";
         return Err(Fault::new(FaultCode::NotStarted, message));
@@ -351,12 +338,7 @@ async fn commit(
         let message = format!("not committed: the turn ended as {status}");
         return Err(Fault::new(FaultCode::NotStarted, message).hint("--force commits it anyway"));
     }
-    let spec = CommitSpec { branch: &branch, message: &message, branching };
-    let committed =
-        folder.or_unchanged(Box::pin(workspace::commit(folder.address(&context), spec)).await)?;
-    let LeftOutPaths { unwatched, nested, ignored } = committed.left_out;
-    let branch = committed.commit.is_some().then_some(branch);
-    Ok(Outcome::ok(CommitResult { branch, commit: committed.commit, unwatched, nested, ignored }))
+    Ok(())
 }
 
 fn find_multi_task_hosts(turns: &[JournalTurn]) -> HashSet<HostName> {
@@ -380,10 +362,7 @@ impl FleetReport<DiffResult> {
             let mut pairs = tasks.values().zip(tasks.values().skip(1));
             pairs.any(|(one, next)| one != next || one.contains(&None))
         };
-        touched
-            .into_iter()
-            .filter(|(_, tasks)| differ(tasks))
-            .map(|((file, _), tasks)| (file.clone(), tasks.into_keys().collect()))
-            .collect()
+        let overlapping = touched.into_iter().filter(|(_, tasks)| differ(tasks));
+        overlapping.map(|((file, _), tasks)| (file.clone(), tasks.into_keys().collect())).collect()
     }
 }

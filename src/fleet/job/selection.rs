@@ -60,10 +60,8 @@ impl JobSelection {
             tasks.is_empty() || turn.plan.task.as_ref().is_some_and(|name| tasks.contains(name))
         });
         if self.turns.is_empty() {
-            return Err(Fault::new(
-                FaultCode::BadRequest,
-                format!("job {job} has no task on these hosts"),
-            ));
+            let message = format!("job {job} has no task on these hosts");
+            return Err(Fault::new(FaultCode::BadRequest, message));
         }
         Ok(())
     }
@@ -98,9 +96,7 @@ impl JobSelection {
             ..WorkItem::pinned(indexes[&turn.plan.host])
         };
         let hosts = self.hosts.iter().cloned().map(Arc::new).collect();
-        WorkList {
-            job: Some(self.job.id.clone()),
-            ..WorkList::new(hosts, self.turns.iter().map(item).collect())
-        }
+        let items = self.turns.iter().map(item).collect();
+        WorkList { job: Some(self.job.id.clone()), ..WorkList::new(hosts, items) }
     }
 }

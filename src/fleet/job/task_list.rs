@@ -64,17 +64,12 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
         let rest = line.trim_start_matches('[').strip_prefix('{').map(str::trim_start);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('"'))
     };
-    let starts_as_json = lines().next().is_some_and(|(_, line)| is_object(line));
+    let may_be_table = !is_json_name && !lines().next().is_some_and(|(_, line)| is_object(line));
 
-    if !is_json_name
-        && !starts_as_json
-        && let Some(sheet) = SheetTable::find(file, text, COLUMNS)
-    {
+    if may_be_table && let Some(sheet) = SheetTable::find(file, text, COLUMNS) {
         tasks_of_sheet(file, &sheet)
     } else if (is_sheet_name(file) && lines().next().is_some())
-        || (!is_json_name
-            && !starts_as_json
-            && (is_tab_separated(text) || starts_with_headings(text)))
+        || (may_be_table && (is_tab_separated(text) || starts_with_headings(text)))
     {
         let message = format!("{file} has no header with a `prompt` column");
         Err(Fault::new(FaultCode::BadRequest, message).hint(HEADER_HINT))

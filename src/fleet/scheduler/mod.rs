@@ -35,17 +35,11 @@ pub(super) struct WorkItem {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum SchedulerAction {
-    /// Connect to the host, and call [`Scheduler::opened`]. `first` is the first item that waits for it.
-    Open {
-        host: usize,
-        first: Option<usize>,
-    },
-    /// Run the item, and call [`Scheduler::ended`]. An item with a refusal must only end with that fault.
-    Run {
-        item: usize,
-        host: usize,
-        refusal: Option<Fault>,
-    },
+    /// Connect to the host, and call [`Scheduler::host_opened`]. `first` is the first item that waits for it.
+    Open { host: usize, first: Option<usize> },
+    /// Run the item, and call [`Scheduler::item_ended`]. An item with a refusal must only end with that fault.
+    Run { item: usize, host: usize, refusal: Option<Fault> },
+    /// The host is idle or unusable, so its connection can close once its running items end.
     Close(usize),
 }
 
@@ -235,21 +229,19 @@ impl Scheduler {
         let earlier_failures = backoff.unanswered_turns();
         backoff.record_outcome(outcome, started_at, now);
         let failures = backoff.unanswered_turns();
+        let is_usable = self.usable.contains(&host);
         let host_fault = outcome.error.clone().filter(|fault| fault.code.is_unfit_host());
         if let Some(fault) = host_fault.or_else(|| backoff.refusal()) {
             self.limited.remove(&host);
             self.mark_unusable(host, fault);
         } else if let Some((reset, reason)) = backoff.limit_beyond(now + LONGEST_PAUSE) {
             let fault = Fault::new(FaultCode::NotStarted, format!("not started: {reason}"));
-            if self.usable.contains(&host) {
+            if is_usable {
                 self.limited.insert(host, reset);
             }
             let hint = hint![JobRetry, " starts it after that; with --rerun it tries at once"];
             self.mark_unusable(host, fault.hint(hint));
-        } else if failures > earlier_failures
-            && failures >= SUSPECT_AFTER
-            && self.usable.contains(&host)
-        {
+        } else if failures > earlier_failures && failures >= SUSPECT_AFTER && is_usable {
             let pause = doubling_pause(FIRST_SUSPICION, failures - SUSPECT_AFTER);
             self.mark_suspect(host, now + pause);
         } else if failures == 0 {
@@ -443,17 +435,14 @@ impl Scheduler {
 
     fn open_hosts(&mut self) {
         while self.open.len() < self.parallel {
-            let for_pool =
-                self.spare.iter().copied().find(|host| !self.suspects.contains_key(host));
-            let for_pool = for_pool.filter(|_| !self.pool.is_empty());
+            let spare = self.spare.iter().copied().find(|host| !self.suspects.contains_key(host));
+            let for_pool = spare.filter(|_| !self.pool.is_empty());
             let Some(host) = self.awaiting_connection.pop_first().or(for_pool) else { return };
             self.spare.remove(&host);
             self.open.push(host);
             self.hosts[host].phase = HostPhase::Opening;
-            self.actions.push(SchedulerAction::Open {
-                host,
-                first: self.hosts[host].queue.front().copied(),
-            });
+            let first = self.hosts[host].queue.front().copied();
+            self.actions.push(SchedulerAction::Open { host, first });
         }
     }
 }

@@ -40,11 +40,8 @@ impl FleetService {
         sink: Option<EventSink>,
     ) -> Result<Self, Fault> {
         let cancel = jobs.fleet.cancel.child_token();
-        let fleet = Fleet {
-            cancel: cancel.clone(),
-            audience: jobs.fleet.audience,
-            ..jobs.fleet.without_reporting()
-        };
+        let audience = jobs.fleet.audience;
+        let fleet = Fleet { cancel: cancel.clone(), audience, ..jobs.fleet.without_reporting() };
         let jobs = JobManager { fleet, ..jobs };
         let scope = Arc::new(HostScope::new(selection)?);
         let monitor = Arc::new(JobMonitor::new(jobs.clone(), scope.clone(), sink));

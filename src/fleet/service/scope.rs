@@ -40,16 +40,11 @@ impl HostScope {
         });
         let listed = by_name(whole_inventory.iter().flat_map(HostSelection::all_hosts).flatten());
         let is_listed = |host: &Host| listed.get(&host.name) == Some(host);
-        let members =
-            hosts.iter().map(|host| ScopeMember { host: host.clone(), is_listed: is_listed(host) });
-        Ok(Self {
-            whole_inventory,
-            members: members.collect(),
-            last_seen: Mutex::new(Arc::new(
-                hosts.into_iter().map(Host::with_absolute_cwd).collect(),
-            )),
-            leases: Mutex::default(),
-        })
+        let member = |host: &Host| ScopeMember { host: host.clone(), is_listed: is_listed(host) };
+        let members = hosts.iter().map(member).collect();
+        let hosts = hosts.into_iter().map(Host::with_absolute_cwd).collect();
+        let last_seen = Mutex::new(Arc::new(hosts));
+        Ok(Self { whole_inventory, members, last_seen, leases: Mutex::default() })
     }
 
     /// Reads the inventory, and returns the usable hosts with their current settings, if any.

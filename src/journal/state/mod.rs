@@ -51,23 +51,17 @@ pub enum TaskEvent {
     /// The turn is about to be sent. The journal must have this before the host hears of the turn.
     Sent(ExecutorKind),
     /// The host has provably not started the turn. Its id is spent if the host has a tombstone for it.
-    Withdrawn {
-        is_id_spent: bool,
-    },
+    Withdrawn { is_id_spent: bool },
     /// The turn ends without being sent.
     Dropped(Fault),
     /// The turn's record says how the turn stands, which also proves that the record exists.
-    Reported {
-        outcome: Outcome,
-        duration_ms: Option<u64>,
-    },
+    Reported { outcome: Outcome, duration_ms: Option<u64> },
     /// We know how the turn stands by other means, such as a refusal or a tombstone.
     Inferred(Outcome),
+    /// The turn's status could not be read, so it becomes `unknown`.
     ContactLost(Fault),
     /// The task gets a new try, which `owner` is to send.
-    Replanned {
-        owner: Option<String>,
-    },
+    Replanned { owner: Option<String> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,16 +83,14 @@ impl JournalTurn {
     }
 
     pub fn state(&self) -> TaskState {
+        let executor =
+            if self.is_supervised() { ExecutorKind::Supervised } else { ExecutorKind::Runner };
         match (self.stage, self.outcome.status) {
             (_, status) if status.is_final() => TaskState::Ended(status),
             (SendStage::Planned, _) => TaskState::Planned,
             (SendStage::Sent, _) => TaskState::Starting,
-            (SendStage::Taken, Status::Unknown) => TaskState::Unknown(ExecutorKind::Runner),
-            (SendStage::Taken, _) => TaskState::Live(ExecutorKind::Runner),
-            (SendStage::Supervised, Status::Unknown) => {
-                TaskState::Unknown(ExecutorKind::Supervised)
-            }
-            (SendStage::Supervised, _) => TaskState::Live(ExecutorKind::Supervised),
+            (_, Status::Unknown) => TaskState::Unknown(executor),
+            _ => TaskState::Live(executor),
         }
     }
 

@@ -51,14 +51,10 @@ pub enum TableHealth {
 impl ServerLaunch {
     /// Refuses arguments that look like secrets.
     pub fn check(&self) -> Result<(), Fault> {
-        match self.args.iter().find(|word| is_secret(word)) {
-            None => Ok(()),
-            Some(word) => Err(Fault::new(
-                FaultCode::BadRequest,
-                format!("{} looks like a secret, and none is written", mask_secrets(word)),
-            )
-            .hint("put it in the host's `env` in the inventory")),
-        }
+        let Some(word) = self.args.iter().find(|word| is_secret(word)) else { return Ok(()) };
+        let message = format!("{} looks like a secret, and none is written", mask_secrets(word));
+        let hint = "put it in the host's `env` in the inventory";
+        Err(Fault::new(FaultCode::BadRequest, message).hint(hint))
     }
 
     /// The table as it should be. Keys that others added to `old` stay, but a secret in `env` is
@@ -152,11 +148,9 @@ impl CodexConfigFile {
         let document = text.parse().map_err(|error: toml::de::Error| {
             let before = crate::text::truncate(&text, error.span().map_or(0, |span| span.start));
             let line = before.split('\n').count();
-            Fault::new(
-                FaultCode::BadRequest,
-                format!("{}:{line}: {}", path.display(), error.message()),
-            )
-            .hint("Codex cannot read the file either; fix it, and run this again")
+            let message = format!("{}:{line}: {}", path.display(), error.message());
+            let hint = "Codex cannot read the file either; fix it, and run this again";
+            Fault::new(FaultCode::BadRequest, message).hint(hint)
         })?;
         Ok(Self { path: path.to_owned(), text, document })
     }
@@ -215,11 +209,8 @@ mod tests {
 
     fn sample_launch() -> ServerLaunch {
         let args = ["mcp", "serve", "--hosts=a \"b\"\n"].map(str::to_owned).into();
-        ServerLaunch {
-            command: "/bin/cf".to_owned(),
-            args,
-            variables: vec!["SSH_AUTH_SOCK".to_owned()],
-        }
+        let variables = vec!["SSH_AUTH_SOCK".to_owned()];
+        ServerLaunch { command: "/bin/cf".to_owned(), args, variables }
     }
 
     fn config(text: &str) -> CodexConfigFile {
@@ -248,10 +239,8 @@ mod tests {
             "[mcp_servers.codex-fleet]\nenv_vars = ['MINE']\ntool_timeout_sec = 9\nenabled = false\n\
              env = { API_TOKEN = 'hunter2', LANG = 'C' }\ntools.fleet_hosts.approval_mode = 'approve'",
         );
-        assert_eq!(
-            old.health(&sample_launch()),
-            TableHealth::RawSecret(vec!["env.API_TOKEN".to_owned()])
-        );
+        let secrets = vec!["env.API_TOKEN".to_owned()];
+        assert_eq!(old.health(&sample_launch()), TableHealth::RawSecret(secrets));
         assert_eq!(
             as_json(config(&old.merged(&sample_launch()).unwrap()).our_table().unwrap()),
             serde_json::json!({

@@ -45,9 +45,9 @@ pub(in crate::fleet::job) async fn deliver_answer(
     task.answered_approval = Some(approval_number);
     let mut result = task.turn.result();
     let answered = result.approval.take();
-    task.update(TaskEvent::Inferred(Outcome::from(Status::Running).with_result(result.clone())))
-        .await;
-    Outcome::from(Status::Running).with_result(TurnResult { answered, ..result }).into()
+    let running = |result| Outcome::from(Status::Running).with_result(result);
+    task.update(TaskEvent::Inferred(running(result.clone()))).await;
+    running(TurnResult { answered, ..result }).into()
 }
 
 pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Result<(), Fault> {
@@ -56,9 +56,10 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
     let mut wait = Duration::ZERO;
     let mut deadline = FollowDeadline::new(task.turn.plan.spec.limits.timeout_ms);
     let mut asked = None;
+    let waits = until != FollowUntil::FirstStatus;
     while !task.turn.has_ended() {
         let client = RecordClient::of(task)?;
-        let from = (until != FollowUntil::FirstStatus).then_some(task.next_event);
+        let from = waits.then_some(task.next_event);
         let poll = RunnerPoll { id: task.id().to_owned(), from, wait_ms: wait.as_millis() as u64 };
         let polled = match task.turn.is_planned() {
             true => PollResult::Missing(Fault::new(FaultCode::NotFound, "it has not been sent")),
@@ -79,7 +80,7 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
                 if !Box::pin(resolve_missing(task, &client, fault)).await? {
                     return Ok(());
                 }
-                if until != FollowUntil::FirstStatus {
+                if waits {
                     // Every task of a large job may be polling the journal like this.
                     let pause_ms = 250.max(task.command.task_count as u64);
                     tokio::time::sleep(Duration::from_millis(pause_ms)).await;
@@ -95,9 +96,7 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
             }
         }
         deadline.check(task.turn.outcome.status, Instant::now())?;
-        if let Some(server) =
-            task.command.server.as_ref().filter(|_| until != FollowUntil::FirstStatus)
-        {
+        if let Some(server) = task.command.server.as_ref().filter(|_| waits) {
             let _ = server.status_reads.send(task.context.index);
         }
         if should_leave(task, until) {
@@ -112,10 +111,8 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
     Ok(())
 }
 
-async fn take_events(
-    task: &mut ActiveTask,
-    RunnerEvents { events, next, mut outcome, duration_ms }: RunnerEvents,
-) {
+async fn take_events(task: &mut ActiveTask, polled: RunnerEvents) {
+    let RunnerEvents { events, next, mut outcome, duration_ms } = polled;
     if let (Status::NeedsInput, Some(result)) = (outcome.status, &mut outcome.result)
         && result.approval.as_ref().map(|approval| approval.number) == task.answered_approval
     {
@@ -246,9 +243,7 @@ mod tests {
     fn the_deadline_counts_from_the_slot_and_adds_a_grace_period() {
         let start = Instant::now();
         let check = |deadline: &mut FollowDeadline, status, minutes: u64| {
-            deadline
-                .check(status, start + Duration::from_secs(minutes * 60))
-                .map_err(|fault| fault.code)
+            deadline.check(status, start + Duration::from_mins(minutes)).map_err(|fault| fault.code)
         };
         let mut minute = FollowDeadline::new(Some(60_000));
         let mut none = FollowDeadline::new(None);

@@ -59,10 +59,8 @@ impl ActiveTask {
 
     /// How the turn stands, for the command's report.
     pub fn finish(&self) -> FinishedWork {
-        FinishedWork {
-            outcome: self.turn.outcome.clone(),
-            timing: WorkDuration::Known(self.turn.duration_ms),
-        }
+        let timing = WorkDuration::Known(self.turn.duration_ms);
+        FinishedWork { outcome: self.turn.outcome.clone(), timing }
     }
 
     /// Asks the host how the turn stands, for work that needs the host and so must fail without it.
@@ -121,9 +119,7 @@ impl ActiveTask {
         let journal = &self.command.journal;
         let saved = match self.context.fleet.audience {
             ResultAudience::Person => journal.save_outcome(&self.turn).await,
-            ResultAudience::Agent | ResultAudience::Nobody => {
-                journal.save_unshown_outcome(&self.turn).await
-            }
+            _ => journal.save_unshown_outcome(&self.turn).await,
         };
         match saved {
             // Nothing is lost: this command has the result, and the turn's record is kept.

@@ -126,11 +126,8 @@ impl RecordClient {
         let message_id = jiff::Timestamp::now().as_microsecond().cast_unsigned();
         match self {
             Self::Runner => {
-                task.context
-                    .connection
-                    .shared_session()
-                    .await?
-                    .require(ToyboxMethod::RunnerSteer)?;
+                let session = task.context.connection.shared_session().await?;
+                session.require(ToyboxMethod::RunnerSteer)?;
                 let steer = RunnerSteer { id: task.id().to_owned(), message_id, text };
                 runner::send(task, ToyboxMethod::RunnerSteer, &steer).await
             }
@@ -138,21 +135,19 @@ impl RecordClient {
         }
     }
 
-    /// Answers the approval that has this number.
     pub(super) async fn answer(
         &self,
         task: &ActiveTask,
-        number: u64,
+        approval_number: u64,
         answer: ApprovalAnswer,
     ) -> Result<(), Fault> {
         match self {
             Self::Runner => {
-                let reply =
-                    RunnerAnswer { id: task.id().to_owned(), approval_number: number, answer };
+                let reply = RunnerAnswer { id: task.id().to_owned(), approval_number, answer };
                 runner::send(task, ToyboxMethod::RunnerAnswer, &reply).await
             }
             Self::Supervised(record) => {
-                record.send(&TurnControl::Answer { approval_number: number, answer })
+                record.send(&TurnControl::Answer { approval_number, answer })
             }
         }
     }

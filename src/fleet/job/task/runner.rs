@@ -106,10 +106,8 @@ pub(super) async fn resolve_missing(
     has_live_owner: bool,
 ) -> Result<bool, Fault> {
     if task.turn.has_runner() {
-        return Err(Fault::new(
-            FaultCode::NotFound,
-            format!("the host took the turn, and now {fault}"),
-        ));
+        let message = format!("the host took the turn, and now {fault}");
+        return Err(Fault::new(FaultCode::NotFound, message));
     }
     if !has_live_owner {
         let id = RunnerTarget { id: task.id().to_owned() };
@@ -146,16 +144,14 @@ pub(super) async fn call<T: DeserializeOwned>(
         .with_jitter()
         .without_max_times()
         .build();
+    let is_lost =
+        |fault: &Fault| matches!(fault.code, FaultCode::LinkLost | FaultCode::ProcessEnded);
     let mut lost_at = None;
     loop {
         let fault = match connection.shared_session().await {
             Err(fault) => fault,
             Ok(session) => match clock::timeout(reply_limit, session.call(method, params)).await {
-                Ok(Err(fault))
-                    if matches!(fault.code, FaultCode::LinkLost | FaultCode::ProcessEnded) =>
-                {
-                    fault
-                }
+                Ok(Err(fault)) if is_lost(&fault) => fault,
                 Ok(reply) => return reply,
                 Err(_) => {
                     connection.abandon_session(&session);
@@ -165,7 +161,7 @@ pub(super) async fn call<T: DeserializeOwned>(
                 }
             },
         };
-        let is_transient = matches!(fault.code, FaultCode::LinkLost | FaultCode::ProcessEnded)
+        let is_transient = is_lost(&fault)
             || matches!(fault.code, FaultCode::ConnectFailed | FaultCode::ConnectTimeout)
             || matches!(fault.code, FaultCode::StartFailed | FaultCode::LaunchFailed);
         let is_first_failure = lost_at.is_none();

@@ -11,7 +11,6 @@ use super::record_client::RecordClient;
 use super::stop::stop;
 use crate::fleet::job::{FollowUntil, plan_limit};
 use crate::fleet::run::FinishedWork;
-use crate::inventory::Host;
 use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskState};
 use crate::protocol::runner::{RunnerStart, RunnerTarget};
 use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, digest};
@@ -20,10 +19,9 @@ use crate::turn::LONGEST_PAUSE;
 /// Sends the turn if this command has planned it, and otherwise only follows it.
 pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> FinishedWork {
     let command = task.command.clone();
-    let host_cancel = command
-        .server
-        .as_ref()
-        .and_then(|server| server.host_cancellations.get(&task.context.host.name));
+    let host = &task.context.host.name;
+    let host_cancel =
+        command.server.as_ref().and_then(|server| server.host_cancellations.get(host));
     let cancel = host_cancel.unwrap_or(&task.context.fleet.cancel).clone();
     let waits = command.until != FollowUntil::FirstStatus;
     let is_to_send = task.is_ours_to_send();
@@ -186,10 +184,7 @@ async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool
         plan.spec.workspace.checkout_id = plan.spec.id.to_string().into();
     }
     turn.apply(TaskEvent::Sent(executor));
-    let host = Host {
-        launch: task.context.connection.resolved_launch(),
-        ..Host::clone(&task.context.host)
-    };
+    let host = task.context.resolved_host();
     let is_marked = task.command.journal.mark_sent(&job.id, &mut turn, &host).await?;
     match is_marked {
         true => task.turn = turn,

@@ -102,9 +102,8 @@ async fn claim(task: &ActiveTask, spec: &TurnSpec) -> Result<Option<TurnResult>,
             let message =
                 "another controller has claimed this turn, and has left no thread to read";
             let hint = "ask the machine that started it, with `job wait` there";
-            known
-                .map(Some)
-                .ok_or_else(|| Fault::new(FaultCode::RequestConflict, message).hint(hint))
+            let no_thread = || Fault::new(FaultCode::RequestConflict, message).hint(hint);
+            known.map(Some).ok_or_else(no_thread)
         }
     }
 }
@@ -113,14 +112,11 @@ async fn claim(task: &ActiveTask, spec: &TurnSpec) -> Result<Option<TurnResult>,
 /// fails, the claim still keeps them from sending the prompt.
 pub(super) async fn add_thread_to_claim(task: &ActiveTask) {
     if matches!(task.role, CommandRole::Supervisor(_)) && task.command.job.repeatable {
-        let result = task.turn.result();
-        let ids = TurnResult {
-            final_message: None,
-            output: None,
-            approval: None,
-            verify: None,
-            ..result
-        };
+        let mut ids = task.turn.result();
+        ids.final_message = None;
+        ids.output = None;
+        ids.approval = None;
+        ids.verify = None;
         let line = serde_json::to_string(&ids).expect("a result has only text keys");
         let _ = run_claim_function(task, "append_to_claim", &line).await;
     }
@@ -133,12 +129,9 @@ async fn run_claim_function(
 ) -> Result<String, Fault> {
     let functions = minify_shell(include_str!("claim.sh"));
     let call = quote_all([function, argument]);
-    let script = format!("set -- {}\n{functions}{call}", quote_all([STATE_PATH, task.id()]));
-    let output = task
-        .context
-        .connection
-        .run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any))
-        .await?;
+    let text = format!("set -- {}\n{functions}{call}", quote_all([STATE_PATH, task.id()]));
+    let script = ShellScript::raw_shell(text).in_folder(LaunchFolder::Any);
+    let output = task.context.connection.run(script).await?;
     let output =
         output.checked(FaultCode::StateUnwritable, "cannot claim the request on the host")?;
     Ok(output.text().into_owned())

@@ -46,9 +46,8 @@ impl FollowerWork {
 impl JobFollower {
     /// Waits until every task has a status, or for [`FIRST_STATUS_TIMEOUT`].
     pub async fn first_status(mut self) -> TaskStatuses {
-        let status_reads =
-            async { self.0.wait_for(|tasks| tasks.unheard.is_empty()).await.map(drop) };
-        let _ = tokio::time::timeout(FIRST_STATUS_TIMEOUT, status_reads).await;
+        let all_heard = async { self.0.wait_for(|tasks| tasks.unheard.is_empty()).await.map(drop) };
+        let _ = tokio::time::timeout(FIRST_STATUS_TIMEOUT, all_heard).await;
         self.0.borrow().clone()
     }
 }
@@ -103,7 +102,7 @@ impl JobMonitor {
             let followers = counts.entry((selection.job.id.clone(), turn.position)).or_default();
             let is_new = selection.is_ours_to_send(&turn);
             if is_reply || is_new || *followers == 0 {
-                let feeds_sink = is_new || (*followers == 0 && !turn.outcome.status.is_final());
+                let feeds_sink = is_new || (*followers == 0 && !turn.has_ended());
                 let sink_key = feeds_sink.then(|| TurnKey::of(&selection.job.id, &turn));
                 *followers += 1;
                 tasks.push(FollowedTask { position: turn.position, sink_key });
@@ -129,9 +128,9 @@ impl JobMonitor {
                 }
                 event = events.recv() => event,
             };
+            let Some(event) = event else { return };
             match event {
-                None => return,
-                Some(FleetEvent::Finished { index, entry }) => {
+                FleetEvent::Finished { index, entry } => {
                     let position = tasks[index].position;
                     self.unregister_task((job.clone(), position));
                     statuses.send_modify(|known| {
@@ -139,17 +138,12 @@ impl JobMonitor {
                         known.ended.insert(position, entry.typed());
                     });
                 }
-                Some(
-                    event
-                    @ (FleetEvent::Started { index, .. } | FleetEvent::Progress { index, .. }),
-                ) => {
-                    if let Some((sink, key)) =
-                        self.sink.as_ref().zip(tasks[index].sink_key.as_ref())
-                    {
+                FleetEvent::Started { index, .. } | FleetEvent::Progress { index, .. } => {
+                    if let (Some(sink), Some(key)) = (&self.sink, &tasks[index].sink_key) {
                         sink(key, event);
                     }
                 }
-                Some(_) => {}
+                _ => {}
             }
         }
     }

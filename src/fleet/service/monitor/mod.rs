@@ -66,7 +66,7 @@ impl JobMonitor {
     /// that have no follower yet.
     pub async fn follow(self: &Arc<Self>, selection: &mut JobSelection) -> Result<(), Fault> {
         let mut unfinished = selection.clone();
-        unfinished.turns.retain(|turn| !turn.outcome.status.is_final());
+        unfinished.turns.retain(|turn| !turn.has_ended());
         self.start_follower(FollowerWork::Run(unfinished)).first_status().await;
         self.jobs.reload(selection).await
     }
@@ -96,12 +96,12 @@ impl JobMonitor {
     }
 
     /// Records that a front end has shown the finished turns. Until then, `job prune` keeps them.
-    pub async fn mark_shown(&self, selection: &JobSelection, reach: TurnScope) {
-        let ended = selection.turns.iter().filter(|turn| turn.outcome.status.is_final());
+    pub async fn mark_shown(&self, selection: &JobSelection, turns: TurnScope) {
+        let ended = selection.turns.iter().filter(|turn| turn.has_ended());
         let ended: Vec<_> = ended.map(|turn| turn.position).collect();
         if !ended.is_empty() {
             // If this fails, the job is only kept for longer.
-            let _ = self.jobs.journal.mark_shown(&selection.job.id, &ended, reach).await;
+            let _ = self.jobs.journal.mark_shown(&selection.job.id, &ended, turns).await;
         }
     }
 
@@ -141,7 +141,7 @@ impl From<JobSelection> for JobState {
 impl JobState {
     /// Both must be final, since a refused reply is a failed entry whose turn is still running.
     pub fn is_done(&self) -> bool {
-        self.selection.turns.iter().all(|turn| turn.outcome.status.is_final())
+        self.selection.turns.iter().all(|turn| turn.has_ended())
             && self.report.entries.iter().all(|entry| entry.outcome.status.is_final())
     }
 
