@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::input::{self, ParamsArgs, TurnOptionArgs};
 use super::output::{EntryText, ResultPresentation};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult, usage_error};
 use crate::fleet::{CALL_TIMEOUT, TURN_TIMEOUT, WorkContext};
 use crate::protocol::{Outcome, ToyboxMethod, TurnOptions};
 
@@ -140,14 +140,14 @@ enum CallTarget {
 }
 
 impl AppArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let call = self.command.map_or(self.call, |AppCommand::Call(call)| call);
         call.make(context, CallTarget::Codex).await
     }
 }
 
 impl WorkspaceArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self.command {
             None => self.call.make(context, CallTarget::Toybox).await,
             Some(WorkspaceCommand::Call(call)) => call.make(context, CallTarget::Toybox).await,
@@ -160,20 +160,15 @@ impl WorkspaceArgs {
 }
 
 impl CallArgs {
-    async fn make(
-        self,
-        context: &CommandContext,
-        target: CallTarget,
-    ) -> Result<CommandExit, CommandError> {
-        let method = self
-            .method
-            .ok_or_else(|| CommandError::usage("no method").hint("--help has an example"))?;
+    async fn make(self, context: &CommandContext, target: CallTarget) -> CommandResult {
+        let no_method = || usage_error("no method").hint("--help has an example");
+        let method = self.method.ok_or_else(no_method)?;
         call(context, target, &method, self.params.read(context)?).await
     }
 }
 
 impl FunctionsCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let (method, params) = match self {
             Self::List => (ToyboxMethod::FunctionsList, json!({})),
             Self::Describe { name } => (ToyboxMethod::FunctionsDescribe, json!({"name": name})),
@@ -187,10 +182,10 @@ impl FunctionsCommand {
 }
 
 impl AutomationCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let Self::Run { name, event, prompt, via, options } = self else {
-            return call(context, CallTarget::Toybox, ToyboxMethod::AutomationList, json!({}))
-                .await;
+            let method = ToyboxMethod::AutomationList;
+            return call(context, CallTarget::Toybox, method, json!({})).await;
         };
         let action = format!("run the automation {name}");
         let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);
@@ -221,7 +216,7 @@ async fn call(
     target: CallTarget,
     method: impl AsRef<str>,
     params: Value,
-) -> Result<CommandExit, CommandError> {
+) -> CommandResult {
     let action = format!("call {}", method.as_ref());
     let call = Arc::new((method.as_ref().to_owned(), params));
     let send = |work_context: WorkContext| {
@@ -238,7 +233,7 @@ async fn call(
     context.run_on_each_host(&action, CALL_TIMEOUT, ResultPresentation::replies(), send).await
 }
 
-async fn list_methods(context: &CommandContext) -> Result<CommandExit, CommandError> {
+async fn list_methods(context: &CommandContext) -> CommandResult {
     let presentation = ResultPresentation::each_result(|reply: &Value| {
         let methods = reply["capabilities"]["toyboxMethods"].as_array().into_iter().flatten();
         EntryText::stdout(methods.filter_map(Value::as_str).collect::<Vec<_>>().join("\n"))

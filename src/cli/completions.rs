@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use clap_complete::CompletionCandidate;
 use clap_complete::env::Shells;
 
-use super::{CommandError, CommandExit, environment, output};
+use super::{CommandExit, CommandResult, environment, output};
 use crate::inventory::Inventory;
 
 /// The shell sets this variable when it runs us to get completions.
@@ -25,7 +25,7 @@ pub struct CompletionsArgs {
 }
 
 impl CompletionsArgs {
-    pub fn run(self) -> Result<CommandExit, CommandError> {
+    pub fn run(self) -> CommandResult {
         let shells = Shells::builtins();
         let mut script = Vec::new();
         let shell = shells.completer(&self.shell).expect("clap has checked the name");
@@ -44,14 +44,10 @@ pub fn hosts(typed: &OsStr) -> Vec<CompletionCandidate> {
     let Ok(inventory) = Inventory::load(&path, &home) else { return Vec::new() };
     let typed = typed.to_string_lossy();
     let (before, last_name) = typed.split_at(typed.rfind([',', '&', '!']).map_or(0, |at| at + 1));
-    let names = ["all"]
-        .into_iter()
-        .chain(inventory.group_names())
-        .chain(inventory.host_names().map(|name| name.as_str()));
-    names
-        .filter(|name| name.starts_with(last_name))
-        .map(|name| CompletionCandidate::new(format!("{before}{name}")))
-        .collect()
+    let hosts = inventory.host_names().map(|name| name.as_str());
+    let names = ["all"].into_iter().chain(inventory.group_names()).chain(hosts);
+    let matching = names.filter(|name| name.starts_with(last_name));
+    matching.map(|name| CompletionCandidate::new(format!("{before}{name}"))).collect()
 }
 
 /// The value of `-i` in the line being typed, which the shell passes as our arguments.

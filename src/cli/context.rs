@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::global::GlobalOptions;
 use super::output::{self, EntryText, EventPrinter, ResultPresentation, TerminalScreen};
 use super::signals::{self, ShutdownSignal};
-use super::{CommandError, CommandExit, environment};
+use super::{CommandResult, environment, usage_error};
 use crate::fleet::job::JobManager;
 use crate::fleet::{Fleet, FleetReport, HostResult, ReportEntry, ReportSubject, WorkContext};
 use crate::inventory::{Host, HostSelection};
@@ -65,48 +65,44 @@ impl CommandContext {
         self.job_hint_context.get().cloned().unwrap_or_else(chosen)
     }
 
-    pub fn selection(&self) -> Result<HostSelection, CommandError> {
+    pub fn selection(&self) -> CommandResult<HostSelection> {
         self.global.selection(&self.home)
     }
 
     /// The selected hosts. If an inventory exists and no host was chosen, this tells the user that
     /// the command acts on this machine.
-    pub fn hosts(&self) -> Result<Vec<Host>, CommandError> {
+    pub fn hosts(&self) -> CommandResult<Vec<Host>> {
         if let Some(inventory) = self.global.unused_inventory(&self.home) {
-            self.local_only_notice.call_once(|| {
-                let inventory = inventory.display();
-                output::write_stderr(format_args!(
-                    "Acting on this machine only; -H all chooses the hosts in {inventory}."
-                ));
-            });
+            let path = inventory.display();
+            let notice =
+                format!("Acting on this machine only; -H all chooses the hosts in {path}.");
+            self.local_only_notice.call_once(|| output::write_stderr(notice));
         }
         self.hosts_without_notice()
     }
 
     /// As [`Self::hosts`], for a command that may find its hosts in the journal instead.
-    pub fn hosts_without_notice(&self) -> Result<Vec<Host>, CommandError> {
+    pub fn hosts_without_notice(&self) -> CommandResult<Vec<Host>> {
         let selection = self.selection()?;
         tracing::debug!(inventory = ?selection.inventory_path(), pattern = selection.pattern, "choosing hosts");
         Ok(selection.hosts()?.into_iter().map(Host::with_absolute_cwd).collect())
     }
 
     /// Refuses a forgotten `-H`, for a command that could do harm on this machine.
-    pub fn require_chosen_hosts(&self) -> Result<(), CommandError> {
+    pub fn require_chosen_hosts(&self) -> CommandResult<()> {
         let Some(inventory) = self.global.unused_inventory(&self.home) else { return Ok(()) };
-        Err(CommandError::usage("no host is chosen").hint(format!(
-            "-H all chooses the hosts in {}, and -H local chooses this machine",
-            inventory.display()
-        )))
+        let path = inventory.display();
+        let hint = format!("-H all chooses the hosts in {path}, and -H local chooses this machine");
+        Err(usage_error("no host is chosen").hint(hint))
     }
 
     /// The absolute path of the inventory in use, which the journal stores with a job.
-    pub fn inventory_path(&self) -> Result<Option<PathBuf>, CommandError> {
+    pub fn inventory_path(&self) -> CommandResult<Option<PathBuf>> {
         Ok(self.selection()?.inventory_path().and_then(|path| std::path::absolute(path).ok()))
     }
 
-    pub fn own_program(&self) -> Result<PathBuf, CommandError> {
-        std::env::current_exe()
-            .map_err(|error| Fault::storage("this program".as_ref(), error).into())
+    pub fn own_program(&self) -> CommandResult<PathBuf> {
+        std::env::current_exe().map_err(|error| Fault::storage("this program".as_ref(), error))
     }
 
     /// A fleet that sends no events, and that Ctrl-C cancels.
@@ -115,7 +111,7 @@ impl CommandContext {
             signals::cancel_on_interrupt(self.interrupt.clone(), self.screen.clone());
             raise_file_limit();
         });
-        let dialer = ConnectOptions {
+        let connect_options = ConnectOptions {
             ssh: self.ssh().clone(),
             connect_timeout: self.global.connect_timeout(),
             own_program: self.own_program().ok(),
@@ -124,7 +120,7 @@ impl CommandContext {
             limits: self.global.limits(),
             cancel: self.interrupt.child_token(),
             is_shutting_down: self.shutdown.has_come.clone(),
-            ..Fleet::new(dialer)
+            ..Fleet::new(connect_options)
         }
     }
 
@@ -143,7 +139,7 @@ impl CommandContext {
         })
     }
 
-    pub fn jobs(&self, fleet: Fleet) -> Result<JobManager, CommandError> {
+    pub fn jobs(&self, fleet: Fleet) -> CommandResult<JobManager> {
         let journal = Journal::open(&environment::state_folder(&self.home))?;
         Ok(JobManager { fleet, journal, home: self.home.clone() })
     }
@@ -152,8 +148,8 @@ impl CommandContext {
     pub async fn run_and_print<T: HostResult>(
         &self,
         presentation: ResultPresentation<T>,
-        work: impl AsyncFnOnce(Fleet) -> Result<FleetReport<T>, CommandError>,
-    ) -> Result<CommandExit, CommandError> {
+        work: impl AsyncFnOnce(Fleet) -> CommandResult<FleetReport<T>>,
+    ) -> CommandResult {
         self.shutdown.listen(&self.interrupt, &self.screen);
         let (sender, events) = mpsc::channel(64);
         let format = self.global.format();
@@ -180,14 +176,14 @@ impl CommandContext {
         default_timeout: Option<Duration>,
         presentation: ResultPresentation<T>,
         operation: impl Fn(WorkContext) -> F,
-    ) -> Result<CommandExit, CommandError>
+    ) -> CommandResult
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
-        self.run_on_hosts(action, presentation, async |fleet, hosts| {
+        let work = async |fleet: Fleet, hosts: &[Host]| {
             Ok(fleet.each_host(hosts, default_timeout, operation).await)
-        })
-        .await
+        };
+        self.run_on_hosts(action, presentation, work).await
     }
 
     /// As [`Self::run_on_each_host`], for work that takes all the selected hosts together.
@@ -195,25 +191,26 @@ impl CommandContext {
         &self,
         action: &str,
         presentation: ResultPresentation<T>,
-        work: impl AsyncFnOnce(Fleet, &[Host]) -> Result<FleetReport<T>, CommandError>,
-    ) -> Result<CommandExit, CommandError> {
+        work: impl AsyncFnOnce(Fleet, &[Host]) -> CommandResult<FleetReport<T>>,
+    ) -> CommandResult {
         let hosts = self.hosts()?;
         if self.global.dry_run {
-            let subjects =
-                hosts.into_iter().map(|host| ReportSubject { host: host.name, task: None });
-            return self.dry_run(subjects.map(|subject| (subject, action.to_owned()))).await;
+            return self.dry_run_on_hosts(&hosts, action).await;
         }
         self.run_and_print(presentation, async |fleet| work(fleet, &hosts).await).await
     }
 
+    /// As [`Self::dry_run`], for the same action on each host.
+    pub async fn dry_run_on_hosts(&self, hosts: &[Host], action: &str) -> CommandResult {
+        let subject = |host: &Host| ReportSubject { host: host.name.clone(), task: None };
+        self.dry_run(hosts.iter().map(|host| (subject(host), action.to_owned())).collect()).await
+    }
+
     /// Prints the action that would be taken for each subject, and in which batch.
-    pub async fn dry_run(
-        &self,
-        plan: impl ExactSizeIterator<Item = (ReportSubject, String)>,
-    ) -> Result<CommandExit, CommandError> {
+    pub async fn dry_run(&self, plan: Vec<(ReportSubject, String)>) -> CommandResult {
         let sizes = self.global.limits().batches(plan.len());
         let batches = (1..).zip(&sizes).flat_map(|(batch, size)| std::iter::repeat_n(batch, *size));
-        let entries = plan.zip(batches).map(|((subject, would), batch)| {
+        let entries = plan.into_iter().zip(batches).map(|((subject, would), batch)| {
             let outcome = Outcome::from(Status::Skipped).with_result(PlannedWork { would, batch });
             Arc::new(ReportEntry { subject, outcome, duration_ms: None })
         });

@@ -1,13 +1,15 @@
 //! The `delegate` commands. `start` and `send` run as jobs; `list` and `read` ask the hosts.
 
+use indexmap::{IndexMap, IndexSet};
+
 use super::input::{PromptArgs, TurnOptionArgs};
 use super::job::{self, turn_text};
 use super::output::table::{self, TableCell};
 use super::output::{self, EntryText, OutputFormat, ResultPresentation};
-use super::{CommandContext, CommandError, CommandExit, environment, turn};
+use super::{CommandContext, CommandResult, environment, turn};
 use crate::fleet::job::{DelegationLookup, FollowUntil, FoundDelegation, JobManager, JobSpec};
-use crate::fleet::{FleetReport, ReportEntry, ReportSubject};
-use crate::inventory::HostName;
+use crate::fleet::{Fleet, FleetReport, ReportEntry};
+use crate::inventory::{HostName, fold_names};
 use crate::protocol::delegation::{self, DelegationListing, DelegationStatus, ReturnMode};
 use crate::protocol::{RequestId, Status, TurnSpec};
 use crate::text::one_line;
@@ -28,9 +30,19 @@ pub struct DelegateArgs {
 #[derive(clap::Subcommand)]
 enum DelegateCommand {
     Start(DelegateStartArgs),
-    #[command(alias = "ls")]
-    List(DelegateListArgs),
-    Read(DelegateReadArgs),
+    /// List each host's delegations
+    #[command(alias = "ls", after_help = "Example:\n  codex-fleet -i fleet.toml delegate list")]
+    List {
+        /// Only the delegations of this group
+        #[arg(long, value_name = "ID")]
+        group_id: Option<String>,
+    },
+    /// Show a delegation's status on each host, and its last answer
+    #[command(after_help = "Example:\n  codex-fleet delegate read k7f3q2")]
+    Read {
+        /// The id of its job, `last`, or its id or thread on one host
+        id: String,
+    },
     Send(DelegateSendArgs),
 }
 
@@ -56,23 +68,6 @@ struct DelegateStartArgs {
     return_mode: Option<ReturnMode>,
     #[command(flatten)]
     turn: DelegatedTurnArgs,
-}
-
-/// List each host's delegations
-#[derive(clap::Args, Default)]
-#[command(after_help = "Example:\n  codex-fleet -i fleet.toml delegate list")]
-struct DelegateListArgs {
-    /// Only the delegations of this group
-    #[arg(long, value_name = "ID")]
-    group_id: Option<String>,
-}
-
-/// Show a delegation's status on each host, and its last answer
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet delegate read k7f3q2")]
-struct DelegateReadArgs {
-    /// The id of its job, `last`, or its id or thread on one host
-    id: String,
 }
 
 /// Send another prompt to a delegation, on each host that has it
@@ -102,33 +97,31 @@ struct DelegatedTurnArgs {
 }
 
 impl DelegateArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        match self.command.unwrap_or(DelegateCommand::List(DelegateListArgs::default())) {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
+        match self.command.unwrap_or(DelegateCommand::List { group_id: None }) {
             DelegateCommand::Start(args) => args.run(context).await,
-            DelegateCommand::List(args) => args.run(context).await,
-            DelegateCommand::Read(args) => args.run(context).await,
+            DelegateCommand::List { group_id } => list(context, group_id.as_deref()).await,
+            DelegateCommand::Read { id } => read(context, &id).await,
             DelegateCommand::Send(args) => args.run(context).await,
         }
     }
 }
 
 impl DelegatedTurnArgs {
-    fn order(self, context: &CommandContext) -> Result<(JobSpec, FollowUntil), CommandError> {
+    fn into_job_spec(self, context: &CommandContext) -> CommandResult<(JobSpec, FollowUntil)> {
         let prompt = self.prompt.read(context)?;
         let until = job::until(context, self.wait)?;
         let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
-        Ok((
-            JobSpec { request_id: self.request_id, ..turn::job_spec_for(context, spec, until)? },
-            until,
-        ))
+        let job_spec = turn::job_spec_for(context, spec, until)?;
+        Ok((JobSpec { request_id: self.request_id, ..job_spec }, until))
     }
 }
 
 impl DelegateStartArgs {
-    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    async fn run(self, context: &CommandContext) -> CommandResult {
         let allowed = environment::variable(delegation::ALLOW_ABSOLUTE_VARIABLE);
-        let (order, until) = self.turn.order(context)?;
-        let order = order.delegated(delegation::DelegationStart {
+        let (job_spec, until) = self.turn.into_job_spec(context)?;
+        let job_spec = job_spec.delegated(delegation::DelegationStart {
             cwd: self.target_cwd,
             allow_absolute_cwd: self.allow_absolute_cwd
                 || allowed.is_some_and(|value| delegation::is_yes(&value)),
@@ -137,63 +130,48 @@ impl DelegateStartArgs {
             return_mode: self.return_mode,
             ..Default::default()
         })?;
-        turn::submit(context, &order, &context.hosts()?, until).await
-    }
-}
-
-impl DelegateListArgs {
-    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let hosts = context.hosts()?;
-        if context.global.dry_run {
-            let plan =
-                hosts.iter().map(|host| (subject(&host.name), "list the delegations".to_owned()));
-            return context.dry_run(plan).await;
-        }
-        let group = self.group_id.as_deref();
-        let list =
-            async |fleet: crate::fleet::Fleet| Ok(fleet.list_delegations(&hosts, group).await);
-        context
-            .run_and_print(ResultPresentation::table(listing_table).advice(say_if_empty), list)
-            .await
-    }
-}
-
-impl DelegateReadArgs {
-    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let (jobs, selection) = select_hosts(context, &self.id).await?;
-        if context.global.dry_run {
-            return dry_run(context, &selection, format!("read the delegation {}", self.id)).await;
-        }
-        let read = async |fleet| Ok(JobManager { fleet, ..jobs }.read_delegation(selection).await);
-        context.run_and_print(ResultPresentation::each(describe_reading), read).await
+        turn::submit(context, &job_spec, &context.hosts()?, until).await
     }
 }
 
 impl DelegateSendArgs {
-    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let (order, until) = self.turn.order(context)?;
-        let (jobs, selection) = select_hosts(context, &self.id).await?;
+    async fn run(self, context: &CommandContext) -> CommandResult {
+        let (job_spec, until) = self.turn.into_job_spec(context)?;
+        let (jobs, lookup) = look_up(context, &self.id).await?;
         if context.global.dry_run {
-            let prompt = one_line(&order.spec.prompt, 400);
-            return dry_run(context, &selection, format!("send, if it has {}: {prompt}", self.id))
-                .await;
+            let prompt = one_line(&job_spec.spec.prompt, 400);
+            let action = format!("send, if it has {}: {prompt}", self.id);
+            return context.dry_run_on_hosts(&lookup.hosts, &action).await;
         }
         let mut without = Vec::new();
         let send = async |fleet| {
-            let sent =
-                JobManager { fleet, ..jobs }.send_to_delegation(selection, order, until).await?;
-            without.extend(sent.without.iter().map(subject));
+            let jobs = JobManager { fleet, ..jobs };
+            let sent = jobs.send_to_delegation(lookup, job_spec, until).await?;
+            without = sent.without;
             Ok(sent.report)
         };
         let exit = context.run_and_print(turn_text::started(context, until, false), send).await?;
         if !without.is_empty() && context.global.format() == OutputFormat::Text {
-            output::write_stderr(format_args!(
-                "No such delegation on {}.",
-                output::subject_names(&without)
-            ));
+            let hosts: IndexSet<_> = without.iter().map(HostName::as_str).collect();
+            output::write_stderr(format_args!("No such delegation on {}.", fold_names(hosts)));
         }
         Ok(exit)
     }
+}
+
+async fn list(context: &CommandContext, group: Option<&str>) -> CommandResult {
+    let show = ResultPresentation::table(listing_table).advice(say_if_empty);
+    let list = async |fleet: Fleet, hosts: &[_]| Ok(fleet.list_delegations(hosts, group).await);
+    context.run_on_hosts("list the delegations", show, list).await
+}
+
+async fn read(context: &CommandContext, id: &str) -> CommandResult {
+    let (jobs, lookup) = look_up(context, id).await?;
+    if context.global.dry_run {
+        return context.dry_run_on_hosts(&lookup.hosts, &format!("read the delegation {id}")).await;
+    }
+    let read = async |fleet| Ok(JobManager { fleet, ..jobs }.read_delegation(lookup).await);
+    context.run_and_print(ResultPresentation::each(describe_reading), read).await
 }
 
 fn say_if_empty(report: &FleetReport<DelegationListing>) -> Vec<String> {
@@ -202,39 +180,26 @@ fn say_if_empty(report: &FleetReport<DelegationListing>) -> Vec<String> {
     Vec::from_iter(has_none.then(|| "No delegations.".to_owned()))
 }
 
-async fn select_hosts(
+async fn look_up(
     context: &CommandContext,
     id: &str,
-) -> Result<(JobManager, DelegationLookup), CommandError> {
+) -> CommandResult<(JobManager, DelegationLookup)> {
     let jobs = context.jobs(context.fleet())?;
     let hosts = context.hosts_without_notice()?;
-    let selection = jobs.look_up_delegation(id, hosts, context.global.chooses_hosts()).await?;
-    Ok((jobs, selection))
-}
-
-async fn dry_run(
-    context: &CommandContext,
-    selection: &DelegationLookup,
-    what: String,
-) -> Result<CommandExit, CommandError> {
-    context.dry_run(selection.hosts.iter().map(|host| (subject(&host.name), what.clone()))).await
-}
-
-fn subject(host: &HostName) -> ReportSubject {
-    ReportSubject { host: host.clone(), task: None }
+    let lookup = jobs.look_up_delegation(id, hosts, context.global.chooses_hosts()).await?;
+    Ok((jobs, lookup))
 }
 
 /// One row for each delegation, oldest first. Hosts whose rows would be equal share one.
 fn listing_table(report: &FleetReport<DelegationListing>) -> String {
-    let mut rows = indexmap::IndexMap::<_, (String, Vec<_>)>::new();
+    let mut rows = IndexMap::<_, (String, Vec<_>)>::new();
     for entry in &report.entries {
         for record in entry.result().cloned().unwrap_or_default().delegations {
             let asked = record.metadata.rest.get("requestedCwd").and_then(|cwd| cwd.as_str());
             let folder = record.workspace_key.as_deref().or(asked).or(record.cwd.as_deref());
+            let id = record.metadata.ours.sender.map_or(record.id, |sender| sender.job.to_string());
             let cells = vec![
-                TableCell::from(
-                    record.metadata.ours.sender.map_or(record.id, |sender| sender.job.to_string()),
-                ),
+                TableCell::from(id),
                 TableCell::painted(color_status(record.status), &record.status.to_string()),
                 folder.unwrap_or_default().into(),
                 record.group_id.unwrap_or_default().into(),
@@ -265,8 +230,8 @@ fn color_status(state: DelegationStatus) -> Status {
 
 fn describe_reading(entry: &ReportEntry<FoundDelegation>) -> EntryText {
     let Some(FoundDelegation::Here(reading)) = entry.result() else {
-        let stderr = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
-        return EntryText { stdout: String::new(), stderr: stderr.to_owned() };
+        let note = if entry.outcome.error.is_none() { "no such delegation" } else { "" };
+        return EntryText::stderr(note);
     };
     let record = reading.delegation.clone();
     let stdout = record.answer().unwrap_or_default();

@@ -3,11 +3,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::CommandError;
+use super::{CommandResult, usage_error};
 use crate::inventory::HostSettings;
 
 /// The settings that codex-toys' variables give to SSH hosts.
-pub fn remote_settings() -> Result<HostSettings, CommandError> {
+pub fn remote_settings() -> CommandResult<HostSettings> {
     Ok(HostSettings {
         cwd: variable("CODEX_TOYS_REMOTE_CWD"),
         path_prepend: variable("CODEX_TOYS_REMOTE_PATH_PREPEND")
@@ -20,7 +20,7 @@ pub fn remote_settings() -> Result<HostSettings, CommandError> {
 }
 
 /// The settings that codex-toys' variables give to this machine.
-pub fn local_settings() -> Result<HostSettings, CommandError> {
+pub fn local_settings() -> CommandResult<HostSettings> {
     Ok(HostSettings {
         codex_command: variable("CODEX_TOYS_CODEX_COMMAND"),
         codex_args: list_variable("CODEX_TOYS_CODEX_ARGS")?,
@@ -46,9 +46,7 @@ fn xdg_folder(name: &str, home: &Path, default: &str) -> PathBuf {
     base.unwrap_or_else(|| home.join(default)).join("codex-fleet")
 }
 
-fn list_variable(name: &str) -> Result<Option<Vec<String>>, CommandError> {
+fn list_variable(name: &str) -> CommandResult<Option<Vec<String>>> {
     let list = variable(name).map(|text| serde_json::from_str(&text)).transpose();
-    list.map_err(|error| {
-        CommandError::usage(format!("{name} is not a JSON array of strings: {error}"))
-    })
+    list.map_err(|error| usage_error(format!("{name} is not a JSON array of strings: {error}")))
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::job::{self, JobSelectionArgs, StatusFilter};
 use super::output::{self, EntryText, OutputFormat, ResultPresentation, TerminalScreen};
-use super::{CommandContext, CommandError, CommandExit, stdin};
+use super::{CommandContext, CommandResult, stdin};
+use crate::fleet::job::{JobManager, JobSelection};
 use crate::fleet::{Fleet, SharedInput, WorkContext};
 use crate::ops::exec::{ChunkUse, ExecResult, ExecSpec, exec};
 use crate::protocol::{Fault, JobId, Outcome, Status};
@@ -41,14 +42,14 @@ struct SharedCommand {
 }
 
 impl ExecArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let shell_text = self.command.join(" ");
         let action = format!("run {shell_text}");
         // The output comes as events, so the results add no text.
         let presentation = ResultPresentation::each(|_| EntryText::default());
         let command = |job: Option<JobId>, readers: usize| {
             let input = stdin::piped(context).map(|stdin| SharedInput::new(stdin, readers));
-            Ok::<_, CommandError>(Arc::new(SharedCommand {
+            CommandResult::Ok(Arc::new(SharedCommand {
                 shell_text,
                 job,
                 input: input.transpose()?,
@@ -75,21 +76,18 @@ impl ExecArgs {
             let left_out = only_ok.require_some(context, &jobs, &mut selection).await;
             let left_out = left_out.map_err(|error| error.hint(hint))?;
             if !left_out.is_empty() {
-                output::write_stderr(format_args!(
-                    "Skipping {}; {hint}.",
-                    job::by_status(&left_out)
-                ));
+                let tasks = job::by_status(&left_out);
+                output::write_stderr(format_args!("Skipping {tasks}; {hint}."));
             }
         }
-        job::act(context, jobs, selection, &action, presentation, async |jobs, selection| {
+        let in_folders = async |jobs: JobManager, selection: JobSelection| {
             let command = command(Some(selection.job.id.clone()), selection.turns.len())?;
-            let in_folders =
-                jobs.in_each_folder(&selection, None, move |work_context, location| {
-                    command.clone().run(work_context, location.folder)
-                });
-            Ok(in_folders.await?)
-        })
-        .await
+            let run = jobs.in_each_folder(&selection, None, move |work_context, location| {
+                command.clone().run(work_context, location.folder)
+            });
+            run.await
+        };
+        job::act(context, jobs, selection, &action, presentation, in_folders).await
     }
 }
 
@@ -101,9 +99,8 @@ impl SharedCommand {
     ) -> Result<Outcome<ExecResult>, Fault> {
         let mut variables = vec![("CODEX_FLEET_HOST", work_context.host.name.to_string())];
         if let Some(job) = &self.job {
-            variables.push(("CODEX_FLEET_JOB", job.to_string()));
-            variables
-                .push(("CODEX_FLEET_TASK", work_context.subject.task.clone().unwrap_or_default()));
+            let task = work_context.subject.task.clone().unwrap_or_default();
+            variables.extend([("CODEX_FLEET_JOB", job.to_string()), ("CODEX_FLEET_TASK", task)]);
         }
         let input = self.input.as_ref().map(SharedInput::reader);
         let input = input.map(|input| stdin::with_notice_if_silent(input, self.screen.clone()));

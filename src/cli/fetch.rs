@@ -2,7 +2,7 @@
 
 use super::output::ResultPresentation;
 use super::output::table::{self, TableCell};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult};
 use crate::fleet::{CALL_TIMEOUT, ReportEntry, WorkContext};
 use crate::ops::facts::{HostFacts, fetch};
 
@@ -12,7 +12,7 @@ use crate::ops::facts::{HostFacts, fetch};
 pub struct FetchArgs {}
 
 impl FetchArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let headings = ["system", "cpus", "codex", "toybox", "node", "git", "branch", "commit"];
         let presentation =
             ResultPresentation::table(move |report| table::by_host(report, &headings, row));

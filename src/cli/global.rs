@@ -10,7 +10,7 @@ use clap_complete::ArgValueCompleter;
 
 use super::environment::{self, default_inventory, local_settings, variable};
 use super::output::OutputFormat;
-use super::{CommandError, completions};
+use super::{CommandResult, completions};
 use crate::fleet::{BatchSize, FleetLimits};
 use crate::inventory::{HostSelection, HostSettings};
 use crate::protocol::ToyboxChoice;
@@ -178,7 +178,7 @@ impl GlobalOptions {
         options.into_iter().filter_map(as_argument).chain(ssh).chain(codex).collect()
     }
 
-    pub fn selection(&self, home: &Path) -> Result<HostSelection, CommandError> {
+    pub fn selection(&self, home: &Path) -> CommandResult<HostSelection> {
         let target = variable(SSH_TARGET_VARIABLE).filter(|_| !self.chooses_hosts());
         Ok(HostSelection {
             inventory: self.inventory.clone(),

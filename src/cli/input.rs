@@ -8,9 +8,9 @@ use std::sync::Arc;
 use clap::{Args, ValueHint};
 use serde_json::Value;
 
-use super::{CommandContext, CommandError, output, stdin};
+use super::{CommandContext, CommandResult, output, stdin, usage_error};
 use crate::fleet::job::{check_prompt, literal_template};
-use crate::protocol::{ApprovalPolicy, PROMPT_BYTES, SandboxMode, TurnOptions};
+use crate::protocol::{ApprovalPolicy, Fault, PROMPT_BYTES, SandboxMode, TurnOptions};
 use crate::text;
 
 /// The largest file of params or schema, in bytes.
@@ -76,7 +76,7 @@ impl PromptArgs {
     }
 
     /// The prompt, followed by whatever is piped in.
-    pub fn read(&self, context: &CommandContext) -> Result<Arc<str>, CommandError> {
+    pub fn read(&self, context: &CommandContext) -> CommandResult<Arc<str>> {
         self.read_as(context, PromptSyntax::Text)
     }
 
@@ -84,7 +84,7 @@ impl PromptArgs {
         &self,
         context: &CommandContext,
         syntax: PromptSyntax,
-    ) -> Result<Arc<str>, CommandError> {
+    ) -> CommandResult<Arc<str>> {
         let read = |path: &Path| read_text(path, PROMPT_BYTES as u64);
         let argument = self.positional.as_deref().or(self.prompt.as_deref());
         let given = match (argument, &self.prompt_file) {
@@ -98,7 +98,7 @@ impl PromptArgs {
                 given + &piped_appendix(context, syntax)?
             }
             None => piped_prompt(context)?.ok_or_else(|| {
-                CommandError::usage("no prompt")
+                usage_error("no prompt")
                     .hint("give it as an argument, with --prompt-file, or on stdin")
             })?,
         };
@@ -108,10 +108,7 @@ impl PromptArgs {
 }
 
 /// The piped text between `<stdin>` tags, as `codex exec` appends it. Empty if nothing is piped in.
-pub fn piped_appendix(
-    context: &CommandContext,
-    syntax: PromptSyntax,
-) -> Result<String, CommandError> {
+pub fn piped_appendix(context: &CommandContext, syntax: PromptSyntax) -> CommandResult<String> {
     let Some(piped) = piped_prompt(context)? else { return Ok(String::new()) };
     let appendix = format!("\n\n<stdin>\n{piped}\n</stdin>");
     Ok(match syntax {
@@ -120,7 +117,7 @@ pub fn piped_appendix(
     })
 }
 
-fn piped_prompt(context: &CommandContext) -> Result<Option<String>, CommandError> {
+fn piped_prompt(context: &CommandContext) -> CommandResult<Option<String>> {
     Ok(piped_text(context, PROMPT_BYTES as u64)?.map(take_into_prompt))
 }
 
@@ -138,16 +135,15 @@ fn trimmed(prompt: &str) -> String {
 }
 
 impl From<TurnOptionArgs> for TurnOptions {
-    fn from(
-        TurnOptionArgs { model, effort, sandbox, approval_policy, permissions }: TurnOptionArgs,
-    ) -> Self {
+    fn from(args: TurnOptionArgs) -> Self {
+        let TurnOptionArgs { model, effort, sandbox, approval_policy, permissions } = args;
         Self { model, effort, sandbox, approval_policy, permissions }
     }
 }
 
 impl ParamsArgs {
     /// The params, or an empty object if none are given or piped in.
-    pub fn read(&self, context: &CommandContext) -> Result<Value, CommandError> {
+    pub fn read(&self, context: &CommandContext) -> CommandResult<Value> {
         match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file) {
             (Some("-"), _) => read_json(Path::new("-")),
             (Some(text), _) => parse_json("the params", text),
@@ -162,7 +158,7 @@ impl ParamsArgs {
 }
 
 /// The text that is piped in, of at most `limit` bytes. `None` if there is none, or it is blank.
-fn piped_text(context: &CommandContext, limit: u64) -> Result<Option<String>, CommandError> {
+fn piped_text(context: &CommandContext, limit: u64) -> CommandResult<Option<String>> {
     let Some(piped) = stdin::piped(context) else { return Ok(None) };
     let notice = "Waiting for stdin to end, since it is a pipe; -n leaves it unread.";
     let text = stdin::with_notice_if_slow(notice, || read_text_from(piped, "stdin", limit))
@@ -171,7 +167,7 @@ fn piped_text(context: &CommandContext, limit: u64) -> Result<Option<String>, Co
 }
 
 /// Reads a text file of at most `limit` bytes. The path `-` means stdin.
-pub fn read_text(path: &Path, limit: u64) -> Result<String, CommandError> {
+pub fn read_text(path: &Path, limit: u64) -> CommandResult<String> {
     let name = display_name(path);
     stdin::mark_read(path);
     if path == "-" {
@@ -181,31 +177,26 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, CommandError> {
     read_text_from(file, &name, limit)
 }
 
-fn read_text_from(source: impl Read, name: &str, limit: u64) -> Result<String, CommandError> {
+fn read_text_from(source: impl Read, name: &str, limit: u64) -> CommandResult<String> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(name, &error))?;
     if bytes.len() as u64 > limit {
-        return Err(CommandError::usage(format!(
-            "{name} is too large: the limit is {} MiB",
-            limit >> 20
-        )));
+        return Err(usage_error(format!("{name} is too large: the limit is {} MiB", limit >> 20)));
     }
-    text::decode(&bytes).map_err(|why| {
-        CommandError::usage(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8")
-    })
+    text::decode(&bytes)
+        .map_err(|why| usage_error(format!("{name}:{}: {why}", why.line)).hint("save it as UTF-8"))
 }
 
-fn unreadable(name: &str, error: &std::io::Error) -> CommandError {
-    CommandError::usage(format!("cannot read {name}: {error}"))
+fn unreadable(name: &str, error: &std::io::Error) -> Fault {
+    usage_error(format!("cannot read {name}: {error}"))
 }
 
-pub fn read_json(path: &Path) -> Result<Value, CommandError> {
+pub fn read_json(path: &Path) -> CommandResult<Value> {
     parse_json(&display_name(path), &read_text(path, JSON_LIMIT)?)
 }
 
-pub fn parse_json(name: &str, text: &str) -> Result<Value, CommandError> {
-    serde_json::from_str(text)
-        .map_err(|error| CommandError::usage(format!("{name}: not JSON: {error}")))
+pub fn parse_json(name: &str, text: &str) -> CommandResult<Value> {
+    serde_json::from_str(text).map_err(|error| usage_error(format!("{name}: not JSON: {error}")))
 }
 
 pub fn display_name(path: &Path) -> String {

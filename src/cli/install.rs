@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::output::{EntryText, ResultPresentation};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult, usage_error};
 use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::ops::install::{InstallAction, InstallResult, ProgramBuild, install, uninstall};
 
@@ -27,39 +27,25 @@ pub struct InstallArgs {
 pub struct UninstallArgs {}
 
 impl InstallArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         context.require_chosen_hosts()?;
         let candidates = ProgramBuild::candidates(self.binary.as_deref(), &context.own_program()?);
-        let candidates = Arc::new(candidates.map_err(|fault| CommandError::usage(fault.message))?);
+        let candidates = Arc::new(candidates.map_err(|fault| usage_error(fault.message))?);
         let copy = |work_context: WorkContext| {
             let candidates = candidates.clone();
             async move { install(&work_context.connection, &candidates).await }
         };
-        let action = "install the built-in toybox";
-        context
-            .run_on_each_host(
-                action,
-                INSTALL_TIMEOUT,
-                ResultPresentation::each_result(describe),
-                copy,
-            )
-            .await
+        let show = ResultPresentation::each_result(describe);
+        context.run_on_each_host("install the built-in toybox", INSTALL_TIMEOUT, show, copy).await
     }
 }
 
 impl UninstallArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         context.require_chosen_hosts()?;
         let remove = async |work_context: WorkContext| uninstall(&work_context.connection).await;
-        let action = "uninstall the built-in toybox";
-        context
-            .run_on_each_host(
-                action,
-                CALL_TIMEOUT,
-                ResultPresentation::each_result(describe),
-                remove,
-            )
-            .await
+        let show = ResultPresentation::each_result(describe);
+        context.run_on_each_host("uninstall the built-in toybox", CALL_TIMEOUT, show, remove).await
     }
 }
 

@@ -5,8 +5,9 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use clap::{Arg, Command, CommandFactory, Subcommand};
+use clap_mangen::generate_to;
 
-use super::{CommandError, CommandExit, CommandLine, output};
+use super::{CommandExit, CommandLine, CommandResult, output};
 use crate::protocol::{Fault, FaultCode};
 
 #[derive(clap::Args)]
@@ -28,15 +29,14 @@ enum ManualPage {
 const NOTICE: &str = "<!-- Made from the code by `make docs`. -->";
 
 impl ManualArgs {
-    pub fn run(self) -> Result<CommandExit, CommandError> {
+    pub fn run(self) -> CommandResult {
         match self.page {
             ManualPage::Commands => output::write_stdout(commands_page()),
             ManualPage::Errors => output::write_stdout(errors_page()),
-            ManualPage::Man { folder } => clap_mangen::generate_to(
-                CommandLine::command().disable_help_subcommand(true),
-                &folder,
-            )
-            .map_err(|error| Fault::storage(&folder, error))?,
+            ManualPage::Man { folder } => {
+                let root = CommandLine::command().disable_help_subcommand(true);
+                generate_to(root, &folder).map_err(|error| Fault::storage(&folder, error))?
+            }
         }
         Ok(CommandExit::Ok)
     }
@@ -57,10 +57,8 @@ fn write_command(page: &mut String, command: &Command) {
     if command.is_hide_set() || command.get_name() == "help" {
         return;
     }
-    let own_args: Vec<_> = command
-        .get_arguments()
-        .filter(|arg| !arg.is_global_set() && arg.get_id() != "help")
-        .collect();
+    let is_own = |arg: &&Arg| !arg.is_global_set() && arg.get_id() != "help";
+    let own_args: Vec<_> = command.get_arguments().filter(is_own).collect();
     if !command.has_subcommands() || !own_args.is_empty() {
         let name = command.get_bin_name().unwrap_or_default().trim_start_matches("codex-fleet ");
         let _ = writeln!(page, "## {name}\n\n{}.\n", command.get_about().unwrap_or_default());
@@ -92,10 +90,10 @@ fn write_options<'a>(page: &mut String, args: impl Iterator<Item = &'a Arg>) {
 }
 
 fn errors_page() -> String {
-    let rows: String = FaultCode::ALL
-        .iter()
-        .map(|(code, meaning)| format!("| `{code}` | `{}` | {meaning} |\n", code.status()))
-        .collect();
+    let mut rows = String::new();
+    for (code, meaning) in FaultCode::ALL {
+        rows += &format!("| `{code}` | `{}` | {meaning} |\n", code.status());
+    }
     format!(
         "# Error codes\n\n{NOTICE}\n\nAn entry's `error` has a `code` for scripts, a `message`, and often a `hint` with the next command.\n\
          When a turn's record cannot be read, its status is `unknown` whatever the code.\n\n\

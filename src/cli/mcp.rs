@@ -8,9 +8,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::environment::{local_settings, variable};
 use super::output::{self, OutputFormat};
-use super::{CommandContext, CommandError, CommandExit, CommandLine};
+use super::{CommandContext, CommandExit, CommandLine, CommandResult};
 use crate::fleet::service::FleetService;
-use crate::fleet::{Fleet, ReportSubject, ResultAudience};
+use crate::fleet::{Fleet, ResultAudience};
 use crate::inventory::fold_names;
 use crate::mcp::config::{CodexConfigFile, ServerLaunch, TableHealth};
 use crate::protocol::Fault;
@@ -54,7 +54,7 @@ const VARIABLES_IN_USE: [&str; 13] = [
 ];
 
 impl McpCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self {
             Self::Serve => serve(context).await,
             Self::Install => install(context),
@@ -63,13 +63,9 @@ impl McpCommand {
     }
 }
 
-async fn serve(context: &CommandContext) -> Result<CommandExit, CommandError> {
+async fn serve(context: &CommandContext) -> CommandResult {
     if context.global.dry_run {
-        let subjects =
-            context.hosts()?.into_iter().map(|host| ReportSubject { host: host.name, task: None });
-        return context
-            .dry_run(subjects.map(|subject| (subject, "offer it to an agent".to_owned())))
-            .await;
+        return context.dry_run_on_hosts(&context.hosts()?, "offer it to an agent").await;
     }
     let jobs = context.jobs(Fleet { audience: ResultAudience::Agent, ..context.fleet() })?;
     let service = FleetService::new(jobs, &context.selection()?, None)?;
@@ -86,7 +82,7 @@ async fn serve(context: &CommandContext) -> Result<CommandExit, CommandError> {
     Ok(if context.interrupt.is_cancelled() { CommandExit::Interrupted } else { CommandExit::Ok })
 }
 
-fn install(context: &CommandContext) -> Result<CommandExit, CommandError> {
+fn install(context: &CommandContext) -> CommandResult {
     let path = config_path(context);
     let launch = server_launch(context)?;
     launch.check()?;
@@ -124,19 +120,17 @@ fn install(context: &CommandContext) -> Result<CommandExit, CommandError> {
     Ok(exit)
 }
 
-fn doctor(context: &CommandContext) -> Result<CommandExit, CommandError> {
+fn doctor(context: &CommandContext) -> CommandResult {
     let path = config_path(context);
     let config = CodexConfigFile::read(&path)?;
     // If this command selects no hosts, accept whichever hosts the table selects.
-    let (launch, start_error) = match config.args().filter(|_| !context.global.chooses_hosts()) {
+    let stored_args = config.args().filter(|_| !context.global.chooses_hosts());
+    let start_error = stored_args.as_ref().and_then(|args| start_error_of(args, &context.home));
+    let launch = match stored_args {
         Some(args) => {
-            let start_error = start_error_of(&args, &context.home);
-            (
-                ServerLaunch { command: own_command(context)?, args, variables: variables(false) },
-                start_error,
-            )
+            ServerLaunch { command: own_command(context)?, args, variables: variables(false) }
         }
-        None => (server_launch(context)?, None),
+        None => server_launch(context)?,
     };
     let (state, message) = match (config.health(&launch), start_error) {
         (TableHealth::Absent, _) => ("absent", "has no codex-fleet server".to_owned()),
@@ -181,9 +175,8 @@ fn print_state(
 
 /// The reason that the server would fail to start with these arguments, if it would.
 fn start_error_of(args: &[String], home: &Path) -> Option<String> {
-    match CommandLine::try_parse_from(
-        ["codex-fleet"].into_iter().chain(args.iter().map(String::as_str)),
-    ) {
+    let words = ["codex-fleet"].into_iter().chain(args.iter().map(String::as_str));
+    match CommandLine::try_parse_from(words) {
         Ok(CommandLine { command: super::TopLevelCommand::Mcp(McpCommand::Serve), global }) => {
             global.selection(home).ok()?.hosts().err().map(|error| error.to_string())
         }
@@ -192,25 +185,19 @@ fn start_error_of(args: &[String], home: &Path) -> Option<String> {
 }
 
 /// A command line that serves the selected hosts, whatever folder Codex starts it in.
-fn server_launch(context: &CommandContext) -> Result<ServerLaunch, CommandError> {
+fn server_launch(context: &CommandContext) -> CommandResult<ServerLaunch> {
     let selection = context.selection()?;
     let hosts = context.hosts()?;
-    let cwd = match &hosts[..] {
-        [only] if only.route == HostRoute::Local => {
-            selection.flags.cwd.and(only.launch.cwd.clone())
-        }
-        _ => selection.flags.cwd,
-    };
     let mut global = context.global.clone();
     global.inventory = context.inventory_path()?;
     global.ssh = selection.ssh;
-    global.cwd = cwd;
+    global.cwd = selection.flags.cwd.and_then(|cwd| match &hosts[..] {
+        [only] if only.route == HostRoute::Local => only.launch.cwd.clone(),
+        _ => Some(cwd),
+    });
     let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.args_to_store());
-    Ok(ServerLaunch {
-        command: own_command(context)?,
-        args: args.collect(),
-        variables: variables(true),
-    })
+    let command = own_command(context)?;
+    Ok(ServerLaunch { command, args: args.collect(), variables: variables(true) })
 }
 
 fn variables(with_those_in_use: bool) -> Vec<String> {
@@ -220,7 +207,7 @@ fn variables(with_those_in_use: bool) -> Vec<String> {
 }
 
 /// The path of this program. A link to it on PATH is preferred, because that survives an upgrade.
-fn own_command(context: &CommandContext) -> Result<String, CommandError> {
+fn own_command(context: &CommandContext) -> CommandResult<String> {
     let own = context.own_program()?;
     let is_us = |path: &PathBuf| path.canonicalize().ok() == own.canonicalize().ok();
     Ok(on_path("codex-fleet").find(is_us).as_ref().unwrap_or(&own).to_string_lossy().into_owned())

@@ -31,9 +31,10 @@ mod turn;
 mod usage;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::CompleteEnv;
 
 use self::context::CommandContext;
-use self::error::CommandError;
+use self::error::{CommandResult, usage_error};
 use self::exit::CommandExit;
 use self::global::GlobalOptions;
 
@@ -87,9 +88,7 @@ enum TopLevelCommand {
 }
 
 pub fn main() -> ! {
-    clap_complete::CompleteEnv::with_factory(CommandLine::command)
-        .var(completions::VARIABLE)
-        .complete();
+    CompleteEnv::with_factory(CommandLine::command).var(completions::VARIABLE).complete();
     let CommandLine { command, global } = arguments::parse();
     // Toyboxes and runners stay alive on the hosts, so they get one thread to save memory.
     let mut runtime = match command {
@@ -105,21 +104,18 @@ pub fn main() -> ! {
     {
         context.global.pattern = Some("all".to_owned());
     }
-    let ending = runtime.block_on(command.run(&context));
-    let exit = ending
-        .unwrap_or_else(|error| error.report(context.global.format(), &context.hint_context()));
-    let exit = output::final_exit(exit);
+    let report = |fault| error::report(&fault, context.global.format(), &context.hint_context());
+    let exit = output::final_exit(runtime.block_on(command.run(&context)).unwrap_or_else(report));
     // Returning would wait for threads that are reading stdin or waiting on a lock.
     context.screen.exit(context.shutdown.exit.get().copied().unwrap_or(exit))
 }
 
 impl TopLevelCommand {
-    async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    async fn run(self, context: &CommandContext) -> CommandResult {
         match self {
             Self::Hosts(args) => args.run(context).await,
-            Self::Preflight(args) | Self::Remote(preflight::RemoteCommand::Preflight(args)) => {
-                args.run(context).await
-            }
+            Self::Preflight(args) => args.run(context).await,
+            Self::Remote(preflight::RemoteCommand::Preflight(args)) => args.run(context).await,
             Self::Fetch(args) => args.run(context).await,
             Self::Install(args) => args.run(context).await,
             Self::Uninstall(args) => args.run(context).await,

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::output::ResultPresentation;
 use super::output::table::{self, TableCell};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult};
 use crate::fleet::overlap::{HostOverlap, files_in_report};
 use crate::fleet::{Fleet, FleetReport};
 use crate::inventory::fold_names;
@@ -23,7 +23,7 @@ pub struct OverlapArgs {
 }
 
 impl OverlapArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let qualifier = if self.files.is_empty() { " in more than one place" } else { "" };
         let presentation = ResultPresentation::table(rows).advice(move |report| {
             let answered = report.entries.iter().filter(|entry| entry.outcome.status == Status::Ok);
@@ -32,8 +32,7 @@ impl OverlapArgs {
             let line = format!("{files} being changed{qualifier} on {}.", pluralize(hosts, "host"));
             Vec::from_iter((hosts > 0).then_some(line))
         });
-        let compare =
-            async |fleet: Fleet, hosts: &[_]| Ok(fleet.overlap(hosts, &self.files).await?);
+        let compare = async |fleet: Fleet, hosts: &[_]| fleet.overlap(hosts, &self.files).await;
         context.run_on_hosts("list the files being changed", presentation, compare).await
     }
 }
@@ -49,10 +48,8 @@ fn rows(report: &FleetReport<HostOverlap>) -> String {
         let mut hosts_by_state = IndexMap::<_, Vec<_>>::new();
         for copy in &file.places {
             let key = (copy.state, copy.worktree.as_deref().unwrap_or_default());
-            hosts_by_state
-                .entry(key)
-                .or_default()
-                .extend(copy.hosts.iter().map(|host| host.as_str()));
+            let hosts = copy.hosts.iter().map(|host| host.as_str());
+            hosts_by_state.entry(key).or_default().extend(hosts);
         }
         for ((state, worktree), hosts) in hosts_by_state {
             let cells =

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::output::table::{self, TableCell};
 use super::output::{ResultPresentation, subject_names};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult};
 use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, WorkContext};
 use crate::ops::preflight::{CHECK_NAMES, CheckStatus, PreflightCheck, PreflightResult, preflight};
 use crate::protocol::Status;
@@ -26,19 +26,13 @@ pub enum RemoteCommand {
 }
 
 impl PreflightArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let tables = |report: &_| grid(report) + &ssh_fallbacks(report) + &other_findings(report);
         let check = async |work_context: WorkContext| {
             Ok(preflight(&work_context.connection, &work_context.host).await)
         };
-        context
-            .run_on_each_host(
-                "run preflight",
-                CALL_TIMEOUT,
-                ResultPresentation::table(tables),
-                check,
-            )
-            .await
+        let show = ResultPresentation::table(tables);
+        context.run_on_each_host("run preflight", CALL_TIMEOUT, show, check).await
     }
 }
 

@@ -7,9 +7,8 @@ use clap::Subcommand;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::output::{self, OutputFormat};
-use super::{CommandContext, CommandError, CommandExit};
-use crate::fleet::ReportSubject;
+use super::output::{self, OutputFormat, print_event, print_json};
+use super::{CommandContext, CommandExit, CommandResult};
 use crate::inventory::fold_names;
 use crate::web::{WebOptions, WebServer};
 
@@ -35,14 +34,11 @@ pub enum ProxyCommand {
 }
 
 impl ProxyCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let Self::Serve { port, static_folder, allow_rpc } = self;
         let hosts = context.hosts()?;
         if context.global.dry_run {
-            let would = format!("be served on port {port}");
-            let subjects =
-                hosts.into_iter().map(|host| ReportSubject { host: host.name, task: None });
-            return context.dry_run(subjects.map(|subject| (subject, would.clone()))).await;
+            return context.dry_run_on_hosts(&hosts, &format!("be served on port {port}")).await;
         }
         let jobs = context.jobs(context.fleet())?;
         // SIGHUP and SIGTERM stop the server as Ctrl-C does. Without a terminal, SIGHUP is not
@@ -55,15 +51,12 @@ impl ProxyCommand {
         let options = WebOptions { port, static_folder, allow_rpc };
         let server = WebServer::bind(jobs, &context.selection()?, options).await?;
         let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
+        let url = server.url();
         match context.global.format() {
-            OutputFormat::Json => {
-                output::print_json(&json!({"ok": true, "url": server.url(), "hosts": names}))
-            }
-            OutputFormat::Jsonl => output::print_json_line(
-                &json!({"type": "listening", "url": server.url(), "hosts": names}),
-            ),
+            OutputFormat::Json => print_json(&json!({"ok": true, "url": url, "hosts": names})),
+            OutputFormat::Jsonl => print_event("listening", json!({"url": url, "hosts": names})),
             OutputFormat::Text => {
-                output::write_stdout(format!("{}\n", server.url()));
+                output::write_stdout(format!("{url}\n"));
                 output::write_stderr(format_args!("serving {} until Ctrl-C", fold_names(names)));
             }
         }

@@ -3,7 +3,9 @@
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use super::{CommandContext, CommandError, CommandExit, environment, output};
+use tokio::io::{stdin, stdout};
+
+use super::{CommandContext, CommandExit, CommandResult, environment, output, usage_error};
 use crate::protocol::{Fault, LaunchSettings, PROTOCOL, RecordId};
 use crate::toybox::{self, AccountHome, ToyboxConfig};
 
@@ -29,13 +31,10 @@ pub enum ToyboxCommand {
 }
 
 impl ToyboxCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let home = AccountHome(context.home.clone());
         match self {
-            Self::Serve => {
-                toybox::serve(config(context, home)?, tokio::io::stdin(), tokio::io::stdout())
-                    .await?
-            }
+            Self::Serve => toybox::serve(config(context, home)?, stdin(), stdout()).await?,
             Self::Run { id } => {
                 let lock = std::io::stdin().as_fd().try_clone_to_owned();
                 let lock = lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?;
@@ -59,12 +58,12 @@ impl ToyboxCommand {
     }
 }
 
-fn config(context: &CommandContext, home: AccountHome) -> Result<ToyboxConfig, CommandError> {
+fn config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxConfig> {
     let flags = context.global.host_settings();
     let environment = environment::local_settings()?;
     let cwd = flags.cwd.unwrap_or_else(|| ".".to_owned());
     let workspace = std::fs::canonicalize(&cwd)
-        .map_err(|error| CommandError::usage(format!("cannot enter {cwd}: {error}")))?;
+        .map_err(|error| usage_error(format!("cannot enter {cwd}: {error}")))?;
     let codex_command = flags.codex_command.or(environment.codex_command);
     let launch = LaunchSettings {
         cwd: Some(workspace.to_string_lossy().into_owned()),
@@ -78,7 +77,6 @@ fn config(context: &CommandContext, home: AccountHome) -> Result<ToyboxConfig, C
 /// The forwarded agent's socket. Outside an SSH session, the agent is this machine's own, and a
 /// turn needs no link to it.
 fn agent_of_connection() -> Option<PathBuf> {
-    environment::variable("SSH_CONNECTION")
-        .and(environment::variable("SSH_AUTH_SOCK"))
-        .map(PathBuf::from)
+    environment::variable("SSH_CONNECTION")?;
+    environment::variable("SSH_AUTH_SOCK").map(PathBuf::from)
 }

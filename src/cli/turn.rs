@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::input::{self, PromptArgs, PromptSyntax, TurnOptionArgs};
 use super::job::{self, turn_text};
-use super::{CommandContext, CommandError, CommandExit, output};
+use super::{CommandContext, CommandResult, output, usage_error};
 use crate::fleet::job::{
     FollowUntil, JobPrompts, JobSpec, TASK_FILE_LIMIT, TaskList, check_prompt, parse_tasks,
     spec_for,
@@ -15,9 +15,7 @@ use crate::fleet::job::{
 use crate::fleet::{ReportSubject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::DelegationStep;
-use crate::protocol::{
-    ApprovalHandling, RequestId, TurnChecks, TurnLimits, TurnSpec, WorkspaceSpec,
-};
+use crate::protocol::{ApprovalHandling, RequestId, TurnChecks, TurnSpec, WorkspaceSpec};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
@@ -81,7 +79,7 @@ const CHANGES: &str = "Changes";
 const MANY: &str = "Many prompts and answers";
 
 impl TurnCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let Self::Run(run) = self;
         let until = job::until(context, run.wait)?;
         let hosts = context.hosts()?;
@@ -90,30 +88,27 @@ impl TurnCommand {
 }
 
 impl TurnRunArgs {
-    fn into_job_spec(
-        self,
-        context: &CommandContext,
-        until: FollowUntil,
-    ) -> Result<JobSpec, CommandError> {
+    fn into_job_spec(self, context: &CommandContext, until: FollowUntil) -> CommandResult<JobSpec> {
         // The schema is read first, since it may come from stdin.
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
         let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
-                return Err(CommandError::usage("give a prompt or --tasks, not both"));
+                return Err(usage_error("give a prompt or --tasks, not both"));
             }
             Some(path) => task_prompts(context, path, syntax)?,
             None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
+        };
+        let checks = TurnChecks {
+            verify: self.verify,
+            require_changes: self.require_changes,
+            output_schema,
         };
         let spec = TurnSpec {
             options: self.options.into(),
             thread: self.thread_id.into(),
             workspace: WorkspaceSpec { setup: self.setup, ..WorkspaceSpec::default() },
-            checks: TurnChecks {
-                verify: self.verify,
-                require_changes: self.require_changes,
-                output_schema,
-            },
+            checks,
             ..TurnSpec::default()
         };
         let mut job_spec = JobSpec {
@@ -135,7 +130,7 @@ fn task_prompts(
     context: &CommandContext,
     path: &Path,
     syntax: PromptSyntax,
-) -> Result<JobPrompts, CommandError> {
+) -> CommandResult<JobPrompts> {
     let file = input::display_name(path);
     let TaskList { mut tasks, ignored_columns } =
         parse_tasks(&file, &input::read_text(path, TASK_FILE_LIMIT)?)?;
@@ -147,7 +142,7 @@ fn task_prompts(
     if (appendix.len() * tasks.len()) as u64 > TASK_FILE_LIMIT {
         let limit = TASK_FILE_LIMIT >> 20;
         let message = format!("stdin would add over {limit} MiB to the tasks' prompts");
-        return Err(CommandError::usage(message)
+        return Err(usage_error(message)
             .hint("put it in a file on the hosts and name that file; -n leaves stdin unread"));
     }
     for task in tasks.iter_mut().filter(|_| !appendix.is_empty()) {
@@ -161,27 +156,18 @@ fn task_prompts(
 /// how long a turn may take.
 pub(super) fn job_spec_for(
     context: &CommandContext,
-    spec: TurnSpec,
+    mut spec: TurnSpec,
     until: FollowUntil,
-) -> Result<JobSpec, CommandError> {
-    let handling = if until == FollowUntil::Input {
-        ApprovalHandling::Decline
-    } else {
-        ApprovalHandling::Hold
+) -> CommandResult<JobSpec> {
+    spec.limits.approval_handling = match until {
+        FollowUntil::Input => ApprovalHandling::Decline,
+        _ => ApprovalHandling::Hold,
     };
-    let timeout_ms =
-        context.global.limits().timeout_or(TURN_TIMEOUT).map(|limit| limit.as_millis() as u64);
-    let job_spec = JobSpec::of(spec.prompt.clone());
-    let spec = TurnSpec {
-        limits: TurnLimits { approval_handling: handling, timeout_ms, ..spec.limits },
-        ..spec
-    };
-    Ok(JobSpec {
-        spec,
-        waited: until != FollowUntil::FirstStatus,
-        inventory: context.inventory_path()?,
-        ..job_spec
-    })
+    let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);
+    spec.limits.timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
+    let defaults = JobSpec::of(spec.prompt.clone());
+    let waited = until != FollowUntil::FirstStatus;
+    Ok(JobSpec { spec, waited, inventory: context.inventory_path()?, ..defaults })
 }
 
 pub(super) async fn submit(
@@ -189,45 +175,36 @@ pub(super) async fn submit(
     job_spec: &JobSpec,
     hosts: &[Host],
     until: FollowUntil,
-) -> Result<CommandExit, CommandError> {
+) -> CommandResult {
     if context.global.dry_run {
-        return context.dry_run(preview(job_spec, hosts)?.into_iter()).await;
+        return context.dry_run(preview(job_spec, hosts)?).await;
     }
     let show = turn_text::started(context, until, job_spec.spec.checks.output_schema.is_some());
-    context
-        .run_and_print(show, async |fleet| {
-            let jobs = context.jobs(fleet)?;
-            Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)
-        })
-        .await
+    let start = async |fleet| {
+        let jobs = context.jobs(fleet)?;
+        Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)
+    };
+    context.run_and_print(show, start).await
 }
 
-fn preview(
-    job_spec: &JobSpec,
-    hosts: &[Host],
-) -> Result<Vec<(ReportSubject, String)>, CommandError> {
+fn preview(job_spec: &JobSpec, hosts: &[Host]) -> CommandResult<Vec<(ReportSubject, String)>> {
     let hosts_by_name: std::collections::HashMap<_, _> =
         hosts.iter().map(|host| (&host.name, host)).collect();
     let describe = |plan: crate::journal::TurnPlan| {
         let spec = spec_for(&plan, hosts_by_name[&plan.host])?;
-        let place = match spec.thread.delegate().map(|delegate| &delegate.step) {
+        let location = match spec.thread.delegate().map(|delegate| &delegate.step) {
             Some(DelegationStep::Start(start)) => format!(", as a delegation in {}", start.cwd),
             _ if spec.workspace.worktree.is_some() => ", in a worktree".to_owned(),
             _ => String::new(),
         };
-        let would = format!("send{place}: {}", crate::text::one_line(&spec.prompt, 400));
+        let would = format!("send{location}: {}", crate::text::one_line(&spec.prompt, 400));
         Ok((ReportSubject { host: plan.host, task: plan.task }, would))
     };
     job_spec.plan(hosts)?.into_iter().map(describe).collect()
 }
 
-fn read_schema(path: &Path) -> Result<Value, CommandError> {
+fn read_schema(path: &Path) -> CommandResult<Value> {
     let schema = input::read_json(path)?;
-    match crate::protocol::compile_schema(&schema).err() {
-        None => Ok(schema),
-        Some(why) => Err(CommandError::usage(format!(
-            "{} is not a JSON Schema: {why}",
-            input::display_name(path)
-        ))),
-    }
+    let Err(why) = crate::protocol::compile_schema(&schema) else { return Ok(schema) };
+    Err(usage_error(format!("{} is not a JSON Schema: {why}", input::display_name(path))))
 }

@@ -5,7 +5,7 @@ use indicatif::HumanCount;
 
 use super::output::table::{self, TableCell};
 use super::output::{ResultPresentation, subject_names};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult};
 use crate::fleet::usage::{self, HostUsage};
 use crate::fleet::{Fleet, FleetReport};
 use crate::inventory::{HostName, fold_names};
@@ -21,14 +21,13 @@ pub struct UsageArgs {
 }
 
 impl UsageArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let now = jiff::ZonedDateTime::now();
         let since = self.since.map(|text| usage::parse_since(&text, &now)).transpose()?;
         let count =
             async |fleet: Fleet, hosts: &[_]| Ok(fleet.usage(hosts, since, now.time_zone()).await);
-        context
-            .run_on_hosts("count tokens", ResultPresentation::table(rows).advice(notes), count)
-            .await
+        let show = ResultPresentation::table(rows).advice(notes);
+        context.run_on_hosts("count tokens", show, count).await
     }
 }
 

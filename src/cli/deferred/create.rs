@@ -6,9 +6,10 @@ use jiff::ZonedDateTime;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{QueueCommandContext, display, due_time};
+use super::{display, due_time};
 use crate::cli::input::{self, PromptArgs, TurnOptionArgs};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandResult, usage_error};
+use crate::fleet::deferred::FleetQueues;
 use crate::ops::deferred::IntentDraft;
 use crate::protocol::TurnOptions;
 use crate::protocol::deferred::{QueueMode, format_time};
@@ -39,42 +40,38 @@ pub struct DeferredCreateArgs {
 }
 
 impl DeferredCreateArgs {
-    pub async fn run(
-        self,
-        context: &CommandContext,
-        mode: Option<QueueMode>,
-    ) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext, mode: Option<QueueMode>) -> CommandResult {
         let now = ZonedDateTime::now();
         let has_at = self.at.is_some();
         let params = self.params(context, &now)?;
         let named = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
-        let named =
-            named.transpose().map_err(|error| CommandError::usage(format!("mode: {error}")))?;
+        let named = named.transpose().map_err(|error| usage_error(format!("mode: {error}")))?;
         let title = params["target"]["prompt"].as_str().map(str::to_owned);
         let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
         let draft = IntentDraft::new(params, now.time_zone())?;
         let draft = if has_at { draft.by_our_clock() } else { draft };
 
         let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
-        let what = format!("queue, due {due}: {title}");
+        let action = format!("queue, due {due}: {title}");
         let id = quote(draft.id()).to_string();
         let pull = context.hint_context().on_hosts(&format!("deferred pull {id}"));
         let show = display::created(due).advice(move |report| {
             let made = report.entries.iter().filter(|entry| entry.outcome.error.is_none()).count();
-            let lines = [
-                (made > 0).then(|| format!("{pull} gets the answers.")),
-                (made > 0 && made < report.entries.len()).then(|| {
-                    format!("The same command with `--id {id}` adds it where it is missing.")
-                }),
-            ];
-            lines.into_iter().flatten().collect()
+            let mut lines = Vec::from_iter((made > 0).then(|| format!("{pull} gets the answers.")));
+            if made > 0 && made < report.entries.len() {
+                lines.push(format!(
+                    "The same command with `--id {id}` adds it where it is missing."
+                ));
+            }
+            lines
         });
-        QueueCommandContext { context, mode: mode.or(named).unwrap_or_default() }
-            .run(&what, show, async |queues, hosts| Ok(queues.create(hosts, draft).await))
-            .await
+        let mode = mode.or(named).unwrap_or_default();
+        let create =
+            async |fleet, hosts: &[_]| Ok(FleetQueues { fleet, mode }.create(hosts, draft).await);
+        context.run_on_hosts(&action, show, create).await
     }
 
-    fn params(self, context: &CommandContext, now: &ZonedDateTime) -> Result<Value, CommandError> {
+    fn params(self, context: &CommandContext, now: &ZonedDateTime) -> CommandResult<Value> {
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
@@ -82,18 +79,17 @@ impl DeferredCreateArgs {
         };
         let mut params = match given {
             Some(_) if self.prompt.is_given() => {
-                return Err(CommandError::usage("give a prompt or the params, not both"));
+                return Err(usage_error("give a prompt or the params, not both"));
             }
             Some(params) if params["target"].is_object() => params,
-            Some(_) => return Err(CommandError::usage("the params need a `target` object")),
+            Some(_) => return Err(usage_error("the params need a `target` object")),
             None => json!({"target": {"kind": "turn", "prompt": self.prompt.read(context)?}}),
         };
         if let Value::Object(options) = json!(TurnOptions::from(self.options)) {
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
         }
         if let Some(at) = &self.at {
-            params["runAt"] =
-                format_time(due_time::parse(at, now).map_err(CommandError::usage)?).into();
+            params["runAt"] = format_time(due_time::parse(at, now).map_err(usage_error)?).into();
         }
         if let Some(id) = self.id {
             params["id"] = id.into();

@@ -24,10 +24,8 @@ pub fn created(due: String) -> QueueShow<CreatedIntent> {
             false => format!("created {id}"),
         };
         let due = if *existed { local_time(run_at) } else { due.clone() };
-        EntryText {
-            stdout,
-            stderr: notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note),
-        }
+        let stderr = notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note);
+        EntryText { stdout, stderr }
     })
 }
 
@@ -47,21 +45,13 @@ pub fn list() -> QueueShow<IntentBatch<Intent>> {
         }
         rows.sort_by(|_, (left, _), _, (right, _)| left.cmp(right));
         let rows = rows.into_iter().map(|((id, status, title), (due, hosts))| {
-            let hosts = TableCell::hosts(hosts);
-            vec![
-                id.into(),
-                hosts,
-                status.into(),
-                local_time(due).into(),
-                one_line(&title, 60).into(),
-            ]
+            let title = one_line(&title, 60).into();
+            vec![id.into(), TableCell::hosts(hosts), status.into(), local_time(due).into(), title]
         });
         table::render(&["id", "host", "status", "due", "prompt"], rows)
     };
-    each(|_, batch: &IntentBatch<Intent>| {
-        note(if batch.intents.is_empty() { "no intents" } else { "" })
-    })
-    .and_table(table)
+    let note = |batch: &IntentBatch<_>| if batch.intents.is_empty() { "no intents" } else { "" };
+    each(move |_, batch| EntryText::stderr(note(batch))).and_table(table)
 }
 
 pub fn read() -> QueueShow<DeferredRun> {
@@ -89,19 +79,17 @@ pub fn pull() -> QueueShow<DeferredRun> {
 
 /// A host that shares its queue can still have results that an earlier collect did not deliver.
 pub fn collected() -> QueueShow<IntentBatch<DeferredRun>> {
-    ResultPresentation::each_result(
-        |QueueResult::<IntentBatch<DeferredRun>> { shared_with, reply }| {
-            let Some(batch) = reply else { return EntryText::default() };
-            let without_runs = match shared_with {
-                Some(first) => shared_note(first),
-                None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
-                    note("another collect is delivering this cursor's results")
-                }
-                None => note(if batch.intents.is_empty() { "nothing new" } else { "" }),
-            };
-            EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
-        },
-    )
+    QueueShow::<IntentBatch<DeferredRun>>::each_result(|QueueResult { shared_with, reply }| {
+        let Some(batch) = reply else { return EntryText::default() };
+        let without_runs = match shared_with {
+            Some(first) => shared_note(first),
+            None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
+                EntryText::stderr("another collect is delivering this cursor's results")
+            }
+            None => EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" }),
+        };
+        EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
+    })
 }
 
 pub fn executed() -> QueueShow<RunDueReply> {
@@ -111,9 +99,8 @@ pub fn executed() -> QueueShow<RunDueReply> {
         let notes = (held.iter().map(|held| format!("{} was not run: {}", held.id, held.reason)))
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
-        let note = notes.collect::<Vec<_>>().join("\n");
         let runs = Vec::from_iter(executions.iter().cloned().map(DeferredRun::from));
-        EntryText { stdout: describe_runs(&runs), stderr: note }
+        EntryText { stdout: describe_runs(&runs), stderr: notes.collect::<Vec<_>>().join("\n") }
     })
 }
 
@@ -142,11 +129,7 @@ fn each<T>(
 }
 
 fn shared_note(first: &crate::inventory::HostName) -> EntryText {
-    note(&format!("shares its queue with {first}"))
-}
-
-fn note(note: &str) -> EntryText {
-    EntryText { stdout: String::new(), stderr: note.to_owned() }
+    EntryText::stderr(format!("shares its queue with {first}"))
 }
 
 fn describe_runs(runs: &[DeferredRun]) -> String {

@@ -4,16 +4,14 @@ mod create;
 mod display;
 mod due_time;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::output::{self, ResultPresentation};
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandExit, CommandResult, output};
+use crate::fleet::Fleet;
 use crate::fleet::deferred::FleetQueues;
-use crate::fleet::{FleetReport, ReportSubject};
-use crate::inventory::Host;
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, DeferredRun, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor,
+    DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor,
 };
 
 /// Queue prompts on the hosts for later, and collect their results
@@ -105,128 +103,83 @@ enum DeferredCommand {
     },
 }
 
-#[derive(Clone, Copy)]
-struct QueueCommandContext<'a> {
-    context: &'a CommandContext,
-    mode: QueueMode,
-}
-
 impl DeferredArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let scope = QueueCommandContext { context, mode: self.mode.unwrap_or_default() };
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
+        let mode = self.mode.unwrap_or_default();
+        let queues = |fleet| FleetQueues { fleet, mode };
+        let read = async |id: &str, include_output, show| {
+            let read =
+                async |fleet, hosts: &[_]| Ok(queues(fleet).read(hosts, id, include_output).await);
+            context.run_on_hosts(&format!("read {id}"), show, read).await
+        };
         match self.command.unwrap_or(DeferredCommand::List { status: None }) {
             DeferredCommand::Create(create) => create.run(context, self.mode).await,
             DeferredCommand::List { status } => {
-                let list = async |queues: FleetQueues, hosts: &[Host]| {
-                    Ok(queues.list(hosts, status).await)
-                };
-                scope.run("list the queue", display::list(), list).await
+                let list = async |fleet, hosts: &[_]| Ok(queues(fleet).list(hosts, status).await);
+                context.run_on_hosts("list the queue", display::list(), list).await
             }
             DeferredCommand::Read { id, include_output } => {
-                scope.read(&id, include_output, display::read()).await
+                read(&id, include_output, display::read()).await
             }
-            DeferredCommand::Pull { id } => scope.read(&id, true, display::pull()).await,
-            DeferredCommand::Collect { cursor, out } => {
-                scope.collect(&cursor, out.as_deref()).await
-            }
+            DeferredCommand::Pull { id } => read(&id, true, display::pull()).await,
+            DeferredCommand::Collect { cursor, out } => collect(context, mode, &cursor, out).await,
             DeferredCommand::Cancel { id } => {
-                let cancel =
-                    async |queues: FleetQueues, hosts: &[Host]| Ok(queues.cancel(hosts, &id).await);
-                scope.run(&format!("cancel {id}"), display::canceled(), cancel).await
+                let cancel = async |fleet, hosts: &[_]| Ok(queues(fleet).cancel(hosts, &id).await);
+                context.run_on_hosts(&format!("cancel {id}"), display::canceled(), cancel).await
             }
             DeferredCommand::RunDue { rerun, trust_found } => {
                 let params = RunDueParams { rerun, trust_found, ..RunDueParams::default() };
-                let run = async |queues: FleetQueues, hosts: &[Host]| {
-                    Ok(queues.run_due(hosts, params).await)
-                };
-                scope.run("run the intents that are due", display::executed(), run).await
+                let run = async |fleet, hosts: &[_]| Ok(queues(fleet).run_due(hosts, params).await);
+                context.run_on_hosts("run the intents that are due", display::executed(), run).await
             }
             DeferredCommand::Prune { older_than_days, cursor, force } => {
                 cursor.as_deref().map(check_cursor).transpose()?;
                 let older_than_days = older_than_days.try_into().expect("clap refuses 0");
+                // This dry run asks the hosts, since only they know what is old enough.
                 let dry_run = context.global.dry_run;
-                scope.prune(PruneParams { older_than_days, dry_run, force, cursor }).await
+                let params = PruneParams { older_than_days, dry_run, force, cursor };
+                let hosts = context.hosts()?;
+                let prune = async |fleet: Fleet| {
+                    let journal = context.jobs(fleet.without_reporting())?.journal;
+                    Ok(queues(fleet).prune(&journal, &hosts, params).await)
+                };
+                context.run_and_print(display::pruned(), prune).await
             }
         }
     }
 }
 
-impl QueueCommandContext<'_> {
-    async fn read(
-        self,
-        id: &str,
-        include_output: bool,
-        show: display::QueueShow<DeferredRun>,
-    ) -> Result<CommandExit, CommandError> {
-        let read = async |queues: FleetQueues, hosts: &[Host]| {
-            Ok(queues.read(hosts, id, include_output).await)
-        };
-        self.run(&format!("read {id}"), show, read).await
-    }
-
-    async fn collect(self, cursor: &str, out: Option<&Path>) -> Result<CommandExit, CommandError> {
-        check_cursor(cursor)?;
-        let mut delivery = None;
-        let collect = async |queues: FleetQueues, hosts: &[Host]| {
-            let journal = self.context.jobs(queues.fleet.without_reporting())?.journal;
-            let (report, undelivered) = queues.collect(&journal, hosts, cursor, out).await?;
-            delivery = Some(undelivered);
-            Ok(report)
-        };
-        let exit = self
-            .run(&format!("collect on the cursor {cursor}"), display::collected(), collect)
-            .await?;
-        // If a closed pipe or a full disk cut the output short, the next collect must repeat it.
-        let Some(delivery) = delivery.filter(|_| output::is_stdout_open()) else { return Ok(exit) };
-        match delivery.confirm().await {
-            Ok(unmoved) => {
-                for (host, fault) in unmoved {
-                    let message =
-                        format!("{host}: the cursor will move at the next collect: {fault}");
-                    output::print_warning(
-                        &Fault::new(fault.code, message),
-                        &self.context.hint_context(),
-                    );
-                }
-                Ok(exit)
+async fn collect(
+    context: &CommandContext,
+    mode: QueueMode,
+    cursor: &str,
+    out: Option<PathBuf>,
+) -> CommandResult {
+    check_cursor(cursor)?;
+    let mut delivery = None;
+    let collect = async |fleet: Fleet, hosts: &[_]| {
+        let journal = context.jobs(fleet.without_reporting())?.journal;
+        let queues = FleetQueues { fleet, mode };
+        let (report, undelivered) = queues.collect(&journal, hosts, cursor, out.as_deref()).await?;
+        delivery = Some(undelivered);
+        Ok(report)
+    };
+    let action = format!("collect on the cursor {cursor}");
+    let exit = context.run_on_hosts(&action, display::collected(), collect).await?;
+    // If a closed pipe or a full disk cut the output short, the next collect must repeat it.
+    let Some(delivery) = delivery.filter(|_| output::is_stdout_open()) else { return Ok(exit) };
+    let hints = context.hint_context();
+    match delivery.confirm().await {
+        Ok(unmoved) => {
+            for (host, fault) in unmoved {
+                let message = format!("{host}: the cursor will move at the next collect: {fault}");
+                output::print_warning(&Fault::new(fault.code, message), &hints);
             }
-            Err(fault) => {
-                let fault = fault.hint("the next collect gives these results again");
-                output::print_error(&fault, &self.context.hint_context());
-                Ok(CommandExit::Failed)
-            }
+            Ok(exit)
         }
-    }
-
-    /// Unlike the other dry runs, this one asks the hosts, since only they know what is old enough.
-    async fn prune(self, params: PruneParams) -> Result<CommandExit, CommandError> {
-        let Self { context, mode } = self;
-        let hosts = context.hosts()?;
-        context
-            .run_and_print(display::pruned(), async |fleet| {
-                let journal = context.jobs(fleet.without_reporting())?.journal;
-                Ok(FleetQueues { fleet, mode }.prune(&journal, &hosts, params).await)
-            })
-            .await
-    }
-
-    /// Runs `work` on the selected hosts and prints its results. A dry run prints `what` instead.
-    async fn run<T: crate::fleet::HostResult>(
-        self,
-        what: &str,
-        show: ResultPresentation<T>,
-        work: impl AsyncFnOnce(FleetQueues, &[Host]) -> Result<FleetReport<T>, CommandError>,
-    ) -> Result<CommandExit, CommandError> {
-        let Self { context, mode } = self;
-        let hosts = context.hosts()?;
-        if context.global.dry_run {
-            let plan = |host: &Host| {
-                (ReportSubject { host: host.name.clone(), task: None }, what.to_owned())
-            };
-            return context.dry_run(hosts.iter().map(plan)).await;
+        Err(fault) => {
+            output::print_error(&fault.hint("the next collect gives these results again"), &hints);
+            Ok(CommandExit::Failed)
         }
-        context
-            .run_and_print(show, async |fleet| work(FleetQueues { fleet, mode }, &hosts).await)
-            .await
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::cli::output::{self, OutputFormat};
-use crate::cli::{CommandContext, CommandError, CommandExit, stdin};
+use crate::cli::{CommandContext, CommandExit, CommandResult, stdin};
 use crate::inventory::import::HostImport;
 use crate::inventory::{HostName, fold_names};
 use crate::text::{pluralize, printable};
@@ -22,7 +22,7 @@ pub struct HostsImportArgs {
 }
 
 impl HostsImportArgs {
-    pub fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub fn run(self, context: &CommandContext) -> CommandResult {
         let home = &context.home;
         let file = super::inventory_file(context);
         let mut import = match self.source.to_str() {
@@ -50,11 +50,8 @@ impl HostsImportArgs {
             }
             OutputFormat::Text => {
                 let hosts = pluralize(report.added.len(), "host");
-                output::write_stdout(format!(
-                    "added {hosts} to {}: {}\n",
-                    file.display(),
-                    names(&report.added)
-                ))
+                let added = names(&report.added);
+                output::write_stdout(format!("added {hosts} to {}: {added}\n", file.display()))
             }
         }
         if !report.kept.is_empty() {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cli::output::ResultPresentation;
 use crate::cli::output::table::{self, TableCell};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandResult};
 use crate::fleet::{CALL_TIMEOUT, Fleet, HostResult, ReportEntry, WorkContext};
 use crate::inventory::Host;
 use crate::protocol::{Fault, LaunchSettings, Outcome, TurnOptions};
@@ -35,7 +35,7 @@ struct HostDescription {
 impl HostResult for HostDescription {}
 
 impl HostsListArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let hosts = context.selection()?.all_hosts()?;
         let headings = ["destination", "cwd", "toybox", "sandbox", "groups"];
         let presentation =
@@ -54,16 +54,8 @@ async fn describe(work_context: WorkContext) -> Result<Outcome<HostDescription>,
         HostRoute::Ssh(target) => work_context.connection.options().ssh.describe(target).await?,
     };
     let env = launch.env.keys().cloned().collect();
-    Ok(Outcome::ok(HostDescription {
-        destination,
-        launch,
-        turn,
-        env,
-        slots,
-        groups,
-        vars,
-        disabled,
-    }))
+    let host = HostDescription { destination, launch, turn, env, slots, groups, vars, disabled };
+    Ok(Outcome::ok(host))
 }
 
 fn row(entry: &ReportEntry<HostDescription>) -> Option<Vec<TableCell>> {

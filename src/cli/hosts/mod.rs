@@ -5,7 +5,7 @@ mod list;
 mod revoke;
 mod trust;
 
-use super::{CommandContext, CommandError, CommandExit, environment};
+use super::{CommandContext, CommandResult, environment};
 
 /// List, import, trust and revoke hosts
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ impl HostsArgs {
         matches!(self.command, None | Some(HostsCommand::List(_) | HostsCommand::Trust(_)))
     }
 
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self.command.unwrap_or(HostsCommand::List(list::HostsListArgs {})) {
             HostsCommand::List(args) => args.run(context).await,
             HostsCommand::Import(args) => args.run(context),

@@ -1,9 +1,9 @@
 //! `hosts revoke`: disables one host in the inventory, and then stops its turns and deferred runs.
 
 use crate::cli::output::{EntryText, ResultPresentation};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandResult, usage_error};
+use crate::fleet::Fleet;
 use crate::fleet::job::ClearedHost;
-use crate::fleet::{Fleet, ReportSubject};
 use crate::inventory::{self, HostName, HostSelection};
 use crate::text::pluralize;
 
@@ -17,7 +17,7 @@ pub struct HostsRevokeArgs {
 }
 
 impl HostsRevokeArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let file = super::inventory_file(context);
         let selection = HostSelection {
             inventory: Some(file.clone()),
@@ -26,31 +26,25 @@ impl HostsRevokeArgs {
             ..context.selection()?
         };
         let host = selection.all_hosts()?.into_iter().find(|host| host.name == self.name);
-        let host = host.ok_or_else(|| {
-            CommandError::usage(format!("{} is a group; revoke takes one host", self.name))
-        })?;
+        let Some(host) = host else {
+            return Err(usage_error(format!("{} is a group; revoke takes one host", self.name)));
+        };
         if context.global.dry_run {
             let action = format!("disable it in {}, and stop our work on it", file.display());
-            let subject = ReportSubject { host: host.name, task: None };
-            return context.dry_run(std::iter::once((subject, action))).await;
+            return context.dry_run_on_hosts(&[host], &action).await;
         }
         // Disable first, so that nothing new starts, even if the host turns out to be unreachable.
         inventory::disable_host(&file, &self.name)?;
         let inventory = std::path::absolute(&file).ok();
-        let presentation =
-            ResultPresentation::each_result(move |&ClearedHost { stopped, canceled }| {
-                let mut text = format!(
-                    "disabled in {}; stopped {}",
-                    file.display(),
-                    pluralize(stopped, "turn")
-                );
-                text.extend(
-                    (canceled > 0).then(|| format!("; canceled {}", pluralize(canceled, "intent"))),
-                );
-                EntryText::stdout(text)
-            });
-        let clear =
-            async |fleet: Fleet| Ok(context.jobs(fleet)?.clear_host(host, inventory).await?);
-        context.run_and_print(presentation, clear).await
+        let show = ResultPresentation::each_result(move |&ClearedHost { stopped, canceled }| {
+            let turns = pluralize(stopped, "turn");
+            let mut text = format!("disabled in {}; stopped {turns}", file.display());
+            if canceled > 0 {
+                text += &format!("; canceled {}", pluralize(canceled, "intent"));
+            }
+            EntryText::stdout(text)
+        });
+        let clear = async |fleet: Fleet| context.jobs(fleet)?.clear_host(host, inventory).await;
+        context.run_and_print(show, clear).await
     }
 }

@@ -1,13 +1,16 @@
 //! `hosts trust`: shows the keys of new hosts, asks the user to confirm them, and reports what was
 //! added to known_hosts.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
+
 use indexmap::IndexMap;
 
 use crate::cli::output::table::{self, TableCell};
 use crate::cli::output::{self, ResultPresentation};
-use crate::cli::{CommandContext, CommandError, CommandExit};
-use crate::fleet::FleetReport;
+use crate::cli::{CommandContext, CommandResult};
 use crate::fleet::trust::{HostTrust, KeyProposal, ScannedKey};
+use crate::fleet::{Fleet, FleetReport};
 use crate::inventory::{HostName, fold_names};
 use crate::protocol::Status;
 use crate::text::pluralize;
@@ -23,7 +26,7 @@ pub struct HostsTrustArgs {
 }
 
 impl HostsTrustArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let is_asked = !self.yes && context.screen.can_ask();
         // When we ask, the table is printed with the question, so the report leaves it out.
         let show = ResultPresentation::table(move |report| {
@@ -31,11 +34,8 @@ impl HostsTrustArgs {
         });
         let confirm =
             async |keys: &[KeyProposal]| self.yes || (is_asked && ask(context, keys).await);
-        context
-            .run_on_hosts("look at its key", show.advice(summary), async |fleet, hosts| {
-                Ok(fleet.trust(hosts, confirm).await)
-            })
-            .await
+        let trust = async |fleet: Fleet, hosts: &[_]| Ok(fleet.trust(hosts, confirm).await);
+        context.run_on_hosts("look at its key", show.advice(summary), trust).await
     }
 }
 
@@ -45,12 +45,8 @@ async fn ask(context: &CommandContext, keys: &[KeyProposal]) -> bool {
     // A yes that was typed before the fingerprints were shown must not count.
     context.screen.discard_typed();
     let screen = context.screen.clone();
-    let answer =
-        tokio::task::spawn_blocking(move || screen.ask(&question, AnswerEcho::Shown)).await;
-    answer
-        .ok()
-        .flatten()
-        .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+    let answer = tokio::task::spawn_blocking(move || screen.ask(&question, AnswerEcho::Shown));
+    answer.await.ok().flatten().is_some_and(|answer| output::is_yes(&answer))
 }
 
 fn key_table(keys: &[KeyProposal]) -> String {
@@ -85,14 +81,12 @@ fn summary(report: &FleetReport<HostTrust>) -> Vec<String> {
     if keys.is_empty() && report.entries.iter().all(|entry| entry.outcome.status == Status::Ok) {
         return vec!["No new keys.".to_owned()];
     }
-    let mut added = IndexMap::<_, std::collections::HashSet<_>>::new();
+    let mut added = IndexMap::<_, HashSet<_>>::new();
     for (key, _) in keys.into_iter().filter(|(key, _)| key.added) {
         added.entry(key.file.unwrap_or_default()).or_default().insert(key.name);
     }
-    let added = added.iter();
-    added
-        .map(|(file, names)| {
-            format!("Added {} to {}.", pluralize(names.len(), "key"), file.display())
-        })
-        .collect()
+    let line = |(file, names): (PathBuf, HashSet<_>)| {
+        format!("Added {} to {}.", pluralize(names.len(), "key"), file.display())
+    };
+    added.into_iter().map(line).collect()
 }

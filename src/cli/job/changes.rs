@@ -1,11 +1,10 @@
 //! The arguments of `job diff`, `job apply` and `job commit`, and the text that shows their results.
 
-use std::fmt::Write;
 use std::io::IsTerminal;
 
 use super::{JobSelectionArgs, turn_text};
 use crate::cli::output::{self, EntryText, OutputFormat, ResultPresentation, subject_names};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandExit, CommandResult};
 use crate::fleet::FleetReport;
 use crate::fleet::job::{
     CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, JobManager, PatchDetail,
@@ -29,14 +28,6 @@ pub struct JobDiffArgs {
     raw: bool,
 }
 
-/// Merge one task's changes into the checkout here, three-way; your index and edits stay
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet job apply last -H gpu01")]
-pub struct JobApplyArgs {
-    #[command(flatten)]
-    choice: JobSelectionArgs,
-}
-
 /// Commit each task's changes, and nothing else, to a new branch on its host
 #[derive(clap::Args)]
 #[command(
@@ -57,7 +48,7 @@ pub struct JobCommitArgs {
 }
 
 impl JobDiffArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         if self.raw && context.global.format() == OutputFormat::Text && !context.global.dry_run {
             let (jobs, selection) = self.choice.open(context).await?;
             let diff = jobs.single_patch(selection).await?;
@@ -84,38 +75,31 @@ impl JobDiffArgs {
     }
 }
 
-impl JobApplyArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let show = ResultPresentation::<DiffResult>::each(|entry| {
-            let Some(diff) = entry.result() else { return EntryText::default() };
-            let stderr = describe_left_out(&diff.left_out);
-            if entry.outcome.status != Status::Ok {
-                EntryText { stderr, ..EntryText::default() }
-            } else if diff.files.is_empty() {
-                EntryText {
-                    stdout: "nothing to apply: the task changed no file that a patch can hold"
-                        .to_owned(),
-                    stderr,
-                }
-            } else {
-                let changed = turn_text::changed(diff.files.len(), diff.added, diff.removed);
-                EntryText { stdout: format!("applied: {changed}"), stderr: diff_note(diff) }
-            }
-        });
-        let apply = async |jobs: JobManager, selection| Ok(jobs.apply(selection).await?);
-        self.choice.act(context, "apply its changes here", show.without_summary(), apply).await
-    }
+pub async fn apply(context: &CommandContext, choice: &JobSelectionArgs) -> CommandResult {
+    let show = ResultPresentation::<DiffResult>::each(|entry| {
+        let Some(diff) = entry.result() else { return EntryText::default() };
+        let stderr = describe_left_out(&diff.left_out);
+        if entry.outcome.status != Status::Ok {
+            EntryText::stderr(stderr)
+        } else if diff.files.is_empty() {
+            let note = "nothing to apply: the task changed no file that a patch can hold";
+            EntryText { stdout: note.to_owned(), stderr }
+        } else {
+            let changed = turn_text::changed(diff.files.len(), diff.added, diff.removed);
+            EntryText { stdout: format!("applied: {changed}"), stderr: diff_note(diff) }
+        }
+    });
+    let apply = async |jobs: JobManager, selection| jobs.apply(selection).await;
+    choice.act(context, "apply its changes here", show.without_summary(), apply).await
 }
 
 impl JobCommitArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let show = ResultPresentation::each_result(|result: &CommitResult| {
             let CommitResult { branch, unwatched, nested, ignored, .. } = result.clone();
-            EntryText {
-                stdout: branch
-                    .map_or("nothing to commit".to_owned(), |name| format!("committed to {name}")),
-                stderr: describe_left_out(&LeftOutPaths { unwatched, nested, ignored }),
-            }
+            let committed = branch.map(|name| format!("committed to {name}"));
+            let stderr = describe_left_out(&LeftOutPaths { unwatched, nested, ignored });
+            EntryText { stdout: committed.unwrap_or("nothing to commit".to_owned()), stderr }
         });
         let policy = if self.force { CommitPolicy::AnyEnded } else { CommitPolicy::OnlyOk };
         let action = format!("commit its changes to {}", self.branch);
@@ -139,9 +123,8 @@ fn describe_left_out(left_out: &LeftOutPaths) -> String {
 
 fn describe(diff: &DiffResult, is_stat: bool) -> String {
     if diff.files.is_empty() {
-        let has_other_work = !diff.left_out.is_empty();
-        return if has_other_work { "no changes that a patch can hold" } else { "no changes" }
-            .to_owned();
+        let qualifier = if diff.left_out.is_empty() { "" } else { " that a patch can hold" };
+        return format!("no changes{qualifier}");
     }
     let mut text = turn_text::changed(diff.files.len(), diff.added, diff.removed) + "\n";
     match diff.patch.as_ref().filter(|_| !is_stat) {
@@ -149,11 +132,8 @@ fn describe(diff: &DiffResult, is_stat: bool) -> String {
         None => {
             text.extend(diff.files.iter().map(|file| format!("  {}\n", file.escape_debug())));
             if !is_stat {
-                let _ = write!(
-                    text,
-                    "The patch is over {} MiB and is not shown; --raw fetches it.",
-                    DISPLAY_LIMIT >> 20
-                );
+                let mib = DISPLAY_LIMIT >> 20;
+                text += &format!("The patch is over {mib} MiB and is not shown; --raw fetches it.");
             }
         }
     }
@@ -173,11 +153,8 @@ fn without_binary_data(patch: &str) -> String {
 
 fn overlaps(report: &FleetReport<DiffResult>) -> Vec<String> {
     let line = |(file, indexes): (String, Vec<usize>)| {
-        format!(
-            "overlap: {} is changed differently by {}",
-            file.escape_debug(),
-            subject_names(indexes.iter().map(|index| &report.entries[*index].subject))
-        )
+        let tasks = subject_names(indexes.iter().map(|index| &report.entries[*index].subject));
+        format!("overlap: {} is changed differently by {tasks}", file.escape_debug())
     };
     report.overlaps().into_iter().map(line).collect()
 }

@@ -1,11 +1,11 @@
-//! The commands that change description a job does: `job reply`, `steer`, `cancel`, `retry`, `approve` and `deny`.
+//! `job reply`, `steer`, `cancel`, `retry`, `approve` and `deny`, which change what a job does.
 
 use super::{JobSelectionArgs, act, turn_text, until};
 use crate::cli::input::PromptArgs;
 use crate::cli::output::{self, ResultPresentation, SuccessCriterion};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandResult, usage_error};
 use crate::fleet::FleetReport;
-use crate::fleet::job::{FollowUntil, JobManager, RetryMode};
+use crate::fleet::job::{FollowUntil, JobManager, JobSelection, RetryMode};
 use crate::protocol::{ApprovalAnswer, RequestId};
 use crate::text::{one_line, pluralize};
 
@@ -35,14 +35,6 @@ pub struct JobSteerArgs {
     prompt: PromptArgs,
 }
 
-/// Stop a job's turns; the edits that they have finished stay
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet job cancel last")]
-pub struct JobCancelArgs {
-    #[command(flatten)]
-    choice: JobSelectionArgs,
-}
-
 /// Start the tasks whose prompt was never sent; waits if the job did
 #[derive(clap::Args)]
 #[command(
@@ -59,24 +51,8 @@ pub struct JobRetryArgs {
     wait: bool,
 }
 
-/// Allow, this once, the requests that `job wait`, `show` or `watch` has shown
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet job approve last -H gpu01")]
-pub struct JobApproveArgs {
-    #[command(flatten)]
-    choice: JobSelectionArgs,
-}
-
-/// Decline the requests that a job's turns wait on; the turns go on
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet job deny last")]
-pub struct JobDenyArgs {
-    #[command(flatten)]
-    choice: JobSelectionArgs,
-}
-
 impl JobReplyArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let prompt = self.prompt.read(context)?;
         let until = until(context, self.wait)?;
         let description = format!("reply: {}", one_line(&prompt, 400));
@@ -90,7 +66,7 @@ impl JobReplyArgs {
 }
 
 impl JobSteerArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let text = self.prompt.read(context)?;
         let description = format!("steer it, if it is alive: {}", one_line(&text, 400));
         let advice = |report: &FleetReport| {
@@ -100,23 +76,13 @@ impl JobSteerArgs {
         };
         let show =
             ResultPresentation::nothing().success_if(SuccessCriterion::Started).advice(advice);
-        let steer = async |jobs: JobManager, selection| Ok(jobs.steer(selection, text).await?);
+        let steer = async |jobs: JobManager, selection| jobs.steer(selection, text).await;
         self.choice.act(context, &description, show, steer).await
     }
 }
 
-impl JobCancelArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        let show = ResultPresentation::nothing()
-            .success_if(SuccessCriterion::Stopped)
-            .advice(|_| vec!["Finished edits stay.".to_owned()]);
-        let cancel = async |jobs: JobManager, selection| Ok(jobs.cancel(selection).await);
-        self.choice.act(context, "cancel it, if it is alive", show, cancel).await
-    }
-}
-
 impl JobRetryArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let (jobs, mut selection) = self.choice.open(context).await?;
         let until = until(context, self.wait || selection.job.waited)?;
         let mode = if self.rerun { RetryMode::Rerun } else { RetryMode::Unsent };
@@ -128,53 +94,45 @@ impl JobRetryArgs {
             }
         }
         let show = turn_text::started(context, until, selection.is_structured());
-        act(context, jobs, selection, "start it again", show, async |jobs, mut selection| {
+        let retry = async |jobs: JobManager, mut selection: JobSelection| {
             let left_out = jobs.retry(&mut selection, mode).await?;
-            match (selection.turns.is_empty(), left_out) {
-                (false, 0) => Ok(jobs.run(selection, until).await),
-                (false, left) => {
-                    let left = pluralize(left, "task");
-                    output::write_stderr(format_args!(
-                        "Passing over {left} that only --rerun takes."
-                    ));
-                    Ok(jobs.run(selection, until).await)
+            if selection.turns.is_empty() {
+                if left_out > 0 {
+                    let message = "nothing was retried: every task has been sent, or was stopped";
+                    let hint = "--rerun takes the others, even if the model has had their prompt";
+                    return Err(usage_error(message).hint(hint));
                 }
-                (true, 0) => {
-                    output::write_stderr(
-                        "Nothing to retry: every task has succeeded or is still alive.",
-                    );
-                    Ok(FleetReport { job: Some(selection.job.id), entries: Vec::new() })
-                }
-                (true, _) => Err(CommandError::usage(
-                    "nothing was retried: every task has been sent, or was stopped",
-                )
-                .hint("--rerun takes the others, even if the model has had their prompt")),
+                output::write_stderr(
+                    "Nothing to retry: every task has succeeded or is still alive.",
+                );
+                return Ok(FleetReport { job: Some(selection.job.id), entries: Vec::new() });
             }
-        })
-        .await
+            if left_out > 0 {
+                let tasks = pluralize(left_out, "task");
+                output::write_stderr(format_args!("Passing over {tasks} that only --rerun takes."));
+            }
+            Ok(jobs.run(selection, until).await)
+        };
+        act(context, jobs, selection, "start it again", show, retry).await
     }
 }
 
-impl JobApproveArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        answer(context, &self.choice, ApprovalAnswer::Approve, "approve its request").await
-    }
+pub async fn cancel(context: &CommandContext, choice: &JobSelectionArgs) -> CommandResult {
+    let show = ResultPresentation::nothing()
+        .success_if(SuccessCriterion::Stopped)
+        .advice(|_| vec!["Finished edits stay.".to_owned()]);
+    let cancel = async |jobs: JobManager, selection| Ok(jobs.cancel(selection).await);
+    choice.act(context, "cancel it, if it is alive", show, cancel).await
 }
 
-impl JobDenyArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
-        answer(context, &self.choice, ApprovalAnswer::Deny, "deny its request").await
-    }
-}
-
-async fn answer(
+pub async fn answer(
     context: &CommandContext,
     choice: &JobSelectionArgs,
     answer: ApprovalAnswer,
-    description: &str,
-) -> Result<CommandExit, CommandError> {
+) -> CommandResult {
+    let verb = if matches!(answer, ApprovalAnswer::Approve) { "approve" } else { "deny" };
     let show =
         turn_text::turns(FollowUntil::FirstStatus, false).success_if(SuccessCriterion::Answered);
-    let deliver = async |jobs: JobManager, selection| Ok(jobs.answer(selection, answer).await?);
-    choice.act(context, description, show, deliver).await
+    let deliver = async |jobs: JobManager, selection| jobs.answer(selection, answer).await;
+    choice.act(context, &format!("{verb} its request"), show, deliver).await
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::StatusFilter;
 use crate::cli::output::table::{self, TableCell};
 use crate::cli::output::{self, OutputFormat};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandExit, CommandResult};
 use crate::fleet::ReportEntry;
 use crate::fleet::job::AdoptedJobs;
 use crate::inventory::fold_names;
@@ -35,7 +35,7 @@ struct JobListDocument<'a> {
 }
 
 impl JobListArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let jobs = context.jobs(context.fleet())?;
         let mut asked = Vec::new();
         if context.global.chooses_hosts() && !context.global.dry_run {
@@ -50,9 +50,9 @@ impl JobListArgs {
         if self.status.is_given() {
             listed.retain(|job| job.statuses.keys().any(|status| self.status.takes(*status)));
         }
-        listed.retain(|job| {
-            hosts.is_empty() || job.hosts.iter().any(|host| hosts.contains(host.as_str()))
-        });
+        if !hosts.is_empty() {
+            listed.retain(|job| job.hosts.iter().any(|host| hosts.contains(host.as_str())));
+        }
         let has_more = listed.len() > limit;
         listed.truncate(limit);
 

@@ -13,11 +13,11 @@ use std::path::PathBuf;
 
 pub(super) use self::status::{StatusFilter, by_status};
 use super::output::ResultPresentation;
-use super::{CommandContext, CommandError, CommandExit};
+use super::{CommandContext, CommandResult, usage_error};
 use crate::fleet::job::{FollowUntil, JobManager, JobSelection};
 use crate::fleet::{FleetReport, HostResult, ReportSubject};
 use crate::inventory::fold_names;
-use crate::protocol::HintContext;
+use crate::protocol::{ApprovalAnswer, HintContext};
 
 /// Follow, steer and review the jobs that `turn run` has started
 #[derive(clap::Subcommand)]
@@ -25,16 +25,28 @@ use crate::protocol::HintContext;
 pub enum JobCommand {
     List(list::JobListArgs),
     Show(wait::JobShowArgs),
-    Wait(wait::JobWaitArgs),
-    Watch(wait::JobWatchArgs),
+    /// Wait until each task has ended or needs input, and show the results; Ctrl-C only leaves
+    #[command(after_help = "Example:\n  codex-fleet job wait last")]
+    Wait(JobSelectionArgs),
+    /// Print what a job's turns say and do, until they end; Ctrl-C only leaves
+    #[command(after_help = "Example:\n  codex-fleet job watch last")]
+    Watch(JobSelectionArgs),
     Reply(control::JobReplyArgs),
     Steer(control::JobSteerArgs),
-    Cancel(control::JobCancelArgs),
+    /// Stop a job's turns; the edits that they have finished stay
+    #[command(after_help = "Example:\n  codex-fleet job cancel last")]
+    Cancel(JobSelectionArgs),
     Retry(control::JobRetryArgs),
-    Approve(control::JobApproveArgs),
-    Deny(control::JobDenyArgs),
+    /// Allow, this once, the requests that `job wait`, `show` or `watch` has shown
+    #[command(after_help = "Example:\n  codex-fleet job approve last -H gpu01")]
+    Approve(JobSelectionArgs),
+    /// Decline the requests that a job's turns wait on; the turns go on
+    #[command(after_help = "Example:\n  codex-fleet job deny last")]
+    Deny(JobSelectionArgs),
     Diff(changes::JobDiffArgs),
-    Apply(changes::JobApplyArgs),
+    /// Merge one task's changes into the checkout here, three-way; your index and edits stay
+    #[command(after_help = "Example:\n  codex-fleet job apply last -H gpu01")]
+    Apply(JobSelectionArgs),
     Commit(changes::JobCommitArgs),
     Prune(prune::JobPruneArgs),
 }
@@ -52,20 +64,22 @@ pub struct JobSelectionArgs {
 }
 
 impl JobCommand {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self {
             Self::List(args) => args.run(context).await,
             Self::Show(args) => args.run(context).await,
-            Self::Wait(args) => args.run(context).await,
-            Self::Watch(args) => args.run(context).await,
+            Self::Wait(choice) => wait::follow(context, &choice, FollowUntil::Input).await,
+            Self::Watch(choice) => wait::follow(context, &choice, FollowUntil::End).await,
             Self::Reply(args) => args.run(context).await,
             Self::Steer(args) => args.run(context).await,
-            Self::Cancel(args) => args.run(context).await,
+            Self::Cancel(choice) => control::cancel(context, &choice).await,
             Self::Retry(args) => args.run(context).await,
-            Self::Approve(args) => args.run(context).await,
-            Self::Deny(args) => args.run(context).await,
+            Self::Approve(choice) => {
+                control::answer(context, &choice, ApprovalAnswer::Approve).await
+            }
+            Self::Deny(choice) => control::answer(context, &choice, ApprovalAnswer::Deny).await,
             Self::Diff(args) => args.run(context).await,
-            Self::Apply(args) => args.run(context).await,
+            Self::Apply(choice) => changes::apply(context, &choice).await,
             Self::Commit(args) => args.run(context).await,
             Self::Prune(args) => args.run(context).await,
         }
@@ -80,7 +94,7 @@ impl JobSelectionArgs {
     pub async fn open(
         &self,
         context: &CommandContext,
-    ) -> Result<(JobManager, JobSelection), CommandError> {
+    ) -> CommandResult<(JobManager, JobSelection)> {
         let jobs = context.jobs(context.fleet())?;
         let mut selection = jobs.open(&self.id).await?;
         let global = &context.global;
@@ -90,9 +104,8 @@ impl JobSelectionArgs {
         let host_args =
             |path: &PathBuf| vec!["-i".into(), path.display().to_string(), "-H".into(), names];
         let hosts = selection.job.inventory.as_ref().map(host_args).unwrap_or_default();
-        context
-            .job_hint_context
-            .get_or_init(|| HintContext { hosts, job: Some(selection.job.id.clone()) });
+        let job = Some(selection.job.id.clone());
+        context.job_hint_context.get_or_init(|| HintContext { hosts, job });
         self.status.require_some(context, &jobs, &mut selection).await?;
         Ok((jobs, selection))
     }
@@ -103,8 +116,8 @@ impl JobSelectionArgs {
         context: &CommandContext,
         description: &str,
         show: ResultPresentation<T>,
-        work: impl AsyncFnOnce(JobManager, JobSelection) -> Result<FleetReport<T>, CommandError>,
-    ) -> Result<CommandExit, CommandError> {
+        work: impl AsyncFnOnce(JobManager, JobSelection) -> CommandResult<FleetReport<T>>,
+    ) -> CommandResult {
         let (jobs, selection) = self.open(context).await?;
         act(context, jobs, selection, description, show, work).await
     }
@@ -116,29 +129,22 @@ pub(super) async fn act<T: HostResult>(
     selection: JobSelection,
     description: &str,
     show: ResultPresentation<T>,
-    work: impl AsyncFnOnce(JobManager, JobSelection) -> Result<FleetReport<T>, CommandError>,
-) -> Result<CommandExit, CommandError> {
+    work: impl AsyncFnOnce(JobManager, JobSelection) -> CommandResult<FleetReport<T>>,
+) -> CommandResult {
     if context.global.dry_run {
-        return context
-            .dry_run(
-                selection
-                    .turns
-                    .iter()
-                    .map(|turn| (ReportSubject::of(turn), description.to_owned())),
-            )
-            .await;
+        let plan = |turn| (ReportSubject::of(turn), description.to_owned());
+        return context.dry_run(selection.turns.iter().map(plan).collect()).await;
     }
-    context
-        .run_and_print(show, async |fleet| work(JobManager { fleet, ..jobs }, selection).await)
-        .await
+    let work = async |fleet| work(JobManager { fleet, ..jobs }, selection).await;
+    context.run_and_print(show, work).await
 }
 
 /// How long a command that starts turns follows them.
-pub(super) fn until(context: &CommandContext, wait: bool) -> Result<FollowUntil, CommandError> {
+pub(super) fn until(context: &CommandContext, wait: bool) -> CommandResult<FollowUntil> {
     match wait {
         true if context.screen.can_ask() => Ok(FollowUntil::EndAsking),
         true => Ok(FollowUntil::Input),
-        false if context.global.limits().is_rollout() => Err(CommandError::usage(
+        false if context.global.limits().is_rollout() => Err(usage_error(
             "--batch and --max-failures need --wait: only an ending shows whether a turn has failed",
         )),
         false => Ok(FollowUntil::FirstStatus),

@@ -2,7 +2,7 @@
 
 use super::{JobSelectionArgs, StatusFilter};
 use crate::cli::output::{EntryText, ResultPresentation};
-use crate::cli::{CommandContext, CommandError, CommandExit};
+use crate::cli::{CommandContext, CommandResult};
 use crate::fleet::job::{JobSelection, PrunedTask};
 use crate::text::pluralize;
 use crate::workspace::PruneMode;
@@ -30,7 +30,7 @@ pub struct JobPruneArgs {
 }
 
 impl JobPruneArgs {
-    pub async fn run(self, context: &CommandContext) -> Result<CommandExit, CommandError> {
+    pub async fn run(self, context: &CommandContext) -> CommandResult {
         let (selections, unshown) = self.selections(context).await?;
         let is_dry_run = context.global.dry_run;
         let verb = if is_dry_run { "would prune" } else { "pruned" };
@@ -40,24 +40,21 @@ impl JobPruneArgs {
         });
         let mut summary = format!("Looked at {}.", pluralize(selections.len(), "job"));
         if unshown > 0 {
+            let jobs = pluralize(unshown, "job");
             summary += &format!(
-                " Kept {} with results that have not been shown; `job wait` shows them.",
-                pluralize(unshown, "job")
+                " Kept {jobs} with results that have not been shown; `job wait` shows them."
             );
         }
         let show = show.without_summary().advice(move |_| vec![summary.clone()]);
-        context
-            .run_and_print(show, async |fleet| {
-                Ok(context.jobs(fleet)?.prune(selections, removal, is_dry_run).await?)
-            })
-            .await
+        let prune = async |fleet| context.jobs(fleet)?.prune(selections, removal, is_dry_run).await;
+        context.run_and_print(show, prune).await
     }
 
     /// The jobs to prune, and how many more are kept because their results have not been shown.
     async fn selections(
         &self,
         context: &CommandContext,
-    ) -> Result<(Vec<JobSelection>, usize), CommandError> {
+    ) -> CommandResult<(Vec<JobSelection>, usize)> {
         if let Some(id) = &self.id {
             let choice = JobSelectionArgs::new(id.clone(), self.task.clone());
             let (jobs, mut selection) = choice.open(context).await?;

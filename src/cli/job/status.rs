@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::cli::{CommandContext, CommandError, output};
+use crate::cli::{CommandContext, CommandResult, output, usage_error};
 use crate::fleet::ReportSubject;
 use crate::fleet::job::{JobManager, JobSelection};
 use crate::journal::JournalTurn;
@@ -66,7 +66,7 @@ impl StatusFilter {
         context: &CommandContext,
         jobs: &JobManager,
         selection: &mut JobSelection,
-    ) -> Result<Vec<JournalTurn>, CommandError> {
+    ) -> CommandResult<Vec<JournalTurn>> {
         if !self.takes_all() && !context.global.dry_run {
             jobs.refresh(selection).await?;
         }
@@ -79,19 +79,16 @@ impl StatusFilter {
         context: &CommandContext,
         jobs: &JobManager,
         selection: &mut JobSelection,
-    ) -> Result<Vec<JournalTurn>, CommandError> {
+    ) -> CommandResult<Vec<JournalTurn>> {
         let left_out = self.narrow(context, jobs, selection).await?;
         if !selection.turns.is_empty() {
             return Ok(left_out);
         }
-        let wanted: Vec<_> = STATUS_NAMES
-            .into_iter()
-            .filter(|word| self.status.contains(&WantedStatus::named((*word).to_owned())))
-            .collect();
+        let is_wanted = |word: &&str| self.status.contains(&WantedStatus::named(word.to_string()));
+        let wanted = STATUS_NAMES.into_iter().filter(is_wanted).collect::<Vec<_>>().join(" or ");
         let job = &selection.job.id;
-        let wanted = wanted.join(" or ");
         let found = by_status(&left_out);
-        Err(CommandError::usage(format!("job {job} has no task that is {wanted}; it has {found}")))
+        Err(usage_error(format!("job {job} has no task that is {wanted}; it has {found}")))
     }
 
     fn takes_all(&self) -> bool {

@@ -13,14 +13,10 @@ use crate::text::{escape_controls, one_line, pluralize};
 
 /// Shows each answer as it comes. Answers that must fit a schema are shown as one table at the end.
 pub fn turns(until: FollowUntil, is_structured: bool) -> ResultPresentation {
-    let goal = if until == FollowUntil::FirstStatus {
-        SuccessCriterion::Started
-    } else {
-        SuccessCriterion::Done
-    };
-    let show = ResultPresentation::each(move |entry| describe_turn(entry, is_structured))
-        .advice(advice)
-        .success_if(goal);
+    let waits = until != FollowUntil::FirstStatus;
+    let goal = if waits { SuccessCriterion::Done } else { SuccessCriterion::Started };
+    let show = ResultPresentation::each(move |entry| describe_turn(entry, is_structured));
+    let show = show.advice(advice).success_if(goal);
     if is_structured { show.and_table(answer_table) } else { show }
 }
 
@@ -31,14 +27,11 @@ pub fn changed(files: usize, added: u64, removed: u64) -> String {
 fn describe_turn(entry: &ReportEntry, is_structured: bool) -> EntryText {
     let result = entry.result().cloned().unwrap_or_default();
     let status = entry.outcome.status;
+    let is_verified = result.verify.as_ref().is_some_and(|verify| verify.exit_code == 0);
     let facts = [
         result.sandbox.as_ref().filter(|_| !status.is_live()).map(|name| format!("sandbox {name}")),
         result.changes.as_ref().filter(|_| status.is_final()).and_then(describe_changes),
-        result
-            .verify
-            .as_ref()
-            .filter(|verify| verify.exit_code == 0)
-            .map(|_| "verified".to_owned()),
+        is_verified.then(|| "verified".to_owned()),
     ];
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
     let stderr = result.remarks().chain([facts]).filter(|line| !line.is_empty());
@@ -52,17 +45,12 @@ fn describe_turn(entry: &ReportEntry, is_structured: bool) -> EntryText {
         _ if is_structured && result.output.is_some() => {
             let has_more_to_say = !result.warnings.is_empty()
                 || result.messages.iter().any(|message| message.kind.is_urgent());
-            let stderr = if has_more_to_say { stderr } else { String::new() };
-            return EntryText { stdout: String::new(), stderr };
+            return EntryText::stderr(if has_more_to_say { &stderr } else { "" });
         }
         _ => result.whole_answer(result.final_message.as_deref()),
     };
-    match &result.prompt {
-        Some(prompt) => {
-            EntryText { stdout: format!("> {}\n{stdout}", one_line(prompt, 100)), stderr }
-        }
-        None => EntryText { stdout, stderr },
-    }
+    let prompt = result.prompt.as_ref().map(|prompt| format!("> {}\n", one_line(prompt, 100)));
+    EntryText { stdout: prompt.unwrap_or_default() + &stdout, stderr }
 }
 
 fn describe_changes(changes: &TaskChanges) -> Option<String> {
@@ -84,12 +72,8 @@ fn answer_table(report: &FleetReport) -> String {
         Value::Object(fields) => Some(fields.clone()),
         other => Some([("answer".to_owned(), other.clone())].into_iter().collect()),
     };
-    let keys: IndexSet<_> = report
-        .entries
-        .iter()
-        .filter_map(|entry| output(entry))
-        .flat_map(|fields| fields.into_iter().map(|(key, _)| key))
-        .collect();
+    let outputs = report.entries.iter().filter_map(|entry| output(entry));
+    let keys: IndexSet<_> = outputs.flatten().map(|(key, _)| key).collect();
     table::by_host(report, &keys.iter().map(String::as_str).collect::<Vec<_>>(), |entry| {
         let fields = output(entry)?;
         let cell = |key: &String| match fields.get(key) {
@@ -102,33 +86,24 @@ fn answer_table(report: &FleetReport) -> String {
 
 fn advice(report: &FleetReport) -> Vec<String> {
     let Some(job) = &report.job else { return Vec::new() };
-    let any = |is: fn(Status) -> bool| report.entries.iter().any(|entry| is(entry.outcome.status));
-    let waits_on = |is: fn(ApprovalKind) -> bool| {
-        let waiting =
-            report.entries.iter().filter(|entry| entry.outcome.status == Status::NeedsInput);
-        waiting
-            .filter_map(|entry| entry.result()?.approval.as_ref())
-            .any(|approval| is(approval.kind))
-    };
-    let lines = [
-        (
-            any(|status| matches!(status, Status::Queued | Status::Running)),
-            format!("`codex-fleet job wait {job}` gets the results"),
-        ),
-        (
-            waits_on(|kind| kind != ApprovalKind::Question),
-            format!("answer with `codex-fleet job approve {job}` or `codex-fleet job deny {job}`"),
-        ),
-        (
-            waits_on(|kind| kind == ApprovalKind::Question),
-            format!("answer with `codex-fleet job reply {job} TEXT`"),
-        ),
-        (
-            report.entries.iter().any(|entry| entry.outcome.never_started()),
-            format!("`codex-fleet job retry {job}` starts what did not start"),
-        ),
-    ];
-    lines.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line).collect()
+    let outcomes = || report.entries.iter().map(|entry| &entry.outcome);
+    let waiting = report.entries.iter().filter(|entry| entry.outcome.status == Status::NeedsInput);
+    let approvals: Vec<_> = waiting.filter_map(|entry| entry.result()?.approval.as_ref()).collect();
+    let mut lines = Vec::new();
+    if outcomes().any(|outcome| matches!(outcome.status, Status::Queued | Status::Running)) {
+        lines.push(format!("`codex-fleet job wait {job}` gets the results"));
+    }
+    if approvals.iter().any(|approval| approval.kind != ApprovalKind::Question) {
+        let commands = format!("`codex-fleet job approve {job}` or `codex-fleet job deny {job}`");
+        lines.push(format!("answer with {commands}"));
+    }
+    if approvals.iter().any(|approval| approval.kind == ApprovalKind::Question) {
+        lines.push(format!("answer with `codex-fleet job reply {job} TEXT`"));
+    }
+    if outcomes().any(|outcome| outcome.never_started()) {
+        lines.push(format!("`codex-fleet job retry {job}` starts what did not start"));
+    }
+    lines
 }
 
 /// As [`turns`], for a command that leaves new turns to the hosts' runners.

@@ -21,7 +21,7 @@ pub(super) struct ApprovalQueue {
 
 pub(super) struct QueuedApproval {
     pub subject: ReportSubject,
-    pub request: Approval,
+    pub approval: Approval,
     pub reply: oneshot::Sender<ApprovalAnswer>,
 }
 
@@ -44,7 +44,7 @@ impl ApprovalQueue {
             } else if let Some(line) = screen.typed_line() {
                 let answer = queued.answer(line.trim());
                 self.lock = None;
-                match queued.request.check(&answer) {
+                match queued.approval.check(&answer) {
                     // The approval stays first in the queue, so it is asked again.
                     Err(invalid) => super::write_stderr(escape_controls(&invalid.message)),
                     Ok(()) => {
@@ -71,18 +71,18 @@ impl QueuedApproval {
         screen.clear();
         screen.discard_typed();
         let subject = style(escape_controls(&self.subject.to_string())).for_stderr().bold();
-        let approval = escape_controls(&self.request.to_string());
-        let reason = self.request.reason.as_deref().map(escape_controls);
+        let approval = escape_controls(&self.approval.to_string());
+        let reason = self.approval.reason.as_deref().map(escape_controls);
         let reason = reason.map(|reason| format!("\n  because: {reason}")).unwrap_or_default();
-        let is_question = self.request.kind == ApprovalKind::Question;
+        let is_question = self.approval.kind == ApprovalKind::Question;
         let cue = if is_question { "Your answer:" } else { "Allow? [y/N]" };
         let _ = write!(std::io::stderr(), "{subject}: {approval}{reason}\n{cue} ");
     }
 
     fn answer(&self, line: &str) -> ApprovalAnswer {
-        match self.request.kind {
+        match self.approval.kind {
             ApprovalKind::Question if !line.is_empty() => ApprovalAnswer::Text(line.to_owned()),
-            _ if ["y", "yes"].contains(&line.to_lowercase().as_str()) => ApprovalAnswer::Approve,
+            _ if super::is_yes(line) => ApprovalAnswer::Approve,
             _ => ApprovalAnswer::Deny,
         }
     }

@@ -17,7 +17,7 @@ use super::grouped_results::GroupedResults;
 use super::progress::ProgressDisplay;
 use super::summary::{ResultTotals, summary};
 use super::transcript::TranscriptLines;
-use super::{EntryText, OutputFormat, ResultPresentation, TerminalScreen};
+use super::{EntryText, OutputFormat, ResultPresentation, TerminalScreen, print_event, print_json};
 use crate::cli::CommandExit;
 use crate::fleet::{FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
 use crate::protocol::{Fault, HintContext, JobId, TurnEvent, TurnPhase};
@@ -42,14 +42,6 @@ pub struct EventPrinter<T> {
     pending_warnings: Vec<Fault>,
     approvals: ApprovalQueue,
     totals: ResultTotals,
-}
-
-/// A line of `--jsonl`.
-#[derive(Serialize)]
-struct EventLine<'a, T> {
-    r#type: &'a str,
-    #[serde(flatten)]
-    fields: T,
 }
 
 /// A line of `--jsonl` for a turn's event, which has its own `type`.
@@ -82,11 +74,11 @@ impl<T: HostResult> EventPrinter<T> {
             presentation,
             hints,
             format,
+            exec_output: ExecOutput::new(format, screen.clone()),
             screen,
             progress: ProgressDisplay::new(),
             results,
             transcript: TranscriptLines::default(),
-            exec_output: ExecOutput::new(format),
             pending_lines: String::new(),
             pending_warnings: Vec::new(),
             approvals: ApprovalQueue::default(),
@@ -133,10 +125,8 @@ impl<T: HostResult> EventPrinter<T> {
         let ok = exit == CommandExit::Ok;
         let job = report.job.as_ref();
         match self.format {
-            OutputFormat::Json => {
-                super::print_json(&JsonReport { ok, job, results: &report.entries })
-            }
-            OutputFormat::Jsonl => print_line("end", json!({"ok": ok, "job": job})),
+            OutputFormat::Json => print_json(&JsonReport { ok, job, results: &report.entries }),
+            OutputFormat::Jsonl => print_event("end", json!({"ok": ok, "job": job})),
             OutputFormat::Text => {
                 table.iter().for_each(|table| super::write_stdout(table(report)));
                 self.results.print_all(&self.hints);
@@ -159,7 +149,7 @@ impl<T: HostResult> EventPrinter<T> {
     fn handle(&mut self, event: FleetEvent) {
         // The last lines of an `exec` must be printed before its result.
         let held_output = match &event {
-            FleetEvent::Finished { index, .. } => self.exec_output.finish(*index, &self.screen),
+            FleetEvent::Finished { index, .. } => self.exec_output.finish(*index),
             _ => EntryText::default(),
         };
         if self.format == OutputFormat::Jsonl {
@@ -184,13 +174,10 @@ impl<T: HostResult> EventPrinter<T> {
                 }
             }
             FleetEvent::Output { index, subject, chunk } => {
-                self.exec_output.add(index, subject, &chunk, &self.screen);
-                if self.exec_output.is_full(index) {
-                    self.exec_output.print_due(&self.screen);
-                }
+                self.exec_output.add(index, subject, &chunk)
             }
             FleetEvent::ApprovalNeeded { subject, request, reply } => {
-                self.approvals.push(QueuedApproval { subject, request, reply })
+                self.approvals.push(QueuedApproval { subject, approval: request, reply })
             }
             FleetEvent::Warning { host, fault } => {
                 self.pending_warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })
@@ -220,7 +207,7 @@ impl<T: HostResult> EventPrinter<T> {
         }
         self.approvals.tick(&self.screen);
         let Some(lock) = self.screen.try_lock() else { return };
-        self.exec_output.print_due(&self.screen);
+        self.exec_output.print_due();
         // A command that prints only a table holds its errors, so that they come below the table.
         let has_results =
             self.results.is_due() && (self.presentation.each.is_some() || self.results.is_full());
@@ -249,21 +236,17 @@ impl<T: HostResult> EventPrinter<T> {
 fn print_as_json<T: HostResult>(event: &FleetEvent) {
     match event {
         FleetEvent::Planned { job, subjects } => {
-            print_line("begin", json!({"job": job, "subjects": subjects}))
+            print_event("begin", json!({"job": job, "subjects": subjects}))
         }
-        FleetEvent::Started { subject, .. } => print_line("started", subject),
+        FleetEvent::Started { subject, .. } => print_event("started", subject),
         FleetEvent::Progress { subject, event, .. } => {
             super::print_json_line(&TurnEventLine { event, subject })
         }
         // `ExecOutput` prints output in whole lines, and the turn reports an approval as progress.
         FleetEvent::Output { .. } | FleetEvent::ApprovalNeeded { .. } => {}
         FleetEvent::Warning { host, fault } => {
-            print_line("warning", json!({"host": host, "error": fault}))
+            print_event("warning", json!({"host": host, "error": fault}))
         }
-        FleetEvent::Finished { entry, .. } => print_line("result", entry.typed::<T>()),
+        FleetEvent::Finished { entry, .. } => print_event("result", entry.typed::<T>()),
     }
-}
-
-fn print_line(r#type: &str, fields: impl Serialize) {
-    super::print_json_line(&EventLine { r#type, fields })
 }

@@ -6,12 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use console::style;
 use serde_json::json;
 
-use super::{EntryText, OutputFormat, TerminalScreen};
+use super::{EntryText, OutputFormat, TerminalScreen, subject_names};
 use crate::fleet::ReportSubject;
 use crate::session::{OUTPUT_LIMIT, OutputChunk, OutputStream};
 use crate::text::{ends_in_private_key, mask_secrets, printable};
@@ -27,6 +28,7 @@ const KEY_BYTES: usize = 16 << 10;
 
 pub(super) struct ExecOutput {
     format: OutputFormat,
+    screen: Arc<TerminalScreen>,
     /// Whether the command has one host or task, whose lines then need no name.
     pub is_single: bool,
     outputs: BTreeMap<usize, SubjectOutput>,
@@ -50,24 +52,19 @@ struct StreamBuffer {
 }
 
 impl ExecOutput {
-    pub fn new(format: OutputFormat) -> Self {
-        Self { format, is_single: false, outputs: BTreeMap::new() }
+    pub fn new(format: OutputFormat, screen: Arc<TerminalScreen>) -> Self {
+        Self { format, screen, is_single: false, outputs: BTreeMap::new() }
     }
 
-    pub fn add(
-        &mut self,
-        index: usize,
-        subject: ReportSubject,
-        chunk: &OutputChunk,
-        screen: &TerminalScreen,
-    ) {
+    /// If too much is buffered for this host, it is printed before more is read.
+    pub fn add(&mut self, index: usize, subject: ReportSubject, chunk: &OutputChunk) {
         let is_text = self.format == OutputFormat::Text;
         let is_stdout = chunk.stream == OutputStream::Stdout;
         if self.format == OutputFormat::Json {
             return;
         } else if is_text && self.is_single && is_stdout && !io::stdout().is_terminal() {
             if super::HAS_WRITTEN_TO_PIPE.get().is_none() {
-                screen.clear();
+                self.screen.clear();
             }
             return super::write_stdout(&chunk.bytes);
         }
@@ -78,47 +75,60 @@ impl ExecOutput {
             stderr: StreamBuffer::new(OutputStream::Stderr),
         });
         if is_stdout { &mut output.stdout } else { &mut output.stderr }.push(&chunk.bytes);
-    }
-
-    /// Whether so much is buffered for this host that it must be printed before more is read.
-    pub fn is_full(&self, index: usize) -> bool {
-        self.outputs.get(&index).is_some_and(SubjectOutput::is_full)
-    }
-
-    /// Prints the lines that are ready.
-    pub fn print_due(&mut self, screen: &TerminalScreen) {
-        for output in self.outputs.values_mut() {
-            let is_full = output.is_full();
-            output.held_since =
-                output.held_since.filter(|since| since.elapsed() < HOLD && !is_full);
-            if output.held_since.is_some() {
-                continue;
-            }
-            for buffer in [&mut output.stdout, &mut output.stderr] {
-                let text = buffer.take(buffer.due_bytes(self.format));
-                if !text.is_empty() {
-                    screen.clear();
-                    print(self.format, self.is_single, &output.subject, buffer.stream, &text);
-                }
-            }
+        if output.is_full() {
+            self.print_due();
         }
     }
 
+    /// Prints the lines that are ready.
+    pub fn print_due(&mut self) {
+        let mut outputs = std::mem::take(&mut self.outputs);
+        for output in outputs.values_mut() {
+            let is_full = output.is_full();
+            output.held_since.take_if(|since| since.elapsed() >= HOLD || is_full);
+            if output.held_since.is_none() {
+                for buffer in [&mut output.stdout, &mut output.stderr] {
+                    let text = buffer.take(buffer.due_bytes(self.format));
+                    self.print(&output.subject, buffer.stream, &text);
+                }
+            }
+        }
+        self.outputs = outputs;
+    }
+
     /// Ends the output of one host. What was still held is returned, to be printed with its result.
-    pub fn finish(&mut self, index: usize, screen: &TerminalScreen) -> EntryText {
+    pub fn finish(&mut self, index: usize) -> EntryText {
         let Some(output) = self.outputs.remove(&index) else { return EntryText::default() };
         let SubjectOutput { subject, held_since, stdout, stderr } = output;
         let [stdout, stderr] = [stdout, stderr].map(|mut rest| rest.take(rest.bytes.len()));
         if held_since.is_some() {
             return EntryText { stdout, stderr };
         }
-        for (stream, text) in [(OutputStream::Stdout, stdout), (OutputStream::Stderr, stderr)] {
-            if !text.is_empty() {
-                screen.clear();
-                print(self.format, self.is_single, &subject, stream, &text);
-            }
-        }
+        self.print(&subject, OutputStream::Stdout, &stdout);
+        self.print(&subject, OutputStream::Stderr, &stderr);
         EntryText::default()
+    }
+
+    fn print(&self, subject: &ReportSubject, stream: OutputStream, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        self.screen.clear();
+        if self.format == OutputFormat::Jsonl {
+            let mut event = json!(subject);
+            event["stream"] = json!(stream);
+            event["text"] = json!(text);
+            return super::print_event("output", event);
+        }
+        let name = if self.is_single { String::new() } else { subject_names([subject]) + ": " };
+        let mut lines = String::new();
+        printable(text).lines().for_each(|line| lines.extend([&name, line, "\n"]));
+        match stream {
+            OutputStream::Stdout => super::write_stdout(lines),
+            OutputStream::Stderr => super::write_stderr(
+                style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim(),
+            ),
+        }
     }
 }
 
@@ -167,31 +177,5 @@ impl StreamBuffer {
             OutputStream::Stdout => text,
             OutputStream::Stderr => mask_secrets(&text),
         }
-    }
-}
-
-fn print(
-    format: OutputFormat,
-    is_single: bool,
-    subject: &ReportSubject,
-    stream: OutputStream,
-    text: &str,
-) {
-    if format == OutputFormat::Jsonl {
-        let mut event = json!({"type": "output", "host": subject.host});
-        subject.task.iter().for_each(|task| event["task"] = json!(task));
-        event["stream"] = json!(stream);
-        event["text"] = json!(text);
-        return super::print_json_line(&event);
-    }
-    let name =
-        if is_single { String::new() } else { format!("{}: ", super::subject_names([subject])) };
-    let mut lines = String::new();
-    printable(text).lines().for_each(|line| lines.extend([&name, line, "\n"]));
-    match stream {
-        OutputStream::Stdout => super::write_stdout(lines),
-        OutputStream::Stderr => super::write_stderr(
-            style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim(),
-        ),
     }
 }

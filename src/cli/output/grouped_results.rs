@@ -101,19 +101,14 @@ impl GroupedResults {
         }
     }
 
-    fn print_group(
-        &self,
-        hints: &HintContext,
-        GroupKey { status, text, error }: GroupKey,
-        group: ResultGroup,
-    ) {
+    fn print_group(&self, hints: &HintContext, key: GroupKey, group: ResultGroup) {
+        let GroupKey { status, text, error } = key;
         let count = group.members.len();
         let names = subject_names(group.members.iter().map(|(_, subject)| subject));
         let label = if count > 1 { format!("{names} ({count})") } else { names.clone() };
         let [stdout, stderr] = [&text.stdout, &text.stderr].map(|text| printable(text));
-        let has_heading = !self.is_single
-            && io::stdout().is_terminal()
-            && !(stdout.is_empty() && stderr.is_empty());
+        let has_text = !stdout.is_empty() || !stderr.is_empty();
+        let has_heading = has_text && !self.is_single && io::stdout().is_terminal();
         let prefix =
             if self.is_single || has_heading { String::new() } else { format!("{names}: ") };
 
@@ -134,10 +129,8 @@ impl GroupedResults {
         if let Some(fault) = if count > 1 { error } else { group.first_error } {
             let message = printable(&fault.message).replace('\n', "\n  ");
             let label = style(label).for_stderr().bold();
-            super::write_stderr(format_args!(
-                "{label}: {}: {message}",
-                paint(status, status).for_stderr()
-            ));
+            let status = paint(status, status).for_stderr();
+            super::write_stderr(format_args!("{label}: {status}: {message}"));
             fault.hint.inspect(|hint| super::print_hint(&hint.completed(hints)));
         }
     }
@@ -164,10 +157,9 @@ fn with_host_placeholder(text: &str, name: &str) -> String {
 }
 
 fn paint_patch(line: &str) -> console::StyledObject<&str> {
+    let is_header = ["diff ", "+++ ", "--- "].iter().any(|start| line.starts_with(start));
     match line {
-        _ if ["diff ", "+++ ", "--- "].iter().any(|start| line.starts_with(start)) => {
-            style(line).bold()
-        }
+        _ if is_header => style(line).bold(),
         _ if line.starts_with('+') => style(line).green(),
         _ if line.starts_with('-') => style(line).red(),
         _ if line.starts_with("@@") => style(line).cyan(),

@@ -108,15 +108,26 @@ pub fn write_stderr(line: impl std::fmt::Display) {
 }
 
 pub fn print_json(value: &impl Serialize) {
-    write_stdout(escaped_json(
-        serde_json::to_string_pretty(value).expect("our types have only text keys"),
-    ));
+    write_json(serde_json::to_string_pretty(value));
 }
 
 pub fn print_json_line(value: &impl Serialize) {
-    write_stdout(escaped_json(
-        serde_json::to_string(value).expect("our types have only text keys"),
-    ));
+    write_json(serde_json::to_string(value));
+}
+
+/// Prints a line of `--jsonl`: `type`, and then the fields.
+pub fn print_event(r#type: &str, fields: impl Serialize) {
+    #[derive(Serialize)]
+    struct EventLine<'a, T> {
+        r#type: &'a str,
+        #[serde(flatten)]
+        fields: T,
+    }
+    print_json_line(&EventLine { r#type, fields })
+}
+
+pub fn is_yes(answer: &str) -> bool {
+    ["y", "yes"].contains(&&*answer.trim().to_lowercase())
 }
 
 pub fn print_error(fault: &Fault, context: &HintContext) {
@@ -137,15 +148,12 @@ pub fn print_hint(hint: &str) {
 }
 
 /// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys. Adds a newline.
-fn escaped_json(json: String) -> String {
+fn write_json(json: serde_json::Result<String>) {
+    let mut json = json.expect("our types have only text keys");
     let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::is_terminal_control(c);
-    let mut text = match (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
-        true => json
-            .chars()
-            .map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() })
-            .collect(),
-        false => json,
-    };
-    text.push('\n');
-    text
+    if (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
+        let escape = |c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+        json = json.chars().map(escape).collect();
+    }
+    write_stdout(json + "\n");
 }

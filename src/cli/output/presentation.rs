@@ -45,6 +45,10 @@ impl EntryText {
     pub fn stdout(body: impl Into<String>) -> Self {
         Self { stdout: body.into(), stderr: String::new() }
     }
+
+    pub fn stderr(note: impl Into<String>) -> Self {
+        Self { stdout: String::new(), stderr: note.into() }
+    }
 }
 
 impl<T> ResultPresentation<T> {
@@ -82,11 +86,8 @@ impl<T> ResultPresentation<T> {
     }
 
     /// Adds last lines on stderr, such as what to run next.
-    pub fn advice(
-        self,
-        describe: impl Fn(&FleetReport<T>) -> Vec<String> + Send + 'static,
-    ) -> Self {
-        Self { advice: Some(Box::new(describe)), ..self }
+    pub fn advice(self, lines: impl Fn(&FleetReport<T>) -> Vec<String> + Send + 'static) -> Self {
+        Self { advice: Some(Box::new(lines)), ..self }
     }
 
     pub fn success_if(self, criterion: SuccessCriterion) -> Self {

@@ -39,11 +39,7 @@ impl ResultTotals {
 }
 
 /// For example, `14 ok, 1 unreachable (gpu02) in 8.1s · 1,540 tokens · job k7f3q2`.
-pub(super) fn summary<T>(
-    report: &FleetReport<T>,
-    elapsed: Duration,
-    totals: &ResultTotals,
-) -> String {
+pub(super) fn summary<T>(report: &FleetReport<T>, time: Duration, totals: &ResultTotals) -> String {
     let mut by_status = BTreeMap::<_, Vec<_>>::new();
     for entry in &report.entries {
         by_status.entry(entry.outcome.status).or_default().push(&entry.subject);
@@ -56,7 +52,7 @@ pub(super) fn summary<T>(
         }
     });
     let parts = [
-        Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), format_duration(elapsed))),
+        Some(format!("{} in {}", counts.collect::<Vec<_>>().join(", "), format_duration(time))),
         (totals.open_questions > 0).then(|| {
             let askers = one_line(&subject_names(&totals.askers), 60);
             let text =

@@ -65,8 +65,6 @@ pub fn by_host<T>(
             rows.entry(cells).or_default().push(&entry.subject);
         }
     }
-    let rows = rows
-        .into_iter()
-        .map(|(cells, subjects)| [vec![TableCell::hosts(subjects)], cells].concat());
+    let rows = rows.into_iter().map(|(row, hosts)| [vec![TableCell::hosts(hosts)], row].concat());
     render(&[&["host"], headings].concat(), rows)
 }
