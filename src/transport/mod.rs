@@ -83,20 +83,13 @@ pub struct HostProcess {
     pub exit: BoxFuture<'static, ProcessExit>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
 pub enum ProcessExit {
+    #[strum(to_string = "exited with status {0}")]
     Code(i32),
+    #[strum(to_string = "was killed by signal {0}")]
     Signal(String),
     /// The link was lost, for this reason, before we saw the process end.
+    #[strum(to_string = "was cut off: {0}")]
     Lost(String),
-}
-
-impl std::fmt::Display for ProcessExit {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Code(code) => write!(f, "exited with status {code}"),
-            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
-            Self::Lost(reason) => write!(f, "was cut off: {reason}"),
-        }
-    }
 }

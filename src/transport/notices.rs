@@ -74,8 +74,8 @@ impl NoticeRegistry {
         }
     }
 
-    pub fn set_jump_host(&self, source: String, jump_host: String) {
-        self.jump_hosts.insert(source, jump_host);
+    pub fn set_jump_host(&self, source: impl ToString, jump_host: impl ToString) {
+        self.jump_hosts.insert(source.to_string(), jump_host.to_string());
     }
 
     /// The latest notices of `source`, or else those of its nearest jump host that sent any.
@@ -226,8 +226,8 @@ mod tests {
         assert_eq!(*shown.lock().unwrap(), [expected]);
 
         let flood = notice_registry.start_wait("flood");
-        for round in 0..100 {
-            flood.append(format!("{round} ").repeat(KEPT_BYTES).as_bytes());
+        for number in 0..100 {
+            flood.append(format!("{number} ").repeat(KEPT_BYTES).as_bytes());
             flood.show().await;
         }
         assert_eq!(shown.lock().unwrap().len(), 1 + SHOWN_BYTES / KEPT_BYTES);

@@ -69,14 +69,10 @@ impl AlgorithmList {
     /// Whether `setting` gives an order, and would yield this list.
     pub fn is_ordered_by(&self, setting: &str) -> bool {
         let patterns = setting.trim_start_matches('^').split(',');
-        let leads = patterns
-            .clone()
-            .zip(self.names())
-            .next()
-            .is_some_and(|(wanted, name)| pattern::matches(wanted, name));
-        leads
-            && (setting.starts_with('^')
-                || self.names().all(|name| pattern::list_matches(patterns.clone(), name)))
+        let first = patterns.clone().zip(self.names()).next();
+        let covers_all = self.names().all(|name| pattern::list_matches(patterns.clone(), name));
+        first.is_some_and(|(wanted, name)| pattern::matches(wanted, name))
+            && (setting.starts_with('^') || covers_all)
     }
 
     /// Whether the list allows a signature algorithm for keys of this type.
@@ -124,7 +120,7 @@ impl AlgorithmSettings {
     /// The host key algorithms in the order that `ssh` asks for them. A host shows only one of its
     /// keys, so the order decides which key is checked.
     fn host_key_order(&self, on_file: &[Algorithm], has_authority: bool) -> Vec<HostKeyOffer> {
-        let place =
+        let rank =
             |name: &str| self.host_keys.names().position(|listed| pattern::matches(listed, name));
         let mut offers = Vec::new();
         for algorithm in Preferred::DEFAULT.key.iter() {
@@ -132,16 +128,15 @@ impl AlgorithmSettings {
                 Algorithm::Rsa { .. } => matches!(listed, Algorithm::Rsa { .. }),
                 other => listed == other,
             });
-            for (name, is_certificate) in
-                [(algorithm.to_certificate_type(), true), (algorithm.to_string(), false)]
-            {
+            let names = [(algorithm.to_certificate_type(), true), (algorithm.to_string(), false)];
+            for (name, is_certificate) in names {
                 let is_wanted = is_on_file || (is_certificate && has_authority);
                 let offer = HostKeyOffer { algorithm: algorithm.clone(), is_certificate };
-                offers.extend(place(&name).map(|place| (is_wanted, place, offer)));
+                offers.extend(rank(&name).map(|rank| (is_wanted, rank, offer)));
             }
         }
         // `ssh` keeps the order if the user chose it, or if known_hosts has the first key type.
-        offers.sort_by_key(|(_, place, _)| *place);
+        offers.sort_by_key(|(_, rank, _)| *rank);
         let is_best_on_file =
             offers.first().is_some_and(|(_, _, best)| on_file.contains(&best.algorithm));
         if !self.host_keys_ordered && !is_best_on_file {
@@ -150,15 +145,13 @@ impl AlgorithmSettings {
         offers.into_iter().map(|(_, _, offer)| offer).collect()
     }
 
-    /// `on_file` has the types of the host's keys in known_hosts. An error says why `ssh` is
-    /// needed.
+    /// `on_file` has the types of the host's keys in known_hosts. An error says why we need `ssh`.
     pub fn offer(&self, on_file: &[Algorithm], has_authority: bool) -> Result<Preferred, String> {
         let mut plain = Vec::new();
         let mut certified = Vec::new();
+        let offers = self.host_key_order(on_file, has_authority);
         // russh asks for all certificates before any key, so one that follows a key is left out.
-        for HostKeyOffer { algorithm, is_certificate } in
-            self.host_key_order(on_file, has_authority)
-        {
+        for HostKeyOffer { algorithm, is_certificate } in offers {
             if !is_certificate {
                 plain.push(algorithm);
             } else if plain.is_empty() {

@@ -41,12 +41,8 @@ pub fn choose_prompter(
         Some("never") => false,
         _ => has_display && terminal.is_none(),
     };
-    match variable("SSH_ASKPASS").filter(|_| is_wanted) {
-        Some(program) => {
-            Some(Arc::new(AskpassProgram { program: program.clone(), env: env.clone() }))
-        }
-        None => terminal,
-    }
+    let Some(program) = variable("SSH_ASKPASS").filter(|_| is_wanted) else { return terminal };
+    Some(Arc::new(AskpassProgram { program: program.clone(), env: env.clone() }))
 }
 
 impl QuestionAsker for AskpassProgram {
@@ -106,8 +102,7 @@ impl QuestionRelay {
                 if question.contains("(yes/no") { AnswerEcho::Shown } else { AnswerEcho::Hidden };
             let answer = match questions.ask_for_host(options, &question, echo, timer).await {
                 Some(answer) => answer,
-                // An empty passphrase makes `ssh` try its next key. An empty password would be
-                // sent.
+                // An empty passphrase makes `ssh` skip that key. An empty password would be sent.
                 None if question.starts_with("Enter passphrase for ") => String::new(),
                 None => return unanswered(&question),
             };

@@ -27,11 +27,8 @@ pub struct SshClient {
 
 impl SshClient {
     pub fn new(settings: SshClientSettings) -> Self {
-        Self {
-            connector: Arc::new(HopConnector::new(settings)),
-            fallbacks: Arc::default(),
-            has_forwarded_agent: Arc::default(),
-        }
+        let connector = Arc::new(HopConnector::new(settings));
+        Self { connector, fallbacks: Arc::default(), has_forwarded_agent: Arc::default() }
     }
 
     /// `user@address:port`, and `via …` for a jump or proxy, once ssh_config has been applied. After
@@ -62,7 +59,8 @@ impl SshClient {
             None => drop(self.fallbacks.remove(target)),
         }
         self.has_forwarded_agent.fetch_or(hop.options().forward_agent.is_some(), Ordering::Relaxed);
-        Ok(SshConnection::new(self.connector.clone(), hop, timeout))
+        let connector = self.connector.clone();
+        Ok(SshConnection { connector, timeout, first: hop, extra_logins: Arc::default() })
     }
 
     /// Returns the first key on the route to `target` that known_hosts lacks, if there is one. It

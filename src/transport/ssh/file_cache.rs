@@ -20,11 +20,8 @@ pub struct FileStamp {
 impl FileStamp {
     pub fn of(path: &Path) -> io::Result<Self> {
         let file = path.metadata()?;
-        Ok(Self {
-            inode: file.ino(),
-            size: file.size(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        })
+        let changed = (file.ctime(), file.ctime_nsec());
+        Ok(Self { inode: file.ino(), size: file.size(), changed })
     }
 }
 

@@ -82,13 +82,8 @@ impl AttemptGate {
             }
         }
         let lock = (!follows_success).then_some(lock);
-        Ok(AttemptPermit {
-            follows_success,
-            slot,
-            lock,
-            files,
-            timer: shares_timeout.then_some(timer),
-        })
+        let timer = shares_timeout.then_some(timer);
+        Ok(AttemptPermit { follows_success, slot, lock, files, timer })
     }
 }
 
@@ -115,9 +110,8 @@ impl AttemptPermit<'_> {
 
 impl Drop for AttemptPermit<'_> {
     fn drop(&mut self) {
-        if let Some(timeout) =
-            self.timer.and_then(ConnectTimer::timeout).filter(|_| self.lock.is_some())
-        {
+        let timeout = self.timer.and_then(|timer| timer.timeout.get());
+        if let Some(timeout) = timeout.filter(|_| self.lock.is_some()) {
             self.report(Err(timeout.clone().into()));
         }
     }

@@ -95,10 +95,8 @@ impl KnownHostsLine {
             Some(hashed) => {
                 let (salt, digest) = hashed.strip_prefix("1|")?.split_once('|')?;
                 let salt = decode_base64(salt).filter(|salt| salt.len() == SALT_BYTES)?;
-                HostField::Hashed {
-                    salted: Box::new(salted(&salt)),
-                    digest: decode_base64(digest)?,
-                }
+                let digest = decode_base64(digest)?;
+                HostField::Hashed { salted: Box::new(salted(&salt)), digest }
             }
             // A byte that is not UTF-8 must stay one byte, since a pattern's length counts.
             None => HostField::Patterns(hosts.to_ascii_lowercase().replace('\u{fffd}', "\x01")),

@@ -47,11 +47,8 @@ impl NewHostKey {
         };
         let fault = Fault::new(FaultCode::HostKeyUnknown, format!("{whose} is not in known_hosts"));
         let Some(why) = &self.bad_certificate else {
-            return fault.hint(hint![
-                "run ",
-                HostsTrust,
-                " on these hosts, and check the fingerprints"
-            ]);
+            let advice = hint!["run ", HostsTrust, " on these hosts, and check the fingerprints"];
+            return fault.hint(advice);
         };
         let advice = "have the certificate issued again, or check the key itself with ";
         Fault::new(fault.code, format!("{fault}, and its certificate {why}"))

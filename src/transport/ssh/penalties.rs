@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
 use super::config::HopOptions;
+use super::failure::{ConnectFailure, ConnectResult};
 use super::hop::NativeConnection;
 use super::state_store::{SshdStateStore, StateEntry};
 use super::timer::ConnectTimer;
@@ -115,11 +116,8 @@ impl SshdRegistry {
     pub fn at(&self, connection: &NativeConnection) -> Arc<KnownSshd> {
         let has_penalties =
             connection.release.is_some_and(|release| release >= FIRST_RELEASE_WITH_PENALTIES);
-        let server = self.with_key(
-            connection.host_key().public_key().key_data(),
-            &connection.options,
-            has_penalties,
-        );
+        let key = connection.host_key().public_key();
+        let server = self.with_key(key.key_data(), &connection.options, has_penalties);
         server.is_release_known.store(true, Ordering::Relaxed);
         server
     }
@@ -175,7 +173,7 @@ impl KnownSshd {
         self: &Arc<Self>,
         options: &HopOptions,
         timer: &ConnectTimer,
-    ) -> Result<Option<OwnedMutexGuard<()>>, Fault> {
+    ) -> ConnectResult<Option<OwnedMutexGuard<()>>> {
         let failures = || self.failures(&credentials_id(ClientKind::Native, options));
         if !self.is_release_known.load(Ordering::Relaxed) || failures() == Some(0) {
             return Ok(None);
@@ -192,7 +190,7 @@ impl KnownSshd {
         client: ClientKind,
         options: &HopOptions,
         timer: &ConnectTimer,
-    ) -> Result<PendingLogin, Fault> {
+    ) -> ConnectResult<PendingLogin> {
         let credentials = credentials_id(client, options);
         let mut login_lock = None;
         if self.has_penalties && self.failures(&credentials) != Some(0) {
@@ -274,14 +272,14 @@ async fn pause(wait: Duration, timer: &ConnectTimer) {
     }
 }
 
-fn not_tried(user: &str) -> Fault {
+fn not_tried(user: &str) -> ConnectFailure {
     let message = format!(
         "no login was tried, since an sshd with the same host key has just refused \
          {FAILURES_IN_A_ROW} logins as {user}, and more would make it block this machine \
          (PerSourcePenalties)"
     );
-    Fault::new(FaultCode::AuthFailed, message)
-        .hint("fix the login on the hosts that failed, or leave them out with -H")
+    let hint = "fix the login on the hosts that failed, or leave them out with -H";
+    ConnectFailure::Refused(Fault::new(FaultCode::AuthFailed, message).hint(hint))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::config::{HopOptions, HopProxy};
+use super::config::HopOptions;
 use super::timer::ConnectTimer;
 use super::{AnswerEcho, QuestionAsker};
 use crate::text::{one_line, printable, truncate};
@@ -29,7 +29,7 @@ enum PasswordScope {
 }
 
 pub struct PasswordAttempt {
-    text: String,
+    pub text: String,
     /// Held for a newly typed password, so that other hosts wait to learn whether it works.
     typed: Option<(OwnedMutexGuard<AcceptedPasswords>, PasswordScope)>,
 }
@@ -86,11 +86,7 @@ impl LoginQuestions {
         wrong: &[String],
         timer: &ConnectTimer,
     ) -> Option<PasswordAttempt> {
-        let jump = match &options.proxy {
-            Some(HopProxy::Jump(jump)) => Some(jump.clone()),
-            _ => None,
-        };
-        let fleet = PasswordScope::Fleet(options.user.clone(), jump);
+        let fleet = PasswordScope::Fleet(options.user.clone(), options.jump_host().cloned());
         let host = PasswordScope::Host(options.to_string());
         let mut passwords = timer.paused(self.passwords.clone().lock_owned()).await;
         match passwords.get(&host).or(passwords.get(&fleet)) {
@@ -115,10 +111,6 @@ impl LoginQuestions {
 }
 
 impl PasswordAttempt {
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
     pub fn was_typed(&self) -> bool {
         self.typed.is_some()
     }

@@ -37,11 +37,8 @@ pub struct HandshakeLimiter {
 
 impl Default for HandshakeLimiter {
     fn default() -> Self {
-        Self {
-            endpoints: DashMap::new(),
-            retry_permits: Semaphore::new(RETRIES_AT_ONCE),
-            finished: AtomicUsize::new(0),
-        }
+        let retry_permits = Semaphore::new(RETRIES_AT_ONCE);
+        Self { endpoints: DashMap::new(), retry_permits, finished: AtomicUsize::new(0) }
     }
 }
 
@@ -88,7 +85,7 @@ impl HandshakeLimiter {
             let Some(delay) = delays.next() else { return Err(fault.into()) };
             tracing::debug!(host = %options, ?delay, "trying again: {fault}");
             timer.notices.clear();
-            timer.set_step_after("trying again", fault);
+            timer.set_retrying(fault);
             tokio::time::sleep(delay).await;
             retry_permit = Some(timer.paused(self.retry_permits.acquire()).await);
         }

@@ -45,23 +45,21 @@ impl SshTarget {
     pub(super) fn check(&self) -> Result<(), String> {
         let names =
             [("host", Some(&self.host), "._-+:%/=~^"), ("user", self.user.as_ref(), "._-+:%/=@\\")];
-        for (problem, name, punctuation) in names {
+        for (part, name, punctuation) in names {
             let Some(name) = name else { continue };
             if name.is_empty() {
-                return Err(format!("the {problem} name is empty"));
+                return Err(format!("the {part} name is empty"));
             }
             if name.starts_with('-') {
-                return Err(format!("a {problem} name cannot start with \"-\""));
+                return Err(format!("a {part} name cannot start with \"-\""));
             }
             let is_forbidden =
                 |c: &char| c.is_ascii() && !c.is_alphanumeric() && !punctuation.contains(*c);
             if let Some(c) = name.chars().find(is_forbidden) {
-                return Err(format!("a {problem} name cannot hold {c:?}"));
+                return Err(format!("a {part} name cannot hold {c:?}"));
             }
             if !name.is_ascii() && !crate::text::is_visible(name) {
-                return Err(format!(
-                    "a {problem} name cannot hold a character that does not print"
-                ));
+                return Err(format!("a {part} name cannot hold a character that does not print"));
             }
         }
         Ok(())
@@ -96,8 +94,7 @@ impl std::str::FromStr for SshTarget {
             user: user.map(str::to_owned),
             host: host.to_owned(),
             port: port.map(number).transpose()?,
-            config: SshConfigSource::Usual,
-            identity_file: None,
+            ..Self::default()
         };
         target.check().map(|()| target)
     }

@@ -21,7 +21,8 @@ pub struct ConnectTimer {
     pub notices: ConnectNotices,
     /// Why the latest attempt failed, if we are trying again.
     last_failure: Mutex<Option<Fault>>,
-    timeout: OnceLock<Fault>,
+    /// Set once the time has run out, before the work is dropped.
+    pub timeout: OnceLock<Fault>,
 }
 
 impl ConnectTimer {
@@ -36,19 +37,9 @@ impl ConnectTimer {
         }
     }
 
-    #[must_use]
-    pub fn with_notices(self, notices: ConnectNotices) -> Self {
-        Self { notices, ..self }
-    }
-
-    /// Set once the time has run out, before the work is dropped.
-    pub fn timeout(&self) -> Option<&Fault> {
-        self.timeout.get()
-    }
-
-    /// Like [`set_step`](Self::set_step), but a timeout then also quotes `last_failure`.
-    pub fn set_step_after(&self, step: &'static str, last_failure: Fault) {
-        self.set_step(step);
+    /// Sets the step to "trying again". A timeout then also quotes `last_failure`.
+    pub fn set_retrying(&self, last_failure: Fault) {
+        self.set_step("trying again");
         *self.last_failure.lock().expect("no holder panics") = Some(last_failure);
     }
 
@@ -98,10 +89,8 @@ impl ConnectTimer {
 
     fn explain_timeout(&self) -> Fault {
         let step = *self.step.lock().expect("no holder panics");
-        let fault = Fault::new(
-            FaultCode::ConnectTimeout,
-            format!("timed out after {:?} {step}", self.limit),
-        );
+        let message = format!("timed out after {:?} {step}", self.limit);
+        let fault = Fault::new(FaultCode::ConnectTimeout, message);
         let words = self.notices.text();
         match self.last_failure.lock().expect("no holder panics").take() {
             Some(last_failure) if words.is_empty() || is_drop_notice(&words) => {

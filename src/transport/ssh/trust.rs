@@ -11,6 +11,7 @@ use russh::keys::{Certificate, HashAlg, PublicKeyOrCertificate};
 
 use super::config::{HopOptions, NewKeyPolicy};
 use super::failure::{ConnectFailure, ConnectResult};
+use super::faults::bad_config;
 use super::file_cache::FileCache;
 use super::known_hosts::{self, KnownHosts, KnownHostsEntry, LineMarker};
 use super::{NewHostKey, pattern};
@@ -107,8 +108,7 @@ impl HostKeyListing<'_> {
         self.find_unreadable(|entry| entry.marker == LineMarker::Revoked || !has_plain_key)
     }
 
-    /// Requires the system's `ssh` if such a line could make `ssh` accept a key that we would
-    /// refuse.
+    /// Requires the system's `ssh` if such a line could make it accept a key that we would refuse.
     pub fn prefer_readable(&self) -> ConnectResult<()> {
         self.find_unreadable(|entry| entry.marker == LineMarker::Authority || entry.has_native_type)
     }
@@ -123,12 +123,10 @@ impl HostKeyListing<'_> {
         let Some((file, _)) = self.entries.iter().find(|(_, entry)| matters(entry)) else {
             return Ok(());
         };
-        let message = format!(
-            "the host needs the system's ssh, which cannot see its line at {}:1",
-            file.display()
-        );
-        Err(Fault::new(FaultCode::SshConfig, message)
-            .hint("save that file without a byte-order mark"))
+        let file = file.display();
+        let message =
+            format!("the host needs the system's ssh, which cannot see its line at {file}:1");
+        Err(bad_config(message).hint("save that file without a byte-order mark"))
     }
 
     fn find_unreadable(&self, matters: impl Fn(&KnownHostsEntry) -> bool) -> ConnectResult<()> {
@@ -204,11 +202,8 @@ impl HostKeyListing<'_> {
         address: Option<IpAddr>,
     ) -> ConnectResult<()> {
         // The files may have changed since the connection was begun.
-        let readable = self.require_readable().map_err(Fault::from);
-        match readable
-            .and_then(|()| self.verify(host_key, address))
-            .map_err(ConnectFailure::Refused)?
-        {
+        self.require_readable().map_err(|failure| ConnectFailure::Refused(failure.into()))?;
+        match self.verify(host_key, address).map_err(ConnectFailure::Refused)? {
             Some(new) => Err(ConnectFailure::UnknownKey(new.into())),
             None => Ok(()),
         }

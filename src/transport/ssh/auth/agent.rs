@@ -1,5 +1,5 @@
-//! Lists the keys of the user's SSH agent, and has it sign. The agent may wait for a touch or a
-//! click, so the connect timer is paused during each call.
+//! Queues the calls to the user's SSH agent, and lists its keys. The agent may wait for a touch or
+//! a click, so the connect timer is paused during each call.
 
 use std::io;
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use russh::keys::agent::client::AgentClient;
 use russh::keys::agent::{AgentIdentity, AgentSessionBinding};
-use russh::keys::{Certificate, Error, HashAlg, PublicKey};
+use russh::keys::{Certificate, Error, PublicKey};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
@@ -49,12 +49,10 @@ impl AgentQueue {
     ) -> Result<(AgentConnection, HeldKeys), String> {
         let request = async {
             let mut stream = UnixStream::connect(socket).await?;
+            // Keys from `ssh-add -h` need the binding. Some agents refuse it, and a few hang up.
             if let Some(binding) = binding {
-                // Keys from `ssh-add -h` need the binding. Some agents refuse it, and a few hang
-                // up.
-                if let Err(Error::IO(_)) =
-                    AgentClient::connect(&mut stream).bind_session(binding, false).await
-                {
+                let bound = AgentClient::connect(&mut stream).bind_session(binding, false).await;
+                if let Err(Error::IO(_)) = bound {
                     stream = UnixStream::connect(socket).await?;
                 }
             }
@@ -64,19 +62,7 @@ impl AgentQueue {
         self.run_queued(request, timer).await
     }
 
-    /// Returns `data` with its signature appended.
-    pub async fn sign(
-        &self,
-        agent: &mut AgentConnection,
-        identity: &AgentIdentity,
-        hash: Option<HashAlg>,
-        data: Vec<u8>,
-        timer: &ConnectTimer,
-    ) -> Result<Vec<u8>, String> {
-        self.run_queued(agent.sign_request(identity, hash, data), timer).await
-    }
-
-    async fn run_queued<T>(
+    pub async fn run_queued<T>(
         &self,
         request: impl Future<Output = Result<T, Error>>,
         timer: &ConnectTimer,

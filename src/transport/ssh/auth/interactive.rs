@@ -19,8 +19,7 @@ struct TypedAnswers {
 }
 
 impl NativeLogin<'_> {
-    /// Returns the host's first reply that is not a plain refusal, or `None` when the tries run
-    /// out.
+    /// Returns the host's first reply that is not a plain refusal, or `None` if the tries run out.
     pub(super) async fn try_interactive(
         &mut self,
         connection: &mut NativeConnection,
@@ -36,20 +35,18 @@ impl NativeLogin<'_> {
         while tries < self.options.password_prompts {
             let mut given = TypedAnswers::default();
             let answer = if method == MethodKind::Password {
-                let password = given.password.insert(self.password().await?).text();
+                let password = &given.password.insert(self.password().await?).text;
                 let sent = connection.handle.authenticate_password(&self.options.user, password);
                 sent.await.unwrap_or_else(|_| hung_up_result())
             } else {
-                match self.keyboard_interactive(connection, &mut given).await {
-                    Some(answer) => answer,
-                    // russh can send nothing else while questions are open, so this ends the login.
-                    None => {
-                        if !can_ask {
-                            self.obstacle(no_terminal());
-                        }
-                        return Some(refusal(&[MethodKind::None]));
+                let Some(answer) = self.keyboard_interactive(connection, &mut given).await else {
+                    if !can_ask {
+                        self.obstacle(no_terminal());
                     }
-                }
+                    // russh can send nothing else while questions are open, so this ends the login.
+                    return Some(refusal(&[MethodKind::None]));
+                };
+                answer
             };
             if accepted(&answer) || is_hung_up(&answer) {
                 if let Some(password) = given.password.filter(|_| accepted(&answer)) {
@@ -60,7 +57,7 @@ impl NativeLogin<'_> {
             }
             match given.password {
                 Some(password) => {
-                    self.wrong_passwords.push(password.text().to_owned());
+                    self.wrong_passwords.push(password.text.clone());
                     tries += usize::from(password.was_typed());
                 }
                 None if given.other_answers > 0 => tries += 1,
@@ -113,7 +110,7 @@ impl NativeLogin<'_> {
         let is_password = words == "password:" || words.starts_with("password for ");
         if is_password && !question.echo && given.password.is_none() {
             self.timer.notices.append_line(preamble);
-            return Some(given.password.insert(self.password().await?).text().to_owned());
+            return Some(given.password.insert(self.password().await?).text.clone());
         }
         given.other_answers += 1;
         let text = format!("{}\n{}", truncate(preamble, 2048), question.prompt);

@@ -83,12 +83,8 @@ impl KeyFile {
         if credentials.questions.can_ask(options) {
             timer.paused(self.private.get_or_init(ask)).await;
         }
-        self.private.get().cloned().flatten().ok_or_else(|| {
-            LoginObstacle::new(
-                format!("{} needs its passphrase", path.display()),
-                add_to_agent(path),
-            )
-        })
+        let key = self.private.get().cloned().flatten();
+        key.ok_or_else(|| unusable(path, format!("{} needs its passphrase", path.display())))
     }
 }
 
@@ -109,29 +105,23 @@ impl KeyFiles {
         let exposed = |file: std::fs::Metadata| {
             file.uid() == rustix::process::getuid().as_raw() && file.mode() & 0o077 != 0
         };
+        let is_only_public = |file: &KeyFile| {
+            file.public.is_some() && !file.text.contains("PRIVATE KEY") && !file.can_sign()
+        };
         let holder = match file {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => {
-                Err(LoginObstacle::new(format!("cannot read {name}: {error}"), add_to_agent(path)))
-            }
-            Ok(file)
-                if file.public.is_some()
-                    && !file.text.contains("PRIVATE KEY")
-                    && !file.can_sign() =>
-            {
-                Ok(None)
-            }
+            Err(error) => Err(unusable(path, format!("cannot read {name}: {error}"))),
+            Ok(file) if is_only_public(&file) => Ok(None),
             Ok(_) if path.metadata().is_ok_and(exposed) => Err(LoginObstacle::new(
                 format!("{name} was not used, since other accounts can read it"),
                 format!("run `chmod 600 {}`", quote(&path.to_string_lossy())),
             )),
             Ok(_) if public.as_ref().is_some_and(is_security_key) => {
-                Err(LoginObstacle::new(format!("{name} is on a security key"), add_to_agent(path))
-                    .for_ssh())
+                Err(unusable(path, format!("{name} is on a security key")).for_ssh())
             }
             Ok(file) if !file.can_sign() => {
                 let problem = format!("{name} is not a key that the native client can read");
-                Err(LoginObstacle::new(problem, add_to_agent(path)).for_ssh())
+                Err(unusable(path, problem).for_ssh())
             }
             Ok(file) => Ok(Some(KeyHolder::File(path.to_owned(), file))),
         };
@@ -152,10 +142,8 @@ impl UserCredentials {
         if !options.methods().contains(&russh::MethodKind::PublicKey) {
             return None;
         }
-        let mut certificates = certificate_paths(options).into_iter();
-        if let Some(path) =
-            certificates.find(|path| path.is_file() && self.files.public(path).is_none())
-        {
+        let is_unreadable = |path: &PathBuf| path.is_file() && self.files.public(path).is_none();
+        if let Some(path) = certificate_paths(options).into_iter().find(is_unreadable) {
             return Some(format!("the native client cannot read {}", path.display()));
         }
         let mut held = None;
@@ -180,11 +168,8 @@ impl UserCredentials {
             {
                 held = self.agents.list(socket, None, timer).await.ok().map(|(_, held)| held);
             }
-            if !held
-                .iter()
-                .flat_map(|held| &held.identities)
-                .any(|identity| key_of(identity) == key)
-            {
+            let mut identities = held.iter().flat_map(|held| &held.identities);
+            if !identities.any(|identity| key_of(identity) == key) {
                 return Some(reason);
             }
         }
@@ -209,6 +194,8 @@ pub(super) fn is_security_key(identity: &AgentIdentity) -> bool {
     identity.public_key().algorithm().as_str().starts_with("sk-")
 }
 
-pub(super) fn add_to_agent(path: &Path) -> String {
-    format!("load it into your agent with `ssh-add {}`", quote(&path.to_string_lossy()))
+/// The obstacle for a key file that we cannot use, though an agent may be able to.
+pub(super) fn unusable(path: &Path, problem: String) -> LoginObstacle {
+    let path = quote(&path.to_string_lossy());
+    LoginObstacle::new(problem, format!("load it into your agent with `ssh-add {path}`"))
 }

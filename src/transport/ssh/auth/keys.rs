@@ -9,7 +9,7 @@ use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, HashAlg, PrivateKeyWithHashAlg};
 
 use super::agent::AgentConnection;
-use super::key_files::{KeyHolder, add_to_agent, certificate_paths, is_security_key, key_of};
+use super::key_files::{KeyHolder, certificate_paths, is_security_key, key_of, unusable};
 use super::{LoginObstacle, NativeLogin};
 use crate::transport::ssh::algorithms::RSA_HASHES;
 use crate::transport::ssh::hop::NativeConnection;
@@ -34,11 +34,8 @@ impl KeyOffer {
         let mut agent = None;
         let mut held = Vec::new();
         if let Some(socket) = &options.agent {
-            match credentials
-                .agents
-                .list(socket, connection.handle.agent_session_binding(), timer)
-                .await
-            {
+            let binding = connection.handle.agent_session_binding();
+            match credentials.agents.list(socket, binding, timer).await {
                 Ok((connection, keys)) => {
                     if keys.has_unreadable && !options.identities_only {
                         let problem = "the agent holds a key that the native client cannot read";
@@ -149,19 +146,16 @@ impl KeyOffer {
             Some(rsa) if rsa.key_size() < options.algorithms.min_rsa_bits => None,
             Some(_) => {
                 let best = handle.best_supported_rsa_hash().await.ok().flatten();
-                let hashes = RSA_HASHES
-                    .into_iter()
-                    .skip_while(|hash| best.is_some_and(|best| best != *hash));
-                hashes.into_iter().find(|hash| allowed(Algorithm::Rsa { hash: *hash }))
+                let is_above_best = |hash: &_| best.is_some_and(|best| best != *hash);
+                let mut hashes = RSA_HASHES.into_iter().skip_while(is_above_best);
+                hashes.find(|hash| allowed(Algorithm::Rsa { hash: *hash }))
             }
             None => allowed(key.algorithm()).then_some(None),
         };
         let Some(hash) = hash else {
+            let algorithm = key.algorithm();
             return Err(LoginObstacle::new(
-                format!(
-                    "PubkeyAcceptedAlgorithms or RequiredRSASize rules out an {} key",
-                    key.algorithm()
-                ),
+                format!("PubkeyAcceptedAlgorithms or RequiredRSASize rules out an {algorithm} key"),
                 "make another with `ssh-keygen -t ed25519`, and install it with `ssh-copy-id HOST`",
             ));
         };
@@ -205,7 +199,8 @@ impl russh::Signer for KeySigner<'_> {
         match self.holder {
             KeyHolder::Agent(identity) => {
                 let agent = self.agent.as_mut().expect("the agent listed this key");
-                credentials.agents.sign(agent, identity, hash, data, timer).await.map_err(|why| {
+                let signing = agent.sign_request(identity, hash, data);
+                credentials.agents.run_queued(signing, timer).await.map_err(|why| {
                     let obstacle =
                         LoginObstacle::new(format!("the agent did not sign: {why}"), CHECK_AGENT);
                     // A forwarded agent signs with a key of `ssh-add -h` only in a request that
@@ -224,12 +219,7 @@ impl russh::Signer for KeySigner<'_> {
                     Some(data)
                 };
                 let signed = timer.paused(tokio::task::spawn_blocking(sign)).await.ok().flatten();
-                signed.ok_or_else(|| {
-                    LoginObstacle::new(
-                        format!("cannot sign with {}", path.display()),
-                        add_to_agent(path),
-                    )
-                })
+                signed.ok_or_else(|| unusable(path, format!("cannot sign with {}", path.display())))
             }
         }
     }

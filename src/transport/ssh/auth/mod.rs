@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use russh::MethodKind;
-use russh::client::AuthResult;
+use russh::client::AuthResult::{self, Failure, Success};
 use tokio::time::Instant;
 
 use self::agent::AgentQueue;
@@ -177,27 +177,23 @@ impl<'a> NativeLogin<'a> {
         let mut exhausted = Vec::new();
         for _ in 0..STEP_LIMIT {
             match answer.take() {
-                Some(AuthResult::Success) => return Ok(LoginStep::LoggedIn),
+                Some(Success) => return Ok(LoginStep::LoggedIn),
                 // The user left one of the host's questions unanswered.
-                Some(AuthResult::Failure { remaining_methods, .. })
-                    if remaining_methods[..] == [MethodKind::None] =>
-                {
+                Some(Failure { remaining_methods: left, .. }) if left[..] == [MethodKind::None] => {
                     break;
                 }
-                Some(AuthResult::Failure { remaining_methods, .. })
-                    if !remaining_methods.is_empty() =>
-                {
-                    offered = remaining_methods.to_vec();
+                Some(Failure { remaining_methods: left, .. }) if !left.is_empty() => {
+                    offered = left.to_vec()
                 }
                 _ => {
                     let why = connection.end.reason().await;
-                    if let Some(error) = connection.end.unreadable() {
+                    if let Some(error) = connection.end.unreadable.get() {
                         let reason = format!(
                             "the native client cannot read the host's banner or question ({error})"
                         );
                         return Err(ConnectFailure::needs_ssh(FaultCode::ConnectFailed, reason));
                     }
-                    let reason = connection.end.host_reason().map(str::to_lowercase);
+                    let reason = connection.end.host_reason.get().map(|text| text.to_lowercase());
                     let is_too_many = reason.as_ref().is_some_and(|text| text.contains("too many"));
                     if is_too_many && self.failed_keys.len() > failed_before {
                         self.met_max_auth_tries = true;
@@ -286,7 +282,7 @@ impl<'a> NativeLogin<'a> {
                 connection.end.token.cancelled().await;
             }
             // If the host hung up without giving a reason, it may never have seen this key.
-            if !has_ended || connection.end.host_reason().is_some() {
+            if !has_ended || connection.end.host_reason.get().is_some() {
                 self.failed_keys.push(id);
             }
             if has_ended {
@@ -335,19 +331,16 @@ impl<'a> NativeLogin<'a> {
         if !server.has_penalties {
             return fault.into();
         }
-        ConnectFailure::Refused(
-            fault.hint("see RefuseConnection in the host's sshd_config, and sshd's log"),
-        )
+        let hint = "see RefuseConnection in the host's sshd_config, and sshd's log";
+        ConnectFailure::Refused(fault.hint(hint))
     }
 
     fn refused(&self, offered: &[MethodKind], last_words: &str) -> ConnectFailure {
         let names: Vec<&str> = offered.iter().map(Into::into).collect();
-        let mut lines = vec![format!(
-            "the host did not let {} in with {}{}",
-            self.options.user,
-            pluralize(self.failed_keys.len(), "key"),
-            if self.wrong_passwords.is_empty() { "" } else { " or the password" },
-        )];
+        let user = &self.options.user;
+        let keys = pluralize(self.failed_keys.len(), "key");
+        let password = if self.wrong_passwords.is_empty() { "" } else { " or the password" };
+        let mut lines = vec![format!("the host did not let {user} in with {keys}{password}")];
         if !names.is_empty() {
             lines[0] += &format!("; it takes {}", names.join(", "));
         }
@@ -374,12 +367,12 @@ impl<'a> NativeLogin<'a> {
 }
 
 fn accepted(answer: &AuthResult) -> bool {
-    matches!(answer, AuthResult::Success | AuthResult::Failure { partial_success: true, .. })
+    matches!(answer, Success | Failure { partial_success: true, .. })
 }
 
 /// russh reports a connection that ends during a login step as a failure with no methods left.
 fn is_hung_up(answer: &AuthResult) -> bool {
-    matches!(answer, AuthResult::Failure { remaining_methods, .. } if remaining_methods.is_empty())
+    matches!(answer, Failure { remaining_methods, .. } if remaining_methods.is_empty())
 }
 
 fn hung_up_result() -> AuthResult {
@@ -387,5 +380,5 @@ fn hung_up_result() -> AuthResult {
 }
 
 fn refusal(remaining: &[MethodKind]) -> AuthResult {
-    AuthResult::Failure { remaining_methods: remaining.into(), partial_success: false }
+    Failure { remaining_methods: remaining.into(), partial_success: false }
 }

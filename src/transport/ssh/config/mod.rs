@@ -30,7 +30,7 @@ use self::tokens::expand_path;
 use super::faults::bad_config;
 use super::timer::ConnectTimer;
 use super::{ControllerEnv, SshConfigSource, SshTarget};
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::Fault;
 
 const JUMP_LIMIT: usize = 8;
 const PROCESSES_AT_ONCE: usize = 32;
@@ -72,13 +72,12 @@ enum SharingKey {
 
 impl ConfigResolver {
     pub fn new(env: Arc<ControllerEnv>) -> Self {
-        let processes = Semaphore::new(PROCESSES_AT_ONCE);
         Self {
             env,
             account: OnceLock::new(),
             ssh: OnceLock::new(),
             configs: DashMap::new(),
-            processes,
+            processes: Semaphore::new(PROCESSES_AT_ONCE),
         }
     }
 
@@ -100,7 +99,7 @@ impl ConfigResolver {
         timer.set_step("waiting for `ssh -G`");
         if let Some(path) = &target.identity_file {
             path.metadata().map_err(|error| {
-                Fault::new(FaultCode::SshConfig, format!("cannot read {}: {error}", path.display()))
+                bad_config(format!("cannot read {}: {error}", path.display()))
                     .hint("set `identity_file` to a private key; `ssh-keygen` makes one")
             })?;
         }
@@ -127,19 +126,17 @@ impl ConfigResolver {
             }
             if let Some(jumps) = jumps {
                 if depth == JUMP_LIMIT {
-                    return Err(bad_config(format!(
-                        "ProxyJump loops, or has over {JUMP_LIMIT} hops"
-                    ))
-                    .hint("give the first jump host `ProxyJump none` in ssh_config"));
+                    let message = format!("ProxyJump loops, or has over {JUMP_LIMIT} hops");
+                    let hint = "give the first jump host `ProxyJump none` in ssh_config";
+                    return Err(bad_config(message).hint(hint));
                 }
-                let (before, last) = jumps
-                    .rsplit_once(',')
-                    .map_or((None, &*jumps), |(before, last)| (Some(before), last));
-                let last: SshTarget =
-                    last.parse().map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
-                let last = SshTarget { config: target.config.clone(), ..last };
-                options.proxy =
-                    Some(HopProxy::Jump(self.hop(&last, before, depth + 1, timer).await?));
+                let before = jumps.rsplit_once(',').map(|(before, _)| before);
+                let last = jumps.rsplit(',').next().unwrap_or_default().parse::<SshTarget>();
+                let mut last =
+                    last.map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
+                last.config = target.config.clone();
+                let jump_host = self.hop(&last, before, depth + 1, timer).await?;
+                options.proxy = Some(HopProxy::Jump(jump_host));
             }
             Ok(Arc::new(options))
         })
@@ -165,14 +162,12 @@ impl ConfigResolver {
             return Ok(self.ask(ssh, target, role, Some(files), timer).await?.0);
         }
 
-        let lines = Some(files)
-            .filter(|files| files.unsupported_line.is_none())
-            .map(|files| files.apply(target));
+        let lines = files.unsupported_line.is_none().then(|| files.apply(target));
         let control_path = lines.iter().flatten().find(|line| line.key == "controlpath");
         let control_path = control_path.map(|line| line.value().to_owned());
         let control_path = control_path.filter(|path| !path.eq_ignore_ascii_case("none"));
         let is_own = |key: &str| PER_HOST_KEYWORDS.contains(&key) || key == "controlpath";
-        let (per_host, class) = match lines.filter(|lines| is_plain(lines)) {
+        let (per_host, sharing_key) = match lines.filter(|lines| is_plain(lines)) {
             Some(lines) => {
                 let (per_host, common) =
                     lines.into_iter().partition(|line| PER_HOST_KEYWORDS.contains(&&*line.key));
@@ -198,13 +193,11 @@ impl ConfigResolver {
             let (resolved, same_files) =
                 own.insert(self.ask(ssh, target, role, Some(files), timer).await).as_ref().ok()?;
             let predicted = for_target(resolved);
-            let agrees = PER_HOST_KEYWORDS
-                .iter()
-                .chain(&["controlpath"])
-                .all(|key| predicted.get(key) == resolved.get(key));
+            let mut own_keys = PER_HOST_KEYWORDS.iter().chain(&["controlpath"]);
+            let agrees = own_keys.all(|key| predicted.get(key) == resolved.get(key));
             (*same_files && agrees).then(|| resolved.clone())
         };
-        let cell = config.resolved.entry(class).or_default().clone();
+        let cell = config.resolved.entry(sharing_key).or_default().clone();
         match (cell.get_or_init(first).await, own) {
             (_, Some(own)) => Ok(own?.0),
             (Some(shared), _) => {
@@ -259,13 +252,9 @@ fn resolve_without_ssh(
     account: &LocalAccount,
 ) -> Result<ResolvedConfig, Fault> {
     if let Some(line) = &files.unsupported_line {
-        return Err(Fault::new(
-            FaultCode::SshConfig,
-            format!("{line} needs `ssh`, which is not on PATH"),
-        )
-        .hint(
-            r#"install OpenSSH's client, or give the host `ssh_config = "none"` in the inventory"#,
-        ));
+        let hint =
+            r#"install OpenSSH's client, or give the host `ssh_config = "none"` in the inventory"#;
+        return Err(bad_config(format!("{line} needs `ssh`, which is not on PATH")).hint(hint));
     }
     let lines = files.apply(target);
     keywords::check(&lines)?;

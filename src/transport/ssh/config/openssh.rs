@@ -1,5 +1,6 @@
 //! Finds the user's `ssh`, runs `ssh -G` for a target, and parses its output.
 
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use super::account::LocalAccount;
 use super::options::HopRole;
 use super::release::release;
 use super::resolved::{ResolvedConfig, SshConfigLine};
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::Fault;
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::{ControllerEnv, SshConfigSource, SshTarget};
 
@@ -28,11 +29,8 @@ impl SshProgram {
     pub fn find(env: &ControllerEnv) -> Result<Option<Self>, Fault> {
         let chosen = env.get(COMMAND_VARIABLE).filter(|name| !name.is_empty());
         let name = chosen.map_or("ssh", |name| name);
-        let folders = if name.contains('/') {
-            "."
-        } else {
-            env.get("PATH").map_or("/usr/bin:/bin", String::as_str)
-        };
+        let search_path = env.get("PATH").map_or("/usr/bin:/bin", String::as_str);
+        let folders = if name.contains('/') { "." } else { search_path };
         let runs = |path: &PathBuf| {
             path.metadata()
                 .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
@@ -40,16 +38,12 @@ impl SshProgram {
         match std::env::split_paths(folders).map(|folder| folder.join(name)).find(runs) {
             Some(program) => {
                 let mut start = [0; 2];
-                let _ =
-                    std::fs::File::open(&program).and_then(|mut file| file.read_exact(&mut start));
+                let _ = File::open(&program).and_then(|mut file| file.read_exact(&mut start));
                 Ok(Some(Self { program, is_wrapper: name != "ssh" || start == *b"#!" }))
             }
             None if chosen.is_none() => Ok(None),
-            None => Err(Fault::new(
-                FaultCode::SshConfig,
-                format!("{COMMAND_VARIABLE} names no program: {name}"),
-            )
-            .hint(format!("point it at `ssh`, or run `unset {COMMAND_VARIABLE}`"))),
+            None => Err(bad_config(format!("{COMMAND_VARIABLE} names no program: {name}"))
+                .hint(format!("point it at `ssh`, or run `unset {COMMAND_VARIABLE}`"))),
         }
     }
 
@@ -83,20 +77,14 @@ impl SshProgram {
             expanded: true,
         };
         if !output.status.success() || resolved.get("hostname").is_none() {
-            let words = stderr
-                .lines()
-                .filter(|line| !line.starts_with("debug") && !line.starts_with("OpenSSH_"));
-            return Err(
-                bad_config("`ssh -G` failed").quoting(&words.collect::<Vec<_>>().join("\n"))
-            );
+            let is_log = |line: &str| line.starts_with("debug") || line.starts_with("OpenSSH_");
+            let words: Vec<_> = stderr.lines().filter(|line| !is_log(line)).collect();
+            return Err(bad_config("`ssh -G` failed").quoting(&words.join("\n")));
         }
-        resolved.account = match resolved.get("localforward").and_then(account) {
-            Some(account) => account,
-            None => LocalAccount::guess(env),
-        };
-        let read = stderr
-            .lines()
-            .filter_map(|line| line.strip_prefix("debug1: Reading configuration data "));
+        let reported = resolved.get("localforward").and_then(account);
+        resolved.account = reported.unwrap_or_else(|| LocalAccount::guess(env));
+        let reading = "debug1: Reading configuration data ";
+        let read = stderr.lines().filter_map(|line| line.strip_prefix(reading));
         Ok((resolved, read.map(PathBuf::from).collect()))
     }
 }

@@ -10,6 +10,7 @@ use russh::MethodKind;
 use super::tokens::TokenValues;
 use super::{ResolvedConfig, SshConfigLine};
 use crate::protocol::Fault;
+use crate::text::mask_secrets;
 use crate::transport::ssh::algorithms::{self, AlgorithmList, AlgorithmSettings};
 use crate::transport::ssh::faults::bad_config;
 use crate::transport::ssh::file_cache::FileStamp;
@@ -55,8 +56,7 @@ pub struct HopOptions {
     pub hash_known_hosts: bool,
     pub check_host_ip: bool,
     pub trust_localhost: bool,
-    /// Since OpenSSH 10.3 a certificate's principals are patterns, and an empty list matches no
-    /// host.
+    /// Since OpenSSH 10.3 a certificate's principals are patterns, and an empty list fits no host.
     pub wildcard_principals: bool,
 
     pub methods: String,
@@ -121,8 +121,7 @@ impl HopOptions {
         env: &ControllerEnv,
     ) -> Result<(Self, Option<String>), Fault> {
         let alias = target.host.as_str();
-        let set = |key| resolved.get(key).filter(|value| !value.eq_ignore_ascii_case("none"));
-        let flag = |key, default| resolved.flag(key).map(|flag| flag.unwrap_or(default));
+        let flag = |key| resolved.flag(key).map(|flag| flag == Some(true));
         let list = |key, defaults| AlgorithmList::new(resolved.get(key), defaults);
 
         let proxy =
@@ -143,16 +142,12 @@ impl HopOptions {
             |path: &str| if resolved.expanded { Ok(tokens.tilde(path)) } else { tokens.path(path) };
         let key_files =
             |key| resolved.all(key).filter(|path| *path != "none").map(|path| tokens.path(path));
-        let known_hosts = |key, defaults: [&str; 2]| -> Result<Vec<_>, Fault> {
-            match resolved.line(key) {
-                Some(line) => line
-                    .args
-                    .iter()
-                    .filter(|path| *path != "none")
-                    .map(|path| expanded(path))
-                    .collect(),
-                None => Ok(defaults.map(|path| tokens.tilde(path)).into()),
-            }
+        // By default, `ssh` reads a second file too, whose name ends in 2.
+        let known_hosts = |key, default: &str| -> Result<Vec<_>, Fault> {
+            let Some(line) = resolved.line(key) else {
+                return Ok(vec![tokens.tilde(default), tokens.tilde(&format!("{default}2"))]);
+            };
+            line.args.iter().filter(|path| *path != "none").map(|path| expanded(path)).collect()
         };
         let socket =
             |value: &str| match value.strip_prefix('$').filter(|name| !name.starts_with('{')) {
@@ -176,12 +171,15 @@ impl HopOptions {
             identity_files =
                 ["rsa", "ecdsa", "ecdsa_sk", "ed25519", "ed25519_sk"].map(usual).into();
         }
-        let batch_mode = flag("batchmode", false)?;
+        let batch_mode = flag("batchmode")?;
         let is_chosen =
             |seconds: &u32| *seconds > 0 && !(batch_mode && *seconds == DEBIAN_BATCH_SECONDS);
         let alive_interval = resolved.parse("serveraliveinterval")?.filter(is_chosen);
         let user_keys =
             resolved.get("pubkeyacceptedalgorithms").or(resolved.get("pubkeyacceptedkeytypes"));
+
+        let strictness = resolved.get("stricthostkeychecking").map(str::to_lowercase);
+        let method_order = resolved.get("preferredauthentications");
 
         let options = Self {
             target: target.clone(),
@@ -201,46 +199,35 @@ impl HopOptions {
                 host_keys_ordered: false,
                 user_keys: AlgorithmList::new(user_keys, algorithms::KEYS),
                 authorities: list("casignaturealgorithms", algorithms::KEYS),
-                compression: flag("compression", false)?,
+                compression: flag("compression")?,
                 min_rsa_bits: resolved.parse("requiredrsasize")?.unwrap_or(1024),
             },
             alive_interval: alive_interval
                 .map_or(ALIVE_INTERVAL, |seconds| Duration::from_secs(seconds.into())),
             // To russh, zero means no limit.
             alive_count: resolved.parse("serveralivecountmax")?.unwrap_or(3).max(1),
-            user_known_hosts: known_hosts(
-                "userknownhostsfile",
-                ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],
-            )?,
-            global_known_hosts: known_hosts(
-                "globalknownhostsfile",
-                ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"],
-            )?,
-            new_keys: match resolved.get("stricthostkeychecking").map(str::to_lowercase).as_deref()
-            {
+            user_known_hosts: known_hosts("userknownhostsfile", "~/.ssh/known_hosts")?,
+            global_known_hosts: known_hosts("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")?,
+            new_keys: match strictness.as_deref() {
                 Some("accept-new" | "no" | "false" | "off") => NewKeyPolicy::Accept,
                 _ => NewKeyPolicy::Refuse,
             },
-            hash_known_hosts: flag("hashknownhosts", false)?,
-            check_host_ip: flag("checkhostip", false)?,
-            trust_localhost: flag("nohostauthenticationforlocalhost", false)?,
+            hash_known_hosts: flag("hashknownhosts")?,
+            check_host_ip: flag("checkhostip")?,
+            trust_localhost: flag("nohostauthenticationforlocalhost")?,
             wildcard_principals: resolved.release.is_none_or(|release| release >= (10, 3)),
             methods: methods(resolved),
             identity_files,
             certificate_files: key_files("certificatefile").collect::<Result<_, _>>()?,
-            identities_only: flag("identitiesonly", false)?,
+            identities_only: flag("identitiesonly")?,
             agent,
             agent_is_forwarded: env.contains_key("SSH_CONNECTION"),
-            ssh_only_login: match set("pkcs11provider") {
-                Some(_) => Some("PKCS11Provider"),
-                None => {
-                    flag("hostbasedauthentication", false)?.then_some("HostbasedAuthentication")
-                }
+            ssh_only_login: match resolved.get("pkcs11provider") {
+                Some(provider) if !provider.eq_ignore_ascii_case("none") => Some("PKCS11Provider"),
+                _ => flag("hostbasedauthentication")?.then_some("HostbasedAuthentication"),
             },
-            allows_kerberos: flag("gssapiauthentication", false)?
-                && resolved
-                    .get("preferredauthentications")
-                    .is_none_or(|order| order.contains("gssapi")),
+            allows_kerberos: flag("gssapiauthentication")?
+                && method_order.is_none_or(|order| order.contains("gssapi")),
             uses_keychain: false,
             batch_mode,
             password_prompts: resolved.parse("numberofpasswordprompts")?.unwrap_or(3),
@@ -260,6 +247,10 @@ impl HopOptions {
         Ok((options, jump.map(str::to_owned).or(own_jump)))
     }
 
+    pub fn jump_host(&self) -> Option<&Arc<Self>> {
+        if let Some(HopProxy::Jump(jump)) = &self.proxy { Some(jump) } else { None }
+    }
+
     /// The host's name, without a port, in known_hosts and certificates.
     pub fn key_name(&self) -> &str {
         self.host_key_alias.as_ref().unwrap_or(&self.hostname)
@@ -267,10 +258,7 @@ impl HopOptions {
 
     /// The name that known_hosts lists the host under.
     pub fn known_hosts_name(&self) -> String {
-        match &self.host_key_alias {
-            Some(alias) => alias.clone(),
-            None => known_hosts::name(&self.hostname, self.port),
-        }
+        self.host_key_alias.clone().unwrap_or_else(|| known_hosts::name(&self.hostname, self.port))
     }
 
     /// A copy without the alias and the other fields that cannot affect whether a login works.
@@ -311,14 +299,10 @@ impl HopOptions {
     pub fn proxy_login(&self) -> Option<Vec<String>> {
         let Some(HopProxy::Command(command)) = &self.proxy else { return None };
         let Self { hostname, port, .. } = self;
-        let destinations = [
-            format!("[{hostname}]:{port}"),
-            format!("{hostname}:{port}"),
-            format!("{hostname} {port}"),
-        ];
-        let rest = destinations
-            .iter()
-            .fold(command.clone(), |rest, destination| rest.replace(destination, ""));
+        let rest = command
+            .replace(&format!("[{hostname}]:{port}"), "")
+            .replace(&format!("{hostname}:{port}"), "")
+            .replace(&format!("{hostname} {port}"), "");
         let words: Vec<_> = rest.split_whitespace().map(str::to_owned).collect();
         words.iter().any(|word| word == "ssh" || word.ends_with("/ssh")).then_some(words)
     }
@@ -334,9 +318,7 @@ impl std::fmt::Display for HopOptions {
         write!(f, "{}@{}", self.user, with_port(&self.hostname, self.port))?;
         match &self.proxy {
             Some(HopProxy::Jump(jump)) => write!(f, " via {jump}"),
-            Some(HopProxy::Command(command)) => {
-                write!(f, " via `{}`", crate::text::mask_secrets(command))
-            }
+            Some(HopProxy::Command(command)) => write!(f, " via `{}`", mask_secrets(command)),
             None => Ok(()),
         }
     }
@@ -390,18 +372,15 @@ fn methods(resolved: &ResolvedConfig) -> String {
 
 /// The environment variables that SendEnv and SetEnv send to the host.
 fn variables(resolved: &ResolvedConfig, env: &ControllerEnv) -> Vec<(String, String)> {
-    let mut sent = Vec::new();
+    let mut wanted: Vec<&str> = Vec::new();
     for word in resolved.all("sendenv") {
         match word.strip_prefix('-') {
-            Some(taken_back) => {
-                sent.retain(|name_pattern: &&str| !pattern::matches(taken_back, name_pattern))
-            }
-            None => sent.push(word),
+            Some(taken_back) => wanted.retain(|earlier| !pattern::matches(taken_back, earlier)),
+            None => wanted.push(word),
         }
     }
-    let sent = env
-        .iter()
-        .filter(|(name, _)| sent.iter().any(|name_pattern| pattern::matches(name_pattern, name)));
+    let sent =
+        env.iter().filter(|(name, _)| wanted.iter().any(|word| pattern::matches(word, name)));
     let set = resolved.all("setenv").filter_map(|pair| pair.split_once('='));
     let all = sent.map(|(name, value)| (&**name, &**value)).chain(set);
     all.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()

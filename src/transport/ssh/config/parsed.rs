@@ -33,22 +33,15 @@ impl ParsedConfig {
         Ok(Self { tree, ..files })
     }
 
-    /// The lines that apply to `target`, with `hostname` first. Wrong if there is an
-    /// `unsupported_line`.
+    /// The lines for `target`, with `hostname` first. Wrong if there is an `unsupported_line`.
     pub fn apply(&self, target: &SshTarget) -> Vec<SshConfigLine> {
         let mut lines = Vec::new();
         lines.extend(target.user.iter().map(|user| SshConfigLine::new("user", user)));
         lines.extend(target.port.iter().map(|port| SshConfigLine::new("port", port)));
-        lines.extend(
-            target
-                .identity_file
-                .iter()
-                .map(|path| SshConfigLine::new("identityfile", path.display())),
-        );
-        self.tree
-            .roots
-            .iter()
-            .for_each(|file| file.apply(&target.host, ConfigPass::First, &mut lines));
+        let identity_file = target.identity_file.as_deref().map(Path::display);
+        lines.extend(identity_file.map(|path| SshConfigLine::new("identityfile", path)));
+        let roots = &self.tree.roots;
+        apply_files(roots, &target.host, ConfigPass::First, &mut lines);
         let hostname = match lines.iter().find(|line| line.key == "hostname") {
             Some(line) => {
                 let parts = line.value().split("%%").map(|part| part.replace("%h", &target.host));
@@ -60,10 +53,7 @@ impl ParsedConfig {
         let hostname =
             if hostname.contains(':') { hostname } else { hostname.to_ascii_lowercase() };
         if self.has_final {
-            self.tree
-                .roots
-                .iter()
-                .for_each(|file| file.apply(&hostname, ConfigPass::Final, &mut lines));
+            apply_files(roots, &hostname, ConfigPass::Final, &mut lines);
         }
         lines.retain(|line| line.key != "hostname");
         lines.insert(0, SshConfigLine::new("hostname", hostname));
@@ -72,9 +62,8 @@ impl ParsedConfig {
 
     /// Copies the files into `folder` without byte-order marks. Returns the path to pass with `-F`.
     pub fn copy_clean(&self, folder: &Path) -> io::Result<PathBuf> {
-        let mut copies = 0;
         let top = folder.join("ssh_config");
-        std::fs::write(&top, include_copies(&self.tree.roots, folder, &mut copies)?)?;
+        std::fs::write(&top, include_copies(&self.tree.roots, folder, &mut 0)?)?;
         Ok(top)
     }
 
@@ -119,16 +108,19 @@ enum ConfigPass {
     Final,
 }
 
-impl SshConfigFile {
-    fn apply(&self, name: &str, pass: ConfigPass, lines: &mut Vec<SshConfigLine>) {
+fn apply_files(
+    files: &[SshConfigFile],
+    name: &str,
+    pass: ConfigPass,
+    lines: &mut Vec<SshConfigLine>,
+) {
+    for file in files {
         let mut active = true;
-        for SshConfigStatement { line, included, .. } in &self.statements {
+        for SshConfigStatement { line, included, .. } in &file.statements {
             match &*line.key {
                 "host" => active = line.matches(name),
                 "match" => active = line.args.len() == 1 || pass == ConfigPass::Final,
-                "include" if active => {
-                    included.iter().for_each(|file| file.apply(name, pass, lines))
-                }
+                "include" if active => apply_files(included, name, pass, lines),
                 _ if active => lines.push(line.clone()),
                 _ => {}
             }

@@ -88,10 +88,8 @@ impl<'a> TokenValues<'a> {
                 && let Some((name, rest)) =
                     chars.as_str().strip_prefix('{').and_then(|rest| rest.split_once('}'))
             {
-                expanded += self
-                    .env
-                    .get(name)
-                    .ok_or_else(|| bad(format!("needs {name}, which is not set")))?;
+                let unset = || bad(format!("needs {name}, which is not set"));
+                expanded += self.env.get(name).ok_or_else(unset)?;
                 chars = rest.chars();
             } else {
                 expanded.push(c);
@@ -102,10 +100,7 @@ impl<'a> TokenValues<'a> {
 
     fn token(&self, token: char) -> Option<String> {
         let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let last_jump = || {
-            let hop = self.jump.rsplit(',').next()?.parse::<SshTarget>();
-            hop.ok().map(|hop| hop.host)
-        };
+        let last_jump = || Some(self.jump.rsplit(',').next()?.parse::<SshTarget>().ok()?.host);
         Some(match token {
             '%' => "%".into(),
             'h' => self.hostname.into(),
@@ -120,9 +115,8 @@ impl<'a> TokenValues<'a> {
             'l' => machine(),
             'L' => machine().split('.').next()?.into(),
             'C' => {
-                let parts: Option<String> =
-                    "lhprj".chars().map(|token| self.token(token)).collect();
-                data_encoding::HEXLOWER.encode(&Sha1::digest(parts?))
+                let parts = "lhprj".chars().map(|token| self.token(token));
+                data_encoding::HEXLOWER.encode(&Sha1::digest(parts.collect::<Option<String>>()?))
             }
             _ => return None,
         })

@@ -116,11 +116,10 @@ impl SshConfigTree {
         for (text, number) in text.lines().zip(1..) {
             let bad = |why| bad_config(format!("{}:{number}: {why}", path.display()));
             let Some(line) = parse_line(text).map_err(bad)? else { continue };
+            let inner = IncludeScope { depth: scope.depth + 1, ..scope };
             let mut included = Vec::new();
             for pattern in line.args.iter().filter(|_| line.key == "include") {
-                included.extend(
-                    self.include(pattern, IncludeScope { depth: scope.depth + 1, ..scope })?,
-                );
+                included.extend(self.include(pattern, inner)?);
             }
             statements.push(SshConfigStatement { text: text.to_owned(), number, line, included });
         }
@@ -143,9 +142,8 @@ impl SshConfigTree {
                 return Err(bad_config(format!("too many includes lead to {name}")));
             }
             if self.included_bytes > MIB_LIMIT << 20 {
-                return Err(bad_config(format!(
-                    "with {name}, the included files pass {MIB_LIMIT} MiB"
-                )));
+                let message = format!("with {name}, the included files pass {MIB_LIMIT} MiB");
+                return Err(bad_config(message));
             }
             refuse_if_anyone_can_write(&path)?;
             files.push(self.load(path, scope)?);
@@ -158,10 +156,8 @@ fn search(pattern: &str) -> Vec<(PathBuf, FileStamp)> {
     let options =
         glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let paths = glob::glob_with(pattern, options).into_iter().flatten().flatten();
-    paths
-        .filter(|path| !path.is_dir())
-        .filter_map(|path| Some((path.clone(), FileStamp::of(&path).ok()?)))
-        .collect()
+    let files = paths.filter(|path| !path.is_dir());
+    files.filter_map(|path| FileStamp::of(&path).ok().map(|stamp| (path, stamp))).collect()
 }
 
 /// `None` for a blank line or a comment.
@@ -199,12 +195,11 @@ pub fn parse_line(text: &str) -> Result<Option<SshConfigLine>, &'static str> {
             _ => word.get_or_insert_default().push(c),
         }
     }
-    args.extend(word);
     if quote.is_some() {
-        Err("a quote is not closed")
-    } else {
-        Ok(Some(SshConfigLine { key, args }))
+        return Err("a quote is not closed");
     }
+    args.extend(word);
+    Ok(Some(SshConfigLine { key, args }))
 }
 
 /// Another account could put any command in such a file, and we would run it.

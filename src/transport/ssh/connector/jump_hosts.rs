@@ -40,13 +40,14 @@ enum JumpState {
 }
 
 impl HopConnector {
-    /// The shared login on a jump host, for a next hop by the native client.
+    /// The shared login on a jump host. The waiting host's `timer` is paused meanwhile.
     pub(super) async fn jump(
         &self,
         options: &Arc<HopOptions>,
+        next_client: ClientKind,
         timer: &ConnectTimer,
     ) -> ConnectResult<HopConnection> {
-        timer.paused(self.shared_login(options, ClientKind::Native, timer.limit)).await
+        timer.paused(self.shared_login(options, next_client, timer.limit)).await
     }
 
     /// The shared login on a jump host, for a next hop by the system's `ssh`.
@@ -55,11 +56,9 @@ impl HopConnector {
         options: &Arc<HopOptions>,
         timer: &ConnectTimer,
     ) -> ConnectResult<Arc<ControlMaster>> {
-        match timer.paused(self.shared_login(options, ClientKind::SystemSsh, timer.limit)).await? {
+        match self.jump(options, ClientKind::SystemSsh, timer).await? {
             HopConnection::System(master) => Ok(master),
-            HopConnection::Native(_) => {
-                unreachable!("the login was given a reason to use the system's ssh")
-            }
+            HopConnection::Native(_) => unreachable!("the login was told to use the system's ssh"),
         }
     }
 
@@ -119,7 +118,7 @@ impl HopConnector {
     ) -> HopConnection {
         if !stalled.needed_user {
             tokio::time::sleep(STALL_DELAY).await;
-            tracing::debug!(host = %stalled.options, "the jump host is silent; going round");
+            tracing::debug!(host = %stalled.options, "the jump host is silent; logging in again");
             let timer = self.timer(&stalled.options.target, limit);
             if let Ok(hop) = timer.run(self.log_in(&stalled.options, &timer, None)).await {
                 return hop;
@@ -130,8 +129,8 @@ impl HopConnector {
 
     /// Gives later hosts an extra login that has worked. Does nothing if the slot is locked.
     pub(super) fn share_login(&self, extra_login: HopConnection) {
-        if let Some(slot) =
-            self.jump_hosts.0.get(&(extra_login.options().clone(), ClientKind::Native))
+        let key = (extra_login.options().clone(), ClientKind::Native);
+        if let Some(slot) = self.jump_hosts.0.get(&key)
             && let Ok(mut slot) = slot.try_lock()
         {
             *slot = Some(JumpState::Open(extra_login));
@@ -154,9 +153,7 @@ impl HopConnector {
 
 fn has_room(hop: &HopConnection) -> bool {
     match hop {
-        HopConnection::Native(connection) => {
-            Arc::strong_count(connection) <= TUNNELS_PER_CONNECTION
-        }
+        HopConnection::Native(native) => Arc::strong_count(native) <= TUNNELS_PER_CONNECTION,
         HopConnection::System(master) => Arc::strong_count(master) <= TUNNELS_PER_MASTER,
     }
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::jump_hosts::JumpHosts;
 use super::auth::UserCredentials;
-use super::config::{ConfigResolver, HopOptions, HopProxy};
+use super::config::{ConfigResolver, HopOptions};
 use super::failure::{ConnectFailure, ConnectResult};
 use super::gate::{AttemptGate, AttemptKind, on_delay};
 use super::hop::{HopConnection, NativeConnection};
@@ -82,7 +82,9 @@ impl HopConnector {
 
     /// The time limit for one hop. It also shows the hop's notices while we wait.
     pub fn timer(&self, target: &SshTarget, limit: Duration) -> ConnectTimer {
-        ConnectTimer::new(limit).with_notices(self.notice_registry.start_wait(&target.to_string()))
+        let mut timer = ConnectTimer::new(limit);
+        timer.notices = self.notice_registry.start_wait(&target.to_string());
+        timer
     }
 
     /// With `reason_for_ssh`, the native client is not tried. Boxed because it recurses through
@@ -94,9 +96,8 @@ impl HopConnector {
         reason_for_ssh: Option<&'a str>,
     ) -> BoxFuture<'a, ConnectResult<HopConnection>> {
         Box::pin(async move {
-            if let Some(HopProxy::Jump(jump)) = &options.proxy {
-                self.notice_registry
-                    .set_jump_host(options.target.to_string(), jump.target.to_string());
+            if let Some(jump) = options.jump_host() {
+                self.notice_registry.set_jump_host(&options.target, &jump.target);
             }
             if let Some(master) = self.users_master(options, timer).await {
                 return Ok(HopConnection::System(Arc::new(master)));
@@ -142,7 +143,7 @@ impl HopConnector {
         };
         // When `ssh` refuses the unknown key of a jump host, it does not tell us that key.
         if let Err(ConnectFailure::Final(fault)) = &verdict
-            && let Some(HopProxy::Jump(jump)) = &options.proxy
+            && let Some(jump) = options.jump_host()
             && fault.code == FaultCode::HostKeyUnknown
             && let Err(failure) = Box::pin(self.scan(jump, timer)).await
         {
@@ -200,8 +201,7 @@ impl HopConnector {
             return login.await;
         };
         let server = self.servers.with_key(&key, options, true);
-        let guard =
-            server.wait_to_connect(options, timer).await.map_err(ConnectFailure::Refused)?;
+        let guard = server.wait_to_connect(options, timer).await?;
         let login = on_delay(LOGIN_LOCK_LIMIT, login, || drop(guard));
         let connection = permit.lead_for(FIRST_HANDSHAKE_WAIT, login).await;
         permit.report(Ok(()));

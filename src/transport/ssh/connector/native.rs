@@ -87,13 +87,9 @@ impl HopConnector {
         let options = connection.options.clone();
         let server = self.servers.at(&connection);
         let permission = async {
-            self.trust
-                .listing(&options)
-                .check_or_record(connection.host_key(), connection.address)?;
-            server
-                .begin_login(ClientKind::Native, &options, timer)
-                .await
-                .map_err(ConnectFailure::Refused)
+            let listing = self.trust.listing(&options);
+            listing.check_or_record(connection.host_key(), connection.address)?;
+            server.begin_login(ClientKind::Native, &options, timer).await
         };
         let mut pending_login = match permission.await {
             Ok(pending_login) => pending_login,
@@ -118,9 +114,9 @@ impl HopConnector {
         options: &Arc<HopOptions>,
         timer: &ConnectTimer,
     ) -> ConnectResult<(NativeConnection, OwnedSemaphorePermit)> {
-        let shared = match &options.proxy {
-            Some(HopProxy::Jump(jump)) => Some(self.jump(jump, timer).await?),
-            _ => None,
+        let shared = match options.jump_host() {
+            Some(jump) => Some(self.jump(jump, ClientKind::Native, timer).await?),
+            None => None,
         };
         let slot = self.handshakes.slot(options, timer).await;
         let stallable = shared.as_ref().and_then(HopConnection::native);

@@ -30,11 +30,8 @@ pub fn start(
         let (reader, writer) = channel.split();
         // A write that waits for the window does not wake when the channel or the link closes.
         let sending = async {
-            connection
-                .end
-                .token
-                .run_until_cancelled(send(&connection, &writer, command, input))
-                .await;
+            let send = send(&connection, &writer, command, input);
+            connection.end.token.run_until_cancelled(send).await;
             std::future::pending().await
         };
         let exit = tokio::select! {
@@ -46,13 +43,12 @@ pub fn start(
         // Dropping a channel does not close it, and sshd limits the open ones.
         let _ = writer.close().await;
     });
+    let exit = async { exit.await.unwrap_or(ProcessExit::Lost("the client stopped".into())) };
     HostProcess {
         stdin: Box::pin(stdin),
         stdout: Box::pin(stdout),
         stderr: Box::pin(stderr),
-        exit: Box::pin(async {
-            exit.await.unwrap_or(ProcessExit::Lost("the client stopped".into()))
-        }),
+        exit: Box::pin(exit),
     }
 }
 

@@ -19,8 +19,7 @@ use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
 use crate::transport::ConnectNotices;
 use crate::transport::notices::StderrReader;
-use crate::transport::ssh::config::release;
-use crate::transport::ssh::config::{HopOptions, OpenSshRelease};
+use crate::transport::ssh::config::{HopOptions, OpenSshRelease, release};
 use crate::transport::ssh::failure::{ConnectFailure, ConnectResult};
 use crate::transport::ssh::faults::{cannot_connect, dropped_fault, is_drop_notice};
 use crate::transport::ssh::system::{TUNNEL_REFUSED, is_refusal_by_ssh, no_tunnel};
@@ -53,10 +52,10 @@ pub struct NativeConnection {
 pub struct ConnectionEnd {
     pub token: CancellationToken,
     /// Set when the host sent a disconnect message.
-    host_reason: OnceLock<String>,
+    pub host_reason: OnceLock<String>,
     error: OnceLock<String>,
     /// Set when russh ended the connection over a message that it could not read.
-    unreadable: OnceLock<String>,
+    pub unreadable: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -127,25 +126,21 @@ impl NativeConnection {
 
     /// Opens a stream through this jump host to the host of `options`.
     pub async fn open_tunnel(&self, options: &HopOptions) -> ConnectResult<SshStream> {
-        let port = options.port;
-        let tunnel = self.handle.channel_open_direct_tcpip(
-            &options.hostname,
-            port.into(),
-            "127.0.0.1",
-            65535,
-        );
+        let HopOptions { hostname, port, .. } = options;
+        let tunnel =
+            self.handle.channel_open_direct_tcpip(hostname, (*port).into(), "127.0.0.1", 65535);
         match tunnel.await {
             Ok(channel) => {
                 Ok(SshStream::new(channel.into_stream(), options, self.end.token.child_token()))
             }
             Err(Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
-                Err(cannot_connect("the jump host does not allow forwarding to the host")
-                    .hint("see AllowTcpForwarding and PermitOpen in `sshd -T` on the jump host")
-                    .into())
+                let fault = cannot_connect("the jump host does not allow forwarding to the host");
+                let hint = "see AllowTcpForwarding and PermitOpen in `sshd -T` on the jump host";
+                Err(fault.hint(hint).into())
             }
             Err(Error::ChannelOpenFailure(_)) => {
-                Err(cannot_connect(format!("the jump host cannot reach the host's port {port}"))
-                    .into())
+                let message = format!("the jump host cannot reach the host's port {port}");
+                Err(cannot_connect(message).into())
             }
             Err(_) => {
                 let why = self.end.reason().await;
@@ -163,9 +158,8 @@ impl NativeConnection {
     /// Lets the host use our agent, if ssh_config says so. This is never called for a jump host.
     pub fn forward_agent(&self) -> bool {
         let Some(socket) = &self.options.forward_agent else { return false };
-        self.shared
-            .agent
-            .get_or_init(|| (socket.clone(), self.handle.agent_session_binding().cloned()));
+        let binding = self.handle.agent_session_binding();
+        self.shared.agent.get_or_init(|| (socket.clone(), binding.cloned()));
         true
     }
 }
@@ -179,14 +173,6 @@ impl ConnectionEnd {
             (_, Some(error)) => error.clone(),
             _ => "the connection closed".into(),
         }
-    }
-
-    pub fn host_reason(&self) -> Option<&str> {
-        self.host_reason.get().map(String::as_str)
-    }
-
-    pub fn unreadable(&self) -> Option<&str> {
-        self.unreadable.get().map(String::as_str)
     }
 }
 
@@ -256,16 +242,12 @@ impl Drop for RusshHandler {
 
 fn describe_error(error: &Error) -> String {
     use std::io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
-    match error {
-        Error::KeepaliveTimeout => "the host stopped answering".into(),
-        Error::IO(error) if error.kind() == TimedOut => "the host stopped answering".into(),
-        Error::IO(error)
-            if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) =>
-        {
-            "the connection closed".into()
-        }
-        Error::Disconnect | Error::HUP => "the connection closed".into(),
-        other => other.to_string(),
+    let kind = if let Error::IO(error) = error { Some(error.kind()) } else { None };
+    match (error, kind) {
+        (Error::KeepaliveTimeout, _) | (_, Some(TimedOut)) => "the host stopped answering".into(),
+        (Error::Disconnect | Error::HUP, _)
+        | (_, Some(BrokenPipe | ConnectionReset | UnexpectedEof)) => "the connection closed".into(),
+        _ => error.to_string(),
     }
 }
 
@@ -306,9 +288,8 @@ async fn explain_early_close(
     if words.contains("_exchange_identification") {
         ConnectFailure::Dropped(Fault { hint: dropped_fault(&words).hint, ..fault })
     } else if is_refusal_by_ssh(&words) {
-        ConnectFailure::ProxyRefused(
-            fault.hint("fix the login that the `ssh` in ProxyCommand makes"),
-        )
+        let hint = "fix the login that the `ssh` in ProxyCommand makes";
+        ConnectFailure::ProxyRefused(fault.hint(hint))
     } else if words.is_empty() && options.proxy_login().is_none() {
         ConnectFailure::Dropped(fault)
     } else {
@@ -334,7 +315,7 @@ async fn explain(error: Error, options: &HopOptions, end: &ConnectionEnd) -> Con
             otherwise: cannot_connect("what answers on the port is not an SSH server"),
             at_any_address: true,
         },
-        Error::Disconnect | Error::HUP | Error::IO(_) if end.host_reason().is_some() => {
+        Error::Disconnect | Error::HUP | Error::IO(_) if end.host_reason.get().is_some() => {
             ConnectFailure::Refused(cannot_connect(end.reason().await))
         }
         Error::Disconnect | Error::HUP | Error::IO(_) => {

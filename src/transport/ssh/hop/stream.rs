@@ -133,6 +133,7 @@ impl SshStream {
         options: &HopOptions,
         cancel: CancellationToken,
     ) -> Self {
+        let intervals = options.alive_count.saturating_add(1);
         Self {
             address: None,
             proxy: None,
@@ -140,9 +141,7 @@ impl SshStream {
             io: Box::pin(io),
             canceled: Box::pin(cancel.clone().cancelled_owned()),
             cancel,
-            write_timeout: options
-                .alive_interval
-                .saturating_mul(options.alive_count.saturating_add(1)),
+            write_timeout: options.alive_interval.saturating_mul(intervals),
             stuck: None,
             _command: None,
         }

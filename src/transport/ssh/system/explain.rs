@@ -44,11 +44,8 @@ pub(super) fn failure(
     let refused = |code, message: &str, hint: Hint| {
         ConnectFailure::Refused(detailed(Fault::new(code, message).hint(hint)))
     };
-    let is_of_closing = |line: &&str| {
-        ["_exchange_identification", "Connection closed by", "Connection reset by"]
-            .iter()
-            .any(|words| line.contains(words))
-    };
+    let closing = ["_exchange_identification", "Connection closed by", "Connection reset by"];
+    let is_of_closing = |line: &&str| closing.iter().any(|words| line.contains(words));
     // `ssh` never saw the host's version, so any other text comes from a proxy.
     let ended_early = words.contains("_exchange_identification: Connection ")
         || words.contains("_exchange_identification: read: ");
@@ -86,9 +83,8 @@ pub(super) fn failure(
             .hint("`echo 'echo ok' | ssh HOST sh` must print ok");
         ConnectFailure::Final(detailed(fault))
     } else if words.contains("Connection closed by ") {
-        ConnectFailure::Refused(detailed(cannot_connect(
-            "the host closed the connection before a login",
-        )))
+        let fault = cannot_connect("the host closed the connection before a login");
+        ConnectFailure::Refused(detailed(fault))
     } else {
         ConnectFailure::Final(detailed(cannot_connect("`ssh` could not connect")))
     }

@@ -25,8 +25,7 @@ use super::askpass::{QuestionRelay, private_folder};
 use super::config::HopOptions;
 use super::failure::{ConnectFailure, ConnectResult};
 use super::faults::cannot_connect;
-use super::known_hosts;
-use super::known_hosts::LineMarker;
+use super::known_hosts::{self, LineMarker};
 use super::questions::LoginQuestions;
 use super::timer::ConnectTimer;
 use super::trust::HostKeyStore;
@@ -173,8 +172,7 @@ impl ControlMaster {
     }
 }
 
-/// Has `ssh` check the host's key. It writes an unknown key to a temporary file, and tries no
-/// login.
+/// Has `ssh` check the host's key without a login. It writes an unknown key to a temporary file.
 pub async fn scan(invocation: SshInvocation, timer: &ConnectTimer) -> ConnectResult<()> {
     timer.set_step("waiting for the system's ssh to check the host's key");
     let folder = private_folder()?;
@@ -186,15 +184,10 @@ pub async fn scan(invocation: SshInvocation, timer: &ConnectTimer) -> ConnectRes
     let code = child.wait().await.ok().and_then(|status| status.code());
     if let Some(line) = std::fs::read_to_string(&new_keys).unwrap_or_default().lines().next() {
         let key = known_hosts::key_of_line(line).ok_or_else(|| {
-            Fault::new(
-                FaultCode::HostKeyUnknown,
-                "the host's key is new, and of a type that we lack",
-            )
-            .hint("confirm it with `ssh HOST true`")
+            let message = "the host's key is new, and of a type that we lack";
+            Fault::new(FaultCode::HostKeyUnknown, message).hint("confirm it with `ssh HOST true`")
         })?;
-        return Err(ConnectFailure::UnknownKey(
-            NewHostKey::new(key, invocation.options.clone()).into(),
-        ));
+        return Err(ConnectFailure::UnknownKey(NewHostKey::new(key, invocation.options).into()));
     }
     match explain::failure(&invocation, code, &stderr.finish().await) {
         ConnectFailure::Refused(fault) if fault.code == FaultCode::AuthFailed => Ok(()),
