@@ -29,9 +29,10 @@ impl CompletionsArgs {
         let shells = Shells::builtins();
         let mut script = Vec::new();
         let shell = shells.completer(&self.shell).expect("clap has checked the name");
-        shell
-            .write_registration(VARIABLE, "codex-fleet", "codex-fleet", "codex-fleet", &mut script)
-            .expect("a Vec takes any bytes");
+        // The name of the script, the command that it completes, and the program that it runs.
+        let name = "codex-fleet";
+        let written = shell.write_registration(VARIABLE, name, name, name, &mut script);
+        written.expect("a Vec takes any bytes");
         output::write_stdout(script);
         Ok(CommandExit::Ok)
     }

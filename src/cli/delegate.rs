@@ -89,7 +89,7 @@ struct DelegatedTurnArgs {
     /// Wait for the results; required on hosts with codex-toys
     #[arg(long)]
     wait: bool,
-    /// A request id: repeating the command with the same id attaches to the first run
+    /// An idempotency key: repeating the command with the same id follows the first job instead of starting a second
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
     #[command(flatten)]
@@ -112,7 +112,7 @@ impl DelegatedTurnArgs {
         let prompt = self.prompt.read(context)?;
         let until = job::until(context, self.wait)?;
         let spec = TurnSpec { prompt, options: self.options.into(), ..Default::default() };
-        let job_spec = turn::job_spec_for(context, spec, until)?;
+        let job_spec = turn::job_spec_with_global_options(context, spec, until)?;
         Ok((JobSpec { request_id: self.request_id, ..job_spec }, until))
     }
 }

@@ -36,10 +36,10 @@ pub struct TurnRunArgs {
     /// Stay for the results; without it, return once the hosts have taken the work
     #[arg(long)]
     wait: bool,
-    /// Go on in this thread of Codex's
+    /// Continue the Codex thread that has this id, instead of starting a new one
     #[arg(long, value_name = "ID", conflicts_with_all = ["worktree", "base", "tasks", "attempts"])]
     thread_id: Option<String>,
-    /// A name for this request: the same one again attaches to it, even from another machine
+    /// An idempotency key: repeating the command with the same id, even from another machine, follows the first job instead of starting a second
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
     #[command(flatten)]
@@ -61,7 +61,7 @@ pub struct TurnRunArgs {
     #[arg(long, help_heading = CHANGES)]
     require_changes: bool,
 
-    /// A file of tasks, each for one host: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?}, or a prompt a line
+    /// A file of tasks, each of which runs on only one of the hosts: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?}, or plain text with one prompt on each line
     #[arg(long, value_name = "FILE", help_heading = MANY)]
     tasks: Option<PathBuf>,
     /// Try each prompt this many times, each in a worktree
@@ -116,7 +116,7 @@ impl TurnRunArgs {
             is_template: self.template,
             attempts: self.attempts.get(),
             request_id: self.request_id,
-            ..job_spec_for(context, spec, until)?
+            ..job_spec_with_global_options(context, spec, until)?
         };
         if self.worktree || self.base.is_some() {
             job_spec.require_worktree(self.base);
@@ -154,13 +154,15 @@ fn task_prompts(
 
 /// A job for `spec`, with the settings that come from the global options: who answers approvals, and
 /// how long a turn may take.
-pub(super) fn job_spec_for(
+pub(super) fn job_spec_with_global_options(
     context: &CommandContext,
     mut spec: TurnSpec,
     until: FollowUntil,
 ) -> CommandResult<JobSpec> {
     spec.limits.approval_handling = match until {
+        // `--wait` without a terminal, as in a script: nobody is there to answer.
         FollowUntil::Input => ApprovalHandling::Decline,
+        // The user answers at the terminal, or later with `job approve`.
         _ => ApprovalHandling::Hold,
     };
     let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);

@@ -13,10 +13,10 @@ use crate::protocol::deferred::{
 use crate::protocol::{Outcome, Status};
 use crate::text::{one_line, pluralize};
 
-pub type QueueShow<T> = ResultPresentation<QueueResult<T>>;
+pub type QueuePresentation<T> = ResultPresentation<QueueResult<T>>;
 
 /// `due` is the time that the user asked for. An intent that already existed shows its own.
-pub fn created(due: String) -> QueueShow<CreatedIntent> {
+pub fn created(due: String) -> QueuePresentation<CreatedIntent> {
     each(move |_, CreatedIntent { intent, existed, notes }| {
         let Intent { id, status, run_at, .. } = intent;
         let stdout = match existed {
@@ -29,12 +29,12 @@ pub fn created(due: String) -> QueueShow<CreatedIntent> {
     })
 }
 
-pub fn canceled() -> QueueShow<CanceledIntent> {
+pub fn canceled() -> QueuePresentation<CanceledIntent> {
     each(|_, CanceledIntent { intent }| EntryText::stdout(format!("canceled {}", intent.id)))
 }
 
 /// One row for each intent and status, with the hosts that share them.
-pub fn list() -> QueueShow<IntentBatch<Intent>> {
+pub fn list() -> QueuePresentation<IntentBatch<Intent>> {
     let table = |report: &QueueReport<IntentBatch<Intent>>| {
         let mut rows = IndexMap::<_, (&String, Vec<_>)>::new();
         for (subject, result) in report.results() {
@@ -54,7 +54,7 @@ pub fn list() -> QueueShow<IntentBatch<Intent>> {
     each(move |_, batch| EntryText::stderr(note(batch))).and_table(table)
 }
 
-pub fn read() -> QueueShow<DeferredRun> {
+pub fn read() -> QueuePresentation<DeferredRun> {
     each(|_, run: &DeferredRun| {
         let intent = &run.intent;
         let due = format!("\ndue: {}", local_time(&intent.run_at));
@@ -66,7 +66,7 @@ pub fn read() -> QueueShow<DeferredRun> {
 }
 
 /// The body has no host-specific text, so that equal answers are printed once.
-pub fn pull() -> QueueShow<DeferredRun> {
+pub fn pull() -> QueuePresentation<DeferredRun> {
     each(|_, run: &DeferredRun| {
         let stdout = match run.intent.status {
             IntentStatus::Completed => describe_result(run),
@@ -78,21 +78,25 @@ pub fn pull() -> QueueShow<DeferredRun> {
 }
 
 /// A host that shares its queue can still have results that an earlier collect did not deliver.
-pub fn collected() -> QueueShow<IntentBatch<DeferredRun>> {
-    QueueShow::<IntentBatch<DeferredRun>>::each_result(|QueueResult { shared_with, reply }| {
-        let Some(batch) = reply else { return EntryText::default() };
-        let without_runs = match shared_with {
-            Some(first) => shared_note(first),
-            None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
-                EntryText::stderr("another collect is delivering this cursor's results")
-            }
-            None => EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" }),
-        };
-        EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
-    })
+pub fn collected() -> QueuePresentation<IntentBatch<DeferredRun>> {
+    QueuePresentation::<IntentBatch<DeferredRun>>::each_result(
+        |QueueResult { shared_with, reply }| {
+            let Some(batch) = reply else { return EntryText::default() };
+            let without_runs = match shared_with {
+                Some(first) => shared_note(first),
+                None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
+                    EntryText::stderr("another collect is delivering this cursor's results")
+                }
+                None => {
+                    EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" })
+                }
+            };
+            EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
+        },
+    )
 }
 
-pub fn executed() -> QueueShow<RunDueReply> {
+pub fn executed() -> QueuePresentation<RunDueReply> {
     each(|outcome, RunDueReply { executions, started, held, .. }| {
         let is_idle = executions.is_empty() && started.is_empty() && held.is_empty();
         let goes_on = started.iter().filter(|_| outcome.status == Status::Running);
@@ -104,7 +108,7 @@ pub fn executed() -> QueueShow<RunDueReply> {
     })
 }
 
-pub fn pruned() -> QueueShow<PruneReply> {
+pub fn pruned() -> QueuePresentation<PruneReply> {
     each(|_, PruneReply { dry_run, pruned, spared, .. }| {
         let verb = if *dry_run { "would prune" } else { "pruned" };
         let note = match spared.len() {
@@ -120,7 +124,7 @@ pub fn pruned() -> QueueShow<PruneReply> {
 
 fn each<T>(
     describe: impl Fn(&Outcome<QueueResult<T>>, &T) -> EntryText + Send + 'static,
-) -> QueueShow<T> {
+) -> QueuePresentation<T> {
     ResultPresentation::each(move |entry| match entry.result() {
         Some(QueueResult { shared_with: Some(first), .. }) => shared_note(first),
         Some(QueueResult { reply: Some(reply), .. }) => describe(&entry.outcome, reply),

@@ -20,7 +20,7 @@ pub struct JobReplyArgs {
     /// Stay for the results
     #[arg(long)]
     wait: bool,
-    /// A name for this reply, so that the same one again is not sent twice
+    /// An idempotency key: repeating the command with the same id does not send the reply again
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
 }

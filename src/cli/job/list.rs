@@ -13,7 +13,7 @@ use crate::journal::JobSummary;
 use crate::protocol::{Fault, Status};
 use crate::text::one_line;
 
-/// List jobs as they were last seen; with hosts selected, ask those, and find jobs begun elsewhere
+/// List jobs with their last known status; with hosts selected, also ask those hosts for jobs that other machines started
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  codex-fleet job list\n  codex-fleet -i fleet.toml -H all job list"
@@ -88,13 +88,14 @@ impl JobListArgs {
 fn row(summary: &JobSummary) -> Vec<TableCell> {
     let counts: Vec<_> =
         summary.statuses.iter().map(|(status, count)| format!("{count} {status}")).collect();
-    let worst = summary.statuses.keys().last().copied().unwrap_or(Status::Ok);
+    // The cell has one colour: that of the status which comes last in the order of `Status`.
+    let last_status = summary.statuses.keys().last().copied().unwrap_or(Status::Ok);
     let hosts = one_line(&fold_names(summary.hosts.iter().map(String::as_str)), 30);
     let job = &summary.job;
     vec![
         TableCell::from(&*job.id),
         ago(job.created_at).into(),
-        TableCell::painted(worst, &counts.join(", ")),
+        TableCell::painted(last_status, &counts.join(", ")),
         hosts.into(),
         one_line(&job.title, 50).into(),
     ]
