@@ -70,7 +70,7 @@ impl JobDiffArgs {
         .colour_patches()
         .and_table(|_| String::new())
         .advice(overlaps);
-        let diff = async |jobs: JobManager, selection| Ok(jobs.diff(&selection, detail).await?);
+        let diff = async |jobs: JobManager, selection| jobs.diff(&selection, detail).await;
         self.choice.act(context, "read its changes", show, diff).await
     }
 }
@@ -104,7 +104,7 @@ impl JobCommitArgs {
         let policy = if self.force { CommitPolicy::AnyEnded } else { CommitPolicy::OnlyOk };
         let action = format!("commit its changes to {}", self.branch);
         let commit = async |jobs: JobManager, selection| {
-            Ok(jobs.commit(&selection, &self.branch, &self.message, policy).await?)
+            jobs.commit(&selection, &self.branch, &self.message, policy).await
         };
         self.choice.act(context, &action, show, commit).await
     }
