@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Fault, FaultCode, Outcome, ToyboxKind};
-use crate::session::{HostConnection, ShellScript, minify_shell};
+use crate::session::{HostConnection, STATE_FOLDERS, ShellScript, StateFiles, minify_shell};
 use crate::text::{quote_path, truncate};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,12 +25,8 @@ pub struct HostFacts {
     pub node_path: Option<String>,
     pub node_version: Option<String>,
     pub git_version: Option<String>,
-    /// One queue file under `.codex/workspace` (the built-in toybox and codex-toys 0.139), and one
-    /// under `.codex/workbench` (later releases).
-    #[serde(skip_serializing)]
-    pub workspace_file: Option<String>,
-    #[serde(skip_serializing)]
-    pub workbench_file: Option<String>,
+    #[serde(flatten, skip_serializing)]
+    pub state_files: StateFiles,
     /// Whether logind ends the account's processes at logout; `none` without logind.
     #[serde(skip_serializing)]
     pub logout_kills: Option<String>,
@@ -47,7 +43,8 @@ pub enum FactScope {
 pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<HostFacts, Fault> {
     let codex = quote_path(connection.launch().codex_command.as_deref().unwrap_or("codex"));
     let scope = if scope == FactScope::All { "all" } else { "some" };
-    let script = format!("set -- {codex} {scope}\n{}", minify_shell(include_str!("facts.sh")));
+    let body = minify_shell(include_str!("facts.sh"));
+    let script = format!("set -- {codex} {scope} '{}'\n{body}", STATE_FOLDERS.join(" "));
     let output = connection.run(ShellScript::raw_shell(script)).await?;
     let text = output.text();
     let pairs =

@@ -13,8 +13,8 @@ if command -v node >/dev/null; then
   print_fact nodeVersion "$(node --version)"
 fi
 
-# Names one queue or delegation file in each state folder that a release of codex-toys uses.
-for state_folder in workspace workbench; do
+# Names one queue or delegation file in each of the folders that $3 lists.
+for state_folder in $3; do
   for file in .codex/"$state_folder"/*/*/intents/*.json .codex/"$state_folder"/*/delegations.json; do
     [ -f "$file" ] && print_fact "${state_folder}File" "$file" && break
   done

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use sha2::Digest;
 
-use super::facts::{self, FactScope, HostFacts};
+use super::facts::{self, FactScope};
 use crate::protocol::{
     Fault, FaultCode, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind,
     hint,
@@ -213,9 +213,8 @@ async fn refuse_to_hide_toys_queue(connection: &HostConnection) -> Result<(), Fa
         return Ok(());
     }
     match facts::gather(connection, FactScope::Readiness).await {
-        Ok(HostFacts { workbench_file: Some(file), toybox, .. })
-            if toybox != Some(ToyboxKind::Builtin) =>
-        {
+        Ok(facts) if facts.toybox != Some(ToyboxKind::Builtin) => {
+            let Some(file) = facts.state_files.unread_by_builtin() else { return Ok(()) };
             let message = format!(
                 "passed over: codex-toys has queue files that the built-in toybox does not read, \
                  such as {file}"

@@ -215,22 +215,11 @@ impl PreflightRun {
     fn check_queue(&mut self, facts: &HostFacts, session: Option<&RpcSession>) {
         let with_queue = session.filter(|session| session.offers(ToyboxMethod::DeferredList));
         let read_folder = with_queue.map(RpcSession::state_folder);
-        let (file, hint) = match (&facts.workspace_file, &facts.workbench_file) {
-            (Some(file), _) if read_folder != Some("workspace") => {
-                (file, hint!["run ", Install, "; the built-in toybox reads them"])
-            }
-            (_, Some(file)) if read_folder != Some("workbench") => {
-                let advice = "set `toybox = \"codex-toys\"`, with codex-toys 0.140, until they are collected";
-                (file, advice.into())
-            }
-            _ => return,
-        };
+        let Some((file, hint)) = facts.state_files.outside(read_folder) else { return };
         let message =
             format!("the workspace has queue files that this toybox does not read, such as {file}");
-        self.record(
-            "queue",
-            CheckFinding::Warning(Fault::new(FaultCode::NotReady, message).hint(hint)),
-        );
+        let fault = Fault::new(FaultCode::NotReady, message).hint(hint);
+        self.record("queue", CheckFinding::Warning(fault));
     }
 
     /// Records a pass or a failure. Returns `None` for a failure, so that `?` skips the later checks.

@@ -1,7 +1,11 @@
 //! How the releases of codex-toys differ. Callers use the method names of 0.139, which the built-in
 //! toybox shares. codex-toys reports no version, so its release is inferred from its methods.
 
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::{Fault, FaultCode, Hint, hint};
+
+/// The folders in a workspace's `.codex` where toyboxes keep their state. The built-in toybox and
+/// codex-toys 0.139 use the first, and later releases the second.
+pub const STATE_FOLDERS: [&str; 2] = ["workspace", "workbench"];
 
 /// Prefixes of method names, before and after codex-toys renamed them.
 const RENAMED: [(&str, &str); 3] =
@@ -28,6 +32,10 @@ impl ToyboxDialect {
         }
     }
 
+    pub fn state_folder(&self) -> &'static str {
+        STATE_FOLDERS[usize::from(self.is_workbench())]
+    }
+
     /// Release 0.140 renamed `workspace` to `workbench`, and `deferred` to `dispatch`.
     pub fn is_workbench(&self) -> bool {
         self.advertises("dispatch.list")
@@ -41,6 +49,40 @@ impl ToyboxDialect {
     fn advertises(&self, name: &str) -> bool {
         self.0.iter().any(|method| method == name)
     }
+}
+
+/// One queue or delegation file from each of a workspace's [`STATE_FOLDERS`] that has any.
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StateFiles {
+    workspace_file: Option<String>,
+    workbench_file: Option<String>,
+}
+
+impl StateFiles {
+    /// A file outside `state_folder`, and how to get a toybox that reads that file.
+    pub fn outside(&self, state_folder: Option<&str>) -> Option<(&str, Hint)> {
+        let [workspace, workbench] = STATE_FOLDERS;
+        match (&self.workspace_file, &self.workbench_file) {
+            (Some(file), _) if state_folder != Some(workspace) => {
+                Some((file, hint!["run ", Install, "; the built-in toybox reads them"]))
+            }
+            (_, Some(file)) if state_folder != Some(workbench) => {
+                let advice = "set `toybox = \"codex-toys\"`, with codex-toys 0.140, until they are collected";
+                Some((file, advice.into()))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn unread_by_builtin(&self) -> Option<&str> {
+        self.workbench_file.as_deref()
+    }
+}
+
+/// The built-in toybox's name for a method. The clients of 0.140 call the queue `dispatch`.
+pub fn builtin_method_name(method: &str) -> String {
+    method.replacen("dispatch.", "deferred.", 1)
 }
 
 /// The word before `serve` on a toybox's command line.

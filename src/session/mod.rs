@@ -17,7 +17,7 @@ mod startup;
 
 pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
-pub use self::dialect::is_unknown_run;
+pub use self::dialect::{STATE_FOLDERS, StateFiles, builtin_method_name, is_unknown_run};
 pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
     turn_mark,

@@ -68,7 +68,7 @@ impl RpcSession {
 
     /// The folder in the workspace's `.codex` where the toybox keeps its state.
     pub fn state_folder(&self) -> &'static str {
-        if self.0.dialect.is_workbench() { "workbench" } else { "workspace" }
+        self.0.dialect.state_folder()
     }
 
     /// The folder of the deferred queue, relative to the workspace's `.codex`.

@@ -10,6 +10,7 @@ use super::ToyboxServer;
 use crate::protocol::rpc::{RawJson, raw};
 use crate::protocol::runner::{RunnerTarget, ToyboxFeature};
 use crate::protocol::{Fault, FaultCode, PROTOCOL, ToyboxMethod};
+use crate::session::builtin_method_name;
 
 impl ToyboxServer {
     pub(super) async fn call(&self, name: &str, params: Value) -> Result<RawJson, Fault> {
@@ -17,8 +18,7 @@ impl ToyboxServer {
         let unknown =
             || Fault::new(FaultCode::Unsupported, format!("Unknown toybox method: {name}"));
         let params = UnparsedParams(params);
-        // The clients of codex-toys 0.140 call the queue `dispatch`.
-        match name.replacen("dispatch.", "deferred.", 1).parse().map_err(|_| unknown())? {
+        match builtin_method_name(name).parse().map_err(|_| unknown())? {
             ToyboxInitialize => Ok(raw(greeting())),
             ToyboxStatus => Ok(raw(self.status())),
             AppCall => reply(self.app.call(params.read()?, &self.closing).await),
