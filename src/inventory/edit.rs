@@ -103,9 +103,8 @@ impl<'a> InventoryDraft<'a> {
             return Some(if all_inline {
                 // hosts = { … }, with or without a last comma
                 let brace = hosts.span().end - 1;
-                ["", ", "]
-                    .map(|comma| insert(brace, format!("{comma}{key}.{DISABLED_FLAG} ")))
-                    .into()
+                let edit = |comma| insert(brace, format!("{comma}{key}.{DISABLED_FLAG} "));
+                vec![edit(""), edit(", ")]
             } else {
                 vec![self.append_edit(&format!("[hosts.{key}]\n{DISABLED_FLAG}\n"))]
             });
@@ -119,16 +118,12 @@ impl<'a> InventoryDraft<'a> {
             (flag.span(), "true".to_owned())
         } else if text[start..].starts_with('{') {
             // dev = { cwd = "…" }
-            insert(
-                start + 1,
-                format!(" {DISABLED_FLAG}{}", if table.is_empty() { " " } else { "," }),
-            )
+            let separator = if table.is_empty() { " " } else { "," };
+            insert(start + 1, format!(" {DISABLED_FLAG}{separator}"))
         } else if text[start..].starts_with('[') {
             // [hosts.dev]
-            insert(
-                line.start + text[line].trim_end_matches('\r').len(),
-                format!("\n{DISABLED_FLAG}"),
-            )
+            let line_end = line.start + text[line].trim_end_matches('\r').len();
+            insert(line_end, format!("\n{DISABLED_FLAG}"))
         } else if all_inline {
             // hosts = { dev.cwd = "…" }
             insert(written_key.span().start, format!("{key}.{DISABLED_FLAG}, "))
@@ -137,10 +132,8 @@ impl<'a> InventoryDraft<'a> {
             insert(line_start, format!("[hosts.{key}]\n{DISABLED_FLAG}\n\n"))
         } else {
             // dev.cwd = "…"
-            insert(
-                line_start,
-                format!("{}.{DISABLED_FLAG}\n", text.get(line_start..written_key.span().end)?),
-            )
+            let dotted_key = text.get(line_start..written_key.span().end)?;
+            insert(line_start, format!("{dotted_key}.{DISABLED_FLAG}\n"))
         }])
     }
 

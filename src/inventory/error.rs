@@ -31,13 +31,9 @@ impl InventoryError {
         name: &str,
         candidates: impl IntoIterator<Item = &'a str>,
     ) -> Self {
-        match (name.len() <= MAX_NAME_BYTES)
-            .then(|| text::closest_match(name, candidates))
-            .flatten()
-        {
-            Some(near) => self.with_hint(format!("did you mean {near:?}?")),
-            None => self,
-        }
+        let near = (name.len() <= MAX_NAME_BYTES).then(|| text::closest_match(name, candidates));
+        let Some(near) = near.flatten() else { return self };
+        self.with_hint(format!("did you mean {near:?}?"))
     }
 
     pub(super) fn map_message(self, message: impl FnOnce(&str) -> String) -> Self {

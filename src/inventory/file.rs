@@ -45,8 +45,8 @@ impl Inventory {
 
     /// The host with the file's settings only, and no flags or environment. It may be disabled.
     pub fn host(&self, name: &str) -> Option<Host> {
-        let (name, host) = self.hosts.get_key_value(name)?;
-        Some(self.resolve(name, host, &HostSettings::default(), &HostSettings::default()))
+        let unset = HostSettings::default();
+        self.resolve(self.hosts.get_index_of(name)?, &unset, |_| &unset)
     }
 
     pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
@@ -67,18 +67,23 @@ impl Inventory {
         PatternScope::new(hosts, location).with_groups(self.group_names())
     }
 
-    /// Resolves the hosts whose indexes are picked. `flags` override the file's settings, and those
-    /// override `environment`.
-    pub(super) fn resolve_picked<'a>(
+    /// Resolves the host at `index`. `flags` override the file's settings, and those override
+    /// `environment`.
+    pub(super) fn resolve<'a>(
         &self,
-        is_picked: impl Fn(usize) -> bool,
+        index: usize,
         flags: &HostSettings,
         environment: impl Fn(&HostRoute) -> &'a HostSettings,
-    ) -> Vec<Host> {
-        let resolve = |(_, (name, host)): (_, (_, &DeclaredHost))| {
-            self.resolve(name, host, flags, environment(host.route()))
-        };
-        self.hosts.iter().enumerate().filter(|(index, _)| is_picked(*index)).map(resolve).collect()
+    ) -> Option<Host> {
+        let (name, host) = self.hosts.get_index(index)?;
+        let own = host.table_indexes().map(|index| &self.host_tables[index]);
+        let named = || self.groups_of(host);
+        let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
+        let tables = [&self.defaults].into_iter().chain(groups).chain(own);
+        let mut layers = vec![environment(host.route())];
+        layers.extend(tables.map(|table| &table.settings).chain([flags]));
+        let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
+        Some(SettingsStack(layers).host(name.clone(), host.route().clone(), groups))
     }
 
     pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, InventoryError> {
@@ -106,7 +111,12 @@ impl Inventory {
                     host_fields.extend(section.fields()?);
                     inventory.host_tables.reserve(host_fields.len().min(MAX_HOSTS));
                     for field in &host_fields {
-                        inventory.add_host_table(read(*field, TableKind::Host)?);
+                        let table = read(*field, TableKind::Host)?;
+                        for group in &table.groups {
+                            let mention = inventory.group_mentions.entry(group.get_ref().clone());
+                            mention.or_insert(group.span());
+                        }
+                        inventory.host_tables.push(table);
                     }
                 }
                 _ => return Err(section.unknown_section()),
@@ -115,13 +125,6 @@ impl Inventory {
         inventory.hosts = inventory.expand_hosts(source, &host_fields)?;
         inventory.check_groups(source)?;
         Ok(inventory)
-    }
-
-    fn add_host_table(&mut self, table: InventoryTable) {
-        for group in &table.groups {
-            self.group_mentions.entry(group.get_ref().clone()).or_insert(group.span());
-        }
-        self.host_tables.push(table);
     }
 
     /// Expands the tables under `[hosts]`, which may overlap, into hosts.
@@ -139,11 +142,11 @@ impl Inventory {
             bytes = bytes.saturating_add(names.len().saturating_mul(self.bytes_per_host(table)));
             if count > MAX_HOST_MENTIONS {
                 let why = format!("the tables name hosts more than {MAX_HOST_MENTIONS} times");
-                return Err(field.at_key(why.into()));
+                return Err(field.at_key(why));
             }
             if bytes > MAX_SETTINGS_MIB << 20 {
                 let why = format!("the hosts' settings add up to over {MAX_SETTINGS_MIB} MiB");
-                return Err(field.at_key(why.into()));
+                return Err(field.at_key(why));
             }
             let routes = table.route.as_ref().map(|route| {
                 let range = (names[0] != field.name()).then_some(names.len());
@@ -153,11 +156,11 @@ impl Inventory {
             let mut routes = routes.transpose()?.into_iter().flatten();
             for name in names {
                 let is_own = name == field.name();
-                let name = name.parse().map_err(|why: String| field.at_key(why.into()))?;
+                let name = name.parse().map_err(|why: String| field.at_key(why))?;
                 hosts.entry(name).or_default().add(index, is_own, routes.next());
             }
             if hosts.len() > MAX_HOSTS {
-                return Err(field.at_key(format!("more than {MAX_HOSTS} hosts").into()));
+                return Err(field.at_key(format!("more than {MAX_HOSTS} hosts")));
             }
         }
 
@@ -185,10 +188,9 @@ impl Inventory {
         let tables = self.groups.iter().map(|(name, table)| (name.as_str(), table.span()));
         let mentions = self.group_mentions.iter().map(|(name, span)| (name.as_str(), span.clone()));
         let typo = |name: &str, span, other: &str| {
-            let error =
-                InventoryError::new(format!("the group {name:?} looks like a typo of {other:?}"));
+            let message = format!("the group {name:?} looks like a typo of {other:?}");
             let hint = format!("correct it, or add the table [groups.{name:?}] if it is meant");
-            Err(source.locate(span, error.with_hint(hint)))
+            Err(source.locate(span, InventoryError::new(message).with_hint(hint)))
         };
 
         let mut spellings = HashMap::new();
@@ -221,23 +223,6 @@ impl Inventory {
     fn groups_of<'a>(&'a self, host: &'a DeclaredHost) -> impl Iterator<Item = &'a str> {
         let groups = host.table_indexes().flat_map(|index| &self.host_tables[index].groups);
         groups.map(|group| group.get_ref().as_str())
-    }
-
-    fn resolve(
-        &self,
-        name: &HostName,
-        host: &DeclaredHost,
-        flags: &HostSettings,
-        environment: &HostSettings,
-    ) -> Host {
-        let own = host.table_indexes().map(|index| &self.host_tables[index]);
-        let named = || self.groups_of(host);
-        let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
-        let tables = [&self.defaults].into_iter().chain(groups).chain(own);
-        let layers =
-            [environment].into_iter().chain(tables.map(|table| &table.settings)).chain([flags]);
-        let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
-        SettingsStack(layers.collect()).host(name.clone(), host.route().clone(), groups)
     }
 }
 
@@ -304,11 +289,10 @@ fn expand_routes(
     let count = range.unwrap_or(1);
     let check_count = |word: &str, words: Vec<String>| match words.len() {
         n if n == 1 || n == count => Ok(words),
-        n => Err(InventoryError::new(format!(
-            "{} stands for {n} names, but the table is for {}",
-            quoted(word),
-            text::pluralize(count, "host"),
-        ))),
+        n => {
+            let hosts = text::pluralize(count, "host");
+            Err(format!("{} stands for {n} names, but the table is for {hosts}", quoted(word)))
+        }
     };
     match route {
         RouteTemplate::Ssh(ssh) => {
@@ -349,8 +333,8 @@ env.A = "\u001b"
 
     fn parse(text: &str) -> Result<Vec<Host>, InventoryError> {
         let source = SourceFile::decode(Path::new("/f"), text.as_bytes())?;
-        let unset = HostSettings::default();
-        Ok(Inventory::parse(&source, Path::new("/"))?.resolve_picked(|_| true, &unset, |_| &unset))
+        let inventory = Inventory::parse(&source, Path::new("/"))?;
+        Ok(inventory.host_names().filter_map(|name| inventory.host(name.as_str())).collect())
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Parses a `-H` pattern and applies it to a list of hosts. A pattern has `all`, names, groups, globs
 //! and ranges, joined by `,` (union), `,&` (intersection) and `,!` (exclusion).
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 
 use indexmap::{IndexMap, IndexSet};
 use wildmatch::WildMatch;
@@ -16,12 +16,7 @@ pub fn select_by_pattern(pattern: &str, hosts: &[Host]) -> Result<Vec<HostName>,
         hosts.iter().map(|host| (host.name.as_str(), host.groups.iter().map(String::as_str)));
     let scope = PatternScope::new(members, format!("among {}", crate::text::one_line(&names, 80)));
     let picked = pattern.parse::<HostPattern>()?.pick(&scope)?;
-    Ok(hosts
-        .iter()
-        .zip(picked)
-        .filter(|(_, is_picked)| *is_picked)
-        .map(|(host, _)| host.name.clone())
-        .collect())
+    Ok(picked.into_iter().map(|index| hosts[index].name.clone()).collect())
 }
 
 /// The order of the terms does not matter: unions come first, then intersections, then exclusions.
@@ -114,30 +109,24 @@ impl<'a> PatternScope<'a> {
 }
 
 impl HostPattern {
-    /// For each host of `scope`, whether it is picked. Picking none is an error.
-    pub fn pick(&self, scope: &PatternScope) -> Result<Vec<bool>, InventoryError> {
+    /// The indexes of the hosts of `scope` that are picked. Picking none is an error.
+    pub fn pick(&self, scope: &PatternScope) -> Result<BTreeSet<usize>, InventoryError> {
         let terms = |operator| self.terms.iter().filter(move |term| term.operator == operator);
-        let mut picked = vec![false; scope.hosts.len()];
+        let mut picked = BTreeSet::new();
         if terms(SetOperator::Union).next().is_none() {
-            picked[..scope.listed_count].fill(true);
+            picked.extend(0..scope.listed_count);
         }
         for term in terms(SetOperator::Union) {
-            term.find(scope)?.into_iter().for_each(|index| picked[index] = true);
+            picked.extend(term.find(scope)?);
         }
-        let mut match_counts: HashMap<usize, usize> = HashMap::new();
         for term in terms(SetOperator::Intersection) {
-            term.find(scope)?
-                .into_iter()
-                .for_each(|index| *match_counts.entry(index).or_default() += 1);
-        }
-        let needed = terms(SetOperator::Intersection).count();
-        for (index, is_picked) in picked.iter_mut().enumerate() {
-            *is_picked &= match_counts.get(&index).copied().unwrap_or(0) == needed;
+            let found = term.find(scope)?;
+            picked.retain(|index| found.contains(index));
         }
         for term in terms(SetOperator::Exclusion) {
-            term.find(scope)?.into_iter().for_each(|index| picked[index] = false);
+            term.find(scope)?.iter().for_each(|index| _ = picked.remove(index));
         }
-        if !picked.contains(&true) {
+        if picked.is_empty() {
             return Err(format!("the pattern leaves no host {}", scope.location).into());
         }
         Ok(picked)
@@ -168,9 +157,8 @@ impl std::str::FromStr for HostPattern {
             // An empty term is usually an unset shell variable, and `,!x` would select nearly every host.
             if word.is_empty() {
                 let message = format!("the pattern {} has an empty term", quoted(pattern));
-                return Err(
-                    InventoryError::new(message).with_hint("name a host, a group or \"all\"")
-                );
+                let hint = "name a host, a group or \"all\"";
+                return Err(InventoryError::new(message).with_hint(hint));
             }
             let words = range::expand(word)?;
             names += words.len();
@@ -246,11 +234,8 @@ mod tests {
     fn hosts() -> Vec<Host> {
         let host = |n: usize| {
             let groups = vec![["even", "odd"][n % 2].to_owned()];
-            SettingsStack(Vec::new()).host(
-                format!("n{n:02}").parse().unwrap(),
-                HostRoute::Local,
-                groups,
-            )
+            let name = format!("n{n:02}").parse().unwrap();
+            SettingsStack(Vec::new()).host(name, HostRoute::Local, groups)
         };
         (1..=12).map(host).collect()
     }

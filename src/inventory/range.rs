@@ -101,20 +101,22 @@ impl RangePart<'_> {
     fn longest(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
-            Self::Numbers(spans) => spans
-                .iter()
-                .map(|span| pad(*span.values.end(), span.width).len())
-                .fold(0, usize::max),
+            Self::Numbers(spans) => {
+                let lengths = spans.iter().map(|span| pad(*span.values.end(), span.width).len());
+                lengths.fold(0, usize::max)
+            }
         }
     }
 
     fn words(&self) -> Vec<String> {
         match self {
             Self::Text(text) => vec![(*text).to_owned()],
-            Self::Numbers(spans) => spans
-                .iter()
-                .flat_map(|span| span.values.clone().map(|n| pad(n, span.width)))
-                .collect(),
+            Self::Numbers(spans) => {
+                let padded = |span: &NumberSpan| {
+                    span.values.clone().map(|n| pad(n, span.width)).collect::<Vec<_>>()
+                };
+                spans.iter().flat_map(padded).collect()
+            }
         }
     }
 }
@@ -141,11 +143,9 @@ fn parse_span(span: &str) -> Result<NumberSpan, InventoryError> {
     let (first, last) = span.split_once('-').unwrap_or((span, span));
     let [first, last] = [first, last].map(str::trim);
     let (Some(low), Some(high)) = (number(first), number(last)) else {
-        return Err(InventoryError::new(format!(
-            "{} is not a number or a span of numbers",
-            quoted(span)
-        ))
-        .with_hint("a range looks like gpu[01-16] or gpu[1,3,8-12]"));
+        let message = format!("{} is not a number or a span of numbers", quoted(span));
+        let hint = "a range looks like gpu[01-16] or gpu[1,3,8-12]";
+        return Err(InventoryError::new(message).with_hint(hint));
     };
     if low > high {
         return Err(format!("{first}-{last} runs backwards").into());
@@ -183,13 +183,12 @@ fn fold_numbers(mut numbers: Vec<&str>) -> String {
     numbers.sort_unstable_by_key(|digits| (digits.len(), *digits));
     let mut spans: Vec<(&str, &str)> = Vec::new();
     for digits in numbers {
-        match spans.last_mut() {
-            Some((first, last))
-                if number(last).is_some_and(|n| pad(n + 1, first.len()) == digits) =>
-            {
-                *last = digits;
-            }
-            _ => spans.push((digits, digits)),
+        let continues = |(first, last): &&mut (&str, &str)| {
+            number(last).is_some_and(|last| pad(last + 1, first.len()) == digits)
+        };
+        match spans.last_mut().filter(continues) {
+            Some((_, last)) => *last = digits,
+            None => spans.push((digits, digits)),
         }
     }
     let show = |(first, last): (&str, &str)| {

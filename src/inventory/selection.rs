@@ -47,12 +47,9 @@ impl HostSelection {
             return Ok(enabled);
         }
         let verb = if refused.len() == 1 { "is" } else { "are" };
-        Err(InventoryError::new(format!(
-            "{} {verb} disabled {}",
-            fold_names(refused),
-            self.location()
-        ))
-        .with_hint("to use a host again, remove `disabled = true` from its settings"))
+        let message = format!("{} {verb} disabled {}", fold_names(refused), self.location());
+        let hint = "to use a host again, remove `disabled = true` from its settings";
+        Err(InventoryError::new(message).with_hint(hint))
     }
 
     /// Like [`Self::hosts`], with the disabled ones too.
@@ -91,23 +88,18 @@ impl HostSelection {
     fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, InventoryError> {
         let parsed: HostPattern = pattern.parse()?;
         let inventory = Inventory::load(path, &self.home)?;
-        let host_count = inventory.host_names().count();
-        if host_count == 0 && pattern != LOCAL {
-            return Err(InventoryError::new(format!("there are no hosts {}", self.location()))
-                .with_hint(
-                    "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`",
-                ));
+        if inventory.host_names().next().is_none() && pattern != LOCAL {
+            let message = format!("there are no hosts {}", self.location());
+            let hint = "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`";
+            return Err(InventoryError::new(message).with_hint(hint));
         }
         let picked = parsed.pick(&inventory.scope(self.location()).with_unlisted(LOCAL))?;
-        let mut hosts = inventory.resolve_picked(
-            |index| picked[index],
-            &self.flags,
-            |route| self.environment(route),
-        );
-        if picked.get(host_count) == Some(&true) {
-            hosts.push(self.unlisted_host(LOCAL, HostRoute::Local)?);
-        }
-        Ok(hosts)
+        // The one index that is not in the inventory is that of the unlisted `local`.
+        let resolve = |index| {
+            let listed = inventory.resolve(index, &self.flags, |route| self.environment(route));
+            listed.map_or_else(|| self.unlisted_host(LOCAL, HostRoute::Local), Ok)
+        };
+        picked.into_iter().map(resolve).collect()
     }
 
     fn ssh_hosts(&self, others: &[Host]) -> Result<Vec<Host>, InventoryError> {
@@ -118,13 +110,9 @@ impl HostSelection {
                 return Err(format!("--ssh names more than {MAX_HOSTS} hosts").into());
             }
         }
-        if let Some(Host { name, .. }) =
-            others.iter().find(|host| destinations.contains(host.name.as_str()))
-        {
-            return Err(InventoryError::new(format!(
-                "--ssh {name} has the name of another selected host"
-            ))
-            .with_hint("leave out one of the two"));
+        if let Some(host) = others.iter().find(|host| destinations.contains(host.name.as_str())) {
+            let message = format!("--ssh {} has the name of another selected host", host.name);
+            return Err(InventoryError::new(message).with_hint("leave out one of the two"));
         }
         destinations.iter().map(|name| self.unlisted_host(name, ssh_route(name)?)).collect()
     }

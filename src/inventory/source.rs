@@ -97,10 +97,8 @@ pub fn open(path: &Path) -> Result<File, InventoryError> {
 
 pub fn read_up_to(mib: u64, input: impl Read, path: &Path) -> Result<Vec<u8>, InventoryError> {
     let mut bytes = Vec::new();
-    input
-        .take((mib << 20) + 1)
-        .read_to_end(&mut bytes)
-        .map_err(|error| unreadable(path, &error))?;
+    let read = input.take((mib << 20) + 1).read_to_end(&mut bytes);
+    read.map_err(|error| unreadable(path, &error))?;
     if bytes.len() as u64 > mib << 20 {
         return Err(too_large(path, mib));
     }

@@ -50,7 +50,8 @@ impl InventoryTable {
     pub fn read(table: TomlField, kind: TableKind) -> Result<Self, InventoryError> {
         let mut parsed =
             Self { size_bytes: estimate_bytes(table.value.get_ref()), ..Self::default() };
-        for field in table.fields().map_err(|_| table.not_a_table())? {
+        let hint = "settings go under [defaults], [groups.NAME] or [hosts.NAME]";
+        for field in table.fields().map_err(|error| error.with_hint(hint))? {
             parsed.set(field, kind)?;
         }
         Ok(parsed)
@@ -61,19 +62,16 @@ impl InventoryTable {
         let with_span = |route| Some(Spanned::new(field.value.span(), route));
         match field.name() {
             key if HOST_KEYS.contains(&key) && kind != TableKind::Host => {
-                let error = InventoryError::new(format!("{key:?} belongs in a [hosts.NAME] table"));
-                return Err(field.at_key(error));
+                return Err(field.at_key(format!("{key:?} belongs in a [hosts.NAME] table")));
             }
             "ssh" | "connect" if self.route.is_some() => {
-                return Err(field
-                    .at_key(InventoryError::new("a host has \"ssh\" or \"connect\", not both")));
+                return Err(field.at_key(r#"a host has "ssh" or "connect", not both"#.to_owned()));
             }
             "sandbox" | "permissions"
                 if settings.sandbox.is_some() || settings.permissions.is_some() =>
             {
-                let error =
-                    InventoryError::new("a table has \"sandbox\" or \"permissions\", not both");
-                return Err(field.at_key(error));
+                let message = r#"a table has "sandbox" or "permissions", not both"#;
+                return Err(field.at_key(message.to_owned()));
             }
             "ssh" => self.route = with_span(RouteTemplate::Ssh(field.non_empty_text()?)),
             "connect" => self.route = with_span(RouteTemplate::Connect(field.command()?)),
@@ -127,8 +125,8 @@ impl<'a> TomlField<'a> {
         Ok(Self::all(self.source, table))
     }
 
-    pub fn at_key(self, error: InventoryError) -> InventoryError {
-        self.source.locate(self.key.span(), error)
+    pub fn at_key(self, error: impl Into<InventoryError>) -> InventoryError {
+        self.source.locate(self.key.span(), error.into())
     }
 
     pub fn unknown_section(self) -> InventoryError {
@@ -171,11 +169,6 @@ impl<'a> TomlField<'a> {
                 self.unknown().with_hint(all).suggest(name, keys())
             }
         })
-    }
-
-    fn not_a_table(self) -> InventoryError {
-        self.must_be("a table")
-            .with_hint("settings go under [defaults], [groups.NAME] or [hosts.NAME]")
     }
 
     fn at_value(self, error: InventoryError) -> InventoryError {
@@ -292,10 +285,8 @@ pub fn unquoted_name_error(line: &str) -> Option<InventoryError> {
     let special = name.chars().find(|c| !is_bare(*c))?;
     (["hosts", "groups"].contains(&section) && !name.contains(['"', '\''])).then(|| {
         let name = quoted(name);
-        InventoryError::new(format!(
-            "the name {name} needs quotes, because it contains {special:?}"
-        ))
-        .with_hint(format!("write [{section}.{name}]"))
+        let message = format!("the name {name} needs quotes, because it contains {special:?}");
+        InventoryError::new(message).with_hint(format!("write [{section}.{name}]"))
     })
 }
 
@@ -322,10 +313,10 @@ fn estimate_bytes(value: &DeValue) -> usize {
     let inside = match value {
         DeValue::String(text) => text.len(),
         DeValue::Array(items) => items.iter().map(|item| estimate_bytes(item.get_ref())).sum(),
-        DeValue::Table(table) => table
-            .iter()
-            .map(|(key, value)| key.get_ref().len() + estimate_bytes(value.get_ref()))
-            .sum(),
+        DeValue::Table(table) => {
+            let key_bytes: usize = table.keys().map(|key| key.get_ref().len()).sum();
+            key_bytes + table.values().map(|value| estimate_bytes(value.get_ref())).sum::<usize>()
+        }
         _ => 0,
     };
     size_of::<Json>() + inside

@@ -17,8 +17,11 @@ use crate::session::{HostConnection, RpcSession};
 const CHECKED_IN_LIST: usize = 50;
 
 /// Lists the delegations, or those of one group, and the folders that the toybox offers as targets.
-pub async fn list(site: &HostConnection, group: Option<&str>) -> Result<DelegationListing, Fault> {
-    let session = site.shared_session().await?;
+pub async fn list(
+    connection: &HostConnection,
+    group: Option<&str>,
+) -> Result<DelegationListing, Fault> {
+    let session = connection.shared_session().await?;
     let mut listing: DelegationListing =
         session.call(ToyboxMethod::DelegationList, json!({})).await?;
     listing.delegations.retain(|record| group.is_none() || record.group_id.as_deref() == group);
@@ -29,7 +32,7 @@ pub async fn list(site: &HostConnection, group: Option<&str>) -> Result<Delegati
             if record.status != DelegationStatus::Active && !may_have_failed {
                 continue;
             }
-            match read_thread(site, &session, record.clone()).await {
+            match read_thread(connection, &session, record.clone()).await {
                 // An unreadable thread must not hide the others. `delegate read` shows its error.
                 Err(fault) if fault.code == FaultCode::CallFailed => {}
                 reading => *record = reading?.delegation,
@@ -40,33 +43,37 @@ pub async fn list(site: &HostConnection, group: Option<&str>) -> Result<Delegati
 }
 
 /// Finds the delegation with this id, thread id or job id. `host` is the host's inventory name.
-pub async fn find(site: &HostConnection, name: &str, host: &str) -> Result<Delegation, Fault> {
+pub async fn find(
+    connection: &HostConnection,
+    name: &str,
+    host: &str,
+) -> Result<Delegation, Fault> {
     let params = json!({"includeTargets": false});
     let DelegationListing { mut delegations, .. } =
-        site.shared_session().await?.call(ToyboxMethod::DelegationList, params).await?;
+        connection.shared_session().await?.call(ToyboxMethod::DelegationList, params).await?;
     Ok(delegations.swap_remove(find_index(&delegations, name, Some(host))?))
 }
 
 /// As [`find`], with the latest turn and its answer.
 pub async fn read(
-    site: &HostConnection,
+    connection: &HostConnection,
     name: &str,
     host: &str,
 ) -> Result<DelegationReading, Fault> {
-    let record = find(site, name, host).await?;
-    let session = site.shared_session().await?;
+    let record = find(connection, name, host).await?;
+    let session = connection.shared_session().await?;
     match session.kind() {
-        ToyboxKind::CodexToys => read_thread(site, &session, record).await,
+        ToyboxKind::CodexToys => read_thread(connection, &session, record).await,
         _ => session.call(ToyboxMethod::DelegationRead, json!({"id": record.id})).await,
     }
 }
 
 async fn read_thread(
-    site: &HostConnection,
+    connection: &HostConnection,
     session: &RpcSession,
     mut record: Delegation,
 ) -> Result<DelegationReading, Fault> {
-    let turns = threads::turns(site, session, &record).await?;
+    let turns = threads::turns(connection, session, &record).await?;
     let before = record.status;
     if let Some(last) = turns.last() {
         record.update_from_turn(last.clone());
@@ -76,30 +83,20 @@ async fn read_thread(
         let _ = session.call::<Value>(ToyboxMethod::DelegationRead, json!({"id": record.id})).await;
     }
     if record.has_ended() {
-        judge_last_turn(site, session, &mut record).await?;
+        // Add what codex-toys does not record: the turn's questions and alerts, and why it failed.
+        // Codex calls a turn completed even when every edit failed.
+        let thread_id = Some(record.codex_thread_id.clone());
+        let ids =
+            TurnResult { thread_id, turn_id: record.last_turn_id.clone(), ..Default::default() };
+        let turn = threads::find_turn(session, &TurnSpec::default(), &ids).await?;
+        if let Some(turn) = turn.filter(|turn| turn.has_ended) {
+            let outcome = turn.judge(connection).await?;
+            record.keep_messages(outcome.result.unwrap_or_default());
+            if outcome.error.is_some() {
+                record.status = DelegationStatus::Failed;
+                record.metadata.ours.error = outcome.error;
+            }
+        }
     }
     Ok(record.reading(&turns))
-}
-
-/// Adds what codex-toys does not record: the turn's questions and alerts, and why it failed. Codex
-/// calls a turn completed even when every edit failed.
-async fn judge_last_turn(
-    site: &HostConnection,
-    session: &RpcSession,
-    record: &mut Delegation,
-) -> Result<(), Fault> {
-    let ids = TurnResult {
-        thread_id: Some(record.codex_thread_id.clone()),
-        turn_id: record.last_turn_id.clone(),
-        ..TurnResult::default()
-    };
-    let turn = threads::find_turn(session, &TurnSpec::default(), &ids).await?;
-    let Some(turn) = turn.filter(|turn| turn.has_ended) else { return Ok(()) };
-    let outcome = turn.judge(site).await?;
-    record.keep_messages(outcome.result.unwrap_or_default());
-    if outcome.error.is_some() {
-        record.status = DelegationStatus::Failed;
-        record.metadata.ours.error = outcome.error;
-    }
-    Ok(())
 }

@@ -72,18 +72,17 @@ pub async fn exec<F: Future<Output = ChunkUse>>(
     // Wrap the script's error in `Ok`, so that `try_join` offers all output before it returns that error.
     let (output, (stdout, stderr)) =
         tokio::try_join!(async { Ok(connection.run(script).await) }, receive)?;
+    let exit_code = output?.code;
+    let is_binary = str::from_utf8(&stdout).is_err();
     let result = ExecResult {
-        exit_code: output?.code,
+        exit_code,
         stdout: String::from_utf8_lossy(&stdout).into_owned(),
-        stdout_base64: str::from_utf8(&stdout)
-            .is_err()
-            .then(|| data_encoding::BASE64.encode(&stdout)),
+        stdout_base64: is_binary.then(|| data_encoding::BASE64.encode(&stdout)),
         stderr: mask_secrets(&String::from_utf8_lossy(&stderr)),
     };
-    if result.exit_code == 0 {
+    if exit_code == 0 {
         return Ok(Outcome::ok(result));
     }
-    let fault =
-        Fault::new(FaultCode::CommandFailed, format!("exited with status {}", result.exit_code));
-    Ok(Outcome::from(fault).with_result(result))
+    let fault = Fault::new(FaultCode::CommandFailed, format!("exited with status {exit_code}"));
+    Ok(Outcome::failed(fault, result))
 }

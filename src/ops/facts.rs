@@ -51,11 +51,8 @@ pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<Hos
         text.lines().filter_map(|line| line.split_once(' ')).filter(|(_, value)| !value.is_empty());
     let fields = pairs.map(|(key, value)| {
         // A program prints its name before its version, so take the first word that has a dot.
-        let value = if key.ends_with("Version") {
-            value.split(' ').find(|word| word.contains('.')).unwrap_or(value)
-        } else {
-            value
-        };
+        let is_version = |word: &&str| key.ends_with("Version") && word.contains('.');
+        let value = value.split(' ').find(is_version).unwrap_or(value);
         (key.to_owned(), truncate(value, 500).into())
     });
     let facts =

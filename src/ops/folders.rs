@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::protocol::{Fault, FaultCode};
 use crate::session::{HostConnection, LaunchFolder, ShellScript};
+use crate::text::truncate;
 
 /// The most names on one page.
 const PAGE_SIZE: usize = 100;
@@ -52,10 +53,7 @@ impl std::str::FromStr for SubfolderPath {
         } else {
             return Ok(Self(parts.join("/")));
         };
-        Err(Fault::new(
-            FaultCode::BadRequest,
-            format!("{:?} {why}", crate::text::truncate(path, 200)),
-        ))
+        Err(Fault::new(FaultCode::BadRequest, format!("{:?} {why}", truncate(path, 200))))
     }
 }
 
@@ -65,18 +63,15 @@ pub async fn list(
     folder: &SubfolderPath,
     after: Option<&str>,
 ) -> Result<FolderPage, Fault> {
-    let script =
-        ShellScript::raw_shell(LIST_SCRIPT).in_folder(LaunchFolder::Within(folder.0.clone()));
-    let output = connection
-        .run(script)
-        .await?
-        .checked(FaultCode::CommandFailed, "cannot list the folder")?;
+    let within = LaunchFolder::Within(folder.0.clone());
+    let output = connection.run(ShellScript::raw_shell(LIST_SCRIPT).in_folder(within)).await?;
+    let output = output.checked(FaultCode::CommandFailed, "cannot list the folder")?;
     let text = output.text();
     let is_wanted = |name: &&str| !is_private(name) && Some(*name) > after;
     let mut names: Vec<_> = text.split_terminator('\0').filter(is_wanted).collect();
     names.sort_unstable();
     let next = (names.len() > PAGE_SIZE).then(|| names[PAGE_SIZE - 1].to_owned());
-    let truncated = |name| crate::text::truncate(name, 255).to_owned();
+    let truncated = |name| truncate(name, 255).to_owned();
     Ok(FolderPage { names: names.into_iter().take(PAGE_SIZE).map(truncated).collect(), next })
 }
 

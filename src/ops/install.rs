@@ -23,19 +23,12 @@ const OTHER_PROTOCOL: i32 = 4;
 
 const MAX_BINARY_BYTES: u64 = 256 << 20;
 
-/// A build of this program.
 pub struct ProgramBuild {
     path: PathBuf,
     bytes: Bytes,
     sha256: String,
-    /// `None` if the file's header is not one that we know.
-    platform: Option<BuildPlatform>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct BuildPlatform {
-    arch: &'static str,
-    system: &'static str,
+    /// The target triple, or `None` if the file's header is not one that we know.
+    platform: Option<&'static str>,
 }
 
 #[serde_with::skip_serializing_none]
@@ -67,8 +60,8 @@ impl ProgramBuild {
         };
         let entries = own.parent().into_iter().flat_map(Path::read_dir).flatten().flatten();
         let builds = entries.filter(|entry| is_build(&entry.file_name().to_string_lossy()));
-        let mut paths: Vec<_> =
-            builds.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+        let mut paths: Vec<_> = builds.map(|entry| entry.path()).collect();
+        paths.retain(|path| path.is_file());
         paths.sort();
         paths.insert(0, own.to_owned());
 
@@ -90,36 +83,28 @@ impl ProgramBuild {
             return Err(Fault::storage(path, format!("it is over {} MiB", MAX_BINARY_BYTES >> 20)));
         }
         let sha256 = data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(&bytes));
-        let platform = BuildPlatform::of_header(&bytes);
+        let platform = platform_of_header(&bytes);
         Ok(Self { path: path.to_owned(), bytes: bytes.into(), sha256, platform })
     }
 }
 
-impl BuildPlatform {
-    fn of_header(bytes: &[u8]) -> Option<Self> {
-        let (arch, system) = match (bytes.get(..8)?, bytes.get(18..20)?) {
-            ([0x7f, b'E', b'L', b'F', ..], [0x3e, 0]) => ("x86_64", "unknown-linux-gnu"),
-            ([0x7f, b'E', b'L', b'F', ..], [0xb7, 0]) => ("aarch64", "unknown-linux-gnu"),
-            ([0xcf, 0xfa, 0xed, 0xfe, 7, 0, 0, 1], _) => ("x86_64", "apple-darwin"),
-            ([0xcf, 0xfa, 0xed, 0xfe, 12, 0, 0, 1], _) => ("aarch64", "apple-darwin"),
-            _ => return None,
-        };
-        Some(Self { arch, system })
+fn platform_of_header(bytes: &[u8]) -> Option<&'static str> {
+    match (bytes.get(..8)?, bytes.get(18..20)?) {
+        ([0x7f, b'E', b'L', b'F', ..], [0x3e, 0]) => Some("x86_64-unknown-linux-gnu"),
+        ([0x7f, b'E', b'L', b'F', ..], [0xb7, 0]) => Some("aarch64-unknown-linux-gnu"),
+        ([0xcf, 0xfa, 0xed, 0xfe, 7, 0, 0, 1], _) => Some("x86_64-apple-darwin"),
+        ([0xcf, 0xfa, 0xed, 0xfe, 12, 0, 0, 1], _) => Some("aarch64-apple-darwin"),
+        _ => None,
     }
+}
 
-    fn of_uname(uname: &str) -> Option<Self> {
-        let (system, arch) = uname.split_once(' ')?;
-        let system = match system {
-            "Linux" => "unknown-linux-gnu",
-            "Darwin" => "apple-darwin",
-            _ => return None,
-        };
-        let arch = match arch {
-            "x86_64" | "amd64" => "x86_64",
-            "aarch64" | "arm64" => "aarch64",
-            _ => return None,
-        };
-        Some(Self { arch, system })
+fn platform_of_uname(uname: &str) -> Option<&'static str> {
+    match uname.split_once(' ')? {
+        ("Linux", "x86_64" | "amd64") => Some("x86_64-unknown-linux-gnu"),
+        ("Linux", "aarch64" | "arm64") => Some("aarch64-unknown-linux-gnu"),
+        ("Darwin", "x86_64" | "amd64") => Some("x86_64-apple-darwin"),
+        ("Darwin", "aarch64" | "arm64") => Some("aarch64-apple-darwin"),
+        _ => None,
     }
 }
 
@@ -132,14 +117,10 @@ pub async fn install(
     let text = output.text();
     let uname = text.lines().next().unwrap_or_default();
     let installed_sha256 = text.lines().nth(1);
-    let platform = BuildPlatform::of_uname(uname);
-    let matching: Vec<_> = candidates
-        .iter()
-        .filter(|binary| binary.platform.is_none() || binary.platform == platform)
-        .collect();
-    if let Some(current) =
-        matching.iter().find(|binary| Some(binary.sha256.as_str()) == installed_sha256)
-    {
+    let platform = platform_of_uname(uname);
+    let may_run = |build: &&ProgramBuild| build.platform.is_none() || build.platform == platform;
+    let matching = candidates.iter().filter(may_run);
+    if let Some(current) = matching.clone().find(|build| Some(&*build.sha256) == installed_sha256) {
         return Ok(outcome(InstallAction::Current, Some(current)));
     }
     if installed_sha256.is_none() {
@@ -147,23 +128,19 @@ pub async fn install(
     }
 
     let hint = match platform {
-        Some(BuildPlatform { arch, system }) => format!(
-            "put codex-fleet-{arch}-{system} from the release's archive beside this program; or run \
+        Some(platform) => format!(
+            "put codex-fleet-{platform} from the release's archive beside this program; or run \
              `make dist` on such a host, and name the codex-fleet in its archive with --binary"
         ),
         None => "run `cargo build --release` on such a host, and name the result with --binary"
             .to_owned(),
     };
-    let mut fault = Fault::new(
-        FaultCode::Unsupported,
-        format!("no build of codex-fleet for {uname} was found"),
-    )
-    .hint(hint.as_str());
-    for binary in matching {
-        let upload = script(&["op_install", &binary.sha256, &PROTOCOL.to_string()])
-            .input(binary.bytes.clone());
-        let output = connection.run(upload).await?;
-        let path = binary.path.display();
+    let message = format!("no build of codex-fleet for {uname} was found");
+    let mut fault = Fault::new(FaultCode::Unsupported, message).hint(hint.as_str());
+    for build in matching {
+        let upload = script(&["op_install", &build.sha256, &PROTOCOL.to_string()]);
+        let output = connection.run(upload.input(build.bytes.clone())).await?;
+        let path = build.path.display();
         tracing::debug!(%path, uname, status = output.code, "tried to install a build");
         fault = match output.code {
             DOES_NOT_RUN => {
@@ -181,7 +158,7 @@ pub async fn install(
                 output.checked(FaultCode::Storage, &format!("cannot write ~/{INSTALL_PATH}"))?;
                 let action =
                     installed_sha256.map_or(InstallAction::Installed, |_| InstallAction::Updated);
-                return Ok(outcome(action, Some(binary)));
+                return Ok(outcome(action, Some(build)));
             }
         };
     }
@@ -190,10 +167,8 @@ pub async fn install(
 
 /// Keeps the records of finished turns, so that they can be read after a later `install`.
 pub async fn uninstall(connection: &HostConnection) -> Result<Outcome<InstallResult>, Fault> {
-    let output = connection
-        .run(script(&["op_remove"]))
-        .await?
-        .checked(FaultCode::CommandFailed, "cannot uninstall")?;
+    let output = connection.run(script(&["op_remove"])).await?;
+    let output = output.checked(FaultCode::CommandFailed, "cannot uninstall")?;
     let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
     let (users, list_command) = match counts[..] {
         [] => return Ok(outcome(InstallAction::Absent, None)),
@@ -230,14 +205,11 @@ async fn refuse_to_hide_toys_queue(connection: &HostConnection) -> Result<(), Fa
 
 fn script(call: &[&str]) -> ShellScript {
     let functions = minify_shell(include_str!("install.sh"));
-    ShellScript::raw_shell(format!(
-        "program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}",
-        quote_all(call)
-    ))
-    .in_folder(LaunchFolder::Any)
+    let text = format!("program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}", quote_all(call));
+    ShellScript::raw_shell(text).in_folder(LaunchFolder::Any)
 }
 
-fn outcome(action: InstallAction, binary: Option<&ProgramBuild>) -> Outcome<InstallResult> {
-    let sha256 = binary.map(|binary| binary.sha256.clone());
+fn outcome(action: InstallAction, build: Option<&ProgramBuild>) -> Outcome<InstallResult> {
+    let sha256 = build.map(|build| build.sha256.clone());
     Outcome::ok(InstallResult { action, path: format!("~/{INSTALL_PATH}"), sha256 })
 }

@@ -78,12 +78,11 @@ impl PreflightRun {
             connection.shared_session(),
             workspace::describe_repository(connection)
         );
-        let facts = match facts {
-            Err(fault) if fault.code != FaultCode::CwdMissing => {
-                return self.check("ssh", Err(fault));
-            }
-            facts => facts,
-        };
+        if let Err(fault) = &facts
+            && fault.code != FaultCode::CwdMissing
+        {
+            return self.check("ssh", Err(fault.clone()));
+        }
         let route = match &host.route {
             HostRoute::Local => "this machine".to_owned(),
             HostRoute::Command(words) => format!("by {}", words.first()?),
@@ -106,29 +105,26 @@ impl PreflightRun {
         if let Err(fault) = connection.launch().check_codex_args() {
             return self.check("codex", Err(fault));
         }
-        let session = match session {
-            Err(fault) if fault.code == FaultCode::CodexMissing => {
-                return self.check("codex", Err(fault));
-            }
-            session => session,
-        };
+        if let Err(fault) = &session
+            && fault.code == FaultCode::CodexMissing
+        {
+            return self.check("codex", Err(fault.clone()));
+        }
         let [version, path] = [&facts.codex_version, &facts.codex_path]
             .map(|fact| fact.as_deref().unwrap_or("unknown"));
         self.check("codex", Ok(format!("{version} at {path}")));
 
         let has_no_toybox = self.preflight.toybox == Some(ToyboxKind::None);
         let session = session.map_err(with_manual_check_hint);
-        match &session {
-            _ if has_no_toybox => {
-                self.check("toybox", Ok("none; Codex is driven directly".to_owned()))
-            }
+        let toybox = match &session {
+            _ if has_no_toybox => Ok("none; Codex is driven directly".to_owned()),
             Ok(session) => {
-                let version = session.toybox_version()?;
                 let path = &session.facts().toybox;
-                self.check("toybox", Ok(format!("{} {version} at {path}", session.kind())))
+                Ok(format!("{} {} at {path}", session.kind(), session.toybox_version()?))
             }
-            Err(fault) => self.check("toybox", Err(fault.clone())),
-        }?;
+            Err(fault) => Err(fault.clone()),
+        };
+        self.check("toybox", toybox)?;
         if self.preflight.toybox == Some(ToyboxKind::Builtin) && host.route != HostRoute::Local {
             self.check_detach(&facts);
         }
@@ -178,16 +174,10 @@ impl PreflightRun {
             None if toybox_started => Ok("codex-toys starts without one on PATH".to_owned()),
             found => {
                 let found = found.as_deref().unwrap_or("none");
-                let fault = Fault::new(
-                    FaultCode::NotReady,
-                    format!("codex-toys needs Node 24; found {found}"),
-                );
-                let hint = hint![
-                    "put Node 24 on `path_prepend`, or run ",
-                    Install,
-                    ", which needs no Node"
-                ];
-                Err(fault.hint(hint))
+                let message = format!("codex-toys needs Node 24; found {found}");
+                let advice = "put Node 24 on `path_prepend`, or run ";
+                let hint = hint![advice, Install, ", which needs no Node"];
+                Err(Fault::new(FaultCode::NotReady, message).hint(hint))
             }
         };
         self.check("node", verdict);

@@ -39,11 +39,8 @@ pub async fn read_usage(
     );
     let output = connection.run(ShellScript::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
     if output.code == NO_ZSTD {
-        return Err(Fault::new(
-            FaultCode::NotReady,
-            "Codex has compressed some of its session files",
-        )
-        .hint("install zstd on the host"));
+        let message = "Codex has compressed some of its session files";
+        return Err(Fault::new(FaultCode::NotReady, message).hint("install zstd on the host"));
     }
     let output = output.checked(FaultCode::Storage, "cannot read Codex's session files")?;
     let bad_reply =

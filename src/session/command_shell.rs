@@ -134,10 +134,8 @@ async fn drive(
         let mut buffer = BytesMut::new();
         while !buffer.is_empty() || read_more(&mut stdout, &mut buffer).await {
             let Ok(reply) = expected.try_recv() else {
-                return Err(Fault::new(
-                    FaultCode::BadReply,
-                    "the shell printed more than its replies",
-                ));
+                let message = "the shell printed more than its replies";
+                return Err(Fault::new(FaultCode::BadReply, message));
             };
             let limit = current.insert(reply).limit;
             let Some(output) = read_reply(&mut stdout, &mut buffer, marker, limit).await? else {
@@ -181,18 +179,7 @@ async fn read_reply(
                 searched += offset;
                 if let Some(length) = memchr::memchr(0, &buffer[searched..]) {
                     let stdout = buffer.split_to(searched).freeze();
-                    let ending = buffer.split_to(length + 1);
-                    let mut words = ending[..length].splitn(3, |byte| *byte == b' ').skip(1);
-                    let code =
-                        words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
-                    let no_status =
-                        || Fault::new(FaultCode::BadReply, "the shell gave no exit status");
-                    let stderr_tail = masked_tail(words.next().unwrap_or_default());
-                    return Ok(Some(ShellCommandOutput {
-                        code: code.ok_or_else(no_status)?,
-                        stdout,
-                        stderr_tail,
-                    }));
+                    return parse_ending(stdout, &buffer.split_to(length + 1)[..length]).map(Some);
                 }
             }
         }
@@ -206,6 +193,18 @@ async fn read_reply(
     }
 }
 
+/// `ending` is the marker, the exit status and stderr, separated by spaces.
+fn parse_ending(stdout: Bytes, ending: &[u8]) -> Result<ShellCommandOutput, Fault> {
+    let mut words = ending.splitn(3, |byte| *byte == b' ').skip(1);
+    let code = words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
+    let code = code.ok_or(Fault::new(FaultCode::BadReply, "the shell gave no exit status"))?;
+    Ok(ShellCommandOutput {
+        code,
+        stdout,
+        stderr_tail: masked_tail(words.next().unwrap_or_default()),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use crate::protocol::{FaultCode, LaunchSettings};
@@ -213,10 +212,8 @@ mod tests {
 
     #[tokio::test]
     async fn each_command_gets_its_own_output_until_the_shell_ends() {
-        let shell = HostConnection::on_this_machine(LaunchSettings::default())
-            .command_shell(&LaunchFolder::Any)
-            .await
-            .unwrap();
+        let connection = HostConnection::on_this_machine(LaunchSettings::default());
+        let shell = connection.command_shell(&LaunchFolder::Any).await.unwrap();
         shell.define("word=kept");
         let failed = shell.run(b"word=lost; printf 'a\\0\xff'; echo why >&2; false; echo no", 1000);
         let large = shell.run(b"cat; echo $word; seq 100000", 1 << 20);
@@ -225,20 +222,16 @@ mod tests {
         let large = large.await.unwrap().stdout;
         assert!(large.starts_with(b"kept\n1\n") && large.ends_with(b"\n100000\n"));
         let failed = failed.await.unwrap();
-        assert_eq!(
-            (failed.code, &failed.stdout[..], &*failed.stderr_tail),
-            (1, &b"a\0\xff"[..], "why")
-        );
+        assert_eq!((failed.code, &*failed.stderr_tail), (1, "why"));
+        assert_eq!(&failed.stdout[..], b"a\0\xff");
         assert_eq!(killed.await.err().unwrap().code, FaultCode::LinkLost);
         assert!(shell.is_ended());
     }
 
     #[tokio::test]
     async fn endless_output_is_refused() {
-        let shell = HostConnection::on_this_machine(LaunchSettings::default())
-            .command_shell(&LaunchFolder::Any)
-            .await
-            .unwrap();
+        let connection = HostConnection::on_this_machine(LaunchSettings::default());
+        let shell = connection.command_shell(&LaunchFolder::Any).await.unwrap();
         assert_eq!(shell.run(b"yes", 1 << 20).await.err().unwrap().code, FaultCode::TooLarge);
     }
 }

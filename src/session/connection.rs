@@ -118,10 +118,8 @@ impl HostConnection {
 
     /// The session in the workspace, which all callers share.
     pub async fn shared_session(&self) -> Result<RpcSession, Fault> {
-        self.state
-            .session
-            .get(RpcSession::is_ended, self.open_session(&LaunchFolder::Workspace))
-            .await
+        let open = self.open_session(&LaunchFolder::Workspace);
+        self.state.session.get(RpcSession::is_ended, open).await
     }
 
     /// The shared session, if the host has the built-in toybox. No other kind of toybox is started.
@@ -199,9 +197,8 @@ impl HostConnection {
         let kill = move |script| connection.run_kill_script(script);
         let driving = script::drive(shell, script, self.exit_observer(), done, kill);
         self.processes.tracker.spawn(driving.in_current_span());
-        output
-            .await
-            .unwrap_or_else(|_| Err(Fault::new(FaultCode::Internal, "a script's task panicked")))
+        let panicked = |_| Err(Fault::new(FaultCode::Internal, "a script's task panicked"));
+        output.await.unwrap_or_else(panicked)
     }
 
     /// Runs a script that kills another. The box keeps the type of [`Self::run`] from being recursive.
@@ -247,9 +244,9 @@ impl HostConnection {
             dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
         let LaunchedShell { process, facts } =
             self.start(folder, LaunchAction::Serve { subcommand, wanted }).await?;
-        if let Some(kind) = facts
-            .kind
-            .filter(|kind| wanted == WantedToybox::Builtin && *kind != ToyboxKind::Builtin)
+        if wanted == WantedToybox::Builtin
+            && let Some(kind) = facts.kind
+            && kind != ToyboxKind::Builtin
         {
             self.state.kind.get_or_init(|| kind);
             return Err(Fault::new(FaultCode::Unsupported, "the host has no built-in toybox"));
@@ -297,13 +294,11 @@ impl HostConnection {
         let limit = options.connect_timeout;
         let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
             self.state.link.take();
-            Fault::new(
-                FaultCode::ConnectTimeout,
-                format!("the host opened no session in {limit:?}"),
-            )
+            let message = format!("the host opened no session in {limit:?}");
+            Fault::new(FaultCode::ConnectTimeout, message)
         })??;
-        let remarks = options.ssh.notice_registry().start_wait(&route.notice_source());
-        let shell = startup::start(process, route, &script, &marker, limit, remarks).await?;
+        let notices = options.ssh.notice_registry().start_wait(&route.notice_source());
+        let shell = startup::start(process, route, &script, &marker, limit, notices).await?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
         if matches!(route, HostRoute::Command(_)) && shell.facts.has_forwarded_agent {
             options.ssh.note_forwarded_agent();
@@ -317,22 +312,17 @@ impl HostConnection {
 
     fn exit_observer(&self) -> ExitObserver {
         let uses_connect_command = matches!(self.state.route, HostRoute::Command(_));
-        ExitObserver {
-            processes: self.processes.clone(),
-            uses_connect_command,
-            has_seen_exit: false,
-        }
+        let processes = self.processes.clone();
+        ExitObserver { processes, uses_connect_command, has_seen_exit: false }
     }
 }
 
 /// Gives a failure to open a session a code which says that no work was sent to the host.
 fn as_start_failure(fault: Fault) -> Fault {
+    use FaultCode::*;
     match fault.code {
-        FaultCode::LinkLost => Fault { code: FaultCode::ConnectFailed, ..fault },
-        FaultCode::ProcessEnded
-        | FaultCode::BadReply
-        | FaultCode::TooLarge
-        | FaultCode::CallFailed => Fault { code: FaultCode::StartFailed, ..fault }
+        LinkLost => Fault { code: ConnectFailed, ..fault },
+        ProcessEnded | BadReply | TooLarge | CallFailed => Fault { code: StartFailed, ..fault }
             .hint(hint![Preflight, " on these hosts checks each step of the start"]),
         _ => fault,
     }

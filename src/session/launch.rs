@@ -138,11 +138,9 @@ impl LaunchPlan<'_> {
         line(match self.action {
             LaunchAction::Serve { subcommand, wanted } => {
                 let wanted = if wanted == WantedToybox::Any { "any" } else { "builtin" };
-                format!(
-                    "{}cf_state=\"$HOME/{STATE_PATH}\"\ncf_serve {wanted} {subcommand} {}",
-                    *LOGIN,
-                    quote_all(app_server_args(&launch.codex_args))
-                )
+                let args = quote_all(app_server_args(&launch.codex_args));
+                let state = format!("cf_state=\"$HOME/{STATE_PATH}\"");
+                format!("{}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
             }
             LaunchAction::Run(text) => format!("cf_run {}", quote(text)),
             LaunchAction::Stream(text) => format!("cf_stream {}", quote(text)),

@@ -29,7 +29,8 @@ const EARLY_MESSAGE_LIMIT: usize = 64 << 10;
 pub(super) struct RpcPeer {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     state: Arc<Mutex<PeerState>>,
-    closing: CancellationToken,
+    /// Canceled when the process has ended, or to tell it to end.
+    pub closing: CancellationToken,
 }
 
 #[derive(Default)]
@@ -95,7 +96,8 @@ impl RpcPeer {
             self.send(rpc::request(Some(id), method, params));
         }
         let method = method.to_owned();
-        async move { parse_raw_reply(&method, replied.await.unwrap_or_else(|_| Err(closed_fault()))?) }
+        let closed = |_| Err(Fault::new(FaultCode::LinkLost, "the session was closed"));
+        async move { parse_raw_reply(&method, replied.await.unwrap_or_else(closed)?) }
     }
 
     pub fn send(&self, line: Vec<u8>) {
@@ -123,20 +125,11 @@ impl RpcPeer {
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&self.state.lock().unwrap().stderr).into_owned()
     }
-
-    /// Whether the process has ended or has been told to.
-    pub fn is_closing(&self) -> bool {
-        self.closing.is_cancelled()
-    }
-
-    pub fn close(&self) {
-        self.closing.cancel();
-    }
 }
 
 impl Drop for RpcPeer {
     fn drop(&mut self) {
-        self.close();
+        self.closing.cancel();
     }
 }
 
@@ -189,11 +182,8 @@ async fn serve(
         () = write => ProcessExit::Lost("it stopped answering".to_owned()),
     };
 
-    let code = if matches!(exit, ProcessExit::Lost(_)) {
-        FaultCode::LinkLost
-    } else {
-        FaultCode::ProcessEnded
-    };
+    let is_lost = matches!(exit, ProcessExit::Lost(_));
+    let code = if is_lost { FaultCode::LinkLost } else { FaultCode::ProcessEnded };
     let fault = read_fault.unwrap_or_else(|| Fault::new(code, format!("{name} {exit}")));
     let fault =
         fault.quoting(&masked_tail(&noise)).quoting(&masked_tail(&state.lock().unwrap().stderr));
@@ -244,10 +234,8 @@ async fn read_messages(
                 continue;
             }
             _ => {
-                return Err(Fault::new(
-                    FaultCode::BadReply,
-                    "the host sent over 1 MiB of other text",
-                ));
+                let message = "the host sent over 1 MiB of other text";
+                return Err(Fault::new(FaultCode::BadReply, message));
             }
         }
         noise.clear();
@@ -255,22 +243,17 @@ async fn read_messages(
     Ok(())
 }
 
-fn closed_fault() -> Fault {
-    Fault::new(FaultCode::LinkLost, "the session was closed")
-}
-
-/// Parses the reply to `method`.
 pub fn parse_reply<T: DeserializeOwned>(method: &str, reply: Value) -> Result<T, Fault> {
     serde_json::from_value(reply).map_err(|error| not_understood(method, &error))
 }
 
-/// As [`typed`], from the `result` of a message.
+/// As [`parse_reply`], from the unparsed `result` of a message.
 pub fn parse_raw_reply<T: DeserializeOwned>(
     method: &str,
-    result: Option<rpc::RawJson>,
+    result: Option<RawJson>,
 ) -> Result<T, Fault> {
-    serde_json::from_str(result.as_ref().map_or("null", |raw| raw.get()))
-        .map_err(|error| not_understood(method, &error))
+    let text = result.as_ref().map_or("null", |raw| raw.get());
+    serde_json::from_str(text).map_err(|error| not_understood(method, &error))
 }
 
 fn not_understood(method: &str, error: &serde_json::Error) -> Fault {

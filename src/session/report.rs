@@ -50,42 +50,42 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault>
     let mut take = |key: &str| fields.remove(key).unwrap_or_default();
     let subject = take("subject");
     let path = take("path");
-    Err(match take("failure").as_str() {
-        "" => {
-            return Ok(LaunchFacts {
-                cwd: take("cwd"),
-                path,
-                kind: serde_json::from_value(take("kind").into()).ok(),
-                toybox: take("toybox"),
-                pid: take("pid").parse().ok(),
- has_forwarded_agent: take("agent") == "yes",
-            });
+    let not_found = |code| Fault::new(code, format!("{subject}: not found (PATH is {path})"));
+    match take("failure").as_str() {
+        "" => Ok(LaunchFacts {
+            cwd: take("cwd"),
+            path,
+            kind: serde_json::from_value(take("kind").into()).ok(),
+            toybox: take("toybox"),
+            pid: take("pid").parse().ok(),
+            has_forwarded_agent: take("agent") == "yes",
+        }),
+        "cwd" => {
+            let message = format!("cannot enter the workspace {subject}");
+            let hint = "create the folder on the host, or start a new job with another `cwd`; in \
+                        --cwd, quote a ~ that is meant for the host";
+            Err(Fault::new(FaultCode::CwdMissing, message).hint(hint))
         }
-        "cwd" => Fault::new(FaultCode::CwdMissing, format!("cannot enter the workspace {subject}"))
-            .hint(
-                "create the folder on the host, or start a new job with another `cwd`; in --cwd, quote \
-                 a ~ that is meant for the host",
-            ),
-        "folder" => Fault::new(FaultCode::FolderMissing, format!("cannot enter the folder {subject}")),
+        "folder" => {
+            Err(Fault::new(FaultCode::FolderMissing, format!("cannot enter the folder {subject}")))
+        }
         "within" => {
-            Fault::new(FaultCode::FolderMissing, format!("the workspace has no folder {subject}"))
-                .hint("a link to outside the workspace, or into a hidden folder, does not count")
+            let message = format!("the workspace has no folder {subject}");
+            let hint = "a link to outside the workspace, or into a hidden folder, does not count";
+            Err(Fault::new(FaultCode::FolderMissing, message).hint(hint))
         }
-        "codex" => Fault::new(FaultCode::CodexMissing, format!("{subject}: not found (PATH is {path})"))
-            .hint(
-                "install Codex there with `npm install -g @openai/codex`, or say where it is \
-                 with `path_prepend` or `codex_command`",
-            ),
-        _ => Fault::new(FaultCode::ToyboxMissing, format!("{subject}: not found (PATH is {path})"))
-            .hint(if subject.ends_with("codex-fleet") {
-                hint!["run ", Install, " on these hosts"]
-            } else {
-                hint![
-                    "install it there with `npm install -g codex-toys`, say where it is with \
-                 `path_prepend` or `toybox_command`, or set `toybox = \"auto\"`"
-                ]
-            }),
-    })
+        "codex" => Err(not_found(FaultCode::CodexMissing).hint(
+            "install Codex there with `npm install -g @openai/codex`, or say where it is with \
+             `path_prepend` or `codex_command`",
+        )),
+        _ if subject.ends_with("codex-fleet") => {
+            Err(not_found(FaultCode::ToyboxMissing).hint(hint!["run ", Install, " on these hosts"]))
+        }
+        _ => Err(not_found(FaultCode::ToyboxMissing).hint(
+            "install it there with `npm install -g codex-toys`, say where it is with \
+             `path_prepend` or `toybox_command`, or set `toybox = \"auto\"`",
+        )),
+    }
 }
 
 #[cfg(test)]

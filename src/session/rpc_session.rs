@@ -101,18 +101,13 @@ impl RpcSession {
 
     /// Fails, with a hint to upgrade, if the turn needs a feature that this built-in toybox lacks.
     pub fn require_features(&self, spec: &TurnSpec) -> Result<(), Fault> {
-        match ToyboxFeature::required_by(spec).find(|(feature, _)| !self.has_feature(*feature)) {
-            None => Ok(()),
-            Some((_, need)) => Err(Fault::new(
-                FaultCode::Unsupported,
-                format!("the host's toybox is too old for {need}"),
-            )
-            .hint(hint![
-                "run ",
-                Install,
-                " on these hosts; running turns are not disturbed"
-            ])),
-        }
+        let mut required = ToyboxFeature::required_by(spec);
+        let Some((_, need)) = required.find(|(feature, _)| !self.has_feature(*feature)) else {
+            return Ok(());
+        };
+        let message = format!("the host's toybox is too old for {need}");
+        let hint = hint!["run ", Install, " on these hosts; running turns are not disturbed"];
+        Err(Fault::new(FaultCode::Unsupported, message).hint(hint))
     }
 
     /// Fails, with a hint, unless the toybox advertises `method` under its old or its new name.
@@ -198,12 +193,12 @@ impl RpcSession {
     }
 
     pub fn is_ended(&self) -> bool {
-        self.0.peer.is_closing()
+        self.0.peer.closing.is_cancelled()
     }
 
     /// Tells the process to end, even if clones of the session remain.
     pub fn close(&self) {
-        self.0.peer.close();
+        self.0.peer.closing.cancel();
     }
 
     /// Does the handshake. A bare app-server is asked not to send the `muted` notifications.
@@ -225,10 +220,8 @@ impl RpcSession {
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
         let initialize_reply: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
-        let methods = parse_reply(
-            ToyboxInitialize.as_ref(),
-            initialize_reply["capabilities"]["toyboxMethods"].clone(),
-        )?;
+        let methods = initialize_reply["capabilities"]["toyboxMethods"].clone();
+        let dialect = ToyboxDialect(parse_reply(ToyboxInitialize.as_ref(), methods)?);
         let server = &initialize_reply["serverInfo"];
         let builtin = server["name"] == "codex-fleet";
         if builtin && server["protocol"] != PROTOCOL {
@@ -237,13 +230,7 @@ impl RpcSession {
                 .hint(hint!["run ", Install, " on these hosts, from the newer of the two"]));
         }
         let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
-        Ok(Self(Arc::new(SessionState {
-            peer,
-            facts,
-            kind,
-            dialect: ToyboxDialect(methods),
-            initialize_reply,
-        })))
+        Ok(Self(Arc::new(SessionState { peer, facts, kind, dialect, initialize_reply })))
     }
 }
 

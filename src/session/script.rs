@@ -160,8 +160,12 @@ pub(super) async fn drive(
                 more = read_more(&mut stderr, &mut err), if stderr_open => stderr_open = more,
             }
             if let Some(sink) = &sink {
-                forward_output(sink, OutputStream::Stdout, &mut out).await;
-                forward_output(sink, OutputStream::Stderr, &mut err).await;
+                let buffers = [(OutputStream::Stdout, &mut out), (OutputStream::Stderr, &mut err)];
+                for (stream, buffer) in buffers.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
+                    // The output is discarded if the receiver is gone.
+                    let _ = sink.send(OutputChunk { stream, bytes: buffer.split().freeze() }).await;
+                    buffer.reserve(32 << 10);
+                }
             } else if out.len() + err.len() > limit || overflow.is_none() {
                 overflow.take().map(|overflow| overflow.send(()));
                 out.clear();
@@ -199,15 +203,13 @@ pub(super) async fn drive(
         () = send => ProcessExit::Lost("it did not stop when told to".to_owned()),
     };
 
+    let facts = shell.facts;
     let _ = done.send(match (exit, input_fault) {
         _ if overflow.is_none() => Err(output_too_large(limit)),
         (ProcessExit::Code(_), Some(fault)) => Err(fault),
-        (ProcessExit::Code(code), None) => Ok(ScriptOutput {
-            code,
-            stdout: out.freeze(),
-            stderr: err.freeze(),
-            facts: shell.facts,
-        }),
+        (ProcessExit::Code(code), None) => {
+            Ok(ScriptOutput { code, stdout: out.freeze(), stderr: err.freeze(), facts })
+        }
         // A signal hit the launch script, so it is not known how the command ended.
         (exit, _) => Err(Fault::new(FaultCode::LinkLost, format!("the shell {exit}"))
             .quoting(&masked_tail(&err))),
@@ -242,18 +244,6 @@ impl ScriptInput {
 async fn write(stdin: &mut Option<StdinPipe>, bytes: &[u8]) -> bool {
     let Some(pipe) = stdin else { return false };
     pipe.write_all(bytes).await.is_ok() && pipe.flush().await.is_ok()
-}
-
-/// Moves the buffer to the sink, or discards it if the receiver is gone.
-async fn forward_output(
-    sink: &mpsc::Sender<OutputChunk>,
-    stream: OutputStream,
-    buffer: &mut BytesMut,
-) {
-    if !buffer.is_empty() {
-        let _ = sink.send(OutputChunk { stream, bytes: buffer.split().freeze() }).await;
-        buffer.reserve(32 << 10);
-    }
 }
 
 /// The process group of a script with streamed input, from the first line of its stdout.

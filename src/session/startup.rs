@@ -1,9 +1,10 @@
 //! Sends the launch script to a host's `sh` and waits for its report. Returns the process with the
 //! login's output skipped, or a fault that explains why no report came.
 
+use std::io::Cursor;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::process::{NOISE_LIMIT, masked_tail, read_more};
@@ -12,7 +13,7 @@ use crate::protocol::{Fault, FaultCode};
 use crate::transport::{ConnectNotices, HostProcess, HostRoute, ProcessExit};
 
 /// A login that prints something and then stalls this long may be waiting for the user.
-const REMARK_DELAY: Duration = Duration::from_secs(1);
+const NOTICE_DELAY: Duration = Duration::from_secs(1);
 
 /// A process whose launch script has reported. Its streams start after the login's output.
 pub(super) struct LaunchedShell {
@@ -32,7 +33,7 @@ pub(super) async fn start(
     script: &str,
     marker: &str,
     limit: Duration,
-    remarks: ConnectNotices,
+    notices: ConnectNotices,
 ) -> Result<LaunchedShell, Fault> {
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
@@ -55,7 +56,7 @@ pub(super) async fn start(
             }
             // Show only stderr: a terminal would echo our script and its `env` on stdout.
             if report::marker_end(&err, &stderr_marker).is_none() {
-                remarks.append(&err[already_shown..]);
+                notices.append(&err[already_shown..]);
             }
             // The stderr marker is printed first, but can arrive later, or merged into stdout.
             let has_stderr_marker =
@@ -74,17 +75,15 @@ pub(super) async fn start(
     let found = tokio::select! {
         never = send => never,
         found = receive => found,
-        never = remarks.show_while_waiting(REMARK_DELAY) => match never {},
+        never = notices.show_while_waiting(NOTICE_DELAY) => match never {},
         () = crate::clock::sleep(limit) => Err(StartupFailure::Silent),
     };
     match found {
         Ok((facts, end)) => {
-            out.advance(end);
-            err.advance(report::marker_end(&err, &stderr_marker).unwrap_or(0));
-            process.stdout =
-                Box::pin(AsyncReadExt::chain(std::io::Cursor::new(out.to_vec()), process.stdout));
+            let stderr_end = report::marker_end(&err, &stderr_marker).unwrap_or(0);
+            process.stdout = Box::pin(Cursor::new(out[end..].to_vec()).chain(process.stdout));
             process.stderr =
-                Box::pin(AsyncReadExt::chain(std::io::Cursor::new(err.to_vec()), process.stderr));
+                Box::pin(Cursor::new(err[stderr_end..].to_vec()).chain(process.stderr));
             Ok(LaunchedShell { process, facts: facts? })
         }
         Err(failure) => {
@@ -101,10 +100,8 @@ pub(super) async fn start(
 fn explain_login(failure: StartupFailure, limit: Duration) -> Fault {
     let message = match failure {
         StartupFailure::Ended(ProcessExit::Lost(reason)) => {
-            return Fault::new(
-                FaultCode::ConnectFailed,
-                format!("the connection was lost: {reason}"),
-            );
+            let message = format!("the connection was lost: {reason}");
+            return Fault::new(FaultCode::ConnectFailed, message);
         }
         StartupFailure::Noisy => "the login printed over 1 MiB before it ran anything".to_owned(),
         StartupFailure::Silent => format!("the shell did not run our script within {limit:?}"),
@@ -147,13 +144,12 @@ fn explain_command(failure: StartupFailure, limit: Duration, errors: &str) -> Fa
             })
         }
         StartupFailure::Ended(exit) => {
-            let fault =
-                Fault::new(FaultCode::ConnectFailed, format!("the `connect` command {exit}"));
-            fault.hint(match (wants_terminal, has_printed) {
+            let hint = match (wants_terminal, has_printed) {
                 (true, _) => NEEDS_STDIN.to_owned(),
                 (false, true) => format!("fix what the command reports above; then {TRY_IT}"),
                 (false, false) => TRY_IT.to_owned(),
-            })
+            };
+            Fault::new(FaultCode::ConnectFailed, format!("the `connect` command {exit}")).hint(hint)
         }
     }
 }

@@ -81,7 +81,7 @@ impl<'a, const N: usize> SheetTable<'a, N> {
 
     /// How many of the wanted columns the header has.
     pub fn known_columns(&self) -> usize {
-        self.columns.iter().filter(|column| self.positions(column).next().is_some()).count()
+        self.columns.iter().filter(|column| self.has_column(column)).count()
     }
 
     pub fn has_column(&self, column: ColumnHeadings) -> bool {
@@ -142,9 +142,8 @@ impl<'a, const N: usize> SheetTable<'a, N> {
     fn has_own_name(&self) -> bool {
         let is_own_name = |heading: &str| {
             let singular = heading.trim().trim_end_matches(['s', 'S']);
-            self.columns
-                .iter()
-                .any(|column| singular.eq_ignore_ascii_case(column[0].trim_end_matches('s')))
+            let mut own_names = self.columns.iter().map(|column| column[0].trim_end_matches('s'));
+            own_names.any(|name| singular.eq_ignore_ascii_case(name))
         };
         self.header.iter().any(is_own_name)
     }

@@ -16,7 +16,7 @@ use crate::session::{CodexListener, HostConnection, LaunchFolder, RpcSession};
 const CLOSING_GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct AppPassThrough {
-    site: HostConnection,
+    pub connection: HostConnection,
     session: Mutex<Option<RpcSession>>,
     outbox: ClientOutbox,
 }
@@ -39,11 +39,11 @@ pub(super) struct AppResponseParams {
 
 impl AppPassThrough {
     pub fn new(launch: LaunchSettings, outbox: ClientOutbox) -> Self {
-        Self { site: HostConnection::on_this_machine(launch), session: Mutex::default(), outbox }
-    }
-
-    pub fn site(&self) -> &HostConnection {
-        &self.site
+        Self {
+            connection: HostConnection::on_this_machine(launch),
+            session: Mutex::default(),
+            outbox,
+        }
     }
 
     pub async fn call(
@@ -63,23 +63,20 @@ impl AppPassThrough {
     }
 
     pub async fn notify(&self, call: AppCallParams) -> Result<(), Fault> {
-        self.session().await?.notify_app(&call.method, call.params);
-        Ok(())
+        self.session().await.map(|session| session.notify_app(&call.method, call.params))
     }
 
     pub async fn respond(&self, response: AppResponseParams) -> Result<(), Fault> {
-        self.session().await?.respond(response.id, Ok(response.result));
-        Ok(())
+        self.session().await.map(|session| session.respond(response.id, Ok(response.result)))
     }
 
     pub async fn respond_error(&self, response: AppResponseParams) -> Result<(), Fault> {
-        self.session().await?.respond(response.id, Err(response.error));
-        Ok(())
+        self.session().await.map(|session| session.respond(response.id, Err(response.error)))
     }
 
     pub async fn close(&self) {
         self.session.lock().await.take().inspect(RpcSession::close);
-        self.site.wait_for_exits().await;
+        self.connection.wait_for_exits().await;
     }
 
     /// The running app-server, started if need be. The lock is fair, so messages keep their order.
@@ -88,7 +85,7 @@ impl AppPassThrough {
         if let Some(session) = slot.as_ref().filter(|session| !session.is_ended()) {
             return Ok(session.clone());
         }
-        let session = self.site.open_session(&LaunchFolder::Workspace).await?;
+        let session = self.connection.open_session(&LaunchFolder::Workspace).await?;
         tokio::spawn(relay(session.listen(), self.outbox.clone()));
         Ok(slot.insert(session).clone())
     }

@@ -1,7 +1,6 @@
 //! Dispatches a call to the code that serves its method, and lists the methods for
 //! `toybox.initialize`.
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use strum::{EnumMessage, EnumProperty, IntoEnumIterator};
@@ -17,40 +16,39 @@ impl ToyboxServer {
         use ToyboxMethod::*;
         let unknown =
             || Fault::new(FaultCode::Unsupported, format!("Unknown toybox method: {name}"));
-        let params = UnparsedParams(params);
         match builtin_method_name(name).parse().map_err(|_| unknown())? {
             ToyboxInitialize => Ok(raw(greeting())),
             ToyboxStatus => Ok(raw(self.status())),
-            AppCall => reply(self.app.call(params.read()?, &self.closing).await),
-            AppNotify => done(self.app.notify(params.read()?).await),
-            AppRespond => done(self.app.respond(params.read()?).await),
-            AppRespondError => done(self.app.respond_error(params.read()?).await),
-            DeferredAcknowledge => reply(self.acknowledge_results(params.read()?).await),
-            DeferredCancel => reply(self.cancel_intent(params.read()?).await),
-            DeferredCollect => self.collect_results(params.read()?).await,
-            DeferredCreate => reply(self.create_intent(params.read()?).await),
-            DeferredList => self.list_intents(params.read()?).await,
-            DeferredPrune => self.prune_results(params.read()?).await,
-            DeferredRead => self.read_intent(params.read()?).await,
-            DeferredReadMany => self.read_intents(params.read()?).await,
-            DeferredRunDue => reply(self.run_due_intents(params.read()?).await),
-            DelegationFlushResults => reply(self.flush_results(params.read()?).await),
-            DelegationList => reply(self.list_delegations(params.read()?).await),
-            DelegationListGroups => reply(self.list_groups().await),
-            DelegationRead => reply(self.read_delegation(params.read()?).await),
-            DelegationResume => reply(self.resume_delegation(params.read()?).await),
-            DelegationSend => reply(self.send_delegation(params.read()?).await),
-            DelegationSetPolicy => reply(self.set_policy(params.read()?).await),
-            DelegationStart => reply(self.start_delegation(params.read()?).await),
-            RunnerAnswer => done(self.answer_turn(params.read()?)),
-            RunnerCancel => done(self.cancel_turn(params.read()?).await),
-            RunnerEvents => reply(self.poll_turn(params.read()?).await),
-            RunnerList => reply(self.list_turns()),
-            RunnerPrune => done(self.prune_turn(params.read()?).await),
-            RunnerRead => reply(self.record(&params.read::<RunnerTarget>()?.id)?.start()),
-            RunnerSeal => reply(self.seal_turn(params.read()?).await),
-            RunnerStart => reply(self.start_turn(params.read()?).await),
-            RunnerSteer => done(self.steer_turn(params.read()?)),
+            AppCall => self.app.call(parse(params)?, &self.closing).await.map(raw),
+            AppNotify => done(self.app.notify(parse(params)?).await),
+            AppRespond => done(self.app.respond(parse(params)?).await),
+            AppRespondError => done(self.app.respond_error(parse(params)?).await),
+            DeferredAcknowledge => self.acknowledge_results(parse(params)?).await.map(raw),
+            DeferredCancel => self.cancel_intent(parse(params)?).await.map(raw),
+            DeferredCollect => self.collect_results(parse(params)?).await,
+            DeferredCreate => self.create_intent(parse(params)?).await.map(raw),
+            DeferredList => self.list_intents(parse(params)?).await,
+            DeferredPrune => self.prune_results(parse(params)?).await,
+            DeferredRead => self.read_intent(parse(params)?).await,
+            DeferredReadMany => self.read_intents(parse(params)?).await,
+            DeferredRunDue => self.run_due_intents(parse(params)?).await.map(raw),
+            DelegationFlushResults => self.flush_results(parse(params)?).await.map(raw),
+            DelegationList => self.list_delegations(parse(params)?).await.map(raw),
+            DelegationListGroups => self.list_groups().await.map(raw),
+            DelegationRead => self.read_delegation(parse(params)?).await.map(raw),
+            DelegationResume => self.resume_delegation(parse(params)?).await.map(raw),
+            DelegationSend => self.send_delegation(parse(params)?).await.map(raw),
+            DelegationSetPolicy => self.set_policy(parse(params)?).await.map(raw),
+            DelegationStart => self.start_delegation(parse(params)?).await.map(raw),
+            RunnerAnswer => done(self.answer_turn(parse(params)?)),
+            RunnerCancel => done(self.cancel_turn(parse(params)?).await),
+            RunnerEvents => self.poll_turn(parse(params)?).await.map(raw),
+            RunnerList => self.list_turns().map(raw),
+            RunnerPrune => done(self.prune_turn(parse(params)?).await),
+            RunnerRead => self.record(&parse::<RunnerTarget>(params)?.id)?.start().map(raw),
+            RunnerSeal => self.seal_turn(parse(params)?).await.map(raw),
+            RunnerStart => self.start_turn(parse(params)?).await.map(raw),
+            RunnerSteer => done(self.steer_turn(parse(params)?)),
             // These run JavaScript, which only codex-toys can do.
             AutomationList | AutomationRun | FunctionsCall | FunctionsDescribe | FunctionsList => {
                 Err(unknown())
@@ -71,14 +69,9 @@ impl ToyboxServer {
     }
 }
 
-struct UnparsedParams(Value);
-
-impl UnparsedParams {
-    fn read<T: DeserializeOwned>(self) -> Result<T, Fault> {
-        let params = if self.0.is_null() { json!({}) } else { self.0 };
-        serde_json::from_value(params)
-            .map_err(|error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}")))
-    }
+fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Fault> {
+    let invalid = |error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}"));
+    serde_json::from_value(if params.is_null() { json!({}) } else { params }).map_err(invalid)
 }
 
 fn greeting() -> Value {
@@ -101,10 +94,6 @@ fn greeting() -> Value {
             "toyboxMethodMetadata": advertised().map(describe).collect::<Vec<_>>(),
         },
     })
-}
-
-fn reply(result: Result<impl Serialize, Fault>) -> Result<RawJson, Fault> {
-    result.map(raw)
 }
 
 fn done(result: Result<(), Fault>) -> Result<RawJson, Fault> {

@@ -25,7 +25,6 @@ pub use self::server::serve;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, STATE_PATH};
 use crate::turn::{RecordDurability, RecordStore};
 
-/// What a toybox is started with.
 #[derive(Clone, Debug)]
 pub struct ToyboxConfig {
     /// How Codex is started. Its `cwd` is the workspace, as an absolute path.
@@ -44,6 +43,7 @@ pub struct AccountHome(pub PathBuf);
 struct ToyboxServer {
     config: ToyboxConfig,
     app: app::AppPassThrough,
+    delegations: delegations::DelegationStore,
     queue: queue::QueueSessionState,
     /// Canceled when the client closes our stdin. Calls then stop waiting on its behalf.
     closing: CancellationToken,

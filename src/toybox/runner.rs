@@ -42,7 +42,7 @@ pub async fn run(
     link.remove();
     let record = writer.record().clone();
     writer.finish_when_there_is_room(outcome).await;
-    delegations::note_end(home, &record).await;
+    delegations::store_outcome(home, &record).await;
     Ok(())
 }
 
@@ -68,12 +68,9 @@ async fn wait_and_run(
     writer.event(&TurnEvent::Phase { phase: TurnPhase::Queued });
     let canceled = writer.inbox().canceled();
     let explain = |reason: &str| {
-        let result = TurnResult {
-            warnings: vec![format!("the turn waits: {reason}")],
-            ..TurnResult::default()
-        };
+        let warnings = vec![format!("the turn waits: {reason}")];
         // If the write fails, the turn still waits, with no reason shown.
-        let _ = writer.write_status(Status::Queued, &result);
+        let _ = writer.write_status(Status::Queued, &TurnResult { warnings, ..Default::default() });
     };
     let _slot = tokio::select! {
         biased;
@@ -85,9 +82,8 @@ async fn wait_and_run(
     let started_at = Timestamp::now();
     let mut launch = marker.launch;
     launch.env.extend(agent.map(|path| ("SSH_AUTH_SOCK".to_owned(), path)));
-    let outcome =
-        delegations::run(home, &HostConnection::on_this_machine(launch), start.spec, writer)
-            .await?;
+    let connection = HostConnection::on_this_machine(launch);
+    let outcome = delegations::run(home, &connection, start.spec, writer).await?;
     reaper::kill_descendants();
     slots.record_outcome(&outcome, started_at);
     Ok(outcome)

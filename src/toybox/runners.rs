@@ -31,10 +31,8 @@ impl ToyboxServer {
         let marker = RecordMarker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         let new_record = record.clone();
-        let created = on_disk(move || new_record.create(marker)).await;
-        if let Some(lock) =
-            created.map_err(|fault| Fault { code: FaultCode::StateUnwritable, ..fault })?
-        {
+        let unwritable = |fault| Fault { code: FaultCode::StateUnwritable, ..fault };
+        if let Some(lock) = on_disk(move || new_record.create(marker)).await.map_err(unwritable)? {
             // A controller claims a turn here before it supervises it.
             let is_claimed = self.config.home.state("claims").join(record.id()).exists();
             let admitted = if is_claimed {
@@ -74,47 +72,36 @@ impl ToyboxServer {
         };
         if events.outcome.code() == Some(FaultCode::RunnerLost) {
             agent_link.remove();
-            let _ = turn::kill_processes(self.app.site(), &poll.id).await;
+            let _ = turn::kill_processes(&self.app.connection, &poll.id).await;
         }
         Ok(events)
     }
 
-    pub(super) fn answer_turn(
-        &self,
-        RunnerAnswer { id, approval_number, answer }: RunnerAnswer,
-    ) -> Result<(), Fault> {
+    pub(super) fn answer_turn(&self, params: RunnerAnswer) -> Result<(), Fault> {
+        let RunnerAnswer { id, approval_number, answer } = params;
         self.record(&id)?.send(&TurnControl::Answer { approval_number, answer })
     }
 
-    pub(super) fn steer_turn(
-        &self,
-        RunnerSteer { id, message_id, text }: RunnerSteer,
-    ) -> Result<(), Fault> {
+    pub(super) fn steer_turn(&self, params: RunnerSteer) -> Result<(), Fault> {
+        let RunnerSteer { id, message_id, text } = params;
         self.record(&id)?.send(&TurnControl::Steer { id: message_id, text })
     }
 
-    pub(super) async fn seal_turn(
-        &self,
-        RunnerTarget { id }: RunnerTarget,
-    ) -> Result<Outcome, Fault> {
-        seal(
-            self.record(&id)?,
-            Fault::new(FaultCode::NotStarted, "the prompt never reached the host"),
-        )
-        .await
+    pub(super) async fn seal_turn(&self, target: RunnerTarget) -> Result<Outcome, Fault> {
+        let ending = Fault::new(FaultCode::NotStarted, "the prompt never reached the host");
+        seal(self.record(&target.id)?, ending).await
     }
 
-    pub(super) async fn cancel_turn(&self, RunnerTarget { id }: RunnerTarget) -> Result<(), Fault> {
-        let record = self.record(&id)?;
-        let outcome =
-            seal(record.clone(), Fault::new(FaultCode::Canceled, "canceled before it started"))
-                .await?;
+    pub(super) async fn cancel_turn(&self, target: RunnerTarget) -> Result<(), Fault> {
+        let record = self.record(&target.id)?;
+        let ending = Fault::new(FaultCode::Canceled, "canceled before it started");
+        let outcome = seal(record.clone(), ending).await?;
         if outcome.status.is_live() { record.cancel() } else { Ok(()) }
     }
 
-    pub(super) async fn prune_turn(&self, id: RunnerTarget) -> Result<(), Fault> {
-        let record = self.record(&id.id)?;
-        self.seal_turn(id).await?;
+    pub(super) async fn prune_turn(&self, target: RunnerTarget) -> Result<(), Fault> {
+        let record = self.record(&target.id)?;
+        self.seal_turn(target).await?;
         let marker = record.marker()?;
         on_disk(move || record.prune()).await?;
         if let Some(start) = &marker.start {
@@ -128,12 +115,10 @@ impl ToyboxServer {
             let marker = record.marker()?;
             let ours = record.is_of_this_machine(&marker)
                 && marker.launch.cwd.as_deref() == Some(self.config.workspace());
-            let Some(RunnerStart { spec, origin: Some(origin), .. }) =
-                marker.start.filter(|_| ours)
-            else {
-                return Ok(None);
+            let summary = |RunnerStart { spec, origin, .. }| {
+                Some(RunnerSummary { origin: origin?, spec, created_at: marker.created_at })
             };
-            Ok(Some(RunnerSummary { origin, spec, created_at: marker.created_at }))
+            Ok(marker.start.filter(|_| ours).and_then(summary))
         };
         let mut listing =
             RunnerListing { now: Some(jiff::Timestamp::now()), ..RunnerListing::default() };
@@ -158,19 +143,15 @@ impl ToyboxConfig {
         let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));
         // Without this file the turn still runs, and a crash leaves no reason.
         let stderr = record.create_stderr().map_or_else(|_| Stdio::null(), Stdio::from);
-        stdin
-            .and_then(|stdin| self.spawn_with_stderr(&["run", record.id()], stdin.into(), stderr))
-            .inspect_err(|fault| {
-                RecordWriter::new(record.clone(), lock).finish(Outcome::unsent(fault.clone()))
-            })
+        let started =
+            stdin.and_then(|stdin| self.spawn(&["run", record.id()], stdin.into(), stderr));
+        started.inspect_err(|fault| {
+            RecordWriter::new(record.clone(), lock).finish(Outcome::unsent(fault.clone()))
+        })
     }
 
     /// Starts a subcommand of `toybox` that outlives this process.
-    pub(super) fn spawn(&self, args: &[&str], stdin: Stdio) -> Result<(), Fault> {
-        self.spawn_with_stderr(args, stdin, Stdio::null())
-    }
-
-    fn spawn_with_stderr(&self, args: &[&str], stdin: Stdio, stderr: Stdio) -> Result<(), Fault> {
+    pub(super) fn spawn(&self, args: &[&str], stdin: Stdio, stderr: Stdio) -> Result<(), Fault> {
         clear_turn_mark();
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
@@ -183,10 +164,8 @@ impl ToyboxConfig {
             .stderr(stderr)
             .spawn();
         child.map(drop).map_err(|error| {
-            Fault::new(
-                FaultCode::StartFailed,
-                format!("cannot run {}: {error}", self.program.display()),
-            )
+            let message = format!("cannot run {}: {error}", self.program.display());
+            Fault::new(FaultCode::StartFailed, message)
         })
     }
 }

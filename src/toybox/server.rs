@@ -9,6 +9,7 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 use tokio_util::sync::CancellationToken;
 
 use super::app::AppPassThrough;
+use super::delegations::DelegationStore;
 use super::outbox::ClientOutbox;
 use super::{ToyboxConfig, ToyboxServer};
 use crate::protocol::rpc::{self, LINE_LIMIT, RpcMessage};
@@ -43,8 +44,9 @@ async fn answer_all(
     let app = AppPassThrough::new(config.launch.clone(), outbox.clone());
     // This restarts the timer after a reboot. A call that needs the timer reports any failure.
     let _ = super::queue::wake(&config);
-    let toybox =
-        ToyboxServer { config, app, queue: Default::default(), closing: CancellationToken::new() };
+    let delegations = DelegationStore::new(&config.home, config.workspace());
+    let closing = CancellationToken::new();
+    let toybox = ToyboxServer { config, app, delegations, queue: Default::default(), closing };
     outbox.announce("connected").await;
 
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);
@@ -83,8 +85,8 @@ async fn answer(
         }
         Ok(_) => None,
         Err(error) => {
-            let error =
-                rpc::RpcError { code: PARSE_ERROR, message: error.to_string(), data: Value::Null };
+            let message = error.to_string();
+            let error = rpc::RpcError { code: PARSE_ERROR, message, data: Value::Null };
             Some(rpc::reply(Value::Null, Err::<(), _>(error)))
         }
     };

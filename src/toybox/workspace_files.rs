@@ -65,9 +65,8 @@ impl NoFollowFolder {
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
-        Dir::read_from(&self.0)?
-            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
-            .collect()
+        let entries = Dir::read_from(&self.0)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
@@ -111,14 +110,14 @@ impl NoFollowFolder {
     fn put(
         &self,
         record: &impl Serialize,
-        place: impl FnOnce(&str) -> rustix::io::Result<()>,
+        publish: impl FnOnce(&str) -> rustix::io::Result<()>,
     ) -> io::Result<()> {
         let draft = format!("{:016x}.tmp", fastrand::u64(..));
         let write = || {
             let mut file = self.make_file(&draft, OFlags::EXCL)?;
             file.write_all((serde_json::to_string_pretty(record)? + "\n").as_bytes())?;
             file.sync_all()?;
-            Ok(place(&draft)?)
+            Ok(publish(&draft)?)
         };
         let written = write();
         let _ = self.remove(&draft);
@@ -156,11 +155,9 @@ pub(super) fn none_if_missing<T>(path: &Path, result: io::Result<T>) -> Result<O
 }
 
 pub(super) fn storage_fault(path: &Path, error: &io::Error) -> Fault {
+    let cause = "the path has a link, which is not followed, or a file in place of a folder";
     match Errno::from_io_error(error) {
-        Some(Errno::LOOP | Errno::NOTDIR) => Fault::storage(
-            path,
-            "the path has a link, which is not followed, or a file in place of a folder",
-        ),
+        Some(Errno::LOOP | Errno::NOTDIR) => Fault::storage(path, cause),
         _ => Fault::storage(path, error),
     }
 }

@@ -13,7 +13,7 @@ use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
-use crate::protocol::deferred::{DeferredRun, IntentBatch, QueueMode, check_cursor, file_stem};
+use crate::protocol::deferred::{DeferredRun, IntentBatch, check_cursor, file_stem};
 use crate::protocol::{Fault, FaultCode, Outcome};
 use crate::text::{format_duration, pluralize};
 
@@ -39,7 +39,6 @@ struct HostDelivery {
 struct ResultCollector {
     journal: Journal,
     dedup: Arc<QueueDedup>,
-    mode: QueueMode,
     cursor: String,
     out: Option<PathBuf>,
     /// The time limit for each host. It is enforced here rather than by the fleet, so that the
@@ -69,14 +68,14 @@ impl FleetQueues {
         let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
             dedup: QueueDedup::new(self.mode, hosts, QueuePurpose::Collect),
-            mode: self.mode,
             cursor,
             out: out.map(Path::to_owned),
             limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
             deliveries: Mutex::default(),
         });
         let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
-        let report = unlimited.each_host(hosts, None, |visit| collector.clone().visit(visit)).await;
+        let report =
+            unlimited.each_host(hosts, None, |context| collector.clone().collect(context)).await;
         let deliveries =
             std::mem::take(&mut *collector.deliveries.lock().expect("no holder panics"));
         Ok((report, PendingDelivery { journal: journal.clone(), deliveries, _cursor: lock }))
@@ -111,15 +110,15 @@ impl PendingDelivery {
 }
 
 impl ResultCollector {
-    async fn visit(self: Arc<Self>, visit: WorkContext) -> Result<CollectOutcome, Fault> {
+    async fn collect(self: Arc<Self>, context: WorkContext) -> Result<CollectOutcome, Fault> {
         let mut progress = CollectProgress::default();
-        let mut outcome = Outcome::from(self.fetch(&visit, &mut progress).await);
+        let mut outcome = Outcome::from(self.fetch(&context, &mut progress).await);
 
         // Results that an earlier collect did not deliver are returned even if the host is down.
-        let host = &visit.host;
+        let host = &context.host;
         let CollectProgress { runs: mut new, acknowledgement, .. } = progress;
         let first_row = new.first().map(|(row, _)| *row);
-        let key = host_key(host, self.mode);
+        let key = host_key(host, self.dedup.mode);
         let older = self.journal.undelivered(&key, &self.cursor, first_row).await?;
         new.sort_by_cached_key(|(_, run)| run.intent.updated_at.clone());
         let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
@@ -139,36 +138,33 @@ impl ResultCollector {
     /// Adds the host's new results to `progress`, until all have arrived or the time is up.
     async fn fetch(
         &self,
-        visit: &WorkContext,
+        context: &WorkContext,
         progress: &mut CollectProgress,
     ) -> Result<CollectOutcome, Fault> {
         // The session must outlive this host's work, since it sends the acknowledgement later.
-        let site = visit.connection.for_turn(&unique_name("collect"));
+        let connection = context.connection.for_turn(&unique_name("collect"));
         let so_far = &mut *progress;
         let collect = |open: OpenQueue| async move {
-            open.queue.collect(&self.journal, open.inbox(&self.cursor), so_far).await?;
+            open.queue.collect(&self.journal, open.queue_cursor(&self.cursor), so_far).await?;
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
             let batch = IntentBatch::<DeferredRun> { rest, unreadable, ..IntentBatch::default() };
             Ok(outcome(batch.unreadable.clone(), batch))
         };
-        let fetching = async { self.dedup.open_queue(visit, site).await?.run_once(collect).await };
+        let fetching =
+            async { self.dedup.open_queue(context, connection).await?.run_once(collect).await };
         if let Ok(fetched) = clock::timeout(self.limit, fetching).await {
             return fetched;
         }
         let limit = format_duration(self.limit);
-        if !visit.connection.is_connected() {
-            return Err(Fault::new(
-                FaultCode::ConnectTimeout,
-                format!("not connected after {limit}"),
-            ));
+        if !context.connection.is_connected() {
+            let message = format!("not connected after {limit}");
+            return Err(Fault::new(FaultCode::ConnectTimeout, message));
         }
-        let message = match progress.remaining {
-            0 => format!("stopped after {limit}"),
-            left => {
-                format!("stopped after {limit}, with {} still to come", pluralize(left, "result"))
-            }
-        };
+        let mut message = format!("stopped after {limit}");
+        if progress.remaining > 0 {
+            message += &format!(", with {} still to come", pluralize(progress.remaining, "result"));
+        }
         Err(Fault::new(FaultCode::TimedOut, message)
             .hint("the next collect goes on from here; --timeout sets the limit, and 0 lifts it"))
     }

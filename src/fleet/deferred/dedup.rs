@@ -30,7 +30,7 @@ pub(super) enum QueuePurpose {
 type FirstOutcome = Option<(HostName, Status, Option<Fault>)>;
 
 pub(super) struct QueueDedup {
-    mode: QueueMode,
+    pub mode: QueueMode,
     purpose: QueuePurpose,
     /// Names this command in the queues' folders. `None` if there is only one host.
     token: Option<String>,
@@ -68,15 +68,15 @@ impl QueueDedup {
     /// Opens the host's queue. If another host opened the same queue first, waits for that host.
     pub async fn open_queue(
         &self,
-        visit: &WorkContext,
-        site: HostConnection,
+        context: &WorkContext,
+        connection: HostConnection,
     ) -> Result<QueueGuard, Fault> {
         if self.purpose == QueuePurpose::Create {
             // With a bad argument, codex-toys fails to start, and its error does not name the cure.
-            site.launch().check_codex_args()?;
+            connection.launch().check_codex_args()?;
         }
-        let host = visit.host.clone();
-        let queue = QueueClient::open(site, self.mode).await?;
+        let host = context.host.clone();
+        let queue = QueueClient::open(connection, self.mode).await?;
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
         // codex-toys creates the folder as it collects, but the journal needs its id first.
@@ -119,7 +119,7 @@ impl QueueGuard {
 }
 
 impl OpenQueue {
-    pub fn inbox(&self, cursor: &str) -> QueueCursor {
+    pub fn queue_cursor(&self, cursor: &str) -> QueueCursor {
         let host = host_key(&self.host, self.mode);
         let queue = self.id.as_ref().map_or_else(|| host.clone(), |id| digest(&[id]));
         QueueCursor { queue, cursor: cursor.to_owned(), host }

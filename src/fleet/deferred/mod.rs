@@ -58,9 +58,8 @@ impl FleetQueues {
     pub async fn create(&self, hosts: &[Host], draft: IntentDraft) -> QueueReport<CreatedIntent> {
         let draft = Arc::new(draft);
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
-        let create = move |OpenQueue { queue, host, .. }| {
-            let draft = draft.clone();
-            async move { queue.create(&draft, &host.turn, RunLimits::new(host.slots, limit)).await }
+        let create = move |OpenQueue { queue, host, .. }| async move {
+            queue.create(&draft, &host.turn, RunLimits::new(host.slots, limit)).await
         };
         self.with_timeout(None).each(hosts, QueuePurpose::Create, create).await
     }
@@ -85,31 +84,26 @@ impl FleetQueues {
         include_output: bool,
     ) -> QueueReport<DeferredRun> {
         let id = Arc::<str>::from(id);
-        let read = move |OpenQueue { queue, .. }| {
-            let id = id.clone();
-            async move {
-                let run = queue.read(&id, include_output).await?;
-                Ok(outcome(queue.unreadable_files(&run), run))
-            }
+        let read = move |OpenQueue { queue, .. }| async move {
+            let run = queue.read(&id, include_output).await?;
+            Ok(outcome(queue.unreadable_files(&run), run))
         };
         self.each(hosts, QueuePurpose::Read, read).await
     }
 
     pub async fn cancel(&self, hosts: &[Host], id: &str) -> QueueReport<CanceledIntent> {
         let id = Arc::<str>::from(id);
-        let cancel = move |OpenQueue { queue, .. }| {
-            let id = id.clone();
-            async move { Ok(Outcome::ok(queue.cancel(&id).await?)) }
-        };
+        let cancel =
+            move |open: OpenQueue| async move { open.queue.cancel(&id).await.map(Outcome::ok) };
         self.each(hosts, QueuePurpose::Read, cancel).await
     }
 
     /// Cancels every intent that codex-fleet created, and counts them for each host.
     pub async fn cancel_ours(&self, hosts: &[Host]) -> FleetReport<usize> {
-        let cancel = async |visit: WorkContext| {
+        let cancel = async |context: WorkContext| {
             let mut canceled = 0;
             for mode in [QueueMode::Local, QueueMode::Actions] {
-                match QueueClient::open(visit.connection.clone(), mode).await {
+                match QueueClient::open(context.connection.clone(), mode).await {
                     Err(fault) if fault.code == FaultCode::Unsupported => break,
                     queue => canceled += queue?.cancel_ours().await?,
                 }
@@ -126,10 +120,10 @@ impl FleetQueues {
         params: PruneParams,
     ) -> QueueReport<PruneReply> {
         let journal = journal.clone();
-        let prune = move |open: OpenQueue| {
-            let journal = journal.clone();
-            let params = params.clone();
-            async move { open.queue.prune(&params, &journal, open.inbox(DEFAULT_CURSOR)).await }
+        let prune = move |open: OpenQueue| async move {
+            let reply =
+                open.queue.prune(&params, &journal, open.queue_cursor(DEFAULT_CURSOR)).await?;
+            Ok(outcome(reply.unreadable.clone(), reply))
         };
         self.each(hosts, QueuePurpose::Prune, prune).await
     }
@@ -137,37 +131,32 @@ impl FleetQueues {
     /// Runs the due intents and waits. The fleet's time limit applies to each turn. Cancellation
     /// only stops the waiting, and a host whose turns go on is reported as `running`.
     pub async fn run_due(&self, hosts: &[Host], params: RunDueParams) -> QueueReport<RunDueReply> {
-        let cancel = &self.fleet.cancel;
+        let cancel = self.fleet.cancel.clone();
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
         let dedup = QueueDedup::new(self.mode, hosts, QueuePurpose::Read);
-        let op = |visit: WorkContext| {
-            let dedup = dedup.clone();
-            let cancel = cancel.clone();
-            async move {
-                let params =
-                    RunDueParams { limits: RunLimits::new(visit.host.slots, limit), ..params };
-                let mut progress = RunDueProgress { params, so_far: RunDueReply::default() };
-                let interrupted =
-                    || Fault::new(FaultCode::NotStarted, "interrupted before it started");
-                let guard = dedup.open_queue(&visit, visit.connection.clone());
-                let guard = cancel.run_until_cancelled(guard).await.ok_or_else(interrupted)??;
-                let run = |mut open: OpenQueue| async move {
-                    let ending =
-                        cancel.run_until_cancelled(open.queue.run_due(&mut progress)).await;
-                    Ok(progress.conclude(ending))
-                };
-                guard.run_once(run).await
-            }
+        let op = move |context: WorkContext| async move {
+            let params =
+                RunDueParams { limits: RunLimits::new(context.host.slots, limit), ..params };
+            let mut progress = RunDueProgress { params, so_far: RunDueReply::default() };
+            let interrupted = || Fault::new(FaultCode::NotStarted, "interrupted before it started");
+            let guard = dedup.open_queue(&context, context.connection.clone());
+            let guard = cancel.run_until_cancelled(guard).await.ok_or_else(interrupted)??;
+            let run = |mut open: OpenQueue| async move {
+                let ending = cancel.run_until_cancelled(open.queue.run_due(&mut progress)).await;
+                Ok(progress.conclude(ending))
+            };
+            guard.run_once(run).await
         };
-        let patient = self.with_timeout(Some(Duration::ZERO)).fleet;
-        Fleet { cancel: CancellationToken::new(), ..patient }.each_host(hosts, None, op).await
+        let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
+        let fleet = Fleet { cancel: CancellationToken::new(), ..unlimited };
+        fleet.each_host(hosts, None, |context| op.clone()(context)).await
     }
 
     async fn each<T, F>(
         &self,
         hosts: &[Host],
         purpose: QueuePurpose,
-        op: impl Fn(OpenQueue) -> F + Clone + Send + 'static,
+        op: impl FnOnce(OpenQueue) -> F + Clone + Send + 'static,
     ) -> QueueReport<T>
     where
         T: Send,
@@ -175,12 +164,10 @@ impl FleetQueues {
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,
     {
         let dedup = QueueDedup::new(self.mode, hosts, purpose);
-        let op = |visit: WorkContext| {
-            let dedup = dedup.clone();
-            let op = op.clone();
-            async move { dedup.open_queue(&visit, visit.connection.clone()).await?.run_once(op).await }
+        let op = move |context: WorkContext| async move {
+            dedup.open_queue(&context, context.connection.clone()).await?.run_once(op).await
         };
-        self.fleet.each_host(hosts, CALL_TIMEOUT, op).await
+        self.fleet.each_host(hosts, CALL_TIMEOUT, |context| op.clone()(context)).await
     }
 
     fn with_timeout(&self, timeout: Option<Duration>) -> Self {

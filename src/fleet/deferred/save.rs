@@ -1,6 +1,5 @@
 //! Writes collected results as Markdown files, `HOST/ID.md`, for `deferred collect --out`.
 
-use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -24,7 +23,7 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[DeferredRun]) -> Result<
         for number in 1.. {
             let suffix = if number == 1 { String::new() } else { format!("~{number}") };
             let path = folder.join(format!("{name}{suffix}.md"));
-            if write_new(&path, &text).map_err(|error| Fault::storage(&path, error))? {
+            if ensure_written(&path, &text).map_err(|error| Fault::storage(&path, error))? {
                 break;
             }
         }
@@ -32,13 +31,14 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[DeferredRun]) -> Result<
     sync_folder(&folder).map_err(|error| Fault::storage(&folder, error))
 }
 
-/// Returns false if the file already exists with different text.
-fn write_new(path: &Path, text: &str) -> io::Result<bool> {
+/// Creates the file unless it exists. Returns whether it holds `text`, which is also true of an
+/// identical file from an earlier collect.
+fn ensure_written(path: &Path, text: &str) -> io::Result<bool> {
     match File::create_new(path) {
-        Ok(mut file) => match file.write_all(text.as_bytes()) {
-            Ok(()) => Ok(true),
-            Err(error) => fs::remove_file(path).and(Err(error)),
-        },
+        Ok(mut file) => {
+            let written = file.write_all(text.as_bytes());
+            written.map(|()| true).or_else(|error| fs::remove_file(path).and(Err(error)))
+        }
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             Ok(fs::read(path).is_ok_and(|old| old == text.as_bytes()))
         }
@@ -58,26 +58,27 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 
 fn markdown(host: &HostName, run: &DeferredRun) -> String {
     let intent = &run.intent;
-    let mut page =
-        format!("# {} on {host}\n\n- status: {}\n", one_line(&intent.id, 200), intent.status);
-    let thread = run.output().and_then(|output| output["turn"]["threadId"].as_str());
-    for (label, value) in
-        [("due", Some(&*intent.run_at)), ("ended", Some(&intent.updated_at)), ("thread", thread)]
-    {
-        value.map(|value| writeln!(page, "- {label}: {}", one_line(value, 200)));
+    let id = one_line(&intent.id, 200);
+    let mut page = format!("# {id} on {host}\n\n- status: {}\n", intent.status);
+    page += &format!("- due: {}\n", one_line(&intent.run_at, 200));
+    page += &format!("- ended: {}\n", one_line(&intent.updated_at, 200));
+    if let Some(thread) = run.output().and_then(|output| output["turn"]["threadId"].as_str()) {
+        page += &format!("- thread: {}\n", one_line(thread, 200));
     }
-    let other = run.output().filter(|_| run.answer().is_none() && intent.error.is_none());
+    // The output is shown as JSON only if there is neither an answer nor an error to show.
+    let raw_output = run.output().filter(|_| run.answer().is_none() && intent.error.is_none());
     let sections = [
         (if intent.kind() == "turn" { "Prompt" } else { "Target" }, Some(intent.title())),
         ("Answer", run.answer()),
         ("Questions and warnings", Some(run.remarks().join("\n\n"))),
-        ("Output", other.map(|output| format!("```json\n{output:#}\n```"))),
+        ("Output", raw_output.map(|output| format!("```json\n{output:#}\n```"))),
         ("Error", intent.error.clone()),
         ("Hint", run.hint.clone().map(String::from)),
     ];
     for (heading, text) in sections {
-        let text = text.filter(|text| !text.is_empty());
-        text.map(|text| write!(page, "\n## {heading}\n\n{}\n", printable(text.trim_end())));
+        if let Some(text) = text.filter(|text| !text.is_empty()) {
+            page += &format!("\n## {heading}\n\n{}\n", printable(text.trim_end()));
+        }
     }
     page
 }

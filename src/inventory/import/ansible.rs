@@ -33,7 +33,7 @@ pub fn read(source: &SourceFile, import: &mut HostImport) -> Result<(), Inventor
                 continue;
             }
         }
-        if vars.has_ssh_arguments() {
+        if vars.ansible_ssh_common_args.is_some() || vars.ansible_ssh_extra_args.is_some() {
             let note = "Ansible's ssh arguments are not carried over: put them in ssh_config";
             import.note(name, note);
         }
@@ -111,9 +111,8 @@ impl AnsibleListing {
         let mut steps = 0;
         let mut count_steps = |more: usize| {
             steps += more;
-            (steps <= MAX_MEMBERSHIPS)
-                .then_some(())
-                .ok_or_else(|| format!("groups hold over {MAX_MEMBERSHIPS} members in all"))
+            let too_many = || format!("groups hold over {MAX_MEMBERSHIPS} members in all");
+            (steps <= MAX_MEMBERSHIPS).then_some(()).ok_or_else(too_many)
         };
 
         let mut subtrees: Vec<(usize, IndexSet<usize>)> = Vec::new();
@@ -124,9 +123,8 @@ impl AnsibleListing {
             while let Some(&member) = subtree.get_index(next) {
                 let group = &self.groups[member];
                 count_steps(1 + group.member_count())?;
-                subtree.extend(
-                    group.children.0.iter().filter_map(|child| self.groups.get_index_of(child)),
-                );
+                let children = group.children.0.iter();
+                subtree.extend(children.filter_map(|child| self.groups.get_index_of(child)));
                 ancestors[member] += 1;
                 next += 1;
             }
@@ -232,16 +230,11 @@ fn check_limit<E: de::Error>(count: usize, limit: usize, what: &str) -> Result<(
 }
 
 impl ConnectionVars {
-    fn has_ssh_arguments(&self) -> bool {
-        self.ansible_ssh_common_args.is_some() || self.ansible_ssh_extra_args.is_some()
-    }
-
     fn table(&self, name: &str) -> Result<ImportedHost, String> {
         let connection = text(&self.ansible_connection, &None)?;
         let plugin = connection.as_deref().and_then(|name| name.rsplit('.').next());
-        if let Some(other) =
-            plugin.filter(|plugin| !["ssh", "smart", "paramiko", "paramiko_ssh"].contains(plugin))
-        {
+        let ssh_plugins = ["ssh", "smart", "paramiko", "paramiko_ssh"];
+        if let Some(other) = plugin.filter(|plugin| !ssh_plugins.contains(plugin)) {
             return Err(format!("Ansible reaches it by {other:?} and not by SSH"));
         }
 
@@ -272,6 +265,7 @@ fn text(
     value: &Option<AnsibleValue>,
     fallback: &Option<AnsibleValue>,
 ) -> Result<Option<String>, String> {
+    let is_template = |text: &str| text.contains("{{") || text.contains("{%");
     match value.as_ref().or(fallback.as_ref()) {
         None => Ok(None),
         Some(AnsibleValue::Number(number)) => Ok(Some(number.to_string())),
@@ -280,8 +274,4 @@ fn text(
         }
         Some(_) => Err("a connection variable is a template or is encrypted".to_owned()),
     }
-}
-
-fn is_template(text: &str) -> bool {
-    text.contains("{{") || text.contains("{%")
 }

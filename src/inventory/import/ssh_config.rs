@@ -37,12 +37,12 @@ pub fn read(
     let ssh_config = file.map(|file| file.display().to_string());
 
     let tree = tree(source, home)?;
-    let mut config = AliasIndex::default();
-    tree.roots.iter().for_each(|file| config.read(file, &[]));
-    import.alias_groups = config.alias_groups();
-    for (alias, blocks) in &config.aliases {
+    let mut alias_index = AliasIndex::default();
+    tree.roots.iter().for_each(|file| alias_index.read(file, &[]));
+    import.alias_groups = alias_index.alias_groups();
+    for (alias, blocks) in &alias_index.aliases {
         let first_value = |key| {
-            let mut lines = blocks.iter().flat_map(|index| &config.blocks[*index].lines);
+            let mut lines = blocks.iter().flat_map(|index| &alias_index.blocks[*index].lines);
             lines.find(|line| line.key == key).map(|line| line.value())
         };
         let address = first_value("hostname").unwrap_or(alias);
@@ -51,10 +51,8 @@ pub fn read(
         } else if first_value("user") == Some("git") || FORGES.contains(&address) {
             import.note(alias, "left out, as it is a git server");
         } else {
-            import.add(
-                alias,
-                ImportedHost { ssh_config: ssh_config.clone(), ..ImportedHost::default() },
-            )?;
+            let table = ImportedHost { ssh_config: ssh_config.clone(), ..ImportedHost::default() };
+            import.add(alias, table)?;
         }
     }
     Ok(())
@@ -117,9 +115,8 @@ impl<'a> AliasIndex<'a> {
         let index = self.blocks.len();
         let is_name = |word: &&String| header.key == "host" && !word.contains(['*', '?', '!']);
         for alias in header.args.iter().filter(is_name) {
-            let is_seen = including_blocks
-                .iter()
-                .all(|(_, outer)| outer.key != "host" || outer.matches(alias));
+            let mut outer = including_blocks.iter().map(|(_, header)| header);
+            let is_seen = outer.all(|header| header.key != "host" || header.matches(alias));
             self.aliases.entry(alias).or_default().extend(is_seen.then_some(index));
         }
         if !header.args.iter().all(|word| is_name(&word)) {

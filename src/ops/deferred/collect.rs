@@ -35,7 +35,7 @@ pub struct CollectProgress {
 /// locked, until it is sent.
 pub struct CursorAcknowledgement {
     queue: QueueClient,
-    inbox: QueueCursor,
+    queue_cursor: QueueCursor,
     params: AcknowledgeParams,
     /// Whether the journal must keep these keys, because the next collect may ask for all results.
     keeps_keys: bool,
@@ -47,7 +47,7 @@ impl CursorAcknowledgement {
         if self.keeps_keys {
             return Ok(());
         }
-        journal.forget_collected(&self.inbox, &self.params.keys).await
+        journal.forget_collected(&self.queue_cursor, &self.params.keys).await
     }
 }
 
@@ -62,8 +62,8 @@ impl PageSize {
     const LARGEST_SCALE: usize = 256;
     const QUICK_REPLY: Duration = Duration::from_secs(1);
 
-    fn bytes(&self) -> usize {
-        self.scale * Self::SMALLEST_BYTES
+    fn bytes(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.scale * Self::SMALLEST_BYTES)
     }
 
     /// codex-toys has no limit in bytes, so only the number of results limits its pages.
@@ -83,17 +83,26 @@ impl QueueClient {
     pub async fn collect(
         &self,
         journal: &Journal,
-        inbox: QueueCursor,
+        queue_cursor: QueueCursor,
         progress: &mut CollectProgress,
     ) -> Result<(), Fault> {
-        let history = journal.earlier_collects(&inbox).await?;
+        let history = journal.earlier_collects(&queue_cursor).await?;
         let mut size = PageSize { scale: 1 };
         let (mut page, mut collected) = if self.is_builtin() {
-            self.collect_from_builtin(&inbox.cursor, &size, &history).await?
+            let params = CollectParams {
+                cursor: Some(queue_cursor.cursor.clone()),
+                acknowledge: true,
+                // codex-toys may have had the queue before, and moved the cursor past a lost reply.
+                all: history.has_lost_reply,
+                known: history.known.keys().cloned().collect(),
+                page_bytes: size.bytes(),
+            };
+            let page = self.call(ToyboxMethod::DeferredCollect, params).await?;
+            (page, CollectBatch { position: history.position.clone(), ..CollectBatch::default() })
         } else {
             let listing = self.list_toys_queue().await?;
-            journal.open_collect(&inbox).await?;
-            self.collect_from_toys(&inbox.cursor, listing, &history).await?
+            journal.open_collect(&queue_cursor).await?;
+            self.collect_from_toys(&queue_cursor.cursor, listing, &history).await?
         };
         progress.rest = take(&mut page.rest);
         let mut remaining = VecDeque::from(take(&mut page.more));
@@ -108,9 +117,8 @@ impl QueueClient {
             collected.runs = page.intents.into_iter().map(with_hint).collect();
             progress.unreadable.append(&mut page.unreadable);
             let may_lack_some = is_busy || (!self.is_builtin() && !progress.unreadable.is_empty());
-            progress
-                .unreadable
-                .extend(collected.runs.iter().flat_map(|run| self.unreadable_files(run)));
+            let unreadable = collected.runs.iter().flat_map(|run| self.unreadable_files(run));
+            progress.unreadable.extend(unreadable);
             if self.is_builtin() {
                 let page_keys: Vec<_> = collected.runs.iter().map(|run| run.intent.key()).collect();
                 collected.inherited = history.undelivered(&page_keys);
@@ -125,9 +133,9 @@ impl QueueClient {
                 || (is_cursor_ahead && !remaining.is_empty());
             let next =
                 CollectBatch { position: collected.position.clone(), ..CollectBatch::default() };
-            progress
-                .runs
-                .extend(journal.close_collect(&inbox, replace(&mut collected, next)).await?);
+            let new_runs =
+                journal.close_collect(&queue_cursor, replace(&mut collected, next)).await?;
+            progress.runs.extend(new_runs);
             progress.remaining = remaining.len();
             if remaining.is_empty() {
                 break;
@@ -137,12 +145,12 @@ impl QueueClient {
         let keeps_keys = history.has_lost_reply;
         progress.acknowledgement = last.map(|last| {
             let params = AcknowledgeParams {
-                cursor: inbox.cursor.clone(),
+                cursor: queue_cursor.cursor.clone(),
                 keys,
                 last_updated_at: last.updated_at,
                 last_intent_id: last.id,
             };
-            CursorAcknowledgement { queue: self.clone(), inbox, params, keeps_keys }
+            CursorAcknowledgement { queue: self.clone(), queue_cursor, params, keeps_keys }
         });
         Ok(())
     }
@@ -157,32 +165,12 @@ impl QueueClient {
         let ids: Vec<_> = remaining.drain(..count).collect();
         let asked_at = Instant::now();
         let mut page = match self.is_builtin() {
-            true => self.read_page(&ids, true, NonZeroUsize::new(size.bytes())).await?,
+            true => self.read_page(&ids, true, size.bytes()).await?,
             false => self.read_many(ids, true).await?,
         };
         size.adapt(asked_at.elapsed());
         page.more.drain(..).rev().for_each(|id| remaining.push_front(id));
         Ok(page)
-    }
-
-    /// Fetches the first page. The cursor does not move until the acknowledgement is sent.
-    async fn collect_from_builtin(
-        &self,
-        cursor: &str,
-        size: &PageSize,
-        history: &CollectHistory,
-    ) -> Result<(IntentBatch<DeferredRun>, CollectBatch), Fault> {
-        let params = CollectParams {
-            cursor: Some(cursor.to_owned()),
-            acknowledge: true,
-            // codex-toys may have had the queue before, and moved the cursor past a lost reply.
-            all: history.has_lost_reply,
-            known: history.known.keys().cloned().collect(),
-            page_bytes: NonZeroUsize::new(size.bytes()),
-        };
-        let collected =
-            CollectBatch { position: history.position.clone(), ..CollectBatch::default() };
-        Ok((self.call(ToyboxMethod::DeferredCollect, params).await?, collected))
     }
 
     /// Calls codex-toys' `collect`. The reply's `more` gets the ids of finished intents that the
@@ -210,22 +198,21 @@ impl QueueClient {
 
         let given: HashSet<_> = batch.intents.iter().map(|run| run.intent.key()).collect();
         let mut present = given.clone();
-        let mut missing = Vec::new();
+        batch.more.clear();
         for (index, intent) in listing.intents.iter().enumerate() {
             let key = intent.key();
             present.insert(key.clone());
-            if !intent.status.is_final() || given.contains(&key) || history.known.contains_key(&key)
-            {
+            let is_known = given.contains(&key) || history.known.contains_key(&key);
+            if is_known || !intent.status.is_final() {
                 continue;
             } else if was_collected_by_another(history, previous.as_deref(), index, intent) {
                 tracing::debug!(id = intent.id, "another client has collected this result");
                 collected.passed.push(key);
             } else {
-                missing.push(intent.id.clone());
+                batch.more.push(intent.id.clone());
             }
         }
         collected.inherited = history.undelivered(&present);
-        batch.more = missing;
         batch.unreadable = listing.unreadable;
         if batch.unreadable.is_empty() {
             collected.gone =

@@ -41,9 +41,8 @@ impl IntentDraft {
         // codex-toys compares `runAt` as text, so any other format would run at the wrong time.
         if let Some(run_at) = params.get_mut("runAt") {
             let time = run_at.as_str().and_then(|text| parse_time(text, zone));
-            *run_at =
-                format_time(time.ok_or_else(|| bad(format!("runAt is not a date: {run_at}")))?)
-                    .into();
+            let time = time.ok_or_else(|| bad(format!("runAt is not a date: {run_at}")))?;
+            *run_at = format_time(time).into();
         }
         let fresh = || {
             let letters =
@@ -78,7 +77,6 @@ pub fn is_ours(intent: &Intent) -> bool {
     intent.rest.get("source").is_some_and(|source| source.get(CREATOR_KEY).is_some())
 }
 
-/// The result of creating an intent on one host.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct CreatedIntent {
     pub intent: Intent,
@@ -113,7 +111,7 @@ impl QueueClient {
         }
         if let Some(turn) = turn_target(&params["target"])? {
             let options = turn.options.or(defaults);
-            crate::codex::check_options(&self.site, &options).await?;
+            crate::codex::check_options(&self.connection, &options).await?;
             let Value::Object(options) = json!(options) else { unreachable!() };
             options.into_iter().for_each(|(key, value)| params["target"][key] = value);
             if !self.is_builtin() {
@@ -136,9 +134,7 @@ impl QueueClient {
                 let mut asked = draft.params["target"].as_object().into_iter().flatten();
                 if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
                     let message = format!("the queue has another intent in {}.json", file_stem(id));
-                    return Err(
-                        Fault::new(FaultCode::RequestConflict, message).hint("choose another --id")
-                    );
+                    return Err(Fault { message, ..fault }.hint("choose another --id"));
                 }
                 CreatedIntent { intent, existed: true, notes: Vec::new() }
             }
@@ -158,7 +154,7 @@ impl QueueClient {
     /// `None` if the clocks agree within the tolerance.
     async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
         let before = Timestamp::now();
-        let output = self.site.run(ShellScript::raw_shell("date +%s")).await?;
+        let output = self.connection.run(ShellScript::raw_shell("date +%s")).await?;
         let after = Timestamp::now();
         let host_time = host_time(output.text().lines().next())?;
         let least = host_time.duration_since(after);

@@ -91,9 +91,8 @@ impl QueueClient {
     /// codex-toys silently omits damaged files, and intents beyond its limit, from its list. This
     /// finds them in the folder and reads each one, since `read` accepts a file's name as an id.
     pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
-        let output = self.site.run(self.script(&["op_names"])).await?;
-        let output = output.checked(FaultCode::Storage, "cannot list the queue's folder")?;
-        let text = output.text();
+        let script = self.script(&["op_names"]);
+        let text = self.run_checked(script, "cannot list the queue's folder").await?;
         let mut lines = text.lines();
         let now = host_time(lines.next())?;
         let names: Vec<_> = lines.filter_map(|line| line.strip_suffix(".json")).collect();

@@ -33,7 +33,7 @@ fn install_hint() -> Hint {
 
 #[derive(Clone)]
 pub struct QueueClient {
-    site: HostConnection,
+    connection: HostConnection,
     session: RpcSession,
     mode: QueueMode,
 }
@@ -53,10 +53,10 @@ pub struct CanceledIntent {
 
 impl QueueClient {
     /// Opens a new session to the host's toybox, which lasts as long as any clone of the client.
-    pub async fn open(site: HostConnection, mode: QueueMode) -> Result<Self, Fault> {
-        let session = site.open_session(&LaunchFolder::Workspace).await?;
+    pub async fn open(connection: HostConnection, mode: QueueMode) -> Result<Self, Fault> {
+        let session = connection.open_session(&LaunchFolder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
-        Ok(Self { site, session, mode })
+        Ok(Self { connection, session, mode })
     }
 
     pub fn is_builtin(&self) -> bool {
@@ -72,8 +72,9 @@ impl QueueClient {
         ticket: &str,
     ) -> Result<QueueIdentity, Fault> {
         let missing = if creates_folder { "make" } else { "keep" };
-        let call = ["op_visit", missing, &unique_name("queue"), token.unwrap_or_default(), ticket];
-        let output = self.site.run(self.script(&call)).await?;
+        let call =
+            ["op_identify", missing, &unique_name("queue"), token.unwrap_or_default(), ticket];
+        let output = self.connection.run(self.script(&call)).await?;
         let text = output.text();
         let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
         Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
@@ -93,14 +94,12 @@ impl QueueClient {
     /// Succeeds for an intent that is already canceled, so that the command can be repeated.
     pub async fn cancel(&self, id: &str) -> Result<CanceledIntent, Fault> {
         match self.call::<CanceledIntent>(ToyboxMethod::DeferredCancel, json!({"id": id})).await {
-            Ok(reply) => Ok(reply),
-            Err(fault) if !matches!(fault.code, FaultCode::BadRequest | FaultCode::CallFailed) => {
-                Err(fault)
+            Err(fault) if matches!(fault.code, FaultCode::BadRequest | FaultCode::CallFailed) => {
+                let intent = self.read(id, false).await?.intent;
+                let is_canceled = intent.status == IntentStatus::Canceled;
+                is_canceled.then_some(CanceledIntent { intent }).ok_or(fault)
             }
-            Err(fault) => match self.read(id, false).await?.intent {
-                intent if intent.status == IntentStatus::Canceled => Ok(CanceledIntent { intent }),
-                _ => Err(fault),
-            },
+            reply => reply,
         }
     }
 
@@ -125,12 +124,9 @@ impl QueueClient {
     /// A fault for each unreadable file of the run. codex-toys silently skips a damaged attempt.
     pub fn unreadable_files(&self, run: &DeferredRun) -> Vec<Fault> {
         let is_lost = |id: &&String| !run.attempts.iter().any(|attempt| attempt["id"] == **id);
-        let attempts = run
-            .intent
-            .attempt_ids
-            .iter()
-            .filter(is_lost)
-            .map(|id| self.damaged_file("attempts", id, "the file is missing or damaged"));
+        let lost = run.intent.attempt_ids.iter().filter(is_lost);
+        let attempts =
+            lost.map(|id| self.damaged_file("attempts", id, "the file is missing or damaged"));
         let outputs = run.outputs.iter().flatten().filter_map(|output| output["error"].as_str());
         attempts.chain(outputs.map(|error| Fault::new(FaultCode::Storage, error))).collect()
     }
@@ -167,8 +163,13 @@ impl QueueClient {
     /// Replaces files of codex-toys in one of the queue's folders. Each line is a name and its JSON.
     async fn replace_records(&self, folder: &str, lines: String) -> Result<(), Fault> {
         let script = self.script(&["op_replace", folder]).input(lines.into());
-        let failure = format!("cannot write the queue's {folder}");
-        self.site.run(script).await?.checked(FaultCode::Storage, &failure).map(drop)
+        self.run_checked(script, &format!("cannot write the queue's {folder}")).await.map(drop)
+    }
+
+    /// Returns the script's stdout, or a storage fault with the message `failure`.
+    async fn run_checked(&self, script: ShellScript, failure: &str) -> Result<String, Fault> {
+        let output = self.connection.run(script).await?;
+        Ok(output.checked(FaultCode::Storage, failure)?.text().into_owned())
     }
 
     fn script(&self, call: &[&str]) -> ShellScript {
@@ -199,10 +200,10 @@ pub fn unique_name(purpose: &str) -> String {
 /// Sets the run's hint, if its failure has a known cause or cure.
 pub fn with_hint(mut run: DeferredRun) -> DeferredRun {
     let error = run.intent.error.as_deref().unwrap_or_default();
+    let signs =
+        ["thread/read did not return turn", "list_turns is not supported", "not materialized"];
     let is_race = (error.contains("rollout") && error.contains("is empty"))
-        || ["thread/read did not return turn", "list_turns is not supported", "not materialized"]
-            .iter()
-            .any(|sign| error.contains(sign));
+        || signs.iter().any(|sign| error.contains(sign));
     let turn = run.output().map_or(&Value::Null, |output| &output["turn"]);
     run.hint = if is_race {
         Some(hint![

@@ -7,35 +7,26 @@ use serde_json::json;
 
 use super::collect::was_collected_by_another;
 use super::list::TOYS_SCAN_LIMIT;
-use super::{QueueClient, install_hint, outcome};
+use super::{QueueClient, install_hint};
 use crate::journal::{Journal, QueueCursor};
 use crate::protocol::deferred::{CursorPosition, Intent, PruneParams, PruneReply, file_stem};
-use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod};
+use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 use crate::text::pluralize;
 
 impl QueueClient {
-    /// `inbox` identifies the queue in the journal; its cursor is ignored.
+    /// `queue_cursor` identifies the queue in the journal; the name of its cursor is ignored.
+    ///
+    /// codex-toys prunes only by whole days, so it is given enough days to spare the oldest result
+    /// that must stay. It looks at 500 intents at a time, so it is called until it has finished.
     pub async fn prune(
         &self,
         params: &PruneParams,
         journal: &Journal,
-        inbox: QueueCursor,
-    ) -> Result<Outcome<PruneReply>, Fault> {
-        let reply: PruneReply = match self.is_builtin() {
-            true => self.call(ToyboxMethod::DeferredPrune, params).await?,
-            false => self.prune_toys(params, journal, inbox).await?,
-        };
-        Ok(outcome(reply.unreadable.clone(), reply))
-    }
-
-    /// codex-toys prunes only by whole days, so it is given enough days to spare the oldest result
-    /// that must stay. It looks at 500 intents at a time, so it is called until it has finished.
-    async fn prune_toys(
-        &self,
-        params: &PruneParams,
-        journal: &Journal,
-        inbox: QueueCursor,
+        queue_cursor: QueueCursor,
     ) -> Result<PruneReply, Fault> {
+        if self.is_builtin() {
+            return self.call(ToyboxMethod::DeferredPrune, params).await;
+        }
         let ask = |days: i64, dry_run: bool| {
             let params = json!({"olderThanDays": days, "dryRun": dry_run});
             self.call::<PruneReply>(ToyboxMethod::DeferredPrune, params)
@@ -46,7 +37,7 @@ impl QueueClient {
         let is_old = |intent: &&Intent| intent.status.is_final() && intent.updated_at < cutoff;
         let uncollected = match params.force {
             true => Vec::new(),
-            false => self.uncollected(&listing.intents, params, journal, inbox).await?,
+            false => self.uncollected(&listing.intents, params, journal, queue_cursor).await?,
         };
         let oldest = uncollected.into_iter().filter(is_old).map(|intent| &intent.updated_at).min();
         if let Some(oldest) = oldest {
@@ -55,11 +46,9 @@ impl QueueClient {
             days += (second(&cutoff) - second(oldest) + 3600) / 86_400 + 1;
         }
         let safe_cutoff = ask(days, true).await?.cutoff;
-        let (removable, spared): (Vec<_>, Vec<_>) = listing
-            .intents
-            .iter()
-            .filter(is_old)
-            .partition(|intent| intent.updated_at < safe_cutoff);
+        let old = listing.intents.iter().filter(is_old);
+        let (removable, spared): (Vec<_>, Vec<_>) =
+            old.partition(|intent| intent.updated_at < safe_cutoff);
 
         let mut reply = PruneReply {
             mode: self.mode,
@@ -102,11 +91,10 @@ impl QueueClient {
         intents: &'a [Intent],
         params: &PruneParams,
         journal: &Journal,
-        inbox: QueueCursor,
+        queue_cursor: QueueCursor,
     ) -> Result<Vec<&'a Intent>, Fault> {
-        let output = self.site.run(self.script(&["op_cursors"])).await?;
-        let output = output.checked(FaultCode::Storage, "cannot read the queue's cursors")?;
-        let text = output.text();
+        let script = self.script(&["op_cursors"]);
+        let text = self.run_checked(script, "cannot read the queue's cursors").await?;
         let mut fields = text.split('\0');
         let mut indexes = HashSet::new();
         let mut has_cursor = false;
@@ -119,9 +107,8 @@ impl QueueClient {
             };
             let cursor: CursorPosition =
                 serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(damaged)?;
-            let history = journal
-                .earlier_collects(&QueueCursor { cursor: name.to_owned(), ..inbox.clone() })
-                .await?;
+            let journal_cursor = QueueCursor { cursor: name.to_owned(), ..queue_cursor.clone() };
+            let history = journal.earlier_collects(&journal_cursor).await?;
             let position = cursor.last_updated_at.as_deref();
             let is_collected = |index: usize| match history.known.get(&intents[index].key()) {
                 Some(is_delivered) => *is_delivered,

@@ -6,7 +6,7 @@
 # If the token $3 is given, also prints the ticket of the first host that came with it, which is $4
 # if this host is the first. Both are stored as symbolic links, whose creation is atomic even on
 # NFS.
-op_visit() {
+op_identify() {
   enter "$1" "$queue" || exit 0
   chmod go-rwx .
   case $queue in */local/*) hide_from_git ;; esac

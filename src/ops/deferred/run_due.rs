@@ -45,11 +45,11 @@ impl RunDueProgress {
             None => Some(Fault::new(FaultCode::Canceled, "interrupted")),
             Some(Err(fault)) if reply.started.is_empty() => Some(fault),
             Some(Err(fault)) if fault.code.status() == Status::Failed => Some(fault),
-            Some(Err(fault)) => Some(Fault { code: FaultCode::LinkLost, ..fault }.hint(hint![
-                "the host goes on with it; ",
-                DeferredCollect,
-                " brings the result"
-            ])),
+            Some(Err(fault)) => {
+                let hint =
+                    hint!["the host goes on with it; ", DeferredCollect, " brings the result"];
+                Some(Fault { code: FaultCode::LinkLost, ..fault }.hint(hint))
+            }
             Some(Ok(())) => failed.first().map(|first| Fault {
                 code: FaultCode::TurnFailed,
                 message: format!("{} failed", pluralize(failed.len(), "intent")),
@@ -97,15 +97,10 @@ impl QueueClient {
             reply.held = held;
             let Some((index, intent)) = next else { return Ok(()) };
             if index >= TOYS_SCAN_LIMIT {
-                let message = format!(
-                    "{} is due, but codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents",
-                    intent.id
-                );
-                return Err(Fault::new(FaultCode::TooLarge, message).hint(hint![
-                    DeferredPrune,
-                    " makes room; or ",
-                    install_hint()
-                ]));
+                let limit = format!("codex-toys sees only its {TOYS_SCAN_LIMIT} earliest intents");
+                let message = format!("{} is due, but {limit}", intent.id);
+                let hint = hint![DeferredPrune, " makes room; or ", install_hint()];
+                return Err(Fault::new(FaultCode::TooLarge, message).hint(hint));
             }
             let stays_pending = |fault: Fault| Fault {
                 message: format!("{} and all later intents stay pending: {fault}", intent.id),
@@ -152,34 +147,31 @@ impl QueueClient {
     ) -> Result<(RunDueReply, Vec<RpcMessage>), Fault> {
         let id = unique_name("run-due");
         let method = self.session.wire_name(ToyboxMethod::DeferredRunDue);
-        let mut requests =
-            rpc::request(Some(1), ToyboxMethod::ToyboxInitialize.as_ref(), json!({}));
+        let mut calls = rpc::request(Some(1), ToyboxMethod::ToyboxInitialize.as_ref(), json!({}));
         // codex-toys does not resume a stored thread by itself.
         if let Some(thread_id) = intent.target.get("threadId").and_then(|id| id.as_str()) {
             let call = crate::codex::threads::resume_call(thread_id);
-            requests.extend(rpc::request(Some(2), ToyboxMethod::AppCall.as_ref(), call));
+            calls.extend(rpc::request(Some(2), ToyboxMethod::AppCall.as_ref(), call));
         }
         let params = json!({"mode": self.mode, "limit": limit});
-        requests.extend(rpc::line(
-            &json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}),
-        ));
+        let call = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+        calls.extend(rpc::line(&call));
 
         let pattern = format!(r#""{id}"|"method":"({})""#, UNSTORED_NOTIFICATIONS.join("|"));
-        let start = self.script_text(&["op_detach", &id, &pattern])
-            + " "
-            + &self.session.serve_command(self.site.launch());
-        let started = self.site.run(ShellScript::raw_shell(start).input(requests.into()));
+        let serve = self.session.serve_command(self.connection.launch());
+        let start = format!("{} {serve}", self.script_text(&["op_detach", &id, &pattern]));
+        let started = self.connection.run(ShellScript::raw_shell(start).input(calls.into()));
         match started.await {
             Ok(output) => drop(output.checked(FaultCode::StartFailed, "cannot start codex-toys")?),
             Err(fault) => self.reconnect(fault).await?,
         }
         let output = loop {
-            match self.site.run(self.script(&["op_await", &id]).limit(LINE_LIMIT)).await {
+            match self.connection.run(self.script(&["op_await", &id]).limit(LINE_LIMIT)).await {
                 Ok(output) => break output,
                 Err(fault) => self.reconnect(fault).await?,
             }
         };
-        let _ = self.site.run(self.script(&["op_forget", &id])).await;
+        let _ = self.connection.run(self.script(&["op_forget", &id])).await;
         let text = output.text();
         let messages: Vec<RpcMessage> =
             text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
@@ -191,11 +183,10 @@ impl QueueClient {
             Some(message) => Ok((parse_raw_reply(&method, message.result)?, notifications)),
             None => {
                 let message = format!("codex-toys ended before it had a result for {}", intent.id);
-                Err(Fault::new(FaultCode::ProcessEnded, message)
-                    .quoting(&String::from_utf8_lossy(&output.stderr))
-                    .hint(
-                        "if it reads as running, only `deferred run-due --rerun` starts it again",
-                    ))
+                let hint =
+                    "if it reads as running, only `deferred run-due --rerun` starts it again";
+                let stderr = String::from_utf8_lossy(&output.stderr);
+                Err(Fault::new(FaultCode::ProcessEnded, message).quoting(&stderr).hint(hint))
             }
         }
     }
@@ -209,14 +200,14 @@ impl QueueClient {
         if !is_transient(&fault) {
             return Err(fault);
         }
-        let deadline = clock::now() + 4 * self.site.options().connect_timeout;
+        let deadline = clock::now() + 4 * self.connection.options().connect_timeout;
         tracing::debug!(%fault, "reconnecting to the queue");
         let pauses = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
             .with_max_delay(Duration::from_secs(3));
         for pause in pauses.without_max_times().build() {
             tokio::time::sleep(pause).await;
-            match Self::open(self.site.clone(), self.mode).await {
+            match Self::open(self.connection.clone(), self.mode).await {
                 Ok(queue) => {
                     *self = queue;
                     return Ok(());

@@ -19,7 +19,8 @@ impl QueueClient {
     /// Fails if Codex could run no tool in the intent's turn, which would still be marked completed.
     pub(super) async fn check_codex(&self, intent: &Intent) -> Result<(), Fault> {
         let Ok(Some(turn)) = turn_target(&intent.target) else { return Ok(()) };
-        let readiness = ReadinessChecks::read(&self.site, &self.session, &turn.options).await?;
+        let readiness =
+            ReadinessChecks::read(&self.connection, &self.session, &turn.options).await?;
         let mut findings = Vec::from_iter(readiness.missing_programs().await);
         // A permission profile may need no sandbox.
         if turn.options.permissions.is_none() {
@@ -47,7 +48,7 @@ impl QueueClient {
         let Some(turn) = StoredTurn::rebuild(&stored["thread"], turn_id, notifications) else {
             return Ok(());
         };
-        let mut outcome = turn.judge(&self.site).await?;
+        let mut outcome = turn.judge(&self.connection).await?;
         let answer = run.answer().unwrap_or_default();
         let TurnResult { mut messages, warnings, .. } = outcome.result.take().unwrap_or_default();
         messages.retain(|message| match message.kind {

@@ -49,13 +49,14 @@ impl ToyboxServer {
         if !params.prompt.is_empty() {
             return self.delegate(&delegation::id_for(&spec.id), spec).await;
         }
-        let site = self.app.site();
-        let DelegationFolders { workspace, cwd } = delegated::locate(site, &params.start).await?;
+        let connection = &self.app.connection;
+        let DelegationFolders { workspace, cwd } =
+            delegated::locate(connection, &params.start).await?;
         let mut record = params.start.record(&spec, &workspace, &cwd);
         let folder = LaunchFolder::Path(cwd);
         let name = record.thread_name();
-        record.codex_thread_id = threads::create(site, &spec.id, &folder, &name).await?;
-        self.add(record.clone()).await?;
+        record.codex_thread_id = threads::create(connection, &spec.id, &folder, &name).await?;
+        self.delegations.add(record.clone()).await?;
         Ok(json!({"delegation": record}))
     }
 
@@ -71,7 +72,7 @@ impl ToyboxServer {
             relabel(&mut all[index], params.start);
             Ok(json!(all[index]))
         };
-        reply["delegation"] = self.delegations().edit(relabel).await?;
+        reply["delegation"] = self.delegations.edit(relabel).await?;
         Ok(reply)
     }
 
@@ -81,7 +82,7 @@ impl ToyboxServer {
         let cwd = threads::folder_of(&self.app.session().await?, &thread).await?;
         let cwd = cwd.as_deref().unwrap_or(self.config.workspace());
         if !params.start.cwd.is_empty()
-            && delegated::locate(self.app.site(), &params.start).await?.cwd != cwd
+            && delegated::locate(&self.app.connection, &params.start).await?.cwd != cwd
         {
             return Err(Fault::new(FaultCode::BadRequest, format!("the thread stays in {cwd}")));
         }
@@ -97,10 +98,8 @@ impl ToyboxServer {
             });
             if let Some(id) = params.id.filter(|id| *id != all[index].id) {
                 if all.iter().any(|other| other.id == id) {
-                    return Err(Fault::new(
-                        FaultCode::BadRequest,
-                        format!("another thread is {id:?}"),
-                    ));
+                    let message = format!("another thread is {id:?}");
+                    return Err(Fault::new(FaultCode::BadRequest, message));
                 }
                 all[index].id = id;
             }
@@ -109,7 +108,7 @@ impl ToyboxServer {
             relabel(&mut all[index], params.start);
             Ok(json!({"delegation": all[index]}))
         };
-        self.delegations().edit(upsert).await
+        self.delegations.edit(upsert).await
     }
 
     pub async fn read_delegation(
@@ -117,7 +116,7 @@ impl ToyboxServer {
         params: DelegationParams,
     ) -> Result<DelegationReading, Fault> {
         let record =
-            self.delegations().find(params.name().ok_or_else(|| missing("id"))?, None).await?;
+            self.delegations.find(params.name().ok_or_else(|| missing("id"))?, None).await?;
         let (record, turns) = self.sync_with_thread(record).await?;
         Ok(record.reading(&turns))
     }
@@ -159,7 +158,7 @@ impl ToyboxServer {
             };
             Ok(json!({"delegations": chosen.into_iter().map(change).collect::<Value>()}))
         };
-        self.delegations().edit(set).await
+        self.delegations.edit(set).await
     }
 
     /// Returns the delegations that have ended. As in codex-toys, nothing is changed.
@@ -174,12 +173,8 @@ impl ToyboxServer {
     /// only if it gets an id, so a turn that is waiting for a slot is given its runner's id.
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
-        self.start_turn(runner::RunnerStart {
-            spec,
-            slots: RunLimits::default().slots,
-            origin: None,
-        })
-        .await?;
+        let slots = RunLimits::default().slots;
+        self.start_turn(runner::RunnerStart { spec, slots, origin: None }).await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;
@@ -191,7 +186,7 @@ impl ToyboxServer {
                 _ => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         };
-        let delegation = self.delegations().find(name, None).await?;
+        let delegation = self.delegations.find(name, None).await?;
         Ok(json!({"delegation": delegation, "turnId": id}))
     }
 }
@@ -221,19 +216,14 @@ impl DelegationParams {
             return refusal("set serviceTier and runtimeWorkspaceRoots in Codex's configuration");
         }
         let id = format!("{:032x}", fastrand::u128(..));
+        let timeout_ms = Some(RunLimits::default().timeout_ms);
         Ok(TurnSpec {
-            workspace: WorkspaceSpec {
-                checkout_id: id.as_str().into(),
-                ..WorkspaceSpec::default()
-            },
+            workspace: WorkspaceSpec { checkout_id: id.as_str().into(), ..Default::default() },
             id: id.into(),
             prompt: self.prompt.as_str().into(),
             options: self.options.clone(),
             thread: step.into(),
-            limits: TurnLimits {
-                timeout_ms: Some(RunLimits::default().timeout_ms),
-                ..TurnLimits::default()
-            },
+            limits: TurnLimits { timeout_ms, ..TurnLimits::default() },
             ..TurnSpec::default()
         })
     }

@@ -6,8 +6,7 @@ mod store;
 
 use std::time::Duration;
 
-use self::store::DelegationStore;
-use super::workspace_files::executor;
+pub(super) use self::store::DelegationStore;
 use super::{AccountHome, ToyboxServer};
 use crate::codex::threads;
 use crate::protocol::delegation::{
@@ -23,12 +22,10 @@ impl ToyboxServer {
     pub(super) async fn admit(&self, spec: &TurnSpec) -> Result<(), Fault> {
         let Some(delegate) = spec.thread.delegate() else { return Ok(()) };
         let runner = spec.id.clone();
-        let executor = executor(crate::machine::hostname(), &self.config.home);
+        let executor = self.delegations.executor.clone();
         let begin = move |record: &mut Delegation| {
-            record.update_from_turn(TurnSummary {
-                status: "inProgress".to_owned(),
-                ..TurnSummary::default()
-            });
+            let status = "inProgress".to_owned();
+            record.update_from_turn(TurnSummary { status, ..TurnSummary::default() });
             record.metadata.ours.result = None;
             record.metadata.ours.runner = Some(runner);
             record.metadata.ours.executor = Some(executor);
@@ -36,13 +33,13 @@ impl ToyboxServer {
         match &delegate.step {
             DelegationStep::Start(start) => {
                 let DelegationFolders { workspace, cwd } =
-                    delegated::locate(self.app.site(), start).await?;
+                    delegated::locate(&self.app.connection, start).await?;
                 let mut record = start.record(spec, &workspace, &cwd);
                 begin(&mut record);
-                self.add(record).await
+                self.delegations.add(record).await
             }
             DelegationStep::Send { name, .. } => {
-                let record = self.delegations().find(name, host_of(delegate)).await?;
+                let record = self.delegations.find(name, host_of(delegate)).await?;
                 let (record, _) = self.sync_with_thread(record).await?;
                 record.refuse_if_active()?;
                 let claim = move |all: &mut Vec<Delegation>| {
@@ -51,28 +48,20 @@ impl ToyboxServer {
                     begin(&mut all[index]);
                     Ok(())
                 };
-                self.delegations().edit(claim).await
+                self.delegations.edit(claim).await
             }
         }
-    }
-
-    async fn add(&self, record: Delegation) -> Result<(), Fault> {
-        let add = |all: &mut Vec<Delegation>| {
-            all.push(record);
-            Ok(())
-        };
-        self.delegations().edit(add).await
     }
 
     /// All the delegations. Active ones are checked against their threads, because codex-toys
     /// leaves a record active until it is read.
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
-        let mut all = self.delegations().all().await?;
+        let mut all = self.delegations.all().await?;
         for record in all.iter_mut().filter(|record| record.status == DelegationStatus::Active) {
             match self.sync_with_thread(record.clone()).await {
                 // An unreadable thread must not hide the others. `delegation.read` shows its error.
                 Err(fault) if fault.code == FaultCode::CallFailed => {}
-                consulted => *record = consulted?.0,
+                synced => *record = synced?.0,
             }
         }
         Ok(all)
@@ -86,7 +75,8 @@ impl ToyboxServer {
         if stored.metadata.ours.runner.is_some() {
             return Ok((stored, Vec::new()));
         }
-        let turns = threads::turns(self.app.site(), &self.app.session().await?, &stored).await?;
+        let turns =
+            threads::turns(&self.app.connection, &self.app.session().await?, &stored).await?;
         let mut record = stored.clone();
         // Keep a failure that a runner stored. The thread does not show a declined approval, failed
         // edits, or a turn that never began.
@@ -106,20 +96,16 @@ impl ToyboxServer {
         }
         if record != stored {
             let newer = record.clone();
-            let note = move |all: &mut Vec<Delegation>| {
+            let store_update = move |all: &mut Vec<Delegation>| {
                 if let Some(unchanged) = all.iter_mut().find(|record| **record == stored) {
                     *unchanged = newer;
                 }
                 Ok(())
             };
             // If the write fails, the next read gets the same update from the thread.
-            let _ = self.delegations().edit(note).await;
+            let _ = self.delegations.edit(store_update).await;
         }
         Ok((record, turns))
-    }
-
-    fn delegations(&self) -> DelegationStore {
-        DelegationStore::new(&self.config.home, self.config.workspace())
     }
 }
 
@@ -127,18 +113,19 @@ impl ToyboxServer {
 /// delegation's record gets the thread's id as soon as there is one.
 pub(super) async fn run(
     home: &AccountHome,
-    site: &HostConnection,
+    connection: &HostConnection,
     mut spec: TurnSpec,
     writer: &mut RecordWriter,
 ) -> Result<Outcome, Fault> {
-    let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &site.launch().cwd) else {
-        return Ok(turn::run(site, &spec, writer).await);
+    let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &connection.launch().cwd)
+    else {
+        return Ok(turn::run(connection, &spec, writer).await);
     };
     let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {
         // Resolve the folder again: the record or a link may have changed while we waited.
         DelegationStep::Start(start) => {
-            let DelegationFolders { workspace, cwd } = delegated::locate(site, start).await?;
+            let DelegationFolders { workspace, cwd } = delegated::locate(connection, start).await?;
             start.record(&spec, &workspace, &cwd)
         }
         DelegationStep::Send { name, .. } => store.find(name, host_of(delegate)).await?,
@@ -153,14 +140,14 @@ pub(super) async fn run(
         std::future::pending().await
     };
     tokio::select! {
-        outcome = turn::run(site, &spec, writer) => Ok(outcome),
+        outcome = turn::run(connection, &spec, writer) => Ok(outcome),
         never = publish => never,
     }
 }
 
 /// Copies a finished runner's outcome into `delegations.json`. Only codex-toys needs this, since
 /// the built-in toybox reads the runner's record.
-pub(super) async fn note_end(home: &AccountHome, runner: &TurnRecord) {
+pub(super) async fn store_outcome(home: &AccountHome, runner: &TurnRecord) {
     if let Ok(marker) = runner.marker()
         && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())
         && let Some(workspace) = marker.launch.cwd

@@ -21,10 +21,10 @@ const FILE: &str = "delegations.json";
 const ANSWER_BYTES: usize = FILE_LIMIT as usize / 8;
 
 #[derive(Clone)]
-pub(super) struct DelegationStore {
+pub struct DelegationStore {
     workspace: PathBuf,
     runners: RecordStore,
-    executor: String,
+    pub executor: String,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -58,39 +58,42 @@ impl DelegationStore {
         Ok(all.swap_remove(find_index(&all, name, host)?))
     }
 
+    pub async fn add(&self, record: Delegation) -> Result<(), Fault> {
+        let add = |all: &mut Vec<Delegation>| {
+            all.push(record);
+            Ok(())
+        };
+        self.edit(add).await
+    }
+
     /// Changes the file under its lock. If `change` fails, nothing is written.
     pub async fn edit<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let store = self.clone();
-        on_disk(move || store.edit_blocking(change)).await
-    }
-
-    fn edit_blocking<T>(
-        &self,
-        change: impl FnOnce(&mut Vec<Delegation>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        let failed = |error| storage_fault(&self.path(), &error);
-        let folder = self.open(IfMissing::Create).map_err(failed)?;
-        let _lock = folder.lock("delegations.lock").map_err(failed)?;
-        let stored = self.load()?;
-        let mut contents = stored.clone();
-        contents.delegations.iter_mut().for_each(|record| self.sync_with_runner(record));
-        let answer = change(&mut contents.delegations)?;
-        drop_old_answers(&mut contents.delegations);
-        if contents != stored {
-            folder.replace(FILE, &contents).map_err(failed)?;
-        }
-        Ok(answer)
+        on_disk(move || {
+            let failed = |error| storage_fault(&store.path(), &error);
+            let folder = store.open(IfMissing::Create).map_err(failed)?;
+            let _lock = folder.lock("delegations.lock").map_err(failed)?;
+            let stored = store.load()?;
+            let mut contents = stored.clone();
+            contents.delegations.iter_mut().for_each(|record| store.sync_with_runner(record));
+            let answer = change(&mut contents.delegations)?;
+            drop_old_answers(&mut contents.delegations);
+            if contents != stored {
+                folder.replace(FILE, &contents).map_err(failed)?;
+            }
+            Ok(answer)
+        })
+        .await
     }
 
     fn load(&self) -> Result<DelegationFile, Fault> {
         let read = self.open(IfMissing::Fail).and_then(|folder| folder.read(FILE));
         let hint = "repair the file or move it away; Codex still has the threads";
-        Ok(none_if_missing(&self.path(), read)
-            .map_err(|fault| fault.hint(hint))?
-            .unwrap_or_default())
+        let file = none_if_missing(&self.path(), read).map_err(|fault| fault.hint(hint))?;
+        Ok(file.unwrap_or_default())
     }
 
     fn open(&self, missing: IfMissing) -> std::io::Result<NoFollowFolder> {
@@ -131,11 +134,8 @@ impl DelegationStore {
             record.codex_thread_id = thread;
         }
         let answer = result.final_message.take();
-        record.update_from_turn(TurnSummary {
-            id: result.turn_id.take(),
-            status: status.to_owned(),
-            answer,
-        });
+        let id = result.turn_id.take();
+        record.update_from_turn(TurnSummary { id, status: status.to_owned(), answer });
         record.keep_messages(result);
         if record.has_ended() {
             record.metadata.ours.runner = None;

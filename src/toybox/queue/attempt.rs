@@ -7,7 +7,6 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::files::RecordKind;
 use super::schedule::ScheduledRun;
 use super::{LocalQueue, RunDetail};
 use crate::protocol::deferred::{
@@ -20,9 +19,8 @@ use crate::protocol::{
 };
 use crate::toybox::slots::WorkspaceSlots;
 use crate::toybox::workspace_files::{FILE_LIMIT, executor};
-use crate::turn::{RecordMarker, TurnRecord};
+use crate::turn::RecordMarker;
 
-/// The status of a scheduled run.
 pub(super) enum RunStage {
     Waiting,
     Running,
@@ -39,7 +37,7 @@ impl LocalQueue {
 
     /// Returns the run's status, and first writes its result if the turn has ended. Starts nothing.
     pub(super) fn record_if_ended(&self, scheduled: &ScheduledRun) -> Result<RunStage, Fault> {
-        match self.record(scheduled)?.outcome() {
+        match self.runner(&scheduled.attempt())?.outcome() {
             Ok(outcome) if outcome.status.is_live() => Ok(RunStage::Running),
             Ok(outcome) => self.end(scheduled, outcome),
             Err(fault) if fault.code != FaultCode::NotFound => Err(fault),
@@ -67,7 +65,7 @@ impl LocalQueue {
             return self.record_if_ended(scheduled);
         }
         self.mark_running(scheduled)?;
-        let record = self.record(scheduled)?;
+        let record = self.runner(&scheduled.attempt())?;
         match marker(scheduled) {
             Err(fault) => record.write_tombstone(fault.into())?,
             // If the runner cannot start, `detach` stores that as the turn's result.
@@ -84,8 +82,7 @@ impl LocalQueue {
         let Ok(marker) = marker(scheduled) else { return Ok(true) };
         let start = marker.start.as_ref().expect("a scheduled run's marker has a start");
         let slots = WorkspaceSlots::new(&self.config.home, &marker, start);
-        slots.check_account(scheduled.requested_at)?;
-        slots.admits_deferred_turn()
+        slots.admits_deferred_turn(scheduled.requested_at)
     }
 
     pub(super) fn mark_running(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
@@ -95,7 +92,7 @@ impl LocalQueue {
         intent.status = IntentStatus::Running;
         intent.updated_at.clone_from(&now);
         let record = attempt_record(scheduled, &intent.id, &now);
-        self.files.replace(RecordKind::Attempts, &attempt, &record)?;
+        self.attempts.replace(&attempt, &record)?;
         intent.lease = Some(IntentLease {
             attempt_id: attempt,
             claimed_at: now,
@@ -116,7 +113,7 @@ impl LocalQueue {
     ) -> Result<bool, Fault> {
         let name = file_stem(id);
         let now = format_time(Timestamp::now());
-        if let Some(held) = self.files.read::<Value>(RecordKind::Claims, &name)? {
+        if let Some(held) = self.claims.read::<Value>(&name)? {
             let holder = held["attemptId"].as_str();
             let has_ended = held["leaseExpiresAt"].as_str().is_some_and(|end| *end <= *now);
             if holder == Some(attempt) {
@@ -124,7 +121,7 @@ impl LocalQueue {
             } else if !has_ended && (replaces.is_none() || holder != replaces) {
                 return Ok(false);
             }
-            self.files.remove(RecordKind::Claims, &name)?;
+            self.claims.remove(&name)?;
         }
         let claim = json!({
             "intentId": id,
@@ -133,21 +130,15 @@ impl LocalQueue {
             "leaseExpiresAt": until,
             "executorId": self.executor(),
         });
-        self.files.create(RecordKind::Claims, &name, &claim)
+        self.claims.create(&name, &claim)
     }
 
     pub(super) fn release(&self, id: &str, attempt: &str) -> Result<(), Fault> {
         let name = file_stem(id);
-        match self.files.read::<Value>(RecordKind::Claims, &name) {
-            Ok(Some(held)) if held["attemptId"] == attempt => {
-                self.files.remove(RecordKind::Claims, &name)
-            }
+        match self.claims.read::<Value>(&name) {
+            Ok(Some(held)) if held["attemptId"] == attempt => self.claims.remove(&name),
             _ => Ok(()),
         }
-    }
-
-    pub(super) fn record(&self, scheduled: &ScheduledRun) -> Result<TurnRecord, Fault> {
-        self.config.home.runners().get(&scheduled.attempt().into())
     }
 
     fn end(&self, scheduled: &ScheduledRun, outcome: Outcome) -> Result<RunStage, Fault> {
@@ -158,7 +149,7 @@ impl LocalQueue {
 
     fn close(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
         self.release(&scheduled.intent.id, &scheduled.attempt())?;
-        self.schedule.remove(&scheduled.name())
+        self.schedule.runs.remove(&scheduled.name())
     }
 
     /// Writes the result, even if the intent's file has been changed or deleted.
@@ -189,7 +180,7 @@ impl LocalQueue {
         attempt["status"] =
             json!(if outcome.status == Status::Ok { "completed" } else { "failed" });
         attempt["finishedAt"] = json!(now);
-        attempt["outputPath"] = json!(self.files.path(RecordKind::Outputs, &attempt_id));
+        attempt["outputPath"] = json!(self.outputs.path(&attempt_id));
         intent.error = outcome.error.as_ref().map(|fault| fault.message.clone());
         if let Some(error) = &intent.error {
             attempt["error"] = json!(error);
@@ -200,12 +191,11 @@ impl LocalQueue {
         let mut run = self.run(intent, RunDetail::Outputs);
         run.intent.attempt_ids.push(attempt_id.clone());
         run.attempts.push(attempt.clone());
-        run.outputs
-            .get_or_insert_default()
-            .push(json!({"attemptId": attempt_id, "output": output}));
+        let entry = json!({"attemptId": attempt_id, "output": output});
+        run.outputs.get_or_insert_default().push(entry);
         self.back_up(&run)?;
-        self.files.replace(RecordKind::Outputs, &attempt_id, &output)?;
-        self.files.replace(RecordKind::Attempts, &attempt_id, &attempt)?;
+        self.outputs.replace(&attempt_id, &output)?;
+        self.attempts.replace(&attempt_id, &attempt)?;
         self.save(&run.intent)
     }
 }
@@ -220,9 +210,10 @@ fn is_wanted(scheduled: &ScheduledRun, intent: &Intent) -> bool {
 }
 
 fn deleted() -> Fault {
-    Fault::new(FaultCode::NotStarted, "not started: its file was deleted from the workspace").hint(
-        "`git clean -x` does that, unless given `-e .codex`; create it again under another id",
-    )
+    let message = "not started: its file was deleted from the workspace";
+    let hint =
+        "`git clean -x` does that, unless given `-e .codex`; create it again under another id";
+    Fault::new(FaultCode::NotStarted, message).hint(hint)
 }
 
 fn attempt_record(scheduled: &ScheduledRun, intent_id: &str, started_at: &str) -> Value {
@@ -262,10 +253,8 @@ fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
             caps_delegation: false,
         },
     };
-    Ok(RecordMarker::new(
-        Some(RunnerStart { spec, slots: scheduled.limits.slots, origin: None }),
-        launch,
-    ))
+    let start = RunnerStart { spec, slots: scheduled.limits.slots, origin: None };
+    Ok(RecordMarker::new(Some(start), launch))
 }
 
 /// The attempt's output file. `turn` and `error` are in codex-toys' format. `outcome` is ours, and
@@ -278,9 +267,8 @@ fn output(mut outcome: Outcome) -> Value {
         let head = crate::text::truncate(&answer, FILE_LIMIT as usize / 8);
         answer = format!("{head}\n[cut: the thread has the whole answer]");
     }
-    if let Some(fault) = outcome.error.as_mut().filter(|fault| fault.code == FaultCode::RunnerLost)
-    {
-        fault.hint = Some("finished edits stay; create a new intent to run it again".into());
+    if let Some(Fault { code: FaultCode::RunnerLost, hint, .. }) = &mut outcome.error {
+        *hint = Some("finished edits stay; create a new intent to run it again".into());
     }
     let mut output = json!({"turn": {
         "via": "workspace",

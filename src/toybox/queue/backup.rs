@@ -8,7 +8,6 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::files::RecordKind;
 use super::schedule::ScheduledRun;
 use super::state::StateFolder;
 use super::{LocalQueue, RunDetail, output_name};
@@ -21,20 +20,10 @@ impl LocalQueue {
         self.run_backups().put(&file_stem(&run.intent.id), run)
     }
 
-    pub(super) fn back_up_cursor(&self, name: &str, cursor: &Value) -> Result<(), Fault> {
-        self.cursor_backups().put(name, cursor)
-    }
-
     /// Backs up the results of our own runners that have no backup. Release 0.1.0 made none.
     pub(super) fn back_up_earlier_results(&self, intents: &[Intent]) -> Result<(), Fault> {
         let saved: HashSet<_> = self.run_backups().names()?.into_iter().collect();
-        let has_runner = |attempt: &String| {
-            self.config
-                .home
-                .runners()
-                .get(&attempt.into())
-                .is_ok_and(|record| record.marker().is_ok())
-        };
+        let has_runner = |id: &String| self.runner(id).and_then(|record| record.marker()).is_ok();
         let lacks_backup = |intent: &&Intent| {
             intent.status.is_final()
                 && !saved.contains(&file_stem(&intent.id))
@@ -50,7 +39,7 @@ impl LocalQueue {
 
     /// Drops the backups of intents that others have pruned.
     pub(super) fn drop_stale_backups(&self) -> Result<(), Fault> {
-        let present: HashSet<_> = self.files.names(RecordKind::Intents)?.into_iter().collect();
+        let present: HashSet<_> = self.intents.names()?.into_iter().collect();
         let mut stale = self.run_backups().names()?;
         stale.retain(|name| !present.contains(name));
         if stale.is_empty() || !self.has_marker()? {
@@ -70,7 +59,7 @@ impl LocalQueue {
         // Restore the cursors first, or a collect could deliver the restored results a second time.
         for name in self.cursor_backups().names()? {
             match self.cursor_backups().get::<Value>(&name) {
-                Ok(Some(cursor)) => drop(self.files.create(RecordKind::Cursors, &name, &cursor)?),
+                Ok(Some(cursor)) => drop(self.cursors.create(&name, &cursor)?),
                 unreadable => damage = damage.or(unreadable.err()),
             }
         }
@@ -80,7 +69,7 @@ impl LocalQueue {
                 unreadable => damage = damage.or(unreadable.err()),
             }
         }
-        self.files.replace(RecordKind::Markers, &self.marker_name(), &json!({}))?;
+        self.markers.replace(&self.marker_name(), &json!({}))?;
         damage.map_or(Ok(()), Err)
     }
 
@@ -99,21 +88,20 @@ impl LocalQueue {
         }
         tracing::info!(id = run.intent.id, "restoring a deleted result");
         for attempt in &run.attempts {
-            let mut outputs = run.outputs.iter().flatten();
-            let entry = outputs.find(|entry| entry["attemptId"] == attempt["id"]);
-            if let Some((name, output)) =
-                output_name(attempt).zip(entry.and_then(|entry| entry.get("output")))
-            {
-                self.files.replace(RecordKind::Outputs, name, output)?;
+            let entry =
+                run.outputs.iter().flatten().find(|entry| entry["attemptId"] == attempt["id"]);
+            let output = entry.and_then(|entry| entry.get("output"));
+            if let Some((name, output)) = output_name(attempt).zip(output) {
+                self.outputs.replace(name, output)?;
             }
             let name = file_stem(attempt["id"].as_str().unwrap_or_default());
-            self.files.replace(RecordKind::Attempts, &name, attempt)?;
+            self.attempts.replace(&name, attempt)?;
         }
         self.save(&run.intent)
     }
 
     fn has_marker(&self) -> Result<bool, Fault> {
-        Ok(self.files.names(RecordKind::Markers)?.contains(&self.marker_name()))
+        Ok(self.markers.names()?.contains(&self.marker_name()))
     }
 
     /// Each machine that shares the workspace has its own backups, and so its own marker.
@@ -122,10 +110,10 @@ impl LocalQueue {
     }
 
     fn run_backups(&self) -> StateFolder {
-        self.schedule.sibling(&format!("results-{}", self.mode))
+        self.schedule.subfolder(&format!("results-{}", self.mode))
     }
 
-    fn cursor_backups(&self) -> StateFolder {
-        self.schedule.sibling(&format!("cursors-{}", self.mode))
+    pub(super) fn cursor_backups(&self) -> StateFolder {
+        self.schedule.subfolder(&format!("cursors-{}", self.mode))
     }
 }

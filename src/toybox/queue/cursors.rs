@@ -7,14 +7,14 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::files::RecordKind;
-use super::{LocalQueue, ReplyPage, RunDetail, output_name};
+use super::{LocalQueue, ReplyPage, RunDetail, members, output_name};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
     AcknowledgeParams, CollectParams, CursorPosition, DEFAULT_CURSOR, DeferredRun, Intent,
     IntentBatch, PruneParams, PruneReply, check_cursor, file_stem, format_time,
 };
 use crate::protocol::rpc::{RawJson, raw};
+use crate::turn::RecordMarker;
 
 /// A cursor's file. codex-toys stores only the time of the last result, and so misses a result that
 /// is written late or after the clock was set back. We also store the keys of the collected
@@ -72,25 +72,19 @@ impl LocalQueue {
 
         let now = format_time(Timestamp::now());
         let previous = previous.map(|stored| stored.position);
-        let unmoved = CursorPosition {
-            cursor: name.to_owned(),
-            updated_at: now.clone(),
-            ..CursorPosition::default()
-        };
+        let cursor = name.to_owned();
+        let unmoved = CursorPosition { cursor, updated_at: now.clone(), ..Default::default() };
         let state = match ack.keys.is_empty() {
             true => previous.clone().unwrap_or(unmoved),
             false => self.acknowledge(ack)?,
         };
-        let members = [
-            Some(("mode", json!(self.mode))),
-            Some(("cursor", json!(name))),
-            Some(("collectedAt", json!(now))),
-            previous.map(|position| ("previousCursor", json!(position))),
-            Some(("cursorState", json!(state))),
-        ];
-        batch
-            .rest
-            .extend(members.into_iter().flatten().map(|(key, value)| (key.to_owned(), value)));
+        batch.rest = members([
+            ("mode", json!(self.mode)),
+            ("cursor", json!(name)),
+            ("collectedAt", json!(now)),
+            ("previousCursor", json!(previous)),
+            ("cursorState", json!(state)),
+        ]);
         Ok(batch)
     }
 
@@ -101,11 +95,9 @@ impl LocalQueue {
         let has_no_list = stored.collected.is_none();
         let mut keys = stored.collected.take().unwrap_or_default();
         if has_no_list && stored.position.last_updated_at.is_some() {
-            let intents = self.read_intents()?.intents;
-            let passed = intents
-                .iter()
-                .filter(|intent| intent.status.is_final() && stored.has_passed(intent));
-            keys.extend(passed.map(Intent::key));
+            let mut passed = self.read_intents()?.intents;
+            passed.retain(|intent| intent.status.is_final() && stored.has_passed(intent));
+            keys.extend(passed.iter().map(Intent::key));
         }
         keys.extend(ack.keys);
         if sort_key(&ack.last_updated_at, &ack.last_intent_id) > stored.sort_key() {
@@ -133,7 +125,7 @@ impl LocalQueue {
         let mut cursors = Vec::new();
         if !prune.force {
             let names = prune.cursor.clone().map(|name| Ok(vec![name]));
-            for name in names.unwrap_or_else(|| self.files.names(RecordKind::Cursors))? {
+            for name in names.unwrap_or_else(|| self.cursors.names())? {
                 cursors.extend(self.cursor(&name)?);
             }
         }
@@ -142,9 +134,8 @@ impl LocalQueue {
             if !intent.status.is_final() || intent.updated_at >= reply.cutoff {
                 continue;
             }
-            if prune.force
-                || (!cursors.is_empty() && cursors.iter().all(|cursor| cursor.has_passed(&intent)))
-            {
+            let is_collected = cursors.iter().all(|cursor| cursor.has_passed(&intent));
+            if prune.force || (is_collected && !cursors.is_empty()) {
                 gone.insert(intent.key());
                 reply.intents.push(self.remove(intent, prune.dry_run)?);
             } else {
@@ -164,23 +155,20 @@ impl LocalQueue {
         let DeferredRun { intent, attempts, .. } = self.run(intent, RunDetail::Attempts);
         let outputs: Vec<_> = attempts.iter().filter_map(output_name).collect();
         if !is_dry {
-            outputs.iter().try_for_each(|name| self.files.remove(RecordKind::Outputs, name))?;
+            outputs.iter().try_for_each(|name| self.outputs.remove(name))?;
             for id in &intent.attempt_ids {
-                self.files.remove(RecordKind::Attempts, &file_stem(id))?;
-                let record = self.config.home.runners().get(&id.into()).ok();
-                let is_ours = |record: &crate::turn::TurnRecord| {
-                    record.marker().is_ok_and(|marker| marker.launch.cwd == self.config.launch.cwd)
-                };
-                let _ = record
-                    .filter(|record| id.starts_with("deferred-") && is_ours(record))
-                    .map(|record| record.prune());
+                self.attempts.remove(&file_stem(id))?;
+                let is_ours = |marker: RecordMarker| marker.launch.cwd == self.config.launch.cwd;
+                let record = self.runner(id).ok().filter(|_| id.starts_with("deferred-"));
+                if let Some(record) = record.filter(|record| record.marker().is_ok_and(is_ours)) {
+                    let _ = record.prune();
+                }
             }
             self.drop_backup(&intent.id)?;
-            self.files.remove(RecordKind::Claims, &file_stem(&intent.id))?;
-            self.files.remove(RecordKind::Intents, &file_stem(&intent.id))?;
+            self.claims.remove(&file_stem(&intent.id))?;
+            self.intents.remove(&file_stem(&intent.id))?;
         }
-        let paths: Vec<_> =
-            outputs.iter().map(|name| self.files.path(RecordKind::Outputs, name)).collect();
+        let paths: Vec<_> = outputs.iter().map(|name| self.outputs.path(name)).collect();
         Ok(json!({
             "id": intent.id,
             "status": intent.status,
@@ -196,7 +184,7 @@ impl LocalQueue {
             return Ok(());
         }
         let _lock = self.schedule.lock()?;
-        for name in self.files.names(RecordKind::Cursors)? {
+        for name in self.cursors.names()? {
             if let Ok(Some(StoredCursor { position, collected: Some(keys) })) = self.cursor(&name) {
                 let stored = StoredCursor { position, collected: Some(&keys - gone) };
                 self.save_cursor(&name, &stored)?;
@@ -207,8 +195,8 @@ impl LocalQueue {
 
     /// A failed backup is only logged, since a stale cursor at worst delivers results twice.
     fn save_cursor(&self, name: &str, stored: &StoredCursor) -> Result<(), Fault> {
-        self.files.replace(RecordKind::Cursors, name, stored)?;
-        if let Err(fault) = self.back_up_cursor(name, &json!(stored)) {
+        self.cursors.replace(name, stored)?;
+        if let Err(fault) = self.cursor_backups().put(name, stored) {
             tracing::warn!(%fault, "cannot back up the cursor");
         }
         Ok(())
@@ -216,9 +204,8 @@ impl LocalQueue {
 
     fn cursor(&self, name: &str) -> Result<Option<StoredCursor>, Fault> {
         check_cursor(name)?;
-        self.files
-            .read(RecordKind::Cursors, &file_stem(name))
-            .map_err(|fault| fault.hint("without that file, the cursor gives every result again"))
+        let hint = "without that file, the cursor gives every result again";
+        self.cursors.read(&file_stem(name)).map_err(|fault| fault.hint(hint))
     }
 }
 

@@ -8,12 +8,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::files::RecordKind;
 use super::schedule::ScheduledRun;
-use super::{LocalQueue, RunDetail};
+use super::{LocalQueue, RunDetail, members};
 use crate::protocol::deferred::{
-    HeldIntent, Intent, IntentBatch, IntentStatus, RunDueParams, RunDueReply, RunLimits,
-    TurnTarget, file_stem, format_time, is_account_failure, parse_time, turn_target,
+    HeldIntent, Intent, IntentBatch, IntentLease, IntentStatus, RunDueParams, RunDueReply,
+    RunLimits, TurnTarget, file_stem, format_time, is_account_failure, parse_time, turn_target,
 };
 use crate::protocol::{Fault, FaultCode, PROMPT_LIMIT, SandboxMode};
 
@@ -42,9 +41,8 @@ impl LocalQueue {
         let has = |key| create.target[key].is_string();
         match (&turn, create.target["kind"].as_str().unwrap_or_default()) {
             (Some(turn), _) if turn.prompt.chars().count() > PROMPT_LIMIT => {
-                return Err(bad(format!(
-                    "Codex takes a prompt of at most {PROMPT_LIMIT} characters"
-                )));
+                let message = format!("Codex takes a prompt of at most {PROMPT_LIMIT} characters");
+                return Err(bad(message));
             }
             (Some(_), _) => {}
             (_, "automation") if has("automation") => {}
@@ -54,19 +52,8 @@ impl LocalQueue {
                 return Err(bad(format!("the target must be {kinds}")));
             }
         }
-        let fresh = || {
-            format!(
-                "deferred-{}-{:08x}",
-                format_time(now).replace([':', '.'], "-"),
-                fastrand::u32(..)
-            )
-        };
-        let notes = [
-            ("createdBy", json!(create.created_by)),
-            ("reason", json!(create.reason)),
-            ("source", json!(create.source)),
-        ];
-        let notes = notes.into_iter().filter(|(_, note)| !note.is_null());
+        let time = format_time(now).replace([':', '.'], "-");
+        let fresh = || format!("deferred-{time}-{:08x}", fastrand::u32(..));
         let intent = Intent {
             id: create.id.filter(|id| !id.is_empty()).unwrap_or_else(fresh),
             status: IntentStatus::Pending,
@@ -78,17 +65,25 @@ impl LocalQueue {
             attempt_ids: Vec::new(),
             lease: None,
             error: None,
-            rest: notes.map(|(key, note)| (key.to_owned(), note)).collect(),
+            rest: members([
+                ("createdBy", json!(create.created_by)),
+                ("reason", json!(create.reason)),
+                ("source", json!(create.source)),
+            ]),
         };
 
         let name = file_stem(&intent.id);
         let taken = || {
-            let path = self.files.path(RecordKind::Intents, &name);
+            let path = self.intents.path(&name);
             Fault::new(FaultCode::RequestConflict, format!("EEXIST: {} exists", path.display()))
         };
         // An id stays taken when its file has been deleted along with the queue.
         if self.find(&intent.id)?.is_none() {
-            self.restore_if_deleted()?;
+            // Skip reading the whole schedule if the queue still has intents.
+            match self.intents.names()?.is_empty() {
+                true => self.restore()?,
+                false => self.restore_backups()?,
+            }
         }
         let _lock = self.schedule.lock()?;
         self.schedule.record_owner(self.config.workspace());
@@ -99,9 +94,9 @@ impl LocalQueue {
         if turn.is_some() {
             self.schedule.put(&self.scheduled(&intent, due, create.limits))?;
         }
-        let created = self.files.create(RecordKind::Intents, &name, &intent);
+        let created = self.intents.create(&name, &intent);
         if !matches!(created, Ok(true)) {
-            self.schedule.remove(&ScheduledRun::name_for(&intent))?;
+            self.schedule.runs.remove(&ScheduledRun::name_for(&intent))?;
             return Err(created.err().unwrap_or_else(taken));
         }
         Ok(match turn {
@@ -112,27 +107,24 @@ impl LocalQueue {
 
     /// Cancels an intent. If it is returned as `running`, its runner has been told to stop.
     pub(super) fn cancel(&self, id: &str) -> Result<Intent, Fault> {
-        let name = ScheduledRun::name_for(&self.get_for_cancel(id)?);
+        // A damaged scheduled run must not prevent its intent from being canceled.
+        let intent = self.get(id).or_else(|fault| self.find(id)?.ok_or(fault))?;
+        let name = ScheduledRun::name_for(&intent);
         let _lock = self.schedule.lock()?;
         let scheduled = self.schedule.get(&name).ok().flatten();
         let refusal =
             |why: String| Fault::new(FaultCode::BadRequest, format!("cannot cancel {id}: {why}"));
         let find = || self.find(id)?.ok_or_else(|| refusal("it is gone".to_owned()));
-        if let Some(record) =
-            scheduled.as_ref().map(|scheduled| self.record(scheduled)).transpose()?
-            && record.marker().is_ok()
-        {
+        let record = scheduled.as_ref().map(|run| self.runner(&run.attempt())).transpose()?;
+        if let Some(record) = record.filter(|record| record.marker().is_ok()) {
             return record.cancel().and_then(|()| find());
         }
 
         let now = Timestamp::now();
+        let may_stop = |intent: &Intent| scheduled.is_some() || self.is_abandoned(intent, now);
         let check = |intent: Intent| match (intent.status, &intent.lease) {
             (IntentStatus::Pending, _) => Ok(intent),
-            (IntentStatus::Running, _)
-                if scheduled.is_some() || self.is_abandoned(&intent, now) =>
-            {
-                Ok(intent)
-            }
+            (IntentStatus::Running, _) if may_stop(&intent) => Ok(intent),
             (IntentStatus::Running, Some(lease)) => {
                 Err(refusal(format!("it is being run by {}", lease.executor_id)))
             }
@@ -149,7 +141,7 @@ impl LocalQueue {
             intent.end(IntentStatus::Canceled, format_time(now));
             self.back_up(&self.run(intent.clone(), RunDetail::Outputs))?;
             self.save(&intent)?;
-            self.schedule.remove(&name).map(|()| intent)
+            self.schedule.runs.remove(&name).map(|()| intent)
         });
         self.release(id, &ours).and(canceled)
     }
@@ -174,11 +166,9 @@ impl LocalQueue {
             };
             if let Some(scheduled) = scheduled {
                 if scheduled.due <= now {
-                    self.schedule.put(&ScheduledRun {
-                        requested_at: now,
-                        start_failure: None,
-                        ..scheduled
-                    })?;
+                    let renewed =
+                        ScheduledRun { requested_at: now, start_failure: None, ..scheduled };
+                    self.schedule.put(&renewed)?;
                     reply.started.push(intent.id);
                 }
                 continue;
@@ -207,36 +197,30 @@ impl LocalQueue {
         Ok(reply)
     }
 
-    /// Like `get`, but a damaged scheduled run must not prevent its intent from being canceled.
-    fn get_for_cancel(&self, id: &str) -> Result<Intent, Fault> {
-        self.get(id).or_else(|fault| self.find(id)?.ok_or(fault))
-    }
-
     /// Whether an unscheduled intent has the status `running` although nothing runs it.
     fn is_abandoned(&self, intent: &Intent, now: Timestamp) -> bool {
-        let is_dead = |attempt: &str| {
-            let outcome =
-                self.config.home.runners().get(&attempt.into()).and_then(|record| record.outcome());
-            !outcome.is_ok_and(|outcome| outcome.status.is_live())
+        let is_ours_and_dead = |lease: &IntentLease| {
+            let outcome = self.runner(&lease.attempt_id).and_then(|record| record.outcome());
+            lease.executor_id == self.executor()
+                && !outcome.is_ok_and(|outcome| outcome.status.is_live())
         };
-        intent.has_lapsed(&format_time(now))
-            || (intent.lease.as_ref()).is_some_and(|lease| {
-                lease.executor_id == self.executor() && is_dead(&lease.attempt_id)
-            }) && intent.status == IntentStatus::Running
+        let lease = intent.lease.as_ref().filter(|_| intent.status == IntentStatus::Running);
+        intent.has_lapsed(&format_time(now)) || lease.is_some_and(is_ours_and_dead)
     }
 
     /// Why an intent that this toybox did not create must not run, if there is a reason.
     fn reason_not_to_run(&self, intent: &Intent, params: &RunDueParams) -> Option<String> {
-        match turn_target(&intent.target) {
-            Err(fault) => Some(fault.message),
-            Ok(None) => Some(cannot_run(intent)),
-            Ok(Some(turn)) => self.access_outside_workspace(&turn).filter(|_| !params.trust_found).map(|access_outside_workspace| {
-                format!(
-                    "it asks for {access_outside_workspace}, and any turn could have written it into the workspace; \
-                     read it, and then use `deferred run-due --trust-found`"
-                )
-            }),
-        }
+        let access = match turn_target(&intent.target) {
+            Err(fault) => return Some(fault.message),
+            Ok(None) => return Some(cannot_run(intent)),
+            Ok(Some(turn)) => {
+                self.access_outside_workspace(&turn).filter(|_| !params.trust_found)?
+            }
+        };
+        Some(format!(
+            "it asks for {access}, and any turn could have written it into the workspace; read \
+             it, and then use `deferred run-due --trust-found`"
+        ))
     }
 
     /// Names the option, if any, that would let the turn write outside the workspace.
@@ -278,8 +262,8 @@ impl LocalQueue {
 }
 
 fn cannot_run(intent: &Intent) -> String {
+    let kind = intent.kind();
     format!(
-        "the built-in toybox runs only turns, so this {} stays pending until codex-toys runs it",
-        intent.kind()
+        "the built-in toybox runs only turns, so this {kind} stays pending until codex-toys runs it"
     )
 }

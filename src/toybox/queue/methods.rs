@@ -78,7 +78,7 @@ impl ToyboxServer {
     pub async fn create_intent(&self, call: QueueCall<CreateParams>) -> Result<Value, Fault> {
         let handle = self.queue_for(&call)?;
         if let Some(turn) = turn_target(&call.params.target)? {
-            crate::codex::check_options(self.app.site(), &turn.options).await?;
+            crate::codex::check_options(&self.app.connection, &turn.options).await?;
         }
         let reply = handle.with(|queue| queue.create(call.params)).await?;
         self.start_timer(&handle).map(|()| reply)
@@ -106,22 +106,21 @@ impl ToyboxServer {
 
     pub async fn cancel_intent(&self, call: QueueCall<ReadParams>) -> Result<Value, Fault> {
         let handle = self.queue_for(&call)?;
-        let intent = handle.with(move |queue| queue.cancel(&call.params.id)).await?;
+        let mut intent = handle.with(move |queue| queue.cancel(&call.params.id)).await?;
         let id = intent.id.clone();
-        let intent = match intent.status.is_final() {
-            true => intent,
-            false => handle.wait_for(&id, LONGEST_WAIT).await?,
-        };
+        if !intent.status.is_final() {
+            intent = handle.wait_for(&id, LONGEST_WAIT).await?;
+        }
         match intent.status {
             IntentStatus::Canceled => Ok(json!({"intent": intent})),
             IntentStatus::Completed | IntentStatus::Failed => {
                 let message = format!("cannot cancel {id}: it is {}", intent.status);
                 Err(Fault::new(FaultCode::BadRequest, message))
             }
-            _ => Err(Fault::new(
-                FaultCode::StopUnconfirmed,
-                format!("{id} was told to stop, and has not yet"),
-            )),
+            _ => {
+                let message = format!("{id} was told to stop, and has not yet");
+                Err(Fault::new(FaultCode::StopUnconfirmed, message))
+            }
         }
     }
 
@@ -131,9 +130,8 @@ impl ToyboxServer {
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
         check_cursor(&name)?;
         if collect.acknowledge && !self.lock_cursor(handle, &name).await {
-            return Ok(raw(
-                json!({"mode": handle.mode, "cursor": name, "intents": [], "busy": true}),
-            ));
+            let busy = json!({"mode": handle.mode, "cursor": name, "intents": [], "busy": true});
+            return Ok(raw(busy));
         }
         handle.reply(move |queue| queue.collect(&collect)).await
     }

@@ -19,10 +19,10 @@ use std::cell::RefCell;
 use std::num::NonZeroUsize;
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::attempt::RunStage;
-use self::files::{QueueFiles, RecordKind};
+use self::files::QueueFolder;
 pub(super) use self::methods::QueueSessionState;
 use self::schedule::{RunSchedule, ScheduledRun};
 pub(super) use self::timer::wake;
@@ -33,6 +33,7 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::rpc::{RawJson, raw};
 use crate::protocol::{Fault, FaultCode};
+use crate::turn::TurnRecord;
 
 /// A reply ends with the record that takes it past this many bytes. The client may ask for fewer.
 const PAGE_BYTES: usize = 16 << 20;
@@ -41,7 +42,13 @@ const PAGE_BYTES: usize = 16 << 20;
 struct LocalQueue {
     config: ToyboxConfig,
     mode: QueueMode,
-    files: QueueFiles,
+    intents: QueueFolder,
+    attempts: QueueFolder,
+    outputs: QueueFolder,
+    claims: QueueFolder,
+    cursors: QueueFolder,
+    /// Marker files of our own, which codex-toys ignores.
+    markers: QueueFolder,
     schedule: RunSchedule,
     /// The runs whose results this operation has recorded. The caller cleans up after them.
     ended: RefCell<Vec<(ScheduledRun, Option<FaultCode>)>>,
@@ -62,9 +69,19 @@ enum RunDetail {
 
 impl LocalQueue {
     fn new(config: ToyboxConfig, mode: QueueMode) -> Self {
-        let files = QueueFiles::new(config.workspace(), mode);
-        let schedule = RunSchedule::new(&config.home, config.workspace());
-        Self { config, mode, files, schedule, ended: RefCell::default() }
+        let folder = |kind| QueueFolder::new(config.workspace(), mode, kind);
+        Self {
+            intents: folder("intents"),
+            attempts: folder("attempts"),
+            outputs: folder("outputs"),
+            claims: folder("claims"),
+            cursors: folder("collect-cursors"),
+            markers: folder(".fleet"),
+            schedule: RunSchedule::new(&config.home, config.workspace()),
+            ended: RefCell::default(),
+            config,
+            mode,
+        }
     }
 
     fn of_scheduled_run(config: &ToyboxConfig, scheduled: &ScheduledRun) -> Self {
@@ -72,22 +89,27 @@ impl LocalQueue {
         Self::new(config, scheduled.intent.mode)
     }
 
+    /// The record of the runner that has, or would have, this attempt.
+    fn runner(&self, attempt: &str) -> Result<TurnRecord, Fault> {
+        self.config.home.runners().get(&attempt.into())
+    }
+
     fn find(&self, id: &str) -> Result<Option<Intent>, Fault> {
         self.load(&file_stem(id))
     }
 
     fn load(&self, name: &str) -> Result<Option<Intent>, Fault> {
-        match self.files.read::<Intent>(RecordKind::Intents, name)? {
+        match self.intents.read::<Intent>(name)? {
             Some(intent) if file_stem(&intent.id) != name || intent.mode != self.mode => {
                 let cause = "its `id` or `mode` is not that of its path";
-                Err(Fault::storage(&self.files.path(RecordKind::Intents, name), cause))
+                Err(Fault::storage(&self.intents.path(name), cause))
             }
             intent => Ok(intent),
         }
     }
 
     fn save(&self, intent: &Intent) -> Result<(), Fault> {
-        self.files.replace(RecordKind::Intents, &file_stem(&intent.id), intent)
+        self.intents.replace(&file_stem(&intent.id), intent)
     }
 
     /// Reads an intent, after restoring it and recording its result if either is needed.
@@ -120,7 +142,7 @@ impl LocalQueue {
 
     fn read_intents(&self) -> Result<IntentBatch<Intent>, Fault> {
         let mut batch = IntentBatch::default();
-        for name in self.files.names(RecordKind::Intents)? {
+        for name in self.intents.names()? {
             match self.load(&name) {
                 Ok(intent) => batch.intents.extend(intent),
                 Err(fault) => batch.unreadable.push(fault),
@@ -129,19 +151,10 @@ impl LocalQueue {
         Ok(batch)
     }
 
-    /// As [`Self::restore`], but skips reading the whole schedule if the queue still has intents.
-    fn restore_if_deleted(&self) -> Result<(), Fault> {
-        if self.files.names(RecordKind::Intents)?.is_empty() {
-            self.restore()
-        } else {
-            self.restore_backups()
-        }
-    }
-
     /// Puts the intents whose files have been deleted back in the queue, as running or ended.
     fn restore(&self) -> Result<(), Fault> {
         let backups = self.restore_backups();
-        for name in self.schedule.names()? {
+        for name in self.schedule.runs.names()? {
             let _lock = self.schedule.lock()?;
             let Ok(Some(scheduled)) = self.schedule.get(&name) else { continue };
             if scheduled.intent.mode == self.mode
@@ -180,14 +193,14 @@ impl LocalQueue {
 
     /// Adds the intent's attempts and, if asked, their outputs.
     fn run(&self, intent: Intent, detail: RunDetail) -> DeferredRun {
-        let attempt = |id: &String| self.files.read(RecordKind::Attempts, &file_stem(id)).ok()?;
+        let attempt = |id: &String| self.attempts.read(&file_stem(id)).ok()?;
         let attempts: Vec<Value> = intent.attempt_ids.iter().filter_map(attempt).collect();
         let output = |attempt: &Value| {
             let name = output_name(attempt)?;
-            let path = self.files.path(RecordKind::Outputs, name);
+            let path = self.outputs.path(name);
             let mut entry = json!({"attemptId": attempt["id"], "outputPath": path});
             let missing = || Fault::storage(&path, "the file is missing");
-            let read = self.files.read(RecordKind::Outputs, name);
+            let read = self.outputs.read(name);
             match read.and_then(|output| output.ok_or_else(missing)) {
                 Ok(output) => entry["output"] = output,
                 Err(fault) => entry["error"] = fault.message.into(),
@@ -218,6 +231,12 @@ impl ReplyPage {
         self.bytes += record.get().len();
         self.batch.intents.push(record);
     }
+}
+
+/// The members of a JSON object, without those that are null.
+fn members<const N: usize>(pairs: [(&str, Value); N]) -> Map<String, Value> {
+    let present = pairs.into_iter().filter(|(_, value)| !value.is_null());
+    present.map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
 /// The name of an attempt's output. The rest of its stored path is untrusted, and ignored.

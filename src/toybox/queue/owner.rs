@@ -74,10 +74,9 @@ pub(super) fn all_folders(home: &AccountHome) -> Result<Vec<PathBuf>, Fault> {
     let mut folders = Vec::new();
     for machine in entries(&home.state("queues"))? {
         let is_current = machine == under_current_hostname(home);
-        let own = entries(&machine)?
-            .into_iter()
-            .filter(|folder| is_current || is_from_earlier_hostname(folder));
-        folders.extend(own.filter_map(|folder| folder.canonicalize().ok()));
+        let mut own = entries(&machine)?;
+        own.retain(|folder| is_current || is_from_earlier_hostname(folder));
+        folders.extend(own.iter().filter_map(|folder| folder.canonicalize().ok()));
     }
     folders.sort();
     folders.dedup();

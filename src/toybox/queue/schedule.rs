@@ -37,8 +37,10 @@ pub(super) struct ScheduledRun {
 }
 
 /// The scheduled runs of one workspace on this machine, and their lock files.
-#[derive(Clone)]
-pub(super) struct RunSchedule(PathBuf);
+pub(super) struct RunSchedule {
+    folder: PathBuf,
+    pub runs: StateFolder,
+}
 
 impl ScheduledRun {
     pub fn name_for(intent: &Intent) -> String {
@@ -73,39 +75,31 @@ impl ScheduledRun {
 
 impl RunSchedule {
     pub fn new(home: &AccountHome, workspace: &str) -> Self {
-        Self(owner::folder_for(home, workspace))
+        Self::in_folder(owner::folder_for(home, workspace))
+    }
+
+    fn in_folder(folder: PathBuf) -> Self {
+        Self { runs: StateFolder(folder.join("orders")), folder }
     }
 
     /// This machine's schedules for all workspaces.
     pub fn all(home: &AccountHome) -> Result<Vec<Self>, Fault> {
-        Ok(owner::all_folders(home)?.into_iter().map(Self).collect())
-    }
-
-    pub fn folder(&self) -> PathBuf {
-        self.stored().0
-    }
-
-    pub fn names(&self) -> Result<Vec<String>, Fault> {
-        self.stored().names()
+        Ok(owner::all_folders(home)?.into_iter().map(Self::in_folder).collect())
     }
 
     pub fn get(&self, name: &str) -> Result<Option<ScheduledRun>, Fault> {
-        self.stored().get(name)
+        self.runs.get(name)
     }
 
     pub fn put(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
-        self.stored().put(&scheduled.name(), scheduled)
-    }
-
-    pub fn remove(&self, name: &str) -> Result<(), Fault> {
-        self.stored().remove(name)
+        self.runs.put(&scheduled.name(), scheduled)
     }
 
     /// Stores which machine and workspace own the schedule, so that it is found after a change of
     /// hostname. If that fails, it is found by the weaker rule for the folders of release 0.1.0.
     pub fn record_owner(&self, workspace: &str) {
-        if self.0.exists()
-            && let Err(error) = QueueOwner::record(&self.0, workspace.as_ref())
+        if self.folder.exists()
+            && let Err(error) = QueueOwner::record(&self.folder, workspace.as_ref())
         {
             tracing::warn!(%error, "cannot store the owner of the queue's state");
         }
@@ -113,7 +107,7 @@ impl RunSchedule {
 
     /// The hostname under which this machine first used the queue.
     pub fn first_hostname(&self) -> String {
-        QueueOwner::read(&self.0)
+        QueueOwner::read(&self.folder)
             .map_or_else(|| hostname().to_owned(), |owner| owner.first_hostname)
     }
 
@@ -121,25 +115,21 @@ impl RunSchedule {
     /// machines and codex-toys are kept away from an intent by its claim.
     pub fn lock(&self) -> Result<File, Fault> {
         let file = self.file("lock")?;
-        file.lock().map(|()| file).map_err(|error| Fault::storage(&self.0.join("lock"), error))
+        file.lock().map(|()| file).map_err(|error| Fault::storage(&self.folder.join("lock"), error))
     }
 
     /// Opens or creates a file in this workspace's state folder.
     pub fn file(&self, name: &str) -> Result<File, Fault> {
-        let path = self.0.join(name);
+        let path = self.folder.join(name);
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
             File::options().read(true).write(true).create(true).truncate(false).open(&path)
         };
         open().map_err(|error| Fault::storage(&path, error))
     }
 
     /// A subfolder of this workspace's state folder.
-    pub fn sibling(&self, name: &str) -> StateFolder {
-        StateFolder(self.0.join(name))
-    }
-
-    fn stored(&self) -> StateFolder {
-        self.sibling("orders")
+    pub fn subfolder(&self, name: &str) -> StateFolder {
+        StateFolder(self.folder.join(name))
     }
 }

@@ -60,13 +60,13 @@ pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
     let mut timer = QueueTimer { config, schedule, entries: HashMap::new() };
     // A process that schedules a run while we hold the lock starts no timer, so the schedule is
     // checked again after each unlock.
-    while !is_replaced() && !timer.schedule.names()?.is_empty() {
+    while !is_replaced() && !timer.schedule.runs.names()?.is_empty() {
         if lock_file.try_lock().is_err() {
             tokio::time::sleep(TICK / 8).await;
             continue;
         }
         timer.serve(is_replaced).await?;
-        lock_file.unlock().map_err(|error| Fault::storage(&timer.schedule.folder(), error))?;
+        lock_file.unlock().map_err(|error| Fault::storage(&timer.schedule.runs.0, error))?;
     }
     Ok(())
 }
@@ -76,7 +76,7 @@ pub fn waiting_intents(config: &ToyboxConfig) -> Result<usize, Fault> {
     let mut count = 0;
     for schedule in RunSchedule::all(&config.home)? {
         let _lock = schedule.lock()?;
-        for name in schedule.names()? {
+        for name in schedule.runs.names()? {
             let Some(scheduled) = schedule.get(&name)? else { continue };
             let stage =
                 LocalQueue::of_scheduled_run(config, &scheduled).record_if_ended(&scheduled);
@@ -89,35 +89,27 @@ pub fn waiting_intents(config: &ToyboxConfig) -> Result<usize, Fault> {
 /// Starts a timer if there are scheduled runs and no timer.
 pub fn wake(config: &ToyboxConfig) -> Result<(), Fault> {
     let schedule = RunSchedule::new(&config.home, config.workspace());
-    if !schedule.folder().exists()
-        || !is_free(&schedule.file(LOCK_FILE)?)
-        || schedule.names()?.is_empty()
-    {
-        return Ok(());
-    }
-    spawn(config)
+    let is_free = |lock: File| lock.try_lock_shared().is_ok() && lock.unlock().is_ok();
+    let has_no_timer = schedule.runs.0.exists() && is_free(schedule.file(LOCK_FILE)?);
+    if has_no_timer && !schedule.runs.names()?.is_empty() { spawn(config) } else { Ok(()) }
 }
 
 pub(super) fn spawn(config: &ToyboxConfig) -> Result<(), Fault> {
-    config.spawn(&["wait", "--cwd", config.workspace()], Stdio::null())
-}
-
-fn is_free(lock_file: &File) -> bool {
-    lock_file.try_lock_shared().is_ok() && lock_file.unlock().is_ok()
+    config.spawn(&["wait", "--cwd", config.workspace()], Stdio::null(), Stdio::null())
 }
 
 impl QueueTimer {
     async fn serve(&mut self, is_replaced: impl Fn() -> bool) -> Result<(), Fault> {
         let mut rechecked_at = None::<Instant>;
-        let mut listed = None;
+        let mut listed_mtime = None;
         while !is_replaced() {
             let is_recheck = rechecked_at.is_none_or(|at| at.elapsed() > RECHECK_INTERVAL);
-            let changed =
-                self.schedule.folder().metadata().and_then(|metadata| metadata.modified()).ok();
-            if is_recheck || listed.is_none() || changed != listed {
+            let mtime =
+                self.schedule.runs.0.metadata().and_then(|metadata| metadata.modified()).ok();
+            if is_recheck || listed_mtime.is_none() || mtime != listed_mtime {
                 // Trust only an old mtime: a second change in the same tick would not alter it.
-                listed = changed
-                    .filter(|at: &SystemTime| at.elapsed().is_ok_and(|age| age > RETRY_DELAY));
+                listed_mtime =
+                    mtime.filter(|at: &SystemTime| at.elapsed().is_ok_and(|age| age > RETRY_DELAY));
                 self.list(is_recheck).await?;
             }
             if is_recheck {
@@ -134,7 +126,7 @@ impl QueueTimer {
 
     async fn list(&mut self, is_recheck: bool) -> Result<(), Fault> {
         let mut known = std::mem::take(&mut self.entries);
-        for name in self.schedule.names()? {
+        for name in self.schedule.runs.names()? {
             match known.remove(&name).filter(|_| !is_recheck) {
                 Some(entry) => drop(self.entries.insert(name, entry)),
                 None => self.step(name, false).await,
@@ -165,12 +157,8 @@ impl QueueTimer {
 
     /// Records the run's result or, if `may_start`, starts the run. Then updates its entry.
     async fn step(&mut self, name: String, may_start: bool) {
-        let mut entry = TimerEntry {
-            due: Timestamp::MAX,
-            slots: 1,
-            is_running: false,
-            retry_at: Instant::now(),
-        };
+        let retry_at = Instant::now();
+        let mut entry = TimerEntry { due: Timestamp::MAX, slots: 1, is_running: false, retry_at };
         let mut step = || {
             let _lock = self.schedule.lock()?;
             let Some(scheduled) = self.schedule.get(&name)? else { return Ok(None) };
@@ -189,14 +177,11 @@ impl QueueTimer {
             };
             Ok::<_, Fault>(Some((scheduled, stage)))
         };
+        self.entries.remove(&name);
         match step() {
-            Ok(None | Some((_, RunStage::Dropped))) => {
-                self.entries.remove(&name);
-                return;
-            }
+            Ok(None | Some((_, RunStage::Dropped))) => return,
             Ok(Some((scheduled, RunStage::Ended(code)))) => {
                 tracing::debug!(id = scheduled.intent.id, ?code, "the intent has ended");
-                self.entries.remove(&name);
                 return clean_up(&scheduled, code).await;
             }
             Ok(Some((_, RunStage::Running))) => entry.is_running = true,

@@ -1,7 +1,8 @@
 //! Stores a [`HostBackoff`] in a file, so that runners can share it when no controller is attached.
 
-use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::fs::{DirEntry, File};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -22,13 +23,10 @@ pub(super) struct SharedBackoff {
     path: PathBuf,
 }
 
-pub(super) enum BackoffAdmission {
-    Now,
-    /// `reason` is set if the wait is for a plan's limit.
-    Later {
-        ask_again_in: Duration,
-        reason: Option<String>,
-    },
+/// A turn must wait before it asks again. `reason` is set if the wait is for a plan's limit.
+pub(super) struct BackoffDelay {
+    pub ask_again_in: Duration,
+    pub reason: Option<String>,
 }
 
 impl SharedBackoff {
@@ -45,11 +43,8 @@ impl SharedBackoff {
     pub fn forget_job(folder: &Path, job: &JobId) {
         let prefix = job_prefix(job);
         let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        for entry in
-            entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
-        {
-            let _ = std::fs::remove_file(entry.path());
-        }
+        let is_of_job = |entry: &DirEntry| entry.file_name().to_string_lossy().starts_with(&prefix);
+        entries.filter(is_of_job).for_each(|entry| drop(std::fs::remove_file(entry.path())));
     }
 
     /// Why the waiting turns of a batch must not start at all.
@@ -68,23 +63,18 @@ impl SharedBackoff {
         self.edit(false, |backoff| backoff.account_failure_since(time))?
     }
 
-    pub fn admit(&self) -> BackoffAdmission {
+    pub fn admit(&self) -> Result<(), BackoffDelay> {
         let now = Timestamp::now();
-        let admit =
-            |backoff: &mut HostBackoff| match (backoff.admit(now), backoff.limit_beyond(now)) {
-                (Ok(()), _) => BackoffAdmission::Now,
-                (Err(_), None) => {
-                    BackoffAdmission::Later { ask_again_in: PAUSE_POLL, reason: None }
-                }
-                (Err(_), Some((reset, reason))) => {
+        let admit = |backoff: &mut HostBackoff| {
+            backoff.admit(now).map_err(|_| match backoff.limit_beyond(now) {
+                None => BackoffDelay { ask_again_in: PAUSE_POLL, reason: None },
+                Some((reset, reason)) => {
                     let left = now.duration_until(reset).unsigned_abs();
-                    BackoffAdmission::Later {
-                        ask_again_in: left.min(LIMIT_POLL),
-                        reason: Some(reason),
-                    }
+                    BackoffDelay { ask_again_in: left.min(LIMIT_POLL), reason: Some(reason) }
                 }
-            };
-        self.edit(false, admit).unwrap_or(BackoffAdmission::Now)
+            })
+        };
+        self.edit(false, admit).unwrap_or(Ok(()))
     }
 
     /// A turn that was never sent has cost nothing, so it counts only if it found the plan's limit used up.
@@ -104,18 +94,14 @@ impl SharedBackoff {
     /// Changes the stored back-off under a lock. Returns `None` if the file is missing or cannot be
     /// read, and then no turn is held back.
     fn edit<T>(&self, create: bool, change: impl FnOnce(&mut HostBackoff) -> T) -> Option<T> {
-        let mut file =
-            File::options().read(true).write(true).create(create).open(&self.path).ok()?;
+        let file = File::options().read(true).write(true).create(create).open(&self.path).ok()?;
         file.lock().ok()?;
         let before = io::read_to_string(&file).ok()?;
         let mut backoff = serde_json::from_str(&before).unwrap_or_default();
         let answer = change(&mut backoff);
         let after = rpc::line(&backoff);
         if after != before.as_bytes() {
-            let _ = file
-                .rewind()
-                .and_then(|()| file.write_all(&after))
-                .and_then(|()| file.set_len(after.len() as u64));
+            let _ = file.write_all_at(&after, 0).and_then(|()| file.set_len(after.len() as u64));
         }
         Some(answer)
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use self::backoff::{BackoffAdmission, SharedBackoff};
+use self::backoff::{BackoffDelay, SharedBackoff};
 use super::AccountHome;
 use crate::protocol::runner::{RunnerStart, TurnOrigin};
 use crate::protocol::{Fault, FaultCode, Outcome, Status, digest};
@@ -43,7 +43,7 @@ impl WorkspaceSlots {
                 self.next_free().await.map_err(|error| Fault::storage(&self.folder, error))?;
             let Some(backoff) = self.batch_backoff() else { return Ok(slot) };
             backoff.refusal().map_or(Ok(()), Err)?;
-            let BackoffAdmission::Later { ask_again_in, reason } = backoff.admit() else {
+            let Err(BackoffDelay { ask_again_in, reason }) = backoff.admit() else {
                 return Ok(slot);
             };
             drop(slot);
@@ -53,30 +53,24 @@ impl WorkspaceSlots {
     }
 
     /// Whether a deferred turn may start now. Ask before the turn has a runner, so that its intent
-    /// stays pending and survives a reboot. Fails while a plan's limit is used up.
-    pub fn admits_deferred_turn(&self) -> Result<bool, Fault> {
-        match SharedBackoff::of_deferred_turns(&self.folder).admit() {
-            BackoffAdmission::Now => Ok(true),
-            BackoffAdmission::Later { reason: None, .. } => Ok(false),
-            BackoffAdmission::Later { reason: Some(reason), .. } => Err(Fault::new(
-                FaultCode::RateLimited,
-                format!("the intent waits: {reason}"),
-            )
-            .hint(
-                "it starts by itself then, or as soon as another turn succeeds in this workspace",
-            )),
-        }
-    }
-
-    /// Fails if the account has refused a deferred turn, for a reason that waiting will not cure, since
-    /// the user asked for this one. A later request is tried, since the user may have mended the cause.
-    pub fn check_account(&self, requested_at: Timestamp) -> Result<(), Fault> {
+    /// stays pending and survives a reboot.
+    ///
+    /// Fails while a plan's limit is used up. It also fails if, since `requested_at`, the account has
+    /// refused a deferred turn for a reason that waiting will not cure. A turn that the user asked
+    /// for after that is tried, since the user may have mended the cause.
+    pub fn admits_deferred_turn(&self, requested_at: Timestamp) -> Result<bool, Fault> {
         let backoff = SharedBackoff::of_deferred_turns(&self.folder);
-        let Some(cause) = backoff.account_failure_since(requested_at) else { return Ok(()) };
-        let message = format!("the intent waits, since an earlier one failed: {cause}");
-        Err(Fault::new(cause.code, message).hint(
-            "once the account works again, `codex-fleet deferred run-due` starts it, as does any turn that succeeds in this workspace",
-        ))
+        if let Some(cause) = backoff.account_failure_since(requested_at) {
+            let message = format!("the intent waits, since an earlier one failed: {cause}");
+            let hint = "once the account works again, `codex-fleet deferred run-due` starts it, \
+                        as does any turn that succeeds in this workspace";
+            return Err(Fault::new(cause.code, message).hint(hint));
+        }
+        let Err(delay) = backoff.admit() else { return Ok(true) };
+        let Some(reason) = delay.reason else { return Ok(false) };
+        let hint =
+            "it starts by itself then, or as soon as another turn succeeds in this workspace";
+        Err(Fault::new(FaultCode::RateLimited, format!("the intent waits: {reason}")).hint(hint))
     }
 
     pub fn record_outcome(&self, outcome: &Outcome, started_at: Timestamp) {
