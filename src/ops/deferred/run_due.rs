@@ -107,7 +107,7 @@ impl QueueClient {
                 ..fault
             };
             if let Some(refusal) = refusal {
-                let hint = "run `codex-fleet deferred run-due` again once the provider takes turns";
+                let hint = hint!["run ", DeferredRunDue, " again once the provider takes turns"];
                 return Err(stays_pending(refusal).hint(hint));
             }
             self.check_codex(intent).await.map_err(stays_pending)?;

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use self::backoff::{BackoffDelay, SharedBackoff};
 use super::AccountHome;
 use crate::protocol::runner::{RunnerStart, TurnOrigin};
-use crate::protocol::{Fault, FaultCode, Outcome, Status, digest};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, digest, hint};
 use crate::turn::RecordMarker;
 
 /// The slots of one workspace on one machine, as one turn sees them.
@@ -62,8 +62,8 @@ impl WorkspaceSlots {
         let backoff = SharedBackoff::of_deferred_turns(&self.folder);
         if let Some(cause) = backoff.account_failure_since(requested_at) {
             let message = format!("the intent waits, since an earlier one failed: {cause}");
-            let hint = "once the account works again, `codex-fleet deferred run-due` starts it, \
-                        as does any turn that succeeds in this workspace";
+            let others = " starts it, as does any turn that succeeds in this workspace";
+            let hint = hint!["once the account works again, ", DeferredRunDue, others];
             return Err(Fault::new(cause.code, message).hint(hint));
         }
         let Err(delay) = backoff.admit() else { return Ok(true) };
