@@ -24,7 +24,7 @@ pub enum FleetEvent {
     /// A turn waits for an approval. `reply` is closed if the turn stops waiting.
     ApprovalNeeded {
         subject: ReportSubject,
-        request: Approval,
+        approval: Approval,
         reply: oneshot::Sender<ApprovalAnswer>,
     },
     /// A fault that belongs to no entry, such as that of a host whose tasks moved to other hosts.

@@ -176,8 +176,8 @@ impl<T: HostResult> EventPrinter<T> {
             FleetEvent::Output { index, subject, chunk } => {
                 self.exec_output.add(index, subject, &chunk)
             }
-            FleetEvent::ApprovalNeeded { subject, request, reply } => {
-                self.approvals.push(QueuedApproval { subject, approval: request, reply })
+            FleetEvent::ApprovalNeeded { subject, approval, reply } => {
+                self.approvals.push(QueuedApproval { subject, approval, reply })
             }
             FleetEvent::Warning { host, fault } => {
                 self.pending_warnings.push(Fault { message: format!("{host}: {fault}"), ..fault })

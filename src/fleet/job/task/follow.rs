@@ -200,7 +200,7 @@ async fn ask_front_end(task: &ActiveTask, asked: Option<AskedApproval>) -> Optio
     }
     let (reply, answer) = oneshot::channel();
     let subject = task.context.subject.clone();
-    task.context.fleet.emit(FleetEvent::ApprovalNeeded { subject, request: approval, reply }).await;
+    task.context.fleet.emit(FleetEvent::ApprovalNeeded { subject, approval, reply }).await;
     Some(AskedApproval { number, answer })
 }
 
