@@ -11,7 +11,7 @@ use super::approvals::CodexApproval;
 use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
 use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
 use super::opening::{self, OpenThread};
-use super::tracker::{CodexEvent, TurnTracker, WorkState};
+use super::tracker::{CodexEvent, LIST_LIMIT, TurnTracker, WorkState};
 use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{ApprovalAnswer, ApprovalHandling, Fault, FaultCode, TurnSpec};
 use crate::session::{CodexListener, RpcSession};
@@ -254,7 +254,8 @@ impl ActiveTurn {
                 } else {
                     let denial = pending.response(&ApprovalAnswer::Deny);
                     self.session.respond(pending.rpc_id, Ok(denial));
-                    self.tracker.add_declined(pending.approval);
+                    self.tracker.declined.push(pending.approval);
+                    self.tracker.declined.truncate(LIST_LIMIT);
                 }
                 return self.push_status_change();
             }

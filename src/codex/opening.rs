@@ -121,9 +121,8 @@ pub(super) async fn open(
     if let (Some(asked), Some(given)) = (options.sandbox, sandbox.mode())
         && given < asked
     {
-        warnings.push(format!(
-            "the host's managed requirements narrowed the sandbox from {asked} to {given}"
-        ));
+        let cause = "the host's managed requirements";
+        warnings.push(format!("{cause} narrowed the sandbox from {asked} to {given}"));
     }
     if let ThreadSpec::New { name: Some(name) } = thread {
         call(session, NameThread { thread_id: reply.thread.id.clone(), name: name.clone() })

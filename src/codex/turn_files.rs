@@ -38,8 +38,8 @@ pub async fn find_failed_edits(
         Some(error) => tracker.edits.patch_error = Some(error),
         None => {}
     }
-    let (Some(cause), Ok(())) = (&tracker.edits.patch_error, tracker.edits.check(has_changed))
-    else {
+    let cause = tracker.edits.patch_error.as_ref();
+    let Some(cause) = cause.filter(|_| tracker.edits.check(has_changed).is_ok()) else {
         return Ok(());
     };
     // Every patch failed, and the agent may have done the same work with commands.
@@ -70,11 +70,8 @@ pub async fn count_reviewer_tokens(
     tracker: &mut TurnTracker,
 ) -> Result<(), Fault> {
     let threads = Vec::from_iter(tracker.tokens.reviewed_threads.iter().cloned()).join("|");
-    let (Some(rollout), Some(start), false) =
-        (&tracker.rollout, start_time(tracker), threads.is_empty())
-    else {
-        return Ok(());
-    };
+    let Some(rollout) = &tracker.rollout else { return Ok(()) };
+    let Some(start) = start_time(tracker).filter(|_| !threads.is_empty()) else { return Ok(()) };
     let call = ["reviewer_token_counts", rollout, &start.as_second().to_string(), &threads];
     let listing = run(connection, LaunchFolder::Any, &call).await?.unwrap_or_default();
     let mut counts: Vec<_> = listing.lines().map(|line| token_count(line, start)).collect();
@@ -156,10 +153,8 @@ fn start_time(tracker: &TurnTracker) -> Option<Timestamp> {
 /// Whether a listing of `changed_since` shows no work. A folder changes when a file in it is deleted,
 /// but also when a by-product appears in it, and the top folder whenever Codex's sandbox starts.
 fn has_only_by_products(listing: &str, may_have_deleted: bool) -> bool {
-    let parents: Vec<_> = listing
-        .lines()
-        .filter_map(|line| Some(line.strip_prefix("by-product ")?.rsplit_once('/')?.0))
-        .collect();
+    let by_products = listing.lines().filter_map(|line| line.strip_prefix("by-product "));
+    let parents: Vec<_> = by_products.filter_map(|path| Some(path.rsplit_once('/')?.0)).collect();
     let mut others = listing.lines().filter_map(|line| line.strip_prefix("other "));
     others.all(|path| !may_have_deleted && (path == "." || parents.contains(&path)))
 }

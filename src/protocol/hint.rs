@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::quote_all;
+use crate::text::quote;
 
 /// Joins text and suggested commands: `hint!["run ", Install, " on these hosts"]`.
 macro_rules! hint {
@@ -62,6 +62,7 @@ pub enum SuggestedCommand {
     JobDiff,
     JobApply,
     JobCommit,
+    GitStatusInJob,
 }
 
 /// What the user's own command acted on, with which a suggested command is completed.
@@ -75,10 +76,8 @@ pub struct HintContext {
 impl HintContext {
     /// A command line that acts on the user's hosts, in backquotes.
     pub fn on_hosts(&self, command: &str) -> String {
-        match self.hosts.is_empty() {
-            true => format!("`codex-fleet {command}`"),
-            false => format!("`codex-fleet {} {command}`", quote_all(&self.hosts)),
-        }
+        let hosts: String = self.hosts.iter().map(|word| quote(word) + " ").collect();
+        format!("`codex-fleet {hosts}{command}`")
     }
 
     fn on_job(&self, verb: &str, options: &str) -> String {
@@ -96,6 +95,10 @@ impl SuggestedCommand {
             (Self::DeferredRunDue, _) => context.on_hosts("deferred run-due"),
             (Self::JobRerun, _) => context.on_job("retry", " --rerun"),
             (Self::JobCommit, _) => context.on_job("commit", " --branch NAME -m TEXT"),
+            (Self::GitStatusInJob, _) => {
+                let job = context.job.as_deref().unwrap_or("JOB");
+                format!("`codex-fleet exec --job {job} -- git status`")
+            }
             (Self::JobList, _) | (_, None) => context.on_hosts(&words),
             (_, Some(verb)) => context.on_job(verb, ""),
         }

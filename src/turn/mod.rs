@@ -252,20 +252,18 @@ impl TurnPipeline<'_> {
         let was_prompted = self.step >= PipelineStep::Prompt;
         let has_toybox =
             self.codex.as_ref().is_some_and(|codex| codex.session().kind() != ToyboxKind::None);
-        match code {
-            Some(FaultCode::LinkLost) if was_prompted || self.step == PipelineStep::Setup => {
-                return ending.map_err(lost::as_unknown_end);
-            }
-            Some(FaultCode::LinkLost) => {
-                return ending.map_err(|fault| Fault { code: FaultCode::ConnectFailed, ..fault });
-            }
+        let may_still_run = match code {
+            Some(FaultCode::LinkLost) => was_prompted || self.step == PipelineStep::Setup,
             // Codex can outlive a toybox for a moment, and finish the turn in it.
-            Some(FaultCode::ProcessEnded | FaultCode::TooLarge | FaultCode::BadReply)
-                if was_prompted && has_toybox =>
-            {
-                return ending.map_err(lost::as_unknown_end);
+            Some(FaultCode::ProcessEnded | FaultCode::TooLarge | FaultCode::BadReply) => {
+                was_prompted && has_toybox
             }
-            _ => {}
+            _ => false,
+        };
+        if may_still_run {
+            return ending.map_err(lost::as_unknown_end);
+        } else if code == Some(FaultCode::LinkLost) {
+            return ending.map_err(|fault| Fault { code: FaultCode::ConnectFailed, ..fault });
         }
 
         let have_ended = self.end_processes_and_take_changes(ending.is_err()).await;
@@ -334,13 +332,9 @@ impl TurnPipeline<'_> {
     fn explain_stop(&mut self, fault: Fault) -> Fault {
         self.result.unanswered = self.result.approval.take();
         let last_error = self.codex.as_ref().map_or("", |codex| &codex.tracker.last_error);
-        match &self.result.unanswered {
-            Some(approval) => {
-                Fault { message: format!("{fault}, while it waited for an answer"), ..fault }
-                    .quoting(&approval.to_string())
-            }
-            None => fault.quoting(last_error),
-        }
+        let Some(approval) = &self.result.unanswered else { return fault.quoting(last_error) };
+        let message = format!("{fault}, while it waited for an answer");
+        Fault { message, ..fault }.quoting(&approval.to_string())
     }
 
     /// Records the start of a step. Once the prompt is sent, a failed write does not stop the turn.

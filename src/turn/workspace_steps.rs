@@ -274,16 +274,13 @@ impl<'a> TurnWorkspace<'a> {
 
     /// Returns the watch, which is started again if its shell has ended.
     async fn reconnect(&mut self, result: &TurnResult) -> Result<&mut CheckoutWatch, Fault> {
-        let watch = match self.watch.take().filter(|watch| !watch.is_disconnected()) {
-            Some(watch) => watch,
-            None => {
-                let checkout_id = &self.spec.workspace.checkout_id;
-                let folder = result.cwd.as_deref();
-                let address = TaskAddress { connection: self.host, checkout_id, folder };
-                CheckoutWatch::resume(address, &self.spec.id).await?
-            }
-        };
-        Ok(self.watch.insert(watch))
+        if let Some(watch) = self.watch.take().filter(|watch| !watch.is_disconnected()) {
+            return Ok(self.watch.insert(watch));
+        }
+        let checkout_id = &self.spec.workspace.checkout_id;
+        let address =
+            TaskAddress { connection: self.host, checkout_id, folder: result.cwd.as_deref() };
+        Ok(self.watch.insert(CheckoutWatch::resume(address, &self.spec.id).await?))
     }
 
     async fn close(&mut self) {

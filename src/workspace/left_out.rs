@@ -68,17 +68,13 @@ pub(super) async fn find_moved(
     Ok(moved.filter_map(|(_, path)| as_candidate(path)).collect())
 }
 
-/// How the list of ignored paths has changed since the snapshot. The whole list can be very long, so
-/// it stays on the host.
-pub(super) struct IgnoredDifference {
-    pub added: PathSet,
-    pub gone: PathSet,
-}
-
 /// The facts that decide whether an ignored path is the task's or the user's.
 pub(super) struct IgnoredSearch<'a> {
     pub start: &'a StartSnapshot,
-    pub difference: &'a IgnoredDifference,
+    /// How the list of ignored paths has changed since the snapshot. The whole list can be very long,
+    /// so it stays on the host.
+    pub added: &'a PathSet,
+    pub gone: &'a PathSet,
     /// The files that the user had ignored, and that git has stopped ignoring.
     pub unignored: &'a PathSet,
     /// Others' untracked files that were deleted, ignored or added to the index.
@@ -91,9 +87,8 @@ pub(super) struct IgnoredSearch<'a> {
 impl IgnoredSearch<'_> {
     /// `known` is the work of the task's earlier turns.
     pub async fn find(&self, shell: &GitShell, known: &IgnoredWork) -> Result<IgnoredWork, Fault> {
-        let added = &self.difference.added;
         let (mut made, mut older): (PathSet, PathSet) =
-            added.iter().cloned().partition(|path| self.is_made(path));
+            self.added.iter().cloned().partition(|path| self.is_made(path));
         made.extend(known.made.iter().filter(|path| !path.holds_any(self.visible)).cloned());
         older.extend(self.unignored.iter().cloned());
         let (caches, made): (PathSet, PathSet) = made.into_iter().partition(RepoPath::is_cache);
@@ -113,9 +108,8 @@ impl IgnoredSearch<'_> {
 
     /// Whether the task created this newly ignored path: others had nothing at or below it before.
     fn is_made(&self, path: &RepoPath) -> bool {
-        let gone = &self.difference.gone;
         let was_there =
-            path.is_within(gone) || path.holds_any(gone) || path.holds_any(self.vanished);
+            path.is_within(self.gone) || path.holds_any(self.gone) || path.holds_any(self.vanished);
         // A snapshot of release 0.1.0 does not say what was ignored.
         self.start.folder.is_some() && (!was_there || path.is_within(&self.start.own_ignored))
     }

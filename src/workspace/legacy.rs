@@ -24,7 +24,7 @@ pub(super) struct LegacyTask {
     from: Option<ObjectId>,
     unwatched: PathSet,
     /// `None` if no turn has ended.
-    is_patch_empty: Option<bool>,
+    pub is_patch_empty: Option<bool>,
 }
 
 impl LegacyTask {
@@ -42,10 +42,6 @@ impl LegacyTask {
             unwatched: unwatched.map(RepoPath::new).collect(),
             is_patch_empty: (!patch.is_empty()).then_some(patch == b"empty"),
         }))
-    }
-
-    pub fn has_saved_changes(&self) -> bool {
-        self.is_patch_empty == Some(false)
     }
 
     /// Fills the record in memory. It changes no stored file.

@@ -134,9 +134,8 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
 /// Describes the changes that were discarded from a shared checkout and survive only in the record.
 async fn find_unsaved_in_record(task: &mut OpenTask) -> Result<Vec<String>, Fault> {
     let stored = &task.stored;
-    let has_legacy_changes =
-        stored.legacy.as_ref().is_some_and(|legacy| legacy.has_saved_changes());
-    if stored.record.work.changes.is_empty() && !has_legacy_changes {
+    let is_legacy_patch_empty = stored.legacy.as_ref().and_then(|legacy| legacy.is_patch_empty);
+    if stored.record.work.changes.is_empty() && is_legacy_patch_empty != Some(false) {
         return Ok(Vec::new());
     }
     let head = head_of(task)?;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::change::{ChangeSet, ObjectId};
 use super::history::OwnCommits;
 use super::path::{self, PathSet};
-use crate::protocol::{Fault, FaultCode, LeftOutPaths, TaskChanges};
+use crate::protocol::{Fault, FaultCode, LeftOutPaths, TaskChanges, hint};
 
 /// The version of `record.json`. Release 0.1.0, which had no such file, counts as 1.
 const FORMAT: u64 = 2;
@@ -102,11 +102,10 @@ impl TaskRecord {
 
     /// Fails if a turn has written to the checkout without a snapshot.
     pub fn require_complete(&self) -> Result<(), Fault> {
-        let Some(unwatched_reason) = &self.unwatched_reason else { return Ok(()) };
+        let Some(reason) = &self.unwatched_reason else { return Ok(()) };
         let message = "one of the task's turns was not watched, so its changes are not known";
-        Err(Fault::new(FaultCode::GitFailed, message)
-            .quoting(unwatched_reason)
-            .hint("they are still in the checkout: `codex-fleet exec --job JOB -- git status`"))
+        let hint = hint!["they are still in the checkout: ", GitStatusInJob];
+        Err(Fault::new(FaultCode::GitFailed, message).quoting(reason).hint(hint))
     }
 }
 

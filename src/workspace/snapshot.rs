@@ -3,7 +3,7 @@
 
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep};
-use super::left_out::{IgnoredDifference, IgnoredSearch, find_moved, find_nested_work};
+use super::left_out::{IgnoredSearch, find_moved, find_nested_work};
 use super::parse::SizeMap;
 use super::path::{PathSet, RepoPath};
 use super::record::{StartSnapshot, TaskWork};
@@ -89,8 +89,9 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     )?;
     let mut unreadable = parse::paths(&unreadable);
     unreadable.retain(|folder| !folder.is_cache());
-    let ignored = IgnoredDifference { added: parse::paths(&added), gone: parse::paths(&gone) };
-    let users = ignored.gone.iter().filter(|path| !path.is_within(&start.own_ignored));
+    let newly_ignored = parse::paths(&added);
+    let gone = parse::paths(&gone);
+    let users = gone.iter().filter(|path| !path.is_within(&start.own_ignored));
     work.protected.extend(users.cloned());
     let untracked = UntrackedFiles {
         own: parse::sizes(&own)?,
@@ -109,7 +110,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         history::follow_head(shell, &mut work.commits, old_head, scan.head.as_ref(), &tree),
     )?;
     work.nested = nested;
-    let arrivals = untracked.own.keys().chain(delta.keys()).chain(&ignored.added);
+    let arrivals = untracked.own.keys().chain(delta.keys()).chain(&newly_ignored);
     work.protected.extend(find_moved(shell, &displaced, start, arrivals).await?);
     let unignored = untracked.own.keys().chain(untracked.touched.keys()).chain(delta.keys());
     let unignored: PathSet =
@@ -117,7 +118,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     // Drop the differences that are not the task's work, and those that are reported as left out.
     delta.retain(|path, change| {
         let is_made_by_task = work.changes.get(path).is_some_and(|own| own.before.is_none());
-        let is_now_ignored = change.after.is_none() && path.is_within(&ignored.added);
+        let is_now_ignored = change.after.is_none() && path.is_within(&newly_ignored);
         let was_untracked = start.stored_own.contains(path) || start.stored_others.contains(path);
         let is_others_file_hidden = is_now_ignored && was_untracked && !is_made_by_task;
         let has_vanished =
@@ -142,7 +143,8 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     let visible = work.untracked.iter().chain(written.map(|(path, _)| path));
     let search = IgnoredSearch {
         start,
-        difference: &ignored,
+        added: &newly_ignored,
+        gone: &gone,
         unignored: &unignored,
         vanished: &untracked.vanished,
         visible: &visible.cloned().collect(),

@@ -46,9 +46,8 @@ pub(super) async fn describe(
     if !work.changes.is_empty() {
         set_side(shell, "before", &work.changes, |change| &change.before);
         set_side(shell, "after", &work.changes, |change| &change.after);
-        let listed =
-            shell.run(GitStep::new("diff_sides").args(["-z", "--raw", "--numstat"])).await?;
-        files = parse::file_changes(&listed);
+        let step = GitStep::new("diff_sides").args(["-z", "--raw", "--numstat"]);
+        files = parse::file_changes(&shell.run(step).await?);
     }
     let sides: Vec<_> =
         work.changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();

@@ -41,14 +41,13 @@ impl OpenTask {
         let (guess, stored) = tokio::try_join!(guess, StoredTask::read(&shell))?;
         let folder = stored.top().or(address.folder).unwrap_or_default().to_owned();
         let location = match (guess, stored.top()) {
-            (FolderKind::Found(found), Some(top)) if found.top == top => FolderKind::Found(found),
-            (_, Some(top)) => checkout::enter(&shell, top).await?,
             (guess, None) => guess,
-        };
-        let location = match (location, stored.top()) {
-            // The task's repository is gone, and git has found one in a parent folder.
-            (FolderKind::Found(found), Some(top)) if found.top != top => FolderKind::NoRepository,
-            (location, _) => location,
+            (FolderKind::Found(found), Some(top)) if found.top == top => FolderKind::Found(found),
+            (_, Some(top)) => match checkout::enter(&shell, top).await? {
+                // The task's repository is gone, and git has found one in a parent folder.
+                FolderKind::Found(found) if found.top != top => FolderKind::NoRepository,
+                location => location,
+            },
         };
         Ok(Self { shell, stored, location, name, folder, is_locked: false })
     }

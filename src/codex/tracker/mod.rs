@@ -29,7 +29,7 @@ use crate::text::format_utc;
 
 /// The most warnings, and the most refused approvals of each kind, that are kept. A host must not be
 /// able to fill our memory.
-const LIST_LIMIT: usize = 100;
+pub(super) const LIST_LIMIT: usize = 100;
 
 /// How Codex's warning begins when `codex-code-mode-host` is missing, without which no tool works.
 const MISSING_PROGRAM_WARNING: &str = "Code Mode is unavailable";
@@ -59,7 +59,7 @@ pub struct TurnTracker {
     /// The approvals that Codex's automatic reviewer denied.
     pub denials: Vec<Approval>,
     /// The approvals that we declined because nobody could answer.
-    declined: Vec<Approval>,
+    pub(super) declined: Vec<Approval>,
     warnings: Vec<String>,
     /// A warning about an untrusted project, which is held back until it is known to matter.
     pub(super) untrusted_warning: Option<String>,
@@ -152,12 +152,6 @@ impl TurnTracker {
     pub(super) fn usage_limit(&self) -> Option<UsageLimit> {
         let resets_at = self.rate_limits.resets_at().or(self.stated_reset);
         self.error()?.is_plan_limit().then_some(UsageLimit { resets_at })
-    }
-
-    pub(super) fn add_declined(&mut self, approval: Approval) {
-        if self.declined.len() < LIST_LIMIT {
-            self.declined.push(approval);
-        }
     }
 
     /// Adds a warning unless it is known already, and returns the event for a new one.
