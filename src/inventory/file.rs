@@ -27,7 +27,6 @@ pub struct Inventory {
     groups: IndexMap<String, Spanned<InventoryTable>>,
     /// The groups that hosts are in, and the position at which each is first named.
     group_mentions: IndexMap<String, Range<usize>>,
-    /// The tables under `[hosts]`.
     host_tables: Vec<InventoryTable>,
     hosts: IndexMap<HostName, DeclaredHost>,
 }
@@ -67,8 +66,7 @@ impl Inventory {
         PatternScope::new(hosts, location).with_groups(self.group_names())
     }
 
-    /// Resolves the host at `index`. `flags` override the file's settings, and those override
-    /// `environment`.
+    /// Resolves the host at `index`. `flags` override the file, which overrides `environment`.
     pub(super) fn resolve<'a>(
         &self,
         index: usize,
@@ -243,7 +241,6 @@ const MAX_SETTINGS_MIB: usize = 256;
 /// Each group table that no host uses is compared with every group name, which is quadratic.
 const MAX_UNUSED_GROUPS_CHECKED: usize = 32;
 
-/// One host's route, and the tables that name it.
 #[derive(Default)]
 struct DeclaredHost {
     /// `None` for this machine.

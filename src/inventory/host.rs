@@ -38,8 +38,7 @@ impl Host {
         }
     }
 
-    /// Makes a local host's `cwd` absolute, so that a job finds the same folder when a later command
-    /// runs from another one.
+    /// Makes a local host's `cwd` absolute, so that a job's later commands can run from any folder.
     #[must_use]
     pub fn with_absolute_cwd(mut self) -> Self {
         if self.route == HostRoute::Local {

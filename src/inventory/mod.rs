@@ -32,5 +32,4 @@ const MAX_NAME_BYTES: usize = 255;
 /// The pattern that selects every host. No host or group may have this name.
 const ALL: &str = "all";
 
-/// The name of this machine.
 const LOCAL: &str = "local";

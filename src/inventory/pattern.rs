@@ -24,7 +24,6 @@ pub(super) struct HostPattern {
     terms: IndexSet<PatternTerm>,
 }
 
-/// The hosts and groups that a pattern can name.
 pub(super) struct PatternScope<'a> {
     hosts: Vec<&'a str>,
     /// Maps the name of each host and group to indexes into `hosts`.
@@ -52,7 +51,6 @@ impl<'a> PatternScope<'a> {
         Self { listed_count: hosts.len(), hosts, names, location }
     }
 
-    /// Adds groups that may have no host.
     pub fn with_groups(mut self, groups: impl Iterator<Item = &'a str>) -> Self {
         for group in groups {
             self.names.entry(group).or_default();
@@ -96,8 +94,7 @@ impl<'a> PatternScope<'a> {
         } else if words.len() > 1 || is_glob(word) {
             error
         } else {
-            // By edit distance "gpu-7" is as near to "gpu-1" as to "gpu-07", so prefer the name with
-            // the same number.
+            // "gpu-7" is as few edits from "gpu-1" as from "gpu-07", so prefer the same number.
             let names = || self.names.keys().copied().chain([ALL]);
             let unpadded = without_padding(word);
             match names().find(|name| without_padding(name) == unpadded) {
@@ -193,8 +190,7 @@ enum SetOperator {
 }
 
 impl PatternTerm {
-    /// A word that matches nothing is an error. In an exclusion, a typo would otherwise select a host
-    /// that the user meant to leave out.
+    /// A word that matches nothing is an error, or a mistyped exclusion would leave its host in.
     fn find(&self, scope: &PatternScope) -> Result<IndexSet<usize>, InventoryError> {
         let mut found = IndexSet::new();
         let mut unknown = Vec::new();

@@ -57,11 +57,8 @@ impl HostSelection {
         let make_absolute = |settings: &HostSettings| {
             settings.clone().with_absolute_paths(Path::new(""), &self.home)
         };
-        let selection = Self {
-            flags: make_absolute(&self.flags),
-            environment: make_absolute(&self.environment),
-            ..self.clone()
-        };
+        let [flags, environment] = [&self.flags, &self.environment].map(make_absolute);
+        let selection = Self { flags, environment, ..self.clone() };
         let mut hosts = match (self.inventory_path(), self.pattern.as_deref()) {
             (Some(path), pattern) => selection.inventory_hosts(path, pattern.unwrap_or(ALL))?,
             (None, None) if !self.ssh.is_empty() => Vec::new(),
@@ -76,7 +73,6 @@ impl HostSelection {
         Ok(hosts)
     }
 
-    /// The inventory in effect, if one is used.
     pub fn inventory_path(&self) -> Option<&Path> {
         let needed = |path: &&Path| match self.pattern.as_deref() {
             Some(LOCAL) => path.exists(),
@@ -117,7 +113,6 @@ impl HostSelection {
         destinations.iter().map(|name| self.unlisted_host(name, ssh_route(name)?)).collect()
     }
 
-    /// A host that no inventory describes.
     fn unlisted_host(&self, name: &str, route: HostRoute) -> Result<Host, InventoryError> {
         let layers = SettingsStack(vec![self.environment(&route), &self.flags]);
         Ok(layers.host(name.parse()?, route, Vec::new()))

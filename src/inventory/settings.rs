@@ -1,5 +1,4 @@
-//! Layers of settings (environment, defaults, groups, host tables and flags), and how they merge into a
-//! [`Host`].
+//! How settings (environment, defaults, groups, host tables and flags) merge into a [`Host`].
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

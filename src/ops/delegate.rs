@@ -1,8 +1,7 @@
 //! Lists and reads one host's delegations, with their true status.
 //!
 //! codex-toys updates a record only when it is read, takes a live turn for a failed one, and misses
-//! an answer that is not marked as final. On such a host, the status comes from Codex's thread
-//! instead.
+//! an answer that is not marked as final. So on such a host the status comes from Codex's thread.
 
 use serde_json::{Value, json};
 

@@ -30,7 +30,6 @@ pub struct ExecSpec {
     pub input: Option<InputStream>,
 }
 
-/// What a caller has done with a piece of output.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ChunkUse {
     /// It has reached the user, so the result need not hold it.

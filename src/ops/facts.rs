@@ -63,8 +63,7 @@ pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<Hos
     Ok(HostFacts { cwd: launch.cwd, toybox: launch.kind, toybox_path: launch.toybox, ..facts })
 }
 
-/// `fetch`: all facts, with the toybox's version. A toybox that fails to start is no error here, since
-/// `preflight` reports that.
+/// `fetch`: all facts, with the toybox's version. A failed toybox is left to `preflight`.
 pub async fn fetch(connection: &HostConnection) -> Result<Outcome<HostFacts>, Fault> {
     let mut facts = gather(connection, FactScope::All).await?;
     if facts.toybox != Some(ToyboxKind::None)

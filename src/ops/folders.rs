@@ -6,11 +6,9 @@ use crate::protocol::{Fault, FaultCode};
 use crate::session::{HostConnection, LaunchFolder, ShellScript};
 use crate::text::truncate;
 
-/// The most names on one page.
 const PAGE_SIZE: usize = 100;
 
-/// Folders that are never listed or entered. Hidden ones are private too, because they often hold
-/// credentials and agents' state.
+/// Folders never listed or entered, like hidden ones, which may hold credentials or agents' state.
 const PRIVATE_NAMES: [&str; 2] = ["credentials", "secrets"];
 
 /// The glob skips hidden names.

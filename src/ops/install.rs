@@ -1,5 +1,4 @@
-//! `install` and `uninstall`: copies the build that matches a host's platform there as its built-in
-//! toybox, or removes it. Both return what was done.
+//! `install` and `uninstall`: copies the build for a host's platform to it, or removes it.
 
 use std::fs::File;
 use std::io::Read;

@@ -32,7 +32,6 @@ pub struct CheckoutChanges {
     pub unpushed: Vec<(CommitPrefix, Vec<String>)>,
 }
 
-/// How many commits of each checkout's history are examined.
 const MAX_COMMITS: usize = 1000;
 const OUTPUT_LIMIT: usize = 64 << 20;
 const NO_CHECKOUT: i32 = 3;
@@ -98,8 +97,7 @@ fn commit(hash: &str) -> Option<CommitPrefix> {
     CommitPrefix::from_str_radix(hash.get(..16)?, 16).ok()
 }
 
-/// Normalizes a remote's URL to `host/path`. A local path gives `None`, since it names a different
-/// repository on each machine.
+/// Normalizes a remote's URL to `host/path`. `None` for a local path, which differs by machine.
 fn origin(url: &str) -> Option<String> {
     let (authority, path) = match url.split_once("://") {
         Some((_, rest)) => rest.split_once('/')?,

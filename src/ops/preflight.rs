@@ -12,9 +12,8 @@ use crate::session::{HostConnection, RpcSession};
 use crate::transport::HostRoute;
 use crate::workspace;
 
-/// The names of the checks, in the order in which they are shown. `node` applies only to codex-toys,
-/// `detach` to the built-in toybox, and `limit` to a login with a plan. `queue` and `database` appear
-/// only with a warning.
+/// The checks' names, in the order shown. `node` applies only to codex-toys, `detach` to the
+/// built-in toybox, and `limit` to a login with a plan. `queue` and `database` appear only to warn.
 pub const CHECK_NAMES: [&str; 14] = [
     "ssh",
     "cwd",
@@ -94,8 +93,7 @@ impl PreflightRun {
         self.check("ssh", Ok(route));
         self.check("cwd", facts.as_ref().map(|facts| facts.cwd.clone()).map_err(Fault::clone))?;
         let facts = facts.ok()?;
-        // Only a warning: where git refuses the checkout a turn still runs, and reports its changes as
-        // unknown.
+        // Only a warning: if git refuses the checkout, a turn still runs, with unknown changes.
         self.record("git", git.map_or_else(CheckFinding::Warning, CheckFinding::Fine));
 
         self.preflight.toybox = session.as_ref().map(RpcSession::kind).ok().or(facts.toybox);

@@ -19,8 +19,7 @@ pub(super) const SCRIPT: &str = "LC_ALL=C; export LC_ALL; exec sh";
 pub struct CommandShell {
     inputs: mpsc::UnboundedSender<ShellInput>,
     ended: oneshot::Receiver<()>,
-    /// Marks the end of each command's output. It is sent only on stdin, so no process on the host
-    /// can learn and print it.
+    /// Ends each command's output. It is sent only on stdin, so no host process can learn it.
     marker: String,
     cwd: String,
 }
@@ -198,11 +197,8 @@ fn parse_ending(stdout: Bytes, ending: &[u8]) -> Result<ShellCommandOutput, Faul
     let mut words = ending.splitn(3, |byte| *byte == b' ').skip(1);
     let code = words.next().and_then(|code| str::from_utf8(code).ok()?.parse().ok());
     let code = code.ok_or(Fault::new(FaultCode::BadReply, "the shell gave no exit status"))?;
-    Ok(ShellCommandOutput {
-        code,
-        stdout,
-        stderr_tail: masked_tail(words.next().unwrap_or_default()),
-    })
+    let stderr_tail = masked_tail(words.next().unwrap_or_default());
+    Ok(ShellCommandOutput { code, stdout, stderr_tail })
 }
 
 #[cfg(test)]

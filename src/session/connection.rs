@@ -1,5 +1,4 @@
-//! The connection to one host, and the scripts, shells and sessions that are started over it. The
-//! connection is made on first use, and again after it is lost.
+//! One host's connection (made on first use, and after a loss) and what is started over it.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,7 +23,6 @@ use crate::clock;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, ToyboxChoice, ToyboxKind, hint};
 use crate::transport::{HostLink, HostRoute, ssh};
 
-/// The settings for connecting that all hosts share.
 #[derive(Clone)]
 pub struct ConnectOptions {
     pub ssh: ssh::SshClient,
@@ -224,8 +222,7 @@ impl HostConnection {
         self.processes.has_started.load(Ordering::Relaxed)
     }
 
-    /// Waits up to 10 s for the scripts and sessions that were dropped to exit. Returns whether
-    /// every exit was seen.
+    /// Waits up to 10 s for dropped scripts and sessions to exit. Returns whether all did.
     pub async fn wait_for_exits(&self) -> bool {
         if self.turn.is_none() {
             self.state.session.take().inspect(RpcSession::close);

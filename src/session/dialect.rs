@@ -85,7 +85,6 @@ pub fn builtin_method_name(method: &str) -> String {
     method.replacen("dispatch.", "deferred.", 1)
 }
 
-/// The word before `serve` on a toybox's command line.
 pub(super) fn subcommand(has_runtime_subcommand: bool) -> &'static str {
     if has_runtime_subcommand { "runtime" } else { "toybox" }
 }

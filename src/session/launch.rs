@@ -16,7 +16,6 @@ pub fn turn_mark(id: &str) -> String {
     format!("\"$HOME:\"{}", quote(id))
 }
 
-/// Shell text that defines the functions of `mark.sh`.
 pub fn mark_functions() -> &'static str {
     static FUNCTIONS: LazyLock<String> = LazyLock::new(|| minify_shell(include_str!("mark.sh")));
     &FUNCTIONS
@@ -45,7 +44,6 @@ pub(super) struct LaunchPlan<'a> {
     pub action: LaunchAction<'a>,
 }
 
-/// Where the script gets a PATH that has Codex on it.
 #[derive(Clone, Copy)]
 pub(super) enum PathSource<'a> {
     /// This process's PATH, which on the local host is the user's own.
@@ -61,8 +59,7 @@ pub enum LaunchFolder {
     Workspace,
     /// Absolute, under `~`, or relative to the workspace.
     Path(String),
-    /// Absolute or relative to the workspace. Refused if it resolves to a folder that is hidden or
-    /// outside the workspace.
+    /// Absolute or relative to the workspace. Must resolve to an unhidden folder inside it.
     Within(String),
     /// Wherever the shell starts, so that a missing workspace does not matter.
     Any,

@@ -21,8 +21,7 @@ use crate::transport::{HostProcess, ProcessExit};
 /// How much of a process's stderr is kept, in bytes.
 const STDERR_LIMIT: usize = 64 << 10;
 
-/// The most bytes of messages that are kept until there is a listener. Codex warns about its
-/// configuration right after the handshake.
+/// The most bytes kept until there is a listener. Codex sends warnings right after the handshake.
 const EARLY_MESSAGE_LIMIT: usize = 64 << 10;
 
 /// Dropping the peer closes the process's stdin, which tells a toybox or Codex to exit.
@@ -41,7 +40,6 @@ struct PeerState {
     early_messages: Vec<RpcMessage>,
     early_bytes: usize,
     end_fault: Option<Fault>,
-    /// The end of what the process has written to stderr.
     stderr: BytesMut,
 }
 
@@ -105,8 +103,7 @@ impl RpcPeer {
         let _ = self.outgoing.send(line);
     }
 
-    /// Yields notifications and requests, the early ones included. While the channel is full, no
-    /// reply is read.
+    /// Yields notifications and requests, even early ones. A full channel blocks replies.
     pub fn listen(&self) -> mpsc::Receiver<RpcMessage> {
         let mut state = self.state.lock().unwrap();
         let (listener, messages) = mpsc::channel(state.early_messages.len().max(8));
@@ -117,7 +114,6 @@ impl RpcPeer {
         messages
     }
 
-    /// The fault that explains the process's end, once it has ended.
     pub fn end_fault(&self) -> Option<Fault> {
         self.state.lock().unwrap().end_fault.clone()
     }

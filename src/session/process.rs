@@ -14,10 +14,8 @@ use crate::transport::ProcessExit;
 /// The most bytes that a login may print before the marker, or a toybox between two messages.
 pub(super) const NOISE_LIMIT: usize = 1 << 20;
 
-/// How long a process gets to exit after it is told to.
 pub(super) const EXIT_GRACE: Duration = Duration::from_secs(5);
 
-/// The processes that one user of a connection has started.
 #[derive(Default)]
 pub(super) struct ProcessSet {
     pub tracker: TaskTracker,

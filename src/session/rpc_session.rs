@@ -181,8 +181,7 @@ impl RpcSession {
         drop(self.0.peer.call::<Value>(method.as_ref(), params));
     }
 
-    /// Subscribes to Codex's notifications and requests. The caller must keep reading them, because
-    /// replies to calls are queued behind them.
+    /// Subscribes to Codex's notifications and requests. Keep reading: replies queue behind them.
     pub fn listen(&self) -> CodexListener {
         CodexListener { messages: self.0.peer.listen(), session: self.clone() }
     }

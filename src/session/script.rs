@@ -1,5 +1,4 @@
-//! Runs shell text on a host, in the environment that Codex gets there. It receives the text and
-//! its input, and returns or streams the output.
+//! Runs shell text on a host, in Codex's environment there, and returns or streams the output.
 
 use std::pin::Pin;
 
@@ -55,8 +54,7 @@ pub struct OutputChunk {
 }
 
 impl ShellScript {
-    /// `sh` runs `text` as it is, so quote every value in it. `$CODEX_FLEET_WORKSPACE` holds the
-    /// path of the workspace.
+    /// `sh` runs `text` as is, so quote every value. `$CODEX_FLEET_WORKSPACE` is the workspace.
     pub fn raw_shell(text: impl Into<String>) -> Self {
         Self {
             text: text.into(),

@@ -1,5 +1,4 @@
-//! Pure functions that make text from users and hosts safe for a shell, a terminal or a message, and
-//! that format counts and times.
+//! Pure functions that make text safe for a shell, terminal or message, or format counts and times.
 
 mod secrets;
 pub mod sheet;
@@ -17,8 +16,7 @@ pub struct DecodeError {
     has_nul: bool,
 }
 
-/// Decodes a user's text file: UTF-8, or UTF-16 with a byte-order mark. The result has no such mark,
-/// and its line ends are `\n`.
+/// Decodes UTF-8, or UTF-16 with a byte-order mark. Drops the mark, and makes line ends `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, DecodeError> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     match text.match_indices(|c| c == '\0' || (is_malformed && c == '\u{fffd}')).next() {

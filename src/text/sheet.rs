@@ -10,8 +10,7 @@ const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
 /// How many lines of titles and notes may stand above the header.
 const MAX_TITLE_LINES: usize = 20;
 
-/// The headings that one column may have, in lower case and without spaces or punctuation. The
-/// first is the column's own name.
+/// A column's headings, its own name first, in lower case and without spaces or punctuation.
 pub type ColumnHeadings = &'static [&'static str];
 
 /// A table of which `N` columns are wanted.
@@ -39,7 +38,6 @@ pub struct SheetError {
     message: String,
 }
 
-/// Whether the file's name says that it is a table.
 pub fn is_sheet_name(file: &str) -> bool {
     let file = file.to_ascii_lowercase();
     [".csv", ".tsv", ".tab"].iter().any(|ending| file.ends_with(ending))
@@ -79,7 +77,6 @@ impl<'a, const N: usize> SheetTable<'a, N> {
         candidates.into_iter().min_by_key(|sheet| (sheet.known_columns() < 2, sheet.header_line))
     }
 
-    /// How many of the wanted columns the header has.
     pub fn known_columns(&self) -> usize {
         self.columns.iter().filter(|column| self.has_column(column)).count()
     }
@@ -88,7 +85,6 @@ impl<'a, const N: usize> SheetTable<'a, N> {
         self.positions(column).next().is_some()
     }
 
-    /// The headings of the columns that are not wanted.
     pub fn other_headings(&self) -> Vec<&str> {
         let is_wanted = |heading: &str| {
             self.columns.iter().any(|column| column.contains(&normalized(heading).as_str()))
@@ -137,8 +133,7 @@ impl<'a, const N: usize> SheetTable<'a, N> {
         headings.filter(move |(_, heading)| column.contains(&heading.as_str())).map(|(at, _)| at)
     }
 
-    /// Whether a heading is a column's own name or its plural. An alternative heading, such as
-    /// `server`, could be an item of a plain list.
+    /// Whether a heading is a column's own name or plural. Others (`server`) could be list items.
     fn has_own_name(&self) -> bool {
         let is_own_name = |heading: &str| {
             let singular = heading.trim().trim_end_matches(['s', 'S']);
@@ -148,8 +143,7 @@ impl<'a, const N: usize> SheetTable<'a, N> {
         self.header.iter().any(is_own_name)
     }
 
-    /// Whether the header line looks like prose: it has spaces after its commas, and its first word is
-    /// no heading.
+    /// Whether the header looks like prose: spaces follow commas, and its first word is no heading.
     fn reads_as_sentence(&self) -> bool {
         let is_first = |column: &ColumnHeadings| self.positions(column).next() == Some(0);
         self.header.iter().any(|heading| heading.starts_with(' '))

@@ -6,8 +6,7 @@ pub fn printable(text: &str) -> String {
     escape_controls(&console::strip_ansi_codes(text).replace("\r\n", "\n"))
 }
 
-/// Like [`printable`], but escapes everything and removes nothing. Use it for text that a person must
-/// approve.
+/// Like [`printable`], but escapes everything and removes nothing, for text a person must approve.
 pub fn escape_controls(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {

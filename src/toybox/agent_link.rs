@@ -19,8 +19,7 @@ pub struct AgentLink {
 }
 
 impl AgentLink {
-    /// The link is under `/tmp`, since a path in the home may be too long for a socket, and other
-    /// machines may share the home.
+    /// The link is in `/tmp`: the home may be shared by machines, or too long a path for a socket.
     pub fn of_turn(home: &AccountHome, id: &RecordId) -> Self {
         let digest = Sha256::new().chain_update(home.0.as_os_str().as_bytes()).chain_update([0]);
         let name = data_encoding::HEXLOWER.encode(&digest.chain_update(&**id).finalize()[..12]);

@@ -1,5 +1,4 @@
-//! The `app.*` methods, which pass calls, answers and notifications between the client and a Codex
-//! app-server. The app-server starts on first use.
+//! The `app.*` methods, which relay between the client and a Codex app-server started on first use.
 
 use std::time::Duration;
 
@@ -39,11 +38,8 @@ pub(super) struct AppResponseParams {
 
 impl AppPassThrough {
     pub fn new(launch: LaunchSettings, outbox: ClientOutbox) -> Self {
-        Self {
-            connection: HostConnection::on_this_machine(launch),
-            session: Mutex::default(),
-            outbox,
-        }
+        let connection = HostConnection::on_this_machine(launch);
+        Self { connection, session: Mutex::default(), outbox }
     }
 
     pub async fn call(

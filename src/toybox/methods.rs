@@ -1,5 +1,4 @@
-//! Dispatches a call to the code that serves its method, and lists the methods for
-//! `toybox.initialize`.
+//! Dispatches each call to its method's code, and lists the methods for `toybox.initialize`.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

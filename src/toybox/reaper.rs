@@ -1,6 +1,5 @@
 //! Makes a runner the parent of every process that its turn orphans, so that it can kill them all.
-//! Only Linux supports this. Elsewhere a turn's processes end with Codex, unless they have left its
-//! session.
+//! Linux only. Elsewhere a turn's processes end with Codex, unless they have left its session.
 
 use std::convert::Infallible;
 use std::time::Duration;

@@ -1,5 +1,4 @@
-//! A runner: the detached process that waits for a slot and runs one turn. It reads what to do from
-//! the turn's record, and writes the outcome there.
+//! A runner: a detached process that waits for a slot, runs a record's turn and stores the outcome.
 
 use std::fs::File;
 use std::path::Path;

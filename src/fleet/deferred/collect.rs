@@ -41,8 +41,7 @@ struct ResultCollector {
     dedup: Arc<QueueDedup>,
     cursor: String,
     out: Option<PathBuf>,
-    /// The time limit for each host. It is enforced here rather than by the fleet, so that the
-    /// results that arrived in time are still delivered.
+    /// Each host's time limit. Enforced here, not by the fleet, to deliver what arrived in time.
     limit: Duration,
     deliveries: Mutex<Vec<HostDelivery>>,
 }

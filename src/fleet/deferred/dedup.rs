@@ -40,7 +40,6 @@ pub(super) struct QueueDedup {
     first_outcomes: HashMap<String, Arc<Mutex<FirstOutcome>>>,
 }
 
-/// An open queue, with the host through which it was opened.
 pub(super) struct OpenQueue {
     pub queue: QueueClient,
     pub host: Arc<Host>,
@@ -96,8 +95,7 @@ impl QueueDedup {
 }
 
 impl QueueGuard {
-    /// Runs `op`, unless another host has already run it on this queue. If that host's `op`
-    /// returned an error or was dropped, this host runs it again.
+    /// Runs `op` once per queue. If another host's `op` failed or was dropped, it runs again.
     pub async fn run_once<T, F>(
         mut self,
         op: impl FnOnce(OpenQueue) -> F,

@@ -31,7 +31,6 @@ pub struct FleetQueues {
     pub mode: QueueMode,
 }
 
-/// One host's result of a command on the queues.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]

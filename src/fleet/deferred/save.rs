@@ -31,8 +31,7 @@ pub(super) fn save(out: &Path, host: &HostName, runs: &[DeferredRun]) -> Result<
     sync_folder(&folder).map_err(|error| Fault::storage(&folder, error))
 }
 
-/// Creates the file unless it exists. Returns whether it holds `text`, which is also true of an
-/// identical file from an earlier collect.
+/// Creates the file unless it exists. Returns whether it holds `text`, whoever wrote it.
 fn ensure_written(path: &Path, text: &str) -> io::Result<bool> {
     match File::create_new(path) {
         Ok(mut file) => {

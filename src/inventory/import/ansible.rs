@@ -152,8 +152,7 @@ impl AnsibleListing {
     }
 }
 
-/// These types have their own visitors, which stop at a limit while reading and keep an error's line
-/// and column.
+/// These types have their own visitors, to stop reading at a limit and keep an error's position.
 macro_rules! deserialize_by_visiting {
     ($($type:ty),*) => {$(
         impl<'de> Deserialize<'de> for $type {
@@ -253,11 +252,8 @@ impl ConnectionVars {
             let path = std::path::absolute(&key).ok().filter(|_| !key.starts_with('~'));
             path.map_or(key, |path| path.display().to_string())
         };
-        Ok(ImportedHost {
-            ssh: Some(user.unwrap_or_default() + &address),
-            identity_file: key.map(make_absolute),
-            ..ImportedHost::default()
-        })
+        let ssh = Some(user.unwrap_or_default() + &address);
+        Ok(ImportedHost { ssh, identity_file: key.map(make_absolute), ..ImportedHost::default() })
     }
 }
 

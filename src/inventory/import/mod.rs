@@ -23,8 +23,7 @@ use crate::text;
 use crate::transport::HostRoute;
 use crate::transport::ssh::SshTarget;
 
-/// The hosts of an ssh_config, a list with a host a line, a spreadsheet's table, or
-/// `ansible-inventory --list` JSON.
+/// The hosts of an ssh_config, a plain list, a spreadsheet, or `ansible-inventory --list` JSON.
 #[derive(Default)]
 pub struct HostImport {
     hosts: IndexMap<HostName, ImportedHost>,
@@ -36,7 +35,6 @@ pub struct HostImport {
     alias_groups: Vec<Vec<String>>,
 }
 
-/// What an import did, or would do.
 #[derive(Debug, Serialize)]
 pub struct ImportReport {
     pub added: Vec<HostName>,
@@ -72,7 +70,6 @@ impl HostImport {
         Ok(self)
     }
 
-    /// Puts every new host in `group` too.
     pub fn in_group(mut self, group: &str) -> Result<Self, InventoryError> {
         check_name("group", group)?;
         for table in self.hosts.values_mut() {

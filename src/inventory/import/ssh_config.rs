@@ -156,8 +156,7 @@ impl<'a> AliasIndex<'a> {
                 } else if TUNNEL_COMPANIONS.split(' ').any(|companion| companion == key) {
                     continue;
                 } else if header.key == "match" {
-                    // We cannot evaluate a `Match`, so two aliases are equal only if it may apply to
-                    // both or to neither.
+                    // We cannot evaluate a `Match`, so it must fit both aliases or neither.
                     destination.entry("match").or_default().push(format!("{key} {value}"));
                 } else if CUMULATIVE.contains(&key) || !destination.contains_key(key) {
                     destination.entry(key).or_default().push(value);

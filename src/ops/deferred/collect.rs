@@ -18,7 +18,6 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 
-/// What a collect has fetched so far.
 #[derive(Default)]
 pub struct CollectProgress {
     /// The results that are new to the journal, each with its row there.
@@ -126,8 +125,7 @@ impl QueueClient {
                 let intents = collected.runs.iter().map(|run| &run.intent).chain(&last);
                 last = intents.rev().max_by_key(|intent| (&intent.updated_at, &intent.id)).cloned();
             }
-            // codex-toys' cursor is already past the remaining results, so the journal must count
-            // them as lost until they arrive.
+            // codex-toys' cursor is past the remaining results, so they are lost until they arrive.
             let is_cursor_ahead = history.has_lost_reply || !self.is_builtin();
             collected.is_partial = (history.has_lost_reply && may_lack_some)
                 || (is_cursor_ahead && !remaining.is_empty());

@@ -19,7 +19,6 @@ pub(super) const TOYS_SCAN_LIMIT: usize = 500;
 /// The most intents that codex-toys' `list` returns.
 const LIST_LIMIT: usize = 1000;
 
-/// Every intent in a queue of codex-toys.
 pub(super) struct QueueListing {
     /// The first intents, up to codex-toys' limit, are in its own order.
     pub intents: Vec<Intent>,
@@ -120,7 +119,6 @@ impl QueueClient {
     }
 }
 
-/// Parses a line that `date +%s` has printed.
 pub(super) fn host_time(line: Option<&str>) -> Result<Timestamp, Fault> {
     let seconds = line.and_then(|line| line.parse::<u32>().ok());
     let time = seconds.and_then(|seconds| Timestamp::from_second(seconds.into()).ok());

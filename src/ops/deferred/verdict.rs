@@ -1,8 +1,7 @@
 //! Judges the deferred turns that codex-toys runs.
 //!
-//! codex-toys marks an intent completed whenever Codex says that the turn completed, even if every
-//! edit failed, and it does not say why a turn failed. This module receives such a result, and gives
-//! it the status and error that `turn run` would report.
+//! codex-toys marks an intent completed whenever Codex says so of the turn, even if every edit
+//! failed, and never says why a turn failed. This gives it the status and error of `turn run`.
 
 use serde_json::{Value, json};
 
@@ -32,9 +31,8 @@ impl QueueClient {
         })
     }
 
-    /// Corrects `run` if codex-toys ran its turn and nobody has judged it yet. The intent's file is
-    /// corrected too, so that `list` and other controllers agree. `notifications` are those that
-    /// Codex sent during the turn, if we have them.
+    /// Corrects `run` if codex-toys ran it and nobody has judged it, and the intent's file so that
+    /// `list` and other controllers agree. `notifications` are the turn's, if we have them.
     pub(super) async fn judge(
         &self,
         run: &mut DeferredRun,

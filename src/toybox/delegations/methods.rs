@@ -26,7 +26,6 @@ use crate::turn::delegated::{self, DelegationFolders};
 /// How long `start` and `send` wait for a free slot before they reply without a turn id.
 const SLOT_WAIT: Duration = Duration::from_secs(2);
 
-/// The params of any of the methods.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DelegationParams {

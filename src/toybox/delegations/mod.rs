@@ -53,8 +53,7 @@ impl ToyboxServer {
         }
     }
 
-    /// All the delegations. Active ones are checked against their threads, because codex-toys
-    /// leaves a record active until it is read.
+    /// All the delegations. codex-toys leaves one active until read, so its thread is checked.
     async fn current_delegations(&self) -> Result<Vec<Delegation>, Fault> {
         let mut all = self.delegations.all().await?;
         for record in all.iter_mut().filter(|record| record.status == DelegationStatus::Active) {
@@ -145,8 +144,7 @@ pub(super) async fn run(
     }
 }
 
-/// Copies a finished runner's outcome into `delegations.json`. Only codex-toys needs this, since
-/// the built-in toybox reads the runner's record.
+/// Copies a finished runner's outcome into `delegations.json`, which only codex-toys needs.
 pub(super) async fn store_outcome(home: &AccountHome, runner: &TurnRecord) {
     if let Ok(marker) = runner.marker()
         && marker.start.is_some_and(|start| start.spec.thread.delegate().is_some())

@@ -43,8 +43,7 @@ impl LocalQueue {
             Err(fault) if fault.code != FaultCode::NotFound => Err(fault),
             Err(_) => match self.find(&scheduled.intent.id)? {
                 Some(intent) if is_wanted(scheduled, &intent) => Ok(RunStage::Waiting),
-                // The intent's file was deleted. Do not run it: another executor may have run or
-                // canceled it before the deletion.
+                // The file was deleted. Skip it: another executor may have run or canceled it.
                 None if Path::new(scheduled.workspace()).is_dir() => {
                     self.end(scheduled, deleted().into())
                 }
@@ -76,8 +75,7 @@ impl LocalQueue {
         Ok(RunStage::Running)
     }
 
-    /// Whether the back-off lets the turn start. An invalid turn is admitted, so that it ends with
-    /// its error as the result.
+    /// Whether the back-off lets the turn start. An invalid turn may, so that it ends in its error.
     fn is_admitted(&self, scheduled: &ScheduledRun) -> Result<bool, Fault> {
         let Ok(marker) = marker(scheduled) else { return Ok(true) };
         let start = marker.start.as_ref().expect("a scheduled run's marker has a start");
@@ -102,8 +100,7 @@ impl LocalQueue {
         self.save(&intent)
     }
 
-    /// Claims the intent for `attempt`. Returns false if an attempt other than `replaces` holds a
-    /// claim that has not expired.
+    /// Claims the intent for `attempt`. False if an unexpired claim is held, except by `replaces`.
     pub(super) fn claim(
         &self,
         id: &str,
@@ -235,13 +232,10 @@ fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
     if let Some(tier) = turn.service_tier {
         launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
     }
+    let checkout_id = scheduled.attempt().into();
     let spec = TurnSpec {
         id: scheduled.attempt().into(),
-        workspace: WorkspaceSpec {
-            checkout_id: scheduled.attempt().into(),
-            cwd: turn.cwd,
-            ..WorkspaceSpec::default()
-        },
+        workspace: WorkspaceSpec { checkout_id, cwd: turn.cwd, ..WorkspaceSpec::default() },
         thread: turn.thread_id.into(),
         prompt: turn.prompt.into(),
         options: turn.options,

@@ -213,8 +213,7 @@ fn sort_key_of(intent: &Intent) -> (&str, String) {
     sort_key(&intent.updated_at, &intent.id)
 }
 
-/// The order in which codex-toys collects. It compares ids by locale, which ignores case and puts
-/// `_` before other punctuation.
+/// codex-toys' collect order. Ids compare by locale: no case, and `_` before other punctuation.
 fn sort_key<'a>(updated_at: &'a str, id: &str) -> (&'a str, String) {
     (updated_at, id.to_lowercase().replace('_', "!"))
 }

@@ -12,8 +12,7 @@ use crate::protocol::Fault;
 use crate::protocol::deferred::QueueMode;
 use crate::toybox::workspace_files::{IfMissing, NoFollowFolder, none_if_missing, storage_fault};
 
-/// The folder of one kind of record. It stays open after its first use, and can be deleted at any
-/// time, so create a new one for each operation.
+/// The folder of one kind of record. It stays open and can be deleted, so make one per operation.
 pub(super) struct QueueFolder {
     workspace: PathBuf,
     mode: QueueMode,

@@ -29,11 +29,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How long a cursor stays locked if its client neither acknowledges nor disconnects.
 const CURSOR_LOCK_LIMIT: Duration = Duration::from_secs(120);
 
-/// How long a collect waits for a locked cursor. It is short, because the lock's holder may be
-/// waiting for this collect on another host.
+/// A collect's wait for a locked cursor. Short, as its holder may wait for us on another host.
 const CURSOR_WAIT: Duration = Duration::from_secs(1);
 
-/// What a session remembers between calls.
 #[derive(Default)]
 pub struct QueueSessionState {
     has_started_timer: AtomicBool,

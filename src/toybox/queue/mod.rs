@@ -38,7 +38,6 @@ use crate::turn::TurnRecord;
 /// A reply ends with the record that takes it past this many bytes. The client may ask for fewer.
 const PAGE_BYTES: usize = 16 << 20;
 
-/// One queue, opened for one operation.
 struct LocalQueue {
     config: ToyboxConfig,
     mode: QueueMode,

@@ -1,8 +1,7 @@
 //! Finds the folder in which this machine keeps its own state for a workspace's queue.
 //!
 //! The folder is `queues/HOSTNAME/WORKSPACE`, both as digests, since machines can share a home.
-//! After a change of hostname, the new path becomes a link to the old folder, which a timer may be
-//! using.
+//! After a hostname change, link the new path to the old folder, which a timer may be using.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
@@ -69,7 +68,6 @@ pub(super) fn folder_for(home: &AccountHome, workspace: &str) -> PathBuf {
     earlier
 }
 
-/// This machine's folders for all workspaces.
 pub(super) fn all_folders(home: &AccountHome) -> Result<Vec<PathBuf>, Fault> {
     let mut folders = Vec::new();
     for machine in entries(&home.state("queues"))? {

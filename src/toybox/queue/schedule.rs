@@ -82,7 +82,6 @@ impl RunSchedule {
         Self { runs: StateFolder(folder.join("orders")), folder }
     }
 
-    /// This machine's schedules for all workspaces.
     pub fn all(home: &AccountHome) -> Result<Vec<Self>, Fault> {
         Ok(owner::all_folders(home)?.into_iter().map(Self::in_folder).collect())
     }
@@ -118,7 +117,6 @@ impl RunSchedule {
         file.lock().map(|()| file).map_err(|error| Fault::storage(&self.folder.join("lock"), error))
     }
 
-    /// Opens or creates a file in this workspace's state folder.
     pub fn file(&self, name: &str) -> Result<File, Fault> {
         let path = self.folder.join(name);
         let open = || {
@@ -128,7 +126,6 @@ impl RunSchedule {
         open().map_err(|error| Fault::storage(&path, error))
     }
 
-    /// A subfolder of this workspace's state folder.
     pub fn subfolder(&self, name: &str) -> StateFolder {
         StateFolder(self.folder.join(name))
     }

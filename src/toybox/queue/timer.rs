@@ -30,7 +30,6 @@ const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// The active timer holds this file's lock. The file contains the pid of the newest timer.
 const LOCK_FILE: &str = "waiter";
 
-/// What the timer keeps in memory about one scheduled run.
 struct TimerEntry {
     due: Timestamp,
     slots: usize,
@@ -44,8 +43,7 @@ struct QueueTimer {
     entries: HashMap<String, TimerEntry>,
 }
 
-/// Runs the timer for the workspace in `config`. An older timer exits in its favor, so that turns
-/// get the newest environment and program.
+/// Runs the workspace's timer. An older one exits, so turns get the newest environment and program.
 pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
     // This fails only if we already lead a process group, which is detached enough.
     let _ = rustix::process::setsid();
@@ -58,8 +56,7 @@ pub async fn wait(config: ToyboxConfig) -> Result<(), Fault> {
         has_asked && lock_file.read_exact_at(&mut newest, 0).is_ok() && newest != own
     };
     let mut timer = QueueTimer { config, schedule, entries: HashMap::new() };
-    // A process that schedules a run while we hold the lock starts no timer, so the schedule is
-    // checked again after each unlock.
+    // A run scheduled while we hold the lock starts no timer, so check again after each unlock.
     while !is_replaced() && !timer.schedule.runs.names()?.is_empty() {
         if lock_file.try_lock().is_err() {
             tokio::time::sleep(TICK / 8).await;

@@ -11,8 +11,7 @@ use jiff::Timestamp;
 use crate::protocol::{Fault, FaultCode, JobId, Outcome, digest, hint, rpc};
 use crate::turn::HostBackoff;
 
-/// After so many consecutive turns with no response from the model, the cause is more likely the host
-/// than the prompts.
+/// After so many turns in a row with no model response, suspect the host rather than the prompts.
 const UNANSWERED_LIMIT: u32 = 3;
 
 /// How often a waiting turn asks again. Another turn's success can end a pause early, but not a limit.
@@ -30,8 +29,7 @@ pub(super) struct BackoffDelay {
 }
 
 impl SharedBackoff {
-    /// The back-off of the turns that one command has left on a host. The next command gets a new
-    /// one, since the user may have fixed the cause.
+    /// The back-off of one command's turns on a host. The next starts anew: the cause may be fixed.
     pub fn of_batch(folder: &Path, job: &JobId, batch: &str) -> Self {
         Self { path: folder.join(format!("{}{}", job_prefix(job), digest(&[batch]))) }
     }
@@ -91,8 +89,7 @@ impl SharedBackoff {
         self.edit(false, |backoff| backoff.lift_if_older(started_at));
     }
 
-    /// Changes the stored back-off under a lock. Returns `None` if the file is missing or cannot be
-    /// read, and then no turn is held back.
+    /// Changes the stored back-off under a lock. `None`, holding no turn back, if it is unreadable.
     fn edit<T>(&self, create: bool, change: impl FnOnce(&mut HostBackoff) -> T) -> Option<T> {
         let file = File::options().read(true).write(true).create(create).open(&self.path).ok()?;
         file.lock().ok()?;

@@ -52,8 +52,7 @@ impl WorkspaceSlots {
         }
     }
 
-    /// Whether a deferred turn may start now. Ask before the turn has a runner, so that its intent
-    /// stays pending and survives a reboot.
+    /// Whether a deferred turn may start. Ask before it has a runner: pending survives a reboot.
     ///
     /// Fails while a plan's limit is used up. It also fails if, since `requested_at`, the account has
     /// refused a deferred turn for a reason that waiting will not cure. A turn that the user asked
@@ -92,8 +91,7 @@ impl WorkspaceSlots {
         Some(SharedBackoff::of_batch(&self.folder, &origin.job, origin.batch.as_ref()?))
     }
 
-    /// Only the runner that has locked the file `line` polls for a slot. The others sleep on that
-    /// lock.
+    /// Only the runner that has locked the file `line` polls for a slot. Others sleep on it.
     async fn next_free(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let queue = File::create(self.folder.join("line"))?;
