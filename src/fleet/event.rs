@@ -123,7 +123,6 @@ impl<T> ReportEntry<T> {
 }
 
 impl ReportEntry {
-    /// The entry for a turn that was read from the journal.
     pub fn of(turn: &JournalTurn) -> Self {
         let subject = ReportSubject::of(turn);
         Self { subject, outcome: turn.outcome.clone(), duration_ms: turn.duration_ms }

@@ -68,10 +68,10 @@ impl Fleet {
         let named = named.iter().map(|path| normalize_path(path)).collect::<Result<Vec<_>, _>>()?;
         let list = async |context: WorkContext| list_changes(&context.connection).await;
         let (report, found) = self.gather(hosts, CALL_TIMEOUT, list).await;
-        let by_host = found.iter().enumerate();
-        let all: Vec<_> = by_host
-            .flat_map(|(host, found)| found.iter().flatten().map(move |checkout| (host, checkout)))
-            .collect();
+        let mut all = Vec::new();
+        for (host, checkouts) in found.iter().enumerate() {
+            all.extend(checkouts.iter().flatten().map(|checkout| (host, checkout)));
+        }
         let mut results = vec![HostOverlap::default(); hosts.len()];
         for (repository, members) in repositories(&all) {
             add_changes(&repository, &members, &named, &mut results);
@@ -94,12 +94,8 @@ pub fn files_in_report(report: &FleetReport<HostOverlap>) -> Vec<OverlapFile> {
             }
         }
     }
-    let file = |((repository, path), places): (_, BTreeMap<_, _>)| OverlapFile {
-        repository,
-        path,
-        places: places.into_values().collect(),
-    };
-    files.into_iter().map(file).collect()
+    let files = files.into_iter().map(|(key, places)| (key, places.into_values().collect()));
+    files.map(|((repository, path), places)| OverlapFile { repository, path, places }).collect()
 }
 
 /// A checkout, and the index of its host.
@@ -167,7 +163,7 @@ fn add_changes(
 
     let mut files = BTreeMap::<_, IndexMap<_, Vec<HostCheckout>>>::new();
     for &(host, checkout) in members {
-        for (path, edit) in latest_edits(checkout, members) {
+        for (path, edit) in latest_edit_by_file(checkout, members) {
             files.entry(path).or_default().entry(edit).or_default().push((host, checkout));
         }
     }
@@ -191,8 +187,7 @@ fn add_changes(
     }
 }
 
-/// The latest edit of each file.
-fn latest_edits<'a>(
+fn latest_edit_by_file<'a>(
     checkout: &'a CheckoutChanges,
     members: &[HostCheckout],
 ) -> HashMap<&'a str, EditIdentity<'a>> {

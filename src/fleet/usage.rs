@@ -51,8 +51,7 @@ impl Fleet {
     }
 }
 
-/// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time. A time without an offset
-/// is in `now`'s zone.
+/// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time, by default in `now`'s zone.
 pub fn parse_since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> {
     let zoned = || match (text, text.parse::<Span>()) {
         ("today", _) => now.start_of_day().ok(),
@@ -66,8 +65,7 @@ pub fn parse_since(text: &str, now: &ZonedDateTime) -> Result<Timestamp, Fault> 
     })
 }
 
-/// Counts each record for the host whose workspace is nearest to the session's folder. The first
-/// host wins a tie.
+/// Counts each record for the first host whose workspace is nearest to the session's folder.
 fn attribute_to_hosts(
     hosts: &[Host],
     found: &[Vec<SessionUsage>],

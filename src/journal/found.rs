@@ -20,18 +20,15 @@ impl Journal {
         self.write(|db| {
             let known = select(db, ON_HOST, &[&job.id, host.name.as_str()])?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
-            let tries: HashMap<_, _> = known
-                .iter()
-                .map(|turn| ((task_key(turn), turn.plan.request_id.clone()), turn.plan.try_number))
-                .collect();
+            let try_key = |turn: &JournalTurn| (task_key(turn), turn.plan.request_id.clone());
+            let tries: HashMap<_, _> =
+                known.iter().map(|turn| (try_key(turn), turn.plan.try_number)).collect();
             let mut positions: HashMap<_, _> =
                 known.iter().map(|turn| (task_key(turn), turn.position)).collect();
             let first_free = "SELECT coalesce(max(position) + 1, 0) FROM turns WHERE job = ?";
             let mut next = db.query_row(first_free, [&job.id], |row| row.get(0))?;
             for turn in turns {
-                let is_old = tries
-                    .get(&(task_key(turn), turn.plan.request_id.clone()))
-                    .is_some_and(|latest| *latest > turn.plan.try_number);
+                let is_old = tries.get(&try_key(turn)) > Some(&turn.plan.try_number);
                 let has_task = job.was_found() || positions.contains_key(&task_key(turn));
                 if has_task && !is_old && !ids.contains(&turn.plan.spec.id) {
                     turn.position = *positions.entry(task_key(turn)).or_insert(next);

@@ -194,11 +194,9 @@ fn explain(path: &Path, error: &rusqlite::Error) -> Fault {
     if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) {
         fault.hint("move the file away; `codex-fleet -H all job list` then finds the jobs that the hosts hold")
     } else if may_be_full_disk(error) {
-        fault.hint(hint![
-            "free some space; ",
-            JobWait,
-            " then gets the results that the hosts hold"
-        ])
+        let hint =
+            hint!["free some space; ", JobWait, " then gets the results that the hosts hold"];
+        fault.hint(hint)
     } else {
         fault
     }

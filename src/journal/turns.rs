@@ -48,7 +48,6 @@ struct StoredPlan {
     stage: SendStage,
 }
 
-/// Which turns of a task are meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TurnScope {
     Current,
@@ -76,7 +75,6 @@ impl Journal {
         latest.pop().ok_or_else(pruned)
     }
 
-    /// The first turn that the journal has of the job.
     pub async fn first_turn(&self, job: &JobId) -> Result<JournalTurn, Fault> {
         let condition = "seq = (SELECT min(seq) FROM turns WHERE job = ?1)";
         self.read(|db| select(db, condition, &[job])).await?.pop().ok_or_else(pruned)
@@ -289,13 +287,10 @@ pub(super) fn select(
     let with_prompt = |row: &Row| {
         let mut turn = read_turn(row)?;
         let key: String = row.get("prompt")?;
-        turn.plan.spec.prompt = match prompts.get(&key) {
-            Some(prompt) => prompt.clone(),
-            None => {
-                let prompt = lookup.query_row([values[0], &key], |row| row.get(0))?;
-                prompts.entry(key).or_insert(prompt).clone()
-            }
-        };
+        if !prompts.contains_key(&key) {
+            prompts.insert(key.clone(), lookup.query_row([values[0], &key], |row| row.get(0))?);
+        }
+        turn.plan.spec.prompt = prompts[&key].clone();
         Ok(turn)
     };
     let mut query =

@@ -65,8 +65,7 @@ impl McpServer {
             });
             fitting_runs.insert(entry.subject.host.as_str(), fitting.collect::<Vec<_>>());
         }
-        // A result is given only once, so rows with results go first and failed hosts cannot
-        // displace them.
+        // A result is given only once, so rows with results go first, ahead of failed hosts.
         let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
         entries.sort_by_key(|entry| {
             (fitting_runs[entry.subject.host.as_str()].is_empty(), is_routine(entry.outcome.status))

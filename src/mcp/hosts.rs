@@ -130,15 +130,13 @@ impl McpServer {
         outcome.error.clone().map_or(Ok(()), Err)?;
         let FolderPage { names, next } =
             outcome.result.clone().expect("a listing without an error has a page");
-        let call = |cursor| {
-            NextCall::new("codex_folders", FoldersParams { cursor: Some(cursor), ..params })
-        };
+        let next_page = FoldersParams { cursor: next.clone(), ..params };
         Ok(Json(FoldersResult {
             host: host.name.to_string(),
             path: folder.as_str().to_owned(),
             folders: names,
-            next_cursor: next.clone(),
-            next: next.map(call),
+            next: next.is_some().then(|| NextCall::new("codex_folders", next_page)),
+            next_cursor: next,
         }))
     }
 }

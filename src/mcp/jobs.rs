@@ -136,8 +136,8 @@ impl McpServer {
         Parameters(params): Parameters<JobChangesParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let selection = self.open(&params.job_params).await?;
-        let report =
-            self.service.jobs.diff(&selection, PatchDetail::ForDisplay(DISPLAY_LIMIT)).await?;
+        let detail = PatchDetail::ForDisplay(DISPLAY_LIMIT);
+        let report = self.service.jobs.diff(&selection, detail).await?;
         let mut answer = ToolResult::of(&report, |entry| {
             let mut diff = entry.result()?.clone();
             if let Some(file) = &params.file {
@@ -180,12 +180,9 @@ impl McpServer {
 
 impl McpServer {
     async fn open(&self, job_params: &JobParams) -> Result<JobSelection, Fault> {
-        let explain = |fault: Fault| match fault.code {
-            FaultCode::NotFound => {
-                fault.hint("give the `job` or the `requestId` of codex_job_start")
-            }
-            _ => fault,
-        };
+        let hint = "give the `job` or the `requestId` of codex_job_start";
+        let explain =
+            |fault: Fault| if fault.code == FaultCode::NotFound { fault.hint(hint) } else { fault };
         let mut selection = self.service.monitor.open(&job_params.job).await.map_err(explain)?;
         let pattern = job_params.hosts.as_ref().map(HostsArgument::pattern);
         selection.narrow(pattern.as_deref(), job_params.task.as_slice())?;

@@ -116,7 +116,6 @@ impl ToolResult {
         Self { job, notes, statuses: statuses.collect(), results, ..Self::default() }
     }
 
-    /// Includes each host's whole result.
     pub fn whole(report: &FleetReport<Value>) -> Self {
         Self::of(report, |entry| entry.outcome.result.clone())
     }

@@ -1,7 +1,6 @@
 //! The server's stdio transport. It confirms collected results once they have been written.
 //!
-//! A tool cannot confirm them itself: if its call is canceled, it runs to its end and its response
-//! is discarded.
+//! A tool cannot confirm them itself: a canceled call runs to its end, and its response is dropped.
 
 use std::collections::HashMap;
 use std::io;

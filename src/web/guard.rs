@@ -34,7 +34,7 @@ const DEFAULT_HEADERS: [(&str, &str); 6] = [
 ];
 
 pub struct AccessGuard {
-    token: String,
+    pub token: String,
     /// Browsers send a cookie to every port of an address. So its value is not the token, and its
     /// name includes the port.
     cookie: Cookie<'static>,
@@ -50,10 +50,6 @@ impl AccessGuard {
         let cookie = Cookie::build((format!("codex-fleet-{port}"), random_secret()));
         let cookie = cookie.path("/").http_only(true).same_site(SameSite::Strict).build();
         Self { token: random_secret(), cookie }
-    }
-
-    pub fn token(&self) -> &str {
-        &self.token
     }
 
     pub fn protect(self, router: Router) -> Router {

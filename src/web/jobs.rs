@@ -118,8 +118,7 @@ async fn answer(state: SharedState, job: Path<String>, body: JsonBody<AnswerBody
 }
 
 async fn cancel(state: SharedState, job: Path<String>, body: JsonBody<CancelBody>) -> ApiResult {
-    let JsonBody(CancelBody { positions }) = body;
-    let selection = open_tasks(&state, &job, positions).await?;
+    let selection = open_tasks(&state, &job, body.0.positions).await?;
     Ok(results(&state.service.jobs.cancel(selection).await))
 }
 

@@ -73,7 +73,7 @@ impl WebServer {
             .layer(axum::middleware::from_fn(api::finish_if_client_leaves))
             .with_state(state.clone());
         let guard = AccessGuard::new(address.port());
-        let url = format!("http://{address}/?token={}", guard.token());
+        let url = format!("http://{address}/?token={}", guard.token);
         Ok(Self { listener, router: guard.protect(files.nest("/api", api)), state, url })
     }
 

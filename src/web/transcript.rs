@@ -19,8 +19,7 @@ const TURN_LIMIT: usize = 4096;
 #[derive(Default)]
 pub struct TranscriptStore(IndexMap<TurnKey, TurnTranscript>);
 
-/// Consecutive deltas are merged into one event. Offsets count each byte of a delta as one, and
-/// each other event as one.
+/// Consecutive deltas are merged. Offsets count each byte of a delta, and each other event, as one.
 #[derive(Default)]
 struct TurnTranscript {
     events: VecDeque<TurnEvent>,

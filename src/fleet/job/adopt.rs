@@ -15,7 +15,6 @@ use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSum
 use crate::protocol::{Fault, JobId, Outcome, Status, ToyboxMethod};
 use crate::text::one_line;
 
-/// The jobs that were found on one host.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct AdoptedJobs {
     pub jobs: Vec<JobId>,
@@ -59,7 +58,7 @@ impl JobManager {
                 let mut jobs = Vec::new();
                 for summaries in by_job.into_values() {
                     let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;
-                    refresh_runners(&journal, &context, &job).await?;
+                    poll_runners(&journal, &context, &job).await?;
                     jobs.push(job);
                 }
                 Ok(Outcome::ok(AdoptedJobs { jobs, unreadable: listing.unreadable }))
@@ -109,11 +108,7 @@ async fn adopt_job(
 }
 
 /// Journals how the job's runners on this host stand, over the session that is open.
-async fn refresh_runners(
-    journal: &Journal,
-    context: &WorkContext,
-    job: &JobId,
-) -> Result<(), Fault> {
+async fn poll_runners(journal: &Journal, context: &WorkContext, job: &JobId) -> Result<(), Fault> {
     let is_open = |turn: &JournalTurn| turn.has_runner() && !turn.has_ended();
     for mut turn in journal.history_on(job, &context.host.name).await?.into_iter().filter(is_open) {
         let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };

@@ -71,9 +71,7 @@ impl CurrentInventory {
     fn host(&self, host: &Host) -> Result<Option<Host>, Fault> {
         let metadata = match self.path.metadata() {
             Ok(metadata) if metadata.is_file() => metadata,
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                return Err(self.unreadable(&error));
-            }
+            Err(why) if why.kind() != ErrorKind::NotFound => return Err(self.unreadable(&why)),
             _ => return Ok(None),
         };
         let stamp = [metadata.ino().cast_signed(), metadata.ctime(), metadata.ctime_nsec()];
@@ -83,10 +81,8 @@ impl CurrentInventory {
             let inventory = Inventory::load(&self.path, &self.home);
             CachedInventory { stamp, inventory: inventory.map_err(|error| error.to_string()) }
         });
-        match &cached.inventory {
-            Ok(inventory) => Ok(inventory.host(host.name.as_str())),
-            Err(why) => Err(self.unreadable(why)),
-        }
+        let inventory = cached.inventory.as_ref().map_err(|why| self.unreadable(why))?;
+        Ok(inventory.host(host.name.as_str()))
     }
 
     fn revoked_file(&self, host: &Host) -> PathBuf {

@@ -106,9 +106,8 @@ impl JobManager {
         let read = |context: WorkContext| {
             let name = lookup.name.clone();
             async move {
-                let reading =
-                    op::read(&context.connection, &name, context.host.name.as_str()).await?;
-                Ok(Outcome::ok(FoundDelegation::Here(reading.into())))
+                let reading = op::read(&context.connection, &name, context.host.name.as_str());
+                Ok(Outcome::ok(FoundDelegation::Here(reading.await?.into())))
             }
         };
         let mut report =

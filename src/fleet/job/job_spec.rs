@@ -53,8 +53,7 @@ impl JobSpec {
         }
     }
 
-    /// Gives every task a worktree that starts from `base`, or else from HEAD. A task outside a git
-    /// repository then fails.
+    /// Gives every task a worktree from `base` or else HEAD. A task outside a git repository fails.
     pub fn require_worktree(&mut self, base: Option<String>) {
         self.spec.workspace.worktree = Some(WorktreeSpec { when: WorktreeCondition::Always, base });
     }
@@ -159,7 +158,6 @@ impl JobSpec {
         rotation.into_iter().cycle()
     }
 
-    /// The names of the attempts at one prompt.
     fn attempt_names(&self, id: Option<&str>) -> impl Iterator<Item = Option<String>> {
         (1..=self.attempts).map(move |attempt| match (id, self.attempts) {
             (id, 1) => id.map(str::to_owned),

@@ -185,7 +185,6 @@ impl JobManager {
         job.inventory.as_ref().map(|path| CurrentInventory::new(path, &self.home, &self.journal))
     }
 
-    /// The same journal, with a fleet that sends no events to the front end.
     fn without_reporting(&self) -> Self {
         Self { fleet: self.fleet.without_reporting(), ..self.clone() }
     }

@@ -46,8 +46,7 @@ impl crate::fleet::HostResult for PrunedTask {}
 impl JobManager {
     /// Removes the worktrees, snapshots and runner records of each task that has ended. A job leaves
     /// the journal once none of its tasks is left. When forced, tasks with an unknown end or an
-    /// unreachable host do not keep it there. A dry run reaches the same verdicts, and removes
-    /// nothing.
+    /// unreachable host do not keep it there. A dry run gives the same verdicts and removes nothing.
     pub async fn prune(
         &self,
         selections: Vec<JobSelection>,
@@ -167,13 +166,11 @@ impl HostTask {
         if let Some(session) = &session {
             let listing =
                 self.listing.get_or_try_init(|| session.call(ToyboxMethod::RunnerList, json!({})));
-            let foreign_turns =
-                listing.await?.turns.iter().filter(|RunnerSummary { spec, .. }| {
-                    folders.contains_key(&spec.workspace.checkout_id)
-                        && !sent.iter().any(|turn| turn.plan.spec.id == spec.id)
-                });
-            for RunnerSummary { spec, .. } in foreign_turns {
-                refuse_if_live(session, &spec.id).await?;
+            for RunnerSummary { spec, .. } in &listing.await?.turns {
+                let is_ours = sent.iter().any(|turn| turn.plan.spec.id == spec.id);
+                if !is_ours && folders.contains_key(&spec.workspace.checkout_id) {
+                    refuse_if_live(session, &spec.id).await?;
+                }
             }
         }
 

@@ -111,9 +111,8 @@ impl ReplySpec {
         refresh_status(task).await;
         let journal = task.command.journal.clone();
         let job = &task.command.job.id.clone();
-        let approval = task.turn.result().approval;
-        let pending =
-            approval.map(|approval| (approval.kind, (task.id().to_owned(), approval.number)));
+        let id = task.id().to_owned();
+        let pending = task.turn.result().approval.map(|asked| (asked.kind, (id, asked.number)));
         match (pending, task.turn.outcome.status) {
             (Some((ApprovalKind::Question, question)), _)
                 if answered_before.is_none_or(|before| *before == question) =>
@@ -161,8 +160,8 @@ impl ReplySpec {
     fn turn_after(&self, last: &JournalTurn, host: &Host) -> Result<JournalTurn, Fault> {
         let result = last.result();
         let asked = &last.plan.spec;
-        let Some(thread_id) = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned))
-        else {
+        let thread_id = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned));
+        let Some(thread_id) = thread_id else {
             return Err(Fault::new(FaultCode::NotStarted, "the task has no thread to reply in"));
         };
         if self.until == FollowUntil::FirstStatus

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{JobManager, JobSelection};
-use crate::inventory::HostName;
 use crate::journal::{JournalTurn, TaskEvent, TaskPlacement};
 use crate::protocol::{Fault, Outcome, RecordId, Status};
 
@@ -46,7 +45,10 @@ impl JobManager {
         mode: RetryMode,
     ) -> Result<(), Fault> {
         let owner = self.journal.new_owner()?;
-        let failing = failing_hosts(selection);
+        // The hosts that took a task of the job and then could not send its prompt.
+        let has_failed = |turn: &&JournalTurn| turn.has_runner() && turn.outcome.never_started();
+        let failed = selection.turns.iter().filter(has_failed);
+        let failing: HashSet<_> = failed.map(|turn| &turn.plan.host).collect();
         let mut other_hosts =
             selection.hosts.iter().filter(|host| !failing.contains(&host.name)).cycle();
         let mut replaced = Vec::new();
@@ -75,10 +77,9 @@ impl JobManager {
                 next.plan.host = other.name.clone();
             }
             // The old turn keeps its row if `job prune` may have to remove its files from the host.
-            if turn.may_have_left_files() {
-                appended.push((turn, next))
-            } else {
-                replaced.push(next)
+            match turn.may_have_left_files() {
+                true => appended.push((turn, next)),
+                false => replaced.push(next),
             }
         }
         self.journal.compare_and_swap(&mut replaced).await?;
@@ -93,12 +94,6 @@ impl JobManager {
         selection.replace_turns(self.journal.latest_turns(&selection.job.id).await?);
         Ok(())
     }
-}
-
-/// The hosts that took a task of the job and then could not send its prompt.
-fn failing_hosts(selection: &JobSelection) -> HashSet<&HostName> {
-    let has_failed = |turn: &&JournalTurn| turn.has_runner() && turn.outcome.never_started();
-    selection.turns.iter().filter(has_failed).map(|turn| &turn.plan.host).collect()
 }
 
 fn shares_its_checkout(turn: &JournalTurn) -> bool {

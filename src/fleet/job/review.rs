@@ -10,8 +10,7 @@ use serde::Serialize;
 use super::task::ActiveTask;
 use super::{FollowUntil, JobManager, JobSelection};
 use crate::fleet::{CALL_TIMEOUT, FleetReport, HostResult, ReportSubject, WorkContext, WorkFuture};
-use crate::inventory::{HostName, fold_names};
-use crate::journal::JournalTurn;
+use crate::inventory::fold_names;
 use crate::protocol::{
     CheckoutId, Fault, FaultCode, LaunchSettings, LeftOutPaths, Outcome, Status, TurnResult, hint,
 };
@@ -264,9 +263,8 @@ impl JobManager {
         let fetch = move |context: WorkContext, folder: TaskFolder| {
             let slot = slot.clone();
             async move {
-                let package =
-                    Box::pin(ChangePackage::fetch(folder.address(&context), PATCH_LIMIT)).await;
-                let package = folder.or_unchanged(package)?;
+                let package = Box::pin(ChangePackage::fetch(folder.address(&context), PATCH_LIMIT));
+                let package = folder.or_unchanged(package.await)?;
                 let result = DiffResult::of(&package.diff, folder.status);
                 *slot.lock().expect("no holder panics") = Some((folder.checkout_id, package));
                 Ok(Outcome::ok(result))
@@ -299,18 +297,19 @@ impl JobManager {
         message: &str,
         policy: CommitPolicy,
     ) -> Result<FleetReport<CommitResult>, Fault> {
-        let multi_task_hosts = find_multi_task_hosts(&self.journal.turns(&selection.job.id).await?);
+        let turns = self.journal.turns(&selection.job.id).await?;
+        let mut seen = HashSet::new();
+        let hosts = turns.into_iter().map(|turn| turn.plan.host);
+        let multi_task_hosts: HashSet<_> =
+            hosts.filter(|host| !seen.insert(host.clone())).collect();
         let branch = branch.to_owned();
         let message = Arc::<str>::from(message);
         let work = move |context: WorkContext, folder: TaskFolder| {
             let has_other_tasks = multi_task_hosts.contains(&context.host.name);
             let is_unsafe = |letter: char| !letter.is_alphanumeric() && letter != '_';
-            let branch = match &context.subject.task {
-                Some(task) if has_other_tasks => {
-                    format!("{branch}-{}", task.replace(is_unsafe, "-"))
-                }
-                _ => branch.clone(),
-            };
+            let task = context.subject.task.as_ref().filter(|_| has_other_tasks);
+            let suffix = task.map(|task| format!("-{}", task.replace(is_unsafe, "-")));
+            let branch = branch.clone() + &suffix.unwrap_or_default();
             let is_shared = has_other_tasks && folder.result.worktree.is_none();
             let branching = if is_shared { BranchSwitch::Stay } else { BranchSwitch::Switch };
             let message = message.clone();
@@ -341,14 +340,8 @@ fn check_may_commit(status: Status, policy: CommitPolicy) -> Result<(), Fault> {
     Ok(())
 }
 
-fn find_multi_task_hosts(turns: &[JournalTurn]) -> HashSet<HostName> {
-    let mut seen = HashSet::new();
-    turns.iter().map(|turn| &turn.plan.host).filter(|host| !seen.insert(*host)).cloned().collect()
-}
-
 impl FleetReport<DiffResult> {
-    /// Each file that several tasks changed differently from the same commit, with the indexes of
-    /// their entries.
+    /// Each file that several tasks changed differently from one commit, with their entries' indexes.
     pub fn overlaps(&self) -> Vec<(String, Vec<usize>)> {
         let mut touched = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
         for (index, entry) in self.entries.iter().enumerate() {

@@ -51,6 +51,8 @@ const PROMPT_COLUMN: ColumnHeadings = &["prompt", "prompts"];
 const COLUMNS: [ColumnHeadings; 4] =
     [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
 
+const ID_RULE: &str = "an id is a number, or up to 100 printable characters on one line";
+
 const HEADER_HINT: &str = "a table starts with a header such as `id,prompt,cwd,host`; \
     a plain list is a .txt file with one sentence a line; JSON Lines can hold any prompt";
 
@@ -75,11 +77,9 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
         Err(Fault::new(FaultCode::BadRequest, message).hint(HEADER_HINT))
     } else if is_json_name || lines().take(TASK_LIMIT).any(|(_, line)| is_object(line)) {
         let hint = r#"each line is one task: {"id": "a", "prompt": "…"}"#;
-        let fields = |(line, text)| match parse_object(text) {
-            Ok(fields) => Ok((line, fields)),
-            Err(why) => Err(bad_line(file, line, why).hint(hint)),
-        };
-        checked_tasks(file, lines().map(fields))
+        let fields =
+            |line, text| parse_object(text).map_err(|why| bad_line(file, line, why).hint(hint));
+        checked_tasks(file, lines().map(|(line, text)| Ok((line, fields(line, text)?))))
     } else {
         let fields =
             |prompt: &str| TaskFields { prompt: prompt.to_owned(), ..TaskFields::default() };
@@ -138,10 +138,7 @@ fn checked_tasks(
             Value::Null => (tasks.len() + 1).to_string(),
             Value::Number(number) => number.to_string(),
             Value::String(id) if is_name(&id) => id,
-            _ => {
-                let rule = "an id is a number, or up to 100 printable characters on one line";
-                return Err(bad(rule.to_owned()));
-            }
+            _ => return Err(bad(ID_RULE.to_owned())),
         };
         if let Some(first) = lines_by_id.insert(id.clone(), line) {
             return Err(bad(format!("the id {id:?} is on line {first} too")));

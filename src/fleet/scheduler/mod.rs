@@ -13,8 +13,7 @@ use crate::journal::TaskPlacement;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, hint};
 use crate::turn::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 
-/// How long the pool waits for hosts that are still connecting, so that the fastest one does not take
-/// every item.
+/// How long the pool waits for connecting hosts, so that the fastest does not take every item.
 const HEAD_START: SignedDuration = SignedDuration::from_secs(1);
 
 /// A host is suspect once this many turns in a row have failed on it before the model answered. It then

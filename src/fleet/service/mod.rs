@@ -19,7 +19,6 @@ use super::job::{FollowUntil, JobManager, JobSelection, JobSpec};
 use super::pool::{ConnectionKey, PoolClient};
 use super::{Fleet, TURN_TIMEOUT};
 use crate::inventory::{Host, HostSelection};
-use crate::journal::JournalTurn;
 use crate::ops::folders::SubfolderPath;
 use crate::protocol::{ApprovalHandling, Fault, FaultCode, RequestId, TurnOptions};
 use crate::session::HostConnection;
@@ -111,13 +110,12 @@ impl FleetService {
         let positions: HashSet<_> = selection.turns.iter().map(|turn| turn.position).collect();
         let history = self.jobs.journal.history(&job.id).await?;
         // Check first turns only: a reply's `cwd` is the absolute path that the first resolved to.
-        let in_forbidden_folder =
-            history.iter().filter(|JournalTurn { position, plan, .. }| {
-                let cwd = plan.spec.workspace.cwd.as_ref();
-                positions.contains(position)
-                    && plan.request_id == job.request_id
-                    && cwd.is_some_and(|cwd| cwd.parse::<SubfolderPath>().is_err())
-            });
+        let in_forbidden_folder = history.iter().filter(|turn| {
+            let cwd = turn.plan.spec.workspace.cwd.as_ref();
+            positions.contains(&turn.position)
+                && turn.plan.request_id == job.request_id
+                && cwd.is_some_and(|cwd| cwd.parse::<SubfolderPath>().is_err())
+        });
         let has_moved = |host: &&Host| !host.launch.has_workspace_of(&current[&host.name].launch);
         let moved = selection.hosts.iter().filter(has_moved).map(|host| &host.name);
         let Some(name) = moved.chain(in_forbidden_folder.map(|turn| &turn.plan.host)).next() else {

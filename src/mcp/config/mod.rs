@@ -97,7 +97,6 @@ impl CodexConfigFile {
         }
     }
 
-    /// The arguments in our table.
     pub fn args(&self) -> Option<Vec<String>> {
         self.our_table()?.get("args")?.clone().try_into().ok()
     }

@@ -1,5 +1,4 @@
-//! Follows one turn: polls its record, journals its status, and passes its events and approvals to
-//! the front end.
+//! Follows one turn: polls its record, journals its status, and relays its events and approvals.
 
 use std::time::{Duration, Instant};
 
@@ -132,8 +131,7 @@ async fn take_events(task: &mut ActiveTask, polled: RunnerEvents) {
     }
 }
 
-/// Handles a turn that has no record, though its owner may be about to make one. Returns whether to
-/// poll again.
+/// Handles a turn with no record, which its owner may yet make. Returns whether to poll again.
 async fn resolve_missing(
     task: &mut ActiveTask,
     client: &RecordClient,

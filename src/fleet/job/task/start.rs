@@ -26,7 +26,11 @@ pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> Fin
     let waits = command.until != FollowUntil::FirstStatus;
     let is_to_send = task.is_ours_to_send();
     if is_to_send {
-        if let Some(refusal) = refusal(task) {
+        let host = &task.context.host;
+        let refusal = (task.context.refusal.take())
+            .or_else(|| command.unusable.get(&host.name).cloned())
+            .or_else(|| command.inventory.as_ref()?.revocation(host));
+        if let Some(refusal) = refusal {
             fail_unsent(task, refusal).await;
             return task.finish();
         }
@@ -81,14 +85,6 @@ async fn handle_interruption(task: &mut ActiveTask, was_to_send: bool) {
         }
         _ => {}
     }
-}
-
-/// Why nothing new may start on the host, if there is a reason.
-fn refusal(task: &mut ActiveTask) -> Option<Fault> {
-    let host = &task.context.host;
-    (task.context.refusal.take())
-        .or_else(|| task.command.unusable.get(&host.name).cloned())
-        .or_else(|| task.command.inventory.as_ref()?.revocation(host))
 }
 
 async fn start(task: &mut ActiveTask) {

@@ -132,7 +132,6 @@ async fn run_claim_function(
     let text = format!("set -- {}\n{functions}{call}", quote_all([STATE_PATH, task.id()]));
     let script = ShellScript::raw_shell(text).in_folder(LaunchFolder::Any);
     let output = task.context.connection.run(script).await?;
-    let output =
-        output.checked(FaultCode::StateUnwritable, "cannot claim the request on the host")?;
-    Ok(output.text().into_owned())
+    let failure = "cannot claim the request on the host";
+    Ok(output.checked(FaultCode::StateUnwritable, failure)?.text().into_owned())
 }

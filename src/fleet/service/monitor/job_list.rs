@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::JobMonitor;
 use crate::fleet::job::JobSelection;
 use crate::inventory::{Host, fold_names};
-use crate::journal::JournalRevision;
+use crate::journal::{Job, JournalRevision};
 use crate::protocol::{Fault, FaultCode, JobId, Status};
 
 /// How many of the journal's jobs are read, newest first.
@@ -131,13 +131,9 @@ impl JobOverview {
     fn of(JobSelection { job, hosts, turns, .. }: &JobSelection) -> Self {
         let mut statuses = StatusCounts::new();
         turns.iter().for_each(|turn| *statuses.entry(turn.outcome.status).or_default() += 1);
-        Self {
-            id: job.id.clone(),
-            title: job.title.clone(),
-            created_at: job.created_at,
-            hosts: fold_names(hosts.iter().map(|host| host.name.as_str())),
-            statuses,
-        }
+        let hosts = fold_names(hosts.iter().map(|host| host.name.as_str()));
+        let Job { id, title, created_at, .. } = job.clone();
+        Self { id, title, created_at, hosts, statuses }
     }
 }
 
