@@ -116,7 +116,6 @@ pub enum AutomationCommand {
     },
 }
 
-/// The params of `automation.run`.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -184,8 +183,8 @@ impl FunctionsCommand {
 impl AutomationCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let Self::Run { name, event, prompt, via, options } = self else {
-            let method = ToyboxMethod::AutomationList;
-            return call(context, CallTarget::Toybox, method, json!({})).await;
+            return call(context, CallTarget::Toybox, ToyboxMethod::AutomationList, json!({}))
+                .await;
         };
         let action = format!("run the automation {name}");
         let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);

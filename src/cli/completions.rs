@@ -38,7 +38,6 @@ impl CompletionsArgs {
     }
 }
 
-/// Completes the last name in a host pattern.
 pub fn hosts(typed: &OsStr) -> Vec<CompletionCandidate> {
     let home = std::env::home_dir().unwrap_or_default();
     let path = typed_inventory(&home).unwrap_or_else(|| environment::default_inventory(&home));

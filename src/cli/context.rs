@@ -35,7 +35,6 @@ pub struct CommandContext {
     pub job_hint_context: OnceLock<HintContext>,
 }
 
-/// The result of `--dry-run` for one host or task.
 #[derive(Clone, serde::Serialize)]
 struct PlannedWork {
     would: String,
@@ -69,8 +68,7 @@ impl CommandContext {
         self.global.selection(&self.home)
     }
 
-    /// The selected hosts. If an inventory exists and no host was chosen, this tells the user that
-    /// the command acts on this machine.
+    /// The selected hosts. If none of an inventory was chosen, says that we act on this machine.
     pub fn hosts(&self) -> CommandResult<Vec<Host>> {
         if let Some(inventory) = self.global.unused_inventory(&self.home) {
             let path = inventory.display();
@@ -200,7 +198,6 @@ impl CommandContext {
         self.run_and_print(presentation, async |fleet| work(fleet, &hosts).await).await
     }
 
-    /// As [`Self::dry_run`], for the same action on each host.
     pub async fn dry_run_on_hosts(&self, hosts: &[Host], action: &str) -> CommandResult {
         let subject = |host: &Host| ReportSubject { host: host.name.clone(), task: None };
         self.dry_run(hosts.iter().map(|host| (subject(host), action.to_owned())).collect()).await
@@ -216,12 +213,11 @@ impl CommandContext {
         });
         let report = FleetReport { job: None, entries: entries.collect() };
         let is_rollout = sizes.len() > 1;
-        let presentation =
-            ResultPresentation::each_result(move |PlannedWork { would, batch }| match is_rollout {
-                true => EntryText::stdout(format!("in batch {batch}, would {would}")),
-                false => EntryText::stdout(format!("would {would}")),
-            });
-        let presentation = presentation.listing().without_summary();
+        let describe = move |PlannedWork { would, batch }: &PlannedWork| match is_rollout {
+            true => EntryText::stdout(format!("in batch {batch}, would {would}")),
+            false => EntryText::stdout(format!("would {would}")),
+        };
+        let presentation = ResultPresentation::each_result(describe).listing().without_summary();
         self.run_and_print(presentation, async |fleet| Ok(fleet.replay(report).await)).await
     }
 }

@@ -160,7 +160,11 @@ impl DelegateSendArgs {
 }
 
 async fn list(context: &CommandContext, group: Option<&str>) -> CommandResult {
-    let show = ResultPresentation::table(listing_table).advice(say_if_empty);
+    let show = ResultPresentation::table(listing_table).advice(|report| {
+        let is_empty = |listing: &DelegationListing| listing.delegations.is_empty();
+        let has_none = report.entries.iter().all(|entry| entry.result().is_some_and(is_empty));
+        Vec::from_iter(has_none.then(|| "No delegations.".to_owned()))
+    });
     let list = async |fleet: Fleet, hosts: &[_]| Ok(fleet.list_delegations(hosts, group).await);
     context.run_on_hosts("list the delegations", show, list).await
 }
@@ -172,12 +176,6 @@ async fn read(context: &CommandContext, id: &str) -> CommandResult {
     }
     let read = async |fleet| Ok(JobManager { fleet, ..jobs }.read_delegation(lookup).await);
     context.run_and_print(ResultPresentation::each(describe_reading), read).await
-}
-
-fn say_if_empty(report: &FleetReport<DelegationListing>) -> Vec<String> {
-    let is_empty = |listing: &DelegationListing| listing.delegations.is_empty();
-    let has_none = report.entries.iter().all(|entry| entry.result().is_some_and(is_empty));
-    Vec::from_iter(has_none.then(|| "No delegations.".to_owned()))
 }
 
 async fn look_up(

@@ -1,5 +1,4 @@
-//! The options that every command takes. They give the selection of hosts, the limits on the work
-//! and the output format.
+//! The options that every command takes: the hosts, the limits on the work, and the output format.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};

@@ -13,7 +13,6 @@ use crate::fleet::job::{check_prompt, literal_template};
 use crate::protocol::{ApprovalPolicy, Fault, PROMPT_BYTES, SandboxMode, TurnOptions};
 use crate::text;
 
-/// The largest file of params or schema, in bytes.
 const JSON_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
@@ -92,15 +91,13 @@ impl PromptArgs {
             (Some(text), _) => Some(text.to_owned()),
             (None, path) => path.as_deref().map(read).transpose()?.as_deref().map(trimmed),
         };
+        let hint = "give it as an argument, with --prompt-file, or on stdin";
         let prompt = match given {
             Some(given) => {
                 check_prompt(&given)?;
                 given + &piped_appendix(context, syntax)?
             }
-            None => piped_prompt(context)?.ok_or_else(|| {
-                usage_error("no prompt")
-                    .hint("give it as an argument, with --prompt-file, or on stdin")
-            })?,
+            None => piped_prompt(context)?.ok_or_else(|| usage_error("no prompt").hint(hint))?,
         };
         check_prompt(&prompt)?;
         Ok(prompt.into())

@@ -1,5 +1,4 @@
-//! The hidden `manual` command, which `make docs` runs. It generates the references of commands
-//! and of error codes, and the man pages.
+//! The hidden `manual` command, for `make docs`: the command and error references, and man pages.
 
 use std::fmt::Write;
 use std::path::PathBuf;

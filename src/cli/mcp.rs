@@ -173,7 +173,6 @@ fn print_state(
     exit
 }
 
-/// The reason that the server would fail to start with these arguments, if it would.
 fn start_error_of(args: &[String], home: &Path) -> Option<String> {
     let words = ["codex-fleet"].into_iter().chain(args.iter().map(String::as_str));
     match CommandLine::try_parse_from(words) {

@@ -8,8 +8,8 @@ use indexmap::IndexMap;
 use super::output::table::{self, TableCell};
 use super::output::{ResultPresentation, subject_names};
 use super::{CommandContext, CommandResult};
-use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, WorkContext};
-use crate::ops::preflight::{CHECK_NAMES, CheckStatus, PreflightCheck, PreflightResult, preflight};
+use crate::fleet::{Fleet, FleetReport, ReportEntry};
+use crate::ops::preflight::{CHECK_NAMES, CheckStatus, PreflightCheck, PreflightResult};
 use crate::protocol::Status;
 use crate::text::printable;
 use crate::transport::ssh::THROUGH_SSH;
@@ -28,11 +28,8 @@ pub enum RemoteCommand {
 impl PreflightArgs {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let tables = |report: &_| grid(report) + &ssh_fallbacks(report) + &other_findings(report);
-        let check = async |work_context: WorkContext| {
-            Ok(preflight(&work_context.connection, &work_context.host).await)
-        };
-        let show = ResultPresentation::table(tables);
-        context.run_on_each_host("run preflight", CALL_TIMEOUT, show, check).await
+        let check = async |fleet: Fleet, hosts: &[_]| Ok(fleet.preflight(hosts).await);
+        context.run_on_hosts("run preflight", ResultPresentation::table(tables), check).await
     }
 }
 

@@ -21,7 +21,6 @@ const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 pub struct ShutdownSignal {
     /// Set by SIGTERM or SIGHUP, before the work is canceled.
     pub has_come: Arc<AtomicBool>,
-    /// The exit status for that signal.
     pub exit: Arc<OnceLock<CommandExit>>,
 }
 

@@ -44,7 +44,6 @@ pub fn piped(context: &CommandContext) -> Option<File> {
     (!stdin.is_terminal() && !is_null(stdin.metadata().ok()?)).then_some(stdin)
 }
 
-/// Calls `read` on stdin, for an argument that is `-`.
 pub fn read_for_dash<T>(read: impl FnOnce(io::Stdin) -> T) -> T {
     let notice = match io::stdin().is_terminal() {
         true => "Waiting for stdin to end, since an argument is -; Ctrl-D ends it.",

@@ -38,8 +38,7 @@ impl ToyboxCommand {
             Self::Run { id } => {
                 let lock = std::io::stdin().as_fd().try_clone_to_owned();
                 let lock = lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?;
-                toybox::runner::run(&home, &id, lock.into(), agent_of_connection().as_deref())
-                    .await?;
+                toybox::runner::run(&home, &id, lock.into(), forwarded_agent().as_deref()).await?;
             }
             Self::Wait => toybox::wait(config(context, home)?).await?,
             Self::About => {
@@ -71,12 +70,11 @@ fn config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxCo
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..LaunchSettings::default()
     };
-    Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: agent_of_connection() })
+    Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: forwarded_agent() })
 }
 
-/// The forwarded agent's socket. Outside an SSH session, the agent is this machine's own, and a
-/// turn needs no link to it.
-fn agent_of_connection() -> Option<PathBuf> {
+/// Outside an SSH session, the agent is this machine's own, and a turn needs no link to its socket.
+fn forwarded_agent() -> Option<PathBuf> {
     environment::variable("SSH_CONNECTION")?;
     environment::variable("SSH_AUTH_SOCK").map(PathBuf::from)
 }

@@ -99,16 +99,12 @@ impl TurnRunArgs {
             Some(path) => task_prompts(context, path, syntax)?,
             None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
         };
-        let checks = TurnChecks {
-            verify: self.verify,
-            require_changes: self.require_changes,
-            output_schema,
-        };
+        let Self { verify, require_changes, .. } = self;
         let spec = TurnSpec {
             options: self.options.into(),
             thread: self.thread_id.into(),
             workspace: WorkspaceSpec { setup: self.setup, ..WorkspaceSpec::default() },
-            checks,
+            checks: TurnChecks { verify, require_changes, output_schema },
             ..TurnSpec::default()
         };
         let mut job_spec = JobSpec {
@@ -152,8 +148,7 @@ fn task_prompts(
     Ok(JobPrompts::Tasks { file, tasks })
 }
 
-/// A job for `spec`, with the settings that come from the global options: who answers approvals, and
-/// how long a turn may take.
+/// A job for `spec`. The global options decide who answers approvals, and a turn's time limit.
 pub(super) fn job_spec_with_global_options(
     context: &CommandContext,
     mut spec: TurnSpec,

@@ -15,7 +15,6 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use self::notices::{ConnectNotices, NoticeRegistry, NoticeSink};
 use crate::protocol::Fault;
 
-/// How a host is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HostRoute {

@@ -15,7 +15,6 @@ use tokio::task::JoinHandle;
 
 use crate::text::{mask_secrets, one_line, printable};
 
-/// How many of the latest bytes are kept.
 const KEPT_BYTES: usize = 4096;
 /// The most bytes that one wait may print on the user's terminal.
 const SHOWN_BYTES: usize = 4 * KEPT_BYTES;
@@ -30,7 +29,6 @@ pub type NoticeSink = Arc<dyn Fn(&str) + Send + Sync>;
 pub struct NoticeRegistry {
     output: Option<Arc<NoticeOutput>>,
     latest: Arc<LatestNotices>,
-    /// The jump host of each source that has one.
     jump_hosts: DashMap<String, String>,
 }
 
@@ -66,12 +64,9 @@ impl NoticeRegistry {
     }
 
     pub fn start_wait(&self, source: &str) -> ConnectNotices {
-        ConnectNotices {
-            source: source.into(),
-            output: self.output.clone(),
-            received: watch::Sender::default(),
-            latest: self.latest.clone(),
-        }
+        let output = self.output.clone();
+        let latest = self.latest.clone();
+        ConnectNotices { source: source.into(), output, received: watch::Sender::default(), latest }
     }
 
     pub fn set_jump_host(&self, source: impl ToString, jump_host: impl ToString) {

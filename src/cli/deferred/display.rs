@@ -79,21 +79,17 @@ pub fn pull() -> QueuePresentation<DeferredRun> {
 
 /// A host that shares its queue can still have results that an earlier collect did not deliver.
 pub fn collected() -> QueuePresentation<IntentBatch<DeferredRun>> {
-    QueuePresentation::<IntentBatch<DeferredRun>>::each_result(
-        |QueueResult { shared_with, reply }| {
-            let Some(batch) = reply else { return EntryText::default() };
-            let without_runs = match shared_with {
-                Some(first) => shared_note(first),
-                None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
-                    EntryText::stderr("another collect is delivering this cursor's results")
-                }
-                None => {
-                    EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" })
-                }
-            };
-            EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
-        },
-    )
+    ResultPresentation::each_result(|result: &QueueResult<IntentBatch<DeferredRun>>| {
+        let Some(batch) = &result.reply else { return EntryText::default() };
+        let without_runs = match &result.shared_with {
+            Some(first) => shared_note(first),
+            None if batch.rest.get("busy").is_some_and(|busy| *busy == true) => {
+                EntryText::stderr("another collect is delivering this cursor's results")
+            }
+            None => EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" }),
+        };
+        EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
+    })
 }
 
 pub fn executed() -> QueuePresentation<RunDueReply> {
@@ -111,13 +107,10 @@ pub fn executed() -> QueuePresentation<RunDueReply> {
 pub fn pruned() -> QueuePresentation<PruneReply> {
     each(|_, PruneReply { dry_run, pruned, spared, .. }| {
         let verb = if *dry_run { "would prune" } else { "pruned" };
-        let note = match spared.len() {
-            0 => String::new(),
-            number => format!(
-                "spared {} for a cursor that has yet to collect; see --cursor and --force",
-                pluralize(number, "result")
-            ),
-        };
+        let kept = pluralize(spared.len(), "result");
+        let note =
+            format!("spared {kept} for a cursor that has yet to collect; see --cursor and --force");
+        let note = if spared.is_empty() { String::new() } else { note };
         EntryText { stdout: format!("{verb} {}", pluralize(*pruned, "result")), stderr: note }
     })
 }

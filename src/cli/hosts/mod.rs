@@ -40,7 +40,6 @@ impl HostsArgs {
     }
 }
 
-/// The inventory file that `import` and `revoke` edit.
 fn inventory_file(context: &CommandContext) -> std::path::PathBuf {
     let chosen = context.global.inventory.clone();
     chosen.unwrap_or_else(|| environment::default_inventory(&context.home))

@@ -63,13 +63,10 @@ impl JobDiffArgs {
         let detail =
             if self.raw { PatchDetail::Exact } else { PatchDetail::ForDisplay(DISPLAY_LIMIT) };
         let is_stat = self.stat;
-        let show = ResultPresentation::each_result(move |diff| EntryText {
-            stdout: describe(diff, is_stat),
-            stderr: diff_note(diff),
-        })
-        .colour_patches()
-        .and_table(|_| String::new())
-        .advice(overlaps);
+        let text =
+            move |diff: &_| EntryText { stdout: describe(diff, is_stat), stderr: diff_note(diff) };
+        let show = ResultPresentation::each_result(text).colour_patches();
+        let show = show.and_table(|_| String::new()).advice(overlaps);
         let diff = async |jobs: JobManager, selection| jobs.diff(&selection, detail).await;
         self.choice.act(context, "read its changes", show, diff).await
     }

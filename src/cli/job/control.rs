@@ -102,9 +102,8 @@ impl JobRetryArgs {
                     let hint = "--rerun takes the others, even if the model has had their prompt";
                     return Err(usage_error(message).hint(hint));
                 }
-                output::write_stderr(
-                    "Nothing to retry: every task has succeeded or is still alive.",
-                );
+                let note = "Nothing to retry: every task has succeeded or is still alive.";
+                output::write_stderr(note);
                 return Ok(FleetReport { job: Some(selection.job.id), entries: Vec::new() });
             }
             if left_out > 0 {
@@ -118,9 +117,8 @@ impl JobRetryArgs {
 }
 
 pub async fn cancel(context: &CommandContext, choice: &JobSelectionArgs) -> CommandResult {
-    let show = ResultPresentation::nothing()
-        .success_if(SuccessCriterion::Stopped)
-        .advice(|_| vec!["Finished edits stay.".to_owned()]);
+    let show = ResultPresentation::nothing().success_if(SuccessCriterion::Stopped);
+    let show = show.advice(|_| vec!["Finished edits stay.".to_owned()]);
     let cancel = async |jobs: JobManager, selection| Ok(jobs.cancel(selection).await);
     choice.act(context, "cancel it, if it is alive", show, cancel).await
 }

@@ -1,5 +1,4 @@
-//! The `job` commands. Each selects tasks of a job that has been started, calls the library, and prints
-//! the report.
+//! The `job` commands. Each selects tasks of a job, calls the library, and prints the report.
 
 mod changes;
 mod control;
@@ -74,10 +73,8 @@ impl JobCommand {
             Self::Steer(args) => args.run(context).await,
             Self::Cancel(choice) => control::cancel(context, &choice).await,
             Self::Retry(args) => args.run(context).await,
-            Self::Approve(choice) => {
-                control::answer(context, &choice, ApprovalAnswer::Approve).await
-            }
-            Self::Deny(choice) => control::answer(context, &choice, ApprovalAnswer::Deny).await,
+            Self::Approve(args) => control::answer(context, &args, ApprovalAnswer::Approve).await,
+            Self::Deny(args) => control::answer(context, &args, ApprovalAnswer::Deny).await,
             Self::Diff(args) => args.run(context).await,
             Self::Apply(choice) => changes::apply(context, &choice).await,
             Self::Commit(args) => args.run(context).await,

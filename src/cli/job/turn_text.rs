@@ -66,7 +66,6 @@ fn describe_changes(changes: &TaskChanges) -> Option<String> {
     Some(parts.collect::<Vec<_>>().join(" · ")).filter(|text| !text.is_empty())
 }
 
-/// A column for each key of the answers.
 fn answer_table(report: &FleetReport) -> String {
     let output = |entry: &ReportEntry| match entry.result()?.output.as_ref()? {
         Value::Object(fields) => Some(fields.clone()),

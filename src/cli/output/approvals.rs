@@ -1,5 +1,4 @@
-//! Asks the person at the terminal for the approvals that turns wait on, one at a time, and sends
-//! each answer back to its turn.
+//! Asks at the terminal for approvals, one at a time, and sends each answer back to its turn.
 
 use std::collections::VecDeque;
 use std::io::Write;

@@ -22,7 +22,6 @@ use crate::cli::CommandExit;
 use crate::fleet::{FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
 use crate::protocol::{Fault, HintContext, JobId, TurnEvent, TurnPhase};
 
-/// Work that ends sooner than this shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(150);
 
 /// Past this many bytes, transcript lines are printed before the next tick.

@@ -46,7 +46,6 @@ struct SubjectOutput {
 struct StreamBuffer {
     stream: OutputStream,
     bytes: Vec<u8>,
-    /// How many of the bytes are in whole lines.
     whole_bytes: usize,
     last_write: Instant,
 }
@@ -80,7 +79,6 @@ impl ExecOutput {
         }
     }
 
-    /// Prints the lines that are ready.
     pub fn print_due(&mut self) {
         let mut outputs = std::mem::take(&mut self.outputs);
         for output in outputs.values_mut() {
@@ -123,11 +121,10 @@ impl ExecOutput {
         let name = if self.is_single { String::new() } else { subject_names([subject]) + ": " };
         let mut lines = String::new();
         printable(text).lines().for_each(|line| lines.extend([&name, line, "\n"]));
+        let trimmed = lines.strip_suffix('\n').unwrap_or_default();
         match stream {
-            OutputStream::Stdout => super::write_stdout(lines),
-            OutputStream::Stderr => super::write_stderr(
-                style(lines.strip_suffix('\n').unwrap_or_default()).for_stderr().dim(),
-            ),
+            OutputStream::Stdout => super::write_stdout(&lines),
+            OutputStream::Stderr => super::write_stderr(style(trimmed).for_stderr().dim()),
         }
     }
 }

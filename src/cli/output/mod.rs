@@ -41,13 +41,11 @@ pub enum OutputFormat {
     Jsonl,
 }
 
-/// The first error from writing to stdout.
 static STDOUT_ERROR: OnceLock<io::Error> = OnceLock::new();
 
 /// Whether stdout is a pipe. It is unset until the first write.
 static HAS_WRITTEN_TO_PIPE: OnceLock<bool> = OnceLock::new();
 
-/// Applies `--no-color` and `-v`.
 pub fn configure(no_color: bool, verbosity: u8) {
     if no_color {
         console::set_colors_enabled(false);
@@ -71,7 +69,6 @@ fn has_written_to_pipe() -> bool {
     HAS_WRITTEN_TO_PIPE.get() == Some(&true)
 }
 
-/// Whether every write to stdout has succeeded.
 pub fn is_stdout_open() -> bool {
     STDOUT_ERROR.get().is_none()
 }

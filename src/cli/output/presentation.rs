@@ -103,7 +103,6 @@ impl<T> ResultPresentation<T> {
         Self { shows_transcript: true, ..self }
     }
 
-    /// Colours each entry's stdout as a patch.
     pub fn colour_patches(self) -> Self {
         Self { is_patch: true, ..self }
     }
@@ -124,7 +123,6 @@ impl<T> ResultPresentation<T> {
 }
 
 impl ResultPresentation<serde_json::Value> {
-    /// Prints each result as JSON.
     pub fn replies() -> Self {
         Self::each_result(|reply| EntryText::stdout(format!("{reply:#}")))
     }

@@ -51,8 +51,7 @@ impl ProgressDisplay {
         let Some(activity) = self.active.get_mut(&index) else { return };
         let (doing, detail) = match event {
             TurnEvent::Delta { text } => {
-                let so_far =
-                    if activity.doing == "writing" { activity.detail.as_str() } else { "" };
+                let so_far = if activity.doing == "writing" { &*activity.detail } else { "" };
                 let message = format!("{so_far}{text}");
                 let start = message.len().saturating_sub(MESSAGE_TAIL_BYTES);
                 ("writing".to_owned(), message[message.ceil_char_boundary(start)..].to_owned())

@@ -43,7 +43,6 @@ impl TerminalScreen {
         Self { bars, bar, lock: Default::default(), keyboard, modes }
     }
 
-    /// Whether there is a person to put a question to.
     pub fn can_ask(&self) -> bool {
         self.keyboard.is_some()
     }

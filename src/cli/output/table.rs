@@ -22,7 +22,6 @@ impl TableCell {
         Self(subject_names(subjects))
     }
 
-    /// `text` in the colour of `status`.
     pub fn painted(status: Status, text: &str) -> Self {
         Self(paint(status, Self::from(text).0).to_string())
     }

@@ -1,5 +1,4 @@
-//! Turns the events of turns into the lines that `job watch` prints: the agent's messages, commands
-//! and edits, each led by its host.
+//! The lines that `job watch` prints: the agent's messages, commands and edits, led by their host.
 
 use std::collections::HashMap;
 

@@ -21,7 +21,6 @@ use super::{AnswerEcho, ControllerEnv, QuestionAsker};
 use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
 
-/// The program that the user's SSH_ASKPASS names.
 struct AskpassProgram {
     program: String,
     env: Arc<ControllerEnv>,
@@ -112,8 +111,7 @@ impl QuestionRelay {
     }
 }
 
-/// A folder that only this account can enter. Its path is short enough for a socket, and needs no
-/// quoting in ssh's options.
+/// A folder private to this account. Its path fits a socket, and needs no quoting in ssh's options.
 pub fn private_folder() -> Result<TempDir, Fault> {
     let usual = std::env::temp_dir();
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);

@@ -46,8 +46,7 @@ use super::NoticeSink;
 /// What the client needs from the process that it runs in.
 #[derive(Clone, Default)]
 pub struct SshClientSettings {
-    /// The controller's environment: `SSH_AUTH_SOCK`, `PATH`, `CODEX_TOYS_SSH_COMMAND` and whatever
-    /// ssh_config names.
+    /// Our `SSH_AUTH_SOCK`, `PATH`, `CODEX_TOYS_SSH_COMMAND` and the variables in ssh_config.
     pub env: ControllerEnv,
     /// `None` without a terminal.
     pub prompter: Option<Arc<dyn QuestionAsker>>,

@@ -48,7 +48,6 @@ impl ConnectTimer {
         *self.step.lock().expect("no holder panics") = step;
     }
 
-    /// Stops the timer while `work` runs.
     pub async fn paused<T>(&self, work: impl Future<Output = T>) -> T {
         struct ResumeOnDrop<'a>(&'a watch::Sender<usize>);
         impl Drop for ResumeOnDrop<'_> {

@@ -31,7 +31,6 @@ pub struct HeldKeys {
 
 pub struct AgentQueue(Semaphore);
 
-/// One host's connection to the agent.
 pub type AgentConnection = AgentClient<UnixStream>;
 
 impl Default for AgentQueue {

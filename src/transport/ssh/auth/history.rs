@@ -29,8 +29,7 @@ impl KeyHistory {
         self.refused.contains(key)
     }
 
-    /// A sort key: keys that worked here, then those that `worked_elsewhere`, then untried keys,
-    /// then refused ones.
+    /// A sort key: keys that worked here, then `worked_elsewhere`, then untried, then refused.
     pub fn rank(&self, key: &String, worked_elsewhere: &[String]) -> impl Ord + use<> {
         let refused_at = self.refused.iter().position(|refused| refused == key);
         (!self.worked.contains(key), refused_at, !worked_elsewhere.contains(key))

@@ -11,7 +11,6 @@ use crate::transport::ssh::AnswerEcho;
 use crate::transport::ssh::hop::NativeConnection;
 use crate::transport::ssh::questions::PasswordAttempt;
 
-/// What the user answered in one try.
 #[derive(Default)]
 struct TypedAnswers {
     password: Option<PasswordAttempt>,
@@ -124,8 +123,6 @@ impl NativeLogin<'_> {
 }
 
 fn no_terminal() -> LoginObstacle {
-    LoginObstacle::new(
-        "a password or code can be typed only on a terminal",
-        "run this on a terminal, or install a key with `ssh-copy-id HOST`",
-    )
+    let hint = "run this on a terminal, or install a key with `ssh-copy-id HOST`";
+    LoginObstacle::new("a password or code can be typed only on a terminal", hint)
 }

@@ -1,5 +1,4 @@
-//! Reads and unlocks the user's key and certificate files, and finds those that only the system's
-//! `ssh` can use.
+//! Reads and unlocks key and certificate files, and finds those that need the system's `ssh`.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;

@@ -81,7 +81,6 @@ impl ConfigResolver {
         }
     }
 
-    /// The system's `ssh`, if there is one.
     pub fn program(&self) -> Option<PathBuf> {
         Some(self.openssh().ok()??.program.clone())
     }
@@ -131,9 +130,9 @@ impl ConfigResolver {
                     return Err(bad_config(message).hint(hint));
                 }
                 let before = jumps.rsplit_once(',').map(|(before, _)| before);
-                let last = jumps.rsplit(',').next().unwrap_or_default().parse::<SshTarget>();
-                let mut last =
-                    last.map_err(|why| bad_config(format!("ProxyJump {jumps}: {why}")))?;
+                let last = jumps.rsplit(',').next().unwrap_or_default();
+                let bad_jump = |why| bad_config(format!("ProxyJump {jumps}: {why}"));
+                let mut last: SshTarget = last.parse().map_err(bad_jump)?;
                 last.config = target.config.clone();
                 let jump_host = self.hop(&last, before, depth + 1, timer).await?;
                 options.proxy = Some(HopProxy::Jump(jump_host));
@@ -240,9 +239,8 @@ impl ConfigResolver {
         {
             return Ok(known.get().clone());
         }
-        let config =
-            ConfigCache { files: ParsedConfig::read(file, account)?, resolved: DashMap::new() };
-        Ok(entry.insert(Arc::new(config)).clone())
+        let files = ParsedConfig::read(file, account)?;
+        Ok(entry.insert(Arc::new(ConfigCache { files, resolved: DashMap::new() })).clone())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds the user's `ssh`, runs `ssh -G` for a target, and parses its output.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -25,16 +25,13 @@ pub struct SshProgram {
 }
 
 impl SshProgram {
-    /// `None` if there is no `ssh`.
     pub fn find(env: &ControllerEnv) -> Result<Option<Self>, Fault> {
         let chosen = env.get(COMMAND_VARIABLE).filter(|name| !name.is_empty());
         let name = chosen.map_or("ssh", |name| name);
         let search_path = env.get("PATH").map_or("/usr/bin:/bin", String::as_str);
         let folders = if name.contains('/') { "." } else { search_path };
-        let runs = |path: &PathBuf| {
-            path.metadata()
-                .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-        };
+        let is_program = |file: Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
+        let runs = |path: &PathBuf| path.metadata().is_ok_and(is_program);
         match std::env::split_paths(folders).map(|folder| folder.join(name)).find(runs) {
             Some(program) => {
                 let mut start = [0; 2];

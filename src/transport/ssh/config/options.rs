@@ -78,7 +78,6 @@ pub struct HopOptions {
 
     /// The socket at which `ssh` would look for a ControlMaster.
     pub control_path: Option<PathBuf>,
-    /// The settings for which this host must go through `ssh`.
     pub ssh_only_settings: Vec<SshConfigLine>,
     /// Settings that we must pass to the system's `ssh` to override this host's ssh_config.
     pub ssh_overrides: Vec<&'static str>,
@@ -256,7 +255,6 @@ impl HopOptions {
         self.host_key_alias.as_ref().unwrap_or(&self.hostname)
     }
 
-    /// The name that known_hosts lists the host under.
     pub fn known_hosts_name(&self) -> String {
         self.host_key_alias.clone().unwrap_or_else(|| known_hosts::name(&self.hostname, self.port))
     }

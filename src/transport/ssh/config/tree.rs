@@ -21,7 +21,6 @@ const MIB_LIMIT: u64 = 8;
 #[derive(Default)]
 pub struct SshConfigTree {
     pub roots: Vec<SshConfigFile>,
-    /// Every file that was read.
     pub paths: BTreeSet<PathBuf>,
     /// Whether a file starts with a byte-order mark, which makes `ssh` fail.
     pub has_byte_order_mark: bool,

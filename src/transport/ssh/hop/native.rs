@@ -1,5 +1,4 @@
-//! One russh connection. It takes a byte stream, exchanges keys, serves the forwarded agent, and
-//! records why the connection ended.
+//! One russh connection on a byte stream: its key exchange, the forwarded agent, and why it ended.
 
 use std::net::IpAddr;
 use std::path::PathBuf;

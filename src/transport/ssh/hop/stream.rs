@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tokio::process::{Child, Command};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
@@ -77,9 +77,8 @@ impl GreetingReader {
 
 impl SshStream {
     pub async fn socket(options: &HopOptions) -> ConnectResult<Self> {
-        let found = tokio::net::lookup_host((&*options.hostname, options.port)).await;
-        let found =
-            found.map_err(|error| cannot_connect(format!("cannot resolve the name: {error}")))?;
+        let unresolved = |error| cannot_connect(format!("cannot resolve the name: {error}"));
+        let found = lookup_host((&*options.hostname, options.port)).await.map_err(unresolved)?;
         let mut addresses = found.filter(|address| match options.family {
             AddressFamily::Any => true,
             AddressFamily::V4 => address.is_ipv4(),

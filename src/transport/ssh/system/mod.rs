@@ -154,13 +154,11 @@ impl ControlMaster {
 
     /// Returns `None` if the host allows no more sessions on this login.
     pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<HostProcess>, Fault> {
+        let failed = |error| cannot_connect(format!("the system's ssh opened no session: {error}"));
         let process = mux::open_session(&self.socket, command, self.options()).await;
-        let process = process.map_err(|error| {
-            cannot_connect(format!("the system's ssh opened no session: {error}"))
-        })?;
         // The login must last as long as the process.
         let master = self.clone();
-        Ok(process.map(|process| {
+        Ok(process.map_err(failed)?.map(|process| {
             let exit = process.exit.inspect(move |_| drop(master));
             HostProcess { exit: exit.boxed(), ..process }
         }))
