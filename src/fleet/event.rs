@@ -100,12 +100,10 @@ pub struct FleetReport<T = TurnResult> {
 }
 
 impl<T> FleetReport<T> {
-    /// The subjects that have a result, each with that result.
     pub fn results(&self) -> impl Iterator<Item = (&ReportSubject, &T)> {
         self.entries.iter().filter_map(|entry| Some((&entry.subject, entry.result()?)))
     }
 
-    /// The same report, with each entry's outcome replaced.
     pub fn map<U>(&self, mut outcome: impl FnMut(&Outcome<T>) -> Outcome<U>) -> FleetReport<U> {
         let entries = self.entries.iter().map(|entry| entry.with_outcome(outcome(&entry.outcome)));
         FleetReport { job: self.job.clone(), entries: entries.map(Arc::new).collect() }

@@ -35,7 +35,6 @@ impl FleetLimits {
         !self.batch.is_empty() || self.max_failures.is_some()
     }
 
-    /// The size of each batch of `total` items.
     pub fn batches(&self, total: usize) -> Vec<usize> {
         let last = self.batch.last().unwrap_or(&BatchSize::Percent(100));
         let mut left = total;

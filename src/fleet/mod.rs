@@ -34,10 +34,8 @@ use crate::ops::preflight::{PreflightResult, preflight};
 use crate::protocol::{Fault, FaultCode, Outcome, Status};
 use crate::session::{ConnectOptions, HostConnection};
 
-/// The default time limit of one call to one host.
 pub const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(90));
 
-/// The default time limit of one turn.
 pub const TURN_TIMEOUT: Option<Duration> = Some(Duration::from_secs(2 * 60 * 60));
 
 /// The settings and channels with which a front end runs work. Clones share the channels and the pool.
@@ -56,7 +54,6 @@ pub struct Fleet {
     pub audience: ResultAudience,
 }
 
-/// The future of the work for one host or task.
 pub trait WorkFuture<T>: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static {}
 impl<T, F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static> WorkFuture<T> for F {}
 

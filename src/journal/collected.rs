@@ -21,7 +21,6 @@ pub struct QueueCursor {
     pub host: String,
 }
 
-/// What the journal knows from earlier collects.
 #[derive(Debug, Default)]
 pub struct CollectHistory {
     /// The keys of results that were collected, and whether each has been delivered.
@@ -32,7 +31,6 @@ pub struct CollectHistory {
     pub has_lost_reply: bool,
 }
 
-/// What one collect has fetched and learned.
 #[derive(Debug, Default)]
 pub struct CollectBatch {
     pub runs: Vec<DeferredRun>,

@@ -85,7 +85,6 @@ impl Journal {
         .await
     }
 
-    /// Makes `last` mean this job.
     pub async fn make_last(&self, id: &JobId) -> Result<(), Fault> {
         self.write(|db| set_rank(db, id, ABOVE_ALL)).await
     }

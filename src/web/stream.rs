@@ -63,7 +63,6 @@ struct StreamedTurn {
     clipped: bool,
 }
 
-/// What has been sent to one client.
 #[derive(Default)]
 struct SentState {
     hosts: Option<Arc<Vec<Host>>>,

@@ -29,7 +29,6 @@ pub struct DelegationSendReport {
     pub without: Vec<HostName>,
 }
 
-/// What one host has of a delegation.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub enum FoundDelegation {

@@ -16,7 +16,6 @@ pub enum RetryMode {
 }
 
 impl RetryMode {
-    /// Whether a task with this outcome gets a new try.
     pub fn takes(self, outcome: &Outcome) -> bool {
         outcome.never_started()
             || (self == Self::Rerun && outcome.status != Status::Ok && !outcome.status.is_live())

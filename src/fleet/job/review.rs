@@ -110,7 +110,6 @@ pub struct CommitResult {
 impl HostResult for CommitResult {}
 impl HostResult for DiffResult {}
 
-/// Where a task works on its host.
 pub struct TaskFolder {
     pub folder: LaunchFolder,
     checkout_id: CheckoutId,

@@ -14,7 +14,6 @@ use crate::text::sheet::{
 };
 use crate::text::{one_line, printable};
 
-/// The most tasks in one job.
 pub(super) const TASK_LIMIT: usize = 100_000;
 
 /// The largest task file, in bytes.
@@ -23,7 +22,6 @@ pub const TASK_FILE_LIMIT: u64 = 64 << 20;
 #[derive(Debug)]
 pub struct TaskList {
     pub tasks: Vec<TaskLine>,
-    /// The headings of the table's columns that we do not use.
     pub ignored_columns: Vec<String>,
 }
 

@@ -23,7 +23,6 @@ const HTTP_KEYS: [&str; 5] =
 /// By default Codex abandons a call after 60 s, which is sooner than we give up on a host.
 const TOOL_TIMEOUT: (&str, i64) = ("tool_timeout_sec", 300);
 
-/// How Codex is to start the server.
 pub struct ServerLaunch {
     pub command: String,
     pub args: Vec<String>,

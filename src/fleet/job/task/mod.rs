@@ -38,7 +38,6 @@ pub(super) struct ActiveTask {
     spent_ids: u32,
 }
 
-/// What this command has to do with the turn.
 enum CommandRole {
     Observer,
     /// It may have started the turn's runner, so an interruption stops the turn.

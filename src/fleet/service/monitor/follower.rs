@@ -12,7 +12,6 @@ use crate::fleet::job::{FollowUntil, JobManager, JobSelection, PreparedReply, Se
 use crate::fleet::{Fleet, FleetEvent, FleetLimits, ReportEntry, ResultAudience};
 use crate::protocol::JobId;
 
-/// How long a call waits for the first status of its tasks.
 const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(in crate::fleet::service) enum FollowerWork {
