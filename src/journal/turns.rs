@@ -33,6 +33,7 @@ pub(super) const CURRENT: &str = concat!(
              FROM turns WHERE job = ?1 GROUP BY position)"
 );
 
+/// Matches the turns of the job `?1` on the host `?2`.
 pub(super) const ON_HOST: &str =
     "seq IN (SELECT seq FROM turns WHERE job = ?1 AND plan ->> 'host' = ?2)";
 

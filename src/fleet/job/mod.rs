@@ -62,6 +62,7 @@ pub struct JobManager {
 pub enum FollowUntil {
     /// Until the host has taken the turn, or has said once how it stands.
     FirstStatus,
+    /// Until the turn ends or needs input.
     Input,
     /// Until the turn ends. Another command answers its approvals.
     End,
@@ -69,6 +70,7 @@ pub enum FollowUntil {
     EndAsking,
 }
 
+/// What the tasks of one command share.
 struct CommandState {
     journal: Journal,
     job: Job,
