@@ -135,7 +135,9 @@ async fn apply_locked(
     tracing::debug!(files = files.len(), ?plan.marked, ?plan.kept, "applying");
 
     if !files.is_empty() {
-        stage(shell, &installer.make_staging()?, &files, &filters).await?;
+        let staged = stage(shell, &installer.make_staging()?, &files, &filters).await;
+        // Steps queued behind a failed one would make the staging folder again once it is removed.
+        staged.and(shell.check_started().await)?;
     }
     let mut switched = Vec::new();
     for (path, edit) in &submodules {

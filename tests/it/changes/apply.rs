@@ -70,6 +70,22 @@ fn a_failure_half_way_puts_every_file_back() {
 }
 
 #[test]
+fn a_failure_to_stage_one_of_many_filtered_files_leaves_no_staging_folder() {
+    let fleet = TestFleet::start(1, InstalledToybox::None);
+    let laptop = &fleet.controller;
+    fleet.hosts[0]
+        .sh("cd repo; git config filter.same.clean cat; git config filter.same.smudge cat
+        echo '*.dat filter=same' >.gitattributes; git add .; git commit -qm filter");
+    let here = clone(&fleet);
+    turn(&fleet, "run: for n in $(seq 50); do echo $n >$n.dat; done", &WRITE).ok();
+
+    let git = r#"case $* in *"cat-file blob"*) exit 128 ;; esac; exec /usr/bin/git "$@""#;
+    laptop.script("bin/git", git);
+    here(&["job", "apply", "last"]).exits(1).warns("nothing was changed");
+    assert_eq!(laptop.sh("cd repo; echo $(ls -A)"), ".git .gitattributes README.md");
+}
+
+#[test]
 fn a_second_apply_brings_what_a_reply_has_changed_and_keeps_the_users_edits() {
     let fleet = TestFleet::start(1, InstalledToybox::None);
     let laptop = &fleet.controller;
