@@ -4,6 +4,7 @@
 //! it names a [`SuggestedCommand`], and the command line completes that when it prints the hint.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -175,13 +176,15 @@ impl From<SuggestedCommand> for Hint {
 impl From<StoredHint> for Hint {
     /// Reverses [`Hint::to_string`], for a hint from a host or from the journal.
     fn from(StoredHint(text): StoredHint) -> Self {
-        let commands: Vec<_> = <SuggestedCommand as strum::IntoEnumIterator>::iter()
-            .map(|command| (command, command.completed(&HintContext::default())))
-            .collect();
+        static COMMANDS: LazyLock<Vec<(SuggestedCommand, String)>> = LazyLock::new(|| {
+            <SuggestedCommand as strum::IntoEnumIterator>::iter()
+                .map(|command| (command, command.completed(&HintContext::default())))
+                .collect()
+        });
         let mut hint = Self::default();
         let mut copied = 0;
         for (start, _) in text.match_indices("`codex-fleet ") {
-            let found = commands.iter().find(|(_, words)| text[start..].starts_with(words));
+            let found = COMMANDS.iter().find(|(_, words)| text[start..].starts_with(words));
             if let Some((command, words)) = found.filter(|_| start >= copied) {
                 hint = hint.then(&text[copied..start]).then(*command);
                 copied = start + words.len();
