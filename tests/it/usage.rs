@@ -79,6 +79,10 @@ fn assert_usage_equals_the_models_totals(fleet: TestFleet) {
     work(&mut codex, "turn/start", say(&fork, "third"));
     let target = json!({"type": "custom", "instructions": "say: fine"});
     work(&mut codex, "review/start", json!({"threadId": thread, "target": target}));
+    codex.process.close_stdin().finish();
+
+    // A review's own thread can outlive the review's turn, and Codex archives no thread that is in use.
+    let mut codex = start(host.workspace());
     codex.call("thread/archive", json!({"threadId": thread}));
 
     let wanted = fleet.model.tokens();
