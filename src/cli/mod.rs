@@ -28,6 +28,7 @@ mod signals;
 mod stdin;
 mod toybox;
 mod turn;
+mod turn_spec;
 mod usage;
 
 use clap::{CommandFactory, Parser, Subcommand};

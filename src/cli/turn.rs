@@ -3,10 +3,9 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::input::{self, PromptArgs, PromptSyntax, TurnOptionArgs};
+use super::input::{self, PromptArgs, PromptSyntax};
 use super::job::{self, turn_text};
+use super::turn_spec::{MANY, TurnSpecArgs};
 use super::{CommandContext, CommandResult, output, usage_error};
 use crate::fleet::job::{
     FollowUntil, JobPrompts, JobSpec, TASK_FILE_LIMIT, TaskList, check_prompt, parse_tasks,
@@ -15,7 +14,7 @@ use crate::fleet::job::{
 use crate::fleet::{ReportSubject, TURN_TIMEOUT};
 use crate::inventory::Host;
 use crate::protocol::delegation::DelegationStep;
-use crate::protocol::{ApprovalHandling, RequestId, TurnChecks, TurnSpec, WorkspaceSpec};
+use crate::protocol::{ApprovalHandling, RequestId, TurnSpec};
 
 /// Send prompts to Codex
 #[derive(clap::Subcommand)]
@@ -36,47 +35,23 @@ pub struct TurnRunArgs {
     /// Stay for the results; without it, return once the hosts have taken the work
     #[arg(long)]
     wait: bool,
-    /// Continue the Codex thread that has this id, instead of starting a new one
-    #[arg(long, value_name = "ID", conflicts_with_all = ["worktree", "base", "tasks", "attempts"])]
-    thread_id: Option<String>,
     /// An idempotency key: repeating the command with the same id, even from another machine, follows the first job instead of starting a second
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
     #[command(flatten)]
-    options: TurnOptionArgs,
-
-    /// Work in a git worktree of the task's own, leaving the checkout untouched
-    #[arg(long, help_heading = CHANGES)]
-    worktree: bool,
-    /// The commit that the worktree starts from, fetched first if it is REMOTE/BRANCH; implies --worktree [default: HEAD]
-    #[arg(long, value_name = "REF", help_heading = CHANGES)]
-    base: Option<String>,
-    /// A shell command that prepares the folder first; not sandboxed
-    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
-    setup: Option<String>,
-    /// A shell command that must pass afterwards, in the turn's sandbox
-    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
-    verify: Option<String>,
-    /// Fail a turn that changes no file
-    #[arg(long, help_heading = CHANGES)]
-    require_changes: bool,
+    spec: TurnSpecArgs,
 
     /// A file of tasks, each of which runs on only one of the hosts: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?}, or plain text with one prompt on each line
-    #[arg(long, value_name = "FILE", help_heading = MANY)]
+    #[arg(long, value_name = "FILE", conflicts_with = "thread_id", help_heading = MANY)]
     tasks: Option<PathBuf>,
     /// Try each prompt this many times, each in a worktree
-    #[arg(long, value_name = "N", default_value = "1", help_heading = MANY)]
+    #[arg(long, value_name = "N", default_value = "1", conflicts_with = "thread_id")]
+    #[arg(help_heading = MANY)]
     attempts: NonZeroUsize,
     /// Fill in {{ host }} and {{ vars.NAME }}; without this, braces are text
     #[arg(long, help_heading = MANY)]
     template: bool,
-    /// A JSON Schema that each answer must fit; the answers are shown as one table
-    #[arg(long, value_name = "FILE", help_heading = MANY)]
-    output_schema: Option<PathBuf>,
 }
-
-const CHANGES: &str = "Changes";
-const MANY: &str = "Many prompts and answers";
 
 impl TurnCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
@@ -89,8 +64,7 @@ impl TurnCommand {
 
 impl TurnRunArgs {
     fn into_job_spec(self, context: &CommandContext, until: FollowUntil) -> CommandResult<JobSpec> {
-        // The schema is read first, since it may come from stdin.
-        let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
+        let spec = self.spec.into_spec()?;
         let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
@@ -99,25 +73,13 @@ impl TurnRunArgs {
             Some(path) => task_prompts(context, path, syntax)?,
             None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
         };
-        let Self { verify, require_changes, .. } = self;
-        let spec = TurnSpec {
-            options: self.options.into(),
-            thread: self.thread_id.into(),
-            workspace: WorkspaceSpec { setup: self.setup, ..WorkspaceSpec::default() },
-            checks: TurnChecks { verify, require_changes, output_schema },
-            ..TurnSpec::default()
-        };
-        let mut job_spec = JobSpec {
+        Ok(JobSpec {
             prompts,
             is_template: self.template,
             attempts: self.attempts.get(),
             request_id: self.request_id,
             ..job_spec_with_global_options(context, spec, until)?
-        };
-        if self.worktree || self.base.is_some() {
-            job_spec.require_worktree(self.base);
-        }
-        Ok(job_spec)
+        })
     }
 }
 
@@ -198,10 +160,4 @@ fn preview(job_spec: &JobSpec, hosts: &[Host]) -> CommandResult<Vec<(ReportSubje
         Ok((ReportSubject { host: plan.host, task: plan.task }, would))
     };
     job_spec.plan(hosts)?.into_iter().map(describe).collect()
-}
-
-fn read_schema(path: &Path) -> CommandResult<Value> {
-    let schema = input::read_json(path)?;
-    let Err(why) = crate::protocol::compile_schema(&schema) else { return Ok(schema) };
-    Err(usage_error(format!("{} is not a JSON Schema: {why}", input::display_name(path))))
 }

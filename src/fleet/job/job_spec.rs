@@ -53,11 +53,6 @@ impl JobSpec {
         }
     }
 
-    /// Gives every task a worktree from `base` or else HEAD. A task outside a git repository fails.
-    pub fn require_worktree(&mut self, base: Option<String>) {
-        self.spec.workspace.worktree = Some(WorktreeSpec { when: WorktreeCondition::Always, base });
-    }
-
     /// Gives a worktree to every task that is in a git repository, unless the caller has said no.
     pub fn prefer_worktree(&mut self, choice: Option<bool>) {
         let worktree = WorktreeSpec { when: WorktreeCondition::InRepository, base: None };

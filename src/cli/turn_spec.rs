@@ -1,0 +1,67 @@
+//! The options of one turn, which every command that starts or plans turns takes.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::input::{self, TurnOptionArgs};
+use super::{CommandResult, usage_error};
+use crate::protocol::{TurnChecks, TurnSpec, WorkspaceSpec, WorktreeCondition, WorktreeSpec};
+
+pub const CHANGES: &str = "Changes";
+pub const MANY: &str = "Many prompts and answers";
+
+#[derive(clap::Args)]
+pub struct TurnSpecArgs {
+    /// Continue the Codex thread that has this id, instead of starting a new one
+    #[arg(long, value_name = "ID", conflicts_with_all = ["worktree", "base"])]
+    thread_id: Option<String>,
+    #[command(flatten)]
+    options: TurnOptionArgs,
+
+    /// Work in a git worktree of the task's own, leaving the checkout untouched
+    #[arg(long, help_heading = CHANGES)]
+    worktree: bool,
+    /// The commit that the worktree starts from, fetched first if it is REMOTE/BRANCH; implies --worktree [default: HEAD]
+    #[arg(long, value_name = "REF", help_heading = CHANGES)]
+    base: Option<String>,
+    /// A shell command that prepares the folder first; not sandboxed
+    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
+    setup: Option<String>,
+    /// A shell command that must pass afterwards, in the turn's sandbox
+    #[arg(long, value_name = "CMD", help_heading = CHANGES)]
+    verify: Option<String>,
+    /// Fail a turn that changes no file
+    #[arg(long, help_heading = CHANGES)]
+    require_changes: bool,
+
+    /// A JSON Schema that each answer must fit; the answers are shown as one table
+    #[arg(long, value_name = "FILE", help_heading = MANY)]
+    output_schema: Option<PathBuf>,
+}
+
+impl TurnSpecArgs {
+    /// A spec with no prompt. Call this before the prompt is read, since the schema may come from stdin.
+    pub fn into_spec(self) -> CommandResult<TurnSpec> {
+        let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
+        let worktree = (self.worktree || self.base.is_some())
+            .then_some(WorktreeSpec { when: WorktreeCondition::Always, base: self.base });
+        Ok(TurnSpec {
+            options: self.options.into(),
+            thread: self.thread_id.into(),
+            workspace: WorkspaceSpec { worktree, setup: self.setup, ..WorkspaceSpec::default() },
+            checks: TurnChecks {
+                verify: self.verify,
+                require_changes: self.require_changes,
+                output_schema,
+            },
+            ..TurnSpec::default()
+        })
+    }
+}
+
+fn read_schema(path: &Path) -> CommandResult<Value> {
+    let schema = input::read_json(path)?;
+    let Err(why) = crate::protocol::compile_schema(&schema) else { return Ok(schema) };
+    Err(usage_error(format!("{} is not a JSON Schema: {why}", input::display_name(path))))
+}
