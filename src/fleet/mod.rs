@@ -11,6 +11,7 @@ mod run;
 mod scheduler;
 pub mod service;
 mod shared_input;
+mod transfer_progress;
 pub mod trust;
 pub mod usage;
 

@@ -33,9 +33,19 @@ pub enum TurnEvent {
         #[serde(rename = "requestId")]
         approval_number: u64,
     },
+    /// Files are on their way to or from the host. Only the controller sends this event.
+    Transfer(TransferProgress),
     /// From a later release.
     #[serde(other)]
     Other,
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TransferProgress {
+    pub bytes: u64,
+    pub total_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]

@@ -8,6 +8,7 @@ mod command_shell;
 mod connection;
 mod dialect;
 mod launch;
+mod meter;
 mod peer;
 mod process;
 mod report;
@@ -22,6 +23,7 @@ pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
     turn_mark,
 };
+pub use self::meter::TransferMeter;
 pub use self::peer::{parse_raw_reply, parse_reply};
 pub use self::process::output_too_large;
 pub use self::report::LaunchFacts;

@@ -48,6 +48,17 @@ pub fn pluralize(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }
 
+/// Formats a size as `12 B`, `1.5 KiB` or `200.0 MiB`.
+pub fn format_bytes(bytes: u64) -> String {
+    match (bytes.max(1).ilog2() / 10).min(4) as usize {
+        0 => format!("{bytes} B"),
+        power => {
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power - 1];
+            format!("{:.1} {unit}", bytes as f64 / (1_u64 << (10 * power)) as f64)
+        }
+    }
+}
+
 /// Formats a duration as `850ms`, `8.1s`, `2m 5s` or `2h`.
 pub fn format_duration(duration: std::time::Duration) -> String {
     match duration.as_millis() {

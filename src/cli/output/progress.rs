@@ -7,12 +7,14 @@ use console::{Alignment, StyledObject, measure_text_width, pad_str, style, trunc
 
 use super::labels::subject_names;
 use crate::fleet::ReportSubject;
-use crate::protocol::{JobId, Status, TurnEvent, TurnPhase};
-use crate::text::{format_duration, one_line};
+use crate::protocol::{JobId, Status, TransferProgress, TurnEvent, TurnPhase};
+use crate::text::{format_bytes, format_duration, one_line};
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
 
 const MESSAGE_TAIL_BYTES: usize = 240;
+
+const BAR_COLUMNS: u64 = 20;
 
 pub(super) struct ProgressDisplay {
     began: Instant,
@@ -68,6 +70,7 @@ impl ProgressDisplay {
             TurnEvent::Tool { name } => ("calling".to_owned(), name.clone()),
             TurnEvent::Retrying { message } => ("retrying".to_owned(), message.clone()),
             TurnEvent::Asked { approval } => ("needs input".to_owned(), approval.subject.clone()),
+            TurnEvent::Transfer(progress) => ("copying".to_owned(), transfer_bar(*progress)),
             TurnEvent::Other => return,
         };
         (activity.doing, activity.detail) = (doing, detail);
@@ -138,6 +141,15 @@ impl ProgressDisplay {
     }
 }
 
+fn transfer_bar(TransferProgress { bytes, total_bytes }: TransferProgress) -> String {
+    let Some(total) = total_bytes.filter(|total| *total > 0) else { return format_bytes(bytes) };
+    // A file that grows during its transfer takes the count past the total.
+    let bytes = bytes.min(total);
+    let filled = bytes.saturating_mul(BAR_COLUMNS) / total;
+    let cells = (0..BAR_COLUMNS).map(|column| if column < filled { '█' } else { '░' });
+    format!("{} {} of {}", String::from_iter(cells), format_bytes(bytes), format_bytes(total))
+}
+
 fn dim(text: String) -> StyledObject<String> {
     style(text).for_stderr().dim()
 }
@@ -178,6 +190,14 @@ mod tests {
             assert!(text.lines().all(|line| measure_text_width(line) < columns), "{text}");
             assert!(!text.contains("\x1b[2J"));
         }
+    }
+
+    #[test]
+    fn a_transfer_has_a_bar_once_its_total_is_known() {
+        let bar = |bytes, total_bytes| transfer_bar(TransferProgress { bytes, total_bytes });
+        assert_eq!(bar(1536, None), "1.5 KiB");
+        assert_eq!(bar(50 << 20, Some(200 << 20)), "█████░░░░░░░░░░░░░░░ 50.0 MiB of 200.0 MiB");
+        assert_eq!(bar(12, Some(10)), "████████████████████ 10 B of 10 B");
     }
 
     #[test]

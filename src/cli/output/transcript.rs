@@ -43,9 +43,10 @@ impl TranscriptLines {
             TurnEvent::Asked { approval } => {
                 style(escape_controls(&approval.to_string())).yellow().to_string()
             }
-            TurnEvent::Phase { .. } | TurnEvent::Answered { .. } | TurnEvent::Other => {
-                String::new()
-            }
+            TurnEvent::Phase { .. }
+            | TurnEvent::Answered { .. }
+            | TurnEvent::Transfer(_)
+            | TurnEvent::Other => String::new(),
         };
         let name = style(printable(&format!("{subject}:"))).bold();
         text.lines().map(|line| format!("{name} {line}\n")).collect()
