@@ -1,11 +1,15 @@
-//! A TCP relay that simulates a network which can be cut or frozen.
+//! A TCP relay that simulates a network which can be slow, cut or frozen, and counts its bytes.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 
 use crate::wait::BackgroundServer;
 
@@ -13,6 +17,7 @@ pub struct Relay {
     /// The address to connect to: the server's IP address with the relay's port.
     pub address: SocketAddr,
     state: watch::Sender<RelayState>,
+    bytes: Arc<AtomicU64>,
     _service: BackgroundServer,
 }
 
@@ -24,21 +29,35 @@ struct RelayState {
     /// Counted, so that a cut ends its connections even if it is restored at once.
     cuts: usize,
     connections: usize,
+    delay: Duration,
 }
 
 impl Relay {
     pub fn start(server: SocketAddr) -> Self {
         let state = watch::Sender::<RelayState>::default();
         let shared = state.clone();
+        let bytes = Arc::<AtomicU64>::default();
+        let counted = bytes.clone();
         let (address, _service) =
             BackgroundServer::start((server.ip(), 0).into(), async move |listener| {
                 while let Ok((client, _)) = listener.accept().await {
                     shared.send_modify(|state| state.connections += 1);
                     let number = shared.borrow().connections;
-                    tokio::spawn(relay_connection(client, number, server, shared.subscribe()));
+                    let state = shared.subscribe();
+                    tokio::spawn(relay_connection(client, number, server, state, counted.clone()));
                 }
             });
-        Self { address, state, _service }
+        Self { address, state, bytes, _service }
+    }
+
+    /// Holds back all bytes for this long in each direction, so a round trip takes twice as long.
+    pub fn set_delay(&self, one_way: Duration) {
+        self.state.send_modify(|state| state.delay = one_way);
+    }
+
+    /// How many bytes have been passed on so far, in both directions together.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
     }
 
     /// Closes every connection, and each new one, until [`restore`](Self::restore).
@@ -77,6 +96,7 @@ async fn relay_connection(
     number: usize,
     server: SocketAddr,
     state: watch::Receiver<RelayState>,
+    bytes: Arc<AtomicU64>,
 ) {
     let cuts = state.borrow().cuts;
     let mut changes = state.clone();
@@ -87,8 +107,8 @@ async fn relay_connection(
         let client = client.split();
         let server = server.split();
         tokio::try_join!(
-            copy(client.0, server.1, number, state.clone()),
-            copy(server.0, client.1, number, state)
+            copy(client.0, server.1, number, state.clone(), &bytes),
+            copy(server.0, client.1, number, state, &bytes)
         )
     };
     tokio::select! {
@@ -103,14 +123,36 @@ async fn copy(
     mut to: WriteHalf<'_>,
     number: usize,
     mut state: watch::Receiver<RelayState>,
+    bytes: &AtomicU64,
 ) -> std::io::Result<()> {
-    let mut buffer = vec![0; 1 << 15];
-    loop {
-        let read = from.read(&mut buffer).await;
-        let _ = state.wait_for(|state| number > state.frozen).await;
-        match read? {
-            0 => return to.shutdown().await,
-            count => to.write_all(&buffer[..count]).await?,
+    // Reading goes on while earlier chunks are held back, so a delay does not limit the throughput.
+    let (sender, mut in_flight) = mpsc::channel(1024);
+    let settings = state.clone();
+    let receive = async {
+        let mut buffer = vec![0; 1 << 15];
+        loop {
+            let chunk = from.read(&mut buffer).await.map(|count| buffer[..count].to_vec());
+            let is_last = !chunk.as_ref().is_ok_and(|chunk| !chunk.is_empty());
+            let due = Instant::now() + settings.borrow().delay;
+            if sender.send((due, chunk)).await.is_err() || is_last {
+                return Ok(());
+            }
         }
-    }
+    };
+    let deliver = async {
+        while let Some((due, chunk)) = in_flight.recv().await {
+            if due > Instant::now() {
+                tokio::time::sleep_until(due).await;
+            }
+            let _ = state.wait_for(|state| number > state.frozen).await;
+            let chunk = chunk?;
+            if chunk.is_empty() {
+                break;
+            }
+            bytes.fetch_add(chunk.len() as u64, Ordering::Relaxed);
+            to.write_all(&chunk).await?;
+        }
+        to.shutdown().await
+    };
+    tokio::try_join!(receive, deliver).map(drop)
 }
