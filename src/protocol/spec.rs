@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::delegation::DelegatedTurn;
+use super::source::CodeSource;
 use super::{ApprovalHandling, CheckoutId, RecordId, TurnOptions};
 
 /// Codex's limit, in characters.
@@ -32,7 +33,9 @@ pub struct TurnSpec {
 pub struct WorkspaceSpec {
     /// Names the snapshots and the worktree on the host, which a task's turns share.
     pub checkout_id: CheckoutId,
-    /// The folder, relative to the host's workspace.
+    /// The task's code, if it is not the host's workspace. A reply keeps this, and has no `worktree`.
+    pub source: Option<Arc<CodeSource>>,
+    /// The folder, relative to the host's workspace, or to the source if there is one.
     pub cwd: Option<String>,
     pub worktree: Option<WorktreeSpec>,
     /// A shell command that runs in the folder before Codex starts.
@@ -83,6 +86,19 @@ impl TurnSpec {
         work.limits.approval_handling = ApprovalHandling::Decline;
         work.limits.timeout_ms = None;
         super::digest(&[&serde_json::json!(work).to_string()])
+    }
+}
+
+impl WorkspaceSpec {
+    /// Makes the turn work in a new worktree of `source`.
+    pub fn start_from(&mut self, source: Arc<CodeSource>) {
+        self.source = Some(source);
+        self.worktree = Some(WorktreeSpec { when: WorktreeCondition::Always, base: None });
+    }
+
+    /// The source, unless an earlier turn of the task has made its worktree.
+    pub fn source_to_check_out(&self) -> Option<&CodeSource> {
+        self.source.as_deref().filter(|_| self.worktree.is_some())
     }
 }
 
@@ -165,6 +181,8 @@ struct StoredSpec {
     cwd: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     confined: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<Arc<CodeSource>>,
     worktree: Option<WorktreeSpec>,
     setup: Option<String>,
     verify: Option<String>,
@@ -185,6 +203,7 @@ impl From<StoredSpec> for TurnSpec {
             id: stored.id,
             workspace: WorkspaceSpec {
                 checkout_id: stored.checkout_id,
+                source: stored.source,
                 cwd: stored.cwd,
                 worktree: stored.worktree,
                 setup: stored.setup,
@@ -211,7 +230,7 @@ impl From<TurnSpec> for StoredSpec {
     /// Every field is named, so that a new one cannot be left out of storage by mistake.
     fn from(spec: TurnSpec) -> Self {
         let TurnSpec { id, workspace, thread, prompt, options, checks, limits } = spec;
-        let WorkspaceSpec { checkout_id, cwd, worktree, setup } = workspace;
+        let WorkspaceSpec { checkout_id, source, cwd, worktree, setup } = workspace;
         let TurnChecks { verify, require_changes, output_schema } = checks;
         let TurnLimits { timeout_ms, approval_handling: handling, confined, caps_delegation } =
             limits;
@@ -231,6 +250,7 @@ impl From<TurnSpec> for StoredSpec {
             delegation,
             cwd,
             confined,
+            source,
             worktree,
             setup,
             verify,

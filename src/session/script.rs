@@ -38,6 +38,7 @@ enum ScriptInput {
     Whole(Bytes),
     // The lock only makes a script `Sync`.
     Stream(tokio::sync::Mutex<InputStream>),
+    Dialogue(tokio::sync::Mutex<InputStream>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -82,6 +83,13 @@ impl ShellScript {
         Self { input: ScriptInput::Stream(input.into()), ..self }
     }
 
+    /// Streams the stdin of a script that starts at once, which saves a round trip. Closing stdin is
+    /// the only way to stop it, so the script must be able to tell partial input from all of it.
+    #[must_use]
+    pub fn dialogue(self, input: InputStream) -> Self {
+        Self { input: ScriptInput::Dialogue(input.into()), ..self }
+    }
+
     #[must_use]
     pub fn limit(self, limit: usize) -> Self {
         Self { limit, ..self }
@@ -96,7 +104,7 @@ impl ShellScript {
     pub(super) fn action(&self) -> LaunchAction<'_> {
         match self.input {
             ScriptInput::None => LaunchAction::Run(&self.text),
-            ScriptInput::Whole(_) => LaunchAction::Feed(&self.text),
+            ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => LaunchAction::Feed(&self.text),
             ScriptInput::Stream(_) => LaunchAction::Stream(&self.text),
         }
     }
@@ -184,7 +192,7 @@ pub(super) async fn drive(
         let stop = async {
             match &input {
                 ScriptInput::None => drop(write(&mut stdin, b"stop\n").await),
-                ScriptInput::Whole(_) => stdin = None,
+                ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => stdin = None,
                 // Keep stdin open, so that the script does not mistake partial input for all of it.
                 ScriptInput::Stream(_) => {
                     if let Ok(Some(group)) = group.await {
@@ -217,14 +225,15 @@ pub(super) async fn drive(
 impl ScriptInput {
     /// Starts the script and writes its input. Returns only if the input cannot be read.
     async fn feed(&mut self, stdin: &mut Option<StdinPipe>) -> Fault {
+        let has_started = matches!(self, Self::Dialogue(_));
         match self {
             Self::None => drop(write(stdin, b"go\n").await),
             Self::Whole(bytes) => {
                 write(stdin, bytes).await;
                 *stdin = None;
             }
-            Self::Stream(stream) => {
-                let mut is_open = write(stdin, b"go\n").await;
+            Self::Stream(stream) | Self::Dialogue(stream) => {
+                let mut is_open = has_started || write(stdin, b"go\n").await;
                 while is_open && let Some(chunk) = stream.get_mut().next().await {
                     match chunk {
                         Ok(bytes) => is_open = write(stdin, &bytes).await,

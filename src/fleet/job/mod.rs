@@ -79,6 +79,7 @@ struct CommandState {
     inventory: Option<CurrentInventory>,
     unusable: HashMap<HostName, Fault>,
     plan_limits: KnownPlanLimits,
+    stager: super::Stager,
     owner: Option<Arc<TurnOwner>>,
     server: Option<Arc<ServerPolicy>>,
     /// For each host, how many slots are held by turns that this command has left in `needs_input`.
@@ -236,6 +237,7 @@ impl JobManager {
             inventory: self.current_inventory(&selection.job),
             unusable: selection.unusable.clone(),
             plan_limits: KnownPlanLimits::for_hosts(limited_hosts),
+            stager: super::Stager::new(selection.turns.iter().map(|turn| &turn.plan.spec)),
             owner: selection.owner.clone(),
             server: selection.server_policy.clone(),
             blocked_slots: Mutex::default(),

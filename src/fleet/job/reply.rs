@@ -201,6 +201,7 @@ impl ReplySpec {
             workspace: WorkspaceSpec {
                 checkout_id: asked.workspace.checkout_id.clone(),
                 cwd: result.cwd.or_else(|| asked.workspace.cwd.clone()),
+                source: asked.workspace.source.clone(),
                 worktree: None,
                 setup: None,
             },

@@ -15,6 +15,7 @@ use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskSt
 use crate::protocol::runner::{RunnerStart, RunnerTarget};
 use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, digest};
 use crate::turn::LONGEST_PAUSE;
+use crate::workspace::CacheHolder;
 
 /// Sends the turn if this command has planned it, and otherwise only follows it.
 pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> FinishedWork {
@@ -104,6 +105,10 @@ async fn try_start(task: &mut ActiveTask) -> Result<(), Fault> {
     let executor = RecordClient::choose_executor(task).await?;
     if task.turn.plan.spec.prompt.is_empty() {
         task.turn.plan.spec.prompt = fetch_prompt(task).await?;
+    }
+    if task.is_ours_to_send() {
+        let holder = CacheHolder::Job(task.command.job.id.clone());
+        Box::pin(task.command.stager.stage(&task.context, &task.turn.plan.spec, &holder)).await?;
     }
     // This repeats only if the turn's id turns out to be spent.
     while task.is_ours_to_send() && mark_sent(task, executor).await? {
