@@ -29,6 +29,7 @@ mod stdin;
 mod toybox;
 mod turn;
 mod turn_spec;
+mod unattended;
 mod usage;
 
 use clap::{CommandFactory, Parser, Subcommand};

@@ -34,6 +34,8 @@ pub struct TurnSpecArgs {
     /// Fail a turn that changes no file
     #[arg(long, help_heading = CHANGES)]
     require_changes: bool,
+    #[command(flatten)]
+    unattended: super::unattended::UnattendedArgs,
 
     /// A JSON Schema that each answer must fit; the answers are shown as one table
     #[arg(long, value_name = "FILE", help_heading = MANY)]
@@ -46,7 +48,7 @@ impl TurnSpecArgs {
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
         let worktree = (self.worktree || self.base.is_some())
             .then_some(WorktreeSpec { when: WorktreeCondition::Always, base: self.base });
-        Ok(TurnSpec {
+        Ok(self.unattended.add_to(TurnSpec {
             options: self.options.into(),
             thread: self.thread_id.into(),
             workspace: WorkspaceSpec { worktree, setup: self.setup, ..WorkspaceSpec::default() },
@@ -54,9 +56,10 @@ impl TurnSpecArgs {
                 verify: self.verify,
                 require_changes: self.require_changes,
                 output_schema,
+                ..TurnChecks::default()
             },
             ..TurnSpec::default()
-        })
+        }))
     }
 }
 

@@ -19,6 +19,9 @@ pub struct Host {
     pub route: HostRoute,
     pub launch: LaunchSettings,
     pub turn: TurnOptions,
+    /// The command for notices, for turns that have no `--notify`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notify: Option<String>,
     /// How many turns may run on the host at once.
     pub slots: usize,
     pub groups: Vec<String>,

@@ -98,6 +98,7 @@ impl InventoryTable {
             "sandbox" => settings.sandbox = Some(field.variant()?),
             "approval_policy" => settings.approval_policy = Some(field.variant()?),
             "permissions" => settings.permissions = Some(field.non_empty_text()?),
+            "notify" => settings.notify = Some(field.text()?),
             "slots" => settings.slots = Some(field.slots()?),
             "vars" => settings.vars = field.object()?,
             "disabled" => settings.disabled = Some(field.flag()?),
@@ -294,7 +295,7 @@ const HOST_KEYS: [&str; 3] = ["ssh", "connect", "groups"];
 
 const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command codex_command \
     codex_args path_prepend env inherit_env model effort sandbox approval_policy permissions slots \
-    vars disabled";
+    notify vars disabled";
 
 const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 

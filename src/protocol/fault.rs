@@ -139,6 +139,7 @@ codes! {
         NoChanges = "The turn changed nothing, and `--require-changes` was given.",
         InvalidOutput = "The answer does not fit `--output-schema`.",
         VerifyFailed = "The `--verify` command failed.",
+        BudgetSpent = "The task was stopped at `--max-tokens`. Its changes stay.",
         RunnerLost = "The turn's runner died without a result. The turn is not run again.",
         TurnLost = "The turn died with its connection. It is not run again.",
         RequestConflict = "The request id was used before, for another request.",

@@ -8,6 +8,7 @@ use super::{ApprovalAnswer, Fault, JobId, Outcome, RecordId, RequestId, TurnEven
 /// An ability that the first release's toybox lacks. A toybox lists its own in `toybox.initialize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[derive(strum::VariantArray)]
 pub enum ToyboxFeature {
     /// It judges a turn whose model calls tools from scripts, has sub-agents or sets a goal.
     ScriptedTools,
@@ -15,18 +16,30 @@ pub enum ToyboxFeature {
     ConfinedVerify,
     /// It keeps a reply in the folder to which its task was confined.
     ConfinedReply,
+    /// It repairs, waits for limits, keeps a budget of tokens and sends notices.
+    Unattended,
 }
 
 impl ToyboxFeature {
-    pub const ALL: [Self; 3] = [Self::ScriptedTools, Self::ConfinedVerify, Self::ConfinedReply];
-
     /// The features without which a toybox would not do what `spec` asks, each with the option that needs it.
     pub fn required_by(spec: &TurnSpec) -> impl Iterator<Item = (Self, &'static str)> {
-        let verify = spec.checks.verify.is_some().then_some((Self::ConfinedVerify, "--verify"));
-        let is_confined_reply = spec.limits.confined && spec.is_reply();
-        let reply =
-            is_confined_reply.then_some((Self::ConfinedReply, "a reply to a confined task"));
-        verify.into_iter().chain(reply)
+        let TurnSpec { checks, limits, .. } = spec;
+        let needs = [
+            (checks.verify.is_some(), Self::ConfinedVerify, "--verify"),
+            (limits.confined && spec.is_reply(), Self::ConfinedReply, "a reply to a confined task"),
+            (checks.repair_rounds > 0, Self::Unattended, "--repair"),
+            (checks.verify_network, Self::Unattended, "--verify-network"),
+            (limits.on_limit == super::LimitAction::Wait, Self::Unattended, "--on-limit wait"),
+            (limits.max_tokens.is_some(), Self::Unattended, "--max-tokens"),
+            (
+                spec.notify.as_ref().is_some_and(|text| !text.is_empty()),
+                Self::Unattended,
+                "notices",
+            ),
+        ];
+        needs
+            .into_iter()
+            .filter_map(|(is_needed, feature, need)| is_needed.then_some((feature, need)))
     }
 }
 

@@ -26,6 +26,9 @@ pub struct TurnSpec {
     pub options: TurnOptions,
     pub checks: TurnChecks,
     pub limits: TurnLimits,
+    /// A shell command that the host runs when the turn ends or needs a person. An empty one
+    /// overrides the inventory's, and is not run.
+    pub notify: Option<String>,
 }
 
 /// Where a turn works, and how that folder is prepared.
@@ -58,6 +61,10 @@ pub enum ThreadSpec {
 pub struct TurnChecks {
     /// A shell command that must pass, with the agent's rights.
     pub verify: Option<String>,
+    /// Whether `verify` may also use the network.
+    pub verify_network: bool,
+    /// How many times the agent gets the output of a failed `verify`, to mend its work.
+    pub repair_rounds: u32,
     pub require_changes: bool,
     pub output_schema: Option<Value>,
 }
@@ -66,6 +73,9 @@ pub struct TurnChecks {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TurnLimits {
     pub timeout_ms: Option<u64>,
+    pub on_limit: super::LimitAction,
+    /// The tokens that the turn may spend. A reply gets what its task has left.
+    pub max_tokens: Option<u64>,
     /// What happens when Codex asks for approval or for an answer.
     pub approval_handling: ApprovalHandling,
     /// Whether the turn's folder must lie in the workspace, wherever links lead.
@@ -80,11 +90,12 @@ impl TurnSpec {
         self.thread.id().is_some() && *self.workspace.checkout_id != *self.id
     }
 
-    /// A hash of the work that is asked for. It ignores the timeout and the handling of approvals.
+    /// A hash of the work that is asked for. It ignores the timeout, notices and who answers approvals.
     pub fn fingerprint(&self) -> String {
         let mut work = self.clone();
         work.limits.approval_handling = ApprovalHandling::Decline;
         work.limits.timeout_ms = None;
+        work.notify = None;
         super::digest(&[&serde_json::json!(work).to_string()])
     }
 }
@@ -190,6 +201,16 @@ struct StoredSpec {
     output_schema: Option<Value>,
     handling: ApprovalHandling,
     timeout_ms: Option<u64>,
+    #[serde(skip_serializing_if = "super::is_default")]
+    verify_network: bool,
+    #[serde(skip_serializing_if = "super::is_default")]
+    repair_rounds: u32,
+    #[serde(skip_serializing_if = "super::is_default")]
+    on_limit: super::LimitAction,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notify: Option<String>,
 }
 
 impl From<StoredSpec> for TurnSpec {
@@ -213,11 +234,16 @@ impl From<StoredSpec> for TurnSpec {
             options: stored.options,
             checks: TurnChecks {
                 verify: stored.verify,
+                verify_network: stored.verify_network,
+                repair_rounds: stored.repair_rounds,
                 require_changes: stored.require_changes,
                 output_schema: stored.output_schema,
             },
+            notify: stored.notify,
             limits: TurnLimits {
                 timeout_ms: stored.timeout_ms,
+                on_limit: stored.on_limit,
+                max_tokens: stored.max_tokens,
                 approval_handling: stored.handling,
                 confined: stored.confined,
                 caps_delegation: stored.resets,
@@ -229,11 +255,18 @@ impl From<StoredSpec> for TurnSpec {
 impl From<TurnSpec> for StoredSpec {
     /// Every field is named, so that a new one cannot be left out of storage by mistake.
     fn from(spec: TurnSpec) -> Self {
-        let TurnSpec { id, workspace, thread, prompt, options, checks, limits } = spec;
+        let TurnSpec { id, workspace, thread, prompt, options, checks, limits, notify } = spec;
         let WorkspaceSpec { checkout_id, source, cwd, worktree, setup } = workspace;
-        let TurnChecks { verify, require_changes, output_schema } = checks;
-        let TurnLimits { timeout_ms, approval_handling: handling, confined, caps_delegation } =
-            limits;
+        let TurnChecks { verify, verify_network, repair_rounds, require_changes, output_schema } =
+            checks;
+        let TurnLimits {
+            timeout_ms,
+            on_limit,
+            max_tokens,
+            approval_handling: handling,
+            confined,
+            caps_delegation,
+        } = limits;
         let (thread_id, thread_name, delegation) = match thread {
             ThreadSpec::New { name } => (None, name, None),
             ThreadSpec::Resume { id } => (Some(id), None, None),
@@ -258,6 +291,11 @@ impl From<TurnSpec> for StoredSpec {
             output_schema,
             handling,
             timeout_ms,
+            verify_network,
+            repair_rounds,
+            on_limit,
+            max_tokens,
+            notify,
         }
     }
 }

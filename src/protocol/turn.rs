@@ -25,6 +25,10 @@ pub enum TurnEvent {
     Tool { name: String },
     /// The model could not be reached, and Codex is trying again.
     Retrying { message: String },
+    /// `--verify` has failed, and the agent gets its output for the `number`th time.
+    Repairing { number: u32 },
+    /// The account's limit is used up, and the turn sleeps until this time.
+    Waiting { until: jiff::Timestamp },
     Asked {
         #[serde(rename = "request")]
         approval: Approval,
@@ -91,6 +95,10 @@ pub struct TurnResult {
     pub usage: Option<TokenUsage>,
     /// Set if the turn ran into the limit of the account's plan.
     pub usage_limit: Option<UsageLimit>,
+    /// Set while the turn sleeps under `--on-limit wait`.
+    pub waiting_until: Option<jiff::Timestamp>,
+    /// Each prompt that was sent, if the turn has `--repair` or `--on-limit wait`.
+    pub rounds: Vec<super::TurnRound>,
     /// How many sub-agents worked on the turn.
     #[serde(skip_serializing_if = "super::is_default")]
     pub sub_agents: usize,

@@ -88,7 +88,7 @@ fn greeting() -> Value {
         "serverInfo": {"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION"), "protocol": PROTOCOL},
         "capabilities": {
             "appPassThrough": true,
-            "features": ToyboxFeature::ALL,
+            "features": <ToyboxFeature as strum::VariantArray>::VARIANTS,
             "toyboxMethods": advertised().map(|method| method.to_string()).collect::<Vec<_>>(),
             "toyboxMethodMetadata": advertised().map(describe).collect::<Vec<_>>(),
         },

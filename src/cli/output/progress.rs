@@ -71,6 +71,10 @@ impl ProgressDisplay {
             TurnEvent::Retrying { message } => ("retrying".to_owned(), message.clone()),
             TurnEvent::Asked { approval } => ("needs input".to_owned(), approval.subject.clone()),
             TurnEvent::Transfer(progress) => ("copying".to_owned(), transfer_bar(*progress)),
+            TurnEvent::Repairing { number } => ("repairing".to_owned(), format!("try {number}")),
+            TurnEvent::Waiting { until } => {
+                ("waiting".to_owned(), format!("until {}", crate::text::format_utc(*until)))
+            }
             TurnEvent::Other => return,
         };
         (activity.doing, activity.detail) = (doing, detail);

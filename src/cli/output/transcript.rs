@@ -40,6 +40,10 @@ impl TranscriptLines {
             TurnEvent::Edit { paths } => dimmed(format!("editing {}", paths.join(", "))),
             TurnEvent::Tool { name } => dimmed(format!("calling {name}")),
             TurnEvent::Retrying { message } => dimmed(format!("retrying: {message}")),
+            TurnEvent::Repairing { number } => dimmed(format!("--verify failed; repair {number}")),
+            TurnEvent::Waiting { until } => {
+                dimmed(format!("waiting for the limit until {}", crate::text::format_utc(*until)))
+            }
             TurnEvent::Asked { approval } => {
                 style(escape_controls(&approval.to_string())).yellow().to_string()
             }

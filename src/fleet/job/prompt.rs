@@ -27,6 +27,7 @@ pub fn check_prompt(prompt: &str) -> Result<(), Fault> {
 pub fn spec_for(plan: &TurnPlan, host: &Host) -> Result<TurnSpec, Fault> {
     let mut spec = plan.spec.clone();
     spec.options = spec.options.or(&host.turn);
+    spec.notify = spec.notify.or_else(|| host.notify.clone());
     if plan.is_template {
         spec.prompt = render_template(&spec.prompt, host, plan.task.as_deref())?.into();
     }

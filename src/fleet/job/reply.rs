@@ -210,6 +210,7 @@ impl ReplySpec {
             options,
             checks,
             limits,
+            notify: asked.notify.clone(),
         };
         let plan = TurnPlan {
             placement: TaskPlacement::Pinned,

@@ -114,8 +114,9 @@ impl HostScope {
                 .hint(format!("a person can see it with `codex-fleet job show {job}`")));
         }
         for host in &mut selection.hosts {
-            let Host { turn, launch, .. } = current[&host.name].clone();
+            let Host { turn, notify, launch, .. } = current[&host.name].clone();
             host.turn = turn;
+            host.notify = notify;
             host.launch.env = launch.env;
             host.launch.codex_command = launch.codex_command;
             host.launch.codex_args = launch.codex_args;

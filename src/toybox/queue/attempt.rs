@@ -244,8 +244,9 @@ fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
             timeout_ms: Some(scheduled.limits.timeout_ms).filter(|limit| *limit > 0),
             approval_handling: ApprovalHandling::Decline,
             confined: scheduled.is_confined,
-            caps_delegation: false,
+            ..TurnLimits::default()
         },
+        ..TurnSpec::default()
     };
     let start = RunnerStart { spec, slots: scheduled.limits.slots, origin: None };
     Ok(RecordMarker::new(Some(start), launch))

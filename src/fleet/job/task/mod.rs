@@ -77,6 +77,9 @@ impl ActiveTask {
         let is_server = self.command.server.is_some();
         if is_server {
             spec.options = spec.options.within(&self.context.host.turn);
+            // Both would carry what the server's client has had written out of the sandbox.
+            spec.checks.verify_network = false;
+            spec.notify.clone_from(&self.context.host.notify);
             spec.limits.approval_handling = ApprovalHandling::Hold;
             spec.limits.caps_delegation = spec.thread.may_have_earlier_turns();
             let server_limit = self.context.fleet.limits.timeout_or(TURN_TIMEOUT);
