@@ -48,6 +48,12 @@ pub struct TurnRunArgs {
     #[arg(long, value_name = "N", default_value = "1", conflicts_with = "thread_id")]
     #[arg(help_heading = MANY)]
     attempts: NonZeroUsize,
+    /// Make --attempts in all, spread over the hosts, and not that many on each host
+    #[arg(long, conflicts_with = "thread_id", help_heading = MANY)]
+    spread: bool,
+    /// The first attempt at a prompt to succeed cancels the others, while any command follows the job
+    #[arg(long, help_heading = MANY)]
+    first: bool,
     /// Fill in {{ host }} and {{ vars.NAME }}; without this, braces are text
     #[arg(long, help_heading = MANY)]
     template: bool,
@@ -77,6 +83,8 @@ impl TurnRunArgs {
             prompts,
             is_template: self.template,
             attempts: self.attempts.get(),
+            is_spread: self.spread,
+            first_wins: self.first,
             request_id: self.request_id,
             ..job_spec_with_global_options(context, spec, until)?
         })
@@ -139,6 +147,11 @@ pub(super) async fn submit(
         return context.dry_run(preview(job_spec, hosts)?).await;
     }
     let show = turn_text::started(context, until, job_spec.spec.checks.output_schema.is_some());
+    if job_spec.first_wins && until == FollowUntil::FirstStatus {
+        output::write_stderr(
+            "The other attempts are canceled only once a command such as `job wait` sees one succeed.",
+        );
+    }
     let start = async |fleet| {
         let jobs = context.jobs(fleet)?;
         Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)

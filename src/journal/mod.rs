@@ -3,9 +3,11 @@
 //! Several commands may use it at once. Whatever cannot be learned again from the hosts is synced to
 //! disk before the call that stores it returns.
 
+mod branches;
 mod collected;
 mod found;
 mod jobs;
+mod notes;
 mod owner;
 mod plan;
 mod replies;
@@ -25,10 +27,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
+pub use self::branches::{CommittedBranch, PushedBranch};
 pub use self::collected::{CollectBatch, CollectHistory, QueueCursor};
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::TurnOwner;
-pub use self::plan::{TaskPlacement, TurnPlan};
+pub use self::plan::{TaskNotes, TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
 pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
 pub use self::turns::TurnScope;

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::branches::{CommittedBranch, PushedBranch};
 use crate::inventory::HostName;
+use crate::protocol::runner::Contest;
 use crate::protocol::{RequestId, TurnSpec};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +26,32 @@ pub struct TurnPlan {
     pub is_template: bool,
     /// The name of the [`TurnOwner`](super::TurnOwner): the command that is to send the turn.
     pub owner: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contest: Option<Contest>,
+    #[serde(default, skip_serializing_if = "TaskNotes::is_empty")]
+    pub notes: TaskNotes,
+}
+
+/// What commands note about a task once its turn has ended. A reply inherits it with the plan.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TaskNotes {
+    pub(super) has_won: bool,
+    pub committed: Option<CommittedBranch>,
+    pub pushed: Option<PushedBranch>,
+}
+
+impl TurnPlan {
+    /// The number of the task's contest, if the first attempt to succeed wins it.
+    pub fn race(&self) -> Option<u32> {
+        self.contest.filter(|contest| contest.first_wins).map(|contest| contest.number)
+    }
+}
+
+impl TaskNotes {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Which hosts may run a task.

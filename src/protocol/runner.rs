@@ -74,6 +74,18 @@ pub struct TurnOrigin {
     /// while a controller waits for the turns and applies the back-off itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contest: Option<Contest>,
+}
+
+/// The attempts at one prompt, of which the user wants one result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contest {
+    /// The prompt's index in its job.
+    pub number: u32,
+    /// Whether the first attempt to succeed cancels the others.
+    pub first_wins: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

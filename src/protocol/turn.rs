@@ -122,6 +122,8 @@ pub struct TurnResult {
     /// The turn ended before its prompt was sent to Codex.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unsent: bool,
+    /// Under `--first`, whether this attempt or another has won. Only a command's report has it.
+    pub won: Option<bool>,
     /// The start of the prompt. Only a job's history has it.
     pub prompt: Option<String>,
 }

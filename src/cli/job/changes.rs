@@ -20,7 +20,7 @@ use crate::text::printable;
 pub struct JobDiffArgs {
     #[command(flatten)]
     choice: JobSelectionArgs,
-    /// Only the files, without the patches
+    /// Only the files, without the patches; verified attempts come first
     #[arg(long)]
     stat: bool,
     /// One patch exactly as it is, for `git apply`; with --json, every task's
@@ -67,7 +67,10 @@ impl JobDiffArgs {
             move |diff: &_| EntryText { stdout: describe(diff, is_stat), stderr: diff_note(diff) };
         let show = ResultPresentation::each_result(text).colour_patches();
         let show = show.and_table(|_| String::new()).advice(overlaps);
-        let diff = async |jobs: JobManager, selection| jobs.diff(&selection, detail).await;
+        let diff = async |jobs: JobManager, selection| match is_stat {
+            true => jobs.ranked_diff(selection, detail).await,
+            false => jobs.diff(&selection, detail).await,
+        };
         self.choice.act(context, "read its changes", show, diff).await
     }
 }
@@ -123,7 +126,10 @@ fn describe(diff: &DiffResult, is_stat: bool) -> String {
         let qualifier = if diff.left_out.is_empty() { "" } else { " that a patch can hold" };
         return format!("no changes{qualifier}");
     }
-    let mut text = turn_text::changed(diff.files.len(), diff.added, diff.removed) + "\n";
+    let mut text = turn_text::changed(diff.files.len(), diff.added, diff.removed);
+    let marks = [(diff.verified, " · verified"), (diff.won, " · won")];
+    text.extend(marks.into_iter().filter(|(holds, _)| is_stat && *holds).map(|(_, mark)| mark));
+    text.push('\n');
     match diff.patch.as_ref().filter(|_| !is_stat) {
         Some(patch) => text += &without_binary_data(patch),
         None => {

@@ -8,7 +8,7 @@ use crate::cli::output::table::{self, TableCell};
 use crate::cli::output::{EntryText, ResultPresentation, SuccessCriterion};
 use crate::fleet::job::FollowUntil;
 use crate::fleet::{FleetReport, ReportEntry};
-use crate::protocol::{ApprovalKind, Status, TaskChanges};
+use crate::protocol::{ApprovalKind, Outcome, Status, TaskChanges};
 use crate::text::{escape_controls, one_line, pluralize};
 
 /// Shows each answer as it comes. Answers that must fit a schema are shown as one table at the end.
@@ -99,7 +99,17 @@ fn advice(report: &FleetReport) -> Vec<String> {
     if approvals.iter().any(|approval| approval.kind == ApprovalKind::Question) {
         lines.push(format!("answer with `codex-fleet job reply {job} TEXT`"));
     }
-    if outcomes().any(|outcome| outcome.never_started()) {
+    match report.winners().collect::<Vec<_>>()[..] {
+        [] => {}
+        [winner] => lines
+            .push(format!("{winner} has won; `codex-fleet job apply {job}` brings its changes")),
+        ref winners => {
+            lines.push(format!("{} have won", crate::cli::output::subject_names(winners.to_vec())))
+        }
+    }
+    let is_decided =
+        |outcome: &&Outcome| outcome.result.as_ref().is_some_and(|result| result.won.is_some());
+    if outcomes().any(|outcome| outcome.never_started() && !is_decided(&outcome)) {
         lines.push(format!("`codex-fleet job retry {job}` starts what did not start"));
     }
     lines

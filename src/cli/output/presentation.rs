@@ -2,7 +2,7 @@
 
 use super::OutputFormat;
 use crate::cli::CommandExit;
-use crate::fleet::{FleetReport, ReportEntry};
+use crate::fleet::{FleetReport, HostResult, ReportEntry};
 use crate::protocol::{Status, TurnResult};
 
 type TextFormatter<T, U> = Box<dyn Fn(&T) -> U + Send>;
@@ -129,7 +129,7 @@ impl ResultPresentation<serde_json::Value> {
 }
 
 impl SuccessCriterion {
-    pub(super) fn exit<T>(self, report: &FleetReport<T>) -> CommandExit {
+    pub(super) fn exit<T: HostResult>(self, report: &FleetReport<T>) -> CommandExit {
         let is_met = |status: &Status| match self {
             Self::Done => *status == Status::Ok,
             Self::Started => *status == Status::Ok || status.is_live(),
@@ -137,7 +137,13 @@ impl SuccessCriterion {
             Self::Stopped => status.is_final(),
             Self::Listed => true,
         };
-        let statuses = report.entries.iter().map(|entry| entry.outcome.status);
+        // Under `--first` the winner stands for the attempts that have ended without winning.
+        let won = |entry: &ReportEntry<T>| entry.result().and_then(T::as_turn)?.won;
+        let has_winner = report.entries.iter().any(|entry| won(entry) == Some(true));
+        let counted = report.entries.iter().filter(|entry| {
+            !(has_winner && won(entry) == Some(false) && entry.outcome.status.is_final())
+        });
+        let statuses = counted.map(|entry| entry.outcome.status);
         let unmet: Vec<_> = statuses.filter(|status| !is_met(status)).collect();
         if unmet.is_empty() {
             CommandExit::Ok

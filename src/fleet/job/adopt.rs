@@ -96,6 +96,8 @@ async fn adopt_job(
             spec,
             is_template: false,
             owner: None,
+            contest: origin.contest,
+            notes: Default::default(),
         };
         let mut turn = JournalTurn::new(0, plan);
         turn.apply(TaskEvent::Sent(ExecutorKind::Runner));

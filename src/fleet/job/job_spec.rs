@@ -12,6 +12,7 @@ use super::task_list::{TASK_LIMIT, TaskLine};
 use super::{JobManager, JobSelection, RetryMode, new_request_id};
 use crate::inventory::Host;
 use crate::journal::{Job, JournalTurn, TaskPlacement, TurnPlan};
+use crate::protocol::runner::Contest;
 use crate::protocol::{
     Fault, FaultCode, RequestId, SandboxMode, TurnSpec, WorktreeCondition, WorktreeSpec, digest,
 };
@@ -26,6 +27,10 @@ pub struct JobSpec {
     pub spec: TurnSpec,
     pub is_template: bool,
     pub attempts: usize,
+    /// Whether one prompt has `attempts` in all, and not that many on each host.
+    pub is_spread: bool,
+    /// Whether the first attempt at a prompt to succeed cancels the others.
+    pub first_wins: bool,
     pub request_id: Option<RequestId>,
     pub waited: bool,
     /// The inventory that the hosts came from, as an absolute path.
@@ -47,6 +52,8 @@ impl JobSpec {
             spec: TurnSpec::default(),
             is_template: false,
             attempts: 1,
+            is_spread: false,
+            first_wins: false,
             request_id: None,
             waited: false,
             inventory: None,
@@ -62,6 +69,7 @@ impl JobSpec {
     /// Checks the prompts, and gives each task a host. No I/O.
     pub fn plan(&self, hosts: &[Host]) -> Result<Vec<TurnPlan>, Fault> {
         let lines = match &self.prompts {
+            JobPrompts::One(_) if self.is_spread => 1,
             JobPrompts::One(_) => hosts.len(),
             JobPrompts::Tasks { tasks, .. } => tasks.len(),
         };
@@ -82,21 +90,43 @@ impl JobSpec {
             return Err(Fault::new(FaultCode::TooLarge, message).hint(hint));
         }
         self.add_worktrees(&mut plans, hosts);
+        self.add_contests(&mut plans);
         Ok(plans)
     }
 
     fn for_every_host(&self, prompt: &Arc<str>, hosts: &[Host]) -> Result<Vec<TurnPlan>, Fault> {
         check_prompt(prompt)?;
-        let mut plans = Vec::new();
-        for host in hosts {
-            if self.is_template {
-                render_template(prompt, host, None)?;
-            }
-            let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
-            let plan = |task| self.plan_task(task, host, TaskPlacement::Pinned, &spec);
-            plans.extend(self.attempt_names(None).map(plan));
+        for host in hosts.iter().filter(|_| self.is_template) {
+            render_template(prompt, host, None)?;
         }
-        Ok(plans)
+        let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
+        // Spread attempts are not pooled, since the hosts that connect first would take them all.
+        let is_movable = self.is_spread && self.request_id.is_none();
+        let placement = if is_movable { TaskPlacement::Assigned } else { TaskPlacement::Pinned };
+        let plan = |(task, host)| self.plan_task(task, host, placement, &spec);
+        if self.is_spread {
+            return Ok(self.attempt_names(None).zip(self.host_rotation(hosts)).map(plan).collect());
+        }
+        let attempts_on = |host| self.attempt_names(None).map(move |task| (task, host));
+        Ok(hosts.iter().flat_map(attempts_on).map(plan).collect())
+    }
+
+    /// Whether the job chooses the host of any task.
+    fn divides_tasks(&self) -> bool {
+        match &self.prompts {
+            JobPrompts::One(_) => self.is_spread,
+            JobPrompts::Tasks { tasks, .. } => tasks.iter().any(|task| task.host.is_none()),
+        }
+    }
+
+    /// Makes a contest of the attempts at each prompt, whatever their hosts.
+    fn add_contests(&self, plans: &mut [TurnPlan]) {
+        let is_one_prompt = matches!(self.prompts, JobPrompts::One(_));
+        for (index, plan) in plans.iter_mut().enumerate() {
+            let number = if is_one_prompt { 0 } else { (index / self.attempts) as u32 };
+            let contest = Contest { number, first_wins: self.first_wins };
+            plan.contest = (self.attempts > 1 || self.first_wins).then_some(contest);
+        }
     }
 
     fn for_any_host(
@@ -177,6 +207,8 @@ impl JobSpec {
             spec: spec.clone(),
             is_template: self.is_template,
             owner: None,
+            contest: None,
+            notes: Default::default(),
         }
     }
 
@@ -239,9 +271,7 @@ impl JobManager {
     pub async fn submit(&self, job_spec: &JobSpec, hosts: &[Host]) -> Result<JobSelection, Fault> {
         let mut plans = job_spec.plan(hosts)?;
         let mut hosts = Cow::Borrowed(hosts);
-        if let (Some(request_id), JobPrompts::Tasks { tasks, .. }) =
-            (&job_spec.request_id, &job_spec.prompts)
-            && tasks.iter().any(|task| task.host.is_none())
+        if let Some(request_id) = job_spec.request_id.as_ref().filter(|_| job_spec.divides_tasks())
         {
             hosts = self.first_hosts(request_id, &hosts).await?.into();
             plans = job_spec.plan(&hosts)?;
@@ -287,7 +317,8 @@ fn fingerprint(plans: &[TurnPlan], hosts: &[Host]) -> String {
     let workspaces = hosts.iter().map(|host| json!([host.name, host.launch.cwd]));
     let tasks =
         plans.iter().map(|plan| json!([plan.task, plan.is_template, plan.spec.fingerprint()]));
-    let parts: Vec<_> = workspaces.chain(tasks).map(|part| part.to_string()).collect();
+    let races = plans.iter().filter_map(|plan| Some(json!(plan.race()?)));
+    let parts: Vec<_> = workspaces.chain(tasks).chain(races).map(|part| part.to_string()).collect();
     digest(&parts.iter().map(String::as_str).collect::<Vec<_>>())
 }
 

@@ -18,6 +18,7 @@ mod review;
 mod selection;
 mod task;
 mod task_list;
+mod winners;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -80,6 +81,7 @@ struct CommandState {
     unusable: HashMap<HostName, Fault>,
     plan_limits: KnownPlanLimits,
     stager: super::Stager,
+    races: task::RaceSignals,
     owner: Option<Arc<TurnOwner>>,
     server: Option<Arc<ServerPolicy>>,
     /// For each host, how many slots are held by turns that this command has left in `needs_input`.
@@ -217,7 +219,11 @@ impl JobManager {
     ) -> FleetReport {
         let job = selection.job.id.clone();
         let mut positions: Vec<_> = selection.turns.iter().map(|turn| turn.position).collect();
-        let report = self.each_task(selection, until, work).await;
+        let races = selection.is_race().then(|| selection.clone());
+        let mut report = self.each_task(selection, until, work).await;
+        if let Some(selection) = races {
+            Box::pin(self.settle_races(selection, &mut report)).await;
+        }
         let mut entries = report.entries.iter();
         positions.retain(|_| entries.next().is_some_and(|entry| entry.outcome.status.is_final()));
         if self.fleet.audience != ResultAudience::Nobody && !positions.is_empty() {
@@ -240,6 +246,7 @@ impl JobManager {
             stager: super::Stager::new(selection.turns.iter().map(|turn| &turn.plan.spec)),
             owner: selection.owner.clone(),
             server: selection.server_policy.clone(),
+            races: task::RaceSignals::default(),
             blocked_slots: Mutex::default(),
             has_warned_of_old_toybox: AtomicBool::new(false),
         })

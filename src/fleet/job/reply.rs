@@ -44,6 +44,7 @@ impl JobManager {
         until: FollowUntil,
     ) -> Result<PreparedReply, Fault> {
         check_prompt(&prompt)?;
+        self.narrow_to_winners(&mut selection).await?;
         let request_id = request_id.unwrap_or_else(new_request_id);
         let earlier = self.journal.replies(&selection.job.id, &request_id).await?;
         if request_id == selection.job.request_id

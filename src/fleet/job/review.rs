@@ -1,6 +1,7 @@
 //! Runs diff, apply, commit or any other operation in the working folders of a job's tasks. Each
 //! method receives a selection of tasks, and returns a report with an entry for each.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -46,6 +47,12 @@ pub struct DiffResult {
     /// The turn's status, unless it is `ok`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn_status: Option<Status>,
+    /// Whether the turn ended `ok` and passed `--verify`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub verified: bool,
+    /// Whether the task has won under `--first`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub won: bool,
     pub base_commit: Option<String>,
     pub files: Vec<String>,
     #[serde(flatten)]
@@ -64,9 +71,11 @@ pub struct DiffResult {
 
 impl DiffResult {
     /// Fills in everything except the patch.
-    fn of(diff: &TaskDiff, turn_status: Status) -> Self {
+    fn of(diff: &TaskDiff, folder: &TaskFolder) -> Self {
+        let turn_status = Some(folder.status).filter(|status| *status != Status::Ok);
         Self {
-            turn_status: Some(turn_status).filter(|status| *status != Status::Ok),
+            turn_status,
+            verified: turn_status.is_none() && folder.result.verify.is_some(),
             base_commit: diff.base_commit.clone(),
             files: diff.files.iter().map(|file| file.path.clone()).collect(),
             left_out: diff.left_out.clone(),
@@ -192,7 +201,7 @@ impl JobManager {
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
             let diff = Box::pin(workspace::diff(folder.address(&context), form)).await;
             let diff = folder.or_unchanged(diff)?;
-            let mut result = DiffResult::of(&diff, folder.status);
+            let mut result = DiffResult::of(&diff, &folder);
             result.base_commit = result.base_commit.or_else(|| folder.result.changes?.base_commit);
             match (diff.patch.or(diff.files.is_empty().then(Default::default)), detail) {
                 (_, PatchDetail::None) | (None, PatchDetail::ForDisplay(_)) => {}
@@ -211,14 +220,40 @@ impl JobManager {
         .await
     }
 
-    /// The exact patch of the selected tasks. It fails unless all of them made the same changes.
+    /// As [`Self::diff`], but among attempts the winners come first, and then the verified ones.
+    pub async fn ranked_diff(
+        &self,
+        mut selection: JobSelection,
+        detail: PatchDetail,
+    ) -> Result<FleetReport<DiffResult>, Fault> {
+        if selection.turns.iter().all(|turn| turn.plan.contest.is_none()) {
+            return self.diff(&selection, detail).await;
+        }
+        self.refresh(&mut selection).await?;
+        let winners = self.find_winners(&selection).await?;
+        let mut report = self.without_reporting().diff(&selection, detail).await?;
+        for (entry, turn) in report.entries.iter_mut().zip(&selection.turns) {
+            if let Some(diff) = &mut Arc::make_mut(entry).outcome.result {
+                diff.won = winners.contains(&turn.position);
+            }
+        }
+        report.entries.sort_by_key(|entry| {
+            Reverse(
+                entry.result().map(|diff| (diff.won, diff.verified, diff.turn_status.is_none())),
+            )
+        });
+        Ok(self.fleet.replay(report).await)
+    }
+
+    /// The exact patch of the selected tasks. It fails unless one has won, or all made the same changes.
     pub async fn single_patch(&self, selection: JobSelection) -> Result<DiffResult, Fault> {
         let selection = self.narrow_to_one_task(selection).await?;
         Ok(self.read_diffs(&selection, PatchDetail::Exact).await?.swap_remove(0))
     }
 
-    /// Keeps only the first task. It fails unless all of the tasks made the same changes.
+    /// Keeps only the attempt that has won, or else the first of tasks that all made the same changes.
     async fn narrow_to_one_task(&self, mut selection: JobSelection) -> Result<JobSelection, Fault> {
+        self.narrow_to_successes(&mut selection).await?;
         if selection.turns.len() <= 1 {
             return Ok(selection);
         }
@@ -254,7 +289,7 @@ impl JobManager {
     }
 
     /// Merges the changes of the selected tasks into the checkout that this process is in. It fails
-    /// unless all of them made the same changes.
+    /// unless one has won, or all made the same changes.
     pub async fn apply(&self, selection: JobSelection) -> Result<FleetReport<DiffResult>, Fault> {
         let selection = &self.narrow_to_one_task(selection).await?;
         let fetched = Arc::new(Mutex::new(None));
@@ -264,7 +299,7 @@ impl JobManager {
             async move {
                 let package = Box::pin(ChangePackage::fetch(folder.address(&context), PATCH_LIMIT));
                 let package = folder.or_unchanged(package.await)?;
-                let result = DiffResult::of(&package.diff, folder.status);
+                let result = DiffResult::of(&package.diff, &folder);
                 *slot.lock().expect("no holder panics") = Some((folder.checkout_id, package));
                 Ok(Outcome::ok(result))
             }

@@ -186,7 +186,10 @@ impl Scheduler {
         }
         let rollout = &mut self.rollout;
         rollout.ended += 1;
-        if !(outcome.status.is_live() || matches!(outcome.status, Status::Ok | Status::Skipped)) {
+        // An attempt that `--first` has canceled is no failure.
+        let has_lost = outcome.result.as_ref().is_some_and(|result| result.won == Some(false));
+        let is_harmless = has_lost || matches!(outcome.status, Status::Ok | Status::Skipped);
+        if !(outcome.status.is_live() || is_harmless) {
             rollout.failures += 1;
             if item < rollout.canaries {
                 self.halt("the canary failed");

@@ -15,6 +15,8 @@ fn turn_after(events: &[&TaskEvent]) -> JournalTurn {
         spec: Default::default(),
         is_template: false,
         owner: None,
+        contest: None,
+        notes: Default::default(),
     };
     let mut turn = JournalTurn::new(0, plan);
     events.iter().for_each(|event| assert!(turn.apply((*event).clone())));

@@ -2,6 +2,7 @@
 //! `--require-changes`.
 
 mod apply;
+mod attempts;
 mod commit;
 mod format_1;
 mod model;

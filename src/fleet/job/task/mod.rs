@@ -5,6 +5,7 @@
 //! that event to the turn's state and store the result in the journal.
 
 mod follow;
+mod race;
 mod record_client;
 mod runner;
 mod start;
@@ -14,8 +15,8 @@ mod supervised;
 use std::sync::Arc;
 
 pub(super) use self::follow::{deliver_answer, follow, refresh_status};
+pub(super) use self::race::{RaceSignals, start_or_follow};
 pub(super) use self::record_client::{RecordClient, needs_runner};
-pub(super) use self::start::start_or_follow;
 pub(super) use self::stop::stop;
 use super::CommandState;
 use super::prompt::spec_for;

@@ -80,6 +80,7 @@ async fn call_start(task: &mut ActiveTask) -> Result<RunnerStartReply, Fault> {
         turn_request_id: plan.request_id.clone(),
         retry: plan.try_number,
         batch: plan.owner.clone().filter(|_| !waits),
+        contest: plan.contest,
     };
     let start =
         RunnerStart { spec: task.spec()?, slots: task.context.host.slots, origin: Some(origin) };

@@ -18,7 +18,7 @@ use crate::turn::LONGEST_PAUSE;
 use crate::workspace::CacheHolder;
 
 /// Sends the turn if this command has planned it, and otherwise only follows it.
-pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> FinishedWork {
+pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
     let command = task.command.clone();
     let host = &task.context.host.name;
     let host_cancel =
@@ -130,7 +130,7 @@ async fn fetch_prompt(task: &ActiveTask) -> Result<Arc<str>, Fault> {
 }
 
 /// Ends the turn as unsent. If the journal cannot store that, this command still reports it.
-async fn fail_unsent(task: &mut ActiveTask, fault: Fault) {
+pub(super) async fn fail_unsent(task: &mut ActiveTask, fault: Fault) {
     let stored = async {
         move_to_this_host(task).await?;
         task.drop_unsent(fault.clone()).await
