@@ -331,6 +331,8 @@ impl JobManager {
         message: &str,
         policy: CommitPolicy,
     ) -> Result<FleetReport<CommitResult>, Fault> {
+        let selection = &mut selection.clone();
+        self.narrow_to_winners(selection).await?;
         let turns = self.journal.turns(&selection.job.id).await?;
         let mut seen = HashSet::new();
         let hosts = turns.into_iter().map(|turn| turn.plan.host);
