@@ -86,7 +86,7 @@ demo)
 test)
     fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core \
         busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd git-lfs:git-lfs \
-        chromium:chromium chromedriver:chromium-driver
+        bsdtar:libarchive-tools chromium:chromium chromedriver:chromium-driver
     codex OLD_CODEX
     conda_package openssh sshd '10.*'
     mcp_client

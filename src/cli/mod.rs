@@ -13,6 +13,7 @@ mod error;
 mod exec;
 mod exit;
 mod fetch;
+mod files;
 mod global;
 mod hosts;
 mod input;
@@ -64,6 +65,8 @@ enum TopLevelCommand {
     Install(install::InstallArgs),
     Uninstall(install::UninstallArgs),
     Exec(exec::ExecArgs),
+    Put(files::PutArgs),
+    Get(files::GetArgs),
     #[command(subcommand)]
     Turn(turn::TurnCommand),
     #[command(subcommand)]
@@ -122,6 +125,8 @@ impl TopLevelCommand {
             Self::Install(args) => args.run(context).await,
             Self::Uninstall(args) => args.run(context).await,
             Self::Exec(args) => args.run(context).await,
+            Self::Put(args) => args.run(context).await,
+            Self::Get(args) => args.run(context).await,
             Self::Turn(command) => command.run(context).await,
             Self::Job(command) => command.run(context).await,
             Self::Delegate(args) => args.run(context).await,

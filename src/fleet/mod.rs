@@ -3,6 +3,7 @@
 
 pub mod deferred;
 mod event;
+mod files;
 pub mod job;
 mod limits;
 pub mod overlap;

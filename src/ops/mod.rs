@@ -9,4 +9,5 @@ pub mod folders;
 pub mod install;
 pub mod overlap;
 pub mod preflight;
+pub mod transfer;
 pub mod usage;

@@ -5,6 +5,7 @@ mod common;
 mod deferred;
 mod delegate;
 mod docker;
+mod files;
 mod first_steps;
 mod hosts;
 mod inventory;

@@ -2,6 +2,7 @@
 
 mod changes;
 mod control;
+mod get;
 mod list;
 mod prune;
 mod status;
@@ -42,6 +43,7 @@ pub enum JobCommand {
     /// Decline the requests that a job's turns wait on; the turns go on
     #[command(after_help = "Example:\n  codex-fleet job deny last")]
     Deny(JobSelectionArgs),
+    Get(get::JobGetArgs),
     Diff(changes::JobDiffArgs),
     /// Merge one task's changes into the checkout here, three-way; your index and edits stay
     #[command(after_help = "Example:\n  codex-fleet job apply last -H gpu01")]
@@ -75,6 +77,7 @@ impl JobCommand {
             Self::Retry(args) => args.run(context).await,
             Self::Approve(args) => control::answer(context, &args, ApprovalAnswer::Approve).await,
             Self::Deny(args) => control::answer(context, &args, ApprovalAnswer::Deny).await,
+            Self::Get(args) => args.run(context).await,
             Self::Diff(args) => args.run(context).await,
             Self::Apply(choice) => changes::apply(context, &choice).await,
             Self::Commit(args) => args.run(context).await,

@@ -8,6 +8,7 @@ mod control;
 mod current_inventory;
 mod delegate;
 mod first_hosts;
+mod get;
 mod job_spec;
 mod plan_limit;
 mod prompt;
