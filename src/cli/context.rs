@@ -124,12 +124,10 @@ impl CommandContext {
 
     pub fn ssh(&self) -> &ssh::SshClient {
         self.ssh.get_or_init(|| {
-            let env = std::env::vars_os()
-                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
             let terminal = || self.screen.clone() as Arc<dyn ssh::QuestionAsker>;
             let screen = self.screen.clone();
             ssh::SshClient::new(ssh::SshClientSettings {
-                env: env.collect(),
+                env: environment::variables().collect(),
                 prompter: self.screen.can_ask().then(terminal),
                 notices: Some(Arc::new(move |lines| screen.print_notice(lines))),
                 state_folder: Some(environment::state_folder(&self.home).join("ssh")),

@@ -41,6 +41,12 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Every variable whose name and value are text.
+pub fn variables() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+}
+
 fn xdg_folder(name: &str, home: &Path, default: &str) -> PathBuf {
     let base = variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
     base.unwrap_or_else(|| home.join(default)).join("codex-fleet")

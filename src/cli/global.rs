@@ -193,7 +193,7 @@ impl GlobalOptions {
 }
 
 /// Parses `90`, `90s`, `1h30m` or `2d`. A bare number is seconds.
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let with_units = || {
         let span = text.parse::<jiff::Span>().ok()?;
         span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()

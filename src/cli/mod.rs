@@ -25,6 +25,7 @@ mod output;
 mod overlap;
 mod preflight;
 mod proxy;
+mod schedule;
 mod signals;
 mod stdin;
 mod toybox;
@@ -73,6 +74,7 @@ enum TopLevelCommand {
     Job(job::JobCommand),
     Delegate(delegate::DelegateArgs),
     Deferred(deferred::DeferredArgs),
+    Schedule(schedule::ScheduleArgs),
     App(call::AppArgs),
     Workspace(call::WorkspaceArgs),
     #[command(subcommand)]
@@ -131,6 +133,7 @@ impl TopLevelCommand {
             Self::Job(command) => command.run(context).await,
             Self::Delegate(args) => args.run(context).await,
             Self::Deferred(args) => args.run(context).await,
+            Self::Schedule(args) => args.run(context).await,
             Self::App(args) => args.run(context).await,
             Self::Workspace(args) => args.run(context).await,
             Self::Functions(command) => command.run(context).await,

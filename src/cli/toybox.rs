@@ -7,7 +7,7 @@ use tokio::io::{stdin, stdout};
 
 use super::{CommandContext, CommandExit, CommandResult, environment, output, usage_error};
 use crate::protocol::{Fault, LaunchSettings, PROTOCOL, RecordId};
-use crate::toybox::{self, AccountHome, ToyboxConfig};
+use crate::toybox::{self, AccountHome, TimerEnvironment, ToyboxConfig, WaitingWork};
 
 /// The built-in toybox, as it runs on a host
 #[derive(clap::Subcommand)]
@@ -19,13 +19,19 @@ pub enum ToyboxCommand {
     /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
     Run { id: RecordId },
+    /// Run one intent that is not a turn; stdin is the lock of its record
+    #[command(hide = true)]
+    Attempt { name: String },
+    /// Start the timer of each workspace that has schedules or pending intents, as after a reboot
+    #[command(after_help = "Example:\n  codex-fleet toybox wake")]
+    Wake,
     /// Start the workspace's deferred turns as they fall due
     #[command(hide = true)]
     Wait,
     /// Print the protocol and the version
     #[command(hide = true)]
     About,
-    /// Print how many turns are alive, and how many deferred ones wait
+    /// Print how many turns are alive, how many deferred ones wait, and how many schedules exist
     #[command(hide = true)]
     Live,
 }
@@ -36,11 +42,23 @@ impl ToyboxCommand {
         match self {
             Self::Serve => toybox::serve(config(context, home)?, stdin(), stdout()).await?,
             Self::Run { id } => {
-                let lock = std::io::stdin().as_fd().try_clone_to_owned();
-                let lock = lock.map_err(|error| Fault::storage("stdin".as_ref(), error))?;
-                toybox::runner::run(&home, &id, lock.into(), forwarded_agent().as_deref()).await?;
+                toybox::runner::run(&home, &id, stdin_file()?, forwarded_agent().as_deref())
+                    .await?;
             }
-            Self::Wait => toybox::wait(config(context, home)?).await?,
+            Self::Attempt { name } => {
+                toybox::run_attempt(config(context, home)?, &name, stdin_file()?).await?;
+            }
+            Self::Wake => {
+                let faults = toybox::wake_all(&config(context, home)?).await?;
+                faults.iter().for_each(|fault| output::print_error(fault, &context.hint_context()));
+                if !faults.is_empty() {
+                    return Ok(CommandExit::Failed);
+                }
+            }
+            Self::Wait => {
+                let environment = TimerEnvironment::new(environment::variables().collect());
+                toybox::wait(config(context, home)?, environment).await?;
+            }
             Self::About => {
                 output::write_stdout(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))
             }
@@ -49,8 +67,13 @@ impl ToyboxCommand {
                 let config =
                     ToyboxConfig { launch: LaunchSettings::default(), home, program, agent: None };
                 // Count waiting turns first, or one that starts between the counts is missed.
-                let waiting = toybox::waiting_intents(&config)?;
-                output::write_stdout(format!("{} {waiting}\n", toybox::live_turns(&config.home)?));
+                let WaitingWork { intents, schedules } = toybox::waiting_work(&config)?;
+                let live = toybox::live_turns(&config.home)?;
+                // Release 0.1.0 takes any third number as a reason not to uninstall.
+                output::write_stdout(match schedules {
+                    0 => format!("{live} {intents}\n"),
+                    _ => format!("{live} {intents} {schedules}\n"),
+                });
             }
         }
         Ok(CommandExit::Ok)
@@ -71,6 +94,11 @@ fn config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxCo
         ..LaunchSettings::default()
     };
     Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: forwarded_agent() })
+}
+
+fn stdin_file() -> CommandResult<std::fs::File> {
+    let file = std::io::stdin().as_fd().try_clone_to_owned();
+    file.map(Into::into).map_err(|error| Fault::storage("stdin".as_ref(), error))
 }
 
 /// Outside an SSH session, the agent is this machine's own, and a turn needs no link to its socket.

@@ -95,12 +95,16 @@ impl Journal {
 
     /// The job with this id, this request id, or an id that starts so. `last` is the job that was
     /// last started or attached to from this journal, or else the newest that was found on a host.
+    /// The name of a schedule or the id of an intent means its newest job.
     pub async fn find_job(&self, name: &str) -> Result<Job, Fault> {
+        const NAMED: &str = "instr(request_id, ?1 || '@') = 1 ORDER BY created_ms DESC LIMIT 1";
         let search = |db: &Transaction| {
+            let named = format!("SELECT 1 FROM jobs WHERE {NAMED}");
             let condition = match name {
                 "last" => "?1 = ?1 ORDER BY max(rowid, 0) DESC, created_ms DESC LIMIT 1",
                 _ if job_where(db, "id", name)?.is_some() => "id = ?1",
                 _ if job_where(db, "request_id", name)?.is_some() => "request_id = ?1",
+                _ if db.prepare(&named)?.exists([name])? => NAMED,
                 _ => "?1 != '' AND instr(id, ?1) = 1 LIMIT 6",
             };
             let query = format!("SELECT job FROM jobs WHERE {condition}");

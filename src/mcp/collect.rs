@@ -13,7 +13,6 @@ use super::result::{
     NextCall, RESULT_BYTES, ToolError, ToolResult, clip, is_routine, without_nulls,
 };
 use super::transport::DeliverySlot;
-use crate::fleet::deferred::FleetQueues;
 use crate::protocol::deferred::DeferredRun;
 use crate::text::one_line;
 
@@ -41,7 +40,7 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let jobs = &self.service.jobs;
-        let queues = FleetQueues::new(jobs.fleet.clone());
+        let queues = self.service.queues();
         let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
 
         let mut bytes_left = RUN_BYTES;
@@ -98,6 +97,7 @@ fn summarize_run(run: &DeferredRun) -> Value {
     json!({
         "id": run.intent.id,
         "status": run.intent.status,
+        "job": run.job(),
         "endedAt": run.intent.updated_at,
         "prompt": run.intent.target["prompt"].as_str().map(|prompt| one_line(prompt, 100)),
         "finalMessage": run.answer(),

@@ -9,5 +9,6 @@ pub mod folders;
 pub mod install;
 pub mod overlap;
 pub mod preflight;
+pub mod service;
 pub mod transfer;
 pub mod usage;

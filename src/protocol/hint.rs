@@ -50,6 +50,8 @@ pub enum SuggestedCommand {
     DeferredCollect,
     DeferredPrune,
     DeferredRunDue,
+    ScheduleList,
+    InstallService,
     DelegateList,
     DelegateRead,
     JobList,
@@ -94,6 +96,7 @@ impl SuggestedCommand {
             (Self::AppModelList, _) => context.on_hosts("app model/list"),
             (Self::AppThreadList, _) => context.on_hosts("app thread/list"),
             (Self::DeferredRunDue, _) => context.on_hosts("deferred run-due"),
+            (Self::InstallService, _) => context.on_hosts("install --service"),
             (Self::JobRerun, _) => context.on_job("retry", " --rerun"),
             (Self::JobCommit, _) => context.on_job("commit", " --branch NAME -m TEXT"),
             (Self::GitStatusInJob, _) => {

@@ -107,6 +107,15 @@ pub enum ToyboxMethod {
     /// Add the user's words to a running turn.
     #[strum(to_string = "runner.steer", props(effects = "external-write"))]
     RunnerSteer,
+    /// Keep a schedule, which queues an intent at each of its times.
+    #[strum(to_string = "schedule.add", props(effects = "external-write"))]
+    ScheduleAdd,
+    /// List the schedules, with their last and next runs.
+    #[strum(to_string = "schedule.list", props(effects = "read-only"))]
+    ScheduleList,
+    /// Remove a schedule, and cancel its run if that has not started.
+    #[strum(to_string = "schedule.remove", props(effects = "writes-local"))]
+    ScheduleRemove,
     /// Describe this toybox.
     #[strum(to_string = "toybox.status", props(effects = "read-only"))]
     ToyboxStatus,

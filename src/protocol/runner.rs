@@ -16,6 +16,8 @@ pub enum ToyboxFeature {
     ConfinedVerify,
     /// It keeps a reply in the folder to which its task was confined.
     ConfinedReply,
+    /// Its deferred runs are jobs and take every option of a turn, or are scripts.
+    DeferredJobs,
     /// It repairs, waits for limits, keeps a budget of tokens and sends notices.
     Unattended,
 }
@@ -51,7 +53,7 @@ pub struct RunnerStart {
     pub spec: TurnSpec,
     /// The most turns that run at once in the workspace.
     pub slots: usize,
-    /// `None` for a turn that no job asked for, such as a deferred one.
+    /// `None` for a turn that is part of no job.
     pub origin: Option<TurnOrigin>,
 }
 

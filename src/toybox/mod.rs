@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 use tokio_util::sync::CancellationToken;
 
-pub use self::queue::{wait, waiting_intents};
+pub use self::queue::{TimerEnvironment, WaitingWork, run_attempt, wait, waiting_work, wake_all};
 pub use self::runners::live_turns;
 pub use self::server::serve;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, STATE_PATH};

@@ -60,6 +60,9 @@ impl ToyboxServer {
     }
 
     pub(super) async fn poll_turn(&self, poll: RunnerPoll) -> Result<RunnerEvents, Fault> {
+        if let Some(pending) = self.poll_pending_run(&poll).await? {
+            return Ok(pending);
+        }
         let record = self.record(&poll.id)?;
         let agent_link = AgentLink::of_turn(&self.config.home, &poll.id);
         if let Some(socket) = &self.config.agent {
@@ -138,13 +141,21 @@ impl ToyboxServer {
 }
 
 impl ToyboxConfig {
-    /// The runner gets the lock as its stdin, so that it is never free while the turn can still run.
     pub(super) fn detach(&self, record: &TurnRecord, lock: File) -> Result<(), Fault> {
+        self.detach_as(&["run", record.id()], record, lock)
+    }
+
+    /// The process gets the lock as its stdin, so that it is never free while the work can still run.
+    pub(super) fn detach_as(
+        &self,
+        args: &[&str],
+        record: &TurnRecord,
+        lock: File,
+    ) -> Result<(), Fault> {
         let stdin = lock.try_clone().map_err(|error| Fault::storage(&self.program, error));
         // Without this file the turn still runs, and a crash leaves no reason.
         let stderr = record.create_stderr().map_or_else(|_| Stdio::null(), Stdio::from);
-        let started =
-            stdin.and_then(|stdin| self.spawn(&["run", record.id()], stdin.into(), stderr));
+        let started = stdin.and_then(|stdin| self.spawn(args, stdin.into(), stderr));
         started.inspect_err(|fault| {
             RecordWriter::new(record.clone(), lock).finish(Outcome::unsent(fault.clone()))
         })

@@ -4,18 +4,17 @@ use std::path::{Path, PathBuf};
 
 use jiff::ZonedDateTime;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{display, due_time};
-use crate::cli::input::{self, PromptArgs, TurnOptionArgs};
+use super::{display, due_time, queues_and_journal};
+use crate::cli::input::{self, PromptArgs};
+use crate::cli::turn_spec::TurnSpecArgs;
 use crate::cli::{CommandContext, CommandResult, usage_error};
-use crate::fleet::deferred::FleetQueues;
 use crate::ops::deferred::IntentDraft;
-use crate::protocol::TurnOptions;
-use crate::protocol::deferred::{QueueMode, format_time};
+use crate::protocol::deferred::{QueueMode, format_time, target_title};
 use crate::text::{one_line, quote};
 
-/// Queue a prompt on every host, under one id
+/// Queue a prompt on every host, under one id; its turns are a job
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   codex-fleet -i fleet.toml deferred create \"Summarize last night's CI\" --at 09:00
@@ -29,28 +28,21 @@ pub struct DeferredCreateArgs {
     /// Its id; the same one again creates it only where it is missing [default: a random one]
     #[arg(long)]
     id: Option<String>,
-    #[command(flatten)]
-    options: TurnOptionArgs,
     /// The params of deferred.create, or - to read them from stdin, in place of a prompt
     #[arg(long, value_name = "JSON")]
     params_json: Option<String>,
     /// Read the params from a file
     #[arg(long, value_name = "FILE", conflicts_with = "params_json")]
     params_file: Option<PathBuf>,
+    #[command(flatten)]
+    spec: TurnSpecArgs,
 }
 
 impl DeferredCreateArgs {
     pub async fn run(self, context: &CommandContext, mode: Option<QueueMode>) -> CommandResult {
         let now = ZonedDateTime::now();
-        let has_at = self.at.is_some();
-        let params = self.params(context, &now)?;
-        let named = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
-        let named = named.transpose().map_err(|error| usage_error(format!("mode: {error}")))?;
-        let title = params["target"]["prompt"].as_str().map(str::to_owned);
-        let title = one_line(&title.unwrap_or_else(|| params["target"].to_string()), 400);
-        let draft = IntentDraft::new(params, now.time_zone())?;
-        let draft = if has_at { draft.by_our_clock() } else { draft };
-
+        let (draft, named) = self.into_draft(context, &now)?;
+        let title = one_line(&target_title(draft.run.target()), 400);
         let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
         let action = format!("queue, due {due}: {title}");
         let id = quote(draft.id()).to_string();
@@ -66,12 +58,20 @@ impl DeferredCreateArgs {
             lines
         });
         let mode = mode.or(named).unwrap_or_default();
-        let create =
-            async |fleet, hosts: &[_]| Ok(FleetQueues { fleet, mode }.create(hosts, draft).await);
+        let create = async |fleet, hosts: &[_]| {
+            let (queues, journal) = queues_and_journal(context, fleet, mode)?;
+            Ok(queues.create(&journal, hosts, draft).await)
+        };
         context.run_on_hosts(&action, show, create).await
     }
 
-    fn params(self, context: &CommandContext, now: &ZonedDateTime) -> CommandResult<Value> {
+    /// Also returns the mode that the params name.
+    fn into_draft(
+        self,
+        context: &CommandContext,
+        now: &ZonedDateTime,
+    ) -> CommandResult<(IntentDraft, Option<QueueMode>)> {
+        let spec = self.spec.into_spec()?;
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
@@ -85,15 +85,19 @@ impl DeferredCreateArgs {
             Some(_) => return Err(usage_error("the params need a `target` object")),
             None => json!({"target": {"kind": "turn", "prompt": self.prompt.read(context)?}}),
         };
-        if let Value::Object(options) = json!(TurnOptions::from(self.options)) {
-            options.into_iter().for_each(|(key, value)| params["target"][key] = value);
-        }
-        if let Some(at) = &self.at {
+        let at = self.at.filter(|at| at.trim() != "now");
+        if let Some(at) = &at {
             params["runAt"] = format_time(due_time::parse(at, now).map_err(usage_error)?).into();
         }
         if let Some(id) = self.id {
             params["id"] = id.into();
         }
-        Ok(params)
+        let mode = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
+        let mode = mode.transpose().map_err(|error| usage_error(format!("mode: {error}")))?;
+        let mut draft = IntentDraft::new(params, spec, now.time_zone())?;
+        if let Some(at) = at {
+            draft = draft.by_our_clock(due_time::delay(&at).map(|span| span.to_string()));
+        }
+        Ok((draft, mode))
     }
 }

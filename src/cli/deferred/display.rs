@@ -6,9 +6,10 @@ use jiff::tz::TimeZone;
 use crate::cli::output::table::{self, TableCell};
 use crate::cli::output::{EntryText, ResultPresentation};
 use crate::fleet::deferred::{QueueReport, QueueResult};
-use crate::ops::deferred::{CanceledIntent, CreatedIntent};
+use crate::ops::deferred::CanceledIntent;
 use crate::protocol::deferred::{
-    DeferredRun, Intent, IntentBatch, IntentStatus, PruneReply, RunDueReply, parse_time,
+    CreatedIntent, DeferredRun, Intent, IntentBatch, IntentStatus, PruneReply, RunDueReply,
+    parse_time,
 };
 use crate::protocol::{Outcome, Status};
 use crate::text::{one_line, pluralize};
@@ -17,11 +18,14 @@ pub type QueuePresentation<T> = ResultPresentation<QueueResult<T>>;
 
 /// `due` is the time that the user asked for. An intent that already existed shows its own.
 pub fn created(due: String) -> QueuePresentation<CreatedIntent> {
-    each(move |_, CreatedIntent { intent, existed, notes }| {
+    each(move |_, CreatedIntent { intent, existed, notes, job, .. }| {
         let Intent { id, status, run_at, .. } = intent;
         let stdout = match existed {
             true => format!("{id} was there already, and is {status}"),
-            false => format!("created {id}"),
+            false => format!(
+                "created {id}{}",
+                job.as_ref().map(|job| format!(", job {job}")).unwrap_or_default()
+            ),
         };
         let due = if *existed { local_time(run_at) } else { due.clone() };
         let stderr = notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note);
@@ -60,7 +64,8 @@ pub fn read() -> QueuePresentation<DeferredRun> {
         let due = format!("\ndue: {}", local_time(&intent.run_at));
         let label = if intent.kind() == "turn" { "prompt" } else { "target" };
         let head = format!("{} {}{due}\n{label}: {}", intent.id, intent.status, intent.title());
-        let stdout = [head, describe_result(run)].join("\n").trim_end().to_owned();
+        let stdout =
+            [head, describe_result(run), describe_changes(run)].join("\n").trim_end().to_owned();
         EntryText { stdout, stderr: run.remarks().join("\n") }
     })
 }
@@ -105,13 +110,19 @@ pub fn executed() -> QueuePresentation<RunDueReply> {
 }
 
 pub fn pruned() -> QueuePresentation<PruneReply> {
-    each(|_, PruneReply { dry_run, pruned, spared, .. }| {
+    each(|_, PruneReply { dry_run, pruned, spared, kept_jobs, .. }| {
         let verb = if *dry_run { "would prune" } else { "pruned" };
         let kept = pluralize(spared.len(), "result");
         let note =
             format!("spared {kept} for a cursor that has yet to collect; see --cursor and --force");
-        let note = if spared.is_empty() { String::new() } else { note };
-        EntryText { stdout: format!("{verb} {}", pluralize(*pruned, "result")), stderr: note }
+        let jobs = kept_jobs.iter().map(|job| {
+            format!("kept the job {job}, which has a reply or unsaved work; `job prune` removes it")
+        });
+        let notes: Vec<_> = (!spared.is_empty()).then_some(note).into_iter().chain(jobs).collect();
+        EntryText {
+            stdout: format!("{verb} {}", pluralize(*pruned, "result")),
+            stderr: notes.join("\n"),
+        }
     })
 }
 
@@ -134,7 +145,7 @@ fn describe_runs(runs: &[DeferredRun]) -> String {
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
         text += &format!("{} {status}: {}\n", one_line(id, 200), one_line(&run.intent.title(), 60));
-        for part in [describe_result(run), run.remarks().join("\n")] {
+        for part in [describe_result(run), run.remarks().join("\n"), describe_changes(run)] {
             part.lines().for_each(|line| text.extend(["  ", line, "\n"]));
         }
     }
@@ -149,6 +160,14 @@ fn describe_result(run: &DeferredRun) -> String {
         run.hint.as_ref().map(|hint| format!("hint: {hint}")),
     ];
     parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn describe_changes(run: &DeferredRun) -> String {
+    let changes = run.outcome().and_then(|outcome| outcome.result?.changes);
+    match run.job().filter(|_| changes.is_some_and(|changes| !changes.files.is_empty())) {
+        Some(job) => format!("changed files: `codex-fleet job diff {}`", one_line(&job, 40)),
+        None => String::new(),
+    }
 }
 
 fn local_time(time: &str) -> String {

@@ -8,22 +8,25 @@ use jiff::{Span, Timestamp, ZonedDateTime};
 pub fn parse(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     let text = text.trim();
     let is_made_of = |marks: &str| text.chars().all(|c| c.is_ascii_digit() || marks.contains(c));
-    let time = if text == "now" {
-        Some(now.timestamp())
-    } else if is_made_of("") {
+    let time = if is_made_of("") {
         // 0900 could be a time or a number of seconds.
         None
     } else if is_made_of(":") {
         time_of_day(text, now)
     } else {
-        date(text, now).or_else(|| {
-            let span: Span = text.strip_prefix("in ").unwrap_or(text).parse().ok()?;
-            Some(now.checked_add(span).ok().filter(|_| !span.is_negative())?.timestamp())
-        })
+        date(text, now).or_else(|| Some(now.checked_add(delay(text)?).ok()?.timestamp()))
     };
     time.ok_or_else(|| {
         format!("--at {text:?} is not a time such as 2h, 09:00, 2027-03-01 09:00 or 2027-03-01T09:00+01:00")
     })
+}
+
+/// The span that `text` gives, unless it is a time of day or a date.
+pub fn delay(text: &str) -> Option<Span> {
+    let text = text.trim();
+    let span: Span = text.strip_prefix("in ").unwrap_or(text).parse().ok()?;
+    // `09:00:30` would pass for nine hours.
+    (!span.is_negative() && text.contains(|c: char| c.is_alphabetic())).then_some(span)
 }
 
 /// Formats `time` in the user's time zone and in UTC, with its distance from `now`.

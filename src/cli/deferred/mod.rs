@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use super::{CommandContext, CommandExit, CommandResult, output};
 use crate::fleet::Fleet;
 use crate::fleet::deferred::FleetQueues;
+use crate::journal::Journal;
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
     DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor,
@@ -30,7 +31,7 @@ pub struct DeferredArgs {
 #[derive(clap::Subcommand)]
 enum DeferredCommand {
     #[command(alias = "add")]
-    Create(create::DeferredCreateArgs),
+    Create(Box<create::DeferredCreateArgs>),
     /// List the intents in each queue
     #[command(
         alias = "ls",
@@ -81,8 +82,8 @@ enum DeferredCommand {
         /// Also run intents that were started before and left no result
         #[arg(long)]
         rerun: bool,
-        /// Also run intents that the built-in toybox did not create, and that reach outside the
-        /// workspace
+        /// Also run intents that the built-in toybox did not create, and that are scripts or
+        /// reach outside the workspace
         #[arg(long)]
         trust_found: bool,
     },
@@ -106,7 +107,7 @@ enum DeferredCommand {
 impl DeferredArgs {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let mode = self.mode.unwrap_or_default();
-        let queues = |fleet| FleetQueues { fleet, mode };
+        let queues = |fleet| FleetQueues { mode, ..FleetQueues::new(fleet) };
         let read = async |id: &str, include_output, show| {
             let read =
                 async |fleet, hosts: &[_]| Ok(queues(fleet).read(hosts, id, include_output).await);
@@ -124,7 +125,10 @@ impl DeferredArgs {
             DeferredCommand::Pull { id } => read(&id, true, display::pull()).await,
             DeferredCommand::Collect { cursor, out } => collect(context, mode, &cursor, out).await,
             DeferredCommand::Cancel { id } => {
-                let cancel = async |fleet, hosts: &[_]| Ok(queues(fleet).cancel(hosts, &id).await);
+                let cancel = async |fleet, hosts: &[_]| {
+                    let (queues, journal) = queues_and_journal(context, fleet, mode)?;
+                    Ok(queues.cancel(&journal, hosts, &id).await)
+                };
                 context.run_on_hosts(&format!("cancel {id}"), display::canceled(), cancel).await
             }
             DeferredCommand::RunDue { rerun, trust_found } => {
@@ -140,13 +144,22 @@ impl DeferredArgs {
                 let params = PruneParams { older_than_days, dry_run, force, cursor };
                 let hosts = context.hosts()?;
                 let prune = async |fleet: Fleet| {
-                    let journal = context.jobs(fleet.without_reporting())?.journal;
-                    Ok(queues(fleet).prune(&journal, &hosts, params).await)
+                    let (queues, journal) = queues_and_journal(context, fleet, mode)?;
+                    Ok(queues.prune(&journal, &hosts, params).await)
                 };
                 context.run_and_print(display::pruned(), prune).await
             }
         }
     }
+}
+
+pub(super) fn queues_and_journal(
+    context: &CommandContext,
+    fleet: Fleet,
+    mode: QueueMode,
+) -> CommandResult<(FleetQueues, Journal)> {
+    let journal = context.jobs(fleet.without_reporting())?.journal;
+    Ok((FleetQueues { fleet, mode, inventory: context.inventory_path()? }, journal))
 }
 
 async fn collect(
@@ -158,8 +171,7 @@ async fn collect(
     check_cursor(cursor)?;
     let mut delivery = None;
     let collect = async |fleet: Fleet, hosts: &[_]| {
-        let journal = context.jobs(fleet.without_reporting())?.journal;
-        let queues = FleetQueues { fleet, mode };
+        let (queues, journal) = queues_and_journal(context, fleet, mode)?;
         let (report, undelivered) = queues.collect(&journal, hosts, cursor, out.as_deref()).await?;
         delivery = Some(undelivered);
         Ok(report)

@@ -1,6 +1,7 @@
 //! Collects the new results of every host's queue. Each result goes into the journal, then to the
 //! user, and only then is the host's cursor moved past it.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -9,12 +10,15 @@ use std::time::Duration;
 use super::dedup::{OpenQueue, QueueDedup, QueuePurpose, host_key};
 use super::{FleetQueues, QueueReport, QueueResult, save};
 use crate::clock;
+use crate::fleet::job::JobAdopter;
 use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
-use crate::journal::Journal;
+use crate::journal::{Journal, TurnScope};
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
-use crate::protocol::deferred::{DeferredRun, IntentBatch, check_cursor, file_stem};
-use crate::protocol::{Fault, FaultCode, Outcome};
+use crate::protocol::deferred::{
+    DeferredRun, IntentBatch, check_cursor, file_stem, is_deferred_run,
+};
+use crate::protocol::{Fault, FaultCode, JobId, Outcome};
 use crate::text::{format_duration, pluralize};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
@@ -33,11 +37,14 @@ struct HostDelivery {
     host: HostName,
     /// The results' rows in the journal.
     rows: Vec<i64>,
+    /// The job of each of those results, if it has one.
+    jobs: Vec<Option<JobId>>,
     acknowledgement: Option<CursorAcknowledgement>,
 }
 
 struct ResultCollector {
     journal: Journal,
+    adopter: JobAdopter,
     dedup: Arc<QueueDedup>,
     cursor: String,
     out: Option<PathBuf>,
@@ -66,6 +73,7 @@ impl FleetQueues {
         let lock = lock.ok_or_else(|| Fault::new(FaultCode::Canceled, interrupted))??;
         let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
+            adopter: self.adopter(journal, hosts),
             dedup: QueueDedup::new(self.mode, hosts, QueuePurpose::Collect),
             cursor,
             out: out.map(Path::to_owned),
@@ -88,6 +96,7 @@ impl PendingDelivery {
             let given = given(&delivery.host);
             delivery.acknowledgement.take_if(|_| given < delivery.rows.len());
             delivery.rows.truncate(given);
+            delivery.jobs.truncate(given);
         }
     }
 
@@ -98,6 +107,12 @@ impl PendingDelivery {
             self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();
         self.journal.mark_delivered(&rows).await?;
         let journal = &self.journal;
+        for HostDelivery { host, jobs, .. } in &self.deliveries {
+            for job in jobs.iter().flatten() {
+                // If this fails, `job prune` only keeps the job for longer.
+                let _ = mark_shown(journal, job, host).await;
+            }
+        }
         let send = |HostDelivery { host, acknowledgement, .. }| async move {
             let sent = clock::timeout(ACKNOWLEDGE_LIMIT, acknowledgement?.send(journal)).await;
             let silent = |_| Err(Fault::new(FaultCode::LinkLost, "the host did not answer"));
@@ -105,6 +120,16 @@ impl PendingDelivery {
         };
         let faults = futures::future::join_all(self.deliveries.into_iter().map(send)).await;
         Ok(faults.into_iter().flatten().collect())
+    }
+}
+
+/// A collected run counts as shown, unless a reply has followed it.
+async fn mark_shown(journal: &Journal, job: &JobId, host: &HostName) -> Result<(), Fault> {
+    match journal.history_on(job, host).await?.last() {
+        Some(turn) if is_deferred_run(&turn.plan.spec.id) => {
+            journal.mark_shown(job, &[turn.position], TurnScope::Current).await
+        }
+        _ => Ok(()),
     }
 }
 
@@ -124,14 +149,28 @@ impl ResultCollector {
         if let Some(folder) = &self.out {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
+        self.adopt_jobs(&context, &runs).await;
+        let jobs = runs.iter().map(DeferredRun::job).collect();
         if outcome.result.is_some() || !runs.is_empty() {
             let result =
                 outcome.result.get_or_insert(QueueResult { shared_with: None, reply: None });
             result.reply.get_or_insert_default().intents = runs;
         }
-        let delivery = HostDelivery { host: host.name.clone(), rows, acknowledgement };
+        let delivery = HostDelivery { host: host.name.clone(), rows, jobs, acknowledgement };
         self.deliveries.lock().expect("no holder panics").push(delivery);
         Ok(outcome)
+    }
+
+    /// Journals the jobs of `runs`. A failure costs no result, since `job list` finds the jobs too.
+    async fn adopt_jobs(&self, context: &WorkContext, runs: &[DeferredRun]) {
+        let jobs: HashSet<_> = runs.iter().filter_map(DeferredRun::job).collect();
+        if !jobs.is_empty() && context.connection.is_connected() {
+            let adopt = self.adopter.adopt(context, |origin| jobs.contains(&origin.job));
+            if let Ok(Err(fault)) = clock::timeout(self.limit, adopt).await {
+                let message = format!("the results' jobs are not in the journal: {fault}");
+                context.warn(Fault { message, ..fault }).await;
+            }
+        }
     }
 
     /// Adds the host's new results to `progress`, until all have arrived or the time is up.

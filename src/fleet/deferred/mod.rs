@@ -4,7 +4,9 @@
 mod collect;
 mod dedup;
 mod save;
+mod schedules;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,22 +15,30 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::collect::PendingDelivery;
 use self::dedup::{OpenQueue, QueueDedup, QueuePurpose};
-use super::{CALL_TIMEOUT, Fleet, FleetLimits, FleetReport, HostResult, TURN_TIMEOUT, WorkContext};
+use super::job::JobAdopter;
+use super::{
+    CALL_TIMEOUT, Fleet, FleetLimits, FleetReport, HostResult, Stager, TURN_TIMEOUT, WorkContext,
+};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{
-    CanceledIntent, CreatedIntent, IntentDraft, QueueClient, RunDueProgress, outcome,
+    CanceledIntent, IntentDraft, QueueClient, RunDraft, RunDueProgress, outcome,
 };
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, DeferredRun, Intent, IntentBatch, IntentStatus, PruneParams, PruneReply,
-    QueueMode, RunDueParams, RunDueReply, RunLimits,
+    CreatedIntent, DEFAULT_CURSOR, DeferredRun, Intent, IntentBatch, IntentStatus, PruneParams,
+    PruneReply, QueueMode, REQUEST_KEY, RunDueParams, RunDueReply, RunLimits,
 };
 use crate::protocol::{Fault, FaultCode, Outcome};
+
+/// Long, because all hosts get their inputs through the controller's one uplink.
+const STAGING_TIMEOUT: Duration = Duration::from_mins(30);
 
 #[derive(Clone)]
 pub struct FleetQueues {
     pub fleet: Fleet,
     pub mode: QueueMode,
+    /// The inventory that the hosts came from, as an absolute path. The jobs of runs store it.
+    pub inventory: Option<PathBuf>,
 }
 
 #[serde_with::skip_serializing_none]
@@ -50,17 +60,37 @@ impl HostResult for usize {}
 
 impl FleetQueues {
     pub fn new(fleet: Fleet) -> Self {
-        Self { fleet, mode: QueueMode::Local }
+        Self { fleet, mode: QueueMode::Local, inventory: None }
     }
 
-    /// Queues the intent on each host. The fleet's time limit applies to the intent's turn.
-    pub async fn create(&self, hosts: &[Host], draft: IntentDraft) -> QueueReport<CreatedIntent> {
+    /// Queues the intent on each host, and journals its turns as a job. The fleet's time limit
+    /// applies to the intent's turn.
+    pub async fn create(
+        &self,
+        journal: &Journal,
+        hosts: &[Host],
+        draft: IntentDraft,
+    ) -> QueueReport<CreatedIntent> {
         let draft = Arc::new(draft);
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
-        let create = move |OpenQueue { queue, host, .. }| async move {
-            queue.create(&draft, &host.turn, RunLimits::new(host.slots, limit)).await
+        let adopter = self.adopter(journal, hosts);
+        let stager = Arc::new(Stager::new([&draft.run.spec]));
+        let queues = self.for_storing(&draft.run);
+        let create = move |open: OpenQueue, context: WorkContext| async move {
+            let limits = RunLimits::new(open.host.slots, limit);
+            let stage = async |holder| stager.stage(&context, &draft.run.spec, &holder).await;
+            let mut created = open.queue.create(&draft, &open.host, limits, stage).await?;
+            if let Some(turn) = created.turn.take() {
+                match adopter.add_queued(&context.resolved_host(), turn).await {
+                    Ok(job) => created.job = Some(job),
+                    Err(fault) => {
+                        created.notes.push(format!("its job is not in the journal: {fault}"))
+                    }
+                }
+            }
+            Ok(Outcome::ok(created))
         };
-        self.with_timeout(None).each(hosts, QueuePurpose::Create, create).await
+        queues.each(hosts, QueuePurpose::Create, create).await
     }
 
     pub async fn list(
@@ -68,7 +98,7 @@ impl FleetQueues {
         hosts: &[Host],
         status: Option<IntentStatus>,
     ) -> QueueReport<IntentBatch<Intent>> {
-        let list = move |open: OpenQueue| async move {
+        let list = move |open: OpenQueue, _| async move {
             let batch = open.queue.list(status).await?;
             Ok(outcome(batch.unreadable.clone(), batch))
         };
@@ -83,21 +113,35 @@ impl FleetQueues {
         include_output: bool,
     ) -> QueueReport<DeferredRun> {
         let id = Arc::<str>::from(id);
-        let read = move |OpenQueue { queue, .. }| async move {
+        let read = move |OpenQueue { queue, .. }, _| async move {
             let run = queue.read(&id, include_output).await?;
             Ok(outcome(queue.unreadable_files(&run), run))
         };
         self.each(hosts, QueuePurpose::Read, read).await
     }
 
-    pub async fn cancel(&self, hosts: &[Host], id: &str) -> QueueReport<CanceledIntent> {
+    /// Also journals the end of the intent's job.
+    pub async fn cancel(
+        &self,
+        journal: &Journal,
+        hosts: &[Host],
+        id: &str,
+    ) -> QueueReport<CanceledIntent> {
         let id = Arc::<str>::from(id);
-        let cancel =
-            move |open: OpenQueue| async move { open.queue.cancel(&id).await.map(Outcome::ok) };
+        let adopter = self.adopter(journal, hosts);
+        let cancel = move |OpenQueue { queue, host, .. }, _| async move {
+            let canceled = queue.cancel(&id).await?;
+            if let Some(request_id) = canceled.intent.source(REQUEST_KEY).and_then(|id| id.as_str())
+            {
+                // If this fails, the next command on the job learns of its end.
+                let _ = adopter.refresh(queue.session(), &host.name, &request_id.into()).await;
+            }
+            Ok(Outcome::ok(canceled))
+        };
         self.each(hosts, QueuePurpose::Read, cancel).await
     }
 
-    /// Cancels every intent that codex-fleet created, and counts them for each host.
+    /// Removes the schedules, cancels every intent that codex-fleet created, and counts those.
     pub async fn cancel_ours(&self, hosts: &[Host]) -> FleetReport<usize> {
         let cancel = async |context: WorkContext| {
             let mut canceled = 0;
@@ -119,7 +163,7 @@ impl FleetQueues {
         params: PruneParams,
     ) -> QueueReport<PruneReply> {
         let journal = journal.clone();
-        let prune = move |open: OpenQueue| async move {
+        let prune = move |open: OpenQueue, _| async move {
             let reply =
                 open.queue.prune(&params, &journal, open.queue_cursor(DEFAULT_CURSOR)).await?;
             Ok(outcome(reply.unreadable.clone(), reply))
@@ -155,7 +199,7 @@ impl FleetQueues {
         &self,
         hosts: &[Host],
         purpose: QueuePurpose,
-        op: impl FnOnce(OpenQueue) -> F + Clone + Send + 'static,
+        op: impl FnOnce(OpenQueue, WorkContext) -> F + Clone + Send + 'static,
     ) -> QueueReport<T>
     where
         T: Send,
@@ -164,13 +208,23 @@ impl FleetQueues {
     {
         let dedup = QueueDedup::new(self.mode, hosts, purpose);
         let op = move |context: WorkContext| async move {
-            dedup.open_queue(&context, context.connection.clone()).await?.run_once(op).await
+            let guard = dedup.open_queue(&context, context.connection.clone()).await?;
+            guard.run_once(|open| op(open, context)).await
         };
         self.fleet.each_host(hosts, CALL_TIMEOUT, |context| op.clone()(context)).await
     }
 
     fn with_timeout(&self, timeout: Option<Duration>) -> Self {
         let limits = FleetLimits { timeout, ..self.fleet.limits.clone() };
-        Self { fleet: Fleet { limits, ..self.fleet.clone() }, mode: self.mode }
+        Self { fleet: Fleet { limits, ..self.fleet.clone() }, ..self.clone() }
+    }
+
+    /// The fleet's time limit is that of the run, so storing it has a limit of its own.
+    fn for_storing(&self, run: &RunDraft) -> Self {
+        self.with_timeout(run.has_inputs().then_some(STAGING_TIMEOUT))
+    }
+
+    fn adopter(&self, journal: &Journal, hosts: &[Host]) -> JobAdopter {
+        JobAdopter::new(journal.clone(), hosts, self.inventory.clone())
     }
 }

@@ -4,18 +4,23 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::{StreamExt, TryStreamExt};
 use indexmap::IndexMap;
 use serde_json::json;
 
 use super::JobManager;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
-use crate::inventory::Host;
+use crate::inventory::{Host, HostName};
 use crate::journal::{ExecutorKind, Job, Journal, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
-use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary};
-use crate::protocol::{Fault, JobId, Outcome, Status, ToyboxMethod};
+use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary, TurnOrigin};
+use crate::protocol::{Fault, JobId, Outcome, RequestId, Status, ToyboxMethod};
+use crate::session::RpcSession;
 use crate::text::one_line;
 
-#[derive(Clone, Debug, serde::Serialize)]
+/// How many jobs of one host are asked about at once.
+const POLLS_AT_ONCE: usize = 32;
+
+#[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct AdoptedJobs {
     pub jobs: Vec<JobId>,
     /// One fault for each record on the host that could not be read.
@@ -24,6 +29,14 @@ pub struct AdoptedJobs {
 
 impl crate::fleet::HostResult for AdoptedJobs {}
 
+/// Journals the turns that one command finds on its hosts.
+#[derive(Clone)]
+pub(in crate::fleet) struct JobAdopter {
+    journal: Journal,
+    host_names: Arc<HashSet<String>>,
+    inventory: Option<PathBuf>,
+}
+
 impl JobManager {
     /// Journals the turns that the hosts' runners have, and brings the known ones up to date.
     pub async fn adopt(
@@ -31,40 +44,77 @@ impl JobManager {
         hosts: &[Host],
         inventory: Option<PathBuf>,
     ) -> FleetReport<AdoptedJobs> {
-        let names: Arc<HashSet<_>> =
-            Arc::new(hosts.iter().map(|host| host.name.to_string()).collect());
+        let adopter = JobAdopter::new(self.journal.clone(), hosts, inventory);
         let work = |context: WorkContext| {
-            let journal = self.journal.clone();
-            let inventory = inventory.clone();
-            let names = names.clone();
-            async move {
-                let mut listing: RunnerListing = match context.connection.builtin_session().await? {
-                    Some(session) => session.call(ToyboxMethod::RunnerList, json!({})).await?,
-                    None => RunnerListing::default(),
-                };
-                // Two hosts that share a workspace list the same turns. Each goes to the host that started it.
-                listing.turns.retain(|RunnerSummary { origin, .. }| {
-                    origin.host == context.host.name.as_str() || !names.contains(&origin.host)
-                });
-                let mut by_job = IndexMap::<_, Vec<_>>::new();
-                let now = jiff::Timestamp::now();
-                for mut summary in listing.turns {
-                    // The host's clock may be wrong, so a turn is dated by its age.
-                    let age = listing.now.unwrap_or(now).duration_since(summary.created_at);
-                    summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
-                    by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
-                }
-                let host = context.resolved_host();
-                let mut jobs = Vec::new();
-                for summaries in by_job.into_values() {
-                    let job = adopt_job(&journal, &host, inventory.clone(), summaries).await?;
-                    poll_runners(&journal, &context, &job).await?;
-                    jobs.push(job);
-                }
-                Ok(Outcome::ok(AdoptedJobs { jobs, unreadable: listing.unreadable }))
-            }
+            let adopter = adopter.clone();
+            async move { adopter.adopt(&context, |_| true).await.map(Outcome::ok) }
         };
         self.fleet.each_host(hosts, CALL_TIMEOUT, work).await
+    }
+}
+
+impl JobAdopter {
+    pub fn new(journal: Journal, hosts: &[Host], inventory: Option<PathBuf>) -> Self {
+        let host_names = Arc::new(hosts.iter().map(|host| host.name.to_string()).collect());
+        Self { journal, host_names, inventory }
+    }
+
+    /// Journals the host's turns of the jobs that are wanted, and how they stand.
+    pub async fn adopt(
+        &self,
+        context: &WorkContext,
+        is_wanted: impl Fn(&TurnOrigin) -> bool,
+    ) -> Result<AdoptedJobs, Fault> {
+        let Some(session) = context.connection.builtin_session().await? else {
+            return Ok(AdoptedJobs::default());
+        };
+        let mut listing: RunnerListing = session.call(ToyboxMethod::RunnerList, json!({})).await?;
+        // Two hosts that share a workspace list the same turns. Each goes to the host that started it.
+        listing.turns.retain(|RunnerSummary { origin, .. }| {
+            (origin.host == context.host.name.as_str() || !self.host_names.contains(&origin.host))
+                && is_wanted(origin)
+        });
+        let mut by_job = IndexMap::<_, Vec<_>>::new();
+        let now = jiff::Timestamp::now();
+        for mut summary in listing.turns {
+            // The host's clock may be wrong, so a turn is dated by its age.
+            let age = listing.now.unwrap_or(now).duration_since(summary.created_at);
+            summary.created_at = now.checked_sub(age).unwrap_or(now).min(now);
+            by_job.entry(summary.origin.request_id.clone()).or_default().push(summary);
+        }
+        let host = context.resolved_host();
+        let mut jobs = Vec::new();
+        for summaries in by_job.into_values() {
+            let inventory = self.inventory.clone();
+            jobs.push(
+                adopt_job(&self.journal, &host, inventory, summaries, Status::Unknown).await?,
+            );
+        }
+        let poll = |job| poll_runners(&self.journal, &session, &host.name, job);
+        futures::stream::iter(jobs.clone())
+            .map(Ok)
+            .try_for_each_concurrent(POLLS_AT_ONCE, poll)
+            .await?;
+        Ok(AdoptedJobs { jobs, unreadable: listing.unreadable })
+    }
+
+    /// Journals a turn that this command has left with the host's timer. Its job becomes `last`.
+    pub async fn add_queued(&self, host: &Host, turn: RunnerSummary) -> Result<JobId, Fault> {
+        let turns = vec![RunnerSummary { created_at: jiff::Timestamp::now(), ..turn }];
+        let job =
+            adopt_job(&self.journal, host, self.inventory.clone(), turns, Status::Queued).await?;
+        self.journal.make_last(&job).await.map(|()| job)
+    }
+
+    /// Journals how a job stands on the host, if the journal has it.
+    pub async fn refresh(
+        &self,
+        session: &RpcSession,
+        host: &HostName,
+        request_id: &RequestId,
+    ) -> Result<(), Fault> {
+        let Some(job) = self.journal.job_of_request(request_id).await? else { return Ok(()) };
+        poll_runners(&self.journal, session, host, job.id).await
     }
 }
 
@@ -73,6 +123,7 @@ async fn adopt_job(
     host: &Host,
     inventory: Option<PathBuf>,
     summaries: Vec<RunnerSummary>,
+    status: Status,
 ) -> Result<JobId, Fault> {
     let first = &summaries[0];
     let job = Job {
@@ -101,7 +152,7 @@ async fn adopt_job(
         };
         let mut turn = JournalTurn::new(0, plan);
         turn.apply(TaskEvent::Sent(ExecutorKind::Runner));
-        turn.apply(TaskEvent::Reported { outcome: Status::Unknown.into(), duration_ms: None });
+        turn.apply(TaskEvent::Reported { outcome: status.into(), duration_ms: None });
         turn
     };
     let mut turns: Vec<_> = summaries.into_iter().map(turn).collect();
@@ -110,12 +161,17 @@ async fn adopt_job(
 }
 
 /// Journals how the job's runners on this host stand, over the session that is open.
-async fn poll_runners(journal: &Journal, context: &WorkContext, job: &JobId) -> Result<(), Fault> {
+async fn poll_runners(
+    journal: &Journal,
+    session: &RpcSession,
+    host: &HostName,
+    job: JobId,
+) -> Result<(), Fault> {
     let is_open = |turn: &JournalTurn| turn.has_runner() && !turn.has_ended();
-    for mut turn in journal.history_on(job, &context.host.name).await?.into_iter().filter(is_open) {
+    for mut turn in journal.history_on(&job, host).await?.into_iter().filter(is_open) {
         let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
         if let Ok(RunnerEvents { outcome, duration_ms, .. }) =
-            context.connection.shared_session().await?.call(ToyboxMethod::RunnerEvents, poll).await
+            session.call(ToyboxMethod::RunnerEvents, poll).await
         {
             turn.apply(TaskEvent::Reported { outcome, duration_ms });
             journal.save_unshown_outcome(&turn).await?;

@@ -27,6 +27,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 pub use self::adopt::AdoptedJobs;
+pub(super) use self::adopt::JobAdopter;
 pub use self::control::ClearedHost;
 use self::current_inventory::CurrentInventory;
 pub use self::delegate::{DelegationLookup, DelegationSendReport, FoundDelegation};

@@ -59,6 +59,12 @@ impl FleetService {
         self.pool.acquire(ConnectionKey::Name(host.name.clone()), &Arc::new(host))
     }
 
+    pub fn queues(&self) -> super::deferred::FleetQueues {
+        let inventory = self.scope.inventory_file().map(Path::to_owned);
+        let queues = super::deferred::FleetQueues::new(self.jobs.fleet.clone());
+        super::deferred::FleetQueues { inventory, ..queues }
+    }
+
     /// Journals the job and starts it. Its turns take their options only from the hosts' settings.
     pub async fn start(&self, mut job: JobSpec, hosts: &[Host]) -> Result<JobState, Fault> {
         check_request_id(job.request_id.as_deref())?;

@@ -4,21 +4,31 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
+use super::QueueClient;
+use super::draft::{PreparedRun, RunDraft};
 use super::list::host_time;
-use super::{QueueClient, install_hint};
+use crate::inventory::Host;
+use crate::protocol::Refetch;
 use crate::protocol::deferred::{
-    Intent, RunLimits, file_stem, format_time, parse_time, turn_target,
+    CREATOR_KEY, CreatedIntent, DeferredJob, Intent, OPTIONS_KEY, RunLimits, file_stem,
+    format_time, parse_time,
 };
-use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, TurnOptions};
+use crate::protocol::runner::ToyboxFeature;
+use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnSpec, hint};
 use crate::session::ShellScript;
+use crate::text::format_utc;
+use crate::workspace::CacheHolder;
 
-/// The key in an intent's `source` that marks the intent as created by codex-fleet.
-const CREATOR_KEY: &str = "codexFleet";
+/// The member of an intent's `source` that has its time as it was asked for: a date or a delay.
+const ASKED_TIME_KEY: &str = "codexFleetAt";
 
 /// The checked params of `deferred.create`, with the id that every host gets.
 #[derive(Clone, Debug)]
 pub struct IntentDraft {
     params: Map<String, Value>,
+    pub run: RunDraft,
+    /// The user's words for `runAt`, if they are a delay, which is another time at each repeat.
+    delay: Option<String>,
     /// Whether `runAt` refers to this machine's clock, rather than to each host's.
     is_by_our_clock: bool,
 }
@@ -27,14 +37,15 @@ pub struct IntentDraft {
 const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
 
 impl IntentDraft {
-    /// A `runAt` without an offset is in `zone`.
-    pub fn new(params: Value, zone: &TimeZone) -> Result<Self, Fault> {
+    /// `spec` has the options that are not in the params. A `runAt` without an offset is in `zone`.
+    pub fn new(params: Value, spec: TurnSpec, zone: &TimeZone) -> Result<Self, Fault> {
         let bad = |message: String| Fault::new(FaultCode::BadRequest, message);
         let Value::Object(mut params) = params else {
             return Err(bad("the params must be a JSON object".to_owned()));
         };
         params.retain(|_, value| !value.is_null());
-        turn_target(params.get("target").unwrap_or(&Value::Null))?;
+        let mut run = RunDraft::new(params.shift_remove("target").unwrap_or_default(), spec)?;
+        run.set_refetch(Refetch::IfPossible);
         if params.get("source").is_some_and(|source| !source.is_object()) {
             return Err(bad("`source` must be an object".to_owned()));
         }
@@ -51,7 +62,7 @@ impl IntentDraft {
         };
         match params.entry("id").or_insert_with(fresh).as_str() {
             Some(id) if !id.trim().is_empty() && !id.contains(char::is_control) => {
-                Ok(Self { params, is_by_our_clock: false })
+                Ok(Self { params, run, delay: None, is_by_our_clock: false })
             }
             _ => Err(bad("an id must be one line of text".to_owned())),
         }
@@ -59,8 +70,8 @@ impl IntentDraft {
 
     /// Makes the intent due when this machine's clock reaches `runAt`, whatever a host's says.
     #[must_use]
-    pub fn by_our_clock(self) -> Self {
-        Self { is_by_our_clock: true, ..self }
+    pub fn by_our_clock(self, delay: Option<String>) -> Self {
+        Self { delay, is_by_our_clock: true, ..self }
     }
 
     pub fn id(&self) -> &str {
@@ -71,34 +82,80 @@ impl IntentDraft {
     pub fn run_at(&self) -> Option<Timestamp> {
         self.params.get("runAt")?.as_str()?.parse().ok()
     }
+
+    fn asked_time(&self) -> Option<String> {
+        self.delay.clone().or(self.run_at().map(format_time))
+    }
+
+    /// Fails unless `intent`, which has our id, is what a repeat of this draft would create.
+    fn check_repeat(&self, intent: &Intent, options: Option<String>) -> Result<(), Fault> {
+        let conflict = |message: String| Fault::new(FaultCode::RequestConflict, message);
+        let mut asked = self.run.target().as_object().into_iter().flatten();
+        if intent.id != self.id()
+            || !asked.all(|(key, value)| intent.target[key] == *value)
+            || intent.source(OPTIONS_KEY).and_then(Value::as_str) != options.as_deref()
+        {
+            let message = format!("the queue has another intent in {}.json", file_stem(self.id()));
+            return Err(conflict(message).hint("choose another --id"));
+        }
+        let [due, created] = [&intent.run_at, &intent.created_at]
+            .map(|time| parse_time(time, &TimeZone::UTC).unwrap_or(Timestamp::UNIX_EPOCH));
+        let stored = intent.source(ASKED_TIME_KEY).and_then(Value::as_str);
+        let is_same_time = match self.asked_time() {
+            None => stored.is_none() && created.duration_until(due) < CLOCK_TOLERANCE,
+            // Once the first delay has passed, the user means another run.
+            Some(delay) if self.delay.is_some() => {
+                stored == Some(&delay) && !intent.status.is_final()
+            }
+            Some(time) => stored.unwrap_or(&intent.run_at) == time,
+        };
+        if is_same_time {
+            return Ok(());
+        }
+        let Intent { id, status, .. } = intent;
+        let message =
+            format!("{id} was queued for another time, {}, and is {status}", format_utc(due));
+        Err(conflict(message)
+            .hint("choose another --id; `codex-fleet schedule add` makes a prompt recur"))
+    }
 }
 
 pub fn is_ours(intent: &Intent) -> bool {
-    intent.rest.get("source").is_some_and(|source| source.get(CREATOR_KEY).is_some())
-}
-
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct CreatedIntent {
-    pub intent: Intent,
-    /// The queue had the intent already, so nothing was created.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub existed: bool,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub notes: Vec<String>,
+    intent.source(CREATOR_KEY).is_some()
 }
 
 impl QueueClient {
-    /// Creates the intent. `defaults` fills in the options that a turn leaves out. If the same
-    /// target already exists under this id, the call succeeds and creates nothing.
+    /// Creates the intent, with the host's defaults for the options that a turn leaves out. If the
+    /// same intent already exists under this id, the call succeeds and creates nothing.
     pub async fn create(
         &self,
         draft: &IntentDraft,
-        defaults: &TurnOptions,
+        host: &Host,
         limits: RunLimits,
-    ) -> Result<Outcome<CreatedIntent>, Fault> {
+        stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
+    ) -> Result<CreatedIntent, Fault> {
+        let id = draft.id();
+        if self.is_builtin()
+            && draft.run.target()["kind"] != "turn"
+            && !self.session.has_feature(ToyboxFeature::DeferredJobs)
+        {
+            let message = "the host's toybox is too old to run anything but a turn";
+            return Err(Fault::new(FaultCode::Unsupported, message).hint(hint![
+                "run ",
+                Install,
+                " on these hosts"
+            ]));
+        }
+        let key = draft.run.key(&json!([draft.asked_time(), self.mode]));
+        let PreparedRun { target, settings, mut notes } =
+            self.prepare(&draft.run, (id, &key), host, limits, stage).await?;
+        let options = settings.job.as_ref().and_then(DeferredJob::options_fingerprint);
         let mut params = Value::Object(draft.params.clone());
+        params["target"] = target;
         params["source"][CREATOR_KEY] = env!("CARGO_PKG_VERSION").into();
-        let mut notes = Vec::new();
+        if let Some(time) = draft.asked_time() {
+            params["source"][ASKED_TIME_KEY] = time.into();
+        }
         if let Some(due) = draft.run_at().filter(|_| draft.is_by_our_clock)
             && let Some(lead) = self.clock_lead().await?
         {
@@ -109,34 +166,20 @@ impl QueueClient {
                 "the host's clock is {lead} {side} yours, so `runAt` was moved to match"
             ));
         }
-        if let Some(turn) = turn_target(&params["target"])? {
-            let options = turn.options.or(defaults);
-            crate::codex::check_options(&self.connection, &options).await?;
-            let Value::Object(options) = json!(options) else { unreachable!() };
-            options.into_iter().for_each(|(key, value)| params["target"][key] = value);
-            if !self.is_builtin() {
-                notes.extend(self.adapt_to_toys(&mut params["target"]).await?);
-            }
-        }
         if self.is_builtin() {
-            params["slots"] = limits.slots.into();
-            params["timeoutMs"] = limits.timeout_ms.into();
+            let Value::Object(settings) = json!(settings) else { unreachable!() };
+            settings.into_iter().for_each(|(key, value)| params[key] = value);
         } else {
             let note =
                 "codex-toys runs nothing by itself: this waits for `codex-fleet deferred run-due`";
             notes.insert(0, note.to_owned());
         }
 
-        let id = draft.id();
         let mut reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
             Err(fault) if fault.code == FaultCode::RequestConflict => {
                 let intent = self.read(id, false).await?.intent;
-                let mut asked = draft.params["target"].as_object().into_iter().flatten();
-                if intent.id != id || !asked.all(|(key, value)| intent.target[key] == *value) {
-                    let message = format!("the queue has another intent in {}.json", file_stem(id));
-                    return Err(Fault { message, ..fault }.hint("choose another --id"));
-                }
-                CreatedIntent { intent, existed: true, notes: Vec::new() }
+                draft.check_repeat(&intent, options)?;
+                CreatedIntent { existed: true, ..CreatedIntent::of(intent) }
             }
             Err(fault) if fault.code == FaultCode::LinkLost => {
                 let hint = format!(
@@ -147,7 +190,7 @@ impl QueueClient {
             reply => reply?,
         };
         reply.notes.extend(notes);
-        Ok(Outcome::ok(reply))
+        Ok(reply)
     }
 
     /// An upper bound on how far the host's clock is ahead of ours, so that nothing runs early.
@@ -161,25 +204,5 @@ impl QueueClient {
         // The host rounds its time down to a second.
         let most = host_time.duration_since(before) + SignedDuration::from_secs(1);
         Ok((least > CLOCK_TOLERANCE || most < -CLOCK_TOLERANCE).then_some(most))
-    }
-
-    /// Sets the approval policy for codex-toys, and returns a warning if the turn could still hang.
-    ///
-    /// codex-toys accepts no answer while it runs a turn, so an approval hangs for 30 minutes.
-    /// `never` refuses exactly what `on-request` would ask about, so it can replace that policy. It
-    /// would allow more than any other policy, so those get only the warning.
-    async fn adapt_to_toys(&self, target: &mut Value) -> Result<Option<String>, Fault> {
-        if target.get("effort").is_some() && !self.session.keeps_deferred_effort() {
-            let message = "this codex-toys would drop the effort of a deferred turn";
-            return Err(Fault::new(FaultCode::Unsupported, message).hint(install_hint()));
-        }
-        if target.get("approvalPolicy").is_none()
-            && crate::codex::readiness::asks_only_on_request(&self.session).await?
-        {
-            target["approvalPolicy"] = "never".into();
-        }
-        let warning = "if the turn asks for approval, codex-toys hangs for 30 minutes; \
-                       `--approval-policy never` prevents that";
-        Ok((target.get("approvalPolicy") != Some(&json!("never"))).then(|| warning.to_owned()))
     }
 }

@@ -3,9 +3,11 @@
 
 mod collect;
 mod create;
+mod draft;
 mod list;
 mod prune;
 mod run_due;
+mod schedules;
 mod verdict;
 
 use serde::de::DeserializeOwned;
@@ -13,8 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::collect::{CollectProgress, CursorAcknowledgement};
-pub use self::create::{CreatedIntent, IntentDraft, is_ours};
+pub use self::create::{IntentDraft, is_ours};
+pub use self::draft::RunDraft;
 pub use self::run_due::RunDueProgress;
+pub use self::schedules::ScheduleDraft;
 use crate::protocol::deferred::{
     DeferredRun, Intent, IntentStatus, QueueMode, ReadParams, file_stem,
 };
@@ -57,6 +61,10 @@ impl QueueClient {
         let session = connection.open_session(&LaunchFolder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
         Ok(Self { connection, session, mode })
+    }
+
+    pub fn session(&self) -> &RpcSession {
+        &self.session
     }
 
     pub fn is_builtin(&self) -> bool {
@@ -103,8 +111,12 @@ impl QueueClient {
         }
     }
 
-    /// Cancels every intent that codex-fleet created and that can still be stopped, and says how many.
+    /// Removes every schedule. Then cancels every intent that codex-fleet created and that can still
+    /// be stopped, and says how many.
     pub async fn cancel_ours(&self) -> Result<usize, Fault> {
+        for status in self.list_schedules().await?.schedules {
+            self.remove_schedule(status.schedule.name).await?;
+        }
         let mut intents = self.list(None).await?.intents;
         intents.retain(|intent| is_ours(intent) && !intent.status.is_final());
         // Cancel the pending intents first, or they would start in the slots that become free.

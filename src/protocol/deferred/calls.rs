@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{DeferredRun, Intent, QueueMode};
-use crate::protocol::Fault;
+use crate::protocol::runner::RunnerSummary;
+use crate::protocol::{Fault, JobId, RequestId, TurnSpec};
+use crate::text::one_line;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -90,6 +92,52 @@ pub struct RunLimits {
     pub timeout_ms: u64,
 }
 
+/// What the built-in toybox keeps for a run beside its intent, where no turn can change it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunSettings {
+    #[serde(flatten)]
+    pub limits: RunLimits,
+    /// `None` if the target is not a turn, or the client is not codex-fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<DeferredJob>,
+    /// The names of the variables that the inventory sets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variables: Vec<String>,
+}
+
+/// The job that a deferred turn is part of.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeferredJob {
+    /// A schedule adds the time to it for each run.
+    pub request_id: RequestId,
+    pub title: String,
+    /// The host's name in the inventory.
+    pub host: String,
+    /// All of the turn's spec that the intent's target cannot hold.
+    pub spec: TurnSpec,
+    /// The name under which the host holds the turn's inputs, until no run or schedule needs them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<String>,
+}
+
+/// The reply to `deferred.create`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CreatedIntent {
+    pub intent: Intent,
+    /// The queue had the intent already, so nothing was created.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub existed: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// The turn that will run, if the params named a job. The controller journals it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<RunnerSummary>,
+    /// Set by the controller, in place of `turn`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
+}
+
 /// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`DeferredRun`]s.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IntentBatch<T> {
@@ -157,6 +205,9 @@ pub struct PruneReply {
     pub intents: Vec<Value>,
     /// The ids of the results that are old enough, but that a cursor has yet to collect.
     pub spared: Vec<String>,
+    /// The jobs of pruned results that stay, since they have a reply or work that is nowhere else.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_jobs: Vec<JobId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<Fault>,
 }
@@ -180,6 +231,26 @@ impl HeldIntent {
         let reason = "it was started before and left no result, so the model may have had its \
                       prompt; `deferred run-due --rerun` sends it again";
         Self { id: id.to_owned(), reason: reason.to_owned() }
+    }
+}
+
+impl CreatedIntent {
+    pub fn of(intent: Intent) -> Self {
+        Self { intent, existed: false, notes: Vec::new(), turn: None, job: None }
+    }
+}
+
+impl DeferredJob {
+    /// `name` is the intent's id or the schedule's name. It begins the request id, so that job
+    /// commands take it for the newest such job. `key` tells apart other work of the same name.
+    pub fn new(name: &str, key: &str, prompt: &str) -> Self {
+        let title = one_line(&format!("{name}: {prompt}"), 100);
+        Self { request_id: format!("{name}@{key}").into(), title, ..Self::default() }
+    }
+
+    /// The value of [`OPTIONS_KEY`](super::OPTIONS_KEY). `None` if the target holds the whole turn.
+    pub fn options_fingerprint(&self) -> Option<String> {
+        (self.spec != TurnSpec::default()).then(|| self.spec.fingerprint())
     }
 }
 

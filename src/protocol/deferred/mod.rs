@@ -1,6 +1,8 @@
 //! The records of the deferred queue, in the format of codex-toys 0.139. Unknown members are kept.
 
 mod calls;
+mod recurrence;
+mod schedule;
 
 use clap::ValueEnum;
 use jiff::Timestamp;
@@ -10,7 +12,12 @@ use serde_json::{Map, Value};
 use strum::Display;
 
 pub use self::calls::*;
-use super::{Fault, FaultCode, Outcome, TurnOptions, TurnResult, digest};
+pub use self::recurrence::Recurrence;
+pub use self::schedule::*;
+use super::{
+    Fault, FaultCode, JobId, Outcome, PROMPT_LIMIT, ThreadSpec, TurnOptions, TurnResult, TurnSpec,
+    digest,
+};
 
 pub const DEFAULT_CURSOR: &str = "default";
 
@@ -20,6 +27,18 @@ pub const NEVER_EXPIRES: &str = "9999-01-01T00:00:00.000Z";
 /// The member of an intent's `source` that holds our outcome for a turn that codex-toys ran.
 /// codex-toys drops unknown members everywhere else in an intent.
 pub const OUTCOME_KEY: &str = "codexFleetOutcome";
+
+/// The member of `source` that marks an intent as created by codex-fleet.
+pub const CREATOR_KEY: &str = "codexFleet";
+
+/// The member of `source` that has the request id of the run's job.
+pub const REQUEST_KEY: &str = "codexFleetRequest";
+
+/// The member of `source` that has the fingerprint of the options which the target cannot hold.
+pub const OPTIONS_KEY: &str = "codexFleetOptions";
+
+/// The member of `source` that names the schedule which queued the intent.
+pub const SCHEDULE_KEY: &str = "codexFleetSchedule";
 
 /// Chooses one of a workspace's two queues.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,8 +94,9 @@ pub struct IntentLease {
 }
 
 /// A target of the kind `turn`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename = "turn", rename_all = "camelCase")]
 pub struct TurnTarget {
     pub prompt: String,
     pub thread_id: Option<String>,
@@ -105,7 +125,38 @@ impl IntentStatus {
     }
 }
 
+impl TurnTarget {
+    /// Moves out of `spec` all that codex-toys' format can hold.
+    pub fn take_from(spec: &mut TurnSpec) -> Self {
+        let thread_id = spec.thread.id().map(str::to_owned);
+        if thread_id.is_some() {
+            spec.thread = ThreadSpec::default();
+        }
+        Self {
+            prompt: std::mem::take(&mut spec.prompt).to_string(),
+            thread_id,
+            cwd: spec.workspace.cwd.take(),
+            service_tier: None,
+            output_schema: spec.checks.output_schema.take(),
+            options: std::mem::take(&mut spec.options),
+        }
+    }
+
+    /// Reverses [`Self::take_from`].
+    pub fn joined_with(self, mut spec: TurnSpec) -> TurnSpec {
+        spec.workspace.cwd = self.cwd;
+        spec.checks.output_schema = self.output_schema;
+        let thread = self.thread_id.map_or(spec.thread, |id| ThreadSpec::Resume { id });
+        TurnSpec { prompt: self.prompt.into(), options: self.options, thread, ..spec }
+    }
+}
+
 impl Intent {
+    /// One of our members of the intent's `source`.
+    pub fn source(&self, key: &str) -> Option<&Value> {
+        self.rest.get("source")?.get(key)
+    }
+
     /// Identifies this result of this intent. A recreated queue can reuse the id alone.
     pub fn key(&self) -> String {
         digest(&[&self.id, &self.created_at, &self.updated_at])
@@ -125,13 +176,8 @@ impl Intent {
         self.target["kind"].as_str().unwrap_or_default()
     }
 
-    /// The prompt, or else the kind of target and its name.
     pub fn title(&self) -> String {
-        let text = |key: &str| self.target[key].as_str();
-        match self.kind() {
-            "turn" => text("prompt").unwrap_or_default().to_owned(),
-            kind => format!("{kind} {}", text(kind).or(text("taskId")).unwrap_or_default()),
-        }
+        target_title(&self.target)
     }
 
     /// Whether the status is `running` although the lease has expired by `now`.
@@ -150,8 +196,13 @@ impl DeferredRun {
     /// The turn's outcome as `turn run` would report it, without the final message.
     pub fn outcome(&self) -> Option<Outcome> {
         let from_runner = self.output().and_then(|output| output.get("outcome"));
-        let stored = from_runner.or_else(|| self.intent.rest.get("source")?.get(OUTCOME_KEY));
+        let stored = from_runner.or_else(|| self.intent.source(OUTCOME_KEY));
         Outcome::deserialize(stored?).ok()
+    }
+
+    /// The job that the run is part of, if the built-in toybox ran it.
+    pub fn job(&self) -> Option<JobId> {
+        Some(self.output()?["job"].as_str()?.into())
     }
 
     /// The turn's answer, with any parts that the agent sent before its final message.
@@ -201,13 +252,48 @@ pub fn is_account_failure(code: FaultCode) -> bool {
 }
 
 pub fn check_cursor(name: &str) -> Result<(), Fault> {
-    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    if is_plain && name.starts_with(char::is_alphanumeric) && name.len() <= 120 {
+    if is_plain_name(name) && name.len() <= 120 {
         return Ok(());
     }
     Err(Fault::new(FaultCode::BadRequest, format!("{name:?} cannot name a cursor")).hint(
         "use up to 120 letters, digits, dots, dashes and underscores, the first a letter or digit",
     ))
+}
+
+fn is_plain_name(name: &str) -> bool {
+    name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        && name.starts_with(char::is_alphanumeric)
+}
+
+/// Whether the record with this id belongs to an attempt of the queue.
+pub fn is_deferred_run(record_id: &str) -> bool {
+    record_id.starts_with("deferred-")
+}
+
+/// The prompt, or else the kind of target and its name.
+pub fn target_title(target: &Value) -> String {
+    let text = |key: &str| target[key].as_str();
+    match text("kind").unwrap_or_default() {
+        "turn" => text("prompt").unwrap_or_default().to_owned(),
+        kind => text(kind).or(text("taskId")).map_or(kind.into(), |name| format!("{kind} {name}")),
+    }
+}
+
+/// Fails unless the built-in toybox knows how to run the target.
+pub fn check_target(target: &Value) -> Result<(), Fault> {
+    let has = |key| target[key].is_string();
+    let message = match (turn_target(target)?, target["kind"].as_str().unwrap_or_default()) {
+        (Some(turn), _) if turn.prompt.chars().count() > PROMPT_LIMIT => {
+            format!("Codex takes a prompt of at most {PROMPT_LIMIT} characters")
+        }
+        (Some(_), _) | (_, "workspace-tick") => return Ok(()),
+        (_, "automation") if has("automation") => return Ok(()),
+        (_, "workspace-task") if has("taskId") => return Ok(()),
+        _ => "the target must be a turn, an automation with its `automation`, a workspace-task \
+              with its `taskId`, or a workspace-tick"
+            .to_owned(),
+    };
+    Err(Fault::new(FaultCode::BadRequest, message))
 }
 
 /// Checks and parses a target of the kind `turn`. `None` if the target is of another kind.

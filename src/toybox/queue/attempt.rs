@@ -1,22 +1,18 @@
 //! Takes a scheduled run through its steps: claim the intent, start a runner, and write the result
 //! to the queue. Any process can repeat any step, so the next process continues after a crash. The
-//! caller must hold the schedule's lock.
+//! caller must hold the lock of the timer's store.
 
 use std::path::Path;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::schedule::ScheduledRun;
+use super::store::ScheduledRun;
 use super::{LocalQueue, RunDetail};
 use crate::protocol::deferred::{
-    Intent, IntentLease, IntentStatus, NEVER_EXPIRES, file_stem, format_time, turn_target,
+    Intent, IntentLease, IntentStatus, NEVER_EXPIRES, OPTIONS_KEY, file_stem, format_time,
 };
-use crate::protocol::runner::RunnerStart;
-use crate::protocol::{
-    ApprovalHandling, Fault, FaultCode, Outcome, Status, TurnChecks, TurnLimits, TurnResult,
-    TurnSpec, WorkspaceSpec,
-};
+use crate::protocol::{Fault, FaultCode, HintContext, Outcome, Status, TurnResult, hint};
 use crate::toybox::slots::WorkspaceSlots;
 use crate::toybox::workspace_files::{FILE_LIMIT, executor};
 use crate::turn::RecordMarker;
@@ -24,15 +20,15 @@ use crate::turn::RecordMarker;
 pub(super) enum RunStage {
     Waiting,
     Running,
-    /// The result is in the queue, and the run has left the schedule.
+    /// The result is in the queue, and the run has left the store.
     Ended(Option<FaultCode>),
-    /// The run has left the schedule, since its intent was canceled, replaced or run elsewhere.
+    /// The run has left the store, since its intent was canceled, replaced or run elsewhere.
     Dropped,
 }
 
 impl LocalQueue {
     pub(super) fn executor(&self) -> String {
-        executor(&self.schedule.first_hostname(), &self.config.home)
+        executor(&self.store.first_hostname(), &self.config.home)
     }
 
     /// Returns the run's status, and first writes its result if the turn has ended. Starts nothing.
@@ -43,13 +39,42 @@ impl LocalQueue {
             Err(fault) if fault.code != FaultCode::NotFound => Err(fault),
             Err(_) => match self.find(&scheduled.intent.id)? {
                 Some(intent) if is_wanted(scheduled, &intent) => Ok(RunStage::Waiting),
+                Some(intent) => {
+                    self.end_job(scheduled, taken_away(&intent))?;
+                    self.close(scheduled).map(|()| RunStage::Dropped)
+                }
+                None if !Path::new(scheduled.workspace()).is_dir() => {
+                    self.close(scheduled).map(|()| RunStage::Dropped)
+                }
+                None if scheduled.schedule.is_some() => {
+                    self.reserve(scheduled)?;
+                    self.intents.create(&file_stem(&scheduled.intent.id), &scheduled.intent)?;
+                    Ok(RunStage::Waiting)
+                }
                 // The file was deleted. Skip it: another executor may have run or canceled it.
-                None if Path::new(scheduled.workspace()).is_dir() => {
+                None => {
+                    self.end_job(scheduled, deleted())?;
                     self.end(scheduled, deleted().into())
                 }
-                _ => self.close(scheduled).map(|()| RunStage::Dropped),
             },
         }
+    }
+
+    /// Ends the job of a run that will never start, since a controller may be following it.
+    pub(super) fn end_job(&self, scheduled: &ScheduledRun, reason: Fault) -> Result<(), Fault> {
+        match scheduled.job {
+            Some(_) => self.runner(&scheduled.attempt())?.write_tombstone(reason.into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Claims an intent ahead of its time if its file lacks some of its options. codex-toys and
+    /// release 0.1.0 would run it without them, and they pass over an intent that has a claim.
+    pub(super) fn reserve(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
+        if scheduled.intent.source(OPTIONS_KEY).is_some() {
+            self.claim(&scheduled.intent.id, &scheduled.attempt(), NEVER_EXPIRES, None)?;
+        }
+        Ok(())
     }
 
     /// Claims the intent of a waiting run, and starts a runner for its turn.
@@ -65,19 +90,23 @@ impl LocalQueue {
         }
         self.mark_running(scheduled)?;
         let record = self.runner(&scheduled.attempt())?;
-        match marker(scheduled) {
-            Err(fault) => record.write_tombstone(fault.into())?,
-            // If the runner cannot start, `detach` stores that as the turn's result.
-            Ok(marker) => {
-                drop(record.create(marker)?.map(|lock| self.config.detach(&record, lock)))
+        let name = scheduled.name();
+        let (marker, command) = match scheduled.turn_marker() {
+            Ok(Some(marker)) => (marker, vec!["run", record.id()]),
+            Ok(None) => {
+                let marker = RecordMarker::new(None, scheduled.launch.clone());
+                (marker, vec!["attempt", &name, "--cwd", scheduled.workspace()])
             }
-        }
+            Err(fault) => return record.write_tombstone(fault.into()).map(|()| RunStage::Running),
+        };
+        // If the process cannot start, that is stored as the run's result.
+        drop(record.create(marker)?.map(|lock| self.config.detach_as(&command, &record, lock)));
         Ok(RunStage::Running)
     }
 
     /// Whether the back-off lets the turn start. An invalid turn may, so that it ends in its error.
     fn is_admitted(&self, scheduled: &ScheduledRun) -> Result<bool, Fault> {
-        let Ok(marker) = marker(scheduled) else { return Ok(true) };
+        let Ok(Some(marker)) = scheduled.turn_marker() else { return Ok(true) };
         let start = marker.start.as_ref().expect("a scheduled run's marker has a start");
         let slots = WorkspaceSlots::new(&self.config.home, &marker, start);
         slots.admits_deferred_turn(scheduled.requested_at)
@@ -140,13 +169,27 @@ impl LocalQueue {
 
     fn end(&self, scheduled: &ScheduledRun, outcome: Outcome) -> Result<RunStage, Fault> {
         let code = outcome.code();
-        self.finish(scheduled, outcome)?;
-        self.close(scheduled).map(|()| RunStage::Ended(code))
+        let intent = &scheduled.intent;
+        let is_script = intent.kind() != "turn";
+        let has_output = outcome.result.as_ref().is_some_and(|result| result.output.is_some());
+        if is_script && outcome.status == Status::Ok && !has_output {
+            self.attempts.remove(&scheduled.attempt())?;
+            self.intents.remove(&file_stem(&intent.id))?;
+        } else {
+            self.finish(scheduled, outcome)?;
+        }
+        self.close(scheduled)?;
+        if is_script {
+            self.runner(&scheduled.attempt())?.remove()?;
+        }
+        Ok(RunStage::Ended(code))
     }
 
-    fn close(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
+    pub(super) fn close(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
         self.release(&scheduled.intent.id, &scheduled.attempt())?;
-        self.schedule.runs.remove(&scheduled.name())
+        self.store.runs.remove(&scheduled.name())?;
+        self.release_inputs(scheduled.job.as_ref());
+        Ok(())
     }
 
     /// Writes the result, even if the intent's file has been changed or deleted.
@@ -184,7 +227,10 @@ impl LocalQueue {
         }
         intent.end(status, now);
 
-        let output = output(outcome);
+        let output = match intent.kind() {
+            "turn" => turn_output(scheduled, outcome),
+            _ => script_output(outcome),
+        };
         let mut run = self.run(intent, RunDetail::Outputs);
         run.intent.attempt_ids.push(attempt_id.clone());
         run.attempts.push(attempt.clone());
@@ -206,6 +252,18 @@ fn is_wanted(scheduled: &ScheduledRun, intent: &Intent) -> bool {
             || (intent.status == IntentStatus::Running && is_ours))
 }
 
+/// Why a run's job ends when `intent` is no longer ours to run. The status says that the prompt may
+/// have been sent, so that `job retry` does not send it again.
+fn taken_away(intent: &Intent) -> Fault {
+    match intent.status {
+        IntentStatus::Canceled => Fault::new(FaultCode::Canceled, "its intent was canceled"),
+        _ => {
+            Fault::new(FaultCode::RequestConflict, "another toybox has run or replaced its intent")
+                .hint(hint![DeferredCollect, " brings the result"])
+        }
+    }
+}
+
 fn deleted() -> Fault {
     let message = "not started: its file was deleted from the workspace";
     let hint =
@@ -225,36 +283,14 @@ fn attempt_record(scheduled: &ScheduledRun, intent_id: &str, started_at: &str) -
     })
 }
 
-fn marker(scheduled: &ScheduledRun) -> Result<RecordMarker, Fault> {
-    let turn = turn_target(&scheduled.intent.target)?
-        .ok_or_else(|| Fault::new(FaultCode::Internal, "the scheduled intent is not a turn"))?;
-    let mut launch = scheduled.launch.clone();
-    if let Some(tier) = turn.service_tier {
-        launch.codex_args.extend(["-c".to_owned(), format!("service_tier={}", json!(tier))]);
-    }
-    let checkout_id = scheduled.attempt().into();
-    let spec = TurnSpec {
-        id: scheduled.attempt().into(),
-        workspace: WorkspaceSpec { checkout_id, cwd: turn.cwd, ..WorkspaceSpec::default() },
-        thread: turn.thread_id.into(),
-        prompt: turn.prompt.into(),
-        options: turn.options,
-        checks: TurnChecks { output_schema: turn.output_schema, ..TurnChecks::default() },
-        limits: TurnLimits {
-            timeout_ms: Some(scheduled.limits.timeout_ms).filter(|limit| *limit > 0),
-            approval_handling: ApprovalHandling::Decline,
-            confined: scheduled.is_confined,
-            ..TurnLimits::default()
-        },
-        ..TurnSpec::default()
-    };
-    let start = RunnerStart { spec, slots: scheduled.limits.slots, origin: None };
-    Ok(RecordMarker::new(Some(start), launch))
+fn script_output(outcome: Outcome) -> Value {
+    let error = outcome.error.map(|fault| fault.message);
+    outcome.result.and_then(|result| result.output).unwrap_or_else(|| json!({"error": error}))
 }
 
-/// The attempt's output file. `turn` and `error` are in codex-toys' format. `outcome` is ours, and
-/// leaves out the final message.
-fn output(mut outcome: Outcome) -> Value {
+/// The attempt's output file. `turn` and `error` are in codex-toys' format. `job` and `outcome` are
+/// ours, and leave out the final message.
+fn turn_output(scheduled: &ScheduledRun, mut outcome: Outcome) -> Value {
     let mut result: TurnResult = outcome.result.take().unwrap_or_default();
     let mut answer = result.final_message.take().unwrap_or_default();
     // Escaping can make text six times as long, and a file past the limit would be unreadable.
@@ -262,8 +298,9 @@ fn output(mut outcome: Outcome) -> Value {
         let head = crate::text::truncate(&answer, FILE_LIMIT as usize / 8);
         answer = format!("{head}\n[cut: the thread has the whole answer]");
     }
-    if let Some(Fault { code: FaultCode::RunnerLost, hint, .. }) = &mut outcome.error {
-        *hint = Some("finished edits stay; create a new intent to run it again".into());
+    let job = scheduled.origin().job;
+    if let Some(Fault { hint: Some(hint), .. }) = &mut outcome.error {
+        *hint = hint.completed(&HintContext { hosts: Vec::new(), job: Some(job.clone()) }).into();
     }
     let mut output = json!({"turn": {
         "via": "workspace",
@@ -276,6 +313,7 @@ fn output(mut outcome: Outcome) -> Value {
     if let Some(fault) = &outcome.error {
         output["error"] = json!(fault.message);
     }
+    output["job"] = json!(job);
     output["outcome"] = json!(outcome.with_result(result));
     output
 }

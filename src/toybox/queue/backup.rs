@@ -8,8 +8,8 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::schedule::ScheduledRun;
 use super::state::StateFolder;
+use super::store::ScheduledRun;
 use super::{LocalQueue, RunDetail, output_name};
 use crate::protocol::deferred::{DeferredRun, Intent, file_stem};
 use crate::protocol::{Fault, digest};
@@ -54,7 +54,7 @@ impl LocalQueue {
         if self.has_marker()? || self.run_backups().names()?.is_empty() {
             return Ok(());
         }
-        let _lock = self.schedule.lock()?;
+        let _lock = self.store.lock()?;
         let mut damage = None;
         // Restore the cursors first, or a collect could deliver the restored results a second time.
         for name in self.cursor_backups().names()? {
@@ -110,10 +110,10 @@ impl LocalQueue {
     }
 
     fn run_backups(&self) -> StateFolder {
-        self.schedule.subfolder(&format!("results-{}", self.mode))
+        self.store.subfolder(&format!("results-{}", self.mode))
     }
 
     pub(super) fn cursor_backups(&self) -> StateFolder {
-        self.schedule.subfolder(&format!("cursors-{}", self.mode))
+        self.store.subfolder(&format!("cursors-{}", self.mode))
     }
 }

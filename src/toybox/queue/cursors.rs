@@ -11,10 +11,16 @@ use super::{LocalQueue, ReplyPage, RunDetail, members, output_name};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
     AcknowledgeParams, CollectParams, CursorPosition, DEFAULT_CURSOR, DeferredRun, Intent,
-    IntentBatch, PruneParams, PruneReply, check_cursor, file_stem, format_time,
+    IntentBatch, PruneParams, PruneReply, SCHEDULE_KEY, check_cursor, file_stem, format_time,
 };
 use crate::protocol::rpc::{RawJson, raw};
-use crate::turn::RecordMarker;
+
+/// Which results a prune looks at.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PruneScope {
+    All,
+    RunsOfSchedules,
+}
 
 /// A cursor's file. codex-toys stores only the time of the last result, and so misses a result that
 /// is written late or after the clock was set back. We also store the keys of the collected
@@ -90,7 +96,7 @@ impl LocalQueue {
 
     pub(super) fn acknowledge(&self, ack: AcknowledgeParams) -> Result<CursorPosition, Fault> {
         self.restore_backups()?;
-        let _lock = self.schedule.lock()?;
+        let _lock = self.store.lock()?;
         let mut stored = self.cursor(&ack.cursor)?.unwrap_or_default();
         let has_no_list = stored.collected.is_none();
         let mut keys = stored.collected.take().unwrap_or_default();
@@ -111,9 +117,15 @@ impl LocalQueue {
         Ok(stored.position)
     }
 
-    pub(super) fn prune(&self, prune: &PruneParams) -> Result<PruneReply, Fault> {
+    /// Also returns the ids of the attempts that it has removed.
+    pub(super) fn prune(
+        &self,
+        prune: &PruneParams,
+        scope: PruneScope,
+    ) -> Result<(PruneReply, Vec<String>), Fault> {
         let age = SignedDuration::from_hours(24 * i64::from(prune.older_than_days.get()));
-        let IntentBatch { intents, unreadable, .. } = self.scan()?;
+        let IntentBatch { mut intents, unreadable, .. } = self.scan()?;
+        intents.retain(|intent| scope == PruneScope::All || intent.source(SCHEDULE_KEY).is_some());
         let mut reply = PruneReply {
             mode: self.mode,
             cutoff: format_time(Timestamp::now() - age),
@@ -130,6 +142,7 @@ impl LocalQueue {
             }
         }
         let mut gone = BTreeSet::new();
+        let mut attempts = Vec::new();
         for intent in intents {
             if !intent.status.is_final() || intent.updated_at >= reply.cutoff {
                 continue;
@@ -137,6 +150,7 @@ impl LocalQueue {
             let is_collected = cursors.iter().all(|cursor| cursor.has_passed(&intent));
             if prune.force || (is_collected && !cursors.is_empty()) {
                 gone.insert(intent.key());
+                attempts.extend(intent.attempt_ids.iter().filter(|_| !prune.dry_run).cloned());
                 reply.intents.push(self.remove(intent, prune.dry_run)?);
             } else {
                 reply.spared.push(intent.id);
@@ -147,7 +161,7 @@ impl LocalQueue {
             self.drop_stale_backups()?;
             self.forget(&gone)?;
         }
-        Ok(reply)
+        Ok((reply, attempts))
     }
 
     /// Removes the intent's own file last, so that the next prune finishes an interrupted one.
@@ -156,14 +170,7 @@ impl LocalQueue {
         let outputs: Vec<_> = attempts.iter().filter_map(output_name).collect();
         if !is_dry {
             outputs.iter().try_for_each(|name| self.outputs.remove(name))?;
-            for id in &intent.attempt_ids {
-                self.attempts.remove(&file_stem(id))?;
-                let is_ours = |marker: RecordMarker| marker.launch.cwd == self.config.launch.cwd;
-                let record = self.runner(id).ok().filter(|_| id.starts_with("deferred-"));
-                if let Some(record) = record.filter(|record| record.marker().is_ok_and(is_ours)) {
-                    let _ = record.prune();
-                }
-            }
+            intent.attempt_ids.iter().try_for_each(|id| self.attempts.remove(&file_stem(id)))?;
             self.drop_backup(&intent.id)?;
             self.claims.remove(&file_stem(&intent.id))?;
             self.intents.remove(&file_stem(&intent.id))?;
@@ -183,7 +190,7 @@ impl LocalQueue {
         if gone.is_empty() {
             return Ok(());
         }
-        let _lock = self.schedule.lock()?;
+        let _lock = self.store.lock()?;
         for name in self.cursors.names()? {
             if let Ok(Some(StoredCursor { position, collected: Some(keys) })) = self.cursor(&name) {
                 let stored = StoredCursor { position, collected: Some(&keys - gone) };

@@ -1,5 +1,5 @@
-//! Serves `deferred.create`, `cancel` and `runDue`, by adding intents to this machine's schedule
-//! and removing them from it. The timer then starts the scheduled runs.
+//! Serves `deferred.create`, `cancel` and `runDue`, by adding intents to the timer's store and
+//! removing them from it. The timer then starts the scheduled runs.
 
 use std::path::Path;
 
@@ -8,13 +8,15 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::schedule::ScheduledRun;
+use super::job::LACKS_OPTIONS;
+use super::store::ScheduledRun;
 use super::{LocalQueue, RunDetail, members};
 use crate::protocol::deferred::{
-    HeldIntent, Intent, IntentBatch, IntentLease, IntentStatus, RunDueParams, RunDueReply,
-    RunLimits, TurnTarget, file_stem, format_time, is_account_failure, parse_time, turn_target,
+    CreatedIntent, HeldIntent, Intent, IntentBatch, IntentLease, IntentStatus, OPTIONS_KEY,
+    RunDueParams, RunDueReply, RunLimits, RunSettings, TurnTarget, check_target, file_stem,
+    format_time, is_account_failure, parse_time, turn_target,
 };
-use crate::protocol::{Fault, FaultCode, PROMPT_LIMIT, SandboxMode};
+use crate::protocol::{Fault, FaultCode, SandboxMode};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,32 +28,18 @@ pub struct CreateParams {
     reason: Option<String>,
     source: Option<Map<String, Value>>,
     #[serde(flatten)]
-    limits: RunLimits,
+    pub settings: RunSettings,
 }
 
 impl LocalQueue {
-    pub(super) fn create(&self, create: CreateParams) -> Result<Value, Fault> {
+    pub(super) fn create(&self, create: CreateParams) -> Result<CreatedIntent, Fault> {
         let bad = |message: String| Fault::new(FaultCode::BadRequest, message);
         let now = Timestamp::now();
         let due = create.run_at.map_or(Ok(now), |text| {
             parse_time(&text, &TimeZone::system())
                 .ok_or_else(|| bad(format!("runAt is not an ISO 8601 date: {text}")))
         })?;
-        let turn = turn_target(&create.target)?;
-        let has = |key| create.target[key].is_string();
-        match (&turn, create.target["kind"].as_str().unwrap_or_default()) {
-            (Some(turn), _) if turn.prompt.chars().count() > PROMPT_LIMIT => {
-                let message = format!("Codex takes a prompt of at most {PROMPT_LIMIT} characters");
-                return Err(bad(message));
-            }
-            (Some(_), _) => {}
-            (_, "automation") if has("automation") => {}
-            (_, "workspace-task") if has("taskId") => {}
-            _ => {
-                let kinds = "a turn, an automation with its `automation`, or a workspace-task with its `taskId`";
-                return Err(bad(format!("the target must be {kinds}")));
-            }
-        }
+        check_target(&create.target)?;
         let time = format_time(now).replace([':', '.'], "-");
         let fresh = || format!("deferred-{time}-{:08x}", fastrand::u32(..));
         let intent = Intent {
@@ -79,30 +67,32 @@ impl LocalQueue {
         };
         // An id stays taken when its file has been deleted along with the queue.
         if self.find(&intent.id)?.is_none() {
-            // Skip reading the whole schedule if the queue still has intents.
+            // Skip reading the whole store if the queue still has intents.
             match self.intents.names()?.is_empty() {
                 true => self.restore()?,
                 false => self.restore_backups()?,
             }
         }
-        let _lock = self.schedule.lock()?;
-        self.schedule.record_owner(self.config.workspace());
+        let _lock = self.store.lock()?;
+        self.store.record_owner(self.config.workspace());
         if self.find(&intent.id)?.is_some() {
             return Err(taken());
         }
+        let RunSettings { limits, job, variables } = create.settings;
+        let scheduled = self.scheduled(intent, due, limits).with_job(job);
+        self.store.require_variables(&variables)?;
+        // A create that crashed may have left its claim.
+        self.claims.remove(&name)?;
+        self.reserve(&scheduled)?;
         // Schedule it first: after a crash, an intent that is not scheduled would wait for ever.
-        if turn.is_some() {
-            self.schedule.put(&self.scheduled(&intent, due, create.limits))?;
-        }
-        let created = self.intents.create(&name, &intent);
+        let created =
+            self.store.put(&scheduled).and_then(|()| self.intents.create(&name, &scheduled.intent));
         if !matches!(created, Ok(true)) {
-            self.schedule.runs.remove(&ScheduledRun::name_for(&intent))?;
+            self.close(&scheduled)?;
             return Err(created.err().unwrap_or_else(taken));
         }
-        Ok(match turn {
-            Some(_) => json!({"intent": intent}),
-            None => json!({"intent": intent, "notes": [cannot_run(&intent)]}),
-        })
+        let turn = scheduled.job.as_ref().and_then(|_| scheduled.summary());
+        Ok(CreatedIntent { turn, ..CreatedIntent::of(scheduled.intent) })
     }
 
     /// Cancels an intent. If it is returned as `running`, its runner has been told to stop.
@@ -110,8 +100,8 @@ impl LocalQueue {
         // A damaged scheduled run must not prevent its intent from being canceled.
         let intent = self.get(id).or_else(|fault| self.find(id)?.ok_or(fault))?;
         let name = ScheduledRun::name_for(&intent);
-        let _lock = self.schedule.lock()?;
-        let scheduled = self.schedule.get(&name).ok().flatten();
+        let _lock = self.store.lock()?;
+        let scheduled = self.store.get(&name).ok().flatten();
         let refusal =
             |why: String| Fault::new(FaultCode::BadRequest, format!("cannot cancel {id}: {why}"));
         let find = || self.find(id)?.ok_or_else(|| refusal("it is gone".to_owned()));
@@ -131,17 +121,23 @@ impl LocalQueue {
             (status, _) => Err(refusal(format!("it is {status}"))),
         };
         let holder = check(find()?)?.lease.map(|lease| lease.attempt_id);
-        let holder = holder.or_else(|| scheduled.as_ref().map(ScheduledRun::attempt));
+        let own = || self.scheduled(intent.clone(), now, RunLimits::default()).attempt();
+        let holder =
+            holder.unwrap_or_else(|| scheduled.as_ref().map_or_else(own, ScheduledRun::attempt));
         let ours = format!("cancel-{}", self.executor());
         let until = now + SignedDuration::from_mins(1);
-        if !self.claim(id, &ours, &format_time(until), holder.as_deref())? {
+        if !self.claim(id, &ours, &format_time(until), Some(&holder))? {
             return Err(refusal("another process has claimed it".to_owned()));
         }
         let canceled = find().and_then(check).and_then(|mut intent| {
             intent.end(IntentStatus::Canceled, format_time(now));
             self.back_up(&self.run(intent.clone(), RunDetail::Outputs))?;
             self.save(&intent)?;
-            self.schedule.runs.remove(&name).map(|()| intent)
+            let reason = Fault::new(FaultCode::Canceled, "canceled before it started");
+            scheduled.as_ref().map_or(Ok(()), |scheduled| self.end_job(scheduled, reason))?;
+            self.store.runs.remove(&name)?;
+            self.release_inputs(scheduled.as_ref().and_then(|scheduled| scheduled.job.as_ref()));
+            Ok(intent)
         });
         self.release(id, &ours).and(canceled)
     }
@@ -154,21 +150,21 @@ impl LocalQueue {
         let mut reply = RunDueReply { mode: self.mode, unreadable, ..RunDueReply::default() };
         let now = Timestamp::now();
         let zone = TimeZone::system();
-        let _lock = self.schedule.lock()?;
+        let _lock = self.store.lock()?;
         for listed in intents.iter().filter(|intent| !intent.status.is_final()) {
             if params.limit.is_some_and(|limit| reply.started.len() >= limit.get()) {
                 break;
             }
             // Read it again, since the timer may have changed it. The scan has reported any damage.
             let Ok(Some(mut intent)) = self.find(&listed.id) else { continue };
-            let Ok(scheduled) = self.schedule.get(&ScheduledRun::name_for(&intent)) else {
+            let Ok(scheduled) = self.store.get(&ScheduledRun::name_for(&intent)) else {
                 continue;
             };
             if let Some(scheduled) = scheduled {
                 if scheduled.due <= now {
                     let renewed =
                         ScheduledRun { requested_at: now, start_failure: None, ..scheduled };
-                    self.schedule.put(&renewed)?;
+                    self.store.put(&renewed)?;
                     reply.started.push(intent.id);
                 }
                 continue;
@@ -190,8 +186,9 @@ impl LocalQueue {
                 continue;
             }
             intent.lease = intent.lease.filter(|_| intent.status == IntentStatus::Running);
-            let scheduled = self.scheduled(&intent, due.unwrap_or(now).min(now), params.limits);
-            self.schedule.put(&ScheduledRun { is_confined: !params.trust_found, ..scheduled })?;
+            let scheduled =
+                self.scheduled(intent.clone(), due.unwrap_or(now).min(now), params.limits);
+            self.store.put(&ScheduledRun { is_confined: !params.trust_found, ..scheduled })?;
             reply.started.push(intent.id);
         }
         Ok(reply)
@@ -212,10 +209,10 @@ impl LocalQueue {
     fn reason_not_to_run(&self, intent: &Intent, params: &RunDueParams) -> Option<String> {
         let access = match turn_target(&intent.target) {
             Err(fault) => return Some(fault.message),
-            Ok(None) => return Some(cannot_run(intent)),
-            Ok(Some(turn)) => {
-                self.access_outside_workspace(&turn).filter(|_| !params.trust_found)?
-            }
+            _ if intent.source(OPTIONS_KEY).is_some() => return Some(LACKS_OPTIONS.to_owned()),
+            _ if params.trust_found => return None,
+            Ok(None) => "a script, which has no sandbox",
+            Ok(Some(turn)) => self.access_outside_workspace(&turn)?,
         };
         Some(format!(
             "it asks for {access}, and any turn could have written it into the workspace; read \
@@ -247,9 +244,14 @@ impl LocalQueue {
         }
     }
 
-    fn scheduled(&self, intent: &Intent, due: Timestamp, limits: RunLimits) -> ScheduledRun {
+    pub(super) fn scheduled(
+        &self,
+        intent: Intent,
+        due: Timestamp,
+        limits: RunLimits,
+    ) -> ScheduledRun {
         ScheduledRun {
-            intent: intent.clone(),
+            intent,
             due,
             requested_at: Timestamp::now(),
             launch: self.config.launch.clone(),
@@ -257,13 +259,8 @@ impl LocalQueue {
             is_confined: false,
             start_failure: None,
             limits,
+            job: None,
+            schedule: None,
         }
     }
-}
-
-fn cannot_run(intent: &Intent) -> String {
-    let kind = intent.kind();
-    format!(
-        "the built-in toybox runs only turns, so this {kind} stays pending until codex-toys runs it"
-    )
 }

@@ -1,4 +1,4 @@
-//! The entry points of the `deferred.*` methods. Each chooses a queue, does the file work on
+//! The entry points of the `deferred.*` and `schedule.*` methods. Each chooses a queue, does the file work on
 //! another thread, and wakes the timer if needed.
 
 use std::fs::File;
@@ -7,21 +7,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::cursors::PruneScope;
+use super::handle::QueueHandle;
 use super::intents::CreateParams;
-use super::schedule::RunSchedule;
+use super::store::TimerStore;
 use super::{LocalQueue, ReplyPage, RunDetail, timer};
 use crate::protocol::deferred::{
-    AcknowledgeParams, CollectParams, DEFAULT_CURSOR, Intent, IntentBatch, IntentStatus,
-    PruneParams, QueueMode, ReadManyParams, ReadParams, RunDueParams, RunDueReply, check_cursor,
-    file_stem, turn_target,
+    AcknowledgeParams, AddedSchedule, CollectParams, CreatedIntent, DEFAULT_CURSOR, Intent,
+    IntentBatch, IntentStatus, PruneParams, QueueMode, ReadManyParams, ReadParams, RunDueParams,
+    RunDueReply, ScheduleAddParams, ScheduleListing, ScheduleName, check_cursor, file_stem,
+    is_deferred_run, turn_target,
 };
 use crate::protocol::rpc::{RawJson, raw};
-use crate::protocol::{Fault, FaultCode};
-use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
+use crate::protocol::runner::{RunnerEvents, RunnerPoll};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult};
+use crate::text::format_utc;
+use crate::toybox::ToyboxServer;
 
 const POLL: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -37,12 +42,6 @@ pub struct QueueSessionState {
     has_started_timer: AtomicBool,
     /// The lock of the cursor whose results have not been acknowledged yet.
     cursor_lock: Arc<Mutex<Option<File>>>,
-}
-
-#[derive(Clone)]
-struct QueueHandle {
-    config: ToyboxConfig,
-    mode: QueueMode,
 }
 
 /// The params of a `deferred.*` call: those that choose the queue, and the method's own.
@@ -73,13 +72,62 @@ impl ToyboxServer {
         Ok(json!({"cursorState": state?}))
     }
 
-    pub async fn create_intent(&self, call: QueueCall<CreateParams>) -> Result<Value, Fault> {
+    pub async fn create_intent(
+        &self,
+        call: QueueCall<CreateParams>,
+    ) -> Result<CreatedIntent, Fault> {
         let handle = self.queue_for(&call)?;
-        if let Some(turn) = turn_target(&call.params.target)? {
-            crate::codex::check_options(&self.app.connection, &turn.options).await?;
-        }
-        let reply = handle.with(|queue| queue.create(call.params)).await?;
+        self.check_options(&call.params.target).await?;
+        let job = call.params.settings.job.clone();
+        let reply = handle.store(job, |queue| queue.create(call.params)).await?;
         self.start_timer(&handle).map(|()| reply)
+    }
+
+    pub async fn add_schedule(&self, params: ScheduleAddParams) -> Result<AddedSchedule, Fault> {
+        let handle = self.own_queue();
+        self.check_options(&params.schedule.target).await?;
+        let job = params.settings.job.clone();
+        let reply = handle.store(job, |queue| queue.add_schedule(params)).await?;
+        self.start_timer(&handle).map(|()| reply)
+    }
+
+    pub async fn list_schedules(&self) -> Result<ScheduleListing, Fault> {
+        self.own_queue().with(LocalQueue::list_schedules).await
+    }
+
+    pub async fn remove_schedule(&self, params: ScheduleName) -> Result<ScheduleName, Fault> {
+        self.own_queue().with(|queue| queue.remove_schedule(&params.name).map(|()| params)).await
+    }
+
+    /// Answers `runner.events` for a run that has no record yet, since the timer has not started
+    /// it. Returns `None` for any other turn, and as soon as the run has a record.
+    pub async fn poll_pending_run(&self, poll: &RunnerPoll) -> Result<Option<RunnerEvents>, Fault> {
+        let record = self.record(&poll.id)?;
+        if !is_deferred_run(&poll.id) || record.marker().is_ok() {
+            return Ok(None);
+        }
+        let id = poll.id.to_string();
+        let find = move |queue: &LocalQueue| queue.store.find(|run| run.attempt() == id);
+        let Some(scheduled) = self.own_queue().with(find).await? else { return Ok(None) };
+        let deadline = Instant::now() + Duration::from_millis(poll.wait_ms).min(LONGEST_WAIT);
+        while record.marker().is_err() {
+            if Instant::now() >= deadline || self.closing.is_cancelled() {
+                let due = || format!("the run is due at {}", format_utc(scheduled.due));
+                let warnings =
+                    vec![scheduled.start_failure.clone().map_or_else(due, |fault| fault.message)];
+                let result = TurnResult { warnings, ..TurnResult::default() };
+                let outcome = Outcome::from(Status::Queued).with_result(result);
+                let next = poll.from.unwrap_or(0);
+                return Ok(Some(RunnerEvents {
+                    events: Vec::new(),
+                    next,
+                    outcome,
+                    duration_ms: None,
+                }));
+            }
+            sleep(2 * POLL).await;
+        }
+        Ok(None)
     }
 
     pub async fn list_intents(&self, call: QueueCall<ListParams>) -> Result<RawJson, Fault> {
@@ -87,7 +135,7 @@ impl ToyboxServer {
     }
 
     pub async fn prune_results(&self, call: QueueCall<PruneParams>) -> Result<RawJson, Fault> {
-        self.queue_for(&call)?.reply(move |queue| queue.prune(&call.params)).await
+        self.queue_for(&call)?.prune(call.params, PruneScope::All).await.map(raw)
     }
 
     pub async fn read_intent(&self, call: QueueCall<ReadParams>) -> Result<RawJson, Fault> {
@@ -139,9 +187,9 @@ impl ToyboxServer {
     async fn lock_cursor(&self, handle: &QueueHandle, cursor: &str) -> bool {
         let cursor_lock = self.queue.cursor_lock.clone();
         cursor_lock.lock().expect("no holder panics").take();
-        let schedule = RunSchedule::new(&handle.config.home, handle.config.workspace());
+        let store = TimerStore::new(&handle.config.home, handle.config.workspace());
         let name = format!("cursor-{}-{}", handle.mode, file_stem(cursor));
-        let Ok(file) = schedule.file(&name) else { return true };
+        let Ok(file) = store.file(&name) else { return true };
         let deadline = Instant::now() + CURSOR_WAIT;
         while let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
             if Instant::now() > deadline {
@@ -191,6 +239,15 @@ impl ToyboxServer {
         }
     }
 
+    async fn check_options(&self, target: &Value) -> Result<(), Fault> {
+        let Some(turn) = turn_target(target)? else { return Ok(()) };
+        crate::codex::check_options(&self.app.connection, &turn.options).await
+    }
+
+    fn own_queue(&self) -> QueueHandle {
+        QueueHandle { config: self.config.clone(), mode: QueueMode::Local }
+    }
+
     fn queue_for<T>(&self, call: &QueueCall<T>) -> Result<QueueHandle, Fault> {
         let mut config = self.config.clone();
         if let Some(root) = &call.workspace_root {
@@ -204,30 +261,6 @@ impl ToyboxServer {
 }
 
 impl QueueHandle {
-    /// Runs `work` on another thread, and then cleans up after any turns whose results it recorded.
-    async fn with<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
-        let Self { config, mode } = self.clone();
-        let (result, ended) = on_disk(move || {
-            let queue = LocalQueue::new(config, mode);
-            Ok((work(&queue), queue.ended.take()))
-        })
-        .await?;
-        for (scheduled, code) in ended {
-            timer::clean_up(&scheduled, code).await;
-        }
-        result
-    }
-
-    async fn reply<T: Serialize>(
-        &self,
-        work: impl FnOnce(&LocalQueue) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<RawJson, Fault> {
-        self.with(|queue| work(queue).map(raw)).await
-    }
-
     /// Returns the intent once it has ended, or in its current status after `limit`.
     async fn wait_for(&self, id: &str, limit: Duration) -> Result<Intent, Fault> {
         let deadline = Instant::now() + limit;

@@ -1,18 +1,23 @@
 //! The built-in toybox's deferred queue, stored in the workspace in the format of codex-toys 0.139.
 //!
-//! The workspace holds the intents and their results. The account's state holds this machine's
-//! schedule, from which a timer process starts a runner for each due intent. Everything here blocks
-//! on the disk, except `methods` and the timer's loop.
+//! The workspace holds the intents and their results. The account's state holds the timer's store,
+//! from which a timer process starts a runner for each due intent, and queues the runs of schedules.
+//! The methods of [`LocalQueue`] block on the disk.
 
 mod attempt;
 mod backup;
+mod boot;
 mod cursors;
 mod files;
+mod handle;
 mod intents;
+mod job;
 mod methods;
 mod owner;
-mod schedule;
+mod schedules;
+mod script;
 mod state;
+mod store;
 mod timer;
 
 use std::cell::RefCell;
@@ -22,11 +27,13 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use self::attempt::RunStage;
+pub use self::boot::{TimerEnvironment, wake_all};
 use self::files::QueueFolder;
 pub(super) use self::methods::QueueSessionState;
-use self::schedule::{RunSchedule, ScheduledRun};
+pub use self::script::run_attempt;
+use self::store::{ScheduledRun, TimerStore};
 pub(super) use self::timer::wake;
-pub use self::timer::{wait, waiting_intents};
+pub use self::timer::{WaitingWork, wait, waiting_work};
 use super::ToyboxConfig;
 use crate::protocol::deferred::{
     DeferredRun, Intent, IntentBatch, IntentStatus, QueueMode, file_stem,
@@ -48,7 +55,7 @@ struct LocalQueue {
     cursors: QueueFolder,
     /// Marker files of our own, which codex-toys ignores.
     markers: QueueFolder,
-    schedule: RunSchedule,
+    store: TimerStore,
     /// The runs whose results this operation has recorded. The caller cleans up after them.
     ended: RefCell<Vec<(ScheduledRun, Option<FaultCode>)>>,
 }
@@ -76,7 +83,7 @@ impl LocalQueue {
             claims: folder("claims"),
             cursors: folder("collect-cursors"),
             markers: folder(".fleet"),
-            schedule: RunSchedule::new(&config.home, config.workspace()),
+            store: TimerStore::new(&config.home, config.workspace()),
             ended: RefCell::default(),
             config,
             mode,
@@ -132,7 +139,7 @@ impl LocalQueue {
         if let Err(fault) = self.back_up_earlier_results(&batch.intents) {
             tracing::warn!(%fault, "cannot back up earlier results");
         }
-        self.schedule.record_owner(self.config.workspace());
+        self.store.record_owner(self.config.workspace());
         batch.intents.sort_by_cached_key(|intent| {
             [&intent.run_at, &intent.created_at, &intent.id].map(String::clone)
         });
@@ -153,9 +160,9 @@ impl LocalQueue {
     /// Puts the intents whose files have been deleted back in the queue, as running or ended.
     fn restore(&self) -> Result<(), Fault> {
         let backups = self.restore_backups();
-        for name in self.schedule.runs.names()? {
-            let _lock = self.schedule.lock()?;
-            let Ok(Some(scheduled)) = self.schedule.get(&name) else { continue };
+        for name in self.store.runs.names()? {
+            let _lock = self.store.lock()?;
+            let Ok(Some(scheduled)) = self.store.get(&name) else { continue };
             if scheduled.intent.mode == self.mode
                 && matches!(self.find(&scheduled.intent.id), Ok(None))
             {
@@ -173,13 +180,18 @@ impl LocalQueue {
     /// with the reason why the timer could not start it.
     fn refresh(&self, intent: &mut Intent) -> Result<(), Fault> {
         if intent.status == IntentStatus::Pending {
-            let scheduled = self.schedule.get(&ScheduledRun::name_for(intent))?;
-            return scheduled.and_then(|scheduled| scheduled.start_failure).map_or(Ok(()), Err);
+            let Some(scheduled) = self.store.get(&ScheduledRun::name_for(intent))? else {
+                return Ok(());
+            };
+            // A pending run has a record if it was canceled as a job, or with its schedule.
+            if self.runner(&scheduled.attempt())?.marker().is_err() {
+                return scheduled.start_failure.map_or(Ok(()), Err);
+            }
         } else if intent.status != IntentStatus::Running {
             return Ok(());
         }
-        let _lock = self.schedule.lock()?;
-        if let Some(scheduled) = self.schedule.get(&ScheduledRun::name_for(intent))?
+        let _lock = self.store.lock()?;
+        if let Some(scheduled) = self.store.get(&ScheduledRun::name_for(intent))?
             && let RunStage::Ended(code) = self.record_if_ended(&scheduled)?
         {
             self.ended.borrow_mut().push((scheduled, code));

@@ -32,7 +32,7 @@ impl WorkspaceSlots {
             folder: home.state("slots").join(digest(&[&marker.machine, workspace])),
             count: start.slots.max(1),
             origin: start.origin.clone(),
-            is_deferred: start.origin.is_none() && start.spec.thread.delegate().is_none(),
+            is_deferred: crate::protocol::deferred::is_deferred_run(&start.spec.id),
         }
     }
 

@@ -3,23 +3,15 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::json;
-use testbed::{
-    FleetBuilder, InstalledToybox, IsolatedHost, Signal, TestFleet, TransportKind, eventually,
-};
+use testbed::{FleetBuilder, IsolatedHost, Signal, TestFleet, eventually};
 
-use super::{QueueFolder, collect, day, deferred, ids};
+use super::{QueueFolder, collect, day, deferred, ids, kill};
 use crate::common::{codes, processes, result};
 
 fn start() -> (TestFleet, QueueFolder) {
-    let fleet = FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).start();
+    let fleet = super::start(1);
     let queue = QueueFolder::of(&fleet, "host1");
     (fleet, queue)
-}
-
-fn kill(fleet: &TestFleet, words: &str) {
-    eventually("they are dead", || {
-        processes(fleet, words).iter().inspect(|process| process.signal(Signal::KILL)).count() == 0
-    });
 }
 
 testbed::matrix!(builtin: an_intent_runs_when_due_without_a_controller);
@@ -129,21 +121,16 @@ fn editing_the_queues_files_does_not_change_what_runs() {
     queue.edit("intents/second", "/target", wide.clone());
     queue.write_pending("wide", json!({"target": wide}));
     queue.write_pending("away", json!({"target": {"kind": "turn", "prompt": "away", "cwd": ".."}}));
-    let script = json!({"id": "script", "target": {"kind": "automation", "automation": "audit"}});
-    fleet
-        .run(["deferred", "create", "--params-json", &script.to_string()])
-        .ok()
-        .warns("stays pending");
+    queue.write_pending("script", json!({"target": {"kind": "automation", "automation": "audit"}}));
     fleet.model.release("g");
 
     let run = fleet.run(["deferred", "run-due"]).ok();
     run.warns("wide was not run").warns("away was not run").warns("script was not run");
     assert_eq!(fleet.model.prompts("host1"), ["gate: g", "asked"]);
-    assert_eq!(
-        ids(&deferred(&fleet, &["run-due", "--trust-found"]).ok(), "host1"),
-        ["away", "wide"]
-    );
-    assert_eq!(queue.read("intents/script")["status"], "pending");
+    // The script is tried too, and fails, since the workspace has none of that name.
+    let trusted = deferred(&fleet, &["run-due", "--trust-found"]).exits(1);
+    assert_eq!(ids(&trusted, "host1"), ["away", "script", "wide"]);
+    assert_eq!(queue.read("intents/script")["status"], "failed");
 }
 
 #[test]
@@ -181,8 +168,7 @@ fn an_intent_that_cannot_be_started_names_the_file_in_its_way() {
 
 #[test]
 fn another_account_in_the_workspace_leaves_a_live_turn_alone() {
-    let fleet =
-        FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(2).start();
+    let fleet = super::start(2);
     fleet.configure(&format!("[hosts.host2]\ncwd = {:?}", fleet.host("host1").workspace()));
     deferred(&fleet, &["create", "gate: g", "--id", "x", "-H", "host1"]).ok();
     fleet.model.wait_at("g", 1);

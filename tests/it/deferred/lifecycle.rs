@@ -124,8 +124,8 @@ fn create_says_what_it_understood_and_refuses_what_it_does_not() {
     run.prints("would queue, due Mon 2099-03-02");
     fleet.controller.set_env("TZ", "EST5");
     fleet.run(create).ok().warns("Mon 2099-03-02 09:00:00 EST (2099-03-02T14:00:00Z)");
-    let again = fleet.run([&create[..6], &["2098-01-01"]].concat()).ok().warns("due 2099-03-02");
-    assert!(!again.stderr.contains("2098"), "{again:?}");
+    fleet.run(create).ok().prints("was there already").warns("due 2099-03-02");
+    fleet.run([&create[..6], &["2098-01-01"]].concat()).exits(1).warns("2099-03-02 14:00 UTC");
     fleet.run(["deferred", "list"]).ok().prints("pending  2099-03-02 09:00 EST  hi");
     for (args, words) in [
         (&["hi", "--at", "soon"][..], "is not a time"),

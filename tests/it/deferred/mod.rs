@@ -3,14 +3,21 @@
 mod builtin;
 mod collect;
 mod interop;
+mod jobs;
 mod lifecycle;
+mod schedules;
 mod toys;
 mod verdicts;
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use testbed::{Dialect, FinishedCommand, InstalledToybox, TestFleet, TestHost};
+use testbed::{
+    Dialect, FinishedCommand, FleetBuilder, InstalledToybox, Signal, TestFleet, TestHost,
+    TransportKind, eventually,
+};
+
+use crate::common::processes;
 
 const LONG_AGO: &str = "2020-01-01T00:00:00.000Z";
 
@@ -24,6 +31,24 @@ macro_rules! with_every_queue {
     };
 }
 use with_every_queue;
+
+/// Hosts with the built-in toybox.
+fn start(hosts: usize) -> TestFleet {
+    FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(hosts).start()
+}
+
+fn kill(fleet: &TestFleet, words: &str) {
+    eventually("they are dead", || {
+        processes(fleet, words).iter().inspect(|process| process.signal(Signal::KILL)).count() == 0
+    });
+}
+
+/// The counts of statuses of each job in the journal. No host is asked.
+#[track_caller]
+fn job_statuses(fleet: &TestFleet) -> Vec<Value> {
+    let listed = FinishedCommand::of(fleet.bare_command().args(["job", "list", "--json"])).ok();
+    listed.json()["jobs"].as_array().unwrap().iter().map(|job| job["statuses"].clone()).collect()
+}
 
 /// `deferred ARGS --json`.
 #[track_caller]
@@ -124,7 +149,7 @@ impl QueueFolder {
     #[track_caller]
     fn wait_for(&self, id: &str, status: &str) {
         let has_status = || self.read(&format!("intents/{id}"))["status"] == status;
-        testbed::eventually(&format!("{id} is {status}"), has_status);
+        eventually(&format!("{id} is {status}"), has_status);
     }
 }
 

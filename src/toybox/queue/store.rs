@@ -1,5 +1,6 @@
-//! The intents that this machine will run. A scheduled run is a copy of an intent in the account's
-//! state, where no sandboxed turn can create or change it. Only these copies are ever run.
+//! The timer's store: the runs and the schedules that this machine keeps for a workspace. A scheduled
+//! run is a copy of an intent in the account's state, where no sandboxed turn can create or change
+//! it. Only these copies are ever run.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -7,15 +8,16 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::owner::{self, QueueOwner};
 use super::state::StateFolder;
 use crate::machine::hostname;
-use crate::protocol::deferred::{Intent, RunLimits};
+use crate::protocol::deferred::{DeferredJob, Intent, OPTIONS_KEY, REQUEST_KEY, RunLimits};
 use crate::protocol::{Fault, LaunchSettings, digest};
 use crate::toybox::AccountHome;
 
-/// An intent to run. It stays in the schedule until its result is in the queue.
+/// An intent to run. It stays in the store until its result is in the queue.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ScheduledRun {
@@ -34,12 +36,18 @@ pub(super) struct ScheduledRun {
     pub start_failure: Option<Fault>,
     #[serde(flatten)]
     pub limits: RunLimits,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<DeferredJob>,
+    /// The name of the file of the schedule that has queued the run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<String>,
 }
 
-/// The scheduled runs of one workspace on this machine, and their lock files.
-pub(super) struct RunSchedule {
+/// The scheduled runs and the schedules of one workspace on this machine, and their lock files.
+pub(super) struct TimerStore {
     folder: PathBuf,
     pub runs: StateFolder,
+    pub schedules: StateFolder,
 }
 
 impl ScheduledRun {
@@ -54,6 +62,19 @@ impl ScheduledRun {
 
     pub fn name(&self) -> String {
         Self::name_for(&self.intent)
+    }
+
+    /// Makes the run part of `job`, and says so in its intent.
+    #[must_use]
+    pub fn with_job(mut self, job: Option<DeferredJob>) -> Self {
+        if let Some(job) = &job {
+            let source = self.intent.rest.entry("source").or_insert(Value::Null);
+            source[REQUEST_KEY] = job.request_id.to_string().into();
+            if let Some(fingerprint) = job.options_fingerprint() {
+                source[OPTIONS_KEY] = fingerprint.into();
+            }
+        }
+        Self { job, ..self }
     }
 
     pub fn workspace(&self) -> &str {
@@ -73,13 +94,14 @@ impl ScheduledRun {
     }
 }
 
-impl RunSchedule {
+impl TimerStore {
     pub fn new(home: &AccountHome, workspace: &str) -> Self {
         Self::in_folder(owner::folder_for(home, workspace))
     }
 
     fn in_folder(folder: PathBuf) -> Self {
-        Self { runs: StateFolder(folder.join("orders")), folder }
+        let runs = StateFolder(folder.join("orders"));
+        Self { runs, schedules: StateFolder(folder.join("schedules")), folder }
     }
 
     pub fn all(home: &AccountHome) -> Result<Vec<Self>, Fault> {
@@ -94,7 +116,36 @@ impl RunSchedule {
         self.runs.put(&scheduled.name(), scheduled)
     }
 
-    /// Stores which machine and workspace own the schedule, so that it is found after a change of
+    /// The first readable run that `is_wanted`.
+    pub fn find(
+        &self,
+        is_wanted: impl Fn(&ScheduledRun) -> bool,
+    ) -> Result<Option<ScheduledRun>, Fault> {
+        Ok(self.runs.names()?.iter().filter_map(|name| self.get(name).ok()?).find(is_wanted))
+    }
+
+    /// Whether a timer is needed.
+    pub fn has_work(&self) -> Result<bool, Fault> {
+        Ok(!self.runs.names()?.is_empty() || !self.schedules.names()?.is_empty())
+    }
+
+    /// The launch settings of any run or schedule, which name the workspace.
+    pub fn launch(&self) -> Result<Option<LaunchSettings>, Fault> {
+        #[derive(Deserialize)]
+        struct AnyWork {
+            launch: LaunchSettings,
+        }
+        for folder in [&self.schedules, &self.runs] {
+            if let Some(AnyWork { launch }) =
+                folder.names()?.iter().find_map(|name| folder.get(name).ok()?)
+            {
+                return Ok(Some(launch));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Stores which machine and workspace own the store, so that it is found after a change of
     /// hostname. If that fails, it is found by the weaker rule for the folders of release 0.1.0.
     pub fn record_owner(&self, workspace: &str) {
         if self.folder.exists()
