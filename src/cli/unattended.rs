@@ -21,7 +21,7 @@ pub struct UnattendedArgs {
     /// Stop a task once it has spent N tokens, counting its sub-agents, repairs and replies
     #[arg(long, value_name = "N", help_heading = UNATTENDED)]
     max_tokens: Option<NonZeroU64>,
-    /// A shell command that the host runs when a task ends or needs a person, with the event as JSON on stdin; '' turns off the inventory's
+    /// A shell command that the host runs when a task ends or needs a person, with the event as JSON on stdin [default: the inventory's `notify`]
     #[arg(long, value_name = "CMD", help_heading = UNATTENDED)]
     notify: Option<String>,
 }

@@ -55,6 +55,14 @@ impl ActiveTurn {
         }
     }
 
+    /// Goes on with a new app-server. Tokens and the numbers of approvals keep counting.
+    pub fn move_to(&mut self, session: RpcSession) -> &mut Self {
+        self.listener = session.listen();
+        self.session = session;
+        self.start_deadline = None;
+        self
+    }
+
     pub fn session(&self) -> &RpcSession {
         &self.session
     }
@@ -91,6 +99,7 @@ impl ActiveTurn {
         sending: impl Future<Output = Result<String, Fault>>,
     ) -> Result<(), Fault> {
         let turn_id = self.listen_during(sending).await?;
+        self.tracker.round.turn_id = Some(turn_id.clone());
         self.tracker.activity.prompt_accepted(turn_id);
         if let Some(warning) = self.tracker.untrusted_warning.take() {
             let session = self.session.clone();
@@ -163,6 +172,19 @@ impl ActiveTurn {
         self.listen_during(call(&self.session, params)).await?;
         self.tracker.messages.mark_questions_answered();
         Ok(())
+    }
+
+    /// Makes a goal active again that a limit had stopped. Call it once the thread has a prompt.
+    pub async fn resume_goal(&mut self) -> Result<(), Fault> {
+        let activity = &mut self.tracker.activity;
+        let Some(status @ (GoalStatus::UsageLimited | GoalStatus::Paused)) =
+            activity.goal.as_mut().map(|goal| &mut goal.status)
+        else {
+            return Ok(());
+        };
+        *status = GoalStatus::Active;
+        let resume = SetGoalStatus { thread_id: activity.thread_id.clone(), status: *status };
+        self.listen_during(call(&self.session, resume)).await.map(drop)
     }
 
     /// Pauses the goal, interrupts the turns of all threads, and waits until they have stopped.

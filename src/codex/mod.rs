@@ -19,7 +19,7 @@ mod untrusted;
 
 pub use self::active_turn::ActiveTurn;
 pub use self::failure::{ErrorKind, classify};
-pub use self::opening::{OpenThread, check_options};
+pub use self::opening::{OpenThread, certain_limit_reset, check_options};
 pub use self::sandbox::ThreadSandbox;
 pub use self::tool_path::agent_path_entries;
 pub use self::tracker::{CodexEvent, TurnTracker};

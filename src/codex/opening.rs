@@ -152,7 +152,7 @@ fn uses_login(thread: &ThreadReply, config: &CodexConfig) -> bool {
 }
 
 /// When the plan's limit resets, if the account is certain to refuse every model until then.
-async fn certain_limit_reset(session: &RpcSession) -> Option<Timestamp> {
+pub async fn certain_limit_reset(session: &RpcSession) -> Option<Timestamp> {
     let limits = timeout(LIMIT_READ_TIMEOUT, call(session, ReadRateLimits)).await.ok()?.ok()?;
     let by_model = limits.rate_limits_by_limit_id.unwrap_or_default().into_values();
     let allowances = by_model.chain([limits.rate_limits]);

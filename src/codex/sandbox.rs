@@ -6,6 +6,9 @@ use super::calls::{ExecCommand, ExecReply, ThreadReply, call};
 use crate::protocol::{Fault, FaultCode, SandboxMode};
 use crate::session::RpcSession;
 
+/// The permission profile that [`ThreadSandbox::with_network`] defines.
+const NETWORK_PROFILE: &str = "codex-fleet-network";
+
 #[derive(Clone, Debug)]
 pub struct ThreadSandbox {
     /// The permission profile in force, if any. Only a profile has the rules that deny reading.
@@ -28,6 +31,29 @@ impl ThreadSandbox {
 
     pub(super) fn none() -> Self {
         Self { policy: json!({"type": "dangerFullAccess"}), ..Self::read_only() }
+    }
+
+    /// The same rights and the network, with the arguments that an app-server needs to grant them. A
+    /// command cannot amend a profile, so the arguments define one that extends it.
+    pub fn with_network(&self) -> (Self, Vec<String>) {
+        let mut sandbox = self.clone();
+        let mut args = Vec::new();
+        match &mut sandbox.profile {
+            _ if !self.is_enforced() => {}
+            None => sandbox.policy["networkAccess"] = true.into(),
+            Some(profile) => {
+                let parent = json!(std::mem::replace(profile, NETWORK_PROFILE.to_owned()));
+                let table = format!("{{extends={parent},network={{enabled=true}}}}");
+                // Codex refuses to start with profiles of which none is the default.
+                for setting in [
+                    format!("permissions.{profile}={table}"),
+                    format!("default_permissions=\"{profile}\""),
+                ] {
+                    args.extend(["-c".to_owned(), setting]);
+                }
+            }
+        }
+        (sandbox, args)
     }
 
     pub fn profile(&self) -> Option<&str> {

@@ -133,6 +133,8 @@ fn summarize_turn(result: &TurnResult, task_count: usize) -> Value {
         "messages": Some(messages).filter(|messages| !messages.is_empty()),
         "warnings": Some(&result.warnings).filter(|warnings| !warnings.is_empty()),
         "request": result.approval,
+        "waitsForLimitUntil": result.waiting_until,
+        "repairs": Some(result.repair_count()).filter(|repairs| *repairs > 0),
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),
         "leftOut": changes.map(|changes| &changes.left_out).filter(|left_out| !left_out.is_empty()),

@@ -32,7 +32,7 @@ pub use methods::ToyboxMethod;
 pub use options::{ApprovalPolicy, SandboxMode, TurnOptions};
 pub use outcome::Outcome;
 pub use repository_url::RepositoryUrl;
-pub use round::{LONGEST_LIMIT_WAIT, LimitAction, REPAIR_LIMIT, RoundKind, TurnRound};
+pub use round::{LONGEST_LIMIT_WAIT, REPAIR_LIMIT};
 pub use schema::compile_schema;
 pub use source::{CheckoutSource, CodeSource, Refetch, RepositorySource};
 pub use spec::*;

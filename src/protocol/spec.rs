@@ -73,7 +73,7 @@ pub struct TurnChecks {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TurnLimits {
     pub timeout_ms: Option<u64>,
-    pub on_limit: super::LimitAction,
+    pub on_limit: LimitAction,
     /// The tokens that the turn may spend. A reply gets what its task has left.
     pub max_tokens: Option<u64>,
     /// What happens when Codex asks for approval or for an answer.
@@ -82,6 +82,17 @@ pub struct TurnLimits {
     pub confined: bool,
     /// Whether a delegation's original options are narrowed to what this turn's options allow.
     pub caps_delegation: bool,
+}
+
+/// What a turn does when the provider refuses it over a limit that passes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum LimitAction {
+    /// End as rate_limited
+    #[default]
+    Fail,
+    /// Sleep until the limit resets, and go on in the same thread; --timeout does not count the wait
+    Wait,
 }
 
 impl TurnSpec {
@@ -206,7 +217,7 @@ struct StoredSpec {
     #[serde(skip_serializing_if = "super::is_default")]
     repair_rounds: u32,
     #[serde(skip_serializing_if = "super::is_default")]
-    on_limit: super::LimitAction,
+    on_limit: LimitAction,
     #[serde(skip_serializing_if = "Option::is_none")]
     max_tokens: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -98,7 +98,7 @@ pub struct TurnResult {
     /// Set while the turn sleeps under `--on-limit wait`.
     pub waiting_until: Option<jiff::Timestamp>,
     /// Each prompt that was sent, if the turn has `--repair` or `--on-limit wait`.
-    pub rounds: Vec<super::TurnRound>,
+    pub rounds: Vec<TurnRound>,
     /// How many sub-agents worked on the turn.
     #[serde(skip_serializing_if = "super::is_default")]
     pub sub_agents: usize,
@@ -143,7 +143,7 @@ impl TurnResult {
         questions.filter(|asked| !asked.answered).map(|asked| asked.question_count.max(1)).sum()
     }
 
-    /// A line for each question, alert and warning, to show beside the answer.
+    /// A line for each round, question, alert and warning, to show beside the answer.
     pub fn remarks(&self) -> impl Iterator<Item = String> {
         let said = self.messages.iter().filter_map(|message| {
             let lead = match message.kind {
@@ -154,7 +154,8 @@ impl TurnResult {
             };
             Some(format!("{lead}: {}", message.text))
         });
-        said.chain(self.warnings.iter().map(|warning| format!("warning: {warning}")))
+        let warnings = self.warnings.iter().map(|warning| format!("warning: {warning}"));
+        self.round_lines().chain(said).chain(warnings)
     }
 
     /// `final_message`, after the parts of the answer that the agent sent before it.
@@ -244,4 +245,36 @@ pub struct VerifyResult {
     pub exit_code: i32,
     /// The end of the command's stdout and stderr.
     pub output: String,
+}
+
+/// One prompt of a turn that can repair its work or wait for a limit.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TurnRound {
+    pub kind: RoundKind,
+    pub turn_id: Option<String>,
+    /// The start of the round's last message.
+    pub final_message: Option<String>,
+    /// The tokens of this round alone.
+    pub usage: Option<TokenUsage>,
+    /// Whether the round changed any file. `None` if that is not known.
+    pub changed: Option<bool>,
+    pub verify: Option<VerifyResult>,
+}
+
+/// Why a round's prompt was sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RoundKind {
+    /// It is the user's.
+    #[default]
+    Prompt,
+    /// `--verify` had failed.
+    Repair,
+    /// A limit had cut the round before it short. A kind from a later release is shown as this one.
+    #[serde(other)]
+    #[strum(to_string = "resumed after a limit")]
+    Resume,
 }

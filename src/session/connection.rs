@@ -37,6 +37,8 @@ pub struct HostConnection {
     state: Arc<ConnectionState>,
     processes: Arc<ProcessSet>,
     turn: Option<Arc<str>>,
+    /// Arguments for Codex, after those of the host's settings.
+    more_codex_args: Vec<String>,
 }
 
 struct ConnectionState {
@@ -67,7 +69,8 @@ impl HostConnection {
             kind: OnceLock::new(),
             has_runtime_subcommand: AtomicBool::new(false),
         };
-        Self { state: Arc::new(state), processes: Arc::default(), turn: None }
+        let more_codex_args = Vec::new();
+        Self { state: Arc::new(state), processes: Arc::default(), turn: None, more_codex_args }
     }
 
     /// This machine, for use by a toybox or a runner. Its sessions go straight to Codex.
@@ -82,14 +85,20 @@ impl HostConnection {
     /// Shares the connection. Its processes carry the turn's mark, and are waited for separately.
     #[must_use]
     pub fn for_turn(&self, id: &str) -> Self {
-        Self { state: self.state.clone(), processes: Arc::default(), turn: Some(id.into()) }
+        Self { processes: Arc::default(), turn: Some(id.into()), ..self.clone() }
+    }
+
+    /// Shares the connection and its processes. For [`Self::open_session`] only.
+    #[must_use]
+    pub fn with_codex_args(&self, more_codex_args: Vec<String>) -> Self {
+        Self { more_codex_args, ..self.clone() }
     }
 
     /// Shares the connection. Its processes carry no turn's mark, so they can outlive the turn.
     #[must_use]
     pub fn outside_turn(&self) -> Self {
         match self.turn {
-            Some(_) => Self { state: self.state.clone(), processes: Arc::default(), turn: None },
+            Some(_) => Self { processes: Arc::default(), turn: None, ..self.clone() },
             None => self.clone(),
         }
     }
@@ -284,6 +293,8 @@ impl HostConnection {
             (_, None) => (PathSource::AskShell, None),
         };
         let turn = self.turn.as_deref();
+        let codex_args = [&launch.codex_args[..], &self.more_codex_args].concat();
+        let launch = &LaunchSettings { codex_args, ..launch.clone() };
         let script =
             LaunchPlan { launch, marker: &marker, path_source, own_program, folder, turn, action }
                 .script();

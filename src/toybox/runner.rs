@@ -11,10 +11,10 @@ use super::agent_link::AgentLink;
 use super::slots::WorkspaceSlots;
 use super::{AccountHome, delegations, reaper};
 use crate::protocol::{
-    Fault, FaultCode, Outcome, RecordId, Status, TurnEvent, TurnPhase, TurnResult,
+    Fault, FaultCode, Outcome, RecordId, Status, TurnEvent, TurnPhase, TurnResult, TurnSpec,
 };
 use crate::session::HostConnection;
-use crate::turn::RecordWriter;
+use crate::turn::{NoticeSubject, Notifier, RecordWriter};
 
 /// Runs the turn of the record `id`, whose `lock` the toybox has handed over. The process must do
 /// nothing else, since all its children are killed at the end. `agent` is the socket of the SSH agent
@@ -36,7 +36,7 @@ pub async fn run(
     let outcome = tokio::select! {
         biased;
         never = reaper::adopt_orphans() => match never {},
-        outcome = wait_and_run(home, &mut writer, linked_agent) => outcome.unwrap_or_else(Outcome::unsent),
+        outcome = run_with_notices(home, &mut writer, linked_agent) => outcome.unwrap_or_else(Outcome::unsent),
     };
     link.remove();
     let record = writer.record().clone();
@@ -53,17 +53,36 @@ fn log_to(file: File) {
     let _ = tracing_subscriber::registry().with(log.with_writer(file)).with(filter).try_init();
 }
 
-/// Returns an error only if the turn has not begun.
-async fn wait_and_run(
+/// Returns an error only if the record cannot be read.
+async fn run_with_notices(
     home: &AccountHome,
     writer: &mut RecordWriter,
     agent: Option<String>,
 ) -> Result<Outcome, Fault> {
-    let marker = writer.record().marker()?;
-    let start = writer.record().start()?;
+    let record = writer.record().clone();
+    let marker = record.marker()?;
+    let start = record.start()?;
     let job = start.origin.as_ref().map(|origin| &*origin.job);
     tracing::debug!(job, start.slots, "waiting for a slot");
     let slots = WorkspaceSlots::new(home, &marker, &start);
+    let mut launch = marker.launch;
+    launch.env.extend(agent.map(|path| ("SSH_AUTH_SOCK".to_owned(), path)));
+    let connection = HostConnection::on_this_machine(launch);
+    let subject = start.origin.map(NoticeSubject::from).unwrap_or_default();
+    let mut notifier = Notifier::new(&connection, &start.spec, subject);
+    let running = run_in_slot(home, writer, &slots, &connection, start.spec);
+    let outcome = notifier.during(&record, running).await.unwrap_or_else(Outcome::unsent);
+    Ok(notifier.announce_end(writer, outcome).await)
+}
+
+/// Returns an error only if the turn has not begun.
+async fn run_in_slot(
+    home: &AccountHome,
+    writer: &mut RecordWriter,
+    slots: &WorkspaceSlots,
+    connection: &HostConnection,
+    spec: TurnSpec,
+) -> Result<Outcome, Fault> {
     writer.event(&TurnEvent::Phase { phase: TurnPhase::Queued });
     let canceled = writer.inbox().canceled();
     let explain = |reason: &str| {
@@ -79,10 +98,7 @@ async fn wait_and_run(
         slot = slots.take(explain) => slot?,
     };
     let started_at = Timestamp::now();
-    let mut launch = marker.launch;
-    launch.env.extend(agent.map(|path| ("SSH_AUTH_SOCK".to_owned(), path)));
-    let connection = HostConnection::on_this_machine(launch);
-    let outcome = delegations::run(home, &connection, start.spec, writer).await?;
+    let outcome = delegations::run(home, connection, spec, writer).await?;
     reaper::kill_descendants();
     slots.record_outcome(&outcome, started_at);
     Ok(outcome)

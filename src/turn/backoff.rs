@@ -9,7 +9,7 @@ use crate::protocol::deferred::is_account_failure;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, UsageLimit, hint};
 use crate::text::format_utc;
 
-const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
+pub(super) const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(2);
 
 /// The longest pause that we choose ourselves. A plan's limit can last longer.
 pub const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(15);

@@ -1,4 +1,4 @@
-//! Runs the user's `--setup` and `--verify` commands on the host, with the agent's tools on PATH.
+//! Runs the user's `--setup`, `--verify` and `--notify` commands on the host, in the agent's environment.
 
 use crate::codex::{ThreadSandbox, agent_path_entries};
 use crate::protocol::{Fault, FaultCode, VerifyResult};
@@ -48,6 +48,10 @@ pub(super) async fn verify(
     let (output, status) = reply.stdout.rsplit_once(&mark).ok_or_else(|| failed(&reply.stderr))?;
     let exit_code = status.trim().parse().map_err(|_| failed(&reply.stderr))?;
     Ok(VerifyResult { exit_code, output: mask_secrets(output.trim_end()) })
+}
+
+pub(super) fn notify_script(connection: &HostConnection, command: &str) -> String {
+    script(connection, &[], "run_notify", command, &new_mark())
 }
 
 pub(super) fn add_path_hint(fault: Fault, exit_code: i32) -> Fault {

@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Runs --setup or --verify. The line after these functions sets cf_mark, to a word that no command
-# prints, and cf_prepend, to the folders that go first on PATH, each followed by a colon.
+# Runs --setup, --verify or --notify. The line after these functions sets cf_mark, to a word that no
+# command prints, and cf_prepend, to the folders that go first on PATH, each followed by a colon.
 
 # Runs the command $1 with the environment that the agent's commands get. Codex runs those in a login
 # shell that has also read the rc file, and uses bash in place of a shell that it does not know.
@@ -58,4 +58,9 @@ run_verify() {
     (exec_like_agent "$1") </dev/null 2>&1
     printf '\n%s %s\n' "$cf_mark" $?
   } | LC_ALL=C sed "/^$cf_mark /q" | tail -c 8192
+}
+
+# Runs $1 on stdin. It has no sandbox, so it runs in the home, and not among files that the agent wrote.
+run_notify() {
+  cd && exec_like_agent "$1" >/dev/null
 }

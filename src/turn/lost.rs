@@ -26,7 +26,10 @@ pub async fn kill_processes(connection: &HostConnection, id: &RecordId) -> Resul
 
 /// Rebuilds the outcome of a turn whose connection was lost, from the thread that Codex stored.
 pub async fn recover(connection: &HostConnection, spec: &TurnSpec, known: TurnResult) -> Outcome {
-    let mut result = TurnResult { approval: None, ..known };
+    let mut result = TurnResult { approval: None, waiting_until: None, ..known };
+    // It is the last round that decides how the turn ended.
+    let last_round = result.rounds.iter().rev().find_map(|round| round.turn_id.clone());
+    result.turn_id = last_round.or(result.turn_id);
     let mut workspace = TurnWorkspace::resume(connection, spec, &result);
     let read = read_stored_turn(connection, spec, &mut result, &mut workspace).await;
     let ending = match &read {

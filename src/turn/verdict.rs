@@ -6,6 +6,7 @@ use crate::codex::TurnTracker;
 use crate::protocol::{
     Fault, FaultCode, Outcome, TurnResult, TurnSpec, VerifyResult, compile_schema, hint,
 };
+use crate::text::pluralize;
 
 /// `ending` is how the steps ended. `has_changed` is whether the checkout changed, if that is known.
 pub(super) fn conclude(
@@ -84,7 +85,10 @@ fn check_verify(spec: &TurnSpec, result: &TurnResult) -> Result<(), Fault> {
     match &result.verify {
         Some(VerifyResult { exit_code: 0, .. }) => Ok(()),
         Some(VerifyResult { exit_code, output }) => {
-            let message = format!("--verify exited with status {exit_code}");
+            let mut message = format!("--verify exited with status {exit_code}");
+            if let repairs @ 1.. = result.repair_count() {
+                message += &format!(" after {}", pluralize(repairs as usize, "repair"));
+            }
             let fault = Fault::new(FaultCode::VerifyFailed, message).quoting(output);
             Err(add_path_hint(fault, *exit_code))
         }

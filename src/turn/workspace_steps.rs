@@ -180,6 +180,15 @@ impl<'a> TurnWorkspace<'a> {
         Ok(())
     }
 
+    /// Takes a new snapshot for a repair, under the same lock. Later edits count as the task's again.
+    pub async fn after_verify(&mut self, result: &mut TurnResult) -> Result<(), Fault> {
+        if matches!(self.stage, WatchStage::Writing) {
+            Box::pin(self.reconnect(result).await?.start()).await?;
+            self.has_changed = None;
+        }
+        Ok(())
+    }
+
     /// Measures the task's changes and releases the checkout's lock. Call it however the turn ended,
     /// once none of the turn's processes can write. It fails only if the host cannot be reached.
     pub async fn finish(&mut self, result: &mut TurnResult) -> Result<(), Fault> {

@@ -18,5 +18,6 @@ mod overlap;
 mod ssh;
 mod structure;
 mod turns;
+mod unattended;
 mod usage;
 mod web;

@@ -26,6 +26,9 @@ struct HostDescription {
     turn: TurnOptions,
     /// Only the variables' names, since their values may be secrets.
     env: Vec<String>,
+    /// Only whether there is a command, since it may hold a webhook's secret.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    notify: bool,
     slots: usize,
     groups: Vec<String>,
     vars: Map<String, Value>,
@@ -46,7 +49,7 @@ impl HostsListArgs {
 }
 
 async fn describe(work_context: WorkContext) -> Result<Outcome<HostDescription>, Fault> {
-    let Host { route, launch, turn, slots, groups, vars, disabled, .. } =
+    let Host { route, launch, turn, notify, slots, groups, vars, disabled, .. } =
         (*work_context.host).clone();
     let destination = match &route {
         HostRoute::Local => "this machine".to_owned(),
@@ -54,7 +57,9 @@ async fn describe(work_context: WorkContext) -> Result<Outcome<HostDescription>,
         HostRoute::Ssh(target) => work_context.connection.options().ssh.describe(target).await?,
     };
     let env = launch.env.keys().cloned().collect();
-    let host = HostDescription { destination, launch, turn, env, slots, groups, vars, disabled };
+    let notify = notify.is_some_and(|command| !command.is_empty());
+    let host =
+        HostDescription { destination, launch, turn, env, notify, slots, groups, vars, disabled };
     Ok(Outcome::ok(host))
 }
 

@@ -23,6 +23,9 @@ pub struct JobReplyArgs {
     /// An idempotency key: repeating the command with the same id does not send the reply again
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
+    /// Give each task a new budget of N tokens, in place of what is left of its own
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    max_tokens: Option<u64>,
 }
 
 /// Add to what a running turn has been told, or answer a question that it did not wait for
@@ -58,7 +61,8 @@ impl JobReplyArgs {
         let description = format!("reply: {}", one_line(&prompt, 400));
         let show = turn_text::started(context, until, false);
         let reply = async |jobs: JobManager, selection| {
-            let prepared = jobs.reply(selection, prompt, self.request_id, until).await?;
+            let prepared =
+                jobs.reply(selection, prompt, self.request_id, self.max_tokens, until).await?;
             Ok(jobs.run_reply(prepared).await)
         };
         self.choice.act(context, &description, show, reply).await

@@ -15,7 +15,7 @@ pub enum WorkState {
 pub struct ThreadActivity {
     /// The main thread, which gets the prompt. Any other thread is a sub-agent's.
     pub thread_id: String,
-    /// The turn that the prompt started.
+    /// The turn that the first prompt started.
     pub turn_id: Option<String>,
     /// The id of each running turn, by thread.
     pub running: HashMap<String, String>,
@@ -52,6 +52,19 @@ impl ThreadActivity {
 
     pub fn has_active_goal(&self) -> bool {
         self.goal.as_ref().is_some_and(|goal| goal.status == GoalStatus::Active)
+    }
+
+    /// Whether a sub-agent or the goal has work left that the main thread's answer does not end.
+    pub fn has_other_work(&self) -> bool {
+        let has_sub_agent = self.running.keys().any(|thread| *thread != self.thread_id);
+        has_sub_agent || !self.expected.is_empty() || self.has_active_goal()
+    }
+
+    /// Forgets the work of an app-server that has exited.
+    pub fn forget_turns(&mut self) {
+        self.ended_turn = None;
+        self.running.clear();
+        self.expected.clear();
     }
 
     pub fn running_main_turn(&self) -> Option<&str> {

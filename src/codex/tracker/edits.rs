@@ -30,11 +30,19 @@ impl EditHistory {
         }
     }
 
-    pub fn command_completed(&mut self, line: &str, actions: &[CommandAction], status: ItemStatus) {
+    /// Returns whether the command may have written.
+    pub fn command_completed(
+        &mut self,
+        line: &str,
+        actions: &[CommandAction],
+        status: ItemStatus,
+    ) -> bool {
         let only_reads = !actions.is_empty() && !actions.contains(&CommandAction::Unknown);
-        self.ran_writing_tool |= status != ItemStatus::Declined && !only_reads;
+        let may_have_written = status != ItemStatus::Declined && !only_reads;
+        self.ran_writing_tool |= may_have_written;
         let mut words = line.split(|letter: char| !letter.is_alphabetic());
         self.may_have_deleted |= words.any(|word| DELETING_WORDS.contains(&word));
+        may_have_written
     }
 
     /// Fails if every patch failed and no command can have done the same work. `has_changed` is

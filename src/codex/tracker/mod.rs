@@ -1,6 +1,7 @@
 //! Turns the notifications of one app-server into events, a turn's result and a verdict. No I/O.
 //!
-//! The app-server serves only one turn of ours, so every thread on it counts towards that turn.
+//! The app-server serves only one turn of ours, so every thread on it counts towards that turn. A turn
+//! of several rounds has an app-server for each, and one tracker for them all.
 //! This file keeps the warnings and errors, and passes all else to the part that tracks it.
 
 mod activity;
@@ -18,8 +19,8 @@ use self::tokens::TokenCounter;
 use super::failure::{classify, incomplete_codex};
 use super::messages::CodexNotification::*;
 use super::messages::{
-    CodexNotification, CodexTurn, GoalStatus, HookRun, MessagePhase, ThreadItem, TurnError,
-    TurnStatus,
+    CodexNotification, CodexTurn, GoalStatus, HookRun, ItemStatus, MessagePhase, ThreadItem,
+    TurnError, TurnStatus,
 };
 use super::{approvals, quoted, untrusted};
 use crate::protocol::{
@@ -42,6 +43,17 @@ pub enum CodexEvent {
     Ended,
 }
 
+/// What has happened since the latest prompt.
+#[derive(Default)]
+pub struct RoundActivity {
+    pub turn_id: Option<String>,
+    /// The start of the agent's latest message.
+    pub last_message: Option<String>,
+    pub may_have_written: bool,
+    /// Whether the last thing that the agent did was to send what may be its answer.
+    has_answered: bool,
+}
+
 #[derive(Default)]
 pub struct TurnTracker {
     /// The path of the rollout, which is the file on the host in which Codex stores the thread.
@@ -50,6 +62,7 @@ pub struct TurnTracker {
     pub(super) cwd: Option<String>,
     pub activity: ThreadActivity,
     pub edits: EditHistory,
+    pub round: RoundActivity,
     pub(super) messages: MessageLog,
     pub(super) tokens: TokenCounter,
     /// Whether the turn may have started processes or tried edits.
@@ -103,6 +116,32 @@ impl TurnTracker {
             }
             _ => Err(Fault::new(FaultCode::TurnFailed, "Codex ended the turn without saying how")),
         }
+    }
+
+    /// Call it before each prompt.
+    pub fn begin_round(&mut self) {
+        self.activity.forget_turns();
+        self.messages.streamed.clear();
+        self.round = RoundActivity::default();
+    }
+
+    /// Forgets that the provider refused the round, and when it said that the limit resets.
+    pub fn forget_refusal(&mut self) {
+        self.activity.ended_turn.iter_mut().for_each(|turn| turn.error = None);
+        self.sub_agent_refusals.clear();
+        self.rate_limits = Default::default();
+        self.stated_reset = None;
+        self.last_error.clear();
+    }
+
+    /// Whether the round has ended, or is about to without another response from the model.
+    pub fn is_ending(&self) -> bool {
+        matches!(self.state(), WorkState::Ended)
+            || (self.round.has_answered && !self.activity.has_other_work())
+    }
+
+    pub fn spent_tokens(&self) -> u64 {
+        self.tokens.spent().map_or(0, |usage| usage.total_tokens)
     }
 
     pub fn check_programs(&self) -> Result<(), Fault> {
@@ -211,11 +250,12 @@ impl TurnTracker {
             }
             GoalCleared { thread_id } if thread_id == activity.thread_id => activity.goal = None,
             TokenUsage { thread_id, turn_id, token_usage } => {
-                match activity.started_turns.contains(&turn_id) {
+                if activity.started_turns.contains(&turn_id) {
                     // A second response follows only a tool's output, and some tools raise no item.
-                    true => self.ran_tools |= self.tokens.count_response(thread_id, &token_usage),
-                    false => self.tokens.count_earlier(thread_id, &token_usage),
+                    self.ran_tools |= self.tokens.count_response(thread_id, &token_usage);
+                    return Some(CodexEvent::StatusChanged);
                 }
+                self.tokens.count_earlier(thread_id, &token_usage);
             }
             // A response without the limit's headers gives an update with no windows.
             RateLimits { rate_limits } if rate_limits.windows().count() > 0 => {
@@ -283,6 +323,7 @@ impl TurnTracker {
             _ => return None,
         };
         self.ran_tools = true;
+        self.round.has_answered &= !is_main_thread;
         Some(event)
     }
 
@@ -298,6 +339,10 @@ impl TurnTracker {
                     (None, Some(MessagePhase::Answer)) => MessageKind::Answer,
                     (None, _) => MessageKind::Commentary,
                 };
+                if !kind.is_urgent() {
+                    self.round.has_answered = phase != Some(MessagePhase::Commentary);
+                    self.round.last_message = Some(quoted(&text));
+                }
                 let whole = TurnEvent::Delta { text: text.clone() };
                 let message = AgentMessage { kind, text, question_count, answered: false };
                 let unstreamed = (!self.messages.add(message)).then_some(whole);
@@ -306,10 +351,15 @@ impl TurnTracker {
                 return events.map(CodexEvent::Progress).chain(status_change).collect();
             }
             ThreadItem::CommandExecution { command, command_actions, status } => {
-                self.edits.command_completed(&command, &command_actions, status)
+                self.round.may_have_written |=
+                    self.edits.command_completed(&command, &command_actions, status)
             }
-            ThreadItem::McpToolCall { .. } => self.edits.ran_writing_tool = true,
+            ThreadItem::McpToolCall { .. } => {
+                self.edits.ran_writing_tool = true;
+                self.round.may_have_written = true;
+            }
             ThreadItem::FileChange { id, status, .. } => {
+                self.round.may_have_written |= status == ItemStatus::Completed;
                 self.edits.patch_completed(thread_id, id, status)
             }
             ThreadItem::CollabAgentToolCall { tool, receiver_thread_ids }

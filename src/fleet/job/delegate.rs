@@ -147,7 +147,7 @@ impl JobManager {
             let kept: HashSet<_> = with_thread.map(|turn| turn.plan.host.clone()).collect();
             if !kept.is_empty() {
                 selection.keep_hosts(&kept);
-                let reply = self.reply(selection, prompt.clone(), job_spec.request_id, until);
+                let reply = self.reply(selection, prompt.clone(), job_spec.request_id, None, until);
                 let report = self.run_reply(reply.await?).await;
                 return Ok(DelegationSendReport { report, without: left_out(&kept) });
             }

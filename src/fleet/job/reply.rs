@@ -4,8 +4,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use clap::ValueEnum;
-
 use super::task::{ActiveTask, deliver_answer, needs_runner, refresh_status, start_or_follow};
 use super::{FollowUntil, JobManager, JobSelection, RetryMode, check_prompt, new_request_id};
 use crate::fleet::FleetReport;
@@ -15,8 +13,8 @@ use crate::journal::{JournalTurn, ReplyRecord, TaskPlacement, TurnPlan};
 use crate::protocol::delegation::{DelegatedTurn, DelegationStep};
 use crate::protocol::{
     ApprovalAnswer, ApprovalHandling, ApprovalKind, Fault, FaultCode, JobId, Outcome, RecordId,
-    RequestId, SandboxMode, Status, ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits,
-    TurnSpec, WorkspaceSpec, digest,
+    RequestId, Status, ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits, TurnResult,
+    TurnSpec, WorkspaceSpec, digest, hint,
 };
 
 /// A reply whose turns are journaled for the tasks that have ended. [`JobManager::run_reply`] sends it.
@@ -30,17 +28,20 @@ struct ReplySpec {
     request_id: RequestId,
     owner: String,
     timeout_ms: Option<u64>,
+    max_tokens: Option<u64>,
     until: FollowUntil,
     /// What an earlier call with this request id did, by the task's position.
     earlier: HashMap<u32, ReplyRecord>,
 }
 
 impl JobManager {
+    /// `max_tokens` is a new budget for each task, in place of what is left of its own.
     pub async fn reply(
         &self,
         mut selection: JobSelection,
         prompt: Arc<str>,
         request_id: Option<RequestId>,
+        max_tokens: Option<u64>,
         until: FollowUntil,
     ) -> Result<PreparedReply, Fault> {
         check_prompt(&prompt)?;
@@ -61,7 +62,7 @@ impl JobManager {
 
         let owner = selection.owner.as_ref().expect("replan sets the owner").name();
         let timeout_ms = self.reply_timeout_ms(&selection.job.id, until).await?;
-        let spec = ReplySpec { prompt, request_id, owner, timeout_ms, until, earlier };
+        let spec = ReplySpec { prompt, request_id, owner, timeout_ms, max_tokens, until, earlier };
         let hosts: HashMap<_, _> = selection.hosts.iter().map(|host| (&host.name, host)).collect();
         let mut pairs = Vec::new();
         for turn in &selection.turns {
@@ -161,7 +162,7 @@ impl ReplySpec {
     fn turn_after(&self, last: &JournalTurn, host: &Host) -> Result<JournalTurn, Fault> {
         let result = last.result();
         let asked = &last.plan.spec;
-        let thread_id = result.thread_id.or_else(|| asked.thread.id().map(str::to_owned));
+        let thread_id = result.thread_id.clone().or_else(|| asked.thread.id().map(str::to_owned));
         let Some(thread_id) = thread_id else {
             return Err(Fault::new(FaultCode::NotStarted, "the task has no thread to reply in"));
         };
@@ -171,15 +172,7 @@ impl ReplySpec {
         {
             return Err(needs_runner());
         }
-        let mut options = asked.options.clone().or(&host.turn);
-        // Keep the host's permission profile: a plain sandbox would lose its rules that deny reading.
-        if options.sandbox.is_none() {
-            options.permissions = options.permissions.or(result.permissions);
-        }
-        if options.permissions.is_none() {
-            let in_force = result.sandbox.and_then(|name| SandboxMode::from_str(&name, false).ok());
-            options.sandbox = options.sandbox.or(in_force);
-        }
+        let options = result.rights_in_force(asked.options.clone().or(&host.turn));
         let thread = match asked.thread {
             ThreadSpec::Delegated { .. } => {
                 let step =
@@ -189,7 +182,16 @@ impl ReplySpec {
             }
             _ => ThreadSpec::Resume { id: thread_id },
         };
-        let mut limits = TurnLimits { timeout_ms: self.timeout_ms, ..asked.limits.clone() };
+        let spent = result.usage.map_or(0, |usage| usage.total_tokens);
+        let left = asked.limits.max_tokens.map(|budget| budget.saturating_sub(spent));
+        let max_tokens = self.max_tokens.or(left);
+        if max_tokens == Some(0) {
+            let message = "the reply was not sent: the task has spent its --max-tokens";
+            return Err(Fault::new(FaultCode::BudgetSpent, message)
+                .hint(hint![JobReply, " with --max-tokens gives it more"]));
+        }
+        let mut limits =
+            TurnLimits { timeout_ms: self.timeout_ms, max_tokens, ..asked.limits.clone() };
         if self.until == FollowUntil::EndAsking {
             limits.approval_handling = ApprovalHandling::Hold;
         }
@@ -201,13 +203,13 @@ impl ReplySpec {
             // The first turn has prepared the folder.
             workspace: WorkspaceSpec {
                 checkout_id: asked.workspace.checkout_id.clone(),
-                cwd: result.cwd.or_else(|| asked.workspace.cwd.clone()),
+                cwd: result.cwd.clone().or_else(|| asked.workspace.cwd.clone()),
                 source: asked.workspace.source.clone(),
                 worktree: None,
                 setup: None,
             },
             thread,
-            prompt: self.prompt.clone(),
+            prompt: self.prompt_after(asked, &result),
             options,
             checks,
             limits,
@@ -223,6 +225,16 @@ impl ReplySpec {
             ..last.plan.clone()
         };
         Ok(JournalTurn::new(last.position, plan))
+    }
+
+    /// The user's words, and then the output of a `--verify` that has just failed, if that fits.
+    fn prompt_after(&self, asked: &TurnSpec, result: &TurnResult) -> Arc<str> {
+        let check = result.verify.as_ref().zip(asked.checks.verify.as_ref());
+        let failure = check.and_then(|(verified, command)| verified.failure_report(command));
+        let whole = failure.map(|failure| format!("{}\n\n{failure}", self.prompt));
+        whole
+            .filter(|whole| check_prompt(whole).is_ok())
+            .map_or_else(|| self.prompt.clone(), Arc::from)
     }
 
     fn record(&self, answered: Option<(RecordId, u64)>) -> ReplyRecord {

@@ -93,7 +93,7 @@ impl FleetService {
         let ids = selection.turns.iter().map(|turn| (turn.position, turn.plan.request_id.clone()));
         let earlier_ids: HashMap<_, _> =
             ids.filter(|(_, id)| Some(id) != request_id.as_ref()).collect();
-        let reply = self.jobs.reply(selection, prompt, request_id, FollowUntil::End).await?;
+        let reply = self.jobs.reply(selection, prompt, request_id, None, FollowUntil::End).await?;
         let (mut state, unheard) = self.monitor.run(FollowerWork::Reply(reply)).await?;
         // A task that is still on its earlier turn, and whose host is silent, may yet refuse the
         // reply. Without an error, that turn's answer would be taken for the answer to the reply.

@@ -9,6 +9,7 @@
 //! | `unsent` | empty; a runner removes it when the prompt is about to be sent |
 //! | `answered.json` | the result so far, from Codex's answer until the end |
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
+//! | `ending.json` | how the turn ended, while the notice of that is being sent |
 //! | `runner.log` | the runner's debug log |
 //! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
 //! | `result.json` | how the turn ended; never replaced, except by a tombstone when it is pruned |
@@ -51,6 +52,7 @@ const STATUS: &str = "standing.json";
 const UNSENT: &str = "unsent";
 const ANSWER: &str = "answered.json";
 const STDERR: &str = "stderr.log";
+const ENDING: &str = "ending.json";
 const RESULT: &str = "result.json";
 /// A file that is deleted to free space, so that the turn's end can be written on a full disk.
 const RESERVE: &str = "reserve";
@@ -294,7 +296,8 @@ impl TurnRecord {
         if held || ending.is_some() {
             return Ok(ending);
         }
-        Ok(Some(RecordedEnd { outcome: self.lost_outcome(marker), duration_ms: None }))
+        let lost = || RecordedEnd { outcome: self.lost_outcome(marker), duration_ms: None };
+        Ok(Some(self.read(ENDING)?.unwrap_or_else(lost)))
     }
 
     /// The outcome of a turn whose lock is free, and that has no result.
@@ -302,7 +305,8 @@ impl TurnRecord {
         let answered: Option<TurnResult> = self.read(ANSWER).ok().flatten();
         let has_answered = answered.is_some();
         let known = answered.or_else(|| self.current_status().result).unwrap_or_default();
-        let mut result = TurnResult { approval: None, ..known };
+        let was_waiting = known.waiting_until.is_some();
+        let mut result = TurnResult { approval: None, waiting_until: None, ..known };
         if !self.is_of_this_machine(marker) {
             let message =
                 format!("the turn was started on {}, which shares this home", marker.machine);
@@ -313,6 +317,10 @@ impl TurnRecord {
         result.unsent = self.folder.join(UNSENT).exists();
         let (when, hint) = match (result.unsent, has_answered) {
             (true, _) => ("before it sent the prompt", hint![JobRetry, " starts it again"]),
+            _ if was_waiting => (
+                "while it waited for the account's limit to reset",
+                hint!["finished edits stay; ", JobReply, " goes on in the same thread"],
+            ),
             (_, true) => (
                 "after Codex had answered, and before the turn was checked",
                 hint!["the answer and the edits stay; ", JobReply, " goes on in the same thread"],

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::inbox::ControlInbox;
 use super::{
-    ANSWER, EVENTS, RESERVE, RecordDurability, RecordedEnd, STATUS, TurnRecord, UNSENT,
+    ANSWER, ENDING, EVENTS, RESERVE, RecordDurability, RecordedEnd, STATUS, TurnRecord, UNSENT,
     absent_as_none, log,
 };
 use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
@@ -79,6 +79,14 @@ impl RecordWriter {
         }
     }
 
+    /// Stores the outcome that the turn has if it dies before [`Self::finish`].
+    pub fn save_ending(&self, outcome: &Outcome) {
+        let ending = rpc::line(&self.ending(outcome.clone()));
+        if let Err(fault) = self.record.replace(ENDING, &ending, self.record.durability) {
+            tracing::warn!(%fault, "the turn's end could not be saved early");
+        }
+    }
+
     /// Records the turn's end. On a full disk, only that fault and the thread's id are recorded.
     pub fn finish(self, outcome: Outcome) {
         let ending = self.ending(outcome);
@@ -116,7 +124,7 @@ impl RecordWriter {
     fn try_end(&self, ending: &RecordedEnd) -> Result<(), Fault> {
         let remove = |name| drop(fs::remove_file(self.record.folder.join(name)));
         remove(RESERVE);
-        self.record.end(ending).inspect(|()| remove(ANSWER))
+        self.record.end(ending).inspect(|()| [ANSWER, ENDING].into_iter().for_each(remove))
     }
 
     /// Whether the record still exists, and the result would fit on an otherwise empty disk.

@@ -170,3 +170,20 @@ fn a_reply_does_not_follow_a_link_that_has_replaced_its_folder() {
     reply.warns("follows no link");
     assert_eq!(fleet.model.turns().len(), 1);
 }
+
+#[test]
+fn a_reply_has_neither_the_network_nor_the_notices_of_its_job_and_stays_in_its_budget() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    fleet.configure("[defaults]\nnotify = 'echo inventory >>notices'");
+    let verify = format!("bash -c ': </dev/tcp/127.0.0.1/{}'", fleet.model.address.port());
+    let options = ["--verify-network", "--max-tokens", "200", "--notify", "echo job >>notices"];
+    crate::common::turn(&fleet, "hi", &[&["--verify", &verify], &options[..]].concat()).ok();
+
+    let mut agent = SdkClient::start(&fleet, &[]);
+    for (id, code) in [("1", "verify_failed"), ("2", "budget_spent")] {
+        let reply =
+            agent.call("codex_job_reply", json!({"job": "last", "prompt": id, "requestId": id}));
+        assert_eq!(column(&agent.finish(reply), "/error/code"), [code]);
+    }
+    assert_eq!(fleet.hosts[0].read("notices"), "job\ninventory\n");
+}

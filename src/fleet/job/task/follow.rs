@@ -53,7 +53,7 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
     let mut reconnect =
         if task.was_started_here() { ReconnectWindow::Long } else { ReconnectWindow::None };
     let mut wait = Duration::ZERO;
-    let mut deadline = FollowDeadline::new(task.turn.plan.spec.limits.timeout_ms);
+    let mut deadline = FollowDeadline::new(task.turn.plan.spec.limits.longest_run_ms());
     let mut asked = None;
     let waits = until != FollowUntil::FirstStatus;
     while !task.turn.has_ended() {

@@ -13,7 +13,7 @@ use crate::fleet::job::{FollowUntil, plan_limit};
 use crate::fleet::run::FinishedWork;
 use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskState};
 use crate::protocol::runner::{RunnerStart, RunnerTarget};
-use crate::protocol::{Fault, FaultCode, Outcome, ToyboxMethod, digest};
+use crate::protocol::{Fault, FaultCode, LimitAction, Outcome, ToyboxMethod, digest};
 use crate::turn::LONGEST_PAUSE;
 use crate::workspace::CacheHolder;
 
@@ -37,7 +37,10 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
         }
         let reset =
             command.plan_limits.reset_time(&command.journal, &command.job.id, &task.context);
-        if let Some(Some(reset)) = cancel.run_until_cancelled(reset).await {
+        // A turn that waits for limits is sent, and does its waiting on the host.
+        if task.turn.plan.spec.limits.on_limit == LimitAction::Fail
+            && let Some(Some(reset)) = cancel.run_until_cancelled(reset).await
+        {
             let outcome = plan_limit::held_back(reset);
             // The scheduler would wait for a reset that is near, so only a command that waits may tell it.
             if waits || reset > Timestamp::now() + LONGEST_PAUSE {

@@ -16,7 +16,10 @@ use crate::protocol::{
 };
 use crate::session::{LaunchFolder, ShellScript, minify_shell};
 use crate::text::quote_all;
-use crate::turn::{self, RecordDurability, RecordMarker, RecordStore, RecordWriter, TurnRecord};
+use crate::turn::{
+    self, NoticeSubject, Notifier, RecordDurability, RecordMarker, RecordStore, RecordWriter,
+    TurnRecord,
+};
 
 pub(super) fn record(task: &ActiveTask) -> Result<TurnRecord, Fault> {
     let folder = task.command.journal.folder().join("supervised");
@@ -52,8 +55,17 @@ pub(super) async fn start(task: &mut ActiveTask) -> Result<(), Fault> {
     let mut writer = RecordWriter::new(record, lock);
     task.role = CommandRole::Supervisor(writer.record().clone());
     let connection = task.context.connection.clone();
+    let subject = NoticeSubject {
+        job: Some(task.command.job.id.clone()),
+        title: Some(task.command.job.title.clone()),
+        host: Some(task.turn.plan.host.to_string()),
+        task: task.turn.plan.task.clone(),
+    };
     let running = async move {
-        let outcome = turn::run(&connection, &spec, &mut writer).await;
+        let mut notifier = Notifier::new(&connection, &spec, subject);
+        let record = writer.record().clone();
+        let outcome = notifier.during(&record, turn::run(&connection, &spec, &mut writer)).await;
+        let outcome = notifier.announce_end(&writer, outcome).await;
         writer.finish(outcome);
     };
     tokio::spawn(running.in_current_span());
