@@ -27,6 +27,7 @@ mod preflight;
 mod proxy;
 mod schedule;
 mod signals;
+mod source;
 mod stdin;
 mod toybox;
 mod turn;

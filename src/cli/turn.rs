@@ -28,6 +28,7 @@ pub enum TurnCommand {
 #[command(after_help = "Examples:
   codex-fleet -i fleet.toml turn run \"Summarize the last commit\" --wait
   codex-fleet -i fleet.toml turn run \"Upgrade to serde 2\" --sandbox workspace-write --worktree --verify 'cargo test'
+  codex-fleet -i fleet.toml turn run \"Fix the flaky test\" --from . --sandbox workspace-write --wait
   codex-fleet -i fleet.toml turn run --tasks backlog.jsonl --wait")]
 pub struct TurnRunArgs {
     #[command(flatten)]
@@ -41,7 +42,7 @@ pub struct TurnRunArgs {
     #[command(flatten)]
     spec: TurnSpecArgs,
 
-    /// A file of tasks, each of which runs on only one of the hosts: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?}, or plain text with one prompt on each line
+    /// A file of tasks, each of which runs on only one of the hosts: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?, repo?, base?, setup?, verify?}, or plain text with one prompt on each line
     #[arg(long, value_name = "FILE", conflicts_with = "thread_id", help_heading = MANY)]
     tasks: Option<PathBuf>,
     /// Try each prompt this many times, each in a worktree
@@ -64,7 +65,9 @@ impl TurnCommand {
         let Self::Run(run) = self;
         let until = job::until(context, run.wait)?;
         let hosts = context.hosts()?;
-        submit(context, &run.into_job_spec(context, until)?, &hosts, until).await
+        let sources = run.spec.sources().await?;
+        let job_spec = run.into_job_spec(context, until)?.start_from(sources)?;
+        submit(context, &job_spec, &hosts, until).await
     }
 }
 
@@ -166,6 +169,9 @@ fn preview(job_spec: &JobSpec, hosts: &[Host]) -> CommandResult<Vec<(ReportSubje
         let spec = spec_for(&plan, hosts_by_name[&plan.host])?;
         let location = match spec.thread.delegate().map(|delegate| &delegate.step) {
             Some(DelegationStep::Start(start)) => format!(", as a delegation in {}", start.cwd),
+            _ if let Some(source) = &spec.workspace.source => {
+                format!(", in a worktree of {source}")
+            }
             _ if spec.workspace.worktree.is_some() => ", in a worktree".to_owned(),
             _ => String::new(),
         };

@@ -3,10 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use std::sync::Arc;
 
 use super::input::{self, TurnOptionArgs};
 use super::{CommandResult, usage_error};
-use crate::protocol::{TurnChecks, TurnSpec, WorkspaceSpec, WorktreeCondition, WorktreeSpec};
+use crate::protocol::{
+    CodeSource, TurnChecks, TurnSpec, WorkspaceSpec, WorktreeCondition, WorktreeSpec,
+};
 
 pub const CHANGES: &str = "Changes";
 pub const MANY: &str = "Many prompts and answers";
@@ -18,6 +21,8 @@ pub struct TurnSpecArgs {
     thread_id: Option<String>,
     #[command(flatten)]
     options: TurnOptionArgs,
+    #[command(flatten)]
+    source: super::source::SourceArgs,
 
     /// Work in a git worktree of the task's own, leaving the checkout untouched
     #[arg(long, help_heading = CHANGES)]
@@ -43,6 +48,25 @@ pub struct TurnSpecArgs {
 }
 
 impl TurnSpecArgs {
+    /// The code that `--from`, `--repo` and `--repos` name. [`Self::into_spec`] leaves it out, since
+    /// each source needs a turn of its own. Call this before the prompt is read.
+    pub async fn sources(&self) -> CommandResult<Vec<Arc<CodeSource>>> {
+        self.source.read(self.base.as_deref()).await
+    }
+
+    /// As [`Self::into_spec`] with the source in it, for a command that gives every host the same turn.
+    pub async fn into_single_spec(self) -> CommandResult<TurnSpec> {
+        let mut sources = self.sources().await?;
+        let mut spec = self.into_spec()?;
+        if sources.len() > 1 {
+            return Err(usage_error("this command takes one repository")
+                .hint("run it once for each, or use `turn run`"));
+        } else if let Some(source) = sources.pop() {
+            spec.workspace.start_from(source);
+        }
+        Ok(spec)
+    }
+
     /// A spec with no prompt. Call this before the prompt is read, since the schema may come from stdin.
     pub fn into_spec(self) -> CommandResult<TurnSpec> {
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;

@@ -6,6 +6,7 @@
 mod branches;
 mod collected;
 mod found;
+mod host_use;
 mod jobs;
 mod notes;
 mod owner;
@@ -29,6 +30,7 @@ use tokio::sync::Mutex;
 
 pub use self::branches::{CommittedBranch, PushedBranch};
 pub use self::collected::{CollectBatch, CollectHistory, QueueCursor};
+pub use self::host_use::HostUse;
 pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::TurnOwner;
 pub use self::plan::{TaskNotes, TaskPlacement, TurnPlan};

@@ -18,6 +18,8 @@ pub enum ToyboxFeature {
     ConfinedReply,
     /// Its deferred runs are jobs and take every option of a turn, or are scripts.
     DeferredJobs,
+    /// It makes a task's worktree from a cache of code that was sent or fetched.
+    CodeSources,
     /// It repairs, waits for limits, keeps a budget of tokens and sends notices.
     Unattended,
 }
@@ -29,6 +31,7 @@ impl ToyboxFeature {
         let needs = [
             (checks.verify.is_some(), Self::ConfinedVerify, "--verify"),
             (limits.confined && spec.is_reply(), Self::ConfinedReply, "a reply to a confined task"),
+            (spec.workspace.source.is_some(), Self::CodeSources, "--from or --repo"),
             (checks.repair_rounds > 0, Self::Unattended, "--repair"),
             (checks.verify_network, Self::Unattended, "--verify-network"),
             (limits.on_limit == super::LimitAction::Wait, Self::Unattended, "--on-limit wait"),

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RepositoryUrl, digest};
+use super::digest;
+use super::repository_url::RepositoryUrl;
+
+const URL_FORMS: &str = "a repository is a git URL, an absolute path, or owner/name on GitHub";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
@@ -41,6 +44,15 @@ pub struct CheckoutSource {
     /// The remote's default branch and the latest tag, which builds and reviews refer to.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub refs: BTreeMap<String, String>,
+    /// The commits whose parents are not sent, in a shallow or partial clone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shallow: Vec<String>,
+    /// A few commits of the history, by which a host recognizes its own clone of the repository.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub landmarks: Vec<String>,
+    /// The folders on the controller that have the content of LFS files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lfs_folders: Vec<String>,
 }
 
 #[serde_with::skip_serializing_none]
@@ -73,7 +85,7 @@ impl CodeSource {
     pub fn cache_name(&self) -> String {
         match self {
             Self::Checkout(checkout) => checkout.cache.clone(),
-            Self::Repository(repository) => digest(&[&repository.url.identity()]),
+            Self::Repository(repository) => repository.cache_name(),
         }
     }
 
@@ -97,10 +109,74 @@ impl CodeSource {
 
 impl std::fmt::Display for CodeSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match (self, self.base()) {
-            (Self::Checkout(checkout), _) => write!(f, "{}{}", checkout.path, checkout.prefix),
-            (Self::Repository(repository), None) => repository.url.fmt(f),
-            (Self::Repository(repository), Some(base)) => write!(f, "{}#{base}", repository.url),
+        match self {
+            Self::Checkout(checkout) => write!(f, "{}{}", checkout.path, checkout.prefix),
+            Self::Repository(repository) => repository.fmt(f),
+        }
+    }
+}
+
+impl RepositorySource {
+    /// Parses `URL[#REF]`, where `owner/name` stands for a repository on GitHub. The error never
+    /// repeats the text, which may have a password.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let (url, reference) = text.trim().split_once('#').unwrap_or((text.trim(), ""));
+        let is_name = |name: &str| {
+            !name.is_empty()
+                && name
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        let url = match url.split('/').collect::<Vec<_>>()[..] {
+            _ if url.starts_with(['.', '~']) => {
+                return Err("a relative path names no repository; --from sends a local checkout");
+            }
+            _ if url.starts_with('-') || url.contains(char::is_control) => return Err(URL_FORMS),
+            ["", _, ..] => url.to_owned(),
+            _ if url.contains(char::is_whitespace) || url.contains('?') => return Err(URL_FORMS),
+            // The `#` was in a password.
+            [_, "", server] if !reference.is_empty() && server.contains(':') => {
+                return Err("write a # in a password as %23");
+            }
+            [first, ..] if first.contains(':') => url.to_owned(),
+            [owner, name] if is_name(owner) && is_name(name) => {
+                format!("https://github.com/{owner}/{}.git", name.trim_end_matches(".git"))
+            }
+            [server, _, _, ..] if server.contains('.') => format!("https://{url}"),
+            _ => return Err(URL_FORMS),
+        };
+        let source =
+            Self { url: RepositoryUrl::new(&url), reference: None, refetch: Refetch::Never };
+        if reference.is_empty() { Ok(source) } else { source.at(reference) }
+    }
+
+    /// The same repository at a branch, a tag or a commit.
+    fn at(self, reference: &str) -> Result<Self, &'static str> {
+        let is_odd = |letter: char| letter.is_whitespace() || "~^:?*[\\".contains(letter);
+        if reference.is_empty() || reference.starts_with(['-', '+']) || reference.contains(is_odd) {
+            return Err("a repository's base is the name of a branch or a tag, or a commit's id");
+        }
+        Ok(Self { reference: Some(reference.to_owned()), ..self })
+    }
+
+    /// The same repository, at the value of `--base` if it names no ref of its own.
+    pub fn or_at(self, base: Option<&str>) -> Result<Self, &'static str> {
+        match base.filter(|_| self.reference.is_none()) {
+            Some(base) => self.at(base.strip_prefix("origin/").unwrap_or(base)),
+            None => Ok(self),
+        }
+    }
+
+    pub fn cache_name(&self) -> String {
+        digest(&[&self.url.identity()])
+    }
+}
+
+impl std::fmt::Display for RepositorySource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.reference {
+            Some(reference) => write!(f, "{}#{reference}", self.url),
+            None => self.url.fmt(f),
         }
     }
 }

@@ -7,7 +7,9 @@ use crate::protocol::{
     hint,
 };
 use crate::session::{HostConnection, LaunchFolder};
-use crate::workspace::{CheckoutWatch, TaskAddress, add_worktree, list_missing_ignored};
+use crate::workspace::{
+    CheckoutWatch, TaskAddress, add_worktree, check_out_source, list_missing_ignored,
+};
 
 /// Whether a turn can change its checkout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,10 +82,19 @@ impl<'a> TurnWorkspace<'a> {
             LaunchFolder::Path(path) if self.spec.limits.confined => LaunchFolder::Within(path),
             folder => folder,
         };
-        if let Some(worktree) = &spec.worktree
-            && let Some(added) =
-                add_worktree(&self.connection, &spec.checkout_id, &folder, worktree).await?
-        {
+        let Self { connection, .. } = self;
+        let added = match (spec.source_to_check_out(), &spec.worktree) {
+            (Some(source), _) => {
+                let cwd = spec.cwd.as_deref();
+                let adding = check_out_source(connection, &spec.checkout_id, source, cwd, result);
+                Some(Box::pin(adding).await?)
+            }
+            (None, Some(worktree)) => {
+                add_worktree(connection, &spec.checkout_id, &folder, worktree).await?
+            }
+            (None, None) => None,
+        };
+        if let Some(added) = added {
             result.worktree = Some(added.top);
             folder = LaunchFolder::Path(added.folder);
         }

@@ -8,6 +8,7 @@ use super::merge::{self, ChangeState};
 use super::record::TaskWork;
 use super::stored_task::task_name;
 use super::task::{OpenTask, TaskAddress};
+use super::worktree::is_from_cache;
 use super::{parse, path, snapshot};
 use crate::protocol::{Fault, FaultCode};
 use crate::session::{HostConnection, LaunchFolder};
@@ -116,11 +117,12 @@ async fn find_unsaved_in_worktree(task: &mut OpenTask) -> Result<Vec<String>, Fa
     )?;
 
     let mut unsaved = Vec::new();
+    let branch = if is_from_cache(&task.stored) { "pushed branch" } else { "branch" };
     if let Some(commit) = ObjectId::parse_optional(&unheld)? {
-        unsaved.push(format!("the commit {commit}, which is on no branch"));
+        unsaved.push(format!("the commit {commit}, which is on no {branch}"));
     }
     let uncommitted = path::summarize(uncommitted.keys());
-    unsaved.extend(describe("changes that are on no branch", &uncommitted));
+    unsaved.extend(describe(&format!("changes that are on no {branch}"), &uncommitted));
     // A turn that was lost during --verify has left no snapshot that would show later edits.
     if unsaved.is_empty() && task.stored.record.start.is_none() {
         let status = shell.run("list_uncommitted").await?;

@@ -7,7 +7,7 @@ use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::path::{self, PathSet, RepoPath};
 use super::stored_task::{StoredTask, task_name};
 use super::{parse, worktrees_folder};
-use crate::protocol::{CheckoutId, Fault, WorktreeCondition, WorktreeSpec};
+use crate::protocol::{CheckoutId, Fault, STATE_PATH, WorktreeCondition, WorktreeSpec};
 use crate::session::{HostConnection, LaunchFolder};
 
 /// The files and folders from which Codex takes its instructions, settings and skills.
@@ -54,7 +54,8 @@ pub async fn list_missing_ignored(
 ) -> Result<Vec<String>, Fault> {
     let shell = start_shell(connection, checkout_id, &LaunchFolder::Any).await?;
     let task = StoredTask::read(&shell).await?;
-    let Some((worktree, source)) = task.worktree.zip(task.source) else {
+    let has_checkout = !is_from_cache(&task);
+    let Some((worktree, source)) = task.worktree.zip(task.source).filter(|_| has_checkout) else {
         return Ok(Vec::new());
     };
     checkout::enter(&shell, &source).await?.require(&source)?;
@@ -64,6 +65,12 @@ pub async fn list_missing_ignored(
     ignored.retain(|path| !path.names().any(is_clutter));
     let absent = shell.run(GitStep::new("list_absent").arg(worktree).input(&ignored)).await?;
     Ok(path::summarize(&parse::paths(&absent)))
+}
+
+/// Whether the task's worktree was made from a cache of `--from` or `--repo`, and not from a checkout.
+pub(super) fn is_from_cache(task: &StoredTask) -> bool {
+    let folder = task.source.as_deref().and_then(|source| source.rsplit_once('/'));
+    folder.is_some_and(|(folder, _)| folder.ends_with(&format!("{STATE_PATH}/repos")))
 }
 
 async fn start_shell(

@@ -7,7 +7,7 @@ use crate::fleet::job::{JobSelection, PrunedTask};
 use crate::text::pluralize;
 use crate::workspace::PruneMode;
 
-/// Remove finished jobs from the journal and the hosts, with their worktrees
+/// Remove finished jobs from the journal and the hosts, with their worktrees and the caches that nothing else uses
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("which").args(["id", "older_than_days"])))]
 #[command(
@@ -46,7 +46,10 @@ impl JobPruneArgs {
             );
         }
         let show = show.without_summary().advice(move |_| vec![summary.clone()]);
-        let prune = async |fleet| context.jobs(fleet)?.prune(selections, removal, is_dry_run).await;
+        let looks_at_all = self.id.is_none() && context.global.chooses_hosts();
+        let hosts = if looks_at_all { context.hosts()? } else { Vec::new() };
+        let prune =
+            async |fleet| context.jobs(fleet)?.prune(selections, hosts, removal, is_dry_run).await;
         context.run_and_print(show, prune).await
     }
 

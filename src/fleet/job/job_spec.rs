@@ -158,8 +158,7 @@ impl JobSpec {
                     render_template(&line.prompt, host, Some(&line.id)).map_err(at_line)?;
                 }
             }
-            let mut spec = TurnSpec { prompt: line.prompt.clone(), ..self.spec.clone() };
-            spec.workspace.cwd = line.cwd.clone().or(spec.workspace.cwd);
+            let spec = line.spec(&self.spec).map_err(at_line)?;
             let placement = if named.is_some() { TaskPlacement::Pinned } else { placement };
             for task in self.attempt_names(Some(&line.id)) {
                 let host = named.or_else(|| rotation.next()).expect("some host has a slot");
@@ -258,6 +257,15 @@ impl JobSpec {
     fn title(&self) -> String {
         match &self.prompts {
             JobPrompts::One(prompt) => one_line(prompt, 100),
+            // One prompt for many repositories.
+            JobPrompts::Tasks { tasks, .. }
+                if let [first, ..] = &tasks[..]
+                    && tasks
+                        .iter()
+                        .all(|task| task.source.is_some() && task.prompt == first.prompt) =>
+            {
+                one_line(&first.prompt, 100)
+            }
             JobPrompts::Tasks { file, tasks } => {
                 format!("{} from {}", pluralize(tasks.len(), "task"), one_line(file, 80))
             }
@@ -288,6 +296,7 @@ impl JobManager {
             inventory: job_spec.inventory.clone(),
             request_id,
         };
+        self.prepare_sources(&job.id, &mut plans, hosts).await?;
         let owner = self.journal.new_owner()?;
         let new_turn = |(position, plan)| {
             let request_id = job.request_id.clone();

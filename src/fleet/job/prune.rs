@@ -12,8 +12,8 @@ use super::task::ActiveTask;
 use super::{CommandState, FollowUntil, JobManager, JobSelection};
 use crate::fleet::run::WorkList;
 use crate::fleet::scheduler::WorkItem;
-use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
-use crate::inventory::Host;
+use crate::fleet::{CALL_TIMEOUT, FleetEvent, FleetReport, WorkContext};
+use crate::inventory::{Host, HostName};
 use crate::journal::{JournalTurn, TaskPlacement};
 use crate::protocol::runner::{
     RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary, RunnerTarget,
@@ -22,7 +22,7 @@ use crate::protocol::{
     Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, ToyboxMethod, hint,
 };
 use crate::session::{HostConnection, RpcSession};
-use crate::workspace::{self, PruneMode, TaskAddress};
+use crate::workspace::{self, CacheHolder, PruneMode, TaskAddress};
 
 /// A task's turns on one host.
 #[derive(Clone)]
@@ -47,9 +47,13 @@ impl JobManager {
     /// Removes the worktrees, snapshots and runner records of each task that has ended. A job leaves
     /// the journal once none of its tasks is left. When forced, tasks with an unknown end or an
     /// unreachable host do not keep it there. A dry run gives the same verdicts and removes nothing.
+    ///
+    /// Then the caches that nothing holds are removed: from this machine, from the hosts that these jobs
+    /// may have sent code to, and from `other_hosts`.
     pub async fn prune(
         &self,
         selections: Vec<JobSelection>,
+        other_hosts: Vec<Host>,
         removal: PruneMode,
         is_dry_run: bool,
     ) -> Result<FleetReport<PrunedTask>, Fault> {
@@ -59,6 +63,8 @@ impl JobManager {
         let mut items = Vec::new();
         let mut host_tasks = Vec::new();
         let mut removable = HashSet::new();
+        let mut cache_hosts: IndexMap<_, _> =
+            other_hosts.into_iter().map(|host| (host_key(&host), host)).collect();
         for selection in selections {
             let history = self.journal.history(&selection.job.id).await?;
             let by_name: HashMap<_, _> =
@@ -68,6 +74,11 @@ impl JobManager {
                 positions.contains(&turn.position) && by_name.contains_key(&turn.plan.host)
             };
             removable.extend(history.iter().all(is_chosen).then(|| selection.job.id.clone()));
+            if history.iter().any(|turn| turn.plan.spec.workspace.source.is_some()) {
+                // A host can have the code of a task that has moved on.
+                cache_hosts
+                    .extend(selection.hosts.iter().map(|host| (host_key(host), host.clone())));
+            }
 
             // A task that was run again may have been on several hosts.
             let mut tasks = IndexMap::<_, Vec<_>>::new();
@@ -77,7 +88,7 @@ impl JobManager {
             let command = self.command_state(&selection, FollowUntil::FirstStatus);
             for ((_, name), turns) in tasks {
                 let host = by_name[&name];
-                let entry = hosts.entry(json!([host.name, host.route, host.launch]).to_string());
+                let entry = hosts.entry(host_key(host));
                 let index = entry.index();
                 entry.or_insert_with(|| Arc::new(Host::clone(host)));
                 let was_sent = turns.iter().any(JournalTurn::was_sent);
@@ -92,10 +103,11 @@ impl JobManager {
             let task = host_tasks[context.index].clone();
             async move {
                 let job = task.command.job.id.clone();
+                let has_source = task.turns[0].plan.spec.workspace.source.is_some();
                 match Box::pin(task.prune(context, removal, is_dry_run)).await {
                     Ok(()) => Ok(Outcome::ok(PrunedTask { job, dry_run: is_dry_run })),
                     Err(fault) if fault.code.is_unfit_host() => Err(fault),
-                    Err(fault) => Err(explain_why_kept(&job, fault)),
+                    Err(fault) => Err(explain_why_kept(&job, has_source, fault)),
                 }
             }
         };
@@ -117,13 +129,46 @@ impl JobManager {
             let local = HostConnection::on_this_machine(LaunchSettings::default());
             workspace::forget_applied(&local, removable.iter().map(|job| &**job)).await?;
         }
+        let entries = report.entries.iter();
+        let lost = entries.filter(|entry| entry.outcome.status == Status::Unreachable);
+        let lost: HashSet<_> = lost.map(|entry| &entry.subject.host).collect();
+        let reachable = cache_hosts.into_values().filter(|host| !lost.contains(&host.name));
+        self.prune_caches(&reachable.collect::<Vec<_>>(), removable).await;
         Ok(report)
+    }
+
+    /// A cache that stays costs only space, so a failure is a warning.
+    async fn prune_caches(&self, hosts: &[Host], pruned_jobs: HashSet<JobId>) {
+        let released: Arc<[_]> = pruned_jobs.into_iter().map(CacheHolder::Job).collect();
+        let prune = |context: WorkContext| {
+            let released = released.clone();
+            async move { workspace::prune_caches(&context.connection, &released).await }
+        };
+        let (report, _) = self.fleet.without_reporting().gather(hosts, CALL_TIMEOUT, prune).await;
+        let local = HostConnection::on_this_machine(LaunchSettings::default());
+        let here = workspace::prune_caches(&local, &released).await.err();
+        let local_name: HostName = "local".parse().expect("the name is valid");
+        let on_hosts = (report.entries.iter())
+            .filter_map(|entry| Some((entry.subject.host.clone(), entry.outcome.error.clone()?)));
+        let faults: Vec<_> = on_hosts.chain(here.map(|fault| (local_name, fault))).collect();
+        for (host, fault) in faults {
+            self.fleet.emit(FleetEvent::Warning { host, fault }).await;
+        }
     }
 }
 
-fn explain_why_kept(job: &JobId, fault: Fault) -> Fault {
+fn host_key(host: &Host) -> String {
+    json!([host.name, host.route, host.launch]).to_string()
+}
+
+fn explain_why_kept(job: &JobId, has_source: bool, fault: Fault) -> Fault {
     let fault = Fault { message: format!("job {job}: {fault}"), ..fault };
     match fault.code {
+        FaultCode::UnsavedChanges if has_source => fault.hint(format!(
+            "`codex-fleet job commit {job} --branch NAME -m TEXT` and `codex-fleet job push {job}` \
+             keep changes; once you have applied them or do not want them, use \
+             `codex-fleet job prune {job} --force`"
+        )),
         FaultCode::UnsavedChanges => fault.hint(format!(
             "`codex-fleet job commit {job} --branch NAME -m TEXT` keeps changes, and \
              `codex-fleet exec --job {job}` reaches other files; or drop them all with \

@@ -1,5 +1,5 @@
-//! Parses the text of a task list: JSON Lines of `{id, prompt, cwd?, host?}`, a spreadsheet's table
-//! with those columns, or one prompt on each line.
+//! Parses the text of a task list: JSON Lines of `{id, prompt, cwd?, host?, repo?, base?, setup?,
+//! verify?}`, a spreadsheet's table with those columns, or one prompt on each line.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::prompt::check_prompt;
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::{
+    CodeSource, Fault, FaultCode, RepositorySource, TurnSpec, WorktreeCondition, WorktreeSpec,
+};
 use crate::text::sheet::{
     ColumnHeadings, SheetError, SheetRow, SheetTable, is_sheet_name, is_tab_separated,
 };
@@ -25,13 +27,53 @@ pub struct TaskList {
     pub ignored_columns: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TaskLine {
     pub line: usize,
     pub id: String,
     pub prompt: Arc<str>,
     pub cwd: Option<String>,
     pub host: Option<String>,
+    pub source: Option<Arc<CodeSource>>,
+    pub base: Option<String>,
+    pub setup: Option<String>,
+    pub verify: Option<String>,
+}
+
+impl TaskLine {
+    /// The job's spec, with whatever this line sets in place of the job's own values.
+    pub(super) fn spec(&self, job: &TurnSpec) -> Result<TurnSpec, Fault> {
+        let bad = |why: &str| Fault::new(FaultCode::BadRequest, why);
+        let mut spec = TurnSpec { prompt: self.prompt.clone(), ..job.clone() };
+        spec.checks.verify = self.verify.clone().or(spec.checks.verify);
+        let workspace = &mut spec.workspace;
+        workspace.cwd = self.cwd.clone().or(workspace.cwd.take());
+        workspace.setup = self.setup.clone().or(workspace.setup.take());
+        let job_base =
+            job.workspace.worktree.as_ref().and_then(|worktree| worktree.base.as_deref());
+        match (self.source.as_deref().or(job.workspace.source.as_deref()), self.base.as_deref()) {
+            (Some(CodeSource::Repository(repository)), base) => {
+                let reference = repository.reference.clone().filter(|_| base.is_none());
+                let repository = RepositorySource { reference, ..repository.clone() };
+                let repository = repository.or_at(base.or(job_base)).map_err(bad)?;
+                workspace.start_from(Arc::new(CodeSource::Repository(repository)));
+            }
+            (Some(CodeSource::Checkout(_)), Some(_)) => {
+                return Err(bad("--from sends the checkout as it is, so a task takes no base"));
+            }
+            (None, Some(base)) => {
+                let base = Some(base.to_owned());
+                workspace.worktree = Some(WorktreeSpec { when: WorktreeCondition::Always, base });
+            }
+            (_, None) => {}
+        }
+        let leaves_source =
+            |cwd: &str| cwd.starts_with(['/', '~']) || cwd.split('/').any(|name| name == "..");
+        if workspace.source.is_some() && workspace.cwd.as_deref().is_some_and(leaves_source) {
+            return Err(bad("the task's cwd must be a relative path within its repository"));
+        }
+        Ok(spec)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -42,12 +84,24 @@ struct TaskFields {
     prompt: String,
     cwd: Option<String>,
     host: Option<String>,
+    repo: Option<String>,
+    base: Option<String>,
+    setup: Option<String>,
+    verify: Option<String>,
 }
 
 const PROMPT_COLUMN: ColumnHeadings = &["prompt", "prompts"];
 
-const COLUMNS: [ColumnHeadings; 4] =
-    [&["id", "taskid"], PROMPT_COLUMN, &["cwd"], &["host", "hostname"]];
+const COLUMNS: [ColumnHeadings; 8] = [
+    &["id", "taskid"],
+    PROMPT_COLUMN,
+    &["cwd"],
+    &["host", "hostname"],
+    &["repo", "repository"],
+    &["base"],
+    &["setup"],
+    &["verify"],
+];
 
 const ID_RULE: &str = "an id is a number, or up to 100 printable characters on one line";
 
@@ -103,7 +157,7 @@ fn starts_with_headings(text: &str) -> bool {
     })
 }
 
-fn tasks_of_sheet(file: &str, sheet: &SheetTable<4>) -> Result<TaskList, Fault> {
+fn tasks_of_sheet(file: &str, sheet: &SheetTable<8>) -> Result<TaskList, Fault> {
     let located = |error: SheetError| bad_line(file, error.line, error);
     let rows = sheet.rows().map_err(located)?;
     if !sheet.has_column(PROMPT_COLUMN) {
@@ -111,8 +165,10 @@ fn tasks_of_sheet(file: &str, sheet: &SheetTable<4>) -> Result<TaskList, Fault> 
         let why = format!("the header has no `prompt` column; its other columns are: {others}");
         return Err(bad_line(file, sheet.header_line, why).hint(HEADER_HINT));
     }
-    let fields = |SheetRow { line, cells: [id, prompt, cwd, host] }| {
-        (line, TaskFields { id: Value::from(id), prompt: prompt.unwrap_or_default(), cwd, host })
+    let fields = |SheetRow { line, cells: [id, prompt, cwd, host, repo, base, setup, verify] }| {
+        let id = Value::from(id);
+        let prompt = prompt.unwrap_or_default();
+        (line, TaskFields { id, prompt, cwd, host, repo, base, setup, verify })
     };
     let list = checked_tasks(file, rows.map(|row| row.map(fields).map_err(located)))?;
     let ignored_columns = sheet.other_headings().into_iter().map(str::to_owned).collect();
@@ -127,7 +183,7 @@ fn checked_tasks(
     let mut tasks = Vec::new();
     let mut lines_by_id = HashMap::new();
     for row in rows {
-        let (line, TaskFields { id, prompt, cwd, host }) = row?;
+        let (line, TaskFields { id, prompt, cwd, host, repo, base, setup, verify }) = row?;
         let bad = |why: String| bad_line(file, line, why);
         if tasks.len() == TASK_LIMIT {
             return Err(bad(format!("a job has at most {TASK_LIMIT} tasks")));
@@ -142,7 +198,16 @@ fn checked_tasks(
             return Err(bad(format!("the id {id:?} is on line {first} too")));
         }
         check_prompt(&prompt).map_err(|fault| Fault { hint: fault.hint, ..bad(fault.message) })?;
-        tasks.push(TaskLine { line, id, prompt: prompt.into(), cwd, host });
+        let repository = repo.as_deref().map(RepositorySource::parse).transpose();
+        let repository = repository.map_err(|why| bad(why.to_owned()))?;
+        if base.is_some() && repository.as_ref().is_some_and(|named| named.reference.is_some()) {
+            return Err(bad(
+                "give the base after the # of `repo` or in `base`, not both".to_owned()
+            ));
+        }
+        let source = repository.map(|repository| Arc::new(CodeSource::Repository(repository)));
+        let prompt = prompt.into();
+        tasks.push(TaskLine { line, id, prompt, cwd, host, source, base, setup, verify });
     }
     if tasks.is_empty() {
         return Err(Fault::new(FaultCode::BadRequest, format!("{file} has no tasks")));
@@ -150,7 +215,7 @@ fn checked_tasks(
     Ok(TaskList { tasks, ignored_columns: Vec::new() })
 }
 
-fn bad_line(file: &str, line: usize, why: impl std::fmt::Display) -> Fault {
+pub(super) fn bad_line(file: &str, line: usize, why: impl std::fmt::Display) -> Fault {
     Fault::new(FaultCode::BadRequest, format!("{file}:{line}: {why}"))
 }
 
@@ -181,9 +246,10 @@ mod tests {
     #[test]
     fn a_table_gives_the_same_tasks_as_json_lines() {
         let json = r#"
-            {"id": "docs", "prompt": "Document it, briefly", "host": "h1"}
+            {"id": "docs", "prompt": "Document it, briefly", "host": "h1", "repo": "a/b", "base": "v1", "setup": "make", "verify": "make test"}
             {"prompt": "Use this:\n{\"a\": 1}", "cwd": "lib"}"#;
-        let csv = "ID,Prompt,Owner,Host,cwd\ndocs,\"Document it, briefly\",me,h1,\n\
+        let csv = "ID,Prompt,Owner,Host,cwd,Repository,base,setup,verify\n\
+                   docs,\"Document it, briefly\",me,h1,,a/b,v1,make,make test\n\
                    ,\"Use this:\n{\"\"a\"\": 1}\",,,lib\n,,,,\n";
         for file in ["t.csv", "stdin"] {
             let list = parse_tasks(file, csv).unwrap();

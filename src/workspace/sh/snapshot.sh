@@ -50,13 +50,7 @@ scan() {
   : >"$scratch/stamp"
   head=$(optional git rev-parse -q --verify HEAD)
   copy_index
-  scratch_git -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
-  # A file behind a folder that has become a link can only be removed by force.
-  sed -n 's/^D	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || scratch_git update-index --force-remove --stdin <"$scratch/list"
-  sed -n 's/^[^D]	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || scratch_git update-index --add --remove --replace --stdin <"$scratch/list"
-
+  update_tracked
   scratch_git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
     --ignore-submodules=all -- . "$@" >"$scratch/list" 2>"$scratch/warnings" || fail "$(cat "$scratch/warnings")"
   to_lines <"$scratch/list" >"$scratch/status"
@@ -68,6 +62,15 @@ scan() {
   [ "$ignores_case" != true ] || add_case_changes "$@"
   printf '%s\0' "$head"
   scratch_git write-tree --missing-ok
+}
+
+update_tracked() {
+  scratch_git -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
+  # A file behind a folder that has become a link can only be removed by force.
+  sed -n 's/^D	//p' "$scratch/changed" >"$scratch/list"
+  [ ! -s "$scratch/list" ] || scratch_git update-index --force-remove --stdin <"$scratch/list"
+  sed -n 's/^[^D]	//p' "$scratch/changed" >"$scratch/list"
+  [ ! -s "$scratch/list" ] || scratch_git update-index --add --remove --replace --stdin <"$scratch/list"
 }
 
 # git only warns of a folder that it cannot read, and lists nothing in it.

@@ -10,8 +10,8 @@ fetch_base() {
 
 resolve_commit() { optional git rev-parse -q --verify --end-of-options "$1^{commit}"; }
 
-# Makes a worktree of the commit $1, and prints its path. The path is recorded first, so that `job
-# prune` finds whatever a failure leaves.
+# Makes a worktree of the commit $1, with git's option $2, and prints its path. The path is recorded
+# first, so that `job prune` finds whatever a failure leaves.
 add_worktree() {
   make_task_folder
   (umask 077 && mkdir -p "$worktrees")
@@ -19,7 +19,7 @@ add_worktree() {
   path=$path/${task##*/}
   printf '%s\n' "$path" "$top" >"$task/worktree"
   # Of two concurrent `git worktree add`, one can fail on the other's half-written entry.
-  [ -e "$path/.git" ] || retry_while_locked /dev/null git worktree add -q --detach "$path" "$1"
+  [ -e "$path/.git" ] || retry_while_locked /dev/null git worktree add -q --detach ${2:+"$2"} "$path" "$1" || return
   printf %s "$path"
 }
 

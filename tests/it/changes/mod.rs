@@ -8,6 +8,7 @@ mod format_1;
 mod model;
 mod prune;
 mod review;
+mod source;
 mod tasks;
 mod worktrees;
 mod writers;
