@@ -111,7 +111,7 @@ impl ScheduleAddArgs {
             Some(interval) => Recurrence::every(interval, zone)?,
             None => Recurrence::cron(&self.cron.unwrap_or_default(), zone)?,
         };
-        let spec = self.spec.into_spec()?;
+        let spec = self.spec.into_single_spec().await?;
         let spec = TurnSpec { prompt: self.prompt.read(context)?, ..spec };
         let now = Timestamp::now();
         let next = describe_times(&times, times.times_after(now).take(3));

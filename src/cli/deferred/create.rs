@@ -41,7 +41,7 @@ pub struct DeferredCreateArgs {
 impl DeferredCreateArgs {
     pub async fn run(self, context: &CommandContext, mode: Option<QueueMode>) -> CommandResult {
         let now = ZonedDateTime::now();
-        let (draft, named) = self.into_draft(context, &now)?;
+        let (draft, named) = self.into_draft(context, &now).await?;
         let title = one_line(&target_title(draft.run.target()), 400);
         let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
         let action = format!("queue, due {due}: {title}");
@@ -66,12 +66,12 @@ impl DeferredCreateArgs {
     }
 
     /// Also returns the mode that the params name.
-    fn into_draft(
+    async fn into_draft(
         self,
         context: &CommandContext,
         now: &ZonedDateTime,
     ) -> CommandResult<(IntentDraft, Option<QueueMode>)> {
-        let spec = self.spec.into_spec()?;
+        let spec = self.spec.into_single_spec().await?;
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
