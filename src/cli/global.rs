@@ -188,6 +188,7 @@ impl GlobalOptions {
             environment: environment::remote_settings()?,
             local_environment: local_settings()?,
             home: home.to_owned(),
+            on_note: Some(super::output::write_stderr),
         })
     }
 }

@@ -27,8 +27,11 @@ pub struct Inventory {
     groups: IndexMap<String, Spanned<InventoryTable>>,
     /// The groups that hosts are in, and the position at which each is first named.
     group_mentions: IndexMap<String, Range<usize>>,
-    host_tables: Vec<InventoryTable>,
-    hosts: IndexMap<HostName, DeclaredHost>,
+    /// Each is also in `groups` and `group_mentions`.
+    pub(super) sources: IndexMap<String, InventoryTable>,
+    pub(super) host_tables: Vec<InventoryTable>,
+    /// Those of the file, and then those of the sources that have been read.
+    pub(super) hosts: IndexMap<HostName, DeclaredHost>,
 }
 
 impl Inventory {
@@ -57,6 +60,20 @@ impl Inventory {
         names.into_iter().map(String::as_str)
     }
 
+    pub(super) fn is_group(&self, name: &str) -> bool {
+        self.groups.contains_key(name) || self.group_mentions.contains_key(name)
+    }
+
+    /// The route that the first source among `groups` to have `ssh` or `connect` gives the host.
+    pub(super) fn source_route<'a>(
+        &self,
+        name: &HostName,
+        mut groups: impl Iterator<Item = &'a str>,
+    ) -> Result<Option<HostRoute>, InventoryError> {
+        let template = groups.find_map(|group| self.sources.get(group)?.route.as_ref());
+        template.map(|template| template.get_ref().filled(name)).transpose()
+    }
+
     pub(super) fn defaults(&self) -> &HostSettings {
         &self.defaults.settings
     }
@@ -77,11 +94,13 @@ impl Inventory {
         let own = host.table_indexes().map(|index| &self.host_tables[index]);
         let named = || self.groups_of(host);
         let groups = named().filter_map(|group| self.groups.get(group)).map(Spanned::get_ref);
-        let tables = [&self.defaults].into_iter().chain(groups).chain(own);
-        let mut layers = vec![environment(host.route())];
+        let sources = named().filter_map(|group| self.sources.get(group));
+        let tables = [&self.defaults].into_iter().chain(groups).chain(sources).chain(own);
+        let route = host.route.clone().or_else(|| default_route(name).ok())?;
+        let mut layers = vec![environment(&route)];
         layers.extend(tables.map(|table| &table.settings).chain([flags]));
         let groups = named().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect();
-        Some(SettingsStack(layers).host(name.clone(), host.route().clone(), groups))
+        Some(SettingsStack(layers).host(name.clone(), route, groups))
     }
 
     pub(super) fn parse(source: &SourceFile, home: &Path) -> Result<Self, InventoryError> {
@@ -95,6 +114,7 @@ impl Inventory {
 
         let mut inventory = Self::default();
         let mut host_fields = Vec::new();
+        let mut source_fields = Vec::new();
         for section in TomlField::all(source, document.get_ref()) {
             match section.name() {
                 "defaults" => inventory.defaults = read(section, TableKind::Shared)?,
@@ -117,8 +137,17 @@ impl Inventory {
                         inventory.host_tables.push(table);
                     }
                 }
+                "sources" => source_fields.extend(section.fields()?),
                 _ => return Err(section.unknown_section()),
             }
+        }
+        for field in source_fields {
+            check_group_table(field)?;
+            let name = field.name().to_owned();
+            let empty = Spanned::new(field.key_span(), InventoryTable::default());
+            inventory.groups.entry(name.clone()).or_insert(empty);
+            inventory.group_mentions.entry(name.clone()).or_insert(field.key_span());
+            inventory.sources.insert(name, read(field, TableKind::Source)?);
         }
         inventory.hosts = inventory.expand_hosts(source, &host_fields)?;
         inventory.check_groups(source)?;
@@ -163,12 +192,14 @@ impl Inventory {
         }
 
         for (name, host) in &mut hosts {
-            if host.route.is_none() && name.as_str() != LOCAL {
-                host.route = Some(ssh_route(name.as_str()).map_err(|error| {
-                    let hint = "give this host a destination: ssh = \"user@host:port\"";
-                    fields[host.table_indexes().next().unwrap_or_default()]
-                        .at_key(error.with_hint(hint))
-                })?);
+            if host.route.is_none() {
+                let field = fields[host.table_indexes().next().unwrap_or_default()];
+                let hint = "give this host a destination: ssh = \"user@host:port\"";
+                let located = |error: InventoryError| field.at_key(error.with_hint(hint));
+                host.route = self.source_route(name, self.groups_of(host)).map_err(located)?;
+                if host.route.is_none() {
+                    default_route(name).map_err(located)?;
+                }
             }
         }
         Ok(hosts)
@@ -218,7 +249,7 @@ impl Inventory {
         Ok(())
     }
 
-    fn groups_of<'a>(&'a self, host: &'a DeclaredHost) -> impl Iterator<Item = &'a str> {
+    pub(super) fn groups_of<'a>(&'a self, host: &'a DeclaredHost) -> impl Iterator<Item = &'a str> {
         let groups = host.table_indexes().flat_map(|index| &self.host_tables[index].groups);
         groups.map(|group| group.get_ref().as_str())
     }
@@ -242,10 +273,11 @@ const MAX_SETTINGS_MIB: usize = 256;
 const MAX_UNUSED_GROUPS_CHECKED: usize = 32;
 
 #[derive(Default)]
-struct DeclaredHost {
-    /// `None` for this machine.
-    route: Option<HostRoute>,
-    /// Indexes into `Inventory::host_tables`, as is `own_table`.
+pub(super) struct DeclaredHost {
+    /// `None` if the name is the destination.
+    pub route: Option<HostRoute>,
+    /// What each source has said of the host. Indexes into `Inventory::host_tables`, as are the next two.
+    pub source_tables: Vec<usize>,
     range_tables: Vec<usize>,
     own_table: Option<usize>,
     has_own_route: bool,
@@ -261,13 +293,17 @@ impl DeclaredHost {
     }
 
     /// In order of precedence, the lowest first.
-    fn table_indexes(&self) -> impl Iterator<Item = usize> {
-        self.range_tables.iter().copied().chain(self.own_table)
+    pub fn table_indexes(&self) -> impl Iterator<Item = usize> {
+        self.source_tables.iter().chain(&self.range_tables).copied().chain(self.own_table)
     }
 
-    fn route(&self) -> &HostRoute {
-        self.route.as_ref().unwrap_or(&HostRoute::Local)
+    pub fn is_in_file(&self) -> bool {
+        self.own_table.is_some() || !self.range_tables.is_empty()
     }
+}
+
+fn default_route(name: &HostName) -> Result<HostRoute, InventoryError> {
+    if name.as_str() == LOCAL { Ok(HostRoute::Local) } else { ssh_route(name.as_str()) }
 }
 
 fn check_group_table(table: TomlField) -> Result<(), InventoryError> {

@@ -67,6 +67,11 @@ impl<'a> PatternScope<'a> {
         self
     }
 
+    /// The hosts that have exactly this name, or are in this group.
+    pub fn named(&self, word: &str) -> &[usize] {
+        self.names.get(word).map_or(&[], Vec::as_slice)
+    }
+
     fn find(&self, word: &str) -> Option<Vec<usize>> {
         if word == ALL {
             Some((0..self.listed_count).collect())
@@ -127,6 +132,13 @@ impl HostPattern {
             return Err(format!("the pattern leaves no host {}", scope.location).into());
         }
         Ok(picked)
+    }
+
+    /// Every name and glob in the pattern, with `all` if the pattern implies it.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        let has_union = self.terms.iter().any(|term| term.operator == SetOperator::Union);
+        let words = self.terms.iter().flat_map(|term| &term.words).map(String::as_str);
+        words.chain((!has_union).then_some(ALL))
     }
 
     /// The names that the pattern includes one by one, and not through a range.

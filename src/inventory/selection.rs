@@ -31,6 +31,8 @@ pub struct HostSelection {
     pub local_environment: HostSettings,
     /// Replaces `~` in paths on the controller.
     pub home: PathBuf,
+    /// Is given a printable line whenever a source leaves out some of the hosts that it lists.
+    pub on_note: Option<fn(String)>,
 }
 
 impl HostSelection {
@@ -54,11 +56,7 @@ impl HostSelection {
 
     /// Like [`Self::hosts`], with the disabled ones too.
     pub fn all_hosts(&self) -> Result<Vec<Host>, InventoryError> {
-        let make_absolute = |settings: &HostSettings| {
-            settings.clone().with_absolute_paths(Path::new(""), &self.home)
-        };
-        let [flags, environment] = [&self.flags, &self.environment].map(make_absolute);
-        let selection = Self { flags, environment, ..self.clone() };
+        let selection = self.with_absolute_paths();
         let mut hosts = match (self.inventory_path(), self.pattern.as_deref()) {
             (Some(path), pattern) => selection.inventory_hosts(path, pattern.unwrap_or(ALL))?,
             (None, None) if !self.ssh.is_empty() => Vec::new(),
@@ -73,6 +71,23 @@ impl HostSelection {
         Ok(hosts)
     }
 
+    /// The current settings of those of `earlier` that the inventory still has. It runs no source; see
+    /// [`Inventory::current`].
+    pub fn reread<'a>(
+        &self,
+        earlier: impl IntoIterator<Item = &'a Host>,
+    ) -> Result<Vec<Host>, InventoryError> {
+        let Some(path) = self.inventory_path() else { return Ok(Vec::new()) };
+        let selection = self.with_absolute_paths();
+        let mut inventory = Inventory::load(path, &self.home)?;
+        let current = |host: &Host| {
+            inventory.recall(host);
+            let index = inventory.hosts.get_index_of(&host.name)?;
+            inventory.resolve(index, &selection.flags, |route| selection.environment(route))
+        };
+        Ok(earlier.into_iter().filter_map(current).collect())
+    }
+
     pub fn inventory_path(&self) -> Option<&Path> {
         let needed = |path: &&Path| match self.pattern.as_deref() {
             Some(LOCAL) => path.exists(),
@@ -81,10 +96,22 @@ impl HostSelection {
         self.inventory.as_deref().or_else(|| self.default_inventory.as_deref().filter(needed))
     }
 
+    fn with_absolute_paths(&self) -> Self {
+        let make_absolute = |settings: &HostSettings| {
+            settings.clone().with_absolute_paths(Path::new(""), &self.home)
+        };
+        let [flags, environment] = [&self.flags, &self.environment].map(make_absolute);
+        Self { flags, environment, ..self.clone() }
+    }
+
     fn inventory_hosts(&self, path: &Path, pattern: &str) -> Result<Vec<Host>, InventoryError> {
         let parsed: HostPattern = pattern.parse()?;
-        let inventory = Inventory::load(path, &self.home)?;
-        if inventory.host_names().next().is_none() && pattern != LOCAL {
+        let mut inventory = Inventory::load(path, &self.home)?;
+        let notes = inventory.read_sources(&parsed, path, &self.home)?;
+        if let Some(show) = self.on_note {
+            notes.into_iter().for_each(show);
+        }
+        if inventory.hosts.is_empty() && inventory.sources.is_empty() && pattern != LOCAL {
             let message = format!("there are no hosts {}", self.location());
             let hint = "add a [hosts.NAME] table, or run `codex-fleet hosts import ~/.ssh/config`";
             return Err(InventoryError::new(message).with_hint(hint));

@@ -13,6 +13,9 @@ use crate::text;
 /// The largest inventory, host list or ssh_config.
 pub const MAX_MIB: u64 = 8;
 
+/// Large, because Ansible's cloud sources print about 10 kB for each host.
+pub const MAX_JSON_MIB: u64 = 128;
+
 pub struct SourceFile {
     pub path: PathBuf,
     pub text: String,

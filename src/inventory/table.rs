@@ -1,9 +1,12 @@
-//! Parses one table of an inventory (`[defaults]`, `[groups.NAME]` or `[hosts.NAME]`) into an
-//! [`InventoryTable`]. Every error points at the key or value in the file.
+//! Parses one table of an inventory (`[defaults]`, `[groups.NAME]`, `[hosts.NAME]` or
+//! `[sources.NAME]`) into an [`InventoryTable`]. Every error points at the key or value in the file.
 
 use std::ops::Range;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use clap::ValueEnum;
+use regex::{NoExpand, Regex};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use serde_json::Value as Json;
@@ -11,9 +14,10 @@ use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use super::error::quoted;
-use super::host::check_name;
+use super::host::{check_name, ssh_route};
 use super::source::SourceFile;
-use super::{HostSettings, InventoryError};
+use super::{HostName, HostSettings, InventoryError};
+use crate::transport::HostRoute;
 use crate::transport::ssh::SshConfigSource;
 
 #[derive(Default)]
@@ -21,11 +25,14 @@ pub struct InventoryTable {
     pub settings: HostSettings,
     pub route: Option<Spanned<RouteTemplate>>,
     pub groups: Vec<Spanned<String>>,
+    /// Only a source has a command, and a time limit for it in seconds.
+    pub command: Vec<String>,
+    pub timeout: Option<usize>,
     /// An estimate of the memory that one host's copy of these settings takes.
     pub size_bytes: usize,
 }
 
-/// The value of `ssh` or `connect`, before its ranges are expanded.
+/// The value of `ssh` or `connect`, before its ranges are expanded or a source's `{{ host }}` is filled in.
 pub enum RouteTemplate {
     Ssh(String),
     Connect(Vec<String>),
@@ -34,6 +41,7 @@ pub enum RouteTemplate {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TableKind {
     Host,
+    Source,
     /// `[defaults]` or a group's table.
     Shared,
 }
@@ -54,14 +62,30 @@ impl InventoryTable {
         for field in table.fields().map_err(|error| error.with_hint(hint))? {
             parsed.set(field, kind)?;
         }
+        if kind == TableKind::Source && parsed.command.is_empty() {
+            let hint = r#"add one that prints hosts: command = ["sinfo", "-h", "-N", "-o", "%N"]"#;
+            return Err(
+                table.at_key(InventoryError::new("the source has no command").with_hint(hint))
+            );
+        }
         Ok(parsed)
+    }
+
+    pub fn time_limit(&self) -> Duration {
+        Duration::from_secs(self.timeout.unwrap_or(DEFAULT_SOURCE_SECONDS) as u64)
     }
 
     fn set(&mut self, field: TomlField, kind: TableKind) -> Result<(), InventoryError> {
         let settings = &mut self.settings;
         let with_span = |route| Some(Spanned::new(field.value.span(), route));
         match field.name() {
-            key if HOST_KEYS.contains(&key) && kind != TableKind::Host => {
+            "command" if kind == TableKind::Source => self.command = field.command()?,
+            "timeout" if kind == TableKind::Source => {
+                self.timeout = Some(field.count(MAX_SOURCE_SECONDS)?);
+            }
+            key if (HOST_KEYS.contains(&key) && kind == TableKind::Shared)
+                || (key == "groups" && kind == TableKind::Source) =>
+            {
                 return Err(field.at_key(format!("{key:?} belongs in a [hosts.NAME] table")));
             }
             "ssh" | "connect" if self.route.is_some() => {
@@ -99,12 +123,43 @@ impl InventoryTable {
             "approval_policy" => settings.approval_policy = Some(field.variant()?),
             "permissions" => settings.permissions = Some(field.non_empty_text()?),
             "notify" => settings.notify = Some(field.text()?),
-            "slots" => settings.slots = Some(field.slots()?),
+            "slots" => settings.slots = Some(field.count(MAX_SLOTS)?),
             "vars" => settings.vars = field.object()?,
             "disabled" => settings.disabled = Some(field.flag()?),
-            _ => return Err(field.unknown_setting()),
+            _ => return Err(field.unknown_setting(kind)),
+        }
+        if kind == TableKind::Source
+            && self.route.as_ref().is_some_and(|route| !route.get_ref().names_host())
+        {
+            let message =
+                format!("{:?} would take all of the source's hosts to one place", field.name());
+            let hint = "write {{ host }} where each host's name goes";
+            return Err(field.at_value(InventoryError::new(message).with_hint(hint)));
         }
         Ok(())
+    }
+}
+
+static HOST_PLACEHOLDER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\{\{ *host *\}\}").expect("the pattern is valid"));
+
+impl RouteTemplate {
+    /// The route to one of a source's hosts.
+    pub fn filled(&self, name: &HostName) -> Result<HostRoute, InventoryError> {
+        let fill = |word: &String| {
+            HOST_PLACEHOLDER.replace_all(word, NoExpand(name.as_str())).into_owned()
+        };
+        match self {
+            Self::Ssh(destination) => ssh_route(&fill(destination)),
+            Self::Connect(words) => Ok(HostRoute::Command(words.iter().map(fill).collect())),
+        }
+    }
+
+    fn names_host(&self) -> bool {
+        match self {
+            Self::Ssh(destination) => HOST_PLACEHOLDER.is_match(destination),
+            Self::Connect(words) => words.iter().any(|word| HOST_PLACEHOLDER.is_match(word)),
+        }
     }
 }
 
@@ -135,18 +190,20 @@ impl<'a> TomlField<'a> {
         let hint = if SHARED_KEYS.split(' ').any(|key| key == name) {
             "put it under [defaults]"
         } else {
-            "an inventory has the tables [defaults], [groups.NAME] and [hosts.NAME]"
+            "an inventory has the tables [defaults], [groups.NAME], [hosts.NAME] and [sources.NAME]"
         };
-        self.at_key(self.unknown().with_hint(hint).suggest(name, ["defaults", "groups", "hosts"]))
+        let sections = ["defaults", "groups", "hosts", "sources"];
+        self.at_key(self.unknown().with_hint(hint).suggest(name, sections))
     }
 
     fn unknown(self) -> InventoryError {
         InventoryError::new(format!("unknown key {}", quoted(self.name())))
     }
 
-    fn unknown_setting(self) -> InventoryError {
+    fn unknown_setting(self, kind: TableKind) -> InventoryError {
         let name = self.name();
-        let keys = || HOST_KEYS.into_iter().chain(SHARED_KEYS.split(' '));
+        let own_keys: &[_] = if kind == TableKind::Source { &SOURCE_KEYS } else { &HOST_KEYS };
+        let keys = || own_keys.iter().copied().chain(SHARED_KEYS.split(' '));
         let start = self.key.span().start;
         if self.value.get_ref().is_table()
             && crate::text::closest_match(name, ["env", "vars"]).is_none()
@@ -197,10 +254,10 @@ impl<'a> TomlField<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.must_be("true or false"))
     }
 
-    fn slots(self) -> Result<usize, InventoryError> {
-        let slots = self.integer().and_then(|slots| usize::try_from(slots).ok());
-        let slots = slots.filter(|slots| (1..=MAX_SLOTS).contains(slots));
-        slots.ok_or_else(|| self.must_be(&format!("a whole number from 1 to {MAX_SLOTS}")))
+    fn count(self, most: usize) -> Result<usize, InventoryError> {
+        let count = self.integer().and_then(|count| usize::try_from(count).ok());
+        let count = count.filter(|count| (1..=most).contains(count));
+        count.ok_or_else(|| self.must_be(&format!("a whole number from 1 to {most}")))
     }
 
     fn integer(self) -> Option<i64> {
@@ -284,7 +341,7 @@ pub fn unquoted_name_error(line: &str) -> Option<InventoryError> {
     let (section, name) = header.trim().split_once('.')?;
     let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let special = name.chars().find(|c| !is_bare(*c))?;
-    (["hosts", "groups"].contains(&section) && !name.contains(['"', '\''])).then(|| {
+    (["hosts", "groups", "sources"].contains(&section) && !name.contains(['"', '\''])).then(|| {
         let name = quoted(name);
         let message = format!("the name {name} needs quotes, because it contains {special:?}");
         InventoryError::new(message).with_hint(format!("write [{section}.{name}]"))
@@ -293,6 +350,8 @@ pub fn unquoted_name_error(line: &str) -> Option<InventoryError> {
 
 const HOST_KEYS: [&str; 3] = ["ssh", "connect", "groups"];
 
+const SOURCE_KEYS: [&str; 4] = ["command", "timeout", "ssh", "connect"];
+
 const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command codex_command \
     codex_args path_prepend env inherit_env model effort sandbox approval_policy permissions slots \
     notify vars disabled";
@@ -300,6 +359,10 @@ const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command co
 const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 
 const MAX_SLOTS: usize = 1024;
+
+const DEFAULT_SOURCE_SECONDS: usize = 30;
+
+const MAX_SOURCE_SECONDS: usize = 3600;
 
 fn check_variable(name: &str) -> Result<(), InventoryError> {
     let has_valid_start = name.starts_with(|c: char| !c.is_ascii_digit());

@@ -34,6 +34,7 @@ impl HostsRevokeArgs {
             return context.dry_run_on_hosts(&[host], &action).await;
         }
         // Disable first, so that nothing new starts, even if the host turns out to be unreachable.
+        inventory::declare_host(&file, &host)?;
         inventory::disable_host(&file, &self.name)?;
         let inventory = std::path::absolute(&file).ok();
         let show = ResultPresentation::each_result(move |&ClearedHost { stopped, canceled }| {

@@ -81,8 +81,8 @@ impl CurrentInventory {
             let inventory = Inventory::load(&self.path, &self.home);
             CachedInventory { stamp, inventory: inventory.map_err(|error| error.to_string()) }
         });
-        let inventory = cached.inventory.as_ref().map_err(|why| self.unreadable(why))?;
-        Ok(inventory.host(host.name.as_str()))
+        let inventory = cached.inventory.as_mut().map_err(|why| self.unreadable(why))?;
+        Ok(inventory.current(host))
     }
 
     fn revoked_file(&self, host: &Host) -> PathBuf {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use crate::fleet::job::JobSelection;
-use crate::inventory::{self, Host, HostName, HostSelection, Inventory};
+use crate::inventory::{self, Host, HostName, HostSelection};
 use crate::protocol::{Fault, FaultCode};
 
 const INVENTORY_POLL_PERIOD: Duration = Duration::from_millis(250);
@@ -38,7 +38,7 @@ impl HostScope {
             ssh: Vec::new(),
             ..selection.clone()
         });
-        let listed = by_name(whole_inventory.iter().flat_map(HostSelection::all_hosts).flatten());
+        let listed = by_name(whole_inventory.iter().flat_map(|all| all.reread(&hosts)).flatten());
         let is_listed = |host: &Host| listed.get(&host.name) == Some(host);
         let member = |host: &Host| ScopeMember { host: host.clone(), is_listed: is_listed(host) };
         let members = hosts.iter().map(member).collect();
@@ -50,8 +50,9 @@ impl HostScope {
     /// Reads the inventory, and returns the usable hosts with their current settings, if any.
     pub fn hosts(&self) -> Result<Vec<Host>, Fault> {
         let has_listed = self.members.iter().any(|member| member.is_listed);
+        let original = self.members.iter().map(|member| &member.host);
         let mut listed = match &self.whole_inventory {
-            Some(selection) if has_listed => by_name(all_hosts(selection)?),
+            Some(selection) if has_listed => by_name(selection.reread(original)?),
             _ => HashMap::new(),
         };
         let current = |ScopeMember { host, is_listed }: &ScopeMember| match is_listed {
@@ -165,16 +166,4 @@ impl HostScope {
 
 fn by_name(hosts: impl IntoIterator<Item = Host>) -> HashMap<HostName, Host> {
     hosts.into_iter().map(|host| (host.name.clone(), host)).collect()
-}
-
-/// An empty inventory is an error for a command. For a server it means that every host was removed.
-fn all_hosts(selection: &HostSelection) -> Result<Vec<Host>, Fault> {
-    let is_empty = |file| {
-        let inventory = Inventory::load(file, &selection.home);
-        inventory.is_ok_and(|inventory| inventory.host_names().next().is_none())
-    };
-    match selection.all_hosts() {
-        Err(_) if selection.inventory_path().is_some_and(is_empty) => Ok(Vec::new()),
-        hosts => Ok(hosts?),
-    }
 }

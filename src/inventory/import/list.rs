@@ -1,4 +1,5 @@
-//! Imports a plain list. Each line has a destination or a range of them, and may end in a `#` comment.
+//! Imports a plain list. Each line has destinations or ranges of them, joined by commas as Slurm joins
+//! them, and may end in a `#` comment.
 
 use super::{FORMATS_HINT, HostImport, ImportedHost};
 use crate::inventory::host::ssh_route;
@@ -12,7 +13,7 @@ pub fn read(source: &SourceFile, import: &mut HostImport) -> Result<(), Inventor
         let word = line.split('#').next().unwrap_or_default().trim();
         let start = offset + line.len() - line.trim_start().len();
         offset += line.len();
-        if word.is_empty() {
+        if word.is_empty() || SINFO_HEADINGS.contains(&word) {
             continue;
         }
         let located = |error| source.locate(start..start + word.len(), error);
@@ -28,12 +29,21 @@ pub fn read(source: &SourceFile, import: &mut HostImport) -> Result<(), Inventor
     Ok(())
 }
 
+/// What `sinfo` prints above its names without `-h`.
+const SINFO_HEADINGS: [&str; 2] = ["NODELIST", "HOSTNAMES"];
+
 const ANSIBLE_INI_HINT: &str = "if this is an Ansible inventory, let Ansible read it: \
     `ansible-inventory -i FILE --list | codex-fleet hosts import -`";
 
 /// A bad line is an error and not a note, because it usually means that the file has another format.
 fn destinations(word: &str) -> Result<Vec<String>, InventoryError> {
-    let names = range::expand_destination(word)?;
+    let mut names = Vec::new();
+    for term in range::split_terms(word) {
+        names.extend(range::expand_destination(term)?);
+        if names.len() > MAX_HOSTS {
+            break;
+        }
+    }
     for name in &names {
         name.parse::<HostName>()?;
         ssh_route(name)?;

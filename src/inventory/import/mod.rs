@@ -1,13 +1,15 @@
 //! `hosts import`: reads hosts from a file in one of four formats, appends the new ones to an
-//! inventory, and returns a report of what was added, kept and left out.
+//! inventory, and returns a report of what was added, kept and left out. It also reads what the
+//! command of a `[sources.NAME]` table prints.
 
 mod ansible;
 mod list;
+mod pods;
 mod sheet;
 mod ssh_config;
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
@@ -15,7 +17,7 @@ use serde::Serialize;
 use super::edit::InventoryDraft;
 use super::host::{check_name, ssh_route};
 use super::settings::SettingsStack;
-use super::source::{MAX_MIB, SourceFile, open, read_up_to, too_large};
+use super::source::{MAX_JSON_MIB, MAX_MIB, SourceFile, open, read_up_to, too_large};
 use super::{
     Host, HostName, Inventory, InventoryError, LOCAL, MAX_HOSTS, fold_names, select_by_pattern,
 };
@@ -46,6 +48,15 @@ pub struct ImportReport {
     pub toml: String,
 }
 
+/// A host that the command of a source has named.
+pub(super) struct SourceHost {
+    pub name: HostName,
+    /// `None` if the command gave only the name.
+    pub route: Option<HostRoute>,
+    pub identity_file: Option<PathBuf>,
+    pub groups: Vec<String>,
+}
+
 impl HostImport {
     pub fn from_file(path: &Path, home: &Path) -> Result<Self, InventoryError> {
         Self::read(open(path)?, Some(path), home)
@@ -53,6 +64,29 @@ impl HostImport {
 
     pub fn from_stdin(input: impl Read, home: &Path) -> Result<Self, InventoryError> {
         Self::read(input, None, home)
+    }
+
+    /// The hosts in a source's output, and notes on what was left out.
+    pub(super) fn from_source(
+        output: &SourceFile,
+        inventory: &Inventory,
+    ) -> Result<(Vec<SourceHost>, Vec<String>), InventoryError> {
+        let mut import = Self::default();
+        if pods::is_kubernetes(&output.text) {
+            pods::read(output, &mut import)?;
+        } else if output.text.trim_start().starts_with('{') {
+            ansible::read(output, &mut import)?;
+        } else {
+            list::read(output, &mut import).map_err(|error| error.with_hint(SOURCE_HINT))?;
+        }
+        import.drop_invalid_groups(inventory);
+        let notes = import.formatted_notes().collect();
+        let host = |(name, table): (HostName, ImportedHost)| {
+            let route = table.ssh.as_deref().map(ssh_route).transpose()?;
+            let identity_file = table.identity_file.map(PathBuf::from);
+            Ok(SourceHost { name, route, identity_file, groups: table.groups })
+        };
+        Ok((import.hosts.into_iter().map(host).collect::<Result<_, InventoryError>>()?, notes))
     }
 
     /// Keeps only the hosts that `pattern` selects.
@@ -98,7 +132,10 @@ impl HostImport {
         let name = path.unwrap_or(Path::new("stdin"));
         let source = SourceFile::decode(name, &read_up_to(MAX_JSON_MIB, input, name)?)?;
         let mut import = Self::default();
-        if source.text.trim_start().starts_with('{') {
+        if pods::is_kubernetes(&source.text) {
+            let hint = "pods come and go, so give the command in a [sources.NAME] table";
+            return Err(InventoryError::new("pods cannot be imported").with_hint(hint));
+        } else if source.text.trim_start().starts_with('{') {
             tracing::debug!("the source starts with a brace, so it is read as Ansible's JSON");
             ansible::read(&source, &mut import)?;
         } else if source.text.len() as u64 > MAX_MIB << 20 {
@@ -218,11 +255,11 @@ impl HostImport {
     }
 }
 
-/// Large, because Ansible's cloud sources print about 10 kB for each host.
-const MAX_JSON_MIB: u64 = 128;
-
 const FORMATS_HINT: &str = "give an ssh_config, a list with one host a line, CSV with a `host` column, or the JSON of \
      `ansible-inventory --list`";
+
+const SOURCE_HINT: &str = "it must print one host or range a line, as `sinfo -h -N -o %N` does, or the JSON of \
+     `ansible-inventory --list` or `kubectl get pods -o json`";
 
 /// The `[hosts.NAME]` table that is written for one host.
 #[derive(Default, Serialize)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use codex_fleet::inventory::{HostSelection, HostSettings};
+use codex_fleet::inventory::{HostSelection, HostSettings, Inventory};
 use codex_fleet::protocol::SandboxMode;
 use codex_fleet::transport::HostRoute;
 use codex_fleet::transport::ssh::SshConfigSource;
@@ -23,7 +23,8 @@ fn the_examples_load() {
         ("containers.toml", "pod[0-2],container,kerberos,local"),
         ("devboxes.toml", "devbox,workstation,mini.local"),
     ];
-    assert_eq!(folder.read_dir().unwrap().count(), examples.len());
+    // The tests of `engines` run the other two, kubernetes.toml and slurm.toml.
+    assert_eq!(folder.read_dir().unwrap().count(), examples.len() + 2);
     for (name, hosts) in examples {
         assert_eq!(selected_or_error(std::fs::read(folder.join(name)).unwrap()), hosts);
     }
@@ -35,7 +36,9 @@ fn the_reference_shows_valid_inventories_and_every_key() {
     let blocks: Vec<_> = page.split("```toml\n").skip(1).collect();
     assert!(!blocks.is_empty());
     for block in blocks {
-        assert!(!UserHome::with(block.split("```").next().unwrap()).hosts().is_empty());
+        let home = UserHome::with(block.split("```").next().unwrap());
+        let inventory = Inventory::load(&home.path("fleet.toml"), &home.path("")).unwrap();
+        assert!(inventory.host_names().count() + inventory.group_names().count() > 0);
     }
     let error = selected_or_error("[hosts.a]\nzzzzzz = 1");
     for key in error.split_once("the keys are ").unwrap().1.split(", ") {

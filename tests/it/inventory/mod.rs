@@ -4,6 +4,7 @@ mod disable;
 mod import;
 mod load;
 mod select;
+mod sources;
 
 use std::fs;
 use std::path::PathBuf;
