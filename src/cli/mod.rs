@@ -19,6 +19,7 @@ mod hosts;
 mod input;
 mod install;
 mod job;
+mod login;
 mod manual;
 mod mcp;
 mod output;
@@ -66,6 +67,7 @@ enum TopLevelCommand {
     Fetch(fetch::FetchArgs),
     Install(install::InstallArgs),
     Uninstall(install::UninstallArgs),
+    Login(login::LoginArgs),
     Exec(exec::ExecArgs),
     Put(files::PutArgs),
     Get(files::GetArgs),
@@ -127,6 +129,7 @@ impl TopLevelCommand {
             Self::Fetch(args) => args.run(context).await,
             Self::Install(args) => args.run(context).await,
             Self::Uninstall(args) => args.run(context).await,
+            Self::Login(args) => args.run(context).await,
             Self::Exec(args) => args.run(context).await,
             Self::Put(args) => args.run(context).await,
             Self::Get(args) => args.run(context).await,

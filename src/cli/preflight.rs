@@ -48,7 +48,7 @@ fn grid(report: &FleetReport<PreflightResult>) -> String {
     }
     let all_checks = || report.entries.iter().flat_map(|entry| checks(entry));
     let was_run = |name: &&str| all_checks().any(|check| check.name == *name);
-    let columns: Vec<_> = CHECK_NAMES.into_iter().filter(was_run).collect();
+    let columns: Vec<_> = CHECK_NAMES.iter().copied().filter(was_run).collect();
     table::by_host(report, &columns, |entry| {
         let cell = |name: &&str| {
             let Some(check) = checks(entry).iter().find(|check| check.name == *name) else {

@@ -79,6 +79,7 @@ calls! {
     "fs/readDirectory": ReadDirectory { pub path: String } -> DirectoryReply;
     "config/read": ReadConfig {} -> ConfigReply;
     "account/read": ReadAccount {} -> AccountReply;
+    "account/login/start": StartLogin { pub r#type: &'static str } -> DeviceCode;
     "experimentalFeature/list": ListFeatures { pub limit: u32 } -> FeaturesReply;
 }
 
@@ -150,6 +151,8 @@ wire_structs! {
     ConfigReply { pub config: CodexConfig }
     AccountReply { pub account: Option<CodexAccount>, #[serde(default)] pub requires_openai_auth: bool }
     CodexAccount { pub r#type: String }
+    /// What a person enters in a browser to log one host in.
+    DeviceCode { pub verification_url: String, pub user_code: String }
     FeaturesReply { pub data: Vec<CodexFeature> }
     CodexFeature { pub name: String, pub enabled: bool }
     RateLimitsReply {
@@ -166,6 +169,7 @@ wire_structs! {
 pub struct CodexConfig {
     pub model: Option<String>,
     pub model_provider: Option<String>,
+    pub model_reasoning_effort: Option<String>,
     pub model_providers: Option<HashMap<String, ProviderConfig>>,
     pub sandbox_mode: Option<String>,
     pub sqlite_home: Option<String>,

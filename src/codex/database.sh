@@ -1,13 +1,14 @@
 # shellcheck shell=sh
-# If a running Codex keeps a write-ahead log, prints the type of its file system and then its folder.
-# $1 is the `sqlite_home` of its configuration, or empty.
+# Says where a running Codex keeps its SQLite databases, if that is of note: the type of the network
+# file system that holds their write-ahead log, or `moved`; and then the folder. $1 is the
+# `sqlite_home` of its configuration, or empty.
 
+chosen=${1:-${CODEX_SQLITE_HOME-}}
+cf_choose_sqlite_home
 cd -P -- "${1:-${CODEX_SQLITE_HOME:-${CODEX_HOME:-$HOME/.codex}}}" || exit
 set -- ./*.sqlite-wal
-[ -e "$1" ] || exit 0
-point=$(df -P . | sed -n '$s/^.* [0-9-]*% *//p')
-# Linux writes "on POINT type TYPE (OPTIONS)", and macOS "on POINT (TYPE, OPTIONS)". A slim
-# container has no `mount`.
-{ mount 2>/dev/null || awk '{ print $1, "on", $2, "type", $3, "(" $4 ")" }' /proc/mounts; } |
-  grep -F " on $point " | sed -n -e '$s/.* type \([^ ]*\) (.*/\1/p' -e '$s/.* (\([^,)]*\).*/\1/p'
-pwd
+if [ -e "$1" ] && kind=$(cf_network_file_system .); then
+  echo "$kind" && pwd
+elif [ -z "$chosen" ] && [ -n "${CODEX_SQLITE_HOME-}" ]; then
+  echo moved && pwd
+fi

@@ -7,6 +7,7 @@ mod active_turn;
 mod approvals;
 mod calls;
 mod failure;
+pub mod login;
 pub mod messages;
 mod opening;
 pub mod readiness;

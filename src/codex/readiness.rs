@@ -10,23 +10,29 @@ use serde_json::Value;
 use super::calls::{CodexConfig, ListFeatures, ReadAccount, ReadConfig, ReadRateLimits, call};
 use super::failure::incomplete_codex;
 use super::messages::LimitWindow;
+use super::opening::configured_thread;
 use super::sandbox::ThreadSandbox;
-use crate::protocol::{Fault, FaultCode, TurnOptions};
-use crate::session::{HostConnection, RpcSession, ShellScript, app_server_args, minify_shell};
-use crate::text::{format_duration, format_utc, quote, quote_all, quote_path};
+use crate::protocol::{Fault, FaultCode, TurnOptions, hint};
+use crate::session::{
+    HostConnection, RpcSession, ShellScript, app_server_args, minify_shell, sqlite_home_functions,
+};
+use crate::text::{format_duration, format_utc, one_line, quote, quote_all, quote_path};
 
-/// The file systems on which SQLite's write-ahead log is not safe, by the start of their names.
-#[rustfmt::skip]
-const NETWORK_FILE_SYSTEMS: [&str; 14] = [
-    "nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "beegfs", "9p", "panfs",
-    "fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs",
-];
+/// What `account/read` says when OpenAI refuses a login, and Codex has failed to refresh it.
+const LOGIN_REFUSALS: [&str; 2] = ["sign in again", "unauthorized (401)"];
 
 pub enum CheckFinding {
     Fine(String),
     /// Turns will run, but the user should know of this.
     Warning(Fault),
     Failure(Fault),
+}
+
+/// Each text says why, for a person.
+pub enum LoginState {
+    Present(String),
+    NotNeeded(String),
+    Missing(&'static str),
 }
 
 /// A host's app-server, with its configuration.
@@ -55,6 +61,21 @@ struct DoctorCheck {
 impl From<Result<String, Fault>> for CheckFinding {
     fn from(result: Result<String, Fault>) -> Self {
         result.map_or_else(Self::Failure, Self::Fine)
+    }
+}
+
+impl From<LoginState> for CheckFinding {
+    fn from(state: LoginState) -> Self {
+        match state {
+            LoginState::Present(detail) | LoginState::NotNeeded(detail) => Self::Fine(detail),
+            LoginState::Missing(why) => {
+                Self::Failure(Fault::new(FaultCode::LoginRequired, why).hint(hint![
+                    "run ",
+                    Login,
+                    " on these hosts; never copy auth.json, whose token works once"
+                ]))
+            }
+        }
     }
 }
 
@@ -93,7 +114,7 @@ impl<'a> ReadinessChecks<'a> {
         Some(if is_optional { CheckFinding::Warning(fault) } else { CheckFinding::Failure(fault) })
     }
 
-    pub async fn login(&self) -> Result<String, Fault> {
+    pub async fn login(&self) -> Result<LoginState, Fault> {
         let provider = self.config.model_provider.as_deref().unwrap_or("openai");
         let settings =
             self.config.model_providers.as_ref().and_then(|providers| providers.get(provider));
@@ -101,7 +122,7 @@ impl<'a> ReadinessChecks<'a> {
             let script =
                 ShellScript::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
             if self.connection.run(script).await?.code == 0 {
-                return Ok(format!("{variable} is set, for {provider}"));
+                return Ok(LoginState::NotNeeded(format!("{variable} is set, for {provider}")));
             }
             let message = format!("{variable} is not set, and the provider {provider} needs it");
             let hint = format!(
@@ -110,16 +131,17 @@ impl<'a> ReadinessChecks<'a> {
             return Err(Fault::new(FaultCode::LoginRequired, message).hint(hint));
         }
         let hint = "Codex asks OpenAI about the login; check the host's proxy, firewall and DNS";
-        let reply = call(self.session, ReadAccount {}).await.map_err(|fault| fault.hint(hint))?;
-        match reply.account {
-            Some(account) => Ok(format!("logged in with {}", account.r#type)),
-            None if reply.requires_openai_auth => {
-                let hint = "run `codex login --device-auth` on the host; never copy auth.json, whose \
-                            token works once";
-                Err(Fault::new(FaultCode::LoginRequired, "Codex is not logged in").hint(hint))
+        let reply = match call(self.session, ReadAccount {}).await {
+            Err(fault) if LOGIN_REFUSALS.iter().any(|words| fault.message.contains(words)) => {
+                return Ok(LoginState::Missing("OpenAI no longer accepts Codex's login"));
             }
-            None => Ok(format!("the provider {provider} needs none")),
-        }
+            reply => reply.map_err(|fault| fault.hint(hint))?,
+        };
+        Ok(match reply.account {
+            Some(account) => LoginState::Present(format!("logged in with {}", account.r#type)),
+            None if reply.requires_openai_auth => LoginState::Missing("Codex is not logged in"),
+            None => LoginState::NotNeeded(format!("the provider {provider} needs none")),
+        })
     }
 
     /// Asks `codex doctor`, which reaches the provider as a turn would: with its proxy and certificates.
@@ -190,26 +212,54 @@ impl<'a> ReadinessChecks<'a> {
         }
     }
 
-    /// `None` unless Codex's SQLite databases keep a write-ahead log on a network file system.
+    /// `None` unless Codex's home, or its SQLite databases, are on a network file system.
     pub async fn database(&self) -> Option<CheckFinding> {
         let configured = quote(self.config.sqlite_home.as_deref().unwrap_or_default());
-        let script = format!("set -- {configured}\n{}", minify_shell(include_str!("database.sh")));
+        let body = minify_shell(include_str!("database.sh"));
+        let script = format!("{}set -- {configured}\n{body}", sqlite_home_functions());
         let output = self.connection.run(ShellScript::raw_shell(script)).await.ok()?;
         let text = output.text();
         let (file_system, folder) = text.trim_end().split_once('\n')?;
-        NETWORK_FILE_SYSTEMS.iter().find(|name| file_system.starts_with(*name))?;
+        if file_system == "moved" {
+            return Some(CheckFinding::Fine(format!(
+                "the home is on a network, so it is in {folder}"
+            )));
+        }
         let message = format!(
             "Codex keeps SQLite databases in {folder}, on {file_system}, where they can be corrupted"
         );
-        let hint = "give the host a folder on local disk: `env = { CODEX_SQLITE_HOME = \"/var/tmp/NAME\" }`";
+        let hint = "give the host a folder on local disk: `env = { CODEX_SQLITE_HOME = \"/scratch/NAME\" }`, \
+                    and no `sqlite_home` in its config.toml";
         Some(CheckFinding::Warning(Fault::new(FaultCode::NotReady, message).hint(hint)))
+    }
+
+    /// What a turn in the workspace gets from the host's own configuration, by the inventory's names.
+    /// It leaves out what the inventory chooses.
+    pub async fn settings(&self) -> Vec<(&'static str, String)> {
+        let Ok(thread) = configured_thread(self.session).await else { return Vec::new() };
+        let TurnOptions { model, effort, sandbox, approval_policy, permissions } = self.options;
+        let own_sandbox = ThreadSandbox::of(&thread).name();
+        let own_effort = self.config.model_reasoning_effort.as_deref().unwrap_or("the model's own");
+        let own_policy =
+            thread.approval_policy.map(|policy| policy.as_str().unwrap_or("granular").to_owned());
+        let settings = [
+            ("provider", thread.model_provider),
+            ("model", thread.model.filter(|_| model.is_none())),
+            ("effort", effort.is_none().then(|| own_effort.to_owned())),
+            ("sandbox", own_sandbox.filter(|_| sandbox.is_none() && permissions.is_none())),
+            ("approval_policy", own_policy.filter(|_| approval_policy.is_none())),
+        ];
+        settings
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, one_line(&value?, 80))))
+            .collect()
     }
 }
 
 /// Whether the host's approval policy is `on-request` or `never`. With either, a turn that runs under
 /// `never` gains no right that it would lack if all its approvals were declined.
 pub async fn asks_only_on_request(session: &RpcSession) -> Result<bool, Fault> {
-    let policy = super::opening::configured_thread(session).await?.approval_policy;
+    let policy = configured_thread(session).await?.approval_policy;
     Ok(policy.is_some_and(|policy| policy == "on-request" || policy == "never"))
 }
 

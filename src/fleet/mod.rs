@@ -6,8 +6,10 @@ mod event;
 mod files;
 pub mod job;
 mod limits;
+pub mod login;
 pub mod overlap;
 mod pool;
+mod preflight;
 mod run;
 mod scheduler;
 pub mod service;
@@ -34,7 +36,6 @@ pub use self::shared_input::SharedInput;
 pub use self::staging::Stager;
 use crate::clock;
 use crate::inventory::Host;
-use crate::ops::preflight::{PreflightResult, preflight};
 use crate::protocol::{Fault, FaultCode, Outcome, Status};
 use crate::session::{ConnectOptions, HostConnection};
 
@@ -101,12 +102,6 @@ impl Fleet {
         let items = (0..hosts.len()).map(WorkItem::pinned).collect();
         let hosts = hosts.iter().cloned().map(Arc::new).collect();
         self.each_item(WorkList::new(hosts, items), default_timeout, start_work).await
-    }
-
-    pub async fn preflight(&self, hosts: &[Host]) -> FleetReport<PreflightResult> {
-        let check =
-            async |context: WorkContext| Ok(preflight(&context.connection, &context.host).await);
-        self.each_host(hosts, CALL_TIMEOUT, check).await
     }
 
     /// Sends the events for a report that was made without any.

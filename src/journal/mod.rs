@@ -111,6 +111,8 @@ impl Journal {
         let settings =
             "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
         connection.execute_batch(settings).map_err(failed)?;
+        // A plain fsync on macOS leaves the data in the drive's cache. Other systems ignore this.
+        connection.pragma_update(None, "fullfsync", true).map_err(failed)?;
         if format == 0 {
             let schema = include_str!("schema.sql");
             let script = format!("BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;");

@@ -99,7 +99,7 @@ impl McpServer {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let report = self.service.jobs.fleet.preflight(&hosts).await;
         Ok(Json(ToolResult::of(&report, |entry| {
-            let PreflightResult { toybox, mut checks } = entry.result()?.clone();
+            let PreflightResult { toybox, mut checks, .. } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
             checks.retain(|check| check.status != CheckStatus::Ok && Some(&check.detail) != error);
             let checks = Some(checks).filter(|checks| !checks.is_empty());

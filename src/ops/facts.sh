@@ -6,6 +6,7 @@ print_fact() { printf '%s %s\n' "$1" "${2%%
 *}"; }
 
 print_fact system "$(uname -sm)"
+print_fact gitVersion "$(git --version)"
 print_fact codexPath "$(command -v "$1")"
 print_fact codexVersion "$("$1" --version)"
 if command -v node >/dev/null; then
@@ -35,6 +36,5 @@ fi
 print_fact hostname "$(uname -n)"
 print_fact user "$(id -un)"
 print_fact cpus "$(getconf _NPROCESSORS_ONLN)"
-print_fact gitVersion "$(git --version)"
 print_fact branch "$(git symbolic-ref -q --short HEAD)"
 print_fact commit "$(git rev-parse -q --verify --short HEAD)"

@@ -43,6 +43,8 @@ pub enum SuggestedCommand {
     AppThreadList,
     Preflight,
     Install,
+    InstallCodex,
+    Login,
     HostsList,
     HostsTrust,
     WorkspaceMethods,
@@ -94,6 +96,7 @@ impl SuggestedCommand {
         let words = self.as_ref().replace('-', " ");
         match (self, words.strip_prefix("job ")) {
             (Self::AppModelList, _) => context.on_hosts("app model/list"),
+            (Self::InstallCodex, _) => context.on_hosts("install --codex"),
             (Self::AppThreadList, _) => context.on_hosts("app thread/list"),
             (Self::DeferredRunDue, _) => context.on_hosts("deferred run-due"),
             (Self::InstallService, _) => context.on_hosts("install --service"),

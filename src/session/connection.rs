@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, OnceCell, oneshot};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -53,6 +53,7 @@ struct ConnectionState {
     kind: OnceLock<ToyboxKind>,
     /// Set when the toybox has refused the `toybox` subcommand.
     has_runtime_subcommand: AtomicBool,
+    can_detach: OnceCell<bool>,
 }
 
 impl HostConnection {
@@ -68,6 +69,7 @@ impl HostConnection {
             workspace: OnceLock::new(),
             kind: OnceLock::new(),
             has_runtime_subcommand: AtomicBool::new(false),
+            can_detach: OnceCell::new(),
         };
         let more_codex_args = Vec::new();
         Self { state: Arc::new(state), processes: Arc::default(), turn: None, more_codex_args }
@@ -219,6 +221,11 @@ impl HostConnection {
         let (shell, driving) = CommandShell::new(shell, self.exit_observer());
         self.processes.tracker.spawn(driving.in_current_span());
         Ok(shell)
+    }
+
+    /// Whether a detached process outlives the shell that started it, once that has been tried.
+    pub(super) fn can_detach(&self) -> &OnceCell<bool> {
+        &self.state.can_detach
     }
 
     /// Whether a shell has ever answered.

@@ -21,6 +21,12 @@ pub fn mark_functions() -> &'static str {
     &FUNCTIONS
 }
 
+pub fn sqlite_home_functions() -> &'static str {
+    static FUNCTIONS: LazyLock<String> =
+        LazyLock::new(|| minify_shell(include_str!("sqlite_home.sh")));
+    &FUNCTIONS
+}
+
 /// Removes any turn's mark from this process, so that its later children outlive that turn. They
 /// must also be started without [`TURN_VARIABLE`].
 pub fn clear_turn_mark() {
@@ -137,7 +143,8 @@ impl LaunchPlan<'_> {
                 let wanted = if wanted == WantedToybox::Any { "any" } else { "builtin" };
                 let args = quote_all(app_server_args(&launch.codex_args));
                 let state = format!("cf_state=\"$HOME/{STATE_PATH}\"");
-                format!("{}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
+                let sqlite = sqlite_home_functions();
+                format!("{}{sqlite}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
             }
             LaunchAction::Run(text) => format!("cf_run {}", quote(text)),
             LaunchAction::Stream(text) => format!("cf_stream {}", quote(text)),

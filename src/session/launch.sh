@@ -117,6 +117,7 @@ cf_serve() {
   shift 2
   if [ "$cf_kind" = none ]; then
     cf_ready
+    cf_choose_sqlite_home
     cf_await_login
     # Codex reports a failed patch only in its log, which RUST_LOG could silence or flood. The
     # agent's commands still get the value.
@@ -133,7 +134,7 @@ cf_serve() {
   done
   cf_ready
   # The built-in toybox starts Codex through this script again.
-  [ "$cf_kind" != codex-toys ] || cf_await_login
+  [ "$cf_kind" != codex-toys ] || { cf_choose_sqlite_home; cf_await_login; }
   # The controller enforces the time limits, so codex-toys gets the longest that Node allows.
   exec "$cf_toybox" "$cf_subcommand" serve --cwd "$PWD" --timeout-ms 2147483647 \
     --codex-command "$cf_codex" "$@"

@@ -6,6 +6,7 @@
 
 mod command_shell;
 mod connection;
+mod detach;
 mod dialect;
 mod launch;
 mod meter;
@@ -18,10 +19,11 @@ mod startup;
 
 pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
+pub use self::detach::require_detach;
 pub use self::dialect::{STATE_FOLDERS, StateFiles, builtin_method_name, is_unknown_run};
 pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
-    turn_mark,
+    sqlite_home_functions, turn_mark,
 };
 pub use self::meter::TransferMeter;
 pub use self::peer::{parse_raw_reply, parse_reply};

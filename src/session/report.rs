@@ -74,10 +74,10 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault>
             let hint = "a link to outside the workspace, or into a hidden folder, does not count";
             Err(Fault::new(FaultCode::FolderMissing, message).hint(hint))
         }
-        "codex" => Err(not_found(FaultCode::CodexMissing).hint(
-            "install Codex there with `npm install -g @openai/codex`, or say where it is with \
-             `path_prepend` or `codex_command`",
-        )),
+        "codex" => Err(not_found(FaultCode::CodexMissing).hint(hint![
+            InstallCodex,
+            " puts it there; or say where it is with `path_prepend` or `codex_command`"
+        ])),
         _ if subject.ends_with("codex-fleet") => {
             Err(not_found(FaultCode::ToyboxMissing).hint(hint!["run ", Install, " on these hosts"]))
         }

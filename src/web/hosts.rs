@@ -59,7 +59,10 @@ async fn check(state: SharedState, JsonBody(body): JsonBody<PreflightBody>) -> A
             }
         }
     };
-    Ok(results(&tokio::join!(checking, saving).0))
+    let (report, ()) = tokio::join!(checking, saving);
+    // The comparison of the hosts comes after their events.
+    report.entries.iter().for_each(|entry| state.save_preflight(entry.clone()));
+    Ok(results(&report))
 }
 
 async fn usage(state: SharedState, Query(query): Query<UsageQuery>) -> ApiResult {

@@ -1,7 +1,9 @@
 //! `preflight` and `fetch`.
 
 use serde_json::Value;
-use testbed::{CODEX, Dialect, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
+use testbed::{
+    CODEX, Dialect, FleetBuilder, InstalledToybox, IsolatedHost, TestFleet, TransportKind,
+};
 
 use crate::common::*;
 
@@ -67,8 +69,8 @@ fn each_failure_names_its_check_and_has_a_hint() {
     let run = fleet.run(["preflight", "--json"]).exits(1);
     for (host, name, words, cure) in [
         ("host2", "cwd", "repo", "`cwd`"),
-        ("host3", "codex", "not found", "npm install -g @openai/codex"),
-        ("host4", "login", "not logged in", "codex login"),
+        ("host3", "codex", "not found", "install --codex"),
+        ("host4", "login", "not logged in", "codex-fleet login"),
         ("host5", "login", "MODEL_KEY", "inherit_env"),
         ("host7", "node", "v18.1.0", "Node 24"),
         ("host7", "toybox", "SyntaxError", "codex"),
@@ -85,26 +87,17 @@ fn each_failure_names_its_check_and_has_a_hint() {
         ["ok", "ok", "unreachable"]
     );
 
-    let text = fleet.run(["preflight", "-H", "host[1-3],host6"]).exits(1).warns("npm install");
+    let text = fleet.run(["preflight", "-H", "host[1-3],host6"]).exits(1).warns("install --codex");
     let rows: Vec<Vec<_>> =
         text.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
-    assert_eq!(
-        rows[0],
-        [
-            "HOST",
-            "SSH",
-            "CWD",
-            "GIT",
-            "CODEX",
-            "TOYBOX",
-            "APP-SERVER",
-            "LOGIN",
-            "PROVIDER",
-            "SANDBOX"
-        ]
-    );
-    assert_eq!(rows[1], ["host[1,6]", "ok", "ok", "ok", CODEX, "none", "ok", "ok", "ok", "ok"]);
-    assert_eq!(rows[2], ["host2", "ok", "FAILED", "-", "-", "-", "-", "-", "-", "-"]);
+    let cells = |name: &str| {
+        let column = rows[0].iter().position(|heading| *heading == name).unwrap();
+        [1, 2, 3].map(|row| rows[row][column])
+    };
+    assert_eq!(cells("HOST"), ["host[1,6]", "host2", "host3"]);
+    assert_eq!(cells("CWD"), ["ok", "FAILED", "ok"]);
+    assert_eq!(cells("CODEX"), [CODEX, "-", "FAILED"]);
+    assert_eq!(cells("TOYBOX"), ["none", "-", "-"]);
 }
 
 /// The hosts seem to run systemd, and a script gives logind's answers.
@@ -185,14 +178,88 @@ fn the_remaining_share_of_a_plan_is_shown_and_a_limit_that_is_used_up_fails() {
 
 /// A script stands in for `mount`, since a test cannot mount a network file system.
 #[test]
-fn sqlite_on_a_network_file_system_is_warned_of() {
+fn sqlite_is_kept_off_a_network_home() {
     let fleet = TestFleet::start(4, InstalledToybox::None);
-    let lines = ["type nfs4 (rw,vers=4.2)", "(smbfs, nodev, nosuid)", "type ext4 (rw)"];
+    let nfs = "type nfs4 (rw,vers=4.2)";
+    let lines = [nfs, "(smbfs, nodev)", nfs, "type ext4 (rw)"];
+    let mut machines = Vec::new();
     for (host, line) in fleet.hosts.iter().zip(lines) {
-        host.script("bin/mount", &format!("echo \"server:/home on $(stat -c %m ~) {line}\""));
+        host.script(
+            "bin/mount",
+            &format!("echo \"server:/home on $(df --output=target ~ | tail -n 1) {line}\""),
+        );
+        machines.push(IsolatedHost::of(host));
+        machines.last_mut().unwrap().run("mount -t tmpfs none /var/tmp");
     }
+    let [moved, _, configured, _] = &fleet.hosts[..] else { panic!("four hosts") };
+    moved.install(InstalledToybox::Builtin);
+    configure_codex(configured, &format!("sqlite_home = {:?}", configured.home.join(".codex")), "");
+
     let found = fleet.run(["preflight", "--json"]).ok().prints("CODEX_SQLITE_HOME").results();
-    let verdicts =
-        found.iter().map(|entry| check(&entry["result"], "database")["status"] == "warning");
-    assert_eq!(verdicts.collect::<Vec<_>>(), [true, true, false, false]);
+    let verdicts = found.iter().map(|entry| check(&entry["result"], "database")["status"].take());
+    assert_eq!(Value::from_iter(verdicts), serde_json::json!(["ok", "ok", "warning", null]));
+
+    turn(&fleet, "first", &["-H", "host[1-2]"]).ok();
+    fleet.wait_until_idle();
+    for host in &fleet.hosts[..2] {
+        assert_eq!(host.sh("find .codex -name '*.sqlite*'"), "");
+        assert_eq!(host.sh("ls /var/tmp/*/state*.sqlite >&2; stat -c %a /var/tmp/*"), "700");
+    }
+    // A thread goes on where the databases are new, as on another node.
+    machines[0].run("mount -t tmpfs none /var/tmp");
+    assert_eq!(answers(&job(&fleet, "reply", &["second", "--wait"]).ok()), ["echo: second"; 2]);
+}
+
+#[test]
+fn disks_and_git_are_checked() {
+    let fleet = TestFleet::start(4, InstalledToybox::None);
+    let mut full = IsolatedHost::of(fleet.host("host1"));
+    full.fill_disk();
+    let mut noexec = IsolatedHost::of(fleet.host("host2"));
+    noexec.run("mkdir .local/share && mount -t tmpfs -o noexec none .local/share");
+    fleet.host("host3").write(".local", "a file in place of the folder");
+    fleet.host("host3").script("bin/git", "echo git version 2.31.8");
+    fleet.host("host4").script("bin/git", "exit 127");
+
+    let run = fleet.run(["preflight", "--json"]).exits(1);
+    for (host, name, status, words) in [
+        ("host1", "state", "failed", "cannot be written"),
+        ("host1", "disk", "failed", "only 0 MiB is free on /"),
+        ("host1", "programs", "ok", "can run"),
+        ("host2", "state", "ok", "can be written"),
+        ("host2", "disk", "warning", "MiB is free"),
+        ("host2", "programs", "warning", "Permission denied"),
+        ("host3", "state", "failed", "cannot be written"),
+        ("host3", "git", "warning", "git 2.31.8 is too old"),
+        ("host4", "git", "warning", "git is not installed"),
+    ] {
+        let check = check(&run.host(host)["result"], name);
+        assert_eq!(check["status"], status, "{host}: {check}");
+        assert!(check["detail"].as_str().unwrap().contains(words), "{host}: {check}");
+    }
+    assert_eq!(codes(&run), ["state_unwritable", "", "state_unwritable", ""]);
+    for host in fleet.hosts.iter() {
+        assert_eq!(host.sh("find . -name '.codex-fleet*' -o -name codex-fleet"), "");
+    }
+}
+
+#[test]
+fn hosts_that_differ_from_most_are_warned_of() {
+    let fleet = TestFleet::start(5, InstalledToybox::None);
+    let own = "model = 'gpt-5.5'\nsandbox_mode = 'workspace-write'";
+    configure_codex(fleet.host("host1"), own, "");
+    configure_codex(fleet.host("host4"), own, "");
+    fleet.configure("[hosts.host4]\nmodel = 'gpt-5.5'\nsandbox = 'workspace-write'");
+    let old = testbed::codex(testbed::OLD_CODEX);
+    fleet.configure(&format!("[hosts.host5]\ncodex_command = {old:?}\nmodel = 'gpt-5.5'"));
+
+    let run = fleet.run(["preflight"]).ok().prints("host1: fleet: model is gpt-5.5, and gpt-");
+    let run = run.prints("  sandbox is workspace-write, and read-only on host[2-3,5]\n");
+    let versions = format!("codex is {}, and {CODEX} on host[1-4]", testbed::OLD_CODEX);
+    let run = run.prints(&format!("host5: fleet: {versions}\n"));
+    assert_eq!(run.stdout.matches(": fleet: ").count(), 2, "{run:?}");
+
+    let events = fleet.run(["preflight", "--jsonl", "-H", "host[1-3]"]).ok().jsonl();
+    let warnings = events.iter().filter(|event| event["type"] == "warning");
+    assert_eq!(warnings.map(|event| &event["host"]).collect::<Vec<_>>(), ["host1"]);
 }

@@ -69,8 +69,9 @@ impl IsolatedHost {
         had_processes
     }
 
+    /// Runs a command in the home, with the capabilities to change the namespaces.
     #[track_caller]
-    fn run(&mut self, command: &str) {
+    pub fn run(&mut self, command: &str) {
         let status = self.namespace_shell.send(format!("{command}; echo $?\n")).line();
         assert_eq!(status, "0", "{command}\n{:?}", self.namespace_shell.so_far());
     }

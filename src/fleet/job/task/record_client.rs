@@ -29,6 +29,9 @@ impl RecordClient {
         let connection = &task.context.connection;
         if let Some(toybox) = connection.builtin_session().await? {
             Box::pin(runner::check_toybox(task, &toybox)).await?;
+            if task.command.until == FollowUntil::FirstStatus {
+                Box::pin(crate::session::require_detach(connection)).await?;
+            }
             return Ok(ExecutorKind::Runner);
         }
         if task.command.until != FollowUntil::FirstStatus {
