@@ -1,6 +1,7 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
 .PHONY: test demo soak docs lint rustfmt shellcheck python actionlint eslint tsc clippy setup linters
+.PHONY: macos-check portable-test arm-test
 .PHONY: toys-test docker-image docker-test dist dist-test bench
 
 TOOLS = $(abspath $(or $(TESTBED_TOOLS),$(or $(CARGO_TARGET_DIR),target)/tools))
@@ -15,7 +16,7 @@ test: setup
 
 # The tests that involve codex-toys, against the real releases that CODEX_TOYS names.
 toys-test: setup
-	cargo test --locked --no-fail-fast -- --include-ignored toys --skip docker::
+	cargo test --locked --no-fail-fast -- --include-ignored toys --skip docker:: --skip engines::arm
 
 # A preflight and a fan-out over a few hosts on this machine. It needs no account.
 demo:
@@ -81,6 +82,21 @@ ifeq ($(shell docker info >/dev/null 2>&1 && echo up),up)
 else
 	@echo "note: the Docker tests did not run, since no engine answers"
 endif
+
+# Type-checks the program and its tests for macOS, on Linux.
+macos-check:
+	@tests/setup.sh macos
+	.ci/cross.sh macos
+
+# The tests that need no fleet, and so also run on macOS.
+portable-test:
+	cargo test --locked --lib -p codex-fleet
+	cargo test --locked --test it -- structure:: inventory::load:: inventory::select:: inventory::disable::
+
+# Builds for Linux on Arm, and runs `install` and a turn's runner under qemu. It needs Linux 6.7.
+arm-test:
+	@tests/setup.sh arm
+	program=$$(.ci/cross.sh arm) && CODEX_FLEET_ARM=$$program cargo test --locked --test it -- --ignored engines::arm
 
 # The release archive for this machine, in target/dist.
 dist:

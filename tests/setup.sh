@@ -62,12 +62,34 @@ mcp_client() {
 }
 
 # Installs the package $1 from conda-forge, in the version $3, unless it has given us its program $2.
+# $4 may list more packages for the same folder.
 conda_package() {
     [ ! -x "$tools/$1/bin/$2" ] || return 0
     has micromamba || fail "not installed: micromamba, which fetches $1" \
         "see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
     echo "Fetching $1 from conda-forge into $tools/$1" >&2
-    micromamba create -qy -p "$(realpath -m "$tools")/$1" -c conda-forge "$1=$3"
+    # shellcheck disable=SC2086
+    micromamba create -qy -p "$(realpath -m "$tools")/$1" -c conda-forge "$1=$3" ${4-}
+}
+
+# Slurm's packages are unpacked and not installed, which would start daemons and add accounts.
+slurm() {
+    [ ! -d "$tools/slurm" ] || return 0
+    has apt-get || fail "Slurm is missing" "unpack Debian's packages of it into $tools/slurm"
+    echo "Fetching Slurm into $tools/slurm" >&2
+    rm -rf "$tools/slurm.part" && mkdir -p "$tools/slurm.part"
+    (
+        cd "$tools/slurm.part"
+        set -- slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libnuma1
+        apt-get download -qq "$@" || { ${SUDO-} apt-get update -qq && apt-get download -qq "$@"; }
+        for package in ./*.deb; do dpkg -x "$package" . && rm "$package"; done
+    )
+    mv "$tools/slurm.part" "$tools/slurm"
+}
+
+# rustup's Rust would do, but a machine may have no way to add targets to it.
+cross_rust() {
+    conda_package rust rustc '1.96.*' 'rust-std-aarch64-apple-darwin=1.96 rust-src=1.96'
 }
 
 fleet() {
@@ -89,6 +111,8 @@ test)
         bsdtar:libarchive-tools chromium:chromium chromedriver:chromium-driver
     codex OLD_CODEX
     conda_package openssh sshd '10.*'
+    conda_package kubernetes-server kube-apiserver '1.34.*' 'kubernetes-client=1.34 etcd'
+    slurm
     mcp_client
     ;;
 lint)
@@ -103,6 +127,15 @@ docker)
     docker compose version >/dev/null 2>&1 || system_packages docker-compose:docker-compose
     fleet
     ;;
+macos)
+    system_packages cc:build-essential
+    cross_rust
+    ;;
+arm)
+    # Unlike qemu-user-static, qemu-user registers no format with the kernel.
+    fleet busybox:busybox qemu-aarch64:qemu-user aarch64-linux-gnu-g++:g++-aarch64-linux-gnu
+    cross_rust
+    ;;
 bootstrap)
     system_packages debootstrap:debootstrap
     ;;
@@ -115,6 +148,6 @@ bench)
     fleet /usr/bin/time:time pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
     ;;
 *)
-    fail "nothing to set up" "tests/setup.sh demo|test|lint|docker|bootstrap|dist-test|bench"
+    fail "nothing to set up" "tests/setup.sh demo|test|lint|docker|macos|arm|bootstrap|dist-test|bench"
     ;;
 esac

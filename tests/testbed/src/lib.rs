@@ -24,6 +24,7 @@
 //! | a reboot, a new hostname, a full disk | [`IsolatedHost`] |
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex; OpenSSH 10 and its penalties | [`Sshd`]; [`OpenSsh`] |
+//! | a server with fixed ports, such as Slurm | [`in_own_namespaces`] |
 //! | a web page; an HTTP server | [`Browser`]; [`http()`] |
 //! | speaking JSON-RPC to a toybox or to Codex | [`RpcClient`] |
 //!
@@ -70,6 +71,7 @@ mod http;
 mod machine;
 mod matrix;
 mod model;
+mod namespaces;
 mod paths;
 mod process;
 mod relay;
@@ -86,6 +88,7 @@ pub use host::{HostSet, TestHost};
 pub use http::{HttpResponse, http};
 pub use machine::IsolatedHost;
 pub use model::{Model, Tokens, Turn};
+pub use namespaces::in_own_namespaces;
 pub use paths::{CODEX, OLD_CODEX, codex, codex_fleet, scratch, testbed, tool};
 pub use process::{LiveProcess, Signal};
 pub use relay::Relay;
