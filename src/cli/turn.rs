@@ -39,6 +39,9 @@ pub struct TurnRunArgs {
     /// An idempotency key: repeating the command with the same id, even from another machine, follows the first job instead of starting a second
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
+    /// What `job list` calls the job [default: the start of the prompt]
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    title: Option<String>,
     #[command(flatten)]
     spec: TurnSpecArgs,
 
@@ -89,6 +92,7 @@ impl TurnRunArgs {
             is_spread: self.spread,
             first_wins: self.first,
             request_id: self.request_id,
+            title: self.title,
             ..job_spec_with_global_options(context, spec, until)?
         })
     }

@@ -12,6 +12,8 @@ pub mod messages;
 mod opening;
 pub mod readiness;
 mod sandbox;
+mod terminal_ui;
+mod thread_log;
 pub mod threads;
 mod tool_path;
 mod tracker;
@@ -22,6 +24,8 @@ pub use self::active_turn::ActiveTurn;
 pub use self::failure::{ErrorKind, classify};
 pub use self::opening::{OpenThread, certain_limit_reset, check_options};
 pub use self::sandbox::ThreadSandbox;
+pub use self::terminal_ui::resume_command;
+pub use self::thread_log::{LogEntry, read_log};
 pub use self::tool_path::agent_path_entries;
 pub use self::tracker::{CodexEvent, TurnTracker};
 

@@ -1,20 +1,22 @@
 //! The loop behind all work on many hosts. It receives a list of items and the work for one item,
 //! starts workers as the scheduler directs, emits their events, and returns an entry for each item.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::pool::ConnectionKey;
-use super::scheduler::{Scheduler, SchedulerAction, WorkItem};
+use super::scheduler::{Scheduler, SchedulerAction, TurnActivity, WorkItem};
 use super::{AnyEntry, Fleet, FleetEvent, FleetReport, HostResult, ReportEntry, ReportSubject};
-use crate::inventory::Host;
+use crate::inventory::{Host, HostName};
+use crate::journal::TaskPlacement;
 use crate::protocol::{Fault, FaultCode, JobId, Outcome, Status, TurnEvent, TurnPhase, TurnResult};
 use crate::session::{HostConnection, OutputChunk};
 
@@ -28,6 +30,19 @@ pub struct WorkContext {
     /// If set, the item must not start, and ends with this fault.
     pub(super) refusal: Option<Fault>,
     pub(super) fleet: Fleet,
+    notes: mpsc::UnboundedSender<(usize, WorkerNote)>,
+}
+
+/// What the worker of a turn tells the scheduler before it ends.
+pub(super) enum WorkerNote {
+    Activity(TurnActivity),
+    /// The turn is queued and may move. The sender takes the item's context on the chosen host.
+    Offer(oneshot::Sender<WorkContext>),
+    /// The host that was chosen for the turn cannot run it.
+    UnfitDestination(HostName),
+    /// The worker's result does not count, because the task goes on at this host. With a placement,
+    /// this command is to send it.
+    HandOver(HostName, Option<TaskPlacement>),
 }
 
 pub(super) struct WorkList {
@@ -70,6 +85,11 @@ impl WorkContext {
         Host { launch: self.connection.resolved_launch(), ..Host::clone(&self.host) }
     }
 
+    pub(super) fn note(&self, note: WorkerNote) {
+        // The channel closes only when the run has ended.
+        let _ = self.notes.send((self.index, note));
+    }
+
     pub async fn warn(&self, fault: Fault) {
         self.fleet.emit(FleetEvent::Warning { host: self.host.name.clone(), fault }).await;
     }
@@ -108,6 +128,23 @@ impl Fleet {
         let mut entries = vec![None; items.len()];
         let mut workers = JoinSet::new();
         let mut is_canceled = false;
+        let indexes: HashMap<_, _> = hosts.iter().map(|host| &host.name).zip(0..).collect();
+        let (note_sender, mut notes) = mpsc::unbounded_channel();
+        let mut offers = HashMap::<_, oneshot::Sender<_>>::new();
+        let mut handovers = HashMap::new();
+        // The host to which each item was last asked to move. Its connection is held for the item.
+        let mut destinations = HashMap::new();
+        // These are released after the next actions, so that a connection which is needed again stays.
+        let mut finished_with = Vec::new();
+        let context = |index, host: usize, connection, refusal| WorkContext {
+            host: hosts[host].clone(),
+            connection,
+            index,
+            subject: subject(index, host),
+            refusal,
+            fleet: self.clone(),
+            notes: note_sender.clone(),
+        };
 
         while !scheduler.is_done() {
             if self.cancel.is_cancelled() && !std::mem::replace(&mut is_canceled, true) {
@@ -133,6 +170,13 @@ impl Fleet {
                         };
                         workers.spawn(probe.instrument(span(&hosts[host])));
                     }
+                    SchedulerAction::Move { item, to } => {
+                        let connection = pool.acquire(ConnectionKey::Index(to), &hosts[to]);
+                        finished_with.extend(destinations.insert(item, to));
+                        // A worker that has dropped its offer sends a note or ends.
+                        let destination = context(item, to, connection, None);
+                        offers.remove(&item).map(|offer| offer.send(destination));
+                    }
                     SchedulerAction::Run { item: index, host, refusal } => {
                         let subject = subject(index, host);
                         if refusal.is_none() {
@@ -140,34 +184,53 @@ impl Fleet {
                                 .await;
                         }
                         let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
-                        let context = WorkContext {
-                            host: hosts[host].clone(),
-                            connection,
-                            index,
-                            subject: subject.clone(),
-                            refusal,
-                            fleet: self.clone(),
-                        };
+                        let context = context(index, host, connection, refusal);
                         let ended = move |entry| WorkerReport::Ended { index, host, entry };
                         let ending = timed_entry(subject, work(context)).map(ended);
                         workers.spawn(ending.instrument(span(&hosts[host])));
                     }
                 }
             }
+            finished_with.drain(..).for_each(|host| pool.release(ConnectionKey::Index(host)));
             let pause =
                 wake.map(|at| Timestamp::now().duration_until(at).try_into().unwrap_or_default());
+            let mut first_note = None;
             let report = tokio::select! {
-                Some(report) = workers.join_next() => report.expect("workers catch their panics"),
+                Some(report) = workers.join_next() => Some(report.expect("workers catch their panics")),
+                note = notes.recv() => {
+                    first_note = note;
+                    None
+                }
                 () = self.cancel.cancelled(), if !is_canceled => continue,
                 () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => continue,
             };
+            let now = Timestamp::now();
+            // A worker's notes must be read before its end.
+            while let Some((index, note)) = first_note.take().or_else(|| notes.try_recv().ok()) {
+                match note {
+                    WorkerNote::Activity(activity) => scheduler.note_activity(index, activity, now),
+                    WorkerNote::Offer(offer) => {
+                        offers.insert(index, offer);
+                        scheduler.note_activity(index, TurnActivity::Movable, now);
+                    }
+                    WorkerNote::UnfitDestination(name) => scheduler.pass_over(indexes[&name]),
+                    WorkerNote::HandOver(name, placement) => {
+                        handovers.insert(index, (indexes[&name], placement));
+                    }
+                }
+            }
             match report {
-                WorkerReport::Opened(host, usable) => scheduler.host_opened(host, usable),
-                WorkerReport::Ended { index, host, entry } => {
-                    pool.release(ConnectionKey::Index(host));
+                None => {}
+                Some(WorkerReport::Opened(host, usable)) => scheduler.host_opened(host, usable),
+                Some(WorkerReport::Ended { index, host, entry }) => {
+                    finished_with.extend([host].into_iter().chain(destinations.remove(&index)));
+                    if let Some((host, placement)) = handovers.remove(&index) {
+                        scheduler.hand_over(index, host, placement, now);
+                        continue;
+                    }
                     let turn = entry.result().and_then(T::as_turn).cloned();
                     let outcome = entry.outcome.replace_result(turn);
-                    if !scheduler.item_ended(index, &outcome, Timestamp::now()) {
+                    if !scheduler.item_ended(index, &outcome, entry.duration_ms, now) {
                         continue;
                     }
                     let entry = Arc::<ReportEntry<T>>::from(entry);

@@ -127,17 +127,24 @@ impl Journal {
         self.read(|db| {
             let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC LIMIT ?")?;
             let mut hosts = db.prepare("SELECT name FROM hosts WHERE job = ? ORDER BY rowid")?;
-            let counts = "SELECT json_quote(status) AS status, count(*) FROM turns";
-            let mut statuses = db.prepare(&format!("{counts} WHERE {CURRENT} GROUP BY 1"))?;
+            let counts = "SELECT json_quote(status) AS status, count(*),
+                iif(status = 'queued', plan ->> 'stage', NULL) AS stage,
+                iif(status = 'queued', plan ->> 'owner', NULL) AS owner FROM turns";
+            let mut statuses = db.prepare(&format!("{counts} WHERE {CURRENT} GROUP BY 1, 3, 4"))?;
             let mut shown =
                 db.prepare("SELECT coalesce(min(shown), 1) FROM turns WHERE job = ?")?;
-            let count = |row: &Row| Ok((from_json(row, "status")?, row.get::<_, u32>(1)? as usize));
             let mut summarize = |job: Job| {
                 let id = [&job.id];
+                let mut counts = BTreeMap::new();
+                let mut rows = statuses.query(id)?;
+                while let Some(row) = rows.next()? {
+                    *counts.entry(self.listed_status(row)?).or_default() +=
+                        row.get::<_, u32>(1)? as usize;
+                }
                 Ok(JobSummary {
                     shown: shown.query_row(id, |row| row.get(0))?,
                     hosts: hosts.query_map(id, |row| row.get(0))?.collect::<Result<_, _>>()?,
-                    statuses: statuses.query_map(id, count)?.collect::<Result<_, _>>()?,
+                    statuses: counts,
                     job,
                 })
             };
@@ -145,6 +152,17 @@ impl Journal {
             jobs.query_map([limit], |row| summarize(from_json(row, "job")?))?.collect()
         })
         .await
+    }
+
+    /// A turn is not queued anywhere if its owner has died before a host took it.
+    fn listed_status(&self, row: &Row) -> rusqlite::Result<Status> {
+        let owner: Option<String> = row.get("owner")?;
+        let is_orphan = !owner.is_some_and(|owner| self.is_alive(&owner));
+        Ok(match row.get::<_, Option<String>>("stage")?.as_deref() {
+            Some("planned") if is_orphan => Status::Skipped,
+            Some("sent") if is_orphan => Status::Unknown,
+            _ => from_json(row, "status")?,
+        })
     }
 
     /// The job's hosts, in inventory order.

@@ -8,10 +8,12 @@ mod collected;
 mod found;
 mod host_use;
 mod jobs;
+mod moved;
 mod notes;
 mod owner;
 mod plan;
 mod replies;
+mod search;
 mod state;
 mod turns;
 

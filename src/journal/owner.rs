@@ -8,6 +8,16 @@ use tempfile::NamedTempFile;
 use super::{Journal, JournalTurn};
 use crate::protocol::{Fault, FaultCode};
 
+/// Starts the name of an owner whose unsent turns another command may send once it has ended.
+const LIST_PREFIX: &str = "owner-list-";
+
+impl JournalTurn {
+    /// Whether the turn is a task of a list, which any follower may send in place of its owner.
+    pub fn is_of_list(&self) -> bool {
+        self.plan.owner.as_ref().is_some_and(|owner| owner.starts_with(LIST_PREFIX))
+    }
+}
+
 /// Identifies a command that has planned turns. It is a locked file, which is removed when this is
 /// dropped and unlocked when the process dies.
 #[derive(Debug)]
@@ -25,9 +35,17 @@ impl TurnOwner {
 
 impl Journal {
     pub fn new_owner(&self) -> Result<TurnOwner, Fault> {
+        self.new_owner_named("owner-")
+    }
+
+    pub fn new_list_owner(&self) -> Result<TurnOwner, Fault> {
+        self.new_owner_named(LIST_PREFIX)
+    }
+
+    fn new_owner_named(&self, prefix: &str) -> Result<TurnOwner, Fault> {
         let make = || {
             let mut builder = tempfile::Builder::new();
-            let file = builder.prefix("owner-").rand_bytes(12).tempfile_in(self.folder())?;
+            let file = builder.prefix(prefix).rand_bytes(12).tempfile_in(self.folder())?;
             file.as_file().lock().map(|()| TurnOwner(file))
         };
         make().map_err(|error| Fault::storage(self.folder(), error))
@@ -61,7 +79,10 @@ impl Journal {
 
     /// Whether the command that was to send the turn is still running.
     pub fn has_live_owner(&self, turn: &JournalTurn) -> bool {
-        let Some(owner) = &turn.plan.owner else { return false };
+        turn.plan.owner.as_ref().is_some_and(|owner| self.is_alive(owner))
+    }
+
+    pub(super) fn is_alive(&self, owner: &str) -> bool {
         let path = self.folder().join(owner);
         let Ok(file) = File::open(&path) else { return false };
         let alive = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::branches::{CommittedBranch, PushedBranch};
 use crate::inventory::HostName;
 use crate::protocol::runner::Contest;
-use crate::protocol::{RequestId, TurnSpec};
+use crate::protocol::{RequestId, TurnSpec, digest};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TurnPlan {
@@ -46,6 +46,14 @@ impl TurnPlan {
     pub fn race(&self) -> Option<u32> {
         self.contest.filter(|contest| contest.first_wins).map(|contest| contest.number)
     }
+
+    /// Gives the turn its id, which every controller derives alike from the job's request id.
+    pub fn assign_id(&mut self, job_request: &RequestId) {
+        let name = self.task.as_deref().unwrap_or_default();
+        let try_number = self.try_number.to_string();
+        self.spec.id =
+            digest(&[job_request, &self.request_id, self.host.as_str(), name, &try_number]).into();
+    }
 }
 
 impl TaskNotes {
@@ -60,7 +68,7 @@ impl TaskNotes {
 pub enum TaskPlacement {
     /// Its own host and no other.
     Pinned,
-    /// Its own host, or another if that one turns out to be unusable.
+    /// Its own host, or another if that one turns out to be unusable or keeps it waiting.
     #[serde(rename = "dealt")]
     Assigned,
     /// Whichever host has a free slot first.

@@ -107,6 +107,9 @@ pub enum ToyboxMethod {
     /// Add the user's words to a running turn.
     #[strum(to_string = "runner.steer", props(effects = "external-write"))]
     RunnerSteer,
+    /// Give up a turn that still waits for a slot, so that another host can run it.
+    #[strum(to_string = "runner.withdraw", props(effects = "writes-local"))]
+    RunnerWithdraw,
     /// Keep a schedule, which queues an intent at each of its times.
     #[strum(to_string = "schedule.add", props(effects = "external-write"))]
     ScheduleAdd,

@@ -143,6 +143,13 @@ pub struct RunnerSteer {
     pub text: String,
 }
 
+/// `runner.withdraw`. The turn's outcome then shows whether it has been withdrawn, and to which host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunnerWithdraw {
+    pub id: RecordId,
+    pub to: String,
+}
+
 /// `runner.cancel`, `runner.seal` and `runner.prune`. Each leaves a tombstone where there is no
 /// runner, so that a start which is still on its way does nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]

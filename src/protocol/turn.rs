@@ -124,6 +124,11 @@ pub struct TurnResult {
     pub unsent: bool,
     /// Under `--first`, whether this attempt or another has won. Only a command's report has it.
     pub won: Option<bool>,
+    /// The turn was withdrawn while it waited for a slot, and its task went to this host.
+    pub moved_to: Option<String>,
+    /// The command that was to send the turn died first. The next that follows the job sends it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub abandoned: bool,
     /// The start of the prompt. Only a job's history has it.
     pub prompt: Option<String>,
 }

@@ -16,6 +16,7 @@ mod report;
 mod rpc_session;
 mod script;
 mod startup;
+mod terminal;
 
 pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
@@ -33,3 +34,4 @@ pub use self::rpc_session::{CodexListener, RpcSession};
 pub use self::script::{
     InputStream, OUTPUT_LIMIT, OutputChunk, OutputStream, ScriptOutput, ShellScript,
 };
+pub use self::terminal::{UserTerminal, WindowSize};

@@ -51,6 +51,7 @@ impl ToyboxServer {
             RunnerSeal => self.seal_turn(parse(params)?).await.map(raw),
             RunnerStart => self.start_turn(parse(params)?).await.map(raw),
             RunnerSteer => done(self.steer_turn(parse(params)?)),
+            RunnerWithdraw => done(self.withdraw_turn(parse(params)?).await),
             // These run JavaScript, which only codex-toys can do.
             AutomationList | AutomationRun | FunctionsCall | FunctionsDescribe | FunctionsList => {
                 Err(unknown())

@@ -72,6 +72,10 @@ async fn run_with_notices(
     let mut notifier = Notifier::new(&connection, &start.spec, subject);
     let running = run_in_slot(home, writer, &slots, &connection, start.spec);
     let outcome = notifier.during(&record, running).await.unwrap_or_else(Outcome::unsent);
+    // The task of a withdrawn turn has not ended, but goes on at another host.
+    if record.is_withdrawn() {
+        return Ok(outcome);
+    }
     Ok(notifier.announce_end(writer, outcome).await)
 }
 
@@ -90,13 +94,15 @@ async fn run_in_slot(
         // If the write fails, the turn still waits, with no reason shown.
         let _ = writer.write_status(Status::Queued, &TurnResult { warnings, ..Default::default() });
     };
-    let _slot = tokio::select! {
+    let slot = tokio::select! {
         biased;
-        () = canceled => {
-            return Err(Fault::new(FaultCode::Canceled, "canceled while it waited for a slot"));
-        }
-        slot = slots.take(explain) => slot?,
+        () = canceled => Err(Fault::new(FaultCode::Canceled, "canceled while it waited for a slot")),
+        slot = slots.take(explain) => slot,
     };
+    if let Some(moved) = writer.record().keep_here()? {
+        return Ok(moved);
+    }
+    let _slot = slot?;
     let started_at = Timestamp::now();
     let outcome = delegations::run(home, connection, spec, writer).await?;
     reaper::kill_descendants();

@@ -9,7 +9,7 @@ use super::slots::WorkspaceSlots;
 use super::{AccountHome, ToyboxConfig, ToyboxServer, on_disk};
 use crate::protocol::runner::{
     RunnerAnswer, RunnerEvents, RunnerListing, RunnerPoll, RunnerStart, RunnerStartReply,
-    RunnerSteer, RunnerSummary, RunnerTarget,
+    RunnerSteer, RunnerSummary, RunnerTarget, RunnerWithdraw,
 };
 use crate::protocol::{Fault, FaultCode, Outcome, RecordId, Status};
 use crate::session::{TURN_VARIABLE, clear_turn_mark};
@@ -87,7 +87,14 @@ impl ToyboxServer {
 
     pub(super) fn steer_turn(&self, params: RunnerSteer) -> Result<(), Fault> {
         let RunnerSteer { id, message_id, text } = params;
-        self.record(&id)?.send(&TurnControl::Steer { id: message_id, text })
+        let record = self.record(&id)?;
+        record.require_here()?;
+        record.send(&TurnControl::Steer { id: message_id, text })
+    }
+
+    pub(super) async fn withdraw_turn(&self, params: RunnerWithdraw) -> Result<(), Fault> {
+        let record = self.record(&params.id)?;
+        on_disk(move || record.withdraw(&params.to)).await
     }
 
     pub(super) async fn seal_turn(&self, target: RunnerTarget) -> Result<Outcome, Fault> {
@@ -98,6 +105,7 @@ impl ToyboxServer {
     pub(super) async fn cancel_turn(&self, target: RunnerTarget) -> Result<(), Fault> {
         let record = self.record(&target.id)?;
         let ending = Fault::new(FaultCode::Canceled, "canceled before it started");
+        record.keep_here()?;
         let outcome = seal(record.clone(), ending).await?;
         if outcome.status.is_live() { record.cancel() } else { Ok(()) }
     }
@@ -116,7 +124,9 @@ impl ToyboxServer {
     pub(super) fn list_turns(&self) -> Result<RunnerListing, Fault> {
         let summarize = |record: &TurnRecord| {
             let marker = record.marker()?;
-            let ours = record.is_of_this_machine(&marker)
+            // A withdrawn turn's task is listed by the host to which it has moved.
+            let ours = !record.is_withdrawn()
+                && record.is_of_this_machine(&marker)
                 && marker.launch.cwd.as_deref() == Some(self.config.workspace());
             let summary = |RunnerStart { spec, origin, .. }| {
                 Some(RunnerSummary { origin: origin?, spec, created_at: marker.created_at })

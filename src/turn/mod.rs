@@ -9,6 +9,7 @@
 //!
 //! This file has the state that the steps share, and the steps before a prompt. `rounds` has the loop.
 
+mod attached;
 mod backoff;
 mod checks;
 mod collect;
@@ -22,6 +23,7 @@ mod rounds;
 mod verdict;
 mod workspace_steps;
 
+pub use self::attached::attach;
 pub use self::backoff::{HostBackoff, LONGEST_PAUSE, doubling_pause};
 use self::limit_wait::LimitWaits;
 use self::lost::agent_mark;

@@ -9,20 +9,23 @@ use crate::cli::{CommandContext, CommandExit, CommandResult};
 use crate::fleet::ReportEntry;
 use crate::fleet::job::AdoptedJobs;
 use crate::inventory::fold_names;
-use crate::journal::JobSummary;
+use crate::journal::{Job, JobSummary};
 use crate::protocol::{Fault, Status};
-use crate::text::one_line;
+use crate::text::{one_line, printable};
 
 /// List jobs with their last known status; with hosts selected, also ask those hosts for jobs that other machines started
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  codex-fleet job list\n  codex-fleet -i fleet.toml -H all job list"
+    after_help = "Examples:\n  codex-fleet job list\n  codex-fleet job list --search serde\n  codex-fleet -i fleet.toml -H all job list"
 )]
 #[command(mut_arg("status", |status| status.help("Only the jobs that have a task with this status")))]
 pub struct JobListArgs {
     /// The most jobs to list, newest first; 0 lists all
     #[arg(long, value_name = "N", default_value = "50")]
     limit: usize,
+    /// Only the jobs that have this text in their title, prompts, task names or answers, in any case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     #[command(flatten)]
     status: StatusFilter,
 }
@@ -44,11 +47,15 @@ impl JobListArgs {
         let hosts: std::collections::HashSet<_> =
             asked.iter().map(|entry| entry.subject.host.as_str()).collect();
         let limit = Some(self.limit).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-        let is_narrowed = !hosts.is_empty() || self.status.is_given();
+        let is_narrowed = !hosts.is_empty() || self.status.is_given() || self.search.is_some();
         let fetch_limit = if is_narrowed { usize::MAX } else { limit.saturating_add(1) };
         let mut listed = jobs.journal.jobs(fetch_limit).await?;
         if self.status.is_given() {
             listed.retain(|job| job.statuses.keys().any(|status| self.status.takes(*status)));
+        }
+        if let Some(text) = &self.search {
+            let found = jobs.journal.search_jobs(text).await?;
+            listed.retain(|summary| found.contains(&summary.job.id));
         }
         if !hosts.is_empty() {
             listed.retain(|job| job.hosts.iter().any(|host| hosts.contains(host.as_str())));
@@ -75,6 +82,7 @@ impl JobListArgs {
         }
         if context.global.format() == OutputFormat::Text && listed.is_empty() {
             output::write_stderr(match self.status.is_given() {
+                _ if self.search.is_some() => "No job matches the search.",
                 true => "No job was last seen with a task of that status.",
                 false => "No jobs yet; `codex-fleet turn run` starts one.",
             });
@@ -101,7 +109,12 @@ fn row(summary: &JobSummary) -> Vec<TableCell> {
     ]
 }
 
-pub(super) fn ago(time: Timestamp) -> String {
+/// Says on stderr which job a command acts on.
+pub(super) fn announce(Job { id, title, created_at, .. }: &Job) {
+    output::write_stderr(printable(&format!("job {id}, started {}: {title}", ago(*created_at))));
+}
+
+fn ago(time: Timestamp) -> String {
     match Timestamp::now().duration_since(time).as_secs() {
         seconds @ ..60 => format!("{}s ago", seconds.max(0)),
         seconds @ ..3600 => format!("{}m ago", seconds / 60),

@@ -1,9 +1,11 @@
 //! The `job` commands. Each selects tasks of a job, calls the library, and prints the report.
 
+mod attach;
 mod changes;
 mod control;
 mod get;
 mod list;
+mod log;
 mod prune;
 mod status;
 pub(super) mod turn_text;
@@ -25,12 +27,18 @@ use crate::protocol::{ApprovalAnswer, HintContext};
 pub enum JobCommand {
     List(list::JobListArgs),
     Show(wait::JobShowArgs),
-    /// Wait until each task has ended or needs input, and show the results; Ctrl-C only leaves
+    /// Wait for the results, and ask about approvals or, with no terminal, show them; Ctrl-C only leaves
     #[command(after_help = "Example:\n  codex-fleet job wait last")]
     Wait(JobSelectionArgs),
     /// Print what a job's turns say and do, until they end; Ctrl-C only leaves
     #[command(after_help = "Example:\n  codex-fleet job watch last")]
     Watch(JobSelectionArgs),
+    /// Print what each task's thread was told, and what it said and ran, also after it has ended
+    #[command(after_help = "Example:\n  codex-fleet job log last -H gpu01")]
+    Log(JobSelectionArgs),
+    /// Open Codex's own terminal UI on one ended task's thread, in its folder and sandbox
+    #[command(after_help = "Example:\n  codex-fleet job attach last -H gpu01")]
+    Attach(JobSelectionArgs),
     Reply(control::JobReplyArgs),
     Steer(control::JobSteerArgs),
     /// Stop a job's turns; the edits that they have finished stay
@@ -71,6 +79,8 @@ impl JobCommand {
             Self::Show(args) => args.run(context).await,
             Self::Wait(choice) => wait::follow(context, &choice, FollowUntil::Input).await,
             Self::Watch(choice) => wait::follow(context, &choice, FollowUntil::End).await,
+            Self::Log(choice) => log::run(context, &choice).await,
+            Self::Attach(choice) => attach::run(context, &choice).await,
             Self::Reply(args) => args.run(context).await,
             Self::Steer(args) => args.run(context).await,
             Self::Cancel(choice) => control::cancel(context, &choice).await,
@@ -97,6 +107,9 @@ impl JobSelectionArgs {
     ) -> CommandResult<(JobManager, JobSelection)> {
         let jobs = context.jobs(context.fleet())?;
         let mut selection = jobs.open(&self.id).await?;
+        if self.id == "last" {
+            list::announce(&selection.job);
+        }
         let global = &context.global;
         let names: Vec<_> = global.pattern.iter().chain(&global.ssh).map(String::as_str).collect();
         selection.narrow((!names.is_empty()).then(|| names.join(",")).as_deref(), &self.task)?;

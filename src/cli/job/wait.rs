@@ -1,12 +1,10 @@
-//! `job show`, `job wait` and `job watch`. None of them starts or stops anything.
+//! `job show`, `job wait` and `job watch`. None of them stops anything.
 
-use super::list::ago;
+use super::list::announce;
 use super::{JobSelectionArgs, act, turn_text};
-use crate::cli::output::{self, OutputFormat};
+use crate::cli::output::OutputFormat;
 use crate::cli::{CommandContext, CommandResult};
 use crate::fleet::job::{FollowUntil, JobManager};
-use crate::journal::Job;
-use crate::text::printable;
 
 /// Show how a job stands, asking the hosts about what had not ended
 #[derive(clap::Args)]
@@ -22,10 +20,8 @@ pub struct JobShowArgs {
 impl JobShowArgs {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let (jobs, selection) = self.choice.open(context).await?;
-        if context.global.format() == OutputFormat::Text {
-            let Job { id, title, created_at, .. } = &selection.job;
-            let started = ago(*created_at);
-            output::write_stderr(printable(&format!("job {id}, started {started}: {title}")));
+        if context.global.format() == OutputFormat::Text && self.choice.id != "last" {
+            announce(&selection.job);
         }
         let show = turn_text::turns(FollowUntil::FirstStatus, selection.is_structured()).listing();
         let ask = async |jobs: JobManager, selection| match self.history {
@@ -44,6 +40,8 @@ pub async fn follow(
     until: FollowUntil,
 ) -> CommandResult {
     let (jobs, selection) = choice.open(context).await?;
+    let asks = until == FollowUntil::Input && context.screen.can_ask();
+    let until = if asks { FollowUntil::EndAsking } else { until };
     let show = turn_text::turns(until, selection.is_structured()).stop_when_unread();
     let show = if until == FollowUntil::End { show.with_transcript() } else { show };
     let follow = async |jobs: JobManager, selection| {

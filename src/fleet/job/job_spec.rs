@@ -33,6 +33,8 @@ pub struct JobSpec {
     pub first_wins: bool,
     pub request_id: Option<RequestId>,
     pub waited: bool,
+    /// What lists call the job, in place of the start of its prompt.
+    pub title: Option<String>,
     /// The inventory that the hosts came from, as an absolute path.
     pub inventory: Option<PathBuf>,
 }
@@ -56,6 +58,7 @@ impl JobSpec {
             first_wins: false,
             request_id: None,
             waited: false,
+            title: None,
             inventory: None,
         }
     }
@@ -255,6 +258,9 @@ impl JobSpec {
     }
 
     fn title(&self) -> String {
+        if let Some(title) = &self.title {
+            return one_line(title, 100);
+        }
         match &self.prompts {
             JobPrompts::One(prompt) => one_line(prompt, 100),
             // One prompt for many repositories.
@@ -297,7 +303,7 @@ impl JobManager {
             request_id,
         };
         self.prepare_sources(&job.id, &mut plans, hosts).await?;
-        let owner = self.journal.new_owner()?;
+        let owner = self.new_owner(matches!(job_spec.prompts, JobPrompts::Tasks { .. }))?;
         let new_turn = |(position, plan)| {
             let request_id = job.request_id.clone();
             JournalTurn::new(position, TurnPlan { request_id, owner: Some(owner.name()), ..plan })

@@ -10,6 +10,7 @@ mod delegate;
 mod first_hosts;
 mod get;
 mod job_spec;
+mod list_role;
 mod plan_limit;
 mod prompt;
 mod prune;
@@ -19,6 +20,7 @@ mod retry;
 mod review;
 mod selection;
 mod source_placement;
+mod step_in;
 mod task;
 mod task_list;
 mod winners;
@@ -43,11 +45,12 @@ pub use self::retry::RetryMode;
 pub use self::review::{CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, PatchDetail};
 pub use self::selection::JobSelection;
 pub(super) use self::selection::ServerPolicy;
-use self::task::ActiveTask;
+pub use self::step_in::TaskLog;
+use self::task::{ActiveTask, TaskHandovers};
 pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
 use super::run::FinishedWork;
 use super::{Fleet, FleetReport, ReportEntry, ResultAudience, WorkContext};
-use crate::inventory::HostName;
+use crate::inventory::{Host, HostName};
 use crate::journal::{
     Job, JobHost, Journal, JournalTurn, TaskEvent, TurnOwner, TurnPlan, TurnScope,
 };
@@ -92,6 +95,14 @@ struct CommandState {
     /// For each host, how many slots are held by turns that this command has left in `needs_input`.
     blocked_slots: Mutex<HashMap<HostName, usize>>,
     has_warned_of_old_toybox: AtomicBool,
+    handovers: TaskHandovers,
+}
+
+impl CommandState {
+    /// Why nothing may start on the host, if the inventory or the selection forbids it.
+    fn host_refusal(&self, host: &Host) -> Option<Fault> {
+        self.unusable.get(&host.name).cloned().or_else(|| self.inventory.as_ref()?.revocation(host))
+    }
 }
 
 impl JobManager {
@@ -101,7 +112,9 @@ impl JobManager {
     }
 
     /// Sends the turns that this command has planned, and follows all of the selection's turns.
-    pub async fn run(&self, selection: JobSelection, until: FollowUntil) -> FleetReport {
+    /// While it waits for a task list, it moves queued tasks and sends those that were left unsent.
+    pub async fn run(&self, mut selection: JobSelection, until: FollowUntil) -> FleetReport {
+        self.choose_list_role(&mut selection, until);
         let work = async |mut task: ActiveTask| task::start_or_follow(&mut task).await;
         self.show_each_task(selection, until, work).await
     }
@@ -113,6 +126,9 @@ impl JobManager {
         for (turn, entry) in selection.turns.iter_mut().zip(&report.entries) {
             if !turn.has_ended() {
                 self.journal.reload(turn).await?;
+            }
+            if turn.has_moved() {
+                *turn = self.journal.latest_turn(&selection.job.id, turn).await?;
             }
             // A journal on a full disk has not stored what the host said.
             if turn.has_runner() && turn.outcome.status.is_live() {
@@ -176,7 +192,11 @@ impl JobManager {
 
     async fn select_all(&self, job: Job) -> Result<JobSelection, Fault> {
         let inventory = self.current_inventory(&job);
-        let turns = self.journal.turns(&job.id).await?;
+        let mut turns = self.journal.turns(&job.id).await?;
+        if job.was_found() && turns.iter().any(JournalTurn::has_moved) {
+            self.journal.forget_moved(&job.id).await?;
+            turns = self.journal.turns(&job.id).await?;
+        }
         let mut selection = JobSelection::new(job, Vec::new(), turns);
         for JobHost { mut host, has_env } in self.journal.hosts(&selection.job.id).await? {
             if let Some(inventory) = inventory.as_ref().filter(|_| has_env)
@@ -205,8 +225,8 @@ impl JobManager {
     ) -> FleetReport {
         let mut work_list = selection.work_list();
         work_list.items_are_turns = true;
-        for (item, turn) in work_list.items.iter_mut().zip(&selection.turns) {
-            item.placement = selection.is_ours_to_send(turn).then_some(turn.plan.placement);
+        for (item, placement) in work_list.items.iter_mut().zip(selection.placements(until)) {
+            item.placement = placement;
         }
         let command = self.command_state(&selection, until);
         let task = |context: WorkContext| {
@@ -254,6 +274,7 @@ impl JobManager {
             races: task::RaceSignals::default(),
             blocked_slots: Mutex::default(),
             has_warned_of_old_toybox: AtomicBool::new(false),
+            handovers: TaskHandovers::new(selection),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{JobManager, JobSelection};
-use crate::journal::{JournalTurn, TaskEvent, TaskPlacement};
+use crate::journal::{JournalTurn, TaskEvent, TaskPlacement, TurnOwner};
 use crate::protocol::{Fault, Outcome, RecordId, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,8 @@ impl JobManager {
         selection: &mut JobSelection,
         mode: RetryMode,
     ) -> Result<(), Fault> {
-        let owner = self.journal.new_owner()?;
+        let is_list = selection.turns.iter().any(JournalTurn::is_of_list);
+        let owner = self.new_owner(is_list)?;
         // The hosts that took a task of the job and then could not send its prompt.
         let has_failed = |turn: &&JournalTurn| turn.has_runner() && turn.outcome.never_started();
         let failed = selection.turns.iter().filter(has_failed);
@@ -86,6 +87,15 @@ impl JobManager {
         selection.is_rerun = mode == RetryMode::Rerun;
         selection.owner = Some(Arc::new(owner));
         self.reload(selection).await
+    }
+
+    /// The owner of this command's turns. A follower may send what it leaves of a task list, unless it
+    /// is a rollout, whose limits the follower would not know.
+    pub(super) fn new_owner(&self, is_list: bool) -> Result<TurnOwner, Fault> {
+        match is_list && !self.fleet.limits.is_rollout() {
+            true => self.journal.new_list_owner(),
+            false => self.journal.new_owner(),
+        }
     }
 
     /// As [`Self::reload`], but a reply that never started counts as its task's current turn.

@@ -12,6 +12,17 @@ use crate::inventory::{self, Host, HostName};
 use crate::journal::{Job, JournalTurn, TurnOwner};
 use crate::protocol::{Fault, FaultCode};
 
+/// What a command may do for the tasks of a list, beside sending those that it has planned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ListRole {
+    /// Nothing. A server is always this, since it would narrow the options of a person's task.
+    Observer,
+    /// It waits for turns that it has planned. It moves queued tasks, and takes over unsent ones.
+    Owner,
+    /// As `Owner`, but it has planned nothing, so Ctrl-C cancels nothing.
+    Follower,
+}
+
 #[derive(Clone)]
 pub struct JobSelection {
     pub job: Job,
@@ -23,6 +34,7 @@ pub struct JobSelection {
     pub(super) is_rerun: bool,
     /// This command sends the planned turns that name this owner.
     pub(super) owner: Option<Arc<TurnOwner>>,
+    pub(super) list_role: ListRole,
     pub(in crate::fleet) server_policy: Option<Arc<ServerPolicy>>,
 }
 
@@ -37,8 +49,16 @@ pub(in crate::fleet) struct ServerPolicy {
 
 impl JobSelection {
     pub(super) fn new(job: Job, hosts: Vec<Host>, turns: Vec<JournalTurn>) -> Self {
-        let unusable = HashMap::new();
-        Self { job, hosts, turns, unusable, is_rerun: false, owner: None, server_policy: None }
+        Self {
+            job,
+            hosts,
+            turns,
+            unusable: HashMap::new(),
+            is_rerun: false,
+            owner: None,
+            list_role: ListRole::Observer,
+            server_policy: None,
+        }
     }
 
     /// Keeps the tasks that are on these hosts and, if any are named, have one of these names.

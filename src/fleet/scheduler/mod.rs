@@ -1,6 +1,7 @@
 //! The scheduler: decides which work item runs on which host, and when. It does no I/O. It is told when
 //! a host has connected or an item has ended, and returns the actions to take next.
 
+mod balance;
 #[cfg(test)]
 mod tests;
 
@@ -8,6 +9,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
+use self::balance::LoadBalancer;
+pub(super) use self::balance::TurnActivity;
 use super::FleetLimits;
 use crate::journal::TaskPlacement;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, hint};
@@ -24,6 +27,9 @@ const FIRST_SUSPICION: SignedDuration = SignedDuration::from_mins(1);
 /// The most hosts that try a task which fails before its prompt is sent, since the task may be at fault.
 const HOSTS_TO_TRY: usize = 3;
 
+/// How often to look again while turns wait that could move, or that a slow host is not given.
+const BALANCE_PERIOD: SignedDuration = SignedDuration::from_millis(250);
+
 #[derive(Clone, Debug)]
 pub(super) struct WorkItem {
     pub host: usize,
@@ -38,6 +44,9 @@ pub(super) enum SchedulerAction {
     Open { host: usize, first: Option<usize> },
     /// Run the item, and call [`Scheduler::item_ended`]. An item with a refusal must only end with that fault.
     Run { item: usize, host: usize, refusal: Option<Fault> },
+    /// Ask the item's worker to withdraw its queued turn. Then call [`Scheduler::hand_over`] if it has,
+    /// and otherwise [`Scheduler::note_activity`].
+    Move { item: usize, to: usize },
     /// The host is idle or unusable, so its connection can close once its running items end.
     Close(usize),
 }
@@ -65,6 +74,7 @@ pub(super) struct Scheduler {
     /// The hosts on which each item has failed before its prompt was sent.
     tried: HashMap<usize, Vec<usize>>,
     last_moved_to: usize,
+    balancer: LoadBalancer,
     parallel: usize,
     rollout: RolloutProgress,
     /// Why nothing more may start.
@@ -134,6 +144,7 @@ impl Scheduler {
             has_pool: items.iter().any(|item| item.placement == Some(TaskPlacement::Pooled)),
             spare: (0..hosts.len()).collect(),
             usable: (0..hosts.len()).collect(),
+            balancer: LoadBalancer::new(hosts.iter().map(|state| state.slots)),
             items,
             hosts,
             parallel: limits.parallel.max(1),
@@ -156,7 +167,18 @@ impl Scheduler {
             (first..first + size).for_each(|item| self.enqueue(item));
         }
         let expiry = self.expire_pauses(now);
-        let wake = self.dispatch(now).into_iter().chain(expiry).min();
+        let has_movable_items = self.balancer.has_movable_items();
+        let mut late = BTreeSet::new();
+        if has_movable_items || !self.pool.is_empty() {
+            let is_ready =
+                |host: usize| self.hosts[host].phase == HostPhase::Ready && self.takes_any(host);
+            late = self.balancer.late_hosts(self.pool.len(), is_ready, now);
+        }
+        let next_look = (has_movable_items || !late.is_empty()).then(|| now + BALANCE_PERIOD);
+        let wake = self.dispatch(&late, now).into_iter().chain(expiry).chain(next_look).min();
+        if has_movable_items && self.halt.is_none() {
+            self.move_queued(&late, now);
+        }
         self.close_idle_hosts();
         self.open_hosts();
         (std::mem::take(&mut self.actions), wake)
@@ -169,9 +191,51 @@ impl Scheduler {
         }
     }
 
+    /// Takes news of what the item's turn does on its host. It also ends a move that has not happened.
+    pub fn note_activity(&mut self, item: usize, activity: TurnActivity, now: Timestamp) {
+        self.balancer.place(item, self.items[item].host, activity, now);
+    }
+
+    /// Moves no more turns to a host that could not take one.
+    pub fn pass_over(&mut self, host: usize) {
+        self.balancer.pass_over(host);
+    }
+
+    /// Runs an item again, whose worker has found that its task goes on at `host`. With a placement, the
+    /// task is now ours to send.
+    pub fn hand_over(
+        &mut self,
+        item: usize,
+        host: usize,
+        placement: Option<TaskPlacement>,
+        now: Timestamp,
+    ) {
+        let earlier = self.items[item].host;
+        if self.start_times.remove(&item).is_some() {
+            self.hosts[earlier].running -= 1;
+        }
+        let destination = self.balancer.remove_moved(item, earlier);
+        self.items[item].host = host;
+        self.items[item].placement = placement;
+        self.has_pool |= placement == Some(TaskPlacement::Pooled);
+        // A withdrawn turn is sent at once, so that it runs even if this command leaves.
+        match placement.is_some() && destination == Some(host) && self.halt.is_none() {
+            true => self.start(item, host, now),
+            false => self.enqueue(item),
+        }
+    }
+
     /// Returns `false` if the item is not finished after all, and will be run again.
-    pub fn item_ended(&mut self, item: usize, outcome: &Outcome, now: Timestamp) -> bool {
+    pub fn item_ended(
+        &mut self,
+        item: usize,
+        outcome: &Outcome,
+        duration_ms: Option<u64>,
+        now: Timestamp,
+    ) -> bool {
         let WorkItem { host, placement, .. } = self.items[item];
+        self.balancer.remove(item, host);
+        self.balancer.record_outcome(host, outcome, duration_ms);
         if let Some(started_at) = self.start_times.remove(&item) {
             self.hosts[host].running -= 1;
             self.learn_from_outcome(host, outcome, started_at, now);
@@ -374,7 +438,7 @@ impl Scheduler {
 
     /// Fills free slots: from each host's own queue, then from the pool, the least busy host first.
     /// Returns when to call it again.
-    fn dispatch(&mut self, now: Timestamp) -> Option<Timestamp> {
+    fn dispatch(&mut self, late: &BTreeSet<usize>, now: Timestamp) -> Option<Timestamp> {
         let mut wakes = Vec::new();
         let has_room =
             |state: &HostState| state.phase == HostPhase::Ready && state.running < state.slots;
@@ -392,8 +456,11 @@ impl Scheduler {
                 let is_being_tested = state.backoff.unanswered_turns() > 0
                     && state.running > 0
                     && self.usable.len() > 1;
-                let draws_from_pool =
-                    !is_early && !is_being_tested && !self.suspects.contains_key(&host);
+                let draws_from_pool = !is_early
+                    && !is_being_tested
+                    && !self.suspects.contains_key(&host)
+                    && !late.contains(&host)
+                    && self.balancer.has_free_slot(host);
                 if state.queue.is_empty() && (!draws_from_pool || self.pool.is_empty()) {
                     return false;
                 }
@@ -403,14 +470,36 @@ impl Scheduler {
                 }
                 let item =
                     state.queue.pop_front().or_else(|| self.pool.pop_front()).expect("one waits");
-                state.running += 1;
-                self.items[item].host = host;
-                self.start_times.insert(item, now);
-                self.actions.push(SchedulerAction::Run { item, host, refusal: None });
-                has_room(state)
+                self.start(item, host, now);
+                has_room(&self.hosts[host])
             });
         }
         wakes.into_iter().min()
+    }
+
+    fn start(&mut self, item: usize, host: usize, now: Timestamp) {
+        self.hosts[host].running += 1;
+        self.items[item].host = host;
+        self.start_times.insert(item, now);
+        self.balancer.place(item, host, TurnActivity::Running, now);
+        self.actions.push(SchedulerAction::Run { item, host, refusal: None });
+    }
+
+    /// Whether the host may get a task that is not its own.
+    fn takes_any(&self, host: usize) -> bool {
+        self.usable.contains(&host) && !self.suspects.contains_key(&host)
+    }
+
+    /// Moves turns that are queued on their hosts, once no unsent item is left for a free slot.
+    fn move_queued(&mut self, late: &BTreeSet<usize>, now: Timestamp) {
+        let mut balancer = std::mem::take(&mut self.balancer);
+        let is_usable = |host: usize| {
+            self.takes_any(host) && self.pool.is_empty() && self.hosts[host].queue.is_empty()
+        };
+        let moves: Vec<_> =
+            std::iter::from_fn(|| balancer.next_move(late, is_usable, now)).collect();
+        self.actions.extend(moves.into_iter().map(|(item, to)| SchedulerAction::Move { item, to }));
+        self.balancer = balancer;
     }
 
     fn close_idle_hosts(&mut self) {

@@ -63,7 +63,7 @@ fn simulate(
                     let is_pinned = items[item].placement == Some(TaskPlacement::Pinned);
                     assert!(!is_pinned || items[item].host == host);
                 }
-                SchedulerAction::Run { .. } => {}
+                SchedulerAction::Run { .. } | SchedulerAction::Move { .. } => {}
             }
             pending.extend(Some(step).filter(|step| !matches!(step, SchedulerAction::Close(_))));
         }
@@ -97,11 +97,11 @@ fn simulate(
                     Refusing => fault(FaultCode::TurnFailed).into(),
                 });
                 sent[item] += usize::from(!is_barred && !outcome.is_unsent());
-                if scheduler.item_ended(item, &outcome, now) {
+                if scheduler.item_ended(item, &outcome, None, now) {
                     assert_eq!(results[item].replace(outcome), None);
                 }
             }
-            SchedulerAction::Close(_) => unreachable!(),
+            SchedulerAction::Close(_) | SchedulerAction::Move { .. } => unreachable!(),
         }
     }
     results.into_iter().map(Option::unwrap).zip(sent).collect()
@@ -241,7 +241,7 @@ fn a_host_takes_tasks_again_once_its_limit_has_reset() {
         scheduler.advance(at(0)).0[0],
         SchedulerAction::Run { item: 0, host: 0, refusal: None }
     );
-    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), at(1));
+    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), None, at(1));
     assert_eq!(scheduler.advance(at(1)), (vec![SchedulerAction::Close(0)], Some(at(1000))));
     assert_eq!(scheduler.advance(at(1000)).0, [SchedulerAction::Open { host: 0, first: None }]);
 }
@@ -254,8 +254,89 @@ fn a_turn_that_outlasts_its_hosts_limit_does_not_close_the_host_twice() {
     scheduler.advance(at(0));
     scheduler.host_opened(0, Ok(()));
     scheduler.advance(at(0));
-    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), at(1));
+    scheduler.item_ended(0, &plan_limit(FaultCode::RateLimited, 1000, false), None, at(1));
     assert_eq!(scheduler.advance(at(1000)).0, [SchedulerAction::Close(0)]);
-    scheduler.item_ended(1, &plan_limit(FaultCode::RateLimited, 9000, false), at(1001));
+    scheduler.item_ended(1, &plan_limit(FaultCode::RateLimited, 9000, false), None, at(1001));
     assert_eq!(scheduler.advance(at(1001)).0, []);
+}
+
+/// Simulates 200 tasks of 4 to 20 s on 10 hosts with one slot, of which the first is ten times slower.
+/// Without a placement, the tasks are queued on their hosts already. Returns the time against the ideal.
+fn time_with_a_slow_host(placement: Option<TaskPlacement>, seed: u64) -> f64 {
+    const HOSTS: usize = 10;
+    let mut random = fastrand::Rng::with_seed(seed);
+    let lengths: Vec<_> = (0..200).map(|_| random.i64(4000..=20_000)).collect();
+    let items = (0..200).map(|n| WorkItem { placement, ..WorkItem::pinned(n % HOSTS) }).collect();
+    let mut now = Timestamp::UNIX_EPOCH;
+    let mut scheduler = Scheduler::new(items, [1; HOSTS].into_iter(), &FleetLimits::default(), now);
+    let mut queues = vec![VecDeque::new(); HOSTS];
+    let mut running = [None; HOSTS];
+    while !scheduler.is_done() {
+        let (actions, wake) = scheduler.advance(now);
+        let is_settled = actions.is_empty();
+        for action in actions {
+            match action {
+                SchedulerAction::Open { host, .. } => scheduler.host_opened(host, Ok(())),
+                SchedulerAction::Run { item, host, .. } => {
+                    queues[host].push_back(item);
+                    scheduler.note_activity(item, TurnActivity::Movable, now);
+                }
+                SchedulerAction::Move { item, to } => {
+                    queues.iter_mut().for_each(|queue| queue.retain(|queued| *queued != item));
+                    scheduler.hand_over(item, to, Some(TaskPlacement::Assigned), now);
+                }
+                SchedulerAction::Close(_) => {}
+            }
+        }
+        for (host, slot) in running.iter_mut().enumerate().filter(|(_, slot)| slot.is_none()) {
+            *slot = queues[host].pop_front().map(|item| {
+                scheduler.note_activity(item, TurnActivity::Running, now);
+                let length = lengths[item] * if host == 0 { 10 } else { 1 };
+                (now + SignedDuration::from_millis(length), item, length.cast_unsigned())
+            });
+        }
+        if is_settled {
+            let ends = running.iter().flatten().map(|(end, ..)| *end);
+            now = ends.chain(wake).min().expect("the scheduler is stuck");
+            for slot in &mut running {
+                if let Some((_, item, length)) = slot.take_if(|(end, ..)| *end <= now) {
+                    assert!(scheduler.item_ended(item, &Status::Ok.into(), Some(length), now));
+                }
+            }
+        }
+    }
+    now.as_millisecond() as f64 / (lengths.iter().sum::<i64>() as f64 / 9.1)
+}
+
+#[test]
+fn a_slow_host_does_not_hold_up_the_end_of_a_list() {
+    for placement in [None, Some(TaskPlacement::Pooled)] {
+        let ratios: Vec<_> = (0..20).map(|seed| time_with_a_slow_host(placement, seed)).collect();
+        assert!(ratios.iter().all(|ratio| *ratio < 1.15), "{placement:?}: {ratios:.2?}");
+    }
+}
+
+#[test]
+fn a_queued_turn_moves_only_to_a_host_that_is_known_to_be_free_and_well() {
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let items = [0, 1, 2].map(|host| WorkItem { placement: None, ..WorkItem::pinned(host) });
+    let limits = FleetLimits::default();
+    let mut scheduler = Scheduler::new(items.into(), [1; 3].into_iter(), &limits, at(0));
+    scheduler.advance(at(0));
+    scheduler.note_activity(0, TurnActivity::Movable, at(0));
+    scheduler.note_activity(2, TurnActivity::Running, at(0));
+    scheduler.item_ended(1, &Fault::new(FaultCode::TurnFailed, "").into(), None, at(0));
+    assert_eq!(scheduler.advance(at(5)).0, []);
+
+    scheduler.item_ended(2, &Status::Ok.into(), Some(5000), at(5));
+    assert_eq!(scheduler.advance(at(5)).0, [SchedulerAction::Move { item: 0, to: 2 }]);
+    scheduler.hand_over(0, 2, Some(TaskPlacement::Assigned), at(5));
+    assert_eq!(
+        scheduler.advance(at(5)).0,
+        [SchedulerAction::Run { item: 0, host: 2, refusal: None }]
+    );
+
+    // Another job holds both hosts. The turn does not go back and forth between them.
+    scheduler.note_activity(0, TurnActivity::Movable, at(5));
+    assert_eq!(scheduler.advance(at(60)).0, []);
 }

@@ -167,6 +167,11 @@ impl JournalTurn {
         self.outcome.status.is_final()
     }
 
+    /// Whether the turn was withdrawn from its host's queue, so that another host could run its task.
+    pub fn has_moved(&self) -> bool {
+        self.outcome.result.as_ref().is_some_and(|result| result.moved_to.is_some())
+    }
+
     pub fn has_same_plan_and_stage(&self, other: &Self) -> bool {
         self.plan == other.plan && self.stage == other.stage
     }

@@ -84,7 +84,11 @@ impl TurnRecord {
     }
 
     /// Returns `false` if the file exists.
-    fn create_once(&self, name: &str, content: &impl serde::Serialize) -> Result<bool, Fault> {
+    pub(super) fn create_once(
+        &self,
+        name: &str,
+        content: &impl serde::Serialize,
+    ) -> Result<bool, Fault> {
         let path = self.folder.join(name);
         let draft = self.draft(&rpc::line(content), RecordDurability::Cached);
         match draft.and_then(|draft| Ok(draft.persist_noclobber(&path)?)) {

@@ -7,6 +7,7 @@
 //! | `lock` | held for as long as the turn lives |
 //! | `events.jsonl`, `standing.json` | the turn's events, and its current status |
 //! | `unsent` | empty; a runner removes it when the prompt is about to be sent |
+//! | `queued` | empty; while it exists, the turn can be withdrawn, which renames it to `withdrawn` |
 //! | `answered.json` | the result so far, from Codex's answer until the end |
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
 //! | `ending.json` | how the turn ended, while the notice of that is being sent |
@@ -16,6 +17,7 @@
 
 mod inbox;
 mod log;
+mod withdrawal;
 mod writer;
 
 use std::fs::{self, File, TryLockError};
@@ -50,6 +52,7 @@ const LOCK: &str = "lock";
 const EVENTS: &str = "events.jsonl";
 const STATUS: &str = "standing.json";
 const UNSENT: &str = "unsent";
+const QUEUED: &str = "queued";
 const ANSWER: &str = "answered.json";
 const STDERR: &str = "stderr.log";
 const ENDING: &str = "ending.json";
@@ -162,7 +165,11 @@ impl TurnRecord {
         let prompt = marker.start.as_mut().map(|start| std::mem::take(&mut start.spec.prompt));
         let mut files = vec![(MARKER, rpc::line(&marker)), (RESERVE, vec![b' '; 16 << 10])];
         if let Some(prompt) = prompt {
-            files.extend([(PROMPT, rpc::line(&prompt)), (UNSENT, Vec::new())]);
+            files.extend([
+                (PROMPT, rpc::line(&prompt)),
+                (UNSENT, Vec::new()),
+                (QUEUED, Vec::new()),
+            ]);
         }
         self.create_folder(&files)
     }

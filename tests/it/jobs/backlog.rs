@@ -168,6 +168,8 @@ fn a_plain_retry_moves_the_unsent_tasks_of_a_bad_host() {
     let fleet = with_one_slot(3, InstalledToybox::Builtin);
     fleet.host("host1").write("unprepared", "");
     backlog(&fleet, 15, "@host2 fail: 400", &["--setup", "[ ! -e ~/unprepared ]"]).ok();
+    // A follower would move the queued tasks.
+    fleet.wait_until_idle();
     let first = job(&fleet, "wait", &[]);
     assert_eq!(
         ["failed", "skipped", "ok"].map(|status| count_of(&first, status)),
@@ -176,6 +178,7 @@ fn a_plain_retry_moves_the_unsent_tasks_of_a_bad_host() {
     );
 
     assert_eq!(each(&job(&fleet, "retry", &[]).ok(), "/host"), ["host3"; 7]);
+    fleet.wait_until_idle();
     assert_eq!(count_of(&job(&fleet, "wait", &[]), "ok"), 12);
     assert_eq!(fleet.model.turns().len(), 15);
 }

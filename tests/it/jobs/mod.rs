@@ -4,10 +4,12 @@ mod backlog;
 mod install;
 mod lost;
 mod mishaps;
+mod rebalance;
 mod replies;
 mod requests;
 mod runners;
 mod soak;
+mod step_in;
 mod storage;
 
 use serde_json::json;

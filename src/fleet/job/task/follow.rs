@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
+use super::rebalance::{self, QueuePlace};
 use super::record_client::{PollResult, RecordClient};
 use super::runner::{HEARTBEAT, ReconnectWindow};
 use super::{ActiveTask, supervised};
@@ -21,6 +22,19 @@ const GRACE_PERIOD: Duration = Duration::from_secs(12 * 60);
 pub(in crate::fleet::job) async fn follow(task: &mut ActiveTask, until: FollowUntil) {
     if let Err(fault) = try_follow(task, until).await {
         task.update(TaskEvent::ContactLost(fault)).await;
+    }
+}
+
+/// As [`follow`], but also through each new try that the task gets because it has moved or was left
+/// unsent. It returns early if the task needs another host or a slot.
+pub(super) async fn follow_task(task: &mut ActiveTask, until: FollowUntil) {
+    loop {
+        follow(task, until).await;
+        match Box::pin(rebalance::find_next_try(task)).await {
+            Ok(true) if task.handover().is_none() => {}
+            Ok(_) => return,
+            Err(fault) => return task.context.warn(fault).await,
+        }
     }
 }
 
@@ -56,7 +70,12 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
     let mut deadline = FollowDeadline::new(task.turn.plan.spec.limits.longest_run_ms());
     let mut asked = None;
     let waits = until != FollowUntil::FirstStatus;
+    let mut place = QueuePlace::new();
     while !task.turn.has_ended() {
+        if task.turn.plan.host != task.context.host.name {
+            return follow_in_journal(task).await;
+        }
+        place.report(task);
         let client = RecordClient::of(task)?;
         let from = waits.then_some(task.next_event);
         let poll = RunnerPoll { id: task.id().to_owned(), from, wait_ms: wait.as_millis() as u64 };
@@ -64,7 +83,12 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
             true => PollResult::Missing(Fault::new(FaultCode::NotFound, "it has not been sent")),
             false => tokio::select! {
                 polled = client.poll(task, poll, reconnect) => polled?,
-                (number, answer) = next_answer(&mut asked) => {
+                destination = place.destination() => {
+                    Box::pin(place.withdraw(task, destination)).await;
+                    wait = Duration::ZERO;
+                    continue;
+                }
+                (number, answer) = next_answer(task, &mut asked) => {
                     task.answered_approval = Some(number);
                     match client.answer(task, number, answer).await {
                         Err(fault) if fault.code != FaultCode::NotFound => return Err(fault),
@@ -75,11 +99,15 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
         };
         match polled {
             PollResult::Events(events) => take_events(task, *events).await,
+            PollResult::Missing(_) if waits && place.awaits_another_machine(task) => {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                continue;
+            }
             PollResult::Missing(fault) => {
                 if !Box::pin(resolve_missing(task, &client, fault)).await? {
                     return Ok(());
                 }
-                if waits {
+                if waits && !task.turn.has_ended() {
                     // Every task of a large job may be polling the journal like this.
                     let pause_ms = 250.max(task.command.task_count as u64);
                     tokio::time::sleep(Duration::from_millis(pause_ms)).await;
@@ -118,6 +146,7 @@ async fn take_events(task: &mut ActiveTask, polled: RunnerEvents) {
         result.approval = None;
         outcome.status = Status::Running;
     }
+    rebalance::explain_move(task, &mut outcome);
     let has_turn_id =
         |outcome: &Outcome| outcome.result.as_ref().is_some_and(|result| result.turn_id.is_some());
     let is_turn_id_new = has_turn_id(&outcome) && !has_turn_id(&task.turn.outcome);
@@ -151,15 +180,15 @@ async fn resolve_missing(
         return client.resolve_missing(task, fault, has_live_owner).await;
     }
     if !has_live_owner {
-        let message = "the command ended before it started this";
-        task.drop_unsent(Fault::new(FaultCode::NotStarted, message)).await?;
+        rebalance::end_orphan(task).await?;
     }
     Ok(true)
 }
 
-/// Follows a turn that its owner has moved to a host to which this task has no connection.
+/// Follows a turn that has gone to a host which this command has not selected.
 async fn follow_in_journal(task: &mut ActiveTask) -> Result<(), Fault> {
     while task.command.until != FollowUntil::FirstStatus
+        && task.handover().is_none()
         && task.turn.outcome.status.is_live()
         && task.command.journal.has_live_owner(&task.turn)
     {
@@ -202,11 +231,18 @@ async fn ask_front_end(task: &ActiveTask, asked: Option<AskedApproval>) -> Optio
     Some(AskedApproval { number, answer })
 }
 
-/// Waits for the front end's answer. If the front end has gone, the answer is a denial.
-async fn next_answer(asked: &mut Option<AskedApproval>) -> (u64, ApprovalAnswer) {
+/// Waits for the front end's answer. If the front end has gone, the answer is a denial, unless the
+/// user has interrupted the command.
+async fn next_answer(
+    task: &ActiveTask,
+    asked: &mut Option<AskedApproval>,
+) -> (u64, ApprovalAnswer) {
     let Some(AskedApproval { number, answer }) = asked else { return std::future::pending().await };
     let answered = (*number, answer.await.unwrap_or(ApprovalAnswer::Deny));
     *asked = None;
+    if task.context.fleet.cancel.is_cancelled() {
+        return std::future::pending().await;
+    }
     answered
 }
 

@@ -6,6 +6,7 @@
 
 mod follow;
 mod race;
+mod rebalance;
 mod record_client;
 mod runner;
 mod start;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 pub(super) use self::follow::{deliver_answer, follow, refresh_status};
 pub(super) use self::race::{RaceSignals, start_or_follow};
+pub(super) use self::rebalance::TaskHandovers;
 pub(super) use self::record_client::{RecordClient, needs_runner};
 pub(super) use self::stop::stop;
 use super::CommandState;
@@ -37,6 +39,8 @@ pub(super) struct ActiveTask {
     next_event: u64,
     /// How many ids this command has found to have tombstones.
     spent_ids: u32,
+    /// This worker has planned a new try in place of another command, and has no slot for it.
+    has_taken_over: bool,
 }
 
 enum CommandRole {
@@ -49,16 +53,28 @@ enum CommandRole {
 
 impl ActiveTask {
     pub fn new(command: Arc<CommandState>, turn: JournalTurn, context: WorkContext) -> Self {
-        let role = CommandRole::Observer;
-        Self { command, turn, context, role, answered_approval: None, next_event: 0, spent_ids: 0 }
+        let carried = command.handovers.carried(context.index);
+        let (turn, role) = carried.unwrap_or((turn, CommandRole::Observer));
+        Self {
+            command,
+            turn,
+            context,
+            role,
+            answered_approval: None,
+            next_event: 0,
+            spent_ids: 0,
+            has_taken_over: false,
+        }
     }
 
     pub fn id(&self) -> &RecordId {
         &self.turn.plan.spec.id
     }
 
-    /// How the turn stands, for the command's report.
+    /// How the turn stands, for the command's report. If the task has gone to another host or needs a
+    /// slot, the scheduler runs its item again instead.
     pub fn finish(&self) -> FinishedWork {
+        self.hand_over_if_needed();
         let timing = WorkDuration::Known(self.turn.duration_ms);
         FinishedWork { outcome: self.turn.outcome.clone(), timing }
     }

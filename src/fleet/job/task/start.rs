@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering;
 use jiff::Timestamp;
 
 use super::ActiveTask;
-use super::follow::follow;
+use super::follow::follow_task;
 use super::record_client::RecordClient;
 use super::stop::stop;
 use crate::fleet::job::{FollowUntil, plan_limit};
 use crate::fleet::run::FinishedWork;
 use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskState};
 use crate::protocol::runner::{RunnerStart, RunnerTarget};
-use crate::protocol::{Fault, FaultCode, LimitAction, Outcome, ToyboxMethod, digest};
+use crate::protocol::{Fault, FaultCode, LimitAction, Outcome, ToyboxMethod};
 use crate::turn::LONGEST_PAUSE;
 use crate::workspace::CacheHolder;
 
@@ -28,9 +28,7 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
     let is_to_send = task.is_ours_to_send();
     if is_to_send {
         let host = &task.context.host;
-        let refusal = (task.context.refusal.take())
-            .or_else(|| command.unusable.get(&host.name).cloned())
-            .or_else(|| command.inventory.as_ref()?.revocation(host));
+        let refusal = task.context.refusal.take().or_else(|| command.host_refusal(host));
         if let Some(refusal) = refusal {
             fail_unsent(task, refusal).await;
             return task.finish();
@@ -60,7 +58,7 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
             _ => !is_to_send || (waits && task.turn.outcome.status.is_live()),
         };
         if is_worth_following {
-            follow(task, command.until).await;
+            follow_task(task, command.until).await;
         }
     };
     if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
@@ -69,15 +67,20 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
     task.finish()
 }
 
+/// Whether the command is ending without a wish to cancel anything. It then stops only the turns that
+/// cannot go on without it.
+fn is_leaving(task: &ActiveTask) -> bool {
+    let fleet = &task.context.fleet;
+    let is_shutting_down =
+        task.command.server.is_some() || fleet.is_shutting_down.load(Ordering::Relaxed);
+    fleet.cancel.is_cancelled() && (is_shutting_down || task.is_follower())
+}
+
 /// An interrupted command stops only a turn that it started and was waiting for.
 async fn handle_interruption(task: &mut ActiveTask, was_to_send: bool) {
-    let fleet = &task.context.fleet;
-    // A process that is shutting down stops only the turns that cannot go on without it.
-    let is_shutting_down = fleet.cancel.is_cancelled()
-        && (task.command.server.is_some() || fleet.is_shutting_down.load(Ordering::Relaxed));
     let must_stop = task.was_started_here()
         && task.command.until != FollowUntil::FirstStatus
-        && (!is_shutting_down || task.turn.is_supervised());
+        && (!is_leaving(task) || task.turn.is_supervised());
     match task.turn.state() {
         TaskState::Planned if was_to_send => {
             fail_unsent(task, Fault::new(FaultCode::NotStarted, "not started: interrupted")).await;
@@ -134,6 +137,11 @@ async fn fetch_prompt(task: &ActiveTask) -> Result<Arc<str>, Fault> {
 
 /// Ends the turn as unsent. If the journal cannot store that, this command still reports it.
 pub(super) async fn fail_unsent(task: &mut ActiveTask, fault: Fault) {
+    if is_leaving(task) && task.turn.is_of_list() {
+        // The turn stays planned in the journal, for the next command that follows the list.
+        task.turn.apply(TaskEvent::Dropped(fault));
+        return;
+    }
     let stored = async {
         move_to_this_host(task).await?;
         task.drop_unsent(fault.clone()).await
@@ -180,10 +188,7 @@ async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool
     // A reply, and a rerun in a shared checkout, keep the checkout id of an earlier turn.
     let checkout_id = &plan.spec.workspace.checkout_id;
     let has_own_checkout = checkout_id.is_empty() || **checkout_id == *plan.spec.id;
-    let name = plan.task.as_deref().unwrap_or_default();
-    let try_number = plan.try_number.to_string();
-    plan.spec.id =
-        digest(&[&job.request_id, &plan.request_id, plan.host.as_str(), name, &try_number]).into();
+    plan.assign_id(&job.request_id);
     if has_own_checkout {
         plan.spec.workspace.checkout_id = plan.spec.id.to_string().into();
     }

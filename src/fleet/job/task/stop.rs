@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::ActiveTask;
 use super::follow::try_follow;
+use super::rebalance::find_try_to_cancel;
 use super::record_client::RecordClient;
 use crate::fleet::job::FollowUntil;
 use crate::journal::TaskEvent;
@@ -24,11 +25,22 @@ pub(in crate::fleet::job) async fn stop(task: &mut ActiveTask) {
 }
 
 async fn try_stop(task: &mut ActiveTask) -> Result<(), Fault> {
+    loop {
+        stop_turn(task).await?;
+        if task.handover().is_some() || !find_try_to_cancel(task).await? {
+            return Ok(());
+        }
+    }
+}
+
+async fn stop_turn(task: &mut ActiveTask) -> Result<(), Fault> {
     if task.turn.is_planned() {
         cancel_unsent(task).await?;
     }
     let host = &task.turn.plan.host;
-    if *host != task.context.host.name {
+    if task.handover().is_some() {
+        return Ok(());
+    } else if *host != task.context.host.name && !task.turn.has_ended() {
         return Err(Fault::new(FaultCode::LinkLost, format!("it has just gone to {host}")));
     }
     while !task.turn.has_ended() {

@@ -1,0 +1,48 @@
+//! Decides what a command may do for the tasks of a list: move them, and send those left unsent.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::selection::ListRole;
+use super::{FollowUntil, JobManager, JobSelection};
+use crate::journal::{JournalTurn, TaskPlacement};
+
+impl JobManager {
+    pub(super) fn choose_list_role(&self, selection: &mut JobSelection, until: FollowUntil) {
+        let is_list =
+            |turn: &JournalTurn| turn.is_of_list() || turn.plan.placement != TaskPlacement::Pinned;
+        if until == FollowUntil::FirstStatus
+            || selection.server_policy.is_some()
+            || !selection.turns.iter().any(is_list)
+        {
+            return;
+        }
+        if selection.owner.is_some() {
+            selection.list_role = ListRole::Owner;
+        } else if let Ok(owner) = self.journal.new_list_owner() {
+            // On a full disk there is no owner, and the command still follows the job.
+            selection.owner = Some(Arc::new(owner));
+            selection.list_role = ListRole::Follower;
+        }
+    }
+}
+
+impl JobSelection {
+    /// How the scheduler places each turn, or `None` if it is not this command's to send. A command
+    /// that waits gives a host only as many assigned tasks as it has slots, and pools the rest.
+    pub(super) fn placements(&self, until: FollowUntil) -> Vec<Option<TaskPlacement>> {
+        let mut free_slots: HashMap<_, _> =
+            self.hosts.iter().map(|host| (&host.name, host.slots)).collect();
+        let place = |turn: &JournalTurn| {
+            let placement = self.is_ours_to_send(turn).then_some(turn.plan.placement)?;
+            let slots = free_slots.get_mut(&turn.plan.host).expect("a turn's host is selected");
+            let must_wait = placement != TaskPlacement::Pooled
+                && std::mem::replace(slots, slots.saturating_sub(1)) == 0;
+            let is_pooled = must_wait
+                && placement == TaskPlacement::Assigned
+                && until != FollowUntil::FirstStatus;
+            Some(if is_pooled { TaskPlacement::Pooled } else { placement })
+        };
+        self.turns.iter().map(place).collect()
+    }
+}
