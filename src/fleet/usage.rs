@@ -3,18 +3,28 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
-use super::{CALL_TIMEOUT, Fleet, FleetReport, WorkContext};
+use super::pool::ConnectionKey;
+use super::{CALL_TIMEOUT, Fleet, FleetReport, ReportEntry, ReportSubject, WorkContext};
+use crate::clock;
 use crate::inventory::{Host, HostName};
-use crate::ops::usage::{SessionUsage, read_usage};
-use crate::protocol::{Fault, FaultCode, TokenUsage};
+use crate::ops::usage::{SessionUsage, UsageFollower, read_usage};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TokenUsage};
+use crate::session::HostConnection;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// The time between two looks at a host. It doubles after each failure, up to about a minute.
+const WATCH_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HostUsage {
     /// The sum of `days`.
@@ -25,7 +35,7 @@ pub struct HostUsage {
     pub counted_under: Vec<HostName>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DayUsage {
     pub day: Date,
     pub model: String,
@@ -49,6 +59,91 @@ impl Fleet {
         let found: Vec<_> = found.into_iter().map(Option::unwrap_or_default).collect();
         self.report_combined(report, attribute_to_hosts(hosts, &found, zone)).await
     }
+
+    /// Calls `show` whenever the tokens or the status of a host change, until the fleet is canceled or
+    /// its timeout passes. A host that has not answered yet is `running`. Returns the last report, and
+    /// sends no events.
+    pub async fn watch_usage(
+        &self,
+        hosts: &[Host],
+        since: Option<Timestamp>,
+        zone: &TimeZone,
+        mut show: impl FnMut(&FleetReport<HostUsage>),
+    ) -> FleetReport<HostUsage> {
+        let pool = self.pool.new_client();
+        let (sender, mut readings) = mpsc::unbounded_channel();
+        let mut followers = JoinSet::new();
+        for (index, host) in hosts.iter().enumerate() {
+            let connection = pool.acquire(ConnectionKey::Index(index), &Arc::new(host.clone()));
+            let sender = sender.clone();
+            let send = move |reading| drop(sender.send((index, reading)));
+            followers.spawn(follow_host(connection, since, send));
+        }
+        drop(sender);
+        let mut found = vec![Vec::new(); hosts.len()];
+        let mut outcomes = vec![Outcome::<()>::from(Status::Running); hosts.len()];
+        let mut batch = Vec::new();
+        let limit = self.limits.timeout_or(None).unwrap_or(Duration::MAX);
+        let mut end = std::pin::pin!(clock::timeout(limit, self.cancel.cancelled()));
+        let report = loop {
+            for (index, reading) in batch.drain(..) {
+                let reading: Result<_, Fault> = reading;
+                outcomes[index] =
+                    reading.map(|rows| found[index] = rows).map_or_else(Outcome::from, Outcome::ok);
+            }
+            let entry = |((host, outcome), usage): ((&Host, &Outcome<()>), _)| {
+                let subject = ReportSubject { host: host.name.clone(), task: None };
+                let outcome = outcome.replace_result(outcome.result.map(|()| usage));
+                Arc::new(ReportEntry { subject, outcome, duration_ms: None })
+            };
+            let entries = hosts.iter().zip(&outcomes).zip(attribute_to_hosts(hosts, &found, zone));
+            let report = FleetReport { job: None, entries: entries.map(entry).collect() };
+            show(&report);
+            tokio::select! {
+                biased;
+                _ = &mut end => break report,
+                // No reading comes any more once every host has failed for good.
+                count = readings.recv_many(&mut batch, usize::MAX) => if count == 0 { break report },
+            }
+        };
+        followers.shutdown().await;
+        pool.close().await;
+        report
+    }
+}
+
+/// Sends all of a host's tokens whenever they have grown, and each fault. A host that fails at first
+/// is not asked again, since repeated logins that fail can lock its user out.
+async fn follow_host(
+    connection: HostConnection,
+    since: Option<Timestamp>,
+    send: impl Fn(Result<Vec<SessionUsage>, Fault>),
+) {
+    let mut follower = match in_time(UsageFollower::start(&connection, since)).await {
+        Ok(follower) => follower,
+        Err(fault) => return send(Err(fault)),
+    };
+    send(Ok(follower.rows()));
+    let mut failures = 0;
+    loop {
+        tokio::time::sleep(WATCH_PAUSE * 2_u32.pow(failures.min(5))).await;
+        match in_time(follower.update(&connection)).await {
+            Ok(false) if failures == 0 => {}
+            Ok(_) => {
+                failures = 0;
+                send(Ok(follower.rows()));
+            }
+            Err(fault) => {
+                failures += 1;
+                send(Err(fault));
+            }
+        }
+    }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    let silent = |_| Fault::new(FaultCode::TimedOut, "the host has stopped answering");
+    clock::timeout(CALL_TIMEOUT.unwrap_or_default(), work).await.map_err(silent)?
 }
 
 /// Parses `7d`, `12h`, `today`, `yesterday`, a date, or a date and time, by default in `now`'s zone.
@@ -71,9 +166,6 @@ fn attribute_to_hosts(
     found: &[Vec<SessionUsage>],
     zone: &TimeZone,
 ) -> Vec<HostUsage> {
-    fn key(spending: &SessionUsage) -> (&str, Timestamp, &str) {
-        (&spending.source, spending.time, &spending.model)
-    }
     let all = || {
         let by_host = found.iter().enumerate();
         by_host.flat_map(|(host, spent)| spent.iter().map(move |spending| (host, spending)))
@@ -81,7 +173,7 @@ fn attribute_to_hosts(
     let mut owners = HashMap::new();
     for (host, spending) in all() {
         let rank = (spending.closeness, Reverse(host));
-        let (best, usage) = owners.entry(key(spending)).or_insert((rank, spending.usage));
+        let (best, usage) = owners.entry(spending.key()).or_insert((rank, spending.usage));
         *best = rank.max(*best);
         // A live session grows between one host's reading and the next.
         *usage = std::cmp::max_by_key(*usage, spending.usage, |usage| usage.total_tokens);
@@ -101,7 +193,7 @@ fn attribute_to_hosts(
     }
     let mut counted_elsewhere = BTreeSet::new();
     for (host, spending) in all() {
-        let ((_, Reverse(owner)), _) = owners[&key(spending)];
+        let ((_, Reverse(owner)), _) = owners[&spending.key()];
         counted_elsewhere.extend((owner != host).then_some((host, owner)));
     }
     for (host, owner) in counted_elsewhere {

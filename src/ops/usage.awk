@@ -5,6 +5,9 @@
 #
 # FOLDER only numbers the session's folders. CLOSENESS is greater for a workspace that is nearer to it.
 #
+# A file can be read in parts. Each part then starts with the line `=STATE`, which is empty for the
+# first part, and gives a line `=PATH SESSION STATE` for the next, with tabs between its fields.
+#
 # A quote within a JSON string is escaped, so `"key":` is never found in a prompt.
 
 BEGIN {
@@ -18,6 +21,11 @@ BEGIN {
 
 $0 == "failed" { exit 1 }
 $0 == "compressed" { exit 3 }
+
+/^=/ {
+  restore_state(substr($0, 2))
+  next
+}
 
 !/^[{]/ {
   path = substr($0, 1, index($0, ":") - 1)
@@ -78,7 +86,7 @@ function begin_file(name) {
   sub(/\.jsonl.*/, "", session)
   gsub(/[^0-9A-Za-z_-]/, "_", session)
   thread = turn = model = next_model = last_total = ""
-  is_fork = is_continued = has_records = closeness = folder_count = 0
+  is_fork = is_continued = has_records = closeness = folder = folder_count = is_part = 0
   split("", folders)
 }
 
@@ -116,6 +124,23 @@ function flush(    key, part) {
     printf "%s %.0f %.0f %.0f %.0f %s\n", part[1], input[key], cached[key], output[key], reasoning[key], part[2]
   }
   split("", input); split("", cached); split("", output); split("", reasoning)
+  if (is_part) print_state()
+}
+
+function print_state(    cwd) {
+  printf "=%s\t%s\t%s\t%s\t%s\t%s\t%s", file, session, thread, turn, model, next_model, last_total
+  printf "\t%.3f\t%d\t%d\t%d\t%d\t%d", created_at, is_fork, is_continued, has_records, closeness, folder
+  for (cwd in folders) printf "\t%s\t%d", cwd, folders[cwd]
+  print ""
+}
+
+function restore_state(state,    field, count, i) {
+  is_part = 1
+  count = split(state, field, "\t")
+  thread = field[1] ""; turn = field[2] ""; model = field[3] ""; next_model = field[4] ""
+  last_total = field[5] ""; created_at = field[6] + 0; is_fork = field[7] + 0; is_continued = field[8] + 0
+  has_records = field[9] + 0; closeness = field[10] + 0; folder = field[11] + 0
+  for (i = 12; i < count; i += 2) { folders[field[i]] = field[i + 1]; folder_count++ }
 }
 
 function locate(cwd,    found, command, real) {

@@ -7,10 +7,13 @@ use super::backoff::{FIRST_PAUSE, doubling_pause};
 use super::{TurnPipeline, TurnWorkspace};
 use crate::codex::certain_limit_reset;
 use crate::protocol::{Fault, LONGEST_LIMIT_WAIT, RoundKind, TurnEvent};
-use crate::session::LaunchFolder;
+use crate::session::{LaunchFolder, ShellScript};
 
 /// The most times that one turn asks its thread to go on.
 const RESUME_LIMIT: usize = 50;
+
+/// How often the host is tried after a wait, which takes about two minutes.
+const RECONNECT_TRIES: u32 = 6;
 
 /// A sleep reads the time of day this often, since timers stand still while a machine is suspended.
 const CLOCK_POLL: SignedDuration = SignedDuration::from_secs(10);
@@ -65,11 +68,11 @@ impl TurnPipeline<'_> {
         self.workspace.finish(&mut self.result).await?;
         self.end_round();
         self.workspace = TurnWorkspace::new(self.host, self.connection.clone(), self.spec);
-        // A turn that is canceled from here on must not hold back the host's other tasks.
         self.codex().tracker.forget_refusal();
         self.result.usage_limit = None;
 
         self.sleep_until_reset(until, is_reported).await;
+        self.wait_for_host().await;
         self.limit_waits.waited += began.duration_until(Timestamp::now()).abs();
         self.show_wait(None);
         Ok(())
@@ -96,6 +99,16 @@ impl TurnPipeline<'_> {
                 _ => {}
             }
             is_reported |= reset.is_some();
+        }
+    }
+
+    /// A laptop that supervises the turn may have just woken, and not have its network yet.
+    async fn wait_for_host(&self) {
+        for doublings in 0..RECONNECT_TRIES {
+            let probe = ShellScript::raw_shell(":").in_folder(LaunchFolder::Any);
+            let Err(fault) = self.connection.run(probe).await else { return };
+            tracing::debug!(%fault, "the host is out of reach after the wait");
+            sleep_until(Timestamp::now() + doubling_pause(FIRST_PAUSE, doublings)).await;
         }
     }
 

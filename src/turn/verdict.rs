@@ -4,7 +4,8 @@ use super::checks::add_path_hint;
 use super::workspace_steps::TurnWorkspace;
 use crate::codex::TurnTracker;
 use crate::protocol::{
-    Fault, FaultCode, Outcome, TurnResult, TurnSpec, VerifyResult, compile_schema, hint,
+    Fault, FaultCode, LimitAction, Outcome, TurnResult, TurnSpec, VerifyResult, compile_schema,
+    hint,
 };
 use crate::text::pluralize;
 
@@ -28,6 +29,10 @@ pub(super) fn conclude(
         .and_then(|()| check_output(spec, &mut result))
         .and_then(|()| check_verify(spec, &result));
     let code = verdict.as_ref().err().map(|fault| fault.code);
+    if spec.limits.on_limit == LimitAction::Wait && code != Some(FaultCode::RateLimited) {
+        // A limit in the result would keep the host's other tasks from starting, and they are to wait.
+        result.usage_limit = None;
+    }
     tracing::debug!(?code, ?has_changed, result.unsent, "reached the turn's verdict");
     match verdict.map_err(|fault| workspace.explain(fault)) {
         Ok(()) => Outcome::ok(result),

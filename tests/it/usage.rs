@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use testbed::{
-    CODEX, FinishedCommand, FleetBuilder, InstalledToybox, OLD_CODEX, RpcClient, TestFleet,
-    TestHost, Tokens, TransportKind,
+    CODEX, FinishedCommand, FleetBuilder, InstalledToybox, OLD_CODEX, RpcClient, RunningCommand,
+    Signal, TestFleet, TestHost, Tokens, TransportKind,
 };
 
 /// The tokens that `usage --json` reports, by host and model.
@@ -50,7 +50,9 @@ fn usage_equals_the_models_totals_on_the_oldest_codex() {
 
 fn assert_usage_equals_the_models_totals(fleet: TestFleet) {
     let host = fleet.host("host1");
+    let mut watching = fleet.spawn(["usage", "--watch", "--jsonl"]);
     fleet.run(["turn", "run", "run: true", "--wait", "--worktree"]).ok();
+    wait_for_total(&mut watching, 220);
     fleet.run(["job", "reply", "last", "say: again", "--wait"]).ok();
     fleet.run(["job", "prune", "last", "--force"]).ok();
 
@@ -96,6 +98,13 @@ fn assert_usage_equals_the_models_totals(fleet: TestFleet) {
 
     assert_eq!(counted(&fleet.run(["usage", "--json"]).ok()), wanted);
     assert_eq!(counted(&fleet.run(["usage", "--json", "--since", "1h"]).ok()), wanted);
+    wait_for_total(&mut watching, 880);
+}
+
+/// Waits until `usage --watch --jsonl` reports this total, which must never be exceeded.
+fn wait_for_total(watching: &mut RunningCommand, wanted: u64) {
+    let total = |event: &Value| event["result"]["usage"]["totalTokens"].as_u64();
+    assert_eq!(total(&watching.event(|event| total(event) >= Some(wanted))), Some(wanted));
 }
 
 /// A session's file, made up line by line.
@@ -223,4 +232,49 @@ fn what_hosts_share_is_counted_once() {
         .exits(3)
         .warns("host[1,3]: sessions shared with host2 are counted there")
         .warns("host4: no tokens spent");
+}
+
+#[test]
+fn a_watch_reads_only_whole_new_lines_with_every_awk() {
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).start();
+    let host = fleet.host("host1");
+    let context = json!({"cwd": host.workspace(), "model": "m"});
+    let mut session = SessionFile::new(json!({"id": "a", "cwd": host.workspace()}));
+    let mut path = ".codex/sessions/rollout-a.jsonl";
+    host.write(".codex/sessions/rollout-old.jsonl", SessionFile::simple(&host.workspace(), 5000));
+    host.sh(
+        "touch -d 2026-03-01 .codex/sessions/rollout-old.jsonl; mkdir .codex/archived_sessions",
+    );
+    host.write(path, std::mem::take(&mut session.text));
+    let mut watching = fleet.spawn(["usage", "--watch"]);
+    watching.expect("host1  5,000 tokens\n");
+
+    let append = |path: &str, text: &str| {
+        let mut file = std::fs::File::options().append(true).open(host.home.join(path)).unwrap();
+        std::io::Write::write_all(&mut file, text.as_bytes()).unwrap();
+    };
+    // Each part starts with a repeat of the count before it, or with the rest of a line.
+    let mut rest = String::new();
+    for (number, awk) in (1..).zip(["mawk", "gawk", "original-awk", "busybox"]) {
+        host.sh(&format!("ln -s $(command -v {awk}) bin/next; mv bin/next bin/awk"));
+        session = session.turn("2026-03-01T10:00", context.clone(), 1);
+        let text = std::mem::take(&mut session.text);
+        let (whole, repeat) = text.split_at(text.trim_end().rfind('\n').unwrap() + 1);
+        append(path, &(rest + whole));
+        watching.expect(&format!("host1  5,00{number} tokens (+1)\n"));
+        let (start, end) = repeat.split_at(repeat.len() / 2);
+        append(path, start);
+        rest = end.to_owned();
+        if number == 1 {
+            // The total would fall if these bytes were read again.
+            host.sh(&format!(
+                "sed 's/token_count/xxxxxxxxxxx/' {path} | dd of={path} conv=notrunc 2>/dev/null"
+            ));
+        } else if number == 2 {
+            host.sh(&format!("mv {path} .codex/archived_sessions"));
+            path = ".codex/archived_sessions/rollout-a.jsonl";
+        }
+    }
+    watching.signal(Signal::INT);
+    watching.finish().exits(130).prints("5,004\n");
 }

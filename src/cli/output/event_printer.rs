@@ -170,6 +170,14 @@ impl<T: HostResult> EventPrinter<T> {
                 self.progress.update(index, &event);
                 if self.presentation.shows_transcript && self.format == OutputFormat::Text {
                     self.pending_lines += &self.transcript.lines(index, &subject, &event);
+                } else if let TurnEvent::Waiting { until } = event
+                    && !self.screen.shows_progress()
+                {
+                    // A command that is silent for hours would seem to hang.
+                    let time = crate::text::format_utc(until);
+                    let message = format!("{subject}: waits for the account's limit until {time}");
+                    self.pending_warnings
+                        .push(Fault::new(crate::protocol::FaultCode::RateLimited, message));
                 }
             }
             FleetEvent::Output { index, subject, chunk } => {

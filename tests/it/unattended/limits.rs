@@ -47,6 +47,15 @@ fn a_limit_in_the_prompt_or_in_a_repair_is_waited_for_and_neither_is_sent_again(
     }
     assert_eq!((fleet.model.count(prompt), fleet.model.turns().len()), (3, 12));
 
+    // A goal that the limit stopped is taken up again.
+    let finish = "fail: plan=1000 1\ncall: update_goal {\"status\": \"complete\"}\nsay: finished";
+    fleet.model.script("goal", finish);
+    let set_goal = "call: create_goal {\"objective\": \"finish it\"}";
+    assert_eq!(
+        answers(&turn(&fleet, set_goal, &[WAIT[0], WAIT[1], "-H", "host2"]).ok()),
+        ["finished"]
+    );
+
     let too_late = format!("fail: plan={}", in_hours(9 * 24));
     let refused = turn(&fleet, &too_late, &WAIT).exits(1).prints("8 days at most");
     assert_eq!(codes(&refused), ["rate_limited"; 3]);

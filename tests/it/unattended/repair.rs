@@ -42,7 +42,7 @@ fn repairs_end_at_their_count_or_when_one_changes_nothing_and_a_reply_carries_th
     assert_eq!(pluck(&result(&stuck)["rounds"], "/changed"), json!([true, false]));
     fleet
         .run(["job", "show", "last"])
-        .exits(1)
+        .ok()
         .warns("round 2: repair · 110 tokens · changed nothing · --verify exited with status 1");
 
     job(&fleet, "reply", &["write: c x", "--wait"]).ok();
