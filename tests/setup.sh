@@ -113,6 +113,7 @@ test)
     conda_package openssh sshd '10.*'
     conda_package kubernetes-server kube-apiserver '1.34.*' 'kubernetes-client=1.34 etcd'
     slurm
+    conda_package gh gh '2.*'
     mcp_client
     ;;
 lint)

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::RepositoryUrl;
+
 /// What the last `job commit` has made on the task's host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CommittedBranch {
@@ -9,8 +11,8 @@ pub struct CommittedBranch {
     pub commit: String,
     /// Equal for two tasks that have committed the same changes.
     pub fingerprint: String,
-    /// The URL of the checkout's remote, which is the host's word and so is not trusted.
-    pub remote: Option<String>,
+    /// The remote of the host's checkout. It is the host's word, and so is not trusted.
+    pub remote: Option<RepositoryUrl>,
     /// The names that the remote may have for the branch on which the task began.
     pub bases: Vec<String>,
 }
@@ -19,7 +21,7 @@ pub struct CommittedBranch {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PushedBranch {
-    pub remote: String,
+    pub remote: RepositoryUrl,
     pub name: String,
     /// The remote's branch on which it rests.
     pub base: String,

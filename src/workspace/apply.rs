@@ -3,7 +3,7 @@
 //! the user's files is touched, and the user's index is only read.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use super::git_shell::{GitShell, GitStep, git_fault};
 use super::install::FileInstaller;
 use super::lock::{self, LockOutcome, LockWriter};
 use super::merge::{self, MergeResult};
-use super::package::{ChangePackage, too_large};
+use super::package::ChangePackage;
 use super::path::{self, PathSet, RepoPath};
 use super::task::lock_checkout;
 use super::{checkout, parse};
@@ -81,7 +81,7 @@ pub async fn apply(
     ))
 }
 
-/// Removes the receipts that [`apply`] has saved for these jobs.
+/// Removes what this machine keeps for these jobs: the receipts of [`apply`], and copies of remotes.
 pub async fn forget_applied(
     local: &HostConnection,
     jobs: impl Iterator<Item = &str>,
@@ -183,22 +183,11 @@ async fn receive(shell: &GitShell, package: &ChangePackage) -> Result<ApplyRecei
         return Err(git_fault(message).quoting(&path::list(unsafe_paths)));
     }
     shell.use_scratch(None);
-    let found = shell.run("read_receipt").await?;
-    let [scratch, receipt, _] = parse::split(&found);
-    if change::blobs(&package.changes).next().is_some() {
-        let pack = PathBuf::from(parse::text(scratch)).join("pack");
-        let stored = tokio::fs::write(&pack, &package.pack).await;
-        stored.map_err(|error| Fault::storage(&pack, error))?;
-        let written = package.changes.values().filter_map(|change| change.after.as_ref());
-        let written = written.filter(|version| version.mode != FileMode::Submodule);
-        let step = GitStep::new("receive_pack").input(written.map(|version| &version.id));
-        let sizes = parse::text(&shell.run(step).await?);
-        let sizes: Result<Vec<usize>, _> = sizes.lines().map(str::parse).collect();
-        let sizes = sizes.map_err(|_| parse::bad_reply())?;
-        if sizes.into_iter().fold(0, usize::saturating_add) > package.limit {
-            return Err(too_large(package.limit));
-        }
-    }
+    let written = package.changes.values().filter_map(|change| change.after.as_ref());
+    let written = written.filter(|version| version.mode != FileMode::Submodule);
+    package.pack.import(shell, written.map(|version| &version.id)).await?;
+    let found = shell.run(GitStep::new("print_file").arg("record.json")).await?;
+    let [receipt, _] = parse::split(&found);
     // Without a readable receipt, an earlier apply is merged like any edit by the user.
     Ok(serde_json::from_slice(receipt).unwrap_or_default())
 }

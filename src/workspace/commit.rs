@@ -12,8 +12,9 @@ use super::merge::{self, ChangeState};
 use super::record::TaskWork;
 use super::stored_task::TaskCommit;
 use super::task::{OpenTask, TaskAddress};
-use super::{history, parse, path};
-use crate::protocol::{Fault, LeftOutPaths, hint};
+use super::{history, parse, path, summary};
+use crate::protocol::{Fault, LeftOutPaths, RepositoryUrl, hint};
+use crate::session::{HostConnection, ShellScript};
 
 /// Whether the checkout is switched to the branch after the commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,15 @@ pub struct CommitSpec<'a> {
     pub branch: &'a str,
     pub message: &'a str,
     pub branching: BranchSwitch,
+    /// For a host on which git has no name or address for the user.
+    pub identity: &'a GitIdentity,
+}
+
+/// `user.name` and `user.email`, each empty if it is not set.
+#[derive(Clone, Debug, Default)]
+pub struct GitIdentity {
+    name: String,
+    email: String,
 }
 
 #[derive(Debug, Default)]
@@ -35,14 +45,19 @@ pub struct CommitOutcome {
     /// `None` if the task has no changes.
     pub commit: Option<String>,
     pub left_out: LeftOutPaths,
+    pub fingerprint: String,
+    /// The remote to which the checkout pushes.
+    pub remote: Option<RepositoryUrl>,
+    /// The branch that the checkout was on, and the remote's branch that it tracks.
+    pub bases: Vec<String>,
 }
 
-struct BranchFacts {
-    head: Option<ObjectId>,
-    tip: Option<ObjectId>,
+pub(super) struct BranchFacts {
+    pub head: Option<ObjectId>,
+    pub tip: Option<ObjectId>,
     is_current: bool,
     /// The checkout that has the branch checked out, or empty.
-    used_by: String,
+    pub used_by: String,
     /// The unfinished operation in the checkout, such as `a merge`, or empty.
     operation: String,
 }
@@ -60,18 +75,43 @@ pub async fn commit(
 ) -> Result<CommitOutcome, Fault> {
     let mut task = OpenTask::open(address).await?;
     match prepare(&mut task, spec).await {
-        Ok((work, Some(BranchMove { from, to, switches }))) => {
+        Ok((outcome, Some(BranchMove { from, to, switches }))) => {
             let from = ObjectId::or_empty(from.as_ref());
             let step = GitStep::new("move_branch").arg(spec.branch).arg(from).arg(&to);
             let step = step.arg(if switches { "switch" } else { "stay" });
             task.close_after(step).await.map_err(with_context("cannot commit"))?;
-            Ok(CommitOutcome { commit: Some(to.to_string()), left_out: work.left_out() })
+            Ok(CommitOutcome { commit: Some(to.to_string()), ..outcome })
         }
         prepared => {
             task.close().await;
-            let (work, _) =
-                prepared.map_err(with_context("cannot commit, and nothing was changed"))?;
-            Ok(CommitOutcome { commit: None, left_out: work.left_out() })
+            Ok(prepared.map_err(with_context("cannot commit, and nothing was changed"))?.0)
+        }
+    }
+}
+
+impl GitIdentity {
+    /// The settings in the workspace of `local`. They are empty if git cannot be run there.
+    pub async fn read(local: &HostConnection) -> Self {
+        let script = r"for key in name email; do git config user.$key; printf '\0'; done";
+        let Ok(output) = local.run(ShellScript::raw_shell(script)).await else {
+            return Self::default();
+        };
+        let [name, email, _] =
+            parse::split(&output.stdout).map(<[u8]>::trim_ascii).map(parse::text);
+        Self { name, email }
+    }
+}
+
+impl CommitOutcome {
+    /// The outcome without a commit. `origin` is the output of `describe_origin`.
+    fn new(work: &TaskWork, origin: &[u8]) -> Self {
+        let [url, branch, tracked, _] = parse::split(origin).map(parse::text);
+        Self {
+            commit: None,
+            left_out: work.left_out(),
+            fingerprint: summary::fingerprint(&work.changes),
+            remote: (!url.is_empty()).then(|| RepositoryUrl::new(&url)),
+            bases: [branch, tracked].into_iter().filter(|name| !name.is_empty()).collect(),
         }
     }
 }
@@ -80,18 +120,22 @@ pub async fn commit(
 async fn prepare(
     task: &mut OpenTask,
     spec: CommitSpec<'_>,
-) -> Result<(TaskWork, Option<BranchMove>), Fault> {
+) -> Result<(CommitOutcome, Option<BranchMove>), Fault> {
     task.checkout()?;
     task.shell.load(include_str!("sh/commit.sh"));
     let is_locked = task.lock_for_command().await?;
     let facts = task.shell.run(GitStep::new("describe_branch").arg(spec.branch));
-    let (facts, work) = tokio::try_join!(facts, task.complete_work())?;
+    let origin = task.shell.run(GitStep::new("describe_origin").args(&task.stored.source));
+    task.shell.set("user_name", &spec.identity.name);
+    task.shell.set("user_email", &spec.identity.email);
+    let (facts, origin, work) = tokio::try_join!(facts, origin, task.complete_work())?;
+    let outcome = CommitOutcome::new(&work, &origin);
     let branch = BranchFacts::parse(&facts, spec.branch)?;
     let shell = &task.shell;
     let is_our_branch =
         task.stored.commits.iter().any(|made| Some(&made.id) == branch.tip.as_ref());
     if work.changes.is_empty() && !is_our_branch {
-        return Ok((work, None));
+        return Ok((outcome, None));
     }
     if !branch.operation.is_empty() {
         let message = format!("the checkout is in the middle of {}", branch.operation);
@@ -142,11 +186,11 @@ async fn prepare(
         shell.start_step("install_lfs_hooks");
     }
     shell.check_started().await?;
-    Ok((work, Some(BranchMove { from: branch.tip, to: commit, switches })))
+    Ok((outcome, Some(BranchMove { from: branch.tip, to: commit, switches })))
 }
 
 impl BranchFacts {
-    fn parse(facts: &[u8], name: &str) -> Result<Self, Fault> {
+    pub fn parse(facts: &[u8], name: &str) -> Result<Self, Fault> {
         let [validity, head, tip, current, used_by, operation, _] = parse::split(facts);
         if validity != b"valid" {
             return Err(git_fault(format!("{name} cannot name a branch")));
@@ -211,24 +255,15 @@ async fn build_tree(
     changes: &ChangeSet,
     delivered: &ChangeSet,
 ) -> Result<ObjectId, Fault> {
-    let ours = shell.versions_in(base, &merge::delivery_paths(changes, delivered)).await?;
-    let merged = merge::deliver(shell, changes, delivered, &ours).await?;
-    let (edits, mut conflicting) = merge::split_clean(merged, &ours);
-    let tree = shell.build_tree(base, &edits).await?;
-    // git silently drops a file or folder that is in the way of a new one. Count that as a conflict.
-    let actual = shell.diff_trees(base, Some(&tree)).await?;
-    conflicting.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
-    conflicting.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
-    if !conflicting.is_empty() {
+    merge::deliver_to_tree(shell, base, changes, delivered).await?.map_err(|conflicting| {
         let message =
             "the task's changes rest on work that is not committed, or that has been rewritten:";
         let hint = hint!["commit that work first, or use ", JobApply];
-        return Err(git_fault(message).quoting(&path::list(&conflicting)).hint(hint));
-    }
-    Ok(tree)
+        git_fault(message).quoting(&path::list(&conflicting)).hint(hint)
+    })
 }
 
-async fn make_commit(
+pub(super) async fn make_commit(
     shell: &GitShell,
     tree: &ObjectId,
     message: &str,

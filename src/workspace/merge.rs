@@ -226,6 +226,25 @@ pub(super) async fn deliver(
     Ok(paths.iter().cloned().zip(try_join_all(merges).await?).collect())
 }
 
+/// As [`deliver`], for the files of the commit or tree `base`. It returns the new tree, or the paths
+/// that conflict.
+pub(super) async fn deliver_to_tree(
+    shell: &GitShell,
+    base: Option<&ObjectId>,
+    changes: &ChangeSet,
+    delivered: &ChangeSet,
+) -> Result<Result<ObjectId, PathSet>, Fault> {
+    let ours = shell.versions_in(base, &delivery_paths(changes, delivered)).await?;
+    let merged = deliver(shell, changes, delivered, &ours).await?;
+    let (edits, mut conflicting) = split_clean(merged, &ours);
+    let tree = shell.build_tree(base, &edits).await?;
+    // git silently drops a file or folder that is in the way of a new one. Count that as a conflict.
+    let actual = shell.diff_trees(base, Some(&tree)).await?;
+    conflicting.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
+    conflicting.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
+    Ok(if conflicting.is_empty() { Ok(tree) } else { Err(conflicting) })
+}
+
 async fn deliver_file(
     shell: &GitShell,
     change: Option<&PathChange>,

@@ -9,7 +9,7 @@
 //! modules here decide. Together they keep six rules:
 //!
 //! 1. "We could not look" is never reported as "nothing changed".
-//! 2. `job diff`, `apply` and `commit` give the same change. It holds all that the task did, and
+//! 2. `job diff`, `apply`, `commit` and `push` give the same change. It holds all that the task did, and
 //!    nothing that the user had ignored or that others did. What it cannot hold is named.
 //! 3. A write to a user's checkout happens whole or not at all, and the message says which.
 //! 4. We delete only what is provably elsewhere, and the host decides that, not one journal.
@@ -27,32 +27,42 @@ mod history;
 mod install;
 mod left_out;
 mod legacy;
+mod local_branch;
 mod lock;
 mod merge;
 mod objects;
+mod pack;
 mod package;
 mod parse;
 mod path;
 mod prune;
+mod push;
 mod record;
+mod remote;
 mod snapshot;
 mod source;
 mod stored_task;
 mod summary;
 mod task;
+mod url_check;
 mod watch;
 mod worktree;
 
 pub use self::apply::{ChangeOrigin, apply, forget_applied};
 use self::checkout::FolderKind;
-pub use self::commit::{BranchSwitch, CommitOutcome, CommitSpec, commit};
+pub use self::commit::{BranchSwitch, CommitOutcome, CommitSpec, GitIdentity, commit};
 pub use self::diff::{PatchForm, diff};
 use self::git_shell::GitShell;
-pub use self::package::{ChangePackage, too_large};
+pub use self::local_branch::{AddedCommits, LocalBranch, ReceivedChanges};
+pub use self::pack::too_large;
+pub use self::package::ChangePackage;
 pub use self::prune::{PruneMode, PrunePermit, check_prune};
+pub use self::push::{PushSpec, push};
+pub use self::remote::BaseChoice;
 pub use self::source::*;
 pub use self::summary::TaskDiff;
 pub use self::task::TaskAddress;
+pub use self::url_check::RemoteOrigin;
 pub use self::watch::CheckoutWatch;
 pub use self::worktree::{NewWorktree, add_worktree, list_missing_ignored};
 use crate::protocol::{Fault, STATE_PATH};

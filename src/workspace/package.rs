@@ -1,15 +1,14 @@
 //! Fetches a task's changes from its host with all of their content, as input for `job apply`.
 
-use bytes::Bytes;
 use futures::future::try_join_all;
 
 use super::change::{self, ChangeSet, GitFilter, PathChange};
-use super::diff::read_sized;
-use super::git_shell::{GitShell, GitStep, with_context};
+use super::git_shell::{GitShell, with_context};
+use super::pack::BlobPack;
 use super::path::RepoPath;
 use super::summary::{self, TaskDiff};
 use super::task::{OpenTask, TaskAddress};
-use crate::protocol::{Fault, FaultCode, hint};
+use crate::protocol::Fault;
 
 #[derive(Default)]
 pub struct ChangePackage {
@@ -20,9 +19,7 @@ pub struct ChangePackage {
     /// unable to produce. An LFS file keeps its old pointer as `before`, since it is never merged.
     pub(super) changes: ChangeSet,
     /// The blobs of `changes`.
-    pub(super) pack: Bytes,
-    /// The limit on the total size of the blobs, in bytes.
-    pub(super) limit: usize,
+    pub(super) pack: BlobPack,
 }
 
 impl ChangePackage {
@@ -42,16 +39,10 @@ impl ChangePackage {
             summary::describe(shell, &task.stored.record, &work),
             try_join_all(changes.iter_mut().map(|(path, change)| use_content(shell, path, change))),
         )?;
-        let step = GitStep::new("print_pack").arg(limit.to_string()).input(change::blobs(&changes));
-        let (size, pack) = read_sized(shell.run(step.allow(limit)).await?, limit)?;
-        let pack = pack.ok_or_else(|| too_large(limit))?;
-        Ok(Self { diff: TaskDiff { size, ..diff }, stored: work.changes, changes, pack, limit })
+        let pack = BlobPack::fetch(shell, change::blobs(&changes), limit).await?;
+        let diff = TaskDiff { size: pack.size(), ..diff };
+        Ok(Self { diff, stored: work.changes, changes, pack })
     }
-}
-
-pub fn too_large(limit: usize) -> Fault {
-    Fault::new(FaultCode::TooLarge, format!("the changes are over {} MiB", limit >> 20))
-        .hint(hint![JobCommit, " puts them on a branch, which git can fetch"])
 }
 
 /// Replaces the blobs of a filtered file with its content.

@@ -49,15 +49,19 @@ pub(super) async fn describe(
         let step = GitStep::new("diff_sides").args(["-z", "--raw", "--numstat"]);
         files = parse::file_changes(&shell.run(step).await?);
     }
-    let sides: Vec<_> =
-        work.changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();
     Ok(TaskDiff {
         base_commit: record.base_commit.as_ref().map(ToString::to_string),
         files,
         left_out: work.left_out(),
-        fingerprint: digest(&[&serde_json::json!(sides).to_string()]),
+        fingerprint: fingerprint(&work.changes),
         ..TaskDiff::default()
     })
+}
+
+pub(super) fn fingerprint(changes: &ChangeSet) -> String {
+    let sides: Vec<_> =
+        changes.iter().map(|(path, change)| (path, &change.before, &change.after)).collect();
+    digest(&[&serde_json::json!(sides).to_string()])
 }
 
 /// Makes the versions that `side` picks the side `name` of the next diff: `before` or `after`.

@@ -36,7 +36,7 @@ pub struct JobDiffArgs {
 pub struct JobCommitArgs {
     #[command(flatten)]
     choice: JobSelectionArgs,
-    /// The branch; where a host has several of the job's tasks, each one's name is added to it
+    /// The branch; where several tasks share a repository on a host, each one's name is added to it
     #[arg(long, value_name = "NAME")]
     branch: String,
     /// The commit's message
@@ -104,7 +104,7 @@ impl JobCommitArgs {
         let policy = if self.force { CommitPolicy::AnyEnded } else { CommitPolicy::OnlyOk };
         let action = format!("commit its changes to {}", self.branch);
         let commit = async |jobs: JobManager, selection| {
-            jobs.commit(&selection, &self.branch, &self.message, policy).await
+            jobs.commit(selection, &self.branch, &self.message, policy).await
         };
         self.choice.act(context, &action, show, commit).await
     }
@@ -115,7 +115,7 @@ fn diff_note(diff: &DiffResult) -> String {
     status.unwrap_or_default() + &describe_left_out(&diff.left_out)
 }
 
-fn describe_left_out(left_out: &LeftOutPaths) -> String {
+pub(super) fn describe_left_out(left_out: &LeftOutPaths) -> String {
     let line =
         |(kind, paths): (&str, &[String])| format!("left out, {kind}: {}\n", paths.join(", "));
     left_out.kinds().map(line).collect()

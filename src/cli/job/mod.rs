@@ -7,6 +7,7 @@ mod get;
 mod list;
 mod log;
 mod prune;
+mod publish;
 mod status;
 pub(super) mod turn_text;
 mod wait;
@@ -57,6 +58,12 @@ pub enum JobCommand {
     #[command(after_help = "Example:\n  codex-fleet job apply last -H gpu01")]
     Apply(JobSelectionArgs),
     Commit(changes::JobCommitArgs),
+    Push(publish::JobPushArgs),
+    Pr(publish::JobPrArgs),
+    /// Show the state, the checks and the review of a job's pull requests
+    #[command(after_help = "Example:\n  codex-fleet job prs last")]
+    Prs(JobSelectionArgs),
+    Merge(publish::JobMergeArgs),
     Prune(prune::JobPruneArgs),
 }
 
@@ -91,6 +98,10 @@ impl JobCommand {
             Self::Diff(args) => args.run(context).await,
             Self::Apply(choice) => changes::apply(context, &choice).await,
             Self::Commit(args) => args.run(context).await,
+            Self::Push(args) => args.run(context, None).await,
+            Self::Pr(args) => args.run(context).await,
+            Self::Prs(choice) => publish::list_pull_requests(context, &choice).await,
+            Self::Merge(args) => args.run(context).await,
             Self::Prune(args) => args.run(context).await,
         }
     }

@@ -4,6 +4,7 @@
 //! selection, works on each of its tasks through `task`, and returns a report with an entry for each.
 
 mod adopt;
+mod commit;
 mod control;
 mod current_inventory;
 mod delegate;
@@ -11,9 +12,11 @@ mod first_hosts;
 mod get;
 mod job_spec;
 mod list_role;
+mod merge;
 mod plan_limit;
 mod prompt;
 mod prune;
+mod publish;
 mod reply;
 mod repositories;
 mod retry;
@@ -32,17 +35,23 @@ use std::sync::{Arc, Mutex};
 
 pub use self::adopt::AdoptedJobs;
 pub(super) use self::adopt::JobAdopter;
+pub use self::commit::{CommitPolicy, CommitResult};
 pub use self::control::ClearedHost;
 use self::current_inventory::CurrentInventory;
 pub use self::delegate::{DelegationLookup, DelegationSendReport, FoundDelegation};
 pub use self::job_spec::{JobPrompts, JobSpec};
+pub use self::merge::MergedTask;
 use self::plan_limit::KnownPlanLimits;
 pub use self::prompt::{check_prompt, literal_template, spec_for};
 pub use self::prune::PrunedTask;
+pub use self::publish::{
+    CheckCounts, PublishedTask, PullRequest, PullRequestAction, PullRequestKind, PullRequestState,
+    PushPlan, PushTarget,
+};
 pub use self::reply::PreparedReply;
 pub use self::repositories::parse_repositories;
 pub use self::retry::RetryMode;
-pub use self::review::{CommitPolicy, CommitResult, DISPLAY_LIMIT, DiffResult, PatchDetail};
+pub use self::review::{DISPLAY_LIMIT, DiffResult, PatchDetail};
 pub use self::selection::JobSelection;
 pub(super) use self::selection::ServerPolicy;
 pub use self::step_in::TaskLog;

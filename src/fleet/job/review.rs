@@ -1,4 +1,4 @@
-//! Runs diff, apply, commit or any other operation in the working folders of a job's tasks. Each
+//! Runs diff, apply or any other operation in the working folders of a job's tasks. Each
 //! method receives a selection of tasks, and returns a report with an entry for each.
 
 use std::cmp::Reverse;
@@ -17,13 +17,11 @@ use crate::protocol::{
 };
 use crate::session::{HostConnection, LaunchFolder};
 use crate::text::mask_secrets;
-use crate::workspace::{
-    self, BranchSwitch, ChangeOrigin, ChangePackage, CommitSpec, PatchForm, TaskAddress, TaskDiff,
-};
+use crate::workspace::{self, ChangeOrigin, ChangePackage, PatchForm, TaskAddress, TaskDiff};
 
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
 pub const DISPLAY_LIMIT: usize = 1 << 20;
-const PATCH_LIMIT: usize = 256 << 20;
+pub(super) const PATCH_LIMIT: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchDetail {
@@ -32,13 +30,6 @@ pub enum PatchDetail {
     /// With secrets masked, and only those up to this many bytes.
     ForDisplay(usize),
     Exact,
-}
-
-/// Which tasks `job commit` takes: only those that ended `ok`, or all that have ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CommitPolicy {
-    OnlyOk,
-    AnyEnded,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -71,7 +62,7 @@ pub struct DiffResult {
 
 impl DiffResult {
     /// Fills in everything except the patch.
-    fn of(diff: &TaskDiff, folder: &TaskFolder) -> Self {
+    pub(super) fn of(diff: &TaskDiff, folder: &TaskFolder) -> Self {
         let turn_status = Some(folder.status).filter(|status| *status != Status::Ok);
         Self {
             turn_status,
@@ -106,42 +97,46 @@ impl DiffResult {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct CommitResult {
-    /// Both are `None` if the task had nothing to commit.
-    pub branch: Option<String>,
-    pub commit: Option<String>,
-    pub unwatched: Vec<String>,
-    pub nested: Vec<String>,
-    pub ignored: Vec<String>,
-}
-
-impl HostResult for CommitResult {}
 impl HostResult for DiffResult {}
 
 pub struct TaskFolder {
     pub folder: LaunchFolder,
     checkout_id: CheckoutId,
-    result: TurnResult,
-    status: Status,
+    pub(super) result: TurnResult,
+    pub(super) status: Status,
 }
 
 impl TaskFolder {
-    fn address<'a>(&'a self, context: &'a WorkContext) -> TaskAddress<'a> {
+    pub(super) fn address<'a>(&'a self, context: &'a WorkContext) -> TaskAddress<'a> {
         let folder = self.result.cwd.as_deref();
         TaskAddress { connection: &context.connection, checkout_id: &self.checkout_id, folder }
     }
 
+    /// Whether the turn's result says that the task has changed nothing.
+    pub(super) fn is_unchanged(&self) -> bool {
+        let changes = self.result.changes.as_ref();
+        changes.is_some_and(|changes| changes.files.is_empty() && changes.left_out.is_empty())
+    }
+
     /// A turn that cannot write leaves no record on its host, and its result says that it changed
     /// nothing. For any other task, a missing record is a fault.
-    fn or_unchanged<T: Default>(&self, found: Result<T, Fault>) -> Result<T, Fault> {
-        let changes = self.result.changes.as_ref();
-        let is_unchanged =
-            changes.is_some_and(|changes| changes.files.is_empty() && changes.left_out.is_empty());
+    pub(super) fn or_unchanged<T: Default>(&self, found: Result<T, Fault>) -> Result<T, Fault> {
         match found {
-            Err(fault) if fault.code == FaultCode::NotFound && is_unchanged => Ok(T::default()),
+            Err(fault) if fault.code == FaultCode::NotFound && self.is_unchanged() => {
+                Ok(T::default())
+            }
             found => found,
         }
+    }
+
+    /// Fails unless the turn ended `ok`. `verb` is what is then not done, as in "not pushed".
+    pub(super) fn require_ok(&self, verb: &str) -> Result<(), Fault> {
+        let reason = match self.status {
+            Status::Ok => return Ok(()),
+            status if status.is_final() => format!("the turn ended as {status}"),
+            _ => "the turn is not known to have ended".to_owned(),
+        };
+        Err(Fault::new(FaultCode::NotStarted, format!("not {verb}: {reason}")))
     }
 }
 
@@ -321,59 +316,6 @@ impl JobManager {
         }
         Ok(self.fleet.replay(report).await)
     }
-
-    /// Commits each task's changes, and nothing else, to a new branch on its host. Where a host has
-    /// several of the job's tasks, each branch ends in its task's name.
-    pub async fn commit(
-        &self,
-        selection: &JobSelection,
-        branch: &str,
-        message: &str,
-        policy: CommitPolicy,
-    ) -> Result<FleetReport<CommitResult>, Fault> {
-        let selection = &mut selection.clone();
-        self.narrow_to_winners(selection).await?;
-        let turns = self.journal.turns(&selection.job.id).await?;
-        let mut seen = HashSet::new();
-        let hosts = turns.into_iter().map(|turn| turn.plan.host);
-        let multi_task_hosts: HashSet<_> =
-            hosts.filter(|host| !seen.insert(host.clone())).collect();
-        let branch = branch.to_owned();
-        let message = Arc::<str>::from(message);
-        let work = move |context: WorkContext, folder: TaskFolder| {
-            let has_other_tasks = multi_task_hosts.contains(&context.host.name);
-            let is_unsafe = |letter: char| !letter.is_alphanumeric() && letter != '_';
-            let task = context.subject.task.as_ref().filter(|_| has_other_tasks);
-            let suffix = task.map(|task| format!("-{}", task.replace(is_unsafe, "-")));
-            let branch = branch.clone() + &suffix.unwrap_or_default();
-            let is_shared = has_other_tasks && folder.result.worktree.is_none();
-            let branching = if is_shared { BranchSwitch::Stay } else { BranchSwitch::Switch };
-            let message = message.clone();
-            async move {
-                check_may_commit(folder.status, policy)?;
-                let spec = CommitSpec { branch: &branch, message: &message, branching };
-                let committed = Box::pin(workspace::commit(folder.address(&context), spec)).await;
-                let committed = folder.or_unchanged(committed)?;
-                let LeftOutPaths { unwatched, nested, ignored } = committed.left_out;
-                let commit = committed.commit;
-                let branch = commit.is_some().then_some(branch);
-                Ok(Outcome::ok(CommitResult { branch, commit, unwatched, nested, ignored }))
-            }
-        };
-        self.in_each_folder(selection, CALL_TIMEOUT, work).await
-    }
-}
-
-fn check_may_commit(status: Status, policy: CommitPolicy) -> Result<(), Fault> {
-    if !status.is_final() {
-        let message = "not committed: the turn is not known to have ended";
-        return Err(Fault::new(FaultCode::NotStarted, message));
-    }
-    if status != Status::Ok && policy == CommitPolicy::OnlyOk {
-        let message = format!("not committed: the turn ended as {status}");
-        return Err(Fault::new(FaultCode::NotStarted, message).hint("--force commits it anyway"));
-    }
-    Ok(())
 }
 
 impl FleetReport<DiffResult> {

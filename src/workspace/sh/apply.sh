@@ -2,18 +2,7 @@
 # Stages a task's changes for the checkout on this machine. Only switch_submodule changes the user's
 # files.
 
-read_receipt() {
-  printf '%s\0' "$scratch"
-  print_file record.json
-}
-
-forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/$job"; done; }
-
-# Imports the pack in the scratch folder, and prints the size of each object on stdin.
-receive_pack() {
-  scratch_git index-pack --stdin <"$scratch/pack" >/dev/null
-  to_lines | scratch_git cat-file --batch-check='%(objectsize)'
-}
+forget_applied() { to_lines | while IFS= read -r job; do rm -rf "$state/applied/$job" "$state/remotes/$job"; done; }
 
 # Stores the file $1 as it is, without any filter, and prints its id.
 store_unfiltered() { scratch_git hash-object -w --no-filters -- "$1"; }

@@ -30,7 +30,21 @@ describe_branch() {
   printf '%s\0' valid "$head" "$tip" "$current" "$user" "$operation"
 }
 
-# Commits the tree $1 with the message $2. The other arguments are its parents.
+# Prints the URL to which the checkout pushes, its branch, and the remote's branch that this tracks.
+# For a worktree, $1 is the checkout that it was made from.
+describe_origin() {
+  branch=$(git -C "${1:-.}" symbolic-ref -q HEAD) || branch=
+  branch=${branch#refs/heads/}
+  tracked=$(optional git config "branch.$branch.merge")
+  remote=$(git config "branch.$branch.pushRemote" || git config remote.pushDefault || echo origin)
+  git config "remote.$remote.url" >/dev/null ||
+    remote=$(git config "branch.$branch.remote" || git remote | head -n 1)
+  url=$(git config "remote.$remote.pushurl" || optional git config "remote.$remote.url")
+  printf '%s\0' "$url" "$branch" "${tracked#refs/heads/}"
+}
+
+# Commits the tree $1 with the message $2. The other arguments are its parents. `user_name` and
+# `user_email` stand in for settings that are missing.
 make_commit() {
   tree=$1
   printf '%s\n' "$2" >"$scratch/message"
@@ -41,7 +55,10 @@ make_commit() {
   done
   is_signed=$(optional git config --type=bool commit.gpgSign)
   [ "$is_signed" != true ] || set -- -S "$@"
-  scratch_git commit-tree "$@" -F "$scratch/message" "$tree"
+  name=$(git config user.name) || name=${user_name-}
+  email=$(git config user.email) || email=${user_email-}
+  scratch_git ${name:+-c "user.name=$name"} ${email:+-c "user.email=$email"} \
+    commit-tree "$@" -F "$scratch/message" "$tree"
 }
 
 # Prints `yes` if the commit $1 still exists, and is $2 or an ancestor of it.
@@ -52,15 +69,21 @@ check_ancestor() {
   [ -n "$beyond" ] || printf yes
 }
 
+# Copies the commit $1 into the repository, which has the other arguments already.
+copy_commit() {
+  echo "$1" >"$scratch/list"
+  shift
+  for known; do echo "^$known"; done >>"$scratch/list"
+  scratch_git pack-objects -q --revs --stdout <"$scratch/list" >"$scratch/pack"
+  git unpack-objects -q <"$scratch/pack"
+}
+
 # Copies the commit $1 into the repository, and records it as the task's. $2 is the branch's previous
 # commit, and the other arguments are the commits of others that $1 is based on.
 publish_commit() {
   commit=$1 tip=$2
   shift 2
-  for known in $tip "$@"; do echo "^$known"; done >"$scratch/list"
-  echo "$commit" >>"$scratch/list"
-  scratch_git pack-objects -q --revs --stdout <"$scratch/list" >"$scratch/pack"
-  git unpack-objects -q <"$scratch/pack"
+  copy_commit "$commit" ${tip:+"$tip"} "$@"
   [ ! -e "$task/commits" ] || cat "$task/commits" >"$scratch/commits"
   echo "$commit $*" >>"$scratch/commits"
   mv -f "$scratch/commits" "$task/commits"

@@ -25,6 +25,7 @@
 //! | hosts with codex-toys: its faults, its scripts, real releases | [`toys`] |
 //! | SSH without Codex; OpenSSH 10 and its penalties | [`Sshd`]; [`OpenSsh`] |
 //! | a server with fixed ports, such as Slurm | [`in_own_namespaces`] |
+//! | remotes and pull requests, for the real git and `gh` | [`GitHub`] |
 //! | a web page; an HTTP server | [`Browser`]; [`http()`] |
 //! | speaking JSON-RPC to a toybox or to Codex | [`RpcClient`] |
 //!
@@ -66,6 +67,7 @@
 pub mod bench;
 mod browser;
 mod fleet;
+mod github;
 mod host;
 mod http;
 mod machine;
@@ -84,6 +86,7 @@ mod wait;
 
 pub use browser::Browser;
 pub use fleet::{InstalledToybox, TestFleet, TransportKind};
+pub use github::GitHub;
 pub use host::{HostSet, TestHost};
 pub use http::{HttpResponse, http};
 pub use machine::IsolatedHost;

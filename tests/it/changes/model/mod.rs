@@ -374,8 +374,12 @@ impl ModelCase {
     async fn check_commit(&mut self) {
         let address =
             TaskAddress { connection: &self.connection, checkout_id: &TASK, folder: None };
-        let spec =
-            CommitSpec { branch: "result", message: "Result", branching: BranchSwitch::Switch };
+        let spec = CommitSpec {
+            branch: "result",
+            message: "Result",
+            branching: BranchSwitch::Switch,
+            identity: &Default::default(),
+        };
         let before = self.host_state();
         let is_untouched = |machine: &ModelMachine, fault: &Fault| {
             assert!(
